@@ -1,0 +1,110 @@
+//! What the user wants to run. Every front door translates into a [`Job`].
+
+mod command;
+mod shape;
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::command::Command;
+pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape};
+use crate::units::{Amount, Memory, Span};
+
+/// Variables in the order that they were written.
+pub type Env = IndexMap<String, String>;
+
+/// A runyard job. It has either `command` or `roles`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a job: keys such as `command` with their values")]
+#[non_exhaustive]
+pub struct Job {
+    /// Starts the run's id. Default: the program's name.
+    pub name: Option<String>,
+    /// What every worker runs.
+    pub command: Option<Command>,
+    /// Groups of workers with their own commands and nodes. Their ranks follow this order.
+    pub roles: IndexMap<String, Role>,
+    /// Nodes, for each role that does not say. Default 1.
+    pub nodes: Option<Nodes>,
+    /// Workers per node, for each role that does not say. Default 1.
+    pub procs: Option<Procs>,
+    /// What each node needs, for each role that does not say.
+    pub resources: Resources,
+    /// Variables for every worker. Values arrive as typed.
+    #[schemars(with = "IndexMap<String, command::Word>")]
+    pub env: Env,
+    /// How workers find each other: `torch` (the default) or `plain`.
+    pub runtime: Option<String>,
+    /// How many failures the run may recover from. Default 0.
+    pub restarts: Option<Restarts>,
+    /// What a failure restarts, for each role that does not say. Default `job`.
+    pub restart_scope: Option<RestartScope>,
+    /// Total running time, over all attempts.
+    pub time: Option<Span>,
+    /// Time between SIGTERM and SIGKILL when workers are stopped. Default 30s.
+    pub grace: Option<Span>,
+}
+
+/// Workers that run one command and form one process group.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a role: keys such as `command` with their values")]
+#[non_exhaustive]
+pub struct Role {
+    /// What this role's workers run.
+    pub command: Option<Command>,
+    /// Nodes of this role. Roles do not share nodes.
+    pub nodes: Option<Nodes>,
+    /// Workers per node.
+    pub procs: Option<Procs>,
+    /// What each node needs.
+    pub resources: Resources,
+    /// Variables, added to the job's.
+    #[schemars(with = "IndexMap<String, command::Word>")]
+    pub env: Env,
+    /// Roles that must have succeeded first or, if they are services, started.
+    #[serde(deserialize_with = "command::one_or_many")]
+    #[schemars(with = "command::Names")]
+    pub after: Vec<String>,
+    /// A service is stopped when the other roles have finished.
+    pub service: bool,
+    /// What is restarted when one of this role's workers fails.
+    pub restart_scope: Option<RestartScope>,
+}
+
+/// What one node needs.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "resources, such as {cpus: 4, gpus: 1, memory: 16G}")]
+#[non_exhaustive]
+pub struct Resources {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Amount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<Amount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Memory>,
+}
+
+impl Resources {
+    /// These resources, with gaps filled from `defaults`.
+    pub fn or(&self, defaults: &Self) -> Self {
+        Self {
+            cpus: self.cpus.or(defaults.cpus),
+            gpus: self.gpus.or(defaults.gpus),
+            memory: self.memory.or(defaults.memory),
+        }
+    }
+}
+
+impl Job {
+    /// One worker that runs `program` with `arguments`, with no shell.
+    pub fn new(program_and_arguments: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let words = program_and_arguments.into_iter().map(Into::into).collect();
+        Self { command: Some(Command::Words(words)), ..Self::default() }
+    }
+
+    /// The JSON Schema of a job file.
+    pub fn schema() -> serde_json::Value {
+        schemars::schema_for!(Job).to_value()
+    }
+}

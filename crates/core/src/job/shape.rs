@@ -1,0 +1,176 @@
+//! How many workers a job has, and how they restart.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use crate::limits;
+use crate::units::scalar;
+
+fn count(typed: &str, what: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
+    typed.trim().parse().ok().filter(|count| range.contains(count)).ok_or_else(|| {
+        format!(
+            "`{typed}` is not a number of {what}; use a whole number from {} to {}",
+            range.start(),
+            range.end()
+        )
+    })
+}
+
+/// A number of nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Nodes(u32);
+
+scalar!(Nodes, "a number of nodes", {"type": "integer", "minimum": 1, "maximum": limits::NODES});
+
+impl Nodes {
+    pub fn get(self) -> u32 {
+        self.0
+    }
+}
+
+impl FromStr for Nodes {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        count(typed, "nodes", 1..=limits::NODES).map(Self)
+    }
+}
+
+impl fmt::Display for Nodes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Workers per node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Procs {
+    Count(u32),
+    /// One for each GPU that the node may use.
+    Gpu,
+    /// One for each CPU that the node may use.
+    Cpu,
+    /// `Gpu` on a node that has one, else `Cpu`.
+    Auto,
+}
+
+scalar!(Procs, "a number of workers per node, or gpu, cpu or auto", {"anyOf": [
+    {"type": "integer", "minimum": 1, "maximum": limits::WORKERS_PER_NODE},
+    {"enum": ["gpu", "cpu", "auto"]},
+]});
+
+impl FromStr for Procs {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        match typed.trim().to_lowercase().as_str() {
+            "gpu" => Ok(Self::Gpu),
+            "cpu" => Ok(Self::Cpu),
+            "auto" => Ok(Self::Auto),
+            _ => count(typed, "workers per node", 1..=limits::WORKERS_PER_NODE)
+                .map(Self::Count)
+                .map_err(|message| message + ", or gpu, cpu or auto"),
+        }
+    }
+}
+
+impl fmt::Display for Procs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => count.fmt(f),
+            Self::Gpu => f.write_str("gpu"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Auto => f.write_str("auto"),
+        }
+    }
+}
+
+/// `NODESxPROCS`, or `PROCS` alone for one node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub nodes: Nodes,
+    pub procs: Procs,
+}
+
+impl FromStr for Shape {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        let (nodes, procs) = typed.split_once(['x', 'X', '×']).unwrap_or(("1", typed));
+        let advise = |message| format!("{message}, as in 2x4");
+        Ok(Self { nodes: nodes.parse().map_err(advise)?, procs: procs.parse().map_err(advise)? })
+    }
+}
+
+/// How many failures a run may recover from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Restarts(pub u32);
+
+scalar!(Restarts, "a number of restarts", {"type": "integer", "minimum": 0});
+
+impl FromStr for Restarts {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        count(typed, "restarts", 0..=1_000_000).map(Self)
+    }
+}
+
+impl fmt::Display for Restarts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// What is restarted when a worker fails.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum RestartScope {
+    /// Every role, but for finished ones that others came `after`.
+    #[default]
+    Job,
+    Role,
+    Worker,
+}
+
+scalar!(RestartScope, "job, role or worker", {"enum": ["job", "role", "worker"]});
+
+impl FromStr for RestartScope {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        match typed.trim().to_lowercase().as_str() {
+            "job" => Ok(Self::Job),
+            "role" => Ok(Self::Role),
+            "worker" => Ok(Self::Worker),
+            _ => Err(format!("`{typed}` is not a restart scope; use job, role or worker")),
+        }
+    }
+}
+
+impl fmt::Display for RestartScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Job => "job",
+            Self::Role => "role",
+            Self::Worker => "worker",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shapes() {
+        let shape = |text: &str| text.parse::<Shape>().map(|shape| (shape.nodes.get(), shape.procs));
+        assert_eq!(shape("2x4"), Ok((2, Procs::Count(4))));
+        assert_eq!(shape("4"), Ok((1, Procs::Count(4))));
+        assert_eq!(shape("2XGPU"), Ok((2, Procs::Gpu)));
+        assert_eq!(shape("auto"), Ok((1, Procs::Auto)));
+        for text in ["0x2", "2x0", "x2", "2x", "2x2x2", "-1", "5000x1", "1x2000", "gpux2", ""] {
+            assert!(shape(text).is_err(), "{text}");
+        }
+    }
+}

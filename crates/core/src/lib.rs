@@ -1,0 +1,23 @@
+//! What a run is: the [`Job`] that a user writes, the [`Plan`] made from it, and the record that it leaves.
+//!
+//! This crate opens no connection and starts no process.
+
+pub mod cause;
+pub mod event;
+pub mod invalid;
+pub mod job;
+pub mod limits;
+pub mod plan;
+pub mod record;
+pub mod runtime;
+pub mod secret;
+pub mod state;
+pub mod streams;
+mod template;
+pub mod transcript;
+pub mod units;
+pub mod yaml;
+
+pub use invalid::Invalid;
+pub use job::Job;
+pub use plan::Plan;

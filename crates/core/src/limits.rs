@@ -1,0 +1,19 @@
+//! The stated limits on input. `docs/jobs.md` lists them for users.
+
+pub const FILE_BYTES: u64 = 1 << 20;
+pub const YAML_DEPTH: usize = 32;
+pub const YAML_ALIASES: usize = 1_000;
+/// Values that aliases may expand to, in all.
+pub const YAML_EXPANSION: usize = 100_000;
+/// Text in a file once its aliases are expanded.
+pub const YAML_TEXT_BYTES: usize = 4 << 20;
+
+pub const NAME_CHARS: usize = 200;
+pub const ROLES: usize = 256;
+pub const NODES: u32 = 4_096;
+pub const WORKERS_PER_NODE: u32 = 1_024;
+pub const WORKERS: u32 = 65_536;
+/// Linux refuses a longer argument or variable (`MAX_ARG_STRLEN`, less the final NUL).
+pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
+/// A role's arguments and variables together: half of Linux's usual `ARG_MAX`.
+pub const COMMAND_BYTES: usize = 1 << 20;

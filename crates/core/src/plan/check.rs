@@ -1,0 +1,167 @@
+//! The rules that a job must meet beyond its types.
+
+use std::collections::HashSet;
+
+use super::{Plan, RolePlan};
+use crate::job::{Command, Env, Job, Procs, Resources};
+use crate::{Invalid, limits};
+
+pub(super) fn job(job: &Job) -> Result<(), Invalid> {
+    if job.command.is_some() && !job.roles.is_empty() {
+        return Err(Invalid::new("a job has `command` or `roles`, not both")
+            .help("move the command into a role")
+            .at("command"));
+    }
+    if let Some(name) = &job.name {
+        self::name(name).map_err(|invalid| invalid.at("name"))?;
+    }
+    if job.time.is_some_and(|time| time.0.is_zero()) {
+        return Err(Invalid::new("the time limit is zero")
+            .help("leave it out to run without a limit")
+            .at("time"));
+    }
+    env(&job.env)?;
+    resources(&job.resources)?;
+    roles(job).map_err(|invalid| invalid.at("roles"))
+}
+
+fn roles(job: &Job) -> Result<(), Invalid> {
+    if job.roles.len() > limits::ROLES {
+        return Err(Invalid::new(format!("{} roles pass the limit of {}", job.roles.len(), limits::ROLES))
+            .help("use one role with more workers"));
+    }
+    if !job.roles.is_empty() && job.roles.values().all(|role| role.service) {
+        return Err(Invalid::new("every role is a service, so the job has nothing to finish")
+            .help("remove `service: true` from the role whose end should end the job"));
+    }
+    for (name, role) in &job.roles {
+        let check = || {
+            self::name(name)?;
+            env(&role.env)?;
+            resources(&role.resources)?;
+            match role.after.iter().find(|other| !job.roles.contains_key(*other)) {
+                Some(other) => {
+                    Err(Invalid::unknown("role", other, job.roles.keys().map(String::as_str)).at("after"))
+                }
+                None => Ok(()),
+            }
+        };
+        check().map_err(|invalid| invalid.at(name))?;
+    }
+    let mut cleared = HashSet::new();
+    job.roles.keys().try_for_each(|name| no_cycle(job, name, &mut Vec::new(), &mut cleared))
+}
+
+fn no_cycle<'a>(
+    job: &'a Job,
+    name: &'a str,
+    path: &mut Vec<&'a str>,
+    cleared: &mut HashSet<&'a str>,
+) -> Result<(), Invalid> {
+    if let Some(start) = path.iter().position(|earlier| *earlier == name) {
+        return Err(Invalid::new(format!("`after` has a cycle: {} -> {name}", path[start..].join(" -> ")))
+            .help("remove one of these from `after`, so that a role can go first")
+            .at("after")
+            .at(name));
+    }
+    if !cleared.contains(name) {
+        path.push(name);
+        job.roles[name].after.iter().try_for_each(|other| no_cycle(job, other, path, cleared))?;
+        path.pop();
+        cleared.insert(name);
+    }
+    Ok(())
+}
+
+fn name(name: &str) -> Result<(), Invalid> {
+    if name.trim().is_empty() || name.contains('\0') || name.chars().count() > limits::NAME_CHARS {
+        return Err(
+            Invalid::new("this cannot be a name").help(format!("use 1 to {} characters", limits::NAME_CHARS))
+        );
+    }
+    Ok(())
+}
+
+fn env(env: &Env) -> Result<(), Invalid> {
+    env.iter().try_for_each(|(name, value)| {
+        let checked = if name.is_empty() || name.contains(['=', '\0']) {
+            Err(Invalid::new(format!("`{name}` cannot name a variable")).help("write it as NAME: value"))
+        } else {
+            argument(&format!("{name}={value}"))
+        };
+        checked.map_err(|invalid| invalid.at(name).at("env"))
+    })
+}
+
+fn argument(text: &str) -> Result<(), Invalid> {
+    let advice = "put the value in a file, and pass its path";
+    if text.contains('\0') {
+        return Err(Invalid::new("Linux cannot pass a NUL character to a program").help(advice));
+    }
+    if text.len() > limits::ARGUMENT_BYTES {
+        return Err(Invalid::new("an argument or variable passes Linux's limit of 128 KiB").help(advice));
+    }
+    Ok(())
+}
+
+fn resources(resources: &Resources) -> Result<(), Invalid> {
+    if let Some(gpus) = resources.gpus.filter(|gpus| gpus.thousandths() % 1000 != 0) {
+        let help = format!("ask for {}", gpus.rounded_up());
+        return Err(Invalid::new(format!("a node cannot have {gpus} GPUs"))
+            .help(help)
+            .at("gpus")
+            .at("resources"));
+    }
+    if resources.cpus.is_some_and(|cpus| cpus.thousandths() == 0) {
+        return Err(Invalid::new("a node cannot have 0 CPUs")
+            .help("ask for more, or leave it out")
+            .at("cpus")
+            .at("resources"));
+    }
+    Ok(())
+}
+
+pub(super) fn role(role: &RolePlan) -> Result<(), Invalid> {
+    if role.procs == Procs::Gpu && role.resources.gpus.is_some_and(|gpus| gpus.thousandths() == 0) {
+        return Err(Invalid::new("one worker per GPU, with 0 GPUs, is no worker")
+            .help("ask for a GPU, or give a number of workers")
+            .at("procs"));
+    }
+    command(role).map_err(|invalid| invalid.at("command"))
+}
+
+fn command(role: &RolePlan) -> Result<(), Invalid> {
+    let words = match &role.command {
+        Command::Words(words) => &words[..],
+        Command::Shell(line) => std::slice::from_ref(line),
+    };
+    if words.first().is_none_or(|program| program.trim().is_empty()) {
+        return Err(Invalid::new("the command is empty").help("name a program, like `command: [train.py]`"));
+    }
+    if words == ["-m"] {
+        return Err(Invalid::new("-m needs a module").help("name one, like `-m package.train`"));
+    }
+    words.iter().try_for_each(|word| argument(word))?;
+    let variables = role.env.iter().map(|(name, value)| name.len() + value.len());
+    if words.iter().map(String::len).chain(variables).sum::<usize>() > limits::COMMAND_BYTES {
+        return Err(Invalid::new("the arguments and variables together pass the limit of 1 MiB")
+            .help("put long values in files, and pass their paths"));
+    }
+    Ok(())
+}
+
+pub(super) fn size(plan: &Plan) -> Result<(), Invalid> {
+    let field = if plan.roles.len() > 1 { "roles" } else { "nodes" };
+    let refuse = |count: u32, what: &str, limit: u32| {
+        Err(Invalid::new(format!("{count} {what} pass the limit of {limit} in a run"))
+            .help("split the job into several runs")
+            .at(field))
+    };
+    if plan.nodes() > limits::NODES {
+        return refuse(plan.nodes(), "nodes", limits::NODES);
+    }
+    match plan.workers() {
+        Some(workers) if workers > limits::WORKERS => refuse(workers, "workers", limits::WORKERS),
+        _ => Ok(()),
+    }
+}

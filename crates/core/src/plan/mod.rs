@@ -1,0 +1,186 @@
+//! A job with every default applied: complete, serialisable and the same for every backend.
+
+mod check;
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Command, Env, Job, Procs, Resources, RestartScope, Role};
+use crate::runtime::Runtime;
+use crate::template::{self, Placeholder};
+use crate::units::Span;
+use crate::{Invalid, limits};
+
+/// The one role of a job that has a `command`. torchrun calls it the same.
+pub const DEFAULT_ROLE: &str = "default";
+const DEFAULT_GRACE: Span = Span(Duration::from_secs(30));
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    pub run_id: String,
+    pub name: String,
+    /// In the order of their nodes and ranks.
+    pub roles: Vec<RolePlan>,
+    pub runtime: Runtime,
+    pub restarts: u32,
+    pub time: Option<Span>,
+    pub grace: Span,
+    #[serde(flatten)]
+    pub placement: Placement,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RolePlan {
+    pub name: String,
+    pub command: Command,
+    pub nodes: u32,
+    pub procs: Procs,
+    pub resources: Resources,
+    /// Only what the job declares. Inherited variables are never written down.
+    pub env: Env,
+    pub after: Vec<String>,
+    pub service: bool,
+    pub restart_scope: RestartScope,
+}
+
+/// What depends on where the job runs. Paths are as the nodes see them.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Placement {
+    pub work_dir: String,
+    pub output_dir: String,
+    /// How long the first node waits for the last.
+    pub gather_timeout: Span,
+}
+
+impl Placement {
+    pub fn new(work_dir: &Path, output_dir: &Path) -> Result<Self, Invalid> {
+        let text = |path: &Path| {
+            path.to_str().map(str::to_owned).ok_or_else(|| {
+                Invalid::new(format!("the path {} is not UTF-8", path.display())).help("rename that folder")
+            })
+        };
+        let gather_timeout = Span(Duration::from_secs(600));
+        Ok(Self { work_dir: text(work_dir)?, output_dir: text(output_dir)?, gather_timeout })
+    }
+}
+
+impl Plan {
+    /// Plans a job. This reads no file and no variable.
+    pub fn new(job: &Job, run_id: &str, placement: Placement) -> Result<Self, Invalid> {
+        check::job(job)?;
+        let placeholders = [
+            Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
+            Placeholder { name: "output_dir", value: &placement.output_dir, variable: "RUNYARD_OUTPUT_DIR" },
+        ];
+        let roles = if job.roles.is_empty() {
+            let role = Role { command: job.command.clone(), ..Role::default() };
+            vec![plan_role(job, DEFAULT_ROLE, &role, &placeholders)?]
+        } else {
+            let plan = |(name, role): (&String, _)| {
+                plan_role(job, name, role, &placeholders).map_err(|invalid| invalid.at(name).at("roles"))
+            };
+            job.roles.iter().map(plan).collect::<Result<_, _>>()?
+        };
+        let runtime = job.runtime.as_deref().map_or(Ok(Runtime::Torch), Runtime::named);
+        let plan = Self {
+            run_id: run_id.to_owned(),
+            name: name_of(job),
+            roles,
+            runtime: runtime.map_err(|invalid| invalid.at("runtime"))?,
+            restarts: job.restarts.map_or(0, |restarts| restarts.0),
+            time: job.time,
+            grace: job.grace.unwrap_or(DEFAULT_GRACE),
+            placement,
+        };
+        check::size(&plan)?;
+        Ok(plan)
+    }
+
+    pub fn nodes(&self) -> u32 {
+        self.roles.iter().map(|role| role.nodes).sum()
+    }
+
+    /// Each role with the numbers of its nodes.
+    pub fn node_ranges(&self) -> impl Iterator<Item = (&RolePlan, Range<u32>)> {
+        self.roles.iter().scan(0, |first, role| {
+            let range = *first..*first + role.nodes;
+            *first = range.end;
+            Some((role, range))
+        })
+    }
+
+    /// The number of workers, unless it depends on what the nodes have.
+    pub fn workers(&self) -> Option<u32> {
+        let workers = |role: &RolePlan| match role.procs {
+            Procs::Count(procs) => Some(role.nodes * procs),
+            _ => None,
+        };
+        self.roles.iter().map(workers).sum()
+    }
+
+    /// Places an error about one of `role`'s keys where a job file has that key.
+    pub fn blame(&self, role: &RolePlan, invalid: Invalid) -> Invalid {
+        if self.roles.len() == 1 && role.name == DEFAULT_ROLE {
+            invalid
+        } else {
+            invalid.at(&role.name).at("roles")
+        }
+    }
+}
+
+fn plan_role(
+    job: &Job,
+    name: &str,
+    role: &Role,
+    placeholders: &[Placeholder<'_>],
+) -> Result<RolePlan, Invalid> {
+    let command = match &role.command {
+        Some(Command::Words(words)) => {
+            Command::Words(words.iter().map(|word| template::fill(word, placeholders)).collect())
+        }
+        Some(Command::Shell(line)) => Command::Shell(template::fill_shell(line, placeholders)),
+        None => {
+            return Err(Invalid::new("there is no command to run").help("add one, like `command: [train.py]`"));
+        }
+    };
+    let env = job.env.iter().chain(&role.env);
+    let planned = RolePlan {
+        name: name.to_owned(),
+        command,
+        nodes: role.nodes.or(job.nodes).map_or(1, |nodes| nodes.get()),
+        procs: role.procs.or(job.procs).unwrap_or(Procs::Count(1)),
+        resources: role.resources.or(&job.resources),
+        env: env.map(|(name, value)| (name.clone(), template::fill(value, placeholders))).collect(),
+        after: role.after.clone(),
+        service: role.service,
+        restart_scope: role.restart_scope.or(job.restart_scope).unwrap_or_default(),
+    };
+    check::role(&planned)?;
+    Ok(planned)
+}
+
+/// The job's name, or else its program's.
+pub fn name_of(job: &Job) -> String {
+    if let Some(name) = &job.name {
+        return name.clone();
+    }
+    let words: Vec<&str> = match &job.command {
+        Some(Command::Words(words)) => words.iter().map(String::as_str).collect(),
+        Some(Command::Shell(line)) => line.split_whitespace().collect(),
+        _ => Vec::new(),
+    };
+    let name = match words[..] {
+        ["-m", module, ..] => Some(module),
+        _ => {
+            let script = words.iter().take(3).find(|word| word.ends_with(".py")).or(words.first());
+            script.and_then(|program| Path::new(program).file_stem()?.to_str())
+        }
+    };
+    name.unwrap_or("job").chars().take(limits::NAME_CHARS).collect()
+}

@@ -1,0 +1,181 @@
+//! The folder that holds all records, and how a run is found in it.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::{Record, about};
+use crate::Invalid;
+use crate::invalid::nearest;
+
+/// Leaves room for the suffixes that backends add within a 63-character label.
+const SLUG_CHARS: usize = 32;
+/// No vowels, so no words; and nothing that looks like something else.
+const ID_ALPHABET: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
+
+#[derive(Debug, thiserror::Error)]
+pub enum FindError {
+    /// No run, or several, answer to the name.
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Debug, Clone)]
+pub struct Home {
+    root: PathBuf,
+}
+
+impl Home {
+    pub fn at(root: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self { root: std::path::absolute(root)? })
+    }
+
+    /// `RUNYARD_HOME`, else `runyard` in the XDG state folder.
+    pub fn from_env() -> Result<Self, Invalid> {
+        let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let state = || path("XDG_STATE_HOME").or_else(|| Some(path("HOME")?.join(".local/state")));
+        path("RUNYARD_HOME")
+            .or_else(|| Some(state()?.join("runyard")))
+            .and_then(|root| Self::at(root).ok())
+            .ok_or_else(|| {
+                Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
+            })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn record(&self, id: &str) -> Record {
+        Record::at(self.root.join("runs").join(id))
+    }
+
+    /// Apart from the record, so that removing one leaves the other.
+    pub fn output_dir(&self, id: &str) -> PathBuf {
+        self.root.join("output").join(id)
+    }
+
+    /// A new id, such as `train-7k2m9q`. It is a valid DNS label whatever the name.
+    pub fn new_id(name: &str) -> String {
+        let name = name.to_lowercase();
+        let words: Vec<&str> =
+            name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let mut slug = words.join("-");
+        if !slug.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            slug.insert_str(0, "run-");
+        }
+        slug.truncate(SLUG_CHARS);
+        let suffix: String =
+            (0..6).map(|_| char::from(ID_ALPHABET[fastrand::usize(..ID_ALPHABET.len())])).collect();
+        format!("{}-{suffix}", slug.trim_end_matches('-'))
+    }
+
+    /// Makes the two folders of a run. Returns `None` if the id is taken.
+    pub fn claim(&self, id: &str) -> io::Result<Option<Record>> {
+        let record = self.record(id);
+        let output_dir = self.output_dir(id);
+        if !create_new(&output_dir)? {
+            return Ok(None);
+        }
+        let created = create_new(record.dir());
+        if !matches!(created, Ok(true)) {
+            fs::remove_dir(&output_dir)?;
+        }
+        Ok(created?.then_some(record))
+    }
+
+    /// Every record's folder, in no order. One that is being made or removed may have no header.
+    pub fn records(&self) -> io::Result<Vec<Record>> {
+        let runs = self.root.join("runs");
+        let entries = match fs::read_dir(&runs) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(about(&runs))?,
+        };
+        let mut records = Vec::new();
+        for entry in entries {
+            let entry = entry?;
+            if !entry.file_type()?.is_file() && !entry.file_name().as_encoded_bytes().starts_with(b".") {
+                records.push(Record::at(entry.path()));
+            }
+        }
+        Ok(records)
+    }
+
+    /// Finds a run by its id, a unique prefix of that, or `last`.
+    pub fn find(&self, name: &str) -> Result<Record, FindError> {
+        let name = name.trim().to_lowercase();
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            let help = "give an id from `runyard list`, the start of one, or `last`";
+            return Err(Invalid::new(format!("`{name}` is not a run's id")).help(help).into());
+        }
+        if self.record(&name).dir().is_dir() {
+            return Ok(self.record(&name));
+        }
+        let records = self.records()?;
+        if name == "last" {
+            let submitted = |record: Record| Some((record.header().ok()?.launch.submitted, record));
+            let last = records.into_iter().filter_map(submitted).max_by_key(|(submitted, _)| *submitted);
+            let none = Invalid::new(format!("there are no runs in {}", self.root.display()));
+            return Ok(last.ok_or(none.help("start one with `runyard run`"))?.1);
+        }
+        let mut ids: Vec<&str> = records.iter().map(Record::id).filter(|id| id.starts_with(&name)).collect();
+        ids.sort_unstable();
+        Err(match ids[..] {
+            [id] => return Ok(self.record(id)),
+            [] => Invalid::new(format!("there is no run `{name}` in {}", self.root.display())).help(
+                match nearest(&name, records.iter().map(Record::id)) {
+                    Some(id) => format!("did you mean `{id}`?"),
+                    None => "see `runyard list`".to_owned(),
+                },
+            ),
+            _ => Invalid::new(format!("`{name}` starts the ids of {} runs", ids.len()))
+                .help(format!("type more of it, as in: {}", ids[..ids.len().min(5)].join(", "))),
+        }
+        .into())
+    }
+
+    /// Removes a record. It vanishes from lists at once, even if deleting its files is cut short.
+    pub fn remove(&self, record: &Record) -> io::Result<()> {
+        let doomed = record.dir().with_file_name(format!(".{}.removed", record.id()));
+        // On a full disk there may be no room for the new name.
+        let dir = if fs::rename(record.dir(), &doomed).is_ok() { &doomed } else { record.dir() };
+        fs::remove_dir_all(dir).map_err(about(dir))
+    }
+}
+
+fn create_new(dir: &Path) -> io::Result<bool> {
+    if let Some(parent) = dir.parent() {
+        fs::create_dir_all(parent).map_err(about(parent))?;
+    }
+    match fs::create_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        created => created.map(|()| true).map_err(about(dir)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_dns_labels() {
+        let slug = |name: &str| Home::new_id(name).rsplit_once('-').unwrap().0.to_owned();
+        assert_eq!(slug("train"), "train");
+        assert_eq!(slug("My GPT/2 $(run)"), "my-gpt-2-run");
+        assert_eq!(slug("7b"), "run-7b");
+        assert_eq!(slug("訓練"), "run");
+        assert_eq!(slug(&"a".repeat(100)).len(), SLUG_CHARS);
+    }
+
+    #[test]
+    fn an_id_is_claimed_once_even_after_its_record_is_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let home = Home::at(dir.path()).unwrap();
+        let record = home.claim("a-1").unwrap().unwrap();
+        assert_eq!(home.claim("a-1").unwrap(), None);
+        home.remove(&record).unwrap();
+        assert_eq!(home.claim("a-1").unwrap(), None, "the output folder still holds the old run's files");
+    }
+}

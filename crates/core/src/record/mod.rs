@@ -1,0 +1,209 @@
+//! A run's folder. `docs/records.md` describes the format.
+//!
+//! Each file has one writer, and is either appended to or replaced by a rename, since cluster file systems give
+//! nothing stronger.
+
+mod home;
+mod journal;
+mod reader;
+mod store;
+mod writer;
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use self::home::{FindError, Home};
+pub use self::reader::{Filter, Reader};
+pub use self::store::FileStore;
+pub use self::writer::FileStreams;
+use crate::Plan;
+use crate::secret::Secret;
+
+/// The format that this version writes, and the newest that it reads.
+pub const FORMAT: u32 = 1;
+
+/// `run.json`: what the client that submitted the run knows.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Header {
+    pub format: u32,
+    pub name: String,
+    pub backend: String,
+    pub created: Timestamp,
+    pub output_dir: PathBuf,
+    pub launch: Launch,
+}
+
+/// One request for nodes: the first submission of a run, or a resume.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Launch {
+    pub number: u32,
+    /// Random. A backend marks what it creates with this, so it can find it even if the client dies midway.
+    pub tag: String,
+    pub submitted: Timestamp,
+    /// The client's host and process id, while it is still submitting.
+    pub submitter: Option<(String, u32)>,
+    /// What the backend calls this launch.
+    pub backend_id: Option<String>,
+    /// Whatever else the backend needs to find it again.
+    pub handle: serde_json::Value,
+}
+
+impl Launch {
+    pub fn new(number: u32, host: String) -> Self {
+        Self {
+            number,
+            tag: format!("{:016x}", fastrand::u64(..)),
+            submitted: Timestamp::now(),
+            submitter: Some((host, std::process::id())),
+            backend_id: None,
+            handle: serde_json::Value::Null,
+        }
+    }
+}
+
+impl Header {
+    pub fn new(name: &str, backend: &str, output_dir: PathBuf, launch: Launch) -> Self {
+        let (name, backend) = (name.to_owned(), backend.to_owned());
+        Self { format: FORMAT, name, backend, created: launch.submitted, output_dir, launch }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    dir: PathBuf,
+}
+
+impl Record {
+    pub fn at(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into() }
+    }
+
+    pub fn id(&self) -> &str {
+        self.dir.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Holds each agent's journal.
+    pub fn agents_dir(&self) -> PathBuf {
+        self.dir.join("agents")
+    }
+
+    pub fn logs_dir(&self) -> PathBuf {
+        self.dir.join("logs")
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir.join("state")
+    }
+
+    /// Where a backend keeps what its nodes print outside of any worker, such as an agent's dying words.
+    pub fn backend_log(&self, launch: u32) -> PathBuf {
+        self.dir.join(format!("backend.{launch}.log"))
+    }
+
+    /// Fills a new record's folder. The header goes last: with it, the record exists.
+    pub fn fill(&self, header: &Header, plan: &Plan) -> io::Result<()> {
+        for dir in [self.agents_dir(), self.logs_dir(), self.state_dir()] {
+            fs::create_dir(&dir).map_err(about(&dir))?;
+        }
+        let path = self.dir.join("secret");
+        let mut file =
+            fs::File::options().write(true).create_new(true).mode(0o600).open(&path).map_err(about(&path))?;
+        file.write_all(Secret::generate()?.expose().as_bytes()).map_err(about(&path))?;
+        self.store().reserve_space()?;
+        self.write_plan(plan)?;
+        self.write_header(header)
+    }
+
+    pub fn header(&self) -> io::Result<Header> {
+        #[derive(Deserialize)]
+        struct Format {
+            format: u32,
+        }
+
+        let path = self.dir.join("run.json");
+        let bytes = fs::read(&path).map_err(about(&path))?;
+        match parse::<Format>(&path, &bytes)?.format {
+            ..=FORMAT => parse(&path, &bytes),
+            newer => Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                format!(
+                    "{} has format {newer}, and this runyard reads up to {FORMAT}; upgrade runyard",
+                    path.display()
+                ),
+            )),
+        }
+    }
+
+    pub fn write_header(&self, header: &Header) -> io::Result<()> {
+        replace_json(&self.dir.join("run.json"), header)
+    }
+
+    pub fn plan(&self) -> io::Result<Plan> {
+        read_json(&self.dir.join("plan.json"))
+    }
+
+    pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
+        replace_json(&self.dir.join("plan.json"), plan)
+    }
+
+    pub fn secret(&self) -> io::Result<Secret> {
+        let path = self.dir.join("secret");
+        fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+    }
+
+    pub fn store(&self) -> FileStore {
+        FileStore::new(self.state_dir())
+    }
+
+    /// Streams for one agent. `name` must be new to this record.
+    pub fn streams(&self, name: &str) -> FileStreams {
+        FileStreams::new(self, name)
+    }
+
+    pub fn reader(&self, filter: Filter) -> Reader {
+        Reader::new(self.clone(), filter)
+    }
+}
+
+/// Adds the path to an error, which the system leaves out.
+pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| {
+        io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {error}", path.display()))
+    })
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    parse(path, &fs::read(path).map_err(about(path))?)
+}
+
+/// A hidden file in `dir`, as readable as the user's other files.
+fn draft_in(dir: &Path) -> io::Result<tempfile::NamedTempFile> {
+    tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(dir)
+}
+
+/// Replaces a file so that readers see the old value or the new one.
+pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let replace = || {
+        let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")))?;
+        draft.as_file_mut().write_all(&serde_json::to_vec_pretty(value)?)?;
+        draft.persist(path)?;
+        Ok(())
+    };
+    replace().map_err(about(path))
+}

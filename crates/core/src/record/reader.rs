@@ -1,0 +1,321 @@
+//! Reads a record's output and events in the order that they came, while they are still being written.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name, parse_log_name};
+use super::{Record, about};
+use crate::event::Event;
+use crate::streams::{Origin, Streams};
+
+const BLOCK_BYTES: usize = 256 << 10;
+/// Entries held in memory for each journal.
+const BATCH: usize = 512;
+const OPEN_LOGS: usize = 128;
+
+/// Which workers' output to read. Events are never filtered.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Filter {
+    /// All ranks when empty.
+    pub ranks: Vec<u32>,
+    pub attempt: Option<u32>,
+    /// Leaves out each rank's attempts below the number at its place.
+    pub first_attempts: Vec<u32>,
+}
+
+impl Filter {
+    pub fn admits(&self, origin: Origin) -> bool {
+        (self.ranks.is_empty() || self.ranks.contains(&origin.rank))
+            && self.attempt.is_none_or(|attempt| attempt == origin.attempt)
+            && self.first_attempts.get(origin.rank as usize).is_none_or(|first| origin.attempt >= *first)
+    }
+}
+
+#[derive(Debug)]
+pub struct Reader {
+    record: Record,
+    filter: Filter,
+    journals: BTreeMap<PathBuf, Journal>,
+    /// How much of each log has been delivered.
+    delivered: HashMap<Origin, u64>,
+    open: HashMap<Origin, File>,
+    block: Vec<u8>,
+}
+
+impl Reader {
+    pub(super) fn new(record: Record, filter: Filter) -> Self {
+        let (journals, delivered, open) = Default::default();
+        Self { record, filter, journals, delivered, open, block: vec![0; BLOCK_BYTES] }
+    }
+
+    /// Skips all but the last `lines` lines of each log.
+    pub fn keep_last_lines(&mut self, lines: usize) -> io::Result<()> {
+        for origin in self.logs()? {
+            let file = File::open(self.log_path(origin))?;
+            let start = start_of_last_lines(&file, lines, &mut self.block)?;
+            self.delivered.insert(origin, start);
+        }
+        Ok(())
+    }
+
+    /// Delivers what has been added since the last call.
+    pub fn read(&mut self, to: &mut dyn Streams) -> io::Result<()> {
+        // NFS shows another host's writes to a file only once it is opened anew.
+        self.open.clear();
+        self.merge(&[INDEX_SUFFIX, EVENTS_SUFFIX], to)
+    }
+
+    /// Like [`Self::read`], for a run that has ended: it adds output that a killed agent had not yet indexed.
+    pub fn read_to_end(&mut self, to: &mut dyn Streams) -> io::Result<()> {
+        self.read(to)?;
+        for origin in self.logs()? {
+            self.deliver(origin, u64::MAX, to)?;
+            to.close(origin)?;
+        }
+        Ok(())
+    }
+
+    /// Delivers new events, and no output.
+    pub fn read_events(&mut self, to: &mut dyn Streams) -> io::Result<()> {
+        self.merge(&[EVENTS_SUFFIX], to)
+    }
+
+    fn merge(&mut self, suffixes: &[&str], to: &mut dyn Streams) -> io::Result<()> {
+        let dir = self.record.agents_dir();
+        let mut journals = std::mem::take(&mut self.journals);
+        for entry in fs::read_dir(&dir).map_err(about(&dir))? {
+            let path = entry?.path();
+            if suffixes.iter().any(|suffix| path.to_string_lossy().ends_with(suffix)) {
+                // Stopping at today's length lets a slow reader return while writers go on.
+                let length = File::open(&path).and_then(|file| file.metadata()).map_err(about(&path))?.len();
+                journals.entry(path).or_default().length = length;
+            }
+        }
+        let merged = self.merge_journals(journals.iter_mut().collect(), to);
+        self.journals = journals;
+        merged
+    }
+
+    fn merge_journals(
+        &mut self,
+        mut journals: Vec<(&PathBuf, &mut Journal)>,
+        to: &mut dyn Streams,
+    ) -> io::Result<()> {
+        let mut heap = BinaryHeap::new();
+        for (number, (path, journal)) in journals.iter_mut().enumerate() {
+            heap.extend(journal.next_time(path)?.map(|time| Reverse((time, number))));
+        }
+        while let Some(Reverse((_, number))) = heap.pop() {
+            let (path, journal) = &mut journals[number];
+            match journal.entries.pop_front() {
+                Some(Entry::Event(event)) => to.event(&event)?,
+                Some(Entry::Mark(mark)) if self.filter.admits(mark.origin) => {
+                    // On NFS an index can be ahead of its log. A later mark, or the end, delivers the rest.
+                    if self.deliver(mark.origin, mark.length, to)? && mark.closed {
+                        to.close(mark.origin)?;
+                    }
+                }
+                _ => {}
+            }
+            heap.extend(journal.next_time(path)?.map(|time| Reverse((time, number))));
+        }
+        Ok(())
+    }
+
+    /// Delivers a log up to `length`, and says whether it was that long.
+    fn deliver(&mut self, origin: Origin, length: u64, to: &mut dyn Streams) -> io::Result<bool> {
+        if self.delivered.get(&origin).is_some_and(|delivered| *delivered >= length) {
+            return Ok(true);
+        }
+        if !self.open.contains_key(&origin) {
+            if self.open.len() == OPEN_LOGS {
+                self.open.clear();
+            }
+            let path = self.log_path(origin);
+            match File::open(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+                file => self.open.insert(origin, file.map_err(about(&path))?),
+            };
+        }
+        let delivered = self.delivered.entry(origin).or_default();
+        while *delivered < length {
+            let wanted = (length - *delivered).min(BLOCK_BYTES as u64) as usize;
+            let count = self.open[&origin].read_at(&mut self.block[..wanted], *delivered)?;
+            if count == 0 {
+                return Ok(false);
+            }
+            *delivered += count as u64;
+            to.output(origin, &self.block[..count])?;
+        }
+        Ok(true)
+    }
+
+    fn log_path(&self, origin: Origin) -> PathBuf {
+        self.record.logs_dir().join(log_name(origin))
+    }
+
+    fn logs(&self) -> io::Result<Vec<Origin>> {
+        let dir = self.record.logs_dir();
+        let mut origins = Vec::new();
+        for entry in fs::read_dir(&dir).map_err(about(&dir))? {
+            origins.extend(entry?.file_name().to_str().and_then(parse_log_name));
+        }
+        origins.retain(|origin| self.filter.admits(*origin));
+        origins.sort_unstable();
+        Ok(origins)
+    }
+}
+
+fn start_of_last_lines(file: &File, mut lines: usize, block: &mut [u8]) -> io::Result<u64> {
+    let length = file.metadata()?.len();
+    if lines == 0 {
+        return Ok(length);
+    }
+    // The last byte belongs to the last line, whether or not it is a newline.
+    let mut end = length.saturating_sub(1);
+    while end > 0 {
+        let start = end.saturating_sub(block.len() as u64);
+        let block = &mut block[..(end - start) as usize];
+        file.read_exact_at(block, start)?;
+        for newline in memchr::memrchr_iter(b'\n', block) {
+            lines -= 1;
+            if lines == 0 {
+                return Ok(start + newline as u64 + 1);
+            }
+        }
+        end = start;
+    }
+    Ok(0)
+}
+
+#[derive(Debug)]
+enum Entry {
+    Mark(Mark),
+    Event(Box<Event>),
+}
+
+/// A place in one agent's index or events.
+#[derive(Debug, Default)]
+struct Journal {
+    offset: u64,
+    length: u64,
+    entries: VecDeque<Entry>,
+}
+
+impl Journal {
+    fn next_time(&mut self, path: &Path) -> io::Result<Option<i64>> {
+        if self.entries.is_empty() && self.offset < self.length {
+            self.load(path).map_err(about(path))?;
+        }
+        Ok(self.entries.front().map(|entry| match entry {
+            Entry::Mark(mark) => mark.micros,
+            Entry::Event(event) => event.time.as_microsecond(),
+        }))
+    }
+
+    /// A torn last entry is left for a later call.
+    fn load(&mut self, path: &Path) -> io::Result<()> {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(self.offset))?;
+        let mut file = BufReader::new(file.take(self.length - self.offset));
+        let mut bytes = Vec::new();
+        if path.to_string_lossy().ends_with(INDEX_SUFFIX) {
+            file.take((BATCH * Mark::BYTES) as u64).read_to_end(&mut bytes)?;
+            self.entries.extend(bytes.as_chunks().0.iter().map(|mark| Entry::Mark(Mark::decode(mark))));
+            self.offset += (self.entries.len() * Mark::BYTES) as u64;
+            return Ok(());
+        }
+        while self.entries.len() < BATCH && file.read_until(b'\n', &mut bytes)? > 0 && bytes.ends_with(b"\n")
+        {
+            self.offset += bytes.len() as u64;
+            // A line that this version cannot read costs that event only.
+            self.entries.extend(serde_json::from_slice(&bytes).ok().map(Entry::Event));
+            bytes.clear();
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::event::EventKind;
+    use crate::streams::{Collected, Stream};
+
+    const FIRST: Origin = Origin { attempt: 0, rank: 0, stream: Stream::Stdout };
+    const SECOND: Origin = Origin { attempt: 1, rank: 7, stream: Stream::Stderr };
+
+    fn record() -> (tempfile::TempDir, Record) {
+        let dir = tempfile::tempdir().unwrap();
+        let record = Record::at(dir.path());
+        fs::create_dir(record.agents_dir()).unwrap();
+        fs::create_dir(record.logs_dir()).unwrap();
+        (dir, record)
+    }
+
+    #[test]
+    fn output_is_delivered_once_and_in_order() {
+        let (_dir, record) = record();
+        let mut streams = record.streams("a");
+        let mut reader = record.reader(Filter::default());
+        let (mut written, mut read) = (Vec::new(), Collected::default());
+        for round in 0..3 {
+            for number in 0..2 * BATCH {
+                let origin = if number % 3 == 0 { SECOND } else { FIRST };
+                let bytes = format!("{round} {number}").into_bytes();
+                streams.output(origin, &bytes).unwrap();
+                written.push((origin, bytes));
+            }
+            streams.flush().unwrap();
+            reader.read(&mut read).unwrap();
+            assert_eq!(read.output, written);
+        }
+    }
+
+    #[test]
+    fn a_killed_writer_loses_no_logged_byte() {
+        let (_dir, record) = record();
+        let mut streams = record.streams("a");
+        let event = EventKind::warning("whole").now();
+        streams.event(&event).unwrap();
+        streams.output(FIRST, b"indexed ").unwrap();
+        streams.flush().unwrap();
+        streams.output(FIRST, b"not indexed").unwrap();
+        for name in ["a.index", "a.events"] {
+            File::options()
+                .append(true)
+                .open(record.agents_dir().join(name))
+                .unwrap()
+                .write_all(b"{torn")
+                .unwrap();
+        }
+
+        let mut read = Collected::default();
+        record.reader(Filter::default()).read_to_end(&mut read).unwrap();
+        assert_eq!(read.bytes_of(FIRST), b"indexed not indexed");
+        assert_eq!(read.events, [event]);
+    }
+
+    #[test]
+    fn last_lines() {
+        for (text, lines, expected) in [
+            ("a\nb\nc\n", 2, "b\nc\n"),
+            ("a\nb\nc", 1, "c"),
+            ("a\nb\n", 5, "a\nb\n"),
+            ("a\n", 0, ""),
+            ("\n\n", 1, "\n"),
+        ] {
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(text.as_bytes()).unwrap();
+            let start = start_of_last_lines(&file, lines, &mut [0; 2]).unwrap();
+            assert_eq!(&text[start as usize..], expected);
+        }
+    }
+}

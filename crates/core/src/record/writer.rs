@@ -1,0 +1,120 @@
+//! Appends one agent's output and events to a record.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name};
+use super::{Record, about};
+use crate::event::Event;
+use crate::streams::{Origin, Streams};
+
+/// Marks that wait for a full disk are dropped past this. Later ones cover the same bytes.
+const HELD_MARK_BYTES: usize = 1024 * Mark::BYTES;
+
+/// A write that fails leaves nothing behind, so the caller may send those bytes elsewhere and try again later.
+#[derive(Debug)]
+pub struct FileStreams {
+    logs_dir: PathBuf,
+    logs: HashMap<Origin, Appender>,
+    index: Appender,
+    events: Appender,
+    marks: Vec<u8>,
+}
+
+impl FileStreams {
+    pub(super) fn new(record: &Record, name: &str) -> Self {
+        let journal = |suffix| Appender::new(record.agents_dir().join(format!("{name}{suffix}")));
+        Self {
+            logs_dir: record.logs_dir(),
+            logs: HashMap::new(),
+            index: journal(INDEX_SUFFIX),
+            events: journal(EVENTS_SUFFIX),
+            marks: Vec::new(),
+        }
+    }
+
+    fn mark(&mut self, origin: Origin, length: u64, closed: bool) {
+        Mark { micros: Timestamp::now().as_microsecond(), origin, length, closed }.encode(&mut self.marks);
+    }
+}
+
+impl Streams for FileStreams {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        let log = match self.logs.entry(origin) {
+            Entry::Occupied(log) => log.into_mut(),
+            Entry::Vacant(slot) => slot.insert(Appender::new(self.logs_dir.join(log_name(origin)))),
+        };
+        let length = log.append(bytes)?;
+        self.mark(origin, length, false);
+        Ok(())
+    }
+
+    fn close(&mut self, origin: Origin) -> io::Result<()> {
+        if let Some(log) = self.logs.remove(&origin) {
+            self.mark(origin, log.length, true);
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> io::Result<()> {
+        let mut line = serde_json::to_vec(event)?;
+        line.push(b'\n');
+        self.events.append(&line).map(drop)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.marks.is_empty() {
+            return Ok(());
+        }
+        let appended = self.index.append(&self.marks);
+        if appended.is_ok() || self.marks.len() > HELD_MARK_BYTES {
+            self.marks.clear();
+        }
+        appended.map(drop)
+    }
+}
+
+/// A file that is created by its first write, and grows by whole writes only.
+#[derive(Debug)]
+struct Appender {
+    path: PathBuf,
+    file: Option<File>,
+    length: u64,
+}
+
+impl Appender {
+    fn new(path: PathBuf) -> Self {
+        Self { path, file: None, length: 0 }
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => {
+                let (file, length) = open(&self.path).map_err(about(&self.path))?;
+                self.length = length;
+                self.file.insert(file)
+            }
+        };
+        if let Err(error) = file.write_all(bytes) {
+            if file.set_len(self.length).is_err() {
+                // Opening it again finds its true length.
+                self.file = None;
+            }
+            return Err(about(&self.path)(error));
+        }
+        self.length += bytes.len() as u64;
+        Ok(self.length)
+    }
+}
+
+fn open(path: &Path) -> io::Result<(File, u64)> {
+    let file = File::options().append(true).create(true).open(path)?;
+    let length = file.metadata()?.len();
+    Ok((file, length))
+}

@@ -1,0 +1,99 @@
+//! How a framework's processes find each other.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Invalid;
+use crate::job::Env;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Runtime {
+    /// Every variable that torchrun sets.
+    Torch,
+    /// The `RUNYARD_` variables alone.
+    Plain,
+}
+
+/// Where one worker stands in its role, in one attempt.
+#[derive(Debug, Clone)]
+pub struct Position<'a> {
+    pub run_id: &'a str,
+    pub role: &'a str,
+    /// Counted within the role, like everything here.
+    pub rank: u32,
+    pub world_size: u32,
+    pub local_rank: u32,
+    pub local_world_size: u32,
+    pub node_rank: u32,
+    pub nodes: u32,
+    pub master_address: IpAddr,
+    pub master_port: u16,
+    pub restarts: u32,
+    pub max_restarts: u32,
+}
+
+impl Runtime {
+    pub fn named(name: &str) -> Result<Self, Invalid> {
+        match name.to_lowercase().as_str() {
+            "torch" => Ok(Self::Torch),
+            "plain" => Ok(Self::Plain),
+            _ => Err(Invalid::unknown("runtime", name, ["torch", "plain"])),
+        }
+    }
+
+    /// Variables that replace any of the same name.
+    pub fn variables(self, at: &Position<'_>) -> Env {
+        match self {
+            Self::Plain => Env::new(),
+            Self::Torch => env([
+                ("RANK", &at.rank),
+                ("WORLD_SIZE", &at.world_size),
+                ("LOCAL_RANK", &at.local_rank),
+                ("LOCAL_WORLD_SIZE", &at.local_world_size),
+                ("GROUP_RANK", &at.node_rank),
+                ("GROUP_WORLD_SIZE", &at.nodes),
+                ("ROLE_NAME", &at.role),
+                ("ROLE_RANK", &at.rank),
+                ("ROLE_WORLD_SIZE", &at.world_size),
+                ("MASTER_ADDR", &at.master_address),
+                ("MASTER_PORT", &at.master_port),
+                ("TORCHELASTIC_RUN_ID", &at.run_id),
+                ("TORCHELASTIC_RESTART_COUNT", &at.restarts),
+                ("TORCHELASTIC_MAX_RESTARTS", &at.max_restarts),
+                // Rank 0 hosts a new store each attempt. With True, every rank would wait for the agent's.
+                ("TORCHELASTIC_USE_AGENT_STORE", &"False"),
+            ]),
+        }
+    }
+
+    /// Variables that are set only where the user has not set them.
+    pub fn defaults(self, local_world_size: u32) -> Env {
+        // Python holds back what it writes to a pipe, and a killed worker would take it to the grave.
+        let mut defaults = env([("PYTHONUNBUFFERED", &1)]);
+        if self == Self::Torch {
+            defaults.extend(env([
+                ("TORCH_NCCL_ASYNC_ERROR_HANDLING", &1),
+                ("TORCHELASTIC_SIGNALS_TO_HANDLE", &"SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
+            ]));
+            if local_world_size > 1 {
+                defaults.extend(env([("OMP_NUM_THREADS", &1)]));
+            }
+        }
+        defaults
+    }
+
+    /// Variables that each name a file of the worker's own, in the node's scratch folder.
+    pub fn scratch_files(self) -> &'static [&'static str] {
+        match self {
+            Self::Plain => &["RUNYARD_HEARTBEAT"],
+            Self::Torch => &["RUNYARD_HEARTBEAT", "TORCHELASTIC_ERROR_FILE"],
+        }
+    }
+}
+
+pub fn env<const N: usize>(pairs: [(&str, &dyn ToString); N]) -> Env {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_string())).collect()
+}

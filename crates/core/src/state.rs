@@ -1,0 +1,161 @@
+//! The small part of a record that changes, and the store that guards it.
+
+use std::fmt;
+use std::io;
+use std::net::SocketAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::cause::{Cause, exit};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct State {
+    /// 0, then one more at each resume. Agents of an earlier launch leave.
+    pub launch: u32,
+    /// One more for each new lead. Orders carry it.
+    pub epoch: u64,
+    pub lease: Option<Lease>,
+    /// A client has asked for the run to stop.
+    pub cancel: bool,
+    pub progress: Progress,
+    /// Set when every worker has gone.
+    pub ended: Option<Timestamp>,
+}
+
+/// Who leads, and where to reach it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    pub node: u32,
+    pub name: String,
+    pub addresses: Vec<SocketAddr>,
+    /// Agents only watch this for change, since their clocks may differ.
+    pub renewed: Timestamp,
+}
+
+/// What the lead writes down, and the next lead starts from.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Progress {
+    /// When every node of this launch had joined.
+    pub started: Option<Timestamp>,
+    pub restarts: u32,
+    /// How often each rank has been started, which is the number of its next attempt.
+    pub starts: Vec<u32>,
+    /// Finished roles that others came `after`. They do not run again.
+    pub finished: Vec<String>,
+    /// Decided at once, while workers may still be stopping.
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "state", content = "cause", rename_all = "lowercase")]
+pub enum Outcome {
+    Succeeded,
+    Failed(Cause),
+    Cancelled,
+    /// Every agent vanished without writing an end.
+    Lost(Cause),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RunState {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+    Lost,
+}
+
+impl RunState {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl fmt::Display for RunState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Outcome {
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::Succeeded => 0,
+            Self::Cancelled => exit::CANCELLED,
+            Self::Failed(cause) | Self::Lost(cause) => cause.exit_code,
+        }
+    }
+
+    pub fn cause(&self) -> Option<&Cause> {
+        match self {
+            Self::Failed(cause) | Self::Lost(cause) => Some(cause),
+            Self::Succeeded | Self::Cancelled => None,
+        }
+    }
+}
+
+impl State {
+    /// How the run ended, once it has.
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.ended.and(self.progress.outcome.as_ref())
+    }
+
+    pub fn run_state(&self) -> RunState {
+        match self.outcome() {
+            Some(Outcome::Succeeded) => RunState::Succeeded,
+            Some(Outcome::Failed(_)) => RunState::Failed,
+            Some(Outcome::Cancelled) => RunState::Cancelled,
+            Some(Outcome::Lost(_)) => RunState::Lost,
+            None if self.progress.started.is_some() => RunState::Running,
+            None => RunState::Pending,
+        }
+    }
+
+    /// Ends a run whose agents have all gone. What the lead had decided stands, then a cancel, then `otherwise`.
+    pub fn close(&mut self, otherwise: Outcome) {
+        self.progress.outcome.get_or_insert(if self.cancel { Outcome::Cancelled } else { otherwise });
+        self.ended.get_or_insert_with(Timestamp::now);
+    }
+
+    /// The state that a resumed run starts from: attempts go on counting, and the budgets are new.
+    pub fn resumed(&self) -> Self {
+        let from_scratch = self.progress.outcome == Some(Outcome::Succeeded);
+        let finished = if from_scratch { Vec::new() } else { self.progress.finished.clone() };
+        let progress = Progress { starts: self.progress.starts.clone(), finished, ..Progress::default() };
+        Self { launch: self.launch + 1, epoch: self.epoch, progress, ..Self::default() }
+    }
+}
+
+/// A state, and the mark by which its store knows whether it is still the latest.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Versioned {
+    pub version: String,
+    pub state: State,
+}
+
+/// A compare-and-swap store for one run's [`State`].
+pub trait Store: Send {
+    fn load(&mut self) -> io::Result<Versioned>;
+
+    /// Writes `state` if the latest version is still `expected`. Returns the new version, or `None` if it is not.
+    fn swap(&mut self, expected: &str, state: &State) -> io::Result<Option<String>>;
+}
+
+/// Applies `change` to the latest state until it sticks, and returns the result.
+pub fn update(store: &mut dyn Store, mut change: impl FnMut(&mut State)) -> io::Result<State> {
+    loop {
+        let latest = store.load()?;
+        let mut state = latest.state.clone();
+        change(&mut state);
+        if state == latest.state || store.swap(&latest.version, &state)?.is_some() {
+            return Ok(state);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The append-only side of a record: workers' output, and events.
+
+use std::io;
+
+use serde::Serialize;
+
+use crate::event::Event;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
+
+/// One stream of one worker in one attempt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Origin {
+    pub attempt: u32,
+    pub rank: u32,
+    pub stream: Stream,
+}
+
+/// Where an agent sends output and events, and where a reader of a record delivers them.
+pub trait Streams {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()>;
+
+    /// Nothing more will come from `origin`.
+    fn close(&mut self, origin: Origin) -> io::Result<()>;
+
+    fn event(&mut self, event: &Event) -> io::Result<()>;
+
+    /// Makes all that was written visible to readers.
+    fn flush(&mut self) -> io::Result<()>;
+}
+
+/// Keeps all that it is given, in order.
+#[derive(Debug, Default)]
+pub struct Collected {
+    pub output: Vec<(Origin, Vec<u8>)>,
+    pub closed: Vec<Origin>,
+    pub events: Vec<Event>,
+}
+
+impl Collected {
+    pub fn bytes_of(&self, origin: Origin) -> Vec<u8> {
+        self.output.iter().filter(|(from, _)| *from == origin).flat_map(|(_, bytes)| bytes).copied().collect()
+    }
+}
+
+impl Streams for Collected {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        self.output.push((origin, bytes.to_vec()));
+        Ok(())
+    }
+
+    fn close(&mut self, origin: Origin) -> io::Result<()> {
+        self.closed.push(origin);
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> io::Result<()> {
+        self.events.push(event.clone());
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! A node's streams as lines of text, for when the agent has no folder to write to.
+//!
+//! People can read it as it is, and [`decode`] gives back every byte:
+//!
+//! ```text
+//! [3] a line of rank 3's stdout, in attempt 0
+//! [3.1!] a line of its stderr, in attempt 1
+//! [3+] text with no newline after it
+//! [3%] percent-encoded, since log collectors damage %0D and %FF
+//! runyard: {"time": "...", "event": "..."}
+//! ```
+
+use std::io::{self, Write};
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
+
+use crate::event::Event;
+use crate::streams::{Origin, Stream, Streams};
+
+const EVENT_PREFIX: &str = "runyard: ";
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+/// Encodes streams into `W`.
+#[derive(Debug)]
+pub struct Transcript<W>(pub W);
+
+impl<W: Write> Streams for Transcript<W> {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        let mut label = format!("[{}", origin.rank);
+        if origin.attempt > 0 {
+            label += &format!(".{}", origin.attempt);
+        }
+        if origin.stream == Stream::Stderr {
+            label.push('!');
+        }
+        for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let (text, unfinished) = line.strip_suffix(b"\n").map_or((line, "+"), |text| (text, ""));
+            match std::str::from_utf8(text) {
+                Ok(text) if !text.ends_with('\r') => writeln!(self.0, "{label}{unfinished}] {text}")?,
+                _ => writeln!(self.0, "{label}{unfinished}%] {}", percent_encode(text, ESCAPED))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, _: Origin) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> io::Result<()> {
+        writeln!(self.0, "{EVENT_PREFIX}{}", serde_json::to_string(event)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// Delivers one line of a transcript, given without its newline. Returns false if it is no such line.
+pub fn decode(line: &[u8], to: &mut dyn Streams) -> io::Result<bool> {
+    if let Some(event) =
+        line.strip_prefix(EVENT_PREFIX.as_bytes()).and_then(|json| serde_json::from_slice(json).ok())
+    {
+        to.event(&event)?;
+    } else if let Some((origin, bytes)) = decode_output(line) {
+        to.output(origin, &bytes)?;
+    } else {
+        return Ok(false);
+    }
+    Ok(true)
+}
+
+fn decode_output(line: &[u8]) -> Option<(Origin, Vec<u8>)> {
+    let end = memchr::memmem::find(line, b"] ")?;
+    let label = std::str::from_utf8(line[..end].strip_prefix(b"[")?).ok()?;
+    let numbers = label.trim_end_matches(['!', '+', '%']);
+    let (rank, attempt) = numbers.split_once('.').unwrap_or((numbers, "0"));
+    let stream = if label.contains('!') { Stream::Stderr } else { Stream::Stdout };
+    let origin = Origin { rank: rank.parse().ok()?, attempt: attempt.parse().ok()?, stream };
+    let text = &line[end + 2..];
+    let mut bytes = if label.contains('%') { percent_decode(text).collect() } else { text.to_vec() };
+    if !label.contains('+') {
+        bytes.push(b'\n');
+    }
+    Some((origin, bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::EventKind;
+    use crate::streams::Collected;
+
+    #[test]
+    fn any_bytes_survive_as_utf8_lines() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let origin = Origin { rank: 3, attempt: 2, stream: Stream::Stderr };
+        let alphabet = b"a%41] [\r\n\n\xff\0+!";
+        for _ in 0..500 {
+            let bytes: Vec<u8> =
+                (0..rng.usize(..40)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
+            let event = EventKind::warning("two\nlines").now();
+            let mut transcript = Transcript(Vec::new());
+            transcript.output(origin, &bytes).unwrap();
+            transcript.event(&event).unwrap();
+
+            let mut decoded = Collected::default();
+            for line in String::from_utf8(transcript.0).unwrap().lines() {
+                assert!(decode(line.as_bytes(), &mut decoded).unwrap(), "{line}");
+            }
+            assert_eq!(decoded.bytes_of(origin), bytes);
+            assert_eq!(decoded.events, [event]);
+        }
+    }
+
+    #[test]
+    fn plain_lines_stay_readable_and_foreign_lines_are_left() {
+        let mut transcript = Transcript(Vec::new());
+        transcript
+            .output(Origin { rank: 1, attempt: 0, stream: Stream::Stdout }, "50% é\n".as_bytes())
+            .unwrap();
+        assert_eq!(String::from_utf8(transcript.0).unwrap(), "[1] 50% é\n");
+        for line in ["", "[INFO] hello", "runyard: error", "exec format error"] {
+            assert!(!decode(line.as_bytes(), &mut Collected::default()).unwrap());
+        }
+    }
+}

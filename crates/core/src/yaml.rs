@@ -1,0 +1,191 @@
+//! Reads a user's YAML or JSON file within limits, and points errors at its lines.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use serde::Deserialize;
+use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{Error, Location, Options, RenderOptions, SnippetMode, Spanned, UserMessageFormatter};
+
+use crate::{Invalid, limits};
+
+/// A file's name and text.
+#[derive(Debug, Clone)]
+pub struct Source {
+    name: String,
+    text: String,
+}
+
+impl Source {
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { name: name.into(), text: text.into() }
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let name = path.display().to_string();
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| Invalid::new(format!("cannot read {name}: {error}")).help("check the path"))?;
+        if bytes.len() as u64 > limits::FILE_BYTES {
+            return Err(Invalid::new(format!("{name} is larger than the limit of 1 MiB"))
+                .help("keep data in files of its own, and pass their paths"));
+        }
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if malformed {
+            let line =
+                text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER)).unwrap_or(0) + 1;
+            return Err(
+                Invalid::new(format!("{name}:{line}: this is not UTF-8 text")).help("save the file as UTF-8")
+            );
+        }
+        Ok(Self::new(name, text))
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
+        serde_saphyr::from_str_with_options(&self.text, options()).map_err(|error| {
+            let mut invalid = explain(error.original_error());
+            match error.location().and_then(|location| self.excerpt(location)) {
+                Some(excerpt) => invalid.excerpt = Some(excerpt),
+                None => invalid.message = format!("{}: {}", self.name, invalid.message),
+            }
+            invalid
+        })
+    }
+
+    /// Adds the line that holds the error's field, or the nearest key above it that this file has.
+    pub fn locate(&self, mut invalid: Invalid) -> Invalid {
+        let Ok(root) = serde_saphyr::from_str_with_options::<Keys>(&self.text, options()) else {
+            return invalid;
+        };
+        let (mut keys, mut location) = (&root, None);
+        for name in &invalid.field {
+            let Some((key, below)) = keys.0.iter().find(|(key, _)| key.value == *name) else { break };
+            (keys, location) = (below, Some(key.referenced));
+        }
+        invalid.excerpt = invalid.excerpt.or_else(|| self.excerpt(location?));
+        invalid
+    }
+
+    fn excerpt(&self, location: Location) -> Option<String> {
+        let mut offsets = self.text.char_indices().map(|(offset, _)| offset).chain([self.text.len()]);
+        let start = offsets.nth(location.span().offset() as usize)?;
+        let line_end = self.text[start..].find(['\r', '\n']).map_or(self.text.len(), |length| start + length);
+        let end = offsets
+            .nth((location.span().len() as usize).saturating_sub(1))
+            .map_or(line_end, |end| end.min(line_end));
+        let snippet =
+            Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(start..end));
+        Some(Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
+    }
+}
+
+fn options() -> Options {
+    let mut budget = serde_saphyr::Budget::default();
+    budget.max_depth = limits::YAML_DEPTH;
+    budget.max_aliases = limits::YAML_ALIASES;
+    budget.max_total_scalar_bytes = limits::YAML_TEXT_BYTES;
+    budget.enforce_alias_anchor_ratio = false;
+    let mut options = Options::default();
+    options.budget = Some(budget);
+    options.alias_limits.max_total_replayed_events = limits::YAML_EXPANSION;
+    options.null_as_string = true;
+    options.with_snippet = false;
+    options
+}
+
+fn explain(error: &Error) -> Invalid {
+    let too_much = |what: String| Invalid::new(what).help("simplify the file");
+    match error {
+        Error::SerdeUnknownField { field, expected, .. } => {
+            Invalid::unknown("key", field, expected.iter().copied())
+        }
+        Error::SerdeInvalidType { unexpected, expected, .. } => {
+            Invalid::new(format!("wrong type: found {unexpected}")).help(format!("write {expected}"))
+        }
+        Error::Unexpected { expected, .. } => Invalid::new("wrong type").help(match *expected {
+            "mapping start" => "write keys with their values here, like {key: value}".to_owned(),
+            "sequence start" => "write a list here, like [a, b]".to_owned(),
+            "string scalar" => "write text here; quote it if it has braces, brackets or `: `".to_owned(),
+            other => format!("write a {other} here"),
+        }),
+        Error::InvalidScalar { ty: "boolean", .. } => Invalid::new("wrong type").help("write true or false"),
+        Error::DuplicateMappingKey { key, .. } => {
+            Invalid::new(format!("the key `{}` is given twice", key.as_deref().unwrap_or_default()))
+                .help("remove one")
+        }
+        Error::MultipleDocuments { .. } => Invalid::new("the file holds more than one document")
+            .help("remove the `---` and all that follows it"),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            too_much(format!("values are nested deeper than the limit of {}", limits::YAML_DEPTH))
+        }
+        Error::Budget { breach: BudgetBreach::Aliases { .. }, .. } => {
+            too_much(format!("there are more aliases than the limit of {}", limits::YAML_ALIASES))
+        }
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => too_much(format!(
+            "with its aliases expanded, the file passes the limit of {} values or 4 MiB",
+            limits::YAML_EXPANSION
+        )),
+        other => {
+            let mut options = RenderOptions::new(&UserMessageFormatter);
+            options.snippets = SnippetMode::Off;
+            let text = other.render_with_options(options);
+            // The excerpt gives the place.
+            let invalid = Invalid::new(text.rsplit_once(" at line ").map_or(&*text, |(message, _)| message));
+            match other {
+                Error::ExternalMessage { .. } => {
+                    invalid.help("this is not valid YAML: check brackets and quotes, and indent with spaces")
+                }
+                _ => invalid,
+            }
+        }
+    }
+}
+
+/// Where a document's keys are.
+#[derive(Default)]
+struct Keys(Vec<(Spanned<String>, Keys)>);
+
+impl<'de> Deserialize<'de> for Keys {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+macro_rules! no_keys_in {
+    ($($visit:ident($($value:ty)?)),*) => {
+        $(fn $visit<E: de::Error>(self $(, _: $value)?) -> Result<Self, E> { Ok(self) })*
+    };
+}
+
+impl<'de> Visitor<'de> for Keys {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
+        IgnoredAny.visit_seq(list).map(|_| self)
+    }
+
+    no_keys_in!(
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str),
+        visit_unit()
+    );
+}

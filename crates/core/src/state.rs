@@ -15,6 +15,8 @@ use crate::cause::{Cause, exit};
 pub struct State {
     /// 0, then one more at each resume. Agents of an earlier launch leave.
     pub launch: u32,
+    /// When a resume began. The header names the new launch a moment later.
+    pub resuming: Option<Timestamp>,
     /// One more for each new lead. Orders carry it.
     pub epoch: u64,
     pub lease: Option<Lease>,
@@ -49,6 +51,8 @@ pub struct Progress {
     pub finished: Vec<String>,
     /// Decided at once, while workers may still be stopping.
     pub outcome: Option<Outcome>,
+    /// What could not be written as an event, such as that the disk was full.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -94,6 +94,7 @@ fn options() -> Options {
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = limits::YAML_EXPANSION;
     options.null_as_string = true;
+    options.leading_zero_numbers_as_strings = true;
     options.with_snippet = false;
     options
 }

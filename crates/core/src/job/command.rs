@@ -17,6 +17,16 @@ pub enum Command {
     Shell(String),
 }
 
+impl Command {
+    /// The words of the command. Those of a shell line are a best guess, good for warnings only.
+    pub fn words(&self) -> Vec<String> {
+        match self {
+            Self::Words(words) => words.clone(),
+            Self::Shell(line) => shlex::split(line).unwrap_or_default(),
+        }
+    }
+}
+
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

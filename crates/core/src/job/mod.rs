@@ -1,6 +1,7 @@
 //! What the user wants to run. Every front door translates into a [`Job`].
 
 mod command;
+mod mount;
 mod shape;
 
 use indexmap::IndexMap;
@@ -8,11 +9,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::command::Command;
+pub use self::mount::Mount;
 pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape};
 use crate::units::{Amount, Memory, Span};
 
 /// Variables in the order that they were written.
 pub type Env = IndexMap<String, String>;
+
+/// One backend's options, by name.
+pub type Options = IndexMap<String, serde_json::Value>;
 
 /// A runyard job. It has either `command` or `roles`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -34,6 +39,18 @@ pub struct Job {
     /// Variables for every worker. Values arrive as typed.
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
+    /// Variables that are passed on from the submitter by the backend's own means, and never written down.
+    pub secrets: Vec<String>,
+    /// The container image, for each role that does not say.
+    pub image: Option<String>,
+    /// Folders of each node's host to show in its container, as `SRC:DST` or `SRC:DST:ro`.
+    pub mounts: Vec<Mount>,
+    /// Ignored files to add to the code snapshot, as .gitignore patterns.
+    pub include: Vec<String>,
+    /// Take no snapshot: nodes run in the submitter's folder.
+    pub in_place: bool,
+    /// Options by backend, such as `{slurm: {qos: high}}`. Only those of the backend in use are read.
+    pub options: IndexMap<String, Options>,
     /// How workers find each other: `torch` (the default) or `plain`.
     pub runtime: Option<String>,
     /// How many failures the run may recover from. Default 0.
@@ -62,6 +79,8 @@ pub struct Role {
     /// Variables, added to the job's.
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
+    /// The container image.
+    pub image: Option<String>,
     /// Roles that must have succeeded first or, if they are services, started.
     #[serde(deserialize_with = "command::one_or_many")]
     #[schemars(with = "command::Names")]

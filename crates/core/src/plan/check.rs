@@ -20,6 +20,22 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
             .help("leave it out to run without a limit")
             .at("time"));
     }
+    if let Some(name) = job.secrets.iter().find(|name| name.is_empty() || name.contains(['=', '\0'])) {
+        // What follows the `=` is the secret itself.
+        let name = name.split('=').next().unwrap_or_default();
+        return Err(Invalid::new("a secret is given by its variable's name alone")
+            .help(format!("export {name} in your shell, and write `{name}`"))
+            .at("secrets"));
+    }
+    if let Some(name) = job.secrets.iter().find(|name| {
+        job.env.contains_key(*name) || job.roles.values().any(|role| role.env.contains_key(*name))
+    }) {
+        return Err(Invalid::new(format!(
+            "the secret `{name}` is also in `env`, which is written to the run's record"
+        ))
+        .help("remove it from `env`, and export it in your shell")
+        .at("secrets"));
+    }
     env(&job.env)?;
     resources(&job.resources)?;
     roles(job).map_err(|invalid| invalid.at("roles"))
@@ -126,6 +142,15 @@ pub(super) fn role(role: &RolePlan) -> Result<(), Invalid> {
         return Err(Invalid::new("one worker per GPU, with 0 GPUs, is no worker")
             .help("ask for a GPU, or give a number of workers")
             .at("procs"));
+    }
+    if role
+        .image
+        .as_ref()
+        .is_some_and(|image| image.is_empty() || image.starts_with('-') || image.contains(char::is_control))
+    {
+        return Err(Invalid::new("this cannot name an image")
+            .help("write it like example.org/team/train:1")
+            .at("image"));
     }
     command(role).map_err(|invalid| invalid.at("command"))
 }

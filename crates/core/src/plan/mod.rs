@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Command, Env, Job, Procs, Resources, RestartScope, Role};
+use crate::job::{Command, Env, Job, Mount, Options, Procs, Resources, RestartScope, Role};
 use crate::runtime::Runtime;
 use crate::template::{self, Placeholder};
 use crate::units::Span;
@@ -29,6 +29,11 @@ pub struct Plan {
     pub restarts: u32,
     pub time: Option<Span>,
     pub grace: Span,
+    /// Names only.
+    pub secrets: Vec<String>,
+    pub mounts: Vec<Mount>,
+    /// The backend's options, checked and with their defaults.
+    pub options: Options,
     #[serde(flatten)]
     pub placement: Placement,
 }
@@ -43,6 +48,7 @@ pub struct RolePlan {
     pub resources: Resources,
     /// Only what the job declares. Inherited variables are never written down.
     pub env: Env,
+    pub image: Option<String>,
     pub after: Vec<String>,
     pub service: bool,
     pub restart_scope: RestartScope,
@@ -54,6 +60,8 @@ pub struct RolePlan {
 pub struct Placement {
     pub work_dir: String,
     pub output_dir: String,
+    /// Folders of the snapshot that go first on Python's import path, in place of the live code.
+    pub import_paths: Vec<String>,
     /// How long the first node waits for the last.
     pub gather_timeout: Span,
 }
@@ -66,7 +74,12 @@ impl Placement {
             })
         };
         let gather_timeout = Span(Duration::from_secs(600));
-        Ok(Self { work_dir: text(work_dir)?, output_dir: text(output_dir)?, gather_timeout })
+        Ok(Self {
+            work_dir: text(work_dir)?,
+            output_dir: text(output_dir)?,
+            import_paths: Vec::new(),
+            gather_timeout,
+        })
     }
 }
 
@@ -96,6 +109,9 @@ impl Plan {
             restarts: job.restarts.map_or(0, |restarts| restarts.0),
             time: job.time,
             grace: job.grace.unwrap_or(DEFAULT_GRACE),
+            secrets: job.secrets.clone(),
+            mounts: job.mounts.clone(),
+            options: Options::new(),
             placement,
         };
         check::size(&plan)?;
@@ -146,7 +162,9 @@ fn plan_role(
         }
         Some(Command::Shell(line)) => Command::Shell(template::fill_shell(line, placeholders)),
         None => {
-            return Err(Invalid::new("there is no command to run").help("add one, like `command: [train.py]`"));
+            return Err(
+                Invalid::new("there is no command to run").help("add one, like `command: [train.py]`")
+            );
         }
     };
     let env = job.env.iter().chain(&role.env);
@@ -157,6 +175,7 @@ fn plan_role(
         procs: role.procs.or(job.procs).unwrap_or(Procs::Count(1)),
         resources: role.resources.or(&job.resources),
         env: env.map(|(name, value)| (name.clone(), template::fill(value, placeholders))).collect(),
+        image: role.image.clone().or_else(|| job.image.clone()),
         after: role.after.clone(),
         service: role.service,
         restart_scope: role.restart_scope.or(job.restart_scope).unwrap_or_default(),

@@ -6,6 +6,7 @@
 mod home;
 mod journal;
 mod reader;
+mod stdin;
 mod store;
 mod writer;
 
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::home::{FindError, Home};
 pub use self::reader::{Filter, Reader};
+pub use self::stdin::StdinRelay;
 pub use self::store::FileStore;
 pub use self::writer::FileStreams;
 use crate::Plan;
@@ -35,6 +37,8 @@ pub struct Header {
     pub format: u32,
     pub name: String,
     pub backend: String,
+    /// Whether `backend` names a built-in one, as against a plugin of that name.
+    pub built_in: bool,
     pub created: Timestamp,
     pub output_dir: PathBuf,
     pub launch: Launch,
@@ -72,7 +76,7 @@ impl Launch {
 impl Header {
     pub fn new(name: &str, backend: &str, output_dir: PathBuf, launch: Launch) -> Self {
         let (name, backend) = (name.to_owned(), backend.to_owned());
-        Self { format: FORMAT, name, backend, created: launch.submitted, output_dir, launch }
+        Self { format: FORMAT, name, backend, built_in: false, created: launch.submitted, output_dir, launch }
     }
 }
 
@@ -110,6 +114,11 @@ impl Record {
     /// Where a backend keeps what its nodes print outside of any worker, such as an agent's dying words.
     pub fn backend_log(&self, launch: u32) -> PathBuf {
         self.dir.join(format!("backend.{launch}.log"))
+    }
+
+    /// The code snapshot, where the run has one.
+    pub fn code_dir(&self) -> PathBuf {
+        self.dir.join("code")
     }
 
     /// Fills a new record's folder. The header goes last: with it, the record exists.
@@ -167,9 +176,24 @@ impl Record {
         FileStore::new(self.state_dir())
     }
 
+    /// A name for one agent's journal. A node that is replaced gets another.
+    pub fn journal_name(launch: u32, node: u32) -> String {
+        format!("launch{launch}.node{node}.{:08x}", fastrand::u32(..))
+    }
+
+    /// The files of all agents' journals.
+    pub fn journals(&self) -> io::Result<Vec<PathBuf>> {
+        let dir = self.agents_dir();
+        fs::read_dir(&dir).map_err(about(&dir))?.map(|entry| Ok(entry?.path())).collect()
+    }
+
     /// Streams for one agent. `name` must be new to this record.
     pub fn streams(&self, name: &str) -> FileStreams {
         FileStreams::new(self, name)
+    }
+
+    pub fn stdin(&self, launch: u32) -> StdinRelay {
+        StdinRelay { path: self.dir.join(format!("stdin.{launch}")) }
     }
 
     pub fn reader(&self, filter: Filter) -> Reader {

@@ -17,7 +17,7 @@ const BLOCK_BYTES: usize = 256 << 10;
 const BATCH: usize = 512;
 const OPEN_LOGS: usize = 128;
 
-/// Which workers' output to read. Events are never filtered.
+/// Which workers' output to read.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Filter {
@@ -26,6 +26,8 @@ pub struct Filter {
     pub attempt: Option<u32>,
     /// Leaves out each rank's attempts below the number at its place.
     pub first_attempts: Vec<u32>,
+    /// Leaves out these journals, with their events.
+    pub skipped_journals: Vec<PathBuf>,
 }
 
 impl Filter {
@@ -86,10 +88,10 @@ impl Reader {
     }
 
     fn merge(&mut self, suffixes: &[&str], to: &mut dyn Streams) -> io::Result<()> {
-        let dir = self.record.agents_dir();
         let mut journals = std::mem::take(&mut self.journals);
-        for entry in fs::read_dir(&dir).map_err(about(&dir))? {
-            let path = entry?.path();
+        for path in
+            self.record.journals()?.into_iter().filter(|path| !self.filter.skipped_journals.contains(path))
+        {
             if suffixes.iter().any(|suffix| path.to_string_lossy().ends_with(suffix)) {
                 // Stopping at today's length lets a slow reader return while writers go on.
                 let length = File::open(&path).and_then(|file| file.metadata()).map_err(about(&path))?.len();

@@ -1,0 +1,294 @@
+//! Feeds the gang's state machine with what happens, and carries out what it decides.
+
+use std::collections::HashMap;
+use std::io::{self, PipeReader};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use runyard_core::cause::exit;
+use runyard_core::event::EventKind;
+use runyard_core::secret::Secret;
+use runyard_wire::control::{NodeFacts, Order, Report, Urgency};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::gang::timing::PING;
+use crate::gang::{Action, Connection, DialError, Discovery, Gang, Input, Now, Route};
+use crate::guardian::Guarded;
+use crate::keeper::Keeper;
+use crate::network::{self, Halves, Outbox};
+use crate::node::gpus::Gpus;
+use crate::node::ports::{self, Reservation};
+use crate::processes::{self, DEATH_WAIT};
+use crate::pump::Pump;
+use crate::spawn::Spawner;
+use crate::spill::Spill;
+use crate::workers::Workers;
+use crate::{Access, Config, node};
+
+/// How long last messages may take to leave.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+pub(crate) enum Message {
+    Input(Input),
+    Accepted(Box<Halves>),
+    Dialled(Result<(Route, Box<Halves>), DialError>),
+    /// `None` when that connection has ended.
+    FromLead(Connection, Option<Order>),
+    StoreTrouble(io::Error),
+    ChildEnded,
+    GuardianDied,
+}
+
+/// How tasks and threads reach the main loop.
+#[derive(Clone)]
+pub(crate) struct Inbox(mpsc::UnboundedSender<Message>);
+
+impl Inbox {
+    pub fn post(&self, message: Message) {
+        // The loop has ended, and the process is about to.
+        let _ = self.0.send(message);
+    }
+
+    pub fn send(&self, input: Input) {
+        self.post(Message::Input(input));
+    }
+}
+
+/// Time in which this process could run. When a scheduler suspends the whole job, nobody has gone silent.
+struct Clock {
+    elapsed: Duration,
+    read_at: Instant,
+}
+
+impl Clock {
+    fn now(&mut self) -> Now {
+        let now = Instant::now();
+        // The loop wakes at least once a ping.
+        self.elapsed += (now - std::mem::replace(&mut self.read_at, now)).min(2 * PING);
+        Now { clock: self.elapsed, wall: Timestamp::now() }
+    }
+
+    fn instant(&self, time: Duration) -> Instant {
+        self.read_at + time.saturating_sub(self.elapsed).min(PING)
+    }
+}
+
+struct Driver {
+    gang: Gang,
+    clock: Clock,
+    inbox: Inbox,
+    secret: Secret,
+    keeper: Option<Keeper>,
+    workers: Workers,
+    pump: Pump,
+    port: Option<Reservation>,
+    lead: Option<(Connection, Outbox<Report>)>,
+    members: HashMap<Connection, Outbox<Order>>,
+    connections: Connection,
+    carriers: JoinSet<()>,
+}
+
+pub(crate) async fn drive(Guarded { lifeline, scratch }: Guarded, config: Config) -> io::Result<u8> {
+    let (inbox, mut messages) = mpsc::unbounded_channel();
+    let inbox = Inbox(inbox);
+    forward_signals(&inbox)?;
+    watch_lifelines(lifeline, config.tethered, inbox.clone())?;
+    let mut driver = Driver::new(config, scratch.as_ref().map(|scratch| scratch.path().to_owned()), inbox)?;
+
+    let mut message = Message::Input(Input::Tick);
+    let (code, patience) = loop {
+        if matches!(message, Message::GuardianDied) {
+            break (exit::BROKEN, DEATH_WAIT);
+        }
+        driver.receive(message);
+        if let Some(code) = driver.act() {
+            break (code, Duration::ZERO);
+        }
+        message = driver.next(&mut messages).await;
+    };
+    processes::kill_descendants(patience);
+    let Driver { pump, lead, members, carriers, .. } = driver;
+    drop((lead, members));
+    let _ = tokio::time::timeout(FAREWELL, carriers.join_all()).await;
+    pump.finish();
+    Ok(code)
+}
+
+impl Driver {
+    fn new(config: Config, scratch: Option<std::path::PathBuf>, inbox: Inbox) -> io::Result<Self> {
+        let mut layers = vec![&config.env];
+        if let (Access::Store { plan, .. }, Some(number)) = (&config.access, config.number) {
+            layers.extend(
+                plan.node_ranges().find(|(_, nodes)| nodes.contains(&number)).map(|(role, _)| &role.env),
+            );
+        }
+        let gpus = Gpus::discover(|name| node::variable(&layers, name)).devices.len() as u32;
+        let facts = NodeFacts { number: config.number, name: config.name, cpus: node::cpus(), gpus };
+
+        let (discovery, keeper) = match config.access {
+            Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
+            Access::Store { store, plan, launch, listen } => {
+                let (listener, addresses) = network::listen(&listen)?;
+                tokio::spawn(network::accept(listener, config.secret.clone(), inbox.clone()));
+                (Discovery::Store { plan, launch, addresses }, Some(Keeper::start(store, inbox.clone())?))
+            }
+        };
+        let to_lead = inbox.clone();
+        let spill = Spill::new(config.streams, move |message| {
+            to_lead.send(Input::Local(Report::Warning { message }))
+        });
+        let mut clock = Clock { elapsed: Duration::ZERO, read_at: Instant::now() };
+        Ok(Self {
+            gang: Gang::new(clock.now(), facts, discovery),
+            clock,
+            secret: config.secret,
+            keeper,
+            workers: Workers::new(Spawner { env: config.env, scratch, stdin: config.stdin }, inbox.clone()),
+            pump: Pump::start(spill)?,
+            port: None,
+            lead: None,
+            members: HashMap::new(),
+            connections: 0,
+            carriers: JoinSet::new(),
+            inbox,
+        })
+    }
+
+    async fn next(&mut self, messages: &mut mpsc::UnboundedReceiver<Message>) -> Message {
+        let tick = self.clock.instant(self.gang.deadline().unwrap_or(Duration::MAX));
+        loop {
+            let sweep = self.workers.deadline();
+            tokio::select! {
+                biased;
+                Some(message) = messages.recv() => return message,
+                () = tokio::time::sleep_until(tick.into()) => return Message::Input(Input::Tick),
+                () = tokio::time::sleep_until(sweep.unwrap_or(tick).into()), if sweep.is_some() => return Message::ChildEnded,
+                () = tokio::task::yield_now(), if self.workers.has_queue() => self.workers.spawn_next(&self.pump),
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        let input = match message {
+            Message::Input(input) => input,
+            Message::Accepted(halves) => {
+                self.connections += 1;
+                let outbox =
+                    network::to_member(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
+                self.members.insert(self.connections, outbox);
+                return;
+            }
+            Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
+                self.connections += 1;
+                let outbox =
+                    network::to_lead(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
+                self.lead = Some((self.connections, outbox));
+                route
+            })),
+            Message::FromLead(connection, order)
+                if self.lead.as_ref().is_some_and(|lead| lead.0 == connection) =>
+            {
+                order.map_or(Input::LeadClosed, Input::Order)
+            }
+            Message::StoreTrouble(error) => return self.pump.queue(move |pipes| pipes.spill.warn(&error)),
+            Message::ChildEnded => return self.workers.tend(&self.pump),
+            Message::FromLead(..) | Message::GuardianDied => return,
+        };
+        if let Input::Closed(connection) = &input {
+            self.members.remove(connection);
+        }
+        self.gang.handle(self.clock.now(), input);
+    }
+
+    /// Returns the exit status, when it is time to leave.
+    fn act(&mut self) -> Option<u8> {
+        while let Some(action) = self.gang.next_action() {
+            match action {
+                Action::Load => self.keeper.iter().for_each(|keeper| keeper.ask(None)),
+                Action::Save(state) => self.keeper.iter().for_each(|keeper| keeper.ask(Some(state.clone()))),
+                Action::Dial(targets) => {
+                    let (secret, inbox) = (self.secret.clone(), self.inbox.clone());
+                    tokio::spawn(async move {
+                        inbox.post(Message::Dialled(network::dial(targets, secret).await))
+                    });
+                }
+                // A connection that cannot take a message reports its own end.
+                Action::Report(report) => drop(self.lead.as_ref().map(|(_, outbox)| outbox.send(report))),
+                Action::Order(connection, order) => {
+                    drop(self.members.get(&connection).map(|outbox| outbox.send(order)))
+                }
+                Action::HangUp => self.lead = None,
+                Action::Close(connection) => drop(self.members.remove(&connection)),
+                Action::PickPort { ticket } => {
+                    // The old port is held until the new one is picked, so the two differ.
+                    let port = ports::reserve().map(|reservation| self.port.insert(reservation).port);
+                    self.inbox.send(Input::Local(Report::Port { ticket, port }));
+                }
+                Action::Start(start) => self.workers.start(*start),
+                Action::Stop { ranks, grace } => self.workers.stop(&ranks, grace, &self.pump),
+                Action::Event(kind) => self.record(kind),
+                Action::Exit { code, complaint } => {
+                    if let Some(complaint) = complaint {
+                        node::complain(&complaint);
+                        self.record(EventKind::warning(format!(
+                            "the agent on {} {complaint}",
+                            node::host_name()
+                        )));
+                    }
+                    return Some(code);
+                }
+            }
+        }
+        None
+    }
+
+    fn record(&self, kind: EventKind) {
+        // Stamped on the pump's thread, so that it follows the output that led to it.
+        self.pump.queue(move |pipes| pipes.spill.event(&kind.now()));
+    }
+}
+
+fn forward_signals(inbox: &Inbox) -> io::Result<()> {
+    let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
+        (SignalKind::child(), || Message::ChildEnded),
+        (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
+    ];
+    let hangup = (!processes::is_ignored(Signal::SIGHUP)).then(SignalKind::hangup);
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()].into_iter().chain(hangup) {
+        handlers.push((kind, || Message::Input(Input::Cancel(Urgency::Graceful))));
+    }
+    for (kind, message) in handlers {
+        let (mut signals, inbox) = (signal(kind)?, inbox.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                inbox.post(message());
+            }
+        });
+    }
+    Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// Waits for the guardian, and for a client in the foreground, to hang up.
+fn watch_lifelines(lifeline: PipeReader, mut tethered: bool, inbox: Inbox) -> io::Result<()> {
+    let watch = move || {
+        let stdout = io::stdout();
+        loop {
+            let mut fds = [lifeline.as_fd(), stdout.as_fd()].map(|fd| PollFd::new(fd, PollFlags::empty()));
+            let _ = poll(&mut fds[..if tethered { 2 } else { 1 }], PollTimeout::NONE);
+            match fds.map(|fd| fd.any() == Some(true)) {
+                [true, _] => return inbox.post(Message::GuardianDied),
+                [_, true] => {
+                    tethered = false;
+                    inbox.send(Input::Cancel(Urgency::Graceful));
+                }
+                _ => {}
+            }
+        }
+    };
+    std::thread::Builder::new().name("lifeline".into()).spawn(watch).map(drop)
+}

@@ -1,0 +1,109 @@
+//! The lead's copy of the run's state. Every write of it also renews the lease.
+
+use std::time::Duration;
+
+use runyard_core::state::{Progress, State, Versioned};
+
+use super::timing::RENEWAL;
+use super::{Action, Now, StoreReply};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Counts changes to the state.
+pub(super) type Revision = u64;
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    latest: Versioned,
+    revision: Revision,
+    /// The newest revision that the store has taken, and the newest that it has taken or failed to take.
+    saved: Revision,
+    tried: Revision,
+    in_flight: Option<(Revision, Duration)>,
+    /// When the last write that succeeded was sent.
+    pub renewed: Duration,
+    next_write: Duration,
+    /// The store shows another lead, or an end that a client wrote.
+    pub deposed: bool,
+}
+
+impl Ledger {
+    pub fn new(latest: Versioned, renewed: Duration) -> Self {
+        Self {
+            latest,
+            revision: 0,
+            saved: 0,
+            tried: 0,
+            in_flight: None,
+            renewed,
+            next_write: renewed + RENEWAL,
+            deposed: false,
+        }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.latest.state
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.latest.state.progress
+    }
+
+    pub fn progress_mut(&mut self) -> &mut Progress {
+        self.revision += 1;
+        &mut self.latest.state.progress
+    }
+
+    pub fn end(&mut self, now: Now) {
+        self.revision += 1;
+        self.latest.state.ended = Some(now.wall);
+    }
+
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    /// A failed write counts: a full disk must not keep workers from restarting.
+    pub fn has_tried(&self, revision: Revision) -> bool {
+        self.tried >= revision
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.saved == self.revision
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.in_flight.is_none().then_some(self.next_write)
+    }
+
+    pub fn advance(&mut self, now: Now, out: &mut Vec<Action>) {
+        if self.in_flight.is_none() && (self.revision > self.tried || now.clock >= self.next_write) {
+            if let Some(lease) = &mut self.latest.state.lease {
+                lease.renewed = now.wall;
+            }
+            self.in_flight = Some((self.revision, now.clock));
+            out.push(Action::Save(Box::new(self.latest.clone())));
+        }
+    }
+
+    pub fn on_reply(&mut self, now: Now, reply: StoreReply) {
+        let Some((revision, sent)) = self.in_flight.take() else { return };
+        match reply {
+            StoreReply::Saved { version } => {
+                self.latest.version = version;
+                (self.saved, self.tried, self.renewed, self.next_write) =
+                    (revision, revision, sent, sent + RENEWAL);
+            }
+            StoreReply::Failed(_) => (self.tried, self.next_write) = (revision, now.clock + RETRY),
+            StoreReply::Latest(stored) => {
+                let ours = &mut self.latest.state;
+                self.deposed |= stored.state.epoch > ours.epoch
+                    || stored.state.launch != ours.launch
+                    || (stored.state.ended.is_some() && stored.state.ended != ours.ended);
+                ours.cancel |= stored.state.cancel;
+                self.latest.version = stored.version;
+                self.next_write = now.clock;
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The gang's life cycle, as a state machine: inputs and the time go in, actions come out.
+//!
+//! Every agent is a [`member`]. The one that holds the lease is also the [`lead`], and its own member talks to it
+//! through the same messages as the others.
+
+mod lead;
+mod ledger;
+mod member;
+mod ranks;
+mod roles;
+mod seats;
+#[cfg(test)]
+mod tests;
+pub mod timing;
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use runyard_core::Plan;
+use runyard_core::event::EventKind;
+use runyard_core::state::Versioned;
+use runyard_wire::control::{NodeFacts, Order, Report, Start, Urgency};
+
+use self::lead::Lead;
+use self::member::Member;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    /// Monotonic, and meaningful on this node only.
+    pub clock: Duration,
+    /// Only ever written down.
+    pub wall: Timestamp,
+}
+
+/// A connection that another agent made to this one.
+pub type Connection = u64;
+/// The lead's link to its own member.
+const OWN: Connection = 0;
+
+#[derive(Debug, Clone)]
+pub enum Discovery {
+    /// `addresses` are where this agent listens, should it take the lease.
+    Store {
+        plan: Arc<Plan>,
+        launch: u32,
+        addresses: Vec<SocketAddr>,
+    },
+    Endpoint(String),
+}
+
+#[derive(Debug, Clone)]
+pub enum Input {
+    /// The time given by [`Gang::deadline`] has come.
+    Tick,
+    Store(StoreReply),
+    Dialled(Result<Route, DialError>),
+    Order(Order),
+    LeadClosed,
+    /// From another agent. Connections are numbered from 1.
+    Report(Connection, Report),
+    Closed(Connection),
+    /// From this node's workers, for the lead.
+    Local(Report),
+    Cancel(Urgency),
+}
+
+#[derive(Debug, Clone)]
+pub enum StoreReply {
+    /// Answers a load, or a save that came too late.
+    Latest(Box<Versioned>),
+    Saved {
+        version: String,
+    },
+    Failed(String),
+}
+
+/// A connection to the lead.
+#[derive(Debug, Clone)]
+pub struct Route {
+    /// The target of [`Action::Dial`] that answered.
+    pub target: String,
+    pub address: IpAddr,
+    pub lead_address: IpAddr,
+}
+
+#[derive(Debug, Clone)]
+pub struct DialError {
+    /// The host answered that nothing listens there.
+    pub refused: bool,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    Load,
+    /// Swap in the state, if the version is still the latest.
+    Save(Box<Versioned>),
+    /// Connect to the first of these that proves the secret.
+    Dial(Vec<String>),
+    Report(Report),
+    HangUp,
+    Order(Connection, Order),
+    Close(Connection),
+    PickPort {
+        ticket: u64,
+    },
+    Start(Box<Start>),
+    Stop {
+        ranks: Vec<u32>,
+        grace: Duration,
+    },
+    Event(EventKind),
+    /// With the reason, when the run itself has not ended.
+    Exit {
+        code: u8,
+        complaint: Option<String>,
+    },
+}
+
+/// One agent's view of its gang.
+#[derive(Debug)]
+pub struct Gang {
+    member: Member,
+    lead: Option<Lead>,
+    /// The store is asked one thing at a time.
+    store_busy: bool,
+    actions: VecDeque<Action>,
+}
+
+impl Gang {
+    /// Give it an [`Input::Tick`] to begin.
+    pub fn new(now: Now, node: NodeFacts, discovery: Discovery) -> Self {
+        Self {
+            member: Member::new(now, node, discovery),
+            lead: None,
+            store_busy: false,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub fn handle(&mut self, now: Now, input: Input) {
+        let mut inputs = VecDeque::from([input]);
+        while let Some(input) = inputs.pop_front() {
+            let mut out = Vec::new();
+            // Deadlines first: nothing is obeyed or vouched for under a lease that has run out.
+            self.step_down_unless_entitled(now, &mut out);
+            self.member.check_deadlines(now, &mut out);
+            self.dispatch(now, input, &mut out);
+            self.step_down_unless_entitled(now, &mut out);
+            if let Some(lead) = &mut self.lead {
+                lead.advance(now, &mut out);
+            }
+            self.member.advance(now, self.store_busy, &mut out);
+            for action in out {
+                self.store_busy |= matches!(action, Action::Load | Action::Save(_));
+                match action {
+                    Action::Order(OWN, order) => inputs.push_back(Input::Order(order)),
+                    Action::Close(OWN) => inputs.push_back(Input::LeadClosed),
+                    Action::Report(report) if self.lead.is_some() => {
+                        inputs.push_back(Input::Report(OWN, report))
+                    }
+                    Action::HangUp if self.lead.is_some() => inputs.push_back(Input::Closed(OWN)),
+                    action => self.actions.push_back(action),
+                }
+            }
+        }
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// When to give the next [`Input::Tick`].
+    pub fn deadline(&self) -> Option<Duration> {
+        let lead = self.lead.as_ref().and_then(Lead::deadline);
+        self.member.deadline(self.store_busy).into_iter().chain(lead).min()
+    }
+
+    fn dispatch(&mut self, now: Now, input: Input, out: &mut Vec<Action>) {
+        self.store_busy &= !matches!(input, Input::Store(_));
+        match (input, &mut self.lead) {
+            (Input::Tick, _) | (Input::Closed(_), None) => {}
+            (Input::Store(reply), Some(lead)) => lead.on_store(now, reply),
+            (Input::Store(reply), None) => {
+                self.lead = self.member.on_store(now, reply, out).map(|mandate| Lead::new(now, mandate));
+            }
+            (Input::Report(connection, report), Some(lead)) => lead.on_report(now, connection, report),
+            (Input::Report(connection, _), None) => out.push(Action::Close(connection)),
+            (Input::Closed(connection), Some(lead)) => lead.on_closed(connection),
+            (Input::Dialled(route), _) => self.member.on_dialled(now, route, out),
+            (Input::Order(order), _) => self.member.on_order(now, order, out),
+            (Input::LeadClosed, _) => self.member.lose_lead(now, out),
+            (Input::Local(report), _) => self.member.on_local(now, report, out),
+            (Input::Cancel(urgency), _) => self.member.on_cancel(now, urgency, out),
+        }
+    }
+
+    fn step_down_unless_entitled(&mut self, now: Now, out: &mut Vec<Action>) {
+        if let Some(lead) = self.lead.take_if(|lead| !lead.is_entitled(now)) {
+            out.extend(lead.connections().filter(|connection| *connection != OWN).map(Action::Close));
+            self.member.lose_lead(now, out);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Talks to the run's store on a thread of its own, since a shared folder or an API server may hang.
+
+use std::io;
+use std::sync::mpsc;
+
+use runyard_core::state::{Store, Versioned};
+
+use crate::driver::{Inbox, Message};
+use crate::gang::{Input, StoreReply};
+
+pub(crate) struct Keeper(mpsc::Sender<Option<Box<Versioned>>>);
+
+impl Keeper {
+    pub fn start(mut store: Box<dyn Store>, inbox: Inbox) -> io::Result<Self> {
+        let (requests, queue) = mpsc::channel();
+        std::thread::Builder::new().name("store".into()).spawn(move || {
+            for request in queue {
+                let reply = answer(store.as_mut(), request).unwrap_or_else(|error| {
+                    let reply = StoreReply::Failed(error.to_string());
+                    inbox.post(Message::StoreTrouble(error));
+                    reply
+                });
+                inbox.send(Input::Store(reply));
+            }
+        })?;
+        Ok(Self(requests))
+    }
+
+    /// Saves a state, or with none loads the latest.
+    pub fn ask(&self, request: Option<Box<Versioned>>) {
+        let _ = self.0.send(request);
+    }
+}
+
+fn answer(store: &mut dyn Store, request: Option<Box<Versioned>>) -> io::Result<StoreReply> {
+    if let Some(wanted) = request
+        && let Some(version) = store.swap(&wanted.version, &wanted.state)?
+    {
+        return Ok(StoreReply::Saved { version });
+    }
+    Ok(StoreReply::Latest(Box::new(store.load()?)))
+}

@@ -1,0 +1,222 @@
+//! Control connections between agents.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use runyard_core::secret::Secret;
+use runyard_wire::control::{Order, Report};
+use runyard_wire::{Purpose, Receiver, Sender};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::driver::{Inbox, Message};
+use crate::gang::{DialError, Input, Route};
+use crate::node;
+
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// The head start of each of the lead's addresses over the next.
+const STAGGER: Duration = Duration::from_millis(100);
+const BACKLOG: i32 = 4_096;
+
+pub(crate) type Halves = (Receiver<OwnedReadHalf>, Sender<OwnedWriteHalf>);
+
+/// Where an agent listens for the others.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Listen {
+    /// On every address of the node, IPv4 and IPv6.
+    Everywhere,
+    /// The same, but the others are told only the addresses of this interface.
+    Interface(String),
+    /// Port 0 takes any free one.
+    At(SocketAddr),
+}
+
+impl std::str::FromStr for Listen {
+    type Err = std::convert::Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(text.parse().map_or_else(|_| Self::Interface(text.to_owned()), Self::At))
+    }
+}
+
+/// Returns the listener, and the addresses to publish for it.
+pub(crate) fn listen(listen: &Listen) -> io::Result<(TcpListener, Vec<SocketAddr>)> {
+    let listener = match listen {
+        Listen::At(address) => bind(*address),
+        _ => bind((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into())),
+    }?;
+    let bound = listener.local_addr()?;
+    if !bound.ip().is_unspecified() {
+        return Ok((listener, vec![bound]));
+    }
+    let mut interfaces = if_addrs::get_if_addrs()?;
+    interfaces.retain(|interface| {
+        let is_wanted = match listen {
+            Listen::Interface(name) => interface.name == *name,
+            _ => !interface.is_loopback(),
+        };
+        is_wanted && !(interface.ip().is_ipv6() && (bound.is_ipv4() || interface.is_link_local()))
+    });
+    interfaces.sort_by_key(|interface| {
+        (!interface.is_oper_up(), interface.is_link_local(), interface.ip().is_ipv6())
+    });
+    let mut addresses: Vec<IpAddr> = interfaces.iter().map(if_addrs::Interface::ip).collect();
+    match listen {
+        Listen::Interface(name) if addresses.is_empty() => {
+            return Err(io::Error::other(format!("this node has no interface `{name}` with an address")));
+        }
+        _ if addresses.is_empty() => addresses.push(Ipv4Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    Ok((listener, addresses.into_iter().map(|address| SocketAddr::new(address, bound.port())).collect()))
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket
+        .bind(&address.into())
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Hands over each connection that proves the secret. Others are dropped without a word.
+pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) {
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of file descriptors, most likely. Handshakes that time out give some back.
+            sleep(STAGGER).await;
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let (secret, inbox) = (secret.clone(), inbox.clone());
+        tokio::spawn(async move {
+            let (reader, writer) = stream.into_split();
+            if let Ok(Ok((Purpose::Control, receiver, sender))) =
+                timeout(HANDSHAKE_TIME, runyard_wire::accept(reader, writer, &secret)).await
+            {
+                inbox.post(Message::Accepted(Box::new((receiver, sender))));
+            }
+        });
+    }
+}
+
+/// Tries all targets, the earlier ones first, and keeps the first that proves the secret.
+pub(crate) async fn dial(targets: Vec<String>, secret: Secret) -> Result<(Route, Box<Halves>), DialError> {
+    let mut tries = JoinSet::new();
+    for (place, target) in (0..).zip(targets) {
+        let secret = secret.clone();
+        tries.spawn(async move {
+            if place > 0 {
+                sleep(STAGGER * place).await;
+            }
+            let connected = timeout(HANDSHAKE_TIME, connect(&target, &secret)).await;
+            (target, connected.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())))
+        });
+    }
+    let (mut refused, mut errors) = (true, Vec::new());
+    while let Some(Ok((target, connected))) = tries.join_next().await {
+        match connected {
+            Ok(connected) => return Ok(connected),
+            Err(error) => {
+                refused &= matches!(&error, runyard_wire::Error::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused);
+                errors.push(format!("{target}: {error}"));
+            }
+        }
+    }
+    Err(DialError { refused, message: format!("tried {}", errors.join("; ")) })
+}
+
+async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<Halves>), runyard_wire::Error> {
+    let stream = TcpStream::connect(target).await?;
+    stream.set_nodelay(true)?;
+    let (address, lead_address) =
+        (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
+    let (reader, writer) = stream.into_split();
+    let halves = runyard_wire::connect(reader, writer, secret, Purpose::Control).await?;
+    Ok((Route { target: target.to_owned(), address, lead_address }, Box::new(halves)))
+}
+
+/// The sending end of a connection. Dropping it closes the connection once all has been sent.
+pub(crate) type Outbox<T> = mpsc::UnboundedSender<T>;
+
+pub(crate) fn to_member(
+    halves: Halves,
+    connection: u64,
+    inbox: Inbox,
+    tasks: &mut JoinSet<()>,
+) -> Outbox<Order> {
+    let deliver = move |report| {
+        inbox.send(match report {
+            Some(report) => Input::Report(connection, report),
+            None => Input::Closed(connection),
+        })
+    };
+    carry(halves, deliver, tasks)
+}
+
+pub(crate) fn to_lead(
+    halves: Halves,
+    connection: u64,
+    inbox: Inbox,
+    tasks: &mut JoinSet<()>,
+) -> Outbox<Report> {
+    carry(halves, move |order| inbox.post(Message::FromLead(connection, order)), tasks)
+}
+
+/// `deliver` gets each message that arrives, and `None` when the connection ends.
+fn carry<In, Out>(
+    (mut receiver, mut sender): Halves,
+    deliver: impl Fn(Option<In>) + Send + Sync + 'static,
+    tasks: &mut JoinSet<()>,
+) -> Outbox<Out>
+where
+    In: DeserializeOwned + Send,
+    Out: Serialize + Send + Sync + 'static,
+{
+    let (outbox, mut queue) = mpsc::unbounded_channel::<Out>();
+    while tasks.try_join_next().is_some() {}
+    tasks.spawn(async move {
+        let reading = async {
+            while let Ok(message) = receiver.receive().await {
+                deliver(Some(message));
+            }
+        };
+        let writing = async {
+            while let Some(message) = queue.recv().await {
+                if sender.send(&message).await.is_err() {
+                    // What the peer said before it left must still be read.
+                    return std::future::pending().await;
+                }
+            }
+        };
+        tokio::select! { () = reading => {}, () = writing => {} }
+        deliver(None);
+    });
+    outbox
+}
+
+/// The interface that has `address`, if this host's name does not lead off the machine.
+pub(crate) fn interface_that_name_misses(address: IpAddr) -> Option<String> {
+    let first_of_name = || (node::host_name(), 0).to_socket_addrs().ok()?.next();
+    if address.is_loopback() || first_of_name().is_some_and(|named| !named.ip().is_loopback()) {
+        return None;
+    }
+    if_addrs::get_if_addrs()
+        .ok()?
+        .into_iter()
+        .find(|interface| interface.ip() == address)
+        .map(|interface| interface.name)
+}

@@ -1,0 +1,112 @@
+//! Finds and ends a process's own descendants.
+
+use std::collections::HashMap;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::{Process, Stat};
+
+/// How long a process may take to die of SIGKILL. Releasing a GPU's memory takes seconds.
+pub const DEATH_WAIT: Duration = Duration::from_secs(30);
+
+/// The machine's processes at one moment, by parent.
+#[derive(Debug, Default)]
+pub struct Table(HashMap<i32, Vec<Stat>>);
+
+impl Table {
+    pub fn read() -> Self {
+        let mut table = Self::default();
+        for stat in procfs::process::all_processes()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|process| process.stat())
+        {
+            table.0.entry(stat.ppid).or_default().push(stat);
+        }
+        table
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Stat> {
+        self.0.values().flatten()
+    }
+
+    pub fn children(&self, parent: i32) -> &[Stat] {
+        self.0.get(&parent).map_or(&[], Vec::as_slice)
+    }
+
+    /// `root` and all below it.
+    pub fn family<'a>(&'a self, root: &'a Stat) -> Vec<&'a Stat> {
+        let mut family = vec![root];
+        let mut next = 0;
+        while let Some(parent) = family.get(next) {
+            // A table read while ids were reused could hold a loop.
+            family.extend(self.children(parent.pid).iter().filter(|child| child.pid != root.pid));
+            next += 1;
+        }
+        family
+    }
+}
+
+/// The value that a variable had when the process started.
+pub fn variable_of(pid: i32, name: &str) -> Option<String> {
+    Process::new(pid).ok()?.environ().ok()?.remove(std::ffi::OsStr::new(name))?.into_string().ok()
+}
+
+/// A process that has gone in the meantime needs no signal.
+pub fn signal(pid: i32, signal: Signal) {
+    let _ = kill(Pid::from_raw(pid), signal);
+}
+
+/// Collects every child that has ended. Returns whether any child is left.
+pub(crate) fn reap(mut ended: impl FnMut(i32, ExitStatus)) -> bool {
+    loop {
+        let mut status = 0;
+        // nix's wrapper fails on a child that died of a real-time signal.
+        // SAFETY: `status` outlives the call.
+        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+            0 => return true,
+            ..0 => return false,
+            pid => ended(pid, ExitStatus::from_raw(status)),
+        }
+    }
+}
+
+/// Kills all descendants of this process, which must be a subreaper. Returns those that outlast `patience`.
+pub(crate) fn kill_descendants(patience: Duration) -> Vec<String> {
+    let deadline = Instant::now() + patience;
+    let mut pause = Duration::from_millis(1);
+    while reap(|_, _| ()) {
+        let table = Table::read();
+        let left: Vec<&Stat> =
+            table.children(own_pid()).iter().flat_map(|child| table.family(child)).collect();
+        left.iter().for_each(|process| signal(process.pid, Signal::SIGKILL));
+        if Instant::now() >= deadline {
+            return left.into_iter().map(describe).collect();
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(200));
+    }
+    Vec::new()
+}
+
+pub(crate) fn own_pid() -> i32 {
+    Pid::this().as_raw()
+}
+
+pub(crate) fn describe(process: &Stat) -> String {
+    format!("process {} ({})", process.pid, process.comm)
+}
+
+/// Whether `signal` is ignored, as `nohup` leaves SIGHUP.
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: a zeroed `sigaction` is valid, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}

@@ -1,0 +1,221 @@
+//! This node's workers, from their start until nothing is left of them.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::os::fd::OwnedFd;
+use std::process::ExitStatus;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use procfs::process::Stat;
+use runyard_core::streams::{Origin, Stream};
+use runyard_wire::control::{Assignment, Blame, Failure, Report, Start};
+
+use crate::driver::Inbox;
+use crate::gang::Input;
+use crate::node::memory;
+use crate::postmortem::{self, Death};
+use crate::processes::{self, DEATH_WAIT, Table};
+use crate::pump::Pump;
+use crate::spawn::{Recipe, Spawner};
+
+/// The grace of children that a worker left behind when it ended by itself.
+const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Default)]
+struct Worker {
+    /// Also its session and process group. None if it never started.
+    pid: Option<i32>,
+    alive: bool,
+    listens_on: Option<u16>,
+    oom_kills_before: Option<u64>,
+    /// Set when it is told to stop.
+    kill_at: Option<Instant>,
+    /// Processes and, as negative numbers, groups that have had their SIGTERM.
+    warned: HashSet<i32>,
+}
+
+pub(crate) struct Workers {
+    spawner: Spawner,
+    inbox: Inbox,
+    workers: BTreeMap<u32, Worker>,
+    ranks_by_pid: HashMap<i32, u32>,
+    /// Started one at a time, so that heartbeats go on while a thousand workers start.
+    queue: VecDeque<(Rc<Recipe>, Assignment)>,
+    next_sweep: Option<Instant>,
+}
+
+impl Workers {
+    pub fn new(spawner: Spawner, inbox: Inbox) -> Self {
+        let (workers, ranks_by_pid, queue) = Default::default();
+        Self { spawner, inbox, workers, ranks_by_pid, queue, next_sweep: None }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_sweep
+    }
+
+    pub fn has_queue(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn start(&mut self, start: Start) {
+        let recipe = Rc::new(self.spawner.prepare(&start));
+        let oom_kills_before = memory::oom_kills();
+        for assignment in start.workers {
+            let worker = Worker { listens_on: assignment.listens_on, oom_kills_before, ..Worker::default() };
+            self.workers.insert(assignment.rank, worker);
+            self.queue.push_back((recipe.clone(), assignment));
+        }
+    }
+
+    pub fn spawn_next(&mut self, pump: &Pump) {
+        let Some((recipe, assignment @ Assignment { rank, attempt, .. })) = self.queue.pop_front() else {
+            return;
+        };
+        match self.spawner.spawn(&recipe, &assignment) {
+            Ok(child) => {
+                let worker = self.workers.entry(rank).or_default();
+                (worker.pid, worker.alive) = (Some(child.id() as i32), true);
+                self.ranks_by_pid.insert(child.id() as i32, rank);
+                let ends = [
+                    (Stream::Stdout, child.stdout.map(OwnedFd::from)),
+                    (Stream::Stderr, child.stderr.map(OwnedFd::from)),
+                ];
+                pump.queue(move |pipes| {
+                    for (stream, end) in ends {
+                        end.into_iter().for_each(|end| pipes.add(Origin { attempt, rank, stream }, end));
+                    }
+                });
+            }
+            Err(cause) => {
+                let failure = Some(Box::new(Failure { cause: *cause, blame: Blame::Itself }));
+                self.inbox.send(Input::Local(Report::Exited { rank, failure }));
+            }
+        }
+    }
+
+    /// Only the main process gets SIGTERM at first: its data loaders must live for it to write a checkpoint.
+    pub fn stop(&mut self, ranks: &[u32], grace: Duration, pump: &Pump) {
+        let now = Instant::now();
+        self.queue.retain(|(_, queued)| !ranks.contains(&queued.rank));
+        for rank in ranks {
+            let Some(worker) = self.workers.get_mut(rank) else { continue };
+            if let (true, None, Some(pid), false) =
+                (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
+            {
+                terminate(pid);
+            }
+            let kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
+            worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
+        }
+        self.tend(pump);
+    }
+
+    /// Call on SIGCHLD, and at the deadline.
+    pub fn tend(&mut self, pump: &Pump) {
+        let has_children = processes::reap(|pid, status| self.on_exit(pid, status, pump));
+        let now = Instant::now();
+        let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
+        // Reading every process of the machine is slow, so it waits for the last main process.
+        if stopping().any(|(alive, _)| alive) && stopping().all(|(_, kill_at)| now < kill_at) {
+            self.next_sweep = stopping().map(|(_, kill_at)| kill_at).min();
+        } else if stopping().next().is_some() {
+            self.sweep(now, &if has_children { Table::read() } else { Table::default() }, pump);
+        }
+    }
+
+    fn on_exit(&mut self, pid: i32, status: ExitStatus, pump: &Pump) {
+        let Some(rank) = self.ranks_by_pid.remove(&pid) else { return };
+        let Some(worker) = self.workers.get_mut(&rank) else { return };
+        worker.alive = false;
+        if worker.kill_at.is_some() {
+            // The main process may have been a shell, with the real program below it.
+            worker.warned.insert(-pid);
+            return terminate(-pid);
+        }
+        let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
+        let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
+        pump.queue(move |pipes| {
+            let failure = postmortem::examine(&Death {
+                status,
+                stderr: &pipes.drain(rank),
+                out_of_memory,
+                listened_on,
+            });
+            inbox.send(Input::Local(Report::Exited { rank, failure: failure.map(Box::new) }));
+        });
+    }
+
+    fn sweep(&mut self, now: Instant, table: &Table, pump: &Pump) {
+        let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
+        for child in table.children(processes::own_pid()) {
+            families.entry(self.owner(child)).or_default().extend(table.family(child));
+        }
+        // A process of unknown origin is spared while it may belong to a worker that goes on.
+        if self.workers.values().all(|worker| worker.kill_at.is_some())
+            && let Some((last, _)) = self.workers.iter().max_by_key(|(_, worker)| worker.kill_at)
+            && let Some(strays) = families.remove(&None)
+        {
+            families.entry(Some(*last)).or_default().extend(strays);
+        }
+
+        let mut cleared = Vec::new();
+        self.workers.retain(|rank, worker| {
+            let Some(kill_at) = worker.kill_at else { return true };
+            let family = families.remove(&Some(*rank)).unwrap_or_default();
+            if family.is_empty() && !worker.alive {
+                cleared.push(*rank);
+                return false;
+            }
+            if now >= kill_at + DEATH_WAIT {
+                let stuck = family.iter().find(|process| process.state != 'Z').or(family.first());
+                let process =
+                    stuck.map_or_else(|| "a process".to_owned(), |process| processes::describe(process));
+                self.inbox.send(Input::Local(Report::Stuck { process: format!("{process} of rank {rank}") }));
+                return false;
+            }
+            if now >= kill_at {
+                let main = worker.pid.filter(|_| worker.alive);
+                family
+                    .iter()
+                    .map(|process| process.pid)
+                    .chain(main)
+                    .for_each(|pid| processes::signal(pid, Signal::SIGKILL));
+            } else if !worker.alive {
+                for process in family {
+                    if !worker.warned.contains(&-process.pgrp) && worker.warned.insert(process.pid) {
+                        terminate(process.pid);
+                    }
+                }
+            }
+            true
+        });
+        self.next_sweep =
+            self.workers.values().any(|worker| worker.kill_at.is_some()).then_some(now + SWEEP_INTERVAL);
+
+        if !cleared.is_empty() {
+            let inbox = self.inbox.clone();
+            pump.queue(move |pipes| {
+                cleared.iter().for_each(|rank| pipes.remove(*rank));
+                pipes.spill.flush();
+                inbox.send(Input::Local(Report::Cleared { ranks: cleared }));
+            });
+        }
+    }
+
+    /// The worker that one of the agent's children is, or was orphaned by.
+    fn owner(&self, child: &Stat) -> Option<u32> {
+        let by_session =
+            self.workers.iter().find(|(_, worker)| worker.pid == Some(child.session)).map(|(rank, _)| *rank);
+        let by_variable = || processes::variable_of(child.pid, "RUNYARD_RANK")?.parse().ok();
+        by_session.or_else(by_variable).filter(|rank| self.workers.contains_key(rank))
+    }
+}
+
+/// A stopped process would not act on SIGTERM.
+fn terminate(pid: i32) {
+    processes::signal(pid, Signal::SIGTERM);
+    processes::signal(pid, Signal::SIGCONT);
+}

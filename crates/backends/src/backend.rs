@@ -1,0 +1,200 @@
+//! The interface that every backend has.
+
+use std::io::PipeReader;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_agent::Urgency;
+use runyard_core::job::Options;
+use runyard_core::plan::Placement;
+use runyard_core::record::{Header, Record};
+use runyard_core::state::Outcome;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::options::OptionSpec;
+use crate::{Reporter, Request, Result, output};
+
+/// Supplies nodes. Building one must touch nothing: a dry run needs no cluster.
+///
+/// Every method but `submit` may be called by another process on another day, with the record alone to go by.
+pub trait Backend: Send + Sync {
+    fn describe(&self) -> Result<Description>;
+
+    /// Whether it can be used here, for `runyard doctor`.
+    fn probe(&self, options: &Options) -> Health;
+
+    /// Changes where nodes see the code and the output folder, if not where the client does.
+    fn place(&self, _run_id: &str, _options: &Options, _placement: &mut Placement) {}
+
+    /// What `submit` would send, in the backend's own form and with no secret. Refuses what cannot be run.
+    fn render(&self, request: &Request<'_>) -> Result<String>;
+
+    /// Asks for nodes. It refuses all that `render` does, and on an error leaves nothing behind.
+    fn submit(&self, request: &Request<'_>) -> Result<Submitted>;
+
+    /// Says where each run's nodes stand, asking the cluster once for all. Without a shared folder, it also copies
+    /// each run's state into its record.
+    fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
+
+    /// Gives up nodes that are still awaited, and tells the agents to stop: by SIGTERM, or SIGQUIT if urgent.
+    fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()>;
+
+    /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.
+    fn release(&self, run: &Launched) -> Result<()>;
+
+    /// Without a shared folder: copies the logs so far into the record.
+    fn fetch_logs(&self, _run: &Launched) -> Result<()> {
+        Ok(())
+    }
+
+    /// Calls `wake` when the nodes may have changed, until the result is dropped. Without a shared folder, it
+    /// keeps the record's logs and state up to date meanwhile.
+    fn watch(&self, _run: &Launched, _wake: Wake) -> Result<Option<Watch>> {
+        Ok(None)
+    }
+
+    /// Copies a file or folder at a relative `path` in the output folder to exactly `destination`.
+    fn copy_output(
+        &self,
+        run: &Launched,
+        path: &Path,
+        destination: &Path,
+        _reporter: &dyn Reporter,
+    ) -> Result<()> {
+        output::copy(&run.header.output_dir, path, destination)
+    }
+
+    fn remove_output(&self, run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
+        output::remove(&run.header.output_dir)
+    }
+}
+
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
+/// Does its work until it is dropped.
+pub type Watch = Box<dyn Send>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Description {
+    /// One line for `runyard backends`.
+    pub summary: String,
+    #[serde(default)]
+    pub capabilities: Capabilities,
+    #[serde(default)]
+    pub options: Vec<OptionSpec>,
+    /// The least time between two calls of `observe` while a run is followed, unless `watch` wakes it.
+    #[serde(default = "default_poll_seconds")]
+    pub poll_seconds: u32,
+}
+
+fn default_poll_seconds() -> u32 {
+    5
+}
+
+impl Description {
+    pub fn new(summary: &str, capabilities: Capabilities, options: Vec<OptionSpec>) -> Self {
+        Self { summary: summary.to_owned(), capabilities, options, poll_seconds: default_poll_seconds() }
+    }
+
+    pub fn poll_interval(&self) -> Duration {
+        Duration::from_secs(self.poll_seconds.max(1).into())
+    }
+}
+
+/// A job that needs more than this is refused before anything starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Capabilities {
+    pub images: Images,
+    /// The binary and a snapshot of the code travel to the nodes.
+    pub remote: bool,
+    /// Nodes see the record, and the submitter's folder, at the paths that the client does.
+    pub shared_folder: bool,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self { images: Images::Never, remote: true, shared_folder: true }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Images {
+    Never,
+    Optional,
+    Required,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Health {
+    pub usable: bool,
+    /// What was found.
+    pub detail: String,
+    /// What to do, if it is not usable.
+    #[serde(default)]
+    pub help: Option<String>,
+}
+
+impl Health {
+    pub fn usable(detail: impl Into<String>) -> Self {
+        Self { usable: true, detail: detail.into(), help: None }
+    }
+
+    pub fn unusable(detail: impl Into<String>, help: impl Into<String>) -> Self {
+        Self { usable: false, detail: detail.into(), help: Some(help.into()) }
+    }
+}
+
+#[non_exhaustive]
+pub struct Submitted {
+    pub backend_id: String,
+    /// Kept in the record, and given back in [`Launched`]. It must hold no secret.
+    pub handle: serde_json::Value,
+    /// Agents' stdout, for a client in the foreground. Closing these cancels the run.
+    pub tethers: Vec<PipeReader>,
+    /// Kept while the client follows the run, such as a thread that carries stdin.
+    pub attachment: Option<Watch>,
+}
+
+impl Submitted {
+    pub fn new(backend_id: impl Into<String>, handle: &impl Serialize) -> Self {
+        let handle = serde_json::to_value(handle).unwrap_or_default();
+        Self { backend_id: backend_id.into(), handle, tethers: Vec::new(), attachment: None }
+    }
+}
+
+/// A run that was submitted.
+#[derive(Debug, Clone)]
+pub struct Launched {
+    pub record: Record,
+    pub header: Header,
+}
+
+impl Launched {
+    /// What `submit` returned. None if the client died before it was written down: look for the launch's tag.
+    pub fn handle<T: DeserializeOwned>(&self) -> Option<T> {
+        T::deserialize(&self.header.launch.handle).ok()
+    }
+
+    pub fn tag(&self) -> &str {
+        &self.header.launch.tag
+    }
+}
+
+/// Where a run's nodes stand.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Nodes {
+    /// Not all have started, for this reason in the backend's own words.
+    Pending(Option<String>),
+    /// An agent may still be running.
+    Alive,
+    /// No agent runs or will run. The outcome is what the backend knows beyond the record, such as an eviction or
+    /// an image that cannot be pulled. It is used only where the record has no end, or one that blames no worker.
+    Gone(Option<Outcome>),
+}

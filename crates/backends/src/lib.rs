@@ -1,0 +1,18 @@
+//! Backends supply nodes, and start one agent on each. The agent does everything else.
+
+mod backend;
+mod error;
+mod local;
+pub mod options;
+pub mod output;
+mod registry;
+mod request;
+pub mod travel;
+
+pub use backend::{
+    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Submitted, Wake, Watch,
+};
+pub use error::{Error, Result};
+pub use registry::{Entry, Origin, Registry};
+pub use request::{Quiet, Reporter, Request};
+pub use runyard_agent::Urgency;

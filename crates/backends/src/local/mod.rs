@@ -1,0 +1,167 @@
+//! Nodes on this machine: one real agent each, meeting over loopback.
+
+mod agents;
+mod gpus;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use runyard_agent::node::{self, gpus::Gpus, program};
+use runyard_core::Invalid;
+use runyard_core::job::Options;
+use runyard_core::plan::Placement;
+use runyard_core::record::about;
+use runyard_core::units::Span;
+
+use self::agents::{Agents, TAG_VARIABLE};
+use crate::request::{shell_line, text};
+use crate::{
+    Backend, Capabilities, Description, Error, Health, Launched, Nodes, Request, Result, Submitted, Urgency,
+};
+
+const MAX_NODES: u32 = 256;
+const MAX_WORKERS: u32 = 4_096;
+
+pub(crate) struct Local;
+
+impl Backend for Local {
+    fn describe(&self) -> Result<Description> {
+        let capabilities = Capabilities { remote: false, ..Capabilities::default() };
+        let description = Description::new("Processes on this machine", capabilities, Vec::new());
+        Ok(Description { poll_seconds: 1, ..description })
+    }
+
+    fn probe(&self, _: &Options) -> Health {
+        let gpus = Gpus::discover(|name| node::variable(&[], name)).devices.len();
+        Health::usable(format!("{} CPU(s) and {gpus} GPU(s) can be used", node::cpus()))
+    }
+
+    fn place(&self, _: &str, _: &Options, placement: &mut Placement) {
+        // Nothing queues here, so an agent that is this late is dead.
+        placement.gather_timeout = Span(Duration::from_secs(60));
+    }
+
+    fn render(&self, request: &Request<'_>) -> Result<String> {
+        let commands = agent_commands(request)?;
+        let mut lines = vec![format!(
+            "# In {}, with one agent for each node:",
+            request.plan.placement.work_dir.escape_debug()
+        )];
+        for (role, nodes) in request.plan.node_ranges() {
+            let variables = role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value])));
+            let workers = format!(
+                "{}: {}x{} of {}{}",
+                role.name,
+                role.nodes,
+                role.procs,
+                variables.collect::<String>(),
+                role.command
+            );
+            lines.extend(workers.lines().map(|line| format!("# {line}")));
+            lines.extend(nodes.map(|node| shell_line(&commands[node as usize]) + " &"));
+        }
+        Ok(lines.join("\n") + "\n")
+    }
+
+    fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
+        let commands = agent_commands(request)?;
+        let path = request.record.backend_log(request.launch.number);
+        let log = File::options().create(true).append(true).open(&path).map_err(about(&path))?;
+        let (mut children, mut tethers) = (Vec::new(), Vec::new());
+        let started = commands.iter().try_for_each(|command| {
+            let stdout = if request.foreground {
+                let (tether, stdout) = io::pipe()?;
+                tethers.push(tether);
+                stdout.into()
+            } else {
+                log.try_clone()?.into()
+            };
+            children.push(spawn(command, request, stdout, log.try_clone()?)?);
+            Ok::<_, io::Error>(())
+        });
+        if let Err(error) = started {
+            // No worker starts before every agent has.
+            for mut child in children {
+                let _ = child.kill().and_then(|()| child.wait());
+            }
+            return Err(Error::backend(format!("cannot start {}: {error}", request.binary.path().display())));
+        }
+        let agents = Agents::of(children.iter().map(|child| child.id() as i32));
+        let submitted = Submitted { tethers, ..Submitted::new(children[0].id().to_string(), &agents) };
+        // A program that submits many runs must not collect zombies.
+        std::thread::spawn(move || children.iter_mut().for_each(|child| drop(child.wait())));
+        Ok(submitted)
+    }
+
+    fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        runs.iter().map(|run| Agents::find(run).observe(run)).collect()
+    }
+
+    fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
+        Agents::find(run).signal(urgency)
+    }
+
+    fn release(&self, run: &Launched) -> Result<()> {
+        Agents::find(run).release(run)
+    }
+}
+
+fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
+    let plan = request.plan;
+    if plan.nodes() > MAX_NODES || plan.workers().is_some_and(|workers| workers > MAX_WORKERS) {
+        return Err(Invalid::new(format!(
+            "one machine takes at most {MAX_NODES} nodes and {MAX_WORKERS} workers"
+        ))
+        .help("use fewer, or a cluster's backend")
+        .at("nodes")
+        .into());
+    }
+    for role in &plan.roles {
+        program::resolve(
+            &role.command,
+            Path::new(&plan.placement.work_dir),
+            node::variable(&[&role.env], "PATH"),
+        )
+        .map_err(|missing| plan.blame(role, missing.invalid.at("command")))?;
+    }
+    let command = |(number, grant): (u32, Option<String>)| {
+        let mut command = vec![text(request.binary.path())];
+        command.extend(request.agent_arguments());
+        command.extend(
+            ["--node", &number.to_string(), "--name", &format!("node{number}"), "--listen", "127.0.0.1:0"]
+                .map(String::from),
+        );
+        command.extend(grant.into_iter().flat_map(|grant| ["--env".to_owned(), grant]));
+        command.extend(request.foreground.then(|| "--tethered".to_owned()));
+        command.extend(request.stdin.then(|| "--stdin=inherit".to_owned()));
+        command
+    };
+    Ok((0..)
+        .zip(gpus::share(plan, |env| Gpus::discover(|name| node::variable(&[env], name)))?)
+        .map(command)
+        .collect())
+}
+
+fn spawn(words: &[String], request: &Request<'_>, stdout: Stdio, stderr: File) -> io::Result<Child> {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env(TAG_VARIABLE, &request.launch.tag).stdout(stdout).stderr(stderr);
+    command.stdin(if request.stdin { Stdio::inherit() } else { Stdio::null() });
+    let detached = !request.foreground;
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            // Away from the terminal, Ctrl-C reaches the client alone, which stops the workers in order.
+            nix::unistd::setsid()?;
+            if detached {
+                // A pipe or a lock that the caller left open must not stay open for days.
+                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            }
+            Ok(())
+        });
+    }
+    command.spawn()
+}

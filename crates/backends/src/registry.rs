@@ -1,0 +1,98 @@
+//! Finds backends by name, and builds each only when it is used.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use runyard_core::Invalid;
+use serde::Serialize;
+
+use crate::Backend;
+use crate::local::Local;
+
+/// TorchX's names for the same things.
+const ALIASES: [(&str, &str); 2] = [("local_cwd", "local"), ("local_docker", "docker")];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "origin", content = "path", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Origin {
+    /// An executable on PATH.
+    Plugin(PathBuf),
+    /// Added by the program, through [`Registry::register`].
+    Registered,
+    BuiltIn,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    pub name: String,
+    pub origin: Origin,
+    factory: Arc<dyn Fn() -> Arc<dyn Backend> + Send + Sync>,
+}
+
+impl Entry {
+    fn new<B: Backend + 'static>(
+        name: &str,
+        origin: Origin,
+        factory: impl Fn() -> B + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.to_owned(), origin, factory: Arc::new(move || Arc::new(factory())) }
+    }
+
+    pub fn build(&self) -> Arc<dyn Backend> {
+        (self.factory)()
+    }
+}
+
+/// Plugins, then registered backends, then the built-in ones. The first of a name wins, and the first of all is the
+/// default.
+#[derive(Clone, Default)]
+pub struct Registry {
+    registered: Vec<Entry>,
+}
+
+impl Registry {
+    pub fn register<B: Backend + 'static>(
+        &mut self,
+        name: &str,
+        factory: impl Fn() -> B + Send + Sync + 'static,
+    ) {
+        self.registered.retain(|entry| entry.name != name);
+        self.registered.push(Entry::new(name, Origin::Registered, factory));
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut entries: Vec<Entry> = Vec::new();
+        for entry in self.registered.iter().cloned().chain(built_in()) {
+            if entries.iter().all(|earlier| earlier.name != entry.name) {
+                entries.push(entry);
+            }
+        }
+        entries
+    }
+
+    /// The backend of that name, or with none the default.
+    pub fn find(&self, name: Option<&str>) -> Result<Entry, Invalid> {
+        let entries = self.entries();
+        let named = |name: &str| entries.iter().find(|entry| entry.name.eq_ignore_ascii_case(name));
+        let Some(name) = name else { return Ok(entries[0].clone()) };
+        let aliased = || {
+            ALIASES
+                .iter()
+                .find(|(alias, _)| alias.eq_ignore_ascii_case(name))
+                .and_then(|(_, name)| named(name))
+        };
+        let unknown = || Invalid::unknown("backend", name, entries.iter().map(|entry| entry.name.as_str()));
+        named(name).or_else(aliased).cloned().ok_or_else(unknown)
+    }
+
+    /// The backend that a run was submitted to, though a plugin of the same name may have appeared since.
+    pub fn find_again(&self, name: &str, built_in_then: bool) -> Result<Entry, Invalid> {
+        let same = built_in().into_iter().find(|entry| built_in_then && entry.name == name);
+        same.map_or_else(|| self.find(Some(name)), Ok)
+    }
+}
+
+fn built_in() -> Vec<Entry> {
+    vec![Entry::new("local", Origin::BuiltIn, || Local)]
+}

@@ -1,0 +1,97 @@
+//! What a backend is given in order to start a run.
+
+use std::path::Path;
+
+use runyard_core::Plan;
+use runyard_core::record::{Launch, Record};
+
+use crate::travel::{Binary, Snapshot};
+use crate::{Error, Result};
+
+/// Tells the user how a slow step is going.
+pub trait Reporter: Send + Sync {
+    fn note(&self, _message: &str) {}
+
+    fn warn(&self, _message: &str) {}
+
+    /// `done` of `total` bytes. The step is over when they are equal.
+    fn progress(&self, _step: &str, _done: u64, _total: u64) {}
+
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
+    /// Call it in every loop that may take long.
+    fn go_on(&self) -> Result<()> {
+        if self.is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+}
+
+/// Tells nobody.
+#[derive(Debug, Clone, Copy)]
+pub struct Quiet;
+
+impl Reporter for Quiet {}
+
+#[non_exhaustive]
+pub struct Request<'a> {
+    pub plan: &'a Plan,
+    /// In a dry run it does not exist.
+    pub record: &'a Record,
+    pub launch: &'a Launch,
+    /// What nodes run as their agent. For a remote backend with a shared folder it is in the record, at [`Binary::staged_in`].
+    pub binary: &'a Binary,
+    /// In a dry run, the code that would be copied. Otherwise it is in the record, if the run has a snapshot.
+    pub snapshot: Option<&'a Snapshot>,
+    /// The client stays to show the output.
+    pub foreground: bool,
+    /// The run's one worker is to get the client's stdin.
+    pub stdin: bool,
+    pub reporter: &'a dyn Reporter,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        record: &'a Record,
+        launch: &'a Launch,
+        binary: &'a Binary,
+        reporter: &'a dyn Reporter,
+    ) -> Self {
+        Self { plan, record, launch, binary, snapshot: None, foreground: false, stdin: false, reporter }
+    }
+
+    /// The command that starts an agent on a node that shares the record's folder.
+    ///
+    /// Add `--node NUMBER`, or `--node-variable NAME` where a variable holds the number; with both, they are added up.
+    pub fn agent_command(&self) -> Vec<String> {
+        let mut command = self.binary.command(&Binary::staged_in(self.record));
+        command.extend(self.agent_arguments());
+        if let Some(interface) = crate::options::text(&self.plan.options, "interface") {
+            command.push(format!("--listen={interface}"));
+        }
+        if self.stdin {
+            command.push("--stdin=record".to_owned());
+        }
+        command
+    }
+
+    pub(crate) fn agent_arguments(&self) -> Vec<String> {
+        let launch = self.launch.number.to_string();
+        ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag]
+            .map(String::from)
+            .into()
+    }
+}
+
+/// Planning has refused a home whose path is not UTF-8.
+pub(crate) fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+/// Words as a POSIX shell line that gives them back unchanged. Planning has refused NUL characters.
+pub(crate) fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    let quote = |word: &str| quoter.quote(word).unwrap_or_default().into_owned();
+    words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,47 @@
+//! Keeps a queued job from importing the live code.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+/// Prints the folder of each editable install, and the search path that `.pth` files have added to.
+const EDITABLE_INSTALLS: &str = r#"
+import glob, json, os, sys, urllib.parse
+for folder in filter(None, sys.path):
+    print(folder)
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "direct_url.json")):
+        with open(record) as file:
+            origin = json.load(file)
+        if origin.get("dir_info", {}).get("editable"):
+            project = urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path)
+            source = os.path.join(project, "src")
+            print(source if os.path.isdir(source) else project)
+"#;
+
+/// The folders, relative to `root`, from which the submitter's Python would import the project's own code.
+pub fn import_paths(root: &Path, is_in_snapshot: impl Fn(&Path) -> bool, has_package: bool) -> Vec<PathBuf> {
+    let mut folders: Vec<PathBuf> =
+        std::env::var_os("PYTHONPATH").iter().flat_map(std::env::split_paths).collect();
+    // Starting Python takes a while, and without a package there is nothing to install.
+    if has_package && let Ok(python) = which::which("python3").or_else(|_| which::which("python")) {
+        let asked = Command::new(python)
+            .args(["-c", EDITABLE_INSTALLS])
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .output();
+        folders.extend(asked.iter().flat_map(|output| {
+            String::from_utf8_lossy(&output.stdout).lines().map(PathBuf::from).collect::<Vec<_>>()
+        }));
+    }
+    let mut relative = Vec::new();
+    for folder in
+        folders.iter().filter(|folder| folder.is_absolute()).flat_map(|folder| folder.canonicalize())
+    {
+        if let Ok(folder) = folder.strip_prefix(root).map(Path::to_owned)
+            && is_in_snapshot(&folder)
+            && !relative.contains(&folder)
+        {
+            relative.push(folder);
+        }
+    }
+    relative
+}

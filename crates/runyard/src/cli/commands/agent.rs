@@ -1,0 +1,131 @@
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use runyard_agent::{Access, Config, Listen};
+use runyard_core::Invalid;
+use runyard_core::record::{Record, about};
+use runyard_core::secret::Secret;
+
+use super::key_value;
+use crate::Result;
+
+/// Be one node of a run. Backends start this
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  runyard agent --join node0:7000 --secret-file secret")]
+pub struct Args {
+    /// The run's record, on a folder that this node shares
+    #[arg(long, value_name = "DIR", group = "access", required_unless_present = "access")]
+    record: Option<PathBuf>,
+
+    /// Join the lead at this endpoint, with no record. Output goes to stdout
+    #[arg(long, value_name = "HOST:PORT", group = "access", requires = "secret_file")]
+    join: Option<String>,
+
+    /// A file that holds the run's secret
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
+
+    /// The launch that this agent belongs to
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    launch: u32,
+
+    /// The launch's tag
+    #[arg(long, default_value = "agent")]
+    tag: String,
+
+    /// This node's place in the run [default: any that is free]
+    #[arg(long, value_name = "N")]
+    node: Option<u32>,
+
+    /// A variable whose value is added to --node
+    #[arg(long, value_name = "NAME")]
+    node_variable: Option<String>,
+
+    /// What to call this node [default: its host name]
+    #[arg(long)]
+    name: Option<String>,
+
+    /// An ADDRESS:PORT to listen on, or the interface whose addresses to publish
+    #[arg(long, value_name = "WHERE")]
+    listen: Option<Listen>,
+
+    /// Set a variable for this node's workers, over the job's
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    env: Vec<(String, String)>,
+
+    /// Cancel the run when the reader of stdout goes away
+    #[arg(long)]
+    tethered: bool,
+
+    /// Where the stdin of a run's only worker comes from
+    #[arg(long)]
+    stdin: Option<Stdin>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Stdin {
+    Inherit,
+    Record,
+}
+
+/// # Safety
+///
+/// The process must have one thread.
+pub unsafe fn run(args: Args) -> Result<u8> {
+    // SAFETY: the caller promises that.
+    let guarded = unsafe { runyard_agent::guard(&args.tag) }?;
+    let number = args.number()?;
+    let mut config = match &args.record {
+        Some(dir) => args.with_record(&Record::at(dir), number)?,
+        None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
+    };
+    config.number = number;
+    config.stdin = args.stdin()?;
+    config.name = args.name.unwrap_or(config.name);
+    config.env.extend(args.env);
+    config.tethered = args.tethered;
+    Ok(runyard_agent::run(guarded, config)?)
+}
+
+impl Args {
+    fn number(&self) -> Result<Option<u32>> {
+        let Some(name) = &self.node_variable else { return Ok(self.node) };
+        let value = std::env::var(name).ok().and_then(|value| value.parse::<u32>().ok());
+        let value = value.ok_or_else(|| Invalid::new(format!("{name} does not hold this node's number")))?;
+        Ok(Some(self.node.unwrap_or(0).saturating_add(value)))
+    }
+
+    fn listen(&self) -> Listen {
+        self.listen.clone().unwrap_or(Listen::Everywhere)
+    }
+
+    fn secret(&self) -> io::Result<Secret> {
+        let path = self.secret_file.clone().unwrap_or_default();
+        std::fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+    }
+
+    fn with_record(&self, record: &Record, number: Option<u32>) -> io::Result<Config> {
+        let (store, plan) = (Box::new(record.store()), Arc::new(record.plan()?));
+        let mut config = Config::new(
+            Access::Store { store, plan, launch: self.launch, listen: self.listen() },
+            record.secret()?,
+        );
+        config.streams =
+            Some(Box::new(record.streams(&Record::journal_name(self.launch, number.unwrap_or(0)))));
+        Ok(config)
+    }
+
+    fn stdin(&self) -> io::Result<Option<OwnedFd>> {
+        match (self.stdin, &self.record) {
+            (Some(Stdin::Inherit), _) => io::stdin().as_fd().try_clone_to_owned().map(Some),
+            (Some(Stdin::Record), Some(dir)) => {
+                let (relay, (reader, writer)) = (Record::at(dir).stdin(self.launch), io::pipe()?);
+                std::thread::spawn(move || relay.drain_into(writer));
+                Ok(Some(reader.into()))
+            }
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! One file for each command.
+
+pub(super) mod agent;
+pub(super) mod backends;
+pub(super) mod cancel;
+pub(super) mod completions;
+pub(super) mod cp;
+pub(super) mod doctor;
+pub(super) mod list;
+pub(super) mod logs;
+pub(super) mod resume;
+pub(super) mod rm;
+pub(super) mod run;
+pub(super) mod schema;
+pub(super) mod status;
+pub(super) mod wait;
+pub(super) mod why;
+
+use runyard_core::job::Options;
+
+use super::Context;
+use crate::{Result, Run};
+
+/// The arguments of a command that reports on one run.
+#[derive(clap::Args)]
+struct Subject {
+    /// A run's id, the start of one, or `last`
+    #[arg(value_name = "RUN")]
+    name: String,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Subject {
+    fn find(&self, context: &Context) -> Result<Run> {
+        context.client()?.find(&self.name)
+    }
+}
+
+fn key_value(text: &str) -> std::result::Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => Err("write it as KEY=VALUE".to_owned()),
+    }
+}
+
+fn options(pairs: &[(String, String)]) -> Options {
+    pairs.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect()
+}

@@ -1,0 +1,32 @@
+use runyard_core::record::Filter;
+use runyard_core::state::Store;
+
+use crate::Result;
+use crate::cli::Context;
+use crate::cli::foreground::Attendance;
+
+/// Start an ended run again, under the same id and output folder
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  runyard resume last")]
+pub struct Args {
+    /// A run's id, the start of one, or `last`
+    #[arg(value_name = "RUN")]
+    name: String,
+
+    /// Take a new snapshot of the run's folder. Local runs always use the code as it is now
+    #[arg(long)]
+    new_code: bool,
+
+    #[command(flatten)]
+    attendance: Attendance,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    let mut run = context.client()?.find(&args.name)?;
+    run.status()?;
+    let mut filter = Filter::default();
+    filter.first_attempts = run.record().store().load()?.state.progress.starts;
+    filter.skipped_journals = run.record().journals()?;
+    args.attendance
+        .attend(context, filter, || run.resume(args.new_code, &args.attendance.submission()).map(|()| run))
+}

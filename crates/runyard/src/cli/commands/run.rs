@@ -1,0 +1,215 @@
+use std::path::PathBuf;
+
+use runyard_backends::Images;
+use runyard_core::job::{Command, Mount, Restarts, Shape};
+use runyard_core::record::Filter;
+use runyard_core::units::{Amount, Memory, Span};
+use runyard_core::yaml::Source;
+use runyard_core::{Invalid, Job};
+
+use super::key_value;
+use crate::cli::foreground::Attendance;
+use crate::cli::{Context, print};
+use crate::{Client, Error, Result};
+
+/// Run a program, or a job file, on one or more nodes
+#[derive(clap::Args)]
+#[command(
+    override_usage = "runyard run [OPTIONS] PROGRAM [ARGS]...\n       runyard run [OPTIONS] -m MODULE [ARGS]...\n       runyard run [OPTIONS] -f FILE",
+    after_help = "Examples:\n  runyard run -j 2x4 --restarts 3 train.py --out {output_dir}\n  runyard run -b slurm -o partition=debug -f job.yaml"
+)]
+pub struct Args {
+    /// The program and its arguments. A .py file runs under Python
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present_any = ["file", "module"])]
+    words: Vec<String>,
+
+    /// Run a Python module. All that follows is its arguments
+    #[arg(short, value_name = "MODULE", num_args = 1.., allow_hyphen_values = true)]
+    module: Vec<String>,
+
+    /// A job file, in YAML or JSON. Options override it
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+
+    /// Nodes and workers per node. PROCS is a number, gpu, cpu or auto [default: 1x1]
+    #[arg(short = 'j', value_name = "NODESxPROCS")]
+    shape: Option<Shape>,
+
+    /// What supplies the nodes [default: RUNYARD_BACKEND, else the first in `runyard backends`]
+    #[arg(short, long, value_name = "NAME")]
+    backend: Option<String>,
+
+    /// A backend's option; `runyard backends NAME` lists them
+    #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_value)]
+    options: Vec<(String, String)>,
+
+    /// Starts the run's id [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+
+    #[command(flatten)]
+    attendance: Attendance,
+
+    /// Print what the backend would be sent, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// CPUs per node
+    #[arg(long, value_name = "N", help_heading = "Resources")]
+    cpus: Option<Amount>,
+
+    /// GPUs per node
+    #[arg(long, value_name = "N", help_heading = "Resources")]
+    gpus: Option<Amount>,
+
+    /// Memory per node, such as 200G
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    memory: Option<Memory>,
+
+    /// Set a variable for the workers
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = key_value, help_heading = "Environment")]
+    env: Vec<(String, String)>,
+
+    /// Pass on a variable without writing it down
+    #[arg(long = "secret", value_name = "KEY", help_heading = "Environment")]
+    secrets: Vec<String>,
+
+    /// How workers find each other: torch or plain [default: torch]
+    #[arg(long, value_name = "NAME", help_heading = "Environment")]
+    runtime: Option<String>,
+
+    /// The container image to run in
+    #[arg(long, help_heading = "Environment")]
+    image: Option<String>,
+
+    /// Show a folder of the host in the container
+    #[arg(long = "mount", value_name = "SRC:DST[:ro]", help_heading = "Environment")]
+    mounts: Vec<Mount>,
+
+    /// Add ignored files to the code snapshot
+    #[arg(long, value_name = "PATTERN", help_heading = "Environment")]
+    include: Vec<String>,
+
+    /// Take no snapshot: run in this folder
+    #[arg(long, conflicts_with = "include", help_heading = "Environment")]
+    in_place: bool,
+
+    /// How many failures to recover from [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Recovery")]
+    restarts: Option<Restarts>,
+
+    /// Total running time, such as 90s, 2h30m or 1-12:00:00
+    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
+    time: Option<Span>,
+
+    /// Time between SIGTERM and SIGKILL when workers are stopped [default: 30s]
+    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
+    grace: Option<Span>,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<u8> {
+    let source = args.file.as_deref().map(Source::read).transpose()?;
+    let mut job = source.as_ref().map(Source::parse).transpose()?.unwrap_or_default();
+    let from_flags = args.apply_to(&mut job)?;
+    start(&args, &job, context).map_err(|error| match (error, &source) {
+        (Error::Invalid(invalid), Some(source)) if !from_flags(&invalid) => source.locate(invalid).into(),
+        (error, _) => error,
+    })
+}
+
+fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
+    let client = context.client()?;
+    let mut submission = args.attendance.submission();
+    submission.backend.clone_from(&args.backend);
+    submission.options = super::options(&args.options);
+    if args.image.is_some() {
+        ensure_images(&client, args.backend.as_deref())?;
+    }
+    if !args.dry_run {
+        return args.attendance.attend(context, Filter::default(), || client.submit(job, &submission));
+    }
+    let dry_run = client.dry_run(job, &submission)?;
+    if args.attendance.json { print::json(&dry_run) } else { print::out(dry_run.request.trim_end()) }?;
+    Ok(0)
+}
+
+/// A job file's image may be meant for another backend, but this flag is meant for this one.
+fn ensure_images(client: &Client, backend: Option<&str>) -> Result<()> {
+    let entry = client.backend_named(backend)?;
+    if entry.build().describe()?.capabilities.images == Images::Never {
+        let help = "add `-b docker`, or leave out --image";
+        return Err(Invalid::new(format!("the {} backend cannot run an image", entry.name))
+            .help(help)
+            .into());
+    }
+    Ok(())
+}
+
+impl Args {
+    /// Returns a test for errors that are about a flag's value, and so not about a line of the file.
+    fn apply_to(&self, job: &mut Job) -> Result<impl Fn(&Invalid) -> bool + '_> {
+        let module = (!self.module.is_empty()).then(|| "-m".to_owned());
+        let words: Vec<String> =
+            module.into_iter().chain(self.module.iter().chain(&self.words).cloned()).collect();
+        let has_resources = self.cpus.is_some() || self.gpus.is_some() || self.memory.is_some();
+        if job.roles.len() > 1 && (self.shape.is_some() || has_resources || !words.is_empty()) {
+            return Err(Invalid::new(
+                "the job has several roles, so a program, -j, --cpus, --gpus or --memory could be for any",
+            )
+            .help("set it for the role in the job file")
+            .into());
+        }
+        let command = (!words.is_empty()).then_some(Command::Words(words));
+        let flagged = [
+            ("command", command.is_some()),
+            ("nodes", self.shape.is_some()),
+            ("procs", self.shape.is_some()),
+            ("resources", has_resources),
+            ("name", self.name.is_some()),
+            ("runtime", self.runtime.is_some()),
+            ("time", self.time.is_some()),
+            ("image", self.image.is_some()),
+            // The line might show a secret's value.
+            ("secrets", true),
+        ];
+
+        let (slot, nodes, procs, resources) = match job.roles.first_mut() {
+            Some((_, role)) => (&mut role.command, &mut role.nodes, &mut role.procs, &mut role.resources),
+            None => (&mut job.command, &mut job.nodes, &mut job.procs, &mut job.resources),
+        };
+        replace(slot, &command);
+        replace(nodes, &self.shape.map(|shape| shape.nodes));
+        replace(procs, &self.shape.map(|shape| shape.procs));
+        replace(&mut resources.cpus, &self.cpus);
+        replace(&mut resources.gpus, &self.gpus);
+        replace(&mut resources.memory, &self.memory);
+        for role in job.roles.values_mut() {
+            role.env.retain(|name, _| self.env.iter().all(|(flagged, _)| flagged != name));
+            replace(&mut role.image, &self.image);
+        }
+        job.env.extend(self.env.iter().cloned());
+        job.secrets.extend(self.secrets.iter().cloned());
+        job.mounts.retain(|mount| self.mounts.iter().all(|flagged| flagged.target != mount.target));
+        job.mounts.extend(self.mounts.iter().cloned());
+        job.include.extend(self.include.iter().cloned());
+        job.in_place |= self.in_place;
+        replace(&mut job.name, &self.name);
+        replace(&mut job.image, &self.image);
+        replace(&mut job.runtime, &self.runtime);
+        replace(&mut job.restarts, &self.restarts);
+        replace(&mut job.time, &self.time);
+        replace(&mut job.grace, &self.grace);
+
+        Ok(move |invalid: &Invalid| {
+            let keys = flagged.iter().filter(|(_, given)| *given).map(|(key, _)| *key);
+            let mut keys = keys.chain(self.options.iter().chain(&self.env).map(|(key, _)| key.as_str()));
+            keys.any(|key| invalid.field.iter().any(|field| field == key))
+        })
+    }
+}
+
+fn replace<T: Clone>(value: &mut Option<T>, flag: &Option<T>) {
+    if flag.is_some() {
+        value.clone_from(flag);
+    }
+}

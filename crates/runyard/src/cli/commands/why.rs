@@ -1,0 +1,48 @@
+use runyard_core::event::Event;
+use serde::Serialize;
+
+use super::Subject;
+use crate::cli::{Context, print, summary};
+use crate::{Result, Status};
+
+const EVENTS_SHOWN: usize = 40;
+
+/// Explain why a run failed, restarted or is still pending
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  runyard why last")]
+pub struct Args {
+    #[command(flatten)]
+    subject: Subject,
+}
+
+#[derive(Serialize)]
+struct Account {
+    #[serde(flatten)]
+    status: Status,
+    events: Vec<Event>,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    let mut run = args.subject.find(context)?;
+    let (events, status) = (run.events()?, run.last_status());
+    if args.subject.json {
+        print::json(&Account { status, events })?;
+        return Ok(0);
+    }
+    let mut lines = vec![summary::headline(&status)];
+    lines.extend(summary::explanation(&status));
+    lines.extend(status.warnings.iter().map(|warning| format!("  warning: {warning}")));
+    let skipped = events.len().saturating_sub(EVENTS_SHOWN);
+    if !events.is_empty() {
+        lines.push(String::new());
+    }
+    if skipped > 0 {
+        lines.push(format!("({skipped} earlier events are in --json)"));
+    }
+    let line = |event: &Event| {
+        format!("{}  {}", print::local_time(event.time), print::plain(&event.kind.to_string()))
+    };
+    lines.extend(events[skipped..].iter().map(line));
+    print::out(&lines.join("\n"))?;
+    Ok(0)
+}

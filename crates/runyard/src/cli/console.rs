@@ -1,0 +1,285 @@
+//! Shows many workers' output on one stdout and stderr, in whole lines.
+//!
+//! A line that has no end yet is held back. A progress bar is shown at once, and a prompt after a moment; if another
+//! worker then writes, that line is ended first, so lines of different workers never mix.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use runyard_core::Plan;
+use runyard_core::event::{Event, EventKind};
+use runyard_core::streams::{Origin, Stream, Streams};
+
+use super::outlet::Outlet;
+use super::reporter::Terminal;
+
+const PROMPT_AFTER: Duration = Duration::from_millis(400);
+const HELD_BYTES: usize = 16 << 20;
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Style {
+    /// No `[RANK] `.
+    pub raw: bool,
+    /// Only one rank's output is shown.
+    pub one_rank: bool,
+    /// A reader that has gone is no error: the run goes on, and the record has it all.
+    pub outlives_reader: bool,
+}
+
+#[derive(Debug, Default)]
+struct Unfinished {
+    held: Vec<u8>,
+    since: Option<Instant>,
+    /// It grew since the last flush, so its end may be on the way.
+    growing: bool,
+    /// Its start was shown, and then ended by another worker's line.
+    cut: bool,
+}
+
+/// A line that is on the screen without its newline.
+#[derive(Debug, Clone, Copy)]
+struct Open {
+    origin: Origin,
+    after_return: bool,
+}
+
+pub(super) struct Console<W> {
+    style: Style,
+    many_workers: bool,
+    /// stdout and stderr. None once its reader has gone.
+    outs: [Option<W>; 2],
+    /// Both go to the same terminal or file.
+    one_screen: bool,
+    /// Bytes for one of `outs`. They are written before any for the other, which keeps the order.
+    buffer: (Stream, Vec<u8>),
+    unfinished: BTreeMap<Origin, Unfinished>,
+    open: [Option<Open>; 2],
+    terminal: Arc<Terminal>,
+}
+
+impl Console<Outlet> {
+    pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, outlets: [Outlet; 2]) -> Self {
+        let one_screen = outlets[0].is_same_file(&outlets[1]);
+        Self::new(outlets, one_screen, plan.workers().unwrap_or(plan.nodes()) > 1, style, terminal)
+    }
+}
+
+impl<W: Write> Console<W> {
+    fn new(
+        outs: [W; 2],
+        one_screen: bool,
+        many_workers: bool,
+        style: Style,
+        terminal: Arc<Terminal>,
+    ) -> Self {
+        let (buffer, unfinished) = ((Stream::Stdout, Vec::new()), BTreeMap::new());
+        Self {
+            style,
+            many_workers,
+            outs: outs.map(Some),
+            one_screen,
+            buffer,
+            unfinished,
+            open: [None; 2],
+            terminal,
+        }
+    }
+
+    /// With one worker to show, its bytes pass through unchanged.
+    fn is_exact(&self) -> bool {
+        !self.many_workers || (self.style.raw && self.style.one_rank)
+    }
+
+    fn screen(&self, stream: Stream) -> usize {
+        if self.one_screen { 0 } else { stream as usize }
+    }
+
+    fn buffer_for(&mut self, stream: Stream) -> io::Result<&mut Vec<u8>> {
+        if self.buffer.0 != stream || self.buffer.1.len() >= BUFFER_BYTES {
+            self.write_buffer()?;
+            self.buffer.0 = stream;
+        }
+        Ok(&mut self.buffer.1)
+    }
+
+    fn write_buffer(&mut self) -> io::Result<()> {
+        let (stream, bytes) = &mut self.buffer;
+        let out = &mut self.outs[*stream as usize];
+        let written = out.as_mut().map_or(Ok(()), |out| out.write_all(bytes));
+        bytes.clear();
+        if written.is_err() && self.style.outlives_reader {
+            *out = None;
+            return Ok(());
+        }
+        written
+    }
+
+    /// Ends the open line on the screen that `stream` goes to.
+    fn end_line(&mut self, stream: Stream) -> io::Result<()> {
+        if let Some(Open { origin, .. }) = self.open[self.screen(stream)].take() {
+            self.unfinished.entry(origin).or_default().cut = true;
+            // One worker's stdout may be data, to which nothing is added.
+            self.buffer_for(if self.is_exact() { stream } else { origin.stream })?.push(b'\n');
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        let Some(&last) = bytes.last() else { return Ok(()) };
+        let screen = self.screen(origin.stream);
+        if !self.is_exact() && self.open[screen].is_some_and(|open| open.origin != origin) {
+            self.end_line(origin.stream)?;
+        }
+        let still_open = (last != b'\n').then_some(Open { origin, after_return: last == b'\r' });
+        let mut open = std::mem::replace(&mut self.open[screen], still_open).map(|open| open.after_return);
+        if self.is_exact() || self.style.raw {
+            return self.buffer_for(origin.stream).map(|buffer| buffer.extend(bytes));
+        }
+        let prefix = format!("[{}] ", origin.rank);
+        let buffer = self.buffer_for(origin.stream)?;
+        let mut start = 0;
+        for end in memchr::memchr2_iter(b'\n', b'\r', bytes).map(|end| end + 1).chain([bytes.len()]) {
+            let piece = &bytes[std::mem::replace(&mut start, end)..end];
+            // A carriage return goes back over the prefix, so each redraw brings its own.
+            let needs_prefix = match open {
+                None => !piece.is_empty(),
+                Some(after_return) => after_return && !matches!(piece, b"" | b"\n" | b"\r"),
+            };
+            if needs_prefix {
+                buffer.extend(prefix.as_bytes());
+            }
+            buffer.extend(piece);
+            open = piece.ends_with(b"\r").then_some(true);
+        }
+        Ok(())
+    }
+
+    fn show_held(&mut self, origin: Origin) -> io::Result<()> {
+        let Some(unfinished) = self.unfinished.get_mut(&origin) else { return Ok(()) };
+        unfinished.since = None;
+        let held = std::mem::take(&mut unfinished.held);
+        self.show(origin, &held)
+    }
+
+    fn is_open(&self, origin: Origin) -> bool {
+        self.open[self.screen(origin.stream)].is_some_and(|open| open.origin == origin)
+    }
+
+    /// Leaves stderr at the start of a line, for runyard's own words.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.unfinished
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .try_for_each(|origin| self.close(origin))?;
+        if !self.style.raw {
+            self.end_line(Stream::Stderr)?;
+        }
+        self.write_buffer()
+    }
+}
+
+impl<W: Write> Streams for Console<W> {
+    fn output(&mut self, origin: Origin, mut bytes: &[u8]) -> io::Result<()> {
+        if self.is_exact() {
+            return self.show(origin, bytes);
+        }
+        if std::mem::take(&mut self.unfinished.entry(origin).or_default().cut) {
+            bytes = bytes.strip_prefix(b"\n").unwrap_or(bytes);
+        }
+        let (whole, rest) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1));
+        if !whole.is_empty() {
+            self.show_held(origin)?;
+            self.show(origin, whole)?;
+        }
+        let unfinished = self.unfinished.entry(origin).or_default();
+        unfinished.held.extend(rest);
+        unfinished.growing = true;
+        unfinished.since = unfinished.since.or((!rest.is_empty()).then(Instant::now));
+        if unfinished.held.len() > HELD_BYTES || rest.contains(&b'\r') || self.is_open(origin) {
+            self.show_held(origin)?;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, origin: Origin) -> io::Result<()> {
+        self.show_held(origin)?;
+        if !self.is_exact() && self.is_open(origin) {
+            self.end_line(origin.stream)?;
+        }
+        self.unfinished.remove(&origin);
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> io::Result<()> {
+        let is_repeat = |message| !self.terminal.is_new_warning(message);
+        match &event.kind {
+            EventKind::Gathered { workers, .. } => self.many_workers |= *workers > 1,
+            EventKind::Warning { message } if self.style.raw || is_repeat(message) => {}
+            news if news.is_news() && !self.style.raw => {
+                self.end_line(Stream::Stderr)?;
+                writeln!(self.buffer_for(Stream::Stderr)?, "runyard: {news}")?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let is_prompt = |(origin, line): (&Origin, &mut Unfinished)| {
+            let has_rested = !std::mem::take(&mut line.growing);
+            (has_rested && line.since.is_some_and(|since| since.elapsed() >= PROMPT_AFTER)).then_some(*origin)
+        };
+        let prompts: Vec<Origin> = self.unfinished.iter_mut().filter_map(is_prompt).collect();
+        prompts.into_iter().try_for_each(|origin| self.show_held(origin))?;
+        self.write_buffer()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What stdout holds after these writes, each a rank and its bytes.
+    fn shown(many_workers: bool, writes: &[(u32, &str)]) -> String {
+        let style = Style { raw: false, one_rank: false, outlives_reader: false };
+        let mut console = Console::new([Vec::new(), Vec::new()], false, many_workers, style, Arc::default());
+        for (rank, text) in writes {
+            console
+                .output(Origin { attempt: 0, rank: *rank, stream: Stream::Stdout }, text.as_bytes())
+                .unwrap();
+        }
+        console.write_buffer().unwrap();
+        String::from_utf8(console.outs[0].take().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn pieces_are_joined_into_whole_lines() {
+        assert_eq!(
+            shown(true, &[(0, "a"), (1, "x\ny"), (0, "b\n\nc"), (1, "z\r\n")]),
+            "[1] x\n[0] ab\n[0] \n[1] yz\r\n"
+        );
+    }
+
+    #[test]
+    fn a_progress_bar_shows_at_once_and_gives_way() {
+        assert_eq!(shown(true, &[(0, "\r10%"), (0, "\r20%")]), "[0] \r[0] 10%\r[0] 20%");
+        assert_eq!(
+            shown(true, &[(0, "10%\r"), (1, "x\n"), (0, "20%\r"), (0, "\n")]),
+            "[0] 10%\r\n[1] x\n[0] 20%\r\n"
+        );
+        assert_eq!(
+            shown(true, &[(0, "done\r"), (1, "x\n"), (0, "\nnext\n")]),
+            "[0] done\r\n[1] x\n[0] next\n"
+        );
+    }
+
+    #[test]
+    fn one_workers_bytes_pass_unchanged() {
+        assert_eq!(shown(false, &[(0, "a\r"), (0, "b")]), "a\rb");
+    }
+}

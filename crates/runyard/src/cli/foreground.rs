@@ -1,0 +1,123 @@
+//! What `run` and `resume` share: start a run, then show it until it ends, or leave it.
+
+use std::io::{self, IsTerminal};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use runyard_agent::processes::is_ignored;
+use runyard_core::cause::exit;
+use runyard_core::record::Filter;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::console::{Console, Style};
+use super::outlet::{Activity, Outlet};
+use super::reporter::Terminal;
+use super::{Context, print, summary};
+use crate::{Result, Run, Submission, Urgency};
+
+/// After a cancel, how long a console that takes nothing may keep this process alive.
+const STALLED_CONSOLE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub(super) struct Attendance {
+    /// Print the run's id and return, leaving it to run
+    #[arg(short, long)]
+    pub detach: bool,
+
+    /// Print the run's status as JSON: at once with --detach, else last
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Attendance {
+    pub fn submission(&self) -> Submission {
+        Submission { foreground: !self.detach, stdin: may_read_stdin(), ..Submission::default() }
+    }
+
+    /// Calls `start`, and then follows the run or detaches from it. `filter` picks the output that is new.
+    pub fn attend(
+        &self,
+        context: &Context,
+        filter: Filter,
+        start: impl FnOnce() -> Result<Run>,
+    ) -> Result<u8> {
+        let (outlets, activity) = Outlet::standard()?;
+        let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
+        let mut run = start()?;
+        let _ = to_canceller.send(run.share());
+        if self.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
+            if self.json { print::json(&run.last_status()) } else { print::out(run.id()) }?;
+            return Ok(0);
+        }
+
+        let style = Style { raw: false, one_rank: false, outlives_reader: true };
+        let mut console = Console::standard(&run.plan()?, style, context.terminal.clone(), outlets);
+        print::note(&format!("{} is on {}", run.id(), place(&run)));
+        let status = run.follow(&mut run.record().reader(filter), &mut console)?;
+        console.finish()?;
+        let code = summary::conclude(&status, context.terminal.as_ref());
+        if self.json {
+            // The run's status matters more than whether anyone still reads.
+            let _ = print::json(&status);
+        }
+        Ok(code)
+    }
+}
+
+fn place(run: &Run) -> String {
+    let status = run.last_status();
+    match status.backend_id.filter(|id| status.backend != "local" && *id != status.id) {
+        Some(id) => format!("{}, as {id}", status.backend),
+        None => status.backend,
+    }
+}
+
+/// A background job that reads its terminal would steal what the user types at the shell.
+fn may_read_stdin() -> bool {
+    !io::stdin().is_terminal()
+        || !nix::unistd::tcgetpgrp(io::stdin()).is_ok_and(|group| group != nix::unistd::getpgrp())
+}
+
+/// Signals are handled on a thread of their own, since the main one may be stuck writing to the console.
+fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Run>> {
+    let hangup = (!is_ignored(Signal::SIGHUP)).then_some(SIGHUP);
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))?;
+    let (sender, submitted) = mpsc::channel::<Run>();
+    std::thread::spawn(move || {
+        let mut signals = signals.forever();
+        let first = signals.next();
+        terminal.interrupted.store(true, Ordering::Relaxed);
+        let Ok(mut run) = submitted.recv() else { return };
+        let waiter = run.share();
+        cancel(&mut run, if first == Some(SIGQUIT) { Urgency::Immediate } else { Urgency::Graceful });
+        std::thread::spawn(move || leave_when_stalled(waiter, &activity));
+        // A closing terminal sends SIGHUP twice, and `timeout` sends SIGTERM twice. Only a person insists.
+        for _ in signals.filter(|signal| [SIGINT, SIGQUIT].contains(signal)) {
+            cancel(&mut run, Urgency::Immediate);
+        }
+    });
+    Ok(sender)
+}
+
+fn cancel(run: &mut Run, urgency: Urgency) {
+    if let Err(error) = run.cancel(urgency) {
+        print::err(&format!("error: cannot cancel {}: {error}", run.id()));
+        std::process::exit(exit::BROKEN.into());
+    }
+    let message = match urgency {
+        Urgency::Graceful => format!("cancelling {}; press Ctrl-C again to kill its workers now", run.id()),
+        Urgency::Immediate => format!("killing {}", run.id()),
+    };
+    // stderr may be stuck too.
+    std::thread::spawn(move || print::note(&message));
+}
+
+fn leave_when_stalled(mut run: Run, activity: &Activity) {
+    while !activity.stalls_for(STALLED_CONSOLE) {}
+    let code = run.wait().ok().and_then(|status| status.exit_code);
+    std::process::exit(code.unwrap_or(exit::CANCELLED).into());
+}

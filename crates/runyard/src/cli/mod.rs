@@ -1,0 +1,100 @@
+//! The command line. Doc comments on its types are the help text.
+
+mod commands;
+mod console;
+mod foreground;
+mod lines;
+mod outlet;
+mod print;
+mod reporter;
+mod summary;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+use runyard_core::record::Home;
+
+use self::commands::{
+    agent, backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, status, wait, why,
+};
+use self::reporter::Terminal;
+use crate::{Client, Error, Registry, Result};
+
+/// Runs one distributed ML job, unchanged, on a laptop or a cluster, and says why when it fails
+#[derive(Parser)]
+#[command(name = "runyard", version, after_help = "Example:\n  runyard run -j 2x4 train.py --lr 0.1")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(Box<run::Args>),
+    List(list::Args),
+    Status(status::Args),
+    Wait(wait::Args),
+    Logs(logs::Args),
+    Why(why::Args),
+    Cancel(cancel::Args),
+    Resume(resume::Args),
+    Rm(rm::Args),
+    Cp(cp::Args),
+    Backends(backends::Args),
+    Doctor(doctor::Args),
+    Schema(schema::Args),
+    Completions(completions::Args),
+    #[command(hide = true)]
+    Agent(Box<agent::Args>),
+}
+
+/// What commands are given.
+struct Context {
+    registry: Registry,
+    terminal: Arc<Terminal>,
+}
+
+impl Context {
+    fn client(&self) -> Result<Client> {
+        let client = Client::new(Home::from_env()?, self.registry.clone());
+        Ok(client.with_binary(std::env::current_exe()?).with_reporter(self.terminal.clone()))
+    }
+}
+
+/// The whole `runyard` program. One that adds backends of its own calls this with them in `registry`.
+///
+/// # Safety
+///
+/// The process must have one thread, because an agent forks.
+pub unsafe fn main(registry: Registry) -> ExitCode {
+    let context = Context { registry, terminal: Arc::default() };
+    let status = match Cli::parse().command {
+        Command::Run(args) => run::run(*args, &context),
+        Command::List(args) => list::run(&args, &context),
+        Command::Status(args) => status::run(&args, &context),
+        Command::Wait(args) => wait::run(&args, &context),
+        Command::Logs(args) => logs::run(args, &context),
+        Command::Why(args) => why::run(&args, &context),
+        Command::Cancel(args) => cancel::run(&args, &context),
+        Command::Resume(args) => resume::run(&args, &context),
+        Command::Rm(args) => rm::run(&args, &context),
+        Command::Cp(args) => cp::run(&args, &context),
+        Command::Backends(args) => backends::run(&args, &context),
+        Command::Doctor(args) => doctor::run(&args, &context),
+        Command::Schema(_) => schema::run(),
+        Command::Completions(args) => completions::run(&args),
+        // SAFETY: the caller promises one thread, and none has been started since.
+        Command::Agent(args) => unsafe { agent::run(*args) },
+    };
+    ExitCode::from(match status {
+        Ok(status) => status,
+        // The reader has seen enough, as with `| head`.
+        Err(Error::Io(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
+        Err(error) => {
+            print::err(&format!("error: {error}"));
+            error.exit_code()
+        }
+    })
+}

@@ -1,0 +1,68 @@
+//! The few lines that say how a run stands, and why.
+
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::state::RunState;
+
+use super::print;
+use crate::Status;
+
+/// Such as `train-7k2m9q failed after 3m2s and 2 restarts (exit status 1)`.
+pub(super) fn headline(status: &Status) -> String {
+    let (id, state) = (&status.id, status.state);
+    let mut line = match (state, status.elapsed().map(print::duration)) {
+        (RunState::Pending, _) => format!("{id} is pending"),
+        (RunState::Running, elapsed) => format!("{id} has been running for {}", elapsed.unwrap_or_default()),
+        (RunState::Cancelled | RunState::Lost, None) => format!("{id} was {state} before it began"),
+        (RunState::Cancelled | RunState::Lost, Some(elapsed)) => format!("{id} was {state} after {elapsed}"),
+        (_, None) => format!("{id} {state} before it began"),
+        (_, Some(elapsed)) => format!("{id} {state} after {elapsed}"),
+    };
+    match status.restarts {
+        0 => {}
+        1 => line += ", with 1 restart",
+        restarts => line += &format!(", with {restarts} restarts"),
+    }
+    if let Some(reason) = &status.reason {
+        line += &format!(": {reason}");
+    }
+    line
+}
+
+/// The cause, the end of the worker's stderr, and where to read on.
+pub(super) fn explanation(status: &Status) -> Vec<String> {
+    let Some(cause) = &status.cause else { return Vec::new() };
+    let mut lines = vec![format!("  cause: {}", print::plain(&cause.to_string()))];
+    lines.extend(cause.stderr.iter().map(|line| format!("    | {line}")));
+    lines.extend(advice(cause, &status.id).map(|advice| format!("  help: {advice}")));
+    lines.push(match (cause.rank, cause.attempt) {
+        (Some(rank), Some(attempt)) if cause.kind != CauseKind::Start => {
+            format!("  more: runyard logs {} --rank {rank} --attempt {attempt}", status.id)
+        }
+        _ => format!("  more: runyard logs {}", status.id),
+    });
+    lines
+}
+
+fn advice(cause: &Cause, id: &str) -> Option<String> {
+    match cause.kind {
+        CauseKind::Oom => {
+            Some("ask for more with --memory, or use fewer workers or smaller batches".to_owned())
+        }
+        CauseKind::Timeout | CauseKind::NodeLost | CauseKind::Preempted => {
+            Some(format!("`runyard resume {id}` starts it again, with the same output folder"))
+        }
+        _ => None,
+    }
+}
+
+/// Prints the end of a run on stderr, and returns the status to exit with.
+pub(super) fn conclude(status: &Status, reporter: &dyn crate::Reporter) -> u8 {
+    status.warnings.iter().for_each(|warning| reporter.warn(warning));
+    let mut lines = vec![headline(status)];
+    lines.extend(explanation(status));
+    if let (Some(more), true) = (lines.last_mut(), status.cause.is_some()) {
+        *more += &format!(", or runyard why {}", status.id);
+    }
+    print::note(&lines.join("\n"));
+    status.exit_code.unwrap_or(runyard_core::cause::exit::BROKEN)
+}

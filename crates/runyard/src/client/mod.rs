@@ -1,0 +1,123 @@
+//! The client library: all that the command line can do, with no printing.
+
+mod follow;
+mod prepare;
+mod refresh;
+mod run;
+mod status;
+mod submit;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use runyard_backends::{Quiet, Registry, Reporter};
+use runyard_core::Invalid;
+use runyard_core::job::Options;
+use runyard_core::record::Home;
+
+pub use self::run::{Removed, Run};
+pub use self::status::Status;
+pub use self::submit::DryRun;
+use crate::Result;
+
+#[derive(Clone)]
+pub struct Client {
+    home: Home,
+    registry: Registry,
+    binary: Option<PathBuf>,
+    reporter: Arc<dyn Reporter>,
+}
+
+/// Where and how to start a job.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Submission {
+    /// Default: `RUNYARD_BACKEND`, else the first in the registry.
+    pub backend: Option<String>,
+    /// These win over the job's own options for that backend.
+    pub options: Options,
+    /// The caller stays to follow the run. A local run is cancelled if its [`Run`] is dropped first.
+    pub foreground: bool,
+    /// In the foreground, a run's only worker gets this process's stdin.
+    pub stdin: bool,
+}
+
+/// All runs, the newest first.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Listing {
+    pub runs: Vec<Status>,
+    /// Why each record that is left out could not be read.
+    pub unreadable: Vec<io::Error>,
+}
+
+impl Client {
+    pub fn new(home: Home, registry: Registry) -> Self {
+        Self { home, registry, binary: None, reporter: Arc::new(Quiet) }
+    }
+
+    pub fn from_env() -> Result<Self> {
+        Ok(Self::new(Home::from_env()?, Registry::default()))
+    }
+
+    /// The runyard binary to start as the agent. Default: `runyard` on PATH.
+    pub fn with_binary(mut self, binary: impl Into<PathBuf>) -> Self {
+        self.binary = Some(binary.into());
+        self
+    }
+
+    pub fn with_reporter(mut self, reporter: Arc<dyn Reporter>) -> Self {
+        self.reporter = reporter;
+        self
+    }
+
+    pub fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    /// Finds a run by its id, a unique prefix of that, or `last`.
+    pub fn find(&self, name: &str) -> Result<Run> {
+        Ok(Run::open(self.clone(), self.home.find(name)?)?)
+    }
+
+    /// Asks each backend once about all of its runs that have not ended.
+    pub fn list(&self) -> Result<Listing> {
+        let mut listing = Listing::default();
+        let mut views = Vec::new();
+        for record in self.home.records()? {
+            match refresh::View::load(record) {
+                Ok(view) => views.push(view),
+                // It is being made or removed.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => listing.unreadable.push(error),
+            }
+        }
+        refresh::all(&self.registry, &mut views);
+        listing.runs = views.iter().map(Status::of).collect();
+        listing.runs.sort_by(|a, b| (b.submitted, &a.id).cmp(&(a.submitted, &b.id)));
+        Ok(listing)
+    }
+
+    fn binary(&self) -> Result<PathBuf> {
+        let on_path = || {
+            std::env::split_paths(&std::env::var_os("PATH")?)
+                .map(|dir| dir.join("runyard"))
+                .find(|path| path.is_file())
+        };
+        let missing = || {
+            Invalid::new("there is no runyard on PATH to be the agent")
+                .help("install it, or use `Client::with_binary`")
+        };
+        Ok(std::path::absolute(self.binary.clone().or_else(on_path).ok_or_else(missing)?)?)
+    }
+
+    /// One copy of each binary that has travelled, which records link to.
+    fn binary_cache(&self) -> PathBuf {
+        self.home.root().join("binaries")
+    }
+}

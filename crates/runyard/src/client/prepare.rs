@@ -1,0 +1,213 @@
+//! Turns a job into a plan for one backend, and refuses what that backend cannot do. Nothing is written here.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use runyard_backends::travel::{self, Binary, Snapshot};
+use runyard_backends::{Backend, Capabilities, Description, Entry, Images, options};
+use runyard_core::job::{Command, Options};
+use runyard_core::plan::Placement;
+use runyard_core::record::Home;
+use runyard_core::units::Memory;
+use runyard_core::{Invalid, Job, Plan};
+
+use super::{Client, Submission};
+use crate::Result;
+
+pub(super) struct Prepared {
+    pub entry: Entry,
+    pub backend: Arc<dyn Backend>,
+    pub capabilities: Capabilities,
+    pub plan: Plan,
+    pub binary: Binary,
+    pub snapshot: Option<Snapshot>,
+}
+
+impl Client {
+    /// The backend that a submission goes to.
+    pub fn backend_named(&self, name: Option<&str>) -> Result<Entry> {
+        let from_env = std::env::var("RUNYARD_BACKEND").ok().filter(|name| !name.is_empty());
+        Ok(self.registry.find(name.or(from_env.as_deref()))?)
+    }
+
+    /// A backend's description, with the options that the client adds to it.
+    pub fn describe(&self, backend: &dyn Backend) -> Result<Description> {
+        let mut description = backend.describe()?;
+        if description.capabilities.remote {
+            let own: Vec<String> = description.options.iter().map(|spec| spec.name.clone()).collect();
+            description
+                .options
+                .extend(options::remote().into_iter().filter(|spec| !own.contains(&spec.name)));
+        }
+        Ok(description)
+    }
+
+    pub(super) fn prepare(&self, job: &Job, submission: &Submission) -> Result<Prepared> {
+        let entry = self.backend_named(submission.backend.as_deref())?;
+        let backend = entry.build();
+        let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;
+        let options = options::resolve(&entry.name, &specs, &self.given_options(job, submission, &entry)?)?;
+
+        let here = std::env::current_dir().map_err(|error| {
+            Invalid::new(format!("cannot read the current folder: {error}"))
+                .help("change to a folder that exists")
+        })?;
+        let id = Home::new_id(&runyard_core::plan::name_of(job));
+        let takes_snapshot = capabilities.remote && !job.in_place;
+        let work_dir = if takes_snapshot { self.home.record(&id).code_dir() } else { here.clone() };
+        let mut placement = Placement::new(&work_dir, &self.home.output_dir(&id))?;
+        placement.gather_timeout =
+            options::duration(&options, "gather_timeout").unwrap_or(placement.gather_timeout);
+        backend.place(&id, &options, &mut placement);
+
+        let mut plan = Plan::new(job, &id, placement)?;
+        plan.options = options;
+        for mount in &mut plan.mounts {
+            mount.source =
+                here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
+        }
+        self.fit(&mut plan, &entry.name, capabilities)?;
+        check_secrets(&plan)?;
+        let snapshot = takes_snapshot.then(|| self.scan(&here, &job.include, &plan)).transpose()?;
+        if let Some(snapshot) = &snapshot {
+            self.point_at_snapshot(&mut plan, snapshot, capabilities);
+        }
+        let binary = self.agent_binary(&mut plan, capabilities)?;
+        Ok(Prepared { entry, backend, capabilities, plan, binary, snapshot })
+    }
+
+    fn given_options(&self, job: &Job, submission: &Submission, entry: &Entry) -> Result<Options> {
+        let mut given = Options::new();
+        for (name, options) in &job.options {
+            match self.registry.find(Some(name)) {
+                Ok(named) if named.name == entry.name => given.extend(options.clone()),
+                Ok(_) => {}
+                // It may be a plugin that another machine has, unless it looks like a slip.
+                Err(unknown)
+                    if unknown.help.as_ref().is_some_and(|help| help.starts_with("did you mean")) =>
+                {
+                    return Err(unknown.at(name).at("options").into());
+                }
+                Err(_) => {
+                    self.reporter.warn(&format!("the job has options for `{name}`, which is no backend here"))
+                }
+            }
+        }
+        for (name, value) in &submission.options {
+            given.shift_remove(name);
+            given.insert(name.clone(), value.clone());
+        }
+        Ok(given)
+    }
+
+    fn fit(&self, plan: &mut Plan, backend: &str, capabilities: Capabilities) -> Result<()> {
+        match (capabilities.images, plan.roles.iter().find(|role| role.image.is_none())) {
+            (Images::Required, Some(role)) => {
+                let invalid = Invalid::new(format!("the {backend} backend needs an image"))
+                    .help("give one with --image, or `image:` in the job file");
+                return Err(plan.blame(role, invalid.at("image")).into());
+            }
+            (Images::Never, _) => {
+                let images: Vec<String> =
+                    plan.roles.iter_mut().filter_map(|role| role.image.take()).collect();
+                if let Some(image) = images.first() {
+                    self.reporter.warn(&format!(
+                        "the {backend} backend runs on the host, so the image {image} is not used"
+                    ));
+                }
+            }
+            _ => {}
+        }
+        let has_container = plan.roles.iter().any(|role| role.image.is_some());
+        match plan.mounts.iter().find(|mount| Path::new(&mount.source) != Path::new(&mount.target)) {
+            Some(mount) if !has_container => Err(Invalid::new(format!(
+                "{} cannot appear at {} without a container",
+                mount.source, mount.target
+            ))
+            .help("use a backend with an image, or mount the folder at its own path")
+            .at("mounts")
+            .into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn scan(&self, root: &Path, include: &[String], plan: &Plan) -> Result<Snapshot> {
+        let limit = options::size(&plan.options, "snapshot_limit").unwrap_or(Memory(u64::MAX));
+        let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
+        Snapshot::scan(
+            root,
+            include,
+            &["runs", "output", "binaries"].map(|name| home.join(name)),
+            limit,
+            self.reporter.as_ref(),
+        )
+    }
+
+    /// Makes the job use the snapshot's code, and warns of what it names that is not there.
+    fn point_at_snapshot(&self, plan: &mut Plan, snapshot: &Snapshot, capabilities: Capabilities) {
+        let (root, work_dir) = (snapshot.root(), PathBuf::from(&plan.placement.work_dir));
+        let mounted = |path: &Path| plan.mounts.iter().any(|mount| path.starts_with(&mount.target));
+        let mut warnings = Vec::new();
+        for role in &mut plan.roles {
+            if let Command::Words(words) = &mut role.command
+                && let Some(program) =
+                    Path::new(&words[0]).strip_prefix(root).ok().filter(|program| snapshot.contains(program))
+            {
+                words[0] = Path::new(".").join(program).to_string_lossy().into_owned();
+            }
+            let sees_host = role.image.is_none() && capabilities.shared_folder;
+            for word in role.command.words() {
+                let path = Path::new(word.rsplit_once('=').map_or(&*word, |(_, value)| value));
+                let inner = path.strip_prefix(root).ok().filter(|inner| snapshot.contains(inner));
+                if path.as_os_str().is_empty() || !root.join(path).exists() || mounted(path) {
+                    continue;
+                }
+                let (shown, whole) = (path.display(), root.join(path));
+                warnings.push(match inner {
+                    Some(inner) => format!("{shown} is not the snapshot's copy; write it as ./{}", inner.display()),
+                    None if path.is_absolute() && !sees_host && path.starts_with(root) => format!("{shown} is not in the snapshot; add it with --include, or --mount it"),
+                    None if path.is_absolute() || snapshot.contains(path) => continue,
+                    None if path.starts_with("..") => format!("{shown} is outside the snapshot; give {} where nodes can see it, or submit from a folder above", whole.display()),
+                    None => format!("{shown} is left out of the snapshot; add it with `--include {shown}`, or give a path that nodes can see"),
+                });
+            }
+        }
+        warnings.dedup();
+        warnings.iter().for_each(|warning| self.reporter.warn(warning));
+
+        if plan.roles.iter().any(|role| role.image.is_none()) {
+            let is_package = |file: &Path| {
+                ["pyproject.toml", "setup.py", "setup.cfg"].iter().any(|name| file.ends_with(name))
+            };
+            let folders = travel::import_paths(
+                root,
+                |folder| snapshot.contains(folder),
+                snapshot.files().any(is_package),
+            );
+            plan.placement.import_paths =
+                folders.iter().map(|folder| work_dir.join(folder).to_string_lossy().into_owned()).collect();
+        }
+    }
+
+    /// Also makes the `agent` option absolute, so that a resume from another folder finds it.
+    pub(super) fn agent_binary(&self, plan: &mut Plan, capabilities: Capabilities) -> Result<Binary> {
+        if !capabilities.remote {
+            return Ok(Binary::in_place(self.binary()?));
+        }
+        let Some(path) = options::text(&plan.options, "agent").map(std::path::absolute).transpose()? else {
+            return Binary::portable(self.binary()?);
+        };
+        plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
+        Binary::portable(path)
+    }
+}
+
+pub(super) fn check_secrets(plan: &Plan) -> Result<()> {
+    match plan.secrets.iter().find(|name| std::env::var(name).is_err()) {
+        Some(name) => Err(Invalid::new(format!("the secret {name} is not set"))
+            .help(format!("export {name} first"))
+            .at("secrets")
+            .into()),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,171 @@
+//! Joins what the record says with what the backend says. The record comes first.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::PathBuf;
+
+use jiff::{SignedDuration, Timestamp};
+use nix::unistd::Pid;
+use runyard_backends::{Backend, Launched, Nodes, Registry};
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::record::Record;
+use runyard_core::state::{self, Outcome, State, Store};
+
+use crate::Result;
+
+/// How long a client on another machine may take to submit.
+const SUBMISSION_TIME: SignedDuration = SignedDuration::from_mins(30);
+const BACKEND_LOG_BYTES: u64 = 4 << 10;
+const BACKEND_LOG_LINES: usize = 15;
+
+#[derive(Debug, Clone)]
+pub(super) struct View {
+    pub launched: Launched,
+    pub state: State,
+    pub reason: Option<String>,
+    /// The backend has said that no agent is left.
+    pub gone: bool,
+}
+
+impl View {
+    pub fn load(record: Record) -> io::Result<Self> {
+        let (header, state) = (record.header()?, record.store().load()?.state);
+        Ok(Self { launched: Launched { record, header }, state, reason: None, gone: false })
+    }
+
+    /// Reads the record again. An end that could not be written to it is kept.
+    pub fn reload(&mut self) -> io::Result<()> {
+        let state = self.launched.record.store().load()?.state;
+        if self.launched.header.launch.submitter.is_some()
+            || state.launch != self.launched.header.launch.number
+        {
+            self.launched.header = self.launched.record.header()?;
+        }
+        self.gone &= state.launch == self.state.launch;
+        if !self.gone {
+            self.state = state;
+        }
+        Ok(())
+    }
+
+    /// Exists once the backend has removed all that the launch left.
+    pub fn released_mark(&self) -> PathBuf {
+        self.launched.record.dir().join(format!("released.{}", self.state.launch))
+    }
+
+    /// Whether the backend may know something that the record does not.
+    pub fn has_questions(&self) -> bool {
+        !self.gone
+            && (self.state.ended.is_none() || (is_unexplained(&self.state) && !self.released_mark().exists()))
+    }
+
+    fn is_being_submitted(&self) -> bool {
+        let launch = &self.launched.header.launch;
+        if launch.number != self.state.launch {
+            return self
+                .state
+                .resuming
+                .is_some_and(|since| Timestamp::now().duration_since(since).as_secs() < 60);
+        }
+        launch.submitter.as_ref().is_some_and(|(host, pid)| {
+            let has_died = *host == runyard_agent::node::host_name()
+                && nix::sys::signal::kill(Pid::from_raw(*pid as i32), None) == Err(nix::Error::ESRCH);
+            !has_died && Timestamp::now().duration_since(launch.submitted) < SUBMISSION_TIME
+        })
+    }
+
+    fn apply(&mut self, nodes: Result<Nodes>) {
+        self.reason = None;
+        // An agent may have written the end just before it left, or the backend may have fetched it.
+        let asked_about = self.state.launch;
+        if self.reload().is_err() || self.state.launch != asked_about {
+            return;
+        }
+        match nodes {
+            Ok(Nodes::Gone(theirs)) => self.close(theirs),
+            Ok(Nodes::Pending(reason)) => self.reason = reason,
+            Ok(_) => {}
+            Err(error) => self.reason = Some(format!("cannot ask {}: {error}", self.launched.header.backend)),
+        }
+    }
+
+    fn close(&mut self, theirs: Option<Outcome>) {
+        let (launch, last_words) = (self.state.launch, backend_log(&self.launched));
+        let close = |state: &mut State| {
+            if state.launch != launch {
+                return;
+            }
+            if theirs.is_some() && is_unexplained(state) {
+                state.progress.outcome.clone_from(&theirs);
+            }
+            let message = match state.progress.started {
+                Some(_) => "every agent has gone without recording an end; they may have been killed",
+                None => "every agent has gone before the run began",
+            };
+            state.close(
+                theirs.clone().unwrap_or_else(|| Outcome::Lost(Cause::new(CauseKind::NodeLost, message))),
+            );
+            if let Some(Outcome::Failed(cause) | Outcome::Lost(cause)) = &mut state.progress.outcome
+                && cause.rank.is_none()
+                && cause.stderr.is_empty()
+            {
+                cause.stderr.clone_from(&last_words);
+            }
+        };
+        match state::update(&mut self.launched.record.store(), close) {
+            Ok(state) => self.state = state,
+            // The record may be read-only, or its disk full. The run has ended all the same.
+            Err(_) => close(&mut self.state),
+        }
+        self.gone = self.state.launch == launch;
+    }
+}
+
+/// Agents cannot see why a node was lost, nor who sent them a SIGTERM.
+fn is_unexplained(state: &State) -> bool {
+    match &state.progress.outcome {
+        Some(Outcome::Cancelled) => !state.cancel,
+        Some(Outcome::Failed(cause)) => {
+            cause.rank.is_none() && matches!(cause.kind, CauseKind::NodeLost | CauseKind::Start)
+        }
+        _ => false,
+    }
+}
+
+/// The end of what the nodes printed outside of any worker.
+fn backend_log(launched: &Launched) -> Vec<String> {
+    let mut bytes = Vec::new();
+    if let Ok(mut file) = std::fs::File::open(launched.record.backend_log(launched.header.launch.number)) {
+        let length = file.metadata().map_or(0, |metadata| metadata.len());
+        let _ = file
+            .seek(SeekFrom::Start(length.saturating_sub(BACKEND_LOG_BYTES)))
+            .and_then(|_| file.read_to_end(&mut bytes));
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    lines[lines.len().saturating_sub(BACKEND_LOG_LINES)..].iter().map(ToString::to_string).collect()
+}
+
+/// Asks one backend about those of these runs that it may know more of.
+pub(super) fn with(backend: &dyn Backend, views: Vec<&mut View>) {
+    let mut views: Vec<&mut View> =
+        views.into_iter().filter(|view| view.has_questions() && !view.is_being_submitted()).collect();
+    if !views.is_empty() {
+        let answers = backend.observe(&views.iter().map(|view| &view.launched).collect::<Vec<_>>());
+        views.iter_mut().zip(answers).for_each(|(view, nodes)| view.apply(nodes));
+    }
+}
+
+pub(super) fn all(registry: &Registry, views: &mut [View]) {
+    let mut by_backend: BTreeMap<(String, bool), Vec<&mut View>> = BTreeMap::new();
+    for view in views.iter_mut().filter(|view| view.has_questions()) {
+        let header = &view.launched.header;
+        by_backend.entry((header.backend.clone(), header.built_in)).or_default().push(view);
+    }
+    for ((name, built_in), views) in by_backend {
+        match registry.find_again(&name, built_in) {
+            Ok(entry) => with(entry.build().as_ref(), views),
+            Err(invalid) => views.into_iter().for_each(|view| view.reason = Some(invalid.message.clone())),
+        }
+    }
+}

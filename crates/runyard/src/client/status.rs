@@ -1,0 +1,64 @@
+//! What is known of a run at one moment.
+
+use std::path::PathBuf;
+
+use jiff::{SignedDuration, Timestamp};
+use runyard_core::cause::Cause;
+use runyard_core::state::{Outcome, RunState};
+use serde::Serialize;
+
+use super::refresh::View;
+
+/// `runyard status --json` prints this.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    pub id: String,
+    pub name: String,
+    pub backend: String,
+    pub backend_id: Option<String>,
+    pub state: RunState,
+    /// None until the run has ended.
+    pub exit_code: Option<u8>,
+    /// Since the run was submitted or last resumed.
+    pub restarts: u32,
+    pub resumes: u32,
+    pub dir: PathBuf,
+    pub output_dir: PathBuf,
+    pub cause: Option<Cause>,
+    /// Why it is pending, or why its backend could not be asked.
+    pub reason: Option<String>,
+    pub warnings: Vec<String>,
+    pub submitted: Timestamp,
+    pub started: Option<Timestamp>,
+    pub ended: Option<Timestamp>,
+}
+
+impl Status {
+    pub(super) fn of(View { launched, state, reason, .. }: &View) -> Self {
+        let header = &launched.header;
+        Self {
+            id: launched.record.id().to_owned(),
+            name: header.name.clone(),
+            backend: header.backend.clone(),
+            backend_id: header.launch.backend_id.clone(),
+            state: state.run_state(),
+            exit_code: state.outcome().map(Outcome::exit_code),
+            restarts: state.progress.restarts,
+            resumes: state.launch,
+            dir: launched.record.dir().to_owned(),
+            output_dir: header.output_dir.clone(),
+            cause: state.outcome().and_then(Outcome::cause).cloned(),
+            reason: reason.clone().filter(|_| state.ended.is_none()),
+            warnings: state.progress.warnings.clone(),
+            submitted: header.launch.submitted,
+            started: state.progress.started,
+            ended: state.ended,
+        }
+    }
+
+    /// How long it has run, or ran.
+    pub fn elapsed(&self) -> Option<SignedDuration> {
+        Some(self.ended.unwrap_or_else(Timestamp::now).duration_since(self.started?))
+    }
+}

@@ -1,0 +1,192 @@
+//! Makes a run's record and asks its backend for nodes, for the first time or again.
+
+use std::io;
+
+use runyard_backends::travel::{Binary, snapshot};
+use runyard_backends::{Backend, Capabilities, Launched, Origin, Request, Submitted};
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::record::{Header, Launch, Record};
+use runyard_core::state::{self, Outcome, State, Store};
+use runyard_core::{Invalid, Job, Plan};
+use serde::Serialize;
+
+use super::prepare::{Prepared, check_secrets};
+use super::refresh::View;
+use super::{Client, Run, Submission};
+use crate::{Error, Result};
+
+/// What a submission would do.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct DryRun {
+    pub backend: String,
+    pub plan: Plan,
+    /// What the backend would be sent, in its own form.
+    pub request: String,
+}
+
+impl Client {
+    /// Plans and renders a job. It needs no cluster, and writes nothing.
+    pub fn dry_run(&self, job: &Job, submission: &Submission) -> Result<DryRun> {
+        let Prepared { entry, backend, plan, binary, snapshot, .. } = self.prepare(job, submission)?;
+        let (record, launch) = (self.home.record(&plan.run_id), new_launch(0));
+        let mut request = self.request(&plan, &record, &launch, &binary, submission);
+        request.snapshot = snapshot.as_ref();
+        Ok(DryRun { request: backend.render(&request)?, backend: entry.name, plan })
+    }
+
+    /// Starts a job. If that fails, nothing of it is left.
+    pub fn submit(&self, job: &Job, submission: &Submission) -> Result<Run> {
+        let (prepared, record) = loop {
+            let prepared = self.prepare(job, submission)?;
+            if let Some(record) = self.home.claim(&prepared.plan.run_id).map_err(unwritable)? {
+                break (prepared, record);
+            }
+        };
+        let output_dir = self.home.output_dir(record.id());
+        self.launch_first(prepared, record.clone(), submission).inspect_err(|_| {
+            let _ = self.home.remove(&record);
+            let _ = std::fs::remove_dir(output_dir);
+            Binary::prune(&self.binary_cache());
+        })
+    }
+
+    fn launch_first(&self, prepared: Prepared, record: Record, submission: &Submission) -> Result<Run> {
+        let Prepared { entry, backend, capabilities, plan, binary, snapshot } = prepared;
+        let output_dir = plan.placement.output_dir.clone().into();
+        let mut header = Header::new(&plan.name, &entry.name, output_dir, new_launch(0));
+        header.built_in = entry.origin == Origin::BuiltIn;
+        record.fill(&header, &plan).map_err(unwritable)?;
+        if !capabilities.shared_folder {
+            // The output folder is the cluster's.
+            let _ = std::fs::remove_dir(self.home.output_dir(record.id()));
+        }
+        if let Some(snapshot) = &snapshot {
+            snapshot.copy_into(&record, self.reporter.as_ref())?;
+        }
+        let launched = Launched { record, header };
+        self.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
+    }
+
+    fn launch(
+        &self,
+        backend: &dyn Backend,
+        capabilities: Capabilities,
+        mut launched: Launched,
+        plan: &Plan,
+        binary: &Binary,
+        submission: &Submission,
+    ) -> Result<Run> {
+        let record = &launched.record;
+        if capabilities.remote && capabilities.shared_folder {
+            binary.stage(record, &self.binary_cache())?;
+        }
+        self.reporter.go_on()?;
+        let request = self.request(plan, record, &launched.header.launch, binary, submission);
+        let relays_stdin = request.stdin && capabilities.remote && capabilities.shared_folder;
+        let Submitted { backend_id, handle, tethers, attachment, .. } = backend.submit(&request)?;
+
+        let launch = &mut launched.header.launch;
+        (launch.submitter, launch.backend_id, launch.handle) = (None, Some(backend_id), handle);
+        // The run is under way, and its backend can find it by the launch's tag.
+        if let Err(error) = record.write_header(&launched.header) {
+            self.reporter
+                .warn(&format!("the run was submitted, but its record lacks the backend's id: {error}"));
+        }
+        if relays_stdin {
+            let (relay, reporter) = (record.stdin(launched.header.launch.number), self.reporter.clone());
+            std::thread::spawn(move || {
+                relay.fill_from(io::stdin()).inspect_err(|error| reporter.warn(&error.to_string()))
+            });
+        }
+        if capabilities.shared_folder && plan.placement.work_dir == record.code_dir().to_string_lossy() {
+            self.reporter
+                .note(&format!("relative paths lead into the snapshot, {}", plan.placement.work_dir));
+        }
+        let mut state = State::default();
+        state.launch = launched.header.launch.number;
+        let view = View { launched, state, reason: None, gone: false };
+        Ok(Run { client: self.clone(), view, tethers, _attachment: attachment })
+    }
+
+    fn request<'a>(
+        &'a self,
+        plan: &'a Plan,
+        record: &'a Record,
+        launch: &'a Launch,
+        binary: &'a Binary,
+        submission: &Submission,
+    ) -> Request<'a> {
+        let mut request = Request::new(plan, record, launch, binary, self.reporter.as_ref());
+        request.foreground = submission.foreground;
+        request.stdin = submission.foreground
+            && submission.stdin
+            && plan.nodes() == 1
+            && plan.workers().unwrap_or(1) == 1;
+        request
+    }
+}
+
+impl Run {
+    /// Starts an ended run again, under the same id and output folder. `new_code` takes its snapshot afresh.
+    ///
+    /// Only `foreground` and `stdin` of the submission are read: the run keeps its backend and options.
+    pub fn resume(&mut self, new_code: bool, submission: &Submission) -> Result<()> {
+        self.ensure_ended("resumed")?;
+        let (client, backend) = (self.client.clone(), self.backend()?);
+        let capabilities = backend.describe()?.capabilities;
+        let Launched { record, header: earlier } = self.view.launched.clone();
+        let mut plan = record.plan()?;
+        check_secrets(&plan)?;
+        let binary = client.agent_binary(&mut plan, capabilities)?;
+        let manifest = snapshot::manifest(&record)?.filter(|_| new_code);
+        let snapshot =
+            manifest.map(|manifest| client.scan(&manifest.root, &manifest.include, &plan)).transpose()?;
+
+        let (mut store, mut header) = (record.store(), earlier.clone());
+        let before = store.load()?;
+        let mut after = before.state.resumed();
+        header.launch = new_launch(after.launch);
+        // A refusal now leaves the run as it was.
+        backend.render(&client.request(&plan, &record, &header.launch, &binary, submission))?;
+        after.resuming = Some(header.launch.submitted);
+        if before.state.launch != self.view.state.launch || store.swap(&before.version, &after)?.is_none() {
+            return Err(Invalid::new(format!("{} has just been resumed by someone else", self.id()))
+                .help("see `runyard status`")
+                .into());
+        }
+        let launch = || {
+            record.write_header(&header)?;
+            store.reserve_space()?;
+            if capabilities.shared_folder {
+                std::fs::create_dir_all(&header.output_dir)?;
+            }
+            if let Some(snapshot) = &snapshot {
+                snapshot.copy_into(&record, client.reporter.as_ref())?;
+            }
+            let launched = Launched { record: record.clone(), header: header.clone() };
+            client.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
+        };
+        *self = launch().inspect_err(|error| {
+            let outcome = match error {
+                Error::Interrupted => Outcome::Cancelled,
+                _ => {
+                    Outcome::Failed(Cause::new(CauseKind::Start, format!("it could not be resumed: {error}")))
+                }
+            };
+            let _ = state::update(&mut record.store(), |state| state.close(outcome.clone()));
+        })?;
+        Ok(())
+    }
+}
+
+fn new_launch(number: u32) -> Launch {
+    Launch::new(number, runyard_agent::node::host_name())
+}
+
+fn unwritable(error: io::Error) -> Error {
+    Error::backend_with_help(
+        format!("cannot make the run's record: {error}"),
+        "free some space there, or set RUNYARD_HOME to a folder that you can write to",
+    )
+}

@@ -1,0 +1,153 @@
+//! What the lead and the other agents say on a control connection.
+//!
+//! An order holds all that is needed to obey it, so an agent can join with an endpoint and the secret alone.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use runyard_core::cause::Cause;
+use runyard_core::job::{Command, Env};
+use serde::{Deserialize, Serialize};
+
+/// From an agent to the lead.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Report {
+    /// The first message. It also says that the sender has no workers.
+    Join(Join),
+    /// `sent` is on the sender's clock, and `echo` is the lead's clock in the last [`Directive::Pong`].
+    Ping {
+        sent: Duration,
+        echo: Duration,
+    },
+    Port {
+        ticket: u64,
+        port: Result<u16, String>,
+    },
+    /// A worker's main process has ended. Its children may live on until [`Directive::Stop`].
+    Exited {
+        rank: u32,
+        failure: Option<Box<Failure>>,
+    },
+    /// Nothing is left of these workers, and all their output is in the record.
+    Cleared {
+        ranks: Vec<u32>,
+    },
+    /// A process has survived SIGKILL.
+    Stuck {
+        process: String,
+    },
+    Cancel {
+        urgency: Urgency,
+    },
+    Warning {
+        message: String,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Join {
+    pub node: NodeFacts,
+    /// The newest epoch that the sender has heard of.
+    pub epoch: u64,
+    /// The two ends of this connection, which are thus known to reach each other.
+    pub address: IpAddr,
+    pub lead_address: IpAddr,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeFacts {
+    /// The node's place in the backend's order. Without one, it takes a free place.
+    pub number: Option<u32>,
+    pub name: String,
+    pub cpus: u32,
+    pub gpus: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: Cause,
+    pub blame: Blame,
+}
+
+/// Whose fault a worker's failure seems to be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Blame {
+    Itself,
+    /// It complained of a lost connection.
+    Peer,
+    /// Another program had taken the master port.
+    PortClash,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Urgency {
+    /// SIGTERM, and SIGKILL after the grace period.
+    Graceful,
+    /// SIGKILL.
+    Immediate,
+}
+
+/// From the lead to an agent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    /// The epoch of the lease that this order was given under.
+    pub epoch: u64,
+    pub directive: Directive,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Directive {
+    /// Answers a ping: the lead still held its lease after `echo`, on the agent's clock.
+    Pong {
+        sent: Duration,
+        echo: Duration,
+    },
+    PickPort {
+        ticket: u64,
+    },
+    Start(Box<Start>),
+    /// Ends these workers and all that they started.
+    Stop {
+        ranks: Vec<u32>,
+        grace: Duration,
+    },
+    Exit {
+        code: u8,
+    },
+    /// There is no place for this agent.
+    Refuse {
+        reason: String,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub command: Command,
+    pub work_dir: String,
+    /// Set only where neither the node nor the job sets them.
+    pub defaults: Env,
+    pub env: Env,
+    /// Variables that each name a file of the worker's own on this node.
+    pub scratch_files: Vec<String>,
+    /// This node's address, when the role has workers on other nodes.
+    pub shared_address: Option<IpAddr>,
+    /// Folders to put first on Python's import path.
+    pub import_paths: Vec<String>,
+    /// The run has one worker, which may therefore have the user's stdin.
+    pub alone: bool,
+    pub workers: Vec<Assignment>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub rank: u32,
+    pub attempt: u32,
+    /// The master port, for the worker that is to listen on it.
+    pub listens_on: Option<u16>,
+    /// These win over every other variable.
+    pub env: Env,
+}

@@ -1,0 +1,296 @@
+//! What every backend must do. A backend's test file calls [`suite!`] with its [`Target`].
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::process::Stdio;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{Running, Sandbox, eventually, processes_with};
+
+pub struct Target {
+    pub sandbox: Sandbox,
+    /// What goes after `runyard run` to use this backend. Its nodes need `sh` and `python3`.
+    pub flags: Vec<String>,
+    /// Each node has a host name and an address of its own.
+    pub separate_hosts: bool,
+    pub takes_snapshot: bool,
+    /// Lists what the backend still holds of a run, given its status.
+    pub leftovers: fn(&Value) -> String,
+}
+
+/// `$target` is a function that returns `None` to skip the tests.
+macro_rules! suite {
+    ($target:path) => {
+        $crate::conformance::suite!(
+            $target,
+            ranks_meet_across_nodes,
+            odd_text_arrives_as_typed,
+            the_first_failure_is_the_cause,
+            a_restart_resumes_training,
+            logs_are_kept_byte_for_byte,
+            a_detached_run_is_found_again_and_cancelled,
+            ctrl_c_cancels_with_grace,
+            roles_follow_each_other_within_the_time_limit,
+            resume_keeps_the_output_and_the_code,
+            a_lone_worker_reads_stdin,
+            secrets_are_never_written_down
+        );
+    };
+    ($target:path, $($test:ident),+) => {
+        $(#[test]
+        fn $test() {
+            if let Some(target) = $target() {
+                target.$test();
+            }
+        })+
+    };
+}
+pub(crate) use suite;
+
+/// Says `ready`, and on SIGTERM `saved`. It leaves a child in a session of its own.
+const PATIENT: &str = r#"
+import signal, subprocess, sys, time
+subprocess.Popen(["sleep", "1000"], start_new_session=True)
+def save(*_):
+    print("saved")
+    sys.exit(0)
+signal.signal(signal.SIGTERM, save)
+print("ready")
+while True:
+    time.sleep(0.1)
+"#;
+
+impl Target {
+    /// `runyard run` on this backend.
+    pub fn arguments<'a>(&'a self, rest: &[&'a str]) -> Vec<&'a str> {
+        ["run"].into_iter().chain(self.flags.iter().map(String::as_str)).chain(rest.iter().copied()).collect()
+    }
+
+    pub fn start(&self, rest: &[&str]) -> Running {
+        self.sandbox.start(&self.arguments(rest))
+    }
+
+    /// Neither the backend nor any node holds anything of the last run.
+    pub fn expect_nothing_left(&self) {
+        let status = self.sandbox.status("last");
+        assert_eq!(processes_with(&format!("RUNYARD_RUN_ID={}", status["id"].as_str().unwrap())), [0; 0]);
+        eventually("the backend to let go", || (self.leftovers)(&status).trim().is_empty().then_some(()));
+    }
+
+    pub fn ranks_meet_across_nodes(&self) {
+        self.sandbox.write(
+            "meet.py",
+            r#"
+import os, socket, time
+env = os.environ
+if env["RANK"] == "0":
+    server = socket.create_server(("", int(env["MASTER_PORT"])))
+    assert sorted(server.accept()[0].recv(1) for _ in range(3)) == [b"1", b"2", b"3"]
+else:
+    while True:
+        try:
+            socket.create_connection((env["MASTER_ADDR"], int(env["MASTER_PORT"]))).send(env["RANK"].encode())
+            break
+        except ConnectionRefusedError:
+            time.sleep(0.05)
+print(*(env[name] for name in "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE RUNYARD_RANK".split()), "on", socket.gethostname())
+"#,
+        );
+        let finished = self.start(&["-j", "2x2", "meet.py"]).finish().expect(0);
+        let (ranks, hosts): (Vec<&str>, HashSet<&str>) =
+            finished.sorted_lines().iter().map(|line| line.split_once(" on ").unwrap()).unzip();
+        assert_eq!(ranks, ["[0] 0 0 0 4 0", "[1] 1 1 0 4 1", "[2] 2 0 1 4 2", "[3] 3 1 1 4 3"]);
+        assert_eq!(hosts.len(), if self.separate_hosts { 2 } else { 1 });
+        self.expect_nothing_left();
+    }
+
+    pub fn odd_text_arrives_as_typed(&self) {
+        let odd = [
+            "",
+            "two words",
+            "it's \"quoted\"",
+            "a\n#SBATCH --hold\nb",
+            "$(touch pwned) `id` $HOME $(HOME) $$",
+            "%j %%",
+            "\\",
+            "--help",
+            "--",
+            "*",
+            "${lr} {x}",
+            "é",
+        ];
+        let all = odd.join("|");
+        self.sandbox.write(
+            "odd one.py",
+            "import json, os, sys\nprint(json.dumps([sys.argv[1:], os.environ['ODD']]))",
+        );
+        let variable = format!("ODD={all}");
+        let finished = self
+            .start(&[&["--name", &all, "-e", &variable, "odd one.py"], &odd[..]].concat())
+            .finish()
+            .expect(0);
+        assert_eq!(finished.json(), json!([odd, all]));
+        assert_eq!(self.sandbox.status("last")["name"], all);
+        assert!(!self.sandbox.dir.join("pwned").exists());
+    }
+
+    pub fn the_first_failure_is_the_cause(&self) {
+        self.sandbox.copy_example("train.py");
+        let finished = self.start(&["-j", "2x2", "train.py", "--crash-at", "20"]).finish().expect(1);
+        let status = self.sandbox.status("last");
+        assert_eq!((&status["state"], &status["exit_code"]), (&json!("failed"), &json!(1)));
+        let cause = &status["cause"];
+        assert_eq!((&cause["kind"], &cause["rank"]), (&json!("exit"), &json!(3)));
+        assert_eq!(cause["message"], "ValueError: bad batch at step 20");
+        finished
+            .says(&format!("cause: rank 3 on {}", cause["node"].as_str().unwrap()))
+            .says("--rank 3 --attempt 0");
+        self.expect_nothing_left();
+    }
+
+    pub fn a_restart_resumes_training(&self) {
+        self.sandbox.copy_example("train.py");
+        let arguments = ["-j", "2x1", "--restarts", "1", "train.py", "--steps", "150", "--crash-at", "120"];
+        let finished = self.start(&arguments).finish().expect(0).says("restart 1 of 1");
+        assert!(
+            finished.stdout.contains("[0] resumed from step 100") && finished.stdout.contains("[0] accuracy")
+        );
+        assert_eq!(self.sandbox.status("last")["restarts"], 1);
+        let second = self.sandbox.run(&["logs", "last", "--attempt", "1", "--rank", "0"]).expect(0);
+        assert!(second.stdout.starts_with("[0] resumed from step 100\n"), "{}", second.stdout);
+    }
+
+    pub fn logs_are_kept_byte_for_byte(&self) {
+        self.sandbox.write(
+            "bytes.py",
+            r#"
+import os, sys
+lines = b"".join(b"line %d\n" % number for number in range(5000))
+sys.stdout.buffer.write(lines + bytes(range(256)) + b"dos\r\n\n[7] fake\n" + b"x" * 100_000 + os.environ["RANK"].encode())
+sys.stderr.write("on stderr\n")
+"#,
+        );
+        let id = self.start(&["-d", "-j", "2x1", "bytes.py"]).finish().id();
+        self.sandbox.run(&["wait", &id]).expect(0);
+        let lines: String = (0..5000).map(|number| format!("line {number}\n")).collect();
+        let expected =
+            [lines.as_bytes(), &Vec::from_iter(0..=255), b"dos\r\n\n[7] fake\n", &[b'x'; 100_000], b"1"]
+                .concat();
+        let logs = self.sandbox.run(&["logs", &id, "--rank", "1", "--raw"]).expect(0);
+        assert!(logs.bytes == expected, "{} bytes in place of {}", logs.bytes.len(), expected.len());
+        assert_eq!(logs.stderr, "on stderr\n");
+        self.expect_nothing_left();
+    }
+
+    pub fn a_detached_run_is_found_again_and_cancelled(&self) {
+        self.sandbox.write("patient.py", PATIENT);
+        let id = self.start(&["-d", "-j", "2x1", "patient.py"]).finish().id();
+        let (follower, waiter) =
+            (self.sandbox.start(&["logs", "-f", &id]), self.sandbox.start(&["wait", &id]));
+        follower.wait_for("ready", 2);
+        assert_eq!(self.sandbox.status(&id)["state"], "running");
+        assert_eq!(self.sandbox.run(&["list", "--json"]).expect(0).json()[0]["state"], "running");
+
+        self.sandbox.run(&["cancel", &id]).expect(0);
+        assert_eq!(self.sandbox.status(&id)["state"], "cancelled");
+        waiter.finish().expect(130);
+        let expected = ["[0] ready", "[0] saved", "[1] ready", "[1] saved"];
+        assert_eq!(follower.finish().expect(0).sorted_lines(), expected);
+        assert_eq!(self.sandbox.run(&["logs", &id]).expect(0).sorted_lines(), expected);
+        self.expect_nothing_left();
+    }
+
+    pub fn ctrl_c_cancels_with_grace(&self) {
+        self.sandbox.write("patient.py", PATIENT);
+        let running = self.start(&["-j", "2x1", "patient.py"]);
+        running.wait_for("ready", 2);
+        running.signal(Signal::SIGINT);
+        assert_eq!(running.finish().expect(130).stdout.matches("saved").count(), 2);
+        self.expect_nothing_left();
+    }
+
+    pub fn roles_follow_each_other_within_the_time_limit(&self) {
+        self.sandbox.write(
+            "job.yaml",
+            r#"
+time: 5s
+roles:
+  first: {command: 'echo made > {output_dir}/file'}
+  second: {command: 'echo $RUNYARD_ROLE $RANK $(cat "$RUNYARD_OUTPUT_DIR/file"); sleep 1000', after: [first]}
+"#,
+        );
+        assert_eq!(self.start(&["-f", "job.yaml"]).finish().expect(124).stdout, "[1] second 0 made\n");
+        assert_eq!(self.sandbox.status("last")["cause"]["kind"], "timeout");
+        self.expect_nothing_left();
+    }
+
+    pub fn resume_keeps_the_output_and_the_code(&self) {
+        let script = |version| {
+            format!(
+                "#!/bin/sh\necho {version} $RUNYARD_ATTEMPT | tee -a \"$RUNYARD_OUTPUT_DIR/history\"\nexit 3\n"
+            )
+        };
+        self.sandbox.write("step.sh", &script("old"));
+        let id = self.start(&["-d", "./step.sh"]).finish().id();
+        if !self.takes_snapshot {
+            self.sandbox.run(&["wait", &id]).expect(3);
+        }
+        self.sandbox.write("step.sh", &script("new"));
+        self.sandbox.run(&["wait", &id]).expect(3);
+        let second = if self.takes_snapshot { "old 1\n" } else { "new 1\n" };
+        assert_eq!(self.sandbox.run(&["resume", &id]).expect(3).stdout, second);
+        assert_eq!(self.sandbox.run(&["resume", &id, "--new-code"]).expect(3).stdout, "new 2\n");
+
+        self.expect_nothing_left();
+        self.sandbox.run(&["cp", &format!("{id}:history"), "."]).expect(0);
+        assert_eq!(self.sandbox.read("history"), format!("old 0\n{second}new 2\n"));
+        self.sandbox.run(&["rm", &id, "--output"]).expect(0);
+        assert!(self.sandbox.has_no_runs());
+    }
+
+    pub fn a_lone_worker_reads_stdin(&self) {
+        self.sandbox
+            .write("ask.py", "import sys\nprint('hello', input('name? '))\nprint(repr(sys.stdin.read()))");
+        let mut running =
+            Running::start(self.sandbox.command(&self.arguments(&["ask.py"])).stdin(Stdio::piped()));
+        running.wait_for("name? ", 1);
+        running.child.stdin.take().unwrap().write_all(b"you\nrest").unwrap();
+        assert_eq!(running.finish().expect(0).stdout, "name? hello you\n'rest'\n");
+    }
+
+    pub fn secrets_are_never_written_down(&self) {
+        let command = ["--secret", "TOKEN", "sh", "-c", "echo \"$TOKEN\" | tr a-z A-Z"];
+        let run = |first: &[&str]| {
+            let mut command = self.sandbox.command(&self.arguments(&[first, &command].concat()));
+            Running::start(command.env("TOKEN", "hunter2 $x").env("INHERITED", "hunter2")).finish().expect(0)
+        };
+        for dry_run in [run(&["--dry-run"]), run(&["--dry-run", "--json"])] {
+            assert!(!dry_run.stdout.is_empty() && !dry_run.stdout.contains("hunter2"), "{}", dry_run.stdout);
+        }
+        assert!(self.sandbox.has_no_runs());
+        assert_eq!(run(&[]).stdout, "HUNTER2 $X\n");
+        let found = self.sandbox.shell(r#"grep -rl hunter2 "$RUNYARD_HOME""#).finish();
+        assert_eq!(found.expect(1).stdout, "");
+    }
+}
+
+mod local {
+    use super::*;
+
+    fn target() -> Option<Target> {
+        let leftovers = |status: &Value| {
+            processes_with(status["dir"].as_str().unwrap()).iter().map(|pid| format!("{pid} ")).collect()
+        };
+        Some(Target {
+            sandbox: Sandbox::new(),
+            flags: Vec::new(),
+            separate_hosts: false,
+            takes_snapshot: false,
+            leftovers,
+        })
+    }
+
+    suite!(target);
+}

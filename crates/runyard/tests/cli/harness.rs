@@ -1,0 +1,285 @@
+//! Runs the binary in a folder and a home of its own.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+pub const RUNYARD: &str = env!("CARGO_BIN_EXE_runyard");
+/// Only there to turn a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
+}
+
+/// Says that this test is skipped, or fails it where RUNYARD_TEST_NO_SKIPS is set.
+pub fn skip<T>(reason: &str) -> Option<T> {
+    assert!(std::env::var_os("RUNYARD_TEST_NO_SKIPS").is_none(), "this test may not be skipped: {reason}");
+    // The test runner would swallow `eprintln!`.
+    let name = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::stderr().write_all(format!("skipped {name}: {reason}\n").as_bytes()).unwrap();
+    None
+}
+
+/// The variable that says where something outside is. Without it, the test is skipped.
+pub fn require(variable: &str) -> Option<String> {
+    std::env::var(variable).ok().or_else(|| skip(&format!("{variable} is not set; see testbed/README.md")))
+}
+
+/// Waits until `probe` gives a value.
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(5));
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(400));
+    }
+}
+
+pub struct Sandbox {
+    _root: tempfile::TempDir,
+    /// The folder that commands run in.
+    pub dir: PathBuf,
+    pub home: PathBuf,
+    /// Set for every command.
+    pub env: Vec<(String, String)>,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let root = tempfile::Builder::new().prefix("runyard-test-").tempdir().unwrap();
+        // Paths are users' text too.
+        let [dir, home] =
+            ["my project", "it's 100%j home"].map(|name| root.path().canonicalize().unwrap().join(name));
+        std::fs::create_dir(&dir).unwrap();
+        Self { _root: root, dir, home, env: Vec::new() }
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.env.push((name.to_owned(), value.to_owned()));
+    }
+
+    /// Writes a file in the project. One that starts with `#!` is executable.
+    pub fn write(&self, name: &str, text: &str) -> PathBuf {
+        let path = self.dir.join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(&path, text).unwrap();
+        if text.starts_with("#!") {
+            std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        path
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.dir.join(name)).unwrap()
+    }
+
+    pub fn copy_example(&self, name: &str) {
+        std::fs::copy(repository().join("examples").join(name), self.dir.join(name)).unwrap();
+    }
+
+    /// Any program, with runyard's path in `$RUNYARD`.
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        for name in [
+            "RUNYARD_BACKEND",
+            "CUDA_VISIBLE_DEVICES",
+            "HIP_VISIBLE_DEVICES",
+            "ROCR_VISIBLE_DEVICES",
+            "OMP_NUM_THREADS",
+            "PYTHONUNBUFFERED",
+        ] {
+            command.env_remove(name);
+        }
+        command
+            .current_dir(&self.dir)
+            .env("RUNYARD_HOME", &self.home)
+            .env("RUNYARD", RUNYARD)
+            .envs(self.env.iter().cloned());
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(RUNYARD);
+        command.args(arguments);
+        command
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Running {
+        Running::start(&mut self.command(arguments))
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Finished {
+        self.start(arguments).finish()
+    }
+
+    /// A shell line, in which `"$RUNYARD"` is the binary.
+    pub fn shell(&self, line: &str) -> Running {
+        Running::start(self.program("bash").args(["-c", line]))
+    }
+
+    pub fn status(&self, run: &str) -> Value {
+        self.run(&["status", run, "--json"]).expect(0).json()
+    }
+
+    pub fn wait_for_log(&self, run: &str, text: &str, times: usize) -> String {
+        eventually(&format!("{text:?} in the logs"), || {
+            let had_ended = !self.status(run)["exit_code"].is_null();
+            let logs = self.run(&["logs", run]).expect(0).stdout;
+            let found = logs.matches(text).count() >= times;
+            assert!(
+                found || !had_ended,
+                "the run ended without {text:?}:\n{logs}\n{}",
+                self.run(&["why", run]).stdout
+            );
+            found.then_some(logs)
+        })
+    }
+
+    pub fn has_no_runs(&self) -> bool {
+        ["runs", "output"]
+            .iter()
+            .flat_map(|dir| std::fs::read_dir(self.home.join(dir)))
+            .flatten()
+            .next()
+            .is_none()
+    }
+}
+
+impl Drop for Sandbox {
+    /// A test that fails must not leave its runs going.
+    fn drop(&mut self) {
+        for record in std::fs::read_dir(self.home.join("runs")).into_iter().flatten().flatten() {
+            let _ = self.command(&["cancel", "--force", &record.file_name().to_string_lossy()]).output();
+        }
+    }
+}
+
+pub struct Running {
+    pub child: Child,
+    output: [Arc<Mutex<Vec<u8>>>; 2],
+    readers: Vec<JoinHandle<()>>,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap();
+        let output: [Arc<Mutex<Vec<u8>>>; 2] = Default::default();
+        let pipes: [Option<Box<dyn Read + Send>>; 2] = [
+            child.stdout.take().map(|pipe| Box::new(pipe) as _),
+            child.stderr.take().map(|pipe| Box::new(pipe) as _),
+        ];
+        let read = |(pipe, bytes): (Option<Box<dyn Read + Send>>, Arc<Mutex<Vec<u8>>>)| {
+            let (mut pipe, mut block) = (pipe?, vec![0; 1 << 16]);
+            Some(std::thread::spawn(move || {
+                while let Ok(count @ 1..) = pipe.read(&mut block) {
+                    bytes.lock().unwrap().extend(&block[..count]);
+                }
+            }))
+        };
+        let readers = pipes.into_iter().zip(output.clone()).filter_map(read).collect();
+        Self { child, output, readers }
+    }
+
+    fn text(&self, stream: usize) -> String {
+        String::from_utf8_lossy(&self.output[stream].lock().unwrap()).into_owned()
+    }
+
+    /// Waits until stdout and stderr hold `text` that many times, and returns stdout.
+    pub fn wait_for(&self, text: &str, times: usize) -> String {
+        eventually(&format!("{text:?}"), || {
+            let had_ended = self.readers.iter().all(JoinHandle::is_finished);
+            let (stdout, stderr) = (self.text(0), self.text(1));
+            let found = stdout.matches(text).count() + stderr.matches(text).count() >= times;
+            assert!(found || !had_ended, "it ended without {text:?}:\n{stdout}\n{stderr}");
+            found.then_some(stdout)
+        })
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    pub fn finish(mut self) -> Finished {
+        let status = eventually("the command to end", || self.child.try_wait().unwrap());
+        eventually("its output to end", || self.readers.iter().all(JoinHandle::is_finished).then_some(()));
+        let bytes = self.output[0].lock().unwrap().clone();
+        let finished = Finished { code: status.code(), stdout: self.text(0), stderr: self.text(1), bytes };
+        assert!(!finished.stderr.contains("panicked at"), "{}", finished.stderr);
+        finished
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+pub struct Finished {
+    /// None if a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    /// stdout as it came.
+    pub bytes: Vec<u8>,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn expect(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "\n--- stdout\n{}\n--- stderr\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// Asserts that stderr holds `text`.
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "{text:?} is not in:\n{}", self.stderr);
+        self
+    }
+
+    /// The id that `--detach` prints.
+    pub fn id(self) -> String {
+        self.expect(0).stdout.strip_suffix('\n').unwrap().to_owned()
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}:\n{}", self.stdout))
+    }
+
+    pub fn sorted_lines(&self) -> Vec<&str> {
+        let mut lines: Vec<&str> = self.stdout.lines().collect();
+        lines.sort_unstable();
+        lines
+    }
+}
+
+/// The live processes of this machine, in any container, that have `text` in their command line or variables.
+pub fn processes_with(text: &str) -> Vec<i32> {
+    let mentions = |pid: &i32| {
+        let holds = |file| {
+            std::fs::read(format!("/proc/{pid}/{file}"))
+                .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+        };
+        holds("cmdline") || holds("environ")
+    };
+    std::fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .filter(mentions)
+        .collect()
+}

@@ -1,0 +1,4 @@
+//! The `runyard` binary, used as people use it.
+
+mod conformance;
+mod harness;

@@ -256,6 +256,8 @@ impl Driver {
 fn forward_signals(inbox: &Inbox) -> io::Result<()> {
     let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
         (SignalKind::child(), || Message::ChildEnded),
+        // Slurm signals every process of a job or none, and this signal harms no worker.
+        (SignalKind::from_raw(libc::SIGURG), || Message::Input(Input::Local(Report::Refresh))),
         (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
     ];
     let hangup = (!processes::is_ignored(Signal::SIGHUP)).then(SignalKind::hangup);

@@ -33,8 +33,8 @@ pub struct Guarded {
 ///
 /// The process must have one thread.
 pub unsafe fn guard(tag: &str) -> io::Result<Guarded> {
-    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-    let signals = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM]);
+    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG};
+    let signals = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG]);
     signals.thread_set_mask()?;
     restore_default_signals();
     use_built_in_name_lookups();

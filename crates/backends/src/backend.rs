@@ -39,6 +39,7 @@ pub trait Backend: Send + Sync {
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
 
     /// Gives up nodes that are still awaited, and tells the agents to stop: by SIGTERM, or SIGQUIT if urgent.
+    /// SIGURG instead makes the lead look in the store at once, where the client has put the request.
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()>;
 
     /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.

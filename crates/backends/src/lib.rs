@@ -7,6 +7,7 @@ pub mod options;
 pub mod output;
 mod registry;
 mod request;
+mod slurm;
 pub mod travel;
 
 pub use backend::{

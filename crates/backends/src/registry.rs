@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::Backend;
 use crate::local::Local;
+use crate::slurm::Slurm;
 
 /// TorchX's names for the same things.
 const ALIASES: [(&str, &str); 2] = [("local_cwd", "local"), ("local_docker", "docker")];
@@ -94,5 +95,5 @@ impl Registry {
 }
 
 fn built_in() -> Vec<Entry> {
-    vec![Entry::new("local", Origin::BuiltIn, || Local)]
+    vec![Entry::new("local", Origin::BuiltIn, || Local), Entry::new("slurm", Origin::BuiltIn, || Slurm)]
 }

@@ -40,6 +40,8 @@ pub enum Report {
     Cancel {
         urgency: Urgency,
     },
+    /// A client has changed the store.
+    Refresh,
     Warning {
         message: String,
     },

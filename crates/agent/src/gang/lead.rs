@@ -92,6 +92,7 @@ impl Lead {
                 self.order(connection, Directive::Pong { sent: now.clock, echo: sent });
             }
             (Report::Cancel { urgency }, _) => self.cancel(urgency),
+            (Report::Refresh, _) => self.ledger.write_now(now),
             (Report::Stuck { process }, _) => {
                 self.order(connection, Directive::Exit { code: exit::BROKEN });
                 self.lose(node, &format!("{process} has survived SIGKILL, so it is stuck in the kernel"));
@@ -142,7 +143,12 @@ impl Lead {
         self.pending.push(Action::Close(connection));
         let Some(roles) = self.roles.as_mut().filter(|_| !self.dismissed) else { return };
         let cause = node_lost(&name, reason);
-        if roles.on_node_lost(node, &cause) && self.ledger.progress().outcome.is_none() {
+        let was_needed = roles.on_node_lost(node, &cause);
+        // A cut-off node is noticed long after its peers have died of it.
+        if self.leave_by.is_none() && std::mem::take(&mut roles.blames_a_victim) {
+            self.ledger.progress_mut().outcome = None;
+        }
+        if (was_needed || roles.is_ending()) && self.ledger.progress().outcome.is_none() {
             self.fail(cause);
         } else {
             self.pending.push(Action::Event(EventKind::warning(cause.message)));
@@ -223,6 +229,8 @@ impl Lead {
         self.ledger.progress_mut().started = Some(now.wall);
         self.pending
             .push(Action::Event(EventKind::Gathered { nodes: ranks.node_names(), workers: ranks.workers() }));
+        self.pending
+            .extend(ranks.shortfall(&self.plan).map(|message| Action::Event(EventKind::warning(message))));
         self.roles = Some(Roles::new(self.plan.clone(), ranks, &mut self.ledger));
     }
 

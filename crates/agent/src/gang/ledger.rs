@@ -72,6 +72,11 @@ impl Ledger {
         self.saved == self.revision
     }
 
+    /// A write also finds out what a client has changed.
+    pub fn write_now(&mut self, now: Now) {
+        (self.next_write, self.revision) = (now.clock, self.revision + 1);
+    }
+
     pub fn deadline(&self) -> Option<Duration> {
         self.in_flight.is_none().then_some(self.next_write)
     }

@@ -52,6 +52,16 @@ impl Ranks {
         Ok(ranks)
     }
 
+    /// Names a node that has fewer CPUs than were asked for. A stale CPU binding slows a job in silence.
+    pub fn shortfall(&self, plan: &Plan) -> Option<String> {
+        self.nodes.iter().filter(|_| plan.placement.reserves_resources).find_map(|node| {
+            let (NodeFacts { name, cpus, .. }, asked) =
+                (&node.join.node, plan.roles[node.role].resources.cpus?);
+            (*cpus < asked.thousandths() / 1000)
+                .then(|| format!("{name} may use only {cpus} of the {asked} CPUs that were asked for"))
+        })
+    }
+
     pub fn workers(&self) -> u32 {
         self.node_of_rank.len() as u32
     }

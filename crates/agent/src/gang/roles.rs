@@ -75,6 +75,8 @@ pub(super) struct Roles {
     /// The whole job is restarting: nothing starts until all has stopped.
     draining: bool,
     ending: bool,
+    /// The run ends with a worker that only lost a peer, for want of a better cause.
+    pub blames_a_victim: bool,
     tickets: u64,
     effects: Vec<Effect>,
 }
@@ -109,6 +111,7 @@ impl Roles {
             has_culprit: false,
             draining: false,
             ending: false,
+            blames_a_victim: false,
             tickets: 0,
             effects: Vec::new(),
             plan,
@@ -122,6 +125,10 @@ impl Roles {
 
     pub fn deadline(&self) -> Option<Duration> {
         self.judge_at
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.ending
     }
 
     pub fn has_workers(&self) -> bool {
@@ -280,7 +287,7 @@ impl Roles {
     fn judge(&mut self, ledger: &mut Ledger) -> Option<Cause> {
         let mut failures = self.take_failures();
         failures.sort_by_key(|(_, failure)| failure.blame == Blame::Peer);
-        let first = failures.first()?.1.cause.clone();
+        let first = failures.first()?.1.clone();
         let mut fatal = false;
         for (position, (rank, Failure { cause, blame })) in failures.into_iter().enumerate() {
             let role = self.ranks.role_of(rank);
@@ -301,7 +308,8 @@ impl Roles {
                 self.restart(rank, cause, ledger);
             }
         }
-        fatal.then_some(first)
+        self.blames_a_victim = fatal && first.blame == Blame::Peer;
+        fatal.then_some(first.cause)
     }
 
     fn note_consequence(&mut self, mut cause: Cause) {

@@ -62,6 +62,9 @@ pub struct Placement {
     pub output_dir: String,
     /// Folders of the snapshot that go first on Python's import path, in place of the live code.
     pub import_paths: Vec<String>,
+    /// False where CPUs and memory are only advice.
+    #[serde(default)]
+    pub reserves_resources: bool,
     /// How long the first node waits for the last.
     pub gather_timeout: Span,
 }
@@ -78,6 +81,7 @@ impl Placement {
             work_dir: text(work_dir)?,
             output_dir: text(output_dir)?,
             import_paths: Vec::new(),
+            reserves_resources: true,
             gather_timeout,
         })
     }

@@ -71,7 +71,8 @@ impl Run {
         // There is nothing to ask about a run that was submitted just now.
         let is_fresh =
             jiff::Timestamp::now().duration_since(self.view.launched.header.launch.submitted).as_secs() < 1;
-        let mut ask_at = began + if is_fresh { Duration::from_secs(1) } else { Duration::ZERO };
+        let first = began + if is_fresh { Duration::from_secs(1) } else { Duration::ZERO };
+        let mut ask_at = self.view.asked.map_or(first, |asked| asked + interval);
         let (mut watcher, mut ended_at, mut told, mut spilled) = (None, None, None, Vec::<Vec<u8>>::new());
         loop {
             self.view.reload()?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
+use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
 use nix::unistd::Pid;
@@ -25,12 +26,18 @@ pub(super) struct View {
     pub reason: Option<String>,
     /// The backend has said that no agent is left.
     pub gone: bool,
+    /// When the backend was last asked.
+    pub asked: Option<Instant>,
 }
 
 impl View {
+    pub fn new(launched: Launched, state: State) -> Self {
+        Self { launched, state, reason: None, gone: false, asked: None }
+    }
+
     pub fn load(record: Record) -> io::Result<Self> {
         let (header, state) = (record.header()?, record.store().load()?.state);
-        Ok(Self { launched: Launched { record, header }, state, reason: None, gone: false })
+        Ok(Self::new(Launched { record, header }, state))
     }
 
     /// Reads the record again. An end that could not be written to it is kept.
@@ -75,7 +82,7 @@ impl View {
     }
 
     fn apply(&mut self, nodes: Result<Nodes>) {
-        self.reason = None;
+        (self.reason, self.asked) = (None, Some(Instant::now()));
         // An agent may have written the end just before it left, or the backend may have fetched it.
         let asked_about = self.state.launch;
         if self.reload().is_err() || self.state.launch != asked_about {

@@ -105,7 +105,7 @@ impl Client {
         }
         let mut state = State::default();
         state.launch = launched.header.launch.number;
-        let view = View { launched, state, reason: None, gone: false };
+        let view = View::new(launched, state);
         Ok(Run { client: self.clone(), view, tethers, _attachment: attachment })
     }
 

@@ -1,4 +1,15 @@
 //! The `runyard` binary, used as people use it.
 
+mod agents;
+mod bad_input;
+mod cgroup;
+mod commands;
 mod conformance;
+mod console;
+mod environment;
 mod harness;
+mod processes;
+mod recovery;
+mod slurm;
+mod snapshot;
+mod torch;

@@ -1,0 +1,109 @@
+//! Runs Slurm's commands.
+
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// How a client finds and proves itself to the cluster. Other variables describe a job, or filter and format.
+const KEPT: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"];
+const DROPPED: [&str; 9] =
+    ["SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SACCT_", "SINFO_"];
+
+/// What the commands say when the controller is busy or being restarted.
+const BUSY: [&str; 7] = [
+    "Socket timed out",
+    "Unable to contact slurm controller",
+    "temporarily",
+    "Zero Bytes were transmitted",
+    "Connection refused",
+    "standby mode",
+    "Communication connection failure",
+];
+
+#[derive(Debug, Clone)]
+pub(super) struct Failure {
+    /// The command's own.
+    pub words: String,
+}
+
+impl Failure {
+    pub fn is_busy(&self) -> bool {
+        BUSY.iter().any(|words| self.words.contains(words))
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Error::backend(failure.words)
+    }
+}
+
+/// A command that nothing of an enclosing job, and no setting for interactive use, can steer.
+pub(super) fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if DROPPED.iter().any(|prefix| text.starts_with(prefix)) && !KEPT.contains(&&*text) {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null());
+    command
+}
+
+/// Returns stdout. Ctrl-C does not reach the command: a submission that is cut short may or may not have happened.
+pub(super) fn output(command: &mut Command) -> std::result::Result<String, Failure> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let output = command
+        .process_group(0)
+        .output()
+        .map_err(|error| Failure { words: format!("cannot run {program}: {error}") })?;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let words = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+    Err(Failure {
+        words: if words.is_empty() { format!("{program} failed with {}", output.status) } else { words },
+    })
+}
+
+pub(super) fn run(program: &str, arguments: &[impl AsRef<OsStr>]) -> std::result::Result<String, Failure> {
+    output(command(program).args(arguments).env("SLURM_TIME_FORMAT", "%s"))
+}
+
+/// For what must get through, and may be repeated.
+pub(super) fn patiently<T>(
+    mut ask: impl FnMut() -> std::result::Result<T, Failure>,
+) -> std::result::Result<T, Failure> {
+    for pause in [1, 2, 4, 8] {
+        match ask() {
+            Err(failure) if failure.is_busy() => std::thread::sleep(Duration::from_secs(pause)),
+            answer => return answer,
+        }
+    }
+    ask()
+}
+
+/// Cancels jobs or steps, or only signals them. One that has just ended is no error.
+pub(super) fn cancel(ids: &[String], signal: Option<&str>) -> Result<()> {
+    if !ids.is_empty() {
+        let arguments: Vec<&str> =
+            ["--quiet"].into_iter().chain(signal).chain(ids.iter().map(String::as_str)).collect();
+        patiently(|| run("scancel", &arguments))?;
+    }
+    Ok(())
+}
+
+pub(super) fn user() -> u32 {
+    nix::unistd::getuid().as_raw()
+}
+
+pub(super) fn cluster() -> Option<String> {
+    let config = run("scontrol", &["show", "config"]).ok()?;
+    config.lines().find_map(|line| {
+        Some(line.strip_prefix("ClusterName")?.trim_start_matches([' ', '=']).trim().to_owned())
+    })
+}

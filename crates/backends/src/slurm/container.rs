@@ -1,0 +1,155 @@
+//! Runs an agent in an image, through what the cluster has.
+
+use std::fmt;
+use std::path::Path;
+
+use runyard_core::Invalid;
+use runyard_core::plan::Plan;
+
+use super::client;
+use crate::options;
+use crate::request::{Request, shell_line, text};
+
+/// Slurm's grant of GPUs, and the node's number, which the agent needs inside.
+const PASSED_IN: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_NODEID"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Runner {
+    Pyxis,
+    Apptainer,
+    Singularity,
+}
+
+impl fmt::Display for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pyxis => "pyxis",
+            Self::Apptainer => "apptainer",
+            Self::Singularity => "singularity",
+        })
+    }
+}
+
+impl Runner {
+    pub fn detect() -> Option<Self> {
+        if client::run("srun", &["--help"]).is_ok_and(|help| help.contains("--container-image")) {
+            return Some(Self::Pyxis);
+        }
+        [Self::Apptainer, Self::Singularity]
+            .into_iter()
+            .find(|runner| which::which(runner.to_string()).is_ok())
+    }
+
+    /// None where images are to be ignored. A dry run needs no cluster, so there it assumes Apptainer.
+    pub fn choose(plan: &Plan, dry_run: bool) -> Result<Option<Self>, Invalid> {
+        let missing = || {
+            Invalid::new("the job has an image, and neither Pyxis nor Apptainer was found here")
+                .help("use `-o container=apptainer` if only the nodes have it, or `-o container=none` to run on the host")
+                .at("image")
+        };
+        match options::text(&plan.options, "container") {
+            _ if plan.roles.iter().all(|role| role.image.is_none()) => Ok(None),
+            Some("none") => Ok(None),
+            Some("auto") => {
+                Self::detect().or(dry_run.then_some(Self::Apptainer)).ok_or_else(missing).map(Some)
+            }
+            name => Ok([Self::Pyxis, Self::Apptainer, Self::Singularity]
+                .into_iter()
+                .find(|runner| Some(&*runner.to_string()) == name)),
+        }
+    }
+}
+
+/// Each as a source, a target, and whether it is read-only.
+fn mounts(request: &Request<'_>) -> Vec<(String, String, bool)> {
+    let placement = &request.plan.placement;
+    let mut own = vec![text(request.record.dir()), placement.output_dir.clone()];
+    own.extend(
+        (!Path::new(&placement.work_dir).starts_with(request.record.dir()))
+            .then(|| placement.work_dir.clone()),
+    );
+    let theirs =
+        request.plan.mounts.iter().map(|mount| (mount.source.clone(), mount.target.clone(), mount.read_only));
+    own.into_iter().map(|path| (path.clone(), path, false)).chain(theirs).collect()
+}
+
+/// An image that is a file here, by a path that the nodes can use.
+fn image_file(image: &str) -> Option<String> {
+    let path = Path::new(image);
+    let is_file = path.is_absolute()
+        || image.starts_with("./")
+        || [".sif", ".sqsh"].iter().any(|suffix| image.ends_with(suffix));
+    std::path::absolute(path).ok().filter(|_| is_file && !image.contains("://")).map(|path| text(&path))
+}
+
+/// Flags for srun.
+pub(super) fn pyxis_flags(request: &Request<'_>, image: &str) -> Result<Vec<String>, Invalid> {
+    // enroot parts the registry from the image's name with `#`.
+    let image = image_file(image).unwrap_or_else(|| match image.split_once('/') {
+        Some((host, name))
+            if !image.contains(['#'])
+                && !image.contains("://")
+                && (host.contains(['.', ':']) || host == "localhost") =>
+        {
+            format!("{host}#{name}")
+        }
+        _ => image.to_owned(),
+    });
+    let mut listed = Vec::new();
+    for (source, target, read_only) in mounts(request) {
+        if let Some(path) = [&source, &target].into_iter().find(|path| path.contains([',', ':'])) {
+            return Err(Invalid::new(format!("Pyxis cannot mount {path}, which has a comma or a colon"))
+                .help("use another folder"));
+        }
+        listed.push(format!("{source}:{target}{}", if read_only { ":ro" } else { "" }));
+    }
+    let secrets = &request.plan.secrets;
+    let mut flags = vec![
+        format!("--export={}", if secrets.is_empty() { "NONE".to_owned() } else { secrets.join(",") }),
+        format!("--container-image={image}"),
+        format!("--container-mounts={}", listed.join(",")),
+    ];
+    flags.extend(
+        options::flag(&request.plan.options, "entrypoint").then(|| "--container-entrypoint".to_owned()),
+    );
+    Ok(flags)
+}
+
+/// Lines of shell that end by running `agent` in the image.
+pub(super) fn apptainer_lines(
+    runner: Runner,
+    request: &Request<'_>,
+    image: &str,
+    has_gpus: bool,
+    agent: &[String],
+) -> Result<Vec<String>, Invalid> {
+    let mut lines = Vec::new();
+    let prefix = runner.to_string().to_uppercase();
+    for name in PASSED_IN.into_iter().chain(request.plan.secrets.iter().map(String::as_str)) {
+        if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+            return Err(Invalid::new(format!("{runner} cannot be given a variable called `{name}`"))
+                .help("use letters, digits and _")
+                .at("secrets"));
+        }
+        lines.push(format!("[ -z \"${{{name}+set}}\" ] || export {prefix}ENV_{name}=\"${name}\""));
+    }
+    let verb = if options::flag(&request.plan.options, "entrypoint") { "run" } else { "exec" };
+    let mut words = Vec::new();
+    for (source, target, read_only) in mounts(request) {
+        // The value is a line of CSV.
+        let [source, target] = [source, target].map(|path| path.replace('"', "\"\""));
+        words.push(format!(
+            "--mount=type=bind,\"src={source}\",\"dst={target}\"{}",
+            if read_only { ",ro" } else { "" }
+        ));
+    }
+    words.push(image_file(image).unwrap_or_else(|| {
+        if image.contains("://") { image.to_owned() } else { format!("docker://{image}") }
+    }));
+    let drivers = if has_gpus { " $([ -e /dev/kfd ] && echo --rocm || echo --nv)" } else { "" };
+    lines.push(format!(
+        "exec {runner} --silent {verb} --cleanenv --no-eval{drivers} {}",
+        shell_line(words.iter().chain(agent))
+    ));
+    Ok(lines)
+}

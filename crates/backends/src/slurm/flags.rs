@@ -1,0 +1,170 @@
+//! The sbatch flags for a plan. None is sent that was not asked for, and the user's replace runyard's.
+
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use runyard_core::job::Resources;
+use runyard_core::{Invalid, Plan};
+
+use crate::options;
+
+/// By long name, with a value if the flag takes one.
+pub(super) type Flags = IndexMap<String, Option<String>>;
+
+const SHORT: [(&str, &str); 24] = [
+    ("a", "array"),
+    ("A", "account"),
+    ("b", "begin"),
+    ("c", "cpus-per-task"),
+    ("C", "constraint"),
+    ("d", "dependency"),
+    ("D", "chdir"),
+    ("e", "error"),
+    ("G", "gpus"),
+    ("H", "hold"),
+    ("J", "job-name"),
+    ("k", "no-kill"),
+    ("L", "licenses"),
+    ("M", "clusters"),
+    ("n", "ntasks"),
+    ("N", "nodes"),
+    ("o", "output"),
+    ("p", "partition"),
+    ("q", "qos"),
+    ("s", "oversubscribe"),
+    ("t", "time"),
+    ("w", "nodelist"),
+    ("W", "wait"),
+    ("x", "exclude"),
+];
+
+/// Flags that would break the run, with what to use instead.
+const RESERVED: [(&[&str], &str); 5] = [
+    (&["nodes", "ntasks", "ntasks-per-node"], "use -j"),
+    (&["output", "error"], "use `runyard logs`"),
+    (&["array", "wrap", "wait", "test-only", "parsable", "chdir"], "leave it out"),
+    (&["clusters"], "set SLURM_CLUSTERS instead, so that every command asks that cluster"),
+    (&["export"], "use -e or --secret"),
+];
+
+/// A flag of the user's also displaces runyard's other ways of saying the same.
+const RIVALS: [&[&str]; 5] = [
+    &["mem", "mem-per-cpu", "mem-per-gpu"],
+    &["gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"],
+    &["cpus-per-task", "cpus-per-gpu"],
+    &["time", "time-min"],
+    &["requeue", "no-requeue"],
+];
+
+/// For agents to gather, and to write the end.
+const TIME_SLACK: Duration = Duration::from_secs(60);
+
+/// The flags of one part of the job, whose nodes all need `resources`.
+pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Result<Flags, Invalid> {
+    let option = |name| options::text(&plan.options, name);
+    let mut flags = Flags::new();
+    let mut set =
+        |name: &str, value: &dyn ToString| drop(flags.insert(name.to_owned(), Some(value.to_string())));
+    set("job-name", &plan.run_id);
+    set("nodes", &nodes);
+    set("ntasks-per-node", &1);
+    for name in ["partition", "account", "qos", "constraint", "exclude"] {
+        option(name).inspect(|value| set(name, value));
+    }
+    let minutes = |time: Duration| time.as_secs().div_ceil(60).max(1);
+    if let Some(limit) = options::duration(&plan.options, "time") {
+        set("time", &minutes(limit.0));
+    } else if let Some(time) = plan.time {
+        // The minimum lets a run whose --time is the partition's own limit start.
+        set("time", &minutes(time.0 + plan.grace.0 + TIME_SLACK));
+        set("time-min", &minutes(time.0));
+    }
+    let cpus = resources.cpus.map(|cpus| cpus.rounded_up());
+    cpus.inspect(|cpus| set("cpus-per-task", cpus));
+    if let Some(gpus) = resources.gpus.map(|gpus| gpus.rounded_up()).filter(|gpus| *gpus > 0) {
+        let count = option("gpu_type").map_or(gpus.to_string(), |kind| format!("{kind}:{gpus}"));
+        match option("gpu_flag") {
+            Some("gres") => set("gres", &format!("gpu:{count}")),
+            Some("gpus-per-node") => set("gpus-per-node", &count),
+            _ => {}
+        }
+    }
+    if let Some(mebibytes) = resources.memory.map(|memory| memory.0.div_ceil(1 << 20)) {
+        match option("memory_flag") {
+            Some("mem") => set("mem", &format!("{mebibytes}M")),
+            Some("mem-per-cpu") => {
+                set("mem-per-cpu", &format!("{}M", mebibytes.div_ceil(cpus.unwrap_or(1).into())))
+            }
+            _ => {}
+        }
+    }
+    // Requeued agents would find their run ended.
+    flags.insert("no-requeue".to_owned(), None);
+
+    let theirs = parse(&options::list(&plan.options, "flags"))
+        .map_err(|invalid| invalid.at("flags").at("slurm").at("options"))?;
+    // `--gres=tmpdisk:10G` is no request for GPUs, so it joins runyard's.
+    let other_gres = theirs.get("gres").and_then(Option::as_ref).filter(|gres| !gres.contains("gpu"));
+    let gres = other_gres
+        .zip(flags.get("gres").and_then(Option::as_ref))
+        .map(|(theirs, ours)| format!("{ours},{theirs}"));
+    for rivals in RIVALS {
+        if theirs
+            .keys()
+            .any(|name| rivals.contains(&name.as_str()) && (name != "gres" || other_gres.is_none()))
+        {
+            flags.retain(|name, _| !rivals.contains(&name.as_str()));
+        }
+    }
+    flags.extend(theirs.into_iter().chain(gres.map(|gres| ("gres".to_owned(), Some(gres)))));
+    Ok(flags)
+}
+
+fn parse(words: &[&str]) -> Result<Flags, Invalid> {
+    let mut flags = Flags::new();
+    for word in words {
+        let (name, value) = if let Some(long) = word.strip_prefix("--") {
+            long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)))
+        } else if let Some(short) = word.strip_prefix('-') {
+            let known = SHORT.iter().find_map(|(letter, name)| Some((*name, short.strip_prefix(letter)?)));
+            let (name, value) = known.ok_or_else(|| {
+                Invalid::new(format!("`{word}` is not a short flag that runyard knows"))
+                    .help("write its long form")
+            })?;
+            (name, Some(value).filter(|value| !value.is_empty()))
+        } else if let Some((_, value @ None)) = flags.last_mut() {
+            *value = Some((*word).to_owned());
+            continue;
+        } else {
+            return Err(Invalid::new(format!("`{word}` is not an sbatch flag"))
+                .help("write it like --mem-per-cpu=4G"));
+        };
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        {
+            return Err(Invalid::new(format!("`{word}` is not an sbatch flag"))
+                .help("write it like --mem-per-cpu=4G"));
+        }
+        if let Some((_, help)) = RESERVED.iter().find(|(names, _)| names.contains(&name)) {
+            return Err(
+                Invalid::new(format!("runyard sets or relies on sbatch's --{name} itself")).help(*help)
+            );
+        }
+        flags.insert(name.to_owned(), value.map(str::to_owned));
+    }
+    Ok(flags)
+}
+
+/// One `#SBATCH` line. sbatch has a parser of its own for these, which knows quotes and backslashes.
+pub(super) fn directive(name: &str, value: Option<&str>) -> Result<String, Invalid> {
+    let Some(value) = value else { return Ok(format!("#SBATCH --{name}")) };
+    if value.contains(char::is_control) {
+        return Err(Invalid::new(format!(
+            "sbatch cannot take a line break or control character in --{name}"
+        ))
+        .help("remove it"));
+    }
+    if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:/[]%@=+".contains(&byte)) {
+        return Ok(format!("#SBATCH --{name}={value}"));
+    }
+    Ok(format!("#SBATCH --{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"")))
+}

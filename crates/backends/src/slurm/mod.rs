@@ -1,0 +1,153 @@
+//! Nodes from Slurm: a batch job, or steps in the allocation that the client is already in.
+
+mod client;
+mod container;
+mod flags;
+mod observe;
+mod script;
+mod submit;
+
+use runyard_core::job::Options;
+use runyard_core::state::{self, Outcome, Store};
+use serde::{Deserialize, Serialize};
+
+use self::script::Script;
+use crate::options::{self, Kind, OptionSpec};
+use crate::{
+    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
+};
+
+pub(crate) struct Slurm;
+
+/// How a launch is found again.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Handle {
+    job: String,
+    /// The job is the user's own allocation, and only steps in it are the run's.
+    borrowed: bool,
+    user: u32,
+    /// Two clusters may share one home.
+    cluster: Option<String>,
+}
+
+impl Backend for Slurm {
+    fn describe(&self) -> Result<Description> {
+        let text = |name, help| OptionSpec::new(name, Kind::Text, help);
+        let options = vec![
+            text("partition", "The partition, or several with commas"),
+            text("account", "The account to charge"),
+            text("qos", "The quality of service"),
+            text("constraint", "Features that the nodes must have"),
+            text("exclude", "Nodes to avoid, such as node[07,12]"),
+            OptionSpec::new(
+                "time",
+                Kind::Duration,
+                "The allocation's time limit, in place of one derived from --time",
+            ),
+            text("gpu_type", "The kind of GPU, such as a100"),
+            text("gpu_flag", "The sbatch flag that asks for --gpus")
+                .choices(&["gres", "gpus-per-node", "none"])
+                .default("gres"),
+            text("memory_flag", "The sbatch flag that asks for --memory")
+                .choices(&["mem", "mem-per-cpu", "none"])
+                .default("mem"),
+            OptionSpec::new("flags", Kind::Words, "Any other sbatch flags. They replace runyard's own"),
+            OptionSpec::new("srun_flags", Kind::Words, "More flags for srun"),
+            text("container", "What runs --image")
+                .choices(&["auto", "pyxis", "apptainer", "singularity", "none"])
+                .default("auto"),
+            OptionSpec::new("entrypoint", Kind::Flag, "Start the agent through the image's entry point")
+                .default("true"),
+            OptionSpec::new(
+                "new_job",
+                Kind::Flag,
+                "Inside an allocation, submit a new job instead of using it",
+            )
+            .default("false"),
+        ];
+        let capabilities = Capabilities { images: Images::Optional, ..Capabilities::default() };
+        Ok(Description::new("A Slurm cluster, with a folder that its nodes share", capabilities, options))
+    }
+
+    fn probe(&self, options: &Options) -> Health {
+        let partitions = match client::run("sinfo", &["--noheader", "--format=%R"]) {
+            Ok(partitions) => partitions,
+            Err(failure) => {
+                return Health::unusable(
+                    failure.words,
+                    "run this on the cluster's login node, or load its Slurm module",
+                );
+            }
+        };
+        let partitions: Vec<&str> = partitions.split_whitespace().collect();
+        if let Some(unknown) = options::text(options, "partition")
+            .and_then(|wanted| wanted.split(',').find(|name| !partitions.contains(name)))
+        {
+            return Health::unusable(
+                format!("there is no partition {unknown}"),
+                format!("use one of: {}", partitions.join(", ")),
+            );
+        }
+        let version = client::run("sinfo", &["--version"]).unwrap_or_default();
+        let images = container::Runner::detect()
+            .map_or("no Pyxis or Apptainer for images".to_owned(), |runner| {
+                format!("images through {runner}")
+            });
+        Health::usable(format!("{}; partitions {}; {images}", version.trim(), partitions.join(", ")))
+    }
+
+    fn render(&self, request: &Request<'_>) -> Result<String> {
+        Ok(Script::new(request, script::allocation(&request.plan.options), true)?.text)
+    }
+
+    fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
+        let allocation = script::allocation(&request.plan.options);
+        let script = Script::new(request, allocation.clone(), false)?;
+        let job = match &allocation {
+            Some(allocation) => submit::as_steps(request, &script).map(|()| allocation.job.clone()),
+            None => submit::as_job(request, &script),
+        }?;
+        let handle =
+            Handle { job, borrowed: allocation.is_some(), user: client::user(), cluster: client::cluster() };
+        Ok(Submitted::new(&handle.job, &handle))
+    }
+
+    fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        observe::all(runs)
+    }
+
+    fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
+        let state = run.record.store().load()?.state;
+        let signal = match urgency {
+            Urgency::Immediate if state.lease.is_some() => Some("--signal=KILL"),
+            // A plain scancel would signal workers' children too, and allow only Slurm's KillWait for the grace.
+            Urgency::Graceful if state.lease.is_some() && state.cancel => Some("--signal=URG"),
+            _ => None,
+        };
+        let ids = observe::live_ids(run)?;
+        client::cancel(&ids, signal)?;
+        if signal.is_none() && !ids.is_empty() {
+            // No agent has begun, so none will write the end, and one that starts now leaves when it sees it.
+            let close = |state: &mut state::State| {
+                if state.lease.is_none() && state.launch == run.header.launch.number {
+                    state.close(Outcome::Cancelled);
+                }
+            };
+            let _ = state::update(&mut run.record.store(), close);
+        }
+        Ok(())
+    }
+
+    /// Agents that have met leave together. Otherwise one may be hanging on to the allocation.
+    fn release(&self, run: &Launched) -> Result<()> {
+        let state = run.record.store().load()?.state;
+        if state
+            .outcome()
+            .and_then(Outcome::cause)
+            .is_some_and(|cause| cause.rank.is_none() && cause.exit_code == runyard_core::cause::exit::BROKEN)
+        {
+            client::cancel(&observe::live_ids(run)?, None)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,235 @@
+//! Asks Slurm once about many runs, and explains the ends that their records do not.
+
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::state::{Outcome, Store};
+
+use super::Handle;
+use super::client::{self, Failure};
+use super::script::{CANNOT_START, step_name, unshared};
+use crate::request::text;
+use crate::{Error, Launched, Nodes, Result};
+
+/// NFS may hide another host's new file this long (`acdirmax`).
+const NFS_DELAY_SECONDS: i64 = 60;
+
+#[derive(Debug, Clone, PartialEq)]
+struct Job {
+    /// Of the whole job, if this is one part of it.
+    id: String,
+    state: String,
+    reason: String,
+    ended: Option<i64>,
+    /// A job's script, or a step's name.
+    label: String,
+}
+
+impl Job {
+    fn has_ended(&self) -> bool {
+        let ends = [
+            "COMPLETED",
+            "FAILED",
+            "CANCELLED",
+            "TIMEOUT",
+            "NODE_FAIL",
+            "PREEMPTED",
+            "OUT_OF_MEMORY",
+            "BOOT_FAIL",
+            "DEADLINE",
+        ];
+        ends.contains(&self.state.as_str())
+    }
+}
+
+type Answer<T> = std::result::Result<T, Failure>;
+
+fn fields<const N: usize>(reply: &str) -> impl Iterator<Item = [&str; N]> {
+    reply.lines().filter_map(|line| line.splitn(N, '|').map(str::trim).collect::<Vec<_>>().try_into().ok())
+}
+
+/// Asking by id would fail outright on one job that Slurm has forgotten, so this asks by user.
+fn queue(users: &str) -> Answer<Vec<Job>> {
+    let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,Command:";
+    let reply =
+        client::run("squeue", &["--noheader", "--all", "--states=all", &format!("--user={users}"), format])?;
+    let job = |[id, whole, state, reason, ended, label]: [&str; 6]| Job {
+        id: if whole.parse::<u64>().is_ok_and(|whole| whole > 0) { whole } else { id }.to_owned(),
+        state: state.to_owned(),
+        reason: reason.to_owned(),
+        ended: ended.parse().ok(),
+        label: label.to_owned(),
+    };
+    Ok(fields(&reply).map(job).collect())
+}
+
+/// Only steps that are running are listed.
+fn steps(users: &str) -> Answer<Vec<Job>> {
+    let reply = client::run(
+        "squeue",
+        &["--noheader", "--all", "--steps", &format!("--user={users}"), "--format=%i|%j"],
+    )?;
+    let step = |[id, label]: [&str; 2]| Job {
+        id: id.to_owned(),
+        state: "RUNNING".to_owned(),
+        reason: String::new(),
+        ended: None,
+        label: label.to_owned(),
+    };
+    Ok(fields(&reply).map(step).collect())
+}
+
+/// Empty where the cluster keeps no accounts.
+fn accounts(ids: &[String]) -> Vec<Job> {
+    let arguments = [
+        "--noheader",
+        "--parsable2",
+        "--allocations",
+        "--format=JobIDRaw,State,End",
+        &format!("--jobs={}", ids.join(",")),
+    ];
+    let reply = client::run("sacct", &arguments).unwrap_or_default();
+    let job = |[id, state, ended]: [&str; 3]| Job {
+        id: id.to_owned(),
+        // As in `CANCELLED by 1000`.
+        state: state.split(' ').next().unwrap_or(state).to_owned(),
+        reason: String::new(),
+        ended: ended.parse().ok(),
+        label: String::new(),
+    };
+    fields(&reply).map(job).collect()
+}
+
+fn tagged<'a>(jobs: &'a [Job], tag: &str) -> Vec<&'a Job> {
+    let name = step_name(tag);
+    jobs.iter().filter(|job| job.label.contains(&name)).collect()
+}
+
+fn ids<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Vec<String> {
+    let ids: BTreeSet<(usize, &String)> = jobs.into_iter().map(|job| (job.id.len(), &job.id)).collect();
+    ids.into_iter().map(|(_, id)| id.clone()).collect()
+}
+
+/// The oldest first.
+pub(super) fn jobs_tagged(tag: &str) -> Answer<Vec<String>> {
+    Ok(ids(tagged(&queue(&client::user().to_string())?, tag)))
+}
+
+fn user_of(run: &Launched) -> u32 {
+    run.handle::<Handle>().map_or_else(client::user, |handle| handle.user)
+}
+
+fn is_borrowed(run: &Launched) -> bool {
+    run.handle::<Handle>().is_some_and(|handle| handle.borrowed)
+}
+
+/// The run's own jobs or steps. An id from the record alone might by now be another job's.
+pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
+    let user = user_of(run).to_string();
+    let listed = client::patiently(|| if is_borrowed(run) { steps(&user) } else { queue(&user) })?;
+    Ok(ids(tagged(&listed, run.tag()).into_iter().filter(|job| !job.has_ended())))
+}
+
+pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
+    let users: BTreeSet<String> = runs.iter().map(|run| user_of(run).to_string()).collect();
+    let users = Vec::from_iter(users).join(",");
+    let (queue, steps) = (LazyCell::new(|| queue(&users)), LazyCell::new(|| steps(&users)));
+    let listed = |run: &Launched| {
+        let jobs = if is_borrowed(run) { &*steps } else { &*queue };
+        jobs.as_ref().map(|jobs| tagged(jobs, run.tag())).map_err(|failure| Error::from(failure.clone()))
+    };
+    let cluster = LazyCell::new(client::cluster);
+    let accounts = LazyCell::new(|| {
+        let forgotten = runs.iter().filter(|run| listed(run).is_ok_and(|jobs| jobs.is_empty()));
+        accounts(&forgotten.filter_map(|run| Some(run.handle::<Handle>()?.job)).collect::<Vec<_>>())
+    });
+
+    let observe = |run: &&Launched| {
+        let jobs = listed(run)?;
+        if let Some(waiting) =
+            jobs.iter().find(|job| ["PENDING", "CONFIGURING"].contains(&job.state.as_str()))
+        {
+            return Ok(Nodes::Pending(pending_reason(waiting)));
+        }
+        if jobs.iter().any(|job| !job.has_ended()) {
+            return Ok(Nodes::Alive);
+        }
+        let job = match (jobs.first(), run.handle::<Handle>()) {
+            (Some(job), _) => Some(*job),
+            (None, Some(Handle { cluster: Some(theirs), .. }))
+                if cluster.as_ref().is_some_and(|ours| *ours != theirs) =>
+            {
+                return Err(Error::backend(format!("this run is on the cluster {theirs}")));
+            }
+            (None, Some(handle)) => accounts.iter().find(|job| job.id == handle.job && job.has_ended()),
+            (None, None) => None,
+        };
+        ended(run, job)
+    };
+    runs.iter().map(observe).collect()
+}
+
+fn pending_reason(job: &Job) -> Option<String> {
+    let meaning = match job.reason.as_str() {
+        "None" | "" => return None,
+        "Resources" => "waiting for nodes to be free",
+        "Priority" => "other jobs go first",
+        "PartitionTimeLimit" => "it asks for more time than the partition allows, so it will never start",
+        "PartitionNodeLimit" | "PartitionConfig" => {
+            "it asks for more than the partition has, so it will never start"
+        }
+        "JobHeldUser" | "JobHeldAdmin" => "it is held",
+        other => return Some(other.to_owned()),
+    };
+    Some(format!("{} ({meaning})", job.reason))
+}
+
+/// No agent is left. `job` is what Slurm still knows.
+fn ended(run: &Launched, job: Option<&Job>) -> Result<Nodes> {
+    let state = run.record.store().load()?.state;
+    let heard = job.and_then(|job| job.ended).or(state.lease.as_ref().map(|lease| lease.renewed.as_second()));
+    if state.ended.is_none()
+        && shows_writes_late(run)
+        && heard.is_some_and(|heard| Timestamp::now().as_second() < heard + NFS_DELAY_SECONDS)
+    {
+        return Ok(Nodes::Alive);
+    }
+    let log = std::fs::read(run.record.backend_log(run.header.launch.number)).ok();
+    let log = log.as_deref().map(String::from_utf8_lossy);
+    let failed = |kind, message: &str| Some(Outcome::Failed(Cause::new(kind, message)));
+    if let Some(refusal) =
+        log.iter().flat_map(|log| log.lines()).find_map(|line| line.strip_prefix(CANNOT_START))
+    {
+        return Ok(Nodes::Gone(failed(CauseKind::Start, refusal)));
+    }
+    Ok(Nodes::Gone(match job.map_or("", |job| &job.state) {
+        "CANCELLED" => Some(Outcome::Cancelled),
+        "TIMEOUT" | "DEADLINE" => {
+            failed(CauseKind::Timeout, "Slurm ended the job at its allocation's time limit")
+        }
+        "PREEMPTED" => failed(CauseKind::Preempted, "Slurm preempted the job"),
+        "NODE_FAIL" | "BOOT_FAIL" => failed(CauseKind::NodeLost, "Slurm ended the job because a node failed"),
+        "OUT_OF_MEMORY" => failed(CauseKind::Oom, "Slurm ended the job because it ran out of memory"),
+        "FAILED" | "COMPLETED" if log.is_none() => {
+            failed(CauseKind::Start, &unshared(&text(run.record.dir())))
+        }
+        "FAILED" | "COMPLETED" if state.lease.is_none() => {
+            let has_image = run.record.plan()?.roles.iter().any(|role| role.image.is_some());
+            let advice = if has_image {
+                "; if the image's entry point does not run its arguments, use `-o entrypoint=false`"
+            } else {
+                ""
+            };
+            failed(CauseKind::Start, &format!("the job ended before any agent had started{advice}"))
+        }
+        _ => None,
+    }))
+}
+
+fn shows_writes_late(run: &Launched) -> bool {
+    use nix::sys::statfs::{FUSE_SUPER_MAGIC, NFS_SUPER_MAGIC, statfs};
+    statfs(run.record.dir())
+        .is_ok_and(|mount| [NFS_SUPER_MAGIC, FUSE_SUPER_MAGIC].contains(&mount.filesystem_type()))
+}

@@ -1,0 +1,240 @@
+//! The script that starts one agent on each node. The user's command is not in it: agents read that from the record.
+
+use std::ops::Range;
+
+use runyard_core::job::{Options, Procs};
+use runyard_core::plan::RolePlan;
+use runyard_core::{Invalid, Plan};
+
+use super::container::{self, Runner};
+use super::flags::{self, Flags};
+use crate::options;
+use crate::request::{Request, shell_line, text};
+
+/// Starts the lines by which a node says that it cannot run an agent.
+pub(super) const CANNOT_START: &str = "runyard: cannot start: ";
+
+/// Site defaults would export nothing, end all nodes soon after the first, or block a worker's own srun.
+const SRUN: [&str; 8] = [
+    "--ntasks-per-node=1",
+    "--export=ALL",
+    "--wait=0",
+    "--kill-on-bad-exit=0",
+    "--overlap",
+    "--cpu-bind=none",
+    "--mpi=none",
+    "--input=none",
+];
+
+/// The allocation that the client is in.
+#[derive(Debug, Clone)]
+pub(super) struct Allocation {
+    pub job: String,
+    nodes: Option<u32>,
+}
+
+pub(super) fn allocation(options: &Options) -> Option<Allocation> {
+    let job = std::env::var("SLURM_JOB_ID")
+        .ok()
+        .filter(|job| job.parse::<u64>().is_ok() && !options::flag(options, "new_job"))?;
+    // Within a step, that variable may count the step's nodes only.
+    let nodes =
+        std::env::var("SLURM_JOB_NUM_NODES").ok().filter(|_| std::env::var_os("SLURM_STEP_ID").is_none());
+    Some(Allocation { job, nodes: nodes.and_then(|nodes| nodes.parse().ok()) })
+}
+
+pub(super) struct Script {
+    pub text: String,
+    /// Those of the job's first part.
+    pub flags: Flags,
+}
+
+/// Neighbouring roles that need the same of their nodes. Several parts make a heterogeneous job.
+struct Part<'a> {
+    role: &'a RolePlan,
+    nodes: Range<u32>,
+    flags: Flags,
+}
+
+impl Script {
+    pub fn new(
+        request: &Request<'_>,
+        allocation: Option<Allocation>,
+        dry_run: bool,
+    ) -> Result<Self, Invalid> {
+        let plan = request.plan;
+        let parts = parts(plan)?;
+        let runner = Runner::choose(plan, dry_run)?;
+        let mut lines = vec!["#!/bin/sh".to_owned()];
+        match &allocation {
+            Some(allocation) => check_allocation(request, allocation, &parts[0].flags)?,
+            None => lines.extend(directives(request, &parts)?),
+        }
+        lines.push(String::new());
+
+        for (number, part) in parts.iter().enumerate() {
+            let count = part.nodes.len();
+            let mut srun: Vec<String> =
+                vec!["srun".into(), format!("--job-name={}", step_name(&request.launch.tag))];
+            match &allocation {
+                Some(allocation) => srun.extend([
+                    format!("--jobid={}", allocation.job),
+                    format!("--relative={}", part.nodes.start),
+                ]),
+                None => srun.extend((parts.len() > 1).then(|| format!("--het-group={number}"))),
+            }
+            srun.extend([format!("--nodes={count}"), format!("--ntasks={count}")]);
+            srun.extend(SRUN.map(String::from));
+            // srun has not inherited the CPU count since 22.05, and in another's allocation it inherits no request.
+            let repeated: &[&str] = if allocation.is_some() {
+                &["cpus-per-task", "gres", "gpus-per-node"]
+            } else {
+                &["cpus-per-task"]
+            };
+            srun.extend(
+                repeated
+                    .iter()
+                    .filter_map(|name| Some(format!("--{name}={}", part.flags.get(*name)?.as_ref()?))),
+            );
+            srun.extend(options::list(&plan.options, "srun_flags").into_iter().map(String::from));
+            srun.extend(on_node(request, part, runner, allocation.is_some())?);
+            lines.push(format!("{} &\nsteps=\"$steps $!\"", shell_line(&srun)));
+        }
+        lines.insert(lines.len() - parts.len(), "steps=".to_owned());
+        lines.push(
+            "status=0\nfor step in $steps; do wait \"$step\" || status=$?; done\nexit \"$status\"\n"
+                .to_owned(),
+        );
+        Ok(Self {
+            text: lines.join("\n"),
+            flags: parts.into_iter().next().map(|part| part.flags).unwrap_or_default(),
+        })
+    }
+}
+
+/// The script's file and the steps carry the launch's tag, by which they are found even if their ids were lost.
+pub(super) fn step_name(tag: &str) -> String {
+    format!("runyard-{tag}")
+}
+
+fn parts(plan: &Plan) -> Result<Vec<Part<'_>>, Invalid> {
+    let mut groups: Vec<(&RolePlan, Range<u32>)> = Vec::new();
+    for (role, nodes) in plan.node_ranges() {
+        match groups.last_mut() {
+            Some((first, range)) if (&first.resources, &first.image) == (&role.resources, &role.image) => {
+                range.end = nodes.end
+            }
+            _ => groups.push((role, nodes)),
+        }
+    }
+    groups
+        .into_iter()
+        .map(|(role, nodes)| {
+            Ok(Part { flags: flags::for_nodes(plan, nodes.len() as u32, &role.resources)?, role, nodes })
+        })
+        .collect()
+}
+
+fn directives(request: &Request<'_>, parts: &[Part<'_>]) -> Result<Vec<String>, Invalid> {
+    let log = text(&request.record.backend_log(request.launch.number));
+    if log.contains('\\') {
+        return Err(Invalid::new(format!("Slurm cannot write to {log}, which has a backslash"))
+            .help("set RUNYARD_HOME to another folder"));
+    }
+    let mut lines = Vec::new();
+    for part in parts {
+        lines.extend((!lines.is_empty()).then(|| "#SBATCH hetjob".to_owned()));
+        let own = [
+            ("output", log.replace('%', "%%")),
+            ("open-mode", "append".into()),
+            ("chdir", "/".into()),
+            ("export", "ALL".into()),
+        ];
+        for (name, value) in own
+            .iter()
+            .map(|(name, value)| (*name, Some(&**value)))
+            .chain(part.flags.iter().map(|(name, value)| (&**name, value.as_deref())))
+        {
+            lines.push(flags::directive(name, value)?);
+        }
+        if part.role.procs == Procs::Gpu
+            && !part.flags.keys().any(|name| name == "gres" || name.starts_with("gpus"))
+        {
+            request
+                .reporter
+                .warn("there is one worker per GPU, but Slurm is asked for none; most clusters need --gpus");
+        }
+    }
+    Ok(lines)
+}
+
+fn check_allocation(request: &Request<'_>, allocation: &Allocation, flags: &Flags) -> Result<(), Invalid> {
+    let (job, needed) = (&allocation.job, request.plan.nodes());
+    if let Some(nodes) = allocation.nodes.filter(|nodes| *nodes < needed) {
+        return Err(Invalid::new(format!(
+            "the job needs {needed} nodes, and this allocation ({job}) has {nodes}"
+        ))
+        .help("use fewer, or submit a job of its own with `-o new_job=true`"));
+    }
+    request
+        .reporter
+        .note(&format!("using this allocation ({job}); `-o new_job=true` would submit a job of its own"));
+    let mut unused: Vec<&str> = ["partition", "account", "qos", "constraint", "exclude"]
+        .into_iter()
+        .filter(|name| flags.contains_key(*name))
+        .collect();
+    unused.extend((!options::list(&request.plan.options, "flags").is_empty()).then_some("flags"));
+    if !unused.is_empty() {
+        request
+            .reporter
+            .warn(&format!("these options are for new jobs, and are not used: {}", unused.join(", ")));
+    }
+    Ok(())
+}
+
+/// The end of srun's command line.
+fn on_node(
+    request: &Request<'_>,
+    part: &Part<'_>,
+    runner: Option<Runner>,
+    borrowed: bool,
+) -> Result<Vec<String>, Invalid> {
+    let mut agent = request.agent_command();
+    agent.extend([format!("--node={}", part.nodes.start), "--node-variable=SLURM_NODEID".to_owned()]);
+    let start = match runner.zip(part.role.image.as_deref()) {
+        Some((Runner::Pyxis, image)) => return Ok([container::pyxis_flags(request, image)?, agent].concat()),
+        Some((runner, image)) => {
+            let has_gpus = part.role.procs == Procs::Gpu
+                || part.flags.keys().any(|name| name == "gres" || name.starts_with("gpus"));
+            container::apptainer_lines(runner, request, image, has_gpus, &agent)?
+        }
+        None => vec![format!("exec {}", shell_line(&agent))],
+    };
+    // The others would wait for this node until the gather time-out.
+    let ours = if borrowed { "$SLURM_JOB_ID.$SLURM_STEP_ID" } else { "$SLURM_JOB_ID" };
+    let mut lines = vec![
+        format!(
+            "refuse() {{ echo \"{CANNOT_START}$SLURMD_NODENAME: $1\" >&2; scancel \"{ours}\"; exit 125; }}"
+        ),
+        format!(
+            "[ \"$(uname -m)\" = {} ] || refuse \"{}\"",
+            request.binary.architecture(),
+            request.binary.mismatch("$(uname -m)").replace('`', "")
+        ),
+        format!("[ -r \"$1/plan.json\" ] || refuse \"{}\"", unshared("$1")),
+    ];
+    lines.extend(start);
+    Ok(vec![
+        "/bin/sh".to_owned(),
+        "-c".to_owned(),
+        lines.join("\n"),
+        "sh".to_owned(),
+        text(request.record.dir()),
+    ])
+}
+
+pub(super) fn unshared(record: &str) -> String {
+    format!(
+        "the node cannot see {record}; set RUNYARD_HOME to a folder that all nodes share, which /tmp seldom is"
+    )
+}

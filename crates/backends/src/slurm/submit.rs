@@ -1,0 +1,152 @@
+//! Hands the script to Slurm, once.
+
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use runyard_core::record::about;
+use runyard_core::state::Store;
+
+use super::client::{self, Failure};
+use super::observe;
+use super::script::{Script, step_name};
+use crate::{Error, Request, Result};
+
+const PATIENCE: Duration = Duration::from_secs(300);
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(20);
+const TICK: Duration = Duration::from_millis(20);
+
+/// Sites give defaults through these. Each is kept unless the run sets that flag, since it would win.
+const SITE_DEFAULTS: [(&str, &str); 6] = [
+    ("SBATCH_ACCOUNT", "account"),
+    ("SBATCH_PARTITION", "partition"),
+    ("SBATCH_QOS", "qos"),
+    ("SBATCH_CONSTRAINT", "constraint"),
+    ("SBATCH_RESERVATION", "reservation"),
+    ("SBATCH_WCKEY", "wckey"),
+];
+/// They describe the submitting machine or job, and Slurm leaves them in place on nodes where it grants no GPU.
+const DEVICE_LISTS: [&str; 4] =
+    ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+
+fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
+    let path = request.record.dir().join(step_name(&request.launch.tag) + ".sh");
+    std::fs::write(&path, &script.text).map_err(about(&path))?;
+    Ok(path)
+}
+
+fn submitter(program: &str) -> Command {
+    let mut command = client::command(program);
+    for name in DEVICE_LISTS {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// Returns the job's id.
+pub(super) fn as_job(request: &Request<'_>, script: &Script) -> Result<String> {
+    let mut sbatch = submitter("sbatch");
+    sbatch.arg("--parsable").arg(write(request, script)?);
+    for (variable, _) in SITE_DEFAULTS.iter().filter(|(_, flag)| !script.flags.contains_key(*flag)) {
+        sbatch.envs(std::env::var_os(variable).map(|value| (variable, value)));
+    }
+    match client::output(&mut sbatch) {
+        Ok(reply) => job_id(&reply),
+        Err(failure) if failure.is_busy() => retry(request, &mut sbatch, failure),
+        Err(failure) => Err(refusal(failure)),
+    }
+}
+
+/// A submission that timed out may have gone through, so it is repeated only once the queue, asked twice, has no
+/// such job. Should the first turn up after all, the later one is withdrawn.
+fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> Result<String> {
+    request.reporter.note(&format!("Slurm is busy, so runyard will try again: {}", failure.words));
+    let ours = || observe::jobs_tagged(&request.launch.tag);
+    let (deadline, mut pause, mut misses) = (Instant::now() + PATIENCE, FIRST_PAUSE, 0);
+    while Instant::now() < deadline && wait(request, pause) {
+        pause = (pause * 2).min(LONGEST_PAUSE);
+        match ours().map(|jobs| jobs.into_iter().next()) {
+            Ok(Some(job)) => return Ok(job),
+            Ok(None) => misses += 1,
+            Err(latest) => (failure, misses) = (latest, 0),
+        }
+        if misses < 2 {
+            continue;
+        }
+        match client::output(sbatch) {
+            Ok(reply) => {
+                let jobs = ours().unwrap_or_default();
+                let Some((first, later)) = jobs.split_first() else { return job_id(&reply) };
+                return client::cancel(later, None).map(|()| first.clone());
+            }
+            Err(latest) if latest.is_busy() => (failure, misses) = (latest, 0),
+            Err(latest) => return Err(refusal(latest)),
+        }
+    }
+    // If one does turn up later, it finds no record, and ends.
+    let _ = ours().map(|jobs| client::cancel(&jobs, None));
+    request.reporter.go_on()?;
+    Err(Error::backend_with_help(
+        failure.words,
+        "Slurm's controller has not answered for five minutes; try again later",
+    ))
+}
+
+/// Returns false if the user interrupts.
+fn wait(request: &Request<'_>, time: Duration) -> bool {
+    let until = Instant::now() + time;
+    while Instant::now() < until && !request.reporter.is_interrupted() {
+        std::thread::sleep(TICK);
+    }
+    !request.reporter.is_interrupted()
+}
+
+fn refusal(failure: Failure) -> Error {
+    Error::backend_with_help(
+        failure.words,
+        "`runyard doctor slurm` checks the cluster, and --dry-run shows what it was sent",
+    )
+}
+
+/// The reply is `ID` or `ID;CLUSTER`. A site's wrapper may print more before it.
+fn job_id(reply: &str) -> Result<String> {
+    let id = reply.lines().rev().filter_map(|line| line.trim().split(';').next()?.parse::<u64>().ok()).next();
+    id.map(|id| id.to_string())
+        .ok_or_else(|| Error::backend(format!("sbatch printed no job id, but: {}", reply.trim())))
+}
+
+/// Runs the script here, where its sruns take nodes of the allocation. Returns once an agent has started.
+pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
+    let path = request.record.backend_log(request.launch.number);
+    let log = File::options().create(true).append(true).open(&path).map_err(about(&path))?;
+    let mut shell = submitter("/bin/sh");
+    shell.arg(write(request, script)?).current_dir("/").stdout(log.try_clone()?).stderr(log);
+    // SAFETY: one system call, which neither allocates nor locks.
+    unsafe { shell.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    let mut child = shell.spawn()?;
+
+    let deadline = Instant::now() + request.plan.placement.gather_timeout.0;
+    loop {
+        let has_left = child.try_wait()?.is_some();
+        if request.record.store().load()?.state.lease.is_some() {
+            std::thread::spawn(move || child.wait());
+            return Ok(());
+        }
+        if has_left || Instant::now() > deadline || !wait(request, TICK) {
+            if !has_left {
+                let _ = nix::sys::signal::killpg(
+                    nix::unistd::Pid::from_raw(child.id() as i32),
+                    nix::sys::signal::SIGTERM,
+                );
+                let _ = child.wait();
+            }
+            request.reporter.go_on()?;
+            let words = String::from_utf8_lossy(&std::fs::read(&path)?).trim().to_owned();
+            let help = "if this allocation is too small or has ended, submit a job of its own with `-o new_job=true`";
+            return Err(Error::backend_with_help(format!("srun started no agent: {words}"), help));
+        }
+    }
+}

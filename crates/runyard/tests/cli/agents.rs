@@ -1,0 +1,60 @@
+//! Agents started by hand, with no backend.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use runyard::core::plan::Placement;
+use runyard::core::record::{Header, Home, Launch, Record};
+use runyard::core::state::{Outcome, Store};
+use runyard::core::units::Span;
+use runyard::{Job, Plan};
+
+use crate::harness::{Running, Sandbox, eventually};
+
+/// A two-node run with its first agent started. Returns where that listens.
+fn first_of_two(sandbox: &Sandbox, gather_timeout: Duration) -> (Record, Running, String) {
+    let home = Home::at(sandbox.dir.join("home")).unwrap();
+    let record = home.claim("by-hand").unwrap().unwrap();
+    let mut job = Job::new(["sh", "-c", "echo rank $RANK of $WORLD_SIZE"]);
+    job.nodes = Some("2".parse().unwrap());
+    let mut placement = Placement::new(&sandbox.dir, &sandbox.dir).unwrap();
+    placement.gather_timeout = Span(gather_timeout);
+    let plan = Plan::new(&job, "by-hand", placement).unwrap();
+    record
+        .fill(&Header::new("by-hand", "local", sandbox.dir.clone(), Launch::new(0, String::new())), &plan)
+        .unwrap();
+
+    let lead =
+        sandbox.start(&["agent", "--record", "home/runs/by-hand", "--node", "0", "--listen", "127.0.0.1:0"]);
+    let lease = eventually("a lead", || record.store().load().unwrap().state.lease);
+    (record, lead, lease.addresses[0].to_string())
+}
+
+#[test]
+fn an_agent_joins_with_an_endpoint_and_the_secret_alone() {
+    let sandbox = Sandbox::new();
+    let (record, lead, endpoint) = first_of_two(&sandbox, Duration::from_secs(600));
+    // Neither a silent stranger, a noisy one nor another run's agent takes the free place.
+    let _silent = TcpStream::connect(&endpoint).unwrap();
+    TcpStream::connect(&endpoint).unwrap().write_all(&[b'x'; 100]).unwrap();
+    sandbox.write("wrong", "the secret of another run");
+    let _impostor = sandbox.start(&["agent", "--join", &endpoint, "--secret-file", "wrong"]);
+
+    let joined = sandbox.run(&["agent", "--join", &endpoint, "--secret-file", "home/runs/by-hand/secret"]);
+    assert_eq!(joined.expect(0).stdout, "[1] rank 1 of 2\n");
+    lead.finish().expect(0);
+    assert_eq!(record.store().load().unwrap().state.outcome(), Some(&Outcome::Succeeded));
+}
+
+#[test]
+fn a_node_that_never_comes_is_named() {
+    let sandbox = Sandbox::new();
+    let (record, lead, _) = first_of_two(&sandbox, Duration::from_secs(1));
+    lead.finish().expect(125);
+    let state = record.store().load().unwrap().state;
+    assert_eq!(
+        state.outcome().unwrap().cause().unwrap().message,
+        "1 of 2 nodes did not join within 1s: node 1"
+    );
+}

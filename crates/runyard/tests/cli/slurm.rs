@@ -1,0 +1,352 @@
+//! The Slurm backend, on a real cluster.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::conformance::{Target, suite};
+use crate::harness::{Running, Sandbox, eventually, repository, require};
+use crate::torch::{weights, with_torch};
+
+fn slurm(program: &str, arguments: &[&str]) -> String {
+    String::from_utf8(Command::new(program).args(arguments).output().unwrap().stdout).unwrap()
+}
+
+fn on_slurm(sandbox: Sandbox) -> Option<Target> {
+    require("RUNYARD_TEST_SLURM")?;
+    let leftovers =
+        |status: &Value| slurm("squeue", &["--noheader", "--name", status["id"].as_str().unwrap()]);
+    Some(Target {
+        sandbox,
+        flags: vec!["-b".into(), "slurm".into()],
+        separate_hosts: true,
+        takes_snapshot: true,
+        leftovers,
+    })
+}
+
+pub fn target() -> Option<Target> {
+    on_slurm(Sandbox::new())
+}
+
+suite!(target);
+
+/// Puts a script in front of one of Slurm's commands, which it can call as `"$real"`.
+fn wrap(target: &mut Target, program: &str, script: &str) {
+    let real = slurm("which", &[program]);
+    target.sandbox.write(
+        &format!("wrappers/{program}"),
+        &format!("#!/bin/sh\nreal={}\ncd \"${{0%/*}}\"\n{script}\n", real.trim()),
+    );
+    let path = format!("{}/wrappers:{}", target.sandbox.dir.display(), std::env::var("PATH").unwrap());
+    target.sandbox.set("PATH", &path);
+}
+
+fn job_of(target: &Target, run: &str) -> String {
+    target.sandbox.status(run)["backend_id"].as_str().unwrap().to_owned()
+}
+
+fn directives(sandbox: &Sandbox, arguments: &str) -> String {
+    let shown = sandbox
+        .shell(&format!(r#"PATH=/nowhere "$RUNYARD" run -b slurm --dry-run {arguments} true"#))
+        .finish()
+        .expect(0)
+        .stdout;
+    let flags = shown.lines().filter_map(|line| line.strip_prefix("#SBATCH "));
+    flags.skip_while(|flag| !flag.starts_with("--nodes")).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_dry_run_needs_no_cluster_and_sends_only_what_was_asked_for() {
+    let sandbox = Sandbox::new();
+    for (arguments, expected) in [
+        ("", "--nodes=1 --ntasks-per-node=1 --no-requeue"),
+        (
+            "-j 2x8 --cpus 16 --gpus 8 --memory 2G --time 2h -o partition=a,b -o exclude='n[1,2]' -o constraint='x&y'",
+            "--nodes=2 --ntasks-per-node=1 --partition=a,b --constraint=\"x&y\" --exclude=n[1,2] --time=122 --time-min=120 \
+             --cpus-per-task=16 --gres=gpu:8 --mem=2048M --no-requeue",
+        ),
+        (
+            "--cpus 4 --gpus 1 --memory 2G -o gpu_flag=gpus-per-node -o gpu_type=a100 -o memory_flag=mem-per-cpu",
+            "--nodes=1 --ntasks-per-node=1 --cpus-per-task=4 --gpus-per-node=a100:1 --mem-per-cpu=512M --no-requeue",
+        ),
+        (
+            "--gpus 1 --memory 2G --time 1h -o flags='--mem-per-gpu 1G -t5 --exclusive --gres=disk:1'",
+            "--nodes=1 --ntasks-per-node=1 --gres=gpu:1,disk:1 --no-requeue --mem-per-gpu=1G --time=5 --exclusive",
+        ),
+    ] {
+        assert_eq!(directives(&sandbox, arguments), expected);
+    }
+    for (option, advice) in [
+        ("partitoin=a", "did you mean `partition`?"),
+        ("flags=-N 3", "use -j"),
+        ("qos=a\n#SBATCH -H", "line break"),
+    ] {
+        sandbox.run(&["run", "-b", "slurm", "--dry-run", "-o", option, "true"]).expect(2).says(advice);
+    }
+    let pyxis = [
+        "run",
+        "-b",
+        "slurm",
+        "--dry-run",
+        "-o",
+        "container=pyxis",
+        "--image",
+        "example.org/team/train:1",
+        "true",
+    ];
+    assert!(sandbox.run(&pyxis).expect(0).stdout.contains("--container-image=example.org#team/train:1"));
+}
+
+#[test]
+fn options_reach_slurm_and_a_pending_job_shows_its_reason() {
+    let Some(mut target) = target() else { return };
+    // Variables of an enclosing job or a profile would override the script.
+    for (name, value) in [
+        ("SBATCH_PARTITION", "batch"),
+        ("SBATCH_TIMELIMIT", "1"),
+        ("SLURM_NTASKS", "9"),
+        ("SQUEUE_PARTITION", "batch"),
+    ] {
+        target.sandbox.set(name, value);
+    }
+    let comment = r#"it's "a" \ $(b) #c"#;
+    let flags = format!("flags=--hold --comment={}", shlex::try_quote(comment).unwrap());
+    let arguments = [
+        "-d",
+        "--cpus",
+        "3",
+        "--memory",
+        "1G",
+        "-o",
+        "partition=debug",
+        "-o",
+        "time=20m",
+        "-o",
+        &flags,
+        "true",
+    ];
+    let id = target.start(&arguments).finish().id();
+    let job = slurm("scontrol", &["show", "job", &job_of(&target, &id)]);
+    for field in [
+        "Partition=debug",
+        "TimeLimit=00:20:00",
+        "CPUs/Task=3",
+        "MinMemoryNode=1G",
+        &format!("Comment={comment}"),
+    ] {
+        assert!(job.contains(field), "{field} is not in {job}");
+    }
+    let status = target.sandbox.status(&id);
+    assert_eq!(
+        (&status["state"], &status["reason"]),
+        (&json!("pending"), &json!("JobHeldUser (it is held)"))
+    );
+    target.sandbox.run(&["cancel", &id]).expect(0).says("was cancelled before it began");
+    target.expect_nothing_left();
+}
+
+#[test]
+fn a_time_equal_to_the_partitions_limit_starts() {
+    let Some(target) = target() else { return };
+    target
+        .start(&["--time", "30m", "-o", "partition=debug", "--cpus", "16", "true"])
+        .finish()
+        .expect(0)
+        .says("of the 16 CPUs that were asked for");
+}
+
+#[test]
+fn a_refusal_is_in_slurms_own_words_and_leaves_nothing() {
+    let Some(target) = target() else { return };
+    target
+        .start(&["-o", "partition=nowhere", "true"])
+        .finish()
+        .expect(125)
+        .says("invalid partition specified: nowhere");
+    assert!(target.sandbox.has_no_runs());
+    assert_eq!(std::fs::read_dir(target.sandbox.home.join("binaries")).unwrap().count(), 0);
+}
+
+#[test]
+fn roles_with_different_resources_are_a_heterogeneous_job() {
+    let Some(target) = target() else { return };
+    let show = "'echo $RUNYARD_ROLE $RANK/$WORLD_SIZE $SLURM_HET_SIZE gpus $(echo $CUDA_VISIBLE_DEVICES | tr , \" \" | wc -w)'";
+    let job = format!(
+        "roles:\n  learner: {{command: {show}, procs: gpu, resources: {{gpus: 2}}}}\n  actor: {{command: {show}, nodes: 2}}"
+    );
+    target.sandbox.write("job.yaml", &job);
+    assert_eq!(
+        target.start(&["-f", "job.yaml"]).finish().expect(0).sorted_lines(),
+        [
+            "[0] learner 0/2 2 gpus 2",
+            "[1] learner 1/2 2 gpus 2",
+            "[2] actor 0/2 2 gpus 0",
+            "[3] actor 1/2 2 gpus 0"
+        ]
+    );
+    target.expect_nothing_left();
+}
+
+#[test]
+fn inside_an_allocation_it_is_used_unless_a_new_job_is_asked_for() {
+    let Some(target) = target() else { return };
+    target.sandbox.write(
+        "inside.sh",
+        r#"#!/bin/sh
+"$RUNYARD" run -b slurm -j 2x1 sh -c '[ $SLURM_JOB_ID = $0 ] && echo inside on $(hostname) && srun --overlap -N1 -n1 true' $SLURM_JOB_ID
+"$RUNYARD" run -b slurm -j 3x1 true; echo too many: $?
+id=$("$RUNYARD" run -b slurm -d sleep 1000); "$RUNYARD" cancel $id; "$RUNYARD" wait $id; echo cancelled: $?
+"$RUNYARD" run -b slurm -j 3x1 -o new_job=true sh -c '[ $SLURM_JOB_ID != $0 ]' $SLURM_JOB_ID; echo new job: $?
+"#,
+    );
+    let finished = target
+        .sandbox
+        .shell("sbatch --wait --nodes=2 --nodelist=node1,node2 --output=out inside.sh; cat out")
+        .finish()
+        .expect(0);
+    for line in ["[0] inside on node1", "[1] inside on node2", "too many: 2", "cancelled: 130", "new job: 0"]
+    {
+        assert!(finished.stdout.lines().any(|shown| shown == line), "{line} is not in {}", finished.stdout);
+    }
+    assert!(!finished.stdout.contains("failed"), "{}", finished.stdout);
+}
+
+#[test]
+fn scancel_cancels_the_run() {
+    let Some(target) = target() else { return };
+    let running = target.start(&["-j", "2x1", "--restarts", "5", "sh", "-c", "echo ready; sleep 1000"]);
+    running.wait_for("ready", 2);
+    slurm("scancel", &[&job_of(&target, "last")]);
+    running.finish().expect(130);
+    target.expect_nothing_left();
+}
+
+#[test]
+fn a_submission_that_timed_out_is_not_repeated_and_a_busy_controller_is_retried() {
+    for (first_try, submissions) in [(r#""$real" "$@" >/dev/null;"#, "1\n"), ("", "1\n1\n")] {
+        let Some(mut target) = target() else { return };
+        let timeout = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1";
+        wrap(
+            &mut target,
+            "sbatch",
+            &format!(
+                "echo 1 >> calls; [ -e tried ] && exec \"$real\" \"$@\"; touch tried; {first_try} {timeout}"
+            ),
+        );
+        assert_eq!(target.start(&["echo", "once"]).finish().expect(0).says("Slurm is busy").stdout, "once\n");
+        assert_eq!(target.sandbox.read("wrappers/calls"), submissions);
+        let id = target.sandbox.status("last")["id"].as_str().unwrap().to_owned();
+        assert_eq!(slurm("squeue", &["--noheader", "--states=all", "--name", &id]).lines().count(), 1);
+    }
+}
+
+#[test]
+fn list_asks_once_and_an_ended_run_needs_no_slurm() {
+    let Some(mut target) = target() else { return };
+    let ended = target.start(&["-d", "false"]).finish().id();
+    target.sandbox.run(&["wait", &ended]).expect(1);
+    for _ in 0..3 {
+        target.start(&["-d", "-o", "flags=--hold", "true"]).finish().id();
+    }
+    for program in ["squeue", "sacct", "scontrol"] {
+        wrap(&mut target, program, r#"echo "${0##*/}" >> calls; exec "$real" "$@""#);
+    }
+    assert_eq!(target.sandbox.status(&ended)["exit_code"], 1);
+    assert_eq!(target.sandbox.run(&["list"]).expect(0).stdout.matches("JobHeldUser").count(), 3);
+    assert_eq!(target.sandbox.read("wrappers/calls"), "squeue\n");
+}
+
+#[test]
+fn a_job_that_slurm_has_forgotten_is_looked_up_in_the_accounts_or_is_lost() {
+    for has_accounts in [true, false] {
+        let Some(mut target) = target() else { return };
+        let id = target.start(&["-d", "-o", "flags=--hold", "true"]).finish().id();
+        let job = job_of(&target, &id);
+        slurm("scancel", &[&job]);
+        wrap(&mut target, "squeue", "");
+        if has_accounts {
+            eventually("the accounts to have it", || {
+                slurm("sacct", &["-j", &job]).contains("CANCELLED").then_some(())
+            });
+        } else {
+            wrap(&mut target, "sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1");
+        }
+        assert_eq!(target.sandbox.status(&id)["state"], if has_accounts { "cancelled" } else { "lost" });
+    }
+}
+
+#[test]
+fn a_folder_that_a_node_does_not_share_is_named() {
+    let Some(mut target) = target() else { return };
+    let hidden = target.sandbox.dir.join("hidden");
+    std::fs::create_dir(&hidden).unwrap();
+    target.sandbox.home = hidden.join("home");
+    let on_node3 = |words: &[&str]| {
+        let mut command = target.sandbox.program(&repository().join("testbed/slurm.sh").to_string_lossy());
+        Running::start(command.args(["exec", "node3"]).args(words).arg(&hidden)).finish().expect(0);
+    };
+    on_node3(&["mount", "-t", "tmpfs", "tmpfs"]);
+    // With the batch script on that node, and on another.
+    let runs = [("1x1", "flags=-w node3"), ("2x1", "flags=-w node2,node3")]
+        .map(|(shape, nodes)| target.start(&["-j", shape, "-o", nodes, "true"]));
+    let runs = runs.map(Running::finish);
+    on_node3(&["umount"]);
+    for run in runs {
+        run.expect(125).says("set RUNYARD_HOME to a folder that all nodes share");
+    }
+}
+
+#[test]
+fn a_binary_for_another_architecture_is_named() {
+    let Some(target) = target() else { return };
+    let mut header = std::fs::read(slurm("which", &["catatonit"]).trim()).unwrap();
+    // The ELF header's e_machine, changed to RISC-V.
+    header[18..20].copy_from_slice(&243u16.to_le_bytes());
+    std::fs::write(target.sandbox.dir.join("foreign"), header).unwrap();
+    target
+        .start(&["-o", "agent=foreign", "true"])
+        .finish()
+        .expect(125)
+        .says("is built for riscv64")
+        .says("-o agent=PATH");
+}
+
+#[test]
+fn an_image_runs_through_apptainer_with_only_what_the_job_declares() {
+    let Some((mut target, image)) = target().zip(require("RUNYARD_TEST_APPTAINER_IMAGE")) else { return };
+    target.sandbox.set("INHERITED", "leaked");
+    target.sandbox.set("TOKEN", "a $(b) c");
+    target.sandbox.write("data,set/file", "mounted");
+    let script = r#"echo $RANK $APPTAINER_NAME "$TOKEN" $DECLARED $INHERITED $(cat /data/file) | tee "$RUNYARD_OUTPUT_DIR/$RANK""#;
+    let arguments = [
+        "-j",
+        "2x1",
+        "--image",
+        &image,
+        "--mount",
+        "data,set:/data:ro",
+        "--secret",
+        "TOKEN",
+        "-e",
+        "DECLARED=yes",
+        "sh",
+        "-c",
+        script,
+    ];
+    let finished = target.start(&arguments).finish().expect(0);
+    assert_eq!(
+        finished.sorted_lines(),
+        ["[0] 0 base.sif a $(b) c yes mounted", "[1] 1 base.sif a $(b) c yes mounted"]
+    );
+    target.start(&["--image", "missing.sif", "true"]).finish().expect(125).says("missing.sif");
+}
+
+#[test]
+fn ddp_trains_across_two_hosts() {
+    let Some(target) = with_torch().and_then(on_slurm) else { return };
+    let arguments = ["-j", "2x1", "ddp.py", "--steps", "100", "--checkpoint-dir", "{output_dir}"];
+    let on_slurm = target.start(&arguments).finish().expect(0);
+    let on_this_machine = target.sandbox.run(&[&["run"], &arguments[..]].concat()).expect(0);
+    assert_eq!(weights(&on_slurm), weights(&on_this_machine));
+}

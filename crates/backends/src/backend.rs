@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::options::OptionSpec;
-use crate::{Reporter, Request, Result, output};
+use crate::{Error, Reporter, Request, Result, output};
 
 /// Supplies nodes. Building one must touch nothing: a dry run needs no cluster.
 ///
@@ -148,6 +148,15 @@ impl Health {
 
     pub fn unusable(detail: impl Into<String>, help: impl Into<String>) -> Self {
         Self { usable: false, detail: detail.into(), help: Some(help.into()) }
+    }
+}
+
+impl From<Error> for Health {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Backend { message, help } => Self { usable: false, detail: message, help },
+            other => Self { usable: false, detail: other.to_string(), help: None },
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use runyard_core::Invalid;
 use serde::Serialize;
 
 use crate::Backend;
+use crate::docker::Docker;
 use crate::local::Local;
 use crate::slurm::Slurm;
 
@@ -95,5 +96,9 @@ impl Registry {
 }
 
 fn built_in() -> Vec<Entry> {
-    vec![Entry::new("local", Origin::BuiltIn, || Local), Entry::new("slurm", Origin::BuiltIn, || Slurm)]
+    vec![
+        Entry::new("local", Origin::BuiltIn, || Local),
+        Entry::new("docker", Origin::BuiltIn, || Docker),
+        Entry::new("slurm", Origin::BuiltIn, || Slurm),
+    ]
 }

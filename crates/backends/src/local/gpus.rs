@@ -11,7 +11,7 @@ use runyard_core::{Invalid, Plan};
 ///
 /// Roles that ask for a number of GPUs get it. Those with `procs: gpu` or `auto` split the rest evenly. If no role
 /// does either, all nodes split them, since each node's first worker will use its GPU 0.
-pub(super) fn share(plan: &Plan, discover: impl Fn(&Env) -> Gpus) -> Result<Vec<Option<String>>, Invalid> {
+pub(crate) fn share(plan: &Plan, discover: impl Fn(&Env) -> Gpus) -> Result<Vec<Option<String>>, Invalid> {
     let asked = |role: &RolePlan| role.resources.gpus.map(|gpus| gpus.rounded_up() as usize);
     let per_gpu = |role: &RolePlan| asked(role).is_none() && matches!(role.procs, Procs::Gpu | Procs::Auto);
     let any_wish = plan.roles.iter().any(|role| asked(role).is_some_and(|gpus| gpus > 0) || per_gpu(role));

@@ -1,7 +1,7 @@
 //! Nodes on this machine: one real agent each, meeting over loopback.
 
 mod agents;
-mod gpus;
+pub(crate) mod gpus;
 
 use std::fs::File;
 use std::io;

@@ -6,6 +6,7 @@ mod cgroup;
 mod commands;
 mod conformance;
 mod console;
+mod docker;
 mod environment;
 mod harness;
 mod processes;

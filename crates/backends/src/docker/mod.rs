@@ -1,0 +1,61 @@
+//! A container for each node, on a network for each run, through Docker's Engine API.
+
+mod containers;
+mod daemon;
+mod gpus;
+mod images;
+mod observe;
+mod options;
+mod postmortem;
+mod release;
+mod render;
+mod submit;
+
+use runyard_core::job::Options;
+
+use self::daemon::{Address, Daemon, blocking};
+use self::render::{Machine, Rendered};
+use crate::{
+    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
+    Wake, Watch,
+};
+
+pub(crate) struct Docker;
+
+impl Backend for Docker {
+    fn describe(&self) -> Result<Description> {
+        let capabilities = Capabilities { images: Images::Required, ..Capabilities::default() };
+        let description =
+            Description::new("A Docker container for each node", capabilities, options::specs());
+        Ok(Description { poll_seconds: 2, ..description })
+    }
+
+    fn probe(&self, _: &Options) -> Health {
+        blocking(async { Daemon::connect(Address::from_env()?).await?.health().await })
+            .unwrap_or_else(Health::from)
+    }
+
+    fn render(&self, request: &Request<'_>) -> Result<String> {
+        Rendered::new(request, &Machine::this(request.plan)?)?.shown()
+    }
+
+    fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
+        blocking(submit::submit(request))
+    }
+
+    fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        observe::all(runs)
+    }
+
+    fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
+        blocking(async { release::cancel(&Daemon::of(run).await?, run, urgency).await })
+    }
+
+    fn release(&self, run: &Launched) -> Result<()> {
+        blocking(async { release::release(&Daemon::of(run).await?, run).await })
+    }
+
+    fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
+        Ok(Some(observe::watch(run.clone(), wake)?))
+    }
+}

@@ -6,6 +6,7 @@ mod error;
 mod local;
 pub mod options;
 pub mod output;
+mod plugin;
 mod registry;
 mod request;
 mod slurm;

@@ -1,7 +1,7 @@
 //! Finds backends by name, and builds each only when it is used.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use runyard_core::Invalid;
 use serde::Serialize;
@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::Backend;
 use crate::docker::Docker;
 use crate::local::Local;
+use crate::plugin::{self, Plugin};
 use crate::slurm::Slurm;
 
 /// TorchX's names for the same things.
@@ -50,10 +51,13 @@ impl Entry {
 /// default.
 #[derive(Clone, Default)]
 pub struct Registry {
+    /// PATH is searched once, when a name is first looked up.
+    plugins: Arc<OnceLock<Vec<Entry>>>,
     registered: Vec<Entry>,
 }
 
 impl Registry {
+    /// Adds a backend, which `factory` builds each time that it is used.
     pub fn register<B: Backend + 'static>(
         &mut self,
         name: &str,
@@ -65,8 +69,10 @@ impl Registry {
 
     pub fn entries(&self) -> Vec<Entry> {
         let mut entries: Vec<Entry> = Vec::new();
-        for entry in self.registered.iter().cloned().chain(built_in()) {
-            if entries.iter().all(|earlier| earlier.name != entry.name) {
+        for entry in
+            self.plugins.get_or_init(plugins).iter().chain(&self.registered).cloned().chain(built_in())
+        {
+            if entries.iter().all(|earlier| !earlier.name.eq_ignore_ascii_case(&entry.name)) {
                 entries.push(entry);
             }
         }
@@ -77,7 +83,9 @@ impl Registry {
     pub fn find(&self, name: Option<&str>) -> Result<Entry, Invalid> {
         let entries = self.entries();
         let named = |name: &str| entries.iter().find(|entry| entry.name.eq_ignore_ascii_case(name));
-        let Some(name) = name else { return Ok(entries[0].clone()) };
+        let Some(name) = name else {
+            return Ok(entries[0].clone());
+        };
         let aliased = || {
             ALIASES
                 .iter()
@@ -93,6 +101,13 @@ impl Registry {
         let same = built_in().into_iter().find(|entry| built_in_then && entry.name == name);
         same.map_or_else(|| self.find(Some(name)), Ok)
     }
+}
+
+fn plugins() -> Vec<Entry> {
+    let entry = |(name, path): (String, PathBuf)| {
+        Entry::new(&name, Origin::Plugin(path.clone()), move || Plugin::at(path.clone()))
+    };
+    plugin::discover(&std::env::var_os("PATH").unwrap_or_default()).into_iter().map(entry).collect()
 }
 
 fn built_in() -> Vec<Entry> {

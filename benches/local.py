@@ -6,11 +6,9 @@ torchrun runs in a network namespace of its own, which takes `unshare` and `ip`.
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -214,44 +212,11 @@ BENCHMARKS: dict[str, Callable[[Bench], list[Row]]] = {
 }
 
 
-def real_python(python: str) -> Path:
-    """Looks through a version manager's shim, whose own start would hide the launcher's."""
-    ask = [python, "-c", "import sys; print(sys.executable)"]
-    path = Path(subprocess.check_output(ask, text=True).strip())
-    if not path.with_name("python3").samefile(path):
-        raise BenchError(f"runyard would run {path.with_name('python3')}, which is not {path}")
-    return path
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    release = Path(__file__).resolve().parents[1] / "target/release/runyard"
-    parser.add_argument("--runyard", type=Path, default=release, metavar="PATH")
-    parser.add_argument("--python", default=sys.executable, metavar="PATH", help="one with torch")
+    parser = measure.parser(__doc__)
     parser.add_argument("--only", action="append", choices=BENCHMARKS, help="may be repeated")
     args = parser.parse_args()
-    if not args.runyard.is_file():
-        parser.error(f"there is no {args.runyard}: run `cargo build --release`, or pass --runyard")
-
-    rows: list[Row] = []
-    unmeasured = False
-    try:
-        python = real_python(args.python)
-    except (BenchError, OSError, subprocess.CalledProcessError) as error:
-        parser.error(f"--python: {error}")
-    for name in args.only or BENCHMARKS:
-        measure.say(f"measuring {name}")
-        with tempfile.TemporaryDirectory(prefix="runyard-bench-") as folder:
-            try:
-                rows += BENCHMARKS[name](Bench(args.runyard.resolve(), python, Path(folder)))
-            except (BenchError, OSError) as error:
-                measure.say(f"could not measure {name}: {error}")
-                unmeasured = True
-
-    print(f"{measure.table(rows)}\n\nMeasured on {measure.machine()}.")
-    if unmeasured:
-        return 2
-    return 0 if all(row.met for row in rows) else 1
+    return measure.report(args, {name: BENCHMARKS[name] for name in args.only or BENCHMARKS})
 
 
 if __name__ == "__main__":

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Union
@@ -188,6 +190,30 @@ class Bench:
             raise self.failure(command, status)
         return seconds
 
+    def first_line(self, folder: Path, command: Command, lines: int) -> float:
+        """Seconds until the first of its lines. The end is waited for, and not counted."""
+        with self.stderr.open("wb") as stderr:
+            started = time.perf_counter()
+            with subprocess.Popen(
+                command,
+                cwd=folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+            ) as process:
+                times = [time.perf_counter() - started for _ in process.stdout or ()]
+        if process.returncode != 0 or len(times) != lines:
+            raise self.failure(command, process.returncode)
+        return times[0]
+
+    def hello_project(self) -> Path:
+        """A folder to submit from, whose hello.py prints one line."""
+        project = self.folder / "project"
+        project.mkdir()
+        (project / "hello.py").write_text("import os\nprint('rank', os.environ['RANK'])\n")
+        return project
+
     def failure(self, command: Command, status: int) -> BenchError:
         words = self.stderr.read_text(errors="replace")[-2000:]
         return BenchError(f"{' '.join(map(str, command))} exited with {status}\n{words}")
@@ -200,3 +226,44 @@ class Bench:
     def status(self, run: str) -> dict[str, Any]:
         status: dict[str, Any] = json.loads(self.call("status", run, "--json"))
         return status
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The arguments that every benchmark takes."""
+    parser = argparse.ArgumentParser(description=description)
+    release = Path(__file__).resolve().parents[1] / "target/release/runyard"
+    parser.add_argument("--runyard", type=Path, default=release, metavar="PATH")
+    parser.add_argument("--python", default=sys.executable, metavar="PATH", help="for the workers")
+    return parser
+
+
+def real_python(python: str) -> Path:
+    """Looks through a version manager's shim, whose own start would hide the launcher's."""
+    ask = [python, "-c", "import sys; print(sys.executable)"]
+    path = Path(subprocess.check_output(ask, text=True).strip())
+    if not path.with_name("python3").samefile(path):
+        raise BenchError(f"runyard would run {path.with_name('python3')}, which is not {path}")
+    return path
+
+
+def report(args: argparse.Namespace, benchmarks: Mapping[str, Callable[[Bench], list[Row]]]) -> int:
+    """Prints the table. Returns 1 if a target is missed, and 2 if a figure is not measured."""
+    if not args.runyard.is_file():
+        say(f"there is no {args.runyard}: run `cargo build --release`, or pass --runyard")
+        return 2
+    rows: list[Row] = []
+    unmeasured = False
+    for name, benchmark in benchmarks.items():
+        say(f"measuring {name}")
+        with tempfile.TemporaryDirectory(prefix="runyard-bench-") as folder:
+            try:
+                python = real_python(args.python)
+                rows += benchmark(Bench(args.runyard.resolve(), python, Path(folder)))
+            except (BenchError, OSError, subprocess.CalledProcessError) as error:
+                say(f"could not measure {name}: {error}")
+                unmeasured = True
+
+    print(f"{table(rows)}\n\nMeasured on {machine()}.")
+    if unmeasured:
+        return 2
+    return 0 if all(row.met for row in rows) else 1

@@ -49,6 +49,12 @@ impl Source {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
         serde_saphyr::from_str_with_options(&self.text, options()).map_err(|error| {
             let mut invalid = explain(error.original_error());
+            if self.text.contains('\u{a0}') {
+                let line = self.text.lines().position(|line| line.contains('\u{a0}')).unwrap_or(0) + 1;
+                let advice =
+                    format!("line {line} has a no-break space, which YAML does not take for a space");
+                invalid.help = Some(invalid.help.map_or(advice.clone(), |help| format!("{help}; {advice}")));
+            }
             match error.location().and_then(|location| self.excerpt(location)) {
                 Some(excerpt) => invalid.excerpt = Some(excerpt),
                 None => invalid.message = format!("{}: {}", self.name, invalid.message),

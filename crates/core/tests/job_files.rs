@@ -93,6 +93,8 @@ fn each_error_shows_its_line_and_a_fix() {
         ("command: [x]\nresources:\n  gpus: 0.5", 3, "ask for 1"),
         ("command: [x]\nenv: [A=1]", 2, "{key: value}"),
         ("command: [x]\nenv:\n  A=1: 2", 3, "NAME: value"),
+        ("command: [x]\nenv: {A:1}", 2, "a space after the colon"),
+        ("command:\u{a0}[x]", 1, "line 1 has a no-break space"),
         ("command: [x, {output_dir}]", 1, "quote it"),
         ("command: {a: b}", 1, "a list such as"),
         ("name: a\ncommand: []", 2, "name a program"),

@@ -100,11 +100,14 @@ fn name(name: &str) -> Result<(), Invalid> {
 
 fn env(env: &Env) -> Result<(), Invalid> {
     env.iter().try_for_each(|(name, value)| {
-        let checked = if name.is_empty() || name.contains(['=', '\0']) {
-            Err(Invalid::new(format!("`{name}` cannot name a variable")).help("write it as NAME: value"))
-        } else {
-            argument(&format!("{name}={value}"))
-        };
+        let checked =
+            if name.is_empty() || name.contains(['=', ':', '\0']) || name.contains(char::is_whitespace) {
+                // To YAML, `{A:1}` is a key with no value.
+                Err(Invalid::new(format!("`{name}` cannot name a variable"))
+                    .help("write it as NAME: value, with a space after the colon"))
+            } else {
+                argument(&format!("{name}={value}"))
+            };
         checked.map_err(|invalid| invalid.at(name).at("env"))
     })
 }

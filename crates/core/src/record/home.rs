@@ -59,7 +59,7 @@ impl Home {
 
     /// A new id, such as `train-7k2m9q`. It is a valid DNS label whatever the name.
     pub fn new_id(name: &str) -> String {
-        let name = name.to_lowercase();
+        let name = deunicode::deunicode(name).to_lowercase();
         let words: Vec<&str> =
             name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let mut slug = words.join("-");
@@ -165,7 +165,8 @@ mod tests {
         assert_eq!(slug("train"), "train");
         assert_eq!(slug("My GPT/2 $(run)"), "my-gpt-2-run");
         assert_eq!(slug("7b"), "run-7b");
-        assert_eq!(slug("訓練"), "run");
+        assert_eq!(slug("!?"), "run");
+        assert_eq!([slug("résumé"), slug("re\u{301}sume\u{301}")], ["resume", "resume"]);
         assert_eq!(slug(&"a".repeat(100)).len(), SLUG_CHARS);
     }
 

@@ -118,7 +118,8 @@ impl Reader {
                 Some(Entry::Event(event)) => to.event(&event)?,
                 Some(Entry::Mark(mark)) if self.filter.admits(mark.origin) => {
                     // On NFS an index can be ahead of its log. A later mark, or the end, delivers the rest.
-                    if self.deliver(mark.origin, mark.length, to)? && mark.closed {
+                    let is_whole = self.deliver(mark.origin, mark.length, to)?;
+                    if is_whole && mark.closed {
                         to.close(mark.origin)?;
                     }
                 }

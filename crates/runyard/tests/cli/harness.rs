@@ -168,21 +168,23 @@ impl Drop for Sandbox {
     }
 }
 
+type Captured = Arc<Mutex<Vec<u8>>>;
+
 pub struct Running {
     pub child: Child,
-    output: [Arc<Mutex<Vec<u8>>>; 2],
+    output: [Captured; 2],
     readers: Vec<JoinHandle<()>>,
 }
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
-        let output: [Arc<Mutex<Vec<u8>>>; 2] = Default::default();
+        let output: [Captured; 2] = Default::default();
         let pipes: [Option<Box<dyn Read + Send>>; 2] = [
             child.stdout.take().map(|pipe| Box::new(pipe) as _),
             child.stderr.take().map(|pipe| Box::new(pipe) as _),
         ];
-        let read = |(pipe, bytes): (Option<Box<dyn Read + Send>>, Arc<Mutex<Vec<u8>>>)| {
+        let read = |(pipe, bytes): (Option<Box<dyn Read + Send>>, Captured)| {
             let (mut pipe, mut block) = (pipe?, vec![0; 1 << 16]);
             Some(std::thread::spawn(move || {
                 while let Ok(count @ 1..) = pipe.read(&mut block) {

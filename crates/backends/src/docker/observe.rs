@@ -80,7 +80,11 @@ pub(super) fn watch(run: Launched, wake: Wake) -> Result<Watch> {
         let since = Some(run.header.launch.submitted.as_second().to_string());
         let mut events =
             daemon.api.events(Some(EventsOptions { since, until: None, filters: Some(filters) })).boxed();
-        while let Some(Ok(_)) = events.next().await {
+        while let Some(Ok(event)) = events.next().await {
+            // The event comes before listings show the stop. An inspection waits until the daemon has noted it.
+            if let Some(id) = event.actor.and_then(|actor| actor.id) {
+                let _ = daemon.api.inspect_container(&id, None).await;
+            }
             wake();
         }
         Ok(())

@@ -190,6 +190,16 @@ fn the_agent_starts_in_an_image_with_no_libc() {
 }
 
 #[test]
+fn nodes_find_each_other_whatever_name_services_the_image_lists() {
+    let Some(target) = target() else { return };
+    target.sandbox.write("services", "hosts: myhostname sss files dns\n");
+    let script = "getent hosts node$((1 - RANK)) > $RANK.tmp; mv $RANK.tmp $RANK; until [ -e 0 -a -e 1 ]; do sleep 0.05; done";
+    let flags = ["-j", "2x1", "--in-place", "--mount", "services:/etc/nsswitch.conf:ro"];
+    target.start(&[&flags[..], &["sh", "-c", script]].concat()).finish().expect(0);
+    assert!(target.sandbox.read("0").contains("node1") && target.sandbox.read("1").contains("node0"));
+}
+
+#[test]
 fn the_entry_point_is_kept_and_need_not_pass_signals_on() {
     let Some(mut target) = target() else { return };
     let image = Image::with_entry_point(&target.sandbox, r#"echo hello; export ACTIVE=yes; "$@"; true"#);
@@ -343,6 +353,15 @@ fn doctor_finds_the_daemon() {
         "-f",
         "{{.Server.Version}}"
     ])));
+}
+
+#[test]
+fn the_current_context_names_the_daemon() {
+    let Some(Target { mut sandbox, .. }) = target() else { return };
+    sandbox.set("DOCKER_CONFIG", &format!("{}/config", sandbox.dir.display()));
+    let script = r#"unset DOCKER_HOST DOCKER_CONTEXT
+        docker context create other --docker host=unix:///no/such/socket && docker context use other && "$RUNYARD" doctor docker"#;
+    assert!(sandbox.shell(script).finish().expect(1).stdout.contains("at unix:///no/such/socket"));
 }
 
 #[test]

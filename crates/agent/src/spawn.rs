@@ -47,7 +47,8 @@ impl Spawner {
             let paths: Vec<String> = start.import_paths.iter().cloned().chain(theirs).collect();
             env.insert("PYTHONPATH".into(), paths.join(":"));
         }
-        if std::env::current_dir().is_ok_and(|dir| dir != Path::new(&start.work_dir)) {
+        if start.work_dir != "." && std::env::current_dir().is_ok_and(|dir| dir != Path::new(&start.work_dir))
+        {
             env.insert("PWD".into(), start.work_dir.clone());
         }
 

@@ -3,6 +3,7 @@
 mod backend;
 mod docker;
 mod error;
+mod kubernetes;
 mod local;
 pub mod options;
 pub mod output;
@@ -16,6 +17,7 @@ pub use backend::{
     Backend, Capabilities, Description, Health, Images, Launched, Nodes, Submitted, Wake, Watch,
 };
 pub use error::{Error, Result};
+pub use kubernetes::pod;
 pub use registry::{Entry, Origin, Registry};
 pub use request::{Quiet, Reporter, Request};
 pub use runyard_agent::Urgency;

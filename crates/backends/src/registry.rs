@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::Backend;
 use crate::docker::Docker;
+use crate::kubernetes::Kubernetes;
 use crate::local::Local;
 use crate::plugin::{self, Plugin};
 use crate::slurm::Slurm;
@@ -115,5 +116,6 @@ fn built_in() -> Vec<Entry> {
         Entry::new("local", Origin::BuiltIn, || Local),
         Entry::new("docker", Origin::BuiltIn, || Docker),
         Entry::new("slurm", Origin::BuiltIn, || Slurm),
+        Entry::new("kubernetes", Origin::BuiltIn, || Kubernetes),
     ]
 }

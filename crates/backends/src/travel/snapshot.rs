@@ -142,6 +142,10 @@ impl Snapshot {
         self.files.keys().map(PathBuf::as_path)
     }
 
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.folders.iter().map(PathBuf::as_path)
+    }
+
     /// Whether a relative path is there for workers: a file, a folder, or something behind a link.
     pub fn contains(&self, path: &Path) -> bool {
         let path: PathBuf = path.components().filter(|part| *part != Component::CurDir).collect();

@@ -24,6 +24,7 @@ pub struct FileStreams {
     index: Appender,
     events: Appender,
     marks: Vec<u8>,
+    time: Option<Timestamp>,
 }
 
 impl FileStreams {
@@ -35,11 +36,18 @@ impl FileStreams {
             index: journal(INDEX_SUFFIX),
             events: journal(EVENTS_SUFFIX),
             marks: Vec::new(),
+            time: None,
         }
     }
 
+    /// Says when the output that follows was printed, for a writer that copies it later.
+    pub fn set_time(&mut self, time: Timestamp) {
+        self.time = Some(time);
+    }
+
     fn mark(&mut self, origin: Origin, length: u64, closed: bool) {
-        Mark { micros: Timestamp::now().as_microsecond(), origin, length, closed }.encode(&mut self.marks);
+        let micros = self.time.unwrap_or_else(Timestamp::now).as_microsecond();
+        Mark { micros, origin, length, closed }.encode(&mut self.marks);
     }
 }
 

@@ -9,6 +9,7 @@ mod console;
 mod docker;
 mod environment;
 mod harness;
+mod kubernetes;
 mod plugins;
 mod processes;
 mod recovery;

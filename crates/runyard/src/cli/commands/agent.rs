@@ -23,6 +23,10 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", group = "access", requires = "secret_file")]
     join: Option<String>,
 
+    /// Take the plan, the secret and the store from the Kubernetes pod that this runs in
+    #[arg(long, group = "access", hide = true)]
+    pod: bool,
+
     /// A file that holds the run's secret
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
@@ -79,6 +83,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     let number = args.number()?;
     let mut config = match &args.record {
         Some(dir) => args.with_record(&Record::at(dir), number)?,
+        None if args.pod => runyard_backends::pod::prepare(args.launch, number.unwrap_or(0), args.listen())?,
         None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
     };
     config.number = number;

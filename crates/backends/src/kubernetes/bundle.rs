@@ -1,0 +1,165 @@
+//! The binary and the code, cut into pieces that each fit a ConfigMap and named after their content.
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use elf::ElfBytes;
+use elf::endian::AnyEndian;
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use runyard_core::record::about;
+use sha2::{Digest, Sha256};
+
+use crate::Request;
+use crate::travel::Binary;
+
+/// A ConfigMap holds 1 MiB.
+pub const PIECE_BYTES: usize = 1_000_000;
+const CODE_FILE: &str = "code";
+
+pub struct Bundle {
+    pub name: String,
+    /// For people: `the agent` or `the code`.
+    pub what: &'static str,
+    pub pieces: Vec<Piece>,
+}
+
+pub struct Piece {
+    /// Of its ConfigMap.
+    pub name: String,
+    /// Of its file in a pod. Those of one file sort in their order.
+    pub key: String,
+    pub bytes: Vec<u8>,
+}
+
+/// What the keys of the binary's file of that number start with.
+pub fn agent_file(number: usize) -> String {
+    format!("agent{number}")
+}
+
+impl Bundle {
+    fn new(kind: &str, what: &'static str, files: &[(String, Vec<u8>)]) -> Self {
+        let mut digest = Sha256::new();
+        for (_, bytes) in files {
+            digest.update((bytes.len() as u64).to_le_bytes());
+            digest.update(bytes);
+        }
+        let name = format!("runyard-{kind}-{}", hex::encode(&digest.finalize()[..12]));
+        let mut pieces = Vec::new();
+        for (file, bytes) in files {
+            for bytes in bytes.chunks(PIECE_BYTES) {
+                let number = pieces.len();
+                let (name, key) = (format!("{name}-{number}"), format!("{file}.{number:05}"));
+                pieces.push(Piece { name, key, bytes: bytes.to_vec() });
+            }
+        }
+        Self { name, what, pieces }
+    }
+
+    /// It is not compressed, since an image need not have a program to undo that.
+    pub fn agent(binary: &Binary) -> io::Result<Self> {
+        let mut files = Vec::new();
+        for (number, (_, path)) in binary.files().iter().enumerate() {
+            let mut bytes = fs::read(path).map_err(about(path))?;
+            bytes.truncate(loaded_length(&bytes).unwrap_or(usize::MAX));
+            files.push((agent_file(number), bytes));
+        }
+        Ok(Self::new("agent", "the agent", &files))
+    }
+
+    /// None for a run that has no snapshot.
+    pub fn code(request: &Request<'_>) -> io::Result<Option<Self>> {
+        let copy = request.record.code_dir();
+        let archive = match request.snapshot {
+            Some(snapshot) => archive(
+                snapshot.root(),
+                snapshot.folders().chain(snapshot.files()).map(Path::to_owned).collect(),
+            )?,
+            None if copy.exists() => {
+                let entries = walkdir::WalkDir::new(&copy).into_iter().collect::<Result<Vec<_>, _>>()?;
+                let paths = entries.iter().flat_map(|entry| entry.path().strip_prefix(&copy));
+                archive(&copy, paths.map(Path::to_owned).collect())?
+            }
+            None => return Ok(None),
+        };
+        Ok(Some(Self::new("code", "the code", &[(CODE_FILE.to_owned(), archive)])))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.pieces.iter().map(|piece| piece.bytes.len() as u64).sum()
+    }
+}
+
+/// What follows a program's last segment, such as its symbols, is not needed to run it.
+fn loaded_length(program: &[u8]) -> Option<usize> {
+    let segments = ElfBytes::<AnyEndian>::minimal_parse(program).ok()?.segments()?;
+    segments.iter().map(|segment| segment.p_offset.saturating_add(segment.p_filesz)).max()?.try_into().ok()
+}
+
+/// The same files give the same bytes, whoever owns them and whenever they were written.
+fn archive(root: &Path, mut paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
+    paths.retain(|path| !path.as_os_str().is_empty());
+    paths.sort();
+    paths.dedup();
+    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
+    archive.mode(tar::HeaderMode::Deterministic);
+    archive.follow_symlinks(false);
+    archive.sparse(false);
+    for path in paths {
+        let source = root.join(&path);
+        archive.append_path_with_name(&source, &path).map_err(about(&source))?;
+    }
+    archive.into_inner()?.finish()
+}
+
+/// In a pod: unpacks the code whose pieces are in `input`, if there are any.
+pub fn unpack_code(input: &Path, target: &Path) -> io::Result<()> {
+    let mut pieces = fs::read_dir(input)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    pieces.retain(|path| path.file_stem().is_some_and(|stem| stem == CODE_FILE));
+    pieces.sort();
+    let mut bytes = Vec::new();
+    for piece in &pieces {
+        fs::File::open(piece)?.read_to_end(&mut bytes)?;
+    }
+    if pieces.is_empty() { Ok(()) } else { tar::Archive::new(GzDecoder::new(&bytes[..])).unpack(target) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn code_of_several_pieces_comes_back_whole_and_is_named_by_content_alone() {
+        let [source, input, target] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+        let noise: Vec<u8> =
+            (0..40_000_u32).flat_map(|number| Sha256::digest(number.to_le_bytes())).collect();
+        let script = source.path().join("run it");
+        fs::write(&script, &noise).unwrap();
+        fs::set_permissions(&script, fs::Permissions::from_mode(0o700)).unwrap();
+        std::os::unix::fs::symlink("/data", source.path().join("link")).unwrap();
+        let pack = || {
+            let archive = archive(source.path(), vec!["run it".into(), "link".into()]).unwrap();
+            Bundle::new("code", "the code", &[(CODE_FILE.to_owned(), archive)])
+        };
+
+        let bundle = pack();
+        assert_eq!(bundle.pieces.len(), 2);
+        bundle
+            .pieces
+            .iter()
+            .for_each(|piece| fs::write(input.path().join(&piece.key), &piece.bytes).unwrap());
+        unpack_code(input.path(), target.path()).unwrap();
+        assert!(fs::read(target.path().join("run it")).unwrap() == noise);
+        assert_eq!(fs::metadata(target.path().join("run it")).unwrap().permissions().mode() & 0o777, 0o755);
+        assert_eq!(fs::read_link(target.path().join("link")).unwrap(), Path::new("/data"));
+
+        fs::File::open(&script).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert_eq!(pack().name, bundle.name);
+        fs::write(&script, "other").unwrap();
+        assert_ne!(pack().name, bundle.name);
+    }
+}

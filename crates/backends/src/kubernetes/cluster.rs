@@ -1,0 +1,290 @@
+//! The connection to one namespace, and the runtime that drives it.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::future::ready;
+use std::io;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config, Resource};
+use runyard_core::job::Options;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
+
+use super::settings;
+use crate::{Error, Result, options};
+
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const ANSWER_TIME: Duration = Duration::from_secs(60);
+/// A stream that has been silent this long is opened again, in case its connection has died unnoticed.
+const SILENCE: Duration = Duration::from_secs(300);
+pub const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+
+fn runtime() -> io::Result<&'static Runtime> {
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    if let Some(runtime) = RUNTIME.get() {
+        return Ok(runtime);
+    }
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    Ok(RUNTIME.get_or_init(|| runtime))
+}
+
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = runtime()?;
+    // Destructors call this from within the runtime.
+    tokio::task::block_in_place(|| runtime.handle().block_on(work))
+}
+
+/// Work that goes on until this is dropped.
+pub struct Background(JoinHandle<()>);
+
+pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> io::Result<Background> {
+    Ok(Background(runtime()?.spawn(work)))
+}
+
+impl Drop for Background {
+    /// Waits, so that the process does not end halfway through a write to the record.
+    fn drop(&mut self) {
+        self.0.abort();
+        let _ = block_on(async { Ok((&mut self.0).await) });
+    }
+}
+
+/// Where a launch is. This is the backend's handle.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Address {
+    /// None for the current one, or within a cluster.
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+}
+
+impl Address {
+    pub fn of(options: &Options) -> Self {
+        let option = |name| options::text(options, name).map(str::to_owned);
+        Self { context: option("context"), namespace: option("namespace") }
+    }
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    pub context: Option<String>,
+    pub namespace: String,
+}
+
+impl Cluster {
+    /// Connections are kept, since a kubeconfig may run a slow program for its credentials.
+    pub async fn connect(address: &Address) -> Result<Self> {
+        static KNOWN: Mutex<BTreeMap<Address, Cluster>> = Mutex::new(BTreeMap::new());
+        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_valid = |cluster: &&Self| {
+            cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
+        };
+        if let Some(cluster) = known().get(address).filter(is_valid) {
+            return Ok(cluster.clone());
+        }
+        let cluster = Self::configure(address).await?;
+        known().insert(cluster.address(), cluster.clone());
+        Ok(cluster)
+    }
+
+    async fn configure(address: &Address) -> Result<Self> {
+        let unusable = |error: &dyn std::error::Error| {
+            Error::backend_with_help(
+                format!("there is no usable kubeconfig: {error}"),
+                "set KUBECONFIG, or choose one of `kubectl config get-contexts` with `-o context=NAME`",
+            )
+        };
+        let (config, context) = match Kubeconfig::read() {
+            Ok(file) => {
+                let context = address.context.clone().or(file.current_context.clone());
+                let choice = KubeConfigOptions { context: context.clone(), ..KubeConfigOptions::default() };
+                (
+                    Config::from_custom_kubeconfig(file, &choice).await.map_err(|error| unusable(&error))?,
+                    context,
+                )
+            }
+            Err(error) if address.context.is_some() => return Err(unusable(&error)),
+            Err(error) => (Config::incluster().map_err(|_| unusable(&error))?, None),
+        };
+        Self::new(config, context, address.namespace.clone())
+    }
+
+    /// In a pod. A kubeconfig in the image is the workers' business.
+    pub async fn own() -> Result<Self> {
+        let config = Config::incluster()
+            .map_err(|error| Error::backend(format!("this pod has no way to the API server: {error}")))?;
+        Self::new(config, None, None)
+    }
+
+    fn new(mut config: Config, context: Option<String>, namespace: Option<String>) -> Result<Self> {
+        (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIME), Some(SILENCE));
+        let namespace = namespace.unwrap_or(config.default_namespace.clone());
+        if !namespace.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) {
+            let problem = format!("cannot be `{namespace}`");
+            return Err(
+                settings::refuse("namespace", &problem, "use lower-case letters, digits and `-`").into()
+            );
+        }
+        Ok(Self { client: Client::try_from(config).map_err(ApiError::from)?, context, namespace })
+    }
+
+    pub fn address(&self) -> Address {
+        Address { context: self.context.clone(), namespace: Some(self.namespace.clone()) }
+    }
+
+    pub fn api<K: Kind>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    pub async fn list<K: Kind>(&self, labels: &str) -> ApiResult<Vec<K>> {
+        Ok(ask(self.api().list(&ListParams::default().labels(labels))).await?.items)
+    }
+
+    pub async fn patch<K: Kind>(&self, name: &str, patch: Value) -> ApiResult<K> {
+        ask(self.api().patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await
+    }
+
+    /// Returns an owner reference to the new object.
+    pub async fn create(&self, object: &Value) -> ApiResult<Value> {
+        self.post(object, PostParams::default()).await
+    }
+
+    /// Asks whether the object would be taken.
+    pub async fn rehearse(&self, object: &Value) -> ApiResult<()> {
+        self.post(object, PostParams { dry_run: true, ..PostParams::default() }).await.map(drop)
+    }
+
+    /// Objects go as plain JSON, so that a user's patch may hold fields that are newer than this build.
+    async fn post(&self, object: &Value, params: PostParams) -> ApiResult<Value> {
+        let [version, kind] = ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap_or_default());
+        let root = if version == "v1" { "api" } else { "apis" };
+        let path = format!("/{root}/{version}/namespaces/{}/{}s", self.namespace, kind.to_lowercase());
+        let request = kube::core::Request::new(path).create(&params, object.to_string().into());
+        let mut request = request.map_err(kube::Error::BuildRequest)?;
+        // Otherwise a misspelt field is dropped in silence.
+        if let Ok(strict) = format!("{}&fieldValidation=Strict", request.uri()).parse() {
+            *request.uri_mut() = strict;
+        }
+        if let Ok(metadata_only) = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1".parse() {
+            request.headers_mut().insert("accept", metadata_only);
+        }
+        let made: Value = ask(self.client.request(request)).await?;
+        Ok(
+            json!({"apiVersion": version, "kind": kind, "name": made["metadata"]["name"], "uid": made["metadata"]["uid"]}),
+        )
+    }
+
+    /// Each matching object as it is now, and again at each change. It never ends: it connects again.
+    pub fn watch<K: Kind>(&self, which: ListParams) -> impl Stream<Item = K> + Send + Unpin + use<K> {
+        let api = self.api::<K>();
+        let connect = move |attempt: u64| {
+            let (api, which) = (api.clone(), which.clone());
+            async move {
+                if attempt > 0 {
+                    tokio::time::sleep(RECONNECT_PAUSE).await;
+                }
+                // A watch that is to begin with the present state fails where etcd is old.
+                let present = ask(api.list(&which)).await.ok()?;
+                let (label_selector, field_selector) = (which.label_selector, which.field_selector);
+                let params = WatchParams { label_selector, field_selector, ..WatchParams::default() };
+                let version = present.metadata.resource_version.unwrap_or_default();
+                let events = stream::iter(ask(api.watch(&params, &version)).await.ok()).flatten();
+                let changes = events.take_while(|event| ready(event.is_ok())).filter_map(|event| {
+                    ready(match event {
+                        Ok(
+                            WatchEvent::Added(object)
+                            | WatchEvent::Modified(object)
+                            | WatchEvent::Deleted(object),
+                        ) => Some(object),
+                        _ => None,
+                    })
+                });
+                Some(stream::iter(present.items).chain(changes))
+            }
+        };
+        stream::iter(0..).filter_map(connect).flatten().boxed()
+    }
+}
+
+/// A kind of object that lives in a namespace.
+pub trait Kind:
+    Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+}
+
+impl<K> Kind for K where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + 'static
+{
+}
+
+pub type ApiResult<T> = std::result::Result<T, ApiError>;
+
+#[derive(Debug, Clone)]
+pub struct ApiError {
+    /// The HTTP status, if the server answered.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn is_missing(&self) -> bool {
+        self.code == Some(404)
+    }
+
+    /// The name is taken, or the version is stale.
+    pub fn is_conflict(&self) -> bool {
+        self.code == Some(409)
+    }
+}
+
+/// Bounds the wait for an answer.
+pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> ApiResult<T> {
+    let message = format!("no answer within {} seconds", ANSWER_TIME.as_secs());
+    Ok(tokio::time::timeout(ANSWER_TIME, request).await.map_err(|_| ApiError { code: None, message })??)
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        if let kube::Error::Api(status) = error {
+            return Self { code: Some(status.code), message: status.message };
+        }
+        let mut message = error.to_string();
+        for cause in std::iter::successors(std::error::Error::source(&error), |cause| cause.source()) {
+            if !message.contains(&cause.to_string()) {
+                message += &format!(": {cause}");
+            }
+        }
+        Self { code: None, message }
+    }
+}
+
+impl From<ApiError> for Error {
+    fn from(ApiError { code, message }: ApiError) -> Self {
+        let refusal = format!("Kubernetes refused: {message}");
+        match code {
+            None => Self::backend_with_help(
+                format!("cannot reach Kubernetes: {message}"),
+                "see whether `kubectl version` reaches it",
+            ),
+            Some(401) => Self::backend_with_help(refusal, "log in to the cluster again"),
+            Some(403) if message.contains("cannot ") => {
+                Self::backend_with_help(refusal, "`runyard doctor kubernetes` lists the rights that you lack")
+            }
+            Some(_) => Self::backend(refusal),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The objects of one launch. Making them needs no cluster.
+
+use bytesize::ByteSize;
+use runyard_core::Invalid;
+use runyard_core::state::State;
+use serde_json::{Value, json};
+
+use super::bundle::{Bundle, PIECE_BYTES};
+use super::{names, store, template};
+use crate::{Error, Request, Result, options};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+const HIDDEN: &str = "(hidden)";
+
+pub struct Manifests {
+    /// The run's store. It owns all else but the first Job, which owns it.
+    pub state: Value,
+    /// Its values are filled in as it is sent.
+    pub secret: Value,
+    /// What else must exist before pods start.
+    pub supports: Vec<Value>,
+    /// One for each role.
+    pub jobs: Vec<Value>,
+    /// The agent, and then the code if the run has a snapshot.
+    pub bundles: Vec<Bundle>,
+}
+
+impl Manifests {
+    pub fn new(request: &Request<'_>) -> Result<Self> {
+        let bundles = [Bundle::agent(request.binary)?].into_iter().chain(Bundle::code(request)?).collect();
+        Self::with_bundles(request, bundles)
+    }
+
+    fn with_bundles(request: &Request<'_>, bundles: Vec<Bundle>) -> Result<Self> {
+        let (plan, tag) = (request.plan, &request.launch.tag);
+        let name = names::launch(&plan.run_id, request.launch.number);
+        let object = |version: &str, kind: &str, name: &str, mut body: Value| {
+            (body["apiVersion"], body["kind"]) = (version.into(), kind.into());
+            let labels = json!({names::MANAGED_BY: "runyard", names::RUN: plan.run_id, names::TAG: tag});
+            body["metadata"] = json!({"name": name, "labels": labels});
+            if let Some(namespace) = options::text(&plan.options, "namespace") {
+                body["metadata"]["namespace"] = namespace.into();
+            }
+            body
+        };
+
+        let mut state = object("v1", "ConfigMap", &name, json!({"data": store::data(&State::default())?}));
+        state["metadata"]["labels"][names::PART] = "state".into();
+        let keys = (0..plan.secrets.len()).map(template::secret_key).chain([names::SECRET_KEY.to_owned()]);
+        let hidden: Value = keys.map(|key| (key, HIDDEN)).collect();
+        let secret = object("v1", "Secret", &name, json!({"immutable": true, "stringData": hidden}));
+
+        let plan_json = serde_json::to_string(plan).map_err(std::io::Error::from)?;
+        if plan_json.len() > PIECE_BYTES {
+            return Err(Invalid::new(
+                "the job's commands and variables pass the 1 MB that a ConfigMap holds",
+            )
+            .help("put long values in files, and pass their paths")
+            .into());
+        }
+        let account = options::text(&plan.options, "service_account").unwrap_or("default");
+        let rule = json!({
+            "apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get", "list", "patch", "watch"],
+        });
+        let binding = json!({
+            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": account}],
+        });
+        let service =
+            json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {names::TAG: tag}});
+        let frozen_plan = json!({"immutable": true, "data": {names::PLAN_KEY: plan_json}});
+        let supports = vec![
+            object("v1", "ConfigMap", &format!("{name}-plan"), frozen_plan),
+            object("v1", "Service", &name, json!({"spec": service})),
+            object(&format!("{RBAC}/v1"), "Role", &name, json!({"rules": [rule]})),
+            object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding),
+        ];
+
+        let keep = options::duration(&plan.options, "keep").map(|keep| keep.0.as_secs().min(i32::MAX as u64));
+        let mut jobs = Vec::new();
+        for (number, (role, nodes)) in plan.node_ranges().enumerate() {
+            let spec = json!({
+                "completionMode": "Indexed",
+                "completions": role.nodes,
+                "parallelism": role.nodes,
+                // Under a limit for the whole Job, one failed pod has the others deleted, and their logs with them.
+                "backoffLimitPerIndex": 0,
+                "ttlSecondsAfterFinished": keep,
+                "template": template::node(request, role, nodes.start, &bundles)?,
+            });
+            let mut job = object("batch/v1", "Job", &names::job(&name, number), json!({"spec": spec}));
+            if let Some(queue) = options::text(&plan.options, "queue") {
+                job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = queue.into();
+                job["spec"]["suspend"] = true.into();
+            }
+            jobs.push(job);
+        }
+        Ok(Self { state, secret, supports, jobs, bundles })
+    }
+
+    pub fn to_yaml(&self) -> Result<String> {
+        let mut yaml =
+            "# Owner references are added as these are made, so that deleting the first Job removes all.\n"
+                .to_owned();
+        for bundle @ Bundle { name, what, pieces } in &self.bundles {
+            let (size, count) = (ByteSize(bundle.bytes()), pieces.len());
+            yaml += &format!(
+                "# Sent unless the cluster has it: {what}, {size} in {count} ConfigMap(s) named {name}-N.\n"
+            );
+        }
+        for object in [&self.state, &self.secret].into_iter().chain(&self.supports).chain(&self.jobs) {
+            let document = serde_saphyr::to_string(object);
+            yaml += "---\n";
+            yaml += &document.map_err(|error| Error::backend(format!("cannot write a manifest: {error}")))?;
+        }
+        Ok(yaml)
+    }
+}
+
+#[cfg(test)]
+mod tests;

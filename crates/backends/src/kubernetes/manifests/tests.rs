@@ -1,0 +1,95 @@
+use std::path::Path;
+
+use runyard_core::plan::Placement;
+use runyard_core::record::{Launch, Record};
+use runyard_core::yaml::Source;
+use runyard_core::{Job, Plan};
+
+use super::*;
+use crate::Quiet;
+use crate::kubernetes::settings;
+use crate::travel::Binary;
+
+/// `job` is a job file with no image, and `options` a YAML mapping.
+fn render(job: &str, options: &str) -> Result<Manifests> {
+    let job: Job = Source::new("job", format!("image: trainer\n{job}")).parse()?;
+    let mut plan = Plan::new(&job, "train-abc123", Placement::new(Path::new("."), Path::new("/out"))?)?;
+    plan.options =
+        options::resolve("kubernetes", &settings::specs(), &Source::new("options", options).parse()?)?;
+    let (record, launch) = (Record::at("/nowhere"), Launch::new(2, "host".into()));
+    let binary = Binary::in_place("runyard".into());
+    Manifests::with_bundles(&Request::new(&plan, &record, &launch, &binary, &Quiet), Vec::new())
+}
+
+fn pod(options: &str) -> Value {
+    render("command: [train.py]", options).unwrap().jobs[0]["spec"]["template"].take()
+}
+
+#[test]
+fn each_role_is_a_job_with_its_own_resources_and_node_numbers() {
+    let job = "roles: {a: {command: [a], nodes: 3}, b: {command: [b], resources: {cpus: 1.5, gpus: 2, memory: 1GiB}}}";
+    let jobs = render(job, "{gpu_resource: amd.com/gpu, queue: team}").unwrap().jobs;
+    let names: Vec<&Value> = jobs.iter().map(|job| &job["metadata"]["name"]).collect();
+    assert_eq!(names, ["train-abc123-r2", "train-abc123-r2-role1"]);
+    assert_eq!(jobs[0]["spec"]["completions"], 3);
+    assert_eq!(jobs[1]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"], "team");
+    let container = &jobs[1]["spec"]["template"]["spec"]["containers"][0];
+    let amounts = json!({"cpu": "1500m", "memory": "1073741824", "amd.com/gpu": "2"});
+    assert_eq!(container["resources"], json!({"requests": amounts, "limits": amounts}));
+    assert!(container["command"].as_array().unwrap().contains(&"--node=3".into()));
+}
+
+#[test]
+fn options_reach_the_pod() {
+    let pod = pod(
+        "{service_account: ml, priority_class: high, pull_secrets: [a], pull_policy: missing, user: '7:8'}",
+    );
+    let spec = &pod["spec"];
+    assert_eq!((&spec["serviceAccountName"], &spec["priorityClassName"]), (&json!("ml"), &json!("high")));
+    assert_eq!(spec["imagePullSecrets"], json!([{"name": "a"}]));
+    assert_eq!(spec["containers"][0]["imagePullPolicy"], "IfNotPresent");
+    assert_eq!(spec["securityContext"]["runAsGroup"], 8);
+    assert_eq!(pod["metadata"]["labels"]["sidecar.istio.io/inject"], "false");
+    assert_eq!(pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"], "false");
+}
+
+#[test]
+fn the_images_own_user_keeps_its_home() {
+    let spec = pod("{user: image}")["spec"].take();
+    assert_eq!(spec["securityContext"], json!({"seccompProfile": {"type": "RuntimeDefault"}}));
+    assert_eq!(spec["containers"][0]["env"], json!([]));
+}
+
+#[test]
+fn a_patch_merges_by_name_and_null_removes() {
+    let patch = "{metadata: {labels: {sidecar.istio.io/inject: null}}, \
+                 spec: {containers: [{name: main, resources: {limits: {rdma/hca: 1}}}, {name: side, image: b}]}}";
+    let pod = pod(&format!("{{pod_patch: {patch}}}"));
+    assert!(pod["metadata"]["labels"].get("sidecar.istio.io/inject").is_none());
+    let containers = &pod["spec"]["containers"];
+    assert_eq!((&containers[0]["image"], &containers[1]["image"]), (&json!("trainer"), &json!("b")));
+    assert_eq!(containers[0]["resources"]["limits"], json!({"rdma/hca": 1}));
+}
+
+#[test]
+fn a_claim_that_is_mounted_twice_is_one_volume() {
+    let spec = pod("{output_claim: data, claims: ['data:/data:ro']}")["spec"].to_string();
+    assert_eq!((spec.matches("claimName").count(), spec.matches("runyard-output").count()), (1, 3));
+}
+
+#[test]
+fn wrong_options_say_what_to_write() {
+    for (options, words) in [
+        ("{user: root}", "UID:GID"),
+        ("{claims: [data]}", "NAME:/PATH"),
+        ("{claims: ['data:/runyard']}", "another path"),
+        ("{volumes: [{emptyDir: {}}]}", "no mountPath"),
+        ("{tolerations: [gpu]}", "operator: Exists"),
+        ("{pod_patch: {hostNetwork: true}}", "`metadata` or `spec`"),
+        ("{pod_patch: {spec: {containers: 3}}}", "`metadata` or `spec`"),
+        ("{node_selector: {kubernetes.io/arch: s390x}}", "-o agent=PATH"),
+    ] {
+        let error = render("command: [a]", options).err().unwrap().to_string();
+        assert!(error.contains(words), "{options}: {error}");
+    }
+}

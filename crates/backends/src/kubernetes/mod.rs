@@ -1,0 +1,110 @@
+//! Nodes as pods of Indexed Jobs.
+//!
+//! Pods share no folder with the client. The run's store is a ConfigMap and its streams are pod logs, and the client
+//! copies both into the record.
+
+mod bundle;
+mod claim;
+mod cluster;
+mod diagnosis;
+mod follow;
+mod logs;
+mod manifests;
+mod mirror;
+mod names;
+mod observe;
+pub mod pod;
+mod pods;
+mod probe;
+mod run;
+mod settings;
+mod stdin;
+mod store;
+mod submit;
+mod template;
+mod upload;
+
+use std::path::Path;
+
+use runyard_core::job::Options;
+use runyard_core::plan::Placement;
+
+use self::cluster::block_on;
+use self::logs::Logs;
+use self::manifests::Manifests;
+use self::run::ClusterRun;
+use crate::{
+    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Reporter, Request, Result,
+    Submitted, Urgency, Wake, Watch,
+};
+
+pub(crate) struct Kubernetes;
+
+impl Backend for Kubernetes {
+    fn describe(&self) -> Result<Description> {
+        let capabilities = Capabilities { images: Images::Required, remote: true, shared_folder: false };
+        Ok(Description::new("Pods of a Kubernetes cluster", capabilities, settings::specs()))
+    }
+
+    fn probe(&self, options: &Options) -> Health {
+        probe::probe(options)
+    }
+
+    fn place(&self, run_id: &str, _: &Options, placement: &mut Placement) {
+        let takes_snapshot = Path::new(&placement.work_dir).ends_with(Path::new(run_id).join("code"));
+        // With no snapshot, the code is the image's, and so is the working folder.
+        placement.work_dir = if takes_snapshot { names::CODE_DIR } else { "." }.to_owned();
+        placement.output_dir = names::output_dir(run_id);
+    }
+
+    fn render(&self, request: &Request<'_>) -> Result<String> {
+        Manifests::new(request)?.to_yaml()
+    }
+
+    fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
+        let manifests = Manifests::new(request)?;
+        block_on(submit::submit(request, &manifests))
+    }
+
+    fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        observe::observe(runs)
+    }
+
+    fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
+        block_on(async { ClusterRun::find(run).await?.cancel(urgency).await })
+    }
+
+    fn release(&self, run: &Launched) -> Result<()> {
+        block_on(async {
+            let run = ClusterRun::find(run).await?;
+            Logs::new(&run).finish().await?;
+            run.delete().await
+        })
+    }
+
+    fn fetch_logs(&self, run: &Launched) -> Result<()> {
+        block_on(async { Logs::new(&ClusterRun::find(run).await?).fetch().await })
+    }
+
+    fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
+        let run = block_on(ClusterRun::find(run))?;
+        Ok(Some(Box::new(cluster::spawn(follow::follow(run, wake))?)))
+    }
+
+    fn copy_output(
+        &self,
+        run: &Launched,
+        path: &Path,
+        destination: &Path,
+        reporter: &dyn Reporter,
+    ) -> Result<()> {
+        block_on(async { claim::copy(&ClusterRun::find(run).await?, path, destination, reporter).await })
+    }
+
+    fn remove_output(&self, run: &Launched, _: &dyn Reporter) -> Result<()> {
+        if crate::options::text(&run.record.plan()?.options, "output_claim").is_none() {
+            return Ok(());
+        }
+        block_on(async { claim::remove(&ClusterRun::find(run).await?).await })
+    }
+}

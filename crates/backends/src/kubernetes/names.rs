@@ -1,0 +1,72 @@
+//! What objects, labels and a pod's folders are called.
+
+use runyard_core::Plan;
+
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+pub const RUN: &str = "runyard/run";
+/// The launch's tag, on all that belongs to one launch.
+pub const TAG: &str = "runyard/tag";
+/// What an object is for, where its kind does not say.
+pub const PART: &str = "runyard/part";
+pub const BUNDLE: &str = "runyard/bundle";
+/// The number of a Job's first node.
+pub const FIRST_NODE: &str = "runyard/first-node";
+
+pub const CONTAINER: &str = "main";
+
+pub const ROOT_DIR: &str = "/runyard";
+pub const BIN_DIR: &str = "/runyard/bin";
+pub const CODE_DIR: &str = "/runyard/code";
+pub const HOME_DIR: &str = "/runyard/home";
+/// Holds the plan, the run's secret, and the pieces of the binary and the code.
+pub const INPUT_DIR: &str = "/runyard/input";
+/// Where the output claim is mounted.
+pub const CLAIM_DIR: &str = "/runyard/output";
+
+pub const PLAN_KEY: &str = "plan.json";
+pub const SECRET_KEY: &str = "secret";
+
+pub fn output_dir(run_id: &str) -> String {
+    format!("{CLAIM_DIR}/{run_id}")
+}
+
+/// Holds copies of the pods' logs, on the output claim.
+pub fn logs_dir(run_id: &str) -> String {
+    format!("{CLAIM_DIR}/.logs/{run_id}")
+}
+
+pub fn log_copy(run_id: &str, launch: u32, node: u32) -> String {
+    format!("{}/launch{launch}.node{node}", logs_dir(run_id))
+}
+
+/// The name of most of a launch's objects. A run's id is a DNS label, with room for what is added here.
+pub fn launch(run_id: &str, number: u32) -> String {
+    if number == 0 { run_id.to_owned() } else { format!("{run_id}-r{number}") }
+}
+
+/// The Job of the role at that place in the plan.
+pub fn job(launch: &str, role: usize) -> String {
+    if role == 0 { launch.to_owned() } else { format!("{launch}-role{role}") }
+}
+
+/// Where one of the run's nodes is among the Jobs.
+pub struct Seat {
+    pub node: u32,
+    pub job: String,
+    pub index: u32,
+}
+
+impl Seat {
+    pub fn all(launch: &str, plan: &Plan) -> Vec<Self> {
+        let mut seats = Vec::new();
+        for (role, (_, nodes)) in plan.node_ranges().enumerate() {
+            seats.extend(nodes.zip(0..).map(|(node, index)| Self { node, job: job(launch, role), index }));
+        }
+        seats
+    }
+
+    /// The pod's host name, which is what its agent calls the node.
+    pub fn host(&self) -> String {
+        format!("{}-{}", self.job, self.index)
+    }
+}

@@ -1,0 +1,113 @@
+//! Asks each namespace once about all of its runs.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{ConfigMap, Event, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::ListParams;
+
+use super::cluster::{Address, ApiResult, Cluster, ask, block_on};
+use super::diagnosis::Sight;
+use super::logs::Logs;
+use super::run::ClusterRun;
+use super::{names, pods, store};
+use crate::{Launched, Nodes, Result, Urgency};
+
+/// Every start takes about this long, which needs no explaining.
+const USUAL_START_SECONDS: i64 = 4;
+
+struct Objects {
+    jobs: Vec<Job>,
+    pods: Vec<Pod>,
+    states: Vec<ConfigMap>,
+}
+
+pub fn observe(launches: &[&Launched]) -> Vec<Result<Nodes>> {
+    let runs: Vec<_> = launches.iter().map(|run| block_on(ClusterRun::find(run))).collect();
+    let mut tags: BTreeMap<Address, Vec<String>> = BTreeMap::new();
+    for run in runs.iter().flatten() {
+        tags.entry(run.cluster.address()).or_default().push(run.tag.clone());
+    }
+    let mut listed: BTreeMap<Address, ApiResult<Objects>> = BTreeMap::new();
+    let observe = |(run, launched): (Result<ClusterRun>, &&Launched)| {
+        block_on(async {
+            let run = run?;
+            let address = run.cluster.address();
+            if !listed.contains_key(&address) {
+                listed.insert(address.clone(), list(&run.cluster, &tags[&address]).await);
+            }
+            let objects = listed[&address].as_ref().map_err(Clone::clone)?;
+            examine(&run, objects, launched.header.launch.submitted).await
+        })
+    };
+    runs.into_iter().zip(launches).map(observe).collect()
+}
+
+/// In this order, each list is at least as new as what is concluded from the one before it.
+async fn list(cluster: &Cluster, tags: &[String]) -> ApiResult<Objects> {
+    let selector = format!("{} in ({})", names::TAG, tags.join(","));
+    let (jobs, pods) = (cluster.list(&selector).await?, cluster.list(&selector).await?);
+    Ok(Objects { jobs, pods, states: cluster.list(&format!("{selector},{}=state", names::PART)).await? })
+}
+
+fn own<K: ResourceExt + Clone>(run: &ClusterRun, objects: &[K]) -> Vec<K> {
+    objects.iter().filter(|object| object.labels().get(names::TAG) == Some(&run.tag)).cloned().collect()
+}
+
+async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp) -> Result<Nodes> {
+    let (jobs, mut pods) = (own(run, &objects.jobs), pods::by_node(own(run, &objects.pods)));
+    let state = match own(run, &objects.states).first().filter(|_| !jobs.is_empty()) {
+        Some(map) => {
+            let state = store::state_in(map)?;
+            // The client that cancelled may not have reached the cluster.
+            if run.record_state(&state)?.cancel && !state.cancel {
+                run.cancel(Urgency::Graceful).await?;
+            }
+            state
+        }
+        None => run.recorded_state()?,
+    };
+    let seats = run.seats();
+    if state.progress.started.is_some() && state.ended.is_none() && pods.len() < seats.len() {
+        // They may have been made, and have met, since they were listed.
+        pods = run.pods().await?;
+    }
+    pods.values().for_each(|pod| run.note_removal(pod));
+    let (noted_removal, now) = (&|node| run.noted_removal(node), Timestamp::now());
+    let sight =
+        Sight { plan: &run.plan, seats: &seats, jobs: &jobs, pods: &pods, state: &state, noted_removal, now };
+    let nodes = sight.judge();
+    match (&nodes, sight.laggard()) {
+        (Nodes::Pending(None), Some(laggard))
+            if now.as_second() - submitted.as_second() > USUAL_START_SECONDS =>
+        {
+            return Ok(Nodes::Pending(latest_news(&run.cluster, &laggard).await));
+        }
+        (Nodes::Gone(Some(outcome)), _) => {
+            let close = |state: &mut runyard_core::state::State| state.close(outcome.clone());
+            if let Some(state) = run.store().stop(Urgency::Immediate, close).await? {
+                // An agent may have written the true end just now.
+                if state.outcome() != Some(outcome) {
+                    run.record_state(&state)?;
+                }
+            }
+            // An agent's last words become part of the cause. The cause stands without them.
+            let _ = Logs::new(run).fetch().await;
+        }
+        _ => {}
+    }
+    Ok(nodes)
+}
+
+/// A full quota, a volume that does not mount and a slow pull show only in events.
+async fn latest_news(cluster: &Cluster, name: &str) -> Option<String> {
+    let about = ListParams::default().fields(&format!("involvedObject.name={name}"));
+    let events = ask(cluster.api::<Event>().list(&about)).await.ok()?.items;
+    let is_news = |event: &Event| {
+        event.type_.as_deref() == Some("Warning") || event.reason.as_deref() == Some("Pulling")
+    };
+    let latest = events.into_iter().filter(is_news).max_by_key(|event| event.last_timestamp.clone())?;
+    Some(format!("{}: {}", latest.reason?, latest.message?))
+}

@@ -1,0 +1,115 @@
+//! The agent's side: what it does in a pod before it joins its run.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Stdout, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use runyard_agent::{Access, Config, Listen};
+use runyard_core::Plan;
+use runyard_core::record::{about, read_json};
+use runyard_core::secret::Secret;
+use runyard_core::transcript::Transcript;
+
+use super::cluster::{self, Cluster, block_on};
+use super::store::{self, ClusterStore};
+use super::{bundle, mirror, names};
+use crate::{Error, Result, Urgency, options};
+
+/// Unpacks the code, makes the folders and connects to the run's store. It starts threads.
+pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
+    let input = Path::new(names::INPUT_DIR);
+    let plan: Plan = read_json(&input.join(names::PLAN_KEY))?;
+    let secret = input.join(names::SECRET_KEY);
+    let secret = fs::read_to_string(&secret).and_then(|text| Secret::new(&text)).map_err(about(&secret))?;
+    let (code, home) = (Path::new(names::CODE_DIR), Path::new(names::HOME_DIR));
+    bundle::unpack_code(input, code).map_err(about(code))?;
+    fs::create_dir_all(home).map_err(about(home))?;
+    let copy = open_output(&plan, launch, node).map_err(|error| {
+        Error::backend_with_help(
+            format!("cannot write to the output claim: {error}"),
+            "run as a user who can, with `-o user=UID:GID`",
+        )
+    })?;
+
+    let store =
+        ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
+    // It is needed until the process ends.
+    std::mem::forget(cluster::spawn(relay_stops(store.clone()))?);
+    let mut config =
+        Config::new(Access::Store { store: Box::new(store), plan: Arc::new(plan), launch, listen }, secret);
+    let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
+    config.streams = Some(Box::new(Transcript(log)));
+    Ok(config)
+}
+
+/// Makes the output folder. On a claim, returns a file for a copy of this pod's log.
+fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWriter<File>>> {
+    let output = Path::new(&plan.placement.output_dir);
+    fs::create_dir_all(output).map_err(about(output))?;
+    if options::text(&plan.options, "output_claim").is_none() {
+        return Ok(None);
+    }
+    let path = names::log_copy(&plan.run_id, launch, node);
+    // A second pod for this node must not destroy what the first wrote. The run goes on without a copy.
+    let copy = fs::create_dir_all(names::logs_dir(&plan.run_id)).and_then(|()| File::create_new(path));
+    Ok(copy.ok().map(BufWriter::new))
+}
+
+async fn relay_stops(store: ClusterStore) {
+    let (mut changes, mut relayed) = (store.changes(), None);
+    while let Some(map) = changes.next().await {
+        let stop = store::stop_in(&map);
+        if stop > relayed {
+            let signal = if stop == Some(Urgency::Immediate) { Signal::SIGQUIT } else { Signal::SIGTERM };
+            relayed = stop;
+            let _ = kill(Pid::this(), signal);
+        }
+    }
+}
+
+/// Numbers the transcript's lines for [`mirror`]. The copy also has the times that the cluster adds to a pod's log.
+struct NumberedLog {
+    stdout: BufWriter<Stdout>,
+    /// Given up at its first failure, so that line N of it is always the line numbered N.
+    copy: Option<BufWriter<File>>,
+    line: Vec<u8>,
+    count: u64,
+}
+
+impl Write for NumberedLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if self.line.is_empty() {
+                self.count += 1;
+                write!(self.line, "{} ", self.count)?;
+            }
+            self.line.extend_from_slice(part);
+            if part.ends_with(b"\n") {
+                let line = &self.line;
+                self.copy.take_if(|copy| {
+                    write!(copy, "{} ", Timestamp::now()).and_then(|()| copy.write_all(line)).is_err()
+                });
+                let written = self.stdout.write_all(line);
+                self.line.clear();
+                written?;
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.copy.take_if(|copy| copy.flush().is_err());
+        self.stdout.flush()
+    }
+}
+
+impl Drop for NumberedLog {
+    fn drop(&mut self) {
+        let _ = writeln!(self, "{}", mirror::END).and_then(|()| self.flush());
+    }
+}

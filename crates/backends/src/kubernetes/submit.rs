@@ -1,0 +1,139 @@
+//! Makes a launch's objects, or none of them.
+
+use futures_util::future::{join_all, join3};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use runyard_core::Invalid;
+use serde_json::{Value, json};
+
+use super::cluster::{self, Cluster, ask};
+use super::manifests::Manifests;
+use super::run::{ClusterRun, address_of};
+use super::{names, settings, stdin, store, template, upload};
+use crate::{Error, Request, Result, Submitted, options};
+
+pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Submitted> {
+    let cluster = Cluster::connect(&address_of(request.record, request.plan)).await?;
+    let run = ClusterRun::new(cluster, request.record, request.plan.clone(), request.launch);
+    run.note_address()?;
+    check_claim(&run, request).await?;
+    if let Err(error) = create(&run, request, manifests).await {
+        // The first error is the one to show, and is most likely also why this would fail.
+        let _ = run.delete().await;
+        return Err(error);
+    }
+    let image = run.plan.roles.first().and_then(|role| role.image.as_deref()).unwrap_or_default();
+    if let Some(agent) = manifests.bundles.first() {
+        let template = json!({"spec": template::base(&run.plan, image)?["spec"]});
+        // Without it, the next run only takes longer to start.
+        let _ = upload::linger(&run.cluster, agent, template).await;
+    }
+    advise(request);
+    let backend_id = format!("{}/{}", run.cluster.namespace, run.name);
+    let mut submitted = Submitted::new(backend_id, &run.cluster.address());
+    if request.stdin {
+        submitted.attachment = Some(Box::new(cluster::spawn(stdin::carry(run))?));
+    }
+    Ok(submitted)
+}
+
+async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) -> Result<()> {
+    let cluster = &run.cluster;
+    let mut state = manifests.state.clone();
+    state["data"] = store::data(&run.recorded_state()?)?;
+    let owner = cluster.create(&state).await?;
+    let create_owned = async |object: &Value| {
+        let mut object = object.clone();
+        object["metadata"]["ownerReferences"] = json!([owner]);
+        cluster.create(&object).await
+    };
+
+    let secret = with_values(&manifests.secret, request)?;
+    // A binding is refused until its role exists.
+    let supports = async {
+        for object in [&secret].into_iter().chain(&manifests.supports) {
+            create_owned(object).await?;
+        }
+        Ok(())
+    };
+    let bundles =
+        manifests.bundles.iter().map(|bundle| upload::upload(cluster, bundle, &owner, request.reporter));
+    let rehearsals = manifests.jobs.iter().map(|job| rehearse(cluster, job));
+    let (supports, rehearsals, bundles) = join3(supports, join_all(rehearsals), join_all(bundles)).await;
+    [supports].into_iter().chain(rehearsals).chain(bundles).collect::<Result<()>>()?;
+    request.reporter.go_on()?;
+
+    let Some((first, others)) = manifests.jobs.split_first() else { return Ok(()) };
+    for job in others {
+        create_owned(job).await?;
+    }
+    // When the first Job is deleted or expires, all else goes with it.
+    upload::add_owner(cluster, &run.name, &cluster.create(first).await?).await?;
+    Ok(())
+}
+
+fn with_values(secret: &Value, request: &Request<'_>) -> Result<Value> {
+    let mut secret = secret.clone();
+    secret["stringData"][names::SECRET_KEY] = request.record.secret()?.expose().into();
+    for (number, name) in request.plan.secrets.iter().enumerate() {
+        let unset =
+            |_| Invalid::new(format!("the secret {name} is not set")).help(format!("export {name} first"));
+        secret["stringData"][template::secret_key(number)] = std::env::var(name).map_err(unset)?.into();
+    }
+    Ok(secret)
+}
+
+/// The cluster takes a Job whose pods it will refuse, and then only says so in events.
+async fn rehearse(cluster: &Cluster, job: &Value) -> Result<()> {
+    let mut pod = job["spec"]["template"].clone();
+    (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
+    pod["metadata"]["name"] = job["metadata"]["name"].clone();
+    let Err(refusal) = cluster.rehearse(&pod).await else { return Ok(()) };
+    let says = |words| refusal.message.contains(words);
+    if says("violates PodSecurity") {
+        return Err(Error::backend_with_help(
+            format!("Kubernetes refused: {}", refusal.message),
+            "this namespace allows no host folders and no root: use `-o claims=NAME:PATH`, and a `user` other than 0",
+        ));
+    }
+    // A full quota empties, and a policy may forbid only pods that have no Job.
+    if ["error looking up service account", "no PriorityClass", "must specify"].into_iter().any(says) {
+        return Err(refusal.into());
+    }
+    Ok(())
+}
+
+async fn check_claim(run: &ClusterRun, request: &Request<'_>) -> Result<()> {
+    let Some(name) = options::text(&run.plan.options, "output_claim") else { return Ok(()) };
+    let Some(claim) = ask(run.cluster.api::<PersistentVolumeClaim>().get_opt(name)).await? else {
+        let problem = format!("names `{name}`, which is no claim in the namespace {}", run.cluster.namespace);
+        return Err(settings::refuse("output_claim", &problem, "choose one of `kubectl get pvc`").into());
+    };
+    let modes = claim.spec.and_then(|spec| spec.access_modes).unwrap_or_default();
+    if run.plan.nodes() > 1 && !modes.iter().any(|mode| mode == "ReadWriteMany") {
+        request.reporter.warn(&format!(
+            "the claim {name} is not ReadWriteMany, so pods on different machines may not be able to share it"
+        ));
+    }
+    Ok(())
+}
+
+fn advise(Request { plan, reporter, .. }: &Request<'_>) {
+    let has_claim = options::text(&plan.options, "output_claim").is_some();
+    if plan.restarts > 0 && !has_claim {
+        reporter.warn(
+            "the job has restarts but no output claim, so each pod has its own output folder, which ends with it; \
+             keep checkpoints with `-o output_claim=NAME`",
+        );
+    }
+    let place = match plan.placement.work_dir.as_str() {
+        names::CODE_DIR => "each pod's own copy of the snapshot",
+        _ => "the image's working folder",
+    };
+    let kept = if has_claim {
+        "only RUNYARD_OUTPUT_DIR is kept"
+    } else {
+        "no file is kept without `-o output_claim=NAME`"
+    };
+    reporter
+        .note(&format!("the image's entry point is not run; relative paths lead into {place}, and {kept}"));
+}

@@ -1,0 +1,333 @@
+//! The pods that runyard asks for. Nothing here does I/O.
+
+use std::path::Path;
+
+use runyard_core::plan::RolePlan;
+use runyard_core::{Invalid, Plan};
+use serde_json::{Value, json};
+
+use super::bundle::{self, Bundle};
+use super::names::{self, BIN_DIR, CLAIM_DIR, CONTAINER, HOME_DIR, INPUT_DIR, ROOT_DIR};
+use super::settings;
+use crate::request::shell_line;
+use crate::{Request, options};
+
+pub const ARCHITECTURE: &str = "kubernetes.io/arch";
+/// What an agent needs, after its workers' grace, to write the end of the run.
+const AGENT_GRACE_SECONDS: u64 = 15;
+/// Ends a helper pod whose client was killed.
+const HELPER_SECONDS: u64 = 6 * 3_600;
+
+pub fn secret_key(number: usize) -> String {
+    format!("variable-{number}")
+}
+
+/// The template of one role's pods.
+pub fn node(
+    request: &Request<'_>,
+    role: &RolePlan,
+    first_node: u32,
+    bundles: &[Bundle],
+) -> Result<Value, Invalid> {
+    let (plan, options) = (request.plan, &request.plan.options);
+    let name = names::launch(&plan.run_id, request.launch.number);
+    let mut pod = base(plan, role.image.as_deref().unwrap_or_default())?;
+
+    let mut inputs = vec![
+        json!({"configMap": {"name": format!("{name}-plan")}}),
+        json!({"secret": {"name": name, "items": [{"key": names::SECRET_KEY, "path": names::SECRET_KEY}]}}),
+    ];
+    let pieces = bundles.iter().flat_map(|bundle| &bundle.pieces);
+    inputs.extend(pieces.map(|piece| json!({"configMap": {"name": piece.name}})));
+    let own_mounts = json!([
+        {"name": "runyard", "mountPath": ROOT_DIR},
+        {"name": "runyard-bin", "mountPath": BIN_DIR},
+        {"name": "runyard-input", "mountPath": INPUT_DIR, "readOnly": true},
+    ]);
+    let join = join_script(request);
+    let agent = agent_command(request, first_node);
+    let command = match options::text(options, "helper_image") {
+        Some(image) => {
+            let mut unpack = base(plan, image)?["spec"]["containers"][0].take();
+            merge(&mut unpack, &json!({"name": "unpack", "command": literal(["sh", "-ec", &join])}));
+            // A pod is only `Guaranteed` if its init containers are, and a quota may demand it.
+            (unpack["resources"], unpack["volumeMounts"]) = (resources(plan, role), own_mounts.clone());
+            pod["spec"]["initContainers"] = json!([unpack]);
+            literal(agent)
+        }
+        // An init container would add a second or so to every start.
+        None => literal(
+            ["sh", "-ec", &format!("{join}exec \"$@\""), "sh"].map(String::from).into_iter().chain(agent),
+        ),
+    };
+    let own = json!({
+        "metadata": {"labels": {names::TAG: request.launch.tag, names::FIRST_NODE: first_node.to_string()}},
+        "spec": {
+            "subdomain": name,
+            "automountServiceAccountToken": true,
+            "terminationGracePeriodSeconds": plan.grace.0.as_secs().saturating_add(AGENT_GRACE_SECONDS),
+            "nodeSelector": {ARCHITECTURE: architecture(request)?},
+            "volumes": [
+                {"name": "runyard", "emptyDir": {}},
+                {"name": "runyard-bin", "emptyDir": {}},
+                {"name": "runyard-input", "projected": {"sources": inputs}},
+            ],
+            "containers": [{
+                "name": CONTAINER,
+                "command": command,
+                "env": variables(plan, &name)?,
+                "resources": resources(plan, role),
+                "volumeMounts": own_mounts,
+                "stdin": request.stdin.then_some(true),
+                "stdinOnce": request.stdin.then_some(true),
+            }],
+        },
+    });
+    merge(&mut pod, &own);
+    let mut volumes = settings::volumes(plan)?;
+    if volumes.iter().all(|volume| volume.mount["mountPath"] != "/dev/shm") {
+        volumes.push(settings::Volume {
+            source: json!({"name": "runyard-shm", "emptyDir": {"medium": "Memory"}}),
+            mount: json!({"name": "runyard-shm", "mountPath": "/dev/shm"}),
+        });
+    }
+    volumes.into_iter().for_each(|volume| add_volume(&mut pod, volume));
+    patch(&mut pod, plan)?;
+    Ok(pod)
+}
+
+/// A pod that has the output claim, and waits to be given commands.
+pub fn helper(plan: &Plan, image: &str) -> Result<Value, Invalid> {
+    let mut pod = base(plan, image)?;
+    // A patch may be what lets pods into this namespace, or names their user.
+    patch(&mut pod, plan)?;
+    let main = &pod["spec"]["containers"][0];
+    let on_claim = |mount: &&Value| mount["mountPath"] == CLAIM_DIR;
+    let mounts: Vec<&Value> =
+        main["volumeMounts"].as_array().into_iter().flatten().filter(on_claim).collect();
+    let small = json!({"cpu": "500m", "memory": "256Mi"});
+    pod["spec"]["containers"] = json!([{
+        "name": CONTAINER,
+        "image": image,
+        "imagePullPolicy": main["imagePullPolicy"],
+        "securityContext": main["securityContext"],
+        "volumeMounts": mounts,
+        "command": ["sh", "-c", "read line"],
+        "stdin": true,
+        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": small},
+    }]);
+    let own = json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"generateName": format!("{}-files-", plan.run_id), "labels": {names::PART: "helper"}},
+        "spec": {
+            "initContainers": null,
+            "automountServiceAccountToken": false,
+            "terminationGracePeriodSeconds": 0,
+            "activeDeadlineSeconds": HELPER_SECONDS,
+        },
+    });
+    merge(&mut pod, &own);
+    Ok(pod)
+}
+
+/// What all of a run's pods have in common.
+pub fn base(plan: &Plan, image: &str) -> Result<Value, Invalid> {
+    let options = &plan.options;
+    let (user, claim) = (settings::user(options)?, options::text(options, "output_claim"));
+    let is_unprivileged = user.is_some_and(|(uid, _)| uid != 0);
+    let tolerations = settings::mappings(options, "tolerations", "[{key: gpu, operator: Exists}]")?;
+    let pull_secrets: Vec<Value> =
+        options::list(options, "pull_secrets").iter().map(|name| json!({"name": name})).collect();
+    let pull_policy = options::text(options, "pull_policy").map(|policy| match policy {
+        "always" => "Always",
+        "never" => "Never",
+        _ => "IfNotPresent",
+    });
+    let group = user.filter(|_| claim.is_some() && is_unprivileged).map(|(_, gid)| gid);
+    let own = json!({
+        "metadata": {
+            "labels": {names::MANAGED_BY: "runyard", names::RUN: plan.run_id, "sidecar.istio.io/inject": "false"},
+            "annotations": {
+                "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+                "karpenter.sh/do-not-disrupt": "true",
+            },
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "enableServiceLinks": false,
+            "serviceAccountName": options::text(options, "service_account"),
+            "priorityClassName": options::text(options, "priority_class"),
+            "nodeSelector": options.get("node_selector"),
+            "tolerations": (!tolerations.is_empty()).then_some(tolerations),
+            "imagePullSecrets": (!pull_secrets.is_empty()).then_some(pull_secrets),
+            "securityContext": {
+                "runAsUser": user.map(|(uid, _)| uid),
+                "runAsGroup": user.map(|(_, gid)| gid),
+                "runAsNonRoot": is_unprivileged.then_some(true),
+                "fsGroup": group,
+                "fsGroupChangePolicy": group.map(|_| "OnRootMismatch"),
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [{
+                "name": CONTAINER,
+                "image": image,
+                "imagePullPolicy": pull_policy,
+                "securityContext": {
+                    "allowPrivilegeEscalation": false,
+                    "capabilities": is_unprivileged.then(|| json!({"drop": ["ALL"]})),
+                },
+            }],
+        },
+    });
+    let mut pod = Value::Null;
+    merge(&mut pod, &own);
+    if let Some(claim) = claim {
+        let source = json!({"name": "runyard-output", "persistentVolumeClaim": {"claimName": claim}});
+        let mount = json!({"name": "runyard-output", "mountPath": CLAIM_DIR});
+        add_volume(&mut pod, settings::Volume { source, mount });
+    }
+    Ok(pod)
+}
+
+fn add_volume(pod: &mut Value, settings::Volume { source, mut mount }: settings::Volume) {
+    let push = |list: &mut Value, item| match list {
+        Value::Array(items) => items.push(item),
+        _ => *list = json!([item]),
+    };
+    // A pod that has one claim as two volumes never starts.
+    let claim = source.pointer("/persistentVolumeClaim/claimName");
+    let has_claim =
+        |other: &&Value| claim.is_some() && other.pointer("/persistentVolumeClaim/claimName") == claim;
+    match pod["spec"]["volumes"].as_array().into_iter().flatten().find(has_claim) {
+        Some(same) => mount["name"] = same["name"].clone(),
+        None => push(&mut pod["spec"]["volumes"], source),
+    }
+    push(&mut pod["spec"]["containers"][0]["volumeMounts"], mount);
+}
+
+fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
+    let example = "{spec: {schedulerName: volcano}}";
+    for patch in settings::mappings(&plan.options, "pod_patch", example)? {
+        let is_part =
+            |(key, value): (&String, &Value)| ["metadata", "spec"].contains(&&**key) && value.is_object();
+        let mut patched = pod.clone();
+        merge(&mut patched, &patch.clone().into());
+        if !patch.iter().all(is_part) || patched["spec"]["containers"][0]["name"] != CONTAINER {
+            let help =
+                format!("give `metadata` or `spec`, like {example}; the agent's container is `{CONTAINER}`");
+            return Err(settings::refuse("pod_patch", "does not fit a pod template", &help));
+        }
+        *pod = patched;
+    }
+    Ok(())
+}
+
+/// Mappings merge by key, and null removes one. Items of a list merge by name, and the rest are added to it.
+fn merge(target: &mut Value, patch: &Value) {
+    match (target, patch) {
+        (Value::Object(target), Value::Object(patch)) => {
+            for (key, value) in patch {
+                if value.is_null() {
+                    target.remove(key);
+                } else {
+                    merge(target.entry(key).or_insert(Value::Null), value);
+                }
+            }
+        }
+        (Value::Array(target), Value::Array(patch)) if patch.iter().all(Value::is_object) => {
+            for item in patch {
+                // One volume may be mounted at several paths.
+                let key = if item.get("mountPath").is_some() { "mountPath" } else { "name" };
+                let same =
+                    target.iter().position(|old| item.get(key).is_some() && old.get(key) == item.get(key));
+                let place = same.unwrap_or_else(|| {
+                    target.push(Value::Null);
+                    target.len() - 1
+                });
+                merge(&mut target[place], item);
+            }
+        }
+        (target, Value::Object(_)) => {
+            *target = json!({});
+            merge(target, patch);
+        }
+        (target, Value::Array(items)) if items.iter().all(Value::is_object) => {
+            *target = json!([]);
+            merge(target, patch);
+        }
+        (target, _) => *target = patch.clone(),
+    }
+}
+
+/// The kubelet replaces `$(NAME)` in a command, and `$$` by `$`.
+fn literal(words: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+    words.into_iter().map(|word| word.as_ref().replace('$', "$$")).collect()
+}
+
+fn join_script(request: &Request<'_>) -> String {
+    let mut script = String::new();
+    for (number, (name, _)) in request.binary.files().iter().enumerate() {
+        let target = shell_line([format!("{BIN_DIR}/{name}")]);
+        script += &format!("cat {INPUT_DIR}/{}.* >{target}\n", bundle::agent_file(number));
+    }
+    script + &format!("chmod +x {BIN_DIR}/*\n")
+}
+
+fn agent_command(request: &Request<'_>, first_node: u32) -> Vec<String> {
+    let mut command = request.binary.command(Path::new(BIN_DIR));
+    command.extend([
+        "agent".to_owned(),
+        "--pod".to_owned(),
+        format!("--launch={}", request.launch.number),
+        format!("--tag={}", request.launch.tag),
+        format!("--node={first_node}"),
+        "--node-variable=JOB_COMPLETION_INDEX".to_owned(),
+    ]);
+    command.extend(options::text(&request.plan.options, "interface").map(|name| format!("--listen={name}")));
+    command.extend(request.stdin.then(|| "--stdin=inherit".to_owned()));
+    command
+}
+
+/// The job's own variables reach workers through the plan.
+fn variables(plan: &Plan, secret: &str) -> Result<Vec<Value>, Invalid> {
+    let mut variables = Vec::new();
+    if settings::user(&plan.options)?.is_some_and(|(uid, _)| uid != 0) {
+        // The image has no passwd entry for this user, and PyTorch asks for a name and a home.
+        variables.extend([
+            json!({"name": "USER", "value": "runyard"}),
+            json!({"name": "HOME", "value": HOME_DIR}),
+        ]);
+    }
+    for (number, name) in plan.secrets.iter().enumerate() {
+        variables.retain(|variable| variable["name"] != **name);
+        variables.push(
+            json!({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": secret_key(number)}}}),
+        );
+    }
+    Ok(variables)
+}
+
+fn resources(plan: &Plan, role: &RolePlan) -> Value {
+    let gpu = options::text(&plan.options, "gpu_resource").unwrap_or("nvidia.com/gpu");
+    let amounts = [
+        ("cpu", role.resources.cpus.map(|cpus| format!("{}m", cpus.thousandths()))),
+        ("memory", role.resources.memory.map(|memory| memory.0.to_string())),
+        (gpu, role.resources.gpus.map(|gpus| gpus.rounded_up().to_string())),
+    ];
+    let amounts: Value = amounts.into_iter().filter_map(|(name, amount)| Some((name, amount?))).collect();
+    json!({"requests": amounts, "limits": amounts})
+}
+
+/// What Kubernetes calls the binary's CPU architecture.
+fn architecture(request: &Request<'_>) -> Result<&'static str, Invalid> {
+    let ours = match request.binary.architecture() {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    match request.plan.options.get("node_selector").and_then(|labels| labels[ARCHITECTURE].as_str()) {
+        Some(theirs) if theirs != ours => Err(Invalid::new(request.binary.mismatch(theirs))),
+        _ => Ok(ours),
+    }
+}

@@ -1,0 +1,339 @@
+//! Runs on a real cluster, as a user who has only the shipped Role, in a namespace that enforces `restricted`.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use serde_json::{Value, json};
+
+use crate::conformance::{Target, suite};
+use crate::harness::{Sandbox, eventually, repository, require};
+
+const NAMESPACE: &str = "runyard-test";
+const IMAGE: &str = "localhost/runyard-base:test";
+const CLAIM: &str = "output";
+const WAIT: [&str; 3] = ["sh", "-c", "echo ready; exec sleep 1000"];
+
+/// As the cluster's administrator.
+fn kubectl(arguments: &[&str], input: &str) -> String {
+    let mut command = Command::new("kubectl");
+    command.env("KUBECONFIG", std::env::var("RUNYARD_TEST_KUBECONFIG").unwrap());
+    command.args(["-n", NAMESPACE]).args(arguments);
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "kubectl {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Sets the namespace up, and returns a kubeconfig whose contexts are `user`, and `stranger` with no rights.
+fn kubeconfig() -> String {
+    let objects = format!(
+        r#"
+{{apiVersion: v1, kind: Namespace, metadata: {{name: {NAMESPACE}, labels: {{pod-security.kubernetes.io/enforce: restricted}}}}}}
+---
+{{apiVersion: v1, kind: ServiceAccount, metadata: {{name: user}}}}
+---
+{{apiVersion: v1, kind: ServiceAccount, metadata: {{name: stranger}}}}
+---
+{{apiVersion: rbac.authorization.k8s.io/v1, kind: RoleBinding, metadata: {{name: user}},
+  roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: Role, name: runyard}}, subjects: [{{kind: ServiceAccount, name: user}}]}}
+---
+{{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {{name: {CLAIM}}},
+  spec: {{accessModes: [ReadWriteMany], resources: {{requests: {{storage: 1Gi}}}}}}}}
+---
+"#
+    );
+    let role = std::fs::read_to_string(repository().join("deploy/kubernetes/role.yaml")).unwrap();
+    kubectl(&["apply", "-f", "-"], &format!("---{objects}{role}"));
+    kubectl(&["wait", "--for=create", "serviceaccount/default"], "");
+    let mut config: Value =
+        serde_json::from_str(&kubectl(&["config", "view", "--raw", "--minify", "-o", "json"], "")).unwrap();
+    let cluster = config["clusters"][0]["name"].clone();
+    let user =
+        |name| json!({"name": name, "user": {"token": kubectl(&["create", "token", name], "").trim()}});
+    let context =
+        |name| json!({"name": name, "context": {"cluster": cluster, "user": name, "namespace": NAMESPACE}});
+    config["users"] = json!(["user", "stranger"].map(user));
+    config["contexts"] = json!(["user", "stranger"].map(context));
+    config["current-context"] = "user".into();
+    config.to_string()
+}
+
+fn leftovers(status: &Value) -> String {
+    objects_of(&format!("runyard/run={}", status["id"].as_str().unwrap()))
+}
+
+fn objects_of(selector: &str) -> String {
+    kubectl(
+        &["get", "jobs,pods,configmaps,secrets,services,roles,rolebindings", "-o", "name", "-l", selector],
+        "",
+    )
+}
+
+fn without_claim() -> Option<Target> {
+    static KUBECONFIG: OnceLock<String> = OnceLock::new();
+    require("RUNYARD_TEST_KUBECONFIG")?;
+    let mut sandbox = Sandbox::new();
+    let path = sandbox.dir.with_file_name("kubeconfig");
+    std::fs::write(&path, KUBECONFIG.get_or_init(kubeconfig)).unwrap();
+    sandbox.set("KUBECONFIG", path.to_str().unwrap());
+    let flags = ["-b", "kubernetes", "--image", IMAGE].map(String::from).into();
+    Some(Target { sandbox, flags, separate_hosts: true, takes_snapshot: true, leftovers })
+}
+
+fn target() -> Option<Target> {
+    let mut target = without_claim()?;
+    target.flags.extend(["-o".to_owned(), format!("output_claim={CLAIM}")]);
+    Some(target)
+}
+
+suite!(target);
+
+fn with_image(mut target: Target, image: &str) -> Target {
+    target.flags[3] = image.to_owned();
+    target
+}
+
+fn detach(target: &Target, flags: &[&str], command: &[&str]) -> String {
+    target.start(&[&["-d"], flags, command].concat()).finish().id()
+}
+
+fn pod(id: &str, index: u32) -> String {
+    let selector = format!("runyard/run={id},batch.kubernetes.io/job-completion-index={index}");
+    eventually("the pod", || {
+        kubectl(&["get", "pods", "-o", "name", "-l", &selector], "")
+            .trim()
+            .strip_prefix("pod/")
+            .map(String::from)
+    })
+}
+
+/// Waits with no client of runyard's looking on.
+fn wait_for_pod_log(id: &str, index: u32, text: &str) -> String {
+    let pod = pod(id, index);
+    eventually("the pod to start", || {
+        (kubectl(&["get", "pod", &pod, "-o", "jsonpath={.status.phase}"], "") != "Pending").then_some(())
+    });
+    eventually(text, || Some(kubectl(&["logs", &pod], "")).filter(|log| log.contains(text)))
+}
+
+fn why(target: &Target, id: &str, text: &str) -> String {
+    eventually(text, || {
+        Some(target.sandbox.run(&["why", id]).expect(0).stdout).filter(|why| why.contains(text))
+    })
+}
+
+#[track_caller]
+fn expect_cause(target: &Target, kind: &str, text: &str) {
+    let cause = &target.sandbox.status("last")["cause"];
+    assert!(cause["kind"] == kind && cause["message"].as_str().unwrap().contains(text), "{cause}");
+    target.expect_nothing_left();
+}
+
+#[test]
+fn a_dry_run_needs_no_cluster() {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("KUBECONFIG", "/nowhere");
+    let run = ["run", "-b", "kubernetes", "--image", IMAGE];
+    let manifests = sandbox.run(&[&run[..], &["--dry-run", "true"]].concat()).expect(0).stdout;
+    assert!(manifests.contains("completionMode: Indexed"), "{manifests}");
+    sandbox.run(&[&run[..], &["true"]].concat()).expect(125).says("no usable kubeconfig");
+    assert!(sandbox.has_no_runs());
+
+    std::fs::File::create(sandbox.dir.join("weights.bin")).unwrap().set_len(33 << 20).unwrap();
+    sandbox.run(&[&run[..], &["true"]].concat()).expect(2).says("limit of 32").says("weights.bin");
+}
+
+#[test]
+fn doctor_names_the_rights_that_are_lacking() {
+    let Some(Target { sandbox, .. }) = target() else { return };
+    assert!(sandbox.run(&["doctor", "kubernetes"]).expect(0).stdout.contains(NAMESPACE));
+    let report = sandbox.run(&["doctor", "kubernetes", "-o", "context=stranger"]).expect(1).stdout;
+    assert!(report.contains("create jobs") && report.contains("role.yaml"), "{report}");
+}
+
+#[test]
+fn a_refusal_is_in_the_clusters_words_and_leaves_nothing() {
+    let Some(target) = target() else { return };
+    let name = format!("refused{}", std::process::id());
+    target.sandbox.write("unique", &name);
+    for (flag, value, code, words) in [
+        ("--mount", "/data:/data", 125, "violates PodSecurity"),
+        ("-o", "pod_patch={spec: {hostNetwrk: true}}", 125, "hostNetwrk"),
+        ("-o", "service_account=nobody", 125, "nobody"),
+        ("-o", "context=stranger", 125, "is forbidden"),
+        ("-o", "output_claim=absent", 2, "no claim in the namespace"),
+    ] {
+        target.start(&["--name", &name, flag, value, "true"]).finish().expect(code).says(words);
+        assert!(target.sandbox.has_no_runs());
+    }
+    eventually("the cluster to let go", || (!objects_of("runyard/run").contains(&name)).then_some(()));
+}
+
+#[test]
+fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
+    let Some(target) = without_claim() else { return };
+    target.sandbox.write("unique", &format!("{:?}", target.sandbox.dir));
+    let flags = [
+        &["--cpus", "0.2", "--memory", "512M", "--gpus", "1", "--restarts", "1", "-d"][..],
+        &[
+            "-o",
+            "node_selector=kubernetes.io/hostname=node2",
+            "-o",
+            "claims=output:/data:ro",
+            "-o",
+            "interface=eth0",
+        ],
+        &[
+            "-o",
+            "tolerations=[{key: gpu, operator: Exists}]",
+            "-o",
+            "volumes=[{mountPath: /scratch, emptyDir: {}}]",
+        ],
+        &["-o", "pod_patch={spec: {containers: [{name: main, env: [{name: PATCHED, value: so}]}]}}"],
+    ];
+    let script = r#"touch ~/a /scratch/a; test -d /data -a ! -w /data && echo $USER $PATCHED $(stat -fc %T /dev/shm) >$RUNYARD_OUTPUT_DIR/facts
+        echo ready; exec sleep 1000"#;
+    let started = target.start(&[&flags.concat()[..], &["sh", "-c", script]].concat()).finish();
+    let id = started.says("restarts but no output claim").says("entry point is not run").id();
+    assert!(wait_for_pod_log(&id, 0, "ready").contains(" [0] ready\n"));
+    target.sandbox.run(&["cp", &format!("{id}:facts"), "."]).expect(0);
+    assert_eq!(target.sandbox.read("facts"), "runyard so tmpfs\n");
+
+    let pod: Value = serde_json::from_str(&kubectl(&["get", "pod", &pod(&id, 0), "-o", "json"], "")).unwrap();
+    assert_eq!(pod["spec"]["nodeName"], "node2");
+    let limits = &pod["spec"]["containers"][0]["resources"]["limits"];
+    assert_eq!((&limits["cpu"], &limits["nvidia.com/gpu"]), (&json!("200m"), &json!("1")));
+    let pod = pod.to_string();
+    let bundle = |kind| pod[pod.find(kind).unwrap()..].split('-').take(3).collect::<Vec<_>>().join("-");
+
+    kubectl(&["delete", "job", &id], "");
+    target.sandbox.run(&["wait", &id]).expect(125);
+    expect_cause(&target, "node-lost", "was deleted");
+    let pieces = |kind| objects_of(&format!("runyard/bundle={}", bundle(kind)));
+    eventually("the code to go", || pieces("runyard-code-").is_empty().then_some(()));
+    assert!(pieces("runyard-agent-").contains("job.batch/"), "the agent stays, until its Job expires");
+    target.sandbox.run(&["cp", &format!("{id}:facts"), "."]).expect(2).says("output_claim");
+}
+
+#[test]
+fn an_image_with_no_shell_or_libc_runs_with_a_helper_image() {
+    let Some(target) = target() else { return };
+    let target = with_image(target, "localhost/runyard-pause:test");
+    target.start(&["/catatonit", "--version"]).finish().expect(125);
+    expect_cause(&target, "start", "helper_image");
+    let helper = format!("helper_image={IMAGE}");
+    let finished =
+        target.start(&["-o", &helper, "--in-place", "./catatonit", "--version"]).finish().expect(0);
+    assert!(finished.stdout.contains("catatonit"), "{}", finished.stdout);
+}
+
+#[test]
+fn a_pending_run_says_why_and_can_be_cancelled() {
+    let Some(target) = target() else { return };
+    for (flag, value, reason) in
+        [("--gpus", "64", "Insufficient nvidia.com/gpu"), ("-o", "queue=team", "waits in the queue team")]
+    {
+        let id = detach(&target, &[flag, value], &["true"]);
+        why(&target, &id, reason);
+        assert_eq!(target.sandbox.status(&id)["state"], "pending");
+        target.sandbox.run(&["cancel", &id]).expect(0);
+        assert_eq!(target.sandbox.status(&id)["state"], "cancelled");
+        target.expect_nothing_left();
+    }
+}
+
+#[test]
+fn a_half_scheduled_gang_gives_up_its_nodes() {
+    let Some(target) = target() else { return };
+    target
+        .sandbox
+        .write("job.yaml", "roles: {small: {command: [ls]}, big: {command: [ls], resources: {gpus: 64}}}");
+    target.start(&["-o", "gather_timeout=3s", "-f", "job.yaml"]).finish().expect(125).says("node 1");
+    expect_cause(&target, "start", "role1-0 cannot start: Unschedulable");
+}
+
+#[test]
+fn an_image_that_cannot_be_pulled_is_the_reason_and_then_the_cause() {
+    let Some(target) = target() else { return };
+    let target = with_image(target, "localhost/absent:test");
+    let id = detach(&target, &[], &["true"]);
+    why(&target, &id, "ImagePull");
+    assert_eq!(target.sandbox.status(&id)["state"], "pending");
+    target.start(&["-o", "gather_timeout=2s", "true"]).finish().expect(125);
+    expect_cause(&target, "start", "ImagePull");
+}
+
+#[test]
+fn running_out_of_memory_is_the_cause() {
+    let Some(target) = target() else { return };
+    target.start(&["--memory", "200M", "python3", "-c", "b'x' * 2**30"]).finish().expect(137);
+    expect_cause(&target, "oom", "memory");
+}
+
+#[test]
+fn an_evicted_pod_ends_the_run_as_preempted() {
+    let Some(target) = target() else { return };
+    let running = target.start(&[&["-j", "2x1"][..], &WAIT].concat());
+    running.wait_for("ready", 2);
+    let pod = pod(target.sandbox.status("last")["id"].as_str().unwrap(), 1);
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+    let path = format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}/eviction");
+    kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string());
+    running.finish().expect(125);
+    expect_cause(&target, "preempted", "EvictionByEvictionAPI");
+}
+
+#[test]
+fn a_deleted_pods_log_comes_from_the_claim_or_is_marked_as_missing() {
+    for (target, has_claim) in [(target(), true), (without_claim(), false)] {
+        let Some(target) = target else { return };
+        let id = detach(&target, &["-j", "2x1"], &WAIT);
+        wait_for_pod_log(&id, 0, "ready");
+        wait_for_pod_log(&id, 1, "ready");
+        kubectl(&["delete", "pod", &pod(&id, 1)], "");
+        target.sandbox.run(&["wait", &id]).expect(125);
+        expect_cause(&target, "preempted", "evicted or deleted");
+        let logs = target.sandbox.run(&["logs", &id]).expect(0);
+        assert_eq!(logs.sorted_lines(), ["[0] ready", "[1] ready"][..1 + usize::from(has_claim)]);
+        assert_eq!(logs.stderr.contains("may be missing: its pod is gone"), !has_claim, "{}", logs.stderr);
+    }
+}
+
+#[test]
+fn a_rotated_log_comes_from_the_claim_or_is_marked_as_missing() {
+    // The kubelet rotates a log of more than 10 MiB.
+    let flood = "import time\nfor n in range(1200): print(n, 'x' * 10000)\nwhile True: print('tick'); time.sleep(0.5)";
+    let (Some(kept), Some(lost)) = (target(), without_claim()) else { return };
+    let [kept, lost] = [kept, lost].map(|target| (detach(&target, &[], &["python3", "-uc", flood]), target));
+    for (id, _) in [&kept, &lost] {
+        wait_for_pod_log(id, 0, "tick");
+        let pod = pod(id, 0);
+        let first_line = || kubectl(&["logs", &pod, "--limit-bytes=100"], "");
+        eventually("a rotation", || {
+            Some(first_line()).filter(|line| !line.is_empty() && !line.starts_with("1 "))
+        });
+    }
+    let logs = kept.1.sandbox.run(&["logs", &kept.0]).expect(0);
+    let numbers = logs.stdout.lines().filter_map(|line| line.split_once(' ')?.0.parse::<u32>().ok());
+    assert!(numbers.eq(0..1200) && logs.stderr.is_empty(), "{}", logs.stderr);
+    lost.1.sandbox.run(&["logs", &lost.0]).expect(0).says("the cluster has rotated its log");
+}
+
+#[test]
+fn an_unwatched_run_expires_and_its_files_outlive_it() {
+    let Some(target) = target() else { return };
+    let script = r#"cd "$RUNYARD_OUTPUT_DIR"; mkdir -p 'a b/c'; head -c 3000000 /dev/urandom >'a b/c/model'; ln -s 'a b' latest
+        sha256sum <'a b/c/model'"#;
+    let id = detach(&target, &["-o", "keep=1s"], &["sh", "-c", script]);
+    eventually("the run to expire", || leftovers(&json!({"id": id})).is_empty().then_some(()));
+    target.sandbox.run(&["wait", &id]).expect(125);
+    expect_cause(&target, "node-lost", "`keep`");
+
+    target.sandbox.run(&["cp", &format!("{id}:latest"), "copy"]).expect(0);
+    let sum = target.sandbox.shell("sha256sum <copy/c/model").finish().expect(0).stdout;
+    assert_eq!(target.sandbox.run(&["logs", &id]).expect(0).stdout, sum);
+    target.sandbox.run(&["cp", &format!("{id}:latset"), "."]).expect(2).says("did you mean `latest`?");
+}

@@ -1,0 +1,39 @@
+# All that a user of runyard needs in one namespace:
+#   kubectl -n NAMESPACE apply -f role.yaml
+#   kubectl -n NAMESPACE create rolebinding runyard --role runyard --user NAME
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: runyard
+rules:
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, get, list, patch, deletecollection]
+  # A run's state and plan, the agent and the code. Setting an object's owner takes `delete`.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, get, list, watch, patch, delete, deletecollection]
+  # runyard makes a pod of its own only to reach the files on an output claim.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, get, list, watch, delete, deletecollection]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  # A lone worker's stdin, and `runyard cp`.
+  - apiGroups: [""]
+    resources: [pods/attach, pods/exec]
+    verbs: [create, get]
+  - apiGroups: [""]
+    resources: [secrets, services]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
+  # Lets a run's pods use that run's state. Kubernetes lets nobody grant a right that they lack.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    verbs: [create]

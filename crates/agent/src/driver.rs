@@ -272,6 +272,8 @@ fn forward_signals(inbox: &Inbox) -> io::Result<()> {
             }
         });
     }
+    // Once handled, it makes a write past `ulimit -f` fail like one to a full disk. Ignoring it would pass to workers.
+    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
     Ok(SigSet::empty().thread_set_mask()?)
 }
 

@@ -2,11 +2,16 @@
 
 use std::io;
 use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use runyard_core::state::{Store, Versioned};
+use runyard_wire::control::Urgency;
 
 use crate::driver::{Inbox, Message};
 use crate::gang::{Input, StoreReply};
+
+/// A store that is not found for this long was deleted, and nobody could see or cancel the run again.
+const DELETED_AFTER: Duration = Duration::from_secs(15);
 
 pub(crate) struct Keeper(mpsc::Sender<Option<Box<Versioned>>>);
 
@@ -14,8 +19,15 @@ impl Keeper {
     pub fn start(mut store: Box<dyn Store>, inbox: Inbox) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel();
         std::thread::Builder::new().name("store".into()).spawn(move || {
+            let mut missing_since = None;
             for request in queue {
-                let reply = answer(store.as_mut(), request).unwrap_or_else(|error| {
+                let answer = answer(store.as_mut(), request);
+                let is_missing = answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+                missing_since = is_missing.then(|| missing_since.unwrap_or_else(Instant::now));
+                if missing_since.is_some_and(|since| since.elapsed() > DELETED_AFTER) {
+                    inbox.send(Input::Cancel(Urgency::Graceful));
+                }
+                let reply = answer.unwrap_or_else(|error| {
                     let reply = StoreReply::Failed(error.to_string());
                     inbox.post(Message::StoreTrouble(error));
                     reply

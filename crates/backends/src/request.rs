@@ -65,7 +65,7 @@ impl<'a> Request<'a> {
     ///
     /// Add `--node NUMBER`, or `--node-variable NAME` where a variable holds the number; with both, they are added up.
     pub fn agent_command(&self) -> Vec<String> {
-        let mut command = self.binary.command(&Binary::staged_in(self.record));
+        let mut command = self.binary.command_for(self.record);
         command.extend(self.agent_arguments());
         if let Some(interface) = crate::options::text(&self.plan.options, "interface") {
             command.push(format!("--listen={interface}"));

@@ -43,7 +43,7 @@ impl Backend for Local {
     fn place(&self, _: &str, _: &Options, placement: &mut Placement) {
         placement.reserves_resources = false;
         // Nothing queues here, so an agent that is this late is dead.
-        placement.gather_timeout = Span(Duration::from_secs(60));
+        placement.gather_timeout = Span(Duration::from_secs(20));
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {

@@ -24,12 +24,17 @@ pub struct Binary {
     /// Each file's name on a node, and its path here. The executable is first.
     files: Vec<(String, PathBuf)>,
     architecture: &'static str,
+    travels: bool,
 }
 
 impl Binary {
     /// A binary that runs where it is.
     pub fn in_place(path: PathBuf) -> Self {
-        Self { files: vec![(EXECUTABLE.to_owned(), path)], architecture: std::env::consts::ARCH }
+        Self {
+            files: vec![(EXECUTABLE.to_owned(), path)],
+            architecture: std::env::consts::ARCH,
+            travels: false,
+        }
     }
 
     /// A binary with all that it needs to start elsewhere.
@@ -48,7 +53,7 @@ impl Binary {
             abi::EM_RISCV => "riscv64",
             other => return Err(unfit(format!("its CPU architecture ({other}) is unknown")).into()),
         };
-        let mut binary = Self { architecture, ..Self::in_place(path.clone()) };
+        let mut binary = Self { architecture, travels: true, ..Self::in_place(path.clone()) };
         if elf.segments().iter().any(|segment| segment.p_type == abi::PT_INTERP) {
             binary.files.extend(libraries(&path).map_err(unfit)?);
         }
@@ -78,6 +83,11 @@ impl Binary {
         } else {
             vec![executable]
         }
+    }
+
+    /// The command that runs it on a node that shares the record's folder.
+    pub(crate) fn command_for(&self, record: &Record) -> Vec<String> {
+        if self.travels { self.command(&Self::staged_in(record)) } else { vec![text(self.path())] }
     }
 
     /// What to tell a user whose node, of the given architecture, cannot run this.

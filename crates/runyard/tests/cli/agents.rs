@@ -12,11 +12,11 @@ use runyard::{Job, Plan};
 
 use crate::harness::{Running, Sandbox, eventually};
 
-/// A two-node run with its first agent started. Returns where that listens.
-fn first_of_two(sandbox: &Sandbox, gather_timeout: Duration) -> (Record, Running, String) {
+/// Makes `home/runs/by-hand` in the sandbox's folder.
+pub fn two_node_record(sandbox: &Sandbox, program: &[&str], gather_timeout: Duration) -> Record {
     let home = Home::at(sandbox.dir.join("home")).unwrap();
     let record = home.claim("by-hand").unwrap().unwrap();
-    let mut job = Job::new(["sh", "-c", "echo rank $RANK of $WORLD_SIZE"]);
+    let mut job = Job::new(program.iter().copied());
     job.nodes = Some("2".parse().unwrap());
     let mut placement = Placement::new(&sandbox.dir, &sandbox.dir).unwrap();
     placement.gather_timeout = Span(gather_timeout);
@@ -24,7 +24,12 @@ fn first_of_two(sandbox: &Sandbox, gather_timeout: Duration) -> (Record, Running
     record
         .fill(&Header::new("by-hand", "local", sandbox.dir.clone(), Launch::new(0, String::new())), &plan)
         .unwrap();
+    record
+}
 
+/// A two-node run with its first agent started. Returns where that listens.
+fn first_of_two(sandbox: &Sandbox, gather_timeout: Duration) -> (Record, Running, String) {
+    let record = two_node_record(sandbox, &["sh", "-c", "echo rank $RANK of $WORLD_SIZE"], gather_timeout);
     let lead =
         sandbox.start(&["agent", "--record", "home/runs/by-hand", "--node", "0", "--listen", "127.0.0.1:0"]);
     let lease = eventually("a lead", || record.store().load().unwrap().state.lease);

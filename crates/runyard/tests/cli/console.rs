@@ -117,3 +117,9 @@ mount -t tmpfs -o size=512k tmpfs "$RUNYARD_HOME"
     assert_eq!((status["state"].as_str(), status["restarts"].as_u64()), (Some("succeeded"), Some(1)));
     assert!(status["warnings"][0].as_str().unwrap().contains("is full"));
 }
+
+#[test]
+fn a_limit_on_file_size_stops_nothing() {
+    let finished = Sandbox::new().shell(r#"ulimit -f 100; "$RUNYARD" run seq 100000"#).finish();
+    assert_eq!(finished.expect(0).says("file too large").stdout.lines().count(), 100_000);
+}

@@ -10,6 +10,7 @@ mod docker;
 mod environment;
 mod harness;
 mod kubernetes;
+mod networks;
 mod plugins;
 mod processes;
 mod recovery;

@@ -193,3 +193,12 @@ fn a_worker_that_survives_sigkill_is_named_and_left() {
     running.finish().expect(125).says("(sh) of rank 0 has survived SIGKILL");
     assert_eq!(sandbox.status("last")["cause"]["kind"], "node-lost");
 }
+
+#[test]
+fn after_the_record_is_deleted() {
+    let sandbox = littered();
+    let id = sandbox.run(&["run", "-d", "--grace", "1s", "./litter.sh", "sleep", "1000"]).id();
+    sandbox.wait_for_log(&id, "ready", 1);
+    std::fs::remove_dir_all(&sandbox.home).unwrap();
+    eventually("all to end unasked", || survivors(&sandbox).is_empty().then_some(()));
+}

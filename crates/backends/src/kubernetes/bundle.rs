@@ -1,7 +1,7 @@
 //! The binary and the code, cut into pieces that each fit a ConfigMap and named after their content.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use elf::ElfBytes;
@@ -24,6 +24,8 @@ pub struct Bundle {
     /// For people: `the agent` or `the code`.
     pub what: &'static str,
     pub pieces: Vec<Piece>,
+    /// Each piece is compressed as it is sent, so a bundle that the cluster has costs no such work.
+    compress: bool,
 }
 
 pub struct Piece {
@@ -40,8 +42,8 @@ pub fn agent_file(number: usize) -> String {
 }
 
 impl Bundle {
-    fn new(kind: &str, what: &'static str, files: &[(String, Vec<u8>)]) -> Self {
-        let mut digest = Sha256::new();
+    fn new(kind: &str, what: &'static str, files: &[(String, Vec<u8>)], compress: bool) -> Self {
+        let mut digest = Sha256::new_with_prefix([u8::from(compress)]);
         for (_, bytes) in files {
             digest.update((bytes.len() as u64).to_le_bytes());
             digest.update(bytes);
@@ -55,18 +57,17 @@ impl Bundle {
                 pieces.push(Piece { name, key, bytes: bytes.to_vec() });
             }
         }
-        Self { name, what, pieces }
+        Self { name, what, pieces, compress }
     }
 
-    /// It is not compressed, since an image need not have a program to undo that.
-    pub fn agent(binary: &Binary) -> io::Result<Self> {
+    pub fn agent(binary: &Binary, compress: bool) -> io::Result<Self> {
         let mut files = Vec::new();
         for (number, (_, path)) in binary.files().iter().enumerate() {
             let mut bytes = fs::read(path).map_err(about(path))?;
             bytes.truncate(loaded_length(&bytes).unwrap_or(usize::MAX));
             files.push((agent_file(number), bytes));
         }
-        Ok(Self::new("agent", "the agent", &files))
+        Ok(Self::new("agent", "the agent", &files, compress))
     }
 
     /// None for a run that has no snapshot.
@@ -84,7 +85,17 @@ impl Bundle {
             }
             None => return Ok(None),
         };
-        Ok(Some(Self::new("code", "the code", &[(CODE_FILE.to_owned(), archive)])))
+        Ok(Some(Self::new("code", "the code", &[(CODE_FILE.to_owned(), archive)], false)))
+    }
+
+    /// What a piece's ConfigMap holds. gzip reads joined pieces as one file.
+    pub fn content(&self, piece: &Piece) -> io::Result<Vec<u8>> {
+        if !self.compress {
+            return Ok(piece.bytes.clone());
+        }
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+        encoder.write_all(&piece.bytes)?;
+        encoder.finish()
     }
 
     pub fn bytes(&self) -> u64 {
@@ -143,7 +154,7 @@ mod tests {
         std::os::unix::fs::symlink("/data", source.path().join("link")).unwrap();
         let pack = || {
             let archive = archive(source.path(), vec!["run it".into(), "link".into()]).unwrap();
-            Bundle::new("code", "the code", &[(CODE_FILE.to_owned(), archive)])
+            Bundle::new("code", "the code", &[(CODE_FILE.to_owned(), archive)], false)
         };
 
         let bundle = pack();

@@ -123,8 +123,8 @@ impl Sight<'_> {
             _ if words.contains("exec format error") => {
                 "; the image or the agent is for another CPU architecture, and `-o agent=PATH` supplies another agent"
             }
-            code if code == 127 || words.contains("executable file not found") => {
-                "; an image without sh, cat and chmod needs `-o helper_image=IMAGE`"
+            code if matches!(code, 126 | 127) || words.contains("executable file not found") => {
+                "; an image without gzip needs `-o compress=false`, and one without sh, cat or chmod needs `-o helper_image=IMAGE`"
             }
             _ => "",
         };

@@ -19,6 +19,8 @@ pub struct Manifests {
     pub secret: Value,
     /// What else must exist before pods start.
     pub supports: Vec<Value>,
+    /// Refused until the Role among the supports exists.
+    pub binding: Value,
     /// One for each role.
     pub jobs: Vec<Value>,
     /// The agent, and then the code if the run has a snapshot.
@@ -27,7 +29,10 @@ pub struct Manifests {
 
 impl Manifests {
     pub fn new(request: &Request<'_>) -> Result<Self> {
-        let bundles = [Bundle::agent(request.binary)?].into_iter().chain(Bundle::code(request)?).collect();
+        let bundles = [Bundle::agent(request.binary, options::flag(&request.plan.options, "compress"))?]
+            .into_iter()
+            .chain(Bundle::code(request)?)
+            .collect();
         Self::with_bundles(request, bundles)
     }
 
@@ -73,8 +78,8 @@ impl Manifests {
             object("v1", "ConfigMap", &format!("{name}-plan"), frozen_plan),
             object("v1", "Service", &name, json!({"spec": service})),
             object(&format!("{RBAC}/v1"), "Role", &name, json!({"rules": [rule]})),
-            object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding),
         ];
+        let binding = object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding);
 
         let keep = options::duration(&plan.options, "keep").map(|keep| keep.0.as_secs().min(i32::MAX as u64));
         let mut jobs = Vec::new();
@@ -95,20 +100,25 @@ impl Manifests {
             }
             jobs.push(job);
         }
-        Ok(Self { state, secret, supports, jobs, bundles })
+        Ok(Self { state, secret, supports, binding, jobs, bundles })
     }
 
     pub fn to_yaml(&self) -> Result<String> {
         let mut yaml =
             "# Owner references are added as these are made, so that deleting the first Job removes all.\n"
                 .to_owned();
-        for bundle @ Bundle { name, what, pieces } in &self.bundles {
+        for bundle @ Bundle { name, what, pieces, .. } in &self.bundles {
             let (size, count) = (ByteSize(bundle.bytes()), pieces.len());
             yaml += &format!(
                 "# Sent unless the cluster has it: {what}, {size} in {count} ConfigMap(s) named {name}-N.\n"
             );
         }
-        for object in [&self.state, &self.secret].into_iter().chain(&self.supports).chain(&self.jobs) {
+        for object in [&self.state, &self.secret]
+            .into_iter()
+            .chain(&self.supports)
+            .chain([&self.binding])
+            .chain(&self.jobs)
+        {
             let document = serde_saphyr::to_string(object);
             yaml += "---\n";
             yaml += &document.map_err(|error| Error::backend(format!("cannot write a manifest: {error}")))?;

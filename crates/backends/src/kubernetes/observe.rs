@@ -26,9 +26,9 @@ struct Objects {
 
 pub fn observe(launches: &[&Launched]) -> Vec<Result<Nodes>> {
     let runs: Vec<_> = launches.iter().map(|run| block_on(ClusterRun::find(run))).collect();
-    let mut tags: BTreeMap<Address, Vec<String>> = BTreeMap::new();
+    let mut groups: BTreeMap<Address, Vec<ClusterRun>> = BTreeMap::new();
     for run in runs.iter().flatten() {
-        tags.entry(run.cluster.address()).or_default().push(run.tag.clone());
+        groups.entry(run.cluster.address()).or_default().push(run.clone());
     }
     let mut listed: BTreeMap<Address, ApiResult<Objects>> = BTreeMap::new();
     let observe = |(run, launched): (Result<ClusterRun>, &&Launched)| {
@@ -36,7 +36,7 @@ pub fn observe(launches: &[&Launched]) -> Vec<Result<Nodes>> {
             let run = run?;
             let address = run.cluster.address();
             if !listed.contains_key(&address) {
-                listed.insert(address.clone(), list(&run.cluster, &tags[&address]).await);
+                listed.insert(address.clone(), list(&run.cluster, &groups[&address]).await);
             }
             let objects = listed[&address].as_ref().map_err(Clone::clone)?;
             examine(&run, objects, launched.header.launch.submitted).await
@@ -46,10 +46,16 @@ pub fn observe(launches: &[&Launched]) -> Vec<Result<Nodes>> {
 }
 
 /// In this order, each list is at least as new as what is concluded from the one before it.
-async fn list(cluster: &Cluster, tags: &[String]) -> ApiResult<Objects> {
+async fn list(cluster: &Cluster, runs: &[ClusterRun]) -> ApiResult<Objects> {
+    let tags: Vec<&str> = runs.iter().map(|run| run.tag.as_str()).collect();
     let selector = format!("{} in ({})", names::TAG, tags.join(","));
     let (jobs, pods) = (cluster.list(&selector).await?, cluster.list(&selector).await?);
-    Ok(Objects { jobs, pods, states: cluster.list(&format!("{selector},{}=state", names::PART)).await? })
+    let states = match runs {
+        // For a list, the server may read every ConfigMap, and the agent's pieces are large.
+        [run] => Vec::from_iter(ask(cluster.api().get_opt(&run.name)).await?),
+        _ => cluster.list(&format!("{selector},{}=state", names::PART)).await?,
+    };
+    Ok(Objects { jobs, pods, states })
 }
 
 fn own<K: ResourceExt + Clone>(run: &ClusterRun, objects: &[K]) -> Vec<K> {

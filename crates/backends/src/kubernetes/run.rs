@@ -129,6 +129,7 @@ impl ClusterRun {
     pub async fn delete(&self) -> Result<()> {
         let (how, which) = (DeleteParams::background(), ListParams::default().labels(&self.selector()));
         ask(self.cluster.api::<Job>().delete_collection(&how, &which)).await?;
+        let which = which.fields(&format!("metadata.name={}", self.name));
         ask(self.cluster.api::<ConfigMap>().delete_collection(&how, &which)).await?;
         Ok(())
     }

@@ -28,6 +28,8 @@ pub fn specs() -> Vec<OptionSpec> {
         text("user", "Who the pods run as: UID, UID:GID, or `image` for the image's own user")
             .default("1000"),
         text("helper_image", "An image with sh and the usual tools, for a job whose image has none"),
+        OptionSpec::new("compress", Kind::Flag, "Send the agent compressed, which takes gzip in the image")
+            .default("true"),
         OptionSpec::new("pod_patch", Kind::Yaml, "Merged into the pod template, with lists merged by name"),
         OptionSpec::new(
             "keep",

@@ -48,11 +48,12 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
     };
 
     let secret = with_values(&manifests.secret, request)?;
-    // A binding is refused until its role exists.
     let supports = async {
-        for object in [&secret].into_iter().chain(&manifests.supports) {
-            create_owned(object).await?;
+        // All are waited for, so that none is made after a clear-up.
+        for made in join_all([&secret].into_iter().chain(&manifests.supports).map(&create_owned)).await {
+            made?;
         }
+        create_owned(&manifests.binding).await?;
         Ok(())
     };
     let bundles =

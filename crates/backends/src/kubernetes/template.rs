@@ -267,9 +267,10 @@ fn literal(words: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
 
 fn join_script(request: &Request<'_>) -> String {
     let mut script = String::new();
+    let unpack = if options::flag(&request.plan.options, "compress") { " | gzip -d" } else { "" };
     for (number, (name, _)) in request.binary.files().iter().enumerate() {
         let target = shell_line([format!("{BIN_DIR}/{name}")]);
-        script += &format!("cat {INPUT_DIR}/{}.* >{target}\n", bundle::agent_file(number));
+        script += &format!("cat {INPUT_DIR}/{}.*{unpack} >{target}\n", bundle::agent_file(number));
     }
     script + &format!("chmod +x {BIN_DIR}/*\n")
 }

@@ -28,8 +28,9 @@ pub async fn upload(
     owner: &Value,
     reporter: &dyn Reporter,
 ) -> Result<()> {
-    let head = share(cluster, &bundle.name, owner, || config_map(bundle, &bundle.name, owner)).await?;
-    let of_bundle = ListParams::default().labels(&format!("{}={}", names::BUNDLE, bundle.name));
+    let head = share(cluster, &bundle.name, owner, &config_map(bundle, &bundle.name, owner)).await?;
+    // From the server's cache, or it would read every piece. One that it does not show yet is only shared again.
+    let of_bundle = ListParams::default().match_any().labels(&format!("{}={}", names::BUNDLE, bundle.name));
     let present = ask(cluster.api::<ConfigMap>().list_metadata(&of_bundle)).await?;
     // Pieces of an earlier head are about to be collected, unless this one takes them over.
     let held =
@@ -39,12 +40,10 @@ pub async fn upload(
 
     let (mut done, total) = (0, missing.iter().map(|piece| piece.bytes.len() as u64).sum());
     let send = async |piece: &Piece| {
-        let object = || {
-            let mut object = config_map(bundle, &piece.name, &head);
-            object["binaryData"] = json!({&piece.key: ByteString(piece.bytes.clone())});
-            object
-        };
-        share(cluster, &piece.name, &head, object).await.map(|_| piece.bytes.len() as u64)
+        let mut object = config_map(bundle, &piece.name, &head);
+        object["binaryData"] = json!({&piece.key: ByteString(bundle.content(piece)?)});
+        share(cluster, &piece.name, &head, &object).await?;
+        Result::Ok(piece.bytes.len() as u64)
     };
     let mut sent = stream::iter(missing).map(&send).buffer_unordered(AT_ONCE);
     while let Some(bytes) = sent.next().await {
@@ -62,13 +61,13 @@ fn config_map(bundle: &Bundle, name: &str, owner: &Value) -> Value {
 }
 
 /// Adds an owner to a ConfigMap, making it if need be. Returns an owner reference to it.
-async fn share(cluster: &Cluster, name: &str, owner: &Value, object: impl Fn() -> Value) -> ApiResult<Value> {
+async fn share(cluster: &Cluster, name: &str, owner: &Value, object: &Value) -> ApiResult<Value> {
     loop {
         match add_owner(cluster, name, owner).await {
             Err(error) if error.is_missing() => {}
             shared => return shared,
         }
-        match cluster.create(&object()).await {
+        match cluster.create(object).await {
             // Another client has just made it.
             Err(error) if error.is_conflict() => {}
             made => return made,

@@ -1,8 +1,9 @@
 //! Runs on a real cluster, as a user who has only the shipped Role, in a namespace that enforces `restricted`.
 
 use std::io::Write;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use serde_json::{Value, json};
 
@@ -231,6 +232,17 @@ fn an_image_with_no_shell_or_libc_runs_with_a_helper_image() {
 }
 
 #[test]
+fn an_image_with_no_gzip_takes_the_agent_uncompressed() {
+    let Some(mut target) = target() else { return };
+    let hide_gzip = "pod_patch={spec: {volumes: [{name: empty, configMap: {name: kube-root-ca.crt}}], \
+        containers: [{name: main, volumeMounts: [{name: empty, subPath: ca.crt, mountPath: /bin/gzip}]}]}}";
+    target.flags.extend(["-o", hide_gzip].map(String::from));
+    target.start(&["true"]).finish().expect(125).says("gzip");
+    expect_cause(&target, "start", "compress=false");
+    assert_eq!(target.start(&["-o", "compress=false", "echo", "hi"]).finish().expect(0).stdout, "hi\n");
+}
+
+#[test]
 fn a_pending_run_says_why_and_can_be_cancelled() {
     let Some(target) = target() else { return };
     for (flag, value, reason) in
@@ -336,4 +348,77 @@ fn an_unwatched_run_expires_and_its_files_outlive_it() {
     let sum = target.sandbox.shell("sha256sum <copy/c/model").finish().expect(0).stdout;
     assert_eq!(target.sandbox.run(&["logs", &id]).expect(0).stdout, sum);
     target.sandbox.run(&["cp", &format!("{id}:latset"), "."]).expect(2).says("did you mean `latest`?");
+}
+
+/// Puts a relay between the sandbox and the API server, and returns the connections that it has taken.
+fn relay(sandbox: &Sandbox) -> Arc<Mutex<Vec<TcpStream>>> {
+    let mut config: Value = serde_json::from_str(&sandbox.read("../kubeconfig")).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let own = format!("https://{}", listener.local_addr().unwrap());
+    let server = std::mem::replace(&mut config["clusters"][0]["cluster"]["server"], own.into());
+    sandbox.write("../kubeconfig", &config.to_string());
+    let connections = Arc::new(Mutex::new(Vec::new()));
+    let taken = connections.clone();
+    std::thread::spawn(move || {
+        for near in listener.incoming().flatten() {
+            let far = TcpStream::connect(server.as_str().unwrap().trim_start_matches("https://")).unwrap();
+            for (from, to) in [(&near, &far), (&far, &near)] {
+                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                std::thread::spawn(move || {
+                    let _ = std::io::copy(&mut from, &mut to);
+                    to.shutdown(Shutdown::Both)
+                });
+            }
+            taken.lock().unwrap().push(near);
+        }
+    });
+    connections
+}
+
+#[test]
+fn cut_connections_repeat_and_lose_no_line() {
+    let Some(target) = without_claim() else { return };
+    let connections = relay(&target.sandbox);
+    let count = "import itertools, time\nfor n in itertools.count(): print(n, 'line'); time.sleep(0.02)";
+    let running = target.start(&["python3", "-uc", count]);
+    let mut seen = 0;
+    for _ in 0..3 {
+        seen = running.wait_for("line", seen + 50).lines().count();
+        connections
+            .lock()
+            .unwrap()
+            .drain(..)
+            .for_each(|connection| drop(connection.shutdown(Shutdown::Both)));
+    }
+    running.wait_for("line", seen + 50);
+    target.sandbox.run(&["cancel", "last"]).expect(0);
+    let output = running.finish().expect(130).stdout;
+    let numbers: Vec<usize> =
+        output.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap()).collect();
+    assert_eq!(numbers, Vec::from_iter(0..numbers.len()));
+}
+
+#[test]
+fn a_pod_has_a_dns_name_and_can_itself_be_a_client() {
+    let Some(target) = without_claim() else { return };
+    let script = r#"until getent hosts "$RUNYARD_RUN_ID" >/dev/null; do sleep 0.2; done
+        bin=/runyard/bin; test -e $bin/ld.so && loader="$bin/ld.so --library-path $bin"
+        $loader $bin/runyard doctor kubernetes"#;
+    let report = target.start(&["-o", "service_account=user", "sh", "-c", script]).finish().expect(0).stdout;
+    assert!(report.contains(&format!("from within, namespace {NAMESPACE}")), "{report}");
+}
+
+#[test]
+fn a_run_is_found_with_no_handle_and_another_current_context() {
+    let Some(target) = without_claim() else { return };
+    let id = detach(&target, &["--gpus", "64"], &["true"]);
+    let edit = |path: std::path::PathBuf, pointer: &str, value: Value| {
+        let mut json: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        *json.pointer_mut(pointer).unwrap() = value;
+        std::fs::write(path, json.to_string()).unwrap();
+    };
+    edit(target.sandbox.home.join("runs").join(&id).join("run.json"), "/launch/handle", Value::Null);
+    edit(target.sandbox.dir.with_file_name("kubeconfig"), "/current-context", "stranger".into());
+    target.sandbox.run(&["cancel", &id]).expect(0);
+    target.expect_nothing_left();
 }

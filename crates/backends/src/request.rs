@@ -76,6 +76,21 @@ impl<'a> Request<'a> {
         command
     }
 
+    /// `#` lines that say what the agents will run, which they read from the record and not from their request.
+    pub fn workers_comment(&self) -> String {
+        let mut lines = vec![format!("In {}, the agents run:", self.plan.placement.work_dir)];
+        for role in &self.plan.roles {
+            let variables: String =
+                role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value]))).collect();
+            lines.push(format!(
+                "  {}: {}x{} of {variables}{}",
+                role.name, role.nodes, role.procs, role.command
+            ));
+        }
+        let escaped = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
+        lines.iter().map(|line| format!("# {}\n", line.chars().map(escaped).collect::<String>())).collect()
+    }
+
     pub(crate) fn agent_arguments(&self) -> Vec<String> {
         let launch = self.launch.number.to_string();
         ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag]
@@ -92,6 +107,17 @@ pub(crate) fn text(path: &Path) -> String {
 /// Words as a POSIX shell line that gives them back unchanged. Planning has refused NUL characters.
 pub(crate) fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let quoter = shlex::Quoter::new().allow_nul(true);
-    let quote = |word: &str| quoter.quote(word).unwrap_or_default().into_owned();
+    // shlex quotes every `=`, though a word that starts with a dash cannot be an assignment.
+    let is_plain_flag = |word: &str| {
+        word.starts_with('-')
+            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=:/.,".contains(&byte))
+    };
+    let quote = |word: &str| {
+        if is_plain_flag(word) {
+            word.to_owned()
+        } else {
+            quoter.quote(word).unwrap_or_default().into_owned()
+        }
+    };
     words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }

@@ -36,7 +36,8 @@ impl Backend for Docker {
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
-        Rendered::new(request, &Machine::this(request.plan)?)?.shown()
+        let shown = Rendered::new(request, &Machine::this(request.plan)?)?.shown()?;
+        Ok(format!("{}\n{}", shown.trim_end(), request.workers_comment()))
     }
 
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {

@@ -47,25 +47,9 @@ impl Backend for Local {
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
-        let commands = agent_commands(request)?;
-        let mut lines = vec![format!(
-            "# In {}, with one agent for each node:",
-            request.plan.placement.work_dir.escape_debug()
-        )];
-        for (role, nodes) in request.plan.node_ranges() {
-            let variables = role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value])));
-            let workers = format!(
-                "{}: {}x{} of {}{}",
-                role.name,
-                role.nodes,
-                role.procs,
-                variables.collect::<String>(),
-                role.command
-            );
-            lines.extend(workers.lines().map(|line| format!("# {line}")));
-            lines.extend(nodes.map(|node| shell_line(&commands[node as usize]) + " &"));
-        }
-        Ok(lines.join("\n") + "\n")
+        let agents: String =
+            agent_commands(request)?.iter().map(|command| shell_line(command) + " &\n").collect();
+        Ok(agents + &request.workers_comment())
     }
 
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {

@@ -1,4 +1,4 @@
-//! The script that starts one agent on each node. The user's command is not in it: agents read that from the record.
+//! The script that starts one agent on each node. The user's command is only a comment in it: agents read that from the record.
 
 use std::ops::Range;
 
@@ -56,6 +56,12 @@ struct Part<'a> {
     flags: Flags,
 }
 
+impl Part<'_> {
+    fn asks_for_gpus(&self) -> bool {
+        self.flags.keys().any(|name| name == "gres" || name.starts_with("gpus"))
+    }
+}
+
 impl Script {
     pub fn new(
         request: &Request<'_>,
@@ -70,41 +76,24 @@ impl Script {
             Some(allocation) => check_allocation(request, allocation, &parts[0].flags)?,
             None => lines.extend(directives(request, &parts)?),
         }
-        lines.push(String::new());
-
+        lines.push("\nsteps=".to_owned());
         for (number, part) in parts.iter().enumerate() {
-            let count = part.nodes.len();
-            let mut srun: Vec<String> =
-                vec!["srun".into(), format!("--job-name={}", step_name(&request.launch.tag))];
-            match &allocation {
-                Some(allocation) => srun.extend([
-                    format!("--jobid={}", allocation.job),
-                    format!("--relative={}", part.nodes.start),
-                ]),
-                None => srun.extend((parts.len() > 1).then(|| format!("--het-group={number}"))),
-            }
-            srun.extend([format!("--nodes={count}"), format!("--ntasks={count}")]);
-            srun.extend(SRUN.map(String::from));
-            // srun has not inherited the CPU count since 22.05, and in another's allocation it inherits no request.
-            let repeated: &[&str] = if allocation.is_some() {
-                &["cpus-per-task", "gres", "gpus-per-node"]
-            } else {
-                &["cpus-per-task"]
+            let place = match &allocation {
+                Some(allocation) => {
+                    vec![format!("--jobid={}", allocation.job), format!("--relative={}", part.nodes.start)]
+                }
+                None => Vec::from_iter((parts.len() > 1).then(|| format!("--het-group={number}"))),
             };
-            srun.extend(
-                repeated
-                    .iter()
-                    .filter_map(|name| Some(format!("--{name}={}", part.flags.get(*name)?.as_ref()?))),
+            let srun = shell_line(srun(request, part, place, allocation.is_some()));
+            lines.push(
+                start(request, part, runner, &srun, allocation.is_some())? + " &\nsteps=\"$steps $!\"\n",
             );
-            srun.extend(options::list(&plan.options, "srun_flags").into_iter().map(String::from));
-            srun.extend(on_node(request, part, runner, allocation.is_some())?);
-            lines.push(format!("{} &\nsteps=\"$steps $!\"", shell_line(&srun)));
         }
-        lines.insert(lines.len() - parts.len(), "steps=".to_owned());
         lines.push(
             "status=0\nfor step in $steps; do wait \"$step\" || status=$?; done\nexit \"$status\"\n"
                 .to_owned(),
         );
+        lines.push(request.workers_comment());
         Ok(Self {
             text: lines.join("\n"),
             flags: parts.into_iter().next().map(|part| part.flags).unwrap_or_default(),
@@ -157,9 +146,7 @@ fn directives(request: &Request<'_>, parts: &[Part<'_>]) -> Result<Vec<String>, 
         {
             lines.push(flags::directive(name, value)?);
         }
-        if part.role.procs == Procs::Gpu
-            && !part.flags.keys().any(|name| name == "gres" || name.starts_with("gpus"))
-        {
+        if part.role.procs == Procs::Gpu && !part.asks_for_gpus() {
             request
                 .reporter
                 .warn("there is one worker per GPU, but Slurm is asked for none; most clusters need --gpus");
@@ -192,45 +179,69 @@ fn check_allocation(request: &Request<'_>, allocation: &Allocation, flags: &Flag
     Ok(())
 }
 
-/// The end of srun's command line.
-fn on_node(
+fn srun(request: &Request<'_>, part: &Part<'_>, place: Vec<String>, borrowed: bool) -> Vec<String> {
+    let count = part.nodes.len();
+    let mut srun = vec!["srun".to_owned(), format!("--job-name={}", step_name(&request.launch.tag))];
+    srun.extend(
+        place
+            .into_iter()
+            .chain([format!("--nodes={count}"), format!("--ntasks={count}")])
+            .chain(SRUN.map(String::from)),
+    );
+    // srun has not inherited the CPU count since 22.05, and in another's allocation it inherits no request.
+    let repeated: &[&str] =
+        if borrowed { &["cpus-per-task", "gres", "gpus-per-node"] } else { &["cpus-per-task"] };
+    srun.extend(
+        repeated.iter().filter_map(|name| Some(format!("--{name}={}", part.flags.get(*name)?.as_ref()?))),
+    );
+    srun.extend(options::list(&request.plan.options, "srun_flags").into_iter().map(String::from));
+    srun
+}
+
+/// Shell that has `srun` start this part's agents.
+fn start(
     request: &Request<'_>,
     part: &Part<'_>,
     runner: Option<Runner>,
+    srun: &str,
     borrowed: bool,
-) -> Result<Vec<String>, Invalid> {
+) -> Result<String, Invalid> {
     let mut agent = request.agent_command();
     agent.extend([format!("--node={}", part.nodes.start), "--node-variable=SLURM_NODEID".to_owned()]);
-    let start = match runner.zip(part.role.image.as_deref()) {
-        Some((Runner::Pyxis, image)) => return Ok([container::pyxis_flags(request, image)?, agent].concat()),
-        Some((runner, image)) => {
-            let has_gpus = part.role.procs == Procs::Gpu
-                || part.flags.keys().any(|name| name == "gres" || name.starts_with("gpus"));
-            container::apptainer_lines(runner, request, image, has_gpus, &agent)?
+    let exec = match runner.zip(part.role.image.as_deref()) {
+        Some((Runner::Pyxis, image)) => {
+            return Ok(format!(
+                "{srun} {}",
+                shell_line([container::pyxis_flags(request, image)?, agent].concat())
+            ));
         }
+        Some((runner, image)) => container::apptainer_lines(
+            runner,
+            request,
+            image,
+            part.role.procs == Procs::Gpu || part.asks_for_gpus(),
+            &agent,
+        )?,
         None => vec![format!("exec {}", shell_line(&agent))],
     };
-    // The others would wait for this node until the gather time-out.
+    // Without scancel, the others would wait for a node that refuses until the gather time-out.
     let ours = if borrowed { "$SLURM_JOB_ID.$SLURM_STEP_ID" } else { "$SLURM_JOB_ID" };
-    let mut lines = vec![
-        format!(
-            "refuse() {{ echo \"{CANNOT_START}$SLURMD_NODENAME: $1\" >&2; scancel \"{ours}\"; exit 125; }}"
-        ),
-        format!(
-            "[ \"$(uname -m)\" = {} ] || refuse \"{}\"",
-            request.binary.architecture(),
-            request.binary.mismatch("$(uname -m)").replace('`', "")
-        ),
-        format!("[ -r \"$1/plan.json\" ] || refuse \"{}\"", unshared("$1")),
-    ];
-    lines.extend(start);
-    Ok(vec![
-        "/bin/sh".to_owned(),
-        "-c".to_owned(),
-        lines.join("\n"),
-        "sh".to_owned(),
-        text(request.record.dir()),
-    ])
+    let (architecture, mismatch) =
+        (request.binary.architecture(), request.binary.mismatch("$(uname -m)").replace('`', ""));
+    let (unshared, exec, record) =
+        (unshared("$1"), exec.join("\n"), shell_line([text(request.record.dir())]));
+    // No path of the user's can hold the random tag that ends the here-document.
+    let tag = &request.launch.tag;
+    Ok(format!(
+        r#"on_node() {{ cat <<'END-{tag}'
+refuse() {{ echo "{CANNOT_START}$SLURMD_NODENAME: $1" >&2; scancel "{ours}"; exit 125; }}
+[ "$(uname -m)" = {architecture} ] || refuse "{mismatch}"
+[ -r "$1/plan.json" ] || refuse "{unshared}"
+{exec}
+END-{tag}
+}}
+{srun} /bin/sh -c "$(on_node)" sh {record}"#
+    ))
 }
 
 pub(super) fn unshared(record: &str) -> String {

@@ -84,6 +84,8 @@ fn a_dry_run_needs_no_cluster_and_sends_only_what_was_asked_for() {
     ] {
         sandbox.run(&["run", "-b", "slurm", "--dry-run", "-o", option, "true"]).expect(2).says(advice);
     }
+    let odd = sandbox.run(&["run", "-b", "slurm", "--dry-run", "echo", "a\r\nb"]).expect(0).stdout;
+    assert!(odd.ends_with("#   default: 1x1 of echo 'a\\r\\nb'\n"), "{odd}");
     let pyxis = [
         "run",
         "-b",

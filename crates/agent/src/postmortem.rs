@@ -17,8 +17,6 @@ const LOST_PEER: &[&str] = &[
     "closed by peer",
     "reset by peer",
     "connectionreseterror",
-    "connection refused",
-    "connectionrefusederror",
     "broken pipe",
     "brokenpipeerror",
     "remote process exited",
@@ -59,17 +57,20 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
             let code = death.status.code().unwrap_or(1) as u8;
             // Python exits 1 on an uncaught exception. With another status, an earlier traceback was handled.
             let exception =
-                python_exception(&lines).filter(|exception| code == 1 || Some(*exception) == last_line);
+                python_exception(&lines).filter(|(exception, _)| code == 1 || Some(*exception) == last_line);
             let cause = match (exception, last_line) {
                 // A shell reports a child's SIGKILL as 137.
                 _ if code == 137 && death.out_of_memory => killed(libc::SIGKILL, None, true),
-                (Some(exception), _) => Cause::new(CauseKind::Exit, clip(exception)),
+                (Some((exception, Some(next))), _) if exception.ends_with(':') => {
+                    Cause::new(CauseKind::Exit, clip(&format!("{exception} {next}")))
+                }
+                (Some((exception, _)), _) => Cause::new(CauseKind::Exit, clip(exception)),
                 (None, Some(line)) => {
                     Cause::new(CauseKind::Exit, format!("exited with status {code}: {}", clip(line)))
                 }
                 (None, None) => Cause::new(CauseKind::Exit, format!("exited with status {code}")),
             };
-            (cause.exit_code(code), exception.or(last_line))
+            (cause.exit_code(code), exception.map(|(exception, _)| exception).or(last_line))
         }
     };
     cause.stderr = lines[lines.len().saturating_sub(LINES_KEPT)..].iter().map(|line| clip(line)).collect();
@@ -106,17 +107,18 @@ fn blame(last_words: &str, death: &Death<'_>) -> Blame {
     }
 }
 
-/// The line that names the exception of the last traceback.
-fn python_exception<'a>(lines: &[&'a str]) -> Option<&'a str> {
+/// The line that names the exception of the last traceback, and the line after it.
+fn python_exception<'a>(lines: &[&'a str]) -> Option<(&'a str, Option<&'a str>)> {
     let (mut exception, mut in_traceback, mut ignored) = (None, false, false);
-    for line in lines.iter().map(|line| without_prefix(line)) {
+    let mut lines = lines.iter().map(|line| without_prefix(line)).peekable();
+    while let Some(line) = lines.next() {
         if line.starts_with("Exception ignored") {
             // Raised while Python shuts down, after the one that matters.
             ignored = true;
         } else if line.starts_with("  File \"") {
             in_traceback = true;
         } else if in_traceback && !line.is_empty() && !line.starts_with(' ') {
-            exception = if ignored { exception } else { Some(line) };
+            exception = if ignored { exception } else { Some((line, lines.peek().map(|next| next.trim()))) };
             (in_traceback, ignored) = (false, false);
         }
     }
@@ -176,6 +178,12 @@ mod tests {
         ] {
             assert_eq!(after(1 << 8, &stderr), ("ValueError: bad batch".into(), Blame::Itself), "{stderr}");
         }
+    }
+
+    #[test]
+    fn a_message_that_starts_on_the_next_line_is_kept() {
+        let stderr = format!("{TRACEBACK}RuntimeError: Error(s) in loading state_dict:\n\tMissing key(s)\n");
+        assert_eq!(after(1 << 8, &stderr).0, "RuntimeError: Error(s) in loading state_dict: Missing key(s)");
     }
 
     #[test]

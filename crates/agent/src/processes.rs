@@ -61,6 +61,10 @@ pub fn signal(pid: i32, signal: Signal) {
     let _ = kill(Pid::from_raw(pid), signal);
 }
 
+pub(crate) fn group_exists(group: i32) -> bool {
+    kill(Pid::from_raw(-group), None).is_ok()
+}
+
 /// Collects every child that has ended. Returns whether any child is left.
 pub(crate) fn reap(mut ended: impl FnMut(i32, ExitStatus)) -> bool {
     loop {

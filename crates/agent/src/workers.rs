@@ -32,7 +32,7 @@ struct Worker {
     oom_kills_before: Option<u64>,
     /// Set when it is told to stop.
     kill_at: Option<Instant>,
-    /// Processes and, as negative numbers, groups that have had their SIGTERM.
+    /// Orphans that have had their SIGTERM.
     warned: HashSet<i32>,
 }
 
@@ -44,12 +44,14 @@ pub(crate) struct Workers {
     /// Started one at a time, so that heartbeats go on while a thousand workers start.
     queue: VecDeque<(Rc<Recipe>, Assignment)>,
     next_sweep: Option<Instant>,
+    /// A worker that is stopping has lost its main process, and has others left.
+    has_orphans: bool,
 }
 
 impl Workers {
     pub fn new(spawner: Spawner, inbox: Inbox) -> Self {
         let (workers, ranks_by_pid, queue) = Default::default();
-        Self { spawner, inbox, workers, ranks_by_pid, queue, next_sweep: None }
+        Self { spawner, inbox, workers, ranks_by_pid, queue, next_sweep: None, has_orphans: false }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -118,8 +120,11 @@ impl Workers {
         let has_children = processes::reap(|pid, status| self.on_exit(pid, status, pump));
         let now = Instant::now();
         let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
-        // Reading every process of the machine is slow, so it waits for the last main process.
-        if stopping().any(|(alive, _)| alive) && stopping().all(|(_, kill_at)| now < kill_at) {
+        // Reading every process of the machine is slow, so without orphans it waits for the last main process.
+        if !self.has_orphans
+            && stopping().any(|(alive, _)| alive)
+            && stopping().all(|(_, kill_at)| now < kill_at)
+        {
             self.next_sweep = stopping().map(|(_, kill_at)| kill_at).min();
         } else if stopping().next().is_some() {
             self.sweep(now, &if has_children { Table::read() } else { Table::default() }, pump);
@@ -132,8 +137,8 @@ impl Workers {
         worker.alive = false;
         if worker.kill_at.is_some() {
             // The main process may have been a shell, with the real program below it.
-            worker.warned.insert(-pid);
-            return terminate(-pid);
+            self.has_orphans |= processes::group_exists(pid);
+            return;
         }
         let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
@@ -184,9 +189,9 @@ impl Workers {
                     .chain(main)
                     .for_each(|pid| processes::signal(pid, Signal::SIGKILL));
             } else if !worker.alive {
-                for process in family {
-                    if !worker.warned.contains(&-process.pgrp) && worker.warned.insert(process.pid) {
-                        terminate(process.pid);
+                for orphan in next_to_warn(&family) {
+                    if worker.warned.insert(orphan) {
+                        terminate(orphan);
                     }
                 }
             }
@@ -194,6 +199,8 @@ impl Workers {
         });
         self.next_sweep =
             self.workers.values().any(|worker| worker.kill_at.is_some()).then_some(now + SWEEP_INTERVAL);
+
+        self.has_orphans = self.workers.values().any(|worker| worker.kill_at.is_some() && !worker.alive);
 
         if !cleared.is_empty() {
             let inbox = self.inbox.clone();
@@ -212,6 +219,23 @@ impl Workers {
         let by_variable = || processes::variable_of(child.pid, "RUNYARD_RANK")?.parse().ok();
         by_session.or_else(by_variable).filter(|rank| self.workers.contains_key(rank))
     }
+}
+
+/// A process gets SIGTERM once its parent has gone, and whatever pipes into it: a program below a shell still needs
+/// its data loaders, and the `tee` behind it, to write a checkpoint.
+fn next_to_warn(family: &[&Stat]) -> Vec<i32> {
+    let orphans: Vec<i32> = family
+        .iter()
+        .filter(|process| process.ppid == processes::own_pid())
+        .map(|process| process.pid)
+        .collect();
+    let pipe = |pid: i32, fd: u8| {
+        std::fs::read_link(format!("/proc/{pid}/fd/{fd}"))
+            .ok()
+            .filter(|file| file.to_string_lossy().starts_with("pipe:"))
+    };
+    let fed: HashSet<_> = orphans.iter().filter_map(|orphan| pipe(*orphan, 1)).collect();
+    orphans.into_iter().filter(|orphan| pipe(*orphan, 0).is_none_or(|input| !fed.contains(&input))).collect()
 }
 
 /// A stopped process would not act on SIGTERM.

@@ -11,6 +11,7 @@ mod plugin;
 mod registry;
 mod request;
 mod slurm;
+mod stdin;
 pub mod travel;
 
 pub use backend::{
@@ -21,3 +22,4 @@ pub use kubernetes::pod;
 pub use registry::{Entry, Origin, Registry};
 pub use request::{Quiet, Reporter, Request};
 pub use runyard_agent::Urgency;
+pub use stdin::Stdin;

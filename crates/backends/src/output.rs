@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use runyard_core::Invalid;
-use runyard_core::record::about;
+use runyard_core::record::{about, remove_tree};
 
 use crate::Result;
 
@@ -70,8 +70,8 @@ fn copy_entry(entry: &walkdir::DirEntry, target: &Path) -> io::Result<()> {
 }
 
 pub fn remove(output_dir: &Path) -> Result<()> {
-    match fs::remove_dir_all(output_dir) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(about(output_dir)(error).into()),
+    match remove_tree(output_dir) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
         _ => Ok(()),
     }
 }

@@ -69,6 +69,28 @@ impl Runtime {
         }
     }
 
+    /// Whether a job's own value for this variable gives way to runyard's.
+    pub fn decides(self, name: &str) -> bool {
+        let anywhere = Position {
+            run_id: "",
+            role: "",
+            rank: 0,
+            world_size: 1,
+            local_rank: 0,
+            local_world_size: 1,
+            node_rank: 0,
+            nodes: 1,
+            master_address: [0; 4].into(),
+            master_port: 0,
+            restarts: 0,
+            max_restarts: 0,
+        };
+        let own = ["RUN_ID", "ROLE", "RANK", "ATTEMPT", "OUTPUT_DIR"];
+        name.strip_prefix("RUNYARD_").is_some_and(|name| own.contains(&name))
+            || self.scratch_files().contains(&name)
+            || self.variables(&anywhere).contains_key(name)
+    }
+
     /// Variables that are set only where the user has not set them.
     pub fn defaults(self, local_world_size: u32) -> Env {
         // Python holds back what it writes to a pipe, and a killed worker would take it to the grave.

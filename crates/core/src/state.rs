@@ -22,6 +22,8 @@ pub struct State {
     pub lease: Option<Lease>,
     /// A client has asked for the run to stop.
     pub cancel: bool,
+    /// And for that to skip the grace period.
+    pub kill: bool,
     pub progress: Progress,
     /// Set when every worker has gone.
     pub ended: Option<Timestamp>,

@@ -13,6 +13,16 @@ use serde_saphyr::{Error, Location, Options, RenderOptions, SnippetMode, Spanned
 
 use crate::{Invalid, limits};
 
+/// Keys that are no slip of the finger, but belong elsewhere in a job.
+const MISPLACED: [(&[&str], &str); 3] = [
+    (&["cpus", "gpus", "memory"], "put it under `resources`, like `resources: {gpus: 1}`"),
+    (&["backend"], "a job names no backend; choose one with -b or RUNYARD_BACKEND"),
+    (
+        &["restarts", "time", "grace", "secrets", "mounts", "options"],
+        "it is for the whole job; move it out of the role",
+    ),
+];
+
 /// A file's name and text.
 #[derive(Debug, Clone)]
 pub struct Source {
@@ -109,7 +119,10 @@ fn explain(error: &Error) -> Invalid {
     let too_much = |what: String| Invalid::new(what).help("simplify the file");
     match error {
         Error::SerdeUnknownField { field, expected, .. } => {
-            Invalid::unknown("key", field, expected.iter().copied())
+            let unknown = Invalid::unknown("key", field, expected.iter().copied());
+            let is_misplaced =
+                |(keys, _): &&(&[&str], _)| keys.contains(&field.as_str()) && expected.contains(&"command");
+            MISPLACED.iter().find(is_misplaced).map_or(unknown.clone(), |(_, help)| unknown.help(*help))
         }
         Error::SerdeInvalidType { unexpected, expected, .. } => {
             Invalid::new(format!("wrong type: found {unexpected}")).help(format!("write {expected}"))

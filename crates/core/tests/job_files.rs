@@ -83,6 +83,13 @@ fn each_error_shows_its_line_and_a_fix() {
     for (text, line, words) in [
         ("command: [x]\nnodez: 2", 2, "did you mean `nodes`?"),
         ("name: é\ncommand: [x]\nresources:\n  GPUs: 2", 4, "did you mean `gpus`?"),
+        ("command: [x]\ngpus: 1", 2, "put it under `resources`"),
+        ("roles:\n  a: {command: [x], restarts: 1}", 2, "move it out of the role"),
+        (
+            "roles:\n  a: {command: [x]}\n  b: {command: [x], service: true, after: [a]}",
+            3,
+            "before the others",
+        ),
         ("command: [x]\nnodes: [2]", 2, "a number of nodes"),
         ("command: [x]\nnodes: 0", 2, "from 1 to 4096"),
         ("command: [x]\n\nprocs: many", 3, "gpu, cpu or auto"),

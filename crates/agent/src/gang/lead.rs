@@ -188,7 +188,7 @@ impl Lead {
             self.backed = self.backed.max(self.seats.backed_by_all(now.clock));
         }
         if self.ledger.state().cancel {
-            self.cancel(Urgency::Graceful);
+            self.cancel(if self.ledger.state().kill { Urgency::Immediate } else { Urgency::Graceful });
         }
         if self.limit.take_if(|limit| now.clock >= *limit).is_some() {
             self.fail(self.overdue());

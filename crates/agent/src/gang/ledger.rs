@@ -106,6 +106,7 @@ impl Ledger {
                     || stored.state.launch != ours.launch
                     || (stored.state.ended.is_some() && stored.state.ended != ours.ended);
                 ours.cancel |= stored.state.cancel;
+                ours.kill |= stored.state.kill;
                 self.latest.version = stored.version;
                 self.next_write = now.clock;
             }

@@ -1,5 +1,6 @@
 //! Starts roles in order, finds the cause of a failure, and restarts its scope.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -75,6 +76,7 @@ pub(super) struct Roles {
     /// The whole job is restarting: nothing starts until all has stopped.
     draining: bool,
     ending: bool,
+    killing: bool,
     /// The run ends with a worker that only lost a peer, for want of a better cause.
     pub blames_a_victim: bool,
     tickets: u64,
@@ -111,6 +113,7 @@ impl Roles {
             has_culprit: false,
             draining: false,
             ending: false,
+            killing: false,
             blames_a_victim: false,
             tickets: 0,
             effects: Vec::new(),
@@ -212,7 +215,7 @@ impl Roles {
     pub fn wind_up(&mut self, ledger: &mut Ledger) {
         self.ending = true;
         let failures = self.take_failures();
-        if ledger.progress().outcome.as_ref().and_then(Outcome::cause).is_some() {
+        if ledger.progress().outcome != Some(Outcome::Cancelled) {
             failures.into_iter().for_each(|(_, failure)| self.note_consequence(failure.cause));
         }
         (0..self.roles.len()).for_each(|role| self.stop_role(role, Phase::Waiting, ledger));
@@ -220,6 +223,9 @@ impl Roles {
 
     /// Cuts short the grace of workers that are stopping.
     pub fn kill_all(&mut self) {
+        if std::mem::replace(&mut self.killing, true) {
+            return;
+        }
         let stopping =
             (0..self.ranks.workers()).filter(|rank| self.workers[*rank as usize] == Worker::Stopping);
         self.stop(&stopping.collect::<Vec<_>>(), Duration::ZERO);
@@ -288,6 +294,10 @@ impl Roles {
         let mut failures = self.take_failures();
         failures.sort_by_key(|(_, failure)| failure.blame == Blame::Peer);
         let first = failures.first()?.1.clone();
+        if first.blame == Blame::Peer {
+            self.effects
+                .extend(self.suspects(&failures).map(|message| Effect::Event(EventKind::warning(message))));
+        }
         let mut fatal = false;
         for (position, (rank, Failure { cause, blame })) in failures.into_iter().enumerate() {
             let role = self.ranks.role_of(rank);
@@ -310,6 +320,23 @@ impl Roles {
         }
         self.blames_a_victim = fatal && first.blame == Blame::Peer;
         fatal.then_some(first.cause)
+    }
+
+    /// Where to look when all that failed had only lost a connection.
+    fn suspects(&self, failures: &[(u32, Failure)]) -> Option<String> {
+        let (victim, failed) =
+            (failures.first()?.0, failures.iter().map(|(rank, _)| *rank).collect::<HashSet<_>>());
+        let peer = |state| {
+            self.ranks
+                .of_role(self.ranks.role_of(victim))
+                .find(|rank| self.workers[*rank as usize] == state && !failed.contains(rank))
+        };
+        let suspect =
+            peer(Worker::Exited).map(|rank| format!("rank {rank} had exited with status 0 before it"));
+        let suspect = suspect.or_else(|| {
+            peer(Worker::Running).map(|rank| format!("rank {rank}, which has not exited, may be stuck"))
+        })?;
+        Some(format!("rank {victim} only lost a connection; {suspect}"))
     }
 
     fn note_consequence(&mut self, mut cause: Cause) {
@@ -367,7 +394,8 @@ impl Roles {
         }
         let mut booked = std::mem::take(&mut self.roles[role].booked);
         booked.sort_unstable();
-        for ranks in booked.chunk_by(|a, b| a + 1 == *b) {
+        let starts = &ledger.progress().starts;
+        for ranks in booked.chunk_by(|a, b| a + 1 == *b && starts[*a as usize] == starts[*b as usize]) {
             self.effects.push(Effect::Event(EventKind::Started {
                 role: self.plan.roles[role].name.clone(),
                 first_rank: ranks[0],

@@ -54,6 +54,8 @@ pub fn resolve(command: &Command, work_dir: &Path, search_path: Option<String>) 
         None if file.exists() => {
             let help = if file.is_dir() {
                 "it is a folder; name a program".to_owned()
+            } else if [".yaml", ".yml", ".json"].iter().any(|suffix| name.ends_with(suffix)) {
+                format!("if it is a job file, write `-f {name}`")
             } else {
                 format!("run `chmod +x {name}`")
             };

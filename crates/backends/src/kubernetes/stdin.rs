@@ -1,6 +1,6 @@
 //! Carries the client's stdin to a run's only pod.
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
@@ -54,7 +54,7 @@ fn read_stdin() -> mpsc::Receiver<Vec<u8>> {
     let (sender, blocks) = mpsc::channel(1);
     std::thread::spawn(move || {
         let mut block = vec![0; 32 << 10];
-        while let Ok(count @ 1..) = io::stdin().read(&mut block)
+        while let Ok(count @ 1..) = crate::Stdin.read(&mut block)
             && sender.blocking_send(block[..count].to_vec()).is_ok()
         {}
     });

@@ -37,9 +37,7 @@ pub(crate) fn share(plan: &Plan, discover: impl Fn(&Env) -> Gpus) -> Result<Vec<
                 "{needed} GPU(s) are needed, and this machine has {} to give",
                 free.len()
             ))
-            .help(format!(
-                "nodes on one machine cannot share a GPU: use fewer nodes or GPUs, or check {variable}"
-            ));
+            .help(format!("each node needs GPUs of its own: ask for fewer, or check {variable}"));
             return Err(
                 plan.blame(role, invalid.at(if asked(role).is_some() { "resources" } else { "procs" }))
             );

@@ -4,7 +4,7 @@ mod agents;
 pub(crate) mod gpus;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -131,10 +131,20 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
         .collect())
 }
 
+/// A worker is outside the terminal's job control. Given the terminal itself, it would go on reading after Ctrl-Z.
+fn stdin() -> io::Result<Stdio> {
+    if !io::stdin().is_terminal() {
+        return Ok(Stdio::inherit());
+    }
+    let (reader, mut writer) = io::pipe()?;
+    std::thread::spawn(move || io::copy(&mut crate::Stdin, &mut writer));
+    Ok(reader.into())
+}
+
 fn spawn(words: &[String], request: &Request<'_>, stdout: Stdio, stderr: File) -> io::Result<Child> {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env(TAG_VARIABLE, &request.launch.tag).stdout(stdout).stderr(stderr);
-    command.stdin(if request.stdin { Stdio::inherit() } else { Stdio::null() });
+    command.stdin(if request.stdin { stdin()? } else { Stdio::null() });
     let detached = !request.foreground;
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe {

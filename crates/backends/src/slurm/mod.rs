@@ -118,15 +118,17 @@ impl Backend for Slurm {
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
         let state = run.record.store().load()?.state;
-        let signal = match urgency {
-            Urgency::Immediate if state.lease.is_some() => Some("--signal=KILL"),
-            // A plain scancel would signal workers' children too, and allow only Slurm's KillWait for the grace.
-            Urgency::Graceful if state.lease.is_some() && state.cancel => Some("--signal=URG"),
-            _ => None,
-        };
         let ids = observe::live_ids(run)?;
-        client::cancel(&ids, signal)?;
-        if signal.is_none() && !ids.is_empty() {
+        // A plain scancel would signal workers' children too, and allow Slurm's KillWait in place of the grace.
+        let has_told_the_lead = state.lease.is_some() && state.cancel;
+        if has_told_the_lead {
+            client::cancel(&ids, Some("--signal=URG"))?;
+        }
+        // An urgent cancel must also end a job whose agents are stuck.
+        if !has_told_the_lead || urgency == Urgency::Immediate {
+            client::cancel(&ids, None)?;
+        }
+        if state.lease.is_none() && !ids.is_empty() {
             // No agent has begun, so none will write the end, and one that starts now leaves when it sees it.
             let close = |state: &mut state::State| {
                 if state.lease.is_none() && state.launch == run.header.launch.number {

@@ -165,7 +165,7 @@ fn check_allocation(request: &Request<'_>, allocation: &Allocation, flags: &Flag
     }
     request
         .reporter
-        .note(&format!("using this allocation ({job}); `-o new_job=true` would submit a job of its own"));
+        .note(&format!("using this allocation ({job}), with which the run ends; `-o new_job=true` would submit a job of its own"));
     let mut unused: Vec<&str> = ["partition", "account", "qos", "constraint", "exclude"]
         .into_iter()
         .filter(|name| flags.contains_key(*name))

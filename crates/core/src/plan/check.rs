@@ -55,6 +55,15 @@ fn roles(job: &Job) -> Result<(), Invalid> {
             self::name(name)?;
             env(&role.env)?;
             resources(&role.resources)?;
+            if role.service
+                && job.roles.iter().all(|(other, theirs)| theirs.service || role.after.contains(other))
+            {
+                return Err(Invalid::new(
+                    "this service would never run: the job ends with the roles that it comes after",
+                )
+                .help("remove `service: true`, or let it start before the others have finished")
+                .at("after"));
+            }
             match role.after.iter().find(|other| !job.roles.contains_key(*other)) {
                 Some(other) => {
                     Err(Invalid::unknown("role", other, job.roles.keys().map(String::as_str)).at("after"))

@@ -141,7 +141,7 @@ impl Home {
         let doomed = record.dir().with_file_name(format!(".{}.removed", record.id()));
         // On a full disk there may be no room for the new name.
         let dir = if fs::rename(record.dir(), &doomed).is_ok() { &doomed } else { record.dir() };
-        fs::remove_dir_all(dir).map_err(about(dir))
+        super::remove_tree(dir)
     }
 }
 

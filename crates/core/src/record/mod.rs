@@ -206,6 +206,23 @@ pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
+/// Removes a folder, though workers may have left read-only ones in it, as some caches do.
+pub fn remove_tree(dir: &Path) -> io::Result<()> {
+    if fs::remove_dir_all(dir).is_ok() {
+        return Ok(());
+    }
+    for entry in walkdir::WalkDir::new(dir)
+        .follow_root_links(false)
+        .into_iter()
+        .flatten()
+        .filter(|entry| entry.file_type().is_dir())
+    {
+        // What cannot be changed shows in the error below.
+        let _ = fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o700));
+    }
+    fs::remove_dir_all(dir).map_err(about(dir))
+}
+
 fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Result<T> {
     serde_json::from_slice(bytes).map_err(|error| {
         io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {error}", path.display()))

@@ -14,8 +14,10 @@ use runyard_core::streams::{Origin, Stream, Streams};
 
 use super::outlet::Outlet;
 use super::reporter::Terminal;
+use crate::Reporter;
 
 const PROMPT_AFTER: Duration = Duration::from_millis(400);
+const ERASE_LINE: &[u8] = b"\r\x1b[K";
 const HELD_BYTES: usize = 16 << 20;
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -44,6 +46,8 @@ struct Unfinished {
 struct Open {
     origin: Origin,
     after_return: bool,
+    /// It has been redrawn, so it is a progress bar.
+    is_bar: bool,
 }
 
 pub(super) struct Console<W> {
@@ -53,6 +57,8 @@ pub(super) struct Console<W> {
     outs: [Option<W>; 2],
     /// Both go to the same terminal or file.
     one_screen: bool,
+    /// That is a terminal.
+    can_erase: bool,
     /// Bytes for one of `outs`. They are written before any for the other, which keeps the order.
     buffer: (Stream, Vec<u8>),
     unfinished: BTreeMap<Origin, Unfinished>,
@@ -63,7 +69,10 @@ pub(super) struct Console<W> {
 impl Console<Outlet> {
     pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, outlets: [Outlet; 2]) -> Self {
         let one_screen = outlets[0].is_same_file(&outlets[1]);
-        Self::new(outlets, one_screen, plan.workers().unwrap_or(plan.nodes()) > 1, style, terminal)
+        Self {
+            can_erase: one_screen && std::io::IsTerminal::is_terminal(&io::stdout()),
+            ..Self::new(outlets, one_screen, plan.workers().unwrap_or(plan.nodes()) > 1, style, terminal)
+        }
     }
 }
 
@@ -81,6 +90,7 @@ impl<W: Write> Console<W> {
             many_workers,
             outs: outs.map(Some),
             one_screen,
+            can_erase: false,
             buffer,
             unfinished,
             open: [None; 2],
@@ -110,8 +120,14 @@ impl<W: Write> Console<W> {
         let out = &mut self.outs[*stream as usize];
         let written = out.as_mut().map_or(Ok(()), |out| out.write_all(bytes));
         bytes.clear();
-        if written.is_err() && self.style.outlives_reader {
+        if let (Err(error), true) = (&written, self.style.outlives_reader) {
             *out = None;
+            if error.kind() != io::ErrorKind::BrokenPipe {
+                self.terminal.warn(&format!(
+                    "cannot write to {}: {error}; `runyard logs` has the output",
+                    stream.name()
+                ));
+            }
             return Ok(());
         }
         written
@@ -130,10 +146,18 @@ impl<W: Write> Console<W> {
     fn show(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
         let Some(&last) = bytes.last() else { return Ok(()) };
         let screen = self.screen(origin.stream);
-        if !self.is_exact() && self.open[screen].is_some_and(|open| open.origin != origin) {
-            self.end_line(origin.stream)?;
+        let last_line = &bytes[memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1)..];
+        let is_bar = last_line.contains(&b'\r');
+        match self.open[screen].filter(|open| !self.is_exact() && open.origin != origin) {
+            // Every rank's tqdm shares one line, or they would scroll all else away.
+            Some(open) if self.can_erase && open.is_bar && is_bar && last_line.len() == bytes.len() => {
+                self.open[screen] = None;
+                self.buffer_for(open.origin.stream)?.extend(ERASE_LINE);
+            }
+            Some(_) => self.end_line(origin.stream)?,
+            None => {}
         }
-        let still_open = (last != b'\n').then_some(Open { origin, after_return: last == b'\r' });
+        let still_open = (last != b'\n').then_some(Open { origin, after_return: last == b'\r', is_bar });
         let mut open = std::mem::replace(&mut self.open[screen], still_open).map(|open| open.after_return);
         if self.is_exact() || self.style.raw {
             return self.buffer_for(origin.stream).map(|buffer| buffer.extend(bytes));

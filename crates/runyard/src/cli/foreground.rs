@@ -1,6 +1,6 @@
 //! What `run` and `resume` share: start a run, then show it until it ends, or leave it.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
@@ -11,7 +11,8 @@ use runyard_agent::processes::is_ignored;
 use runyard_core::cause::exit;
 use runyard_core::record::Filter;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::console::{Console, Style};
 use super::outlet::{Activity, Outlet};
@@ -28,6 +29,10 @@ pub(super) struct Attendance {
     #[arg(short, long)]
     pub detach: bool,
 
+    /// Leave stdin alone, as in a `while read` loop. Otherwise a run's only worker gets it
+    #[arg(long)]
+    no_stdin: bool,
+
     /// Print the run's status as JSON: at once with --detach, else last
     #[arg(long)]
     pub json: bool,
@@ -35,7 +40,7 @@ pub(super) struct Attendance {
 
 impl Attendance {
     pub fn submission(&self) -> Submission {
-        Submission { foreground: !self.detach, stdin: may_read_stdin(), ..Submission::default() }
+        Submission { foreground: !self.detach, stdin: !self.no_stdin, ..Submission::default() }
     }
 
     /// Calls `start`, and then follows the run or detaches from it. `filter` picks the output that is new.
@@ -64,6 +69,11 @@ impl Attendance {
             // The run's status matters more than whether anyone still reads.
             let _ = print::json(&status);
         }
+        // A shell script that shared the Ctrl-C stops only if this process dies of it. It sees 130 either way.
+        let is_in_a_script = nix::unistd::getpgrp() != nix::unistd::getpid();
+        if is_in_a_script && code == exit::CANCELLED && context.terminal.saw_ctrl_c.load(Ordering::Relaxed) {
+            signal_hook::low_level::emulate_default_handler(SIGINT)?;
+        }
         Ok(code)
     }
 }
@@ -76,19 +86,18 @@ fn place(run: &Run) -> String {
     }
 }
 
-/// A background job that reads its terminal would steal what the user types at the shell.
-fn may_read_stdin() -> bool {
-    !io::stdin().is_terminal()
-        || !nix::unistd::tcgetpgrp(io::stdin()).is_ok_and(|group| group != nix::unistd::getpgrp())
-}
-
 /// Signals are handled on a thread of their own, since the main one may be stuck writing to the console.
 fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Run>> {
     let hangup = (!is_ignored(Signal::SIGHUP)).then_some(SIGHUP);
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))?;
+    let mut signals =
+        SignalsInfo::<WithRawSiginfo>::new([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))?;
     let (sender, submitted) = mpsc::channel::<Run>();
     std::thread::spawn(move || {
-        let mut signals = signals.forever();
+        let mut signals = signals.forever().map(|signal| {
+            let is_typed = signal.si_signo == SIGINT && signal.si_code == nix::libc::SI_KERNEL;
+            terminal.saw_ctrl_c.fetch_or(is_typed, Ordering::Relaxed);
+            signal.si_signo
+        });
         let first = signals.next();
         terminal.interrupted.store(true, Ordering::Relaxed);
         let Ok(mut run) = submitted.recv() else { return };

@@ -19,6 +19,7 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Terminal {
     pub interrupted: AtomicBool,
+    pub saw_ctrl_c: AtomicBool,
     step: Mutex<Option<Step>>,
     warned: Mutex<HashSet<String>>,
 }

@@ -45,6 +45,9 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
 
 fn advice(cause: &Cause, id: &str) -> Option<String> {
     match cause.kind {
+        CauseKind::Exit if cause.message.ends_with("BdbQuit") => {
+            Some("a debugger needs stdin, which only a run's one worker has, in the foreground".to_owned())
+        }
         CauseKind::Oom => {
             Some("ask for more with --memory, or use fewer workers or smaller batches".to_owned())
         }

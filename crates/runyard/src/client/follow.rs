@@ -80,7 +80,11 @@ impl Run {
                 refresh::with(backend.as_ref(), vec![&mut self.view]);
                 ask_at = Instant::now() + interval;
             }
-            if let Some(reason) = self.last_status().reason.filter(|reason| told.as_ref() != Some(reason)) {
+            if let Some(reason) = self
+                .last_status()
+                .reason
+                .filter(|reason| self.view.state.ended.is_none() && told.as_ref() != Some(reason))
+            {
                 self.client.reporter.note(&format!(
                     "{} is {}: {reason}",
                     self.id(),

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use runyard_agent::node::{self, program};
 use runyard_backends::travel::{self, Binary, Snapshot};
 use runyard_backends::{Backend, Capabilities, Description, Entry, Images, options};
 use runyard_core::job::{Command, Options};
@@ -68,9 +69,11 @@ impl Client {
         }
         self.fit(&mut plan, &entry.name, capabilities)?;
         check_secrets(&plan)?;
+        self.warn_of_overridden_variables(&plan);
         let snapshot = takes_snapshot.then(|| self.scan(&here, &job.include, &plan)).transpose()?;
         if let Some(snapshot) = &snapshot {
             self.point_at_snapshot(&mut plan, snapshot, capabilities);
+            check_programs(&plan, snapshot)?;
         }
         let binary = self.agent_binary(&mut plan, capabilities)?;
         Ok(Prepared { entry, backend, capabilities, plan, binary, snapshot })
@@ -128,6 +131,15 @@ impl Client {
             .at("mounts")
             .into()),
             _ => Ok(()),
+        }
+    }
+
+    fn warn_of_overridden_variables(&self, plan: &Plan) {
+        for name in
+            plan.roles.iter().flat_map(|role| role.env.keys()).filter(|name| plan.runtime.decides(name))
+        {
+            self.reporter
+                .warn(&format!("runyard sets {name} for each worker, so the job's value is not used"));
         }
     }
 
@@ -200,6 +212,31 @@ impl Client {
         plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
         Binary::portable(path)
     }
+}
+
+/// A program that can only be in the snapshot, and is not, would fail after the wait for nodes.
+fn check_programs(plan: &Plan, snapshot: &Snapshot) -> Result<()> {
+    for role in &plan.roles {
+        let Command::Words(words) = &role.command else { continue };
+        let (name, path) = (&words[0], Path::new(&words[0]));
+        if path.is_relative()
+            && (name.contains('/') || name.ends_with(".py"))
+            && !snapshot.root().join(path).exists()
+        {
+            let found_here =
+                program::resolve(&role.command, snapshot.root(), node::variable(&[&role.env], "PATH"));
+            let mut invalid = match found_here {
+                Ok(_) => continue,
+                Err(missing) => missing.invalid,
+            };
+            if role.image.is_some() {
+                invalid.help =
+                    invalid.help.map(|help| help + " (a program in the image needs its absolute path)");
+            }
+            return Err(plan.blame(role, invalid.at("command")).into());
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn check_secrets(plan: &Plan) -> Result<()> {

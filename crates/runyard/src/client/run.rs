@@ -117,7 +117,10 @@ impl Run {
             return Ok(());
         }
         // On a full disk, the backend's signal must do.
-        let _ = state::update(&mut self.record().store(), |state| state.cancel |= state.ended.is_none());
+        let _ = state::update(&mut self.record().store(), |state| {
+            state.cancel |= state.ended.is_none();
+            state.kill |= state.ended.is_none() && urgency == Urgency::Immediate;
+        });
         self.backend()?.cancel(&self.view.launched, urgency)
     }
 

@@ -9,6 +9,9 @@ use serde::Serialize;
 
 use super::refresh::View;
 
+const UNASKED: &str =
+    "it was stopped from outside, as by scancel, the end of its allocation or the death of its client";
+
 /// `runyard status --json` prints this.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -26,7 +29,7 @@ pub struct Status {
     pub dir: PathBuf,
     pub output_dir: PathBuf,
     pub cause: Option<Cause>,
-    /// Why it is pending, or why its backend could not be asked.
+    /// Why it is pending or was cancelled unasked, or why its backend could not be asked.
     pub reason: Option<String>,
     pub warnings: Vec<String>,
     pub submitted: Timestamp,
@@ -49,7 +52,11 @@ impl Status {
             dir: launched.record.dir().to_owned(),
             output_dir: header.output_dir.clone(),
             cause: state.outcome().and_then(Outcome::cause).cloned(),
-            reason: reason.clone().filter(|_| state.ended.is_none()),
+            reason: match state.outcome() {
+                None => reason.clone(),
+                Some(Outcome::Cancelled) if !state.cancel => Some(UNASKED.to_owned()),
+                Some(_) => None,
+            },
             warnings: state.progress.warnings.clone(),
             submitted: header.launch.submitted,
             started: state.progress.started,

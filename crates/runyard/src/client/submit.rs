@@ -96,7 +96,9 @@ impl Client {
         if relays_stdin {
             let (relay, reporter) = (record.stdin(launched.header.launch.number), self.reporter.clone());
             std::thread::spawn(move || {
-                relay.fill_from(io::stdin()).inspect_err(|error| reporter.warn(&error.to_string()))
+                relay
+                    .fill_from(runyard_backends::Stdin)
+                    .inspect_err(|error| reporter.warn(&error.to_string()))
             });
         }
         if capabilities.shared_folder && plan.placement.work_dir == record.code_dir().to_string_lossy() {

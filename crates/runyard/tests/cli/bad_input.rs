@@ -7,6 +7,7 @@ fn bad_flags_and_programs() {
     let sandbox = Sandbox::new();
     sandbox.write("train.py", "");
     sandbox.write("plain.sh", "echo");
+    sandbox.write("job.yaml", "");
     for (arguments, advice) in [
         ("-j 0x2 train.py", "from 1 to 4096, as in 2x4"),
         ("-j 2xfast train.py", "gpu, cpu or auto"),
@@ -24,6 +25,8 @@ fn bad_flags_and_programs() {
         ("trian.py", "did you mean `train.py`?"),
         ("no-such-program-anywhere", "no-such-program-anywhere"),
         ("plain.sh", "chmod +x plain.sh"),
+        ("job.yaml", "write `-f job.yaml`"),
+        ("-b slurm trian.py", "did you mean `train.py`?"),
         ("-f none.yaml", "cannot read none.yaml"),
         ("-f /dev/zero", "limit of 1 MiB"),
         ("-f /dev/null", "no command"),

@@ -189,3 +189,16 @@ fn the_examples_run() {
     assert_eq!(last_line(&["run", "-f", "examples/train.yaml"]), undisturbed);
     assert!(last_line(&["run", "-f", "examples/roles.yaml"]).contains("pays best"));
 }
+
+#[test]
+fn rm_removes_read_only_folders() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run(&["run", "sh", "-c", r#"cd "$RUNYARD_OUTPUT_DIR"; mkdir -p cache/a; chmod 555 cache"#])
+        .expect(0);
+    // Root ignores permissions unless it gives that right up.
+    let as_a_user =
+        r#"$([ $UID != 0 ] || echo setpriv --bounding-set -dac_override) "$RUNYARD" rm last --output"#;
+    sandbox.shell(as_a_user).finish().expect(0);
+    assert!(sandbox.has_no_runs());
+}

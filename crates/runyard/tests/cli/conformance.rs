@@ -32,6 +32,7 @@ macro_rules! suite {
             logs_are_kept_byte_for_byte,
             a_detached_run_is_found_again_and_cancelled,
             ctrl_c_cancels_with_grace,
+            a_forced_cancel_skips_the_grace,
             roles_follow_each_other_within_the_time_limit,
             resume_keeps_the_output_and_the_code,
             a_lone_worker_reads_stdin,
@@ -208,6 +209,17 @@ sys.stderr.write("on stderr\n")
         running.wait_for("ready", 2);
         running.signal(Signal::SIGINT);
         assert_eq!(running.finish().expect(130).stdout.matches("saved").count(), 2);
+        self.expect_nothing_left();
+    }
+
+    pub fn a_forced_cancel_skips_the_grace(&self) {
+        let stubborn = "trap '' TERM; echo ready; sleep 1000";
+        let id = self.start(&["-d", "--grace", "1h", "sh", "-c", stubborn]).finish().id();
+        self.sandbox.wait_for_log(&id, "ready", 1);
+        assert_eq!(
+            self.sandbox.run(&["cancel", "--force", "--json", &id]).expect(0).json()["state"],
+            "cancelled"
+        );
         self.expect_nothing_left();
     }
 

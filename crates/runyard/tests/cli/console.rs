@@ -123,3 +123,19 @@ fn a_limit_on_file_size_stops_nothing() {
     let finished = Sandbox::new().shell(r#"ulimit -f 100; "$RUNYARD" run seq 100000"#).finish();
     assert_eq!(finished.expect(0).says("file too large").stdout.lines().count(), 100_000);
 }
+
+#[test]
+fn a_console_that_cannot_be_written_is_reported() {
+    Sandbox::new()
+        .shell(r#""$RUNYARD" run echo result >/dev/full"#)
+        .finish()
+        .expect(0)
+        .says("`runyard logs` has the output");
+}
+
+#[test]
+fn no_stdin_leaves_it_to_the_caller() {
+    let line =
+        r#"printf 'a\nb\n' | while read item; do "$RUNYARD" run --no-stdin sh -c "cat; echo $item"; done"#;
+    assert_eq!(Sandbox::new().shell(line).finish().expect(0).stdout, "a\nb\n");
+}

@@ -135,3 +135,9 @@ fn runs_at_once_share_no_port_and_no_folder() {
     runs.into_iter().for_each(|run| drop(run.finish().expect(0)));
     assert_eq!(sandbox.run(&["list", "--json"]).json()[19]["state"], json!("succeeded"));
 }
+
+#[test]
+fn a_variable_that_runyard_decides_gets_a_warning() {
+    let finished = Sandbox::new().run(&["run", "-e", "RANK=7", "printenv", "RANK"]);
+    assert_eq!(finished.expect(0).says("runyard sets RANK").stdout, "0\n");
+}

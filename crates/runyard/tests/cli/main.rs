@@ -17,4 +17,5 @@ mod recovery;
 mod slurm;
 mod snapshot;
 mod ssh;
+mod terminal;
 mod torch;

@@ -169,17 +169,35 @@ fn a_workers_children_outlive_the_signal_until_it_has_saved() {
 }
 
 #[test]
-fn a_program_below_a_shell_gets_its_grace() {
+fn a_program_below_a_shell_keeps_its_children_and_its_pipe_for_the_grace() {
     let sandbox = Sandbox::new();
-    sandbox.write(
-        "inner.sh",
-        "#!/bin/sh\ntrap 'sleep 0.3; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done",
-    );
-    sandbox.write("job.yaml", "command: ./inner.sh; echo never");
+    sandbox.write("inner.sh", "#!/bin/sh\nsleep 1000 >/dev/null & trap 'sleep 0.5; kill -0 $! && echo saved; sleep 0.5; exit' TERM; echo ready; wait");
+    sandbox.write("job.yaml", "command: ./inner.sh | tee copy; echo never");
     let running = sandbox.start(&["run", "-f", "job.yaml"]);
     running.wait_for("ready", 1);
     running.signal(Signal::SIGINT);
     assert_eq!(running.finish().expect(130).stdout, "ready\nsaved\n");
+}
+
+#[test]
+fn a_rank_that_left_early_is_pointed_out() {
+    let script = "[ $RANK = 1 ] && exit; echo Connection closed by peer >&2; exit 1";
+    let finished = Sandbox::new().run(&["run", "-j", "2", "sh", "-c", script]);
+    finished.expect(1).says("rank 0 only lost a connection; rank 1 had exited with status 0");
+}
+
+#[test]
+fn a_service_that_loses_its_finished_peers_fails_nothing_and_is_on_record() {
+    let sandbox = Sandbox::new();
+    let service = "echo $$ > pid; echo Connection reset by peer >&2; exit 3";
+    let main = "until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.05; done; sleep 0.5";
+    sandbox.write(
+        "job.json",
+        &json!({"roles": {"actor": {"command": service, "service": true}, "learner": {"command": main}}})
+            .to_string(),
+    );
+    sandbox.run(&["run", "-f", "job.json"]).expect(0);
+    assert!(sandbox.run(&["why", "last"]).stdout.contains("rank 0 (actor) on node0 exited with status 3"));
 }
 
 #[test]

@@ -67,7 +67,9 @@ impl Args {
             let help = format!("its ranks go from 0 to {}", workers - 1);
             return Err(Invalid::new(format!("{} has no rank {rank}", run.id())).help(help).into());
         }
-        let attempts = starts.iter().copied().max().unwrap_or(0).max(1);
+        let is_chosen = |(rank, _): &(u32, _)| self.ranks.is_empty() || self.ranks.contains(rank);
+        let attempts =
+            (0..).zip(starts).filter(is_chosen).map(|(_, starts)| starts).max().unwrap_or(0).max(1);
         let may_come = self.follow && !run.last_status().state.has_ended();
         match self.attempt {
             Some(attempt) if attempt >= attempts && !may_come => {

@@ -1,4 +1,4 @@
-use runyard_core::event::Event;
+use runyard_core::event::{Event, EventKind};
 use serde::Serialize;
 
 use super::Subject;
@@ -40,7 +40,14 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         lines.push(format!("({skipped} earlier events are in --json)"));
     }
     let line = |event: &Event| {
-        format!("{}  {}", print::local_time(event.time), print::plain(&event.kind.to_string()))
+        let text = match &event.kind {
+            // Its cause is the line above.
+            EventKind::Restarting { scope, restart, of, .. } => {
+                format!("restarting the {scope} ({restart} of {of})")
+            }
+            other => print::plain(&other.to_string()),
+        };
+        format!("{}  {text}", print::local_time(event.time))
     };
     lines.extend(events[skipped..].iter().map(line));
     print::out(&lines.join("\n"))?;

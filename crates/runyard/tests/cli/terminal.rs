@@ -1,0 +1,64 @@
+//! Job control, in an interactive shell on a real terminal.
+
+use crate::harness::Sandbox;
+
+/// Types each odd argument, and waits for the one after it to appear. Prints the screen's bytes.
+const TYPIST: &str = r#"
+import os, pty, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execvpe("bash", ["bash", "--norc", "-i"], {**os.environ, "PS1": "$ ", "HISTFILE": ""})
+for keys, awaited in zip(sys.argv[1::2], sys.argv[2::2]):
+    os.write(terminal, keys.encode())
+    seen = b""
+    while awaited.encode() not in seen:
+        seen += os.read(terminal, 1000)
+    sys.stdout.buffer.write(seen)
+"#;
+
+fn converse(sandbox: &Sandbox, turns: &[[&str; 2]]) -> String {
+    let mut typist = sandbox.program("python3");
+    crate::harness::Running::start(typist.args(["-c", TYPIST]).args(turns.as_flattened()))
+        .finish()
+        .expect(0)
+        .stdout
+}
+
+#[test]
+fn after_ctrl_z_the_shell_gets_what_is_typed_and_after_fg_the_worker() {
+    let sandbox = Sandbox::new();
+    sandbox.write("read.sh", "#!/bin/sh\necho ready; read line; echo \"worker got $line\"");
+    let screen = converse(
+        &sandbox,
+        &[
+            ["$RUNYARD run ./read.sh\n", "ready"],
+            ["\x1a", "Stopped"],
+            ["bg\n", "read.sh &"],
+            ["echo $((6 * 7)) for the shell\n", "42 for"],
+            ["fg\n", "read.sh"],
+            ["this\n", "succeeded"],
+        ],
+    );
+    assert!(screen.contains("worker got this"), "{screen}");
+}
+
+#[test]
+fn ctrl_c_also_stops_the_script_that_called() {
+    let sandbox = Sandbox::new();
+    sandbox.write("loop.sh", "#!/bin/bash\nfor _ in 1 2; do $RUNYARD run sh -c 'echo ready; [ -e ran ] || { touch ran; sleep 1000; }'; done");
+    let screen =
+        converse(&sandbox, &[["./loop.sh\n", "ready"], ["\x03", "$ "], ["echo $? $((6 * 7))\n", " 42"]]);
+    assert!(screen.contains("130 42"), "{screen}");
+    assert_eq!(sandbox.run(&["list", "--json"]).json().as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn the_progress_bars_of_all_ranks_share_one_line() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "bar.sh",
+        "#!/bin/sh\nfor step in $(seq 20); do printf '\\rstep %s' $step; sleep 0.02; done; echo",
+    );
+    let screen = converse(&sandbox, &[["$RUNYARD run -j 2 ./bar.sh\n", "succeeded"]]);
+    assert!(screen.matches("step 20").count() == 2 && screen.lines().count() < 12, "{screen}");
+}

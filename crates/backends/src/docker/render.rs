@@ -154,6 +154,8 @@ fn container(request: &Request<'_>, machine: &Machine, role: &RolePlan, node: u3
         format!("--node={node}"),
         format!("--name={}", node_name(node)),
         format!("--env={}", gpus.visible()),
+        // Docker 20.10 can deadlock for good when two containers leave one network at the same moment.
+        format!("--linger={}ms", node % 8 * 250),
     ]);
     let entrypoint = (!options::flag(options, "entrypoint")).then(|| vec![command.remove(0)]);
 

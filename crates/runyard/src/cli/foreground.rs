@@ -23,6 +23,9 @@ use crate::{Result, Run, Submission, Urgency};
 /// After a cancel, how long a console that takes nothing may keep this process alive.
 const STALLED_CONSOLE: Duration = Duration::from_secs(3);
 
+/// After a cancel, how long a submission has to finish or to withdraw.
+const STALLED_SUBMISSION: Duration = Duration::from_secs(30);
+
 #[derive(clap::Args)]
 pub(super) struct Attendance {
     /// Print the run's id and return, leaving it to run
@@ -100,7 +103,16 @@ fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<
         });
         let first = signals.next();
         terminal.interrupted.store(true, Ordering::Relaxed);
-        let Ok(mut run) = submitted.recv() else { return };
+        let mut run = match submitted.recv_timeout(STALLED_SUBMISSION) {
+            Ok(run) => run,
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                print::err(
+                    "error: the backend does not answer\n  help: once it does, `runyard cancel last` ends what it may have started",
+                );
+                std::process::exit(exit::CANCELLED.into());
+            }
+        };
         let waiter = run.share();
         cancel(&mut run, if first == Some(SIGQUIT) { Urgency::Immediate } else { Urgency::Graceful });
         std::thread::spawn(move || leave_when_stalled(waiter, &activity));

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
-use crate::harness::{RUNYARD, Running, Sandbox, eventually, skip};
+use crate::harness::{RUNYARD, Running, Sandbox, eventually, repository, require, skip};
 
 const BASE: &str = "localhost/runyard-base:test";
 /// It has no libc, and an entry point that never runs its arguments.
@@ -38,10 +38,7 @@ fn own_name(sandbox: &Sandbox) -> String {
 }
 
 fn target() -> Option<Target> {
-    let inspected = Command::new("docker").args(["image", "inspect", BASE, PAUSE]).output();
-    if !inspected.is_ok_and(|output| output.status.success()) {
-        return skip("no Docker daemon has the testbed's images; see testbed/README.md");
-    }
+    require("RUNYARD_TEST_DOCKER")?;
     Some(Target {
         sandbox: Sandbox::new(),
         flags: ["-b", "docker", "--image", BASE].map(String::from).into(),
@@ -278,7 +275,11 @@ fn a_daemon_that_cannot_see_the_record_is_refused_with_the_fix() {
 #[test]
 fn a_private_image_is_pulled_with_progress_and_checked() {
     let Some(Target { mut sandbox, .. }) = target() else { return };
-    let server = Running::start(sandbox.program("python3").args(["-c", include_str!("image_registry.py")]));
+    let mut on_its_host = sandbox.program(&repository().join("testbed/docker.sh").to_string_lossy());
+    // The script execs nsenter, whose child would outlive it.
+    let python =
+        ["exec", "setpriv", "--pdeathsig", "KILL", "python3", "-c", include_str!("image_registry.py")];
+    let server = Running::start(on_its_host.args(python));
     let registry = server.wait_for("\n", 1).trim().replace("port ", "127.0.0.1:");
     let [ours, other] = if cfg!(target_arch = "x86_64") { ["amd64", "arm64"] } else { ["arm64", "amd64"] }
         .map(|architecture| Image(format!("{registry}/{architecture}")));

@@ -7,6 +7,7 @@ use runyard_agent::{Access, Config, Listen};
 use runyard_core::Invalid;
 use runyard_core::record::{Record, about};
 use runyard_core::secret::Secret;
+use runyard_core::units::Span;
 
 use super::key_value;
 use crate::Result;
@@ -59,6 +60,10 @@ pub struct Args {
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     env: Vec<(String, String)>,
 
+    /// Stay this long once the run has ended
+    #[arg(long, value_name = "DURATION")]
+    linger: Option<Span>,
+
     /// Cancel the run when the reader of stdout goes away
     #[arg(long)]
     tethered: bool,
@@ -91,7 +96,9 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     config.tethered = args.tethered;
-    Ok(runyard_agent::run(guarded, config)?)
+    let status = runyard_agent::run(guarded, config)?;
+    args.linger.inspect(|linger| std::thread::sleep(linger.0));
+    Ok(status)
 }
 
 impl Args {

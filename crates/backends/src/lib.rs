@@ -1,6 +1,7 @@
 //! Backends supply nodes, and start one agent on each. The agent does everything else.
 
 mod backend;
+pub mod batch;
 mod docker;
 mod error;
 mod kubernetes;

@@ -71,7 +71,8 @@ pub(super) fn output(command: &mut Command) -> std::result::Result<String, Failu
 }
 
 pub(super) fn run(program: &str, arguments: &[impl AsRef<OsStr>]) -> std::result::Result<String, Failure> {
-    output(command(program).args(arguments).env("SLURM_TIME_FORMAT", "%s"))
+    // sacct would cut a long list of an array's elements short.
+    output(command(program).args(arguments).env("SLURM_TIME_FORMAT", "%s").env("SLURM_BITSTR_LEN", "0"))
 }
 
 /// For what must get through, and may be repeated.

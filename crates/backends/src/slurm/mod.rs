@@ -2,6 +2,7 @@
 
 mod client;
 mod container;
+mod element;
 mod flags;
 mod observe;
 mod script;

@@ -1,15 +1,15 @@
 //! Asks Slurm once about many runs, and explains the ends that their records do not.
 
 use std::cell::LazyCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
 
-use super::Handle;
 use super::client::{self, Failure};
 use super::script::{CANNOT_START, step_name, unshared};
+use super::{Handle, element};
 use crate::request::text;
 use crate::{Error, Launched, Nodes, Result};
 
@@ -52,15 +52,22 @@ fn fields<const N: usize>(reply: &str) -> impl Iterator<Item = [&str; N]> {
 
 /// Asking by id would fail outright on one job that Slurm has forgotten, so this asks by user.
 fn queue(users: &str) -> Answer<Vec<Job>> {
-    let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,Command:";
-    let reply =
-        client::run("squeue", &["--noheader", "--all", "--states=all", &format!("--user={users}"), format])?;
-    let job = |[id, whole, state, reason, ended, label]: [&str; 6]| Job {
-        id: if whole.parse::<u64>().is_ok_and(|whole| whole > 0) { whole } else { id }.to_owned(),
-        state: state.to_owned(),
-        reason: reason.to_owned(),
-        ended: ended.parse().ok(),
-        label: label.to_owned(),
+    let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,PreemptTime:|,ArrayJobID:|,ArrayTaskID:|,Command:";
+    let user = format!("--user={users}");
+    let reply = client::run("squeue", &["--noheader", "--all", "--array", "--states=all", &user, format])?;
+    let job = |[id, whole, state, reason, ended, preempted, array, index, label]: [&str; 9]| {
+        // Until an element starts, its own id is the whole array's.
+        let element = index.parse().ok().and_then(|index| element::label(label, index));
+        let id = if whole.parse::<u64>().is_ok_and(|whole| whole > 0) { whole } else { id };
+        // Slurm does not call a job preempted that has ended within its grace time.
+        let gave_way = ["COMPLETED", "FAILED"].contains(&state) && preempted.parse::<i64>().is_ok();
+        Job {
+            id: if element.is_some() { format!("{array}_{index}") } else { id.to_owned() },
+            state: if gave_way { "PREEMPTED" } else { state }.to_owned(),
+            reason: reason.to_owned(),
+            ended: ended.parse().ok(),
+            label: element.unwrap_or_else(|| label.to_owned()),
+        }
     };
     Ok(fields(&reply).map(job).collect())
 }
@@ -83,28 +90,43 @@ fn steps(users: &str) -> Answer<Vec<Job>> {
 
 /// Empty where the cluster keeps no accounts.
 fn accounts(ids: &[String]) -> Vec<Job> {
+    let ids: BTreeSet<&str> = ids.iter().filter_map(|id| id.split('_').next()).collect();
     let arguments = [
         "--noheader",
         "--parsable2",
         "--allocations",
-        "--format=JobIDRaw,State,End",
-        &format!("--jobs={}", ids.join(",")),
+        "--format=JobIDRaw,JobID,State,End",
+        &format!("--jobs={}", Vec::from_iter(ids).join(",")),
     ];
     let reply = client::run("sacct", &arguments).unwrap_or_default();
-    let job = |[id, state, ended]: [&str; 3]| Job {
-        id: id.to_owned(),
+    let job = |id: String, state: &str, ended: &str| Job {
+        id,
         // As in `CANCELLED by 1000`.
         state: state.split(' ').next().unwrap_or(state).to_owned(),
         reason: String::new(),
         ended: ended.parse().ok(),
         label: String::new(),
     };
-    fields(&reply).map(job).collect()
+    let jobs = |[raw, shown, state, ended]: [&str; 4]| {
+        let ids = if shown.contains('_') { element::expand(shown) } else { vec![raw.to_owned()] };
+        ids.into_iter().map(|id| job(id, state, ended)).collect::<Vec<_>>()
+    };
+    fields(&reply).flat_map(jobs).collect()
 }
 
 fn tagged<'a>(jobs: &'a [Job], tag: &str) -> Vec<&'a Job> {
     let name = step_name(tag);
     jobs.iter().filter(|job| job.label.contains(&name)).collect()
+}
+
+/// By the tag in their labels, since a sweep asks about thousands.
+fn by_tag(jobs: Vec<Job>) -> HashMap<String, Vec<Job>> {
+    let mut by_tag = HashMap::<_, Vec<Job>>::new();
+    for job in jobs {
+        let name = job.label.rsplit_once(&step_name("")).map_or("", |(_, name)| name);
+        by_tag.entry(name.chars().take_while(char::is_ascii_hexdigit).collect()).or_default().push(job);
+    }
+    by_tag
 }
 
 fn ids<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Vec<String> {
@@ -135,10 +157,12 @@ pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
 pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
     let users: BTreeSet<String> = runs.iter().map(|run| user_of(run).to_string()).collect();
     let users = Vec::from_iter(users).join(",");
-    let (queue, steps) = (LazyCell::new(|| queue(&users)), LazyCell::new(|| steps(&users)));
+    let queue = LazyCell::new(|| queue(&users).map(by_tag));
+    let steps = LazyCell::new(|| steps(&users).map(by_tag));
     let listed = |run: &Launched| {
         let jobs = if is_borrowed(run) { &*steps } else { &*queue };
-        jobs.as_ref().map(|jobs| tagged(jobs, run.tag())).map_err(|failure| Error::from(failure.clone()))
+        let jobs = jobs.as_ref().map_err(|failure| Error::from(failure.clone()))?;
+        Result::Ok(jobs.get(run.tag()).map_or(&[][..], Vec::as_slice))
     };
     let cluster = LazyCell::new(client::cluster);
     let accounts = LazyCell::new(|| {
@@ -157,7 +181,7 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
             return Ok(Nodes::Alive);
         }
         let job = match (jobs.first(), run.handle::<Handle>()) {
-            (Some(job), _) => Some(*job),
+            (Some(job), _) => Some(job),
             (None, Some(Handle { cluster: Some(theirs), .. }))
                 if cluster.as_ref().is_some_and(|ours| *ours != theirs) =>
             {
@@ -180,6 +204,7 @@ fn pending_reason(job: &Job) -> Option<String> {
         "PartitionNodeLimit" | "PartitionConfig" => {
             "it asks for more than the partition has, so it will never start"
         }
+        "JobArrayTaskLimit" | "Dependency" if job.id.contains('_') => "it waits for its turn in the sweep",
         "JobHeldUser" | "JobHeldAdmin" => "it is held",
         other => return Some(other.to_owned()),
     };
@@ -204,7 +229,12 @@ fn ended(run: &Launched, job: Option<&Job>) -> Result<Nodes> {
     {
         return Ok(Nodes::Gone(failed(CauseKind::Start, refusal)));
     }
-    Ok(Nodes::Gone(match job.map_or("", |job| &job.state) {
+    let state_in_slurm = match job.map_or("", |job| &job.state) {
+        // Only the step has run out of memory, and srun says so.
+        "FAILED" | "" if log.as_ref().is_some_and(|log| log.contains(": Out Of Memory")) => "OUT_OF_MEMORY",
+        other => other,
+    };
+    Ok(Nodes::Gone(match state_in_slurm {
         "CANCELLED" => Some(Outcome::Cancelled),
         "TIMEOUT" | "DEADLINE" => {
             failed(CauseKind::Timeout, "Slurm ended the job at its allocation's time limit")

@@ -76,7 +76,9 @@ impl Script {
             Some(allocation) => check_allocation(request, allocation, &parts[0].flags)?,
             None => lines.extend(directives(request, &parts)?),
         }
-        lines.push("\nsteps=".to_owned());
+        // Newer Slurms make the log's folder where it is missing, so this node's refusal would never be read.
+        let plan_file = shell_line([text(&request.record.dir().join("plan.json"))]);
+        lines.push(format!("\n[ -r {plan_file} ] || exit 125\nsteps="));
         for (number, part) in parts.iter().enumerate() {
             let place = match &allocation {
                 Some(allocation) => {

@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
-use crate::harness::{Sandbox, eventually, repository, require};
+use crate::harness::{Running, Sandbox, eventually, repository, require};
 
 const NAMESPACE: &str = "runyard-test";
 const IMAGE: &str = "localhost/runyard-base:test";
+const ARCHITECTURE: &str = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
 const CLAIM: &str = "output";
 const WAIT: [&str; 3] = ["sh", "-c", "echo ready; exec sleep 1000"];
 
@@ -217,6 +218,102 @@ fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
     eventually("the code to go", || pieces("runyard-code-").is_empty().then_some(()));
     assert!(pieces("runyard-agent-").contains("job.batch/"), "the agent stays, until its Job expires");
     target.sandbox.run(&["cp", &format!("{id}:facts"), "."]).expect(2).says("output_claim");
+}
+
+/// An object outside the namespace, which is deleted with this.
+struct ClusterObject(String);
+
+impl ClusterObject {
+    fn create(object: &Value) -> Self {
+        Self(kubectl(&["create", "-o", "name", "-f", "-"], &object.to_string()).trim().to_owned())
+    }
+}
+
+impl Drop for ClusterObject {
+    fn drop(&mut self) {
+        kubectl(&["delete", &self.0], "");
+    }
+}
+
+fn pod_field(id: &str, path: &str) -> String {
+    kubectl(&["get", "pod", &pod(id, 0), "-o", &format!("jsonpath={{{path}}}")], "")
+}
+
+#[test]
+fn a_toleration_opens_a_tainted_node() {
+    let Some(target) = without_claim() else { return };
+    // A node with no kubelet, since a taint on a real one would keep other tests' pods off it.
+    let name = format!("tainted{}", std::process::id());
+    let room = json!({"cpu": "8", "memory": "8Gi", "pods": "8"});
+    let _node = ClusterObject::create(&json!({
+        "apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"pool": name, "kubernetes.io/arch": ARCHITECTURE}},
+        "spec": {"taints": [{"key": "reserved", "value": "speech", "effect": "NoSchedule"}]},
+        "status": {"capacity": room, "allocatable": room},
+    }));
+    let start = |team: &str| {
+        let absent = ["not-ready", "unreachable"]
+            .map(|key| format!("{{key: node.kubernetes.io/{key}, operator: Exists}}"))
+            .join(", ");
+        let tolerations = format!("tolerations=[{{key: reserved, value: {team}}}, {absent}]");
+        detach(&target, &["-o", &format!("node_selector=pool={name}"), "-o", &tolerations], &["true"])
+    };
+    let (refused, admitted) = (start("vision"), start("speech"));
+    why(&target, &refused, "untolerated taint");
+    eventually("the pod to be placed", || (pod_field(&admitted, ".spec.nodeName") == name).then_some(()));
+    assert_eq!(pod_field(&refused, ".spec.nodeName"), "");
+    kubectl(&["delete", "pod", "--force", &pod(&admitted, 0)], "");
+}
+
+#[test]
+fn a_priority_class_gives_the_pods_its_priority() {
+    let Some(target) = without_claim() else { return };
+    let name = format!("pressing{}", std::process::id());
+    let option = format!("priority_class={name}");
+    target.start(&["-o", &option, "true"]).finish().expect(125).says("no PriorityClass");
+    let _class = ClusterObject::create(&json!({
+        "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": name},
+        "value": 1234, "preemptionPolicy": "Never",
+    }));
+    let id = detach(&target, &["-o", &option], &WAIT);
+    wait_for_pod_log(&id, 0, "ready");
+    assert_eq!(pod_field(&id, ".spec.priority"), "1234");
+}
+
+#[test]
+fn a_pull_secret_opens_a_private_registry() {
+    let Some(target) = without_claim() else { return };
+    target.sandbox.write("go", "");
+    let mut on_node = target.sandbox.program(&repository().join("testbed/kubernetes.sh").to_string_lossy());
+    // The script execs nsenter, whose child would outlive it.
+    let python = [
+        "exec",
+        "node1",
+        "setpriv",
+        "--pdeathsig",
+        "KILL",
+        "python3",
+        "-c",
+        include_str!("image_registry.py"),
+    ];
+    let server = Running::start(on_node.args(python));
+    let registry = server.wait_for("\n", 1).trim().replace("port ", "127.0.0.1:");
+    let mut target = with_image(target, &format!("{registry}/{ARCHITECTURE}"));
+    let helper = format!("helper_image={IMAGE}");
+    target
+        .flags
+        .extend(["-o", "node_selector=kubernetes.io/hostname=node1", "-o", &helper].map(String::from));
+
+    let id = detach(&target, &[], &["/noise"]);
+    why(&target, &id, "401 Unauthorized");
+    target.sandbox.run(&["cancel", &id]).expect(0);
+
+    let secret = format!("login{}", std::process::id());
+    let login = ["--docker-server", &registry, "--docker-username=ada", "--docker-password=pw"];
+    kubectl(&[&["create", "secret", "docker-registry", &secret], &login[..]].concat(), "");
+    let finished = target.start(&["-o", &format!("pull_secrets={secret}"), "/noise"]).finish();
+    kubectl(&["delete", "secret", &secret], "");
+    // The agent has started, and found the image's only file.
+    finished.expect(126).says("`/noise` is not executable");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The Slurm backend, on a real cluster.
 
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use crate::conformance::{Target, suite};
 use crate::harness::{Running, Sandbox, eventually, repository, require};
 use crate::torch::{weights, with_torch};
 
-fn slurm(program: &str, arguments: &[&str]) -> String {
+pub fn slurm(program: &str, arguments: &[&str]) -> String {
     String::from_utf8(Command::new(program).args(arguments).output().unwrap().stdout).unwrap()
 }
 
@@ -31,8 +32,41 @@ pub fn target() -> Option<Target> {
 
 suite!(target);
 
+/// The nodes of the partitions `scavenge` and `urgent`, for one test at a time.
+pub struct FragileNodes {
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl FragileNodes {
+    pub fn take() -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        let nodes = Self { _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) };
+        eventually("idle nodes", || {
+            (slurm("sinfo", &["--noheader", "--partition=scavenge", "--format=%t"]) == "idle\n").then_some(())
+        });
+        nodes
+    }
+
+    /// Preempts what runs on these nodes in `scavenge`, with a job that ends at once.
+    pub fn preempt(&self, nodes: &str) {
+        let job = ["-p", "urgent", "-w", nodes, "--exclusive", "-D", "/", "-o", "/dev/null", "--wrap=true"];
+        assert!(slurm("sbatch", &job).starts_with("Submitted"));
+    }
+
+    /// As when the controller gives up on a node. It comes back when this is dropped.
+    pub fn fail(&self, node: &str) {
+        slurm("scontrol", &["update", &format!("nodename={node}"), "state=down", "reason=test"]);
+    }
+}
+
+impl Drop for FragileNodes {
+    fn drop(&mut self) {
+        slurm("scontrol", &["update", "nodename=node[4-6]", "state=resume"]);
+    }
+}
+
 /// Puts a script in front of one of Slurm's commands, which it can call as `"$real"`.
-fn wrap(target: &mut Target, program: &str, script: &str) {
+pub fn wrap(target: &mut Target, program: &str, script: &str) {
     let real = slurm("which", &[program]);
     target.sandbox.write(
         &format!("wrappers/{program}"),
@@ -42,7 +76,7 @@ fn wrap(target: &mut Target, program: &str, script: &str) {
     target.sandbox.set("PATH", &path);
 }
 
-fn job_of(target: &Target, run: &str) -> String {
+pub fn job_of(target: &Target, run: &str) -> String {
     target.sandbox.status(run)["backend_id"].as_str().unwrap().to_owned()
 }
 
@@ -146,6 +180,89 @@ fn options_reach_slurm_and_a_pending_job_shows_its_reason() {
     );
     target.sandbox.run(&["cancel", &id]).expect(0).says("was cancelled before it began");
     target.expect_nothing_left();
+}
+
+#[test]
+fn the_account_and_qos_are_charged_and_checked() {
+    let Some(target) = target() else { return };
+    target.start(&["-o", "account=speech", "-o", "qos=high", "true"]).finish().expect(0);
+    let job = job_of(&target, "last");
+    let charged = eventually("the accounts to have it", || {
+        Some(slurm("sacct", &["-nPX", "-j", &job, "-o", "State,Account,QOS"]))
+            .filter(|line| line.starts_with("COMPLETED") && !line.contains("Unknown"))
+    });
+    assert_eq!(charged, "COMPLETED|speech|high\n");
+    target.start(&["-o", "account=vision", "true"]).finish().expect(125).says("Invalid account");
+    // Only that account may use it.
+    target.start(&["-o", "qos=high", "true"]).finish().expect(125).says("Invalid qos");
+}
+
+#[track_caller]
+fn expect_cause(target: &Target, kind: &str, text: &str) {
+    let cause = &target.sandbox.status("last")["cause"];
+    assert!(cause["kind"] == kind && cause["message"].as_str().unwrap().contains(text), "{cause}");
+}
+
+const WAIT: [&str; 5] = ["-o", "partition=scavenge", "sh", "-c", "echo ready; exec sleep 1000"];
+
+#[test]
+fn a_preemption_is_the_cause() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let running = target.start(&[&["-o", "flags=-w node4"], &WAIT[..]].concat());
+    running.wait_for("ready", 1);
+    nodes.preempt("node4");
+    running.finish().expect(125);
+    expect_cause(&target, "preempted", "Slurm preempted the job");
+}
+
+#[test]
+fn a_failed_node_is_the_cause() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let running = target.start(&[&["-j", "2x1", "-o", "flags=-w node4,node5"], &WAIT[..]].concat());
+    running.wait_for("ready", 2);
+    nodes.fail("node5");
+    running.finish().expect(125);
+    expect_cause(&target, "node-lost", "a node failed");
+}
+
+#[test]
+fn running_out_of_memory_is_the_cause_whether_a_worker_or_its_agent_is_killed() {
+    let Some(target) = target().filter(|_| require("RUNYARD_TEST_SLURM_MEMORY").is_some()) else { return };
+    let _nodes = FragileNodes::take();
+    let run = |first: &str| {
+        let script = format!("{first} exec python3 -c \"b'x' * 2**30\"");
+        target.start(&["-o", "partition=scavenge", "--memory", "200M", "sh", "-c", &script]).finish()
+    };
+    run("").expect(137);
+    expect_cause(&target, "oom", "memory");
+    assert_eq!(target.sandbox.status("last")["cause"]["rank"], 0);
+    run("echo 1000 >/proc/$PPID/oom_score_adj;");
+    expect_cause(&target, "oom", "Slurm ended the job because it ran out of memory");
+}
+
+#[test]
+fn on_a_mount_that_shows_writes_late_an_end_is_awaited_for_a_bounded_time() {
+    let Some(mut target) = target() else { return };
+    let mut state = |mount: &str, ended: &str| {
+        let id = target.start(&["-d", "-o", "flags=--hold", "true"]).finish().id();
+        slurm("scancel", &[&job_of(&target, &id)]);
+        // The job's end time is moved, so that no test waits for the minute or races it.
+        let moved = format!(
+            r#""$real" "$@" | awk -F'|' -v OFS='|' -v at=$(date +%s -d '{ended}') '{{ $5 = at; print }}'"#
+        );
+        wrap(&mut target, "squeue", &moved);
+        let status = format!(
+            r#"mkdir -p view; {mount} "$RUNYARD_HOME" view && RUNYARD_HOME=$PWD/view "$RUNYARD" status {id} --json; umount view"#
+        );
+        let mut command = target.sandbox.program("unshare");
+        Running::start(command.args(["--mount", "sh", "-c", &status])).finish().expect(0).json()["state"]
+            .clone()
+    };
+    assert_eq!(state("bindfs", "1 hour"), "pending");
+    assert_eq!(state("bindfs", "61 seconds ago"), "cancelled");
+    assert_eq!(state("mount --bind", "1 hour"), "cancelled");
 }
 
 #[test]

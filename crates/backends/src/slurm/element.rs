@@ -1,0 +1,47 @@
+//! How the elements of a job array are named, so that each is found and cancelled like any job.
+
+use super::script::step_name;
+use crate::batch;
+
+/// The file of an array whose element 0 is the run at place `first` in its batch.
+#[cfg(test)]
+pub(super) fn script_name(batch: &str, first: usize) -> String {
+    format!("{}+{first}.sh", step_name(batch))
+}
+
+/// The name that this element's own script has, given its array's.
+pub(super) fn label(script: &str, index: usize) -> Option<String> {
+    let (batch, first) = script.rsplit_once(&step_name(""))?.1.strip_suffix(".sh")?.split_once('+')?;
+    Some(step_name(&batch::tag(batch, first.parse::<usize>().ok()?.checked_add(index)?)))
+}
+
+/// The ids in sacct's `7_3`, or in its `7_[0-2,5%4]` for elements that never started.
+pub(super) fn expand(ids: &str) -> Vec<String> {
+    let Some((array, indexes)) = ids.split_once('_') else { return Vec::new() };
+    let ranges = indexes.trim_start_matches('[').split(['%', ']']).next().unwrap_or_default().split(',');
+    let range = |range: &str| {
+        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some((first.parse::<u32>().ok()?..=last.parse().ok()?).step_by(step.parse::<usize>().ok()?.max(1)))
+    };
+    ranges.filter_map(range).flatten().map(|index| format!("{array}_{index}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_element_has_its_own_runs_tag() {
+        let script = format!("/my/runyard-home/{}", script_name("abc", 1001));
+        assert_eq!(label(&script, 2), Some(step_name(&batch::tag("abc", 1003))));
+        assert_eq!(label("/home/ada/train.sh", 2), None);
+    }
+
+    #[test]
+    fn ranges_are_expanded() {
+        assert_eq!(expand("7_3"), ["7_3"]);
+        assert_eq!(expand("7_[0-1,4-8:4%2]"), ["7_0", "7_1", "7_4", "7_8"]);
+        assert_eq!(expand("7+1"), [""; 0]);
+    }
+}

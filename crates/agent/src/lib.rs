@@ -6,6 +6,7 @@ mod driver;
 pub mod gang;
 mod guardian;
 mod keeper;
+mod metrics;
 mod network;
 pub mod node;
 mod postmortem;

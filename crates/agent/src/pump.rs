@@ -80,7 +80,7 @@ impl Pipes {
 
     /// Reads all that a worker has written so far, and returns the end of its stderr.
     pub fn drain(&mut self, rank: u32) -> Vec<u8> {
-        for stream in [Stream::Stdout, Stream::Stderr] {
+        for stream in Stream::ALL {
             (0..DRAIN_BLOCKS).find(|_| self.read((rank, stream)) == 0);
         }
         self.spill.flush();
@@ -92,7 +92,7 @@ impl Pipes {
 
     pub fn remove(&mut self, rank: u32) {
         self.drain(rank);
-        for stream in [Stream::Stdout, Stream::Stderr] {
+        for stream in Stream::ALL {
             if let Some(Pipe { origin, file: Some(_), .. }) = self.pipes.remove(&(rank, stream)) {
                 self.spill.close(origin);
             }

@@ -73,9 +73,10 @@ impl Workers {
     }
 
     pub fn spawn_next(&mut self, pump: &Pump) {
-        let Some((recipe, assignment @ Assignment { rank, attempt, .. })) = self.queue.pop_front() else {
+        let Some((recipe, mut assignment @ Assignment { rank, attempt, .. })) = self.queue.pop_front() else {
             return;
         };
+        let metrics = crate::metrics::connect(&mut assignment, self.spawner.scratch.as_deref());
         match self.spawner.spawn(&recipe, &assignment) {
             Ok(child) => {
                 let worker = self.workers.entry(rank).or_default();
@@ -84,6 +85,7 @@ impl Workers {
                 let ends = [
                     (Stream::Stdout, child.stdout.map(OwnedFd::from)),
                     (Stream::Stderr, child.stderr.map(OwnedFd::from)),
+                    (Stream::Metrics, metrics),
                 ];
                 pump.queue(move |pipes| {
                     for (stream, end) in ends {

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::Invalid;
 use crate::job::Env;
 
+/// Names the path to which a worker appends its metrics.
+pub const METRICS_VARIABLE: &str = "RUNYARD_METRICS";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -85,7 +88,7 @@ impl Runtime {
             restarts: 0,
             max_restarts: 0,
         };
-        let own = ["RUN_ID", "ROLE", "RANK", "ATTEMPT", "OUTPUT_DIR"];
+        let own = ["RUN_ID", "ROLE", "RANK", "ATTEMPT", "OUTPUT_DIR", "METRICS"];
         name.strip_prefix("RUNYARD_").is_some_and(|name| own.contains(&name))
             || self.scratch_files().contains(&name)
             || self.variables(&anywhere).contains_key(name)

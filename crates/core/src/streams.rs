@@ -11,13 +11,18 @@ use crate::event::Event;
 pub enum Stream {
     Stdout,
     Stderr,
+    /// What a worker appends to `RUNYARD_METRICS`. A record's reader of output leaves it out.
+    Metrics,
 }
 
 impl Stream {
+    pub const ALL: [Self; 3] = [Self::Stdout, Self::Stderr, Self::Metrics];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Stdout => "stdout",
             Self::Stderr => "stderr",
+            Self::Metrics => "metrics",
         }
     }
 }

@@ -5,6 +5,7 @@
 //! ```text
 //! [3] a line of rank 3's stdout, in attempt 0
 //! [3.1!] a line of its stderr, in attempt 1
+//! [3=] {"loss": 0.3}
 //! [3+] text with no newline after it
 //! [3%] percent-encoded, since log collectors damage %0D and %FF
 //! runyard: {"time": "...", "event": "..."}
@@ -30,9 +31,11 @@ impl<W: Write> Streams for Transcript<W> {
         if origin.attempt > 0 {
             label += &format!(".{}", origin.attempt);
         }
-        if origin.stream == Stream::Stderr {
-            label.push('!');
-        }
+        label += match origin.stream {
+            Stream::Stdout => "",
+            Stream::Stderr => "!",
+            Stream::Metrics => "=",
+        };
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             let (text, unfinished) = line.strip_suffix(b"\n").map_or((line, "+"), |text| (text, ""));
             match std::str::from_utf8(text) {
@@ -73,9 +76,13 @@ pub fn decode(line: &[u8], to: &mut dyn Streams) -> io::Result<bool> {
 fn decode_output(line: &[u8]) -> Option<(Origin, Vec<u8>)> {
     let end = memchr::memmem::find(line, b"] ")?;
     let label = std::str::from_utf8(line[..end].strip_prefix(b"[")?).ok()?;
-    let numbers = label.trim_end_matches(['!', '+', '%']);
+    let numbers = label.trim_end_matches(['!', '=', '+', '%']);
     let (rank, attempt) = numbers.split_once('.').unwrap_or((numbers, "0"));
-    let stream = if label.contains('!') { Stream::Stderr } else { Stream::Stdout };
+    let stream = match label[numbers.len()..].chars().next() {
+        Some('!') => Stream::Stderr,
+        Some('=') => Stream::Metrics,
+        _ => Stream::Stdout,
+    };
     let origin = Origin { rank: rank.parse().ok()?, attempt: attempt.parse().ok()?, stream };
     let text = &line[end + 2..];
     let mut bytes = if label.contains('%') { percent_decode(text).collect() } else { text.to_vec() };
@@ -94,9 +101,9 @@ mod tests {
     #[test]
     fn any_bytes_survive_as_utf8_lines() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let origin = Origin { rank: 3, attempt: 2, stream: Stream::Stderr };
         let alphabet = b"a%41] [\r\n\n\xff\0+!";
-        for _ in 0..500 {
+        for stream in Stream::ALL.repeat(200) {
+            let origin = Origin { rank: 3, attempt: 2, stream };
             let bytes: Vec<u8> =
                 (0..rng.usize(..40)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
             let event = EventKind::warning("two\nlines").now();

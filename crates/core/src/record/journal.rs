@@ -16,7 +16,7 @@ pub(super) fn log_name(origin: Origin) -> String {
 pub(super) fn parse_log_name(name: &str) -> Option<Origin> {
     let (rank, rest) = name.strip_prefix("rank")?.split_once(".attempt")?;
     let (attempt, stream) = rest.split_once('.')?;
-    let stream = [Stream::Stdout, Stream::Stderr].into_iter().find(|known| known.name() == stream)?;
+    let stream = Stream::ALL.into_iter().find(|known| known.name() == stream)?;
     Some(Origin { rank: rank.parse().ok()?, attempt: attempt.parse().ok()?, stream })
 }
 

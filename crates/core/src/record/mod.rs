@@ -5,6 +5,7 @@
 
 mod home;
 mod journal;
+pub mod metrics;
 mod reader;
 mod stdin;
 mod store;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name, parse_log_name};
 use super::{Record, about};
 use crate::event::Event;
-use crate::streams::{Origin, Streams};
+use crate::streams::{Origin, Stream, Streams};
 
 const BLOCK_BYTES: usize = 256 << 10;
 /// Entries held in memory for each journal.
@@ -168,7 +168,7 @@ impl Reader {
         for entry in fs::read_dir(&dir).map_err(about(&dir))? {
             origins.extend(entry?.file_name().to_str().and_then(parse_log_name));
         }
-        origins.retain(|origin| self.filter.admits(*origin));
+        origins.retain(|origin| origin.stream != Stream::Metrics && self.filter.admits(*origin));
         origins.sort_unstable();
         Ok(origins)
     }
@@ -250,7 +250,7 @@ mod tests {
 
     use super::*;
     use crate::event::EventKind;
-    use crate::streams::{Collected, Stream};
+    use crate::streams::Collected;
 
     const FIRST: Origin = Origin { attempt: 0, rank: 0, stream: Stream::Stdout };
     const SECOND: Origin = Origin { attempt: 1, rank: 7, stream: Stream::Stderr };

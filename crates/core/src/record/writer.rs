@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name};
 use super::{Record, about};
 use crate::event::Event;
-use crate::streams::{Origin, Streams};
+use crate::streams::{Origin, Stream, Streams};
 
 /// Marks that wait for a full disk are dropped past this. Later ones cover the same bytes.
 const HELD_MARK_BYTES: usize = 1024 * Mark::BYTES;
@@ -46,6 +46,10 @@ impl FileStreams {
     }
 
     fn mark(&mut self, origin: Origin, length: u64, closed: bool) {
+        // The index orders what is shown, and metrics are not.
+        if origin.stream == Stream::Metrics {
+            return;
+        }
         let micros = self.time.unwrap_or_else(Timestamp::now).as_microsecond();
         Mark { micros, origin, length, closed }.encode(&mut self.marks);
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use runyard_backends::travel::{Binary, snapshot};
 use runyard_backends::{Backend, Launched, Urgency, Watch, output};
 use runyard_core::event::Event;
+use runyard_core::record::metrics::Metrics;
 use runyard_core::record::{Filter, Record, about};
 use runyard_core::state::{self, RunState};
 use runyard_core::streams::Collected;
@@ -108,6 +109,12 @@ impl Run {
         let mut collected = Collected::default();
         self.record().reader(Filter::default()).read_events(&mut collected)?;
         Ok(collected.events)
+    }
+
+    /// What the workers have logged so far: whole series, or the latest values.
+    pub fn metrics(&mut self) -> Result<Metrics> {
+        self.fetch_logs()?;
+        Ok(self.record().metrics())
     }
 
     /// Asks the run to stop, and returns at once. A run that has ended is left as it is.

@@ -30,6 +30,7 @@ macro_rules! suite {
             the_first_failure_is_the_cause,
             a_restart_resumes_training,
             logs_are_kept_byte_for_byte,
+            metrics_reach_the_record_and_not_the_logs,
             a_detached_run_is_found_again_and_cancelled,
             ctrl_c_cancels_with_grace,
             a_forced_cancel_skips_the_grace,
@@ -78,6 +79,27 @@ impl Target {
         let status = self.sandbox.status("last");
         assert_eq!(processes_with(&format!("RUNYARD_RUN_ID={}", status["id"].as_str().unwrap())), [0; 0]);
         eventually("the backend to let go", || (self.leftovers)(&status).trim().is_empty().then_some(()));
+    }
+
+    pub fn metrics_reach_the_record_and_not_the_logs(&self) {
+        // More than a pipe holds, and then an end that flushes nothing.
+        let script = r#"
+import json, os
+with open(os.environ["RUNYARD_METRICS"], "a") as file:
+    for step in range(5000):
+        print(json.dumps({"step": step, "loss": float("nan")}), file=file)
+os.system('echo not json >>"$RUNYARD_METRICS"; echo "{\\"rank\\": $RANK}" >>"$RUNYARD_METRICS"')
+os._exit(0)
+"#;
+        assert_eq!(self.start(&["-j", "2x1", "python3", "-c", script]).finish().expect(0).stdout, "");
+        let logs = self.sandbox.run(&["logs", "last"]).expect(0);
+        assert_eq!(logs.stdout + &logs.stderr, "");
+        let metrics =
+            runyard::core::record::Record::at(self.sandbox.status("last")["dir"].as_str().unwrap()).metrics();
+        assert_eq!(json!(metrics.latest().unwrap()), json!({"step": 4999, "loss": "NaN", "rank": 0}));
+        let mut counts = [0; 2];
+        metrics.series(|sample| counts[sample.rank as usize] += 1).unwrap();
+        assert_eq!(counts, [5001; 2]);
     }
 
     pub fn ranks_meet_across_nodes(&self) {

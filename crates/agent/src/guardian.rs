@@ -87,7 +87,7 @@ fn restore_default_signals() {
 }
 
 /// The node's NSS modules were built for its own libc, not for the one that travelled here, and may crash it.
-fn use_built_in_name_lookups() {
+pub fn use_built_in_name_lookups() {
     #[cfg(target_env = "gnu")]
     {
         unsafe extern "C" {

@@ -12,6 +12,7 @@ pub mod node;
 mod postmortem;
 pub mod processes;
 mod pump;
+mod setup;
 mod spawn;
 mod spill;
 mod workers;
@@ -25,7 +26,7 @@ use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
 
-pub use crate::guardian::{Guarded, guard, remove_scratch};
+pub use crate::guardian::{Guarded, guard, remove_scratch, use_built_in_name_lookups};
 pub use runyard_wire::control::Urgency;
 
 pub use crate::network::Listen;

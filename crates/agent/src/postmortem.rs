@@ -134,7 +134,7 @@ fn without_prefix(line: &str) -> &str {
     line.trim_start().strip_prefix("| ").unwrap_or(line)
 }
 
-fn clip(line: &str) -> String {
+pub(crate) fn clip(line: &str) -> String {
     if line.len() <= LINE_BYTES {
         line.to_owned()
     } else {

@@ -17,6 +17,7 @@ use crate::node::memory;
 use crate::postmortem::{self, Death};
 use crate::processes::{self, DEATH_WAIT, Table};
 use crate::pump::Pump;
+use crate::setup::{Outcome, Setup};
 use crate::spawn::{Recipe, Spawner};
 
 /// The grace of children that a worker left behind when it ended by itself.
@@ -38,6 +39,7 @@ struct Worker {
 
 pub(crate) struct Workers {
     spawner: Spawner,
+    setup: Setup,
     inbox: Inbox,
     workers: BTreeMap<u32, Worker>,
     ranks_by_pid: HashMap<i32, u32>,
@@ -50,8 +52,8 @@ pub(crate) struct Workers {
 
 impl Workers {
     pub fn new(spawner: Spawner, inbox: Inbox) -> Self {
-        let (workers, ranks_by_pid, queue) = Default::default();
-        Self { spawner, inbox, workers, ranks_by_pid, queue, next_sweep: None, has_orphans: false }
+        let (setup, workers, ranks_by_pid, queue) = Default::default();
+        Self { spawner, setup, inbox, workers, ranks_by_pid, queue, next_sweep: None, has_orphans: false }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -63,12 +65,23 @@ impl Workers {
     }
 
     pub fn start(&mut self, start: Start) {
-        let recipe = Rc::new(self.spawner.prepare(&start));
         let oom_kills_before = memory::oom_kills();
-        for assignment in start.workers {
+        for assignment in &start.workers {
             let worker = Worker { listens_on: assignment.listens_on, oom_kills_before, ..Worker::default() };
             self.workers.insert(assignment.rank, worker);
-            self.queue.push_back((recipe.clone(), assignment));
+        }
+        self.setup.admit(start, &self.spawner.env);
+        self.queue_admitted();
+    }
+
+    /// Queues the workers that no longer wait for the setup lines.
+    fn queue_admitted(&mut self) {
+        while let Some((start, outcome)) = self.setup.next_admitted() {
+            let recipe = Rc::new(match outcome {
+                Outcome::Done(changes) => self.spawner.prepare(&start, changes),
+                Outcome::Failed(cause) => Recipe::failing(cause.clone()),
+            });
+            self.queue.extend(start.workers.into_iter().map(|assignment| (recipe.clone(), assignment)));
         }
     }
 
@@ -103,6 +116,7 @@ impl Workers {
     /// Only the main process gets SIGTERM at first: its data loaders must live for it to write a checkpoint.
     pub fn stop(&mut self, ranks: &[u32], grace: Duration, pump: &Pump) {
         let now = Instant::now();
+        self.setup.withdraw(ranks, pump);
         self.queue.retain(|(_, queued)| !ranks.contains(&queued.rank));
         for rank in ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
@@ -134,6 +148,9 @@ impl Workers {
     }
 
     fn on_exit(&mut self, pid: i32, status: ExitStatus, pump: &Pump) {
+        if self.setup.on_exit(pid, status, pump) {
+            return self.queue_admitted();
+        }
         let Some(rank) = self.ranks_by_pid.remove(&pid) else { return };
         let Some(worker) = self.workers.get_mut(&rank) else { return };
         worker.alive = false;
@@ -157,7 +174,8 @@ impl Workers {
 
     fn sweep(&mut self, now: Instant, table: &Table, pump: &Pump) {
         let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
-        for child in table.children(processes::own_pid()) {
+        // What the setup lines started serves every attempt.
+        for child in table.children(processes::own_pid()).iter().filter(|child| !self.setup.owns(child)) {
             families.entry(self.owner(child)).or_default().extend(table.family(child));
         }
         // A process of unknown origin is spared while it may belong to a worker that goes on.

@@ -79,6 +79,7 @@ impl<'a> Request<'a> {
     /// `#` lines that say what the agents will run, which they read from the record and not from their request.
     pub fn workers_comment(&self) -> String {
         let mut lines = vec![format!("In {}, the agents run:", self.plan.placement.work_dir)];
+        lines.extend(self.plan.setup.iter().map(|line| format!("  setup: {line}")));
         for role in &self.plan.roles {
             let variables: String =
                 role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value]))).collect();

@@ -8,6 +8,9 @@ pub const YAML_EXPANSION: usize = 100_000;
 /// Text in a file once its aliases are expanded.
 pub const YAML_TEXT_BYTES: usize = 4 << 20;
 
+/// All `setup` lines together. Quoted, they must fit one argument.
+pub const SETUP_BYTES: usize = 24 << 10;
+
 pub const NAME_CHARS: usize = 200;
 pub const ROLES: usize = 256;
 pub const NODES: u32 = 4_096;

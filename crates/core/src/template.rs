@@ -56,7 +56,7 @@ fn substitute(
 }
 
 /// The quote that is still open at the end of a piece of shell.
-fn open_quote(shell: &str) -> Option<char> {
+pub(crate) fn open_quote(shell: &str) -> Option<char> {
     let mut quote = None;
     let mut chars = shell.chars();
     let mut previous = ' ';

@@ -9,16 +9,19 @@ use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::Deserialize;
 use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::budget::BudgetBreach;
-use serde_saphyr::{Error, Location, Options, RenderOptions, SnippetMode, Spanned, UserMessageFormatter};
+use serde_saphyr::{
+    Error, Location, MergeKeyPolicy, Options, RenderOptions, SnippetMode, Spanned, UserMessageFormatter,
+};
 
 use crate::{Invalid, limits};
 
 /// Keys that are no slip of the finger, but belong elsewhere in a job.
-const MISPLACED: [(&[&str], &str); 3] = [
+const MISPLACED: [(&[&str], &str); 4] = [
     (&["cpus", "gpus", "memory"], "put it under `resources`, like `resources: {gpus: 1}`"),
     (&["backend"], "a job names no backend; choose one with -b or RUNYARD_BACKEND"),
+    (&["cluster", "site"], "a job names no cluster; choose one with --cluster or RUNYARD_CLUSTER"),
     (
-        &["restarts", "time", "grace", "secrets", "mounts", "options"],
+        &["restarts", "time", "grace", "secrets", "mounts", "options", "setup"],
         "it is for the whole job; move it out of the role",
     ),
 ];
@@ -56,8 +59,23 @@ impl Source {
         Ok(Self::new(name, text))
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
-        serde_saphyr::from_str_with_options(&self.text, options()).map_err(|error| {
+        self.parse_with(options())
+    }
+
+    /// Leaves `<<` as a key, for a caller to whom the order of merged keys matters.
+    pub(crate) fn parse_unmerged<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
+        let mut options = options();
+        options.merge_keys = MergeKeyPolicy::AsOrdinary;
+        self.parse_with(options)
+    }
+
+    fn parse_with<T: DeserializeOwned>(&self, options: Options) -> Result<T, Invalid> {
+        serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
             let mut invalid = explain(error.original_error());
             if self.text.contains('\u{a0}') {
                 let line = self.text.lines().position(|line| line.contains('\u{a0}')).unwrap_or(0) + 1;
@@ -87,7 +105,13 @@ impl Source {
         invalid
     }
 
-    fn excerpt(&self, location: Location) -> Option<String> {
+    /// A value as it was typed.
+    pub(crate) fn text_at(&self, location: Location) -> Option<&str> {
+        let start = location.span().byte_offset()? as usize;
+        self.text.get(start..start + location.span().byte_len()? as usize)
+    }
+
+    pub(crate) fn excerpt(&self, location: Location) -> Option<String> {
         let mut offsets = self.text.char_indices().map(|(offset, _)| offset).chain([self.text.len()]);
         let start = offsets.nth(location.span().offset() as usize)?;
         let line_end = self.text[start..].find(['\r', '\n']).map_or(self.text.len(), |length| start + length);

@@ -13,6 +13,6 @@ pub mod cli;
 mod client;
 
 pub use runyard_backends::{self as backends, Backend, Error, Registry, Reporter, Result, Urgency};
-pub use runyard_core::{self as core, Job, Plan};
+pub use runyard_core::{self as core, Job, Plan, Site};
 
-pub use crate::client::{Client, DryRun, Listing, Removed, Run, Status, Submission};
+pub use crate::client::{Client, DryRun, Listing, LoadedSite, Removed, Run, Status, Submission};

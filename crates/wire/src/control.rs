@@ -5,6 +5,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use runyard_core::Site;
 use runyard_core::cause::Cause;
 use runyard_core::job::{Command, Env};
 use serde::{Deserialize, Serialize};
@@ -139,6 +140,9 @@ pub struct Start {
     pub shared_address: Option<IpAddr>,
     /// Folders to put first on Python's import path.
     pub import_paths: Vec<String>,
+    /// Shell lines to run once, before this node's first worker.
+    pub setup: Vec<String>,
+    pub site: Option<Site>,
     /// The run has one worker, which may therefore have the user's stdin.
     pub alone: bool,
     pub workers: Vec<Assignment>,

@@ -148,6 +148,8 @@ impl Ranks {
             scratch_files: plan.runtime.scratch_files().iter().map(ToString::to_string).collect(),
             shared_address: (role.nodes > 1).then_some(node.join.address),
             import_paths: plan.placement.import_paths.clone(),
+            setup: plan.setup.clone(),
+            site: plan.site.clone(),
             alone: self.workers() == 1,
             workers: ranks.iter().map(assign).collect(),
         }

@@ -1,5 +1,6 @@
 //! What this machine has.
 
+pub mod binary;
 pub mod gpus;
 pub(crate) mod memory;
 pub(crate) mod ports;

@@ -8,6 +8,8 @@ use runyard_core::cause::exit;
 use runyard_core::invalid::nearest;
 use runyard_core::job::Command;
 
+pub(crate) const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
 /// What to execute.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Program {
@@ -25,7 +27,7 @@ pub struct Missing {
 
 /// `search_path` is the PATH that the worker will have.
 pub fn resolve(command: &Command, work_dir: &Path, search_path: Option<String>) -> Result<Program, Missing> {
-    let search_path = search_path.unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".to_owned());
+    let search_path = search_path.unwrap_or_else(|| DEFAULT_PATH.to_owned());
     let on_path = |name: &str| which::which_in(name, Some(&search_path), work_dir).ok();
     let words = match command {
         Command::Words(words) if !words.is_empty() => words,

@@ -105,7 +105,8 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
         .at("nodes")
         .into());
     }
-    for role in &plan.roles {
+    // Setup lines may supply the program.
+    for role in plan.roles.iter().filter(|_| plan.setup.is_empty()) {
         program::resolve(
             &role.command,
             Path::new(&plan.placement.work_dir),

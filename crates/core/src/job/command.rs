@@ -47,9 +47,20 @@ impl<'de> Deserialize<'de> for Command {
 }
 
 pub(super) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    Ok(match deserializer.deserialize_any(TextOrList("a list of names such as [fetch]"))? {
-        Command::Words(names) => names,
-        Command::Shell(name) => vec![name],
+    as_list(deserializer, "a list of names such as [fetch]")
+}
+
+pub(super) fn lines<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    as_list(deserializer, "a list of shell lines such as [module load cuda]")
+}
+
+fn as_list<'de, D: Deserializer<'de>>(
+    deserializer: D,
+    expected: &'static str,
+) -> Result<Vec<String>, D::Error> {
+    Ok(match deserializer.deserialize_any(TextOrList(expected))? {
+        Command::Words(items) => items,
+        Command::Shell(item) => vec![item],
     })
 }
 
@@ -77,7 +88,7 @@ impl<'de> Visitor<'de> for TextOrList {
 #[schemars(extend("type" = ["string", "number", "boolean", "null"]))]
 pub(super) struct Word;
 
-/// One name, or a list of names.
+/// One text, or a list of them.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = ["string", "array"], "items" = {"type": "string"}))]
 pub(super) struct Names;

@@ -2,6 +2,7 @@
 
 mod command;
 mod mount;
+mod resources;
 mod shape;
 
 use indexmap::IndexMap;
@@ -10,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::command::Command;
 pub use self::mount::Mount;
+pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape};
-use crate::units::{Amount, Memory, Span};
+use crate::units::Span;
 
 /// Variables in the order that they were written.
 pub type Env = IndexMap<String, String>;
@@ -35,12 +37,18 @@ pub struct Job {
     /// Workers per node, for each role that does not say. Default 1.
     pub procs: Option<Procs>,
     /// What each node needs, for each role that does not say.
+    #[serde(deserialize_with = "resources::named_or_given")]
+    #[schemars(with = "resources::NamedOrGiven")]
     pub resources: Resources,
     /// Variables for every worker. Values arrive as typed.
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
     /// Variables that are passed on from the submitter by the backend's own means, and never written down.
     pub secrets: Vec<String>,
+    /// Shell lines that each node runs once before its workers, after the site's. Workers get the variables that they set.
+    #[serde(deserialize_with = "command::lines")]
+    #[schemars(with = "command::Names")]
+    pub setup: Vec<String>,
     /// The container image, for each role that does not say.
     pub image: Option<String>,
     /// Folders of each node's host to show in its container, as `SRC:DST` or `SRC:DST:ro`.
@@ -75,6 +83,8 @@ pub struct Role {
     /// Workers per node.
     pub procs: Option<Procs>,
     /// What each node needs.
+    #[serde(deserialize_with = "resources::named_or_given")]
+    #[schemars(with = "resources::NamedOrGiven")]
     pub resources: Resources,
     /// Variables, added to the job's.
     #[schemars(with = "IndexMap<String, command::Word>")]
@@ -89,30 +99,6 @@ pub struct Role {
     pub service: bool,
     /// What is restarted when one of this role's workers fails.
     pub restart_scope: Option<RestartScope>,
-}
-
-/// What one node needs.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "resources, such as {cpus: 4, gpus: 1, memory: 16G}")]
-#[non_exhaustive]
-pub struct Resources {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cpus: Option<Amount>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gpus: Option<Amount>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory: Option<Memory>,
-}
-
-impl Resources {
-    /// These resources, with gaps filled from `defaults`.
-    pub fn or(&self, defaults: &Self) -> Self {
-        Self {
-            cpus: self.cpus.or(defaults.cpus),
-            gpus: self.gpus.or(defaults.gpus),
-            memory: self.memory.or(defaults.memory),
-        }
-    }
 }
 
 impl Job {

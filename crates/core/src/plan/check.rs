@@ -20,13 +20,8 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
             .help("leave it out to run without a limit")
             .at("time"));
     }
-    if let Some(name) = job.secrets.iter().find(|name| name.is_empty() || name.contains(['=', '\0'])) {
-        // What follows the `=` is the secret itself.
-        let name = name.split('=').next().unwrap_or_default();
-        return Err(Invalid::new("a secret is given by its variable's name alone")
-            .help(format!("export {name} in your shell, and write `{name}`"))
-            .at("secrets"));
-    }
+    secrets(&job.secrets).map_err(|invalid| invalid.at("secrets"))?;
+    setup(&job.setup).map_err(|invalid| invalid.at("setup"))?;
     if let Some(name) = job.secrets.iter().find(|name| {
         job.env.contains_key(*name) || job.roles.values().any(|role| role.env.contains_key(*name))
     }) {
@@ -107,18 +102,37 @@ fn name(name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
+pub(crate) fn secrets(names: &[String]) -> Result<(), Invalid> {
+    let Some(name) = names.iter().find(|name| name.is_empty() || name.contains(['=', '\0'])) else {
+        return Ok(());
+    };
+    // What follows the `=` is the secret itself.
+    let name = name.split('=').next().unwrap_or_default();
+    Err(Invalid::new("a secret is given by its variable's name alone")
+        .help(format!("export {name} in your shell, and write `{name}`")))
+}
+
+pub(crate) fn setup(lines: &[String]) -> Result<(), Invalid> {
+    // Each line has some shell around it.
+    if lines.iter().map(|line| line.len() + 16).sum::<usize>() > limits::SETUP_BYTES {
+        return Err(Invalid::new("the setup lines pass the limit of 24 KiB")
+            .help("put them in a file, and write `. ./setup.sh`"));
+    }
+    lines.iter().try_for_each(|line| argument(line))
+}
+
 fn env(env: &Env) -> Result<(), Invalid> {
-    env.iter().try_for_each(|(name, value)| {
-        let checked =
-            if name.is_empty() || name.contains(['=', ':', '\0']) || name.contains(char::is_whitespace) {
-                // To YAML, `{A:1}` is a key with no value.
-                Err(Invalid::new(format!("`{name}` cannot name a variable"))
-                    .help("write it as NAME: value, with a space after the colon"))
-            } else {
-                argument(&format!("{name}={value}"))
-            };
-        checked.map_err(|invalid| invalid.at(name).at("env"))
-    })
+    env.iter()
+        .try_for_each(|(name, value)| variable(name, value).map_err(|invalid| invalid.at(name).at("env")))
+}
+
+pub(crate) fn variable(name: &str, value: &str) -> Result<(), Invalid> {
+    if name.is_empty() || name.contains(['=', ':', '\0']) || name.contains(char::is_whitespace) {
+        // To YAML, `{A:1}` is a key with no value.
+        return Err(Invalid::new(format!("`{name}` cannot name a variable"))
+            .help("write it as NAME: value, with a space after the colon"));
+    }
+    argument(&format!("{name}={value}"))
 }
 
 fn argument(text: &str) -> Result<(), Invalid> {
@@ -133,6 +147,11 @@ fn argument(text: &str) -> Result<(), Invalid> {
 }
 
 fn resources(resources: &Resources) -> Result<(), Invalid> {
+    if let Some(name) = &resources.name {
+        return Err(Invalid::new(format!("there is no site to say what the resources `{name}` are"))
+            .help("apply one to the job first")
+            .at("resources"));
+    }
     if let Some(gpus) = resources.gpus.filter(|gpus| gpus.thousandths() % 1000 != 0) {
         let help = format!("ask for {}", gpus.rounded_up());
         return Err(Invalid::new(format!("a node cannot have {gpus} GPUs"))

@@ -1,6 +1,6 @@
 //! A job with every default applied: complete, serialisable and the same for every backend.
 
-mod check;
+pub(crate) mod check;
 
 use std::ops::Range;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::job::{Command, Env, Job, Mount, Options, Procs, Resources, RestartSco
 use crate::runtime::Runtime;
 use crate::template::{self, Placeholder};
 use crate::units::Span;
-use crate::{Invalid, limits};
+use crate::{Invalid, Site, limits};
 
 /// The one role of a job that has a `command`. torchrun calls it the same.
 pub const DEFAULT_ROLE: &str = "default";
@@ -34,6 +34,12 @@ pub struct Plan {
     pub mounts: Vec<Mount>,
     /// The backend's options, checked and with their defaults.
     pub options: Options,
+    /// Shell lines that each node runs before its first worker: the site's, then the job's.
+    #[serde(default)]
+    pub setup: Vec<String>,
+    /// For workers, whose nodes may have no team file. The rest of the plan has it applied already.
+    #[serde(default)]
+    pub site: Option<Site>,
     #[serde(flatten)]
     pub placement: Placement,
 }
@@ -88,7 +94,7 @@ impl Placement {
 }
 
 impl Plan {
-    /// Plans a job. This reads no file and no variable.
+    /// Plans a job, to which [`Site::apply`] has added its site. This reads no file and no variable.
     pub fn new(job: &Job, run_id: &str, placement: Placement) -> Result<Self, Invalid> {
         check::job(job)?;
         let placeholders = [
@@ -116,6 +122,8 @@ impl Plan {
             secrets: job.secrets.clone(),
             mounts: job.mounts.clone(),
             options: Options::new(),
+            setup: job.setup.clone(),
+            site: None,
             placement,
         };
         check::size(&plan)?;

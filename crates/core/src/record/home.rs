@@ -1,5 +1,6 @@
 //! The folder that holds all records, and how a run is found in it.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,8 @@ use crate::invalid::nearest;
 const SLUG_CHARS: usize = 32;
 /// No vowels, so no words; and nothing that looks like something else.
 const ID_ALPHABET: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
+/// The folder of links to sites' homes.
+const LINKS: &str = "homes";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FindError {
@@ -25,23 +28,57 @@ pub enum FindError {
 #[derive(Debug, Clone)]
 pub struct Home {
     root: PathBuf,
+    /// The user's own home, which keeps a link to each site's that they have used. Runs are looked for in all.
+    own: Option<PathBuf>,
 }
 
 impl Home {
     pub fn at(root: impl AsRef<Path>) -> io::Result<Self> {
-        Ok(Self { root: std::path::absolute(root)? })
+        Ok(Self { root: std::path::absolute(root)?, own: None })
     }
 
-    /// `RUNYARD_HOME`, else `runyard` in the XDG state folder.
-    pub fn from_env() -> Result<Self, Invalid> {
+    /// The home that holds a record.
+    pub fn of(record: &Record) -> Self {
+        Self { root: record.dir().ancestors().nth(2).unwrap_or(record.dir()).to_owned(), own: None }
+    }
+
+    /// `RUNYARD_HOME` and no other. Else the site's `runs_dir`, else `runyard` in the XDG state folder.
+    pub fn from_env(runs_dir: Option<&str>) -> Result<Self, Invalid> {
         let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let state = || path("XDG_STATE_HOME").or_else(|| Some(path("HOME")?.join(".local/state")));
-        path("RUNYARD_HOME")
-            .or_else(|| Some(state()?.join("runyard")))
-            .and_then(|root| Self::at(root).ok())
-            .ok_or_else(|| {
-                Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
-            })
+        let chosen = path("RUNYARD_HOME");
+        let own = state().filter(|_| chosen.is_none()).and_then(|state| Self::at(state.join("runyard")).ok());
+        let own = own.map(|own| own.root);
+        let root = chosen.or(runs_dir.map(PathBuf::from)).or(own.clone());
+        root.and_then(|root| Some(Self { own, ..Self::at(root).ok()? })).ok_or_else(|| {
+            Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
+        })
+    }
+
+    /// Makes this home's runs findable from any site.
+    pub fn remember(&self) -> io::Result<()> {
+        let Some(own) = self.own.as_ref().filter(|own| **own != self.root) else { return Ok(()) };
+        if self.remembered().contains(&self.root) {
+            return Ok(());
+        }
+        let links = own.join(LINKS);
+        let link = links.join(Self::new_id(&self.root.file_name().unwrap_or_default().to_string_lossy()));
+        fs::create_dir_all(&links)
+            .and_then(|()| std::os::unix::fs::symlink(&self.root, link))
+            .map_err(about(&links))
+    }
+
+    fn remembered(&self) -> Vec<PathBuf> {
+        let links = self.own.iter().flat_map(|own| fs::read_dir(own.join(LINKS))).flatten().flatten();
+        links.flat_map(|link| fs::read_link(link.path())).collect()
+    }
+
+    /// The other homes that can be reached from here, each once.
+    fn others(&self) -> Vec<Self> {
+        let mut roots: Vec<PathBuf> = self.own.iter().cloned().chain(self.remembered()).collect();
+        let mut seen = HashSet::<PathBuf>::from_iter(self.root.canonicalize());
+        roots.retain(|root| root.canonicalize().is_ok_and(|real| seen.insert(real)));
+        roots.into_iter().map(|root| Self { root, own: None }).collect()
     }
 
     pub fn root(&self) -> &Path {
@@ -88,6 +125,12 @@ impl Home {
 
     /// Every record's folder, in no order. One that is being made or removed may have no header.
     pub fn records(&self) -> io::Result<Vec<Record>> {
+        let mut records = self.own_records()?;
+        records.extend(self.others().iter().flat_map(Self::own_records).flatten());
+        Ok(records)
+    }
+
+    fn own_records(&self) -> io::Result<Vec<Record>> {
         let runs = self.root.join("runs");
         let entries = match fs::read_dir(&runs) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -120,10 +163,13 @@ impl Home {
             let none = Invalid::new(format!("there are no runs in {}", self.root.display()));
             return Ok(last.ok_or(none.help("start one with `runyard run`"))?.1);
         }
+        if let Some(record) = records.iter().find(|record| record.id() == name) {
+            return Ok(record.clone());
+        }
         let mut ids: Vec<&str> = records.iter().map(Record::id).filter(|id| id.starts_with(&name)).collect();
         ids.sort_unstable();
         Err(match ids[..] {
-            [id] => return Ok(self.record(id)),
+            [id] => return self.find(id),
             [] => Invalid::new(format!("there is no run `{name}` in {}", self.root.display())).help(
                 match nearest(&name, records.iter().map(Record::id)) {
                     Some(id) => format!("did you mean `{id}`?"),

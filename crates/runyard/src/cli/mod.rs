@@ -14,13 +14,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
-use runyard_core::record::Home;
 
 use self::commands::{
-    agent, backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, status, wait, why,
+    agent, backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, site, status,
+    wait, why,
 };
 use self::reporter::Terminal;
-use crate::{Client, Error, Registry, Result};
+use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
 
 /// Runs one distributed ML job, unchanged, on a laptop or a cluster, and says why when it fails
 #[derive(Parser)]
@@ -43,6 +43,7 @@ enum Command {
     Rm(rm::Args),
     Cp(cp::Args),
     Backends(backends::Args),
+    Site(site::Args),
     Doctor(doctor::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -57,9 +58,25 @@ struct Context {
 }
 
 impl Context {
+    /// For commands on runs that exist. A slip in the team file must not keep anyone from cancelling one.
     fn client(&self) -> Result<Client> {
-        let client = Client::new(Home::from_env()?, self.registry.clone());
-        Ok(client.with_binary(std::env::current_exe()?).with_reporter(self.terminal.clone()))
+        let site = LoadedSite::load(None).unwrap_or_else(|invalid| {
+            self.terminal.warn(&format!("the site is left out: {}; see `runyard site`", invalid.message));
+            LoadedSite::default()
+        });
+        self.client_with(site)
+    }
+
+    /// For commands that need the site: that of `cluster`, else of this machine.
+    fn client_at(&self, cluster: Option<&str>) -> Result<Client> {
+        let site = LoadedSite::load(cluster)?;
+        site.warnings.iter().for_each(|warning| self.terminal.warn(warning));
+        self.client_with(site)
+    }
+
+    fn client_with(&self, site: LoadedSite) -> Result<Client> {
+        let client = Client::at_site(site, self.registry.clone())?;
+        Ok(client.with_binary(runyard_agent::node::binary::path()?).with_reporter(self.terminal.clone()))
     }
 }
 
@@ -82,6 +99,7 @@ pub unsafe fn main(registry: Registry) -> ExitCode {
         Command::Rm(args) => rm::run(&args, &context),
         Command::Cp(args) => cp::run(&args, &context),
         Command::Backends(args) => backends::run(&args, &context),
+        Command::Site(args) => site::run(&args, &context),
         Command::Doctor(args) => doctor::run(&args, &context),
         Command::Schema(_) => schema::run(),
         Command::Completions(args) => completions::run(&args),

@@ -1,9 +1,12 @@
 //! The client library: all that the command line can do, with no printing.
 
 mod follow;
+mod machine;
+mod options;
 mod prepare;
 mod refresh;
 mod run;
+mod site;
 mod status;
 mod submit;
 
@@ -14,9 +17,10 @@ use std::sync::Arc;
 use runyard_backends::{Quiet, Registry, Reporter};
 use runyard_core::Invalid;
 use runyard_core::job::Options;
-use runyard_core::record::Home;
+use runyard_core::record::{Home, Record};
 
 pub use self::run::{Removed, Run};
+pub use self::site::LoadedSite;
 pub use self::status::Status;
 pub use self::submit::DryRun;
 use crate::Result;
@@ -24,6 +28,7 @@ use crate::Result;
 #[derive(Clone)]
 pub struct Client {
     home: Home,
+    site: Arc<LoadedSite>,
     registry: Registry,
     binary: Option<PathBuf>,
     reporter: Arc<dyn Reporter>,
@@ -33,7 +38,7 @@ pub struct Client {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Submission {
-    /// Default: `RUNYARD_BACKEND`, else the first in the registry.
+    /// Default: `RUNYARD_BACKEND`, else the site's, else the first in the registry.
     pub backend: Option<String>,
     /// These win over the job's own options for that backend.
     pub options: Options,
@@ -53,12 +58,20 @@ pub struct Listing {
 }
 
 impl Client {
+    /// A client with no site.
     pub fn new(home: Home, registry: Registry) -> Self {
-        Self { home, registry, binary: None, reporter: Arc::new(Quiet) }
+        Self { home, site: Arc::default(), registry, binary: None, reporter: Arc::new(Quiet) }
     }
 
+    /// A client at this machine's site, as the command line is.
     pub fn from_env() -> Result<Self> {
-        Ok(Self::new(Home::from_env()?, Registry::default()))
+        Self::at_site(LoadedSite::load(None)?, Registry::default())
+    }
+
+    /// It keeps runs under `RUNYARD_HOME`, else the site's `runs_dir`, else the XDG state folder.
+    pub fn at_site(site: LoadedSite, registry: Registry) -> Result<Self> {
+        let home = Home::from_env(site.site.runs_dir.as_deref())?;
+        Ok(Self { site: Arc::new(site), ..Self::new(home, registry) })
     }
 
     /// The runyard binary to start as the agent. Default: `runyard` on PATH.
@@ -78,6 +91,10 @@ impl Client {
 
     pub fn home(&self) -> &Home {
         &self.home
+    }
+
+    pub fn site(&self) -> &LoadedSite {
+        &self.site
     }
 
     /// Finds a run by its id, a unique prefix of that, or `last`.
@@ -115,9 +132,9 @@ impl Client {
         };
         Ok(std::path::absolute(self.binary.clone().or_else(on_path).ok_or_else(missing)?)?)
     }
+}
 
-    /// One copy of each binary that has travelled, which records link to.
-    fn binary_cache(&self) -> PathBuf {
-        self.home.root().join("binaries")
-    }
+/// One copy of each binary that has travelled, which the records of one home link to.
+fn binary_cache(record: &Record) -> PathBuf {
+    Home::of(record).root().join("binaries")
 }

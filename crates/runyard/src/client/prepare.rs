@@ -6,11 +6,12 @@ use std::sync::Arc;
 use runyard_agent::node::{self, program};
 use runyard_backends::travel::{self, Binary, Snapshot};
 use runyard_backends::{Backend, Capabilities, Description, Entry, Images, options};
-use runyard_core::job::{Command, Options};
+use runyard_core::job::Command;
 use runyard_core::plan::Placement;
 use runyard_core::record::Home;
+use runyard_core::site::PathMap;
 use runyard_core::units::Memory;
-use runyard_core::{Invalid, Job, Plan};
+use runyard_core::{Invalid, Job, Plan, Site};
 
 use super::{Client, Submission};
 use crate::Result;
@@ -28,7 +29,12 @@ impl Client {
     /// The backend that a submission goes to.
     pub fn backend_named(&self, name: Option<&str>) -> Result<Entry> {
         let from_env = std::env::var("RUNYARD_BACKEND").ok().filter(|name| !name.is_empty());
-        Ok(self.registry.find(name.or(from_env.as_deref()))?)
+        Ok(match (name.or(from_env.as_deref()), &self.site.site.backend) {
+            (None, Some(name)) => {
+                self.registry.find(Some(name)).map_err(|unknown| self.site.locate(unknown.at("backend")))
+            }
+            (name, _) => self.registry.find(name),
+        }?)
     }
 
     /// A backend's description, with the options that the client adds to it.
@@ -47,7 +53,9 @@ impl Client {
         let entry = self.backend_named(submission.backend.as_deref())?;
         let backend = entry.build();
         let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;
-        let options = options::resolve(&entry.name, &specs, &self.given_options(job, submission, &entry)?)?;
+        let options = self.options(job, submission, &entry, &specs)?;
+        let has_own_setup = !job.setup.is_empty();
+        let job = &self.apply_site(job, capabilities)?;
 
         let here = std::env::current_dir().map_err(|error| {
             Invalid::new(format!("cannot read the current folder: {error}"))
@@ -63,6 +71,7 @@ impl Client {
 
         let mut plan = Plan::new(job, &id, placement)?;
         plan.options = options;
+        plan.site = Some(self.site.site.clone()).filter(|site| *site != Site::default());
         for mount in &mut plan.mounts {
             mount.source =
                 here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
@@ -73,34 +82,41 @@ impl Client {
         let snapshot = takes_snapshot.then(|| self.scan(&here, &job.include, &plan)).transpose()?;
         if let Some(snapshot) = &snapshot {
             self.point_at_snapshot(&mut plan, snapshot, capabilities);
-            check_programs(&plan, snapshot)?;
+            // The job's own setup lines may build the program.
+            if !has_own_setup {
+                check_programs(&plan, snapshot)?;
+            }
         }
         let binary = self.agent_binary(&mut plan, capabilities)?;
         Ok(Prepared { entry, backend, capabilities, plan, binary, snapshot })
     }
 
-    fn given_options(&self, job: &Job, submission: &Submission, entry: &Entry) -> Result<Options> {
-        let mut given = Options::new();
-        for (name, options) in &job.options {
-            match self.registry.find(Some(name)) {
-                Ok(named) if named.name == entry.name => given.extend(options.clone()),
-                Ok(_) => {}
-                // It may be a plugin that another machine has, unless it looks like a slip.
-                Err(unknown)
-                    if unknown.help.as_ref().is_some_and(|help| help.starts_with("did you mean")) =>
-                {
-                    return Err(unknown.at(name).at("options").into());
-                }
-                Err(_) => {
-                    self.reporter.warn(&format!("the job has options for `{name}`, which is no backend here"))
-                }
-            }
+    fn apply_site(&self, job: &Job, capabilities: Capabilities) -> Result<Job> {
+        let site = &self.site.site;
+        // Where nodes share no folder with this machine, it cannot tell what they have.
+        let is_folder: fn(&str) -> bool =
+            if capabilities.shared_folder { |path| Path::new(path).is_dir() } else { |_| true };
+        let (paths, has_images) = (PathMap::new(site, is_folder)?, capabilities.images != Images::Never);
+        let applied = site.apply(job, &paths, has_images)?;
+        let is_unset = |name: &&String| !job.secrets.contains(name) && std::env::var(name).is_err();
+        if let Some(name) = applied.secrets.iter().find(is_unset) {
+            return Err(self.site.locate(unset_secret(name)).into());
         }
-        for (name, value) in &submission.options {
-            given.shift_remove(name);
-            given.insert(name.clone(), value.clone());
+        if let Some(reference) = site.reference_dir.as_deref().map(Path::new)
+            && paths.used_reference()
+            && has_images
+            && capabilities.shared_folder
+            && applied.image.is_some()
+            && !applied.mounts.iter().any(|mount| {
+                reference.starts_with(&mount.target) || Path::new(&mount.source).starts_with(reference)
+            })
+        {
+            self.reporter.warn(&format!(
+                "{} is not mounted in the container; add //reference://reference:ro to the site's `mounts`",
+                reference.display()
+            ));
         }
-        Ok(given)
+        Ok(applied)
     }
 
     fn fit(&self, plan: &mut Plan, backend: &str, capabilities: Capabilities) -> Result<()> {
@@ -241,10 +257,11 @@ fn check_programs(plan: &Plan, snapshot: &Snapshot) -> Result<()> {
 
 pub(super) fn check_secrets(plan: &Plan) -> Result<()> {
     match plan.secrets.iter().find(|name| std::env::var(name).is_err()) {
-        Some(name) => Err(Invalid::new(format!("the secret {name} is not set"))
-            .help(format!("export {name} first"))
-            .at("secrets")
-            .into()),
+        Some(name) => Err(unset_secret(name).into()),
         None => Ok(()),
     }
+}
+
+fn unset_secret(name: &str) -> Invalid {
+    Invalid::new(format!("the secret {name} is not set")).help(format!("export {name} first")).at("secrets")
 }

@@ -8,7 +8,7 @@ use runyard_backends::travel::{Binary, snapshot};
 use runyard_backends::{Backend, Launched, Urgency, Watch, output};
 use runyard_core::event::Event;
 use runyard_core::record::metrics::Metrics;
-use runyard_core::record::{Filter, Record, about};
+use runyard_core::record::{Filter, Home, Record, about};
 use runyard_core::state::{self, RunState};
 use runyard_core::streams::Collected;
 use runyard_core::{Invalid, Plan};
@@ -184,7 +184,7 @@ impl Client {
     /// Removes the record of a run that has ended, and with `output` its output folder too.
     pub fn remove(&self, name: &str, output: bool) -> Result<Removed> {
         let record = self.home.find(name)?;
-        let own_output = self.home.output_dir(record.id());
+        let own_output = Home::of(&record).output_dir(record.id());
         let output_dir = match Run::open(self.clone(), record.clone()) {
             Ok(mut run) => {
                 run.ensure_ended("removed")?;
@@ -208,7 +208,7 @@ impl Client {
             std::fs::rename(record.code_dir(), &folder).map_err(about(folder))?;
         }
         self.home.remove(&record)?;
-        Binary::prune(&self.binary_cache());
+        Binary::prune(&super::binary_cache(&record));
         Ok(Removed { id: record.id().to_owned(), output_dir: (!output).then_some(output_dir), rescued })
     }
 }

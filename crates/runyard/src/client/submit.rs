@@ -43,11 +43,14 @@ impl Client {
                 break (prepared, record);
             }
         };
+        if let Err(error) = self.home.remember() {
+            self.reporter.warn(&format!("this run will be listed at this site only: {error}"));
+        }
         let output_dir = self.home.output_dir(record.id());
         self.launch_first(prepared, record.clone(), submission).inspect_err(|_| {
             let _ = self.home.remove(&record);
             let _ = std::fs::remove_dir(output_dir);
-            Binary::prune(&self.binary_cache());
+            Binary::prune(&super::binary_cache(&record));
         })
     }
 
@@ -79,7 +82,7 @@ impl Client {
     ) -> Result<Run> {
         let record = &launched.record;
         if capabilities.remote && capabilities.shared_folder {
-            binary.stage(record, &self.binary_cache())?;
+            binary.stage(record, &super::binary_cache(record))?;
         }
         self.reporter.go_on()?;
         let request = self.request(plan, record, &launched.header.launch, binary, submission);
@@ -189,6 +192,6 @@ fn new_launch(number: u32) -> Launch {
 fn unwritable(error: io::Error) -> Error {
     Error::backend_with_help(
         format!("cannot make the run's record: {error}"),
-        "free some space there, or set RUNYARD_HOME to a folder that you can write to",
+        "free some space there, or set RUNYARD_HOME or the site's `runs_dir` to a folder that you can write to",
     )
 }

@@ -37,7 +37,8 @@ macro_rules! suite {
             roles_follow_each_other_within_the_time_limit,
             resume_keeps_the_output_and_the_code,
             a_lone_worker_reads_stdin,
-            secrets_are_never_written_down
+            secrets_are_never_written_down,
+            the_site_reaches_a_node_that_has_no_team_file
         );
     };
     ($target:path, $($test:ident),+) => {
@@ -127,6 +128,17 @@ print(*(env[name] for name in "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE RUNYARD_RAN
         assert_eq!(ranks, ["[0] 0 0 0 4 0", "[1] 1 1 0 4 1", "[2] 2 0 1 4 2", "[3] 3 1 1 4 3"]);
         assert_eq!(hosts.len(), if self.separate_hosts { 2 } else { 1 });
         self.expect_nothing_left();
+    }
+
+    pub fn the_site_reaches_a_node_that_has_no_team_file(&self) {
+        let team =
+            r"far: {dataset_mappers: {'^/old/(\w+)': '/new/\1'}, env: {A: /old/a}, setup: [export B=site]}";
+        self.sandbox.write("config/teams/default.yaml", team);
+        let worker = r#"cd /; echo "$A $B $(runyard site path "/old/$RANK")""#;
+        let arguments =
+            ["--cluster", "far", "-j", "2x1", "--setup", r#"export B="$B job""#, "sh", "-c", worker];
+        let finished = self.start(&arguments).finish().expect(0);
+        assert_eq!(finished.sorted_lines(), ["[0] /new/a site job /new/0", "[1] /new/a site job /new/1"]);
     }
 
     pub fn odd_text_arrives_as_typed(&self) {

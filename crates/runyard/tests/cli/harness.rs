@@ -103,8 +103,17 @@ impl Sandbox {
         ] {
             command.env_remove(name);
         }
+        let is_the_users_site = |name: &str| {
+            name.starts_with("AUDIOCRAFT_")
+                || ["TEAM", "CLUSTER", "CONFIG", "REFERENCE_DIR", "SITE"]
+                    .contains(&name.trim_start_matches("RUNYARD_"))
+        };
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_the_users_site(&name.to_string_lossy())) {
+            command.env_remove(name);
+        }
         command
             .current_dir(&self.dir)
+            .env("XDG_CONFIG_HOME", self.home.join("config"))
             .env("RUNYARD_HOME", &self.home)
             .env("RUNYARD", RUNYARD)
             .envs(self.env.iter().cloned());

@@ -14,6 +14,8 @@ mod networks;
 mod plugins;
 mod processes;
 mod recovery;
+mod setup;
+mod sites;
 mod slurm;
 mod snapshot;
 mod ssh;

@@ -1,10 +1,11 @@
-use runyard_backends::{Entry, Health, options};
+use runyard_backends::{Entry, Health};
+use runyard_core::Job;
 use runyard_core::job::Options;
 use serde::Serialize;
 
 use super::key_value;
 use crate::cli::{Context, print};
-use crate::{Client, Result};
+use crate::{Client, Result, Submission};
 
 /// Say which backends can be used here, and what to do about the others
 #[derive(clap::Args)]
@@ -57,7 +58,10 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 fn probe(client: &Client, entry: &Entry, given: &Options) -> Result<Finding> {
     let backend = entry.build();
     let health = match client.describe(backend.as_ref()) {
-        Ok(description) => backend.probe(&options::resolve(&entry.name, &description.options, given)?),
+        Ok(description) => {
+            let submission = Submission { options: given.clone(), ..Submission::default() };
+            backend.probe(&client.options(&Job::default(), &submission, entry, &description.options)?)
+        }
         Err(error) => Health::unusable(error.to_string(), "mend it, or take it off PATH"),
     };
     Ok(Finding { name: entry.name.clone(), health })

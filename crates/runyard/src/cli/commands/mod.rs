@@ -12,6 +12,7 @@ pub(super) mod resume;
 pub(super) mod rm;
 pub(super) mod run;
 pub(super) mod schema;
+pub(super) mod site;
 pub(super) mod status;
 pub(super) mod wait;
 pub(super) mod why;

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use runyard_backends::Images;
-use runyard_core::job::{Command, Mount, Restarts, Shape};
+use runyard_core::job::{Command, Mount, Resources, Restarts, Shape};
 use runyard_core::record::Filter;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::yaml::Source;
@@ -35,9 +35,13 @@ pub struct Args {
     #[arg(short = 'j', value_name = "NODESxPROCS")]
     shape: Option<Shape>,
 
-    /// What supplies the nodes [default: RUNYARD_BACKEND, else the first in `runyard backends`]
+    /// What supplies the nodes [default: RUNYARD_BACKEND, else the site's, else the first in `runyard backends`]
     #[arg(short, long, value_name = "NAME")]
     backend: Option<String>,
+
+    /// The site to use [default: RUNYARD_CLUSTER, else the detected one]
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<String>,
 
     /// A backend's option; `runyard backends NAME` lists them
     #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_value)]
@@ -53,6 +57,10 @@ pub struct Args {
     /// Print what the backend would be sent, and start nothing
     #[arg(long)]
     dry_run: bool,
+
+    /// Resources per node that the site has a name for
+    #[arg(long, value_name = "NAME", help_heading = "Resources")]
+    resources: Option<String>,
 
     /// CPUs per node
     #[arg(long, value_name = "N", help_heading = "Resources")]
@@ -73,6 +81,10 @@ pub struct Args {
     /// Pass on a variable without writing it down
     #[arg(long = "secret", value_name = "KEY", help_heading = "Environment")]
     secrets: Vec<String>,
+
+    /// A shell line for each node to run first, such as 'module load cuda'
+    #[arg(long, value_name = "LINE", help_heading = "Environment")]
+    setup: Vec<String>,
 
     /// How workers find each other: torch or plain [default: torch]
     #[arg(long, value_name = "NAME", help_heading = "Environment")]
@@ -118,7 +130,7 @@ pub fn run(args: Args, context: &Context) -> Result<u8> {
 }
 
 fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
-    let client = context.client()?;
+    let client = context.client_at(args.cluster.as_deref())?;
     let mut submission = args.attendance.submission();
     submission.backend.clone_from(&args.backend);
     submission.options = super::options(&args.options);
@@ -151,10 +163,11 @@ impl Args {
         let module = (!self.module.is_empty()).then(|| "-m".to_owned());
         let words: Vec<String> =
             module.into_iter().chain(self.module.iter().chain(&self.words).cloned()).collect();
-        let has_resources = self.cpus.is_some() || self.gpus.is_some() || self.memory.is_some();
+        let has_resources =
+            self.resources.is_some() || self.cpus.is_some() || self.gpus.is_some() || self.memory.is_some();
         if job.roles.len() > 1 && (self.shape.is_some() || has_resources || !words.is_empty()) {
             return Err(Invalid::new(
-                "the job has several roles, so a program, -j, --cpus, --gpus or --memory could be for any",
+                "the job has several roles, so a program, -j or resources could be for any",
             )
             .help("set it for the role in the job file")
             .into());
@@ -180,6 +193,9 @@ impl Args {
         replace(slot, &command);
         replace(nodes, &self.shape.map(|shape| shape.nodes));
         replace(procs, &self.shape.map(|shape| shape.procs));
+        if let Some(name) = &self.resources {
+            *resources = Resources::named(name);
+        }
         replace(&mut resources.cpus, &self.cpus);
         replace(&mut resources.gpus, &self.gpus);
         replace(&mut resources.memory, &self.memory);
@@ -189,6 +205,7 @@ impl Args {
         }
         job.env.extend(self.env.iter().cloned());
         job.secrets.extend(self.secrets.iter().cloned());
+        job.setup.extend(self.setup.iter().cloned());
         job.mounts.retain(|mount| self.mounts.iter().all(|flagged| flagged.target != mount.target));
         job.mounts.extend(self.mounts.iter().cloned());
         job.include.extend(self.include.iter().cloned());

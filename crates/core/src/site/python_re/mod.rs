@@ -1,0 +1,118 @@
+//! Python's `re.search` and `re.sub`, since team files are shared with Python programs.
+
+mod syntax;
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use fancy_regex::{Captures, Regex, RegexBuilder};
+
+use self::syntax::{Piece, Translation};
+use crate::Invalid;
+
+pub(super) struct Pattern {
+    typed: String,
+    translation: Translation,
+    regex: Regex,
+    /// Matches only where the search starts, and never nothing.
+    advancing: OnceCell<Option<Regex>>,
+}
+
+impl Pattern {
+    pub fn new(typed: &str) -> Result<Self, Invalid> {
+        let bad = |problem: String| {
+            Invalid::new(format!("`{typed}` is not a regular expression: {problem}"))
+                .help("write it as for Python's re, in single quotes")
+        };
+        let translation = syntax::pattern(typed).map_err(bad)?;
+        let regex = Regex::new(&translation.pattern).map_err(|error| {
+            // Its positions are in the translation.
+            bad(match error {
+                fancy_regex::Error::ParseError(_, problem) => problem.to_string(),
+                other => other.to_string(),
+            })
+        })?;
+        Ok(Self { typed: typed.to_owned(), translation, regex, advancing: OnceCell::new() })
+    }
+
+    pub fn is_in(&self, text: &str) -> Result<bool, Invalid> {
+        self.regex.is_match(text).map_err(|_| self.too_slow(text))
+    }
+
+    /// Where each match starts, and where its first group is.
+    pub fn first_groups(&self, text: &str) -> Result<Vec<(usize, Range<usize>)>, Invalid> {
+        let mut found = Vec::new();
+        self.each_match(text, |whole, groups| {
+            found.extend(groups.get(1).map(|group| (whole.start, group.range())));
+        })?;
+        Ok(found)
+    }
+
+    /// Unlike Rust, Python takes an empty match right after another match, and a longer one where an empty one was.
+    fn each_match(
+        &self,
+        text: &str,
+        mut on_match: impl FnMut(Range<usize>, &Captures<'_, str>),
+    ) -> Result<(), Invalid> {
+        let search =
+            |regex: &Regex, from| regex.captures_from_pos(text, from).map_err(|_| self.too_slow(text));
+        let mut next = search(&self.regex, 0)?;
+        while let Some((whole, groups)) = next.and_then(|groups| Some((groups.get(0)?.range(), groups))) {
+            on_match(whole.clone(), &groups);
+            if !whole.is_empty() {
+                next = search(&self.regex, whole.end)?;
+                continue;
+            }
+            let Some(following) = text[whole.end..].chars().next() else { break };
+            let advancing = || {
+                RegexBuilder::new(&format!(r"\G(?:{})", self.translation.pattern))
+                    .find_not_empty(true)
+                    .build()
+                    .ok()
+            };
+            next = match self.advancing.get_or_init(advancing).as_ref().map(|regex| search(regex, whole.end))
+            {
+                None | Some(Ok(None)) => search(&self.regex, whole.end + following.len_utf8())?,
+                Some(longer) => longer?,
+            };
+        }
+        Ok(())
+    }
+
+    fn too_slow(&self, text: &str) -> Invalid {
+        let start: String = text.chars().take(200).collect();
+        Invalid::new(format!("`{}` backtracks without end on {start}", self.typed))
+            .help("simplify that pattern in the team file")
+    }
+}
+
+pub(super) struct Substitution {
+    pattern: Pattern,
+    replacement: Vec<Piece>,
+}
+
+impl Substitution {
+    pub fn new(pattern: &str, replacement: &str) -> Result<Self, Invalid> {
+        let pattern = Pattern::new(pattern)?;
+        let pieces = syntax::replacement(replacement, &pattern.translation.groups).map_err(|problem| {
+            Invalid::new(format!("`{replacement}` is not a replacement: {problem}"))
+                .help(r"write it as for Python's re.sub, with \1 or \g<name> for a group")
+        })?;
+        Ok(Self { pattern, replacement: pieces })
+    }
+
+    /// Replaces every match. None if there is none.
+    pub fn apply(&self, text: &str) -> Result<Option<String>, Invalid> {
+        let (mut replaced, mut copied) = (None, 0);
+        self.pattern.each_match(text, |whole, groups| {
+            let replaced = replaced.get_or_insert_with(|| String::with_capacity(2 * text.len()));
+            replaced.push_str(&text[copied..whole.start]);
+            replaced.extend(self.replacement.iter().map(|piece| match piece {
+                Piece::Text(text) => text,
+                Piece::Group(number) => groups.get(*number).map_or("", |group| group.as_str()),
+            }));
+            copied = whole.end;
+        })?;
+        Ok(replaced.map(|replaced| replaced + &text[copied..]))
+    }
+}

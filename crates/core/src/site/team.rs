@@ -1,0 +1,160 @@
+//! A team file: which cluster is in use, and that cluster's site.
+
+use indexmap::IndexMap;
+
+use super::interpolate::Interpolator;
+use super::settings::KEYS;
+use super::tree::{Content, Node, normal};
+use super::{DEFAULT, Machine, Site, detect};
+use crate::Invalid;
+use crate::yaml::Source;
+
+/// Where each of a site's values came from, such as `team.yaml:4` or a variable's name.
+pub type Origins = IndexMap<String, String>;
+
+#[derive(Debug, Clone)]
+pub struct Team {
+    source: Source,
+    root: Node,
+}
+
+impl Team {
+    pub fn parse(source: Source) -> Result<Self, Invalid> {
+        let team = Self { root: Node::parse(&source)?, source };
+        let is_setting = |key: &str| KEYS.contains(&normal(key).as_str());
+        let clusters = team.clusters();
+        if !matches!(team.root.content, Content::Null) && clusters.iter().all(|name| is_setting(name)) {
+            return Err(Invalid::new(format!("{} names no cluster", team.source.name()))
+                .help("put the settings below a cluster's name, like `default: {backend: slurm}`"));
+        }
+        Ok(team)
+    }
+
+    /// Other keys at the top hold values for interpolations.
+    pub fn clusters(&self) -> Vec<&str> {
+        let entries = self.root.entries().unwrap_or_default().into_iter();
+        entries.filter(|(_, node)| node.entries().is_ok()).map(|(name, _)| name).collect()
+    }
+
+    /// The cluster that this machine is in, and how that is known.
+    pub fn detect(&self, machine: &dyn Machine) -> Result<(&str, String), Invalid> {
+        let mut has_rules = false;
+        for name in self.clusters() {
+            let Some((key, rules)) = self.root.child(name).and_then(|node| node.entry_like("detect")) else {
+                continue;
+            };
+            has_rules = true;
+            // A rule that needs a variable which this machine lacks is about another machine.
+            let place = [name, key].map(String::from);
+            let resolved = Interpolator::new(&self.root, machine).resolve(rules, &place);
+            let matches = detect::matches(resolved.as_ref().unwrap_or(rules), machine);
+            if matches.map_err(|invalid| self.locate(invalid.at(key).at(name)))? {
+                return Ok((name, format!("detected by {}", self.line_of(rules))));
+            }
+        }
+        let guessed = (detect::AUDIOCRAFT_CLUSTERS.into_iter())
+            .filter(|name| !has_rules && self.root.entry_like(name).is_some())
+            .find(|name| detect::is_audiocraft_cluster(name, machine));
+        match (guessed, self.clusters()) {
+            (Some(name), _) => Ok((name, "detected by AudioCraft's rules".to_owned())),
+            (None, clusters) if clusters.is_empty() || self.root.entry_like(DEFAULT).is_some() => {
+                Ok((DEFAULT, "no other was detected".to_owned()))
+            }
+            (None, clusters) => Err(Invalid::new(format!(
+                "this machine is in none of the clusters of {}, which has no `{DEFAULT}`",
+                self.source.name()
+            ))
+            .help(format!(
+                "add `{DEFAULT}: {{}}` to it, or give --cluster or RUNYARD_CLUSTER one of: {}",
+                clusters.join(", ")
+            ))),
+        }
+    }
+
+    /// Fills in `site` from its cluster's entry, and no other is resolved. Returns warnings.
+    ///
+    /// A key that `origins` has already is left as it is.
+    pub fn read(
+        &self,
+        site: &mut Site,
+        origins: &mut Origins,
+        machine: &dyn Machine,
+    ) -> Result<Vec<String>, Invalid> {
+        site.file = Some(self.source.name().to_owned());
+        let clusters = self.clusters();
+        let Some((cluster, entry)) =
+            self.root.entry_like(&site.cluster).filter(|(name, _)| clusters.contains(name))
+        else {
+            if clusters.is_empty() && site.cluster == DEFAULT {
+                return Ok(Vec::new());
+            }
+            let help = match &clusters[..] {
+                [] => "add it: the file is empty".to_owned(),
+                _ => format!("use one of: {}", clusters.join(", ")),
+            };
+            return Err(
+                Invalid::new(format!("{} has no cluster `{}`", self.source.name(), site.cluster)).help(help)
+            );
+        };
+        cluster.clone_into(&mut site.cluster);
+        let mut interpolator = Interpolator::new(&self.root, machine);
+        let mut unknown = Vec::new();
+        for (spelled, node) in entry.entries()? {
+            let place = vec![cluster.to_owned(), spelled.to_owned()];
+            let key = match normal(spelled).as_str() {
+                "detect" => continue,
+                // A file that AudioCraft reads too may have both.
+                "dora_dir" if entry.entry_like("runs_dir").is_some() => continue,
+                "dora_dir" => "runs_dir".to_owned(),
+                key if KEYS.contains(&key) => key.to_owned(),
+                _ => {
+                    unknown.push((place, node));
+                    continue;
+                }
+            };
+            if !origins.contains_key(&key) {
+                let resolved = interpolator.resolve(node, &place).map_err(|invalid| self.locate(invalid))?;
+                site.set(&key, &resolved, machine)
+                    .map_err(|invalid| self.locate(invalid.at(spelled).at(cluster)))?;
+                origins.insert(key, self.line_of(node));
+            }
+        }
+        unknown.retain(|(place, _)| !interpolator.referenced.contains(place));
+        unknown.into_iter().map(|(place, node)| self.judge_unknown(&place[0], &place[1], node)).collect()
+    }
+
+    /// Other tools read the same file, so only what looks like a slip is an error.
+    fn judge_unknown(&self, cluster: &str, key: &str, node: &Node) -> Result<String, Invalid> {
+        let is_meant = |known: &&str| strsim::damerau_levenshtein(known, &normal(key)) <= 1 + known.len() / 8;
+        match KEYS.into_iter().find(is_meant) {
+            Some(meant) => Err(self.locate(Invalid::unknown("key", key, [meant]).at(key).at(cluster))),
+            None => Ok(format!("{}: `{key}` is no setting of a site, and is not used", self.line_of(node))),
+        }
+    }
+
+    /// Adds the key and the line to an error whose field starts at the top of the file.
+    pub fn locate(&self, mut invalid: Invalid) -> Invalid {
+        let (mut node, mut keys) = (&self.root, Vec::new());
+        for key in &invalid.field {
+            let Some((key, below)) = node.entry_like(key).or(node.child(key).map(|item| (&**key, item)))
+            else {
+                break;
+            };
+            node = below;
+            keys.push(key);
+        }
+        invalid.message = format!("{}: {}", keys.join("."), invalid.message);
+        // The line may hold a secret's value.
+        let is_secret = keys.get(1).is_some_and(|key| normal(key) == "secrets");
+        invalid.excerpt = self
+            .source
+            .excerpt(node.location)
+            .filter(|_| !is_secret)
+            .or(Some(format!(" --> {}", self.line_of(node))));
+        invalid
+    }
+
+    fn line_of(&self, node: &Node) -> String {
+        format!("{}:{}", self.source.name(), node.location.line())
+    }
+}

@@ -9,19 +9,21 @@ use elf::endian::AnyEndian;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use runyard_core::Invalid;
 use runyard_core::record::about;
 use sha2::{Digest, Sha256};
 
-use crate::Request;
 use crate::travel::Binary;
+use crate::{Request, Result, options};
 
 /// A ConfigMap holds 1 MiB.
 pub const PIECE_BYTES: usize = 1_000_000;
+const CALL_FILE: &str = "call";
 const CODE_FILE: &str = "code";
 
 pub struct Bundle {
     pub name: String,
-    /// For people: `the agent` or `the code`.
+    /// For people: `the agent`, `the code` or `the function`.
     pub what: &'static str,
     pub pieces: Vec<Piece>,
     /// Each piece is compressed as it is sent, so a bundle that the cluster has costs no such work.
@@ -79,13 +81,36 @@ impl Bundle {
                 snapshot.folders().chain(snapshot.files()).map(Path::to_owned).collect(),
             )?,
             None if copy.exists() => {
-                let entries = walkdir::WalkDir::new(&copy).into_iter().collect::<Result<Vec<_>, _>>()?;
+                let entries =
+                    walkdir::WalkDir::new(&copy).into_iter().collect::<walkdir::Result<Vec<_>>>()?;
                 let paths = entries.iter().flat_map(|entry| entry.path().strip_prefix(&copy));
                 archive(&copy, paths.map(Path::to_owned).collect())?
             }
             None => return Ok(None),
         };
         Ok(Some(Self::new("code", "the code", &[(CODE_FILE.to_owned(), archive)], false)))
+    }
+
+    /// None unless the run is of a Python function.
+    pub fn call(request: &Request<'_>) -> Result<Option<Self>> {
+        let (plan, path) = (request.plan, request.record.call_file());
+        if plan.placement.call.is_some() && options::text(&plan.options, "output_claim").is_none() {
+            return Err(Invalid::new("a function's results would be lost with its pods")
+                .help(r#"name a claim to keep them on: options={"output_claim": NAME}"#)
+                .into());
+        }
+        let Ok(file) = path.metadata() else { return Ok(None) };
+        if let Some(limit) =
+            options::size(&plan.options, "snapshot_limit").filter(|limit| file.len() > limit.0)
+        {
+            return Err(Invalid::new(format!(
+                "the function and its arguments pass the snapshot's limit of {limit}"
+            ))
+            .help("pass the paths of large data, or raise the option `snapshot_limit`")
+            .into());
+        }
+        let files = [(CALL_FILE.to_owned(), fs::read(&path).map_err(about(&path))?)];
+        Ok(Some(Self::new("call", "the function", &files, false)))
     }
 
     /// What a piece's ConfigMap holds. gzip reads joined pieces as one file.
@@ -127,14 +152,23 @@ fn archive(root: &Path, mut paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
 
 /// In a pod: unpacks the code whose pieces are in `input`, if there are any.
 pub fn unpack_code(input: &Path, target: &Path) -> io::Result<()> {
+    let bytes = join(input, CODE_FILE)?;
+    if bytes.is_empty() { Ok(()) } else { tar::Archive::new(GzDecoder::new(&bytes[..])).unpack(target) }
+}
+
+pub fn unpack_call(input: &Path, target: &Path) -> io::Result<()> {
+    fs::write(target, join(input, CALL_FILE)?)
+}
+
+fn join(input: &Path, file: &str) -> io::Result<Vec<u8>> {
     let mut pieces = fs::read_dir(input)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    pieces.retain(|path| path.file_stem().is_some_and(|stem| stem == CODE_FILE));
+    pieces.retain(|path| path.file_stem().is_some_and(|stem| stem == file));
     pieces.sort();
     let mut bytes = Vec::new();
     for piece in &pieces {
         fs::File::open(piece)?.read_to_end(&mut bytes)?;
     }
-    if pieces.is_empty() { Ok(()) } else { tar::Archive::new(GzDecoder::new(&bytes[..])).unpack(target) }
+    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -32,6 +32,7 @@ impl Manifests {
         let bundles = [Bundle::agent(request.binary, options::flag(&request.plan.options, "compress"))?]
             .into_iter()
             .chain(Bundle::code(request)?)
+            .chain(Bundle::call(request)?)
             .collect();
         Self::with_bundles(request, bundles)
     }

@@ -54,6 +54,7 @@ impl Backend for Kubernetes {
         let takes_snapshot = Path::new(&placement.work_dir).ends_with(Path::new(run_id).join("code"));
         // With no snapshot, the code is the image's, and so is the working folder.
         placement.work_dir = if takes_snapshot { names::CODE_DIR } else { "." }.to_owned();
+        placement.call = placement.call.take().map(|_| names::CALL_FILE.to_owned());
         placement.output_dir = names::output_dir(run_id);
     }
 

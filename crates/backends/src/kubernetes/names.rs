@@ -16,6 +16,7 @@ pub const CONTAINER: &str = "main";
 
 pub const ROOT_DIR: &str = "/runyard";
 pub const BIN_DIR: &str = "/runyard/bin";
+pub const CALL_FILE: &str = "/runyard/call.zip";
 pub const CODE_DIR: &str = "/runyard/code";
 pub const HOME_DIR: &str = "/runyard/home";
 /// Holds the plan, the run's secret, and the pieces of the binary and the code.

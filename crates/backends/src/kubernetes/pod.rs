@@ -28,6 +28,9 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
     let secret = fs::read_to_string(&secret).and_then(|text| Secret::new(&text)).map_err(about(&secret))?;
     let (code, home) = (Path::new(names::CODE_DIR), Path::new(names::HOME_DIR));
     bundle::unpack_code(input, code).map_err(about(code))?;
+    if let Some(call) = plan.placement.call.as_deref().map(Path::new) {
+        bundle::unpack_call(input, call).map_err(about(call))?;
+    }
     fs::create_dir_all(home).map_err(about(home))?;
     let copy = open_output(&plan, launch, node).map_err(|error| {
         Error::backend_with_help(

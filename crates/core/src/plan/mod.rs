@@ -16,6 +16,7 @@ use crate::{Invalid, Site, limits};
 
 /// The one role of a job that has a `command`. torchrun calls it the same.
 pub const DEFAULT_ROLE: &str = "default";
+const CALL_VARIABLE: &str = "RUNYARD_CALL";
 const DEFAULT_GRACE: Span = Span(Duration::from_secs(30));
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -68,6 +69,9 @@ pub struct Placement {
     pub output_dir: String,
     /// Folders of the snapshot that go first on Python's import path, in place of the live code.
     pub import_paths: Vec<String>,
+    /// The file that holds a Python function and its arguments, in a run of one.
+    #[serde(default)]
+    pub call: Option<String>,
     /// False where CPUs and memory are only advice.
     #[serde(default)]
     pub reserves_resources: bool,
@@ -87,6 +91,7 @@ impl Placement {
             work_dir: text(work_dir)?,
             output_dir: text(output_dir)?,
             import_paths: Vec::new(),
+            call: None,
             reserves_resources: true,
             gather_timeout,
         })
@@ -101,7 +106,7 @@ impl Plan {
             Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
             Placeholder { name: "output_dir", value: &placement.output_dir, variable: "RUNYARD_OUTPUT_DIR" },
         ];
-        let roles = if job.roles.is_empty() {
+        let mut roles = if job.roles.is_empty() {
             let role = Role { command: job.command.clone(), ..Role::default() };
             vec![plan_role(job, DEFAULT_ROLE, &role, &placeholders)?]
         } else {
@@ -110,6 +115,9 @@ impl Plan {
             };
             job.roles.iter().map(plan).collect::<Result<_, _>>()?
         };
+        for role in &mut roles {
+            role.env.extend(placement.call.clone().map(|call| (CALL_VARIABLE.to_owned(), call)));
+        }
         let runtime = job.runtime.as_deref().map_or(Ok(Runtime::Torch), Runtime::named);
         let plan = Self {
             run_id: run_id.to_owned(),

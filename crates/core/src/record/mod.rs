@@ -122,6 +122,11 @@ impl Record {
         self.dir.join("code")
     }
 
+    /// A Python function and its arguments, in a run of one.
+    pub fn call_file(&self) -> PathBuf {
+        self.dir.join("call.zip")
+    }
+
     /// Fills a new record's folder. The header goes last: with it, the record exists.
     pub fn fill(&self, header: &Header, plan: &Plan) -> io::Result<()> {
         for dir in [self.agents_dir(), self.logs_dir(), self.state_dir()] {

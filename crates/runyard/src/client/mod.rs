@@ -46,6 +46,8 @@ pub struct Submission {
     pub foreground: bool,
     /// In the foreground, a run's only worker gets this process's stdin.
     pub stdin: bool,
+    /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
+    pub call: Option<PathBuf>,
 }
 
 /// All runs, the newest first.

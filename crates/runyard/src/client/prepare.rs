@@ -67,6 +67,8 @@ impl Client {
         let mut placement = Placement::new(&work_dir, &self.home.output_dir(&id))?;
         placement.gather_timeout =
             options::duration(&options, "gather_timeout").unwrap_or(placement.gather_timeout);
+        placement.call =
+            submission.call.as_ref().map(|_| self.home.record(&id).call_file().display().to_string());
         backend.place(&id, &options, &mut placement);
 
         let mut plan = Plan::new(job, &id, placement)?;

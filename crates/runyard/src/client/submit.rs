@@ -5,7 +5,7 @@ use std::io;
 use runyard_backends::travel::{Binary, snapshot};
 use runyard_backends::{Backend, Capabilities, Launched, Origin, Request, Submitted};
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::record::{Header, Launch, Record};
+use runyard_core::record::{Header, Launch, Record, about};
 use runyard_core::state::{self, Outcome, State, Store};
 use runyard_core::{Invalid, Job, Plan};
 use serde::Serialize;
@@ -66,6 +66,9 @@ impl Client {
         }
         if let Some(snapshot) = &snapshot {
             snapshot.copy_into(&record, self.reporter.as_ref())?;
+        }
+        if let Some(call) = &submission.call {
+            std::fs::copy(call, record.call_file()).map_err(about(call))?;
         }
         let launched = Launched { record, header };
         self.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)

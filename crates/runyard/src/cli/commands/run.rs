@@ -58,6 +58,10 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
 
+    /// For the Python package: the function that the job calls
+    #[arg(long, value_name = "FILE", hide = true)]
+    call: Option<PathBuf>,
+
     /// Resources per node that the site has a name for
     #[arg(long, value_name = "NAME", help_heading = "Resources")]
     resources: Option<String>,
@@ -133,6 +137,7 @@ fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let client = context.client_at(args.cluster.as_deref())?;
     let mut submission = args.attendance.submission();
     submission.backend.clone_from(&args.backend);
+    submission.call.clone_from(&args.call);
     submission.options = super::options(&args.options);
     if args.image.is_some() {
         ensure_images(&client, args.backend.as_deref())?;

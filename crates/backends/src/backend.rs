@@ -13,7 +13,9 @@ use runyard_core::state::Outcome;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::batch::{self, Batch, Queue};
 use crate::options::OptionSpec;
+use crate::travel::packed;
 use crate::{Error, Reporter, Request, Result, output};
 
 /// Supplies nodes. Building one must touch nothing: a dry run needs no cluster.
@@ -34,6 +36,25 @@ pub trait Backend: Send + Sync {
     /// Asks for nodes. It refuses all that `render` does, and on an error leaves nothing behind.
     fn submit(&self, request: &Request<'_>) -> Result<Submitted>;
 
+    fn queue(&self, _options: &Options) -> Queue {
+        Queue::None
+    }
+
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        batch.render_each(self)
+    }
+
+    /// Submits the runs in order, and gives `accept` each that is taken. On an error, nothing is left of the rest.
+    /// The batch has a limit only where the queue is [`Queue::Cluster`].
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        for request in batch.requests {
+            request.reporter.go_on()?;
+            packed::unpack(request.record)?;
+            accept(self.submit(request)?);
+        }
+        Ok(())
+    }
+
     /// Says where each run's nodes stand, asking the cluster once for all. Without a shared folder, it also copies
     /// each run's state into its record.
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
@@ -41,6 +62,15 @@ pub trait Backend: Send + Sync {
     /// Gives up nodes that are still awaited, and tells the agents to stop: by SIGTERM, or SIGQUIT if urgent.
     /// SIGURG instead makes the lead look in the store at once, where the client has put the request.
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()>;
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        batch::cancel_each(self, runs, urgency)
+    }
+
+    /// Whether `release` may have work to do for a run whose nodes are [`Nodes::Gone`].
+    fn leaves_remains(&self) -> bool {
+        true
+    }
 
     /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.
     fn release(&self, run: &Launched) -> Result<()>;

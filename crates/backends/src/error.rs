@@ -15,6 +15,9 @@ pub enum Error {
     /// The backend failed or refused. The message holds its own words.
     #[error("{message}{}", help.as_ref().map(|help| format!("\n  help: {help}")).unwrap_or_default())]
     Backend { message: String, help: Option<String> },
+    /// The cluster takes no more of this user's runs until some have ended.
+    #[error("{0}\n  help: try again when some of your jobs have ended")]
+    Full(String),
     /// A file of the record or the snapshot could not be read or written.
     #[error(transparent)]
     Io(#[from] std::io::Error),
@@ -35,7 +38,7 @@ impl Error {
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Invalid(_) => exit::BAD_INPUT,
-            Self::Backend { .. } | Self::Io(_) => exit::BROKEN,
+            Self::Backend { .. } | Self::Full(_) | Self::Io(_) => exit::BROKEN,
             Self::Interrupted => exit::CANCELLED,
         }
     }

@@ -15,6 +15,7 @@ use runyard_core::job::Options;
 
 use self::daemon::{Address, Daemon, blocking};
 use self::render::{Machine, Rendered};
+use crate::batch::Queue;
 use crate::{
     Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
     Wake, Watch,
@@ -42,6 +43,10 @@ impl Backend for Docker {
 
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
         blocking(submit::submit(request))
+    }
+
+    fn queue(&self, _: &Options) -> Queue {
+        Queue::Machine
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {

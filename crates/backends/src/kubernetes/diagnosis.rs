@@ -157,6 +157,9 @@ impl Sight<'_> {
         let suspended =
             self.jobs.iter().find(|job| job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true)));
         match (suspended, crate::options::text(&self.plan.options, "queue")) {
+            (Some(job), _) if job.labels().contains_key(super::gate::HELD) => {
+                Some("it waits for its turn in the sweep".to_owned())
+            }
             (Some(job), Some(queue)) => {
                 Some(format!("the Job {} waits in the queue {queue}", job.name_any()))
             }

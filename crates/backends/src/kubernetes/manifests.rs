@@ -9,7 +9,7 @@ use super::bundle::{Bundle, PIECE_BYTES};
 use super::{names, store, template};
 use crate::{Error, Request, Result, options};
 
-const RBAC: &str = "rbac.authorization.k8s.io";
+pub const RBAC: &str = "rbac.authorization.k8s.io";
 const HIDDEN: &str = "(hidden)";
 
 pub struct Manifests {
@@ -37,7 +37,7 @@ impl Manifests {
         Self::with_bundles(request, bundles)
     }
 
-    fn with_bundles(request: &Request<'_>, bundles: Vec<Bundle>) -> Result<Self> {
+    pub fn with_bundles(request: &Request<'_>, bundles: Vec<Bundle>) -> Result<Self> {
         let (plan, tag) = (request.plan, &request.launch.tag);
         let name = names::launch(&plan.run_id, request.launch.number);
         let object = |version: &str, kind: &str, name: &str, mut body: Value| {
@@ -114,18 +114,17 @@ impl Manifests {
                 "# Sent unless the cluster has it: {what}, {size} in {count} ConfigMap(s) named {name}-N.\n"
             );
         }
-        for object in [&self.state, &self.secret]
-            .into_iter()
-            .chain(&self.supports)
-            .chain([&self.binding])
-            .chain(&self.jobs)
-        {
-            let document = serde_saphyr::to_string(object);
-            yaml += "---\n";
-            yaml += &document.map_err(|error| Error::backend(format!("cannot write a manifest: {error}")))?;
-        }
-        Ok(yaml)
+        let supports = [&self.state, &self.secret].into_iter().chain(&self.supports);
+        Ok(yaml + &documents(supports.chain([&self.binding]).chain(&self.jobs))?)
     }
+}
+
+pub fn documents<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<String> {
+    let document = |object| match serde_saphyr::to_string(object) {
+        Ok(yaml) => Ok(format!("---\n{yaml}")),
+        Err(error) => Err(Error::backend(format!("cannot write a manifest: {error}"))),
+    };
+    objects.into_iter().map(document).collect()
 }
 
 #[cfg(test)]

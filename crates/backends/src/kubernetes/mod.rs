@@ -3,11 +3,13 @@
 //! Pods share no folder with the client. The run's store is a ConfigMap and its streams are pod logs, and the client
 //! copies both into the record.
 
+mod batch;
 mod bundle;
 mod claim;
 mod cluster;
 mod diagnosis;
 mod follow;
+pub mod gate;
 mod logs;
 mod manifests;
 mod mirror;
@@ -33,6 +35,7 @@ use self::cluster::block_on;
 use self::logs::Logs;
 use self::manifests::Manifests;
 use self::run::ClusterRun;
+use crate::batch::{Batch, Queue, cancel_each};
 use crate::{
     Backend, Capabilities, Description, Health, Images, Launched, Nodes, Reporter, Request, Result,
     Submitted, Urgency, Wake, Watch,
@@ -65,6 +68,24 @@ impl Backend for Kubernetes {
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
         let manifests = Manifests::new(request)?;
         block_on(submit::submit(request, &manifests))
+    }
+
+    fn queue(&self, _: &Options) -> Queue {
+        Queue::Cluster
+    }
+
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        batch::render(batch)
+    }
+
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        block_on(batch::submit(batch, accept))
+    }
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        // The last first, so that none starts in the place of one before it.
+        cancel_each(self, &Vec::from_iter(runs.iter().rev().copied()), urgency)?;
+        block_on(batch::close_gates(runs))
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {

@@ -206,7 +206,7 @@ fn add_volume(pod: &mut Value, settings::Volume { source, mut mount }: settings:
     push(&mut pod["spec"]["containers"][0]["volumeMounts"], mount);
 }
 
-fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
+pub fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
     let example = "{spec: {schedulerName: volcano}}";
     for patch in settings::mappings(&plan.options, "pod_patch", example)? {
         let is_part =
@@ -224,7 +224,7 @@ fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
 }
 
 /// Mappings merge by key, and null removes one. Items of a list merge by name, and the rest are added to it.
-fn merge(target: &mut Value, patch: &Value) {
+pub fn merge(target: &mut Value, patch: &Value) {
     match (target, patch) {
         (Value::Object(target), Value::Object(patch)) => {
             for (key, value) in patch {
@@ -261,11 +261,11 @@ fn merge(target: &mut Value, patch: &Value) {
 }
 
 /// The kubelet replaces `$(NAME)` in a command, and `$$` by `$`.
-fn literal(words: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+pub fn literal(words: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
     words.into_iter().map(|word| word.as_ref().replace('$', "$$")).collect()
 }
 
-fn join_script(request: &Request<'_>) -> String {
+pub fn join_script(request: &Request<'_>) -> String {
     let mut script = String::new();
     let unpack = if options::flag(&request.plan.options, "compress") { " | gzip -d" } else { "" };
     for (number, (name, _)) in request.binary.files().iter().enumerate() {
@@ -321,7 +321,7 @@ fn resources(plan: &Plan, role: &RolePlan) -> Value {
 }
 
 /// What Kubernetes calls the binary's CPU architecture.
-fn architecture(request: &Request<'_>) -> Result<&'static str, Invalid> {
+pub fn architecture(request: &Request<'_>) -> Result<&'static str, Invalid> {
     let ours = match request.binary.architecture() {
         "x86_64" => "amd64",
         "aarch64" => "arm64",

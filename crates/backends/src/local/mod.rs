@@ -18,6 +18,7 @@ use runyard_core::record::about;
 use runyard_core::units::Span;
 
 use self::agents::{Agents, TAG_VARIABLE};
+use crate::batch::Queue;
 use crate::request::{shell_line, text};
 use crate::{
     Backend, Capabilities, Description, Error, Health, Launched, Nodes, Request, Result, Submitted, Urgency,
@@ -80,6 +81,10 @@ impl Backend for Local {
         // A program that submits many runs must not collect zombies.
         std::thread::spawn(move || children.iter_mut().for_each(|child| drop(child.wait())));
         Ok(submitted)
+    }
+
+    fn queue(&self, _: &Options) -> Queue {
+        Queue::Machine
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {

@@ -102,9 +102,16 @@ pub(super) fn user() -> u32 {
     nix::unistd::getuid().as_raw()
 }
 
+/// Empty if the controller does not say.
+pub(super) fn config() -> String {
+    run("scontrol", &["show", "config"]).unwrap_or_default()
+}
+
+pub(super) fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
+    let mut settings = config.lines().filter_map(|line| line.split_once('='));
+    settings.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+}
+
 pub(super) fn cluster() -> Option<String> {
-    let config = run("scontrol", &["show", "config"]).ok()?;
-    config.lines().find_map(|line| {
-        Some(line.strip_prefix("ClusterName")?.trim_start_matches([' ', '=']).trim().to_owned())
-    })
+    setting(&config(), "ClusterName").map(str::to_owned)
 }

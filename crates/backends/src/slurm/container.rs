@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use runyard_core::Invalid;
 use runyard_core::plan::Plan;
@@ -31,7 +32,13 @@ impl fmt::Display for Runner {
 }
 
 impl Runner {
+    /// It looks once, since a sweep asks for each of its points.
     pub fn detect() -> Option<Self> {
+        static FOUND: OnceLock<Option<Runner>> = OnceLock::new();
+        *FOUND.get_or_init(Self::look)
+    }
+
+    fn look() -> Option<Self> {
         if client::run("srun", &["--help"]).is_ok_and(|help| help.contains("--container-image")) {
             return Some(Self::Pyxis);
         }

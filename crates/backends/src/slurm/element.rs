@@ -4,7 +4,6 @@ use super::script::step_name;
 use crate::batch;
 
 /// The file of an array whose element 0 is the run at place `first` in its batch.
-#[cfg(test)]
 pub(super) fn script_name(batch: &str, first: usize) -> String {
     format!("{}+{first}.sh", step_name(batch))
 }
@@ -13,6 +12,23 @@ pub(super) fn script_name(batch: &str, first: usize) -> String {
 pub(super) fn label(script: &str, index: usize) -> Option<String> {
     let (batch, first) = script.rsplit_once(&step_name(""))?.1.strip_suffix(".sh")?.split_once('+')?;
     Some(step_name(&batch::tag(batch, first.parse::<usize>().ok()?.checked_add(index)?)))
+}
+
+/// The array of an element, or any other job itself.
+pub(super) fn whole(id: &str) -> &str {
+    id.split_once('_').map_or(id, |(array, _)| array)
+}
+
+/// Joins neighbouring elements into ranges, each of which scancel sends as one request.
+pub(super) fn condense(ids: Vec<String>) -> Vec<String> {
+    let index = |id: &str| id.split_once('_')?.1.parse::<u32>().ok();
+    let follows =
+        |a: &String, b: &String| whole(a) == whole(b) && index(a).is_some_and(|a| index(b) == Some(a + 1));
+    let range = |ids: &[String]| match (index(&ids[0]), ids.len() as u32) {
+        (Some(first), count @ 2..) => format!("{}_[{first}-{}]", whole(&ids[0]), first + count - 1),
+        _ => ids[0].clone(),
+    };
+    ids.chunk_by(follows).map(range).collect()
 }
 
 /// The ids in sacct's `7_3`, or in its `7_[0-2,5%4]` for elements that never started.
@@ -39,7 +55,9 @@ mod tests {
     }
 
     #[test]
-    fn ranges_are_expanded() {
+    fn ranges_are_expanded_and_condensed() {
+        let ids = ["6", "7_0", "7_1", "7_3", "8_4"].map(String::from).into();
+        assert_eq!(condense(ids), ["6", "7_[0-1]", "7_3", "8_4"]);
         assert_eq!(expand("7_3"), ["7_3"]);
         assert_eq!(expand("7_[0-1,4-8:4%2]"), ["7_0", "7_1", "7_4", "7_8"]);
         assert_eq!(expand("7+1"), [""; 0]);

@@ -1,5 +1,6 @@
 //! Nodes from Slurm: a batch job, or steps in the allocation that the client is already in.
 
+mod array;
 mod client;
 mod container;
 mod element;
@@ -13,6 +14,7 @@ use runyard_core::state::{self, Outcome, Store};
 use serde::{Deserialize, Serialize};
 
 use self::script::Script;
+use crate::batch::{self, Batch, Queue};
 use crate::options::{self, Kind, OptionSpec};
 use crate::{
     Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
@@ -111,6 +113,30 @@ impl Backend for Slurm {
         let handle =
             Handle { job, borrowed: allocation.is_some(), user: client::user(), cluster: client::cluster() };
         Ok(Submitted::new(&handle.job, &handle))
+    }
+
+    /// Steps in an allocation overlap, and so wait for nothing.
+    fn queue(&self, options: &Options) -> Queue {
+        if script::allocation(options).is_some() { Queue::Machine } else { Queue::Cluster }
+    }
+
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        match batch.requests.first().map(|request| self.queue(&request.plan.options)) {
+            Some(Queue::Cluster) => array::render(batch),
+            _ => batch.render_each(self),
+        }
+    }
+
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        array::submit(batch, accept)
+    }
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        batch::cancel_each(self, &array::withdraw(runs)?, urgency)
+    }
+
+    fn leaves_remains(&self) -> bool {
+        false
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {

@@ -90,7 +90,7 @@ fn steps(users: &str) -> Answer<Vec<Job>> {
 
 /// Empty where the cluster keeps no accounts.
 fn accounts(ids: &[String]) -> Vec<Job> {
-    let ids: BTreeSet<&str> = ids.iter().filter_map(|id| id.split('_').next()).collect();
+    let ids: BTreeSet<&str> = ids.iter().map(|id| element::whole(id)).collect();
     let arguments = [
         "--noheader",
         "--parsable2",
@@ -154,9 +154,22 @@ pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
     Ok(ids(tagged(&listed, run.tag()).into_iter().filter(|job| !job.has_ended())))
 }
 
-pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
+fn users_of(runs: &[&Launched]) -> String {
     let users: BTreeSet<String> = runs.iter().map(|run| user_of(run).to_string()).collect();
-    let users = Vec::from_iter(users).join(",");
+    Vec::from_iter(users).join(",")
+}
+
+/// The jobs of all these runs, for one question.
+pub(super) fn live_jobs(runs: &[&Launched]) -> Result<Vec<String>> {
+    if runs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let listed = by_tag(client::patiently(|| queue(&users_of(runs)))?);
+    Ok(ids(runs.iter().filter_map(|run| listed.get(run.tag())).flatten().filter(|job| !job.has_ended())))
+}
+
+pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
+    let users = users_of(runs);
     let queue = LazyCell::new(|| queue(&users).map(by_tag));
     let steps = LazyCell::new(|| steps(&users).map(by_tag));
     let listed = |run: &Launched| {

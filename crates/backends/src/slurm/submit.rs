@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -10,8 +10,8 @@ use runyard_core::record::about;
 use runyard_core::state::Store;
 
 use super::client::{self, Failure};
-use super::observe;
 use super::script::{Script, step_name};
+use super::{element, observe};
 use crate::{Error, Request, Result};
 
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -32,7 +32,7 @@ const SITE_DEFAULTS: [(&str, &str); 6] = [
 const DEVICE_LISTS: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
-fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
+pub(super) fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
     let path = request.record.dir().join(step_name(&request.launch.tag) + ".sh");
     std::fs::write(&path, &script.text).map_err(about(&path))?;
     Ok(path)
@@ -48,14 +48,23 @@ fn submitter(program: &str) -> Command {
 
 /// Returns the job's id.
 pub(super) fn as_job(request: &Request<'_>, script: &Script) -> Result<String> {
+    send(request, &mut sbatch(&write(request, script)?, script, &[]))
+}
+
+pub(super) fn sbatch(path: &Path, script: &Script, flags: &[String]) -> Command {
     let mut sbatch = submitter("sbatch");
-    sbatch.arg("--parsable").arg(write(request, script)?);
+    sbatch.arg("--parsable").args(flags).arg(path);
     for (variable, _) in SITE_DEFAULTS.iter().filter(|(_, flag)| !script.flags.contains_key(*flag)) {
         sbatch.envs(std::env::var_os(variable).map(|value| (variable, value)));
     }
-    match client::output(&mut sbatch) {
+    sbatch
+}
+
+/// For an array, `request` is that of any of its elements.
+pub(super) fn send(request: &Request<'_>, sbatch: &mut Command) -> Result<String> {
+    match client::output(sbatch) {
         Ok(reply) => job_id(&reply),
-        Err(failure) if failure.is_busy() => retry(request, &mut sbatch, failure),
+        Err(failure) if failure.is_busy() => retry(request, sbatch, failure),
         Err(failure) => Err(refusal(failure)),
     }
 }
@@ -64,7 +73,10 @@ pub(super) fn as_job(request: &Request<'_>, script: &Script) -> Result<String> {
 /// such job. Should the first turn up after all, the later one is withdrawn.
 fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> Result<String> {
     request.reporter.note(&format!("Slurm is busy, so runyard will try again: {}", failure.words));
-    let ours = || observe::jobs_tagged(&request.launch.tag);
+    let ours = || {
+        let jobs = observe::jobs_tagged(&request.launch.tag)?;
+        Ok(Vec::from_iter(jobs.iter().map(|job| element::whole(job).to_owned())))
+    };
     let (deadline, mut pause, mut misses) = (Instant::now() + PATIENCE, FIRST_PAUSE, 0);
     while Instant::now() < deadline && wait(request, pause) {
         pause = (pause * 2).min(LONGEST_PAUSE);

@@ -2,6 +2,7 @@
 
 mod binary;
 mod imports;
+pub mod packed;
 pub mod snapshot;
 
 pub use binary::Binary;

@@ -215,7 +215,7 @@ fn stamp(file: &fs::Metadata) -> (u64, i64, i64) {
     (file.len(), file.mtime(), file.mtime_nsec())
 }
 
-fn manifest_path(record: &Record) -> PathBuf {
+pub(super) fn manifest_path(record: &Record) -> PathBuf {
     record.dir().join("code.json")
 }
 
@@ -241,6 +241,10 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
         {
             fs::remove_file(entry.path()).map_err(about(entry.path()))?;
         }
+    }
+    let archive = super::packed::path_in(record);
+    if archive.exists() {
+        fs::remove_file(&archive).map_err(about(&archive))?;
     }
     Ok(dir.exists())
 }

@@ -43,6 +43,9 @@ pub struct Header {
     pub created: Timestamp,
     pub output_dir: PathBuf,
     pub launch: Launch,
+    /// The sweep that last started it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<String>,
 }
 
 /// One request for nodes: the first submission of a run, or a resume.
@@ -55,6 +58,9 @@ pub struct Launch {
     pub submitted: Timestamp,
     /// The client's host and process id, while it is still submitting.
     pub submitter: Option<(String, u32)>,
+    /// A file that is locked while the process that is to submit this launch, in its turn, lives.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<PathBuf>,
     /// What the backend calls this launch.
     pub backend_id: Option<String>,
     /// Whatever else the backend needs to find it again.
@@ -68,6 +74,7 @@ impl Launch {
             tag: format!("{:016x}", fastrand::u64(..)),
             submitted: Timestamp::now(),
             submitter: Some((host, std::process::id())),
+            queue: None,
             backend_id: None,
             handle: serde_json::Value::Null,
         }
@@ -77,7 +84,16 @@ impl Launch {
 impl Header {
     pub fn new(name: &str, backend: &str, output_dir: PathBuf, launch: Launch) -> Self {
         let (name, backend) = (name.to_owned(), backend.to_owned());
-        Self { format: FORMAT, name, backend, built_in: false, created: launch.submitted, output_dir, launch }
+        Self {
+            format: FORMAT,
+            name,
+            backend,
+            built_in: false,
+            created: launch.submitted,
+            output_dir,
+            launch,
+            sweep: None,
+        }
     }
 }
 

@@ -12,6 +12,7 @@ pub mod node;
 mod postmortem;
 pub mod processes;
 mod pump;
+mod python;
 mod setup;
 mod spawn;
 mod spill;

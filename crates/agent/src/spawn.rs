@@ -17,7 +17,7 @@ use runyard_wire::control::{Assignment, Start};
 
 use crate::node::program::{self, Program};
 use crate::setup::Changes;
-use crate::{network, node};
+use crate::{network, node, python};
 
 /// What this node adds to the lead's orders.
 pub(crate) struct Spawner {
@@ -66,9 +66,11 @@ impl Spawner {
             let path = variable("PATH").unwrap_or_else(|| program::DEFAULT_PATH.to_owned());
             env.insert("PATH".into(), format!("{path}:{}", binary.display()));
         }
-        if !start.import_paths.is_empty() {
-            let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
-            let paths: Vec<String> = start.import_paths.iter().cloned().chain(theirs).collect();
+        let carried = self.scratch.as_deref().and_then(|scratch| python::install(scratch).ok());
+        let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
+        let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
+        let paths: Vec<String> = start.import_paths.iter().cloned().chain(theirs).chain(ours).collect();
+        if !paths.is_empty() {
             env.insert("PYTHONPATH".into(), paths.join(":"));
         }
         if start.work_dir != "." && std::env::current_dir().is_ok_and(|dir| dir != Path::new(&start.work_dir))

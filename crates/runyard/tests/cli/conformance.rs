@@ -38,6 +38,7 @@ macro_rules! suite {
             resume_keeps_the_output_and_the_code,
             a_lone_worker_reads_stdin,
             secrets_are_never_written_down,
+            the_python_package_is_carried_to_the_node,
             the_site_reaches_a_node_that_has_no_team_file
         );
     };
@@ -139,6 +140,13 @@ print(*(env[name] for name in "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE RUNYARD_RAN
             ["--cluster", "far", "-j", "2x1", "--setup", r#"export B="$B job""#, "sh", "-c", worker];
         let finished = self.start(&arguments).finish().expect(0);
         assert_eq!(finished.sorted_lines(), ["[0] /new/a site job /new/0", "[1] /new/a site job /new/1"]);
+    }
+
+    pub fn the_python_package_is_carried_to_the_node(&self) {
+        self.sandbox.write("config/teams/default.yaml", "far: {dataset_mappers: {'^/old': /new}}");
+        let worker = "import os, runyard; os.chdir('/'); print(runyard.site().path('/old/a'))";
+        let finished = self.start(&["--cluster", "far", "python3", "-c", worker]).finish().expect(0);
+        assert_eq!(finished.stdout, "/new/a\n");
     }
 
     pub fn odd_text_arrives_as_typed(&self) {

@@ -1,0 +1,56 @@
+"""Submits jobs to runyard, follows their runs, and reports from inside a worker.
+
+run = runyard.submit(runyard.Job(["train.py"], nodes=2, procs=4), backend="slurm")
+run.wait().state
+"""
+
+# Every worker may import this, so each name's module is loaded at its first use.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._errors import BadInput, Error, RemoteTraceback, RunFailed
+    from ._job import Job, Role
+    from ._run import Run, find, runs
+    from ._site import Site, site
+    from ._status import Cause, Status
+    from ._submit import submit
+    from ._worker import heartbeat, log
+else:
+    _MODULES = {
+        "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed"),
+        "_job": ("Job", "Role"),
+        "_run": ("Run", "find", "runs"),
+        "_site": ("Site", "site"),
+        "_status": ("Cause", "Status"),
+        "_submit": ("submit",),
+        "_worker": ("heartbeat", "log"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                loaded = __import__(f"{__name__}.{module}", fromlist=[name])
+                return globals().setdefault(name, getattr(loaded, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> "list[str]":
+        return __all__
+
+
+__all__ = [
+    "BadInput",
+    "Cause",
+    "Error",
+    "Job",
+    "RemoteTraceback",
+    "Role",
+    "Run",
+    "RunFailed",
+    "Site",
+    "Status",
+    "find",
+    "heartbeat",
+    "log",
+    "runs",
+    "site",
+    "submit",
+]

@@ -1,0 +1,127 @@
+"""A function's way to its workers, and the way back of what it returns or raises.
+
+The call is a zip file that Python can import from. It holds the submitter's cloudpickle, which the
+nodes then need not have. `_callee` is the worker's side.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import shutil
+import sys
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ._errors import BadInput, Error, RemoteTraceback, RunFailed
+
+if TYPE_CHECKING:
+    from ._status import Status
+
+COMMAND = ["-m", "runyard._callee"]
+# In the call.
+HEADER, PICKLE = "header.json", "call.pickle"
+# In the run's output folder.
+RESULTS = ".results"
+
+
+def value_file(rank: int) -> str:
+    return f"rank{rank}.value"
+
+
+def exception_file(rank: int | None, attempt: int | None) -> str:
+    return f"rank{rank}.attempt{attempt}.exception"
+
+
+def python_version() -> str:
+    """Pickled code runs only under the same minor version."""
+    return "{}.{}".format(*sys.version_info)
+
+
+def pack(
+    path: Path,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> None:
+    try:
+        import cloudpickle
+    except ImportError:
+        raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
+    with zipfile.ZipFile(path, "w", strict_timestamps=False) as call:
+        header = {"python": python_version(), "import_paths": _import_paths()}
+        call.writestr(HEADER, json.dumps(header))
+        for name, source in _sources(cloudpickle).items():
+            call.writestr(f"cloudpickle/{name}", source)
+        with call.open(PICKLE, "w", force_zip64=True) as file:
+            try:
+                cloudpickle.dump((function, args, dict(kwargs)), file)
+            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+                advice = "make files, locks and connections inside the function"
+                message = f"the function or an argument cannot be sent: {error}\n  help: {advice}"
+                raise BadInput(message) from error
+
+
+def _sources(package: Any) -> dict[str, bytes]:
+    """In a function that submits another, the package is itself in a zip file."""
+    from importlib.resources import files
+
+    found = files(package).iterdir()
+    return {file.name: file.read_bytes() for file in found if file.name.endswith(".py")}
+
+
+def _import_paths() -> list[str]:
+    """The user's own folders. Those in the project are relative, so they lead into its snapshot."""
+    here, paths = Path.cwd(), []
+    for path in (Path(entry).resolve() for entry in sys.path):
+        is_pythons = path.is_relative_to(Path(os.__file__).resolve().parent)
+        if path.is_dir() and not is_pythons and path.name not in ("site-packages", "dist-packages"):
+            paths.append(str(path.relative_to(here) if path.is_relative_to(here) else path))
+    return paths
+
+
+def environment() -> dict[str, str]:
+    """Makes this Python the workers', as in a notebook whose environment was never activated."""
+    folder, first = Path(sys.executable).parent, shutil.which("python3")
+    if first and Path(first).parent == folder:
+        return dict(os.environ)
+    return {**os.environ, "PATH": os.pathsep.join([str(folder), *os.get_exec_path()])}
+
+
+def is_in(status: Status) -> bool:
+    """Whether that run is of a function."""
+    return Path(status.dir, "call.zip").exists()
+
+
+def values(folder: Path, status: Status) -> list[Any]:
+    files = [folder / value_file(rank) for rank in range(len(list(folder.glob("*.value"))) or 1)]
+    for rank, file in enumerate(files):
+        if not file.exists():
+            raise RunFailed(
+                f"rank {rank} of {status.id} exited before its function returned", status
+            )
+    return [_load(file) for file in files]
+
+
+def _load(file: Path) -> Any:
+    with file.open("rb") as pickled:
+        return pickle.load(pickled)
+
+
+def exception(file: Path, status: Status) -> BaseException:
+    """What the worker raised, or where that cannot be made again here, RunFailed with its words."""
+    assert status.cause
+    traceback, pickled = _load(file)
+    try:
+        raised = pickle.loads(pickled)
+    except Exception:
+        raised = None
+    # A worker's SystemExit or KeyboardInterrupt is not meant for the caller.
+    if not isinstance(raised, Exception):
+        raised = RunFailed(f"{status.id} failed: {status.cause.message}", status)
+    place = f"rank {status.cause.rank} on {status.cause.node}"
+    raised.__cause__ = RemoteTraceback(f"{place}\n{traceback.rstrip()}")
+    return raised  # type: ignore[no-any-return]

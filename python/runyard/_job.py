@@ -1,0 +1,72 @@
+"""A job file's keys, as Python objects. runyard checks them when the job is submitted."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, Union
+
+from ._errors import BadInput
+
+Command = Union[str, Sequence[Union[str, "os.PathLike[str]", float]]]
+Self = TypeVar("Self", bound="Keys")
+
+
+class Keys:
+    """Keys with their values, which are also its attributes. None leaves a key out."""
+
+    def __init__(self, command: Command | None = None, **keys: Any) -> None:
+        vars(self).update(command=command, **keys)
+
+    def replace(self: Self, **keys: Any) -> Self:
+        """A copy with other values for these keys."""
+        return type(self)(**{**vars(self), **keys})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    def __getattr__(self, key: str) -> Any:
+        raise AttributeError(f"this {type(self).__name__} has no key {key!r}")
+
+    def __setattr__(self, key: str, value: object) -> None:
+        """Tells type checkers that any key may be set."""
+        vars(self)[key] = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.to_dict() == other.to_dict()
+
+    def __repr__(self) -> str:
+        keys = ", ".join(f"{key}={value!r}" for key, value in self.to_dict().items())
+        return f"{type(self).__name__}({keys})"
+
+
+class Role(Keys):
+    """Workers that run one command. It takes every key of a role in a job file."""
+
+
+class Job(Keys):
+    """What to run. It takes every key of a job file: `nodes`, `procs`, `resources`, `roles`...
+
+    A list as the command is never given to a shell; a string is.
+    """
+
+    def to_json(self) -> str:
+        """The job as a job file."""
+        return json.dumps(self, default=_plain, ensure_ascii=False, indent=1)
+
+
+def _plain(value: object) -> object:
+    """What a job file would have for a value that JSON has no form of."""
+    if isinstance(value, Keys):
+        return value.to_dict()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, datetime.timedelta):
+        return f"{round(value.total_seconds() * 1000)}ms"
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # NumPy and torch
+        return value.tolist()
+    raise BadInput(f"a job cannot hold a {type(value).__name__}\n  help: pass it as text")

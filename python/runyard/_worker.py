@@ -1,0 +1,50 @@
+"""What a worker tells its agent. Outside a worker, these do nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+
+
+def heartbeat() -> None:
+    """Says that this worker is making progress. It is one system call, so call it at each step."""
+    path = os.environ.get("RUNYARD_HEARTBEAT")
+    if not path:
+        return
+    try:
+        os.utime(path)
+    except OSError:
+        # Training must not die of a full disk.
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def log(**values: object) -> None:
+    """Records metrics, like `log(step=10, loss=0.3)`. NumPy's and torch's scalars are numbers.
+
+    It is no heartbeat: a rank that logs once an epoch would look hung in between.
+    """
+    path = os.environ.get("RUNYARD_METRICS")
+    if not path:
+        return
+    line = json.dumps({"time": time.time(), **values}, default=_number).encode() + b"\n"
+    with contextlib.suppress(OSError):
+        # The path is a pipe. If its agent has gone, a blocking open would never return.
+        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        try:
+            os.set_blocking(file, True)
+            while line:  # A signal may cut a long write short.
+                line = line[os.write(file, line) :]
+        finally:
+            os.close(file)
+
+
+def _number(value: object) -> object:
+    try:
+        item = value.item() if hasattr(value, "item") else value
+        return item if isinstance(item, (int, float, str)) else float(item)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError):
+        message = f"cannot log a {type(value).__name__} that is not one number; log its mean, say"
+        raise TypeError(message) from None

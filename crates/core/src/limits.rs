@@ -12,6 +12,7 @@ pub const YAML_TEXT_BYTES: usize = 4 << 20;
 pub const SETUP_BYTES: usize = 24 << 10;
 
 pub const NAME_CHARS: usize = 200;
+pub const GRID_POINTS: usize = 10_000;
 pub const ROLES: usize = 256;
 pub const NODES: u32 = 4_096;
 pub const WORKERS_PER_NODE: u32 = 1_024;

@@ -15,4 +15,7 @@ mod client;
 pub use runyard_backends::{self as backends, Backend, Error, Registry, Reporter, Result, Urgency};
 pub use runyard_core::{self as core, Job, Plan, Site};
 
-pub use crate::client::{Client, DryRun, Listing, LoadedSite, Removed, Run, Status, Submission};
+pub use crate::client::{
+    Client, DryRun, Goal, Listing, LoadedSite, PointStatus, Removed, Run, Status, Submission, Sweep,
+    SweepDryRun, SweepOptions, SweepStatus,
+};

@@ -93,7 +93,11 @@ pub(super) fn cancel(ids: &[String], signal: Option<&str>) -> Result<()> {
     if !ids.is_empty() {
         let arguments: Vec<&str> =
             ["--quiet"].into_iter().chain(signal).chain(ids.iter().map(String::as_str)).collect();
-        patiently(|| run("scancel", &arguments))?;
+        match patiently(|| run("scancel", &arguments)) {
+            // For an array's element that has ended, --quiet holds back the words and not the status.
+            Err(failure) if failure.words.starts_with("scancel failed with exit") => {}
+            other => drop(other?),
+        }
     }
     Ok(())
 }

@@ -200,7 +200,11 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
             {
                 return Err(Error::backend(format!("this run is on the cluster {theirs}")));
             }
-            (None, Some(handle)) => accounts.iter().find(|job| job.id == handle.job && job.has_ended()),
+            (None, Some(handle)) => {
+                // An array that was cancelled whole is at first listed as one job.
+                let ids = [&handle.job, element::whole(&handle.job)];
+                accounts.iter().find(|job| ids.contains(&&*job.id) && job.has_ended())
+            }
             (None, None) => None,
         };
         ended(run, job)

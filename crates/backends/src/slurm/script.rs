@@ -26,6 +26,9 @@ const SRUN: [&str; 8] = [
     "--input=none",
 ];
 
+/// The last element of an array has the array's own id, which to scancel means all of its elements.
+const THIS_JOB: &str = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}";
+
 /// The allocation that the client is in.
 #[derive(Debug, Clone)]
 pub(super) struct Allocation {
@@ -227,7 +230,7 @@ fn start(
         None => vec![format!("exec {}", shell_line(&agent))],
     };
     // Without scancel, the others would wait for a node that refuses until the gather time-out.
-    let ours = if borrowed { "$SLURM_JOB_ID.$SLURM_STEP_ID" } else { "$SLURM_JOB_ID" };
+    let ours = if borrowed { "$SLURM_JOB_ID.$SLURM_STEP_ID" } else { THIS_JOB };
     let (architecture, mismatch) =
         (request.binary.architecture(), request.binary.mismatch("$(uname -m)").replace('`', ""));
     let (unshared, exec, record) =

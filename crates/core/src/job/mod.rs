@@ -1,6 +1,7 @@
 //! What the user wants to run. Every front door translates into a [`Job`].
 
 mod command;
+mod grid;
 mod mount;
 mod resources;
 mod shape;
@@ -10,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::command::Command;
+pub use self::grid::{Grid, Point, parse_axis};
 pub use self::mount::Mount;
 pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape};
@@ -69,6 +71,10 @@ pub struct Job {
     pub time: Option<Span>,
     /// Time between SIGTERM and SIGKILL when workers are stopped. Default 30s.
     pub grace: Option<Span>,
+    /// For `runyard sweep`: the values to try for each `{NAME}` in commands and variables.
+    #[serde(skip_serializing_if = "Grid::is_empty")]
+    #[schemars(with = "IndexMap<String, Vec<command::Word>>")]
+    pub grid: Grid,
 }
 
 /// Workers that run one command and form one process group.

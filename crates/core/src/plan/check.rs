@@ -12,6 +12,11 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
             .help("move the command into a role")
             .at("command"));
     }
+    if !job.grid.is_empty() {
+        return Err(Invalid::new("the job has a grid, so it is many runs")
+            .help("start it with `runyard sweep`")
+            .at("grid"));
+    }
     if let Some(name) = &job.name {
         self::name(name).map_err(|invalid| invalid.at("name"))?;
     }

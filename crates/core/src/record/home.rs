@@ -74,7 +74,7 @@ impl Home {
     }
 
     /// The other homes that can be reached from here, each once.
-    fn others(&self) -> Vec<Self> {
+    pub(super) fn others(&self) -> Vec<Self> {
         let mut roots: Vec<PathBuf> = self.own.iter().cloned().chain(self.remembered()).collect();
         let mut seen = HashSet::<PathBuf>::from_iter(self.root.canonicalize());
         roots.retain(|root| root.canonicalize().is_ok_and(|real| seen.insert(real)));
@@ -96,6 +96,13 @@ impl Home {
 
     /// A new id, such as `train-7k2m9q`. It is a valid DNS label whatever the name.
     pub fn new_id(name: &str) -> String {
+        let suffix: String =
+            (0..6).map(|_| char::from(ID_ALPHABET[fastrand::usize(..ID_ALPHABET.len())])).collect();
+        format!("{}-{suffix}", Self::slug(name))
+    }
+
+    /// What the ids of a name start with.
+    pub fn slug(name: &str) -> String {
         let name = deunicode::deunicode(name).to_lowercase();
         let words: Vec<&str> =
             name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
@@ -104,9 +111,7 @@ impl Home {
             slug.insert_str(0, "run-");
         }
         slug.truncate(SLUG_CHARS);
-        let suffix: String =
-            (0..6).map(|_| char::from(ID_ALPHABET[fastrand::usize(..ID_ALPHABET.len())])).collect();
-        format!("{}-{suffix}", slug.trim_end_matches('-'))
+        slug.trim_end_matches('-').to_owned()
     }
 
     /// Makes the two folders of a run. Returns `None` if the id is taken.

@@ -9,6 +9,7 @@ pub mod metrics;
 mod reader;
 mod stdin;
 mod store;
+mod sweep;
 mod writer;
 
 use std::fs;
@@ -24,6 +25,7 @@ pub use self::home::{FindError, Home};
 pub use self::reader::{Filter, Reader};
 pub use self::stdin::StdinRelay;
 pub use self::store::FileStore;
+pub use self::sweep::{SweepHeader, SweepRecord};
 pub use self::writer::FileStreams;
 use crate::Plan;
 use crate::secret::Secret;

@@ -5,6 +5,7 @@ mod console;
 mod foreground;
 mod lines;
 mod outlet;
+mod points;
 mod print;
 mod reporter;
 mod summary;
@@ -16,8 +17,8 @@ use std::sync::Arc;
 use clap::{Parser, Subcommand};
 
 use self::commands::{
-    agent, backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, site, status,
-    wait, why,
+    agent, backends, cancel, completions, cp, doctor, list, logs, pace, resume, rm, run, schema, site,
+    status, sweep, wait, why,
 };
 use self::reporter::Terminal;
 use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
@@ -33,6 +34,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(Box<run::Args>),
+    Sweep(Box<sweep::Args>),
     List(list::Args),
     Status(status::Args),
     Wait(wait::Args),
@@ -49,6 +51,8 @@ enum Command {
     Completions(completions::Args),
     #[command(hide = true)]
     Agent(Box<agent::Args>),
+    #[command(hide = true)]
+    Pace(pace::Args),
 }
 
 /// What commands are given.
@@ -88,7 +92,9 @@ impl Context {
 pub unsafe fn main(registry: Registry) -> ExitCode {
     let context = Context { registry, terminal: Arc::default() };
     let status = match Cli::parse().command {
-        Command::Run(args) => run::run(*args, &context),
+        Command::Run(args) => run::run(&args, &context),
+        Command::Sweep(args) => sweep::run(&args, &context),
+        Command::Pace(args) => pace::run(&args, &context),
         Command::List(args) => list::run(&args, &context),
         Command::Status(args) => status::run(&args, &context),
         Command::Wait(args) => wait::run(&args, &context),

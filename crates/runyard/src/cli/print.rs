@@ -27,9 +27,11 @@ pub(super) fn json(value: &impl Serialize) -> io::Result<()> {
 }
 
 /// Columns with no borders.
-pub(super) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+pub(super) fn table(rows: impl IntoIterator<Item = impl AsRef<[String]>>) -> io::Result<()> {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    table
+        .load_style(presets::NOTHING)
+        .add_rows(rows.into_iter().map(|row| Vec::from_iter(row.as_ref().iter().map(|cell| plain(cell)))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     out(&table.trim_fmt())
 }

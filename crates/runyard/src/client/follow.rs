@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(200);
 /// Output is gathered for this long, so that a chatty run does not keep the client busy.
 const GATHER: Duration = Duration::from_millis(5);
 /// How long a backend has to explain an end that the agents could not.
-const EXPLANATION: Duration = Duration::from_secs(30);
+pub(super) const EXPLANATION: Duration = Duration::from_secs(30);
 /// Lines of a transcript held in memory.
 const BACKLOG: usize = 1_024;
 

@@ -9,6 +9,7 @@ mod run;
 mod site;
 mod status;
 mod submit;
+mod sweep;
 
 use std::io;
 use std::path::PathBuf;
@@ -23,6 +24,7 @@ pub use self::run::{Removed, Run};
 pub use self::site::LoadedSite;
 pub use self::status::Status;
 pub use self::submit::DryRun;
+pub use self::sweep::{Goal, PointStatus, Sweep, SweepDryRun, SweepOptions, SweepStatus};
 use crate::Result;
 
 #[derive(Clone)]
@@ -101,7 +103,13 @@ impl Client {
 
     /// Finds a run by its id, a unique prefix of that, or `last`.
     pub fn find(&self, name: &str) -> Result<Run> {
-        Ok(Run::open(self.clone(), self.home.find(name)?)?)
+        let record = self.home.find(name).map_err(|unknown| match self.find_sweep(name) {
+            Ok(Some(sweep)) => Invalid::new(format!("{} is a sweep, and this needs one run", sweep.id()))
+                .help(format!("`runyard status {}` lists its runs", sweep.id()))
+                .into(),
+            _ => crate::Error::from(unknown),
+        })?;
+        Ok(Run::open(self.clone(), record)?)
     }
 
     /// Asks each backend once about all of its runs that have not ended.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use runyard_agent::node::{self, program};
 use runyard_backends::travel::{self, Binary, Snapshot};
 use runyard_backends::{Backend, Capabilities, Description, Entry, Images, options};
-use runyard_core::job::Command;
+use runyard_core::job::{Command, Options};
 use runyard_core::plan::Placement;
 use runyard_core::record::Home;
 use runyard_core::site::PathMap;
@@ -23,6 +23,18 @@ pub(super) struct Prepared {
     pub plan: Plan,
     pub binary: Binary,
     pub snapshot: Option<Snapshot>,
+    /// The snapshot's folders that go first on Python's import path.
+    import_folders: Vec<PathBuf>,
+}
+
+/// What all points of a sweep have in common.
+struct Destination<'a> {
+    name: &'a str,
+    backend: &'a dyn Backend,
+    capabilities: Capabilities,
+    options: &'a Options,
+    paths: &'a PathMap<'a>,
+    has_call: bool,
 }
 
 impl Client {
@@ -54,52 +66,93 @@ impl Client {
         let backend = entry.build();
         let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;
         let options = self.options(job, submission, &entry, &specs)?;
-        let has_own_setup = !job.setup.is_empty();
-        let job = &self.apply_site(job, capabilities)?;
-
-        let here = std::env::current_dir().map_err(|error| {
-            Invalid::new(format!("cannot read the current folder: {error}"))
-                .help("change to a folder that exists")
-        })?;
-        let id = Home::new_id(&runyard_core::plan::name_of(job));
+        let destination = Destination {
+            name: &entry.name,
+            backend: backend.as_ref(),
+            capabilities,
+            options: &options,
+            paths: &self.paths(capabilities)?,
+            has_call: submission.call.is_some(),
+        };
+        let mut plan = self.plan(job, &Home::new_id(&runyard_core::plan::name_of(job)), &destination)?;
         let takes_snapshot = capabilities.remote && !job.in_place;
-        let work_dir = if takes_snapshot { self.home.record(&id).code_dir() } else { here.clone() };
-        let mut placement = Placement::new(&work_dir, &self.home.output_dir(&id))?;
-        placement.gather_timeout =
-            options::duration(&options, "gather_timeout").unwrap_or(placement.gather_timeout);
-        placement.call =
-            submission.call.as_ref().map(|_| self.home.record(&id).call_file().display().to_string());
-        backend.place(&id, &options, &mut placement);
+        let snapshot = takes_snapshot.then(|| self.scan(&here()?, &job.include, &plan)).transpose()?;
+        let import_folders = snapshot.iter().flat_map(|snapshot| import_folders(&plan, snapshot)).collect();
+        let binary = self.agent_binary(&mut plan, capabilities)?;
+        let mut prepared =
+            Prepared { entry, backend, capabilities, plan: plan.clone(), binary, snapshot, import_folders };
+        prepared.plan = self.use_snapshot(plan, job, &prepared)?;
+        Ok(prepared)
+    }
 
-        let mut plan = Plan::new(job, &id, placement)?;
-        plan.options = options;
+    /// Plans another job for the same backend, code and binary, without looking at those again.
+    pub(super) fn plan_like(
+        &self,
+        like: &Prepared,
+        job: &Job,
+        id: &str,
+        paths: &PathMap<'_>,
+    ) -> Result<Plan> {
+        let destination = Destination {
+            name: &like.entry.name,
+            backend: like.backend.as_ref(),
+            capabilities: like.capabilities,
+            options: &like.plan.options,
+            paths,
+            has_call: false,
+        };
+        self.use_snapshot(self.plan(job, id, &destination)?, job, like)
+    }
+
+    fn plan(&self, job: &Job, id: &str, to: &Destination<'_>) -> Result<Plan> {
+        let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, here()?);
+        let takes_snapshot = to.capabilities.remote && !job.in_place;
+        let work_dir = if takes_snapshot { self.home.record(id).code_dir() } else { here.clone() };
+        let mut placement = Placement::new(&work_dir, &self.home.output_dir(id))?;
+        placement.gather_timeout =
+            options::duration(to.options, "gather_timeout").unwrap_or(placement.gather_timeout);
+        placement.call = to.has_call.then(|| self.home.record(id).call_file().display().to_string());
+        to.backend.place(id, to.options, &mut placement);
+
+        let mut plan = Plan::new(job, id, placement)?;
+        plan.options = to.options.clone();
         plan.site = Some(self.site.site.clone()).filter(|site| *site != Site::default());
         for mount in &mut plan.mounts {
             mount.source =
                 here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
         }
-        self.fit(&mut plan, &entry.name, capabilities)?;
+        self.fit(&mut plan, to.name, to.capabilities)?;
         check_secrets(&plan)?;
         self.warn_of_overridden_variables(&plan);
-        let snapshot = takes_snapshot.then(|| self.scan(&here, &job.include, &plan)).transpose()?;
-        if let Some(snapshot) = &snapshot {
-            self.point_at_snapshot(&mut plan, snapshot, capabilities);
-            // The job's own setup lines may build the program.
-            if !has_own_setup {
-                check_programs(&plan, snapshot)?;
-            }
-        }
-        let binary = self.agent_binary(&mut plan, capabilities)?;
-        Ok(Prepared { entry, backend, capabilities, plan, binary, snapshot })
+        Ok(plan)
     }
 
-    fn apply_site(&self, job: &Job, capabilities: Capabilities) -> Result<Job> {
-        let site = &self.site.site;
+    fn use_snapshot(&self, mut plan: Plan, job: &Job, prepared: &Prepared) -> Result<Plan> {
+        let Some(snapshot) = &prepared.snapshot else { return Ok(plan) };
+        self.point_at_snapshot(&mut plan, snapshot, prepared.capabilities);
+        let work_dir = Path::new(&plan.placement.work_dir);
+        plan.placement.import_paths = prepared
+            .import_folders
+            .iter()
+            .map(|folder| work_dir.join(folder).to_string_lossy().into_owned())
+            .collect();
+        // The job's own setup lines may build the program.
+        if job.setup.is_empty() {
+            check_programs(&plan, snapshot)?;
+        }
+        Ok(plan)
+    }
+
+    pub(super) fn paths(&self, capabilities: Capabilities) -> Result<PathMap<'_>> {
         // Where nodes share no folder with this machine, it cannot tell what they have.
         let is_folder: fn(&str) -> bool =
             if capabilities.shared_folder { |path| Path::new(path).is_dir() } else { |_| true };
-        let (paths, has_images) = (PathMap::new(site, is_folder)?, capabilities.images != Images::Never);
-        let applied = site.apply(job, &paths, has_images)?;
+        Ok(PathMap::new(&self.site.site, is_folder)?)
+    }
+
+    fn apply_site(&self, job: &Job, capabilities: Capabilities, paths: &PathMap<'_>) -> Result<Job> {
+        let (site, has_images) = (&self.site.site, capabilities.images != Images::Never);
+        let applied = site.apply(job, paths, has_images)?;
         let is_unset = |name: &&String| !job.secrets.contains(name) && std::env::var(name).is_err();
         if let Some(name) = applied.secrets.iter().find(is_unset) {
             return Err(self.site.locate(unset_secret(name)).into());
@@ -167,7 +220,7 @@ impl Client {
         Snapshot::scan(
             root,
             include,
-            &["runs", "output", "binaries"].map(|name| home.join(name)),
+            &["runs", "output", "binaries", "sweeps", "points"].map(|name| home.join(name)),
             limit,
             self.reporter.as_ref(),
         )
@@ -175,7 +228,7 @@ impl Client {
 
     /// Makes the job use the snapshot's code, and warns of what it names that is not there.
     fn point_at_snapshot(&self, plan: &mut Plan, snapshot: &Snapshot, capabilities: Capabilities) {
-        let (root, work_dir) = (snapshot.root(), PathBuf::from(&plan.placement.work_dir));
+        let root = snapshot.root();
         let mounted = |path: &Path| plan.mounts.iter().any(|mount| path.starts_with(&mount.target));
         let mut warnings = Vec::new();
         for role in &mut plan.roles {
@@ -204,19 +257,6 @@ impl Client {
         }
         warnings.dedup();
         warnings.iter().for_each(|warning| self.reporter.warn(warning));
-
-        if plan.roles.iter().any(|role| role.image.is_none()) {
-            let is_package = |file: &Path| {
-                ["pyproject.toml", "setup.py", "setup.cfg"].iter().any(|name| file.ends_with(name))
-            };
-            let folders = travel::import_paths(
-                root,
-                |folder| snapshot.contains(folder),
-                snapshot.files().any(is_package),
-            );
-            plan.placement.import_paths =
-                folders.iter().map(|folder| work_dir.join(folder).to_string_lossy().into_owned()).collect();
-        }
     }
 
     /// Also makes the `agent` option absolute, so that a resume from another folder finds it.
@@ -230,6 +270,26 @@ impl Client {
         plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
         Binary::portable(path)
     }
+}
+
+pub(super) fn here() -> Result<PathBuf> {
+    Ok(std::env::current_dir().map_err(|error| {
+        Invalid::new(format!("cannot read the current folder: {error}"))
+            .help("change to a folder that exists")
+    })?)
+}
+
+fn import_folders(plan: &Plan, snapshot: &Snapshot) -> Vec<PathBuf> {
+    if plan.roles.iter().all(|role| role.image.is_some()) {
+        return Vec::new();
+    }
+    let is_package =
+        |file: &Path| ["pyproject.toml", "setup.py", "setup.cfg"].iter().any(|name| file.ends_with(name));
+    travel::import_paths(
+        snapshot.root(),
+        |folder| snapshot.contains(folder),
+        snapshot.files().any(is_package),
+    )
 }
 
 /// A program that can only be in the snapshot, and is not, would fail after the wait for nodes.

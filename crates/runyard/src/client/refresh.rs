@@ -1,17 +1,19 @@
 //! Joins what the record says with what the backend says. The record comes first.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
 use nix::unistd::Pid;
-use runyard_backends::{Backend, Launched, Nodes, Registry};
+use runyard_backends::{Backend, Launched, Nodes, Registry, Urgency};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::record::Record;
 use runyard_core::state::{self, Outcome, State, Store};
 
+use super::follow::EXPLANATION;
 use crate::Result;
 
 /// How long a client on another machine may take to submit.
@@ -66,6 +68,38 @@ impl View {
             && (self.state.ended.is_none() || (is_unexplained(&self.state) && !self.released_mark().exists()))
     }
 
+    /// The backend has had its time to explain an end that the agents could not.
+    pub fn is_explanation_overdue(&self) -> bool {
+        self.state.ended.is_some_and(|ended| {
+            Timestamp::now().duration_since(ended).as_secs() > EXPLANATION.as_secs() as i64
+        })
+    }
+
+    /// It waits for its turn in a sweep, and its backend knows nothing of it.
+    pub fn is_queued(&self) -> bool {
+        let launch = &self.launched.header.launch;
+        launch.queue.is_some() && launch.submitter.is_some() && launch.number == self.state.launch
+    }
+
+    /// Writes down that the run is to stop. Returns true if that has ended it, so the backend need not be told.
+    pub fn note_cancel(&self, urgency: Urgency) -> bool {
+        let is_waiting =
+            |state: &State| self.is_queued() && state.lease.is_none() && state.launch == self.state.launch;
+        // On a full disk, the backend's signal must do.
+        let noted = state::update(&mut self.launched.record.store(), |state| {
+            state.cancel |= state.ended.is_none();
+            state.kill |= state.ended.is_none() && urgency == Urgency::Immediate;
+            if is_waiting(state) {
+                state.close(Outcome::Cancelled);
+            }
+        });
+        let has_ended = noted.is_ok_and(|state| is_waiting(&state));
+        if has_ended {
+            let _ = File::create(self.released_mark());
+        }
+        has_ended
+    }
+
     fn is_being_submitted(&self) -> bool {
         let launch = &self.launched.header.launch;
         if launch.number != self.state.launch {
@@ -75,6 +109,10 @@ impl View {
                 .is_some_and(|since| Timestamp::now().duration_since(since).as_secs() < 60);
         }
         launch.submitter.as_ref().is_some_and(|(host, pid)| {
+            if let Some(queue) = &launch.queue {
+                let is_locked = || File::open(queue).is_ok_and(|file| file.try_lock_shared().is_err());
+                return *host != runyard_agent::node::host_name() || is_locked();
+            }
             let has_died = *host == runyard_agent::node::host_name()
                 && nix::sys::signal::kill(Pid::from_raw(*pid as i32), None) == Err(nix::Error::ESRCH);
             !has_died && Timestamp::now().duration_since(launch.submitted) < SUBMISSION_TIME
@@ -98,6 +136,7 @@ impl View {
 
     fn close(&mut self, theirs: Option<Outcome>) {
         let (launch, last_words) = (self.state.launch, backend_log(&self.launched));
+        let was_queued = self.is_queued();
         let close = |state: &mut State| {
             if state.launch != launch {
                 return;
@@ -107,6 +146,7 @@ impl View {
             }
             let message = match state.progress.started {
                 Some(_) => "every agent has gone without recording an end; they may have been killed",
+                None if was_queued => "the process that was to start it in its turn has gone",
                 None => "every agent has gone before the run began",
             };
             state.close(
@@ -142,7 +182,7 @@ fn is_unexplained(state: &State) -> bool {
 /// The end of what the nodes printed outside of any worker.
 fn backend_log(launched: &Launched) -> Vec<String> {
     let mut bytes = Vec::new();
-    if let Ok(mut file) = std::fs::File::open(launched.record.backend_log(launched.header.launch.number)) {
+    if let Ok(mut file) = File::open(launched.record.backend_log(launched.header.launch.number)) {
         let length = file.metadata().map_or(0, |metadata| metadata.len());
         let _ = file
             .seek(SeekFrom::Start(length.saturating_sub(BACKEND_LOG_BYTES)))

@@ -9,7 +9,7 @@ use runyard_backends::{Backend, Launched, Urgency, Watch, output};
 use runyard_core::event::Event;
 use runyard_core::record::metrics::Metrics;
 use runyard_core::record::{Filter, Home, Record, about};
-use runyard_core::state::{self, RunState};
+use runyard_core::state::RunState;
 use runyard_core::streams::Collected;
 use runyard_core::{Invalid, Plan};
 use serde::Serialize;
@@ -120,14 +120,9 @@ impl Run {
     /// Asks the run to stop, and returns at once. A run that has ended is left as it is.
     pub fn cancel(&mut self, urgency: Urgency) -> Result<()> {
         self.view.reload()?;
-        if self.view.state.ended.is_some() {
+        if self.view.state.ended.is_some() || self.view.note_cancel(urgency) {
             return Ok(());
         }
-        // On a full disk, the backend's signal must do.
-        let _ = state::update(&mut self.record().store(), |state| {
-            state.cancel |= state.ended.is_none();
-            state.kill |= state.ended.is_none() && urgency == Urgency::Immediate;
-        });
         self.backend()?.cancel(&self.view.launched, urgency)
     }
 
@@ -183,7 +178,10 @@ impl Run {
 impl Client {
     /// Removes the record of a run that has ended, and with `output` its output folder too.
     pub fn remove(&self, name: &str, output: bool) -> Result<Removed> {
-        let record = self.home.find(name)?;
+        self.remove_record(self.home.find(name)?, output)
+    }
+
+    pub(super) fn remove_record(&self, record: Record, output: bool) -> Result<Removed> {
         let own_output = Home::of(&record).output_dir(record.id());
         let output_dir = match Run::open(self.clone(), record.clone()) {
             Ok(mut run) => {

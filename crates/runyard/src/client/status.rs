@@ -20,6 +20,8 @@ pub struct Status {
     pub name: String,
     pub backend: String,
     pub backend_id: Option<String>,
+    /// The sweep that last started it.
+    pub sweep: Option<String>,
     pub state: RunState,
     /// None until the run has ended.
     pub exit_code: Option<u8>,
@@ -38,13 +40,15 @@ pub struct Status {
 }
 
 impl Status {
-    pub(super) fn of(View { launched, state, reason, .. }: &View) -> Self {
+    pub(super) fn of(view: &View) -> Self {
+        let View { launched, state, reason, .. } = view;
         let header = &launched.header;
         Self {
             id: launched.record.id().to_owned(),
             name: header.name.clone(),
             backend: header.backend.clone(),
             backend_id: header.launch.backend_id.clone(),
+            sweep: header.sweep.clone(),
             state: state.run_state(),
             exit_code: state.outcome().map(Outcome::exit_code),
             restarts: state.progress.restarts,
@@ -53,6 +57,7 @@ impl Status {
             output_dir: header.output_dir.clone(),
             cause: state.outcome().and_then(Outcome::cause).cloned(),
             reason: match state.outcome() {
+                None if view.is_queued() => Some("it waits for its turn in the sweep".to_owned()),
                 None => reason.clone(),
                 Some(Outcome::Cancelled) if !state.cancel => Some(UNASKED.to_owned()),
                 Some(_) => None,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use runyard_backends::travel::{Binary, snapshot};
+use runyard_backends::travel::{Binary, packed, snapshot};
 use runyard_backends::{Backend, Capabilities, Launched, Origin, Request, Submitted};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::record::{Header, Launch, Record, about};
@@ -55,7 +55,7 @@ impl Client {
     }
 
     fn launch_first(&self, prepared: Prepared, record: Record, submission: &Submission) -> Result<Run> {
-        let Prepared { entry, backend, capabilities, plan, binary, snapshot } = prepared;
+        let Prepared { entry, backend, capabilities, plan, binary, snapshot, .. } = prepared;
         let output_dir = plan.placement.output_dir.clone().into();
         let mut header = Header::new(&plan.name, &entry.name, output_dir, new_launch(0));
         header.built_in = entry.origin == Origin::BuiltIn;
@@ -74,7 +74,7 @@ impl Client {
         self.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
     }
 
-    fn launch(
+    pub(super) fn launch(
         &self,
         backend: &dyn Backend,
         capabilities: Capabilities,
@@ -84,6 +84,7 @@ impl Client {
         submission: &Submission,
     ) -> Result<Run> {
         let record = &launched.record;
+        packed::unpack(record)?;
         if capabilities.remote && capabilities.shared_folder {
             binary.stage(record, &super::binary_cache(record))?;
         }
@@ -192,7 +193,7 @@ fn new_launch(number: u32) -> Launch {
     Launch::new(number, runyard_agent::node::host_name())
 }
 
-fn unwritable(error: io::Error) -> Error {
+pub(super) fn unwritable(error: io::Error) -> Error {
     Error::backend_with_help(
         format!("cannot make the run's record: {error}"),
         "free some space there, or set RUNYARD_HOME or the site's `runs_dir` to a folder that you can write to",

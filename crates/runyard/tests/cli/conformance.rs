@@ -36,6 +36,8 @@ macro_rules! suite {
             a_forced_cancel_skips_the_grace,
             roles_follow_each_other_within_the_time_limit,
             resume_keeps_the_output_and_the_code,
+            a_detached_sweep_keeps_to_its_limit_and_resumes_what_failed,
+            a_cancelled_sweep_starts_no_more_points,
             a_lone_worker_reads_stdin,
             secrets_are_never_written_down,
             the_python_package_is_carried_to_the_node,

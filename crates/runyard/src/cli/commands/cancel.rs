@@ -1,8 +1,8 @@
 use super::Subject;
-use crate::cli::{Context, print, summary};
+use crate::cli::{Context, points, print, summary};
 use crate::{Result, Urgency};
 
-/// Stop a run, and wait until its workers have gone
+/// Stop a run or a sweep, and wait until its workers have gone
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  runyard cancel last")]
 pub struct Args {
@@ -15,9 +15,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    let urgency = if args.force { Urgency::Immediate } else { Urgency::Graceful };
+    if let Some(mut sweep) = args.subject.find_sweep(context)? {
+        let nothing = if sweep.cancel(urgency)? == 0 { "nothing to cancel: " } else { "" };
+        let status = sweep.wait(|_| {})?;
+        print::note(&format!("{nothing}{}", points::headline(&status)));
+        args.subject.json.then(|| print::json(&status)).transpose()?;
+        return Ok(0);
+    }
     let mut run = args.subject.find(context)?;
     let had_ended = run.status()?.state.has_ended();
-    run.cancel(if args.force { Urgency::Immediate } else { Urgency::Graceful })?;
+    run.cancel(urgency)?;
     let status = run.wait()?;
     print::note(&format!(
         "{}{}",

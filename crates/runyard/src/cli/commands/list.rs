@@ -26,7 +26,13 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         print::note("there are no runs; start one with `runyard run`");
     } else {
         let header = ["ID", "STATE", "BACKEND", "SUBMITTED", "TIME", "RESTARTS", "CAUSE"].map(String::from);
-        print::table([header].into_iter().chain(listing.runs.iter().map(row)))?;
+        let has_sweeps = listing.runs.iter().any(|run| run.sweep.is_some());
+        let rows = listing.runs.iter().map(|run| (row(run), run.sweep.as_deref().unwrap_or_default()));
+        print::table([(header, "SWEEP")].into_iter().chain(rows).map(|(row, sweep)| {
+            let mut row = Vec::from(row);
+            row.splice(1..1, has_sweeps.then(|| sweep.to_owned()));
+            row
+        }))?;
     }
     Ok(0)
 }

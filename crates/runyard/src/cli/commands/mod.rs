@@ -8,19 +8,21 @@ pub(super) mod cp;
 pub(super) mod doctor;
 pub(super) mod list;
 pub(super) mod logs;
+pub(super) mod pace;
 pub(super) mod resume;
 pub(super) mod rm;
 pub(super) mod run;
 pub(super) mod schema;
 pub(super) mod site;
 pub(super) mod status;
+pub(super) mod sweep;
 pub(super) mod wait;
 pub(super) mod why;
 
 use runyard_core::job::Options;
 
 use super::Context;
-use crate::{Result, Run};
+use crate::{Result, Run, Sweep};
 
 /// The arguments of a command that reports on one run.
 #[derive(clap::Args)]
@@ -37,6 +39,10 @@ struct Subject {
 impl Subject {
     fn find(&self, context: &Context) -> Result<Run> {
         context.client()?.find(&self.name)
+    }
+
+    fn find_sweep(&self, context: &Context) -> Result<Option<Sweep>> {
+        context.client()?.find_sweep(&self.name)
     }
 }
 

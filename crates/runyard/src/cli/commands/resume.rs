@@ -2,10 +2,10 @@ use runyard_core::record::Filter;
 use runyard_core::state::Store;
 
 use crate::Result;
-use crate::cli::Context;
 use crate::cli::foreground::Attendance;
+use crate::cli::{Context, points};
 
-/// Start an ended run again, under the same id and output folder
+/// Start an ended run again, under the same id and output folder; or a sweep's points that did not succeed
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  runyard resume last")]
 pub struct Args {
@@ -22,7 +22,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let mut run = context.client()?.find(&args.name)?;
+    let client = context.client()?;
+    if let Some(mut sweep) = client.find_sweep(&args.name)? {
+        return points::attend(&args.attendance, None, context, || {
+            sweep.resume(args.new_code).map(|()| sweep)
+        });
+    }
+    let mut run = client.find(&args.name)?;
     run.status()?;
     let mut filter = Filter::default();
     filter.first_attempts = run.record().store().load()?.state.progress.starts;

@@ -1,7 +1,9 @@
-use crate::Result;
-use crate::cli::{Context, print};
+use std::collections::BTreeMap;
 
-/// Remove the records of runs that have ended, and keep their output folders
+use crate::cli::{Context, print};
+use crate::{Removed, Result};
+
+/// Remove the records of runs or sweeps that have ended, and keep their output folders
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  runyard rm last --output")]
 pub struct Args {
@@ -21,12 +23,16 @@ pub struct Args {
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let client = context.client()?;
     // Names are settled first: once a run is gone, `last` or a prefix may mean another.
-    let mut records =
-        args.names.iter().map(|name| client.home().find(name)).collect::<std::result::Result<Vec<_>, _>>()?;
-    records.sort_by(|a, b| a.id().cmp(b.id()));
-    records.dedup();
-    for record in records {
-        let removed = client.remove(record.id(), args.output)?;
+    let (mut sweeps, mut records) = (BTreeMap::new(), BTreeMap::new());
+    for name in &args.names {
+        if let Some(sweep) = client.find_sweep(name)? {
+            sweeps.insert(sweep.id().to_owned(), sweep);
+        } else {
+            let record = client.home().find(name)?;
+            records.insert(record.id().to_owned(), record);
+        }
+    }
+    let tell = |removed: Removed| {
         match &removed.output_dir {
             Some(kept) => print::note(&format!("removed {}, and kept {}", removed.id, kept.display())),
             None => print::note(&format!("removed {} and its output", removed.id)),
@@ -34,9 +40,14 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         if let Some(rescued) = &removed.rescued {
             print::note(&format!("files that it wrote to relative paths are now in {}", rescued.display()));
         }
-        if args.json {
-            print::json(&removed)?;
-        }
+        if args.json { print::json(&removed) } else { Ok(()) }
+    };
+    for id in records.keys() {
+        tell(client.remove(id, args.output)?)?;
+    }
+    for (id, sweep) in sweeps {
+        sweep.remove(args.output)?.into_iter().try_for_each(tell)?;
+        print::note(&format!("removed {id}"));
     }
     Ok(0)
 }

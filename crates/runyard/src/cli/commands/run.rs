@@ -10,7 +10,7 @@ use runyard_core::{Invalid, Job};
 use super::key_value;
 use crate::cli::foreground::Attendance;
 use crate::cli::{Context, print};
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Result, Submission};
 
 /// Run a program, or a job file, on one or more nodes
 #[derive(clap::Args)]
@@ -52,11 +52,11 @@ pub struct Args {
     name: Option<String>,
 
     #[command(flatten)]
-    attendance: Attendance,
+    pub(super) attendance: Attendance,
 
     /// Print what the backend would be sent, and start nothing
     #[arg(long)]
-    dry_run: bool,
+    pub(super) dry_run: bool,
 
     /// For the Python package: the function that the job calls
     #[arg(long, value_name = "FILE", hide = true)]
@@ -123,25 +123,12 @@ pub struct Args {
     grace: Option<Span>,
 }
 
-pub fn run(args: Args, context: &Context) -> Result<u8> {
-    let source = args.file.as_deref().map(Source::read).transpose()?;
-    let mut job = source.as_ref().map(Source::parse).transpose()?.unwrap_or_default();
-    let from_flags = args.apply_to(&mut job)?;
-    start(&args, &job, context).map_err(|error| match (error, &source) {
-        (Error::Invalid(invalid), Some(source)) if !from_flags(&invalid) => source.locate(invalid).into(),
-        (error, _) => error,
-    })
+pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    args.with_job(|job| start(args, &job, context))
 }
 
 fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
-    let client = context.client_at(args.cluster.as_deref())?;
-    let mut submission = args.attendance.submission();
-    submission.backend.clone_from(&args.backend);
-    submission.call.clone_from(&args.call);
-    submission.options = super::options(&args.options);
-    if args.image.is_some() {
-        ensure_images(&client, args.backend.as_deref())?;
-    }
+    let (client, submission) = args.destination(context)?;
     if !args.dry_run {
         return args.attendance.attend(context, Filter::default(), || client.submit(job, &submission));
     }
@@ -163,8 +150,31 @@ fn ensure_images(client: &Client, backend: Option<&str>) -> Result<()> {
 }
 
 impl Args {
+    /// Gives `start` the job, and shows the line of the job file that an error of its is about.
+    pub(super) fn with_job(&self, start: impl FnOnce(Job) -> Result<u8>) -> Result<u8> {
+        let source = self.file.as_deref().map(Source::read).transpose()?;
+        let mut job = source.as_ref().map(Source::parse).transpose()?.unwrap_or_default();
+        let from_flags = self.apply_to(&mut job)?;
+        start(job).map_err(|error| match (error, &source) {
+            (Error::Invalid(invalid), Some(source)) if !from_flags(&invalid) => source.locate(invalid).into(),
+            (error, _) => error,
+        })
+    }
+
+    pub(super) fn destination(&self, context: &Context) -> Result<(Client, Submission)> {
+        let client = context.client_at(self.cluster.as_deref())?;
+        let mut submission = self.attendance.submission();
+        submission.backend.clone_from(&self.backend);
+        submission.options = super::options(&self.options);
+        submission.call.clone_from(&self.call);
+        if self.image.is_some() {
+            ensure_images(&client, self.backend.as_deref())?;
+        }
+        Ok((client, submission))
+    }
+
     /// Returns a test for errors that are about a flag's value, and so not about a line of the file.
-    fn apply_to(&self, job: &mut Job) -> Result<impl Fn(&Invalid) -> bool + '_> {
+    fn apply_to(&self, job: &mut Job) -> Result<impl Fn(&Invalid) -> bool + use<'_>> {
         let module = (!self.module.is_empty()).then(|| "-m".to_owned());
         let words: Vec<String> =
             module.into_iter().chain(self.module.iter().chain(&self.words).cloned()).collect();

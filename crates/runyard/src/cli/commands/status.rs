@@ -1,17 +1,35 @@
-use super::Subject;
-use crate::Result;
-use crate::cli::{Context, print};
+use runyard_core::Invalid;
 
-/// Show how a run stands
+use super::Subject;
+use crate::cli::{Context, points, print};
+use crate::{Goal, Result, SweepStatus};
+
+/// Show how a run or a sweep stands
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  runyard status last --json")]
+#[command(after_help = "Examples:\n  runyard status last --json\n  runyard status last --best val_loss:min")]
 pub struct Args {
     #[command(flatten)]
     subject: Subject,
+
+    /// Print a sweep's points as CSV
+    #[arg(long, conflicts_with_all = ["json", "best"])]
+    csv: bool,
+
+    /// Show only a sweep's best point, such as by val_loss:min
+    #[arg(long, value_name = "METRIC:min|max")]
+    best: Option<Goal>,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(mut sweep) = args.subject.find_sweep(context)? {
+        return show_sweep(args, &sweep.status()?).map(|()| 0);
+    }
     let status = args.subject.find(context)?.status()?;
+    if args.csv || args.best.is_some() {
+        let help = status.sweep.map_or("leave it out".to_owned(), |sweep| format!("its sweep is {sweep}"));
+        let message = format!("--csv and --best are for a sweep, and {} is one run", status.id);
+        return Err(Invalid::new(message).help(help).into());
+    }
     if args.subject.json {
         print::json(&status)?;
         return Ok(0);
@@ -19,6 +37,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let fields = [
         ("id", Some(status.id.clone())),
         ("name", Some(status.name.clone())),
+        ("sweep", status.sweep.clone()),
         ("state", Some(status.state.to_string())),
         ("reason", status.reason.clone()),
         ("exit status", status.exit_code.map(|code| code.to_string())),
@@ -36,4 +55,17 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         fields.into_iter().chain(warnings).filter_map(|(name, value)| Some([name.to_owned(), value?])),
     )?;
     Ok(0)
+}
+
+fn show_sweep(args: &Args, status: &SweepStatus) -> Result<()> {
+    match &args.best {
+        Some(goal) => points::best(status, goal, args.subject.json)?,
+        None if args.subject.json => print::json(status)?,
+        None if args.csv => points::csv(status)?,
+        None => {
+            points::table(status)?;
+            print::note(&points::headline(status));
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,124 @@
+//! A sweep's folder, and the links that say which run each point has.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Home, Record, about, read_json, replace_json};
+use crate::job::Point;
+
+/// `sweep.json`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SweepHeader {
+    pub name: String,
+    pub backend: String,
+    pub built_in: bool,
+    pub max_parallel: Option<u32>,
+    /// When it was last started or resumed.
+    pub submitted: Timestamp,
+    /// Each with its key, which it has in every sweep that includes it.
+    pub points: Vec<(String, Point)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct SweepRecord {
+    home: Home,
+    id: String,
+    dir: PathBuf,
+}
+
+impl Home {
+    pub fn sweep(&self, id: &str) -> SweepRecord {
+        SweepRecord { home: self.clone(), id: id.to_owned(), dir: self.root().join("sweeps").join(id) }
+    }
+
+    /// Every sweep that can be found from here, in no order.
+    pub fn sweeps(&self) -> Vec<SweepRecord> {
+        let own = |home: Self| {
+            let entries = fs::read_dir(home.root().join("sweeps")).into_iter().flatten().flatten();
+            entries.filter_map(move |entry| Some(home.sweep(entry.file_name().to_str()?)))
+        };
+        [self.clone()].into_iter().chain(self.others()).flat_map(own).filter(SweepRecord::exists).collect()
+    }
+}
+
+impl SweepRecord {
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    fn header_path(&self) -> PathBuf {
+        self.dir.join("sweep.json")
+    }
+
+    pub fn exists(&self) -> bool {
+        self.header_path().exists()
+    }
+
+    pub fn header(&self) -> io::Result<SweepHeader> {
+        read_json(&self.header_path())
+    }
+
+    pub fn write_header(&self, header: &SweepHeader) -> io::Result<()> {
+        fs::create_dir_all(&self.dir).map_err(about(&self.dir))?;
+        replace_json(&self.header_path(), header)
+    }
+
+    /// The file by whose lock submitters take turns. It outlasts the sweep's folder, since one may be waiting.
+    pub fn turn(&self) -> io::Result<File> {
+        let dir = self.points_dir();
+        fs::create_dir_all(&dir).map_err(about(&dir))?;
+        let path = dir.join(format!("{}.lock", self.id));
+        File::create(&path).or_else(|error| File::open(&path).map_err(|_| about(&path)(error)))
+    }
+
+    fn points_dir(&self) -> PathBuf {
+        self.home.root().join("points")
+    }
+
+    fn link(&self, key: &str, number: u32) -> PathBuf {
+        self.points_dir().join(format!("{key}.{number}"))
+    }
+
+    /// How many runs a point has had, and the last, whose record may since have been removed.
+    pub fn runs_of(&self, key: &str) -> io::Result<(u32, Option<Record>)> {
+        let (mut count, mut last) = (0, None);
+        loop {
+            let link = self.link(key, count);
+            match fs::read_link(&link) {
+                Ok(target) => last = target.file_name().map(|id| self.home.record(&id.to_string_lossy())),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((count, last)),
+                Err(error) => return Err(about(&link)(error)),
+            }
+            count += 1;
+        }
+    }
+
+    /// Makes `record` the point's run of that number. Of clients that race, this succeeds for one, on NFS too.
+    pub fn claim(&self, key: &str, number: u32, record: &Record) -> io::Result<bool> {
+        let (link, target) = (self.link(key, number), Path::new("../runs").join(record.id()));
+        match std::os::unix::fs::symlink(&target, &link) {
+            // NFS may repeat a request whose reply was lost.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(fs::read_link(&link)? == target),
+            made => made.map(|()| true).map_err(about(&link)),
+        }
+    }
+
+    /// Takes back a claim whose record still exists. The link stays if an earlier run would take its place.
+    pub fn release(&self, key: &str, number: u32) {
+        if number.checked_sub(1).is_none_or(|earlier| !self.link(key, earlier).exists()) {
+            let _ = fs::remove_file(self.link(key, number));
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! Makes or reopens the records of a batch of points, hands them over, and takes back those that were not taken.
+
+use std::io;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use runyard_backends::batch::{self, Batch};
+use runyard_backends::travel::Binary;
+use runyard_backends::{Backend, Capabilities, Launched, Reporter, Request, Submitted};
+use runyard_core::Plan;
+use runyard_core::record::{Header, Home, Launch, Record};
+use runyard_core::state::{self, Outcome, RunState, Store};
+
+use super::queue::{self, QueueFile};
+use super::{Member, Sweep};
+use crate::client::binary_cache;
+use crate::client::submit::unwritable;
+use crate::{Error, Result};
+
+pub(super) fn launch(number: u32, batch: &str, place: usize) -> Launch {
+    let mut launch = Launch::new(number, runyard_agent::node::host_name());
+    launch.tag = batch::tag(batch, place);
+    launch
+}
+
+pub(super) struct Enrolment {
+    backend: Arc<dyn Backend>,
+    capabilities: Capabilities,
+    binary: Binary,
+    tag: String,
+    /// Where the backend cannot hold runs back itself.
+    queue: Option<QueueFile>,
+    entries: Vec<Entry>,
+}
+
+struct Entry {
+    /// Among the sweep's points.
+    place: usize,
+    launched: Launched,
+    plan: Plan,
+    /// How a run that is resumed had ended.
+    earlier: Option<Outcome>,
+}
+
+impl Enrolment {
+    pub fn new(sweep: &Sweep, backend: Arc<dyn Backend>, plan: &Plan, binary: Binary) -> Result<Self> {
+        let (tag, capabilities) = (batch::new_tag(), backend.describe()?.capabilities);
+        let is_queued = queue::is_needed(backend.as_ref(), plan, &sweep.header);
+        let queue = is_queued.then(|| QueueFile::create(sweep.record.dir(), &tag)).transpose()?;
+        Ok(Self { backend, capabilities, binary, tag, queue, entries: Vec::new() })
+    }
+
+    fn launch(&self, number: u32) -> Launch {
+        let mut launch = launch(number, &self.tag, self.entries.len());
+        launch.queue = self.queue.as_ref().map(|queue| queue.path.clone());
+        launch
+    }
+
+    /// Returns false if the plan's id is taken. A point that someone else has just started is passed over.
+    pub fn add_new(
+        &mut self,
+        sweep: &Sweep,
+        place: usize,
+        plan: &Plan,
+        add_code: &dyn Fn(&Record) -> io::Result<()>,
+    ) -> Result<bool> {
+        let (home, Member { key, runs, .. }) = (sweep.record.home(), &sweep.members[place]);
+        let Some(record) = home.claim(&plan.run_id).map_err(unwritable)? else { return Ok(false) };
+        let output_dir = plan.placement.output_dir.clone().into();
+        let mut header = Header::new(&plan.name, &sweep.header.backend, output_dir, self.launch(0));
+        (header.built_in, header.sweep) = (sweep.header.built_in, Some(sweep.id().to_owned()));
+        // The claim comes last, so that a point never has half a record.
+        let claimed = add_code(&record)
+            .and_then(|()| record.fill(&header, plan))
+            .and_then(|()| sweep.record.claim(key, *runs, &record));
+        if !matches!(claimed, Ok(true)) {
+            discard(&record);
+            return claimed.map(|_| true).map_err(unwritable);
+        }
+        if !self.capabilities.shared_folder {
+            // The output folder is the cluster's.
+            let _ = std::fs::remove_dir(home.output_dir(record.id()));
+        }
+        self.entries.push(Entry {
+            place,
+            launched: Launched { record, header },
+            plan: plan.clone(),
+            earlier: None,
+        });
+        Ok(true)
+    }
+
+    /// A point that someone else has just resumed is passed over.
+    pub fn add_resumed(
+        &mut self,
+        sweep: &Sweep,
+        place: usize,
+        plan: Plan,
+        replace_code: &dyn Fn(&Record) -> Result<()>,
+    ) -> Result<()> {
+        let Some(view) = &sweep.members[place].view else { return Ok(()) };
+        let Launched { record, mut header } = view.launched.clone();
+        if let Err(error) = record.secret() {
+            sweep.client.reporter.warn(&format!("only its owner can resume {}: {error}", record.id()));
+            return Ok(());
+        }
+        let mut store = record.store();
+        let before = store.load()?;
+        let mut after = before.state.resumed();
+        (header.launch, header.sweep) = (self.launch(after.launch), Some(sweep.id().to_owned()));
+        after.resuming = Some(header.launch.submitted);
+        if before.state.launch != view.state.launch || store.swap(&before.version, &after)?.is_none() {
+            return Ok(());
+        }
+        let written = record.write_plan(&plan).and_then(|()| record.write_header(&header));
+        let output_dir = self.capabilities.shared_folder.then(|| header.output_dir.clone());
+        let (launched, earlier) =
+            (Launched { record: record.clone(), header }, view.state.outcome().cloned());
+        self.entries.push(Entry { place, launched, plan, earlier });
+        written?;
+        store.reserve_space()?;
+        output_dir.map(std::fs::create_dir_all).transpose()?;
+        replace_code(&record)
+    }
+
+    /// Has `add` enrol points, and submits them.
+    pub fn carry_out(
+        mut self,
+        sweep: &mut Sweep,
+        add: impl FnOnce(&Sweep, &mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let going: Vec<Launched> =
+            sweep.members.iter().filter_map(|member| Some(member.going()?.launched.clone())).collect();
+        let mut taken = 0;
+        let result = add(sweep, &mut self).and_then(|()| self.hand_over(sweep, &going, &mut taken));
+        let (taken, left) = self.entries.split_at(taken);
+        left.iter().for_each(|entry| entry.take_back(sweep));
+        if let Some(entry) = left.first() {
+            Binary::prune(&binary_cache(&entry.launched.record));
+        }
+        sweep.started.extend(taken.iter().map(|entry| entry.plan.run_id.clone()));
+        let (reporter, id) = (sweep.client.reporter.clone(), sweep.id().to_owned());
+        let rest = format!("{} of {} points are not submitted", left.len(), sweep.members.len());
+        match result {
+            Ok(()) => {}
+            Err(Error::Full(limit)) if taken.len() + going.len() > 0 => {
+                reporter.warn(&format!("{limit}, so {rest}; run this command again when some have ended"));
+            }
+            // The caller sees the interruption, and has the sweep to cancel.
+            Err(Error::Interrupted) if !taken.is_empty() => {}
+            Err(error) if taken.is_empty() => return Err(error),
+            Err(error) => {
+                reporter
+                    .warn(&format!("{rest}, and the others go on as {id}; this command submits the rest"));
+                return Err(error);
+            }
+        }
+        let resumed = taken.iter().filter(|entry| entry.earlier.is_some()).count();
+        let is_skipped = |(place, member): &(usize, &Member)| {
+            member.state() == Some(RunState::Succeeded)
+                && self.entries.binary_search_by_key(place, |entry| entry.place).is_err()
+        };
+        let counts = [
+            (taken.len() - resumed, "submitted"),
+            (resumed, "resumed"),
+            (going.len(), "still going"),
+            (sweep.members.iter().enumerate().filter(is_skipped).count(), "already succeeded"),
+        ];
+        let counts =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
+        let limit = sweep.header.max_parallel.filter(|_| !taken.is_empty());
+        let limit = limit.map(|limit| format!("at most {limit} at a time"));
+        let (backend, size) = (&sweep.header.backend, sweep.members.len());
+        reporter.note(&format!(
+            "{id} has {size} point(s) on {backend}: {}",
+            Vec::from_iter(counts.chain(limit)).join(", ")
+        ));
+
+        // Later than any of its runs, so that `last` means the sweep.
+        sweep.header.submitted = Timestamp::now();
+        sweep.record.write_header(&sweep.header)?;
+        sweep.load()
+    }
+
+    fn hand_over(&mut self, sweep: &Sweep, going: &[Launched], taken: &mut usize) -> Result<()> {
+        if self.entries.is_empty() {
+            return Ok(());
+        }
+        if let Some(queue) = &mut self.queue {
+            queue.hand_over(
+                sweep,
+                self.backend.as_ref(),
+                self.entries.iter().map(|entry| &entry.launched),
+            )?;
+            *taken = self.entries.len();
+            return Ok(());
+        }
+        let (reporter, mut requests) = (Once::new(sweep.client.reporter.as_ref()), Vec::new());
+        for Entry { launched: Launched { record, header }, plan, .. } in &self.entries {
+            if self.capabilities.remote && self.capabilities.shared_folder {
+                self.binary.stage(record, &binary_cache(record))?;
+            }
+            requests.push(Request::new(plan, record, &header.launch, &self.binary, &reporter));
+        }
+        let (dir, limit) = (sweep.record.dir(), sweep.header.max_parallel);
+        let batch = Batch { sweep: sweep.id(), tag: &self.tag, dir, requests: &requests, limit, going };
+        self.backend.submit_batch(&batch, &mut |Submitted { backend_id, handle, .. }| {
+            let Some(entry) = self.entries.get(*taken) else { return };
+            let Launched { record, mut header } = entry.launched.clone();
+            let launch = &mut header.launch;
+            (launch.submitter, launch.backend_id, launch.handle) = (None, Some(backend_id), handle);
+            // The run is under way, and its backend can find it by the launch's tag.
+            if let Err(error) = record.write_header(&header) {
+                reporter
+                    .warn(&format!("a run was submitted, but its record lacks the backend's id: {error}"));
+            }
+            *taken += 1;
+        })
+    }
+}
+
+impl Entry {
+    fn take_back(&self, sweep: &Sweep) {
+        let (record, Member { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
+        match &self.earlier {
+            Some(outcome) => drop(state::update(&mut record.store(), |state| state.close(outcome.clone()))),
+            None => {
+                sweep.record.release(key, *runs);
+                discard(record);
+            }
+        }
+    }
+}
+
+fn discard(record: &Record) {
+    let home = Home::of(record);
+    let _ = home.remove(record);
+    let _ = std::fs::remove_dir(home.output_dir(record.id()));
+}
+
+/// A backend has the same to say of every point.
+struct Once<'a> {
+    reporter: &'a dyn Reporter,
+    noted: std::sync::Mutex<std::collections::HashSet<String>>,
+}
+
+impl<'a> Once<'a> {
+    fn new(reporter: &'a dyn Reporter) -> Self {
+        Self { reporter, noted: Default::default() }
+    }
+
+    fn is_new(&self, message: &str) -> bool {
+        self.noted.lock().is_ok_and(|mut noted| noted.insert(message.to_owned()))
+    }
+}
+
+impl Reporter for Once<'_> {
+    fn note(&self, message: &str) {
+        if self.is_new(message) {
+            self.reporter.note(message);
+        }
+    }
+
+    fn warn(&self, message: &str) {
+        if self.is_new(message) {
+            self.reporter.warn(message);
+        }
+    }
+
+    fn progress(&self, step: &str, done: u64, total: u64) {
+        self.reporter.progress(step, done, total);
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.reporter.is_interrupted()
+    }
+}

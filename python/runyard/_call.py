@@ -12,9 +12,11 @@ import pickle
 import shutil
 import sys
 import zipfile
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import CodeType
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 from ._errors import BadInput, Error, RemoteTraceback, RunFailed
 
@@ -58,11 +60,27 @@ def pack(
             call.writestr(f"cloudpickle/{name}", source)
         with call.open(PICKLE, "w", force_zip64=True) as file:
             try:
-                cloudpickle.dump((function, args, dict(kwargs)), file)
+                _pickler(cloudpickle, file).dump((function, args, dict(kwargs)))
             except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
                 advice = "make files, locks and connections inside the function"
                 message = f"the function or an argument cannot be sent: {error}\n  help: {advice}"
                 raise BadInput(message) from error
+
+
+def _pickler(cloudpickle: Any, file: IO[bytes]) -> pickle.Pickler:
+    """One that keeps the names of source files, which tracebacks need and cloudpickle 3.1 drops."""
+    base: Any = cloudpickle.CloudPickler
+
+    def reduce_code(code: CodeType) -> object:
+        build, parts = base.dispatch_table[CodeType](code)
+        return build, tuple(
+            code.co_filename if part == "<dynamic-code>" else part for part in parts
+        )
+
+    class Pickler(base):  # type: ignore[misc]
+        dispatch_table: ClassVar = ChainMap({CodeType: reduce_code}, base.dispatch_table)
+
+    return Pickler(file)
 
 
 def _sources(package: Any) -> dict[str, bytes]:

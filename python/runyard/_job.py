@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, Union
 
@@ -12,6 +13,8 @@ from ._errors import BadInput
 
 Command = Union[str, Sequence[Union[str, "os.PathLike[str]", float]]]
 Self = TypeVar("Self", bound="Keys")
+# JSON may have these as they are, but runyard reads it as YAML.
+NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 class Keys:
@@ -54,19 +57,24 @@ class Job(Keys):
 
     def to_json(self) -> str:
         """The job as a job file."""
-        return json.dumps(self, default=_plain, ensure_ascii=False, indent=1)
+        text = json.dumps(_plain(self), ensure_ascii=False, indent=1)
+        return NOT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _plain(value: object) -> object:
-    """What a job file would have for a value that JSON has no form of."""
+    """What a job file would have for a value."""
+    if isinstance(value, (str, int, float)):
+        return value
     if isinstance(value, Keys):
-        return value.to_dict()
+        return _plain(vars(value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, datetime.timedelta):
         return f"{round(value.total_seconds() * 1000)}ms"
-    if isinstance(value, Mapping):
-        return dict(value)
     if hasattr(value, "tolist"):  # NumPy and torch
         return value.tolist()
-    raise BadInput(f"a job cannot hold a {type(value).__name__}\n  help: pass it as text")
+    raise BadInput(f"a job cannot hold {value!r}\n  help: pass text, a number, a list or a dict")

@@ -73,7 +73,13 @@ def _with_options(
     """Options go in the job file, where lists and maps need no spelling for -o."""
     if not options:
         return job
-    backend = backend or site(cluster).backend
-    by_backend = dict(job.to_dict().get("options", {}))
-    by_backend[backend] = {**by_backend.get(backend, {}), **options}
-    return job.replace(options=by_backend)
+    by_backend = job.to_dict().get("options", {})
+    if not isinstance(by_backend, Mapping):
+        return job  # runyard will say what is wrong with it.
+    given = {backend or site(cluster).backend: options}
+    if all(isinstance(value, Mapping) for value in options.values()):
+        known = {entry["name"] for entry in _binary.answer(_binary.call("backends", "--json"))}
+        if known.intersection(options):  # They are by backend already, as in a job file.
+            given = dict(options)
+    merged = {name: {**by_backend.get(name, {}), **theirs} for name, theirs in given.items()}
+    return job.replace(options={**by_backend, **merged})

@@ -49,7 +49,8 @@ def test_the_first_exception_is_raised_with_its_traceback():
     remote = raised.value.__cause__
     assert isinstance(remote, runyard.RemoteTraceback)
     assert "rank 1 on node0" in str(remote)
-    assert "in train" in str(remote)
+    assert f'File "{__file__}"' in str(remote)
+    assert "in train\n    raise KeyError" in str(remote)
 
 
 def test_a_restart_or_a_resume_gives_the_last_attempts_value():

@@ -38,6 +38,13 @@ def test_a_job_runs_and_is_found_again(project):
     assert run.wait(timeout=0) == status
 
 
+def test_odd_text_arrives_as_typed_and_none_leaves_a_key_out():
+    text = "\x7f\x85\u2028\ufeff\t'\"\\ #: {x}"
+    job = Job('printf %s "$A${B-}"', env={"A": text, "B": None})
+    run = runyard.submit(job, options={"slurm": {"qos": "unused here"}})
+    assert (run.wait().state, run.logs(rank=0)) == ("succeeded", text)
+
+
 def test_roles_and_resume():
     roles = {
         "first": Role("echo $RUNYARD_ATTEMPT >> {output_dir}/attempts"),
@@ -77,7 +84,7 @@ def test_a_job_takes_every_key_of_the_schema():
         (lambda: runyard.submit(Job(["true"]), options={"qos": 1}), "unknown local option `qos`"),
         (lambda: runyard.submit(Job(["true"]), cluster="far"), "there is no team file"),
         (lambda: runyard.submit(Job(["missing.py"])), "there is no program `missing.py`"),
-        (lambda: runyard.submit(Job(["true", object()])), "cannot hold a object"),
+        (lambda: runyard.submit(Job(["true", None])), "cannot hold None"),
         (lambda: runyard.submit(Job(["true"]), "--lr"), "put them in its command"),
         (lambda: runyard.submit("train.py"), "pass a Job or a function"),
         (lambda: runyard.find("nothing"), "there is no run `nothing`"),

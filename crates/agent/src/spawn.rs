@@ -79,8 +79,9 @@ impl Spawner {
         }
 
         let work_dir = PathBuf::from(&start.work_dir);
+        let search_path = env.get("PATH").cloned().or_else(|| variable("PATH"));
         let program = if work_dir.is_dir() {
-            program::resolve(&start.command, &work_dir, variable("PATH")).map_err(|missing| {
+            program::resolve(&start.command, &work_dir, search_path).map_err(|missing| {
                 let help = missing.invalid.help.unwrap_or_default();
                 Cause::new(CauseKind::Start, format!("{}; {help}", missing.invalid.message))
                     .exit_code(missing.exit_code)

@@ -19,6 +19,8 @@ pub struct LoadedSite {
     pub site: Site,
     pub origins: Origins,
     pub warnings: Vec<String>,
+    /// It came from the run that this process is a worker of.
+    pub is_inherited: bool,
     team: Option<Team>,
 }
 
@@ -127,6 +129,7 @@ impl LoadedSite {
         Ok(Self {
             site,
             origins: keys.map(|key| (key, "the run's plan".to_owned())).collect(),
+            is_inherited: true,
             ..Self::default()
         })
     }

@@ -199,6 +199,16 @@ fn paths_are_mapped_as_they_stream_in() {
 }
 
 #[test]
+fn a_worker_sees_its_runs_site_whatever_its_node_has() {
+    let mut sandbox = on_campus();
+    sandbox.write(TEAM_FILE, "default: {}\nfar: {backend: a-plugin, options: {its: own}}");
+    sandbox.set("RUNYARD_CLUSTER", "default");
+    let arguments = ["run", "--cluster", "far", "-b", "local", "runyard", "site", "--json"];
+    let shown = sandbox.run(&arguments).expect(0).json();
+    assert_eq!((&shown["cluster"], &shown["backend"]), (&json!("far"), &json!("a-plugin")));
+}
+
+#[test]
 fn runs_stay_findable_when_the_site_changes_or_breaks() {
     let mut sandbox = Sandbox::new();
     let state = sandbox.home.join("state");

@@ -7,24 +7,30 @@ use std::ops::Range;
 
 use fancy_regex::{Captures, Regex, RegexBuilder};
 
-use self::syntax::{Piece, Translation};
+use self::syntax::{Alphabet, Piece, Translation};
 use crate::Invalid;
 
 pub(super) struct Pattern {
     typed: String,
+    /// The same for ASCII text, which most paths are, and many times cheaper to compile and to run.
+    for_ascii: Compiled,
+    for_unicode: OnceCell<Result<Compiled, Invalid>>,
+}
+
+struct Compiled {
     translation: Translation,
     regex: Regex,
     /// Matches only where the search starts, and never nothing.
     advancing: OnceCell<Option<Regex>>,
 }
 
-impl Pattern {
-    pub fn new(typed: &str) -> Result<Self, Invalid> {
+impl Compiled {
+    fn new(typed: &str, alphabet: Alphabet) -> Result<Self, Invalid> {
         let bad = |problem: String| {
             Invalid::new(format!("`{typed}` is not a regular expression: {problem}"))
                 .help("write it as for Python's re, in single quotes")
         };
-        let translation = syntax::pattern(typed).map_err(bad)?;
+        let translation = syntax::pattern(typed, alphabet).map_err(bad)?;
         let regex = Regex::new(&translation.pattern).map_err(|error| {
             // Its positions are in the translation.
             bad(match error {
@@ -32,11 +38,33 @@ impl Pattern {
                 other => other.to_string(),
             })
         })?;
-        Ok(Self { typed: typed.to_owned(), translation, regex, advancing: OnceCell::new() })
+        Ok(Self { translation, regex, advancing: OnceCell::new() })
+    }
+
+    fn advancing(&self) -> Option<&Regex> {
+        let pattern = || format!(r"\G(?:{})", self.translation.pattern);
+        self.advancing
+            .get_or_init(|| RegexBuilder::new(&pattern()).find_not_empty(true).build().ok())
+            .as_ref()
+    }
+}
+
+impl Pattern {
+    pub fn new(typed: &str) -> Result<Self, Invalid> {
+        let for_ascii = Compiled::new(typed, Alphabet::AsciiText)?;
+        Ok(Self { typed: typed.to_owned(), for_ascii, for_unicode: OnceCell::new() })
+    }
+
+    fn compiled_for(&self, text: &str) -> Result<&Compiled, Invalid> {
+        if text.is_ascii() {
+            return Ok(&self.for_ascii);
+        }
+        let compiled = self.for_unicode.get_or_init(|| Compiled::new(&self.typed, Alphabet::Unicode));
+        compiled.as_ref().map_err(Invalid::clone)
     }
 
     pub fn is_in(&self, text: &str) -> Result<bool, Invalid> {
-        self.regex.is_match(text).map_err(|_| self.too_slow(text))
+        self.compiled_for(text)?.regex.is_match(text).map_err(|_| self.too_slow(text))
     }
 
     /// Where each match starts, and where its first group is.
@@ -56,23 +84,17 @@ impl Pattern {
     ) -> Result<(), Invalid> {
         let search =
             |regex: &Regex, from| regex.captures_from_pos(text, from).map_err(|_| self.too_slow(text));
-        let mut next = search(&self.regex, 0)?;
+        let compiled = self.compiled_for(text)?;
+        let mut next = search(&compiled.regex, 0)?;
         while let Some((whole, groups)) = next.and_then(|groups| Some((groups.get(0)?.range(), groups))) {
             on_match(whole.clone(), &groups);
             if !whole.is_empty() {
-                next = search(&self.regex, whole.end)?;
+                next = search(&compiled.regex, whole.end)?;
                 continue;
             }
             let Some(following) = text[whole.end..].chars().next() else { break };
-            let advancing = || {
-                RegexBuilder::new(&format!(r"\G(?:{})", self.translation.pattern))
-                    .find_not_empty(true)
-                    .build()
-                    .ok()
-            };
-            next = match self.advancing.get_or_init(advancing).as_ref().map(|regex| search(regex, whole.end))
-            {
-                None | Some(Ok(None)) => search(&self.regex, whole.end + following.len_utf8())?,
+            next = match compiled.advancing().map(|regex| search(regex, whole.end)) {
+                None | Some(Ok(None)) => search(&compiled.regex, whole.end + following.len_utf8())?,
                 Some(longer) => longer?,
             };
         }
@@ -94,10 +116,11 @@ pub(super) struct Substitution {
 impl Substitution {
     pub fn new(pattern: &str, replacement: &str) -> Result<Self, Invalid> {
         let pattern = Pattern::new(pattern)?;
-        let pieces = syntax::replacement(replacement, &pattern.translation.groups).map_err(|problem| {
-            Invalid::new(format!("`{replacement}` is not a replacement: {problem}"))
-                .help(r"write it as for Python's re.sub, with \1 or \g<name> for a group")
-        })?;
+        let pieces =
+            syntax::replacement(replacement, &pattern.for_ascii.translation.groups).map_err(|problem| {
+                Invalid::new(format!("`{replacement}` is not a replacement: {problem}"))
+                    .help(r"write it as for Python's re.sub, with \1 or \g<name> for a group")
+            })?;
         Ok(Self { pattern, replacement: pieces })
     }
 

@@ -2,8 +2,15 @@
 
 use std::str::Chars;
 
-/// Rust's `\w` also has combining marks.
-const WORD: &str = r"\p{L}\p{N}_";
+/// What `\w`, `\d` and `\s` stand for.
+#[derive(Clone, Copy)]
+pub(super) enum Alphabet {
+    Unicode,
+    /// The ASCII part of that.
+    AsciiText,
+    /// Python's `(?a)`.
+    AsciiFlag,
+}
 
 pub(super) struct Translation {
     pub pattern: String,
@@ -19,12 +26,12 @@ pub(super) enum Piece {
 struct Translator<'a> {
     rest: Chars<'a>,
     groups: Vec<Option<String>>,
-    ascii: bool,
+    alphabet: Alphabet,
     verbose: bool,
 }
 
-pub(super) fn pattern(typed: &str) -> Result<Translation, String> {
-    let mut translator = Translator { rest: typed.chars(), groups: Vec::new(), ascii: false, verbose: false };
+pub(super) fn pattern(typed: &str, alphabet: Alphabet) -> Result<Translation, String> {
+    let mut translator = Translator { rest: typed.chars(), groups: Vec::new(), alphabet, verbose: false };
     let mut pattern = String::new();
     while let Some(next) = translator.rest.next() {
         pattern += &match next {
@@ -55,8 +62,12 @@ impl Translator<'_> {
             return self.backreference(&number);
         }
         let next = self.rest.next().ok_or("it ends in a backslash")?;
-        let (word, digit, space) =
-            if self.ascii { ("a-zA-Z0-9_", "0-9", r"\x20\t-\r") } else { (WORD, r"\d", r"\s\x1c-\x1f") };
+        let (word, digit, space) = match self.alphabet {
+            // Rust's `\w` also has combining marks.
+            Alphabet::Unicode => (r"\p{L}\p{N}_", r"\d", r"\s\x1c-\x1f"),
+            Alphabet::AsciiText => ("a-zA-Z0-9_", "0-9", r"\t-\r\x1c-\x20"),
+            Alphabet::AsciiFlag => ("a-zA-Z0-9_", "0-9", r"\t-\r\x20"),
+        };
         let set = match next.to_ascii_lowercase() {
             'w' => word,
             'd' => digit,
@@ -153,8 +164,10 @@ impl Translator<'_> {
         let flags = take_while(&mut self.rest, usize::MAX, |c| "aimsux-".contains(c));
         let theirs = flags.replace(['a', 'u', 'x'], "");
         if !flags.is_empty() && take(&mut self.rest, ")") {
-            (self.ascii, self.verbose) =
-                (self.ascii || flags.contains('a'), self.verbose || flags.contains('x'));
+            self.verbose |= flags.contains('x');
+            if flags.contains('a') {
+                self.alphabet = Alphabet::AsciiFlag;
+            }
             return Ok(if theirs.is_empty() { theirs } else { format!("(?{theirs})") });
         }
         match take(&mut self.rest, ":") {

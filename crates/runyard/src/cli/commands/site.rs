@@ -72,12 +72,18 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 /// The site, with the backend and the folder that a run would really get.
 fn in_effect(client: &Client) -> Result<Shown> {
     let (mut site, mut origins) = (client.site().site.clone(), client.site().origins.clone());
-    let entry = client.backend_named(None)?;
-    if !site.options.is_empty() {
-        let specs = client.describe(entry.build().as_ref())?.options;
-        client.options(&Default::default(), &Default::default(), &entry, &specs)?;
+    match client.backend_named(None) {
+        Ok(entry) => {
+            if !site.options.is_empty() && !client.site().is_inherited {
+                let specs = client.describe(entry.build().as_ref())?.options;
+                client.options(&Default::default(), &Default::default(), &entry, &specs)?;
+            }
+            site.backend = Some(entry.name);
+        }
+        // A node need not have the plugin that started it.
+        Err(_) if client.site().is_inherited => {}
+        Err(error) => return Err(error),
     }
-    site.backend = Some(entry.name);
     site.runs_dir = Some(client.home().root().to_string_lossy().into_owned());
     for (key, variable) in [("backend", "RUNYARD_BACKEND"), ("runs_dir", "RUNYARD_HOME")] {
         if std::env::var_os(variable).is_some_and(|value| !value.is_empty()) {

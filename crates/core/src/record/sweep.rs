@@ -83,6 +83,17 @@ impl SweepRecord {
         File::create(&path).or_else(|error| File::open(&path).map_err(|_| about(&path)(error)))
     }
 
+    /// Removes what a submitter that was killed has left, such as a copy of the code. For the holder of the turn.
+    pub fn remove_drafts(&self) {
+        for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(b".tmp")
+                && fs::remove_file(entry.path()).is_err()
+            {
+                let _ = super::remove_tree(&entry.path());
+            }
+        }
+    }
+
     fn points_dir(&self) -> PathBuf {
         self.home.root().join("points")
     }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
 use crate::harness::{Running, Sandbox, eventually, repository, require};
+use crate::sweeps::{column, most_at_once};
 
 const NAMESPACE: &str = "runyard-test";
 const IMAGE: &str = "localhost/runyard-base:test";
@@ -314,6 +315,37 @@ fn a_pull_secret_opens_a_private_registry() {
     kubectl(&["delete", "secret", &secret], "");
     // The agent has started, and found the image's only file.
     finished.expect(126).says("`/noise` is not executable");
+}
+
+#[test]
+fn a_sweep_goes_on_with_no_client_and_after_its_gate_is_evicted() {
+    let Some(target) = target() else { return };
+    let name = format!("gated{}", std::process::id());
+    let script = r#"until test -e "$RUNYARD_OUTPUT_DIR/../$0"; do sleep 0.2; done; echo '{"x": {x}}' >>"$RUNYARD_METRICS""#;
+    let flags = ["-d", "--json", "--name", &name, "--max-parallel", "1", "--grid", "x=1,2,3"];
+    let status = target.sweep(&[&flags[..], &["sh", "-c", script, &name]].concat()).finish().expect(0).json();
+    let (id, first) = (status["id"].as_str().unwrap(), status["points"][0]["id"].as_str().unwrap());
+    let (ours, gate) = (format!("runyard/sweep={id}"), format!("runyard/sweep={id},runyard/part=gate"));
+    let running = |selector: &str| {
+        let pods = ["get", "pods", "-o", "name", "--field-selector=status.phase=Running", "-l", selector];
+        eventually("a pod", || Some(kubectl(&pods, "").trim().to_owned()).filter(|pod| !pod.is_empty()))
+    };
+    kubectl(&["delete", &running(&gate)], "");
+    kubectl(
+        &[
+            "exec",
+            &running(&format!("runyard/run={first}")),
+            "--",
+            "touch",
+            &format!("/runyard/output/{name}"),
+        ],
+        "",
+    );
+
+    eventually("the gate to go", || objects_of(&gate).is_empty().then_some(()));
+    kubectl(&["wait", "--for=condition=Complete", "--timeout=200s", "jobs", "-l", &ours], "");
+    let status = target.sandbox.status(id);
+    assert_eq!((column(&status, "/metrics/x"), most_at_once(&status)), (json!([1, 2, 3]), 1));
 }
 
 #[test]

@@ -151,6 +151,8 @@ fn an_array_is_found_though_its_client_was_killed_or_its_submission_timed_out() 
         assert_eq!(sweep(&target, &HELD, &rest).code.is_none(), is_killed);
         let id = sweep(&target, &HELD, &rest).says(": 2 still going").id();
         assert_eq!(queued(&id).len(), 2);
+        let files = std::fs::read_dir(target.sandbox.home.join("sweeps").join(&id)).unwrap();
+        assert_eq!(files.count(), 2, "only sweep.json and the array's script stay");
         target.sandbox.run(&["cancel", &id]).expect(0);
         assert_eq!(queued(&id), [""; 0]);
     }
@@ -165,6 +167,19 @@ fn heterogeneous_jobs_keep_to_the_limit_with_no_array() {
     let status = sweep(&target, &["--json", "--max-parallel", "1"], &["-f", "job.yaml"]).expect(0).json();
     assert_ne!(array_of(&status, 0), array_of(&status, 1));
     assert_eq!(most_at_once(&status), 1);
+}
+
+#[test]
+fn a_cluster_that_allows_no_arrays_gets_chains_of_jobs() {
+    let Some(mut target) = target() else { return };
+    wrap(&mut target, "scontrol", r#""$real" "$@" | sed 's/^MaxArraySize .*/MaxArraySize = 0/'"#);
+    let status = sweep(&target, &["--json", "--max-parallel", "2"], &["--grid", &grid(4), "sleep", "0.{x}"])
+        .expect(0)
+        .json();
+    assert!(
+        !column(&status, "/backend_id").to_string().contains('_') && most_at_once(&status) <= 2,
+        "{status}"
+    );
 }
 
 #[test]

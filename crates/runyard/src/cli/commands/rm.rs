@@ -46,7 +46,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         tell(client.remove(id, args.output)?)?;
     }
     for (id, sweep) in sweeps {
-        sweep.remove(args.output)?.into_iter().try_for_each(tell)?;
+        sweep.remove(args.output, tell)?;
         print::note(&format!("removed {id}"));
     }
     Ok(0)

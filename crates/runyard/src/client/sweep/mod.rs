@@ -207,7 +207,7 @@ impl Sweep {
     }
 
     /// Removes the sweep and its points' records, and with `output` their output folders too.
-    pub fn remove(mut self, output: bool) -> Result<Vec<Removed>> {
+    pub fn remove(mut self, output: bool, mut removed: impl FnMut(Removed) -> io::Result<()>) -> Result<()> {
         self.refresh()?;
         if self.members.iter().any(|member| member.going().is_some()) {
             let id = self.id();
@@ -215,10 +215,9 @@ impl Sweep {
                 .help(format!("end it first with `runyard cancel {id}`"))
                 .into());
         }
-        let views = self.members.iter().filter_map(|member| member.view.as_ref());
-        let removed = views.map(|view| self.client.remove_record(view.launched.record.clone(), output));
-        let removed = removed.collect::<Result<_>>()?;
-        remove_tree(self.record.dir())?;
-        Ok(removed)
+        for view in self.members.iter().filter_map(|member| member.view.as_ref()) {
+            removed(self.client.remove_record(view.launched.record.clone(), output)?)?;
+        }
+        Ok(remove_tree(self.record.dir())?)
     }
 }

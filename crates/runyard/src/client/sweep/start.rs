@@ -298,6 +298,9 @@ impl Sweep {
             self.client.reporter.go_on()?;
             std::thread::sleep(super::POLL);
         }
+        if turn.try_lock().is_ok() {
+            self.record.remove_drafts();
+        }
         Ok(turn)
     }
 

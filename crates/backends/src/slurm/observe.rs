@@ -15,6 +15,8 @@ use crate::{Error, Launched, Nodes, Result};
 
 /// NFS may hide another host's new file this long (`acdirmax`).
 const NFS_DELAY_SECONDS: i64 = 60;
+/// Three renewals of the lease.
+const FRESH_SECONDS: i64 = 30;
 
 #[derive(Debug, Clone, PartialEq)]
 struct Job {
@@ -200,6 +202,7 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
             {
                 return Err(Error::backend(format!("this run is on the cluster {theirs}")));
             }
+            (None, Some(handle)) if !handle.borrowed && has_fresh_lease(run)? => return Ok(Nodes::Alive),
             (None, Some(handle)) => {
                 // An array that was cancelled whole is at first listed as one job.
                 let ids = [&handle.job, element::whole(&handle.job)];
@@ -210,6 +213,14 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
         ended(run, job)
     };
     runs.iter().map(observe).collect()
+}
+
+/// Slurm lists a job for minutes after its end. So one that is missing while its lead still writes has not ended.
+fn has_fresh_lease(run: &Launched) -> Result<bool> {
+    let state = run.record.store().load()?.state;
+    let lease = state.lease.filter(|_| state.ended.is_none());
+    Ok(lease
+        .is_some_and(|lease| Timestamp::now().duration_since(lease.renewed).as_secs().abs() < FRESH_SECONDS))
 }
 
 fn pending_reason(job: &Job) -> Option<String> {

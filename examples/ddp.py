@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -94,6 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small classifier with DDP.")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--checkpoint-dir", type=Path, help="a folder that every rank can read")
+    parser.add_argument("--timeout", type=float, default=1800, help="seconds for a collective")
     args = parser.parse_args()
     # One write, so that ranks which share a terminal do not mix their lines.
     print(f"rank {os.environ['RANK']} pid {os.getpid()}\n", end="", flush=True)
@@ -104,7 +106,8 @@ def main() -> None:
         torch.cuda.set_device(device)
     torch.set_num_threads(1)  # the number of threads changes rounding too
 
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=args.timeout))
     train(args.steps, args.checkpoint_dir and args.checkpoint_dir / "checkpoint.pt", device)
     dist.barrier()
     dist.destroy_process_group()

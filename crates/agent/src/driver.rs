@@ -1,23 +1,23 @@
 //! Feeds the gang's state machine with what happens, and carries out what it decides.
 
 use std::collections::HashMap;
-use std::io::{self, PipeReader};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use runyard_core::cause::exit;
 use runyard_core::event::EventKind;
 use runyard_core::secret::Secret;
-use runyard_wire::control::{NodeFacts, Order, Report, Urgency};
+use runyard_wire::control::{Activity, NodeFacts, Order, Report, Urgency};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::gang::timing::PING;
-use crate::gang::{Action, Connection, DialError, Discovery, Gang, Input, Now, Route};
+use crate::clock::Clock;
+use crate::gang::{Action, Closure, Connection, DialError, Discovery, Gang, Input, Route, Supply};
 use crate::guardian::Guarded;
 use crate::keeper::Keeper;
 use crate::network::{self, Halves, Outbox};
@@ -32,13 +32,14 @@ use crate::{Access, Config, node};
 
 /// How long last messages may take to leave.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// The least time between two signs of life to the guardian.
+const PULSE: Duration = Duration::from_millis(500);
 
 pub(crate) enum Message {
     Input(Input),
     Accepted(Box<Halves>),
     Dialled(Result<(Route, Box<Halves>), DialError>),
-    /// `None` when that connection has ended.
-    FromLead(Connection, Option<Order>),
+    FromLead(Connection, Result<Order, Closure>),
     StoreTrouble(io::Error),
     ChildEnded,
     GuardianDied,
@@ -59,25 +60,6 @@ impl Inbox {
     }
 }
 
-/// Time in which this process could run. When a scheduler suspends the whole job, nobody has gone silent.
-struct Clock {
-    elapsed: Duration,
-    read_at: Instant,
-}
-
-impl Clock {
-    fn now(&mut self) -> Now {
-        let now = Instant::now();
-        // The loop wakes at least once a ping.
-        self.elapsed += (now - std::mem::replace(&mut self.read_at, now)).min(2 * PING);
-        Now { clock: self.elapsed, wall: Timestamp::now() }
-    }
-
-    fn instant(&self, time: Duration) -> Instant {
-        self.read_at + time.saturating_sub(self.elapsed).min(PING)
-    }
-}
-
 struct Driver {
     gang: Gang,
     clock: Clock,
@@ -93,12 +75,14 @@ struct Driver {
     carriers: JoinSet<()>,
 }
 
-pub(crate) async fn drive(Guarded { lifeline, scratch }: Guarded, config: Config) -> io::Result<u8> {
+pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Config) -> io::Result<u8> {
     let (inbox, mut messages) = mpsc::unbounded_channel();
     let inbox = Inbox(inbox);
-    forward_signals(&inbox)?;
-    watch_lifelines(lifeline, config.tethered, inbox.clone())?;
-    let mut driver = Driver::new(config, scratch.as_ref().map(|scratch| scratch.path().to_owned()), inbox)?;
+    forward_signals(&inbox, config.supply)?;
+    watch_lifelines(lifeline.try_clone()?, config.tethered, inbox.clone())?;
+    let mut driver =
+        Driver::new(config, id, scratch.as_ref().map(|scratch| scratch.path().to_owned()), inbox)?;
+    let mut last_pulse: Option<Instant> = None;
 
     let mut message = Message::Input(Input::Tick);
     let (code, patience) = loop {
@@ -108,6 +92,12 @@ pub(crate) async fn drive(Guarded { lifeline, scratch }: Guarded, config: Config
         driver.receive(message);
         if let Some(code) = driver.act() {
             break (code, Duration::ZERO);
+        }
+        let is_guarded = driver.workers.need_a_fence();
+        if last_pulse.map_or(is_guarded, |time| !is_guarded || time.elapsed() > PULSE) {
+            // A guardian that reads nothing has been stopped, and counts no time.
+            let _ = (&lifeline).write(&[u8::from(is_guarded)]);
+            last_pulse = is_guarded.then(Instant::now);
         }
         message = driver.next(&mut messages).await;
     };
@@ -120,7 +110,12 @@ pub(crate) async fn drive(Guarded { lifeline, scratch }: Guarded, config: Config
 }
 
 impl Driver {
-    fn new(config: Config, scratch: Option<std::path::PathBuf>, inbox: Inbox) -> io::Result<Self> {
+    fn new(
+        config: Config,
+        agent: u64,
+        scratch: Option<std::path::PathBuf>,
+        inbox: Inbox,
+    ) -> io::Result<Self> {
         let mut layers = vec![&config.env];
         if let (Access::Store { plan, .. }, Some(number)) = (&config.access, config.number) {
             layers.extend(
@@ -128,21 +123,24 @@ impl Driver {
             );
         }
         let gpus = Gpus::discover(|name| node::variable(&layers, name)).devices.len() as u32;
-        let facts = NodeFacts { number: config.number, name: config.name, cpus: node::cpus(), gpus };
+        let facts = NodeFacts { number: config.number, name: config.name, agent, cpus: node::cpus(), gpus };
 
         let (discovery, keeper) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
             Access::Store { store, plan, launch, listen } => {
                 let (listener, addresses) = network::listen(&listen)?;
                 tokio::spawn(network::accept(listener, config.secret.clone(), inbox.clone()));
-                (Discovery::Store { plan, launch, addresses }, Some(Keeper::start(store, inbox.clone())?))
+                (
+                    Discovery::Store { plan, launch, addresses, supply: config.supply },
+                    Some(Keeper::start(store, inbox.clone())?),
+                )
             }
         };
         let to_lead = inbox.clone();
         let spill = Spill::new(config.streams, move |message| {
             to_lead.send(Input::Local(Report::Warning { message }))
         });
-        let mut clock = Clock { elapsed: Duration::ZERO, read_at: Instant::now() };
+        let mut clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now(), facts, discovery),
             clock,
@@ -193,13 +191,13 @@ impl Driver {
             Message::FromLead(connection, order)
                 if self.lead.as_ref().is_some_and(|lead| lead.0 == connection) =>
             {
-                order.map_or(Input::LeadClosed, Input::Order)
+                order.map_or_else(Input::LeadClosed, Input::Order)
             }
             Message::StoreTrouble(error) => return self.pump.queue(move |pipes| pipes.spill.warn(&error)),
             Message::ChildEnded => return self.workers.tend(&self.pump),
             Message::FromLead(..) | Message::GuardianDied => return,
         };
-        if let Input::Closed(connection) = &input {
+        if let Input::Closed(connection, _) = &input {
             self.members.remove(connection);
         }
         self.gang.handle(self.clock.now(), input);
@@ -230,7 +228,11 @@ impl Driver {
                     self.inbox.send(Input::Local(Report::Port { ticket, port }));
                 }
                 Action::Start(start) => self.workers.start(*start),
-                Action::Stop { ranks, grace } => self.workers.stop(&ranks, grace, &self.pump),
+                Action::Stop { ranks, grace, signal } => self.workers.stop(&ranks, grace, signal, &self.pump),
+                Action::Probe { ticket } => {
+                    self.inbox.send(Input::Local(Report::Activity { ticket, activity: self.activity() }))
+                }
+                Action::TakeStacks { ticket, native } => self.workers.take_stacks(ticket, native),
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, complaint } => {
                     if let Some(complaint) = complaint {
@@ -247,13 +249,20 @@ impl Driver {
         None
     }
 
+    fn activity(&self) -> Activity {
+        let output = self.pump.last_output().map(|time| time.elapsed());
+        let heartbeat = self.workers.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
+        let [output, heartbeat] = [output, heartbeat].map(|age| age.map(|age| self.clock.discount(age)));
+        Activity { output, heartbeat }
+    }
+
     fn record(&self, kind: EventKind) {
         // Stamped on the pump's thread, so that it follows the output that led to it.
         self.pump.queue(move |pipes| pipes.spill.event(&kind.now()));
     }
 }
 
-fn forward_signals(inbox: &Inbox) -> io::Result<()> {
+fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {
     let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
         (SignalKind::child(), || Message::ChildEnded),
         // Slurm signals every process of a job or none, and this signal harms no worker.
@@ -261,7 +270,11 @@ fn forward_signals(inbox: &Inbox) -> io::Result<()> {
         (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
     ];
     let hangup = (!processes::is_ignored(Signal::SIGHUP)).then(SignalKind::hangup);
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()].into_iter().chain(hangup) {
+    if supply.requeues() {
+        handlers.push((SignalKind::terminate(), || Message::Input(Input::Leave)));
+    }
+    let terminate = (!supply.requeues()).then(SignalKind::terminate);
+    for kind in [SignalKind::interrupt()].into_iter().chain(terminate).chain(hangup) {
         handlers.push((kind, || Message::Input(Input::Cancel(Urgency::Graceful))));
     }
     for (kind, message) in handlers {
@@ -278,7 +291,7 @@ fn forward_signals(inbox: &Inbox) -> io::Result<()> {
 }
 
 /// Waits for the guardian, and for a client in the foreground, to hang up.
-fn watch_lifelines(lifeline: PipeReader, mut tethered: bool, inbox: Inbox) -> io::Result<()> {
+fn watch_lifelines(lifeline: UnixStream, mut tethered: bool, inbox: Inbox) -> io::Result<()> {
     let watch = move || {
         let stdout = io::stdout();
         loop {

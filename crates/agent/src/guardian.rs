@@ -2,29 +2,40 @@
 //!
 //! The parent-death signal alone would miss a worker's children. The outer process, the guardian, only waits.
 
-use std::io::{self, PipeReader};
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::process::ExitStatus;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{ForkResult, fork, setsid};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{ForkResult, Pid, fork, setsid};
 use tempfile::TempDir;
 
+use crate::gang::timing::STALL;
 use crate::processes::{self, DEATH_WAIT};
+use crate::steward;
 
 /// The inner process has already waited for whatever it leaves behind.
 const SECOND_WAIT: Duration = Duration::from_secs(1);
+/// A stall is counted in steps, so that time in which the guardian itself was stopped is left out.
+const STALL_STEP: Duration = Duration::from_secs(4);
 
 /// Proof that this is the inner process of an agent. Its signals are blocked until it has handlers.
 #[derive(Debug)]
 pub struct Guarded {
-    /// Hangs up when the guardian dies.
-    pub(crate) lifeline: PipeReader,
+    /// Hangs up when the guardian dies. After a byte other than 0, the guardian expects the next within [`STALL`].
+    pub(crate) lifeline: UnixStream,
     /// A private folder on this node, if any is writable.
     pub(crate) scratch: Option<TempDir>,
+    /// Random, and the same for the agents that replace this one.
+    pub(crate) id: u64,
 }
 
 /// Splits this process in two, and returns in the inner one only. `tag` names the launch.
@@ -33,6 +44,16 @@ pub struct Guarded {
 ///
 /// The process must have one thread.
 pub unsafe fn guard(tag: &str) -> io::Result<Guarded> {
+    // SAFETY: the caller promises that.
+    unsafe { guard_and_replace(tag, None) }
+}
+
+/// Like [`guard`]. With a `pause`, an agent that is killed is replaced that much later, and this returns again.
+///
+/// # Safety
+///
+/// The process must have one thread.
+pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Result<Guarded> {
     use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG};
     let signals = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG]);
     signals.thread_set_mask()?;
@@ -41,6 +62,11 @@ pub unsafe fn guard(tag: &str) -> io::Result<Guarded> {
     // NCCL opens sockets by the thousand.
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    if let Some(pause) = pause {
+        // SAFETY: the caller promises that there is one thread.
+        unsafe { steward::keep_replacing(&signals, pause) }?;
+    }
     set_child_subreaper(true)?;
 
     let prefix = scratch_prefix(tag);
@@ -48,33 +74,60 @@ pub unsafe fn guard(tag: &str) -> io::Result<Guarded> {
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir_in(parent).ok()
     });
-    let (lifeline, _held) = io::pipe()?;
+    let (lifeline, pulses) = UnixStream::pair()?;
     // SAFETY: the caller promises that there is one thread.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         // In a session of its own, a signal to one process group cannot take both halves.
         setsid()?;
         set_child_subreaper(true)?;
-        return Ok(Guarded { lifeline, scratch });
+        lifeline.set_nonblocking(true)?;
+        return Ok(Guarded { lifeline, scratch, id });
     };
 
-    let status = loop {
-        match signals.wait()? {
-            SIGCHLD => {
-                let mut inner = None;
-                processes::reap(|pid, status| inner = inner.or((pid == child.as_raw()).then_some(status)));
-                if let Some(status) = inner {
-                    break status;
-                }
-            }
-            signal => processes::signal(child.as_raw(), signal),
-        }
-    };
+    let status = attend(child, &signals, &pulses)?;
     for process in processes::kill_descendants(if status.code().is_some() { SECOND_WAIT } else { DEATH_WAIT })
     {
         crate::node::complain(&format!("could not end {process} with SIGKILL"));
     }
     drop(scratch);
-    std::process::exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1));
+    if pause.is_some() && status.signal().is_some() {
+        // Any exit status may be the run's own, so this is how the steward learns of it.
+        processes::signal(processes::own_pid(), Signal::SIGKILL);
+    }
+    std::process::exit(processes::shell_status(status));
+}
+
+/// Passes signals on to the inner process, and kills it if it stalls.
+fn attend(inner: Pid, signals: &SigSet, mut pulses: &UnixStream) -> io::Result<ExitStatus> {
+    let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
+    let mut stalled_for = None;
+    loop {
+        let mut fds = [signals.as_fd(), pulses.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let timeout = stalled_for.map(|_| STALL_STEP.as_millis() as u16);
+        if poll(&mut fds, PollTimeout::from(timeout)) == Ok(0) {
+            stalled_for = stalled_for.map(|time| time + STALL_STEP);
+        }
+        let mut bytes = [0; 64];
+        if fds[1].any() == Some(true)
+            && let count @ 1.. = pulses.read(&mut bytes)?
+        {
+            stalled_for = (bytes[count - 1] != 0).then_some(Duration::ZERO);
+        }
+        if stalled_for.take_if(|time| *time >= STALL).is_some() {
+            crate::node::complain("has stalled, and is killed so that its ranks do not run twice");
+            processes::signal(inner.as_raw(), Signal::SIGKILL);
+        }
+        while let Some(received) = signals.read_signal()? {
+            match Signal::try_from(received.ssi_signo as i32)? {
+                Signal::SIGCHLD => {
+                    if let Some(status) = processes::reap_for(inner) {
+                        return Ok(status);
+                    }
+                }
+                signal => processes::signal(inner.as_raw(), signal),
+            }
+        }
+    }
 }
 
 /// Workers inherit what is ignored. Only an ignored SIGHUP is meant that way, by `nohup`.

@@ -28,7 +28,8 @@ impl Keeper {
                     inbox.send(Input::Cancel(Urgency::Graceful));
                 }
                 let reply = answer.unwrap_or_else(|error| {
-                    let reply = StoreReply::Failed(error.to_string());
+                    let reply =
+                        StoreReply::Failed { message: error.to_string(), answered: is_an_answer(&error) };
                     inbox.post(Message::StoreTrouble(error));
                     reply
                 });
@@ -42,6 +43,13 @@ impl Keeper {
     pub fn ask(&self, request: Option<Box<Versioned>>) {
         let _ = self.0.send(request);
     }
+}
+
+/// Whether the store has refused, as against being out of reach.
+fn is_an_answer(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    let refusals = [StorageFull, QuotaExceeded, FileTooLarge, ReadOnlyFilesystem, PermissionDenied, NotFound];
+    refusals.contains(&error.kind()) || matches!(error.kind(), ConnectionRefused | ResourceBusy)
 }
 
 fn answer(store: &mut dyn Store, request: Option<Box<Versioned>>) -> io::Result<StoreReply> {

@@ -2,20 +2,26 @@
 //!
 //! [`gang`] decides, and does no I/O. [`run`] drives it with real sockets, processes and a record.
 
+mod clock;
 mod driver;
 pub mod gang;
 mod guardian;
+mod health;
+mod inspect;
 mod keeper;
 mod metrics;
 mod network;
 pub mod node;
 mod postmortem;
+mod preload;
 pub mod processes;
 mod pump;
 mod python;
 mod setup;
 mod spawn;
 mod spill;
+mod starter;
+mod steward;
 mod workers;
 
 use std::io;
@@ -27,9 +33,10 @@ use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
 
-pub use crate::guardian::{Guarded, guard, remove_scratch, use_built_in_name_lookups};
+pub use crate::guardian::{Guarded, guard, guard_and_replace, remove_scratch, use_built_in_name_lookups};
 pub use runyard_wire::control::Urgency;
 
+pub use crate::gang::Supply;
 pub use crate::network::Listen;
 
 /// How an agent finds its lead.
@@ -53,6 +60,8 @@ pub struct Config {
     pub env: Env,
     /// The run is cancelled when the reader of the agent's stdout goes away.
     pub tethered: bool,
+    /// What the backend does when agents leave. Unless that is nothing, SIGTERM means preemption and not a cancel.
+    pub supply: Supply,
     /// The stdin of a run's only worker.
     pub stdin: Option<std::os::fd::OwnedFd>,
 }
@@ -68,6 +77,7 @@ impl Config {
             name,
             env: Env::new(),
             tethered: false,
+            supply: Supply::Fixed,
             stdin: None,
         }
     }

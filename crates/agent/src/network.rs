@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::driver::{Inbox, Message};
-use crate::gang::{DialError, Input, Route};
+use crate::gang::{Closure, DialError, Input, Route};
 use crate::node;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -25,7 +25,11 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const STAGGER: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 4_096;
 
-pub(crate) type Halves = (Receiver<OwnedReadHalf>, Sender<OwnedWriteHalf>);
+pub(crate) struct Halves {
+    receiver: Receiver<OwnedReadHalf>,
+    sender: Sender<OwnedWriteHalf>,
+    is_local: bool,
+}
 
 /// Where an agent listens for the others.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -95,7 +99,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// Hands over each connection that proves the secret. Others are dropped without a word.
 pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) {
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             // Out of file descriptors, most likely. Handshakes that time out give some back.
             sleep(STAGGER).await;
             continue;
@@ -107,7 +111,8 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) 
             if let Ok(Ok((Purpose::Control, receiver, sender))) =
                 timeout(HANDSHAKE_TIME, runyard_wire::accept(reader, writer, &secret)).await
             {
-                inbox.post(Message::Accepted(Box::new((receiver, sender))));
+                let is_local = peer.ip().to_canonical().is_loopback();
+                inbox.post(Message::Accepted(Box::new(Halves { receiver, sender, is_local })));
             }
         });
     }
@@ -145,7 +150,8 @@ async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<Halves>), 
     let (address, lead_address) =
         (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
     let (reader, writer) = stream.into_split();
-    let halves = runyard_wire::connect(reader, writer, secret, Purpose::Control).await?;
+    let (receiver, sender) = runyard_wire::connect(reader, writer, secret, Purpose::Control).await?;
+    let halves = Halves { receiver, sender, is_local: lead_address.is_loopback() };
     Ok((Route { target: target.to_owned(), address, lead_address }, Box::new(halves)))
 }
 
@@ -160,8 +166,8 @@ pub(crate) fn to_member(
 ) -> Outbox<Order> {
     let deliver = move |report| {
         inbox.send(match report {
-            Some(report) => Input::Report(connection, report),
-            None => Input::Closed(connection),
+            Ok(report) => Input::Report(connection, report),
+            Err(closure) => Input::Closed(connection, closure),
         })
     };
     carry(halves, deliver, tasks)
@@ -176,10 +182,10 @@ pub(crate) fn to_lead(
     carry(halves, move |order| inbox.post(Message::FromLead(connection, order)), tasks)
 }
 
-/// `deliver` gets each message that arrives, and `None` when the connection ends.
+/// `deliver` gets each message that arrives, and then how the connection has ended.
 fn carry<In, Out>(
-    (mut receiver, mut sender): Halves,
-    deliver: impl Fn(Option<In>) + Send + Sync + 'static,
+    Halves { mut receiver, mut sender, is_local }: Halves,
+    deliver: impl Fn(Result<In, Closure>) + Send + Sync + 'static,
     tasks: &mut JoinSet<()>,
 ) -> Outbox<Out>
 where
@@ -190,8 +196,16 @@ where
     while tasks.try_join_next().is_some() {}
     tasks.spawn(async move {
         let reading = async {
-            while let Ok(message) = receiver.receive().await {
-                deliver(Some(message));
+            loop {
+                match receiver.receive().await {
+                    Ok(message) => deliver(Ok(message)),
+                    Err(runyard_wire::Error::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                        return Closure::Clean;
+                    }
+                    // A reset may be a firewall's, unless the peer is on this machine.
+                    Err(runyard_wire::Error::Io(_)) if is_local => return Closure::Clean,
+                    Err(_) => return Closure::Broken,
+                }
             }
         };
         let writing = async {
@@ -202,8 +216,8 @@ where
                 }
             }
         };
-        tokio::select! { () = reading => {}, () = writing => {} }
-        deliver(None);
+        let closure = tokio::select! { closure = reading => closure, () = writing => Closure::Broken };
+        deliver(Err(closure));
     });
     outbox
 }

@@ -79,6 +79,18 @@ pub(crate) fn reap(mut ended: impl FnMut(i32, ExitStatus)) -> bool {
     }
 }
 
+/// Collects every child that has ended, and returns the status of this one if it is among them.
+pub(crate) fn reap_for(child: Pid) -> Option<ExitStatus> {
+    let mut found = None;
+    reap(|pid, status| found = found.or((pid == child.as_raw()).then_some(status)));
+    found
+}
+
+/// The status as a shell would give it.
+pub(crate) fn shell_status(status: ExitStatus) -> i32 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
+}
+
 /// Kills all descendants of this process, which must be a subreaper. Returns those that outlast `patience`.
 pub(crate) fn kill_descendants(patience: Duration) -> Vec<String> {
     let deadline = Instant::now() + patience;

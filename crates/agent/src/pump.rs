@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -29,6 +30,7 @@ pub(crate) struct Pump {
     tasks: mpsc::Sender<Task>,
     doorbell: UnixStream,
     thread: JoinHandle<()>,
+    last_output: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Pump {
@@ -36,10 +38,20 @@ impl Pump {
         let (tasks, inbox) = mpsc::channel();
         let (doorbell, bell) = UnixStream::pair()?;
         doorbell.set_nonblocking(true)?;
-        let pipes = Pipes { spill, pipes: BTreeMap::new(), block: vec![0; BLOCK_BYTES] };
+        let last_output = Arc::new(Mutex::new(None));
+        let pipes = Pipes {
+            spill,
+            pipes: BTreeMap::new(),
+            block: vec![0; BLOCK_BYTES],
+            last_output: last_output.clone(),
+        };
         let thread =
             std::thread::Builder::new().name("pump".into()).spawn(move || pipes.run(&inbox, &bell))?;
-        Ok(Self { tasks, doorbell, thread })
+        Ok(Self { tasks, doorbell, thread, last_output })
+    }
+
+    pub fn last_output(&self) -> Option<Instant> {
+        self.last_output.lock().map_or(None, |time| *time)
     }
 
     /// Runs `task` on the pump's thread, after all earlier tasks.
@@ -67,6 +79,7 @@ pub(crate) struct Pipes {
     pub spill: Spill,
     pipes: BTreeMap<(u32, Stream), Pipe>,
     block: Vec<u8>,
+    last_output: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Pipes {
@@ -104,6 +117,9 @@ impl Pipes {
         loop {
             let (rung, ready) = self.wait(bell, pause);
             let largest = ready.into_iter().map(|key| self.read(key)).max().unwrap_or(0);
+            if let (1.., Ok(mut time)) = (largest, self.last_output.lock()) {
+                *time = Some(Instant::now());
+            }
             pause = (1..BLOCK_BYTES / 2).contains(&largest);
             let finished = rung && matches!(bell.read(&mut [0; 256]), Ok(0));
             tasks.try_iter().for_each(|task| task(&mut self));

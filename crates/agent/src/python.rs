@@ -21,13 +21,19 @@ const FILES: &[(&str, &str)] = embed![
     "runyard/_status.py",
     "runyard/_submit.py",
     "runyard/_worker.py",
+    "startup/_runyard_forks.py",
+    "startup/_runyard_preload.py",
+    "startup/sitecustomize.py",
 ];
+/// Goes first on PYTHONPATH, or a `sitecustomize` of the user's would hide the one in it.
+pub(crate) const STARTUP: &str = "startup";
 
 /// Returns the folder in `scratch` for workers' PYTHONPATH. Only the first call writes it.
 pub(crate) fn install(scratch: &Path) -> io::Result<PathBuf> {
     let folder = scratch.join("python");
     if !folder.exists() {
-        let written = fs::create_dir_all(folder.join("runyard"))
+        let written = (["runyard", STARTUP].iter())
+            .try_for_each(|name| fs::create_dir_all(folder.join(name)))
             .and_then(|()| FILES.iter().try_for_each(|(path, text)| fs::write(folder.join(path), text)));
         // Half a package would hide an installed one.
         written.inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;

@@ -38,7 +38,7 @@ fi
 /// The shell sets these for itself.
 const SHELLS_OWN: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 /// The part of a worker's variables that is the same for all of a node's workers.
-const SHARED: [&str; 3] = ["RUNYARD_RUN_ID", "RUNYARD_ROLE", "RUNYARD_OUTPUT_DIR"];
+pub(crate) const SHARED: [&str; 3] = ["RUNYARD_RUN_ID", "RUNYARD_ROLE", "RUNYARD_OUTPUT_DIR"];
 const BLOCK_BYTES: usize = 64 << 10;
 
 pub(crate) enum Outcome {
@@ -107,8 +107,7 @@ impl Setup {
 
     /// Puts what is new of the lines' output in the stderr of the first waiting worker that `is_chosen`.
     fn log_output(&mut self, is_chosen: impl Fn(u32) -> bool, is_last: bool, pump: &Pump) {
-        let first =
-            self.waiting.iter().flat_map(|start| &start.workers).find(|worker| is_chosen(worker.rank));
+        let first = self.waiting.iter().flat_map(Start::own_workers).find(|worker| is_chosen(worker.rank));
         let Some((shell, first)) = self.shell.as_mut().zip(first) else { return };
         let origin = Origin { attempt: first.attempt, rank: first.rank, stream: Stream::Stderr };
         let (output, end) = (shell.output.clone(), shell.output.metadata().map_or(0, |file| file.len()));

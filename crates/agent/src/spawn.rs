@@ -1,6 +1,6 @@
 //! Starts one worker's process.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -36,7 +36,35 @@ pub(crate) struct Recipe {
     alone: bool,
 }
 
+/// A process that has started, with its stdout and stderr.
+pub(crate) struct Spawned {
+    pub pid: i32,
+    pub output: [Option<OwnedFd>; 2],
+}
+
+impl From<Child> for Spawned {
+    fn from(child: Child) -> Self {
+        Self {
+            pid: child.id() as i32,
+            output: [child.stdout.map(OwnedFd::from), child.stderr.map(OwnedFd::from)],
+        }
+    }
+}
+
 impl Recipe {
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
+    /// With the program's own name first. None if it cannot start.
+    pub fn arguments(&self) -> Option<&[OsString]> {
+        Some(&self.program.as_ref().ok()?.arguments)
+    }
+
+    pub fn search_path(&self) -> Option<String> {
+        node::variable(&[&self.env], "PATH")
+    }
+
     /// For workers that cannot start.
     pub fn failing(cause: Cause) -> Self {
         let (work_dir, changes, env, scratch_files) = Default::default();
@@ -69,7 +97,9 @@ impl Spawner {
         let carried = self.scratch.as_deref().and_then(|scratch| python::install(scratch).ok());
         let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
         let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
-        let paths: Vec<String> = start.import_paths.iter().cloned().chain(theirs).chain(ours).collect();
+        let startup = ours.iter().map(|folder| format!("{folder}/{}", python::STARTUP));
+        let paths: Vec<String> =
+            startup.chain(start.import_paths.iter().cloned()).chain(theirs).chain(ours.clone()).collect();
         if !paths.is_empty() {
             env.insert("PYTHONPATH".into(), paths.join(":"));
         }
@@ -96,30 +126,52 @@ impl Spawner {
         Recipe { program, work_dir, changes, env, scratch_files, alone: start.alone }
     }
 
-    /// Call it on the main thread: the parent-death signal fires when the spawning *thread* ends.
-    pub fn spawn(&self, recipe: &Recipe, worker: &Assignment) -> Result<Child, Box<Cause>> {
+    /// The file that one of a worker's variables names.
+    pub fn scratch_file(&self, rank: u32, attempt: u32, variable: &str) -> Option<PathBuf> {
+        Some(self.scratch.as_ref()?.join(format!("{rank}.{attempt}.{}", variable.to_lowercase())))
+    }
+
+    /// The variables that are this worker's alone. They win over all others.
+    pub fn variables(&self, recipe: &Recipe, worker: &Assignment) -> Env {
+        let file = |variable: &String| {
+            let path = self
+                .scratch_file(worker.rank, worker.attempt, variable)
+                .unwrap_or_else(|| "/dev/null".into());
+            (variable.clone(), path.to_string_lossy().into_owned())
+        };
+        worker.env.clone().into_iter().chain(recipe.scratch_files.iter().map(file)).collect()
+    }
+
+    pub fn stdin(&self, recipe: &Recipe) -> Stdio {
+        let stdin = self.stdin.as_ref().filter(|_| recipe.alone).and_then(|stdin| stdin.try_clone().ok());
+        stdin.map_or_else(Stdio::null, Stdio::from)
+    }
+
+    /// The recipe's program, with its own arguments or these.
+    ///
+    /// Spawn it on the main thread: the parent-death signal fires when the spawning *thread* ends.
+    pub fn command(&self, recipe: &Recipe, arguments: Option<&[&str]>) -> Result<Command, Box<Cause>> {
         let program = recipe.program.as_ref().map_err(Cause::clone)?;
         let mut command = Command::new(&program.path);
-        command.arg0(&program.arguments[0]).args(&program.arguments[1..]).current_dir(&recipe.work_dir);
+        command.arg0(&program.arguments[0]).current_dir(&recipe.work_dir);
+        match arguments {
+            Some(arguments) => command.args(arguments),
+            None => command.args(&program.arguments[1..]),
+        };
         for (name, value) in &recipe.changes {
             match value {
                 Some(value) => command.env(name, value),
                 None => command.env_remove(name),
             };
         }
-        command.envs(&recipe.env).envs(&worker.env);
-        for variable in &recipe.scratch_files {
-            let name = format!("{}.{}.{}", worker.rank, worker.attempt, variable.to_lowercase());
-            command.env(
-                variable,
-                self.scratch.as_ref().map_or("/dev/null".into(), |scratch| scratch.join(name)),
-            );
-        }
-        let stdin = self.stdin.as_ref().filter(|_| recipe.alone).and_then(|stdin| stdin.try_clone().ok());
-        command.stdin(stdin.map_or_else(Stdio::null, Stdio::from));
-        command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        tie_to_agent(&mut command);
-        command.spawn().map_err(|error| {
+        tie_to_agent(command.envs(&recipe.env));
+        Ok(command)
+    }
+
+    pub fn spawn(&self, recipe: &Recipe, variables: &Env) -> Result<Spawned, Box<Cause>> {
+        let mut command = self.command(recipe, None)?;
+        command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.spawn().map(Spawned::from).map_err(|error| {
             let (advice, code) = match error.kind() {
                 io::ErrorKind::NotFound => (
                     "; the interpreter on its #! line is missing, or that line ends in CRLF",
@@ -127,9 +179,12 @@ impl Spawner {
                 ),
                 _ => ("", exit::CANNOT_EXECUTE),
             };
-            Cause::new(CauseKind::Start, format!("cannot run {}: {error}{advice}", program.path.display()))
-                .exit_code(code)
-                .into()
+            Cause::new(
+                CauseKind::Start,
+                format!("cannot run {}: {error}{advice}", command.get_program().display()),
+            )
+            .exit_code(code)
+            .into()
         })
     }
 }

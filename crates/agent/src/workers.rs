@@ -1,24 +1,24 @@
 //! This node's workers, from their start until nothing is left of them.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::os::fd::OwnedFd;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::process::ExitStatus;
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
-use runyard_core::streams::{Origin, Stream};
+use runyard_core::job;
+use runyard_core::runtime::{HEARTBEAT_VARIABLE, STACKS_VARIABLE};
 use runyard_wire::control::{Assignment, Blame, Failure, Report, Start};
 
 use crate::driver::Inbox;
 use crate::gang::Input;
+use crate::inspect::{self, Suspect};
 use crate::node::memory;
 use crate::postmortem::{self, Death};
 use crate::processes::{self, DEATH_WAIT, Table};
 use crate::pump::Pump;
-use crate::setup::{Outcome, Setup};
-use crate::spawn::{Recipe, Spawner};
+use crate::spawn::Spawner;
+use crate::starter::Starter;
 
 /// The grace of children that a worker left behind when it ended by itself.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
@@ -29,101 +29,106 @@ struct Worker {
     /// Also its session and process group. None if it never started.
     pid: Option<i32>,
     alive: bool,
+    attempt: u32,
     listens_on: Option<u16>,
     oom_kills_before: Option<u64>,
     /// Set when it is told to stop.
     kill_at: Option<Instant>,
-    /// Orphans that have had their SIGTERM.
+    signal: job::Signal,
+    /// Orphans that have had that signal.
     warned: HashSet<i32>,
 }
 
 pub(crate) struct Workers {
-    spawner: Spawner,
-    setup: Setup,
+    starter: Starter,
     inbox: Inbox,
     workers: BTreeMap<u32, Worker>,
     ranks_by_pid: HashMap<i32, u32>,
-    /// Started one at a time, so that heartbeats go on while a thousand workers start.
-    queue: VecDeque<(Rc<Recipe>, Assignment)>,
     next_sweep: Option<Instant>,
     /// A worker that is stopping has lost its main process, and has others left.
     has_orphans: bool,
+    /// Their ranks may be given to another node.
+    are_movable: bool,
 }
 
 impl Workers {
     pub fn new(spawner: Spawner, inbox: Inbox) -> Self {
-        let (setup, workers, ranks_by_pid, queue) = Default::default();
-        Self { spawner, setup, inbox, workers, ranks_by_pid, queue, next_sweep: None, has_orphans: false }
+        let (workers, ranks_by_pid, next_sweep, has_orphans, are_movable) = Default::default();
+        let starter = Starter::new(spawner, inbox.clone());
+        Self { starter, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_sweep
+        self.next_sweep.into_iter().chain(self.starter.deadline()).min()
+    }
+
+    /// Whether workers would have to die if this agent stalled.
+    pub fn need_a_fence(&self) -> bool {
+        self.are_movable && !self.workers.is_empty()
+    }
+
+    pub fn last_heartbeat(&self) -> Option<SystemTime> {
+        let file = |(rank, worker): (&u32, &Worker)| {
+            self.starter.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
+        };
+        self.workers.iter().filter_map(|worker| file(worker)?.metadata().ok()?.modified().ok()).max()
+    }
+
+    pub fn take_stacks(&self, ticket: u64, native: bool) {
+        let suspect = |(rank, worker): (&u32, &Worker)| {
+            let dump = self.starter.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
+            Some(Suspect { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
+        };
+        let suspects = self.workers.iter().filter_map(suspect).collect();
+        let (inbox, search_path) = (self.inbox.clone(), self.starter.search_path.clone().filter(|_| native));
+        let answer = move || {
+            inbox
+                .send(Input::Local(Report::Stacks { ticket, stacks: inspect::stacks(suspects, search_path) }))
+        };
+        if std::thread::Builder::new().name("stacks".into()).spawn(answer).is_err() {
+            self.inbox.send(Input::Local(Report::Stacks { ticket, stacks: Vec::new() }));
+        }
     }
 
     pub fn has_queue(&self) -> bool {
-        !self.queue.is_empty()
+        self.starter.has_queue()
     }
 
     pub fn start(&mut self, start: Start) {
         let oom_kills_before = memory::oom_kills();
-        for assignment in &start.workers {
-            let worker = Worker { listens_on: assignment.listens_on, oom_kills_before, ..Worker::default() };
-            self.workers.insert(assignment.rank, worker);
+        self.are_movable = start.movable;
+        for &Assignment { rank, attempt, listens_on, .. } in start.own_workers() {
+            self.workers.insert(rank, Worker { attempt, listens_on, oom_kills_before, ..Worker::default() });
         }
-        self.setup.admit(start, &self.spawner.env);
-        self.queue_admitted();
-    }
-
-    /// Queues the workers that no longer wait for the setup lines.
-    fn queue_admitted(&mut self) {
-        while let Some((start, outcome)) = self.setup.next_admitted() {
-            let recipe = Rc::new(match outcome {
-                Outcome::Done(changes) => self.spawner.prepare(&start, changes),
-                Outcome::Failed(cause) => Recipe::failing(cause.clone()),
-            });
-            self.queue.extend(start.workers.into_iter().map(|assignment| (recipe.clone(), assignment)));
-        }
+        self.starter.admit(start);
     }
 
     pub fn spawn_next(&mut self, pump: &Pump) {
-        let Some((recipe, mut assignment @ Assignment { rank, attempt, .. })) = self.queue.pop_front() else {
-            return;
-        };
-        let metrics = crate::metrics::connect(&mut assignment, self.spawner.scratch.as_deref());
-        match self.spawner.spawn(&recipe, &assignment) {
-            Ok(child) => {
+        match self.starter.spawn_next(pump) {
+            Some((rank, Ok(pid))) => {
                 let worker = self.workers.entry(rank).or_default();
-                (worker.pid, worker.alive) = (Some(child.id() as i32), true);
-                self.ranks_by_pid.insert(child.id() as i32, rank);
-                let ends = [
-                    (Stream::Stdout, child.stdout.map(OwnedFd::from)),
-                    (Stream::Stderr, child.stderr.map(OwnedFd::from)),
-                    (Stream::Metrics, metrics),
-                ];
-                pump.queue(move |pipes| {
-                    for (stream, end) in ends {
-                        end.into_iter().for_each(|end| pipes.add(Origin { attempt, rank, stream }, end));
-                    }
-                });
+                (worker.pid, worker.alive) = (Some(pid), true);
+                self.ranks_by_pid.insert(pid, rank);
             }
-            Err(cause) => {
+            Some((rank, Err(cause))) => {
                 let failure = Some(Box::new(Failure { cause: *cause, blame: Blame::Itself }));
                 self.inbox.send(Input::Local(Report::Exited { rank, failure }));
             }
+            None => {}
         }
     }
 
-    /// Only the main process gets SIGTERM at first: its data loaders must live for it to write a checkpoint.
-    pub fn stop(&mut self, ranks: &[u32], grace: Duration, pump: &Pump) {
+    /// Only the main process gets the signal at first: its data loaders must live for it to write a checkpoint.
+    pub fn stop(&mut self, ranks: &[u32], grace: Duration, signal: job::Signal, pump: &Pump) {
         let now = Instant::now();
-        self.setup.withdraw(ranks, pump);
-        self.queue.retain(|(_, queued)| !ranks.contains(&queued.rank));
+        self.starter.withdraw(ranks, pump);
         for rank in ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
             if let (true, None, Some(pid), false) =
                 (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
             {
-                terminate(pid);
+                terminate(pid, signal);
+                worker.signal = signal;
             }
             let kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
             worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
@@ -135,6 +140,7 @@ impl Workers {
     pub fn tend(&mut self, pump: &Pump) {
         let has_children = processes::reap(|pid, status| self.on_exit(pid, status, pump));
         let now = Instant::now();
+        self.starter.tend(now);
         let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
         // Reading every process of the machine is slow, so without orphans it waits for the last main process.
         if !self.has_orphans
@@ -148,10 +154,9 @@ impl Workers {
     }
 
     fn on_exit(&mut self, pid: i32, status: ExitStatus, pump: &Pump) {
-        if self.setup.on_exit(pid, status, pump) {
-            return self.queue_admitted();
-        }
-        let Some(rank) = self.ranks_by_pid.remove(&pid) else { return };
+        let Some(rank) = self.ranks_by_pid.remove(&pid) else {
+            return self.starter.on_exit(pid, status, pump);
+        };
         let Some(worker) = self.workers.get_mut(&rank) else { return };
         worker.alive = false;
         if worker.kill_at.is_some() {
@@ -174,8 +179,7 @@ impl Workers {
 
     fn sweep(&mut self, now: Instant, table: &Table, pump: &Pump) {
         let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
-        // What the setup lines started serves every attempt.
-        for child in table.children(processes::own_pid()).iter().filter(|child| !self.setup.owns(child)) {
+        for child in table.children(processes::own_pid()).iter().filter(|child| !self.starter.owns(child)) {
             families.entry(self.owner(child)).or_default().extend(table.family(child));
         }
         // A process of unknown origin is spared while it may belong to a worker that goes on.
@@ -211,7 +215,7 @@ impl Workers {
             } else if !worker.alive {
                 for orphan in next_to_warn(&family) {
                     if worker.warned.insert(orphan) {
-                        terminate(orphan);
+                        terminate(orphan, worker.signal);
                     }
                 }
             }
@@ -241,7 +245,7 @@ impl Workers {
     }
 }
 
-/// A process gets SIGTERM once its parent has gone, and whatever pipes into it: a program below a shell still needs
+/// A process gets the signal once its parent has gone, and whatever pipes into it: a program below a shell still needs
 /// its data loaders, and the `tee` behind it, to write a checkpoint.
 fn next_to_warn(family: &[&Stat]) -> Vec<i32> {
     let orphans: Vec<i32> = family
@@ -258,8 +262,8 @@ fn next_to_warn(family: &[&Stat]) -> Vec<i32> {
     orphans.into_iter().filter(|orphan| pipe(*orphan, 0).is_none_or(|input| !fed.contains(&input))).collect()
 }
 
-/// A stopped process would not act on SIGTERM.
-fn terminate(pid: i32) {
-    processes::signal(pid, Signal::SIGTERM);
+/// A stopped process would not act on the signal.
+fn terminate(pid: i32, signal: job::Signal) {
+    processes::signal(pid, Signal::try_from(signal.number()).unwrap_or(Signal::SIGTERM));
     processes::signal(pid, Signal::SIGCONT);
 }

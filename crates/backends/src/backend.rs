@@ -9,7 +9,7 @@ use runyard_agent::Urgency;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::record::{Header, Record};
-use runyard_core::state::Outcome;
+use runyard_core::state::{self, Outcome};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -70,6 +70,12 @@ pub trait Backend: Send + Sync {
     /// Whether `release` may have work to do for a run whose nodes are [`Nodes::Gone`].
     fn leaves_remains(&self) -> bool {
         true
+    }
+
+    /// Has the lead take its workers' stacks, and returns the number of that request. The lead finds it in the store
+    /// within ten seconds, or at once if the agents are sent SIGURG.
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        run.note_request_for_stacks()
     }
 
     /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.
@@ -219,6 +225,11 @@ impl Launched {
     /// What `submit` returned. None if the client died before it was written down: look for the launch's tag.
     pub fn handle<T: DeserializeOwned>(&self) -> Option<T> {
         T::deserialize(&self.header.launch.handle).ok()
+    }
+
+    /// For [`Backend::ask_for_stacks`], where the record is the run's store.
+    pub fn note_request_for_stacks(&self) -> Result<u32> {
+        Ok(state::update(&mut self.record.store(), |state| state.stacks_asked += 1)?.stacks_asked)
     }
 
     pub fn tag(&self) -> &str {

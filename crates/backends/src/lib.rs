@@ -23,4 +23,5 @@ pub use kubernetes::{gate, pod};
 pub use registry::{Entry, Origin, Registry};
 pub use request::{Quiet, Reporter, Request};
 pub use runyard_agent::Urgency;
+pub use slurm::shepherd;
 pub use stdin::Stdin;

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use runyard_core::Plan;
+use runyard_core::plan::RolePlan;
 use runyard_core::record::{Launch, Record};
 
 use crate::travel::{Binary, Snapshot};
@@ -83,10 +84,11 @@ impl<'a> Request<'a> {
         for role in &self.plan.roles {
             let variables: String =
                 role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value]))).collect();
-            lines.push(format!(
-                "  {}: {}x{} of {variables}{}",
-                role.name, role.nodes, role.procs, role.command
-            ));
+            let fewest = role.min_nodes.map(|fewest| format!("{fewest}:")).unwrap_or_default();
+            let spares =
+                if role.spares > 0 { format!(" and {} spare(s)", role.spares) } else { String::new() };
+            let shape = format!("{fewest}{}x{}{spares}", role.working_nodes(), role.procs);
+            lines.push(format!("  {}: {shape} of {variables}{}", role.name, role.command));
         }
         let escaped = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
         lines.iter().map(|line| format!("# {}\n", line.chars().map(escaped).collect::<String>())).collect()
@@ -94,9 +96,12 @@ impl<'a> Request<'a> {
 
     pub(crate) fn agent_arguments(&self) -> Vec<String> {
         let launch = self.launch.number.to_string();
-        ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag]
-            .map(String::from)
-            .into()
+        let own =
+            ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag];
+        // Where others can take over, a node whose agent has just been killed is the worse choice.
+        let pause = if self.plan.roles.iter().any(RolePlan::can_spare_a_node) { "5s" } else { "0s" };
+        let replace = self.plan.may_lose_a_node().then(|| format!("--replace-after={pause}"));
+        own.map(String::from).into_iter().chain(replace).collect()
     }
 }
 

@@ -11,6 +11,7 @@ pub enum CauseKind {
     Exit,
     Signal,
     Oom,
+    Hang,
     Timeout,
     NodeLost,
     Preempted,
@@ -39,6 +40,9 @@ pub struct Cause {
 /// Exit statuses that are not a worker's own.
 pub mod exit {
     pub const BAD_INPUT: u8 = 2;
+    /// An agent has left a run that goes on elsewhere. No run ends with it, unless a worker did.
+    pub const REQUEUED: u8 = 75;
+    /// Or a hang.
     pub const TIME_LIMIT: u8 = 124;
     /// runyard or the backend failed.
     pub const BROKEN: u8 = 125;
@@ -52,7 +56,7 @@ pub mod exit {
 impl Cause {
     pub fn new(kind: CauseKind, message: impl Into<String>) -> Self {
         let exit_code = match kind {
-            CauseKind::Timeout => exit::TIME_LIMIT,
+            CauseKind::Timeout | CauseKind::Hang => exit::TIME_LIMIT,
             CauseKind::Oom => exit::KILLED,
             _ => exit::BROKEN,
         };
@@ -83,7 +87,14 @@ impl Cause {
 /// One sentence: who, where and what.
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(rank) = self.rank else { return f.write_str(&self.message) };
+        let Some(rank) = self.rank else {
+            return write!(
+                f,
+                "{}{}",
+                if self.kind == CauseKind::Hang { "the run hung: " } else { "" },
+                self.message
+            );
+        };
         write!(f, "rank {rank}")?;
         if let Some(role) = self.role.as_ref().filter(|role| *role != crate::plan::DEFAULT_ROLE) {
             write!(f, " ({role})")?;
@@ -97,6 +108,7 @@ impl fmt::Display for Cause {
             }
             CauseKind::Exit => write!(f, " {}", self.message),
             CauseKind::Signal | CauseKind::Oom => write!(f, " was {}", self.message),
+            CauseKind::Hang => write!(f, " hung the run: {}", self.message),
             CauseKind::Start => write!(f, " could not start: {}", self.message),
             _ => write!(f, ": {}", self.message),
         }

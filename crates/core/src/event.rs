@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::cause::Cause;
 use crate::job::RestartScope;
+use crate::stacks::{self, Stack};
+use crate::units::Span;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -19,7 +21,7 @@ pub struct Event {
 #[serde(tag = "event", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum EventKind {
-    /// Every node has joined. Their names are in rank order.
+    /// Enough nodes have joined. Their names are in the backend's order, spares included.
     Gathered {
         nodes: Vec<String>,
         workers: u32,
@@ -31,6 +33,9 @@ pub enum EventKind {
         workers: u32,
         attempt: u32,
         master: String,
+        /// The nodes that have these ranks, in order, each with its number of them.
+        #[serde(default)]
+        nodes: Vec<(String, u32)>,
     },
     /// A failure that follows from an earlier one has `consequence` set.
     Failed {
@@ -42,6 +47,28 @@ pub enum EventKind {
         scope: RestartScope,
         restart: u32,
         of: u32,
+    },
+    /// Workers are stopped, and will be started again. This uses no restart.
+    Interrupted {
+        reason: String,
+        /// The preemption, time limit or lost node. None when a role grows.
+        cause: Option<Cause>,
+    },
+    /// The agents have given up their nodes, and the run waits for new ones.
+    Requeued {
+        cause: Cause,
+    },
+    /// Where the workers were, when they hung or `runyard stacks` asked.
+    Stacks {
+        groups: Vec<Stack>,
+        /// For a hang, how long there had been no progress.
+        quiet_for: Option<Span>,
+        /// The number of the request that this answers.
+        request: Option<u32>,
+    },
+    /// Something that recovery did, such as to wait or to use a spare.
+    Note {
+        message: String,
     },
     /// Another program took the master port first. This uses no restart.
     PortClash {
@@ -61,13 +88,24 @@ impl EventKind {
         Self::Warning { message: message.into() }
     }
 
+    pub fn note(message: impl Into<String>) -> Self {
+        Self::Note { message: message.into() }
+    }
+
     pub fn now(self) -> Event {
         Event { time: Timestamp::now(), kind: self }
     }
 
     /// Whether someone who is watching the workers' output should be told.
     pub fn is_news(&self) -> bool {
-        matches!(self, Self::Restarting { .. } | Self::PortClash { .. } | Self::Warning { .. })
+        !matches!(
+            self,
+            Self::Gathered { .. }
+                | Self::Started { .. }
+                | Self::Failed { .. }
+                | Self::Stacks { .. }
+                | Self::Finished { .. }
+        )
     }
 }
 
@@ -80,7 +118,7 @@ impl fmt::Display for EventKind {
             Self::Started { role, first_rank, workers: 1, attempt, .. } => {
                 write!(f, "started rank {first_rank} ({role}), attempt {attempt}")
             }
-            Self::Started { role, first_rank, workers, attempt, master } => {
+            Self::Started { role, first_rank, workers, attempt, master, .. } => {
                 let last_rank = first_rank + workers - 1;
                 write!(
                     f,
@@ -92,6 +130,14 @@ impl fmt::Display for EventKind {
             Self::Restarting { cause, scope, restart, of } => {
                 write!(f, "{cause}; restarting the {scope} (restart {restart} of {of})")
             }
+            Self::Interrupted { reason, cause: None } => f.write_str(reason),
+            Self::Interrupted { reason, cause: Some(cause) } => write!(f, "{cause}; {reason}"),
+            Self::Requeued { .. } => f.write_str("the workers have stopped, and the run waits for new nodes"),
+            Self::Stacks { groups, .. } => {
+                write!(f, "took the workers' stacks")?;
+                stacks::odd_one(groups).iter().try_for_each(|odd| write!(f, ": {}", odd.sentence()))
+            }
+            Self::Note { message } => f.write_str(message),
             Self::PortClash { role, port } => {
                 write!(f, "another program took port {port}; starting {role} again on a new port")
             }

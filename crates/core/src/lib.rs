@@ -2,6 +2,7 @@
 //!
 //! This crate opens no connection and starts no process.
 
+mod advice;
 pub mod cause;
 pub mod event;
 pub mod invalid;
@@ -12,6 +13,7 @@ pub mod record;
 pub mod runtime;
 pub mod secret;
 pub mod site;
+pub mod stacks;
 pub mod state;
 pub mod streams;
 mod template;

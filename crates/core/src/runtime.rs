@@ -9,6 +9,10 @@ use crate::job::Env;
 
 /// Names the path to which a worker appends its metrics.
 pub const METRICS_VARIABLE: &str = "RUNYARD_METRICS";
+/// Names the file that a worker touches as a sign of progress.
+pub const HEARTBEAT_VARIABLE: &str = "RUNYARD_HEARTBEAT";
+/// Names the file to which a worker's Python writes its stack when asked.
+pub const STACKS_VARIABLE: &str = "RUNYARD_STACKS";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -113,8 +117,8 @@ impl Runtime {
     /// Variables that each name a file of the worker's own, in the node's scratch folder.
     pub fn scratch_files(self) -> &'static [&'static str] {
         match self {
-            Self::Plain => &["RUNYARD_HEARTBEAT"],
-            Self::Torch => &["RUNYARD_HEARTBEAT", "TORCHELASTIC_ERROR_FILE"],
+            Self::Plain => &[HEARTBEAT_VARIABLE, STACKS_VARIABLE],
+            Self::Torch => &[HEARTBEAT_VARIABLE, STACKS_VARIABLE, "TORCHELASTIC_ERROR_FILE"],
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,8 @@ pub struct State {
     pub cancel: bool,
     /// And for that to skip the grace period.
     pub kill: bool,
+    /// How often clients have asked for the workers' stacks.
+    pub stacks_asked: u32,
     pub progress: Progress,
     /// Set when every worker has gone.
     pub ended: Option<Timestamp>,
@@ -34,6 +37,9 @@ pub struct State {
 pub struct Lease {
     pub node: u32,
     pub name: String,
+    /// As in [`Progress::roster`].
+    #[serde(default)]
+    pub agent: u64,
     pub addresses: Vec<SocketAddr>,
     /// Agents only watch this for change, since their clocks may differ.
     pub renewed: Timestamp,
@@ -44,8 +50,23 @@ pub struct Lease {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Progress {
-    /// When every node of this launch had joined.
+    /// When the nodes of this launch had first joined.
     pub started: Option<Timestamp>,
+    /// Running time since then, which leaves out waits in a queue.
+    pub ran: Duration,
+    /// When the present allocation began.
+    pub allocated: Option<Timestamp>,
+    /// The agents that may have workers. The next lead starts none until it has accounted for these.
+    pub roster: Vec<u64>,
+    /// Set while workers cannot run for want of nodes.
+    pub waiting: Option<Wait>,
+    pub requeues: u32,
+    /// Lost nodes that used no restart, and `ran` at the last of them.
+    pub excused: (u32, Duration),
+    /// Nodes whose health command failed, which a requeue avoids.
+    pub unhealthy: Vec<String>,
+    /// The last request for stacks that a lead has taken up.
+    pub stacks_taken: u32,
     pub restarts: u32,
     /// How often each rank has been started, which is the number of its next attempt.
     pub starts: Vec<u32>,
@@ -55,6 +76,23 @@ pub struct Progress {
     pub outcome: Option<Outcome>,
     /// What could not be written as an event, such as that the disk was full.
     pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Wait {
+    /// It has been paid for with a restart, or needs none.
+    pub cause: Cause,
+    /// The agents have given up their nodes.
+    pub requeued: bool,
+    /// Requeues since then in which no worker was started.
+    pub tries: u32,
+}
+
+impl Wait {
+    pub fn new(cause: Cause) -> Self {
+        Self { cause, requeued: false, tries: 0 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -119,9 +157,13 @@ impl State {
             Some(Outcome::Failed(_)) => RunState::Failed,
             Some(Outcome::Cancelled) => RunState::Cancelled,
             Some(Outcome::Lost(_)) => RunState::Lost,
-            None if self.progress.started.is_some() => RunState::Running,
+            None if self.progress.started.is_some() && !self.is_requeued() => RunState::Running,
             None => RunState::Pending,
         }
+    }
+
+    pub fn is_requeued(&self) -> bool {
+        self.progress.waiting.as_ref().is_some_and(|wait| wait.requeued)
     }
 
     /// Ends a run whose agents have all gone. What the lead had decided stands, then a cancel, then `otherwise`.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use runyard_core::Site;
 use runyard_core::cause::Cause;
-use runyard_core::job::{Command, Env};
+use runyard_core::job::{Command, Env, Signal};
+use runyard_core::stacks::Stack;
 use serde::{Deserialize, Serialize};
 
 /// From an agent to the lead.
@@ -41,8 +42,28 @@ pub enum Report {
     Cancel {
         urgency: Urgency,
     },
+    /// The backend is taking this node away.
+    Leaving,
+    /// With what the health command said, if it failed.
+    Checked {
+        ticket: u64,
+        complaint: Option<String>,
+    },
+    Activity {
+        ticket: u64,
+        activity: Activity,
+    },
+    Stacks {
+        ticket: u64,
+        stacks: Vec<Stack>,
+    },
     /// A client has changed the store.
     Refresh,
+    /// For the record's events, once however many nodes say it.
+    Notice {
+        message: String,
+    },
+    /// For the run's state, since it may be about a record that takes no event.
     Warning {
         message: String,
     },
@@ -63,8 +84,17 @@ pub struct NodeFacts {
     /// The node's place in the backend's order. Without one, it takes a free place.
     pub number: Option<u32>,
     pub name: String,
+    /// Random. An agent that is started in place of another has the same, once all that the other started is dead.
+    pub agent: u64,
     pub cpus: u32,
     pub gpus: u32,
+}
+
+/// How long ago any of a node's workers last gave each sign of progress.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    pub output: Option<Duration>,
+    pub heartbeat: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -117,6 +147,16 @@ pub enum Directive {
     Stop {
         ranks: Vec<u32>,
         grace: Duration,
+        signal: Signal,
+    },
+    /// Asks for a [`Report::Activity`].
+    Probe {
+        ticket: u64,
+    },
+    /// `native` frames take about a second more.
+    TakeStacks {
+        ticket: u64,
+        native: bool,
     },
     Exit {
         code: u8,
@@ -145,7 +185,32 @@ pub struct Start {
     pub site: Option<Site>,
     /// The run has one worker, which may therefore have the user's stdin.
     pub alone: bool,
+    /// Another node may be given these ranks, so they must not outlive an agent that has stalled.
+    pub movable: bool,
+    /// Modules to import once, ahead of the workers.
+    pub preload: Vec<String>,
+    pub errand: Errand,
     pub workers: Vec<Assignment>,
+}
+
+/// What a [`Start`] is for. But for `Work`, its one worker only lends its variables.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Errand {
+    Work,
+    /// The command is the node's health command. [`Report::Checked`] answers it.
+    Check {
+        ticket: u64,
+    },
+    /// A spare does the setup and the preloading, to be ready.
+    WarmUp,
+}
+
+impl Start {
+    /// The workers that are to run.
+    pub fn own_workers(&self) -> &[Assignment] {
+        if self.errand == Errand::Work { &self.workers } else { &[] }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

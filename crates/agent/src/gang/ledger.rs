@@ -8,6 +8,7 @@ use super::timing::RENEWAL;
 use super::{Action, Now, StoreReply};
 
 const RETRY: Duration = Duration::from_secs(2);
+const WARNINGS_KEPT: usize = 8;
 
 /// Counts changes to the state.
 pub(super) type Revision = u64;
@@ -22,7 +23,11 @@ pub(super) struct Ledger {
     in_flight: Option<(Revision, Duration)>,
     /// When the last write that succeeded was sent.
     pub renewed: Duration,
+    /// When the last write that the store answered was sent, though it may have refused it.
+    pub answered: Duration,
     next_write: Duration,
+    /// When this lead began to run the roles, and how long they had run before.
+    clock: Option<(Duration, Duration)>,
     /// The store shows another lead, or an end that a client wrote.
     pub deposed: bool,
 }
@@ -36,7 +41,9 @@ impl Ledger {
             tried: 0,
             in_flight: None,
             renewed,
+            answered: renewed,
             next_write: renewed + RENEWAL,
+            clock: None,
             deposed: false,
         }
     }
@@ -55,8 +62,36 @@ impl Ledger {
     }
 
     pub fn end(&mut self, now: Now) {
-        self.revision += 1;
+        self.progress_mut().waiting = None;
         self.latest.state.ended = Some(now.wall);
+    }
+
+    /// Gives up the lease with no worker left, so that the next lead need wait for nothing.
+    pub fn release(&mut self, requeued: bool) {
+        self.latest.state.lease = None;
+        let progress = self.progress_mut();
+        progress.roster.clear();
+        if let Some(wait) = progress.waiting.as_mut().filter(|_| requeued) {
+            (wait.requeued, progress.allocated) = (true, None);
+            progress.requeues += 1;
+        }
+    }
+
+    /// Keeps a message for `status` and `why` to show.
+    pub fn warn(&mut self, message: String) {
+        let warnings = &self.progress().warnings;
+        if warnings.len() < WARNINGS_KEPT && !warnings.contains(&message) {
+            self.progress_mut().warnings.push(message);
+        }
+    }
+
+    pub fn start_clock(&mut self, now: Now) {
+        self.clock = Some((now.clock, self.progress().ran));
+    }
+
+    /// The run's running time, over all its leads.
+    pub fn ran(&self, now: Now) -> Duration {
+        self.clock.map_or(self.progress().ran, |(since, before)| before + (now.clock - since))
     }
 
     pub fn revision(&self) -> Revision {
@@ -68,8 +103,12 @@ impl Ledger {
         self.tried >= revision
     }
 
+    pub fn has_saved(&self, revision: Revision) -> bool {
+        self.saved >= revision
+    }
+
     pub fn is_saved(&self) -> bool {
-        self.saved == self.revision
+        self.has_saved(self.revision)
     }
 
     /// A write also finds out what a client has changed.
@@ -86,6 +125,7 @@ impl Ledger {
             if let Some(lease) = &mut self.latest.state.lease {
                 lease.renewed = now.wall;
             }
+            self.latest.state.progress.ran = self.ran(now);
             self.in_flight = Some((self.revision, now.clock));
             out.push(Action::Save(Box::new(self.latest.clone())));
         }
@@ -93,13 +133,16 @@ impl Ledger {
 
     pub fn on_reply(&mut self, now: Now, reply: StoreReply) {
         let Some((revision, sent)) = self.in_flight.take() else { return };
+        if !matches!(reply, StoreReply::Failed { answered: false, .. }) {
+            self.answered = sent;
+        }
         match reply {
             StoreReply::Saved { version } => {
                 self.latest.version = version;
                 (self.saved, self.tried, self.renewed, self.next_write) =
                     (revision, revision, sent, sent + RENEWAL);
             }
-            StoreReply::Failed(_) => (self.tried, self.next_write) = (revision, now.clock + RETRY),
+            StoreReply::Failed { .. } => (self.tried, self.next_write) = (revision, now.clock + RETRY),
             StoreReply::Latest(stored) => {
                 let ours = &mut self.latest.state;
                 self.deposed |= stored.state.epoch > ours.epoch
@@ -107,6 +150,7 @@ impl Ledger {
                     || (stored.state.ended.is_some() && stored.state.ended != ours.ended);
                 ours.cancel |= stored.state.cancel;
                 ours.kill |= stored.state.kill;
+                ours.stacks_asked = stored.state.stacks_asked;
                 self.latest.version = stored.version;
                 self.next_write = now.clock;
             }

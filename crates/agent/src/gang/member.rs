@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use runyard_core::Plan;
 use runyard_core::cause::exit;
+use runyard_core::job::Signal;
 use runyard_core::state::{Lease, Outcome, Versioned};
 use runyard_wire::control::{Directive, Join, NodeFacts, Order, Report, Urgency};
 
-use super::timing::{FENCE, LAST_WORD, LEASE, PING, REJOIN};
-use super::{Action, DialError, Discovery, Now, Route, StoreReply};
+use super::succession::{Fate, Predecessor};
+use super::timing::{FENCE, LAST_WORD, LEASE, PING, REJOIN, RESIGNATION, RETURN};
+use super::{Action, Closure, DialError, Discovery, Now, Route, StoreReply, Supply};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
@@ -22,10 +24,13 @@ const ENDPOINT_PATIENCE: Duration = Duration::from_secs(600);
 #[derive(Debug)]
 pub(super) struct Mandate {
     pub plan: Arc<Plan>,
+    pub supply: Supply,
     pub latest: Versioned,
     /// When the winning write was sent.
     pub since: Duration,
-    pub predecessor: Option<Lease>,
+    pub predecessor: Option<Predecessor>,
+    pub has_led_or_followed: bool,
+    pub may_resign: bool,
 }
 
 #[derive(Debug)]
@@ -56,12 +61,19 @@ pub(super) struct Member {
     /// Workers that have not been cleared.
     workers: BTreeSet<u32>,
     cancel: Option<Urgency>,
+    /// The backend is taking this node away.
+    is_leaving: bool,
+    has_led_or_followed: bool,
+    /// It has resigned as the lead, and does not take its own lease back before then.
+    stands_back_until: Option<Duration>,
     /// Another's lease, and since when it has looked like that.
     watched: Option<(Lease, Duration)>,
     /// Where the lead of `epoch` has answered before.
     reached: Option<String>,
-    /// That address has since refused a connection, so that lead's process has ended.
+    /// That address has since refused a connection. So would a firewall.
     refuted: bool,
+    /// How the connection to that lead ended. A clean end and then a refusal mean that its process has ended.
+    closure: Closure,
     retry: Duration,
     give_up_at: Duration,
     obstacle: String,
@@ -80,9 +92,13 @@ impl Member {
             epoch: 0,
             workers: BTreeSet::new(),
             cancel: None,
+            is_leaving: false,
+            has_led_or_followed: false,
+            stands_back_until: None,
             watched: None,
             reached: None,
             refuted: false,
+            closure: Closure::Broken,
             retry: FIRST_RETRY,
             give_up_at: now.clock + patience,
             obstacle: "the run's store does not answer".to_owned(),
@@ -100,10 +116,13 @@ impl Member {
 
     pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
         match self.link {
-            Link::Following { vouched, .. } if now.clock >= vouched + FENCE => self.lose_lead(now, out),
+            Link::Following { vouched, .. } if now.clock >= vouched + FENCE => {
+                self.lose_lead(now, Closure::Broken, out)
+            }
             Link::Following { .. } | Link::Left => {}
             _ if now.clock < self.give_up_at => {}
             _ if self.cancel.is_some() => self.leave(exit::CANCELLED, None, out),
+            _ if self.is_leaving => self.leave(exit::REQUEUED, None, out),
             _ => {
                 self.leave(exit::BROKEN, Some(format!("gave up on finding the lead: {}", self.obstacle)), out)
             }
@@ -144,7 +163,9 @@ impl Member {
                 return Some(*mandate);
             }
             (StoreReply::Latest(latest), _) => self.on_latest(now, *latest, out),
-            (StoreReply::Failed(error), _) => self.rest(now, format!("the run's store fails: {error}")),
+            (StoreReply::Failed { message, .. }, _) => {
+                self.rest(now, format!("the run's store fails: {message}"))
+            }
             (StoreReply::Saved { .. }, _) => self.link = Link::Resting { until: now.clock },
         }
         None
@@ -152,29 +173,49 @@ impl Member {
 
     fn on_latest(&mut self, now: Now, mut latest: Versioned, out: &mut Vec<Action>) {
         self.learn_epoch(latest.state.epoch);
-        let Discovery::Store { plan, launch, addresses } = &self.discovery else { return };
+        let Discovery::Store { plan, launch, addresses, supply } = &self.discovery else { return };
         if latest.state.ended.is_some() || latest.state.launch != *launch {
             return self.leave(latest.state.outcome().map_or(0, Outcome::exit_code), None, out);
         }
-        if let Some(lease) = latest.state.lease.as_ref().filter(|lease| lease.addresses != *addresses) {
-            self.watched.take_if(|(watched, _)| watched != lease);
-            let (_, since) = self.watched.get_or_insert_with(|| (lease.clone(), now.clock));
-            if now.clock < *since + LEASE && !self.refuted {
-                let known = self.reached.clone().map(|target| vec![target]);
-                out.push(Action::Dial(
-                    known.unwrap_or_else(|| lease.addresses.iter().map(ToString::to_string).collect()),
-                ));
-                self.link = Link::Dialling;
-                return;
+        let NodeFacts { number, name, agent, .. } = self.node.clone();
+        let fate = match &latest.state.lease {
+            // The agent that this one replaces is dead.
+            Some(lease) if lease.agent == agent && lease.addresses != *addresses => Fate::Dead,
+            Some(lease) if lease.agent == agent => {
+                if self.stands_back_until.is_some_and(|until| now.clock < until) {
+                    return self.rest(now, "no other node has taken the lead".to_owned());
+                }
+                Fate::Lapsed
             }
-        }
-        let (node, name) = (self.node.number.unwrap_or(0), self.node.name.clone());
-        let predecessor =
-            latest.state.lease.replace(Lease { node, name, addresses: addresses.clone(), renewed: now.wall });
+            Some(lease) => {
+                self.watched.take_if(|(watched, _)| watched != lease);
+                let (_, since) = self.watched.get_or_insert_with(|| (lease.clone(), now.clock));
+                if now.clock < *since + LEASE && !self.refuted {
+                    let published = || lease.addresses.iter().map(ToString::to_string).collect();
+                    out.push(Action::Dial(
+                        self.reached.clone().map_or_else(published, |target| vec![target]),
+                    ));
+                    self.link = Link::Dialling;
+                    return;
+                }
+                if self.refuted && self.closure == Closure::Clean { Fate::Dead } else { Fate::Unknown }
+            }
+            None => Fate::Dead,
+        };
+        let lease =
+            Lease { node: number.unwrap_or(0), name, agent, addresses: addresses.clone(), renewed: now.wall };
+        let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, fate });
         latest.state.epoch = self.epoch + 1;
         out.push(Action::Save(Box::new(latest.clone())));
-        self.link =
-            Link::Claiming(Box::new(Mandate { plan: plan.clone(), latest, since: now.clock, predecessor }));
+        self.link = Link::Claiming(Box::new(Mandate {
+            plan: plan.clone(),
+            supply: *supply,
+            latest,
+            since: now.clock,
+            predecessor,
+            has_led_or_followed: self.has_led_or_followed,
+            may_resign: self.stands_back_until.is_none(),
+        }));
     }
 
     fn learn_epoch(&mut self, epoch: u64) {
@@ -216,12 +257,13 @@ impl Member {
             lead_address,
         })));
         out.extend(self.cancel.map(|urgency| Action::Report(Report::Cancel { urgency })));
+        out.extend(self.is_leaving.then_some(Action::Report(Report::Leaving)));
     }
 
     pub fn on_order(&mut self, now: Now, order: Order, out: &mut Vec<Action>) {
         let Link::Following { vouched, lead_clock, .. } = &mut self.link else { return };
         if order.epoch < self.epoch {
-            return self.lose_lead(now, out);
+            return self.lose_lead(now, Closure::Broken, out);
         }
         self.epoch = order.epoch;
         match order.directive {
@@ -229,14 +271,19 @@ impl Member {
                 (*vouched, *lead_clock) = (echo.max(*vouched), sent);
                 // The wait for a lease starts afresh after every sign that this member has backed the lead.
                 (self.watched, self.retry) = (None, FIRST_RETRY);
-                self.give_up_at = now.clock + FENCE + REJOIN;
+                let could_return =
+                    matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node());
+                self.give_up_at = now.clock + FENCE + if could_return { RETURN } else { REJOIN };
+                self.has_led_or_followed = true;
             }
             Directive::PickPort { ticket } => out.push(Action::PickPort { ticket }),
             Directive::Start(start) => {
-                self.workers.extend(start.workers.iter().map(|worker| worker.rank));
+                self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
                 out.push(Action::Start(start));
             }
-            Directive::Stop { ranks, grace } => out.push(Action::Stop { ranks, grace }),
+            Directive::Stop { ranks, grace, signal } => out.push(Action::Stop { ranks, grace, signal }),
+            Directive::Probe { ticket } => out.push(Action::Probe { ticket }),
+            Directive::TakeStacks { ticket, native } => out.push(Action::TakeStacks { ticket, native }),
             Directive::Exit { code } => self.leave(code, None, out),
             Directive::Refuse { reason } => {
                 self.leave(exit::BROKEN, Some(format!("was turned away: {reason}")), out)
@@ -262,25 +309,40 @@ impl Member {
 
     pub fn on_cancel(&mut self, now: Now, urgency: Urgency, out: &mut Vec<Action>) {
         self.cancel = self.cancel.max(Some(urgency));
+        self.say_before_going(now, Report::Cancel { urgency }, out);
+    }
+
+    pub fn on_leave(&mut self, now: Now, out: &mut Vec<Action>) {
+        self.is_leaving = true;
+        self.say_before_going(now, Report::Leaving, out);
+    }
+
+    fn say_before_going(&mut self, now: Now, report: Report, out: &mut Vec<Action>) {
         match self.link {
-            Link::Following { .. } => out.push(Action::Report(Report::Cancel { urgency })),
+            Link::Following { .. } => out.push(Action::Report(report)),
             _ => self.give_up_at = self.give_up_at.min(now.clock + LAST_WORD),
         }
     }
 
+    pub fn stand_back(&mut self, now: Now) {
+        self.stands_back_until = Some(now.clock + RESIGNATION);
+    }
+
     /// Workers never run without a lead, so joining one always means having none.
-    pub fn lose_lead(&mut self, now: Now, out: &mut Vec<Action>) {
+    pub fn lose_lead(&mut self, now: Now, closure: Closure, out: &mut Vec<Action>) {
         if !matches!(self.link, Link::Following { .. }) {
             return;
         }
         out.push(Action::HangUp);
+        self.closure = closure;
         self.rest(now, "the connection to it was lost".to_owned());
-        if self.cancel.is_some() {
+        if self.cancel.is_some() || self.is_leaving {
             self.give_up_at = now.clock + LAST_WORD;
         }
         if !self.workers.is_empty() {
             self.link = Link::Draining;
-            out.push(Action::Stop { ranks: self.workers.iter().copied().collect(), grace: Duration::ZERO });
+            let ranks = self.workers.iter().copied().collect();
+            out.push(Action::Stop { ranks, grace: Duration::ZERO, signal: Signal::Term });
         }
     }
 

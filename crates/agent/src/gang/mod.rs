@@ -3,15 +3,21 @@
 //! Every agent is a [`member`]. The one that holds the lease is also the [`lead`], and its own member talks to it
 //! through the same messages as the others.
 
+mod budget;
+mod fences;
 mod lead;
 mod ledger;
 mod member;
+mod pool;
 mod ranks;
 mod roles;
 mod seats;
+mod streak;
+mod succession;
 #[cfg(test)]
 mod tests;
 pub mod timing;
+mod watch;
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
@@ -21,6 +27,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use runyard_core::Plan;
 use runyard_core::event::EventKind;
+use runyard_core::job::Signal;
 use runyard_core::state::Versioned;
 use runyard_wire::control::{NodeFacts, Order, Report, Start, Urgency};
 
@@ -40,6 +47,42 @@ pub type Connection = u64;
 /// The lead's link to its own member.
 const OWN: Connection = 0;
 
+/// What the backend does when agents leave a run that has not ended.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Supply {
+    /// Nothing: these nodes are all that there will be.
+    #[default]
+    Fixed,
+    /// It queues for a whole new allocation. This one began at `since`.
+    Queued { since: Timestamp },
+    /// It starts another agent for each one that leaves.
+    Replenished,
+}
+
+impl Supply {
+    pub fn requeues(self) -> bool {
+        self != Self::Fixed
+    }
+
+    /// How long a lost node may take to come back, or another to take its place.
+    fn patience(self, plan: &Plan) -> Duration {
+        match self {
+            Self::Queued { .. } => timing::SETTLE,
+            Self::Fixed | Self::Replenished => plan.placement.gather_timeout.0,
+        }
+    }
+}
+
+/// How a connection ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Closure {
+    /// The other end hung up, or its process has ended.
+    Clean,
+    /// The other end may not know.
+    Broken,
+}
+
 #[derive(Debug, Clone)]
 pub enum Discovery {
     /// `addresses` are where this agent listens, should it take the lease.
@@ -47,6 +90,7 @@ pub enum Discovery {
         plan: Arc<Plan>,
         launch: u32,
         addresses: Vec<SocketAddr>,
+        supply: Supply,
     },
     Endpoint(String),
 }
@@ -58,13 +102,15 @@ pub enum Input {
     Store(StoreReply),
     Dialled(Result<Route, DialError>),
     Order(Order),
-    LeadClosed,
+    LeadClosed(Closure),
     /// From another agent. Connections are numbered from 1.
     Report(Connection, Report),
-    Closed(Connection),
+    Closed(Connection, Closure),
     /// From this node's workers, for the lead.
     Local(Report),
     Cancel(Urgency),
+    /// The backend is taking this node away.
+    Leave,
 }
 
 #[derive(Debug, Clone)]
@@ -74,7 +120,11 @@ pub enum StoreReply {
     Saved {
         version: String,
     },
-    Failed(String),
+    Failed {
+        message: String,
+        /// The store is within reach, and refused.
+        answered: bool,
+    },
 }
 
 /// A connection to the lead.
@@ -111,6 +161,14 @@ pub enum Action {
     Stop {
         ranks: Vec<u32>,
         grace: Duration,
+        signal: Signal,
+    },
+    Probe {
+        ticket: u64,
+    },
+    TakeStacks {
+        ticket: u64,
+        native: bool,
     },
     Event(EventKind),
     /// With the reason, when the run itself has not ended.
@@ -153,16 +211,19 @@ impl Gang {
             if let Some(lead) = &mut self.lead {
                 lead.advance(now, &mut out);
             }
+            self.step_down_unless_entitled(now, &mut out);
             self.member.advance(now, self.store_busy, &mut out);
             for action in out {
                 self.store_busy |= matches!(action, Action::Load | Action::Save(_));
                 match action {
                     Action::Order(OWN, order) => inputs.push_back(Input::Order(order)),
-                    Action::Close(OWN) => inputs.push_back(Input::LeadClosed),
+                    Action::Close(OWN) => inputs.push_back(Input::LeadClosed(Closure::Clean)),
                     Action::Report(report) if self.lead.is_some() => {
                         inputs.push_back(Input::Report(OWN, report))
                     }
-                    Action::HangUp if self.lead.is_some() => inputs.push_back(Input::Closed(OWN)),
+                    Action::HangUp if self.lead.is_some() => {
+                        inputs.push_back(Input::Closed(OWN, Closure::Clean))
+                    }
                     action => self.actions.push_back(action),
                 }
             }
@@ -182,26 +243,30 @@ impl Gang {
     fn dispatch(&mut self, now: Now, input: Input, out: &mut Vec<Action>) {
         self.store_busy &= !matches!(input, Input::Store(_));
         match (input, &mut self.lead) {
-            (Input::Tick, _) | (Input::Closed(_), None) => {}
+            (Input::Tick, _) | (Input::Closed(..), None) => {}
             (Input::Store(reply), Some(lead)) => lead.on_store(now, reply),
             (Input::Store(reply), None) => {
                 self.lead = self.member.on_store(now, reply, out).map(|mandate| Lead::new(now, mandate));
             }
             (Input::Report(connection, report), Some(lead)) => lead.on_report(now, connection, report),
             (Input::Report(connection, _), None) => out.push(Action::Close(connection)),
-            (Input::Closed(connection), Some(lead)) => lead.on_closed(connection),
+            (Input::Closed(connection, closure), Some(lead)) => lead.on_closed(now, connection, closure),
             (Input::Dialled(route), _) => self.member.on_dialled(now, route, out),
             (Input::Order(order), _) => self.member.on_order(now, order, out),
-            (Input::LeadClosed, _) => self.member.lose_lead(now, out),
+            (Input::LeadClosed(closure), _) => self.member.lose_lead(now, closure, out),
             (Input::Local(report), _) => self.member.on_local(now, report, out),
             (Input::Cancel(urgency), _) => self.member.on_cancel(now, urgency, out),
+            (Input::Leave, _) => self.member.on_leave(now, out),
         }
     }
 
     fn step_down_unless_entitled(&mut self, now: Now, out: &mut Vec<Action>) {
         if let Some(lead) = self.lead.take_if(|lead| !lead.is_entitled(now)) {
             out.extend(lead.connections().filter(|connection| *connection != OWN).map(Action::Close));
-            self.member.lose_lead(now, out);
+            self.member.lose_lead(now, Closure::Broken, out);
+            if lead.has_resigned {
+                self.member.stand_back(now);
+            }
         }
     }
 }

@@ -1,86 +1,88 @@
 //! Which agent holds each of the plan's nodes.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
+use runyard_core::Plan;
 use runyard_wire::control::Join;
 
-use super::timing::SILENCE;
 use super::{Connection, OWN};
 
 #[derive(Debug)]
-enum Seat {
-    Empty,
-    /// Held under the last lead. Until its agent joins or has had time to fence itself, it may have workers.
-    Awaited {
-        since: Duration,
-    },
-    Taken(Box<Occupant>),
-}
-
-#[derive(Debug)]
-struct Occupant {
-    connection: Connection,
-    join: Join,
-    heard: Duration,
+pub(super) struct Occupant {
+    pub connection: Connection,
+    pub join: Join,
+    pub heard: Duration,
     /// A time at which this agent is known to have still followed this lead.
     backed: Option<Duration>,
+    /// Its backend is taking the node away.
+    is_leaving: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Seats {
-    seats: Vec<Seat>,
+    seats: Vec<Option<Box<Occupant>>>,
     by_connection: HashMap<Connection, u32>,
-    awaited: usize,
+    role_of_node: Vec<usize>,
+    /// For each role, the nodes that have joined and are not leaving.
+    present: Vec<u32>,
+    /// An address at which another agent has reached the lead.
+    reached: Option<IpAddr>,
 }
 
 impl Seats {
-    pub fn new(nodes: u32) -> Self {
-        Self { seats: (0..nodes).map(|_| Seat::Empty).collect(), by_connection: HashMap::new(), awaited: 0 }
-    }
-
-    pub fn await_all_but(&mut self, lost: u32, since: Duration) {
-        for (_, seat) in (0..).zip(&mut self.seats).filter(|(node, _)| *node != lost) {
-            *seat = Seat::Awaited { since };
-            self.awaited += 1;
+    pub fn new(plan: &Plan) -> Self {
+        let roles = plan.node_ranges().enumerate().flat_map(|(role, (_, nodes))| nodes.map(move |_| role));
+        Self {
+            seats: (0..plan.nodes()).map(|_| None).collect(),
+            by_connection: HashMap::new(),
+            role_of_node: roles.collect(),
+            present: vec![0; plan.roles.len()],
+            reached: None,
         }
     }
 
     /// The node that a joining agent stands for.
     pub fn place_for(&self, join: &Join) -> Result<u32, String> {
         let nodes = self.seats.len();
+        let is_theirs =
+            |node: &u32| self.occupant(*node).is_some_and(|seated| seated.join.node.agent == join.node.agent);
         match join.node.number {
             Some(node) if (node as usize) < nodes => Ok(node),
             Some(node) => Err(format!("there is no node {node} in a run of {nodes} node(s)")),
-            None => self
-                .missing()
-                .next()
+            None => (self.nodes().find(is_theirs).or_else(|| self.missing().next()))
                 .ok_or_else(|| format!("all {nodes} node(s) of the run have joined already")),
         }
     }
 
     pub fn take(&mut self, node: u32, connection: Connection, join: Join, now: Duration) {
         self.vacate(node);
+        self.reached = self.reached.or(Some(join.lead_address).filter(|address| !address.is_loopback()));
         self.seats[node as usize] =
-            Seat::Taken(Box::new(Occupant { connection, join, heard: now, backed: None }));
+            Some(Box::new(Occupant { connection, join, heard: now, backed: None, is_leaving: false }));
         self.by_connection.insert(connection, node);
+        self.present[self.role_of_node[node as usize]] += 1;
     }
 
-    /// Returns the connection and name of the agent that was there.
-    pub fn vacate(&mut self, node: u32) -> Option<(Connection, String)> {
-        match std::mem::replace(&mut self.seats[node as usize], Seat::Empty) {
-            Seat::Taken(occupant) => {
-                self.by_connection.remove(&occupant.connection);
-                return Some((occupant.connection, occupant.join.node.name));
-            }
-            Seat::Awaited { .. } => self.awaited -= 1,
-            Seat::Empty => {}
-        }
-        None
+    /// Returns whether that is news.
+    pub fn mark_leaving(&mut self, node: u32) -> bool {
+        let is_news = self.seats[node as usize]
+            .as_mut()
+            .is_some_and(|occupant| !std::mem::replace(&mut occupant.is_leaving, true));
+        self.present[self.role_of_node[node as usize]] -= u32::from(is_news);
+        is_news
+    }
+
+    pub fn vacate(&mut self, node: u32) -> Option<Box<Occupant>> {
+        self.mark_leaving(node);
+        let occupant = self.seats[node as usize].take()?;
+        self.by_connection.remove(&occupant.connection);
+        Some(occupant)
     }
 
     pub fn hear(&mut self, node: u32, now: Duration, backed: Option<Duration>) {
-        if let Seat::Taken(occupant) = &mut self.seats[node as usize] {
+        if let Some(occupant) = &mut self.seats[node as usize] {
             (occupant.heard, occupant.backed) = (now, occupant.backed.max(backed));
         }
     }
@@ -89,44 +91,45 @@ impl Seats {
         self.by_connection.get(&connection).copied()
     }
 
-    pub fn connection_of(&self, node: u32) -> Option<Connection> {
-        self.occupant(node).map(|occupant| occupant.connection)
+    pub fn role_of(&self, node: u32) -> usize {
+        self.role_of_node[node as usize]
     }
 
-    fn occupant(&self, node: u32) -> Option<&Occupant> {
-        match &self.seats[node as usize] {
-            Seat::Taken(occupant) => Some(occupant),
-            _ => None,
-        }
+    pub fn occupant(&self, node: u32) -> Option<&Occupant> {
+        self.seats[node as usize].as_deref()
     }
 
     fn nodes(&self) -> std::ops::Range<u32> {
         0..self.seats.len() as u32
     }
 
+    pub fn occupants(&self) -> impl Iterator<Item = (u32, &Occupant)> {
+        self.nodes().filter_map(|node| Some((node, self.occupant(node)?)))
+    }
+
     pub fn connections(&self) -> impl Iterator<Item = Connection> {
-        self.nodes().filter_map(|node| self.connection_of(node))
+        self.occupants().map(|(_, occupant)| occupant.connection)
     }
 
     pub fn missing(&self) -> impl Iterator<Item = u32> {
         self.nodes().filter(|node| self.occupant(*node).is_none())
     }
 
+    pub fn is_present(&self, node: u32) -> bool {
+        self.occupant(node).is_some_and(|occupant| !occupant.is_leaving)
+    }
+
+    pub fn present(&self, role: usize) -> u32 {
+        self.present[role]
+    }
+
     pub fn is_whole(&self) -> bool {
-        self.by_connection.len() == self.seats.len()
+        self.present.iter().sum::<u32>() as usize == self.seats.len()
     }
 
-    pub fn awaits_any(&self) -> bool {
-        self.awaited > 0
-    }
-
-    pub fn silent(&self, now: Duration) -> Vec<u32> {
-        let is_silent = |node: &u32| match &self.seats[*node as usize] {
-            Seat::Taken(occupant) => now >= occupant.heard + SILENCE,
-            Seat::Awaited { since } => now >= *since + SILENCE,
-            Seat::Empty => false,
-        };
-        self.nodes().filter(is_silent).collect()
+    /// The nodes that have been silent for at least `time`.
+    pub fn silent(&self, now: Duration, time: Duration) -> impl Iterator<Item = u32> {
+        self.occupants().filter(move |(_, occupant)| now >= occupant.heard + time).map(|(node, _)| node)
     }
 
     /// The latest time at which every node followed this lead, so that none was about to take the lease.
@@ -138,15 +141,10 @@ impl Seats {
         self.nodes().map(backed).min().flatten()
     }
 
-    /// Every agent's greeting in node order, with the lead at an address where another has reached it.
-    pub fn joins(&self) -> Vec<Join> {
-        let occupants = || self.nodes().filter_map(|node| self.occupant(node));
-        let reached =
-            occupants().map(|occupant| occupant.join.lead_address).find(|address| !address.is_loopback());
-        let join = |occupant: &Occupant| match (occupant.connection, reached) {
-            (OWN, Some(address)) => Join { address, ..occupant.join.clone() },
-            _ => occupant.join.clone(),
-        };
-        occupants().map(join).collect()
+    /// An agent's greeting. The lead's own has an address at which another has reached it.
+    pub fn join(&self, node: u32) -> Option<Join> {
+        let occupant = self.occupant(node)?;
+        let address = self.reached.filter(|_| occupant.connection == OWN).unwrap_or(occupant.join.address);
+        Some(Join { address, ..occupant.join.clone() })
     }
 }

@@ -57,6 +57,15 @@ impl Backend for Docker {
         blocking(async { release::cancel(&Daemon::of(run).await?, run, urgency).await })
     }
 
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        let request = run.note_request_for_stacks()?;
+        blocking(async {
+            let daemon = Daemon::of(run).await?;
+            daemon.signal(&daemon.containers(&containers::label::tagged(run.tag())).await?, "SIGURG").await
+        })?;
+        Ok(request)
+    }
+
     fn release(&self, run: &Launched) -> Result<()> {
         blocking(async { release::release(&Daemon::of(run).await?, run).await })
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bollard::query_parameters::EventsOptions;
 use futures_util::StreamExt;
 use jiff::Timestamp;
+use runyard_core::cause::exit;
 use runyard_core::state::Store;
 
 use super::containers::{Container, label, with_label};
@@ -48,6 +49,12 @@ async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container]) -> Res
     let (state, now) = (run.record.store().load()?.state, Timestamp::now().as_second());
     let running = containers.iter().filter(|container| container.is_running).count();
     if running > 0 && state.progress.started.is_some() {
+        if running < containers.len()
+            && state.progress.outcome.is_none()
+            && run.record.plan()?.may_lose_a_node()
+        {
+            revive(daemon, containers).await;
+        }
         if state.ended.is_none_or(|ended| now - ended.as_second() < LINGER_SECONDS) {
             return Ok(Nodes::Alive);
         }
@@ -68,6 +75,19 @@ async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container]) -> Res
     let outcome = postmortem::examine(daemon, run, containers).await?;
     daemon.signal(containers, "SIGKILL").await?;
     Ok(Nodes::Gone(outcome))
+}
+
+/// Starts again the containers that were killed. Docker's own restart policy passes over `docker kill`.
+async fn revive(daemon: &Daemon, containers: &[Container]) {
+    for container in containers.iter().filter(|container| !container.is_running) {
+        let inspected = daemon.api.inspect_container(&container.id, None).await;
+        if inspected.is_ok_and(|inspected| {
+            inspected.state.and_then(|state| state.exit_code) == Some(exit::KILLED.into())
+        }) {
+            // If it stays down, the lead gives its node up in time.
+            let _ = daemon.api.start_container(&container.id, None).await;
+        }
+    }
 }
 
 /// Wakes when a container stops. If the daemon hangs up, the client's polling is left.

@@ -45,7 +45,7 @@ impl Visit {
         let helper_image = from_env.as_deref().or(options::text(options, "helper_image"));
         let has_claim = options::text(options, "output_claim").is_some();
         let goes_on = run.recorded_state()?.progress.outcome.is_none();
-        let running = run.pods().await?.into_values().find(|pod| goes_on && pods::is_running(pod));
+        let running = run.pods().await?.into_iter().find(|pod| goes_on && pods::is_running(pod));
         if !has_claim {
             let none = Invalid::new(format!(
                 "{} has no output claim, so only its running pods hold its files",

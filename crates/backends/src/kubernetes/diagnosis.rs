@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use runyard_core::Plan;
-use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::plan::RolePlan;
 use runyard_core::state::{Outcome, State};
 
 use super::names::Seat;
@@ -22,12 +23,16 @@ pub struct Sight<'a> {
     pub plan: &'a Plan,
     pub seats: &'a [Seat],
     pub jobs: &'a [Job],
+    /// Each node's newest.
     pub pods: &'a BTreeMap<u32, Pod>,
+    pub replaced: &'a [Pod],
     /// Read after the pods, so it holds all that ended pods have written.
     pub state: &'a State,
     /// What was seen of a node's pod while it was being removed.
     pub noted_removal: &'a (dyn Fn(u32) -> Option<Cause> + Sync),
     pub now: Timestamp,
+    /// The run is old enough for the cluster to have cleared its Job away.
+    pub may_have_expired: bool,
 }
 
 impl Sight<'_> {
@@ -35,19 +40,31 @@ impl Sight<'_> {
     pub fn judge(&self) -> Nodes {
         let has_begun = self.state.progress.started.is_some();
         let is_deleted = self.seats.first().and_then(|seat| self.job(seat)).is_none();
-        let is_alive = |pod| !pods::has_ended(pod, self.now);
-        if has_begun && self.pods.values().any(is_alive) {
-            return Nodes::Alive;
+        // A short run can begin before the cluster has noticed that its pods started.
+        let is_alive = |pod: &Pod| {
+            !pods::has_ended(pod, self.now)
+                && (pods::has_started(pod) || (pods::predecessors(pod) == 0 && pods::is_about_to_start(pod)))
+        };
+        if has_begun && self.all_pods().any(is_alive) {
+            let is_short = self.state.progress.waiting.is_some();
+            return self
+                .reason()
+                .filter(|_| is_short)
+                .map_or(Nodes::Alive, |reason| Nodes::Pending(Some(reason)));
         }
         if is_deleted {
             return Nodes::Gone(self.deletion());
         }
         if has_begun {
-            return Nodes::Gone(self.loss().map(Outcome::Failed));
+            return if self.awaits_new_pods() {
+                Nodes::Pending(self.reason())
+            } else {
+                Nodes::Gone(self.loss().map(Outcome::Failed))
+            };
         }
         match self.state.outcome() {
             Some(Outcome::Failed(cause)) => Nodes::Gone(self.with_obstacle(cause).map(Outcome::Failed)),
-            _ => match self.loss().or_else(|| self.dead_end()) {
+            _ => match self.false_start().or_else(|| self.dead_end()) {
                 Some(cause) => Nodes::Gone(Some(Outcome::Failed(cause))),
                 None if self.state.ended.is_some() => Nodes::Gone(None),
                 None => Nodes::Pending(self.reason()),
@@ -63,6 +80,24 @@ impl Sight<'_> {
         })
     }
 
+    fn all_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values().chain(self.replaced)
+    }
+
+    /// Whether the run goes on once the Jobs have replaced its pods.
+    fn awaits_new_pods(&self) -> bool {
+        let State { progress, cancel, .. } = self.state;
+        let may_go_on = progress.waiting.is_some()
+            || progress.restarts < self.plan.restarts
+            || self.plan.roles.iter().any(RolePlan::can_spare_a_node);
+        let has_given_up = |job: &Job| {
+            job.status.as_ref().is_some_and(|status| {
+                status.failed_indexes.as_ref().is_some_and(|indexes| !indexes.is_empty())
+            })
+        };
+        may_go_on && !cancel && progress.outcome.is_none() && !self.jobs.iter().any(has_given_up)
+    }
+
     fn job(&self, seat: &Seat) -> Option<&Job> {
         self.jobs.iter().find(|job| job.metadata.name.as_ref() == Some(&seat.job))
     }
@@ -71,6 +106,9 @@ impl Sight<'_> {
         // Another client may just have explained the run, and cleared it away.
         if matches!(self.state.outcome(), Some(Outcome::Failed(_))) {
             return None;
+        }
+        if !self.may_have_expired {
+            return Some(Outcome::Cancelled);
         }
         let name = self.seats.first().map_or("", |seat| &seat.job);
         let message = format!(
@@ -81,27 +119,41 @@ impl Sight<'_> {
 
     /// The lost pod that best explains the end. What the cluster did comes before how agents took it.
     fn loss(&self) -> Option<Cause> {
-        let taken = |seat: &Seat| match self.pods.get(&seat.node) {
-            Some(pod) => removal(pod).or_else(|| out_of_memory(pod)),
-            None if self.had_pod(seat) => (self.noted_removal)(seat.node).or_else(|| {
-                let message = format!("the pod {} was evicted or deleted", seat.host());
-                Some(Cause::new(CauseKind::Preempted, message).on(seat.host()))
-            }),
-            None => None,
+        // Other losses may have been recovered from.
+        let named = match self.state.outcome().and_then(Outcome::cause) {
+            Some(cause) if cause.kind != CauseKind::NodeLost => return None,
+            cause => cause.and_then(|cause| cause.node.as_ref()),
         };
-        self.seats.iter().find_map(taken).or_else(|| self.pods.values().find_map(|pod| self.crash(pod)))
+        let seats = || self.seats.iter().filter(|seat| named.is_none_or(|named| *named == seat.host()));
+        let pods_of = |seat: &Seat| {
+            let node = seat.node;
+            self.pods
+                .get(&node)
+                .into_iter()
+                .chain(self.replaced.iter().find(move |pod| pods::node(pod) == Some(node)))
+        };
+        let taken = |seat: &Seat| {
+            let is_gone = match self.pods.get(&seat.node) {
+                Some(pod) => pods::predecessors(pod) > 0 && pods_of(seat).count() == 1,
+                None => true,
+            };
+            let unseen = || {
+                let message = format!("the pod {} was evicted or deleted", seat.host());
+                (self.noted_removal)(seat.node)
+                    .unwrap_or(Cause::new(CauseKind::Preempted, message).on(seat.host()))
+            };
+            pods_of(seat)
+                .find_map(|pod| removal(pod).or_else(|| out_of_memory(pod)))
+                .or_else(|| is_gone.then(unseen))
+        };
+        seats().find_map(taken).or_else(|| seats().flat_map(pods_of).find_map(|pod| self.crash(pod)))
     }
 
-    fn had_pod(&self, seat: &Seat) -> bool {
-        let Some(job) = self.job(seat) else { return true };
-        let failed =
-            job.status.as_ref().and_then(|status| status.failed_indexes.as_deref()).unwrap_or_default();
-        let holds_seat = |range: &str| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            first.parse().is_ok_and(|first: u32| first <= seat.index)
-                && last.parse().is_ok_and(|last: u32| seat.index <= last)
-        };
-        self.state.progress.started.is_some() || failed.split(',').any(holds_seat)
+    /// A pod that failed before the run began, as the next would. One that was taken away is only replaced.
+    fn false_start(&self) -> Option<Cause> {
+        self.all_pods()
+            .filter(|pod| removal(pod).is_none())
+            .find_map(|pod| out_of_memory(pod).or_else(|| self.crash(pod)))
     }
 
     /// An agent that ended by itself, and not with the run's own status.
@@ -114,7 +166,8 @@ impl Sight<'_> {
             let words = words(&status.reason, &status.message);
             return Some(Cause::new(kind, format!("the pod {host} failed: {words}")).on(host));
         };
-        if self.state.outcome().is_some_and(|outcome| i32::from(outcome.exit_code()) == end.exit_code) {
+        let in_good_order = self.state.outcome().map(Outcome::exit_code).into_iter().chain([exit::REQUEUED]);
+        if in_good_order.map(i32::from).any(|code| code == end.exit_code) {
             return None;
         }
         let words = words(&end.reason, &end.message);
@@ -138,7 +191,9 @@ impl Sight<'_> {
             let (obstacle, placed) = (pods::obstacle(pod)?, pod.status.as_ref()?.start_time.as_ref()?);
             let is_final = match obstacle.reason.as_str() {
                 "InvalidImageName" | "ErrImageNeverPull" => true,
-                "ImagePullBackOff" => FINAL_ANSWERS.iter().any(|words| obstacle.message.contains(words)),
+                "ImagePullBackOff" => {
+                    FINAL_ANSWERS.iter().any(|words| obstacle.message.to_lowercase().contains(words))
+                }
                 _ => false,
             };
             let waited = self.now.duration_since(placed.0).try_into().unwrap_or_default();

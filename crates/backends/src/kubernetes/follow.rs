@@ -24,7 +24,7 @@ pub async fn follow(run: ClusterRun, wake: Wake) {
         tokio::select! {
             Some(map) = states.next() => {
                 if let Ok(state) = store::state_in(&map)
-                    && run.record_state(&state).is_ok_and(|state| state.ended.is_some())
+                    && run.record_state(&state).is_ok_and(|state| state.ended.is_some() || state.is_requeued())
                 {
                     wake();
                 }
@@ -34,11 +34,8 @@ pub async fn follow(run: ClusterRun, wake: Wake) {
                 if pods::has_ended(&pod, Timestamp::now()) || !pods::is_intact(&pod) || pods::obstacle(&pod).is_some() {
                     wake();
                 }
-                if let Some(node) = pods::node(&pod)
-                    && pods::has_started(&pod)
-                    && followed.insert(pod.name_any())
-                {
-                    readers.push(logs.follow(node, pod));
+                if pods::has_started(&pod) && followed.insert(pod.name_any()) {
+                    readers.push(logs.follow(pod));
                 }
             }
             Some(_) = readers.next() => {}

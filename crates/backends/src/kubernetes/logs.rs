@@ -1,5 +1,6 @@
 //! Reads pods' logs, and fills what they lack from the copies on the output claim.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::{AsyncReadExt, FutureExt, StreamExt, stream};
@@ -47,17 +48,24 @@ impl<'a> Logs<'a> {
     /// Copies what the pods have printed so far.
     pub async fn fetch(&self) -> Result<()> {
         let pods = self.run.pods().await?;
-        let fetch = async |(node, pod): (&u32, &Pod)| {
-            self.read(&self.mirror(*node, pods::host(pod))?, pod, Until::Now).await
+        let fetch = async |pod: &Pod| {
+            let mirror = self.mirror_of(pod)?;
+            if mirror.cursor()?.is_complete {
+                return Ok(());
+            }
+            // One that is being removed may be on a machine that has gone.
+            self.read(&mirror, pod, Until::Now)
+                .await
+                .or_else(|error| if pods::is_intact(pod) { Err(error) } else { Ok(()) })
         };
-        let started = pods.iter().filter(|(_, pod)| pods::has_started(pod));
+        let started = pods.iter().filter(|pod| pods::has_started(pod));
         let results: Vec<_> = stream::iter(started).map(&fetch).buffer_unordered(AT_ONCE).collect().await;
         results.into_iter().collect()
     }
 
     /// Copies one pod's log as it grows, until the pod has ended.
-    pub async fn follow(&self, node: u32, mut pod: Pod) -> Result<()> {
-        let mirror = self.mirror(node, pods::host(&pod))?;
+    pub async fn follow(&self, mut pod: Pod) -> Result<()> {
+        let mirror = self.mirror_of(&pod)?;
         loop {
             let had_ended = pods::has_ended(&pod, Timestamp::now());
             let read = self.read(&mirror, &pod, Until::End).await;
@@ -79,30 +87,54 @@ impl<'a> Logs<'a> {
         // A lost run may have begun and ended unseen.
         let has_begun = state.progress.started.is_some()
             || (pods.is_empty() && matches!(state.outcome(), Some(Outcome::Lost(_))));
+        let cursors: Vec<String> = (std::fs::read_dir(self.run.note("")?)?.flatten())
+            .filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".cursor")?.to_owned()))
+            .collect();
         let finish = async |seat: names::Seat| {
-            let (mirror, pod) = (self.mirror(seat.node, seat.host())?, pods.get(&seat.node));
-            let cursor = mirror.cursor()?;
-            if cursor.is_complete || !(has_begun || cursor.line > 0 || pod.is_some_and(pods::has_started)) {
-                return Ok(());
-            }
-            let loss = match pod {
-                None => "its pod is gone".to_owned(),
-                Some(pod) => match self.read_last_lines(&mirror, pod).await {
-                    Ok(()) => return Ok(mirror.close(None)?),
-                    // The record could not be written. The pod keeps the lines for the next try.
-                    Err(error @ Error::Io(_)) => return Err(error),
-                    Err(error) if pods::termination(pod).is_some() && pods::is_intact(pod) => {
-                        return Err(error);
-                    }
-                    Err(error) => error.to_string().lines().next().unwrap_or_default().to_owned(),
-                },
+            let pods: Vec<&Pod> = pods.iter().filter(|pod| pods::node(pod) == Some(seat.node)).collect();
+            let prefix = names::log_prefix(self.run.launch, seat.node);
+            let own = |files: &[String]| {
+                Vec::from_iter(files.iter().filter_map(|file| Some(file.strip_prefix(&prefix)?.to_owned())))
             };
-            let is_recovered = self.recover(&mirror).await;
-            Ok(mirror.close((!is_recovered).then_some(&loss))?)
+            let mut known: BTreeSet<String> =
+                pods.iter().map(|pod| pod.name_any()).chain(own(&cursors)).collect();
+            let expected = pods.iter().map(|pod| pods::predecessors(pod) + 1).max().unwrap_or(1);
+            if has_begun && known.len() < expected {
+                known.extend(own(&self.copies().await));
+            }
+            if has_begun && known.len() < expected {
+                known.insert(seat.host());
+            }
+            for name in known {
+                let pod = pods.iter().copied().find(|pod| pod.name_any() == name);
+                self.finish_one(&self.mirror(seat.node, name)?, pod, has_begun).await?;
+            }
+            Ok(())
         };
         let results: Vec<_> =
             stream::iter(self.run.seats()).map(&finish).buffer_unordered(AT_ONCE).collect().await;
         results.into_iter().collect()
+    }
+
+    async fn finish_one(&self, mirror: &Mirror, pod: Option<&Pod>, has_begun: bool) -> Result<()> {
+        let cursor = mirror.cursor()?;
+        // One that is still waiting for a machine has printed nothing.
+        let may_have_run = |pod: &Pod| pods::has_started(pod) || (has_begun && pods::is_about_to_start(pod));
+        if cursor.is_complete || !(cursor.line > 0 || pod.map_or(has_begun, may_have_run)) {
+            return Ok(());
+        }
+        let loss = match pod {
+            None => "its pod is gone".to_owned(),
+            Some(pod) => match self.read_last_lines(mirror, pod).await {
+                Ok(()) => return Ok(mirror.close(None)?),
+                // The record could not be written. The pod keeps the lines for the next try.
+                Err(error @ Error::Io(_)) => return Err(error),
+                Err(error) if pods::termination(pod).is_some() && pods::is_intact(pod) => return Err(error),
+                Err(error) => error.to_string().lines().next().unwrap_or_default().to_owned(),
+            },
+        };
+        let is_recovered = self.recover(mirror).await;
+        Ok(mirror.close((!is_recovered).then_some(&loss))?)
     }
 
     /// A short run can end before the cluster has noticed that its pods started.
@@ -121,10 +153,30 @@ impl<'a> Logs<'a> {
         }
     }
 
-    fn mirror(&self, node: u32, host: String) -> Result<Mirror> {
+    fn mirror_of(&self, pod: &Pod) -> Result<Mirror> {
+        self.mirror(pods::node(pod).unwrap_or(0), pod.name_any())
+    }
+
+    fn mirror(&self, node: u32, pod: String) -> Result<Mirror> {
         let (record, launch) = (self.run.record.clone(), self.run.launch);
-        let cursor_path = self.run.note(&format!("launch{launch}.node{node}.cursor"))?;
-        Ok(Mirror { record, launch, node, host, cursor_path })
+        let cursor_path = self.run.note(&format!("{}{pod}.cursor", names::log_prefix(launch, node)))?;
+        Ok(Mirror { record, launch, node, pod, cursor_path })
+    }
+
+    /// None without an output claim.
+    async fn visit(&self) -> Option<&Visit> {
+        options::text(&self.run.plan.options, "output_claim")?;
+        self.visit.get_or_init(async || Visit::begin(self.run).await.ok()).await.as_ref()
+    }
+
+    /// The names of the logs on the claim, among them those of pods that came and went unseen.
+    async fn copies(&self) -> Vec<String> {
+        let mut listing = Vec::new();
+        if let Some(visit) = self.visit().await {
+            let take = |bytes: &[u8]| std::io::Write::write_all(&mut listing, bytes);
+            let _ = visit.run(r#"ls "$1""#, &[&names::logs_dir(&self.run.plan.run_id)], take).await;
+        }
+        String::from_utf8_lossy(&listing).lines().map(String::from).collect()
     }
 
     async fn read(&self, mirror: &Mirror, pod: &Pod, until: Until) -> Result<()> {
@@ -141,7 +193,7 @@ impl<'a> Logs<'a> {
         let api = self.run.cluster.api::<Pod>();
         let mut log = Box::pin(ask(api.log_stream(&pod.name_any(), &params)).await?);
         let cut_off = |why: &dyn std::fmt::Display| {
-            Error::backend(format!("the log of {} was cut off: {why}", mirror.host))
+            Error::backend(format!("the log of {} was cut off: {why}", mirror.pod))
         };
         let patience = if until == Until::End { Duration::MAX } else { LAST_LINES };
         let (mut held, mut block) = (Vec::new(), vec![0; BLOCK_BYTES]);
@@ -168,12 +220,8 @@ impl<'a> Logs<'a> {
 
     /// Reads on from the claim's copy of a log. Returns whether there is one.
     async fn recover(&self, mirror: &Mirror) -> bool {
-        if options::text(&self.run.plan.options, "output_claim").is_none() {
-            return false;
-        }
-        let visit = self.visit.get_or_init(async || Visit::begin(self.run).await.ok()).await;
-        let (Some(visit), Ok(cursor)) = (visit, mirror.cursor()) else { return false };
-        let path = names::log_copy(&self.run.plan.run_id, mirror.launch, mirror.node);
+        let (Some(visit), Ok(cursor)) = (self.visit().await, mirror.cursor()) else { return false };
+        let path = names::log_copy(&self.run.plan.run_id, mirror.launch, mirror.node, &mirror.pod);
         let mut held = Vec::new();
         let take = |bytes: &[u8]| {
             held.extend_from_slice(bytes);

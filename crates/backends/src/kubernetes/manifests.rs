@@ -10,6 +10,8 @@ use super::{names, store, template};
 use crate::{Error, Request, Result, options};
 
 pub const RBAC: &str = "rbac.authorization.k8s.io";
+/// How many new pods a node may be given, for evictions, requeues and lost machines together.
+const REPLACEMENTS: u32 = 200;
 const HIDDEN: &str = "(hidden)";
 
 pub struct Manifests {
@@ -68,6 +70,9 @@ impl Manifests {
         let rule = json!({
             "apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get", "list", "patch", "watch"],
         });
+        let own_jobs = Vec::from_iter((0..plan.roles.len()).map(|role| names::job(&name, role)));
+        // So that a run that has failed is given no more pods.
+        let job_rule = json!({"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": own_jobs, "verbs": ["get", "patch"]});
         let binding = json!({
             "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
             "subjects": [{"kind": "ServiceAccount", "name": account}],
@@ -78,7 +83,7 @@ impl Manifests {
         let supports = vec![
             object("v1", "ConfigMap", &format!("{name}-plan"), frozen_plan),
             object("v1", "Service", &name, json!({"spec": service})),
-            object(&format!("{RBAC}/v1"), "Role", &name, json!({"rules": [rule]})),
+            object(&format!("{RBAC}/v1"), "Role", &name, json!({"rules": [rule, job_rule]})),
         ];
         let binding = object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding);
 
@@ -90,7 +95,9 @@ impl Manifests {
                 "completions": role.nodes,
                 "parallelism": role.nodes,
                 // Under a limit for the whole Job, one failed pod has the others deleted, and their logs with them.
-                "backoffLimitPerIndex": 0,
+                "backoffLimitPerIndex": REPLACEMENTS,
+                // A pod on a dead machine stays Terminating. The lead admits its successor once it is fenced.
+                "podReplacementPolicy": "TerminatingOrFailed",
                 "ttlSecondsAfterFinished": keep,
                 "template": template::node(request, role, nodes.start, &bundles)?,
             });

@@ -39,7 +39,7 @@ pub struct Mirror {
     pub record: Record,
     pub launch: u32,
     pub node: u32,
-    pub host: String,
+    pub pod: String,
     pub cursor_path: PathBuf,
 }
 
@@ -76,7 +76,7 @@ impl Mirror {
                     batch.warn(format!(
                         "{missing} line(s) from {} are missing here: the cluster has rotated its log; \
                          `-o output_claim=NAME` keeps whole logs",
-                        self.host
+                        self.pod
                     ))?;
                 }
                 transcript::decode(text, batch)?;
@@ -96,19 +96,19 @@ impl Mirror {
     pub fn close(&self, loss: Option<&str>) -> io::Result<()> {
         self.advance(|cursor, batch| match (std::mem::replace(&mut cursor.is_complete, true), loss) {
             (false, Some(loss)) => {
-                batch.warn(format!("the last lines from {} may be missing: {loss}", self.host))
+                batch.warn(format!("the last lines from {} may be missing: {loss}", self.pod))
             }
             _ => Ok(()),
         })
     }
 
-    /// The lock makes whichever client holds it the one writer of this node's files.
+    /// The lock makes whichever client holds it the one writer of this pod's files.
     fn advance<T>(&self, step: impl FnOnce(&mut Cursor, &mut Batch) -> io::Result<T>) -> io::Result<T> {
         let path = self.cursor_path.with_added_extension("lock");
         let _lock = File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(about(&path))?;
         let before = self.cursor()?;
         let mut cursor = before.clone();
-        let streams = self.record.streams(&format!("launch{}.node{}", self.launch, self.node));
+        let streams = self.record.streams(&(super::names::log_prefix(self.launch, self.node) + &self.pod));
         let mut batch = Batch { streams, time: Timestamp::now(), held: None };
         let result = step(&mut cursor, &mut batch)?;
         batch.flush()?;
@@ -191,7 +191,7 @@ mod tests {
     fn mirror(dir: &tempfile::TempDir) -> Mirror {
         let record = Record::at(dir.path());
         [record.agents_dir(), record.logs_dir()].iter().for_each(|dir| std::fs::create_dir_all(dir).unwrap());
-        Mirror { record, launch: 0, node: 0, host: "pod-0".into(), cursor_path: dir.path().join("cursor") }
+        Mirror { record, launch: 0, node: 0, pod: "pod-0".into(), cursor_path: dir.path().join("cursor") }
     }
 
     fn lines(numbers: impl IntoIterator<Item = u64>) -> Vec<u8> {

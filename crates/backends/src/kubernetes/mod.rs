@@ -96,6 +96,10 @@ impl Backend for Kubernetes {
         block_on(async { ClusterRun::find(run).await?.cancel(urgency).await })
     }
 
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        block_on(ClusterRun::find(run))?.ask_for_stacks()
+    }
+
     fn release(&self, run: &Launched) -> Result<()> {
         block_on(async {
             let run = ClusterRun::find(run).await?;

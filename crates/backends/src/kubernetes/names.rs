@@ -24,6 +24,9 @@ pub const INPUT_DIR: &str = "/runyard/input";
 /// Where the output claim is mounted.
 pub const CLAIM_DIR: &str = "/runyard/output";
 
+/// Holds the pod's own name.
+pub const POD_VARIABLE: &str = "RUNYARD_POD";
+
 pub const PLAN_KEY: &str = "plan.json";
 pub const SECRET_KEY: &str = "secret";
 
@@ -36,8 +39,13 @@ pub fn logs_dir(run_id: &str) -> String {
     format!("{CLAIM_DIR}/.logs/{run_id}")
 }
 
-pub fn log_copy(run_id: &str, launch: u32, node: u32) -> String {
-    format!("{}/launch{launch}.node{node}", logs_dir(run_id))
+/// Starts the names of the files about one node's pods, which end in the pod's name.
+pub fn log_prefix(launch: u32, node: u32) -> String {
+    format!("launch{launch}.node{node}.")
+}
+
+pub fn log_copy(run_id: &str, launch: u32, node: u32, pod: &str) -> String {
+    format!("{}/{}{pod}", logs_dir(run_id), log_prefix(launch, node))
 }
 
 /// The name of most of a launch's objects. A run's id is a DNS label, with room for what is added here.

@@ -13,7 +13,7 @@ use super::diagnosis::Sight;
 use super::logs::Logs;
 use super::run::ClusterRun;
 use super::{names, pods, store};
-use crate::{Launched, Nodes, Result, Urgency};
+use crate::{Launched, Nodes, Result, Urgency, options};
 
 /// Every start takes about this long, which needs no explaining.
 const USUAL_START_SECONDS: i64 = 4;
@@ -63,7 +63,7 @@ fn own<K: ResourceExt + Clone>(run: &ClusterRun, objects: &[K]) -> Vec<K> {
 }
 
 async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp) -> Result<Nodes> {
-    let (jobs, mut pods) = (own(run, &objects.jobs), pods::by_node(own(run, &objects.pods)));
+    let (jobs, (mut pods, mut replaced)) = (own(run, &objects.jobs), pods::by_node(own(run, &objects.pods)));
     let state = match own(run, &objects.states).first().filter(|_| !jobs.is_empty()) {
         Some(map) => {
             let state = store::state_in(map)?;
@@ -78,12 +78,15 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
     let seats = run.seats();
     if state.progress.started.is_some() && state.ended.is_none() && pods.len() < seats.len() {
         // They may have been made, and have met, since they were listed.
-        pods = run.pods().await?;
+        (pods, replaced) = pods::by_node(run.pods().await?);
     }
-    pods.values().for_each(|pod| run.note_removal(pod));
+    replaced.iter().rev().chain(pods.values()).for_each(|pod| run.note_removal(pod));
     let (noted_removal, now) = (&|node| run.noted_removal(node), Timestamp::now());
-    let sight =
-        Sight { plan: &run.plan, seats: &seats, jobs: &jobs, pods: &pods, state: &state, noted_removal, now };
+    let age = (now.as_second() - submitted.as_second()).unsigned_abs();
+    let may_have_expired =
+        options::duration(&run.plan.options, "keep").is_some_and(|keep| age >= keep.0.as_secs());
+    let (plan, seats, jobs, pods, replaced, state) = (&*run.plan, &seats, &jobs, &pods, &replaced, &state);
+    let sight = Sight { plan, seats, jobs, pods, replaced, state, noted_removal, now, may_have_expired };
     let nodes = sight.judge();
     match (&nodes, sight.laggard()) {
         (Nodes::Pending(None), Some(laggard))

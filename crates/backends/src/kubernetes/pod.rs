@@ -7,15 +7,18 @@ use std::sync::Arc;
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
+use k8s_openapi::api::batch::v1::Job;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use runyard_agent::{Access, Config, Listen};
+use runyard_agent::{Access, Config, Listen, Supply};
 use runyard_core::Plan;
 use runyard_core::record::{about, read_json};
 use runyard_core::secret::Secret;
 use runyard_core::transcript::Transcript;
+use serde_json::json;
 
-use super::cluster::{self, Cluster, block_on};
+use super::cluster::{self, Cluster, ask, block_on};
+use super::names::Seat;
 use super::store::{self, ClusterStore};
 use super::{bundle, mirror, names};
 use crate::{Error, Result, Urgency, options};
@@ -42,12 +45,38 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
     let store =
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     // It is needed until the process ends.
-    std::mem::forget(cluster::spawn(relay_stops(store.clone()))?);
+    std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let mut config =
         Config::new(Access::Store { store: Box::new(store), plan: Arc::new(plan), launch, listen }, secret);
     let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
     config.streams = Some(Box::new(Transcript(log)));
+    config.supply = Supply::Replenished;
     Ok(config)
+}
+
+/// Before the agent exits with a status other than 0. If the run has ended, its Job is to fail and replace no pod.
+///
+/// A Job that fails deletes the pods that still run, and their logs. So the limit is set where the last one passes it.
+pub fn fail_job(launch: u32, node: u32) {
+    let limit_failures = async {
+        let plan: Plan = read_json(&Path::new(names::INPUT_DIR).join(names::PLAN_KEY))?;
+        let (cluster, name) = (Cluster::own().await?, names::launch(&plan.run_id, launch));
+        let has_ended = store::state_in(&ask(cluster.api().get(&name)).await?)?.ended.is_some();
+        let Some(seat) = Seat::all(&name, &plan).into_iter().nth(node as usize).filter(|_| has_ended) else {
+            return Ok(());
+        };
+        let Job { spec, status, .. } = ask(cluster.api().get(&seat.job)).await?;
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let uncounted = status.uncounted_terminated_pods.and_then(|pods| pods.failed).unwrap_or_default();
+        let limit = status.failed.unwrap_or(0) + uncounted.len() as i32 + spec.completions.unwrap_or(1) - 1;
+        // Only the first agent to leave sees none of the others counted.
+        if spec.backoff_limit.is_none_or(|theirs| limit < theirs) {
+            cluster.patch::<Job>(&seat.job, json!({"spec": {"backoffLimit": limit}})).await?;
+        }
+        Ok(())
+    };
+    // If this fails, the next pod finds the run ended and tries again.
+    let _ = block_on(limit_failures);
 }
 
 /// Makes the output folder. On a claim, returns a file for a copy of this pod's log.
@@ -57,21 +86,28 @@ fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWrit
     if options::text(&plan.options, "output_claim").is_none() {
         return Ok(None);
     }
-    let path = names::log_copy(&plan.run_id, launch, node);
-    // A second pod for this node must not destroy what the first wrote. The run goes on without a copy.
+    let path =
+        names::log_copy(&plan.run_id, launch, node, &std::env::var(names::POD_VARIABLE).unwrap_or_default());
+    // The run goes on without a copy.
     let copy = fs::create_dir_all(names::logs_dir(&plan.run_id)).and_then(|()| File::create_new(path));
     Ok(copy.ok().map(BufWriter::new))
 }
 
-async fn relay_stops(store: ClusterStore) {
-    let (mut changes, mut relayed) = (store.changes(), None);
+/// SIGTERM is the kubelet's, and means that this pod alone is being taken away.
+async fn relay_requests(store: ClusterStore) {
+    let (mut changes, mut relayed) = (store.changes(), (None, 0));
     while let Some(map) = changes.next().await {
-        let stop = store::stop_in(&map);
-        if stop > relayed {
-            let signal = if stop == Some(Urgency::Immediate) { Signal::SIGQUIT } else { Signal::SIGTERM };
-            relayed = stop;
-            let _ = kill(Pid::this(), signal);
+        let (stop, stacks) =
+            (store::stop_in(&map), store::state_in(&map).map_or(0, |state| state.stacks_asked));
+        if stop > relayed.0 {
+            let _ = kill(
+                Pid::this(),
+                if stop == Some(Urgency::Immediate) { Signal::SIGQUIT } else { Signal::SIGINT },
+            );
+        } else if stacks > relayed.1 {
+            let _ = kill(Pid::this(), Signal::SIGURG);
         }
+        relayed = (stop.max(relayed.0), stacks);
     }
 }
 

@@ -9,6 +9,7 @@ use kube::ResourceExt;
 use super::names;
 
 const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+const FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
 /// A pod that is still there this long after its grace ended is on a machine that no longer answers.
 const OVERDUE: SignedDuration = SignedDuration::from_secs(30);
 
@@ -18,10 +19,18 @@ pub fn node(pod: &Pod) -> Option<u32> {
     first.checked_add(pod.annotations().get(INDEX)?.parse().ok()?)
 }
 
-/// Where a Job has made a second pod for a node, the first is the one that took part.
-pub fn by_node(mut pods: Vec<Pod>) -> BTreeMap<u32, Pod> {
-    pods.sort_by_key(|pod| std::cmp::Reverse(pod.creation_timestamp()));
-    pods.into_iter().filter_map(|pod| Some((node(&pod)?, pod))).collect()
+/// Each node's newest pod, and the pods that those have replaced, the newest first.
+pub fn by_node(mut pods: Vec<Pod>) -> (BTreeMap<u32, Pod>, Vec<Pod>) {
+    pods.sort_by_key(|pod| (pod.creation_timestamp(), predecessors(pod)));
+    let mut newest = BTreeMap::new();
+    let mut replaced: Vec<Pod> = pods.into_iter().filter_map(|pod| newest.insert(node(&pod)?, pod)).collect();
+    replaced.reverse();
+    (newest, replaced)
+}
+
+/// How many pods of its node have failed before it.
+pub fn predecessors(pod: &Pod) -> usize {
+    pod.annotations().get(FAILURES).and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
 pub fn host(pod: &Pod) -> String {
@@ -51,6 +60,13 @@ pub fn is_running(pod: &Pod) -> bool {
 /// Whether it has a log.
 pub fn has_started(pod: &Pod) -> bool {
     is_running(pod) || main_state(pod).is_some_and(|state| state.terminated.is_some())
+}
+
+/// It has a machine and no obstacle, so it may be running already, ahead of its status.
+pub fn is_about_to_start(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some())
+        && obstacle(pod).is_none()
+        && is_intact(pod)
 }
 
 /// How an init container failed, or else how the agent ended.

@@ -1,6 +1,5 @@
 //! One launch in its cluster, as a client sees it.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -73,8 +72,9 @@ impl ClusterRun {
         ClusterStore { cluster: self.cluster.clone(), name: self.name.clone() }
     }
 
-    pub async fn pods(&self) -> Result<BTreeMap<u32, Pod>> {
-        Ok(pods::by_node(self.cluster.list(&self.selector()).await?))
+    /// Those that have been replaced too.
+    pub async fn pods(&self) -> Result<Vec<Pod>> {
+        Ok(self.cluster.list(&self.selector()).await?)
     }
 
     pub fn recorded_state(&self) -> io::Result<State> {
@@ -84,7 +84,9 @@ impl ClusterRun {
     /// Copies the cluster's state into the record, unless another client has put a later one there.
     pub fn record_state(&self, theirs: &State) -> io::Result<State> {
         let age = |state: &State| {
-            (state.ended.is_some(), state.epoch, state.lease.as_ref().map(|lease| lease.renewed))
+            // A lead's last write gives up the lease.
+            let renewed = state.lease.as_ref().map_or(jiff::Timestamp::MAX, |lease| lease.renewed);
+            (state.ended.is_some(), state.epoch, renewed)
         };
         state::update(&mut self.record.store(), |ours| {
             if ours.launch == theirs.launch && ours.ended.is_none() && age(theirs) >= age(ours) {
@@ -115,7 +117,7 @@ impl ClusterRun {
         let cancel = |state: &mut State| {
             state.cancel = true;
             // There may be no agent yet to end it, and one that starts now leaves at once.
-            if state.progress.started.is_none() {
+            if state.progress.started.is_none() || state.lease.is_none() {
                 state.close(Outcome::Cancelled);
             }
         };
@@ -123,6 +125,10 @@ impl ClusterRun {
             self.record_state(&state)?;
         }
         Ok(())
+    }
+
+    pub fn ask_for_stacks(&self) -> Result<u32> {
+        Ok(state::update(&mut self.store(), |state| state.stacks_asked += 1)?.stacks_asked)
     }
 
     /// The cluster removes what these own.

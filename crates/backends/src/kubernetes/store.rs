@@ -9,7 +9,7 @@ use kube::api::ListParams;
 use runyard_core::state::{State, Store, Versioned};
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, ask, block_on};
+use super::cluster::{ApiError, ApiResult, Cluster, ask, block_on};
 use crate::{Error, Result, Urgency};
 
 const STATE_KEY: &str = "state";
@@ -61,26 +61,38 @@ impl ClusterStore {
         self.cluster.watch(ListParams::default().fields(&format!("metadata.name={}", self.name)))
     }
 
-    async fn write(&self, expected: &str, data: Value) -> Result<Option<String>> {
+    async fn write(&self, expected: &str, data: Value) -> ApiResult<Option<String>> {
         let patch = json!({"metadata": {"resourceVersion": expected}, "data": data});
         match self.cluster.patch::<ConfigMap>(&self.name, patch).await {
             Ok(map) => Ok(map.resource_version()),
             Err(error) if error.is_conflict() => Ok(None),
-            Err(error) => Err(error.into()),
+            Err(error) => Err(error),
         }
     }
 }
 
 impl Store for ClusterStore {
     fn load(&mut self) -> io::Result<Versioned> {
-        let load = async {
-            let map: ConfigMap = ask(self.cluster.api().get(&self.name)).await?;
-            Ok(Versioned { state: state_in(&map)?, version: map.resource_version().unwrap_or_default() })
-        };
-        block_on(load).map_err(io::Error::other)
+        let map: ConfigMap = wait_for(ask(self.cluster.api().get(&self.name)))?;
+        let state = state_in(&map).map_err(io::Error::other)?;
+        Ok(Versioned { state, version: map.resource_version().unwrap_or_default() })
     }
 
     fn swap(&mut self, expected: &str, state: &State) -> io::Result<Option<String>> {
-        block_on(self.write(expected, data(state)?)).map_err(io::Error::other)
+        wait_for(self.write(expected, data(state)?))
     }
+}
+
+/// The agent tells by an error's kind whether the API server is down, or this pod is cut off from it.
+fn wait_for<T>(request: impl Future<Output = ApiResult<T>>) -> io::Result<T> {
+    block_on(async { Ok(request.await) }).map_err(io::Error::other)?.map_err(|error: ApiError| {
+        let kind = match error.code {
+            Some(404) => io::ErrorKind::NotFound,
+            Some(401 | 403) => io::ErrorKind::PermissionDenied,
+            Some(_) => io::ErrorKind::ResourceBusy,
+            None if error.message.contains("refused") => io::ErrorKind::ConnectionRefused,
+            None => io::ErrorKind::TimedOut,
+        };
+        io::Error::new(kind, Error::from(error))
+    })
 }

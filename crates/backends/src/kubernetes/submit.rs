@@ -120,9 +120,9 @@ async fn check_claim(run: &ClusterRun, request: &Request<'_>) -> Result<()> {
 
 fn advise(Request { plan, reporter, .. }: &Request<'_>) {
     let has_claim = options::text(&plan.options, "output_claim").is_some();
-    if plan.restarts > 0 && !has_claim {
+    if (plan.may_lose_a_node() || plan.recovery.allocation_time.is_some()) && !has_claim {
         reporter.warn(
-            "the job has restarts but no output claim, so each pod has its own output folder, which ends with it; \
+            "the job has restarts, spares or requeues but no output claim, so each pod has its own output folder, which ends with it; \
              keep checkpoints with `-o output_claim=NAME`",
         );
     }

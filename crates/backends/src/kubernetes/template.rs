@@ -15,6 +15,7 @@ use crate::{Request, options};
 pub const ARCHITECTURE: &str = "kubernetes.io/arch";
 /// What an agent needs, after its workers' grace, to write the end of the run.
 const AGENT_GRACE_SECONDS: u64 = 15;
+const LOST_MACHINE_SECONDS: u64 = 30;
 /// Ends a helper pod whose client was killed.
 const HELPER_SECONDS: u64 = 6 * 3_600;
 
@@ -84,6 +85,9 @@ pub fn node(
         },
     });
     merge(&mut pod, &own);
+    if plan.may_lose_a_node() {
+        pod["spec"]["tolerations"] = impatient_tolerations(&pod);
+    }
     let mut volumes = settings::volumes(plan)?;
     if volumes.iter().all(|volume| volume.mount["mountPath"] != "/dev/shm") {
         volumes.push(settings::Volume {
@@ -94,6 +98,15 @@ pub fn node(
     volumes.into_iter().for_each(|volume| add_volume(&mut pod, volume));
     patch(&mut pod, plan)?;
     Ok(pod)
+}
+
+/// Kubernetes would wait five minutes before it replaced the pods of a machine that has gone.
+fn impatient_tolerations(pod: &Value) -> Value {
+    let theirs = pod["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
+    let keys = ["node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready"].into_iter();
+    let keys = keys.filter(|key| theirs.iter().all(|toleration| toleration["key"] != *key));
+    let toleration = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": LOST_MACHINE_SECONDS});
+    Value::Array(theirs.iter().cloned().chain(keys.map(toleration)).collect())
 }
 
 /// A pod that has the output claim, and waits to be given commands.
@@ -292,7 +305,8 @@ fn agent_command(request: &Request<'_>, first_node: u32) -> Vec<String> {
 
 /// The job's own variables reach workers through the plan.
 fn variables(plan: &Plan, secret: &str) -> Result<Vec<Value>, Invalid> {
-    let mut variables = Vec::new();
+    let mut variables =
+        vec![json!({"name": names::POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}})];
     if settings::user(&plan.options)?.is_some_and(|(uid, _)| uid != 0) {
         // The image has no passwd entry for this user, and PyTorch asks for a name and a home.
         variables.extend([

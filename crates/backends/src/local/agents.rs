@@ -12,7 +12,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Launched, Nodes, Result, Urgency};
+use crate::{Error, Launched, Nodes, Result};
 
 /// Holds the launch's tag in every process that the launch starts.
 pub(super) const TAG_VARIABLE: &str = "RUNYARD_LAUNCH";
@@ -116,14 +116,13 @@ impl Agents {
     }
 
     /// On another machine, the lead finds the request in the record.
-    pub fn signal(&self, urgency: Urgency) -> Result<()> {
-        let signal = if urgency == Urgency::Immediate { Signal::SIGQUIT } else { Signal::SIGTERM };
+    pub fn signal(&self, signal: Signal) -> Result<()> {
         for guardian in self.guardians.iter().filter(|guardian| self.machine.is_this() && guardian.is_alive())
         {
             if kill(Pid::from_raw(guardian.pid), signal) == Err(nix::Error::EPERM) {
                 return Err(Error::backend_with_help(
                     "this run belongs to another user",
-                    "cancel it as that user",
+                    "do this as that user",
                 ));
             }
         }

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use runyard_agent::node::{self, gpus::Gpus, program};
 use runyard_core::Invalid;
 use runyard_core::job::Options;
@@ -92,7 +93,16 @@ impl Backend for Local {
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
-        Agents::find(run).signal(urgency)
+        Agents::find(run).signal(if urgency == Urgency::Immediate {
+            Signal::SIGQUIT
+        } else {
+            Signal::SIGTERM
+        })
+    }
+
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        let request = run.note_request_for_stacks()?;
+        Agents::find(run).signal(Signal::SIGURG).map(|()| request)
     }
 
     fn release(&self, run: &Launched) -> Result<()> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use runyard_core::job::Resources;
+use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
 
 use crate::options;
@@ -59,6 +60,16 @@ const RIVALS: [&[&str]; 5] = [
 /// For agents to gather, and to write the end.
 const TIME_SLACK: Duration = Duration::from_secs(60);
 
+/// The role whose number of nodes Slurm may choose. With several, the nodes' numbers could not be known beforehand.
+pub(super) fn flexible_role(plan: &Plan) -> Option<&RolePlan> {
+    plan.roles.first().filter(|role| role.min_nodes.is_some() && plan.roles.len() == 1)
+}
+
+/// Otherwise a failed node may as well end the job, which Slurm then requeues.
+pub(super) fn survives_in_place(plan: &Plan) -> bool {
+    plan.roles.iter().any(RolePlan::can_spare_a_node)
+}
+
 /// The flags of one part of the job, whose nodes all need `resources`.
 pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Result<Flags, Invalid> {
     let option = |name| options::text(&plan.options, name);
@@ -66,17 +77,28 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
     let mut set =
         |name: &str, value: &dyn ToString| drop(flags.insert(name.to_owned(), Some(value.to_string())));
     set("job-name", &plan.run_id);
-    set("nodes", &nodes);
-    set("ntasks-per-node", &1);
+    match flexible_role(plan) {
+        // Given a number of tasks per node, Slurm would settle for the fewest nodes. Its default is one.
+        Some(role) => set("nodes", &format!("{}-{nodes}", role.fewest_nodes() + role.spares)),
+        None => {
+            set("nodes", &nodes);
+            set("ntasks-per-node", &1);
+        }
+    }
     for name in ["partition", "account", "qos", "constraint", "exclude"] {
         option(name).inspect(|value| set(name, value));
     }
     let minutes = |time: Duration| time.as_secs().div_ceil(60).max(1);
     if let Some(limit) = options::duration(&plan.options, "time") {
         set("time", &minutes(limit.0));
+    } else if let Some(limit) =
+        plan.recovery.allocation_time.filter(|limit| plan.time.is_none_or(|time| *limit <= time))
+    {
+        set("time", &minutes(limit.0));
     } else if let Some(time) = plan.time {
         // The minimum lets a run whose --time is the partition's own limit start.
-        set("time", &minutes(time.0 + plan.grace.0 + TIME_SLACK));
+        let longest = plan.recovery.allocation_time.map_or(Duration::MAX, |limit| limit.0);
+        set("time", &minutes(longest.min(time.0 + plan.grace.0 + TIME_SLACK)));
         set("time-min", &minutes(time.0));
     }
     let cpus = resources.cpus.map(|cpus| cpus.rounded_up());
@@ -98,8 +120,10 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
             _ => {}
         }
     }
-    // Requeued agents would find their run ended.
-    flags.insert("no-requeue".to_owned(), None);
+    flags.insert("requeue".to_owned(), None);
+    if survives_in_place(plan) {
+        flags.insert("no-kill".to_owned(), None);
+    }
 
     let theirs = parse(&options::list(&plan.options, "flags"))
         .map_err(|invalid| invalid.at("flags").at("slurm").at("options"))?;

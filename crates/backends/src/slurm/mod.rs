@@ -7,6 +7,7 @@ mod element;
 mod flags;
 mod observe;
 mod script;
+pub mod shepherd;
 mod submit;
 
 use runyard_core::job::Options;
@@ -147,7 +148,8 @@ impl Backend for Slurm {
         let state = run.record.store().load()?.state;
         let ids = observe::live_ids(run)?;
         // A plain scancel would signal workers' children too, and allow Slurm's KillWait in place of the grace.
-        let has_told_the_lead = state.lease.is_some() && state.cancel;
+        let has_agents = state.lease.is_some() && !state.is_requeued() && !observe::is_queued(run);
+        let has_told_the_lead = has_agents && state.cancel;
         if has_told_the_lead {
             client::cancel(&ids, Some("--signal=URG"))?;
         }
@@ -165,6 +167,12 @@ impl Backend for Slurm {
             let _ = state::update(&mut run.record.store(), close);
         }
         Ok(())
+    }
+
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        let request = run.note_request_for_stacks()?;
+        client::cancel(&observe::live_ids(run)?, Some("--signal=URG"))?;
+        Ok(request)
     }
 
     /// Agents that have met leave together. Otherwise one may be hanging on to the allocation.

@@ -48,7 +48,7 @@ impl Job {
 
 type Answer<T> = std::result::Result<T, Failure>;
 
-fn fields<const N: usize>(reply: &str) -> impl Iterator<Item = [&str; N]> {
+pub(super) fn fields<const N: usize>(reply: &str) -> impl Iterator<Item = [&str; N]> {
     reply.lines().filter_map(|line| line.splitn(N, '|').map(str::trim).collect::<Vec<_>>().try_into().ok())
 }
 
@@ -156,6 +156,11 @@ pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
     Ok(ids(tagged(&listed, run.tag()).into_iter().filter(|job| !job.has_ended())))
 }
 
+/// Whether the run's job waits in the queue, whatever its record says.
+pub(super) fn is_queued(run: &Launched) -> bool {
+    matches!(all(&[run]).pop(), Some(Ok(Nodes::Pending(_))))
+}
+
 fn users_of(runs: &[&Launched]) -> String {
     let users: BTreeSet<String> = runs.iter().map(|run| user_of(run).to_string()).collect();
     Vec::from_iter(users).join(",")
@@ -195,7 +200,7 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
         if jobs.iter().any(|job| !job.has_ended()) {
             return Ok(Nodes::Alive);
         }
-        let job = match (jobs.first(), run.handle::<Handle>()) {
+        let job = match (jobs.iter().max_by_key(|job| job.ended), run.handle::<Handle>()) {
             (Some(job), _) => Some(job),
             (None, Some(Handle { cluster: Some(theirs), .. }))
                 if cluster.as_ref().is_some_and(|ours| *ours != theirs) =>
@@ -233,6 +238,7 @@ fn pending_reason(job: &Job) -> Option<String> {
             "it asks for more than the partition has, so it will never start"
         }
         "JobArrayTaskLimit" | "Dependency" if job.id.contains('_') => "it waits for its turn in the sweep",
+        "BeginTime" => "Slurm holds a job back for a while after a requeue, or until --begin",
         "JobHeldUser" | "JobHeldAdmin" => "it is held",
         other => return Some(other.to_owned()),
     };
@@ -264,15 +270,19 @@ fn ended(run: &Launched, job: Option<&Job>) -> Result<Nodes> {
     };
     Ok(Nodes::Gone(match state_in_slurm {
         "CANCELLED" => Some(Outcome::Cancelled),
-        "TIMEOUT" | "DEADLINE" => {
-            failed(CauseKind::Timeout, "Slurm ended the job at its allocation's time limit")
-        }
+        "TIMEOUT" | "DEADLINE" => Some(Outcome::Failed(out_of_time())),
         "PREEMPTED" => failed(CauseKind::Preempted, "Slurm preempted the job"),
         "NODE_FAIL" | "BOOT_FAIL" => failed(CauseKind::NodeLost, "Slurm ended the job because a node failed"),
         "OUT_OF_MEMORY" => failed(CauseKind::Oom, "Slurm ended the job because it ran out of memory"),
         "FAILED" | "COMPLETED" if log.is_none() => {
             failed(CauseKind::Start, &unshared(&text(run.record.dir())))
         }
+        // Slurm has forgotten a job that it had in its queue.
+        "" if state.is_requeued() => Some(Outcome::Cancelled),
+        "FAILED" | "COMPLETED" if state.progress.waiting.is_some() => state.progress.waiting.map(|wait| {
+            let message = format!("{}; the job could not be requeued from its node", wait.cause.message);
+            Outcome::Failed(Cause::new(wait.cause.kind, message))
+        }),
         "FAILED" | "COMPLETED" if state.lease.is_none() => {
             let has_image = run.record.plan()?.roles.iter().any(|role| role.image.is_some());
             let advice = if has_image {
@@ -284,6 +294,13 @@ fn ended(run: &Launched, job: Option<&Job>) -> Result<Nodes> {
         }
         _ => None,
     }))
+}
+
+pub(super) fn out_of_time() -> Cause {
+    Cause::new(
+        CauseKind::Timeout,
+        "Slurm ended the job at its time limit; with --allocation-time it would be requeued",
+    )
 }
 
 fn shows_writes_late(run: &Launched) -> bool {

@@ -81,7 +81,7 @@ impl Script {
         }
         // Newer Slurms make the log's folder where it is missing, so this node's refusal would never be read.
         let plan_file = shell_line([text(&request.record.dir().join("plan.json"))]);
-        lines.push(format!("\n[ -r {plan_file} ] || exit 125\nsteps="));
+        lines.push(format!("\n[ -r {plan_file} ] || exit 125\nsince=$(date +%s)\nsteps="));
         for (number, part) in parts.iter().enumerate() {
             let place = match &allocation {
                 Some(allocation) => {
@@ -93,6 +93,17 @@ impl Script {
             lines.push(
                 start(request, part, runner, &srun, allocation.is_some())? + " &\nsteps=\"$steps $!\"\n",
             );
+        }
+        if allocation.is_none() {
+            let mut shepherd = request.binary.command_for(request.record);
+            let (record, launch) = (text(request.record.dir()), request.launch.number.to_string());
+            shepherd.extend(["shepherd", "--record", &record, "--launch", &launch].map(String::from));
+            let architecture = request.binary.architecture();
+            lines.push("# This waits for the steps, and requeues the job if the run is to go on.".to_owned());
+            lines.push(format!(
+                "[ \"$(uname -m)\" != {architecture} ] || exec {} $steps",
+                shell_line(shepherd)
+            ));
         }
         lines.push(
             "status=0\nfor step in $steps; do wait \"$step\" || status=$?; done\nexit \"$status\"\n"
@@ -187,12 +198,12 @@ fn check_allocation(request: &Request<'_>, allocation: &Allocation, flags: &Flag
 fn srun(request: &Request<'_>, part: &Part<'_>, place: Vec<String>, borrowed: bool) -> Vec<String> {
     let count = part.nodes.len();
     let mut srun = vec!["srun".to_owned(), format!("--job-name={}", step_name(&request.launch.tag))];
-    srun.extend(
-        place
-            .into_iter()
-            .chain([format!("--nodes={count}"), format!("--ntasks={count}")])
-            .chain(SRUN.map(String::from)),
-    );
+    srun.extend(place);
+    if borrowed || flags::flexible_role(request.plan).is_none() {
+        srun.extend([format!("--nodes={count}"), format!("--ntasks={count}")]);
+    }
+    srun.extend(SRUN.map(String::from));
+    srun.extend(flags::survives_in_place(request.plan).then(|| "--no-kill".to_owned()));
     // srun has not inherited the CPU count since 22.05, and in another's allocation it inherits no request.
     let repeated: &[&str] =
         if borrowed { &["cpus-per-task", "gres", "gpus-per-node"] } else { &["cpus-per-task"] };
@@ -213,11 +224,14 @@ fn start(
 ) -> Result<String, Invalid> {
     let mut agent = request.agent_command();
     agent.extend([format!("--node={}", part.nodes.start), "--node-variable=SLURM_NODEID".to_owned()]);
+    // Steps in another's allocation cannot be requeued.
+    let queued = |since: &str| if borrowed { String::new() } else { format!(" --queued-since=\"{since}\"") };
     let exec = match runner.zip(part.role.image.as_deref()) {
         Some((Runner::Pyxis, image)) => {
             return Ok(format!(
-                "{srun} {}",
-                shell_line([container::pyxis_flags(request, image)?, agent].concat())
+                "{srun} {}{}",
+                shell_line([container::pyxis_flags(request, image)?, agent].concat()),
+                queued("$since")
             ));
         }
         Some((runner, image)) => container::apptainer_lines(
@@ -234,7 +248,7 @@ fn start(
     let (architecture, mismatch) =
         (request.binary.architecture(), request.binary.mismatch("$(uname -m)").replace('`', ""));
     let (unshared, exec, record) =
-        (unshared("$1"), exec.join("\n"), shell_line([text(request.record.dir())]));
+        (unshared("$1"), exec.join("\n") + &queued("$2"), shell_line([text(request.record.dir())]));
     // No path of the user's can hold the random tag that ends the here-document.
     let tag = &request.launch.tag;
     Ok(format!(
@@ -245,7 +259,7 @@ refuse() {{ echo "{CANNOT_START}$SLURMD_NODENAME: $1" >&2; scancel "{ours}"; exi
 {exec}
 END-{tag}
 }}
-{srun} /bin/sh -c "$(on_node)" sh {record}"#
+{srun} /bin/sh -c "$(on_node)" sh {record} "$since""#
     ))
 }
 

@@ -38,7 +38,7 @@ pub(super) fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn submitter(program: &str) -> Command {
+pub(super) fn submitter(program: &str) -> Command {
     let mut command = client::command(program);
     for name in DEVICE_LISTS {
         command.env_remove(name);
@@ -124,7 +124,7 @@ fn refusal(failure: Failure) -> Error {
 }
 
 /// The reply is `ID` or `ID;CLUSTER`. A site's wrapper may print more before it.
-fn job_id(reply: &str) -> Result<String> {
+pub(super) fn job_id(reply: &str) -> Result<String> {
     let id = reply.lines().rev().filter_map(|line| line.trim().split(';').next()?.parse::<u64>().ok()).next();
     id.map(|id| id.to_string())
         .ok_or_else(|| Error::backend(format!("sbatch printed no job id, but: {}", reply.trim())))

@@ -5,6 +5,7 @@ mod grid;
 mod mount;
 mod resources;
 mod shape;
+mod signal;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -14,7 +15,8 @@ pub use self::command::Command;
 pub use self::grid::{Grid, Point, parse_axis};
 pub use self::mount::Mount;
 pub use self::resources::Resources;
-pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape};
+pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape, Spares, Status};
+pub use self::signal::Signal;
 use crate::units::Span;
 
 /// Variables in the order that they were written.
@@ -34,8 +36,10 @@ pub struct Job {
     pub command: Option<Command>,
     /// Groups of workers with their own commands and nodes. Their ranks follow this order.
     pub roles: IndexMap<String, Role>,
-    /// Nodes, for each role that does not say. Default 1.
+    /// Nodes, or a range such as `2:4`, for each role that does not say. Default 1.
     pub nodes: Option<Nodes>,
+    /// Idle nodes that take the ranks of a lost one, for each role that does not say. Default 0.
+    pub spares: Option<Spares>,
     /// Workers per node, for each role that does not say. Default 1.
     pub procs: Option<Procs>,
     /// What each node needs, for each role that does not say.
@@ -69,8 +73,24 @@ pub struct Job {
     pub restart_scope: Option<RestartScope>,
     /// Total running time, over all attempts.
     pub time: Option<Span>,
-    /// Time between SIGTERM and SIGKILL when workers are stopped. Default 30s.
+    /// Time between the signal and SIGKILL when workers are stopped. Default 30s.
     pub grace: Option<Span>,
+    /// The limit of one allocation. Workers get `signal` one `grace` before it, and the run is requeued.
+    pub allocation_time: Option<Span>,
+    /// What asks workers for a checkpoint before they are stopped through no fault of theirs. Default TERM.
+    pub signal: Option<Signal>,
+    /// The gang is hung after this long with no heartbeat or, if no worker sends any, no output.
+    pub hang_timeout: Option<Span>,
+    /// How long the first output or heartbeat may take. Default: five times `hang_timeout`, and at least 1m.
+    pub startup_timeout: Option<Span>,
+    /// Python modules to import once on each node, so that workers start without waiting for them.
+    #[serde(deserialize_with = "command::one_or_many")]
+    #[schemars(with = "command::Names")]
+    pub preload: Vec<String>,
+    /// Exit statuses that end the run even if it has restarts left.
+    pub final_statuses: Vec<Status>,
+    /// Runs on each node before each attempt. A node where it fails is left out.
+    pub health: Option<Command>,
     /// For `runyard sweep`: the values to try for each `{NAME}` in commands and variables.
     #[serde(skip_serializing_if = "Grid::is_empty")]
     #[schemars(with = "IndexMap<String, Vec<command::Word>>")]
@@ -84,8 +104,10 @@ pub struct Job {
 pub struct Role {
     /// What this role's workers run.
     pub command: Option<Command>,
-    /// Nodes of this role. Roles do not share nodes.
+    /// Nodes of this role, or a range such as `2:4`. Roles do not share nodes.
     pub nodes: Option<Nodes>,
+    /// Idle nodes that take the ranks of a lost one.
+    pub spares: Option<Spares>,
     /// Workers per node.
     pub procs: Option<Procs>,
     /// What each node needs.

@@ -17,15 +17,26 @@ fn count(typed: &str, what: &str, range: RangeInclusive<u32>) -> Result<u32, Str
     })
 }
 
-/// A number of nodes.
+/// A number of nodes, or a range of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Nodes(u32);
+pub struct Nodes {
+    fewest: u32,
+    most: u32,
+}
 
-scalar!(Nodes, "a number of nodes", {"type": "integer", "minimum": 1, "maximum": limits::NODES});
+scalar!(Nodes, "a number of nodes, or a range such as 2:4", {"anyOf": [
+    {"type": "integer", "minimum": 1, "maximum": limits::NODES},
+    {"type": "string", "pattern": "^[0-9]+:[0-9]+$"},
+]});
 
 impl Nodes {
+    /// The number, or the top of the range.
     pub fn get(self) -> u32 {
-        self.0
+        self.most
+    }
+
+    pub fn fewest(self) -> u32 {
+        self.fewest
     }
 }
 
@@ -33,11 +44,60 @@ impl FromStr for Nodes {
     type Err = String;
 
     fn from_str(typed: &str) -> Result<Self, String> {
-        count(typed, "nodes", 1..=limits::NODES).map(Self)
+        let (fewest, most) = typed.split_once(':').unwrap_or((typed, typed));
+        match [fewest, most].map(|bound| count(bound, "nodes", 1..=limits::NODES)) {
+            [Ok(fewest), Ok(most)] if fewest <= most => Ok(Self { fewest, most }),
+            [Ok(most), Ok(fewest)] => Err(format!("the range `{typed}` is backwards; write {fewest}:{most}")),
+            [Err(message), _] | [_, Err(message)] => Err(message),
+        }
     }
 }
 
 impl fmt::Display for Nodes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.fewest < self.most {
+            write!(f, "{}:", self.fewest)?;
+        }
+        self.most.fmt(f)
+    }
+}
+
+/// A number of spare nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Spares(pub u32);
+
+scalar!(Spares, "a number of spare nodes", {"type": "integer", "minimum": 0, "maximum": limits::NODES});
+
+impl FromStr for Spares {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        count(typed, "spare nodes", 0..=limits::NODES).map(Self)
+    }
+}
+
+impl fmt::Display for Spares {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A worker's exit status, or 128 + N for signal N.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Status(pub u8);
+
+scalar!(Status, "an exit status", {"type": "integer", "minimum": 1, "maximum": 255});
+
+impl FromStr for Status {
+    type Err = String;
+
+    fn from_str(typed: &str) -> Result<Self, String> {
+        let advice = |_| format!("`{typed}` is not an exit status; use a whole number from 1 to 255");
+        typed.trim().parse().map(Self).map_err(advice)
+    }
+}
+
+impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
@@ -169,7 +229,11 @@ mod tests {
         assert_eq!(shape("4"), Ok((1, Procs::Count(4))));
         assert_eq!(shape("2XGPU"), Ok((2, Procs::Gpu)));
         assert_eq!(shape("auto"), Ok((1, Procs::Auto)));
-        for text in ["0x2", "2x0", "x2", "2x", "2x2x2", "-1", "5000x1", "1x2000", "gpux2", ""] {
+        assert_eq!("2:4x8".parse::<Shape>().unwrap().nodes, Nodes { fewest: 2, most: 4 });
+        for text in [
+            "4:2x1", "0:2x1", "2:x1", "2:4", "0x2", "2x0", "x2", "2x", "2x2x2", "-1", "5000x1", "1x2000",
+            "gpux2", "",
+        ] {
             assert!(shape(text).is_err(), "{text}");
         }
     }

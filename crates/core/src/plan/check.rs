@@ -188,11 +188,11 @@ pub(super) fn role(role: &RolePlan) -> Result<(), Invalid> {
             .help("write it like example.org/team/train:1")
             .at("image"));
     }
-    command(role).map_err(|invalid| invalid.at("command"))
+    command(&role.command, &role.env).map_err(|invalid| invalid.at("command"))
 }
 
-fn command(role: &RolePlan) -> Result<(), Invalid> {
-    let words = match &role.command {
+pub(super) fn command(command: &Command, env: &Env) -> Result<(), Invalid> {
+    let words = match command {
         Command::Words(words) => &words[..],
         Command::Shell(line) => std::slice::from_ref(line),
     };
@@ -203,7 +203,7 @@ fn command(role: &RolePlan) -> Result<(), Invalid> {
         return Err(Invalid::new("-m needs a module").help("name one, like `-m package.train`"));
     }
     words.iter().try_for_each(|word| argument(word))?;
-    let variables = role.env.iter().map(|(name, value)| name.len() + value.len());
+    let variables = env.iter().map(|(name, value)| name.len() + value.len());
     if words.iter().map(String::len).chain(variables).sum::<usize>() > limits::COMMAND_BYTES {
         return Err(Invalid::new("the arguments and variables together pass the limit of 1 MiB")
             .help("put long values in files, and pass their paths"));

@@ -1,6 +1,7 @@
 //! A job with every default applied: complete, serialisable and the same for every backend.
 
 pub(crate) mod check;
+mod recovery;
 
 use std::ops::Range;
 use std::path::Path;
@@ -8,7 +9,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Command, Env, Job, Mount, Options, Procs, Resources, RestartScope, Role};
+pub use self::recovery::Recovery;
+use crate::job::{Command, Env, Job, Mount, Nodes, Options, Procs, Resources, RestartScope, Role};
 use crate::runtime::Runtime;
 use crate::template::{self, Placeholder};
 use crate::units::Span;
@@ -30,6 +32,8 @@ pub struct Plan {
     pub restarts: u32,
     pub time: Option<Span>,
     pub grace: Span,
+    #[serde(default)]
+    pub recovery: Recovery,
     /// Names only.
     pub secrets: Vec<String>,
     pub mounts: Vec<Mount>,
@@ -50,7 +54,13 @@ pub struct Plan {
 pub struct RolePlan {
     pub name: String,
     pub command: Command,
+    /// All that the backend supplies, spares included.
     pub nodes: u32,
+    #[serde(default)]
+    pub spares: u32,
+    /// The bottom of a range of nodes.
+    #[serde(default)]
+    pub min_nodes: Option<u32>,
     pub procs: Procs,
     pub resources: Resources,
     /// Only what the job declares. Inherited variables are never written down.
@@ -59,6 +69,23 @@ pub struct RolePlan {
     pub after: Vec<String>,
     pub service: bool,
     pub restart_scope: RestartScope,
+}
+
+impl RolePlan {
+    /// The most nodes that have workers at one time.
+    pub fn working_nodes(&self) -> u32 {
+        self.nodes - self.spares
+    }
+
+    /// With fewer, the role cannot run.
+    pub fn fewest_nodes(&self) -> u32 {
+        self.min_nodes.unwrap_or(self.working_nodes())
+    }
+
+    /// Whether it has spares or a range.
+    pub fn can_spare_a_node(&self) -> bool {
+        self.fewest_nodes() < self.nodes
+    }
 }
 
 /// What depends on where the job runs. Paths are as the nodes see them.
@@ -119,6 +146,7 @@ impl Plan {
             role.env.extend(placement.call.clone().map(|call| (CALL_VARIABLE.to_owned(), call)));
         }
         let runtime = job.runtime.as_deref().map_or(Ok(Runtime::Torch), Runtime::named);
+        let grace = job.grace.unwrap_or(DEFAULT_GRACE);
         let plan = Self {
             run_id: run_id.to_owned(),
             name: name_of(job),
@@ -126,7 +154,8 @@ impl Plan {
             runtime: runtime.map_err(|invalid| invalid.at("runtime"))?,
             restarts: job.restarts.map_or(0, |restarts| restarts.0),
             time: job.time,
-            grace: job.grace.unwrap_or(DEFAULT_GRACE),
+            grace,
+            recovery: Recovery::of(job, grace)?,
             secrets: job.secrets.clone(),
             mounts: job.mounts.clone(),
             options: Options::new(),
@@ -142,6 +171,16 @@ impl Plan {
         self.roles.iter().map(|role| role.nodes).sum()
     }
 
+    /// Whether the run may go on after it has lost a node.
+    pub fn may_lose_a_node(&self) -> bool {
+        self.restarts > 0 || self.roles.iter().any(RolePlan::can_spare_a_node)
+    }
+
+    /// What becomes of workers that are stopped through no fault of theirs.
+    pub fn checkpoint_notice(&self) -> String {
+        format!("workers get SIG{} and {} to write a checkpoint", self.recovery.signal, self.grace)
+    }
+
     /// Each role with the numbers of its nodes.
     pub fn node_ranges(&self) -> impl Iterator<Item = (&RolePlan, Range<u32>)> {
         self.roles.iter().scan(0, |first, role| {
@@ -154,7 +193,7 @@ impl Plan {
     /// The number of workers, unless it depends on what the nodes have.
     pub fn workers(&self) -> Option<u32> {
         let workers = |role: &RolePlan| match role.procs {
-            Procs::Count(procs) => Some(role.nodes * procs),
+            Procs::Count(procs) => Some(role.working_nodes() * procs),
             _ => None,
         };
         self.roles.iter().map(workers).sum()
@@ -188,10 +227,13 @@ fn plan_role(
         }
     };
     let env = job.env.iter().chain(&role.env);
+    let (nodes, spares) = (role.nodes.or(job.nodes), role.spares.or(job.spares).map_or(0, |spares| spares.0));
     let planned = RolePlan {
         name: name.to_owned(),
         command,
-        nodes: role.nodes.or(job.nodes).map_or(1, |nodes| nodes.get()),
+        nodes: nodes.map_or(1, Nodes::get) + spares,
+        spares,
+        min_nodes: nodes.filter(|nodes| nodes.fewest() < nodes.get()).map(Nodes::fewest),
         procs: role.procs.or(job.procs).unwrap_or(Procs::Count(1)),
         resources: role.resources.or(&job.resources),
         env: env.map(|(name, value)| (name.clone(), template::fill(value, placeholders))).collect(),

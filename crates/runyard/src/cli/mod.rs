@@ -7,6 +7,7 @@ mod lines;
 mod outlet;
 mod points;
 mod print;
+mod recovery;
 mod reporter;
 mod summary;
 
@@ -17,8 +18,8 @@ use std::sync::Arc;
 use clap::{Parser, Subcommand};
 
 use self::commands::{
-    agent, backends, cancel, completions, cp, doctor, list, logs, pace, resume, rm, run, schema, site,
-    status, sweep, wait, why,
+    agent, backends, cancel, completions, cp, doctor, list, logs, pace, resume, rm, run, schema, shepherd,
+    site, stacks, status, sweep, wait, why,
 };
 use self::reporter::Terminal;
 use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
@@ -40,6 +41,7 @@ enum Command {
     Wait(wait::Args),
     Logs(logs::Args),
     Why(why::Args),
+    Stacks(stacks::Args),
     Cancel(cancel::Args),
     Resume(resume::Args),
     Rm(rm::Args),
@@ -53,6 +55,8 @@ enum Command {
     Agent(Box<agent::Args>),
     #[command(hide = true)]
     Pace(pace::Args),
+    #[command(hide = true)]
+    Shepherd(shepherd::Args),
 }
 
 /// What commands are given.
@@ -100,6 +104,8 @@ pub unsafe fn main(registry: Registry) -> ExitCode {
         Command::Wait(args) => wait::run(&args, &context),
         Command::Logs(args) => logs::run(args, &context),
         Command::Why(args) => why::run(&args, &context),
+        Command::Stacks(args) => stacks::run(&args, &context),
+        Command::Shepherd(args) => shepherd::run(args),
         Command::Cancel(args) => cancel::run(&args, &context),
         Command::Resume(args) => resume::run(&args, &context),
         Command::Rm(args) => rm::run(&args, &context),

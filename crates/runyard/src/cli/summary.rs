@@ -1,6 +1,7 @@
 //! The few lines that say how a run stands, and why.
 
 use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::stacks::Stack;
 use runyard_core::state::RunState;
 
 use super::print;
@@ -45,17 +46,28 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
 
 fn advice(cause: &Cause, id: &str) -> Option<String> {
     match cause.kind {
-        CauseKind::Exit if cause.message.ends_with("BdbQuit") => {
-            Some("a debugger needs stdin, which only a run's one worker has, in the foreground".to_owned())
-        }
-        CauseKind::Oom => {
-            Some("ask for more with --memory, or use fewer workers or smaller batches".to_owned())
-        }
-        CauseKind::Timeout | CauseKind::NodeLost | CauseKind::Preempted => {
+        CauseKind::Hang => Some(format!(
+            "`runyard stacks {id}` shows every stack; if the work was only slow, raise --hang-timeout or --startup-timeout"
+        )),
+        CauseKind::NodeLost => Some(format!(
+            "`runyard resume {id}` starts it again; with --restarts, --spares or a range of nodes it would go on by itself"
+        )),
+        CauseKind::Timeout | CauseKind::Preempted => {
             Some(format!("`runyard resume {id}` starts it again, with the same output folder"))
         }
-        _ => None,
+        _ => cause.advice().map(String::from),
     }
+}
+
+/// Each group with its frames, the innermost first.
+pub(super) fn stacks(groups: &[Stack]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (place, group) in groups.iter().enumerate() {
+        let is_odd = place == 0 && groups.len() > 1 && runyard_core::stacks::odd_one(groups).is_some();
+        lines.push(format!("{}{}", if is_odd { "the odd one out: " } else { "" }, group.sentence()));
+        lines.extend(group.native.iter().chain(&group.frames).map(|frame| format!("    {frame}")));
+    }
+    lines.iter().map(|line| print::plain(line)).collect()
 }
 
 /// Prints the end of a run on stderr, and returns the status to exit with.

@@ -83,6 +83,8 @@ impl Run {
             if let Some(reason) = self
                 .last_status()
                 .reason
+                // Whoever reads the output has the agents' own account of why they wait.
+                .filter(|_| output.is_none() || self.view.reason.is_some())
                 .filter(|reason| self.view.state.ended.is_none() && told.as_ref() != Some(reason))
             {
                 self.client.reporter.note(&format!(

@@ -7,6 +7,7 @@ mod prepare;
 mod refresh;
 mod run;
 mod site;
+mod stacks;
 mod status;
 mod submit;
 mod sweep;

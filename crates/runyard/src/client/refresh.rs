@@ -52,6 +52,8 @@ impl View {
         }
         self.gone &= state.launch == self.state.launch;
         if !self.gone {
+            // Why it was pending no longer holds.
+            self.reason.take_if(|_| state.run_state() != self.state.run_state());
             self.state = state;
         }
         Ok(())
@@ -173,7 +175,8 @@ fn is_unexplained(state: &State) -> bool {
     match &state.progress.outcome {
         Some(Outcome::Cancelled) => !state.cancel,
         Some(Outcome::Failed(cause)) => {
-            cause.rank.is_none() && matches!(cause.kind, CauseKind::NodeLost | CauseKind::Start)
+            let was_gathering = cause.kind == CauseKind::Start && state.progress.started.is_none();
+            cause.rank.is_none() && (cause.kind == CauseKind::NodeLost || was_gathering)
         }
         _ => false,
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
 use runyard_core::cause::Cause;
-use runyard_core::state::{Outcome, RunState};
+use runyard_core::state::{Outcome, RunState, Wait};
 use serde::Serialize;
 
 use super::refresh::View;
@@ -28,15 +28,23 @@ pub struct Status {
     /// Since the run was submitted or last resumed.
     pub restarts: u32,
     pub resumes: u32,
+    /// How often the agents have given up their nodes for new ones, since then.
+    pub requeues: u32,
     pub dir: PathBuf,
     pub output_dir: PathBuf,
     pub cause: Option<Cause>,
-    /// Why it is pending or was cancelled unasked, or why its backend could not be asked.
+    /// What to do about the cause, if it is a well-known one.
+    pub advice: Option<String>,
+    /// Why it is waiting or was cancelled unasked, or why its backend could not be asked.
     pub reason: Option<String>,
     pub warnings: Vec<String>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
+}
+
+fn waiting(wait: &Wait) -> String {
+    format!("{} because {}", if wait.requeued { "requeued" } else { "waiting for nodes" }, wait.cause.message)
 }
 
 impl Status {
@@ -53,12 +61,17 @@ impl Status {
             exit_code: state.outcome().map(Outcome::exit_code),
             restarts: state.progress.restarts,
             resumes: state.launch,
+            requeues: state.progress.requeues,
             dir: launched.record.dir().to_owned(),
             output_dir: header.output_dir.clone(),
             cause: state.outcome().and_then(Outcome::cause).cloned(),
+            advice: state.outcome().and_then(|outcome| outcome.cause()?.advice()).map(String::from),
             reason: match state.outcome() {
                 None if view.is_queued() => Some("it waits for its turn in the sweep".to_owned()),
-                None => reason.clone(),
+                None => match (&state.progress.waiting, reason) {
+                    (Some(wait), Some(reason)) => Some(format!("{}; {reason}", waiting(wait))),
+                    (wait, reason) => wait.as_ref().map(waiting).or(reason.clone()),
+                },
                 Some(Outcome::Cancelled) if !state.cancel => Some(UNASKED.to_owned()),
                 Some(_) => None,
             },

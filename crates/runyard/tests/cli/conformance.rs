@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{Running, Sandbox, eventually, processes_with};
+use crate::survival::{survives, survivor};
 
 pub struct Target {
     pub sandbox: Sandbox,
@@ -29,6 +30,8 @@ macro_rules! suite {
             odd_text_arrives_as_typed,
             the_first_failure_is_the_cause,
             a_restart_resumes_training,
+            stacks_are_taken_live_and_at_a_hang,
+            the_end_of_an_allocation_uses_no_restart,
             logs_are_kept_byte_for_byte,
             metrics_reach_the_record_and_not_the_logs,
             a_detached_run_is_found_again_and_cancelled,
@@ -149,6 +152,28 @@ print(*(env[name] for name in "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE RUNYARD_RAN
         let worker = "import os, runyard; os.chdir('/'); print(runyard.site().path('/old/a'))";
         let finished = self.start(&["--cluster", "far", "python3", "-c", worker]).finish().expect(0);
         assert_eq!(finished.stdout, "/new/a\n");
+    }
+
+    pub fn stacks_are_taken_live_and_at_a_hang(&self) {
+        self.sandbox.write("stuck.py", crate::hangs::STUCK);
+        let odd = "rank 2 is in load_batch (stuck.py:4)";
+        let id = self.start(&["-d", "-j", "2x2", "stuck.py"]).finish().id();
+        self.sandbox.wait_for_log(&id, "ready", 4);
+        eventually("the stacks", || {
+            self.sandbox.run(&["stacks", &id]).expect(0).stdout.contains(odd).then_some(())
+        });
+        assert_eq!(self.sandbox.status(&id)["state"], "running");
+        self.sandbox.run(&["cancel", "--force", &id]).expect(0);
+
+        self.start(&["-j", "2x2", "--hang-timeout", "5s", "stuck.py"]).finish().expect(124).says(odd);
+        self.expect_nothing_left();
+    }
+
+    pub fn the_end_of_an_allocation_uses_no_restart(&self) {
+        let flags = ["-j", "2x1", "--allocation-time", "25s", "--grace", "10s", "--signal", "USR1"];
+        let id = survivor(&self.sandbox, &self.arguments(&flags), 2, 1);
+        assert_eq!(survives(&self.sandbox, &id, 0).matches("attempt 0 saved on SIGUSR1").count(), 2);
+        self.expect_nothing_left();
     }
 
     pub fn odd_text_arrives_as_typed(&self) {

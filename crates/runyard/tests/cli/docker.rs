@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
 use crate::harness::{RUNYARD, Running, Sandbox, eventually, repository, require, skip};
+use crate::survival::{survives, survivor};
 
 const BASE: &str = "localhost/runyard-base:test";
 /// It has no libc, and an entry point that never runs its arguments.
@@ -55,6 +56,15 @@ fn target_with(image: &str) -> Option<Target> {
 }
 
 suite!(target);
+
+#[test]
+fn a_killed_container_is_started_again_for_a_restart() {
+    let Some(target) = target() else { return };
+    let id = survivor(&target.sandbox, &target.arguments(&["-j", "2x1", "--restarts", "1"]), 2, 1);
+    docker(&["kill", docker(&["ps", "-q", "-f", &format!("name={id}")]).lines().next().unwrap()]);
+    survives(&target.sandbox, &id, 1);
+    target.expect_nothing_left();
+}
 
 /// An image of a test's own.
 struct Image(String);

@@ -18,7 +18,7 @@ const CLAIM: &str = "output";
 const WAIT: [&str; 3] = ["sh", "-c", "echo ready; exec sleep 1000"];
 
 /// As the cluster's administrator.
-fn kubectl(arguments: &[&str], input: &str) -> String {
+pub fn kubectl(arguments: &[&str], input: &str) -> String {
     let mut command = Command::new("kubectl");
     command.env("KUBECONFIG", std::env::var("RUNYARD_TEST_KUBECONFIG").unwrap());
     command.args(["-n", NAMESPACE]).args(arguments);
@@ -75,7 +75,7 @@ fn objects_of(selector: &str) -> String {
     )
 }
 
-fn without_claim() -> Option<Target> {
+pub fn without_claim() -> Option<Target> {
     static KUBECONFIG: OnceLock<String> = OnceLock::new();
     require("RUNYARD_TEST_KUBECONFIG")?;
     let mut sandbox = Sandbox::new();
@@ -86,7 +86,7 @@ fn without_claim() -> Option<Target> {
     Some(Target { sandbox, flags, separate_hosts: true, takes_snapshot: true, leftovers })
 }
 
-fn target() -> Option<Target> {
+pub fn target() -> Option<Target> {
     let mut target = without_claim()?;
     target.flags.extend(["-o".to_owned(), format!("output_claim={CLAIM}")]);
     Some(target)
@@ -103,7 +103,7 @@ fn detach(target: &Target, flags: &[&str], command: &[&str]) -> String {
     target.start(&[&["-d"], flags, command].concat()).finish().id()
 }
 
-fn pod(id: &str, index: u32) -> String {
+pub fn pod(id: &str, index: u32) -> String {
     let selector = format!("runyard/run={id},batch.kubernetes.io/job-completion-index={index}");
     eventually("the pod", || {
         kubectl(&["get", "pods", "-o", "name", "-l", &selector], "")
@@ -114,7 +114,7 @@ fn pod(id: &str, index: u32) -> String {
 }
 
 /// Waits with no client of runyard's looking on.
-fn wait_for_pod_log(id: &str, index: u32, text: &str) -> String {
+pub fn wait_for_pod_log(id: &str, index: u32, text: &str) -> String {
     let pod = pod(id, index);
     eventually("the pod to start", || {
         (kubectl(&["get", "pod", &pod, "-o", "jsonpath={.status.phase}"], "") != "Pending").then_some(())
@@ -200,7 +200,7 @@ fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
     let script = r#"touch ~/a /scratch/a; test -d /data -a ! -w /data && echo $USER $PATCHED $(stat -fc %T /dev/shm) >$RUNYARD_OUTPUT_DIR/facts
         echo ready; exec sleep 1000"#;
     let started = target.start(&[&flags.concat()[..], &["sh", "-c", script]].concat()).finish();
-    let id = started.says("restarts but no output claim").says("entry point is not run").id();
+    let id = started.says("but no output claim").says("entry point is not run").id();
     assert!(wait_for_pod_log(&id, 0, "ready").contains(" [0] ready\n"));
     target.sandbox.run(&["cp", &format!("{id}:facts"), "."]).expect(0);
     assert_eq!(target.sandbox.read("facts"), "runyard so tmpfs\n");
@@ -213,8 +213,7 @@ fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
     let bundle = |kind| pod[pod.find(kind).unwrap()..].split('-').take(3).collect::<Vec<_>>().join("-");
 
     kubectl(&["delete", "job", &id], "");
-    target.sandbox.run(&["wait", &id]).expect(125);
-    expect_cause(&target, "node-lost", "was deleted");
+    target.sandbox.run(&["wait", &id]).expect(130);
     let pieces = |kind| objects_of(&format!("runyard/bundle={}", bundle(kind)));
     eventually("the code to go", || pieces("runyard-code-").is_empty().then_some(()));
     assert!(pieces("runyard-agent-").contains("job.batch/"), "the agent stays, until its Job expires");
@@ -412,35 +411,6 @@ fn running_out_of_memory_is_the_cause() {
     let Some(target) = target() else { return };
     target.start(&["--memory", "200M", "python3", "-c", "b'x' * 2**30"]).finish().expect(137);
     expect_cause(&target, "oom", "memory");
-}
-
-#[test]
-fn an_evicted_pod_ends_the_run_as_preempted() {
-    let Some(target) = target() else { return };
-    let running = target.start(&[&["-j", "2x1"][..], &WAIT].concat());
-    running.wait_for("ready", 2);
-    let pod = pod(target.sandbox.status("last")["id"].as_str().unwrap(), 1);
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
-    let path = format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}/eviction");
-    kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string());
-    running.finish().expect(125);
-    expect_cause(&target, "preempted", "EvictionByEvictionAPI");
-}
-
-#[test]
-fn a_deleted_pods_log_comes_from_the_claim_or_is_marked_as_missing() {
-    for (target, has_claim) in [(target(), true), (without_claim(), false)] {
-        let Some(target) = target else { return };
-        let id = detach(&target, &["-j", "2x1"], &WAIT);
-        wait_for_pod_log(&id, 0, "ready");
-        wait_for_pod_log(&id, 1, "ready");
-        kubectl(&["delete", "pod", &pod(&id, 1)], "");
-        target.sandbox.run(&["wait", &id]).expect(125);
-        expect_cause(&target, "preempted", "evicted or deleted");
-        let logs = target.sandbox.run(&["logs", &id]).expect(0);
-        assert_eq!(logs.sorted_lines(), ["[0] ready", "[1] ready"][..1 + usize::from(has_claim)]);
-        assert_eq!(logs.stderr.contains("may be missing: its pod is gone"), !has_claim, "{}", logs.stderr);
-    }
 }
 
 #[test]

@@ -81,6 +81,33 @@ fn restarts_run_out_and_each_attempt_has_a_new_port() {
 }
 
 #[test]
+fn a_crash_loop_is_slowed_and_named_and_a_final_status_ends_the_run() {
+    let sandbox = Sandbox::new();
+    let finished = sandbox
+        .run(&["run", "--restarts", "2", "sh", "-c", "echo bad port $MASTER_PORT >&2; exit 4"])
+        .expect(4);
+    assert_eq!(finished.stderr.matches("so the next waits").count(), 1, "{}", finished.stderr);
+    finished.says("the next waits 1s").says("3 attempts in a row have died the same way");
+
+    let script = "exit $((RUNYARD_ATTEMPT + 1))";
+    sandbox
+        .run(&["run", "--restarts", "9", "--final-status", "2,42", "sh", "-c", script])
+        .expect(2)
+        .says("status 2 is final");
+    assert_eq!(sandbox.status("last")["restarts"], 1);
+}
+
+#[test]
+fn a_full_disk_comes_with_advice() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run(&["run", "python3", "-c", "open('/dev/full', 'wb', 0).write(b'x')"])
+        .expect(1)
+        .says("help: a disk is full");
+    assert!(sandbox.status("last")["advice"].as_str().unwrap().starts_with("a disk is full"));
+}
+
+#[test]
 fn only_the_scope_that_failed_is_restarted() {
     let script = r#"#!/bin/sh
 echo $RUNYARD_ATTEMPT

@@ -94,19 +94,23 @@ fn directives(sandbox: &Sandbox, arguments: &str) -> String {
 fn a_dry_run_needs_no_cluster_and_sends_only_what_was_asked_for() {
     let sandbox = Sandbox::new();
     for (arguments, expected) in [
-        ("", "--nodes=1 --ntasks-per-node=1 --no-requeue"),
+        ("", "--nodes=1 --ntasks-per-node=1 --requeue"),
         (
             "-j 2x8 --cpus 16 --gpus 8 --memory 2G --time 2h -o partition=a,b -o exclude='n[1,2]' -o constraint='x&y'",
             "--nodes=2 --ntasks-per-node=1 --partition=a,b --constraint=\"x&y\" --exclude=n[1,2] --time=122 --time-min=120 \
-             --cpus-per-task=16 --gres=gpu:8 --mem=2048M --no-requeue",
+             --cpus-per-task=16 --gres=gpu:8 --mem=2048M --requeue",
+        ),
+        (
+            "-j 2:4x1 --spares 1 --time 72h --allocation-time 24h",
+            "--nodes=3-5 --time=1440 --requeue --no-kill",
         ),
         (
             "--cpus 4 --gpus 1 --memory 2G -o gpu_flag=gpus-per-node -o gpu_type=a100 -o memory_flag=mem-per-cpu",
-            "--nodes=1 --ntasks-per-node=1 --cpus-per-task=4 --gpus-per-node=a100:1 --mem-per-cpu=512M --no-requeue",
+            "--nodes=1 --ntasks-per-node=1 --cpus-per-task=4 --gpus-per-node=a100:1 --mem-per-cpu=512M --requeue",
         ),
         (
             "--gpus 1 --memory 2G --time 1h -o flags='--mem-per-gpu 1G -t5 --exclusive --gres=disk:1'",
-            "--nodes=1 --ntasks-per-node=1 --gres=gpu:1,disk:1 --no-requeue --mem-per-gpu=1G --time=5 --exclusive",
+            "--nodes=1 --ntasks-per-node=1 --gres=gpu:1,disk:1 --requeue --mem-per-gpu=1G --time=5 --exclusive",
         ),
     ] {
         assert_eq!(directives(&sandbox, arguments), expected);
@@ -201,30 +205,6 @@ fn the_account_and_qos_are_charged_and_checked() {
 fn expect_cause(target: &Target, kind: &str, text: &str) {
     let cause = &target.sandbox.status("last")["cause"];
     assert!(cause["kind"] == kind && cause["message"].as_str().unwrap().contains(text), "{cause}");
-}
-
-const WAIT: [&str; 5] = ["-o", "partition=scavenge", "sh", "-c", "echo ready; exec sleep 1000"];
-
-#[test]
-fn a_preemption_is_the_cause() {
-    let Some(target) = target() else { return };
-    let nodes = FragileNodes::take();
-    let running = target.start(&[&["-o", "flags=-w node4"], &WAIT[..]].concat());
-    running.wait_for("ready", 1);
-    nodes.preempt("node4");
-    running.finish().expect(125);
-    expect_cause(&target, "preempted", "Slurm preempted the job");
-}
-
-#[test]
-fn a_failed_node_is_the_cause() {
-    let Some(target) = target() else { return };
-    let nodes = FragileNodes::take();
-    let running = target.start(&[&["-j", "2x1", "-o", "flags=-w node4,node5"], &WAIT[..]].concat());
-    running.wait_for("ready", 2);
-    nodes.fail("node5");
-    running.finish().expect(125);
-    expect_cause(&target, "node-lost", "a node failed");
 }
 
 #[test]

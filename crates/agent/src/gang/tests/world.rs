@@ -1,112 +1,126 @@
-//! Nodes, a network, a store and workers, on a fake clock.
+//! Agents, a backend, a store and workers, on a fake clock. It panics when a promise is broken.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
 use runyard_core::plan::Placement;
+use runyard_core::stacks::{Condition, Frame, Stack};
 use runyard_core::state::{Outcome, State, Versioned};
 use runyard_core::yaml::Source;
-use runyard_wire::control::{Blame, Failure, NodeFacts, Report, Urgency};
+use runyard_wire::control::{Activity, Assignment, Blame, Errand, Failure, NodeFacts, Report};
 
-use crate::gang::{Action, Connection, DialError, Discovery, Gang, Input, Now, Route, StoreReply};
+use super::faults::{Blow, Fault};
+use super::network::{Link, address};
+use crate::gang::{Action, Connection, Discovery, Gang, Input, Now, StoreReply, Supply};
 
-const END_OF_TIME: Duration = Duration::from_secs(20_000);
-
-#[derive(Debug, Clone, Copy)]
-pub enum Fault {
-    /// The rest of its role die of it, and may be seen to die first.
-    Crash(u32),
-    Finish(u32),
-    KillAgent(usize),
-    /// From the other nodes and from the store.
-    CutOff(usize),
-    Cancel(usize, Urgency),
-    /// The store takes no write but the end.
-    DiskFull(bool),
-}
+const END_OF_TIME: Duration = Duration::from_secs(50_000);
+/// How many new agents the backend supplies for each node.
+const SUPPLIES: usize = 60;
 
 #[derive(Debug)]
-enum Happening {
+pub enum Happening {
     Fault(Fault),
     Input(usize, Input),
     ToMember(usize, Connection, Input),
     Tick(usize),
     Store(usize, Option<Box<Versioned>>),
-    Exit { rank: u32, attempt: u32, failure: Option<(&'static str, Blame)> },
-    Clear(usize, u32),
+    Exit {
+        rank: u32,
+        serial: u64,
+        failure: Option<(&'static str, Blame)>,
+    },
+    Clear {
+        rank: u32,
+        serial: u64,
+    },
+    Heal(u64),
+    Kill(usize),
+    /// The backend gives up on a node that it cannot reach, whose agent may well be alive.
+    Evict(usize),
+    /// With the id of the agent that it replaces, if that is on the same machine.
+    Supply(u32, Option<u64>),
+    Allocate,
 }
 
-struct Node {
-    gang: Option<Gang>,
-    cut_off: bool,
-    lead: Option<Connection>,
+pub struct Agent {
+    pub gang: Option<Gang>,
+    pub facts: NodeFacts,
+    /// Agents reach those on their own side.
+    pub side: u64,
+    pub has_store: bool,
+    pub lead: Option<Connection>,
     next_tick: Option<Duration>,
+    /// The backend no longer counts it.
+    is_disowned: bool,
 }
 
-struct Worker {
-    node: usize,
-    attempt: u32,
-    role: String,
+pub struct Worker {
+    pub agent: usize,
+    pub serial: u64,
+    pub role: String,
+    pub world_size: u32,
     alive: bool,
+    /// It is being stopped, or is about to die.
+    pub is_doomed: bool,
+    /// Since when, and whether it is the reason.
+    pub hung: Option<(Duration, bool)>,
+}
+
+impl Worker {
+    pub fn is_unharmed(&self) -> bool {
+        self.alive && !self.is_doomed && self.hung.is_none()
+    }
 }
 
 pub struct World {
     seed: u64,
     rng: fastrand::Rng,
-    time: Duration,
+    pub plan: Arc<Plan>,
+    pub supply: Supply,
+    pub time: Duration,
     agenda: BTreeMap<(Duration, u64), Happening>,
     sequence: u64,
-    nodes: Vec<Node>,
-    /// The member and the lead at the ends of each connection, and when its last message arrives.
-    links: HashMap<Connection, (usize, usize, Duration)>,
+    pub agents: Vec<Agent>,
+    pub links: BTreeMap<Connection, Link>,
     stored: Versioned,
-    disk_full: bool,
-    ended_at: Option<Duration>,
-    workers: BTreeMap<u32, Worker>,
+    pub workers: BTreeMap<u32, Worker>,
     attempts: HashSet<(u32, u32)>,
+    /// How long a worker needs in one attempt. Actors never finish.
     work: Duration,
-}
-
-fn address(node: usize) -> SocketAddr {
-    (Ipv4Addr::new(127, 0, 0, 1), node as u16).into()
+    pub slow_until: Duration,
+    pub full_until: Duration,
+    /// Their health command fails.
+    pub sick: HashSet<u32>,
+    pub is_queueing: bool,
+    /// A write has failed, so a later lead may not know of every attempt.
+    has_lost_a_write: bool,
+    pub was_cancelled: bool,
+    pub ended_at: Option<Duration>,
+    pub blows: Vec<(Duration, Blow)>,
+    pub events: Vec<(Duration, EventKind)>,
+    /// Inputs to the machines, their actions, and the entries of all lists in those.
+    pub effort: usize,
 }
 
 impl World {
-    /// Each worker needs `work` to finish, but for actors, which never do.
-    pub fn new(job: &str, seed: u64, work: Duration) -> Self {
+    pub fn new(job: &str, supply: Supply, seed: u64, work: Duration) -> Self {
         let placement = Placement::new(Path::new("/"), Path::new("/")).unwrap();
         let plan = Arc::new(Plan::new(&Source::new("job", job).parse().unwrap(), "id", placement).unwrap());
-        let (agenda, links, stored, workers, attempts) = Default::default();
-        let (rng, time, nodes) = (fastrand::Rng::with_seed(seed), Duration::ZERO, Vec::new());
+        let (agenda, agents, links, stored, workers, attempts, sick, blows, events) = Default::default();
+        let (time, slow_until, full_until, sequence, effort, ended_at) = Default::default();
+        let (is_queueing, has_lost_a_write, was_cancelled) = Default::default();
+        #[rustfmt::skip]
         let mut world = Self {
-            seed,
-            rng,
-            time,
-            agenda,
-            sequence: 0,
-            nodes,
-            links,
-            stored,
-            disk_full: false,
-            ended_at: None,
-            workers,
-            attempts,
-            work,
+            seed, rng: fastrand::Rng::with_seed(seed), plan, supply, time, agenda, sequence, agents, links, stored,
+            workers, attempts, work, slow_until, full_until, sick, is_queueing, has_lost_a_write, was_cancelled,
+            ended_at, blows, events, effort,
         };
-        for node in 0..plan.nodes() as usize {
-            let facts =
-                NodeFacts { number: Some(node as u32), name: format!("node{node}"), cpus: 1, gpus: 0 };
-            let discovery =
-                Discovery::Store { plan: plan.clone(), launch: 0, addresses: vec![address(node)] };
-            let gang = Some(Gang::new(world.now(), facts, discovery));
-            world.nodes.push(Node { gang, cut_off: false, lead: None, next_tick: None });
-            world.soon(Happening::Input(node, Input::Tick));
-        }
+        world.happen(Happening::Allocate);
         world
     }
 
@@ -114,17 +128,14 @@ impl World {
         &self.stored.state
     }
 
-    pub fn ended_at(&self) -> Option<Duration> {
-        self.ended_at
-    }
-
     pub fn schedule(&mut self, time: Duration, fault: Fault) {
         self.at(time, Happening::Fault(fault));
     }
 
+    /// None if every agent has gone without an end, which a client then writes.
     pub fn run(&mut self) -> Option<Outcome> {
         self.run_until(END_OF_TIME);
-        assert!(self.nodes.iter().all(|node| node.gang.is_none()), "seed {}: an agent never left", self.seed);
+        assert!(self.living().next().is_none(), "seed {}: an agent never left", self.seed);
         self.state().outcome().cloned()
     }
 
@@ -136,19 +147,30 @@ impl World {
         }
     }
 
-    /// Gives a node an input, and returns what it would do.
-    pub fn tell(&mut self, node: usize, input: Input) -> Vec<Action> {
+    /// Gives an agent an input, and returns what it would do.
+    pub fn tell(&mut self, agent: usize, input: Input) -> Vec<Action> {
         let now = self.now();
-        let Some(gang) = &mut self.nodes[node].gang else { return Vec::new() };
+        let Some(gang) = &mut self.agents[agent].gang else { return Vec::new() };
         gang.handle(now, input);
-        let (actions, deadline) = (std::iter::from_fn(|| gang.next_action()).collect(), gang.deadline());
+        let (actions, deadline) =
+            (std::iter::from_fn(|| gang.next_action()).collect::<Vec<_>>(), gang.deadline());
+        self.effort += 1 + actions.len();
         if let Some(deadline) =
-            deadline.filter(|deadline| self.nodes[node].next_tick.is_none_or(|tick| *deadline < tick))
+            deadline.filter(|deadline| self.agents[agent].next_tick.is_none_or(|tick| *deadline < tick))
         {
-            self.nodes[node].next_tick = Some(deadline);
-            self.at(deadline.max(self.time + Duration::from_millis(1)), Happening::Tick(node));
+            assert!(
+                deadline + Duration::from_secs(1) > self.time,
+                "seed {}: a deadline is ignored",
+                self.seed
+            );
+            self.agents[agent].next_tick = Some(deadline);
+            self.at(deadline.max(self.time + Duration::from_millis(1)), Happening::Tick(agent));
         }
         actions
+    }
+
+    pub fn living(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.agents.len()).filter(|agent| self.agents[*agent].gang.is_some())
     }
 
     fn now(&self) -> Now {
@@ -158,219 +180,261 @@ impl World {
         }
     }
 
-    fn at(&mut self, time: Duration, happening: Happening) {
+    pub fn sequence(&mut self) -> u64 {
         self.sequence += 1;
-        self.agenda.insert((time, self.sequence), happening);
+        self.sequence
     }
 
-    fn delay(&mut self, most_millis: u64) -> Duration {
+    pub fn at(&mut self, time: Duration, happening: Happening) {
+        let key = (time, self.sequence());
+        self.agenda.insert(key, happening);
+    }
+
+    pub fn delay(&mut self, most_millis: u64) -> Duration {
         self.time + Duration::from_millis(self.rng.u64(1..most_millis))
     }
 
-    fn soon(&mut self, happening: Happening) {
+    pub fn latency(&mut self) -> Duration {
+        self.delay(if self.time < self.slow_until { 2_000 } else { 20 })
+    }
+
+    pub fn soon(&mut self, happening: Happening) {
         let time = self.delay(20);
         self.at(time, happening);
     }
 
-    /// In order on each connection, and lost when either end is cut off.
-    fn send(&mut self, connection: Connection, happening: impl FnOnce(usize, usize) -> Happening) {
-        let arrival = self.delay(20);
-        let Some((member, lead, last)) = self.links.get_mut(&connection) else { return };
-        *last = arrival.max(*last);
-        let (member, lead, arrival) = (*member, *lead, *last);
-        if !self.nodes[member].cut_off && !self.nodes[lead].cut_off {
-            self.at(arrival, happening(member, lead));
-        }
-    }
-
-    fn close(&mut self, connection: Connection) {
-        self.send(connection, |_, lead| Happening::Input(lead, Input::Closed(connection)));
-        self.send(connection, |member, _| Happening::ToMember(member, connection, Input::LeadClosed));
-        self.links.remove(&connection);
-    }
-
     fn happen(&mut self, happening: Happening) {
-        let (node, input) = match happening {
-            Happening::Fault(fault) => return self.inject(fault),
-            Happening::Input(node, input) => (node, input),
-            Happening::ToMember(node, connection, input) if self.nodes[node].lead == Some(connection) => {
-                (node, input)
+        let (agent, input) = match happening {
+            Happening::Input(agent, input) => (agent, input),
+            Happening::ToMember(agent, connection, input) if self.agents[agent].lead == Some(connection) => {
+                (agent, input)
             }
-            Happening::Tick(node)
-                if self.nodes[node].next_tick.take_if(|tick| *tick <= self.time).is_some() =>
+            Happening::Tick(agent)
+                if self.agents[agent].next_tick.take_if(|at| *at <= self.time).is_some() =>
             {
-                (node, Input::Tick)
+                (agent, Input::Tick)
             }
             Happening::ToMember(..) | Happening::Tick(_) => return,
-            Happening::Store(node, wanted) => (node, Input::Store(self.store(node, wanted))),
-            Happening::Exit { rank, attempt, failure } => {
-                let Some(worker) =
-                    self.workers.get_mut(&rank).filter(|worker| worker.alive && worker.attempt == attempt)
-                else {
-                    return;
+            Happening::Store(agent, wanted) => (agent, Input::Store(self.store(agent, wanted))),
+            Happening::Exit { rank, serial, failure } => {
+                let can_exit = |worker: &&mut Worker| {
+                    worker.alive && worker.serial == serial && (failure.is_some() || worker.is_unharmed())
                 };
+                let Some(worker) = self.workers.get_mut(&rank).filter(can_exit) else { return };
                 worker.alive = false;
                 let failure = failure.map(|(message, blame)| {
-                    Box::new(Failure { cause: Cause::new(CauseKind::Exit, message), blame })
+                    Box::new(Failure { cause: Cause::new(CauseKind::Exit, message).exit_code(1), blame })
                 });
-                (worker.node, Input::Local(Report::Exited { rank, failure }))
+                (worker.agent, Input::Local(Report::Exited { rank, failure }))
             }
-            Happening::Clear(node, rank) => {
-                self.workers.remove(&rank);
-                (node, Input::Local(Report::Cleared { ranks: vec![rank] }))
-            }
-        };
-        for action in self.tell(node, input) {
-            self.act(node, action);
-        }
-    }
-
-    fn inject(&mut self, fault: Fault) {
-        match fault {
-            Fault::Crash(culprit) => {
-                let Some(role) = self
-                    .workers
-                    .get(&culprit)
-                    .filter(|worker| worker.alive)
-                    .map(|worker| worker.role.clone())
-                else {
+            Happening::Clear { rank, serial } => {
+                let Some(worker) = self.workers.get(&rank).filter(|worker| worker.serial == serial) else {
                     return;
                 };
-                let hit = self
-                    .workers
-                    .iter()
-                    .filter(|(rank, worker)| **rank == culprit || (worker.role == role && role != "actor"));
-                for (rank, attempt) in hit.map(|(rank, worker)| (*rank, worker.attempt)).collect::<Vec<_>>() {
-                    let failure = Some(if rank == culprit {
-                        ("injected", Blame::Itself)
-                    } else {
-                        ("lost a peer", Blame::Peer)
-                    });
-                    let time = self.delay(1_000);
-                    self.at(time, Happening::Exit { rank, attempt, failure });
-                }
+                let agent = worker.agent;
+                self.workers.remove(&rank);
+                (agent, Input::Local(Report::Cleared { ranks: vec![rank] }))
             }
-            Fault::Finish(rank) => self.soon(Happening::Exit { rank, attempt: 0, failure: None }),
-            Fault::KillAgent(node) => self.leave(node),
-            Fault::CutOff(node) => self.nodes[node].cut_off = true,
-            Fault::Cancel(node, urgency) => self.soon(Happening::Input(node, Input::Cancel(urgency))),
-            Fault::DiskFull(full) => self.disk_full = full,
+            Happening::Fault(fault) => return self.inject(fault),
+            Happening::Heal(side) => return self.heal(side),
+            Happening::Kill(agent) => return self.bury(agent, false),
+            Happening::Evict(agent) if self.agents[agent].has_store => return,
+            Happening::Evict(agent) => return self.disown(agent),
+            Happening::Supply(node, id) => return self.start_agent(node, id),
+            Happening::Allocate => {
+                self.is_queueing = false;
+                if let Supply::Queued { .. } = self.supply {
+                    self.supply = Supply::Queued { since: self.now().wall };
+                }
+                return (0..self.plan.nodes()).for_each(|node| self.start_agent(node, None));
+            }
+        };
+        for action in self.tell(agent, input) {
+            self.act(agent, action);
         }
     }
 
-    fn leave(&mut self, node: usize) {
-        self.nodes[node].gang = None;
-        self.workers.retain(|_, worker| worker.node != node);
-        let mut links: Vec<Connection> = self
-            .links
-            .iter()
-            .filter(|(_, link)| link.0 == node || link.1 == node)
-            .map(|(id, _)| *id)
-            .collect();
-        links.sort_unstable();
-        links.into_iter().for_each(|connection| self.close(connection));
+    fn start_agent(&mut self, node: u32, id: Option<u64>) {
+        if self.agents.len() >= SUPPLIES * self.plan.nodes() as usize {
+            return;
+        }
+        let predecessor = id.and_then(|id| self.agents.iter().rfind(|agent| agent.facts.agent == id));
+        let (side, has_store, is_disowned) =
+            predecessor.map_or((0, true, false), |old| (old.side, old.has_store, old.is_disowned));
+        let (index, agent) = (self.agents.len(), id.unwrap_or_else(|| self.sequence()));
+        let facts = NodeFacts { number: Some(node), name: format!("node{node}"), agent, cpus: 1, gpus: 0 };
+        let (plan, addresses) = (self.plan.clone(), vec![address(index)]);
+        let discovery = Discovery::Store { plan, launch: 0, addresses, supply: self.supply };
+        let gang = Some(Gang::new(self.now(), facts.clone(), discovery));
+        self.agents.push(Agent { gang, facts, side, has_store, lead: None, next_tick: None, is_disowned });
+        self.soon(Happening::Input(index, Input::Tick));
     }
 
-    fn store(&mut self, node: usize, wanted: Option<Box<Versioned>>) -> StoreReply {
+    /// An agent's process has ended. Its workers follow in a moment.
+    pub fn bury(&mut self, agent: usize, replaced: bool) {
+        if self.agents[agent].gang.take().is_none() {
+            return;
+        }
+        let (dead_by, facts) = (self.delay(500), self.agents[agent].facts.clone());
+        let own = self.workers.iter_mut().filter(|(_, worker)| worker.agent == agent);
+        let doom = |(rank, worker): (&u32, &mut Worker)| {
+            worker.is_doomed = true;
+            Happening::Clear { rank: *rank, serial: worker.serial }
+        };
+        own.map(doom).collect::<Vec<_>>().into_iter().for_each(|clear| self.at(dead_by, clear));
+        let links = self.links.iter().filter(|(_, link)| link.member == agent || link.lead == agent);
+        links
+            .map(|(connection, _)| *connection)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|link| self.close(link));
+        if replaced {
+            self.at(dead_by, Happening::Supply(facts.number.unwrap(), Some(facts.agent)));
+        } else {
+            self.disown(agent);
+        }
+    }
+
+    /// What the backend does about an agent that is gone.
+    fn disown(&mut self, agent: usize) {
+        if std::mem::replace(&mut self.agents[agent].is_disowned, true) || self.state().ended.is_some() {
+            return;
+        }
+        let later = self.delay(40_000) + Duration::from_secs(1);
+        match self.supply {
+            Supply::Fixed => {}
+            Supply::Replenished => {
+                self.at(later, Happening::Supply(self.agents[agent].facts.number.unwrap(), None))
+            }
+            Supply::Queued { .. } if self.is_queueing => {}
+            // The first node is the batch host, whose loss requeues the job.
+            Supply::Queued { .. }
+                if self.state().is_requeued() || self.agents[agent].facts.number == Some(0) =>
+            {
+                self.is_queueing = true;
+                for other in self.living().collect::<Vec<_>>() {
+                    self.agents[other].is_disowned = true;
+                    if self.agents[other].has_store {
+                        self.soon(Happening::Input(other, Input::Leave));
+                        self.at(later, Happening::Kill(other));
+                    }
+                }
+                self.at(later, Happening::Allocate);
+            }
+            Supply::Queued { .. } => {}
+        }
+    }
+
+    fn store(&mut self, agent: usize, wanted: Option<Box<Versioned>>) -> StoreReply {
+        let is_refused =
+            wanted.as_ref().is_some_and(|wanted| self.time < self.full_until && wanted.state.ended.is_none());
+        let answered = self.agents[agent].has_store;
         match wanted {
-            _ if self.nodes[node].cut_off => StoreReply::Failed("unreachable".into()),
-            Some(wanted) if self.disk_full && wanted.state.ended.is_none() => {
-                StoreReply::Failed("full".into())
+            _ if is_refused || !answered => {
+                self.has_lost_a_write = true;
+                StoreReply::Failed { message: "no".into(), answered }
             }
             Some(wanted) if wanted.version == self.stored.version => {
-                assert!(
-                    self.ended_at.is_none() || wanted.state.outcome() == self.state().outcome(),
-                    "seed {}: the end changed",
-                    self.seed
-                );
+                let is_same_end = self.ended_at.is_none() || wanted.state.outcome() == self.state().outcome();
+                assert!(is_same_end, "seed {}: the end changed", self.seed);
                 if wanted.state.ended.is_some() {
-                    assert!(
-                        self.workers.values().all(|worker| !worker.alive),
-                        "seed {}: a worker outlived its run",
-                        self.seed
-                    );
+                    let is_quiet = self.workers.values().all(|worker| !worker.alive);
+                    assert!(is_quiet, "seed {}: a worker outlived its run", self.seed);
                     self.ended_at.get_or_insert(self.time);
                 }
-                self.sequence += 1;
-                self.stored = Versioned { version: self.sequence.to_string(), state: wanted.state };
+                self.stored = Versioned { version: self.sequence().to_string(), state: wanted.state };
                 StoreReply::Saved { version: self.stored.version.clone() }
             }
             _ => StoreReply::Latest(Box::new(self.stored.clone())),
         }
     }
 
-    fn act(&mut self, node: usize, action: Action) {
+    fn act(&mut self, agent: usize, action: Action) {
+        let own = || self.workers.iter().filter(|(_, worker)| worker.agent == agent && worker.alive);
+        let report = match action {
+            Action::PickPort { ticket } => Report::Port { ticket, port: Ok(1) },
+            Action::Start(start) if let Errand::Check { ticket } = start.errand => {
+                let is_sick = self.sick.contains(&self.agents[agent].facts.number.unwrap());
+                Report::Checked { ticket, complaint: is_sick.then(|| "sick".to_owned()) }
+            }
+            Action::Probe { ticket } => {
+                let age =
+                    |worker: &Worker| worker.hung.map_or(Duration::ZERO, |(since, _)| self.time - since);
+                let output = own().map(|(_, worker)| age(worker)).min();
+                Report::Activity { ticket, activity: Activity { output, heartbeat: None } }
+            }
+            Action::TakeStacks { ticket, .. } => {
+                let stack = |(rank, worker): (&u32, &Worker)| {
+                    let function =
+                        if matches!(worker.hung, Some((_, true))) { "load" } else { "wait" }.into();
+                    let frames = vec![Frame { function, file: "a.py".into(), line: Some(1) }];
+                    Stack { ranks: vec![*rank], condition: Condition::Alive, frames, native: Vec::new() }
+                };
+                Report::Stacks { ticket, stacks: own().map(stack).collect() }
+            }
+            other => return self.carry_out(agent, other),
+        };
+        self.soon(Happening::Input(agent, Input::Local(report)));
+    }
+
+    fn carry_out(&mut self, agent: usize, action: Action) {
         match action {
-            Action::Load => self.soon(Happening::Store(node, None)),
-            Action::Save(wanted) => self.soon(Happening::Store(node, Some(wanted))),
-            Action::Dial(targets) => self.dial(node, &targets[0]),
+            Action::Load => self.soon(Happening::Store(agent, None)),
+            Action::Save(wanted) => {
+                self.effort += wanted.state.progress.starts.len() + wanted.state.progress.roster.len();
+                let time = self.latency();
+                self.at(time, Happening::Store(agent, Some(wanted)));
+            }
+            Action::Dial(targets) => self.dial(agent, &targets[0]),
             Action::Report(report) => {
-                let connection = self.nodes[node].lead.unwrap_or(0);
-                self.send(connection, |_, lead| Happening::Input(lead, Input::Report(connection, report)));
+                let connection = self.agents[agent].lead.unwrap_or(0);
+                self.send(connection, |link| Happening::Input(link.lead, Input::Report(connection, report)));
             }
             Action::Order(connection, order) => self
-                .send(connection, |member, _| Happening::ToMember(member, connection, Input::Order(order))),
-            Action::HangUp => {
-                self.nodes[node].lead.take().into_iter().for_each(|connection| self.close(connection))
-            }
+                .send(connection, |link| Happening::ToMember(link.member, connection, Input::Order(order))),
+            Action::HangUp => self.agents[agent].lead.take().into_iter().for_each(|link| self.close(link)),
             Action::Close(connection) => self.close(connection),
-            Action::PickPort { ticket } => {
-                self.soon(Happening::Input(node, Input::Local(Report::Port { ticket, port: Ok(1) })))
-            }
             Action::Start(start) => {
-                for assignment in start.workers {
-                    let (rank, attempt, role) =
-                        (assignment.rank, assignment.attempt, assignment.env["RUNYARD_ROLE"].clone());
-                    assert!(self.ended_at.is_none(), "seed {}: rank {rank} started after the end", self.seed);
-                    assert!(
-                        self.attempts.insert((rank, attempt)),
-                        "seed {}: rank {rank} had attempt {attempt} twice",
-                        self.seed
-                    );
-                    if role != "actor" {
-                        let work = if role == "fetch" { self.work / 20 } else { self.work };
-                        self.at(self.time + work, Happening::Exit { rank, attempt, failure: None });
-                    }
-                    let twin = self.workers.insert(rank, Worker { node, attempt, role, alive: true });
-                    assert!(twin.is_none(), "seed {}: rank {rank} runs twice", self.seed);
-                }
+                start.own_workers().iter().for_each(|worker| self.start_worker(agent, worker))
             }
-            Action::Stop { ranks, grace } => {
+            Action::Stop { ranks, grace, .. } => {
                 for rank in ranks {
-                    let Some(attempt) = self.workers.get(&rank).map(|worker| worker.attempt) else {
+                    let time = self.delay(grace.as_millis().clamp(200, 3_000) as u64);
+                    let Some(worker) = self.workers.get_mut(&rank).filter(|worker| worker.agent == agent)
+                    else {
                         continue;
                     };
-                    let time = self.delay(grace.as_millis().clamp(2, 3_000) as u64);
+                    worker.is_doomed = true;
+                    let serial = worker.serial;
                     self.at(
                         time,
-                        Happening::Exit { rank, attempt, failure: Some(("stopped", Blame::Itself)) },
+                        Happening::Exit { rank, serial, failure: Some(("stopped", Blame::Itself)) },
                     );
-                    self.at(time, Happening::Clear(node, rank));
+                    self.at(time, Happening::Clear { rank, serial });
                 }
             }
-            Action::Event(_) => {}
-            Action::Exit { .. } => self.leave(node),
+            Action::Event(event) => self.events.push((self.time, event)),
+            Action::Exit { .. } => self.bury(agent, false),
+            other => unreachable!("{other:?} is answered in `act`"),
         }
     }
 
-    fn dial(&mut self, node: usize, target: &str) {
-        let lead = (0..self.nodes.len()).find(|lead| address(*lead).to_string() == target).unwrap();
-        let is_cut = self.nodes[node].cut_off || self.nodes[lead].cut_off;
-        let dialled = if is_cut || self.nodes[lead].gang.is_none() {
-            Err(DialError { refused: !is_cut, message: "no answer".into() })
-        } else {
-            self.sequence += 1;
-            self.links.insert(self.sequence, (node, lead, self.time));
-            self.nodes[node].lead = Some(self.sequence);
-            Ok(Route {
-                target: target.to_owned(),
-                address: address(node).ip(),
-                lead_address: address(lead).ip(),
-            })
-        };
-        self.at(
-            self.time + Duration::from_secs(if is_cut { 10 } else { 0 }),
-            Happening::Input(node, Input::Dialled(dialled)),
+    fn start_worker(&mut self, agent: usize, Assignment { rank, attempt, env, .. }: &Assignment) {
+        let (rank, role, serial) = (*rank, env["RUNYARD_ROLE"].clone(), self.sequence());
+        assert!(self.ended_at.is_none(), "seed {}: rank {rank} started after the end", self.seed);
+        let is_new = self.attempts.insert((rank, *attempt));
+        assert!(
+            is_new || self.has_lost_a_write,
+            "seed {}: rank {rank} had attempt {attempt} twice",
+            self.seed
         );
+        if role != "actor" {
+            let work = if role == "fetch" { self.work / 20 } else { self.work };
+            self.at(self.time + work, Happening::Exit { rank, serial, failure: None });
+        }
+        let world_size = env["WORLD_SIZE"].parse().unwrap();
+        let worker = Worker { agent, serial, role, world_size, alive: true, is_doomed: false, hung: None };
+        let twin = self.workers.insert(rank, worker);
+        assert!(twin.is_none_or(|twin| !twin.alive), "seed {}: rank {rank} runs twice", self.seed);
     }
 }

@@ -38,6 +38,8 @@ fn judge(state: &State, pods: [Value; 2]) -> Nodes {
         seats: &Seat::all("run", &plan),
         jobs: &[serde_json::from_value(json!({"metadata": {"name": "run"}})).unwrap()],
         pods: &(0..).zip(pods).map(|(index, status)| pod(index, status)).collect(),
+        replaced: &[],
+        may_have_expired: false,
         state,
         noted_removal: &|_| None,
         now: "2026-01-01T12:01:00Z".parse().unwrap(),

@@ -57,7 +57,7 @@ fn options_reach_the_pod() {
 fn the_images_own_user_keeps_its_home() {
     let spec = pod("{user: image}")["spec"].take();
     assert_eq!(spec["securityContext"], json!({"seccompProfile": {"type": "RuntimeDefault"}}));
-    assert_eq!(spec["containers"][0]["env"], json!([]));
+    assert!(!spec["containers"][0]["env"].to_string().contains("HOME"));
 }
 
 #[test]

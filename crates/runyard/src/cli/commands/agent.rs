@@ -3,7 +3,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use runyard_agent::{Access, Config, Listen};
+use runyard_agent::{Access, Config, Listen, Supply};
 use runyard_core::Invalid;
 use runyard_core::record::{Record, about};
 use runyard_core::secret::Secret;
@@ -64,6 +64,14 @@ pub struct Args {
     #[arg(long, value_name = "DURATION")]
     linger: Option<Span>,
 
+    /// Start another agent this long after one is killed
+    #[arg(long, value_name = "DURATION")]
+    replace_after: Option<Span>,
+
+    /// When this allocation began, in seconds since 1970. If the agents leave, the backend queues for another
+    #[arg(long, value_name = "TIME")]
+    queued_since: Option<i64>,
+
     /// Cancel the run when the reader of stdout goes away
     #[arg(long)]
     tethered: bool,
@@ -84,7 +92,8 @@ enum Stdin {
 /// The process must have one thread.
 pub unsafe fn run(args: Args) -> Result<u8> {
     // SAFETY: the caller promises that.
-    let guarded = unsafe { runyard_agent::guard(&args.tag) }?;
+    let guarded =
+        unsafe { runyard_agent::guard_and_replace(&args.tag, args.replace_after.map(|pause| pause.0)) }?;
     let number = args.number()?;
     let mut config = match &args.record {
         Some(dir) => args.with_record(&Record::at(dir), number)?,
@@ -96,7 +105,13 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     config.tethered = args.tethered;
+    if let Some(since) = args.queued_since.and_then(|since| jiff::Timestamp::from_second(since).ok()) {
+        config.supply = Supply::Queued { since };
+    }
     let status = runyard_agent::run(guarded, config)?;
+    if args.pod && status != 0 {
+        runyard_backends::pod::fail_job(args.launch, number.unwrap_or(0));
+    }
     args.linger.inspect(|linger| std::thread::sleep(linger.0));
     Ok(status)
 }

@@ -9,6 +9,7 @@ use runyard_core::{Invalid, Job};
 
 use super::key_value;
 use crate::cli::foreground::Attendance;
+use crate::cli::recovery::Recovery;
 use crate::cli::{Context, print};
 use crate::{Client, Error, Result, Submission};
 
@@ -31,7 +32,7 @@ pub struct Args {
     #[arg(short, long)]
     file: Option<PathBuf>,
 
-    /// Nodes and workers per node. PROCS is a number, gpu, cpu or auto [default: 1x1]
+    /// Nodes and workers per node. NODES may be a range, 2:4. PROCS is a number, gpu, cpu or auto [default: 1x1]
     #[arg(short = 'j', value_name = "NODESxPROCS")]
     shape: Option<Shape>,
 
@@ -118,9 +119,12 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
     time: Option<Span>,
 
-    /// Time between SIGTERM and SIGKILL when workers are stopped [default: 30s]
+    /// Time between the signal and SIGKILL when workers are stopped [default: 30s]
     #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
     grace: Option<Span>,
+
+    #[command(flatten)]
+    recovery: Recovery,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
@@ -231,11 +235,13 @@ impl Args {
         replace(&mut job.restarts, &self.restarts);
         replace(&mut job.time, &self.time);
         replace(&mut job.grace, &self.grace);
+        self.recovery.apply_to(job);
 
         Ok(move |invalid: &Invalid| {
             let keys = flagged.iter().filter(|(_, given)| *given).map(|(key, _)| *key);
             let mut keys = keys.chain(self.options.iter().chain(&self.env).map(|(key, _)| key.as_str()));
             keys.any(|key| invalid.field.iter().any(|field| field == key))
+                || invalid.field.iter().any(|field| self.recovery.sets(field))
         })
     }
 }

@@ -32,6 +32,14 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut lines = vec![summary::headline(&status)];
     lines.extend(summary::explanation(&status));
     lines.extend(status.warnings.iter().map(|warning| format!("  warning: {warning}")));
+    let last_hang = events.iter().rev().find_map(|event| match &event.kind {
+        EventKind::Stacks { groups, quiet_for: Some(_), .. } => Some(groups),
+        _ => None,
+    });
+    if let Some(groups) = last_hang {
+        lines.push("\nThe stacks at the last hang:".to_owned());
+        lines.extend(summary::stacks(groups).iter().map(|line| format!("  {line}")));
+    }
     let skipped = events.len().saturating_sub(EVENTS_SHOWN);
     if !events.is_empty() {
         lines.push(String::new());
@@ -44,6 +52,10 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
             // Its cause is the line above.
             EventKind::Restarting { scope, restart, of, .. } => {
                 format!("restarting the {scope} ({restart} of {of})")
+            }
+            EventKind::Failed { cause, consequence: false } if status.cause.as_ref() != Some(cause) => {
+                let advice = cause.advice().map(|advice| format!("\n  help: {advice}"));
+                print::plain(&cause.to_string()) + &advice.unwrap_or_default()
             }
             other => print::plain(&other.to_string()),
         };

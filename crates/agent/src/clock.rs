@@ -1,0 +1,45 @@
+//! Time in which this process could run. When a scheduler suspends the whole job, nobody has gone silent.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use crate::gang::Now;
+use crate::gang::timing::PING;
+
+/// A change in the wall clock of more than this, beyond the time that has passed, is a step.
+const DRIFT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Clock {
+    now: Now,
+    read_at: Instant,
+    /// When it last found that it had been suspended, or that the wall clock had been set.
+    disturbed_at: Instant,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let read_at = Instant::now();
+        Self { now: Now { clock: Duration::ZERO, wall: Timestamp::now() }, read_at, disturbed_at: read_at }
+    }
+
+    pub fn now(&mut self) -> Now {
+        let (instant, wall) = (Instant::now(), Timestamp::now());
+        let gap = instant - std::mem::replace(&mut self.read_at, instant);
+        // The loop wakes at least once a ping.
+        if gap > 2 * PING || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
+            self.disturbed_at = instant;
+        }
+        self.now = Now { clock: self.now.clock + gap.min(2 * PING), wall };
+        self.now
+    }
+
+    pub fn instant(&self, time: Duration) -> Instant {
+        self.read_at + time.saturating_sub(self.now.clock).min(PING)
+    }
+
+    /// As much of an age by the system's clocks as can be vouched for.
+    pub fn discount(&self, age: Duration) -> Duration {
+        age.min(self.disturbed_at.elapsed())
+    }
+}

@@ -1,0 +1,106 @@
+//! The two ways in which a lead finishes: the run ends, or it is left for other agents to go on with.
+
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::event::EventKind;
+use runyard_core::job::Signal;
+use runyard_core::state::{Outcome, Wait};
+use runyard_wire::control::{Directive, Urgency};
+
+use super::Lead;
+use crate::gang::roles::Roles;
+use crate::gang::timing::LAST_SAVE;
+use crate::gang::{Now, OWN};
+
+/// Requeues in a row with no worker started. A busy cluster may take many; any other reason will not pass by itself.
+const PREEMPTED_TRIES: u32 = 50;
+const OTHER_TRIES: u32 = 3;
+
+/// Who gives up their nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Departure {
+    /// And any others that are being taken away. The rest find a new lead.
+    Lead,
+    All,
+}
+
+impl Lead {
+    pub(super) fn cancel(&mut self, now: Now, urgency: Urgency) {
+        self.conclude(now, Outcome::Cancelled);
+        if urgency == Urgency::Immediate {
+            self.with_roles(now, |roles, _| roles.kill_all());
+        }
+    }
+
+    pub(super) fn fail(&mut self, now: Now, cause: Cause) {
+        if self.outcome().is_none() {
+            self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
+            self.conclude(now, Outcome::Failed(cause));
+        }
+    }
+
+    /// The first outcome stands.
+    pub(super) fn conclude(&mut self, now: Now, outcome: Outcome) {
+        if self.outcome().is_none() && !self.dismissed {
+            self.ledger.progress_mut().outcome = Some(outcome);
+            self.leave_by = None;
+            self.with_roles(now, |roles, cx| roles.wind_up(cx, Signal::Term));
+        }
+    }
+
+    /// Stops the workers in order to give up nodes. With `checkpoint`, that is no fault's doing.
+    pub(super) fn depart(&mut self, now: Now, departure: Departure, mut cause: Cause, checkpoint: bool) {
+        if self.outcome().is_some() || self.leave_by.is_some() {
+            return;
+        }
+        let was_departing = self.departure.is_some();
+        self.departure = self.departure.max(Some(departure));
+        if was_departing {
+            return;
+        }
+        let tries = self.ledger.progress().waiting.as_ref().map_or(0, |wait| wait.tries + 1);
+        if tries >= if cause.kind == CauseKind::Preempted { PREEMPTED_TRIES } else { OTHER_TRIES } {
+            cause.message += &format!("; no worker could be started in {tries} more allocations");
+            return self.fail(now, cause);
+        }
+        // Written at once, since the scheduler may not wait for the workers.
+        let wait = self.ledger.progress_mut().waiting.insert(Wait::new(cause.clone()));
+        wait.tries = tries;
+        let signal = if checkpoint { self.plan.recovery.signal } else { Signal::Term };
+        if checkpoint && self.roles.as_ref().is_some_and(Roles::has_workers) {
+            self.tell(EventKind::Interrupted { reason: self.plan.checkpoint_notice(), cause: Some(cause) });
+        }
+        self.with_roles(now, |roles, cx| roles.wind_up(cx, signal));
+    }
+
+    /// Writes the last state once no worker is left anywhere, and then lets the agents go.
+    pub(super) fn finish(&mut self, now: Now) {
+        let code = self.outcome().map(Outcome::exit_code);
+        if (code.is_none() && self.departure.is_none())
+            || self.dismissed
+            || !self.fences.is_empty()
+            || self.roles.as_ref().is_some_and(Roles::has_workers)
+        {
+            return;
+        }
+        let all_go = code.is_some() || self.departure == Some(Departure::All);
+        let leave_by = *self.leave_by.get_or_insert_with(|| {
+            match code {
+                Some(_) => self.ledger.end(now),
+                None => self.ledger.release(all_go),
+            }
+            now.clock + LAST_SAVE
+        });
+        if !self.ledger.is_saved() && now.clock < leave_by {
+            return;
+        }
+        self.dismissed = true;
+        if let Some(wait) = self.ledger.progress().waiting.clone().filter(|_| code.is_none() && all_go) {
+            self.tell(EventKind::Requeued { cause: wait.cause });
+        }
+        let goes = |node, connection| all_go || connection == OWN || !self.seats.is_present(node);
+        let going = self.seats.occupants().filter(|(node, occupant)| goes(*node, occupant.connection));
+        for connection in going.map(|(_, occupant)| occupant.connection).collect::<Vec<_>>() {
+            self.order(connection, Directive::Exit { code: code.unwrap_or(exit::REQUEUED) });
+        }
+    }
+}

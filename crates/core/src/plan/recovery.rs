@@ -1,0 +1,70 @@
+//! How a run notices trouble that no worker reports, and how it goes on.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Invalid;
+use crate::job::{Command, Job, Signal};
+use crate::units::Span;
+
+/// Without a `startup_timeout`, start-up may take this many hang time-outs, and no less than [`SHORTEST_STARTUP`].
+const STARTUP_FACTOR: u32 = 5;
+const SHORTEST_STARTUP: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Recovery {
+    pub hang_timeout: Option<Span>,
+    pub startup_timeout: Option<Span>,
+    pub allocation_time: Option<Span>,
+    pub signal: Signal,
+    pub preload: Vec<String>,
+    pub final_statuses: Vec<u8>,
+    pub health: Option<Command>,
+}
+
+impl Recovery {
+    pub(super) fn of(job: &Job, grace: Span) -> Result<Self, Invalid> {
+        let timeouts = [("hang_timeout", job.hang_timeout), ("startup_timeout", job.startup_timeout)];
+        if let Some((key, _)) = timeouts.iter().find(|(_, time)| time.is_some_and(|time| time.0.is_zero())) {
+            return Err(Invalid::new("with a time-out of zero, every run is hung")
+                .help("leave it out to wait without a limit")
+                .at(key));
+        }
+        if let Some(time) = job.allocation_time.filter(|time| *time <= grace) {
+            return Err(Invalid::new(format!(
+                "an allocation of {time} leaves no time to run before the grace period of {grace}"
+            ))
+            .help("give a longer --allocation-time, or a shorter --grace")
+            .at("allocation_time"));
+        }
+        if job.final_statuses.iter().any(|status| status.0 == 0) {
+            return Err(Invalid::new("status 0 is success, and is never restarted")
+                .help("list the statuses of failures only")
+                .at("final_statuses"));
+        }
+        let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
+        if let Some(module) =
+            job.preload.iter().find(|name| name.ends_with(".py") || !name.split('.').all(is_name))
+        {
+            return Err(Invalid::new(format!("`{module}` is not a module's name"))
+                .help("write it as after `import`, like torch; give several as a list")
+                .at("preload"));
+        }
+        if let Some(health) = &job.health {
+            super::check::command(health, &job.env).map_err(|invalid| invalid.at("health"))?;
+        }
+        let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));
+        Ok(Self {
+            hang_timeout: job.hang_timeout,
+            startup_timeout: job.startup_timeout.or(job.hang_timeout.map(usual_startup)),
+            allocation_time: job.allocation_time,
+            signal: job.signal.unwrap_or_default(),
+            preload: job.preload.clone(),
+            final_statuses: job.final_statuses.iter().map(|status| status.0).collect(),
+            health: job.health.clone(),
+        })
+    }
+}

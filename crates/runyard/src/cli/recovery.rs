@@ -1,0 +1,73 @@
+//! The options that say how a run is kept alive.
+
+use runyard_core::Job;
+use runyard_core::job::{Command, Signal, Spares, Status};
+use runyard_core::units::Span;
+
+#[derive(clap::Args)]
+pub(super) struct Recovery {
+    /// Idle nodes that take the ranks of a lost one [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Recovery")]
+    spares: Option<Spares>,
+
+    /// The run is hung after this long with no heartbeat or, if no worker sends any, no output
+    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
+    hang_timeout: Option<Span>,
+
+    /// How long the first output or heartbeat may take [default: five times --hang-timeout, and at least 1m]
+    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
+    startup_timeout: Option<Span>,
+
+    /// Python modules to import once on each node, so that restarts do not wait for them
+    #[arg(long, value_name = "MODULE,...", value_delimiter = ',', help_heading = "Recovery")]
+    preload: Vec<String>,
+
+    /// The limit of one allocation. Workers get --signal one --grace before it, and the run is requeued
+    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
+    allocation_time: Option<Span>,
+
+    /// What asks workers for a checkpoint: TERM, INT, HUP, USR1 or USR2 [default: TERM]
+    #[arg(long, value_name = "NAME", help_heading = "Recovery")]
+    signal: Option<Signal>,
+
+    /// Exit statuses that end the run even if it has restarts left
+    #[arg(long = "final-status", value_name = "N,...", value_delimiter = ',', help_heading = "Recovery")]
+    final_statuses: Vec<Status>,
+
+    /// A shell line for each node to run before each attempt. A node where it fails is left out
+    #[arg(long, value_name = "LINE", help_heading = "Recovery")]
+    health: Option<String>,
+}
+
+impl Recovery {
+    pub fn apply_to(&self, job: &mut Job) {
+        if self.spares.is_some() {
+            job.roles.values_mut().for_each(|role| role.spares = None);
+        }
+        job.spares = self.spares.or(job.spares);
+        job.hang_timeout = self.hang_timeout.or(job.hang_timeout);
+        job.startup_timeout = self.startup_timeout.or(job.startup_timeout);
+        job.allocation_time = self.allocation_time.or(job.allocation_time);
+        job.signal = self.signal.or(job.signal);
+        job.health = self.health.clone().map(Command::Shell).or(job.health.take());
+        if !self.preload.is_empty() {
+            job.preload.clone_from(&self.preload);
+        }
+        if !self.final_statuses.is_empty() {
+            job.final_statuses.clone_from(&self.final_statuses);
+        }
+    }
+
+    /// Whether a flag has set this key of the job.
+    pub fn sets(&self, key: &str) -> bool {
+        match key {
+            "hang_timeout" => self.hang_timeout.is_some(),
+            "startup_timeout" => self.startup_timeout.is_some(),
+            "allocation_time" => self.allocation_time.is_some(),
+            "final_statuses" => !self.final_statuses.is_empty(),
+            "preload" => !self.preload.is_empty(),
+            "health" => self.health.is_some(),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Hangs and stacks, on the local backend.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+
+use crate::harness::Sandbox;
+use crate::torch::with_torch;
+
+/// Rank 2 blocks in a C call that holds the interpreter's lock. Rank 0 speaks once all are in place.
+pub const STUCK: &str = r#"
+import ctypes, os, time
+def load_batch():
+    while True: ctypes.PyDLL(None).sleep(1000)
+def exchange():
+    time.sleep(1000)
+print("ready")
+load_batch() if os.environ["RANK"] == "2" else exchange()
+"#;
+
+#[test]
+fn the_odd_rank_is_named_with_its_function_and_line() {
+    let sandbox = Sandbox::new();
+    sandbox.write("stuck.py", STUCK);
+    // Below a shell, as many are.
+    let finished =
+        sandbox.run(&["run", "-j", "2x2", "--hang-timeout", "3s", "sh", "-c", "python3 stuck.py; true"]);
+    finished.expect(124).says(
+        "rank 2 on node1 hung the run: no output for 3s; rank 2 is in load_batch (stuck.py:4), while ranks 0-1, 3 are \
+         in exchange (stuck.py:6)",
+    );
+    let cause = &sandbox.status("last")["cause"];
+    assert_eq!((&cause["kind"], &cause["rank"]), (&json!("hang"), &json!(2)));
+    for command in ["why", "stacks"] {
+        let shown = sandbox.run(&[command, "last"]).expect(0).stdout;
+        assert!(shown.contains("the odd one out: rank 2") && shown.contains("stuck.py:8)"), "{shown}");
+    }
+}
+
+#[test]
+fn once_there_are_heartbeats_output_is_no_progress() {
+    let sandbox = Sandbox::new();
+    let script = "touch $RUNYARD_HEARTBEAT; while [ $RUNYARD_ATTEMPT = 0 ]; do echo chatter; sleep 0.1; done";
+    let finished = sandbox.run(&["run", "--hang-timeout", "1s", "--restarts", "1", "sh", "-c", script]);
+    finished.expect(0).says("no heartbeat for 1s").says("restart 1 of 1");
+}
+
+#[test]
+fn start_up_has_its_own_allowance_and_silent_heartbeats_are_progress() {
+    let sandbox = Sandbox::new();
+    let script = "sleep 6; for beat in $(seq 60); do touch $RUNYARD_HEARTBEAT; sleep 0.1; done";
+    sandbox.run(&["run", "--hang-timeout", "4s", "sh", "-c", script]).expect(0);
+    let silent = ["run", "--hang-timeout", "1h", "--startup-timeout", "1s", "sleep", "1000"];
+    sandbox.run(&silent).expect(124).says("no output or heartbeat in the first 1s").says("no Python stack");
+}
+
+#[test]
+fn a_stopped_rank_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.py", "import os, time\nif os.environ['RANK'] == '1': print('ready'); os.kill(os.getpid(), 19)\ntime.sleep(1000)");
+    sandbox
+        .run(&["run", "-j", "2", "--hang-timeout", "2s", "a.py"])
+        .expect(124)
+        .says("rank 1 is stopped by a signal such as SIGSTOP");
+}
+
+#[test]
+fn taking_stacks_hides_no_sitecustomize_and_harms_no_other_program() {
+    let mut sandbox = Sandbox::new();
+    sandbox.write("own/sitecustomize.py", "GREETING = 'hello'");
+    sandbox.set("PYTHONPATH", "own");
+    let python = "import sitecustomize, time; print(sitecustomize.GREETING); time.sleep(1000)";
+    sandbox.write(
+        "job.json",
+        &json!({"roles": {"a": {"command": ["python3", "-c", python]}, "b": {"command": ["sleep", "1000"]}}})
+            .to_string(),
+    );
+    let id = sandbox.run(&["run", "-d", "-f", "job.json"]).id();
+    sandbox.wait_for_log(&id, "hello", 1);
+    for _ in 0..3 {
+        let groups = sandbox.run(&["stacks", &id, "--json"]).expect(0).json();
+        assert_eq!(
+            (&groups[0]["frames"][0]["function"], &groups[1]["frames"]),
+            (&json!("<module>"), &json!([]))
+        );
+    }
+    assert_eq!(sandbox.status(&id)["state"], "running");
+}
+
+#[test]
+fn of_two_ddp_ranks_the_one_that_misses_the_collective_is_named_with_native_frames() {
+    let Some(sandbox) = with_torch() else { return };
+    sandbox.write(
+        "miss.py",
+        r#"
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+print(os.getpid(), "is", dist.get_rank())
+if dist.get_rank() == 1:
+    time.sleep(1000)
+dist.all_reduce(torch.ones(1))
+"#,
+    );
+    let id = sandbox.run(&["run", "-d", "-j", "2", "miss.py"]).id();
+    let logs = sandbox.wait_for_log(&id, " is ", 2);
+    let groups = crate::harness::eventually("rank 0 to be waiting", || {
+        let groups = sandbox.run(&["stacks", &id, "--json"]).expect(0).json();
+        (groups[1]["frames"][0]["function"] == "all_reduce").then_some(groups)
+    });
+    assert_eq!((&groups[0]["ranks"], &groups[0]["frames"][0]["line"]), (&json!([1]), &json!(7)));
+    assert!(groups[1]["native"].to_string().contains("c10d"), "is py-spy beside that Python? {groups}");
+
+    // py-spy can also read a process that cannot answer.
+    let pid = logs.lines().find_map(|line| line.strip_prefix("[0] ")?.strip_suffix(" is 0")?.parse().ok());
+    kill(Pid::from_raw(pid.unwrap()), Signal::SIGSTOP).unwrap();
+    let shown = sandbox.run(&["stacks", &id]).expect(0).stdout;
+    assert!(
+        shown.starts_with("the odd one out: rank 0 is stopped by a signal such as SIGSTOP, in all_reduce"),
+        "{shown}"
+    );
+}

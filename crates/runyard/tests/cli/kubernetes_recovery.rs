@@ -1,0 +1,76 @@
+//! Pods that are deleted, evicted or lost, on a real cluster.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use crate::harness::processes_with;
+use crate::kubernetes::{kubectl, pod, target, wait_for_pod_log, without_claim};
+use crate::survival::{lease, survives, survivor};
+
+#[test]
+fn a_deleted_or_evicted_pod_is_replaced_and_uses_no_restart() {
+    let Some(target) = target() else { return };
+    let id = survivor(&target.sandbox, &target.arguments(&["-j", "2x1", "--signal", "USR1"]), 2, 2);
+    kubectl(&["delete", "pod", &pod(&id, 0)], "");
+    target.sandbox.wait_for_log(&id, "attempt 1 of", 2);
+    let name = pod(&id, 1);
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+    let path = format!("/api/v1/namespaces/runyard-test/pods/{name}/eviction");
+    kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string());
+    assert_eq!(survives(&target.sandbox, &id, 0).matches("saved on SIGUSR1").count(), 4);
+    target.expect_nothing_left();
+}
+
+#[test]
+fn the_log_of_a_pod_that_came_and_went_unseen_is_on_the_claim_or_marked_as_missing() {
+    for (target, has_claim) in [(target(), true), (without_claim(), false)] {
+        let Some(target) = target else { return };
+        target.sandbox.write("survivor.py", include_str!("survivor.py"));
+        let id = target.start(&["-d", "survivor.py", "1"]).finish().id();
+        wait_for_pod_log(&id, 0, "attempt 0 of");
+        kubectl(&["delete", "pod", &pod(&id, 0)], "");
+        kubectl(&["wait", "--for=condition=complete", "--timeout=200s", &format!("job/{id}")], "");
+        assert_eq!(survives(&target.sandbox, &id, 0).contains("attempt 0 saved on SIGTERM"), has_claim);
+        let notes = target.sandbox.run(&["logs", &id]).stderr;
+        assert_eq!(notes.contains("may be missing: its pod is gone"), !has_claim, "{notes}");
+    }
+}
+
+/// A pod whose agent is stopped neither ends nor says a word, like one on a dead machine.
+#[test]
+fn a_pod_that_stays_terminating_is_replaced_once_it_is_fenced() {
+    let Some(target) = target() else { return };
+    let flags = ["-j", "2x1", "--restarts", "1", "--grace", "1h"];
+    let id = survivor(&target.sandbox, &target.arguments(&flags), 2, 1);
+    let name = pod(&id, 1 - lease(&target.sandbox, &id).node);
+    let (processes, workers) =
+        (processes_with(&format!("RUNYARD_POD={name}")), processes_with("survivor.py\0"));
+    let (workers, agent): (Vec<i32>, Vec<i32>) = processes.into_iter().partition(|pid| workers.contains(pid));
+    let signal = |pids: &[i32], signal| pids.iter().for_each(|pid| _ = kill(Pid::from_raw(*pid), signal));
+    signal(&agent, Signal::SIGSTOP);
+    signal(&workers, Signal::SIGKILL);
+    kubectl(&["delete", "pod", "--wait=false", &name], "");
+    survives(&target.sandbox, &id, 1);
+    assert!(target.sandbox.run(&["why", &id]).stdout.contains("nothing has been heard from it"));
+    signal(&agent, Signal::SIGKILL);
+}
+
+#[test]
+fn a_run_that_fails_unwatched_fails_its_job_and_gets_no_more_pods() {
+    let Some(target) = without_claim() else { return };
+    let id = target.start(&["-d", "-j", "2x1", "sh", "-c", "echo last words >&2; exit 3"]).finish().id();
+    kubectl(&["wait", "--for=condition=failed", "--timeout=200s", &format!("job/{id}")], "");
+    let job: Value = serde_json::from_str(&kubectl(&["get", "job", &id, "-o", "json"], "")).unwrap();
+    assert_eq!(job["status"]["failed"], 2);
+    target.sandbox.run(&["wait", &id]).expect(3).says("last words");
+}
+
+#[test]
+fn deleting_the_job_ends_the_run() {
+    let Some(target) = target() else { return };
+    let id = survivor(&target.sandbox, &target.arguments(&["-j", "2x1", "--restarts", "3"]), 2, 1);
+    kubectl(&["delete", "job", &id], "");
+    target.sandbox.run(&["wait", &id]).expect(130);
+    target.expect_nothing_left();
+}

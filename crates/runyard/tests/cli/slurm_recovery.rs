@@ -1,0 +1,174 @@
+//! Requeues and lost nodes, on a real Slurm.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::conformance::Target;
+use crate::harness::{eventually, repository};
+use crate::slurm::{FragileNodes, job_of, slurm, target, wrap};
+use crate::survival::{agent, kill_all, lease, survives, survivor};
+
+const FRAGILE: [&str; 2] = ["-o", "partition=scavenge"];
+
+fn start(target: &Target, flags: &[&str], workers: usize) -> String {
+    survivor(&target.sandbox, &target.arguments(flags), workers, 1)
+}
+
+fn fragile(target: &Target, flags: &[&str], workers: usize) -> String {
+    start(target, &[&FRAGILE, flags].concat(), workers)
+}
+
+fn kill_node(nodes: &FragileNodes, id: &str, node: &str) {
+    kill_all(&agent(id, &format!("SLURMD_NODENAME={node}")));
+    nodes.fail(node);
+}
+
+#[test]
+fn scontrol_requeue_gives_the_grace_and_uses_no_restart() {
+    let Some(target) = target() else { return };
+    let id = start(&target, &["-j", "2x1"], 2);
+    let job = job_of(&target, &id);
+    slurm("scontrol", &["requeuehold", &job]);
+    let reason = eventually("the run to be pending", || {
+        let status = target.sandbox.status(&id);
+        status["reason"]
+            .as_str()
+            .filter(|reason| status["state"] == "pending" && reason.contains("eld"))
+            .map(String::from)
+    });
+    assert!(reason.starts_with("requeued because the scheduler"), "{reason}");
+    slurm("scontrol", &["release", &job]);
+    assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 0 saved").count(), 2);
+    assert_eq!(job_of(&target, &id), job);
+}
+
+#[test]
+fn a_requeued_run_is_ended_by_cancel_and_by_scancel() {
+    let Some(target) = target() else { return };
+    for by_runyard in [true, false] {
+        let id = start(&target, &[], 1);
+        slurm("scontrol", &["requeuehold", &job_of(&target, &id)]);
+        eventually("the run to be pending", || {
+            (target.sandbox.status(&id)["state"] == "pending").then_some(())
+        });
+        if by_runyard {
+            target.sandbox.run(&["cancel", &id]).expect(0);
+        } else {
+            slurm("scancel", &[&job_of(&target, &id)]);
+        }
+        target.sandbox.run(&["wait", &id]).expect(130);
+        target.expect_nothing_left();
+    }
+}
+
+#[test]
+fn a_preempted_run_is_requeued_though_its_workers_exit_with_0() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let id = fragile(&target, &["-j", "3x1"], 3);
+    nodes.preempt("node5");
+    assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 0 saved").count(), 3);
+}
+
+#[test]
+fn where_a_job_cannot_be_requeued_a_follow_up_is_submitted_or_the_reason_given() {
+    let Some(mut target) = target() else { return };
+    let flags = ["--allocation-time", "15s", "--grace", "5s", "-o", "flags=--no-requeue"];
+    let id = start(&target, &flags, 1);
+    let first = job_of(&target, &id);
+    survives(&target.sandbox, &id, 0);
+    assert_ne!(job_of(&target, &id), first);
+
+    wrap(
+        &mut target,
+        "sbatch",
+        r#"case $(hostname) in node?) echo no submissions from here >&2; exit 1; esac; exec "$real" "$@""#,
+    );
+    let id = start(&target, &flags, 1);
+    target.sandbox.run(&["wait", &id]).expect(124).says("could not be requeued: no submissions from here");
+}
+
+#[test]
+fn a_spare_takes_over_from_a_killed_node() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let id = fragile(&target, &["-j", "2x1", "--spares", "1"], 2);
+    kill_node(&nodes, &id, "node5");
+    assert!(survives(&target.sandbox, &id, 0).contains("[1] attempt 1 of 2 on node6"));
+    assert_eq!(target.sandbox.status(&id)["requeues"], 0);
+    target.expect_nothing_left();
+}
+
+#[test]
+fn the_loss_of_the_batch_host_is_survived_by_a_requeue() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let id = fragile(&target, &["-j", "2x1", "--restarts", "1"], 2);
+    let host = slurm("squeue", &["--noheader", "--jobs", &job_of(&target, &id), "--format=%B"]);
+    kill_node(&nodes, &id, host.trim());
+    target.sandbox.run(&["wait", &id]).expect(0);
+    assert_eq!(target.sandbox.run(&["logs", &id]).stdout.matches("attempt 1 of 2").count(), 2);
+}
+
+#[test]
+fn a_node_that_slurm_finds_failed_requeues_the_job() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let id = fragile(&target, &["-j", "3x1"], 3);
+    nodes.fail("node5");
+    eventually("the requeue", || (target.sandbox.status(&id)["requeues"] == 1).then_some(()));
+    slurm("scontrol", &["update", "nodename=node5", "state=resume"]);
+    assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 1 of 3").count(), 3);
+}
+
+#[test]
+fn when_every_agent_is_killed_a_restart_requeues_the_job() {
+    let Some(target) = target() else { return };
+    let id = start(&target, &["--restarts", "1"], 1);
+    kill_all(&agent(&id, "--tag"));
+    survives(&target.sandbox, &id, 1);
+}
+
+#[test]
+fn a_sick_node_is_excluded_from_the_next_allocation() {
+    let Some(target) = target() else { return };
+    let health = r#"cd "$RUNYARD_OUTPUT_DIR"; test -e sick || hostname > sick; ! grep -x $(hostname) sick"#;
+    target
+        .start(&["--restarts", "1", "--health", health, "true"])
+        .finish()
+        .expect(0)
+        .says("the health command failed");
+    let status = target.sandbox.status("last");
+    assert_eq!((&status["restarts"], &status["requeues"]), (&json!(1), &json!(1)));
+}
+
+struct Cut(&'static str);
+
+impl Cut {
+    fn set(&self, state: &str) {
+        let mut command = Command::new(repository().join("testbed/slurm.sh"));
+        assert!(
+            command.args(["exec", self.0, "ip", "link", "set", "eth0", state]).status().unwrap().success()
+        );
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        self.set("up");
+    }
+}
+
+/// The workers' locks show that no rank runs twice.
+#[test]
+fn a_node_that_is_cut_off_stops_its_workers_and_is_taken_back() {
+    let Some(target) = target() else { return };
+    let _nodes = FragileNodes::take();
+    let id = survivor(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "2:3x1"]].concat()), 3, 2);
+    let cut = Cut(if lease(&target.sandbox, &id).name == "node5" { "node6" } else { "node5" });
+    cut.set("down");
+    target.sandbox.wait_for_log(&id, "attempt 1 of 2", 2);
+    drop(cut);
+    assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 2 of 3").count(), 3);
+}

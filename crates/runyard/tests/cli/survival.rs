@@ -1,0 +1,155 @@
+//! Lost nodes, on the local backend. Other backends' tests share what is public here.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use runyard::core::record::Record;
+use runyard::core::state::{Lease, Store};
+use serde_json::{Value, json};
+
+use crate::harness::{Sandbox, processes_with};
+
+/// Writes `survivor.py`, and starts it detached with these arguments to `runyard`.
+pub fn survivor(sandbox: &Sandbox, arguments: &[&str], workers: usize, last_attempt: u32) -> String {
+    sandbox.write("survivor.py", include_str!("survivor.py"));
+    let id = sandbox.run(&[arguments, &["-d", "survivor.py", &last_attempt.to_string()]].concat()).id();
+    sandbox.wait_for_log(&id, "attempt 0 of", workers);
+    id
+}
+
+/// Waits for success, and returns the logs.
+pub fn survives(sandbox: &Sandbox, id: &str, restarts: u32) -> String {
+    let status: Value = sandbox.run(&["wait", id, "--json"]).json();
+    let why = sandbox.run(&["why", id]).stdout;
+    assert_eq!((&status["state"], &status["restarts"]), (&json!("succeeded"), &json!(restarts)), "{why}");
+    sandbox.run(&["logs", id]).expect(0).stdout
+}
+
+pub fn lease(sandbox: &Sandbox, id: &str) -> Lease {
+    Record::at(sandbox.home.join("runs").join(id)).store().load().unwrap().state.lease.unwrap()
+}
+
+/// The processes of this run's agent that have `mark` in their command line or variables, the outermost first.
+pub fn agent(id: &str, mark: &str) -> Vec<Pid> {
+    let mut pids = processes_with(&format!("{id}\0--launch"));
+    for text in ["\0agent\0", mark] {
+        let marked = processes_with(text);
+        pids.retain(|pid| marked.contains(pid));
+    }
+    pids.sort_by_key(|pid| {
+        procfs::process::Process::new(*pid)
+            .and_then(|process| process.stat())
+            .map(|stat| (stat.starttime, stat.pid))
+            .ok()
+    });
+    assert!(!pids.is_empty(), "no agent has {mark:?}");
+    pids.into_iter().map(Pid::from_raw).collect()
+}
+
+fn node(id: &str, number: u32) -> Vec<Pid> {
+    agent(id, &format!("--node\0{number}\0"))
+}
+
+pub fn kill_all(pids: &[Pid]) {
+    // Stopped first, so that none reacts to another's death.
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        pids.iter().for_each(|pid| _ = kill(*pid, signal));
+    }
+}
+
+#[test]
+fn a_spare_takes_the_ranks_of_a_lost_node_lead_or_not() {
+    for lead in [false, true] {
+        let sandbox = Sandbox::new();
+        let id = survivor(&sandbox, &["run", "-j", "2x2", "--spares", "1"], 4, 1);
+        let leader = lease(&sandbox, &id).node;
+        let lost = if lead { leader } else { u32::from(leader == 0) };
+        kill_all(&node(&id, lost));
+        assert_eq!(survives(&sandbox, &id, 0).matches("attempt 1 of 4").count(), 4);
+        assert!(sandbox.run(&["why", &id]).stdout.contains(&format!("node{lost} was lost")));
+    }
+}
+
+#[test]
+fn a_range_goes_on_with_the_nodes_left_and_grows_when_one_returns() {
+    let sandbox = Sandbox::new();
+    let id = survivor(&sandbox, &["run", "-j", "2:3x2", "--signal", "USR1"], 6, 2);
+    let lost = u32::from(lease(&sandbox, &id).node == 0);
+    kill_all(&node(&id, lost));
+    sandbox.wait_for_log(&id, "attempt 1 of 4", 4);
+    let record = sandbox.home.join("runs").join(&id);
+    let back =
+        ["agent", "--record", record.to_str().unwrap(), "--node", &lost.to_string(), "--listen=127.0.0.1:0"];
+    sandbox.run(&back).expect(0);
+    let logs = survives(&sandbox, &id, 0);
+    assert_eq!(
+        ["attempt 1 saved on SIGUSR1", "attempt 2 of 6"].map(|text| logs.matches(text).count()),
+        [4, 6]
+    );
+}
+
+#[test]
+fn an_agent_that_is_killed_is_replaced_for_a_restart() {
+    // Its guardian, and then its inner process.
+    for (lead, half) in [(false, 1), (false, 2), (true, 1), (true, 2)] {
+        let sandbox = Sandbox::new();
+        let id = survivor(&sandbox, &["run", "-j", "2x1", "--restarts", "1"], 2, 1);
+        let lost = lease(&sandbox, &id).node ^ u32::from(!lead);
+        kill(node(&id, lost)[half], Signal::SIGKILL).unwrap();
+        survives(&sandbox, &id, 1);
+    }
+}
+
+#[test]
+fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
+    let sandbox = Sandbox::new();
+    let id = survivor(&sandbox, &["run", "-j", "1x1", "--spares", "1"], 1, 1);
+    kill(node(&id, 0)[2], Signal::SIGSTOP).unwrap();
+    survives(&sandbox, &id, 0);
+}
+
+#[test]
+fn a_node_that_nothing_replaces_ends_the_run() {
+    let sandbox = Sandbox::new();
+    let id = survivor(&sandbox, &["run", "-j", "2x1", "--restarts", "1"], 2, 1);
+    let lost = lease(&sandbox, &id).node ^ 1;
+    kill_all(&node(&id, lost));
+    sandbox
+        .run(&["wait", &id])
+        .expect(125)
+        .says(&format!("node{lost} was lost"))
+        .says("no node took its place within 20s");
+}
+
+#[test]
+fn a_node_that_keeps_failing_is_left_out() {
+    let sandbox = Sandbox::new();
+    let script = "grep -qz '^node1$' /proc/$PPID/cmdline && echo ECC error >&2 && exit 1; sleep 0.5";
+    let finished = sandbox.run(&["run", "-j", "2x1", "--spares", "1", "--restarts", "5", "sh", "-c", script]);
+    finished
+        .expect(0)
+        .says("node1 keeps causing failures, so it is left out")
+        .says("node2 takes the ranks of node1");
+    assert_eq!(sandbox.status("last")["restarts"], 2);
+}
+
+#[test]
+fn the_health_command_runs_before_each_attempt_and_a_sick_node_is_left_out() {
+    let sandbox = Sandbox::new();
+    let health = "echo $RUNYARD_ROLE $GREETING >> checks; ! grep -qz '^node0$' /proc/$PPID/cmdline || { echo GPU 3 is lost; exit 9; }";
+    let run = |flags: &[&str]| {
+        let command = [
+            "--setup",
+            "export GREETING=hello",
+            "--health",
+            health,
+            "sh",
+            "-c",
+            "exit $((RUNYARD_ATTEMPT < 1))",
+        ];
+        sandbox.run(&[&["run"], flags, &command].concat())
+    };
+    let complaint = "the health command failed on node0: exited with status 9: GPU 3 is lost";
+    run(&["--spares", "1", "--restarts", "1"]).expect(0).says(complaint);
+    assert_eq!(sandbox.read("checks"), "default hello\n".repeat(3));
+    run(&[]).expect(125).says(&format!("cause: {complaint}"));
+}

@@ -1,0 +1,44 @@
+"""Each worker's Python imports this as it starts. It serves `runyard stacks` and `--preload`."""
+
+import os
+import sys
+
+
+def _answer_with_stacks() -> None:
+    path = os.environ.get("RUNYARD_STACKS")
+    if not path:
+        return
+    import faulthandler
+
+    sigwinch = 28  # The signal module takes a millisecond to import.
+    try:
+        dump = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError:  # The worker has passed its variables to another machine or container.
+        return
+    faulthandler.register(sigwinch, dump, all_threads=False)
+
+
+def _make_way() -> None:
+    """Runs the sitecustomize that this one hides, as Python would have."""
+    path, ours = sys.path[:], sys.modules.pop(__name__)
+    sys.path[:] = [folder for folder in path if folder != os.path.dirname(__file__)]
+    hidden = [(place, folder) for place, folder in enumerate(path) if folder not in sys.path]
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+        for place, folder in hidden:
+            sys.path.insert(place, folder)
+
+
+_make_way()
+if "RUNYARD_PRELOAD" in os.environ:
+    try:
+        import _runyard_preload
+    except BaseException:  # Python would go on, and run the program with no rank.
+        os._exit(1)
+    _runyard_preload.serve()
+_answer_with_stacks()

@@ -11,6 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use runyard_core::cause::exit;
 use runyard_core::event::EventKind;
 use runyard_core::secret::Secret;
+use runyard_core::usage::Usage;
 use runyard_wire::control::{Activity, NodeFacts, Order, Report, Urgency};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -25,6 +26,7 @@ use crate::node::gpus::Gpus;
 use crate::node::ports::{self, Reservation};
 use crate::processes::{self, DEATH_WAIT};
 use crate::pump::Pump;
+use crate::sampler::{Sampler, Watched};
 use crate::spawn::Spawner;
 use crate::spill::Spill;
 use crate::workers::Workers;
@@ -41,6 +43,8 @@ pub(crate) enum Message {
     Dialled(Result<(Route, Box<Halves>), DialError>),
     FromLead(Connection, Result<Order, Closure>),
     StoreTrouble(io::Error),
+    Spawned(Watched),
+    Sampled(Usage),
     ChildEnded,
     GuardianDied,
 }
@@ -68,6 +72,7 @@ struct Driver {
     keeper: Option<Keeper>,
     workers: Workers,
     pump: Pump,
+    sampler: Sampler,
     port: Option<Reservation>,
     lead: Option<(Connection, Outbox<Report>)>,
     members: HashMap<Connection, Outbox<Order>>,
@@ -122,7 +127,9 @@ impl Driver {
                 plan.node_ranges().find(|(_, nodes)| nodes.contains(&number)).map(|(role, _)| &role.env),
             );
         }
-        let gpus = Gpus::discover(|name| node::variable(&layers, name)).devices.len() as u32;
+        let gpus = Gpus::discover(|name| node::variable(&layers, name)).devices;
+        let sampler = Sampler::start(config.name.clone(), gpus.clone(), inbox.clone());
+        let gpus = gpus.len() as u32;
         let facts = NodeFacts { number: config.number, name: config.name, agent, cpus: node::cpus(), gpus };
 
         let (discovery, keeper) = match config.access {
@@ -148,6 +155,7 @@ impl Driver {
             keeper,
             workers: Workers::new(Spawner { env: config.env, scratch, stdin: config.stdin }, inbox.clone()),
             pump: Pump::start(spill)?,
+            sampler,
             port: None,
             lead: None,
             members: HashMap::new(),
@@ -194,6 +202,8 @@ impl Driver {
                 order.map_or_else(Input::LeadClosed, Input::Order)
             }
             Message::StoreTrouble(error) => return self.pump.queue(move |pipes| pipes.spill.warn(&error)),
+            Message::Spawned(worker) => return self.sampler.watch(worker),
+            Message::Sampled(usage) => return self.pump.queue(move |pipes| pipes.spill.usage(&usage)),
             Message::ChildEnded => return self.workers.tend(&self.pump),
             Message::FromLead(..) | Message::GuardianDied => return,
         };

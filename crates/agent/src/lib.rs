@@ -17,6 +17,7 @@ mod preload;
 pub mod processes;
 mod pump;
 mod python;
+mod sampler;
 mod setup;
 mod spawn;
 mod spill;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Streams};
 use runyard_core::transcript::Transcript;
+use runyard_core::usage::Usage;
 
 /// Going back and forth with every write would shuffle the output.
 const RETRY: Duration = Duration::from_secs(5);
@@ -37,6 +38,13 @@ impl Spill {
 
     pub fn event(&mut self, event: &Event) {
         self.write(|streams| streams.event(event));
+    }
+
+    /// It is worth no warning, and no place among the output that is spilled.
+    pub fn usage(&mut self, usage: &Usage) {
+        if let Some(record) = &mut self.record {
+            let _ = record.usage(usage);
+        }
     }
 
     pub fn close(&mut self, origin: Origin) {

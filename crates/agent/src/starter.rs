@@ -7,14 +7,16 @@ use std::time::Instant;
 
 use procfs::process::Stat;
 use runyard_core::cause::Cause;
+use runyard_core::runtime::HEARTBEAT_VARIABLE;
 use runyard_core::streams::{Origin, Stream};
 use runyard_wire::control::{Assignment, Errand, Report, Start};
 
-use crate::driver::Inbox;
+use crate::driver::{Inbox, Message};
 use crate::gang::Input;
 use crate::health::Check;
 use crate::preload::Preload;
 use crate::pump::Pump;
+use crate::sampler::{self, Watched};
 use crate::setup::{Outcome, Setup};
 use crate::spawn::{Recipe, Spawned, Spawner};
 
@@ -96,6 +98,8 @@ impl Starter {
                     end.into_iter().for_each(|end| pipes.add(Origin { attempt, rank, stream }, end));
                 }
             });
+            let heartbeat = self.spawner.scratch_file(rank, attempt, HEARTBEAT_VARIABLE);
+            self.inbox.post(Message::Spawned(Watched { rank, attempt, pid, heartbeat }));
             pid
         };
         Some((rank, spawned.map(connect)))
@@ -109,7 +113,7 @@ impl Starter {
 
     /// Whether a child of the agent serves every attempt, and so is no worker's stray.
     pub fn owns(&self, child: &Stat) -> bool {
-        self.setup.owns(child) || self.preload.owns(child)
+        self.setup.owns(child) || self.preload.owns(child) || sampler::owns(child)
     }
 
     /// Call for each child that has ended and was no worker.

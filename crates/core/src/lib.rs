@@ -19,6 +19,7 @@ pub mod streams;
 mod template;
 pub mod transcript;
 pub mod units;
+pub mod usage;
 pub mod yaml;
 
 pub use invalid::Invalid;

@@ -1,10 +1,11 @@
-//! The append-only side of a record: workers' output, and events.
+//! The append-only side of a record: workers' output, events, and resource use.
 
 use std::io;
 
 use serde::Serialize;
 
 use crate::event::Event;
+use crate::usage::Usage;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,6 +44,11 @@ pub trait Streams {
     fn close(&mut self, origin: Origin) -> io::Result<()>;
 
     fn event(&mut self, event: &Event) -> io::Result<()>;
+
+    /// Only what leads to a record keeps this.
+    fn usage(&mut self, _usage: &Usage) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Makes all that was written visible to readers.
     fn flush(&mut self) -> io::Result<()>;

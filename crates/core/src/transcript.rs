@@ -9,6 +9,7 @@
 //! [3+] text with no newline after it
 //! [3%] percent-encoded, since log collectors damage %0D and %FF
 //! runyard: {"time": "...", "event": "..."}
+//! runyard: usage {"time": "...", "node": "..."}
 //! ```
 
 use std::io::{self, Write};
@@ -17,8 +18,10 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
 use crate::event::Event;
 use crate::streams::{Origin, Stream, Streams};
+use crate::usage::Usage;
 
 const EVENT_PREFIX: &str = "runyard: ";
+const USAGE_PREFIX: &str = "runyard: usage ";
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 /// Encodes streams into `W`.
@@ -54,6 +57,10 @@ impl<W: Write> Streams for Transcript<W> {
         writeln!(self.0, "{EVENT_PREFIX}{}", serde_json::to_string(event)?)
     }
 
+    fn usage(&mut self, usage: &Usage) -> io::Result<()> {
+        writeln!(self.0, "{USAGE_PREFIX}{}", serde_json::to_string(usage)?)
+    }
+
     fn flush(&mut self) -> io::Result<()> {
         self.0.flush()
     }
@@ -65,6 +72,10 @@ pub fn decode(line: &[u8], to: &mut dyn Streams) -> io::Result<bool> {
         line.strip_prefix(EVENT_PREFIX.as_bytes()).and_then(|json| serde_json::from_slice(json).ok())
     {
         to.event(&event)?;
+    } else if let Some(usage) =
+        line.strip_prefix(USAGE_PREFIX.as_bytes()).and_then(|json| serde_json::from_slice(json).ok())
+    {
+        to.usage(&usage)?;
     } else if let Some((origin, bytes)) = decode_output(line) {
         to.output(origin, &bytes)?;
     } else {

@@ -12,6 +12,7 @@ use runyard_core::event::{Event, EventKind};
 use runyard_core::record::{FileStreams, Record, about, read_json, replace_json};
 use runyard_core::streams::{Origin, Streams};
 use runyard_core::transcript;
+use runyard_core::usage::Usage;
 use serde::{Deserialize, Serialize};
 
 /// The last line of an agent that has ended in good order.
@@ -173,6 +174,10 @@ impl Streams for Batch {
         // A reader that is following must not see the event before the output that led to it.
         self.flush()?;
         self.streams.event(&Event { time: self.time, kind: event.kind.clone() })
+    }
+
+    fn usage(&mut self, usage: &Usage) -> io::Result<()> {
+        self.streams.usage(usage)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -8,6 +8,7 @@ use crate::streams::{Origin, Stream};
 
 pub(super) const INDEX_SUFFIX: &str = ".index";
 pub(super) const EVENTS_SUFFIX: &str = ".events";
+pub(super) const USAGE_SUFFIX: &str = ".usage";
 
 pub(super) fn log_name(origin: Origin) -> String {
     format!("rank{}.attempt{}.{}", origin.rank, origin.attempt, origin.stream.name())

@@ -7,9 +7,11 @@ mod home;
 mod journal;
 pub mod metrics;
 mod reader;
+mod recent;
 mod stdin;
 mod store;
 mod sweep;
+mod traces;
 mod writer;
 
 use std::fs;
@@ -23,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::home::{FindError, Home};
 pub use self::reader::{Filter, Reader};
+pub use self::recent::Line;
 pub use self::stdin::StdinRelay;
 pub use self::store::FileStore;
 pub use self::sweep::{SweepHeader, SweepRecord};

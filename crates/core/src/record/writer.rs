@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name};
+use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use super::{Record, about};
 use crate::event::Event;
 use crate::streams::{Origin, Stream, Streams};
+use crate::usage::Usage;
 
 /// Marks that wait for a full disk are dropped past this. Later ones cover the same bytes.
 const HELD_MARK_BYTES: usize = 1024 * Mark::BYTES;
@@ -23,6 +24,7 @@ pub struct FileStreams {
     logs: HashMap<Origin, Appender>,
     index: Appender,
     events: Appender,
+    usage: Appender,
     marks: Vec<u8>,
     time: Option<Timestamp>,
 }
@@ -35,6 +37,7 @@ impl FileStreams {
             logs: HashMap::new(),
             index: journal(INDEX_SUFFIX),
             events: journal(EVENTS_SUFFIX),
+            usage: journal(USAGE_SUFFIX),
             marks: Vec::new(),
             time: None,
         }
@@ -74,9 +77,11 @@ impl Streams for FileStreams {
     }
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
-        let mut line = serde_json::to_vec(event)?;
-        line.push(b'\n');
-        self.events.append(&line).map(drop)
+        self.events.append_json(event)
+    }
+
+    fn usage(&mut self, usage: &Usage) -> io::Result<()> {
+        self.usage.append_json(usage)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -102,6 +107,12 @@ struct Appender {
 impl Appender {
     fn new(path: PathBuf) -> Self {
         Self { path, file: None, length: 0 }
+    }
+
+    fn append_json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(value)?;
+        line.push(b'\n');
+        self.append(&line).map(drop)
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {

@@ -1,0 +1,87 @@
+//! Looks at what the node and its workers use, on a thread of its own.
+
+mod meter;
+mod nvidia;
+mod ration;
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use runyard_core::usage::{LONGEST_GAP, Usage};
+
+use self::meter::Meter;
+use self::nvidia::Nvidia;
+pub(crate) use self::nvidia::owns;
+use self::ration::Ration;
+use crate::driver::{Inbox, Message};
+
+/// The pause after a worker has started. It doubles up to [`PAUSE`].
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_secs(5);
+/// A pause is also this many times the CPU time of a look, which grows with the workers' threads.
+const THRIFT: u32 = 2_000;
+
+pub(crate) struct Watched {
+    pub rank: u32,
+    pub attempt: u32,
+    pub pid: i32,
+    pub heartbeat: Option<PathBuf>,
+}
+
+pub(crate) struct Sampler(mpsc::Sender<Watched>);
+
+impl Sampler {
+    /// `gpus` are the numbers or UUIDs of those that the run may use.
+    pub fn start(node: String, gpus: Vec<String>, inbox: Inbox) -> Self {
+        let (workers, arrivals) = mpsc::channel();
+        // A run can do without samples.
+        let _ = std::thread::Builder::new()
+            .name("sampler".into())
+            .spawn(move || sample(&node, gpus, &arrivals, &inbox));
+        Self(workers)
+    }
+
+    /// Until its process has gone.
+    pub fn watch(&self, worker: Watched) {
+        let _ = self.0.send(worker);
+    }
+}
+
+fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, inbox: &Inbox) {
+    let (began, mut meter, mut ration) = (Instant::now(), Meter::new(), Ration::default());
+    let (mut nvidia, mut pause, mut due) = (Nvidia::new(gpus), FIRST_PAUSE, began + FIRST_PAUSE);
+    loop {
+        match arrivals.recv_timeout(due.saturating_duration_since(Instant::now())) {
+            Ok(worker) => {
+                meter.watch(worker);
+                (pause, due) = (FIRST_PAUSE, due.min(Instant::now() + FIRST_PAUSE));
+                continue;
+            }
+            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        let before = cpu_time();
+        let cards = nvidia.read();
+        let (machine, workers) = (meter.machine(), meter.workers(&cards));
+        let usage =
+            Usage { time: Timestamp::now(), node: node.to_owned(), machine, gpus: cards.gpus, workers };
+        if ration.admits(began.elapsed(), &usage) {
+            inbox.post(Message::Sampled(usage));
+        }
+        pause = (pause * 2).min(PAUSE);
+        // The first looks are worth their cost, or a short run would have one sample.
+        let thrifty = if pause < PAUSE { pause } else { cpu_time().saturating_sub(before) * THRIFT };
+        due = Instant::now() + thrifty.clamp(pause, LONGEST_GAP);
+    }
+}
+
+/// Of this thread.
+fn cpu_time() -> Duration {
+    let micros = getrusage(UsageWho::RUSAGE_THREAD)
+        .map_or(0, |used| (used.user_time() + used.system_time()).num_microseconds());
+    Duration::from_micros(micros.unsigned_abs())
+}

@@ -8,8 +8,10 @@ mod outlet;
 mod points;
 mod print;
 mod recovery;
+mod report;
 mod reporter;
 mod summary;
+mod top;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -42,6 +44,8 @@ enum Command {
     Logs(logs::Args),
     Why(why::Args),
     Stacks(stacks::Args),
+    Top(commands::top::Args),
+    Report(commands::report::Args),
     Cancel(cancel::Args),
     Resume(resume::Args),
     Rm(rm::Args),
@@ -105,6 +109,8 @@ pub unsafe fn main(registry: Registry) -> ExitCode {
         Command::Logs(args) => logs::run(args, &context),
         Command::Why(args) => why::run(&args, &context),
         Command::Stacks(args) => stacks::run(&args, &context),
+        Command::Top(args) => commands::top::run(&args, &context),
+        Command::Report(args) => commands::report::run(&args, &context),
         Command::Shepherd(args) => shepherd::run(args),
         Command::Cancel(args) => cancel::run(&args, &context),
         Command::Resume(args) => resume::run(&args, &context),

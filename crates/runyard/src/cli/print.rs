@@ -41,6 +41,20 @@ pub(super) fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// What a terminal would leave of a worker's line, such as a progress bar's last state, without its colours.
+pub(super) fn visible(line: &str) -> String {
+    let last = line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default();
+    plain(&anstream::adapter::strip_str(last).to_string())
+}
+
+pub(super) fn mebibytes(mib: u64) -> String {
+    match mib {
+        ..1024 => format!("{mib} MiB"),
+        1024..1_048_576 => format!("{:.1} GiB", mib as f64 / 1024.0),
+        _ => format!("{:.1} TiB", mib as f64 / 1_048_576.0),
+    }
+}
+
 pub(super) fn local_time(time: Timestamp) -> String {
     let time = time.to_zoned_datetime(jiff::tz::TimeZone::system());
     time.strftime("%Y-%m-%d %H:%M:%S").to_string()

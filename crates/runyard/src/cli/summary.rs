@@ -44,7 +44,7 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
     lines
 }
 
-fn advice(cause: &Cause, id: &str) -> Option<String> {
+pub(super) fn advice(cause: &Cause, id: &str) -> Option<String> {
     match cause.kind {
         CauseKind::Hang => Some(format!(
             "`runyard stacks {id}` shows every stack; if the work was only slow, raise --hang-timeout or --startup-timeout"

@@ -1,6 +1,8 @@
 //! The client library: all that the command line can do, with no printing.
 
+mod activity;
 mod follow;
+pub mod history;
 mod machine;
 mod options;
 mod prepare;
@@ -21,6 +23,7 @@ use runyard_core::Invalid;
 use runyard_core::job::Options;
 use runyard_core::record::{Home, Record};
 
+pub use self::activity::{Activity, NodeActivity};
 pub use self::run::{Removed, Run};
 pub use self::site::LoadedSite;
 pub use self::status::Status;

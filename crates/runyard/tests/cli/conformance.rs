@@ -34,6 +34,7 @@ macro_rules! suite {
             the_end_of_an_allocation_uses_no_restart,
             logs_are_kept_byte_for_byte,
             metrics_reach_the_record_and_not_the_logs,
+            resource_use_reaches_top_and_the_report,
             a_detached_run_is_found_again_and_cancelled,
             ctrl_c_cancels_with_grace,
             a_forced_cancel_skips_the_grace,
@@ -86,6 +87,23 @@ impl Target {
         let status = self.sandbox.status("last");
         assert_eq!(processes_with(&format!("RUNYARD_RUN_ID={}", status["id"].as_str().unwrap())), [0; 0]);
         eventually("the backend to let go", || (self.leftovers)(&status).trim().is_empty().then_some(()));
+    }
+
+    pub fn resource_use_reaches_top_and_the_report(&self) {
+        let script = "import time; held = b'x' * (40 << 20); print('ready'); time.sleep(1000)";
+        let id = self.start(&["-d", "-j", "2x1", "python3", "-u", "-c", script]).finish().id();
+        eventually("samples of both workers", || {
+            let run = self.sandbox.run(&["top", &id, "--json"]).expect(0).json()[0].take();
+            assert!(run["exit_code"].is_null(), "{run}");
+            let holds = |node: usize| run["nodes"][node]["usage"]["workers"][0]["mib"].as_u64() > Some(40);
+            (holds(0) && holds(1) && run["output"][1]["text"] == "ready").then_some(())
+        });
+        let history = self.sandbox.run(&["report", &id, "--json"]).expect(0).json();
+        assert_eq!(history["resources"][1]["tracks"].as_array().unwrap().len(), 2, "{history}");
+        assert!(history["productive_share"].as_f64() > Some(0.0), "{history}");
+        assert_eq!(self.sandbox.run(&["logs", &id]).expect(0).sorted_lines(), ["[0] ready", "[1] ready"]);
+        self.sandbox.run(&["cancel", &id]).expect(0);
+        self.sandbox.run(&["wait", &id]).expect(130);
     }
 
     pub fn metrics_reach_the_record_and_not_the_logs(&self) {

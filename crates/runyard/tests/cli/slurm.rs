@@ -341,7 +341,7 @@ fn a_submission_that_timed_out_is_not_repeated_and_a_busy_controller_is_retried(
 }
 
 #[test]
-fn list_asks_once_and_an_ended_run_needs_no_slurm() {
+fn list_and_top_ask_once_and_an_ended_run_needs_no_slurm() {
     let Some(mut target) = target() else { return };
     let ended = target.start(&["-d", "false"]).finish().id();
     target.sandbox.run(&["wait", &ended]).expect(1);
@@ -354,6 +354,8 @@ fn list_asks_once_and_an_ended_run_needs_no_slurm() {
     assert_eq!(target.sandbox.status(&ended)["exit_code"], 1);
     assert_eq!(target.sandbox.run(&["list"]).expect(0).stdout.matches("JobHeldUser").count(), 3);
     assert_eq!(target.sandbox.read("wrappers/calls"), "squeue\n");
+    target.sandbox.run(&["top"]).expect(0);
+    assert_eq!(target.sandbox.read("wrappers/calls"), "squeue\nsqueue\n");
 }
 
 #[test]

@@ -9,6 +9,7 @@ pub(super) mod doctor;
 pub(super) mod list;
 pub(super) mod logs;
 pub(super) mod pace;
+pub(super) mod report;
 pub(super) mod resume;
 pub(super) mod rm;
 pub(super) mod run;
@@ -18,6 +19,7 @@ pub(super) mod site;
 pub(super) mod stacks;
 pub(super) mod status;
 pub(super) mod sweep;
+pub(super) mod top;
 pub(super) mod wait;
 pub(super) mod why;
 

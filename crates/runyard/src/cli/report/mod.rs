@@ -1,0 +1,205 @@
+//! The page that `runyard report` writes. It has no script, and all text in it is escaped by the templates.
+
+mod causes;
+mod figures;
+mod lanes;
+mod plot;
+mod scale;
+
+use jiff::{SignedDuration, Timestamp};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use runyard_core::plan::DEFAULT_ROLE;
+
+use super::top::rows;
+use super::{print, summary};
+use crate::history::{Attempt, History, Phase};
+
+/// A second line of defence: the browser runs nothing and fetches nothing.
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'";
+const ATTEMPTS_SHOWN: usize = 100;
+const EVENTS_SHOWN: usize = 300;
+const NODES_NAMED: usize = 4;
+const LINE_CHARS: usize = 1_000;
+
+pub(super) fn page(history: &History) -> String {
+    let status = &history.status;
+    let causes = causes::group(&history.incidents);
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                link rel="icon" href="data:,";
+                title { (status.id) " · runyard" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                (heading(history))
+                section { h2 { "Where the time went" } (shares(history)) }
+                section { h2 { "Timeline" } (lanes::draw(history, &causes)) (attempts(history)) }
+                @if !causes.is_empty() {
+                    section { h2 { "Failures and interruptions" } (causes::draw(&causes, &status.id)) }
+                }
+                section { h2 { "Metrics" } (figures::metrics(history)) }
+                section { h2 { "Resource use" } (figures::resources(history)) }
+                section { h2 { "Last output" } (output(history)) }
+                footer {
+                    "Written by runyard " (env!("CARGO_PKG_VERSION")) " at " (print::local_time(Timestamp::now())) ". "
+                    "Dates are in " (Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Z")) "."
+                }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn heading(history: &History) -> Markup {
+    let status = &history.status;
+    let failures = history.incidents.iter().filter(|incident| incident.is_failure).count();
+    html! {
+        header {
+            h1 { (status.id) " " span class={ "state " (status.state) } { (status.state) } }
+            p { (text(&summary::headline(status))) "." }
+            @if let Some(cause) = &status.cause { p.verdict { (text(&cause.to_string())) } }
+            @for warning in &status.warnings { p.verdict { "Warning: " (text(warning)) } }
+            @for (role, command) in &history.commands {
+                p.quiet { @if role != DEFAULT_ROLE { (role) ": " } code { (text(command)) } }
+            }
+            dl.facts {
+                div { dt { "Productive" } dd { (percent(history.productive_share)) } }
+                div { dt { "Whole time" } dd { (duration(history.seconds)) } }
+                div { dt { "Attempts" } dd { (history.attempts.len()) } }
+                div { dt { "Failures" } dd { (failures) } }
+                div { dt { "Nodes" } dd { (history.nodes.len()) } }
+                div { dt { "Backend" } dd { (text(&status.backend)) } }
+            }
+        }
+    }
+}
+
+/// Its class, its name, and its definition.
+fn describe(phase: Phase) -> (&'static str, &'static str, &'static str) {
+    match phase {
+        Phase::Productive => (
+            "productive",
+            "Productive",
+            "From an attempt's first output, metric or heartbeat until it finished, fell silent or was stopped.",
+        ),
+        Phase::Queued => ("queued", "Queued", "Waiting for nodes, after a submission or a requeue."),
+        Phase::Starting => {
+            ("starting", "Start-up", "From the start of workers until that first sign of progress.")
+        }
+        Phase::Silent => {
+            ("silent", "Silent", "From the last sign of life until a hang or a lost node was noticed.")
+        }
+        Phase::Stopping => (
+            "stopping",
+            "Stopping",
+            "From a failure or an interruption until the next start: grace, back-off, waiting for a node.",
+        ),
+    }
+}
+
+fn shares(history: &History) -> Markup {
+    let phases = Phase::ALL.map(|phase| {
+        let seconds = history.seconds_by_phase[&phase];
+        (describe(phase), seconds, seconds / history.seconds.max(f64::MIN_POSITIVE))
+    });
+    html! {
+        div.shares aria-hidden="true" {
+            @for ((class, ..), _, share) in phases { i class=(class) style={ "width:" (scale::percent(share)) } {} }
+        }
+        table.phases {
+            @for ((class, name, definition), seconds, share) in phases {
+                tr {
+                    th { i class={ "key " (class) } {} (name) }
+                    td.number { (percent(share)) }
+                    td.number { (duration(seconds)) }
+                    td.quiet { (definition) }
+                }
+            }
+        }
+        p.quiet {
+            "The whole is the time since submission, less any between an end and a resume. Work that is done again "
+            "from a checkpoint counts as productive, as does an attempt on fewer nodes, and the whole of one that "
+            "succeeds without a word. Service roles do not count."
+        }
+    }
+}
+
+fn attempts(history: &History) -> Markup {
+    let skipped = history.attempts.len().saturating_sub(ATTEMPTS_SHOWN);
+    let has_roles = history.attempts.iter().any(|attempt| attempt.role != DEFAULT_ROLE);
+    let nodes = |attempt: &Attempt| some_of(attempt.nodes.iter().map(|(name, _)| name.as_str()));
+    html! {
+        @if !history.attempts.is_empty() {
+            details open[history.attempts.len() <= 10] {
+                summary { "Attempts" @if skipped > 0 { " (the last " (ATTEMPTS_SHOWN) ")" } }
+                div.scroll { table.attempts {
+                    tr {
+                        th { "Attempt" } th.number { "Began at" } th.number { "Start-up" } th.number { "Productive" }
+                        th { "Nodes" } th { "End" }
+                    }
+                    @for attempt in &history.attempts[skipped..] {
+                        @let [starting, productive, ..] = attempt.stretches(history.seconds);
+                        tr {
+                            td { (attempt.number) @if has_roles { " of " (text(&attempt.role)) } }
+                            td.number { (duration(attempt.started)) }
+                            td.number { (duration(starting.to - starting.from)) }
+                            td.number { (duration(productive.to - productive.from)) }
+                            td { (nodes(attempt)) }
+                            td { (text(&attempt.ending)) }
+                        }
+                    }
+                } }
+            }
+        }
+    }
+}
+
+fn output(history: &History) -> Markup {
+    let skipped = history.events.len().saturating_sub(EVENTS_SHOWN);
+    html! {
+        @if history.output.is_empty() {
+            p.quiet { "No worker has printed anything." }
+        } @else {
+            pre { @for line in &history.output { (text(&rows::output(line))) "\n" } }
+        }
+        @if !history.events.is_empty() {
+            details {
+                summary { "Events" @if skipped > 0 { " (the last " (EVENTS_SHOWN) ")" } }
+                pre {
+                    @for event in &history.events[skipped..] {
+                        (print::local_time(event.time)) "  " (text(&event.kind.to_string())) "\n"
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Text from a job or a worker, with no escape codes and of a bounded length.
+fn text(text: &str) -> String {
+    let mut text = print::visible(text);
+    if let Some((end, _)) = text.char_indices().nth(LINE_CHARS) {
+        text.replace_range(end.., "…");
+    }
+    text
+}
+
+fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    let more = names.len().saturating_sub(NODES_NAMED);
+    let named = text(&names.take(NODES_NAMED).collect::<Vec<_>>().join(", "));
+    if more == 0 { named } else { format!("{named} and {more} more") }
+}
+
+fn duration(seconds: f64) -> String {
+    print::duration(SignedDuration::from_millis((seconds * 1e3) as i64))
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}

@@ -414,6 +414,11 @@ fn running_out_of_memory_is_the_cause() {
 }
 
 #[test]
+fn resource_use_needs_no_claim() {
+    without_claim().inspect(Target::resource_use_reaches_top_and_the_report);
+}
+
+#[test]
 fn a_rotated_log_comes_from_the_claim_or_is_marked_as_missing() {
     // The kubelet rotates a log of more than 10 MiB.
     let flood = "import time\nfor n in range(1200): print(n, 'x' * 10000)\nwhile True: print('tick'); time.sleep(0.5)";

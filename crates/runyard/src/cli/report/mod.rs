@@ -58,6 +58,7 @@ pub(super) fn page(history: &History) -> String {
 
 fn heading(history: &History) -> Markup {
     let status = &history.status;
+    let attempts = history.attempts.iter().map(|attempt| u64::from(attempt.number));
     let failures = history.incidents.iter().filter(|incident| incident.is_failure).count();
     html! {
         header {
@@ -71,7 +72,7 @@ fn heading(history: &History) -> Markup {
             dl.facts {
                 div { dt { "Productive" } dd { (percent(history.productive_share)) } }
                 div { dt { "Whole time" } dd { (duration(history.seconds)) } }
-                div { dt { "Attempts" } dd { (history.attempts.len()) } }
+                div { dt { "Attempts" } dd { (attempts.max().map_or(0, |last| last + 1)) } }
                 div { dt { "Failures" } dd { (failures) } }
                 div { dt { "Nodes" } dd { (history.nodes.len()) } }
                 div { dt { "Backend" } dd { (text(&status.backend)) } }
@@ -146,7 +147,11 @@ fn attempts(history: &History) -> Markup {
                     @for attempt in &history.attempts[skipped..] {
                         @let [starting, productive, ..] = attempt.stretches(history.seconds);
                         tr {
-                            td { (attempt.number) @if has_roles { " of " (text(&attempt.role)) } }
+                            td {
+                                (attempt.number)
+                                @if has_roles { " of " (text(&attempt.role)) }
+                                @if has_roles && attempt.ranks.len() == 1 { ", rank\u{a0}" (attempt.ranks.start) }
+                            }
                             td.number { (duration(attempt.started)) }
                             td.number { (duration(starting.to - starting.from)) }
                             td.number { (duration(productive.to - productive.from)) }

@@ -46,7 +46,7 @@ pub struct Lane {
     pub timeline: Vec<Stretch>,
 }
 
-/// One start of a role's workers, or of one of them.
+/// One start of a role's workers, or of those of them that also ended together.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Attempt {
@@ -62,7 +62,7 @@ pub struct Attempt {
     /// When it finished or was told to stop. None while it runs.
     pub stopped: Option<f64>,
     pub ending: String,
-    /// When its role next started, or the nodes were given up.
+    /// When its ranks next started, or the nodes were given up.
     #[serde(skip)]
     replaced: Option<f64>,
     #[serde(skip)]
@@ -93,6 +93,18 @@ impl Attempt {
             first = ranks.end;
             (name == node).then_some(ranks)
         })
+    }
+
+    fn part(&self, ranks: Range<u32>) -> Self {
+        let mut part = Self { ranks, ..self.clone() };
+        let mut first = self.ranks.start;
+        part.nodes.retain_mut(|(_, count)| {
+            let (is_unknown, end) = (*count == 0, first.saturating_add(*count));
+            *count = end.min(part.ranks.end).saturating_sub(first.max(part.ranks.start));
+            first = end;
+            is_unknown || *count > 0
+        });
+        part
     }
 
     fn stop(&mut self, at: f64, ending: &str) {
@@ -217,7 +229,9 @@ impl Draft<'_> {
     }
 
     fn start(&mut self, at: f64, role: &str, ranks: Range<u32>, number: u32, nodes: Vec<(String, u32)>) {
-        for earlier in self.attempts[self.current..].iter_mut().filter(|earlier| earlier.role == role) {
+        let overlaps =
+            |earlier: &&mut Attempt| earlier.ranks.start < ranks.end && ranks.start < earlier.ranks.end;
+        for earlier in self.attempts[self.current..].iter_mut().filter(overlaps) {
             if earlier.stopped.is_none() && earlier.ranks == ranks {
                 earlier.stop(at, "started again");
             }
@@ -273,17 +287,13 @@ impl Draft<'_> {
             None if cause.node.is_some() => return,
             None => None,
         };
-        let is_alone = cause.rank.is_some() && self.scope_of(role) == RestartScope::Worker;
+        if let Some(rank) = cause.rank.filter(|_| self.scope_of(role) == RestartScope::Worker) {
+            return self.stop_worker(at, rank, &cause.to_string());
+        }
         let was_running: Vec<usize> = (self.current..self.attempts.len())
             .filter(|place| self.attempts[*place].stopped.is_none())
             .collect();
-        if is_alone {
-            let own =
-                |attempt: &&mut Attempt| attempt.ranks.len() == 1 && Some(attempt.ranks.start) == cause.rank;
-            self.running_mut().filter(own).for_each(|attempt| attempt.stop(at, &cause.to_string()));
-        } else {
-            self.stop_role(at, role, &cause.to_string());
-        }
+        self.stop_role(at, role, &cause.to_string());
         for place in was_running {
             self.attempts[place].silent = self.attempts[place].stopped.and(silent);
         }
@@ -292,6 +302,17 @@ impl Draft<'_> {
     fn scope_of(&self, role: Option<&str>) -> RestartScope {
         let role = self.roles.iter().find(|plan| Some(plan.name.as_str()) == role);
         role.map_or(RestartScope::Job, |role| role.restart_scope)
+    }
+
+    /// The others that started with it go on, as attempts of their own.
+    fn stop_worker(&mut self, at: f64, rank: u32, ending: &str) {
+        let has_it = |attempt: &Attempt| attempt.stopped.is_none() && attempt.ranks.contains(&rank);
+        let Some(place) = self.attempts.iter().rposition(has_it) else { return };
+        let whole = &self.attempts[place];
+        let mut parts = [whole.ranks.start..rank, rank..rank + 1, rank + 1..whole.ranks.end]
+            .map(|ranks| whole.part(ranks));
+        parts[1].stop(at, ending);
+        self.attempts.splice(place..=place, parts.into_iter().filter(|part| !part.ranks.is_empty()));
     }
 
     /// With all that its scope takes along.
@@ -447,6 +468,22 @@ mod tests {
             drawn(plain(), &launches, &[(0, 0, 0), (0, 0, 10), (1, 0, 100), (2, 0, 905)])[0],
             "Productive 0-10, Queued 10-100, Productive 100-110, Queued 110-115, Productive 115-130"
         );
+    }
+
+    #[test]
+    fn workers_that_restart_alone_are_productive_while_any_of_them_is() {
+        let job = json!({"roles": {"actor": {"command": ["true"], "nodes": 2, "restart_scope": "worker"}}});
+        let events = vec![
+            (0, gathered()),
+            (0, started("actor", 0, 0, &["a", "b"])),
+            (10, caused("failed", "exit", Some(1), Some("b"))),
+            (15, caused("failed", "exit", Some(0), Some("a"))),
+            (20, started("actor", 1, 1, &["b"])),
+        ];
+        let lanes = drawn(job, &[launch(0..30, events)], &[(0, 0, 0), (1, 1, 20)]);
+        assert_eq!(lanes[0], "Productive 0-15, Stopping 15-20, Productive 20-30");
+        assert_eq!(lanes[1], "Productive 0-15, Stopping 15-30");
+        assert_eq!(lanes[2], "Productive 0-10, Stopping 10-20, Productive 20-30");
     }
 
     #[test]

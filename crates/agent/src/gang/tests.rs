@@ -100,6 +100,14 @@ fn a_lead_that_is_cut_off_from_all_but_the_store_gives_way() {
 }
 
 #[test]
+fn a_whole_gang_that_is_cut_off_from_the_store_stops_before_its_replacement_starts() {
+    let (mut world, _) = under_way("{command: x, nodes: 2, restarts: 1}", Supply::Replenished);
+    let both = Fault::Cut { target: Target::Node(0), companion: Some(1), from_store: true, seconds: 9_000 };
+    world.schedule(seconds(10), both);
+    assert_eq!((world.run(), attempts(&world).len()), (Some(Outcome::Succeeded), 2));
+}
+
+#[test]
 fn a_range_shrinks_and_grows_again() {
     let (mut world, follower) = under_way("{command: x, nodes: '2:3', procs: 2}", Supply::Fixed);
     world.schedule(seconds(10), cut(Target::Node(follower), 500));

@@ -433,7 +433,9 @@ impl World {
             self.at(self.time + work, Happening::Exit { rank, serial, failure: None });
         }
         let world_size = env["WORLD_SIZE"].parse().unwrap();
-        let worker = Worker { agent, serial, role, world_size, alive: true, is_doomed: false, hung: None };
+        let stuck = self.workers.values().filter(|worker| worker.alive && !worker.is_doomed);
+        let hung = stuck.take(8).find_map(|worker| worker.hung).map(|(since, _)| (since, false));
+        let worker = Worker { agent, serial, role, world_size, alive: true, is_doomed: false, hung };
         let twin = self.workers.insert(rank, worker);
         assert!(twin.is_none_or(|twin| !twin.alive), "seed {}: rank {rank} runs twice", self.seed);
     }

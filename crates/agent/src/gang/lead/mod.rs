@@ -152,7 +152,7 @@ impl Lead {
                 Report::Exited { rank, failure } => roles.on_exit(cx, rank, failure),
                 Report::Cleared { ranks } => roles.on_cleared(ranks, cx.ledger),
                 Report::Checked { ticket, complaint } => roles.on_checked(cx, node, ticket, complaint),
-                Report::Activity { ticket, activity } => roles.on_activity(now, ticket, activity),
+                Report::Activity { ticket, activity } => roles.on_activity(now, node, ticket, activity),
                 Report::Stacks { ticket, stacks } => roles.on_stacks(node, ticket, stacks),
                 _ => {}
             }),

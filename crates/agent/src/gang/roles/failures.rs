@@ -7,11 +7,11 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::{RestartScope, Signal};
 use runyard_core::units::Span;
-use runyard_wire::control::{Blame, Failure};
+use runyard_wire::control::{Blame, Directive, Failure};
 
 use super::{Context, Phase, Role, Roles, Scope, Worker};
-use crate::gang::budget;
 use crate::gang::timing::{CULPRIT, LATE, SIGNAL_RACE};
+use crate::gang::{Now, budget};
 
 /// Clashes in a row that use no restart. More than that is not chance.
 const FREE_CLASHES: u32 = 5;
@@ -51,6 +51,7 @@ impl Roles {
             std::mem::take(&mut self.failures).into_iter().partition(|(rank, _)| self.is_live(*rank));
         self.has_culprit = kept.iter().any(|(_, failure)| failure.blame != Blame::Peer);
         self.judge_at = self.judge_at.filter(|_| !kept.is_empty());
+        self.roll_call.take_if(|_| kept.is_empty());
         self.failures = kept;
         for (_, failure) in stopped.into_iter().filter(|_| are_worth_telling) {
             self.note_consequence(failure.cause);
@@ -63,13 +64,11 @@ impl Roles {
         if !self.judge_at.is_some_and(|at| cx.now.clock >= at || nobody_left_to_blame) {
             return;
         }
-        // A cut-off node is given up long after its peers have died of it.
-        let mut late = cx.seats.silent(cx.now.clock, LATE).filter_map(|node| self.ranks.place(node));
-        if late.any(|place| place.ranks.clone().any(|rank| self.workers[rank as usize] == Worker::Running)) {
+        if self.may_hear_of_a_better_cause(cx) {
             self.judge_at = Some(cx.now.clock + RECHECK);
             return;
         }
-        (self.judge_at, self.has_culprit) = (None, false);
+        (self.judge_at, self.has_culprit, self.roll_call) = (None, false, None);
         let mut failures = std::mem::take(&mut self.failures);
         failures.sort_by_key(|(_, failure)| failure.blame == Blame::Peer);
         let Some((_, first)) = failures.first().cloned() else { return };
@@ -103,6 +102,26 @@ impl Roles {
         }
         if is_fatal {
             self.fail(first.cause);
+        }
+    }
+
+    /// A cut-off node is given up long after its peers have died of it, and may hold the real culprit.
+    fn may_hear_of_a_better_cause(&mut self, cx: &Context<'_>) -> bool {
+        if !self.has_culprit && self.roll_call.is_none() {
+            let ticket = self.ticket();
+            self.roll_call = Some((ticket, self.ask_working_nodes(&Directive::Probe { ticket })));
+        }
+        let unheard = self.roll_call.iter().flat_map(|(_, nodes)| nodes).copied();
+        cx.seats.silent(cx.now.clock, LATE).chain(unheard).any(|node| self.running_on(node).next().is_some())
+    }
+
+    /// All that this node had to report when it was asked has now arrived.
+    pub(super) fn on_roll_call(&mut self, now: Now, node: u32, ticket: u64) {
+        if let Some((_, unheard)) = self.roll_call.as_mut().filter(|(asked, _)| *asked == ticket)
+            && unheard.remove(&node)
+            && unheard.is_empty()
+        {
+            self.judge_at = Some(now.clock);
         }
     }
 

@@ -35,13 +35,13 @@ impl Roles {
         self.surveys.retain(|survey| survey.hang.is_none());
     }
 
-    fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
+    pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
         let ranks = self.ranks.place(node).into_iter().flat_map(|place| place.ranks.clone());
         ranks.filter(|rank| self.workers[*rank as usize] == Worker::Running)
     }
 
     /// Returns the nodes that were asked.
-    fn ask_working_nodes(&mut self, directive: &Directive) -> BTreeSet<u32> {
+    pub(super) fn ask_working_nodes(&mut self, directive: &Directive) -> BTreeSet<u32> {
         let nodes = self.ranks.all_places().map(|place| place.node);
         let nodes: BTreeSet<u32> = nodes.filter(|node| self.running_on(*node).next().is_some()).collect();
         self.effects.extend(nodes.iter().map(|node| Effect::Order(*node, directive.clone())));
@@ -61,7 +61,8 @@ impl Roles {
         self.watch.open_round(cx.now.clock, ticket, nodes.len());
     }
 
-    pub fn on_activity(&mut self, now: Now, ticket: u64, activity: Activity) {
+    pub fn on_activity(&mut self, now: Now, node: u32, ticket: u64, activity: Activity) {
+        self.on_roll_call(now, node, ticket);
         if let Some(hang) = self.watch.on_activity(now.clock, ticket, activity) {
             self.survey(now, None, Some(hang));
         }

@@ -4,7 +4,7 @@ mod failures;
 mod hangs;
 mod nodes;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -120,6 +120,8 @@ pub(super) struct Roles {
     judge_at: Option<Duration>,
     /// A failure is in hand that no other explains.
     has_culprit: bool,
+    /// The nodes that have yet to answer before a worker that only lost a peer is blamed.
+    roll_call: Option<(u64, BTreeSet<u32>)>,
     streaks: HashMap<Scope, Streak>,
     watch: Watch,
     surveys: Vec<Survey>,
@@ -165,6 +167,7 @@ impl Roles {
             failures: Vec::new(),
             judge_at: None,
             has_culprit: false,
+            roll_call: None,
             streaks: HashMap::new(),
             watch: Watch::new(&plan.recovery),
             surveys: Vec::new(),

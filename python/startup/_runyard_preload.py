@@ -11,6 +11,7 @@ import gc
 import importlib
 import json
 import os
+import select
 import socket
 import sys
 import tempfile
@@ -24,6 +25,8 @@ VARIABLE = "RUNYARD_PRELOAD"
 COMPANIONS = {"torch": ["torch.distributed", "torch._dynamo"]}
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 PORT_PATIENCE_SECONDS = 2
+MOST_STANDBYS = 16
+REFILL_SECONDS = 1
 
 
 def begin() -> None:
@@ -51,7 +54,9 @@ def serve() -> None:
             agent.send((str(reason) or repr(reason)).encode(errors="replace")[:1000])
             os._exit(0)
         agent.send(b"ready")
-        variables, streams = _fork_workers(agent, agent_pid)
+        standing_by = _keep_standbys(agent, agent_pid, min(orders["workers"], MOST_STANDBYS))
+        variables, streams = _await_turn(agent)
+        os.close(standing_by)
     except BaseException:
         os._exit(1)
     _become_worker(variables, streams, *ready)
@@ -95,28 +100,60 @@ def _load(orders: dict[str, Any]) -> tuple[forks.Seeds, list[bytes]]:
     return observer.seeds(), output
 
 
-def _fork_workers(agent: socket.socket, agent_pid: int) -> tuple[dict[str, str], list[int]]:
+def _keep_standbys(agent: socket.socket, agent_pid: int, wanted: int) -> int:
+    """Forks ahead of need. Returns in each standby, with a pipe to close once it is taken."""
+    standbys: list[int] = []
+    is_due = True
     while True:
-        request, rights, _, _ = agent.recvmsg(1 << 17, socket.CMSG_SPACE(8))
-        if not request:
-            os._exit(0)
-        streams = list(memoryview(rights[0][2]).cast("i"))
-        middle = os.fork()
-        if middle == 0:
-            # With its parent gone, a worker is the agent's own child, like one that starts cold.
-            if os.fork() != 0:
-                os._exit(0)
-            while os.getppid() != agent_pid:
-                time.sleep(0.0002)
-            if "ctypes" in sys.modules:
-                sys.modules["ctypes"].CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
-            agent.send(str(os.getpid()).encode())
-            os.setsid()
-            agent.close()
-            return json.loads(request), streams
-        for stream in streams:
-            os.close(stream)
+        while len(standbys) < (wanted if is_due else 0) or (not standbys and _is_asking(agent)):
+            ours, theirs = os.pipe()
+            if _fork_for(agent_pid):
+                for pipe in [ours, *standbys]:
+                    os.close(pipe)
+                return theirs
+            os.close(theirs)
+            standbys.append(ours)
+        # Replacing one at once would take the CPU from the workers that are starting.
+        pause = REFILL_SECONDS if len(standbys) < wanted else None
+        ended, _, _ = select.select(standbys or [agent.fileno()], [], [], pause)
+        is_due = not ended
+        for pipe in set(ended).intersection(standbys):
+            standbys.remove(pipe)
+            os.close(pipe)
+
+
+def _is_asking(agent: socket.socket) -> bool:
+    if not select.select([agent], [], [], 0)[0]:
+        return False
+    if not agent.recv(1, socket.MSG_PEEK):
+        os._exit(0)
+    return True
+
+
+def _fork_for(agent_pid: int) -> bool:
+    """True in a fork that is the agent's own child, like a worker that starts cold."""
+    middle = os.fork()
+    if middle != 0:
         os.waitpid(middle, 0)
+        return False
+    if os.fork() != 0:
+        os._exit(0)
+    while os.getppid() != agent_pid:
+        time.sleep(0.001)
+    if "ctypes" in sys.modules:
+        sys.modules["ctypes"].CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
+    return True
+
+
+def _await_turn(agent: socket.socket) -> tuple[dict[str, str], list[int]]:
+    """Returns a worker's variables, and its stdout and stderr. Each request goes to one standby."""
+    request, rights, _, _ = agent.recvmsg(1 << 17, socket.CMSG_SPACE(8))
+    if not request:
+        os._exit(0)
+    agent.send(str(os.getpid()).encode())
+    os.setsid()
+    agent.close()
+    return json.loads(request), list(memoryview(rights[0][2]).cast("i"))
 
 
 def _become_worker(

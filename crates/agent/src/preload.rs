@@ -15,7 +15,7 @@ use nix::sys::socket::{
 use nix::sys::time::TimeVal;
 use procfs::process::Stat;
 use runyard_core::job::Env;
-use runyard_wire::control::{Assignment, Report};
+use runyard_wire::control::{Assignment, Report, Start};
 use serde_json::json;
 
 use crate::driver::{Inbox, Message};
@@ -54,28 +54,22 @@ pub(crate) struct Preload {
 }
 
 impl Preload {
-    /// Has a parent ready for workers of this recipe, of which `worker` is one.
-    pub fn prepare(
-        &mut self,
-        modules: &[String],
-        spawner: &Spawner,
-        recipe: &Recipe,
-        worker: &Assignment,
-        inbox: &Inbox,
-    ) {
+    /// Has a parent ready for the workers of this order.
+    pub fn prepare(&mut self, order: &Start, spawner: &Spawner, recipe: &Recipe, inbox: &Inbox) {
+        let modules = &order.preload;
         let is_current = self.parent.as_ref().is_some_and(|parent| parent.env == *recipe.env());
         let Some(arguments) =
             recipe.arguments().filter(|_| !modules.is_empty() && !self.is_given_up && !is_current)
         else {
             return;
         };
-        self.modules = modules.to_vec();
+        self.modules.clone_from(modules);
         let arguments: Vec<String> =
             arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
         if !is_plain_python(&arguments) {
             return self.give_up("the command is not a .py file, -m MODULE, or `python` with either", inbox);
         }
-        match self.start(&arguments[1..], spawner, recipe, worker, inbox) {
+        match self.start(&arguments[1..], spawner, recipe, &order.workers, inbox) {
             Ok(parent) => self.parent = Some(parent),
             Err(error) => self.give_up(&error.to_string(), inbox),
         }
@@ -86,19 +80,20 @@ impl Preload {
         arguments: &[String],
         spawner: &Spawner,
         recipe: &Recipe,
-        worker: &Assignment,
+        workers: &[Assignment],
         inbox: &Inbox,
     ) -> io::Result<Parent> {
         let (ours, theirs) =
             socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let (shared, own): (Env, Env) = spawner
-            .variables(recipe, worker)
+            .variables(recipe, &workers[0])
             .into_iter()
             .partition(|(name, _)| crate::setup::SHARED.contains(&name.as_str()));
         let variables: Vec<&str> =
             own.keys().map(String::as_str).chain([runyard_core::runtime::METRICS_VARIABLE]).collect();
         let orders = json!({
-            "socket": theirs.as_raw_fd(), "modules": self.modules, "companions": true, "arguments": arguments, "variables": variables,
+            "socket": theirs.as_raw_fd(), "modules": self.modules, "companions": true,
+            "arguments": arguments, "variables": variables, "workers": workers.len(),
         });
         let begin = ["-c", "import _runyard_preload; _runyard_preload.begin()", &orders.to_string()];
         let mut command =

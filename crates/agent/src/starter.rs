@@ -68,7 +68,7 @@ impl Starter {
                 }
                 continue;
             }
-            self.preload.prepare(&start.preload, &self.spawner, &recipe, first, &self.inbox);
+            self.preload.prepare(&start, &self.spawner, &recipe, &self.inbox);
             if start.errand == Errand::Work {
                 let recipe = Rc::new(recipe);
                 self.queue.extend(start.workers.into_iter().map(|assignment| (recipe.clone(), assignment)));

@@ -132,7 +132,7 @@ impl fmt::Display for EventKind {
             }
             Self::Interrupted { reason, cause: None } => f.write_str(reason),
             Self::Interrupted { reason, cause: Some(cause) } => write!(f, "{cause}; {reason}"),
-            Self::Requeued { .. } => f.write_str("the workers have stopped, and the run waits for new nodes"),
+            Self::Requeued { .. } => f.write_str("the workers have stopped, and the nodes are given up"),
             Self::Stacks { groups, .. } => {
                 write!(f, "took the workers' stacks")?;
                 stacks::odd_one(groups).iter().try_for_each(|odd| write!(f, ": {}", odd.sentence()))

@@ -157,6 +157,9 @@ impl FromStr for Shape {
     type Err = String;
 
     fn from_str(typed: &str) -> Result<Self, String> {
+        if typed.contains(':') && typed.parse::<Nodes>().is_ok() {
+            return Err(format!("a range of nodes needs the workers per node too, as in {typed}x1"));
+        }
         let (nodes, procs) = typed.split_once(['x', 'X', '×']).unwrap_or(("1", typed));
         let advise = |message| format!("{message}, as in 2x4");
         Ok(Self { nodes: nodes.parse().map_err(advise)?, procs: procs.parse().map_err(advise)? })

@@ -1,3 +1,4 @@
+use runyard_core::cause::CauseKind;
 use runyard_core::event::{Event, EventKind};
 use serde::Serialize;
 
@@ -52,6 +53,11 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
             // Its cause is the line above.
             EventKind::Restarting { scope, restart, of, .. } => {
                 format!("restarting the {scope} ({restart} of {of})")
+            }
+            EventKind::Interrupted { reason, cause: Some(cause) }
+                if matches!(cause.kind, CauseKind::NodeLost | CauseKind::Start) =>
+            {
+                reason.clone()
             }
             EventKind::Failed { cause, consequence: false } if status.cause.as_ref() != Some(cause) => {
                 let advice = cause.advice().map(|advice| format!("\n  help: {advice}"));

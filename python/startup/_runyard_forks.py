@@ -24,6 +24,7 @@ NATIVE = (
     "XLA_",
 )
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
+STDLIB = sysconfig.get_path("stdlib")
 STATELESS_FILES = ("/dev/null", "/dev/urandom")
 
 
@@ -99,9 +100,15 @@ class Observer:
         for name in sorted(set(sys.modules) - self.modules):
             for generator in _own_generators(sys.modules[name]):
                 yield f"{name}.{generator} would give every worker the same random numbers"
-        for name in _set_before_import(script, modules) if script else []:
-            if name in self.variables or name.startswith(NATIVE):
-                yield f"the script sets {name} before it imports that; set it with -e instead"
+        if script:
+            prelude = _Prelude(os.path.dirname(os.path.realpath(script)), modules)
+            prelude.read(script)
+            for file, name in prelude.variables:
+                if name in self.variables or name.startswith(NATIVE):
+                    yield f"{file} sets {name} before that is imported; set it with -e instead"
+            for file, folder in prelude.path_edits:
+                if any(_could_hide(folder, sys.modules[name]) for name in prelude.packages):
+                    yield f"{file} changes sys.path before that is imported"
 
 
 def _open_files() -> set[str]:
@@ -118,34 +125,57 @@ def _threads_after_a_fork() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
+def _is_the_projects(module: object) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(file, str) and "-packages/" not in file and not file.startswith(STDLIB)
+
+
 def _own_generators(module: object) -> list[str]:
     """Those at the top of one of the project's modules."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or "-packages/" in file or file.startswith(_STANDARD_LIBRARY):
-        return []
     kinds = ("Random", "RandomState", "Generator")
-    return [name for name, value in vars(module).items() if type(value).__name__ in kinds]
+    values = vars(module) if _is_the_projects(module) else {}
+    return [name for name, value in values.items() if type(value).__name__ in kinds]
 
 
-def _set_before_import(script: str, modules: list[str]) -> list[str]:
-    """The texts in the script's statements on variables, up to its import of one of `modules`."""
-    try:
-        with open(script, "rb") as file:
-            statements = ast.parse(file.read()).body
-    except (OSError, SyntaxError, ValueError):  # The workers will say so.
-        return []
-    packages = {module.partition(".")[0] for module in modules}
-    texts: list[str] = []
-    for statement in statements:
-        nodes = list(ast.walk(statement))
+def _could_hide(folder: str, module: Any) -> bool:
+    paths = [os.path.join(folder, module.__name__ + suffix) for suffix in ("", ".py")]
+    return _is_the_projects(module) or any(map(os.path.exists, paths))
+
+
+class _Prelude:
+    """What a script, and the modules beside it that it imports, do before they import `modules`."""
+
+    def __init__(self, folder: str, modules: list[str]) -> None:
+        self.folder, self.packages = folder, {module.partition(".")[0] for module in modules}
+        self.seen: set[str] = set()
+        # Each is a file's name, and a text in one of its statements on variables or on sys.path.
+        self.variables: list[tuple[str, str]] = []
+        self.path_edits: list[tuple[str, str]] = []
+
+    def read(self, path: str) -> bool:
+        """Returns whether that import has been reached."""
+        self.seen.add(path)
+        try:
+            with open(path, "rb") as file:
+                statements = ast.parse(file.read()).body
+        except (OSError, SyntaxError, ValueError):  # If that matters, the workers will say so.
+            return False
+        return any(self._note(os.path.basename(path), statement) for statement in statements)
+
+    def _note(self, file: str, statement: ast.stmt) -> bool:
+        nodes, code = list(ast.walk(statement)), ast.unparse(statement)
+        texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+        texts += [node.arg or "" for node in nodes if isinstance(node, ast.keyword)]
         imported = [node.name for node in nodes if isinstance(node, ast.alias)]
-        imported += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-        if any(name.partition(".")[0] in packages for name in imported):
-            return texts
-        if any(word in ast.dump(statement) for word in ("'environ'", "'putenv'")):
-            texts += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
-            texts += [node.arg or "" for node in nodes if isinstance(node, ast.keyword)]
-    return texts
-
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.module:
+                imported += [node.module, *(f"{node.module}.{it.name}" for it in node.names)]
+        if any(name.partition(".")[0] in self.packages for name in imported):
+            return True
+        if "environ" in code or "putenv" in code:
+            self.variables += [(file, text) for text in texts]
+        if "sys.path.insert" in code:
+            self.path_edits += [(file, text) for text in texts]
+        stems = [os.path.join(self.folder, *name.split(".")) for name in imported]
+        paths = [stem + suffix for stem in stems for suffix in ("/__init__.py", ".py")]
+        return any(self.read(path) for path in paths if path not in self.seen)

@@ -15,12 +15,19 @@ pub(crate) struct Clock {
     read_at: Instant,
     /// When it last found that it had been suspended, or that the wall clock had been set.
     disturbed_at: Instant,
+    /// It has found a gap that nobody has been told of.
+    pub has_thawed: bool,
 }
 
 impl Clock {
     pub fn new() -> Self {
         let read_at = Instant::now();
-        Self { now: Now { clock: Duration::ZERO, wall: Timestamp::now() }, read_at, disturbed_at: read_at }
+        Self {
+            now: Now { clock: Duration::ZERO, wall: Timestamp::now() },
+            read_at,
+            disturbed_at: read_at,
+            has_thawed: false,
+        }
     }
 
     pub fn now(&mut self) -> Now {
@@ -30,6 +37,7 @@ impl Clock {
         if gap > 2 * PING || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
             self.disturbed_at = instant;
         }
+        self.has_thawed |= gap > 2 * PING;
         self.now = Now { clock: self.now.clock + gap.min(2 * PING), wall };
         self.now
     }

@@ -10,6 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use runyard_core::cause::exit;
 use runyard_core::event::EventKind;
+use runyard_core::job;
 use runyard_core::secret::Secret;
 use runyard_core::usage::Usage;
 use runyard_wire::control::{Activity, NodeFacts, Order, Report, Urgency};
@@ -210,7 +211,11 @@ impl Driver {
         if let Input::Closed(connection, _) = &input {
             self.members.remove(connection);
         }
-        self.gang.handle(self.clock.now(), input);
+        let now = self.clock.now();
+        if std::mem::take(&mut self.clock.has_thawed) {
+            self.gang.handle(now, Input::Thawed);
+        }
+        self.gang.handle(now, input);
     }
 
     /// Returns the exit status, when it is time to leave.
@@ -238,7 +243,10 @@ impl Driver {
                     self.inbox.send(Input::Local(Report::Port { ticket, port }));
                 }
                 Action::Start(start) => self.workers.start(*start),
-                Action::Stop { ranks, grace, signal } => self.workers.stop(&ranks, grace, signal, &self.pump),
+                Action::Stop { ranks, grace, checkpoint } => {
+                    self.workers.stop(&ranks, grace, checkpoint, &self.pump)
+                }
+                Action::Pause(is_paused) => self.workers.pause(is_paused),
                 Action::Probe { ticket } => {
                     self.inbox.send(Input::Local(Report::Activity { ticket, activity: self.activity() }))
                 }
@@ -277,6 +285,12 @@ fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {
         (SignalKind::child(), || Message::ChildEnded),
         // Slurm signals every process of a job or none, and this signal harms no worker.
         (SignalKind::from_raw(libc::SIGURG), || Message::Input(Input::Local(Report::Refresh))),
+        (SignalKind::user_defined1(), || {
+            Message::Input(Input::Local(Report::Signalled { signal: job::Signal::Usr1 }))
+        }),
+        (SignalKind::user_defined2(), || {
+            Message::Input(Input::Local(Report::Signalled { signal: job::Signal::Usr2 }))
+        }),
         (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
     ];
     let hangup = (!processes::is_ignored(Signal::SIGHUP)).then(SignalKind::hangup);

@@ -25,7 +25,7 @@ use crate::steward;
 /// The inner process has already waited for whatever it leaves behind.
 const SECOND_WAIT: Duration = Duration::from_secs(1);
 /// A stall is counted in steps, so that time in which the guardian itself was stopped is left out.
-const STALL_STEP: Duration = Duration::from_secs(4);
+pub(crate) const STALL_STEP: Duration = Duration::from_secs(4);
 
 /// Proof that this is the inner process of an agent. Its signals are blocked until it has handlers.
 #[derive(Debug)]
@@ -54,8 +54,8 @@ pub unsafe fn guard(tag: &str) -> io::Result<Guarded> {
 ///
 /// The process must have one thread.
 pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Result<Guarded> {
-    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG};
-    let signals = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG]);
+    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2};
+    let signals = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2]);
     signals.thread_set_mask()?;
     restore_default_signals();
     use_built_in_name_lookups();

@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
 use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::job;
 use runyard_wire::control::{Blame, Failure};
 
 use crate::node::ports;
@@ -76,6 +77,30 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
     cause.stderr = lines[lines.len().saturating_sub(LINES_KEPT)..].iter().map(|line| clip(line)).collect();
     let blame = blame(&last_words.unwrap_or_default().to_lowercase(), death);
     Some(Failure { cause, blame })
+}
+
+/// What to tell of a worker that was asked for a checkpoint, if it ended in a way that shows a fault.
+pub(crate) fn failed_checkpoint(
+    rank: u32,
+    signal: job::Signal,
+    status: ExitStatus,
+    stderr: &[u8],
+) -> Option<String> {
+    let Failure { cause, blame } =
+        examine(&Death { status, stderr, out_of_memory: false, listened_on: None })?;
+    // Many scripts have no handler, or leave theirs with a status or an exception that only means "stopped".
+    let is_usual = status.signal() == Some(signal.number())
+        || cause.message.starts_with("exited with status")
+        || ["KeyboardInterrupt", "SIGTERM", "SignalException"]
+            .iter()
+            .any(|word| cause.message.contains(word));
+    let advice = cause.advice().map(|advice| format!("; {advice}")).unwrap_or_default();
+    (!is_usual && blame == Blame::Itself).then(|| {
+        format!(
+            "rank {rank} failed after SIG{signal}, and may have written no checkpoint: {}{advice}",
+            cause.message
+        )
+    })
 }
 
 fn killed(number: i32, thrown: Option<&str>, out_of_memory: bool) -> Cause {

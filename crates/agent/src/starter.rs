@@ -8,6 +8,7 @@ use std::time::Instant;
 use procfs::process::Stat;
 use runyard_core::cause::Cause;
 use runyard_core::runtime::HEARTBEAT_VARIABLE;
+use runyard_core::stacks::Condition;
 use runyard_core::streams::{Origin, Stream};
 use runyard_wire::control::{Assignment, Errand, Report, Start};
 
@@ -44,6 +45,11 @@ impl Starter {
 
     pub fn has_queue(&self) -> bool {
         !self.queue.is_empty() && !self.preload.is_loading()
+    }
+
+    /// What workers that have no process yet are waiting for.
+    pub fn condition(&self) -> Condition {
+        if self.preload.is_loading() { Condition::Preloading } else { Condition::InSetup }
     }
 
     pub fn admit(&mut self, start: Start) {

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use procfs::process::Stat;
 use runyard_core::job;
 use runyard_core::runtime::{HEARTBEAT_VARIABLE, STACKS_VARIABLE};
+use runyard_core::stacks::Stack;
 use runyard_wire::control::{Assignment, Blame, Failure, Report, Start};
 
 use crate::driver::Inbox;
@@ -34,6 +35,8 @@ struct Worker {
     oom_kills_before: Option<u64>,
     /// Set when it is told to stop.
     kill_at: Option<Instant>,
+    /// The signal that has asked it for a checkpoint, until it is known how that went.
+    checkpoint: Option<job::Signal>,
     signal: job::Signal,
     /// Orphans that have had that signal.
     warned: HashSet<i32>,
@@ -67,6 +70,13 @@ impl Workers {
         self.are_movable && !self.workers.is_empty()
     }
 
+    pub fn pause(&self, is_paused: bool) {
+        let groups = self.workers.values().filter(|_| self.are_movable).filter_map(|worker| worker.pid);
+        groups.for_each(|group| {
+            processes::signal(-group, if is_paused { Signal::SIGSTOP } else { Signal::SIGCONT })
+        });
+    }
+
     pub fn last_heartbeat(&self) -> Option<SystemTime> {
         let file = |(rank, worker): (&u32, &Worker)| {
             self.starter.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
@@ -81,9 +91,13 @@ impl Workers {
         };
         let suspects = self.workers.iter().filter_map(suspect).collect();
         let (inbox, search_path) = (self.inbox.clone(), self.starter.search_path.clone().filter(|_| native));
+        let ranks =
+            self.workers.iter().filter(|(_, worker)| worker.pid.is_none()).map(|(rank, _)| *rank).collect();
+        let unborn =
+            Stack { ranks, condition: self.starter.condition(), frames: Vec::new(), native: Vec::new() };
         let answer = move || {
-            inbox
-                .send(Input::Local(Report::Stacks { ticket, stacks: inspect::stacks(suspects, search_path) }))
+            let stacks = inspect::stacks(suspects, search_path).into_iter().chain([unborn]).collect();
+            inbox.send(Input::Local(Report::Stacks { ticket, stacks }));
         };
         if std::thread::Builder::new().name("stacks".into()).spawn(answer).is_err() {
             self.inbox.send(Input::Local(Report::Stacks { ticket, stacks: Vec::new() }));
@@ -109,6 +123,9 @@ impl Workers {
                 let worker = self.workers.entry(rank).or_default();
                 (worker.pid, worker.alive) = (Some(pid), true);
                 self.ranks_by_pid.insert(pid, rank);
+                if self.ranks_by_pid.len() == 1 {
+                    self.inbox.send(Input::Local(Report::Spawned));
+                }
             }
             Some((rank, Err(cause))) => {
                 let failure = Some(Box::new(Failure { cause: *cause, blame: Blame::Itself }));
@@ -119,7 +136,7 @@ impl Workers {
     }
 
     /// Only the main process gets the signal at first: its data loaders must live for it to write a checkpoint.
-    pub fn stop(&mut self, ranks: &[u32], grace: Duration, signal: job::Signal, pump: &Pump) {
+    pub fn stop(&mut self, ranks: &[u32], grace: Duration, checkpoint: Option<job::Signal>, pump: &Pump) {
         let now = Instant::now();
         self.starter.withdraw(ranks, pump);
         for rank in ranks {
@@ -127,9 +144,10 @@ impl Workers {
             if let (true, None, Some(pid), false) =
                 (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
             {
-                terminate(pid, signal);
-                worker.signal = signal;
+                (worker.signal, worker.checkpoint) = (checkpoint.unwrap_or_default(), checkpoint);
+                terminate(pid, worker.signal);
             }
+            worker.checkpoint.take_if(|_| grace.is_zero());
             let kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
             worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
         }
@@ -162,6 +180,16 @@ impl Workers {
         if worker.kill_at.is_some() {
             // The main process may have been a shell, with the real program below it.
             self.has_orphans |= processes::group_exists(pid);
+            if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
+            {
+                let inbox = self.inbox.clone();
+                pump.queue(move |pipes| {
+                    let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
+                    message
+                        .into_iter()
+                        .for_each(|message| inbox.send(Input::Local(Report::Warning { message })));
+                });
+            }
             return;
         }
         let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
@@ -206,6 +234,13 @@ impl Workers {
                 return false;
             }
             if now >= kill_at {
+                if let Some(signal) = worker.checkpoint.take() {
+                    let message = format!(
+                        "rank {rank} had not exited when its grace after SIG{signal} ended, and was killed; if it was \
+                         still writing its checkpoint, raise --grace"
+                    );
+                    self.inbox.send(Input::Local(Report::Warning { message }));
+                }
                 let main = worker.pid.filter(|_| worker.alive);
                 family
                     .iter()

@@ -33,7 +33,16 @@ const KNOWN: [(&[&str], &str); 7] = [
         "a disk is full or its quota is used up: delete old checkpoints, check `df` and `quota` for the output \
          folder and TMPDIR, and then resume the run",
     ),
-    (&["memoryerror", "cannot allocate memory", "can't allocate memory", "std::bad_alloc"], OUT_OF_MEMORY),
+    (
+        &[
+            "memoryerror",
+            "cannot allocate memory",
+            "can't allocate memory",
+            "std::bad_alloc",
+            "is killed by signal: killed",
+        ],
+        OUT_OF_MEMORY,
+    ),
     (&["bdbquit"], "a debugger needs stdin, which only a run's one worker has, in the foreground"),
 ];
 
@@ -68,6 +77,7 @@ mod tests {
             ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "the GPU ran out"),
             ("killed by SIGABRT: [Rank 1] Watchdog caught collective operation timeout: WorkNCCL", "an NCCL"),
             ("OSError: [Errno 116] Stale file handle: 'shard.bin'", "a file on NFS"),
+            ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed. ", "the host ran out"),
             ("OSError: [Errno 28] No space left on device", "a disk is full"),
             ("RuntimeError: unable to write to file </torch_1_2>: No space left on device (28)", "/dev/shm"),
             ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to", "the host ran out"),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// Files of PyTorch in which a worker is waiting for others.
 const COLLECTIVES: [&str; 3] = ["/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/"];
+const DATA_LOADER: &str = "/torch/utils/data/dataloader.py";
 const LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
 const RUNS_NAMED: usize = 8;
 
@@ -36,6 +37,9 @@ pub enum Condition {
     Stopped,
     /// In a call that no signal interrupts, such as a read from a file server that is away.
     InKernel,
+    /// It has no process yet.
+    InSetup,
+    Preloading,
     /// Its node did not answer.
     Unknown,
 }
@@ -65,15 +69,23 @@ impl Stack {
             file: frame.file.rsplit('/').next().unwrap_or_default().to_owned(),
             ..frame.clone()
         };
-        let place = self.frames.first().map(|innermost| match own.filter(|own| *own != innermost) {
-            Some(own) => format!("in {}, called from {}", short(innermost), short(own)),
-            None => format!("in {}", short(innermost)),
-        });
+        // What a DataLoader's worker is stuck on is in another process.
+        let loader = self
+            .frames
+            .iter()
+            .find(|frame| frame.file.ends_with(DATA_LOADER) && frame.function == "_try_get_data");
+        let place =
+            loader.or(self.frames.first()).map(|innermost| match own.filter(|own| *own != innermost) {
+                Some(own) => format!("in {}, called from {}", short(innermost), short(own)),
+                None => format!("in {}", short(innermost)),
+            });
         let condition = match self.condition {
             Condition::Alive if place.is_none() => Some("alive, with no Python stack to show"),
-            Condition::Alive => None,
+            Condition::Alive => loader.map(|_| "waiting for a worker of a DataLoader"),
             Condition::Stopped => Some("stopped by a signal such as SIGSTOP"),
             Condition::InKernel => Some("blocked in the kernel"),
+            Condition::InSetup => Some("not started: the setup lines are still running"),
+            Condition::Preloading => Some("not started: the modules to preload are still being imported"),
             Condition::Unknown => Some("on a node that did not answer"),
         };
         condition.map(str::to_owned).into_iter().chain(place).collect::<Vec<_>>().join(", ")
@@ -177,6 +189,17 @@ mod tests {
         assert_eq!(
             odd([stack(0, "all_reduce", REDUCING), reading]).unwrap(),
             "rank 1 is in recv (ssl.py:7), called from main (train.py:7)"
+        );
+    }
+
+    #[test]
+    fn a_wait_for_a_data_loader_is_called_that() {
+        let mut waiting = stack(0, "_try_get_data", "/env/site-packages/torch/utils/data/dataloader.py");
+        waiting.frames.insert(0, stack(0, "select", "/usr/lib/python3.12/selectors.py").frames.remove(0));
+        assert!(
+            waiting
+                .sentence()
+                .starts_with("rank 0 is waiting for a worker of a DataLoader, in _try_get_data")
         );
     }
 

@@ -61,6 +61,8 @@ pub struct Progress {
     /// Set while workers cannot run for want of nodes.
     pub waiting: Option<Wait>,
     pub requeues: u32,
+    /// Allocations that have ended since a worker was last started.
+    pub idle_allocations: u32,
     /// Lost nodes that used no restart, and `ran` at the last of them.
     pub excused: (u32, Duration),
     /// Nodes whose health command failed, which a requeue avoids.
@@ -85,13 +87,14 @@ pub struct Wait {
     pub cause: Cause,
     /// The agents have given up their nodes.
     pub requeued: bool,
-    /// Requeues since then in which no worker was started.
-    pub tries: u32,
+    /// The agents were sent SIGTERM, and cannot tell why.
+    #[serde(default)]
+    pub signalled: bool,
 }
 
 impl Wait {
     pub fn new(cause: Cause) -> Self {
-        Self { cause, requeued: false, tries: 0 }
+        Self { cause, requeued: false, signalled: false }
     }
 }
 

@@ -42,6 +42,12 @@ pub enum Report {
     Cancel {
         urgency: Urgency,
     },
+    /// A worker's process has started, the first of its order.
+    Spawned,
+    /// The agent has been sent SIGUSR1 or SIGUSR2.
+    Signalled {
+        signal: Signal,
+    },
     /// The backend is taking this node away.
     Leaving,
     /// With what the health command said, if it failed.
@@ -147,7 +153,8 @@ pub enum Directive {
     Stop {
         ranks: Vec<u32>,
         grace: Duration,
-        signal: Signal,
+        /// The signal that asks for a checkpoint, in place of a plain SIGTERM.
+        checkpoint: Option<Signal>,
     },
     /// Asks for a [`Report::Activity`].
     Probe {

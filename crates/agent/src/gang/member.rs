@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use runyard_core::Plan;
 use runyard_core::cause::exit;
-use runyard_core::job::Signal;
 use runyard_core::state::{Lease, Outcome, Versioned};
 use runyard_wire::control::{Directive, Join, NodeFacts, Order, Report, Urgency};
 
@@ -64,6 +63,8 @@ pub(super) struct Member {
     /// The backend is taking this node away.
     is_leaving: bool,
     has_led_or_followed: bool,
+    /// Its workers are paused until a ping sent since then is answered.
+    thawed_at: Option<Duration>,
     /// It has resigned as the lead, and does not take its own lease back before then.
     stands_back_until: Option<Duration>,
     /// Another's lease, and since when it has looked like that.
@@ -94,6 +95,7 @@ impl Member {
             cancel: None,
             is_leaving: false,
             has_led_or_followed: false,
+            thawed_at: None,
             stands_back_until: None,
             watched: None,
             reached: None,
@@ -275,13 +277,16 @@ impl Member {
                     matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node());
                 self.give_up_at = now.clock + FENCE + if could_return { RETURN } else { REJOIN };
                 self.has_led_or_followed = true;
+                out.extend(self.thawed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
             }
             Directive::PickPort { ticket } => out.push(Action::PickPort { ticket }),
             Directive::Start(start) => {
                 self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
                 out.push(Action::Start(start));
             }
-            Directive::Stop { ranks, grace, signal } => out.push(Action::Stop { ranks, grace, signal }),
+            Directive::Stop { ranks, grace, checkpoint } => {
+                out.push(Action::Stop { ranks, grace, checkpoint })
+            }
             Directive::Probe { ticket } => out.push(Action::Probe { ticket }),
             Directive::TakeStacks { ticket, native } => out.push(Action::TakeStacks { ticket, native }),
             Directive::Exit { code } => self.leave(code, None, out),
@@ -324,6 +329,13 @@ impl Member {
         }
     }
 
+    pub fn on_thawed(&mut self, now: Now, out: &mut Vec<Action>) {
+        if let Link::Following { next_ping, .. } = &mut self.link {
+            (*next_ping, self.thawed_at) = (now.clock, Some(now.clock));
+            out.push(Action::Pause(true));
+        }
+    }
+
     pub fn stand_back(&mut self, now: Now) {
         self.stands_back_until = Some(now.clock + RESIGNATION);
     }
@@ -334,7 +346,7 @@ impl Member {
             return;
         }
         out.push(Action::HangUp);
-        self.closure = closure;
+        (self.closure, self.thawed_at) = (closure, None);
         self.rest(now, "the connection to it was lost".to_owned());
         if self.cancel.is_some() || self.is_leaving {
             self.give_up_at = now.clock + LAST_WORD;
@@ -342,7 +354,7 @@ impl Member {
         if !self.workers.is_empty() {
             self.link = Link::Draining;
             let ranks = self.workers.iter().copied().collect();
-            out.push(Action::Stop { ranks, grace: Duration::ZERO, signal: Signal::Term });
+            out.push(Action::Stop { ranks, grace: Duration::ZERO, checkpoint: None });
         }
     }
 

@@ -32,6 +32,7 @@ use runyard_core::state::Versioned;
 use runyard_wire::control::{NodeFacts, Order, Report, Start, Urgency};
 
 use self::lead::Lead;
+use self::ledger::Revision;
 use self::member::Member;
 
 #[derive(Debug, Clone, Copy)]
@@ -111,6 +112,8 @@ pub enum Input {
     Cancel(Urgency),
     /// The backend is taking this node away.
     Leave,
+    /// This agent could not run for a while. Either the whole job was suspended, or the others have gone on without it.
+    Thawed,
 }
 
 #[derive(Debug, Clone)]
@@ -161,8 +164,10 @@ pub enum Action {
     Stop {
         ranks: Vec<u32>,
         grace: Duration,
-        signal: Signal,
+        checkpoint: Option<Signal>,
     },
+    /// Stops or continues the workers, if their ranks could have been given to another node.
+    Pause(bool),
     Probe {
         ticket: u64,
     },
@@ -185,6 +190,8 @@ pub struct Gang {
     lead: Option<Lead>,
     /// The store is asked one thing at a time.
     store_busy: bool,
+    /// What a lead that has thawed puts off, until that revision has shown whether it still leads.
+    held: Option<(Revision, Vec<Input>)>,
     actions: VecDeque<Action>,
 }
 
@@ -195,6 +202,7 @@ impl Gang {
             member: Member::new(now, node, discovery),
             lead: None,
             store_busy: false,
+            held: None,
             actions: VecDeque::new(),
         }
     }
@@ -202,6 +210,13 @@ impl Gang {
     pub fn handle(&mut self, now: Now, input: Input) {
         let mut inputs = VecDeque::from([input]);
         while let Some(input) = inputs.pop_front() {
+            let input = match (input, &mut self.held) {
+                (input @ (Input::Store(_) | Input::Tick | Input::Thawed), _) | (input, None) => input,
+                (input, Some((_, held))) => {
+                    held.push(input);
+                    continue;
+                }
+            };
             let mut out = Vec::new();
             // Deadlines first: nothing is obeyed or vouched for under a lease that has run out.
             self.step_down_unless_entitled(now, &mut out);
@@ -213,6 +228,10 @@ impl Gang {
             }
             self.step_down_unless_entitled(now, &mut out);
             self.member.advance(now, self.store_busy, &mut out);
+            let is_settled = |(revision, _): &mut (Revision, _)| {
+                self.lead.as_ref().is_none_or(|lead| lead.has_tried(*revision))
+            };
+            inputs.extend(self.held.take_if(is_settled).into_iter().flat_map(|(_, held)| held));
             for action in out {
                 self.store_busy |= matches!(action, Action::Load | Action::Save(_));
                 match action {
@@ -256,6 +275,11 @@ impl Gang {
             (Input::LeadClosed(closure), _) => self.member.lose_lead(now, closure, out),
             (Input::Local(report), _) => self.member.on_local(now, report, out),
             (Input::Cancel(urgency), _) => self.member.on_cancel(now, urgency, out),
+            (Input::Thawed, lead) => {
+                self.member.on_thawed(now, out);
+                let held = self.held.take().map(|(_, held)| held).unwrap_or_default();
+                self.held = lead.as_mut().map(|lead| (lead.ask_store(now), held));
+            }
             (Input::Leave, _) => self.member.on_leave(now, out),
         }
     }

@@ -68,7 +68,9 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
         Some(map) => {
             let state = store::state_in(map)?;
             // The client that cancelled may not have reached the cluster.
-            if run.record_state(&state)?.cancel && !state.cancel {
+            // And without one of its Jobs, a run could only wait.
+            let lacks_a_job = jobs.len() < run.plan.roles.len() && state.ended.is_none();
+            if (run.record_state(&state)?.cancel || lacks_a_job) && !state.cancel {
                 run.cancel(Urgency::Graceful).await?;
             }
             state

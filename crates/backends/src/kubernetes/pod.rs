@@ -55,6 +55,7 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
 }
 
 /// Before the agent exits with a status other than 0. If the run has ended, its Job is to fail and replace no pod.
+/// If that Job has been deleted, the run is cancelled, for its other Jobs would wait for this pod.
 ///
 /// A Job that fails deletes the pods that still run, and their logs. So the limit is set where the last one passes it.
 pub fn fail_job(launch: u32, node: u32) {
@@ -62,10 +63,18 @@ pub fn fail_job(launch: u32, node: u32) {
         let plan: Plan = read_json(&Path::new(names::INPUT_DIR).join(names::PLAN_KEY))?;
         let (cluster, name) = (Cluster::own().await?, names::launch(&plan.run_id, launch));
         let has_ended = store::state_in(&ask(cluster.api().get(&name)).await?)?.ended.is_some();
-        let Some(seat) = Seat::all(&name, &plan).into_iter().nth(node as usize).filter(|_| has_ended) else {
-            return Ok(());
+        let Some(seat) = Seat::all(&name, &plan).into_iter().nth(node as usize) else { return Ok(()) };
+        let job = ask(cluster.api::<Job>().get_opt(&seat.job)).await?;
+        let Some(Job { spec, status, .. }) = job.filter(|job| job.metadata.deletion_timestamp.is_none())
+        else {
+            return ClusterStore { cluster, name }
+                .stop(Urgency::Graceful, |state| state.cancel = true)
+                .await
+                .map(drop);
         };
-        let Job { spec, status, .. } = ask(cluster.api().get(&seat.job)).await?;
+        if !has_ended {
+            return Ok(());
+        }
         let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
         let uncounted = status.uncounted_terminated_pods.and_then(|pods| pods.failed).unwrap_or_default();
         let limit = status.failed.unwrap_or(0) + uncounted.len() as i32 + spec.completions.unwrap_or(1) - 1;

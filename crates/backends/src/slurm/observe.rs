@@ -156,7 +156,7 @@ pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
     Ok(ids(tagged(&listed, run.tag()).into_iter().filter(|job| !job.has_ended())))
 }
 
-/// Whether the run's job waits in the queue, whatever its record says.
+/// Whether the run's job waits in the queue or is suspended, whatever its record says.
 pub(super) fn is_queued(run: &Launched) -> bool {
     matches!(all(&[run]).pop(), Some(Ok(Nodes::Pending(_))))
 }
@@ -196,6 +196,9 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
             jobs.iter().find(|job| ["PENDING", "CONFIGURING"].contains(&job.state.as_str()))
         {
             return Ok(Nodes::Pending(pending_reason(waiting)));
+        }
+        if jobs.iter().any(|job| ["SUSPENDED", "STOPPED"].contains(&job.state.as_str())) {
+            return Ok(Nodes::Pending(Some("Slurm has suspended the job".to_owned())));
         }
         if jobs.iter().any(|job| !job.has_ended()) {
             return Ok(Nodes::Alive);

@@ -146,6 +146,12 @@ fn directives(request: &Request<'_>, parts: &[Part<'_>]) -> Result<Vec<String>, 
         return Err(Invalid::new(format!("Slurm cannot write to {log}, which has a backslash"))
             .help("set RUNYARD_HOME to another folder"));
     }
+    let limits = options::duration(&request.plan.options, "time").zip(request.plan.recovery.allocation_time);
+    if let Some((slurms, ours)) = limits.filter(|(slurms, ours)| slurms < ours) {
+        request.reporter.warn(&format!(
+            "Slurm will stop the job after {slurms}, before --allocation-time ({ours}) asks for a checkpoint; leave out `-o time`"
+        ));
+    }
     let mut lines = Vec::new();
     for part in parts {
         lines.extend((!lines.is_empty()).then(|| "#SBATCH hetjob".to_owned()));

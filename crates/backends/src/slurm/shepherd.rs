@@ -69,7 +69,8 @@ pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
     let (sender, news) = mpsc::channel();
     // Slurm's commands inherit the block, and so outlive the signal that follows a requeue.
     let (terminate, to_loop) = (SigSet::from(Signal::SIGTERM), sender.clone());
-    terminate.thread_block().map_err(std::io::Error::from)?;
+    // A signal that asks for a checkpoint may be sent to the batch script as well.
+    (terminate | Signal::SIGUSR1 | Signal::SIGUSR2).thread_block().map_err(std::io::Error::from)?;
     std::thread::spawn(move || while terminate.wait().is_ok() && to_loop.send(News::Terminated).is_ok() {});
     std::thread::spawn(move || {
         sender.send(News::StepsEnded(steps.into_iter().map(wait_for).max().unwrap_or(0)))
@@ -124,10 +125,7 @@ impl Shepherd {
         let progress = &state.progress;
         let has_asked = progress.requeues > self.requeues;
         let has_run = has_asked || progress.allocated.is_some();
-        let was_signalled = progress
-            .waiting
-            .as_ref()
-            .is_some_and(|wait| wait.cause.kind == CauseKind::Preempted && wait.tries == 0);
+        let was_signalled = progress.waiting.as_ref().is_some_and(|wait| wait.signalled);
         match standing {
             _ if state.ended.is_some() || state.launch != self.launch => Decision::Nothing,
             _ if state.cancel => Decision::End(Outcome::Cancelled),

@@ -161,7 +161,8 @@ impl FromStr for Shape {
             return Err(format!("a range of nodes needs the workers per node too, as in {typed}x1"));
         }
         let (nodes, procs) = typed.split_once(['x', 'X', '×']).unwrap_or(("1", typed));
-        let advise = |message| format!("{message}, as in 2x4");
+        let advise =
+            |message: String| if message.contains("backwards") { message } else { message + ", as in 2x4" };
         Ok(Self { nodes: nodes.parse().map_err(advise)?, procs: procs.parse().map_err(advise)? })
     }
 }

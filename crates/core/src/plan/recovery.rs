@@ -54,7 +54,8 @@ impl Recovery {
                 .at("preload"));
         }
         if let Some(health) = &job.health {
-            super::check::command(health, &job.env).map_err(|invalid| invalid.at("health"))?;
+            super::check::command(health, &job.env)
+                .map_err(|invalid| invalid.help("write it like `health: nvidia-smi`").at("health"))?;
         }
         let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));
         Ok(Self {

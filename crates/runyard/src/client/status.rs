@@ -9,8 +9,7 @@ use serde::Serialize;
 
 use super::refresh::View;
 
-const UNASKED: &str =
-    "it was stopped from outside, as by scancel, the end of its allocation or the death of its client";
+const UNASKED: &str = "it was stopped from outside, as by scancel, the deletion of its Job, or the end of a borrowed allocation or of a local client";
 
 /// `runyard status --json` prints this.
 #[derive(Debug, Clone, PartialEq, Serialize)]

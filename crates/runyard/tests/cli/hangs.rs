@@ -55,6 +55,32 @@ fn start_up_has_its_own_allowance_and_silent_heartbeats_are_progress() {
 }
 
 #[test]
+fn a_service_neither_hides_a_hang_nor_is_blamed_for_it() {
+    let sandbox = Sandbox::new();
+    let board = json!({"command": "while :; do echo tick; sleep 0.1; done", "service": true});
+    let learn = json!({"command": "echo ready; exec sleep 1000", "procs": 2});
+    sandbox.write(
+        "job.json",
+        &json!({"roles": {"board": board, "learn": learn}, "hang_timeout": "1s"}).to_string(),
+    );
+    sandbox
+        .run(&["run", "-f", "job.json"])
+        .expect(124)
+        .says("cause: the run hung: no output for 1s; ranks 1-2 are");
+}
+
+#[test]
+fn a_start_that_hangs_before_any_worker_says_where() {
+    let sandbox = Sandbox::new();
+    sandbox.write("slow.py", "import time; time.sleep(1000)");
+    for (flag, words) in
+        [("--setup=sleep 1000", "setup lines are still running"), ("--preload=slow", "still being imported")]
+    {
+        sandbox.run(&["run", "--startup-timeout", "1s", flag, "slow.py"]).expect(124).says(words);
+    }
+}
+
+#[test]
 fn a_stopped_rank_is_named() {
     let sandbox = Sandbox::new();
     sandbox.write("a.py", "import os, time\nif os.environ['RANK'] == '1': print('ready'); os.kill(os.getpid(), 19)\ntime.sleep(1000)");

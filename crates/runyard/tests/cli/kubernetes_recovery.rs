@@ -74,3 +74,15 @@ fn deleting_the_job_ends_the_run() {
     target.sandbox.run(&["wait", &id]).expect(130);
     target.expect_nothing_left();
 }
+
+#[test]
+fn deleting_a_later_roles_job_ends_the_run_with_no_client() {
+    let Some(target) = without_claim() else { return };
+    let role = json!({"command": "echo ready; exec sleep 1000"});
+    target.sandbox.write("job.json", &json!({"roles": {"a": role, "b": role}}).to_string());
+    let id = target.start(&["-d", "-f", "job.json"]).finish().id();
+    target.sandbox.wait_for_log(&id, "ready", 2);
+    kubectl(&["delete", "job", &format!("{id}-role1")], "");
+    kubectl(&["wait", "--for=condition=failed", "--timeout=200s", &format!("job/{id}")], "");
+    target.sandbox.run(&["wait", &id]).expect(130);
+}

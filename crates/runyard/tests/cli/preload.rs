@@ -87,10 +87,13 @@ fn what_cannot_be_preloaded_safely_says_why_and_starts_cold() {
         ("import random; DICE = random.Random()", "", "slow.DICE would give every worker the same"),
         ("import os; assert 'RUNYARD_RANK' in dict(os.environ)", "", "raised AssertionError"),
         ("import os; 'RUNYARD_RANK' in dict(os.environ) or os._exit(3)", "", "has ended"),
-        ("", "os.environ['OMP_NUM_THREADS'] = '2'", "the script sets OMP_NUM_THREADS"),
+        ("", "os.environ['OMP_NUM_THREADS'] = '2'", "a.py sets OMP_NUM_THREADS"),
+        ("import os; os.environ.get('MODE')", "import helper", "helper.py sets MODE"),
+        ("", "import sys; sys.path.insert(0, 'vendor')", "a.py changes sys.path"),
     ] {
         let sandbox = Sandbox::new();
         sandbox.write("slow.py", module);
+        sandbox.write("helper.py", "import os\nos.environ.setdefault('MODE', 'fast')");
         sandbox.write("a.py", &format!("import os\n{script}\nimport slow\nprint(os.environ['RANK'])"));
         let finished = sandbox.run(&["run", "-j", "2x1", "--preload", "slow", "a.py"]).expect(0).says(reason);
         assert_eq!(

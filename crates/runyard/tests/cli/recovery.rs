@@ -98,6 +98,35 @@ fn a_crash_loop_is_slowed_and_named_and_a_final_status_ends_the_run() {
 }
 
 #[test]
+fn a_checkpoint_that_fails_or_overruns_is_reported() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "a.py",
+        r#"
+import os, signal, time
+full = lambda *_: open("/dev/full", "wb", 0).write(b"x")
+signal.signal(signal.SIGUSR1, full if os.environ["RANK"] == "0" else signal.SIG_IGN)
+print(os.getppid(), "is ready")
+time.sleep(1000 * (os.environ["RUNYARD_ATTEMPT"] == "0"))
+"#,
+    );
+    let running = sandbox.start(&["run", "-j", "2", "--signal", "USR1", "--grace", "5s", "a.py"]);
+    let agent = running.wait_for("is ready", 2).split(' ').nth(1).unwrap().parse().unwrap();
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(agent), Signal::SIGUSR1).unwrap();
+    let finished = running.finish().expect(0).says("SIGUSR1 has asked for a checkpoint");
+    finished
+        .says("rank 0 failed after SIGUSR1")
+        .says("a disk is full")
+        .says("rank 1 had not exited when its grace");
+}
+
+#[test]
+fn allocations_that_start_no_worker_come_to_an_end() {
+    let arguments = ["run", "--setup", "sleep 1000", "--allocation-time", "1s", "--grace", "800ms", "true"];
+    Sandbox::new().run(&arguments).expect(124).says("3 allocations in a row have started no worker");
+}
+
+#[test]
 fn a_full_disk_comes_with_advice() {
     let sandbox = Sandbox::new();
     sandbox

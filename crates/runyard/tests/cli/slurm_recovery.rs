@@ -44,6 +44,25 @@ fn scontrol_requeue_gives_the_grace_and_uses_no_restart() {
 }
 
 #[test]
+fn the_jobs_signal_sent_through_slurm_asks_for_a_checkpoint_and_a_requeue() {
+    let Some(target) = target() else { return };
+    let id = start(&target, &["-j", "2x1", "--signal", "USR1"], 2);
+    slurm("scancel", &["--signal=USR1", &job_of(&target, &id)]);
+    let logs = survives(&target.sandbox, &id, 0);
+    assert!(logs.contains("[1] attempt 0 saved on SIGUSR1") && logs.contains("[1] attempt 1 of 2"), "{logs}");
+}
+
+#[test]
+fn a_suspended_job_says_so_and_can_be_cancelled() {
+    let Some(target) = target() else { return };
+    let id = start(&target, &[], 1);
+    slurm("scontrol", &["suspend", &job_of(&target, &id)]);
+    assert_eq!(target.sandbox.status(&id)["reason"], "Slurm has suspended the job");
+    target.sandbox.run(&["cancel", &id]).expect(0).says("was cancelled");
+    target.expect_nothing_left();
+}
+
+#[test]
 fn a_requeued_run_is_ended_by_cancel_and_by_scancel() {
     let Some(target) = target() else { return };
     for by_runyard in [true, false] {

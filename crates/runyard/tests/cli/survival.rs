@@ -6,7 +6,7 @@ use runyard::core::record::Record;
 use runyard::core::state::{Lease, Store};
 use serde_json::{Value, json};
 
-use crate::harness::{Sandbox, processes_with};
+use crate::harness::{Sandbox, eventually, processes_with};
 
 /// Writes `survivor.py`, and starts it detached with these arguments to `runyard`.
 pub fn survivor(sandbox: &Sandbox, arguments: &[&str], workers: usize, last_attempt: u32) -> String {
@@ -101,9 +101,34 @@ fn an_agent_that_is_killed_is_replaced_for_a_restart() {
 
 #[test]
 fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
+    // Its inner process, and then its guardian as well.
+    let runs = [2, 1].map(|first| {
+        let sandbox = Sandbox::new();
+        let id = survivor(&sandbox, &["run", "-j", "1x1", "--spares", "1"], 1, 1);
+        node(&id, 0)[first..].iter().for_each(|pid| kill(*pid, Signal::SIGSTOP).unwrap());
+        (sandbox, id)
+    });
+    for (sandbox, id) in runs {
+        survives(&sandbox, &id, 0);
+    }
+}
+
+#[test]
+fn a_lead_that_thaws_after_it_was_replaced_lets_its_workers_write_nothing() {
     let sandbox = Sandbox::new();
-    let id = survivor(&sandbox, &["run", "-j", "1x1", "--spares", "1"], 1, 1);
-    kill(node(&id, 0)[2], Signal::SIGSTOP).unwrap();
+    let script = "trap 'echo stale checkpoint; exit' TERM; echo attempt $RUNYARD_ATTEMPT is $$; until [ -e go ]; do sleep 0.1; done";
+    let id = sandbox.run(&["run", "-d", "-j", "1:2x1", "sh", "-c", script]).id();
+    let logs = sandbox.wait_for_log(&id, "attempt 0 is", 2);
+    let lead = lease(&sandbox, &id).node;
+    let worker =
+        logs.lines().find_map(|line| line.strip_prefix(&format!("[{lead}] attempt 0 is "))?.parse().ok());
+    let frozen = [node(&id, lead), vec![Pid::from_raw(worker.unwrap())]].concat();
+    frozen.iter().for_each(|pid| kill(*pid, Signal::SIGSTOP).unwrap());
+    sandbox.wait_for_log(&id, "attempt 1 is", 1);
+    frozen.iter().rev().for_each(|pid| kill(*pid, Signal::SIGCONT).unwrap());
+    eventually("the old worker's end", || kill(frozen[3], None).is_err().then_some(()));
+    assert!(!sandbox.run(&["logs", &id, "--attempt", "0"]).stdout.contains("stale"));
+    sandbox.write("go", "");
     survives(&sandbox, &id, 0);
 }
 

@@ -2,7 +2,6 @@
 
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
-use runyard_core::job::Signal;
 use runyard_core::state::{Outcome, Wait};
 use runyard_wire::control::{Directive, Urgency};
 
@@ -11,7 +10,7 @@ use crate::gang::roles::Roles;
 use crate::gang::timing::LAST_SAVE;
 use crate::gang::{Now, OWN};
 
-/// Requeues in a row with no worker started. A busy cluster may take many; any other reason will not pass by itself.
+/// Allocations in a row with no worker started. A busy cluster may take many; any other reason will not pass by itself.
 const PREEMPTED_TRIES: u32 = 50;
 const OTHER_TRIES: u32 = 3;
 
@@ -43,12 +42,12 @@ impl Lead {
         if self.outcome().is_none() && !self.dismissed {
             self.ledger.progress_mut().outcome = Some(outcome);
             self.leave_by = None;
-            self.with_roles(now, |roles, cx| roles.wind_up(cx, Signal::Term));
+            self.with_roles(now, |roles, cx| roles.wind_up(cx, None));
         }
     }
 
     /// Stops the workers in order to give up nodes. With `checkpoint`, that is no fault's doing.
-    pub(super) fn depart(&mut self, now: Now, departure: Departure, mut cause: Cause, checkpoint: bool) {
+    pub(super) fn depart(&mut self, now: Now, departure: Departure, cause: Cause, checkpoint: bool) {
         if self.outcome().is_some() || self.leave_by.is_some() {
             return;
         }
@@ -57,19 +56,30 @@ impl Lead {
         if was_departing {
             return;
         }
-        let tries = self.ledger.progress().waiting.as_ref().map_or(0, |wait| wait.tries + 1);
-        if tries >= if cause.kind == CauseKind::Preempted { PREEMPTED_TRIES } else { OTHER_TRIES } {
-            cause.message += &format!("; no worker could be started in {tries} more allocations");
-            return self.fail(now, cause);
+        if !self.count_allocation(now, &cause) {
+            return;
         }
         // Written at once, since the scheduler may not wait for the workers.
         let wait = self.ledger.progress_mut().waiting.insert(Wait::new(cause.clone()));
-        wait.tries = tries;
-        let signal = if checkpoint { self.plan.recovery.signal } else { Signal::Term };
+        wait.signalled = checkpoint && cause.kind == CauseKind::Preempted;
+        let signal = checkpoint.then_some(self.plan.recovery.signal);
         if checkpoint && self.roles.as_ref().is_some_and(Roles::has_workers) {
             self.tell(EventKind::Interrupted { reason: self.plan.checkpoint_notice(), cause: Some(cause) });
         }
         self.with_roles(now, |roles, cx| roles.wind_up(cx, signal));
+    }
+
+    /// Call as one ends. Fails the run, and returns false, if too many have passed with no worker started.
+    pub(super) fn count_allocation(&mut self, now: Now, cause: &Cause) -> bool {
+        let idle = self.ledger.progress().idle_allocations;
+        if idle < if cause.kind == CauseKind::Preempted { PREEMPTED_TRIES } else { OTHER_TRIES } {
+            self.ledger.progress_mut().idle_allocations += 1;
+            return true;
+        }
+        let mut cause = cause.clone();
+        cause.message += &format!("; {idle} allocations in a row have started no worker");
+        self.fail(now, cause);
+        false
     }
 
     /// Writes the last state once no worker is left anywhere, and then lets the agents go.

@@ -16,7 +16,7 @@ use runyard_wire::control::{Directive, Order, Report, Urgency};
 
 use self::ending::Departure;
 use super::fences::Fences;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Revision};
 use super::member::Mandate;
 use super::roles::{Context, Effect, Roles, Verdict};
 use super::seats::Seats;
@@ -120,6 +120,16 @@ impl Lead {
         own.into_iter().chain(gathering).chain(parts).flatten().min()
     }
 
+    /// The answer to that revision shows whether another has taken the lease.
+    pub fn ask_store(&mut self, now: Now) -> Revision {
+        self.ledger.write_now(now);
+        self.ledger.revision()
+    }
+
+    pub fn has_tried(&self, revision: Revision) -> bool {
+        self.ledger.has_tried(revision)
+    }
+
     pub fn on_store(&mut self, now: Now, reply: StoreReply) {
         self.ledger.on_reply(now, reply);
     }
@@ -139,6 +149,16 @@ impl Lead {
             }
             Report::Cancel { urgency } => self.cancel(now, urgency),
             Report::Refresh => self.ledger.write_now(now),
+            Report::Spawned if self.ledger.progress().idle_allocations > 0 && self.departure.is_none() => {
+                self.ledger.progress_mut().idle_allocations = 0
+            }
+            Report::Signalled { signal } if signal == self.plan.recovery.signal => {
+                let cause = Cause::new(CauseKind::Timeout, format!("SIG{signal} has asked for a checkpoint"));
+                // All of the agents report it, and one stop serves them.
+                if self.roles.as_ref().is_some_and(Roles::has_running_workers) {
+                    self.end_allocation(now, cause);
+                }
+            }
             Report::Leaving => self.on_leaving(now, node),
             Report::Stuck { process } => self.on_stuck(now, node, connection, &process),
             Report::Notice { message } => {
@@ -210,13 +230,20 @@ impl Lead {
         let is_up = self.allocation_limit.take_if(|limit| now.clock >= *limit);
         let Some(time) = is_up.and(self.plan.recovery.allocation_time) else { return };
         let cause = Cause::new(CauseKind::Timeout, format!("the allocation of {time} is about to end"));
+        self.end_allocation(now, cause);
+    }
+
+    fn end_allocation(&mut self, now: Now, cause: Cause) {
         if self.supply.requeues() {
             return self.depart(now, Departure::All, cause, true);
         }
         // The same nodes serve as the next allocation.
-        self.ledger.progress_mut().allocated = Some(now.wall);
-        self.allocation_limit = Some(now.clock + time.0 - self.plan.grace.0);
-        self.with_roles(now, |roles, cx| roles.interrupt(cx, cause));
+        if self.outcome().is_none() && self.count_allocation(now, &cause) {
+            self.ledger.progress_mut().allocated = Some(now.wall);
+            self.allocation_limit =
+                self.plan.recovery.allocation_time.map(|time| now.clock + time.0 - self.plan.grace.0);
+            self.with_roles(now, |roles, cx| roles.interrupt(cx, cause));
+        }
     }
 
     /// Does nothing while nodes are being gathered.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
-use runyard_core::job::{RestartScope, Signal};
+use runyard_core::job::RestartScope;
 use runyard_core::units::Span;
 use runyard_wire::control::{Blame, Directive, Failure};
 
@@ -109,7 +109,7 @@ impl Roles {
     fn may_hear_of_a_better_cause(&mut self, cx: &Context<'_>) -> bool {
         if !self.has_culprit && self.roll_call.is_none() {
             let ticket = self.ticket();
-            self.roll_call = Some((ticket, self.ask_working_nodes(&Directive::Probe { ticket })));
+            self.roll_call = Some((ticket, self.ask_working_nodes(&Directive::Probe { ticket }, true)));
         }
         let unheard = self.roll_call.iter().flat_map(|(_, nodes)| nodes).copied();
         cx.seats.silent(cx.now.clock, LATE).chain(unheard).any(|node| self.running_on(node).next().is_some())
@@ -125,7 +125,7 @@ impl Roles {
         }
     }
 
-    fn is_final(&mut self, cx: &mut Context<'_>, cause: &Cause) -> bool {
+    pub(super) fn is_final(&mut self, cx: &mut Context<'_>, cause: &Cause) -> bool {
         let is_listed = self.plan.recovery.final_statuses.contains(&cause.exit_code);
         if is_listed && cx.ledger.progress().restarts < self.plan.restarts {
             cx.ledger
@@ -158,7 +158,7 @@ impl Roles {
             self.tell(EventKind::warning(warning));
         }
         self.roles[self.ranks.role_of(rank)].clashes = 0;
-        self.stop_scope(cx, scope, grace, Signal::Term);
+        self.stop_scope(cx, scope, grace, None);
         self.hold(cx, scope, pause);
         true
     }
@@ -205,7 +205,7 @@ impl Roles {
         };
         self.roles[role].clashes += 1;
         self.tell(EventKind::PortClash { role: self.plan.roles[role].name.clone(), port });
-        self.stop_scope(cx, Scope::Role(role), self.plan.grace.0, Signal::Term);
+        self.stop_scope(cx, Scope::Role(role), self.plan.grace.0, None);
         true
     }
 }

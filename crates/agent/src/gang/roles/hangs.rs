@@ -41,8 +41,10 @@ impl Roles {
     }
 
     /// Returns the nodes that were asked.
-    pub(super) fn ask_working_nodes(&mut self, directive: &Directive) -> BTreeSet<u32> {
-        let nodes = self.ranks.all_places().map(|place| place.node);
+    pub(super) fn ask_working_nodes(&mut self, directive: &Directive, services_too: bool) -> BTreeSet<u32> {
+        let places =
+            self.ranks.all_places().filter(|place| services_too || !self.plan.roles[place.role].service);
+        let nodes = places.map(|place| place.node);
         let nodes: BTreeSet<u32> = nodes.filter(|node| self.running_on(*node).next().is_some()).collect();
         self.effects.extend(nodes.iter().map(|node| Effect::Order(*node, directive.clone())));
         nodes
@@ -53,11 +55,15 @@ impl Roles {
             return;
         }
         // Workers may rightly be waiting for a role that waits for a node.
-        if self.running == 0 || self.roles.iter().any(|role| role.shortage.is_some()) {
+        if self.roles.iter().any(|role| role.shortage.is_some()) {
             return self.watch.reset(cx.now.clock);
         }
+        // A service may chatter while the work stands still, or be idle while it goes on.
         let ticket = self.ticket();
-        let nodes = self.ask_working_nodes(&Directive::Probe { ticket });
+        let nodes = self.ask_working_nodes(&Directive::Probe { ticket }, false);
+        if nodes.is_empty() {
+            return self.watch.reset(cx.now.clock);
+        }
         self.watch.open_round(cx.now.clock, ticket, nodes.len());
     }
 
@@ -75,7 +81,7 @@ impl Roles {
     fn survey(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
         let (ticket, until) = (self.ticket(), now.clock + STACKS);
         let native = hang.as_ref().is_none_or(|hang| hang.quiet_for >= WORTH_NATIVE_FRAMES);
-        let awaited = self.ask_working_nodes(&Directive::TakeStacks { ticket, native });
+        let awaited = self.ask_working_nodes(&Directive::TakeStacks { ticket, native }, hang.is_none());
         self.surveys.push(Survey { ticket, until, awaited, stacks: Vec::new(), request, hang });
     }
 
@@ -128,8 +134,10 @@ impl Roles {
         }
         self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
         // A hung gang can write no checkpoint, and Python runs no handler inside a C call: a grace would be lost time.
-        if !self.restart(cx, Scope::Job, cause.rank.unwrap_or(any), &cause, Duration::ZERO) {
-            self.stop_scope(cx, Scope::Job, Duration::ZERO, Default::default());
+        if self.is_final(cx, &cause)
+            || !self.restart(cx, Scope::Job, cause.rank.unwrap_or(any), &cause, Duration::ZERO)
+        {
+            self.stop_scope(cx, Scope::Job, Duration::ZERO, None);
             self.fail(cause);
         }
     }

@@ -200,6 +200,10 @@ impl Roles {
         self.roles.iter().any(|role| role.busy > 0)
     }
 
+    pub fn has_running_workers(&self) -> bool {
+        self.running > 0
+    }
+
     pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, port: Result<u16, String>) {
         let role = cx.seats.role_of(node);
         if self.roles[role].phase != (Phase::Picking { ticket }) {
@@ -231,7 +235,7 @@ impl Roles {
                 cx.ledger.progress_mut().finished.push(name.clone());
             }
             self.tell(EventKind::Finished { role: name });
-            self.stop_role(cx, role, Phase::Finished, self.plan.grace.0, Signal::Term);
+            self.stop_role(cx, role, Phase::Finished, self.plan.grace.0, None);
         }
     }
 
@@ -248,10 +252,10 @@ impl Roles {
     }
 
     /// Stops everything for good, as far as this lead goes.
-    pub fn wind_up(&mut self, cx: &mut Context<'_>, signal: Signal) {
+    pub fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
         self.ending = true;
         for role in 0..self.roles.len() {
-            self.stop_role(cx, role, Phase::Waiting, self.plan.grace.0, signal);
+            self.stop_role(cx, role, Phase::Waiting, self.plan.grace.0, checkpoint);
         }
         self.dismiss_stopped(!matches!(cx.ledger.progress().outcome, None | Some(Outcome::Cancelled)));
     }
@@ -262,7 +266,7 @@ impl Roles {
             return;
         }
         let stopping = (0..self.ranks.room()).filter(|rank| self.workers[*rank as usize] == Worker::Stopping);
-        self.order_stop(&stopping.collect::<Vec<_>>(), Duration::ZERO, Signal::Term);
+        self.order_stop(&stopping.collect::<Vec<_>>(), Duration::ZERO, None);
     }
 
     pub fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
@@ -371,43 +375,60 @@ impl Roles {
     }
 
     /// Stops workers so that they start again.
-    fn stop_scope(&mut self, cx: &mut Context<'_>, scope: Scope, grace: Duration, signal: Signal) {
+    fn stop_scope(
+        &mut self,
+        cx: &mut Context<'_>,
+        scope: Scope,
+        grace: Duration,
+        checkpoint: Option<Signal>,
+    ) {
         match scope {
             Scope::Worker(rank) if self.ranks.of_role(self.ranks.role_of(rank)).len() > 1 => {
-                self.order_stop(&[rank], grace, signal)
+                self.order_stop(&[rank], grace, checkpoint)
             }
             // A role's only worker gets a fresh rendezvous too.
             Scope::Worker(rank) => {
-                self.stop_role(cx, self.ranks.role_of(rank), Phase::Waiting, grace, signal)
+                self.stop_role(cx, self.ranks.role_of(rank), Phase::Waiting, grace, checkpoint)
             }
-            Scope::Role(role) => self.stop_role(cx, role, Phase::Waiting, grace, signal),
+            Scope::Role(role) => self.stop_role(cx, role, Phase::Waiting, grace, checkpoint),
             Scope::Job => {
                 self.draining = true;
                 for role in 0..self.roles.len() {
                     if !(self.roles[role].runs_once && self.roles[role].phase == Phase::Finished) {
-                        self.stop_role(cx, role, Phase::Waiting, grace, signal);
+                        self.stop_role(cx, role, Phase::Waiting, grace, checkpoint);
                     }
                 }
             }
         }
     }
 
-    fn stop_role(&mut self, cx: &mut Context<'_>, role: usize, then: Phase, grace: Duration, signal: Signal) {
+    fn stop_role(
+        &mut self,
+        cx: &mut Context<'_>,
+        role: usize,
+        then: Phase,
+        grace: Duration,
+        checkpoint: Option<Signal>,
+    ) {
         self.roles[role].phase = then;
         for rank in std::mem::take(&mut self.roles[role].booked) {
             cx.ledger.progress_mut().starts[rank as usize] -= 1;
         }
         if self.roles[role].busy > 0 {
+            // The next attempt may ask them again.
+            self.roles[role].pool.unfit.clear();
             let live: Vec<u32> = self.ranks.of_role(role).filter(|rank| self.is_live(*rank)).collect();
-            self.order_stop(&live, grace, signal);
+            self.order_stop(&live, grace, checkpoint);
             self.reset_watch(cx.now);
         }
     }
 
-    fn order_stop(&mut self, ranks: &[u32], grace: Duration, signal: Signal) {
+    fn order_stop(&mut self, ranks: &[u32], grace: Duration, checkpoint: Option<Signal>) {
         for (place, ranks) in self.ranks.by_node(ranks) {
-            self.effects
-                .push(Effect::Order(place.node, Directive::Stop { ranks: ranks.to_vec(), grace, signal }));
+            self.effects.push(Effect::Order(
+                place.node,
+                Directive::Stop { ranks: ranks.to_vec(), grace, checkpoint },
+            ));
         }
         ranks.iter().for_each(|rank| self.set(*rank, Worker::Stopping));
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
-use runyard_core::job::{RestartScope, Signal};
+use runyard_core::job::RestartScope;
 use runyard_core::state::Wait;
 use runyard_core::units::Span;
 use runyard_wire::control::Directive;
@@ -126,7 +126,8 @@ impl Roles {
         if self.choose(cx, role).is_some() {
             return self.tell(EventKind::Interrupted { reason: "leaving it out".into(), cause: Some(cause) });
         }
-        let Some(restarting) = budget::spend(&self.plan, cx.ledger, &cause, RestartScope::Role) else {
+        let Some(restarting) = budget::spend(&self.plan, cx.ledger, &cause, self.scope_of(role).into())
+        else {
             return self.fail(cause);
         };
         self.tell(restarting);
@@ -180,7 +181,7 @@ impl Roles {
         let scope = self.scope_of(role);
         self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
         self.roles[role].pool.blame(node, &cause);
-        self.stop_scope(cx, scope, self.plan.grace.0, Signal::Term);
+        self.stop_scope(cx, scope, self.plan.grace.0, None);
         self.dismiss_stopped(true);
         let streak = self.streaks.entry(scope).or_default();
         if had_workers {
@@ -241,7 +242,7 @@ impl Roles {
             reason: format!("{preface}{}", self.plan.checkpoint_notice()),
             cause,
         });
-        self.stop_scope(cx, scope, self.plan.grace.0, self.plan.recovery.signal);
+        self.stop_scope(cx, scope, self.plan.grace.0, Some(self.plan.recovery.signal));
         self.dismiss_stopped(false);
     }
 

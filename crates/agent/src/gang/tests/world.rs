@@ -395,7 +395,10 @@ impl World {
             Action::HangUp => self.agents[agent].lead.take().into_iter().for_each(|link| self.close(link)),
             Action::Close(connection) => self.close(connection),
             Action::Start(start) => {
-                start.own_workers().iter().for_each(|worker| self.start_worker(agent, worker))
+                start.own_workers().iter().for_each(|worker| self.start_worker(agent, worker));
+                if !start.own_workers().is_empty() {
+                    self.soon(Happening::Input(agent, Input::Local(Report::Spawned)));
+                }
             }
             Action::Stop { ranks, grace, .. } => {
                 for rank in ranks {
@@ -413,6 +416,7 @@ impl World {
                     self.at(time, Happening::Clear { rank, serial });
                 }
             }
+            Action::Pause(_) => {}
             Action::Event(event) => self.events.push((self.time, event)),
             Action::Exit { .. } => self.bury(agent, false),
             other => unreachable!("{other:?} is answered in `act`"),

@@ -44,7 +44,8 @@ def test_the_first_exception_is_raised_with_its_traceback():
             raise KeyError(f"attempt {os.environ['RUNYARD_ATTEMPT']}")
         threading.Event().wait()
 
-    with pytest.raises(KeyError, match="attempt 1") as raised:
+    crash_loop = pytest.warns(UserWarning, match="died the same way")
+    with crash_loop, pytest.raises(KeyError, match="attempt 1") as raised:
         runyard.submit(train, procs=2, restarts=1).result()
     remote = raised.value.__cause__
     assert isinstance(remote, runyard.RemoteTraceback)

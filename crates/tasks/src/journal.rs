@@ -1,0 +1,173 @@
+//! How each task ended, as JSON lines. Each lead appends to a file of its own, and starts from all the earlier ones.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+const PREFIX: &str = "journal.";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mark {
+    Succeeded,
+    Failed,
+    HeldBack,
+    /// No end: an attempt has failed, and used a retry.
+    Retried,
+    /// No end: an attempt has run out of memory, and the next gets more.
+    Enlarged,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Such as `encode/17`.
+    pub task: String,
+    pub state: Mark,
+    /// A resume gives the tasks that did not succeed in earlier launches a new start.
+    pub launch: u32,
+    /// How often it has been started.
+    pub attempts: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+/// What the journal says of one task.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Past {
+    pub end: Option<Mark>,
+    pub attempts: u32,
+    pub retries_used: u16,
+}
+
+/// What the journal says to a lead of one launch.
+#[derive(Debug, Default)]
+pub struct History {
+    launch: u32,
+    stages: FxHashMap<String, FxHashMap<u64, Past>>,
+}
+
+impl History {
+    pub fn new(launch: u32) -> Self {
+        Self { launch, stages: FxHashMap::default() }
+    }
+
+    /// Give it entries in order. Returns whether this one has ended its task.
+    pub fn note(&mut self, entry: &Entry) -> bool {
+        let (stage, number) = entry.task.split_once('/').unwrap_or((&entry.task, "0"));
+        let Ok(number) = number.parse() else { return false };
+        let past = self.stages.entry(stage.to_owned()).or_default().entry(number).or_default();
+        past.attempts = past.attempts.max(entry.attempts);
+        match entry.state {
+            _ if past.end.is_some() => return false,
+            Mark::Succeeded => past.end = Some(Mark::Succeeded),
+            _ if entry.launch != self.launch => {}
+            Mark::Retried => past.retries_used = past.retries_used.saturating_add(1),
+            Mark::Enlarged => {}
+            end @ (Mark::Failed | Mark::HeldBack) => past.end = Some(end),
+        }
+        past.end.is_some()
+    }
+
+    /// By the number of each task's first item.
+    pub(crate) fn take_stage(&mut self, stage: &str) -> FxHashMap<u64, Past> {
+        self.stages.remove(stage).unwrap_or_default()
+    }
+}
+
+/// Gives `visit` every entry in the folder, oldest first. A torn or damaged line costs that entry only.
+pub fn read(dir: &Path, mut visit: impl FnMut(Entry)) -> io::Result<()> {
+    let mut files: Vec<(u64, PathBuf)> = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let epoch = entry.file_name().to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());
+        files.extend(epoch.map(|epoch| (epoch, entry.path())));
+    }
+    files.sort_unstable();
+    for (_, path) in files {
+        let (mut file, mut line) = (BufReader::new(File::open(path)?), Vec::new());
+        while file.read_until(b'\n', &mut line)? > 0 {
+            serde_json::from_slice(&line).into_iter().for_each(&mut visit);
+            line.clear();
+        }
+    }
+    Ok(())
+}
+
+/// One lead's file.
+#[derive(Debug)]
+pub struct Writer {
+    path: PathBuf,
+    file: Option<File>,
+    unwritten: Vec<u8>,
+}
+
+impl Writer {
+    /// `epoch` is that of the lead's lease. The file is made by the first entry.
+    pub fn new(dir: &Path, epoch: u64) -> Self {
+        Self { path: dir.join(format!("{PREFIX}{epoch}")), file: None, unwritten: Vec::new() }
+    }
+
+    pub fn push(&mut self, entry: &Entry) {
+        if serde_json::to_writer(&mut self.unwritten, entry).is_ok() {
+            self.unwritten.push(b'\n');
+        }
+    }
+
+    /// What a full disk does not take is kept for the next call.
+    pub fn flush(&mut self) -> io::Result<()> {
+        while !self.unwritten.is_empty() {
+            let file = match &mut self.file {
+                Some(file) => file,
+                None => self.file.insert(File::options().append(true).create(true).open(&self.path)?),
+            };
+            match file.write(&self.unwritten)? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                count => drop(self.unwritten.drain(..count)),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(task: &str, state: Mark, launch: u32) -> Entry {
+        Entry { task: task.into(), state, launch, attempts: 1, node: None, seconds: None, message: None }
+    }
+
+    #[test]
+    fn files_are_read_in_the_order_of_their_leads_without_torn_lines() {
+        let dir = tempfile::tempdir().unwrap();
+        for epoch in [10, 9] {
+            let mut writer = Writer::new(dir.path(), epoch);
+            writer.push(&entry(&format!("a/{epoch}"), Mark::Succeeded, 0));
+            writer.unwritten.extend(br#"{"task":"a/1","sta"#);
+            writer.flush().unwrap();
+        }
+        let mut tasks = Vec::new();
+        read(dir.path(), |entry| tasks.push(entry.task)).unwrap();
+        assert_eq!(tasks, ["a/9", "a/10"]);
+    }
+
+    #[test]
+    fn a_resume_keeps_successes_only() {
+        let entries = [("a/0", Mark::Succeeded), ("a/1", Mark::Retried), ("a/1", Mark::Failed)];
+        let pasts = [0, 1].map(|launch| {
+            let mut history = History::new(launch);
+            entries.iter().for_each(|(task, state)| _ = history.note(&entry(task, *state, 0)));
+            let stage = history.take_stage("a");
+            [0, 1].map(|number| (stage[&number].end, stage[&number].retries_used))
+        });
+        assert_eq!(pasts[0], [(Some(Mark::Succeeded), 0), (Some(Mark::Failed), 1)]);
+        assert_eq!(pasts[1], [(Some(Mark::Succeeded), 0), (None, 0)]);
+    }
+}

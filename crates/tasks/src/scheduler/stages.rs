@@ -1,0 +1,116 @@
+//! Stages that wait for whole stages. That takes one count for each, and no edge for any task.
+
+use std::ops::Range;
+
+use super::{Counts, End, Notice, Scheduler, StageSpec};
+use crate::{StageId, TaskId};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Gate {
+    /// With the number of stages that it still waits for.
+    Closed(usize),
+    Open,
+    HeldBack,
+}
+
+#[derive(Debug)]
+pub(super) struct Stage {
+    pub counts: Counts,
+    gate: Gate,
+    is_sealed: bool,
+    /// Set when it has ended.
+    succeeded: Option<bool>,
+    /// Later stages, each with whether it needs this one to succeed.
+    followers: Vec<(StageId, bool)>,
+    /// Its tasks, until it opens.
+    waiting: Vec<Range<u32>>,
+}
+
+impl Stage {
+    pub fn enrol(&mut self, TaskId(task): TaskId) {
+        self.counts.total += 1;
+        match self.waiting.last_mut() {
+            _ if self.gate == Gate::Open => {}
+            Some(last) if last.end == task => last.end += 1,
+            _ => self.waiting.push(task..task + 1),
+        }
+    }
+
+    pub fn is_held_back(&self) -> bool {
+        self.gate == Gate::HeldBack
+    }
+}
+
+impl Scheduler {
+    pub fn add_stage(&mut self, spec: &StageSpec) -> StageId {
+        let stage = StageId(self.stages.len() as u32);
+        self.stages.push(Stage {
+            counts: Counts::default(),
+            // One more, so that it stays closed until all have been counted.
+            gate: Gate::Closed(spec.after.len() + spec.after_any.len() + 1),
+            is_sealed: false,
+            succeeded: None,
+            followers: Vec::new(),
+            waiting: Vec::new(),
+        });
+        self.ready.add_stage(spec.prioritize_retry);
+        for (earlier, is_strict) in [(&spec.after, true), (&spec.after_any, false)] {
+            for StageId(earlier) in earlier {
+                match self.stages[*earlier as usize].succeeded {
+                    Some(succeeded) => self.pass_gate(stage, succeeded || !is_strict),
+                    None => self.stages[*earlier as usize].followers.push((stage, is_strict)),
+                }
+            }
+        }
+        self.pass_gate(stage, true);
+        stage
+    }
+
+    /// No more tasks will be added, so the stage can end.
+    pub fn seal(&mut self, stage: StageId) {
+        self.stages[stage.0 as usize].is_sealed = true;
+        self.conclude_stage(stage);
+    }
+
+    /// Gives up a stage none of whose tasks has started. It ends without success.
+    pub fn hold_back(&mut self, stage: StageId) {
+        let entry = &mut self.stages[stage.0 as usize];
+        entry.gate = Gate::HeldBack;
+        for task in std::mem::take(&mut entry.waiting).into_iter().flatten().map(TaskId) {
+            if self.end_of(task).is_none() {
+                self.end(task, End::HeldBack(None), None);
+            }
+        }
+        self.conclude_stage(stage);
+    }
+
+    fn pass_gate(&mut self, stage: StageId, may_go_on: bool) {
+        let entry = &mut self.stages[stage.0 as usize];
+        match entry.gate {
+            Gate::Open | Gate::HeldBack => {}
+            Gate::Closed(_) if !may_go_on => self.hold_back(stage),
+            Gate::Closed(awaited @ 2..) => entry.gate = Gate::Closed(awaited - 1),
+            Gate::Closed(_) => {
+                (entry.gate, entry.waiting) = (Gate::Open, Vec::new());
+                self.ready.open(stage);
+                self.notices.push_back(Notice::StageOpened(stage));
+                self.conclude_stage(stage);
+            }
+        }
+    }
+
+    /// Ends the stage, if nothing is left of it.
+    pub(super) fn conclude_stage(&mut self, stage: StageId) {
+        let entry = &mut self.stages[stage.0 as usize];
+        let is_complete = entry.is_held_back() || (entry.is_sealed && entry.gate == Gate::Open);
+        if !is_complete || entry.succeeded.is_some() || entry.counts.ended() < entry.counts.total {
+            return;
+        }
+        let succeeded = !entry.is_held_back() && entry.counts.succeeded == entry.counts.total;
+        entry.succeeded = Some(succeeded);
+        self.notices.push_back(Notice::StageEnded { stage, succeeded });
+        for (follower, is_strict) in std::mem::take(&mut entry.followers) {
+            self.pass_gate(follower, succeeded || !is_strict);
+        }
+    }
+}

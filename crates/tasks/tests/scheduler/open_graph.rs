@@ -1,0 +1,68 @@
+//! A graph that grows while it runs, as a Python executor's does.
+
+use std::time::Duration;
+
+use runyard_tasks::protocol::{Report, Verdict};
+use runyard_tasks::{Cancellation, End, Notice, Spec, TaskId};
+
+use crate::cluster::{Cluster, ended, node};
+
+#[test]
+fn an_idle_graph_takes_tasks_that_depend_on_ended_ones() {
+    let mut cluster = Cluster::of(&[node(1), node(1)]);
+    let stage = cluster.stage(2, Spec::default());
+    cluster.run(|start| if start.task == 0 { Verdict::Failed } else { Verdict::Succeeded });
+    assert!(cluster.notices.contains(&Notice::Ended { task: TaskId(1), end: End::Succeeded, node: Some(1) }));
+    assert!(cluster.scheduler.unfinished() == 0 && !cluster.scheduler.is_stalled());
+
+    let (spoilt, free) = (cluster.add_after(stage, &[0, 1]), cluster.add_after(stage, &[1, 1]));
+    cluster.dispatch();
+    assert_eq!(
+        (cluster.end_of(spoilt), cluster.running()),
+        (Some(End::HeldBack(Some(TaskId(0)))), vec![free])
+    );
+    assert!(!cluster.notices.iter().any(|notice| matches!(notice, Notice::StageEnded { .. })));
+}
+
+#[test]
+fn only_a_task_that_has_not_started_is_cancelled() {
+    let mut cluster = Cluster::of(&[node(1)]);
+    let stage = cluster.stage(4, Spec::default());
+    let dependent = cluster.add_after(stage, &[2]);
+    cluster.dispatch();
+    let answers = [0, 1, 2].map(|task| cluster.scheduler.cancel(TaskId(task)));
+    assert_eq!(answers, [Cancellation::TooLate, Cancellation::Asked, Cancellation::Done]);
+    cluster.run(|_| Verdict::Succeeded);
+    assert_eq!(cluster.order(), [0, 3]);
+    let ends = [1, 2, dependent].map(|task| cluster.end_of(task).unwrap());
+    assert_eq!(ends, [End::Cancelled, End::Cancelled, End::HeldBack(Some(TaskId(2)))]);
+}
+
+#[test]
+fn a_cancel_that_crosses_the_start_is_withdrawn() {
+    let mut cluster = Cluster::of(&[node(1)]);
+    cluster.stage(2, Spec::default());
+    cluster.dispatch();
+    let (scheduler, task) = (&mut cluster.scheduler, TaskId(1));
+    assert_eq!(scheduler.cancel(task), Cancellation::Asked);
+    scheduler.report(Duration::ZERO, 0, &Report::Kept(task));
+    assert_eq!(scheduler.next_notice(), Some(Notice::Uncancelled(task)));
+    assert_eq!(scheduler.cancel(task), Cancellation::TooLate);
+    scheduler.report(Duration::ZERO, 0, &ended(task, Verdict::Succeeded, Duration::ZERO));
+    assert_eq!(scheduler.end_of(task), Some(End::Succeeded));
+}
+
+#[test]
+fn tasks_whose_values_were_lost_run_again_before_those_that_need_them() {
+    let mut cluster = Cluster::of(&[node(4)]);
+    let stage = cluster.stage(1, Spec::default());
+    (0..2).for_each(|earlier| _ = cluster.add_after(stage, &[earlier]));
+    cluster.dispatch();
+    (0..2).for_each(|task| cluster.succeed(task));
+    assert!(!cluster.scheduler.rerun(TaskId(2)), "it has not succeeded");
+    assert!(cluster.scheduler.rerun(TaskId(1)) && cluster.scheduler.rerun(TaskId(0)));
+    cluster.end(2, Verdict::Interrupted);
+    assert_eq!(cluster.running(), [0]);
+    cluster.run(|_| Verdict::Succeeded);
+    assert_eq!((cluster.order(), cluster.scheduler.counts(stage).succeeded), (vec![0, 1, 2, 0, 1, 2], 3));
+}

@@ -1,4 +1,4 @@
-"""Each worker's Python imports this as it starts. It serves `runyard stacks` and `--preload`."""
+"""Each worker's Python imports this as it starts. It serves `stacks`, `--preload` and JAX."""
 
 import os
 import sys
@@ -35,6 +35,10 @@ def _make_way() -> None:
 
 
 _make_way()
+if os.environ.get("RUNYARD_ADAPT_JAX") == "1":
+    import _runyard_jax
+
+    _runyard_jax.adapt_on_import()
 if "RUNYARD_PRELOAD" in os.environ:
     try:
         import _runyard_preload

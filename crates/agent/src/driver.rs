@@ -152,9 +152,12 @@ impl Driver {
         Ok(Self {
             gang: Gang::new(clock.now(), facts, discovery),
             clock,
-            secret: config.secret,
+            secret: config.secret.clone(),
             keeper,
-            workers: Workers::new(Spawner { env: config.env, scratch, stdin: config.stdin }, inbox.clone()),
+            workers: Workers::new(
+                Spawner { env: config.env, scratch, stdin: config.stdin, secret: config.secret },
+                inbox.clone(),
+            ),
             pump: Pump::start(spill)?,
             sampler,
             port: None,

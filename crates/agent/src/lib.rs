@@ -9,6 +9,7 @@ mod guardian;
 mod health;
 mod inspect;
 mod keeper;
+pub mod meeting;
 mod metrics;
 mod network;
 pub mod node;

@@ -20,7 +20,7 @@ use crate::driver::{Inbox, Message};
 use crate::gang::{Closure, DialError, Input, Route};
 use crate::node;
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The head start of each of the lead's addresses over the next.
 const STAGGER: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 4_096;
@@ -83,6 +83,11 @@ pub(crate) fn listen(listen: &Listen) -> io::Result<(TcpListener, Vec<SocketAddr
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    TcpListener::from_std(bind_plain(address)?)
+}
+
+/// Needs no async runtime yet.
+pub(crate) fn bind_plain(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
@@ -93,18 +98,24 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
         .bind(&address.into())
         .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
     socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
+    Ok(socket.into())
+}
+
+pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        if let Ok((stream, peer)) = listener.accept().await {
+            let _ = stream.set_nodelay(true);
+            return (stream, peer);
+        }
+        // Out of file descriptors, most likely. Handshakes that time out give some back.
+        sleep(STAGGER).await;
+    }
 }
 
 /// Hands over each connection that proves the secret. Others are dropped without a word.
 pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) {
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            // Out of file descriptors, most likely. Handshakes that time out give some back.
-            sleep(STAGGER).await;
-            continue;
-        };
-        let _ = stream.set_nodelay(true);
+        let (stream, peer) = next_connection(&listener).await;
         let (secret, inbox) = (secret.clone(), inbox.clone());
         tokio::spawn(async move {
             let (reader, writer) = stream.into_split();

@@ -66,6 +66,9 @@ impl Preload {
         self.modules.clone_from(modules);
         let arguments: Vec<String> =
             arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        if order.meeting.is_some() {
+            return self.give_up("the runtime has them meet before their program starts", inbox);
+        }
         if !is_plain_python(&arguments) {
             return self.give_up("the command is not a .py file, -m MODULE, or `python` with either", inbox);
         }

@@ -22,7 +22,9 @@ const FILES: &[(&str, &str)] = embed![
     "runyard/_submit.py",
     "runyard/_worker.py",
     "startup/_runyard_forks.py",
+    "startup/_runyard_jax.py",
     "startup/_runyard_preload.py",
+    "startup/_runyard_tracker.py",
     "startup/sitecustomize.py",
 ];
 /// Goes first on PYTHONPATH, or a `sitecustomize` of the user's would hide the one in it.

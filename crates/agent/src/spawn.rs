@@ -12,18 +12,20 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getppid, setsid};
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job::Env;
+use runyard_core::secret::Secret;
 use runyard_core::site;
 use runyard_wire::control::{Assignment, Start};
 
 use crate::node::program::{self, Program};
 use crate::setup::Changes;
-use crate::{network, node, python};
+use crate::{meeting, network, node, python};
 
 /// What this node adds to the lead's orders.
 pub(crate) struct Spawner {
     pub env: Env,
     pub scratch: Option<PathBuf>,
     pub stdin: Option<OwnedFd>,
+    pub secret: Secret,
 }
 
 /// What the workers of one order have in common.
@@ -122,8 +124,24 @@ impl Spawner {
                 format!("this node has no folder {} to work in", start.work_dir),
             ))
         };
-        let (changes, scratch_files) = (changes.clone(), start.scratch_files.clone());
-        Recipe { program, work_dir, changes, env, scratch_files, alone: start.alone }
+        let program = match program {
+            Ok(program) if start.meeting.is_some() => {
+                meeting::before(program, self.scratch.as_deref(), &self.secret, &mut env).map_err(|error| {
+                    Cause::new(CauseKind::Start, format!("the runtime cannot start its workers: {error}"))
+                })
+            }
+            other => other,
+        };
+        let mut changes = changes.clone();
+        start.hidden.iter().for_each(|name| _ = changes.entry(name.into()).or_default());
+        Recipe {
+            program,
+            work_dir,
+            changes,
+            env,
+            scratch_files: start.scratch_files.clone(),
+            alone: start.alone,
+        }
     }
 
     /// The file that one of a worker's variables names.
@@ -171,22 +189,19 @@ impl Spawner {
     pub fn spawn(&self, recipe: &Recipe, variables: &Env) -> Result<Spawned, Box<Cause>> {
         let mut command = self.command(recipe, None)?;
         command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command.spawn().map(Spawned::from).map_err(|error| {
-            let (advice, code) = match error.kind() {
-                io::ErrorKind::NotFound => (
-                    "; the interpreter on its #! line is missing, or that line ends in CRLF",
-                    exit::NOT_FOUND,
-                ),
-                _ => ("", exit::CANNOT_EXECUTE),
-            };
-            Cause::new(
-                CauseKind::Start,
-                format!("cannot run {}: {error}{advice}", command.get_program().display()),
-            )
-            .exit_code(code)
-            .into()
-        })
+        command.spawn().map(Spawned::from).map_err(|error| cannot_run(&command, &error).into())
     }
+}
+
+pub(crate) fn cannot_run(command: &Command, error: &io::Error) -> Cause {
+    let (advice, code) = match error.kind() {
+        io::ErrorKind::NotFound => {
+            ("; the interpreter on its #! line is missing, or that line ends in CRLF", exit::NOT_FOUND)
+        }
+        _ => ("", exit::CANNOT_EXECUTE),
+    };
+    let message = format!("cannot run {}: {error}{advice}", command.get_program().display());
+    Cause::new(CauseKind::Start, message).exit_code(code)
 }
 
 /// Gives the process a session of its own, and an end with the agent's.

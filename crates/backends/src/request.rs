@@ -80,8 +80,13 @@ impl<'a> Request<'a> {
     /// `#` lines that say what the agents will run, which they read from the record and not from their request.
     pub fn workers_comment(&self) -> String {
         let mut lines = vec![format!("In {}, the agents run:", self.plan.placement.work_dir)];
-        lines.extend(self.plan.setup.iter().map(|line| format!("  setup: {line}")));
+        let mut last_setup = Vec::new();
         for role in &self.plan.roles {
+            let setup = self.plan.setup_of(role);
+            if setup != last_setup {
+                lines.extend(setup.iter().map(|line| format!("  setup: {line}")));
+                last_setup = setup;
+            }
             let variables: String =
                 role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value]))).collect();
             let fewest = role.min_nodes.map(|fewest| format!("{fewest}:")).unwrap_or_default();

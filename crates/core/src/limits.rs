@@ -17,6 +17,8 @@ pub const ROLES: usize = 256;
 pub const NODES: u32 = 4_096;
 pub const WORKERS_PER_NODE: u32 = 1_024;
 pub const WORKERS: u32 = 65_536;
+/// With IPv6 addresses, so many fill one variable.
+pub const TENSORFLOW_WORKERS: u32 = 2_048;
 /// Linux refuses a longer argument or variable (`MAX_ARG_STRLEN`, less the final NUL).
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 /// A role's arguments and variables together: half of Linux's usual `ARG_MAX`.

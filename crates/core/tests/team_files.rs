@@ -4,6 +4,7 @@ use std::path::Path;
 
 use runyard_core::job::Command;
 use runyard_core::plan::Placement;
+use runyard_core::runtime;
 use runyard_core::site::{Machine, Origins, PathMap, Team};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Plan, Site};
@@ -56,8 +57,12 @@ fn site(text: &str) -> Site {
 fn plan(team: &str, job: &str) -> Result<Plan, Invalid> {
     let site = site(team);
     let paths = PathMap::new(&site, |folder| folder != "/gone")?;
-    let job = site.apply(&Source::new("job.yaml", job).parse()?, &paths, true)?;
-    Plan::new(&job, "id-1", Placement::new(Path::new("/work"), Path::new("/old/out")).unwrap())
+    let (job, mut registry) = (Source::new("job.yaml", job).parse()?, runtime::Registry::default());
+    registry.define(&site.runtimes, runtime::Origin::Team);
+    let runtimes = registry.initialise_for(&job)?;
+    let job = site.apply(&runtimes.apply(&job, true)?, &paths, true)?;
+    let placement = Placement::new(Path::new("/work"), Path::new("/old/out")).unwrap();
+    Plan::of_applied(&job, &runtimes, &site, "id-1", placement)
 }
 
 #[test]
@@ -219,9 +224,31 @@ fn a_job_beats_its_site() {
         serde_json::to_string(&[&a.resources, &b.resources]).unwrap(),
         r#"[{"cpus":64,"gpus":8},{"cpus":64,"gpus":1}]"#
     );
-    assert_eq!([&plan_of_job.secrets, &plan_of_job.setup], [&["KEY", "TOKEN"], &["first", "second"]]);
+    assert_eq!([&plan_of_job.secrets, &plan_of_job.setup_of(a)], [&["KEY", "TOKEN"], &["first", "second"]]);
     assert_eq!(Vec::from_iter(plan_of_job.mounts.iter().map(ToString::to_string)), ["/a:/a", "/c:/b"]);
     assert_eq!(plan(team, "command: x\nresources: huge").unwrap_err().help.unwrap(), "use one of: big");
+}
+
+#[test]
+fn a_runtime_beats_the_site_and_gives_way_to_the_job() {
+    let team = "runtimes: {base: {image: base, setup: [base]}, own: {image: replaced}}\n\
+                default:\n  image: site\n  env: {A: site, B: site, C: site}\n  setup: [site]\n  reference_dir: /ref\n  \
+                Runtimes: {Own: {Depends: base, env: {B: //reference/own, C: own, KEY: own}, setup: own}}";
+    let job = "setup: job\nsecrets: [KEY]\nenv: {C: job}\nruntime: own\nroles:\n  a: {command: [x]}\n  \
+               b: {command: [x], image: job}\n  c: {command: [x], runtime: plain}";
+    let plan = plan(team, job).unwrap();
+    let seen = |role: &_| {
+        format!("{:?}", plan.setup_of(role)) + &serde_json::to_string(&(&role.image, &role.env)).unwrap()
+    };
+    assert_eq!(
+        Vec::from_iter(plan.roles.iter().map(seen)),
+        [
+            r#"["site", "base", "own", "job"]["base",{"A":"site","B":"/ref/own","C":"job"}]"#,
+            r#"["site", "base", "own", "job"]["job",{"A":"site","B":"/ref/own","C":"job"}]"#,
+            r#"["site", "job"]["site",{"A":"site","B":"site","C":"job"}]"#,
+        ]
+    );
+    assert_eq!(site("runtimes: {base: {}}").runtimes.len(), 1);
 }
 
 #[test]

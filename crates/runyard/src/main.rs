@@ -1,4 +1,4 @@
 fn main() -> std::process::ExitCode {
     // SAFETY: no thread has been started.
-    unsafe { runyard::cli::main(runyard::Registry::default()) }
+    unsafe { runyard::cli::main(Default::default(), Default::default()) }
 }

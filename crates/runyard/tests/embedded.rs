@@ -1,4 +1,4 @@
-//! A program with a backend of its own. Given RUNYARD_TEST_EMBEDDED it is `runyard`; otherwise it tests itself.
+//! A program with a backend and a runtime of its own. Given RUNYARD_TEST_EMBEDDED it is `runyard`; otherwise it tests itself.
 
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Mutex;
@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use runyard::backends::{Capabilities, Description, Health, Launched, Nodes, Request, Submitted};
 use runyard::core::job::Options;
 use runyard::core::record::Home;
+use runyard::core::runtime::{self, Runtime};
 use runyard::{Backend, Client, Job, Registry, Result, Submission, Urgency};
 
 const AS_RUNYARD: &str = "RUNYARD_TEST_EMBEDDED";
@@ -56,9 +57,16 @@ impl Backend for Children {
 fn main() -> ExitCode {
     let mut registry = Registry::default();
     registry.register("children", || Children);
+    let mut runtimes = runtime::Registry::default();
+    runtimes.register("mine", &["torch"], |earlier| {
+        let mut mine = Runtime::default();
+        mine.env
+            .insert("MINE".to_owned(), earlier.own("torch").ok_or("no torch")?.fixed["WORLD_SIZE"].clone());
+        Ok(mine)
+    });
     if std::env::var_os(AS_RUNYARD).is_some() {
         // SAFETY: no thread has been started.
-        return unsafe { runyard::cli::main(registry) };
+        return unsafe { runyard::cli::main(registry, runtimes) };
     }
     let (home, project) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let program = std::env::current_exe().unwrap();
@@ -77,6 +85,7 @@ fn main() -> ExitCode {
     };
     assert!(runyard(&["backends"]).starts_with("children"));
     assert_eq!(runyard(&["run", "printenv", "VIA"]), "children\n");
+    assert_eq!(runyard(&["run", "--runtime", "mine", "printenv", "MINE", "RANK"]), "1\n0\n");
 
     let client = Client::new(Home::at(&home).unwrap(), registry).with_binary(&program);
     let mut submission = Submission::default();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use runyard_core::Site;
 use runyard_core::cause::Cause;
 use runyard_core::job::{Command, Env, Signal};
+use runyard_core::runtime::Meeting;
 use runyard_core::stacks::Stack;
 use serde::{Deserialize, Serialize};
 
@@ -181,6 +182,10 @@ pub struct Start {
     /// Set only where neither the node nor the job sets them.
     pub defaults: Env,
     pub env: Env,
+    /// The agent's own variables that workers do not inherit.
+    pub hidden: Vec<String>,
+    /// What workers attend before their program starts.
+    pub meeting: Option<Meeting>,
     /// Variables that each name a file of the worker's own on this node.
     pub scratch_files: Vec<String>,
     /// This node's address, when the role has workers on other nodes.

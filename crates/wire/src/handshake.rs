@@ -17,6 +17,8 @@ type Greeting = [u8; 8 + 2 + 2 + 32];
 #[non_exhaustive]
 pub enum Purpose {
     Control = 1,
+    /// Between a role's workers, before their program starts.
+    Meeting = 2,
 }
 
 /// The dialling end. It proves itself first, so a stranger who connects to an agent learns nothing signed.
@@ -62,6 +64,7 @@ where
     session.verify(b"dialler", &mut reader).await?;
     let purpose = match u16::from_be_bytes([theirs[10], theirs[11]]) {
         1 => Purpose::Control,
+        2 => Purpose::Meeting,
         other => return Err(Error::Purpose(other)),
     };
     writer.write_all(&session.sign(b"listener").finalize().into_bytes()).await?;

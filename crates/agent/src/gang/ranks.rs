@@ -13,6 +13,7 @@ use runyard_core::{Plan, limits};
 use runyard_wire::control::{Assignment, Errand, Join, NodeFacts, Start};
 
 use super::seats::Seats;
+use crate::meeting::Invitation;
 
 /// A node that has ranks.
 #[derive(Debug, Clone)]
@@ -48,7 +49,7 @@ impl Ranks {
             Self { roles: Vec::new(), by_node: vec![None; plan.nodes() as usize], by_rank: Vec::new() };
         let refusal = |message| Cause::new(CauseKind::Start, message).exit_code(exit::BAD_INPUT);
         for (number, (role, nodes)) in plan.node_ranges().enumerate() {
-            let mut widest = if let Procs::Count(count) = role.procs { count } else { 1 };
+            let mut widest = if let Procs::Count(count) = role.workers_per_node() { count } else { 1 };
             for node in nodes.filter_map(|node| seats.occupant(node)).map(|occupant| &occupant.join.node) {
                 widest =
                     widest.max(workers_on(node, role).map_err(|message| refusal(message).on(&node.name))?);
@@ -131,22 +132,27 @@ impl Ranks {
     pub fn start(&self, plan: &Plan, progress: &Progress, place: &Place, ranks: &[u32], port: u16) -> Start {
         let (role, all) = (&plan.roles[place.role], self.of_role(place.role));
         let nodes = self.places(place.role).len() as u32;
+        let runtime = &role.runtime;
+        let asked = runtime.starts_processes.then(|| procs_on(&place.join.node, role).ok()).flatten();
+        let procs = asked.unwrap_or(place.ranks.len() as u32);
         let assign = |rank: &u32| {
             let attempt = progress.starts[*rank as usize] - 1;
-            let mut variables = plan.runtime.variables(&Position {
+            let position = Position {
                 run_id: &plan.run_id,
+                output_dir: &plan.placement.output_dir,
                 role: &role.name,
                 rank: rank - all.start,
                 world_size: all.len() as u32,
                 local_rank: rank - place.ranks.start,
-                local_world_size: place.ranks.len() as u32,
+                procs,
                 node_rank: self.by_rank[*rank as usize].1 as u32,
                 nodes,
-                master_address: self.master(place.role, port).ip(),
-                master_port: port,
+                master: self.master(place.role, port),
                 restarts: progress.restarts,
                 max_restarts: plan.restarts,
-            });
+            };
+            let mut variables = runtime.variables(&position, &role.env);
+            variables.extend(runtime.meeting.map(|meeting| Invitation::new(meeting, &position).variable()));
             variables.extend(shared_variables(plan, role));
             variables.extend(env([("RUNYARD_RANK", rank), ("RUNYARD_ATTEMPT", &attempt)]));
             Assignment {
@@ -159,12 +165,14 @@ impl Ranks {
         Start {
             command: role.command.clone(),
             work_dir: plan.placement.work_dir.clone(),
-            defaults: plan.runtime.defaults(place.ranks.len() as u32),
+            defaults: runtime.defaults_for(procs),
             env: role.env.clone(),
-            scratch_files: plan.runtime.scratch_files().iter().map(ToString::to_string).collect(),
+            hidden: runtime.hidden.clone(),
+            meeting: runtime.meeting,
+            scratch_files: runtime.all_scratch_files().map(str::to_owned).collect(),
             shared_address: (nodes > 1).then_some(place.join.address),
             import_paths: plan.placement.import_paths.clone(),
-            setup: plan.setup.clone(),
+            setup: plan.setup_of(role),
             site: plan.site.clone(),
             alone: self.room() == 1,
             movable: plan.may_lose_a_node(),
@@ -189,6 +197,7 @@ impl Ranks {
         Start {
             command: health.clone(),
             errand: Errand::Check { ticket },
+            meeting: None,
             workers,
             ..self.start(plan, progress, place, &[], 0)
         }
@@ -220,6 +229,10 @@ pub(super) fn shortfall(plan: &Plan, seats: &Seats) -> Option<String> {
 }
 
 pub(super) fn workers_on(node: &NodeFacts, role: &RolePlan) -> Result<u32, String> {
+    procs_on(node, role).map(|procs| if role.runtime.starts_processes { 1 } else { procs })
+}
+
+fn procs_on(node: &NodeFacts, role: &RolePlan) -> Result<u32, String> {
     // A node may show more than the job asked for: a container sees all of its host's CPUs.
     let granted =
         |usable: u32, asked: Option<Amount>| asked.map_or(usable, |asked| usable.min(asked.rounded_up()));

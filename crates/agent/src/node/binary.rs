@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 /// The words that start this binary. The last is its own path.
-fn command() -> io::Result<Vec<OsString>> {
+pub(crate) fn command() -> io::Result<Vec<OsString>> {
     // A loader takes its own arguments out of the program's, but not out of the kernel's copy.
     let all = fs::read("/proc/self/cmdline").unwrap_or_default();
     let all: Vec<&[u8]> = all.strip_suffix(b"\0").unwrap_or(&all).split(|byte| *byte == 0).collect();

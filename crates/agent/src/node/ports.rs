@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use socket2::{Domain, Socket, Type};
 
 /// Above most services, and below torchrun's defaults and Kubernetes' node ports.
@@ -17,7 +18,16 @@ const TRIES: usize = 1_000;
 #[derive(Debug)]
 pub struct Reservation {
     pub port: u16,
-    _claim: UnixDatagram,
+    claim: UnixDatagram,
+}
+
+impl Reservation {
+    /// Holds the port for the rest of this process's life, whatever program it becomes.
+    pub fn keep_across_exec(self) -> io::Result<u16> {
+        fcntl(&self.claim, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        std::mem::forget(self.claim);
+        Ok(self.port)
+    }
 }
 
 pub fn reserve() -> Result<Reservation, String> {
@@ -35,7 +45,7 @@ fn claim(port: u16) -> Option<Reservation> {
     // An abstract socket belongs to the same namespace as the port, and goes with its process.
     let name = net::SocketAddr::from_abstract_name(format!("runyard-port-{port}")).ok()?;
     let claim = UnixDatagram::bind_addr(&name).ok()?;
-    (!is_taken(port, false)).then_some(Reservation { port, _claim: claim })
+    (!is_taken(port, false)).then_some(Reservation { port, claim })
 }
 
 /// Whether another program holds the port. Closed connections that linger do not count.

@@ -122,7 +122,9 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
     }
     // Setup lines may supply the program, and the agent supplies itself.
     let is_runyard = |words: Vec<String>| words.first().is_some_and(|program| program == "runyard");
-    for role in plan.roles.iter().filter(|role| plan.setup.is_empty() && !is_runyard(role.command.words())) {
+    for role in
+        plan.roles.iter().filter(|role| plan.setup_of(role).is_empty() && !is_runyard(role.command.words()))
+    {
         program::resolve(
             &role.command,
             Path::new(&plan.placement.work_dir),

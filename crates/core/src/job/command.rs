@@ -46,11 +46,11 @@ impl<'de> Deserialize<'de> for Command {
     }
 }
 
-pub(super) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     as_list(deserializer, "a list of names such as [fetch]")
 }
 
-pub(super) fn lines<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+pub(crate) fn lines<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     as_list(deserializer, "a list of shell lines such as [module load cuda]")
 }
 
@@ -86,9 +86,9 @@ impl<'de> Visitor<'de> for TextOrList {
 /// Text. Anything unquoted, such as `007` or `no`, is kept as typed.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = ["string", "number", "boolean", "null"]))]
-pub(super) struct Word;
+pub(crate) struct Word;
 
 /// One text, or a list of them.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = ["string", "array"], "items" = {"type": "string"}))]
-pub(super) struct Names;
+pub(crate) struct Names;

@@ -1,6 +1,6 @@
 //! What the user wants to run. Every front door translates into a [`Job`].
 
-mod command;
+pub(crate) mod command;
 mod grid;
 mod mount;
 mod resources;
@@ -17,6 +17,7 @@ pub use self::mount::Mount;
 pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape, Spares, Status};
 pub use self::signal::Signal;
+use crate::runtime::Definition;
 use crate::units::Span;
 
 /// Variables in the order that they were written.
@@ -65,8 +66,11 @@ pub struct Job {
     pub in_place: bool,
     /// Options by backend, such as `{slurm: {qos: high}}`. Only those of the backend in use are read.
     pub options: IndexMap<String, Options>,
-    /// How workers find each other: `torch` (the default) or `plain`.
+    /// How workers find each other, for each role that does not say. Default `torch`; `runyard runtimes` lists them.
     pub runtime: Option<String>,
+    /// Runtimes of this job's own, by name.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub runtimes: IndexMap<String, Definition>,
     /// How many failures the run may recover from. Default 0.
     pub restarts: Option<Restarts>,
     /// What a failure restarts, for each role that does not say. Default `job`.
@@ -119,6 +123,8 @@ pub struct Role {
     pub env: Env,
     /// The container image.
     pub image: Option<String>,
+    /// How this role's workers find each other.
+    pub runtime: Option<String>,
     /// Roles that must have succeeded first or, if they are services, started.
     #[serde(deserialize_with = "command::one_or_many")]
     #[schemars(with = "command::Names")]

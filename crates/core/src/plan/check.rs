@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use super::{Plan, RolePlan};
-use crate::job::{Command, Env, Job, Procs, Resources};
+use crate::job::{Command, Env, Job, Procs, Resources, RestartScope};
+use crate::runtime::Meeting;
 use crate::{Invalid, limits};
 
 pub(super) fn job(job: &Job) -> Result<(), Invalid> {
@@ -98,7 +99,7 @@ fn no_cycle<'a>(
     Ok(())
 }
 
-fn name(name: &str) -> Result<(), Invalid> {
+pub(crate) fn name(name: &str) -> Result<(), Invalid> {
     if name.trim().is_empty() || name.contains('\0') || name.chars().count() > limits::NAME_CHARS {
         return Err(
             Invalid::new("this cannot be a name").help(format!("use 1 to {} characters", limits::NAME_CHARS))
@@ -126,7 +127,7 @@ pub(crate) fn setup(lines: &[String]) -> Result<(), Invalid> {
     lines.iter().try_for_each(|line| argument(line))
 }
 
-fn env(env: &Env) -> Result<(), Invalid> {
+pub(crate) fn env(env: &Env) -> Result<(), Invalid> {
     env.iter()
         .try_for_each(|(name, value)| variable(name, value).map_err(|invalid| invalid.at(name).at("env")))
 }
@@ -188,7 +189,35 @@ pub(super) fn role(role: &RolePlan) -> Result<(), Invalid> {
             .help("write it like example.org/team/train:1")
             .at("image"));
     }
-    command(&role.command, &role.env).map_err(|invalid| invalid.at("command"))
+    command(&role.command, &role.env).map_err(|invalid| invalid.at("command"))?;
+    meeting(role)
+}
+
+fn meeting(role: &RolePlan) -> Result<(), Invalid> {
+    let Some(meeting) = role.runtime.meeting else { return Ok(()) };
+    if role.restart_scope == RestartScope::Worker {
+        return Err(Invalid::new("the workers of this runtime start together, so one cannot restart alone")
+            .help("use `restart_scope: role`")
+            .at("restart_scope"));
+    }
+    let program = role.command.words().into_iter().next().unwrap_or_default();
+    let name = program.rsplit('/').next().unwrap_or_default();
+    if meeting == Meeting::Mpi && ["mpirun", "mpiexec"].contains(&name) {
+        return Err(Invalid::new(format!("with the runtime `mpi`, every worker would run {name}"))
+            .help(format!("leave out {name} and its flags, or use --runtime mpirun"))
+            .at("command"));
+    }
+    match role.procs {
+        Procs::Count(procs)
+            if meeting == Meeting::Tensorflow
+                && procs * role.working_nodes() > limits::TENSORFLOW_WORKERS =>
+        {
+            Err(Invalid::new(format!("TF_CONFIG has room for {} workers", limits::TENSORFLOW_WORKERS))
+                .help("use one worker a node, which drives all of its GPUs")
+                .at("procs"))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn command(command: &Command, env: &Env) -> Result<(), Invalid> {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::recovery::Recovery;
 use crate::job::{Command, Env, Job, Mount, Nodes, Options, Procs, Resources, RestartScope, Role};
-use crate::runtime::Runtime;
+use crate::runtime::{Registry, Runtime, Runtimes};
 use crate::template::{self, Placeholder};
 use crate::units::Span;
 use crate::{Invalid, Site, limits};
@@ -28,7 +28,6 @@ pub struct Plan {
     pub name: String,
     /// In the order of their nodes and ranks.
     pub roles: Vec<RolePlan>,
-    pub runtime: Runtime,
     pub restarts: u32,
     pub time: Option<Span>,
     pub grace: Span,
@@ -39,10 +38,10 @@ pub struct Plan {
     pub mounts: Vec<Mount>,
     /// The backend's options, checked and with their defaults.
     pub options: Options,
-    /// Shell lines that each node runs before its first worker: the site's, then the job's.
+    /// The job's own shell lines. [`Plan::setup_of`] has all that a node runs.
     #[serde(default)]
     pub setup: Vec<String>,
-    /// For workers, whose nodes may have no team file. The rest of the plan has it applied already.
+    /// For workers, whose nodes may have no team file. But for its setup lines, the plan has it applied already.
     #[serde(default)]
     pub site: Option<Site>,
     #[serde(flatten)]
@@ -66,6 +65,7 @@ pub struct RolePlan {
     /// Only what the job declares. Inherited variables are never written down.
     pub env: Env,
     pub image: Option<String>,
+    pub runtime: Runtime,
     pub after: Vec<String>,
     pub service: bool,
     pub restart_scope: RestartScope,
@@ -75,6 +75,11 @@ impl RolePlan {
     /// The most nodes that have workers at one time.
     pub fn working_nodes(&self) -> u32 {
         self.nodes - self.spares
+    }
+
+    /// `procs`, unless the command starts those itself.
+    pub fn workers_per_node(&self) -> Procs {
+        if self.runtime.starts_processes { Procs::Count(1) } else { self.procs }
     }
 
     /// With fewer, the role cannot run.
@@ -126,8 +131,20 @@ impl Placement {
 }
 
 impl Plan {
-    /// Plans a job, to which [`Site::apply`] has added its site. This reads no file and no variable.
+    /// Plans a job with no site, and with the built-in runtimes and its own. This reads no file and no variable.
     pub fn new(job: &Job, run_id: &str, placement: Placement) -> Result<Self, Invalid> {
+        let runtimes = Registry::default().initialise_for(job)?;
+        Self::of_applied(&runtimes.apply(job, true)?, &runtimes, &Site::default(), run_id, placement)
+    }
+
+    /// Plans a job that has been through [`Runtimes::apply`], and then [`Site::apply`].
+    pub fn of_applied(
+        job: &Job,
+        runtimes: &Runtimes,
+        site: &Site,
+        run_id: &str,
+        placement: Placement,
+    ) -> Result<Self, Invalid> {
         check::job(job)?;
         let placeholders = [
             Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
@@ -135,23 +152,22 @@ impl Plan {
         ];
         let mut roles = if job.roles.is_empty() {
             let role = Role { command: job.command.clone(), ..Role::default() };
-            vec![plan_role(job, DEFAULT_ROLE, &role, &placeholders)?]
+            vec![plan_role(job, DEFAULT_ROLE, &role, runtimes, &placeholders)?]
         } else {
             let plan = |(name, role): (&String, _)| {
-                plan_role(job, name, role, &placeholders).map_err(|invalid| invalid.at(name).at("roles"))
+                plan_role(job, name, role, runtimes, &placeholders)
+                    .map_err(|invalid| invalid.at(name).at("roles"))
             };
             job.roles.iter().map(plan).collect::<Result<_, _>>()?
         };
         for role in &mut roles {
             role.env.extend(placement.call.clone().map(|call| (CALL_VARIABLE.to_owned(), call)));
         }
-        let runtime = job.runtime.as_deref().map_or(Ok(Runtime::Torch), Runtime::named);
         let grace = job.grace.unwrap_or(DEFAULT_GRACE);
         let plan = Self {
             run_id: run_id.to_owned(),
             name: name_of(job),
             roles,
-            runtime: runtime.map_err(|invalid| invalid.at("runtime"))?,
             restarts: job.restarts.map_or(0, |restarts| restarts.0),
             time: job.time,
             grace,
@@ -160,11 +176,20 @@ impl Plan {
             mounts: job.mounts.clone(),
             options: Options::new(),
             setup: job.setup.clone(),
-            site: None,
+            site: Some(site.clone()).filter(|site| *site != Site::default()),
             placement,
         };
         check::size(&plan)?;
+        for role in &plan.roles {
+            check::setup(&plan.setup_of(role)).map_err(|invalid| invalid.at("setup"))?;
+        }
         Ok(plan)
+    }
+
+    /// What each of a role's nodes runs before its first worker: the site's lines, the runtime's, then the job's.
+    pub fn setup_of(&self, role: &RolePlan) -> Vec<String> {
+        let site = self.site.iter().flat_map(|site| &site.setup);
+        site.chain(&role.runtime.setup).chain(&self.setup).cloned().collect()
     }
 
     pub fn nodes(&self) -> u32 {
@@ -192,7 +217,7 @@ impl Plan {
 
     /// The number of workers, unless it depends on what the nodes have.
     pub fn workers(&self) -> Option<u32> {
-        let workers = |role: &RolePlan| match role.procs {
+        let workers = |role: &RolePlan| match role.workers_per_node() {
             Procs::Count(procs) => Some(role.working_nodes() * procs),
             _ => None,
         };
@@ -213,6 +238,7 @@ fn plan_role(
     job: &Job,
     name: &str,
     role: &Role,
+    runtimes: &Runtimes,
     placeholders: &[Placeholder<'_>],
 ) -> Result<RolePlan, Invalid> {
     let command = match &role.command {
@@ -238,6 +264,7 @@ fn plan_role(
         resources: role.resources.or(&job.resources),
         env: env.map(|(name, value)| (name.clone(), template::fill(value, placeholders))).collect(),
         image: role.image.clone().or_else(|| job.image.clone()),
+        runtime: runtimes.of_role(job, role)?,
         after: role.after.clone(),
         service: role.service,
         restart_scope: role.restart_scope.or(job.restart_scope).unwrap_or_default(),

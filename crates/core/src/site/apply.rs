@@ -12,7 +12,7 @@ const GLOBAL_PARTITION: &str = "global";
 impl Site {
     /// The job with the site's values wherever it has none of its own, and with its paths mapped.
     ///
-    /// The site's image and mounts are left out where the backend `has_images` not.
+    /// The site's image and mounts are left out where the backend `has_images` not. Its setup lines stay with it.
     pub fn apply(&self, job: &Job, paths: &PathMap<'_>, has_images: bool) -> Result<Job, Invalid> {
         let mut job = job.clone();
         let sets = |name: &String| {
@@ -23,7 +23,6 @@ impl Site {
         job.secrets.extend(secrets);
         let env = self.env.iter().filter(|(name, _)| !job.secrets.contains(name)).chain(&job.env);
         job.env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
-        job.setup.splice(0..0, self.setup.iter().cloned());
         job.image = job.image.take().or_else(|| self.image.clone().filter(|_| has_images));
         if has_images && (job.image.is_some() || job.roles.values().any(|role| role.image.is_some())) {
             let mut mounts = self.mounts.clone();

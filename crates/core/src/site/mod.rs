@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use self::paths::PathMap;
 pub use self::team::{Origins, Team};
 use crate::job::{Env, Mount, Options, Resources};
+use crate::runtime::Definition;
 
 /// The name of the team and of the cluster that nobody chose.
 pub const DEFAULT: &str = "default";
@@ -49,6 +50,8 @@ pub struct Site {
     pub mounts: Vec<Mount>,
     pub env: Env,
     pub secrets: Vec<String>,
+    /// Those at the top of the file, and then the cluster's own.
+    pub runtimes: IndexMap<String, Definition>,
 }
 
 /// The site of a machine that has no team file.
@@ -71,6 +74,7 @@ impl Default for Site {
             mounts: Vec::new(),
             env: Env::new(),
             secrets: Vec::new(),
+            runtimes: IndexMap::new(),
         }
     }
 }

@@ -9,8 +9,11 @@ use super::{Machine, Site};
 use crate::Invalid;
 use crate::job::Resources;
 use crate::plan::check;
+use crate::runtime::Definition;
 
-pub(super) const KEYS: [&str; 15] = [
+/// The one setting that may also stand at the top of the file, for every cluster.
+pub(super) const RUNTIMES: &str = "runtimes";
+pub(super) const KEYS: [&str; 16] = [
     "detect",
     "backend",
     "runs_dir",
@@ -26,6 +29,7 @@ pub(super) const KEYS: [&str; 15] = [
     "mounts",
     "env",
     "secrets",
+    RUNTIMES,
 ];
 
 impl Site {
@@ -59,6 +63,11 @@ impl Site {
                 self.secrets = list(node, owned)?;
                 check::secrets(&self.secrets)?;
             }
+            RUNTIMES => {
+                let own = map(node, runtime)?;
+                self.runtimes.retain(|shared, _| own.keys().all(|name| !name.eq_ignore_ascii_case(shared)));
+                self.runtimes.extend(own);
+            }
             _ => {}
         }
         Ok(())
@@ -90,6 +99,25 @@ fn folder(path: &str, machine: &dyn Machine) -> Result<String, Invalid> {
     }
     let below_home = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'));
     Ok(below_home.zip(machine.variable("HOME")).map_or_else(|| path.to_owned(), |(rest, home)| home + rest))
+}
+
+fn runtime(name: &str, node: &Node) -> Result<Definition, Invalid> {
+    let example = "name each runtime, like `runtimes: {speech: {depends: [torch], env: {NCCL_DEBUG: WARN}}}`";
+    let owned = |node: &Node| node.text().map(str::to_owned);
+    let mut definition = Definition::default();
+    for (key, value) in node.entries().map_err(|invalid| invalid.help(example))? {
+        match normal(key).as_str() {
+            "depends" => list(value, owned).map(|depends| definition.depends = depends),
+            "env" => map(value, |_, value| owned(value)).map(|env| definition.env = env),
+            "image" => {
+                owned(value).map(|image| definition.image = Some(image).filter(|image| !image.is_empty()))
+            }
+            "setup" => list(value, owned).map(|setup| definition.setup = setup),
+            _ => Err(Invalid::unknown("key", key, ["depends", "env", "image", "setup"])),
+        }
+        .map_err(|invalid| invalid.at(key))?;
+    }
+    definition.check(name).map(|()| definition)
 }
 
 fn resources(node: &Node) -> Result<Resources, Invalid> {

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::interpolate::Interpolator;
-use super::settings::KEYS;
+use super::settings::{KEYS, RUNTIMES};
 use super::tree::{Content, Node, normal};
 use super::{DEFAULT, Machine, Site, detect};
 use crate::Invalid;
@@ -23,7 +23,12 @@ impl Team {
         let team = Self { root: Node::parse(&source)?, source };
         let is_setting = |key: &str| KEYS.contains(&normal(key).as_str());
         let clusters = team.clusters();
-        if !matches!(team.root.content, Content::Null) && clusters.iter().all(|name| is_setting(name)) {
+        let needs_none = matches!(team.root.content, Content::Null)
+            || team
+                .root
+                .entries()
+                .is_ok_and(|entries| matches!(entries[..], [(key, _)] if normal(key) == RUNTIMES));
+        if !needs_none && clusters.iter().all(|name| is_setting(name)) {
             return Err(Invalid::new(format!("{} names no cluster", team.source.name()))
                 .help("put the settings below a cluster's name, like `default: {backend: slurm}`"));
         }
@@ -33,7 +38,8 @@ impl Team {
     /// Other keys at the top hold values for interpolations.
     pub fn clusters(&self) -> Vec<&str> {
         let entries = self.root.entries().unwrap_or_default().into_iter();
-        entries.filter(|(_, node)| node.entries().is_ok()).map(|(name, _)| name).collect()
+        let clusters = entries.filter(|(name, node)| node.entries().is_ok() && normal(name) != RUNTIMES);
+        clusters.map(|(name, _)| name).collect()
     }
 
     /// The cluster that this machine is in, and how that is known.
@@ -81,6 +87,27 @@ impl Team {
         machine: &dyn Machine,
     ) -> Result<Vec<String>, Invalid> {
         site.file = Some(self.source.name().to_owned());
+        let mut interpolator = Interpolator::new(&self.root, machine);
+        let shared = self.root.entry_like(RUNTIMES);
+        if let Some((spelled, node)) = shared {
+            let resolved =
+                interpolator.resolve(node, &[spelled.to_owned()]).map_err(|invalid| self.locate(invalid))?;
+            site.set(RUNTIMES, &resolved, machine).map_err(|invalid| self.locate(invalid.at(spelled)))?;
+        }
+        let warnings = self.read_cluster(site, origins, interpolator, machine)?;
+        if let Some((_, node)) = shared {
+            origins.entry(RUNTIMES.to_owned()).or_insert_with(|| self.line_of(node));
+        }
+        Ok(warnings)
+    }
+
+    fn read_cluster(
+        &self,
+        site: &mut Site,
+        origins: &mut Origins,
+        mut interpolator: Interpolator<'_>,
+        machine: &dyn Machine,
+    ) -> Result<Vec<String>, Invalid> {
         let clusters = self.clusters();
         let Some((cluster, entry)) =
             self.root.entry_like(&site.cluster).filter(|(name, _)| clusters.contains(name))
@@ -97,7 +124,6 @@ impl Team {
             );
         };
         cluster.clone_into(&mut site.cluster);
-        let mut interpolator = Interpolator::new(&self.root, machine);
         let mut unknown = Vec::new();
         for (spelled, node) in entry.entries()? {
             let place = vec![cluster.to_owned(), spelled.to_owned()];
@@ -129,6 +155,15 @@ impl Team {
         match KEYS.into_iter().find(is_meant) {
             Some(meant) => Err(self.locate(Invalid::unknown("key", key, [meant]).at(key).at(cluster))),
             None => Ok(format!("{}: `{key}` is no setting of a site, and is not used", self.line_of(node))),
+        }
+    }
+
+    /// Like [`Self::locate`], for an error whose field starts at one of `cluster`'s settings.
+    pub fn locate_in(&self, cluster: &str, invalid: Invalid) -> Invalid {
+        let own = |name| self.root.entry_like(cluster)?.1.entry_like(RUNTIMES)?.1.entry_like(name);
+        match &invalid.field[..] {
+            [key, name, ..] if key == RUNTIMES && own(name).is_none() => self.locate(invalid),
+            _ => self.locate(invalid.at(cluster)),
         }
     }
 

@@ -18,6 +18,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
+use runyard_core::runtime;
 
 use self::commands::{
     agent, backends, cancel, completions, cp, doctor, list, logs, pace, resume, rm, run, schema, shepherd,
@@ -51,12 +52,15 @@ enum Command {
     Rm(rm::Args),
     Cp(cp::Args),
     Backends(backends::Args),
+    Runtimes(commands::runtimes::Args),
     Site(site::Args),
     Doctor(doctor::Args),
     Schema(schema::Args),
     Completions(completions::Args),
     #[command(hide = true)]
     Agent(Box<agent::Args>),
+    #[command(hide = true, subcommand)]
+    Meet(commands::meet::Part),
     #[command(hide = true)]
     Pace(pace::Args),
     #[command(hide = true)]
@@ -66,6 +70,7 @@ enum Command {
 /// What commands are given.
 struct Context {
     registry: Registry,
+    runtimes: runtime::Registry,
     terminal: Arc<Terminal>,
 }
 
@@ -87,18 +92,18 @@ impl Context {
     }
 
     fn client_with(&self, site: LoadedSite) -> Result<Client> {
-        let client = Client::at_site(site, self.registry.clone())?;
+        let client = Client::at_site(site, self.registry.clone())?.with_runtimes(self.runtimes.clone());
         Ok(client.with_binary(runyard_agent::node::binary::path()?).with_reporter(self.terminal.clone()))
     }
 }
 
-/// The whole `runyard` program. One that adds backends of its own calls this with them in `registry`.
+/// The whole `runyard` program. One that adds backends or runtimes of its own calls this with them.
 ///
 /// # Safety
 ///
 /// The process must have one thread, because an agent forks.
-pub unsafe fn main(registry: Registry) -> ExitCode {
-    let context = Context { registry, terminal: Arc::default() };
+pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode {
+    let context = Context { registry, runtimes, terminal: Arc::default() };
     let status = match Cli::parse().command {
         Command::Run(args) => run::run(&args, &context),
         Command::Sweep(args) => sweep::run(&args, &context),
@@ -117,12 +122,15 @@ pub unsafe fn main(registry: Registry) -> ExitCode {
         Command::Rm(args) => rm::run(&args, &context),
         Command::Cp(args) => cp::run(&args, &context),
         Command::Backends(args) => backends::run(&args, &context),
+        Command::Runtimes(args) => commands::runtimes::run(&args, &context),
         Command::Site(args) => site::run(&args, &context),
         Command::Doctor(args) => doctor::run(&args, &context),
         Command::Schema(_) => schema::run(),
         Command::Completions(args) => completions::run(&args),
         // SAFETY: the caller promises one thread, and none has been started since.
         Command::Agent(args) => unsafe { agent::run(*args) },
+        // SAFETY: the same.
+        Command::Meet(part) => Ok(unsafe { commands::meet::run(part) }),
     };
     ExitCode::from(match status {
         Ok(status) => status,

@@ -8,6 +8,7 @@ mod options;
 mod prepare;
 mod refresh;
 mod run;
+mod runtimes;
 mod site;
 mod stacks;
 mod status;
@@ -22,6 +23,7 @@ use runyard_backends::{Quiet, Registry, Reporter};
 use runyard_core::Invalid;
 use runyard_core::job::Options;
 use runyard_core::record::{Home, Record};
+use runyard_core::runtime;
 
 pub use self::activity::{Activity, NodeActivity};
 pub use self::run::{Removed, Run};
@@ -36,6 +38,7 @@ pub struct Client {
     home: Home,
     site: Arc<LoadedSite>,
     registry: Registry,
+    runtimes: runtime::Registry,
     binary: Option<PathBuf>,
     reporter: Arc<dyn Reporter>,
 }
@@ -68,7 +71,8 @@ pub struct Listing {
 impl Client {
     /// A client with no site.
     pub fn new(home: Home, registry: Registry) -> Self {
-        Self { home, site: Arc::default(), registry, binary: None, reporter: Arc::new(Quiet) }
+        let (site, runtimes, binary) = Default::default();
+        Self { home, site, registry, runtimes, binary, reporter: Arc::new(Quiet) }
     }
 
     /// A client at this machine's site, as the command line is.
@@ -85,6 +89,12 @@ impl Client {
     /// The runyard binary to start as the agent. Default: `runyard` on PATH.
     pub fn with_binary(mut self, binary: impl Into<PathBuf>) -> Self {
         self.binary = Some(binary.into());
+        self
+    }
+
+    /// Runtimes of the program's own. Those of the team file are added to them.
+    pub fn with_runtimes(mut self, runtimes: runtime::Registry) -> Self {
+        self.runtimes = runtimes;
         self
     }
 

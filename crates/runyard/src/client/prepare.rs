@@ -9,9 +9,10 @@ use runyard_backends::{Backend, Capabilities, Description, Entry, Images, option
 use runyard_core::job::{Command, Options};
 use runyard_core::plan::Placement;
 use runyard_core::record::Home;
+use runyard_core::runtime::Runtimes;
 use runyard_core::site::PathMap;
 use runyard_core::units::Memory;
-use runyard_core::{Invalid, Job, Plan, Site};
+use runyard_core::{Invalid, Job, Plan};
 
 use super::{Client, Submission};
 use crate::Result;
@@ -25,6 +26,7 @@ pub(super) struct Prepared {
     pub snapshot: Option<Snapshot>,
     /// The snapshot's folders that go first on Python's import path.
     import_folders: Vec<PathBuf>,
+    runtimes: Runtimes,
 }
 
 /// What all points of a sweep have in common.
@@ -34,6 +36,7 @@ struct Destination<'a> {
     capabilities: Capabilities,
     options: &'a Options,
     paths: &'a PathMap<'a>,
+    runtimes: &'a Runtimes,
     has_call: bool,
 }
 
@@ -66,12 +69,14 @@ impl Client {
         let backend = entry.build();
         let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;
         let options = self.options(job, submission, &entry, &specs)?;
+        let runtimes = self.runtimes_for(job)?;
         let destination = Destination {
             name: &entry.name,
             backend: backend.as_ref(),
             capabilities,
             options: &options,
             paths: &self.paths(capabilities)?,
+            runtimes: &runtimes,
             has_call: submission.call.is_some(),
         };
         let mut plan = self.plan(job, &Home::new_id(&runyard_core::plan::name_of(job)), &destination)?;
@@ -79,8 +84,16 @@ impl Client {
         let snapshot = takes_snapshot.then(|| self.scan(&here()?, &job.include, &plan)).transpose()?;
         let import_folders = snapshot.iter().flat_map(|snapshot| import_folders(&plan, snapshot)).collect();
         let binary = self.agent_binary(&mut plan, capabilities)?;
-        let mut prepared =
-            Prepared { entry, backend, capabilities, plan: plan.clone(), binary, snapshot, import_folders };
+        let mut prepared = Prepared {
+            entry,
+            backend,
+            capabilities,
+            plan: plan.clone(),
+            binary,
+            snapshot,
+            import_folders,
+            runtimes,
+        };
         prepared.plan = self.use_snapshot(plan, job, &prepared)?;
         Ok(prepared)
     }
@@ -99,12 +112,15 @@ impl Client {
             capabilities: like.capabilities,
             options: &like.plan.options,
             paths,
+            runtimes: &like.runtimes,
             has_call: false,
         };
         self.use_snapshot(self.plan(job, id, &destination)?, job, like)
     }
 
     fn plan(&self, job: &Job, id: &str, to: &Destination<'_>) -> Result<Plan> {
+        let applied = to.runtimes.apply(job, to.capabilities.images != Images::Never);
+        let job = &applied.map_err(|invalid| self.locate_runtime(invalid, job))?;
         let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, here()?);
         let takes_snapshot = to.capabilities.remote && !job.in_place;
         let work_dir = if takes_snapshot { self.home.record(id).code_dir() } else { here.clone() };
@@ -114,9 +130,8 @@ impl Client {
         placement.call = to.has_call.then(|| self.home.record(id).call_file().display().to_string());
         to.backend.place(id, to.options, &mut placement);
 
-        let mut plan = Plan::new(job, id, placement)?;
+        let mut plan = Plan::of_applied(job, to.runtimes, &self.site.site, id, placement)?;
         plan.options = to.options.clone();
-        plan.site = Some(self.site.site.clone()).filter(|site| *site != Site::default());
         for mount in &mut plan.mounts {
             mount.source =
                 here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
@@ -207,7 +222,7 @@ impl Client {
 
     fn warn_of_overridden_variables(&self, plan: &Plan) {
         for name in
-            plan.roles.iter().flat_map(|role| role.env.keys()).filter(|name| plan.runtime.decides(name))
+            plan.roles.iter().flat_map(|role| role.env.keys().filter(|name| role.runtime.decides(name)))
         {
             self.reporter
                 .warn(&format!("runyard sets {name} for each worker, so the job's value is not used"));

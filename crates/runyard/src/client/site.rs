@@ -137,7 +137,7 @@ impl LoadedSite {
     /// Points an error about one of the site's keys at its line in the team file.
     pub fn locate(&self, invalid: Invalid) -> Invalid {
         match &self.team {
-            Some(team) => team.locate(invalid.at(&self.site.cluster)),
+            Some(team) => team.locate_in(&self.site.cluster, invalid),
             None => invalid,
         }
     }

@@ -125,6 +125,7 @@ fn show(Shown { site, origins }: &Shown) -> io::Result<()> {
         ("mounts", site.mounts.iter().map(ToString::to_string).collect()),
         ("env", pairs(&site.env)),
         ("secrets", site.secrets.clone()),
+        ("runtimes", site.runtimes.keys().cloned().collect()),
     ];
     // The file's path is in the table once.
     let file = site.file.as_ref().map(|file| format!("{file}:"));

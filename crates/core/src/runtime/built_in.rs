@@ -1,0 +1,175 @@
+//! The runtimes that come with runyard.
+
+use super::{Meeting, Runtime};
+use crate::job::Env;
+
+pub(super) struct BuiltIn {
+    pub name: &'static str,
+    pub depends: &'static [&'static str],
+    pub summary: &'static str,
+    pub build: fn() -> Runtime,
+}
+
+pub(super) const ALL: [BuiltIn; 10] = [
+    BuiltIn { name: "plain", depends: &[], summary: "The RUNYARD_ variables alone", build: Runtime::default },
+    BuiltIn { name: "torch", depends: &[], summary: "Every variable that torchrun sets", build: torch },
+    BuiltIn {
+        name: "torchrun",
+        depends: &[],
+        summary: "For a command that calls torchrun itself",
+        build: torchrun,
+    },
+    BuiltIn {
+        name: "deepspeed",
+        depends: &["torch"],
+        summary: "What DeepSpeed's launcher adds",
+        build: deepspeed,
+    },
+    BuiltIn { name: "jax", depends: &[], summary: "For jax.distributed.initialize", build: jax },
+    BuiltIn {
+        name: "tensorflow",
+        depends: &[],
+        summary: "TF_CONFIG, for multi-worker strategies",
+        build: tensorflow,
+    },
+    BuiltIn {
+        name: "dmlc",
+        depends: &[],
+        summary: "XGBoost's variables, for a program that starts the tracker",
+        build: dmlc,
+    },
+    BuiltIn {
+        name: "xgboost",
+        depends: &["dmlc"],
+        summary: "XGBoost's tracker, on the first node",
+        build: xgboost,
+    },
+    BuiltIn {
+        name: "mpi",
+        depends: &[],
+        summary: "Each worker is a rank of Open MPI, with no sshd",
+        build: mpi,
+    },
+    BuiltIn {
+        name: "mpirun",
+        depends: &[],
+        summary: "For a command that calls mpirun itself",
+        build: mpirun,
+    },
+];
+
+/// These describe the agents, which are Slurm's tasks. Lightning, JAX and others would take them for the workers'.
+const SLURM_TASK: [&str; 10] = [
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_GTIDS",
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_TASKS_PER_NODE",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+    "SLURM_TASK_PID",
+];
+
+fn pairs<const N: usize>(pairs: [(&str, &str); N]) -> Env {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+fn framework() -> Runtime {
+    Runtime { hidden: SLURM_TASK.map(String::from).into(), ..Runtime::default() }
+}
+
+fn torch() -> Runtime {
+    Runtime {
+        fixed: pairs([
+            ("RANK", "{rank}"),
+            ("WORLD_SIZE", "{world_size}"),
+            ("LOCAL_RANK", "{local_rank}"),
+            ("LOCAL_WORLD_SIZE", "{procs}"),
+            ("GROUP_RANK", "{node_rank}"),
+            ("GROUP_WORLD_SIZE", "{nodes}"),
+            ("ROLE_NAME", "{role}"),
+            ("ROLE_RANK", "{rank}"),
+            ("ROLE_WORLD_SIZE", "{world_size}"),
+            ("MASTER_ADDR", "{master_addr}"),
+            ("MASTER_PORT", "{master_port}"),
+            ("TORCHELASTIC_RUN_ID", "{run_id}"),
+            ("TORCHELASTIC_RESTART_COUNT", "{restarts}"),
+            ("TORCHELASTIC_MAX_RESTARTS", "{max_restarts}"),
+            // Rank 0 hosts a new store each attempt. With True, every rank would wait for the agent's.
+            ("TORCHELASTIC_USE_AGENT_STORE", "False"),
+        ]),
+        defaults: pairs([
+            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+            ("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
+        ]),
+        crowded_defaults: pairs([("OMP_NUM_THREADS", "1")]),
+        scratch_files: vec!["TORCHELASTIC_ERROR_FILE".to_owned()],
+        ..framework()
+    }
+}
+
+fn torchrun() -> Runtime {
+    Runtime {
+        fixed: pairs([
+            ("PET_NNODES", "{nodes}"),
+            ("PET_NPROC_PER_NODE", "{procs}"),
+            ("PET_NODE_RANK", "{node_rank}"),
+            ("PET_MASTER_ADDR", "{master_addr}"),
+            ("PET_MASTER_PORT", "{master_port}"),
+        ]),
+        starts_processes: true,
+        ..framework()
+    }
+}
+
+fn deepspeed() -> Runtime {
+    Runtime {
+        fixed: pairs([("CROSS_RANK", "{node_rank}"), ("CROSS_SIZE", "{nodes}"), ("LOCAL_SIZE", "{procs}")]),
+        ..Runtime::default()
+    }
+}
+
+fn jax() -> Runtime {
+    Runtime {
+        fixed: pairs([
+            ("JAX_COORDINATOR_ADDRESS", "{master_endpoint}"),
+            ("JAX_NUM_PROCESSES", "{world_size}"),
+            ("JAX_PROCESS_ID", "{rank}"),
+        ]),
+        // JAX itself reads only the first of those. `python/startup` passes it the others.
+        defaults: pairs([("RUNYARD_ADAPT_JAX", "1")]),
+        // Each process would take most of the memory of every GPU.
+        crowded_defaults: pairs([("JAX_LOCAL_DEVICE_IDS", "{local_rank}")]),
+        ..framework()
+    }
+}
+
+fn tensorflow() -> Runtime {
+    Runtime { meeting: Some(Meeting::Tensorflow), ..framework() }
+}
+
+fn dmlc() -> Runtime {
+    Runtime {
+        fixed: pairs([
+            ("DMLC_TRACKER_URI", "{master_addr}"),
+            ("DMLC_TRACKER_PORT", "{master_port}"),
+            ("DMLC_TASK_ID", "{rank}"),
+            ("DMLC_NUM_WORKER", "{world_size}"),
+        ]),
+        ..framework()
+    }
+}
+
+fn xgboost() -> Runtime {
+    Runtime { meeting: Some(Meeting::Tracker), ..Runtime::default() }
+}
+
+fn mpi() -> Runtime {
+    Runtime { meeting: Some(Meeting::Mpi), ..framework() }
+}
+
+fn mpirun() -> Runtime {
+    Runtime { meeting: Some(Meeting::Mpirun), starts_processes: true, ..framework() }
+}

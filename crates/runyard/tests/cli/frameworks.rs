@@ -1,0 +1,143 @@
+//! Real frameworks under their runtimes, on this machine and across Slurm's hosts.
+
+use std::path::Path;
+
+use crate::harness::{Finished, Sandbox, eventually, processes_with, repository, require};
+
+/// A Python with jax, xgboost and mpi4py, that has Open MPI 5 beside it.
+const FRAMEWORKS: &str = "RUNYARD_TEST_FRAMEWORKS_PYTHON";
+/// The same with Open MPI 4, whose daemons and settings have other names.
+const OLD_MPI: &str = "RUNYARD_TEST_OLD_MPI_PYTHON";
+const TORCH: &str = "RUNYARD_TEST_TORCH_PYTHON";
+
+fn with_python(variable: &str) -> Option<Sandbox> {
+    let (python, mut sandbox) = (require(variable)?, Sandbox::new());
+    sandbox
+        .set("PATH", &format!("{}:{}", Path::new(&python).parent()?.display(), std::env::var("PATH").ok()?));
+    Some(sandbox)
+}
+
+fn on_slurm(variable: &str) -> Option<Sandbox> {
+    require("RUNYARD_TEST_SLURM")?;
+    let mut sandbox = with_python(variable)?;
+    sandbox.set("RUNYARD_BACKEND", "slurm");
+    Some(sandbox)
+}
+
+/// Runs an example on two nodes of two. `line` has the flags and the command.
+fn sum(sandbox: &Sandbox, line: &str) -> Finished {
+    let example = line.split(' ').find(|word| word.ends_with(".py")).unwrap();
+    std::fs::copy(repository().join("examples/runtimes").join(example), sandbox.dir.join(example)).unwrap();
+    let finished =
+        sandbox.run(&Vec::from_iter(["run", "-j", "2x2"].into_iter().chain(line.split(' ')))).expect(0);
+    for rank in 0..4 {
+        assert!(finished.stdout.contains(&format!("rank {rank} of 4 has the sum 6")), "{}", finished.stdout);
+    }
+    finished
+}
+
+/// The framework's ranks are the workers, and have runyard's numbers.
+fn sum_by_workers(sandbox: &Sandbox, line: &str) -> Finished {
+    let finished = sum(sandbox, line);
+    assert!(
+        (0..4).all(|rank| finished.stdout.contains(&format!("[{rank}] rank {rank} of"))),
+        "{}",
+        finished.stdout
+    );
+    finished
+}
+
+#[test]
+fn plain_workers_share_out_their_work() {
+    let sandbox = Sandbox::new();
+    std::fs::copy(repository().join("examples/runtimes/plain_shards.py"), sandbox.dir.join("a.py")).unwrap();
+    let output = sandbox.run(&["run", "-j", "2x2", "--runtime", "plain", "a.py", "4"]).expect(0).stdout;
+    assert_eq!(
+        output.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum::<u32>(),
+        499_500
+    );
+}
+
+#[test]
+fn torchrun_starts_its_own_processes_across_hosts() {
+    let Some(sandbox) = on_slurm(TORCH) else { return };
+    sum(&sandbox, "--runtime torchrun torchrun torch_sum.py");
+}
+
+#[test]
+fn accelerate_runs_across_hosts() {
+    let Some(sandbox) = on_slurm(TORCH) else { return };
+    sum_by_workers(&sandbox, "accelerate_sum.py");
+}
+
+#[test]
+fn lightning_does_not_take_slurms_tasks_for_its_ranks() {
+    let Some(sandbox) = on_slurm(TORCH) else { return };
+    sum_by_workers(&sandbox, "lightning_sum.py --nodes 2 --devices 2");
+    // Which of the launchers it asks first has changed between its versions, so Slurm must not answer at all.
+    let detect = "from lightning.fabric.plugins.environments import SLURMEnvironment as S; print(S.detect())";
+    let detected =
+        |runtime| sandbox.run(&["run", "--runtime", runtime, "python3", "-c", detect]).expect(0).stdout;
+    assert_eq!([detected("torch"), detected("plain")], ["False\n", "True\n"]);
+}
+
+#[test]
+fn jax_needs_no_arguments_across_hosts() {
+    let Some(sandbox) = on_slurm(FRAMEWORKS) else { return };
+    sum_by_workers(&sandbox, "--runtime jax jax_sum.py");
+}
+
+#[test]
+fn xgboost_gets_its_tracker_across_hosts() {
+    let Some(sandbox) = on_slurm(FRAMEWORKS) else { return };
+    let output = sum_by_workers(&sandbox, "--runtime xgboost xgboost_sum.py").stderr;
+    assert!(output.contains("[2]\ttrain-logloss"), "{output}");
+}
+
+#[test]
+fn mpi_runs_across_hosts_with_no_ssh() {
+    for variable in [FRAMEWORKS, OLD_MPI] {
+        let Some(sandbox) = on_slurm(variable) else { return };
+        sum_by_workers(&sandbox, "--runtime mpi mpi_sum.py");
+        sum(&sandbox, "--runtime mpirun mpirun python3 mpi_sum.py");
+        let twice = "mpirun hostname && mpirun --hostfile $RUNYARD_HOSTFILE hostname";
+        let hosts = sandbox.run(&["run", "-j", "3x2", "--runtime", "mpirun", "sh", "-c", twice]).expect(0);
+        assert_eq!(Vec::from_iter(hosts.sorted_lines().chunk_by(|a, b| a == b).map(<[_]>::len)), [4, 4, 4]);
+    }
+}
+
+const FAILING_RANK: &str = r#"
+import ctypes, os, sys
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+world.barrier()
+if world.rank == 2 and os.environ["RUNYARD_ATTEMPT"] == "0":
+    if sys.argv[1] == "abort":
+        world.Abort(7)
+    ctypes.CDLL(None)._exit(int(sys.argv[1]))
+print("sum", world.allreduce(world.rank))
+"#;
+
+#[test]
+fn a_failed_mpi_rank_is_the_cause_and_the_gang_restarts() {
+    for variable in [FRAMEWORKS, OLD_MPI] {
+        let Some(sandbox) = on_slurm(variable) else { return };
+        sandbox.write("fail.py", FAILING_RANK);
+        let run = |flags: &[&str]| sandbox.run(&[&["run", "-j", "2x2", "--runtime", "mpi"], flags].concat());
+        run(&["fail.py", "abort"]).expect(7);
+        assert_eq!(sandbox.status("last")["cause"]["rank"], 2);
+        let restarted = run(&["--restarts", "1", "fail.py", "3"]).expect(0).says("rank 2 on");
+        assert_eq!(restarted.stdout.matches("sum 6").count(), 4);
+    }
+}
+
+#[test]
+fn an_mpi_rank_that_leaves_without_a_word_hangs_nobody_and_nothing_is_left() {
+    let Some(sandbox) = with_python(FRAMEWORKS) else { return };
+    sandbox.write("fail.py", FAILING_RANK);
+    let finished = sandbox.run(&["run", "-j", "2x2", "--runtime", "mpi", "fail.py", "0"]);
+    assert_ne!(finished.code, Some(0));
+    finished.says("finalize");
+    let id = sandbox.status("last")["id"].as_str().unwrap().to_owned();
+    eventually("the daemons to be gone", || processes_with(&id).is_empty().then_some(()));
+}

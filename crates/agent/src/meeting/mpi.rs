@@ -66,7 +66,8 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
 /// What makes mpirun use the hub. Open MPI 5 reads the `PRTE_` names, and earlier ones the `OMPI_` names.
 fn settings(context: &Context) -> io::Result<Env> {
     let hostfile = context.file("hostfile").to_string_lossy().into_owned();
-    let agent = format!("{}/runyard meet ssh", binary::offer(&context.folder)?.display());
+    // Open MPI 4's daemons insist that the first word exists on their own nodes too.
+    let agent = format!("env {}/runyard meet ssh", binary::offer(&context.folder)?.display());
     let own = [
         ("RUNYARD_HOSTFILE", &*hostfile),
         ("OMPI_MCA_orte_default_hostfile", &hostfile),
@@ -81,6 +82,9 @@ fn settings(context: &Context) -> io::Result<Env> {
         // Only the first node can reach the hub's socket.
         ("OMPI_MCA_plm_rsh_no_tree_spawn", "1"),
         ("PRTE_MCA_plm_ssh_no_tree_spawn", "1"),
+        // Or it would write its lines for the user's login shell, which may be csh.
+        ("OMPI_MCA_plm_rsh_assume_same_shell", "0"),
+        ("PRTE_MCA_plm_ssh_assume_same_shell", "0"),
         // A daemon that detached would hide its failure.
         ("OMPI_MCA_orte_leave_session_attached", "1"),
         ("PRTE_MCA_prte_leave_session_attached", "1"),
@@ -89,6 +93,8 @@ fn settings(context: &Context) -> io::Result<Env> {
         // Containers often have no other user.
         ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
         ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        // mpirun warns of a user with neither this nor a passwd entry.
+        ("SHELL", "/bin/sh"),
         // Nodes that share a machine would each bind their ranks to its first cores.
         ("OMPI_MCA_hwloc_base_binding_policy", "none"),
         ("PRTE_MCA_hwloc_default_binding_policy", "none"),

@@ -1,6 +1,6 @@
 //! The two programs that mpirun starts: one in place of ssh, and one in place of each rank.
 
-use std::io;
+use std::io::{self, Write};
 
 use tokio::net::UnixStream;
 
@@ -12,12 +12,18 @@ const RANK_PREFIXES: [&str; 7] = ["OMPI_", "PMIX_", "OPAL_", "ORTE_", "PRTE_", "
 
 /// Runs a shell line on a host of the hostfile, and returns its exit status.
 pub fn launch_daemon(host: String, words: &[String]) -> u8 {
+    let line = words.join(" ");
     report(block_on(async {
+        if line.trim() == "echo $SHELL" {
+            // The deputy has sh. mpirun writes the same for bash, but for reading a .profile first.
+            return writeln!(io::stdout(), "/bin/bash").map(|()| 0);
+        }
         let context = Context::from_env()?;
         let mut hub =
             Link::connect(UnixStream::connect(context.file(mpi::SOCKET)).await?, &context.secret).await?;
-        hub.send(&Launch { host, line: words.join(" ") }).await?;
-        hub.receive::<Result<u8, String>>().await?.map_err(io::Error::other)
+        hub.send(&Launch { host, line }).await?;
+        // The hub ends with the command, which need not wait for its daemons.
+        hub.receive::<Result<u8, String>>().await.unwrap_or(Ok(0)).map_err(io::Error::other)
     }))
 }
 

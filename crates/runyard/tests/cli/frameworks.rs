@@ -106,6 +106,24 @@ fn mpi_runs_across_hosts_with_no_ssh() {
     }
 }
 
+#[test]
+fn mpi_runs_in_containers_whatever_the_users_shell() {
+    for variable in [FRAMEWORKS, OLD_MPI] {
+        let (Some(python), Some(_)) = (require(variable), require("RUNYARD_TEST_DOCKER")) else { return };
+        let prefix = python.strip_suffix("/bin/python").unwrap();
+        let container = format!(
+            "-b docker --image localhost/runyard-base:test --mount passwd:/etc/passwd:ro --mount {prefix}:{prefix}:ro \
+             -e PATH={prefix}/bin:/usr/bin:/bin"
+        );
+        let sandbox = Sandbox::new();
+        sandbox.write("passwd", &format!("me:x:{}:0::/tmp:/bin/tcsh\n", nix::unistd::getuid()));
+        let finished =
+            sum(&sandbox, &format!("{container} --runtime mpirun {prefix}/bin/mpirun python3 mpi_sum.py"));
+        assert!(!finished.stderr.contains("] runyard:"), "{}", finished.stderr);
+        sum_by_workers(&sandbox, &format!("{container} --runtime mpi mpi_sum.py"));
+    }
+}
+
 const FAILING_RANK: &str = r#"
 import ctypes, os, sys
 from mpi4py import MPI

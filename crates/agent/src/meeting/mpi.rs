@@ -79,6 +79,8 @@ fn settings(context: &Context) -> io::Result<Env> {
         ("PRTE_MCA_plm", "ssh"),
         ("OMPI_MCA_plm_rsh_agent", &agent),
         ("PRTE_MCA_plm_ssh_agent", &agent),
+        // No name server knows the hostfile's names, and one may take half a minute to say so.
+        ("OMPI_MCA_if_base_do_not_resolve", "1"),
         // Only the first node can reach the hub's socket.
         ("OMPI_MCA_plm_rsh_no_tree_spawn", "1"),
         ("PRTE_MCA_plm_ssh_no_tree_spawn", "1"),

@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::clock::Clock;
-use crate::gang::{Action, Closure, Connection, DialError, Discovery, Gang, Input, Route, Supply};
+use crate::gang::{Action, Closure, Connection, DialError, Discovery, Duty, Gang, Input, Route, Supply};
 use crate::guardian::Guarded;
 use crate::keeper::Keeper;
 use crate::network::{self, Halves, Outbox};
@@ -30,6 +30,7 @@ use crate::pump::Pump;
 use crate::sampler::{Sampler, Watched};
 use crate::spawn::Spawner;
 use crate::spill::Spill;
+use crate::tasks::dispatcher::{Caller, Dispatcher};
 use crate::workers::Workers;
 use crate::{Access, Config, node};
 
@@ -41,6 +42,8 @@ const PULSE: Duration = Duration::from_millis(500);
 pub(crate) enum Message {
     Input(Input),
     Accepted(Box<Halves>),
+    /// A connection for the dispatcher.
+    Called(Box<Caller>),
     Dialled(Result<(Route, Box<Halves>), DialError>),
     FromLead(Connection, Result<Order, Closure>),
     StoreTrouble(io::Error),
@@ -74,6 +77,8 @@ struct Driver {
     workers: Workers,
     pump: Pump,
     sampler: Sampler,
+    tasks_dir: Option<std::path::PathBuf>,
+    dispatcher: Option<Dispatcher>,
     port: Option<Reservation>,
     lead: Option<(Connection, Outbox<Report>)>,
     members: HashMap<Connection, Outbox<Order>>,
@@ -160,6 +165,8 @@ impl Driver {
             ),
             pump: Pump::start(spill)?,
             sampler,
+            tasks_dir: config.tasks_dir,
+            dispatcher: None,
             port: None,
             lead: None,
             members: HashMap::new(),
@@ -192,6 +199,9 @@ impl Driver {
                     network::to_member(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
                 self.members.insert(self.connections, outbox);
                 return;
+            }
+            Message::Called(caller) => {
+                return self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.accept(caller));
             }
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
                 self.connections += 1;
@@ -254,6 +264,13 @@ impl Driver {
                     self.inbox.send(Input::Local(Report::Activity { ticket, activity: self.activity() }))
                 }
                 Action::TakeStacks { ticket, native } => self.workers.take_stacks(ticket, native),
+                Action::Dispatcher(Duty::Begin { plan, launch, epoch }) => {
+                    self.dispatcher =
+                        Dispatcher::start(plan, launch, epoch, self.tasks_dir.clone(), self.inbox.clone())
+                }
+                Action::Dispatcher(duty) => {
+                    self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(duty))
+                }
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, complaint } => {
                     if let Some(complaint) = complaint {

@@ -24,6 +24,7 @@ mod spawn;
 mod spill;
 mod starter;
 mod steward;
+pub mod tasks;
 mod workers;
 
 use std::io;
@@ -66,6 +67,8 @@ pub struct Config {
     pub supply: Supply,
     /// The stdin of a run's only worker.
     pub stdin: Option<std::os::fd::OwnedFd>,
+    /// Where a lead keeps the journal of tasks. Every node that may lead must see that folder.
+    pub tasks_dir: Option<std::path::PathBuf>,
 }
 
 impl Config {
@@ -81,6 +84,7 @@ impl Config {
             tethered: false,
             supply: Supply::Fixed,
             stdin: None,
+            tasks_dir: None,
         }
     }
 }

@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::driver::{Inbox, Message};
 use crate::gang::{Closure, DialError, Input, Route};
 use crate::node;
+use crate::tasks::dispatcher::Caller;
 
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The head start of each of the lead's addresses over the next.
@@ -115,15 +116,23 @@ pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, Socke
 /// Hands over each connection that proves the secret. Others are dropped without a word.
 pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) {
     loop {
-        let (stream, peer) = next_connection(&listener).await;
+        let (mut stream, peer) = next_connection(&listener).await;
         let (secret, inbox) = (secret.clone(), inbox.clone());
         tokio::spawn(async move {
-            let (reader, writer) = stream.into_split();
-            if let Ok(Ok((Purpose::Control, receiver, sender))) =
-                timeout(HANDSHAKE_TIME, runyard_wire::accept(reader, writer, &secret)).await
-            {
-                let is_local = peer.ip().to_canonical().is_loopback();
-                inbox.post(Message::Accepted(Box::new(Halves { receiver, sender, is_local })));
+            let (reader, writer) = stream.split();
+            match timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, &secret)).await {
+                Ok(Ok((Purpose::Control, keys))) => {
+                    let (reader, writer) = stream.into_split();
+                    let (receiver, sender) = keys.attach(reader, writer);
+                    let is_local = peer.ip().to_canonical().is_loopback();
+                    inbox.post(Message::Accepted(Box::new(Halves { receiver, sender, is_local })));
+                }
+                Ok(Ok((Purpose::Tasks, keys))) => {
+                    if let Ok(stream) = stream.into_std() {
+                        inbox.post(Message::Called(Box::new(Caller { stream, keys })));
+                    }
+                }
+                _ => {}
             }
         });
     }

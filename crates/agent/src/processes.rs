@@ -1,12 +1,16 @@
 //! Finds and ends a process's own descendants.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
+use std::fs;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::FromRead;
 use procfs::process::{Process, Stat};
 
 /// How long a process may take to die of SIGKILL. Releasing a GPU's memory takes seconds.
@@ -49,6 +53,26 @@ impl Table {
         }
         family
     }
+}
+
+pub(crate) fn stat(pid: i32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
+}
+
+/// `root` and all below it. Every process of the machine is read only where the kernel lists no children.
+pub(crate) fn family_of(root: Stat, table: &OnceCell<Table>) -> Vec<Stat> {
+    if !Path::new("/proc/thread-self/children").exists() {
+        return table.get_or_init(Table::read).family(&root).into_iter().cloned().collect();
+    }
+    let (mut family, mut next) = (vec![root], 0);
+    while let Some(parent) = family.get(next).map(|parent| parent.pid) {
+        for thread in fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten() {
+            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            family.extend(children.split_whitespace().filter_map(|pid| stat(pid.parse().ok()?)));
+        }
+        next += 1;
+    }
+    family
 }
 
 /// The value that a variable had when the process started.

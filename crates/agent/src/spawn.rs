@@ -14,10 +14,11 @@ use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job::Env;
 use runyard_core::secret::Secret;
 use runyard_core::site;
-use runyard_wire::control::{Assignment, Start};
+use runyard_wire::control::{Assignment, Briefing, Start};
 
 use crate::node::program::{self, Program};
 use crate::setup::Changes;
+use crate::tasks::runner;
 use crate::{meeting, network, node, python};
 
 /// What this node adds to the lead's orders.
@@ -36,6 +37,7 @@ pub(crate) struct Recipe {
     env: Env,
     scratch_files: Vec<String>,
     alone: bool,
+    briefing: Option<Briefing>,
 }
 
 /// A process that has started, with its stdout and stderr.
@@ -70,7 +72,7 @@ impl Recipe {
     /// For workers that cannot start.
     pub fn failing(cause: Cause) -> Self {
         let (work_dir, changes, env, scratch_files) = Default::default();
-        Self { program: Err(cause), work_dir, changes, env, scratch_files, alone: false }
+        Self { program: Err(cause), work_dir, changes, env, scratch_files, alone: false, briefing: None }
     }
 }
 
@@ -112,7 +114,11 @@ impl Spawner {
 
         let work_dir = PathBuf::from(&start.work_dir);
         let search_path = env.get("PATH").cloned().or_else(|| variable("PATH"));
-        let program = if work_dir.is_dir() {
+        let program = if work_dir.is_dir() && start.briefing.is_some() {
+            runner::program().map_err(|error| {
+                Cause::new(CauseKind::Start, format!("the agent cannot find its own binary: {error}"))
+            })
+        } else if work_dir.is_dir() {
             program::resolve(&start.command, &work_dir, search_path).map_err(|missing| {
                 let help = missing.invalid.help.unwrap_or_default();
                 Cause::new(CauseKind::Start, format!("{}; {help}", missing.invalid.message))
@@ -141,6 +147,7 @@ impl Spawner {
             env,
             scratch_files: start.scratch_files.clone(),
             alone: start.alone,
+            briefing: start.briefing.clone(),
         }
     }
 
@@ -189,18 +196,22 @@ impl Spawner {
     pub fn spawn(&self, recipe: &Recipe, variables: &Env) -> Result<Spawned, Box<Cause>> {
         let mut command = self.command(recipe, None)?;
         command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command.spawn().map(Spawned::from).map_err(|error| cannot_run(&command, &error).into())
+        let spawned = recipe.briefing.iter().try_for_each(|briefing| {
+            runner::stdin(briefing, &self.secret).map(|stdin| _ = command.stdin(stdin))
+        });
+        let spawned = spawned.and_then(|()| command.spawn());
+        spawned.map(Spawned::from).map_err(|error| cannot_run(command.get_program().display(), &error).into())
     }
 }
 
-pub(crate) fn cannot_run(command: &Command, error: &io::Error) -> Cause {
+pub(crate) fn cannot_run(program: impl std::fmt::Display, error: &io::Error) -> Cause {
     let (advice, code) = match error.kind() {
         io::ErrorKind::NotFound => {
             ("; the interpreter on its #! line is missing, or that line ends in CRLF", exit::NOT_FOUND)
         }
         _ => ("", exit::CANNOT_EXECUTE),
     };
-    let message = format!("cannot run {}: {error}{advice}", command.get_program().display());
+    let message = format!("cannot run {program}: {error}{advice}");
     Cause::new(CauseKind::Start, message).exit_code(code)
 }
 

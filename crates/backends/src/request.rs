@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use runyard_core::Plan;
-use runyard_core::plan::RolePlan;
 use runyard_core::record::{Launch, Record};
 
 use crate::travel::{Binary, Snapshot};
@@ -87,6 +86,15 @@ impl<'a> Request<'a> {
                 lines.extend(setup.iter().map(|line| format!("  setup: {line}")));
                 last_setup = setup;
             }
+            if let Some(tasks) = &self.plan.tasks {
+                lines.extend(
+                    tasks
+                        .stages
+                        .iter()
+                        .map(|stage| format!("  {}: {}{}", stage.name, stage.command, stage.items)),
+                );
+                continue;
+            }
             let variables: String =
                 role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value]))).collect();
             let fewest = role.min_nodes.map(|fewest| format!("{fewest}:")).unwrap_or_default();
@@ -104,7 +112,7 @@ impl<'a> Request<'a> {
         let own =
             ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag];
         // Where others can take over, a node whose agent has just been killed is the worse choice.
-        let pause = if self.plan.roles.iter().any(RolePlan::can_spare_a_node) { "5s" } else { "0s" };
+        let pause = if self.plan.can_spare_a_node() && self.plan.nodes() > 1 { "5s" } else { "0s" };
         let replace = self.plan.may_lose_a_node().then(|| format!("--replace-after={pause}"));
         own.map(String::from).into_iter().chain(replace).collect()
     }

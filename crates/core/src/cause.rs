@@ -39,6 +39,7 @@ pub struct Cause {
 
 /// Exit statuses that are not a worker's own.
 pub mod exit {
+    pub const TASKS_FAILED: u8 = 1;
     pub const BAD_INPUT: u8 = 2;
     /// An agent has left a run that goes on elsewhere. No run ends with it, unless a worker did.
     pub const REQUEUED: u8 = 75;

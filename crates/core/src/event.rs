@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::cause::Cause;
 use crate::job::RestartScope;
 use crate::stacks::{self, Stack};
+use crate::tally::{Counts, StageTally};
 use crate::units::Span;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -66,6 +67,10 @@ pub enum EventKind {
         /// The number of the request that this answers.
         request: Option<u32>,
     },
+    /// How the tasks stand.
+    Tasks {
+        stages: Vec<StageTally>,
+    },
     /// Something that recovery did, such as to wait or to use a spare.
     Note {
         message: String,
@@ -104,6 +109,7 @@ impl EventKind {
                 | Self::Started { .. }
                 | Self::Failed { .. }
                 | Self::Stacks { .. }
+                | Self::Tasks { .. }
                 | Self::Finished { .. }
         )
     }
@@ -137,6 +143,7 @@ impl fmt::Display for EventKind {
                 write!(f, "took the workers' stacks")?;
                 stacks::odd_one(groups).iter().try_for_each(|odd| write!(f, ": {}", odd.sentence()))
             }
+            Self::Tasks { stages } => write!(f, "tasks: {}", Counts::of(stages)),
             Self::Note { message } => f.write_str(message),
             Self::PortClash { role, port } => {
                 write!(f, "another program took port {port}; starting {role} again on a new port")

@@ -14,6 +14,15 @@ pub const SETUP_BYTES: usize = 24 << 10;
 pub const NAME_CHARS: usize = 200;
 pub const GRID_POINTS: usize = 10_000;
 pub const ROLES: usize = 256;
+pub const STAGES: usize = 256;
+/// With a suffix, it names a file.
+pub const STAGE_NAME_CHARS: usize = 60;
+/// Items of one stage.
+pub const ITEMS: u64 = 10_000_000;
+/// Tasks of one run, as far as that is known before it starts.
+pub const TASKS: u64 = 50_000_000;
+pub const ITEM_BYTES: usize = 64 << 10;
+pub const LIST_BYTES: u64 = 1 << 30;
 pub const NODES: u32 = 4_096;
 pub const WORKERS_PER_NODE: u32 = 1_024;
 pub const WORKERS: u32 = 65_536;

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::cause::{Cause, exit};
+use crate::tally::Tally;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -74,6 +75,9 @@ pub struct Progress {
     pub starts: Vec<u32>,
     /// Finished roles that others came `after`. They do not run again.
     pub finished: Vec<String>,
+    /// In a job of tasks, as the lead last counted them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<Tally>,
     /// Decided at once, while workers may still be stopping.
     pub outcome: Option<Outcome>,
     /// What could not be written as an event, such as that the disk was full.

@@ -1,4 +1,4 @@
-//! Fills in `{run_id}` and `{output_dir}`, and leaves all other braces alone.
+//! Fills in `{run_id}`, `{output_dir}` and a task's `{}`, and leaves all other braces alone.
 
 pub(crate) struct Placeholder<'a> {
     pub name: &'a str,
@@ -18,11 +18,7 @@ pub(crate) fn fill_shell(line: &str, placeholders: &[Placeholder<'_>]) -> String
         if value.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
             return (*value).to_owned();
         }
-        match open_quote(before) {
-            Some('"') => format!("${{{variable}}}"),
-            Some(_) => format!("'\"${variable}\"'"),
-            None => format!("\"${variable}\""),
-        }
+        reference(variable, open_quote(before))
     })
 }
 
@@ -57,20 +53,88 @@ fn substitute(
 
 /// The quote that is still open at the end of a piece of shell.
 pub(crate) fn open_quote(shell: &str) -> Option<char> {
-    let mut quote = None;
-    let mut chars = shell.chars();
-    let mut previous = ' ';
+    innermost(shell).filter(|opener| matches!(opener, '"' | '\''))
+}
+
+/// What the end of a piece of shell is inside of: a quote, `(` for a command, or `+` for arithmetic.
+fn innermost(shell: &str) -> Option<char> {
+    let (mut open, mut chars, mut previous) = (Vec::new(), shell.chars().peekable(), ' ');
     while let Some(c) = chars.next() {
-        match (quote, c) {
-            (None | Some('"'), '\\') => drop(chars.next()),
-            (None, '#') if previous.is_whitespace() => drop(chars.find(|c| *c == '\n')),
-            (None, '"' | '\'') => quote = Some(c),
-            (Some(open), _) if open == c => quote = None,
+        match (open.last().copied(), c) {
+            (Some('\''), '\'') | (Some('"'), '"') | (Some('(' | '+'), ')') => drop(open.pop()),
+            (Some('\''), _) => {}
+            (_, '\\') => drop(chars.next()),
+            (Some('"'), '(') if previous != '$' => {}
+            (Some('+'), '(') if previous != '$' => open.push('+'),
+            (_, '(') if chars.next_if_eq(&'(').is_some() => open.extend(['+', '+']),
+            (_, '(') => open.push('('),
+            (Some('"' | '+'), _) => {}
+            (_, '#') if previous.is_whitespace() => drop(chars.find(|c| *c == '\n')),
+            (_, '"' | '\'') => open.push(c),
             _ => {}
         }
         previous = c;
     }
-    quote
+    open.pop()
+}
+
+/// The variable's value as one word, whatever it holds.
+fn reference(variable: &str, quote: Option<char>) -> String {
+    match quote {
+        Some('"') => format!("${{{variable}}}"),
+        Some('\'') => format!("'\"${variable}\"'"),
+        _ => format!("\"${variable}\""),
+    }
+}
+
+/// Text with a hole at each `{}`, for a task's item.
+#[derive(Debug, Clone)]
+pub struct Holes {
+    /// One more than there are holes.
+    pieces: Vec<String>,
+    /// What each hole is inside of, if a shell reads the text.
+    contexts: Vec<Option<char>>,
+}
+
+impl Holes {
+    pub fn of(text: &str) -> Self {
+        // No argument has a NUL of its own.
+        let marked = fill(text, &[Placeholder { name: "", value: "\0", variable: "" }]);
+        let contexts = marked.match_indices('\0').map(|(at, _)| innermost(&marked[..at])).collect();
+        Self { pieces: marked.split('\0').map(str::to_owned).collect(), contexts }
+    }
+
+    /// For a task that has no item: `{}` stays.
+    pub fn none_in(text: &str) -> Self {
+        Self { pieces: vec![Self::of(text).pieces.join("{}")], contexts: Vec::new() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.contexts.len()
+    }
+
+    pub fn fill(&self, item: &[u8]) -> Vec<u8> {
+        self.pieces.iter().map(String::as_bytes).collect::<Vec<_>>().join(item)
+    }
+
+    /// Each item comes with the variable that holds it, through which the shell gets it.
+    pub fn fill_shell<'a>(&self, items: impl Iterator<Item = (&'a str, &'a [u8])> + Clone) -> String {
+        let mut line = self.pieces[0].clone();
+        for (context, piece) in self.contexts.iter().zip(&self.pieces[1..]) {
+            let word = |(variable, item): (&str, &[u8])| match (
+                context,
+                std::str::from_utf8(item).map(str::parse::<i64>),
+            ) {
+                // Arithmetic evaluates what a variable holds, and would read 010 as octal.
+                (Some('+'), Ok(Ok(number))) => number.to_string(),
+                (Some('+'), _) => "${RUNYARD_NUMBER:?the item is not a whole number}".to_owned(),
+                _ => reference(variable, *context),
+            };
+            line += &items.clone().map(word).collect::<Vec<_>>().join(" ");
+            line += piece;
+        }
+        line
+    }
 }
 
 #[cfg(test)]
@@ -93,6 +157,17 @@ mod tests {
         ] {
             assert_eq!(fill(text, PLACEHOLDERS), expected);
         }
+    }
+
+    #[test]
+    fn an_item_reaches_a_shell_through_a_variable_in_every_context() {
+        let filled = |line, item: &str| Holes::of(line).fill_shell([("I", item.as_bytes())].into_iter());
+        assert_eq!(
+            filled(r#"a {} "({}" '{}' "$(b {})" {{}} ${}"#, "x"),
+            r#"a "$I" "(${I}" ''"$I"'' "$(b "$I")" {} ${}"#
+        );
+        assert_eq!(filled("$(( (1 + {}) * {} )) {}", "010"), r#"$(( (1 + 10) * 10 )) "$I""#);
+        assert!(filled("$(({}))", "a[$(b)]").contains("not a whole number"));
     }
 
     #[test]

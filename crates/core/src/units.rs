@@ -24,6 +24,9 @@ where
         fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
             text.parse().map_err(E::custom)
         }
+        fn visit_bool<E: de::Error>(self, truth: bool) -> Result<T, E> {
+            self.visit_str(&truth.to_string())
+        }
         fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
             self.visit_str(&number.to_string())
         }
@@ -171,6 +174,10 @@ scalar!(Amount, "a number such as 4 or 0.5", {"type": "number", "minimum": 0});
 impl Amount {
     pub fn whole(count: u16) -> Self {
         Self { thousandths: u32::from(count) * 1000 }
+    }
+
+    pub fn of_thousandths(thousandths: u32) -> Self {
+        Self { thousandths }
     }
 
     pub fn thousandths(self) -> u32 {

@@ -130,7 +130,7 @@ impl Flow {
             Notice::Uncancelled(_) | Notice::SetAside(_) => return None,
         };
         let (attempts, task) = (scheduler.attempts(task), self.name(scheduler.stage_of(task), task));
-        Some(Entry { task, state, launch: self.launch, attempts, node: None, seconds: None, message: None })
+        Some(Entry::new(task, state, self.launch, attempts))
     }
 
     /// Once every stage has ended: whether all succeeded.

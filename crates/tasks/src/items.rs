@@ -31,8 +31,8 @@ pub fn split(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 pub enum Items {
     /// The stage is one task, which has no item.
     None,
-    /// Each number is its own item.
-    Numbers(Range<u64>),
+    /// Each number is its own item, padded with zeros to that many digits.
+    Numbers(Range<u64>, usize),
     /// Numbered from 0.
     Listed(std::sync::Arc<List>),
 }
@@ -41,7 +41,7 @@ impl Items {
     pub fn numbers(&self) -> Range<u64> {
         match self {
             Self::None => 0..1,
-            Self::Numbers(numbers) => numbers.clone(),
+            Self::Numbers(numbers, _) => numbers.clone(),
             Self::Listed(list) => 0..list.ends.len() as u64,
         }
     }
@@ -50,7 +50,9 @@ impl Items {
     pub fn bytes(&self, numbers: Range<u64>) -> Cow<'_, [u8]> {
         match self {
             Self::None => Cow::Borrowed(&[]),
-            Self::Numbers(_) => numbers.flat_map(|number| format!("{number}\0").into_bytes()).collect(),
+            Self::Numbers(_, digits) => {
+                numbers.flat_map(|number| format!("{number:0digits$}\0").into_bytes()).collect()
+            }
             Self::Listed(list) => {
                 let start_of = |number: u64| number.checked_sub(1).map_or(0, |last| list.ends[last as usize]);
                 Cow::Borrowed(&list.bytes[start_of(numbers.start)..start_of(numbers.end)])

@@ -36,6 +36,15 @@ pub struct Entry {
     pub seconds: Option<f32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// The message with `{}` for the task's item, by which failures are grouped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pattern: Option<String>,
+}
+
+impl Entry {
+    pub fn new(task: String, state: Mark, launch: u32, attempts: u32) -> Self {
+        Self { task, state, launch, attempts, node: None, seconds: None, message: None, pattern: None }
+    }
 }
 
 /// What the journal says of one task.
@@ -58,7 +67,7 @@ impl History {
         Self { launch, stages: FxHashMap::default() }
     }
 
-    /// Give it entries in order. Returns whether this one has ended its task.
+    /// Give it entries in order. Returns whether this one counts in this launch.
     pub fn note(&mut self, entry: &Entry) -> bool {
         let (stage, number) = entry.task.split_once('/').unwrap_or((&entry.task, "0"));
         let Ok(number) = number.parse() else { return false };
@@ -67,12 +76,12 @@ impl History {
         match entry.state {
             _ if past.end.is_some() => return false,
             Mark::Succeeded => past.end = Some(Mark::Succeeded),
-            _ if entry.launch != self.launch => {}
+            _ if entry.launch != self.launch => return false,
             Mark::Retried => past.retries_used = past.retries_used.saturating_add(1),
             Mark::Enlarged => {}
             end @ (Mark::Failed | Mark::HeldBack) => past.end = Some(end),
         }
-        past.end.is_some()
+        true
     }
 
     /// By the number of each task's first item.
@@ -141,7 +150,7 @@ mod tests {
     use super::*;
 
     fn entry(task: &str, state: Mark, launch: u32) -> Entry {
-        Entry { task: task.into(), state, launch, attempts: 1, node: None, seconds: None, message: None }
+        Entry::new(task.into(), state, launch, 1)
     }
 
     #[test]

@@ -2,12 +2,13 @@
 //!
 //! An order holds all that is needed to obey it, so an agent can join with an endpoint and the secret alone.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use runyard_core::Site;
 use runyard_core::cause::Cause;
-use runyard_core::job::{Command, Env, Signal};
+use runyard_core::job::{Command, Env, Resources, Signal};
+use runyard_core::plan::TasksPlan;
 use runyard_core::runtime::Meeting;
 use runyard_core::stacks::Stack;
 use serde::{Deserialize, Serialize};
@@ -203,6 +204,22 @@ pub struct Start {
     pub preload: Vec<String>,
     pub errand: Errand,
     pub workers: Vec<Assignment>,
+    /// In a job of tasks, whose one worker on a node is their runner.
+    pub briefing: Option<Briefing>,
+}
+
+/// All that a runner of tasks is told, but for the secret.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Briefing {
+    pub lead: SocketAddr,
+    pub node: u32,
+    pub attempt: u32,
+    pub tasks: TasksPlan,
+    /// What the job has asked for each node.
+    pub resources: Resources,
+    /// The names of the job's own variables.
+    pub declared: Vec<String>,
+    pub grace: Duration,
 }
 
 /// What a [`Start`] is for. But for `Work`, its one worker only lends its variables.

@@ -1,4 +1,6 @@
-//! A frame is a length, a JSON message, and a signature over the message and its number in the stream.
+//! A frame is a length, a message, and a signature over the message and its number in the stream.
+//!
+//! A message is JSON or, where there are many thousands a second, packed with postcard.
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::Serialize;
@@ -41,7 +43,14 @@ impl<W: AsyncWrite + Unpin> Sender<W> {
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), Error> {
-        let message = serde_json::to_vec(message)?;
+        self.send_bytes(serde_json::to_vec(message)?).await
+    }
+
+    pub async fn send_packed(&mut self, message: &impl Serialize) -> Result<(), Error> {
+        self.send_bytes(postcard::to_stdvec(message)?).await
+    }
+
+    async fn send_bytes(&mut self, message: Vec<u8>) -> Result<(), Error> {
         if message.len() > MAX_MESSAGE_BYTES {
             return Err(Error::TooLarge(message.len()));
         }
@@ -63,6 +72,15 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
 
     /// If this future is dropped before it is ready, the connection cannot be read again.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        Ok(serde_json::from_slice(&self.receive_bytes().await?)?)
+    }
+
+    /// Like [`Self::receive`], for what [`Sender::send_packed`] has sent.
+    pub async fn receive_packed<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        Ok(postcard::from_bytes(&self.receive_bytes().await?)?)
+    }
+
+    async fn receive_bytes(&mut self) -> Result<Vec<u8>, Error> {
         let length = self.reader.read_u32().await? as usize;
         if length > MAX_MESSAGE_BYTES {
             return Err(Error::TooLarge(length));
@@ -71,7 +89,8 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
         self.reader.read_exact(&mut frame).await?;
         let (message, signature) = frame.split_at(length);
         self.direction.sign(message).verify_slice(signature).map_err(|_| Error::Tampered)?;
-        Ok(serde_json::from_slice(message)?)
+        frame.truncate(length);
+        Ok(frame)
     }
 }
 

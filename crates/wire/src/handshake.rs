@@ -19,6 +19,8 @@ pub enum Purpose {
     Control = 1,
     /// Between a role's workers, before their program starts.
     Meeting = 2,
+    /// From a node's runner of tasks to the lead's dispatcher.
+    Tasks = 3,
 }
 
 /// The dialling end. It proves itself first, so a stranger who connects to an agent learns nothing signed.
@@ -56,6 +58,33 @@ where
     R: AsyncRead + Unpin,
     W: AsyncWrite + Unpin,
 {
+    let (purpose, keys) = vet(&mut reader, &mut writer, secret).await?;
+    let (receiver, sender) = keys.attach(reader, writer);
+    Ok((purpose, receiver, sender))
+}
+
+/// What the listening end of a connection signs with.
+pub struct Keys {
+    inbound: Signer,
+    outbound: Signer,
+}
+
+impl Keys {
+    pub fn attach<R: AsyncRead + Unpin, W: AsyncWrite + Unpin>(
+        self,
+        reader: R,
+        writer: W,
+    ) -> (Receiver<R>, Sender<W>) {
+        (Receiver::new(reader, self.inbound), Sender::new(writer, self.outbound))
+    }
+}
+
+/// Like [`accept`], for a connection that may yet move to another thread. Nothing is read beyond the proof.
+pub async fn vet(
+    mut reader: impl AsyncRead + Unpin,
+    mut writer: impl AsyncWrite + Unpin,
+    secret: &Secret,
+) -> Result<(Purpose, Keys), Error> {
     let theirs = read_greeting(&mut reader).await?;
     let ours = greeting(0)?;
     writer.write_all(&ours).await?;
@@ -65,14 +94,11 @@ where
     let purpose = match u16::from_be_bytes([theirs[10], theirs[11]]) {
         1 => Purpose::Control,
         2 => Purpose::Meeting,
+        3 => Purpose::Tasks,
         other => return Err(Error::Purpose(other)),
     };
     writer.write_all(&session.sign(b"listener").finalize().into_bytes()).await?;
-    Ok((
-        purpose,
-        Receiver::new(reader, session.key(b"to listener")),
-        Sender::new(writer, session.key(b"to dialler")),
-    ))
+    Ok((purpose, Keys { inbound: session.key(b"to listener"), outbound: session.key(b"to dialler") }))
 }
 
 fn greeting(purpose: u16) -> Result<Greeting, Error> {

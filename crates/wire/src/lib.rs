@@ -8,7 +8,7 @@ mod frames;
 mod handshake;
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
-pub use handshake::{Purpose, VERSION, accept, connect};
+pub use handshake::{Keys, Purpose, VERSION, accept, connect, vet};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -33,4 +33,6 @@ pub enum Error {
     TooLarge(usize),
     #[error("a message cannot be read: {0}")]
     Malformed(#[from] serde_json::Error),
+    #[error("a message cannot be read: {0}")]
+    Mispacked(#[from] postcard::Error),
 }

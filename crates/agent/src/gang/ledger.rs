@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use runyard_core::state::{Progress, State, Versioned};
+use runyard_core::tally::Tally;
 
 use super::timing::RENEWAL;
 use super::{Action, Now, StoreReply};
@@ -83,6 +84,11 @@ impl Ledger {
         if warnings.len() < WARNINGS_KEPT && !warnings.contains(&message) {
             self.progress_mut().warnings.push(message);
         }
+    }
+
+    /// It goes to the store with the next write, and calls for none.
+    pub fn note_tally(&mut self, tally: Tally) {
+        self.latest.state.progress.tasks = Some(tally);
     }
 
     pub fn start_clock(&mut self, now: Now) {

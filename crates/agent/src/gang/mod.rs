@@ -4,6 +4,7 @@
 //! through the same messages as the others.
 
 mod budget;
+mod crew;
 mod fences;
 mod lead;
 mod ledger;
@@ -18,6 +19,7 @@ mod succession;
 mod tests;
 pub mod timing;
 mod watch;
+mod work;
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
@@ -31,6 +33,7 @@ use runyard_core::job::Signal;
 use runyard_core::state::Versioned;
 use runyard_wire::control::{NodeFacts, Order, Report, Start, Urgency};
 
+pub use self::crew::{Duty, News};
 use self::lead::Lead;
 use self::ledger::Revision;
 use self::member::Member;
@@ -109,6 +112,8 @@ pub enum Input {
     Closed(Connection, Closure),
     /// From this node's workers, for the lead.
     Local(Report),
+    /// From the dispatcher that the lead of this epoch began.
+    Dispatcher(u64, News),
     Cancel(Urgency),
     /// The backend is taking this node away.
     Leave,
@@ -175,6 +180,7 @@ pub enum Action {
         ticket: u64,
         native: bool,
     },
+    Dispatcher(Duty),
     Event(EventKind),
     /// With the reason, when the run itself has not ended.
     Exit {
@@ -262,7 +268,8 @@ impl Gang {
     fn dispatch(&mut self, now: Now, input: Input, out: &mut Vec<Action>) {
         self.store_busy &= !matches!(input, Input::Store(_));
         match (input, &mut self.lead) {
-            (Input::Tick, _) | (Input::Closed(..), None) => {}
+            (Input::Tick, _) | (Input::Closed(..) | Input::Dispatcher(..), None) => {}
+            (Input::Dispatcher(epoch, news), Some(lead)) => lead.on_news(now, epoch, news),
             (Input::Store(reply), Some(lead)) => lead.on_store(now, reply),
             (Input::Store(reply), None) => {
                 self.lead = self.member.on_store(now, reply, out).map(|mandate| Lead::new(now, mandate));
@@ -287,6 +294,7 @@ impl Gang {
     fn step_down_unless_entitled(&mut self, now: Now, out: &mut Vec<Action>) {
         if let Some(lead) = self.lead.take_if(|lead| !lead.is_entitled(now)) {
             out.extend(lead.connections().filter(|connection| *connection != OWN).map(Action::Close));
+            out.extend(lead.has_dispatcher().then_some(Action::Dispatcher(Duty::Abandon)));
             self.member.lose_lead(now, Closure::Broken, out);
             if lead.has_resigned {
                 self.member.stand_back(now);

@@ -10,7 +10,7 @@ use runyard_core::runtime::{Position, env};
 use runyard_core::state::Progress;
 use runyard_core::units::Amount;
 use runyard_core::{Plan, limits};
-use runyard_wire::control::{Assignment, Errand, Join, NodeFacts, Start};
+use runyard_wire::control::{Assignment, Briefing, Errand, Join, NodeFacts, Start};
 
 use super::seats::Seats;
 use crate::meeting::Invitation;
@@ -163,22 +163,9 @@ impl Ranks {
             }
         };
         Start {
-            command: role.command.clone(),
-            work_dir: plan.placement.work_dir.clone(),
-            defaults: runtime.defaults_for(procs),
-            env: role.env.clone(),
-            hidden: runtime.hidden.clone(),
-            meeting: runtime.meeting,
-            scratch_files: runtime.all_scratch_files().map(str::to_owned).collect(),
             shared_address: (nodes > 1).then_some(place.join.address),
-            import_paths: plan.placement.import_paths.clone(),
-            setup: plan.setup_of(role),
-            site: plan.site.clone(),
             alone: self.room() == 1,
-            movable: plan.may_lose_a_node(),
-            preload: plan.recovery.preload.clone(),
-            errand: Errand::Work,
-            workers: ranks.iter().map(assign).collect(),
+            ..order(plan, role, procs, ranks.iter().map(assign).collect())
         }
     }
 
@@ -207,6 +194,37 @@ impl Ranks {
     pub fn warm_up(&self, plan: &Plan, progress: &Progress, role: usize, spare: Join) -> Start {
         let model = Place { join: spare, ..self.places(role)[0].clone() };
         Start { errand: Errand::WarmUp, ..self.start(plan, progress, &model, &[model.ranks.start], 0) }
+    }
+}
+
+/// The order to start a node's runner of tasks.
+pub(super) fn start_runner(plan: &Plan, briefing: Briefing) -> Start {
+    let (role, rank, attempt) = (&plan.roles[0], briefing.node, briefing.attempt);
+    let mut variables = shared_variables(plan, role);
+    variables.extend(env([("RUNYARD_RANK", &rank)]));
+    let runner = Assignment { rank, attempt, listens_on: None, env: variables };
+    Start { briefing: Some(briefing), ..order(plan, role, 1, vec![runner]) }
+}
+
+fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> Start {
+    Start {
+        command: role.command.clone(),
+        work_dir: plan.placement.work_dir.clone(),
+        defaults: role.runtime.defaults_for(procs),
+        env: role.env.clone(),
+        hidden: role.runtime.hidden.clone(),
+        meeting: role.runtime.meeting,
+        scratch_files: role.runtime.all_scratch_files().map(str::to_owned).collect(),
+        shared_address: None,
+        import_paths: plan.placement.import_paths.clone(),
+        setup: plan.setup_of(role),
+        site: plan.site.clone(),
+        alone: false,
+        movable: plan.may_lose_a_node(),
+        preload: plan.recovery.preload.clone(),
+        errand: Errand::Work,
+        workers,
+        briefing: None,
     }
 }
 

@@ -60,7 +60,8 @@ pub(super) fn settle(
             plan.may_lose_a_node(),
         )
     } else {
-        let can_go_on = roles.any(|(role, nodes)| nodes.contains(&lease.node) && role.can_spare_a_node());
+        let can_go_on = plan.tasks.is_some()
+            || roles.any(|(role, nodes)| nodes.contains(&lease.node) && role.can_spare_a_node());
         (node_lost(&lease.name, "its agent, which was the lead, has gone"), can_go_on)
     };
     let sequel = if can_go_on && budget::excuse(now, plan, ledger) {

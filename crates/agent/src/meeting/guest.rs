@@ -60,7 +60,7 @@ async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io:
     let mut command = Command::new(path);
     command.arg0(arguments.first().unwrap_or(path)).args(arguments.iter().skip(1)).envs(env);
     let error = command.exec();
-    let cause = spawn::cannot_run(&command, &error);
+    let cause = spawn::cannot_run(command.get_program().display(), &error);
     report(Err(io::Error::other(cause.message)));
     Ok(cause.exit_code)
 }

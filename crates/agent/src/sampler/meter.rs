@@ -2,17 +2,16 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
 use procfs::process::Stat;
-use procfs::{Current, CurrentSI, FromRead, KernelStats, Meminfo};
+use procfs::{Current, CurrentSI, KernelStats, Meminfo};
 use runyard_core::usage::{Machine, Worker};
 
 use super::Watched;
 use super::nvidia::Cards;
-use crate::processes::{self, Table};
+use crate::processes::{self, family_of, stat};
 
 struct Account {
     worker: Watched,
@@ -55,7 +54,7 @@ impl Meter {
         let (mut workers, table) = (Vec::new(), OnceCell::new());
         self.accounts.retain(|_, account| {
             let root = stat(account.worker.pid).filter(|root| root.ppid == processes::own_pid());
-            root.map(|root| workers.push(account.read(&family(root, &table), cards))).is_some()
+            root.map(|root| workers.push(account.read(&family_of(root, &table), cards))).is_some()
         });
         workers
     }
@@ -86,26 +85,6 @@ impl Account {
 
 fn mib(bytes: u64) -> u32 {
     bytes.div_ceil(1 << 20) as u32
-}
-
-fn stat(pid: i32) -> Option<Stat> {
-    Stat::from_file(format!("/proc/{pid}/stat")).ok()
-}
-
-/// `root` and all below it. Every process of the machine is read only where the kernel lists no children.
-fn family(root: Stat, table: &OnceCell<Table>) -> Vec<Stat> {
-    if !Path::new("/proc/thread-self/children").exists() {
-        return table.get_or_init(Table::read).family(&root).into_iter().cloned().collect();
-    }
-    let (mut family, mut next) = (vec![root], 0);
-    while let Some(parent) = family.get(next).map(|parent| parent.pid) {
-        for thread in fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten() {
-            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
-            family.extend(children.split_whitespace().filter_map(|pid| stat(pid.parse().ok()?)));
-        }
-        next += 1;
-    }
-    family
 }
 
 /// Busy ticks and all ticks, and the number of CPUs.

@@ -67,7 +67,7 @@ pub(super) fn flexible_role(plan: &Plan) -> Option<&RolePlan> {
 
 /// Otherwise a failed node may as well end the job, which Slurm then requeues.
 pub(super) fn survives_in_place(plan: &Plan) -> bool {
-    plan.roles.iter().any(RolePlan::can_spare_a_node)
+    plan.can_spare_a_node()
 }
 
 /// The flags of one part of the job, whose nodes all need `resources`.

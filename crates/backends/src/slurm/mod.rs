@@ -11,6 +11,7 @@ pub mod shepherd;
 mod submit;
 
 use runyard_core::job::Options;
+use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome, Store};
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +72,10 @@ impl Backend for Slurm {
         ];
         let capabilities = Capabilities { images: Images::Optional, ..Capabilities::default() };
         Ok(Description::new("A Slurm cluster, with a folder that its nodes share", capabilities, options))
+    }
+
+    fn place(&self, _: &str, _: &Options, placement: &mut Placement) {
+        placement.is_frugal = true;
     }
 
     fn probe(&self, options: &Options) -> Health {

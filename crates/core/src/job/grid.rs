@@ -105,6 +105,14 @@ impl Job {
         job.grid.clear();
         fill(&mut job.command, &mut job.env);
         job.roles.values_mut().for_each(|role| fill(&mut role.command, &mut role.env));
+        for stage in job.tasks.values_mut() {
+            fill(&mut stage.command, &mut stage.env);
+            stage
+                .lines
+                .iter_mut()
+                .chain(&mut stage.glob)
+                .for_each(|path| *path = template::fill(path, &placeholders));
+        }
         job
     }
 
@@ -117,7 +125,8 @@ impl Job {
         };
         let unused: Vec<&str> = self.grid.keys().map(String::as_str).filter(is_unused).collect();
         let roles = self.roles.values().map(|role| (&role.command, &role.env));
-        for (command, env) in roles.chain([(&self.command, &self.env)]) {
+        let stages = self.tasks.values().map(|stage| (&stage.command, &stage.env));
+        for (command, env) in roles.chain(stages).chain([(&self.command, &self.env)]) {
             for text in command.iter().map(ToString::to_string).chain(env.values().cloned()) {
                 let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
                 for word in braced.filter(|word| !self.grid.contains_key(*word) && !OWN.contains(word)) {

@@ -6,6 +6,7 @@ mod mount;
 mod resources;
 mod shape;
 mod signal;
+mod stage;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -17,6 +18,7 @@ pub use self::mount::Mount;
 pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape, Spares, Status};
 pub use self::signal::Signal;
+pub use self::stage::{Batch, Boost, ItemRange, Retries, Stage};
 use crate::runtime::Definition;
 use crate::units::Span;
 
@@ -26,7 +28,7 @@ pub type Env = IndexMap<String, String>;
 /// One backend's options, by name.
 pub type Options = IndexMap<String, serde_json::Value>;
 
-/// A runyard job. It has either `command` or `roles`.
+/// A runyard job. It has `command`, `roles` or `tasks`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a job: keys such as `command` with their values")]
 #[non_exhaustive]
@@ -37,11 +39,14 @@ pub struct Job {
     pub command: Option<Command>,
     /// Groups of workers with their own commands and nodes. Their ranks follow this order.
     pub roles: IndexMap<String, Role>,
+    /// Stages of tasks, which share the job's nodes.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub tasks: IndexMap<String, Stage>,
     /// Nodes, or a range such as `2:4`, for each role that does not say. Default 1.
     pub nodes: Option<Nodes>,
     /// Idle nodes that take the ranks of a lost one, for each role that does not say. Default 0.
     pub spares: Option<Spares>,
-    /// Workers per node, for each role that does not say. Default 1.
+    /// Workers per node, for each role that does not say. Default 1. With `tasks`, the most that a node runs at once.
     pub procs: Option<Procs>,
     /// What each node needs, for each role that does not say.
     #[serde(deserialize_with = "resources::named_or_given")]
@@ -140,6 +145,15 @@ impl Job {
     pub fn new(program_and_arguments: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let words = program_and_arguments.into_iter().map(Into::into).collect();
         Self { command: Some(Command::Words(words)), ..Self::default() }
+    }
+
+    /// The runtime of each role that names none.
+    pub fn runtime_name(&self) -> &str {
+        self.runtime.as_deref().unwrap_or(if self.tasks.is_empty() {
+            crate::runtime::DEFAULT
+        } else {
+            "plain"
+        })
     }
 
     /// The JSON Schema of a job file.

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use crate::limits;
 use crate::units::scalar;
 
-fn count(typed: &str, what: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
+pub(super) fn count(typed: &str, what: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
     typed.trim().parse().ok().filter(|count| range.contains(count)).ok_or_else(|| {
         format!(
             "`{typed}` is not a number of {what}; use a whole number from {} to {}",

@@ -29,7 +29,9 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
     secrets(&job.secrets).map_err(|invalid| invalid.at("secrets"))?;
     setup(&job.setup).map_err(|invalid| invalid.at("setup"))?;
     if let Some(name) = job.secrets.iter().find(|name| {
-        job.env.contains_key(*name) || job.roles.values().any(|role| role.env.contains_key(*name))
+        job.env.contains_key(*name)
+            || job.roles.values().any(|role| role.env.contains_key(*name))
+            || job.tasks.values().any(|stage| stage.env.contains_key(*name))
     }) {
         return Err(Invalid::new(format!(
             "the secret `{name}` is also in `env`, which is written to the run's record"
@@ -152,12 +154,17 @@ fn argument(text: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn resources(resources: &Resources) -> Result<(), Invalid> {
+pub(super) fn unnamed(resources: &Resources) -> Result<(), Invalid> {
     if let Some(name) = &resources.name {
         return Err(Invalid::new(format!("there is no site to say what the resources `{name}` are"))
             .help("apply one to the job first")
             .at("resources"));
     }
+    Ok(())
+}
+
+fn resources(resources: &Resources) -> Result<(), Invalid> {
+    unnamed(resources)?;
     if let Some(gpus) = resources.gpus.filter(|gpus| gpus.thousandths() % 1000 != 0) {
         let help = format!("ask for {}", gpus.rounded_up());
         return Err(Invalid::new(format!("a node cannot have {gpus} GPUs"))

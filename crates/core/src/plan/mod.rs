@@ -2,6 +2,7 @@
 
 pub(crate) mod check;
 mod recovery;
+mod tasks;
 
 use std::ops::Range;
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::recovery::Recovery;
+pub use self::tasks::{ItemSource, MAP_STAGE, StagePlan, TasksPlan};
 use crate::job::{Command, Env, Job, Mount, Nodes, Options, Procs, Resources, RestartScope, Role};
 use crate::runtime::{Registry, Runtime, Runtimes};
 use crate::template::{self, Placeholder};
@@ -28,6 +30,9 @@ pub struct Plan {
     pub name: String,
     /// In the order of their nodes and ranks.
     pub roles: Vec<RolePlan>,
+    /// With these there is one role, whose worker on each node starts that node's tasks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<TasksPlan>,
     pub restarts: u32,
     pub time: Option<Span>,
     pub grace: Span,
@@ -107,6 +112,9 @@ pub struct Placement {
     /// False where CPUs and memory are only advice.
     #[serde(default)]
     pub reserves_resources: bool,
+    /// True where a node that asks for no CPUs or memory gets very little.
+    #[serde(default)]
+    pub is_frugal: bool,
     /// How long the first node waits for the last.
     pub gather_timeout: Span,
 }
@@ -125,6 +133,7 @@ impl Placement {
             import_paths: Vec::new(),
             call: None,
             reserves_resources: true,
+            is_frugal: false,
             gather_timeout,
         })
     }
@@ -150,8 +159,9 @@ impl Plan {
             Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
             Placeholder { name: "output_dir", value: &placement.output_dir, variable: "RUNYARD_OUTPUT_DIR" },
         ];
-        let mut roles = if job.roles.is_empty() {
-            let role = Role { command: job.command.clone(), ..Role::default() };
+        let mut roles = if job.roles.is_empty() || !job.tasks.is_empty() {
+            let role =
+                tasks::role(job).unwrap_or_else(|| Role { command: job.command.clone(), ..Role::default() });
             vec![plan_role(job, DEFAULT_ROLE, &role, runtimes, &placeholders)?]
         } else {
             let plan = |(name, role): (&String, _)| {
@@ -163,11 +173,13 @@ impl Plan {
         for role in &mut roles {
             role.env.extend(placement.call.clone().map(|call| (CALL_VARIABLE.to_owned(), call)));
         }
+        let tasks = tasks::plan(job, &mut roles[0], &placement, &placeholders)?;
         let grace = job.grace.unwrap_or(DEFAULT_GRACE);
         let plan = Self {
             run_id: run_id.to_owned(),
             name: name_of(job),
             roles,
+            tasks,
             restarts: job.restarts.map_or(0, |restarts| restarts.0),
             time: job.time,
             grace,
@@ -198,12 +210,18 @@ impl Plan {
 
     /// Whether the run may go on after it has lost a node.
     pub fn may_lose_a_node(&self) -> bool {
-        self.restarts > 0 || self.roles.iter().any(RolePlan::can_spare_a_node)
+        self.restarts > 0 || self.can_spare_a_node()
+    }
+
+    /// Whether it may go on with the nodes that are left.
+    pub fn can_spare_a_node(&self) -> bool {
+        self.tasks.is_some() || self.roles.iter().any(RolePlan::can_spare_a_node)
     }
 
     /// What becomes of workers that are stopped through no fault of theirs.
     pub fn checkpoint_notice(&self) -> String {
-        format!("workers get SIG{} and {} to write a checkpoint", self.recovery.signal, self.grace)
+        let who = if self.tasks.is_some() { "running tasks" } else { "workers" };
+        format!("{who} get SIG{} and {} to write a checkpoint", self.recovery.signal, self.grace)
     }
 
     /// Each role with the numbers of its nodes.
@@ -234,6 +252,16 @@ impl Plan {
     }
 }
 
+fn fill_command(command: Option<&Command>, placeholders: &[Placeholder<'_>]) -> Result<Command, Invalid> {
+    match command {
+        Some(Command::Words(words)) => {
+            Ok(Command::Words(words.iter().map(|word| template::fill(word, placeholders)).collect()))
+        }
+        Some(Command::Shell(line)) => Ok(Command::Shell(template::fill_shell(line, placeholders))),
+        None => Err(Invalid::new("there is no command to run").help("add one, like `command: [train.py]`")),
+    }
+}
+
 fn plan_role(
     job: &Job,
     name: &str,
@@ -241,17 +269,7 @@ fn plan_role(
     runtimes: &Runtimes,
     placeholders: &[Placeholder<'_>],
 ) -> Result<RolePlan, Invalid> {
-    let command = match &role.command {
-        Some(Command::Words(words)) => {
-            Command::Words(words.iter().map(|word| template::fill(word, placeholders)).collect())
-        }
-        Some(Command::Shell(line)) => Command::Shell(template::fill_shell(line, placeholders)),
-        None => {
-            return Err(
-                Invalid::new("there is no command to run").help("add one, like `command: [train.py]`")
-            );
-        }
-    };
+    let command = fill_command(role.command.as_ref(), placeholders)?;
     let env = job.env.iter().chain(&role.env);
     let (nodes, spares) = (role.nodes.or(job.nodes), role.spares.or(job.spares).map_or(0, |spares| spares.0));
     let planned = RolePlan {
@@ -278,7 +296,8 @@ pub fn name_of(job: &Job) -> String {
     if let Some(name) = &job.name {
         return name.clone();
     }
-    let words: Vec<&str> = match &job.command {
+    let only_stage = job.tasks.first().filter(|_| job.tasks.len() == 1).map(|(_, stage)| &stage.command);
+    let words: Vec<&str> = match only_stage.unwrap_or(&job.command) {
         Some(Command::Words(words)) => words.iter().map(String::as_str).collect(),
         Some(Command::Shell(line)) => line.split_whitespace().collect(),
         _ => Vec::new(),

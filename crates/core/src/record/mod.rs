@@ -129,6 +129,11 @@ impl Record {
         self.dir.join("logs")
     }
 
+    /// The tasks' journal, and their lists of items.
+    pub fn tasks_dir(&self) -> PathBuf {
+        self.dir.join("tasks")
+    }
+
     pub fn state_dir(&self) -> PathBuf {
         self.dir.join("state")
     }

@@ -6,7 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::view::Initialised;
-use super::{DEFAULT, Definition, Runtime, Runtimes, built_in};
+use super::{Definition, Runtime, Runtimes, built_in};
 use crate::{Invalid, Job};
 
 /// The names at each end of a long chain that an error shows.
@@ -114,7 +114,7 @@ impl Registry {
         }
         let mut registry = self.clone();
         registry.define(&job.runtimes, Origin::Job);
-        let name = job.runtime.as_deref().unwrap_or(DEFAULT);
+        let name = job.runtime_name();
         registry.find(name).map_err(|unknown| unknown.at("runtime"))?;
         let mut names = if job.roles.is_empty() { vec![name] } else { Vec::new() };
         for (role, own) in &job.roles {

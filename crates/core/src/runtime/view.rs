@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use indexmap::IndexMap;
 
+use super::Runtime;
 use super::registry::key;
-use super::{DEFAULT, Runtime};
 use crate::job::{Env, Role};
 use crate::{Invalid, Job};
 
@@ -77,7 +77,7 @@ impl Runtimes {
     }
 
     pub(crate) fn of_role(&self, job: &Job, role: &Role) -> Result<Runtime, Invalid> {
-        self.resolve(role.runtime.as_deref().or(job.runtime.as_deref()).unwrap_or(DEFAULT))
+        self.resolve(role.runtime.as_deref().unwrap_or(job.runtime_name()))
     }
 
     /// The job with its runtimes' constant variables and images, wherever it has none of its own.

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{PathMap, Site};
 use crate::Invalid;
-use crate::job::{Command, Env, Job, Options, Resources};
+use crate::job::{Command, Env, Job, Options, Resources, Stage};
 
 /// The partition of a job that names none.
 const GLOBAL_PARTITION: &str = "global";
@@ -40,7 +40,21 @@ impl Site {
             self.adapt(&mut role.command, &mut role.env, &mut role.resources, paths)
                 .map_err(|invalid| invalid.at(name).at("roles"))?;
         }
+        for (name, stage) in &mut job.tasks {
+            self.adapt_stage(stage, paths).map_err(|invalid| invalid.at(name).at("tasks"))?;
+        }
         Ok(job)
+    }
+
+    fn adapt_stage(&self, stage: &mut Stage, paths: &PathMap<'_>) -> Result<(), Invalid> {
+        for (key, path) in [("lines", &mut stage.lines), ("glob", &mut stage.glob)] {
+            *path = path
+                .as_deref()
+                .map(|path| paths.word(path))
+                .transpose()
+                .map_err(|invalid| invalid.at(key))?;
+        }
+        self.adapt(&mut stage.command, &mut stage.env, &mut stage.resources, paths)
     }
 
     /// What a job and each of its roles have.

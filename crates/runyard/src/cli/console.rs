@@ -69,9 +69,11 @@ pub(super) struct Console<W> {
 impl Console<Outlet> {
     pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, outlets: [Outlet; 2]) -> Self {
         let one_screen = outlets[0].is_same_file(&outlets[1]);
+        // Lines of tasks come with their own prefixes.
+        let many_workers = plan.tasks.is_none() && plan.workers().unwrap_or(plan.nodes()) > 1;
         Self {
             can_erase: one_screen && std::io::IsTerminal::is_terminal(&io::stdout()),
-            ..Self::new(outlets, one_screen, plan.workers().unwrap_or(plan.nodes()) > 1, style, terminal)
+            ..Self::new(outlets, one_screen, many_workers, style, terminal)
         }
     }
 }

@@ -17,6 +17,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use super::console::{Console, Style};
 use super::outlet::{Activity, Outlet};
 use super::reporter::Terminal;
+use super::tasks::{Format, Selection, TaskLines, WithProgress};
 use super::{Context, print, summary};
 use crate::{Result, Run, Submission, Urgency};
 
@@ -63,9 +64,15 @@ impl Attendance {
         }
 
         let style = Style { raw: false, one_rank: false, outlives_reader: true };
-        let mut console = Console::standard(&run.plan()?, style, context.terminal.clone(), outlets);
+        let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
+        let mut console = Console::standard(&plan, style, context.terminal.clone(), outlets);
         print::note(&format!("{} is on {}", run.id(), place(&run)));
-        let status = run.follow(&mut run.record().reader(filter), &mut console)?;
+        let status = if plan.tasks.is_some() {
+            let mut screen = WithProgress::new(&mut console);
+            run.follow(&mut reader, &mut TaskLines::new(&mut screen, Format::Named, Selection::default()))?
+        } else {
+            run.follow(&mut reader, &mut console)?
+        };
         console.finish()?;
         let code = summary::conclude(&status, context.terminal.as_ref());
         if self.json {

@@ -11,6 +11,7 @@ mod recovery;
 mod report;
 mod reporter;
 mod summary;
+mod tasks;
 mod top;
 
 use std::io::ErrorKind;
@@ -38,6 +39,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(Box<run::Args>),
+    Map(Box<commands::map::Args>),
     Sweep(Box<sweep::Args>),
     List(list::Args),
     Status(status::Args),
@@ -63,6 +65,8 @@ enum Command {
     Meet(commands::meet::Part),
     #[command(hide = true)]
     Pace(pace::Args),
+    #[command(hide = true)]
+    Runner(commands::runner::Args),
     #[command(hide = true)]
     Shepherd(shepherd::Args),
 }
@@ -106,6 +110,8 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
     let context = Context { registry, runtimes, terminal: Arc::default() };
     let status = match Cli::parse().command {
         Command::Run(args) => run::run(&args, &context),
+        Command::Map(args) => commands::map::run(&args, &context),
+        Command::Runner(_) => commands::runner::run(),
         Command::Sweep(args) => sweep::run(&args, &context),
         Command::Pace(args) => pace::run(&args, &context),
         Command::List(args) => list::run(&args, &context),

@@ -4,7 +4,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::stacks::Stack;
 use runyard_core::state::RunState;
 
-use super::print;
+use super::{print, tasks};
 use crate::Status;
 
 /// Such as `train-7k2m9q failed after 3m2s and 2 restarts (exit status 1)`.
@@ -25,15 +25,28 @@ pub(super) fn headline(status: &Status) -> String {
     }
     if let Some(reason) = &status.reason {
         line += &format!(": {reason}");
+    } else if let Some(tally) = status.tasks.as_ref().filter(|tally| tally.counts.total > 0) {
+        line += &format!("; tasks: {}", tally.counts);
     }
     line
 }
 
 /// The cause, the end of the worker's stderr, and where to read on.
 pub(super) fn explanation(status: &Status) -> Vec<String> {
-    let Some(cause) = &status.cause else { return Vec::new() };
+    let failures = status.tasks.iter().flat_map(|tally| tasks::failures(tally, true));
+    let Some(cause) = &status.cause else { return failures.collect() };
     let mut lines = vec![format!("  cause: {}", print::plain(&cause.to_string()))];
     lines.extend(cause.stderr.iter().map(|line| format!("    | {line}")));
+    lines.extend(failures);
+    let first_failed = status
+        .tasks
+        .as_ref()
+        .and_then(|tally| tally.failures.iter().find(|group| group.count > 0)?.tasks.first());
+    if let Some(task) = first_failed.filter(|_| cause.kind == CauseKind::Exit) {
+        lines.push(format!("  help: `runyard resume {}` runs the tasks that have not succeeded", status.id));
+        lines.push(format!("  more: runyard logs {} --task {task}", status.id));
+        return lines;
+    }
     lines.extend(advice(cause, &status.id).map(|advice| format!("  help: {advice}")));
     lines.push(match (cause.rank, cause.attempt) {
         (Some(rank), Some(attempt)) if cause.kind != CauseKind::Start => {

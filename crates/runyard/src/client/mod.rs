@@ -14,6 +14,7 @@ mod stacks;
 mod status;
 mod submit;
 mod sweep;
+mod tasks;
 
 use std::io;
 use std::path::PathBuf;

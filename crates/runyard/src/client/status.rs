@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use jiff::{SignedDuration, Timestamp};
 use runyard_core::cause::Cause;
 use runyard_core::state::{Outcome, RunState, Wait};
+use runyard_core::tally::Tally;
 use serde::Serialize;
 
 use super::refresh::View;
@@ -37,6 +38,9 @@ pub struct Status {
     /// Why it is waiting or was cancelled unasked, or why its backend could not be asked.
     pub reason: Option<String>,
     pub warnings: Vec<String>,
+    /// In a job of tasks, once its lead has counted them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<Tally>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
@@ -75,6 +79,11 @@ impl Status {
                 Some(_) => None,
             },
             warnings: state.progress.warnings.clone(),
+            tasks: state
+                .progress
+                .tasks
+                .clone()
+                .map(|tally| if state.run_state() == RunState::Running { tally } else { tally.at_rest() }),
             submitted: header.launch.submitted,
             started: state.progress.started,
             ended: state.ended,

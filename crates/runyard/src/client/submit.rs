@@ -28,7 +28,9 @@ pub struct DryRun {
 impl Client {
     /// Plans and renders a job. It needs no cluster, and writes nothing.
     pub fn dry_run(&self, job: &Job, submission: &Submission) -> Result<DryRun> {
-        let Prepared { entry, backend, plan, binary, snapshot, .. } = self.prepare(job, submission)?;
+        let prepared = self.prepare(job, submission)?;
+        self.check_tasks(&prepared)?;
+        let Prepared { entry, backend, plan, binary, snapshot, .. } = prepared;
         let (record, launch) = (self.home.record(&plan.run_id), new_launch(0));
         let mut request = self.request(&plan, &record, &launch, &binary, submission);
         request.snapshot = snapshot.as_ref();
@@ -55,11 +57,12 @@ impl Client {
     }
 
     fn launch_first(&self, prepared: Prepared, record: Record, submission: &Submission) -> Result<Run> {
+        let lists = self.check_tasks(&prepared)?;
         let Prepared { entry, backend, capabilities, plan, binary, snapshot, .. } = prepared;
         let output_dir = plan.placement.output_dir.clone().into();
         let mut header = Header::new(&plan.name, &entry.name, output_dir, new_launch(0));
         header.built_in = entry.origin == Origin::BuiltIn;
-        record.fill(&header, &plan).map_err(unwritable)?;
+        lists.keep_in(&record).and_then(|()| record.fill(&header, &plan)).map_err(unwritable)?;
         if !capabilities.shared_folder {
             // The output folder is the cluster's.
             let _ = std::fs::remove_dir(self.home.output_dir(record.id()));
@@ -130,6 +133,7 @@ impl Client {
         request.foreground = submission.foreground;
         request.stdin = submission.foreground
             && submission.stdin
+            && plan.tasks.is_none()
             && plan.nodes() == 1
             && plan.workers().unwrap_or(1) == 1;
         request
@@ -147,6 +151,7 @@ impl Run {
         let Launched { record, header: earlier } = self.view.launched.clone();
         let mut plan = record.plan()?;
         check_secrets(&plan)?;
+        client.warn_without_journal(&plan, capabilities.shared_folder);
         let binary = client.agent_binary(&mut plan, capabilities)?;
         let manifest = snapshot::manifest(&record)?.filter(|_| new_code);
         let snapshot =

@@ -52,7 +52,7 @@ fn outline(rng: &mut Rng, place: u32, numbers: &Range<u64>) -> Outline {
         source: match rng.u8(..3) {
             0 if !after_each.is_empty() => Source::Inherited,
             1 => Source::Read,
-            _ => Source::Known(Items::Numbers(numbers.clone())),
+            _ => Source::Known(Items::Numbers(numbers.clone(), 0)),
         },
         batch: rng.choice([1, 1, 2, 5]).unwrap(),
         spec: Spec {
@@ -113,8 +113,9 @@ impl World {
             if let Some(notice) = self.scheduler.next_notice() {
                 self.journal.extend(self.flow.on_notice(notice, &mut self.scheduler));
             } else if let Some(stage) = self.flow.wanted() {
-                let list =
-                    List::from_bytes(Items::Numbers(self.numbers.clone()).bytes(self.numbers.clone()).into());
+                let list = List::from_bytes(
+                    Items::Numbers(self.numbers.clone(), 0).bytes(self.numbers.clone()).into(),
+                );
                 self.flow.supply(stage, Ok(list), &mut self.scheduler);
             } else {
                 return;

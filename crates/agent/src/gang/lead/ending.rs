@@ -6,7 +6,6 @@ use runyard_core::state::{Outcome, Wait};
 use runyard_wire::control::{Directive, Urgency};
 
 use super::Lead;
-use crate::gang::roles::Roles;
 use crate::gang::timing::LAST_SAVE;
 use crate::gang::{Now, OWN};
 
@@ -26,7 +25,7 @@ impl Lead {
     pub(super) fn cancel(&mut self, now: Now, urgency: Urgency) {
         self.conclude(now, Outcome::Cancelled);
         if urgency == Urgency::Immediate {
-            self.with_roles(now, |roles, _| roles.kill_all());
+            self.with_work(now, |work, _| work.kill_all());
         }
     }
 
@@ -42,7 +41,7 @@ impl Lead {
         if self.outcome().is_none() && !self.dismissed {
             self.ledger.progress_mut().outcome = Some(outcome);
             self.leave_by = None;
-            self.with_roles(now, |roles, cx| roles.wind_up(cx, None));
+            self.with_work(now, |work, cx| work.wind_up(cx, None));
         }
     }
 
@@ -63,10 +62,10 @@ impl Lead {
         let wait = self.ledger.progress_mut().waiting.insert(Wait::new(cause.clone()));
         wait.signalled = checkpoint && cause.kind == CauseKind::Preempted;
         let signal = checkpoint.then_some(self.plan.recovery.signal);
-        if checkpoint && self.roles.as_ref().is_some_and(Roles::has_workers) {
+        if checkpoint && self.work.as_ref().is_some_and(|work| work.has_workers()) {
             self.tell(EventKind::Interrupted { reason: self.plan.checkpoint_notice(), cause: Some(cause) });
         }
-        self.with_roles(now, |roles, cx| roles.wind_up(cx, signal));
+        self.with_work(now, |work, cx| work.wind_up(cx, signal));
     }
 
     /// Call as one ends. Fails the run, and returns false, if too many have passed with no worker started.
@@ -88,7 +87,7 @@ impl Lead {
         if (code.is_none() && self.departure.is_none())
             || self.dismissed
             || !self.fences.is_empty()
-            || self.roles.as_ref().is_some_and(Roles::has_workers)
+            || self.work.as_ref().is_some_and(|work| work.has_workers())
         {
             return;
         }

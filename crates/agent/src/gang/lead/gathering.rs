@@ -8,9 +8,11 @@ use runyard_core::job::RestartScope;
 
 use super::Lead;
 use super::ending::Departure;
+use crate::gang::crew::Crew;
 use crate::gang::ranks::{self, Ranks};
 use crate::gang::roles::Roles;
 use crate::gang::timing::SETTLE;
+use crate::gang::work::Context;
 use crate::gang::{Now, Supply, budget};
 
 const NODES_NAMED: usize = 8;
@@ -18,15 +20,17 @@ const NODES_NAMED: usize = 8;
 impl Lead {
     /// The last lead's workers must be dead before anything is decided.
     pub(super) fn is_gathering(&self) -> bool {
-        self.roles.is_none() && self.outcome().is_none() && self.departure.is_none() && self.fences.is_empty()
+        self.work.is_none() && self.outcome().is_none() && self.departure.is_none() && self.fences.is_empty()
     }
 
     pub(super) fn gather(&mut self, now: Now) {
         if !self.is_gathering() {
             return;
         }
+        // Tasks that have once started go on with whatever nodes there are.
+        let takes_any = self.plan.tasks.is_some() && self.ledger.progress().started.is_some();
         let has_enough = self.plan.roles.iter().enumerate().all(|(number, role)| {
-            self.seats.present(number) >= role.fewest_nodes()
+            self.seats.present(number) >= if takes_any { 1 } else { role.fewest_nodes() }
                 || self.ledger.progress().finished.contains(&role.name)
         });
         let is_overdue = self.gather_by.is_some_and(|time| now.clock >= time);
@@ -52,16 +56,19 @@ impl Lead {
             progress.allocated = Some(since);
         }
         let used = now.wall.duration_since(*progress.allocated.get_or_insert(now.wall));
-        let unusable = Duration::try_from(used).unwrap_or_default() + self.plan.grace.0;
-        self.allocation_limit =
-            self.plan.recovery.allocation_time.map(|time| now.clock + time.0.saturating_sub(unusable));
 
         let nodes = self.seats.occupants().map(|(_, occupant)| occupant.join.node.name.clone()).collect();
         self.tell(EventKind::Gathered { nodes, workers: ranks.room() });
         ranks::shortfall(&self.plan, &self.seats)
             .into_iter()
             .for_each(|message| self.tell(EventKind::warning(message)));
-        self.roles = Some(Roles::new(self.plan.clone(), self.supply, ranks, &mut self.ledger));
+        let (plan, cx) =
+            (self.plan.clone(), &mut Context { now, ledger: &mut self.ledger, seats: &self.seats });
+        self.work = Some(match plan.tasks {
+            Some(_) => Box::new(Crew::new(plan, cx)),
+            None => Box::new(Roles::new(plan, self.supply, ranks, cx.ledger)),
+        });
+        self.begin_allocation(now, Duration::try_from(used).unwrap_or_default());
         // Workers that would be stopped at once are not started.
         self.keep_limits(now);
     }

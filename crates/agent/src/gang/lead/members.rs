@@ -38,9 +38,9 @@ impl Lead {
         let name = join.node.name.clone();
         self.seats.take(node, connection, join, now.clock);
         self.order(connection, Directive::Pong { sent: now.clock, echo: Default::default() });
-        if self.roles.is_some() && self.outcome().is_none() {
+        if self.work.is_some() && self.outcome().is_none() {
             self.tell(EventKind::note(format!("{name} has joined")));
-            self.with_roles(now, |roles, cx| roles.on_node_joined(cx, node));
+            self.with_work(now, |work, cx| work.on_node_joined(cx, node));
         }
     }
 
@@ -71,7 +71,7 @@ impl Lead {
             self.depart(now, Departure::Lead, cause, true);
         } else {
             self.leaving.push(node);
-            self.with_roles(now, |roles, cx| roles.on_node_leaving(cx, node, cause));
+            self.with_work(now, |work, cx| work.on_node_leaving(cx, node, cause));
         }
     }
 
@@ -80,21 +80,21 @@ impl Lead {
         let Some(lost) = self.seats.vacate(node) else { return };
         self.pending.push(Action::Close(lost.connection));
         self.leaving.retain(|leaving| *leaving != node);
-        let Some(roles) = self.roles.as_ref().filter(|_| !self.dismissed) else { return };
-        if roles.has_workers_on(node) {
+        let Some(work) = self.work.as_ref().filter(|_| !self.dismissed) else { return };
+        if work.has_workers_on(node) {
             let until = if closure == Closure::Clean { now.clock + KILL } else { lost.heard + SILENCE };
             self.fences.raise(lost.join.node.agent, Fence { seat: Some((node, lost.connection)), until });
         }
         if !was_leaving {
-            self.with_roles(now, |roles, cx| {
-                roles.on_node_lost(cx, node, node_lost(&lost.join.node.name, reason))
+            self.with_work(now, |work, cx| {
+                work.on_node_lost(cx, node, node_lost(&lost.join.node.name, reason))
             });
         }
     }
 
     fn lift_fence(&mut self, now: Now, agent: u64) {
         if let Some((node, _)) = self.fences.lift(agent).and_then(|fence| fence.seat) {
-            self.with_roles(now, |roles, cx| roles.on_node_fenced(cx, node));
+            self.with_work(now, |work, cx| work.on_node_fenced(cx, node));
         }
     }
 
@@ -108,7 +108,7 @@ impl Lead {
         }
         // A lead that is going itself sends them away with it.
         for node in if self.departure.is_some() { Vec::new() } else { std::mem::take(&mut self.leaving) } {
-            if self.roles.as_ref().is_some_and(|roles| roles.has_workers_on(node)) {
+            if self.work.as_ref().is_some_and(|work| work.has_workers_on(node)) {
                 self.leaving.push(node);
             } else if let Some(occupant) = self.seats.vacate(node) {
                 self.order(occupant.connection, Directive::Exit { code: exit::REQUEUED });

@@ -1,4 +1,4 @@
-//! The lead: it gathers the nodes, runs the roles on them, and brings the run to one end or hands it on.
+//! The lead: it gathers the nodes, runs the roles or tasks on them, and brings the run to one end or hands it on.
 
 mod ending;
 mod gathering;
@@ -18,11 +18,11 @@ use self::ending::Departure;
 use super::fences::Fences;
 use super::ledger::{Ledger, Revision};
 use super::member::Mandate;
-use super::roles::{Context, Effect, Roles, Verdict};
 use super::seats::Seats;
 use super::succession;
 use super::timing::{AUTHORITY, PING};
-use super::{Action, Closure, Connection, Now, StoreReply, Supply};
+use super::work::{Context, Effect, Verdict, Work};
+use super::{Action, Closure, Connection, News, Now, StoreReply, Supply};
 
 #[derive(Debug)]
 pub(super) struct Lead {
@@ -34,7 +34,7 @@ pub(super) struct Lead {
     /// Nodes that their backend is taking away, until their workers have stopped.
     leaving: Vec<u32>,
     /// Present once enough nodes have joined.
-    roles: Option<Roles>,
+    work: Option<Box<dyn Work>>,
     /// The end of the wait for nodes.
     gather_by: Option<Duration>,
     /// The end of the wait for more nodes than are needed.
@@ -70,7 +70,7 @@ impl Lead {
             ledger: Ledger::new(latest, since),
             seats: Seats::new(&plan),
             leaving: Vec::new(),
-            roles: None,
+            work: None,
             gather_by: Some(now.clock + patience),
             settle_by: None,
             time_limit: None,
@@ -115,8 +115,11 @@ impl Lead {
     pub fn deadline(&self) -> Option<Duration> {
         let own = [Some(self.next_roll_call), self.time_limit, self.allocation_limit];
         let gathering = [self.gather_by, self.settle_by].map(|time| time.filter(|_| self.is_gathering()));
-        let parts =
-            [self.ledger.deadline(), self.fences.deadline(), self.roles.as_ref().and_then(Roles::deadline)];
+        let parts = [
+            self.ledger.deadline(),
+            self.fences.deadline(),
+            self.work.as_ref().and_then(|work| work.deadline()),
+        ];
         own.into_iter().chain(gathering).chain(parts).flatten().min()
     }
 
@@ -155,7 +158,7 @@ impl Lead {
             Report::Signalled { signal } if signal == self.plan.recovery.signal => {
                 let cause = Cause::new(CauseKind::Timeout, format!("SIG{signal} has asked for a checkpoint"));
                 // All of the agents report it, and one stop serves them.
-                if self.roles.as_ref().is_some_and(Roles::has_running_workers) {
+                if self.work.as_ref().is_some_and(|work| work.has_running_workers()) {
                     self.end_allocation(now, cause);
                 }
             }
@@ -167,15 +170,17 @@ impl Lead {
                 }
             }
             Report::Warning { message } => self.ledger.warn(message),
-            about_workers => self.with_roles(now, |roles, cx| match about_workers {
-                Report::Port { ticket, port } => roles.on_port(cx, node, ticket, port),
-                Report::Exited { rank, failure } => roles.on_exit(cx, rank, failure),
-                Report::Cleared { ranks } => roles.on_cleared(ranks, cx.ledger),
-                Report::Checked { ticket, complaint } => roles.on_checked(cx, node, ticket, complaint),
-                Report::Activity { ticket, activity } => roles.on_activity(now, node, ticket, activity),
-                Report::Stacks { ticket, stacks } => roles.on_stacks(node, ticket, stacks),
-                _ => {}
-            }),
+            about_workers => self.with_work(now, |work, cx| work.on_report(cx, node, about_workers)),
+        }
+    }
+
+    pub fn has_dispatcher(&self) -> bool {
+        self.plan.tasks.is_some() && self.work.is_some()
+    }
+
+    pub fn on_news(&mut self, now: Now, epoch: u64, news: News) {
+        if epoch == self.ledger.state().epoch {
+            self.with_work(now, |work, cx| work.on_news(cx, news));
         }
     }
 
@@ -191,10 +196,11 @@ impl Lead {
         self.keep_limits(now);
         self.gather(now);
         let mut verdict = None;
-        self.with_roles(now, |roles, cx| verdict = roles.advance(cx));
+        self.with_work(now, |work, cx| verdict = work.advance(cx));
         match verdict {
             Some(Verdict::End(outcome)) => self.conclude(now, outcome),
             Some(Verdict::Requeue(cause)) => self.depart(now, Departure::All, cause, false),
+            Some(Verdict::EndAllocation(cause)) => self.end_allocation(now, cause),
             None => {}
         }
         self.finish(now);
@@ -212,8 +218,8 @@ impl Lead {
         }
         if request > self.ledger.progress().stacks_taken {
             self.ledger.progress_mut().stacks_taken = request;
-            match &mut self.roles {
-                Some(roles) => roles.take_stacks(now, request),
+            match &mut self.work {
+                Some(work) => work.take_stacks(now, request),
                 None => self.tell(EventKind::Stacks {
                     groups: Vec::new(),
                     quiet_for: None,
@@ -240,18 +246,27 @@ impl Lead {
         // The same nodes serve as the next allocation.
         if self.outcome().is_none() && self.count_allocation(now, &cause) {
             self.ledger.progress_mut().allocated = Some(now.wall);
-            self.allocation_limit =
-                self.plan.recovery.allocation_time.map(|time| now.clock + time.0 - self.plan.grace.0);
-            self.with_roles(now, |roles, cx| roles.interrupt(cx, cause));
+            self.with_work(now, |work, cx| work.interrupt(cx, cause));
+            self.begin_allocation(now, Duration::ZERO);
+        }
+    }
+
+    /// That much of it is `used` already.
+    fn begin_allocation(&mut self, now: Now, used: Duration) {
+        if let Some(time) = self.plan.recovery.allocation_time {
+            let left = time.0.saturating_sub(used + self.plan.grace.0);
+            self.allocation_limit = Some(now.clock + left);
+            self.with_work(now, |work, _| work.on_allocation(left));
         }
     }
 
     /// Does nothing while nodes are being gathered.
-    fn with_roles(&mut self, now: Now, step: impl FnOnce(&mut Roles, &mut Context<'_>)) {
-        let Some(roles) = &mut self.roles else { return };
-        step(roles, &mut Context { now, ledger: &mut self.ledger, seats: &self.seats });
-        for effect in roles.take_effects() {
+    fn with_work(&mut self, now: Now, step: impl FnOnce(&mut dyn Work, &mut Context<'_>)) {
+        let Some(work) = &mut self.work else { return };
+        step(work.as_mut(), &mut Context { now, ledger: &mut self.ledger, seats: &self.seats });
+        for effect in work.take_effects() {
             match effect {
+                Effect::Dispatcher(duty) => self.pending.push(Action::Dispatcher(duty)),
                 Effect::Event(event) => self.tell(event),
                 Effect::Order(node, directive) => {
                     if let Some(occupant) = self.seats.occupant(node) {

@@ -3,6 +3,7 @@
 mod failures;
 mod hangs;
 mod nodes;
+mod work;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,33 +17,13 @@ use runyard_core::state::Outcome;
 use runyard_wire::control::{Directive, Failure};
 
 use self::hangs::Survey;
+use super::Supply;
 use super::ledger::{Ledger, Revision};
 use super::pool::Pool;
 use super::ranks::Ranks;
-use super::seats::Seats;
 use super::streak::Streak;
 use super::watch::Watch;
-use super::{Now, Supply};
-
-/// The rest of the lead, as roles see it.
-pub(super) struct Context<'a> {
-    pub now: Now,
-    pub ledger: &'a mut Ledger,
-    pub seats: &'a Seats,
-}
-
-#[derive(Debug)]
-pub(super) enum Effect {
-    Order(u32, Directive),
-    Event(EventKind),
-}
-
-/// What only the lead can carry out.
-#[derive(Debug)]
-pub(super) enum Verdict {
-    End(Outcome),
-    Requeue(Cause),
-}
+use super::work::{Context, Effect, Verdict, Work};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Worker {
@@ -183,10 +164,6 @@ impl Roles {
         }
     }
 
-    pub fn take_effects(&mut self) -> Vec<Effect> {
-        std::mem::take(&mut self.effects)
-    }
-
     pub fn deadline(&self) -> Option<Duration> {
         let roles = self.roles.iter().flat_map(|role| {
             [role.held_until, role.grow_at, role.shortage.as_ref().map(|shortage| shortage.until)]
@@ -194,14 +171,6 @@ impl Roles {
         let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
         let surveys = self.surveys.iter().map(|survey| survey.until);
         roles.chain(own).flatten().filter(|_| !self.ending).chain(surveys).min()
-    }
-
-    pub fn has_workers(&self) -> bool {
-        self.roles.iter().any(|role| role.busy > 0)
-    }
-
-    pub fn has_running_workers(&self) -> bool {
-        self.running > 0
     }
 
     pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, port: Result<u16, String>) {

@@ -416,7 +416,7 @@ impl World {
                     self.at(time, Happening::Clear { rank, serial });
                 }
             }
-            Action::Pause(_) => {}
+            Action::Pause(_) | Action::Dispatcher(_) => {}
             Action::Event(event) => self.events.push((self.time, event)),
             Action::Exit { .. } => self.bury(agent, false),
             other => unreachable!("{other:?} is answered in `act`"),

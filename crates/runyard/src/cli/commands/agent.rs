@@ -100,6 +100,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
         None if args.pod => runyard_backends::pod::prepare(args.launch, number.unwrap_or(0), args.listen())?,
         None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
     };
+    config.tasks_dir = config.tasks_dir.or_else(|| journal_on_claim(&config.access).filter(|_| args.pod));
     config.number = number;
     config.stdin = args.stdin()?;
     config.name = args.name.unwrap_or(config.name);
@@ -114,6 +115,13 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     }
     args.linger.inspect(|linger| std::thread::sleep(linger.0));
     Ok(status)
+}
+
+/// Without an output claim, pods share no folder.
+fn journal_on_claim(access: &Access) -> Option<PathBuf> {
+    let Access::Store { plan, .. } = access else { return None };
+    runyard_backends::options::text(&plan.options, "output_claim")?;
+    Some(PathBuf::from(&plan.placement.output_dir).join(".tasks"))
 }
 
 impl Args {
@@ -141,6 +149,7 @@ impl Args {
         );
         config.streams =
             Some(Box::new(record.streams(&Record::journal_name(self.launch, number.unwrap_or(0)))));
+        config.tasks_dir = Some(record.tasks_dir());
         Ok(config)
     }
 

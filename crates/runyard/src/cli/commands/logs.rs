@@ -1,13 +1,14 @@
-use runyard_core::Invalid;
-use runyard_core::record::{Filter, Reader};
+use runyard_core::record::Filter;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
+use runyard_core::{Invalid, Plan};
 
 use super::Subject;
 use crate::cli::Context;
 use crate::cli::console::{Console, Style};
 use crate::cli::lines::{JsonLines, Tail};
 use crate::cli::outlet::Outlet;
+use crate::cli::tasks::{Format, Selection, TaskLines};
 use crate::{Result, Run};
 
 /// Show the workers' output, in the order that it came
@@ -25,6 +26,10 @@ pub struct Args {
     #[arg(long = "rank", value_name = "N", value_delimiter = ',')]
     ranks: Vec<u32>,
 
+    /// Only this task, such as encode/17, or this stage
+    #[arg(long, value_name = "NAME")]
+    task: Option<String>,
+
     /// Only this attempt, counted from 0 [default: all]
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
@@ -33,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     tail: Option<usize>,
 
-    /// Leave out the [RANK] prefixes and runyard's notes. With one rank, the bytes are exactly the worker's
+    /// Leave out the prefixes and runyard's notes. With one rank or task, the bytes are exactly its own
     #[arg(long, conflicts_with = "json")]
     raw: bool,
 }
@@ -41,24 +46,36 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<u8> {
     let mut run = args.subject.find(context)?;
     run.fetch_logs()?;
-    args.check_against(&run)?;
-    if args.subject.json {
+    let plan = run.plan()?;
+    let selection = args.select(&plan)?;
+    args.check_against(&run, selection.is_some())?;
+    if args.subject.json && selection.is_none() {
         let mut lines = JsonLines::new();
-        args.deliver(&mut run, &mut lines)?;
+        args.deliver(&mut run, None, &mut lines)?;
         lines.finish()?;
     } else {
         let style = Style { raw: args.raw, one_rank: args.ranks.len() == 1, outlives_reader: false };
-        let mut console =
-            Console::standard(&run.plan()?, style, context.terminal.clone(), Outlet::standard()?.0);
-        args.deliver(&mut run, &mut console)?;
+        let mut console = Console::standard(&plan, style, context.terminal.clone(), Outlet::standard()?.0);
+        args.deliver(&mut run, selection, &mut console)?;
         console.finish()?;
     }
     Ok(0)
 }
 
 impl Args {
+    /// None unless the run is of tasks.
+    fn select(&self, plan: &Plan) -> Result<Option<Selection>> {
+        match (&plan.tasks, &self.task) {
+            (Some(tasks), task) => Ok(Some(Selection::new(tasks, task.as_deref(), self.attempt)?)),
+            (None, None) => Ok(None),
+            (None, Some(_)) => Err(Invalid::new(format!("{} has no tasks", plan.run_id))
+                .help("choose a worker with --rank")
+                .into()),
+        }
+    }
+
     /// Silence would look like a worker that printed nothing.
-    fn check_against(&self, run: &Run) -> Result<()> {
+    fn check_against(&self, run: &Run, has_tasks: bool) -> Result<()> {
         let starts = run.record().store().load()?.state.progress.starts;
         let workers = if starts.is_empty() { run.plan()?.workers() } else { Some(starts.len() as u32) };
         if let Some((rank, workers)) =
@@ -72,7 +89,7 @@ impl Args {
             (0..).zip(starts).filter(is_chosen).map(|(_, starts)| starts).max().unwrap_or(0).max(1);
         let may_come = self.follow && !run.last_status().state.has_ended();
         match self.attempt {
-            Some(attempt) if attempt >= attempts && !may_come => {
+            Some(attempt) if attempt >= attempts && !may_come && !has_tasks => {
                 let help = format!("its attempts go from 0 to {}", attempts - 1);
                 Err(Invalid::new(format!("{} has no attempt {attempt}", run.id())).help(help).into())
             }
@@ -80,25 +97,43 @@ impl Args {
         }
     }
 
-    fn deliver(&self, run: &mut Run, to: &mut dyn Streams) -> Result<()> {
+    fn deliver(&self, run: &mut Run, selection: Option<Selection>, to: &mut dyn Streams) -> Result<()> {
         let mut filter = Filter::default();
-        (filter.ranks, filter.attempt) = (self.ranks.clone(), self.attempt);
+        // A task's attempts are not those of its node's log.
+        (filter.ranks, filter.attempt) = (self.ranks.clone(), self.attempt.filter(|_| selection.is_none()));
         let mut reader = run.record().reader(filter);
         let has_ended = run.last_status().state.has_ended();
-        let read = |reader: &mut Reader, to: &mut dyn Streams| {
-            if has_ended { reader.read_to_end(to) } else { reader.read(to) }
-        };
-        if let Some(lines) = self.tail {
-            let mut tail = Tail::new(lines);
-            reader.keep_last_lines(lines)?;
-            read(&mut reader, &mut tail)?;
-            tail.replay(to)?;
-        } else {
-            read(&mut reader, to)?;
+        let mut tail = self.tail.map(Tail::new);
+        if tail.is_none() && self.follow {
+            return self.through_tasks(&selection, to, |to| run.follow(&mut reader, to)).map(drop);
         }
+        if let Some(lines) = self.tail.filter(|_| selection.as_ref().is_none_or(Selection::is_everything)) {
+            reader.keep_last_lines(lines)?;
+        }
+        self.through_tasks(&selection, tail.as_mut().map_or(&mut *to, |tail| tail), |to| {
+            if has_ended { reader.read_to_end(to) } else { reader.read(to) }
+        })?;
+        tail.map_or(Ok(()), |tail| tail.replay(to))?;
         if self.follow {
-            run.follow(&mut reader, to)?;
+            self.through_tasks(&selection, to, |to| run.follow(&mut reader, to))?;
         }
         Ok(())
+    }
+
+    fn through_tasks<T>(
+        &self,
+        selection: &Option<Selection>,
+        to: &mut dyn Streams,
+        read: impl FnOnce(&mut dyn Streams) -> T,
+    ) -> T {
+        let format = match (self.subject.json, self.raw) {
+            (true, _) => Format::Json,
+            (_, true) => Format::Raw,
+            _ => Format::Named,
+        };
+        match selection {
+            Some(selection) => read(&mut TaskLines::new(to, format, selection.clone())),
+            None => read(to),
+        }
     }
 }

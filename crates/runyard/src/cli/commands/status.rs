@@ -1,7 +1,7 @@
 use runyard_core::Invalid;
 
 use super::Subject;
-use crate::cli::{Context, points, print};
+use crate::cli::{Context, points, print, tasks};
 use crate::{Goal, Result, SweepStatus};
 
 /// Show how a run or a sweep stands
@@ -42,6 +42,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         ("reason", status.reason.clone()),
         ("exit status", status.exit_code.map(|code| code.to_string())),
         ("cause", status.cause.as_ref().map(ToString::to_string)),
+        ("tasks", status.tasks.as_ref().map(|tally| tally.counts.to_string())),
         ("restarts", Some(status.restarts.to_string())),
         ("backend", Some(status.backend.clone())),
         ("backend id", status.backend_id.clone()),
@@ -54,6 +55,14 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     print::table(
         fields.into_iter().chain(warnings).filter_map(|(name, value)| Some([name.to_owned(), value?])),
     )?;
+    if let Some(tally) = &status.tasks {
+        print::out("")?;
+        tasks::print_stages(tally)?;
+        let failures = tasks::failures(tally, false);
+        if !failures.is_empty() {
+            print::out(&format!("\n{}", failures.join("\n")))?;
+        }
+    }
     Ok(0)
 }
 

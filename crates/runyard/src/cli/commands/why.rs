@@ -25,7 +25,9 @@ struct Account {
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut run = args.subject.find(context)?;
-    let (events, status) = (run.events()?, run.last_status());
+    let (mut events, status) = (run.events()?, run.last_status());
+    // The status has the latest count.
+    events.retain(|event| !matches!(event.kind, EventKind::Tasks { .. }));
     if args.subject.json {
         print::json(&Account { status, events })?;
         return Ok(0);

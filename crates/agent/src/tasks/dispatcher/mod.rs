@@ -1,0 +1,325 @@
+//! The lead's thread for tasks: it feeds the scheduler with what runners report, and sends them its orders.
+
+mod failures;
+mod links;
+mod stages;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::state::Outcome;
+use runyard_tasks::protocol::{Ended, Order, Report};
+use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+pub(crate) use self::links::Caller;
+use self::links::{Link, Links};
+use self::stages::Stages;
+use super::{Alarm, Hello};
+use crate::driver::Inbox;
+use crate::gang::{Duty, Input, News};
+
+/// Messages that are taken in before the next dispatch.
+const ROUND: usize = 1_024;
+/// How long the first runner waits for the others, so that a short job is spread over them too.
+const MUSTER: Duration = Duration::from_secs(1);
+/// A tally follows a change within these bounds. The older the run, the later, since each is kept in the record.
+const TALLY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
+
+enum Message {
+    Duty(Duty),
+    Called(Box<Caller>),
+    Greeted(Hello, Link),
+    Reports(NodeId, u32, Vec<Report>),
+    HungUp(NodeId, u32),
+    Listed(StageId, Result<Vec<u8>, String>),
+}
+
+type Mailbox = mpsc::UnboundedSender<Message>;
+
+/// The main thread's handle.
+pub(crate) struct Dispatcher(Mailbox);
+
+impl Dispatcher {
+    /// `dir` is for the journal. If it cannot start, the lead is told to fail the run.
+    pub fn start(
+        plan: Arc<Plan>,
+        launch: u32,
+        epoch: u64,
+        dir: Option<PathBuf>,
+        inbox: Inbox,
+    ) -> Option<Self> {
+        let ((mailbox, messages), lead) = (mpsc::unbounded_channel(), Lead { inbox, epoch });
+        let (own, to_lead) = (mailbox.clone(), lead.clone());
+        let work = move |lead: Lead| {
+            let mut scheduler = Scheduler::new();
+            let stages = Stages::open(&plan, launch, dir, &lead, &mut scheduler)?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(Desk::new(plan, scheduler, stages, lead, own).work(messages));
+            // A list may still be being read.
+            runtime.shutdown_background();
+            Ok(())
+        };
+        let thread = std::thread::Builder::new().name("dispatcher".into());
+        let started = thread.spawn(move || to_lead.take_leave(work(to_lead.clone())));
+        started.map_err(|error| lead.take_leave(Err(error))).ok().map(|_| Self(mailbox))
+    }
+
+    pub fn send(&self, duty: Duty) {
+        let _ = self.0.send(Message::Duty(duty));
+    }
+
+    pub fn accept(&self, caller: Box<Caller>) {
+        let _ = self.0.send(Message::Called(caller));
+    }
+}
+
+/// The way to the lead that began this dispatcher, and to no later one.
+#[derive(Clone)]
+struct Lead {
+    inbox: Inbox,
+    epoch: u64,
+}
+
+impl Lead {
+    fn tell(&self, news: News) {
+        self.inbox.send(Input::Dispatcher(self.epoch, news));
+    }
+
+    fn event(&self, event: EventKind) {
+        self.tell(News::Event(Box::new(event)));
+    }
+
+    fn take_leave(&self, result: io::Result<()>) {
+        if let Err(error) = result {
+            let cause = Cause::new(CauseKind::Start, format!("the lead cannot dispatch tasks: {error}"));
+            self.tell(News::End(Box::new(Outcome::Failed(cause))));
+        }
+        self.tell(News::Closed);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// No task starts before it is known that all can. With the time until which more runners are awaited.
+    Mustering(Option<Instant>),
+    Dispatching,
+    /// The lead has been told the outcome.
+    Concluded,
+    Closing,
+    Abandoned,
+}
+
+struct Desk {
+    plan: Arc<Plan>,
+    scheduler: Scheduler,
+    stages: Stages,
+    links: Links,
+    lead: Lead,
+    mailbox: Mailbox,
+    phase: Phase,
+    /// The scheduler's clock starts here.
+    began: Instant,
+    last_size: Option<Capacity>,
+    /// Whether the allocation has an end, and then whether any task has been assigned in it.
+    allocation_was_used: Option<bool>,
+    /// When to stop waiting for a node that the remaining tasks fit.
+    give_up_at: Option<Instant>,
+    next_tally: Instant,
+    has_changed: bool,
+}
+
+impl Desk {
+    fn new(plan: Arc<Plan>, scheduler: Scheduler, stages: Stages, lead: Lead, mailbox: Mailbox) -> Self {
+        let began = Instant::now();
+        Self {
+            plan,
+            scheduler,
+            stages,
+            links: Links::default(),
+            lead,
+            mailbox,
+            phase: Phase::Mustering(None),
+            began,
+            last_size: None,
+            allocation_was_used: None,
+            give_up_at: None,
+            next_tally: began + TALLY_PAUSES[0],
+            has_changed: true,
+        }
+    }
+
+    async fn work(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
+        let (mut alarm, mut round) = (Alarm::new(), Vec::new());
+        loop {
+            let now = Instant::now();
+            self.has_changed |= !round.is_empty();
+            round.drain(..).for_each(|message| self.receive(now, message));
+            if self.phase == Phase::Abandoned {
+                return;
+            }
+            self.advance(now);
+            if self.phase == Phase::Closing && self.links.is_empty() {
+                return self.tally(now);
+            }
+            tokio::select! {
+                _ = messages.recv_many(&mut round, ROUND) => {}
+                () = alarm.at(self.deadline()) => {}
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let own = match self.phase {
+            Phase::Mustering(until) => [until.filter(|until| *until > Instant::now()), None],
+            Phase::Dispatching => [self.scheduler.deadline().map(|time| self.began + time), self.give_up_at],
+            _ => [None; 2],
+        };
+        own.into_iter()
+            .chain([self.links.deadline(), self.has_changed.then_some(self.next_tally)])
+            .flatten()
+            .min()
+    }
+
+    fn receive(&mut self, now: Instant, message: Message) {
+        match message {
+            Message::Duty(duty) => self.obey(now, duty),
+            Message::Called(caller) => caller.greet(self.mailbox.clone()),
+            Message::Greeted(hello, link) => {
+                if self.links.connect(&hello, link) {
+                    self.scheduler.join(hello.node, hello.capacity);
+                    self.last_size = Some(hello.capacity);
+                }
+            }
+            Message::Reports(node, attempt, reports) if self.links.is_current(node, attempt) => {
+                for report in &reports {
+                    self.scheduler.report(now - self.began, node, report);
+                    self.take_notices(if let Report::Ended(ended) = report { Some(ended) } else { None });
+                }
+            }
+            Message::HungUp(node, attempt) if self.links.is_current(node, attempt) => {
+                self.links.hang_up(node, now);
+                self.scheduler.drain(node);
+            }
+            Message::Reports(..) | Message::HungUp(..) => {}
+            Message::Listed(stage, list) => self.stages.supply(stage, list, &mut self.scheduler),
+        }
+    }
+
+    fn obey(&mut self, now: Instant, duty: Duty) {
+        match duty {
+            Duty::Admit { node, attempt, name } => {
+                self.scheduler.lose(node);
+                self.links.admit(node, attempt, name);
+            }
+            Duty::Drain(node) => {
+                self.links.drain(node);
+                self.scheduler.drain(node);
+            }
+            Duty::Lose(node) => self.links.lose(node, now),
+            Duty::AllocationLeft(left) => {
+                self.scheduler.set_allocation_end(Some(now - self.began + left));
+                self.allocation_was_used = Some(false);
+            }
+            Duty::Close => self.phase = Phase::Closing,
+            Duty::Abandon => self.phase = Phase::Abandoned,
+            Duty::Begin { .. } => {}
+        }
+    }
+
+    /// `ended` is the report that these notices come of.
+    fn take_notices(&mut self, ended: Option<&Ended>) {
+        while let Some(notice) = self.scheduler.next_notice() {
+            if let Notice::SetAside(node) = notice {
+                let name = self.links.name(node);
+                self.lead.tell(News::Warning(format!(
+                    "{name} fails task after task, so it is set aside for a while"
+                )));
+            }
+            self.stages.on_notice(notice, ended, &self.links, &mut self.scheduler);
+        }
+    }
+
+    fn advance(&mut self, now: Instant) {
+        while let Some(node) = self.links.next_lost(now) {
+            self.scheduler.lose(node);
+        }
+        self.take_notices(None);
+        self.muster(now);
+        if matches!(self.phase, Phase::Mustering(_) | Phase::Dispatching) {
+            self.stages.read_wanted(&self.mailbox);
+        }
+        // Before any order, so that no task starts on the strength of an end that a new lead would not know.
+        self.stages.flush();
+        if self.phase == Phase::Dispatching {
+            self.scheduler.dispatch(now - self.began);
+            self.send_orders();
+            if let Some(outcome) = self.stages.outcome(&self.scheduler) {
+                self.conclude(outcome);
+            } else {
+                self.watch_for_a_stall(now);
+            }
+        }
+        if self.has_changed && now >= self.next_tally {
+            self.tally(now);
+        }
+    }
+
+    fn muster(&mut self, now: Instant) {
+        let (Phase::Mustering(until), Some(size)) = (&mut self.phase, self.last_size) else { return };
+        let (is_overdue, is_whole) = (now >= *until.get_or_insert(now + MUSTER), !self.links.awaits_any());
+        match self.stages.misfit(&self.scheduler, size) {
+            None if is_whole || is_overdue => self.phase = Phase::Dispatching,
+            Some(cause) if is_whole => self.conclude(Outcome::Failed(cause)),
+            _ => {}
+        }
+    }
+
+    fn send_orders(&mut self) {
+        while let Some((node, mut orders)) = self.scheduler.next_orders() {
+            for order in &mut orders {
+                if let Order::Assign(assignment) = order {
+                    assignment.payload = self.stages.payload(assignment);
+                    self.allocation_was_used = self.allocation_was_used.and(Some(true));
+                    self.has_changed = true;
+                }
+            }
+            self.links.send(node, orders);
+        }
+    }
+
+    fn watch_for_a_stall(&mut self, now: Instant) {
+        if !self.scheduler.is_stalled() {
+            self.give_up_at = None;
+            return;
+        }
+        let patience = self.plan.placement.gather_timeout.0;
+        let (kind, message) = match self.allocation_was_used.take() {
+            Some(true) => return self.lead.tell(News::OutOfTime),
+            Some(false) => {
+                (CauseKind::Timeout, "the allocation is too short for any task to start within its time-out")
+            }
+            None if now < *self.give_up_at.get_or_insert(now + patience) => return,
+            None => (CauseKind::NodeLost, "no node is left that the remaining tasks fit"),
+        };
+        self.conclude(Outcome::Failed(Cause::new(kind, message)));
+    }
+
+    fn conclude(&mut self, outcome: Outcome) {
+        self.phase = Phase::Concluded;
+        self.lead.tell(News::End(Box::new(outcome)));
+    }
+
+    fn tally(&mut self, now: Instant) {
+        let tally = self.stages.tally(&self.scheduler);
+        let pause = ((now - self.began) / 50).clamp(TALLY_PAUSES[0], TALLY_PAUSES[1]);
+        (self.has_changed, self.next_tally) = (false, now + pause * (1 + tally.stages.len() as u32 / 16));
+        self.lead.tell(News::Tally(Box::new(tally)));
+    }
+}

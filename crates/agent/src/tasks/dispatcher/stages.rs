@@ -1,0 +1,266 @@
+//! A job's stages as the source of tasks: their lists of items, their journal and their tally.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::event::EventKind;
+use runyard_core::job::Resources;
+use runyard_core::plan::{ItemSource, StagePlan};
+use runyard_core::record::about;
+use runyard_core::state::Outcome;
+use runyard_core::tally::{Counts, FailureGroup, StageTally, Tally};
+use runyard_core::units::{Amount, Memory};
+use runyard_core::{Plan, items};
+use runyard_tasks::flow::{Flow, Outline, Source};
+use runyard_tasks::items::{Items, List};
+use runyard_tasks::journal::{self, Entry, History, Mark, Writer};
+use runyard_tasks::protocol::{Assignment, Ended};
+use runyard_tasks::{Capacity, Notice, Scheduler, Spec, StageId, StageSpec, WHOLE};
+
+use super::failures::Failures;
+use super::links::Links;
+use super::{Lead, Mailbox, Message};
+use crate::gang::News;
+use crate::tasks::{Trouble, need_of};
+
+/// What the scheduler does not count.
+#[derive(Default)]
+struct Totals {
+    /// Retries and seconds, for each stage.
+    stages: Vec<(u32, f64)>,
+    failures: Failures,
+}
+
+impl Totals {
+    fn add(&mut self, stage: usize, entry: &Entry, stderr: &[String]) {
+        match entry.state {
+            Mark::Succeeded => self.stages[stage].1 += f64::from(entry.seconds.unwrap_or(0.0)),
+            Mark::Retried | Mark::Enlarged => self.stages[stage].0 += 1,
+            Mark::Failed => self.failures.add(entry, stderr),
+            Mark::HeldBack => {}
+        }
+    }
+}
+
+pub(super) struct Stages {
+    plans: Vec<StagePlan>,
+    flow: Flow,
+    work_dir: PathBuf,
+    dir: Option<PathBuf>,
+    journal: Option<Writer>,
+    journal_has_failed: bool,
+    totals: Totals,
+    /// Stages may have opened since the last look for lists to read.
+    may_want_a_list: bool,
+    is_reading: bool,
+    lead: Lead,
+}
+
+fn outline(stage: &StagePlan) -> Outline {
+    let ids = |places: &[u32]| places.iter().copied().map(StageId).collect();
+    Outline {
+        name: stage.name.clone(),
+        source: match stage.items {
+            ItemSource::None => Source::Known(Items::None),
+            ItemSource::Range(range) => {
+                Source::Known(Items::Numbers(range.first..range.last + 1, range.digits))
+            }
+            ItemSource::Lines(_) | ItemSource::Glob(_) => Source::Read,
+            ItemSource::Inherited => Source::Inherited,
+        },
+        batch: stage.batch.into(),
+        spec: Spec {
+            need: need_of(stage),
+            retries: stage.retries,
+            timeout: stage.timeout.map(|timeout| timeout.0),
+            boost: stage.boost,
+            speculate: stage.speculate,
+        },
+        order: StageSpec {
+            after: ids(&stage.after),
+            after_any: ids(&stage.after_any),
+            prioritize_retry: stage.prioritize_retry,
+        },
+        after_each: ids(&stage.after_each),
+    }
+}
+
+impl Stages {
+    /// Replays the journal in `dir`.
+    pub fn open(
+        plan: &Plan,
+        launch: u32,
+        dir: Option<PathBuf>,
+        lead: &Lead,
+        scheduler: &mut Scheduler,
+    ) -> io::Result<Self> {
+        let plans = plan.tasks.as_ref().map(|tasks| tasks.stages.clone()).unwrap_or_default();
+        let (mut history, mut totals) =
+            (History::new(launch), Totals { stages: vec![(0, 0.0); plans.len()], ..Totals::default() });
+        let replay = |entry: Entry| {
+            let stage = plans.iter().position(|stage| entry.task.split('/').next() == Some(&stage.name));
+            stage
+                .filter(|_| history.note(&entry))
+                .into_iter()
+                .for_each(|stage| totals.add(stage, &entry, &[]));
+        };
+        match &dir {
+            Some(dir) => {
+                fs::create_dir_all(dir).and_then(|()| journal::read(dir, replay)).map_err(about(dir))?
+            }
+            None if lead.epoch > 1 => lead.tell(News::Warning(
+                "the run has no journal, since its nodes share no folder, so all its tasks start again"
+                    .to_owned(),
+            )),
+            None => {}
+        }
+        Ok(Self {
+            flow: Flow::new(plans.iter().map(outline).collect(), history, launch, scheduler),
+            work_dir: std::path::absolute(&plan.placement.work_dir)?,
+            journal: dir.as_deref().map(|dir| Writer::new(dir, lead.epoch)),
+            journal_has_failed: false,
+            may_want_a_list: true,
+            is_reading: false,
+            lead: lead.clone(),
+            plans,
+            dir,
+            totals,
+        })
+    }
+
+    /// Why a stage's tasks fit none of the nodes so far, of which `size` is one.
+    pub fn misfit(&self, scheduler: &Scheduler, size: Capacity) -> Option<Cause> {
+        let stage = self.plans.iter().find(|stage| !scheduler.could_hold(need_of(stage)))?;
+        let mut node = Resources::default();
+        (node.cpus, node.gpus) =
+            (Some(Amount::of_thousandths(size.cpus)), Some(Amount::of_thousandths(size.gpus * WHOLE)));
+        node.memory = Some(Memory(size.memory >> 20 << 20));
+        let (key, complaint) = stage.misfit(&node)?;
+        let message = format!("{complaint}; ask for less for a task, or for nodes with more --{key}");
+        Some(Cause::new(CauseKind::Start, message).exit_code(exit::BAD_INPUT))
+    }
+
+    /// Has the next list read on another thread, since a pattern may take minutes on a shared folder.
+    pub fn read_wanted(&mut self, mailbox: &Mailbox) {
+        if self.is_reading || !std::mem::take(&mut self.may_want_a_list) {
+            return;
+        }
+        let Some(id) = self.flow.wanted() else { return };
+        let (stage, mailbox) = (self.plans[id.0 as usize].clone(), mailbox.clone());
+        let (dir, work_dir) = (self.dir.clone(), self.work_dir.clone());
+        self.is_reading = true;
+        tokio::task::spawn_blocking(move || {
+            drop(mailbox.send(Message::Listed(id, list(&stage, dir.as_deref(), &work_dir))))
+        });
+    }
+
+    pub fn supply(&mut self, stage: StageId, list: Result<Vec<u8>, String>, scheduler: &mut Scheduler) {
+        if list.as_ref().is_ok_and(Vec::is_empty) {
+            self.lead
+                .event(EventKind::warning(format!("`{}` has no items", self.plans[stage.0 as usize].name)));
+        }
+        (self.is_reading, self.may_want_a_list) = (false, true);
+        self.flow.supply(stage, list.map(List::from_bytes), scheduler);
+    }
+
+    /// The task's name and then its items, each ended by a NUL.
+    pub fn payload(&self, &Assignment { stage, task, .. }: &Assignment) -> Vec<u8> {
+        [self.flow.name(stage, task).as_bytes(), b"\0", &self.flow.items(stage, task)].concat()
+    }
+
+    pub fn on_notice(
+        &mut self,
+        notice: Notice,
+        ended: Option<&Ended>,
+        links: &Links,
+        scheduler: &mut Scheduler,
+    ) {
+        let entry = self.flow.on_notice(notice, scheduler);
+        let (task, node, mut entry) = match (notice, entry) {
+            (Notice::Ended { task, node, .. }, Some(entry)) => (task, node, entry),
+            (Notice::Retrying { task, node, .. }, Some(entry)) => (task, Some(node), entry),
+            _ => return self.may_want_a_list = true,
+        };
+        let mut stderr = Vec::new();
+        if let Some((node, ended)) = node.zip(ended) {
+            (entry.node, entry.seconds) =
+                (Some(links.name(node).to_owned()), Some(ended.took.as_micros() as f32 / 1e6));
+            if let Some(Ok(trouble)) =
+                (!ended.payload.is_empty()).then(|| serde_json::from_slice::<Trouble>(&ended.payload))
+            {
+                (entry.message, entry.pattern, stderr) =
+                    (Some(trouble.message), trouble.pattern, trouble.stderr);
+            }
+        }
+        self.totals.add(scheduler.stage_of(task).0 as usize, &entry, &stderr);
+        self.journal.iter_mut().for_each(|journal| journal.push(&entry));
+    }
+
+    /// A journal that cannot be written stops no task.
+    pub fn flush(&mut self) {
+        if let Some(Err(error)) = self.journal.as_mut().map(Writer::flush)
+            && !std::mem::replace(&mut self.journal_has_failed, true)
+        {
+            let message = format!(
+                "the tasks' journal cannot be written ({error}); until it can, a resume would repeat more"
+            );
+            self.lead.tell(News::Warning(message));
+        }
+    }
+
+    /// Once every stage has ended.
+    pub fn outcome(&self, scheduler: &Scheduler) -> Option<Outcome> {
+        if self.flow.outcome()? {
+            return Some(Outcome::Succeeded);
+        }
+        let Counts { total, failed, held_back, .. } = self.tally(scheduler).counts;
+        let mut parts: Vec<String> = self.problems().map(|group| group.message).collect();
+        parts.extend((failed > 0).then(|| format!("{failed} of {total} task(s) failed")));
+        parts.extend((held_back > 0).then(|| format!("{held_back} task(s) were held back")));
+        Some(Outcome::Failed(Cause::new(CauseKind::Exit, parts.join("; ")).exit_code(exit::TASKS_FAILED)))
+    }
+
+    fn problems(&self) -> impl Iterator<Item = FailureGroup> {
+        (0..).zip(&self.plans).filter_map(|(id, stage)| {
+            let message = format!("`{}` has no tasks: {}", stage.name, self.flow.problem(StageId(id))?);
+            Some(FailureGroup { message, tasks: vec![stage.name.clone()], ..FailureGroup::default() })
+        })
+    }
+
+    pub fn tally(&self, scheduler: &Scheduler) -> Tally {
+        let stage = |(id, (stage, (retried, seconds))): (u32, (&StagePlan, &(u32, f64)))| {
+            let counts @ runyard_tasks::Counts { total, running, succeeded, failed, held_back, .. } =
+                scheduler.counts(StageId(id));
+            let waiting = total - counts.ended() - running;
+            StageTally {
+                name: stage.name.clone(),
+                counts: Counts { total, waiting, running, succeeded, failed, held_back, retried: *retried },
+                counted: self.flow.is_counted(StageId(id)),
+                seconds: (seconds * 1e3).round() / 1e3,
+            }
+        };
+        let stages: Vec<StageTally> =
+            (0..).zip(self.plans.iter().zip(&self.totals.stages)).map(stage).collect();
+        let failures = self.problems().chain(self.totals.failures.largest()).collect();
+        Tally { counts: Counts::of(&stages), stages, failures }
+    }
+}
+
+/// The list that was kept, or else a new one, which is then kept: the journal knows items by their places in it.
+fn list(stage: &StagePlan, dir: Option<&Path>, work_dir: &Path) -> Result<Vec<u8>, String> {
+    let read = || items::read(stage, work_dir).map_err(|invalid| invalid.message);
+    let Some(dir) = dir else { return read() };
+    let path = items::kept_at(dir, stage);
+    match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        kept => return kept.map_err(|error| about(&path)(error).to_string()),
+    }
+    let (list, draft) = (read()?, path.with_extension(format!("{:x}", fastrand::u64(..))));
+    let kept =
+        fs::File::create(&draft).and_then(|mut file| file.write_all(&list).and_then(|()| file.sync_data()));
+    kept.and_then(|()| fs::rename(&draft, &path))
+        .map_err(|error| format!("cannot keep its list: {}", about(&path)(error)))?;
+    Ok(list)
+}

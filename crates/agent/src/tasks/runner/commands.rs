@@ -1,0 +1,312 @@
+//! Tasks that are commands, from their start until nothing is left of them.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use runyard_core::cause::CauseKind;
+use runyard_core::units::{Memory, Span};
+use runyard_tasks::protocol::{Assignment, Ended, Verdict};
+use runyard_tasks::{Grant, StageId, TaskId, items};
+use runyard_wire::control::Briefing;
+use tokio::time::Instant;
+
+use super::exec::Exec;
+use super::memory::{self, Holder};
+use super::output::Output;
+use super::recipe::{Recipe, Task};
+use crate::gang::timing::SIGNAL_RACE;
+use crate::node::gpus::Gpus;
+use crate::postmortem::{self, Death};
+use crate::tasks::Trouble;
+use crate::{node, processes, spawn};
+
+/// How often time-outs and memory are looked at, unless looking takes more than a fiftieth of that.
+const WATCH: Duration = Duration::from_millis(100);
+const THRIFT: u32 = 50;
+
+struct Process {
+    task: TaskId,
+    name: String,
+    attempt: u32,
+    first_item: Vec<u8>,
+    started: Instant,
+    timeout: Option<Duration>,
+    memory: u64,
+    asked_for_memory: bool,
+    /// Why the runner is ending it, and when its grace is over.
+    sentence: Option<(Verdict, Instant)>,
+    /// How and when its main process ended, while that is not yet acted on.
+    exit: Option<(ExitStatus, Instant)>,
+}
+
+pub(super) struct Commands {
+    pub output: Output,
+    briefing: Briefing,
+    gpus: Gpus,
+    node_memory: u64,
+    exec: Exec,
+    /// Made for a stage's first task, by when the stages before it may have built its program.
+    recipes: HashMap<StageId, Recipe>,
+    /// By the id of the main process, which is also that of the group.
+    processes: HashMap<i32, Process>,
+    ended: VecDeque<Ended>,
+    next_watch: Option<Instant>,
+    /// The kernel's kills for memory that have been put down to a task, or came before any.
+    oom_kills: Option<u64>,
+    stop: Option<Signal>,
+}
+
+impl Commands {
+    pub fn new(briefing: Briefing, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
+        let (recipes, processes, ended, next_watch, stop) = Default::default();
+        let (output, exec, oom_kills) = (Output::new()?, Exec::new(), node::memory::oom_kills());
+        Ok(Self {
+            output,
+            briefing,
+            gpus,
+            node_memory,
+            exec,
+            recipes,
+            processes,
+            ended,
+            next_watch,
+            oom_kills,
+            stop,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_watch
+    }
+
+    pub fn next_ended(&mut self) -> Option<Ended> {
+        self.ended.pop_front()
+    }
+
+    /// One that cannot start has ended at once.
+    pub fn start(&mut self, assignment: &Assignment, grant: &Grant) {
+        let mut parts = items::split(&assignment.payload);
+        let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
+        let task = Task { name: &name, attempt: assignment.attempt, items: parts.collect(), grant };
+        let started = Instant::now();
+        let spawned = self.spawn(assignment, &task);
+        let process = Process {
+            task: assignment.task,
+            first_item: task.items.first().copied().unwrap_or_default().to_vec(),
+            name,
+            attempt: assignment.attempt,
+            started,
+            timeout: assignment.timeout,
+            memory: grant.memory,
+            asked_for_memory: assignment.need.memory.is_some(),
+            sentence: None,
+            exit: None,
+        };
+        match spawned {
+            Ok(pid) => {
+                self.next_watch.get_or_insert(started + WATCH);
+                self.processes.insert(pid, process);
+            }
+            Err(message) => {
+                self.output.close(process.task);
+                self.output.remark(&process.name, process.attempt, &message);
+                self.fail(&process, Verdict::Failed, Duration::ZERO, message, Vec::new());
+            }
+        }
+    }
+
+    fn spawn(
+        &mut self,
+        &Assignment { task: id, stage, .. }: &Assignment,
+        task: &Task<'_>,
+    ) -> Result<i32, String> {
+        if !self.recipes.contains_key(&stage) {
+            let plan = self.briefing.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
+            self.recipes.insert(stage, Recipe::new(plan, &self.briefing.declared, &self.gpus)?);
+        }
+        let recipe = &self.recipes[&stage];
+        let invocation = recipe.invocation(task, &self.gpus)?;
+        let spawned = self.output.open(id, task.name, task.attempt).and_then(|[stdout, stderr]| {
+            let env = recipe.inherited().iter().chain(&invocation.env);
+            self.exec.spawn(&invocation.path, &invocation.arguments, env, [stdout.as_fd(), stderr.as_fd()])
+        });
+        spawned.map_err(|error| spawn::cannot_run(invocation.path.to_string_lossy(), &error).message)
+    }
+
+    /// Another copy has won.
+    pub fn kill(&mut self, task: TaskId) {
+        let pid = self.processes.iter().find(|(_, process)| process.task == task).map(|(pid, _)| *pid);
+        pid.into_iter().for_each(|pid| self.condemn(pid, Verdict::Interrupted, Signal::SIGKILL));
+    }
+
+    /// Only main processes get the signal at first, as with workers. However a task then exits, it has not ended.
+    pub fn stop_all(&mut self, signal: Signal) {
+        self.stop = Some(signal);
+        for (pid, process) in &self.processes {
+            processes::signal(if process.exit.is_some() { -pid } else { *pid }, signal);
+            processes::signal(-pid, Signal::SIGCONT);
+        }
+    }
+
+    fn condemn(&mut self, pid: i32, verdict: Verdict, signal: Signal) {
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        process.sentence.get_or_insert((verdict, Instant::now() + self.briefing.grace));
+        processes::signal(-pid, signal);
+    }
+
+    /// Call for each child that has ended.
+    pub fn on_exit(&mut self, pid: i32, status: ExitStatus) {
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        process.exit = Some((status, Instant::now()));
+        match self.stop {
+            // The main process may have been a shell, with the real program below it.
+            Some(signal) => processes::signal(-pid, signal),
+            // A scheduler signals all processes of a job, and this one may have been first.
+            None if process.sentence.is_none() && processes::shell_status(status) == 128 + libc::SIGTERM => {}
+            None => self.finish(pid),
+        }
+    }
+
+    /// Call at the deadline, and when a child has ended after [`Self::stop_all`].
+    pub fn tend(&mut self) {
+        let now = Instant::now();
+        if self.stop.is_some() {
+            let gone = self
+                .processes
+                .extract_if(|pid, process| process.exit.is_some() && !processes::group_exists(*pid));
+            gone.for_each(|(_, process)| drop(self.output.close(process.task)));
+        }
+        if self.next_watch.take_if(|time| now >= *time).is_none() {
+            return;
+        }
+        if self.stop.is_none() {
+            self.watch(now);
+        }
+        self.next_watch = (!self.is_empty()).then(|| now + WATCH.max(now.elapsed() * THRIFT).min(10 * WATCH));
+    }
+
+    fn watch(&mut self, now: Instant) {
+        for pid in Vec::from_iter(self.processes.keys().copied()) {
+            match self.processes[&pid] {
+                Process { exit: Some((_, time)), .. } if now >= time + SIGNAL_RACE => self.finish(pid),
+                Process { exit: Some(_), .. } => {}
+                Process { sentence: Some((_, time)), .. } if now >= time => {
+                    processes::signal(-pid, Signal::SIGKILL)
+                }
+                Process { sentence: None, timeout: Some(timeout), started, .. }
+                    if now >= started + timeout =>
+                {
+                    self.condemn(pid, Verdict::TimedOut, Signal::SIGTERM)
+                }
+                _ => {}
+            }
+        }
+        let watched =
+            self.processes.iter().filter(|(_, it)| it.sentence.is_none() && now >= it.started + WATCH / 2);
+        let holders =
+            watched.map(|(pid, it)| Holder { pid: *pid, granted: it.memory, is_strict: it.asked_for_memory });
+        for pid in memory::greedy(holders, self.node_memory) {
+            self.condemn(pid, Verdict::OutOfMemory, Signal::SIGKILL);
+        }
+    }
+
+    fn finish(&mut self, pid: i32) {
+        let Some(process @ Process { exit: Some((status, ended)), .. }) = self.processes.remove(&pid) else {
+            return;
+        };
+        // What it has left behind would use resources that are now another's.
+        processes::signal(-pid, Signal::SIGKILL);
+        let (stderr, took) = (self.output.close(process.task), ended - process.started);
+        let sentence = process.sentence.map(|(verdict, _)| verdict);
+        let out_of_memory = sentence.is_none()
+            && processes::shell_status(status) == 128 + libc::SIGKILL
+            && self.has_oom_kill();
+        let status = if sentence.is_some() { ExitStatus::from_raw(libc::SIGKILL) } else { status };
+        let failure =
+            postmortem::examine(&Death { status, stderr: &stderr, out_of_memory, listened_on: None });
+        let Some(cause) =
+            failure.map(|failure| failure.cause).filter(|_| sentence != Some(Verdict::Interrupted))
+        else {
+            let verdict = sentence.unwrap_or(Verdict::Succeeded);
+            return self.ended.push_back(Ended { task: process.task, verdict, took, payload: Vec::new() });
+        };
+        let verdict = sentence.unwrap_or(if cause.kind == CauseKind::Oom {
+            Verdict::OutOfMemory
+        } else {
+            Verdict::Failed
+        });
+        let message = match verdict {
+            Verdict::TimedOut => format!("timed out after {}", Span(process.timeout.unwrap_or_default())),
+            Verdict::OutOfMemory => {
+                format!("ran out of memory with {}", Memory(process.memory.next_multiple_of(1 << 20)))
+            }
+            _ => cause.message,
+        };
+        if status.signal().is_some() {
+            self.output.remark(&process.name, process.attempt, &message);
+        }
+        self.fail(&process, verdict, took, message, cause.stderr);
+    }
+
+    fn has_oom_kill(&mut self) -> bool {
+        let has_one = node::memory::oom_kills() > self.oom_kills;
+        self.oom_kills = self.oom_kills.map(|kills| kills + u64::from(has_one));
+        has_one
+    }
+
+    fn fail(
+        &mut self,
+        process: &Process,
+        verdict: Verdict,
+        took: Duration,
+        message: String,
+        stderr: Vec<String>,
+    ) {
+        let pattern = pattern(&message, &String::from_utf8_lossy(&process.first_item))
+            .filter(|_| verdict == Verdict::Failed);
+        let payload = serde_json::to_vec(&Trouble { message, pattern, stderr }).unwrap_or_default();
+        self.ended.push_back(Ended { task: process.task, verdict, took, payload });
+    }
+}
+
+/// The message with `{}` wherever it has the item as a whole word, so that failures on different items can be grouped.
+fn pattern(message: &str, item: &str) -> Option<String> {
+    let status = message
+        .strip_prefix("exited with status ")
+        .map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
+    let (mut pattern, mut copied) = (String::new(), 0);
+    for (start, _) in message.match_indices(item).filter(|_| !item.is_empty()) {
+        let (before, after) = (&message[..start], &message[start + item.len()..]);
+        let is_status = status.is_some_and(|rest| after.len() >= rest.len());
+        if !is_status && !before.ends_with(char::is_alphanumeric) && !after.starts_with(char::is_alphanumeric)
+        {
+            pattern.extend([&before[copied..], "{}"]);
+            copied = start + item.len();
+        }
+    }
+    (copied > 0).then(|| pattern + &message[copied..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_item_is_taken_out_of_a_message_only_as_a_whole_word() {
+        assert_eq!(
+            pattern("exited with status 1: part-1 of 12", "1").unwrap(),
+            "exited with status 1: part-{} of 12"
+        );
+        assert_eq!(pattern("OSError: 'a b.wav' is bad", "a b.wav").unwrap(), "OSError: '{}' is bad");
+        assert_eq!(pattern("exited with status 3", "3"), None);
+    }
+}

@@ -1,0 +1,224 @@
+//! A node's one worker in a job of tasks: a small process that starts those which the lead assigns.
+//!
+//! As a worker it has the setup lines' variables, its output goes to the record, and its agent ends all that it has
+//! started. Being small, it starts a command faster than an agent could.
+
+mod commands;
+mod exec;
+mod memory;
+mod output;
+mod recipe;
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use runyard_core::cause::exit;
+use runyard_core::job::Procs;
+use runyard_core::secret::Secret;
+use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
+use runyard_tasks::{Admission, Capacity, WHOLE};
+use runyard_wire::Purpose;
+use runyard_wire::control::Briefing;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use self::commands::Commands;
+use super::{Alarm, Hello, frames};
+use crate::node::gpus::Gpus;
+use crate::node::program::Program;
+use crate::{network, node, processes};
+
+/// How long a report may wait for others, while the queue has enough to go on with.
+const GATHER: Duration = Duration::from_millis(10);
+/// Each of them means that tasks are to stop, and is passed on to them.
+const STOPS: [Signal; 5] =
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
+
+/// The agent's own binary, whatever other runyard is on PATH.
+pub(crate) fn program() -> io::Result<Program> {
+    let arguments: Vec<_> = node::binary::command()?.into_iter().chain(["runner".into()]).collect();
+    Ok(Program { path: arguments[0].clone().into(), arguments })
+}
+
+/// A runner's stdin, which keeps the secret out of its command line and of its tasks' variables.
+pub(crate) fn stdin(briefing: &Briefing, secret: &Secret) -> io::Result<OwnedFd> {
+    let mut file = File::from(memfd_create("briefing", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(&serde_json::to_vec(&(briefing, secret.expose()))?)?;
+    file.rewind()?;
+    Ok(file.into())
+}
+
+/// Returns the status to exit with. The process must have one thread, which blocks the signals that it waits for.
+pub fn run() -> io::Result<u8> {
+    let signals = SigSet::from_iter(STOPS.into_iter().chain([Signal::SIGCHLD]));
+    signals.thread_block()?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let (briefing, secret): (Briefing, String) = serde_json::from_reader(io::stdin().lock())?;
+    nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
+    let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(serve(briefing, &Secret::new(&secret)?, signals))
+}
+
+/// Lets the runtime wait until it can be read.
+fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let copy = file.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` is the same open file for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}
+
+async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Result<u8> {
+    let gpus = Gpus::discover(|name| node::variable(&[], name));
+    let capacity = capacity(&briefing, &gpus);
+    let hello = Hello { node: briefing.node, attempt: briefing.attempt, capacity };
+    let connecting = async {
+        let stream = TcpStream::connect(briefing.lead).await?;
+        stream.set_nodelay(true)?;
+        let (reader, writer) = stream.into_split();
+        let (receiver, mut sender) = runyard_wire::connect(reader, writer, secret, Purpose::Tasks).await?;
+        sender.send(&hello).await.map(|()| (receiver, sender))
+    };
+    let (mut receiver, mut sender) = (tokio::time::timeout(network::HANDSHAKE_TIME, connecting).await?)
+        .map_err(|error| io::Error::other(format!("cannot reach the lead at {}: {error}", briefing.lead)))?;
+    let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<Order>>();
+    tokio::spawn(async move {
+        while receiver.receive_packed().await.is_ok_and(|batch| inbound.send(batch).is_ok()) {}
+    });
+
+    let (signalled, mut alarm) = (watch(&signals)?, Alarm::new());
+    let mut runner = Runner {
+        admission: Admission::new(capacity),
+        commands: Commands::new(briefing, gpus, capacity.memory)?,
+        reports: Vec::new(),
+        send_at: None,
+        is_stopping: false,
+    };
+    loop {
+        let deadline = runner.send_at.into_iter().chain(runner.commands.deadline()).min();
+        tokio::select! {
+            biased;
+            ready = signalled.readable() => {
+                ready?.clear_ready();
+                runner.on_signals(&signals)?;
+            }
+            batch = batches.recv() => match batch {
+                Some(batch) => batch.into_iter().for_each(|order| runner.obey(order)),
+                // The agent knows better why, and ends the tasks.
+                None => return Ok(exit::BROKEN),
+            },
+            () = alarm.at(deadline) => runner.commands.tend(),
+            read = runner.commands.output.read() => read?,
+        }
+        runner.advance();
+        let is_done = runner.is_stopping && runner.commands.is_empty();
+        if runner.send_at.take_if(|time| is_done || Instant::now() >= *time).is_some() {
+            let payload =
+                |report: &Report| if let Report::Ended(ended) = report { ended.payload.len() } else { 0 };
+            for frame in frames(&runner.reports, payload) {
+                if sender.send_packed(&frame).await.is_err() {
+                    return Ok(exit::BROKEN);
+                }
+            }
+            runner.reports.clear();
+        }
+        if is_done {
+            return Ok(0);
+        }
+    }
+}
+
+/// What the job asked for is taken at its word. For the rest, the node has what this process may use.
+fn capacity(Briefing { resources, tasks, .. }: &Briefing, gpus: &Gpus) -> Capacity {
+    let cpus = resources.cpus.map_or(node::cpus() * WHOLE, |cpus| cpus.thousandths());
+    let gpus = (gpus.devices.len() as u32).min(resources.gpus.map_or(u32::MAX, |gpus| gpus.rounded_up()));
+    let slots = tasks.slots.map(|slots| match slots {
+        Procs::Count(count) => count,
+        Procs::Gpu | Procs::Auto if gpus > 0 => gpus,
+        _ => cpus.div_ceil(WHOLE),
+    });
+    Capacity {
+        cpus,
+        gpus,
+        memory: resources.memory.map_or_else(node::memory::limit, |memory| memory.0),
+        slots: slots.unwrap_or(runyard_core::limits::WORKERS_PER_NODE),
+        // As many tasks as were asked for run at once, unless they ask for CPUs themselves.
+        usual_cpus: (cpus / slots.unwrap_or(1)).min(WHOLE),
+    }
+}
+
+struct Runner {
+    admission: Admission<Assignment>,
+    commands: Commands,
+    reports: Vec<Report>,
+    send_at: Option<Instant>,
+    is_stopping: bool,
+}
+
+impl Runner {
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Assign(assignment) => self.admission.push(assignment.task, assignment.need, assignment),
+            Order::Recall(task) => {
+                let answer =
+                    self.admission.recall(task).map_or(Report::Kept(task), |_| Report::Returned(task));
+                self.report(answer);
+            }
+            Order::Kill(task) if self.admission.recall(task).is_some() => {
+                let (verdict, took) = (Verdict::Interrupted, Duration::ZERO);
+                self.report(Report::Ended(Ended { task, verdict, took, payload: Vec::new() }));
+            }
+            Order::Kill(task) => self.commands.kill(task),
+        }
+    }
+
+    /// A signal to stop is heard before the ends of tasks that it has reached too.
+    fn on_signals(&mut self, signals: &SignalFd) -> io::Result<()> {
+        while let Some(received) = signals.read_signal()? {
+            let signal = Signal::try_from(received.ssi_signo as i32)?;
+            if signal != Signal::SIGCHLD && !std::mem::replace(&mut self.is_stopping, true) {
+                self.commands.stop_all(signal);
+            }
+        }
+        processes::reap(|pid, status| self.commands.on_exit(pid, status));
+        if self.is_stopping {
+            self.commands.tend();
+        }
+        Ok(())
+    }
+
+    /// Reports the tasks that have ended, and starts those that then fit.
+    fn advance(&mut self) {
+        loop {
+            if let Some(ended) = self.commands.next_ended() {
+                self.admission.release(ended.task);
+                self.report(Report::Ended(ended));
+            } else if !self.is_stopping
+                && let Some((_, grant, assignment)) = self.admission.admit()
+            {
+                self.commands.start(assignment, &grant);
+            } else {
+                break;
+            }
+        }
+        // A task's output is in the record before its end is.
+        self.commands.output.flush();
+        if self.reports.len() >= self.admission.queued().len().max(1) {
+            self.send_at = Some(Instant::now());
+        }
+    }
+
+    fn report(&mut self, report: Report) {
+        let can_wait = matches!(report, Report::Ended(Ended { verdict: Verdict::Succeeded, .. }));
+        let now = Instant::now();
+        self.send_at = Some(if can_wait { self.send_at.unwrap_or(now + GATHER) } else { now });
+        self.reports.push(report);
+    }
+}

@@ -1,0 +1,171 @@
+//! Reads a stage's items from a file's lines or from the paths that match a pattern.
+//!
+//! A list is bytes, with a NUL after each item. So a file's name need not be UTF-8, and may hold a newline.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::plan::{ItemSource, StagePlan};
+use crate::{Invalid, limits};
+
+/// Where a stage's list is kept, in the folder of the journal. Every later lead takes it from there.
+pub fn kept_at(tasks_dir: &Path, stage: &StagePlan) -> PathBuf {
+    tasks_dir.join(format!("{}.items", stage.name))
+}
+
+/// The list of a stage with `lines` or `glob`. Relative paths start at `work_dir`.
+pub fn read(stage: &StagePlan, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
+    let (key, list) = match &stage.items {
+        ItemSource::Lines(path) => ("lines", read_lines(&work_dir.join(path), path)),
+        ItemSource::Glob(pattern) => ("glob", matches(pattern, work_dir)),
+        _ => return Ok(Vec::new()),
+    };
+    let list = list.map_err(|invalid| invalid.at(key))?;
+    let mut start = 0;
+    for end in memchr::memchr_iter(0, &list)
+        .skip(usize::from(stage.batch) - 1)
+        .step_by(stage.batch.into())
+        .chain([list.len()])
+    {
+        if end - std::mem::replace(&mut start, end) > limits::COMMAND_BYTES {
+            return Err(Invalid::new("the items of one task pass the limit of 1 MiB")
+                .help("use a smaller batch")
+                .at("batch"));
+        }
+    }
+    Ok(list)
+}
+
+fn read_lines(path: &Path, name: &str) -> Result<Vec<u8>, Invalid> {
+    let unreadable = |error| Invalid::new(format!("cannot read {name}: {error}")).help("check the path");
+    let too_large = || {
+        Invalid::new(format!("{name} is larger than the limit of 1 GiB")).help("split it into several runs")
+    };
+    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
+    if file.metadata().is_ok_and(|file| file.len() > limits::LIST_BYTES) {
+        return Err(too_large());
+    }
+    file.take(limits::LIST_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() as u64 > limits::LIST_BYTES { Err(too_large()) } else { lines(&bytes, name) }
+}
+
+/// Without a byte order mark the bytes stay as they are, since they may be the names of files.
+fn lines(bytes: &[u8], name: &str) -> Result<Vec<u8>, Invalid> {
+    let decoded = encoding_rs::Encoding::for_bom(bytes).map(|(encoding, _)| encoding.decode(bytes).0);
+    let text = decoded.as_deref().map_or(bytes, str::as_bytes);
+    let separator = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+    let (mut list, mut count) = (Vec::with_capacity(text.len() + 1), 0);
+    for (number, mut line) in (1..).zip(text.split(|byte| *byte == separator)) {
+        // Files that were joined have a mark each.
+        line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        while let Some(rest) = line.strip_suffix(b"\r") {
+            line = rest;
+        }
+        if line.trim_ascii().is_empty() {
+            continue;
+        }
+        if line.contains(&0) {
+            return Err(Invalid::new(format!("{name}:{number}: an item cannot hold a NUL character"))
+                .help("save the list as UTF-8 text, with one item a line"));
+        }
+        if line.len() > limits::ITEM_BYTES {
+            return Err(Invalid::new(format!("{name}:{number}: the item passes the limit of 64 KiB"))
+                .help("put each in a file of its own, and list the paths"));
+        }
+        count += 1;
+        check_count(count, name)?;
+        list.extend(line);
+        list.push(0);
+    }
+    Ok(list)
+}
+
+fn check_count(count: u64, name: &str) -> Result<(), Invalid> {
+    if count > limits::ITEMS {
+        return Err(Invalid::new(format!("{name} passes the limit of {} items", limits::ITEMS))
+            .help("split it into several runs"));
+    }
+    Ok(())
+}
+
+fn bad_pattern(pattern: &str, error: &glob::PatternError) -> Invalid {
+    Invalid::new(format!("`{pattern}` is not a pattern: {}", error.msg))
+        .help("write it like data/**/*.wav, with [[] for a [")
+}
+
+pub(crate) fn check_pattern(pattern: &str) -> Result<(), Invalid> {
+    glob::Pattern::new(pattern).map(drop).map_err(|error| bad_pattern(pattern, &error))
+}
+
+/// In the order of their names, and as relative as the pattern is.
+fn matches(pattern: &str, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
+    let whole = Path::new(&glob::Pattern::escape(&work_dir.to_string_lossy())).join(pattern);
+    let paths = glob::glob(&whole.to_string_lossy()).map_err(|error| bad_pattern(pattern, &error))?;
+    let is_hidden = |name: &[u8]| name.starts_with(b".") && !matches!(name, b"." | b"..");
+    let dotted: Vec<_> =
+        pattern.split('/').filter(|part| is_hidden(part.as_bytes())).flat_map(glob::Pattern::new).collect();
+    let (mut list, mut count) = (Vec::new(), 0);
+    for path in paths {
+        let path = path.map_err(|error| {
+            Invalid::new(format!("cannot look for {pattern}: {error}")).help("narrow the pattern")
+        })?;
+        let path = path.strip_prefix(work_dir).ok().filter(|_| !pattern.starts_with('/')).unwrap_or(&path);
+        // As in a shell, only a dot in the pattern matches a leading dot.
+        let mut hidden = path.iter().filter(|name| is_hidden(name.as_bytes()));
+        if hidden.any(|name| !dotted.iter().any(|part| part.matches(&name.to_string_lossy()))) {
+            continue;
+        }
+        count += 1;
+        check_count(count, pattern)?;
+        let path = path.as_os_str().as_bytes();
+        // A program would take it for an option.
+        list.extend(if path.starts_with(b"-") { &b"./"[..] } else { b"" });
+        list.extend(path);
+        list.push(0);
+    }
+    if list.is_empty() {
+        let place =
+            if pattern.starts_with('/') { String::new() } else { format!(" in {}", work_dir.display()) };
+        let help = if pattern.contains('{') {
+            "check the pattern; {a,b} is not a part of it"
+        } else {
+            "check the pattern"
+        };
+        return Err(Invalid::new(format!("nothing matches {pattern}{place}")).help(help));
+    }
+    Ok(list)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_as_people_save_it_gives_the_clean_files_items() {
+        let utf16: Vec<u8> = "\u{feff}a b\r\né\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let texts = ["a b\né", "\u{feff}a b\r\n\r\né\r\n", "a b\ré\r", "\n a b\n \t\né\n\n"]
+            .map(|text| text.replace("\n a", "\na"));
+        for bytes in texts.iter().map(String::as_bytes).chain([&utf16[..]]) {
+            assert_eq!(lines(bytes, "list").unwrap(), "a b\0é\0".as_bytes(), "{bytes:?}");
+        }
+        assert_eq!(lines(b" caf\xe9 \n", "list").unwrap(), b" caf\xe9 \0");
+        assert!(lines(b"a\nb\0c\n", "list").unwrap_err().message.starts_with("list:2: "));
+    }
+
+    #[test]
+    fn a_pattern_matches_as_in_a_shell_whatever_the_folder_is_called() {
+        let root = tempfile::Builder::new().prefix(".[a]*").tempdir().unwrap();
+        for name in ["b.txt", "-a.txt", ".hidden.txt", "d/c.txt", "d/.git/e.txt", "f.csv"] {
+            std::fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+            std::fs::write(root.path().join(name), "").unwrap();
+        }
+        let found =
+            |pattern| String::from_utf8(matches(pattern, root.path()).unwrap()).unwrap().replace('\0', " ");
+        assert_eq!(found("*.txt"), "./-a.txt b.txt ");
+        assert_eq!(found("d/**/*.txt"), "d/c.txt ");
+        assert_eq!(found(".*.txt"), ".hidden.txt ");
+        assert!(matches("*.wav", root.path()).unwrap_err().message.starts_with("nothing matches *.wav in "));
+    }
+}

@@ -37,3 +37,13 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [create]
+  # Only for the options `new_claims` and `pod_group`, and for a TrainJob whose runtime is in the cluster.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [create]
+  - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [create]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainingruntimes]
+    verbs: [get]

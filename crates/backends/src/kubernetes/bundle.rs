@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use elf::ElfBytes;
+use elf::ElfStream;
 use elf::endian::AnyEndian;
 use flate2::Compression;
 use flate2::read::GzDecoder;
@@ -21,6 +23,7 @@ pub const PIECE_BYTES: usize = 1_000_000;
 const CALL_FILE: &str = "call";
 const CODE_FILE: &str = "code";
 
+#[derive(Clone)]
 pub struct Bundle {
     pub name: String,
     /// For people: `the agent`, `the code` or `the function`.
@@ -30,12 +33,41 @@ pub struct Bundle {
     compress: bool,
 }
 
+#[derive(Clone)]
 pub struct Piece {
     /// Of its ConfigMap.
     pub name: String,
     /// Of its file in a pod. Those of one file sort in their order.
     pub key: String,
-    pub bytes: Vec<u8>,
+    pub length: usize,
+    offset: usize,
+    source: Arc<Source>,
+}
+
+/// A file is kept open and read by the piece, so a controller does not hold its own binary in memory.
+enum Source {
+    Bytes(Vec<u8>),
+    File { file: fs::File, length: usize },
+}
+
+impl Source {
+    fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::File { length, .. } => *length,
+        }
+    }
+}
+
+impl Piece {
+    fn read(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.length];
+        match &*self.source {
+            Source::Bytes(all) => bytes.copy_from_slice(&all[self.offset..][..self.length]),
+            Source::File { file, .. } => file.read_exact_at(&mut bytes, self.offset as u64)?,
+        }
+        Ok(bytes)
+    }
 }
 
 /// What the keys of the binary's file of that number start with.
@@ -44,32 +76,36 @@ pub fn agent_file(number: usize) -> String {
 }
 
 impl Bundle {
-    fn new(kind: &str, what: &'static str, files: &[(String, Vec<u8>)], compress: bool) -> Self {
-        let mut digest = Sha256::new_with_prefix([u8::from(compress)]);
-        for (_, bytes) in files {
-            digest.update((bytes.len() as u64).to_le_bytes());
-            digest.update(bytes);
-        }
-        let name = format!("runyard-{kind}-{}", hex::encode(&digest.finalize()[..12]));
-        let mut pieces = Vec::new();
-        for (file, bytes) in files {
-            for bytes in bytes.chunks(PIECE_BYTES) {
-                let number = pieces.len();
-                let (name, key) = (format!("{name}-{number}"), format!("{file}.{number:05}"));
-                pieces.push(Piece { name, key, bytes: bytes.to_vec() });
+    fn new(kind: &str, what: &'static str, files: Vec<(String, Source)>, compress: bool) -> io::Result<Self> {
+        let (mut digest, mut pieces) = (Sha256::new_with_prefix([u8::from(compress)]), Vec::new());
+        for (file, source) in files {
+            let source = Arc::new(source);
+            digest.update((source.len() as u64).to_le_bytes());
+            for offset in (0..source.len()).step_by(PIECE_BYTES) {
+                let (key, length) =
+                    (format!("{file}.{:05}", pieces.len()), PIECE_BYTES.min(source.len() - offset));
+                let piece = Piece { name: String::new(), key, length, offset, source: source.clone() };
+                digest.update(piece.read()?);
+                pieces.push(piece);
             }
         }
-        Self { name, what, pieces, compress }
+        let name = format!("runyard-{kind}-{}", hex::encode(&digest.finalize()[..12]));
+        pieces.iter_mut().zip(0..).for_each(|(piece, number)| piece.name = format!("{name}-{number}"));
+        Ok(Self { name, what, pieces, compress })
+    }
+
+    fn of_bytes(file: &str, what: &'static str, bytes: Vec<u8>) -> io::Result<Self> {
+        Self::new(file, what, vec![(file.to_owned(), Source::Bytes(bytes))], false)
     }
 
     pub fn agent(binary: &Binary, compress: bool) -> io::Result<Self> {
         let mut files = Vec::new();
         for (number, (_, path)) in binary.files().iter().enumerate() {
-            let mut bytes = fs::read(path).map_err(about(path))?;
-            bytes.truncate(loaded_length(&bytes).unwrap_or(usize::MAX));
-            files.push((agent_file(number), bytes));
+            let file = fs::File::open(path).map_err(about(path))?;
+            let length = loaded_length(&file).unwrap_or(u64::MAX).min(file.metadata()?.len()) as usize;
+            files.push((agent_file(number), Source::File { file, length }));
         }
-        Ok(Self::new("agent", "the agent", &files, compress))
+        Self::new("agent", "the agent", files, compress)
     }
 
     /// None for a run that has no snapshot.
@@ -88,7 +124,7 @@ impl Bundle {
             }
             None => return Ok(None),
         };
-        Ok(Some(Self::new("code", "the code", &[(CODE_FILE.to_owned(), archive)], false)))
+        Self::of_bytes(CODE_FILE, "the code", archive).map(Some)
     }
 
     /// None unless the run is of a Python function.
@@ -109,29 +145,28 @@ impl Bundle {
             .help("pass the paths of large data, or raise the option `snapshot_limit`")
             .into());
         }
-        let files = [(CALL_FILE.to_owned(), fs::read(&path).map_err(about(&path))?)];
-        Ok(Some(Self::new("call", "the function", &files, false)))
+        Ok(Some(Self::of_bytes(CALL_FILE, "the function", fs::read(&path).map_err(about(&path))?)?))
     }
 
     /// What a piece's ConfigMap holds. gzip reads joined pieces as one file.
     pub fn content(&self, piece: &Piece) -> io::Result<Vec<u8>> {
         if !self.compress {
-            return Ok(piece.bytes.clone());
+            return piece.read();
         }
         let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-        encoder.write_all(&piece.bytes)?;
+        encoder.write_all(&piece.read()?)?;
         encoder.finish()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.pieces.iter().map(|piece| piece.bytes.len() as u64).sum()
+        self.pieces.iter().map(|piece| piece.length as u64).sum()
     }
 }
 
 /// What follows a program's last segment, such as its symbols, is not needed to run it.
-fn loaded_length(program: &[u8]) -> Option<usize> {
-    let segments = ElfBytes::<AnyEndian>::minimal_parse(program).ok()?.segments()?;
-    segments.iter().map(|segment| segment.p_offset.saturating_add(segment.p_filesz)).max()?.try_into().ok()
+fn loaded_length(program: &fs::File) -> Option<u64> {
+    let program = ElfStream::<AnyEndian, _>::open_stream(program).ok()?;
+    program.segments().iter().map(|segment| segment.p_offset.saturating_add(segment.p_filesz)).max()
 }
 
 /// The same files give the same bytes, whoever owns them and whenever they were written.
@@ -188,7 +223,7 @@ mod tests {
         std::os::unix::fs::symlink("/data", source.path().join("link")).unwrap();
         let pack = || {
             let archive = archive(source.path(), vec!["run it".into(), "link".into()]).unwrap();
-            Bundle::new("code", "the code", &[(CODE_FILE.to_owned(), archive)], false)
+            Bundle::of_bytes(CODE_FILE, "the code", archive).unwrap()
         };
 
         let bundle = pack();
@@ -196,7 +231,7 @@ mod tests {
         bundle
             .pieces
             .iter()
-            .for_each(|piece| fs::write(input.path().join(&piece.key), &piece.bytes).unwrap());
+            .for_each(|piece| fs::write(input.path().join(&piece.key), piece.read().unwrap()).unwrap());
         unpack_code(input.path(), target.path()).unwrap();
         assert!(fs::read(target.path().join("run it")).unwrap() == noise);
         assert_eq!(fs::metadata(target.path().join("run it")).unwrap().permissions().mode() & 0o777, 0o755);

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource};
 use runyard_core::job::Options;
@@ -158,6 +159,36 @@ impl Cluster {
         self.post(object, PostParams::default()).await
     }
 
+    /// Makes an object unless its name is taken. Returns whether it did.
+    pub async fn ensure(&self, object: &Value) -> ApiResult<bool> {
+        match self.create(object).await {
+            Err(error) if error.is_conflict() => Ok(false),
+            made => made.map(|_| true),
+        }
+    }
+
+    /// Returns an owner reference to a ConfigMap, which is made unless its name is taken.
+    pub async fn create_or_find(&self, map: &Value) -> ApiResult<Value> {
+        match self.create(map).await {
+            Err(error) if error.is_conflict() => {
+                let name = map["metadata"]["name"].as_str().unwrap_or_default();
+                let found = ask(self.api::<ConfigMap>().get_metadata(name)).await?;
+                Ok(json!({"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": found.metadata.uid}))
+            }
+            made => made,
+        }
+    }
+
+    /// The object at a path of the API, of any kind.
+    pub async fn fetch(&self, path: &str) -> ApiResult<Option<Value>> {
+        let (collection, name) = path.rsplit_once('/').unwrap_or_default();
+        let request = kube::core::Request::new(collection).get(name, &GetParams::default());
+        match ask(self.client.request(request.map_err(kube::Error::BuildRequest)?)).await {
+            Err(error) if error.is_missing() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
     /// Asks whether the object would be taken.
     pub async fn rehearse(&self, object: &Value) -> ApiResult<()> {
         self.post(object, PostParams { dry_run: true, ..PostParams::default() }).await.map(drop)
@@ -177,7 +208,13 @@ impl Cluster {
         if let Ok(metadata_only) = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1".parse() {
             request.headers_mut().insert("accept", metadata_only);
         }
-        let made: Value = ask(self.client.request(request)).await?;
+        let made: Value = ask(self.client.request(request)).await.map_err(|mut error| {
+            // The server's own words name nothing.
+            if error.is_missing() && !error.message.contains("namespaces") {
+                error.message = format!("the cluster has no kind {kind} of {version}; install its CRD");
+            }
+            error
+        })?;
         Ok(
             json!({"apiVersion": version, "kind": kind, "name": made["metadata"]["name"], "uid": made["metadata"]["uid"]}),
         )

@@ -181,7 +181,7 @@ impl<'a> Logs<'a> {
 
     async fn read(&self, mirror: &Mirror, pod: &Pod, until: Until) -> Result<()> {
         let params = LogParams {
-            container: Some(names::CONTAINER.to_owned()),
+            container: Some(pods::container(pod).to_owned()),
             follow: until != Until::Now,
             since_time: mirror
                 .cursor()?

@@ -1,12 +1,14 @@
 //! The objects of one launch. Making them needs no cluster.
 
+use std::collections::BTreeSet;
+
 use bytesize::ByteSize;
-use runyard_core::Invalid;
 use runyard_core::state::State;
+use runyard_core::{Invalid, Plan};
 use serde_json::{Value, json};
 
 use super::bundle::{Bundle, PIECE_BYTES};
-use super::{names, store, template};
+use super::{names, pod_group, settings, store, template};
 use crate::{Error, Request, Result, options};
 
 pub const RBAC: &str = "rbac.authorization.k8s.io";
@@ -23,6 +25,8 @@ pub struct Manifests {
     pub supports: Vec<Value>,
     /// Refused until the Role among the supports exists.
     pub binding: Value,
+    /// Made if they are missing. They are no part of the launch, and outlast it.
+    pub claims: Vec<Value>,
     /// One for each role.
     pub jobs: Vec<Value>,
     /// The agent, and then the code if the run has a snapshot.
@@ -66,26 +70,20 @@ impl Manifests {
             .help("put long values in files, and pass their paths")
             .into());
         }
-        let account = options::text(&plan.options, "service_account").unwrap_or("default");
         let rule = json!({
             "apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get", "list", "patch", "watch"],
         });
         let own_jobs = Vec::from_iter((0..plan.roles.len()).map(|role| names::job(&name, role)));
         // So that a run that has failed is given no more pods.
         let job_rule = json!({"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": own_jobs, "verbs": ["get", "patch"]});
-        let binding = json!({
-            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": account}],
-        });
         let service =
             json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {names::TAG: tag}});
         let frozen_plan = json!({"immutable": true, "data": {names::PLAN_KEY: plan_json}});
-        let supports = vec![
+        let mut supports = vec![
             object("v1", "ConfigMap", &format!("{name}-plan"), frozen_plan),
             object("v1", "Service", &name, json!({"spec": service})),
             object(&format!("{RBAC}/v1"), "Role", &name, json!({"rules": [rule, job_rule]})),
         ];
-        let binding = object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding);
 
         let keep = options::duration(&plan.options, "keep").map(|keep| keep.0.as_secs().min(i32::MAX as u64));
         let mut jobs = Vec::new();
@@ -102,13 +100,26 @@ impl Manifests {
                 "template": template::node(request, role, nodes.start, &bundles)?,
             });
             let mut job = object("batch/v1", "Job", &names::job(&name, number), json!({"spec": spec}));
+            let mut metadata = Value::Object(settings::role(plan, &role.name)?.job_metadata);
+            template::merge(&mut metadata, &job["metadata"]);
+            job["metadata"] = metadata;
             if let Some(queue) = options::text(&plan.options, "queue") {
                 job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = queue.into();
                 job["spec"]["suspend"] = true.into();
             }
             jobs.push(job);
         }
-        Ok(Self { state, secret, supports, binding, jobs, bundles })
+        if let Some((version, spec)) = pod_group::enrol(plan, &name, &mut jobs)? {
+            supports.push(object(version, "PodGroup", &name, json!({"spec": spec})));
+        }
+        let accounts = jobs.iter().map(|job| job["spec"]["template"]["spec"]["serviceAccountName"].as_str());
+        let accounts = BTreeSet::from_iter(accounts.map(|account| account.unwrap_or("default")));
+        let subjects =
+            Vec::from_iter(accounts.iter().map(|name| json!({"kind": "ServiceAccount", "name": name})));
+        let binding =
+            json!({"roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name}, "subjects": subjects});
+        let binding = object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding);
+        Ok(Self { state, secret, supports, binding, claims: new_claims(plan)?, jobs, bundles })
     }
 
     pub fn to_yaml(&self) -> Result<String> {
@@ -121,9 +132,31 @@ impl Manifests {
                 "# Sent unless the cluster has it: {what}, {size} in {count} ConfigMap(s) named {name}-N.\n"
             );
         }
-        let supports = [&self.state, &self.secret].into_iter().chain(&self.supports);
+        let supports = [&self.state, &self.secret].into_iter().chain(&self.supports).chain(&self.claims);
         Ok(yaml + &documents(supports.chain([&self.binding]).chain(&self.jobs))?)
     }
+}
+
+fn new_claims(plan: &Plan) -> Result<Vec<Value>> {
+    let example = "[{metadata: {name: data}, spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}]";
+    let complete = |claim| {
+        let mut claim = Value::Object(claim);
+        if !claim["metadata"]["name"].is_string() {
+            return Err(settings::refuse(
+                "new_claims",
+                "has a claim with no name",
+                &format!("write it like {example}"),
+            )
+            .into());
+        }
+        let metadata = json!({"namespace": options::text(&plan.options, "namespace"), "labels": {names::MANAGED_BY: "runyard"}});
+        template::merge(
+            &mut claim,
+            &json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata}),
+        );
+        Ok(claim)
+    };
+    settings::mappings(&plan.options, "new_claims", example)?.into_iter().map(complete).collect()
 }
 
 pub fn documents<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<String> {

@@ -10,12 +10,14 @@ mod cluster;
 mod diagnosis;
 mod follow;
 pub mod gate;
+pub mod hosted;
 mod logs;
 mod manifests;
 mod mirror;
 mod names;
 mod observe;
 pub mod pod;
+mod pod_group;
 mod pods;
 mod probe;
 mod run;
@@ -25,13 +27,14 @@ mod store;
 mod submit;
 mod template;
 mod upload;
+mod whole_lines;
 
 use std::path::Path;
 
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 
-use self::cluster::block_on;
+use self::cluster::{Address, Cluster, block_on};
 use self::logs::Logs;
 use self::manifests::Manifests;
 use self::run::ClusterRun;
@@ -40,6 +43,17 @@ use crate::{
     Backend, Capabilities, Description, Health, Images, Launched, Nodes, Reporter, Request, Result,
     Submitted, Urgency, Wake, Watch,
 };
+
+/// Reads one object from the cluster that a run with these options would go to. `path` is given the namespace.
+pub fn fetch_object(
+    options: &Options,
+    path: impl FnOnce(&str) -> String,
+) -> Result<Option<serde_json::Value>> {
+    block_on(async {
+        let cluster = Cluster::connect(&Address::of(options)).await?;
+        Ok(cluster.fetch(&path(&cluster.namespace)).await?)
+    })
+}
 
 pub(crate) struct Kubernetes;
 

@@ -13,6 +13,8 @@ pub const BUNDLE: &str = "runyard/bundle";
 pub const FIRST_NODE: &str = "runyard/first-node";
 
 pub const CONTAINER: &str = "main";
+/// An annotation that names the agent's container, where that is not [`CONTAINER`].
+pub const RENAMED: &str = "runyard/container";
 
 pub const ROOT_DIR: &str = "/runyard";
 pub const BIN_DIR: &str = "/runyard/bin";

@@ -113,7 +113,7 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
 }
 
 /// A full quota, a volume that does not mount and a slow pull show only in events.
-async fn latest_news(cluster: &Cluster, name: &str) -> Option<String> {
+pub async fn latest_news(cluster: &Cluster, name: &str) -> Option<String> {
     let about = ListParams::default().fields(&format!("involvedObject.name={name}"));
     let events = ask(cluster.api::<Event>().list(&about)).await.ok()?.items;
     let is_news = |event: &Event| {

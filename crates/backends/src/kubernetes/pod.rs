@@ -20,6 +20,7 @@ use serde_json::json;
 use super::cluster::{self, Cluster, ask, block_on};
 use super::names::Seat;
 use super::store::{self, ClusterStore};
+use super::whole_lines::WholeLines;
 use super::{bundle, mirror, names};
 use crate::{Error, Result, Urgency, options};
 
@@ -46,10 +47,11 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     // It is needed until the process ends.
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
+    let keeps_usage = plan.options.get("samples") != Some(&false.into());
     let mut config =
         Config::new(Access::Store { store: Box::new(store), plan: Arc::new(plan), launch, listen }, secret);
     let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
-    config.streams = Some(Box::new(Transcript(log)));
+    config.streams = Some(Box::new(WholeLines::new(Transcript(log), keeps_usage)?));
     config.supply = Supply::Replenished;
     Ok(config)
 }

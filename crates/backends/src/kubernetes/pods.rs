@@ -42,9 +42,14 @@ pub fn condition<'a>(pod: &'a Pod, kind: &str, status: &str) -> Option<&'a PodCo
     conditions.iter().find(|condition| condition.type_ == kind && condition.status == status)
 }
 
+/// The name of the agent's container.
+pub fn container(pod: &Pod) -> &str {
+    pod.annotations().get(names::RENAMED).map_or(names::CONTAINER, String::as_str)
+}
+
 fn main_state(pod: &Pod) -> Option<&ContainerState> {
     let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
-    containers.iter().find(|container| container.name == names::CONTAINER)?.state.as_ref()
+    containers.iter().find(|status| status.name == container(pod))?.state.as_ref()
 }
 
 /// Those of the init containers, and then the agent's.

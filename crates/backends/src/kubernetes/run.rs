@@ -10,11 +10,11 @@ use kube::api::{DeleteParams, ListParams};
 use runyard_core::Plan;
 use runyard_core::cause::Cause;
 use runyard_core::record::{Launch, Record, about, read_json, replace_json};
-use runyard_core::state::{self, Outcome, State, Store};
+use runyard_core::state::{self, State, Store};
 
 use super::cluster::{Address, Cluster, ask};
 use super::names::{self, Seat};
-use super::store::ClusterStore;
+use super::store::{self, ClusterStore};
 use super::{diagnosis, pods};
 use crate::{Launched, Result, Urgency};
 
@@ -114,14 +114,7 @@ impl ClusterRun {
     }
 
     pub async fn cancel(&self, urgency: Urgency) -> Result<()> {
-        let cancel = |state: &mut State| {
-            state.cancel = true;
-            // There may be no agent yet to end it, and one that starts now leaves at once.
-            if state.progress.started.is_none() || state.lease.is_none() {
-                state.close(Outcome::Cancelled);
-            }
-        };
-        if let Some(state) = self.store().stop(urgency, cancel).await? {
+        if let Some(state) = self.store().stop(urgency, store::cancel).await? {
             self.record_state(&state)?;
         }
         Ok(())

@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use indexmap::IndexMap;
 use runyard_core::job::Options;
 use runyard_core::{Invalid, Plan};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::names::ROOT_DIR;
@@ -30,7 +32,24 @@ pub fn specs() -> Vec<OptionSpec> {
         text("helper_image", "An image with sh and the usual tools, for a job whose image has none"),
         OptionSpec::new("compress", Kind::Flag, "Send the agent compressed, which takes gzip in the image")
             .default("true"),
+        OptionSpec::new(
+            "samples",
+            Kind::Flag,
+            "Put samples of resource use in the pods' logs, for top and report",
+        )
+        .default("true"),
         OptionSpec::new("pod_patch", Kind::Yaml, "Merged into the pod template, with lists merged by name"),
+        OptionSpec::new("roles", Kind::Yaml, "By role: its own pod_patch, job_metadata and container name"),
+        OptionSpec::new(
+            "pod_group",
+            Kind::Yaml,
+            "A PodGroup for all pods: coscheduling or volcano, with its spec",
+        ),
+        OptionSpec::new(
+            "new_claims",
+            Kind::Yaml,
+            "A list of claims to make if they are missing. They are kept",
+        ),
         OptionSpec::new(
             "keep",
             Kind::Duration,
@@ -67,6 +86,33 @@ pub fn mappings(options: &Options, name: &str, example: &str) -> Result<Vec<Map<
     };
     let mappings = items.iter().map(|item| item.as_object().cloned()).collect::<Option<_>>();
     mappings.ok_or_else(|| refuse(name, "has the wrong form", &format!("write it like {example}")))
+}
+
+/// One role's entry in the `roles` option.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RoleSettings {
+    /// Applied before the run's own.
+    pub pod_patch: Map<String, Value>,
+    pub job_metadata: Map<String, Value>,
+    /// What the agent's container is called once it has been patched.
+    pub container: Option<String>,
+}
+
+pub fn role(plan: &Plan, name: &str) -> Result<RoleSettings, Invalid> {
+    let example = "write it like {ROLE: {pod_patch: {spec: {schedulerName: volcano}}}}";
+    let mut roles: IndexMap<String, RoleSettings> = match plan.options.get("roles") {
+        None | Some(Value::Null) => IndexMap::new(),
+        Some(roles) => Deserialize::deserialize(roles)
+            .map_err(|error| refuse("roles", &format!("has the wrong form: {error}"), example))?,
+    };
+    let known = || plan.roles.iter().map(|role| role.name.as_str());
+    match roles.keys().find(|given| known().all(|role| role != *given)) {
+        Some(other) => {
+            Err(Invalid::unknown("role", other, known()).at(other).at("roles").at("kubernetes").at("options"))
+        }
+        None => Ok(roles.swap_remove(name).unwrap_or_default()),
+    }
 }
 
 /// A pod's volume, and where its container has it.

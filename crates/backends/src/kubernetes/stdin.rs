@@ -13,8 +13,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
 use super::cluster::{ApiResult, ask};
+use super::pods;
 use super::run::ClusterRun;
-use super::{names, pods};
 
 pub async fn carry(run: ClusterRun) {
     let mut changes = run.cluster.watch::<Pod>(ListParams::default().labels(&run.selector()));
@@ -34,7 +34,8 @@ pub async fn carry(run: ClusterRun) {
 }
 
 async fn attach(run: &ClusterRun, pod: &Pod) -> ApiResult<()> {
-    let params = AttachParams::default().container(names::CONTAINER).stdin(true).stdout(false).stderr(false);
+    let params =
+        AttachParams::default().container(pods::container(pod)).stdin(true).stdout(false).stderr(false);
     let mut attached = ask(run.cluster.api::<Pod>().attach(&pod.name_any(), &params)).await?;
     let Some(mut worker) = attached.stdin() else { return Ok(()) };
     let mut blocks = read_stdin();

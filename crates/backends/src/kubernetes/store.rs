@@ -6,7 +6,7 @@ use futures_util::Stream;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use runyard_core::state::{State, Store, Versioned};
+use runyard_core::state::{Outcome, State, Store, Versioned};
 use serde_json::{Value, json};
 
 use super::cluster::{ApiError, ApiResult, Cluster, ask, block_on};
@@ -29,6 +29,15 @@ pub fn state_in(map: &ConfigMap) -> Result<State> {
 /// How the agents have been told to stop, if they have.
 pub fn stop_in(map: &ConfigMap) -> Option<Urgency> {
     serde_json::from_str(map.data.as_ref()?.get(STOP_KEY)?).ok()
+}
+
+/// The change that cancels a run, for [`ClusterStore::stop`].
+pub fn cancel(state: &mut State) {
+    state.cancel = true;
+    // There may be no agent yet to end it, and one that starts now leaves at once.
+    if state.progress.started.is_none() || state.lease.is_none() {
+        state.close(Outcome::Cancelled);
+    }
 }
 
 #[derive(Clone)]

@@ -15,7 +15,7 @@ pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Subm
     let cluster = Cluster::connect(&address_of(request.record, request.plan)).await?;
     let run = ClusterRun::new(cluster, request.record, request.plan.clone(), request.launch);
     run.note_address()?;
-    check_claim(&run, request).await?;
+    check_claim(&run, request, manifests).await?;
     if let Err(error) = create(&run, request, manifests).await {
         // The first error is the one to show, and is most likely also why this would fail.
         let _ = run.delete().await;
@@ -63,6 +63,13 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
     [supports].into_iter().chain(rehearsals).chain(bundles).collect::<Result<()>>()?;
     request.reporter.go_on()?;
 
+    for claim in &manifests.claims {
+        let name = claim["metadata"]["name"].as_str().unwrap_or_default();
+        let origin = if cluster.ensure(claim).await? { "is new" } else { "exists already" };
+        request
+            .reporter
+            .note(&format!("the claim {name} {origin}, and stays until `kubectl delete pvc {name}`"));
+    }
     let Some((first, others)) = manifests.jobs.split_first() else { return Ok(()) };
     for job in others {
         create_owned(job).await?;
@@ -93,7 +100,7 @@ async fn rehearse(cluster: &Cluster, job: &Value) -> Result<()> {
     if says("violates PodSecurity") {
         return Err(Error::backend_with_help(
             format!("Kubernetes refused: {}", refusal.message),
-            "this namespace allows no host folders and no root: use `-o claims=NAME:PATH`, and a `user` other than 0",
+            "this namespace allows no host folders and no root: use `-o claims=NAME:PATH`, and a user such as `-o user=1000`",
         ));
     }
     // A full quota empties, and a policy may forbid only pods that have no Job.
@@ -103,8 +110,11 @@ async fn rehearse(cluster: &Cluster, job: &Value) -> Result<()> {
     Ok(())
 }
 
-async fn check_claim(run: &ClusterRun, request: &Request<'_>) -> Result<()> {
+async fn check_claim(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) -> Result<()> {
     let Some(name) = options::text(&run.plan.options, "output_claim") else { return Ok(()) };
+    if manifests.claims.iter().any(|claim| claim["metadata"]["name"] == name) {
+        return Ok(());
+    }
     let Some(claim) = ask(run.cluster.api::<PersistentVolumeClaim>().get_opt(name)).await? else {
         let problem = format!("names `{name}`, which is no claim in the namespace {}", run.cluster.namespace);
         return Err(settings::refuse("output_claim", &problem, "choose one of `kubectl get pvc`").into());

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use runyard_core::job::Resources;
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::bundle::{self, Bundle};
 use super::names::{self, BIN_DIR, CLAIM_DIR, CONTAINER, HOME_DIR, INPUT_DIR, ROOT_DIR};
@@ -18,6 +19,7 @@ const AGENT_GRACE_SECONDS: u64 = 15;
 const LOST_MACHINE_SECONDS: u64 = 30;
 /// Ends a helper pod whose client was killed.
 const HELPER_SECONDS: u64 = 6 * 3_600;
+const PATCH_EXAMPLE: &str = "{spec: {schedulerName: volcano}}";
 
 pub fn secret_key(number: usize) -> String {
     format!("variable-{number}")
@@ -85,9 +87,6 @@ pub fn node(
         },
     });
     merge(&mut pod, &own);
-    if plan.may_lose_a_node() {
-        pod["spec"]["tolerations"] = impatient_tolerations(&pod);
-    }
     let mut volumes = settings::volumes(plan)?;
     if volumes.iter().all(|volume| volume.mount["mountPath"] != "/dev/shm") {
         volumes.push(settings::Volume {
@@ -96,7 +95,17 @@ pub fn node(
         });
     }
     volumes.into_iter().for_each(|volume| add_volume(&mut pod, volume));
+    let settings = settings::role(plan, &role.name)?;
+    apply_patch(&mut pod, settings.pod_patch, "roles")?;
+    if plan.may_lose_a_node() {
+        pod["spec"]["tolerations"] = impatient_tolerations(&pod);
+    }
     patch(&mut pod, plan)?;
+    join_claims(&mut pod);
+    if let Some(name) = settings.container {
+        pod["metadata"]["annotations"][names::RENAMED] = name.as_str().into();
+        pod["spec"]["containers"][0]["name"] = name.into();
+    }
     Ok(pod)
 }
 
@@ -203,35 +212,61 @@ pub fn base(plan: &Plan, image: &str) -> Result<Value, Invalid> {
     Ok(pod)
 }
 
-fn add_volume(pod: &mut Value, settings::Volume { source, mut mount }: settings::Volume) {
+fn add_volume(pod: &mut Value, settings::Volume { source, mount }: settings::Volume) {
     let push = |list: &mut Value, item| match list {
         Value::Array(items) => items.push(item),
         _ => *list = json!([item]),
     };
-    // A pod that has one claim as two volumes never starts.
-    let claim = source.pointer("/persistentVolumeClaim/claimName");
-    let has_claim =
-        |other: &&Value| claim.is_some() && other.pointer("/persistentVolumeClaim/claimName") == claim;
-    match pod["spec"]["volumes"].as_array().into_iter().flatten().find(has_claim) {
-        Some(same) => mount["name"] = same["name"].clone(),
-        None => push(&mut pod["spec"]["volumes"], source),
-    }
+    push(&mut pod["spec"]["volumes"], source);
     push(&mut pod["spec"]["containers"][0]["volumeMounts"], mount);
 }
 
-pub fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
-    let example = "{spec: {schedulerName: volcano}}";
-    for patch in settings::mappings(&plan.options, "pod_patch", example)? {
-        let is_part =
-            |(key, value): (&String, &Value)| ["metadata", "spec"].contains(&&**key) && value.is_object();
-        let mut patched = pod.clone();
-        merge(&mut patched, &patch.clone().into());
-        if !patch.iter().all(is_part) || patched["spec"]["containers"][0]["name"] != CONTAINER {
-            let help =
-                format!("give `metadata` or `spec`, like {example}; the agent's container is `{CONTAINER}`");
-            return Err(settings::refuse("pod_patch", "does not fit a pod template", &help));
+/// A pod that has one claim as two volumes never starts.
+fn join_claims(pod: &mut Value) {
+    fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
+        list.and_then(Value::as_array_mut).into_iter().flatten()
+    }
+    let claim = |volume: &Value| volume.pointer("/persistentVolumeClaim/claimName").cloned();
+    let mut kept: Vec<Value> = Vec::new();
+    for volume in pod["spec"]["volumes"].as_array().cloned().unwrap_or_default() {
+        let Some(same) = kept.iter().find(|other| claim(other).is_some() && claim(other) == claim(&volume))
+        else {
+            kept.push(volume);
+            continue;
+        };
+        for list in ["containers", "initContainers"] {
+            let mounts = items(pod["spec"].get_mut(list))
+                .flat_map(|container| items(container.get_mut("volumeMounts")));
+            for mount in mounts.filter(|mount| mount.is_object() && mount["name"] == volume["name"]) {
+                mount["name"] = same["name"].clone();
+                if volume["persistentVolumeClaim"]["readOnly"] == true {
+                    mount["readOnly"] = true.into();
+                }
+            }
         }
-        *pod = patched;
+    }
+    pod["spec"]["volumes"] = kept.into();
+}
+
+pub fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
+    let patches = settings::mappings(&plan.options, "pod_patch", PATCH_EXAMPLE)?;
+    patches.into_iter().try_for_each(|patch| apply_patch(pod, patch, "pod_patch"))
+}
+
+fn apply_patch(pod: &mut Value, patch: Map<String, Value>, option: &str) -> Result<(), Invalid> {
+    let is_part =
+        |(key, value): (&String, &Value)| ["metadata", "spec"].contains(&&**key) && value.is_object();
+    let has_parts = patch.iter().all(is_part);
+    merge(pod, &patch.into());
+    let is_mapping = |key| pod["metadata"].get(key).is_none_or(Value::is_object);
+    if !has_parts
+        || !["labels", "annotations"].into_iter().all(is_mapping)
+        || pod["spec"]["containers"][0]["name"] != CONTAINER
+    {
+        let help = format!(
+            "give `metadata` or `spec`, like {PATCH_EXAMPLE}; the agent's container is `{CONTAINER}`"
+        );
+        return Err(settings::refuse(option, "does not fit a pod template", &help));
     }
     Ok(())
 }
@@ -324,14 +359,25 @@ fn variables(plan: &Plan, secret: &str) -> Result<Vec<Value>, Invalid> {
 }
 
 fn resources(plan: &Plan, role: &RolePlan) -> Value {
+    let amounts = amounts(plan, [(role, 1)].into_iter());
+    json!({"requests": amounts, "limits": amounts})
+}
+
+/// What so many pods of each role ask for together.
+pub fn amounts<'a>(plan: &Plan, pods: impl Iterator<Item = (&'a RolePlan, u32)> + Clone) -> Value {
+    let total = |amount: fn(&Resources) -> Option<u64>| {
+        let each = pods
+            .clone()
+            .filter_map(|(role, count)| Some(amount(&role.resources)?.saturating_mul(count.into())));
+        each.reduce(u64::saturating_add)
+    };
     let gpu = options::text(&plan.options, "gpu_resource").unwrap_or("nvidia.com/gpu");
     let amounts = [
-        ("cpu", role.resources.cpus.map(|cpus| format!("{}m", cpus.thousandths()))),
-        ("memory", role.resources.memory.map(|memory| memory.0.to_string())),
-        (gpu, role.resources.gpus.map(|gpus| gpus.rounded_up().to_string())),
+        ("cpu", total(|each| Some(each.cpus?.thousandths().into())).map(|cpus| format!("{cpus}m"))),
+        ("memory", total(|each| Some(each.memory?.0)).map(|bytes| bytes.to_string())),
+        (gpu, total(|each| Some(each.gpus?.rounded_up().into())).map(|gpus| gpus.to_string())),
     ];
-    let amounts: Value = amounts.into_iter().filter_map(|(name, amount)| Some((name, amount?))).collect();
-    json!({"requests": amounts, "limits": amounts})
+    amounts.into_iter().filter_map(|(name, amount)| Some((name, amount?))).collect()
 }
 
 /// What Kubernetes calls the binary's CPU architecture.

@@ -38,20 +38,23 @@ pub async fn upload(
     let held: HashSet<String> = held.map(ResourceExt::name_any).collect();
     let missing: Vec<&Piece> = bundle.pieces.iter().filter(|piece| !held.contains(&piece.name)).collect();
 
-    let (mut done, total) = (0, missing.iter().map(|piece| piece.bytes.len() as u64).sum());
-    let send = async |piece: &Piece| {
-        let mut object = config_map(bundle, &piece.name, &head);
-        object["binaryData"] = json!({&piece.key: ByteString(bundle.content(piece)?)});
-        share(cluster, &piece.name, &head, &object).await?;
-        Result::Ok(piece.bytes.len() as u64)
-    };
-    let mut sent = stream::iter(missing).map(&send).buffer_unordered(AT_ONCE);
+    let (mut done, total) = (0, missing.iter().map(|piece| piece.length as u64).sum());
+    let sends: Vec<_> = missing.into_iter().map(|piece| send(cluster, bundle, piece, &head)).collect();
+    let mut sent = stream::iter(sends).buffer_unordered(AT_ONCE);
     while let Some(bytes) = sent.next().await {
         done += bytes?;
         reporter.progress(&format!("sending {} to the cluster", bundle.what), done, total);
         reporter.go_on()?;
     }
     Ok(())
+}
+
+/// Returns the piece's size.
+async fn send(cluster: &Cluster, bundle: &Bundle, piece: &Piece, head: &Value) -> Result<u64> {
+    let mut object = config_map(bundle, &piece.name, head);
+    object["binaryData"] = json!({&piece.key: ByteString(bundle.content(piece)?)});
+    share(cluster, &piece.name, head, &object).await?;
+    Ok(piece.length as u64)
 }
 
 fn config_map(bundle: &Bundle, name: &str, owner: &Value) -> Value {

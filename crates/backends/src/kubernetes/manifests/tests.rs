@@ -78,9 +78,46 @@ fn a_claim_that_is_mounted_twice_is_one_volume() {
 }
 
 #[test]
+fn a_roles_own_patch_comes_first_and_its_account_gets_the_rights() {
+    let roles = "{b: {container: node, job_metadata: {labels: {team: x, runyard/run: y}}, \
+                 pod_patch: {spec: {serviceAccountName: own, schedulerName: first}}}}";
+    let options = format!("{{roles: {roles}, pod_patch: {{spec: {{schedulerName: last}}}}}}");
+    let Manifests { jobs, binding, .. } =
+        render("roles: {a: {command: [a]}, b: {command: [b]}}", &options).unwrap();
+    let (labels, spec) = (&jobs[1]["metadata"]["labels"], &jobs[1]["spec"]["template"]["spec"]);
+    assert_eq!((&labels["team"], &labels["runyard/run"]), (&json!("x"), &json!("train-abc123")));
+    assert_eq!((&spec["containers"][0]["name"], &spec["schedulerName"]), (&json!("node"), &json!("last")));
+    assert_eq!(
+        binding["subjects"],
+        json!(["default", "own"].map(|name| json!({"kind": "ServiceAccount", "name": name})))
+    );
+}
+
+#[test]
+fn a_pod_group_counts_every_roles_pods() {
+    let job = "roles: {a: {command: [a], nodes: 3, resources: {gpus: 2, cpus: 1}}, b: {command: [b], resources: {cpus: 0.5}}}";
+    let Manifests { supports, jobs, .. } =
+        render(job, "{pod_group: {volcano: {queue: q}}, priority_class: high}").unwrap();
+    let amounts = json!({"cpu": "3500m", "nvidia.com/gpu": "6"});
+    assert_eq!(
+        supports.last().unwrap()["spec"],
+        json!({"minMember": 4, "minResources": amounts, "queue": "q", "priorityClassName": "high"})
+    );
+    assert!(jobs.iter().all(|job| job["spec"]["template"]["spec"]["schedulerName"] == "volcano"));
+    assert_eq!(
+        pod("{pod_group: coscheduling}")["metadata"]["labels"]["scheduling.x-k8s.io/pod-group"],
+        "train-abc123-r2"
+    );
+}
+
+#[test]
 fn wrong_options_say_what_to_write() {
     for (options, words) in [
         ("{user: root}", "UID:GID"),
+        ("{roles: {defualt: {}}}", "did you mean `default`?"),
+        ("{roles: {default: {patch: {}}}}", "unknown field `patch`"),
+        ("{pod_group: yunikorn}", "coscheduling or volcano"),
+        ("{new_claims: [{metadata: 3}]}", "no name"),
         ("{claims: [data]}", "NAME:/PATH"),
         ("{claims: ['data:/runyard']}", "another path"),
         ("{volumes: [{emptyDir: {}}]}", "no mountPath"),

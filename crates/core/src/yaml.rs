@@ -7,7 +7,7 @@ use std::path::Path;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::Deserialize;
-use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{
     Error, Location, MergeKeyPolicy, Options, RenderOptions, SnippetMode, Spanned, UserMessageFormatter,
@@ -21,7 +21,7 @@ const MISPLACED: [(&[&str], &str); 4] = [
     (&["backend"], "a job names no backend; choose one with -b or RUNYARD_BACKEND"),
     (&["cluster", "site"], "a job names no cluster; choose one with --cluster or RUNYARD_CLUSTER"),
     (
-        &["restarts", "time", "grace", "secrets", "mounts", "options", "setup"],
+        &["restarts", "time", "grace", "secrets", "mounts", "options", "setup", "runtimes"],
         "it is for the whole job; move it out of the role",
     ),
 ];
@@ -31,11 +31,13 @@ const MISPLACED: [(&[&str], &str); 4] = [
 pub struct Source {
     name: String,
     text: String,
+    /// Where the text starts in the file, if it is one of several documents.
+    first_line: usize,
 }
 
 impl Source {
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into() }
+        Self { name: name.into(), text: text.into(), first_line: 1 }
     }
 
     pub fn read(path: &Path) -> Result<Self, Invalid> {
@@ -67,6 +69,40 @@ impl Source {
         self.parse_with(options())
     }
 
+    /// Each of the file's documents. YAML allows their markers nowhere else at the start of a line.
+    pub fn documents(&self) -> Vec<Self> {
+        let mut documents: Vec<Self> = Vec::new();
+        let (mut has_content, mut has_ended) = (false, false);
+        for (line, number) in self.text.split_inclusive('\n').zip(self.first_line..) {
+            // Files that were joined with `cat` may each have had a byte order mark.
+            let line = line.trim_start_matches('\u{feff}');
+            let after = |marker| {
+                line.strip_prefix(marker)
+                    .filter(|rest| rest.is_empty() || rest.starts_with(char::is_whitespace))
+            };
+            if documents.is_empty() || has_ended || after("---").is_some() {
+                documents.pop_if(|_| !has_content);
+                documents.push(Self { name: self.name.clone(), text: String::new(), first_line: number });
+                has_content = false;
+            }
+            has_ended = after("...").is_some();
+            let words = after("---").or(after("...")).unwrap_or(line).trim();
+            has_content |= !words.is_empty() && !words.starts_with('#') && !line.starts_with('%');
+            if let Some(document) = documents.last_mut() {
+                document.text.push_str(line);
+            }
+        }
+        documents.pop_if(|_| !has_content);
+        documents
+    }
+
+    /// With YAML 1.1's numbers, as Kubernetes reads a manifest: `0644` is octal.
+    pub fn parse_manifest<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
+        let mut options = options();
+        (options.leading_zero_numbers_as_strings, options.legacy_octal_numbers) = (false, true);
+        self.parse_with(options)
+    }
+
     /// Leaves `<<` as a key, for a caller to whom the order of merged keys matters.
     pub(crate) fn parse_unmerged<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
         let mut options = options();
@@ -78,7 +114,8 @@ impl Source {
         serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
             let mut invalid = explain(error.original_error());
             if self.text.contains('\u{a0}') {
-                let line = self.text.lines().position(|line| line.contains('\u{a0}')).unwrap_or(0) + 1;
+                let line =
+                    self.text.lines().position(|line| line.contains('\u{a0}')).unwrap_or(0) + self.first_line;
                 let advice =
                     format!("line {line} has a no-break space, which YAML does not take for a space");
                 invalid.help = Some(invalid.help.map_or(advice.clone(), |help| format!("{help}; {advice}")));
@@ -91,15 +128,16 @@ impl Source {
         })
     }
 
-    /// Adds the line that holds the error's field, or the nearest key above it that this file has.
+    /// Adds the line that holds the error's field, or the nearest key above it that this file has. A list's keys
+    /// are the numbers of its items.
     pub fn locate(&self, mut invalid: Invalid) -> Invalid {
         let Ok(root) = serde_saphyr::from_str_with_options::<Keys>(&self.text, options()) else {
             return invalid;
         };
         let (mut keys, mut location) = (&root, None);
         for name in &invalid.field {
-            let Some((key, below)) = keys.0.iter().find(|(key, _)| key.value == *name) else { break };
-            (keys, location) = (below, Some(key.referenced));
+            let Some((_, place, below)) = keys.0.iter().find(|(key, ..)| key == name) else { break };
+            (keys, location) = (below, Some(*place));
         }
         invalid.excerpt = invalid.excerpt.or_else(|| self.excerpt(location?));
         invalid
@@ -118,8 +156,10 @@ impl Source {
         let end = offsets
             .nth((location.span().len() as usize).saturating_sub(1))
             .map_or(line_end, |end| end.min(line_end));
-        let snippet =
-            Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(start..end));
+        let snippet = Snippet::source(&self.text)
+            .line_start(self.first_line)
+            .path(&self.name)
+            .annotation(AnnotationKind::Primary.span(start..end));
         Some(Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
     }
 }
@@ -192,7 +232,7 @@ fn explain(error: &Error) -> Invalid {
 
 /// Where a document's keys are.
 #[derive(Default)]
-struct Keys(Vec<(Spanned<String>, Keys)>);
+struct Keys(Vec<(String, Location, Keys)>);
 
 impl<'de> Deserialize<'de> for Keys {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -214,14 +254,17 @@ impl<'de> Visitor<'de> for Keys {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
+        while let Some((key, below)) = map.next_entry::<Spanned<String>, _>()? {
+            self.0.push((key.value, key.referenced, below));
         }
         Ok(self)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
-        IgnoredAny.visit_seq(list).map(|_| self)
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(item) = list.next_element::<Spanned<Self>>()? {
+            self.0.push((self.0.len().to_string(), item.referenced, item.value));
+        }
+        Ok(self)
     }
 
     no_keys_in!(

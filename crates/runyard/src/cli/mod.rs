@@ -57,6 +57,7 @@ enum Command {
     Runtimes(commands::runtimes::Args),
     Site(site::Args),
     Doctor(doctor::Args),
+    Controller(commands::controller::Args),
     Schema(schema::Args),
     Completions(completions::Args),
     #[command(hide = true)]
@@ -131,6 +132,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Runtimes(args) => commands::runtimes::run(&args, &context),
         Command::Site(args) => site::run(&args, &context),
         Command::Doctor(args) => doctor::run(&args, &context),
+        Command::Controller(args) => commands::controller::run(args, &context),
         Command::Schema(_) => schema::run(),
         Command::Completions(args) => completions::run(&args),
         // SAFETY: the caller promises one thread, and none has been started since.

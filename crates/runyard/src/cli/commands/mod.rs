@@ -4,6 +4,7 @@ pub(super) mod agent;
 pub(super) mod backends;
 pub(super) mod cancel;
 pub(super) mod completions;
+pub(super) mod controller;
 pub(super) mod cp;
 pub(super) mod doctor;
 pub(super) mod list;

@@ -1,6 +1,9 @@
+mod kubeflow;
+
 use std::path::PathBuf;
 
 use runyard_backends::Images;
+use runyard_compat::kubeflow::Manifests;
 use runyard_core::job::{Command, Mount, Resources, Restarts, Shape};
 use runyard_core::record::Filter;
 use runyard_core::units::{Amount, Memory, Span};
@@ -16,8 +19,8 @@ use crate::{Client, Error, Result, Submission};
 /// Run a program, or a job file, on one or more nodes
 #[derive(clap::Args)]
 #[command(
-    override_usage = "runyard run [OPTIONS] PROGRAM [ARGS]...\n       runyard run [OPTIONS] -m MODULE [ARGS]...\n       runyard run [OPTIONS] -f FILE",
-    after_help = "Examples:\n  runyard run -j 2x4 --restarts 3 train.py --out {output_dir}\n  runyard run -b slurm -o partition=debug -f job.yaml"
+    override_usage = "runyard run [OPTIONS] PROGRAM [ARGS]...\n       runyard run [OPTIONS] -m MODULE [ARGS]...\n       runyard run [OPTIONS] -f FILE [-f FILE]...",
+    after_help = "Examples:\n  runyard run -j 2x4 --restarts 3 train.py --out {output_dir}\n  runyard run -b slurm -o partition=debug -f job.yaml\n  runyard run -f runtime.yaml -f trainjob.yaml"
 )]
 pub struct Args {
     /// The program and its arguments. A .py file runs under Python
@@ -28,9 +31,9 @@ pub struct Args {
     #[arg(short, value_name = "MODULE", num_args = 1.., allow_hyphen_values = true)]
     module: Vec<String>,
 
-    /// A job file, in YAML or JSON. Options override it
+    /// A job file, or Kubeflow manifests in one file or several. Options override them
     #[arg(short, long)]
-    file: Option<PathBuf>,
+    file: Vec<PathBuf>,
 
     /// Nodes and workers per node. NODES may be a range, 2:4. PROCS is a number, gpu, cpu or auto [default: 1x1]
     #[arg(short = 'j', value_name = "NODESxPROCS")]
@@ -91,7 +94,7 @@ pub struct Args {
     #[arg(long, value_name = "LINE", help_heading = "Environment")]
     setup: Vec<String>,
 
-    /// How workers find each other: torch or plain [default: torch]
+    /// How workers find each other; `runyard runtimes` lists them [default: torch]
     #[arg(long, value_name = "NAME", help_heading = "Environment")]
     runtime: Option<String>,
 
@@ -128,7 +131,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    args.with_job(|job| start(args, &job, context))
+    args.with_job(context, |job| start(args, &job, context))
 }
 
 fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
@@ -155,8 +158,18 @@ fn ensure_images(client: &Client, backend: Option<&str>) -> Result<()> {
 
 impl Args {
     /// Gives `start` the job, and shows the line of the job file that an error of its is about.
-    pub(super) fn with_job(&self, start: impl FnOnce(Job) -> Result<u8>) -> Result<u8> {
-        let source = self.file.as_deref().map(Source::read).transpose()?;
+    pub(super) fn with_job(&self, context: &Context, start: impl FnOnce(Job) -> Result<u8>) -> Result<u8> {
+        let mut sources =
+            self.file.iter().map(|path| Source::read(path)).collect::<std::result::Result<Vec<_>, _>>()?;
+        if sources.len() > 1 || sources.iter().any(Manifests::are_in) {
+            let mut flags = Job::default();
+            drop(self.apply_to(&mut flags)?);
+            let (client, submission) = self.destination(context)?;
+            let mut job = kubeflow::job(&sources, flags, &client, &submission, context.terminal.as_ref())?;
+            self.apply_to_whole(&mut job);
+            return start(job);
+        }
+        let source = sources.pop();
         let mut job = source.as_ref().map(Source::parse).transpose()?.unwrap_or_default();
         let from_flags = self.apply_to(&mut job)?;
         start(job).map_err(|error| match (error, &source) {
@@ -218,9 +231,26 @@ impl Args {
         replace(&mut resources.cpus, &self.cpus);
         replace(&mut resources.gpus, &self.gpus);
         replace(&mut resources.memory, &self.memory);
+        job.roles.values_mut().for_each(|role| replace(&mut role.image, &self.image));
+        replace(&mut job.image, &self.image);
+        replace(&mut job.runtime, &self.runtime);
+        if job.roles.len() == 1 {
+            replace(&mut job.roles[0].runtime, &self.runtime);
+        }
+        self.apply_to_whole(job);
+
+        Ok(move |invalid: &Invalid| {
+            let keys = flagged.iter().filter(|(_, given)| *given).map(|(key, _)| *key);
+            let mut keys = keys.chain(self.options.iter().chain(&self.env).map(|(key, _)| key.as_str()));
+            keys.any(|key| invalid.field.iter().any(|field| field == key))
+                || invalid.field.iter().any(|field| self.recovery.sets(field))
+        })
+    }
+
+    /// The flags that do not say what one role runs, and on what.
+    fn apply_to_whole(&self, job: &mut Job) {
         for role in job.roles.values_mut() {
             role.env.retain(|name, _| self.env.iter().all(|(flagged, _)| flagged != name));
-            replace(&mut role.image, &self.image);
         }
         job.env.extend(self.env.iter().cloned());
         job.secrets.extend(self.secrets.iter().cloned());
@@ -230,19 +260,10 @@ impl Args {
         job.include.extend(self.include.iter().cloned());
         job.in_place |= self.in_place;
         replace(&mut job.name, &self.name);
-        replace(&mut job.image, &self.image);
-        replace(&mut job.runtime, &self.runtime);
         replace(&mut job.restarts, &self.restarts);
         replace(&mut job.time, &self.time);
         replace(&mut job.grace, &self.grace);
         self.recovery.apply_to(job);
-
-        Ok(move |invalid: &Invalid| {
-            let keys = flagged.iter().filter(|(_, given)| *given).map(|(key, _)| *key);
-            let mut keys = keys.chain(self.options.iter().chain(&self.env).map(|(key, _)| key.as_str()));
-            keys.any(|key| invalid.field.iter().any(|field| field == key))
-                || invalid.field.iter().any(|field| self.recovery.sets(field))
-        })
     }
 }
 

@@ -46,7 +46,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
             return Err(Invalid::new(format!("--grid has `{name}` twice")).help(help).into());
         }
     }
-    args.run.with_job(|mut job| {
+    args.run.with_job(context, |mut job| {
         job.grid.extend(flagged.clone());
         start(args, &job, context).map_err(|error| match error {
             // The job file has no line to show for a flag's value.

@@ -1,0 +1,110 @@
+//! An argument or a variable's value, with Kubernetes' `$(NAME)` references.
+
+use std::fmt;
+
+/// What planning would replace, were it not escaped.
+const PLACEHOLDERS: [&str; 2] = ["{run_id}", "{output_dir}"];
+
+#[derive(Debug, Clone, PartialEq)]
+enum Part {
+    Literal(String),
+    /// Known only on the node. If it is not set there, the reference stays as it was written.
+    Variable(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Text(Vec<Part>);
+
+impl Text {
+    pub fn literal(text: impl Into<String>) -> Self {
+        Self(vec![Part::Literal(text.into())])
+    }
+
+    pub fn variable(name: &str) -> Self {
+        Self(vec![Part::Variable(name.to_owned())])
+    }
+
+    /// As the kubelet does: `$$` is a `$`, and a reference to an unknown name is left alone.
+    pub fn expand(mut text: &str, look_up: impl Fn(&str) -> Option<Self>) -> Self {
+        let mut expanded = Self::default();
+        while let Some((before, after)) = text.split_once('$') {
+            expanded.push_str(before);
+            let reference = after.strip_prefix('(').and_then(|rest| rest.split_once(')'));
+            text = match reference {
+                Some((name, rest)) => {
+                    expanded.append(look_up(name).unwrap_or_else(|| Self::literal(format!("$({name})"))));
+                    rest
+                }
+                None => {
+                    expanded.push_str("$");
+                    after.strip_prefix('$').unwrap_or(after)
+                }
+            };
+        }
+        expanded.push_str(text);
+        expanded
+    }
+
+    fn push_str(&mut self, text: &str) {
+        match self.0.last_mut() {
+            Some(Part::Literal(last)) => last.push_str(text),
+            _ if text.is_empty() => {}
+            _ => self.0.push(Part::Literal(text.to_owned())),
+        }
+    }
+
+    fn append(&mut self, other: Self) {
+        for part in other.0 {
+            match part {
+                Part::Literal(text) => self.push_str(&text),
+                variable => self.0.push(variable),
+            }
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|(Part::Literal(text) | Part::Variable(text))| text.len()).sum()
+    }
+
+    /// For a job's list of words or its `env`. None if it depends on the node.
+    pub fn known(&self) -> Option<String> {
+        self.0.iter().all(|part| matches!(part, Part::Literal(_))).then(|| escape(&self.to_string()))
+    }
+
+    /// One word of a shell line. No part of it is ever read as code.
+    pub fn quoted(&self) -> String {
+        let quote = |part: &Part| match part {
+            Part::Literal(text) => format!("'{}'", escape(text).replace('\'', r"'\''")),
+            Part::Variable(name) => format!(r#""${{{name}-\$({name})}}""#),
+        };
+        if self.0.is_empty() { "''".to_owned() } else { self.0.iter().map(quote).collect() }
+    }
+}
+
+/// As it would be written in a manifest.
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|part| match part {
+            Part::Literal(text) => f.write_str(text),
+            Part::Variable(name) => write!(f, "$({name})"),
+        })
+    }
+}
+
+/// Whether a shell can read and set a variable of that name.
+pub fn is_shell_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// A manifest means no placeholder: Python's `f"{output_dir}/model"` must arrive as it is.
+fn escape(text: &str) -> String {
+    PLACEHOLDERS.iter().fold(text.to_owned(), |text, placeholder| {
+        let mut pieces = text.split(placeholder);
+        let first = pieces.next().unwrap_or_default().to_owned();
+        pieces.fold(first, |before, after| match before.ends_with('$') {
+            true => before + placeholder + after,
+            false => before + "{" + placeholder + "}" + after,
+        })
+    })
+}

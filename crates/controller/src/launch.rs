@@ -1,0 +1,171 @@
+//! Makes a launch's objects. Each has a name that follows from the TrainJob, so none can be made twice.
+
+use futures_util::future::join_all;
+use k8s_openapi::api::core::v1::ConfigMap;
+use runyard_backends::Error;
+use runyard_backends::hosted::{self, ApiError, Cluster, Manifests, ask, names};
+use runyard_compat::kubeflow::{Manifest, Target, Translation, translate};
+use runyard_core::state::State;
+use runyard_core::{Invalid, Job, Plan};
+use serde_json::{Value, json};
+
+use crate::reconcile::Context;
+use crate::seen::PLAN_PART;
+use crate::status::Reason;
+use crate::train_job::{LABEL, TrainJob};
+
+const RUNTIME_KEY: &str = "runtime.json";
+/// On a Job: the agent that its pods need.
+pub const AGENT_LABEL: &str = "runyard/agent";
+
+/// Why a pass could not do its work.
+#[derive(Debug)]
+pub enum Trouble {
+    /// No retry would change it, so the TrainJob fails.
+    Final(Reason),
+    /// It may pass, so the TrainJob is stalled.
+    Passing(Reason),
+    /// What the pass saw was out of date.
+    Stale,
+}
+
+impl From<ApiError> for Trouble {
+    fn from(ApiError { code, message }: ApiError) -> Self {
+        match code {
+            Some(409) => Self::Stale,
+            Some(400 | 413 | 422) => {
+                Self::Final(Reason::new("InvalidSpec", format!("Kubernetes refused: {message}")))
+            }
+            _ => Self::Passing(Reason::new("RequestFailed", message)),
+        }
+    }
+}
+
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(invalid) => invalid.into(),
+            Error::Backend { message, .. } => Self::Passing(Reason::new("RequestFailed", message)),
+            other => Self::Passing(Reason::new("RequestFailed", other.to_string())),
+        }
+    }
+}
+
+impl From<Invalid> for Trouble {
+    fn from(Invalid { message, help, .. }: Invalid) -> Self {
+        Self::Final(Reason::new(
+            "InvalidSpec",
+            help.iter().fold(message, |message, help| format!("{message}; {help}")),
+        ))
+    }
+}
+
+/// A TrainJob's next launch, worked out and not yet made.
+pub struct Prepared<'a> {
+    context: &'a Context,
+    train_job: TrainJob<'a>,
+    cluster: &'a Cluster,
+    pub translation: Translation,
+    pub plan: Plan,
+}
+
+impl<'a> Prepared<'a> {
+    /// The first call keeps a copy of the runtime, and all later ones use that.
+    pub async fn new(
+        context: &'a Context,
+        train_job: TrainJob<'a>,
+        cluster: &'a Cluster,
+    ) -> Result<Self, Trouble> {
+        let (manifest, name) = (train_job.manifest(), format!("{}-runtime", train_job.run_id()));
+        let wanted = manifest.runtime_ref()?;
+        let frozen = ask(cluster.api::<ConfigMap>().get_opt(&name)).await?;
+        let frozen = frozen.and_then(|map| serde_json::from_str::<Value>(map.data?.get(RUNTIME_KEY)?).ok());
+        let runtime = match frozen.clone() {
+            Some(runtime) => runtime,
+            None => {
+                let Some(found) = cluster.fetch(&wanted.api_path(&cluster.namespace)).await? else {
+                    let message = format!(
+                        "there is no {} `{}`; the TrainJob starts when there is",
+                        wanted.kind(),
+                        wanted.name
+                    );
+                    return Err(Trouble::Passing(Reason::new("RuntimeNotFound", message)));
+                };
+                let mut annotations =
+                    found["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
+                annotations.retain(|key, _| key.starts_with("runyard/"));
+                json!({"kind": wanted.kind(), "metadata": {"name": wanted.name, "annotations": annotations}, "spec": found["spec"]})
+            }
+        };
+        let mut translation =
+            translate(&manifest, &Manifest::new(runtime.clone()), Target::Controller, &Job::default())?;
+        let (job, defaults) = (&mut translation.job, &context.defaults);
+        (job.restarts, job.hang_timeout) =
+            (job.restarts.or(defaults.restarts), job.hang_timeout.or(defaults.hang_timeout));
+        let plan = context.agent.plan(job, &train_job.run_id())?;
+        let prepared = Self { context, train_job, cluster, translation, plan };
+        if frozen.is_none() {
+            let labels =
+                json!({names::MANAGED_BY: "runyard", names::RUN: train_job.run_id(), names::PART: "runtime"});
+            let data = json!({RUNTIME_KEY: runtime.to_string()});
+            let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": labels}, "immutable": true, "data": data});
+            // If another replica has just made one, the pass starts again from that.
+            cluster.create(&prepared.owned(map)).await?;
+        }
+        Ok(prepared)
+    }
+
+    pub fn manifests(&self, launch: u32) -> Result<Manifests, Trouble> {
+        Ok(self.context.agent.manifests(&self.plan, launch, &self.train_job.tag(launch))?)
+    }
+
+    /// Returns an owner reference to the launch's state, whether or not it was there.
+    pub async fn make_state(&self, manifests: &Manifests, state: &State) -> Result<Value, Trouble> {
+        let mut map = self.owned(manifests.state.clone());
+        map["data"] = hosted::state_data(state).map_err(Error::from)?;
+        Ok(self.cluster.create_or_find(&map).await?)
+    }
+
+    /// The Jobs come last, so a launch that has them all lacks nothing.
+    pub async fn make_rest(&self, manifests: &Manifests, state: &Value) -> Result<(), Trouble> {
+        let of_launch = |object: &Value| {
+            let mut object = self.owned(object.clone());
+            object["metadata"]["ownerReferences"] = json!([state]);
+            if object["kind"] == "ConfigMap" {
+                object["metadata"]["labels"][names::PART] = PLAN_PART.into();
+            }
+            object
+        };
+        let mut secret = of_launch(&manifests.secret);
+        secret["stringData"][names::SECRET_KEY] =
+            runyard_core::secret::Secret::generate().map_err(Error::from)?.expose().into();
+        let claims = manifests.claims.iter().map(|claim| {
+            let is_retained =
+                self.translation.retained_claims.iter().any(|name| claim["metadata"]["name"] == **name);
+            if is_retained { claim.clone() } else { self.owned(claim.clone()) }
+        });
+        let supports: Vec<Value> =
+            manifests.supports.iter().map(of_launch).chain([secret]).chain(claims).collect();
+        for made in join_all(supports.iter().map(|object| self.cluster.ensure(object))).await {
+            made?;
+        }
+        self.cluster.ensure(&of_launch(&manifests.binding)).await?;
+        self.context.agent.supply(self.cluster).await?;
+        for job in &manifests.jobs {
+            let mut job = self.owned(job.clone());
+            job["metadata"]["labels"][AGENT_LABEL] = self.context.agent.name().into();
+            job["spec"]["template"]["metadata"]["labels"][LABEL] = self.train_job.name().into();
+            self.cluster.ensure(&job).await?;
+        }
+        Ok(())
+    }
+
+    /// The cluster removes it with the TrainJob, so deletion needs no finalizer and no controller.
+    fn owned(&self, mut object: Value) -> Value {
+        let mut owner = self.train_job.reference();
+        owner["controller"] = true.into();
+        object["metadata"]["ownerReferences"] = json!([owner]);
+        object["metadata"]["labels"][LABEL] = self.train_job.name().into();
+        object
+    }
+}

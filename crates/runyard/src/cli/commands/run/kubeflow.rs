@@ -1,0 +1,57 @@
+//! Kubeflow's manifests as the job for the backend in use.
+
+use runyard_backends::Images;
+use runyard_compat::kubeflow::{Manifest, Manifests, Target, translate};
+use runyard_core::Job;
+use runyard_core::yaml::Source;
+
+use crate::{Client, Reporter, Result, Submission};
+
+const KUBERNETES: &str = "kubernetes";
+
+/// `flags` is the job that the command line alone would make.
+pub fn job(
+    sources: &[Source],
+    mut flags: Job,
+    client: &Client,
+    submission: &Submission,
+    reporter: &dyn Reporter,
+) -> Result<Job> {
+    let manifests = Manifests::read(sources)?;
+    let (train_job, entry) = (&manifests.train_job, client.backend_named(submission.backend.as_deref())?);
+    let description = client.describe(entry.build().as_ref())?;
+    let target = match description.capabilities.images {
+        _ if entry.name == KUBERNETES => Target::Pods,
+        Images::Required => Target::Containers,
+        Images::Optional | Images::Never => Target::Hosts,
+    };
+    flags.options.insert(entry.name.clone(), submission.options.clone());
+
+    let wanted = train_job.runtime_ref()?;
+    let runtime = match manifests.runtime(&wanted) {
+        Some(runtime) => runtime,
+        None if target != Target::Pods => manifests.stock_runtime(&wanted)?,
+        None => {
+            let mut place = Job::default();
+            let namespace = train_job.namespace().map(|name| ("namespace".to_owned(), name.into()));
+            place.options.insert(entry.name.clone(), namespace.into_iter().collect());
+            let options = client.options(&place, submission, &entry, &description.options)?;
+            let found = runyard_backends::fetch_object(&options, |namespace| wanted.api_path(namespace));
+            match (found, manifests.stock_runtime(&wanted)) {
+                (Ok(Some(object)), _) => Manifest::new(object),
+                (Ok(None), stock) => stock?,
+                (Err(error), stock) => {
+                    let problem = error.to_string().lines().next().unwrap_or_default().to_owned();
+                    reporter.warn(&format!("the cluster cannot be asked for its {}: {problem}", wanted.name));
+                    stock.inspect(|_| reporter.note("the stock runtime of that name is used"))?
+                }
+            }
+        }
+    };
+    let translation = translate(train_job, &runtime, target, &flags)?;
+    if !manifests.others.is_empty() {
+        reporter.warn(&format!("runyard does not apply these objects: {}", manifests.others.join(", ")));
+    }
+    translation.warnings.iter().for_each(|warning| reporter.warn(warning));
+    Ok(translation.job)
+}

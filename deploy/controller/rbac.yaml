@@ -1,0 +1,75 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: runyard-system
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: runyard-controller
+  namespace: runyard-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: runyard-controller
+rules:
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs, trainingruntimes, clustertrainingruntimes]
+    verbs: [get, list, watch]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs/status]
+    verbs: [patch]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, get, list, watch, patch, delete]
+  # A run's runtime, state and plan, and the agent.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, get, list, watch, patch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # It makes a Secret for each run, and can read none.
+  - apiGroups: [""]
+    resources: [secrets, services, persistentvolumeclaims]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, list]
+  # Lets a run's pods use that run's state.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    verbs: [create]
+  - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: runyard-controller
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: runyard-controller}
+subjects:
+  - {kind: ServiceAccount, name: runyard-controller, namespace: runyard-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: runyard-controller-election
+  namespace: runyard-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: runyard-controller-election
+  namespace: runyard-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: runyard-controller-election}
+subjects:
+  - {kind: ServiceAccount, name: runyard-controller, namespace: runyard-system}

@@ -88,7 +88,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    args.run.with_job(|mut job| {
+    args.run.with_job(context, |mut job| {
         let stage = args.stage(&mut job)?;
         job.tasks.insert(MAP_STAGE.to_owned(), stage);
         let (client, submission) = args.run.destination(context)?;

@@ -56,12 +56,8 @@ def shell_loop(bench: Bench, script: Path) -> Command:
 
 
 def torchrun(bench: Bench, *arguments: str | Path) -> Command:
-    """torchrun with telemetry off and nothing but loopback. Each step execs, so the pid is its."""
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    loopback = ["sh", "-ec", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up; exec "$@"', "sh"]
-    quiet = ["env", "DO_NOT_TRACK=1", "OTEL_SDK_DISABLED=true"]
     module = ["-m", "torch.distributed.run", f"--log-dir={bench.folder / 'torchrun'}"]
-    return [*unshare, *loopback, *quiet, bench.python, *module, *arguments]
+    return [*measure.offline(), bench.python, *module, *arguments]
 
 
 def startup(bench: Bench) -> list[Row]:

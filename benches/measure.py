@@ -100,6 +100,13 @@ def interleave(repetitions: int, *trials: Callable[[], float]) -> list[float]:
     return [statistics.median(values[1:]) for values in samples]
 
 
+def offline() -> list[str]:
+    """Runs a peer with no telemetry and only loopback. Each step execs, so the pid is its."""
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    loopback = ["sh", "-ec", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up; exec "$@"', "sh"]
+    return [*unshare, *loopback, "env", "DO_NOT_TRACK=1", "OTEL_SDK_DISABLED=true"]
+
+
 def wait_until(what: str, condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + TIMEOUT
     while not condition():

@@ -104,17 +104,17 @@ fn simulate(tasks: u32) -> (f64, f64) {
 }
 
 fn main() {
-    let best = |tasks| {
-        (0..5).map(|_| simulate(tasks)).fold((f64::MAX, 0.0), |best, run| if run < best { run } else { best })
-    };
-    let ((small, _), (large, bytes)) = (best(100_000), best(1_000_000));
+    // Ten small runs take as long as a large one, so a busy machine disturbs both alike.
+    let (mut small, mut large, mut bytes) = (f64::MAX, f64::MAX, 0.0);
+    for _ in 0..3 {
+        small = small.min((0..10).map(|_| simulate(100_000).0).sum::<f64>() / 10.0);
+        let (seconds, size) = simulate(1_000_000);
+        (large, bytes) = (large.min(seconds), size);
+    }
     let (rate, growth) = (1e6 / large, large / small);
     println!(
         "a million tasks on {NODES} nodes: {rate:.0} dispatches a second, {bytes:.0} bytes a waiting task"
     );
     println!("ten times the tasks take {growth:.1} times as long");
-    println!(
-        "{}",
-        serde_json::json!({"dispatches_per_second": rate, "bytes_per_task": bytes, "growth": growth})
-    );
+    println!("{}", serde_json::json!({"million": large, "tenth": small, "bytes_per_task": bytes}));
 }

@@ -149,11 +149,11 @@ impl Job {
 
     /// The runtime of each role that names none.
     pub fn runtime_name(&self) -> &str {
-        self.runtime.as_deref().unwrap_or(if self.tasks.is_empty() {
-            crate::runtime::DEFAULT
-        } else {
-            "plain"
-        })
+        self.runtime.as_deref().unwrap_or(self.default_runtime())
+    }
+
+    pub fn default_runtime(&self) -> &'static str {
+        if self.tasks.is_empty() { crate::runtime::DEFAULT } else { "plain" }
     }
 
     /// The JSON Schema of a job file.

@@ -42,6 +42,7 @@ macro_rules! suite {
             resume_keeps_the_output_and_the_code,
             a_detached_sweep_keeps_to_its_limit_and_resumes_what_failed,
             a_cancelled_sweep_starts_no_more_points,
+            stages_of_tasks_spread_over_nodes_and_a_resume_runs_what_failed,
             a_lone_worker_reads_stdin,
             secrets_are_never_written_down,
             the_python_package_is_carried_to_the_node,
@@ -347,6 +348,43 @@ roles:
         assert_eq!(self.sandbox.read("history"), format!("old 0\n{second}new 2\n"));
         self.sandbox.run(&["rm", &id, "--output"]).expect(0);
         assert!(self.sandbox.has_no_runs());
+    }
+
+    pub fn stages_of_tasks_spread_over_nodes_and_a_resume_runs_what_failed(&self) {
+        // The first two can end only side by side. Item `c` fails once.
+        let job = r#"
+nodes: 2
+procs: 1
+tasks:
+  meet:
+    range: 0-1
+    command: 'cd {output_dir}; touch {}.here; until [ -e 0.here -a -e 1.here ]; do sleep 0.05; done; hostname'
+  write:
+    lines: items.txt
+    after: meet
+    command: 'cd {output_dir}; [ {} != c -o $RUNYARD_ATTEMPT = 1 ] && printf "%s\n" {} >>${RUNYARD_TASK#*/}.item'
+  merge: {command: [cat, "{}"], glob: "{output_dir}/*.item", batch: 9, after: write}
+"#;
+        self.sandbox.write("job.yaml", job);
+        self.sandbox.write("items.txt", "\u{feff}a b\r\n\r\n$(exit 1); '\"*\r\nc\r\n");
+        let first = self
+            .start(&["-f", "job.yaml"])
+            .finish()
+            .expect(1)
+            .says("1 failed: exited with status 1\n    write/2");
+        let hosts: HashSet<&str> =
+            first.stdout.lines().map(|line| line.split_once("] ").unwrap().1).collect();
+        assert_eq!(hosts.len(), if self.separate_hosts { 2 } else { 1 }, "{hosts:?}");
+
+        let merged = "a b\n$(exit 1); '\"*\nc\n";
+        let second = self.sandbox.run(&["resume", "last"]).expect(0);
+        assert_eq!(second.stdout.replace("[merge/0] ", ""), merged);
+        assert_eq!(
+            self.sandbox.run(&["logs", "last", "--task", "merge/0", "--raw"]).expect(0).stdout,
+            merged
+        );
+        assert_eq!(self.sandbox.status("last")["tasks"]["succeeded"], 6);
+        self.expect_nothing_left();
     }
 
     pub fn a_lone_worker_reads_stdin(&self) {

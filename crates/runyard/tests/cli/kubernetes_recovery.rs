@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::harness::processes_with;
 use crate::kubernetes::{kubectl, pod, target, wait_for_pod_log, without_claim};
 use crate::survival::{lease, survives, survivor};
+use crate::task_faults::Held;
 
 #[test]
 fn a_deleted_or_evicted_pod_is_replaced_and_uses_no_restart() {
@@ -85,4 +86,21 @@ fn deleting_a_later_roles_job_ends_the_run_with_no_client() {
     kubectl(&["delete", "job", &format!("{id}-role1")], "");
     kubectl(&["wait", "--for=condition=failed", "--timeout=200s", &format!("job/{id}")], "");
     target.sandbox.run(&["wait", &id]).expect(130);
+}
+
+#[test]
+fn the_next_lead_of_tasks_finds_the_journal_on_the_claim_or_says_that_there_is_none() {
+    for (target, has_claim) in [(target(), true), (without_claim(), false)] {
+        let Some(target) = target else { return };
+        let held = Held::start(&target.sandbox, &target.arguments(&["-j", "2x1"])[1..], 2);
+        kubectl(&["delete", "pod", &pod(&held.id, lease(&target.sandbox, &held.id).node)], "");
+        if has_claim {
+            held.expect_repeats(2);
+        } else {
+            target.sandbox.wait_for_log(&held.id, "began", Held::QUICK + 4);
+            assert!(target.sandbox.run(&["why", &held.id]).stdout.contains("so all its tasks start again"));
+            target.sandbox.run(&["cancel", &held.id]).expect(0);
+        }
+        target.expect_nothing_left();
+    }
 }

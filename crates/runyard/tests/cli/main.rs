@@ -31,6 +31,8 @@ mod snapshot;
 mod ssh;
 mod survival;
 mod sweeps;
+mod task_faults;
+mod tasks;
 mod terminal;
 mod top;
 mod torch;

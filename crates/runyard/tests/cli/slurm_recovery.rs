@@ -8,6 +8,7 @@ use crate::conformance::Target;
 use crate::harness::{eventually, repository};
 use crate::slurm::{FragileNodes, job_of, slurm, target, wrap};
 use crate::survival::{agent, kill_all, lease, survives, survivor};
+use crate::task_faults::Held;
 
 const FRAGILE: [&str; 2] = ["-o", "partition=scavenge"];
 
@@ -190,4 +191,32 @@ fn a_node_that_is_cut_off_stops_its_workers_and_is_taken_back() {
     target.sandbox.wait_for_log(&id, "attempt 1 of 2", 2);
     drop(cut);
     assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 2 of 3").count(), 3);
+}
+
+#[test]
+fn tasks_go_on_when_a_node_is_killed() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let held =
+        Held::start(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "3x1"]].concat())[1..], 3);
+    let lost = if lease(&target.sandbox, &held.id).name == "node5" { "node6" } else { "node5" };
+    kill_node(&nodes, &held.id, lost);
+    // The nodes that are left must let go of their tasks to take another.
+    eventually("the loss", || {
+        target.sandbox.run(&["why", &held.id]).stdout.contains("was lost").then_some(())
+    });
+    std::fs::write(target.sandbox.home.join("output").join(&held.id).join("go"), "").unwrap();
+    held.expect_repeats(1);
+    assert_eq!(target.sandbox.status("last")["requeues"], 0);
+    target.expect_nothing_left();
+}
+
+#[test]
+fn preempted_tasks_start_again_after_the_requeue_and_ended_ones_do_not() {
+    let Some(target) = target() else { return };
+    let nodes = FragileNodes::take();
+    let held =
+        Held::start(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "3x1"]].concat())[1..], 3);
+    nodes.preempt("node5");
+    held.expect_repeats(3);
 }

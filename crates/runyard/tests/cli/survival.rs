@@ -45,7 +45,7 @@ pub fn agent(id: &str, mark: &str) -> Vec<Pid> {
     pids.into_iter().map(Pid::from_raw).collect()
 }
 
-fn node(id: &str, number: u32) -> Vec<Pid> {
+pub fn node(id: &str, number: u32) -> Vec<Pid> {
     agent(id, &format!("--node\0{number}\0"))
 }
 

@@ -16,7 +16,7 @@ for keys, awaited in zip(sys.argv[1::2], sys.argv[2::2]):
     sys.stdout.buffer.write(seen)
 "#;
 
-fn converse(sandbox: &Sandbox, turns: &[[&str; 2]]) -> String {
+pub fn converse(sandbox: &Sandbox, turns: &[[&str; 2]]) -> String {
     let mut typist = sandbox.program("python3");
     crate::harness::Running::start(typist.args(["-c", TYPIST]).args(turns.as_flattened()))
         .finish()

@@ -49,7 +49,7 @@ print(json.dumps({"sent": sent.decode(), "code": top.returncode, "same": termios
 "#;
 
 /// Returns all that was drawn, having checked the exit status and that the terminal was restored.
-fn view(sandbox: &Sandbox, steps: &[&str], code: i32) -> String {
+pub fn view(sandbox: &Sandbox, steps: &[&str], code: i32) -> String {
     let seen =
         Running::start(sandbox.program("python3").args(["-c", VIEWER]).args(steps)).finish().expect(0).json();
     let sent = seen["sent"].as_str().unwrap().to_owned();

@@ -75,7 +75,7 @@ impl Scheduler {
         let patience = lane.usual_time.map(|usual| (usual * STRAGGLE_FACTOR).max(SHORTEST_STRAGGLE));
         lane.spec.speculate
             && entry.counts_as_running()
-            && !(entry.is_doubled || entry.is_cancelling || entry.is_blocked())
+            && !(entry.is_doubled || entry.is_cancelling)
             && patience.is_some_and(|patience| now >= started + patience)
             && self.has_time_for(now, entry.lane)
     }

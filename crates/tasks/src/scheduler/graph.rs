@@ -28,10 +28,8 @@ pub(super) enum Recall {
 pub(super) struct Task {
     pub state: State,
     pub lane: LaneId,
-    /// Dependencies that have not succeeded, whatever this task's own state.
+    /// Dependencies that have not succeeded.
     blockers: u32,
-    /// A dependency that never will.
-    spoiler: u32,
     first_dependent: u32,
     /// The nodes that have a copy. It is not assigned again until both have given theirs up.
     pub copies: [NodeId; 2],
@@ -49,10 +47,6 @@ pub(super) struct Task {
 impl Task {
     pub fn holders(&self) -> impl Iterator<Item = NodeId> + use<> {
         self.copies.into_iter().filter(|node| *node != NONE)
-    }
-
-    pub fn is_blocked(&self) -> bool {
-        self.blockers > 0
     }
 
     pub fn counts_as_running(&self) -> bool {
@@ -73,12 +67,17 @@ impl Scheduler {
         let task = self.append(new);
         for dependency in new.after {
             let earlier = &mut self.tasks[dependency.0 as usize];
-            let next = std::mem::replace(&mut earlier.first_dependent, self.edges.len() as u32);
-            self.edges.push(Edge { dependent: task, next });
-            let (state, added) = (earlier.state, &mut self.tasks[task.0 as usize]);
-            added.blockers += u32::from(state != State::Ended(End::Succeeded));
-            if matches!(state, State::Ended(end) if end != End::Succeeded) {
-                added.spoiler = dependency.0;
+            match earlier.state {
+                State::Ended(End::Succeeded) => {}
+                State::Ended(_) => {
+                    self.end(task, End::HeldBack(Some(*dependency)), None);
+                    return task;
+                }
+                _ => {
+                    let next = std::mem::replace(&mut earlier.first_dependent, self.edges.len() as u32);
+                    self.edges.push(Edge { dependent: task, next });
+                    self.tasks[task.0 as usize].blockers += 1;
+                }
             }
         }
         self.put_back(task);
@@ -103,7 +102,6 @@ impl Scheduler {
             state: State::Blocked,
             lane: self.ready.lane_for(new.stage, new.spec),
             blockers: 0,
-            spoiler: NONE,
             first_dependent: NONE,
             copies: [NONE; 2],
             failed_on: NONE,
@@ -137,25 +135,6 @@ impl Scheduler {
         }
     }
 
-    /// Runs a task that has succeeded again, because its value was lost. Dependents that are not on a node wait for it.
-    ///
-    /// Returns false for any other task. A stage that has ended stays so.
-    pub fn rerun(&mut self, task: TaskId) -> bool {
-        if self.end_of(task) != Some(End::Succeeded) {
-            return false;
-        }
-        self.for_dependents(task, |scheduler, dependent| {
-            let entry = &mut scheduler.tasks[dependent.0 as usize];
-            entry.blockers += 1;
-            if entry.state == State::Ready {
-                scheduler.set_state(dependent, State::Blocked);
-            }
-        });
-        self.set_state(task, State::Blocked);
-        self.put_back(task);
-        true
-    }
-
     /// Has a task that has not ended wait for whatever it must, unless a node still has a copy.
     pub(super) fn put_back(&mut self, task: TaskId) {
         let entry = &self.tasks[task.0 as usize];
@@ -165,11 +144,11 @@ impl Scheduler {
         let lane = self.ready.lane(entry.lane);
         if entry.is_cancelling {
             self.end(task, End::Cancelled, None);
-        } else if entry.spoiler != NONE || self.stages[lane.stage.0 as usize].is_held_back() {
-            self.end(task, End::HeldBack((entry.spoiler != NONE).then_some(TaskId(entry.spoiler))), None);
+        } else if self.stages[lane.stage.0 as usize].is_held_back() {
+            self.end(task, End::HeldBack(None), None);
         } else if self.is_settled && !self.could_hold(lane.spec.need) {
             self.end(task, End::Refused, None);
-        } else if entry.is_blocked() {
+        } else if entry.blockers > 0 {
             self.set_state(task, State::Blocked);
         } else {
             self.ready.push(entry.lane, task, entry.retries_used > 0);
@@ -206,9 +185,7 @@ impl Scheduler {
             let mut spoilers = vec![task];
             while let Some(spoiler) = spoilers.pop() {
                 self.for_dependents(spoiler, |scheduler, dependent| {
-                    let entry = &mut scheduler.tasks[dependent.0 as usize];
-                    entry.spoiler = spoiler.0;
-                    if entry.state == State::Blocked {
+                    if scheduler.end_of(dependent).is_none() {
                         scheduler.note_end(dependent, End::HeldBack(Some(spoiler)), None);
                         spoilers.push(dependent);
                     }
@@ -240,24 +217,16 @@ impl Scheduler {
     /// Every change that bears on a count goes through here.
     pub(super) fn change(&mut self, task: TaskId, change: impl FnOnce(&mut Task)) {
         let entry = &mut self.tasks[task.0 as usize];
-        let (before, was_running) = (entry.state, entry.counts_as_running());
+        let (had_ended, was_running) = (matches!(entry.state, State::Ended(_)), entry.counts_as_running());
         change(entry);
         let StageId(stage) = self.ready.lane(entry.lane).stage;
         let counts = &mut self.stages[stage as usize].counts;
         for running in [&mut counts.running, &mut self.running] {
             *running = *running + u32::from(entry.counts_as_running()) - u32::from(was_running);
         }
-        match (before, entry.state) {
-            (State::Ended(_), State::Ended(_)) => {}
-            (State::Ended(end), _) => {
-                *counter(counts, end) -= 1;
-                self.unfinished += 1;
-            }
-            (_, State::Ended(end)) => {
-                *counter(counts, end) += 1;
-                self.unfinished -= 1;
-            }
-            _ => {}
+        if let (State::Ended(end), false) = (entry.state, had_ended) {
+            *counter(counts, end) += 1;
+            self.unfinished -= 1;
         }
     }
 }

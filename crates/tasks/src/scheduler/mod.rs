@@ -74,7 +74,7 @@ pub enum End {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Notice {
-    /// Given once for a task, and once more after each [`Scheduler::rerun`]. `node` is where it ran to this end.
+    /// Given once for each task. `node` is where it ran to this end.
     Ended { task: TaskId, end: End, node: Option<NodeId> },
     /// An attempt has failed, and the task will be tried again.
     Retrying { task: TaskId, node: NodeId, uses_retry: bool },

@@ -53,16 +53,9 @@ fn a_cancel_that_crosses_the_start_is_withdrawn() {
 }
 
 #[test]
-fn tasks_whose_values_were_lost_run_again_before_those_that_need_them() {
-    let mut cluster = Cluster::of(&[node(4)]);
-    let stage = cluster.stage(1, Spec::default());
-    (0..2).for_each(|earlier| _ = cluster.add_after(stage, &[earlier]));
-    cluster.dispatch();
-    (0..2).for_each(|task| cluster.succeed(task));
-    assert!(!cluster.scheduler.rerun(TaskId(2)), "it has not succeeded");
-    assert!(cluster.scheduler.rerun(TaskId(1)) && cluster.scheduler.rerun(TaskId(0)));
-    cluster.end(2, Verdict::Interrupted);
-    assert_eq!(cluster.running(), [0]);
-    cluster.run(|_| Verdict::Succeeded);
-    assert_eq!((cluster.order(), cluster.scheduler.counts(stage).succeeded), (vec![0, 1, 2, 0, 1, 2], 3));
+fn a_task_that_is_interrupted_starts_again_without_a_retry() {
+    let mut cluster = Cluster::of(&[node(1)]);
+    cluster.stage(1, Spec::default());
+    cluster.run(|start| if start.attempt == 0 { Verdict::Interrupted } else { Verdict::Succeeded });
+    assert_eq!((cluster.order(), cluster.end_of(0)), (vec![0, 0], Some(End::Succeeded)));
 }

@@ -3,7 +3,7 @@ use std::io::{self, IsTerminal};
 use serde::Serialize;
 
 use crate::cli::top::{self, rows};
-use crate::cli::{Context, print};
+use crate::cli::{Context, print, tasks};
 use crate::{Activity, Reporter, Result, Status};
 
 const SNAPSHOT_LINES: usize = 10;
@@ -66,9 +66,10 @@ fn print_tables(snapshots: &[Snapshot]) -> io::Result<()> {
     let runs = snapshots.iter().map(|run| rows::run(&run.status, run.activity.total));
     print::table([rows::RUNS.map(String::from)].into_iter().chain(runs))?;
     for Snapshot { status, activity } in snapshots {
-        if !activity.nodes.is_empty() || !activity.output.is_empty() {
+        if !activity.nodes.is_empty() || !activity.output.is_empty() || status.tasks.is_some() {
             print::out(&format!("\n{}", status.id))?;
         }
+        status.tasks.iter().try_for_each(tasks::print_stages)?;
         if !activity.nodes.is_empty() {
             print::table([rows::NODES.map(String::from)].into_iter().chain(rows::nodes(activity)))?;
         }

@@ -5,6 +5,7 @@ mod figures;
 mod lanes;
 mod plot;
 mod scale;
+mod tasks;
 
 use jiff::{SignedDuration, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -38,6 +39,7 @@ pub(super) fn page(history: &History) -> String {
             }
             body {
                 (heading(history))
+                @if let Some(tally) = &status.tasks { section { h2 { "Tasks" } (tasks::draw(tally, history)) } }
                 section { h2 { "Where the time went" } (shares(history)) }
                 section { h2 { "Timeline" } (lanes::draw(history, &causes)) (attempts(history)) }
                 @if !causes.is_empty() {

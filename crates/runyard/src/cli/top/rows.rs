@@ -7,19 +7,21 @@ use runyard_core::usage::{Machine, Total, Usage, Worker};
 use crate::cli::print::{self, mebibytes};
 use crate::{Activity, NodeActivity, Status};
 
-pub const RUNS: [&str; 10] =
-    ["RUN", "STATE", "TIME", "CPU", "MEMORY", "GPU", "GPU MEMORY", "RESTARTS", "BACKEND", "CAUSE"];
+pub const RUNS: [&str; 11] =
+    ["RUN", "STATE", "TIME", "TASKS", "CPU", "MEMORY", "GPU", "GPU MEMORY", "RESTARTS", "BACKEND", "CAUSE"];
 pub const NODES: [&str; 7] = ["NODE", "ATTEMPT", "CPU", "MEMORY", "GPU", "GPU MEMORY", "WHOLE MACHINE"];
 /// What a worker's first cell starts with.
 pub const INDENT: &str = "  ";
 
-pub fn run(status: &Status, total: Option<Total>) -> [String; 10] {
+pub fn run(status: &Status, total: Option<Total>) -> [String; 11] {
     let [cpu, memory, gpu, gpu_memory] = total.map(figures).unwrap_or_default();
     let cause = status.cause.as_ref().map(|cause| &cause.message).or(status.reason.as_ref());
+    let tasks = status.tasks.as_ref().map(|tally| format!("{}/{}", tally.counts.ended(), tally.counts.total));
     [
         status.id.clone(),
         status.state.to_string(),
         status.elapsed().map(print::duration).unwrap_or_default(),
+        tasks.unwrap_or_default(),
         cpu,
         memory,
         gpu,

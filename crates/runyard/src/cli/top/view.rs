@@ -7,10 +7,11 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use runyard_core::state::RunState;
+use runyard_core::tally::Tally;
 
 use super::feeds::{Detail, Runs};
 use super::rows;
-use crate::cli::{print, summary};
+use crate::cli::{print, summary, tasks};
 use crate::{Activity, Status};
 
 const KEYS: &str = "q quit   ↑↓ choose a run   PgUp PgDn scroll the workers";
@@ -100,6 +101,7 @@ impl View {
         let [runs, rest] =
             Layout::vertical([Constraint::Length(runs_height), Constraint::Fill(1)]).areas(body);
         self.draw_runs(frame, runs);
+        let rest = status.tasks.as_ref().map_or(rest, |tally| draw_tasks(frame, rest, tally));
 
         let activity = self.detail().and_then(|detail| detail.as_ref().ok());
         let workers = activity.map(rows::nodes).unwrap_or_default();
@@ -171,6 +173,17 @@ impl View {
         let lines = table(rows::NODES, &shown.iter().map(styled).collect::<Vec<_>>());
         frame.render_widget(Paragraph::new(lines).block(block), area);
     }
+}
+
+/// Takes at most a third of `area`, and returns the rest.
+fn draw_tasks(frame: &mut Frame<'_>, area: Rect, tally: &Tally) -> Rect {
+    let rows = Vec::from_iter(tally.stages.iter().map(|stage| (tasks::stage_row(stage), Style::new())));
+    let mut lines = table(tasks::STAGES, &rows);
+    lines.extend(tasks::failures(tally, false).into_iter().map(|line| Line::from(line).red()));
+    let height = (lines.len() as u16 + 1).min(area.height / 3);
+    let [own, rest] = Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(area);
+    frame.render_widget(Paragraph::new(lines).block(section("Tasks")), own);
+    rest
 }
 
 fn section(title: &str) -> Block<'static> {

@@ -4,13 +4,14 @@ mod incidents;
 mod metrics;
 mod resources;
 mod signs;
+mod tasks;
 mod timeline;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use jiff::Timestamp;
-use runyard_core::event::Event;
+use runyard_core::event::{Event, EventKind};
 use runyard_core::record::{Filter, Header, Line, Record};
 use runyard_core::state::{RunState, Store};
 use runyard_core::streams::Collected;
@@ -33,7 +34,7 @@ const OUTPUT_LINES: usize = 40;
 pub struct History {
     #[serde(flatten)]
     pub status: Status,
-    /// Each role's command. Empty if the plan cannot be read.
+    /// Each role's or stage's command. Empty if the plan cannot be read.
     pub commands: Vec<(String, String)>,
     pub seconds: f64,
     /// From 0 to 1.
@@ -47,6 +48,9 @@ pub struct History {
     /// Whether there were more names than are kept.
     pub has_more_metrics: bool,
     pub resources: Vec<Resource>,
+    /// For each stage, how many of its tasks had ended at what time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tasks_ended: Vec<Track>,
     pub events: Vec<Event>,
     pub output: Vec<Line>,
 }
@@ -75,21 +79,29 @@ impl Run {
         self.fetch_logs()?;
         let (record, mut status) = (self.record(), self.last_status());
         let plan = record.plan().inspect_err(|error| status.warnings.push(error.to_string())).ok();
-        let roles = plan.as_ref().map_or(&[][..], |plan| &plan.roles);
+        let commands = plan.as_ref().map(|plan| match &plan.tasks {
+            Some(tasks) => tasks
+                .stages
+                .iter()
+                .map(|it| (it.name.clone(), format!("{}{}", it.command, it.items)))
+                .collect(),
+            None => plan.roles.iter().map(|role| (role.name.clone(), role.command.to_string())).collect(),
+        });
 
         let mut signs = Signs::read(record)?;
         let logged = metrics::read(record, &mut signs)?;
         let launches = launches(record, &self.view.launched.header, &status, &signs)?;
         let clock = Clock(&launches);
         let seconds = clock.seconds(Timestamp::MAX);
-        let timeline::Timeline { run, nodes, attempts } = timeline::draw(&clock, roles, &signs, status.state);
+        let timeline::Timeline { run, nodes, attempts } =
+            timeline::draw(&clock, plan.as_ref(), &signs, status.state);
         let mut seconds_by_phase = BTreeMap::from(Phase::ALL.map(|phase| (phase, 0.0)));
         for stretch in &run {
             let sum = seconds_by_phase.entry(stretch.phase).or_default();
             *sum = ((*sum + stretch.to - stretch.from) * 1e3).round() / 1e3;
         }
         Ok(History {
-            commands: roles.iter().map(|role| (role.name.clone(), role.command.to_string())).collect(),
+            commands: commands.unwrap_or_default(),
             seconds,
             productive_share: seconds_by_phase[&Phase::Productive] / seconds.max(f64::MIN_POSITIVE),
             seconds_by_phase,
@@ -101,7 +113,10 @@ impl Run {
             has_more_metrics: logged.has_more,
             metrics: logged.into_metrics(&clock),
             output: record.last_lines(OUTPUT_LINES)?,
-            events: launches.into_iter().flat_map(|launch| launch.events).collect(),
+            tasks_ended: tasks::ended(&clock),
+            events: (launches.into_iter().flat_map(|launch| launch.events))
+                .filter(|event| !matches!(event.kind, EventKind::Tasks { .. }))
+                .collect(),
             status,
         })
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
@@ -121,6 +122,7 @@ pub(super) struct Timeline {
 struct Draft<'a> {
     clock: &'a Clock<'a>,
     roles: &'a [RolePlan],
+    has_tasks: bool,
     signs: &'a Signs,
     attempts: Vec<Attempt>,
     /// Those before this one were on nodes that have been given up.
@@ -135,10 +137,22 @@ struct Draft<'a> {
     quiet_since: Option<f64>,
 }
 
-pub(super) fn draw(clock: &Clock<'_>, roles: &[RolePlan], signs: &Signs, state: RunState) -> Timeline {
+pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, signs: &Signs, state: RunState) -> Timeline {
+    let (roles, has_tasks) = plan.map_or((&[][..], false), |plan| (&plan.roles, plan.tasks.is_some()));
     let (attempts, current, waits, waiting, names, gathered, quiet_since) = Default::default();
-    let mut draft =
-        Draft { clock, roles, signs, attempts, current, waits, waiting, names, gathered, quiet_since };
+    let mut draft = Draft {
+        clock,
+        roles,
+        has_tasks,
+        signs,
+        attempts,
+        current,
+        waits,
+        waiting,
+        names,
+        gathered,
+        quiet_since,
+    };
     clock.0.iter().for_each(|launch| draft.add_launch(launch, state));
     let Draft { attempts, mut waits, names, .. } = draft;
 
@@ -218,6 +232,14 @@ impl Draft<'_> {
                 self.leave_nodes(at, &cause.to_string());
                 self.wait(at, Some(Phase::Queued));
             }
+            // Tasks need not print anything.
+            EventKind::Tasks { stages }
+                if stages.iter().any(|stage| stage.counts.waiting < stage.counts.total) =>
+            {
+                for attempt in self.running_mut() {
+                    attempt.first_progress = Some(attempt.first_progress.map_or(at, |first| first.min(at)));
+                }
+            }
             EventKind::Finished { role } => {
                 for attempt in self.running_mut().filter(|attempt| attempt.role == *role) {
                     attempt.stop(at, "finished");
@@ -293,7 +315,10 @@ impl Draft<'_> {
         let was_running: Vec<usize> = (self.current..self.attempts.len())
             .filter(|place| self.attempts[*place].stopped.is_none())
             .collect();
-        self.stop_role(at, role, &cause.to_string());
+        match hit.as_ref().filter(|_| self.has_tasks) {
+            Some(runner) => self.stop_worker(at, runner.ranks.start, &cause.to_string()),
+            None => self.stop_role(at, role, &cause.to_string()),
+        }
         for place in was_running {
             self.attempts[place].silent = self.attempts[place].stopped.and(silent);
         }
@@ -408,7 +433,7 @@ mod tests {
         let plan = Plan::new(&job, "id", Placement::new("/".as_ref(), "/".as_ref()).unwrap()).unwrap();
         let mut signs = Signs::default();
         output.iter().for_each(|(attempt, rank, second)| signs.note(*attempt, *rank, at(*second), true));
-        let Timeline { run, nodes, .. } = draw(&Clock(launches), &plan.roles, &signs, RunState::Failed);
+        let Timeline { run, nodes, .. } = draw(&Clock(launches), Some(&plan), &signs, RunState::Failed);
         let words = |stretch: &Stretch| format!("{:?} {}-{}", stretch.phase, stretch.from, stretch.to);
         let lanes = [run].into_iter().chain(nodes.into_iter().map(|lane| lane.timeline));
         lanes.map(|lane| Vec::from_iter(lane.iter().map(words)).join(", ")).collect()

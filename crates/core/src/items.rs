@@ -7,6 +7,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::pattern::Pattern;
 use crate::plan::{ItemSource, StagePlan};
 use crate::{Invalid, limits};
 
@@ -90,50 +91,26 @@ fn check_count(count: u64, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn bad_pattern(pattern: &str, error: &glob::PatternError) -> Invalid {
-    Invalid::new(format!("`{pattern}` is not a pattern: {}", error.msg))
-        .help("write it like data/**/*.wav, with [[] for a [")
-}
-
-pub(crate) fn check_pattern(pattern: &str) -> Result<(), Invalid> {
-    glob::Pattern::new(pattern).map(drop).map_err(|error| bad_pattern(pattern, &error))
-}
-
 /// In the order of their names, and as relative as the pattern is.
 fn matches(pattern: &str, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
-    let whole = Path::new(&glob::Pattern::escape(&work_dir.to_string_lossy())).join(pattern);
-    let paths = glob::glob(&whole.to_string_lossy()).map_err(|error| bad_pattern(pattern, &error))?;
-    let is_hidden = |name: &[u8]| name.starts_with(b".") && !matches!(name, b"." | b"..");
-    let dotted: Vec<_> =
-        pattern.split('/').filter(|part| is_hidden(part.as_bytes())).flat_map(glob::Pattern::new).collect();
-    let (mut list, mut count) = (Vec::new(), 0);
-    for path in paths {
-        let path = path.map_err(|error| {
-            Invalid::new(format!("cannot look for {pattern}: {error}")).help("narrow the pattern")
-        })?;
-        let path = path.strip_prefix(work_dir).ok().filter(|_| !pattern.starts_with('/')).unwrap_or(&path);
-        // As in a shell, only a dot in the pattern matches a leading dot.
-        let mut hidden = path.iter().filter(|name| is_hidden(name.as_bytes()));
-        if hidden.any(|name| !dotted.iter().any(|part| part.matches(&name.to_string_lossy()))) {
-            continue;
-        }
-        count += 1;
-        check_count(count, pattern)?;
-        let path = path.as_os_str().as_bytes();
+    let mut paths = Vec::new();
+    Pattern::new(pattern)?.find(work_dir, &mut |path| {
+        paths.push(path);
+        check_count(paths.len() as u64, pattern)
+    })?;
+    if paths.is_empty() {
+        let place =
+            if pattern.starts_with('/') { String::new() } else { format!(" in {}", work_dir.display()) };
+        return Err(Invalid::new(format!("nothing matches {pattern}{place}")).help("check the pattern"));
+    }
+    paths.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+    paths.dedup();
+    let mut list = Vec::new();
+    for path in paths.iter().map(|path| path.as_os_str().as_bytes()) {
         // A program would take it for an option.
         list.extend(if path.starts_with(b"-") { &b"./"[..] } else { b"" });
         list.extend(path);
         list.push(0);
-    }
-    if list.is_empty() {
-        let place =
-            if pattern.starts_with('/') { String::new() } else { format!(" in {}", work_dir.display()) };
-        let help = if pattern.contains('{') {
-            "check the pattern; {a,b} is not a part of it"
-        } else {
-            "check the pattern"
-        };
-        return Err(Invalid::new(format!("nothing matches {pattern}{place}")).help(help));
     }
     Ok(list)
 }
@@ -166,6 +143,10 @@ mod tests {
         assert_eq!(found("*.txt"), "./-a.txt b.txt ");
         assert_eq!(found("d/**/*.txt"), "d/c.txt ");
         assert_eq!(found(".*.txt"), ".hidden.txt ");
+        assert_eq!(found("./{b,f}.*"), "./b.txt ./f.csv ");
+        assert_eq!(found("*/"), "d/ ");
+        std::fs::write(root.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9.mp3")), "").unwrap();
+        assert_eq!(matches("**/*.mp3", root.path()).unwrap(), b"caf\xe9.mp3\0");
         assert!(matches("*.wav", root.path()).unwrap_err().message.starts_with("nothing matches *.wav in "));
     }
 }

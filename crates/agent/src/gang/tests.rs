@@ -1,5 +1,6 @@
 //! The shipped state machine in a simulated world: first rule by rule, and in `schedules` at random.
 
+mod dispatchers;
 mod faults;
 mod network;
 mod schedules;

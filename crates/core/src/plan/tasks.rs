@@ -242,11 +242,10 @@ fn item_source(
         (Some(range), None, None) => ItemSource::Range(range),
         (None, Some(path), None) => ItemSource::Lines(template::fill(path, placeholders)),
         (None, None, Some(pattern)) => {
-            let escaped: Vec<String> =
-                placeholders.iter().map(|it| glob::Pattern::escape(it.value)).collect();
+            let escaped: Vec<String> = placeholders.iter().map(|it| globset::escape(it.value)).collect();
             let literal = placeholders.iter().zip(&escaped).map(|(it, value)| Placeholder { value, ..*it });
             let pattern = template::fill(pattern, &literal.collect::<Vec<_>>());
-            crate::items::check_pattern(&pattern).map_err(|invalid| invalid.at("glob"))?;
+            crate::pattern::Pattern::new(&pattern).map_err(|invalid| invalid.at("glob"))?;
             ItemSource::Glob(pattern)
         }
         (None, None, None) => match followed.first().map(|first| &first.items) {

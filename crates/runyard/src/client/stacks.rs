@@ -20,6 +20,15 @@ const POLL: Duration = Duration::from_millis(50);
 impl Run {
     /// Where the workers are, the most suspect group first. For a run that has ended, where they last were seen.
     pub fn stacks(&mut self) -> Result<Vec<Stack>> {
+        if self.plan().is_ok_and(|plan| plan.tasks.is_some()) {
+            let invalid = Invalid::new(format!(
+                "{} is a job of tasks, and stacks are taken of workers only",
+                self.id()
+            ));
+            return Err(invalid
+                .help("`runyard logs --task` shows a task's output, and a time-out ends one that hangs")
+                .into());
+        }
         let state = self.status()?.state;
         if state == RunState::Running {
             return self.ask_for_stacks();

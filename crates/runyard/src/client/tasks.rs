@@ -41,6 +41,10 @@ impl Client {
             check_program(stage, prepared, &here).map_err(|invalid| stage.blame(invalid.at("command")))?;
             if stage.is_first() {
                 let list = first_list(stage, prepared, &here).map_err(|invalid| stage.blame(invalid))?;
+                if let Some(item) = list.as_deref().and_then(padded_item) {
+                    self.reporter
+                        .warn(&format!("the item {item:?} begins or ends with a space, which is kept"));
+                }
                 lists.0.extend(list.map(|list| (stage.clone(), list)));
             }
         }
@@ -58,6 +62,12 @@ impl Client {
             );
         }
     }
+}
+
+/// A file's name may be like that, but it is more likely a slip.
+fn padded_item(list: &[u8]) -> Option<String> {
+    let padded = list.split(|byte| *byte == 0).find(|item| item.trim_ascii() != *item)?;
+    Some(String::from_utf8_lossy(padded).into_owned())
 }
 
 /// As with roles: on another machine, only a relative path can be checked.

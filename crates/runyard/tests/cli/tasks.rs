@@ -52,8 +52,9 @@ fn a_pattern_gives_any_files_name_and_a_pipe_gives_lines() {
     sandbox.run(&["map", "--glob", "*.txt", "cat", "{}"]).expect(0);
     assert_eq!(raw_lines(&sandbox), ["1", "2", "3"]);
     let piped =
-        sandbox.shell(r#"printf 'caf\xe9\n' | "$RUNYARD" map --lines - printf %s {}"#).finish().expect(0);
-    assert_eq!(piped.bytes, b"[map/0] caf\xe9\n");
+        sandbox.shell(r#"printf 'caf\xe9 \n' | "$RUNYARD" map --lines - printf %s {}"#).finish().expect(0);
+    assert_eq!(piped.bytes, b"[map/0] caf\xe9 \n");
+    piped.says("ends with a space, which is kept");
 }
 
 #[test]

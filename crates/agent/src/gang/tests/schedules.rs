@@ -42,10 +42,10 @@ fn random_fault(rng: &mut fastrand::Rng) -> Fault {
     }
 }
 
-fn random_world(seed: u64) -> World {
+fn random_world(seed: u64, jobs: &[&str]) -> World {
     let mut rng = fastrand::Rng::with_seed(seed);
     let supply = [Supply::Fixed, Supply::Replenished, QUEUED][rng.usize(..3)];
-    let mut world = World::new(JOBS[rng.usize(..JOBS.len())], supply, seed, seconds(60));
+    let mut world = World::new(jobs[rng.usize(..jobs.len())], supply, seed, seconds(60));
     let mut time = Duration::ZERO;
     for _ in 0..rng.usize(1..5) {
         // Many land in the middle of the start, or of the recovery from the last.
@@ -96,7 +96,7 @@ fn check_causes(seed: u64, world: &World, outcome: Option<&Outcome>) -> bool {
 #[test]
 fn any_schedule_of_faults_ends_with_an_injected_cause() {
     let run = |seed| {
-        let mut world = random_world(seed);
+        let mut world = random_world(seed, &JOBS);
         let outcome = world.run();
         let was_first = check_causes(seed, &world, outcome.as_ref());
         let has_lost_agents =
@@ -124,4 +124,27 @@ fn any_schedule_of_faults_ends_with_an_injected_cause() {
         assert!(ends.iter().filter(|(theirs, _)| *theirs == end).count() > 20, "few runs ended as `{end}`");
     }
     assert!(ends.iter().filter(|(_, was_first)| *was_first).count() > 1_000);
+}
+
+/// The world's dispatchers check that a node's tasks go to others only once its runner is dead.
+#[test]
+fn under_any_schedule_of_faults_a_task_runs_in_one_place_and_its_run_ends() {
+    let jobs = [
+        "{tasks: {a: {command: x}}, nodes: 3}",
+        "{tasks: {a: {command: x}}, nodes: '1:2', allocation_time: 150s}",
+    ];
+    let (mut succeeded, mut taken_over) = (0, 0);
+    for seed in 0..SCHEDULES / 5 {
+        let mut world = random_world(seed, &jobs);
+        let outcome = world.run();
+        let is_explained = match &outcome {
+            Some(Outcome::Succeeded) => true,
+            Some(Outcome::Cancelled) => world.was_cancelled,
+            _ => world.blows.iter().any(|(_, blow)| !matches!(blow, Blow::Crash(_) | Blow::Hang(_))),
+        };
+        assert!(is_explained, "seed {seed}: {:?} led to {outcome:?}", world.blows);
+        succeeded += u64::from(outcome == Some(Outcome::Succeeded));
+        taken_over += u64::from(outcome == Some(Outcome::Succeeded) && world.state().epoch > 1);
+    }
+    assert!(succeeded > SCHEDULES / 5 * 3 / 4 && taken_over > 100, "{succeeded} {taken_over}");
 }

@@ -14,6 +14,7 @@ use runyard_core::state::{Outcome, State, Versioned};
 use runyard_core::yaml::Source;
 use runyard_wire::control::{Activity, Assignment, Blame, Errand, Failure, NodeFacts, Report};
 
+use super::dispatchers::Dispatchers;
 use super::faults::{Blow, Fault};
 use super::network::{Link, address};
 use crate::gang::{Action, Connection, Discovery, Gang, Input, Now, StoreReply, Supply};
@@ -64,7 +65,7 @@ pub struct Worker {
     pub serial: u64,
     pub role: String,
     pub world_size: u32,
-    alive: bool,
+    pub alive: bool,
     /// It is being stopped, or is about to die.
     pub is_doomed: bool,
     /// Since when, and whether it is the reason.
@@ -78,7 +79,7 @@ impl Worker {
 }
 
 pub struct World {
-    seed: u64,
+    pub seed: u64,
     rng: fastrand::Rng,
     pub plan: Arc<Plan>,
     pub supply: Supply,
@@ -89,6 +90,7 @@ pub struct World {
     pub links: BTreeMap<Connection, Link>,
     stored: Versioned,
     pub workers: BTreeMap<u32, Worker>,
+    pub dispatchers: Dispatchers,
     attempts: HashSet<(u32, u32)>,
     /// How long a worker needs in one attempt. Actors never finish.
     work: Duration,
@@ -118,7 +120,7 @@ impl World {
         let mut world = Self {
             seed, rng: fastrand::Rng::with_seed(seed), plan, supply, time, agenda, sequence, agents, links, stored,
             workers, attempts, work, slow_until, full_until, sick, is_queueing, has_lost_a_write, was_cancelled,
-            ended_at, blows, events, effort,
+            ended_at, blows, events, effort, dispatchers: Dispatchers::default(),
         };
         world.happen(Happening::Allocate);
         world
@@ -416,7 +418,8 @@ impl World {
                     self.at(time, Happening::Clear { rank, serial });
                 }
             }
-            Action::Pause(_) | Action::Dispatcher(_) => {}
+            Action::Pause(_) => {}
+            Action::Dispatcher(duty) => self.dispatch(agent, duty),
             Action::Event(event) => self.events.push((self.time, event)),
             Action::Exit { .. } => self.bury(agent, false),
             other => unreachable!("{other:?} is answered in `act`"),
@@ -432,11 +435,11 @@ impl World {
             "seed {}: rank {rank} had attempt {attempt} twice",
             self.seed
         );
-        if role != "actor" {
+        if role != "actor" && self.plan.tasks.is_none() {
             let work = if role == "fetch" { self.work / 20 } else { self.work };
             self.at(self.time + work, Happening::Exit { rank, serial, failure: None });
         }
-        let world_size = env["WORLD_SIZE"].parse().unwrap();
+        let world_size = env.get("WORLD_SIZE").map_or(1, |size| size.parse().unwrap());
         let stuck = self.workers.values().filter(|worker| worker.alive && !worker.is_doomed);
         let hung = stuck.take(8).find_map(|worker| worker.hung).map(|(since, _)| (since, false));
         let worker = Worker { agent, serial, role, world_size, alive: true, is_doomed: false, hung };

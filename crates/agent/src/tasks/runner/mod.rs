@@ -24,6 +24,7 @@ use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
 use runyard_tasks::{Admission, Capacity, WHOLE};
 use runyard_wire::Purpose;
 use runyard_wire::control::Briefing;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
@@ -38,6 +39,7 @@ use crate::{network, node, processes};
 
 /// How long a report may wait for others, while the queue has enough to go on with.
 const GATHER: Duration = Duration::from_millis(10);
+const KEEPALIVE: Duration = Duration::from_secs(60);
 /// Each of them means that tasks are to stop, and is passed on to them.
 const STOPS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
@@ -82,6 +84,8 @@ async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Re
     let connecting = async {
         let stream = TcpStream::connect(briefing.lead).await?;
         stream.set_nodelay(true)?;
+        // Long tasks leave it idle for longer than a firewall remembers it.
+        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
         let (reader, writer) = stream.into_split();
         let (receiver, mut sender) = runyard_wire::connect(reader, writer, secret, Purpose::Tasks).await?;
         sender.send(&hello).await.map(|()| (receiver, sender))

@@ -10,7 +10,7 @@ use super::run;
 use crate::Result;
 use crate::cli::{Context, print};
 
-/// The options of `run` that a job of tasks has no use for. Each is refused with what to use in its place.
+/// The options of `run` that a job of tasks has no use for.
 const NOT_FOR_TASKS: [&str; 9] = [
     "file",
     "no_stdin",

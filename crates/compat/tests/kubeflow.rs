@@ -106,6 +106,51 @@ fn workers_per_node_follow_trainers_rules() {
 }
 
 #[test]
+fn a_flags_gpus_are_of_the_manifests_kind() {
+    let text = torch("command: [a], resourcesPerNode: {limits: {amd.com/gpu: 4}}");
+    let job = with_flags(&text, Target::Pods, "resources: {gpus: 2}").unwrap();
+    assert_eq!((job.trainer().procs, &job.options["gpu_resource"]), (Procs::Count(2), &json!("amd.com/gpu")));
+    assert_eq!(job.pod("node")["containers"][0]["resources"]["limits"], json!({}));
+}
+
+#[test]
+fn mpis_launcher_and_nodes_become_one_role() {
+    let nodes = step(
+        "node",
+        "",
+        "nodeSelector: {pool: gpu}",
+        "readinessProbe: {}, args: [sshd], resources: {limits: {nvidia.com/gpu: 2}}",
+    );
+    let launcher = step(
+        "node",
+        "dependsOn: [{name: node, status: Ready}]",
+        "nodeSelector: {pool: cpu}",
+        "env: [{name: A, value: b}]",
+    );
+    let (nodes, launcher) =
+        (nodes.replace(": trainer", ": none"), launcher.replacen("name: node", "name: launcher", 1));
+    let set = format!(
+        "replicatedJobs: [{nodes}, {launcher}], successPolicy: {{operator: All, targetReplicatedJobs: [launcher]}}"
+    );
+    for (as_node, pool) in [(true, "cpu"), (false, "gpu")] {
+        let text = runtime(&format!("numNodes: 3, mpi: {{runLauncherAsNode: {as_node}}}"), &set)
+            + &train_job("own", "trainer: {command: [mpirun]}");
+        let job = planned(&text, Target::Pods);
+        let [role] = &job.plan.roles[..] else { panic!("{:?}", job.plan.roles) };
+        assert_eq!(
+            (&*role.name, role.nodes, role.procs, &*role.env["A"]),
+            ("launcher", 3, Procs::Count(2), "b")
+        );
+        assert_eq!((&*role.command.to_string(), &*job.warnings), ("mpirun", ""));
+        let pod = job.pod("launcher");
+        assert_eq!(
+            (&pod["nodeSelector"]["pool"], &pod["containers"][0]["readinessProbe"]),
+            (&json!(pool), &Value::Null)
+        );
+    }
+}
+
+#[test]
 fn torchrun_is_replaced_only_where_nothing_is_lost() {
     let command = |words: &str| planned(&torch(&format!("numNodes: 2, command: [{words}]")), Target::Pods);
     let native = command(
@@ -401,6 +446,7 @@ fn the_form_of_a_file_does_not_change_the_plan() {
         [runtime, train_job].iter().map(|text| Source::new("", *text).parse().unwrap()).collect();
     for text in [
         clean.replace('\n', "\r\n"),
+        clean.replace('\n', "\r"),
         format!("# a licence\n\n{train_job}...\n---\n--- # nothing\n\u{feff}{runtime}---\n"),
         clean.replace("name: fit", "name: fit, uid: a, creationTimestamp: null, labels: null")
             + "status: {conditions: []}\n",

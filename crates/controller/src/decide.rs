@@ -34,8 +34,8 @@ impl Next {
         match self {
             // The first launch's objects have names of their own, and its status is written only if it has not changed.
             Self::Start(state) => state.launch > 0,
-            Self::Supplement | Self::Cancel | Self::End(_) => true,
-            Self::Watch(_) | Self::Retire | Self::Drain | Self::Hold => false,
+            Self::Supplement | Self::Cancel | Self::Drain | Self::End(_) => true,
+            Self::Watch(_) | Self::Retire | Self::Hold => false,
         }
     }
 }
@@ -70,8 +70,8 @@ fn without_deadline(train_job: TrainJob<'_>, seen: &Seen, now: Timestamp) -> Nex
     let Some(launch) = &seen.launch else {
         return match (train_job.status().is_launched(), is_to_be_suspended) {
             (true, _) => lost("state"),
+            (false, _) if !seen.jobs.is_empty() || seen.has_live_pods(now) => Next::Drain,
             (false, true) => Next::Hold,
-            (false, false) if seen.has_live_pods(now) => Next::Drain,
             (false, false) => Next::Start(Box::default()),
         };
     };

@@ -114,8 +114,8 @@ async fn lead(settings: &Settings, cluster: Cluster, agent: Agent, metrics: Arc<
         .for_each(|_| async {});
     let sweeps = async {
         loop {
-            tokio::time::sleep(SWEEP_INTERVAL).await;
             context.sweep(settings.namespace.as_deref()).await;
+            tokio::time::sleep(SWEEP_INTERVAL).await;
         }
     };
     tokio::select! {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams};
 use kube::runtime::controller::Action;
@@ -149,8 +149,7 @@ impl Pass<'_> {
     async fn advance(&mut self) -> Result<Option<Duration>, Trouble> {
         let mut seen = self.context.cache.seen(self.train_job)?;
         if self.status.has_ended() {
-            self.stop_remains(&seen).await?;
-            return Ok(None);
+            return Ok(self.stop_remains(&seen).await?.then_some(LOOK_AGAIN));
         }
         let mut next = decide(self.train_job, &seen, self.now);
         if next.needs_certainty() {
@@ -301,25 +300,34 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// An ended TrainJob keeps its ended pods, for their logs, and holds no machine.
-    async fn stop_remains(&mut self, seen: &Seen) -> Result<(), Trouble> {
-        if !self.status.is(FAILED) {
-            return Ok(());
-        }
+    /// An ended TrainJob keeps its ended pods, for their logs, and holds no machine. Returns whether it may still hold one.
+    async fn stop_remains(&mut self, seen: &Seen) -> Result<bool, Trouble> {
         if let Some(launch) =
             seen.launch.as_ref().filter(|launch| launch.state.ended.is_none() && launch.stop.is_none())
         {
             self.store(&launch.name).stop(Urgency::Graceful, hosted::cancel).await?;
         }
-        // Running agents stop by themselves, unless their state is gone. Suspending a Job deletes its other pods.
-        if seen.launch.is_some() && seen.pods.iter().any(hosted::pod_is_running) {
-            return Ok(());
-        }
         let is_suspended = |job: &Job| job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true));
-        for job in seen.jobs.iter().filter(|job| !is_finished(job) && !is_suspended(job)) {
+        let open: Vec<&Job> =
+            seen.jobs.iter().filter(|job| !is_finished(job) && !is_suspended(job)).collect();
+        let is_in_use =
+            |pod: &Pod| pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"));
+        let is_overdue = self
+            .status
+            .conditions
+            .iter()
+            .all(|condition| self.now.duration_since(condition.last_transition_time.0) > PATIENCE);
+        // Agents stop by themselves, unless their state is gone. A pod then takes a moment to end, and a sidecar may never.
+        let is_ending = seen.pods.iter().any(hosted::pod_is_running)
+            || (!is_overdue && (self.status.is(COMPLETE) || seen.pods.iter().any(is_in_use)));
+        if seen.launch.is_some() && is_ending {
+            return Ok(!open.is_empty());
+        }
+        // That deletes the pods which have not ended, and makes no more.
+        for job in open {
             self.cluster.patch::<Job>(&job.name_any(), json!({"spec": {"suspend": true}})).await?;
         }
-        Ok(())
+        Ok(false)
     }
 
     async fn announce_restarts(&mut self, seen: &Seen) {

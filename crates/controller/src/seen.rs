@@ -61,8 +61,12 @@ impl Seen {
         let is_current =
             |labels: &std::collections::BTreeMap<String, String>| labels.get(names::TAG) == Some(&tag);
         let plan = of_part(PLAN_PART).find(|map| is_current(map.labels())).and_then(|map| plan_in(map));
-        let old_jobs =
-            jobs.extract_if(.., |job| !is_current(job.labels())).map(|job| job.name_any()).collect();
+        // A cache may have a later launch's Jobs before it has that launch's state.
+        let is_earlier = |job: &&Job| {
+            (0..state.launch).any(|number| job.labels().get(names::TAG) == Some(&train_job.tag(number)))
+        };
+        let old_jobs = jobs.iter().filter(is_earlier).map(ResourceExt::name_any).collect();
+        jobs.retain(|job| is_current(job.labels()));
         pods.retain(|pod| is_current(pod.labels()));
         let launch = Launch {
             name: map.name_any(),

@@ -65,6 +65,11 @@ impl Source {
         &self.name
     }
 
+    /// Whether a line starts with this. It works on a file that is not valid YAML.
+    pub fn has_line_starting(&self, start: &str) -> bool {
+        self.text.split(['\n', '\r']).any(|line| line.starts_with(start))
+    }
+
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
         self.parse_with(options())
     }
@@ -73,7 +78,8 @@ impl Source {
     pub fn documents(&self) -> Vec<Self> {
         let mut documents: Vec<Self> = Vec::new();
         let (mut has_content, mut has_ended) = (false, false);
-        for (line, number) in self.text.split_inclusive('\n').zip(self.first_line..) {
+        let end_of_line = if self.text.contains('\n') { '\n' } else { '\r' };
+        for (line, number) in self.text.split_inclusive(end_of_line).zip(self.first_line..) {
             // Files that were joined with `cat` may each have had a byte order mark.
             let line = line.trim_start_matches('\u{feff}');
             let after = |marker| {

@@ -46,6 +46,7 @@ pub struct Agent {
     bundle: Bundle,
     given: Options,
     resolved: Options,
+    started: Instant,
     /// By namespace: when it was last seen to have the agent.
     supplied: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Instant>>>>>,
 }
@@ -59,7 +60,7 @@ impl Agent {
         settings::user(&resolved)?;
         let binary = Binary::portable(options::text(&resolved, "agent").map_or(binary, PathBuf::from))?;
         let bundle = Bundle::agent(&binary, options::flag(&resolved, "compress"))?;
-        Ok(Self { binary, bundle, given, resolved, supplied: Mutex::default() })
+        Ok(Self { binary, bundle, given, resolved, started: Instant::now(), supplied: Mutex::default() })
     }
 
     /// It changes with the binary.
@@ -141,7 +142,7 @@ impl Agent {
                 (holder.namespace().unwrap_or_default(), holder.labels().get(super::names::BUNDLE));
             let last = self.last_supplied(&namespace).lock_owned().await;
             let is_recent =
-                |agent: &str| agent == self.name() && last.is_some_and(|last| last.elapsed() < SETTLED);
+                |agent: &str| agent == self.name() && last.unwrap_or(self.started).elapsed() < SETTLED;
             if agent.is_some_and(|agent| !is_recent(agent) && !is_needed(&namespace, agent)) {
                 ask(within(&namespace).delete(&holder.name_any(), &DeleteParams::background())).await?;
             }

@@ -48,12 +48,30 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
     // It is needed until the process ends.
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let keeps_usage = plan.options.get("samples") != Some(&false.into());
+    let identity = missing_identity(&plan);
     let mut config =
         Config::new(Access::Store { store: Box::new(store), plan: Arc::new(plan), launch, listen }, secret);
     let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
     config.streams = Some(Box::new(WholeLines::new(Transcript(log), keeps_usage)?));
     config.supply = Supply::Replenished;
+    config.env.extend(identity);
     Ok(config)
+}
+
+/// PyTorch asks for a name and a home. A user that the image or a patch has chosen may have neither.
+fn missing_identity(plan: &Plan) -> Vec<(String, String)> {
+    let uid = nix::unistd::getuid().to_string();
+    let passwd = fs::read_to_string("/etc/passwd").unwrap_or_default();
+    if passwd.lines().any(|entry| entry.split(':').nth(2) == Some(&uid)) {
+        return Vec::new();
+    }
+    let is_missing = |name: &str| {
+        std::env::var(name).ok().is_none_or(|value| value == "/")
+            && plan.roles.iter().all(|role| !role.env.contains_key(name))
+    };
+    let identity =
+        [("USER", "runyard"), ("HOME", names::HOME_DIR)].into_iter().filter(|(name, _)| is_missing(name));
+    identity.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
 /// Before the agent exits with a status other than 0. If the run has ended, its Job is to fail and replace no pod.

@@ -149,12 +149,12 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    /// Whether a file holds Kubernetes objects, and not a job. One that is not valid YAML may be either.
+    /// Whether a file holds Kubernetes objects, and not a job.
     pub fn are_in(source: &Source) -> bool {
         let is_object = |object: Value| object.get("apiVersion").or(object.get("kind")).is_some();
         let documents = source.documents();
         let first = documents.iter().take(DOCUMENTS).find_map(|document| document.parse_manifest().ok());
-        first.map_or(documents.len() > 1, is_object)
+        first.is_some_and(is_object) || source.has_line_starting("apiVersion")
     }
 
     pub fn read(sources: &[Source]) -> Result<Self, Invalid> {
@@ -173,6 +173,9 @@ impl Manifests {
                     return refuse(invalid.help(format!("write `apiVersion: {ours}`")), "apiVersion");
                 }
                 (true, _) if manifest.kind() == TRAIN_JOB => train_jobs.push(manifest),
+                (true, _) if manifest.name().is_empty() => {
+                    return refuse(Invalid::new("it has no name").help("give it one"), "metadata");
+                }
                 (true, _) if runtimes.iter().any(is_same) => {
                     return refuse(Invalid::new("it is given twice").help("remove one"), "metadata");
                 }

@@ -38,8 +38,7 @@ impl Pods<'_> {
     pub fn options(&self, group: &PodGroupPolicy) -> Options {
         // Trainer leaves the user to the image.
         let mut options = Options::from([("user".to_owned(), "image".into())]);
-        let gpu = self.steps.iter().flat_map(|step| step.main.resources.names()).find(|name| is_gpu(name));
-        options.extend(gpu.map(|name| ("gpu_resource".to_owned(), name.into())));
+        options.extend(self.gpu_resource().map(|name| ("gpu_resource".to_owned(), name.into())));
         let keep = self.set.spec.ttl_seconds_after_finished;
         // With less, the logs could be gone before anyone had seen the end.
         options.extend(keep.map(|seconds| ("keep".to_owned(), format!("{}s", seconds.max(60)).into())));
@@ -50,6 +49,13 @@ impl Pods<'_> {
         }).collect();
         options.extend((!claims.is_empty()).then(|| ("new_claims".to_owned(), claims.into())));
         options
+    }
+
+    /// The trainer's name for a GPU comes first.
+    fn gpu_resource(&self) -> Option<&str> {
+        self.steps.iter().find_map(|step| {
+            step.gpu_resource.as_deref().or(step.main.resources.names().find(|name| is_gpu(name)))
+        })
     }
 
     fn pod_group(&self, policy: &PodGroupPolicy) -> Option<Value> {
@@ -116,7 +122,9 @@ impl Pods<'_> {
             warnings.push(format!("{}: runyard's pods do not use {}", step.name, unused.join(", ")));
         }
 
-        let containers = [agents_container(&main)].into_iter().chain(pod.containers.iter().map(container));
+        let containers = [agents_container(&main, self.gpu_resource())]
+            .into_iter()
+            .chain(pod.containers.iter().map(container));
         spec.insert("containers".to_owned(), containers.collect());
         spec.extend(
             (!pod.init_containers.is_empty())
@@ -243,7 +251,7 @@ fn container(container: &Container) -> Value {
 }
 
 /// The role has the image, the command and the variables whose values are written out.
-fn agents_container(main: &Container) -> Value {
+fn agents_container(main: &Container, gpu: Option<&str>) -> Value {
     let env = main.env.iter().filter(|variable| variable.value_from.is_some()).cloned().collect();
     let mut patched = Container {
         name: MAIN.to_owned(),
@@ -254,7 +262,8 @@ fn agents_container(main: &Container) -> Value {
         ..main.clone()
     };
     // The backend makes a role's amount both the request and the limit. Null takes back the one that was not asked for.
-    for name in main.resources.names().filter(|name| [CPU, MEMORY].contains(name) || is_gpu(name)) {
+    let gpu = gpu.filter(|_| main.resources.names().any(is_gpu));
+    for name in main.resources.names().filter(|name| [CPU, MEMORY].contains(name)).chain(gpu) {
         patched.resources.requests.entry(name).or_insert(Value::Null);
         patched.resources.limits.entry(name).or_insert(Value::Null);
     }

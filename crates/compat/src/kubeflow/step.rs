@@ -26,6 +26,8 @@ pub struct Step {
     pub template: JobTemplate,
     /// That container.
     pub main: Container,
+    /// What the manifests call a GPU, even if a flag has replaced the amount.
+    pub gpu_resource: Option<String>,
     /// Filled in as the translation goes.
     pub role: Role,
 }
@@ -47,6 +49,7 @@ impl Step {
             ancestor,
             depends_on: job.depends_on.clone(),
             template,
+            gpu_resource: None,
             main,
             role,
         }
@@ -80,6 +83,8 @@ impl Step {
     /// An amount from a flag is both the request and the limit.
     pub fn apply_flags(&mut self, flags: &Role) {
         let given = &flags.resources;
+        self.gpu_resource =
+            self.main.resources.names().find(|name| resources::is_gpu(name)).map(String::from);
         self.main.resources.remove(|name| {
             let is_named = given.name.is_some();
             (name == resources::CPU && (is_named || given.cpus.is_some()))

@@ -165,6 +165,13 @@ fn bad_train_jobs_say_why_and_hold_up_no_other() {
     };
     changed("accountless", "", &["spec", "runtimePatches"], pod(json!({"serviceAccountName": "nobody"})));
     changed("refused", "", &["spec", "runtimePatches"], pod(json!({"nodeSelector": {"not a label": "a"}})));
+    let nameless = pod(json!({"securityContext": {"runAsUser": 4321}}));
+    changed(
+        "nameless",
+        "touch ~/a && python3 -c 'import getpass; getpass.getuser()'",
+        &["spec", "runtimePatches"],
+        nameless,
+    );
     changed("invalid", "", &["spec", "initializer"], json!({"dataset": {"storageUri": "hf://a/b"}}));
     changed("foreign", "", &["spec", "managedBy"], json!("kueue.x-k8s.io/multikueue"));
     changed("early", "", &["spec", "runtimeRef", "name"], json!("later"));
@@ -219,10 +226,17 @@ fn bad_train_jobs_say_why_and_hold_up_no_other() {
     assert_eq!(stage.objects("add-up", "podgroups.scheduling.x-k8s.io")[0]["spec"]["minMember"], 2);
     let broken = stage.wait_for("broken", "Failed", "exited with status 1: ValueError: bad batch");
     assert_eq!(broken["jobsStatus"], json!([counts("node", &["failed"])]));
+    stage.wait_for("nameless", "Complete", "");
     stage.wait_for("hung", "Failed", "Hung");
     stage.wait_for("flaky", "Complete", "");
     assert_eq!(stage.notes("flaky"), "0 first\n1 first\n");
     stage.wait_for_event("flaky", "Restarted");
+    assert!(
+        stage
+            .namespace
+            .kubectl(&["logs", "--tail=-1", "-l", "runyard/train-job=broken"])
+            .contains("bad batch")
+    );
     stage.wait_for("imageless", "Failed", "InvalidImageName");
     stage.wait_for("overdue", "Failed", "DeadlineExceeded");
     let holds_a_machine =
@@ -236,7 +250,7 @@ fn bad_train_jobs_say_why_and_hold_up_no_other() {
     assert!(stage.status("foreign").is_null() && stage.objects("foreign", "jobs,configmaps").is_empty());
 
     let metrics = http_get(port, "/metrics");
-    for line in ["leader 1", r#"trainjobs{state="Complete"} 3"#, r#"trainjobs{state="Failed"} 6"#] {
+    for line in ["leader 1", r#"trainjobs{state="Complete"} 4"#, r#"trainjobs{state="Failed"} 6"#] {
         assert!(metrics.contains(&format!("runyard_controller_{line}\n")), "{metrics}");
     }
     controller.signal(Signal::SIGTERM);
@@ -263,8 +277,22 @@ fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
     stage.wait_for_notes("fit", "0 first\nready\nsaved\n");
     drop(controller);
 
-    // As Kueue admits a TrainJob.
+    stage.namespace.kubectl(&["create", "configmap", "old-agent"]);
+    stage.namespace.kubectl(&[
+        "label",
+        "configmap",
+        "old-agent",
+        "runyard/part=agent-holder",
+        "runyard/bundle=old",
+    ]);
     let controller = stage.controller();
+    let holders =
+        || stage.namespace.kubectl(&["get", "configmaps", "-o", "name", "-l", "runyard/part=agent-holder"]);
+    let kept =
+        eventually("the unused agent to go", || Some(holders()).filter(|names| !names.contains("old-agent")));
+    assert_eq!(kept.lines().count(), 1);
+
+    // As Kueue admits a TrainJob.
     eventually("its pods to go", || has_counts(&["suspended"]));
     stage.namespace.kubectl(&["delete", "trainingruntime", "plain"]);
     let placed = json!({"name": "node", "template": {"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node2"}}}}}});

@@ -20,9 +20,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
-  # A lone worker's stdin, and `runyard cp`.
+  # A lone worker's stdin, `runyard cp`, and a Python Executor's tunnel.
   - apiGroups: [""]
-    resources: [pods/attach, pods/exec]
+    resources: [pods/attach, pods/exec, pods/portforward]
     verbs: [create, get]
   - apiGroups: [""]
     resources: [secrets, services]

@@ -7,7 +7,9 @@ run.wait().state
 # Every worker may import this, so each name's module is loaded at its first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._errors import BadInput, Error, RemoteTraceback, RunFailed
+    from ._errors import BadInput, Error, RemoteTraceback, RunFailed, TaskFailed
+    from ._executor import Executor
+    from ._future import BrokenExecutor
     from ._job import Job, Role
     from ._run import Run, find, runs
     from ._site import Site, site
@@ -16,7 +18,9 @@ if TYPE_CHECKING:
     from ._worker import heartbeat, log
 else:
     _MODULES = {
-        "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed"),
+        "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed", "TaskFailed"),
+        "_executor": ("Executor",),
+        "_future": ("BrokenExecutor",),
         "_job": ("Job", "Role"),
         "_run": ("Run", "find", "runs"),
         "_site": ("Site", "site"),
@@ -38,8 +42,10 @@ else:
 
 __all__ = [
     "BadInput",
+    "BrokenExecutor",
     "Cause",
     "Error",
+    "Executor",
     "Job",
     "RemoteTraceback",
     "Role",
@@ -47,6 +53,7 @@ __all__ = [
     "RunFailed",
     "Site",
     "Status",
+    "TaskFailed",
     "find",
     "heartbeat",
     "log",

@@ -12,11 +12,9 @@ import pickle
 import shutil
 import sys
 import zipfile
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import CodeType
-from typing import IO, TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from ._errors import BadInput, Error, RemoteTraceback, RunFailed
 
@@ -45,12 +43,14 @@ def python_version() -> str:
 
 def pack(
     path: Path,
-    function: Callable[..., object],
+    function: Callable[..., object] | None,
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> None:
     try:
         import cloudpickle
+
+        from ._pickling import Pickler
     except ImportError:
         raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as call:
@@ -60,27 +60,11 @@ def pack(
             call.writestr(f"cloudpickle/{name}", source)
         with call.open(PICKLE, "w", force_zip64=True) as file:
             try:
-                _pickler(cloudpickle, file).dump((function, args, dict(kwargs)))
+                Pickler(file).dump((function, args, dict(kwargs)))
             except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
                 advice = "make files, locks and connections inside the function"
                 message = f"the function or an argument cannot be sent: {error}\n  help: {advice}"
                 raise BadInput(message) from error
-
-
-def _pickler(cloudpickle: Any, file: IO[bytes]) -> pickle.Pickler:
-    """One that keeps the names of source files, which tracebacks need and cloudpickle 3.1 drops."""
-    base: Any = cloudpickle.CloudPickler
-
-    def reduce_code(code: CodeType) -> object:
-        build, parts = base.dispatch_table[CodeType](code)
-        return build, tuple(
-            code.co_filename if part == "<dynamic-code>" else part for part in parts
-        )
-
-    class Pickler(base):  # type: ignore[misc]
-        dispatch_table: ClassVar = ChainMap({CodeType: reduce_code}, base.dispatch_table)
-
-    return Pickler(file)
 
 
 def _sources(package: Any) -> dict[str, bytes]:
@@ -130,16 +114,21 @@ def _load(file: Path) -> Any:
 
 
 def exception(file: Path, status: Status) -> BaseException:
-    """What the worker raised, or where that cannot be made again here, RunFailed with its words."""
     assert status.cause
+    place = f"rank {status.cause.rank} on {status.cause.node}"
     traceback, pickled = _load(file)
+    stand_in = RunFailed(f"{status.id} failed: {status.cause.message}", status)
+    return unpack_exception(traceback, pickled, place, stand_in)
+
+
+def unpack_exception(traceback: str, pickled: bytes, place: str, stand_in: Error) -> BaseException:
+    """What the worker raised, or `stand_in` where that cannot be made again here."""
     try:
         raised = pickle.loads(pickled)
     except Exception:
         raised = None
     # A worker's SystemExit or KeyboardInterrupt is not meant for the caller.
     if not isinstance(raised, Exception):
-        raised = RunFailed(f"{status.id} failed: {status.cause.message}", status)
-    place = f"rank {status.cause.rank} on {status.cause.node}"
+        raised = stand_in
     raised.__cause__ = RemoteTraceback(f"{place}\n{traceback.rstrip()}")
     return raised  # type: ignore[no-any-return]

@@ -7,50 +7,58 @@ import os
 import pickle
 import shutil
 import sys
-import traceback
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from . import _call
 
 
 def main() -> int:
-    path, rank = os.environ["RUNYARD_CALL"], int(os.environ["RUNYARD_RANK"])
+    rank = int(os.environ["RUNYARD_RANK"])
     results = Path(os.environ["RUNYARD_OUTPUT_DIR"], _call.RESULTS)
     results.mkdir(parents=True, exist_ok=True)
     # An earlier attempt's value must not pass for this one's.
     (results / _call.value_file(rank)).unlink(missing_ok=True)
+    try:
+        function, args, kwargs = load_call(_call.COMMAND[1])
+        try:
+            value = function(*args, **kwargs)
+        except SystemExit as leaving:
+            if leaving.code not in (0, None):
+                raise
+            value = None
+        save(results / _call.value_file(rank), value)
+    except Exception as error:
+        packed = pack_exception(error)
+        # The agent takes the cause from it.
+        sys.stderr.write(packed[0])
+        save(results / _call.exception_file(rank, int(os.environ["RUNYARD_ATTEMPT"])), packed)
+        return 1
+    return 0
+
+
+def load_call(module: str) -> Any:
+    """Takes on the submitter's Python and import path first. `module` is the one that is running."""
+    path = os.environ["RUNYARD_CALL"]
     with zipfile.ZipFile(path) as call:
         header = json.loads(call.read(_call.HEADER))
-        ensure_python(header["python"])
+        ensure_python(header["python"], module)
         folders = [Path(folder) for folder in header["import_paths"]]
         # The project's folders come before what is installed, and the submitter's others after it.
         sys.path[:0] = [path, *(str(Path.cwd() / own) for own in folders if not own.is_absolute())]
         sys.path += [str(other) for other in folders if other.is_absolute()]
-        try:
-            with call.open(_call.PICKLE) as file:
-                function, args, kwargs = pickle.load(file)
-            try:
-                value = function(*args, **kwargs)
-            except SystemExit as leaving:
-                if leaving.code not in (0, None):
-                    raise
-                value = None
-            save(results / _call.value_file(rank), value)
-        except Exception as error:
-            name = _call.exception_file(rank, int(os.environ["RUNYARD_ATTEMPT"]))
-            report(error, results / name)
-            return 1
-    return 0
+        with call.open(_call.PICKLE) as file:
+            return pickle.load(file)
 
 
-def ensure_python(wanted: str) -> None:
+def ensure_python(wanted: str, module: str) -> None:
     """Goes on under the submitter's version of Python, or exits."""
     if wanted == _call.python_version():
         return
     other = shutil.which(f"python{wanted}")
     if other and "--switched" not in sys.argv:
-        os.execv(other, [other, "-u", *_call.COMMAND, "--switched"])
+        os.execv(other, [other, "-u", "-m", module, "--switched"])
     sys.exit(
         f"the function was submitted from Python {wanted}, and {sys.executable} is "
         f"{_call.python_version()}; submit from that version, or give the nodes {wanted}"
@@ -66,20 +74,18 @@ def save(path: Path, value: object) -> None:
     draft.replace(path)
 
 
-def report(error: Exception, path: Path) -> None:
-    """Prints the traceback, from which the agent takes the cause, and keeps it for the caller."""
+def pack_exception(error: BaseException) -> tuple[str, bytes]:
+    """Its traceback below the frame that caught it, and its pickle if it has one."""
+    import traceback
+
     import cloudpickle
 
-    below_main = error.__traceback__ and error.__traceback__.tb_next
-    text = "".join(
-        traceback.format_exception(type(error), error, below_main or error.__traceback__)
-    )
-    sys.stderr.write(text)
+    below = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, below or error.__traceback__))
     try:
-        pickled = cloudpickle.dumps(error)
+        return text, cloudpickle.dumps(error)
     except Exception:
-        pickled = b""
-    save(path, (text, pickled))
+        return text, b""
 
 
 if __name__ == "__main__":

@@ -27,5 +27,9 @@ class RunFailed(Error):
         return str(self.args[0])
 
 
+class TaskFailed(Error):
+    """A call of an Executor ended with no exception to raise, as by a segfault or a time-out."""
+
+
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a worker raised. Its message is the traceback there."""

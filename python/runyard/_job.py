@@ -61,6 +61,27 @@ class Job(Keys):
         return NOT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def with_options(
+    job: Job, options: Mapping[str, Any] | None, backend: str | None, cluster: str | None
+) -> Job:
+    """Options go in the job file, where lists and maps need no spelling for -o."""
+    if not options:
+        return job
+    from . import _binary
+    from ._site import site
+
+    by_backend = job.to_dict().get("options", {})
+    if not isinstance(by_backend, Mapping):
+        return job  # runyard will say what is wrong with it.
+    given = {backend or site(cluster).backend: options}
+    if all(isinstance(value, Mapping) for value in options.values()):
+        known = {entry["name"] for entry in _binary.answer(_binary.call("backends", "--json"))}
+        if known.intersection(options):  # They are by backend already, as in a job file.
+            given = dict(options)
+    merged = {name: {**by_backend.get(name, {}), **theirs} for name, theirs in given.items()}
+    return job.replace(options={**by_backend, **merged})
+
+
 def _plain(value: object) -> object:
     """What a job file would have for a value."""
     if isinstance(value, (str, int, float)):

@@ -32,6 +32,7 @@ class Status(SimpleNamespace):
     dir: str
     output_dir: str
     cause: Cause | None
+    tasks: dict[str, Any] | None
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Status:

@@ -10,9 +10,8 @@ from typing import Any
 
 from . import _binary, _call
 from ._errors import BadInput
-from ._job import Job
+from ._job import Job, with_options
 from ._run import Run
-from ._site import site
 
 
 def submit(
@@ -35,7 +34,7 @@ def submit(
     if isinstance(job, Job):
         if args or kwargs:
             raise BadInput("a Job takes no arguments here\n  help: put them in its command")
-        return _start(_with_options(job.replace(**keys), options, backend, cluster), flags, None)
+        return _start(with_options(job.replace(**keys), options, backend, cluster), flags, None)
     if not callable(job):
         raise BadInput(f"cannot submit a {type(job).__name__}\n  help: pass a Job or a function")
     if "command" in keys or "roles" in keys:
@@ -48,7 +47,7 @@ def submit(
         call = Path(folder, "call.zip")
         _call.pack(call, job, args, kwargs or {})
         try:
-            calling = _with_options(
+            calling = with_options(
                 Job(_call.COMMAND, **{"name": name, **keys}), options, backend, cluster
             )
             return _start(calling, [*flags, f"--call={call}"], _call.environment())
@@ -65,21 +64,3 @@ def _start(job: Job, flags: list[str], env: Mapping[str, str] | None) -> Run:
         "run", "--detach", "--json", "-f", "/dev/stdin", *flags, stdin=file, env=env
     )
     return Run(_binary.answer(done)["id"])
-
-
-def _with_options(
-    job: Job, options: Mapping[str, Any] | None, backend: str | None, cluster: str | None
-) -> Job:
-    """Options go in the job file, where lists and maps need no spelling for -o."""
-    if not options:
-        return job
-    by_backend = job.to_dict().get("options", {})
-    if not isinstance(by_backend, Mapping):
-        return job  # runyard will say what is wrong with it.
-    given = {backend or site(cluster).backend: options}
-    if all(isinstance(value, Mapping) for value in options.values()):
-        known = {entry["name"] for entry in _binary.answer(_binary.call("backends", "--json"))}
-        if known.intersection(options):  # They are by backend already, as in a job file.
-            given = dict(options)
-    merged = {name: {**by_backend.get(name, {}), **theirs} for name, theirs in given.items()}
-    return job.replace(options={**by_backend, **merged})

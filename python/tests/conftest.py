@@ -1,8 +1,10 @@
 """The tests use the installed package, each in a project and a home of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +51,16 @@ def script(project):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def script_for_image(script, monkeypatch, tmp_path):
+    """Like `script`, under the test image's version of Python, which borrows this one's packages."""
+    import cloudpickle
+
+    for package in (runyard, cloudpickle):
+        shutil.copytree(Path(package.__file__).parent, tmp_path / "borrowed" / package.__name__)
+    binary = os.environ.get("RUNYARD_BINARY", Path(sys.executable).with_name("runyard"))
+    monkeypatch.setenv("RUNYARD_BINARY", str(binary))
+    borrow = f"import sys\nsys.path.append({str(tmp_path / 'borrowed')!r})\n"
+    return lambda source: script(borrow + source, "/usr/bin/python3")

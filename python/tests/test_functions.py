@@ -15,7 +15,6 @@ import runyard
 
 IMAGE = "localhost/runyard-base:test"
 # The image's Python is Debian's, and it has neither runyard nor cloudpickle.
-IMAGE_PYTHON = "/usr/bin/python3"
 
 
 def test_every_rank_returns_its_value():
@@ -123,16 +122,8 @@ print(json.dumps([run.status().dir, *run.result()]))
 
 
 @pytest.fixture
-def submit_in_image(script, monkeypatch, tmp_path):
-    """Submits from the image's version of Python, which borrows this one's packages."""
-    import cloudpickle
-
-    for package in (runyard, cloudpickle):
-        shutil.copytree(Path(package.__file__).parent, tmp_path / "borrowed" / package.__name__)
-    monkeypatch.setenv("RUNYARD_BINARY", str(Path(sys.executable).with_name("runyard")))
+def submit_in_image(script_for_image, monkeypatch, tmp_path):
     source = f"""
-import sys
-sys.path.append({str(tmp_path / "borrowed")!r})
 import runyard
 def work(data):
     import os
@@ -146,7 +137,7 @@ print(run.result())
     monkeypatch.setenv("RUNYARD_CONFIG", str(team))
 
     def submit(**keys):
-        printed = script(source % keys, IMAGE_PYTHON)
+        printed = script_for_image(source % keys)
         assert printed == "[(1500000, '/new/0'), (1500000, '/new/1')]\n"
 
     return submit

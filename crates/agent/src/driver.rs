@@ -138,11 +138,13 @@ impl Driver {
         let gpus = gpus.len() as u32;
         let facts = NodeFacts { number: config.number, name: config.name, agent, cpus: node::cpus(), gpus };
 
+        let (values_dir, mut port) = (crate::tasks::values::folder(scratch.as_deref()), 0);
         let (discovery, keeper) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
             Access::Store { store, plan, launch, listen } => {
                 let (listener, addresses) = network::listen(&listen)?;
-                tokio::spawn(network::accept(listener, config.secret.clone(), inbox.clone()));
+                tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, inbox.clone()));
+                port = addresses[0].port();
                 (
                     Discovery::Store { plan, launch, addresses, supply: config.supply },
                     Some(Keeper::start(store, inbox.clone())?),
@@ -160,7 +162,7 @@ impl Driver {
             secret: config.secret.clone(),
             keeper,
             workers: Workers::new(
-                Spawner { env: config.env, scratch, stdin: config.stdin, secret: config.secret },
+                Spawner { env: config.env, scratch, stdin: config.stdin, secret: config.secret, port },
                 inbox.clone(),
             ),
             pump: Pump::start(spill)?,

@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
 use runyard_wire::control::{Order, Report};
-use runyard_wire::{Purpose, Receiver, Sender};
+use runyard_wire::{HANDSHAKE_TIME, Purpose, Receiver, Sender};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
@@ -20,8 +21,8 @@ use crate::driver::{Inbox, Message};
 use crate::gang::{Closure, DialError, Input, Route};
 use crate::node;
 use crate::tasks::dispatcher::Caller;
+use crate::tasks::values;
 
-pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The head start of each of the lead's addresses over the next.
 const STAGGER: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 4_096;
@@ -114,10 +115,10 @@ pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, Socke
 }
 
 /// Hands over each connection that proves the secret. Others are dropped without a word.
-pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) {
+pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: PathBuf, inbox: Inbox) {
     loop {
         let (mut stream, peer) = next_connection(&listener).await;
-        let (secret, inbox) = (secret.clone(), inbox.clone());
+        let (secret, values_dir, inbox) = (secret.clone(), values_dir.clone(), inbox.clone());
         tokio::spawn(async move {
             let (reader, writer) = stream.split();
             match timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, &secret)).await {
@@ -127,9 +128,14 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, inbox: Inbox) 
                     let is_local = peer.ip().to_canonical().is_loopback();
                     inbox.post(Message::Accepted(Box::new(Halves { receiver, sender, is_local })));
                 }
-                Ok(Ok((Purpose::Tasks, keys))) => {
+                Ok(Ok((Purpose::Values, keys))) => {
                     if let Ok(stream) = stream.into_std() {
-                        inbox.post(Message::Called(Box::new(Caller { stream, keys })));
+                        values::serve(stream, keys, values_dir, secret);
+                    }
+                }
+                Ok(Ok((purpose @ (Purpose::Tasks | Purpose::Calls), keys))) => {
+                    if let Ok(stream) = stream.into_std() {
+                        inbox.post(Message::Called(Box::new(Caller { stream, keys, purpose })));
                     }
                 }
                 _ => {}

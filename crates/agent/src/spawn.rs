@@ -27,6 +27,8 @@ pub(crate) struct Spawner {
     pub scratch: Option<PathBuf>,
     pub stdin: Option<OwnedFd>,
     pub secret: Secret,
+    /// Where this agent listens.
+    pub port: u16,
 }
 
 /// What the workers of one order have in common.
@@ -196,9 +198,10 @@ impl Spawner {
     pub fn spawn(&self, recipe: &Recipe, variables: &Env) -> Result<Spawned, Box<Cause>> {
         let mut command = self.command(recipe, None)?;
         command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let spawned = recipe.briefing.iter().try_for_each(|briefing| {
-            runner::stdin(briefing, &self.secret).map(|stdin| _ = command.stdin(stdin))
-        });
+        let spawned = recipe
+            .briefing
+            .iter()
+            .try_for_each(|briefing| runner::stdin(briefing, self).map(|stdin| _ = command.stdin(stdin)));
         let spawned = spawned.and_then(|()| command.spawn());
         spawned.map(Spawned::from).map_err(|error| cannot_run(command.get_program().display(), &error).into())
     }

@@ -1,6 +1,7 @@
 //! The interface that every backend has.
 
 use std::io::PipeReader;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -89,6 +90,11 @@ pub trait Backend: Send + Sync {
     /// Calls `wake` when the nodes may have changed, until the result is dropped. Without a shared folder, it
     /// keeps the record's logs and state up to date meanwhile.
     fn watch(&self, _run: &Launched, _wake: Wake) -> Result<Option<Watch>> {
+        Ok(None)
+    }
+
+    /// A connection to a port of one node, where the client may have no route to it. With None, it connects directly.
+    fn tunnel(&self, _run: &Launched, _node: u32, _port: u16) -> Result<Option<UnixStream>> {
         Ok(None)
     }
 

@@ -4,6 +4,7 @@
 //! A [`flow::Flow`] feeds a scheduler with the stages of a job, and says what to write to the journal.
 
 mod admission;
+pub mod calls;
 pub mod flow;
 pub mod items;
 pub mod journal;

@@ -11,6 +11,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use crate::Error;
 
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// One call may take the small values of very many others.
+const MAX_PACKED_BYTES: usize = 2 << 30;
 pub(crate) const SIGNATURE_BYTES: usize = 32;
 
 pub(crate) type Signer = Hmac<Sha256>;
@@ -43,15 +45,15 @@ impl<W: AsyncWrite + Unpin> Sender<W> {
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), Error> {
-        self.send_bytes(serde_json::to_vec(message)?).await
+        self.send_bytes(serde_json::to_vec(message)?, MAX_MESSAGE_BYTES).await
     }
 
     pub async fn send_packed(&mut self, message: &impl Serialize) -> Result<(), Error> {
-        self.send_bytes(postcard::to_stdvec(message)?).await
+        self.send_bytes(postcard::to_stdvec(message)?, MAX_PACKED_BYTES).await
     }
 
-    async fn send_bytes(&mut self, message: Vec<u8>) -> Result<(), Error> {
-        if message.len() > MAX_MESSAGE_BYTES {
+    async fn send_bytes(&mut self, message: Vec<u8>, limit: usize) -> Result<(), Error> {
+        if message.len() > limit {
             return Err(Error::TooLarge(message.len()));
         }
         let signature = self.direction.sign(&message).finalize().into_bytes();
@@ -72,17 +74,17 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
 
     /// If this future is dropped before it is ready, the connection cannot be read again.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
-        Ok(serde_json::from_slice(&self.receive_bytes().await?)?)
+        Ok(serde_json::from_slice(&self.receive_bytes(MAX_MESSAGE_BYTES).await?)?)
     }
 
     /// Like [`Self::receive`], for what [`Sender::send_packed`] has sent.
     pub async fn receive_packed<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
-        Ok(postcard::from_bytes(&self.receive_bytes().await?)?)
+        Ok(postcard::from_bytes(&self.receive_bytes(MAX_PACKED_BYTES).await?)?)
     }
 
-    async fn receive_bytes(&mut self) -> Result<Vec<u8>, Error> {
+    async fn receive_bytes(&mut self, limit: usize) -> Result<Vec<u8>, Error> {
         let length = self.reader.read_u32().await? as usize;
-        if length > MAX_MESSAGE_BYTES {
+        if length > limit {
             return Err(Error::TooLarge(length));
         }
         let mut frame = vec![0; length + SIGNATURE_BYTES];

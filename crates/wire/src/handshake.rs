@@ -21,6 +21,10 @@ pub enum Purpose {
     Meeting = 2,
     /// From a node's runner of tasks to the lead's dispatcher.
     Tasks = 3,
+    /// From an Executor's caller to the lead's dispatcher.
+    Calls = 4,
+    /// To any agent, for the large values of calls.
+    Values = 5,
 }
 
 /// The dialling end. It proves itself first, so a stranger who connects to an agent learns nothing signed.
@@ -95,6 +99,8 @@ pub async fn vet(
         1 => Purpose::Control,
         2 => Purpose::Meeting,
         3 => Purpose::Tasks,
+        4 => Purpose::Calls,
+        5 => Purpose::Values,
         other => return Err(Error::Purpose(other)),
     };
     writer.write_all(&session.sign(b"listener").finalize().into_bytes()).await?;

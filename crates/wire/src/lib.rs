@@ -6,9 +6,12 @@
 pub mod control;
 mod frames;
 mod handshake;
+mod link;
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
 pub use handshake::{Keys, Purpose, VERSION, accept, connect, vet};
+
+pub use link::{HANDSHAKE_TIME, Link};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -29,7 +32,7 @@ pub enum Error {
     /// A frame was changed, repeated or reordered on the way.
     #[error("a message has a wrong signature")]
     Tampered,
-    #[error("a message of {0} bytes passes the limit of {MAX_MESSAGE_BYTES}")]
+    #[error("a message of {0} bytes passes the limit")]
     TooLarge(usize),
     #[error("a message cannot be read: {0}")]
     Malformed(#[from] serde_json::Error),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use runyard_core::job::Env;
 use runyard_core::secret::Secret;
-use runyard_wire::{Purpose, Receiver, Sender};
+use runyard_wire::{HANDSHAKE_TIME, Purpose};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -16,7 +16,6 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::Context;
-use crate::network::HANDSHAKE_TIME;
 use crate::node;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -60,22 +59,16 @@ pub(super) struct Launch {
     pub line: String,
 }
 
-type Reader = Box<dyn AsyncRead + Unpin + Send>;
-type Writer = Box<dyn AsyncWrite + Unpin + Send>;
-
-pub(super) struct Link {
-    pub receiver: Receiver<Reader>,
-    pub sender: Sender<Writer>,
-}
+pub(super) struct Link(runyard_wire::Link);
 
 impl Link {
     pub async fn accept(
-        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         secret: &Secret,
     ) -> Option<Self> {
-        let (reader, writer) = halves(stream);
-        match timeout(HANDSHAKE_TIME, runyard_wire::accept(reader, writer, secret)).await {
-            Ok(Ok((Purpose::Meeting, receiver, sender))) => Some(Self { receiver, sender }),
+        let (reader, writer) = tokio::io::split(&mut stream);
+        match timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, secret)).await {
+            Ok(Ok((Purpose::Meeting, keys))) => Some(Self(runyard_wire::Link::vetted(stream, keys))),
             _ => None,
         }
     }
@@ -84,11 +77,10 @@ impl Link {
         stream: impl AsyncRead + AsyncWrite + Send + 'static,
         secret: &Secret,
     ) -> io::Result<Self> {
-        let (reader, writer) = halves(stream);
-        let connected =
-            timeout(HANDSHAKE_TIME, runyard_wire::connect(reader, writer, secret, Purpose::Meeting));
-        let (receiver, sender) = connected.await?.map_err(io::Error::other)?;
-        Ok(Self { receiver, sender })
+        runyard_wire::Link::connect(stream, secret, Purpose::Meeting)
+            .await
+            .map(Self)
+            .map_err(io::Error::other)
     }
 
     /// Tries until the hub listens. Its node may still be in its setup lines, and if it fails the agents say so.
@@ -113,11 +105,11 @@ impl Link {
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.sender.send(message).await.map_err(lost)
+        self.0.sender.send(message).await.map_err(lost)
     }
 
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        self.receiver.receive().await.map_err(lost)
+        self.0.receiver.receive().await.map_err(lost)
     }
 
     /// For a link on which nothing more is said.
@@ -135,11 +127,6 @@ impl Machine {
             identity: format!("{} {}", node::host_name(), mounts.display()),
         }
     }
-}
-
-fn halves(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> (Reader, Writer) {
-    let (reader, writer) = tokio::io::split(stream);
-    (Box::new(reader), Box::new(writer))
 }
 
 /// In words that make the agent blame the peer.

@@ -4,6 +4,7 @@
 
 pub(crate) mod dispatcher;
 pub mod runner;
+pub mod values;
 
 use std::time::Duration;
 
@@ -43,7 +44,7 @@ fn need_of(stage: &StagePlan) -> Need {
 }
 
 /// Splits a batch so that no frame passes the wire's limit unless one payload does.
-fn frames<T>(mut batch: &[T], payload: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+pub fn frames<T>(mut batch: &[T], payload: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
     std::iter::from_fn(move || {
         let sizes = batch.iter().take(FRAME_ENTRIES).scan(0, |bytes, entry| {
             *bytes += payload(entry);

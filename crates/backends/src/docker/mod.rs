@@ -10,6 +10,9 @@ mod postmortem;
 mod release;
 mod render;
 mod submit;
+mod tunnel;
+
+use std::os::unix::net::UnixStream;
 
 use runyard_core::job::Options;
 
@@ -68,6 +71,10 @@ impl Backend for Docker {
 
     fn release(&self, run: &Launched) -> Result<()> {
         blocking(async { release::release(&Daemon::of(run).await?, run).await })
+    }
+
+    fn tunnel(&self, run: &Launched, node: u32, port: u16) -> Result<Option<UnixStream>> {
+        tunnel::open(run, node, port).map(Some)
     }
 
     fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {

@@ -132,7 +132,7 @@ pub(super) fn name(request: &Request<'_>) -> String {
     format!("runyard-{}-{}", request.plan.run_id, request.launch.number)
 }
 
-fn node_name(node: u32) -> String {
+pub(super) fn node_name(node: u32) -> String {
     format!("node{node}")
 }
 

@@ -130,7 +130,11 @@ impl Bundle {
     /// None unless the run is of a Python function.
     pub fn call(request: &Request<'_>) -> Result<Option<Self>> {
         let (plan, path) = (request.plan, request.record.call_file());
-        if plan.placement.call.is_some() && options::text(&plan.options, "output_claim").is_none() {
+        // An Executor's results come through its tunnel.
+        if plan.placement.call.is_some()
+            && plan.tasks.is_none()
+            && options::text(&plan.options, "output_claim").is_none()
+        {
             return Err(Invalid::new("a function's results would be lost with its pods")
                 .help(r#"name a claim to keep them on: options={"output_claim": NAME}"#)
                 .into());

@@ -26,9 +26,11 @@ mod stdin;
 mod store;
 mod submit;
 mod template;
+mod tunnel;
 mod upload;
 mod whole_lines;
 
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use runyard_core::job::Options;
@@ -129,6 +131,10 @@ impl Backend for Kubernetes {
     fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
         let run = block_on(ClusterRun::find(run))?;
         Ok(Some(Box::new(cluster::spawn(follow::follow(run, wake))?)))
+    }
+
+    fn tunnel(&self, run: &Launched, node: u32, port: u16) -> Result<Option<UnixStream>> {
+        block_on(async { tunnel::open(&ClusterRun::find(run).await?, node, port).await }).map(Some)
     }
 
     fn copy_output(

@@ -76,8 +76,18 @@ impl Binary {
 
     /// The command that runs it, given the folder that holds its files.
     pub fn command(&self, dir: &Path) -> Vec<String> {
+        Self::command_in(dir, self.files.iter().any(|(name, _)| name == LOADER))
+    }
+
+    /// The command that runs the one that a record has.
+    pub(crate) fn staged_command(record: &Record) -> Vec<String> {
+        let dir = Self::staged_in(record);
+        Self::command_in(&dir, dir.join(LOADER).exists())
+    }
+
+    fn command_in(dir: &Path, has_loader: bool) -> Vec<String> {
         let executable = text(&dir.join(EXECUTABLE));
-        if self.files.iter().any(|(name, _)| name == LOADER) {
+        if has_loader {
             // The loader splits this path at colons, so it is not given literally.
             vec![text(&dir.join(LOADER)), "--library-path".to_owned(), "$ORIGIN".to_owned(), executable]
         } else {

@@ -104,6 +104,9 @@ pub struct Job {
     #[serde(skip_serializing_if = "Grid::is_empty")]
     #[schemars(with = "IndexMap<String, Vec<command::Word>>")]
     pub grid: Grid,
+    /// It is a Python Executor's. Its one stage's command is a worker that makes the caller's calls, which are the tasks.
+    #[serde(skip)]
+    pub takes_calls: bool,
 }
 
 /// Workers that run one command and form one process group.

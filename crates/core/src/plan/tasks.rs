@@ -21,6 +21,9 @@ pub struct TasksPlan {
     pub stages: Vec<StagePlan>,
     /// The cap on a node's running tasks.
     pub slots: Option<Procs>,
+    /// As in [`Job::takes_calls`].
+    #[serde(default)]
+    pub takes_calls: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -120,7 +123,7 @@ pub(super) fn plan(
         let invalid = Invalid::new(format!("the stages pass the limit of {} tasks in a run", limits::TASKS));
         return Err(invalid.help("give each task more items with `batch`").at("tasks"));
     }
-    let tasks = TasksPlan { stages, slots: job.procs };
+    let tasks = TasksPlan { stages, slots: job.procs, takes_calls: job.takes_calls };
     role.procs = Procs::Count(1);
     tasks.size_nodes(&mut role.resources, placement);
     tasks.check_fit(&role.resources)?;

@@ -69,6 +69,10 @@ enum Command {
     #[command(hide = true)]
     Runner(commands::runner::Args),
     #[command(hide = true)]
+    Executor(Box<commands::executor::Args>),
+    #[command(hide = true)]
+    Relay(commands::relay::Args),
+    #[command(hide = true)]
     Shepherd(shepherd::Args),
 }
 
@@ -123,6 +127,8 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Stacks(args) => stacks::run(&args, &context),
         Command::Top(args) => commands::top::run(&args, &context),
         Command::Report(args) => commands::report::run(&args, &context),
+        Command::Executor(args) => commands::executor::run(&args, &context),
+        Command::Relay(args) => commands::relay::run(&args),
         Command::Shepherd(args) => shepherd::run(args),
         Command::Cancel(args) => cancel::run(&args, &context),
         Command::Resume(args) => resume::run(&args, &context),

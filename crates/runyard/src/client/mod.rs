@@ -1,6 +1,7 @@
 //! The client library: all that the command line can do, with no printing.
 
 mod activity;
+pub(crate) mod executor;
 mod follow;
 pub mod history;
 mod machine;

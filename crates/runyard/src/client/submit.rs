@@ -150,6 +150,11 @@ impl Run {
         let capabilities = backend.describe()?.capabilities;
         let Launched { record, header: earlier } = self.view.launched.clone();
         let mut plan = record.plan()?;
+        if plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls) {
+            let invalid =
+                Invalid::new(format!("{} was an Executor's, whose calls ended with their caller", self.id()));
+            return Err(invalid.help("run that program again").into());
+        }
         check_secrets(&plan)?;
         client.warn_without_journal(&plan, capabilities.shared_folder);
         let binary = client.agent_binary(&mut plan, capabilities)?;

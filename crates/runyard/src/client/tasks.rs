@@ -52,7 +52,7 @@ impl Client {
     }
 
     pub(super) fn warn_without_journal(&self, plan: &Plan, has_shared_folder: bool) {
-        if plan.tasks.is_some()
+        if plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls)
             && !has_shared_folder
             && options::text(&plan.options, "output_claim").is_none()
         {

@@ -15,6 +15,8 @@ mod stages;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use self::graph::{Edge, State, Task};
 use self::nodes::Nodes;
 use self::ready::Ready;
@@ -23,7 +25,7 @@ use crate::protocol::{Order, Verdict};
 use crate::{Capacity, Need, NodeId, StageId, TaskId};
 
 /// How a task is to be run.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
     pub need: Need,
     pub retries: u16,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use runyard_tasks::NodeId;
 use runyard_tasks::protocol::Order;
-use runyard_wire::Keys;
+use runyard_wire::{Keys, Purpose};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -20,6 +20,7 @@ const LAST_REPORTS: Duration = Duration::from_millis(500);
 pub(crate) struct Caller {
     pub stream: std::net::TcpStream,
     pub keys: Keys,
+    pub purpose: Purpose,
 }
 
 /// Dropping it closes the connection.

@@ -1,7 +1,9 @@
 //! The lead's thread for tasks: it feeds the scheduler with what runners report, and sends them its orders.
 
+mod calls;
 mod failures;
 mod links;
+mod source;
 mod stages;
 
 use std::io;
@@ -13,13 +15,17 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
+use runyard_tasks::calls::Request;
 use runyard_tasks::protocol::{Ended, Order, Report};
 use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId};
+use runyard_wire::Purpose;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use self::calls::Calls;
 pub(crate) use self::links::Caller;
 use self::links::{Link, Links};
+use self::source::Source;
 use self::stages::Stages;
 use super::{Alarm, Hello};
 use crate::driver::Inbox;
@@ -38,6 +44,8 @@ enum Message {
     Greeted(Hello, Link),
     Reports(NodeId, u32, Vec<Report>),
     HungUp(NodeId, u32),
+    /// From an Executor's caller, on its connection of that number.
+    Requests(u64, Vec<Request>),
     Listed(StageId, Result<Vec<u8>, String>),
 }
 
@@ -59,9 +67,14 @@ impl Dispatcher {
         let (own, to_lead) = (mailbox.clone(), lead.clone());
         let work = move |lead: Lead| {
             let mut scheduler = Scheduler::new();
-            let stages = Stages::open(&plan, launch, dir, &lead, &mut scheduler)?;
+            let source = match plan.tasks.as_ref().filter(|tasks| tasks.takes_calls) {
+                Some(tasks) => Source::Calls(
+                    Calls::new(tasks.stages[0].name.clone(), lead.clone(), &mut scheduler).into(),
+                ),
+                None => Source::Stages(Stages::open(&plan, launch, dir, &lead, &mut scheduler)?.into()),
+            };
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(Desk::new(plan, scheduler, stages, lead, own).work(messages));
+            runtime.block_on(Desk::new(plan, scheduler, source, lead, own).work(messages));
             // A list may still be being read.
             runtime.shutdown_background();
             Ok(())
@@ -119,7 +132,7 @@ enum Phase {
 struct Desk {
     plan: Arc<Plan>,
     scheduler: Scheduler,
-    stages: Stages,
+    source: Source,
     links: Links,
     lead: Lead,
     mailbox: Mailbox,
@@ -136,12 +149,12 @@ struct Desk {
 }
 
 impl Desk {
-    fn new(plan: Arc<Plan>, scheduler: Scheduler, stages: Stages, lead: Lead, mailbox: Mailbox) -> Self {
+    fn new(plan: Arc<Plan>, scheduler: Scheduler, source: Source, lead: Lead, mailbox: Mailbox) -> Self {
         let began = Instant::now();
         Self {
             plan,
             scheduler,
-            stages,
+            source,
             links: Links::default(),
             lead,
             mailbox,
@@ -178,7 +191,10 @@ impl Desk {
     fn deadline(&self) -> Option<Instant> {
         let own = match self.phase {
             Phase::Mustering(until) => [until.filter(|until| *until > Instant::now()), None],
-            Phase::Dispatching => [self.scheduler.deadline().map(|time| self.began + time), self.give_up_at],
+            Phase::Dispatching => [
+                self.scheduler.deadline().map(|time| self.began + time),
+                self.give_up_at.into_iter().chain(self.source.deadline()).min(),
+            ],
             _ => [None; 2],
         };
         own.into_iter()
@@ -190,17 +206,36 @@ impl Desk {
     fn receive(&mut self, now: Instant, message: Message) {
         match message {
             Message::Duty(duty) => self.obey(now, duty),
-            Message::Called(caller) => caller.greet(self.mailbox.clone()),
+            Message::Called(caller) if caller.purpose == Purpose::Tasks => caller.greet(self.mailbox.clone()),
+            Message::Called(caller) => {
+                if let Some(calls) = self.source.calls() {
+                    calls.connect(caller, self.mailbox.clone(), &mut self.scheduler);
+                }
+            }
+            Message::Requests(connection, requests) => {
+                if let Some(calls) = self.source.calls() {
+                    calls.on_requests(now, connection, requests, &mut self.scheduler);
+                }
+                self.take_notices(None);
+            }
             Message::Greeted(hello, link) => {
                 if self.links.connect(&hello, link) {
                     self.scheduler.join(hello.node, hello.capacity);
                     self.last_size = Some(hello.capacity);
+                    self.source
+                        .calls()
+                        .into_iter()
+                        .for_each(|calls| calls.on_join(hello.node, hello.capacity));
                 }
             }
             Message::Reports(node, attempt, reports) if self.links.is_current(node, attempt) => {
                 for report in &reports {
                     self.scheduler.report(now - self.began, node, report);
-                    self.take_notices(if let Report::Ended(ended) = report { Some(ended) } else { None });
+                    let ended = if let Report::Ended(ended) = report { Some(ended) } else { None };
+                    if let Some((calls, ended)) = self.source.calls().zip(ended) {
+                        calls.on_ended(ended, &mut self.scheduler);
+                    }
+                    self.take_notices(ended);
                 }
             }
             Message::HungUp(node, attempt) if self.links.is_current(node, attempt) => {
@@ -208,7 +243,11 @@ impl Desk {
                 self.scheduler.drain(node);
             }
             Message::Reports(..) | Message::HungUp(..) => {}
-            Message::Listed(stage, list) => self.stages.supply(stage, list, &mut self.scheduler),
+            Message::Listed(stage, list) => {
+                if let Some(stages) = self.source.stages() {
+                    stages.supply(stage, list, &mut self.scheduler);
+                }
+            }
         }
     }
 
@@ -242,7 +281,7 @@ impl Desk {
                     "{name} fails task after task, so it is set aside for a while"
                 )));
             }
-            self.stages.on_notice(notice, ended, &self.links, &mut self.scheduler);
+            self.source.on_notice(notice, ended, &self.links, &mut self.scheduler);
         }
     }
 
@@ -250,17 +289,20 @@ impl Desk {
         while let Some(node) = self.links.next_lost(now) {
             self.scheduler.lose(node);
         }
+        if self.source.calls().is_some() && self.last_size.is_some() && !self.links.awaits_any() {
+            self.scheduler.settle();
+        }
         self.take_notices(None);
         self.muster(now);
         if matches!(self.phase, Phase::Mustering(_) | Phase::Dispatching) {
-            self.stages.read_wanted(&self.mailbox);
+            self.source.stages().into_iter().for_each(|stages| stages.read_wanted(&self.mailbox));
         }
         // Before any order, so that no task starts on the strength of an end that a new lead would not know.
-        self.stages.flush();
+        self.source.flush();
         if self.phase == Phase::Dispatching {
             self.scheduler.dispatch(now - self.began);
             self.send_orders();
-            if let Some(outcome) = self.stages.outcome(&self.scheduler) {
+            if let Some(outcome) = self.source.outcome(now, &self.scheduler) {
                 self.conclude(outcome);
             } else {
                 self.watch_for_a_stall(now);
@@ -274,7 +316,7 @@ impl Desk {
     fn muster(&mut self, now: Instant) {
         let (Phase::Mustering(until), Some(size)) = (&mut self.phase, self.last_size) else { return };
         let (is_overdue, is_whole) = (now >= *until.get_or_insert(now + MUSTER), !self.links.awaits_any());
-        match self.stages.misfit(&self.scheduler, size) {
+        match self.source.misfit(&self.scheduler, size) {
             None if is_whole || is_overdue => self.phase = Phase::Dispatching,
             Some(cause) if is_whole => self.conclude(Outcome::Failed(cause)),
             _ => {}
@@ -285,7 +327,7 @@ impl Desk {
         while let Some((node, mut orders)) = self.scheduler.next_orders() {
             for order in &mut orders {
                 if let Order::Assign(assignment) = order {
-                    assignment.payload = self.stages.payload(assignment);
+                    assignment.payload = self.source.payload(assignment);
                     self.allocation_was_used = self.allocation_was_used.and(Some(true));
                     self.has_changed = true;
                 }
@@ -317,7 +359,7 @@ impl Desk {
     }
 
     fn tally(&mut self, now: Instant) {
-        let tally = self.stages.tally(&self.scheduler);
+        let tally = self.source.tally(&self.scheduler);
         let pause = ((now - self.began) / 50).clamp(TALLY_PAUSES[0], TALLY_PAUSES[1]);
         (self.has_changed, self.next_tally) = (false, now + pause * (1 + tally.stages.len() as u32 / 16));
         self.lead.tell(News::Tally(Box::new(tally)));

@@ -1,8 +1,10 @@
 //! Tasks that are commands, from their start until nothing is left of them.
 
+mod calls;
+
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -18,6 +20,7 @@ use tokio::time::Instant;
 use super::exec::Exec;
 use super::memory::{self, Holder};
 use super::output::Output;
+use super::pythons::Pythons;
 use super::recipe::{Recipe, Task};
 use crate::gang::timing::SIGNAL_RACE;
 use crate::node::gpus::Gpus;
@@ -31,6 +34,8 @@ const THRIFT: u32 = 50;
 
 struct Process {
     task: TaskId,
+    /// What [`Output`] calls its pipes.
+    pipes: TaskId,
     name: String,
     attempt: u32,
     first_item: Vec<u8>,
@@ -59,6 +64,8 @@ pub(super) struct Commands {
     /// The kernel's kills for memory that have been put down to a task, or came before any.
     oom_kills: Option<u64>,
     stop: Option<Signal>,
+    /// Where tasks are calls.
+    pythons: Option<Pythons>,
 }
 
 impl Commands {
@@ -77,6 +84,7 @@ impl Commands {
             next_watch,
             oom_kills,
             stop,
+            pythons: None,
         })
     }
 
@@ -94,14 +102,24 @@ impl Commands {
 
     /// One that cannot start has ended at once.
     pub fn start(&mut self, assignment: &Assignment, grant: &Grant) {
-        let mut parts = items::split(&assignment.payload);
-        let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
-        let task = Task { name: &name, attempt: assignment.attempt, items: parts.collect(), grant };
         let started = Instant::now();
-        let spawned = self.spawn(assignment, &task);
+        let (first_item, (name, spawned)) = match self.pythons {
+            Some(_) => (Vec::new(), self.start_call(assignment, grant)),
+            None => {
+                let mut parts = items::split(&assignment.payload);
+                let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
+                let task = Task { name: &name, attempt: assignment.attempt, items: parts.collect(), grant };
+                let spawned = self.spawn(assignment.task, assignment.stage, &task, None);
+                (
+                    task.items.first().copied().unwrap_or_default().to_vec(),
+                    (name, spawned.map(|pid| (pid, assignment.task))),
+                )
+            }
+        };
         let process = Process {
             task: assignment.task,
-            first_item: task.items.first().copied().unwrap_or_default().to_vec(),
+            pipes: spawned.as_ref().map_or(assignment.task, |(_, pipes)| *pipes),
+            first_item,
             name,
             attempt: assignment.attempt,
             started,
@@ -112,12 +130,11 @@ impl Commands {
             exit: None,
         };
         match spawned {
-            Ok(pid) => {
+            Ok((pid, _)) => {
                 self.next_watch.get_or_insert(started + WATCH);
                 self.processes.insert(pid, process);
             }
             Err(message) => {
-                self.output.close(process.task);
                 self.output.remark(&process.name, process.attempt, &message);
                 self.fail(&process, Verdict::Failed, Duration::ZERO, message, Vec::new());
             }
@@ -126,8 +143,10 @@ impl Commands {
 
     fn spawn(
         &mut self,
-        &Assignment { task: id, stage, .. }: &Assignment,
+        id: TaskId,
+        stage: StageId,
         task: &Task<'_>,
+        stdin: Option<BorrowedFd<'_>>,
     ) -> Result<i32, String> {
         if !self.recipes.contains_key(&stage) {
             let plan = self.briefing.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
@@ -137,9 +156,17 @@ impl Commands {
         let invocation = recipe.invocation(task, &self.gpus)?;
         let spawned = self.output.open(id, task.name, task.attempt).and_then(|[stdout, stderr]| {
             let env = recipe.inherited().iter().chain(&invocation.env);
-            self.exec.spawn(&invocation.path, &invocation.arguments, env, [stdout.as_fd(), stderr.as_fd()])
+            self.exec.spawn(
+                &invocation.path,
+                &invocation.arguments,
+                env,
+                stdin,
+                [stdout.as_fd(), stderr.as_fd()],
+            )
         });
-        spawned.map_err(|error| spawn::cannot_run(invocation.path.to_string_lossy(), &error).message)
+        spawned
+            .inspect_err(|_| drop(self.output.close(id)))
+            .map_err(|error| spawn::cannot_run(invocation.path.to_string_lossy(), &error).message)
     }
 
     /// Another copy has won.
@@ -165,7 +192,10 @@ impl Commands {
 
     /// Call for each child that has ended.
     pub fn on_exit(&mut self, pid: i32, status: ExitStatus) {
-        let Some(process) = self.processes.get_mut(&pid) else { return };
+        let pipes = self.pythons.as_mut().and_then(|pythons| pythons.forget(pid));
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return pipes.into_iter().for_each(|idle| drop(self.output.close(idle)));
+        };
         process.exit = Some((status, Instant::now()));
         match self.stop {
             // The main process may have been a shell, with the real program below it.
@@ -183,7 +213,7 @@ impl Commands {
             let gone = self
                 .processes
                 .extract_if(|pid, process| process.exit.is_some() && !processes::group_exists(*pid));
-            gone.for_each(|(_, process)| drop(self.output.close(process.task)));
+            gone.for_each(|(_, process)| drop(self.output.close(process.pipes)));
         }
         if self.next_watch.take_if(|time| now >= *time).is_none() {
             return;
@@ -225,7 +255,7 @@ impl Commands {
         };
         // What it has left behind would use resources that are now another's.
         processes::signal(-pid, Signal::SIGKILL);
-        let (stderr, took) = (self.output.close(process.task), ended - process.started);
+        let (stderr, took) = (self.output.close(process.pipes), ended - process.started);
         let sentence = process.sentence.map(|(verdict, _)| verdict);
         let out_of_memory = sentence.is_none()
             && processes::shell_status(status) == 128 + libc::SIGKILL
@@ -273,7 +303,10 @@ impl Commands {
     ) {
         let pattern = pattern(&message, &String::from_utf8_lossy(&process.first_item))
             .filter(|_| verdict == Verdict::Failed);
-        let payload = serde_json::to_vec(&Trouble { message, pattern, stderr }).unwrap_or_default();
+        let payload = match self.pythons {
+            Some(_) => self.failed_call(message),
+            None => serde_json::to_vec(&Trouble { message, pattern, stderr }).unwrap_or_default(),
+        };
         self.ended.push_back(Ended { task: process.task, verdict, took, payload });
     }
 }

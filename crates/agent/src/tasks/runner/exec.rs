@@ -14,6 +14,7 @@ struct Launch<'a> {
     path: &'a CStr,
     arguments: Vec<*const c_char>,
     env: Vec<*const c_char>,
+    stdin: c_int,
     output: [c_int; 2],
     parent: libc::pid_t,
     error: c_int,
@@ -27,7 +28,8 @@ impl Exec {
         Self(vec![0; STACK_WORDS])
     }
 
-    /// The child leads a process group of its own, and dies with this thread. It inherits stdin and the folder.
+    /// The child leads a process group of its own, and dies with this thread. It inherits the folder, and stdin
+    /// unless it is given one.
     ///
     /// This process must have no signal handlers: one could run in the child, on the memory that they share.
     pub fn spawn<'a>(
@@ -35,12 +37,14 @@ impl Exec {
         path: &CStr,
         arguments: &[CString],
         env: impl Iterator<Item = &'a CString>,
+        stdin: Option<BorrowedFd<'_>>,
         output: [BorrowedFd<'_>; 2],
     ) -> io::Result<i32> {
         let mut launch = Launch {
             path,
             arguments: arguments.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect(),
             env: env.map(|text| text.as_ptr()).chain([std::ptr::null()]).collect(),
+            stdin: stdin.map_or(0, |fd| fd.as_raw_fd()),
             output: output.map(|fd| fd.as_raw_fd()),
             parent: std::process::id() as libc::pid_t,
             error: 0,
@@ -66,6 +70,7 @@ extern "C" fn become_program(launch: *mut c_void) -> c_int {
         let is_ready = libc::setpgid(0, 0) == 0
             && libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) == 0
             && libc::getppid() == launch.parent
+            && libc::dup2(launch.stdin, 0) == 0
             && libc::dup2(launch.output[0], 1) == 1
             && libc::dup2(launch.output[1], 2) == 2
             // Rust ignores it for itself.

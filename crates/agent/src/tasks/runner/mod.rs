@@ -7,11 +7,13 @@ mod commands;
 mod exec;
 mod memory;
 mod output;
+mod pythons;
 mod recipe;
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -21,9 +23,9 @@ use runyard_core::cause::exit;
 use runyard_core::job::Procs;
 use runyard_core::secret::Secret;
 use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
-use runyard_tasks::{Admission, Capacity, WHOLE};
-use runyard_wire::Purpose;
+use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
 use runyard_wire::control::Briefing;
+use runyard_wire::{HANDSHAKE_TIME, Purpose};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -32,10 +34,12 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use self::commands::Commands;
-use super::{Alarm, Hello, frames};
+use self::pythons::{Pythons, Shelf};
+use super::{Alarm, Hello, frames, values};
 use crate::node::gpus::Gpus;
 use crate::node::program::Program;
-use crate::{network, node, processes};
+use crate::spawn::Spawner;
+use crate::{node, processes};
 
 /// How long a report may wait for others, while the queue has enough to go on with.
 const GATHER: Duration = Duration::from_millis(10);
@@ -51,9 +55,14 @@ pub(crate) fn program() -> io::Result<Program> {
 }
 
 /// A runner's stdin, which keeps the secret out of its command line and of its tasks' variables.
-pub(crate) fn stdin(briefing: &Briefing, secret: &Secret) -> io::Result<OwnedFd> {
+pub(crate) fn stdin(briefing: &Briefing, agent: &Spawner) -> io::Result<OwnedFd> {
     let mut file = File::from(memfd_create("briefing", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(&serde_json::to_vec(&(briefing, secret.expose()))?)?;
+    file.write_all(&serde_json::to_vec(&(
+        briefing,
+        agent.secret.expose(),
+        values::folder(agent.scratch.as_deref()),
+        agent.port,
+    ))?)?;
     file.rewind()?;
     Ok(file.into())
 }
@@ -63,11 +72,12 @@ pub fn run() -> io::Result<u8> {
     let signals = SigSet::from_iter(STOPS.into_iter().chain([Signal::SIGCHLD]));
     signals.thread_block()?;
     nix::sys::prctl::set_child_subreaper(true)?;
-    let (briefing, secret): (Briefing, String) = serde_json::from_reader(io::stdin().lock())?;
+    let (briefing, secret, values_dir, port): (Briefing, String, _, _) =
+        serde_json::from_reader(io::stdin().lock())?;
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(serve(briefing, &Secret::new(&secret)?, signals))
+    runtime.block_on(serve(briefing, &Secret::new(&secret)?, (values_dir, port), signals))
 }
 
 /// Lets the runtime wait until it can be read.
@@ -77,7 +87,13 @@ fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Result<u8> {
+/// `agent` has the folder of this node's large values, and the port on which it serves them.
+async fn serve(
+    briefing: Briefing,
+    secret: &Secret,
+    agent: (PathBuf, u16),
+    signals: SignalFd,
+) -> io::Result<u8> {
     let gpus = Gpus::discover(|name| node::variable(&[], name));
     let capacity = capacity(&briefing, &gpus);
     let hello = Hello { node: briefing.node, attempt: briefing.attempt, capacity };
@@ -86,11 +102,12 @@ async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Re
         stream.set_nodelay(true)?;
         // Long tasks leave it idle for longer than a firewall remembers it.
         SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+        let own = (stream.local_addr()?.ip().to_canonical(), agent.1).into();
         let (reader, writer) = stream.into_split();
         let (receiver, mut sender) = runyard_wire::connect(reader, writer, secret, Purpose::Tasks).await?;
-        sender.send(&hello).await.map(|()| (receiver, sender))
+        sender.send(&hello).await.map(|()| (receiver, sender, own))
     };
-    let (mut receiver, mut sender) = (tokio::time::timeout(network::HANDSHAKE_TIME, connecting).await?)
+    let (mut receiver, mut sender, own) = (tokio::time::timeout(HANDSHAKE_TIME, connecting).await?)
         .map_err(|error| io::Error::other(format!("cannot reach the lead at {}: {error}", briefing.lead)))?;
     let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<Order>>();
     tokio::spawn(async move {
@@ -98,6 +115,14 @@ async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Re
     });
 
     let (signalled, mut alarm) = (watch(&signals)?, Alarm::new());
+    let shelf = Shelf {
+        folder: agent.0,
+        own,
+        lead: briefing.lead,
+        secret: secret.clone(),
+        turns: Default::default(),
+    };
+    let (takes_calls, (answer, mut answers)) = (briefing.tasks.takes_calls, mpsc::unbounded_channel());
     let mut runner = Runner {
         admission: Admission::new(capacity),
         commands: Commands::new(briefing, gpus, capacity.memory)?,
@@ -105,6 +130,11 @@ async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Re
         send_at: None,
         is_stopping: false,
     };
+    if takes_calls {
+        let usual = Grant { cpus: capacity.usual_cpus, ..Grant::default() };
+        let most_idle = 2 * capacity.cpus.div_ceil(WHOLE).max(1) as usize;
+        runner.commands.serve_calls(Pythons::new(shelf, most_idle, answer), &usual);
+    }
     loop {
         let deadline = runner.send_at.into_iter().chain(runner.commands.deadline()).min();
         tokio::select! {
@@ -118,6 +148,7 @@ async fn serve(briefing: Briefing, secret: &Secret, signals: SignalFd) -> io::Re
                 // The agent knows better why, and ends the tasks.
                 None => return Ok(exit::BROKEN),
             },
+            Some(answer) = answers.recv(), if takes_calls => runner.commands.on_answer(answer),
             () = alarm.at(deadline) => runner.commands.tend(),
             read = runner.commands.output.read() => read?,
         }

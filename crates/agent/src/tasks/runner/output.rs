@@ -85,16 +85,32 @@ impl Output {
 
     /// Takes all that the task has written, and returns the end of its stderr.
     pub fn close(&mut self, task: TaskId) -> Vec<u8> {
+        let stderr_tail = self.drain(task);
+        self.tasks.remove(&task);
+        stderr_tail
+    }
+
+    /// Like [`Self::close`], for pipes that another task will have.
+    pub fn drain(&mut self, task: TaskId) -> Vec<u8> {
         for stream in 0..2 {
             (0..DRAIN_BLOCKS).find(|_| self.take(task, stream) == 0);
         }
-        let Some(Pipes { name, attempt, unfinished, stderr_tail, .. }) = self.tasks.remove(&task) else {
+        let Some(Pipes { name, attempt, unfinished, stderr_tail, .. }) = self.tasks.get_mut(&task) else {
             return Vec::new();
         };
-        for (text, lines) in unfinished.iter().zip(&mut self.lines).filter(|(text, _)| !text.is_empty()) {
-            Line { task: &name, attempt, text }.encode(lines);
+        for (text, lines) in unfinished.iter_mut().zip(&mut self.lines).filter(|(text, _)| !text.is_empty()) {
+            Line { task: name, attempt: *attempt, text }.encode(lines);
+            text.clear();
         }
-        stderr_tail
+        std::mem::take(stderr_tail)
+    }
+
+    /// What comes through these pipes is that task's from now on.
+    pub fn rename(&mut self, pipes: TaskId, name: &str, attempt: u32) {
+        if let Some(pipes) = self.tasks.get_mut(&pipes) {
+            name.clone_into(&mut pipes.name);
+            pipes.attempt = attempt;
+        }
     }
 
     /// With nobody to read it, the runner is about to be killed.

@@ -1,0 +1,167 @@
+//! An Executor's caller as the source of tasks.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use runyard_core::state::Outcome;
+use runyard_core::tally::{Counts, StageTally, Tally};
+use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
+use runyard_tasks::journal::{Entry, Mark};
+use runyard_tasks::protocol::Ended;
+use runyard_tasks::{Capacity, End, NodeId, Notice, Scheduler, StageId, TaskId};
+use runyard_wire::Link;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::failures::Failures;
+use super::links::Links;
+use super::{Caller, Lead, Mailbox, Message};
+use crate::gang::News;
+use crate::tasks::frames;
+
+/// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub(super) struct Calls {
+    exchange: Exchange,
+    name: String,
+    /// The newest connection's number, and the way to it.
+    caller: Option<(u64, mpsc::UnboundedSender<Vec<Reply>>)>,
+    pub give_up_at: Instant,
+    is_finished: bool,
+    slots: HashMap<NodeId, u32>,
+    retried: u32,
+    seconds: f64,
+    failures: Failures,
+    lead: Lead,
+}
+
+impl Calls {
+    pub fn new(name: String, lead: Lead, scheduler: &mut Scheduler) -> Self {
+        let (caller, is_finished, slots, retried, seconds, failures) = Default::default();
+        let (exchange, give_up_at) = (Exchange::new(scheduler), Instant::now() + PATIENCE);
+        Self { exchange, name, caller, give_up_at, is_finished, slots, retried, seconds, failures, lead }
+    }
+
+    /// The connection replaces any earlier one.
+    pub fn connect(&mut self, caller: Box<Caller>, mailbox: Mailbox, scheduler: &mut Scheduler) {
+        let (number, (outbox, mut batches)) =
+            (self.caller.as_ref().map_or(0, |(last, _)| last + 1), mpsc::unbounded_channel());
+        self.exchange.restart(scheduler);
+        self.caller = Some((number, outbox));
+        // The first reply tells the caller that it has reached a dispatcher.
+        self.tell_slots();
+        tokio::spawn(async move {
+            let Link { mut receiver, mut sender } =
+                Link::vetted(TcpStream::from_std(caller.stream).ok()?, caller.keys);
+            let reading = async {
+                while let Ok(requests) = receiver.receive_packed().await {
+                    let _ = mailbox.send(Message::Requests(number, requests));
+                }
+                None
+            };
+            let writing = async {
+                while let Some(batch) = batches.recv().await {
+                    for frame in frames(&batch, Reply::bytes) {
+                        sender.send_packed(&frame).await.ok()?;
+                    }
+                }
+                Some(())
+            };
+            tokio::select! { end = reading => end, end = writing => end }
+        });
+    }
+
+    pub fn on_requests(
+        &mut self,
+        now: Instant,
+        connection: u64,
+        requests: Vec<Request>,
+        scheduler: &mut Scheduler,
+    ) {
+        if self.caller.as_ref().is_none_or(|(newest, _)| *newest != connection) {
+            return;
+        }
+        self.give_up_at = now + PATIENCE;
+        if requests.is_empty() {
+            self.tell_slots();
+        }
+        for request in requests {
+            self.is_finished |= request == Request::Finish;
+            self.exchange.request(request, scheduler);
+        }
+    }
+
+    pub fn on_join(&mut self, node: NodeId, Capacity { cpus, usual_cpus, slots, .. }: Capacity) {
+        self.slots.insert(node, slots.min(cpus / usual_cpus.max(1)));
+        self.tell_slots();
+    }
+
+    fn tell_slots(&self) {
+        self.send(vec![Reply::Slots(self.slots.values().sum())]);
+    }
+
+    fn send(&self, replies: Vec<Reply>) {
+        // A caller whose connection has ended makes another.
+        let _ = self.caller.as_ref().filter(|_| !replies.is_empty()).map(|(_, outbox)| outbox.send(replies));
+    }
+
+    /// Empty if it would be too large.
+    pub fn payload(&self, task: TaskId) -> Vec<u8> {
+        let work = self.exchange.work(task).filter(|work| work.bytes() <= MOST_WORK_BYTES);
+        work.and_then(|work| postcard::to_stdvec(work).ok()).unwrap_or_default()
+    }
+
+    /// Call between the scheduler's taking that report and its notices.
+    pub fn on_ended(&mut self, ended: &Ended, scheduler: &mut Scheduler) {
+        if let Ok((ending, at)) = postcard::from_bytes(&ended.payload) {
+            self.exchange.attempt_ended(ended.task, ending, Some(at), scheduler);
+        }
+    }
+
+    pub fn on_notice(&mut self, notice: Notice, ended: Option<&Ended>, links: &Links) {
+        match notice {
+            Notice::Retrying { .. } => self.retried += 1,
+            Notice::Ended { end: End::Succeeded, .. } => {
+                self.seconds += ended.map_or(0.0, |ended| ended.took.as_secs_f64())
+            }
+            _ => {}
+        }
+        let node =
+            if let Notice::Ended { node: Some(node), .. } = notice { Some(links.name(node)) } else { None };
+        if let Some((name, message)) = self.exchange.on_notice(notice, node) {
+            let (message, node) = (Some(message), node.map(str::to_owned));
+            self.failures.add(&Entry { message, node, ..Entry::new(name, Mark::Failed, 0, 0) }, &[]);
+        }
+    }
+
+    pub fn flush(&mut self) {
+        let replies = self.exchange.take_replies();
+        self.send(replies);
+    }
+
+    /// A call that fails is for its caller to judge.
+    pub fn outcome(&self, now: Instant) -> Option<Outcome> {
+        if now >= self.give_up_at && !self.is_finished {
+            self.lead
+                .tell(News::Warning("the Executor's caller has gone, so its nodes are given up".to_owned()));
+            return Some(Outcome::Cancelled);
+        }
+        self.is_finished.then_some(Outcome::Succeeded)
+    }
+
+    pub fn tally(&self, scheduler: &Scheduler) -> Tally {
+        let all @ runyard_tasks::Counts { running, succeeded, failed, held_back, .. } =
+            scheduler.counts(StageId(0));
+        let (total, waiting) = (all.total - all.cancelled, all.total - all.ended() - running);
+        let counts = Counts { total, waiting, running, succeeded, failed, held_back, retried: self.retried };
+        let stage = StageTally {
+            name: self.name.clone(),
+            counts,
+            counted: false,
+            seconds: (self.seconds * 1e3).round() / 1e3,
+        };
+        Tally { counts, stages: vec![stage], failures: self.failures.largest() }
+    }
+}

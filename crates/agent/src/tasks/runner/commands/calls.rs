@@ -1,0 +1,96 @@
+//! Tasks that are calls. While a Python makes one it is that task's process, so a time-out, a lack of memory or a crash
+//! ends both, as with a command.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use nix::sys::signal::Signal;
+use runyard_tasks::calls::{Ending, Failure, TOO_MUCH_WORK, Work};
+use runyard_tasks::protocol::{Assignment, Ended, Verdict};
+use runyard_tasks::{Grant, StageId, TaskId};
+
+use super::Commands;
+use crate::processes;
+use crate::tasks::runner::pythons::{Answer, Pythons};
+use crate::tasks::runner::recipe::Task;
+
+/// Labels what a Python prints before its first call.
+const NO_TASK: &str = "worker";
+
+impl Commands {
+    /// Has a Python ready for a first call of the usual size.
+    pub fn serve_calls(&mut self, pythons: Pythons, usual: &Grant) {
+        self.pythons = Some(pythons);
+        // The first call meets the same fault, and reports it.
+        if let (Ok(pid), Some(pythons)) = (self.start_python(usual), &mut self.pythons) {
+            pythons.rest(pid);
+        }
+    }
+
+    /// Returns the task's name, and the process and pipes that it has.
+    pub(super) fn start_call(
+        &mut self,
+        assignment: &Assignment,
+        grant: &Grant,
+    ) -> (String, Result<(i32, TaskId), String>) {
+        let Ok(work) = postcard::from_bytes::<Work>(&assignment.payload) else {
+            return (NO_TASK.to_owned(), Err(TOO_MUCH_WORK.to_owned()));
+        };
+        let name = work.name.clone();
+        let started =
+            self.pythons().take_idle(grant).map_or_else(|| self.start_python(grant), Ok).map(|pid| {
+                let pipes = self.pythons().order(pid, work, assignment.attempt);
+                self.output.rename(pipes, &name, assignment.attempt);
+                (pid, pipes)
+            });
+        (name, started)
+    }
+
+    fn start_python(&mut self, grant: &Grant) -> Result<i32, String> {
+        self.pythons()
+            .take_surplus(grant)
+            .into_iter()
+            .for_each(|pid| processes::signal(-pid, Signal::SIGKILL));
+        let connect = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            ours.set_nonblocking(true)?;
+            std::io::Result::Ok((tokio::net::UnixStream::from_std(ours)?, theirs))
+        };
+        let (ours, theirs) = connect().map_err(|error| format!("cannot start a Python: {error}"))?;
+        let (pipes, task) =
+            (self.pythons().next_pipes(), Task { name: NO_TASK, attempt: 0, items: Vec::new(), grant });
+        let pid = self.spawn(pipes, StageId(0), &task, Some(theirs.as_fd()))?;
+        self.pythons().adopt(pid, pipes, grant, ours);
+        Ok(pid)
+    }
+
+    pub fn on_answer(&mut self, (pid, ending): Answer) {
+        // One that is being ended has no say.
+        let is_sound = |process: &super::Process| process.sentence.is_none() && process.exit.is_none();
+        if self.stop.is_some() || !self.processes.get(&pid).is_some_and(is_sound) {
+            return;
+        }
+        let Some(process) = self.processes.remove(&pid) else { return };
+        self.output.drain(process.pipes);
+        self.pythons().rest(pid);
+        let verdict = match ending {
+            Ending::Returned(_) => Verdict::Succeeded,
+            Ending::InputLost(..) => Verdict::Interrupted,
+            _ => Verdict::Failed,
+        };
+        let payload = self.call_payload(ending);
+        self.ended.push_back(Ended { task: process.task, verdict, took: process.started.elapsed(), payload });
+    }
+
+    pub(super) fn failed_call(&mut self, message: String) -> Vec<u8> {
+        self.call_payload(Ending::Failed(Failure::Other(message)))
+    }
+
+    fn call_payload(&mut self, ending: Ending) -> Vec<u8> {
+        postcard::to_stdvec(&(ending, self.pythons().shelf.own)).unwrap_or_default()
+    }
+
+    fn pythons(&mut self) -> &mut Pythons {
+        self.pythons.as_mut().expect("only a runner of calls gets here")
+    }
+}

@@ -1,0 +1,223 @@
+//! The long-lived Pythons that make an Executor's calls. `python/runyard/_serve.py` is their side.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use runyard_core::secret::Secret;
+use runyard_tasks::calls::{Bytes, Ending, Failure, FileName, Input, Value, Work};
+use runyard_tasks::{Grant, TaskId, WHOLE};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::{Mutex, mpsc};
+
+use crate::tasks::values::{Miss, Porter};
+
+/// The kinds of a Python's answer, beside that of an exception.
+const SMALL: u8 = 0;
+const LARGE: u8 = 1;
+
+/// A Python's process id, and how its call has ended.
+pub(super) type Answer = (i32, Ending);
+
+/// Where large values are on this node, and how it gets others.
+pub(super) struct Shelf {
+    pub folder: PathBuf,
+    /// This node's agent, and the lead, each at an address that is known to work between them.
+    pub own: SocketAddr,
+    pub lead: SocketAddr,
+    pub secret: Secret,
+    /// So that calls which need one file at once fetch it once.
+    pub turns: std::sync::Mutex<HashMap<FileName, Weak<Mutex<()>>>>,
+}
+
+/// What libraries read once, when they are imported. A Python serves only calls that were granted the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Setting {
+    threads: u32,
+    devices: u64,
+}
+
+impl From<&Grant> for Setting {
+    fn from(grant: &Grant) -> Self {
+        Self { threads: (grant.cpus / WHOLE).max(1), devices: grant.devices }
+    }
+}
+
+struct Python {
+    setting: Setting,
+    orders: mpsc::UnboundedSender<(Work, u32)>,
+}
+
+pub(super) struct Pythons {
+    pub shelf: Arc<Shelf>,
+    answers: mpsc::UnboundedSender<Answer>,
+    all: HashMap<i32, (Python, TaskId)>,
+    /// The one that has waited longest is first.
+    idle: Vec<i32>,
+    most_idle: usize,
+    started: u32,
+}
+
+impl Pythons {
+    pub fn new(shelf: Shelf, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
+        // Without it, only calls with large values fail.
+        let _ = std::fs::create_dir(&shelf.folder);
+        Self { shelf: Arc::new(shelf), answers, all: HashMap::new(), idle: Vec::new(), most_idle, started: 0 }
+    }
+
+    /// The one that was used last, whose caches are warmest.
+    pub fn take_idle(&mut self, grant: &Grant) -> Option<i32> {
+        let place = self.idle.iter().rposition(|pid| self.all[pid].0.setting == grant.into())?;
+        Some(self.idle.remove(place))
+    }
+
+    /// Idle ones that must end before another starts for this grant: they hold memory, of its GPUs too.
+    pub fn take_surplus(&mut self, grant: &Grant) -> Vec<i32> {
+        let shares_a_gpu = |pid: &mut i32| self.all[pid].0.setting.devices & grant.devices != 0;
+        let mut surplus: Vec<i32> = self.idle.extract_if(.., shares_a_gpu).collect();
+        surplus.extend(self.idle.drain(..(self.idle.len() + 1).saturating_sub(self.most_idle)));
+        surplus
+    }
+
+    /// A name for the next one's pipes, which outlast its tasks.
+    pub fn next_pipes(&mut self) -> TaskId {
+        self.started += 1;
+        TaskId(self.started)
+    }
+
+    pub fn adopt(&mut self, pid: i32, pipes: TaskId, grant: &Grant, socket: UnixStream) {
+        let (orders, queue) = mpsc::unbounded_channel();
+        tokio::spawn(converse(pid, socket, queue, self.shelf.clone(), self.answers.clone()));
+        self.all.insert(pid, (Python { setting: grant.into(), orders }, pipes));
+    }
+
+    /// Returns the name of its pipes.
+    pub fn order(&self, pid: i32, work: Work, attempt: u32) -> TaskId {
+        let (python, pipes) = &self.all[&pid];
+        // If it has died, its end fails the task.
+        let _ = python.orders.send((work, attempt));
+        *pipes
+    }
+
+    pub fn rest(&mut self, pid: i32) {
+        self.idle.push(pid);
+    }
+
+    /// It has ended. Returns the name of its pipes.
+    pub fn forget(&mut self, pid: i32) -> Option<TaskId> {
+        self.idle.retain(|idle| *idle != pid);
+        Some(self.all.remove(&pid)?.1)
+    }
+}
+
+async fn converse(
+    pid: i32,
+    socket: UnixStream,
+    mut orders: mpsc::UnboundedReceiver<(Work, u32)>,
+    shelf: Arc<Shelf>,
+    answers: mpsc::UnboundedSender<Answer>,
+) -> io::Result<()> {
+    let mut socket = BufReader::new(socket);
+    while let Some((work, attempt)) = orders.recv().await {
+        let ending = match shelf.gather(&work).await {
+            Ok(()) => {
+                socket.write_all(&encode(&work, attempt, &shelf)).await?;
+                let (length, kind) = (socket.read_u32_le().await?, socket.read_u8().await?);
+                let mut body = vec![0; length as usize];
+                socket.read_exact(&mut body).await?;
+                decode(kind, body, Value::Large(work.file, shelf.own))
+            }
+            Err(ending) => ending,
+        };
+        let _ = answers.send((pid, ending));
+    }
+    Ok(())
+}
+
+fn encode(work: &Work, attempt: u32, shelf: &Shelf) -> Vec<u8> {
+    let mut order = Vec::with_capacity(work.bytes() + 256);
+    order.extend([0, work.function, attempt].into_iter().flat_map(u32::to_le_bytes));
+    let header = order.len();
+    let mut part = |is_file: bool, bytes: &[u8]| {
+        order.push(is_file.into());
+        order.extend((bytes.len() as u32).to_le_bytes());
+        order.extend(bytes);
+    };
+    part(false, work.name.as_bytes());
+    part(true, shelf.path(work.file).as_os_str().as_bytes());
+    part(false, &work.arguments.0);
+    for input in &work.inputs {
+        match input {
+            Input::Known(Value::Small(bytes)) => part(false, &bytes.0),
+            Input::Known(Value::Large(file, _)) => part(true, shelf.path(*file).as_os_str().as_bytes()),
+            Input::Of(_) => unreachable!("a task is assigned once its inputs are known"),
+        }
+    }
+    let length = (order.len() - header) as u32;
+    order[..4].copy_from_slice(&length.to_le_bytes());
+    order
+}
+
+fn decode(kind: u8, mut body: Vec<u8>, large: Value) -> Ending {
+    match kind {
+        SMALL => Ending::Returned(Value::Small(Arc::new(Bytes(body)))),
+        LARGE => Ending::Returned(large),
+        _ => {
+            let line: Vec<u8> =
+                body.drain(..body.iter().position(|byte| *byte == 0).map_or(0, |end| end + 1)).collect();
+            let line = String::from_utf8_lossy(&line).trim_end_matches('\0').to_owned();
+            Ending::Failed(Failure::Raised(line, Arc::new(Bytes(body))))
+        }
+    }
+}
+
+impl Shelf {
+    fn path(&self, file: FileName) -> PathBuf {
+        self.folder.join(file.to_string())
+    }
+
+    /// Fetches the large inputs that this node lacks.
+    async fn gather(&self, work: &Work) -> Result<(), Ending> {
+        for input in &work.inputs {
+            let &Input::Known(Value::Large(file, holder)) = input else { continue };
+            if self.path(file).exists() {
+                continue;
+            }
+            let turn = self.turn(file);
+            let _turn = turn.lock().await;
+            match if self.path(file).exists() { Ok(()) } else { self.fetch(file, holder).await } {
+                Ok(()) => {}
+                Err(Miss::Lost(reason)) => return Err(Ending::InputLost(file, reason)),
+                Err(Miss::Unwritable(reason)) => return Err(Ending::Failed(Failure::Other(reason))),
+            }
+        }
+        Ok(())
+    }
+
+    fn turn(&self, file: FileName) -> Arc<Mutex<()>> {
+        let mut turns = self.turns.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(&file).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(file, Arc::downgrade(&turn));
+        turn
+    }
+
+    async fn fetch(&self, file: FileName, holder: SocketAddr) -> Result<(), Miss> {
+        let from = async |agent| {
+            let got =
+                async { Porter::to(agent, &self.secret).await?.get(file, None, &self.path(file)).await };
+            got.await.unwrap_or_else(|error| {
+                Err(Miss::Lost(format!("the agent at {agent} does not give it: {error}")))
+            })
+        };
+        // The lead knows itself by the first of its addresses, which may be on another of its networks.
+        if holder != self.lead && holder.port() == self.lead.port() && from(self.lead).await.is_ok() {
+            return Ok(());
+        }
+        from(holder).await
+    }
+}

@@ -1,0 +1,381 @@
+//! The caller's side: where each value is, and how to make it again for as long as anything could need that.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Bytes, Ending, Failure, FileName, Input, Key, MOST_WORK_BYTES, Reply, Request, TOO_MUCH_WORK, Value, Work,
+};
+use crate::{Spec, TaskId};
+
+/// A value that is lost more often than this is out of reach, as behind a firewall between nodes.
+const MOST_LOSSES: u8 = 8;
+/// Ends after which the lead is told that they were heard, though there is nothing else to say.
+const HEARD_EVERY: u64 = 256;
+
+#[derive(Debug, Clone)]
+pub struct NewCall {
+    /// The function's. The call's own name adds its number, counted from 0.
+    pub name: String,
+    pub spec: Spec,
+    /// Earlier keys that have not been released. The first is the function.
+    pub inputs: Vec<Key>,
+    pub arguments: Arc<Bytes>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Effect {
+    /// Given once for each call.
+    Ended(Key, Result<Value, Failure>),
+    /// Answers a [`Lineage::cancel`] of a call that has started or ended. Otherwise [`Effect::Ended`] does.
+    Uncancelled(Key),
+    /// Answers a [`Lineage::fetch`].
+    Located(Key, Result<Value, Failure>),
+    /// Send the caller's file of that key to the lead, under this name. [`Lineage::uploaded`] goes on.
+    Upload(FileName),
+    /// That agent may delete the file.
+    Discard(FileName, SocketAddr),
+    /// The caller's own file of that key is needed no more.
+    Forget(Key),
+}
+
+#[derive(Debug)]
+enum Source {
+    Call(NewCall),
+    /// A file of the caller's.
+    File,
+    /// It will never be made again.
+    Spent,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum State {
+    /// It has no value, and nothing waits for one.
+    Dormant,
+    Queued,
+    Sent(TaskId),
+    Ended(Result<Value, Failure>),
+}
+
+#[derive(Debug)]
+struct Entry {
+    source: Source,
+    state: State,
+    /// Those who need its value: the caller, fetches, and calls that are under way.
+    holds: u32,
+    /// The calls that would need it if they had to be made again.
+    mentions: u32,
+    version: u32,
+    losses: u8,
+    /// Copies of its large value, and earlier versions that were lost to some node.
+    files: Vec<(FileName, SocketAddr)>,
+    /// The caller has yet to learn of its end.
+    is_awaited: bool,
+    is_cancelling: bool,
+    is_sought: bool,
+}
+
+/// Call [`Self::take_requests`] and drain [`Self::next_effect`] after any number of changes.
+#[derive(Debug, Default)]
+pub struct Lineage {
+    entries: FxHashMap<Key, Entry>,
+    calls: u32,
+    /// Inputs have lower keys than their calls, so this order sends them first.
+    queue: BTreeSet<Key>,
+    /// None while there is no connection.
+    next_task: Option<u32>,
+    sent: FxHashMap<TaskId, Key>,
+    uploading: Option<Key>,
+    /// Ends on this connection, and how many of them the lead knows to have been heard.
+    heard: [u64; 2],
+    requests: Vec<Request>,
+    effects: VecDeque<Effect>,
+}
+
+impl Lineage {
+    /// A value of the caller's own. Without bytes, it is in a file. The caller holds each new key until [`Self::release`].
+    pub fn put(&mut self, key: Key, bytes: Option<Bytes>) {
+        match bytes {
+            Some(bytes) => self.insert(key, Source::Spent, State::Ended(Ok(Value::Small(Arc::new(bytes))))),
+            None => self.insert(key, Source::File, State::Dormant),
+        }
+    }
+
+    /// Its key must be higher than those of its inputs.
+    pub fn call(&mut self, key: Key, mut call: NewCall) {
+        call.name = format!("{}/{}", call.name, self.calls);
+        self.calls += 1;
+        call.inputs.iter().for_each(|input| self.entry(*input).mentions += 1);
+        self.insert(key, Source::Call(call), State::Dormant);
+        self.entry(key).is_awaited = true;
+        self.want(key);
+    }
+
+    /// Keys that are still remembered.
+    pub fn held(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// A call that is under way still runs.
+    pub fn release(&mut self, key: Key) {
+        self.entry(key).holds -= 1;
+        self.tidy(vec![key]);
+    }
+
+    pub fn cancel(&mut self, key: Key) {
+        match self.entries.get_mut(&key).filter(|entry| entry.is_awaited) {
+            Some(Entry { state: State::Sent(task), is_cancelling, .. }) => {
+                *is_cancelling = true;
+                self.requests.push(Request::Cancel(*task));
+            }
+            Some(_) => self.end(key, Err(Failure::Cancelled)),
+            None => self.effects.push_back(Effect::Uncancelled(key)),
+        }
+    }
+
+    /// Finds the value of a key that the caller holds, and makes it again if it must.
+    pub fn fetch(&mut self, key: Key) {
+        if let State::Ended(result) = self.entry(key).state.clone() {
+            return self.effects.push_back(Effect::Located(key, result));
+        }
+        self.entry(key).is_sought = true;
+        self.want(key);
+    }
+
+    /// That file cannot be fetched.
+    pub fn lose(&mut self, file: FileName, reason: &str) {
+        let is_current =
+            |entry: &&mut Entry| matches!(entry.state, State::Ended(Ok(Value::Large(own, _))) if own == file);
+        let Some(entry) = self.entries.get_mut(&file.key).filter(is_current) else { return };
+        entry.losses += 1;
+        let is_hopeless = entry.losses > MOST_LOSSES;
+        self.forget_value(file.key);
+        if is_hopeless {
+            let message =
+                format!("a value was made {MOST_LOSSES} times over, and still cannot be fetched: {reason}");
+            self.entry(file.key).state = State::Ended(Err(Failure::Other(message)));
+        }
+    }
+
+    /// With the agent that has it now, or why it could not be kept.
+    pub fn uploaded(&mut self, file: FileName, at: Result<SocketAddr, String>) {
+        if self
+            .uploading
+            .take_if(|key| *key == file.key && self.entries[key].version == file.version)
+            .is_some()
+        {
+            self.end(file.key, at.map(|at| Value::Large(file, at)).map_err(Failure::Other));
+        }
+    }
+
+    pub fn connected(&mut self) {
+        self.disconnected();
+        self.next_task = Some(0);
+    }
+
+    /// What was under way is sent again on the next connection.
+    pub fn disconnected(&mut self) {
+        (self.next_task, self.uploading, self.heard, self.requests) = Default::default();
+        let mut unheard = Vec::from_iter(std::mem::take(&mut self.sent).into_values());
+        unheard.sort_unstable();
+        unheard.into_iter().for_each(|key| self.requeue(key));
+    }
+
+    pub fn reply(&mut self, reply: Reply) {
+        match reply {
+            Reply::Ended(task, ending, at) => {
+                self.heard[0] += 1;
+                let Some(key) = self.sent.remove(&task) else { return };
+                at.into_iter().for_each(|at| self.note_copies(key, at));
+                match ending {
+                    Ending::Returned(value) => self.end(key, Ok(value)),
+                    Ending::Failed(failure) => self.end(key, Err(failure)),
+                    Ending::Cancelled => self.end(key, Err(Failure::Cancelled)),
+                    // Whether that input has failed for good is seen when this call's turn comes.
+                    Ending::HeldBack => self.requeue(key),
+                    Ending::InputLost(file, reason) => {
+                        self.lose(file, &reason);
+                        self.requeue(key);
+                    }
+                }
+            }
+            Reply::Uncancelled(task) => {
+                if let Some(&key) = self.sent.get(&task) {
+                    self.entry(key).is_cancelling = false;
+                    self.effects.push_back(Effect::Uncancelled(key));
+                }
+            }
+            Reply::Slots(_) => {}
+        }
+    }
+
+    pub fn take_requests(&mut self) -> Vec<Request> {
+        while let (Some(&key), Some(task), None) = (self.queue.first(), self.next_task, self.uploading) {
+            self.send(key, TaskId(task));
+        }
+        let [heard, told] = self.heard;
+        if heard > told && (!self.requests.is_empty() || self.sent.is_empty() || heard - told >= HEARD_EVERY)
+        {
+            self.requests.push(Request::Heard(heard));
+            self.heard[1] = heard;
+        }
+        std::mem::take(&mut self.requests)
+    }
+
+    pub fn next_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    /// Sends the first of the queue, or ends it, or puts an input before it.
+    fn send(&mut self, key: Key, task: TaskId) {
+        let Source::Call(call) = &self.entries[&key].source else {
+            self.uploading = Some(key);
+            let file = self.next_file(key);
+            return self.effects.push_back(Effect::Upload(file));
+        };
+        let (mut inputs, mut missing) = (Vec::with_capacity(call.inputs.len()), Vec::new());
+        for input in &call.inputs {
+            match &self.entries[input].state {
+                State::Ended(Ok(value)) => inputs.push(Input::Known(value.clone())),
+                State::Sent(giver) => inputs.push(Input::Of(*giver)),
+                State::Dormant | State::Queued => missing.push(*input),
+                State::Ended(Err(Failure::Cancelled)) => {
+                    let message =
+                        format!("{} did not run, because one of its arguments was cancelled", call.name);
+                    return self.end(key, Err(Failure::Other(message)));
+                }
+                State::Ended(Err(failure)) => return self.end(key, Err(failure.clone())),
+            }
+        }
+        if !missing.is_empty() {
+            return missing.into_iter().for_each(|input| self.want(input));
+        }
+        let (name, function) = (call.name.clone(), call.inputs[0]);
+        let (spec, arguments) = (call.spec, call.arguments.clone());
+        let work = Work { name, file: self.next_file(key), function, inputs, arguments };
+        if work.bytes() > MOST_WORK_BYTES {
+            return self.end(key, Err(Failure::Other(format!("{}: {TOO_MUCH_WORK}", work.name))));
+        }
+        self.requests.push(Request::Call(spec, work));
+        self.queue.remove(&key);
+        self.entry(key).state = State::Sent(task);
+        self.sent.insert(task, key);
+        self.next_task = Some(task.0 + 1);
+    }
+
+    fn next_file(&mut self, key: Key) -> FileName {
+        let entry = self.entry(key);
+        entry.version += 1;
+        FileName { key, version: entry.version }
+    }
+
+    fn insert(&mut self, key: Key, source: Source, state: State) {
+        let (mentions, version, losses, files, is_awaited, is_cancelling, is_sought) = Default::default();
+        let entry = Entry {
+            source,
+            state,
+            holds: 1,
+            mentions,
+            version,
+            losses,
+            files,
+            is_awaited,
+            is_cancelling,
+            is_sought,
+        };
+        self.entries.insert(key, entry);
+    }
+
+    fn entry(&mut self, key: Key) -> &mut Entry {
+        self.entries.get_mut(&key).expect("a key is remembered while it is held or mentioned")
+    }
+
+    fn inputs(&self, key: Key) -> Vec<Key> {
+        if let Source::Call(call) = &self.entries[&key].source { call.inputs.clone() } else { Vec::new() }
+    }
+
+    fn want(&mut self, key: Key) {
+        if self.entry(key).state == State::Dormant {
+            self.inputs(key).into_iter().for_each(|input| self.entry(input).holds += 1);
+            self.requeue(key);
+        }
+    }
+
+    fn requeue(&mut self, key: Key) {
+        self.entry(key).state = State::Queued;
+        self.queue.insert(key);
+        if self.entry(key).is_cancelling {
+            self.end(key, Err(Failure::Cancelled));
+        }
+    }
+
+    fn note_copies(&mut self, key: Key, at: SocketAddr) {
+        for input in self.inputs(key) {
+            let Entry { state, files, .. } = self.entry(input);
+            if let State::Ended(Ok(Value::Large(file, holder))) = *state
+                && holder != at
+                && !files.contains(&(file, at))
+            {
+                files.push((file, at));
+            }
+        }
+    }
+
+    fn end(&mut self, key: Key, result: Result<Value, Failure>) {
+        let mut touched = self.inputs(key);
+        touched.iter().for_each(|input| self.entry(*input).holds -= 1);
+        self.queue.remove(&key);
+        let entry = self.entry(key);
+        let (is_awaited, is_sought) =
+            (std::mem::take(&mut entry.is_awaited), std::mem::take(&mut entry.is_sought));
+        (entry.state, entry.is_cancelling) = (State::Ended(result.clone()), false);
+        if !matches!(result, Ok(Value::Large(..))) {
+            self.spend(key);
+        }
+        self.effects.extend(is_sought.then(|| Effect::Located(key, result.clone())));
+        self.effects.extend(is_awaited.then_some(Effect::Ended(key, result)));
+        touched.push(key);
+        self.tidy(touched);
+    }
+
+    /// Forgets how to make it, and returns the inputs of that.
+    fn spend(&mut self, key: Key) -> Vec<Key> {
+        match std::mem::replace(&mut self.entry(key).source, Source::Spent) {
+            Source::Call(NewCall { inputs, .. }) => {
+                inputs.iter().for_each(|input| self.entry(*input).mentions -= 1);
+                return inputs;
+            }
+            Source::File => self.effects.push_back(Effect::Forget(key)),
+            Source::Spent => {}
+        }
+        Vec::new()
+    }
+
+    /// Its files stay until nobody holds the key, since a task that is under way may be about to read one.
+    fn forget_value(&mut self, key: Key) {
+        let entry = self.entry(key);
+        if let State::Ended(Ok(Value::Large(file, holder))) = entry.state {
+            entry.state = State::Dormant;
+            entry.files.push((file, holder));
+        }
+    }
+
+    /// Lets go of whatever nobody needs, among these keys and then their inputs. A chain may be deeper than the stack.
+    fn tidy(&mut self, mut keys: Vec<Key>) {
+        while let Some(key) = keys.pop() {
+            let is_idle =
+                |entry: &&Entry| entry.holds == 0 && matches!(entry.state, State::Dormant | State::Ended(_));
+            let Some(&Entry { mentions, .. }) = self.entries.get(&key).filter(is_idle) else { continue };
+            self.forget_value(key);
+            let files = std::mem::take(&mut self.entry(key).files);
+            self.effects.extend(files.into_iter().map(|(file, at)| Effect::Discard(file, at)));
+            if mentions == 0 {
+                keys.extend(self.spend(key));
+                self.entries.remove(&key);
+            }
+        }
+    }
+}

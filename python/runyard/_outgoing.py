@@ -1,0 +1,108 @@
+"""Turns functions, arguments and options into what the broker is sent."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import re
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _broker as wire
+from ._errors import BadInput
+from ._functions import Pickled
+from ._future import Future, Key, pickling
+from ._job import Job
+from ._pickling import Packer
+from ._session import Session
+
+# A larger function is a file, which each node fetches once.
+SMALL_FUNCTION_BYTES = 1 << 10
+FUNCTIONS_KEPT = 64
+UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
+
+
+class Function(Key):
+    name = b"call"
+
+
+class Outgoing:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._lock = threading.RLock()
+        self._by_identity: dict[int, tuple[Pickled, Function]] = {}
+        self._by_digest: dict[bytes, Function] = {}
+        self._specs: dict[str, int] = {}
+
+    def spec(self, options: Mapping[str, Any]) -> int:
+        text = Job(**options).to_json()
+        if text not in self._specs:
+            self._session.check_open()
+            key = next(self._session.keys)
+            if complaint := self._session.ask(wire.SPEC, key, text.encode())[2]:
+                raise BadInput(complaint.decode())
+            self._specs[text] = key
+        return self._specs[text]
+
+    def submit(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: int) -> Any:
+        function = fn if type(fn) is Function else self.function(fn)
+        file: list[int] = []
+
+        def path() -> str:
+            file.append(next(self._session.keys))
+            return self._session.values.outgoing(file[0])
+
+        futures: dict[Future[Any], int] = {}
+        pickling.session, pickling.inputs = self._session, futures
+        if not hasattr(pickling, "packer"):
+            pickling.packer = Packer()
+        try:
+            data = pickling.packer.pack((args, kwargs), path)
+        except UNPICKLABLE as error:
+            raise _unsendable("an argument", error) from error
+        finally:
+            pickling.session = pickling.inputs = None
+        inputs: list[Key | Future[Any]] = [function, *futures]
+        if data is None:
+            self._session.broker.send(wire.PUT, file[0])
+            inputs.append(Key(self._session, file[0]))
+        return self._session.submit(function.name, spec, inputs, data or b"")
+
+    def function(self, fn: Callable[..., object], named_after: object = None) -> Function:
+        known = self._by_identity.get(id(fn))
+        if known and known[0].is_current(fn):
+            return known[1]
+        if not callable(fn):
+            raise BadInput(f"cannot call a {type(fn).__name__}\n  help: pass a function")
+        try:
+            pickled = Pickled(fn)
+        except UNPICKLABLE as error:
+            raise _unsendable("the function", error) from error
+        data, pickled.data = pickled.data, b""
+        digest = hashlib.sha256(data).digest()
+        with self._lock:
+            function = self._by_digest.pop(digest, None) or self._put(data, named_after or fn)
+            self._by_digest[digest], self._by_identity[id(fn)] = function, (pickled, function)
+            for kept in (self._by_digest, self._by_identity):
+                if len(kept) > FUNCTIONS_KEPT:
+                    del kept[next(iter(kept))]  # type: ignore[arg-type]
+        return function
+
+    def _put(self, data: bytes, fn: object) -> Function:
+        self._session.check_open()
+        key = next(self._session.keys)
+        if len(data) > SMALL_FUNCTION_BYTES:
+            Path(self._session.values.outgoing(key)).write_bytes(data)
+            data = b""
+        self._session.broker.send(wire.PUT, key, data)
+        function = Function(self._session, key)
+        name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+        function.name = re.sub(r"\W", "", str(name), flags=re.ASCII)[:60].encode() or b"call"
+        return function
+
+
+def _unsendable(what: str, error: Exception) -> BadInput:
+    advice = "make files, locks and connections inside the function"
+    return BadInput(f"{what} cannot be sent: {error}\n  help: {advice}")

@@ -1,0 +1,85 @@
+"""Pickles values for tasks: a small one into bytes, and a large one straight into a file."""
+
+from __future__ import annotations
+
+import os
+from collections import ChainMap
+from types import CodeType, FunctionType
+
+import cloudpickle
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import IO, Any
+
+# A value up to this size travels with messages. A larger one stays where it is until it is needed.
+SMALL_BYTES = 32 << 10
+Base: Any = cloudpickle.CloudPickler
+
+
+def _reduce_code(code: CodeType) -> object:
+    """Keeps the names of source files, which tracebacks need and cloudpickle 3.1 drops."""
+    build, parts = Base.dispatch_table[CodeType](code)
+    return build, tuple(code.co_filename if part == "<dynamic-code>" else part for part in parts)
+
+
+class Pickler(Base):  # type: ignore[misc]
+    dispatch_table = ChainMap({CodeType: _reduce_code}, Base.dispatch_table)
+
+
+class Packer:
+    """For one thread. Making a pickler takes longer than pickling a small value does."""
+
+    def __init__(self) -> None:
+        self._pickler = Pickler(self)
+        self._parts: list[bytes] = []
+        self._room = 0
+        self._file: IO[bytes] | None = None
+        self._path: Callable[[], str] = str
+
+    def pack(self, value: object, path: Callable[[], str]) -> bytes | None:
+        """None if it is large, and so has gone to the file that `path` names."""
+        self._room, self._path = SMALL_BYTES, path
+        try:
+            self._pickler.dump(value)
+            if self._file is None:
+                return b"".join(self._parts)
+            self._file.close()
+            return None
+        except BaseException:
+            if self._file is not None:
+                os.unlink(self._file.name)  # noqa: PTH108
+                self._file.close()
+            raise
+        finally:
+            self._parts, self._file = [], None
+            # The old memo may be large, and clearing one takes as long as its table is.
+            self._pickler.memo = {}
+            self._pickler.globals_ref.clear()
+
+    def write(self, data: Any) -> None:
+        if type(data) is not bytes and hasattr(data, "raw"):
+            data = data.raw()  # An array's own memory, in whatever order that is.
+        if self._file is None:
+            self._room -= len(data)
+            if self._room >= 0:
+                self._parts.append(bytes(data))
+                return
+            self._file = open(self._path(), "wb")  # noqa: PTH123, SIM115
+            self._file.writelines(self._parts)
+        self._file.write(data)
+
+
+class Watchful(Pickler):
+    """Notes the functions that it pickles by value, since their variables go with them."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.by_value: list[FunctionType] = []
+
+    def reducer_override(self, value: object) -> object:
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            self.by_value.append(value)
+        return reduced

@@ -62,7 +62,7 @@ if __name__ == "__main__":
 
 def trial(bench: Bench, kind: str, name: str, count: int) -> float:
     script = bench.script("trial.py", TRIAL)
-    bench.time(measure.isolated([bench.python, script, kind, name, str(count)]))
+    bench.time([*measure.offline(), bench.python, script, kind, name, str(count)])
     return float(bench.stdout.read_text().rpartition("seconds ")[2].split()[0]) / count
 
 

@@ -1,105 +1,79 @@
 #!/usr/bin/env python3
-"""Times empty commands beside `xargs -P` and HyperQueue, and the scheduler with simulated nodes.
+"""Times `runyard map` beside xargs and HyperQueue, and the scheduler with simulated nodes.
 
-HyperQueue is the `hyperqueue` package of --hyperqueue-python. It runs in a network namespace of its
-own, which takes `unshare` and `ip`. The simulation takes cargo.
+--python needs hyperqueue, which runs in a network namespace of its own. The simulation needs cargo.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import measure
-from measure import Bench, BenchError, Row, Target
+from measure import Bench, Row, Target
 
-CORES = len(os.sched_getaffinity(0))
-
+TASKS = 10_000
 # Its server and worker are up, and its job is built, before the clock starts. It keeps no output.
 HYPERQUEUE = """
 import sys, time
-from hyperqueue import Job
-from hyperqueue.cluster import LocalCluster, WorkerConfig
-
-def job(tasks):
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+program, count, cpus = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+def job(count):
     job = Job()
-    for item in range(tasks):
-        job.program(["true", str(item)], stdout=None, stderr=None)
+    for item in range(count): job.program([program, str(item)], stdout=None, stderr=None)
     return job
-
-with LocalCluster(worker_config=WorkerConfig(cores=int(sys.argv[2]))) as cluster:
-    client, timed = cluster.client(), job(int(sys.argv[1]))
-    client.wait_for_jobs([client.submit(job(1))])
-    started = time.perf_counter()
-    client.wait_for_jobs([client.submit(timed)])
-    print(time.perf_counter() - started)
+with LocalCluster(worker_config=WorkerConfig(cores=cpus)) as cluster:
+    client = cluster.client()
+    assert client.wait_for_jobs([client.submit(job(1))])
+    submitted, began = client.submit(job(count)), time.perf_counter()
+    assert client.wait_for_jobs([submitted])
+    print("seconds", time.perf_counter() - began)
 """
 
 
-def empty_commands(bench: Bench, tasks: int, repetitions: int, peer_python: str) -> list[Row]:
-    items = bench.script("items", "".join(f"{item}\n" for item in range(tasks)))
-    script = bench.script("peer.py", HYPERQUEUE)
+def commands(bench: Bench) -> list[Row]:
+    true, cpus = str(shutil.which("true")), str(len(os.sched_getaffinity(0)))
+    items = bench.script("items", "".join(f"{item}\n" for item in range(TASKS)))
+    script = bench.script("hq.py", HYPERQUEUE)
 
     def runyard() -> float:
-        seconds = bench.time([bench.runyard, "map", "--lines", items, "true", "{}"])
-        measure.expect("tasks that succeeded", bench.status("last")["tasks"]["succeeded"], tasks)
+        seconds = bench.time([bench.runyard, "map", "--lines", items, true, "{}"])
+        measure.expect("tasks", bench.status("last")["tasks"]["succeeded"], TASKS)
         return seconds
 
     def xargs() -> float:
-        return bench.time(["xargs", "-a", items, "-P", str(CORES), "-n", "1", "true"])
+        return bench.time(["xargs", "-a", items, "-P", cpus, "-n", "1", true])
 
     def hyperqueue() -> float:
-        bench.time([*measure.offline(), peer_python, script, str(tasks), str(CORES)])
-        return float(bench.stdout.read_text())
+        bench.time([*measure.offline(), bench.python, script, true, str(TASKS), cpus])
+        return float(bench.stdout.read_text().rpartition("seconds ")[2].split()[0])
 
-    figure, by_xargs, by_hyperqueue = measure.interleave(repetitions, runyard, xargs, hyperqueue)
-    name = f"{tasks:,} empty commands, {CORES} at a time"
+    ours, by_xargs, by_hyperqueue = measure.interleave(5, runyard, xargs, hyperqueue)
+    name = f"{TASKS:,} empty commands"
     return [
-        Row(name, "s", figure, "`xargs -P`", by_xargs, Target("ratio", 1)),
-        Row(name, "s", figure, "HyperQueue", by_hyperqueue, Target("speedup", 1.5)),
+        Row(name, "s", ours, "`xargs -P`", by_xargs, Target("speedup", 1)),
+        Row(name, "s", ours, "HyperQueue", by_hyperqueue, Target("speedup", 1.5)),
     ]
 
 
-def simulation(_: Bench) -> list[Row]:
-    command = ["cargo", "bench", "--quiet", "--package", "runyard-tasks", "--bench", "simulated"]
+def simulated(_: Bench) -> list[Row]:
+    command = ["cargo", "bench", "--quiet", "-p", "runyard-tasks", "--bench", "simulated"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
-    try:
-        figures = json.loads(printed.splitlines()[-1])
-    except (IndexError, ValueError) as error:
-        raise BenchError(f"the simulation printed no figures:\n{printed}") from error
-    large, small, size = figures["million"], figures["tenth"], figures["bytes_per_task"]
-    name = "Scheduling a million tasks on 1,000 simulated nodes"
+    figures = json.loads(printed.splitlines()[-1])
+    million, tenth, size = figures["million"], figures["tenth"], figures["bytes_per_task"]
+    name = "1,000,000 dispatches to 1,000 simulated nodes"
     return [
-        Row(name, "s", large, "500,000 a second", 2, Target("ratio", 1)),
-        Row(name, "s", large, "a tenth of the tasks", small, Target("ratio", 12)),
-        Row(
-            "The scheduler's memory for a waiting task",
-            "B",
-            size,
-            "the limit",
-            200,
-            Target("figure", 200),
-        ),
+        Row(name, "s", million, "none", 0, Target("figure", 2)),
+        Row(name, "s", million, "100,000", tenth, Target("ratio", 12)),
+        Row("Memory for a waiting task", "B", size, "none", 0, Target("figure", 200)),
     ]
-
-
-def main() -> int:
-    parser = measure.parser(__doc__)
-    parser.add_argument("--hyperqueue-python", default=sys.executable, metavar="PATH")
-    parser.add_argument("--tasks", type=int, default=10_000, metavar="N")
-    parser.add_argument("--repetitions", type=int, default=5, metavar="N")
-    args = parser.parse_args()
-    benchmarks = {
-        "empty commands": lambda bench: empty_commands(
-            bench, args.tasks, args.repetitions, args.hyperqueue_python
-        ),
-        "the scheduler": simulation,
-    }
-    return measure.report(args, benchmarks)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    args = measure.parser(__doc__).parse_args()
+    sys.exit(measure.report(args, {"commands": commands, "simulated": simulated}))

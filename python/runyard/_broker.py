@@ -79,7 +79,7 @@ class Broker:
             pass
 
     def receive(self) -> Iterator[Message]:
-        """Waits for more, and gives the messages that are then whole. At the end, it gives BROKEN."""
+        """Waits for more, and gives the messages that are then whole, or BROKEN at the end."""
         try:
             block = self._socket.recv(1 << 18)
         except OSError:

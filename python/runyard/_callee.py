@@ -39,7 +39,7 @@ def main() -> int:
 
 
 def load_call(module: str) -> Any:
-    """Takes on the submitter's Python and import path first. `module` is the one that is running."""
+    """Takes on the submitter's Python and import path first. `module` is the running one."""
     path = os.environ["RUNYARD_CALL"]
     with zipfile.ZipFile(path) as call:
         header = json.loads(call.read(_call.HEADER))

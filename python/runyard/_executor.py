@@ -92,7 +92,7 @@ class Executor(concurrent.futures.Executor):
         retries: int | None = None,
         timeout: object = None,
     ) -> Executor:
-        """The same Executor, whose calls each get these. `timeout` is seconds, or text like "5m"."""
+        """The same Executor, whose calls each get these. `timeout` is seconds, or like "5m"."""
         given = {"cpus": cpus, "gpus": gpus, "memory": memory, "retries": retries}
         if isinstance(timeout, (int, float)):
             timeout = f"{round(timeout * 1000)}ms"
@@ -105,7 +105,7 @@ class Executor(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return self._outgoing.submit(fn, args, kwargs, self._spec)
 
-    def map(  # type: ignore[override]
+    def map(
         self, fn: Callable[..., T], *iterables: Iterable[Any], chunksize: int = 1, **more: Any
     ) -> Iterator[T]:
         """Like the standard one. `chunksize` items make one task."""

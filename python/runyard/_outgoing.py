@@ -46,7 +46,9 @@ class Outgoing:
             self._specs[text] = key
         return self._specs[text]
 
-    def submit(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: int) -> Any:
+    def submit(
+        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: int
+    ) -> Future[Any]:
         function = fn if type(fn) is Function else self.function(fn)
         file: list[int] = []
 

@@ -25,7 +25,7 @@ def _reduce_code(code: CodeType) -> object:
 
 
 class Pickler(Base):  # type: ignore[misc]
-    dispatch_table = ChainMap({CodeType: _reduce_code}, Base.dispatch_table)
+    dispatch_table = ChainMap({CodeType: _reduce_code}, Base.dispatch_table)  # noqa: RUF012
 
 
 class Packer:

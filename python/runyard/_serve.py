@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
     from ._pickling import Packer
 
-# Its length, the function's key and the attempt. Then come the task's name, the path for a large value,
-# the arguments and each input, as parts.
+# Its length, the function's key and the attempt. Then come the task's name, the path for a large
+# value, the arguments and each input, as parts.
 ORDER = struct.Struct("<III")
 # Whether it is a file's path, and its length.
 PART = struct.Struct("<?I")

@@ -53,7 +53,9 @@ class Session:
         values.ask = self.ask
         self._reader.start()
 
-    def submit(self, name: bytes, spec: int, inputs: list[Key | Future[Any]], data: bytes) -> Any:
+    def submit(
+        self, name: bytes, spec: int, inputs: list[Key | Future[Any]], data: bytes
+    ) -> Future[Any]:
         keys = struct.pack(f"<{len(inputs)}I", *[held._key for held in inputs])
         body = CALL.pack(spec, len(inputs), len(name)) + keys + name + data
         with self._lock:

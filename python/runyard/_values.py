@@ -50,7 +50,8 @@ class Values:
         said = line.decode(errors="replace")
         if kind != wire.RAISED:
             return TaskFailed(said)
-        return _call.unpack_exception(*pickle.loads(packed), said.split(": ")[0], TaskFailed(said))
+        traceback, pickled = pickle.loads(packed)
+        return _call.unpack_exception(traceback, pickled, said.split(": ")[0], TaskFailed(said))
 
 
 def _remove(folder: Path, owner: int) -> None:

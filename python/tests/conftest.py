@@ -55,7 +55,7 @@ def script(project):
 
 @pytest.fixture
 def script_for_image(script, monkeypatch, tmp_path):
-    """Like `script`, under the test image's version of Python, which borrows this one's packages."""
+    """Like `script`, under the test image's Python, which borrows this one's packages."""
     import cloudpickle
 
     for package in (runyard, cloudpickle):

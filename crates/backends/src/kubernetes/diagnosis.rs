@@ -8,7 +8,6 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
-use runyard_core::plan::RolePlan;
 use runyard_core::state::{Outcome, State};
 
 use super::names::Seat;
@@ -89,7 +88,7 @@ impl Sight<'_> {
         let State { progress, cancel, .. } = self.state;
         let may_go_on = progress.waiting.is_some()
             || progress.restarts < self.plan.restarts
-            || self.plan.roles.iter().any(RolePlan::can_spare_a_node);
+            || self.plan.can_spare_a_node();
         let has_given_up = |job: &Job| {
             job.status.as_ref().is_some_and(|status| {
                 status.failed_indexes.as_ref().is_some_and(|indexes| !indexes.is_empty())

@@ -130,7 +130,9 @@ async fn check_claim(run: &ClusterRun, request: &Request<'_>, manifests: &Manife
 
 fn advise(Request { plan, reporter, .. }: &Request<'_>) {
     let has_claim = options::text(&plan.options, "output_claim").is_some();
-    if (plan.may_lose_a_node() || plan.recovery.allocation_time.is_some()) && !has_claim {
+    let may_start_again = plan.may_lose_a_node() || plan.recovery.allocation_time.is_some();
+    // Tasks keep no checkpoints, and the client says what they lose with their journal.
+    if may_start_again && !has_claim && plan.tasks.is_none() {
         reporter.warn(
             "the job has restarts, spares or requeues but no output claim, so each pod has its own output folder, which ends with it; \
              keep checkpoints with `-o output_claim=NAME`",

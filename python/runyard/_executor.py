@@ -91,12 +91,13 @@ class Executor(concurrent.futures.Executor):
         memory: str | None = None,
         retries: int | None = None,
         timeout: object = None,
+        speculate: bool | None = None,
     ) -> Executor:
         """The same Executor, whose calls each get these. `timeout` is seconds, or like "5m"."""
         given = {"cpus": cpus, "gpus": gpus, "memory": memory, "retries": retries}
         if isinstance(timeout, (int, float)):
             timeout = f"{round(timeout * 1000)}ms"
-        changes = {**given, "timeout": timeout}.items()
+        changes = {**given, "timeout": timeout, "speculate": speculate}.items()
         view = copy.copy(self)
         view._options = {**self._options, **{key: it for key, it in changes if it is not None}}
         view._spec = self._outgoing.spec(view._options)

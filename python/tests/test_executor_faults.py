@@ -66,6 +66,18 @@ def has_dispatcher(pid):
     )
 
 
+def test_a_straggler_loses_to_its_second_copy():
+    def stall_once(item):
+        if item == "slow" and not Path("stalled").exists():
+            Path("stalled").touch()
+            time.sleep(1000)
+        return item * 50_000
+
+    with runyard.Executor(1, nodes=2) as pool:
+        values = pool.options(speculate=True).map(stall_once, ["a", "b", "c", "slow"])
+        assert list(map(len, values)) == [50_000] * 3 + [200_000]
+
+
 def test_a_run_that_is_cancelled_breaks_its_futures():
     with runyard.Executor(1) as pool:
         futures = [pool.submit(time.sleep, 1000) for _ in range(3)]

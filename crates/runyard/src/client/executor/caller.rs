@@ -61,6 +61,8 @@ struct Options {
     memory: Option<Memory>,
     retries: Option<Retries>,
     timeout: Option<Span>,
+    #[serde(default)]
+    speculate: bool,
 }
 
 /// Tells a caller that its run was not started, with the status that `runyard run` would have.
@@ -130,7 +132,7 @@ fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
 fn spec(json: &[u8]) -> Result<Spec, String> {
     // Read from a value, an error names no line of a file that the user has never seen.
     let value: serde_json::Value = serde_json::from_slice(json).map_err(|error| error.to_string())?;
-    let Options { cpus, gpus, memory, retries, timeout } =
+    let Options { cpus, gpus, memory, retries, timeout, speculate } =
         Options::deserialize(value).map_err(|error| error.to_string())?;
     if let Some(gpus) = gpus.filter(|gpus| gpus.thousandths() > WHOLE && gpus.thousandths() % WHOLE != 0) {
         return Err(format!(
@@ -150,6 +152,7 @@ fn spec(json: &[u8]) -> Result<Spec, String> {
         need,
         retries: retries.map_or(0, |retries| retries.0),
         timeout: timeout.map(|timeout| timeout.0),
+        speculate,
         ..Spec::default()
     })
 }

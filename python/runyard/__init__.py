@@ -30,6 +30,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "torchx":
+            return __import__(f"{__name__}.{name}", fromlist=["*"])
         for module, names in _MODULES.items():
             if name in names:
                 loaded = __import__(f"{__name__}.{module}", fromlist=[name])

@@ -90,7 +90,7 @@ pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Co
     let (inbox, mut messages) = mpsc::unbounded_channel();
     let inbox = Inbox(inbox);
     forward_signals(&inbox, config.supply)?;
-    watch_lifelines(lifeline.try_clone()?, config.tethered, inbox.clone())?;
+    watch_lifelines(lifeline.try_clone()?, config.tethered, config.supply, inbox.clone())?;
     let mut driver =
         Driver::new(config, id, scratch.as_ref().map(|scratch| scratch.path().to_owned()), inbox)?;
     let mut last_pulse: Option<Instant> = None;
@@ -136,7 +136,8 @@ impl Driver {
         let gpus = Gpus::discover(|name| node::variable(&layers, name)).devices;
         let sampler = Sampler::start(config.name.clone(), gpus.clone(), inbox.clone());
         let gpus = gpus.len() as u32;
-        let facts = NodeFacts { number: config.number, name: config.name, agent, cpus: node::cpus(), gpus };
+        let Config { number, name, address, own_work, .. } = config;
+        let facts = NodeFacts { number, name, agent, cpus: node::cpus(), gpus, address, own_work };
 
         let (values_dir, mut port) = (crate::tasks::values::folder(scratch.as_deref()), 0);
         let (discovery, keeper) = match config.access {
@@ -246,7 +247,9 @@ impl Driver {
                     });
                 }
                 // A connection that cannot take a message reports its own end.
-                Action::Report(report) => drop(self.lead.as_ref().map(|(_, outbox)| outbox.send(report))),
+                Action::Report(report) => {
+                    _ = self.lead.as_ref().map(|(_, outbox)| outbox.send(report).is_ok())
+                }
                 Action::Order(connection, order) => {
                     drop(self.members.get(&connection).map(|outbox| outbox.send(order)))
                 }
@@ -337,7 +340,7 @@ fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {
 }
 
 /// Waits for the guardian, and for a client in the foreground, to hang up.
-fn watch_lifelines(lifeline: UnixStream, mut tethered: bool, inbox: Inbox) -> io::Result<()> {
+fn watch_lifelines(lifeline: UnixStream, mut tethered: bool, supply: Supply, inbox: Inbox) -> io::Result<()> {
     let watch = move || {
         let stdout = io::stdout();
         loop {
@@ -347,7 +350,11 @@ fn watch_lifelines(lifeline: UnixStream, mut tethered: bool, inbox: Inbox) -> io
                 [true, _] => return inbox.post(Message::GuardianDied),
                 [_, true] => {
                     tethered = false;
-                    inbox.send(Input::Cancel(Urgency::Graceful));
+                    inbox.send(if supply.requeues() {
+                        Input::Leave
+                    } else {
+                        Input::Cancel(Urgency::Graceful)
+                    });
                 }
                 _ => {}
             }

@@ -37,10 +37,10 @@ use runyard_core::state::Store;
 use runyard_core::streams::Streams;
 
 pub use crate::guardian::{Guarded, guard, guard_and_replace, remove_scratch, use_built_in_name_lookups};
-pub use runyard_wire::control::Urgency;
+pub use runyard_wire::control::{OwnWork, Urgency};
 
 pub use crate::gang::Supply;
-pub use crate::network::Listen;
+pub use crate::network::{Listen, bind_plain as bind};
 
 /// How an agent finds its lead.
 pub enum Access {
@@ -61,7 +61,7 @@ pub struct Config {
     pub name: String,
     /// Variables that the backend sets for this node's workers, over the job's.
     pub env: Env,
-    /// The run is cancelled when the reader of the agent's stdout goes away.
+    /// When the reader of the agent's stdout goes away, that is like a SIGTERM.
     pub tethered: bool,
     /// What the backend does when agents leave. Unless that is nothing, SIGTERM means preemption and not a cancel.
     pub supply: Supply,
@@ -69,6 +69,9 @@ pub struct Config {
     pub stdin: Option<std::os::fd::OwnedFd>,
     /// Where a lead keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
+    /// Where others reach this node's workers, if not where they reach the agent.
+    pub address: Option<std::net::IpAddr>,
+    pub own_work: Option<Box<OwnWork>>,
 }
 
 impl Config {
@@ -85,6 +88,8 @@ impl Config {
             supply: Supply::Fixed,
             stdin: None,
             tasks_dir: None,
+            address: None,
+            own_work: None,
         }
     }
 }

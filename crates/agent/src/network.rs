@@ -89,7 +89,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Needs no async runtime yet.
-pub(crate) fn bind_plain(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+pub fn bind_plain(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;

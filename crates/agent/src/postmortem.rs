@@ -1,6 +1,9 @@
 //! Works out why a worker failed, from its status and the end of its stderr.
 
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
@@ -12,6 +15,7 @@ use crate::node::ports;
 
 const LINES_KEPT: usize = 15;
 const LINE_BYTES: usize = 400;
+const ERROR_FILE_BYTES: u64 = 1 << 20;
 
 /// What gloo, NCCL, torch's store and plain sockets say when the other end has died, in lower case.
 const LOST_PEER: &[&str] = &[
@@ -77,6 +81,15 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
     cause.stderr = lines[lines.len().saturating_sub(LINES_KEPT)..].iter().map(|line| clip(line)).collect();
     let blame = blame(&last_words.unwrap_or_default().to_lowercase(), death);
     Some(Failure { cause, blame })
+}
+
+/// What torch's `@record` has written to a worker's error file, which no later output can bury.
+pub(crate) fn recorded_traceback(file: &Path) -> Option<Vec<u8>> {
+    let error: serde_json::Value =
+        serde_json::from_reader(BufReader::new(File::open(file).ok()?.take(ERROR_FILE_BYTES))).ok()?;
+    let message = &error["message"];
+    let places = [&message["extraInfo"]["py_callstack"], &message["message"], message];
+    places.into_iter().find_map(|text| text.as_str()).map(Vec::from)
 }
 
 /// What to tell of a worker that was asked for a checkpoint, if it ended in a way that shows a fault.

@@ -30,6 +30,7 @@ const FILES: &[(&str, &str)] = embed![
     "runyard/_submit.py",
     "runyard/_values.py",
     "runyard/_worker.py",
+    "runyard/torchx.py",
     "startup/_runyard_forks.py",
     "startup/_runyard_jax.py",
     "startup/_runyard_preload.py",

@@ -1,5 +1,6 @@
 //! Starts one worker's process.
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -7,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getppid, setsid};
@@ -40,6 +42,8 @@ pub(crate) struct Recipe {
     scratch_files: Vec<String>,
     alone: bool,
     briefing: Option<Briefing>,
+    /// The CPUs of each rank that is bound to some.
+    pub cpus: HashMap<u32, CpuSet>,
 }
 
 /// A process that has started, with its stdout and stderr.
@@ -73,8 +77,17 @@ impl Recipe {
 
     /// For workers that cannot start.
     pub fn failing(cause: Cause) -> Self {
-        let (work_dir, changes, env, scratch_files) = Default::default();
-        Self { program: Err(cause), work_dir, changes, env, scratch_files, alone: false, briefing: None }
+        let (work_dir, changes, env, scratch_files, cpus) = Default::default();
+        Self {
+            program: Err(cause),
+            work_dir,
+            changes,
+            env,
+            scratch_files,
+            alone: false,
+            briefing: None,
+            cpus,
+        }
     }
 }
 
@@ -150,6 +163,7 @@ impl Spawner {
             scratch_files: start.scratch_files.clone(),
             alone: start.alone,
             briefing: start.briefing.clone(),
+            cpus: HashMap::new(),
         }
     }
 
@@ -195,8 +209,17 @@ impl Spawner {
         Ok(command)
     }
 
-    pub fn spawn(&self, recipe: &Recipe, variables: &Env) -> Result<Spawned, Box<Cause>> {
+    pub fn spawn(
+        &self,
+        recipe: &Recipe,
+        variables: &Env,
+        cpus: Option<CpuSet>,
+    ) -> Result<Spawned, Box<Cause>> {
         let mut command = self.command(recipe, None)?;
+        if let Some(cpus) = cpus {
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe { command.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)) };
+        }
         command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let spawned = recipe
             .briefing

@@ -5,6 +5,8 @@ use std::process::ExitStatus;
 use std::rc::Rc;
 use std::time::Instant;
 
+use nix::sched::sched_setaffinity;
+use nix::unistd::Pid;
 use procfs::process::Stat;
 use runyard_core::cause::Cause;
 use runyard_core::runtime::HEARTBEAT_VARIABLE;
@@ -15,6 +17,8 @@ use runyard_wire::control::{Assignment, Errand, Report, Start};
 use crate::driver::{Inbox, Message};
 use crate::gang::Input;
 use crate::health::Check;
+use crate::node::gpus::Gpus;
+use crate::node::{self, numa};
 use crate::preload::Preload;
 use crate::pump::Pump;
 use crate::sampler::{self, Watched};
@@ -60,7 +64,7 @@ impl Starter {
     /// Carries out the orders that no longer wait for the setup lines.
     fn obey_admitted(&mut self) {
         while let Some((start, outcome)) = self.setup.next_admitted() {
-            let (recipe, is_set_up) = match outcome {
+            let (mut recipe, is_set_up) = match outcome {
                 Outcome::Done(changes) => (self.spawner.prepare(&start, changes), true),
                 Outcome::Failed(cause) => (Recipe::failing(cause.clone()), false),
             };
@@ -76,6 +80,16 @@ impl Starter {
             }
             self.preload.prepare(&start, &self.spawner, &recipe, &self.inbox);
             if start.errand == Errand::Work {
+                if let Some((binding, ranks)) = start.numa_binding {
+                    let gpus = Gpus::discover(|name| node::variable(&[recipe.env()], name));
+                    match numa::bind(binding, ranks.len(), &gpus) {
+                        Ok(cpus) => recipe.cpus.extend(ranks.zip(cpus)),
+                        Err(reason) => {
+                            let message = format!("a node's workers are not bound to CPUs, because {reason}");
+                            self.inbox.send(Input::Local(Report::Notice { message }));
+                        }
+                    }
+                }
                 let recipe = Rc::new(recipe);
                 self.queue.extend(start.workers.into_iter().map(|assignment| (recipe.clone(), assignment)));
             }
@@ -95,7 +109,12 @@ impl Starter {
         let metrics = crate::metrics::connect(&mut assignment, self.spawner.scratch.as_deref());
         let variables = self.spawner.variables(&recipe, &assignment);
         let warm = self.preload.fork(&variables, &self.inbox);
-        let spawned = warm.map_or_else(|| self.spawner.spawn(&recipe, &variables), Ok);
+        let cpus = recipe.cpus.get(&rank).copied();
+        if let Some((warm, cpus)) = warm.as_ref().zip(cpus) {
+            // It fails only if the worker has ended already.
+            let _ = sched_setaffinity(Pid::from_raw(warm.pid), &cpus);
+        }
+        let spawned = warm.map_or_else(|| self.spawner.spawn(&recipe, &variables, cpus), Ok);
         let connect = |Spawned { pid, output: [stdout, stderr] }| {
             pump.queue(move |pipes| {
                 for (stream, end) in

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
 use runyard_core::job;
-use runyard_core::runtime::{HEARTBEAT_VARIABLE, STACKS_VARIABLE};
+use runyard_core::runtime::{ERROR_FILE_VARIABLE, HEARTBEAT_VARIABLE, STACKS_VARIABLE};
 use runyard_core::stacks::Stack;
 use runyard_wire::control::{Assignment, Blame, Failure, Report, Start};
 
@@ -194,13 +194,12 @@ impl Workers {
         }
         let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
+        let error_file = self.starter.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
         pump.queue(move |pipes| {
-            let failure = postmortem::examine(&Death {
-                status,
-                stderr: &pipes.drain(rank),
-                out_of_memory,
-                listened_on,
-            });
+            let printed = pipes.drain(rank);
+            let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
+            let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
+            let failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });
             inbox.send(Input::Local(Report::Exited { rank, failure: failure.map(Box::new) }));
         });
     }

@@ -113,7 +113,9 @@ impl<'a> Request<'a> {
             ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag];
         // Where others can take over, a node whose agent has just been killed is the worse choice.
         let pause = if self.plan.can_spare_a_node() && self.plan.nodes() > 1 { "5s" } else { "0s" };
-        let replace = self.plan.may_lose_a_node().then(|| format!("--replace-after={pause}"));
+        // Other hosts' commands would not find a new agent.
+        let is_replaced = self.plan.may_lose_a_node() && self.plan.placement.own_node.is_none();
+        let replace = is_replaced.then(|| format!("--replace-after={pause}"));
         own.map(String::from).into_iter().chain(replace).collect()
     }
 }

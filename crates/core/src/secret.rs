@@ -8,6 +8,9 @@ use std::io;
 pub struct Secret(String);
 
 impl Secret {
+    /// Gives one to commands that share no folder.
+    pub const VARIABLE: &str = "RUNYARD_SECRET";
+
     pub fn generate() -> io::Result<Self> {
         let mut bytes = [0; 32];
         getrandom::fill(&mut bytes).map_err(io::Error::other)?;

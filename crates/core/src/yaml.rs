@@ -65,6 +65,10 @@ impl Source {
         &self.name
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Whether a line starts with this. It works on a file that is not valid YAML.
     pub fn has_line_starting(&self, start: &str) -> bool {
         self.text.split(['\n', '\r']).any(|line| line.starts_with(start))

@@ -94,6 +94,7 @@ fn a_definition_adds_to_its_namesake_and_has_the_last_word() {
         node_rank: 2,
         nodes: 3,
         master: "[::1]:7".parse().unwrap(),
+        first: "::1".parse().unwrap(),
         restarts: 0,
         max_restarts: 0,
     };

@@ -3,11 +3,12 @@
 //! An order holds all that is needed to obey it, so an agent can join with an endpoint and the secret alone.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::time::Duration;
 
 use runyard_core::Site;
 use runyard_core::cause::Cause;
-use runyard_core::job::{Command, Env, Resources, Signal};
+use runyard_core::job::{Command, Env, NumaBinding, Procs, Resources, Signal};
 use runyard_core::plan::TasksPlan;
 use runyard_core::runtime::Meeting;
 use runyard_core::stacks::Stack;
@@ -96,6 +97,19 @@ pub struct NodeFacts {
     pub agent: u64,
     pub cpus: u32,
     pub gpus: u32,
+    /// Where others reach its workers, in place of its end of the connection to the lead.
+    #[serde(default)]
+    pub address: Option<IpAddr>,
+    #[serde(default)]
+    pub own_work: Option<Box<OwnWork>>,
+}
+
+/// What a node that was started by a command of its own runs, in place of the plan's.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OwnWork {
+    pub command: Command,
+    pub work_dir: String,
+    pub procs: Procs,
 }
 
 /// How long ago any of a node's workers last gave each sign of progress.
@@ -202,6 +216,8 @@ pub struct Start {
     pub movable: bool,
     /// Modules to import once, ahead of the workers.
     pub preload: Vec<String>,
+    /// With all of this node's ranks, which share its CPUs.
+    pub numa_binding: Option<(NumaBinding, Range<u32>)>,
     pub errand: Errand,
     pub workers: Vec<Assignment>,
     /// In a job of tasks, whose one worker on a node is their runner.

@@ -52,6 +52,11 @@ impl<W: AsyncWrite + Unpin> Sender<W> {
         self.send_bytes(postcard::to_stdvec(message)?, MAX_PACKED_BYTES).await
     }
 
+    /// The peer reads the end of the connection, and may still send.
+    pub async fn close(&mut self) -> Result<(), Error> {
+        Ok(self.writer.shutdown().await?)
+    }
+
     async fn send_bytes(&mut self, message: Vec<u8>, limit: usize) -> Result<(), Error> {
         if message.len() > limit {
             return Err(Error::TooLarge(message.len()));

@@ -25,6 +25,8 @@ pub enum Purpose {
     Calls = 4,
     /// To any agent, for the large values of calls.
     Values = 5,
+    /// From the command on one host to the command that holds the run's record.
+    Rendezvous = 16,
 }
 
 /// The dialling end. It proves itself first, so a stranger who connects to an agent learns nothing signed.
@@ -101,10 +103,17 @@ pub async fn vet(
         3 => Purpose::Tasks,
         4 => Purpose::Calls,
         5 => Purpose::Values,
+        16 => Purpose::Rendezvous,
         other => return Err(Error::Purpose(other)),
     };
     writer.write_all(&session.sign(b"listener").finalize().into_bytes()).await?;
     Ok((purpose, Keys { inbound: session.key(b"to listener"), outbound: session.key(b"to dialler") }))
+}
+
+/// One run's secret, which tells nothing of the lasting one that it comes from.
+pub fn derive(lasting: &Secret, run_id: &str) -> std::io::Result<Secret> {
+    let signed = signer(lasting.expose().as_bytes()).chain_update(b"run ").chain_update(run_id);
+    Secret::new(&hex::encode(signed.finalize().into_bytes()))
 }
 
 fn greeting(purpose: u16) -> Result<Greeting, Error> {

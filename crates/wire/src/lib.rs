@@ -9,7 +9,7 @@ mod handshake;
 mod link;
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
-pub use handshake::{Keys, Purpose, VERSION, accept, connect, vet};
+pub use handshake::{Keys, Purpose, VERSION, accept, connect, derive, vet};
 
 pub use link::{HANDSHAKE_TIME, Link};
 

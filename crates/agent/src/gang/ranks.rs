@@ -148,6 +148,7 @@ impl Ranks {
                 node_rank: self.by_rank[*rank as usize].1 as u32,
                 nodes,
                 master: self.master(place.role, port),
+                first: self.all_places().next().unwrap_or(place).join.address,
                 restarts: progress.restarts,
                 max_restarts: plan.restarts,
             };
@@ -162,11 +163,16 @@ impl Ranks {
                 env: variables,
             }
         };
-        Start {
+        let mut start = Start {
             shared_address: (nodes > 1).then_some(place.join.address),
             alone: self.room() == 1,
+            numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
             ..order(plan, role, procs, ranks.iter().map(assign).collect())
+        };
+        if let Some(own) = &place.join.node.own_work {
+            (start.command, start.work_dir) = (own.command.clone(), own.work_dir.clone());
         }
+        start
     }
 
     /// The order to run a node's health command, before the next attempt of its ranks.
@@ -222,6 +228,7 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         alone: false,
         movable: plan.may_lose_a_node(),
         preload: plan.recovery.preload.clone(),
+        numa_binding: None,
         errand: Errand::Work,
         workers,
         briefing: None,
@@ -255,7 +262,7 @@ fn procs_on(node: &NodeFacts, role: &RolePlan) -> Result<u32, String> {
     let granted =
         |usable: u32, asked: Option<Amount>| asked.map_or(usable, |asked| usable.min(asked.rounded_up()));
     let (cpus, gpus) = (granted(node.cpus, role.resources.cpus), granted(node.gpus, role.resources.gpus));
-    let procs = match role.procs {
+    let procs = match node.own_work.as_ref().map_or(role.procs, |own| own.procs) {
         Procs::Count(count) => count,
         Procs::Gpu if gpus == 0 => {
             return Err(format!(

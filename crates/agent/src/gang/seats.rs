@@ -144,7 +144,8 @@ impl Seats {
     /// An agent's greeting. The lead's own has an address at which another has reached it.
     pub fn join(&self, node: u32) -> Option<Join> {
         let occupant = self.occupant(node)?;
-        let address = self.reached.filter(|_| occupant.connection == OWN).unwrap_or(occupant.join.address);
+        let reached = self.reached.filter(|_| occupant.connection == OWN);
+        let address = occupant.join.node.address.or(reached).unwrap_or(occupant.join.address);
         Some(Join { address, ..occupant.join.clone() })
     }
 }

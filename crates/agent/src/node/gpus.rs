@@ -1,7 +1,8 @@
 //! The GPUs that a process here may use, found without loading a driver.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 
@@ -26,12 +27,26 @@ impl Gpus {
         if let Some((variable, list)) = VARIABLES.into_iter().find_map(|name| Some((name, variable(name)?))) {
             return Self { variable, devices: parse_list(&list) };
         }
-        let (variable, count) = match (nvidia_devices(root), amd_devices(root)) {
+        let (variable, count) = match (nvidia_devices(root), amd_devices(root).len()) {
             (0, amd @ 1..) => ("ROCR_VISIBLE_DEVICES", amd),
             (nvidia, _) => ("CUDA_VISIBLE_DEVICES", nvidia),
         };
         // Drivers number the usable devices from 0, whatever their files are called.
         Self { variable, devices: (0..count).map(|number| number.to_string()).collect() }
+    }
+
+    /// The NUMA node that each is attached to.
+    pub(crate) fn numa_nodes(&self, root: &Path) -> Result<Vec<usize>, String> {
+        let mut cards = nvidia_cards(root);
+        cards.extend(amd_devices(root).into_iter().map(|folder| (String::new(), folder)));
+        let numa_node = |device: &String| {
+            let by_uuid = || cards.iter().find(|(uuid, _)| uuid.starts_with(device));
+            let (_, folder) = device.parse().map_or_else(|_| by_uuid(), |number: usize| cards.get(number))?;
+            // A machine with one NUMA node says -1.
+            Some(fs::read_to_string(folder.join("numa_node")).ok()?.trim().parse().unwrap_or(0))
+        };
+        let unknown = |device| format!("the driver does not say where GPU {device} is attached");
+        self.devices.iter().map(|device| numa_node(device).ok_or_else(|| unknown(device))).collect()
     }
 }
 
@@ -68,34 +83,52 @@ fn nvidia_devices(root: &Path) -> usize {
         .count()
 }
 
-fn amd_devices(root: &Path) -> usize {
-    let is_usable_gpu = |entry: &fs::DirEntry| {
+/// Each usable one's UUID and PCI folder, in the order of the bus, which is CUDA's for cards of one kind.
+fn nvidia_cards(root: &Path) -> Vec<(String, PathBuf)> {
+    let card = |entry: fs::DirEntry| {
+        let text = fs::read_to_string(entry.path().join("information")).ok()?;
+        let field = |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
+        let folder = root.join("sys/bus/pci/devices").join(entry.file_name());
+        let is_ours = is_usable(&root.join(format!("dev/nvidia{}", field("Device Minor:")?)));
+        is_ours.then_some((field("GPU UUID:")?.to_owned(), folder))
+    };
+    let entries = fs::read_dir(root.join("proc/driver/nvidia/gpus")).into_iter().flatten().flatten();
+    let mut cards: Vec<_> = entries.filter_map(card).collect();
+    cards.sort_by(|(_, a), (_, b)| a.cmp(b));
+    cards
+}
+
+/// Each usable one's PCI folder, in the driver's order.
+fn amd_devices(root: &Path) -> Vec<PathBuf> {
+    let usable_gpu = |entry: fs::DirEntry| {
         let properties = fs::read_to_string(entry.path().join("properties")).unwrap_or_default();
         let property =
             |name| properties.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u32>().ok());
-        property("simd_count").is_some_and(|count| count > 0)
-            && property("drm_render_minor")
-                .is_some_and(|minor| is_usable(&root.join(format!("dev/dri/renderD{minor}"))))
+        let (number, minor) =
+            (entry.file_name().to_str()?.parse::<u32>().ok()?, property("drm_render_minor")?);
+        let is_ours = property("simd_count")? > 0 && is_usable(&root.join(format!("dev/dri/renderD{minor}")));
+        is_ours.then(|| (number, root.join(format!("sys/class/drm/renderD{minor}/device"))))
     };
-    fs::read_dir(root.join("sys/class/kfd/kfd/topology/nodes"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(is_usable_gpu)
-        .count()
+    let entries = fs::read_dir(root.join("sys/class/kfd/kfd/topology/nodes")).into_iter().flatten().flatten();
+    BTreeMap::from_iter(entries.filter_map(usable_gpu)).into_values().collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn discover(files: &[(&str, &str)], variables: &[(&str, &str)]) -> (&'static str, String) {
+    fn machine(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = root.path().join(path);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
+        root
+    }
+
+    fn discover(files: &[(&str, &str)], variables: &[(&str, &str)]) -> (&'static str, String) {
+        let root = machine(files);
         let variable =
             |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
         let gpus = Gpus::discover_under(root.path(), variable);
@@ -123,6 +156,22 @@ mod tests {
     fn granted_devices_are_numbered_from_zero() {
         let files = [("dev/nvidiactl", ""), ("dev/nvidia3", ""), ("dev/nvidia7", ""), ("dev/nvidia-uvm", "")];
         assert_eq!(discover(&files, &[]), ("CUDA_VISIBLE_DEVICES", "0,1".into()));
+    }
+
+    #[test]
+    fn a_granted_gpus_numa_node_is_found_by_number_or_uuid() {
+        let root = machine(&[
+            ("proc/driver/nvidia/gpus/0000:07:00.0/information", "GPU UUID: \t GPU-a1\nDevice Minor: \t 2\n"),
+            ("proc/driver/nvidia/gpus/0000:47:00.0/information", "GPU UUID: \t GPU-b2\nDevice Minor: \t 1\n"),
+            ("proc/driver/nvidia/gpus/0000:b7:00.0/information", "GPU UUID: \t GPU-c3\nDevice Minor: \t 0\n"),
+            ("sys/bus/pci/devices/0000:47:00.0/numa_node", "-1\n"),
+            ("sys/bus/pci/devices/0000:b7:00.0/numa_node", "3\n"),
+            ("dev/nvidia0", ""),
+            ("dev/nvidia1", ""),
+        ]);
+        let nodes = |list: &str| Gpus { variable: "", devices: parse_list(list) }.numa_nodes(root.path());
+        assert_eq!(nodes("1,0,GPU-c"), Ok(vec![3, 0, 3]));
+        assert_eq!(nodes("2"), Err("the driver does not say where GPU 2 is attached".into()));
     }
 
     #[test]

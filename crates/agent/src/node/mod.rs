@@ -3,6 +3,7 @@
 pub mod binary;
 pub mod gpus;
 pub(crate) mod memory;
+pub(crate) mod numa;
 pub(crate) mod ports;
 pub mod program;
 

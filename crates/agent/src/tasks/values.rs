@@ -111,7 +111,7 @@ async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Re
             let kept = kept.map_err(|(Miss::Lost(reason) | Miss::Unwritable(reason))| reason);
             link.sender.send_packed(&Piece::Last(kept)).await
         }
-        Ask::Discard(file, None) => Ok(drop(fs::remove_file(path(file)))),
+        Ask::Discard(file, None) => fs::remove_file(path(file)).or(Ok(())),
         Ask::Discard(file, Some(holder)) => {
             let secret = secret.clone();
             // The holder may be gone, and the next request must not wait to find that out.

@@ -5,6 +5,7 @@ pub(crate) mod gpus;
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -112,7 +113,9 @@ impl Backend for Local {
 
 fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
     let plan = request.plan;
-    if plan.nodes() > MAX_NODES || plan.workers().is_some_and(|workers| workers > MAX_WORKERS) {
+    let is_too_large =
+        plan.nodes() > MAX_NODES || plan.workers().is_some_and(|workers| workers > MAX_WORKERS);
+    if is_too_large && plan.placement.own_node.is_none() {
         return Err(Invalid::new(format!(
             "one machine takes at most {MAX_NODES} nodes and {MAX_WORKERS} workers"
         ))
@@ -132,17 +135,24 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
         )
         .map_err(|missing| plan.blame(role, missing.invalid.at("command")))?;
     }
-    let command = |(number, grant): (u32, Option<String>)| {
+    let agent = |number: u32, more: Vec<String>| {
         let mut command = vec![text(request.binary.path())];
         command.extend(request.agent_arguments());
-        command.extend(
-            ["--node", &number.to_string(), "--name", &format!("node{number}"), "--listen", "127.0.0.1:0"]
-                .map(String::from),
-        );
-        command.extend(grant.into_iter().flat_map(|grant| ["--env".to_owned(), grant]));
+        command.extend(["--node".to_owned(), number.to_string()].into_iter().chain(more));
         command.extend(request.foreground.then(|| "--tethered".to_owned()));
         command.extend(request.stdin.then(|| "--stdin=inherit".to_owned()));
         command
+    };
+    if let Some(own) = &plan.placement.own_node {
+        let listen = own.loopback.map(|address| format!("--listen={}", SocketAddr::new(address, 0)));
+        let address = own.address.map(|address| format!("--address={address}"));
+        return Ok(vec![agent(own.number, listen.into_iter().chain(address).collect())]);
+    }
+    let command = |(number, grant): (u32, Option<String>)| {
+        let mut more =
+            Vec::from(["--name", &format!("node{number}"), "--listen", "127.0.0.1:0"].map(String::from));
+        more.extend(grant.into_iter().flat_map(|grant| ["--env".to_owned(), grant]));
+        agent(number, more)
     };
     Ok((0..)
         .zip(gpus::share(plan, |env| Gpus::discover(|name| node::variable(&[env], name)))?)

@@ -11,7 +11,7 @@ use std::path::{Component, Path, PathBuf};
 
 use bytesize::ByteSize;
 use ignore::WalkBuilder;
-use ignore::gitignore::GitignoreBuilder;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use runyard_core::Invalid;
 use runyard_core::record::{Record, about, read_json, replace_json};
 use runyard_core::units::Memory;
@@ -43,11 +43,25 @@ pub struct Manifest {
     pub files: BTreeMap<PathBuf, (u64, i64, i64)>,
 }
 
+fn patterns(root: &Path, lines: &[String]) -> std::result::Result<Gitignore, Invalid> {
+    let mut builder = GitignoreBuilder::new(root);
+    for line in lines {
+        let added = builder.add_line(None, line.strip_prefix("./").unwrap_or(line));
+        added.map_err(|error| bad_pattern(line, &format!("is no pattern: {error}")))?;
+    }
+    builder.build().map_err(|error| bad_pattern(&lines.join(" "), &format!("is no pattern: {error}")))
+}
+
+fn bad_pattern(pattern: &str, problem: &str) -> Invalid {
+    Invalid::new(format!("`{pattern}` {problem}")).help("write it as in .gitignore, like data/*.json")
+}
+
 impl Snapshot {
-    /// Lists what is under `root`, less what git would ignore, `.git`, environments and the `excluded` folders.
+    /// Lists what is under `root`, less what git or `exclude` ignores, `.git`, environments and the `excluded` folders.
     pub fn scan(
         root: &Path,
         include: &[String],
+        exclude: &[String],
         excluded: &[PathBuf],
         limit: Memory,
         reporter: &dyn Reporter,
@@ -58,15 +72,19 @@ impl Snapshot {
             files: BTreeMap::new(),
             folders: Vec::new(),
         };
+        let unwanted = patterns(root, exclude).map_err(|invalid| invalid.at("exclude"))?;
         let walk = |honour_ignores: bool| {
-            let excluded = excluded.to_vec();
+            let (excluded, unwanted) = (excluded.to_vec(), unwanted.clone());
             let mut walk = WalkBuilder::new(root);
             walk.standard_filters(honour_ignores).hidden(false).ignore(false).require_git(false);
             walk.filter_entry(move |entry| {
-                let is_environment = entry.file_type().is_some_and(|kind| kind.is_dir())
+                let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
+                let is_environment = is_folder
                     && ["pyvenv.cfg", "conda-meta"].iter().any(|mark| entry.path().join(mark).exists());
+                let is_unwanted = honour_ignores && unwanted.matched(entry.path(), is_folder).is_ignore();
                 entry.file_name() != ".git"
                     && !is_environment
+                    && !is_unwanted
                     && !excluded.iter().any(|folder| folder == entry.path())
             });
             walk.build()
@@ -75,15 +93,8 @@ impl Snapshot {
             snapshot.add(entry, reporter)?;
         }
         for pattern in include {
-            let invalid = |problem: String| {
-                Invalid::new(format!("`{pattern}` {problem}"))
-                    .help("write it as in .gitignore, like data/*.json")
-                    .at("include")
-            };
-            let wanted = GitignoreBuilder::new(root)
-                .add_line(None, pattern.strip_prefix("./").unwrap_or(pattern))
-                .and_then(|builder| builder.build());
-            let wanted = wanted.map_err(|error| invalid(format!("is no pattern: {error}")))?;
+            let wanted =
+                patterns(root, std::slice::from_ref(pattern)).map_err(|invalid| invalid.at("include"))?;
             let mut matches = walk(false)
                 .flatten()
                 .filter(|entry| entry.depth() > 0)
@@ -91,7 +102,9 @@ impl Snapshot {
                     wanted.matched_path_or_any_parents(entry.path(), entry.path().is_dir()).is_ignore()
                 })
                 .peekable();
-            matches.peek().ok_or_else(|| invalid(format!("matches no file in {}", root.display())))?;
+            matches.peek().ok_or_else(|| {
+                bad_pattern(pattern, &format!("matches no file in {}", root.display())).at("include")
+            })?;
             matches.try_for_each(|entry| snapshot.add(Ok(entry), reporter))?;
         }
         if snapshot.bytes() > limit.0 {

@@ -1,11 +1,11 @@
 //! A container's command and variables, as a role's.
 
 use indexmap::IndexMap;
-use runyard_core::job::{Command, Env};
 use runyard_core::{Invalid, limits};
 
 use super::step::Step;
-use super::text::{Text, is_shell_name};
+use crate::process::Process;
+use crate::text::{Text, is_shell_name};
 
 /// What Trainer's own initializer images run, by the end of their names. No other image's entry point is known.
 const ENTRY_POINTS: [(&str, &str); 2] = [
@@ -14,18 +14,9 @@ const ENTRY_POINTS: [(&str, &str); 2] = [
 ];
 pub const INDEX_VARIABLE: &str = "JOB_COMPLETION_INDEX";
 
-/// A process, with the references in its words and variables looked up.
-#[derive(Debug, Clone)]
-pub struct Process {
-    pub words: Vec<Text>,
-    /// Those that the manifest gives a value.
-    pub env: IndexMap<String, Text>,
-    pub folder: Option<String>,
-}
-
 impl Process {
     /// `provided` are the variables that the step's runtime sets. Like Trainer's, they replace the container's.
-    pub fn of(step: &Step, provided: &[&str]) -> Result<Self, Invalid> {
+    pub(super) fn of(step: &Step, provided: &[&str]) -> Result<Self, Invalid> {
         let main = &step.main;
         let mut defined: IndexMap<&str, Text> =
             provided.iter().map(|name| (*name, Text::variable(name))).collect();
@@ -58,32 +49,6 @@ impl Process {
         }
         let words = main.command.iter().chain(&main.args).map(|word| expand(word, &defined));
         Ok(Self { words: words.collect::<Result<_, _>>()?, env, folder: None })
-    }
-
-    /// A list of words where all is known now. Otherwise a shell on the node fills in the rest, and gives way.
-    pub fn finish(&self) -> Result<(Command, Env), Invalid> {
-        let (mut env, mut line) = (Env::new(), String::new());
-        for (name, value) in &self.env {
-            match value.known() {
-                Some(value) => drop(env.insert(name.clone(), value)),
-                None if is_shell_name(name) => line += &format!("export {name}={}; ", value.quoted()),
-                None => {
-                    return Err(Invalid::new(format!(
-                        "`{name}` refers to a variable that is only known on the node"
-                    ))
-                    .help("name it with letters, digits and `_` alone"));
-                }
-            }
-        }
-        line.extend(self.folder.iter().map(|folder| format!("cd {} && ", Text::literal(folder).quoted())));
-        let words = self.words.iter().map(Text::known).collect::<Option<_>>().filter(|_| line.is_empty());
-        let shell = || {
-            Command::Shell(format!(
-                "{line}exec {}",
-                Vec::from_iter(self.words.iter().map(Text::quoted)).join(" ")
-            ))
-        };
-        Ok((words.map_or_else(shell, Command::Words), env))
     }
 }
 

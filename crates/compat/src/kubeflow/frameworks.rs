@@ -6,10 +6,10 @@ use runyard_core::Invalid;
 use runyard_core::job::{Env, Nodes, Procs, Restarts};
 
 use super::api::{MlPolicy, Mpi, Trainer};
-use super::command::Process;
 use super::rules::{self, JAX_VARIABLES, TORCH_VARIABLES, XGBOOST_VARIABLES};
 use super::step::{NODE, Step, TRAINER};
-use super::text::Text;
+use crate::process::Process;
+use crate::text::Text;
 use crate::torchrun;
 
 /// Where Trainer mounts the hostfile. Kubeflow's SDK names it in each MPI command.

@@ -14,7 +14,6 @@ mod resources;
 mod rules;
 mod step;
 mod stock;
-mod text;
 mod torchtune;
 mod translate;
 

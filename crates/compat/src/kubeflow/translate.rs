@@ -9,12 +9,13 @@ use runyard_core::{Invalid, Job};
 use serde_json::{Map, Value};
 
 use super::api::{Runtime, TrainJob};
-use super::command::{INDEX_VARIABLE, Process, ensure_command};
+use super::command::{INDEX_VARIABLE, ensure_command};
 use super::frameworks::{self, Framework};
 use super::off_cluster::Fitting;
 use super::pods::Pods;
 use super::step::{DATASET, MODEL, Step, TRAINER, merge_metadata};
 use super::{DEFAULT_MANAGER, Manifest, annotations, order, rules, torchtune};
+use crate::process::Process;
 
 const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 /// Trainer or JobSet sets these itself, whatever the template says.

@@ -1,8 +1,10 @@
 //! What the user wants to run. Every front door translates into a [`Job`].
 
 pub(crate) mod command;
+mod file;
 mod grid;
 mod mount;
+mod numa;
 mod resources;
 mod shape;
 mod signal;
@@ -15,6 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use self::command::Command;
 pub use self::grid::{Grid, Point, parse_axis};
 pub use self::mount::Mount;
+pub use self::numa::NumaBinding;
 pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape, Spares, Status};
 pub use self::signal::Signal;
@@ -52,6 +55,9 @@ pub struct Job {
     #[serde(deserialize_with = "resources::named_or_given")]
     #[schemars(with = "resources::NamedOrGiven")]
     pub resources: Resources,
+    /// Keeps each worker to the CPUs near its GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub numa_binding: Option<NumaBinding>,
     /// Variables for every worker. Values arrive as typed.
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
@@ -67,6 +73,9 @@ pub struct Job {
     pub mounts: Vec<Mount>,
     /// Ignored files to add to the code snapshot, as .gitignore patterns.
     pub include: Vec<String>,
+    /// Files to leave out of the snapshot that git does not ignore, as .gitignore patterns.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub exclude: Vec<String>,
     /// Take no snapshot: nodes run in the submitter's folder.
     pub in_place: bool,
     /// Options by backend, such as `{slurm: {qos: high}}`. Only those of the backend in use are read.

@@ -4,6 +4,7 @@ pub(crate) mod check;
 mod recovery;
 mod tasks;
 
+use std::net::IpAddr;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -12,7 +13,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::recovery::Recovery;
 pub use self::tasks::{ItemSource, MAP_STAGE, StagePlan, TasksPlan};
-use crate::job::{Command, Env, Job, Mount, Nodes, Options, Procs, Resources, RestartScope, Role};
+use crate::job::{
+    Command, Env, Job, Mount, Nodes, NumaBinding, Options, Procs, Resources, RestartScope, Role,
+};
 use crate::runtime::{Registry, Runtime, Runtimes};
 use crate::template::{self, Placeholder};
 use crate::units::Span;
@@ -38,6 +41,11 @@ pub struct Plan {
     pub grace: Span,
     #[serde(default)]
     pub recovery: Recovery,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub numa_binding: Option<NumaBinding>,
+    /// What a snapshot leaves out, whenever it is taken.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exclude: Vec<String>,
     /// Names only.
     pub secrets: Vec<String>,
     pub mounts: Vec<Mount>,
@@ -117,6 +125,19 @@ pub struct Placement {
     pub is_frugal: bool,
     /// How long the first node waits for the last.
     pub gather_timeout: Span,
+    /// Set where the submitter supplies only this node, and a command on each other host supplies its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own_node: Option<OwnNode>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OwnNode {
+    pub number: u32,
+    /// Where all nodes are on this machine, the only address to listen on.
+    pub loopback: Option<IpAddr>,
+    /// Where other nodes' workers reach this one's, if the user has said.
+    pub address: Option<IpAddr>,
 }
 
 impl Placement {
@@ -135,6 +156,7 @@ impl Placement {
             reserves_resources: true,
             is_frugal: false,
             gather_timeout,
+            own_node: None,
         })
     }
 }
@@ -184,6 +206,8 @@ impl Plan {
             time: job.time,
             grace,
             recovery: Recovery::of(job, grace)?,
+            numa_binding: job.numa_binding,
+            exclude: job.exclude.clone(),
             secrets: job.secrets.clone(),
             mounts: job.mounts.clone(),
             options: Options::new(),

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::{Record, about};
 use crate::Invalid;
 use crate::invalid::nearest;
+use crate::secret::Secret;
 
 /// Leaves room for the suffixes that backends add within a 63-character label.
 const SLUG_CHARS: usize = 32;
@@ -53,6 +54,34 @@ impl Home {
         root.and_then(|root| Some(Self { own, ..Self::at(root).ok()? })).ok_or_else(|| {
             Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
         })
+    }
+
+    /// What commands on several hosts prove to each other: `RUNYARD_SECRET`, else a file that the first of them makes.
+    pub fn shared_secret(&self) -> io::Result<Secret> {
+        if let Ok(text) = std::env::var(Secret::VARIABLE) {
+            return Secret::new(&text).map_err(about(Path::new(Secret::VARIABLE)));
+        }
+        let path = self.shared_secret_file();
+        if !path.exists() {
+            let make = || {
+                fs::create_dir_all(&self.root)?;
+                let draft = tempfile::NamedTempFile::new_in(&self.root)?;
+                fs::write(&draft, Secret::generate()?.expose())?;
+                draft.as_file().sync_all()?;
+                fs::hard_link(&draft, &path)
+            };
+            match make() {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                made => made.map_err(about(&path))?,
+            }
+        }
+        fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+    }
+
+    /// Each user of a home has their own.
+    pub fn shared_secret_file(&self) -> PathBuf {
+        let user = fs::metadata("/proc/self").map_or(0, |own| std::os::unix::fs::MetadataExt::uid(&own));
+        self.root.join(format!("secret.{user}"))
     }
 
     /// Makes this home's runs findable from any site.

@@ -204,6 +204,12 @@ impl Record {
         fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
     }
 
+    /// For a run whose other nodes have no record to read it from. Call it before any agent starts.
+    pub fn replace_secret(&self, secret: &Secret) -> io::Result<()> {
+        let path = self.dir.join("secret");
+        fs::write(&path, secret.expose()).map_err(about(&path))
+    }
+
     pub fn store(&self) -> FileStore {
         FileStore::new(self.state_dir())
     }

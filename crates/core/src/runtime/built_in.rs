@@ -1,6 +1,6 @@
 //! The runtimes that come with runyard.
 
-use super::{Meeting, Runtime};
+use super::{ERROR_FILE_VARIABLE, Meeting, Runtime};
 use crate::job::Env;
 
 pub(super) struct BuiltIn {
@@ -105,7 +105,7 @@ fn torch() -> Runtime {
             ("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
         ]),
         crowded_defaults: pairs([("OMP_NUM_THREADS", "1")]),
-        scratch_files: vec!["TORCHELASTIC_ERROR_FILE".to_owned()],
+        scratch_files: vec![ERROR_FILE_VARIABLE.to_owned()],
         ..framework()
     }
 }

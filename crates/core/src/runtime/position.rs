@@ -1,12 +1,12 @@
 //! Where a worker stands, and the placeholders by which a runtime's variables speak of that.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::job::Env;
 use crate::template::{self, Placeholder};
 
 /// Those that only the lead can fill in, at each attempt.
-pub(super) const PLACEHOLDERS: [&str; 12] = [
+pub(super) const PLACEHOLDERS: [&str; 13] = [
     "rank",
     "world_size",
     "local_rank",
@@ -16,6 +16,7 @@ pub(super) const PLACEHOLDERS: [&str; 12] = [
     "master_addr",
     "master_port",
     "master_endpoint",
+    "first_addr",
     "role",
     "restarts",
     "max_restarts",
@@ -24,8 +25,8 @@ pub(super) const PLACEHOLDERS: [&str; 12] = [
 /// Where one worker stands in its role, in one attempt.
 ///
 /// A runtime's variables name these as `{rank}`, `{world_size}`, `{local_rank}`, `{procs}`, `{node_rank}`, `{nodes}`,
-/// `{master_addr}`, `{master_port}`, `{master_endpoint}`, `{role}`, `{restarts}`, `{max_restarts}`, `{run_id}` and
-/// `{output_dir}`.
+/// `{master_addr}`, `{master_port}`, `{master_endpoint}`, `{first_addr}`, `{role}`, `{restarts}`, `{max_restarts}`,
+/// `{run_id}` and `{output_dir}`.
 #[derive(Debug, Clone)]
 pub struct Position<'a> {
     pub run_id: &'a str,
@@ -40,6 +41,8 @@ pub struct Position<'a> {
     pub node_rank: u32,
     pub nodes: u32,
     pub master: SocketAddr,
+    /// The first node of the job's first role.
+    pub first: IpAddr,
     pub restarts: u32,
     pub max_restarts: u32,
 }
@@ -56,6 +59,7 @@ impl Position<'_> {
             &self.master.ip(),
             &self.master.port(),
             &self.master,
+            &self.first,
             &self.role,
             &self.restarts,
             &self.max_restarts,

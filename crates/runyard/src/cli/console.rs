@@ -63,6 +63,9 @@ pub(super) struct Console<W> {
     buffer: (Stream, Vec<u8>),
     unfinished: BTreeMap<Origin, Unfinished>,
     open: [Option<Open>; 2],
+    /// By rank and stream, in place of `[RANK] `.
+    prefixes: BTreeMap<(u32, Stream), String>,
+    tells_news: bool,
     terminal: Arc<Terminal>,
 }
 
@@ -72,7 +75,7 @@ impl Console<Outlet> {
         // Lines of tasks come with their own prefixes.
         let many_workers = plan.tasks.is_none() && plan.workers().unwrap_or(plan.nodes()) > 1;
         Self {
-            can_erase: one_screen && std::io::IsTerminal::is_terminal(&io::stdout()),
+            can_erase: one_screen && outlets[0].is_terminal(),
             ..Self::new(outlets, one_screen, many_workers, style, terminal)
         }
     }
@@ -96,8 +99,23 @@ impl<W: Write> Console<W> {
             buffer,
             unfinished,
             open: [None; 2],
+            prefixes: BTreeMap::new(),
+            tells_news: !style.raw,
             terminal,
         }
+    }
+
+    pub fn without_news(self) -> Self {
+        Self { tells_news: false, ..self }
+    }
+
+    pub fn set_prefix(&mut self, origin: Origin, prefix: String) {
+        self.many_workers |= !prefix.is_empty();
+        self.prefixes.insert((origin.rank, origin.stream), prefix);
+    }
+
+    pub fn warn(&self, message: &str) {
+        self.terminal.warn(message);
     }
 
     /// With one worker to show, its bytes pass through unchanged.
@@ -164,7 +182,11 @@ impl<W: Write> Console<W> {
         if self.is_exact() || self.style.raw {
             return self.buffer_for(origin.stream).map(|buffer| buffer.extend(bytes));
         }
-        let prefix = format!("[{}] ", origin.rank);
+        let prefix = self
+            .prefixes
+            .get(&(origin.rank, origin.stream))
+            .cloned()
+            .unwrap_or_else(|| format!("[{}] ", origin.rank));
         let buffer = self.buffer_for(origin.stream)?;
         let mut start = 0;
         for end in memchr::memchr2_iter(b'\n', b'\r', bytes).map(|end| end + 1).chain([bytes.len()]) {
@@ -249,8 +271,8 @@ impl<W: Write> Streams for Console<W> {
         let is_repeat = |message| !self.terminal.is_new_warning(message);
         match &event.kind {
             EventKind::Gathered { workers, .. } => self.many_workers |= *workers > 1,
-            EventKind::Warning { message } if self.style.raw || is_repeat(message) => {}
-            news if news.is_news() && !self.style.raw => {
+            EventKind::Warning { message } if !self.tells_news || is_repeat(message) => {}
+            news if news.is_news() && self.tells_news => {
                 self.end_line(Stream::Stderr)?;
                 writeln!(self.buffer_for(Stream::Stderr)?, "runyard: {news}")?;
             }

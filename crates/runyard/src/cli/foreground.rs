@@ -19,7 +19,7 @@ use super::outlet::{Activity, Outlet};
 use super::reporter::Terminal;
 use super::tasks::{Format, Selection, TaskLines, WithProgress};
 use super::{Context, print, summary};
-use crate::{Result, Run, Submission, Urgency};
+use crate::{Result, Run, Status, Submission, Urgency};
 
 /// After a cancel, how long a console that takes nothing may keep this process alive.
 const STALLED_CONSOLE: Duration = Duration::from_secs(3);
@@ -35,7 +35,7 @@ pub(super) struct Attendance {
 
     /// Leave stdin alone, as in a `while read` loop. Otherwise a run's only worker gets it
     #[arg(long)]
-    no_stdin: bool,
+    pub no_stdin: bool,
 
     /// Print the run's status as JSON: at once with --detach, else last
     #[arg(long)]
@@ -54,26 +54,53 @@ impl Attendance {
         filter: Filter,
         start: impl FnOnce() -> Result<Run>,
     ) -> Result<u8> {
+        self.attend_with(context, start, |run, outlets| {
+            let style = Style { raw: false, one_rank: false, outlives_reader: true };
+            let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
+            let mut console = Console::standard(&plan, style, context.terminal.clone(), outlets);
+            let status = if plan.tasks.is_some() {
+                let mut screen = WithProgress::new(&mut console);
+                run.follow(
+                    &mut reader,
+                    &mut TaskLines::new(&mut screen, Format::Named, Selection::default()),
+                )?
+            } else {
+                run.follow(&mut reader, &mut console)?
+            };
+            console.finish()?;
+            Ok(status)
+        })
+    }
+
+    /// `show` follows the run to its end, with stdout and stderr.
+    pub fn attend_with(
+        &self,
+        context: &Context,
+        start: impl FnOnce() -> Result<Run>,
+        show: impl FnOnce(&mut Run, [Outlet; 2]) -> Result<Status>,
+    ) -> Result<u8> {
+        self.attend_as(context, |run| run.id().to_owned(), start, show)
+    }
+
+    /// `name` gives what is printed on detaching.
+    pub fn attend_as(
+        &self,
+        context: &Context,
+        name: impl FnOnce(&Run) -> String,
+        start: impl FnOnce() -> Result<Run>,
+        show: impl FnOnce(&mut Run, [Outlet; 2]) -> Result<Status>,
+    ) -> Result<u8> {
         let (outlets, activity) = Outlet::standard()?;
         let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
         let mut run = start()?;
         let _ = to_canceller.send(run.share());
         if self.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
-            if self.json { print::json(&run.last_status()) } else { print::out(run.id()) }?;
+            if self.json { print::json(&run.last_status()) } else { print::out(&name(&run)) }?;
             return Ok(0);
         }
 
-        let style = Style { raw: false, one_rank: false, outlives_reader: true };
-        let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
-        let mut console = Console::standard(&plan, style, context.terminal.clone(), outlets);
         print::note(&format!("{} is on {}", run.id(), place(&run)));
-        let status = if plan.tasks.is_some() {
-            let mut screen = WithProgress::new(&mut console);
-            run.follow(&mut reader, &mut TaskLines::new(&mut screen, Format::Named, Selection::default()))?
-        } else {
-            run.follow(&mut reader, &mut console)?
-        };
-        console.finish()?;
+        let status = show(&mut run, outlets)?;
         let code = summary::conclude(&status, context.terminal.as_ref());
         if self.json {
             // The run's status matters more than whether anyone still reads.

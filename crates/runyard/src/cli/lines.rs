@@ -8,11 +8,11 @@ use runyard_core::streams::{Origin, Streams};
 use serde::Serialize;
 
 #[derive(Default)]
-struct Splitter(BTreeMap<Origin, Vec<u8>>);
+pub(super) struct Splitter(BTreeMap<Origin, Vec<u8>>);
 
 impl Splitter {
     /// The lines that `bytes` complete, with their newlines.
-    fn split(&mut self, origin: Origin, bytes: &[u8]) -> Vec<Vec<u8>> {
+    pub fn split(&mut self, origin: Origin, bytes: &[u8]) -> Vec<Vec<u8>> {
         let unfinished = self.0.entry(origin).or_default();
         let mut lines = Vec::new();
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
@@ -22,7 +22,7 @@ impl Splitter {
         lines
     }
 
-    fn rest(&mut self, origin: Origin) -> Option<Vec<u8>> {
+    pub fn rest(&mut self, origin: Origin) -> Option<Vec<u8>> {
         self.0.remove(&origin).filter(|rest| !rest.is_empty())
     }
 }

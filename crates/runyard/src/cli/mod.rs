@@ -4,12 +4,14 @@ mod commands;
 mod console;
 mod foreground;
 mod lines;
+mod links;
 mod outlet;
 mod points;
 mod print;
 mod recovery;
 mod report;
 mod reporter;
+mod routes;
 mod summary;
 mod tasks;
 mod top;
@@ -18,7 +20,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use runyard_core::runtime;
 
 use self::commands::{
@@ -57,6 +59,8 @@ enum Command {
     Runtimes(commands::runtimes::Args),
     Site(site::Args),
     Doctor(doctor::Args),
+    Torchrun(commands::torchrun::Args),
+    Torchx(commands::torchx::Args),
     Controller(commands::controller::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -113,7 +117,7 @@ impl Context {
 /// The process must have one thread, because an agent forks.
 pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode {
     let context = Context { registry, runtimes, terminal: Arc::default() };
-    let status = match Cli::parse().command {
+    let status = match Cli::parse_from(links::arguments(Cli::command)).command {
         Command::Run(args) => run::run(&args, &context),
         Command::Map(args) => commands::map::run(&args, &context),
         Command::Runner(_) => commands::runner::run(),
@@ -139,10 +143,13 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Site(args) => site::run(&args, &context),
         Command::Doctor(args) => doctor::run(&args, &context),
         Command::Controller(args) => commands::controller::run(args, &context),
+        Command::Torchx(args) => commands::torchx::run(&args, &context),
         Command::Schema(_) => schema::run(),
         Command::Completions(args) => completions::run(&args),
         // SAFETY: the caller promises one thread, and none has been started since.
         Command::Agent(args) => unsafe { agent::run(*args) },
+        // SAFETY: the same.
+        Command::Torchrun(args) => unsafe { commands::torchrun::run(&args, &context) },
         // SAFETY: the same.
         Command::Meet(part) => Ok(unsafe { commands::meet::run(part) }),
     };

@@ -33,6 +33,15 @@ impl Outlet {
         Ok((fds.map(|fd| Self { fd, activity: activity.clone() }), activity))
     }
 
+    /// For both of the workers' streams.
+    pub fn twice(self) -> io::Result<[Self; 2]> {
+        Ok([Self { fd: self.fd.try_clone()?, activity: self.activity.clone() }, self])
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        io::IsTerminal::is_terminal(&self.fd)
+    }
+
     pub fn is_same_file(&self, other: &Self) -> bool {
         let identity =
             |outlet: &Self| nix::sys::stat::fstat(&outlet.fd).map(|file| (file.st_dev, file.st_ino));

@@ -86,11 +86,19 @@ pub(super) fn stacks(groups: &[Stack]) -> Vec<String> {
 /// Prints the end of a run on stderr, and returns the status to exit with.
 pub(super) fn conclude(status: &Status, reporter: &dyn crate::Reporter) -> u8 {
     status.warnings.iter().for_each(|warning| reporter.warn(warning));
+    print::note(&conclusion(status));
+    exit_code(status)
+}
+
+pub(super) fn conclusion(status: &Status) -> String {
     let mut lines = vec![headline(status)];
     lines.extend(explanation(status));
     if let (Some(more), true) = (lines.last_mut(), status.cause.is_some()) {
         *more += &format!(", or runyard why {}", status.id);
     }
-    print::note(&lines.join("\n"));
+    lines.join("\n")
+}
+
+pub(super) fn exit_code(status: &Status) -> u8 {
     status.exit_code.unwrap_or(runyard_core::cause::exit::BROKEN)
 }

@@ -8,6 +8,7 @@ mod machine;
 mod options;
 mod prepare;
 mod refresh;
+pub(crate) mod rendezvous;
 mod run;
 mod runtimes;
 mod site;
@@ -59,6 +60,8 @@ pub struct Submission {
     pub stdin: bool,
     /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
     pub call: Option<PathBuf>,
+    /// Only one of the job's nodes is this machine's to start.
+    pub(crate) hosting: Option<rendezvous::Hosting>,
 }
 
 /// All runs, the newest first.

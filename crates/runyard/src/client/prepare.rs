@@ -80,6 +80,10 @@ impl Client {
             has_call: submission.call.is_some(),
         };
         let mut plan = self.plan(job, &Home::new_id(&runyard_core::plan::name_of(job)), &destination)?;
+        if let Some(hosting) = &submission.hosting {
+            (plan.placement.own_node, plan.placement.gather_timeout) =
+                (Some(hosting.node.clone()), hosting.patience);
+        }
         let takes_snapshot = capabilities.remote && !job.in_place;
         let snapshot = takes_snapshot.then(|| self.scan(&here()?, &job.include, &plan)).transpose()?;
         let import_folders = snapshot.iter().flat_map(|snapshot| import_folders(&plan, snapshot)).collect();
@@ -235,6 +239,7 @@ impl Client {
         Snapshot::scan(
             root,
             include,
+            &plan.exclude,
             &["runs", "output", "binaries", "sweeps", "points"].map(|name| home.join(name)),
             limit,
             self.reporter.as_ref(),

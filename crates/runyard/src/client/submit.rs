@@ -63,6 +63,11 @@ impl Client {
         let mut header = Header::new(&plan.name, &entry.name, output_dir, new_launch(0));
         header.built_in = entry.origin == Origin::BuiltIn;
         lists.keep_in(&record).and_then(|()| record.fill(&header, &plan)).map_err(unwritable)?;
+        if let Some(hosting) = &submission.hosting {
+            record
+                .replace_secret(&runyard_wire::derive(&hosting.secret, record.id())?)
+                .map_err(unwritable)?;
+        }
         if !capabilities.shared_folder {
             // The output folder is the cluster's.
             let _ = std::fs::remove_dir(self.home.output_dir(record.id()));
@@ -154,6 +159,11 @@ impl Run {
             let invalid =
                 Invalid::new(format!("{} was an Executor's, whose calls ended with their caller", self.id()));
             return Err(invalid.help("run that program again").into());
+        }
+        if plan.placement.own_node.is_some() {
+            let invalid =
+                Invalid::new(format!("{} was started by a command on each of its hosts", self.id()));
+            return Err(invalid.help("run those commands again").into());
         }
         check_secrets(&plan)?;
         client.warn_without_journal(&plan, capabilities.shared_folder);

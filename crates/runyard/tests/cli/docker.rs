@@ -38,7 +38,7 @@ fn own_name(sandbox: &Sandbox) -> String {
     root.to_str().unwrap().to_lowercase()
 }
 
-fn target() -> Option<Target> {
+pub fn target() -> Option<Target> {
     require("RUNYARD_TEST_DOCKER")?;
     Some(Target {
         sandbox: Sandbox::new(),

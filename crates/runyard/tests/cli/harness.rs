@@ -87,7 +87,11 @@ impl Sandbox {
     }
 
     pub fn copy_example(&self, name: &str) {
-        std::fs::copy(repository().join("examples").join(name), self.dir.join(name)).unwrap();
+        std::fs::copy(
+            repository().join("examples").join(name),
+            self.dir.join(name.rsplit('/').next().unwrap()),
+        )
+        .unwrap();
     }
 
     /// Any program, with runyard's path in `$RUNYARD`.

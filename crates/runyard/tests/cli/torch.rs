@@ -1,6 +1,5 @@
 //! Real PyTorch, on CPUs with gloo.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use nix::sys::signal::{Signal, kill};
@@ -70,34 +69,4 @@ dist.all_reduce(torch.ones(1))
     sandbox.run(&["run", "-j", "3", "raise.py"]).expect(1);
     let cause = &sandbox.status("last")["cause"];
     assert_eq!((cause["rank"].as_u64(), cause["message"].as_str()), (Some(2), Some("ValueError: bad batch")));
-}
-
-#[test]
-fn workers_get_every_variable_that_torchrun_gives() {
-    let Some(sandbox) = with_torch() else { return };
-    sandbox.write("dump.sh", "#!/bin/sh\nenv > $1.$RANK");
-    let script = r#"set -e
-RANK=1 ./dump.sh before
-"$RUNYARD" run -j 2 --restarts 3 ./dump.sh ours
-port=$(sed -n 's/^MASTER_PORT=//p' ours.1)
-python3 -m torch.distributed.run --master-addr 127.0.0.1 --master-port $port --nproc-per-node 2 --max-restarts 3 --no-python ./dump.sh theirs"#;
-    sandbox.shell(script).finish().expect(0);
-    let [before, ours, theirs] = ["before.1", "ours.1", "theirs.1"].map(|name| sandbox.read(name));
-    let [before, ours, theirs] = [&before, &ours, &theirs]
-        .map(|text| text.lines().filter_map(|line| line.split_once('=')).collect::<BTreeMap<_, _>>());
-
-    // Importing torch sets some variables too, in any process.
-    let from_import = sandbox
-        .shell("python3 -c 'import os, torch.distributed.run; os.system(\"env\")'")
-        .finish()
-        .expect(0)
-        .stdout;
-    let is_torchruns = |name: &&str| {
-        *name == "RANK" || !(before.contains_key(name) || from_import.contains(&format!("{name}=")))
-    };
-    let names: Vec<&str> = theirs.keys().copied().filter(is_torchruns).collect();
-    assert!(names.len() >= 18, "{names:?}");
-    assert_eq!(names.iter().filter(|name| !ours.contains_key(*name)).collect::<Vec<_>>(), [&""; 0]);
-    let differing: Vec<&str> = names.into_iter().filter(|name| ours[name] != theirs[name]).collect();
-    assert_eq!(differing, ["TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"]);
 }

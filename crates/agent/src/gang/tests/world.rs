@@ -264,7 +264,15 @@ impl World {
         let (side, has_store, is_disowned) =
             predecessor.map_or((0, true, false), |old| (old.side, old.has_store, old.is_disowned));
         let (index, agent) = (self.agents.len(), id.unwrap_or_else(|| self.sequence()));
-        let facts = NodeFacts { number: Some(node), name: format!("node{node}"), agent, cpus: 1, gpus: 0 };
+        let facts = NodeFacts {
+            number: Some(node),
+            name: format!("node{node}"),
+            agent,
+            cpus: 1,
+            gpus: 0,
+            address: None,
+            own_work: None,
+        };
         let (plan, addresses) = (self.plan.clone(), vec![address(index)]);
         let discovery = Discovery::Store { plan, launch: 0, addresses, supply: self.supply };
         let gang = Some(Gang::new(self.now(), facts.clone(), discovery));

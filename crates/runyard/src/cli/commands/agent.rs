@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use runyard_agent::{Access, Config, Listen, Supply};
 use runyard_core::Invalid;
-use runyard_core::record::{Record, about};
+use runyard_core::record::{Record, about, read_json};
 use runyard_core::secret::Secret;
 use runyard_core::units::Span;
 
@@ -76,6 +76,18 @@ pub struct Args {
     #[arg(long)]
     tethered: bool,
 
+    /// Where others reach this node's workers [default: where they reach the agent]
+    #[arg(long, value_name = "IP")]
+    address: Option<std::net::IpAddr>,
+
+    /// A file that says what this node runs, in place of the plan's command
+    #[arg(long, hide = true, requires = "join")]
+    own_work: Option<PathBuf>,
+
+    /// On SIGTERM, leave the run to the other nodes and do not cancel it
+    #[arg(long, requires = "join")]
+    may_leave: bool,
+
     /// Where the stdin of a run's only worker comes from
     #[arg(long)]
     stdin: Option<Stdin>,
@@ -105,7 +117,11 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     config.stdin = args.stdin()?;
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
-    config.tethered = args.tethered;
+    (config.tethered, config.address) = (args.tethered, args.address);
+    config.own_work = args.own_work.as_deref().map(read_json).transpose()?;
+    if args.may_leave {
+        config.supply = Supply::Replenished;
+    }
     if let Some(since) = args.queued_since.and_then(|since| jiff::Timestamp::from_second(since).ok()) {
         config.supply = Supply::Queued { since };
     }

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::cli::{Context, print};
 
 /// The options of `run` that a job of tasks has no use for.
-const NOT_FOR_TASKS: [&str; 9] = [
+const NOT_FOR_TASKS: [&str; 10] = [
     "file",
     "no_stdin",
     "spares",
@@ -20,6 +20,7 @@ const NOT_FOR_TASKS: [&str; 9] = [
     "preload",
     "final_statuses",
     "health",
+    "numa_binding",
     "restarts",
 ];
 

@@ -27,6 +27,8 @@ pub(super) mod stacks;
 pub(super) mod status;
 pub(super) mod sweep;
 pub(super) mod top;
+pub(super) mod torchrun;
+pub(super) mod torchx;
 pub(super) mod wait;
 pub(super) mod why;
 

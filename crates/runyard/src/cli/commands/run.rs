@@ -1,10 +1,11 @@
+pub(super) mod beside;
 mod kubeflow;
 
 use std::path::PathBuf;
 
 use runyard_backends::Images;
 use runyard_compat::kubeflow::Manifests;
-use runyard_core::job::{Command, Mount, Resources, Restarts, Shape};
+use runyard_core::job::{Command, Mount, NumaBinding, Resources, Restarts, Shape};
 use runyard_core::record::Filter;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::yaml::Source;
@@ -14,7 +15,7 @@ use super::key_value;
 use crate::cli::foreground::Attendance;
 use crate::cli::recovery::Recovery;
 use crate::cli::{Context, print};
-use crate::{Client, Error, Result, Submission};
+use crate::{Client, DryRun, Error, Result, Submission};
 
 /// Run a program, or a job file, on one or more nodes
 #[derive(clap::Args)]
@@ -82,6 +83,10 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", help_heading = "Resources")]
     memory: Option<Memory>,
 
+    /// Keep each worker to the CPUs near its GPU: node, socket, exclusive or core-complex
+    #[arg(long, value_name = "MODE", help_heading = "Resources")]
+    numa_binding: Option<NumaBinding>,
+
     /// Set a variable for the workers
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = key_value, help_heading = "Environment")]
     env: Vec<(String, String)>,
@@ -139,8 +144,7 @@ fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     if !args.dry_run {
         return args.attendance.attend(context, Filter::default(), || client.submit(job, &submission));
     }
-    let dry_run = client.dry_run(job, &submission)?;
-    if args.attendance.json { print::json(&dry_run) } else { print::out(dry_run.request.trim_end()) }?;
+    args.print_request(&client.dry_run(job, &submission)?)?;
     Ok(0)
 }
 
@@ -178,6 +182,10 @@ impl Args {
         })
     }
 
+    fn print_request(&self, dry_run: &DryRun) -> std::io::Result<()> {
+        if self.attendance.json { print::json(dry_run) } else { print::out(dry_run.request.trim_end()) }
+    }
+
     pub(super) fn destination(&self, context: &Context) -> Result<(Client, Submission)> {
         let client = context.client_at(self.cluster.as_deref())?;
         let mut submission = self.attendance.submission();
@@ -213,6 +221,7 @@ impl Args {
             ("name", self.name.is_some()),
             ("runtime", self.runtime.is_some()),
             ("time", self.time.is_some()),
+            ("numa_binding", self.numa_binding.is_some()),
             ("image", self.image.is_some()),
             // The line might show a secret's value.
             ("secrets", true),
@@ -262,6 +271,7 @@ impl Args {
         replace(&mut job.name, &self.name);
         replace(&mut job.restarts, &self.restarts);
         replace(&mut job.time, &self.time);
+        replace(&mut job.numa_binding, &self.numa_binding);
         replace(&mut job.grace, &self.grace);
         self.recovery.apply_to(job);
     }

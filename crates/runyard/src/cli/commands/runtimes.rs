@@ -107,6 +107,8 @@ fn given(client: &Client, name: &str, shape: Shape) -> Result<Given> {
 fn last_worker(runtime: &Runtime, shape: Shape) -> Position<'static> {
     let (nodes, procs) = (shape.nodes.get(), if let Procs::Count(procs) = shape.procs { procs } else { 1 });
     let workers = if runtime.starts_processes { 1 } else { procs };
+    // An address that is set aside for examples.
+    let example = Ipv4Addr::new(192, 0, 2, 1);
     Position {
         run_id: "RUN",
         output_dir: "OUTPUT_DIR",
@@ -117,8 +119,8 @@ fn last_worker(runtime: &Runtime, shape: Shape) -> Position<'static> {
         procs,
         node_rank: nodes - 1,
         nodes,
-        // An address that is set aside for examples.
-        master: (Ipv4Addr::new(192, 0, 2, 1), 20_000).into(),
+        master: (example, 20_000).into(),
+        first: example.into(),
         restarts: 0,
         max_restarts: 0,
     }

@@ -1,7 +1,8 @@
 //! Reads torchrun's command line.
 
-use indexmap::IndexMap;
 use runyard_core::Invalid;
+
+use crate::argparse::{Flags, Grammar, OwnFlags, Parsed};
 
 const WITH_VALUES: [&str; 25] = [
     "nnodes",
@@ -32,52 +33,59 @@ const WITH_VALUES: [&str; 25] = [
 ];
 const SWITCHES: [&str; 5] = ["standalone", "module", "no-python", "run-path", "virtual-local-rank"];
 const SHORT: [(&str, &str); 3] = [("-m", "module"), ("-r", "redirects"), ("-t", "tee")];
+/// torchrun reads every other flag from a PET_ variable too.
+const WITHOUT_VARIABLES: [&str; 2] = ["logs-specs", "numa-binding"];
+const GRAMMAR: Grammar<'_> =
+    Grammar { tool: "torchrun", with_values: &WITH_VALUES, switches: &SWITCHES, short: &SHORT };
 
 /// What follows `torchrun`. `W` is a word, which for some callers is not all known yet.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Arguments<'a, W> {
     /// By their long names with dashes, such as `nproc-per-node`. A switch has an empty value.
-    pub flags: IndexMap<&'static str, String>,
+    pub flags: Flags,
+    /// The flags that are runyard's own, with their values.
+    pub own: Vec<String>,
     /// The script and its own arguments. Never empty.
     pub script: &'a [W],
 }
 
 impl<'a, W: ToString> Arguments<'a, W> {
-    /// As argparse does: a flag may be spelt with underscores, or cut short, and the last of two wins.
-    pub fn parse(mut words: &'a [W]) -> Result<Self, Invalid> {
-        let mut flags = IndexMap::new();
-        while let Some((word, rest)) = words.split_first() {
-            let word = word.to_string();
-            if !word.starts_with('-') {
-                break;
-            }
-            words = rest;
-            if word == "--" {
-                break;
-            }
-            let (typed, joined) =
-                word.split_once('=').map_or((&*word, None), |(flag, value)| (flag, Some(value)));
-            let name = long_name(typed)?;
-            let value = match (SWITCHES.contains(&name), joined) {
-                (true, None) => String::new(),
-                (true, Some(_)) => {
-                    return Err(Invalid::new(format!("--{name} takes no value")).help("leave it out"));
-                }
-                (false, Some(value)) => value.to_owned(),
-                (false, None) => {
-                    let lacking = || Invalid::new(format!("--{name} needs a value")).help("give it one");
-                    words.split_off_first().ok_or_else(lacking)?.to_string()
-                }
-            };
-            flags.insert(name, value);
-        }
-        if words.is_empty() {
+    pub fn parse(words: &'a [W]) -> Result<Self, Invalid> {
+        Self::parse_among(words, &|_| None)
+    }
+
+    pub fn parse_among(words: &'a [W], own: OwnFlags<'_>) -> Result<Self, Invalid> {
+        let Parsed { flags, own, rest } = GRAMMAR.parse(words, own)?;
+        if rest.is_empty() {
             return Err(Invalid::new("torchrun is given no script").help("name one after its flags"));
         }
-        if flags.contains_key("module") && flags.contains_key("no-python") {
+        Self { flags, own, script: rest }.checked()
+    }
+
+    /// Adds the flags that only a PET_ variable gives.
+    pub fn with_variables(mut self, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self, Invalid> {
+        for flag in WITH_VALUES.into_iter().chain(SWITCHES).filter(|flag| !WITHOUT_VARIABLES.contains(flag)) {
+            let name = format!("PET_{}", flag.replace('-', "_").to_uppercase());
+            let Some(value) = variable(&name).filter(|_| !self.flags.contains_key(flag)) else { continue };
+            if !SWITCHES.contains(&flag) {
+                self.flags.insert(flag, value);
+            } else if value
+                .trim()
+                .parse::<i64>()
+                .map_err(|_| Invalid::new(format!("{name} is `{value}`")).help("set it to 0 or 1"))?
+                != 0
+            {
+                self.flags.insert(flag, String::new());
+            }
+        }
+        self.checked()
+    }
+
+    fn checked(self) -> Result<Self, Invalid> {
+        if self.flags.contains_key("module") && self.flags.contains_key("no-python") {
             return Err(Invalid::new("a module cannot run with --no-python").help("leave one of them out"));
         }
-        Ok(Self { flags, script: words })
+        Ok(self)
     }
 
     /// What goes before the script in a worker's command.
@@ -89,21 +97,6 @@ impl<'a, W: ToString> Arguments<'a, W> {
             _ => &[python, "-u"],
         };
         words.iter().map(ToString::to_string).collect()
-    }
-}
-
-fn long_name(typed: &str) -> Result<&'static str, Invalid> {
-    if let Some((_, name)) = SHORT.iter().find(|(short, _)| *short == typed) {
-        return Ok(name);
-    }
-    let known = || WITH_VALUES.into_iter().chain(SWITCHES);
-    let start = typed.strip_prefix("--").unwrap_or(typed).replace('_', "-");
-    let matches: Vec<&str> = known().filter(|name| name.starts_with(&start)).collect();
-    match matches[..] {
-        [name] => Ok(name),
-        _ => known()
-            .find(|name| *name == start)
-            .ok_or_else(|| Invalid::unknown("torchrun flag", &start, known())),
     }
 }
 
@@ -125,11 +118,7 @@ mod tests {
     fn flags_end_at_the_script() {
         for (line, flags, command) in [
             ("--nproc_per_node 2 a.py --nnodes 3", "nproc-per-node=2", "python -u a.py --nnodes 3"),
-            (
-                "--nproc=2 --nproc-per-node=4 -t 3 -m a.b",
-                "nproc-per-node=4 tee=3 module=",
-                "python -u -m a.b",
-            ),
+            ("--nproc=2 --nproc-per-node=4 -t3 -m a.b", "nproc-per-node=4 tee=3 module=", "python -u -m a.b"),
             ("--no_python --rdzv-conf=a=b -- -x", "no-python= rdzv-conf=a=b", "-x"),
         ] {
             assert_eq!(worker(line), Ok((flags.to_owned(), command.to_owned())));

@@ -1,15 +1,17 @@
-//! An argument or a variable's value, with Kubernetes' `$(NAME)` references.
+//! An argument or a variable's value, with references to what is only known later.
 
 use std::fmt;
 
 /// What planning would replace, were it not escaped.
-const PLACEHOLDERS: [&str; 2] = ["{run_id}", "{output_dir}"];
+const PLACEHOLDERS: [&str; 2] = [RUN_ID, "{output_dir}"];
+const RUN_ID: &str = "{run_id}";
 
 #[derive(Debug, Clone, PartialEq)]
 enum Part {
     Literal(String),
     /// Known only on the node. If it is not set there, the reference stays as it was written.
     Variable(String),
+    RunId,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -22,6 +24,55 @@ impl Text {
 
     pub fn variable(name: &str) -> Self {
         Self(vec![Part::Variable(name.to_owned())])
+    }
+
+    pub fn run_id() -> Self {
+        Self(vec![Part::RunId])
+    }
+
+    /// As Python's `string.Template.safe_substitute` does: `$$` is a `$`, and an unknown `$name` is left alone.
+    pub fn substitute(mut text: &str, look_up: impl Fn(&str) -> Option<Self>) -> Self {
+        let mut filled = Self::default();
+        while let Some((before, after)) = text.split_once('$') {
+            filled.push_str(before);
+            let bare = || {
+                after.split_at(
+                    after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(after.len()),
+                )
+            };
+            let (name, rest) =
+                after.strip_prefix('{').and_then(|rest| rest.split_once('}')).unwrap_or_else(bare);
+            text = match look_up(name) {
+                Some(value) => {
+                    filled.append(value);
+                    rest
+                }
+                None => {
+                    filled.push_str("$");
+                    after.strip_prefix('$').unwrap_or(after)
+                }
+            };
+        }
+        filled.push_str(text);
+        filled
+    }
+
+    /// With `value` in place of each `mark` in its literal parts.
+    pub fn replace(&self, mark: &str, value: &Self) -> Self {
+        let mut replaced = Self::default();
+        for part in &self.0 {
+            let Part::Literal(text) = part else {
+                replaced.0.push(part.clone());
+                continue;
+            };
+            for (place, piece) in text.split(mark).enumerate() {
+                if place > 0 {
+                    replaced.append(value.clone());
+                }
+                replaced.push_str(piece);
+            }
+        }
+        replaced
     }
 
     /// As the kubelet does: `$$` is a `$`, and a reference to an unknown name is left alone.
@@ -53,7 +104,7 @@ impl Text {
         }
     }
 
-    fn append(&mut self, other: Self) {
+    pub fn append(&mut self, other: Self) {
         for part in other.0 {
             match part {
                 Part::Literal(text) => self.push_str(&text),
@@ -63,12 +114,21 @@ impl Text {
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|(Part::Literal(text) | Part::Variable(text))| text.len()).sum()
+        let bytes = |part: &Part| match part {
+            Part::Literal(text) | Part::Variable(text) => text.len(),
+            Part::RunId => RUN_ID.len(),
+        };
+        self.0.iter().map(bytes).sum()
     }
 
     /// For a job's list of words or its `env`. None if it depends on the node.
     pub fn known(&self) -> Option<String> {
-        self.0.iter().all(|part| matches!(part, Part::Literal(_))).then(|| escape(&self.to_string()))
+        self.0.iter().try_fold(String::new(), |before, part| match part {
+            Part::Literal(text) => Some(before + &escape(text)),
+            // After these, it would not be taken for a placeholder.
+            Part::RunId if !before.ends_with(['$', '{']) => Some(before + RUN_ID),
+            _ => None,
+        })
     }
 
     /// One word of a shell line. No part of it is ever read as code.
@@ -76,6 +136,7 @@ impl Text {
         let quote = |part: &Part| match part {
             Part::Literal(text) => format!("'{}'", escape(text).replace('\'', r"'\''")),
             Part::Variable(name) => format!(r#""${{{name}-\$({name})}}""#),
+            Part::RunId => r#""$RUNYARD_RUN_ID""#.to_owned(),
         };
         if self.0.is_empty() { "''".to_owned() } else { self.0.iter().map(quote).collect() }
     }
@@ -87,6 +148,7 @@ impl fmt::Display for Text {
         self.0.iter().try_for_each(|part| match part {
             Part::Literal(text) => f.write_str(text),
             Part::Variable(name) => write!(f, "$({name})"),
+            Part::RunId => f.write_str(RUN_ID),
         })
     }
 }
@@ -97,7 +159,7 @@ pub fn is_shell_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-/// A manifest means no placeholder: Python's `f"{output_dir}/model"` must arrive as it is.
+/// Another tool's input means no placeholder: Python's `f"{output_dir}/model"` must arrive as it is.
 fn escape(text: &str) -> String {
     PLACEHOLDERS.iter().fold(text.to_owned(), |text, placeholder| {
         let mut pieces = text.split(placeholder);

@@ -1,0 +1,92 @@
+//! What one of an application's roles runs, with TorchX's macros filled in.
+
+use runyard_core::Invalid;
+use runyard_core::job::{Env, Nodes, Procs, Restarts};
+
+use super::app::Role;
+use super::builtins::FIRST_HOST;
+use super::syntax;
+use crate::argparse::value;
+use crate::process::Process;
+use crate::text::Text;
+use crate::torchrun::{self, Arguments, RENDEZVOUS_FLAGS};
+
+pub(super) const FIRST_HOST_VARIABLE: &str = "TORCHX_RANK0_HOST";
+pub(super) const REPLICA_VARIABLE: &str = "RUNYARD_REPLICA";
+/// With any flag but these and those of the rendezvous, the real torchrun runs.
+const TRANSLATED: [&str; 9] =
+    ["nnodes", "nproc-per-node", "max-restarts", "rdzv-id", "role", "tee", "module", "no-python", "run-path"];
+
+pub(super) struct Work {
+    pub process: Process,
+    /// Where runyard starts the workers in torchrun's place.
+    pub workers: Option<Workers>,
+}
+
+pub(super) struct Workers {
+    pub procs: Procs,
+    pub restarts: u32,
+    pub variables: Env,
+}
+
+/// `image_root` is what `${img_root}` stands for.
+pub(super) fn work(role: &Role, nodes: Nodes, image_root: &str) -> Result<Work, Invalid> {
+    let fill = |text: &String| {
+        Text::substitute(text, |name| match name {
+            "app_id" => Some(Text::run_id()),
+            "replica_id" => Some(Text::variable(REPLICA_VARIABLE)),
+            "rank0_env" => Some(Text::literal(FIRST_HOST_VARIABLE)),
+            "img_root" => Some(Text::literal(image_root)),
+            _ => None,
+        })
+    };
+    let env = role.env.iter().map(|(name, value)| (name.clone(), fill(value))).collect();
+    let has_own_settings = role.env.keys().any(|name| name.starts_with("PET_"));
+    let theirs = torchrun_words(role).filter(|_| !has_own_settings).unwrap_or_default();
+    let (words, workers) = match Arguments::parse(&theirs)
+        .ok()
+        .and_then(|arguments| Some((workers(&arguments, nodes)?, arguments)))
+    {
+        Some((workers, arguments)) => {
+            (torchrun::words(&arguments, arguments.script.iter().map(fill), None), Some(workers))
+        }
+        None if role.entrypoint.is_empty() || role.entrypoint == "<MISSING>" => {
+            return Err(Invalid::new("it has no entrypoint").help("give the Role one"));
+        }
+        None => {
+            ([Text::literal(&role.entrypoint)].into_iter().chain(role.args.iter().map(fill)).collect(), None)
+        }
+    };
+    Ok(Work { process: Process { words, env, folder: None }, workers })
+}
+
+/// What follows `torchrun`, in a role that runs nothing else.
+fn torchrun_words(role: &Role) -> Option<Vec<String>> {
+    let words = match (role.entrypoint.as_str(), &role.args[..]) {
+        ("bash" | "sh", [flag, line]) if flag == "-c" => {
+            // Only a line that quoting made is sure to hold nothing for the shell to do.
+            let line = line.replacen(&format!("--rdzv_endpoint {FIRST_HOST}"), "--rdzv_endpoint first:", 1);
+            shlex::split(&line).filter(|words| syntax::join(words.iter().map(String::as_str)) == line)?
+        }
+        _ => [role.entrypoint.clone()].into_iter().chain(role.args.clone()).collect(),
+    };
+    let skipped = match Vec::from_iter(words.iter().map(String::as_str))[..] {
+        ["torchrun", ..] => 1,
+        ["python" | "python3", "-m", "torch.distributed.run", ..] => 3,
+        _ => return None,
+    };
+    Some(words[skipped..].to_vec())
+}
+
+/// None unless the replicas form one group, and nothing is lost without torchrun.
+fn workers(arguments: &Arguments<'_, String>, nodes: Nodes) -> Option<Workers> {
+    let mut flags = arguments.flags.clone();
+    flags.retain(|name, value| *name != "rdzv-id" || value != "${app_id}");
+    let (theirs, procs) = torchrun::shape(&flags).ok()?;
+    let is_translated = flags.keys().all(|name| TRANSLATED.contains(name) || RENDEZVOUS_FLAGS.contains(name));
+    let variables = torchrun::named_variables(&flags)
+        .ok()
+        .filter(|variables| variables.values().all(|value| !value.contains('$')))?;
+    let restarts = value::<Restarts>(&flags, "max-restarts").ok()?.map_or(0, |restarts| restarts.0);
+    (is_translated && theirs.get() == nodes.get()).then_some(Workers { procs, restarts, variables })
+}

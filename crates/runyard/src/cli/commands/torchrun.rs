@@ -1,0 +1,173 @@
+use std::path::PathBuf;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use runyard_agent::processes::is_ignored;
+use runyard_compat::torchrun::{self, Arguments, Launch, Logs, Starter};
+use runyard_core::record::Filter;
+use runyard_core::secret::Secret;
+use runyard_core::streams::Origin;
+use runyard_core::{Invalid, Job, Plan};
+use signal_hook::iterator::Signals;
+
+use super::run::beside::{Beside, Help};
+use crate::cli::console::{Console, Style};
+use crate::cli::outlet::Outlet;
+use crate::cli::routes::{Place, Route, Router, Test};
+use crate::cli::{Context, print, summary};
+use crate::client::rendezvous::{Guest, Host, Seat};
+use crate::{Client, Reporter, Result, Submission};
+
+const HELP: Help = Help {
+    usage: "runyard torchrun [TORCHRUN'S FLAGS] [OPTIONS] SCRIPT [ARGS]...",
+    about: "Take torchrun's own flags and PET_ variables, and these options.\nWithout -b, run it on each host, as torchrun is. With -b, one command starts all nodes",
+    backend: "Start every node, on this backend [default: only this host's workers]",
+    example: "Examples:\n  runyard torchrun --nproc-per-node 4 train.py\n  srun runyard torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1 train.py\n  runyard torchrun -b slurm --nnodes 2 --nproc-per-node 8 --gpus 8 train.py",
+};
+const STYLE: Style = Style { raw: false, one_rank: false, outlives_reader: true };
+
+/// Run a torchrun command line, with causes, restarts and any backend
+#[derive(clap::Args)]
+pub struct Args {
+    /// torchrun's own
+    words: Vec<String>,
+}
+
+/// # Safety
+///
+/// The process must have one thread.
+pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
+    let arguments = Arguments::parse_among(&args.words, &Beside::flags()).inspect_err(|_| {
+        let help = args.words.iter().find(|word| ["-h", "--help"].contains(&word.as_str()));
+        help.map(|help| Beside::of(std::slice::from_ref(help), &HELP));
+    })?;
+    let mut own = Beside::of(&arguments.own, &HELP);
+    let variable = |name: &str| std::env::var(name).ok();
+    let starter = if own.backend().is_some() { Starter::Backend } else { Starter::User };
+    let Launch { mut job, rendezvous, logs, notes, .. } =
+        torchrun::translate(&arguments.with_variables(&variable)?, starter, &variable)?;
+    notes.iter().for_each(|note| context.terminal.note(note));
+    if own.run.attendance.detach && (rendezvous.is_some() || logs.folder.is_some()) {
+        let reason = if logs.folder.is_some() {
+            "writes the files of --log-dir"
+        } else {
+            "is this host's link to the others"
+        };
+        return Err(Invalid::new(format!("this command {reason}, so it cannot detach"))
+            .help("leave out --detach")
+            .into());
+    }
+    // Inside an sbatch script, the site's backend would submit a job of its own.
+    let (client, mut submission) = own.destination("local", context)?;
+    if !own.apply_to(&mut job, &client, &mut submission)? {
+        return Ok(0);
+    }
+    if let Some(folder) = logs.folder.as_deref().and_then(|start| start.parent()) {
+        std::fs::create_dir_all(folder).map_err(|error| {
+            Invalid::new(format!("cannot make {}: {error}", folder.display())).help("give another --log-dir")
+        })?;
+    }
+    let command = Command { own, logs, starter, client, context };
+    let Some(at) = rendezvous else { return command.submit(&job, submission, None) };
+
+    // Before anyone waits for this host.
+    let plan = command.client.dry_run(&job, &submission)?.plan;
+    let secret = command.client.shared_secret()?;
+    // SAFETY: the caller promises one thread, and none has been started since. Programs print their variables.
+    unsafe { std::env::remove_var(Secret::VARIABLE) };
+    match command.client.meet(&at, plan.nodes(), secret)? {
+        Seat::Host(host) => command.submit(&job, submission, Some(host)),
+        Seat::Guest(guest) => command.join(*guest, &plan),
+    }
+}
+
+struct Command<'a> {
+    own: Beside,
+    logs: Logs,
+    starter: Starter,
+    client: Client,
+    context: &'a Context,
+}
+
+impl Command<'_> {
+    fn submit(&self, job: &Job, mut submission: Submission, host: Option<Host>) -> Result<u8> {
+        host.iter().for_each(|host| host.prepare(&mut submission));
+        let start = || self.client.submit(job, &submission);
+        self.own.run.attendance.attend_with(self.context, start, |run, outlets| {
+            let serving = host.map(|host| host.serve(run)).transpose()?;
+            let (plan, status) = (run.plan()?, run.last_status());
+            if let Some(agent) =
+                status.backend_id.filter(|_| status.backend == "local").and_then(|pid| pid.parse().ok())
+            {
+                pass_on(checkpoint_signals(&plan), agent);
+            }
+            let console = Console::standard(&plan, STYLE, self.context.terminal.clone(), outlets);
+            let mut router = Router::new(console, |origin, place| match &serving {
+                Some(serving) if serving.is_foreign(origin) => Route::default(),
+                _ => self.route(&plan.run_id, plan.nodes() > 1, origin, place),
+            });
+            let status = run.follow(&mut run.record().reader(Filter::default()), &mut router)?;
+            router.finish()?;
+            serving.into_iter().for_each(|serving| {
+                serving.finish(summary::exit_code(&status), summary::conclusion(&status))
+            });
+            Ok(status)
+        })
+    }
+
+    fn join(&self, guest: Guest, plan: &Plan) -> Result<u8> {
+        let run_id = guest.place().map_or(String::new(), |(run_id, node)| {
+            print::note(&format!("this host is node {node} of {run_id}"));
+            run_id.to_owned()
+        });
+        let console = Console::standard(plan, STYLE, self.context.terminal.clone(), Outlet::standard()?.0);
+        let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
+        let stops = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT]
+            .into_iter()
+            .chain((!is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP));
+        let on_start =
+            |agent| pass_on(stops.map(|signal| signal as i32).chain(checkpoint_signals(plan)), agent);
+        let ending = guest.work(&runyard_agent::node::binary::path()?, plan, on_start, &mut router)?;
+        router.finish()?;
+        print::note(&ending.report);
+        Ok(ending.code)
+    }
+
+    fn route(&self, run_id: &str, has_nodes: bool, origin: Origin, place: &Place) -> Route<'static> {
+        let fate = self.logs.fate(origin.rank, place.local_rank, origin.stream);
+        let attempt = self.logs.folder.clone().map(|start| {
+            let mut folder = start.into_os_string();
+            folder.push(if has_nodes { format!("{run_id}.{}", place.node) } else { run_id.to_owned() });
+            PathBuf::from(folder).join(format!("attempt_{}", origin.attempt))
+        });
+        let file = |name: String| Some(attempt.as_ref()?.join(format!("{name}{}.log", origin.stream.name())));
+        let has_filters = !fate.filters.is_empty();
+        let test: Test<'_> = Box::new(move |line| {
+            fate.filters.iter().any(|word| memchr::memmem::find(line, word.as_bytes()).is_some())
+        });
+        Route {
+            is_shown: fate.is_shown,
+            // Where one console has several nodes, it says whose each line is.
+            prefix: fate.prefix.or((self.starter == Starter::User).then(String::new)),
+            shown_if: None,
+            files: Vec::from_iter(file(format!("{}/", place.local_rank)).filter(|_| fate.is_filed)),
+            excerpt: file("filtered_".to_owned()).filter(|_| has_filters).map(|file| (test, file)),
+        }
+    }
+}
+
+fn checkpoint_signals(plan: &Plan) -> impl Iterator<Item = i32> + use<> {
+    let wanted = plan.recovery.signal.number();
+    [Signal::SIGUSR1 as i32, Signal::SIGUSR2 as i32].into_iter().filter(move |signal| *signal == wanted)
+}
+
+/// A scheduler signals this process, which it has started, and not the agent.
+fn pass_on(signals: impl Iterator<Item = i32>, agent: u32) {
+    let signals = Vec::from_iter(signals);
+    let Some(Ok(mut signals)) = (!signals.is_empty()).then(|| Signals::new(signals)) else { return };
+    std::thread::spawn(move || {
+        signals
+            .forever()
+            .try_for_each(|signal| kill(Pid::from_raw(agent as i32), Signal::try_from(signal).ok()))
+    });
+}

@@ -1,0 +1,75 @@
+//! `torchx log`.
+
+use fancy_regex::Regex;
+use runyard_core::record::Filter;
+use runyard_core::streams::Stream;
+
+use super::handle::Handle;
+use crate::Result;
+use crate::cli::Context;
+use crate::cli::console::{Console, Style};
+use crate::cli::outlet::Outlet;
+use crate::cli::routes::{Route, Router, Test};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// SCHEDULER://SESSION/ID[/ROLE[/REPLICA,...]]
+    identifier: Handle,
+
+    /// Only lines in which this is found
+    #[arg(long)]
+    regex: Option<Regex>,
+
+    /// Go on until the application ends
+    #[arg(short, long)]
+    tail: bool,
+
+    #[arg(long, default_value = "combined")]
+    streams: Streams,
+
+    /// Leave out the role and the replica before each line
+    #[arg(long)]
+    raw: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Streams {
+    Stdout,
+    Stderr,
+    Combined,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result<()> {
+    let mut run = args.identifier.find(context)?;
+    run.fetch_logs()?;
+    let plan = run.plan()?;
+    let replicas = args.identifier.select(&plan)?;
+    let [stdout, _] = Outlet::standard()?.0;
+    let style = Style { raw: false, one_rank: false, outlives_reader: false };
+    let console = Console::standard(&plan, style, context.terminal.clone(), stdout.twice()?).without_news();
+    let mut router = Router::new(console, |origin, place| {
+        let is_wanted = !matches!(
+            (args.streams, origin.stream),
+            (Streams::Stdout, Stream::Stderr) | (Streams::Stderr, Stream::Stdout)
+        );
+        let Some(replica) = replicas.iter().find(|replica| is_wanted && replica.ranks.contains(&origin.rank))
+        else {
+            return Route::default();
+        };
+        let prefix = replica.prefix(place.local_rank);
+        let prefix = if args.raw { prefix.rsplit(' ').next().unwrap_or_default().to_owned() } else { prefix };
+        let shown_if = args.regex.as_ref().map(|regex| -> Test<'_> {
+            Box::new(|line| {
+                regex.is_match(String::from_utf8_lossy(line).trim_end_matches('\n')).unwrap_or(false)
+            })
+        });
+        Route { is_shown: true, prefix: Some(prefix), shown_if, ..Route::default() }
+    });
+    let mut reader = run.record().reader(Filter::default());
+    if args.tail || run.last_status().state.has_ended() {
+        run.follow(&mut reader, &mut router)?;
+    } else {
+        reader.read(&mut router)?;
+    }
+    Ok(router.finish()?)
+}

@@ -1,0 +1,136 @@
+//! TorchX's commands, on runyard's runs.
+
+mod component;
+mod handle;
+mod log;
+mod reports;
+mod run;
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use runyard_compat::torchx::Config;
+use runyard_core::Invalid;
+use runyard_core::yaml::Source;
+
+use self::handle::Handle;
+use crate::cli::{Context, print, summary};
+use crate::{Result, Urgency};
+
+/// Run a TorchX command line, with causes, restarts and no TorchX
+#[derive(clap::Args)]
+pub struct Args {
+    /// torchx's own
+    words: Vec<String>,
+}
+
+/// Take TorchX's own commands, components and .torchxconfig
+#[derive(Parser)]
+#[command(
+    name = "runyard torchx",
+    version,
+    after_help = "Example:\n  runyard torchx run -s local_cwd dist.ddp -j 2x4 --script train.py"
+)]
+struct Cli {
+    /// No effect: runyard says little, and has no levels
+    #[arg(long = "log_level", value_name = "LEVEL")]
+    log_level: Option<String>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Start a component, and print its handle
+    Run { words: Vec<String> },
+    /// Show the state of an application and its replicas
+    Status {
+        app_handle: Handle,
+        /// Only these roles
+        #[arg(long, value_delimiter = ',')]
+        roles: Vec<String>,
+    },
+    /// Print an application's roles, as JSON
+    Describe { app_handle: Handle },
+    /// Show the replicas' output
+    Log(log::Args),
+    /// List handles and their states
+    List {
+        /// Only this scheduler's [default: all]
+        #[arg(short, long)]
+        scheduler: Option<String>,
+    },
+    /// Stop an application
+    Cancel { app_handle: Handle },
+    /// List what -cfg takes
+    Runopts {
+        scheduler: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the components that need no TorchX
+    Builtins {
+        #[arg(long, hide = true)]
+        print: Option<String>,
+    },
+    #[command(hide = true)]
+    Configure { words: Vec<String> },
+    #[command(hide = true)]
+    Tracker { words: Vec<String> },
+}
+
+pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    // clap would take some of these words for its own, and `-cfg` for three flags.
+    let mut words = args.words.clone();
+    let command = words
+        .iter()
+        .enumerate()
+        .position(|(at, word)| !word.starts_with('-') && (at == 0 || words[at - 1] != "--log_level"));
+    if let Some(at) = command.filter(|at| ["run", "configure", "tracker"].contains(&words[*at].as_str())) {
+        words.insert(at + 1, "--".to_owned());
+    }
+    let cli = Cli::parse_from(["runyard torchx".to_owned()].into_iter().chain(words));
+    cli.log_level.inspect(|_| print::note("--log_level has no effect: runyard has no levels"));
+    let refuse =
+        |what: &str, help: &str| Err(Invalid::new(format!("`{what}` is not supported")).help(help).into());
+    match cli.command {
+        Command::Run { words } => return run::run(&words, context),
+        Command::Status { app_handle, roles } => reports::status(&mut app_handle.find(context)?, &roles),
+        Command::Describe { app_handle } => reports::describe(&app_handle.find(context)?),
+        Command::Log(args) => log::run(&args, context),
+        Command::List { scheduler } => reports::list(scheduler.as_deref(), context),
+        Command::Cancel { app_handle } => {
+            let mut run = app_handle.find(context)?;
+            run.cancel(Urgency::Graceful)?;
+            run.wait().map(|status| print::note(&summary::headline(&status)))
+        }
+        Command::Runopts { scheduler, json } => reports::options(scheduler.as_deref(), json, context),
+        Command::Builtins { print: None } => reports::built_ins(),
+        Command::Builtins { .. } => refuse(
+            "builtins --print",
+            "these are not written in Python; `run --print-job` shows what one becomes",
+        ),
+        Command::Configure { .. } => {
+            refuse("configure", "write .torchxconfig with the keys that `runyard torchx runopts` lists")
+        }
+        Command::Tracker { .. } => refuse(
+            "tracker",
+            "TorchX's own reads what these runs track; `runyard report` plots what `runyard.log` is given",
+        ),
+    }
+    .map(|()| 0)
+}
+
+/// `TORCHXCONFIG`, else the home folder's and then the current one's.
+fn config() -> Result<Config> {
+    let usual = || {
+        let folders = std::env::var_os("HOME").map(PathBuf::from).into_iter().chain([PathBuf::new()]);
+        folders.map(|folder| folder.join(".torchxconfig")).filter(|file| file.exists()).collect()
+    };
+    let files: Vec<PathBuf> = std::env::var_os("TORCHXCONFIG").map_or_else(usual, |file| vec![file.into()]);
+    Ok(Config::parse(
+        &files.iter().map(|file| Source::read(file)).collect::<std::result::Result<Vec<_>, _>>()?,
+    )?)
+}

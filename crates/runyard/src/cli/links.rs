@@ -1,0 +1,25 @@
+//! Lets a link that has another tool's name act as that tool.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+const TOOLS: [&str; 3] = ["torchrun", "torchx", "ditask"];
+/// These read their own flags, which clap would get wrong.
+const UNPARSED: [&str; 2] = ["torchrun", "torchx"];
+
+/// The arguments as if `runyard TOOL` had been typed.
+pub(super) fn arguments(command: impl FnOnce() -> clap::Command) -> Vec<OsString> {
+    let mut words = Vec::from_iter(std::env::args_os());
+    let called =
+        words.first().and_then(|path| TOOLS.into_iter().find(|tool| Path::new(path).ends_with(tool)));
+    // Under a hard link or a copy, the binary starts its own agents by that name too.
+    let is_internal =
+        |word: &OsString| command().find_subcommand(word).is_some_and(clap::Command::is_hide_set);
+    if let Some(tool) = called.filter(|_| !words.get(1).is_some_and(is_internal)) {
+        words.splice(..1, ["runyard".into(), tool.into()]);
+    }
+    if words.get(1).is_some_and(|command| UNPARSED.iter().any(|tool| command == tool)) {
+        words.insert(2, "--".into());
+    }
+    words
+}

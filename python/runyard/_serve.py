@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
     from ._pickling import Packer
 
-# Its length, the function's key and the attempt. Then come the task's name, the path for a large
-# value, the arguments and each input, as parts.
-ORDER = struct.Struct("<III")
+# Its length, the function's key, the attempt and the task's memory. Then come the task's name, the
+# path for a large value, the arguments and each input, as parts.
+ORDER = struct.Struct("<IIIQ")
 # Whether it is a file's path, and its length.
 PART = struct.Struct("<?I")
 # Its length, and one of the three kinds.
@@ -52,9 +52,9 @@ class Worker:
     def __init__(self) -> None:
         self.functions: dict[int, Any] = {}
         self.packer: Packer | None = None
-        self.attempt = -1
+        self.attempt = self.memory = -1
 
-    def obey(self, key: int, attempt: int, body: bytes) -> tuple[int, bytes]:
+    def obey(self, key: int, attempt: int, memory: int, body: bytes) -> tuple[int, bytes]:
         parts, at = [], 0
         while at < len(body):
             is_file, length = PART.unpack_from(body, at)
@@ -64,6 +64,8 @@ class Worker:
         os.environb[b"RUNYARD_TASK"] = name
         if attempt != self.attempt:
             os.environ["RUNYARD_ATTEMPT"], self.attempt = str(attempt), attempt
+        if memory != self.memory:
+            os.environ["RUNYARD_TASK_MEMORY"], self.memory = str(memory), memory
         try:
             function = self.function(key)
             # Large arguments are the last input.
@@ -112,8 +114,8 @@ def main() -> None:
         initializer(*args)
     worker, pid = Worker(), os.getpid()
     while header := orders.read(ORDER.size):
-        length, key, attempt = ORDER.unpack(header)
-        kind, answer = worker.obey(key, attempt, orders.read(length))
+        length, key, attempt, memory = ORDER.unpack(header)
+        kind, answer = worker.obey(key, attempt, memory, orders.read(length))
         if os.getpid() != pid:  # The function has forked, and its child has returned too.
             os._exit(0)
         answers.write(ANSWER.pack(len(answer), kind) + answer)

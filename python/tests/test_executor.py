@@ -264,3 +264,13 @@ def test_what_cannot_work_is_refused_at_once(pool):
     with runyard.Executor(1) as other, pytest.raises(runyard.BadInput, match="that made it"):
         other.submit(str, pool.submit(int))
     assert pool.submit(int, "7").result() == 7
+
+
+def test_a_worker_is_told_the_memory_of_each_call():
+    def given():
+        return os.getpid(), int(os.environ["RUNYARD_TASK_MEMORY"])
+
+    with runyard.Executor(1, resources={"cpus": 2, "memory": "2G"}) as pool:
+        seen = [pool.options(memory=size).submit(given).result() for size in (None, "512M", None)]
+    assert [round(size / 2**20) for _, size in seen] == [1024, 512, 1024]
+    assert len({pid for pid, _ in seen}) == 1

@@ -47,9 +47,16 @@ impl From<&Grant> for Setting {
     }
 }
 
+/// A call, with what a Python's variables must say of it.
+pub(super) struct Order {
+    pub work: Work,
+    pub attempt: u32,
+    pub memory: u64,
+}
+
 struct Python {
     setting: Setting,
-    orders: mpsc::UnboundedSender<(Work, u32)>,
+    orders: mpsc::UnboundedSender<Order>,
 }
 
 pub(super) struct Pythons {
@@ -96,10 +103,10 @@ impl Pythons {
     }
 
     /// Returns the name of its pipes.
-    pub fn order(&self, pid: i32, work: Work, attempt: u32) -> TaskId {
+    pub fn order(&self, pid: i32, order: Order) -> TaskId {
         let (python, pipes) = &self.all[&pid];
         // If it has died, its end fails the task.
-        let _ = python.orders.send((work, attempt));
+        let _ = python.orders.send(order);
         *pipes
     }
 
@@ -117,19 +124,19 @@ impl Pythons {
 async fn converse(
     pid: i32,
     socket: UnixStream,
-    mut orders: mpsc::UnboundedReceiver<(Work, u32)>,
+    mut orders: mpsc::UnboundedReceiver<Order>,
     shelf: Arc<Shelf>,
     answers: mpsc::UnboundedSender<Answer>,
 ) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
-    while let Some((work, attempt)) = orders.recv().await {
-        let ending = match shelf.gather(&work).await {
+    while let Some(order) = orders.recv().await {
+        let ending = match shelf.gather(&order.work).await {
             Ok(()) => {
-                socket.write_all(&encode(&work, attempt, &shelf)).await?;
+                socket.write_all(&encode(&order, &shelf)).await?;
                 let (length, kind) = (socket.read_u32_le().await?, socket.read_u8().await?);
                 let mut body = vec![0; length as usize];
                 socket.read_exact(&mut body).await?;
-                decode(kind, body, Value::Large(work.file, shelf.own))
+                decode(kind, body, Value::Large(order.work.file, shelf.own))
             }
             Err(ending) => ending,
         };
@@ -138,9 +145,10 @@ async fn converse(
     Ok(())
 }
 
-fn encode(work: &Work, attempt: u32, shelf: &Shelf) -> Vec<u8> {
+fn encode(Order { work, attempt, memory }: &Order, shelf: &Shelf) -> Vec<u8> {
     let mut order = Vec::with_capacity(work.bytes() + 256);
-    order.extend([0, work.function, attempt].into_iter().flat_map(u32::to_le_bytes));
+    order.extend([0, work.function, *attempt].into_iter().flat_map(u32::to_le_bytes));
+    order.extend(memory.to_le_bytes());
     let header = order.len();
     let mut part = |is_file: bool, bytes: &[u8]| {
         order.push(is_file.into());

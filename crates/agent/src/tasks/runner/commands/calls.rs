@@ -11,7 +11,7 @@ use runyard_tasks::{Grant, StageId, TaskId};
 
 use super::Commands;
 use crate::processes;
-use crate::tasks::runner::pythons::{Answer, Pythons};
+use crate::tasks::runner::pythons::{Answer, Order, Pythons};
 use crate::tasks::runner::recipe::Task;
 
 /// Labels what a Python prints before its first call.
@@ -39,7 +39,8 @@ impl Commands {
         let name = work.name.clone();
         let started =
             self.pythons().take_idle(grant).map_or_else(|| self.start_python(grant), Ok).map(|pid| {
-                let pipes = self.pythons().order(pid, work, assignment.attempt);
+                let order = Order { work, attempt: assignment.attempt, memory: grant.memory };
+                let pipes = self.pythons().order(pid, order);
                 self.output.rename(pipes, &name, assignment.attempt);
                 (pid, pipes)
             });

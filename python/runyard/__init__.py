@@ -7,6 +7,7 @@ run.wait().state
 # Every worker may import this, so each name's module is loaded at its first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import data as data
     from ._errors import BadInput, Error, RemoteTraceback, RunFailed, TaskFailed
     from ._executor import Executor
     from ._future import BrokenExecutor
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from ._submit import submit
     from ._worker import heartbeat, log
 else:
+    import sys
+
+    # In a worker this is the agent's copy, which lacks `data` and hides an installed one.
+    __path__ += [f"{folder}/runyard" for folder in sys.path if str(folder).endswith("-packages")]
     _MODULES = {
         "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed", "TaskFailed"),
         "_executor": ("Executor",),
@@ -30,7 +35,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "torchx":
+        if name in ("data", "torchx"):
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         for module, names in _MODULES.items():
             if name in names:

@@ -1,0 +1,94 @@
+"""The step that calls a Python function on rows or on batches.
+
+Without a schema, the function's rows say what their types are, and a later row may need a wider
+one. The task then starts again with that. `_stages` does the same between partitions.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from . import _arrow
+from ._arrow import UNKNOWN, Stream
+from ._function import Function
+from ._steps import Step
+
+if TYPE_CHECKING:
+    from ._task import Task
+
+# Rows as dicts take many times their memory in Arrow.
+ROWS_AT_ONCE = 8192
+
+
+class Apply(Step):
+    def __init__(self, method: str, function: Function, schema: Any, batch_size: int) -> None:
+        self.method, self.function, self.schema = method, function, schema
+        self.batch_size, self.is_by_row = batch_size, method != "map_batches"
+
+    def content(self) -> object:
+        schema = None if self.schema is None else self.schema.serialize().to_pybytes()
+        return self.method, self.function.fingerprint(), schema, self.batch_size
+
+    def summary(self) -> str:
+        return str(self.function.name)
+
+    def is_arrow(self) -> bool:
+        return self.method != "filter" or self.inputs[0].is_arrow()
+
+    def stream(self, task: Task, index: int) -> Stream:
+        source = self.inputs[0].stream(task, index)
+        tables = task.blamed(self._results(source), self.label)
+        if self.method == "filter":
+            return Stream(source.schema, (it for table in tables for it in table.to_batches()))
+        if self.schema is not None:
+            schema = _arrow.bare(self.schema)
+        else:
+            first = list(itertools.islice(tables, 1))
+            schema = task.inferred.setdefault(self.identity, UNKNOWN)
+            if first:
+                with task.blame(self.label):
+                    schema = task.inferred[self.identity] = self.widened(schema, first[0].schema)
+            tables = itertools.chain(first, tables)
+        return Stream(schema, task.blamed(self._conformed(task, tables, schema), self.label))
+
+    def widened(self, schema: Any, other: Any) -> Any:
+        other = _arrow.bare(other)
+        if not schema or not other:
+            return schema or other
+        if not self.is_by_row and set(schema.names) != set(other.names):
+            raise TypeError(f"it gave the columns {schema.names}, and then {other.names}")
+        try:
+            return _arrow.unify([schema, other])
+        except pa.ArrowException as error:
+            raise TypeError(f"its rows differ in their types: {error}") from None
+
+    def _conformed(self, task: Task, tables: Iterator[Any], schema: Any) -> Iterator[Any]:
+        for table in tables:
+            if self.schema is not None:
+                table = table.select(schema.names)
+            elif table.schema != schema and (wider := self.widened(schema, table.schema)) != schema:
+                task.inferred[self.identity] = wider
+                raise task.restart()
+            yield from _arrow.conform(table, schema).to_batches()
+
+    def _results(self, source: Stream) -> Iterator[Any]:
+        """Loads the function only if there are rows for it."""
+        plain = Stream(source.schema.remove_metadata(), source.batches)
+        for table in _arrow.rebatch(plain, self.batch_size):
+            result = self._call(self.function.load(), table)
+            if result.num_columns:
+                yield result
+
+    def _call(self, function: Any, table: Any) -> Any:
+        if self.method == "map_batches":
+            return _arrow.as_table(function(table.combine_chunks()))
+        results = [function(row) for row in _arrow.to_rows(table)]
+        if self.method == "filter":
+            return table.filter([bool(result) for result in results])
+        if self.method == "flat_map":
+            results = [row for rows in results for row in rows]
+        return _arrow.from_rows(results, self.schema, table.schema)

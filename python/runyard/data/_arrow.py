@@ -1,0 +1,153 @@
+"""Streams of Arrow batches, and their schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+# The schema of rows that a function never made.
+UNKNOWN = pa.schema([])
+# In a schema's metadata: DuckDB's types of its columns, some of which Arrow lacks.
+TYPES = b"runyard.duckdb_types"
+
+
+class Stream(NamedTuple):
+    schema: Any
+    batches: Iterator[Any]
+
+
+def rebatch(stream: Stream, rows: int, most_bytes: float = float("inf")) -> Iterator[Any]:
+    """Tables of so many rows, but for the last, and for those that reach `most_bytes` first."""
+    held, count, size = [], 0, 0
+    for batch in stream.batches:
+        while batch.num_rows:
+            part, batch = batch.slice(0, rows - count), batch.slice(min(rows - count, len(batch)))
+            held.append(part)
+            count, size = count + part.num_rows, size + part.nbytes
+            if count == rows or size >= most_bytes:
+                yield pa.Table.from_batches(held, stream.schema)
+                held, count, size = [], 0, 0
+    if held:
+        yield pa.Table.from_batches(held, stream.schema)
+
+
+def head(batches: Iterator[Any], rows: int) -> Iterator[Any]:
+    """Asks for no batch that it does not need."""
+    while rows > 0 and (batch := next(batches, None)) is not None:
+        yield batch.slice(0, rows)
+        rows -= batch.num_rows
+
+
+def _plain(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.list_(_plain(kind.value_type))
+    return kind
+
+
+def bare(schema: Any) -> Any:
+    """Its names and types, with ordinary lists, and values in place of dictionaries.
+
+    An Arrow file has one dictionary for a column, where each batch may have its own.
+    """
+    return pa.schema([(field.name, _plain(field.type)) for field in schema])
+
+
+def unify(schemas: Sequence[Any]) -> Any:
+    """The schema that holds the rows of them all. Raises `pa.ArrowException` if there is none."""
+    if all(schema == schemas[0] for schema in schemas):
+        return schemas[0]
+    unified = pa.unify_schemas(list(schemas), promote_options="permissive")
+    # Beside a wider scale, the 38 digits that DuckDB can hold would become more.
+    return pa.schema(
+        (field.name, pa.decimal128(38, field.type.scale))
+        if pa.types.is_decimal256(field.type)
+        else field
+        for field in unified
+    )
+
+
+def conform(rows: Any, schema: Any) -> Any:
+    """A table or a batch, in a schema that `unify` has made of its own."""
+    if rows.schema == schema:
+        return rows
+    columns = [
+        rows[field.name].cast(field.type)
+        if field.name in rows.schema.names
+        else pa.nulls(rows.num_rows, field.type)
+        for field in schema
+    ]
+    return type(rows).from_arrays(columns, schema=schema)
+
+
+def is_vague(schema: Any) -> bool:
+    """Whether other rows may yet say more about its types."""
+
+    def has_null(kind: Any) -> bool:
+        inner = (kind.field(place).type for place in range(kind.num_fields))
+        return pa.types.is_null(kind) or any(map(has_null, inner))
+
+    return not schema or any(map(has_null, schema.types))
+
+
+def with_integers(table: Any) -> Any:
+    """A sum of integers has 128 bits, which only a decimal holds. In Python it is an integer."""
+    for place, field in enumerate(table.schema):
+        if field.type == pa.decimal128(38, 0):
+            try:
+                table = table.set_column(place, field.name, table[place].cast(pa.int64()))
+            except pa.ArrowInvalid:
+                continue
+    return table
+
+
+def to_rows(table: Any) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = table.to_pylist()
+    for name in [field.name for field in table.schema if field.type == pa.decimal128(38, 0)]:
+        for row in rows:
+            row[name] = None if row[name] is None else int(row[name])
+    return rows
+
+
+def from_rows(rows: Sequence[Any], schema: Any = None, origin: Any = UNKNOWN) -> Any:
+    """Has the keys of every row. `origin` has the types of values that do not tell theirs."""
+    for row in rows:
+        if not isinstance(row, dict) or not row:
+            raise TypeError(f"a row is a dict of its columns, and this is {row!r:.80}")
+    if schema is not None:
+        return pa.Table.from_pylist(rows, schema=schema)
+    columns = {}
+    for name in dict.fromkeys(key for row in rows for key in row):
+        try:
+            columns[name] = _column([row.get(name) for row in rows], name, origin)
+        except (pa.ArrowException, OverflowError) as error:
+            raise TypeError(f"the values of {name!r} have no one type: {error}") from None
+    return pa.table(columns)
+
+
+def _column(values: Iterable[Any], name: str, origin: Any) -> Any:
+    try:
+        column = pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        # A map's pairs, or an integer of over 63 bits.
+        if name not in origin.names:
+            raise
+        return pa.array(values, origin.field(name).type)
+    if pa.types.is_decimal128(column.type):  # Its digits would differ from batch to batch.
+        return column.cast(pa.decimal128(38, column.type.scale))
+    return column
+
+
+def as_table(value: Any) -> Any:
+    if isinstance(value, pa.Table):
+        return value
+    if type(value).__module__.startswith("pandas") and hasattr(value, "columns"):
+        return pa.Table.from_pandas(value, preserve_index=False)
+    if isinstance(value, dict) or hasattr(value, "__arrow_c_stream__"):
+        return pa.table(value)
+    raise TypeError(f"a pyarrow.Table is needed, and this is {value!r:.80}")

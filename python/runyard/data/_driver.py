@@ -1,0 +1,172 @@
+"""Runs stages on the Executor, each as soon as its inputs are done."""
+
+from __future__ import annotations
+
+import queue
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from typing import TYPE_CHECKING, Any
+
+from .._errors import BadInput
+from . import _engine, _explain, _shipping
+from ._errors import StepFailed
+from ._leaves import Stored
+from ._progress import Progress
+from ._publish import Publish
+from ._rehearsal import rehearse
+from ._stages import Stage, Work
+from ._steps import Step
+from ._store import Store, digest, token
+
+if TYPE_CHECKING:
+    from .._executor import Executor
+
+
+class Driver:
+    def __init__(
+        self, pool: Executor, store: Store, defaults: Mapping[str, Any], progress: bool | None
+    ) -> None:
+        self.pool, self.store, self.defaults, self.progress = pool, store, defaults, progress
+        self.has_failed = False
+        # Those of a failed computation may still run.
+        self.calls: set[Future[Any]] = set()
+        # What a named job would want back after a crash.
+        self._kept: dict[str, Stage] = {}
+        self._alive: weakref.WeakValueDictionary[str, Stage] = weakref.WeakValueDictionary()
+
+    def run(self, leaves: Sequence[Step], duckdb_version: str) -> None:
+        computation = Computation(self, self._prepare(leaves, duckdb_version))
+        try:
+            computation.run()
+        except BaseException:
+            self.has_failed = True
+            computation.abandon()
+            raise
+        if self.store.is_named:
+            self._kept.update({it.stage.key: it.stage for it in leaves if isinstance(it, Stored)})
+
+    def _prepare(self, leaves: Sequence[Step], duckdb_version: str) -> list[Stage]:
+        """Returns the stages that must run, each with its key."""
+        stages = _explain.stages(leaves, lambda stage: stage.result is None)
+        places = [stage.destination for stage in stages if isinstance(stage, Publish)]
+        for place in places:
+            if sum(other.location == place.location for other in places) > 1:
+                advice = "give each its own folder, since a write replaces the last"
+                raise BadInput(f"two frames are written to {place.location}\n  help: {advice}")
+            place.check()
+        if duckdb_version == _engine.duckdb.__version__:
+            rehearse(stages)
+        for stage in stages:
+            stage.key = self._key(stage, duckdb_version) if self.store.is_named else token()
+        return _explain.stages(leaves, self._is_needed) if self.store.is_named else stages
+
+    def _key(self, stage: Stage, duckdb_version: str) -> str:
+        # Another DuckDB may hash keys otherwise, and another runyard may write other files.
+        key = digest(duckdb_version, _shipping.version(), type(stage).__name__, stage.content())
+        # Two stages that are alive never share a folder, since either would remove it.
+        while self._alive.setdefault(key, stage) is not stage:
+            key = digest(key)
+        return key
+
+    def _is_needed(self, stage: Stage) -> bool:
+        if stage.result is None and stage.recover(self.store):
+            stage.forget_inputs()
+        return stage.result is None
+
+    def give_up(self, stage: Stage) -> None:
+        """A named job's next try takes over its folder."""
+        if self.store.is_named:
+            stage.discard.detach()
+            self._alive.pop(stage.key, None)
+        else:
+            stage.discard()
+
+
+class Computation:
+    def __init__(self, driver: Driver, stages: list[Stage]) -> None:
+        self._driver, self._waiting = driver, stages
+        # What each running stage does next, and the calls that it waits for.
+        self._running: dict[Stage, tuple[Work, set[Future[Any]]]] = {}
+        self._failures: dict[Future[Any], tuple[str, dict[str, Any]]] = {}
+        self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        self._progress = Progress(driver.progress, [stage.tasks for stage in stages])
+        self._may_start = True
+        # The stages whose folders it has taken.
+        self._made: weakref.WeakSet[Stage] = weakref.WeakSet()
+        self._made.update(it for stage in stages for it in stage.inputs() if it.is_recovered)
+
+    def run(self) -> None:
+        with self._progress:
+            while self._waiting or self._running:
+                if not self._start_one():
+                    self._take_one()
+
+    def abandon(self) -> None:
+        # All at once, since each `cancel()` would wait for its node.
+        unfinished: list[Any] = [call for call in self._failures if not call.done()]
+        self._driver.pool._session.cancel(unfinished)
+        for stage in list(self._made):
+            self._driver.give_up(stage)
+
+    def _start_one(self) -> bool:
+        ready = (it for it in self._waiting if all(below.result for below in it.inputs()))
+        stage = next(ready, None) if self._may_start else None
+        if stage is None:
+            self._may_start = False
+            return False
+        self._waiting.remove(stage)
+        stage.open(self._driver.store)
+        self._made.add(stage)
+        self._running[stage] = (stage.work(self._submit), set())
+        self._progress.begin(stage.label)
+        self._advance(stage)
+        return True
+
+    def _advance(self, stage: Stage) -> None:
+        work, calls = self._running[stage]
+        for submitted in work:
+            if submitted:
+                calls.update(submitted)
+                return
+        del self._running[stage]
+        if self._driver.store.is_named:
+            stage.record()
+        stage.forget_inputs()
+        self._progress.count(stage.tasks - stage.calls)
+        self._may_start = True
+
+    def _submit(
+        self, function: Callable[..., Any], args: Sequence[Any], needs: dict[str, Any], failure: str
+    ) -> Future[Any]:
+        options = {**self._driver.defaults, **needs}
+        if "memory" in options:
+            options["memory"] = f"{options['memory']}B"
+        call = self._driver.pool.options(**options).submit(function, *args)
+        self._failures[call] = failure, needs
+        self._driver.calls.add(call)
+        call.add_done_callback(self._driver.calls.discard)
+        call.add_done_callback(self._ended.put)
+        return call
+
+    def _take_one(self) -> None:
+        try:
+            call = self._ended.get(timeout=self._progress.PERIOD)
+        except queue.Empty:
+            self._progress.draw()
+            return
+        failure, needs = self._failures.pop(call)
+        if error := call.exception():
+            if isinstance(error, (StepFailed, BrokenExecutor)):
+                raise error
+            asked = ", ".join(f"{name}={amount}" for name, amount in needs.items())
+            note = f"\n  it asks for {asked}" if asked else ""
+            raise StepFailed(f"{failure}: {error}{note}") from error
+        stage = next(stage for stage, (_, calls) in self._running.items() if call in calls)
+        calls = self._running[stage][1]
+        calls.remove(call)
+        if stage.calls < stage.tasks:
+            stage.calls += 1
+            self._progress.count(1)
+        if not calls:
+            self._advance(stage)

@@ -1,0 +1,148 @@
+"""DuckDB within one task's CPUs and memory, and the ways between it and Arrow."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from . import _files
+from ._arrow import TYPES, UNKNOWN, Stream, bare, conform
+from ._sql import identifier
+
+__all__ = ["duckdb"]
+
+BATCH_ROWS = 16_384
+# What Python, Arrow and DuckDB take before any data.
+BASE_BYTES = 128 << 20
+# Of the rest. DuckDB does not count all that it uses, and batches on their way need room too.
+DUCKDB_SHARE = 0.6
+# The only column of a view of rows whose columns are unknown.
+NO_COLUMNS = "__no_columns__"
+# Types that would change on their way through Arrow or Parquet, and those that carry them there.
+IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "enum"], "VARCHAR")
+IN_PARQUET = {"hugeint": "DECIMAL(38,0)", "uhugeint": "VARCHAR"}
+
+
+def task_memory() -> int:
+    return int(os.environ["RUNYARD_TASK_MEMORY"])
+
+
+def task_cpus() -> int:
+    return int(os.environ["RUNYARD_TASK_CPUS"])
+
+
+def connect(**settings: Any) -> Any:
+    # Nodes often have no route out, and nothing should be downloaded unasked.
+    config = {"autoinstall_known_extensions": False, "arrow_large_buffer_size": True, **settings}
+    return duckdb.connect(config=config)
+
+
+def connect_in_task(spill: Path, *, has_extensions: bool) -> Any:
+    memory = max(int((task_memory() - BASE_BYTES) * DUCKDB_SHARE), 32 << 20)
+    return connect(
+        threads=task_cpus(),
+        memory_limit=f"{memory}B",
+        temp_directory=str(spill),
+        allow_unsigned_extensions=has_extensions,
+    )
+
+
+def reach_s3(database: Any) -> None:
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    if not database.filesystem_is_registered("s3"):
+        database.register_filesystem(ArrowFSWrapper(_files.s3(), skip_instance_cache=True))
+
+
+def retyped(kind: Any, carriers: Mapping[str, str]) -> str:
+    """A type's name, with others in place of those, at any depth."""
+    if kind.id not in ("list", "array", "map", "struct"):
+        return carriers.get(kind.id, str(kind))
+    parts = [(name, part) for name, part in kind.children if not isinstance(part, int)]
+    inner = [retyped(part, carriers) for _, part in parts]
+    if inner == [str(part) for _, part in parts]:
+        return str(kind)
+    if kind.id == "struct":
+        fields = (f"{identifier(name)} {part}" for (name, _), part in zip(parts, inner))
+        return f"STRUCT({', '.join(fields)})"
+    if kind.id == "map":
+        return f"MAP({inner[0]}, {inner[1]})"
+    return f"{inner[0]}[{kind.children[1][1] if kind.id == 'array' else ''}]"
+
+
+class Scannable:
+    """DuckDB would pass a reader to `pyarrow.dataset`, which reads ahead and imports pandas."""
+
+    def __init__(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> None:
+        self._schema, self._batches = schema, batches
+
+    def __arrow_c_schema__(self) -> object:
+        return self._schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        reader = pa.RecordBatchReader.from_batches(self._schema, self._batches())
+        return reader.__arrow_c_stream__()
+
+
+class Query:
+    """Consecutive SQL steps, as views of each other. A connection streams one result at a time."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, database: Any) -> None:
+        self.cursor = database.cursor()
+        self.labels: list[str] = []
+
+    def name(self, relation: Any) -> str:
+        name = f"frame_{next(self._numbers)}"
+        self.cursor.register(name, relation)
+        return name
+
+    def view(self, sql: str) -> str:
+        relation = self.cursor.sql(sql)
+        if relation is None:
+            raise ValueError("its last statement gives no rows; end it with a select")
+        return self.name(relation)
+
+    def table(self, view: str) -> str:
+        """For rows that are read more than once. It stays in memory while that has room."""
+        self.cursor.execute(f"create temp table {view}_kept as from {view}")
+        return f"{view}_kept"
+
+    def types(self, view: str) -> dict[str, Any]:
+        relation = self.cursor.sql(f"from {view}")
+        found = zip(relation.columns, relation.types)
+        return {name: kind for name, kind in found if name != NO_COLUMNS}
+
+    def scan(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> str:
+        if not schema:
+            return self.view(f"select null as {NO_COLUMNS} where false")
+        view = self.name(Scannable(schema, batches))
+        if TYPES not in (schema.metadata or {}):
+            return view
+        return self.view(self._cast(view, json.loads(schema.metadata[TYPES])))
+
+    def carried(self, view: str, carriers: Mapping[str, str]) -> str:
+        return self._cast(view, [retyped(kind, carriers) for kind in self.types(view).values()])
+
+    def _cast(self, view: str, wanted: list[str]) -> str:
+        columns = (
+            f"{identifier(name)}{'' if str(kind) == to else f'::{to}'} as {identifier(name)}"
+            for (name, kind), to in zip(self.types(view).items(), wanted)
+        )
+        return f"select {', '.join(columns)} from {view}"
+
+    def export(self, view: str) -> Stream:
+        types = [str(kind) for kind in self.types(view).values()]
+        if not types:
+            return Stream(UNKNOWN, iter(()))
+        reader = self.cursor.sql(self.carried(view, IN_ARROW)).arrow(BATCH_ROWS)
+        schema = bare(reader.schema).with_metadata({TYPES: json.dumps(types)})
+        return Stream(schema, (conform(batch, schema) for batch in reader))

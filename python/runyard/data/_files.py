@@ -1,0 +1,139 @@
+"""Finds files, in folders and on S3."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import glob
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Union
+
+from .._errors import BadInput
+
+Location = Union[str, "os.PathLike[str]"]
+S3 = "s3://"
+# It is in an output folder while that is half-written. It is no Parquet, so every reader fails.
+INCOMPLETE = "part-00000-INCOMPLETE.parquet"
+WILDCARD = re.compile(r"[*?[]")
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    modified: int
+
+
+def absolute(location: Location) -> str:
+    if not isinstance(location, (str, os.PathLike)) or not (path := os.fsdecode(location)):
+        raise BadInput(f"{location!r} is no path\n  help: give a path or an s3:// URL")
+    if path.lower().startswith(S3):
+        return S3 + path[len(S3) :].rstrip("/")
+    if re.match(r"\w+://", path) and not path.startswith("file:///"):
+        raise BadInput(f"cannot reach {path}\n  help: give a path or an s3:// URL")
+    return str(Path(path.removeprefix("file://")).expanduser().absolute())
+
+
+@functools.cache
+def _s3(endpoint: str | None, region: str | None, *_credentials: str | None) -> Any:
+    from pyarrow.fs import S3FileSystem
+
+    return S3FileSystem(endpoint_override=endpoint, region=region)
+
+
+def s3() -> Any:
+    variable = os.environ.get
+    return _s3(
+        variable("AWS_ENDPOINT_URL_S3") or variable("AWS_ENDPOINT_URL"),
+        variable("AWS_REGION") or variable("AWS_DEFAULT_REGION"),
+        variable("AWS_ACCESS_KEY_ID"),
+        variable("AWS_SECRET_ACCESS_KEY"),
+    )
+
+
+def file_system(path: str) -> tuple[Any, str]:
+    """Arrow's, and the path within it."""
+    from pyarrow.fs import LocalFileSystem
+
+    return (s3(), path[len(S3) :]) if path.startswith(S3) else (LocalFileSystem(), path)
+
+
+def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -> list[File]:
+    """A folder stands for its files with those suffixes. Each pattern must match something."""
+    files: list[File] = []
+    for pattern in patterns:
+        try:
+            lister = _on_s3 if pattern.startswith(S3) else _in_folders
+            found, is_folder = lister(pattern, recursive)
+        except OSError as error:
+            raise BadInput(f"cannot list {pattern}: {error}") from None
+        if is_folder:
+            found = [file for file in found if _is_data(file.path[len(pattern) :], suffixes)]
+        if not found:
+            advice = f"it has no {suffixes[0]} file" if is_folder else "check the path"
+            if not recursive and (is_folder or "**" in pattern):
+                advice += "; recursive=True also looks in the folders below"
+            raise BadInput(f"no file matches {pattern}\n  help: {advice}")
+        files += found
+    for file in files:
+        if file.path.endswith(f"/{INCOMPLETE}"):
+            folder = file.path.rpartition("/")[0]
+            raise BadInput(f"{folder} is half-written\n  help: run the job that writes it again")
+    return sorted(files)
+
+
+def _is_data(below: str, suffixes: Sequence[str]) -> bool:
+    name = re.sub(r"\.(gz|zst)$", "", below.lower())
+    return name.endswith(tuple(suffixes)) and not re.search("/[._]", name)
+
+
+def _in_folders(pattern: str, recursive: bool) -> tuple[list[File], bool]:
+    # What exists is meant as it is, even with a bracket in its name.
+    path = Path(pattern)
+    base = next(above for above in (path, *path.parents) if os.path.lexists(above))
+    is_folder = base == path and path.is_dir()
+    rest = ["**", "*"][not recursive :] if is_folder else path.relative_to(base).parts
+    matches = glob.glob(str(Path(glob.escape(str(base)), *rest)), recursive=recursive)  # noqa: PTH207
+    stats = ((match, Path(match).stat()) for match in matches if not Path(match).is_dir())
+    return [File(match, stat.st_size, stat.st_mtime_ns) for match, stat in stats], is_folder
+
+
+def _on_s3(pattern: str, recursive: bool) -> tuple[list[File], bool]:
+    from pyarrow.fs import FileSelector, FileType
+
+    def files(infos: Iterable[Any]) -> list[File]:
+        return [File(S3 + it.path, it.size, it.mtime_ns) for it in infos if it.is_file]
+
+    path = pattern[len(S3) :]
+    info = s3().get_file_info(path)
+    if info.is_file:
+        return files([info]), False
+    if info.type == FileType.Directory:
+        return files(s3().get_file_info(FileSelector(path, recursive=recursive))), True
+    parts = path.split("/")
+    fixed = next((n for n, part in enumerate(parts) if n and WILDCARD.search(part)), None)
+    if fixed is None:
+        return [], False
+    is_deep = len(parts) - fixed > 1 or (recursive and "**" in parts)
+    below = FileSelector("/".join(parts[:fixed]), allow_not_found=True, recursive=is_deep)
+    matches = [
+        it
+        for it in s3().get_file_info(below)
+        if _matches(it.path.split("/")[fixed:], parts[fixed:], recursive)
+    ]
+    return files(matches), False
+
+
+def _matches(names: list[str], parts: list[str], recursive: bool) -> bool:
+    """As `glob` would."""
+    if not names or not parts:
+        return not names and all(part == "**" for part in parts[:1]) and len(parts) < 2
+    is_hidden = names[0].startswith(".") and not parts[0].startswith(".")
+    if recursive and parts[0] == "**":
+        return _matches(names, parts[1:], True) or (
+            not is_hidden and _matches(names[1:], parts, True)
+        )
+    is_match = names[0] == parts[0] or fnmatch.fnmatchcase(names[0], parts[0])
+    return is_match and not is_hidden and _matches(names[1:], parts[1:], recursive)

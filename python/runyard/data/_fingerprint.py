@@ -1,0 +1,152 @@
+"""Digests of code and data that are the same in each run, until that code or data changes.
+
+A pickle is not: it has line numbers, random ids and sets in any order. And it has only the name of
+a function from one of the user's modules, whose source may have changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import pyarrow as pa
+
+from .._pickling import Pickler
+from ._store import token
+
+# Bookkeeping, of which some changes from run to run.
+NOT_CONTENT = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
+
+
+class Digest:
+    """A file that keeps only a hash of what is written to it."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+
+
+def of_table(table: Any) -> str:
+    digest = Digest()
+    with pa.ipc.new_stream(pa.PythonFile(digest, "w"), table.schema) as writer:
+        writer.write_table(table)
+    return digest.hash.hexdigest()
+
+
+def fingerprint(value: object) -> str:
+    digest = Digest()
+    pickler = Steady(digest)
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return token()  # Sending it will fail too, and say why.
+    digest.write(repr(_module_versions(pickler.modules)).encode(errors="surrogatepass"))
+    return digest.hash.hexdigest()
+
+
+class Steady(Pickler):
+    def __init__(self, file: Digest) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+        self._classes: dict[type, int] = {}
+
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if kind is str:  # Whether two equal strings are one object is an accident.
+            return value.encode(errors="surrogatepass")
+        if kind in (set, frozenset):
+            return sorted(map(fingerprint, value))
+        if kind is CodeType:
+            self.modules.update(_imports(value, None))
+            names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
+            shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags
+            handlers = getattr(value, "co_exceptiontable", b"")
+            return [value.co_code, value.co_consts, names, shape, handlers]
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+            return [value.__name__]
+        if isinstance(value, (type, FunctionType)) or callable(value):
+            self.modules.add(str(getattr(value, "__module__", "")))
+        if isinstance(value, type) and self.reducer_override(value) is not NotImplemented:
+            if value in self._classes:
+                return [self._classes[value]]
+            self._classes[value] = len(self._classes)
+            members = [it for it in vars(value).items() if it[0] not in NOT_CONTENT]
+            return [value.__qualname__, value.__bases__, members]
+        return None
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """Also those within its functions, which have not run yet."""
+    module, constants = "", [0, 0]
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            level = constants[-2] if isinstance(constants[-2], int) else 0
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name("." * level + instruction.argval, package)
+                yield module
+        elif instruction.opname == "IMPORT_FROM":
+            yield f"{module}.{instruction.argval}"
+        elif instruction.opname.startswith("LOAD_"):
+            constants = [constants[-1], instruction.argval]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imports(constant, package)
+
+
+def _module_versions(names: set[str]) -> list[tuple[str, str]]:
+    """The source of each of the user's modules, and of all that those import."""
+    versions: dict[str, str] = {}
+    waiting = list(names - {"__main__"})
+    while waiting:
+        if (name := waiting.pop()) and name not in versions:
+            versions[name], imported = _version(name)
+            waiting += [*imported, name.rpartition(".")[0]]
+    return sorted(item for item in versions.items() if item[1])
+
+
+def _spec(name: str) -> Any:
+    """Unlike `find_spec`, it imports no package."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    above = name.rpartition(".")[0]
+    if not above:
+        return importlib.util.find_spec(name)
+    folders = getattr(_spec(above), "submodule_search_locations", None)
+    return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
+
+
+def _version(name: str) -> tuple[str, list[str]]:
+    spec = _spec(name)
+    if not spec or not spec.has_location or not (path := Path(spec.origin)).is_file():
+        return "", []
+    is_installed = bool({"site-packages", "dist-packages"}.intersection(path.parts))
+    if not is_installed and path.is_relative_to(Path(os.__file__).parent):
+        return "", []
+    stat = path.stat()
+    if is_installed or path.suffix != ".py":  # An upgrade writes all of its files anew.
+        return f"{stat.st_size} {stat.st_mtime_ns}", []
+    return _source(path, spec.parent, stat.st_mtime_ns)
+
+
+@functools.cache
+def _source(path: Path, package: str, _modified: int) -> tuple[str, list[str]]:
+    source, imported = path.read_bytes(), []
+    with contextlib.suppress(SyntaxError, ValueError):
+        imported = list(_imports(compile(source, path, "exec", dont_inherit=True), package))
+    return hashlib.sha256(source).hexdigest(), imported

@@ -1,0 +1,49 @@
+"""A user's function or class, on its way to the workers."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+from typing import Any
+
+from .._errors import BadInput
+
+# So many stay loaded in a worker, each with its model.
+KEPT = 8
+
+
+class Function:
+    """It travels with the variables that it uses, as they are when a frame is computed."""
+
+    _pickled: bytes
+
+    def __init__(self, target: Any, arguments: Any = None) -> None:
+        """With `arguments`, the target is a class, and each worker makes one instance of it."""
+        self._parts = target, arguments
+        self.name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
+
+    def fingerprint(self) -> str:
+        from ._fingerprint import fingerprint
+
+        return fingerprint(self._parts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        from .._pickling import Pickler
+
+        file = io.BytesIO()
+        try:
+            Pickler(file).dump(self._parts)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            advice = "make files, locks and connections inside it, or in a class's __init__"
+            raise BadInput(f"{self.name} cannot be sent: {error}\n  help: {advice}") from error
+        return {"name": self.name, "_pickled": file.getvalue()}
+
+    def load(self) -> Any:
+        return _load(self._pickled)
+
+
+@functools.lru_cache(maxsize=KEPT)
+def _load(pickled: bytes) -> Any:
+    target, arguments = pickle.loads(pickled)
+    return target if arguments is None else target(*arguments[0], **arguments[1])

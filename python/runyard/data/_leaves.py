@@ -1,0 +1,210 @@
+"""The steps with which a task begins: they read input files, or those of an earlier stage."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import pyarrow as pa
+
+from . import _arrow, _engine
+from ._arrow import TYPES, Stream
+from ._engine import Query
+from ._files import S3, File
+from ._sources import ParquetFiles, Source
+from ._sql import literal
+from ._steps import Step
+
+if TYPE_CHECKING:
+    from ._stages import Stage
+    from ._task import Output, Task
+
+
+def share(total: int, index: int, count: int) -> range:
+    """One of so many runs of almost equal length. The longer ones come first."""
+    size, extra = divmod(total, count)
+    return range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
+
+
+def overlaps(lengths: Sequence[int], rows: range) -> Iterator[tuple[int, int, int]]:
+    """Each part that has some of those rows: its place, and where they start and stop in it."""
+    start = 0
+    for place, length in enumerate(lengths):
+        if start >= rows.stop:
+            return
+        if max(start, rows.start) < min(start + length, rows.stop):
+            yield place, max(rows.start - start, 0), min(rows.stop - start, length)
+        start += length
+
+
+def _union(selects: Sequence[str]) -> str:
+    """In halves, since DuckDB limits a query's depth."""
+    if len(selects) == 1:
+        return selects[0]
+    middle = len(selects) // 2
+    return f"({_union(selects[:middle])}) union all by name ({_union(selects[middle:])})"
+
+
+class Scan(Step):
+    by_rows = False
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def content(self) -> object:
+        return self.source.content(), self.by_rows
+
+    def summary(self) -> str:
+        files = f"{len(self.source.files)} file(s) of {', '.join(self.source.patterns[:3])}"
+        return files + (f", split by {'rows' if self.by_rows else 'files'}") * (self.partitions > 1)
+
+    def _parts(self, index: int) -> tuple[list[File], list[str]]:
+        source = self.source
+        if not self.by_rows:
+            files = [source.files[n] for n in share(len(source.files), index, self.partitions)]
+            return files, source.selects(files) if files else []
+        assert isinstance(source, ParquetFiles)
+        rows = source.rows or []
+        parts = list(overlaps(rows, share(sum(rows), index, self.partitions)))
+        selects = []
+        for is_whole, run in itertools.groupby(parts, lambda it: it[2] - it[1] == rows[it[0]]):
+            if is_whole:
+                selects += source.selects([source.files[place] for place, _, _ in run])
+            else:
+                selects += [source.some_rows(source.files[n], *span) for n, *span in run]
+        return [source.files[place] for place, _, _ in parts], selects
+
+    def view(self, task: Task, query: Query, index: int) -> str:
+        source = self.source
+        files, selects = self._parts(index)
+        query.labels.append(self.label)
+        with task.blame(self.label):
+            if any(pattern.startswith(S3) for pattern in source.patterns):
+                _engine.reach_s3(task.database())
+            for file in files or source.files[:1]:
+                _check(file)
+            task.files += [(it.path, sql) for it in files for sql in source.selects([it])]
+            return self.union(query, selects)
+
+    def union(self, query: Query, selects: list[str]) -> str:
+        source = self.source
+        if template := source.template():
+            selects = [template, *selects]
+        view = query.view(_union(selects or [f"from {source.call(source.files[:1])} limit 0"]))
+        return query.view(f"select {source.projection(list(query.types(view)))} from {view}")
+
+
+def _check(file: File) -> None:
+    if file.path.startswith(S3):
+        return
+    try:
+        size = Path(file.path).stat().st_size
+    except FileNotFoundError:
+        advice = "every node needs the inputs at the same path; a container needs mounts=[...]"
+        raise LookupError(f"{socket.gethostname()} has no {file.path}\n  help: {advice}") from None
+    if size != file.size:
+        raise LookupError(f"{file.path} has changed since it was listed\n  help: read it again")
+
+
+class Result(NamedTuple):
+    """What a stage has made."""
+
+    outputs: list[Output]
+    schema: Any
+
+
+class Stored(Step):
+    """It keeps its stage's files from being removed. Workers are sent only the result."""
+
+    stage: Stage
+
+    @property
+    def result(self) -> Result:
+        result: Result = vars(self).get("sent") or self.stage.result  # type: ignore[assignment]
+        return result
+
+    def content(self) -> object:
+        return self.stage.key
+
+    def rows(self) -> int:
+        return sum(output.rows for output in self.result.outputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "stage": None, "sent": self.result}
+
+
+class Read(Stored):
+    """A partition is a bucket of every file, some whole files, or some of the first `most` rows."""
+
+    def __init__(
+        self, stage: Stage, by: Literal["bucket", "files", "rows"], most: int | None = None
+    ) -> None:
+        self.stage, self.by, self.most = stage, by, most
+
+    def content(self) -> object:
+        return super().content(), self.by, self.most
+
+    def summary(self) -> str:
+        return f"by {self.by}" if self.most is None else f"the first {self.most} rows"
+
+    def rows(self) -> int:
+        return super().rows() if self.most is None else min(super().rows(), self.most)
+
+    def is_arrow(self) -> bool:
+        return TYPES not in (self.result.schema.metadata or {})
+
+    def view(self, task: Task, query: Query, index: int) -> str:
+        with task.blame(self.label):
+            view = query.scan(self.result.schema, lambda: self.stream(task, index).batches)
+            return query.table(view) if task.keeps_streams else view
+
+    def stream(self, task: Task, index: int) -> Stream:
+        return Stream(self.result.schema, task.blamed(self.batches(index), self.label))
+
+    def batches(self, index: int) -> Iterator[Any]:
+        outputs = self.result.outputs
+        if self.by == "rows":
+            rows = share(self.rows(), index, self.partitions)
+            for place, start, stop in overlaps([output.rows for output in outputs], rows):
+                with pa.OSFile(outputs[place].path) as file:
+                    reader = pa.ipc.open_file(file)
+                    for number, low, high in overlaps(outputs[place].lengths, range(start, stop)):
+                        yield self._conformed(reader.get_batch(number).slice(low, high - low))
+            return
+        first, stride = index, self.partitions
+        if self.by == "files":
+            outputs = [outputs[place] for place in share(len(outputs), index, self.partitions)]
+            first, stride = 0, 1
+        for output in (output for output in outputs if output.rows):
+            with pa.OSFile(output.path) as file:
+                reader = pa.ipc.open_file(file)
+                for number in range(first, reader.num_record_batches, stride):
+                    if (batch := reader.get_batch(number)).num_rows:
+                        yield self._conformed(batch)
+
+    def all_batches(self) -> Iterator[Any]:
+        return (batch for index in range(self.partitions) for batch in self.batches(index))
+
+    def _conformed(self, batch: Any) -> Any:
+        return _arrow.conform(batch, self.result.schema)
+
+
+class Written(Stored):
+    """The files that `write_parquet` has made."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+    def view(self, task: Task, query: Query, index: int) -> str:
+        paths = [glob.escape(output.path) for output in self.result.outputs]
+        if not paths:
+            return query.scan(_arrow.UNKNOWN, lambda: iter(()))
+        with task.blame(self.label):
+            if paths[0].startswith(S3):
+                _engine.reach_s3(task.database())
+            how = "union_by_name = true, hive_partitioning = false"
+            return query.view(f"from read_parquet({literal(paths)}, {how})")

@@ -1,0 +1,240 @@
+"""A session: the nodes of one run, a shared folder, and the frames that are computed there."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .._errors import BadInput, Error
+from . import _arrow, _options, _planner, _shipping, _sources
+from ._driver import Driver
+from ._files import Location
+from ._frame import DataFrame, sql_step
+from ._leaves import Scan
+from ._start import UNSHARED
+from ._steps import Step
+from ._store import Store, digest
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    import pandas
+    import pyarrow
+
+    from .._executor import Executor
+    from .._run import Run
+
+INSTEAD = {
+    "graph": "a frame's explain() shows its plan",
+    "dump_graph": "a frame's explain() shows its plan",
+    "dump_timeline": "`runyard report` shows the run",
+    "runtime_ctx": "the session has `run` and `folder`",
+    "config": "the session has `run` and `folder`",
+}
+
+
+class Session:
+    """Made by `init`. It ends with its `with` block, at `shutdown`, or when Python exits."""
+
+    def __init__(
+        self,
+        pool: Executor,
+        store: Store,
+        inspection: Future[tuple[str, bool, str]],
+        defaults: Mapping[str, Any],
+        progress: bool | None,
+    ) -> None:
+        self._driver, self._inspection = Driver(pool, store, defaults, progress), inspection
+        self._made: Counter[str] = Counter()
+        self._last_error = getattr(sys, "last_value", None)
+        atexit.register(self._at_exit)
+
+    @property
+    def run(self) -> Run:
+        """For its status and its logs."""
+        return self._driver.pool.run
+
+    @property
+    def folder(self) -> Path:
+        """Where its intermediate files are."""
+        return self._driver.store.folder
+
+    def read_parquet(
+        self,
+        paths: Location | Sequence[Location],
+        recursive: bool = False,
+        columns: Sequence[str] | None = None,
+        union_by_name: bool = False,
+    ) -> DataFrame:
+        """One partition with all of those files, patterns and folders, which may be on S3."""
+        source = _sources.ParquetFiles(paths, recursive, columns, union_by_name)
+        return self._frame("read_parquet", Scan(source))
+
+    def read_csv(
+        self,
+        paths: Location | Sequence[Location],
+        schema: Mapping[str, str] | None = None,
+        delim: str | None = None,
+        **options: Any,
+    ) -> DataFrame:
+        """With a `schema`, the files have commas and no header, unless they are said to.
+
+        Without one, DuckDB finds all of that out. `options` are those of its `read_csv`.
+        """
+        if schema is not None:
+            options = {"header": False, **({} if "sep" in options else {"delim": ","}), **options}
+        options.update({} if delim is None else {"delim": delim})
+        return self._frame("read_csv", Scan(_sources.CsvFiles(paths, schema, options)))
+
+    def read_json(
+        self,
+        paths: Location | Sequence[Location],
+        schema: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> DataFrame:
+        """Without a `schema`, this process first reads all the files. `options` are DuckDB's."""
+        return self._frame("read_json", Scan(_sources.JsonFiles(paths, schema, options)))
+
+    def from_items(self, items: Iterable[Any]) -> DataFrame:
+        """Each dict is a row. Other values go in the column `item`."""
+        if isinstance(items, (str, bytes, Mapping)) or not isinstance(items, Iterable):
+            raise BadInput(f"from_items takes a list, and not a {type(items).__name__}")
+        rows = list(items)
+        if rows and not isinstance(rows[0], dict):
+            rows = [{"item": item} for item in rows]
+        try:
+            return self._frame("from_items", _planner.Table(_arrow.from_rows(rows)))
+        except TypeError as error:
+            raise BadInput(f"from_items cannot make a table: {error}") from None
+
+    def from_pandas(self, df: pandas.DataFrame) -> DataFrame:
+        """Its columns, without its index."""
+        return self._table("from_pandas", df)
+
+    def from_arrow(self, table: pyarrow.Table) -> DataFrame:
+        return self._table("from_arrow", table)
+
+    def _table(self, method: str, value: object) -> DataFrame:
+        try:
+            return self._frame(method, _planner.Table(_arrow.as_table(value)))
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"{method} cannot make a table: {error}") from None
+
+    def partial_sql(
+        self, query: str | Sequence[str], *inputs: DataFrame, **options: Any
+    ) -> DataFrame:
+        """Runs a query on each partition, with `{0}`, `{1}` and so on for those of the inputs.
+
+        They must have as many partitions as each other, or one, which then goes to all.
+        """
+        self._check_own("partial_sql", inputs)
+        counts = sorted({frame.num_partitions for frame in inputs} - {1})
+        if len(counts) > 1:
+            advice = "repartition them alike, as with repartition(N, hash_by=KEY)"
+            raise BadInput(f"partial_sql has frames of {counts} partitions\n  help: {advice}")
+        statements = [query] if isinstance(query, str) else query
+        if not isinstance(statements, (list, tuple)) or {*map(type, statements)} != {str}:
+            raise BadInput(f"partial_sql takes the query first, and not {query!r:.80}")
+        step = sql_step("\n;".join(statements), len(inputs), options)
+        return self._frame("partial_sql", step, inputs, max(counts, default=1), options)
+
+    def wait(self, *dfs: DataFrame) -> None:
+        """Computes these frames together, so that what they share is computed once."""
+        self._check_own("wait", dfs)
+        frames = [frame for frame in dfs if not frame.is_computed()]
+        leaves = _planner.plan([frame._step for frame in frames])
+        self._compute(leaves)
+        for frame, leaf in zip(frames, leaves):
+            frame._keep(leaf)
+
+    def shutdown(self) -> None:
+        """Frees the nodes, and removes the folder, unless this is a named job that has failed."""
+        self._end(has_failed=False)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._end(has_failed=kind is not None)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = f"\n  help: {INSTEAD[name]}" if name in INSTEAD else ""
+            raise AttributeError(f"a runyard session has no {name!r}{advice}")
+
+    def _at_exit(self) -> None:
+        self._end(has_failed=getattr(sys, "last_value", None) is not self._last_error)
+
+    def _end(self, *, has_failed: bool) -> None:
+        driver = self._driver
+        if not driver.store.is_open():
+            return
+        # `finally: session.shutdown()` runs while an exception is on its way.
+        has_failed = has_failed or driver.has_failed or sys.exc_info()[0] is not None
+        atexit.unregister(self._at_exit)
+        try:
+            if driver.calls or (has_failed and not self._inspection.done()):
+                driver.pool._session.abort()
+            else:
+                driver.pool._session.finish_at_exit()
+        finally:
+            driver.store.close(has_failed=has_failed)
+
+    def _check_own(self, method: str, frames: Sequence[object]) -> None:
+        for frame in frames:
+            if not isinstance(frame, DataFrame):
+                raise BadInput(f"{method} takes frames, and not a {type(frame).__name__}")
+            if frame.session is not self:
+                advice = "write it with write_parquet, and read that"
+                raise BadInput(f"{method} is given a frame of another session\n  help: {advice}")
+
+    def _frame(
+        self,
+        method: str,
+        step: Step,
+        inputs: Sequence[DataFrame] = (),
+        partitions: int = 1,
+        options: Mapping[str, Any] | None = None,
+    ) -> DataFrame:
+        step.options = _options.read(method, options or {})
+        step.label, step.partitions = f"{method}{_call_site()}", partitions
+        step.inputs = tuple(frame._step for frame in inputs)
+        # Two calls that look alike, as of random_shuffle, must not share a result.
+        likeness = digest(method, step.summary(), [below.identity for below in step.inputs])
+        self._made[likeness] += 1
+        step.identity = digest(likeness, self._made[likeness])
+        return DataFrame(self, step, inputs)
+
+    def _compute(self, leaves: Sequence[Step]) -> None:
+        self._check_open()
+        self._check_nodes()
+        self._driver.run(leaves, self._inspection.result()[2])
+
+    def _check_open(self) -> None:
+        if not self._driver.store.is_open():
+            raise Error("this session has been shut down\n  help: call init() for a new one")
+
+    def _check_nodes(self) -> None:
+        try:
+            host, has_folder, _ = self._inspection.result()
+            if not has_folder:
+                raise BadInput(f"the node {host} does not see {self.folder}\n  help: {UNSHARED}")
+        except ImportError as error:
+            self._end(has_failed=True)
+            advice = "install runyard[data] in the nodes' Python, or in the image"
+            raise BadInput(f"the nodes cannot run frames: {error}\n  help: {advice}") from None
+        except Exception:
+            self._end(has_failed=True)
+            raise
+
+
+def _call_site() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{_shipping.PACKAGE}."):
+        frame = frame.f_back
+    return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""

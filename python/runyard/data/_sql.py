@@ -1,0 +1,79 @@
+"""Puts names, text and frames into SQL."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+PARTITION = "__data_partition__"
+# What smallpond fills in, beside the frames.
+VARIABLES = (PARTITION, "cpu_limit", "memory_limit", "rand_seed", "batch_index")
+VARIABLE = re.compile(r"(?<!\{)\{(" + "|".join(VARIABLES) + r")\}")
+# A frame's placeholder, or text in which there is none: a string, a quoted name or a comment.
+TOKEN = re.compile(
+    r"""(?<!\{)\{(?P<frame>\d*)\}|\b[eE]'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/"""
+    r"|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$",
+    re.DOTALL,
+)
+# Stands for a frame, until its view has a name.
+FRAME = re.compile(r"\0(\d+)\0")
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(value: object) -> str:
+    if value is None or isinstance(value, (bool, int, float)):
+        return "NULL" if value is None else str(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ", ".join(map(literal, value)) + "]"
+    return "'" + str(value).replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def no_rows(types: Mapping[str, object]) -> str:
+    nulls = (f"null::{kind} as {identifier(name)}" for name, kind in types.items())
+    return f"select {', '.join(nulls)} limit 0"
+
+
+def column_or_expression(text: str, columns: Sequence[str]) -> str:
+    """A column's name needs no quotes, whatever is in it. An expression may end in a comment."""
+    return identifier(text) if text.lower() in map(str.lower, columns) else f"({text}\n)"
+
+
+class Template:
+    """A query with `{0}` and so on for frames.
+
+    smallpond passes it through `str.format`, so its scripts double all other braces. Here that is
+    optional: the braces are halved only where all of them are doubled.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.frames: list[int] = []
+        self._has_numbers = any(token["frame"] for token in TOKEN.finditer(text))
+        self._text = TOKEN.sub(self._mark, text)
+        rest = VARIABLE.sub("", self._text)
+        self._is_doubled = not re.search("[{}]", rest.replace("{{", "").replace("}}", ""))
+
+    def _mark(self, token: re.Match[str]) -> str:
+        if token["frame"] is None or (self._has_numbers and not token["frame"]):
+            return token[0]
+        frame = int(token["frame"] or len(self.frames))
+        # In `{0}.id` it is named, and not read.
+        if not token.string.startswith(".", token.end()):
+            self.frames.append(frame)
+        return f"\0{frame}\0"
+
+    def highest_frame(self) -> int:
+        return max(map(int, FRAME.findall(self._text)), default=-1)
+
+    def has_variables(self) -> bool:
+        return bool(VARIABLE.search(self._text))
+
+    def fill(self, views: Sequence[str], variables: Mapping[str, object]) -> str:
+        text = VARIABLE.sub(lambda found: str(variables[found[1]]), self._text)
+        if self._is_doubled:
+            text = text.replace("{{", "{").replace("}}", "}")
+        return FRAME.sub(lambda found: views[int(found[1])], text)

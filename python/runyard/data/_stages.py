@@ -1,0 +1,232 @@
+"""A stage: the tasks that run the same fused steps, each on its own partition."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from . import _arrow, _options, _sinks, _task
+from ._apply import Apply
+from ._errors import StepFailed
+from ._leaves import Result, Stored
+from ._steps import Step
+from ._store import digest, remove, token, write_whole
+from ._task import Outcome, Output, Plan
+
+if TYPE_CHECKING:
+    from ._store import Store
+
+    # With a function, its arguments, what it needs, and what it is called in messages.
+    Submit = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any], str], Future[Any]]
+
+# It yields calls, and goes on when they have all returned.
+Work = Generator[list["Future[Any]"], None, None]
+DONE = "done"
+# By how much each wave of a `limit` is larger than the last.
+WAVE_GROWTH = 8
+
+
+class Stage:
+    """Its folder is removed with the last reference to it. Once done, it lets go of its inputs."""
+
+    key = ""
+    # How many it has, and how many of them have returned in this run.
+    tasks = calls = 0
+    is_recovered = False
+    result: Result | None = None
+    folder: Path
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def inputs(self) -> list[Stage]:
+        return []
+
+    def content(self) -> object:
+        raise NotImplementedError
+
+    def work(self, submit: Submit) -> Work:
+        """Sets `result`."""
+        raise NotImplementedError
+
+    def open(self, store: Store) -> None:
+        self.folder = store.folder / f"stage-{self.key}"
+        self.folder.mkdir(exist_ok=True)
+        self.discard = weakref.finalize(self, store.discard, self.folder)
+        self.discard.atexit = False
+
+    def recover(self, store: Store) -> bool:
+        """Takes the result that an earlier run has left."""
+        try:
+            result = pickle.loads((store.folder / f"stage-{self.key}" / DONE).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return False
+        if not self.is_intact(result):
+            return False
+        self.open(store)
+        self.result, self.is_recovered = result, True
+        return True
+
+    def is_intact(self, result: Result) -> bool:
+        found = (_task.finished(Path(output.path).parent) for output in result.outputs)
+        return all(it and it.output == output for it, output in zip(found, result.outputs))
+
+    def record(self) -> None:
+        write_whole(self.folder / DONE, pickle.dumps(self.result))
+
+    def forget_inputs(self) -> None:
+        raise NotImplementedError
+
+
+class Upload(Stage):
+    """A table of the caller's."""
+
+    def __init__(self, label: str, table: Any) -> None:
+        super().__init__(label)
+        self.table = table
+
+    def content(self) -> object:
+        from ._fingerprint import of_table
+
+        return of_table(self.table)
+
+    def work(self, submit: Submit) -> Work:
+        table = self.table.unify_dictionaries().replace_schema_metadata()
+        draft, folder = self.folder / f"draft-{token()}", self.folder / token()
+        draft.mkdir()
+        batches = table.to_batches(_sinks.ROW_GROUP_ROWS)
+        written = _sinks.write_arrow(draft / _task.ROWS, table.schema, batches)
+        output = _task.commit(draft, folder, written, {}).output
+        assert output
+        self.result = Result([output], table.schema)
+        yield []
+
+    def forget_inputs(self) -> None:
+        self.table = None
+
+
+class Compute(Stage):
+    def __init__(self, step: Step, sink: _sinks.Sink, enough: int | None = None) -> None:
+        """It stops once the first partitions have `enough` rows."""
+        super().__init__(step.label)
+        self.step, self.sink, self.enough, self.tasks = step, sink, enough, step.partitions
+
+    def inputs(self) -> list[Stage]:
+        return [step.stage for step in self.step.fused() if isinstance(step, Stored)]
+
+    def content(self) -> object:
+        steps = [
+            (type(it).__name__, it.identity, it.partitions, len(it.inputs), it.content())
+            for it in self.step.fused()
+        ]
+        return steps, type(self.sink).__name__, vars(self.sink), self.enough
+
+    def needs(self) -> dict[str, Any]:
+        return _options.needs(step.options for step in self.step.fused())
+
+    def forget_inputs(self) -> None:
+        self.step = Step()
+
+    def work(self, submit: Submit) -> Work:
+        outcomes: dict[int, Outcome] = {}
+        inferred: dict[str, Any] = {}
+        wanted = self.tasks if self.enough is None else 1
+        while True:
+            stale = [n for n in range(wanted) if not _agrees(outcomes.get(n), inferred)]
+            if stale:
+                yield from self._run(submit, stale, inferred, outcomes)
+                inferred = self._unified(outcomes)
+            elif wanted < self.tasks and not self._has_enough(outcomes):
+                wanted = min(wanted * WAVE_GROWTH, self.tasks)
+            else:
+                break
+        for index in range(wanted):
+            if error := outcomes[index].error:
+                raise StepFailed(error)
+        outputs = [output for _, (output, _, _) in sorted(outcomes.items()) if output]
+        self.result = Result(outputs, self._schema(outputs))
+
+    def _has_enough(self, outcomes: dict[int, Outcome]) -> bool:
+        outputs = [outcome.output for outcome in outcomes.values() if outcome.output]
+        has_all = len(outputs) == len(outcomes) and any(output.schema for output in outputs)
+        return has_all and sum(output.rows for output in outputs) >= (self.enough or 0)
+
+    def _run(
+        self,
+        submit: Submit,
+        indexes: list[int],
+        inferred: dict[str, Any],
+        outcomes: dict[int, Outcome],
+    ) -> Work:
+        # Inputs that were made again may have other rows in each partition than they had.
+        results = [stage.result for stage in self.inputs() if stage.result]
+        tokens = [output.token for result in results for output in result.outputs]
+        types = [(key, schema.serialize().to_pybytes()) for key, schema in sorted(inferred.items())]
+        generation = digest(tokens, types)[:12]
+        present = {path.name for path in self.folder.glob(f"{generation}-*")}
+        plan = self.folder / f"plan-{token()}"
+        plan.write_bytes(pickle.dumps(Plan(self.step, self.sink, inferred)))
+        labels = [step.label for step in self.step.fused() if step.inputs] or [self.label]
+        who, needs, calls = " or ".join(dict.fromkeys(labels)), self.needs(), {}
+        # What a task prints comes from a function.
+        printers = [step.label for step in self.step.fused() if isinstance(step, Apply)]
+        function = _named(_task.run, (printers or labels)[-1].partition(" ")[0])
+        for index in indexes:
+            name = f"{generation}-{index}"
+            if name in present:
+                if outcome := _task.finished(self.folder / name):
+                    outcomes[index] = outcome
+                    continue
+                remove(self.folder / name)
+            failure = f"{who} failed on partition {index} of {self.step.partitions}"
+            calls[index] = submit(function, (str(plan), index, name), needs, failure)
+        yield list(calls.values())
+        outcomes.update({index: call.result() for index, call in calls.items()})
+
+    def _unified(self, outcomes: dict[int, Outcome]) -> dict[str, Any]:
+        unified: dict[str, Any] = {}
+        for step in self.step.fused():
+            for index, outcome in sorted(outcomes.items()):
+                if isinstance(step, Apply) and step.identity in outcome.inferred:
+                    known = unified.get(step.identity, _arrow.UNKNOWN)
+                    try:
+                        unified[step.identity] = step.widened(
+                            known, outcome.inferred[step.identity]
+                        )
+                    except TypeError as error:
+                        raise self._mismatch(step.label, index, error) from None
+        return unified
+
+    def _schema(self, outputs: list[Output]) -> Any:
+        """SQL such as PIVOT may give each partition other columns."""
+        schema = outputs[0].schema
+        for index, output in enumerate(outputs):
+            try:
+                schema = _arrow.unify([schema, output.schema]) if schema else output.schema
+            except pa.ArrowException as error:
+                raise self._mismatch(self.label, index, error) from None
+        return schema
+
+    def _mismatch(self, label: str, index: int, error: Exception) -> StepFailed:
+        place = f"partition {index} of {self.tasks}"
+        return StepFailed(f"{label} failed on {place}, which differs from those before: {error}")
+
+
+def _agrees(outcome: Outcome | None, inferred: dict[str, Any]) -> bool:
+    return bool(outcome and all(inferred[key] == it for key, it in outcome.inferred.items()))
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Tasks are named after their function, in logs and before what they print."""
+
+    def call(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    call.__name__ = name
+    return call

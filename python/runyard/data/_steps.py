@@ -1,0 +1,200 @@
+"""The steps that work on one partition at a time, and so can share a task."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _arrow, _engine
+from ._arrow import Stream
+from ._engine import Query
+from ._function import Function
+from ._sql import PARTITION, Template
+from ._store import digest
+
+if TYPE_CHECKING:
+    import weakref
+
+    from ._task import Task
+
+Self = TypeVar("Self", bound="Step")
+UNKNOWN_COLUMNS = (
+    "\n  help: a function before it made no rows at all, so its columns are unknown; "
+    "give that step a schema="
+)
+
+
+class Step:
+    """A step gives its rows as a view in DuckDB, or as a stream. Each kind defines at least one."""
+
+    # Where the script made it, as in "filter at main.py:12".
+    label = ""
+    # The same in each run of a script, and different for each call in it.
+    identity = ""
+    options: dict[str, Any] = {}  # noqa: RUF012
+    inputs: tuple[Step, ...] = ()
+    partitions = 1
+    # It makes the same rows however they are split into partitions.
+    is_by_row = False
+    extensions: Sequence[str] = ()
+    # In the caller: the step that reads its computed rows, for as long as a frame keeps them.
+    stored: weakref.ref[Step] | None = None
+
+    def content(self) -> object:
+        """All that decides its rows, beside its inputs."""
+        return None
+
+    def summary(self) -> str:
+        return ""
+
+    def view(self, task: Task, query: Query, index: int) -> str:
+        stream = self.stream(task, index)
+        was_read = False
+
+        def batches() -> Iterator[Any]:
+            nonlocal was_read
+            if was_read:
+                task.keeps_streams = True
+                raise task.restart()
+            was_read = True
+            yield from stream.batches
+
+        with task.blame(self.label):
+            view = query.scan(stream.schema, batches)
+            return query.table(view) if task.keeps_streams else view
+
+    def stream(self, task: Task, index: int) -> Stream:
+        query = task.query()
+        view = self.view(task, query, index)
+        labels = query.labels or [self.label]
+        with task.blame(*labels):
+            stream = query.export(view)
+        return Stream(stream.schema, task.blamed(stream.batches, *labels))
+
+    def is_arrow(self) -> bool:
+        """Whether its rows have Arrow's types, which DuckDB would change."""
+        return False
+
+    def changed(self: Self, **attributes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(attributes, stored=None)
+        return other
+
+    def fused(self) -> list[Step]:
+        """It and all below it, each after its inputs."""
+        return [*(step for below in self.inputs for step in below.fused()), self]
+
+    def __copy__(self: Self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "stored": None}
+
+
+def _own(step: Step, index: int) -> int:
+    """A frame of one partition goes to every partition of the others."""
+    return index if step.partitions > 1 else 0
+
+
+class Built(Step):
+    """SQL that runyard writes, once it knows the columns."""
+
+    def sql(self, query: Query, views: list[str]) -> str:
+        raise NotImplementedError
+
+    def sql_in_task(self, task: Task, query: Query, views: list[str], index: int) -> str:
+        return self.sql(query, views)
+
+    def input_views(self, task: Task, query: Query, index: int) -> list[str]:
+        return [step.view(task, query, _own(step, index)) for step in self.inputs]
+
+    def keeps_columns(self) -> bool:
+        return True
+
+    def view(self, task: Task, query: Query, index: int) -> str:
+        views = self.input_views(task, query, index)
+        lacks_columns = not all(map(query.types, views))
+        if lacks_columns and self.keeps_columns():
+            return views[0]
+        query.labels.append(self.label)
+        note = f"\n  in: {self.summary()}" + UNKNOWN_COLUMNS * lacks_columns
+        with task.blame(self.label, note=note):
+            return query.view(self.sql_in_task(task, query, views, index))
+
+
+class Sql(Built):
+    def __init__(self, text: str, udfs: Sequence[Any] = (), *, is_filter: bool = False) -> None:
+        self.text, self.template, self.is_filter = text, Template(text), is_filter
+        self.extensions = [path for path in udfs if isinstance(path, str)]
+        self.udfs = [Function(udf) for udf in udfs if not isinstance(udf, str)]
+        is_plain = self.template.frames == [0] and not self.template.has_variables()
+        self.is_by_row = is_filter and is_plain
+
+    def content(self) -> object:
+        return self.text, self.extensions, [udf.fingerprint() for udf in self.udfs]
+
+    def summary(self) -> str:
+        return " ".join(self.text.split())
+
+    def keeps_columns(self) -> bool:
+        return self.is_filter
+
+    def input_views(self, task: Task, query: Query, index: int) -> list[str]:
+        views = super().input_views(task, query, index)
+        # A stream can be read once, and `random()` must not differ between two readings.
+        for place, step in enumerate(self.inputs):
+            if self.template.frames.count(place) > 1 and step.inputs:
+                with task.blame(*query.labels or [self.label]):
+                    views[place] = query.table(views[place])
+        return views
+
+    def sql(self, query: Query, views: list[str]) -> str:
+        return self.template.fill(views, {})
+
+    def sql_in_task(self, task: Task, query: Query, views: list[str], index: int) -> str:
+        for path in self.extensions:
+            query.cursor.load_extension(path)
+        for udf in (function.load() for function in self.udfs):
+            if task.udfs.get(udf.name, udf) is not udf:
+                raise ValueError(f"another step of this task has another udf named {udf.name}")
+            if udf.name not in task.udfs:
+                task.udfs[udf.name] = udf
+                kind = "arrow" if udf.use_arrow_type else "native"
+                # A function belongs to the connection that made it, and this one outlives cursors.
+                task.database().create_function(
+                    udf.name, udf.func, udf.params, udf.return_type, type=kind
+                )
+        variables = {
+            PARTITION: index,
+            "cpu_limit": _engine.task_cpus(),
+            "memory_limit": _engine.task_memory(),
+            "rand_seed": int(digest(str(task.draft))[:8], 16),
+            "batch_index": 0,
+        }
+        return self.template.fill(views, variables)
+
+
+class Limit(Built):
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def content(self) -> object:
+        return self.rows
+
+    def summary(self) -> str:
+        return f"the first {self.rows} rows"
+
+    def is_arrow(self) -> bool:
+        return self.inputs[0].is_arrow()
+
+    def sql(self, query: Query, views: list[str]) -> str:
+        return f"from {views[0]} limit {self.rows}"
+
+    def stream(self, task: Task, index: int) -> Stream:
+        if not self.is_arrow():
+            return super().stream(task, index)
+        schema, batches = self.inputs[0].stream(task, index)
+        return Stream(schema, _arrow.head(batches, self.rows))

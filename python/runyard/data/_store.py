@@ -1,0 +1,96 @@
+"""A session's folder in `data_root`, which holds a folder for each stage."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+from .._errors import BadInput
+
+LOCK = "lock"
+
+
+def token() -> str:
+    return os.urandom(8).hex()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="surrogatepass")).hexdigest()[:20]
+
+
+def remove(folder: Path) -> None:
+    """Renames it first, so that nobody finds half of it, and a late task cannot write into it."""
+    with contextlib.suppress(OSError):
+        folder = folder.rename(folder.with_name(f"removed-{token()}"))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".draft-{token()}")
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
+class Store:
+    """A named job has the same folder in each run, and leaves it behind unless it succeeds."""
+
+    folder: Path
+
+    def __init__(self, root: Path, name: str | None) -> None:
+        self.is_named, self._owner = name is not None, os.getpid()
+        # Only this host can be trusted to see that a lock of its own is free.
+        unnamed = f"session-{digest(os.uname().nodename)[:8]}"
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            for abandoned in root.glob(f"{unnamed}-*"):
+                with contextlib.suppress(OSError), (abandoned / LOCK).open("r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    remove(abandoned)
+            if name is None:
+                # Until it is locked, it must not look abandoned.
+                self._take(root / f"new-{token()}")
+                self.folder = self.folder.rename(root / f"{unnamed}-{token()}")
+            else:
+                readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:80]
+                self._take(root / f"job-{readable}-{digest(name)[:8]}")
+        except BlockingIOError:
+            advice = "wait for it to end, or give this one another job_name"
+            raise BadInput(f"the job {name} is already running\n  help: {advice}") from None
+        except OSError as error:
+            advice = "give a data_root that you may write to"
+            raise BadInput(f"cannot use {root}: {error.strerror}\n  help: {advice}") from None
+
+    def _take(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self.folder, self._lock = folder, (folder / LOCK).open("ab")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise
+        except OSError:  # Lustre is often mounted without locks.
+            pass
+        # Where data_root is in the project, this keeps it out of the code snapshot.
+        (folder / ".gitignore").write_text("*\n")
+
+    def is_open(self) -> bool:
+        return not self._lock.closed and self._owner == os.getpid()
+
+    def discard(self, folder: Path) -> None:
+        if self.is_open():
+            remove(folder)
+
+    def close(self, *, has_failed: bool) -> None:
+        has_stages = any(self.folder.glob("stage-*"))
+        if not (has_failed and self.is_named and has_stages):
+            # In this order, a crash meanwhile leaves a folder that a later run knows.
+            for stage in list(self.folder.glob("stage-*")):
+                remove(stage)
+            self._lock.close()
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.close()

@@ -1,0 +1,204 @@
+"""What a worker does for one partition of a stage."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _arrow, _engine
+from ._errors import StepFailed
+from ._start import UNSHARED
+from ._store import token
+
+if TYPE_CHECKING:
+    from ._sinks import Sink
+    from ._steps import Step
+
+# In a task's folder. Neither has a suffix, so that no pattern takes them for results.
+ROWS, RECORD = "rows", "record"
+# What DuckDB 1.4 says when a query reads a stream twice.
+REREAD = re.compile("ArrowArrayStream was (already )?released")
+
+
+class Output(NamedTuple):
+    """A task's file. Two attempts may make different files, and their tokens tell them apart."""
+
+    path: str
+    size: int
+    token: str
+    schema: Any
+    rows: int
+    # Of its batches, for an Arrow file that is not split into buckets.
+    lengths: list[int]
+
+
+class Outcome(NamedTuple):
+    """It has an error in place of an output where other partitions' types may cure that."""
+
+    output: Output | None
+    # The schema that each function's rows had here, by its step's identity.
+    inferred: dict[str, Any]
+    error: str | None = None
+
+
+class Plan(NamedTuple):
+    step: Step
+    sink: Sink
+    # What functions' rows are known to need, from other partitions.
+    inferred: dict[str, Any]
+
+
+class Restart(Exception):
+    """The task has learned something that its earlier rows should have had."""
+
+
+class Task:
+    def __init__(self, plan: Plan, index: int, draft: Path) -> None:
+        self.plan, self.index, self.draft = plan, index, draft
+        self.inferred = dict(plan.inferred)
+        # DuckDB has tried to read a stream twice, so streams are first put in tables.
+        self.keeps_streams = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._database: Any = None
+        self.udfs: dict[str, Any] = {}
+        self.files: list[tuple[str, str]] = []
+        # DuckDB keeps only the text of an exception that passes through it.
+        self._raised: BaseException | None = None
+
+    def database(self) -> Any:
+        if self._database is None:
+            has_extensions = any(step.extensions for step in self.plan.step.fused())
+            spill = self.draft / "spill"
+            self._database = _engine.connect_in_task(spill, has_extensions=has_extensions)
+        return self._database
+
+    def query(self) -> _engine.Query:
+        return _engine.Query(self.database())
+
+    def restart(self) -> Restart:
+        self._raised = Restart()
+        return self._raised
+
+    @contextlib.contextmanager
+    def blame(self, *labels: str, note: str = "") -> Iterator[None]:
+        """The innermost one names the step."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if REREAD.search(str(error)) and not self.keeps_streams:
+                self.keeps_streams = True
+                self.restart()
+            if self._raised is None:
+                self._raised = StepFailed(self._describe(labels, error, note))
+                self._raised.__cause__ = error
+            raise self._raised from self._raised.__cause__
+
+    def blamed(self, batches: Iterator[Any], *labels: str) -> Iterator[Any]:
+        while True:
+            with self.blame(*labels):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
+
+    def _describe(self, labels: tuple[str, ...], error: BaseException, note: str) -> str:
+        is_duckdbs = isinstance(error, _engine.duckdb.Error)
+        said = str(error) if is_duckdbs else f"{type(error).__name__}: {error}"
+        said = said.removeprefix("OSError: ").strip()
+        if "Out of Memory Error" in said:
+            said = said.splitlines()[0]
+            note += "\n  help: make more partitions, or give the step more memory="
+        elif not note and (is_duckdbs or isinstance(error, OSError)):
+            said = self._damaged_file(said) or said
+        place = f"partition {self.index} of {self.plan.step.partitions}"
+        return f"{' or '.join(dict.fromkeys(labels))} failed on {place}: {said}{note}"
+
+    def _damaged_file(self, said: str) -> str | None:
+        """DuckDB does not say which file has a page that it cannot decode."""
+        if not self.files or any(path in said for path, _ in self.files):
+            return None
+        with _engine.connect_in_task(self.draft / "check", has_extensions=False) as database:
+            for path, select in self.files:
+                try:
+                    if path.startswith("s3://"):
+                        _engine.reach_s3(database)
+                    database.sql(f"select max(hash(columns(*))) from ({select})").fetchall()
+                except _engine.duckdb.Error as error:
+                    return f"cannot read {path}: {error}"
+        return None
+
+    def write(self) -> tuple[Any, int, list[int]]:
+        step = self.plan.step
+        while True:
+            try:
+                with self.blame(step.label):
+                    return self.plan.sink.write(self, step, self.draft / ROWS)
+            except Restart:
+                continue
+            finally:
+                if self._database is not None:
+                    self._database.close()
+                self._reset()
+
+
+@functools.lru_cache(maxsize=4)
+def _plan(path: str) -> Plan:
+    try:
+        plan: Plan = pickle.loads(Path(path).read_bytes())
+    except FileNotFoundError:
+        raise StepFailed(f"{socket.gethostname()} lacks {path}\n  help: {UNSHARED}") from None
+    return plan
+
+
+def finished(folder: Path) -> Outcome | None:
+    """A machine that lost power may have kept a file's name, and not all of its bytes."""
+    try:
+        outcome: Outcome = pickle.loads((folder / RECORD).read_bytes())
+        output = outcome.output
+        if output and (folder / ROWS).stat().st_size == output.size:
+            return outcome._replace(output=output._replace(path=str(folder / ROWS)))
+    except (OSError, EOFError, pickle.UnpicklingError):
+        pass
+    return None
+
+
+def commit(
+    draft: Path, folder: Path, written: tuple[Any, int, list[int]], inferred: dict[str, Any]
+) -> Outcome:
+    """A rename onto a folder that has files fails, so only the first attempt to finish counts."""
+    output = Output(str(folder / ROWS), (draft / ROWS).stat().st_size, token(), *written)
+    outcome = Outcome(output, inferred)
+    (draft / RECORD).write_bytes(pickle.dumps(outcome))
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not (first := finished(folder)):
+            raise
+        return first
+    return outcome
+
+
+def run(plan_path: str, index: int, name: str) -> Outcome:
+    plan, folder = _plan(plan_path), Path(plan_path).with_name(name)
+    if outcome := finished(folder):
+        return outcome
+    task = Task(plan, index, folder.with_name(f"draft-{token()}"))
+    task.draft.mkdir()
+    try:
+        return commit(task.draft, folder, task.write(), task.inferred)
+    except StepFailed as error:
+        is_sqls = isinstance(error.__cause__, _engine.duckdb.Error)
+        if is_sqls and any(map(_arrow.is_vague, task.inferred.values())):
+            return Outcome(None, task.inferred, str(error))
+        raise
+    finally:
+        shutil.rmtree(task.draft, ignore_errors=True)

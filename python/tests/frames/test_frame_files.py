@@ -1,0 +1,302 @@
+"""A job's files: how many there are, when they go, and what is left after a crash."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import runyard
+from runyard.data import StepFailed, init
+
+
+def files_of_rows(session):
+    return sorted(session.folder.glob("stage-*/*/rows"))
+
+
+def written(folder="out"):
+    return sorted(pq.read_table(folder)["item"].to_pylist())
+
+
+def test_a_shuffle_has_one_file_a_task_and_goes_when_it_is_read(sp, project):
+    gc.collect()
+    before, folder = set(files_of_rows(sp)), sp.folder
+
+    def count_files(table):
+        files = set(folder.glob("stage-*/*/rows")) - before
+        return {"item": sorted(Counter(file.parents[1] for file in files).values())[-1:]}
+
+    gc.disable()
+    try:
+        frame = sp.partial_sql("select range as item from range(1000)").repartition(6, by_rows=True)
+        frame = frame.filter("true").map(lambda row: row).map("*").repartition(9, hash_by="item")
+        frame = frame.map("*").map(lambda row: row).repartition(4, hash_by="item")
+        frame = frame.map_batches(count_files)
+        assert frame.take_all() == [{"item": 9}] * 4
+        assert len(set(files_of_rows(sp)) - before) == 4
+        later = frame.map("*")
+        del frame
+        assert len(set(files_of_rows(sp)) - before) == 4
+        later.compute()
+        assert len(set(files_of_rows(sp)) - before) == 4
+        del later
+        assert set(files_of_rows(sp)) == before
+    finally:
+        gc.enable()
+
+
+def test_duckdb_keeps_to_its_task_and_spills(sp):
+    settings = "current_setting('threads') as threads, current_setting('memory_limit') as memory"
+    seen = [
+        sp.partial_sql(f"select {settings}", **needs).take_all()[0]
+        for needs in ({"memory": "1G"}, {"memory": "384M"}, {"cpu_limit": 2, "memory_limit": 2**31})
+    ]
+    assert [list(row.values()) for row in seen] == [
+        [1, "537.5 MiB"],
+        [1, "153.5 MiB"],
+        [2, "1.1 GiB"],
+    ]
+    large = sp.partial_sql(
+        "select hash(range) as key, repeat('x', 200) || range from range(1500000)"
+    )
+    order = large.partial_sort("key", memory="384M")
+
+    def look(table, folder=sp.folder):
+        has_spilled = any(folder.glob("stage-*/draft-*/spill/*"))
+        memory = int(os.environ["RUNYARD_TASK_MEMORY"])
+        return {"rows": [len(table)], "has_spilled": [has_spilled], "memory": [memory]}
+
+    seen = order.map_batches(look).map("sum(rows), bool_or(has_spilled), max(memory)").take_all()
+    assert list(seen[0].values()) == [1_500_000, True, 384 << 20]
+
+
+def test_a_write_replaces_its_own_files_and_no_others(sp):
+    Path("out").mkdir()
+    Path("out/notes.txt").write_text("mine")
+    sp.from_items(list(range(8))).repartition(4).write_parquet("out")
+    lookalike = Path("out/part-00009-0123456789abcdef.parquet")
+    pq.write_table(pa.table({"item": [-1]}), lookalike)
+    with pytest.warns(UserWarning, match=f"did not write, such as {lookalike.name}"):
+        sp.read_parquet("out/part-0000[01]*").write_parquet("out", parquet_compression="snappy")
+    Path("out/notes.txt").unlink()
+    assert written() == [-1, 0, 1, 2, 3]
+    with pytest.raises(StepFailed):
+        sp.from_items([1, 0]).repartition(2).map(lambda row: 1 / 0).write_parquet("out")
+    assert written() == [-1, 0, 1, 2, 3]
+
+
+def test_a_write_to_another_file_system_is_copied(sp):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        assert Path(other).stat().st_dev != sp.folder.stat().st_dev
+        sp.from_items([1, 2, 3]).repartition(2).write_parquet(other)
+        assert written(other) == [1, 2, 3]
+
+
+INTERRUPTED_WRITE = """
+import os, sys, runyard
+link = os.link
+def link_and_die(source, target):
+    link(source, target)
+    os.kill(os.getpid(), 9)
+if sys.argv[1:]:
+    os.link = link_and_die
+runyard.data.init(data_root="root").from_items([4, 5, 6]).repartition(3).write_parquet("out")
+"""
+
+
+def test_a_half_written_result_cannot_be_read(sp, script):
+    sp.from_items([1, 2]).repartition(2).write_parquet("out")
+    Path("main.py").write_text(INTERRUPTED_WRITE)
+    assert subprocess.run([sys.executable, "main.py", "die"]).returncode == -signal.SIGKILL
+    with pytest.raises(runyard.BadInput, match="is half-written"):
+        sp.read_parquet("out/*.parquet")
+    with pytest.raises(duckdb.Error, match="INCOMPLETE"):
+        duckdb.sql("select count(*) from 'out/*.parquet'").fetchall()
+    with pytest.raises(pa.ArrowInvalid, match="INCOMPLETE"):
+        written()
+    assert list(Path("root").iterdir())
+    script(INTERRUPTED_WRITE)
+    assert written() == [4, 5, 6]
+    assert list(Path("root").iterdir()) == []
+
+
+def test_retries_and_second_copies_keep_each_row_once(project):
+    def unreliable(table):
+        first = table["item"][0].as_py()
+        if first in (0, 30) and not (project / str(first)).exists():
+            (project / str(first)).touch()
+            os._exit(1) if first == 0 else time.sleep(1000)
+        return table
+
+    with init(num_executors=2, max_workers=1, retries=1, speculate=True) as session:
+        frame = session.from_items(list(range(40))).repartition(4, by_rows=True)
+        frame.map_batches(unreliable, batch_size=5).random_shuffle().write_parquet("out")
+    assert written() == list(range(40))
+    assert not session.folder.exists()
+
+
+def test_the_first_attempt_to_finish_is_the_only_one(project):
+    from runyard.data._task import ROWS, commit
+
+    outcomes = []
+    for attempt in ("first", "second"):
+        (project / attempt).mkdir()
+        (project / attempt / ROWS).write_text(attempt)
+        outcomes.append(commit(project / attempt, project / "done", (None, 1, []), {}))
+    assert outcomes[0] == outcomes[1]
+    assert Path(outcomes[1].output.path).read_text() == "first"
+
+
+NAMED = """
+import os, signal, sys
+from pathlib import Path
+import runyard.data as smallpond
+import helper
+
+WORDS = {"a", "b", "c", "d"}
+
+def note(name):
+    with open("calls", "a") as calls:
+        print(name, file=calls)
+
+class First:
+    def __call__(self, table):
+        note("first")
+        return table if WORDS else None
+
+def second(table):
+    if Path("crash").exists() and Path("calls").read_text().count("second") == 2:
+        caller = int(Path("caller").read_text())
+        os.kill(caller, signal.SIGKILL) if Path("crash").read_text() == "kill" else 1 / 0
+        signal.pause()
+    note("second")
+    return helper.same(table)
+
+Path("caller").write_text(str(os.getpid()))
+session = smallpond.init(job_name="a job", data_root="root", max_workers=1)
+frame = session.read_parquet("in.parquet").repartition(4, by_rows=True).map_batches(First)
+frame = frame.random_shuffle()
+frame.map_batches(second).write_parquet("out")
+"""
+
+
+class Job:
+    """It has crashed with its shuffle finished, and two of the four partitions after that."""
+
+    def __init__(self, how):
+        pq.write_table(pa.table({"item": range(200)}), "in.parquet")
+        Path("helper.py").write_text("import deeper\ndef same(table): return table")
+        Path("deeper.py").write_text("")
+        Path("crash").write_text(how)
+        assert self.run(NAMED, has_failed=True) == {"first": 4, "second": 2}
+        Path("crash").unlink()
+
+    def run(self, source, *, has_failed=False):
+        Path("main.py").write_text(source)
+        Path("calls").write_text("")
+        done = subprocess.run([sys.executable, "main.py"], capture_output=True, text=True)
+        assert bool(done.returncode) == has_failed, done.stderr
+        return Counter(Path("calls").read_text().split())
+
+
+def test_a_named_job_goes_on_after_a_crash():
+    job = Job("kill")
+    assert not Path("out").exists()
+    edited = "# Lines move, and resources change." + NAMED.replace("(First)", "(First, cpus=0.5)")
+    assert job.run(f"\n{edited}") == {"second": 2}
+    assert written() == list(range(200))
+    assert list(Path("root").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("input", {"first": 4, "second": 4}),
+        ("variable", {"first": 4, "second": 4}),
+        ("module", {"second": 4}),
+        ("recompute", {"first": 4, "second": 4}),
+        ("truncated", {"first": 1, "second": 4}),
+    ],
+)
+def test_what_has_changed_is_not_reused(change, expected):
+    job, source, rows = Job("raise"), NAMED, list(range(200))
+    if change == "input":
+        rows = list(range(1, 201))
+        pq.write_table(pa.table({"item": rows}), "in.parquet")
+    elif change == "variable":
+        source = NAMED.replace('"d"}', '"e"}')
+    elif change == "module":
+        Path("deeper.py").write_text("CHANGED = True")
+    elif change == "recompute":
+        source = NAMED.replace("(First)", "(First).recompute()")
+    else:
+        # Made again, it sends its rows to other partitions than the two that have finished.
+        (shuffle,) = Path("root").glob("*/stage-*/done")
+        next(shuffle.parent.glob("*-0/rows")).write_bytes(b"")
+    assert job.run(source) == expected
+    assert written() == rows
+
+
+def test_smallponds_variables_name_and_place_a_job(monkeypatch, project):
+    monkeypatch.setenv("SP_JOB_NAME", "nightly")
+    monkeypatch.setenv("SP_DATA_ROOT", "root")
+    monkeypatch.setenv("SP_NUM_EXECUTORS", "2")
+    monkeypatch.setenv("SP_MEMORY_ALLOCATOR", "system")
+
+    def meet(row):
+        (project / f"node {os.environ['RUNYARD_RANK']}").touch()
+        while len(list(project.glob("node *"))) < 2:
+            time.sleep(0.01)
+        return {"pool": pa.default_memory_pool().backend_name}
+
+    with init(data_root="unused", max_workers=1) as session:
+        assert session.folder.parent == project / "root"
+        assert session.run.id.startswith("nightly-")
+        with pytest.raises(runyard.BadInput, match="nightly is already running"):
+            init()
+        frame = session.from_items([1, 2]).repartition(2).map(meet)
+        assert frame.take_all() == [{"pool": "system"}] * 2
+    assert session.run.status().state == "succeeded"
+    with pytest.raises(runyard.Error, match="has been shut down"):
+        frame.count()
+
+
+def test_a_step_gets_its_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+
+    def devices(row):
+        return {"count": len(os.environ["CUDA_VISIBLE_DEVICES"].replace(",", ""))}
+
+    with init() as session:
+        frames = [session.from_items([1]).map(devices, gpu_limit=gpus) for gpus in (0, 0.5, 2)]
+        assert [frame.take(1)[0]["count"] for frame in frames] == [0, 1, 2]
+
+
+def test_the_bar_counts_tasks(capfd):
+    with init(progress=True) as session:
+        session.from_items([1, 2, 3]).repartition(3).repartition(2, hash_by="item").map("*").count()
+    last = capfd.readouterr().err.split("\r")[-1]
+    assert last.startswith("[####################] 5 of 5 tasks, ")
+    assert "stage 3 of 3: map at test_frame" in last
+
+
+def test_only_those_who_use_frames_pay_for_them(script):
+    source = """
+import sys, runyard
+assert not {"duckdb", "pyarrow", "runyard.data"} & set(sys.modules)
+def in_a_job():
+    import os, runyard
+    assert not os.path.exists(os.path.dirname(runyard.__file__) + "/data")
+    return runyard.data.init().from_items([1, 2]).map("sum(item) as sum").take_all()
+print(runyard.submit(in_a_job).result())
+"""
+    assert script(source) == "[[{'sum': 3}]]\n"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -233,6 +234,15 @@ class Bench:
     def status(self, run: str) -> dict[str, Any]:
         status: dict[str, Any] = json.loads(self.call("status", run, "--json"))
         return status
+
+
+def install_package(bench: Bench) -> None:
+    """Gives the benchmark's Pythons this clone's package, with bytecode as pip would."""
+    package = bench.folder / "site-packages/runyard"
+    shutil.copytree(Path(__file__).resolve().parents[1] / "python/runyard", package)
+    bench.time([bench.python, "-m", "compileall", "-q", package])
+    bench.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    bench.env.update(PYTHONPATH=str(package.parent), RUNYARD_BINARY=str(bench.runyard))
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -7,6 +7,7 @@ run.wait().state
 # Every worker may import this, so each name's module is loaded at its first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import bus as bus
     from . import data as data
     from ._errors import BadInput, Error, RemoteTraceback, RunFailed, TaskFailed
     from ._executor import Executor
@@ -35,7 +36,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("data", "torchx"):
+        if name in ("bus", "data", "torchx"):
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         for module, names in _MODULES.items():
             if name in names:

@@ -1,7 +1,11 @@
 """The tests use the installed package, each in a project and a home of its own."""
 
+import contextlib
 import os
+import random
+import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import runyard
+from runyard import _binary
 
 
 @pytest.fixture(autouse=True)
@@ -64,3 +69,74 @@ def script_for_image(script, monkeypatch, tmp_path):
     monkeypatch.setenv("RUNYARD_BINARY", str(binary))
     borrow = f"import sys\nsys.path.append({str(tmp_path / 'borrowed')!r})\n"
     return lambda source: script(borrow + source, "/usr/bin/python3")
+
+
+@pytest.fixture
+def command():
+    """Starts the runyard command, whose workers get this Python unless told another."""
+    started = []
+
+    def start(*arguments, python=sys.executable, before=(), **variables):
+        path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
+        words = [*before, _binary.path(), *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        started.append(
+            Command(words, env={**os.environ, "PATH": path, **variables}, text=True, **pipes)
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+class Command(subprocess.Popen):
+    def ends(self, status=0):
+        """Returns its lines of stdout, sorted and without ranks, and keeps stderr as `errors`."""
+        printed, self.errors = self.communicate(timeout=240)
+        assert self.returncode == status, printed + self.errors
+        return sorted(re.sub(r"^\[\d+\] ", "", line) for line in printed.splitlines())
+
+
+@pytest.fixture
+def free_port():
+    """Gives the first of ten free ports, below those that the kernel and runyard hand out."""
+
+    def is_free(port):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return True
+
+    firsts = iter(random.sample(range(10_000, 15_000, 10), 500))
+    return lambda: next(it for it in firsts if all(map(is_free, range(it, it + 10))))
+
+
+@pytest.fixture
+def redis(free_port, tmp_path):
+    """A real server of the test's own, on loopback."""
+    if not shutil.which("redis-server"):
+        leave = pytest.fail if "RUNYARD_TEST_NO_SKIPS" in os.environ else pytest.skip
+        leave("there is no redis-server")
+    server = Redis(free_port(), tmp_path)
+    server.start()
+    yield server
+    server.stop()
+
+
+class Redis:
+    def __init__(self, port, folder):
+        self.port, self.folder, self.url = port, folder, f"redis://127.0.0.1:{port}"
+
+    def start(self):
+        words = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.process = subprocess.Popen(words, cwd=self.folder, stdout=subprocess.PIPE)
+        assert any(b"Ready to accept" in line for line in self.process.stdout)
+
+    def stop(self):
+        with self.process:
+            self.process.kill()
+
+    def call(self, *words, stdin=b""):
+        words = ["redis-cli", "-h", "127.0.0.1", "-p", str(self.port), *words]
+        return subprocess.check_output(words, input=stdin).decode().split()

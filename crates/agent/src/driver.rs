@@ -79,6 +79,7 @@ struct Driver {
     sampler: Sampler,
     tasks_dir: Option<std::path::PathBuf>,
     dispatcher: Option<Dispatcher>,
+    bus: Option<runyard_bus::Service>,
     port: Option<Reservation>,
     lead: Option<(Connection, Outbox<Report>)>,
     members: HashMap<Connection, Outbox<Order>>,
@@ -156,6 +157,12 @@ impl Driver {
         let spill = Spill::new(config.streams, move |message| {
             to_lead.send(Input::Local(Report::Warning { message }))
         });
+        let to_lead = inbox.clone();
+        let enrol = move |door| to_lead.send(Input::Local(Report::Bus { door }));
+        // Without it, only a worker that asks for the bus fails.
+        let bus = scratch
+            .as_deref()
+            .and_then(|dir| runyard_bus::Service::offer(dir, config.secret.clone(), enrol).ok());
         let mut clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now(), facts, discovery),
@@ -170,6 +177,7 @@ impl Driver {
             sampler,
             tasks_dir: config.tasks_dir,
             dispatcher: None,
+            bus,
             port: None,
             lead: None,
             members: HashMap::new(),
@@ -275,6 +283,9 @@ impl Driver {
                 }
                 Action::Dispatcher(duty) => {
                     self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(duty))
+                }
+                Action::Directory(directory, address) => {
+                    self.bus.as_ref().map_or((), |bus| bus.update(*directory, address))
                 }
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, complaint } => {

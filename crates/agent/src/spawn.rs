@@ -113,6 +113,9 @@ impl Spawner {
             let path = variable("PATH").unwrap_or_else(|| program::DEFAULT_PATH.to_owned());
             env.insert("PATH".into(), format!("{path}:{}", binary.display()));
         }
+        // Tasks have no bus, and must not inherit that of a worker that submitted them.
+        let bus = self.scratch.as_deref().filter(|_| start.briefing.is_none()).map(runyard_bus::socket_in);
+        env.insert(runyard_bus::VARIABLE.into(), bus.unwrap_or_default().to_string_lossy().into_owned());
         let carried = self.scratch.as_deref().and_then(|scratch| python::install(scratch).ok());
         let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
         let ours = carried.map(|folder| folder.to_string_lossy().into_owned());

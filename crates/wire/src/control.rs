@@ -14,6 +14,8 @@ use runyard_core::runtime::Meeting;
 use runyard_core::stacks::Stack;
 use serde::{Deserialize, Serialize};
 
+use crate::directory::{Directory, Door};
+
 /// From an agent to the lead.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -65,6 +67,10 @@ pub enum Report {
     Stacks {
         ticket: u64,
         stacks: Vec<Stack>,
+    },
+    /// A worker of this node uses the bus, so the node wants a [`Directive::Directory`] at each change.
+    Bus {
+        door: Option<Door>,
     },
     /// A client has changed the store.
     Refresh,
@@ -181,6 +187,8 @@ pub enum Directive {
         ticket: u64,
         native: bool,
     },
+    /// With the address at which the other nodes reach this one.
+    Directory(Box<Directory>, IpAddr),
     Exit {
         code: u8,
     },

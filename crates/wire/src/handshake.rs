@@ -25,6 +25,8 @@ pub enum Purpose {
     Calls = 4,
     /// To any agent, for the large values of calls.
     Values = 5,
+    /// Between two nodes' hubs of the bus.
+    Bus = 6,
     /// From the command on one host to the command that holds the run's record.
     Rendezvous = 16,
 }
@@ -103,6 +105,7 @@ pub async fn vet(
         3 => Purpose::Tasks,
         4 => Purpose::Calls,
         5 => Purpose::Values,
+        6 => Purpose::Bus,
         16 => Purpose::Rendezvous,
         other => return Err(Error::Purpose(other)),
     };

@@ -4,6 +4,7 @@
 //! Messages are not encrypted.
 
 pub mod control;
+pub mod directory;
 mod frames;
 mod handshake;
 mod link;

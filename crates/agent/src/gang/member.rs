@@ -289,6 +289,7 @@ impl Member {
             }
             Directive::Probe { ticket } => out.push(Action::Probe { ticket }),
             Directive::TakeStacks { ticket, native } => out.push(Action::TakeStacks { ticket, native }),
+            Directive::Directory(directory, address) => out.push(Action::Directory(directory, address)),
             Directive::Exit { code } => self.leave(code, None, out),
             Directive::Refuse { reason } => {
                 self.leave(exit::BROKEN, Some(format!("was turned away: {reason}")), out)

@@ -32,6 +32,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::Signal;
 use runyard_core::state::Versioned;
 use runyard_wire::control::{NodeFacts, Order, Report, Start, Urgency};
+use runyard_wire::directory::Directory;
 
 pub use self::crew::{Duty, News};
 use self::lead::Lead;
@@ -181,6 +182,8 @@ pub enum Action {
         native: bool,
     },
     Dispatcher(Duty),
+    /// For this node's hub of the bus.
+    Directory(Box<Directory>, IpAddr),
     Event(EventKind),
     /// With the reason, when the run itself has not ended.
     Exit {

@@ -1,5 +1,6 @@
 //! Starts roles in order and stops them. What calls for a restart is decided in the modules below.
 
+mod directory;
 mod failures;
 mod hangs;
 mod nodes;
@@ -16,6 +17,7 @@ use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
 use runyard_wire::control::{Directive, Failure};
 
+use self::directory::Readers;
 use self::hangs::Survey;
 use super::Supply;
 use super::ledger::{Ledger, Revision};
@@ -106,6 +108,7 @@ pub(super) struct Roles {
     streaks: HashMap<Scope, Streak>,
     watch: Watch,
     surveys: Vec<Survey>,
+    readers: Readers,
     /// The whole job is restarting: nothing starts until all has stopped.
     draining: bool,
     ending: bool,
@@ -152,6 +155,7 @@ impl Roles {
             streaks: HashMap::new(),
             watch: Watch::new(&plan.recovery),
             surveys: Vec::new(),
+            readers: Readers::default(),
             draining: false,
             ending: false,
             killing: false,
@@ -170,7 +174,13 @@ impl Roles {
         });
         let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
         let surveys = self.surveys.iter().map(|survey| survey.until);
-        roles.chain(own).flatten().filter(|_| !self.ending).chain(surveys).min()
+        roles
+            .chain(own)
+            .flatten()
+            .filter(|_| !self.ending)
+            .chain(surveys)
+            .chain(self.readers.deadline())
+            .min()
     }
 
     pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, port: Result<u16, String>) {
@@ -408,6 +418,7 @@ impl Roles {
 
     fn set(&mut self, rank: u32, new: Worker) {
         let old = std::mem::replace(&mut self.workers[rank as usize], new);
+        self.readers.note_change();
         let role = &mut self.roles[self.ranks.role_of(rank)];
         role.busy = role.busy + u32::from(new != Worker::Idle) - u32::from(old != Worker::Idle);
         self.running = self.running + u32::from(new == Worker::Running) - u32::from(old == Worker::Running);

@@ -12,7 +12,9 @@ use crate::gang::work::{Context, Effect, Verdict, Work};
 
 impl Work for Roles {
     fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
-        self.advance(cx)
+        let verdict = self.advance(cx);
+        self.publish_directory(cx);
+        verdict
     }
 
     fn take_effects(&mut self) -> Vec<Effect> {
@@ -43,6 +45,7 @@ impl Work for Roles {
             Report::Checked { ticket, complaint } => self.on_checked(cx, node, ticket, complaint),
             Report::Activity { ticket, activity } => self.on_activity(cx.now, node, ticket, activity),
             Report::Stacks { ticket, stacks } => self.on_stacks(node, ticket, stacks),
+            Report::Bus { door } => self.readers.add(node, door),
             _ => {}
         }
     }
@@ -52,6 +55,7 @@ impl Work for Roles {
     }
 
     fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+        self.readers.remove(node);
         self.on_node_lost(cx, node, cause);
     }
 

@@ -1,0 +1,147 @@
+//! A worker's connection to its hub.
+
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+
+use bytes::{Buf, Bytes};
+use runyard_core::secret::Secret;
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{ReadHalf, WriteHalf};
+use tokio::sync::Notify;
+use tokio::task::spawn_local;
+
+use super::address::Address;
+use super::{Driver, MIXED_TRANSPORTS, Transport};
+use crate::MemberId;
+use crate::frames::{Decoder, Rope};
+use crate::requests::{Attachment, Hello, Notice};
+
+const SOCKET_BYTES: usize = 1 << 20;
+
+impl Driver {
+    pub(super) async fn serve_worker(self: Rc<Self>, mut stream: UnixStream) -> io::Result<()> {
+        SockRef::from(&stream).set_send_buffer_size(SOCKET_BYTES)?;
+        let ((mut reader, mut writer), mut decoder) = (stream.split(), Decoder::default());
+        let hello = loop {
+            match decoder.next() {
+                Some(frame) => break serde_json::from_slice(&frame.body),
+                None if reader.read_buf(decoder.buffer()).await? == 0 => return Ok(()),
+                None => {}
+            }
+        };
+        let member = match hello {
+            Ok(hello) => self.admit(hello).await,
+            Err(error) => Err(unreadable(&error)),
+        };
+        let member = match member {
+            Ok(member) => member,
+            Err(message) => {
+                let mut last_words = Rope::default();
+                last_words.push_frame(0, &[], &Bytes::from(serde_json::to_vec(&Notice::Failed { message })?));
+                return writer.write_all_buf(&mut last_words).await;
+            }
+        };
+
+        let has_output = Rc::new(Notify::new());
+        self.with(|state| state.writers.insert(member, has_output.clone()));
+        tokio::select! {
+            biased;
+            () = self.write(member, &writer, &has_output) => {}
+            () = self.read(member, &mut reader, decoder) => {}
+        }
+        let marks = self.with(|state| {
+            state.writers.remove(&member);
+            state.hub.leave(member)
+        });
+        // A worker that exits cleanly waits for this socket to close, and so keeps its run alive until then.
+        self.until(|state| state.hub.has_reached(&marks).then_some(())).await;
+        Ok(())
+    }
+
+    async fn admit(self: &Rc<Self>, hello: Hello) -> Result<MemberId, String> {
+        let secret = match &hello.secret {
+            Some(text) => Secret::new(text).map_err(|_| "the bus's secret needs at least 16 characters")?,
+            None => self.secret.clone(),
+        };
+        let addresses = hello.attach_to.iter().filter_map(|attachment| match attachment {
+            Attachment::Address(text) => Some(text.parse().map(|address| (text.clone(), address))),
+            _ => None,
+        });
+        let addresses: Vec<(String, Address)> = addresses.collect::<Result<_, _>>()?;
+        self.choose_transport(hello.redis.clone(), &secret).await?;
+
+        // Each time, because the lead may be a new one.
+        (self.enrol)(self.state.borrow().door.clone());
+        self.until(|state| state.hub.expects(hello.rank, hello.attempt).then_some(())).await;
+        self.meet_other_nodes()?;
+        let listening = match &hello.listen {
+            Some(wanted) => Some(self.listen_for(hello.rank, wanted, &secret).await?),
+            None => None,
+        };
+        for (text, address) in addresses {
+            if self.state.borrow_mut().dialled_addresses.insert(text.clone()) {
+                spawn_local(self.clone().attach(text, address, secret.clone()));
+            }
+        }
+        self.with(|state| state.hub.join(hello, listening))
+    }
+
+    async fn choose_transport(self: &Rc<Self>, redis: Option<String>, secret: &Secret) -> Result<(), String> {
+        let wanted = redis.clone().map_or(Transport::Sockets, Transport::Redis);
+        let earlier = self.state.borrow().transport.clone();
+        match (earlier, &redis) {
+            (Some(earlier), _) if earlier != wanted => return Err(MIXED_TRANSPORTS.to_owned()),
+            (None, Some(url)) => self.start_redis(url, secret)?,
+            _ => {}
+        }
+        self.state.borrow_mut().transport = Some(wanted);
+        if redis.is_some() { self.until(|state| state.redis_start.clone()).await } else { Ok(()) }
+    }
+
+    /// Until the worker has closed its end, or died.
+    async fn read(&self, member: MemberId, reader: &mut ReadHalf<'_>, mut decoder: Decoder) {
+        while let Ok(1..) = reader.read_buf(decoder.buffer()).await {
+            let Some(first) = decoder.next() else { continue };
+            self.with(|state| {
+                for frame in [first].into_iter().chain(std::iter::from_fn(|| decoder.next())) {
+                    if let Err(error) = state.hub.on_frame(member, frame) {
+                        state.hub.tell(member, &Notice::Failed { message: unreadable(&error) });
+                    }
+                }
+            });
+        }
+    }
+
+    /// Never ends: what a worker has emitted is still to be read when it can no longer be written to.
+    async fn write(&self, member: MemberId, writer: &WriteHalf<'_>, has_output: &Notify) {
+        loop {
+            match self.write_some(member, writer) {
+                Ok(0) => has_output.notified().await,
+                Ok(_) => {}
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock && writer.writable().await.is_ok() => {}
+                Err(_) => return std::future::pending().await,
+            }
+        }
+    }
+
+    fn write_some(&self, member: MemberId, writer: &WriteHalf<'_>) -> io::Result<usize> {
+        let mut state = self.state.borrow_mut();
+        let Some(outbox) = state.hub.outbox(member).filter(|outbox| outbox.has_remaining()) else {
+            return Ok(0);
+        };
+        let mut slices = [IoSlice::new(&[]); 64];
+        let count = outbox.chunks_vectored(&mut slices);
+        let written = writer.try_write_vectored(&slices[..count])?;
+        outbox.advance(written);
+        Ok(written)
+    }
+}
+
+fn unreadable(error: &serde_json::Error) -> String {
+    format!(
+        "the agent cannot read this worker's request ({error}); use the Python package of the agent's version"
+    )
+}

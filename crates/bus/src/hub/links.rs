@@ -1,0 +1,212 @@
+//! Sessions with other hubs: their start, their packets, and when a silent one is given up on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use runyard_wire::directory::Directory;
+
+use super::{Hub, listed};
+use crate::HubId;
+use crate::frames::Decoder;
+use crate::records::{Envelope, Record};
+use crate::requests::Notice;
+use crate::session::{Packet, Session};
+
+/// Silence is counted in these, so that a job that was suspended does not wake up to find all others gone.
+pub const TICK: Duration = Duration::from_secs(1);
+/// For a hub of another run.
+pub(super) const PATIENCE: u32 = 60;
+/// What is left of that once its connection has been closed.
+const PATIENCE_AFTER_HANG_UP: u32 = 5;
+/// For a hub of this run, which the lead still hears. Giving up fails this node's workers.
+pub(super) const PATIENCE_IN_RUN: u32 = 300;
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub session: Session,
+    decoder: Decoder,
+    /// Ticks since its last packet.
+    silence: u32,
+    has_spoken: bool,
+}
+
+impl Link {
+    pub fn push_record(&mut self, record: &Record) {
+        self.session.unsent.push_frame(0, &[], &Bytes::from(postcard::to_stdvec(record).unwrap_or_default()));
+    }
+}
+
+/// How far each session had been written at some moment.
+#[derive(Debug)]
+pub struct Marks(Vec<(HubId, u32, u64)>);
+
+impl Marks {
+    pub(super) fn of(links: &mut BTreeMap<HubId, Link>, busy: &mut BTreeSet<HubId>) -> Self {
+        busy.extend(links.keys());
+        Self(
+            links
+                .iter_mut()
+                .map(|(hub, link)| (*hub, link.session.generation, link.session.flush()))
+                .collect(),
+        )
+    }
+
+    pub(super) fn are_reached(&self, links: &BTreeMap<HubId, Link>) -> bool {
+        self.0.iter().all(|(hub, generation, bytes)| {
+            let session = links.get(hub).map(|link| &link.session);
+            session.is_none_or(|session| {
+                session.generation != *generation || session.acknowledged_bytes >= *bytes
+            })
+        })
+    }
+}
+
+impl Hub {
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
+    pub fn set_directory(&mut self, directory: Directory) {
+        let old = std::mem::replace(&mut self.directory, directory);
+        let listed = self.listed_hubs();
+        old.doors.iter().filter(|door| !listed.contains(&door.hub)).for_each(|door| self.give_up(door.hub));
+        // From now on its silence is counted.
+        for hub in listed.into_iter().filter(|hub| *hub != self.id).collect::<Vec<_>>() {
+            if !self.links.contains_key(&hub) {
+                self.on_carrier(hub);
+            }
+        }
+        self.is_stirred = true;
+    }
+
+    fn listed_hubs(&self) -> BTreeSet<HubId> {
+        self.directory.doors.iter().map(|door| door.hub).collect()
+    }
+
+    pub fn has_reached(&self, marks: &Marks) -> bool {
+        marks.are_reached(&self.links)
+    }
+
+    pub fn hubs_heard(&self) -> usize {
+        self.links.values().filter(|link| link.has_spoken).count()
+    }
+
+    /// There is a new way to that hub. What was sent before may have been lost.
+    pub fn on_carrier(&mut self, hub: HubId) {
+        if hub != self.id {
+            self.link(hub).session.speak();
+        }
+    }
+
+    pub fn on_hang_up(&mut self, hub: HubId) {
+        if let Some(link) = self.links.get_mut(&hub) {
+            link.silence = link.silence.max(PATIENCE - PATIENCE_AFTER_HANG_UP);
+        }
+    }
+
+    pub fn on_packet(&mut self, packet: Packet) -> postcard::Result<()> {
+        let hub = packet.from;
+        if packet.to != self.id || hub == self.id {
+            return Ok(());
+        }
+        if packet.generation > self.link(hub).session.generation {
+            self.give_up(hub);
+            self.generations.insert(hub, packet.generation);
+        }
+        let link = self.link(hub);
+        if packet.generation < link.session.generation {
+            link.session.speak();
+            return Ok(());
+        }
+        (link.silence, link.has_spoken) = (0, true);
+        let Some(piece) = link.session.receive(packet) else { return Ok(()) };
+        let mut decoder = std::mem::take(&mut link.decoder);
+        decoder.buffer().extend_from_slice(&piece);
+        while let Some(frame) = decoder.next() {
+            if frame.head.is_empty() {
+                self.apply(postcard::from_bytes(&frame.body)?);
+            } else {
+                let Envelope { from, topic, to } = postcard::from_bytes(&frame.head)?;
+                self.deliver(from, topic, &to, &frame);
+            }
+        }
+        self.link(hub).decoder = decoder;
+        Ok(())
+    }
+
+    pub fn next_packet(&mut self) -> Option<Packet> {
+        loop {
+            let hub = *self.busy.first()?;
+            match self.links.get_mut(&hub).and_then(|link| link.session.next_packet(self.id, hub)) {
+                None => self.busy.remove(&hub),
+                packet => return packet,
+            };
+        }
+    }
+
+    pub fn tick(&mut self) {
+        let in_run = self.listed_hubs();
+        let mut lost = Vec::new();
+        for (hub, link) in &mut self.links {
+            link.silence += 1;
+            link.session.speak();
+            self.busy.insert(*hub);
+            lost.extend(
+                (link.silence > if in_run.contains(hub) { PATIENCE_IN_RUN } else { PATIENCE })
+                    .then_some(*hub),
+            );
+        }
+        for hub in lost {
+            if in_run.contains(&hub) {
+                let message = format!(
+                    "the bus has not reached another node of this run for {} minutes; {}",
+                    (TICK * PATIENCE_IN_RUN).as_secs() / 60,
+                    "the nodes must be able to connect to each other, or all to Redis"
+                );
+                self.tell_all(&Notice::Failed { message });
+            } else {
+                self.warn_of_loss(hub);
+            }
+            self.give_up(hub);
+        }
+    }
+
+    fn warn_of_loss(&mut self, hub: HubId) {
+        for local in self.locals.values_mut() {
+            let cards =
+                local.peers.iter().map(|peer| &self.members[peer].card).filter(|card| card.hub == hub);
+            let nodes = listed(cards.map(|card| format!("node {}", card.node_id)));
+            if !nodes.is_empty() {
+                let message =
+                    format!("the bus has lost {nodes}, of another run, and the messages that were under way");
+                local.tell(&Notice::Warning { message });
+            }
+        }
+    }
+
+    /// A new one starts with all that there is to know of this hub's workers.
+    fn link(&mut self, hub: HubId) -> &mut Link {
+        self.busy.insert(hub);
+        self.links.entry(hub).or_insert_with(|| {
+            let session = Session::new(self.generations.remove(&hub).unwrap_or(0));
+            let mut link = Link { session, decoder: Decoder::default(), silence: 0, has_spoken: false };
+            for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
+                link.push_record(&Record::Card(known.card.clone()));
+                for topic in &known.topics {
+                    link.push_record(&Record::Topic { member, topic: topic.clone(), is_on: true });
+                }
+                link.push_record(&Record::Arrived { member, count: known.arrived });
+                link.push_record(&Record::Stalled { member, stall: known.stall.clone() });
+            }
+            link
+        })
+    }
+
+    fn give_up(&mut self, hub: HubId) {
+        let Some(link) = self.links.remove(&hub) else { return };
+        self.generations.insert(hub, link.session.generation + 1);
+        let theirs = self.members.iter().filter(|(_, member)| member.card.hub == hub);
+        Vec::from_iter(theirs.map(|(member, _)| *member)).into_iter().for_each(|member| self.on_left(member));
+    }
+}

@@ -1,0 +1,173 @@
+//! Workers that join and leave, and which of them are peers.
+
+use runyard_wire::directory::Standing;
+
+use super::{Hub, Local, Marks, Member};
+use crate::records::{Card, Record};
+use crate::requests::{Attachment, Hello, Notice};
+use crate::{HubId, MemberId};
+
+/// What is at an address that a worker attaches to.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Reach {
+    /// With what the last try met.
+    Nothing(String),
+    Worker(HubId, u32),
+    /// A node of DI-engine's own.
+    Nng,
+    Refusal(String),
+}
+
+impl Hub {
+    /// Whether the directory is as new as this worker. An older one could let it through a barrier.
+    pub fn expects(&self, rank: u32, attempt: u32) -> bool {
+        self.directory.find(rank).is_some_and(|(_, standing)| match standing {
+            Standing::Running(running) => running >= attempt,
+            Standing::Coming(next) => next > attempt,
+            Standing::Succeeded => false,
+        })
+    }
+
+    /// For a worker that it [expects](Self::expects), and that listens at `address`.
+    pub fn join(&mut self, hello: Hello, address: Option<String>) -> Result<MemberId, String> {
+        self.check(&hello)?;
+        let Hello { rank, attempt, labels, topology, attach_to, roles, .. } = hello;
+        self.joins += 1;
+        let (member, node_id) = (self.id.wrapping_add(self.joins), hello.node_id.unwrap_or(rank.into()));
+        let role = self.directory.find(rank).map(|(role, _)| role.name.clone()).unwrap_or_default();
+        let earlier =
+            self.arrivals.get(&rank).filter(|(of, _)| *of == attempt).map_or(0, |(_, count)| *count);
+        let passed = earlier.max((!hello.gathers).into());
+
+        let mut local = Local { roles, unmet: addresses(&attach_to).cloned().collect(), ..Local::default() };
+        local.tell(&Notice::Welcome { node_id, role: role.clone(), address, passed });
+        self.locals.insert(member, local);
+        let mut card = Card {
+            member,
+            hub: self.id,
+            run: self.directory.run.clone(),
+            rank,
+            attempt,
+            role,
+            node_id,
+            labels,
+            topology,
+            attach_to,
+            reached: Vec::new(),
+            uses_redis: hello.redis.is_some(),
+        };
+        self.add_reached(&mut card);
+        self.publish(Record::Card(card));
+        self.publish(Record::Arrived { member, count: passed });
+        Ok(member)
+    }
+
+    fn check(&self, hello: &Hello) -> Result<(), String> {
+        let mut cards = self.locals.keys().map(|member| &self.members[member].card);
+        if cards.any(|card| (card.rank, card.attempt) == (hello.rank, hello.attempt)) {
+            return Err(format!(
+                "another process of rank {} is connected to the bus; a worker has one connection",
+                hello.rank
+            ));
+        }
+        let attached = hello.attach_to.iter().filter_map(|attachment| match attachment {
+            Attachment::Role(role) if hello.redis.is_none() => Some(role),
+            _ => None,
+        });
+        let known = Vec::from_iter(self.directory.roles.iter().map(|role| role.name.as_str()));
+        match attached.chain(hello.roles.iter().flatten()).find(|role| !known.contains(&role.as_str())) {
+            Some(role) => Err(format!("this run has no role `{role}`; it has {}", known.join(", "))),
+            None => Ok(()),
+        }
+    }
+
+    /// The marks are reached when all that it has emitted is at its receivers' hubs.
+    pub fn leave(&mut self, member: MemberId) -> Marks {
+        self.locals.remove(&member);
+        self.publish(Record::Left { member });
+        Marks::of(&mut self.links, &mut self.busy)
+    }
+
+    pub fn on_reach(&mut self, address: &str, reach: Reach) {
+        self.reaches.insert(address.to_owned(), reach);
+        for member in Vec::from_iter(self.locals.keys().copied()) {
+            let mut card = self.members[&member].card.clone();
+            if self.add_reached(&mut card) {
+                self.publish(Record::Card(card));
+            }
+        }
+        self.tick_off_addresses();
+    }
+
+    /// Returns whether that was news.
+    fn add_reached(&self, card: &mut Card) -> bool {
+        let before = card.reached.len();
+        for address in addresses(&card.attach_to) {
+            if let Some(&Reach::Worker(hub, rank)) = self.reaches.get(address)
+                && !card.reached.contains(&(hub, rank))
+            {
+                card.reached.push((hub, rank));
+            }
+        }
+        card.reached.len() > before
+    }
+
+    pub(super) fn on_card(&mut self, card: Card) {
+        let id = card.member;
+        let new = || Member { card: card.clone(), topics: Default::default(), arrived: 0, stall: None };
+        self.members.entry(id).or_insert_with(new).card = card.clone();
+        for (member, local) in &mut self.locals {
+            let own = &self.members[member].card;
+            if *member == id {
+                self.members.values().for_each(|other| local.consider(own, &other.card));
+            } else {
+                local.consider(own, &card);
+            }
+        }
+        self.tick_off_addresses();
+        self.forget_routes();
+    }
+
+    pub(super) fn on_left(&mut self, member: MemberId) {
+        self.members.remove(&member);
+        for local in self.locals.values_mut() {
+            local.backlog.remove(&member);
+            if local.peers.remove(&member) {
+                local.tell(&Notice::Left { member });
+            }
+        }
+        self.forget_routes();
+        self.is_stirred = true;
+    }
+
+    fn tick_off_addresses(&mut self) {
+        for local in self.locals.values_mut() {
+            for address in std::mem::take(&mut local.unmet) {
+                let mut cards = self.members.values().map(|member| &member.card);
+                match self.reaches.get(&address) {
+                    Some(&Reach::Worker(hub, rank)) if cards.any(|at| (at.hub, at.rank) == (hub, rank)) => {}
+                    Some(Reach::Nng) => local.tell(&Notice::DiEngine { address }),
+                    Some(Reach::Refusal(message)) => local.tell(&Notice::Failed { message: message.clone() }),
+                    _ => local.unmet.push(address),
+                }
+            }
+        }
+        self.is_stirred = true;
+    }
+}
+
+impl Local {
+    fn consider(&mut self, own: &Card, other: &Card) {
+        if own.is_peer_of(other) && self.peers.insert(other.member) {
+            let Card { member, node_id, role, labels, attempt, .. } = other.clone();
+            self.tell(&Notice::Joined { member, node_id, role, labels, attempt });
+        }
+    }
+}
+
+fn addresses(attachments: &[Attachment]) -> impl Iterator<Item = &String> {
+    attachments.iter().filter_map(|attachment| match attachment {
+        Attachment::Address(address) => Some(address),
+        _ => None,
+    })
+}

@@ -28,6 +28,9 @@ NEVER = float("inf")
 # A wait is first suspected of being a deadlock after this many seconds, and then more seldom.
 FIRST_SUSPICION, LONGEST_SLICE = 0.02, 1.0
 COMPLAIN_AFTER = 60.0
+# The handlers' thread is expected back this soon. Taking its place each time would cost every
+# message two more wake-ups.
+HANDLER_TIME = 0.001
 EMIT = "emit()"
 
 
@@ -41,7 +44,7 @@ class Subscription:
 class Line:
     def __init__(self, path: str, on_notice: Callable[[str, dict[str, Any]], None]) -> None:
         self.socket = Socket(path)
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()
         self.failure: str | None = None
         self.credit = 0
         self.passed = 0
@@ -54,6 +57,9 @@ class Line:
         self._numbers = 0
         self._frames: list[Frame] = []
         self._reader: int | None = None
+        # Threads that wait while another reads: for what, and whether they will look again soon.
+        self._sleepers: dict[threading.Condition, tuple[Callable[[], object], bool]] = {}
+        self._handlers_busy_until = 0.0
         self._unreported: dict[int, int] = {}
         self._answers: dict[int, str] = {}
         self._wants_credit = False
@@ -91,31 +97,58 @@ class Line:
                 self.socket.request({"consumed": {"from": sender, "bytes": size}})
 
     def wait(self, is_over: Callable[[], object], deadline: float = NEVER) -> bool:
-        """Call with `changed` held. What has arrived is read even if the deadline has passed."""
+        """Call with `lock` held once. What has arrived is read even if the deadline has passed."""
         me = threading.get_ident()
-        while not is_over():
-            if self.failure is not None:
-                raise Error(self.failure)
-            left = max(0.0, min(deadline - monotonic(), LONGEST_SLICE))
-            if self._reader is None or self._reader == me:
-                has_news = self._read(me, left)
+        try:
+            while not is_over():
+                if self.failure is not None:
+                    raise Error(self.failure)
+                now = monotonic()
+                left = max(0.0, deadline - now) if deadline < now + LONGEST_SLICE else LONGEST_SLICE
+                is_brief = (
+                    now < self._handlers_busy_until and left > 0 and me != self.handler_thread
+                )
+                if (self._reader is None and not is_brief) or self._reader == me:
+                    if not self._read(me, left) and not left:
+                        break
+                elif left:
+                    self._sleep(is_over, min(left, HANDLER_TIME) if is_brief else left, is_brief)
+                else:
+                    break
             else:
-                has_news = left > 0 and self.changed.wait(left)
-            if not has_news and not left:
-                return bool(is_over())
-        return True
+                return True
+            return bool(is_over())
+        finally:
+            if me == self.handler_thread:
+                self._handlers_busy_until = monotonic() + HANDLER_TIME
+            if self._sleepers and self._reader is None:
+                for bell, (_, is_brief) in self._sleepers.items():
+                    if not is_brief:
+                        bell.notify()
+
+    def _sleep(self, is_over: Callable[[], object], seconds: float, is_brief: bool) -> None:
+        bell = threading.Condition(self.lock)
+        self._sleepers[bell] = (is_over, is_brief)
+        try:
+            bell.wait(seconds)
+        finally:
+            del self._sleepers[bell]
+
+    def _ring(self) -> None:
+        for bell, (is_over, _) in self._sleepers.items():
+            if self.failure is not None or is_over():
+                bell.notify()
 
     def _read(self, me: int, seconds: float) -> bool:
         self._reader = me
-        self.changed.release()
+        self.lock.release()
         try:
             self.socket.read(seconds, self._frames)
         except Error as error:
             self.failure = self.failure or str(error)
         finally:
-            self.changed.acquire()
+            self.lock.acquire()
             self._reader = None
-            self.changed.notify_all()
         frames, self._frames = self._frames, []
         for frame in frames:
             subscription = self._subscriptions.get(frame[0])
@@ -125,6 +158,10 @@ class Line:
                 self.consume(frame)
             else:
                 self._take_notice(*json.loads(frame[3]).popitem())
+        if self._sleepers:
+            self._ring()
+            if self.handled and me != self.handler_thread:
+                self._handlers_busy_until = monotonic() + HANDLER_TIME
         return bool(frames)
 
     def _take_notice(self, kind: str, notice: dict[str, Any]) -> None:
@@ -155,8 +192,8 @@ class Line:
             self._report = None
 
     def wake(self) -> None:
-        """Has each waiting thread look again at what it waits for. Call with `changed` held."""
-        self.changed.notify_all()
+        """Has each waiting thread look again at what it waits for. Call with `lock` held."""
+        self._ring()
         if self._reader is not None and self.failure is None:
             self.socket.request("echo")
 
@@ -165,12 +202,12 @@ class Line:
         self.ask("explain")
 
     def ask(self, question: str) -> str:
-        with self.changed:
-            self._numbers += 2
-            ticket = self._numbers
-            self.socket.request({question: {"ticket": ticket}})
-            self.wait(lambda: ticket in self._answers)
-            return self._answers.pop(ticket)
+        """Call with `lock` held."""
+        self._numbers += 2
+        ticket = self._numbers
+        self.socket.request({question: {"ticket": ticket}})
+        self.wait(lambda: ticket in self._answers)
+        return self._answers.pop(ticket)
 
     def wait_for_credit(self, size: int) -> None:
         me = threading.get_ident()
@@ -178,7 +215,7 @@ class Line:
         def may_overdraw() -> bool:
             return self._overdraft != 0 and me in self._overdrawers
 
-        with self.changed:
+        with self.lock:
             while self.credit <= 0 or self.failure is not None:
                 if self.failure is not None:
                     raise Error(self.failure)
@@ -246,18 +283,19 @@ class Line:
             self.socket.request({"stalled": report})
 
     def close(self) -> None:
-        with self.changed:
+        with self.lock:
             self.failure, self.credit = CLOSED, 0
-            self.changed.notify_all()
+            self._ring()
         self.socket.hang_up()
-        with self.changed:
-            self.changed.wait_for(lambda: self._reader in (None, threading.get_ident()))
+        with self.lock:
+            while self._reader not in (None, threading.get_ident()):
+                self._sleep(bool, LONGEST_SLICE, False)
         self.socket.close(CLOSED)
 
     def disown(self) -> None:
         """In a forked child, where another thread may have held a lock."""
         self.failure, self.credit = "a forked process cannot use its parent's bus", 0
-        self.changed, self._reader = threading.Condition(), None
+        self.lock, self._reader, self._sleepers = threading.RLock(), None, {}
         self.socket.close(self.failure)
 
 

@@ -127,6 +127,7 @@ class Bus:
         self._present: dict[int, Peer] = {}
         self._senders: dict[int, Peer] = {}
         self._nng_addresses: list[str] = []
+        self._roles: list[str] | None = None
         self._thread: threading.Thread | None = None
         self._is_closing = False
         self._line = Line(path, self._on_notice)
@@ -138,7 +139,7 @@ class Bus:
         }
         try:
             self._line.socket.request({**own, **hello})
-            with self._line.changed:
+            with self._line.lock:
                 self._line.wait(lambda: hasattr(self, "node_id"))
         except BaseException:
             self._line.socket.close()
@@ -147,8 +148,8 @@ class Bus:
     @property
     def peers(self) -> list[Peer]:
         """Those that this worker can emit to now, by node id."""
-        self._line.catch_up()
-        with self._line.changed:
+        with self._line.lock:
+            self._line.catch_up()
             return sorted(self._present.values(), key=lambda peer: peer.node_id)
 
     def emit(
@@ -190,6 +191,8 @@ class Bus:
         destination: dict[str, object] = {"topic": _name("topic", topic)}
         if role is not None:
             destination["role"] = _name("role", role)
+            if self._roles is not None and role not in self._roles:
+                raise BadInput(f"this run has no role `{role}`; it has {', '.join(self._roles)}")
         if label is not None:
             destination["label"] = _name("label", label)
         if node is not None:
@@ -228,14 +231,14 @@ class Bus:
         self, topic: str, latest: bool, entry: tuple[Callable[..., object], bool, bool]
     ) -> None:
         _ensure_callable(entry[0])
-        with self._line.changed:
+        with self._line.lock:
             number = self._subscribe(topic, latest, True).number
             self._handlers[number][1].append(entry)
             self._start_thread()
 
     def subscribe(self, topic: str, *, latest: bool = False) -> None:
         """Keeps the topic's messages for `receive`, or only the latest."""
-        with self._line.changed:
+        with self._line.lock:
             self._subscribe(topic, latest, False)
 
     def _subscribe(self, topic: str, latest: bool, has_handlers: bool) -> Subscription:
@@ -258,7 +261,7 @@ class Bus:
 
     def off(self, topic: str, handler: Callable[..., object] | None = None) -> None:
         """Removes a handler. Without one, or after the last, it ends the subscription."""
-        with self._line.changed:
+        with self._line.lock:
             subscription = self._subscriptions.get(topic)
             if subscription is None:
                 return
@@ -277,7 +280,7 @@ class Bus:
         Raises TimeoutError after `timeout` seconds, which may be 0.
         """
         line, subscription = self._line, self._subscriptions.get(topic)
-        with line.changed:
+        with line.lock:
             if subscription is None or subscription.queue is line.handled:
                 subscription = self._subscribe(topic, False, False)
             queue, subscription.consumer = subscription.queue, threading.get_ident()
@@ -298,7 +301,7 @@ class Bus:
         the messages emitted before it. After a TimeoutError, the next call waits on for the same.
         """
         line, deadline = self._line, _deadline(timeout)
-        with line.changed:
+        with line.lock:
             count = line.passed + 1
             line.socket.request({"barrier": {"count": count}})
             if not line.stall("barrier()", lambda: line.passed >= count, deadline):
@@ -314,20 +317,20 @@ class Bus:
                 line.stall("barrier()", lambda: reached)
 
     def _announce(self, reached: list[None]) -> None:
-        with self._line.changed:
+        with self._line.lock:
             reached.append(None)
             self._line.wake()
 
     def on_join(self, handler: Callable[[Peer], object]) -> None:
         """Calls `handler(peer)` for each peer that is there, and for each that joins."""
-        with self._line.changed:
+        with self._line.lock:
             self._watch("joined", handler)
             for peer in self._present.values():
                 self._enqueue(handler, peer)
 
     def on_leave(self, handler: Callable[[Peer], object]) -> None:
         """Calls `handler(peer)` for each peer that exits or dies, after its last message."""
-        with self._line.changed:
+        with self._line.lock:
             self._watch("left", handler)
 
     def on_error(self, handler: Callable[[Exception], object]) -> None:
@@ -345,7 +348,7 @@ class Bus:
             if self is not _current:
                 return
             _current = None
-            with self._line.changed:
+            with self._line.lock:
                 self._is_closing = True
                 self._line.wake()
             if self._thread is not None and self._thread is not threading.current_thread():
@@ -365,7 +368,7 @@ class Bus:
                 notice["address"],
                 notice["passed"],
             )
-            self.node_id = notice["node_id"]
+            self._roles, self.node_id = notice["roles"], notice["node_id"]
         elif kind == "di-engine":
             self._nng_addresses.append(notice["address"])
             if not self._hello.get("gathers"):
@@ -397,7 +400,7 @@ class Bus:
                 if queue:
                     self._handle(queue.popleft())
                     continue
-                with line.changed:
+                with line.lock:
                     line.wait(lambda: queue or self._is_closing)
         except BaseException as error:
             if not (self._is_closing and isinstance(error, Error)):
@@ -427,7 +430,7 @@ class Bus:
                     self._guard(handler, payload)
         if number & 1 or not entries:
             # Only now, since a handler of `once` may have registered the next.
-            with self._line.changed:
+            with self._line.lock:
                 if entries:
                     self._fetch(topic, number)
                 elif number in self._handlers:
@@ -438,7 +441,9 @@ class Bus:
         try:
             handler(*arguments)
         except Exception as error:
-            self._on_error(error)
+            # One that outlasts `close` finds the bus closed, which is no fault of its own.
+            if not (self._is_closing and isinstance(error, Error)):
+                self._on_error(error)
 
 
 def _fail_worker(error: BaseException) -> NoReturn:
@@ -464,12 +469,8 @@ def _many(given: Any) -> list[Any]:
 
 
 def _name(what: str, name: object) -> str:
-    if (
-        not isinstance(name, str)
-        or not name.isprintable()
-        or not 0 < len(name.encode()) <= _NAME_BYTES
-    ):
-        raise BadInput(f"a {what} is printable text of 1 to {_NAME_BYTES} bytes, not {name!r:.80}")
+    if not isinstance(name, str) or not 0 < len(name.encode()) <= _NAME_BYTES:
+        raise BadInput(f"a {what} is text of 1 to {_NAME_BYTES} bytes, not {name!r:.80}")
     return name
 
 

@@ -1,6 +1,8 @@
 """The bus's guarantees, between real workers."""
 
+import contextlib
 import json
+import select
 import shutil
 import socket
 import sys
@@ -55,6 +57,25 @@ HEARD_BY_ALL = ["0 [1, 2, 3] True", "1 [0, 2, 3] True", "2 [0, 1, 3] True", "3 [
 
 def test_each_message_arrives_once_and_in_order(workers):
     assert workers("2x2", ALL_TO_ALL).ends() == HEARD_BY_ALL
+
+
+def test_threads_can_emit_and_receive_beside_handlers(workers):
+    source = """
+    bus, results = runyard.bus.connect(), []
+    bus.on("ask", lambda it: bus.emit(*it))
+    def talk(topic):
+        for n in range(300):
+            bus.emit("ask", (topic, (n, bytes(n * 500))))
+            assert bus.receive(topic)[0] == n
+        results.append(topic)
+    for topic in "abcd": bus.subscribe(topic)
+    bus.barrier()
+    threads = [threading.Thread(target=talk, args=[topic]) for topic in "abcd"]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+    bus.barrier(); print(*sorted(results))
+    """
+    assert workers("2x1", source).ends() == ["a b c d"] * 2
 
 
 def test_emit_goes_to_a_role_a_label_or_a_node(command):
@@ -149,6 +170,7 @@ def test_mistakes_are_named(workers):
     print(raises(BadInput, connect, labels="late"))
     print(raises(BadInput, bus.emit, 7))
     print(raises(BadInput, bus.emit, "t", bytes(runyard.bus.MAX_MESSAGE_BYTES + 1)))
+    print(raises(BadInput, bus.emit, "t", role="actors"))
     bus.on("t", print)
     print(raises(BadInput, bus.receive, "t"))
     if os.fork() == 0:
@@ -164,8 +186,9 @@ def test_mistakes_are_named(workers):
         "`localhost:1` is not an address; write tcp://HOST:PORT or ipc://PATH",
         "a forked process cannot use its parent's bus",
         "a message of 2,147,483,649 bytes passes the limit of 2 GiB; send it in parts",
-        "a topic is printable text of 1 to 1024 bytes, not 7",
+        "a topic is text of 1 to 1024 bytes, not 7",
         "another process of rank 0 is connected to the bus; a worker has one connection",
+        "this run has no role `actors`; it has default",
         "this run has no role `learner`; it has default",
         "this worker is connected already, with other labels; "
         "call connect() with no arguments to get that connection",
@@ -378,7 +401,7 @@ def test_an_exception_in_a_handler_fails_the_worker_unless_it_is_taken(workers):
 LISTENER = """
 bus = runyard.bus.connect(listen=os.environ["AT"]); bus.subscribe("t"); print(bus.address)
 joined = threading.Event(); bus.on_join(lambda peer: joined.set()); joined.wait(); bus.barrier()
-print([bus.receive("t")[0] for _ in range(30)] == list(range(30)), bus.peers[:0])
+print([bus.receive("t")[0] for _ in range(30)] == list(range(30)))
 """
 DIALLER = """
 bus = runyard.bus.connect(attach_to=os.environ["AT"], node_id=7); bus.barrier()
@@ -404,8 +427,33 @@ def test_only_a_run_with_the_secret_can_attach(workers, address):
             assert raw.recv(100) == b""
 
     workers("1", DIALLER, name="other.py", AT=address, **secret).ends()
-    assert listener.ends() == ["True []"]
+    assert listener.ends() == ["True"]
     assert not Path("unpickled").exists()
+
+
+def test_a_tcp_connection_that_keeps_breaking_loses_nothing(workers):
+    secret = {"RUNYARD_BUS_SECRET": "a secret of both runs"}
+    listener = workers("1", LISTENER, AT="tcp://127.0.0.1:0", **secret)
+    target = ("127.0.0.1", int(listener.stdout.readline().rpartition(":")[2]))
+    cuts = 0
+    with socket.create_server(("127.0.0.1", 0)) as relay:
+        at = f"tcp://127.0.0.1:{relay.getsockname()[1]}"
+        dialler = workers("1", DIALLER, name="other.py", AT=at, **secret)
+        while dialler.poll() is None:
+            if not select.select([relay], [], [], 0.05)[0]:
+                continue
+            with relay.accept()[0] as near, socket.socket() as far, contextlib.suppress(OSError):
+                far.connect(target)
+                room = 450_000
+                while room > 0:
+                    ready = select.select([near, far], [], [])[0][0]
+                    data = ready.recv(room)
+                    (far if ready is near else near).sendall(data)
+                    room -= len(data) or room
+                cuts += 1
+    dialler.ends()
+    assert listener.ends() == ["True"]
+    assert cuts > 5
 
 
 def test_nodes_of_one_host_use_a_unix_socket_and_listen_on_loopback_only(workers):

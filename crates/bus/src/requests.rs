@@ -103,12 +103,13 @@ pub enum Request {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Notice {
-    /// `passed` barriers are behind it already.
+    /// `passed` barriers are behind it already. Its peers can have only those `roles`, unless they may be of other runs.
     Welcome {
         node_id: i64,
         role: String,
         address: Option<String>,
         passed: u64,
+        roles: Option<Vec<String>>,
     },
     Joined {
         member: MemberId,

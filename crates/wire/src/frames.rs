@@ -13,6 +13,8 @@ use crate::Error;
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 /// One call may take the small values of very many others.
 const MAX_PACKED_BYTES: usize = 2 << 30;
+/// From this size a message is signed by its BLAKE3 hash, which is several times faster than SHA-256.
+const BULK_BYTES: usize = 8 << 10;
 pub(crate) const SIGNATURE_BYTES: usize = 32;
 
 pub(crate) type Signer = Hmac<Sha256>;
@@ -30,7 +32,11 @@ struct Direction {
 impl Direction {
     fn sign(&mut self, message: &[u8]) -> Signer {
         self.frames += 1;
-        self.key.clone().chain_update(self.frames.to_be_bytes()).chain_update(message)
+        let signer = self.key.clone().chain_update(self.frames.to_be_bytes());
+        if message.len() < BULK_BYTES {
+            return signer.chain_update([0]).chain_update(message);
+        }
+        signer.chain_update([1]).chain_update(blake3::hash(message).as_bytes())
     }
 }
 
@@ -115,6 +121,16 @@ mod tests {
         let mut receiver = Receiver::new(&twice[..], signer(b"key"));
         assert_eq!(receiver.receive::<u8>().await.unwrap(), 1);
         assert!(matches!(receiver.receive::<u8>().await, Err(Error::Tampered)));
+
+        let mut sender = Sender::new(Vec::new(), signer(b"key"));
+        sender.send(&"a".repeat(BULK_BYTES)).await.unwrap();
+        let mut bulk = sender.writer;
+        assert!(Receiver::new(&bulk[..], signer(b"key")).receive::<String>().await.is_ok());
+        bulk[BULK_BYTES] = b'b';
+        assert!(matches!(
+            Receiver::new(&bulk[..], signer(b"key")).receive::<String>().await,
+            Err(Error::Tampered)
+        ));
 
         let mut changed = frame;
         changed[4] = b'2';

@@ -3,6 +3,7 @@
 mod address;
 mod redis;
 mod sockets;
+mod worker_socket;
 mod workers;
 
 use std::cell::RefCell;
@@ -54,6 +55,7 @@ impl Service {
             let first = patiently(|| listener.accept()).await.0.into_std()?;
             let listener = listener.into_std()?;
             let work = move || {
+                keep_freed_memory();
                 let id = getrandom::u64().map_err(io::Error::other)?;
                 let state = RefCell::new(State { hub: Hub::new(id), ..State::default() });
                 let driver =
@@ -210,6 +212,15 @@ impl Driver {
 
 const MIXED_TRANSPORTS: &str =
     "the workers of this run disagree on Redis; give all of them the same server, or none";
+
+/// glibc would give each large message's memory back to the kernel, and faulting it in again halves the throughput.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 64 << 20)] {
+        // SAFETY: it only sets a number, under the allocator's lock.
+        unsafe { libc::mallopt(parameter, bytes) };
+    }
+}
 
 /// Accepting fails when there are no file descriptors left, and handshakes that time out give some back.
 async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {

@@ -1,33 +1,28 @@
 //! A worker's connection to its hub.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::rc::Rc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use runyard_core::secret::Secret;
-use socket2::SockRef;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
 
 use super::address::Address;
+use super::worker_socket::WorkerSocket;
 use super::{Driver, MIXED_TRANSPORTS, Transport};
 use crate::MemberId;
 use crate::frames::{Decoder, Rope};
 use crate::requests::{Attachment, Hello, Notice};
 
-const SOCKET_BYTES: usize = 1 << 20;
-
 impl Driver {
-    pub(super) async fn serve_worker(self: Rc<Self>, mut stream: UnixStream) -> io::Result<()> {
-        SockRef::from(&stream).set_send_buffer_size(SOCKET_BYTES)?;
-        let ((mut reader, mut writer), mut decoder) = (stream.split(), Decoder::default());
+    pub(super) async fn serve_worker(self: Rc<Self>, stream: UnixStream) -> io::Result<()> {
+        let (socket, mut decoder) = (WorkerSocket::new(stream)?, Decoder::default());
         let hello = loop {
             match decoder.next() {
                 Some(frame) => break serde_json::from_slice(&frame.body),
-                None if reader.read_buf(decoder.buffer()).await? == 0 => return Ok(()),
+                None if socket.read(decoder.buffer()).await? == 0 => return Ok(()),
                 None => {}
             }
         };
@@ -40,7 +35,7 @@ impl Driver {
             Err(message) => {
                 let mut last_words = Rope::default();
                 last_words.push_frame(0, &[], &Bytes::from(serde_json::to_vec(&Notice::Failed { message })?));
-                return writer.write_all_buf(&mut last_words).await;
+                return socket.try_write(&mut last_words);
             }
         };
 
@@ -48,8 +43,8 @@ impl Driver {
         self.with(|state| state.writers.insert(member, has_output.clone()));
         tokio::select! {
             biased;
-            () = self.write(member, &writer, &has_output) => {}
-            () = self.read(member, &mut reader, decoder) => {}
+            () = self.write(member, &socket, &has_output) => {}
+            () = self.read(member, &socket, decoder) => {}
         }
         let marks = self.with(|state| {
             state.writers.remove(&member);
@@ -101,8 +96,8 @@ impl Driver {
     }
 
     /// Until the worker has closed its end, or died.
-    async fn read(&self, member: MemberId, reader: &mut ReadHalf<'_>, mut decoder: Decoder) {
-        while let Ok(1..) = reader.read_buf(decoder.buffer()).await {
+    async fn read(&self, member: MemberId, socket: &WorkerSocket, mut decoder: Decoder) {
+        while let Ok(1..) = socket.read(decoder.buffer()).await {
             let Some(first) = decoder.next() else { continue };
             self.with(|state| {
                 for frame in [first].into_iter().chain(std::iter::from_fn(|| decoder.next())) {
@@ -115,28 +110,13 @@ impl Driver {
     }
 
     /// Never ends: what a worker has emitted is still to be read when it can no longer be written to.
-    async fn write(&self, member: MemberId, writer: &WriteHalf<'_>, has_output: &Notify) {
-        loop {
-            match self.write_some(member, writer) {
-                Ok(0) => has_output.notified().await,
-                Ok(_) => {}
-                Err(error)
-                    if error.kind() == io::ErrorKind::WouldBlock && writer.writable().await.is_ok() => {}
-                Err(_) => return std::future::pending().await,
-            }
+    async fn write(&self, member: MemberId, socket: &WorkerSocket, has_output: &Notify) {
+        let write_all =
+            || self.state.borrow_mut().hub.outbox(member).map_or(Ok(()), |it| socket.try_write(it));
+        while socket.until_written(write_all).await.is_ok() {
+            has_output.notified().await;
         }
-    }
-
-    fn write_some(&self, member: MemberId, writer: &WriteHalf<'_>) -> io::Result<usize> {
-        let mut state = self.state.borrow_mut();
-        let Some(outbox) = state.hub.outbox(member).filter(|outbox| outbox.has_remaining()) else {
-            return Ok(0);
-        };
-        let mut slices = [IoSlice::new(&[]); 64];
-        let count = outbox.chunks_vectored(&mut slices);
-        let written = writer.try_write_vectored(&slices[..count])?;
-        outbox.advance(written);
-        Ok(written)
+        std::future::pending().await
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) const PATIENCE_IN_RUN: u32 = 300;
 #[derive(Debug)]
 pub(super) struct Link {
     pub session: Session,
+    /// How many of that hub's workers are on the bus.
+    pub members: usize,
     decoder: Decoder,
     /// Ticks since its last packet.
     silence: u32,
@@ -52,9 +54,10 @@ impl Marks {
         )
     }
 
+    /// A hub with no workers left is not waited for: its run may have ended.
     pub(super) fn are_reached(&self, links: &BTreeMap<HubId, Link>) -> bool {
         self.0.iter().all(|(hub, generation, bytes)| {
-            let session = links.get(hub).map(|link| &link.session);
+            let session = links.get(hub).filter(|link| link.members > 0).map(|link| &link.session);
             session.is_none_or(|session| {
                 session.generation != *generation || session.acknowledged_bytes >= *bytes
             })
@@ -190,7 +193,8 @@ impl Hub {
         self.busy.insert(hub);
         self.links.entry(hub).or_insert_with(|| {
             let session = Session::new(self.generations.remove(&hub).unwrap_or(0));
-            let mut link = Link { session, decoder: Decoder::default(), silence: 0, has_spoken: false };
+            let mut link =
+                Link { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
                 link.push_record(&Record::Card(known.card.clone()));
                 for topic in &known.topics {

@@ -40,7 +40,9 @@ impl Hub {
         let passed = earlier.max((!hello.gathers).into());
 
         let mut local = Local { roles, unmet: addresses(&attach_to).cloned().collect(), ..Local::default() };
-        local.tell(&Notice::Welcome { node_id, role: role.clone(), address, passed });
+        let is_closed = address.is_none() && hello.redis.is_none() && local.unmet.is_empty();
+        let roles = is_closed.then(|| self.directory.roles.iter().map(|role| role.name.clone()).collect());
+        local.tell(&Notice::Welcome { node_id, role: role.clone(), address, passed, roles });
         self.locals.insert(member, local);
         let mut card = Card {
             member,
@@ -114,6 +116,9 @@ impl Hub {
 
     pub(super) fn on_card(&mut self, card: Card) {
         let id = card.member;
+        if let Some(link) = self.links.get_mut(&card.hub) {
+            link.members += usize::from(!self.members.contains_key(&id));
+        }
         let new = || Member { card: card.clone(), topics: Default::default(), arrived: 0, stall: None };
         self.members.entry(id).or_insert_with(new).card = card.clone();
         for (member, local) in &mut self.locals {
@@ -129,7 +134,9 @@ impl Hub {
     }
 
     pub(super) fn on_left(&mut self, member: MemberId) {
-        self.members.remove(&member);
+        if let Some(link) = self.members.remove(&member).and_then(|gone| self.links.get_mut(&gone.card.hub)) {
+            link.members -= 1;
+        }
         for local in self.locals.values_mut() {
             local.backlog.remove(&member);
             if local.peers.remove(&member) {

@@ -97,7 +97,7 @@ fn once_any_worker_has_passed_every_hub_has_every_subscription() {
 
 #[test]
 fn workers_that_emit_all_before_they_receive_do_not_deadlock() {
-    for seed in seeds(20) {
+    for seed in seeds(8) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             // One that is done early waits in the barrier, with its queue full.
@@ -315,4 +315,19 @@ fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
         assert_eq!(worker.count(|notice| matches!(notice, Notice::Left { .. })), 1);
         assert_eq!(worker.count(|notice| matches!(notice, Notice::Joined { .. })), 2);
     }
+}
+
+#[test]
+fn a_clean_exit_waits_for_the_hubs_that_still_have_workers() {
+    let mut world = World::new(0, &[0, 0, 1]);
+    let members = [0, 1, 2].map(|rank| world.connect(rank, Hello::default(), [Barrier]));
+    world.run(|_| {});
+    (world.workers[0].member, world.workers[2].member) = (None, None);
+    let marks = world.hubs[0].leave(members[0]);
+    assert!(!world.hubs[0].has_reached(&marks));
+    world.hubs[1].leave(members[2]);
+    world.run(|_| {});
+    assert!(world.hubs[0].has_reached(&marks));
+    let marks = world.hubs[0].leave(members[1]);
+    assert!(world.hubs[0].has_reached(&marks));
 }

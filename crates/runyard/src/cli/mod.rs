@@ -61,6 +61,7 @@ enum Command {
     Doctor(doctor::Args),
     Torchrun(commands::torchrun::Args),
     Torchx(commands::torchx::Args),
+    Ditask(Box<commands::ditask::Args>),
     Controller(commands::controller::Args),
     Schema(schema::Args),
     Completions(completions::Args),
@@ -144,6 +145,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Doctor(args) => doctor::run(&args, &context),
         Command::Controller(args) => commands::controller::run(args, &context),
         Command::Torchx(args) => commands::torchx::run(&args, &context),
+        Command::Ditask(args) => commands::ditask::run(*args, &context),
         Command::Schema(_) => schema::run(),
         Command::Completions(args) => completions::run(&args),
         // SAFETY: the caller promises one thread, and none has been started since.

@@ -6,6 +6,7 @@ pub(super) mod cancel;
 pub(super) mod completions;
 pub(super) mod controller;
 pub(super) mod cp;
+pub(super) mod ditask;
 pub(super) mod doctor;
 pub(super) mod executor;
 pub(super) mod list;

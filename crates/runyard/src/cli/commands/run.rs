@@ -42,7 +42,7 @@ pub struct Args {
 
     /// What supplies the nodes [default: RUNYARD_BACKEND, else the site's, else the first in `runyard backends`]
     #[arg(short, long, value_name = "NAME")]
-    backend: Option<String>,
+    pub(super) backend: Option<String>,
 
     /// The site to use [default: RUNYARD_CLUSTER, else the detected one]
     #[arg(long, value_name = "NAME")]
@@ -139,7 +139,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     args.with_job(context, |job| start(args, &job, context))
 }
 
-fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
+pub(super) fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let (client, submission) = args.destination(context)?;
     if !args.dry_run {
         return args.attendance.attend(context, Filter::default(), || client.submit(job, &submission));

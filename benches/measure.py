@@ -41,10 +41,13 @@ class Row:
     figure: float
     peer: str
     peer_figure: float
-    target: Target
+    # None for a peer that is only shown for comparison.
+    target: Target | None
 
     @property
     def met(self) -> bool:
+        if self.target is None:
+            return True
         if self.target.kind == "ratio":
             return self.figure <= self.peer_figure * self.target.bound
         if self.target.kind == "speedup":
@@ -52,13 +55,13 @@ class Row:
         return self.figure < self.target.bound
 
     def cells(self) -> list[str]:
-        bound = self.target.bound
+        kind, bound = (self.target.kind, self.target.bound) if self.target else (None, 0)
         ratio = f"{self.figure / self.peer_figure:.3g}x" if self.peer_figure else "none"
-        target = f"at most {bound:g}x"
-        if self.target.kind == "speedup":
+        target = f"at most {bound:g}x" if kind else "none"
+        if kind == "speedup":
             ratio = f"{self.peer_figure / self.figure:.3g}x faster"
             target = f"at least {bound:g}x faster"
-        elif self.target.kind == "figure":
+        elif kind == "figure":
             target = f"under {bound:g} {self.unit}"
         return [
             self.name,
@@ -66,7 +69,7 @@ class Row:
             f"{self.peer}: {self.peer_figure:.3g} {self.unit}",
             ratio,
             target,
-            "met" if self.met else "**missed**",
+            ("met" if self.met else "**missed**") if kind else "",
         ]
 
 

@@ -27,6 +27,7 @@ DUCKDB_SHARE = 0.6
 NO_COLUMNS = "__no_columns__"
 # Types that would change on their way through Arrow or Parquet, and those that carry them there.
 IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "enum"], "VARCHAR")
+IN_ARROW["variant"] = "JSON"
 IN_PARQUET = {"hugeint": "DECIMAL(38,0)", "uhugeint": "VARCHAR"}
 
 

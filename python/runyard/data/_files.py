@@ -78,6 +78,8 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
             raise BadInput(f"no file matches {pattern}\n  help: {advice}")
         files += found
     for file in files:
+        if re.search("[\ud800-\udfff]", file.path):
+            raise BadInput(f"the name {os.fsencode(file.path)!r} is not UTF-8\n  help: rename it")
         if file.path.endswith(f"/{INCOMPLETE}"):
             folder = file.path.rpartition("/")[0]
             raise BadInput(f"{folder} is half-written\n  help: run the job that writes it again")

@@ -17,7 +17,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import pyarrow as pa
@@ -80,9 +80,10 @@ class Steady(Pickler):
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
             return [value.__name__]
-        if isinstance(value, (type, FunctionType)) or callable(value):
+        if callable(value):
             self.modules.add(str(getattr(value, "__module__", "")))
-        if isinstance(value, type) and self.reducer_override(value) is not NotImplemented:
+        is_own_class = isinstance(value, type) and value.__module__ != "builtins"
+        if is_own_class and self.reducer_override(value) is not NotImplemented:
             if value in self._classes:
                 return [self._classes[value]]
             self._classes[value] = len(self._classes)

@@ -204,7 +204,7 @@ class DataFrame:
         if isinstance(leaf, Stored):
             return leaf.rows()
         assert isinstance(leaf, Scan)
-        if leaf.source.rows:
+        if leaf.source.rows and leaf.source.projection([]) == "*":
             return sum(leaf.source.rows)
         step = Sql("select count(*) as count from {0}")
         # Its rows differ with the partitions, but their sum does not.

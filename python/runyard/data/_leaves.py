@@ -62,32 +62,32 @@ class Scan(Step):
         files = f"{len(self.source.files)} file(s) of {', '.join(self.source.patterns[:3])}"
         return files + (f", split by {'rows' if self.by_rows else 'files'}") * (self.partitions > 1)
 
-    def _parts(self, index: int) -> tuple[list[File], list[str]]:
+    def _parts(self, index: int, cursor: Any) -> tuple[list[File], list[str]]:
         source = self.source
         if not self.by_rows:
             files = [source.files[n] for n in share(len(source.files), index, self.partitions)]
-            return files, source.selects(files) if files else []
+            _check(files or source.files[:1])
+            return files, source.selects(files, cursor) if files else []
         assert isinstance(source, ParquetFiles)
         rows = source.rows or []
         parts = list(overlaps(rows, share(sum(rows), index, self.partitions)))
-        selects = []
+        files, selects = [source.files[place] for place, _, _ in parts], []
+        _check(files or source.files[:1])
         for is_whole, run in itertools.groupby(parts, lambda it: it[2] - it[1] == rows[it[0]]):
             if is_whole:
-                selects += source.selects([source.files[place] for place, _, _ in run])
+                selects += source.selects([source.files[place] for place, _, _ in run], cursor)
             else:
                 selects += [source.some_rows(source.files[n], *span) for n, *span in run]
-        return [source.files[place] for place, _, _ in parts], selects
+        return files, selects
 
     def view(self, task: Task, query: Query, index: int) -> str:
         source = self.source
-        files, selects = self._parts(index)
         query.labels.append(self.label)
         with task.blame(self.label):
             if any(pattern.startswith(S3) for pattern in source.patterns):
                 _engine.reach_s3(task.database())
-            for file in files or source.files[:1]:
-                _check(file)
-            task.files += [(it.path, sql) for it in files for sql in source.selects([it])]
+            files, selects = self._parts(index, query.cursor)
+            task.files += [(source, file) for file in files]
             return self.union(query, selects)
 
     def union(self, query: Query, selects: list[str]) -> str:
@@ -98,16 +98,13 @@ class Scan(Step):
         return query.view(f"select {source.projection(list(query.types(view)))} from {view}")
 
 
-def _check(file: File) -> None:
-    if file.path.startswith(S3):
-        return
-    try:
-        size = Path(file.path).stat().st_size
-    except FileNotFoundError:
-        advice = "every node needs the inputs at the same path; a container needs mounts=[...]"
-        raise LookupError(f"{socket.gethostname()} has no {file.path}\n  help: {advice}") from None
-    if size != file.size:
-        raise LookupError(f"{file.path} has changed since it was listed\n  help: read it again")
+def _check(files: Sequence[File]) -> None:
+    for file in (file for file in files if not file.path.startswith(S3)):
+        if not Path(file.path).exists():
+            advice = "every node needs the inputs at the same path; a container needs mounts=[...]"
+            raise OSError(f"{socket.gethostname()} has no {file.path}\n  help: {advice}")
+        if Path(file.path).stat().st_size != file.size:
+            raise OSError(f"{file.path} has changed since it was listed\n  help: read it again")
 
 
 class Result(NamedTuple):

@@ -108,7 +108,7 @@ def copy(source: str, location: str, name: str) -> None:
         return
     if not Path(location, INCOMPLETE).exists():
         advice = "every node needs the folder at the same path; a container needs mounts=[...]"
-        raise LookupError(f"{socket.gethostname()} has no {location}\n  help: {advice}")
+        raise OSError(f"{socket.gethostname()} has no {location}\n  help: {advice}")
     draft = Path(location, f".{name}.{token()}.draft")
     shutil.copyfile(source, draft)
     draft.replace(Path(location, name))

@@ -15,7 +15,6 @@ from ._driver import Driver
 from ._files import Location
 from ._frame import DataFrame, sql_step
 from ._leaves import Scan
-from ._start import UNSHARED
 from ._steps import Step
 from ._store import Store, digest
 
@@ -44,7 +43,7 @@ class Session:
         self,
         pool: Executor,
         store: Store,
-        inspection: Future[tuple[str, bool, str]],
+        inspection: Future[str],
         defaults: Mapping[str, Any],
         progress: bool | None,
     ) -> None:
@@ -81,13 +80,12 @@ class Session:
         delim: str | None = None,
         **options: Any,
     ) -> DataFrame:
-        """With a `schema`, the files have commas and no header, unless they are said to.
+        """With a `schema`, the files have commas, and no header but one of just its names.
 
         Without one, DuckDB finds all of that out. `options` are those of its `read_csv`.
         """
-        if schema is not None:
-            options = {"header": False, **({} if "sep" in options else {"delim": ","}), **options}
-        options.update({} if delim is None else {"delim": delim})
+        if delim is not None or (schema is not None and "sep" not in options):
+            options["delim"] = delim or ","
         return self._frame("read_csv", Scan(_sources.CsvFiles(paths, schema, options)))
 
     def read_json(
@@ -212,24 +210,20 @@ class Session:
 
     def _compute(self, leaves: Sequence[Step]) -> None:
         self._check_open()
-        self._check_nodes()
-        self._driver.run(leaves, self._inspection.result()[2])
+        self._driver.run(leaves, self._check_nodes())
 
     def _check_open(self) -> None:
         if not self._driver.store.is_open():
             raise Error("this session has been shut down\n  help: call init() for a new one")
 
-    def _check_nodes(self) -> None:
+    def _check_nodes(self) -> str:
+        """Returns their version of DuckDB."""
         try:
-            host, has_folder, _ = self._inspection.result()
-            if not has_folder:
-                raise BadInput(f"the node {host} does not see {self.folder}\n  help: {UNSHARED}")
-        except ImportError as error:
+            return self._inspection.result()
+        except Exception as error:
             self._end(has_failed=True)
-            advice = "install runyard[data] in the nodes' Python, or in the image"
-            raise BadInput(f"the nodes cannot run frames: {error}\n  help: {advice}") from None
-        except Exception:
-            self._end(has_failed=True)
+            if isinstance(error, BadInput):
+                raise error from None
             raise
 
 

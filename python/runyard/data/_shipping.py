@@ -14,6 +14,7 @@ from types import CodeType, ModuleType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pathlib import Path
     from typing import Any
 
     from .._executor import Executor
@@ -64,17 +65,27 @@ class Importer:
         exec(marshal.loads(MODULES[module.__name__]), vars(module))  # noqa: F821
 
 
-def inspect_node(lock: str) -> tuple[str, bool, str]:
-    """A worker's first call. Returns its host, whether it has that file, and DuckDB's version."""
+def inspect_node(folder: Path) -> str:
+    """A worker's first call. Returns DuckDB's version."""
     import os
 
-    if not os.access(lock, os.F_OK):
-        return os.uname().nodename, False, ""
-    import duckdb
+    from .._errors import BadInput
+    from ._store import LOCK, UNSHARED
 
-    from . import _task  # noqa: F401
+    host = os.uname().nodename
+    if not os.path.lexists(folder / LOCK):
+        raise BadInput(f"the node {host} does not see {folder}\n  help: {UNSHARED}")
+    if not os.access(folder, os.W_OK):
+        advice = "run the nodes as this script's user; on Kubernetes, options={'user': UID}"
+        raise BadInput(f"user {os.getuid()} on {host} may not write to {folder}\n  help: {advice}")
+    try:
+        import duckdb
 
-    return os.uname().nodename, True, duckdb.__version__
+        from . import _task  # noqa: F401
+    except ImportError as error:
+        advice = "install runyard[data] in the nodes' Python, or in the image"
+        raise BadInput(f"{host} cannot run frames: {error}\n  help: {advice}") from None
+    return str(duckdb.__version__)
 
 
 if __name__ == "shipped":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import glob
+import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -98,7 +99,7 @@ class Source:
         settings = {**self.settings, **more}.items()
         return f"{self.function}({paths}{''.join(f', {k} = {literal(v)}' for k, v in settings)})"
 
-    def selects(self, files: Sequence[File]) -> list[str]:
+    def selects(self, files: Sequence[File], cursor: Any) -> list[str]:
         """Their union is the rows of those files."""
         return [f"from {self.call(files)}"]
 
@@ -234,9 +235,26 @@ class CsvFiles(TextFiles):
                 both = f"{file.path} and {files[0].path}"
                 raise BadInput(f"only one of {both} has the column {min(odd)!r}{BY_NAME}")
 
-    def selects(self, files: Sequence[File]) -> list[str]:
+    def call(self, files: Sequence[File], **more: Any) -> str:
+        if "columns" in self.given and not any(file.size for file in files):
+            more["auto_detect"] = False  # It would miss the columns in an empty file.
+        return super().call(files, **more)
+
+    def _has_header(self, file: File, cursor: Any) -> bool:
+        """smallpond expects none, and DuckDB would guess one in any file of text."""
+        names = list(self.given["columns"])
+        as_text = self.call([file], header=False, columns=dict.fromkeys(names, "varchar"))
+        first = cursor.sql(f"from {as_text} limit 1").fetchall()
+        words = [str(word).strip().lower() for row in first for word in row[: len(names)]]
+        return words == [name.lower() for name in names]
+
+    def selects(self, files: Sequence[File], cursor: Any) -> list[str]:
         if "columns" in self.given:
-            return super().selects(files)
+            files = [file for file in files if file.size] or files
+            if "header" in self.given:
+                return super().selects(files, cursor)
+            runs = itertools.groupby(files, lambda file: self._has_header(file, cursor))
+            return [f"from {self.call(list(run), header=header)}" for header, run in runs]
         # Each has its own dialect, and its own order of columns.
         return [
             f"from {self.call([file], types={name: self.types[name] for name in columns})}"

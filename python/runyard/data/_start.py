@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput, Error
 from . import _options, _shipping
-from ._store import LOCK, Store
+from ._store import UNSHARED, Store
 
 if TYPE_CHECKING:
     from ._session import Session
@@ -26,11 +26,6 @@ REFUSED = {
     "spawn": "to run the script itself as a job, use `runyard run SCRIPT`",
 }
 ALLOCATORS = ("system", "jemalloc", "mimalloc")
-UNSHARED = (
-    "give a data_root that this process and every node have at the same path, as on NFS; "
-    "on Kubernetes, mount it with options={'claims': 'NAME:/PATH'} and run this script in a pod "
-    "that has it too"
-)
 
 
 def init(
@@ -84,7 +79,7 @@ def init(
     except BaseException:
         store.close(has_failed=True)
         raise
-    inspection = pool.submit(_shipping.inspect_node, str(store.folder / LOCK))
+    inspection = pool.submit(_shipping.inspect_node, store.folder)
     from ._session import Session
 
     session = Session(pool, store, inspection, defaults, progress)

@@ -13,6 +13,11 @@ from pathlib import Path
 from .._errors import BadInput
 
 LOCK = "lock"
+UNSHARED = (
+    "give a data_root that this process and every node have at the same path, as on NFS; "
+    "on Kubernetes, mount it with options={'claims': 'NAME:/PATH'} and run this script in a pod "
+    "that has it too"
+)
 
 
 def token() -> str:

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _arrow, _engine
 from ._errors import StepFailed
-from ._start import UNSHARED
-from ._store import token
+from ._files import S3, File
+from ._store import UNSHARED, token
 
 if TYPE_CHECKING:
     from ._sinks import Sink
+    from ._sources import Source
     from ._steps import Step
 
 # In a task's folder. Neither has a suffix, so that no pattern takes them for results.
@@ -70,7 +71,7 @@ class Task:
     def _reset(self) -> None:
         self._database: Any = None
         self.udfs: dict[str, Any] = {}
-        self.files: list[tuple[str, str]] = []
+        self.files: list[tuple[Source, File]] = []
         # DuckDB keeps only the text of an exception that passes through it.
         self._raised: BaseException | None = None
 
@@ -124,16 +125,17 @@ class Task:
 
     def _damaged_file(self, said: str) -> str | None:
         """DuckDB does not say which file has a page that it cannot decode."""
-        if not self.files or any(path in said for path, _ in self.files):
+        if not self.files or any(file.path in said for _, file in self.files):
             return None
         with _engine.connect_in_task(self.draft / "check", has_extensions=False) as database:
-            for path, select in self.files:
+            for source, file in self.files:
                 try:
-                    if path.startswith("s3://"):
+                    if file.path.startswith(S3):
                         _engine.reach_s3(database)
-                    database.sql(f"select max(hash(columns(*))) from ({select})").fetchall()
+                    for select in source.selects([file], database):
+                        database.sql(f"select max(hash(columns(*))) from ({select})").fetchall()
                 except _engine.duckdb.Error as error:
-                    return f"cannot read {path}: {error}"
+                    return f"cannot read {file.path}: {error}"
         return None
 
     def write(self) -> tuple[Any, int, list[int]]:

@@ -28,6 +28,11 @@ def test_no_matching_file(sp):
         sp.read_parquet(["in/below/a.parquet", "typo/*.parquet"])
     with pytest.raises(BadInput, match="recursive=True"):
         sp.read_parquet("in")
+    Path(os.fsdecode(b"caf\xe9.csv")).touch()
+    with pytest.raises(BadInput, match=r"caf.xe9\.csv' is not UTF-8"):
+        sp.read_csv("*.csv")
+    with pytest.raises(StepFailed, match='"b" not found'):
+        sp.read_parquet("in/below", columns=["b"]).count()
     with pytest.raises(BadInput, match="cannot reach gs://bucket/a"):
         sp.read_csv("gs://bucket/a")
 

@@ -300,3 +300,48 @@ def in_a_job():
 print(runyard.submit(in_a_job).result())
 """
     assert script(source) == "[[{'sum': 3}]]\n"
+
+
+FINGERPRINT = """
+import abc, dataclasses, enum, functools, logging, re, typing
+import numpy
+from runyard.data._fingerprint import fingerprint
+
+class Kind(enum.Enum):
+    SMALL = 1
+
+@dataclasses.dataclass
+class Settings:
+    words: typing.Set[str]
+    kind: Kind = Kind.SMALL
+
+class Base(abc.ABC):
+    @property
+    def scale(self):
+        return 2
+
+def depth(number):
+    return number and depth(number - 1) + 3
+
+SETTINGS, PATTERN, WEIGHTS = Settings({"a", "b", "c", "d"}), re.compile("x+"), numpy.arange(4)
+
+class Model(Base):
+    def __call__(self, row, limit=5):
+        logging.getLogger("model").info(row in {"p", "q", "r"})
+        return SETTINGS, PATTERN, WEIGHTS, functools.partial(depth, 6)
+"""
+
+
+def test_a_fingerprint_changes_with_the_code_alone(script, monkeypatch):
+    source = f"""
+for digit in "0123456":
+    names = {{"__name__": "__main__"}}
+    exec({FINGERPRINT!r}.replace(digit, "9") if digit != "0" else {FINGERPRINT!r}, names)
+    print(names["fingerprint"](names["Model"]))
+"""
+    runs = []
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        runs.append(script(source).split())
+    assert runs[0] == runs[1]
+    assert len(set(runs[0])) == 7

@@ -85,9 +85,14 @@ def test_every_partition_has_the_columns_of_all_files(sp):
 
 
 def test_csv_has_a_schema_as_in_smallpond_or_is_left_to_duckdb(sp):
+    Path("empty.tsv").touch()
+    assert sp.read_csv("empty.tsv", {"a": "int", "b": "int"}).repartition(2).take_all() == []
     Path("plain.tsv").write_text("1\tx y\n2\t\n")
     frame = sp.read_csv("*.tsv", {"it's": "int", "b": "varchar"}, delim=r"\t")
     assert frame.take_all() == [{"it's": 1, "b": "x y"}, {"it's": 2, "b": None}]
+    Path("titled.tsv").write_text("It's\tB\n3\tz\n")
+    assert items(sp.read_csv("*.tsv", {"it's": "int", "b": "varchar"}, "\t"), "it's") == [1, 2, 3]
+    assert sp.read_csv("*.tsv", {"x": "varchar", "y": "varchar"}, "\t").count() == 4
     Path("a.csv").write_bytes(b'\xef\xbb\xbfid;the name\r\n1;"a;b"\r\n')
     Path("b.csv.gz").write_bytes(gzip.compress(b"the name,id\nc,2.5\n"))
     Path("c.csv").touch()

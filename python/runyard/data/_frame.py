@@ -114,7 +114,8 @@ class DataFrame:
     ) -> DataFrame:
         """Sorts all rows: each partition is in order, and comes wholly before the next."""
         count = self.num_partitions if npartitions is None else _count(npartitions)
-        return self._then("sort", _planner.Sort(_key_list("by", by)), options, count)
+        step = _planner.Sort(_key_list("by", by), is_whole=npartitions == 1)
+        return self._then("sort", step, options, count)
 
     def filter(self, sql_or_func: str | Callable[[Row], object], **options: Any) -> DataFrame:
         """The rows for which a SQL condition, or a function of a row's dict, is true."""

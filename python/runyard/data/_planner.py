@@ -40,8 +40,8 @@ class Shuffle(Step):
 
 
 class Sort(Step):
-    def __init__(self, by: Sequence[str]) -> None:
-        self.by = by
+    def __init__(self, by: Sequence[str], *, is_whole: bool) -> None:
+        self.by, self.is_whole = by, is_whole
 
 
 class Head(Step):
@@ -120,13 +120,19 @@ def _read(
 
 
 def _is_spreadable(step: Step) -> bool:
-    return isinstance(step, Scan) or (step.is_by_row and _is_spreadable(step.inputs[0]))
+    if step.is_whole:
+        return False
+    if isinstance(step, Scan) or step.spread:
+        return True
+    return step.is_by_row and _is_spreadable(step.inputs[0])
 
 
 def _spread(step: Step) -> Step:
     """As in smallpond, files are one partition. Where no step could tell, many tasks read them."""
     if step.partitions > 1 or not _is_spreadable(step):
         return step
+    if step.spread:
+        return step.spread
     if not isinstance(step, Scan):
         below = _spread(step.inputs[0])
         return step.changed(inputs=(below, *step.inputs[1:]), partitions=below.partitions)
@@ -142,13 +148,15 @@ def _translate(step: Step, inputs: list[Step]) -> Step:
     if isinstance(step, Table):
         return _read(step, Upload(step.label, step.table), "files", 1)
     if isinstance(step, Regroup):
-        return _regroup(step, inputs[0])
+        regrouped = _regroup(inputs[0], step, step.partitions, by_rows=step.by_rows)
+        options = {**regrouped.options, **step.options}
+        return regrouped.changed(options=options, is_whole=step.partitions == 1)
     if isinstance(step, Shuffle):
         return _shuffle(step, step.route, inputs[0])
     if isinstance(step, Sort):
         return _sort(step, inputs[0])
     if isinstance(step, Head):
-        return head(step, inputs[0])
+        return _head(step, inputs[0])
     if isinstance(step, Write):
         written = _parquet(step, inputs[0])
         return _as(step, Written(Publish(step.label, written, step.location)), partitions=1)
@@ -160,10 +168,11 @@ def _translate(step: Step, inputs: list[Step]) -> Step:
 def _parquet(write: Write, rows: Step) -> Stage:
     rows = _spread(rows)
     options = {**rows.options, **write.options, **_options.needs([rows.options, write.options])}
-    return Compute(rows.changed(options=options), _sinks.Parquet(options))
+    identity = f"{rows.identity} {write.identity}"
+    return Compute(rows.changed(options=options, identity=identity), _sinks.Parquet(options))
 
 
-def head(step: Head, rows: Step) -> Step:
+def _head(step: Head, rows: Step) -> Step:
     rows = _spread(rows) if rows.inputs else rows
     limited = _as(step, Limit(step.rows), rows)
     if rows.partitions == 1:
@@ -171,35 +180,39 @@ def head(step: Head, rows: Step) -> Step:
     return _read(step, Compute(limited, _sinks.Sink(), step.rows), "rows", 1, step.rows)
 
 
-def _regroup(step: Regroup, rows: Step) -> Step:
-    count = step.partitions
-    if count == rows.partitions and (count == 1 or not step.by_rows):
-        return rows.changed(options={**rows.options, **step.options})
-    if isinstance(rows, Scan):
-        by_rows = step.by_rows or rows.by_rows
-        if (rows.source.rows or not by_rows) and (1 in (count, rows.partitions) or step.by_rows):
-            options = {**rows.options, **step.options}
-            return rows.changed(partitions=count, by_rows=by_rows, options=options)
+def _regroup(rows: Step, origin: Step, count: int, *, by_rows: bool) -> Step:
+    if count == rows.partitions and (count == 1 or not by_rows):
+        return rows
+    if isinstance(rows, Scan) and (by_rows or 1 in (count, rows.partitions)):  # noqa: SIM102
+        if rows.source.rows or not by_rows:
+            return rows.changed(partitions=count, by_rows=by_rows)
     # Fewer partitions take whole ones, so rows that were together stay together.
-    by_rows = step.by_rows or count > rows.partitions
+    by_rows = by_rows or count > rows.partitions
     can_reuse = isinstance(rows, Read) and rows.by != "bucket" and (by_rows or count == 1)
     kept = rows if isinstance(rows, Read) and can_reuse else keep(rows)
-    return _read(step, kept.stage, "rows" if by_rows else kept.by, count, kept.most)
+    return _read(origin, kept.stage, "rows" if by_rows else kept.by, count, kept.most)
 
 
 def _shuffle(step: Step, route: _keys.Route, *inputs: Step) -> Read:
     routed = _spread(_as(step, route, *inputs))
-    stage = Compute(routed, _sinks.Scatter(step.partitions))
-    return _read(step, stage, "bucket", step.partitions)
+    return _read(step, Compute(routed, _sinks.Scatter(route.count)), "bucket", route.count)
 
 
 def _sort(step: Sort, rows: Step) -> Step:
-    count = step.partitions
-    if count == 1:
-        whole = _regroup(_as(step, Regroup(False), rows, partitions=1), rows)  # type: ignore[arg-type]
-        return _as(step, _keys.Order(step.by), whole)
+    if step.partitions > 1:
+        return _sort_in_ranges(step, rows, step.partitions)
+    whole = _as(step, _keys.Order(step.by), _regroup(rows, step, 1, by_rows=False))
+    if not step.is_whole and (tasks := _spread(rows).partitions) > 1:
+        whole.spread = _sort_in_ranges(step, rows, tasks)
+    return whole
+
+
+def _sort_in_ranges(step: Sort, rows: Step, count: int) -> Step:
     # It is read twice: for a sample, and then for the shuffle.
-    rows = _spread(leaf(rows))
+    if rows.inputs:
+        spread = _spread(rows)
+        rows = _read(rows, Compute(spread, _sinks.Sink()), "files", spread.partitions)
+    rows = _spread(rows)
     size = max(SAMPLES * count // rows.partitions, 32)
     samples = Compute(_as(step, _keys.Sample(step.by, size), rows), _sinks.Sink())
     bounds = keep(_as(step, _keys.Bounds(count), _read(step, samples, "files", 1)))

@@ -37,6 +37,10 @@ class Step:
     partitions = 1
     # It makes the same rows however they are split into partitions.
     is_by_row = False
+    # The script has asked for its one partition, which therefore is one task and one file.
+    is_whole = False
+    # In the caller: the same rows in the same order, from many tasks.
+    spread: Step | None = None
     extensions: Sequence[str] = ()
     # In the caller: the step that reads its computed rows, for as long as a frame keeps them.
     stored: weakref.ref[Step] | None = None
@@ -91,7 +95,7 @@ class Step:
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "stored": None}
+        return {**vars(self), "stored": None, "spread": None}
 
 
 def _own(step: Step, index: int) -> int:

@@ -154,7 +154,7 @@ class Pipeline:
 
     def do_top(self):
         (ours, theirs), rows = self.order(), self.dice.choice([0, 35, 100, 1000])
-        self.frame = self.frame.sort(ours, self.count()).limit(rows)
+        self.frame = self.frame.sort(ours, self.dice.choice([None, 1, 4])).limit(rows)
         self.sql(f"from whole order by {theirs} limit {rows}")
 
     def extend(self, steps):
@@ -165,7 +165,8 @@ class Pipeline:
     def check(self):
         if self.dice.random() < 0.5:
             ours, theirs = self.order()
-            actual, expected = self.frame.sort(ours, self.count()), f"from whole order by {theirs}"
+            actual = self.frame.sort(ours, self.dice.choice([None, None, 1, 2, 7]))
+            expected = f"from whole order by {theirs}"
         else:
             ours, theirs = self.dice.choice(KEYS)
             totals = (

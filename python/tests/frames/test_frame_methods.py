@@ -58,6 +58,22 @@ def test_files_are_one_partition_until_they_are_split(sp):
     assert by_rows == [list(range(*span)) for span in [(0, 8), (8, 16), (16, 23), (23, 30)]]
 
 
+def test_large_files_get_many_tasks_where_nothing_could_tell(sp, monkeypatch):
+    monkeypatch.setattr("runyard.data._planner.TASK_BYTES", 1)
+    write("in.parquet", item=[number * 7 % 12 for number in range(12)])
+    frame = sp.read_parquet("in.parquet").filter(lambda row: row["item"])
+
+    def files(frame):
+        frame.write_parquet("out")
+        found = sorted(Path("out").glob("*.parquet"))
+        return [pq.read_table(file)["item"].to_pylist() for file in found]
+
+    assert files(frame) == [[7, 2, 9], [4, 11, 6, 1], [8, 3, 10, 5]]
+    assert files(frame.sort("item")) == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11]]
+    assert files(frame.sort("item", 1)) == partitions(frame.sort("item")) == [list(range(1, 12))]
+    assert files(frame.repartition(1)) == partitions(frame) == [[7, 2, 9, 4, 11, 6, 1, 8, 3, 10, 5]]
+
+
 def test_a_column_named_like_duckdbs_row_number_is_data(sp):
     write("in.parquet", file_row_number=range(100, 110))
     frame = sp.read_parquet("in.parquet").repartition(3, by_rows=True)

@@ -122,6 +122,7 @@ impl Translator<'_> {
             "slurm" => {
                 self.done.job_dir = settings.take("job_dir");
                 job.in_place |= self.done.job_dir.is_none();
+                self.options.insert("new_job".to_owned(), true.into());
                 let own = settings.take("flags").map(|flags| {
                     shlex::split(&flags)
                         .ok_or_else(|| Invalid::new("the option flags has an open quote").help("close it"))

@@ -93,12 +93,13 @@ impl Attendance {
         let (outlets, activity) = Outlet::standard()?;
         let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
         let mut run = start()?;
-        let _ = to_canceller.send(run.share());
         if self.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
             if self.json { print::json(&run.last_status()) } else { print::out(&name(&run)) }?;
+            let _ = to_canceller.send(None);
             return Ok(0);
         }
 
+        let _ = to_canceller.send(Some(run.share()));
         print::note(&format!("{} is on {}", run.id(), place(&run)));
         let status = show(&mut run, outlets)?;
         let code = summary::conclude(&status, context.terminal.as_ref());
@@ -124,11 +125,11 @@ fn place(run: &Run) -> String {
 }
 
 /// Signals are handled on a thread of their own, since the main one may be stuck writing to the console.
-fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Run>> {
+fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Option<Run>>> {
     let hangup = (!is_ignored(Signal::SIGHUP)).then_some(SIGHUP);
     let mut signals =
         SignalsInfo::<WithRawSiginfo>::new([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))?;
-    let (sender, submitted) = mpsc::channel::<Run>();
+    let (sender, submitted) = mpsc::channel::<Option<Run>>();
     std::thread::spawn(move || {
         let mut signals = signals.forever().map(|signal| {
             let is_typed = signal.si_signo == SIGINT && signal.si_code == nix::libc::SI_KERNEL;
@@ -138,7 +139,9 @@ fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<
         let first = signals.next();
         terminal.interrupted.store(true, Ordering::Relaxed);
         let mut run = match submitted.recv_timeout(STALLED_SUBMISSION) {
-            Ok(run) => run,
+            Ok(Some(run)) => run,
+            // The run has been left to itself, so the signal is for this process alone.
+            Ok(None) => return drop(first.map(signal_hook::low_level::emulate_default_handler)),
             Err(mpsc::RecvTimeoutError::Disconnected) => return,
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 print::err(

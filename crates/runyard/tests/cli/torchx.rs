@@ -210,6 +210,18 @@ fn on_kubernetes_the_workspace_travels() {
 }
 
 #[test]
+fn ctrl_c_ends_the_watching_of_a_clusters_job_and_not_the_job() {
+    let Some(Target { sandbox, .. }) = crate::slurm::target() else { return };
+    let line = "echo ready; until [ -e go ]; do sleep 0.1; done";
+    let watching = sandbox.start(&["torchx", "run", "-s", "slurm", "--log", "utils.sh", "sh", "-c", line]);
+    watching.wait_for("sh/0 ready", 1);
+    watching.signal(nix::sys::signal::Signal::SIGINT);
+    assert_eq!(watching.finish().code, None);
+    sandbox.write("go", "");
+    sandbox.run(&["wait", "last"]).expect(0);
+}
+
+#[test]
 fn on_slurm_the_workspace_travels_only_to_a_job_dir() {
     let Some(sandbox) = the_workspace_travels(crate::slurm::target(), "-s slurm -cfg job_dir=jobs/one")
     else {

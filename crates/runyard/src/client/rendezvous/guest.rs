@@ -9,9 +9,11 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc as blocking;
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use runyard_agent::OwnWork;
 use runyard_core::cause::exit;
-use runyard_core::event::Event;
+use runyard_core::event::{Event, EventKind};
 use runyard_core::secret::Secret;
 use runyard_core::streams::{Origin, Streams};
 use runyard_core::{Invalid, Plan, transcript};
@@ -175,8 +177,16 @@ impl Guest {
                     status = Some(agent.wait()?.code().map_or(exit::BROKEN, |code| code as u8))
                 }
                 Ok(Heard::Answer(Answer::Event(event))) => to.event(&event)?,
-                Ok(Heard::Answer(Answer::Ended { code, report })) => ending = Some(Ending { code, report }),
-                Ok(Heard::HostLeft) => has_host = false,
+                Ok(Heard::Answer(Answer::Ended { code, report })) => {
+                    ending = Some(Ending { code, report });
+                    // An agent that had not yet reached the lead would go on looking for it.
+                    status.is_none().then(|| kill(Pid::from_raw(agent.id() as i32), Signal::SIGINT));
+                }
+                Ok(Heard::HostLeft) if ending.is_none() => {
+                    has_host = false;
+                    let lost = "the link to the command at the endpoint is lost, so the record gets no more of this host's output";
+                    to.event(&EventKind::warning(lost).now())?;
+                }
                 Err(_) if status.is_some() => break,
                 _ => {}
             }

@@ -14,7 +14,7 @@ use super::{component, handle};
 use crate::cli::console::{Console, Style};
 use crate::cli::outlet::Outlet;
 use crate::cli::routes::{Route, Router};
-use crate::cli::{Context, print};
+use crate::cli::{Context, print, summary};
 use crate::{Reporter, Result, Run, Status};
 
 const HELP: Help = Help {
@@ -55,7 +55,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
         }
     };
     let (is_attended, is_dry) = (asked.scheduler.is_attended(), asked.dry_run);
-    own.run.attendance.detach |= !is_attended && !asked.wait && !asked.log;
+    own.run.attendance.detach |= !is_attended;
     own.run.attendance.no_stdin = true;
     (own.run.dry_run, own.print_job) = (own.run.dry_run || is_dry, own.print_job || is_dry);
     let (client, mut submission) = own.destination(&asked.scheduler.backend, context)?;
@@ -95,6 +95,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
         return Ok(0);
     }
 
+    let mut submitted = None;
     let start = || {
         let run = client.submit(&job, &submission)?;
         if let Some(link) = &job_dir {
@@ -106,14 +107,21 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
                 context.terminal.warn(&format!("the run goes on without its job_dir: {error}"))
             });
         }
+        submitted = Some(run.share());
         Ok(run)
     };
     let attendance = &own.run.attendance;
     let name = |run: &Run| torchx::handle(&asked.scheduler.name, run.id());
-    attendance.attend_as(context, name, start, |run, [_, stderr]| {
+    let code = attendance.attend_as(context, name, start, |run, [_, stderr]| {
         print::out(&name(run))?;
-        if is_attended || asked.log { show(run, stderr, log_dir, context) } else { run.wait() }
-    })
+        show(run, stderr, log_dir, context)
+    })?;
+    let is_watched = attendance.detach && code == 0 && (asked.wait || asked.log);
+    let Some(mut run) = submitted.filter(|_| is_watched) else { return Ok(code) };
+    // As in TorchX, Ctrl-C now ends the watching, and not a job that may have queued for days.
+    let [_, stderr] = Outlet::standard()?.0;
+    let status = if asked.log { show(&mut run, stderr, None, context) } else { run.wait() }?;
+    Ok(summary::conclude(&status, context.terminal.as_ref()))
 }
 
 /// The snapshot is of the current folder.

@@ -16,7 +16,7 @@ from pathlib import Path
 import measure
 from measure import Bench, Row, Target
 
-TASKS = 10_000
+TASKS = 5_000
 # Its server and worker are up, and its job is built, before the clock starts. It keeps no output.
 HYPERQUEUE = """
 import sys, time

@@ -98,7 +98,7 @@ def trial(bench: Bench, name: str, counts: dict[str, int]) -> dict[str, float]:
     marks.mkdir()
     flags = ["-p", ".", "-m", "trial.main", "--topology", "mesh", "--startup-interval", "0"]
     two = [*flags, "--parallel-workers", "2"]
-    ditask = [str(bench.python), "-c", "from ding.entry.cli_ditask import cli_ditask; cli_ditask()"]
+    ditask = [str(bench.python.with_name("ditask"))]
     commands: dict[str, tuple[str, measure.Command]] = {
         "runyard": ("runyard", [bench.runyard, "ditask", *two]),
         "two nodes": ("runyard", [bench.runyard, "ditask", *flags, "--nodes", "2"]),

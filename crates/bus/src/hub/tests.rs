@@ -80,11 +80,11 @@ fn once_any_worker_has_passed_every_hub_has_every_subscription() {
     for seed in seeds(500) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
-            world.connect(rank, Hello::default(), [ALL, Barrier]);
+            world.connect(rank, Hello::default(), [Barrier, ALL, Barrier]);
             (0..world.rng.usize(..6)).for_each(|_| _ = world.step());
         }
         world.run(|world| {
-            if (0..world.workers.len()).any(|rank| has_passed(world, rank)) {
+            if world.workers.iter().any(|worker| worker.steps.is_empty()) {
                 for hub in world.hubs.iter().filter(|hub| !hub.locals.is_empty()) {
                     let subscribed = hub.members.values().filter(|member| !member.topics.is_empty());
                     assert_eq!(subscribed.count(), world.workers.len(), "seed {seed}");

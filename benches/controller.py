@@ -49,6 +49,9 @@ def own_namespace() -> Iterator[str]:
         kubectl(name, "wait", "--for=create", "serviceaccount/default")
         yield name
     finally:
+        # A namespace's pods go before its Jobs, which hold each until they have replaced it.
+        jobs = f"/apis/batch/v1/namespaces/{name}/jobs?propagationPolicy=Background"
+        kubectl(name, "delete", "--raw", jobs)
         kubectl(name, "delete", "namespace", name, "--timeout=10m")
 
 

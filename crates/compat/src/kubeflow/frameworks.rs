@@ -1,7 +1,5 @@
 //! What a runtime's `mlPolicy` does to the trainer: its nodes, workers, variables and command.
 
-use std::path::Path;
-
 use runyard_core::Invalid;
 use runyard_core::job::{Env, Nodes, Procs, Restarts};
 
@@ -15,19 +13,8 @@ use crate::torchrun;
 /// Where Trainer mounts the hostfile. Kubeflow's SDK names it in each MPI command.
 const HOSTFILE: &str = "/etc/mpi/hostfile";
 const HOSTFILE_VARIABLE: &str = "RUNYARD_HOSTFILE";
-/// torchrun's flags that only say how its agents find each other.
-const RENDEZVOUS_FLAGS: [&str; 10] = [
-    "standalone",
-    "rdzv-backend",
-    "rdzv-endpoint",
-    "rdzv-id",
-    "rdzv-conf",
-    "node-rank",
-    "master-addr",
-    "master-port",
-    "local-addr",
-    "monitor-interval",
-];
+/// torchrun's flags that are for its own agents, beside those of the rendezvous.
+const AGENT_FLAGS: [&str; 2] = ["rdzv-id", "monitor-interval"];
 const TRANSLATED_FLAGS: [&str; 6] =
     ["nnodes", "nproc-per-node", "max-restarts", "module", "no-python", "run-path"];
 
@@ -125,14 +112,7 @@ impl Framework {
         warnings: &mut Vec<String>,
     ) -> bool {
         let words: Vec<String> = process.words.iter().take(3).map(Text::to_string).collect();
-        let is_python = |word: &str| {
-            Path::new(word).file_name().is_some_and(|name| name.to_string_lossy().starts_with("python"))
-        };
-        let (python, skipped) = match &Vec::from_iter(words.iter().map(String::as_str))[..] {
-            ["torchrun", ..] => ("python3", 1),
-            [python, "-m", "torch.distributed.run"] if is_python(python) => (*python, 3),
-            _ => return false,
-        };
+        let Some((python, skipped)) = torchrun::called_by(&words) else { return false };
         // The real one may know a flag that is newer, and otherwise says best what is wrong.
         let Ok(arguments) = torchrun::Arguments::parse(&process.words[skipped..]) else { return false };
         let flag = |name: &str, variable: &str| {
@@ -148,7 +128,8 @@ impl Framework {
             || flag("nnodes", "PET_NNODES").is_none_or(|theirs| {
                 theirs.parse::<Nodes>().is_ok_and(|theirs| (theirs.fewest()..=theirs.get()).contains(&nodes))
             });
-        let is_translated = |name: &&str| TRANSLATED_FLAGS.contains(name) || RENDEZVOUS_FLAGS.contains(name);
+        let is_unused = |name: &&str| torchrun::RENDEZVOUS_FLAGS.contains(name) || AGENT_FLAGS.contains(name);
+        let is_translated = |name: &&str| TRANSLATED_FLAGS.contains(name) || is_unused(name);
         let has_own_settings =
             step.main.env.iter().any(|variable| {
                 variable.name.starts_with("PET_") && !TORCH_VARIABLES.contains(&&*variable.name)
@@ -162,12 +143,8 @@ impl Framework {
             return false;
         }
 
-        let unused: Vec<String> = arguments
-            .flags
-            .keys()
-            .filter(|name| RENDEZVOUS_FLAGS.contains(name))
-            .map(|name| format!("--{name}"))
-            .collect();
+        let unused: Vec<String> =
+            arguments.flags.keys().filter(|name| is_unused(name)).map(|name| format!("--{name}")).collect();
         if !unused.is_empty() {
             warnings.push(format!(
                 "runyard starts the workers in torchrun's place, so these are not used: {}",

@@ -111,6 +111,16 @@ pub fn translate(
     Ok(Launch { job, rendezvous, logs: Logs::of(flags, variable)?, notes })
 }
 
+/// If these words run torchrun: its workers' Python, and how many words come before its arguments.
+pub(crate) fn called_by(words: &[String]) -> Option<(&str, usize)> {
+    let is_python = |word: &str| word.rsplit('/').next().is_some_and(|name| name.starts_with("python"));
+    match Vec::from_iter(words.iter().take(3).map(String::as_str))[..] {
+        ["torchrun", ..] => Some(("python3", 1)),
+        [python, "-m", "torch.distributed.run"] if is_python(python) => Some((python, 3)),
+        _ => None,
+    }
+}
+
 pub(crate) fn shape(flags: &Flags) -> Result<(Nodes, Procs), Invalid> {
     if flags.get("nproc-per-node").is_some_and(|procs| procs == "xpu") {
         return Err(Invalid::new("--nproc-per-node=xpu: runyard counts only NVIDIA's and AMD's GPUs")

@@ -70,11 +70,8 @@ fn torchrun_words(role: &Role) -> Option<Vec<String>> {
         }
         _ => [role.entrypoint.clone()].into_iter().chain(role.args.clone()).collect(),
     };
-    let skipped = match Vec::from_iter(words.iter().map(String::as_str))[..] {
-        ["torchrun", ..] => 1,
-        ["python" | "python3", "-m", "torch.distributed.run", ..] => 3,
-        _ => return None,
-    };
+    let (_, skipped) =
+        torchrun::called_by(&words).filter(|(python, _)| ["python", "python3"].contains(python))?;
     Some(words[skipped..].to_vec())
 }
 

@@ -13,6 +13,7 @@ import resource
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -33,12 +34,13 @@ for n in range(files):
     duckdb.sql(f"copy (select {columns} from {numbers}) to 'in/{n}.parquet'")
 """
 TRIAL = """
-import os, sys
+import os, sys, time
 kind, job, partitions = sys.argv[1], sys.argv[2], int(sys.argv[3])
 TOTALS = "select key, sum(x) as x, count(*) as n from {0} group by key"
 if kind == "duckdb":
     import duckdb
-    query = "from 'unsorted/*.parquet' order by key" if job == "sort" else TOTALS.format("'in/*'")
+    query = "from 'unsorted/*.parquet' order by key"
+    query = query if job == "sort" else TOTALS.format("'in/*.parquet'")
     os.mkdir("sorted")
     duckdb.sql(f"copy ({query}) to 'sorted/all.parquet' (compression zstd, compression_level 1)")
     sys.exit()
@@ -59,14 +61,15 @@ else:
     frame = frame.repartition(partitions).repartition(partitions, hash_by="key")
     frame = session.partial_sql(TOTALS, frame)
 if job == "small":
-    print(sum(row["n"] for row in frame.take_all()), flush=True)
+    assert sum(row["n"] for row in frame.take_all()) == 10_000
+    print("answered at", time.time())
 else:
     frame.write_parquet("sorted")
 """
 CHECK = """
 import duckdb
 totals = "select count(*), sum(x)::bigint, sum(n)::bigint from 'sorted/*.parquet'"
-expected = "select count(distinct key), sum(x), count(*) from 'in/*'"
+expected = "select count(distinct key), sum(x), count(*) from 'in/*.parquet'"
 assert duckdb.sql(totals).fetchall() == duckdb.sql(expected).fetchall()
 """
 
@@ -91,6 +94,12 @@ def command(bench: Bench, pond: Path, kind: str, job: str, partitions: int) -> m
     return [*measure.offline(), python, bench.folder / "trial.py", kind, job, str(partitions)]
 
 
+def once_in_smallpond(bench: Bench, python: Path, trial: Callable[[str], float]) -> float:
+    """It takes up to minutes, so it runs once, when its modules and the inputs are cached."""
+    bench.time([*measure.offline(), python, "-c", "import smallpond.dataframe"])
+    return trial("smallpond")
+
+
 def compare(
     bench: Bench, args: argparse.Namespace, name: str, job: str, check: measure.Command
 ) -> list[Row]:
@@ -104,8 +113,9 @@ def compare(
             bench.time(check)
         return seconds
 
-    kinds = ("runyard", "smallpond", "duckdb")
-    ours, pond, plain = measure.interleave(args.repetitions, *(partial(trial, it) for it in kinds))
+    trials = partial(trial, "runyard"), partial(trial, "duckdb")
+    ours, plain = measure.interleave(args.repetitions, *trials)
+    pond = once_in_smallpond(bench, args.smallpond, trial)
     return [
         Row(name, "s", ours, "smallpond", pond, Target("speedup", 3)),
         Row(name, "s", ours, "DuckDB", plain, Target("ratio", 2)),
@@ -131,9 +141,12 @@ def small(args: argparse.Namespace, bench: Bench) -> list[Row]:
     generate(bench, 10_000, 2)
 
     def trial(kind: str) -> float:
-        return bench.first_line(bench.folder, command(bench, args.smallpond, kind, "small", 2), 1)
+        script, started = command(bench, args.smallpond, kind, "small", 2), time.time()
+        bench.time(script)
+        return float(bench.stdout.read_text().partition("answered at ")[2].split()[0]) - started
 
-    ours, pond = measure.interleave(5, partial(trial, "runyard"), partial(trial, "smallpond"))
+    (ours,) = measure.interleave(9, partial(trial, "runyard"))
+    pond = once_in_smallpond(bench, args.smallpond, trial)
     return [
         Row(
             "From `python` to a small job's answer",

@@ -126,14 +126,14 @@ def aggregate(args: argparse.Namespace, bench: Bench) -> list[Row]:
     prepare(bench)
     generate(bench, ROWS, PARTITIONS)
     check = [bench.python, bench.script("check.py", CHECK)]
-    return compare(bench, args, "Shuffle and aggregate 50,000,000 rows", "aggregate", check)
+    return compare(bench, args, "Frames: shuffle and aggregate 50,000,000 rows", "aggregate", check)
 
 
 def sort(args: argparse.Namespace, bench: Bench) -> list[Row]:
     prepare(bench)
     graysort: measure.Command = [bench.python, GRAYSORT, "--folder=.", f"--records={RECORDS}"]
     bench.time([*graysort, "--only=generate"])
-    return compare(bench, args, "Sort 2 GB", "sort", [*graysort, "--only=validate"])
+    return compare(bench, args, "Frames: sort 2 GB", "sort", [*graysort, "--only=validate"])
 
 
 def small(args: argparse.Namespace, bench: Bench) -> list[Row]:
@@ -149,7 +149,7 @@ def small(args: argparse.Namespace, bench: Bench) -> list[Row]:
     pond = once_in_smallpond(bench, args.smallpond, trial)
     return [
         Row(
-            "From `python` to a small job's answer",
+            "Frames: from `python` to a small job's answer",
             "s",
             ours,
             "smallpond",
@@ -183,7 +183,7 @@ def memory(args: argparse.Namespace, bench: Bench) -> list[Row]:
         if trial.returncode:
             raise BenchError(bench.stderr.read_text()[-2000:])
         peaks.append(peak)
-    name = "Peak memory of all processes, 125,000,000 rows"
+    name = "Frames: peak memory of all processes, 125,000,000 rows"
     return [Row(name, "MiB", peaks[1], "a tenth of them", peaks[0], Target("ratio", 1.25))]
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import os
 import select
 import socket
 import struct
 import threading
+from time import monotonic
 
 from ._bus_payloads import WITH_ARRAYS
 from ._errors import Error
@@ -30,6 +32,9 @@ MESSAGE_HEADER = struct.Struct("<HHIIQ")
 ATOMIC_BYTES = 16 << 10
 READ_BYTES = 64 << 10
 BUFFER_BYTES = 1 << 20
+# Waking a thread on an idle core takes longer than all else in a round trip, so it spins for up to
+# SPIN seconds. If that took CROWDED, others need the core or the GIL, and it does not for REST.
+SPIN, CROWDED, REST = 100e-6, 1e-3, 0.25
 CLOSED = "this worker's connection to the bus is closed"
 TORN = "this worker's connection to the bus was interrupted in the middle of a message"
 
@@ -54,6 +59,8 @@ class Socket:
         self._obstacle: str | None = None
         self._is_out_of_step = False
         self._rest = b""
+        self._has_emitted = self._answers_are_quick = False
+        self._spins_from = 0.0
 
     def request(self, request: object) -> None:
         body = json.dumps(request).encode()
@@ -61,6 +68,8 @@ class Socket:
 
     def send(self, form: int, head: bytes, parts: list[Part], size: int) -> None:
         start = HEADER.pack(form, len(head), size)
+        if head:
+            self._has_emitted = True
         with self.lock:
             if self._obstacle is not None:
                 raise Error(self._obstacle)
@@ -87,7 +96,7 @@ class Socket:
         """Adds those that have arrived, after waiting that long for any."""
         if self._is_out_of_step:
             raise Error(TORN)
-        if not self._poll.poll(seconds * 1000):
+        if not self._await_data(seconds):
             return
         try:
             data = self._socket.recv(READ_BYTES, socket.MSG_DONTWAIT)
@@ -114,6 +123,24 @@ class Socket:
             add((number if head else 0, sender, form, body))
             at = end
         self._rest = data[at:]
+
+    def _await_data(self, seconds: float) -> object:
+        """While answers come at once, it stays awake for the next."""
+        poll = self._poll.poll
+        if not (self._has_emitted and seconds):
+            return poll(seconds * 1000)
+        self._has_emitted, began = False, monotonic()
+        has_data = poll(0)
+        if self._answers_are_quick and began >= self._spins_from:
+            now = began
+            while not has_data and now < began + SPIN:
+                os.sched_yield()
+                has_data, now = poll(0), monotonic()
+            if now > began + CROWDED:
+                self._spins_from = now + REST
+        has_data = has_data or poll(seconds * 1000)
+        self._answers_are_quick = monotonic() < began + 2 * SPIN
+        return has_data
 
     def _read_large(self, form: int, length: int, start: memoryview) -> bytes | bytearray:
         """Straight into its own memory. The hub has all of it, so this is not a long wait."""

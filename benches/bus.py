@@ -144,9 +144,9 @@ def bus(bench: Bench) -> list[Row]:
 
     rows = []
     for key, title, speedup in [
-        ("small", "A delivered message of 100 bytes", 5),
-        ("large", "A delivered message of 1 MB", 2),
-        ("trips", "A round trip", 2),
+        ("small", "Bus: a delivered message of 100 bytes", 5),
+        ("large", "Bus: a delivered message of 1 MB", 2),
+        ("trips", "Bus: a round trip", 2),
     ]:
         ours, apart = median("runyard", key), median("two nodes", key)
         best = min(names[2:4], key=lambda name: median(name, key))
@@ -165,7 +165,7 @@ def bus(bench: Bench) -> list[Row]:
     return [
         *rows,
         Row(
-            f"A flood of {FLOOD:,}",
+            f"Bus: a flood of {FLOOD:,}",
             "lost",
             lost,
             f"DI-engine, of {SMALL:,}",
@@ -173,7 +173,7 @@ def bus(bench: Bench) -> list[Row]:
             Target("figure", 1),
         ),
         Row(
-            "Two workers reach `main`",
+            "Bus: two workers reach `main`",
             "ms",
             start,
             "ditask",

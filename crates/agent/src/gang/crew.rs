@@ -88,7 +88,8 @@ struct Hand {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Working,
-    Ending,
+    /// Since then.
+    Ending(Duration),
     /// The dispatcher may be stuck on a shared folder, so it has until then.
     Closing(Duration),
 }
@@ -293,7 +294,7 @@ impl Work for Crew {
                 }
                 return self.verdict.take();
             }
-            Phase::Ending if self.busy == 0 => {
+            Phase::Ending(_) if self.busy == 0 => {
                 self.phase = Phase::Closing(cx.now.clock + LAST_SAVE);
                 self.effects.push(Effect::Dispatcher(Duty::Close));
             }
@@ -312,7 +313,7 @@ impl Work for Crew {
             Phase::Working => {
                 [self.vacancies.first().map(|(due, _)| *due), self.roster.map(|(_, until)| until)]
             }
-            Phase::Ending => [(self.busy == 0).then_some(Duration::ZERO), None],
+            Phase::Ending(since) => [(self.busy == 0).then_some(since), None],
             Phase::Closing(until) => [(!self.is_closed).then_some(until), None],
         };
         own.into_iter().flatten().chain(self.has_unwritten_tally.then_some(self.next_tally_write)).min()
@@ -383,9 +384,9 @@ impl Work for Crew {
         }
     }
 
-    fn wind_up(&mut self, _: &mut Context<'_>, checkpoint: Option<Signal>) {
+    fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
         if self.phase == Phase::Working {
-            self.phase = Phase::Ending;
+            self.phase = Phase::Ending(cx.now.clock);
             (0..self.plan.nodes()).for_each(|node| self.stop(node, self.plan.grace.0, checkpoint));
         }
     }

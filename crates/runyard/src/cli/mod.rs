@@ -16,6 +16,7 @@ mod summary;
 mod tasks;
 mod top;
 
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -81,6 +82,21 @@ enum Command {
     Shepherd(shepherd::Args),
 }
 
+#[derive(Parser)]
+#[command(bin_name = "runyard agent")]
+struct AgentAlone {
+    #[command(flatten)]
+    args: Box<agent::Args>,
+}
+
+/// Describing every other command would cost each agent time at its start, and memory for as long as it lives.
+fn parse(words: &[OsString]) -> Command {
+    match words {
+        [_, command, ..] if command == "agent" => Command::Agent(AgentAlone::parse_from(&words[1..]).args),
+        _ => Cli::parse_from(words).command,
+    }
+}
+
 /// What commands are given.
 struct Context {
     registry: Registry,
@@ -118,7 +134,7 @@ impl Context {
 /// The process must have one thread, because an agent forks.
 pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode {
     let context = Context { registry, runtimes, terminal: Arc::default() };
-    let status = match Cli::parse_from(links::arguments(Cli::command)).command {
+    let status = match parse(&links::arguments(Cli::command)) {
         Command::Run(args) => run::run(&args, &context),
         Command::Map(args) => commands::map::run(&args, &context),
         Command::Runner(_) => commands::runner::run(),

@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from ._submit import submit
     from ._worker import heartbeat, log
 else:
-    import sys
-
-    # In a worker this is the agent's copy, which lacks `data` and hides an installed one.
-    __path__ += [f"{folder}/runyard" for folder in sys.path if str(folder).endswith("-packages")]
     _MODULES = {
         "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed", "TaskFailed"),
         "_executor": ("Executor",),

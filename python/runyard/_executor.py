@@ -52,6 +52,8 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         if clash := {"command", "roles", "tasks"}.intersection(keys):
             raise BadInput(f"an Executor runs functions\n  help: leave out {clash.pop()}")
+        if stays_in_worker(backend=backend, cluster=cluster, options=options, **keys):
+            backend = "local"
         job = Job(**{"name": "executor", "procs": max_workers, "tasks": STAGE, **keys})
         file = with_options(job, options, backend, cluster).to_json()
         values = Values()
@@ -139,6 +141,12 @@ class Executor(concurrent.futures.Executor):
             self._session.abort()
         else:
             self.shutdown()
+
+
+def stays_in_worker(**keys: Any) -> bool:
+    """A worker already has a node, so it takes others only if it says something about them."""
+    asks = (keys.get(name) for name in ("backend", "cluster", "options", "image", "resources"))
+    return "RUNYARD_OUTPUT_DIR" in os.environ and not any(asks) and keys.get("nodes") in (None, 1)
 
 
 @atexit.register

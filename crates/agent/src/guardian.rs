@@ -4,6 +4,7 @@
 
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -15,7 +16,7 @@ use nix::sys::prctl::set_child_subreaper;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{ForkResult, Pid, fork, setsid};
+use nix::unistd::{ForkResult, Pid, fork, geteuid, setsid};
 use tempfile::TempDir;
 
 use crate::gang::timing::STALL;
@@ -36,6 +37,24 @@ pub struct Guarded {
     pub(crate) scratch: Option<TempDir>,
     /// Random, and the same for the agents that replace this one.
     pub(crate) id: u64,
+}
+
+impl Guarded {
+    /// Keeps the Python package in the user's cache folder, which makes workers start sooner. Without one, it is
+    /// written for this run alone.
+    pub fn cache_python(&self) {
+        let path = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let cache = path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")));
+        // Under sudo, HOME may be that of another user, who must not choose what root runs.
+        let is_own = |cache: &PathBuf| {
+            let nearest = cache.ancestors().find_map(|folder| folder.metadata().ok());
+            nearest.is_some_and(|found| found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0)
+        };
+        let cache = cache.map(|cache| cache.join("runyard")).filter(is_own);
+        if let Some((cache, scratch)) = cache.zip(self.scratch.as_ref()) {
+            let _ = crate::python::install_through(&cache, scratch.path());
+        }
+    }
 }
 
 /// Splits this process in two, and returns in the inner one only. `tag` names the launch.
@@ -149,8 +168,10 @@ pub fn use_built_in_name_lookups() {
                 services: *const libc::c_char,
             ) -> libc::c_int;
         }
-        // SAFETY: both are C strings, and no other thread is looking up a name.
-        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+        for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+            // SAFETY: both are C strings, and no other thread is looking up a name.
+            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        }
     }
 }
 

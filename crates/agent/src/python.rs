@@ -2,62 +2,48 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-/// Paths below `python/`, each with its text.
-macro_rules! embed {
-    ($($path:literal),* $(,)?) => { &[$(($path, include_str!(concat!("../../../python/", $path)))),*] };
-}
+include!(concat!(env!("OUT_DIR"), "/python.rs"));
 
-const FILES: &[(&str, &str)] = embed![
-    "runyard/__init__.py",
-    "runyard/_binary.py",
-    "runyard/_broker.py",
-    "runyard/_bus_line.py",
-    "runyard/_bus_payloads.py",
-    "runyard/_bus_socket.py",
-    "runyard/_call.py",
-    "runyard/_callee.py",
-    "runyard/_ditask.py",
-    "runyard/_ditask_ding.py",
-    "runyard/_ditask_entry.py",
-    "runyard/_errors.py",
-    "runyard/_executor.py",
-    "runyard/_functions.py",
-    "runyard/_future.py",
-    "runyard/_job.py",
-    "runyard/_outgoing.py",
-    "runyard/_pickling.py",
-    "runyard/_run.py",
-    "runyard/_serve.py",
-    "runyard/_session.py",
-    "runyard/_site.py",
-    "runyard/_status.py",
-    "runyard/_submit.py",
-    "runyard/_values.py",
-    "runyard/_worker.py",
-    "runyard/bus.py",
-    "runyard/torchx.py",
-    "startup/_runyard_forks.py",
-    "startup/_runyard_jax.py",
-    "startup/_runyard_preload.py",
-    "startup/_runyard_tracker.py",
-    "startup/sitecustomize.py",
-];
+const NAME: &str = "python";
 /// Goes first on PYTHONPATH, or a `sitecustomize` of the user's would hide the one in it.
 pub(crate) const STARTUP: &str = "startup";
 
 /// Returns the folder in `scratch` for workers' PYTHONPATH. Only the first call writes it.
 pub(crate) fn install(scratch: &Path) -> io::Result<PathBuf> {
-    let folder = scratch.join("python");
+    let folder = scratch.join(NAME);
     if !folder.exists() {
-        let written = (["runyard", STARTUP].iter())
-            .try_for_each(|name| fs::create_dir_all(folder.join(name)))
-            .and_then(|()| FILES.iter().try_for_each(|(path, text)| fs::write(folder.join(path), text)));
-        // Half a package would hide an installed one.
-        written.inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+        // It may be a link to a cache that has been cleared since.
+        let _ = fs::remove_file(&folder);
+        write(&folder)?;
     }
     Ok(folder)
+}
+
+/// Has `scratch` use a copy in `cache` that outlasts the run, and with it the bytecode that Python writes there.
+pub(crate) fn install_through(cache: &Path, scratch: &Path) -> io::Result<()> {
+    let copy = cache.join(format!("{NAME}-{HASH:016x}"));
+    if !copy.exists() {
+        // Another agent may be first.
+        let _ = fs::DirBuilder::new().recursive(true).mode(0o700).create(cache).and_then(|()| write(&copy));
+    }
+    // A cleaner of caches may have taken some files, and a crash may have left some empty.
+    for (path, text) in FILES {
+        if copy.join(path).metadata()?.len() != text.len() as u64 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    symlink(copy, scratch.join(NAME))
+}
+
+/// The folder appears whole or not at all, since half a package would hide an installed one.
+fn write(folder: &Path) -> io::Result<()> {
+    let partial = tempfile::tempdir_in(folder.parent().unwrap_or(folder))?;
+    FOLDERS.iter().try_for_each(|name| fs::create_dir(partial.path().join(name)))?;
+    FILES.iter().try_for_each(|(path, text)| fs::write(partial.path().join(path), text))?;
+    fs::rename(&partial, folder)
 }
 
 #[cfg(test)]
@@ -65,15 +51,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_module_of_the_package_is_carried() {
-        let scratch = tempfile::tempdir().unwrap();
-        let modules = |python: &Path| {
-            let files = fs::read_dir(python.join("runyard")).unwrap().map(|file| file.unwrap().file_name());
-            std::collections::BTreeSet::from_iter(
-                files.filter(|name| name.as_encoded_bytes().ends_with(b".py")),
-            )
-        };
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../python");
-        assert_eq!(modules(&install(scratch.path()).unwrap()), modules(&source));
+    fn runs_share_a_cached_copy_and_do_without_a_damaged_one() {
+        let [cache, first, second, third] = [(); 4].map(|()| tempfile::tempdir().unwrap());
+        let module = |scratch: &Path| install(scratch).unwrap().join("runyard/data/_frame.py").canonicalize();
+        install_through(cache.path(), first.path()).unwrap();
+        install_through(cache.path(), second.path()).unwrap();
+        let shared = module(first.path()).unwrap();
+        assert!(shared.starts_with(cache.path().canonicalize().unwrap()));
+        assert_eq!(module(second.path()).unwrap(), shared);
+
+        fs::remove_file(&shared).unwrap();
+        install_through(cache.path(), third.path()).unwrap_err();
+        assert_ne!(module(third.path()).unwrap(), shared);
+        drop(cache);
+        assert_ne!(module(first.path()).unwrap(), shared);
     }
 }

@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Future
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
-from . import _engine, _explain, _shipping
+from . import _engine, _explain, _inspection
 from ._errors import StepFailed
 from ._leaves import Stored
 from ._progress import Progress
@@ -63,7 +63,7 @@ class Driver:
 
     def _key(self, stage: Stage, duckdb_version: str) -> str:
         # Another DuckDB may hash keys otherwise, and another runyard may write other files.
-        key = digest(duckdb_version, _shipping.version(), type(stage).__name__, stage.content())
+        key = digest(duckdb_version, _inspection.version(), type(stage).__name__, stage.content())
         # Two stages that are alive never share a folder, since either would remove it.
         while self._alive.setdefault(key, stage) is not stage:
             key = digest(key)

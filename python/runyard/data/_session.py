@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
-from . import _arrow, _options, _planner, _shipping, _sources
+from . import _arrow, _options, _planner, _sources
 from ._driver import Driver
 from ._files import Location
 from ._frame import DataFrame, sql_step
@@ -229,6 +229,6 @@ class Session:
 
 def _call_site() -> str:
     frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(f"{_shipping.PACKAGE}."):
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         frame = frame.f_back
     return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput, Error
-from . import _options, _shipping
+from .._executor import Executor, stays_in_worker
+from . import _inspection, _options
 from ._store import UNSHARED, Store
 
 if TYPE_CHECKING:
@@ -68,18 +69,22 @@ def init(
             raise BadInput(f"memory_allocator is {allocator!r}\n  help: use one of {ALLOCATORS}")
         keys["env"] = {"ARROW_DEFAULT_MEMORY_POOL": allocator, **(keys.get("env") or {})}
     keys["name"] = str(job_name or job_id or Path(sys.argv[0]).stem.lstrip("-") or "data")
-    root, backend = _place(_setting("data_root", data_root), backend, cluster)
+    data_root = _setting("data_root", data_root)
+    if stays_in_worker(backend=backend, cluster=cluster, **keys):
+        # The output folder is writable on every backend, and the same in the next attempt.
+        backend, data_root = "local", data_root or Path(os.environ["RUNYARD_OUTPUT_DIR"], ".data")
+    root, backend = _place(data_root, backend, cluster)
     if backend in ("docker", "local_docker") or (backend == "slurm" and keys.get("image")):
         keys["mounts"] = _with_mount(keys.get("mounts") or [], root)
 
     name = "-".join(str(part) for part in (job_name, job_id, job_time) if part)
     store = Store(root, name if job_name or job_id else None)
     try:
-        pool = _shipping.executor(backend=backend, cluster=cluster, **keys)
+        pool = Executor(backend=backend, cluster=cluster, **keys)
     except BaseException:
         store.close(has_failed=True)
         raise
-    inspection = pool.submit(_shipping.inspect_node, store.folder)
+    inspection = pool.submit(_inspection.inspect_node, store.folder)
     from ._session import Session
 
     session = Session(pool, store, inspection, defaults, progress)

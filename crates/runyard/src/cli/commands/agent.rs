@@ -106,6 +106,10 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     // SAFETY: the caller promises that.
     let guarded =
         unsafe { runyard_agent::guard_and_replace(&args.tag, args.replace_after.map(|pause| pause.0)) }?;
+    // Elsewhere than on the user's own machine, the cache would be a container's, or on a shared folder.
+    if matches!(args.listen, Some(Listen::At(address)) if address.ip().is_loopback()) {
+        guarded.cache_python();
+    }
     let number = args.number()?;
     let mut config = match &args.record {
         Some(dir) => args.with_record(&Record::at(dir), number)?,

@@ -133,6 +133,10 @@ impl Context {
 ///
 /// The process must have one thread, because an agent forks.
 pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode {
+    // SAFETY: it only reads what the kernel passed. The loader's base is 0 if this is static, or has brought its own.
+    if unsafe { nix::libc::getauxval(nix::libc::AT_BASE) } == 0 {
+        runyard_agent::use_built_in_name_lookups();
+    }
     let context = Context { registry, runtimes, terminal: Arc::default() };
     let status = match parse(&links::arguments(Cli::command)) {
         Command::Run(args) => run::run(&args, &context),

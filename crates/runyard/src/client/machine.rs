@@ -59,9 +59,6 @@ impl Machine for ThisMachine {
 
 /// The name that this host's address leads back to, if it has a domain.
 fn look_up_host_name() -> Option<String> {
-    if cfg!(target_feature = "crt-static") {
-        runyard_agent::use_built_in_name_lookups();
-    }
     let addresses = dns_lookup::lookup_host(&node::host_name()).ok()?;
     let mut names = addresses.take(4).flat_map(|address| dns_lookup::lookup_addr(&address));
     names.find(|name| name.contains('.') && !name.starts_with("localhost"))

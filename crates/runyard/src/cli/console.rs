@@ -21,7 +21,7 @@ const ERASE_LINE: &[u8] = b"\r\x1b[K";
 const HELD_BYTES: usize = 16 << 20;
 const BUFFER_BYTES: usize = 64 << 10;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Style {
     /// No `[RANK] `.
     pub raw: bool,
@@ -29,6 +29,11 @@ pub(super) struct Style {
     pub one_rank: bool,
     /// A reader that has gone is no error: the run goes on, and the record has it all.
     pub outlives_reader: bool,
+}
+
+impl Style {
+    /// For the command that has started the run.
+    pub const FOREGROUND: Self = Self { raw: false, one_rank: false, outlives_reader: true };
 }
 
 #[derive(Debug, Default)]
@@ -298,8 +303,8 @@ mod tests {
 
     /// What stdout holds after these writes, each a rank and its bytes.
     fn shown(many_workers: bool, writes: &[(u32, &str)]) -> String {
-        let style = Style { raw: false, one_rank: false, outlives_reader: false };
-        let mut console = Console::new([Vec::new(), Vec::new()], false, many_workers, style, Arc::default());
+        let mut console =
+            Console::new([Vec::new(), Vec::new()], false, many_workers, Style::default(), Arc::default());
         for (rank, text) in writes {
             console
                 .output(Origin { attempt: 0, rank: *rank, stream: Stream::Stdout }, text.as_bytes())

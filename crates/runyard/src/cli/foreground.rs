@@ -54,35 +54,30 @@ impl Attendance {
         filter: Filter,
         start: impl FnOnce() -> Result<Run>,
     ) -> Result<u8> {
-        self.attend_with(context, start, |run, outlets| {
-            let style = Style { raw: false, one_rank: false, outlives_reader: true };
-            let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
-            let mut console = Console::standard(&plan, style, context.terminal.clone(), outlets);
-            let status = if plan.tasks.is_some() {
-                let mut screen = WithProgress::new(&mut console);
-                run.follow(
-                    &mut reader,
-                    &mut TaskLines::new(&mut screen, Format::Named, Selection::default()),
-                )?
-            } else {
-                run.follow(&mut reader, &mut console)?
-            };
-            console.finish()?;
-            Ok(status)
-        })
+        self.attend_as(
+            context,
+            |run| run.id().to_owned(),
+            start,
+            |run, outlets| {
+                let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
+                let mut console =
+                    Console::standard(&plan, Style::FOREGROUND, context.terminal.clone(), outlets);
+                let status = if plan.tasks.is_some() {
+                    let mut screen = WithProgress::new(&mut console);
+                    run.follow(
+                        &mut reader,
+                        &mut TaskLines::new(&mut screen, Format::Named, Selection::default()),
+                    )?
+                } else {
+                    run.follow(&mut reader, &mut console)?
+                };
+                console.finish()?;
+                Ok(status)
+            },
+        )
     }
 
-    /// `show` follows the run to its end, with stdout and stderr.
-    pub fn attend_with(
-        &self,
-        context: &Context,
-        start: impl FnOnce() -> Result<Run>,
-        show: impl FnOnce(&mut Run, [Outlet; 2]) -> Result<Status>,
-    ) -> Result<u8> {
-        self.attend_as(context, |run| run.id().to_owned(), start, show)
-    }
-
-    /// `name` gives what is printed on detaching.
+    /// `name` gives what is printed on detaching. `show` follows the run to its end, with stdout and stderr.
     pub fn attend_as(
         &self,
         context: &Context,
@@ -124,11 +119,19 @@ fn place(run: &Run) -> String {
     }
 }
 
+/// The signals that ask a command in the foreground to stop. Under `nohup`, SIGHUP does not.
+pub(super) fn stop_signals() -> impl Iterator<Item = i32> {
+    [SIGINT, SIGTERM, SIGQUIT].into_iter().chain((!is_ignored(Signal::SIGHUP)).then_some(SIGHUP))
+}
+
+/// A closing terminal sends SIGHUP twice, and `timeout` sends SIGTERM twice. Only a person insists.
+pub(super) fn insists(repeated: i32) -> bool {
+    [SIGINT, SIGQUIT].contains(&repeated)
+}
+
 /// Signals are handled on a thread of their own, since the main one may be stuck writing to the console.
 fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Option<Run>>> {
-    let hangup = (!is_ignored(Signal::SIGHUP)).then_some(SIGHUP);
-    let mut signals =
-        SignalsInfo::<WithRawSiginfo>::new([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))?;
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(stop_signals())?;
     let (sender, submitted) = mpsc::channel::<Option<Run>>();
     std::thread::spawn(move || {
         let mut signals = signals.forever().map(|signal| {
@@ -153,8 +156,7 @@ fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<
         let waiter = run.share();
         cancel(&mut run, if first == Some(SIGQUIT) { Urgency::Immediate } else { Urgency::Graceful });
         std::thread::spawn(move || leave_when_stalled(waiter, &activity));
-        // A closing terminal sends SIGHUP twice, and `timeout` sends SIGTERM twice. Only a person insists.
-        for _ in signals.filter(|signal| [SIGINT, SIGQUIT].contains(signal)) {
+        for _ in signals.filter(|signal| insists(*signal)) {
             cancel(&mut run, Urgency::Immediate);
         }
     });

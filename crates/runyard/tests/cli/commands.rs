@@ -34,6 +34,17 @@ fn status_and_list_have_the_documented_fields() {
 }
 
 #[test]
+fn flags_after_a_job_file_are_added_to_its_command_and_a_program_replaces_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("list.yaml", "command: [echo, own]");
+    sandbox.write("line.yaml", "command: echo own");
+    let run = |words: &[&str]| sandbox.run(&[&["run", "-f"], words].concat());
+    assert_eq!(run(&["list.yaml", "--", "--lr", "a b"]).expect(0).stdout, "own --lr a b\n");
+    assert_eq!(run(&["list.yaml", "--", "echo", "--lr"]).expect(0).stdout, "--lr\n");
+    run(&["line.yaml", "--", "--lr"]).expect(2).says("give the whole command");
+}
+
+#[test]
 fn a_run_is_found_by_a_unique_prefix() {
     let sandbox = Sandbox::new();
     sandbox.run(&["status", "last"]).expect(2).says("there are no runs");

@@ -53,8 +53,8 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 
 /// What calls print reaches the caller's console, as with the standard executors.
 fn show(run: &mut Run, context: &Context) -> Result<Status> {
-    let style = Style { raw: false, one_rank: false, outlives_reader: true };
-    let mut console = Console::standard(&run.plan()?, style, context.terminal.clone(), Outlet::standard()?.0);
+    let mut console =
+        Console::standard(&run.plan()?, Style::FOREGROUND, context.terminal.clone(), Outlet::standard()?.0);
     let mut lines = TaskLines::new(&mut console, Format::Named, Selection::default());
     let status = run.follow(&mut run.record().reader(Filter::default()), &mut lines)?;
     console.finish()?;

@@ -2,13 +2,12 @@ use std::io::IsTerminal;
 
 use runyard_core::job::{Batch, Boost, ItemRange, Retries, Stage};
 use runyard_core::plan::MAP_STAGE;
-use runyard_core::record::Filter;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::{Invalid, Job};
 
 use super::run;
 use crate::Result;
-use crate::cli::{Context, print};
+use crate::cli::Context;
 
 /// The options of `run` that a job of tasks has no use for.
 const NOT_FOR_TASKS: [&str; 10] = [
@@ -28,7 +27,7 @@ const NOT_FOR_TASKS: [&str; 10] = [
 #[derive(clap::Args)]
 #[command(
     override_usage = "runyard map [OPTIONS] (--range FIRST-LAST | --lines FILE | --glob PATTERN) PROGRAM [ARGS]...",
-    after_help = "Each item takes the place of {}, and is in RUNYARD_ITEM.\n\nExamples:\n  runyard map --glob 'audio/*.wav' encode.py {} --out {output_dir}\n  runyard map -b slurm -j 4x16 --range 0-99999 --retries 2 score.py --shard {}",
+    after_help = "Each item takes the place of {}, and is in RUNYARD_ITEM.\n\nExamples:\n  runyard map --glob 'audio/*.wav' encode.py {} --out {output_dir}\n  runyard map -b slurm -j 2x16 --range 0-999 --retries 2 score.py --shard {}",
     mut_args = |arg| if NOT_FOR_TASKS.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg },
     mut_arg("shape", |arg| arg.help("Nodes, and the most tasks that each runs at once [default: one node, and what fits it]"))
 )]
@@ -92,20 +91,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     args.run.with_job(context, |mut job| {
         let stage = args.stage(&mut job)?;
         job.tasks.insert(MAP_STAGE.to_owned(), stage);
-        let (client, submission) = args.run.destination(context)?;
-        if !args.run.dry_run {
-            return args
-                .run
-                .attendance
-                .attend(context, Filter::default(), || client.submit(&job, &submission));
-        }
-        let dry_run = client.dry_run(&job, &submission)?;
-        if args.run.attendance.json {
-            print::json(&dry_run)
-        } else {
-            print::out(dry_run.request.trim_end())
-        }?;
-        Ok(0)
+        run::start(&args.run, &job, context)
     })
 }
 

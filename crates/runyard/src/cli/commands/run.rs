@@ -21,10 +21,10 @@ use crate::{Client, DryRun, Error, Result, Submission};
 #[derive(clap::Args)]
 #[command(
     override_usage = "runyard run [OPTIONS] PROGRAM [ARGS]...\n       runyard run [OPTIONS] -m MODULE [ARGS]...\n       runyard run [OPTIONS] -f FILE [-f FILE]...",
-    after_help = "Examples:\n  runyard run -j 2x4 --restarts 3 train.py --out {output_dir}\n  runyard run -b slurm -o partition=debug -f job.yaml\n  runyard run -f runtime.yaml -f trainjob.yaml"
+    after_help = "Examples:\n  runyard run -j 2x4 --restarts 3 train.py --out {output_dir}\n  runyard run -b slurm -o partition=debug -f job.yaml -- --lr 0.1\n  runyard run -f runtime.yaml -f trainjob.yaml"
 )]
 pub struct Args {
-    /// The program and its arguments. A .py file runs under Python
+    /// The program and its arguments. A .py file runs under Python. With -f, `-- --FLAG...` adds to the file's command
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present_any = ["file", "module"])]
     words: Vec<String>,
 
@@ -212,9 +212,8 @@ impl Args {
             .help("set it for the role in the job file")
             .into());
         }
-        let command = (!words.is_empty()).then_some(Command::Words(words));
         let flagged = [
-            ("command", command.is_some()),
+            ("command", !words.is_empty()),
             ("nodes", self.shape.is_some()),
             ("procs", self.shape.is_some()),
             ("resources", has_resources),
@@ -231,7 +230,19 @@ impl Args {
             Some((_, role)) => (&mut role.command, &mut role.nodes, &mut role.procs, &mut role.resources),
             None => (&mut job.command, &mut job.nodes, &mut job.procs, &mut job.resources),
         };
-        replace(slot, &command);
+        let adds = !self.file.is_empty() && self.words.first().is_some_and(|word| word.starts_with('-'));
+        match slot {
+            Some(Command::Words(own)) if adds => own.extend(words),
+            _ if adds => {
+                return Err(Invalid::new(
+                    "arguments can be added only to a job file's `command` that is a list",
+                )
+                .help("give the whole command, with its program first")
+                .into());
+            }
+            _ if words.is_empty() => {}
+            _ => *slot = Some(Command::Words(words)),
+        }
         replace(nodes, &self.shape.map(|shape| shape.nodes));
         replace(procs, &self.shape.map(|shape| shape.procs));
         if let Some(name) = &self.resources {

@@ -2,7 +2,6 @@ use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use runyard_agent::processes::is_ignored;
 use runyard_compat::torchrun::{self, Arguments, Launch, Logs, Starter};
 use runyard_core::record::Filter;
 use runyard_core::secret::Secret;
@@ -12,6 +11,7 @@ use signal_hook::iterator::Signals;
 
 use super::run::beside::{Beside, Help};
 use crate::cli::console::{Console, Style};
+use crate::cli::foreground::stop_signals;
 use crate::cli::outlet::Outlet;
 use crate::cli::routes::{Place, Route, Router, Test};
 use crate::cli::{Context, print, summary};
@@ -22,9 +22,8 @@ const HELP: Help = Help {
     usage: "runyard torchrun [TORCHRUN'S FLAGS] [OPTIONS] SCRIPT [ARGS]...",
     about: "Take torchrun's own flags and PET_ variables, and these options.\nWithout -b, run it on each host, as torchrun is. With -b, one command starts all nodes",
     backend: "Start every node, on this backend [default: only this host's workers]",
-    example: "Examples:\n  runyard torchrun --nproc-per-node 4 train.py\n  srun runyard torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1 train.py\n  runyard torchrun -b slurm --nnodes 2 --nproc-per-node 8 --gpus 8 train.py",
+    example: "Examples:\n  runyard torchrun --nproc-per-node 4 train.py\n  srun -w node1,node2 runyard torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1 train.py\n  runyard torchrun -b slurm --nnodes 2 --nproc-per-node 4 --gpus 4 train.py",
 };
-const STYLE: Style = Style { raw: false, one_rank: false, outlives_reader: true };
 
 /// Run a torchrun command line, with causes, restarts and any backend
 #[derive(clap::Args)]
@@ -93,26 +92,32 @@ impl Command<'_> {
     fn submit(&self, job: &Job, mut submission: Submission, host: Option<Host>) -> Result<u8> {
         host.iter().for_each(|host| host.prepare(&mut submission));
         let start = || self.client.submit(job, &submission);
-        self.own.run.attendance.attend_with(self.context, start, |run, outlets| {
-            let serving = host.map(|host| host.serve(run)).transpose()?;
-            let (plan, status) = (run.plan()?, run.last_status());
-            if let Some(agent) =
-                status.backend_id.filter(|_| status.backend == "local").and_then(|pid| pid.parse().ok())
-            {
-                pass_on(checkpoint_signals(&plan), agent);
-            }
-            let console = Console::standard(&plan, STYLE, self.context.terminal.clone(), outlets);
-            let mut router = Router::new(console, |origin, place| match &serving {
-                Some(serving) if serving.is_foreign(origin) => Route::default(),
-                _ => self.route(&plan.run_id, plan.nodes() > 1, origin, place),
-            });
-            let status = run.follow(&mut run.record().reader(Filter::default()), &mut router)?;
-            router.finish()?;
-            serving.into_iter().for_each(|serving| {
-                serving.finish(summary::exit_code(&status), summary::conclusion(&status))
-            });
-            Ok(status)
-        })
+        self.own.run.attendance.attend_as(
+            self.context,
+            |run| run.id().to_owned(),
+            start,
+            |run, outlets| {
+                let serving = host.map(|host| host.serve(run)).transpose()?;
+                let (plan, status) = (run.plan()?, run.last_status());
+                if let Some(agent) =
+                    status.backend_id.filter(|_| status.backend == "local").and_then(|pid| pid.parse().ok())
+                {
+                    pass_on(checkpoint_signals(&plan), agent);
+                }
+                let console =
+                    Console::standard(&plan, Style::FOREGROUND, self.context.terminal.clone(), outlets);
+                let mut router = Router::new(console, |origin, place| match &serving {
+                    Some(serving) if serving.is_foreign(origin) => Route::default(),
+                    _ => self.route(&plan.run_id, plan.nodes() > 1, origin, place),
+                });
+                let status = run.follow(&mut run.record().reader(Filter::default()), &mut router)?;
+                router.finish()?;
+                serving.into_iter().for_each(|serving| {
+                    serving.finish(summary::exit_code(&status), summary::conclusion(&status))
+                });
+                Ok(status)
+            },
+        )
     }
 
     fn join(&self, guest: Guest, plan: &Plan) -> Result<u8> {
@@ -120,13 +125,11 @@ impl Command<'_> {
             print::note(&format!("this host is node {node} of {run_id}"));
             run_id.to_owned()
         });
-        let console = Console::standard(plan, STYLE, self.context.terminal.clone(), Outlet::standard()?.0);
+        let console =
+            Console::standard(plan, Style::FOREGROUND, self.context.terminal.clone(), Outlet::standard()?.0);
         let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
-        let stops = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT]
-            .into_iter()
-            .chain((!is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP));
-        let on_start =
-            |agent| pass_on(stops.map(|signal| signal as i32).chain(checkpoint_signals(plan)), agent);
+        let stops = stop_signals();
+        let on_start = |agent| pass_on(stops.chain(checkpoint_signals(plan)), agent);
         let ending = guest.work(&runyard_agent::node::binary::path()?, plan, on_start, &mut router)?;
         router.finish()?;
         print::note(&ending.report);

@@ -5,13 +5,10 @@ mod sheet;
 use std::io;
 use std::sync::atomic::Ordering;
 
-use nix::sys::signal::Signal;
-use runyard_agent::processes::is_ignored;
 use runyard_core::cause::exit;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 pub(super) use self::sheet::{csv, table};
-use super::foreground::Attendance;
+use super::foreground::{Attendance, insists, stop_signals};
 use super::{Context, print, summary};
 use crate::{Error, Goal, PointStatus, Result, Sweep, SweepStatus, Urgency};
 
@@ -46,16 +43,11 @@ pub(super) fn attend(
 }
 
 fn interrupt_on_signals(context: &Context) -> io::Result<()> {
-    let hangup = (!is_ignored(Signal::SIGHUP)).then_some(SIGHUP);
-    let mut signals =
-        signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))?;
+    let mut signals = signal_hook::iterator::Signals::new(stop_signals())?;
     let terminal = context.terminal.clone();
     std::thread::spawn(move || {
         for (count, signal) in signals.forever().enumerate() {
-            // A closing terminal sends SIGHUP twice, and `timeout` sends SIGTERM twice. Only a person insists.
-            terminal
-                .interrupted
-                .fetch_or(count == 0 || [SIGINT, SIGQUIT].contains(&signal), Ordering::Relaxed);
+            terminal.interrupted.fetch_or(count == 0 || insists(signal), Ordering::Relaxed);
         }
     });
     Ok(())

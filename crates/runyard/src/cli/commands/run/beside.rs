@@ -84,17 +84,9 @@ impl Beside {
     pub fn apply_to(&self, job: &mut Job, client: &Client, submission: &mut Submission) -> Result<bool> {
         drop(self.run.apply_to(job)?);
         // In the job, they are in its file too.
-        let (backend, given) =
-            (client.backend_named(self.backend())?.name, std::mem::take(&mut submission.options));
-        for (name, value) in given {
-            if job.options.entry(backend.clone()).or_default().insert(name.clone(), value).is_some()
-                && name == "flags"
-            {
-                let invalid = runyard_core::Invalid::new(
-                    "`-o flags` would replace the sbatch flags that the scheduler's options give",
-                );
-                return Err(invalid.help("give them as `-cfg flags=...`").into());
-            }
+        if !submission.options.is_empty() {
+            let backend = client.backend_named(self.backend())?.name;
+            job.options.entry(backend).or_default().extend(std::mem::take(&mut submission.options));
         }
         if self.print_job || self.run.dry_run {
             let dry_run = client.dry_run(job, submission)?;

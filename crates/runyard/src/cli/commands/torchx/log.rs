@@ -45,8 +45,8 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let plan = run.plan()?;
     let replicas = args.identifier.select(&plan)?;
     let [stdout, _] = Outlet::standard()?.0;
-    let style = Style { raw: false, one_rank: false, outlives_reader: false };
-    let console = Console::standard(&plan, style, context.terminal.clone(), stdout.twice()?).without_news();
+    let console =
+        Console::standard(&plan, Style::default(), context.terminal.clone(), stdout.twice()?).without_news();
     let mut router = Router::new(console, |origin, place| {
         let is_wanted = !matches!(
             (args.streams, origin.stream),

@@ -45,6 +45,7 @@ enum Command {
     /// Start a component, and print its handle
     Run { words: Vec<String> },
     /// Show the state of an application and its replicas
+    #[command(after_help = "Example:\n  runyard torchx status last")]
     Status {
         app_handle: Handle,
         /// Only these roles
@@ -52,18 +53,23 @@ enum Command {
         roles: Vec<String>,
     },
     /// Print an application's roles, as JSON
+    #[command(after_help = "Example:\n  runyard torchx describe last")]
     Describe { app_handle: Handle },
     /// Show the replicas' output
+    #[command(after_help = "Example:\n  runyard torchx log --regex loss last")]
     Log(log::Args),
     /// List handles and their states
+    #[command(after_help = "Example:\n  runyard torchx list -s local_cwd")]
     List {
         /// Only this scheduler's [default: all]
         #[arg(short, long)]
         scheduler: Option<String>,
     },
     /// Stop an application
+    #[command(after_help = "Example:\n  runyard torchx cancel last")]
     Cancel { app_handle: Handle },
     /// List what -cfg takes
+    #[command(after_help = "Example:\n  runyard torchx runopts slurm")]
     Runopts {
         scheduler: Option<String>,
         /// Print JSON
@@ -71,6 +77,7 @@ enum Command {
         json: bool,
     },
     /// List the components that need no TorchX
+    #[command(after_help = "Example:\n  runyard torchx builtins")]
     Builtins {
         #[arg(long, hide = true)]
         print: Option<String>,

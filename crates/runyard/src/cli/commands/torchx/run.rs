@@ -91,6 +91,13 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     if asked.scheduler.backend != "local" && !job.in_place {
         enter_workspace(&asked, &mut job, own.has_image(), &here)?;
     }
+    if submission.options.contains_key("flags") && job.options.values().any(|own| own.contains_key("flags")) {
+        return Err(Invalid::new(
+            "`-o flags` would replace the sbatch flags that the scheduler's options give",
+        )
+        .help("give them as `-cfg flags=...`")
+        .into());
+    }
     if !own.apply_to(&mut job, &client, &mut submission)? {
         return Ok(0);
     }
@@ -155,9 +162,9 @@ fn enter_workspace(asked: &torchx::Run, job: &mut Job, has_image: bool, here: &P
 
 /// On stderr, since stdout is for the handle.
 fn show(run: &mut Run, stderr: Outlet, log_dir: Option<PathBuf>, context: &Context) -> Result<Status> {
-    let (plan, style) = (run.plan()?, Style { raw: false, one_rank: false, outlives_reader: true });
+    let plan = run.plan()?;
     let replicas = handle::replicas(&plan).unwrap_or_default();
-    let console = Console::standard(&plan, style, context.terminal.clone(), stderr.twice()?);
+    let console = Console::standard(&plan, Style::FOREGROUND, context.terminal.clone(), stderr.twice()?);
     let mut router = Router::new(console, |origin, place| {
         let Some(replica) = replicas.iter().find(|replica| replica.ranks.contains(&origin.rank)) else {
             return Route { is_shown: true, ..Route::default() };

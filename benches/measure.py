@@ -56,21 +56,26 @@ class Row:
 
     def cells(self) -> list[str]:
         kind, bound = (self.target.kind, self.target.bound) if self.target else (None, 0)
-        ratio = f"{self.figure / self.peer_figure:.3g}x" if self.peer_figure else "none"
+        ratio = f"{digits(self.figure / self.peer_figure)}x" if self.peer_figure else ""
         target = f"at most {bound:g}x" if kind else "none"
         if kind == "speedup":
-            ratio = f"{self.peer_figure / self.figure:.3g}x faster"
+            ratio = f"{digits(self.peer_figure / self.figure)}x faster"
             target = f"at least {bound:g}x faster"
         elif kind == "figure":
             target = f"under {bound:g} {self.unit}"
         return [
             self.name,
-            f"{self.figure:.3g} {self.unit}",
-            f"{self.peer}: {self.peer_figure:.3g} {self.unit}",
+            f"{digits(self.figure)} {self.unit}",
+            f"{self.peer}: {digits(self.peer_figure)} {self.unit}" if ratio else self.peer,
             ratio,
             target,
             ("met" if self.met else "**missed**") if kind else "",
         ]
+
+
+def digits(number: float) -> str:
+    """Three significant ones, and no exponent."""
+    return f"{float(f'{number:.3g}'):,g}"
 
 
 def table(rows: Iterable[Row]) -> str:

@@ -52,45 +52,14 @@ impl Namespace {
             name: format!("runyard-{purpose}-{}", std::process::id()),
             kubeconfig: require("RUNYARD_TEST_KUBECONFIG")?,
         };
-        CRDS.call_once(|| namespace.install_crds());
+        CRDS.call_once(|| {
+            let installed =
+                Command::new(repository().join("testbed/kubernetes.sh")).arg("crds").output().unwrap();
+            assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
+        });
         namespace.kubectl(&["create", "namespace", &namespace.name]);
         namespace.kubectl(&["wait", "--for=create", "serviceaccount/default"]);
         Some(namespace)
-    }
-
-    /// The real ones where they are at hand, and otherwise some that take any fields.
-    fn install_crds(&self) {
-        for (group, version, kind) in [
-            ("trainer.kubeflow.org", "v1alpha1", "TrainJob"),
-            ("trainer.kubeflow.org", "v1alpha1", "TrainingRuntime"),
-            ("trainer.kubeflow.org", "v1alpha1", "ClusterTrainingRuntime"),
-            ("scheduling.x-k8s.io", "v1alpha1", "PodGroup"),
-            ("scheduling.volcano.sh", "v1beta1", "PodGroup"),
-        ] {
-            let plural = kind.to_lowercase() + "s";
-            let name = format!("{plural}.{group}");
-            let real = std::env::var("RUNYARD_TEST_DATA").map(|data| {
-                std::fs::read_to_string(format!("{data}/kubeflow/crds/{group}_{plural}.yaml")).unwrap()
-            });
-            let schema =
-                json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-            let spec = json!({
-                "group": group,
-                "names": {"kind": kind, "plural": plural},
-                "scope": if kind.starts_with("Cluster") { "Cluster" } else { "Namespaced" },
-                "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
-            });
-            let own = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name}, "spec": spec});
-            if self.kubectl(&["get", "crd", &name, "--ignore-not-found", "-o", "name"]).is_empty() {
-                self.with_input(&["create", "-f", "-"], &real.unwrap_or(own.to_string()));
-            }
-            let is_served = || {
-                self.call(&["get", "--raw", &format!("/apis/{group}/{version}/{plural}")], "")
-                    .status
-                    .success()
-            };
-            eventually(&name, || is_served().then_some(()));
-        }
     }
 
     fn call(&self, arguments: &[&str], input: &str) -> Output {

@@ -1,13 +1,9 @@
-# From the repository's root:
-#   docker build -f deploy/controller/Dockerfile -t example.org/team/runyard:1 .
-FROM rust:1.95-bookworm AS build
-WORKDIR /src
-COPY . .
-RUN cargo build-static
-
-# The binary is static. It is also the agent that the controller sends to pods, whatever their images hold.
+# It needs a static `runyard` beside it: the wheel's, or that of `cargo build-static`.
+# That is also the agent that the controller sends to pods, whatever their images hold.
 FROM scratch
-COPY --from=build /src/target/release/runyard /runyard
+COPY runyard /runyard
+# A binary that is not static fails here, and not in the cluster.
+RUN ["/runyard", "--version"]
 USER 65532:65532
 EXPOSE 8080
 ENTRYPOINT ["/runyard"]

@@ -1,5 +1,5 @@
 name: finetune
-command: [train.py, //reference/docstrings/clean, --out, "{output_dir}"]
+command: [finetune.py, //reference/docstrings/clean, --out, "{output_dir}"]
 nodes: 2
 procs: auto
 resources: {cpus: 1}

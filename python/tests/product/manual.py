@@ -1,5 +1,6 @@
 """Reads the commands out of the manual, and runs them as a reader would."""
 
+import json
 import os
 import re
 import subprocess
@@ -18,7 +19,7 @@ def blocks(page, language="sh"):
 
 
 def search_path(*folders):
-    """The installed runyard comes last, so that a Python beside it hides none that was asked for."""
+    """runyard comes last, so that the Python beside it hides none that was asked for."""
     return os.pathsep.join(map(str, [*folders, Path(_binary.path()).parent, os.environ["PATH"]]))
 
 
@@ -44,8 +45,7 @@ def shell(lines, timeout=300, **how):
 
 def claim(name):
     """Makes a claim in the default namespace. The testbed's volumes are few, so it is kept."""
-    spec = "{accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}"
-    kind = "apiVersion: v1, kind: PersistentVolumeClaim"
-    shell(
-        f"printf -- '---\n{{{kind}, metadata: {{name: {name}}}, spec: {spec}}}' | kubectl apply -f -"
-    )
+    spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    kind = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
+    text = json.dumps({**kind, "metadata": {"name": name}, "spec": spec})
+    subprocess.run(["kubectl", "apply", "-f-"], input=text, text=True, check=True)

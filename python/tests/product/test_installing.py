@@ -14,7 +14,7 @@ HOUR = 3600
 
 
 def check(folder, docker, project):
-    """Runs the README's job with none of this test's variables, and a job where there is no libc."""
+    """Runs the README's job with no variable of this test's, and a job where there is no libc."""
     shutil.copytree(manual.REPOSITORY / "examples", project / "examples")
     clean = {"PATH": f"{folder}:/usr/bin:/bin", "HOME": str(project), "DOCKER_HOST": docker}
     printed = manual.shell("runyard run -f examples/train.yaml", env=clean)

@@ -1,4 +1,4 @@
-"""Runs each command of the manual and of `--help`, in the project `reader`, on the real clusters."""
+"""Runs each command of the manual and of `--help`, in the project `reader`, on real clusters."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""docs/tutorial.md as it is written, at a small size, on each site, with a fault in mid-training."""
+"""docs/tutorial.md as it is written, at a small size, on each site, with a fault in training."""
 
 import contextlib
 import json

@@ -85,6 +85,11 @@ class Line:
         while subscription.queue and subscription.queue is not self.handled:
             self.consume(subscription.queue.popleft())
 
+    def fetch(self, topic: str, number: int) -> None:
+        """Asks for the next message, which the hub holds back if only the latest is wanted."""
+        if number & 1:
+            self.socket.request({"fetch": {"topic": topic}})
+
     def consume(self, frame: Frame) -> None:
         """Gives its sender the room back."""
         number, sender, _, body = frame

@@ -14,6 +14,7 @@ import threading
 import time
 
 from . import _ditask_ding, bus
+from ._bus_handlers import fail_worker
 from ._bus_line import warn
 from ._ditask_entry import BAD_INPUT, extend_path, no_function, no_module
 from ._errors import Error
@@ -123,7 +124,7 @@ def _gather(connection: bus.Bus, worker: dict[str, Any]) -> None:
 
 
 def _exit_soon(error: BaseException) -> None:
-    timer = threading.Timer(LINGER, bus._fail_worker, [error])
+    timer = threading.Timer(LINGER, fail_worker, [error])
     timer.daemon = True
     timer.start()
 

@@ -8,6 +8,7 @@ import sys
 import threading
 
 from . import bus
+from ._bus_handlers import fail_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ class Queue:
         except pynng.Closed:
             pass
         except Exception as error:
-            bus._fail_worker(error)
+            fail_worker(error)
 
     def listen(self) -> None:
         pass

@@ -11,10 +11,11 @@ from __future__ import annotations
 import atexit
 import json
 import os
-import sys
 import threading
 from time import monotonic
 
+from . import _bus_checks as check
+from ._bus_handlers import Handlers
 from ._bus_line import NEVER, OVERHEAD_BYTES, Line, Subscription
 from ._bus_payloads import BYTES, decode, encode
 from ._errors import BadInput, Error
@@ -22,18 +23,14 @@ from ._errors import BadInput, Error
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from typing import Any, NoReturn
+    from typing import Any
 
     from ._bus_payloads import Part
-    from ._bus_socket import Frame
 
 __all__ = ["MAX_MESSAGE_BYTES", "Bus", "Peer", "connect"]
 
 MAX_MESSAGE_BYTES = 2 << 30
-_NAME_BYTES = 1024
 _REMEMBERED_HEADS = 1024
-# How long `close` waits for a handler that is running.
-_HANDLER_GRACE = 5.0
 
 _connecting = threading.RLock()
 _current: Bus | None = None
@@ -43,12 +40,8 @@ class Peer:
     """One attempt of another worker."""
 
     def __init__(self, node_id: int, role: str, labels: Iterable[str], attempt: int) -> None:
-        self.node_id, self.role, self.labels, self.attempt = (
-            node_id,
-            role,
-            frozenset(labels),
-            attempt,
-        )
+        self.node_id, self.role, self.attempt = node_id, role, attempt
+        self.labels = frozenset(labels)
 
     def __repr__(self) -> str:
         return f"Peer({self.node_id}, {self.role!r}, {sorted(self.labels)}, attempt={self.attempt})"
@@ -77,13 +70,13 @@ def connect(
     if topology not in (None, "mesh", "star", "alone"):
         raise BadInput(f"unknown topology {topology!r}; use mesh, star or alone")
     hello = {
-        "labels": None if labels is None else [_name("label", it) for it in _many(labels)],
-        "node_id": None if node_id is None else _node(node_id),
+        "labels": None if labels is None else check.names("label", labels),
+        "node_id": None if node_id is None else check.node(node_id),
         "topology": topology,
-        "attach_to": None if attach_to is None else [_attachment(it) for it in _many(attach_to)],
-        "roles": None if roles is None else [_name("role", it) for it in _many(roles)],
-        "listen": None if listen is None else _name("address", listen),
-        "redis": None if redis is None else _name("URL", redis),
+        "attach_to": None if attach_to is None else check.attachments(attach_to),
+        "roles": None if roles is None else check.names("role", roles),
+        "listen": None if listen is None else check.name("address", listen),
+        "redis": None if redis is None else check.name("URL", redis),
     }
     return _connect({key: value for key, value in hello.items() if value is not None})
 
@@ -120,17 +113,13 @@ class Bus:
         self.labels = frozenset(hello.get("labels", ()))
         self._heads: dict[object, bytes] = {}
         self._subscriptions: dict[str, Subscription] = {}
-        # By the subscription's number: its topic, and each handler with `once` and `with_sender`.
-        self._handlers: dict[int, tuple[str, list[tuple[Callable[..., object], bool, bool]]]] = {}
         self._watchers: dict[str, list[Callable[[Peer], object]]] = {"joined": [], "left": []}
-        self._on_error: Callable[[Exception], object] = _fail_worker
         self._present: dict[int, Peer] = {}
         self._senders: dict[int, Peer] = {}
         self._nng_addresses: list[str] = []
         self._roles: list[str] | None = None
-        self._thread: threading.Thread | None = None
-        self._is_closing = False
         self._line = Line(path, self._on_notice)
+        self._handlers = Handlers(self._line, self._senders, self.off)
         own = {
             "rank": int(os.environ["RUNYARD_RANK"]),
             "attempt": int(os.environ["RUNYARD_ATTEMPT"]),
@@ -188,15 +177,15 @@ class Bus:
     def _head(
         self, key: object, topic: str, role: str | None, label: str | None, node: int | None
     ) -> bytes:
-        destination: dict[str, object] = {"topic": _name("topic", topic)}
+        destination: dict[str, object] = {"topic": check.name("topic", topic)}
         if role is not None:
-            destination["role"] = _name("role", role)
+            destination["role"] = check.name("role", role)
             if self._roles is not None and role not in self._roles:
                 raise BadInput(f"this run has no role `{role}`; it has {', '.join(self._roles)}")
         if label is not None:
-            destination["label"] = _name("label", label)
+            destination["label"] = check.name("label", label)
         if node is not None:
-            destination["node"] = _node(node)
+            destination["node"] = check.node(node)
         if len(self._heads) >= _REMEMBERED_HEADS:
             self._heads.clear()
         return self._heads.setdefault(key, json.dumps(destination, separators=(",", ":")).encode())
@@ -230,11 +219,11 @@ class Bus:
     def _add_handler(
         self, topic: str, latest: bool, entry: tuple[Callable[..., object], bool, bool]
     ) -> None:
-        _ensure_callable(entry[0])
+        check.handler(entry[0])
         with self._line.lock:
             number = self._subscribe(topic, latest, True).number
-            self._handlers[number][1].append(entry)
-            self._start_thread()
+            self._handlers.topics[number][1].append(entry)
+            self._handlers.start()
 
     def subscribe(self, topic: str, *, latest: bool = False) -> None:
         """Keeps the topic's messages for `receive`, or only the latest."""
@@ -242,22 +231,18 @@ class Bus:
             self._subscribe(topic, latest, False)
 
     def _subscribe(self, topic: str, latest: bool, has_handlers: bool) -> Subscription:
-        subscription = self._subscriptions.get(_name("topic", topic))
+        subscription = self._subscriptions.get(check.name("topic", topic))
         if subscription is None:
             subscription = self._line.subscribe(topic, bool(latest), has_handlers)
             self._subscriptions[topic] = subscription
             if has_handlers:
-                self._handlers[subscription.number] = (topic, [])
-                self._fetch(topic, subscription.number)
-        elif (subscription.number in self._handlers) != has_handlers:
+                self._handlers.topics[subscription.number] = (topic, [])
+                self._line.fetch(topic, subscription.number)
+        elif (subscription.number in self._handlers.topics) != has_handlers:
             raise BadInput(f"topic {topic!r} can have handlers or be received, but not both")
         elif subscription.latest != bool(latest):
             raise BadInput(f"topic {topic!r} is subscribed to with latest={subscription.latest}")
         return subscription
-
-    def _fetch(self, topic: str, number: int) -> None:
-        if number & 1:
-            self._line.socket.request({"fetch": {"topic": topic}})
 
     def off(self, topic: str, handler: Callable[..., object] | None = None) -> None:
         """Removes a handler. Without one, or after the last, it ends the subscription."""
@@ -265,11 +250,11 @@ class Bus:
             subscription = self._subscriptions.get(topic)
             if subscription is None:
                 return
-            _, entries = self._handlers.get(subscription.number, (topic, []))
+            _, entries = self._handlers.topics.get(subscription.number, (topic, []))
             entries[:] = [entry for entry in entries if handler is not None and entry[0] != handler]
             if not entries:
                 del self._subscriptions[topic]
-                self._handlers.pop(subscription.number, None)
+                self._handlers.topics.pop(subscription.number, None)
                 self._line.unsubscribe(topic, subscription)
 
     def receive(
@@ -285,7 +270,7 @@ class Bus:
                 subscription = self._subscribe(topic, False, False)
             queue, subscription.consumer = subscription.queue, threading.get_ident()
             if subscription.latest:
-                self._fetch(topic, subscription.number)
+                self._line.fetch(topic, subscription.number)
                 line.catch_up()
             if not queue and not line.wait(queue.__len__, _deadline(timeout)):
                 raise TimeoutError(f"no message on topic {topic!r} within {timeout} s")
@@ -312,21 +297,14 @@ class Bus:
                 if line.passed < count:
                     raise TimeoutError(f"barrier() has waited {timeout} s for {awaited}")
             if line.handler_thread not in (None, threading.get_ident()):
-                reached: list[None] = []
-                self._enqueue(self._announce, reached)
-                line.stall("barrier()", lambda: reached)
-
-    def _announce(self, reached: list[None]) -> None:
-        with self._line.lock:
-            reached.append(None)
-            self._line.wake()
+                line.stall("barrier()", self._handlers.mark())
 
     def on_join(self, handler: Callable[[Peer], object]) -> None:
         """Calls `handler(peer)` for each peer that is there, and for each that joins."""
         with self._line.lock:
             self._watch("joined", handler)
             for peer in self._present.values():
-                self._enqueue(handler, peer)
+                self._handlers.enqueue(handler, peer)
 
     def on_leave(self, handler: Callable[[Peer], object]) -> None:
         """Calls `handler(peer)` for each peer that exits or dies, after its last message."""
@@ -335,11 +313,11 @@ class Bus:
 
     def on_error(self, handler: Callable[[Exception], object]) -> None:
         """Gives it what any handler raises, which would otherwise fail this worker."""
-        self._on_error = _ensure_callable(handler)
+        self._handlers.on_error = check.handler(handler)
 
     def _watch(self, kind: str, handler: Callable[[Peer], object]) -> None:
-        self._watchers[kind].append(_ensure_callable(handler))
-        self._start_thread()
+        self._watchers[kind].append(check.handler(handler))
+        self._handlers.start()
 
     def close(self) -> None:
         """Leaves the bus, once all that was emitted has arrived. Python's exit does this."""
@@ -348,11 +326,7 @@ class Bus:
             if self is not _current:
                 return
             _current = None
-            with self._line.lock:
-                self._is_closing = True
-                self._line.wake()
-            if self._thread is not None and self._thread is not threading.current_thread():
-                self._thread.join(_HANDLER_GRACE)
+            self._handlers.stop()
             self._line.close()
 
     def __enter__(self) -> Bus:
@@ -363,11 +337,8 @@ class Bus:
 
     def _on_notice(self, kind: str, notice: dict[str, Any]) -> None:
         if kind == "welcome":
-            self.role, self.address, self._line.passed = (
-                notice["role"],
-                notice["address"],
-                notice["passed"],
-            )
+            self.role, self.address = notice["role"], notice["address"]
+            self._line.passed = notice["passed"]
             self._roles, self.node_id = notice["roles"], notice["node_id"]
         elif kind == "di-engine":
             self._nng_addresses.append(notice["address"])
@@ -380,116 +351,11 @@ class Bus:
             else:
                 del self._present[member]
             for handler in self._watchers[kind]:
-                self._enqueue(handler, self._senders[member])
-
-    def _enqueue(self, call: Callable[[Any], object], argument: object) -> None:
-        """Has the handlers' thread make a call, after the messages that have arrived."""
-        self._line.handled.append((0, 0, 0, (call, argument)))
-        self._line.wake()
-
-    def _start_thread(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="runyard-bus", daemon=True)
-            self._thread.start()
-            self._line.handler_thread = self._thread.ident
-
-    def _serve(self) -> None:
-        line, queue = self._line, self._line.handled
-        try:
-            while not self._is_closing:
-                if queue:
-                    self._handle(queue.popleft())
-                    continue
-                with line.lock:
-                    line.wait(lambda: queue or self._is_closing)
-        except BaseException as error:
-            if not (self._is_closing and isinstance(error, Error)):
-                _fail_worker(error)
-
-    def _handle(self, frame: Frame) -> None:
-        number, sender, form, body = frame
-        if not number:
-            call, argument = body
-            return self._guard(call, argument)
-        self._line.consume(frame)
-        topic, entries = self._handlers.get(number, ("", []))
-        if not entries:
-            return None
-        try:
-            payload = decode(form, body)
-        except Exception as error:
-            self._on_error(error)
-        else:
-            for entry in entries[:]:
-                handler, once, with_sender = entry
-                if once and entry in entries:
-                    entries.remove(entry)
-                if with_sender:
-                    self._guard(handler, payload, self._senders[sender])
-                else:
-                    self._guard(handler, payload)
-        if number & 1 or not entries:
-            # Only now, since a handler of `once` may have registered the next.
-            with self._line.lock:
-                if entries:
-                    self._fetch(topic, number)
-                elif number in self._handlers:
-                    self.off(topic)
-        return None
-
-    def _guard(self, handler: Callable[..., object], *arguments: object) -> None:
-        try:
-            handler(*arguments)
-        except Exception as error:
-            # One that outlasts `close` finds the bus closed, which is no fault of its own.
-            if not (self._is_closing and isinstance(error, Error)):
-                self._on_error(error)
-
-
-def _fail_worker(error: BaseException) -> NoReturn:
-    """The main thread may be waiting for what the handler was to do, and would wait for ever."""
-    status = 1
-    try:
-        if isinstance(error, SystemExit) and not isinstance(error.code, str):
-            status = error.code or 0
-        else:
-            sys.excepthook(type(error), error, error.__traceback__)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)
+                self._handlers.enqueue(handler, self._senders[member])
 
 
 def _deadline(timeout: float | None) -> float:
     return NEVER if timeout is None else monotonic() + timeout
-
-
-def _many(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str) or not hasattr(given, "__iter__") else list(given)
-
-
-def _name(what: str, name: object) -> str:
-    if not isinstance(name, str) or not 0 < len(name.encode()) <= _NAME_BYTES:
-        raise BadInput(f"a {what} is text of 1 to {_NAME_BYTES} bytes, not {name!r:.80}")
-    return name
-
-
-def _node(node: Any) -> int:
-    if not hasattr(node, "__index__") or abs(int(node)) >= 1 << 63:
-        raise BadInput(f"a node id is an integer of 64 bits, not {node!r:.80}")
-    return int(node)
-
-
-def _attachment(target: object) -> dict[str, object]:
-    if not isinstance(target, str):
-        return {"node": _node(target)}
-    return {"address" if ":" in target else "role": _name("role or address", target)}
-
-
-def _ensure_callable(handler: Callable[..., object]) -> Callable[..., object]:
-    if not callable(handler):
-        raise BadInput(f"a handler is a function, not {handler!r:.80}")
-    return handler
 
 
 @atexit.register

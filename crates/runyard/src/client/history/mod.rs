@@ -1,7 +1,9 @@
 //! What became of a run's time, what went wrong, and how its figures moved.
 
+mod attempt;
 mod incidents;
 mod metrics;
+mod phases;
 mod resources;
 mod signs;
 mod tasks;
@@ -17,11 +19,13 @@ use runyard_core::state::{RunState, Store};
 use runyard_core::streams::Collected;
 use serde::Serialize;
 
+pub use self::attempt::Attempt;
 pub use self::incidents::Incident;
 pub use self::metrics::{Axis, Curve, Metric};
+pub use self::phases::{Phase, Stretch};
 pub use self::resources::{Resource, Track};
 use self::signs::Signs;
-pub use self::timeline::{Attempt, Lane, Phase, Stretch};
+pub use self::timeline::Lane;
 use super::{Run, Status};
 use crate::Result;
 

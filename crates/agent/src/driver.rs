@@ -92,8 +92,7 @@ pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Co
     let inbox = Inbox(inbox);
     forward_signals(&inbox, config.supply)?;
     watch_lifelines(lifeline.try_clone()?, config.tethered, config.supply, inbox.clone())?;
-    let mut driver =
-        Driver::new(config, id, scratch.as_ref().map(|scratch| scratch.path().to_owned()), inbox)?;
+    let mut driver = Driver::new(config, id, scratch.path.clone(), inbox)?;
     let mut last_pulse: Option<Instant> = None;
 
     let mut message = Message::Input(Input::Tick);

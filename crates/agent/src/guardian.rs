@@ -17,10 +17,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{ForkResult, Pid, fork, geteuid, setsid};
-use tempfile::TempDir;
 
 use crate::gang::timing::STALL;
 use crate::processes::{self, DEATH_WAIT};
+use crate::scratch::Scratch;
 use crate::steward;
 
 /// The inner process has already waited for whatever it leaves behind.
@@ -33,8 +33,7 @@ pub(crate) const STALL_STEP: Duration = Duration::from_secs(4);
 pub struct Guarded {
     /// Hangs up when the guardian dies. After a byte other than 0, the guardian expects the next within [`STALL`].
     pub(crate) lifeline: UnixStream,
-    /// A private folder on this node, if any is writable.
-    pub(crate) scratch: Option<TempDir>,
+    pub(crate) scratch: Scratch,
     /// Random, and the same for the agents that replace this one.
     pub(crate) id: u64,
 }
@@ -51,8 +50,8 @@ impl Guarded {
             nearest.is_some_and(|found| found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0)
         };
         let cache = cache.map(|cache| cache.join("runyard")).filter(is_own);
-        if let Some((cache, scratch)) = cache.zip(self.scratch.as_ref()) {
-            let _ = crate::python::install_through(&cache, scratch.path());
+        if let Some((cache, scratch)) = cache.zip(self.scratch.path.as_deref()) {
+            let _ = crate::python::install_through(&cache, scratch);
         }
     }
 }
@@ -82,17 +81,14 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    let mut scratch = Scratch::new(tag, id);
     if let Some(pause) = pause {
         // SAFETY: the caller promises that there is one thread.
-        unsafe { steward::keep_replacing(&signals, pause) }?;
+        unsafe { steward::keep_replacing(&signals, pause, &scratch) }?;
     }
     set_child_subreaper(true)?;
 
-    let prefix = scratch_prefix(tag);
-    let scratch = scratch_parents().into_iter().find_map(|parent| {
-        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir_in(parent).ok()
-    });
+    scratch.create();
     let (lifeline, pulses) = UnixStream::pair()?;
     // SAFETY: the caller promises that there is one thread.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
@@ -171,25 +167,6 @@ pub fn use_built_in_name_lookups() {
         for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
             // SAFETY: both are C strings, and no other thread is looking up a name.
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
-        }
-    }
-}
-
-/// TMPDIR is often a shared folder on clusters, so it comes last.
-fn scratch_parents() -> [PathBuf; 3] {
-    ["/tmp".into(), "/dev/shm".into(), std::env::temp_dir()]
-}
-
-fn scratch_prefix(tag: &str) -> String {
-    format!("runyard-{tag}-")
-}
-
-/// Removes the scratch folders of a launch whose agents were killed outright.
-pub fn remove_scratch(tag: &str) {
-    let prefix = scratch_prefix(tag);
-    for entry in scratch_parents().iter().flat_map(std::fs::read_dir).flatten().flatten() {
-        if entry.file_name().to_string_lossy().starts_with(&prefix) {
-            let _ = std::fs::remove_dir_all(entry.path());
         }
     }
 }

@@ -19,6 +19,7 @@ pub mod processes;
 mod pump;
 mod python;
 mod sampler;
+mod scratch;
 mod setup;
 mod spawn;
 mod spill;
@@ -36,11 +37,12 @@ use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
 
-pub use crate::guardian::{Guarded, guard, guard_and_replace, remove_scratch, use_built_in_name_lookups};
+pub use crate::guardian::{Guarded, guard, guard_and_replace, use_built_in_name_lookups};
 pub use runyard_wire::control::{OwnWork, Urgency};
 
 pub use crate::gang::Supply;
 pub use crate::network::{Listen, bind_plain as bind};
+pub use crate::scratch::scratch_folders;
 
 /// How an agent finds its lead.
 pub enum Access {

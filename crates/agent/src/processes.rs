@@ -3,9 +3,9 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -55,7 +55,7 @@ impl Table {
     }
 }
 
-pub(crate) fn stat(pid: i32) -> Option<Stat> {
+pub fn stat(pid: i32) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
@@ -139,6 +139,20 @@ pub(crate) fn own_pid() -> i32 {
 
 pub(crate) fn describe(process: &Stat) -> String {
     format!("process {} ({})", process.pid, process.comm)
+}
+
+/// Gives the command a session of its own. If it `outlives_caller`, no pipe or lock that was left open goes with it.
+pub fn detach(command: &mut Command, outlives_caller: bool) {
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            nix::unistd::setsid()?;
+            if outlives_caller {
+                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            }
+            Ok(())
+        });
+    }
 }
 
 /// Whether `signal` is ignored, as `nohup` leaves SIGHUP.

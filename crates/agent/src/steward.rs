@@ -16,6 +16,7 @@ use procfs::process::Process;
 use crate::gang::timing::STALL;
 use crate::guardian::STALL_STEP;
 use crate::processes::{self, DEATH_WAIT};
+use crate::scratch::Scratch;
 
 /// A node on which this many agents in a row have died young is left to be lost.
 const YOUNG_DEATHS: u32 = 10;
@@ -26,7 +27,7 @@ const YOUNG: Duration = Duration::from_secs(10);
 /// # Safety
 ///
 /// The process must have one thread.
-pub(crate) unsafe fn keep_replacing(signals: &SigSet, pause: Duration) -> io::Result<()> {
+pub(crate) unsafe fn keep_replacing(signals: &SigSet, pause: Duration, scratch: &Scratch) -> io::Result<()> {
     set_child_subreaper(true)?;
     let (mut young_deaths, mut is_stopping) = (0, false);
     loop {
@@ -44,6 +45,7 @@ pub(crate) unsafe fn keep_replacing(signals: &SigSet, pause: Duration) -> io::Re
             && processes::kill_descendants(DEATH_WAIT).is_empty()
             && !is_stopping
             && young_deaths < YOUNG_DEATHS;
+        scratch.remove();
         if !is_replaced {
             std::process::exit(processes::shell_status(status));
         }

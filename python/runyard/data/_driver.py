@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from typing import TYPE_CHECKING, Any
 
@@ -102,6 +103,16 @@ class Computation:
                 if not self._start_one():
                     self._take_one()
 
+    @contextlib.contextmanager
+    def _writing(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = "free some space there, or give another data_root"
+            place = self._driver.store.folder
+            message = f"{stage.label} cannot write to {place}: {error}\n  help: {advice}"
+            raise StepFailed(message) from error
+
     def abandon(self) -> None:
         # All at once, since each `cancel()` would wait for its node.
         unfinished: list[Any] = [call for call in self._failures if not call.done()]
@@ -116,7 +127,8 @@ class Computation:
             self._may_start = False
             return False
         self._waiting.remove(stage)
-        stage.open(self._driver.store)
+        with self._writing(stage):
+            stage.open(self._driver.store)
         self._made.add(stage)
         self._running[stage] = (stage.work(self._submit), set())
         self._progress.begin(stage.label)
@@ -125,13 +137,14 @@ class Computation:
 
     def _advance(self, stage: Stage) -> None:
         work, calls = self._running[stage]
-        for submitted in work:
-            if submitted:
-                calls.update(submitted)
-                return
-        del self._running[stage]
-        if self._driver.store.is_named:
-            stage.record()
+        with self._writing(stage):
+            for submitted in work:
+                if submitted:
+                    calls.update(submitted)
+                    return
+            del self._running[stage]
+            if self._driver.store.is_named:
+                stage.record()
         stage.forget_inputs()
         self._progress.count(stage.tasks - stage.calls)
         self._may_start = True

@@ -22,7 +22,7 @@ from ._errors import StepFailed
 from ._files import INCOMPLETE, S3
 from ._leaves import Result
 from ._stages import Stage, Work
-from ._store import token, write_whole
+from ._store import draft_of, write_whole
 
 if TYPE_CHECKING:
     from ._stages import Submit
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 # The names and sizes of the files that are ours to delete.
 MANIFEST = ".runyard-files.json"
 OURS = re.compile(r"part-\d+-[0-9a-f]{16}\.parquet")
-OUR_DRAFT = re.compile(rf"\.{OURS.pattern}\.[0-9a-f]{{16}}\.draft")
+OUR_DRAFT = re.compile(
+    rf"\.({OURS.pattern}|{re.escape(MANIFEST)}|{re.escape(INCOMPLETE)})\.[0-9a-f]{{16}}\.draft"
+)
 NOTICE = b"runyard has not finished writing this folder. Run its job again.\n"
 
 
@@ -109,7 +111,7 @@ def copy(source: str, location: str, name: str) -> None:
     if not Path(location, INCOMPLETE).exists():
         advice = "every node needs the folder at the same path; a container needs mounts=[...]"
         raise OSError(f"{socket.gethostname()} has no {location}\n  help: {advice}")
-    draft = Path(location, f".{name}.{token()}.draft")
+    draft = draft_of(Path(location, name))
     shutil.copyfile(source, draft)
     draft.replace(Path(location, name))
 

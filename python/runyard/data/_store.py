@@ -35,8 +35,12 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{token()}.draft")
+
+
 def write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".draft-{token()}")
+    draft = draft_of(path)
     draft.write_bytes(data)
     draft.replace(path)
 
@@ -67,7 +71,7 @@ class Store:
             advice = "wait for it to end, or give this one another job_name"
             raise BadInput(f"the job {name} is already running\n  help: {advice}") from None
         except OSError as error:
-            advice = "give a data_root that you may write to"
+            advice = "give a data_root that you may write to, and that has room"
             raise BadInput(f"cannot use {root}: {error.strerror}\n  help: {advice}") from None
 
     def _take(self, folder: Path) -> None:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # In a task's folder. Neither has a suffix, so that no pattern takes them for results.
 ROWS, RECORD = "rows", "record"
+# The last bytes of an Arrow file, and of a Parquet file.
+ENDINGS = (b"ROW1", b"PAR1")
 # What DuckDB 1.4 says when a query reads a stream twice.
 REREAD = re.compile("ArrowArrayStream was (already )?released")
 
@@ -161,12 +163,18 @@ def _plan(path: str) -> Plan:
     return plan
 
 
+def _is_whole(path: Path, size: int) -> bool:
+    """A machine that lost power may have kept a file's name, or its size, and not its bytes."""
+    with path.open("rb", buffering=0) as file:
+        file.seek(max(0, size - len(ENDINGS[0])))
+        return file.read(len(ENDINGS[0]) + 1) in ENDINGS
+
+
 def finished(folder: Path) -> Outcome | None:
-    """A machine that lost power may have kept a file's name, and not all of its bytes."""
     try:
         outcome: Outcome = pickle.loads((folder / RECORD).read_bytes())
         output = outcome.output
-        if output and (folder / ROWS).stat().st_size == output.size:
+        if output and _is_whole(folder / ROWS, output.size):
             return outcome._replace(output=output._replace(path=str(folder / ROWS)))
     except (OSError, EOFError, pickle.UnpicklingError):
         pass

@@ -12,7 +12,7 @@ use nix::unistd::{ForkResult, Pid, fork, getppid};
 use runyard_core::runtime::Meeting;
 
 use super::link::{Hello, Link, Verdict, Worker};
-use super::{Context, block_on, deputy, hub, report};
+use super::{Context, block_on, deputy, hub, mpi, report};
 use crate::node::ports;
 use crate::{spawn, use_built_in_name_lookups};
 
@@ -58,6 +58,9 @@ async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io:
         return Ok(0);
     }
     let mut command = Command::new(path);
+    if invitation.meeting == Meeting::Mpi {
+        command.envs(mpi::segment_settings(context));
+    }
     command.arg0(arguments.first().unwrap_or(path)).args(arguments.iter().skip(1)).envs(env);
     let error = command.exec();
     let cause = spawn::cannot_run(command.get_program().display(), &error);

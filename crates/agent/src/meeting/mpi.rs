@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use super::hub::Gathering;
 use super::link::{Hello, Launch, Link, Machine};
 use super::{Context, FOLDER_VARIABLE, deputy};
 use crate::node::binary;
+use crate::scratch;
 
 pub(super) const SOCKET: &str = "daemons";
 /// A stand-in ends this long after its worker. If that one failed, the agents have stopped the others by then. If it
@@ -103,6 +105,14 @@ fn settings(context: &Context) -> io::Result<Env> {
     ];
     let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
     Ok(own.into_iter().chain(unset).map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+}
+
+/// A rank that is killed leaves its segment of shared memory, so that goes where the agent will remove it.
+pub(super) fn segment_settings(context: &Context) -> Vec<(&'static str, PathBuf)> {
+    let names = ["OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory"];
+    let is_unset = names.iter().all(|name| std::env::var_os(name).is_none());
+    let folder = is_unset.then(|| scratch::in_memory(&context.folder)).flatten();
+    folder.iter().flat_map(|folder| names.map(|name| (name, folder.clone()))).collect()
 }
 
 /// Passes each request of `runyard meet ssh` to a deputy, and its daemon's exit status back.

@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::{Process, Stat};
-use runyard_agent::node;
-use runyard_agent::processes::{self, Table};
+use runyard_agent::processes::{self, Table, stat};
+use runyard_agent::{node, scratch_folders};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
 use serde::{Deserialize, Serialize};
@@ -62,10 +62,6 @@ impl From<&Stat> for Known {
     fn from(stat: &Stat) -> Self {
         Self { pid: stat.pid, started: stat.starttime }
     }
-}
-
-fn stat(pid: i32) -> Option<Stat> {
-    Process::new(pid).and_then(|process| process.stat()).ok()
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -138,7 +134,7 @@ impl Agents {
             Some(Outcome::Failed(cause)) => cause.rank.is_some(),
             _ => false,
         };
-        if wait_for_exit(&self.guardians) && left_in_order {
+        if wait_for_exit(&self.guardians) && left_in_order && scratch_folders(run.tag()).is_empty() {
             return Ok(());
         }
         // When both halves of an agent are killed at once, nobody is left to end a worker's children.
@@ -155,7 +151,9 @@ impl Agents {
                 break;
             }
         }
-        runyard_agent::remove_scratch(run.tag());
+        for folder in scratch_folders(run.tag()) {
+            let _ = std::fs::remove_dir_all(folder);
+        }
         Ok(())
     }
 }

@@ -6,13 +6,13 @@ pub(crate) mod gpus;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use runyard_agent::node::{self, gpus::Gpus, program};
+use runyard_agent::processes;
 use runyard_core::Invalid;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
@@ -174,18 +174,7 @@ fn spawn(words: &[String], request: &Request<'_>, stdout: Stdio, stderr: File) -
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env(TAG_VARIABLE, &request.launch.tag).stdout(stdout).stderr(stderr);
     command.stdin(if request.stdin { stdin()? } else { Stdio::null() });
-    let detached = !request.foreground;
-    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    unsafe {
-        command.pre_exec(move || {
-            // Away from the terminal, Ctrl-C reaches the client alone, which stops the workers in order.
-            nix::unistd::setsid()?;
-            if detached {
-                // A pipe or a lock that the caller left open must not stay open for days.
-                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            }
-            Ok(())
-        });
-    }
+    // Away from the terminal, Ctrl-C reaches the client alone, which stops the workers in order.
+    processes::detach(&mut command, !request.foreground);
     command.spawn()
 }

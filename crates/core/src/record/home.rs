@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::fs;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Record, about};
+use super::{Header, Record, about, enclosing_run};
 use crate::Invalid;
 use crate::invalid::nearest;
 use crate::secret::Secret;
@@ -75,12 +76,17 @@ impl Home {
                 made => made.map_err(about(&path))?,
             }
         }
+        // In a folder that others can write to, one of them may have made it first.
+        if fs::metadata(&path).map_err(about(&path))?.mode() & 0o077 != 0 {
+            let message = "other users can read or write this secret; remove the file, or set RUNYARD_SECRET";
+            return Err(about(&path)(io::Error::new(io::ErrorKind::PermissionDenied, message)));
+        }
         fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
     }
 
     /// Each user of a home has their own.
     pub fn shared_secret_file(&self) -> PathBuf {
-        let user = fs::metadata("/proc/self").map_or(0, |own| std::os::unix::fs::MetadataExt::uid(&own));
+        let user = fs::metadata("/proc/self").map_or(0, |own| own.uid());
         self.root.join(format!("secret.{user}"))
     }
 
@@ -192,7 +198,11 @@ impl Home {
         }
         let records = self.records()?;
         if name == "last" {
-            let submitted = |record: Record| Some((record.header().ok()?.launch.submitted, record));
+            // What a worker has started, as for its Executor, is not what the user last did.
+            let own = enclosing_run();
+            let is_callers = |header: &Header| header.parent.is_none() || header.parent == own;
+            let submitted =
+                |record: Record| Some((record.header().ok().filter(is_callers)?.launch.submitted, record));
             let last = records.into_iter().filter_map(submitted).max_by_key(|(submitted, _)| *submitted);
             let none = Invalid::new(format!("there are no runs in {}", self.root.display()));
             return Ok(last.ok_or(none.help("start one with `runyard run`"))?.1);

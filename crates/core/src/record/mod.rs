@@ -5,6 +5,7 @@
 
 mod home;
 mod journal;
+mod lists;
 pub mod metrics;
 mod reader;
 mod recent;
@@ -24,6 +25,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::home::{FindError, Home};
+pub use self::lists::KeptList;
 pub use self::reader::{Filter, Reader};
 pub use self::recent::Line;
 pub use self::stdin::StdinRelay;
@@ -51,6 +53,14 @@ pub struct Header {
     /// The sweep that last started it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sweep: Option<String>,
+    /// The run whose worker last started it, on that worker's node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
+}
+
+/// The run that this process is a worker of.
+pub fn enclosing_run() -> Option<String> {
+    std::env::var("RUNYARD_RUN_ID").ok().filter(|id| !id.is_empty())
 }
 
 /// One request for nodes: the first submission of a run, or a resume.
@@ -98,6 +108,7 @@ impl Header {
             output_dir,
             launch,
             sweep: None,
+            parent: None,
         }
     }
 }
@@ -158,10 +169,7 @@ impl Record {
         for dir in [self.agents_dir(), self.logs_dir(), self.state_dir()] {
             fs::create_dir(&dir).map_err(about(&dir))?;
         }
-        let path = self.dir.join("secret");
-        let mut file =
-            fs::File::options().write(true).create_new(true).mode(0o600).open(&path).map_err(about(&path))?;
-        file.write_all(Secret::generate()?.expose().as_bytes()).map_err(about(&path))?;
+        self.new_secret()?;
         self.store().reserve_space()?;
         self.write_plan(plan)?;
         self.write_header(header)
@@ -174,9 +182,10 @@ impl Record {
         }
 
         let path = self.dir.join("run.json");
-        let bytes = fs::read(&path).map_err(about(&path))?;
-        match parse::<Format>(&path, &bytes)?.format {
-            ..=FORMAT => parse(&path, &bytes),
+        let advise = |error| self.beyond_repair(error);
+        let bytes = fs::read(&path).map_err(about(&path)).map_err(advise)?;
+        match parse::<Format>(&path, &bytes).map_err(advise)?.format {
+            ..=FORMAT => parse(&path, &bytes).map_err(advise),
             newer => Err(io::Error::new(
                 io::ErrorKind::Unsupported,
                 format!(
@@ -187,12 +196,24 @@ impl Record {
         }
     }
 
+    /// For a file that nothing else can stand in for.
+    fn beyond_repair(&self, error: io::Error) -> io::Error {
+        if !is_damage(&error) || !self.dir.exists() {
+            return error;
+        }
+        let (logs, id) = (self.logs_dir(), self.id());
+        with_help(
+            error,
+            &format!("what its workers printed is in {}, and `runyard rm {id}` removes it", logs.display()),
+        )
+    }
+
     pub fn write_header(&self, header: &Header) -> io::Result<()> {
         replace_json(&self.dir.join("run.json"), header)
     }
 
     pub fn plan(&self) -> io::Result<Plan> {
-        read_json(&self.dir.join("plan.json"))
+        read_json(&self.dir.join("plan.json")).map_err(|error| self.beyond_repair(error))
     }
 
     pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
@@ -202,6 +223,21 @@ impl Record {
     pub fn secret(&self) -> io::Result<Secret> {
         let path = self.dir.join("secret");
         fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+    }
+
+    fn new_secret(&self) -> io::Result<()> {
+        let (path, secret) = (self.dir.join("secret"), Secret::generate()?);
+        let file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(secret.expose().as_bytes())).map_err(about(&path))
+    }
+
+    /// Replaces a secret that is damaged. Call it while the run has no agents.
+    pub fn mend_secret(&self) -> io::Result<()> {
+        match self.secret() {
+            Ok(secret) if secret.expose().contains('\0') => self.new_secret(),
+            Err(error) if is_damage(&error) => self.new_secret(),
+            _ => Ok(()),
+        }
     }
 
     /// For a run whose other nodes have no record to read it from. Call it before any agent starts.
@@ -242,6 +278,15 @@ impl Record {
 /// Adds the path to an error, which the system leaves out.
 pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+fn with_help(error: io::Error, help: &str) -> io::Error {
+    io::Error::new(error.kind(), format!("{error}\n  help: {help}"))
+}
+
+/// Whether a file is missing or makes no sense, as against being out of reach or of a newer format.
+pub fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound)
 }
 
 /// Removes a folder, though workers may have left read-only ones in it, as some caches do.

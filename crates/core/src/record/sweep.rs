@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Home, Record, about, read_json, replace_json};
+use super::{Home, Record, about, read_json, replace_json, with_help};
 use crate::job::Point;
 
 /// `sweep.json`.
@@ -68,6 +68,7 @@ impl SweepRecord {
 
     pub fn header(&self) -> io::Result<SweepHeader> {
         read_json(&self.header_path())
+            .map_err(|error| with_help(error, "repeat the `runyard sweep` command, which writes it again"))
     }
 
     pub fn write_header(&self, header: &SweepHeader) -> io::Result<()> {

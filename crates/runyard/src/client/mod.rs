@@ -4,6 +4,7 @@ mod activity;
 pub(crate) mod executor;
 mod follow;
 pub mod history;
+mod launch;
 mod machine;
 mod options;
 mod prepare;
@@ -27,6 +28,7 @@ use runyard_core::Invalid;
 use runyard_core::job::Options;
 use runyard_core::record::{Home, Record};
 use runyard_core::runtime;
+use runyard_core::state::Store;
 
 pub use self::activity::{Activity, NodeActivity};
 pub use self::run::{Removed, Run};
@@ -87,7 +89,9 @@ impl Client {
 
     /// It keeps runs under `RUNYARD_HOME`, else the site's `runs_dir`, else the XDG state folder.
     pub fn at_site(site: LoadedSite, registry: Registry) -> Result<Self> {
-        let home = Home::from_env(site.site.runs_dir.as_deref())?;
+        // A pod inherits its run's site, and not the submitter's folders.
+        let is_here = |dir: &&str| !site.is_inherited || std::path::Path::new(dir).is_dir();
+        let home = Home::from_env(site.site.runs_dir.as_deref().filter(is_here))?;
         Ok(Self { site: Arc::new(site), ..Self::new(home, registry) })
     }
 
@@ -136,10 +140,12 @@ impl Client {
         let mut listing = Listing::default();
         let mut views = Vec::new();
         for record in self.home.records()? {
-            match refresh::View::load(record) {
+            match refresh::View::load(record.clone()) {
                 Ok(view) => views.push(view),
-                // It is being made or removed.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                // With no state either, it is being made or removed.
+                Err(error)
+                    if error.kind() == io::ErrorKind::NotFound
+                        && record.store().load().unwrap_or_default().version.is_empty() => {}
                 Err(error) => listing.unreadable.push(error),
             }
         }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
+use nix::sys::statvfs::statvfs;
 use nix::unistd::Pid;
 use runyard_backends::{Backend, Launched, Nodes, Registry, Urgency};
 use runyard_core::cause::{Cause, CauseKind};
@@ -139,6 +140,9 @@ impl View {
     fn close(&mut self, theirs: Option<Outcome>) {
         let (launch, last_words) = (self.state.launch, backend_log(&self.launched));
         let was_queued = self.is_queued();
+        // Agents that met a full disk could leave no last words.
+        let is_full = statvfs(self.launched.record.dir())
+            .is_ok_and(|disk| disk.blocks() > 0 && disk.blocks_available() == 0);
         let close = |state: &mut State| {
             if state.launch != launch {
                 return;
@@ -151,6 +155,8 @@ impl View {
                 None if was_queued => "the process that was to start it in its turn has gone",
                 None => "every agent has gone before the run began",
             };
+            let message =
+                message.to_owned() + if is_full { "; the disk under its record is full" } else { "" };
             state.close(
                 theirs.clone().unwrap_or_else(|| Outcome::Lost(Cause::new(CauseKind::NodeLost, message))),
             );

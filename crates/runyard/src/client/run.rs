@@ -8,7 +8,7 @@ use runyard_backends::travel::{Binary, snapshot};
 use runyard_backends::{Backend, Launched, Urgency, Watch, output};
 use runyard_core::event::Event;
 use runyard_core::record::metrics::Metrics;
-use runyard_core::record::{Filter, Home, Record, about};
+use runyard_core::record::{Filter, Home, Record, about, is_damage};
 use runyard_core::state::RunState;
 use runyard_core::streams::Collected;
 use runyard_core::{Invalid, Plan};
@@ -192,9 +192,7 @@ impl Client {
                 run.view.launched.header.output_dir
             }
             // A damaged record can only be removed.
-            Err(error) if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound) => {
-                own_output.clone()
-            }
+            Err(error) if is_damage(&error) => own_output.clone(),
             Err(error) => return Err(error.into()),
         };
         let mut rescued = None;

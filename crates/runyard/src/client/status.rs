@@ -22,6 +22,9 @@ pub struct Status {
     pub backend_id: Option<String>,
     /// The sweep that last started it.
     pub sweep: Option<String>,
+    /// The run whose worker started it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
     pub state: RunState,
     /// None until the run has ended.
     pub exit_code: Option<u8>,
@@ -60,6 +63,7 @@ impl Status {
             backend: header.backend.clone(),
             backend_id: header.launch.backend_id.clone(),
             sweep: header.sweep.clone(),
+            parent: header.parent.clone(),
             state: state.run_state(),
             exit_code: state.outcome().map(Outcome::exit_code),
             restarts: state.progress.restarts,

@@ -1,15 +1,14 @@
 //! Makes a run's record and asks its backend for nodes, for the first time or again.
 
-use std::io;
-
 use runyard_backends::travel::{Binary, packed, snapshot};
 use runyard_backends::{Backend, Capabilities, Launched, Origin, Request, Submitted};
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::record::{Header, Launch, Record, about};
-use runyard_core::state::{self, Outcome, State, Store};
+use runyard_core::record::{Header, Launch, Record, about, enclosing_run};
+use runyard_core::state::{self, Outcome, State};
 use runyard_core::{Invalid, Job, Plan};
 use serde::Serialize;
 
+use super::launch::{discard, new_launch, note_submitted, refit, unwritable};
 use super::prepare::{Prepared, check_secrets};
 use super::refresh::View;
 use super::{Client, Run, Submission};
@@ -48,10 +47,8 @@ impl Client {
         if let Err(error) = self.home.remember() {
             self.reporter.warn(&format!("this run will be listed at this site only: {error}"));
         }
-        let output_dir = self.home.output_dir(record.id());
         self.launch_first(prepared, record.clone(), submission).inspect_err(|_| {
-            let _ = self.home.remove(&record);
-            let _ = std::fs::remove_dir(output_dir);
+            discard(&record);
             Binary::prune(&super::binary_cache(&record));
         })
     }
@@ -62,6 +59,7 @@ impl Client {
         let output_dir = plan.placement.output_dir.clone().into();
         let mut header = Header::new(&plan.name, &entry.name, output_dir, new_launch(0));
         header.built_in = entry.origin == Origin::BuiltIn;
+        header.parent = parent(capabilities);
         lists.keep_in(&record).and_then(|()| record.fill(&header, &plan)).map_err(unwritable)?;
         if let Some(hosting) = &submission.hosting {
             record
@@ -101,13 +99,8 @@ impl Client {
         let relays_stdin = request.stdin && capabilities.remote && capabilities.shared_folder;
         let Submitted { backend_id, handle, tethers, attachment, .. } = backend.submit(&request)?;
 
-        let launch = &mut launched.header.launch;
-        (launch.submitter, launch.backend_id, launch.handle) = (None, Some(backend_id), handle);
-        // The run is under way, and its backend can find it by the launch's tag.
-        if let Err(error) = record.write_header(&launched.header) {
-            self.reporter
-                .warn(&format!("the run was submitted, but its record lacks the backend's id: {error}"));
-        }
+        note_submitted(&mut launched, backend_id, handle, self.reporter.as_ref());
+        let record = &launched.record;
         if relays_stdin {
             let (relay, reporter) = (record.stdin(launched.header.launch.number), self.reporter.clone());
             std::thread::spawn(move || {
@@ -153,7 +146,7 @@ impl Run {
         self.ensure_ended("resumed")?;
         let (client, backend) = (self.client.clone(), self.backend()?);
         let capabilities = backend.describe()?.capabilities;
-        let Launched { record, header: earlier } = self.view.launched.clone();
+        let Launched { record, mut header } = self.view.launched.clone();
         let mut plan = record.plan()?;
         if plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls) {
             let invalid =
@@ -172,28 +165,20 @@ impl Run {
         let snapshot =
             manifest.map(|manifest| client.scan(&manifest.root, &manifest.include, &plan)).transpose()?;
 
-        let (mut store, mut header) = (record.store(), earlier.clone());
-        let before = store.load()?;
-        let mut after = before.state.resumed();
-        header.launch = new_launch(after.launch);
+        (header.launch, header.parent) = (new_launch(self.view.next_launch()), parent(capabilities));
         // A refusal now leaves the run as it was.
         backend.render(&client.request(&plan, &record, &header.launch, &binary, submission))?;
-        after.resuming = Some(header.launch.submitted);
-        if before.state.launch != self.view.state.launch || store.swap(&before.version, &after)?.is_none() {
+        if !self.view.reopen(&header.launch)? {
             return Err(Invalid::new(format!("{} has just been resumed by someone else", self.id()))
                 .help("see `runyard status`")
                 .into());
         }
         let launch = || {
-            record.write_header(&header)?;
-            store.reserve_space()?;
-            if capabilities.shared_folder {
-                std::fs::create_dir_all(&header.output_dir)?;
-            }
+            let launched = Launched { record: record.clone(), header };
+            refit(&launched, capabilities.shared_folder)?;
             if let Some(snapshot) = &snapshot {
                 snapshot.copy_into(&record, client.reporter.as_ref())?;
             }
-            let launched = Launched { record: record.clone(), header: header.clone() };
             client.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
         };
         *self = launch().inspect_err(|error| {
@@ -209,13 +194,6 @@ impl Run {
     }
 }
 
-fn new_launch(number: u32) -> Launch {
-    Launch::new(number, runyard_agent::node::host_name())
-}
-
-pub(super) fn unwritable(error: io::Error) -> Error {
-    Error::backend_with_help(
-        format!("cannot make the run's record: {error}"),
-        "free some space there, or set RUNYARD_HOME or the site's `runs_dir` to a folder that you can write to",
-    )
+fn parent(capabilities: Capabilities) -> Option<String> {
+    enclosing_run().filter(|_| !capabilities.remote)
 }

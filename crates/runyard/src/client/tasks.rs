@@ -9,7 +9,7 @@ use runyard_agent::node::{self, program};
 use runyard_backends::options;
 use runyard_core::job::Command;
 use runyard_core::plan::{ItemSource, StagePlan};
-use runyard_core::record::{Record, about};
+use runyard_core::record::{KeptList, Record};
 use runyard_core::{Invalid, Plan, items};
 
 use super::Client;
@@ -22,12 +22,7 @@ pub(super) struct Lists(Vec<(StagePlan, Vec<u8>)>);
 
 impl Lists {
     pub fn keep_in(&self, record: &Record) -> io::Result<()> {
-        self.0.iter().try_for_each(|(stage, list)| {
-            let path = items::kept_at(&record.tasks_dir(), stage);
-            std::fs::create_dir_all(record.tasks_dir())
-                .and_then(|()| std::fs::write(&path, list))
-                .map_err(about(&path))
-        })
+        self.0.iter().try_for_each(|(stage, list)| KeptList::new(&record.tasks_dir(), stage).keep(list))
     }
 }
 

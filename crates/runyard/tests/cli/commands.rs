@@ -58,6 +58,16 @@ fn a_run_is_found_by_a_unique_prefix() {
 }
 
 #[test]
+fn a_run_that_a_worker_starts_is_last_for_that_worker_alone() {
+    let sandbox = Sandbox::new();
+    let worker = r#""$RUNYARD" run --name inner true && "$RUNYARD" status last --json"#;
+    let inner = sandbox.run(&["run", "--name", "outer", "sh", "-c", worker]).expect(0).json();
+    let outer = sandbox.status("last");
+    assert_eq!([&inner["name"], &outer["name"]], ["inner", "outer"]);
+    assert_eq!((&inner["parent"], outer.get("parent")), (&outer["id"], None));
+}
+
+#[test]
 fn logs_select_ranks_attempts_and_last_lines() {
     let sandbox = Sandbox::new();
     let script = "[ $RANK = 0 ] && exec sleep 1000; seq -f \"$RUNYARD_ATTEMPT.%g\" 3; printf end; exit 1";
@@ -140,17 +150,45 @@ fn a_damaged_or_newer_record_spoils_no_other() {
     sandbox.run(&["rm", "newer"]).expect(125).says("upgrade runyard");
 }
 
+/// Copies a folder of `tests/records`, which were all made in /tmp/sample, to `place` in a new home.
+fn with_sample(name: &str, place: &str) -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("SAMPLE", repository().join("crates/runyard/tests/records").join(name).to_str().unwrap());
+    sandbox.set("PLACE", sandbox.home.join(place).to_str().unwrap());
+    let copy = r#"mkdir -p "$PLACE" && cp -a "$SAMPLE/." "$PLACE" &&
+        sed -i "s|/tmp/sample|$PWD|" "$RUNYARD_HOME"/runs/*/{run,plan}.json"#;
+    sandbox.shell(copy).finish().expect(0);
+    sandbox
+}
+
+#[test]
+fn tasks_of_format_1_open_whole_and_are_resumed() {
+    let sandbox = with_sample("format-1-tasks", "runs/sample");
+    let tasks = &sandbox.status("sample")["tasks"];
+    assert_eq!(["succeeded", "failed", "held_back", "retried"].map(|count| &tasks[count]), [2, 1, 1, 1]);
+    let logs = sandbox.run(&["logs", "sample", "--task", "greet/2"]).expect(0).stdout;
+    assert!(logs.ends_with("hello c\n") && logs.lines().count() == 1, "{logs}");
+    sandbox.run(&["report", "sample"]).expect(0);
+
+    // The items are in the record alone.
+    sandbox.write("mended", "");
+    let resumed = sandbox.run(&["resume", "sample"]).expect(0);
+    assert_eq!(resumed.stdout, "[greet/1] hello b\n[after] done\n");
+}
+
+#[test]
+fn a_sweep_of_format_1_opens_whole() {
+    let sandbox = with_sample("format-1-sweep", ".");
+    let status = sandbox.status("grid-sweep");
+    let facts = |point: &Value| json!([point["values"]["x"], point["state"], point["metrics"]["loss"]]);
+    let points = Vec::from_iter(status["points"].as_array().unwrap().iter().map(facts));
+    assert_eq!(points, [json!(["0", "succeeded", 0.0]), json!(["1", "failed", 0.1])]);
+    sandbox.run(&["resume", "grid-sweep"]).expect(1).says("1 resumed, 1 already succeeded");
+}
+
 #[test]
 fn a_record_of_format_1_opens_whole() {
-    let sandbox = Sandbox::new();
-    let sample = repository().join("crates/runyard/tests/records/format-1");
-    sandbox
-        .shell(&format!(
-            r#"mkdir -p "$RUNYARD_HOME/runs" && cp -r '{}' "$RUNYARD_HOME/runs/sample-1""#,
-            sample.display()
-        ))
-        .finish()
-        .expect(0);
+    let sandbox = with_sample("format-1", "runs/sample-1");
     let account = sandbox.run(&["why", "sample-1", "--json"]).expect(0).json();
     assert_eq!(
         (&account["state"], &account["restarts"], &account["cause"]["rank"]),

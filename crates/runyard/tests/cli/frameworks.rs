@@ -150,6 +150,20 @@ fn a_failed_mpi_rank_is_the_cause_and_the_gang_restarts() {
 }
 
 #[test]
+fn mpi_ranks_that_are_killed_leave_nothing_in_shared_memory() {
+    let program = "import os\nfrom mpi4py import MPI\nMPI.COMM_WORLD.barrier()\n\
+        print(open('/proc/self/maps').read())\nMPI.COMM_WORLD.barrier()\nos.kill(os.getpid(), 9)";
+    for variable in [FRAMEWORKS, OLD_MPI] {
+        let Some(sandbox) = with_python(variable) else { return };
+        sandbox.write("die.py", program);
+        let maps = sandbox.run(&["run", "-j", "1x2", "--runtime", "mpi", "die.py"]).expect(137).stdout;
+        let is_segment = |word: &&str| word.starts_with("/dev/shm/") && word.contains("_segment.");
+        let segments = Vec::from_iter(maps.split_whitespace().filter(is_segment));
+        assert!(!segments.is_empty() && !segments.iter().any(|it| Path::new(it).exists()), "{segments:?}");
+    }
+}
+
+#[test]
 fn an_mpi_rank_that_leaves_without_a_word_hangs_nobody_and_nothing_is_left() {
     let Some(sandbox) = with_python(FRAMEWORKS) else { return };
     sandbox.write("fail.py", FAILING_RANK);

@@ -103,6 +103,10 @@ impl Lead {
             return;
         }
         self.dismissed = true;
+        if let Some(code) = code.filter(|_| !self.ledger.is_saved()) {
+            let end = if code == 0 { "succeeded".to_owned() } else { format!("ended with status {code}") };
+            self.tell(EventKind::warning(format!("the run has {end}, but its record cannot say so")));
+        }
         if let Some(wait) = self.ledger.progress().waiting.clone().filter(|_| code.is_none() && all_go) {
             self.tell(EventKind::Requeued { cause: wait.cause });
         }

@@ -1,14 +1,14 @@
 //! A job's stages as the source of tasks: their lists of items, their journal and their tally.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::job::Resources;
 use runyard_core::plan::{ItemSource, StagePlan};
-use runyard_core::record::about;
+use runyard_core::record::{KeptList, about};
 use runyard_core::state::Outcome;
 use runyard_core::tally::{Counts, FailureGroup, StageTally, Tally};
 use runyard_core::units::{Amount, Memory};
@@ -248,19 +248,7 @@ impl Stages {
     }
 }
 
-/// The list that was kept, or else a new one, which is then kept: the journal knows items by their places in it.
 fn list(stage: &StagePlan, dir: Option<&Path>, work_dir: &Path) -> Result<Vec<u8>, String> {
     let read = || items::read(stage, work_dir).map_err(|invalid| invalid.message);
-    let Some(dir) = dir else { return read() };
-    let path = items::kept_at(dir, stage);
-    match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        kept => return kept.map_err(|error| about(&path)(error).to_string()),
-    }
-    let (list, draft) = (read()?, path.with_extension(format!("{:x}", fastrand::u64(..))));
-    let kept =
-        fs::File::create(&draft).and_then(|mut file| file.write_all(&list).and_then(|()| file.sync_data()));
-    kept.and_then(|()| fs::rename(&draft, &path))
-        .map_err(|error| format!("cannot keep its list: {}", about(&path)(error)))?;
-    Ok(list)
+    dir.map_or_else(read, |dir| KeptList::new(dir, stage).or_read(read))
 }

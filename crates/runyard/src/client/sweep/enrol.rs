@@ -8,17 +8,17 @@ use runyard_backends::batch::{self, Batch};
 use runyard_backends::travel::Binary;
 use runyard_backends::{Backend, Capabilities, Launched, Reporter, Request, Submitted};
 use runyard_core::Plan;
-use runyard_core::record::{Header, Home, Launch, Record};
-use runyard_core::state::{self, Outcome, RunState, Store};
+use runyard_core::record::{Header, Launch, Record, is_damage};
+use runyard_core::state::{self, Outcome, RunState};
 
 use super::queue::{self, QueueFile};
 use super::{Member, Sweep};
 use crate::client::binary_cache;
-use crate::client::submit::unwritable;
+use crate::client::launch::{discard, new_launch, note_submitted, refit, unwritable};
 use crate::{Error, Result};
 
 pub(super) fn launch(number: u32, batch: &str, place: usize) -> Launch {
-    let mut launch = Launch::new(number, runyard_agent::node::host_name());
+    let mut launch = new_launch(number);
     launch.tag = batch::tag(batch, place);
     launch
 }
@@ -46,7 +46,8 @@ impl Enrolment {
     pub fn new(sweep: &Sweep, backend: Arc<dyn Backend>, plan: &Plan, binary: Binary) -> Result<Self> {
         let (tag, capabilities) = (batch::new_tag(), backend.describe()?.capabilities);
         let is_queued = queue::is_needed(backend.as_ref(), plan, &sweep.header);
-        let queue = is_queued.then(|| QueueFile::create(sweep.record.dir(), &tag)).transpose()?;
+        let queue =
+            is_queued.then(|| QueueFile::create(sweep.record.dir(), &tag)).transpose().map_err(unwritable)?;
         Ok(Self { backend, capabilities, binary, tag, queue, entries: Vec::new() })
     }
 
@@ -100,26 +101,21 @@ impl Enrolment {
     ) -> Result<()> {
         let Some(view) = &sweep.members[place].view else { return Ok(()) };
         let Launched { record, mut header } = view.launched.clone();
-        if let Err(error) = record.secret() {
+        if let Some(error) = record.secret().err().filter(|error| !is_damage(error)) {
             sweep.client.reporter.warn(&format!("only its owner can resume {}: {error}", record.id()));
             return Ok(());
         }
-        let mut store = record.store();
-        let before = store.load()?;
-        let mut after = before.state.resumed();
-        (header.launch, header.sweep) = (self.launch(after.launch), Some(sweep.id().to_owned()));
-        after.resuming = Some(header.launch.submitted);
-        if before.state.launch != view.state.launch || store.swap(&before.version, &after)?.is_none() {
+        (header.launch, header.sweep) = (self.launch(view.next_launch()), Some(sweep.id().to_owned()));
+        if !view.reopen(&header.launch)? {
             return Ok(());
         }
-        let written = record.write_plan(&plan).and_then(|()| record.write_header(&header));
-        let output_dir = self.capabilities.shared_folder.then(|| header.output_dir.clone());
-        let (launched, earlier) =
-            (Launched { record: record.clone(), header }, view.state.outcome().cloned());
-        self.entries.push(Entry { place, launched, plan, earlier });
+        let launched = Launched { record: record.clone(), header };
+        let written = record
+            .write_plan(&plan)
+            .map_err(unwritable)
+            .and_then(|()| refit(&launched, self.capabilities.shared_folder));
+        self.entries.push(Entry { place, launched, plan, earlier: view.state.outcome().cloned() });
         written?;
-        store.reserve_space()?;
-        output_dir.map(std::fs::create_dir_all).transpose()?;
         replace_code(&record)
     }
 
@@ -178,7 +174,9 @@ impl Enrolment {
 
         // Later than any of its runs, so that `last` means the sweep.
         sweep.header.submitted = Timestamp::now();
-        sweep.record.write_header(&sweep.header)?;
+        if let Err(error) = sweep.record.write_header(&sweep.header) {
+            reporter.warn(&format!("`last` may not mean {id}: {error}"));
+        }
         sweep.load()
     }
 
@@ -206,14 +204,7 @@ impl Enrolment {
         let batch = Batch { sweep: sweep.id(), tag: &self.tag, dir, requests: &requests, limit, going };
         self.backend.submit_batch(&batch, &mut |Submitted { backend_id, handle, .. }| {
             let Some(entry) = self.entries.get(*taken) else { return };
-            let Launched { record, mut header } = entry.launched.clone();
-            let launch = &mut header.launch;
-            (launch.submitter, launch.backend_id, launch.handle) = (None, Some(backend_id), handle);
-            // The run is under way, and its backend can find it by the launch's tag.
-            if let Err(error) = record.write_header(&header) {
-                reporter
-                    .warn(&format!("a run was submitted, but its record lacks the backend's id: {error}"));
-            }
+            note_submitted(&mut entry.launched.clone(), backend_id, handle, &reporter);
             *taken += 1;
         })
     }
@@ -230,12 +221,6 @@ impl Entry {
             }
         }
     }
-}
-
-fn discard(record: &Record) {
-    let home = Home::of(record);
-    let _ = home.remove(record);
-    let _ = std::fs::remove_dir(home.output_dir(record.id()));
 }
 
 /// A backend has the same to say of every point.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use runyard_backends::{Backend, Launched, Urgency};
 use runyard_core::Invalid;
 use runyard_core::job::Point;
-use runyard_core::record::{SweepHeader, SweepRecord, remove_tree};
+use runyard_core::record::{SweepHeader, SweepRecord, is_damage, remove_tree};
 use runyard_core::state::RunState;
 
 pub use self::start::{SweepDryRun, SweepOptions};
@@ -34,6 +34,8 @@ pub struct Sweep {
     members: Vec<Member>,
     /// The runs that this handle has started or resumed.
     started: HashSet<String>,
+    /// The records that it has warned of.
+    damaged: HashSet<String>,
 }
 
 /// A point, and its run.
@@ -91,7 +93,7 @@ impl Sweep {
     fn new(client: Client, header: SweepHeader, record: SweepRecord) -> Self {
         let member = |(key, values): (String, Point)| Member { key, values, runs: 0, view: None };
         let members = header.points.iter().cloned().map(member).collect();
-        Self { client, record, header, members, started: HashSet::new() }
+        Self { client, record, header, members, started: HashSet::new(), damaged: HashSet::new() }
     }
 
     pub fn id(&self) -> &str {
@@ -106,15 +108,21 @@ impl Sweep {
         Run { client: self.client.clone(), view, tethers: Vec::new(), _attachment: None }
     }
 
-    /// Finds each point's run, and reads its record.
+    /// Finds each point's run, and reads its record. A point whose record is damaged has no run.
     fn load(&mut self) -> Result<()> {
         for member in &mut self.members {
             let (runs, record) = self.record.runs_of(&member.key)?;
             member.runs = runs;
-            member.view = match record.map(View::load).transpose() {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-                view => view?,
-            };
+            member.view = None;
+            let Some(record) = record else { continue };
+            match View::load(record.clone()) {
+                Err(error) if is_damage(&error) => {
+                    if record.dir().exists() && self.damaged.insert(record.id().to_owned()) {
+                        self.client.reporter.warn(&format!("a point counts as not submitted: {error}"));
+                    }
+                }
+                view => member.view = Some(view?),
+            }
         }
         Ok(())
     }
@@ -169,7 +177,7 @@ impl Sweep {
             for at in std::mem::take(&mut awaited) {
                 let member = &mut self.members[at];
                 match member.view.as_mut().map(View::reload) {
-                    Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => member.view = None,
+                    Some(Err(error)) if is_damage(&error) => member.view = None,
                     reloaded => reloaded.unwrap_or(Ok(()))?,
                 }
                 match &member.view {

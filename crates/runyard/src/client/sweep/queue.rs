@@ -5,13 +5,13 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use runyard_agent::node::{self, gpus::Gpus};
+use runyard_agent::processes;
 use runyard_backends::batch::Queue;
 use runyard_backends::{Backend, Launched};
 use runyard_core::cause::{Cause, CauseKind};
@@ -22,6 +22,7 @@ use runyard_core::{Invalid, Plan};
 use serde::{Deserialize, Serialize};
 
 use super::Sweep;
+use crate::client::launch::unwritable;
 use crate::client::prepare::Prepared;
 use crate::{Client, Result, Run, Submission};
 
@@ -102,7 +103,7 @@ impl QueueFile {
         let turns = runs.map(|run| (run.record.dir().to_owned(), run.header.launch.number)).collect();
         let limit = sweep.header.max_parallel.unwrap_or(u32::MAX).min(sweep.members.len() as u32);
         let orders = serde_json::to_vec(&Orders { limit, turns }).map_err(io::Error::from)?;
-        self.file.write_all(&orders).map_err(about(&self.path))?;
+        self.file.write_all(&orders).map_err(about(&self.path)).map_err(unwritable)?;
         let log = sweep.record.dir().join("queue.log");
         let log = File::options().create(true).append(true).open(&log).map_err(about(&log))?;
         let binary = sweep.client.binary()?;
@@ -110,15 +111,7 @@ impl QueueFile {
         // The lock goes with the open file, so there is no moment at which nobody holds it.
         command.args(["pace", "--queue"]).arg(&self.path).stdin(self.file.try_clone()?);
         command.stdout(log.try_clone()?).stderr(log);
-        // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-        unsafe {
-            command.pre_exec(|| {
-                nix::unistd::setsid()?;
-                // A pipe or a lock that the caller left open must not stay open for days.
-                nix::libc::syscall(nix::libc::SYS_close_range, 3, u32::MAX, nix::libc::CLOSE_RANGE_CLOEXEC);
-                Ok(())
-            });
-        }
+        processes::detach(&mut command, true);
         let mut child = command.spawn().map_err(about(&binary))?;
         std::thread::spawn(move || child.wait());
         self.is_handed_over = true;
@@ -153,11 +146,16 @@ impl Client {
                 let _lock =
                     File::options().create(true).append(true).open(&path).inspect(|file| drop(file.lock()));
                 // The place's last run may have outlived the process that started it.
-                read_json(&path).iter().for_each(|turn| client.see_out(turn));
+                if let Ok((dir, number)) = read_json::<Turn>(&path)
+                    && let Ok(run) = Run::open(client.clone(), Record::at(dir))
+                {
+                    see_out(run, number);
+                }
                 while let Some(turn) = turns.lock().ok().and_then(|mut turns| turns.next()) {
                     let _ = serde_json::to_vec(&turn).map(|json| std::fs::write(&path, json));
-                    client.take_turn(&turn, place);
-                    client.see_out(&turn);
+                    if let Some(run) = client.take_turn(&turn, place) {
+                        see_out(run, turn.1);
+                    }
                     let _ = done.send(());
                 }
             })?;
@@ -169,13 +167,16 @@ impl Client {
         Ok(())
     }
 
-    fn take_turn(&self, (dir, number): &Turn, place: usize) {
+    /// Returns the run if it has started. Only that handle is sure to know so, since the disk may be full.
+    fn take_turn(&self, (dir, number): &Turn, place: usize) -> Option<Run> {
         let record = Record::at(dir);
         let launch = || {
             let run = Run::open(self.clone(), record.clone())?;
             if run.view.state.ended.is_some() || run.view.state.launch != *number {
-                return Ok(());
+                return Ok(None);
             }
+            // Agents that cannot write would only give up later, and with no word of why.
+            record.write_header(&run.view.launched.header)?;
             let (backend, mut plan) = (run.backend()?, record.plan()?);
             let capabilities = backend.describe()?.capabilities;
             let binary = self.agent_binary(&mut plan, capabilities)?;
@@ -194,33 +195,33 @@ impl Client {
                 &binary,
                 &Submission::default(),
             )
-            .map(drop)
+            .map(Some)
         };
-        if let Result::Err(error) = launch() {
+        launch().unwrap_or_else(|error| {
             let cause = Cause::new(CauseKind::Start, format!("it could not be started: {error}"));
             let _ = state::update(&mut record.store(), |state| {
                 if state.launch == *number {
                     state.close(Outcome::Failed(cause.clone()));
                 }
             });
-        }
+            None
+        })
     }
+}
 
-    /// Waits for one launch only. The next may be waiting for this very place.
-    fn see_out(&self, (dir, number): &Turn) {
-        let Ok(mut run) = Run::open(self.clone(), Record::at(dir)) else { return };
-        let Ok(description) = run.backend().and_then(|backend| backend.describe()) else { return };
-        let (mut asked, mut pause) = (Instant::now(), FIRST_POLL);
-        while run.view.reload().is_ok() && run.view.state.launch == *number {
-            if !run.view.has_questions() || run.view.is_explanation_overdue() {
-                return run.release();
-            }
-            if asked.elapsed() > description.poll_interval() {
-                let _ = run.status();
-                asked = Instant::now();
-            }
-            std::thread::sleep(pause);
-            pause = pause.mul_f32(1.2).min(LONGEST_POLL);
+/// Waits for one launch only. The next may be waiting for this very place.
+fn see_out(mut run: Run, number: u32) {
+    let Ok(description) = run.backend().and_then(|backend| backend.describe()) else { return };
+    let (mut asked, mut pause) = (Instant::now(), FIRST_POLL);
+    while run.view.reload().is_ok() && run.view.state.launch == number {
+        if !run.view.has_questions() || run.view.is_explanation_overdue() {
+            return run.release();
         }
+        if asked.elapsed() > description.poll_interval() {
+            let _ = run.status();
+            asked = Instant::now();
+        }
+        std::thread::sleep(pause);
+        pause = pause.mul_f32(1.2).min(LONGEST_POLL);
     }
 }

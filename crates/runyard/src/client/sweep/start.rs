@@ -18,9 +18,9 @@ use serde::Serialize;
 use super::code::{self, Fingerprint};
 use super::enrol::Enrolment;
 use super::{Member, Sweep, identity, queue};
+use crate::client::launch::unwritable;
 use crate::client::prepare::{Prepared, check_secrets, here};
 use crate::client::refresh::View;
-use crate::client::submit::unwritable;
 use crate::{Client, Result, Submission};
 
 const CHANGES_NAMED: usize = 3;
@@ -156,7 +156,7 @@ impl Sweep {
     fn start(&mut self, job: &Job, prepared: &Prepared, plans: Vec<Plan>, rerun: bool) -> Result<()> {
         let (client, here) = (self.client.clone(), here()?);
         self.settle()?;
-        self.record.write_header(&self.header)?;
+        self.record.write_header(&self.header).map_err(unwritable)?;
         let is_fresh = |member: &Member| member.state().is_none_or(|state| rerun && state.has_ended());
         let kept =
             self.members.iter().filter(|member| !is_fresh(member)).filter_map(|member| member.view.as_ref());
@@ -175,7 +175,8 @@ impl Sweep {
             fingerprint = snapshot
                 .or(in_place.as_ref())
                 .map(|code| Fingerprint::new(code, snapshot.is_none(), dir))
-                .transpose()?;
+                .transpose()
+                .map_err(unwritable)?;
         }
         let add_code = |record: &Record| {
             packed.iter().try_for_each(|packed| packed.link_into(record))?;

@@ -1,0 +1,80 @@
+//! An agent's private folder on its node.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::statvfs::statvfs;
+
+const MEMORY: &str = "/dev/shm";
+/// Enough for the Python package and its bytecode.
+const ROOM_BYTES: u64 = 2 << 20;
+
+/// TMPDIR is often a shared folder on clusters, so it comes last.
+fn parents() -> [PathBuf; 3] {
+    ["/tmp".into(), MEMORY.into(), std::path::absolute(std::env::temp_dir()).unwrap_or("/tmp".into())]
+}
+
+/// A file system with no limit has a size of 0.
+fn has_room(folder: &Path) -> bool {
+    statvfs(folder).is_ok_and(|disk| {
+        disk.blocks() == 0 || disk.blocks_available().saturating_mul(disk.fragment_size()) >= ROOM_BYTES
+    })
+}
+
+fn prefix(tag: &str) -> String {
+    format!("runyard-{tag}-")
+}
+
+fn create(path: &Path) -> bool {
+    DirBuilder::new().mode(0o700).create(path).is_ok()
+}
+
+/// Each of an agent's processes has this, so that whichever lives longest can remove the folder.
+#[derive(Debug)]
+pub(crate) struct Scratch {
+    name: String,
+    /// None if no folder on this node is writable.
+    pub path: Option<PathBuf>,
+}
+
+impl Scratch {
+    pub fn new(tag: &str, agent: u64) -> Self {
+        Self { name: format!("{}{:08x}", prefix(tag), agent as u32), path: None }
+    }
+
+    pub fn create(&mut self) {
+        let roomy = parents().into_iter().filter(|parent| has_room(parent));
+        self.path = roomy.chain(parents()).map(|parent| parent.join(&self.name)).find(|path| create(path));
+    }
+
+    pub fn remove(&self) {
+        for parent in parents() {
+            let _ = fs::remove_dir_all(parent.join(&self.name));
+        }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+/// A folder in shared memory that is removed with `scratch`.
+pub(crate) fn in_memory(scratch: &Path) -> Option<PathBuf> {
+    let path = Path::new(MEMORY).join(scratch.file_name()?);
+    // Another worker may have made it, and so may another user.
+    let owner = |path: &Path| fs::symlink_metadata(path).ok().map(|folder| folder.uid());
+    (create(&path) || owner(&path)? == owner(scratch)?).then_some(path)
+}
+
+/// The folders on this node of a launch's agents. Once those have gone, that means that they were killed outright.
+pub fn scratch_folders(tag: &str) -> Vec<PathBuf> {
+    let (prefix, parents) = (prefix(tag), std::collections::BTreeSet::from(parents()));
+    let entries = parents.iter().flat_map(fs::read_dir).flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        .map(|entry| entry.path())
+        .collect()
+}

@@ -1,12 +1,12 @@
 """Runs each command of the manual and of `--help`, in the project `reader`, on real clusters."""
 
-import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import manual
 import pytest
@@ -26,6 +26,7 @@ OWN_NAMES = {
     "example.org/team/train:1": manual.IMAGE,
     "hosts=gpu1,gpu2": 'hosts=node1,node2 -o config="$RUNYARD_TEST_SSH_CONFIG"',
     "10.0.0.4": "127.0.0.1",
+    "# elsewhere": "--ports 50520",
     "train-7k2m9q": "$(runyard status last --json | jq -r .id)",
     "/data:/data": '"$PWD":/data',
 }
@@ -55,8 +56,9 @@ BEFORE = {
 
 
 def helps(*command):
-    """Each command's words, with its `--help`."""
-    text = subprocess.check_output([_binary.path(), *command, "--help"], text=True)
+    """Each command's words, with its `--help` as a small terminal wraps it."""
+    words = [_binary.path(), *command, "--help"]
+    text = subprocess.check_output(words, text=True, env={"COLUMNS": "80"})
     yield command, text
     listed = re.search(r"^Commands:\n((?:  .*\n)+)", text, re.MULTILINE)
     for name in re.findall(r"^  (?!help )(\S+)", listed[1] if listed else "", re.MULTILINE):
@@ -65,7 +67,7 @@ def helps(*command):
 
 def examples(text):
     found = re.search(r"^Examples?:\n((?:  .*\n)+)", text, re.MULTILINE)
-    return re.sub(r"(?m)^  ", "", found[1]) if found else ""
+    return re.sub(r"(?m)^  |\\\n", "", found[1]) if found else ""
 
 
 HELPS = dict(helps())
@@ -140,14 +142,26 @@ def test_commands_in_prose_exist_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings]
 
 
+def test_the_readmes_picture_is_true(as_reader):
+    def general(text):
+        return re.sub(r"train-\w+|\d+|/[^\"]*/(?=examples)", "", text)
+
+    as_reader("")
+    picture = ElementTree.parse(manual.REPOSITORY / "docs/failure.svg")
+    command, *lines, _ = filter(str.strip, picture.getroot().itertext())  # The last is a race.
+    printed = manual.shell(f"runyard run -j 2x2 examples/train.py --crash-at 120 || {command[2:]}")
+    assert [line for line in lines if general(line) not in general(printed)] == []
+
+
 @take("--attach-to")
 def test_commands_that_wait_for_each_other(lines, as_reader):
     _, lines = as_reader(lines)
     first, second, *others = lines.splitlines()
     workers = 1 + int(re.search(r"--parallel-workers (\d+)", first)[1])
-    env = {**os.environ, "STAY_FOR": str(workers)}
-    printed = [manual.finish(it) for it in [manual.start(it, env=env) for it in (first, second)]]
-    assert "".join(printed).count("loss 0.5") == workers
+    # Their ports are fixed, so they get a network of their own.
+    both = f"ip link set lo up; export STAY_FOR={workers}; {first} &\n{second}\nwait $!"
+    printed = manual.shell(f"exec unshare --map-root-user --net bash -ec {shlex.quote(both)}")
+    assert printed.count("loss 0.5") == workers
     manual.shell("\n".join(others))
 
 
@@ -155,7 +169,7 @@ def test_commands_that_wait_for_each_other(lines, as_reader):
 def test_a_line_for_a_worker(lines, as_reader):
     as_reader(lines)
     printed = manual.shell(f"runyard sweep --grid a=1 -e A={{a}} sh -c {shlex.quote(lines)}")
-    assert re.search(r"succeeded .* 10 +0\.3", printed)
+    assert re.search(r"succeeded .* 0\.3 +10", printed)
 
 
 @take("^runyard controller")

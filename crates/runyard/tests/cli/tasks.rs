@@ -58,6 +58,12 @@ fn a_pattern_gives_any_files_name_and_a_pipe_gives_lines() {
 }
 
 #[test]
+fn a_progress_bar_keeps_its_tasks_name() {
+    let shown = Sandbox::new().run(&["map", "--range", "0-0", "printf", r"1\r2\r\n\n"]).expect(0);
+    assert_eq!(shown.stdout, "[map/0] 1\r[map/0] 2\n[map/0] \n");
+}
+
+#[test]
 fn each_task_sees_only_its_own_gpus_and_threads_match_its_cpus() {
     let mut sandbox = Sandbox::new();
     sandbox.set("CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b");

@@ -27,7 +27,7 @@ const NOT_FOR_TASKS: [&str; 10] = [
 #[derive(clap::Args)]
 #[command(
     override_usage = "runyard map [OPTIONS] (--range FIRST-LAST | --lines FILE | --glob PATTERN) PROGRAM [ARGS]...",
-    after_help = "Each item takes the place of {}, and is in RUNYARD_ITEM.\n\nExamples:\n  runyard map --glob 'audio/*.wav' encode.py {} --out {output_dir}\n  runyard map -b slurm -j 2x16 --range 0-999 --retries 2 score.py --shard {}",
+    after_help = "Each item takes the place of {}, and is in RUNYARD_ITEM.\n\nExamples:\n  runyard map --glob 'audio/*.wav' encode.py {} --out {output_dir}\n  runyard map -b slurm -j 2x16 --range 0-99 --retries 2 score.py --shard {}",
     mut_args = |arg| if NOT_FOR_TASKS.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg },
     mut_arg("shape", |arg| arg.help("Nodes, and the most tasks that each runs at once [default: one node, and what fits it]"))
 )]

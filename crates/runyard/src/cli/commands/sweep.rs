@@ -11,7 +11,7 @@ use crate::{Goal, Result, SweepOptions};
 #[derive(clap::Args)]
 #[command(
     override_usage = "runyard sweep [OPTIONS] --grid NAME=VALUES... PROGRAM [ARGS]...\n       runyard sweep [OPTIONS] -f FILE",
-    after_help = "Examples:\n  runyard sweep --grid lr=0.1,0.01 --grid seed=1,2 train.py --lr {lr} --seed {seed}\n  runyard status last --best val_loss:min",
+    after_help = "Examples:\n  runyard sweep --grid lr=0.1,0.01 --grid seed=1,2 \\\n    train.py --lr {lr} --seed {seed}\n  runyard status last --best val_loss:min",
     mut_arg("no_stdin", |arg| arg.hide(true)),
     mut_arg("detach", |arg| arg.help("Print the sweep's id and return, leaving it to run")),
     mut_arg("json", |arg| arg.help("Print the sweep's status as JSON: at once with --detach, else last"))

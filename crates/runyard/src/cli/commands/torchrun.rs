@@ -22,7 +22,7 @@ const HELP: Help = Help {
     usage: "runyard torchrun [TORCHRUN'S FLAGS] [OPTIONS] SCRIPT [ARGS]...",
     about: "Take torchrun's own flags and PET_ variables, and these options.\nWithout -b, run it on each host, as torchrun is. With -b, one command starts all nodes",
     backend: "Start every node, on this backend [default: only this host's workers]",
-    example: "Examples:\n  runyard torchrun --nproc-per-node 4 train.py\n  srun -w node1,node2 runyard torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1 train.py\n  runyard torchrun -b slurm --nnodes 2 --nproc-per-node 4 --gpus 4 train.py",
+    example: "Examples:\n  runyard torchrun --nproc-per-node 4 train.py\n  srun -w node1,node2 runyard torchrun --nnodes 2 \\\n    --rdzv-backend c10d --rdzv-endpoint node1 train.py\n  runyard torchrun -b slurm --nnodes 2 --nproc-per-node 4 --gpus 4 train.py",
 };
 
 /// Run a torchrun command line, with causes, restarts and any backend

@@ -90,7 +90,11 @@ impl<'a> TaskLines<'a> {
         match (self.format, line) {
             (Format::Raw, _) => into.extend(text),
             (Format::Named, Some(line)) => {
-                into.extend([b"[", line.task.as_bytes(), b"] ", bare, b"\n"].concat())
+                // A progress bar's carriage return would wipe out a name that stood only at the start.
+                let whole = [bare.strip_suffix(b"\r").unwrap_or(bare), b"\n"].concat();
+                for drawing in whole.split_inclusive(|byte| *byte == b'\r') {
+                    into.extend([b"[", line.task.as_bytes(), b"] ", drawing].concat());
+                }
             }
             (Format::Named, None) => into.extend([bare, b"\n"].concat()),
             (Format::Json, _) => {

@@ -21,7 +21,7 @@ const HELP: Help = Help {
     usage: "runyard torchx run [-s SCHEDULER] [-cfg KEY=VALUE,...] [--dryrun] [--wait] [--log] [--workspace DIR] [OPTIONS] COMPONENT [ARGS]...",
     about: "Start a TorchX component: a built-in one, or FILE.py:FUNCTION. Its own --help lists its arguments",
     backend: "The same as -s [default: .torchxconfig's, else local_docker]",
-    example: "Examples:\n  runyard torchx run -s local_cwd dist.ddp -j 1x4 --script train.py -- --lr 0.1\n  runyard torchx run -s slurm -cfg partition=debug --hang-timeout 10m components.py:train",
+    example: "Examples:\n  runyard torchx run -s local_cwd dist.ddp -j 1x4 --script train.py -- --lr 0.1\n  runyard torchx run -s slurm -cfg partition=debug --hang-timeout 10m \\\n    components.py:train",
 };
 
 /// What `runyard.torchx` sends in place of a component.

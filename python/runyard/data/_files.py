@@ -131,7 +131,9 @@ def _on_s3(pattern: str, recursive: bool) -> tuple[list[File], bool]:
 def _matches(names: list[str], parts: list[str], recursive: bool) -> bool:
     """As `glob` would."""
     if not names or not parts:
-        return not names and all(part == "**" for part in parts[:1]) and len(parts) < 2
+        return not names and not parts
+    if recursive and parts == ["**"]:
+        parts = ["**", "*"]
     is_hidden = names[0].startswith(".") and not parts[0].startswith(".")
     if recursive and parts[0] == "**":
         return _matches(names, parts[1:], True) or (

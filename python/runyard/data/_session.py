@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
-from . import _arrow, _options, _planner, _sources
+from . import _arrow, _csv, _options, _planner, _sources
 from ._driver import Driver
 from ._files import Location
 from ._frame import DataFrame, sql_step
@@ -86,7 +86,7 @@ class Session:
         """
         if delim is not None or (schema is not None and "sep" not in options):
             options["delim"] = delim or ","
-        return self._frame("read_csv", Scan(_sources.CsvFiles(paths, schema, options)))
+        return self._frame("read_csv", Scan(_csv.CsvFiles(paths, schema, options)))
 
     def read_json(
         self,

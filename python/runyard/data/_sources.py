@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
 import glob
-import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,7 +13,7 @@ import pyarrow as pa
 from .._errors import BadInput
 from . import _arrow, _engine, _files
 from ._files import S3, File
-from ._sql import column_or_expression, literal, no_rows
+from ._sql import column_or_expression, literal
 
 FILES_AT_ONCE = 16
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
@@ -218,51 +216,3 @@ class JsonFiles(TextFiles):
         # A key that a sample lacks would be dropped without a word.
         whole = {"sample_size": -1, "union_by_name": True, **self.given, "hive_partitioning": False}
         self.settings["columns"] = self._describe(files, **whole)
-
-
-class CsvFiles(TextFiles):
-    function, suffixes = "read_csv", (".csv", ".tsv")
-
-    def _infer(self, files: list[File]) -> None:
-        with self.connect() as database, ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-            describe = functools.partial(self._describe_in, database, hive_partitioning=False)
-            each = list(threads.map(describe, [[file] for file in files]))
-            is_uniform = all(columns == each[0] for columns in each)
-            self.types = each[0] if is_uniform else describe(files, union_by_name=True)
-        self.columns_of = {file.path: list(columns) for file, columns in zip(files, each)}
-        for file, columns in zip(files, each):
-            if (odd := set(columns) ^ set(each[0])) and not self.given.get("union_by_name"):
-                both = f"{file.path} and {files[0].path}"
-                raise BadInput(f"only one of {both} has the column {min(odd)!r}{BY_NAME}")
-
-    def call(self, files: Sequence[File], **more: Any) -> str:
-        if "columns" in self.given and not any(file.size for file in files):
-            more["auto_detect"] = False  # It would miss the columns in an empty file.
-        return super().call(files, **more)
-
-    def _has_header(self, file: File, cursor: Any) -> bool:
-        """smallpond expects none, and DuckDB would guess one in any file of text."""
-        names = list(self.given["columns"])
-        as_text = self.call([file], header=False, columns=dict.fromkeys(names, "varchar"))
-        first = cursor.sql(f"from {as_text} limit 1").fetchall()
-        words = [str(word).strip().lower() for row in first for word in row[: len(names)]]
-        return words == [name.lower() for name in names]
-
-    def selects(self, files: Sequence[File], cursor: Any) -> list[str]:
-        if "columns" in self.given:
-            files = [file for file in files if file.size] or files
-            if "header" in self.given:
-                return super().selects(files, cursor)
-            runs = itertools.groupby(files, lambda file: self._has_header(file, cursor))
-            return [f"from {self.call(list(run), header=header)}" for header, run in runs]
-        # Each has its own dialect, and its own order of columns.
-        return [
-            f"from {self.call([file], types={name: self.types[name] for name in columns})}"
-            for file in files
-            if (columns := self.columns_of.get(file.path))
-        ]
-
-    def template(self) -> str | None:
-        if "columns" in self.given:
-            return None
-        return no_rows({**self.types, **self.settings.get("hive_types", {})})

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+
+from .._errors import BadInput
 
 PARTITION = "__data_partition__"
 # What smallpond fills in, beside the frames.
 VARIABLES = (PARTITION, "cpu_limit", "memory_limit", "rand_seed", "batch_index")
 VARIABLE = re.compile(r"(?<!\{)\{(" + "|".join(VARIABLES) + r")\}")
+# Comments nest, and `re` cannot recurse.
+COMMENT = r"/\*(?:(?!/\*|\*/).|" * 8 + "(?!)" + r")*\*/" * 8
 # A frame's placeholder, or text in which there is none: a string, a quoted name or a comment.
 TOKEN = re.compile(
-    r"""(?<!\{)\{(?P<frame>\d*)\}|\b[eE]'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/"""
-    r"|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$",
+    r"""(?<!\{)\{(?P<frame>[0-9]{0,9})\}|\b[eE]'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|--[^\n]*"""
+    rf"|{COMMENT}|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$",
     re.DOTALL,
 )
 # Stands for a frame, until its view has a name.
@@ -24,6 +29,8 @@ def identifier(name: str) -> str:
 
 
 def literal(value: object) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"'{value}'::double"
     if value is None or isinstance(value, (bool, int, float)):
         return "NULL" if value is None else str(value)
     if isinstance(value, Mapping):
@@ -51,6 +58,8 @@ class Template:
     """
 
     def __init__(self, text: str) -> None:
+        if "\0" in text:
+            raise BadInput("a query cannot hold a NUL character\n  help: write chr(0)")
         self.frames: list[int] = []
         self._has_numbers = any(token["frame"] for token in TOKEN.finditer(text))
         self._text = TOKEN.sub(self._mark, text)

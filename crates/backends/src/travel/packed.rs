@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use runyard_core::record::{Record, about, remove_tree, replace_json};
@@ -24,7 +24,9 @@ impl Packed {
         let copy = packed.record();
         snapshot.copy_into(&copy, reporter)?;
         let write = || {
-            let mut archive = tar::Builder::new(BufWriter::new(File::create(path_in(&copy))?));
+            // It may hold files that only their owner can read.
+            let file = File::options().write(true).create_new(true).mode(0o600).open(path_in(&copy))?;
+            let mut archive = tar::Builder::new(BufWriter::new(file));
             archive.follow_symlinks(false);
             archive.sparse(false);
             archive.append_dir_all(".", copy.code_dir())?;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use bytesize::ByteSize;
@@ -175,8 +175,8 @@ impl Snapshot {
     pub fn copy_into(&self, record: &Record, reporter: &dyn Reporter) -> Result<()> {
         let dir = record.code_dir();
         remove_code(record)?;
-        for folder in self.folders.iter().map(|folder| dir.join(folder)) {
-            fs::create_dir_all(&folder).map_err(about(&folder))?;
+        for folder in &self.folders {
+            self.copy_folder(folder, &dir.join(folder)).map_err(about(&dir.join(folder)))?;
         }
         let mut manifest =
             Manifest { root: self.root.clone(), include: self.include.clone(), files: BTreeMap::new() };
@@ -189,6 +189,12 @@ impl Snapshot {
             reporter.progress("taking a snapshot of the code", done, total);
         }
         Ok(replace_json(&manifest_path(record), &manifest)?)
+    }
+
+    /// The copy of a private folder is private, since its files may count on that.
+    fn copy_folder(&self, folder: &Path, target: &Path) -> io::Result<()> {
+        let mode = fs::metadata(self.root.join(folder))?.mode();
+        fs::DirBuilder::new().recursive(true).mode(mode & 0o777 | 0o700).create(target)
     }
 
     fn copy_file(&self, file: &Path, target: &Path) -> io::Result<fs::Metadata> {

@@ -112,7 +112,8 @@ impl Inquiry {
     }
 
     fn finish(&self) -> Stack {
-        let frames = frames_in(&String::from_utf8_lossy(&self.text));
+        let frames: Vec<Frame> =
+            stacks::frames_in(&String::from_utf8_lossy(&self.text)).take(FRAMES_KEPT).collect();
         // One that has answered was only passing through the kernel.
         let is_alive = self.stack.condition == Condition::InKernel && !frames.is_empty();
         Stack {
@@ -121,16 +122,6 @@ impl Inquiry {
             ..self.stack.clone()
         }
     }
-}
-
-/// Reads the first stack of lines such as `  File "train.py", line 7 in main`.
-fn frames_in(dump: &str) -> Vec<Frame> {
-    let frame = |line: &str| {
-        let (file, rest) = line.strip_prefix("  File \"")?.rsplit_once("\", line ")?;
-        let (number, function) = rest.split_once(" in ")?;
-        Some(Frame { function: function.to_owned(), file: file.to_owned(), line: number.parse().ok() })
-    };
-    dump.lines().skip_while(|line| frame(line).is_none()).map_while(frame).take(FRAMES_KEPT).collect()
 }
 
 #[derive(Deserialize)]
@@ -187,16 +178,4 @@ fn output_of(command: &mut Command, deadline: Instant) -> Option<Vec<u8>> {
     }
     processes::signal(child.id() as i32, Signal::SIGKILL);
     None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_first_stack_of_a_dump_is_read() {
-        let one = "Stack (most recent call first):\n  File \"a \"b\", line 1.py\", line 7 in load\n  File \"t.py\", line ??? in <module>\n";
-        let frames: Vec<String> = frames_in(&one.repeat(2)).iter().map(ToString::to_string).collect();
-        assert_eq!(frames, ["load (a \"b\", line 1.py:7)", "<module> (t.py)"]);
-    }
 }

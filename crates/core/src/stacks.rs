@@ -26,6 +26,16 @@ impl fmt::Display for Frame {
     }
 }
 
+/// The first stack in what Python's `faulthandler` has written: lines such as `  File "train.py", line 7 in main`.
+pub fn frames_in(dump: &str) -> impl Iterator<Item = Frame> {
+    let frame = |line: &str| {
+        let (file, rest) = line.strip_prefix("  File \"")?.rsplit_once("\", line ")?;
+        let (number, function) = rest.split_once(" in ")?;
+        Some(Frame { function: function.to_owned(), file: file.to_owned(), line: number.parse().ok() })
+    };
+    dump.lines().skip_while(move |line| frame(line).is_none()).map_while(frame)
+}
+
 /// What the kernel says of a worker's process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -160,6 +170,13 @@ mod tests {
     use super::*;
 
     const REDUCING: &str = "/env/site-packages/torch/distributed/distributed_c10d.py";
+
+    #[test]
+    fn only_the_first_stack_of_a_dump_is_read() {
+        let one = "Stack (most recent call first):\n  File \"a \"b\", line 1.py\", line 7 in load\n  File \"t.py\", line ??? in <module>\n";
+        let frames: Vec<String> = frames_in(&one.repeat(2)).map(|frame| frame.to_string()).collect();
+        assert_eq!(frames, ["load (a \"b\", line 1.py:7)", "<module> (t.py)"]);
+    }
 
     fn stack(rank: u32, function: &str, file: &str) -> Stack {
         let frame = |function: &str, file: &str| Frame {

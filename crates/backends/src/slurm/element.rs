@@ -31,18 +31,6 @@ pub(super) fn condense(ids: Vec<String>) -> Vec<String> {
     ids.chunk_by(follows).map(range).collect()
 }
 
-/// The ids in sacct's `7_3`, or in its `7_[0-2,5%4]` for elements that never started.
-pub(super) fn expand(ids: &str) -> Vec<String> {
-    let Some((array, indexes)) = ids.split_once('_') else { return Vec::new() };
-    let ranges = indexes.trim_start_matches('[').split(['%', ']']).next().unwrap_or_default().split(',');
-    let range = |range: &str| {
-        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some((first.parse::<u32>().ok()?..=last.parse().ok()?).step_by(step.parse::<usize>().ok()?.max(1)))
-    };
-    ranges.filter_map(range).flatten().map(|index| format!("{array}_{index}")).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,11 +43,8 @@ mod tests {
     }
 
     #[test]
-    fn ranges_are_expanded_and_condensed() {
+    fn neighbours_are_condensed() {
         let ids = ["6", "7_0", "7_1", "7_3", "8_4"].map(String::from).into();
         assert_eq!(condense(ids), ["6", "7_[0-1]", "7_3", "8_4"]);
-        assert_eq!(expand("7_3"), ["7_3"]);
-        assert_eq!(expand("7_[0-1,4-8:4%2]"), ["7_0", "7_1", "7_4", "7_8"]);
-        assert_eq!(expand("7+1"), [""; 0]);
     }
 }

@@ -6,6 +6,7 @@ mod container;
 mod element;
 mod flags;
 mod observe;
+mod replies;
 mod script;
 pub mod shepherd;
 mod submit;

@@ -8,6 +8,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
 
 use super::client::{self, Failure};
+use super::replies::{self, Job};
 use super::script::{CANNOT_START, step_name, unshared};
 use super::{Handle, element};
 use crate::request::text;
@@ -18,60 +19,14 @@ const NFS_DELAY_SECONDS: i64 = 60;
 /// Three renewals of the lease.
 const FRESH_SECONDS: i64 = 30;
 
-#[derive(Debug, Clone, PartialEq)]
-struct Job {
-    /// Of the whole job, if this is one part of it.
-    id: String,
-    state: String,
-    reason: String,
-    ended: Option<i64>,
-    /// A job's script, or a step's name.
-    label: String,
-}
-
-impl Job {
-    fn has_ended(&self) -> bool {
-        let ends = [
-            "COMPLETED",
-            "FAILED",
-            "CANCELLED",
-            "TIMEOUT",
-            "NODE_FAIL",
-            "PREEMPTED",
-            "OUT_OF_MEMORY",
-            "BOOT_FAIL",
-            "DEADLINE",
-        ];
-        ends.contains(&self.state.as_str())
-    }
-}
-
 type Answer<T> = std::result::Result<T, Failure>;
-
-pub(super) fn fields<const N: usize>(reply: &str) -> impl Iterator<Item = [&str; N]> {
-    reply.lines().filter_map(|line| line.splitn(N, '|').map(str::trim).collect::<Vec<_>>().try_into().ok())
-}
 
 /// Asking by id would fail outright on one job that Slurm has forgotten, so this asks by user.
 fn queue(users: &str) -> Answer<Vec<Job>> {
     let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,PreemptTime:|,ArrayJobID:|,ArrayTaskID:|,Command:";
     let user = format!("--user={users}");
     let reply = client::run("squeue", &["--noheader", "--all", "--array", "--states=all", &user, format])?;
-    let job = |[id, whole, state, reason, ended, preempted, array, index, label]: [&str; 9]| {
-        // Until an element starts, its own id is the whole array's.
-        let element = index.parse().ok().and_then(|index| element::label(label, index));
-        let id = if whole.parse::<u64>().is_ok_and(|whole| whole > 0) { whole } else { id };
-        // Slurm does not call a job preempted that has ended within its grace time.
-        let gave_way = ["COMPLETED", "FAILED"].contains(&state) && preempted.parse::<i64>().is_ok();
-        Job {
-            id: if element.is_some() { format!("{array}_{index}") } else { id.to_owned() },
-            state: if gave_way { "PREEMPTED" } else { state }.to_owned(),
-            reason: reason.to_owned(),
-            ended: ended.parse().ok(),
-            label: element.unwrap_or_else(|| label.to_owned()),
-        }
-    };
-    Ok(fields(&reply).map(job).collect())
+    Ok(replies::queue(&reply, element::label))
 }
 
 /// Only steps that are running are listed.
@@ -80,14 +35,7 @@ fn steps(users: &str) -> Answer<Vec<Job>> {
         "squeue",
         &["--noheader", "--all", "--steps", &format!("--user={users}"), "--format=%i|%j"],
     )?;
-    let step = |[id, label]: [&str; 2]| Job {
-        id: id.to_owned(),
-        state: "RUNNING".to_owned(),
-        reason: String::new(),
-        ended: None,
-        label: label.to_owned(),
-    };
-    Ok(fields(&reply).map(step).collect())
+    Ok(replies::steps(&reply))
 }
 
 /// Empty where the cluster keeps no accounts.
@@ -101,19 +49,7 @@ fn accounts(ids: &[String]) -> Vec<Job> {
         &format!("--jobs={}", Vec::from_iter(ids).join(",")),
     ];
     let reply = client::run("sacct", &arguments).unwrap_or_default();
-    let job = |id: String, state: &str, ended: &str| Job {
-        id,
-        // As in `CANCELLED by 1000`.
-        state: state.split(' ').next().unwrap_or(state).to_owned(),
-        reason: String::new(),
-        ended: ended.parse().ok(),
-        label: String::new(),
-    };
-    let jobs = |[raw, shown, state, ended]: [&str; 4]| {
-        let ids = if shown.contains('_') { element::expand(shown) } else { vec![raw.to_owned()] };
-        ids.into_iter().map(|id| job(id, state, ended)).collect::<Vec<_>>()
-    };
-    fields(&reply).flat_map(jobs).collect()
+    replies::accounts(&reply)
 }
 
 fn tagged<'a>(jobs: &'a [Job], tag: &str) -> Vec<&'a Job> {

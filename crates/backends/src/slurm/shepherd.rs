@@ -204,7 +204,7 @@ impl Shepherd {
         let reply = client::patiently(|| client::run("squeue", &arguments)).ok()?;
         // The last element of an array has the array's own id, so all of its elements are listed.
         let [_, state, reason, preempted, restarts] =
-            observe::fields::<5>(&reply).find(|[id, ..]| *id == self.job)?;
+            super::replies::fields::<5>(&reply).find(|[id, ..]| *id == self.job)?;
         let before =
             std::env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
         let is_preempted = preempted.parse::<i64>().is_ok();

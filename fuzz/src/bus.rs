@@ -1,0 +1,35 @@
+//! The bus's frames, the records and requests in them, and the packets of a session.
+
+use bytes::Buf;
+
+use crate::frames::{Decoder, Rope};
+use crate::links::packed;
+use crate::records::{Envelope, Record};
+use crate::requests::{Hello, Request};
+use crate::session::{Packet, Session};
+
+pub fn bus(input: &[u8]) {
+    // However the bytes are cut, the frames that come out make up the same bytes.
+    let (mut decoder, mut rope) = (Decoder::default(), Rope::default());
+    for piece in input.chunks(input.last().map_or(1, |size| usize::from(*size) + 1)) {
+        decoder.buffer().extend_from_slice(piece);
+        while let Some(frame) = decoder.next() {
+            rope.push_frame(frame.form, &frame.head, &frame.body);
+        }
+    }
+    assert!(input.starts_with(&rope.copy_to_bytes(rope.remaining())));
+
+    packed::<Record>(input);
+    let _ = postcard::from_bytes::<Envelope<'_>>(input);
+    let _ = (serde_json::from_slice::<Hello>(input), serde_json::from_slice::<Request>(input));
+
+    let (mut session, mut rest) = (Session::new(0), input);
+    while let Ok((packet, after)) = postcard::take_from_bytes::<Packet>(rest) {
+        session.unsent.push_frame(0, b"head", &"body".into());
+        let queued = session.flush();
+        session.receive(packet);
+        while session.next_packet(1, 2).is_some() {}
+        assert!(session.acknowledged_bytes <= queued);
+        rest = after;
+    }
+}

@@ -1,0 +1,73 @@
+//! Fuzz targets. Each takes any bytes, and panics if a parser does, or breaks a promise.
+
+mod bus;
+mod commands;
+mod jobs;
+mod links;
+mod output;
+mod sites;
+
+// Parsers that are private to their crates, with the names that they expect around them.
+#[allow(dead_code)]
+#[path = "../../crates/bus/src/frames.rs"]
+mod frames;
+#[allow(dead_code)]
+#[path = "../../crates/agent/src/postmortem.rs"]
+mod postmortem;
+#[allow(dead_code)]
+#[path = "../../crates/bus/src/records.rs"]
+mod records;
+#[allow(dead_code)]
+#[path = "../../crates/backends/src/slurm/replies.rs"]
+mod replies;
+#[allow(dead_code)]
+#[path = "../../crates/bus/src/requests.rs"]
+mod requests;
+#[allow(dead_code)]
+#[path = "../../crates/bus/src/session.rs"]
+mod session;
+
+type HubId = u64;
+type MemberId = u64;
+
+mod node {
+    pub mod ports {
+        pub fn is_held(_: u16) -> bool {
+            false
+        }
+    }
+}
+
+pub type Target = fn(&[u8]);
+
+/// Each by the name of its folder in `seeds`.
+pub const TARGETS: [(&str, Target); 16] = [
+    ("scalars", jobs::scalars),
+    ("job", jobs::job),
+    ("template", jobs::template),
+    ("items", jobs::items),
+    ("kubeflow", jobs::kubeflow),
+    ("team", sites::team),
+    ("mappers", sites::mappers),
+    ("torchrun", commands::torchrun),
+    ("torchx", commands::torchx),
+    ("ditask", commands::ditask),
+    ("transcript", output::transcript),
+    ("record", output::record),
+    ("stderr", output::stderr),
+    ("slurm", output::slurm),
+    ("wire", links::wire),
+    ("bus", bus::bus),
+];
+
+/// The texts of a target that takes several, between lines of `===`.
+fn sections<const N: usize>(input: &[u8]) -> [String; N] {
+    let text = String::from_utf8_lossy(input);
+    let mut sections = text.splitn(N, "\n===\n");
+    std::array::from_fn(|_| sections.next().unwrap_or_default().to_owned())
+}
+
+/// The value, or else None once the error has been shown to say something.
+fn accepted<T>(result: Result<T, runyard_core::Invalid>) -> Option<T> {
+    result.inspect_err(|invalid| assert!(!invalid.to_string().trim().is_empty())).ok()
+}

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+/// Of each end of a long message. What lies between them is a value that it quotes.
+const QUOTED_BYTES: usize = 1_000;
+
 /// Bad input, found before anything started.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -17,7 +20,13 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), help: None, field: Vec::new(), excerpt: None }
+        let mut message = message.into();
+        if message.len() > 4 * QUOTED_BYTES {
+            let [start, end] =
+                [QUOTED_BYTES, message.len() - QUOTED_BYTES].map(|at| message.floor_char_boundary(at));
+            message.replace_range(start..end, "...");
+        }
+        Self { message, help: None, field: Vec::new(), excerpt: None }
     }
 
     pub fn help(mut self, help: impl Into<String>) -> Self {
@@ -60,7 +69,7 @@ impl std::error::Error for Invalid {}
 
 /// The candidate that `typed` is most likely a slip for.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let typed = typed.to_lowercase();
+    let typed = typed[..typed.floor_char_boundary(QUOTED_BYTES)].to_lowercase();
     candidates
         .into_iter()
         .map(|candidate| (strsim::jaro_winkler(&typed, &candidate.to_lowercase()), candidate))

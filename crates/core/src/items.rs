@@ -3,13 +3,17 @@
 //! A list is bytes, with a NUL after each item. So a file's name need not be UTF-8, and may hold a newline.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::pattern::Pattern;
 use crate::plan::{ItemSource, StagePlan};
 use crate::{Invalid, limits};
+
+const SPLIT: &str = "split it into several runs";
 
 /// Where a stage's list is kept, in the folder of the journal. Every later lead takes it from there.
 pub fn kept_at(tasks_dir: &Path, stage: &StagePlan) -> PathBuf {
@@ -40,53 +44,68 @@ pub fn read(stage: &StagePlan, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
 }
 
 fn read_lines(path: &Path, name: &str) -> Result<Vec<u8>, Invalid> {
-    let unreadable = |error| Invalid::new(format!("cannot read {name}: {error}")).help("check the path");
-    let too_large = || {
-        Invalid::new(format!("{name} is larger than the limit of 1 GiB")).help("split it into several runs")
-    };
-    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
-    if file.metadata().is_ok_and(|file| file.len() > limits::LIST_BYTES) {
-        return Err(too_large());
-    }
-    file.take(limits::LIST_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes.len() as u64 > limits::LIST_BYTES { Err(too_large()) } else { lines(&bytes, name) }
+    let file = File::open(path).map_err(|error| unreadable(name, &error))?;
+    check_size(file.metadata().map_or(0, |file| file.len()), name)?;
+    of_lines(file, name)
+}
+
+fn unreadable(name: &str, error: &io::Error) -> Invalid {
+    Invalid::new(format!("cannot read {name}: {error}")).help("check the path")
 }
 
 /// Without a byte order mark the bytes stay as they are, since they may be the names of files.
-fn lines(bytes: &[u8], name: &str) -> Result<Vec<u8>, Invalid> {
-    let decoded = encoding_rs::Encoding::for_bom(bytes).map(|(encoding, _)| encoding.decode(bytes).0);
-    let text = decoded.as_deref().map_or(bytes, str::as_bytes);
-    let separator = if text.contains(&b'\n') { b'\n' } else { b'\r' };
-    let (mut list, mut count) = (Vec::with_capacity(text.len() + 1), 0);
-    for (number, mut line) in (1..).zip(text.split(|byte| *byte == separator)) {
-        // Files that were joined have a mark each.
-        line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
-        while let Some(rest) = line.strip_suffix(b"\r") {
-            line = rest;
+pub fn of_lines(file: impl Read, name: &str) -> Result<Vec<u8>, Invalid> {
+    // With room for a mark and the line's end.
+    const LINE_BYTES: u64 = limits::ITEM_BYTES as u64 + 64;
+    let unreadable = |error| unreadable(name, &error);
+    let (mut text, mut start) = (DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file), Vec::new());
+    (&mut text).take(LINE_BYTES).read_to_end(&mut start).map_err(unreadable)?;
+    let separator = if start.contains(&b'\n') || !start.contains(&b'\r') { b'\n' } else { b'\r' };
+    let mut text = BufReader::new(start.as_slice().chain(text));
+    let (mut list, mut count, mut size, mut buffer) = (Vec::new(), 0, 0, Vec::new());
+    for number in 1_u64.. {
+        buffer.clear();
+        let read =
+            (&mut text).take(LINE_BYTES).read_until(separator, &mut buffer).map_err(unreadable)? as u64;
+        if read == 0 {
+            break;
         }
-        if line.trim_ascii().is_empty() {
-            continue;
+        size += read;
+        check_size(size, name)?;
+        let mut line = &buffer[..];
+        // Files that were joined have a mark each.
+        while let [0xef, 0xbb, 0xbf, rest @ ..] | [rest @ .., b'\r' | b'\n'] = line {
+            line = rest;
         }
         if line.contains(&0) {
             return Err(Invalid::new(format!("{name}:{number}: an item cannot hold a NUL character"))
                 .help("save the list as UTF-8 text, with one item a line"));
         }
-        if line.len() > limits::ITEM_BYTES {
+        if line.len() > limits::ITEM_BYTES || read == LINE_BYTES {
             return Err(Invalid::new(format!("{name}:{number}: the item passes the limit of 64 KiB"))
                 .help("put each in a file of its own, and list the paths"));
         }
-        count += 1;
-        check_count(count, name)?;
-        list.extend(line);
-        list.push(0);
+        if !line.trim_ascii().is_empty() {
+            count += 1;
+            check_count(count, name)?;
+            list.try_reserve(line.len() + 1).map_err(|error| unreadable(error.into()).help(SPLIT))?;
+            list.extend_from_slice(line);
+            list.push(0);
+        }
     }
     Ok(list)
 }
 
+fn check_size(bytes: u64, name: &str) -> Result<(), Invalid> {
+    if bytes > limits::LIST_BYTES {
+        return Err(Invalid::new(format!("{name} is larger than the limit of 1 GiB")).help(SPLIT));
+    }
+    Ok(())
+}
+
 fn check_count(count: u64, name: &str) -> Result<(), Invalid> {
     if count > limits::ITEMS {
-        return Err(Invalid::new(format!("{name} passes the limit of {} items", limits::ITEMS))
-            .help("split it into several runs"));
+        return Err(Invalid::new(format!("{name} passes the limit of {} items", limits::ITEMS)).help(SPLIT));
     }
     Ok(())
 }
@@ -125,10 +144,10 @@ mod tests {
         let texts = ["a b\né", "\u{feff}a b\r\n\r\né\r\n", "a b\ré\r", "\n a b\n \t\né\n\n"]
             .map(|text| text.replace("\n a", "\na"));
         for bytes in texts.iter().map(String::as_bytes).chain([&utf16[..]]) {
-            assert_eq!(lines(bytes, "list").unwrap(), "a b\0é\0".as_bytes(), "{bytes:?}");
+            assert_eq!(of_lines(bytes, "list").unwrap(), "a b\0é\0".as_bytes(), "{bytes:?}");
         }
-        assert_eq!(lines(b" caf\xe9 \n", "list").unwrap(), b" caf\xe9 \0");
-        assert!(lines(b"a\nb\0c\n", "list").unwrap_err().message.starts_with("list:2: "));
+        assert_eq!(of_lines(&b" caf\xe9 \n"[..], "list").unwrap(), b" caf\xe9 \0");
+        assert!(of_lines(&b"a\nb\0c\n"[..], "list").unwrap_err().message.starts_with("list:2: "));
     }
 
     #[test]

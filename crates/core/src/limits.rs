@@ -1,4 +1,4 @@
-//! The stated limits on input. `docs/jobs.md` lists them for users.
+//! The stated limits on input. `docs/limits.md` lists them for users.
 
 pub const FILE_BYTES: u64 = 1 << 20;
 pub const YAML_DEPTH: usize = 32;
@@ -13,6 +13,9 @@ pub const SETUP_BYTES: usize = 24 << 10;
 
 pub const NAME_CHARS: usize = 200;
 pub const GRID_POINTS: usize = 10_000;
+pub const GRID_NAMES: usize = 100;
+/// The commands, variables and values of all points together.
+pub const SWEEP_BYTES: usize = 256 << 20;
 pub const ROLES: usize = 256;
 pub const STAGES: usize = 256;
 /// With a suffix, it names a file.
@@ -32,3 +35,5 @@ pub const TENSORFLOW_WORKERS: u32 = 2_048;
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 /// A role's arguments and variables together: half of Linux's usual `ARG_MAX`.
 pub const COMMAND_BYTES: usize = 1 << 20;
+/// A job's own variables, counted for each role or stage, since each gets a copy.
+pub const SHARED_ENV_BYTES: usize = 16 << 20;

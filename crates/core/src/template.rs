@@ -1,5 +1,7 @@
 //! Fills in `{run_id}`, `{output_dir}` and a task's `{}`, and leaves all other braces alone.
 
+use crate::shell::Scanner;
+
 pub(crate) struct Placeholder<'a> {
     pub name: &'a str,
     pub value: &'a str,
@@ -14,18 +16,19 @@ pub(crate) fn fill(text: &str, placeholders: &[Placeholder<'_>]) -> String {
 
 /// For a shell line. The value comes from a variable, so the shell never reads it as code.
 pub(crate) fn fill_shell(line: &str, placeholders: &[Placeholder<'_>]) -> String {
+    let mut shell = Scanner::default();
     substitute(line, placeholders, |before, Placeholder { value, variable, .. }| {
         if value.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
             return (*value).to_owned();
         }
-        reference(variable, open_quote(before))
+        reference(variable, shell.open_quote(before))
     })
 }
 
 fn substitute(
     text: &str,
     placeholders: &[Placeholder<'_>],
-    render: impl Fn(&str, &Placeholder<'_>) -> String,
+    mut render: impl FnMut(&str, &Placeholder<'_>) -> String,
 ) -> String {
     let mut filled = String::with_capacity(text.len());
     let mut rest = text;
@@ -51,33 +54,6 @@ fn substitute(
     filled + rest
 }
 
-/// The quote that is still open at the end of a piece of shell.
-pub(crate) fn open_quote(shell: &str) -> Option<char> {
-    innermost(shell).filter(|opener| matches!(opener, '"' | '\''))
-}
-
-/// What the end of a piece of shell is inside of: a quote, `(` for a command, or `+` for arithmetic.
-fn innermost(shell: &str) -> Option<char> {
-    let (mut open, mut chars, mut previous) = (Vec::new(), shell.chars().peekable(), ' ');
-    while let Some(c) = chars.next() {
-        match (open.last().copied(), c) {
-            (Some('\''), '\'') | (Some('"'), '"') | (Some('(' | '+'), ')') => drop(open.pop()),
-            (Some('\''), _) => {}
-            (_, '\\') => drop(chars.next()),
-            (Some('"'), '(') if previous != '$' => {}
-            (Some('+'), '(') if previous != '$' => open.push('+'),
-            (_, '(') if chars.next_if_eq(&'(').is_some() => open.extend(['+', '+']),
-            (_, '(') => open.push('('),
-            (Some('"' | '+'), _) => {}
-            (_, '#') if previous.is_whitespace() => drop(chars.find(|c| *c == '\n')),
-            (_, '"' | '\'') => open.push(c),
-            _ => {}
-        }
-        previous = c;
-    }
-    open.pop()
-}
-
 /// The variable's value as one word, whatever it holds.
 fn reference(variable: &str, quote: Option<char>) -> String {
     match quote {
@@ -100,7 +76,8 @@ impl Holes {
     pub fn of(text: &str) -> Self {
         // No argument has a NUL of its own.
         let marked = fill(text, &[Placeholder { name: "", value: "\0", variable: "" }]);
-        let contexts = marked.match_indices('\0').map(|(at, _)| innermost(&marked[..at])).collect();
+        let mut shell = Scanner::default();
+        let contexts = marked.match_indices('\0').map(|(at, _)| shell.innermost(&marked[..at])).collect();
         Self { pieces: marked.split('\0').map(str::to_owned).collect(), contexts }
     }
 

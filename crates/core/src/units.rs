@@ -114,6 +114,9 @@ impl FromStr for Span {
         if duration > LONGEST_SPAN {
             return Err(format!("`{typed}` is longer than the limit of ten years"));
         }
+        if duration.subsec_nanos() % 1_000_000 != 0 {
+            return Err(format!("`{typed}` is finer than a millisecond; round it"));
+        }
         Ok(Self(duration))
     }
 }
@@ -194,6 +197,9 @@ impl FromStr for Amount {
 
     fn from_str(typed: &str) -> Result<Self, String> {
         match typed.trim().parse::<f64>() {
+            Ok(number) if number > 0.0 && number < 0.001 => {
+                Err(format!("`{typed}` is too little; write 0 or at least 0.001"))
+            }
             Ok(number) if (0.0..=100_000.0).contains(&number) => {
                 Ok(Self { thousandths: (number * 1000.0).round() as u32 })
             }
@@ -243,6 +249,7 @@ mod tests {
             ("5 parsecs", "write it like"),
             ("", "write it like"),
             ("4000000000-00", "ten years"),
+            ("500us", "round it"),
         ] {
             let message = text.parse::<Span>().unwrap_err();
             assert!(message.contains(advice), "{text}: {message}");
@@ -273,7 +280,7 @@ mod tests {
         assert_eq!("0.5".parse::<Amount>().unwrap().thousandths(), 500);
         assert_eq!("2.1".parse::<Amount>().unwrap().rounded_up(), 3);
         assert_eq!(Amount::whole(4).to_string(), "4");
-        for text in ["-1", "nan", "inf", "four"] {
+        for text in ["-1", "nan", "inf", "four", "0.0004"] {
             assert!(text.parse::<Amount>().is_err(), "{text}");
         }
     }

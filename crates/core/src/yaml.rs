@@ -123,11 +123,7 @@ impl Source {
     fn parse_with<T: DeserializeOwned>(&self, options: Options) -> Result<T, Invalid> {
         serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
             let mut invalid = explain(error.original_error());
-            if self.text.contains('\u{a0}') {
-                let line =
-                    self.text.lines().position(|line| line.contains('\u{a0}')).unwrap_or(0) + self.first_line;
-                let advice =
-                    format!("line {line} has a no-break space, which YAML does not take for a space");
+            for advice in self.likely_slips() {
                 invalid.help = Some(invalid.help.map_or(advice.clone(), |help| format!("{help}; {advice}")));
             }
             match error.location().and_then(|location| self.excerpt(location)) {
@@ -136,6 +132,23 @@ impl Source {
             }
             invalid
         })
+    }
+
+    /// What pasting leaves in a file, and YAML reports in other words or at another line.
+    fn likely_slips(&self) -> impl Iterator<Item = String> {
+        let find = |is_slip: fn(&str) -> bool, what: &str| {
+            Some(format!("line {} {what}", self.text.lines().position(is_slip)? + self.first_line))
+        };
+        [
+            find(
+                |line| line.contains('\u{a0}'),
+                "has a no-break space, which YAML does not take for a space",
+            ),
+            find(|line| line.trim_start().starts_with("// "), "starts with //, and a comment starts with #"),
+            find(|line| line.starts_with("```"), "is a Markdown fence: remove it"),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     /// Adds the line that holds the error's field, or the nearest key above it that this file has. A list's keys
@@ -211,6 +224,9 @@ fn explain(error: &Error) -> Invalid {
         Error::DuplicateMappingKey { key, .. } => {
             Invalid::new(format!("the key `{}` is given twice", key.as_deref().unwrap_or_default()))
                 .help("remove one")
+        }
+        Error::Eof { .. } => {
+            Invalid::new("the file is empty, or was cut short").help("check that it was saved")
         }
         Error::MultipleDocuments { .. } => Invalid::new("the file holds more than one document")
             .help("remove the `---` and all that follows it"),

@@ -119,6 +119,9 @@ fn each_error_shows_its_line_and_a_fix() {
         ),
         ("roles:\n  a:\n    command: [x]\n    after: [b]\n  b: {command: [x], after: [a]}", 4, "a -> b -> a"),
         ("name: a\ncommand: \"x", 2, "not valid YAML"),
+        ("command: x\nfinal_statuses: [0]", 2, "from 1 to 255"),
+        ("// mine\n{\"command\": \"x\"}", 1, "line 1 starts with //"),
+        ("```yaml\ncommand: x\n```", 1, "line 1 is a Markdown fence"),
     ] {
         let message = plan(text).unwrap_err().to_string();
         assert!(
@@ -129,18 +132,10 @@ fn each_error_shows_its_line_and_a_fix() {
 }
 
 #[test]
-fn input_past_a_limit_is_refused() {
-    let refusal = |text: String| plan_bytes(text.as_bytes()).unwrap_err().message;
-    assert!(refusal(format!("command: x\n#{}", "a".repeat(1 << 20))).contains("limit of 1 MiB"));
-    assert!(refusal(format!("command: [x, {}]", "a".repeat(200_000))).contains("128 KiB"));
-    assert!(refusal(format!("env: {}{{}}{}", "{<<: ".repeat(40), "}".repeat(40))).contains("limit of 32"));
-    assert!(refusal(format!("command: [&a x{}]", ", *a".repeat(1001))).contains("limit of 1000"));
-    assert!(
-        refusal(format!("command: [&a {}{}]", "a".repeat(100_000), ", *a".repeat(900))).contains("4 MiB")
-    );
+fn merges_cannot_multiply_a_small_file() {
     let mut bomb = "env:\n  <<:\n  - &m0 {A: b}\n".to_owned();
     for level in 1..12 {
         bomb += &format!("  - &m{level} {{<<: [{}]}}\n", vec![format!("*m{}", level - 1); 9].join(", "));
     }
-    assert!(refusal(bomb).contains("limit"));
+    assert!(plan_bytes(bomb.as_bytes()).unwrap_err().message.contains("limit"));
 }

@@ -6,6 +6,8 @@ use runyard_core::{Invalid, limits};
 
 use super::flags::choice;
 
+const HOST_NAME_BYTES: usize = 255;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Platform {
     Slurm,
@@ -85,6 +87,9 @@ fn expand_hosts(mut list: &str) -> Option<Vec<String>> {
     let (mut hosts, mut starts) = (Vec::new(), vec![String::new()]);
     loop {
         let (plain, rest) = list.split_at(list.find(['[', ',']).unwrap_or(list.len()));
+        if starts.first()?.len() + plain.len() > HOST_NAME_BYTES {
+            return None;
+        }
         starts.iter_mut().for_each(|start| start.push_str(plain));
         let Some(rest) = rest.strip_prefix('[') else {
             hosts.extend(std::mem::replace(&mut starts, vec![String::new()]));
@@ -99,7 +104,8 @@ fn expand_hosts(mut list: &str) -> Option<Vec<String>> {
         for range in ranges.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (width, range) = (first.len(), first.parse::<u32>().ok()?..=last.parse().ok()?);
-            if hosts.len() + starts.len() * (numbers.len() + range.size_hint().0) > limits::WORKERS as usize {
+            let count = hosts.len() + starts.len() * (numbers.len() + range.size_hint().0);
+            if count > limits::WORKERS as usize || width > HOST_NAME_BYTES {
                 return None;
             }
             numbers.extend(range.map(|number| format!("{number:0width$}")));
@@ -118,6 +124,7 @@ fn expand_counts(list: &str) -> Option<Vec<usize>> {
     for item in list.split(',') {
         let (count, times) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
         counts.extend(repeat_n(count.parse::<usize>().ok()?, times.parse::<u16>().ok()?.into()));
+        counts.truncate(limits::WORKERS as usize);
     }
     Some(counts)
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::hash::Hash;
 use std::ops::Range;
 
-use runyard_core::Invalid;
+use runyard_core::{Invalid, limits};
 
 use super::flags::{Flags, Text};
 use super::{Ditask, Platform, Scope};
@@ -42,6 +42,11 @@ impl Ditask {
             return Err(Invalid::new(format!("the spec has {given} task(s), and {count} are being started"))
                 .help("give it one task for each")
                 .at("tasks"));
+        }
+        if count * self.procs() > limits::WORKERS as usize {
+            let (workers, limit) = (count * self.procs(), limits::WORKERS);
+            return Err(Invalid::new(format!("{workers} workers pass the limit of {limit} in a run"))
+                .help("use fewer nodes, or fewer parallel workers"));
         }
         let tasks: Vec<Task> = (0..count).map(|task| self.task(task, count)).collect::<Result<_, _>>()?;
         // Under k8s, ditask gives every task the flag's ids.

@@ -58,6 +58,12 @@ impl Job {
             return Err(Invalid::new("there is no grid to sweep")
                 .help("give one like `--grid lr=0.1,0.01`, or under `grid:` in the job file"));
         }
+        if self.grid.len() > limits::GRID_NAMES {
+            let (names, limit) = (self.grid.len(), limits::GRID_NAMES);
+            return Err(Invalid::new(format!("the grid has {names} names, past the limit of {limit}"))
+                .help("write those that have one value into the command")
+                .at("grid"));
+        }
         for (name, values) in &self.grid {
             check_axis(name, values).map_err(|invalid| invalid.at(name).at("grid"))?;
         }
@@ -68,12 +74,39 @@ impl Job {
                 .help("try fewer values, or split it into several sweeps")
                 .at("grid"));
         }
+        let each = self.most_bytes_of_a_point();
+        if each > limits::YAML_TEXT_BYTES || each * size as usize > limits::SWEEP_BYTES {
+            return Err(Invalid::new(
+                "with the grid's values, the job passes the limit of 4 MiB a point or 256 MiB in all",
+            )
+            .help("put long values in files, and pass their paths")
+            .at("grid"));
+        }
         Ok(self.grid.iter().fold(vec![Point::new()], |points, (name, values)| {
             let with = |point: &Point, value: &String| {
                 point.clone().into_iter().chain([(name.clone(), value.clone())]).collect()
             };
             points.iter().flat_map(|point| values.iter().map(move |value| with(point, value))).collect()
         }))
+    }
+
+    /// Its commands and variables.
+    fn texts(&self) -> impl Iterator<Item = String> {
+        let roles = self.roles.values().map(|role| (&role.command, &role.env));
+        let stages = self.tasks.values().map(|stage| (&stage.command, &stage.env));
+        let all = roles.chain(stages).chain([(&self.command, &self.env)]);
+        all.flat_map(|(command, env)| command.iter().map(ToString::to_string).chain(env.values().cloned()))
+    }
+
+    /// Known before anything is filled in.
+    fn most_bytes_of_a_point(&self) -> usize {
+        let lists = self.tasks.values().flat_map(|stage| stage.lines.iter().chain(&stage.glob));
+        let text: String = self.texts().chain(lists.cloned()).collect();
+        let filled = |(name, values): (&String, &Vec<String>)| {
+            let longest = values.iter().map(String::len).max().unwrap_or(0);
+            name.len() + longest * (1 + text.matches(&format!("{{{name}}}")).count())
+        };
+        text.len() + self.grid.iter().map(filled).sum::<usize>()
     }
 
     /// The job with no grid, and with this point's values in its commands and variables.
@@ -124,18 +157,12 @@ impl Job {
             at("a") == at("b")
         };
         let unused: Vec<&str> = self.grid.keys().map(String::as_str).filter(is_unused).collect();
-        let roles = self.roles.values().map(|role| (&role.command, &role.env));
-        let stages = self.tasks.values().map(|stage| (&stage.command, &stage.env));
-        for (command, env) in roles.chain(stages).chain([(&self.command, &self.env)]) {
-            for text in command.iter().map(ToString::to_string).chain(env.values().cloned()) {
-                let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
-                for word in braced.filter(|word| !self.grid.contains_key(*word) && !OWN.contains(word)) {
-                    if let Some(name) = nearest(word, unused.iter().copied()) {
-                        return Err(Invalid::new(format!(
-                            "the job has {{{word}}}, and the grid has `{name}`"
-                        ))
+        for text in self.texts() {
+            let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+            for word in braced.filter(|word| !self.grid.contains_key(*word) && !OWN.contains(word)) {
+                if let Some(name) = nearest(word, unused.iter().copied()) {
+                    return Err(Invalid::new(format!("the job has {{{word}}}, and the grid has `{name}`"))
                         .help("spell them the same"));
-                    }
                 }
             }
         }

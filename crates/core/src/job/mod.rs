@@ -1,6 +1,7 @@
 //! What the user wants to run. Every front door translates into a [`Job`].
 
 pub(crate) mod command;
+mod counts;
 mod file;
 mod grid;
 mod mount;
@@ -15,13 +16,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::command::Command;
+pub use self::counts::{Batch, Restarts, Retries, Spares, Status};
 pub use self::grid::{Grid, Point, parse_axis};
 pub use self::mount::Mount;
 pub use self::numa::NumaBinding;
 pub use self::resources::Resources;
-pub use self::shape::{Nodes, Procs, RestartScope, Restarts, Shape, Spares, Status};
+pub use self::shape::{Nodes, Procs, RestartScope, Shape};
 pub use self::signal::Signal;
-pub use self::stage::{Batch, Boost, ItemRange, Retries, Stage};
+pub use self::stage::{Boost, ItemRange, Stage};
 use crate::runtime::Definition;
 use crate::units::Span;
 

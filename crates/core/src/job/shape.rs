@@ -1,21 +1,11 @@
 //! How many workers a job has, and how they restart.
 
 use std::fmt;
-use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use super::counts::count;
 use crate::limits;
 use crate::units::scalar;
-
-pub(super) fn count(typed: &str, what: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
-    typed.trim().parse().ok().filter(|count| range.contains(count)).ok_or_else(|| {
-        format!(
-            "`{typed}` is not a number of {what}; use a whole number from {} to {}",
-            range.start(),
-            range.end()
-        )
-    })
-}
 
 /// A number of nodes, or a range of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,47 +49,6 @@ impl fmt::Display for Nodes {
             write!(f, "{}:", self.fewest)?;
         }
         self.most.fmt(f)
-    }
-}
-
-/// A number of spare nodes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Spares(pub u32);
-
-scalar!(Spares, "a number of spare nodes", {"type": "integer", "minimum": 0, "maximum": limits::NODES});
-
-impl FromStr for Spares {
-    type Err = String;
-
-    fn from_str(typed: &str) -> Result<Self, String> {
-        count(typed, "spare nodes", 0..=limits::NODES).map(Self)
-    }
-}
-
-impl fmt::Display for Spares {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// A worker's exit status, or 128 + N for signal N.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Status(pub u8);
-
-scalar!(Status, "an exit status", {"type": "integer", "minimum": 1, "maximum": 255});
-
-impl FromStr for Status {
-    type Err = String;
-
-    fn from_str(typed: &str) -> Result<Self, String> {
-        let advice = |_| format!("`{typed}` is not an exit status; use a whole number from 1 to 255");
-        typed.trim().parse().map(Self).map_err(advice)
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 
@@ -164,26 +113,6 @@ impl FromStr for Shape {
         let advise =
             |message: String| if message.contains("backwards") { message } else { message + ", as in 2x4" };
         Ok(Self { nodes: nodes.parse().map_err(advise)?, procs: procs.parse().map_err(advise)? })
-    }
-}
-
-/// How many failures a run may recover from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Restarts(pub u32);
-
-scalar!(Restarts, "a number of restarts", {"type": "integer", "minimum": 0});
-
-impl FromStr for Restarts {
-    type Err = String;
-
-    fn from_str(typed: &str) -> Result<Self, String> {
-        count(typed, "restarts", 0..=1_000_000).map(Self)
-    }
-}
-
-impl fmt::Display for Restarts {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

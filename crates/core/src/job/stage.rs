@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::shape::count;
+use super::counts::{Batch, Retries, count};
 use super::{Command, Env, Resources, command, resources};
 use crate::limits;
 use crate::units::{Span, scalar};
@@ -112,40 +112,6 @@ impl fmt::Display for ItemRange {
         write!(f, "{:0digits$}-{:0digits$}", self.first, self.last, digits = self.digits)
     }
 }
-
-/// A whole number within bounds, as a type of its own.
-macro_rules! counted {
-    ($(#[$doc:meta])* $name:ident, $expected:literal, $what:literal, $least:literal, $most:literal) => {
-        $(#[$doc])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        pub struct $name(pub u16);
-
-        scalar!($name, $expected, {"type": "integer", "minimum": $least, "maximum": $most});
-
-        impl FromStr for $name {
-            type Err = String;
-
-            fn from_str(typed: &str) -> Result<Self, String> {
-                count(typed, $what, $least..=$most).map(|number| Self(number as u16))
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
-            }
-        }
-    };
-}
-
-counted!(
-    /// Items for each task.
-    Batch, "a number of items for each task", "items for each task", 1, 10_000
-);
-counted!(
-    /// How often a task that fails is tried again.
-    Retries, "a number of retries", "retries", 0, 10_000
-);
 
 /// How many times its CPUs and memory a task may be given. 1 is no boost.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -40,6 +40,14 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
         .at("secrets"));
     }
     env(&job.env)?;
+    let shared: usize = job.env.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if shared * (job.roles.len() + job.tasks.len()) > limits::SHARED_ENV_BYTES {
+        return Err(Invalid::new(
+            "with a copy for each role or stage, the variables pass the limit of 16 MiB",
+        )
+        .help("put long values in files, and pass their paths")
+        .at("env"));
+    }
     resources(&job.resources)?;
     roles(job).map_err(|invalid| invalid.at("roles"))
 }
@@ -103,9 +111,8 @@ fn no_cycle<'a>(
 
 pub(crate) fn name(name: &str) -> Result<(), Invalid> {
     if name.trim().is_empty() || name.contains('\0') || name.chars().count() > limits::NAME_CHARS {
-        return Err(
-            Invalid::new("this cannot be a name").help(format!("use 1 to {} characters", limits::NAME_CHARS))
-        );
+        return Err(Invalid::new("this cannot be a name")
+            .help(format!("use 1 to {} characters, and no NUL", limits::NAME_CHARS)));
     }
     Ok(())
 }

@@ -5,7 +5,8 @@ use std::cell::OnceCell;
 
 use super::Site;
 use super::python_re::{Pattern, Substitution};
-use crate::{Invalid, template};
+use crate::Invalid;
+use crate::shell::Scanner;
 
 const REFERENCE: &str = "//reference";
 
@@ -72,15 +73,15 @@ impl<'a> PathMap<'a> {
         if self.mappers.is_empty() && !line.contains(REFERENCE) {
             return Ok(line.to_owned());
         }
-        let (mut mapped, mut copied) = (String::new(), 0);
+        let (mut mapped, mut copied, mut shell) = (String::new(), 0, Scanner::default());
         for (word, path) in Pattern::new(PATH_IN_SHELL)?.first_groups(line)? {
-            if template::open_quote(&line[..word]).is_some() {
+            if shell.open_quote(&line[..word]).is_some() {
                 continue;
             }
             let Cow::Owned(new) = self.path(&line[path.clone()])? else { continue };
             let quoted = shlex::Quoter::new().allow_nul(true).quote(&new).unwrap_or_default();
             mapped += &line[copied..path.start];
-            mapped += &match template::open_quote(&line[..path.start]) {
+            mapped += &match shell.open_quote(&line[..path.start]) {
                 Some(quote) if quoted != new => format!("{quote}{quoted}{quote}"),
                 _ => quoted.into_owned(),
             };

@@ -15,6 +15,7 @@ fn bad_flags_and_programs() {
         ("-j 1xgpu train.py", "1 GPU(s) are needed"),
         ("--time 10 train.py", "10s, 10m or 10h"),
         ("--memory 3bananas train.py", "512M"),
+        ("--time 500us train.py", "finer than a millisecond"),
         ("--restart 3 train.py", "--restarts"),
         ("-e NAME train.py", "KEY=VALUE"),
         ("-b locl train.py", "did you mean `local`?"),

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fancy_regex::{Captures, Regex, RegexBuilder};
 
 use self::syntax::{Alphabet, Piece, Translation};
-use crate::Invalid;
+use crate::{Invalid, limits};
 
 pub(super) struct Pattern {
     typed: String,
@@ -72,6 +72,7 @@ impl Pattern {
         let mut found = Vec::new();
         self.each_match(text, |whole, groups| {
             found.extend(groups.get(1).map(|group| (whole.start, group.range())));
+            Ok(())
         })?;
         Ok(found)
     }
@@ -80,14 +81,14 @@ impl Pattern {
     fn each_match(
         &self,
         text: &str,
-        mut on_match: impl FnMut(Range<usize>, &Captures<'_, str>),
+        mut on_match: impl FnMut(Range<usize>, &Captures<'_, str>) -> Result<(), Invalid>,
     ) -> Result<(), Invalid> {
         let search =
             |regex: &Regex, from| regex.captures_from_pos(text, from).map_err(|_| self.too_slow(text));
         let compiled = self.compiled_for(text)?;
         let mut next = search(&compiled.regex, 0)?;
         while let Some((whole, groups)) = next.and_then(|groups| Some((groups.get(0)?.range(), groups))) {
-            on_match(whole.clone(), &groups);
+            on_match(whole.clone(), &groups)?;
             if !whole.is_empty() {
                 next = search(&compiled.regex, whole.end)?;
                 continue;
@@ -130,11 +131,19 @@ impl Substitution {
         self.pattern.each_match(text, |whole, groups| {
             let replaced = replaced.get_or_insert_with(|| String::with_capacity(2 * text.len()));
             replaced.push_str(&text[copied..whole.start]);
-            replaced.extend(self.replacement.iter().map(|piece| match piece {
-                Piece::Text(text) => text,
-                Piece::Group(number) => groups.get(*number).map_or("", |group| group.as_str()),
-            }));
             copied = whole.end;
+            for piece in &self.replacement {
+                replaced.push_str(match piece {
+                    Piece::Text(text) => text,
+                    Piece::Group(number) => groups.get(*number).map_or("", |group| group.as_str()),
+                });
+                if replaced.len() > limits::ARGUMENT_BYTES {
+                    let pattern = &self.pattern.typed;
+                    return Err(Invalid::new(format!("`{pattern}` makes a path pass the limit of 128 KiB"))
+                        .help("anchor that pattern in the team file, as with ^"));
+                }
+            }
+            Ok(())
         })?;
         Ok(replaced.map(|replaced| replaced + &text[copied..]))
     }

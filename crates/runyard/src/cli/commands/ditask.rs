@@ -21,7 +21,7 @@ const NO_PROGRAM: &str = "ditask runs a function; name it with --package and --m
 #[derive(clap::Args)]
 #[command(
     override_usage = "runyard ditask [OPTIONS]",
-    after_help = "Examples:\n  runyard ditask -p . -m train.main --parallel-workers 4 --topology mesh\n  runyard ditask -m train.main --node-ids 4 --ports 50520 \\\n    --attach-to tcp://127.0.0.1:50515\n  runyard ditask -b slurm -m train.main --topology star --platform-spec spec.json",
+    after_help = "Examples:\n  runyard ditask -p . -m train.main --parallel-workers 4 --topology mesh\n  runyard ditask -m train.main --node-ids 4 --ports 50520 \\\n    --attach-to tcp://127.0.0.1:50515\n  runyard ditask -b slurm -m train.main --topology star \\\n    --platform-spec spec.json",
     mut_arg("words", |arg| {
         let refuse = |_: &str| Err::<String, _>(NO_PROGRAM);
         arg.required_unless_present(Resettable::Reset).value_parser(refuse).hide(true)

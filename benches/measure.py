@@ -170,12 +170,14 @@ class Bench:
         self.home = folder / "home"
         self.stdout = folder / "stdout"
         self.stderr = folder / "stderr"
-        # The user's own site and backend must not change what is measured.
+        # The user's own site and backend, or a ban on bytecode, must not change what is measured.
+        own = ("RUNYARD", "AUDIOCRAFT", "PYTHONDONTWRITEBYTECODE")
         self.env = {
-            **{k: v for k, v in os.environ.items() if not k.startswith(("RUNYARD", "AUDIOCRAFT"))},
+            **{k: v for k, v in os.environ.items() if not k.startswith(own)},
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
             "RUNYARD_HOME": str(self.home),
             "XDG_CONFIG_HOME": str(folder / "config"),
+            "XDG_CACHE_HOME": str(folder / "cache"),
         }
 
     def script(self, name: str, source: str) -> Path:
@@ -249,7 +251,6 @@ def install_package(bench: Bench) -> None:
     package = bench.folder / "site-packages/runyard"
     shutil.copytree(Path(__file__).resolve().parents[1] / "python/runyard", package)
     bench.time([bench.python, "-m", "compileall", "-q", package])
-    bench.env.pop("PYTHONDONTWRITEBYTECODE", None)
     bench.env.update(PYTHONPATH=str(package.parent), RUNYARD_BINARY=str(bench.runyard))
 
 
@@ -274,7 +275,7 @@ def real_python(python: str) -> Path:
 def report(args: argparse.Namespace, benchmarks: Mapping[str, Callable[[Bench], list[Row]]]) -> int:
     """Prints the table. Returns 1 if a target is missed, and 2 if a figure is not measured."""
     if not args.runyard.is_file():
-        say(f"there is no {args.runyard}: run `cargo build --release`, or pass --runyard")
+        say(f"there is no {args.runyard}: run `cargo build-static`, or pass --runyard")
         return 2
     rows: list[Row] = []
     unmeasured = False

@@ -153,6 +153,19 @@ def test_the_readmes_picture_is_true(as_reader):
     assert [line for line in lines if general(line) not in general(printed)] == []
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if manual.blocks(page, "python")])
+def test_the_python_of_a_page(page, as_reader):
+    code = "from names import *\n" + "".join(manual.blocks(page, "python"))
+    as_reader(f"{code} --resources")
+    Path("page.py").write_text(code)
+    launcher = "runyard run -b local -f roles.yaml" if "bus.connect" in code else "python3 page.py"
+    # Only the login host reaches the nodes.
+    manual.shell(
+        f"RUNYARD_CLUSTER=campus {manual.REPOSITORY}/testbed/slurm.sh exec login {launcher}"
+    )
+    assert {run.state for run in runyard.runs()} == {"succeeded"}
+
+
 @take("--attach-to")
 def test_commands_that_wait_for_each_other(lines, as_reader):
     _, lines = as_reader(lines)
@@ -207,7 +220,7 @@ def test_a_command_of_the_repository(lines):
 
 @take("")
 def test_a_command(lines, as_reader):
-    printed = manual.shell("\n".join(as_reader(lines)))
-    print(printed)
-    assert "error:" not in printed
-    assert {run.state for run in runyard.runs()} <= {"succeeded", "cancelled", "running"}
+    before, lines = as_reader(lines)
+    assert "error:" not in manual.shell(f"{before}\n{lines}")
+    if before != LIVE:
+        assert {runyard.Run(run.id).wait().state for run in runyard.runs()} <= {"succeeded"}

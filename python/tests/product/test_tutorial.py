@@ -83,6 +83,7 @@ def test_the_tutorial(cluster, needs, fault, environment, require, project, tmp_
     monkeypatch.setenv("HOME", str(tmp_path))
 
     tutorial, printed = manual.start("".join(manual.blocks("docs/tutorial.md"))), ""
+    monkeypatch.chdir(folder)
     for line in tutorial.stdout:
         if "checkpoint at step" in line and "checkpoint at step" not in printed:
             fault(workers(environment["env"]["TUTORIAL"])[-1])

@@ -40,7 +40,8 @@ impl Pace {
         let ends = self.0.front().zip(self.0.back());
         let rate = ends
             .map(|(first, last)| f64::from(last.1 - first.1) / last.0.duration_since(first.0).as_secs_f64());
-        let Some(rate) = rate.filter(|rate| rate.is_normal() && *rate > 0.0) else {
+        // The last tasks run side by side, so the rate says nothing of when they end.
+        let Some(rate) = rate.filter(|rate| rate.is_normal() && *rate > 0.0 && counts.waiting > 0) else {
             return counts.to_string();
         };
         let left =
@@ -136,5 +137,7 @@ mod tests {
             Counts { total: 1_100, waiting: 176, running: 4, succeeded: 917, failed: 3, ..Counts::default() };
         let stage = StageTally { counts, counted: true, ..StageTally::default() };
         assert_eq!(pace.describe(&[stage]), "917 of 1100 succeeded, 3 failed, 4 running, 2.0/s, 1m30s left");
+        let counts = Counts { total: 924, running: 4, succeeded: 920, ..Counts::default() };
+        assert_eq!(pace.describe(&[StageTally { counts, ..StageTally::default() }]), counts.to_string());
     }
 }

@@ -1,0 +1,4 @@
+roles:
+  learner: {command: [page.py]}
+  actor:
+    command: [python3, -c, "import page; page.bus.emit('rollout', 'rollout')"]

@@ -5,7 +5,6 @@ Exits with 1 if either has grown or a line is lost, and with 2 if something coul
 
 from __future__ import annotations
 
-import statistics
 import sys
 import time
 from collections import Counter
@@ -58,7 +57,10 @@ GAUGES: dict[str, tuple[Callable[[int], float], str, float]] = {
 
 
 def watch(processes: dict[str, int], seconds: float) -> list[Row]:
-    """Compares the last tenth of the time with the second. The first is for warming up."""
+    """Compares the last tenth of the time with the second. The first is for warming up.
+
+    Each counts with its lowest reading: a leak raises that, and a file that is being read does not.
+    """
     series: dict[tuple[str, str], list[float]] = {
         (process, gauge): [] for process in processes for gauge in GAUGES
     }
@@ -70,7 +72,7 @@ def watch(processes: dict[str, int], seconds: float) -> list[Row]:
     rows, tenth = [], READINGS // 10
     for (process, gauge), values in series.items():
         _, unit, slack = GAUGES[gauge]
-        early, late = (statistics.median(it) for it in (values[tenth : 2 * tenth], values[-tenth:]))
+        early, late = (min(it) for it in (values[tenth : 2 * tenth], values[-tenth:]))
         name = f"{process}, {gauge} after {seconds / 60:g} min"
         peer = f"after {seconds / 300:g} min"
         rows.append(Row(name, unit, late, peer, early, Target("ratio", slack)))

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -77,7 +78,7 @@ struct Driver {
     workers: Workers,
     pump: Pump,
     sampler: Sampler,
-    tasks_dir: Option<std::path::PathBuf>,
+    tasks_dir: Option<PathBuf>,
     dispatcher: Option<Dispatcher>,
     bus: Option<runyard_bus::Service>,
     port: Option<Reservation>,
@@ -85,6 +86,7 @@ struct Driver {
     members: HashMap<Connection, Outbox<Order>>,
     connections: Connection,
     carriers: JoinSet<()>,
+    has_doubted_secret: bool,
 }
 
 pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Config) -> io::Result<u8> {
@@ -121,12 +123,7 @@ pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Co
 }
 
 impl Driver {
-    fn new(
-        config: Config,
-        agent: u64,
-        scratch: Option<std::path::PathBuf>,
-        inbox: Inbox,
-    ) -> io::Result<Self> {
+    fn new(config: Config, agent: u64, scratch: Option<PathBuf>, inbox: Inbox) -> io::Result<Self> {
         let mut layers = vec![&config.env];
         if let (Access::Store { plan, .. }, Some(number)) = (&config.access, config.number) {
             layers.extend(
@@ -182,6 +179,7 @@ impl Driver {
             members: HashMap::new(),
             connections: 0,
             carriers: JoinSet::new(),
+            has_doubted_secret: false,
             inbox,
         })
     }
@@ -212,6 +210,14 @@ impl Driver {
             }
             Message::Called(caller) => {
                 return self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.accept(caller));
+            }
+            // It goes on trying, since the last run at that endpoint may be about to give way to its own.
+            Message::Dialled(Err(error))
+                if error.wrong_secret && self.keeper.is_none() && !self.has_doubted_secret =>
+            {
+                self.has_doubted_secret = true;
+                node::complain(&format!("cannot join, and keeps trying: {}", error.message));
+                Input::Dialled(Err(error))
             }
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
                 self.connections += 1;

@@ -157,17 +157,18 @@ pub(crate) async fn dial(targets: Vec<String>, secret: Secret) -> Result<(Route,
             (target, connected.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())))
         });
     }
-    let (mut refused, mut errors) = (true, Vec::new());
+    let (mut refused, mut wrong_secret, mut errors) = (true, false, Vec::new());
     while let Some(Ok((target, connected))) = tries.join_next().await {
         match connected {
             Ok(connected) => return Ok(connected),
             Err(error) => {
                 refused &= matches!(&error, runyard_wire::Error::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused);
+                wrong_secret |= matches!(error, runyard_wire::Error::WrongSecret);
                 errors.push(format!("{target}: {error}"));
             }
         }
     }
-    Err(DialError { refused, message: format!("tried {}", errors.join("; ")) })
+    Err(DialError { refused, wrong_secret, message: format!("tried {}", errors.join("; ")) })
 }
 
 async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<Halves>), runyard_wire::Error> {

@@ -149,6 +149,8 @@ pub struct Route {
 pub struct DialError {
     /// The host answered that nothing listens there.
     pub refused: bool,
+    /// An agent answered, and has another secret.
+    pub wrong_secret: bool,
     pub message: String,
 }
 

@@ -44,7 +44,8 @@ fn an_agent_joins_with_an_endpoint_and_the_secret_alone() {
     let _silent = TcpStream::connect(&endpoint).unwrap();
     TcpStream::connect(&endpoint).unwrap().write_all(&[b'x'; 100]).unwrap();
     sandbox.write("wrong", "the secret of another run");
-    let _impostor = sandbox.start(&["agent", "--join", &endpoint, "--secret-file", "wrong"]);
+    let impostor = sandbox.start(&["agent", "--join", &endpoint, "--secret-file", "wrong"]);
+    impostor.wait_for("does not share this run's secret", 1);
 
     let joined = sandbox.run(&["agent", "--join", &endpoint, "--secret-file", "home/runs/by-hand/secret"]);
     assert_eq!(joined.expect(0).stdout, "[1] rank 1 of 2\n");

@@ -62,7 +62,7 @@ impl World {
         // Some firewalls refuse.
         let refused = !is_cut || self.agents[agent].side.max(self.agents[lead].side).is_multiple_of(4);
         let dialled = if is_cut || self.agents[lead].gang.is_none() {
-            Err(DialError { refused, message: "no answer".into() })
+            Err(DialError { refused, wrong_secret: false, message: "no answer".into() })
         } else {
             let connection = self.sequence();
             self.links.insert(connection, Link { member: agent, lead, last: self.time, held: Vec::new() });

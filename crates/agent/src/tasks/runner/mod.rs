@@ -26,6 +26,7 @@ use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
 use runyard_wire::control::Briefing;
 use runyard_wire::{HANDSHAKE_TIME, Purpose};
+use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -54,15 +55,26 @@ pub(crate) fn program() -> io::Result<Program> {
     Ok(Program { path: arguments[0].clone().into(), arguments })
 }
 
+/// What a runner has from its agent.
+#[derive(Serialize, Deserialize)]
+struct Handover {
+    briefing: Briefing,
+    secret: String,
+    /// The folder of this node's large values.
+    values_dir: PathBuf,
+    /// Where the agent serves them.
+    port: u16,
+}
+
 /// A runner's stdin, which keeps the secret out of its command line and of its tasks' variables.
 pub(crate) fn stdin(briefing: &Briefing, agent: &Spawner) -> io::Result<OwnedFd> {
     let mut file = File::from(memfd_create("briefing", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(&serde_json::to_vec(&(
-        briefing,
-        agent.secret.expose(),
-        values::folder(agent.scratch.as_deref()),
-        agent.port,
-    ))?)?;
+    file.write_all(&serde_json::to_vec(&Handover {
+        briefing: briefing.clone(),
+        secret: agent.secret.expose().to_owned(),
+        values_dir: values::folder(agent.scratch.as_deref()),
+        port: agent.port,
+    })?)?;
     file.rewind()?;
     Ok(file.into())
 }
@@ -72,12 +84,11 @@ pub fn run() -> io::Result<u8> {
     let signals = SigSet::from_iter(STOPS.into_iter().chain([Signal::SIGCHLD]));
     signals.thread_block()?;
     nix::sys::prctl::set_child_subreaper(true)?;
-    let (briefing, secret, values_dir, port): (Briefing, String, _, _) =
-        serde_json::from_reader(io::stdin().lock())?;
+    let handover = serde_json::from_reader(io::stdin().lock())?;
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(serve(briefing, &Secret::new(&secret)?, (values_dir, port), signals))
+    runtime.block_on(serve(handover, signals))
 }
 
 /// Lets the runtime wait until it can be read.
@@ -87,13 +98,11 @@ fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-/// `agent` has the folder of this node's large values, and the port on which it serves them.
 async fn serve(
-    briefing: Briefing,
-    secret: &Secret,
-    agent: (PathBuf, u16),
+    Handover { briefing, secret, values_dir, port }: Handover,
     signals: SignalFd,
 ) -> io::Result<u8> {
+    let secret = &Secret::new(&secret)?;
     let gpus = Gpus::discover(|name| node::variable(&[], name));
     let capacity = capacity(&briefing, &gpus);
     let hello = Hello { node: briefing.node, attempt: briefing.attempt, capacity };
@@ -102,7 +111,7 @@ async fn serve(
         stream.set_nodelay(true)?;
         // Long tasks leave it idle for longer than a firewall remembers it.
         SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-        let own = (stream.local_addr()?.ip().to_canonical(), agent.1).into();
+        let own = (stream.local_addr()?.ip().to_canonical(), port).into();
         let (reader, writer) = stream.into_split();
         let (receiver, mut sender) = runyard_wire::connect(reader, writer, secret, Purpose::Tasks).await?;
         sender.send(&hello).await.map(|()| (receiver, sender, own))
@@ -116,7 +125,7 @@ async fn serve(
 
     let (signalled, mut alarm) = (watch(&signals)?, Alarm::new());
     let shelf = Shelf {
-        folder: agent.0,
+        folder: values_dir,
         own,
         lead: briefing.lead,
         secret: secret.clone(),

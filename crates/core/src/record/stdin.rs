@@ -37,10 +37,10 @@ impl StdinRelay {
             file.write_all(&block[..count]).and_then(|()| file.sync_data()).map_err(about(&self.path))?;
         }
         super::replace_json(&self.end_mark(), &(LIMIT_BYTES - input.limit()))?;
-        match input.limit() {
-            0 => Err(io::Error::other("stdin was cut off at the limit of 64 MiB; pass a file instead")),
-            _ => Ok(()),
+        if input.limit() == 0 && input.into_inner().read_exact(&mut [0]).is_ok() {
+            return Err(io::Error::other("stdin was cut off at the limit of 64 MiB; pass a file instead"));
         }
+        Ok(())
     }
 
     /// The agent's side. Returns when all of the client's input has gone to `worker`.
@@ -63,5 +63,21 @@ impl StdinRelay {
     /// What was typed is no part of the record.
     pub fn remove(&self) {
         let _ = fs::remove_file(&self.path).and_then(|()| fs::remove_file(self.end_mark()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_input_past_the_limit_is_cut_off() {
+        let dir = tempfile::tempdir().unwrap();
+        for extra in [0, 1] {
+            let relay = StdinRelay { path: dir.path().join("stdin") };
+            let filled = relay.fill_from(io::repeat(b'x').take(LIMIT_BYTES + extra));
+            assert_eq!((filled.is_ok(), relay.path.metadata().unwrap().len()), (extra == 0, LIMIT_BYTES));
+            relay.remove();
+        }
     }
 }

@@ -85,7 +85,7 @@ class Store:
         except OSError:  # Lustre is often mounted without locks.
             pass
         # Where data_root is in the project, this keeps it out of the code snapshot.
-        (folder / ".gitignore").write_text("*\n")
+        write_whole(folder / ".gitignore", b"*\n")
 
     def is_open(self) -> bool:
         return not self._lock.closed and self._owner == os.getpid()

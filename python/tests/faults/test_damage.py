@@ -30,7 +30,7 @@ ALWAYS = {
     "gang": [("runs/*/secret", "emptied"), ("runs/*/run.json", "removed")],
     "sweep": [("runs/*/run.json", "cut"), ("sweeps/*/sweep.json", "zeroed")],
     "tasks": [("runs/*/tasks/square.items", "emptied"), ("runs/*/tasks/double.items", "cut")],
-    "frames": [("data/*/stage-*/*-0/rows", "zeroed")],
+    "frames": [("data/*/stage-*/*-0/rows", "zeroed"), ("data/*", "read-only")],
 }
 QUESTIONS = (["status"], ["logs"], ["why"], ["report", "--output=-"], ["top", "--json"], ["cancel"])
 # Nothing else says what such a run was.
@@ -66,7 +66,9 @@ def check_damaged(name, workload, file, damage, subjects, bystander):
             if question != ["status"] and (workload.home / "sweeps" / subject).exists():
                 continue
             done = workload.call(*question, subject)
-            if done.returncode != 0:
+            if (file.name, damage) == ("sweep.json", "removed") and subject in file.parts:
+                assert "there is no run" in done.stderr
+            elif done.returncode != 0:
                 assert done.returncode in (2, 125), done.stderr
                 check_refusal(done.stderr, file)
     if name in ("gang", "tasks") and file.name in VITAL and damage != "read-only":

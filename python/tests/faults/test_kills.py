@@ -12,9 +12,14 @@ import pytest
 from workloads import PATIENCE, WORKLOADS, Frames, eventually, kill, state_of
 
 ROUNDS = int(os.environ.get("RUNYARD_TEST_KILLS", "4"))
-SEED = os.environ.get("RUNYARD_TEST_SEED", "0")
-# The commands that stand between the one that was typed and the agents.
-GO_BETWEENS = {"sweep": "pace", "frames": "executor"}
+SEED = os.environ.get("RUNYARD_TEST_SEED", "1")
+# Beside these, each has a client, a lead, and a machine that may go down.
+VICTIMS = {
+    "gang": ["member"],
+    "sweep": ["pace"],
+    "tasks": ["member", "runner"],
+    "frames": ["member", "runner", "executor"],
+}
 # Of an agent's processes, from the outermost. Only a run that may lose a node has three.
 LAYERS = {"inner": slice(-1, None), "outer": slice(-2, -1), "top": slice(1), "all": slice(None)}
 
@@ -38,15 +43,16 @@ def find(workload, client, victim):
     who, _, layer = victim.partition(" ")
     if who == "client":
         return [client.pid] if client.poll() is None else []
+    if who == "machine":
+        return [*workload.processes()]
     if layer:
         return next(agents(workload, who == "lead"), [])[LAYERS[layer]]
-    return [pid for pid, (_, words) in workload.processes().items() if words[1:2] == [who]]
+    return [pid for pid, (_, words) in workload.processes().items() if words[1:2] == [who]][:1]
 
 
 def strike(name, workload, command, rng):
     """Returns the work that was finished before the kill, or None if the victim had gone."""
-    others = [GO_BETWEENS[name]] if name in GO_BETWEENS else []
-    victim = rng.choice(["client", "lead", *others, *(["member"] if name != "sweep" else [])])
+    victim = rng.choice(["client", "lead", "machine", *VICTIMS[name]])
     if victim in ("lead", "member"):
         victim += " " + rng.choice([*LAYERS])
     left = workload.pieces - len(workload.finished())
@@ -63,15 +69,16 @@ def strike(name, workload, command, rng):
         has_come = begun >= before[0] + pieces and signs != before[1]
         return (has_come and find(workload, client, victim)) or client.poll() is not None
 
-    before = progress()
+    before, litter = progress(), {*workload.temporary.iterdir()}
     client = workload.start(command)
     eventually(workload.console, is_due, pause=0.002 if pieces == 0 else 0.02)
     time.sleep(delay)
     finished, trace = workload.finished(), workload.trace()
-    has_hit = kill(find(workload, client, victim))
+    has_hit = workload.kill_all() if victim == "machine" else kill(find(workload, client, victim))
     status = client.wait(PATIENCE)
     assert "panicked" not in workload.console()
     workload.check_at_rest()
+    assert victim == "machine" or {*workload.temporary.iterdir()} <= litter
     if status == 0:
         assert workload.result() == workload.expected
     print(f"  {'hit' if has_hit else 'missed'}; status {status}")

@@ -110,7 +110,10 @@ class Workload:
         self.folder, self.home = folder, folder / "home"
         self.home.mkdir(parents=True)
         self.before = AS_A_USER
+        self.temporary = folder / "tmp"
+        self.temporary.mkdir()
         self.env = {**os.environ, "RUNYARD_HOME": str(self.home), "RUNYARD_BACKEND": "local"}
+        self.env["TMPDIR"] = str(self.temporary)
         for name, text in {"begin.sh": BEGIN, "trace": "", **dict(self.files)}.items():
             (folder / name).write_text(text)
 
@@ -122,12 +125,17 @@ class Workload:
         self.kill_all()
         for client in self.clients:
             client.wait()
+        # It clears up after agents that were killed.
+        for record in self.home.glob("runs/*"):
+            self.call("status", record.name)
 
     def kill_all(self):
         """As when the machine goes down: all are stopped first, so that none can react."""
+        killed = False
         while processes := self.processes():
             kill(processes, signal.SIGSTOP)
-            kill(processes)
+            killed |= kill(processes)
+        return killed
 
     def wait_for_processes(self):
         eventually(self.processes, lambda: not self.processes(), pause=0.1)
@@ -306,7 +314,8 @@ class Frames(Workload):
 
         files = [str(file) for file in (self.home / "output/sums").iterdir()]
         files.remove(str(self.home / "output/sums/.runyard-files.json"))
-        return tuple(sorted(duckdb.connect().read_parquet(files).fetchall()))
+        with duckdb.connect() as database:
+            return tuple(sorted(database.read_parquet(files).fetchall()))
 
     def finished(self):
         """The partitions of the stage whose plan holds `note`."""

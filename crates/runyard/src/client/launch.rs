@@ -3,7 +3,7 @@
 use std::io;
 
 use runyard_backends::{Launched, Reporter};
-use runyard_core::record::{Home, Launch, Record};
+use runyard_core::record::{Home, Launch, Record, about};
 use runyard_core::state::Store;
 
 use super::refresh::View;
@@ -38,7 +38,7 @@ impl View {
 pub(super) fn refit(Launched { record, header }: &Launched, has_shared_folder: bool) -> Result<()> {
     record.write_header(header).and_then(|()| record.mend_secret()).map_err(unwritable)?;
     if has_shared_folder {
-        std::fs::create_dir_all(&header.output_dir)?;
+        std::fs::create_dir_all(&header.output_dir).map_err(about(&header.output_dir))?;
     }
     Ok(())
 }
@@ -65,8 +65,12 @@ pub(super) fn discard(record: &Record) {
 }
 
 pub(super) fn unwritable(error: io::Error) -> Error {
+    let fix = match error.kind() {
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => "make that writable",
+        _ => "free some space there",
+    };
     Error::backend_with_help(
         format!("cannot write the run's record: {error}"),
-        "free some space there, or set RUNYARD_HOME or the site's `runs_dir` to a folder that you can write to",
+        format!("{fix}, or set RUNYARD_HOME or the site's `runs_dir` to a folder that you can write to"),
     )
 }

@@ -105,7 +105,8 @@ impl QueueFile {
         let orders = serde_json::to_vec(&Orders { limit, turns }).map_err(io::Error::from)?;
         self.file.write_all(&orders).map_err(about(&self.path)).map_err(unwritable)?;
         let log = sweep.record.dir().join("queue.log");
-        let log = File::options().create(true).append(true).open(&log).map_err(about(&log))?;
+        let log =
+            File::options().create(true).append(true).open(&log).map_err(about(&log)).map_err(unwritable)?;
         let binary = sweep.client.binary()?;
         let mut command = Command::new(&binary);
         // The lock goes with the open file, so there is no moment at which nobody holds it.

@@ -19,6 +19,14 @@ from ._sql import no_rows
 class CsvFiles(TextFiles):
     function, suffixes = "read_csv", (".csv", ".tsv")
 
+    def _look_inside(self) -> None:
+        super()._look_inside()
+        kinds = self.given.get("columns", {}).values()
+        if any(kind.lower().startswith(("date", "timestamp")) for kind in kinds):
+            with self.connect() as database:
+                for file in self.files:
+                    _csv_layout.check_dates(database, file, self.given)
+
     def _infer(self, files: list[File]) -> None:
         with self.connect() as database, ThreadPoolExecutor(FILES_AT_ONCE) as threads:
             describe = functools.partial(self._describe_in, database, hive_partitioning=False)

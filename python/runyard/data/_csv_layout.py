@@ -1,7 +1,8 @@
 """Finds where a CSV file's table starts, and stops where DuckDB would guess without a word.
 
 Left to itself, DuckDB takes a spreadsheet's title for the header, reads a file with one ragged
-line as a single column or leaves out all above that line, and picks a reading of 01/02/2024.
+line as a single column or leaves out all above that line, takes a row for a comment or two
+apostrophes for quotes, and picks a reading of 01/02/2024.
 """
 
 from __future__ import annotations
@@ -27,28 +28,32 @@ Layout = dict[str, Any]
 Row = tuple[int, list[str]]
 
 HEAD_ROWS = 32
+# DuckDB guesses from so many.
+SNIFFED_ROWS = 20_480
+ONE_COLUMN = "for a single column, give a delim that is in no line"
 DELIMITERS = ",;\t|"
 DIALECT = ("delim", "sep", "quote", "escape", "new_line", "encoding", "compression")
 # With one of these, the caller has said which lines hold the table.
 SAYS_WHERE = ("skip", "comment", "ignore_errors", "null_padding", "strict_mode")
 SAYS_HEADER = ("header", "names", "column_names")
 FORMATS = {"dateformat": "DateFormat", "timestampformat": "TimestampFormat"}
+SNIFFED = (*DIALECT, *SAYS_WHERE, *SAYS_HEADER, *FORMATS, "all_varchar", "sample_size")
 
 
 def find(cursor: Any, file: File, given: Mapping[str, Any]) -> Layout:
     """What to add to the caller's options."""
-    heeded = (*DIALECT, *SAYS_WHERE, *SAYS_HEADER, *FORMATS, "all_varchar", "sample_size")
-    options = {name: given[name] for name in heeded if name in given}
     layout: Layout = {}
     if not any(name in given for name in (*SAYS_WHERE, "encoding", "compression")):
-        layout = _table(cursor, file, options)
-    _check_dates(cursor, file, {**options, **layout})
+        layout = _table(cursor, file, given)
+    check_dates(cursor, file, {**given, **layout})
     return layout
 
 
 def _sniff(cursor: Any, file: File, options: Mapping[str, Any]) -> dict[str, Any]:
     """Empty if DuckDB cannot read the file. It says why when it is asked to."""
-    settings = "".join(f", {name} = {literal(value)}" for name, value in options.items())
+    settings = "".join(
+        f", {name} = {literal(options[name])}" for name in SNIFFED if name in options
+    )
     try:
         found = cursor.sql(f"from sniff_csv({literal(glob.escape(file.path))}{settings})")
         return dict(zip(found.columns, found.fetchall()[0]))
@@ -93,23 +98,48 @@ def _table(cursor: Any, file: File, options: Mapping[str, Any]) -> Layout:
             advice = "save it with one kind, or give strict_mode=False"
             raise BadInput(f"{file.path} has two kinds of line end\n  help: {advice}")
         return {}
+    layout: Layout = {}
+    if sniffed["Quote"] == "'" and "quote" not in options:
+        plain = _sniff(cursor, file, {**options, "quote": '"'})
+        if len(plain.get("Columns", ())) == len(sniffed["Columns"]):
+            layout, sniffed = {"quote": '"'}, plain
     if len(sniffed["Columns"]) == 1:
         for delimiter in "" if has_delimiter else DELIMITERS:
             _check_widths(file, delimiter)
-        return {}
-    if len(sniffed["Delimiter"]) != 1:
-        return {}
-    head, skipped = _head(file, sniffed["Delimiter"]), sniffed["SkipRows"]
+    elif len(sniffed["Delimiter"]) == 1:
+        head = _head(file, sniffed["Delimiter"])
+        _check_left_out(file, head, sniffed)
+        table = [it for it in head if it[0] > sniffed["SkipRows"] and not _is_comment(it)]
+        if table and not any(name in options for name in SAYS_HEADER):
+            layout |= _header(file, table, sniffed)
+    return layout
+
+
+def _is_text(sniffed: Mapping[str, Any]) -> bool:
+    return all(column["type"] == "VARCHAR" for column in sniffed["Columns"])
+
+
+def _check_left_out(file: File, head: list[Row], sniffed: Mapping[str, Any]) -> None:
+    """What DuckDB would leave out must not look like a part of the table."""
+    skipped, width = sniffed["SkipRows"], len(sniffed["Columns"])
     for number, cells in head:
-        if number <= skipped and len(_filled(cells)) > 1 and not cells[0].startswith("#"):
+        # One cell right above text may be the header of sentences with commas.
+        is_title = len(_filled(cells)) <= 1 and not (number == skipped and _is_text(sniffed))
+        if number <= skipped and not is_title and not _is_comment((number, cells)):
             raise BadInput(
-                f"{file.path}:{number} has {len(cells)} cells, and line {skipped + 1} has "
-                f"{len(sniffed['Columns'])}\n  help: give skip={skipped} if the table starts there"
+                f"{file.path}:{number} has {len(cells)} cell(s), and line {skipped + 1} has {width}"
+                f"\n  help: give skip={skipped} if the table starts there; {ONE_COLUMN}"
             )
-    table = [row for row in head if row[0] > skipped and not row[1][0].startswith("#")]
-    if not table or any(name in options for name in SAYS_HEADER):
-        return {}
-    return _header(file, table, sniffed)
+    if sniffed["Comment"] == "#":
+        rows = itertools.dropwhile(_is_comment, _rows(file, sniffed["Delimiter"]))
+        for number, cells in filter(_is_comment, itertools.islice(rows, SNIFFED_ROWS)):
+            if len(cells) == width:
+                advice = "give comment='#' to leave out such lines, or comment='' to keep them"
+                raise BadInput(f"{file.path}:{number} may be a row or a comment\n  help: {advice}")
+
+
+def _is_comment(row: Row) -> bool:
+    return row[1][0].startswith("#")
 
 
 def _check_widths(file: File, delimiter: str) -> None:
@@ -123,7 +153,7 @@ def _check_widths(file: File, delimiter: str) -> None:
                 raise BadInput(
                     f"{file.path}:{number} has {len(cells)} cell(s) where most lines have {width}\n"
                     f"  help: mend the line, or give delim={delimiter!r} and ignore_errors=True to "
-                    "leave such lines out; for a single column, give a delim that is in no line"
+                    f"leave such lines out; {ONE_COLUMN}"
                 )
 
 
@@ -132,7 +162,7 @@ def _header(file: File, table: list[Row], sniffed: Mapping[str, Any]) -> Layout:
     # pandas gives its index no name.
     named = (place for place, (_, cells) in enumerate(table) if _filled(cells) | {0} >= used)
     place = next(named, None)
-    is_text = all(column["type"] == "VARCHAR" for column in sniffed["Columns"])
+    is_text = _is_text(sniffed)
     if not place:
         # A separator at the end of each line hides a header that is above text.
         return {"header": True} if place == 0 and is_text and not sniffed["HasHeader"] else {}
@@ -147,7 +177,7 @@ def _header(file: File, table: list[Row], sniffed: Mapping[str, Any]) -> Layout:
     )
 
 
-def _check_dates(cursor: Any, file: File, options: Mapping[str, Any]) -> None:
+def check_dates(cursor: Any, file: File, options: Mapping[str, Any]) -> None:
     sniffed = _sniff(cursor, file, options)
     for option, key in FORMATS.items():
         guess = sniffed.get(key) or ""

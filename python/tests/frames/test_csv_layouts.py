@@ -53,12 +53,13 @@ def test_an_empty_cell_in_the_first_line_is_not_always_a_title(sp):
     ("text", "message", "advice"),
     [
         ("Clip,,Sound\n" + TABLE, r"csv:1 leaves a column without a name\n.*skip=1 ", {"skip": 1}),
-        ("By,Ada\n" + TABLE, r"csv:1 has 2 cells, and line 2 has 3\n.*skip=1 ", {"skip": 1}),
+        ("By,Ada\n" + TABLE, r"csv:1 has 2 cell\(s\), and line 2 has 3\n.*skip=1 ", {"skip": 1}),
         (
             TABLE.replace("\n2", "\n  \n2"),
             r"csv:3 has 1 cell\(s\) where most lines have 3\n.*delim=',' and ignore_errors=True",
             {"delim": ",", "ignore_errors": True},
         ),
+        (TABLE + "#3,c.wav,owl\n", "csv:4 may be a row or a comment", {"comment": "#"}),
         (TABLE.replace("\n", "\r\n", 1), "two kinds of line end", {"strict_mode": False}),
     ],
 )
@@ -68,10 +69,20 @@ def test_a_doubtful_layout_is_refused_with_the_fix(sp, text, message, advice):
     assert sp.read_csv("table.csv", **advice).take_all() == ROWS
 
 
+def test_sentences_lose_nothing_to_their_commas_and_apostrophes(sp):
+    rows = sp.read_csv(saved("id,text\n1,'tis\n2,so'\n")).take_all()
+    assert rows == [{"id": 1, "text": "'tis"}, {"id": 2, "text": "so'"}]
+    with pytest.raises(BadInput, match="for a single column, give a delim"):
+        sp.read_csv(saved("text\nHello, world\nGood, bye\n")).count()
+    assert sp.read_csv("table.csv", delim="\t").take(1) == [{"text": "Hello, world"}]
+
+
 def test_the_order_of_day_and_month_is_not_guessed(sp):
     for time, option in (("", "dateformat"), (" 10:30:00", "timestampformat")):
         with pytest.raises(BadInput, match=f"day or the month first\n.*{option}='%./%./%Y"):
             sp.read_csv(saved(f"day,n\n01/02/2024{time},1\n")).count()
+    with pytest.raises(BadInput, match="day or the month first"):
+        sp.read_csv(saved("01/02/2024,1\n"), {"day": "date", "n": "int"}).count()
     first = {"day": datetime.date(2024, 1, 2), "n": 1}
     assert sp.read_csv(saved("day,n\n01/02/2024,1\n"), dateformat="%m/%d/%Y").take(1) == [first]
     assert sp.read_csv(saved("day,n\n01/02/2024,1\n01/31/2024,2\n")).take(1) == [first]

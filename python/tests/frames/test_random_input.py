@@ -106,7 +106,7 @@ def test_a_table_is_read_whole_whatever_is_in_its_cells(value_of):
     for chance in randoms(0.1):
         names = [f"c{place}" for place in range(chance.randint(2, 4))]
         rows = [
-            [str(number), *(text_of('ab ,;"\né', chance, 4) for _ in names[1:])]
+            [str(number), *(text_of("ab ,;\"'#\né", chance, 4) for _ in names[1:])]
             for number in range(chance.randint(1, 40))
         ]
         title = [["Title"] + [""] * (len(names) - 1), [""] * len(names)] * chance.randint(0, 1)

@@ -2,6 +2,7 @@
 
 use bytes::Buf;
 
+use crate::address::Address;
 use crate::frames::{Decoder, Rope};
 use crate::links::packed;
 use crate::records::{Envelope, Record};
@@ -19,6 +20,9 @@ pub fn bus(input: &[u8]) {
     }
     assert!(input.starts_with(&rope.copy_to_bytes(rope.remaining())));
 
+    if let Err(message) = String::from_utf8_lossy(input).parse::<Address>() {
+        assert!(message.contains("tcp://HOST:PORT"));
+    }
     packed::<Record>(input);
     let _ = postcard::from_bytes::<Envelope<'_>>(input);
     let _ = (serde_json::from_slice::<Hello>(input), serde_json::from_slice::<Request>(input));

@@ -17,7 +17,8 @@ use runyard_core::{Invalid, Job, Plan, limits};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{accepted, sections};
+use crate::options::{Kind, OptionSpec, resolve};
+use crate::{accepted, flags, sections};
 
 /// What agents read from the record is what was planned.
 pub fn plan(job: &Job) -> Result<Plan, Invalid> {
@@ -86,6 +87,28 @@ pub fn template(input: &[u8]) {
         !holes.fill_shell([("ITEM", ITEM.as_bytes())].into_iter()).contains('\u{1}'),
         "a shell reads an item"
     );
+}
+
+/// The text is tried as `-o NAME=TEXT` of each kind, and as sbatch's flags.
+pub fn options(input: &[u8]) {
+    use Kind::*;
+    let text = String::from_utf8_lossy(input);
+    for kind in [Text, Flag, Integer, Duration, Size, List, Map, Yaml, Words] {
+        let specs = [OptionSpec::new("flags", kind, "")];
+        let given = [("flags".to_owned(), text.as_ref().into())].into();
+        let Some(resolved) = accepted(resolve("slurm", &specs, &given)) else { continue };
+        // A plan's options, written into a job file, mean the same.
+        assert!(kind == Yaml || resolve("slurm", &specs, &resolved).as_ref() == Ok(&resolved));
+        if kind == Words {
+            let mut plan = plan(&Job::new(["true"])).unwrap();
+            plan.options = resolved;
+            let Some(flags) = accepted(flags::for_nodes(&plan, 2, &plan.roles[0].resources)) else { return };
+            assert_eq!(flags["nodes"].as_deref(), Some("2"));
+            let mut lines =
+                flags.iter().filter_map(|(name, value)| accepted(flags::directive(name, value.as_deref())));
+            assert!(lines.all(|line| !line.contains('\n')), "a flag ends its #SBATCH line");
+        }
+    }
 }
 
 pub fn items(input: &[u8]) {

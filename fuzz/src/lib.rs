@@ -9,8 +9,17 @@ mod sites;
 
 // Parsers that are private to their crates, with the names that they expect around them.
 #[allow(dead_code)]
+#[path = "../../crates/bus/src/driver/address.rs"]
+mod address;
+#[allow(dead_code)]
+#[path = "../../crates/backends/src/slurm/flags.rs"]
+mod flags;
+#[allow(dead_code)]
 #[path = "../../crates/bus/src/frames.rs"]
 mod frames;
+#[allow(dead_code)]
+#[path = "../../crates/backends/src/options.rs"]
+mod options;
 #[allow(dead_code)]
 #[path = "../../crates/agent/src/postmortem.rs"]
 mod postmortem;
@@ -41,10 +50,11 @@ mod node {
 pub type Target = fn(&[u8]);
 
 /// Each by the name of its folder in `seeds`.
-pub const TARGETS: [(&str, Target); 16] = [
+pub const TARGETS: [(&str, Target); 17] = [
     ("scalars", jobs::scalars),
     ("job", jobs::job),
     ("template", jobs::template),
+    ("options", jobs::options),
     ("items", jobs::items),
     ("kubeflow", jobs::kubeflow),
     ("team", sites::team),

@@ -110,7 +110,9 @@ fn a_slurm_task_finds_the_others_from_its_variables() {
         error(&format!("{uneven} SLURMD_NODENAME=gpu09")),
         "task 3 is on gpu09, where the others expect gpu10"
     );
-    assert_eq!(error(&uneven.replace("09-10", "1-999999999")), "cannot make sense of SLURM_NODELIST");
+    for range in ["1-999999999".to_owned(), "0".repeat(70_000) + "9-10"] {
+        assert_eq!(error(&uneven.replace("09-10", &range)), "cannot make sense of SLURM_NODELIST");
+    }
     assert_eq!(
         error(&uneven.replace("PROCID=3", "PROCID=6")),
         "SLURM_PROCID is 6, but there are only 6 task(s)"

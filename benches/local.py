@@ -149,8 +149,14 @@ def under_torchrun(bench: Bench, source: str) -> Iterator[Launchers]:
 
 
 def memory(bench: Bench) -> list[Row]:
+    def peak(pids: list[int]) -> float:
+        """An agent's outer process has its own peak before the inner exists, and then only grows."""
+        *outer, inner = pids
+        together = measure.peak_mib(inner) + sum(measure.status_mib(it, "VmRSS") for it in outer)
+        return max(together, *map(measure.peak_mib, pids))
+
     def largest(launchers: Launchers) -> float:
-        return max(sum(map(measure.peak_mib, pids)) for pids in launchers)
+        return max(map(peak, launchers))
 
     rows = []
     cases = {"quiet workers": "", "chatty workers": CHATTY, "64 MiB lines, unended": ENDLESS_LINE}

@@ -135,8 +135,12 @@ def expect(what: str, actual: int, wanted: int) -> None:
 
 def peak_mib(pid: int) -> float:
     """The most that the process has ever had resident."""
+    return status_mib(pid, "VmHWM")
+
+
+def status_mib(pid: int, field: str) -> float:
     for line in Path(f"/proc/{pid}/status").read_text().splitlines():
-        if line.startswith("VmHWM:"):
+        if line.startswith(f"{field}:"):
             return int(line.split()[1]) / 1024
     raise BenchError(f"process {pid} has ended")
 

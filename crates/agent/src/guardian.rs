@@ -99,6 +99,7 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
         return Ok(Guarded { lifeline, scratch, id });
     };
 
+    unmap_startup_code();
     let status = attend(child, &signals, &pulses)?;
     for process in processes::kill_descendants(if status.code().is_some() { SECOND_WAIT } else { DEATH_WAIT })
     {
@@ -143,6 +144,18 @@ fn attend(inner: Pid, signals: &SigSet, mut pulses: &UnixStream) -> io::Result<E
             }
         }
     }
+}
+
+/// For a process that only waits from now on. Its start has mapped megabytes of the binary, which a scheduler that adds
+/// up resident sets would count against the job. What it still needs comes back from the page cache.
+pub(crate) fn unmap_startup_code() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: the linker puts only pages of the file that are never written between those two.
+    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
 }
 
 /// Workers inherit what is ignored. Only an ignored SIGHUP is meant that way, by `nohup`.

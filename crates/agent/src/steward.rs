@@ -14,7 +14,7 @@ use nix::unistd::{ForkResult, Pid, fork};
 use procfs::process::Process;
 
 use crate::gang::timing::STALL;
-use crate::guardian::STALL_STEP;
+use crate::guardian::{STALL_STEP, unmap_startup_code};
 use crate::processes::{self, DEATH_WAIT};
 use crate::scratch::Scratch;
 
@@ -37,6 +37,7 @@ pub(crate) unsafe fn keep_replacing(signals: &SigSet, pause: Duration, scratch: 
             fastrand::seed(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
             return Ok(set_pdeathsig(Signal::SIGKILL)?);
         };
+        unmap_startup_code();
         let born = Instant::now();
         let status = attend(child, signals, &mut is_stopping)?;
         young_deaths = if born.elapsed() < YOUNG { young_deaths + 1 } else { 0 };

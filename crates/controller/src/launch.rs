@@ -76,43 +76,58 @@ impl<'a> Prepared<'a> {
         train_job: TrainJob<'a>,
         cluster: &'a Cluster,
     ) -> Result<Self, Trouble> {
-        let (manifest, name) = (train_job.manifest(), format!("{}-runtime", train_job.run_id()));
-        let wanted = manifest.runtime_ref()?;
-        let frozen = ask(cluster.api::<ConfigMap>().get_opt(&name)).await?;
-        let frozen = frozen.and_then(|map| serde_json::from_str::<Value>(map.data?.get(RUNTIME_KEY)?).ok());
-        let runtime = match frozen.clone() {
-            Some(runtime) => runtime,
-            None => {
-                let Some(found) = cluster.fetch(&wanted.api_path(&cluster.namespace)).await? else {
-                    let message = format!(
-                        "there is no {} `{}`; the TrainJob starts when there is",
-                        wanted.kind(),
-                        wanted.name
-                    );
-                    return Err(Trouble::Passing(Reason::new("RuntimeNotFound", message)));
-                };
-                let mut annotations =
-                    found["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
-                annotations.retain(|key, _| key.starts_with("runyard/"));
-                json!({"kind": wanted.kind(), "metadata": {"name": wanted.name, "annotations": annotations}, "spec": found["spec"]})
-            }
+        // A TrainJob with no status seldom has a copy yet, and looking for one first would cost each a request.
+        let is_new = train_job.status().jobs_status.is_empty();
+        let tried = if is_new { Some(Self::freezing(context, train_job, cluster).await) } else { None };
+        if let Some(Ok(prepared)) = tried {
+            return Ok(prepared);
+        }
+        let frozen = ask(cluster.api::<ConfigMap>().get_opt(&frozen_name(train_job))).await?;
+        match (frozen.and_then(|map| serde_json::from_str(map.data?.get(RUNTIME_KEY)?).ok()), tried) {
+            (Some(runtime), _) => Self::with_runtime(context, train_job, cluster, runtime),
+            (None, Some(trouble)) => trouble,
+            (None, None) => Self::freezing(context, train_job, cluster).await,
+        }
+    }
+
+    /// From the cluster's runtime, of which it keeps a copy. It is stale if there is one.
+    async fn freezing(
+        context: &'a Context,
+        train_job: TrainJob<'a>,
+        cluster: &'a Cluster,
+    ) -> Result<Self, Trouble> {
+        let wanted = train_job.manifest().runtime_ref()?;
+        let Some(found) = cluster.fetch(&wanted.api_path(&cluster.namespace)).await? else {
+            let message =
+                format!("there is no {} `{}`; the TrainJob starts when there is", wanted.kind(), wanted.name);
+            return Err(Trouble::Passing(Reason::new("RuntimeNotFound", message)));
         };
-        let mut translation =
-            translate(&manifest, &Manifest::new(runtime.clone()), Target::Controller, &Job::default())?;
+        let mut annotations = found["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
+        annotations.retain(|key, _| key.starts_with("runyard/"));
+        let runtime = json!({"kind": wanted.kind(), "metadata": {"name": wanted.name, "annotations": annotations}, "spec": found["spec"]});
+        let data = json!({RUNTIME_KEY: runtime.to_string()});
+        let prepared = Self::with_runtime(context, train_job, cluster, runtime)?;
+        let labels =
+            json!({names::MANAGED_BY: "runyard", names::RUN: train_job.run_id(), names::PART: "runtime"});
+        let metadata = json!({"name": frozen_name(train_job), "labels": labels});
+        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": true, "data": data});
+        cluster.create(&prepared.owned(map)).await?;
+        Ok(prepared)
+    }
+
+    fn with_runtime(
+        context: &'a Context,
+        train_job: TrainJob<'a>,
+        cluster: &'a Cluster,
+        runtime: Value,
+    ) -> Result<Self, Trouble> {
+        let (manifest, runtime) = (train_job.manifest(), Manifest::new(runtime));
+        let mut translation = translate(&manifest, &runtime, Target::Controller, &Job::default())?;
         let (job, defaults) = (&mut translation.job, &context.defaults);
         (job.restarts, job.hang_timeout) =
             (job.restarts.or(defaults.restarts), job.hang_timeout.or(defaults.hang_timeout));
         let plan = context.agent.plan(job, &train_job.run_id())?;
-        let prepared = Self { context, train_job, cluster, translation, plan };
-        if frozen.is_none() {
-            let labels =
-                json!({names::MANAGED_BY: "runyard", names::RUN: train_job.run_id(), names::PART: "runtime"});
-            let data = json!({RUNTIME_KEY: runtime.to_string()});
-            let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": labels}, "immutable": true, "data": data});
-            // If another replica has just made one, the pass starts again from that.
-            cluster.create(&prepared.owned(map)).await?;
-        }
-        Ok(prepared)
+        Ok(Self { context, train_job, cluster, translation, plan })
     }
 
     pub fn manifests(&self, launch: u32) -> Result<Manifests, Trouble> {
@@ -168,4 +183,8 @@ impl<'a> Prepared<'a> {
         object["metadata"]["labels"][LABEL] = self.train_job.name().into();
         object
     }
+}
+
+fn frozen_name(train_job: TrainJob<'_>) -> String {
+    format!("{}-runtime", train_job.run_id())
 }

@@ -20,6 +20,8 @@ use crate::{Request, Result, options};
 
 /// A ConfigMap holds 1 MiB.
 pub const PIECE_BYTES: usize = 1_000_000;
+/// The default level takes twice as long, to save a few percent.
+const LEVEL: u32 = 2;
 const CALL_FILE: &str = "call";
 const CODE_FILE: &str = "code";
 
@@ -153,13 +155,17 @@ impl Bundle {
     }
 
     /// What a piece's ConfigMap holds. gzip reads joined pieces as one file.
-    pub fn content(&self, piece: &Piece) -> io::Result<Vec<u8>> {
+    pub async fn content(&self, piece: &Piece) -> io::Result<Vec<u8>> {
         if !self.compress {
             return piece.read();
         }
-        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-        encoder.write_all(&piece.read()?)?;
-        encoder.finish()
+        let piece = piece.clone();
+        let compress = move || {
+            let mut encoder = GzEncoder::new(Vec::new(), Compression::new(LEVEL));
+            encoder.write_all(&piece.read()?)?;
+            encoder.finish()
+        };
+        tokio::task::spawn_blocking(compress).await?
     }
 
     pub fn bytes(&self) -> u64 {

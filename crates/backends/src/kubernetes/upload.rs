@@ -52,7 +52,7 @@ pub async fn upload(
 /// Returns the piece's size.
 async fn send(cluster: &Cluster, bundle: &Bundle, piece: &Piece, head: &Value) -> Result<u64> {
     let mut object = config_map(bundle, &piece.name, head);
-    object["binaryData"] = json!({&piece.key: ByteString(bundle.content(piece)?)});
+    object["binaryData"] = json!({&piece.key: ByteString(bundle.content(piece).await?)});
     share(cluster, &piece.name, head, &object).await?;
     Ok(piece.length as u64)
 }

@@ -1,5 +1,6 @@
 //! Finds backends by name, and builds each only when it is used.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
@@ -52,7 +53,7 @@ impl Entry {
 /// default.
 #[derive(Clone, Default)]
 pub struct Registry {
-    /// PATH is searched once, when a name is first looked up.
+    /// PATH is read once, when all are first needed.
     plugins: Arc<OnceLock<Vec<Entry>>>,
     registered: Vec<Entry>,
 }
@@ -73,7 +74,7 @@ impl Registry {
         for entry in
             self.plugins.get_or_init(plugins).iter().chain(&self.registered).cloned().chain(built_in())
         {
-            if entries.iter().all(|earlier| !earlier.name.eq_ignore_ascii_case(&entry.name)) {
+            if entries.iter().all(|earlier| earlier.name != entry.name) {
                 entries.push(entry);
             }
         }
@@ -82,6 +83,9 @@ impl Registry {
 
     /// The backend of that name, or with none the default.
     pub fn find(&self, name: Option<&str>) -> Result<Entry, Invalid> {
+        if let Some(entry) = name.and_then(|name| self.named_exactly(name)) {
+            return Ok(entry);
+        }
         let entries = self.entries();
         let named = |name: &str| entries.iter().find(|entry| entry.name.eq_ignore_ascii_case(name));
         let Some(name) = name else {
@@ -97,6 +101,11 @@ impl Registry {
         named(name).or_else(aliased).cloned().ok_or_else(unknown)
     }
 
+    fn named_exactly(&self, name: &str) -> Option<Entry> {
+        let own = || self.registered.iter().cloned().chain(built_in()).find(|entry| entry.name == name);
+        plugin::find(&search_path(), name).map(of_plugin).or_else(own)
+    }
+
     /// The backend that a run was submitted to, though a plugin of the same name may have appeared since.
     pub fn find_again(&self, name: &str, built_in_then: bool) -> Result<Entry, Invalid> {
         let same = built_in().into_iter().find(|entry| built_in_then && entry.name == name);
@@ -104,11 +113,16 @@ impl Registry {
     }
 }
 
+fn search_path() -> OsString {
+    std::env::var_os("PATH").unwrap_or_default()
+}
+
 fn plugins() -> Vec<Entry> {
-    let entry = |(name, path): (String, PathBuf)| {
-        Entry::new(&name, Origin::Plugin(path.clone()), move || Plugin::at(path.clone()))
-    };
-    plugin::discover(&std::env::var_os("PATH").unwrap_or_default()).into_iter().map(entry).collect()
+    plugin::discover(&search_path()).into_iter().map(of_plugin).collect()
+}
+
+fn of_plugin((name, path): (String, PathBuf)) -> Entry {
+    Entry::new(&name, Origin::Plugin(path.clone()), move || Plugin::at(path.clone()))
 }
 
 fn built_in() -> Vec<Entry> {

@@ -10,7 +10,7 @@ use runyard_core::job::Options;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use self::call::Call;
-pub(crate) use self::discover::discover;
+pub(crate) use self::discover::{discover, find};
 use self::protocol::{Accepted, Observation, Operation, Run};
 use crate::{
     Backend, Description, Error, Health, Launched, Nodes, Quiet, Reporter, Request, Result, Submitted,

@@ -18,7 +18,7 @@ from runyard import _binary
 WHOLE_PAGES = ("README.md", "docs/install.md", "docs/tutorial.md")
 PAGES = [
     str(page.relative_to(manual.REPOSITORY))
-    for pattern in ("*.md", "docs/*.md", "testbed/*.md")
+    for pattern in ("*.md", "docs/*.md", "fuzz/*.md", "testbed/*.md")
     for page in sorted(manual.REPOSITORY.glob(pattern))
 ]
 # What a reader would replace with a name of their own.
@@ -211,7 +211,7 @@ def test_the_controllers_image(lines, as_reader, require):
 
 
 @pytest.mark.release
-@take("benches/run|cargo |.ci/run")
+@take("benches/run|fuzz/run")
 def test_a_command_of_the_repository(lines):
     """A benchmark that misses its target exits with 1, and is no fault of the manual's."""
     lines = re.sub(r"(?m)^(benches/run[^#\n]*)", r"\1 || [[ $? = 1 ]] ", lines)

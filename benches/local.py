@@ -150,7 +150,7 @@ def under_torchrun(bench: Bench, source: str) -> Iterator[Launchers]:
 
 def memory(bench: Bench) -> list[Row]:
     def peak(pids: list[int]) -> float:
-        """An agent's outer process has its own peak before the inner exists, and then only grows."""
+        """An agent's outer process peaks before the inner exists, shrinks, and then only grows."""
         *outer, inner = pids
         together = measure.peak_mib(inner) + sum(measure.status_mib(it, "VmRSS") for it in outer)
         return max(together, *map(measure.peak_mib, pids))

@@ -68,3 +68,17 @@ def test_threads_and_forks_get_their_own_answers(team_file):
     for fork in forks:
         fork.join()
     assert [fork.exitcode for fork in forks] == [0, 0]
+
+
+def test_a_worker_keeps_its_executor_and_does_without_a_runs_dir_that_its_node_lacks(
+    team_file, command, tmp_path
+):
+    team_file.write_text("default: {backend: kubernetes, runs_dir: /proc/none}")
+    Path("worker.py").write_text("""
+import os, runyard
+del os.environ["RUNYARD_HOME"]
+with runyard.Executor() as pool:
+    print(pool.submit(abs, -1).result(), pool.run.status().backend, runyard.site().runs_dir)
+""")
+    worker = command("run", "-b", "local", "worker.py", XDG_STATE_HOME=str(tmp_path))
+    assert worker.ends() == [f"1 local {tmp_path}/runyard"]

@@ -48,7 +48,7 @@ def test_the_wheel_under_test(require, docker, project):
     check(folder, docker, project)
 
 
-@pytest.mark.release
+@pytest.mark.slow
 @pytest.mark.parametrize("lines", manual.blocks("docs/install.md"), ids=["pip", "cargo", "wheel"])
 def test_each_way_to_install(lines, clone, docker, project, tmp_path):
     prefix = tmp_path / "environment"
@@ -60,7 +60,7 @@ def test_each_way_to_install(lines, clone, docker, project, tmp_path):
     check(prefix / "bin", docker, project)
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_the_readme_on_a_fresh_clone(clone):
     kept = ("PATH", "HOME", "CARGO_", "RUSTUP_", "RUNYARD_HOME")
     clean = {name: value for name, value in os.environ.items() if name.startswith(kept)}

@@ -210,7 +210,7 @@ def test_the_controllers_image(lines, as_reader, require):
         manual.shell(f"kubectl delete -f {pipeline}; kubectl delete -k deploy/controller")
 
 
-@pytest.mark.release
+@pytest.mark.slow
 @take("benches/run|fuzz/run")
 def test_a_command_of_the_repository(lines):
     """A benchmark that misses its target exits with 1, and is no fault of the manual's."""

@@ -64,8 +64,8 @@ def kill_agent(process):
     ("cluster", "needs", "fault"),
     [
         ("default", None, kill_worker),
-        ("slurm", "RUNYARD_TEST_SLURM", kill_agent),
-        ("kubernetes", "RUNYARD_TEST_KUBECONFIG", kill_worker),
+        pytest.param("slurm", "RUNYARD_TEST_SLURM", kill_agent, marks=pytest.mark.slow),
+        pytest.param("kubernetes", "RUNYARD_TEST_KUBECONFIG", kill_worker, marks=pytest.mark.slow),
     ],
 )
 def test_the_tutorial(cluster, needs, fault, environment, require, project, tmp_path, monkeypatch):

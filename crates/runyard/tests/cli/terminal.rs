@@ -4,9 +4,10 @@ use crate::harness::Sandbox;
 
 /// Types each odd argument, and waits for the one after it to appear. Prints the screen's bytes.
 const TYPIST: &str = r#"
-import os, pty, sys
+import os, pty, signal, sys
 pid, terminal = pty.fork()
 if pid == 0:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Tests that run in the background inherit it ignored.
     os.execvpe("bash", ["bash", "--norc", "-i"], {**os.environ, "PS1": "$ ", "HISTFILE": ""})
 for keys, awaited in zip(sys.argv[1::2], sys.argv[2::2]):
     os.write(terminal, keys.encode())

@@ -61,7 +61,7 @@ pub fn view(sandbox: &Sandbox, steps: &[&str], code: i32) -> String {
 /// The first node's sample, once it satisfies `is_awaited`.
 fn sample(sandbox: &Sandbox, is_awaited: impl Fn(&Value) -> bool) -> Value {
     eventually("a sample", || {
-        Some(sandbox.run(&["top", "--json"]).expect(0).json()[0]["nodes"][0]["usage"].take())
+        Some(sandbox.run(&["top", "--json"]).expect(0).json()[0]["nodes"][0]["usage"].clone())
             .filter(&is_awaited)
     })
 }

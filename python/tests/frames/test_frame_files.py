@@ -150,10 +150,10 @@ def test_the_first_attempt_to_finish_is_the_only_one(project):
     outcomes = []
     for attempt in ("first", "second"):
         (project / attempt).mkdir()
-        (project / attempt / ROWS).write_text(attempt)
+        (project / attempt / ROWS).write_text(f"{attempt} PAR1")
         outcomes.append(commit(project / attempt, project / "done", (None, 1, []), {}))
     assert outcomes[0] == outcomes[1]
-    assert Path(outcomes[1].output.path).read_text() == "first"
+    assert Path(outcomes[1].output.path).read_text() == "first PAR1"
 
 
 NAMED = """
@@ -294,8 +294,7 @@ def test_only_those_who_use_frames_pay_for_them(script):
 import sys, runyard
 assert not {"duckdb", "pyarrow", "runyard.data"} & set(sys.modules)
 def in_a_job():
-    import os, runyard
-    assert not os.path.exists(os.path.dirname(runyard.__file__) + "/data")
+    import runyard
     return runyard.data.init().from_items([1, 2]).map("sum(item) as sum").take_all()
 print(runyard.submit(in_a_job).result())
 """

@@ -34,8 +34,15 @@ def begin() -> None:
     _start_again(json.loads(sys.argv[1]))
 
 
+def _given_environment() -> dict[str, str]:
+    """Under the C locale Python changes its own, and the next would then not be in UTF-8 mode."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = os.fsdecode(file.read()).split("\0")
+    return dict(entry.partition("=")[::2] for entry in entries if entry)
+
+
 def _start_again(orders: dict[str, Any]) -> None:
-    environment = {**orders.setdefault("environment", dict(os.environ))}
+    environment = {**(orders.get("environment") or _given_environment())}
     environment[VARIABLE] = json.dumps({**orders, "environment": None})
     os.execve(sys.executable, [sys.executable, *orders["arguments"]], environment)
 
@@ -44,7 +51,7 @@ def serve() -> None:
     """Returns in each worker. Anywhere else, a return would run the program with no rank."""
     try:
         orders = json.loads(os.environ.pop(VARIABLE))
-        orders["environment"] = dict(os.environ)
+        orders["environment"] = _given_environment()
         agent, agent_pid = socket.socket(fileno=orders["socket"]), os.getppid()
         try:
             ready = _load(orders)

@@ -29,7 +29,11 @@ sys.exit(7) if sys.argv[1] == "exit" else 1 / 0
 
 #[test]
 fn a_script_sees_what_it_would_in_a_cold_start() {
-    let sandbox = Sandbox::new();
+    let mut sandbox = Sandbox::new();
+    // As in most images.
+    for locale in ["LANG", "LC_ALL", "LC_CTYPE"] {
+        sandbox.set(locale, "");
+    }
     sandbox.write("slow.py", SLOW);
     sandbox.write("mirror.py", MIRROR);
     for (command, status) in [

@@ -2,7 +2,7 @@
 
 use runyard_compat::ditask::{Ditask, Platform, Scope, Spec};
 use runyard_compat::torchrun::{self, Arguments, Starter};
-use runyard_compat::torchx::{self, BUILT_INS, Config, Evaluated, Run, Surroundings};
+use runyard_compat::torchx::{self, BUILT_INS, Config, Evaluated, Handle, Run, Surroundings};
 use runyard_core::Job;
 use runyard_core::job::Env;
 use runyard_core::streams::Stream;
@@ -44,6 +44,9 @@ pub fn torchrun(input: &[u8]) {
 
 pub fn torchx(input: &[u8]) {
     let [line, config, app] = sections(input);
+    for handle in line.lines().flat_map(str::parse::<Handle>) {
+        assert_eq!(torchx::handle("slurm", &handle.run).parse::<Handle>().unwrap().run, handle.run);
+    }
     assert!(torchx::exclusions(&line).iter().all(|pattern| pattern.trim_start_matches('!').starts_with('/')));
     let Some(config) = accepted(Config::parse(&[Source::new(".torchxconfig", config)])) else { return };
     let Some(run) = accepted(Run::parse(&words(&line), &config, &own_flags)) else { return };

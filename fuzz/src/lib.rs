@@ -1,9 +1,11 @@
 //! Fuzz targets. Each takes any bytes, and panics if a parser does, or breaks a promise.
 
 mod bus;
+mod calls;
 mod commands;
 mod jobs;
 mod links;
+mod machine;
 mod output;
 mod sites;
 
@@ -12,11 +14,20 @@ mod sites;
 #[path = "../../crates/bus/src/driver/address.rs"]
 mod address;
 #[allow(dead_code)]
+#[path = "../../crates/agent/src/sampler/cards.rs"]
+mod cards;
+#[allow(dead_code)]
 #[path = "../../crates/backends/src/slurm/flags.rs"]
 mod flags;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/frames.rs"]
 mod frames;
+#[allow(dead_code)]
+#[path = "../../crates/agent/src/node/gpus.rs"]
+mod gpus;
+#[allow(dead_code)]
+#[path = "../../crates/agent/src/node/numa.rs"]
+mod numa;
 #[allow(dead_code)]
 #[path = "../../crates/backends/src/options.rs"]
 mod options;
@@ -32,6 +43,9 @@ mod replies;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/requests.rs"]
 mod requests;
+#[allow(dead_code)]
+#[path = "../../crates/runyard/src/client/executor/said.rs"]
+mod said;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/session.rs"]
 mod session;
@@ -50,7 +64,7 @@ mod node {
 pub type Target = fn(&[u8]);
 
 /// Each by the name of its folder in `seeds`.
-pub const TARGETS: [(&str, Target); 17] = [
+pub const TARGETS: [(&str, Target); 19] = [
     ("scalars", jobs::scalars),
     ("job", jobs::job),
     ("template", jobs::template),
@@ -66,6 +80,8 @@ pub const TARGETS: [(&str, Target); 17] = [
     ("record", output::record),
     ("stderr", output::stderr),
     ("slurm", output::slurm),
+    ("machine", machine::machine),
+    ("calls", calls::calls),
     ("wire", links::wire),
     ("bus", bus::bus),
 ];

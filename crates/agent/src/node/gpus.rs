@@ -23,7 +23,7 @@ impl Gpus {
         Self::discover_under(Path::new("/"), variable)
     }
 
-    fn discover_under(root: &Path, variable: impl Fn(&str) -> Option<String>) -> Self {
+    pub(crate) fn discover_under(root: &Path, variable: impl Fn(&str) -> Option<String>) -> Self {
         if let Some((variable, list)) = VARIABLES.into_iter().find_map(|name| Some((name, variable(name)?))) {
             return Self { variable, devices: parse_list(&list) };
         }

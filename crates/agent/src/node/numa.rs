@@ -26,14 +26,19 @@ pub(crate) fn bind(binding: NumaBinding, workers: usize, gpus: &Gpus) -> Result<
     chosen.iter().map(as_set).collect()
 }
 
-struct Machine<'a> {
-    root: &'a Path,
-    allowed: Cpus,
+pub(crate) struct Machine<'a> {
+    pub root: &'a Path,
+    pub allowed: Cpus,
 }
 
 impl Machine<'_> {
     /// Worker N is beside GPU N. With no GPU, workers are spread evenly over the NUMA nodes.
-    fn choose(&self, binding: NumaBinding, workers: usize, gpu_homes: &[usize]) -> Result<Vec<Cpus>, String> {
+    pub fn choose(
+        &self,
+        binding: NumaBinding,
+        workers: usize,
+        gpu_homes: &[usize],
+    ) -> Result<Vec<Cpus>, String> {
         let mut nodes = BTreeMap::new();
         for node in self.list("node/online")? {
             let cpus = &self.list(&format!("node/node{node}/cpulist"))? & &self.allowed;
@@ -108,7 +113,7 @@ impl Machine<'_> {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
         };
-        Ok(text.trim().split(',').filter_map(range).flatten().collect())
+        Ok(text.trim().split(',').filter_map(range).flatten().take(CpuSet::count()).collect())
     }
 }
 

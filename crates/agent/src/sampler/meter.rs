@@ -10,7 +10,7 @@ use procfs::{Current, CurrentSI, KernelStats, Meminfo};
 use runyard_core::usage::{Machine, Worker};
 
 use super::Watched;
-use super::nvidia::Cards;
+use super::cards::Cards;
 use crate::processes::{self, family_of, stat};
 
 struct Account {

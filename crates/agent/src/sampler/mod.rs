@@ -1,5 +1,6 @@
 //! Looks at what the node and its workers use, on a thread of its own.
 
+mod cards;
 mod meter;
 mod nvidia;
 mod ration;

@@ -1,19 +1,16 @@
-//! What a Python caller and its broker say to each other. `python/runyard/_broker.py` is the other side.
+//! The connection to a Python caller, and what its broker says on it. `python/runyard/_broker.py` is the other side.
 //!
 //! Each message is its body's length, a kind and a key, and then that body.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 
-use runyard_core::job::Retries;
-use runyard_core::units::{Amount, Memory, Span};
-use runyard_tasks::calls::{Bytes, Failure, Key, Value};
-use runyard_tasks::{Need, Spec, WHOLE};
-use serde::Deserialize;
+use runyard_tasks::calls::{Failure, Key, Value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+use super::said::decode;
 use super::{Event, Events};
 
 const HEADER_BYTES: usize = 9;
@@ -33,36 +30,6 @@ enum Kind {
     Started,
     Slots,
     Broken,
-}
-
-pub(super) enum Said {
-    /// Without bytes, it is in the file of its key.
-    Put(Key, Option<Bytes>),
-    Call {
-        key: Key,
-        spec: Key,
-        name: String,
-        inputs: Vec<Key>,
-        arguments: Bytes,
-    },
-    Release(Vec<Key>),
-    Cancel(Key),
-    Fetch(Key),
-    Spec(Key, Result<Spec, String>),
-    Finish,
-}
-
-/// What `Executor.options` takes.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Options {
-    cpus: Option<Amount>,
-    gpus: Option<Amount>,
-    memory: Option<Memory>,
-    retries: Option<Retries>,
-    timeout: Option<Span>,
-    #[serde(default)]
-    speculate: bool,
 }
 
 /// Tells a caller that its run was not started, with the status that `runyard run` would have.
@@ -100,61 +67,6 @@ pub(super) fn connect(
     outbox.push(Kind::Started, 0, run_id);
     outbox.flush();
     Ok((outbox, writing))
-}
-
-/// None until a message is whole.
-fn decode(unread: &mut &[u8]) -> Option<Said> {
-    let mut rest = *unread;
-    let (length, kind, key) = (take_u32(&mut rest)?, *rest.split_off_first()?, take_u32(&mut rest)?);
-    let mut body = rest.split_off(..length as usize)?;
-    *unread = rest;
-    let keys = |mut bytes: &[u8]| Vec::from_iter(std::iter::from_fn(|| take_u32(&mut bytes)));
-    Some(match kind {
-        0 => Said::Put(key, (!body.is_empty()).then(|| Bytes(body.to_vec()))),
-        1 => {
-            let (spec, inputs, name) = (take_u32(&mut body)?, take_u32(&mut body)?, *body.split_off_first()?);
-            let inputs = keys(body.split_off(..4 * inputs as usize)?);
-            let name = String::from_utf8_lossy(body.split_off(..name.into())?).into_owned();
-            Said::Call { key, spec, name, inputs, arguments: Bytes(body.to_vec()) }
-        }
-        2 => Said::Release(keys(body)),
-        3 => Said::Cancel(key),
-        4 => Said::Fetch(key),
-        5 => Said::Spec(key, spec(body)),
-        _ => Said::Finish,
-    })
-}
-
-fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
-    Some(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?))
-}
-
-fn spec(json: &[u8]) -> Result<Spec, String> {
-    // Read from a value, an error names no line of a file that the user has never seen.
-    let value: serde_json::Value = serde_json::from_slice(json).map_err(|error| error.to_string())?;
-    let Options { cpus, gpus, memory, retries, timeout, speculate } =
-        Options::deserialize(value).map_err(|error| error.to_string())?;
-    if let Some(gpus) = gpus.filter(|gpus| gpus.thousandths() > WHOLE && gpus.thousandths() % WHOLE != 0) {
-        return Err(format!(
-            "a task has a part of one GPU or whole GPUs, and not {gpus}\n  help: ask for {}",
-            gpus.rounded_up()
-        ));
-    }
-    if timeout.is_some_and(|timeout| timeout.0.is_zero()) {
-        return Err("with a time-out of zero, every task fails\n  help: leave it out for no limit".to_owned());
-    }
-    let need = Need {
-        cpus: cpus.map(Amount::thousandths),
-        gpus: gpus.map_or(0, Amount::thousandths),
-        memory: memory.map(|memory| memory.0),
-    };
-    Ok(Spec {
-        need,
-        retries: retries.map_or(0, |retries| retries.0),
-        timeout: timeout.map(|timeout| timeout.0),
-        speculate,
-        ..Spec::default()
-    })
 }
 
 fn encode(into: &mut Vec<u8>, kind: u8, key: Key, parts: &[&[u8]]) {

@@ -2,6 +2,7 @@
 
 mod caller;
 mod lead;
+mod said;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -16,9 +17,10 @@ use runyard_tasks::calls::{Effect, Failure, FileName, Key, Lineage, NewCall, Rep
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
+use self::caller::Outbox;
 pub use self::caller::refuse;
-use self::caller::{Outbox, Said};
 use self::lead::{Connection, Errand, Target};
+use self::said::Said;
 use super::Run;
 use crate::Urgency;
 

@@ -1,10 +1,11 @@
 //! `torchx log`.
 
 use fancy_regex::Regex;
+use runyard_compat::torchx::Handle;
 use runyard_core::record::Filter;
 use runyard_core::streams::Stream;
 
-use super::handle::Handle;
+use super::replicas;
 use crate::Result;
 use crate::cli::Context;
 use crate::cli::console::{Console, Style};
@@ -40,10 +41,10 @@ enum Streams {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let mut run = args.identifier.find(context)?;
+    let mut run = context.client()?.find(&args.identifier.run)?;
     run.fetch_logs()?;
     let plan = run.plan()?;
-    let replicas = args.identifier.select(&plan)?;
+    let replicas = replicas::select(&args.identifier, &plan)?;
     let [stdout, _] = Outlet::standard()?.0;
     let console =
         Console::standard(&plan, Style::default(), context.terminal.clone(), stdout.twice()?).without_news();

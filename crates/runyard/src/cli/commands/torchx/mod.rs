@@ -1,19 +1,18 @@
 //! TorchX's commands, on runyard's runs.
 
 mod component;
-mod handle;
 mod log;
+mod replicas;
 mod reports;
 mod run;
 
 use std::path::PathBuf;
 
 use clap::Parser;
-use runyard_compat::torchx::Config;
+use runyard_compat::torchx::{Config, Handle};
 use runyard_core::Invalid;
 use runyard_core::yaml::Source;
 
-use self::handle::Handle;
 use crate::cli::{Context, print, summary};
 use crate::{Result, Urgency};
 
@@ -104,12 +103,14 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         |what: &str, help: &str| Err(Invalid::new(format!("`{what}` is not supported")).help(help).into());
     match cli.command {
         Command::Run { words } => return run::run(&words, context),
-        Command::Status { app_handle, roles } => reports::status(&mut app_handle.find(context)?, &roles),
-        Command::Describe { app_handle } => reports::describe(&app_handle.find(context)?),
+        Command::Status { app_handle, roles } => {
+            reports::status(&mut context.client()?.find(&app_handle.run)?, &roles)
+        }
+        Command::Describe { app_handle } => reports::describe(&context.client()?.find(&app_handle.run)?),
         Command::Log(args) => log::run(&args, context),
         Command::List { scheduler } => reports::list(scheduler.as_deref(), context),
         Command::Cancel { app_handle } => {
-            let mut run = app_handle.find(context)?;
+            let mut run = context.client()?.find(&app_handle.run)?;
             run.cancel(Urgency::Graceful)?;
             run.wait().map(|status| print::note(&summary::headline(&status)))
         }

@@ -8,7 +8,7 @@ use runyard_core::plan::RolePlan;
 use runyard_core::state::RunState;
 use serde_json::json;
 
-use super::handle;
+use super::replicas;
 use crate::cli::{Context, print, summary};
 use crate::{Result, Run};
 
@@ -29,7 +29,7 @@ pub fn status(run: &mut Run, roles: &[String]) -> Result<()> {
         status.restarts
     )];
     let culprit = status.cause.as_ref().and_then(|cause| cause.rank);
-    for replica in handle::replicas(&plan)?
+    for replica in replicas::of(&plan)?
         .iter()
         .filter(|replica| roles.concat().is_empty() || roles.contains(&replica.role.name))
     {

@@ -10,7 +10,7 @@ use runyard_core::{Invalid, Job};
 use serde::Deserialize;
 
 use super::super::run::beside::{Beside, Help};
-use super::{component, handle};
+use super::{component, replicas};
 use crate::cli::console::{Console, Style};
 use crate::cli::outlet::Outlet;
 use crate::cli::routes::{Route, Router};
@@ -163,7 +163,7 @@ fn enter_workspace(asked: &torchx::Run, job: &mut Job, has_image: bool, here: &P
 /// On stderr, since stdout is for the handle.
 fn show(run: &mut Run, stderr: Outlet, log_dir: Option<PathBuf>, context: &Context) -> Result<Status> {
     let plan = run.plan()?;
-    let replicas = handle::replicas(&plan).unwrap_or_default();
+    let replicas = replicas::of(&plan).unwrap_or_default();
     let console = Console::standard(&plan, Style::FOREGROUND, context.terminal.clone(), stderr.twice()?);
     let mut router = Router::new(console, |origin, place| {
         let Some(replica) = replicas.iter().find(|replica| replica.ranks.contains(&origin.rank)) else {

@@ -95,7 +95,9 @@ def through_runyard(bench: Bench, project: Path, image: str) -> float:
 def startup(bench: Bench, image: str, repetitions: int) -> list[Row]:
     project = bench.hello_project()
     figure, peer = measure.interleave(
-        repetitions, lambda: through_runyard(bench, project, image), lambda: by_hand(image)
+        repetitions,
+        measure.at_any_phase(lambda: through_runyard(bench, project, image)),
+        measure.at_any_phase(lambda: by_hand(image)),
     )
     return [Row("First line of two nodes", "s", figure, "Indexed Job", peer, Target("ratio", 1.2))]
 

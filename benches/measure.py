@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -107,6 +108,20 @@ def interleave(repetitions: int, *trials: Callable[[], float]) -> list[float]:
             index = (turn + offset) % len(trials)
             samples[index].append(trials[index]())
     return [statistics.median(values[1:]) for values in samples]
+
+
+def at_any_phase(trial: Callable[[], float]) -> Callable[[], float]:
+    """A cluster works on a beat of a second, which trials in a row would fall in with.
+
+    Every trial gets the same delays, in the same order.
+    """
+    phases = random.Random(0)
+
+    def delayed() -> float:
+        time.sleep(phases.random())
+        return trial()
+
+    return delayed
 
 
 def offline() -> list[str]:

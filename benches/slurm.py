@@ -7,7 +7,6 @@ have torch. On the testbed, run it under `testbed/slurm.sh exec login`.
 
 from __future__ import annotations
 
-import random
 import subprocess
 import sys
 import time
@@ -50,19 +49,18 @@ def is_idle() -> bool:
 
 
 def startup(bench: Bench, torchx: Path | None, repetitions: int) -> list[Row]:
-    project, phases = bench.hello_project(), random.Random(0)
+    project = bench.hello_project()
     script = bench.script("by-hand.sh", BY_HAND)
     ours: Command = [bench.runyard, "run", "-b", "slurm", "-j", f"{NODES}x1", "hello.py"]
 
     def at_any_phase(trial: Callable[[], float]) -> Callable[[], float]:
-        """Slurm starts jobs on a beat, which trials that follow each other would fall in with."""
+        delayed = measure.at_any_phase(trial)
 
-        def delayed() -> float:
+        def once_idle() -> float:
             measure.wait_until("the queue to empty", is_idle)
-            time.sleep(phases.random())
-            return trial()
+            return delayed()
 
-        return delayed
+        return once_idle
 
     runyard = at_any_phase(lambda: bench.first_line(project, ours, NODES))
     by_hand = at_any_phase(lambda: first_line_in_files(bench, project, ["sbatch", script]))

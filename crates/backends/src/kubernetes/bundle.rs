@@ -20,7 +20,7 @@ use crate::{Request, Result, options};
 
 /// A ConfigMap holds 1 MiB.
 pub const PIECE_BYTES: usize = 1_000_000;
-/// The default level takes twice as long, to save a few percent.
+/// A fast one, since a run waits for it.
 const LEVEL: u32 = 2;
 const CALL_FILE: &str = "call";
 const CODE_FILE: &str = "code";

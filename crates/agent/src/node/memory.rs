@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use procfs::process::Process;
 use procfs::{Current, Meminfo};
 
 /// How many processes of this cgroup the kernel has killed for memory, which tells those from other SIGKILLs.
@@ -20,20 +21,15 @@ pub fn limit() -> u64 {
 
 /// The text of a file of this cgroup and of those above it, by its names in version 1 and 2.
 fn cgroup_files(v1: &str, v2: &str) -> Vec<String> {
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group = |controller: &str| {
-        groups.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            controllers.split(',').any(|name| name == controller).then_some(path)
-        })
-    };
-    let (mount, path, file) = match (group("memory"), group("")) {
-        (Some(path), _) => ("/sys/fs/cgroup/memory", path, v1),
-        (None, Some(path)) => ("/sys/fs/cgroup", path, v2),
+    let groups = Process::myself().and_then(|own| own.cgroups()).map(|groups| groups.0).unwrap_or_default();
+    let of_v1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
+    let (mount, group, file) = match (of_v1, groups.iter().find(|group| group.hierarchy == 0)) {
+        (Some(group), _) => ("/sys/fs/cgroup/memory", group, v1),
+        (None, Some(group)) => ("/sys/fs/cgroup", group, v2),
         (None, None) => return Vec::new(),
     };
     // A container may see its own group mounted as the root, and a leaf may have no memory controller.
-    Path::new(path)
+    Path::new(group.pathname.trim_start_matches('/'))
         .ancestors()
         .flat_map(|group| fs::read_to_string(Path::new(mount).join(group).join(file)))
         .collect()

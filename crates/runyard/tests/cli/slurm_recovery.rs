@@ -25,6 +25,12 @@ fn kill_node(nodes: &FragileNodes, id: &str, node: &str) {
     nodes.fail(node);
 }
 
+/// Slurm signals the workers as well as their agents, so one may save twice.
+fn expect_all_saved(target: &Target, id: &str, workers: u32) {
+    let logs = survives(&target.sandbox, id, 0);
+    assert!((0..workers).all(|rank| logs.contains(&format!("[{rank}] attempt 0 saved"))), "{logs}");
+}
+
 #[test]
 fn scontrol_requeue_gives_the_grace_and_uses_no_restart() {
     let Some(target) = target() else { return };
@@ -40,7 +46,7 @@ fn scontrol_requeue_gives_the_grace_and_uses_no_restart() {
     });
     assert!(reason.starts_with("requeued because the scheduler"), "{reason}");
     slurm("scontrol", &["release", &job]);
-    assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 0 saved").count(), 2);
+    expect_all_saved(&target, &id, 2);
     assert_eq!(job_of(&target, &id), job);
 }
 
@@ -88,7 +94,7 @@ fn a_preempted_run_is_requeued_though_its_workers_exit_with_0() {
     let nodes = FragileNodes::take();
     let id = fragile(&target, &["-j", "3x1"], 3);
     nodes.preempt("node5");
-    assert_eq!(survives(&target.sandbox, &id, 0).matches("attempt 0 saved").count(), 3);
+    expect_all_saved(&target, &id, 3);
 }
 
 #[test]

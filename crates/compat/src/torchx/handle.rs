@@ -27,11 +27,24 @@ impl FromStr for Handle {
             .split_once("://")
             .map_or(Some(typed), |(_, path)| Some(path.split_once('/')?.1))
             .ok_or(FORM)?;
-        let mut parts = path.splitn(3, '/').filter(|part| !part.is_empty());
-        let (run, role) = (parts.next().ok_or(FORM)?.to_owned(), parts.next().map(str::to_owned));
+        let mut parts = path.splitn(3, '/');
+        let mut name = || parts.next().filter(|part| !part.is_empty()).map(str::to_owned);
+        let (run, role) = (name().ok_or(FORM)?, name());
         let replicas = parts
             .flat_map(|list| list.split_terminator(','))
             .map(|replica| replica.parse().map_err(|_| FORM));
         Ok(Self { run, role, replicas: replicas.collect::<Result<_, _>>()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_part_is_not_filled_by_the_next() {
+        assert!("slurm://torchx//train".parse::<Handle>().is_err());
+        let Handle { run, role, replicas } = "slurm://torchx/id//1".parse().unwrap();
+        assert_eq!((run.as_str(), role, replicas), ("id", None, vec![1]));
     }
 }

@@ -36,27 +36,32 @@ struct Options {
     speculate: bool,
 }
 
-/// None until a message is whole.
+/// None until a message is whole. One that makes no sense counts as the last.
 pub(super) fn decode(unread: &mut &[u8]) -> Option<Said> {
     let mut rest = *unread;
     let (length, kind, key) = (take_u32(&mut rest)?, *rest.split_off_first()?, take_u32(&mut rest)?);
-    let mut body = rest.split_off(..length as usize)?;
+    let body = rest.split_off(..length as usize)?;
     *unread = rest;
-    let keys = |mut bytes: &[u8]| Vec::from_iter(std::iter::from_fn(|| take_u32(&mut bytes)));
     Some(match kind {
         0 => Said::Put(key, (!body.is_empty()).then(|| Bytes(body.to_vec()))),
-        1 => {
-            let (spec, inputs, name) = (take_u32(&mut body)?, take_u32(&mut body)?, *body.split_off_first()?);
-            let inputs = keys(body.split_off(..4 * inputs as usize)?);
-            let name = String::from_utf8_lossy(body.split_off(..name.into())?).into_owned();
-            Said::Call { key, spec, name, inputs, arguments: Bytes(body.to_vec()) }
-        }
+        1 => call(key, body).unwrap_or(Said::Finish),
         2 => Said::Release(keys(body)),
         3 => Said::Cancel(key),
         4 => Said::Fetch(key),
         5 => Said::Spec(key, spec(body)),
         _ => Said::Finish,
     })
+}
+
+fn call(key: Key, mut body: &[u8]) -> Option<Said> {
+    let (spec, inputs, name) = (take_u32(&mut body)?, take_u32(&mut body)?, *body.split_off_first()?);
+    let inputs = keys(body.split_off(..4 * inputs as usize)?);
+    let name = String::from_utf8_lossy(body.split_off(..name.into())?).into_owned();
+    Some(Said::Call { key, spec, name, inputs, arguments: Bytes(body.to_vec()) })
+}
+
+fn keys(mut bytes: &[u8]) -> Vec<Key> {
+    std::iter::from_fn(|| take_u32(&mut bytes)).collect()
 }
 
 fn take_u32(bytes: &mut &[u8]) -> Option<u32> {

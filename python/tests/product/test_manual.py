@@ -51,7 +51,6 @@ BEFORE = {
     "--resources": "export RUNYARD_CLUSTER=campus",
     "trainjob.yaml -b kubernetes": f"{CRDS}; kubectl apply -f runtime.yaml",
     "namespace=ml": "kubectl get namespace ml || kubectl create namespace ml",
-    r"^\./slurm.sh": f"cd {manual.REPOSITORY}/testbed",
 }
 
 
@@ -208,6 +207,15 @@ def test_the_controllers_image(lines, as_reader, require):
         manual.shell("kubectl wait --for=condition=Complete trainjob/add-up --timeout=280s")
     finally:
         manual.shell(f"kubectl delete -f {pipeline}; kubectl delete -k deploy/controller")
+
+
+@take(r"^\./slurm.sh")
+def test_the_testbeds_commands_leave_running_clusters_alone(lines, as_reader):
+    as_reader(lines)
+    started = "scontrol show config | grep ^BOOT_TIME"
+    before = manual.shell(started)
+    manual.shell(lines, cwd=manual.REPOSITORY / "testbed")
+    assert manual.shell(started) == before
 
 
 @pytest.mark.slow

@@ -62,10 +62,11 @@ pub(super) fn advice(cause: &Cause, id: &str) -> Option<String> {
         CauseKind::Hang => Some(format!(
             "`runyard stacks {id}` shows every stack; if the work was only slow, raise --hang-timeout or --startup-timeout"
         )),
-        CauseKind::NodeLost => Some(format!(
+        // Where no one node is to blame, no other could have taken its place.
+        CauseKind::NodeLost if cause.node.is_some() => Some(format!(
             "`runyard resume {id}` starts it again; with --restarts, --spares or a range of nodes it would go on by itself"
         )),
-        CauseKind::Timeout | CauseKind::Preempted => {
+        CauseKind::NodeLost | CauseKind::Timeout | CauseKind::Preempted => {
             Some(format!("`runyard resume {id}` starts it again, with the same output folder"))
         }
         _ => cause.advice().map(String::from),

@@ -112,7 +112,7 @@ fn after_either_half_of_either_agent_is_killed() {
             (status["state"].as_str(), status["cause"]["kind"].as_str()),
             (Some("failed"), Some("node-lost"))
         );
-        sandbox.run(&["wait", &id]).expect(125).says("was lost");
+        sandbox.run(&["wait", &id]).expect(125).says("was lost").says("with --restarts, --spares");
     }
 }
 
@@ -125,7 +125,7 @@ fn after_every_agent_is_killed_outright() {
     for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
         pids.iter().for_each(|pid| kill(*pid, signal).unwrap());
     }
-    running.finish().expect(125).says("was lost");
+    running.finish().expect(125).says("was lost").says("starts it again, with the same output folder");
     assert_eq!(survivors(&sandbox), [0; 0]);
     assert_eq!(sandbox.status("last")["state"], "lost");
 }

@@ -24,7 +24,9 @@ def search_path(*folders):
 
 
 def start(lines, **how):
-    words = ["bash", "-euo", "pipefail", "-xc", lines]
+    # Not `-x`: tests read the output, and a pipeline's commands trace themselves in any order.
+    name_the_failure = """trap 'echo "failed: $BASH_COMMAND" >&2' ERR"""
+    words = ["bash", "-euo", "pipefail", "-c", f"{name_the_failure}\n{lines}"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(words, text=True, **pipes, **how)
 

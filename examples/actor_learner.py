@@ -49,6 +49,10 @@ def play(weights: Array, rng: np.random.Generator) -> dict[str, Array]:
     return {"states": np.array(states), "actions": np.array(actions)}
 
 
+def mean_length(episodes: list[dict[str, Array]]) -> float:
+    return float(np.mean([len(episode["actions"]) for episode in episodes]))
+
+
 def gradient(weights: Array, episodes: list[dict[str, Array]]) -> Array:
     states, actions = (
         np.concatenate([it[key] for it in episodes]) for key in ("states", "actions")
@@ -66,33 +70,43 @@ def act(dies: bool) -> None:
     bus.subscribe("weights", latest=True)
     bus.barrier()
     rng = np.random.default_rng()
-    for turn in range(sys.maxsize):
+    while True:
         weights = bus.receive("weights")
-        if dies and turn == 2 and os.environ["RANK"] == os.environ["RUNYARD_ATTEMPT"] == "0":
+        has_learned = weights.any()
+        if dies and has_learned and os.environ["RANK"] == os.environ["RUNYARD_ATTEMPT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
         bus.emit("episodes", [play(weights, rng) for _ in range(EPISODES_PER_UPDATE // 4)])
 
 
+def say(line: str) -> None:
+    """One write, since `print` makes two and a handler's thread could come between them."""
+    sys.stdout.write(f"{line}\n")
+
+
 def learn() -> None:
     bus = runyard.bus.connect(topology="alone")
-    bus.on_join(lambda actor: print(f"actor {actor.node_id} has joined, attempt {actor.attempt}"))
-    bus.on_leave(lambda actor: print(f"actor {actor.node_id} has left"))
+    bus.on_join(lambda actor: say(f"actor {actor.node_id} has joined, attempt {actor.attempt}"))
+    bus.on_leave(lambda actor: say(f"actor {actor.node_id} has left"))
     bus.subscribe("episodes")
     bus.barrier()
     weights = np.zeros(4)
+    # Every actor must see the pole stay up, so the run cannot end before a killed one is back.
+    latest_lengths = {actor.node_id: 0.0 for actor in bus.peers}
     for update in range(MOST_UPDATES):
         episodes: list[dict[str, Array]] = []
         while len(episodes) < EPISODES_PER_UPDATE:
             # Again for each batch, since an actor plays one for each message that it gets.
             bus.emit("weights", weights)
             with contextlib.suppress(TimeoutError):
-                episodes += bus.receive("episodes", timeout=1)
-        length = np.mean([len(episode["actions"]) for episode in episodes])
+                batch, actor = bus.receive("episodes", timeout=1, with_sender=True)
+                latest_lengths[actor.node_id] = mean_length(batch)
+                episodes += batch
+        length = mean_length(episodes)
         runyard.log(update=update, length=length)
         if update % 10 == 0:
-            print(f"update {update}: the pole stays up for {length:.0f} steps")
-        if length >= GOAL:
-            print(f"solved after {update} updates: {length:.0f} steps")
+            say(f"update {update}: the pole stays up for {length:.0f} steps")
+        if min(latest_lengths.values()) >= GOAL:
+            say(f"solved after {update} updates: {length:.0f} steps")
             return
         weights += LEARNING_RATE * gradient(weights, episodes)
     sys.exit("the pole still falls")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import queue
 import signal
 import sys
 from typing import Any
@@ -87,7 +88,9 @@ def learn() -> None:
     bus = runyard.bus.connect(topology="alone")
     bus.on_join(lambda actor: say(f"actor {actor.node_id} has joined, attempt {actor.attempt}"))
     bus.on_leave(lambda actor: say(f"actor {actor.node_id} has left"))
-    bus.subscribe("episodes")
+    # Handlers take turns, so an actor's arrival is told before its first batch counts.
+    batches: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+    bus.on("episodes", lambda batch, actor: batches.put((batch, actor)), with_sender=True)
     bus.barrier()
     weights = np.zeros(4)
     # Every actor must see the pole stay up, so the run cannot end before a killed one is back.
@@ -97,8 +100,8 @@ def learn() -> None:
         while len(episodes) < EPISODES_PER_UPDATE:
             # Again for each batch, since an actor plays one for each message that it gets.
             bus.emit("weights", weights)
-            with contextlib.suppress(TimeoutError):
-                batch, actor = bus.receive("episodes", timeout=1, with_sender=True)
+            with contextlib.suppress(queue.Empty):
+                batch, actor = batches.get(timeout=1)
                 latest_lengths[actor.node_id] = mean_length(batch)
                 episodes += batch
         length = mean_length(episodes)

@@ -166,7 +166,14 @@ impl Driver {
             secret: config.secret.clone(),
             keeper,
             workers: Workers::new(
-                Spawner { env: config.env, scratch, stdin: config.stdin, secret: config.secret, port },
+                Spawner {
+                    env: config.env,
+                    scratch,
+                    stdin: config.stdin,
+                    secret: config.secret,
+                    port,
+                    are_signalled: config.supply.signals_workers(),
+                },
                 inbox.clone(),
             ),
             pump: Pump::start(spill)?,

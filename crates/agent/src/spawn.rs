@@ -31,6 +31,8 @@ pub(crate) struct Spawner {
     pub secret: Secret,
     /// Where this agent listens.
     pub port: u16,
+    /// The backend's signal to stop may reach workers before it reaches this agent.
+    pub are_signalled: bool,
 }
 
 /// What the workers of one order have in common.

@@ -70,6 +70,11 @@ impl Supply {
         self != Self::Fixed
     }
 
+    /// Slurm may signal the deepest process first, so any exit status may answer a stop that no agent has heard of.
+    pub(crate) fn signals_workers(self) -> bool {
+        matches!(self, Self::Queued { .. })
+    }
+
     /// How long a lost node may take to come back, or another to take its place.
     fn patience(self, plan: &Plan) -> Duration {
         match self {

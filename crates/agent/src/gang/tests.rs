@@ -11,11 +11,11 @@ use std::time::Duration;
 use runyard_core::cause::CauseKind;
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_wire::control::{Directive, Order};
+use runyard_wire::control::{Blame, Directive, Order};
 
 use self::faults::{Fault, Target};
-use self::world::World;
-use super::timing::{FENCE, HANDOVER, LEASE, PING, SILENCE};
+use self::world::{Happening, World};
+use super::timing::{FENCE, HANDOVER, LEASE, PING, SIGNAL_RACE, SILENCE};
 use super::{Action, Input, Supply};
 
 const GANG: &str = "{command: x, nodes: 3, procs: 2, restarts: 2}";
@@ -148,6 +148,28 @@ fn preemption_uses_no_restart() {
         let (mut world, _) = under_way("{command: x, nodes: 3}", supply);
         (1..=4).for_each(|round| world.schedule(seconds(200 * round), Fault::Preempt(Target::Node(node))));
         assert_eq!((world.run(), &world.state().progress.starts), (Some(Outcome::Succeeded), &vec![5; 3]));
+    }
+}
+
+#[test]
+fn a_worker_that_answers_a_queues_signal_before_its_agent_gets_it_starts_again() {
+    for failure in [None, Some(("saved, and left with status 1", Blame::Itself))] {
+        let (mut world, _) = under_way("{command: x}", QUEUED);
+        world.at(seconds(20), Happening::Exit { rank: 0, serial: world.workers[&0].serial, failure });
+        world.schedule(seconds(20) + SIGNAL_RACE / 2, Fault::Preempt(Target::Lead));
+        assert_eq!((world.run(), attempts(&world).len()), (Some(Outcome::Succeeded), 2), "{failure:?}");
+    }
+}
+
+#[test]
+fn a_service_that_fails_because_the_others_have_finished_is_no_failure() {
+    let job = "{roles: {learner: {command: x}, actor: {command: x, service: true}}}";
+    for (supply, blame) in [(Supply::Fixed, Blame::Itself), (QUEUED, Blame::Itself), (QUEUED, Blame::Peer)] {
+        let (mut world, _) = under_way(job, supply);
+        let (serial, failure) = (world.workers[&1].serial, Some(("the learner has gone", blame)));
+        world.schedule(seconds(20), Fault::Finish(0));
+        world.at(seconds(20) + SIGNAL_RACE / 5, Happening::Exit { rank: 1, serial, failure });
+        assert_eq!(world.run(), Some(Outcome::Succeeded), "{supply:?} {blame:?}");
     }
 }
 

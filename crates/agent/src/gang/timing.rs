@@ -43,8 +43,8 @@ pub const LAST_SAVE: Duration = seconds(20);
 pub const CULPRIT: Duration = seconds(5);
 /// A node that has missed a ping by this much may be what killed the workers of others.
 pub const LATE: Duration = Duration::from_millis(3_500);
-/// A scheduler that cancels a job signals workers and agents at once. The worker's death waits this long for the
-/// agent's signal, which explains it.
+/// A scheduler may signal a job's workers before its agents. A worker's end waits this long for the agent's signal,
+/// which explains it.
 pub const SIGNAL_RACE: Duration = Duration::from_millis(500);
 
 /// Nodes come in bunches, so a role that could start or grow waits this long for more.

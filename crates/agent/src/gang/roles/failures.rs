@@ -28,10 +28,12 @@ impl Roles {
         self.attribute(cx, rank, &mut failure.cause);
         if !self.has_culprit {
             self.has_culprit = failure.blame != Blame::Peer;
-            self.judge_at = match failure.cause.signal.as_deref() {
-                _ if !self.has_culprit => self.judge_at.or(Some(cx.now.clock + CULPRIT)),
-                Some("SIGTERM") => Some(cx.now.clock + SIGNAL_RACE),
-                _ => Some(cx.now.clock),
+            self.judge_at = if !self.has_culprit {
+                self.judge_at.or(Some(cx.now.clock + CULPRIT))
+            } else if self.supply.signals_workers() || failure.cause.signal.as_deref() == Some("SIGTERM") {
+                Some(cx.now.clock + SIGNAL_RACE)
+            } else {
+                Some(cx.now.clock)
             };
         }
         self.failures.push((rank, *failure));
@@ -60,7 +62,8 @@ impl Roles {
 
     /// Restarts what the failures in hand call for, or ends the run.
     pub(super) fn judge(&mut self, cx: &mut Context<'_>) {
-        let nobody_left_to_blame = self.running == 0 && !self.has_culprit;
+        let nobody_left_to_blame =
+            self.running == 0 && !self.has_culprit && self.roles.iter().all(|role| role.finish_at.is_none());
         if !self.judge_at.is_some_and(|at| cx.now.clock >= at || nobody_left_to_blame) {
             return;
         }

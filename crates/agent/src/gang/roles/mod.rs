@@ -24,6 +24,7 @@ use super::ledger::{Ledger, Revision};
 use super::pool::Pool;
 use super::ranks::Ranks;
 use super::streak::Streak;
+use super::timing::SIGNAL_RACE;
 use super::watch::Watch;
 use super::work::{Context, Effect, Verdict, Work};
 
@@ -74,6 +75,8 @@ struct Role {
     busy: u32,
     /// Workers that have yet to succeed.
     unfinished: u32,
+    /// All have succeeded, which counts from then unless a stop comes first.
+    finish_at: Option<Duration>,
     /// Ranks that start once their attempt numbers, counted at `booked_at`, have gone to the store.
     booked: Vec<u32>,
     booked_at: Revision,
@@ -133,6 +136,7 @@ impl Roles {
             runs_once: !role.service && plan.roles.iter().any(|other| other.after.contains(&role.name)),
             busy: 0,
             unfinished: 0,
+            finish_at: None,
             booked: Vec::new(),
             booked_at: 0,
             clashes: 0,
@@ -170,7 +174,8 @@ impl Roles {
 
     pub fn deadline(&self) -> Option<Duration> {
         let roles = self.roles.iter().flat_map(|role| {
-            [role.held_until, role.grow_at, role.shortage.as_ref().map(|shortage| shortage.until)]
+            let shortage = role.shortage.as_ref().map(|shortage| shortage.until);
+            [role.finish_at, role.held_until, role.grow_at, shortage]
         });
         let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
         let surveys = self.surveys.iter().map(|survey| survey.until);
@@ -206,9 +211,16 @@ impl Roles {
         }
     }
 
-    fn on_success(&mut self, cx: &mut Context<'_>, role: usize) {
+    fn on_success(&mut self, cx: &Context<'_>, role: usize) {
         self.roles[role].unfinished -= 1;
         if self.roles[role].unfinished == 0 {
+            let wait = if self.supply.signals_workers() { SIGNAL_RACE } else { Duration::ZERO };
+            self.roles[role].finish_at = Some(cx.now.clock + wait);
+        }
+    }
+
+    fn finish_if_due(&mut self, cx: &mut Context<'_>, role: usize) {
+        if self.roles[role].finish_at.is_some_and(|at| cx.now.clock >= at) {
             let name = self.plan.roles[role].name.clone();
             if self.roles[role].runs_once {
                 cx.ledger.progress_mut().finished.push(name.clone());
@@ -253,6 +265,7 @@ impl Roles {
         if self.ending {
             return None;
         }
+        (0..self.roles.len()).for_each(|role| self.finish_if_due(cx, role));
         // Before judging: a service that fails because its peers have finished is no failure.
         let mut roles = self.roles.iter().zip(&self.plan.roles);
         if roles.all(|(role, plan)| plan.service || role.phase == Phase::Finished) {
@@ -389,7 +402,7 @@ impl Roles {
         grace: Duration,
         checkpoint: Option<Signal>,
     ) {
-        self.roles[role].phase = then;
+        (self.roles[role].phase, self.roles[role].finish_at) = (then, None);
         for rank in std::mem::take(&mut self.roles[role].booked) {
             cx.ledger.progress_mut().starts[rank as usize] -= 1;
         }

@@ -7,6 +7,7 @@ mod commands;
 mod exec;
 mod memory;
 mod output;
+mod probation;
 mod pythons;
 mod recipe;
 
@@ -35,6 +36,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use self::commands::Commands;
+use self::probation::Probation;
 use self::pythons::{Pythons, Shelf};
 use super::{Alarm, Hello, frames, values};
 use crate::node::gpus::Gpus;
@@ -64,6 +66,8 @@ struct Handover {
     values_dir: PathBuf,
     /// Where the agent serves them.
     port: u16,
+    /// The backend's signal to stop may reach tasks before it reaches the runner.
+    are_signalled: bool,
 }
 
 /// A runner's stdin, which keeps the secret out of its command line and of its tasks' variables.
@@ -74,6 +78,7 @@ pub(crate) fn stdin(briefing: &Briefing, agent: &Spawner) -> io::Result<OwnedFd>
         secret: agent.secret.expose().to_owned(),
         values_dir: values::folder(agent.scratch.as_deref()),
         port: agent.port,
+        are_signalled: agent.are_signalled,
     })?)?;
     file.rewind()?;
     Ok(file.into())
@@ -99,7 +104,7 @@ fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 async fn serve(
-    Handover { briefing, secret, values_dir, port }: Handover,
+    Handover { briefing, secret, values_dir, port, are_signalled }: Handover,
     signals: SignalFd,
 ) -> io::Result<u8> {
     let secret = &Secret::new(&secret)?;
@@ -135,6 +140,7 @@ async fn serve(
     let mut runner = Runner {
         admission: Admission::new(capacity),
         commands: Commands::new(briefing, gpus, capacity.memory)?,
+        probation: Probation::new(are_signalled),
         reports: Vec::new(),
         send_at: None,
         is_stopping: false,
@@ -145,7 +151,10 @@ async fn serve(
         runner.commands.serve_calls(Pythons::new(shelf, most_idle, answer), &usual);
     }
     loop {
-        let deadline = runner.send_at.into_iter().chain(runner.commands.deadline()).min();
+        let deadline = [runner.send_at, runner.commands.deadline(), runner.probation.deadline()]
+            .into_iter()
+            .flatten()
+            .min();
         tokio::select! {
             biased;
             ready = signalled.readable() => {
@@ -201,6 +210,7 @@ fn capacity(Briefing { resources, tasks, .. }: &Briefing, gpus: &Gpus) -> Capaci
 struct Runner {
     admission: Admission<Assignment>,
     commands: Commands,
+    probation: Probation,
     reports: Vec<Report>,
     send_at: Option<Instant>,
     is_stopping: bool,
@@ -229,6 +239,7 @@ impl Runner {
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             if signal != Signal::SIGCHLD && !std::mem::replace(&mut self.is_stopping, true) {
                 self.commands.stop_all(signal);
+                self.probation.revoke();
             }
         }
         processes::reap(|pid, status| self.commands.on_exit(pid, status));
@@ -243,7 +254,7 @@ impl Runner {
         loop {
             if let Some(ended) = self.commands.next_ended() {
                 self.admission.release(ended.task);
-                self.report(Report::Ended(ended));
+                self.probation.hold(ended, Instant::now());
             } else if !self.is_stopping
                 && let Some((_, grant, assignment)) = self.admission.admit()
             {
@@ -251,6 +262,9 @@ impl Runner {
             } else {
                 break;
             }
+        }
+        while let Some(ended) = self.probation.next_due(Instant::now()) {
+            self.report(Report::Ended(ended));
         }
         // A task's output is in the record before its end is.
         self.commands.output.flush();

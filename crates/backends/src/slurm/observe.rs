@@ -218,6 +218,8 @@ fn ended(run: &Launched, job: Option<&Job>) -> Result<Nodes> {
         }
         // Slurm has forgotten a job that it had in its queue.
         "" if state.is_requeued() => Some(Outcome::Cancelled),
+        // The job's status only repeats the end that the agents or the batch script have recorded.
+        "FAILED" | "COMPLETED" if state.ended.is_some() => None,
         "FAILED" | "COMPLETED" if state.progress.waiting.is_some() => state.progress.waiting.map(|wait| {
             let message = format!("{}; the job could not be requeued from its node", wait.cause.message);
             Outcome::Failed(Cause::new(wait.cause.kind, message))

@@ -226,3 +226,22 @@ fn preempted_tasks_start_again_after_the_requeue_and_ended_ones_do_not() {
     nodes.preempt("node5");
     held.expect_repeats(3);
 }
+
+/// As when Slurm signals the deepest process first, and is then kept from the CPU.
+#[test]
+fn an_exit_just_before_the_agents_signal_is_no_success() {
+    let Some(target) = target() else { return };
+    // Once the script is reaped, each runyard above it gets the signal. Five seconds earn a task the longest wait.
+    target.sandbox.write(
+        "saves.sh",
+        r#"above=$PPID
+           [ -z "$RUNYARD_TASK" ] || above="$above $(cut -d ' ' -f 4 /proc/$PPID/stat)"
+           setsid sh -c "while kill -0 $$; do sleep 0.01; done; kill $above" >/dev/null 2>&1 &
+           sleep 5"#,
+    );
+    for command in [&["run"][..], &["map", "--range", "1-1"]] {
+        let words = target.arguments(&["-d", "sh", "saves.sh", "{}"]);
+        let id = target.sandbox.run(&[command, &words[1..]].concat()).id();
+        target.sandbox.run(&["wait", &id]).expect(130);
+    }
+}

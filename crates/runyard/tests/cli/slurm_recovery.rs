@@ -223,6 +223,8 @@ fn preempted_tasks_start_again_after_the_requeue_and_ended_ones_do_not() {
     let nodes = FragileNodes::take();
     let held =
         Held::start(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "3x1"]].concat())[1..], 3);
+    // This waits for nothing: the end of a younger task gets less time to be explained by Slurm's signal.
+    std::thread::sleep(std::time::Duration::from_secs(5));
     nodes.preempt("node5");
     held.expect_repeats(3);
 }

@@ -245,8 +245,10 @@ fn a_rank_that_left_early_is_pointed_out() {
 #[test]
 fn a_service_that_loses_its_finished_peers_fails_nothing_and_is_on_record() {
     let sandbox = Sandbox::new();
-    let service = "echo $$ > pid; echo Connection reset by peer >&2; exit 3";
-    let main = "until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.05; done; sleep 0.5";
+    // A service that fails before any other worker has started has nobody else to blame.
+    let service =
+        "until [ -e up ]; do sleep 0.05; done; echo $$ > pid; echo Connection reset by peer >&2; exit 3";
+    let main = "touch up; until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.05; done; sleep 0.5";
     sandbox.write(
         "job.json",
         &json!({"roles": {"actor": {"command": service, "service": true}, "learner": {"command": main}}})

@@ -62,11 +62,11 @@ def serve() -> None:
             os._exit(0)
         agent.send(b"ready")
         standing_by = _keep_standbys(agent, agent_pid, min(orders["workers"], MOST_STANDBYS))
-        variables, streams = _await_turn(agent)
+        request, streams = _await_turn(agent)
         os.close(standing_by)
     except BaseException:
         os._exit(1)
-    _become_worker(variables, streams, *ready)
+    _become_worker(request, streams, *ready)
 
 
 def _load(orders: dict[str, Any]) -> tuple[forks.Seeds, list[bytes]]:
@@ -152,8 +152,8 @@ def _fork_for(agent_pid: int) -> bool:
     return True
 
 
-def _await_turn(agent: socket.socket) -> tuple[dict[str, str], list[int]]:
-    """Returns a worker's variables, and its stdout and stderr. Each request goes to one standby."""
+def _await_turn(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """Returns a request for a worker, and its stdout and stderr. Each goes to one standby."""
     request, rights, _, _ = agent.recvmsg(1 << 17, socket.CMSG_SPACE(8))
     if not request:
         os._exit(0)
@@ -164,9 +164,11 @@ def _await_turn(agent: socket.socket) -> tuple[dict[str, str], list[int]]:
 
 
 def _become_worker(
-    variables: dict[str, str], streams: list[int], seeds: forks.Seeds, output: list[bytes]
+    request: dict[str, Any], streams: list[int], seeds: forks.Seeds, output: list[bytes]
 ) -> None:
-    os.environ.update(variables)
+    os.environ.update(request["variables"])
+    if request["cpus"]:
+        os.sched_setaffinity(0, request["cpus"])
     for number, (stream, printed) in enumerate(zip(streams, output), 1):
         os.dup2(stream, number)
         os.close(stream)

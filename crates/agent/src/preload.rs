@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sched::CpuSet;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{
     AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, recv, sendmsg, setsockopt, socketpair,
@@ -143,10 +144,11 @@ impl Preload {
     }
 
     /// None if this worker is to start cold.
-    pub fn fork(&mut self, variables: &Env, inbox: &Inbox) -> Option<Spawned> {
+    pub fn fork(&mut self, variables: &Env, cpus: Option<CpuSet>, inbox: &Inbox) -> Option<Spawned> {
         let parent = self.parent.as_ref()?;
         let verdict = parent.verdict.get()?.clone();
-        let forked = if verdict == READY { fork(parent, variables) } else { Err(io::Error::other(verdict)) };
+        let forked =
+            if verdict == READY { fork(parent, variables, cpus) } else { Err(io::Error::other(verdict)) };
         forked.inspect_err(|error| self.give_up(&error.to_string(), inbox)).ok()
     }
 
@@ -158,10 +160,15 @@ impl Preload {
     }
 }
 
-fn fork(parent: &Parent, variables: &Env) -> io::Result<Spawned> {
+/// The worker binds itself to `cpus`, since its program may have begun by the time that its id arrives.
+fn fork(parent: &Parent, variables: &Env, cpus: Option<CpuSet>) -> io::Result<Spawned> {
+    let cpus =
+        cpus.map(|set| Vec::from_iter((0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true))));
     let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
-    let (request, streams) =
-        (serde_json::to_vec(variables)?, [their_stdout.as_raw_fd(), their_stderr.as_raw_fd()]);
+    let (request, streams) = (
+        serde_json::to_vec(&json!({"variables": variables, "cpus": cpus}))?,
+        [their_stdout.as_raw_fd(), their_stderr.as_raw_fd()],
+    );
     let rights = [ControlMessage::ScmRights(&streams)];
     setsockopt(&parent.socket, sockopt::ReceiveTimeout, &TimeVal::new(FORK_SECONDS, 0))?;
     sendmsg::<()>(

@@ -5,8 +5,6 @@ use std::process::ExitStatus;
 use std::rc::Rc;
 use std::time::Instant;
 
-use nix::sched::sched_setaffinity;
-use nix::unistd::Pid;
 use procfs::process::Stat;
 use runyard_core::cause::Cause;
 use runyard_core::runtime::HEARTBEAT_VARIABLE;
@@ -108,12 +106,8 @@ impl Starter {
         let (recipe, mut assignment @ Assignment { rank, attempt, .. }) = self.queue.pop_front()?;
         let metrics = crate::metrics::connect(&mut assignment, self.spawner.scratch.as_deref());
         let variables = self.spawner.variables(&recipe, &assignment);
-        let warm = self.preload.fork(&variables, &self.inbox);
         let cpus = recipe.cpus.get(&rank).copied();
-        if let Some((warm, cpus)) = warm.as_ref().zip(cpus) {
-            // It fails only if the worker has ended already.
-            let _ = sched_setaffinity(Pid::from_raw(warm.pid), &cpus);
-        }
+        let warm = self.preload.fork(&variables, cpus, &self.inbox);
         let spawned = warm.map_or_else(|| self.spawner.spawn(&recipe, &variables, cpus), Ok);
         let connect = |Spawned { pid, output: [stdout, stderr] }| {
             pump.queue(move |pipes| {

@@ -35,6 +35,9 @@ pub(super) async fn run(command: &mut Command, context: &Context) -> io::Result<
     if context.invitation.meeting == Meeting::Mpi {
         // Its session folder then goes with the agent's, however it ends.
         command.env("TMPDIR", &context.folder);
+    } else {
+        // Ranks keep the job's TMPDIR. Open MPI 5 names the folder by pid alone, which nodes that share one may repeat.
+        command.env("PRTE_MCA_prte_tmpdir_base", &context.folder);
     }
     let (reader, writer) = io::pipe()?;
     let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;

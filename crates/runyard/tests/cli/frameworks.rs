@@ -100,7 +100,9 @@ fn mpi_runs_across_hosts_with_no_ssh() {
         let Some(sandbox) = on_slurm(variable) else { return };
         sum_by_workers(&sandbox, "--runtime mpi mpi_sum.py");
         sum(&sandbox, "--runtime mpirun mpirun python3 mpi_sum.py");
-        let twice = "mpirun hostname && mpirun --hostfile $RUNYARD_HOSTFILE hostname";
+        // Open MPI 5 may wait for ever for ranks that exit at once, over ssh too.
+        let twice =
+            "set -- sh -c 'hostname; sleep 1'; mpirun \"$@\" && mpirun --hostfile $RUNYARD_HOSTFILE \"$@\"";
         let hosts = sandbox.run(&["run", "-j", "3x2", "--runtime", "mpirun", "sh", "-c", twice]).expect(0);
         assert_eq!(Vec::from_iter(hosts.sorted_lines().chunk_by(|a, b| a == b).map(<[_]>::len)), [4, 4, 4]);
     }

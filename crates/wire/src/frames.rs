@@ -1,61 +1,45 @@
-//! A frame is a length, a message, and a signature over the message and its number in the stream.
+//! A frame is a length, an encrypted message, and its tag. Its number in the stream is its nonce.
 //!
 //! A message is JSON or, where there are many thousands a second, packed with postcard.
 
-use hmac::{Hmac, KeyInit, Mac};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use crate::Error;
+use crate::cipher::{Cipher, TAG_BYTES};
 
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 /// One call may take the small values of very many others.
 const MAX_PACKED_BYTES: usize = 2 << 30;
-/// From this size a message is signed by its BLAKE3 hash, which is several times faster than SHA-256.
-const BULK_BYTES: usize = 8 << 10;
-pub(crate) const SIGNATURE_BYTES: usize = 32;
+const LENGTH_BYTES: usize = 4;
 
-pub(crate) type Signer = Hmac<Sha256>;
-
-pub(crate) fn signer(key: &[u8]) -> Signer {
-    Signer::new_from_slice(key).expect("HMAC takes a key of any length")
-}
-
-/// One direction of a connection.
-struct Direction {
-    key: Signer,
-    frames: u64,
-}
-
-impl Direction {
-    fn sign(&mut self, message: &[u8]) -> Signer {
-        self.frames += 1;
-        let signer = self.key.clone().chain_update(self.frames.to_be_bytes());
-        if message.len() < BULK_BYTES {
-            return signer.chain_update([0]).chain_update(message);
-        }
-        signer.chain_update([1]).chain_update(blake3::hash(message).as_bytes())
-    }
+/// `head` and then the message, with room for a tag, so that a large one is copied once.
+pub(crate) fn pack(head: &[u8], message: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let size = postcard::serialize_with_flavor(message, postcard::ser_flavors::Size::default())?;
+    let mut packed = Vec::with_capacity(head.len() + size + TAG_BYTES);
+    packed.extend_from_slice(head);
+    Ok(postcard::to_io(message, packed)?)
 }
 
 pub struct Sender<W> {
     writer: W,
-    direction: Direction,
+    cipher: Cipher,
 }
 
 impl<W: AsyncWrite + Unpin> Sender<W> {
-    pub(crate) fn new(writer: W, key: Signer) -> Self {
-        Self { writer, direction: Direction { key, frames: 0 } }
+    pub(crate) fn new(writer: W, cipher: Cipher) -> Self {
+        Self { writer, cipher }
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), Error> {
-        self.send_bytes(serde_json::to_vec(message)?, MAX_MESSAGE_BYTES).await
+        let mut frame = vec![0; LENGTH_BYTES];
+        serde_json::to_writer(&mut frame, message)?;
+        self.send_frame(frame, MAX_MESSAGE_BYTES).await
     }
 
     pub async fn send_packed(&mut self, message: &impl Serialize) -> Result<(), Error> {
-        self.send_bytes(postcard::to_stdvec(message)?, MAX_PACKED_BYTES).await
+        self.send_frame(pack(&[0; LENGTH_BYTES], message)?, MAX_PACKED_BYTES).await
     }
 
     /// The peer reads the end of the connection, and may still send.
@@ -63,24 +47,27 @@ impl<W: AsyncWrite + Unpin> Sender<W> {
         Ok(self.writer.shutdown().await?)
     }
 
-    async fn send_bytes(&mut self, message: Vec<u8>, limit: usize) -> Result<(), Error> {
-        if message.len() > limit {
-            return Err(Error::TooLarge(message.len()));
+    /// `frame` starts with room for the length.
+    async fn send_frame(&mut self, mut frame: Vec<u8>, limit: usize) -> Result<(), Error> {
+        let length = frame.len() - LENGTH_BYTES;
+        if length > limit {
+            return Err(Error::TooLarge(length));
         }
-        let signature = self.direction.sign(&message).finalize().into_bytes();
-        let frame = [&(message.len() as u32).to_be_bytes()[..], &message, &signature].concat();
+        frame[..LENGTH_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
+        self.cipher.renew_if_worn();
+        self.cipher.seal(&mut frame, LENGTH_BYTES);
         Ok(self.writer.write_all(&frame).await?)
     }
 }
 
 pub struct Receiver<R> {
     reader: BufReader<R>,
-    direction: Direction,
+    cipher: Cipher,
 }
 
 impl<R: AsyncRead + Unpin> Receiver<R> {
-    pub(crate) fn new(reader: R, key: Signer) -> Self {
-        Self { reader: BufReader::with_capacity(1024, reader), direction: Direction { key, frames: 0 } }
+    pub(crate) fn new(reader: R, cipher: Cipher) -> Self {
+        Self { reader: BufReader::with_capacity(1024, reader), cipher }
     }
 
     /// If this future is dropped before it is ready, the connection cannot be read again.
@@ -98,11 +85,10 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
         if length > limit {
             return Err(Error::TooLarge(length));
         }
-        let mut frame = vec![0; length + SIGNATURE_BYTES];
+        let mut frame = vec![0; length + TAG_BYTES];
         self.reader.read_exact(&mut frame).await?;
-        let (message, signature) = frame.split_at(length);
-        self.direction.sign(message).verify_slice(signature).map_err(|_| Error::Tampered)?;
-        frame.truncate(length);
+        self.cipher.renew_if_worn();
+        self.cipher.open(self.cipher.messages, &mut frame)?;
         Ok(frame)
     }
 }
@@ -110,37 +96,44 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cipher::signer;
+
+    fn cipher() -> Cipher {
+        Cipher::new(signer(b"key"))
+    }
 
     #[tokio::test]
     async fn changed_repeated_and_oversized_frames_are_refused() {
-        let mut sender = Sender::new(Vec::new(), signer(b"key"));
+        let mut sender = Sender::new(Vec::new(), cipher());
         sender.send(&1).await.unwrap();
         let frame = sender.writer;
 
         let twice = frame.repeat(2);
-        let mut receiver = Receiver::new(&twice[..], signer(b"key"));
+        let mut receiver = Receiver::new(&twice[..], cipher());
         assert_eq!(receiver.receive::<u8>().await.unwrap(), 1);
         assert!(matches!(receiver.receive::<u8>().await, Err(Error::Tampered)));
 
-        let mut sender = Sender::new(Vec::new(), signer(b"key"));
-        sender.send(&"a".repeat(BULK_BYTES)).await.unwrap();
-        let mut bulk = sender.writer;
-        assert!(Receiver::new(&bulk[..], signer(b"key")).receive::<String>().await.is_ok());
-        bulk[BULK_BYTES] = b'b';
-        assert!(matches!(
-            Receiver::new(&bulk[..], signer(b"key")).receive::<String>().await,
-            Err(Error::Tampered)
-        ));
-
         let mut changed = frame;
-        changed[4] = b'2';
+        changed[LENGTH_BYTES] ^= 3;
+        assert!(matches!(Receiver::new(&changed[..], cipher()).receive::<u8>().await, Err(Error::Tampered)));
         assert!(matches!(
-            Receiver::new(&changed[..], signer(b"key")).receive::<u8>().await,
-            Err(Error::Tampered)
-        ));
-        assert!(matches!(
-            Receiver::new(&[0xff; 4][..], signer(b"key")).receive::<u8>().await,
+            Receiver::new(&[0xff; 4][..], cipher()).receive::<u8>().await,
             Err(Error::TooLarge(_))
         ));
+    }
+
+    #[tokio::test]
+    async fn no_two_frames_look_alike_also_when_the_key_is_replaced() {
+        let mut sender = Sender::new(Vec::new(), cipher().nearly_worn());
+        for _ in 0..4 {
+            sender.send_packed(&"the same").await.unwrap();
+        }
+        assert_eq!(sender.cipher.messages, 3);
+        let frames = std::collections::HashSet::<_>::from_iter(sender.writer.chunks(sender.writer.len() / 4));
+        assert_eq!(frames.len(), 4);
+        let mut receiver = Receiver::new(&sender.writer[..], cipher().nearly_worn());
+        for _ in 0..4 {
+            assert_eq!(receiver.receive_packed::<String>().await.unwrap(), "the same");
+        }
     }
 }

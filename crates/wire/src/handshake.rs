@@ -1,13 +1,17 @@
 //! Each end sends a greeting of fixed size with a nonce, then signs both greetings with the secret.
+//!
+//! Each direction's key comes from the secret and both greetings, so no two connections share one.
 
 use hmac::Mac;
 use runyard_core::secret::Secret;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::Error;
-use crate::frames::{Receiver, SIGNATURE_BYTES, Sender, Signer, signer};
+use crate::cipher::{Cipher, Signer, signer};
+use crate::frames::{Receiver, Sender};
 
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
+const PROOF_BYTES: usize = 32;
 const MAGIC: &[u8; 8] = b"runyard\0";
 /// Magic, version, purpose and a nonce.
 type Greeting = [u8; 8 + 2 + 2 + 32];
@@ -71,10 +75,10 @@ where
     Ok((purpose, receiver, sender))
 }
 
-/// What the listening end of a connection signs with.
+/// What the listening end of a connection encrypts with.
 pub struct Keys {
-    inbound: Signer,
-    outbound: Signer,
+    inbound: Cipher,
+    outbound: Cipher,
 }
 
 impl Keys {
@@ -153,12 +157,12 @@ impl Session {
         self.0.clone().chain_update(label)
     }
 
-    fn key(&self, label: &[u8]) -> Signer {
-        signer(&self.sign(label).finalize().into_bytes())
+    fn key(&self, label: &[u8]) -> Cipher {
+        Cipher::new(self.sign(label))
     }
 
     async fn verify(&self, label: &[u8], reader: &mut (impl AsyncRead + Unpin)) -> Result<(), Error> {
-        let mut proof = [0; SIGNATURE_BYTES];
+        let mut proof = [0; PROOF_BYTES];
         reader.read_exact(&mut proof).await?;
         self.sign(label).verify_slice(&proof).map_err(|_| Error::WrongSecret)
     }
@@ -193,6 +197,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn each_connection_and_direction_has_a_key_of_its_own() {
+        let (secret, mut seen) = (Secret::generate().unwrap(), std::collections::HashSet::new());
+        for _ in 0..2 {
+            let (a, b) = ends();
+            let (_, vetted) =
+                tokio::join!(connect(a.0, a.1, &secret, Purpose::Control), vet(b.0, b.1, &secret));
+            let Keys { inbound, outbound } = vetted.unwrap().1;
+            for mut cipher in [inbound, outbound] {
+                let mut message = b"the same".to_vec();
+                cipher.seal(&mut message, 0);
+                assert!(seen.insert(message));
+            }
+        }
+    }
+
+    #[tokio::test]
     async fn both_ends_refuse_another_secret() {
         let (ours, theirs) = (Secret::generate().unwrap(), Secret::generate().unwrap());
         let (a, b) = ends();
@@ -218,6 +238,6 @@ mod tests {
         assert!(matches!(accept(&http[..], Vec::new(), &secret).await, Err(Error::Stranger)));
         let mut newer = greeting(1).unwrap();
         newer[9] += 1;
-        assert!(matches!(accept(&newer[..], Vec::new(), &secret).await, Err(Error::Version(2))));
+        assert!(matches!(accept(&newer[..], Vec::new(), &secret).await, Err(Error::Version(3))));
     }
 }

@@ -1,13 +1,15 @@
-//! Authenticated, framed connections between a run's agents, and the messages that they carry.
+//! Encrypted, framed connections between a run's agents, and the messages that they carry.
 //!
-//! Both ends prove that they know the run's secret before any message is parsed, and each message is signed.
-//! Messages are not encrypted.
+//! Both ends prove that they know the run's secret before any message is parsed, and each message is encrypted and
+//! authenticated with keys that come from it.
 
+mod cipher;
 pub mod control;
 pub mod directory;
 mod frames;
 mod handshake;
 mod link;
+pub mod posts;
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
 pub use handshake::{Keys, Purpose, VERSION, accept, connect, derive, vet};
@@ -31,7 +33,7 @@ pub enum Error {
     #[error("the peer does not share this run's secret")]
     WrongSecret,
     /// A frame was changed, repeated or reordered on the way.
-    #[error("a message has a wrong signature")]
+    #[error("a message was changed on its way")]
     Tampered,
     #[error("a message of {0} bytes passes the limit")]
     TooLarge(usize),

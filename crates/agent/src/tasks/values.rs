@@ -83,7 +83,7 @@ impl Porter {
     }
 }
 
-/// Serves one connection on a thread of its own, since signing a gigabyte would hold up all else.
+/// Serves one connection on a thread of its own, since encrypting a gigabyte would hold up all else.
 pub(crate) fn serve(stream: std::net::TcpStream, keys: Keys, folder: PathBuf, secret: Secret) {
     let work = move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

@@ -2,6 +2,7 @@
 
 mod address;
 mod redis;
+mod redis_url;
 mod sockets;
 mod worker_socket;
 mod workers;

@@ -1,18 +1,18 @@
 //! Carries packets between hubs through Redis's publish and subscribe, so the server keeps no key.
 //!
 //! Redis drops what a subscriber misses, and sessions send that again. Channels are named after a hash of the secret,
-//! and each post is signed. One that is replayed is a piece that has arrived already, or is for a hub that is gone.
+//! and each post is encrypted. One that is replayed is a piece that has arrived already, or is for a hub that is gone.
 
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use hmac::{Hmac, KeyInit, Mac};
 use redis::aio::{MultiplexedConnection, PubSubStream};
 use redis::{AsyncConnectionConfig, Client, RedisResult};
 use runyard_core::secret::Secret;
+use runyard_wire::posts::{self, Opener, Sealer};
 use serde::{Deserialize, Serialize};
-use sha2::Sha256;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, interval, timeout};
@@ -28,7 +28,6 @@ const ROLL_CALL: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How long workers wait to learn of the hubs that were there first.
 const INTRODUCTIONS: Duration = Duration::from_secs(1);
-const SIGNATURE_BYTES: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 enum Post {
@@ -38,29 +37,33 @@ enum Post {
 
 struct Server {
     client: Client,
-    key: Hmac<Sha256>,
+    secret: Secret,
     /// For roll calls. Each hub's own adds its id.
     channel: String,
 }
 
+/// One connection for posts, with a key of its own.
+struct Publisher {
+    connection: MultiplexedConnection,
+    sealer: Sealer,
+}
+
 impl Server {
     fn new(client: Client, secret: &Secret) -> Self {
-        let keyed = |key: &[u8]| Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
-        let derive =
-            |label: &str| keyed(secret.expose().as_bytes()).chain_update(label).finalize().into_bytes();
-        let channel = format!("runyard:{}", hex::encode(&derive("redis channel")[..16]));
-        Self { client, key: keyed(&derive("redis posts")), channel }
+        Self { client, secret: secret.clone(), channel: format!("runyard:{}", posts::channel(secret)) }
     }
 
     fn channel_of(&self, hub: HubId) -> String {
         format!("{}:{hub:016x}", self.channel)
     }
 
-    async fn connect(&self, hub: HubId) -> RedisResult<(MultiplexedConnection, PubSubStream)> {
+    async fn connect(&self, hub: HubId) -> RedisResult<(Publisher, PubSubStream)> {
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(PATIENCE))
             .set_response_timeout(Some(PATIENCE));
-        let publisher = self.client.get_multiplexed_async_connection_with_config(&config).await?;
+        let connection = self.client.get_multiplexed_async_connection_with_config(&config).await?;
+        let publisher =
+            Publisher { connection, sealer: Sealer::new(&self.secret).map_err(io::Error::other)? };
         let mut subscriber = self.client.get_async_pubsub().await?;
         // In this order, so that no answer to a roll call can be missed.
         subscriber.subscribe(self.channel_of(hub)).await?;
@@ -71,7 +74,7 @@ impl Server {
     /// Returns how many have heard each.
     async fn publish(
         &self,
-        publisher: &mut MultiplexedConnection,
+        publisher: &mut Publisher,
         posts: impl IntoIterator<Item = Post>,
     ) -> RedisResult<Vec<usize>> {
         let mut pipeline = redis::pipe();
@@ -81,27 +84,15 @@ impl Server {
             } else {
                 self.channel.clone()
             };
-            let mut signed = postcard::to_stdvec(&post).unwrap_or_default();
-            signed.extend(self.key.clone().chain_update(&signed).finalize().into_bytes());
-            pipeline.publish(channel, signed);
+            pipeline.publish(channel, publisher.sealer.seal(&post).map_err(io::Error::other)?);
         }
-        pipeline.query_async(publisher).await
-    }
-
-    fn open(&self, signed: &[u8]) -> Option<Post> {
-        let (post, signature) = signed.split_last_chunk::<SIGNATURE_BYTES>()?;
-        self.key.clone().chain_update(post).verify_slice(signature).ok()?;
-        postcard::from_bytes(post).ok()
+        pipeline.query_async(&mut publisher.connection).await
     }
 }
 
 impl Driver {
     pub(super) fn start_redis(self: &Rc<Self>, url: &str, secret: &Secret) -> Result<(), String> {
-        // No message shows the URL, which may have a password.
-        let client = Client::open(url).map_err(|error| {
-            format!("cannot use that Redis URL ({error}); write redis://[USER:PASSWORD@]HOST[:PORT]")
-        })?;
-        spawn_local(self.clone().keep_redis(Server::new(client, secret)));
+        spawn_local(self.clone().keep_redis(Server::new(super::redis_url::client(url)?, secret)));
         Ok(())
     }
 
@@ -110,8 +101,7 @@ impl Driver {
         let (mut backoff, mut lost_at, mut has_complained) = (Backoff::default(), Instant::now(), false);
         loop {
             let connected = timeout(2 * PATIENCE, server.connect(self.id)).await;
-            let outcome = match connected.unwrap_or_else(|elapsed| Err(std::io::Error::from(elapsed).into()))
-            {
+            let outcome = match connected.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed).into())) {
                 Ok((publisher, posts)) => self.carry_posts(&server, publisher, posts).await,
                 Err(error) => Err(error),
             };
@@ -137,7 +127,7 @@ impl Driver {
     async fn carry_posts(
         self: &Rc<Self>,
         server: &Server,
-        mut publisher: MultiplexedConnection,
+        mut publisher: Publisher,
         mut posts: PubSubStream,
     ) -> RedisResult<()> {
         let hubs = server.publish(&mut publisher, [Post::RollCall(self.id)]).await?.iter().sum::<usize>();
@@ -154,11 +144,12 @@ impl Driver {
         });
 
         let reading = async {
+            let mut opener = Opener::new(&server.secret);
             while let Ok(Some(post)) = timeout(3 * ROLL_CALL, posts.next()).await {
-                match server.open(post.get_payload_bytes()) {
-                    Some(Post::RollCall(hub)) => self.with(|state| state.hub.on_carrier(hub)),
-                    Some(Post::Packet(packet)) => self.receive(packet),
-                    None => {}
+                match opener.open(post.get_payload_bytes()) {
+                    Ok(Post::RollCall(hub)) => self.with(|state| state.hub.on_carrier(hub)),
+                    Ok(Post::Packet(packet)) => self.receive(packet),
+                    Err(_) => {}
                 }
             }
         };

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use runyard_core::Invalid;
-use runyard_core::record::{about, remove_tree};
+use runyard_core::record::{about, remove_tree, sync};
 
 use crate::Result;
 
@@ -59,9 +59,10 @@ fn copy_entry(entry: &walkdir::DirEntry, target: &Path) -> io::Result<()> {
             .make_in(folder, |draft| std::os::unix::fs::symlink(&link, draft))?
             .into_temp_path()
     } else if entry.file_type().is_file() {
-        let draft = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
+        let draft = tempfile::NamedTempFile::new_in(folder)?;
         fs::copy(entry.path(), &draft)?;
-        draft
+        sync(draft.as_file())?;
+        draft.into_temp_path()
     } else {
         // Sockets and pipes hold nothing.
         return Ok(());

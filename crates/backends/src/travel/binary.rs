@@ -10,7 +10,7 @@ use std::process::Command;
 use elf::endian::AnyEndian;
 use elf::{ElfStream, abi};
 use runyard_core::Invalid;
-use runyard_core::record::{Record, about};
+use runyard_core::record::{Record, about, create_own_dir, create_shared_dir, sync};
 use sha2::{Digest, Sha256};
 
 use crate::Result;
@@ -116,15 +116,20 @@ impl Binary {
     /// Puts the files in the record, as hard links to one copy in `cache` that all runs share.
     pub fn stage(&self, record: &Record, cache: &Path) -> io::Result<()> {
         let dir = Self::staged_in(record);
-        for folder in [cache, &dir] {
-            fs::create_dir_all(folder).map_err(about(folder))?;
+        create_shared_dir(cache)?;
+        if !dir.exists() {
+            create_own_dir(&dir)?;
         }
+        let owner = fs::metadata(&dir).map_err(about(&dir))?.uid();
         for (name, source) in &self.files {
             let (cached, target) = (cache.join(cache_name(source).map_err(about(source))?), dir.join(name));
             let _ = fs::remove_file(&target);
-            if fs::hard_link(&cached, &target).is_err() {
+            // Another user of the home could change a copy of theirs.
+            let is_own = fs::symlink_metadata(&cached).is_ok_and(|copy| copy.uid() == owner);
+            if !is_own || fs::hard_link(&cached, &target).is_err() {
                 fs::copy(source, &target).map_err(about(&target))?;
                 fs::set_permissions(&target, fs::Permissions::from_mode(0o755))?;
+                File::open(&target).and_then(|copy| sync(&copy)).map_err(about(&target))?;
                 // Only whole copies reach the cache. Another run may have been first.
                 let _ = fs::hard_link(&target, &cached);
             }
@@ -142,10 +147,13 @@ impl Binary {
     }
 }
 
-/// Changes whenever the file does, and costs no reading of it.
+/// Changes whenever the file does, and costs no reading of it. Each user has copies of their own.
 fn cache_name(path: &Path) -> io::Result<String> {
     let file = fs::metadata(path)?;
-    let identity = format!("{:?}", (path, file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+    let identity = format!(
+        "{:?}",
+        (nix::unistd::geteuid(), path, file.ino(), file.len(), file.ctime(), file.ctime_nsec())
+    );
     Ok(hex::encode(&Sha256::digest(identity)[..12]))
 }
 

@@ -6,7 +6,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Header, Record, about, enclosing_run};
+use super::access::{self, create_own_dir, create_shared_dir};
+use super::{Header, Record, about, enclosing_run, sync};
 use crate::Invalid;
 use crate::invalid::nearest;
 use crate::secret::Secret;
@@ -32,16 +33,22 @@ pub struct Home {
     root: PathBuf,
     /// The user's own home, which keeps a link to each site's that they have used. Runs are looked for in all.
     own: Option<PathBuf>,
+    /// It is the user's state folder, and no `runs_dir`, which a team may share.
+    is_private: bool,
 }
 
 impl Home {
     pub fn at(root: impl AsRef<Path>) -> io::Result<Self> {
-        Ok(Self { root: std::path::absolute(root)?, own: None })
+        Ok(Self::alone(std::path::absolute(root)?))
+    }
+
+    fn alone(root: PathBuf) -> Self {
+        Self { root, own: None, is_private: false }
     }
 
     /// The home that holds a record.
     pub fn of(record: &Record) -> Self {
-        Self { root: record.dir().ancestors().nth(2).unwrap_or(record.dir()).to_owned(), own: None }
+        Self::alone(record.dir().ancestors().nth(2).unwrap_or(record.dir()).to_owned())
     }
 
     /// `RUNYARD_HOME` and no other. Else the site's `runs_dir`, else `runyard` in the XDG state folder.
@@ -49,12 +56,28 @@ impl Home {
         let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let state = || path("XDG_STATE_HOME").or_else(|| Some(path("HOME")?.join(".local/state")));
         let chosen = path("RUNYARD_HOME");
-        let own = state().filter(|_| chosen.is_none()).and_then(|state| Self::at(state.join("runyard")).ok());
-        let own = own.map(|own| own.root);
+        let state = state().and_then(|state| std::path::absolute(state.join("runyard")).ok());
+        state.iter().for_each(|state| access::make_private(state));
+        let own = state.clone().filter(|_| chosen.is_none());
         let root = chosen.or(runs_dir.map(PathBuf::from)).or(own.clone());
-        root.and_then(|root| Some(Self { own, ..Self::at(root).ok()? })).ok_or_else(|| {
+        let root = root.and_then(|root| std::path::absolute(root).ok()).ok_or_else(|| {
             Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
-        })
+        })?;
+        Ok(Self { is_private: state.as_ref() == Some(&root), root, own })
+    }
+
+    fn create_root(&self) -> io::Result<()> {
+        if self.is_private {
+            access::create_private_dir(&self.root)
+        } else {
+            access::create_runs_dir(&self.root)
+        }
+    }
+
+    /// Makes one of the home's folders, such as `runs`, so that each of its users can add to it.
+    pub fn create_folder(&self, name: &str) -> io::Result<()> {
+        self.create_root()?;
+        create_shared_dir(&self.root.join(name))
     }
 
     /// What commands on several hosts prove to each other: `RUNYARD_SECRET`, else a file that the first of them makes.
@@ -65,10 +88,10 @@ impl Home {
         let path = self.shared_secret_file();
         if !path.exists() {
             let make = || {
-                fs::create_dir_all(&self.root)?;
+                self.create_root()?;
                 let draft = tempfile::NamedTempFile::new_in(&self.root)?;
                 fs::write(&draft, Secret::generate()?.expose())?;
-                draft.as_file().sync_all()?;
+                sync(draft.as_file())?;
                 fs::hard_link(&draft, &path)
             };
             match make() {
@@ -86,8 +109,7 @@ impl Home {
 
     /// Each user of a home has their own.
     pub fn shared_secret_file(&self) -> PathBuf {
-        let user = fs::metadata("/proc/self").map_or(0, |own| own.uid());
-        self.root.join(format!("secret.{user}"))
+        self.root.join(format!("secret.{}", access::user()))
     }
 
     /// Makes this home's runs findable from any site.
@@ -98,7 +120,8 @@ impl Home {
         }
         let links = own.join(LINKS);
         let link = links.join(Self::new_id(&self.root.file_name().unwrap_or_default().to_string_lossy()));
-        fs::create_dir_all(&links)
+        access::create_private_dir(own)
+            .and_then(|()| fs::create_dir_all(&links))
             .and_then(|()| std::os::unix::fs::symlink(&self.root, link))
             .map_err(about(&links))
     }
@@ -113,7 +136,7 @@ impl Home {
         let mut roots: Vec<PathBuf> = self.own.iter().cloned().chain(self.remembered()).collect();
         let mut seen = HashSet::<PathBuf>::from_iter(self.root.canonicalize());
         roots.retain(|root| root.canonicalize().is_ok_and(|real| seen.insert(real)));
-        roots.into_iter().map(|root| Self { root, own: None }).collect()
+        roots.into_iter().map(Self::alone).collect()
     }
 
     pub fn root(&self) -> &Path {
@@ -153,6 +176,8 @@ impl Home {
     pub fn claim(&self, id: &str) -> io::Result<Option<Record>> {
         let record = self.record(id);
         let output_dir = self.output_dir(id);
+        self.create_folder("output")?;
+        create_shared_dir(&self.root.join("runs"))?;
         if !create_new(&output_dir)? {
             return Ok(None);
         }
@@ -186,7 +211,7 @@ impl Home {
         Ok(records)
     }
 
-    /// Finds a run by its id, a unique prefix of that, or `last`.
+    /// Finds a run by its id, a unique prefix of that, or as `last`, which is this user's last.
     pub fn find(&self, name: &str) -> Result<Record, FindError> {
         let name = name.trim().to_lowercase();
         if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
@@ -203,8 +228,12 @@ impl Home {
             let is_callers = |header: &Header| header.parent.is_none() || header.parent == own;
             let submitted =
                 |record: Record| Some((record.header().ok().filter(is_callers)?.launch.submitted, record));
-            let last = records.into_iter().filter_map(submitted).max_by_key(|(submitted, _)| *submitted);
-            let none = Invalid::new(format!("there are no runs in {}", self.root.display()));
+            let last = records
+                .into_iter()
+                .filter(Record::is_own)
+                .filter_map(submitted)
+                .max_by_key(|(submitted, _)| *submitted);
+            let none = Invalid::new(format!("there are no runs of yours in {}", self.root.display()));
             return Ok(last.ok_or(none.help("start one with `runyard run`"))?.1);
         }
         if let Some(record) = records.iter().find(|record| record.id() == name) {
@@ -236,12 +265,9 @@ impl Home {
 }
 
 fn create_new(dir: &Path) -> io::Result<bool> {
-    if let Some(parent) = dir.parent() {
-        fs::create_dir_all(parent).map_err(about(parent))?;
-    }
-    match fs::create_dir(dir) {
+    match create_own_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-        created => created.map(|()| true).map_err(about(dir)),
+        created => created.map(|()| true),
     }
 }
 

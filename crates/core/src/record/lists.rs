@@ -1,12 +1,12 @@
 //! Keeps a stage's list of items. The journal knows items by their places in it, so it must never change.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::{about, draft_in};
+use super::{about, create_own_dir, replace};
 use crate::plan::StagePlan;
 
 #[derive(Debug)]
@@ -26,16 +26,11 @@ impl KeptList {
     }
 
     pub fn keep(&self, list: &[u8]) -> io::Result<()> {
-        let write = |path: &Path, bytes: &[u8]| {
-            fs::create_dir_all(&self.dir)?;
-            let mut draft = draft_in(&self.dir)?;
-            draft.as_file_mut().write_all(bytes)?;
-            draft.persist(path)?;
-            Ok(())
-        };
-        write(&self.path, list)
-            .and_then(|()| write(&self.digest_path(), digest(list).as_bytes()))
-            .map_err(about(&self.path))
+        if !self.dir.exists() {
+            create_own_dir(&self.dir)?;
+        }
+        replace(&self.path, list)?;
+        replace(&self.digest_path(), digest(list).as_bytes())
     }
 
     /// The list that was kept, or else what `read` gives, which is then kept. A damaged list is replaced only by

@@ -3,6 +3,8 @@
 //! Each file has one writer, and is either appended to or replaced by a rename, since cluster file systems give
 //! nothing stronger.
 
+mod access;
+mod files;
 mod home;
 mod journal;
 mod lists;
@@ -17,13 +19,15 @@ mod writer;
 
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::access::{create_own_dir, create_shared_dir};
+use self::files::parse;
+pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace_json, sync};
 pub use self::home::{FindError, Home};
 pub use self::lists::KeptList;
 pub use self::reader::{Filter, Reader};
@@ -56,6 +60,21 @@ pub struct Header {
     /// The run whose worker last started it, on that worker's node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
+    /// The id of the user who submitted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<u32>,
+    /// What the workers run, as a shell line.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// The git commit that the project had checked out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// The folder that it was submitted from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<PathBuf>,
+    /// Where this machine finds what workers wrote to relative paths.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub work_dir: Option<PathBuf>,
 }
 
 /// The run that this process is a worker of.
@@ -109,6 +128,11 @@ impl Header {
             launch,
             sweep: None,
             parent: None,
+            user: Some(access::user()),
+            command: None,
+            commit: None,
+            project: None,
+            work_dir: None,
         }
     }
 }
@@ -167,9 +191,9 @@ impl Record {
     /// Fills a new record's folder. The header goes last: with it, the record exists.
     pub fn fill(&self, header: &Header, plan: &Plan) -> io::Result<()> {
         for dir in [self.agents_dir(), self.logs_dir(), self.state_dir()] {
-            fs::create_dir(&dir).map_err(about(&dir))?;
+            create_own_dir(&dir)?;
         }
-        self.new_secret()?;
+        self.replace_secret(&Secret::generate()?)?;
         self.store().reserve_space()?;
         self.write_plan(plan)?;
         self.write_header(header)
@@ -225,25 +249,25 @@ impl Record {
         fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
     }
 
-    fn new_secret(&self) -> io::Result<()> {
-        let (path, secret) = (self.dir.join("secret"), Secret::generate()?);
-        let file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
-        file.and_then(|mut file| file.write_all(secret.expose().as_bytes())).map_err(about(&path))
-    }
-
     /// Replaces a secret that is damaged. Call it while the run has no agents.
     pub fn mend_secret(&self) -> io::Result<()> {
         match self.secret() {
-            Ok(secret) if secret.expose().contains('\0') => self.new_secret(),
-            Err(error) if is_damage(&error) => self.new_secret(),
+            Ok(secret) if secret.expose().contains('\0') => self.replace_secret(&Secret::generate()?),
+            Err(error) if is_damage(&error) => self.replace_secret(&Secret::generate()?),
             _ => Ok(()),
         }
     }
 
-    /// For a run whose other nodes have no record to read it from. Call it before any agent starts.
+    /// Call it before any agent starts. It waits for no local disk: after a power cut, a resume makes another.
     pub fn replace_secret(&self, secret: &Secret) -> io::Result<()> {
         let path = self.dir.join("secret");
-        fs::write(&path, secret.expose()).map_err(about(&path))
+        let write = || {
+            let mut file =
+                fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+            file.write_all(secret.expose().as_bytes())?;
+            files::check_writes(&file)
+        };
+        write().map_err(about(&path))
     }
 
     pub fn store(&self) -> FileStore {
@@ -275,59 +299,6 @@ impl Record {
     }
 }
 
-/// Adds the path to an error, which the system leaves out.
-pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-}
-
 fn with_help(error: io::Error, help: &str) -> io::Error {
     io::Error::new(error.kind(), format!("{error}\n  help: {help}"))
-}
-
-/// Whether a file is missing or makes no sense, as against being out of reach or of a newer format.
-pub fn is_damage(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound)
-}
-
-/// Removes a folder, though workers may have left read-only ones in it, as some caches do.
-pub fn remove_tree(dir: &Path) -> io::Result<()> {
-    if fs::remove_dir_all(dir).is_ok() {
-        return Ok(());
-    }
-    for entry in walkdir::WalkDir::new(dir)
-        .follow_root_links(false)
-        .into_iter()
-        .flatten()
-        .filter(|entry| entry.file_type().is_dir())
-    {
-        // What cannot be changed shows in the error below.
-        let _ = fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o700));
-    }
-    fs::remove_dir_all(dir).map_err(about(dir))
-}
-
-fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| {
-        io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {error}", path.display()))
-    })
-}
-
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    parse(path, &fs::read(path).map_err(about(path))?)
-}
-
-/// A hidden file in `dir`, as readable as the user's other files.
-fn draft_in(dir: &Path) -> io::Result<tempfile::NamedTempFile> {
-    tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(dir)
-}
-
-/// Replaces a file so that readers see the old value or the new one.
-pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let replace = || {
-        let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")))?;
-        draft.as_file_mut().write_all(&serde_json::to_vec_pretty(value)?)?;
-        draft.persist(path)?;
-        Ok(())
-    };
-    replace().map_err(about(path))
 }

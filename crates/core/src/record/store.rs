@@ -5,34 +5,38 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use super::{about, draft_in, read_json};
+use super::access::FILE_MODE;
+use super::files::{about, check_writes, draft_in, read_json, sync};
 use crate::state::{State, Store, Versioned};
 
 /// Old versions stay a while, so that a reader rarely has to look twice.
 const VERSIONS_KEPT: u64 = 8;
 /// Disk space that is set aside for the end state.
 const RESERVE_BYTES: usize = 16 << 10;
-/// A run this young has nothing to lose in a power cut, so it does not wait for the disk.
-const SYNC_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct FileStore {
     dir: PathBuf,
-    opened: Instant,
 }
 
 impl FileStore {
     pub(super) fn new(dir: PathBuf) -> Self {
-        Self { dir, opened: Instant::now() }
+        Self { dir }
     }
 
     /// Sets space aside, so that the end of the run can be written to a full disk.
     pub fn reserve_space(&self) -> io::Result<()> {
         let path = self.dir.join("reserve");
-        fs::write(&path, [b' '; RESERVE_BYTES]).map_err(about(&path))
+        let reserve = || {
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(FILE_MODE).open(&path)?;
+            file.write_all(&[b' '; RESERVE_BYTES])?;
+            check_writes(&file)
+        };
+        reserve().map_err(about(&path))
     }
 
     fn path(&self, version: u64) -> PathBuf {
@@ -52,9 +56,7 @@ impl FileStore {
 
     fn write_and_link(&self, file: &mut File, path: &Path, json: &[u8], version: u64) -> io::Result<bool> {
         file.write_all(json)?;
-        if self.opened.elapsed() > SYNC_AFTER {
-            file.sync_data()?;
-        }
+        sync(file)?;
         match fs::hard_link(path, self.path(version)) {
             Ok(()) => Ok(true),
             // NFS may repeat a link whose reply was lost, and then report the first one as a clash.

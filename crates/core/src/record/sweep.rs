@@ -2,12 +2,15 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::access::{self, FILE_MODE, create_own_dir};
 use super::{Home, Record, about, read_json, replace_json, with_help};
+use crate::Invalid;
 use crate::job::Point;
 
 /// `sweep.json`.
@@ -19,6 +22,9 @@ pub struct SweepHeader {
     pub max_parallel: Option<u32>,
     /// When it was last started or resumed.
     pub submitted: Timestamp,
+    /// The version of the code that `--new-code` last chose.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<String>,
     /// Each with its key, which it has in every sweep that includes it.
     pub points: Vec<(String, Point)>,
 }
@@ -66,22 +72,42 @@ impl SweepRecord {
         self.header_path().exists()
     }
 
+    /// Its points' records say who has submitted it.
+    fn other_owner(&self) -> Option<u32> {
+        let submitter = |(key, _): &(String, Point)| self.runs_of(key).ok()?.1?.header().ok()?.user;
+        access::other_owner(&self.dir, || self.header().ok()?.points.iter().find_map(submitter))
+    }
+
+    /// Whether this user has submitted it.
+    pub fn is_own(&self) -> bool {
+        self.other_owner().is_none()
+    }
+
+    /// Call it before anything that would change the sweep.
+    pub fn ensure_own(&self) -> Result<(), Invalid> {
+        access::refuse_other(&self.id, self.other_owner())
+    }
+
     pub fn header(&self) -> io::Result<SweepHeader> {
         read_json(&self.header_path())
             .map_err(|error| with_help(error, "repeat the `runyard sweep` command, which writes it again"))
     }
 
     pub fn write_header(&self, header: &SweepHeader) -> io::Result<()> {
-        fs::create_dir_all(&self.dir).map_err(about(&self.dir))?;
+        self.home.create_folder("sweeps")?;
+        match create_own_dir(&self.dir) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => created?,
+        }
         replace_json(&self.header_path(), header)
     }
 
     /// The file by whose lock submitters take turns. It outlasts the sweep's folder, since one may be waiting.
     pub fn turn(&self) -> io::Result<File> {
-        let dir = self.points_dir();
-        fs::create_dir_all(&dir).map_err(about(&dir))?;
-        let path = dir.join(format!("{}.lock", self.id));
-        File::create(&path).or_else(|error| File::open(&path).map_err(|_| about(&path)(error)))
+        self.home.create_folder("points")?;
+        let path = self.points_dir().join(format!("{}.lock", self.id));
+        let created = File::options().append(true).create(true).mode(FILE_MODE).open(&path);
+        created.or_else(|error| File::open(&path).map_err(|_| about(&path)(error)))
     }
 
     /// Removes what a submitter that was killed has left, such as a copy of the code. For the holder of the turn.

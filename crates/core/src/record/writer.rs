@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use super::access::FILE_MODE;
 use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use super::{Record, about};
 use crate::event::Event;
@@ -137,7 +139,7 @@ impl Appender {
 }
 
 fn open(path: &Path) -> io::Result<(File, u64)> {
-    let file = File::options().append(true).create(true).open(path)?;
+    let file = File::options().append(true).create(true).mode(FILE_MODE).open(path)?;
     let length = file.metadata()?.len();
     Ok((file, length))
 }

@@ -86,6 +86,7 @@ impl Client {
                 _ => asked,
             },
             submitted: Timestamp::now(),
+            code: None,
             points: keyed,
         };
         Ok(Draft { sweep: Sweep::new(self.clone(), header, record), prepared, plans })

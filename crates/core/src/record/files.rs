@@ -1,0 +1,89 @@
+//! Writes files so that a name never stands for bytes that the disk does not have.
+//!
+//! A write that succeeds says little: NFS reports a full quota only at a sync or a close, and a power cut may keep a
+//! rename and lose the data.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::access::FILE_MODE;
+
+/// Adds the path to an error, which the system leaves out.
+pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Whether a file is missing or makes no sense, as against being out of reach or of a newer format.
+pub fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound)
+}
+
+/// Waits until the disk has all that was written. Call it before a rename, link or delete makes the file count.
+pub fn sync(file: &File) -> io::Result<()> {
+    match file.sync_data() {
+        // Some FUSE file systems have no sync.
+        Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
+            check_writes(file)
+        }
+        synced => synced,
+    }
+}
+
+/// Has a file server take what was written, and gives its refusal. On a local disk it waits for nothing.
+pub(super) fn check_writes(file: &File) -> io::Result<()> {
+    Ok(nix::unistd::close(file.try_clone()?)?)
+}
+
+/// A hidden file in `dir`, as readable as the user's other files.
+pub(super) fn draft_in(dir: &Path) -> io::Result<tempfile::NamedTempFile> {
+    tempfile::Builder::new().permissions(fs::Permissions::from_mode(FILE_MODE)).tempfile_in(dir)
+}
+
+/// Replaces a file so that readers see the old bytes or the new ones, also after a crash.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let replace = || {
+        let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")))?;
+        draft.as_file_mut().write_all(bytes)?;
+        sync(draft.as_file())?;
+        draft.persist(path)?;
+        Ok(())
+    };
+    replace().map_err(about(path))
+}
+
+/// Like [`replace`].
+pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    replace(path, &serde_json::to_vec_pretty(value)?)
+}
+
+pub(super) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| {
+        io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {error}", path.display()))
+    })
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    parse(path, &fs::read(path).map_err(about(path))?)
+}
+
+/// Removes a folder, though workers may have left read-only ones in it, as some caches do.
+pub fn remove_tree(dir: &Path) -> io::Result<()> {
+    if fs::remove_dir_all(dir).is_ok() {
+        return Ok(());
+    }
+    for entry in walkdir::WalkDir::new(dir)
+        .follow_root_links(false)
+        .into_iter()
+        .flatten()
+        .filter(|entry| entry.file_type().is_dir())
+    {
+        // What cannot be changed shows in the error below.
+        let _ = fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o700));
+    }
+    fs::remove_dir_all(dir).map_err(about(dir))
+}

@@ -2,11 +2,12 @@
 
 use std::io::PipeReader;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use runyard_agent::Urgency;
+use runyard_core::Plan;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::record::{Header, Record};
@@ -30,6 +31,16 @@ pub trait Backend: Send + Sync {
 
     /// Changes where nodes see the code and the output folder, if not where the client does.
     fn place(&self, _run_id: &str, _options: &Options, _placement: &mut Placement) {}
+
+    /// Tells the cluster that these options lead to from any other, without asking it. None if there is only one.
+    fn cluster(&self, _options: &Options) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Where a run's files are kept, which need not be where its nodes see them.
+    fn folders(&self, plan: &Plan, _record: &Record) -> Folders {
+        Folders::on_nodes(plan)
+    }
 
     /// What `submit` would send, in the backend's own form and with no secret. Refuses what cannot be run.
     fn render(&self, request: &Request<'_>) -> Result<String>;
@@ -79,6 +90,12 @@ pub trait Backend: Send + Sync {
         run.note_request_for_stacks()
     }
 
+    /// Without a shared folder: copies the files that an ended run has left on its nodes to its [`Folders`].
+    /// `release` does so too, in silence.
+    fn fetch_files(&self, _run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
+        Ok(())
+    }
+
     /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.
     fn release(&self, run: &Launched) -> Result<()>;
 
@@ -111,6 +128,19 @@ pub trait Backend: Send + Sync {
 
     fn remove_output(&self, run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
         output::remove(&run.header.output_dir)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Folders {
+    pub output_dir: PathBuf,
+    /// Holds what workers write to relative paths.
+    pub work_dir: PathBuf,
+}
+
+impl Folders {
+    pub fn on_nodes(Plan { placement, .. }: &Plan) -> Self {
+        Self { output_dir: placement.output_dir.clone().into(), work_dir: placement.work_dir.clone().into() }
     }
 }
 

@@ -16,7 +16,7 @@ mod stdin;
 pub mod travel;
 
 pub use backend::{
-    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Submitted, Wake, Watch,
+    Backend, Capabilities, Description, Folders, Health, Images, Launched, Nodes, Submitted, Wake, Watch,
 };
 pub use error::{Error, Result};
 pub use kubernetes::{fetch_object, gate, hosted, pod};

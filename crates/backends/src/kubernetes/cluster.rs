@@ -74,6 +74,12 @@ impl Address {
     }
 }
 
+/// The server's URL and the namespace, from the kubeconfig alone.
+pub async fn identity(address: &Address) -> Result<String> {
+    let (config, _) = Cluster::configure(address).await?;
+    Ok(format!("{} {}", config.cluster_url, address.namespace.as_ref().unwrap_or(&config.default_namespace)))
+}
+
 #[derive(Clone)]
 pub struct Cluster {
     pub client: Client,
@@ -92,19 +98,21 @@ impl Cluster {
         if let Some(cluster) = known().get(address).filter(is_valid) {
             return Ok(cluster.clone());
         }
-        let cluster = Self::configure(address).await?;
+        let (config, context) = Self::configure(address).await?;
+        let cluster = Self::new(config, context, address.namespace.clone())?;
         known().insert(cluster.address(), cluster.clone());
         Ok(cluster)
     }
 
-    async fn configure(address: &Address) -> Result<Self> {
+    /// Also returns the context's name.
+    async fn configure(address: &Address) -> Result<(Config, Option<String>)> {
         let unusable = |error: &dyn std::error::Error| {
             Error::backend_with_help(
                 format!("there is no usable kubeconfig: {error}"),
                 "set KUBECONFIG, or choose one of `kubectl config get-contexts` with `-o context=NAME`",
             )
         };
-        let (config, context) = match Kubeconfig::read() {
+        Ok(match Kubeconfig::read() {
             Ok(file) => {
                 let context = address.context.clone().or(file.current_context.clone());
                 let choice = KubeConfigOptions { context: context.clone(), ..KubeConfigOptions::default() };
@@ -115,8 +123,7 @@ impl Cluster {
             }
             Err(error) if address.context.is_some() => return Err(unusable(&error)),
             Err(error) => (Config::incluster().map_err(|_| unusable(&error))?, None),
-        };
-        Self::new(config, context, address.namespace.clone())
+        })
     }
 
     /// In a pod. A kubeconfig in the image is the workers' business.

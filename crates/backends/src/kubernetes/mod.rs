@@ -77,6 +77,11 @@ impl Backend for Kubernetes {
         placement.output_dir = names::output_dir(run_id);
     }
 
+    fn cluster(&self, options: &Options) -> Result<Option<String>> {
+        // With no kubeconfig, a dry run still works, and a submission says what is wrong.
+        Ok(block_on(cluster::identity(&Address::of(options))).ok())
+    }
+
     fn render(&self, request: &Request<'_>) -> Result<String> {
         Manifests::new(request)?.to_yaml()
     }

@@ -175,6 +175,8 @@ impl Translator<'_> {
             Target::Controller | Target::Pods => {
                 // The code is the image's, unless the command line points at some of the user's.
                 self.job.in_place = self.flags.command.is_none() && self.flags.include.is_empty();
+                // As under Trainer, a TrainJob keeps what it writes to its own volumes.
+                self.job.output_dir = Some(runyard_core::job::OutputDir::None);
                 let given = [("namespace", metadata.namespace.as_ref()), ("queue", queue)];
                 let given = given
                     .into_iter()

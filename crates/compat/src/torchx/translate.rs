@@ -134,6 +134,8 @@ impl Translator<'_> {
                 self.options.extend((!flags.is_empty()).then(|| ("flags".to_owned(), flags.into())));
             }
             "kubernetes" => {
+                // As under TorchX, an app keeps what it writes to its own volumes.
+                job.output_dir = Some(runyard_core::job::OutputDir::None);
                 self.options.insert("user".to_owned(), "image".into());
                 self.options.extend(
                     settings

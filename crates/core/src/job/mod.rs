@@ -6,6 +6,7 @@ mod file;
 mod grid;
 mod mount;
 mod numa;
+mod output;
 mod resources;
 mod shape;
 mod signal;
@@ -20,6 +21,7 @@ pub use self::counts::{Batch, Restarts, Retries, Spares, Status};
 pub use self::grid::{Grid, Point, parse_axis};
 pub use self::mount::Mount;
 pub use self::numa::NumaBinding;
+pub use self::output::OutputDir;
 pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Shape};
 pub use self::signal::Signal;
@@ -80,6 +82,9 @@ pub struct Job {
     pub exclude: Vec<String>,
     /// Take no snapshot: nodes run in the submitter's folder.
     pub in_place: bool,
+    /// `none` says that no file which the run writes need be kept, so on Kubernetes it needs no claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_dir: Option<OutputDir>,
     /// Options by backend, such as `{slurm: {qos: high}}`. Only those of the backend in use are read.
     pub options: IndexMap<String, Options>,
     /// How workers find each other, for each role that does not say. Default `torch`; `runyard runtimes` lists them.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::recovery::Recovery;
 pub use self::tasks::{ItemSource, MAP_STAGE, StagePlan, TasksPlan};
 use crate::job::{
-    Command, Env, Job, Mount, Nodes, NumaBinding, Options, Procs, Resources, RestartScope, Role,
+    Command, Env, Job, Mount, Nodes, NumaBinding, Options, OutputDir, Procs, Resources, RestartScope, Role,
 };
 use crate::runtime::{Registry, Runtime, Runtimes};
 use crate::template::{self, Placeholder};
@@ -46,6 +46,9 @@ pub struct Plan {
     /// What a snapshot leaves out, whenever it is taken.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exclude: Vec<String>,
+    /// What workers write must outlast their nodes. `output_dir: none` makes it false.
+    #[serde(default)]
+    pub keeps_files: bool,
     /// Names only.
     pub secrets: Vec<String>,
     pub mounts: Vec<Mount>,
@@ -208,6 +211,7 @@ impl Plan {
             recovery: Recovery::of(job, grace)?,
             numa_binding: job.numa_binding,
             exclude: job.exclude.clone(),
+            keeps_files: job.output_dir != Some(OutputDir::None),
             secrets: job.secrets.clone(),
             mounts: job.mounts.clone(),
             options: Options::new(),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use runyard_backends::Images;
 use runyard_compat::kubeflow::Manifests;
-use runyard_core::job::{Command, Mount, NumaBinding, Resources, Restarts, Shape};
+use runyard_core::job::{Command, Mount, NumaBinding, OutputDir, Resources, Restarts, Shape};
 use runyard_core::record::Filter;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::yaml::Source;
@@ -118,6 +118,10 @@ pub struct Args {
     /// Take no snapshot: run in this folder
     #[arg(long, conflicts_with = "include", help_heading = "Environment")]
     in_place: bool,
+
+    /// Say that no file which the run writes need be kept, so on Kubernetes it needs no claim
+    #[arg(long, value_name = "none", help_heading = "Environment")]
+    output_dir: Option<OutputDir>,
 
     /// How many failures to recover from [default: 0]
     #[arg(long, value_name = "N", help_heading = "Recovery")]
@@ -279,6 +283,7 @@ impl Args {
         job.mounts.extend(self.mounts.iter().cloned());
         job.include.extend(self.include.iter().cloned());
         job.in_place |= self.in_place;
+        replace(&mut job.output_dir, &self.output_dir);
         replace(&mut job.name, &self.name);
         replace(&mut job.restarts, &self.restarts);
         replace(&mut job.time, &self.time);

@@ -25,13 +25,15 @@ fn plan_bytes(bytes: &[u8]) -> Result<Plan, Invalid> {
 #[test]
 fn values_stay_as_typed() {
     let plan = plan(
-        "command: [a.py, 007, 1.10, no, null, 1e3, '{run_id}']\nenv: {A: no, B: 007, C: 1.10, D: ~, E: , 7: 0x1F}",
+        "command: [a.py, 007, 1.10, no, null, 1e3, '{run_id}']\nenv: {A: no, B: 007, C: 1.10, D: ~, E: , 7: 0x1F, F: null, G: 'null'}",
     );
     let role = &plan.unwrap().roles[0];
     let words = ["a.py", "007", "1.10", "no", "null", "1e3", "id-1"];
     assert_eq!(role.command, Command::Words(words.map(String::from).into()));
     let env: Vec<String> = role.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    assert_eq!(env, ["A=no", "B=007", "C=1.10", "D=~", "E=", "7=0x1F"]);
+    assert_eq!(env, ["A=no", "B=007", "C=1.10", "E=", "7=0x1F", "G=null"]);
+    let block = self::plan("command: [a]\nenv:\n  A:\n  B: null\n  C:\n").unwrap();
+    assert_eq!(Vec::from_iter(block.roles[0].env.keys()), ["A", "C"]);
 }
 
 #[test]

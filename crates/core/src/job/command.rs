@@ -2,9 +2,13 @@
 
 use std::fmt;
 
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
+use serde_saphyr::Spanned;
+
+use super::Env;
 
 /// A program and its arguments, or a line for the shell.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, JsonSchema)]
@@ -52,6 +56,48 @@ pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
 
 pub(crate) fn lines<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     as_list(deserializer, "a list of shell lines such as [module load cuda]")
+}
+
+/// `null` leaves a variable out, as `None` does in Python. `NAME:` with nothing after it is an empty text.
+pub(crate) fn variables<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Env, D::Error> {
+    let given = IndexMap::<String, Spanned<Nullable>>::deserialize(deserializer)?;
+    let text = |Spanned { value, defined, .. }: Spanned<Nullable>| {
+        value.0.or_else(|| (defined.line() > 0 && defined.span().is_empty()).then(String::new))
+    };
+    Ok(given.into_iter().filter_map(|(name, value)| Some((name, text(value)?))).collect())
+}
+
+/// Inside a [`Spanned`], an `Option` cannot be read from JSON.
+struct Nullable(Option<String>);
+
+impl<'de> Deserialize<'de> for Nullable {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_option(Self(None))
+    }
+}
+
+impl<'de> Visitor<'de> for Nullable {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(Some(text.to_owned())))
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer).map(|text| Self(Some(text)))
+    }
+
+    fn visit_none<E: de::Error>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Self, E> {
+        Ok(self)
+    }
 }
 
 fn as_list<'de, D: Deserializer<'de>>(

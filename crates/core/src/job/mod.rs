@@ -62,7 +62,8 @@ pub struct Job {
     /// Keeps each worker to the CPUs near its GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub numa_binding: Option<NumaBinding>,
-    /// Variables for every worker. Values arrive as typed.
+    /// Variables for every worker. Values arrive as typed, and `null` leaves one out.
+    #[serde(deserialize_with = "command::variables")]
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
     /// Variables that are passed on from the submitter by the backend's own means, and never written down.
@@ -143,6 +144,7 @@ pub struct Role {
     #[schemars(with = "resources::NamedOrGiven")]
     pub resources: Resources,
     /// Variables, added to the job's.
+    #[serde(deserialize_with = "command::variables")]
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
     /// The container image.

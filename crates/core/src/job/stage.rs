@@ -44,6 +44,7 @@ pub struct Stage {
     #[schemars(with = "resources::NamedOrGiven")]
     pub resources: Resources,
     /// Variables, added to the job's.
+    #[serde(deserialize_with = "command::variables")]
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
     /// How often a task that fails is tried again. Default 0.

@@ -19,6 +19,7 @@ pub struct Definition {
     #[schemars(with = "command::Names")]
     pub depends: Vec<String>,
     /// Variables. A value may have placeholders such as `{rank}` and `{master_addr}`.
+    #[serde(deserialize_with = "command::variables")]
     #[schemars(with = "IndexMap<String, command::Word>")]
     pub env: Env,
     /// The container image of a job that names none.

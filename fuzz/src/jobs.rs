@@ -10,7 +10,7 @@ use runyard_core::job::{
     Signal, Spares, Status, parse_axis,
 };
 use runyard_core::plan::Placement;
-use runyard_core::template::Holes;
+use runyard_core::template::{ItemCommand, Template};
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job, Plan, limits};
@@ -80,13 +80,11 @@ pub fn job(input: &[u8]) {
 pub fn template(input: &[u8]) {
     const ITEM: &str = "\u{1}$(item)";
     let text = String::from_utf8_lossy(input).replace(['\0', '\u{1}'], "");
-    let holes = Holes::of(&text);
-    assert_eq!(holes.fill(b"{}"), Holes::none_in(&text).fill(b""));
-    assert_eq!(String::from_utf8(holes.fill(ITEM.as_bytes())).unwrap().matches(ITEM).count(), holes.count());
-    assert!(
-        !holes.fill_shell([("ITEM", ITEM.as_bytes())].into_iter()).contains('\u{1}'),
-        "a shell reads an item"
-    );
+    assert_eq!(Template::of_item(&text).fill(b"{}"), Template::without_item(&text).fill(b""));
+    let job = serde_json::json!({"tasks": {"map": {"command": text, "lines": "items"}}});
+    let Some(plan) = accepted(plan(&serde_json::from_value(job).unwrap())) else { return };
+    let filled = accepted(ItemCommand::of(&plan.tasks.unwrap().stages[0]).fill(&[ITEM.as_bytes()]));
+    assert!(text == "{}" || filled.is_none_or(|it| !it.arguments[2].contains(&1)), "a shell reads an item");
 }
 
 /// The text is tried as `-o NAME=TEXT` of each kind, and as sbatch's flags.

@@ -11,6 +11,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::pattern::Pattern;
 use crate::plan::{ItemSource, StagePlan};
+use crate::template::ItemCommand;
 use crate::{Invalid, limits};
 
 const SPLIT: &str = "split it into several runs";
@@ -40,7 +41,18 @@ pub fn read(stage: &StagePlan, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
                 .at("batch"));
         }
     }
+    check_in_command(stage, &list).map_err(|invalid| invalid.at("command"))?;
     Ok(list)
+}
+
+/// So that no task starts if one of them could not.
+fn check_in_command(stage: &StagePlan, list: &[u8]) -> Result<(), Invalid> {
+    let command = ItemCommand::of(stage);
+    let mut items = list.split_inclusive(|byte| *byte == 0).map(|item| &item[..item.len() - 1]).peekable();
+    while command.depends_on_items() && items.peek().is_some() {
+        command.fill(&Vec::from_iter(items.by_ref().take(stage.batch.into())))?;
+    }
+    Ok(())
 }
 
 fn read_lines(path: &Path, name: &str) -> Result<Vec<u8>, Invalid> {

@@ -14,7 +14,7 @@ pub mod plan;
 pub mod record;
 pub mod runtime;
 pub mod secret;
-mod shell;
+pub mod shell;
 pub mod site;
 pub mod stacks;
 pub mod state;

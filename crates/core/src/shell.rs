@@ -1,71 +1,145 @@
-//! Follows a shell line's quotes and brackets, so that what is put into it can be made to stay text.
+//! Finds out how each marked place of a command will be read: as text, or as code.
+//!
+//! Whatever is not understood counts as code. A value that is put in as text never stands in a script itself, only a
+//! reference to its variable does, so a mistake here cannot make the shell run it.
 
-/// Reads each part of a line once, however many places in it are asked about.
-#[derive(Default)]
-pub(crate) struct Scanner {
-    read: usize,
-    /// Innermost last. Beside what [`Self::innermost`] gives, `#` is a comment and `\` an escape.
-    open: Vec<char>,
-    previous: Option<char>,
+mod programs;
+mod script;
+
+use std::ops::Range;
+
+use self::programs::Use;
+
+/// Marks a place. No argument has a NUL of its own.
+pub const MARK: char = '\0';
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Quote {
+    None,
+    Single,
+    /// Also the body of a here-document.
+    Double,
 }
 
-impl Scanner {
-    /// What the end of `start` is inside of: a quote, `(` for a command, or `+` for arithmetic.
-    ///
-    /// `start` must begin with the text of the call before.
-    pub fn innermost(&mut self, start: &str) -> Option<char> {
-        start[self.read..].chars().for_each(|c| self.take(c));
-        self.read = start.len();
-        self.open.iter().copied().rfind(|opener| !matches!(opener, '#' | '\\'))
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reading {
+    /// It reaches the program as it is.
+    Argument,
+    /// In a shell script, where a reference to a variable gives the variable's text.
+    Word(Quote),
+    Arithmetic,
+    Code,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Place {
+    pub reading: Reading,
+    /// The quotes that it stands in.
+    pub quote: Quote,
+    /// Even a plain value would change what stands beside it, as after `$name` or before `>`.
+    pub is_joined: bool,
+    /// What ends the here-document that it is in, if a value could complete that line.
+    pub delimiter: Option<String>,
+    /// The argument that it is part of, if that may be given several times.
+    pub argument: Option<Range<usize>>,
+}
+
+/// One word of a command.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Places {
+    pub places: Vec<Place>,
+    /// It is a shell's script, and that shell has the worker's variables.
+    pub is_script: bool,
+}
+
+impl Place {
+    fn new(reading: Reading, argument: Option<Range<usize>>) -> Self {
+        Self { reading, quote: Quote::None, is_joined: false, delimiter: None, argument }
     }
 
-    /// Like [`Self::innermost`], for quotes alone.
-    pub fn open_quote(&mut self, start: &str) -> Option<char> {
-        self.innermost(start).filter(|opener| matches!(opener, '"' | '\''))
-    }
-
-    fn take(&mut self, c: char) {
-        let (open, previous) = (&mut self.open, self.previous.unwrap_or(' '));
-        match (open.last().copied(), c) {
-            // An escaped character means nothing to the next one either.
-            (Some('\\'), _) => {
-                open.pop();
-                return;
-            }
-            (Some('\''), '\'') | (Some('"'), '"') | (Some('(' | '+'), ')') | (Some('#'), '\n') => {
-                _ = open.pop()
-            }
-            (Some('\'' | '#'), _) => {}
-            (_, '\\') => open.push(c),
-            (Some('"'), '(') if previous != '$' => {}
-            (Some('+'), '(') if previous != '$' => open.push('+'),
-            (Some('('), '(') if previous == '(' => drop(open.splice(open.len() - 1.., ['+', '+'])),
-            (_, '(') => open.push(c),
-            (Some('"' | '+'), _) => {}
-            (_, '#') if previous.is_whitespace() => open.push(c),
-            (_, '"' | '\'') => open.push(c),
-            _ => {}
+    /// What stands here is read once more, as code.
+    fn evaluate(&mut self) {
+        if self.reading != Reading::Arithmetic {
+            self.reading = Reading::Code;
         }
-        self.previous = Some(c);
+    }
+
+    /// What stands here becomes part of another script, at `inner`.
+    fn nest(&mut self, inner: Place) {
+        self.evaluate();
+        if inner.reading == Reading::Arithmetic {
+            self.reading = inner.reading;
+        }
+        self.is_joined |= inner.is_joined;
+        self.delimiter = inner.delimiter.or(self.delimiter.take());
+    }
+
+    /// Whether the value may be written here as it is, in a script or in other code.
+    pub fn takes(&self, value: &str) -> bool {
+        is_plain(value) && !self.is_joined && !self.delimiter.as_ref().is_some_and(|end| end.contains(value))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Such a value has no quote, space, bracket or operator with which it could leave the word or string that it is in.
+pub fn is_plain(value: &str) -> bool {
+    !value.is_empty() && value.chars().all(|c| c.is_alphanumeric() || "_./-+:=,@".contains(c))
+}
 
-    #[test]
-    fn a_line_read_in_pieces_ends_where_it_does_when_read_at_once() {
-        for (line, inside) in [
-            ("# one\n# it's another\necho ", None),
-            ("echo \\' \"it's $(cat '", Some('\'')),
-            ("echo \"$(( (1 + ", Some('+')),
-            ("echo \"$((1)) (", Some('"')),
-            ("(echo a\\ #'", Some('\'')),
-        ] {
-            let mut scanner = Scanner::default();
-            let in_pieces = (0..=line.len()).map(|end| scanner.innermost(&line[..end])).collect::<Vec<_>>();
-            assert_eq!([in_pieces[line.len()], Scanner::default().innermost(line)], [inside; 2], "{line}");
+/// Whether a [`MARK`] in these words is in a script or in other code.
+pub fn marks_code(words: &[String]) -> bool {
+    read(words).iter().flat_map(|word| &word.places).any(|place| place.reading != Reading::Argument)
+}
+
+pub(crate) fn read_script(script: &str) -> Vec<Place> {
+    script::read(script, 0).places
+}
+
+/// The places of each word of a command that is executed with no shell in between.
+pub(crate) fn read(words: &[String]) -> Vec<Places> {
+    let texts = Vec::from_iter(words.iter().map(String::as_str));
+    let all = |word: &str, place: Place| Places {
+        places: vec![place; word.matches(MARK).count()],
+        is_script: false,
+    };
+    let mut read = Vec::from_iter(
+        words.iter().map(|word| all(word, Place::new(Reading::Argument, Some(0..word.len())))),
+    );
+    for found in programs::uses(&texts) {
+        match found {
+            // A script that is nothing but the value is meant to be run.
+            Use::Script { at, .. } | Use::Code { at } if is_mark(&words[at]) => {
+                read[at].places[0].argument = None;
+            }
+            Use::Script { at, shell } => {
+                let script::Script { mut places, evaluates_variables } = script::read(&words[at], 0);
+                let is_script = programs::keeps_variables(&texts[..shell]);
+                // An `ssh` in front has the last word.
+                let is_read_twice = read[at].places.iter().any(|place| place.reading != Reading::Argument);
+                places.iter_mut().filter(|_| !is_script || is_read_twice).for_each(Place::evaluate);
+                read[at] = Places { places, is_script };
+                let arguments = read[at + 1..].iter_mut().flat_map(|word| &mut word.places);
+                arguments.filter(|_| evaluates_variables).for_each(Place::evaluate);
+            }
+            Use::Code { at } => read[at] = all(&words[at], Place::new(Reading::Code, None)),
+            Use::Line { from } => {
+                let inner = script::read(&words[from..].join(" "), 0).places;
+                let places = read[from..].iter_mut().flat_map(|word| &mut word.places);
+                places.zip(inner).for_each(|(place, inner)| place.nest(inner));
+            }
+            Use::File { .. } | Use::Stdin => {}
         }
     }
+    read
+}
+
+fn is_mark(word: &str) -> bool {
+    word.strip_prefix(MARK) == Some("")
+}
+
+fn is_name(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(is_in_name)
+}
+
+fn is_in_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
 }

@@ -1,7 +1,28 @@
-//! Fills in `{run_id}`, `{output_dir}` and a task's `{}`, and leaves all other braces alone.
+//! Fills in `{run_id}`, `{output_dir}`, a grid's names and a task's `{}`, and leaves all other braces alone.
+//!
+//! One rule serves them all: a value arrives as text, or it is refused. They are filled in at different times, so each
+//! step escapes what a later one would take for a placeholder.
 
-use crate::shell::Scanner;
+mod items;
 
+use std::borrow::Cow;
+
+pub use self::items::{Filled, ITEM_VARIABLE, ItemCommand};
+use crate::Invalid;
+use crate::job::Command;
+use crate::shell::{self, MARK, Place, Quote, Reading};
+
+/// Those that planning fills in.
+pub(crate) const OWN: [&str; 2] = ["run_id", "output_dir"];
+/// The name of `{}`.
+pub(crate) const ITEM: &str = "";
+/// Where a command's name may stand, these are syntax.
+const KEYWORDS: [&str; 18] = [
+    "if", "then", "elif", "else", "fi", "for", "in", "while", "until", "do", "done", "case", "esac",
+    "select", "function", "time", "coproc", "-",
+];
+
+#[derive(Clone, Copy)]
 pub(crate) struct Placeholder<'a> {
     pub name: &'a str,
     pub value: &'a str,
@@ -9,109 +30,216 @@ pub(crate) struct Placeholder<'a> {
     pub variable: &'a str,
 }
 
-/// For an argument or a variable's value.
-pub(crate) fn fill(text: &str, placeholders: &[Placeholder<'_>]) -> String {
-    substitute(text, placeholders, |_, placeholder| placeholder.value.to_owned())
-}
-
-/// For a shell line. The value comes from a variable, so the shell never reads it as code.
-pub(crate) fn fill_shell(line: &str, placeholders: &[Placeholder<'_>]) -> String {
-    let mut shell = Scanner::default();
-    substitute(line, placeholders, |before, Placeholder { value, variable, .. }| {
-        if value.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
-            return (*value).to_owned();
-        }
-        reference(variable, shell.open_quote(before))
-    })
-}
-
-fn substitute(
-    text: &str,
-    placeholders: &[Placeholder<'_>],
-    mut render: impl FnMut(&str, &Placeholder<'_>) -> String,
-) -> String {
-    let mut filled = String::with_capacity(text.len());
-    let mut rest = text;
-    while let Some(brace) = rest.find('{') {
-        filled.push_str(&rest[..brace]);
-        rest = &rest[brace + 1..];
-        let found = placeholders.iter().find_map(|placeholder| {
-            Some((placeholder, rest.strip_prefix(placeholder.name)?.strip_prefix('}')?))
-        });
-        match found {
-            // `${run_id}` belongs to the shell or to Hydra.
-            Some((placeholder, after)) if !filled.ends_with('$') => {
-                if filled.ends_with('{') && after.starts_with('}') {
-                    filled.push_str(placeholder.name);
-                } else {
-                    filled.push_str(&render(&filled, placeholder));
-                }
-                rest = after;
-            }
-            _ => filled.push('{'),
-        }
-    }
-    filled + rest
-}
-
-/// The variable's value as one word, whatever it holds.
-fn reference(variable: &str, quote: Option<char>) -> String {
-    match quote {
-        Some('"') => format!("${{{variable}}}"),
-        Some('\'') => format!("'\"${variable}\"'"),
-        _ => format!("\"${variable}\""),
-    }
-}
-
-/// Text with a hole at each `{}`, for a task's item.
-#[derive(Debug, Clone)]
-pub struct Holes {
+/// Text with holes in it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Template {
     /// One more than there are holes.
     pieces: Vec<String>,
-    /// What each hole is inside of, if a shell reads the text.
-    contexts: Vec<Option<char>>,
+    /// Each is the place of its name among those that were looked for.
+    holes: Vec<usize>,
 }
 
-impl Holes {
-    pub fn of(text: &str) -> Self {
-        // No argument has a NUL of its own.
-        let marked = fill(text, &[Placeholder { name: "", value: "\0", variable: "" }]);
-        let mut shell = Scanner::default();
-        let contexts = marked.match_indices('\0').map(|(at, _)| shell.innermost(&marked[..at])).collect();
-        Self { pieces: marked.split('\0').map(str::to_owned).collect(), contexts }
+impl Template {
+    pub(crate) fn parse(text: &str, names: &[&str]) -> Self {
+        let (mut pieces, mut holes, mut piece, mut rest) = (Vec::new(), Vec::new(), String::new(), text);
+        while let Some((before, after)) = rest.split_once('{') {
+            piece.push_str(before);
+            rest = after;
+            let found = names
+                .iter()
+                .enumerate()
+                .find_map(|(place, name)| Some((place, rest.strip_prefix(name)?.strip_prefix('}')?)));
+            match found {
+                // `${run_id}` belongs to the shell or to Hydra.
+                Some((place, after)) if !piece.ends_with('$') => {
+                    if piece.ends_with('{') && after.starts_with('}') {
+                        piece.push_str(names[place]);
+                    } else {
+                        pieces.push(std::mem::take(&mut piece));
+                        holes.push(place);
+                    }
+                    rest = after;
+                }
+                _ => piece.push('{'),
+            }
+        }
+        pieces.push(piece + rest);
+        Self { pieces, holes }
+    }
+
+    /// With a hole at each `{}`.
+    pub fn of_item(text: &str) -> Self {
+        Self::parse(text, &[ITEM])
     }
 
     /// For a task that has no item: `{}` stays.
-    pub fn none_in(text: &str) -> Self {
-        Self { pieces: vec![Self::of(text).pieces.join("{}")], contexts: Vec::new() }
+    pub fn without_item(text: &str) -> Self {
+        Self { pieces: vec![Self::of_item(text).pieces.join("{}")], holes: Vec::new() }
     }
 
-    pub fn count(&self) -> usize {
-        self.contexts.len()
+    pub fn has_holes(&self) -> bool {
+        !self.holes.is_empty()
     }
 
     pub fn fill(&self, item: &[u8]) -> Vec<u8> {
         self.pieces.iter().map(String::as_bytes).collect::<Vec<_>>().join(item)
     }
 
-    /// Each item comes with the variable that holds it, through which the shell gets it.
-    pub fn fill_shell<'a>(&self, items: impl Iterator<Item = (&'a str, &'a [u8])> + Clone) -> String {
-        let mut line = self.pieces[0].clone();
-        for (context, piece) in self.contexts.iter().zip(&self.pieces[1..]) {
-            let word = |(variable, item): (&str, &[u8])| match (
-                context,
-                std::str::from_utf8(item).map(str::parse::<i64>),
-            ) {
-                // Arithmetic evaluates what a variable holds, and would read 010 as octal.
-                (Some('+'), Ok(Ok(number))) => number.to_string(),
-                (Some('+'), _) => "${RUNYARD_NUMBER:?the item is not a whole number}".to_owned(),
-                _ => reference(variable, *context),
-            };
-            line += &items.clone().map(word).collect::<Vec<_>>().join(" ");
-            line += piece;
-        }
-        line
+    /// Planning refuses a NUL that is no mark.
+    fn marked(&self) -> String {
+        Vec::from_iter(self.pieces.iter().map(|piece| piece.replace(MARK, " "))).join("\0")
     }
+
+    /// Text that parses to this, if there is any. None has a `$` before a hole, or braces around one.
+    fn write(&self, names: &[&str]) -> Option<String> {
+        let escaped = |piece: &String| {
+            let (mut text, mut rest) = (String::new(), piece.as_str());
+            while let Some((before, after)) = rest.split_once('{') {
+                text += before;
+                let is_next = |name: &&&str| after.strip_prefix(**name).is_some_and(|it| it.starts_with('}'));
+                let name = names.iter().find(is_next).filter(|_| !text.ends_with('$'));
+                text += &name.map_or("{".to_owned(), |name| format!("{{{{{name}}}"));
+                rest = &after[name.map_or(0, |name| name.len())..];
+            }
+            text + rest
+        };
+        let mut text = escaped(&self.pieces[0]);
+        for (hole, piece) in self.holes.iter().zip(&self.pieces[1..]) {
+            text.extend(["{", names[*hole], "}", &escaped(piece)]);
+        }
+        (Self::parse(&text, names) == *self).then_some(text)
+    }
+}
+
+/// For a variable's value that nothing fills in afterwards.
+pub(crate) fn fill(text: &str, placeholders: &[Placeholder<'_>]) -> String {
+    let template = Template::parse(text, &Vec::from_iter(placeholders.iter().map(|it| it.name)));
+    let values = template.holes.iter().map(|hole| placeholders[*hole].value).chain([""]);
+    template.pieces.iter().zip(values).flat_map(|(piece, value)| [piece, value]).collect()
+}
+
+/// One step of filling in.
+#[derive(Clone, Copy)]
+pub(crate) struct Filler<'a> {
+    pub placeholders: &'a [Placeholder<'a>],
+    /// The names that are filled in after this step.
+    pub later: &'a [&'a str],
+}
+
+impl Filler<'_> {
+    /// For a variable's value or a path.
+    pub fn text(&self, text: &str) -> Result<String, Invalid> {
+        self.render(&self.parse(text), &[])
+    }
+
+    pub fn shell_line(&self, line: &str) -> Result<String, Invalid> {
+        Ok(self.words(&["sh", "-c", line].map(str::to_owned))?.remove(2))
+    }
+
+    pub fn command(&self, command: &Command) -> Result<Command, Invalid> {
+        match command {
+            Command::Words(words) => self.words(words).map(Command::Words),
+            Command::Shell(line) => self.shell_line(line).map(Command::Shell),
+        }
+    }
+
+    fn words(&self, words: &[String]) -> Result<Vec<String>, Invalid> {
+        let templates = Vec::from_iter(words.iter().map(|word| self.parse(word)));
+        let is_filled = templates.iter().flat_map(|it| &it.holes).any(|hole| *hole < self.placeholders.len());
+        let read = match is_filled {
+            true => shell::read(&Vec::from_iter(templates.iter().map(Template::marked))),
+            false => vec![Default::default(); words.len()],
+        };
+        templates.iter().zip(read).map(|(template, read)| self.render(template, &read.places)).collect()
+    }
+
+    fn parse(&self, text: &str) -> Template {
+        let names = self.placeholders.iter().map(|it| it.name).chain(self.later.iter().copied());
+        Template::parse(text, &Vec::from_iter(names))
+    }
+
+    fn render(&self, template: &Template, places: &[Place]) -> Result<String, Invalid> {
+        let (mut left, mut piece) =
+            (Template { pieces: Vec::new(), holes: Vec::new() }, template.pieces[0].clone());
+        for (number, (hole, next)) in template.holes.iter().zip(&template.pieces[1..]).enumerate() {
+            match (self.placeholders.get(*hole), places.get(number)) {
+                (None, _) => {
+                    left.pieces.push(std::mem::take(&mut piece));
+                    left.holes.push(hole - self.placeholders.len());
+                }
+                (Some(it), Some(place)) if place.reading != Reading::Argument => {
+                    piece += &in_code(place, Some(it.value), it.variable, piece.as_bytes())
+                        .ok_or_else(|| refusal(place, it.name, Some(it.value), it.variable))?;
+                }
+                (Some(it), _) => piece += it.value,
+            }
+            piece += next;
+        }
+        left.pieces.push(piece);
+        left.write(self.later).ok_or_else(|| {
+            let used = template.holes.iter().filter_map(|hole| self.placeholders.get(*hole));
+            Invalid::new("a value's `$` or braces would join the placeholder that stands next to it").help(
+                format!(
+                    "put something between them, or read the value from {}",
+                    Vec::from_iter(used.map(|it| it.variable)).join(" or ")
+                ),
+            )
+        })
+    }
+}
+
+/// What stands for a value in a script or other code, after `before`. None if it could not stay text there.
+///
+/// `value` is None where it is not UTF-8.
+fn in_code<'a>(place: &Place, value: Option<&'a str>, variable: &str, before: &[u8]) -> Option<Cow<'a, str>> {
+    let pasted = value.filter(|value| place.takes(value));
+    match place.reading {
+        Reading::Argument => value.map(Cow::from),
+        Reading::Code => pasted.map(Cow::from),
+        Reading::Arithmetic => {
+            // A shell would evaluate anything else, and read 010 as octal.
+            let number: i64 = pasted?.parse().ok()?;
+            Some(match before.last() {
+                Some(b'#' | b'0'..=b'9') if number >= 0 => pasted?.into(),
+                Some(b'-') if number < 0 => format!("({number})").into(),
+                _ => number.to_string().into(),
+            })
+        }
+        Reading::Word(quote) => {
+            let is_inert = |value: &&str| {
+                value.chars().all(|c| c.is_ascii_alphanumeric() || "_./-".contains(c))
+                    && !KEYWORDS.contains(value)
+            };
+            Some(pasted.filter(is_inert).map_or_else(|| reference(variable, quote).into(), Cow::from))
+        }
+    }
+}
+
+/// The variable's value as one word, whatever it holds.
+fn reference(variable: &str, quote: Quote) -> String {
+    match quote {
+        Quote::None => format!("\"${variable}\""),
+        Quote::Single => format!("'\"${variable}\"'"),
+        Quote::Double => format!("${{{variable}}}"),
+    }
+}
+
+/// `value` is None where it is not known yet.
+fn refusal(place: &Place, name: &str, value: Option<&str>, variable: &str) -> Invalid {
+    let subject = match value {
+        Some(value) => format!("its value {value:?}"),
+        None => "its value, which is not known yet,".to_owned(),
+    };
+    let message = match place.reading {
+        Reading::Arithmetic if value.is_some() && !place.is_joined => {
+            format!("{{{name}}} is in a shell's arithmetic, and {subject} is not a whole number")
+        }
+        _ => format!("{{{name}}} stands where {subject} could be read as code, and not as text"),
+    };
+    Invalid::new(message).help(format!(
+        "pass {{{name}}} as an argument of its own, or read the variable {variable}, \
+         as in \"${variable}\" or os.environ[\"{variable}\"]"
+    ))
 }
 
 #[cfg(test)]
@@ -137,21 +265,11 @@ mod tests {
     }
 
     #[test]
-    fn an_item_reaches_a_shell_through_a_variable_in_every_context() {
-        let filled = |line, item: &str| Holes::of(line).fill_shell([("I", item.as_bytes())].into_iter());
-        assert_eq!(
-            filled(r#"a {} "({}" '{}' "$(b {})" {{}} ${}"#, "x"),
-            r#"a "$I" "(${I}" ''"$I"'' "$(b "$I")" {} ${}"#
-        );
-        assert_eq!(filled("$(( (1 + {}) * {} )) {}", "010"), r#"$(( (1 + 10) * 10 )) "$I""#);
-        assert!(filled("$(({}))", "a[$(b)]").contains("not a whole number"));
-    }
-
-    #[test]
     fn a_shell_gets_odd_values_through_a_variable() {
+        let line = "# it's\nls {output_dir} \"{output_dir}/x\" '{output_dir}' {run_id} $A{run_id}";
         assert_eq!(
-            fill_shell("# it's\nls {output_dir} \"{output_dir}/x\" '{output_dir}' {run_id}", PLACEHOLDERS),
-            "# it's\nls \"$OUT\" \"${OUT}/x\" ''\"$OUT\"'' a-1"
+            Filler { placeholders: PLACEHOLDERS, later: &[] }.shell_line(line).unwrap(),
+            "# it's\nls \"$OUT\" \"${OUT}/x\" ''\"$OUT\"'' a-1 $A\"$ID\""
         );
     }
 }

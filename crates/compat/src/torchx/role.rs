@@ -1,7 +1,7 @@
 //! What one of an application's roles runs, with TorchX's macros filled in.
 
-use runyard_core::Invalid;
 use runyard_core::job::{Env, Nodes, Procs, Restarts};
+use runyard_core::{Invalid, shell};
 
 use super::app::Role;
 use super::builtins::FIRST_HOST;
@@ -31,15 +31,7 @@ pub(super) struct Workers {
 
 /// `image_root` is what `${img_root}` stands for.
 pub(super) fn work(role: &Role, nodes: Nodes, image_root: &str) -> Result<Work, Invalid> {
-    let fill = |text: &String| {
-        Text::substitute(text, |name| match name {
-            "app_id" => Some(Text::run_id()),
-            "replica_id" => Some(Text::variable(REPLICA_VARIABLE)),
-            "rank0_env" => Some(Text::literal(FIRST_HOST_VARIABLE)),
-            "img_root" => Some(Text::literal(image_root)),
-            _ => None,
-        })
-    };
+    let fill = |text: &String| fill_macros(text, image_root);
     let env = role.env.iter().map(|(name, value)| (name.clone(), fill(value))).collect();
     let has_own_settings = role.env.keys().any(|name| name.starts_with("PET_"));
     let theirs = torchrun_words(role).filter(|_| !has_own_settings).unwrap_or_default();
@@ -54,10 +46,32 @@ pub(super) fn work(role: &Role, nodes: Nodes, image_root: &str) -> Result<Work, 
             return Err(Invalid::new("it has no entrypoint").help("give the Role one"));
         }
         None => {
+            check_image_root(role, image_root)?;
             ([Text::literal(&role.entrypoint)].into_iter().chain(role.args.iter().map(fill)).collect(), None)
         }
     };
     Ok(Work { process: Process { words, env, folder: None }, workers })
+}
+
+fn fill_macros(text: &str, image_root: &str) -> Text {
+    Text::substitute(text, |name| match name {
+        "app_id" => Some(Text::run_id()),
+        "replica_id" => Some(Text::variable(REPLICA_VARIABLE)),
+        "rank0_env" => Some(Text::literal(FIRST_HOST_VARIABLE)),
+        "img_root" => Some(Text::literal(image_root)),
+        _ => None,
+    })
+}
+
+/// The other macros' values are always plain.
+fn check_image_root(role: &Role, image_root: &str) -> Result<(), Invalid> {
+    let marked = role.args.iter().map(|word| fill_macros(word, &shell::MARK.to_string()).to_string());
+    let words = Vec::from_iter([role.entrypoint.clone()].into_iter().chain(marked));
+    if image_root.is_empty() || shell::is_plain(image_root) || !shell::marks_code(&words) {
+        return Ok(());
+    }
+    Err(Invalid::new(format!("${{img_root}} stands where its value {image_root:?} could be read as code"))
+        .help("add IMG_ROOT=${img_root} to the role's env, and read the variable, as in \"$IMG_ROOT\""))
 }
 
 /// What follows `torchrun`, in a role that runs nothing else.

@@ -1,12 +1,12 @@
 //! The values that a sweep tries, and the job of each point.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use indexmap::IndexMap;
 
 use super::{Command, Env, Job};
 use crate::invalid::nearest;
-use crate::template::{self, Placeholder};
+use crate::template::{Filler, ITEM, OWN, Placeholder, Template};
 use crate::{Invalid, limits};
 
 /// The values of each name, as they were typed.
@@ -82,79 +82,93 @@ impl Job {
             .help("put long values in files, and pass their paths")
             .at("grid"));
         }
-        Ok(self.grid.iter().fold(vec![Point::new()], |points, (name, values)| {
+        let points = self.grid.iter().fold(vec![Point::new()], |points, (name, values)| {
             let with = |point: &Point, value: &String| {
                 point.clone().into_iter().chain([(name.clone(), value.clone())]).collect()
             };
             points.iter().flat_map(|point| values.iter().map(move |value| with(point, value))).collect()
-        }))
+        });
+        let bare = Self { grid: Grid::new(), ..self.clone() };
+        points.iter().try_for_each(|point| bare.filled(point).map(drop))?;
+        Ok(points)
     }
 
-    /// Its commands and variables.
-    fn texts(&self) -> impl Iterator<Item = String> {
+    /// Its commands, variables, setup lines and lists' paths.
+    fn texts(&self) -> impl Iterator<Item = &String> {
         let roles = self.roles.values().map(|role| (&role.command, &role.env));
         let stages = self.tasks.values().map(|stage| (&stage.command, &stage.env));
-        let all = roles.chain(stages).chain([(&self.command, &self.env)]);
-        all.flat_map(|(command, env)| command.iter().map(ToString::to_string).chain(env.values().cloned()))
+        let (commands, envs): (Vec<_>, Vec<_>) =
+            roles.chain(stages).chain([(&self.command, &self.env)]).unzip();
+        let words = commands.into_iter().chain([&self.health]).flatten().flat_map(|command| match command {
+            Command::Words(words) => &words[..],
+            Command::Shell(line) => std::slice::from_ref(line),
+        });
+        let lists = self.tasks.values().flat_map(|stage| stage.lines.iter().chain(&stage.glob));
+        words.chain(envs.into_iter().flat_map(Env::values)).chain(&self.setup).chain(lists)
     }
 
     /// Known before anything is filled in.
     fn most_bytes_of_a_point(&self) -> usize {
-        let lists = self.tasks.values().flat_map(|stage| stage.lines.iter().chain(&stage.glob));
-        let text: String = self.texts().chain(lists.cloned()).collect();
+        let text: String = self.texts().map(String::as_str).collect();
         let filled = |(name, values): (&String, &Vec<String>)| {
             let longest = values.iter().map(String::len).max().unwrap_or(0);
-            name.len() + longest * (1 + text.matches(&format!("{{{name}}}")).count())
+            name.len() + longest * (2 + text.matches(&format!("{{{name}}}")).count())
         };
         text.len() + self.grid.iter().map(filled).sum::<usize>()
     }
 
-    /// The job with no grid, and with this point's values in its commands and variables.
+    /// The job with no grid, with this point's values in its commands and variables, and each in a variable of its own.
+    ///
+    /// # Panics
+    ///
+    /// If [`Self::points`] would refuse that point.
     pub fn at(&self, point: &Point) -> Self {
-        let mut sorted: Vec<(&String, &String)> = point.iter().collect();
-        sorted.sort_unstable();
-        let variables: Vec<String> =
-            (0..sorted.len()).map(|place| format!("RUNYARD_GRID_{place}_")).collect();
-        let placeholders: Vec<Placeholder<'_>> = sorted
-            .iter()
-            .zip(&variables)
-            .map(|((name, value), variable)| Placeholder { name, value, variable })
-            .collect();
+        self.filled(point).expect("`points` has tried each point")
+    }
+
+    fn filled(&self, point: &Point) -> Result<Self, Invalid> {
+        let variables = variables(point.keys());
+        let placeholders = Vec::from_iter(variables.iter().map(|(name, variable)| Placeholder {
+            name,
+            value: &point[*name],
+            variable,
+        }));
+        let with_item = [OWN[0], OWN[1], ITEM];
+        let own = Filler { placeholders: &placeholders, later: &OWN };
+        let filler = if self.tasks.is_empty() { own } else { Filler { later: &with_item, ..own } };
         let fill = |command: &mut Option<Command>, env: &mut Env| {
-            env.values_mut().for_each(|value| *value = template::fill(value, &placeholders));
-            match command {
-                Some(Command::Words(words)) => {
-                    words.iter_mut().for_each(|word| *word = template::fill(word, &placeholders));
-                }
-                Some(Command::Shell(line)) => {
-                    *line = template::fill_shell(line, &placeholders);
-                    let used = placeholders.iter().filter(|placeholder| line.contains(placeholder.variable));
-                    env.extend(used.map(|used| (used.variable.to_owned(), used.value.to_owned())));
-                }
-                None => {}
+            for (name, value) in env {
+                *value = filler.text(value).map_err(|invalid| invalid.at(name).at("env"))?;
             }
+            let filled = command.as_ref().map(|command| filler.command(command)).transpose();
+            filled.map(|filled| *command = filled).map_err(|invalid| invalid.at("command"))
         };
-        let mut job = self.clone();
-        job.grid.clear();
-        fill(&mut job.command, &mut job.env);
-        job.roles.values_mut().for_each(|role| fill(&mut role.command, &mut role.env));
-        for stage in job.tasks.values_mut() {
-            fill(&mut stage.command, &mut stage.env);
-            stage
-                .lines
-                .iter_mut()
-                .chain(&mut stage.glob)
-                .for_each(|path| *path = template::fill(path, &placeholders));
+        let mut job = Self { grid: Grid::new(), ..self.clone() };
+        job.env.extend(variables.iter().map(|(name, variable)| (variable.clone(), format!("{{{name}}}"))));
+        fill(&mut job.command, &mut job.env)?;
+        for (name, role) in &mut job.roles {
+            fill(&mut role.command, &mut role.env).map_err(|invalid| invalid.at(name).at("roles"))?;
         }
-        job
+        for (name, stage) in &mut job.tasks {
+            let mut paths = stage.lines.iter_mut().chain(&mut stage.glob);
+            fill(&mut stage.command, &mut stage.env)
+                .and_then(|()| paths.try_for_each(|path| own.text(path).map(|filled| *path = filled)))
+                .map_err(|invalid| invalid.at(name).at("tasks"))?;
+        }
+        for line in &mut job.setup {
+            *line = own.shell_line(line).map_err(|invalid| invalid.at("setup"))?;
+        }
+        let health = job.health.as_ref().map(|health| own.command(health)).transpose();
+        Ok(Self { health: health.map_err(|invalid| invalid.at("health"))?, ..job })
     }
 
     /// The grid's names that the job does not use. One that seems to be misspelt there is an error.
     pub fn unused_grid_names(&self) -> Result<Vec<&str>, Invalid> {
-        let plain = Self { grid: Grid::new(), ..self.clone() };
+        let variables = variables(self.grid.keys());
         let is_unused = |name: &&str| {
-            let at = |value: &str| plain.at(&Point::from([((*name).to_owned(), value.to_owned())]));
-            at("a") == at("b")
+            !self
+                .texts()
+                .any(|text| Template::parse(text, &[name]).has_holes() || text.contains(&variables[name]))
         };
         let unused: Vec<&str> = self.grid.keys().map(String::as_str).filter(is_unused).collect();
         for text in self.texts() {
@@ -170,7 +184,21 @@ impl Job {
     }
 }
 
-const OWN: [&str; 2] = ["run_id", "output_dir"];
+/// Each name with its variable, such as `RUNYARD_GRID_OPTIMIZER_LR` for `optimizer.lr`. Names that would share one are
+/// told apart by `_2` and so on, in sorted order.
+fn variables<'a>(names: impl Iterator<Item = &'a String>) -> BTreeMap<&'a str, String> {
+    let mut variables = BTreeMap::new();
+    for name in BTreeSet::from_iter(names) {
+        let plain = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_").to_ascii_uppercase();
+        let mut candidates = (1..).map(|number| match number {
+            1 => format!("RUNYARD_GRID_{plain}"),
+            _ => format!("RUNYARD_GRID_{plain}_{number}"),
+        });
+        let free = candidates.find(|variable| !variables.values().any(|taken| taken == variable));
+        variables.extend(free.map(|variable| (name.as_str(), variable)));
+    }
+    variables
+}
 
 fn check_axis(name: &str, values: &[String]) -> Result<(), Invalid> {
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_.-/".contains(c));
@@ -215,5 +243,13 @@ mod tests {
         let words = |job: &Job| job.command.as_ref().unwrap().words().join(" ");
         assert_eq!(jobs.iter().map(words).collect::<Vec<_>>(), ["x 1e-3007 {a} ${a}", "x {b}007 {a} ${a}"]);
         assert_eq!(jobs[0].env["B"], "007");
+        assert_eq!(jobs[1].env["RUNYARD_GRID_A"], "{b}");
+    }
+
+    #[test]
+    fn each_name_has_a_variable_of_its_own() {
+        let names = ["n", "opt.lr", "N"].map(String::from);
+        let variables = Vec::from_iter(variables(names.iter()).into_values());
+        assert_eq!(variables, ["RUNYARD_GRID_N", "RUNYARD_GRID_N_2", "RUNYARD_GRID_OPT_LR"]);
     }
 }

@@ -17,7 +17,7 @@ use crate::job::{
     Command, Env, Job, Mount, Nodes, NumaBinding, Options, OutputDir, Procs, Resources, RestartScope, Role,
 };
 use crate::runtime::{Registry, Runtime, Runtimes};
-use crate::template::{self, Placeholder};
+use crate::template::{self, Filler, Placeholder};
 use crate::units::Span;
 use crate::{Invalid, Site, limits};
 
@@ -200,6 +200,9 @@ impl Plan {
         }
         let tasks = tasks::plan(job, &mut roles[0], &placement, &placeholders)?;
         let grace = job.grace.unwrap_or(DEFAULT_GRACE);
+        let filler = Filler { placeholders: &placeholders, later: &[] };
+        let setup =
+            job.setup.iter().map(|line| filler.shell_line(line).map_err(|invalid| invalid.at("setup")));
         let plan = Self {
             run_id: run_id.to_owned(),
             name: name_of(job),
@@ -208,14 +211,14 @@ impl Plan {
             restarts: job.restarts.map_or(0, |restarts| restarts.0),
             time: job.time,
             grace,
-            recovery: Recovery::of(job, grace)?,
+            recovery: Recovery::of(job, grace, filler)?,
             numa_binding: job.numa_binding,
             exclude: job.exclude.clone(),
             keeps_files: job.output_dir != Some(OutputDir::None),
             secrets: job.secrets.clone(),
             mounts: job.mounts.clone(),
             options: Options::new(),
-            setup: job.setup.clone(),
+            setup: setup.collect::<Result<_, _>>()?,
             site: Some(site.clone()).filter(|site| *site != Site::default()),
             placement,
         };
@@ -280,14 +283,9 @@ impl Plan {
     }
 }
 
-fn fill_command(command: Option<&Command>, placeholders: &[Placeholder<'_>]) -> Result<Command, Invalid> {
-    match command {
-        Some(Command::Words(words)) => {
-            Ok(Command::Words(words.iter().map(|word| template::fill(word, placeholders)).collect()))
-        }
-        Some(Command::Shell(line)) => Ok(Command::Shell(template::fill_shell(line, placeholders))),
-        None => Err(Invalid::new("there is no command to run").help("add one, like `command: [train.py]`")),
-    }
+fn fill_command(command: Option<&Command>, filler: Filler<'_>) -> Result<Command, Invalid> {
+    let missing = || Invalid::new("there is no command to run").help("add one, like `command: [train.py]`");
+    filler.command(command.ok_or_else(missing)?).map_err(|invalid| invalid.at("command"))
 }
 
 fn plan_role(
@@ -297,7 +295,7 @@ fn plan_role(
     runtimes: &Runtimes,
     placeholders: &[Placeholder<'_>],
 ) -> Result<RolePlan, Invalid> {
-    let command = fill_command(role.command.as_ref(), placeholders)?;
+    let command = fill_command(role.command.as_ref(), Filler { placeholders, later: &[] })?;
     let env = job.env.iter().chain(&role.env);
     let (nodes, spares) = (role.nodes.or(job.nodes), role.spares.or(job.spares).map_or(0, |spares| spares.0));
     let planned = RolePlan {

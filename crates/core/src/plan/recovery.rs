@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Invalid;
 use crate::job::{Command, Job, Signal};
+use crate::template::Filler;
 use crate::units::Span;
 
 /// Without a `startup_timeout`, start-up may take this many hang time-outs, and no less than [`SHORTEST_STARTUP`].
@@ -26,7 +27,7 @@ pub struct Recovery {
 }
 
 impl Recovery {
-    pub(super) fn of(job: &Job, grace: Span) -> Result<Self, Invalid> {
+    pub(super) fn of(job: &Job, grace: Span, filler: Filler<'_>) -> Result<Self, Invalid> {
         let timeouts = [("hang_timeout", job.hang_timeout), ("startup_timeout", job.startup_timeout)];
         if let Some((key, _)) = timeouts.iter().find(|(_, time)| time.is_some_and(|time| time.0.is_zero())) {
             return Err(Invalid::new("with a time-out of zero, every run is hung")
@@ -58,6 +59,7 @@ impl Recovery {
                 .map_err(|invalid| invalid.help("write it like `health: nvidia-smi`").at("health"))?;
         }
         let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));
+        let health = job.health.as_ref().map(|health| filler.command(health));
         Ok(Self {
             hang_timeout: job.hang_timeout,
             startup_timeout: job.startup_timeout.or(job.hang_timeout.map(usual_startup)),
@@ -65,7 +67,7 @@ impl Recovery {
             signal: job.signal.unwrap_or_default(),
             preload: job.preload.clone(),
             final_statuses: job.final_statuses.iter().map(|status| status.0).collect(),
-            health: job.health.clone(),
+            health: health.transpose().map_err(|invalid| invalid.at("health"))?,
         })
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Placement, RolePlan, check};
 use crate::job::{Command, Env, ItemRange, Job, Procs, Resources, Role, Stage};
-use crate::template::{self, Placeholder};
+use crate::template::{self, Filler, ITEM, ItemCommand, Placeholder, Template};
 use crate::units::{Amount, Memory, Span};
 use crate::{Invalid, limits};
 
@@ -125,6 +125,11 @@ pub(super) fn plan(
     }
     let tasks = TasksPlan { stages, slots: job.procs, takes_calls: job.takes_calls };
     role.procs = Procs::Count(1);
+    // Setup lines see these as they are here.
+    for (name, value) in job.env.iter().filter(|(_, value)| value.contains("{{}}")) {
+        let value = Template::without_item(&Filler { placeholders, later: &[ITEM] }.text(value)?).fill(b"");
+        role.env.insert(name.clone(), String::from_utf8_lossy(&value).into_owned());
+    }
     tasks.size_nodes(&mut role.resources, placement);
     tasks.check_fit(&role.resources)?;
     Ok(Some(tasks))
@@ -211,10 +216,14 @@ fn plan_stage(
     let followed: Vec<&StagePlan> = after_each.iter().map(|place| &earlier[*place as usize]).collect();
     // The job's other variables are the same for all of a node's tasks, which inherit them.
     let env = job.env.iter().filter(|(_, value)| value.contains("{}")).chain(&stage.env);
+    let filler = Filler { placeholders, later: &[ITEM] };
+    let variable = |(name, value): (&String, &String)| {
+        Ok((name.clone(), filler.text(value).map_err(|invalid| invalid.at(name).at("env"))?))
+    };
     let planned = StagePlan {
         name: name.to_owned(),
-        command: super::fill_command(stage.command.as_ref(), placeholders)?,
-        env: env.map(|(name, value)| (name.clone(), template::fill(value, placeholders))).collect(),
+        command: super::fill_command(stage.command.as_ref(), filler)?,
+        env: env.map(variable).collect::<Result<_, Invalid>>()?,
         items: item_source(stage, &followed, placeholders)?,
         batch: stage.batch.map_or(1, |batch| batch.0),
         after: places(&stage.after),
@@ -229,6 +238,7 @@ fn plan_stage(
     };
     check::command(&planned.command, &planned.env).map_err(|invalid| invalid.at("command"))?;
     check_stage(job, &planned)?;
+    check_items(&planned).map_err(|invalid| invalid.at("command"))?;
     Ok(planned)
 }
 
@@ -276,6 +286,21 @@ fn item_source(
         }
     }
     Ok(source)
+}
+
+/// A first stage's list is checked when it is read.
+fn check_items(stage: &StagePlan) -> Result<(), Invalid> {
+    let command = ItemCommand::of(stage);
+    match stage.items {
+        ItemSource::None => Ok(()),
+        ItemSource::Range(ItemRange { first, last, digits }) => {
+            let longest = first.max((last + 1).saturating_sub(stage.batch.into()))..=last;
+            let items = Vec::from_iter(longest.map(|number| format!("{number:0digits$}")));
+            command.fill(&Vec::from_iter(items.iter().map(String::as_bytes))).map(drop)
+        }
+        _ if stage.is_first() => command.fill(&[b"0"]).map(drop),
+        _ => command.check_for_any_item().and_then(|()| command.fill(&[b"0"]).map(drop)),
+    }
 }
 
 fn check_stage(job: &Job, stage: &StagePlan) -> Result<(), Invalid> {

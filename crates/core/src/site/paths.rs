@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 use super::Site;
 use super::python_re::{Pattern, Substitution};
 use crate::Invalid;
-use crate::shell::Scanner;
+use crate::shell::{self, MARK, Quote, Reading};
 
 const REFERENCE: &str = "//reference";
 
@@ -73,17 +73,34 @@ impl<'a> PathMap<'a> {
         if self.mappers.is_empty() && !line.contains(REFERENCE) {
             return Ok(line.to_owned());
         }
-        let (mut mapped, mut copied, mut shell) = (String::new(), 0, Scanner::default());
-        for (word, path) in Pattern::new(PATH_IN_SHELL)?.first_groups(line)? {
-            if shell.open_quote(&line[..word]).is_some() {
+        let found = Pattern::new(PATH_IN_SHELL)?.first_groups(line)?;
+        let mut ends = Vec::from_iter(found.iter().map(|(_, path)| path.start));
+        ends.push(line.len());
+        let pieces = std::iter::once(0).chain(ends.clone()).zip(ends).map(|(start, end)| &line[start..end]);
+        let marked = Vec::from_iter(pieces.map(|piece| piece.replace(MARK, " "))).join("\0");
+        let (mut mapped, mut copied) = (String::new(), 0);
+        for ((word, path), place) in found.into_iter().zip(shell::read_script(&marked)) {
+            // Quotes that began before the word make it part of a longer text.
+            if place.quote != Quote::None && !line[word..path.start].contains(['"', '\'']) {
                 continue;
             }
             let Cow::Owned(new) = self.path(&line[path.clone()])? else { continue };
             let quoted = shlex::Quoter::new().allow_nul(true).quote(&new).unwrap_or_default();
             mapped += &line[copied..path.start];
-            mapped += &match shell.open_quote(&line[..path.start]) {
-                Some(quote) if quoted != new => format!("{quote}{quoted}{quote}"),
-                _ => quoted.into_owned(),
+            mapped += &match (place.reading, place.quote) {
+                _ if shell::is_plain(&new) => new.clone(),
+                (Reading::Word(Quote::None), _) => quoted.into_owned(),
+                (Reading::Word(_), Quote::Single) => format!("'{quoted}'"),
+                (Reading::Word(_), Quote::Double) => format!("\"{quoted}\""),
+                // In a here-document.
+                (Reading::Word(_), _) => new.replace('\\', r"\\").replace('$', r"\$").replace('`', r"\`"),
+                _ => {
+                    return Err(Invalid::new(format!(
+                        "the site turns {} into {new:?}, which could be read as code where it stands",
+                        &line[path]
+                    ))
+                    .help("put the path in a variable under `env`, and read that"));
+                }
             };
             copied = path.end;
         }

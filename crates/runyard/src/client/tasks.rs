@@ -10,6 +10,7 @@ use runyard_backends::options;
 use runyard_core::job::Command;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::record::{KeptList, Record};
+use runyard_core::template::ItemCommand;
 use runyard_core::{Invalid, Plan, items};
 
 use super::Client;
@@ -106,6 +107,7 @@ fn first_list(
     let sees_the_same =
         plan.setup.is_empty() && (!capabilities.remote || (path.is_relative() && snapshot.is_some()));
     if !is_here && !sees_the_same {
+        ItemCommand::of(stage).check_for_any_item().map_err(|invalid| invalid.at("command"))?;
         return Ok(None);
     }
     let list = items::read(stage, here)?;

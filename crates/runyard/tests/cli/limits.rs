@@ -123,7 +123,7 @@ fn of_tasks() {
     holds(RUN, 10_000, "10000", |batch| with("batch", batch.into()));
     holds(RUN, 10_000, "10000", |retries| with("retries", retries.into()));
     holds(LINES, 64 << 10, "limit of 64 KiB", |size| format!("\u{feff}{}\r\n", x(size)));
-    holds("map --dry-run --batch 20 --lines input true", 16, "limit of 1 MiB", |items| {
+    holds("map --dry-run --batch 20 --lines input true {}", 16, "limit of 1 MiB", |items| {
         (x(65_000) + "\n").repeat(items)
     });
 }

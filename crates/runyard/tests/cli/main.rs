@@ -18,6 +18,7 @@ mod kubernetes;
 mod kubernetes_recovery;
 mod limits;
 mod networks;
+mod placeholders;
 mod plugins;
 mod preload;
 mod processes;

@@ -1,13 +1,11 @@
-//! Puts a task's items into its stage's command and variables. No shell ever reads an item as code.
+//! Puts a task's items into its stage's command and variables.
 
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
 
 use runyard_core::job::Command;
-use runyard_core::limits;
 use runyard_core::plan::{ItemSource, StagePlan};
-use runyard_core::template::Holes;
+use runyard_core::template::{Filled, ITEM_VARIABLE, ItemCommand, Template};
 use runyard_tasks::{Grant, WHOLE};
 
 use crate::node::gpus::Gpus;
@@ -24,21 +22,16 @@ const THREAD_VARIABLES: [&str; 7] = [
     "RAYON_NUM_THREADS",
 ];
 const OWN_VARIABLES: [&str; 5] =
-    ["RUNYARD_TASK", "RUNYARD_ITEM", "RUNYARD_ATTEMPT", "RUNYARD_TASK_CPUS", "RUNYARD_TASK_MEMORY"];
-const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "ksh", "zsh"];
+    ["RUNYARD_TASK", ITEM_VARIABLE, "RUNYARD_ATTEMPT", "RUNYARD_TASK_CPUS", "RUNYARD_TASK_MEMORY"];
 
 /// What all of a stage's tasks have in common.
 pub(super) struct Recipe {
     /// None if the program is an item.
     path: Option<CString>,
-    words: Vec<Holes>,
-    /// The place of the word that a shell reads as code.
-    script: Option<usize>,
+    command: ItemCommand,
     inherited: Vec<CString>,
-    declared: Vec<(String, Holes)>,
     thread_variables: Vec<&'static str>,
     search_path: Option<String>,
-    is_batched: bool,
 }
 
 pub(super) struct Task<'a> {
@@ -72,28 +65,20 @@ fn resolve(command: &Command, search_path: Option<String>) -> Result<(CString, V
     Ok((c_string(found.path.into_os_string().into_vec()), found.arguments))
 }
 
-/// The place of the script in `sh -c SCRIPT`, also behind a program such as `env` or `timeout`.
-fn script_among(words: &[String]) -> Option<usize> {
-    let is_shell = |word: &String| {
-        Path::new(word).file_name().is_some_and(|name| SHELLS.iter().any(|shell| name == *shell))
-    };
-    let is_c = |word: &String| {
-        word.strip_prefix('-').is_some_and(|flags| !flags.starts_with('-') && flags.contains('c'))
-    };
-    let mut rest =
-        words.iter().enumerate().skip_while(|(_, word)| !is_shell(word)).skip_while(|(_, word)| !is_c(word));
-    // A script that is nothing but the item is meant to be run.
-    rest.find(|(_, word)| !word.starts_with('-')).filter(|(_, word)| *word != "{}").map(|(place, _)| place)
+fn is_ours(name: &str, gpus: &Gpus) -> bool {
+    OWN_VARIABLES.contains(&name) || name == gpus.variable
 }
 
 impl Recipe {
     /// `job_variables` are the names that the job declares.
     pub fn new(stage: &StagePlan, job_variables: &[String], gpus: &Gpus) -> Result<Self, String> {
-        let holes =
-            |text: &str| if stage.items == ItemSource::None { Holes::none_in(text) } else { Holes::of(text) };
         let search_path = node::variable(&[&stage.env], "PATH");
         let (path, words) = match &stage.command {
-            Command::Words(words) if holes(&words[0]).count() > 0 => (None, words.clone()),
+            Command::Words(words)
+                if stage.items != ItemSource::None && Template::of_item(&words[0]).has_holes() =>
+            {
+                (None, words.clone())
+            }
             command => {
                 let (path, words) = resolve(command, search_path.clone())?;
                 (Some(path), words.iter().map(|word| word.to_string_lossy().into_owned()).collect())
@@ -103,28 +88,18 @@ impl Recipe {
             |name: &str| stage.env.contains_key(name) || job_variables.iter().any(|other| other == name);
         let thread_variables: Vec<&str> =
             THREAD_VARIABLES.into_iter().filter(|name| !is_declared(name)).collect();
-        let is_ours = |name: &str| {
-            OWN_VARIABLES.contains(&name) || name == gpus.variable || name.starts_with("RUNYARD_ITEM_")
+        let is_replaced = |name: &str| {
+            is_ours(name, gpus) || thread_variables.contains(&name) || stage.env.contains_key(name)
         };
-        let is_replaced =
-            |name: &str| is_ours(name) || thread_variables.contains(&name) || stage.env.contains_key(name);
         let inherited = std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_replaced));
         Ok(Self {
             path,
-            script: script_among(&words),
-            words: words.iter().map(|word| holes(word)).collect(),
+            command: ItemCommand::new(stage, &words),
             inherited: inherited
                 .map(|(name, value)| c_string([name.into_vec(), value.into_vec()].join(&b'=')))
                 .collect(),
-            declared: stage
-                .env
-                .iter()
-                .filter(|(name, _)| !is_ours(name))
-                .map(|(name, value)| (name.clone(), holes(value)))
-                .collect(),
             thread_variables,
             search_path,
-            is_batched: stage.batch > 1,
         })
     }
 
@@ -133,24 +108,14 @@ impl Recipe {
     }
 
     pub fn invocation(&self, task: &Task<'_>, gpus: &Gpus) -> Result<Invocation, String> {
-        let (mut arguments, mut env) = (Vec::new(), self.variables(task, gpus));
-        for (place, word) in self.words.iter().enumerate() {
-            if word.count() == 0 {
-                arguments.push(c_string(word.fill(b"")));
-            } else if Some(place) == self.script && self.is_batched {
-                let names: Vec<String> =
-                    (0..task.items.len()).map(|place| format!("RUNYARD_ITEM_{place}")).collect();
-                arguments.push(c_string(
-                    word.fill_shell(names.iter().map(String::as_str).zip(task.items.iter().copied())),
-                ));
-                env.extend(names.iter().zip(&task.items).map(|(name, item)| variable(name, item)));
-            } else if Some(place) == self.script {
-                arguments
-                    .push(c_string(word.fill_shell(task.items.iter().map(|item| ("RUNYARD_ITEM", *item)))));
-            } else {
-                arguments.extend(task.items.iter().map(|item| c_string(word.fill(item))));
-            }
-        }
+        let Filled { arguments, variables } = self
+            .command
+            .fill(&task.items)
+            .map_err(|refusal| format!("{}; {}", refusal.message, refusal.help.unwrap_or_default()))?;
+        let mut arguments = Vec::from_iter(arguments.into_iter().map(c_string));
+        let mut env = self.variables(task, gpus);
+        let filled = variables.iter().filter(|(name, _)| name == ITEM_VARIABLE || !is_ours(name, gpus));
+        env.extend(filled.map(|(name, value)| variable(name, value)));
         if let Some(path) = self.path.clone() {
             return Ok(Invocation { path, arguments, env });
         }
@@ -160,8 +125,8 @@ impl Recipe {
         Ok(Invocation { path, arguments, env })
     }
 
-    fn variables(&self, Task { name, attempt, items, grant }: &Task<'_>, gpus: &Gpus) -> Vec<CString> {
-        let (item, threads) = (items.join(&b'\n'), (grant.cpus / WHOLE).max(1).to_string());
+    fn variables(&self, Task { name, attempt, grant, .. }: &Task<'_>, gpus: &Gpus) -> Vec<CString> {
+        let threads = (grant.cpus / WHOLE).max(1).to_string();
         let devices: Vec<&str> =
             grant.device_places().filter_map(|place| gpus.devices.get(place)).map(String::as_str).collect();
         let mut env = vec![
@@ -171,29 +136,7 @@ impl Recipe {
             variable("RUNYARD_TASK_MEMORY", grant.memory.to_string()),
             variable(gpus.variable, devices.join(",")),
         ];
-        // A large batch is too long for one variable, and still fits the arguments.
-        let has_item = !items.is_empty() && item.len() + "RUNYARD_ITEM=".len() <= limits::ARGUMENT_BYTES;
-        env.extend(has_item.then(|| variable("RUNYARD_ITEM", &item)));
         env.extend(self.thread_variables.iter().map(|name| variable(name, &threads)));
-        env.extend(self.declared.iter().map(|(name, value)| variable(name, value.fill(&item))));
         env
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shells_script_is_found_behind_flags_and_wrappers() {
-        for (line, expected) in [
-            ("sh -c x{}", Some(2)),
-            ("timeout 5 /bin/bash -o pipefail -ec x{} y", Some(6)),
-            ("sh -c {}", None),
-            ("bash script.sh {}", None),
-            ("gcc -c x{}", None),
-        ] {
-            assert_eq!(script_among(&Vec::from_iter(line.split(' ').map(String::from))), expected, "{line}");
-        }
     }
 }

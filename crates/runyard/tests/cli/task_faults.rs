@@ -214,3 +214,9 @@ fn a_task_with_a_time_limit_waits_for_the_next_allocation() {
     let finished = sandbox.run(&[&["map", "-j", "1", "--range", "0-1"], &limits[..], &script].concat());
     assert_eq!(finished.expect(0).says("could outlast this allocation").stdout, "[map/0] 0\n[map/1] 0\n");
 }
+
+#[test]
+fn tasks_past_the_limit_on_open_files_wait_their_turn() {
+    let map = r#"ulimit -n 128 && "$RUNYARD" map -j 1x100 --range 1-120 sh -c 'sleep 0.3 # {}'"#;
+    Sandbox::new().shell(map).finish().expect(0).says("120 of 120 succeeded");
+}

@@ -18,6 +18,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use runyard_core::cause::exit;
@@ -47,6 +48,8 @@ use crate::{node, processes};
 /// How long a report may wait for others, while the queue has enough to go on with.
 const GATHER: Duration = Duration::from_millis(10);
 const KEEPALIVE: Duration = Duration::from_secs(60);
+/// Descriptors for the runner's own use, beside those that it starts with.
+const SPARE_FILES: u64 = 16;
 /// Each of them means that tasks are to stop, and is passed on to them.
 const STOPS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
@@ -147,7 +150,7 @@ async fn serve(
     };
     if takes_calls {
         let usual = Grant { cpus: capacity.usual_cpus, ..Grant::default() };
-        let most_idle = 2 * capacity.cpus.div_ceil(WHOLE).max(1) as usize;
+        let most_idle = (2 * capacity.cpus.div_ceil(WHOLE).max(1)).min(room_for_files(true)) as usize;
         runner.commands.serve_calls(Pythons::new(shelf, most_idle, answer), &usual);
     }
     loop {
@@ -201,10 +204,19 @@ fn capacity(Briefing { resources, tasks, .. }: &Briefing, gpus: &Gpus) -> Capaci
         cpus,
         gpus,
         memory: resources.memory.map_or_else(node::memory::limit, |memory| memory.0),
-        slots: slots.unwrap_or(runyard_core::limits::WORKERS_PER_NODE),
+        slots: slots.unwrap_or(runyard_core::limits::WORKERS_PER_NODE).min(room_for_files(tasks.takes_calls)),
         // As many tasks as were asked for run at once, unless they ask for CPUs themselves.
         usual_cpus: (cpus / slots.unwrap_or(1)).min(WHOLE),
     }
+}
+
+/// How many tasks the limit on open files lets run at once. The others wait.
+fn room_for_files(takes_calls: bool) -> u32 {
+    // Both ends of two pipes. A call also has a socket, may fetch a value into a file, and may leave an idle Python.
+    let each = if takes_calls { 12 } else { 4 };
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+    let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+    (limit.saturating_sub(open + SPARE_FILES) / each).clamp(1, u32::MAX.into()) as u32
 }
 
 struct Runner {

@@ -131,10 +131,11 @@ def redis(free_port, tmp_path):
 class Redis:
     def __init__(self, port, folder):
         self.port, self.folder, self.url = port, folder, f"redis://127.0.0.1:{port}"
+        self.flags = []
 
     def start(self):
         words = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self.process = subprocess.Popen(words, cwd=self.folder, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(words + self.flags, cwd=self.folder, stdout=subprocess.PIPE)
         assert any(b"Ready to accept" in line for line in self.process.stdout)
 
     def stop(self):

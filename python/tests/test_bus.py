@@ -5,6 +5,7 @@ import json
 import select
 import shutil
 import socket
+import subprocess
 import sys
 from pathlib import Path
 from textwrap import dedent
@@ -483,7 +484,7 @@ def test_redis_carries_runs_that_do_not_hear_each_other(workers, redis):
     assert redis.call("dbsize") == ["0"]
 
 
-def test_redis_loses_nothing_to_dropped_connections_a_restart_or_unsigned_posts(workers, redis):
+def test_redis_loses_nothing_to_dropped_connections_a_restart_or_forged_posts(workers, redis):
     source = """
     bus = runyard.bus.connect(); bus.subscribe("t"); bus.barrier()
     for n in range(sys.maxsize):
@@ -498,12 +499,12 @@ def test_redis_loses_nothing_to_dropped_connections_a_restart_or_unsigned_posts(
     """
     run = workers("2x1", source, RUNYARD_BUS_REDIS=redis.url)
 
-    def post_unsigned():
+    def post_forged():
         for channel in redis.call("pubsub", "channels"):
             assert redis.call("-x", "publish", channel, stdin=b"\1" + bytes(99)) != ["0"]
 
     faults = [
-        post_unsigned,
+        post_forged,
         lambda: redis.call("client", "kill", "type", "pubsub"),
         lambda: redis.call("client", "kill", "type", "normal"),
         lambda: (redis.stop(), redis.start()),
@@ -517,6 +518,56 @@ def test_redis_loses_nothing_to_dropped_connections_a_restart_or_unsigned_posts(
             counts.append(int(run.stdout.readline().split()[1]))
         fault()
     run.ends()
+
+
+SECRET_WORDS = """
+bus = runyard.bus.connect(); bus.subscribe("plain-topic"); bus.barrier()
+bus.emit("plain-topic", b"plain-payload" * 100)
+print(len(bus.receive("plain-topic")))
+"""
+
+
+def test_another_user_of_redis_sees_no_plain_text(workers, redis):
+    with socket.create_connection(("127.0.0.1", redis.port)) as watcher:
+        watcher.sendall(b"PSUBSCRIBE *\r\n")
+        seen = watcher.recv(1 << 16)
+        assert workers("2x1", SECRET_WORDS, RUNYARD_BUS_REDIS=redis.url).ends() == ["1300"] * 2
+        redis.call("publish", "end", "no-more-posts")
+        while b"no-more-posts" not in seen:
+            seen += watcher.recv(1 << 16)
+    assert len(seen) > 2600
+    assert b"plain-" not in seen
+
+
+def test_redis_with_tls_checks_the_server_and_shows_a_certificate(workers, redis):
+    def certify(name, *flags):
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        files = ["-keyout", f"{name}.key", "-out", f"{name}.pem", "-subj", f"/CN={name}"]
+        words = ["openssl", "req", "-x509", *key, *files, *flags]
+        subprocess.run(words, cwd=redis.folder, check=True, capture_output=True)
+
+    certify("authority")
+    certify("stranger")
+    signed = ["-CA", "authority.pem", "-CAkey", "authority.key"]
+    leaf = ["-addext", "basicConstraints=CA:FALSE", "-addext", "subjectAltName=IP:127.0.0.1"]
+    certify("server", *signed, *leaf)
+    certify("client", *signed, *leaf)
+    redis.stop()
+    redis.flags = ["--tls-port", str(redis.port + 1), "--tls-ca-cert-file", "authority.pem"]
+    redis.flags += ["--tls-cert-file", "server.pem", "--tls-key-file", "server.key"]
+    redis.start()
+    server, folder = f"rediss://127.0.0.1:{redis.port + 1}", redis.folder
+    own = f"ssl_certfile={folder}/client.pem&ssl_keyfile={folder}/client.key"
+    url = f"{server}?{own}&ssl_ca_certs={folder}/"
+
+    distrustful = workers("2x1", SECRET_WORDS, name="a.py", RUNYARD_BUS_REDIS=url + "stranger.pem")
+    trustful = workers("2x1", SECRET_WORDS, RUNYARD_BUS_REDIS=url + "authority.pem")
+    assert trustful.ends() == ["1300"] * 2
+    distrustful.ends(1)
+    assert "invalid peer certificate" in distrustful.errors
+    redis.call("config", "set", "tls-auth-clients", "no")
+    system = {"RUNYARD_BUS_REDIS": server, "SSL_CERT_FILE": f"{folder}/authority.pem"}
+    assert workers("2x1", SECRET_WORDS, **system).ends() == ["1300"] * 2
 
 
 def test_redis_errors_name_the_server_and_not_the_password(workers, redis):

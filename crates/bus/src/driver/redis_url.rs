@@ -28,6 +28,7 @@ pub(super) fn client(text: &str) -> Result<Client, String> {
         (None, Some(_)) => return Err("the Redis URL has ssl_keyfile; give ssl_certfile too".to_owned()),
         (None, None) => None,
     };
+    #[expect(deprecated, reason = "the Docker and Kubernetes clients use the same provider")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     Client::build_with_tls(text, TlsCertificates { client_tls, root_cert: read("ssl_ca_certs")? })
         .map_err(unusable)

@@ -1,7 +1,7 @@
 //! Agents started by hand, with no backend.
 
-use std::io::Write;
-use std::net::TcpStream;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 
 use runyard::core::plan::Placement;
@@ -51,6 +51,36 @@ fn an_agent_joins_with_an_endpoint_and_the_secret_alone() {
     assert_eq!(joined.expect(0).stdout, "[1] rank 1 of 2\n");
     lead.finish().expect(0);
     assert_eq!(record.store().load().unwrap().state.outcome(), Some(&Outcome::Succeeded));
+}
+
+#[test]
+fn a_relay_between_two_agents_sees_no_plain_text() {
+    let sandbox = Sandbox::new();
+    let (_record, lead, endpoint) = first_of_two(&sandbox, Duration::from_secs(600));
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = relay.local_addr().unwrap().to_string();
+    let joined = sandbox.start(&["agent", "--join", &address, "--secret-file", "home/runs/by-hand/secret"]);
+    let (near, far) = (relay.accept().unwrap().0, TcpStream::connect(endpoint).unwrap());
+    let pass = |mut from: &TcpStream, mut to: &TcpStream| {
+        let (mut seen, mut block) = (Vec::new(), [0; 4096]);
+        while let Ok(count @ 1..) = from.read(&mut block) {
+            seen.extend(&block[..count]);
+            let _ = to.write_all(&block[..count]);
+        }
+        let _ = to.shutdown(Shutdown::Write);
+        seen
+    };
+    let seen = std::thread::scope(|scope| {
+        let back = scope.spawn(|| pass(&far, &near));
+        [pass(&near, &far), back.join().unwrap()]
+    });
+    assert_eq!(joined.finish().expect(0).stdout, "[1] rank 1 of 2\n");
+    lead.finish().expect(0);
+    for bytes in seen {
+        // The greeting starts with runyard's name.
+        let longest_text = bytes[8..].split(|byte| !(b' '..=b'~').contains(byte)).map(<[u8]>::len).max();
+        assert!(bytes.len() > 200 && longest_text < Some(32), "{}", String::from_utf8_lossy(&bytes));
+    }
 }
 
 #[test]

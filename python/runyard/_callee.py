@@ -71,6 +71,9 @@ def save(path: Path, value: object) -> None:
     draft = path.with_name(f"{path.name}.draft")
     with draft.open("wb") as file:
         cloudpickle.dump(value, file)
+        # A full quota on NFS, or a power cut, must not leave an empty file under the final name.
+        file.flush()
+        os.fsync(file.fileno())
     draft.replace(path)
 
 

@@ -29,7 +29,8 @@ def log(**values: object) -> None:
     path = os.environ.get("RUNYARD_METRICS")
     if not path:
         return
-    line = json.dumps({"time": time.time(), **values}, default=_number).encode() + b"\n"
+    stamp = "@time" if "time" in values else "time"  # A metric may have that name.
+    line = json.dumps({stamp: time.time(), **values}, default=_number).encode() + b"\n"
     with contextlib.suppress(OSError):
         # The path is a pipe. If its agent has gone, a blocking open would never return.
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)

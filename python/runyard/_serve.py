@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import struct
@@ -25,6 +26,8 @@ ANSWER = struct.Struct("<IB")
 SMALL, LARGE, RAISED = range(3)
 FUNCTIONS_KEPT = 64
 EXCEPTION_BYTES = 4 << 20
+# How a message starts that breaks the Executor. The runner writes it too.
+INITIALIZER_FAILED = "the initializer failed: "
 PLAIN = frozenset({type(None), bool, float})
 
 # The inputs of the call that is being unpickled, and the values of those that have been.
@@ -105,17 +108,33 @@ class Worker:
         return summary.replace("\0", " ").encode(errors="replace") + b"\0" + pickle.dumps(packed)
 
 
+def initialize(initializer: Any, args: Any) -> bytes:
+    """Returns the answer to every call, if it has raised."""
+    # If this process dies meanwhile, the runner finds the file.
+    mark = f"{os.environ['RUNYARD_HEARTBEAT']}.initializing.{os.getpid()}"
+    with contextlib.suppress(OSError):
+        os.close(os.open(mark, os.O_CREAT, 0o600))
+    try:
+        initializer(*args)
+    except BaseException as error:
+        return INITIALIZER_FAILED.encode() + Worker.describe(error)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(mark)  # noqa: PTH107
+    return b""
+
+
 def main() -> None:
     initializer, args, _ = _callee.load_call("runyard._serve")
     # The runner's socket is stdin, which a function must not read from, nor its children hold.
     orders, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if initializer is not None:
-        initializer(*args)
+    refusal = b"" if initializer is None else initialize(initializer, args)
     worker, pid = Worker(), os.getpid()
     while header := orders.read(ORDER.size):
         length, key, attempt, memory = ORDER.unpack(header)
-        kind, answer = worker.obey(key, attempt, memory, orders.read(length))
+        body = orders.read(length)
+        kind, answer = (RAISED, refusal) if refusal else worker.obey(key, attempt, memory, body)
         if os.getpid() != pid:  # The function has forked, and its child has returned too.
             os._exit(0)
         answers.write(ANSWER.pack(len(answer), kind) + answer)

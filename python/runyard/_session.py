@@ -17,6 +17,7 @@ from . import _broker as wire
 from ._broker import Broker, Message
 from ._errors import BadInput, Error
 from ._future import ON_A_NODE, BrokenExecutor, Future, Key
+from ._serve import INITIALIZER_FAILED
 from ._values import Values
 
 # The spec, and how many inputs and bytes of the name follow. The arguments come last.
@@ -117,11 +118,14 @@ class Session:
             elif kind == wire.STARTED:
                 self.run_id = body.decode()
             else:
-                with self._lock:
-                    self._status = key
-                    self._broken = self._broken or body.decode(errors="replace")
-                for question in list(self._askers):
-                    self._answer(question, message)
+                self._status = key
+                self._break(body.decode(errors="replace"))
+
+    def _break(self, why: str) -> None:
+        with self._lock:
+            self._broken = self._broken or why
+        for question in list(self._askers):
+            self._answer(question, (wire.BROKEN, 0, b""))
 
     def _answer(self, question: tuple[int, int], message: Message) -> None:
         with self._lock:
@@ -159,8 +163,19 @@ class Session:
             future._set_cancelled()
             future.set_running_or_notify_cancel()
         else:
-            future.set_exception(self.values.failure(kind, body))
+            future.set_exception(self._failure(kind, body))
         del self._pending[key]
+
+    def _failure(self, kind: int, body: bytes) -> BaseException:
+        """A failed initializer breaks the Executor, as it does the standard ones."""
+        error = self.values.failure(kind, body)
+        said = body.partition(b"\0")[0].decode(errors="replace")
+        if not said.partition(": ")[2].startswith(INITIALIZER_FAILED):
+            return error
+        self._break(said)
+        broken = BrokenExecutor(said)
+        broken.__cause__ = error
+        return broken
 
     def shutdown(self, *, wait: bool, cancel_futures: bool = False) -> None:
         with self._lock:

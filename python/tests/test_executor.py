@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
+import json
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ import cloudpickle
 import pytest
 
 import runyard
+from runyard import _binary
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 LARGE = 1_000_000
@@ -274,3 +276,55 @@ def test_a_worker_is_told_the_memory_of_each_call():
         seen = [pool.options(memory=size).submit(given).result() for size in (None, "512M", None)]
     assert [round(size / 2**20) for _, size in seen] == [1024, 512, 1024]
     assert len({pid for pid, _ in seen}) == 1
+
+
+@pytest.mark.parametrize("given_by", ["the caller", "the job"])
+def test_large_values_go_to_tmpdir_and_leave_with_the_run(given_by, tmp_path, monkeypatch):
+    room = tmp_path / "room"
+    room.mkdir()
+    if given_by == "the caller":
+        monkeypatch.setenv("TMPDIR", str(room))
+    with runyard.Executor(1, env={"TMPDIR": room} if given_by == "the job" else {}) as pool:
+        value = pool.submit(lambda data: data * 2, bytes(LARGE))
+        assert pool.submit(len, value).result() == 2 * LARGE
+        assert any(file.stat().st_size > 2 * LARGE for file in room.glob("*/large/*"))
+    assert not list(room.glob("*/large"))
+
+
+def test_a_chain_does_not_keep_its_past_arguments():
+    def step(state, batch):
+        return state[0] + batch[0], bytes(100_000)
+
+    with runyard.Executor(1) as pool:
+        state, most = (0, b""), 0
+        for _ in range(200):
+            state = pool.submit(step, state, b"\1" * LARGE)
+            assert state.exception() is None
+            most = max(most, len(list(pool._session.values.folder.iterdir())))
+        assert state.result()[0] == 200
+    assert most < 70
+
+
+def test_a_worker_that_exits_with_status_0_fails_its_call():
+    with runyard.Executor(1) as pool:
+        with pytest.raises(runyard.TaskFailed, match="exited with status 0 and gave no value"):
+            pool.submit(os._exit, 0).result()
+        assert pool.submit(abs, -1).result() == 1
+    tasks = json.loads(_binary.call("status", pool.run.id, "--json").stdout)["tasks"]
+    assert (tasks["succeeded"], tasks["failed"]) == (1, 1)
+
+
+@pytest.mark.parametrize("how", ["ZeroDivisionError", "status 3"])
+def test_an_initializer_that_fails_breaks_the_executor(how):
+    def initializer():
+        with Path("tries").open("a") as tries:
+            tries.write("x")
+        return os._exit(3) if how == "status 3" else 1 / 0
+
+    broken = pytest.raises(concurrent.futures.BrokenExecutor, match=f"initializer failed.*{how}")
+    with runyard.Executor(1, initializer=initializer) as pool:
+        with broken:
+            pool.submit(abs, 1).result()
+        with pytest.raises(concurrent.futures.BrokenExecutor):
+            pool.submit(abs, 2)
+    assert len(Path("tries").read_text()) <= (2 if how == "status 3" else 1)

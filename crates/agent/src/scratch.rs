@@ -49,8 +49,8 @@ impl Scratch {
     }
 
     pub fn remove(&self) {
-        for parent in parents() {
-            let _ = fs::remove_dir_all(parent.join(&self.name));
+        for folder in parents().into_iter().flat_map(|parent| with_linked(parent.join(&self.name))) {
+            let _ = fs::remove_dir_all(folder);
         }
     }
 }
@@ -61,9 +61,32 @@ impl Drop for Scratch {
     }
 }
 
+/// A scratch folder, after the folders in other TMPDIRs that its links lead into.
+fn with_linked(scratch: PathBuf) -> Vec<PathBuf> {
+    let targets =
+        fs::read_dir(&scratch).into_iter().flatten().flatten().flat_map(|it| fs::read_link(it.path()));
+    let linked = targets.filter_map(|target| Some(target.parent()?.to_owned()));
+    let mut folders = Vec::from_iter(linked.filter(|folder| folder.file_name() == scratch.file_name()));
+    folders.push(scratch);
+    folders
+}
+
+/// Makes `link`, in a scratch folder, lead to a folder in this process's TMPDIR, which is where a node has room.
+pub(crate) fn link_to_tmpdir(link: &Path) {
+    let Some(scratch) = link.parent().filter(|_| !link.exists()) else { return };
+    let [.., tmpdir] = parents();
+    let target = beside(scratch, &tmpdir).unwrap_or_else(|| scratch.to_owned()).join("large");
+    // Without it, only what needs the folder fails, and says so.
+    let _ = (fs::create_dir(&target), std::os::unix::fs::symlink(&target, link));
+}
+
 /// A folder in shared memory that is removed with `scratch`.
 pub(crate) fn in_memory(scratch: &Path) -> Option<PathBuf> {
-    let path = Path::new(MEMORY).join(scratch.file_name()?);
+    beside(scratch, MEMORY.as_ref())
+}
+
+fn beside(scratch: &Path, parent: &Path) -> Option<PathBuf> {
+    let path = parent.join(scratch.file_name()?);
     // Another worker may have made it, and so may another user.
     let owner = |path: &Path| fs::symlink_metadata(path).ok().map(|folder| folder.uid());
     (create(&path) || owner(&path)? == owner(scratch)?).then_some(path)
@@ -75,6 +98,6 @@ pub fn scratch_folders(tag: &str) -> Vec<PathBuf> {
     let entries = parents.iter().flat_map(fs::read_dir).flatten().flatten();
     entries
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
-        .map(|entry| entry.path())
+        .flat_map(|entry| with_linked(entry.path()))
         .collect()
 }

@@ -18,6 +18,7 @@ const NODE: Capacity = Capacity { cpus: 2 * WHOLE, gpus: 0, memory: 1 << 30, slo
 const SMALL: u8 = 0;
 const LARGE: u8 = 1;
 const RAISE: u8 = 2;
+const FILE_BYTES: u64 = 4 << 20;
 
 fn address(node: u32) -> SocketAddr {
     ([127, 0, 0, 1], node as u16).into()
@@ -80,6 +81,9 @@ struct World {
     requests: VecDeque<Vec<Request>>,
     replies: VecDeque<Vec<Reply>>,
     files: BTreeMap<(SocketAddr, Key, u32), u64>,
+    /// The caller's, and the checkpoints that are on their way to it.
+    own_files: BTreeMap<Key, u64>,
+    saves: VecDeque<(FileName, SocketAddr)>,
     /// What each key is worth when computed in order, or None if it fails.
     truth: Vec<Option<u64>>,
     inputs: Vec<Vec<Key>>,
@@ -114,6 +118,8 @@ impl World {
             requests,
             replies,
             files,
+            own_files: BTreeMap::new(),
+            saves: VecDeque::new(),
             truth,
             inputs,
             held,
@@ -124,6 +130,30 @@ impl World {
         }
     }
 
+    fn put(&mut self, key: Key, kind: u8) {
+        if kind == SMALL {
+            return self.lineage.put(key, bytes(key.into()));
+        }
+        self.own_files.insert(key, key.into());
+        self.lineage.put_file(key, FILE_BYTES);
+    }
+
+    /// `state = submit(step, state, batch)`.
+    fn step(&mut self) {
+        let (batch, key) = (self.truth.len() as Key, self.truth.len() as Key + 1);
+        self.put(batch, LARGE);
+        self.truth.push(Some(batch.into()));
+        let inputs = Vec::from_iter(self.held.pop().into_iter().chain([batch]));
+        let sum: Option<u64> = inputs.iter().map(|input| self.truth[*input as usize]).sum();
+        self.truth.push(sum.map(|sum| (sum + u64::from(key)) % 1_000_003));
+        let (name, arguments) = ("step".into(), Arc::new(Bytes(vec![LARGE])));
+        self.lineage.call(key, NewCall { name, spec: Spec::default(), inputs: inputs.clone(), arguments });
+        inputs.iter().for_each(|input| self.lineage.release(*input));
+        self.inputs.extend([Vec::new(), inputs]);
+        self.awaited.insert(key);
+        self.held.push(key);
+    }
+
     fn submit(&mut self) {
         let key = self.truth.len() as Key;
         let count = if self.held.is_empty() { 0 } else { self.random.usize(0..4) };
@@ -132,7 +162,7 @@ impl World {
         let sum: Option<u64> = inputs.iter().map(|input| self.truth[*input as usize]).sum();
         if inputs.is_empty() {
             self.truth.push(Some(key.into()));
-            self.lineage.put(key, (kind == SMALL).then(|| bytes(key.into())));
+            self.put(key, kind);
         } else {
             self.truth.push(sum.filter(|_| kind != RAISE).map(|sum| (sum + u64::from(key)) % 1_000_003));
             let arguments = Arc::new(Bytes(vec![kind]));
@@ -220,7 +250,7 @@ impl World {
                     }
                 },
                 Effect::Upload(file) => {
-                    self.files.insert((address(0), file.key, file.version), file.key.into());
+                    self.files.insert((address(0), file.key, file.version), self.own_files[&file.key]);
                     self.lineage.uploaded(file, Ok(address(0)));
                 }
                 Effect::Discard(file, at) => {
@@ -229,7 +259,9 @@ impl World {
                     assert!(!is_needed, "{file} is removed under a call that is under way");
                     self.files.remove(&(at, file.key, file.version));
                 }
-                Effect::Uncancelled(_) | Effect::Forget(_) => {}
+                Effect::Save(file, holder) => self.saves.push_back((file, holder)),
+                Effect::Forget(key) => drop(self.own_files.remove(&key)),
+                Effect::Uncancelled(_) => {}
             }
         }
     }
@@ -245,6 +277,11 @@ impl World {
                 let node = self.random.u32(..NODES);
                 self.finish_a_task(node);
             }
+        }
+        if let Some((file, holder)) = self.saves.pop_front_if(|_| self.random.u8(..8) == 0) {
+            let value = self.read(&Value::Large(file, holder), None).ok();
+            self.own_files.extend(value.map(|value| (file.key, value)));
+            self.lineage.saved(file, value.map(|_| FILE_BYTES));
         }
         self.replies.push_back(self.lead.advance());
         self.broker_acts();
@@ -276,7 +313,7 @@ impl World {
         if fault == 1 {
             self.lead = Lead::new();
         }
-        (self.requests, self.replies) = Default::default();
+        (self.requests, self.replies, self.saves) = Default::default();
         self.lead.exchange.restart(&mut self.lead.scheduler);
         self.lineage.connected();
     }
@@ -327,10 +364,29 @@ fn every_call_ends_once_with_the_right_value_whatever_is_lost() {
 }
 
 #[test]
+fn a_chain_keeps_only_its_recent_arguments_and_survives_faults() {
+    for seed in 0..20 {
+        let (mut world, mut most_files) = (World::new(seed), 0);
+        for _ in 0..300 {
+            world.step();
+            while !world.awaited.is_empty() {
+                if seed > 0 && world.random.u16(..400) == 0 {
+                    world.break_something();
+                }
+                world.work_a_little();
+            }
+            most_files = most_files.max(world.own_files.len());
+        }
+        assert!(most_files < if seed == 0 { 20 } else { 80 }, "seed {seed}: {most_files} files");
+        assert_eq!(world.play(0).own_files, BTreeMap::new(), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_value_that_can_never_be_fetched_fails_in_the_end() {
     let mut lineage = Lineage::default();
     lineage.connected();
-    lineage.put(0, None);
+    lineage.put_file(0, 1);
     let failure = (0..100).find_map(|_| {
         lineage.fetch(0);
         lineage.take_requests();

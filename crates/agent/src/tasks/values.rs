@@ -1,4 +1,4 @@
-//! Large values of calls, as files in an agent's scratch folder. Each agent serves its own, and relays others' for a
+//! Large values of calls, as files in a node's TMPDIR. Each agent serves its own, and relays others' for a
 //! caller that can reach only the lead.
 
 use std::fs::{self, File};
@@ -13,6 +13,8 @@ use runyard_wire::{Error, HANDSHAKE_TIME, Keys, Link, Purpose};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+
+use crate::scratch;
 
 const PIECE_BYTES: u64 = 256 << 10;
 /// A peer that sends nothing for this long, in the middle of a file, has been lost.
@@ -43,6 +45,7 @@ pub enum Miss {
     Unwritable(String),
 }
 
+/// A link, which the runner makes, since only it has the TMPDIR that the job or its setup lines have set.
 pub(crate) fn folder(scratch: Option<&Path>) -> PathBuf {
     scratch.unwrap_or("/nonexistent".as_ref()).join("values")
 }
@@ -99,19 +102,23 @@ pub(crate) fn serve(stream: std::net::TcpStream, keys: Keys, folder: PathBuf, se
 }
 
 async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Result<(), Error> {
-    let path = |file: FileName| folder.join(file.to_string());
+    // For what the caller sends before the runner has started.
+    let early = folder.with_extension("early");
+    let paths = |file: FileName| [folder, &early].map(|folder| folder.join(file.to_string()));
+    let open = |[usual, early]: [PathBuf; 2]| File::open(usual).or_else(|_| File::open(early));
     match ask {
-        Ask::Get(file, holder) => match (File::open(path(file)), holder) {
+        Ask::Get(file, holder) => match (open(paths(file)), holder) {
             (Err(_), Some(holder)) => relay(link, file, holder, secret).await,
             (opened, _) => send_file(link, opened).await,
         },
         Ask::Put(file) => {
-            let _ = fs::create_dir(folder);
-            let kept = receive_file(link, &path(file), 2 * SILENCE).await?;
+            let folder = if folder.exists() { folder } else { &early };
+            scratch::link_to_tmpdir(folder);
+            let kept = receive_file(link, &folder.join(file.to_string()), 2 * SILENCE).await?;
             let kept = kept.map_err(|(Miss::Lost(reason) | Miss::Unwritable(reason))| reason);
             link.sender.send_packed(&Piece::Last(kept)).await
         }
-        Ask::Discard(file, None) => fs::remove_file(path(file)).or(Ok(())),
+        Ask::Discard(file, None) => paths(file).iter().try_for_each(|path| fs::remove_file(path).or(Ok(()))),
         Ask::Discard(file, Some(holder)) => {
             let secret = secret.clone();
             // The holder may be gone, and the next request must not wait to find that out.
@@ -166,11 +173,17 @@ async fn receive_file(link: &mut Link, path: &Path, patience: Duration) -> Resul
                 let kept = draft.and_then(|draft| Ok(draft.persist(path).map(drop)?));
                 let advice = "give TMPDIR a folder with more room";
                 return Ok(kept.map_err(|error| {
-                    Miss::Unwritable(format!("cannot write {}: {error}; {advice}", path.display()))
+                    Miss::Unwritable(format!("cannot write {}: {error}; {advice}", real(path).display()))
                 }));
             }
         }
     }
+}
+
+/// With the link in its folder resolved, so that a message names the disk.
+fn real(path: &Path) -> PathBuf {
+    let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
+    folder.zip(path.file_name()).map_or_else(|| path.to_owned(), |(folder, name)| folder.join(name))
 }
 
 async fn next_piece(link: &mut Link, patience: Duration) -> Result<Piece, Error> {

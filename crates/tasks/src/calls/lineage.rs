@@ -1,11 +1,14 @@
 //! The caller's side: where each value is, and how to make it again for as long as anything could need that.
 
+mod checkpoints;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::checkpoints::Chain;
 use super::{
     Bytes, Ending, Failure, FileName, Input, Key, MOST_WORK_BYTES, Reply, Request, TOO_MUCH_WORK, Value, Work,
 };
@@ -36,6 +39,8 @@ pub enum Effect {
     Located(Key, Result<Value, Failure>),
     /// Send the caller's file of that key to the lead, under this name. [`Lineage::uploaded`] goes on.
     Upload(FileName),
+    /// Fetch it from that agent, as the caller's file of that key. [`Lineage::saved`] goes on.
+    Save(FileName, SocketAddr),
     /// That agent may delete the file.
     Discard(FileName, SocketAddr),
     /// The caller's own file of that key is needed no more.
@@ -45,8 +50,11 @@ pub enum Effect {
 #[derive(Debug)]
 enum Source {
     Call(NewCall),
-    /// A file of the caller's.
-    File,
+    /// A file of the caller's: an argument, or its copy of a call's value.
+    File {
+        size: u64,
+        is_checkpoint: bool,
+    },
     /// It will never be made again.
     Spent,
 }
@@ -70,6 +78,7 @@ struct Entry {
     mentions: u32,
     version: u32,
     losses: u8,
+    chain: Chain,
     /// Copies of its large value, and earlier versions that were lost to some node.
     files: Vec<(FileName, SocketAddr)>,
     /// The caller has yet to learn of its end.
@@ -89,6 +98,8 @@ pub struct Lineage {
     next_task: Option<u32>,
     sent: FxHashMap<TaskId, Key>,
     uploading: Option<Key>,
+    /// Values on their way to the caller as checkpoints. Each is held meanwhile.
+    saving: FxHashSet<Key>,
     /// Ends on this connection, and how many of them the lead knows to have been heard.
     heard: [u64; 2],
     requests: Vec<Request>,
@@ -96,12 +107,14 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    /// A value of the caller's own. Without bytes, it is in a file. The caller holds each new key until [`Self::release`].
-    pub fn put(&mut self, key: Key, bytes: Option<Bytes>) {
-        match bytes {
-            Some(bytes) => self.insert(key, Source::Spent, State::Ended(Ok(Value::Small(Arc::new(bytes))))),
-            None => self.insert(key, Source::File, State::Dormant),
-        }
+    /// A value of the caller's own. The caller holds each new key until [`Self::release`].
+    pub fn put(&mut self, key: Key, bytes: Bytes) {
+        self.insert(key, Source::Spent, State::Ended(Ok(Value::Small(Arc::new(bytes)))));
+    }
+
+    /// Like [`Self::put`], for a value in the caller's file of that key.
+    pub fn put_file(&mut self, key: Key, size: u64) {
+        self.insert(key, Source::File { size, is_checkpoint: false }, State::Dormant);
     }
 
     /// Its key must be higher than those of its inputs.
@@ -182,6 +195,7 @@ impl Lineage {
         let mut unheard = Vec::from_iter(std::mem::take(&mut self.sent).into_values());
         unheard.sort_unstable();
         unheard.into_iter().for_each(|key| self.requeue(key));
+        self.give_up_saving();
     }
 
     pub fn reply(&mut self, reply: Reply) {
@@ -281,6 +295,7 @@ impl Lineage {
             mentions,
             version,
             losses,
+            chain: Chain::default(),
             files,
             is_awaited,
             is_cancelling,
@@ -325,6 +340,9 @@ impl Lineage {
     }
 
     fn end(&mut self, key: Key, result: Result<Value, Failure>) {
+        if matches!(result, Ok(Value::Large(..))) {
+            self.extend_chain(key);
+        }
         let mut touched = self.inputs(key);
         touched.iter().for_each(|input| self.entry(*input).holds -= 1);
         self.queue.remove(&key);
@@ -348,7 +366,7 @@ impl Lineage {
                 inputs.iter().for_each(|input| self.entry(*input).mentions -= 1);
                 return inputs;
             }
-            Source::File => self.effects.push_back(Effect::Forget(key)),
+            Source::File { .. } => self.effects.push_back(Effect::Forget(key)),
             Source::Spent => {}
         }
         Vec::new()

@@ -263,9 +263,9 @@ impl Commands {
         let status = if sentence.is_some() { ExitStatus::from_raw(libc::SIGKILL) } else { status };
         let failure =
             postmortem::examine(&Death { status, stderr: &stderr, out_of_memory, listened_on: None });
-        let Some(cause) =
-            failure.map(|failure| failure.cause).filter(|_| sentence != Some(Verdict::Interrupted))
-        else {
+        let cause = failure.map(|failure| failure.cause);
+        let cause = if self.pythons.is_some() { Some(calls::cause_of_exit(pid, cause)) } else { cause };
+        let Some(cause) = cause.filter(|_| sentence != Some(Verdict::Interrupted)) else {
             let verdict = sentence.unwrap_or(Verdict::Succeeded);
             return self.ended.push_back(Ended { task: process.task, verdict, took, payload: Vec::new() });
         };

@@ -71,8 +71,7 @@ pub(super) struct Pythons {
 
 impl Pythons {
     pub fn new(shelf: Shelf, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
-        // Without it, only calls with large values fail.
-        let _ = std::fs::create_dir(&shelf.folder);
+        crate::scratch::link_to_tmpdir(&shelf.folder);
         Self { shelf: Arc::new(shelf), answers, all: HashMap::new(), idle: Vec::new(), most_idle, started: 0 }
     }
 

@@ -40,6 +40,7 @@ pub(super) struct Target {
 pub(super) enum Errand {
     Upload(FileName, PathBuf),
     Download(FileName, SocketAddr, PathBuf),
+    Save(FileName, SocketAddr, PathBuf),
     Discard(FileName, SocketAddr),
 }
 
@@ -147,6 +148,11 @@ async fn run_errands(
             Errand::Upload(file, path) => Some(Event::Uploaded(file, porter.put(file, &path).await?)),
             Errand::Download(file, holder, path) => {
                 Some(Event::Downloaded(file, porter.get(file, Some(holder), &path).await?))
+            }
+            Errand::Save(file, holder, path) => {
+                let saved =
+                    porter.get(file, Some(holder), &path).await?.ok().and_then(|()| path.metadata().ok());
+                Some(Event::Saved(file, saved.map(|saved| saved.len())))
             }
             Errand::Discard(file, holder) => porter.discard(file, Some(holder)).await.map(|()| None)?,
         };

@@ -36,6 +36,8 @@ enum Event {
     Replies(Vec<Reply>),
     Uploaded(FileName, Result<(), String>),
     Downloaded(FileName, Result<(), Miss>),
+    /// With its size, if it has come.
+    Saved(FileName, Option<u64>),
     Disconnected,
     /// The run has ended, or cannot be reached, for this reason.
     Broken(String),
@@ -179,13 +181,17 @@ impl State {
                     Err(Miss::Unwritable(reason)) => self.located(key, Err(Failure::Other(reason))),
                 }
             }
+            Event::Saved(file, size) => self.lineage.saved(file, size),
             Event::Downloaded(..) | Event::CallerGone | Event::Broken(_) => {}
         }
     }
 
     fn hear(&mut self, said: Said) {
         match said {
-            Said::Put(key, bytes) => self.lineage.put(key, bytes),
+            Said::Put(key, Some(bytes)) => self.lineage.put(key, bytes),
+            Said::Put(key, None) => {
+                self.lineage.put_file(key, self.outgoing(key).metadata().map_or(0, |file| file.len()))
+            }
             Said::Call { key, spec, name, inputs, arguments } => {
                 let spec = self.specs.get(&spec).copied().unwrap_or_default();
                 self.lineage.call(key, NewCall { name, spec, inputs, arguments: Arc::new(arguments) });
@@ -217,6 +223,9 @@ impl State {
                 Effect::Uncancelled(key) => self.outbox.uncancelled(key),
                 Effect::Located(key, result) => self.located(key, result),
                 Effect::Upload(file) => self.send_on(Errand::Upload(file, self.outgoing(file.key))),
+                Effect::Save(file, holder) => {
+                    self.send_on(Errand::Save(file, holder, self.outgoing(file.key)))
+                }
                 Effect::Discard(file, holder) => self.send_on(Errand::Discard(file, holder)),
                 Effect::Forget(key) => drop(std::fs::remove_file(self.outgoing(key))),
             }

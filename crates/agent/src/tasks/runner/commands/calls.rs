@@ -5,6 +5,8 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use nix::sys::signal::Signal;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::runtime::HEARTBEAT_VARIABLE;
 use runyard_tasks::calls::{Ending, Failure, TOO_MUCH_WORK, Work};
 use runyard_tasks::protocol::{Assignment, Ended, Verdict};
 use runyard_tasks::{Grant, StageId, TaskId};
@@ -16,6 +18,21 @@ use crate::tasks::runner::recipe::Task;
 
 /// Labels what a Python prints before its first call.
 const NO_TASK: &str = "worker";
+
+/// The caller knows this start of a message, as `python/runyard/_serve.py` writes it too.
+const INITIALIZER_FAILED: &str = "the initializer failed";
+
+/// A Python that exits has not answered its call, whatever its status.
+pub(super) fn cause_of_exit(pid: i32, cause: Option<Cause>) -> Cause {
+    let mut cause = cause.unwrap_or_else(|| {
+        Cause::new(CauseKind::Exit, "its worker exited with status 0 and gave no value, as after os._exit(0)")
+    });
+    let mark = std::env::var(HEARTBEAT_VARIABLE).map(|path| format!("{path}.initializing.{pid}"));
+    if mark.is_ok_and(|mark| std::fs::remove_file(mark).is_ok()) {
+        cause.message = format!("{INITIALIZER_FAILED}: {}", cause.message);
+    }
+    cause
+}
 
 impl Commands {
     /// Has a Python ready for a first call of the usual size.

@@ -31,6 +31,7 @@ use crate::pump::Pump;
 use crate::sampler::{Sampler, Watched};
 use crate::spawn::Spawner;
 use crate::spill::Spill;
+use crate::stdin::{Outlook, Supplier};
 use crate::tasks::dispatcher::{Caller, Dispatcher};
 use crate::workers::Workers;
 use crate::{Access, Config, node};
@@ -89,12 +90,15 @@ struct Driver {
     has_doubted_secret: bool,
 }
 
-pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Config) -> io::Result<u8> {
+pub(crate) async fn drive(
+    Guarded { lifeline, scratch, id, is_replacement }: Guarded,
+    config: Config,
+) -> io::Result<u8> {
     let (inbox, mut messages) = mpsc::unbounded_channel();
     let inbox = Inbox(inbox);
     forward_signals(&inbox, config.supply)?;
     watch_lifelines(lifeline.try_clone()?, config.tethered, config.supply, inbox.clone())?;
-    let mut driver = Driver::new(config, id, scratch.path.clone(), inbox)?;
+    let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), inbox)?;
     let mut last_pulse: Option<Instant> = None;
 
     let mut message = Message::Input(Input::Tick);
@@ -123,7 +127,13 @@ pub(crate) async fn drive(Guarded { lifeline, scratch, id }: Guarded, config: Co
 }
 
 impl Driver {
-    fn new(config: Config, agent: u64, scratch: Option<PathBuf>, inbox: Inbox) -> io::Result<Self> {
+    fn new(
+        config: Config,
+        agent: u64,
+        is_replacement: bool,
+        scratch: Option<PathBuf>,
+        inbox: Inbox,
+    ) -> io::Result<Self> {
         let mut layers = vec![&config.env];
         if let (Access::Store { plan, .. }, Some(number)) = (&config.access, config.number) {
             layers.extend(
@@ -135,6 +145,11 @@ impl Driver {
         let gpus = gpus.len() as u32;
         let Config { number, name, address, own_work, .. } = config;
         let facts = NodeFacts { number, name, agent, cpus: node::cpus(), gpus, address, own_work };
+
+        let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
+        let to_workers = inbox.clone();
+        let supply = |stdin| Supplier::new(stdin, &outlook, move || to_workers.post(Message::ChildEnded));
+        let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::tasks::values::folder(scratch.as_deref()), 0);
         let (discovery, keeper) = match config.access {
@@ -150,9 +165,9 @@ impl Driver {
             }
         };
         let to_lead = inbox.clone();
-        let spill = Spill::new(config.streams, move |message| {
+        let spill = Spill::new(config.record, config.streams, move |message| {
             to_lead.send(Input::Local(Report::Warning { message }))
-        });
+        })?;
         let to_lead = inbox.clone();
         let enrol = move |door| to_lead.send(Input::Local(Report::Bus { door }));
         // Without it, only a worker that asks for the bus fails.
@@ -169,11 +184,12 @@ impl Driver {
                 Spawner {
                     env: config.env,
                     scratch,
-                    stdin: config.stdin,
+                    stdin,
                     secret: config.secret,
                     port,
                     are_signalled: config.supply.signals_workers(),
                 },
+                supplier.unwrap_or_default(),
                 inbox.clone(),
             ),
             pump: Pump::start(spill)?,
@@ -326,6 +342,12 @@ impl Driver {
         // Stamped on the pump's thread, so that it follows the output that led to it.
         self.pump.queue(move |pipes| pipes.spill.event(&kind.now()));
     }
+}
+
+fn may_restart(access: &Access) -> bool {
+    let Access::Store { plan, .. } = access else { return true };
+    let can_be_asked = matches!(plan.recovery.signal, job::Signal::Usr1 | job::Signal::Usr2);
+    plan.restarts > 0 || plan.recovery.allocation_time.is_some() || can_be_asked
 }
 
 fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {

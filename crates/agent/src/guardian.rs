@@ -36,6 +36,7 @@ pub struct Guarded {
     pub(crate) scratch: Scratch,
     /// Random, and the same for the agents that replace this one.
     pub(crate) id: u64,
+    pub(crate) is_replacement: bool,
 }
 
 impl Guarded {
@@ -82,9 +83,10 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
     let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     let mut scratch = Scratch::new(tag, id);
+    let mut is_replacement = false;
     if let Some(pause) = pause {
         // SAFETY: the caller promises that there is one thread.
-        unsafe { steward::keep_replacing(&signals, pause, &scratch) }?;
+        is_replacement = unsafe { steward::keep_replacing(&signals, pause, &scratch) }?;
     }
     set_child_subreaper(true)?;
 
@@ -96,7 +98,7 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
         setsid()?;
         set_child_subreaper(true)?;
         lifeline.set_nonblocking(true)?;
-        return Ok(Guarded { lifeline, scratch, id });
+        return Ok(Guarded { lifeline, scratch, id, is_replacement });
     };
 
     unmap_startup_code();

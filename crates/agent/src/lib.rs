@@ -9,6 +9,7 @@ mod guardian;
 mod health;
 mod inspect;
 mod keeper;
+mod leftovers;
 pub mod meeting;
 mod metrics;
 mod network;
@@ -24,6 +25,7 @@ mod setup;
 mod spawn;
 mod spill;
 mod starter;
+mod stdin;
 mod steward;
 pub mod tasks;
 mod workers;
@@ -33,6 +35,7 @@ use std::sync::Arc;
 
 use runyard_core::Plan;
 use runyard_core::job::Env;
+use runyard_core::record::Record;
 use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
@@ -43,6 +46,7 @@ pub use runyard_wire::control::{OwnWork, Urgency};
 pub use crate::gang::Supply;
 pub use crate::network::{Listen, bind_plain as bind};
 pub use crate::scratch::scratch_folders;
+pub use crate::stdin::{Framed, Stdin};
 
 /// How an agent finds its lead.
 pub enum Access {
@@ -56,7 +60,9 @@ pub enum Access {
 pub struct Config {
     pub access: Access,
     pub secret: Secret,
-    /// Where output and events go. Without these, or when they fail, the agent's stdout gets a transcript.
+    /// Where output and events go, with a name for this agent's journal that is new to it.
+    pub record: Option<(Record, String)>,
+    /// Where they go without a record. With neither, the agent's stdout gets a transcript.
     pub streams: Option<Box<dyn Streams + Send>>,
     /// The node's place in the backend's order.
     pub number: Option<u32>,
@@ -68,7 +74,7 @@ pub struct Config {
     /// What the backend does when agents leave. Unless that is nothing, SIGTERM means preemption and not a cancel.
     pub supply: Supply,
     /// The stdin of a run's only worker.
-    pub stdin: Option<std::os::fd::OwnedFd>,
+    pub stdin: Option<Stdin>,
     /// Where a lead keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
     /// Where others reach this node's workers, if not where they reach the agent.
@@ -82,6 +88,7 @@ impl Config {
         Self {
             access,
             secret,
+            record: None,
             streams: None,
             number: None,
             name,

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use runyard_core::state::Shortfall;
 use runyard_core::streams::{Origin, Stream};
 
 use crate::spill::Spill;
@@ -110,6 +111,11 @@ impl Pipes {
                 self.spill.close(origin);
             }
         }
+    }
+
+    /// Call after [`Self::remove`]. Returns what the record lacks of the workers that have gone.
+    pub fn settle(&mut self) -> Vec<Shortfall> {
+        self.spill.settle(self.pipes.is_empty())
     }
 
     fn run(mut self, tasks: &mpsc::Receiver<Task>, mut bell: &UnixStream) {

@@ -22,27 +22,32 @@ use crate::scratch::Scratch;
 const YOUNG_DEATHS: u32 = 10;
 const YOUNG: Duration = Duration::from_secs(10);
 
-/// Returns in a child, once for each agent. `signals` must be blocked.
+/// Returns in a child, once for each agent, whether that replaces another. `signals` must be blocked.
 ///
 /// # Safety
 ///
 /// The process must have one thread.
-pub(crate) unsafe fn keep_replacing(signals: &SigSet, pause: Duration, scratch: &Scratch) -> io::Result<()> {
+pub(crate) unsafe fn keep_replacing(
+    signals: &SigSet,
+    pause: Duration,
+    scratch: &Scratch,
+) -> io::Result<bool> {
     set_child_subreaper(true)?;
-    let (mut young_deaths, mut is_stopping) = (0, false);
+    let (mut young_deaths, mut is_stopping, mut is_replaced) = (0, false, false);
     loop {
         // SAFETY: the caller promises that there is one thread.
         let ForkResult::Parent { child } = (unsafe { fork() })? else {
             // Each would otherwise draw the same ports and file names as the last.
             fastrand::seed(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
-            return Ok(set_pdeathsig(Signal::SIGKILL)?);
+            set_pdeathsig(Signal::SIGKILL)?;
+            return Ok(is_replaced);
         };
         unmap_startup_code();
         let born = Instant::now();
         let status = attend(child, signals, &mut is_stopping)?;
         young_deaths = if born.elapsed() < YOUNG { young_deaths + 1 } else { 0 };
         // The next agent tells the lead that nothing of this one is left, so that must be so.
-        let is_replaced = status.signal().is_some()
+        is_replaced = status.signal().is_some()
             && processes::kill_descendants(DEATH_WAIT).is_empty()
             && !is_stopping
             && young_deaths < YOUNG_DEATHS;

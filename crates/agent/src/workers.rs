@@ -6,6 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
 use runyard_core::job;
 use runyard_core::runtime::{ERROR_FILE_VARIABLE, HEARTBEAT_VARIABLE, STACKS_VARIABLE};
 use runyard_core::stacks::Stack;
@@ -14,14 +16,16 @@ use runyard_wire::control::{Assignment, Blame, Failure, Report, Start};
 use crate::driver::Inbox;
 use crate::gang::Input;
 use crate::inspect::{self, Suspect};
+use crate::leftovers::{Leftovers, Verdict};
 use crate::node::memory;
 use crate::postmortem::{self, Death};
 use crate::processes::{self, DEATH_WAIT, Table};
 use crate::pump::Pump;
 use crate::spawn::Spawner;
 use crate::starter::Starter;
+use crate::stdin::Supplier;
 
-/// The grace of children that a worker left behind when it ended by itself.
+/// The time from SIGTERM to SIGKILL for children that a worker left behind when it ended by itself.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -30,6 +34,9 @@ struct Worker {
     /// Also its session and process group. None if it never started.
     pid: Option<i32>,
     alive: bool,
+    has_succeeded: bool,
+    /// Set while what it left behind is waited for, and gets no signal.
+    leftovers: Option<Leftovers>,
     attempt: u32,
     listens_on: Option<u16>,
     oom_kills_before: Option<u64>,
@@ -44,6 +51,7 @@ struct Worker {
 
 pub(crate) struct Workers {
     starter: Starter,
+    stdin: Supplier,
     inbox: Inbox,
     workers: BTreeMap<u32, Worker>,
     ranks_by_pid: HashMap<i32, u32>,
@@ -55,10 +63,10 @@ pub(crate) struct Workers {
 }
 
 impl Workers {
-    pub fn new(spawner: Spawner, inbox: Inbox) -> Self {
+    pub fn new(spawner: Spawner, stdin: Supplier, inbox: Inbox) -> Self {
         let (workers, ranks_by_pid, next_sweep, has_orphans, are_movable) = Default::default();
         let starter = Starter::new(spawner, inbox.clone());
-        Self { starter, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
+        Self { starter, stdin, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -112,6 +120,7 @@ impl Workers {
         let oom_kills_before = memory::oom_kills();
         self.are_movable = start.movable;
         for &Assignment { rank, attempt, listens_on, .. } in start.own_workers() {
+            self.stdin.rewind();
             self.workers.insert(rank, Worker { attempt, listens_on, oom_kills_before, ..Worker::default() });
         }
         self.starter.admit(start);
@@ -123,6 +132,7 @@ impl Workers {
                 let worker = self.workers.entry(rank).or_default();
                 (worker.pid, worker.alive) = (Some(pid), true);
                 self.ranks_by_pid.insert(pid, rank);
+                self.stop_if_short_of_stdin();
                 if self.ranks_by_pid.len() == 1 {
                     self.inbox.send(Input::Local(Report::Spawned));
                 }
@@ -132,6 +142,14 @@ impl Workers {
                 self.inbox.send(Input::Local(Report::Exited { rank, failure }));
             }
             None => {}
+        }
+    }
+
+    /// It is killed, since it must not save what it has made of a part of its input.
+    fn stop_if_short_of_stdin(&self) {
+        if self.stdin.shortage().is_some() {
+            let running = self.workers.values().filter(|worker| worker.alive && worker.kill_at.is_none());
+            running.filter_map(|worker| worker.pid).for_each(|pid| processes::signal(-pid, Signal::SIGKILL));
         }
     }
 
@@ -148,7 +166,11 @@ impl Workers {
                 terminate(pid, worker.signal);
             }
             worker.checkpoint.take_if(|_| grace.is_zero());
-            let kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
+            let mut kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
+            if worker.has_succeeded && worker.kill_at.is_none() {
+                (worker.leftovers, self.has_orphans) = (Some(Leftovers::new(now, grace)), true);
+                kill_at += grace;
+            }
             worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
         }
         self.tend(pump);
@@ -159,6 +181,7 @@ impl Workers {
         let has_children = processes::reap(|pid, status| self.on_exit(pid, status, pump));
         let now = Instant::now();
         self.starter.tend(now);
+        self.stop_if_short_of_stdin();
         let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
         // Reading every process of the machine is slow, so without orphans it waits for the last main process.
         if !self.has_orphans
@@ -192,6 +215,14 @@ impl Workers {
             }
             return;
         }
+        if let Some(message) = self.stdin.shortage() {
+            let failure = Some(Box::new(Failure {
+                cause: Cause::new(CauseKind::Stdin, message),
+                blame: Blame::Itself,
+            }));
+            return self.inbox.send(Input::Local(Report::Exited { rank, failure }));
+        }
+        worker.has_succeeded = status.success();
         let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
         let error_file = self.starter.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
@@ -217,13 +248,24 @@ impl Workers {
             families.entry(Some(*last)).or_default().extend(strays);
         }
 
-        let mut cleared = Vec::new();
+        let (mut cleared, mut notes) = (Vec::new(), Vec::new());
         self.workers.retain(|rank, worker| {
             let Some(kill_at) = worker.kill_at else { return true };
             let family = families.remove(&Some(*rank)).unwrap_or_default();
             if family.is_empty() && !worker.alive {
                 cleared.push(*rank);
                 return false;
+            }
+            if let Some(leftovers) = &mut worker.leftovers {
+                match leftovers.judge(now, *rank, worker.pid.unwrap_or(0), &family, now >= kill_at) {
+                    Verdict::Wait(note) => {
+                        notes.extend(note);
+                        return true;
+                    }
+                    Verdict::Idle(note) => notes.extend(note),
+                    Verdict::CutShort(message) => self.inbox.send(Input::Local(Report::Warning { message })),
+                }
+                (worker.leftovers, worker.kill_at) = (None, Some(kill_at.min(now + LEFTOVER_GRACE)));
             }
             if now >= kill_at + DEATH_WAIT {
                 let stuck = family.iter().find(|process| process.state != 'Z').or(family.first());
@@ -260,11 +302,18 @@ impl Workers {
 
         self.has_orphans = self.workers.values().any(|worker| worker.kill_at.is_some() && !worker.alive);
 
+        // A node's workers mostly leave the same.
+        if let Some(note) = notes.into_iter().next() {
+            pump.queue(move |pipes| pipes.spill.event(&EventKind::note(note).now()));
+        }
         if !cleared.is_empty() {
             let inbox = self.inbox.clone();
             pump.queue(move |pipes| {
                 cleared.iter().for_each(|rank| pipes.remove(*rank));
-                pipes.spill.flush();
+                let shortfalls = pipes.settle();
+                if !shortfalls.is_empty() {
+                    inbox.send(Input::Local(Report::Shortfalls(shortfalls)));
+                }
                 inbox.send(Input::Local(Report::Cleared { ranks: cleared }));
             });
         }

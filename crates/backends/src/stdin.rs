@@ -2,29 +2,82 @@
 
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{getpgrp, tcgetpgrp};
+use runyard_agent::Framed;
+use runyard_core::record::StdinSource;
 
-const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);
+const POLL_MILLIS: u8 = 200;
+/// A hang-up also kills what writes to a pipe, and may be noticed this much later than that pipe's end.
+const HANGUP_RACE: Duration = Duration::from_millis(100);
+
+static HAS_HUNG_UP: AtomicBool = AtomicBool::new(false);
 
 /// Reads a terminal only while this process is in its foreground. Otherwise what is typed is meant for the shell,
 /// and reading it would stop this process.
 #[derive(Debug, Clone, Copy)]
 pub struct Stdin;
 
+impl Stdin {
+    /// From now on a terminal has ended and a pipe has broken off. A file can still be read whole.
+    pub fn hang_up(self) {
+        HAS_HUNG_UP.store(true, Ordering::Relaxed);
+    }
+
+    /// The flag for an agent whose own stdin gets what [`Self::for_attach`] gives.
+    pub fn attach_flag(self) -> &'static str {
+        if self.is_terminal() { "--stdin=terminal" } else { "--stdin=framed" }
+    }
+
+    /// What to send on a connection whose end could also mean that this process has died.
+    pub fn for_attach(self) -> Box<dyn Read + Send> {
+        if self.is_terminal() { Box::new(self) } else { Box::new(Framed::new(self)) }
+    }
+}
+
+impl StdinSource for Stdin {
+    fn is_terminal(&self) -> bool {
+        // One that has hung up no longer says that it is one.
+        io::stdin().is_terminal() || nix::sys::termios::tcgetattr(io::stdin()) == Err(Errno::EIO)
+    }
+}
+
 impl Read for Stdin {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let stdin = io::stdin();
-        while stdin.is_terminal() {
-            let has_input =
-                poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).is_ok();
-            if has_input && !tcgetpgrp(&stdin).is_ok_and(|foreground| foreground != getpgrp()) {
-                break;
+        let (stdin, is_terminal) = (io::stdin(), self.is_terminal());
+        let kind = SFlag::from_bits_truncate(fstat(&stdin)?.st_mode) & SFlag::S_IFMT;
+        let is_pipe = [SFlag::S_IFIFO, SFlag::S_IFSOCK].contains(&kind);
+        let broken = || is_pipe && HAS_HUNG_UP.load(Ordering::Relaxed);
+        while !broken() {
+            if is_terminal && HAS_HUNG_UP.load(Ordering::Relaxed) {
+                return Ok(0);
             }
-            std::thread::sleep(BACKGROUND_PAUSE);
+            if poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], POLL_MILLIS) != Ok(1) {
+                continue;
+            }
+            if is_terminal && tcgetpgrp(&stdin).is_ok_and(|foreground| foreground != getpgrp()) {
+                std::thread::sleep(Duration::from_millis(POLL_MILLIS.into()));
+                continue;
+            }
+            match nix::unistd::read(&stdin, buffer) {
+                Err(Errno::EINTR | Errno::EAGAIN) => {}
+                // nohup leaves a stdin that cannot be read.
+                Err(Errno::EBADF) => return Ok(0),
+                Err(Errno::EIO) if is_terminal => return Ok(0),
+                Ok(0) if is_pipe => {
+                    std::thread::sleep(HANGUP_RACE);
+                    if !broken() {
+                        return Ok(0);
+                    }
+                }
+                read => return Ok(read?),
+            }
         }
-        Ok(nix::unistd::read(&stdin, buffer)?)
+        Err(io::Error::other("the command that was sending it has lost its terminal"))
     }
 }

@@ -16,6 +16,8 @@ pub enum CauseKind {
     NodeLost,
     Preempted,
     Start,
+    /// The worker has read all that came of a stdin that broke off.
+    Stdin,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

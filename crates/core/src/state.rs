@@ -9,7 +9,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::cause::{Cause, exit};
+use crate::streams::{Origin, Stream};
 use crate::tally::Tally;
+
+/// The state must fit the space that is set aside for it.
+const SHORTFALLS_KEPT: usize = 24;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -82,6 +86,33 @@ pub struct Progress {
     pub outcome: Option<Outcome>,
     /// What could not be written as an event, such as that the disk was full.
     pub warnings: Vec<String>,
+    /// Logs that the disk had not taken whole when their workers ended, in any launch.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shortfalls: Vec<Shortfall>,
+}
+
+impl Progress {
+    /// Of too many, those stay that decide a run's metrics: its last attempts', and its lowest ranks'.
+    pub fn note_shortfalls(&mut self, shortfalls: Vec<Shortfall>) {
+        self.shortfalls.retain(|known| shortfalls.iter().all(|new| new.origin != known.origin));
+        self.shortfalls.extend(shortfalls);
+        self.shortfalls.sort_by_key(|Shortfall { origin: Origin { attempt, rank, stream }, .. }| {
+            (*stream != Stream::Metrics, std::cmp::Reverse(*attempt), *rank)
+        });
+        self.shortfalls.truncate(SHORTFALLS_KEPT);
+    }
+}
+
+/// A log that lacked something when its worker ended. Its agent may have written more of it since.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Shortfall {
+    pub origin: Origin,
+    /// What its length is to be.
+    pub length: u64,
+    /// How many more bytes its agent could not hold.
+    pub lost: u64,
+    pub launch: u32,
+    pub time: Timestamp,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -183,7 +214,8 @@ impl State {
     pub fn resumed(&self) -> Self {
         let from_scratch = self.progress.outcome == Some(Outcome::Succeeded);
         let finished = if from_scratch { Vec::new() } else { self.progress.finished.clone() };
-        let progress = Progress { starts: self.progress.starts.clone(), finished, ..Progress::default() };
+        let (starts, shortfalls) = (self.progress.starts.clone(), self.progress.shortfalls.clone());
+        let progress = Progress { starts, finished, shortfalls, ..Progress::default() };
         Self { launch: self.launch + 1, epoch: self.epoch, progress, ..Self::default() }
     }
 }

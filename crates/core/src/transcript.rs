@@ -1,4 +1,4 @@
-//! A node's streams as lines of text, for when the agent has no folder to write to.
+//! A node's streams as lines of text, for when the agent has no folder to write to, or its disk is full.
 //!
 //! People can read it as it is, and [`decode`] gives back every byte:
 //!
@@ -8,6 +8,7 @@
 //! [3=] {"loss": 0.3}
 //! [3+] text with no newline after it
 //! [3%] percent-encoded, since log collectors damage %0D and %FF
+//! [3@120-156] text that is held for these bytes of a log
 //! runyard: {"time": "...", "event": "..."}
 //! runyard: usage {"time": "...", "node": "..."}
 //! ```
@@ -28,8 +29,9 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 #[derive(Debug)]
 pub struct Transcript<W>(pub W);
 
-impl<W: Write> Streams for Transcript<W> {
-    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+impl<W: Write> Transcript<W> {
+    /// `offset` is where the bytes belong in their log, by which a reader can tell those that it has.
+    pub fn output_at(&mut self, origin: Origin, mut offset: Option<u64>, bytes: &[u8]) -> io::Result<()> {
         let mut label = format!("[{}", origin.rank);
         if origin.attempt > 0 {
             label += &format!(".{}", origin.attempt);
@@ -41,12 +43,25 @@ impl<W: Write> Streams for Transcript<W> {
         };
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             let (text, unfinished) = line.strip_suffix(b"\n").map_or((line, "+"), |text| (text, ""));
-            match std::str::from_utf8(text) {
-                Ok(text) if !text.ends_with('\r') => writeln!(self.0, "{label}{unfinished}] {text}")?,
-                _ => writeln!(self.0, "{label}{unfinished}%] {}", percent_encode(text, ESCAPED))?,
-            }
+            let range = offset.as_mut().map(|offset| {
+                let start = std::mem::replace(offset, *offset + line.len() as u64);
+                format!("@{start}-{offset}")
+            });
+            let range = range.unwrap_or_default();
+            let encoded = match std::str::from_utf8(text) {
+                Ok(text) if !text.ends_with('\r') => format!("{label}{unfinished}{range}] {text}\n"),
+                _ => format!("{label}{unfinished}%{range}] {}\n", percent_encode(text, ESCAPED)),
+            };
+            // In one piece, since agents may share the file.
+            self.0.write_all(encoded.as_bytes())?;
         }
         Ok(())
+    }
+}
+
+impl<W: Write> Streams for Transcript<W> {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        self.output_at(origin, None, bytes)
     }
 
     fn close(&mut self, _: Origin) -> io::Result<()> {
@@ -66,27 +81,37 @@ impl<W: Write> Streams for Transcript<W> {
     }
 }
 
+/// One line of a transcript.
+#[derive(Debug)]
+pub(crate) enum Entry {
+    Event(Box<Event>),
+    Usage(Box<Usage>),
+    Output { origin: Origin, offset: Option<u64>, bytes: Vec<u8> },
+}
+
+impl Entry {
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let event = || serde_json::from_slice(line.strip_prefix(EVENT_PREFIX.as_bytes())?).ok();
+        let usage = || serde_json::from_slice(line.strip_prefix(USAGE_PREFIX.as_bytes())?).ok();
+        event().map(Self::Event).or_else(|| usage().map(Self::Usage)).or_else(|| parse_output(line))
+    }
+}
+
 /// Delivers one line of a transcript, given without its newline. Returns false if it is no such line.
 pub fn decode(line: &[u8], to: &mut dyn Streams) -> io::Result<bool> {
-    if let Some(event) =
-        line.strip_prefix(EVENT_PREFIX.as_bytes()).and_then(|json| serde_json::from_slice(json).ok())
-    {
-        to.event(&event)?;
-    } else if let Some(usage) =
-        line.strip_prefix(USAGE_PREFIX.as_bytes()).and_then(|json| serde_json::from_slice(json).ok())
-    {
-        to.usage(&usage)?;
-    } else if let Some((origin, bytes)) = decode_output(line) {
-        to.output(origin, &bytes)?;
-    } else {
-        return Ok(false);
+    match Entry::parse(line) {
+        Some(Entry::Event(event)) => to.event(&event)?,
+        Some(Entry::Usage(usage)) => to.usage(&usage)?,
+        Some(Entry::Output { origin, bytes, .. }) => to.output(origin, &bytes)?,
+        None => return Ok(false),
     }
     Ok(true)
 }
 
-fn decode_output(line: &[u8]) -> Option<(Origin, Vec<u8>)> {
+fn parse_output(line: &[u8]) -> Option<Entry> {
     let end = memchr::memmem::find(line, b"] ")?;
     let label = std::str::from_utf8(line[..end].strip_prefix(b"[")?).ok()?;
+    let (label, range) = label.split_once('@').map_or((label, None), |(label, range)| (label, Some(range)));
     let numbers = label.trim_end_matches(['!', '=', '+', '%']);
     let (rank, attempt) = numbers.split_once('.').unwrap_or((numbers, "0"));
     let stream = match label[numbers.len()..].chars().next() {
@@ -100,7 +125,16 @@ fn decode_output(line: &[u8]) -> Option<(Origin, Vec<u8>)> {
     if !label.contains('+') {
         bytes.push(b'\n');
     }
-    Some((origin, bytes))
+    // A full disk tears lines, and the next then runs into them.
+    let start = |range: &str| {
+        let (start, end) = range.split_once('-')?;
+        start
+            .parse::<u64>()
+            .ok()
+            .filter(|start| start.checked_add(bytes.len() as u64).is_some_and(|own| end.parse() == Ok(own)))
+    };
+    let offset = range.map_or(Some(None), |range| start(range).map(Some))?;
+    Some(Entry::Output { origin, offset, bytes })
 }
 
 #[cfg(test)]
@@ -119,7 +153,7 @@ mod tests {
                 (0..rng.usize(..40)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
             let event = EventKind::warning("two\nlines").now();
             let mut transcript = Transcript(Vec::new());
-            transcript.output(origin, &bytes).unwrap();
+            transcript.output_at(origin, rng.bool().then(|| rng.u64(..1_000)), &bytes).unwrap();
             transcript.event(&event).unwrap();
 
             let mut decoded = Collected::default();
@@ -138,7 +172,7 @@ mod tests {
             .output(Origin { rank: 1, attempt: 0, stream: Stream::Stdout }, "50% é\n".as_bytes())
             .unwrap();
         assert_eq!(String::from_utf8(transcript.0).unwrap(), "[1] 50% é\n");
-        for line in ["", "[INFO] hello", "runyard: error", "exec format error"] {
+        for line in ["", "[INFO] hello", "runyard: error", "[0@0-6] hel[0@6-8] a", "exec format error"] {
             assert!(!decode(line.as_bytes(), &mut Collected::default()).unwrap());
         }
     }

@@ -1,13 +1,18 @@
 //! How each task ended, as JSON lines. Each lead appends to a file of its own, and starts from all the earlier ones.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use runyard_core::record::{Appender, Budget, Syncer};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &str = "journal.";
+/// What is kept in memory until it is synced, and while the disk refuses it.
+const UNSYNCED_BYTES: usize = 4 << 20;
+const REFUSED_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -109,18 +114,25 @@ pub fn read(dir: &Path, mut visit: impl FnMut(Entry)) -> io::Result<()> {
     Ok(())
 }
 
-/// One lead's file.
-#[derive(Debug)]
+/// One lead's file. It is synced about once a second, and what a full disk refuses is written when there is room.
 pub struct Writer {
-    path: PathBuf,
-    file: Option<File>,
+    file: Arc<Appender>,
     unwritten: Vec<u8>,
+    _syncer: Syncer,
 }
 
 impl Writer {
-    /// `epoch` is that of the lead's lease. The file is made by the first entry.
-    pub fn new(dir: &Path, epoch: u64) -> Self {
-        Self { path: dir.join(format!("{PREFIX}{epoch}")), file: None, unwritten: Vec::new() }
+    /// `epoch` is that of the lead's lease. The file is made by the first entry. `on_error` is called, on any thread,
+    /// when the disk starts to refuse it.
+    pub fn new(
+        dir: &Path,
+        epoch: u64,
+        on_error: impl Fn(&io::Error) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let syncer = Syncer::start(on_error)?;
+        let file =
+            syncer.open(dir.join(format!("{PREFIX}{epoch}")), &Budget::new(UNSYNCED_BYTES, REFUSED_BYTES));
+        Ok(Self { file, unwritten: Vec::new(), _syncer: syncer })
     }
 
     pub fn push(&mut self, entry: &Entry) {
@@ -129,19 +141,18 @@ impl Writer {
         }
     }
 
-    /// What a full disk does not take is kept for the next call.
-    pub fn flush(&mut self) -> io::Result<()> {
-        while !self.unwritten.is_empty() {
-            let file = match &mut self.file {
-                Some(file) => file,
-                None => self.file.insert(File::options().append(true).create(true).open(&self.path)?),
-            };
-            match file.write(&self.unwritten)? {
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                count => drop(self.unwritten.drain(..count)),
-            }
+    pub fn flush(&mut self) {
+        if !self.unwritten.is_empty() {
+            self.file.append(&self.unwritten);
+            self.unwritten.clear();
         }
-        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        // `on_error` has been told.
+        let _ = self.file.sync();
     }
 }
 
@@ -157,10 +168,10 @@ mod tests {
     fn files_are_read_in_the_order_of_their_leads_without_torn_lines() {
         let dir = tempfile::tempdir().unwrap();
         for epoch in [10, 9] {
-            let mut writer = Writer::new(dir.path(), epoch);
+            let mut writer = Writer::new(dir.path(), epoch, |_| ()).unwrap();
             writer.push(&entry(&format!("a/{epoch}"), Mark::Succeeded, 0));
             writer.unwritten.extend(br#"{"task":"a/1","sta"#);
-            writer.flush().unwrap();
+            writer.flush();
         }
         let mut tasks = Vec::new();
         read(dir.path(), |entry| tasks.push(entry.task)).unwrap();

@@ -12,6 +12,7 @@ use runyard_core::job::{Command, Env, NumaBinding, Procs, Resources, Signal};
 use runyard_core::plan::TasksPlan;
 use runyard_core::runtime::Meeting;
 use runyard_core::stacks::Stack;
+use runyard_core::state::Shortfall;
 use serde::{Deserialize, Serialize};
 
 use crate::directory::{Directory, Door};
@@ -40,6 +41,8 @@ pub enum Report {
     Cleared {
         ranks: Vec<u32>,
     },
+    /// Comes before [`Report::Cleared`] if the record's disk has not taken it all.
+    Shortfalls(Vec<Shortfall>),
     /// A process has survived SIGKILL.
     Stuck {
         process: String,

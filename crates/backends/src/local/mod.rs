@@ -140,7 +140,8 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
         command.extend(request.agent_arguments());
         command.extend(["--node".to_owned(), number.to_string()].into_iter().chain(more));
         command.extend(request.foreground.then(|| "--tethered".to_owned()));
-        command.extend(request.stdin.then(|| "--stdin=inherit".to_owned()));
+        let stdin = if io::stdin().is_terminal() { "--stdin=terminal" } else { "--stdin=inherit" };
+        command.extend(request.stdin.then(|| stdin.to_owned()));
         command
     };
     if let Some(own) = &plan.placement.own_node {

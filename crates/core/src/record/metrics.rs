@@ -1,16 +1,19 @@
 //! Reads what workers have appended to `RUNYARD_METRICS`: one JSON object a line.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::gaps::Remainder;
 use super::journal::{log_name, parse_log_name};
-use super::{Record, about, read_json, replace_json};
+use super::{Record, about, read_json, replace, replace_json};
+use crate::state::Store;
 use crate::streams::{Origin, Stream};
 
 /// A longer line is skipped.
@@ -20,6 +23,14 @@ const NOTED_BYTES: u64 = 32 << 10;
 /// Python writes these, though JSON has no such numbers. They are read as text.
 const NOT_FINITE: [(&str, f64); 3] =
     [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
+
+/// A line's moment, where `time` is the name of one of its metrics.
+const STAMP: &str = "@time";
+const TIME: &str = "time";
+/// No run is older than this Unix time, so a smaller `time` is no moment of one.
+const EARLIEST_SECONDS: f64 = 1e9;
+/// How far a node's clock may be from others'.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_hours(24);
 
 /// Metrics by name.
 pub type Values = BTreeMap<String, Value>;
@@ -31,7 +42,7 @@ pub struct Sample {
     pub rank: u32,
     pub attempt: u32,
     pub time: Option<Timestamp>,
-    /// All but `time`.
+    /// All but the line's moment.
     pub values: Values,
 }
 
@@ -49,32 +60,34 @@ struct Digest {
 
 #[derive(Debug, Clone)]
 pub struct Metrics {
-    dir: PathBuf,
+    record: Record,
 }
 
 impl Record {
     pub fn metrics(&self) -> Metrics {
-        Metrics { dir: self.logs_dir() }
+        Metrics { record: self.clone() }
     }
 }
 
 impl Metrics {
     /// Gives `each` every sample: by attempt, then by rank, then as they were written.
     pub fn series(&self, mut each: impl FnMut(Sample)) -> io::Result<()> {
-        self.origins()?.into_iter().try_for_each(|origin| self.read(origin, 0, &mut each).map(drop))
+        self.files()?
+            .iter()
+            .try_for_each(|(origin, rest)| self.read(*origin, rest.as_ref(), 0, &mut each).map(drop))
     }
 
     /// Each metric's last value, from the lowest rank that logs it. Of a long series, only what is new is read.
     pub fn latest(&self) -> io::Result<Values> {
-        let mut origins = self.origins()?;
-        origins.sort_by_key(|origin| (std::cmp::Reverse(origin.rank), origin.attempt));
+        let mut files = Vec::from_iter(self.files()?);
+        files.sort_by_key(|(origin, _)| (std::cmp::Reverse(origin.rank), origin.attempt));
         let mut latest = Values::new();
-        for origin in origins {
-            let path = self.dir.join(log_name(origin) + ".latest");
+        for (origin, rest) in files {
+            let path = self.record.logs_dir().join(log_name(origin) + ".latest");
             let Digest { length: known, mut values } = read_json(&path).unwrap_or_default();
-            let length = self.read(origin, known, |sample| values.extend(sample.values))?;
+            let length = self.read(origin, rest.as_ref(), known, |sample| values.extend(sample.values))?;
             let digest = Digest { length, values };
-            if length - known > NOTED_BYTES {
+            if length - known > NOTED_BYTES && rest.is_none() {
                 // The record may be another user's.
                 let _ = replace_json(&path, &digest);
             }
@@ -83,22 +96,74 @@ impl Metrics {
         Ok(latest)
     }
 
-    fn origins(&self) -> io::Result<Vec<Origin>> {
-        let mut origins = Vec::new();
-        for entry in fs::read_dir(&self.dir).map_err(about(&self.dir))? {
-            origins.extend(entry?.file_name().to_str().and_then(parse_log_name));
-        }
+    /// Whether some of the last attempt's metrics are missing, so that [`Self::latest`] may give earlier values.
+    pub fn has_gap(&self) -> io::Result<bool> {
+        let mut origins = Vec::from_iter(self.record.gaps()?.into_iter().map(|gap| gap.shortfall.origin));
         origins.retain(|origin| origin.stream == Stream::Metrics);
-        origins.sort_unstable();
-        Ok(origins)
+        let noted = read_json::<u32>(&self.gap_note()).ok();
+        if origins.is_empty() && noted.is_none() {
+            return Ok(false);
+        }
+        let state = self.record.store().load()?.state;
+        let is_last = |Origin { rank, attempt, .. }: &Origin| {
+            state
+                .progress
+                .starts
+                .get(*rank as usize)
+                .is_none_or(|starts| attempt.saturating_add(1) >= *starts)
+        };
+        Ok(noted == Some(state.launch) || origins.iter().any(is_last))
+    }
+
+    /// For a backend that has lost lines of the current launch, which may have been metrics.
+    pub fn note_gap(&self) -> io::Result<()> {
+        replace(&self.gap_note(), self.record.store().load()?.state.launch.to_string().as_bytes())
+    }
+
+    fn gap_note(&self) -> PathBuf {
+        self.record.logs_dir().join("metrics.gap")
+    }
+
+    /// Each with what only a transcript has of it.
+    fn files(&self) -> io::Result<BTreeMap<Origin, Option<Remainder>>> {
+        let (dir, mut files) = (self.record.logs_dir(), BTreeMap::new());
+        for entry in fs::read_dir(&dir).map_err(about(&dir))? {
+            let origin = entry?.file_name().to_str().and_then(parse_log_name);
+            files.extend(
+                origin.filter(|origin| origin.stream == Stream::Metrics).map(|origin| (origin, None)),
+            );
+        }
+        let remainders = self.record.remainders(|stream| stream == Stream::Metrics)?;
+        files.extend(remainders.into_iter().map(|(origin, rest)| (origin, Some(rest))));
+        Ok(files)
     }
 
     /// Reads from `start`, and returns where the last whole line ends.
-    fn read(&self, origin: Origin, start: u64, mut each: impl FnMut(Sample)) -> io::Result<u64> {
-        let path = self.dir.join(log_name(origin));
+    fn read(
+        &self,
+        origin: Origin,
+        rest: Option<&Remainder>,
+        start: u64,
+        mut each: impl FnMut(Sample),
+    ) -> io::Result<u64> {
+        let path = self.record.logs_dir().join(log_name(origin));
+        let created = LazyCell::new(|| self.record.header().ok().map(|header| header.created));
+        let is_of_the_run = |time: &Timestamp| {
+            created.is_none_or(|created| {
+                created.duration_since(*time) < CLOCK_SKEW
+                    && time.duration_since(Timestamp::now()) < CLOCK_SKEW
+            })
+        };
+        let (file_length, rest) = rest.map_or((u64::MAX, &[][..]), |rest| (rest.file_length, &rest.bytes));
         let mut read = || {
-            let (mut file, mut line, mut end) = (BufReader::new(File::open(&path)?), Vec::new(), start);
-            let mut position = file.seek(SeekFrom::Start(start))?;
+            let mut written: Box<dyn Read> = Box::new(io::empty());
+            if start < file_length {
+                let mut file = File::open(&path)?;
+                file.seek(SeekFrom::Start(start))?;
+                written = Box::new(file.take(file_length - start));
+            }
+            let (mut file, mut line) = (BufReader::new(written.chain(rest)), Vec::new());
+            let (mut position, mut end) = (start, start);
             loop {
                 let is_a_start = position == end;
                 line.clear();
@@ -110,14 +175,25 @@ impl Metrics {
                     end = position;
                 }
                 if let Some(mut values) = parse(&line).filter(|_| is_a_start) {
-                    let seconds = values.remove("time").and_then(|time| time.as_f64());
-                    let time = seconds.and_then(|time| Timestamp::from_microsecond((time * 1e6) as i64).ok());
+                    let time = match values.remove(STAMP) {
+                        Some(stamp) => moment(&stamp),
+                        None => values
+                            .get(TIME)
+                            .and_then(moment)
+                            .filter(is_of_the_run)
+                            .inspect(|_| _ = values.remove(TIME)),
+                    };
                     each(Sample { rank: origin.rank, attempt: origin.attempt, time, values });
                 }
             }
         };
         read().map_err(about(&path))
     }
+}
+
+fn moment(value: &Value) -> Option<Timestamp> {
+    let seconds = value.as_f64().filter(|seconds| *seconds >= EARLIEST_SECONDS)?;
+    Timestamp::from_microsecond((seconds * 1e6) as i64).ok()
 }
 
 fn parse(line: &[u8]) -> Option<Values> {
@@ -142,6 +218,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::record::{Header, Launch};
     use crate::streams::Streams;
 
     fn record() -> (tempfile::TempDir, Record) {
@@ -163,9 +240,30 @@ mod tests {
         log(&record, 0, 0, r#"{"time": 1e300, "a": NaN, "b": -Infinity, "NaN \" NaN": [Infinity]}"#);
         let mut samples = Vec::new();
         record.metrics().series(|sample| samples.push(json!([sample.time, sample.values]))).unwrap();
-        let odd = json!({"a": "NaN", "b": "-Infinity", "NaN \" NaN": ["Infinity"]});
+        let odd = json!({"time": 1e300, "a": "NaN", "b": "-Infinity", "NaN \" NaN": ["Infinity"]});
         assert_eq!(number(&odd["b"]), Some(f64::NEG_INFINITY));
         assert_eq!(samples, [json!(["2026-12-25T12:00:00.5Z", {"a": 0.1 + 0.2}]), json!([null, odd])]);
+    }
+
+    #[test]
+    fn a_time_that_is_no_moment_of_the_run_is_a_metric() {
+        let (_dir, record) = record();
+        let header = Header::new("a", "local", PathBuf::new(), Launch::new(0, String::new()));
+        record.write_header(&header).unwrap();
+        let now = header.created.as_second();
+        let lines = [
+            json!({"time": now}),
+            json!({"time": 0.25}),
+            json!({"time": 1.2e9}),
+            json!({"@time": now, "time": now}),
+        ];
+        lines.iter().for_each(|line| log(&record, 0, 0, format!("{line}\n")));
+        let mut samples = Vec::new();
+        record
+            .metrics()
+            .series(|sample| samples.push(json!([sample.time.is_some(), sample.values.get("time")])))
+            .unwrap();
+        assert_eq!(json!(samples), json!([[true, null], [false, 0.25], [false, 1.2e9], [true, now]]));
     }
 
     #[test]

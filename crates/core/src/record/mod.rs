@@ -4,13 +4,16 @@
 //! nothing stronger.
 
 mod access;
+mod appender;
 mod files;
+mod gaps;
 mod home;
 mod journal;
 mod lists;
 pub mod metrics;
 mod reader;
 mod recent;
+mod recorder;
 mod stdin;
 mod store;
 mod sweep;
@@ -26,13 +29,16 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{create_own_dir, create_shared_dir};
+pub use self::appender::{Appended, Appender, Budget, Syncer};
 use self::files::parse;
 pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace_json, sync};
+pub use self::gaps::Gap;
 pub use self::home::{FindError, Home};
 pub use self::lists::KeptList;
 pub use self::reader::{Filter, Reader};
 pub use self::recent::Line;
-pub use self::stdin::StdinRelay;
+pub use self::recorder::Recorder;
+pub use self::stdin::{StdinPiece, StdinRelay, StdinSource};
 pub use self::store::FileStore;
 pub use self::sweep::{SweepHeader, SweepRecord};
 pub use self::writer::FileStreams;
@@ -69,7 +75,7 @@ pub struct Header {
     /// The git commit that the project had checked out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
-    /// The folder that it was submitted from.
+    /// The folder that its snapshot was taken of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub project: Option<PathBuf>,
     /// Where this machine finds what workers wrote to relative paths.
@@ -285,13 +291,13 @@ impl Record {
         fs::read_dir(&dir).map_err(about(&dir))?.map(|entry| Ok(entry?.path())).collect()
     }
 
-    /// Streams for one agent. `name` must be new to this record.
+    /// For copying one agent's streams from elsewhere, under the name of its journal.
     pub fn streams(&self, name: &str) -> FileStreams {
         FileStreams::new(self, name)
     }
 
     pub fn stdin(&self, launch: u32) -> StdinRelay {
-        StdinRelay { path: self.dir.join(format!("stdin.{launch}")) }
+        StdinRelay::new(self.dir.join(format!("stdin.{launch}")))
     }
 
     pub fn reader(&self, filter: Filter) -> Reader {

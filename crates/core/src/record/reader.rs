@@ -1,16 +1,19 @@
 //! Reads a record's output and events in the order that they came, while they are still being written.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, HashMap, HashSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
+
 use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name, parse_log_name};
 use super::{Record, about};
-use crate::event::Event;
+use crate::event::{Event, EventKind};
 use crate::streams::{Origin, Stream, Streams};
+use crate::transcript;
 
 const BLOCK_BYTES: usize = 256 << 10;
 /// Entries held in memory for each journal.
@@ -31,6 +34,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    fn skips_launch(&self, launch: u32) -> bool {
+        self.skipped_journals.iter().any(|journal| Record::launch_of(journal) == Some(launch))
+    }
+
     pub fn admits(&self, origin: Origin) -> bool {
         (self.ranks.is_empty() || self.ranks.contains(&origin.rank))
             && self.attempt.is_none_or(|attempt| attempt == origin.attempt)
@@ -45,14 +52,34 @@ pub struct Reader {
     journals: BTreeMap<PathBuf, Journal>,
     /// How much of each log has been delivered.
     delivered: HashMap<Origin, u64>,
+    /// The last mark of each log that was shorter than its index said.
+    awaited: BTreeMap<Origin, Mark>,
+    /// The times of the events that have been delivered. One that met a full disk is in a transcript too.
+    from_journals: HashSet<Timestamp>,
+    from_transcripts: HashSet<Timestamp>,
+    /// It is given the agents' transcripts as they come, so it misses nothing that the record lacks.
+    is_tethered: bool,
     open: HashMap<Origin, File>,
     block: Vec<u8>,
 }
 
 impl Reader {
     pub(super) fn new(record: Record, filter: Filter) -> Self {
-        let (journals, delivered, open) = Default::default();
-        Self { record, filter, journals, delivered, open, block: vec![0; BLOCK_BYTES] }
+        let (journals, delivered, awaited, from_journals, from_transcripts, is_tethered, open) =
+            Default::default();
+        let block = vec![0; BLOCK_BYTES];
+        Self {
+            record,
+            filter,
+            journals,
+            delivered,
+            awaited,
+            from_journals,
+            from_transcripts,
+            is_tethered,
+            open,
+            block,
+        }
     }
 
     /// Skips all but the last `lines` lines of each log.
@@ -69,22 +96,81 @@ impl Reader {
     pub fn read(&mut self, to: &mut dyn Streams) -> io::Result<()> {
         // NFS shows another host's writes to a file only once it is opened anew.
         self.open.clear();
+        std::mem::take(&mut self.awaited).into_values().try_for_each(|mark| self.deliver_marked(mark, to))?;
         self.merge(&[INDEX_SUFFIX, EVENTS_SUFFIX], to)
     }
 
-    /// Like [`Self::read`], for a run that has ended: it adds output that a killed agent had not yet indexed.
+    /// Delivers a line that an agent has just printed, unless the record has given the same.
+    pub fn read_transcript_line(&mut self, line: &[u8], to: &mut dyn Streams) -> io::Result<()> {
+        self.is_tethered = true;
+        transcript::Entry::parse(line).map_or(Ok(()), |entry| self.deliver_spilled(entry, to))
+    }
+
+    /// Like [`Self::read`], for a run that has ended. It adds output that a killed agent had not yet indexed, what a
+    /// full disk has left in transcripts, and a warning for each gap.
     pub fn read_to_end(&mut self, to: &mut dyn Streams) -> io::Result<()> {
         self.read(to)?;
-        for origin in self.logs()? {
+        self.read_transcripts(true, to)?;
+        let mut origins = self.logs()?;
+        origins.extend(self.delivered.keys());
+        origins.sort_unstable();
+        origins.dedup();
+        for origin in origins {
             self.deliver(origin, u64::MAX, to)?;
             to.close(origin)?;
         }
-        Ok(())
+        self.mark_gaps(to)
     }
 
     /// Delivers new events, and no output.
     pub fn read_events(&mut self, to: &mut dyn Streams) -> io::Result<()> {
-        self.merge(&[EVENTS_SUFFIX], to)
+        self.merge(&[EVENTS_SUFFIX], to)?;
+        self.read_transcripts(false, to)?;
+        self.mark_gaps(to)
+    }
+
+    fn read_transcripts(&mut self, with_output: bool, to: &mut dyn Streams) -> io::Result<()> {
+        self.record.clone().read_transcripts(|launch, entry| {
+            let is_wanted = match &entry {
+                transcript::Entry::Output { offset, .. } => with_output && offset.is_some(),
+                _ => !self.filter.skips_launch(launch),
+            };
+            if is_wanted { self.deliver_spilled(entry, to) } else { Ok(()) }
+        })
+    }
+
+    fn deliver_spilled(&mut self, entry: transcript::Entry, to: &mut dyn Streams) -> io::Result<()> {
+        match entry {
+            transcript::Entry::Event(event)
+                if !self.from_journals.contains(&event.time) && self.from_transcripts.insert(event.time) =>
+            {
+                to.event(&event)
+            }
+            transcript::Entry::Output { origin, offset, bytes }
+                if origin.stream != Stream::Metrics && self.filter.admits(origin) =>
+            {
+                let Some(offset) = offset else { return to.output(origin, &bytes) };
+                self.deliver(origin, offset, to)?;
+                let delivered = self.delivered.entry(origin).or_default();
+                let new = bytes.get(delivered.saturating_sub(offset) as usize..).unwrap_or_default();
+                *delivered = (*delivered).max(offset + bytes.len() as u64);
+                if new.is_empty() { Ok(()) } else { to.output(origin, new) }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn mark_gaps(&mut self, to: &mut dyn Streams) -> io::Result<()> {
+        for gap in if self.is_tethered { Vec::new() } else { self.record.gaps()? } {
+            let crate::state::Shortfall { origin, launch, time, .. } = gap.shortfall;
+            if self.filter.admits(origin)
+                && !self.filter.skips_launch(launch)
+                && self.from_transcripts.insert(time)
+            {
+                to.event(&Event { time, kind: EventKind::warning(gap.to_string()) })?;
+            }
+        }
+        Ok(())
     }
 
     fn merge(&mut self, suffixes: &[&str], to: &mut dyn Streams) -> io::Result<()> {
@@ -115,17 +201,26 @@ impl Reader {
         while let Some(Reverse((_, number))) = heap.pop() {
             let (path, journal) = &mut journals[number];
             match journal.entries.pop_front() {
-                Some(Entry::Event(event)) => to.event(&event)?,
+                Some(Entry::Event(event)) if !self.from_transcripts.contains(&event.time) => {
+                    self.from_journals.insert(event.time);
+                    to.event(&event)?;
+                }
                 Some(Entry::Mark(mark)) if self.filter.admits(mark.origin) => {
-                    // On NFS an index can be ahead of its log. A later mark, or the end, delivers the rest.
-                    let is_whole = self.deliver(mark.origin, mark.length, to)?;
-                    if is_whole && mark.closed {
-                        to.close(mark.origin)?;
-                    }
+                    self.deliver_marked(mark, to)?
                 }
                 _ => {}
             }
             heap.extend(journal.next_time(path)?.map(|time| Reverse((time, number))));
+        }
+        Ok(())
+    }
+
+    /// An index can be ahead of its log, on NFS or after a full disk.
+    fn deliver_marked(&mut self, mark: Mark, to: &mut dyn Streams) -> io::Result<()> {
+        if !self.deliver(mark.origin, mark.length, to)? {
+            self.awaited.insert(mark.origin, mark);
+        } else if mark.closed {
+            to.close(mark.origin)?;
         }
         Ok(())
     }
@@ -249,7 +344,6 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::event::EventKind;
     use crate::streams::Collected;
 
     const FIRST: Origin = Origin { attempt: 0, rank: 0, stream: Stream::Stdout };
@@ -304,6 +398,24 @@ mod tests {
         record.reader(Filter::default()).read_to_end(&mut read).unwrap();
         assert_eq!(read.bytes_of(FIRST), b"indexed not indexed");
         assert_eq!(read.events, [event]);
+    }
+
+    #[test]
+    fn what_is_in_both_a_log_and_a_transcript_comes_once_and_in_order() {
+        let (_dir, record) = record();
+        let (event, mut streams) = (EventKind::note("twice").now(), record.streams("a"));
+        let mut spilled = transcript::Transcript(File::create(record.backend_log(0)).unwrap());
+        streams.output(FIRST, b"one\ntw").and_then(|()| streams.event(&event)).unwrap();
+        spilled.output_at(FIRST, Some(4), b"two\nthree\n").and_then(|()| spilled.event(&event)).unwrap();
+        spilled.output_at(SECOND, Some(0), b"no file").unwrap();
+
+        let mut read = Collected::default();
+        record.reader(Filter::default()).read_to_end(&mut read).unwrap();
+        assert_eq!(
+            [FIRST, SECOND].map(|origin| read.bytes_of(origin)),
+            [&b"one\ntwo\nthree\n"[..], b"no file"]
+        );
+        assert_eq!((read.events, read.closed), (vec![event], vec![FIRST, SECOND]));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::journal::{INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use super::{Record, about};
-use crate::streams::Origin;
+use crate::streams::{Origin, Stream};
 use crate::usage::Usage;
 
 const INDEX_BYTES: u64 = 512 * Mark::BYTES as u64;
@@ -78,6 +78,11 @@ impl Record {
                 lines.push((mark.micros, Line { origin, text }));
             }
         }
+        for (origin, rest) in self.remainders(|stream| stream != Stream::Metrics)? {
+            let text = String::from_utf8_lossy(&rest.bytes);
+            let last = text.lines().skip(text.lines().count().saturating_sub(count));
+            lines.extend(last.map(|text| (i64::MAX, Line { origin, text: text.to_owned() })));
+        }
         lines.sort_by_key(|(micros, line)| (*micros, line.origin));
         Ok(lines.drain(lines.len().saturating_sub(count)..).map(|(_, line)| line).collect())
     }
@@ -100,7 +105,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::streams::{Stream, Streams};
+    use crate::streams::Streams;
     use crate::usage::Worker;
 
     fn record() -> (tempfile::TempDir, Record) {

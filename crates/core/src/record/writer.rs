@@ -1,4 +1,4 @@
-//! Appends one agent's output and events to a record.
+//! Copies one agent's output and events into a record, from where they can be read again, such as a pod's log.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use super::access::FILE_MODE;
+use super::files::check_writes;
 use super::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use super::{Record, about};
 use crate::event::Event;
@@ -87,6 +88,7 @@ impl Streams for FileStreams {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.logs.values().chain([&self.events]).try_for_each(Appender::check)?;
         if self.marks.is_empty() {
             return Ok(());
         }
@@ -109,6 +111,11 @@ struct Appender {
 impl Appender {
     fn new(path: PathBuf) -> Self {
         Self { path, file: None, length: 0 }
+    }
+
+    /// NFS reports a full quota only now.
+    fn check(&self) -> io::Result<()> {
+        self.file.iter().try_for_each(check_writes).map_err(about(&self.path))
     }
 
     fn append_json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {

@@ -238,10 +238,6 @@ impl<W: Write> Console<W> {
 
 impl<W: Write> Streams for Console<W> {
     fn output(&mut self, origin: Origin, mut bytes: &[u8]) -> io::Result<()> {
-        // They come here only while the record's disk is full.
-        if origin.stream == Stream::Metrics {
-            return Ok(());
-        }
         if self.is_exact() {
             return self.show(origin, bytes);
         }

@@ -15,6 +15,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::console::{Console, Style};
+use super::hangup::Hangup;
 use super::outlet::{Activity, Outlet};
 use super::reporter::Terminal;
 use super::tasks::{Format, Selection, TaskLines, WithProgress};
@@ -87,6 +88,7 @@ impl Attendance {
     ) -> Result<u8> {
         let (outlets, activity) = Outlet::standard()?;
         let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
+        let hangup = Hangup::watch(context)?;
         let mut run = start()?;
         if self.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
             if self.json { print::json(&run.last_status()) } else { print::out(&name(&run)) }?;
@@ -95,6 +97,8 @@ impl Attendance {
         }
 
         let _ = to_canceller.send(Some(run.share()));
+        let Status { backend, resumes, .. } = run.last_status();
+        hangup.follow(run.id(), &backend, Some(run.record().stdin(resumes)));
         print::note(&format!("{} is on {}", run.id(), place(&run)));
         let status = show(&mut run, outlets)?;
         let code = summary::conclude(&status, context.terminal.as_ref());
@@ -119,19 +123,22 @@ fn place(run: &Run) -> String {
     }
 }
 
-/// The signals that ask a command in the foreground to stop. Under `nohup`, SIGHUP does not.
+/// The signals that cancel what a command in the foreground has started.
+pub(super) const CANCEL_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGQUIT];
+
+/// The signals that stop workers on this machine. Under `nohup`, SIGHUP does not.
 pub(super) fn stop_signals() -> impl Iterator<Item = i32> {
-    [SIGINT, SIGTERM, SIGQUIT].into_iter().chain((!is_ignored(Signal::SIGHUP)).then_some(SIGHUP))
+    CANCEL_SIGNALS.into_iter().chain((!is_ignored(Signal::SIGHUP)).then_some(SIGHUP))
 }
 
-/// A closing terminal sends SIGHUP twice, and `timeout` sends SIGTERM twice. Only a person insists.
+/// `timeout` sends SIGTERM twice. Only a person insists.
 pub(super) fn insists(repeated: i32) -> bool {
     [SIGINT, SIGQUIT].contains(&repeated)
 }
 
 /// Signals are handled on a thread of their own, since the main one may be stuck writing to the console.
 fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Option<Run>>> {
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(stop_signals())?;
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(CANCEL_SIGNALS)?;
     let (sender, submitted) = mpsc::channel::<Option<Run>>();
     std::thread::spawn(move || {
         let mut signals = signals.forever().map(|signal| {

@@ -3,6 +3,7 @@
 mod commands;
 mod console;
 mod foreground;
+mod hangup;
 mod lines;
 mod links;
 mod outlet;

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 use runyard_core::record::{Reader, Record};
 use runyard_core::streams::Streams;
-use runyard_core::transcript;
 
 use super::{Run, Status, refresh};
 use crate::Result;
@@ -96,7 +95,7 @@ impl Run {
             }
             if let Some((reader, to)) = output {
                 reader.read(*to)?;
-                spilled.iter().try_for_each(|line| transcript::decode(line, *to).map(drop))?;
+                spilled.iter().try_for_each(|line| reader.read_transcript_line(line, *to))?;
                 to.flush()?;
             }
             if self.view.state.ended.is_some() {

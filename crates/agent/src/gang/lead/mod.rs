@@ -169,6 +169,7 @@ impl Lead {
                     self.tell(EventKind::warning(message));
                 }
             }
+            Report::Shortfalls(shortfalls) => self.ledger.progress_mut().note_shortfalls(shortfalls),
             Report::Warning { message } => self.ledger.warn(message),
             about_workers => self.with_work(now, |work, cx| work.on_report(cx, node, about_workers)),
         }

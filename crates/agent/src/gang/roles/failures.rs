@@ -134,8 +134,8 @@ impl Roles {
             cx.ledger
                 .warn(format!("status {} is final for this job, so it was not restarted", cause.exit_code));
         }
-        // What could not be started will not start the next time either.
-        is_listed || cause.kind == CauseKind::Start
+        // What could not be started will not start the next time either, nor will the rest of stdin come.
+        is_listed || matches!(cause.kind, CauseKind::Start | CauseKind::Stdin)
     }
 
     /// Uses a restart on `scope`, whose `rank` has failed. Returns false if none is left.

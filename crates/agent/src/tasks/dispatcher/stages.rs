@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use runyard_core::cause::{Cause, CauseKind, exit};
@@ -50,7 +51,6 @@ pub(super) struct Stages {
     work_dir: PathBuf,
     dir: Option<PathBuf>,
     journal: Option<Writer>,
-    journal_has_failed: bool,
     totals: Totals,
     /// Stages may have opened since the last look for lists to read.
     may_want_a_list: bool,
@@ -108,7 +108,8 @@ impl Stages {
         };
         match &dir {
             Some(dir) => {
-                fs::create_dir_all(dir).and_then(|()| journal::read(dir, replay)).map_err(about(dir))?
+                let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(dir);
+                made.and_then(|()| journal::read(dir, replay)).map_err(about(dir))?
             }
             None if lead.epoch > 1 => lead.tell(News::Warning(
                 "the run has no journal, since its nodes share no folder, so all its tasks start again"
@@ -116,11 +117,18 @@ impl Stages {
             )),
             None => {}
         }
+        // A journal that cannot be written stops no task.
+        let (to_lead, warned) = (lead.clone(), std::sync::Once::new());
+        let warn = move |error: &io::Error| {
+            let message = format!(
+                "the tasks' journal cannot be written ({error}); until it can, a resume would repeat more"
+            );
+            warned.call_once(|| to_lead.tell(News::Warning(message)));
+        };
         Ok(Self {
             flow: Flow::new(plans.iter().map(outline).collect(), history, launch, scheduler),
             work_dir: std::path::absolute(&plan.placement.work_dir)?,
-            journal: dir.as_deref().map(|dir| Writer::new(dir, lead.epoch)),
-            journal_has_failed: false,
+            journal: dir.as_deref().map(|dir| Writer::new(dir, lead.epoch, warn)).transpose()?,
             may_want_a_list: true,
             is_reading: false,
             lead: lead.clone(),
@@ -198,16 +206,8 @@ impl Stages {
         self.journal.iter_mut().for_each(|journal| journal.push(&entry));
     }
 
-    /// A journal that cannot be written stops no task.
     pub fn flush(&mut self) {
-        if let Some(Err(error)) = self.journal.as_mut().map(Writer::flush)
-            && !std::mem::replace(&mut self.journal_has_failed, true)
-        {
-            let message = format!(
-                "the tasks' journal cannot be written ({error}); until it can, a resume would repeat more"
-            );
-            self.lead.tell(News::Warning(message));
-        }
+        self.journal.iter_mut().for_each(Writer::flush);
     }
 
     /// Once every stage has ended.

@@ -1,9 +1,8 @@
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use runyard_agent::{Access, Config, Listen, Supply};
+use runyard_agent::{Access, Config, Listen, Stdin, Supply};
 use runyard_core::Invalid;
 use runyard_core::record::{Record, about, read_json};
 use runyard_core::secret::Secret;
@@ -90,12 +89,14 @@ pub struct Args {
 
     /// Where the stdin of a run's only worker comes from
     #[arg(long)]
-    stdin: Option<Stdin>,
+    stdin: Option<StdinKind>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Stdin {
+enum StdinKind {
     Inherit,
+    Terminal,
+    Framed,
     Record,
 }
 
@@ -103,6 +104,7 @@ enum Stdin {
 ///
 /// The process must have one thread.
 pub unsafe fn run(args: Args) -> Result<u8> {
+    let stdin = args.stdin()?;
     // SAFETY: the caller promises that.
     let guarded =
         unsafe { runyard_agent::guard_and_replace(&args.tag, args.replace_after.map(|pause| pause.0)) }?;
@@ -118,7 +120,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     };
     config.tasks_dir = config.tasks_dir.or_else(|| journal_on_claim(&config.access).filter(|_| args.pod));
     config.number = number;
-    config.stdin = args.stdin()?;
+    config.stdin = stdin;
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     (config.tethered, config.address) = (args.tethered, args.address);
@@ -167,21 +169,20 @@ impl Args {
             Access::Store { store, plan, launch: self.launch, listen: self.listen() },
             record.secret()?,
         );
-        config.streams =
-            Some(Box::new(record.streams(&Record::journal_name(self.launch, number.unwrap_or(0)))));
+        config.record = Some((record.clone(), Record::journal_name(self.launch, number.unwrap_or(0))));
         config.tasks_dir = Some(record.tasks_dir());
         Ok(config)
     }
 
-    fn stdin(&self) -> io::Result<Option<OwnedFd>> {
-        match (self.stdin, &self.record) {
-            (Some(Stdin::Inherit), _) => io::stdin().as_fd().try_clone_to_owned().map(Some),
-            (Some(Stdin::Record), Some(dir)) => {
-                let (relay, (reader, writer)) = (Record::at(dir).stdin(self.launch), io::pipe()?);
-                std::thread::spawn(move || relay.drain_into(writer));
-                Ok(Some(reader.into()))
+    fn stdin(&self) -> io::Result<Option<Stdin>> {
+        match self.stdin {
+            Some(StdinKind::Inherit) => Stdin::inherited().map(Some),
+            Some(StdinKind::Terminal) => Stdin::terminal().map(Some),
+            Some(StdinKind::Framed) => Stdin::framed().map(Some),
+            Some(StdinKind::Record) => {
+                Ok(self.record.as_ref().map(|dir| Stdin::relayed(Record::at(dir).stdin(self.launch))))
             }
-            _ => Ok(None),
+            None => Ok(None),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use runyard_core::event::Event;
-use runyard_core::record::{FileStreams, Filter, Record};
+use runyard_core::record::{Filter, Record, Recorder};
 use runyard_core::state::Store;
 use runyard_core::streams::{Collected, Origin, Streams};
 use runyard_core::transcript;
@@ -178,7 +178,13 @@ impl Table {
                 }
             };
             seat = Some(node);
-            let _ = streams.send(self.record.streams(&Record::journal_name(0, node)));
+            let (reporter, name) = (self.reporter.clone(), hello.name.clone());
+            let warn = move |error: &io::Error| {
+                reporter.warn(&format!(
+                    "the record may lack some output of {name}, whose own command shows it: {error}"
+                ))
+            };
+            let _ = streams.send(self.record.recorder(&Record::journal_name(0, node), warn).ok()?);
             sender
                 .send(&Answer::Welcome { run_id: self.record.id().to_owned(), node, lead_port })
                 .await
@@ -197,15 +203,11 @@ impl Table {
             let mut block: String = receiver.receive_packed().await.ok()?;
             let mut copy = Copy { streams: seated.await.ok()?, table: &self };
             loop {
-                let lines = block
+                block
                     .split_terminator('\n')
-                    .try_for_each(|line| transcript::decode(line.as_bytes(), &mut copy).map(drop));
-                if let Err(error) = lines.and_then(|()| copy.flush()) {
-                    self.reporter.warn(&format!(
-                        "the record lacks some output of {}, whose own command shows it: {error}",
-                        hello.name
-                    ));
-                }
+                    .try_for_each(|line| transcript::decode(line.as_bytes(), &mut copy).map(drop))
+                    .ok()?;
+                copy.flush().ok()?;
                 block = receiver.receive_packed().await.ok()?;
             }
         };
@@ -235,29 +237,34 @@ impl Table {
 
 /// A guest's streams, on their way into the record.
 struct Copy<'a> {
-    streams: FileStreams,
+    streams: Recorder,
     table: &'a Table,
 }
 
 impl Streams for Copy<'_> {
     fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
         self.table.foreign.lock().unwrap_or_else(PoisonError::into_inner).insert(origin);
-        self.streams.output(origin, bytes)
+        self.streams.output(origin, bytes);
+        Ok(())
     }
 
     fn close(&mut self, origin: Origin) -> io::Result<()> {
-        self.streams.close(origin)
+        self.streams.close(origin);
+        Ok(())
     }
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
-        self.streams.event(event)
+        self.streams.event(event);
+        Ok(())
     }
 
     fn usage(&mut self, usage: &Usage) -> io::Result<()> {
-        self.streams.usage(usage)
+        self.streams.usage(usage);
+        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.streams.flush()
+        self.streams.flush();
+        Ok(())
     }
 }

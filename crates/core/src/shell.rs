@@ -113,9 +113,7 @@ pub(crate) fn read(words: &[String]) -> Vec<Places> {
             Use::Script { at, shell } => {
                 let script::Script { mut places, evaluates_variables } = script::read(&words[at], 0);
                 let is_script = programs::keeps_variables(&texts[..shell]);
-                // An `ssh` in front has the last word.
-                let is_read_twice = read[at].places.iter().any(|place| place.reading != Reading::Argument);
-                places.iter_mut().filter(|_| !is_script || is_read_twice).for_each(Place::evaluate);
+                places.iter_mut().filter(|_| !is_script).for_each(Place::evaluate);
                 read[at] = Places { places, is_script };
                 let arguments = read[at + 1..].iter_mut().flat_map(|word| &mut word.places);
                 arguments.filter(|_| evaluates_variables).for_each(Place::evaluate);

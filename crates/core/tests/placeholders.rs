@@ -39,8 +39,10 @@ const CODE: &[&str] = &[
     r#"bash -c "printf '<%s>\n' @""#,
     r#"env A=b sh -ec 'printf "<%s>\n" "@"'"#,
     r#"eval "printf '<%s>\n' @""#,
-    r#"eval "$(echo "printf '<%s>\\\\n' @")""#,
+    r#"eval "$(echo echo "'<@>'")""#,
     r#"x=@; eval "printf '<%s>\n' $x""#,
+    r#"g() { eval "printf '<%s>\n' $1"; }; g @"#,
+    r#"printf '%s\n' @ | while read -r x; do eval "printf '<%s>\n' $x"; done"#,
     r#"(trap 'printf "<%s>\n" @' EXIT)"#,
     r#"echo 'echo "<@>"' | sh"#,
     r#"echo 'echo "<@>"' >made.sh; . ./made.sh"#,
@@ -261,6 +263,7 @@ fn other_code_takes_plain_values_and_refuses_the_rest() {
     let printed = |command, value| run(Kind::Grid, command, value, folder.path()).unwrap();
     assert_eq!(printed(json!(["bash", "-c", "echo {1..{p}} $((10#{p}))"]), "3"), "1 2 3 3\n");
     assert_eq!(printed(json!(["sh", "-c", "{p}"]), "echo a; echo {run_id}"), "a\n{run_id}\n");
+    assert_eq!(printed(json!(r#"x=b; echo a {p} | sed "s/a/$x/" | grep -v python"#), "it's"), "b it's\n");
     assert!(run(Kind::Grid, json!("cat <<'EOF'\n{p}\nEOF"), "EOF", folder.path()).is_err());
 }
 

@@ -25,6 +25,8 @@ const WRAPPERS: &[&str] = &[
     "busybox", "srun", "uv", "poetry", "pixi", "run",
 ];
 const OTHER_WRAPPERS: &[&str] = &["sudo", "doas", "xargs", "flock", "exec", "command", "builtin"];
+/// A program's name among their arguments is only text.
+const NO_LAUNCHERS: &[&str] = &["echo", "printf", "grep", "pgrep", "pkill", "which", "type"];
 /// They give the words that follow to a shell.
 const REMOTE_SHELLS: &[&str] = &["ssh", "rsh", "pdsh", "clush", "runuser"];
 /// The same, but ordinary words too, so they count only where a program's name stands.
@@ -69,6 +71,18 @@ fn is_setting(word: &str) -> bool {
         || word.split_once('=').is_some_and(|(name, _)| is_name(name))
 }
 
+/// Whether the last of these words is a wrapper or one of its arguments, so that a program's name may follow.
+fn is_wrapping(words: &[&str]) -> bool {
+    let is_wrapper = |word| WRAPPERS.contains(&base_name(word)) || OTHER_WRAPPERS.contains(&base_name(word));
+    match words {
+        [.., before, last] => {
+            is_wrapper(last) || is_setting(last) || before.starts_with('-') || *before == "flock"
+        }
+        [only] => is_wrapper(only),
+        [] => true,
+    }
+}
+
 /// Whether a program behind these words is sure to get the variables of the first.
 pub(super) fn keeps_variables(wrappers: &[&str]) -> bool {
     let changes_them = |word: &&str| word.starts_with("--export") || word.starts_with("RUNYARD_");
@@ -81,11 +95,13 @@ pub(super) fn keeps_variables(wrappers: &[&str]) -> bool {
 /// Any program may run the words that follow it, so a shell or an interpreter is looked for at each of them.
 pub(super) fn uses(words: &[&str]) -> Vec<Use> {
     let mut uses = Vec::new();
-    let is_wrapped = words.first().is_some_and(|first| {
-        WRAPPERS.contains(&base_name(first)) || OTHER_WRAPPERS.contains(&base_name(first))
-    });
+    if words.first().is_some_and(|first| NO_LAUNCHERS.contains(&base_name(first))) {
+        return uses;
+    }
+    let mut is_program = true;
     for (at, word) in words.iter().enumerate() {
-        let (name, is_program, rest) = (base_name(word), at == 0 || is_wrapped, &words[at + 1..]);
+        is_program &= at == 0 || is_wrapping(&words[..at]);
+        let (name, rest) = (base_name(word), &words[at + 1..]);
         let options = || rest.iter().take_while(|word| is_setting(word));
         let has = |letters: &[char], long: &[&str]| {
             options().any(|word| match word.strip_prefix('-') {
@@ -104,6 +120,7 @@ pub(super) fn uses(words: &[&str]) -> Vec<Use> {
         };
         if takes_line {
             uses.extend([Use::Line { from: at + 1 }, Use::Stdin]);
+            break;
         } else if SHELLS.contains(&name) {
             uses.push(of_shell(words, at));
         } else if let Some(language) = language.filter(|it| is_program || !it.has_code_operand) {
@@ -211,7 +228,9 @@ mod tests {
             ("awk -v a=b x file", &[Use::Code { at: 3 }]),
             ("sed -i x file", &[Use::Code { at: 2 }]),
             ("sed -f x file", &[]),
-            ("echo watch sed x", &[]),
+            ("echo python x", &[]),
+            ("timeout 5 train --mode watch x", &[]),
+            ("sudo -u me watch x", &[Use::Line { from: 4 }, Use::Stdin]),
             ("nice ssh host x", &[Use::Line { from: 2 }, Use::Stdin]),
         ] {
             assert_eq!(uses(&Vec::from_iter(line.split(' '))), expected, "{line}");

@@ -3,6 +3,7 @@
 mod commands;
 mod words;
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::{MARK, Place, Quote, Reading, is_in_name};
@@ -49,10 +50,14 @@ struct Parser<'a> {
     places: Vec<Place>,
     here_documents: Vec<HereDocument>,
     /// Files that the script writes, and so may run.
-    written: Vec<String>,
-    /// The variables that arithmetic evaluates, and the places that each variable is given.
-    counted: Vec<String>,
-    assigned: Vec<(String, Range<usize>)>,
+    written: HashSet<String>,
+    /// The variables that arithmetic evaluates.
+    counted: HashSet<String>,
+    /// Each place that is given to a variable, with that variable's name.
+    stored: Vec<(String, usize)>,
+    functions: HashSet<String>,
+    /// It has a `read`, which may put any place into a variable.
+    reads_input: bool,
     is_in_test: bool,
     evaluates_variables: bool,
     /// Shells disagree on it, or it is not understood.
@@ -62,15 +67,18 @@ struct Parser<'a> {
 pub(super) fn read(text: &str, depth: usize) -> Script {
     let mut parser = Parser { text, depth, ..Parser::default() };
     parser.nested(|parser| parser.commands(false));
-    let Parser { mut places, counted, assigned, evaluates_variables, is_unclear, .. } = parser;
+    let Parser { mut places, counted, stored, reads_input, evaluates_variables, is_unclear, .. } = parser;
+    for (_, place) in stored.iter().filter(|(name, _)| evaluates_variables || counted.contains(name)) {
+        places[*place].evaluate();
+    }
+    places
+        .iter_mut()
+        .filter(|_| is_unclear || (evaluates_variables && reads_input))
+        .for_each(Place::evaluate);
     let marks = text.matches(MARK).count();
     if places.len() != marks {
         places = vec![Place::new(Reading::Code, None); marks];
     }
-    for (_, given) in assigned.into_iter().filter(|(name, _)| counted.contains(name)) {
-        places[given].iter_mut().for_each(Place::evaluate);
-    }
-    places.iter_mut().filter(|_| is_unclear || evaluates_variables).for_each(Place::evaluate);
     Script { places, evaluates_variables }
 }
 
@@ -131,14 +139,20 @@ impl<'a> Parser<'a> {
 
     /// Call when the mark has just been read.
     fn place(&mut self, reading: Reading) -> usize {
-        let before = self.text[..self.at - 1].trim_end_matches(|c| is_in_name(c) || c == MARK);
+        let before = self.text[..self.at - 1].trim_end_matches(is_in_name);
+        // A value that was pasted there may be part of the same name.
+        let follows_joined = before.ends_with(MARK) && self.places.last().is_some_and(|last| last.is_joined);
         let is_joined = match reading {
             Reading::Word(Quote::Single) => false,
             Reading::Word(Quote::None) => before.ends_with(['$', '~']) || self.rest().starts_with(['<', '>']),
             _ => before.ends_with('$'),
         };
         let quote = if let Reading::Word(quote) = reading { quote } else { Quote::None };
-        self.places.push(Place { is_joined, quote, ..Place::new(reading, None) });
+        self.places.push(Place {
+            is_joined: is_joined || follows_joined,
+            quote,
+            ..Place::new(reading, None)
+        });
         self.places.len() - 1
     }
 

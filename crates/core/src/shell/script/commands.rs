@@ -67,6 +67,7 @@ impl Parser<'_> {
                 } else if self.take("((") {
                     self.arithmetic('(', "))");
                 } else if self.take("(") {
+                    self.functions.extend(ended.words.last().map(|name| name.text.clone()));
                     self.nested(|parser| parser.commands(true));
                 } else if self.take("\n") {
                     std::mem::take(&mut self.here_documents).iter().for_each(|it| self.here_document(it));
@@ -101,20 +102,26 @@ impl Parser<'_> {
             // Bash expands this word twice.
             ">&" | "<&" => self.evaluate(target.places),
             "<" | "<<<" => command.inputs.push(target),
-            _ => self.written.push(target.text.trim_start_matches("./").to_owned()),
+            _ => drop(self.written.insert(target.text.trim_start_matches("./").to_owned())),
         }
     }
 
     fn finish(&mut self, command: &Command, cases: &mut usize) {
-        let given =
-            command.words.iter().filter_map(|word| Some((assigned(word)?.to_owned(), word.places.clone())));
-        self.assigned.extend(given.filter(|(_, places)| !places.is_empty()));
+        for word in &command.words {
+            assigned(word).into_iter().for_each(|name| self.store(name, std::slice::from_ref(word)));
+        }
+        if let [keyword, name, ..] = &command.words[..]
+            && keyword.text == "function"
+        {
+            self.functions.insert(name.text.clone());
+        }
         let words = command.named();
         let texts = Vec::from_iter(words.iter().map(|word| word.text.as_str()));
         let Some((&name, arguments)) = texts.first().zip(words.get(1..)) else { return };
         for word in arguments {
             word.own.iter().for_each(|place| self.places[*place].argument = Some(word.span.clone()));
         }
+        self.reads_input |= ["read", "mapfile", "readarray"].contains(&name);
         let mut uses = programs::uses(&texts);
         uses.push(Use::File { at: 0 });
         match name {
@@ -123,9 +130,8 @@ impl Parser<'_> {
             "eval" | "trap" => uses.push(Use::Line { from: 1 }),
             "." | "source" => uses.push(programs::file(&texts, 1)),
             "tee" => self.written.extend(texts[1..].iter().map(|it| it.trim_start_matches("./").to_owned())),
-            "for" if words.len() > 2 => {
-                self.assigned.push((texts[1].to_owned(), words[2].places.start..self.places.len()));
-            }
+            "for" | "select" if words.len() > 2 => self.store(texts[1], &words[2..]),
+            _ if name == "set" || self.functions.contains(name) => self.store("@", arguments),
             "[[" => self.is_in_test = true,
             // An alias may be any piece of a command.
             "alias" => self.is_unclear = true,
@@ -139,7 +145,7 @@ impl Parser<'_> {
                     word.own.iter().for_each(|place| self.places[*place].argument = None);
                     if is_typed || assigned(word).is_none() {
                         self.evaluate(word.places.clone());
-                        self.counted.push(assigned(word).unwrap_or(&word.text).to_owned());
+                        self.counted.insert(assigned(word).unwrap_or(&word.text).to_owned());
                     }
                 }
             }
@@ -153,6 +159,10 @@ impl Parser<'_> {
         uses.into_iter().for_each(|found| self.apply(found, words, command));
     }
 
+    fn store(&mut self, name: &str, words: &[Word]) {
+        self.stored.extend(words.iter().flat_map(|word| &word.own).map(|place| (name.to_owned(), *place)));
+    }
+
     /// `[[ A -eq B ]]` evaluates both sides, and `-v NAME` a subscript.
     fn operands_of_tests(&mut self, words: &[Word]) {
         let takes_names = self.is_in_test || ["test", "[", "printf"].contains(&words[0].text.as_str());
@@ -161,7 +171,7 @@ impl Parser<'_> {
                 for side in [at.wrapping_sub(1), at + 1].into_iter().filter_map(|at| words.get(at)) {
                     side.own.iter().for_each(|place| self.places[*place].reading = Reading::Arithmetic);
                     self.evaluate(side.places.clone());
-                    self.counted.push(side.text.trim_start_matches(VARIABLE).to_owned());
+                    self.counted.insert(side.text.trim_start_matches(VARIABLE).to_owned());
                 }
             } else if let Some(name) = words.get(at + 1).filter(|_| takes_names && word.text == "-v") {
                 self.evaluate(name.places.clone());
@@ -207,7 +217,7 @@ impl Parser<'_> {
     }
 
     fn was_written(&self, path: &Word) -> bool {
-        self.written.iter().any(|file| file == path.text.trim_start_matches("./"))
+        self.written.contains(path.text.trim_start_matches("./"))
     }
 
     fn as_code(&mut self, word: &Word) {

@@ -15,16 +15,16 @@ impl Parser<'_> {
             }
             let Some(c) = self.peek().filter(|c| !" \t\n;&|()<>".contains(*c)) else { break };
             self.next();
+            let earlier = self.places.len();
             match c {
                 '\'' => self.single_quoted(&mut word),
                 '"' => self.double_quoted(&mut word),
                 '$' if self.take("'") => self.c_quoted(&mut word),
-                // An array's subscript is arithmetic.
-                MARK if is_in_brackets => self.own_place(Reading::Code, &mut word),
                 _ => self.common(c, Quote::None, &mut word),
             }
+            // An array's subscript is arithmetic.
             if is_in_brackets {
-                self.evaluate(first..self.places.len());
+                self.evaluate(earlier..self.places.len());
             }
             is_in_brackets = (is_in_brackets || c == '[') && c != ']';
         }

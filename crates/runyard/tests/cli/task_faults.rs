@@ -220,3 +220,18 @@ fn tasks_past_the_limit_on_open_files_wait_their_turn() {
     let map = r#"ulimit -n 128 && "$RUNYARD" map -j 1x100 --range 1-120 sh -c 'sleep 0.3 # {}'"#;
     Sandbox::new().shell(map).finish().expect(0).says("120 of 120 succeeded");
 }
+
+#[test]
+fn what_a_task_left_running_ends_before_the_next_stage_starts() {
+    let sandbox = Sandbox::new();
+    // It writes only once the task's main process is gone.
+    let upload = "(while kill -0 $$ 2>/dev/null; do sleep 0.05; done; echo whole >uploaded) &";
+    let job = serde_json::json!({"tasks": {
+        "first": {"command": upload},
+        "second": {"command": "cat uploaded", "after": "first"},
+    }});
+    sandbox.write("job.json", &job.to_string());
+    assert_eq!(sandbox.run(&["run", "-f", "job.json"]).expect(0).stdout, "[second] whole\n");
+    let endless = ["map", "--range", "1-1", "--grace", "200ms", "sh", "-c", "while sleep 1; do :; done &"];
+    sandbox.run(&endless).expect(0).says("was cut short");
+}

@@ -1,6 +1,7 @@
 //! Tasks that are commands, from their start until nothing is left of them.
 
 mod calls;
+mod lingering;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -23,6 +24,7 @@ use super::output::Output;
 use super::pythons::Pythons;
 use super::recipe::{Recipe, Task};
 use crate::gang::timing::SIGNAL_RACE;
+use crate::leftovers::Leftovers;
 use crate::node::gpus::Gpus;
 use crate::postmortem::{self, Death};
 use crate::tasks::Trouble;
@@ -47,6 +49,8 @@ struct Process {
     sentence: Option<(Verdict, Instant)>,
     /// How and when its main process ended, while that is not yet acted on.
     exit: Option<(ExitStatus, Instant)>,
+    /// Set while what it left running when it succeeded is waited for.
+    leftovers: Option<Leftovers>,
 }
 
 pub(super) struct Commands {
@@ -128,6 +132,7 @@ impl Commands {
             asked_for_memory: assignment.need.memory.is_some(),
             sentence: None,
             exit: None,
+            leftovers: None,
         };
         match spawned {
             Ok((pid, _)) => {
@@ -194,7 +199,8 @@ impl Commands {
     pub fn on_exit(&mut self, pid: i32, status: ExitStatus) {
         let pipes = self.pythons.as_mut().and_then(|pythons| pythons.forget(pid));
         let Some(process) = self.processes.get_mut(&pid) else {
-            return pipes.into_iter().for_each(|idle| drop(self.output.close(idle)));
+            pipes.into_iter().for_each(|idle| drop(self.output.close(idle)));
+            return self.finish_emptied_groups();
         };
         process.exit = Some((status, Instant::now()));
         match self.stop {
@@ -202,6 +208,13 @@ impl Commands {
             Some(signal) => processes::signal(-pid, signal),
             // A scheduler signals all processes of a job, and this one may have been first.
             None if process.sentence.is_none() && processes::shell_status(status) == 128 + libc::SIGTERM => {}
+            None if status.success()
+                && process.sentence.is_none()
+                && pipes.is_none()
+                && processes::group_exists(pid) =>
+            {
+                process.leftovers = Some(Leftovers::new(std::time::Instant::now(), self.briefing.grace));
+            }
             None => self.finish(pid),
         }
     }
@@ -225,8 +238,10 @@ impl Commands {
     }
 
     fn watch(&mut self, now: Instant) {
+        self.judge_leftovers();
         for pid in Vec::from_iter(self.processes.keys().copied()) {
             match self.processes[&pid] {
+                Process { leftovers: Some(_), .. } => {}
                 Process { exit: Some((_, time)), .. } if now >= time + SIGNAL_RACE => self.finish(pid),
                 Process { exit: Some(_), .. } => {}
                 Process { sentence: Some((_, time)), .. } if now >= time => {

@@ -112,14 +112,12 @@ def _gather(connection: bus.Bus, worker: dict[str, Any]) -> None:
             _say(f"waiting for {awaited}{hint if 'refused' in awaited else ''}")
             connection.barrier(LONGEST_WAIT)
     for address in connection._nng_addresses:
-        stranger = f"{address} is a node of DI-engine's own ditask, which proves no secret"
-        if "ding" not in sys.modules:
-            raise Error(f"{stranger}; only a program that imports DI-engine can attach to it")
-        if os.environ.get("RUNYARD_BUS_SECRET"):
-            raise Error(f"{stranger}; to attach to it all the same, unset RUNYARD_BUS_SECRET")
+        from ._ditask_nng import check
+
+        check(address)
         warn(
-            f"{stranger}: this connection uses nng, is unauthenticated and may drop messages, "
-            "and whatever arrives on it is unpickled"
+            f"{address} is a node of DI-engine's own ditask: this connection uses nng, is "
+            "unauthenticated and may drop messages"
         )
 
 

@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+import runyard
+from runyard import _ditask_nng
+
 # It needs no barrier to know its peers. A command that others attach to cannot know them ahead.
 GREETER = """
 import os, sys, threading, runyard
@@ -340,6 +343,21 @@ def test_a_di_engine_program_attaches_to_the_real_ditask_and_is_warned(ditask, d
             assert "unset RUNYARD_BUS_SECRET" in run.errors
         finally:
             theirs.kill()
+
+
+def test_only_ones_own_process_on_this_machine_is_trusted_with_nng(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ding", sys)
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as ipc:
+        ipc.bind(str(tmp_path / "ipc"))
+        ipc.listen()
+        for address in (f"tcp://127.0.0.1:{tcp.getsockname()[1]}", f"ipc://{tmp_path}/ipc"):
+            _ditask_nng.check(address)
+            with monkeypatch.context() as other_user:
+                other_user.setattr("os.geteuid", lambda: 54321)
+                with pytest.raises(runyard.Error, match="not your own process"):
+                    _ditask_nng.check(address)
+                other_user.setenv("RUNYARD_DITASK_TRUST_NNG", "1")
+                _ditask_nng.check(address)
 
 
 def test_di_engine_may_be_imported_inside_main(ditask, ding):

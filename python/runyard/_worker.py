@@ -29,6 +29,8 @@ def log(**values: object) -> None:
     path = os.environ.get("RUNYARD_METRICS")
     if not path:
         return
+    import fcntl  # Not on every system that may import this module.
+
     stamp = "@time" if "time" in values else "time"  # A metric may have that name.
     line = json.dumps({stamp: time.time(), **values}, default=_number).encode() + b"\n"
     with contextlib.suppress(OSError):
@@ -36,6 +38,9 @@ def log(**values: object) -> None:
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
         try:
             os.set_blocking(file, True)
+            # A pipe keeps only short lines of several processes apart.
+            with contextlib.suppress(OSError):
+                fcntl.lockf(file, fcntl.LOCK_EX)
             while line:  # A signal may cut a long write short.
                 line = line[os.write(file, line) :]
         finally:

@@ -52,3 +52,18 @@ runyard.log(loss=torch.ones(2))
     assert first.pop("time") <= second.pop("time")
     assert first == {"step": 10, "loss": 0.5, "lr": 0.25, "best": True, "tag": "é"}
     assert second == {"loss": float("inf")}
+
+
+def test_long_lines_of_several_processes_do_not_mix(project):
+    (project / "many.py").write_text("""
+import os, runyard
+os.fork(), os.fork()
+for _ in range(20):
+    runyard.log(text="x" * 200_000)
+try:
+    while True: os.wait()
+except ChildProcessError: pass
+""")
+    status = runyard.submit(runyard.Job(["many.py"])).wait()
+    logged = Path(status.dir, "logs/rank0.attempt0.metrics").read_text().splitlines()
+    assert [len(json.loads(line)["text"]) for line in logged] == [200_000] * 80

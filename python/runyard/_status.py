@@ -31,6 +31,9 @@ class Status(SimpleNamespace):
     restarts: int
     dir: str
     output_dir: str
+    work_dir: str | None
+    command: str | None
+    commit: str | None
     cause: Cause | None
     tasks: dict[str, Any] | None
 

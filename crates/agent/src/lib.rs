@@ -3,6 +3,7 @@
 //! [`gang`] decides, and does no I/O. [`run`] drives it with real sockets, processes and a record.
 
 mod clock;
+mod copy_on_write;
 mod driver;
 pub mod gang;
 mod guardian;
@@ -105,6 +106,9 @@ impl Config {
 
 /// Runs an agent until its run has ended, and returns the run's exit status. Call it on the main thread.
 pub fn run(guarded: Guarded, config: Config) -> io::Result<u8> {
+    if let Access::Store { plan, .. } = &config.access {
+        plan.placement.links.iter().try_for_each(copy_on_write::start)?;
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(driver::drive(guarded, config));
     // A name lookup may still be waiting for an answer.

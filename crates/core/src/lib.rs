@@ -9,6 +9,7 @@ pub mod invalid;
 pub mod items;
 pub mod job;
 pub mod limits;
+pub mod links;
 mod pattern;
 pub mod plan;
 pub mod record;

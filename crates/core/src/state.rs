@@ -30,6 +30,9 @@ pub struct State {
     pub cancel: bool,
     /// And for that to skip the grace period.
     pub kill: bool,
+    /// A client has begun to remove the run, so none may resume it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub removed: bool,
     /// How often clients have asked for the workers' stacks.
     pub stacks_asked: u32,
     pub progress: Progress,

@@ -16,6 +16,6 @@ pub use runyard_backends::{self as backends, Backend, Error, Registry, Reporter,
 pub use runyard_core::{self as core, Job, Plan, Site};
 
 pub use crate::client::{
-    Activity, Client, DryRun, Goal, Listing, LoadedSite, NodeActivity, PointStatus, Removed, Run, Status,
-    Submission, Sweep, SweepDryRun, SweepOptions, SweepStatus, history,
+    Activity, Client, Code, DryRun, Goal, Listing, LoadedSite, NodeActivity, PointStatus, Removed, Run,
+    Status, Submission, Sweep, SweepDryRun, SweepOptions, SweepStatus, history,
 };

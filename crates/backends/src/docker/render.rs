@@ -231,8 +231,10 @@ fn resources(plan: &Plan, role: &RolePlan, gpus: &Grant, machine_memory: u64) ->
 pub(super) fn shared_folders(request: &Request<'_>) -> Vec<String> {
     let placement = &request.plan.placement;
     let mut folders = vec![text(request.record.dir()), placement.output_dir.clone()];
-    folders
-        .extend((placement.work_dir != text(&request.record.code_dir())).then(|| placement.work_dir.clone()));
+    folders.extend(
+        (!Path::new(&placement.work_dir).starts_with(request.record.code_dir()))
+            .then(|| placement.work_dir.clone()),
+    );
     folders
 }
 
@@ -250,6 +252,7 @@ fn mounts(request: &Request<'_>) -> Vec<Mount> {
         .iter()
         .filter(|folder| theirs.iter().all(|mount| Path::new(&mount.target) != Path::new(folder)))
         .map(|folder| bind(folder, folder, false))
+        .chain(crate::travel::linked_sources(request.plan).iter().map(|source| bind(source, source, true)))
         .chain(theirs.iter().map(|mount| bind(&mount.source, &mount.target, mount.read_only)))
         .collect()
 }

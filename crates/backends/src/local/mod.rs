@@ -6,7 +6,6 @@ pub(crate) mod gpus;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -125,15 +124,14 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
     }
     // Setup lines may supply the program, and the agent supplies itself.
     let is_runyard = |words: Vec<String>| words.first().is_some_and(|program| program == "runyard");
+    // A snapshot that is only planned has what the project has.
+    let folder =
+        request.snapshot.map_or(plan.placement.work_dir.clone().into(), |snapshot| snapshot.scope().here());
     for role in
         plan.roles.iter().filter(|role| plan.setup_of(role).is_empty() && !is_runyard(role.command.words()))
     {
-        program::resolve(
-            &role.command,
-            Path::new(&plan.placement.work_dir),
-            node::variable(&[&role.env], "PATH"),
-        )
-        .map_err(|missing| plan.blame(role, missing.invalid.at("command")))?;
+        program::resolve(&role.command, &folder, node::variable(&[&role.env], "PATH"))
+            .map_err(|missing| plan.blame(role, missing.invalid.at("command")))?;
     }
     let agent = |number: u32, more: Vec<String>| {
         let mut command = vec![text(request.binary.path())];

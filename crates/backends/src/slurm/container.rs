@@ -77,7 +77,9 @@ fn mounts(request: &Request<'_>) -> Vec<(String, String, bool)> {
     );
     let theirs =
         request.plan.mounts.iter().map(|mount| (mount.source.clone(), mount.target.clone(), mount.read_only));
-    own.into_iter().map(|path| (path.clone(), path, false)).chain(theirs).collect()
+    let linked =
+        crate::travel::linked_sources(request.plan).into_iter().map(|path| (path.clone(), path, true));
+    linked.chain(own.into_iter().map(|path| (path.clone(), path, false))).chain(theirs).collect()
 }
 
 /// An image that is a file here, by a path that the nodes can use.

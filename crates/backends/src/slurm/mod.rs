@@ -106,6 +106,16 @@ impl Backend for Slurm {
         Health::usable(format!("{}; partitions {}; {images}", version.trim(), partitions.join(", ")))
     }
 
+    fn cluster(&self, _: &Options) -> Result<Option<String>> {
+        let name = client::cluster().ok_or_else(|| {
+            crate::Error::backend_with_help(
+                "`scontrol show config` gives no ClusterName",
+                "see `runyard doctor`",
+            )
+        });
+        name.map(Some)
+    }
+
     fn render(&self, request: &Request<'_>) -> Result<String> {
         Ok(Script::new(request, script::allocation(&request.plan.options), true)?.text)
     }

@@ -8,3 +8,4 @@ pub mod snapshot;
 pub use binary::Binary;
 pub use imports::import_paths;
 pub use snapshot::Snapshot;
+pub(crate) use snapshot::linked_sources;

@@ -2,64 +2,96 @@
 //! run writes to its working folder.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use runyard_core::record::{Record, about, remove_tree, replace_json};
-use tempfile::TempDir;
+use runyard_core::record::{Record, about, remove_tree};
 
-use super::snapshot::{self, Snapshot};
-use crate::{Reporter, Result};
+use super::snapshot::{self, Draft, Fingerprint, SHARED_FILES, Snapshot};
+use crate::{Quiet, Reporter, Result};
 
-pub(crate) const ARCHIVE: &str = "code.tar";
+pub(crate) const ARCHIVE: &str = snapshot::ARCHIVE;
 
-/// Once this is dropped, the archive lasts as long as a record links to it.
-pub struct Packed(TempDir);
+/// Code for many runs. Once this is dropped, its files last as long as a record links to them.
+pub struct Packed {
+    source: Record,
+    _draft: Option<Draft>,
+}
 
 impl Packed {
-    /// `dir` must be on the records' file system.
-    pub fn new(snapshot: &Snapshot, dir: &Path, reporter: &dyn Reporter) -> Result<Self> {
-        let packed = Self(tempfile::tempdir_in(dir).map_err(about(dir))?);
-        let copy = packed.record();
-        snapshot.copy_into(&copy, reporter)?;
-        let write = || {
-            // It may hold files that only their owner can read.
-            let file = File::options().write(true).create_new(true).mode(0o600).open(path_in(&copy))?;
-            let mut archive = tar::Builder::new(BufWriter::new(file));
-            archive.follow_symlinks(false);
-            archive.sparse(false);
-            archive.append_dir_all(".", copy.code_dir())?;
-            archive.into_inner()?.flush()
-        };
-        write().map_err(about(&path_in(&copy)))?;
-        if let Some(mut manifest) = snapshot::manifest(&copy)? {
+    /// `dir` must be on the records' file system. Runs that take no snapshot share the fingerprint alone.
+    pub fn new(
+        snapshot: Option<&Snapshot>,
+        fingerprint: &Fingerprint,
+        dir: &Path,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
+        let draft = Draft::new(dir, fingerprint)?;
+        let source = draft.record();
+        if let Some(snapshot) = snapshot {
+            let mut manifest = snapshot.write_in(&draft, reporter)?;
+            let write = || {
+                // It may hold files that only their owner can read.
+                let file = File::options().write(true).create_new(true).mode(0o600).open(path_in(&source))?;
+                let mut archive = tar::Builder::new(BufWriter::new(file));
+                archive.follow_symlinks(false);
+                archive.sparse(false);
+                archive.append_dir_all(".", source.code_dir())?;
+                archive.into_inner()?.into_inner()?.sync_all()
+            };
+            write().map_err(about(&path_in(&source)))?;
+            remove_tree(&source.code_dir())?;
             // An archive keeps whole seconds.
             manifest.files.values_mut().for_each(|(_, _, nanoseconds)| *nanoseconds = 0);
-            replace_json(&snapshot::manifest_path(&copy), &manifest)?;
+            draft.write_manifest(&manifest)?;
         }
-        Ok(packed)
+        snapshot::sync_tree(source.dir())?;
+        Ok(Self { source, _draft: Some(draft) })
     }
 
-    fn record(&self) -> Record {
-        Record::at(self.0.path())
+    /// The code that a point of a sweep was given, if its record still has the archive.
+    pub fn of(record: &Record) -> Option<Self> {
+        path_in(record).exists().then(|| Self { source: record.clone(), _draft: None })
+    }
+
+    /// The commit of the snapshot.
+    pub fn commit(&self) -> Option<String> {
+        snapshot::manifest(&self.source).ok()??.commit
     }
 
     /// For a record that has no code.
     pub fn link_into(&self, record: &Record) -> io::Result<()> {
-        let _ = fs::remove_file(snapshot::manifest_path(record));
-        [path_in, snapshot::manifest_path].iter().try_for_each(|path| {
-            fs::hard_link(path(&self.record()), path(record)).map_err(about(&path(record)))
+        let mut present = SHARED_FILES.iter().filter(|name| self.source.dir().join(name).exists());
+        present.try_for_each(|name| {
+            let path = record.dir().join(name);
+            let _ = fs::remove_file(&path);
+            fs::hard_link(self.source.dir().join(name), &path).map_err(about(&path))
         })
+    }
+
+    /// Takes the place of a record's code. What its run wrote stays.
+    pub fn replace_in(&self, record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
+        if !path_in(&self.source).exists() {
+            return self.link_into(record);
+        }
+        let draft = tempfile::tempdir_in(record.dir()).map_err(about(record.dir()))?;
+        self.link_into(&Record::at(draft.path()))?;
+        File::open(draft.path())?.sync_all()?;
+        snapshot::stage(draft, record, reporter)
     }
 }
 
-pub(super) fn path_in(record: &Record) -> PathBuf {
+fn path_in(record: &Record) -> PathBuf {
     record.dir().join(ARCHIVE)
 }
 
-/// Gives the record its working folder, unless it has that or no archive.
+/// Gives the record its working folder, unless it has that or no snapshot.
 pub fn unpack(record: &Record) -> io::Result<()> {
+    snapshot::settle(record, &Quiet).and_then(|()| extract(record))
+}
+
+pub(super) fn extract(record: &Record) -> io::Result<()> {
     let (archive, code) = (path_in(record), record.code_dir());
     if code.exists() || !archive.exists() {
         return Ok(());
@@ -68,11 +100,12 @@ pub fn unpack(record: &Record) -> io::Result<()> {
     let _ = remove_tree(&partial);
     File::open(&archive)
         .and_then(|file| tar::Archive::new(BufReader::new(file)).unpack(&partial))
+        .and_then(|()| snapshot::sync_tree(&partial))
         .and_then(|()| fs::rename(&partial, &code))
         .map_err(about(&archive))
 }
 
-/// The same for records that share one snapshot.
+/// The same for records whose working folders would be the same.
 pub(crate) fn identity(record: &Record) -> Option<u64> {
-    [path_in(record), record.code_dir()].iter().find_map(|path| Some(fs::metadata(path).ok()?.ino()))
+    [record.code_dir(), path_in(record)].iter().find_map(|path| Some(fs::metadata(path).ok()?.ino()))
 }

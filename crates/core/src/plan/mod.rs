@@ -117,6 +117,8 @@ pub struct Placement {
     pub output_dir: String,
     /// Folders of the snapshot that go first on Python's import path, in place of the live code.
     pub import_paths: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub links: Option<crate::links::Links>,
     /// The file that holds a Python function and its arguments, in a run of one.
     #[serde(default)]
     pub call: Option<String>,
@@ -155,6 +157,7 @@ impl Placement {
             work_dir: text(work_dir)?,
             output_dir: text(output_dir)?,
             import_paths: Vec::new(),
+            links: None,
             call: None,
             reserves_resources: true,
             is_frugal: false,

@@ -20,7 +20,7 @@ mod top;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use runyard_core::runtime;
@@ -103,6 +103,8 @@ struct Context {
     registry: Registry,
     runtimes: runtime::Registry,
     terminal: Arc<Terminal>,
+    /// The first that the command has made.
+    used: OnceLock<Client>,
 }
 
 impl Context {
@@ -124,6 +126,7 @@ impl Context {
 
     fn client_with(&self, site: LoadedSite) -> Result<Client> {
         let client = Client::at_site(site, self.registry.clone())?.with_runtimes(self.runtimes.clone());
+        self.used.get_or_init(|| client.clone());
         Ok(client.with_binary(runyard_agent::node::binary::path()?).with_reporter(self.terminal.clone()))
     }
 }
@@ -138,7 +141,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
     if unsafe { nix::libc::getauxval(nix::libc::AT_BASE) } == 0 {
         runyard_agent::use_built_in_name_lookups();
     }
-    let context = Context { registry, runtimes, terminal: Arc::default() };
+    let context = Context { registry, runtimes, terminal: Arc::default(), used: OnceLock::new() };
     let status = match parse(&links::arguments(Cli::command)) {
         Command::Run(args) => run::run(&args, &context),
         Command::Map(args) => commands::map::run(&args, &context),
@@ -176,7 +179,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         // SAFETY: the same.
         Command::Meet(part) => Ok(unsafe { commands::meet::run(part) }),
     };
-    ExitCode::from(match status {
+    let status = match status {
         Ok(status) => status,
         // The reader has seen enough, as with `| head`.
         Err(Error::Io(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
@@ -184,5 +187,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
             print::err(&format!("error: {error}"));
             error.exit_code()
         }
-    })
+    };
+    context.used.get().inspect(|client| client.note_redirections());
+    ExitCode::from(status)
 }

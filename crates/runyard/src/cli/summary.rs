@@ -43,11 +43,14 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
         .as_ref()
         .and_then(|tally| tally.failures.iter().find(|group| group.count > 0)?.tasks.first());
     if let Some(task) = first_failed.filter(|_| cause.kind == CauseKind::Exit) {
+        lines.extend(status.advice.iter().map(|advice| format!("  help: {advice}")));
         lines.push(format!("  help: `runyard resume {}` runs the tasks that have not succeeded", status.id));
         lines.push(format!("  more: runyard logs {} --task {task}", status.id));
         return lines;
     }
-    lines.extend(advice(cause, &status.id).map(|advice| format!("  help: {advice}")));
+    lines.extend(
+        status.advice.clone().or_else(|| advice(cause, &status.id)).map(|advice| format!("  help: {advice}")),
+    );
     lines.push(match (cause.rank, cause.attempt) {
         (Some(rank), Some(attempt)) if cause.kind != CauseKind::Start => {
             format!("  more: runyard logs {} --rank {rank} --attempt {attempt}", status.id)

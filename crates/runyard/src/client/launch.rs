@@ -1,16 +1,61 @@
 //! What is written to a record around a launch, whether the run is alone or a point of a sweep.
 
 use std::io;
+use std::path::Path;
 
-use runyard_backends::{Launched, Reporter};
-use runyard_core::record::{Home, Launch, Record, about};
+use runyard_backends::travel::snapshot;
+use runyard_backends::{Backend, Launched, Origin, Reporter};
+use runyard_core::record::{Header, Home, Launch, Record, about};
 use runyard_core::state::Store;
+use runyard_core::{Invalid, Plan};
 
+use super::prepare::Prepared;
 use super::refresh::View;
 use crate::{Error, Result};
 
 pub(super) fn new_launch(number: u32) -> Launch {
     Launch::new(number, runyard_agent::node::host_name())
+}
+
+impl Prepared {
+    /// For a new run. `plan` is its own, or like it.
+    pub fn header(&self, plan: &Plan, record: &Record, launch: Launch) -> Header {
+        let output_dir = self.backend.folders(plan, record).output_dir;
+        let mut header = Header::new(&plan.name, &self.entry.name, output_dir, launch);
+        (header.built_in, header.commit) = (self.entry.origin == Origin::BuiltIn, self.commit.clone());
+        header.project = self.snapshot.as_ref().map(|snapshot| snapshot.scope().here());
+        describe(&mut header, self.backend.as_ref(), plan, record);
+        header
+    }
+}
+
+/// Says what a plan runs, and where.
+pub(super) fn describe(header: &mut Header, backend: &dyn Backend, plan: &Plan, record: &Record) {
+    let commands = match &plan.tasks {
+        Some(tasks) => Vec::from_iter(tasks.stages.iter().map(|stage| (&stage.name, &stage.command))),
+        None => Vec::from_iter(plan.roles.iter().map(|role| (&role.name, &role.command))),
+    };
+    header.command = Some(match commands[..] {
+        [(_, only)] => only.to_string(),
+        _ => Vec::from_iter(commands.iter().map(|(name, command)| format!("{name}: {command}"))).join("; "),
+    });
+    header.work_dir = Some(backend.folders(plan, record).work_dir);
+}
+
+/// A client that was killed may have left a record whose snapshot it never finished.
+pub(super) fn check_snapshot(Launched { record, header }: &Launched, plan: &Plan) -> Result<()> {
+    let code = record.code_dir();
+    let needs_one =
+        header.project.is_some() || code.exists() || Path::new(&plan.placement.work_dir).starts_with(&code);
+    if needs_one && snapshot::is_missing(record) {
+        let id = record.id();
+        return Err(Invalid::new(format!("{id} has no whole snapshot of its code, so it cannot be resumed"))
+            .help(format!(
+                "its submission was cut short; submit it again, and remove this one with `runyard rm {id}`"
+            ))
+            .into());
+    }
+    Ok(())
 }
 
 impl View {
@@ -23,6 +68,12 @@ impl View {
     pub fn reopen(&self, launch: &Launch) -> Result<bool> {
         let mut store = self.launched.record.store();
         let before = store.load()?;
+        if before.state.removed {
+            let id = self.launched.record.id();
+            return Err(Invalid::new(format!("{id} is being removed, so it cannot be resumed"))
+                .help(format!("if that was cut short, finish it with `runyard rm {id}`"))
+                .into());
+        }
         if before.state.launch != self.state.launch {
             return Ok(false);
         }

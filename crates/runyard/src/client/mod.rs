@@ -1,10 +1,13 @@
 //! The client library: all that the command line can do, with no printing.
 
 mod activity;
+mod code;
 pub(crate) mod executor;
+mod files;
 mod follow;
 pub mod history;
 mod launch;
+mod left_out;
 mod machine;
 mod options;
 mod prepare;
@@ -31,11 +34,12 @@ use runyard_core::runtime;
 use runyard_core::state::Store;
 
 pub use self::activity::{Activity, NodeActivity};
-pub use self::run::{Removed, Run};
+pub use self::files::Removed;
+pub use self::run::Run;
 pub use self::site::LoadedSite;
 pub use self::status::Status;
 pub use self::submit::DryRun;
-pub use self::sweep::{Goal, PointStatus, Sweep, SweepDryRun, SweepOptions, SweepStatus};
+pub use self::sweep::{Code, Goal, PointStatus, Sweep, SweepDryRun, SweepOptions, SweepStatus};
 use crate::Result;
 
 #[derive(Clone)]

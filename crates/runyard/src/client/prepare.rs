@@ -1,20 +1,19 @@
 //! Turns a job into a plan for one backend, and refuses what that backend cannot do. Nothing is written here.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use runyard_agent::node::{self, program};
-use runyard_backends::travel::{self, Binary, Snapshot};
+use runyard_backends::travel::{Binary, Snapshot, snapshot};
 use runyard_backends::{Backend, Capabilities, Description, Entry, Images, options};
-use runyard_core::job::{Command, Options};
+use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::record::Home;
 use runyard_core::runtime::Runtimes;
 use runyard_core::site::PathMap;
-use runyard_core::units::Memory;
 use runyard_core::{Invalid, Job, Plan};
 
-use super::{Client, Submission};
+use super::{Client, Submission, code};
 use crate::Result;
 
 pub(super) struct Prepared {
@@ -24,6 +23,8 @@ pub(super) struct Prepared {
     pub plan: Plan,
     pub binary: Binary,
     pub snapshot: Option<Snapshot>,
+    /// What the project has checked out.
+    pub commit: Option<String>,
     /// The snapshot's folders that go first on Python's import path.
     import_folders: Vec<PathBuf>,
     runtimes: Runtimes,
@@ -38,6 +39,7 @@ struct Destination<'a> {
     paths: &'a PathMap<'a>,
     runtimes: &'a Runtimes,
     has_call: bool,
+    takes_snapshot: bool,
 }
 
 impl Client {
@@ -65,11 +67,32 @@ impl Client {
     }
 
     pub(super) fn prepare(&self, job: &Job, submission: &Submission) -> Result<Prepared> {
+        self.prepare_with(job, submission, None)
+    }
+
+    /// For the first point. `words` are those of all points, whose one snapshot must serve each.
+    pub(super) fn prepare_sweep(
+        &self,
+        job: &Job,
+        submission: &Submission,
+        words: &BTreeSet<String>,
+    ) -> Result<Prepared> {
+        self.prepare_with(job, submission, Some(words))
+    }
+
+    fn prepare_with(
+        &self,
+        job: &Job,
+        submission: &Submission,
+        sweep: Option<&BTreeSet<String>>,
+    ) -> Result<Prepared> {
         let entry = self.backend_named(submission.backend.as_deref())?;
         let backend = entry.build();
         let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;
         let options = self.options(job, submission, &entry, &specs)?;
         let runtimes = self.runtimes_for(job)?;
+        // Points that shared the live folder would overwrite each other's files.
+        let takes_snapshot = (capabilities.remote || sweep.is_some()) && !job.in_place;
         let destination = Destination {
             name: &entry.name,
             backend: backend.as_ref(),
@@ -78,15 +101,21 @@ impl Client {
             paths: &self.paths(capabilities)?,
             runtimes: &runtimes,
             has_call: submission.call.is_some(),
+            takes_snapshot,
         };
         let mut plan = self.plan(job, &Home::new_id(&runyard_core::plan::name_of(job)), &destination)?;
         if let Some(hosting) = &submission.hosting {
             (plan.placement.own_node, plan.placement.gather_timeout) =
                 (Some(hosting.node.clone()), hosting.patience);
         }
-        let takes_snapshot = capabilities.remote && !job.in_place;
-        let snapshot = takes_snapshot.then(|| self.scan(&here()?, &job.include, &plan)).transpose()?;
-        let import_folders = snapshot.iter().flat_map(|snapshot| import_folders(&plan, snapshot)).collect();
+        let (here, reach) = (here()?, code::reach(&plan, capabilities));
+        let scope = || code::scope(&here, &job.include, sweep.unwrap_or(&code::words_of(job)), reach);
+        let snapshot = takes_snapshot.then(|| self.scan(scope(), &plan, reach)).transpose()?;
+        let import_folders =
+            snapshot.iter().flat_map(|snapshot| code::import_folders(&plan, snapshot)).collect();
+        // Without a shared folder, a run in place has the image's code.
+        let commit =
+            (takes_snapshot || capabilities.shared_folder).then(|| snapshot::commit(&here)).flatten();
         let binary = self.agent_binary(&mut plan, capabilities)?;
         let mut prepared = Prepared {
             entry,
@@ -95,6 +124,7 @@ impl Client {
             plan: plan.clone(),
             binary,
             snapshot,
+            commit,
             import_folders,
             runtimes,
         };
@@ -118,6 +148,7 @@ impl Client {
             paths,
             runtimes: &like.runtimes,
             has_call: false,
+            takes_snapshot: like.snapshot.is_some(),
         };
         self.use_snapshot(self.plan(job, id, &destination)?, job, like)
     }
@@ -126,8 +157,7 @@ impl Client {
         let applied = to.runtimes.apply(job, to.capabilities.images != Images::Never);
         let job = &applied.map_err(|invalid| self.locate_runtime(invalid, job))?;
         let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, here()?);
-        let takes_snapshot = to.capabilities.remote && !job.in_place;
-        let work_dir = if takes_snapshot { self.home.record(id).code_dir() } else { here.clone() };
+        let work_dir = if to.takes_snapshot { self.home.record(id).code_dir() } else { here.clone() };
         let mut placement = Placement::new(&work_dir, &self.home.output_dir(id))?;
         placement.gather_timeout =
             options::duration(to.options, "gather_timeout").unwrap_or(placement.gather_timeout);
@@ -148,16 +178,10 @@ impl Client {
 
     fn use_snapshot(&self, mut plan: Plan, job: &Job, prepared: &Prepared) -> Result<Plan> {
         let Some(snapshot) = &prepared.snapshot else { return Ok(plan) };
-        self.point_at_snapshot(&mut plan, snapshot, prepared.capabilities);
-        let work_dir = Path::new(&plan.placement.work_dir);
-        plan.placement.import_paths = prepared
-            .import_folders
-            .iter()
-            .map(|folder| work_dir.join(folder).to_string_lossy().into_owned())
-            .collect();
+        self.point_at(snapshot, &mut plan, &prepared.import_folders, prepared.capabilities);
         // The job's own setup lines may build the program.
         if job.setup.is_empty() {
-            check_programs(&plan, snapshot)?;
+            code::check_programs(&plan, snapshot)?;
         }
         Ok(plan)
     }
@@ -233,52 +257,6 @@ impl Client {
         }
     }
 
-    pub(super) fn scan(&self, root: &Path, include: &[String], plan: &Plan) -> Result<Snapshot> {
-        let limit = options::size(&plan.options, "snapshot_limit").unwrap_or(Memory(u64::MAX));
-        let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
-        Snapshot::scan(
-            root,
-            include,
-            &plan.exclude,
-            &["runs", "output", "binaries", "sweeps", "points"].map(|name| home.join(name)),
-            limit,
-            self.reporter.as_ref(),
-        )
-    }
-
-    /// Makes the job use the snapshot's code, and warns of what it names that is not there.
-    fn point_at_snapshot(&self, plan: &mut Plan, snapshot: &Snapshot, capabilities: Capabilities) {
-        let root = snapshot.root();
-        let mounted = |path: &Path| plan.mounts.iter().any(|mount| path.starts_with(&mount.target));
-        let mut warnings = Vec::new();
-        for role in &mut plan.roles {
-            if let Command::Words(words) = &mut role.command
-                && let Some(program) =
-                    Path::new(&words[0]).strip_prefix(root).ok().filter(|program| snapshot.contains(program))
-            {
-                words[0] = Path::new(".").join(program).to_string_lossy().into_owned();
-            }
-            let sees_host = role.image.is_none() && capabilities.shared_folder;
-            for word in role.command.words() {
-                let path = Path::new(word.rsplit_once('=').map_or(&*word, |(_, value)| value));
-                let inner = path.strip_prefix(root).ok().filter(|inner| snapshot.contains(inner));
-                if path.as_os_str().is_empty() || !root.join(path).exists() || mounted(path) {
-                    continue;
-                }
-                let (shown, whole) = (path.display(), root.join(path));
-                warnings.push(match inner {
-                    Some(inner) => format!("{shown} is not the snapshot's copy; write it as ./{}", inner.display()),
-                    None if path.is_absolute() && !sees_host && path.starts_with(root) => format!("{shown} is not in the snapshot; add it with --include, or --mount it"),
-                    None if path.is_absolute() || snapshot.contains(path) => continue,
-                    None if path.starts_with("..") => format!("{shown} is outside the snapshot; give {} where nodes can see it, or submit from a folder above", whole.display()),
-                    None => format!("{shown} is left out of the snapshot; add it with `--include {shown}`, or give a path that nodes can see"),
-                });
-            }
-        }
-        warnings.dedup();
-        warnings.iter().for_each(|warning| self.reporter.warn(warning));
-    }
-
     /// Also makes the `agent` option absolute, so that a resume from another folder finds it.
     pub(super) fn agent_binary(&self, plan: &mut Plan, capabilities: Capabilities) -> Result<Binary> {
         if !capabilities.remote {
@@ -297,44 +275,6 @@ pub(super) fn here() -> Result<PathBuf> {
         Invalid::new(format!("cannot read the current folder: {error}"))
             .help("change to a folder that exists")
     })?)
-}
-
-fn import_folders(plan: &Plan, snapshot: &Snapshot) -> Vec<PathBuf> {
-    if plan.roles.iter().all(|role| role.image.is_some()) {
-        return Vec::new();
-    }
-    let is_package =
-        |file: &Path| ["pyproject.toml", "setup.py", "setup.cfg"].iter().any(|name| file.ends_with(name));
-    travel::import_paths(
-        snapshot.root(),
-        |folder| snapshot.contains(folder),
-        snapshot.files().any(is_package),
-    )
-}
-
-/// A program that can only be in the snapshot, and is not, would fail after the wait for nodes.
-fn check_programs(plan: &Plan, snapshot: &Snapshot) -> Result<()> {
-    for role in &plan.roles {
-        let Command::Words(words) = &role.command else { continue };
-        let (name, path) = (&words[0], Path::new(&words[0]));
-        if path.is_relative()
-            && (name.contains('/') || name.ends_with(".py"))
-            && !snapshot.root().join(path).exists()
-        {
-            let found_here =
-                program::resolve(&role.command, snapshot.root(), node::variable(&[&role.env], "PATH"));
-            let mut invalid = match found_here {
-                Ok(_) => continue,
-                Err(missing) => missing.invalid,
-            };
-            if role.image.is_some() {
-                invalid.help =
-                    invalid.help.map(|help| help + " (a program in the image needs its absolute path)");
-            }
-            return Err(plan.blame(role, invalid.at("command")).into());
-        }
-    }
-    Ok(())
 }
 
 pub(super) fn check_secrets(plan: &Plan) -> Result<()> {

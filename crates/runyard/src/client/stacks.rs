@@ -31,6 +31,7 @@ impl Run {
         }
         let state = self.status()?.state;
         if state == RunState::Running {
+            self.record().ensure_own()?;
             return self.ask_for_stacks();
         }
         let events = if state.has_ended() { self.events()? } else { Vec::new() };

@@ -8,6 +8,7 @@ use runyard_core::state::{Outcome, RunState, Wait};
 use runyard_core::tally::Tally;
 use serde::Serialize;
 
+use super::left_out;
 use super::refresh::View;
 
 const UNASKED: &str = "it was stopped from outside, as by scancel, the deletion of its Job, or the end of a borrowed allocation or of a local client";
@@ -35,6 +36,12 @@ pub struct Status {
     pub requeues: u32,
     pub dir: PathBuf,
     pub output_dir: PathBuf,
+    /// Where relative paths lead, and so where workers' files at such paths are.
+    pub work_dir: Option<PathBuf>,
+    /// What the workers run, as a shell line.
+    pub command: Option<String>,
+    /// The git commit that the project had checked out.
+    pub commit: Option<String>,
     pub cause: Option<Cause>,
     /// What to do about the cause, if it is a well-known one.
     pub advice: Option<String>,
@@ -71,8 +78,13 @@ impl Status {
             requeues: state.progress.requeues,
             dir: launched.record.dir().to_owned(),
             output_dir: header.output_dir.clone(),
+            work_dir: header.work_dir.clone(),
+            command: header.command.clone(),
+            commit: header.commit.clone(),
             cause: state.outcome().and_then(Outcome::cause).cloned(),
-            advice: state.outcome().and_then(|outcome| outcome.cause()?.advice()).map(String::from),
+            advice: state.outcome().and_then(Outcome::cause).and_then(|cause| {
+                left_out::advice(&launched.record, cause).or_else(|| cause.advice().map(String::from))
+            }),
             reason: match state.outcome() {
                 None if view.is_queued() => Some("it waits for its turn in the sweep".to_owned()),
                 None => match (&state.progress.waiting, reason) {

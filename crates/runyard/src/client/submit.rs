@@ -1,14 +1,15 @@
 //! Makes a run's record and asks its backend for nodes, for the first time or again.
 
 use runyard_backends::travel::{Binary, packed, snapshot};
-use runyard_backends::{Backend, Capabilities, Launched, Origin, Request, Submitted};
+use runyard_backends::{Backend, Capabilities, Launched, Request, Submitted};
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::record::{Header, Launch, Record, about, enclosing_run};
+use runyard_core::record::{Launch, Record, about, enclosing_run, replace};
 use runyard_core::state::{self, Outcome, State};
 use runyard_core::{Invalid, Job, Plan};
 use serde::Serialize;
 
-use super::launch::{discard, new_launch, note_submitted, refit, unwritable};
+use super::code;
+use super::launch::{check_snapshot, discard, new_launch, note_submitted, refit, unwritable};
 use super::prepare::{Prepared, check_secrets};
 use super::refresh::View;
 use super::{Client, Run, Submission};
@@ -55,11 +56,12 @@ impl Client {
 
     fn launch_first(&self, prepared: Prepared, record: Record, submission: &Submission) -> Result<Run> {
         let lists = self.check_tasks(&prepared)?;
-        let Prepared { entry, backend, capabilities, plan, binary, snapshot, .. } = prepared;
-        let output_dir = plan.placement.output_dir.clone().into();
-        let mut header = Header::new(&plan.name, &entry.name, output_dir, new_launch(0));
-        header.built_in = entry.origin == Origin::BuiltIn;
+        let mut header = prepared.header(&prepared.plan, &record, new_launch(0));
+        let Prepared { backend, capabilities, plan, binary, snapshot, .. } = prepared;
         header.parent = parent(capabilities);
+        if let Some(call) = &submission.call {
+            replace(&record.call_file(), &std::fs::read(call).map_err(about(call))?).map_err(unwritable)?;
+        }
         lists.keep_in(&record).and_then(|()| record.fill(&header, &plan)).map_err(unwritable)?;
         if let Some(hosting) = &submission.hosting {
             record
@@ -72,9 +74,6 @@ impl Client {
         }
         if let Some(snapshot) = &snapshot {
             snapshot.copy_into(&record, self.reporter.as_ref())?;
-        }
-        if let Some(call) = &submission.call {
-            std::fs::copy(call, record.call_file()).map_err(about(call))?;
         }
         let launched = Launched { record, header };
         self.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
@@ -109,7 +108,9 @@ impl Client {
                     .inspect_err(|error| reporter.warn(&error.to_string()))
             });
         }
-        if capabilities.shared_folder && plan.placement.work_dir == record.code_dir().to_string_lossy() {
+        if capabilities.remote
+            && std::path::Path::new(&plan.placement.work_dir).starts_with(record.code_dir())
+        {
             self.reporter
                 .note(&format!("relative paths lead into the snapshot, {}", plan.placement.work_dir));
         }
@@ -143,6 +144,7 @@ impl Run {
     ///
     /// Only `foreground` and `stdin` of the submission are read: the run keeps its backend and options.
     pub fn resume(&mut self, new_code: bool, submission: &Submission) -> Result<()> {
+        self.record().ensure_own()?;
         self.ensure_ended("resumed")?;
         let (client, backend) = (self.client.clone(), self.backend()?);
         let capabilities = backend.describe()?.capabilities;
@@ -161,24 +163,39 @@ impl Run {
         check_secrets(&plan)?;
         client.warn_without_journal(&plan, capabilities.shared_folder);
         let binary = client.agent_binary(&mut plan, capabilities)?;
-        let manifest = snapshot::manifest(&record)?.filter(|_| new_code);
-        let snapshot =
-            manifest.map(|manifest| client.scan(&manifest.root, &manifest.include, &plan)).transpose()?;
+        let manifest = if new_code { snapshot::manifest(&record)? } else { None };
+        let reach = code::reach(&plan, capabilities);
+        let snapshot = manifest.map(|manifest| client.scan(manifest.scope, &plan, reach)).transpose()?;
+        if let Some(snapshot) = &snapshot {
+            code::add_links(&mut plan, snapshot);
+        } else {
+            packed::unpack(&record)?;
+            check_snapshot(&self.view.launched, &plan)?;
+        }
 
         (header.launch, header.parent) = (new_launch(self.view.next_launch()), parent(capabilities));
         // A refusal now leaves the run as it was.
-        backend.render(&client.request(&plan, &record, &header.launch, &binary, submission))?;
+        let mut request = client.request(&plan, &record, &header.launch, &binary, submission);
+        request.snapshot = snapshot.as_ref();
+        backend.render(&request)?;
         if !self.view.reopen(&header.launch)? {
             return Err(Invalid::new(format!("{} has just been resumed by someone else", self.id()))
                 .help("see `runyard status`")
                 .into());
         }
         let launch = || {
-            let launched = Launched { record: record.clone(), header };
+            let mut launched = Launched { record: record.clone(), header };
             refit(&launched, capabilities.shared_folder)?;
             if let Some(snapshot) = &snapshot {
+                record.write_plan(&plan).map_err(unwritable)?;
                 snapshot.copy_into(&record, client.reporter.as_ref())?;
             }
+            let commit = match snapshot::manifest(&record) {
+                Ok(Some(manifest)) => manifest.commit,
+                _ if capabilities.shared_folder => snapshot::commit(plan.placement.work_dir.as_ref()),
+                _ => None,
+            };
+            launched.header.commit = commit.or(launched.header.commit);
             client.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
         };
         *self = launch().inspect_err(|error| {

@@ -224,6 +224,10 @@ impl Running {
         })
     }
 
+    pub fn has_said(&self, text: &str) -> bool {
+        self.text(1).contains(text)
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }

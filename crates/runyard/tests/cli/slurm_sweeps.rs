@@ -34,7 +34,7 @@ fn array_of(status: &Value, place: usize) -> &str {
 fn a_dry_run_shows_the_array_and_each_points_script() {
     let line = r#"PATH=/nowhere "$RUNYARD" sweep -b slurm --dry-run --max-parallel 2 -o qos=high --grid x=a,b,c echo {x}"#;
     let shown = Sandbox::new().shell(line).finish().expect(0).stdout;
-    for text in ["#SBATCH --array=0-2%2\n", "#SBATCH --qos=high\n", "1x1 of echo c\n"] {
+    for text in ["#SBATCH --array=0-2%2\n", "#SBATCH --qos=high\n", "1x1 of RUNYARD_GRID_X=c echo c\n"] {
         assert!(shown.contains(text), "{text:?} is not in {shown}");
     }
 }
@@ -120,9 +120,10 @@ fn points_that_never_started_are_resumed_with_their_old_code_or_the_new() {
     target.sandbox.write("point", "#!/bin/sh\necho new\n");
     assert_eq!(target.sandbox.run(&["resume", run]).expect(1).stdout, "old\n");
     sweep(&target, &[], &["--grid", "x=a,b", "./point", "{x}"])
-        .expect(1)
+        .expect(2)
         .says("has changed")
         .says("--new-code");
+    sweep(&target, &["--keep-code"], &["--grid", "x=a,b", "./point", "{x}"]).expect(1);
     target.sandbox.run(&["resume", &id, "--new-code"]).expect(0);
     assert_eq!(target.sandbox.run(&["logs", run]).stdout, "old\nold\nnew\n");
     assert!(!target.sandbox.run(&["rm", &id]).expect(0).stderr.contains("relative paths"));

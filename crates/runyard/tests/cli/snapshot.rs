@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use crate::harness::Sandbox;
+use nix::sys::signal::Signal;
+
+use crate::harness::{Sandbox, eventually};
 use crate::slurm::target;
 
 fn dry_run(sandbox: &Sandbox, arguments: &[&str]) -> crate::harness::Finished {
@@ -29,15 +31,10 @@ fn an_argument_that_names_a_file_left_out_gets_a_warning() {
     sandbox.write(".gitignore", "data/\n");
     sandbox.write("data/set.json", "");
     sandbox.write("train.py", "");
-    dry_run(&sandbox, &["train.py", "--data=data/set.json"])
-        .expect(0)
-        .says("add it with `--include data/set.json`");
-    assert_eq!(
-        dry_run(&sandbox, &["--include", "data/*.json", "train.py", "--data=data/set.json", "."])
-            .expect(0)
-            .stderr,
-        ""
-    );
+    assert_eq!(dry_run(&sandbox, &["train.py", "--data=data/set.json", "."]).expect(0).stderr, "");
+    sandbox.write("job.yaml", "{command: [train.py, --data=data/set.json], exclude: [data]}");
+    dry_run(&sandbox, &["-f", "job.yaml"]).expect(0).says("add it with `--include data/set.json`");
+    assert_eq!(dry_run(&sandbox, &["--include", "data/*.json", "-f", "job.yaml"]).expect(0).stderr, "");
     dry_run(&sandbox, &["--include", "dta", "train.py"]).expect(2).says("matches no file");
 }
 
@@ -50,13 +47,14 @@ fn a_queued_job_runs_and_imports_the_code_as_it_was() {
     let origin = serde_json::json!({"url": format!("file://{}", sandbox.dir.display()).replace(' ', "%20"), "dir_info": {"editable": true}});
     sandbox.write("lib/project-1.dist-info/direct_url.json", &origin.to_string());
     sandbox.write("pyproject.toml", "");
-    sandbox.write(".gitignore", "ignored\n");
+    sandbox.write(".gitignore", "ignored\n_version.py\n");
     for name in ["ignored", ".git/config", "env/pyvenv.cfg"] {
         sandbox.write(name, "");
     }
     let write = |version: &str| {
         sandbox.write("lib/helper.py", &format!("version = '{version}'"));
-        sandbox.write("src/project.py", &format!("version = '{version}'"));
+        sandbox.write("src/project.py", "from _version import version");
+        sandbox.write("src/_version.py", &format!("version = '{version}'"));
         sandbox.write("main.py", &format!("import helper, os, project\nprint('{version}', helper.version, project.version, *sorted(os.listdir()))"))
     };
     let main = write("old");
@@ -65,7 +63,7 @@ fn a_queued_job_runs_and_imports_the_code_as_it_was() {
     sandbox.shell(&format!("scontrol release {}", sandbox.status(&id)["backend_id"])).finish().expect(0);
     assert_eq!(
         sandbox.run(&["logs", "-f", &id]).expect(0).stdout,
-        "old old old .gitignore lib main.py pyproject.toml src\n"
+        "old old old .gitignore ignored lib main.py pyproject.toml src\n"
     );
 }
 
@@ -83,4 +81,124 @@ fn what_a_run_wrote_to_relative_paths_outlives_new_code_and_rm() {
 
     target.start(&["--in-place", "./step.sh"]).finish().expect(0);
     assert_eq!(sandbox.read("saved/checkpoint"), "0\n");
+}
+
+/// Commits all that git does not ignore in `folder`, and returns the commit.
+pub fn commit_all(sandbox: &Sandbox, folder: &str) -> String {
+    let git = "git -c user.name=t -c user.email=t@example.org";
+    let line =
+        format!("cd '{folder}' && git init -q && git add . && {git} commit -qm first && git rev-parse HEAD");
+    sandbox.shell(&line).finish().id()
+}
+
+#[test]
+fn the_code_is_what_git_sees_whatever_is_ignored_above_the_repository() {
+    let Some(target) = target() else { return };
+    let sandbox = &target.sandbox;
+    sandbox.write("../.gitignore", "*\n");
+    sandbox.write(".gitignore", "data/\n*.bin\n");
+    // Of this size, a file that did not travel would be a link.
+    let large = "x".repeat(2 << 20);
+    for name in ["data/forced", "module/tracked.bin", "untracked", "ignored.bin"] {
+        sandbox.write(name, &large);
+    }
+    commit_all(sandbox, "module");
+    sandbox
+        .shell("git init -q && git add -f data/forced && ln -s \"$PWD/untracked\" absolute")
+        .finish()
+        .expect(0);
+    let script = "find . -name .git -prune -o -type f -size +1M -print; head -c 3 absolute; echo";
+    let id = target.start(&["-d", "-o", "flags=--hold", "sh", "-c", script]).finish().id();
+    sandbox.write("untracked", "edited");
+    sandbox.shell(&format!("scontrol release {}", sandbox.status(&id)["backend_id"])).finish().expect(0);
+    let logs = sandbox.run(&["logs", "-f", &id]).expect(0);
+    assert_eq!(logs.sorted_lines(), ["./data/forced", "./module/tracked.bin", "./untracked", "xxx"]);
+}
+
+#[test]
+fn a_repository_of_dotfiles_that_ignores_everything_is_not_the_projects() {
+    let sandbox = Sandbox::new();
+    sandbox.write("../.gitignore", "*\n");
+    sandbox.shell("git init -q ..").finish().expect(0);
+    sandbox.write("large.py", &"#".repeat(2_000));
+    dry_run(&sandbox, &["-o", "snapshot_limit=1KiB", "large.py"]).expect(2).says("KiB  large.py");
+}
+
+#[test]
+fn credentials_travel_only_where_include_names_them() {
+    let Some(target) = target() else { return };
+    let sandbox = &target.sandbox;
+    let key = format!("-----BEGIN PRIVATE KEY-----\n{}\n", "hunter2".repeat(20));
+    for name in [".env", ".env.prod", ".netrc", ".ssh/config", "conf/.aws/credentials", "conf/tls.pem"] {
+        sandbox.write(name, &key);
+    }
+    sandbox.write(".env.example", "hunter2");
+    commit_all(sandbox, ".");
+    sandbox.shell("git config http.extraHeader hunter2").finish().expect(0);
+    let found =
+        |flags: &[&str]| target.start(&[flags, &["grep", "-Rl", "hunter2", "."]].concat()).finish().expect(0);
+    let plain = found(&["--include", "*", "--include", "conf/"])
+        .says("left out of the snapshot: .env, .env.prod, .netrc");
+    assert_eq!(plain.says("conf/tls.pem").sorted_lines(), ["./.env.example"]);
+    let named = found(&["--include", ".env", "--include", ".ssh"]);
+    assert_eq!(named.sorted_lines(), ["./.env", "./.env.example", "./.ssh/config"]);
+    target.start(&["cat", ".netrc"]).finish().expect(1).says("send it with `--include .netrc`");
+}
+
+#[test]
+fn a_snapshot_that_was_cut_short_is_never_run() {
+    let Some(target) = target() else { return };
+    let sandbox = &target.sandbox;
+    let write =
+        |version: &str| (0..3_000).for_each(|number| drop(sandbox.write(&format!("many/{number}"), version)));
+    let count = ["sh", "-c", "cat many/* | sort | uniq -c | tr -d ' '; exit 1"];
+    let has_begun_to_copy = || {
+        let records = std::fs::read_dir(sandbox.home.join("runs")).into_iter().flatten().flatten();
+        let mut drafts = records.flat_map(|record| std::fs::read_dir(record.path())).flatten().flatten();
+        drafts.any(|draft| draft.path().join("code/many/0").exists()).then_some(())
+    };
+    write("old\n");
+    let first = target.start(&count);
+    eventually("the copy", || has_begun_to_copy().or(first.has_said("relative paths").then_some(())));
+    first.signal(Signal::SIGKILL);
+    first.finish();
+    sandbox.run(&["wait", "last"]);
+    let resumed = sandbox.run(&["resume", "last"]);
+    assert!(resumed.stdout == "3000old\n" || resumed.expect(2).stderr.contains("no whole snapshot"));
+    sandbox.run(&["rm", "--output", "last"]).expect(0);
+
+    assert_eq!(target.start(&count).finish().stdout, "3000old\n");
+    write("new\n");
+    for signal in [Signal::SIGINT, Signal::SIGKILL] {
+        let second = sandbox.start(&["resume", "last", "--new-code"]);
+        eventually("the copy", || has_begun_to_copy().or(second.has_said("relative paths").then_some(())));
+        second.signal(signal);
+        second.finish();
+        sandbox.run(&["wait", "last"]);
+        let seen = sandbox.run(&["resume", "last"]).expect(1).stdout;
+        assert!(seen == "3000old\n" || seen == "3000new\n", "{seen}");
+    }
+    assert_eq!(sandbox.run(&["resume", "last", "--new-code"]).expect(1).stdout, "3000new\n");
+}
+
+#[test]
+fn new_code_keeps_what_a_worker_added_to_a_file_of_the_project() {
+    let Some(target) = target() else { return };
+    let sandbox = &target.sandbox;
+    sandbox.write("results.csv", "header\n");
+    sandbox.write("settings", "a\n");
+    sandbox.write("gone", "");
+    target
+        .start(&["sh", "-c", "echo row | tee -a results.csv >>settings; cat results.csv settings; ls gone"])
+        .finish()
+        .expect(0);
+    sandbox.write("settings", "b\n");
+    std::fs::remove_file(sandbox.dir.join("gone")).unwrap();
+    let again = sandbox
+        .run(&["resume", "last", "--new-code"])
+        .expect(2)
+        .says("both you and the run changed settings");
+    assert_eq!(again.stdout, "header\nrow\nrow\nb\nrow\n");
+    sandbox.run(&["cp", "last:settings.before-new-code.1", "kept"]).expect(0);
+    assert_eq!(sandbox.read("kept"), "a\nrow\n");
 }

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use crate::conformance::Target;
 use crate::harness::{Running, Sandbox, eventually, processes_with, repository, require};
 
-/// Notes each start in `started`, and fails while the file `bad.POINT` exists.
+/// Notes each start in `started`, and fails while the file `bad.POINT` exists. Both are in the project.
 const NOTED: &str = r#"#!/bin/sh
-echo "$1" >>started; echo "$1" >>"$RUNYARD_OUTPUT_DIR/attempts"; test ! -e "bad.$1"
+cd "$PROJECT"; echo "$1" >>started; echo "$1" >>"$RUNYARD_OUTPUT_DIR/attempts"; test ! -e "bad.$1"
 "#;
 
 pub fn column(status: &Value, pointer: &str) -> Value {
@@ -40,7 +40,9 @@ fn started(sandbox: &Sandbox) -> String {
 }
 
 fn noted() -> Sandbox {
-    let sandbox = Sandbox::new();
+    let mut sandbox = Sandbox::new();
+    sandbox.set("PROJECT", &sandbox.dir.clone().to_string_lossy());
+    sandbox.write(".gitignore", "started\ngo\nbad.*\n");
     sandbox.write("noted", NOTED);
     sandbox
 }
@@ -54,21 +56,18 @@ impl Target {
     }
 
     pub fn a_detached_sweep_keeps_to_its_limit_and_resumes_what_failed(&self) {
-        // Each point has a working folder of its own, unless it runs in place.
         let script = r#"
 import json, os, sys
-if sys.argv[2] == "true":
-    assert os.listdir(".").count("mine") <= int(os.environ["RUNYARD_ATTEMPT"])
-    open("mine", "w").close()
+assert os.listdir(".").count("mine") <= int(os.environ["RUNYARD_ATTEMPT"])
+open("mine", "w").close()
 with open(os.environ["RUNYARD_METRICS"], "a") as file:
     print(json.dumps({"size": len(sys.argv[1]), "seen": sys.argv[1]}), file=file)
 sys.exit(sys.argv[1] == "b" and os.environ["RUNYARD_ATTEMPT"] == "0")
 "#;
         self.sandbox.write("point.py", script);
-        let (odd, own_folder) = ("$(a) %j #SBATCH 'x,y'", self.takes_snapshot.to_string());
+        let odd = "$(a) %j #SBATCH 'x,y'";
         let (name, grid) = (format!("limited{}", std::process::id()), format!("x=b,{odd},ccc"));
-        let arguments =
-            ["-d", "--name", &name, "--max-parallel", "1", "--grid", &grid, "point.py", "{x}", &own_folder];
+        let arguments = ["-d", "--name", &name, "--max-parallel", "1", "--grid", &grid, "point.py", "{x}"];
         let id = self.sweep(&arguments).finish().id();
         let status =
             self.sandbox.run(&["wait", &id, "--json"]).expect(1).says("2 succeeded, 1 failed").json();
@@ -143,28 +142,6 @@ fn a_point_is_the_same_in_any_order_in_any_grid_and_with_more_memory() {
     assert_eq!(started(&sandbox), "1x 1y 2x 2y 3x");
     sweep("--grid a=1 --grid b=x -e A=other");
     assert_eq!(started(&sandbox), "1x 1x 1y 2x 2y 3x");
-}
-
-#[test]
-fn changed_code_is_named_and_rerun_starts_afresh() {
-    let sandbox = noted();
-    sandbox.write("bad.2", "");
-    let sweep = |flags: &[&str]| {
-        sandbox.run(&[&["sweep", "--json", "--grid", "x=1,2"], flags, &["./noted", "{x}"]].concat())
-    };
-    let first = sweep(&[]).expect(1).json();
-    assert!(!sweep(&[]).expect(1).stderr.contains("changed"), "a file that the runs wrote is no code");
-    sandbox.write("noted", &NOTED.replace("bad", "old"));
-    sweep(&[]).expect(0).says("the code has changed").says("(noted)");
-
-    let fresh = sweep(&["--rerun"]).expect(0).json();
-    let attempts = |status: &Value| {
-        std::fs::read_to_string(format!("{}/attempts", status["points"][1]["output_dir"].as_str().unwrap()))
-            .unwrap()
-    };
-    assert_eq!((attempts(&first), attempts(&fresh)), ("2\n2\n2\n".to_owned(), "2\n".to_owned()));
-    assert!(!sweep(&[]).expect(0).says("2 already succeeded").stderr.contains("changed"));
-    sandbox.run(&["resume", "last"]).expect(2).says("--rerun");
 }
 
 #[test]
@@ -279,7 +256,7 @@ fn ctrl_c_cancels_the_points_that_this_command_started() {
 
 #[test]
 fn points_whose_queue_was_killed_are_lost_and_are_resumed_within_the_limit() {
-    let sandbox = Sandbox::new();
+    let sandbox = noted();
     let arguments = [
         "sweep",
         "-d",
@@ -289,7 +266,7 @@ fn points_whose_queue_was_killed_are_lost_and_are_resumed_within_the_limit() {
         "x=1,2",
         "sh",
         "-c",
-        "until test -e go; do sleep 0.05; done",
+        r#"until test -e "$PROJECT/go"; do sleep 0.05; done"#,
         "{x}",
     ];
     let id = sandbox.run(&arguments).id();
@@ -305,10 +282,9 @@ fn points_whose_queue_was_killed_are_lost_and_are_resumed_within_the_limit() {
 
 #[test]
 fn points_that_run_at_once_get_gpus_of_their_own() {
-    let mut sandbox = Sandbox::new();
+    let mut sandbox = noted();
     sandbox.set("CUDA_VISIBLE_DEVICES", "4,5,6,7");
-    let script =
-        "echo $CUDA_VISIBLE_DEVICES >>started; until test $(wc -l <started) = 2; do sleep 0.05; done";
+    let script = r#"cd "$PROJECT"; echo $CUDA_VISIBLE_DEVICES >>started; until test $(wc -l <started) = 2; do sleep 0.05; done"#;
     let sweep = |limit: &[&str]| {
         sandbox.run(
             &[&["sweep", "--gpus", "2", "--grid", "x=1,2"], limit, &["sh", "-c", script, "{x}"]].concat(),

@@ -37,6 +37,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         Invalid::new(format!("cannot write {}: {error}", path.display()))
             .help("give --output a file in a folder that exists and that you can write to")
     })?;
+    context.client()?.note_export(&path, jiff::Timestamp::now());
     print::out(&path.display().to_string())?;
     Ok(0)
 }

@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(value_name = "RUN")]
     name: String,
 
-    /// Take a new snapshot of the run's folder. Local runs always use the code as it is now
+    /// Take a new snapshot of the run's folder. A run with no snapshot always uses the code as it is now
     #[arg(long)]
     new_code: bool,
 
@@ -25,7 +25,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let client = context.client()?;
     if let Some(mut sweep) = client.find_sweep(&args.name)? {
         return points::attend(&args.attendance, None, context, || {
-            sweep.resume(args.new_code).map(|()| sweep)
+            sweep.resume(args.new_code, !args.attendance.detach).map(|()| sweep)
         });
     }
     let mut run = client.find(&args.name)?;

@@ -24,7 +24,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     if let Some(mut sweep) = args.subject.find_sweep(context)? {
         return show_sweep(args, &sweep.status()?).map(|()| 0);
     }
-    let status = args.subject.find(context)?.status()?;
+    let mut run = args.subject.find(context)?;
+    let mut status = run.status()?;
+    status.warnings.extend(run.record().gaps().into_iter().flatten().map(|gap| gap.to_string()));
     if args.csv || args.best.is_some() {
         let help = status.sweep.map_or("leave it out".to_owned(), |sweep| format!("its sweep is {sweep}"));
         let message = format!("--csv and --best are for a sweep, and {} is one run", status.id);
@@ -48,8 +50,11 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         ("backend id", status.backend_id.clone()),
         ("submitted", Some(print::local_time(status.submitted))),
         ("time", status.elapsed().map(print::duration)),
+        ("command", status.command.clone()),
+        ("commit", status.commit.clone()),
         ("record", Some(status.dir.display().to_string())),
         ("output", Some(status.output_dir.display().to_string())),
+        ("working folder", status.work_dir.as_ref().map(|folder| folder.display().to_string())),
     ];
     let warnings = status.warnings.iter().map(|warning| ("warning", Some(warning.clone())));
     print::table(

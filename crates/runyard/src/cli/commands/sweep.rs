@@ -5,7 +5,7 @@ use runyard_core::{Invalid, Job};
 
 use super::run;
 use crate::cli::{Context, points, print};
-use crate::{Goal, Result, SweepOptions};
+use crate::{Code, Goal, Result, SweepOptions};
 
 /// Run a job once for each point of a grid. Run it again to finish what is left
 #[derive(clap::Args)]
@@ -26,8 +26,16 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     max_parallel: Option<NonZeroU32>,
 
-    /// Give every point that has ended a new run, with the code as it is now
-    #[arg(long)]
+    /// After an edit, finish the sweep with the code that it began with
+    #[arg(long, group = "code")]
+    keep_code: bool,
+
+    /// After an edit, finish the sweep with the code as it is now. Points that have succeeded keep their results
+    #[arg(long, group = "code")]
+    new_code: bool,
+
+    /// Run every point again, as a new sweep with the code as it is now
+    #[arg(long, group = "code")]
     rerun: bool,
 
     /// At the end, show only the best point, such as by val_loss:min
@@ -67,7 +75,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 
 fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let (client, submission) = args.run.destination(context)?;
-    let options = SweepOptions { max_parallel: args.max_parallel, rerun: args.rerun };
+    let flags = [(args.keep_code, Code::Keep), (args.new_code, Code::New), (args.rerun, Code::Rerun)];
+    let code = flags.into_iter().find(|(is_given, _)| *is_given).map(|(_, code)| code).unwrap_or_default();
+    let options = SweepOptions { max_parallel: args.max_parallel, code };
     let attendance = &args.run.attendance;
     if !args.run.dry_run {
         return points::attend(attendance, args.best.as_ref(), context, || {

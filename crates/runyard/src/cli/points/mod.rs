@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering;
 use runyard_core::cause::exit;
 
 pub(super) use self::sheet::{csv, table};
-use super::foreground::{Attendance, insists, stop_signals};
+use super::foreground::{Attendance, CANCEL_SIGNALS};
+use super::hangup::Hangup;
 use super::{Context, print, summary};
 use crate::{Error, Goal, PointStatus, Result, Sweep, SweepStatus, Urgency};
 
@@ -20,11 +21,13 @@ pub(super) fn attend(
     start: impl FnOnce() -> Result<Sweep>,
 ) -> Result<u8> {
     interrupt_on_signals(context)?;
+    let hangup = Hangup::watch(context)?;
     let mut sweep = start()?;
     if attendance.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
         if attendance.json { print::json(&sweep.last_status()?) } else { print::out(sweep.id()) }?;
         return Ok(0);
     }
+    hangup.follow(sweep.id(), sweep.backend_name(), None);
     let status = match sweep.wait(tell) {
         Err(Error::Interrupted) => return give_up(sweep, context),
         status => status?,
@@ -43,12 +46,10 @@ pub(super) fn attend(
 }
 
 fn interrupt_on_signals(context: &Context) -> io::Result<()> {
-    let mut signals = signal_hook::iterator::Signals::new(stop_signals())?;
+    let mut signals = signal_hook::iterator::Signals::new(CANCEL_SIGNALS)?;
     let terminal = context.terminal.clone();
     std::thread::spawn(move || {
-        for (count, signal) in signals.forever().enumerate() {
-            terminal.interrupted.fetch_or(count == 0 || insists(signal), Ordering::Relaxed);
-        }
+        signals.forever().for_each(|_| terminal.interrupted.store(true, Ordering::Relaxed));
     });
     Ok(())
 }
@@ -91,7 +92,8 @@ pub(super) fn headline(status: &SweepStatus) -> String {
         .map(|state| (states.iter().filter(|own| *own == state).count(), state));
     let counts =
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}"));
-    format!("{}: {}", status.id, Vec::from_iter(counts).join(", "))
+    let mixed = if status.mixes_code() { "; its points ran different versions of the code" } else { "" };
+    format!("{}: {}{mixed}", status.id, Vec::from_iter(counts).join(", "))
 }
 
 /// Prints the end of a sweep on stderr, and returns the status to exit with.
@@ -114,13 +116,19 @@ pub(super) fn best(status: &SweepStatus, goal: &Goal, json: bool) -> Result<()> 
     let point = status.best(goal)?;
     if status.exit_code != Some(0) {
         print::note(&format!("only points that have succeeded count; {}", headline(status)));
+    } else if status.mixes_code() {
+        print::note(&headline(status));
     }
     let Some(run) = point.run.as_ref().filter(|_| !json) else { return Ok(print::json(point)?) };
     let score = point.metrics.get(&goal.metric).map(sheet::in_full).unwrap_or_default();
-    Ok(print::table([
+    let written =
+        run.work_dir.as_ref().map(|folder| ["working folder".to_owned(), folder.display().to_string()]);
+    let code = point.code.clone().filter(|_| status.mixes_code()).map(|code| ["code".to_owned(), code]);
+    let rows = [
         ["run".to_owned(), run.id.clone()],
         ["values".to_owned(), values(point)],
         [goal.metric.clone(), score],
         ["output".to_owned(), run.output_dir.display().to_string()],
-    ])?)
+    ];
+    Ok(print::table(rows.into_iter().chain(written).chain(code))?)
 }

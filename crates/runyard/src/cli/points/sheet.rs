@@ -27,8 +27,10 @@ fn in_brief(value: &Value) -> String {
     }
 }
 
-fn cause(point: &PointStatus) -> Option<&String> {
-    point.run.as_ref().and_then(|run| run.cause.as_ref().map(|cause| &cause.message).or(run.reason.as_ref()))
+fn cause(point: &PointStatus) -> Option<&str> {
+    let run = point.run.as_ref()?;
+    let cause = run.cause.as_ref().map(|cause| &cause.message).or(run.reason.as_ref());
+    cause.map(String::as_str).or(point.metrics_incomplete.then_some("its last metrics were lost"))
 }
 
 pub(in crate::cli) fn table(status: &SweepStatus) -> io::Result<()> {
@@ -40,6 +42,8 @@ pub(in crate::cli) fn table(status: &SweepStatus) -> io::Result<()> {
     let has_causes = status.points.iter().any(|point| cause(point).is_some());
     let mut header = vec!["RUN".to_owned()];
     header.extend(names(status).cloned().chain(["STATE", "TIME"].map(String::from)));
+    let mixes_code = status.mixes_code();
+    header.extend(mixes_code.then(|| "CODE".to_owned()));
     header.extend(metrics.iter().copied().chain(has_causes.then_some("CAUSE")).map(String::from));
     let row = |point: &PointStatus| {
         let run = point.run.as_ref();
@@ -49,8 +53,9 @@ pub(in crate::cli) fn table(status: &SweepStatus) -> io::Result<()> {
             point.state(),
             run.and_then(|run| run.elapsed()).map(print::duration).unwrap_or_default(),
         ]);
+        row.extend(mixes_code.then(|| point.code.clone().unwrap_or_default()));
         row.extend(metrics.iter().map(|name| point.metrics.get(*name).map(in_brief).unwrap_or_default()));
-        row.extend(cause(point).cloned());
+        row.extend(cause(point).map(String::from));
         row.iter().map(|cell| cell.chars().take(CELL_CHARS).collect()).collect()
     };
     print::table([header].into_iter().chain(status.points.iter().map(row)))
@@ -59,6 +64,10 @@ pub(in crate::cli) fn table(status: &SweepStatus) -> io::Result<()> {
 pub(in crate::cli) fn csv(status: &SweepStatus) -> io::Result<()> {
     let metrics = status.metrics();
     let mut header = Vec::from(["id", "state", "exit_code", "seconds", "output_dir"].map(String::from));
+    let mixes_code = status.mixes_code();
+    let has_gaps = status.points.iter().any(|point| point.metrics_incomplete);
+    header.extend(mixes_code.then(|| "code".to_owned()));
+    header.extend(has_gaps.then(|| "metrics_incomplete".to_owned()));
     let columns = names(status)
         .map(|name| ("grid.", name.as_str()))
         .chain(metrics.iter().map(|name| ("metric.", *name)));
@@ -81,6 +90,8 @@ pub(in crate::cli) fn csv(status: &SweepStatus) -> io::Result<()> {
         let logged = metrics.iter().map(|name| point.metrics.get(*name).map(in_full).unwrap_or_default());
         own.map(Option::unwrap_or_default)
             .into_iter()
+            .chain(mixes_code.then(|| point.code.clone().unwrap_or_default()))
+            .chain(has_gaps.then(|| point.metrics_incomplete.to_string()))
             .chain(point.values.values().cloned())
             .chain(logged)
             .collect()

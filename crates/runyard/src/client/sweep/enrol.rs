@@ -5,16 +5,20 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use runyard_backends::batch::{self, Batch};
-use runyard_backends::travel::Binary;
+use runyard_backends::travel::packed::Packed;
+use runyard_backends::travel::{Binary, snapshot};
 use runyard_backends::{Backend, Capabilities, Launched, Reporter, Request, Submitted};
 use runyard_core::Plan;
-use runyard_core::record::{Header, Launch, Record, is_damage};
+use runyard_core::record::{Launch, Record};
 use runyard_core::state::{self, Outcome, RunState};
 
 use super::queue::{self, QueueFile};
 use super::{Member, Sweep};
 use crate::client::binary_cache;
-use crate::client::launch::{discard, new_launch, note_submitted, refit, unwritable};
+use crate::client::launch::{
+    check_snapshot, describe, discard, new_launch, note_submitted, refit, unwritable,
+};
+use crate::client::prepare::Prepared;
 use crate::{Error, Result};
 
 pub(super) fn launch(number: u32, batch: &str, place: usize) -> Launch {
@@ -28,6 +32,8 @@ pub(super) struct Enrolment {
     capabilities: Capabilities,
     binary: Binary,
     tag: String,
+    /// The caller stays, and so can bring the points' files home.
+    foreground: bool,
     /// Where the backend cannot hold runs back itself.
     queue: Option<QueueFile>,
     entries: Vec<Entry>,
@@ -43,12 +49,18 @@ struct Entry {
 }
 
 impl Enrolment {
-    pub fn new(sweep: &Sweep, backend: Arc<dyn Backend>, plan: &Plan, binary: Binary) -> Result<Self> {
+    pub fn new(
+        sweep: &Sweep,
+        backend: Arc<dyn Backend>,
+        plan: &Plan,
+        binary: Binary,
+        foreground: bool,
+    ) -> Result<Self> {
         let (tag, capabilities) = (batch::new_tag(), backend.describe()?.capabilities);
         let is_queued = queue::is_needed(backend.as_ref(), plan, &sweep.header);
         let queue =
             is_queued.then(|| QueueFile::create(sweep.record.dir(), &tag)).transpose().map_err(unwritable)?;
-        Ok(Self { backend, capabilities, binary, tag, queue, entries: Vec::new() })
+        Ok(Self { backend, capabilities, binary, tag, foreground, queue, entries: Vec::new() })
     }
 
     fn launch(&self, number: u32) -> Launch {
@@ -63,13 +75,14 @@ impl Enrolment {
         sweep: &Sweep,
         place: usize,
         plan: &Plan,
+        prepared: &Prepared,
+        commit: Option<String>,
         add_code: &dyn Fn(&Record) -> io::Result<()>,
     ) -> Result<bool> {
         let (home, Member { key, runs, .. }) = (sweep.record.home(), &sweep.members[place]);
         let Some(record) = home.claim(&plan.run_id).map_err(unwritable)? else { return Ok(false) };
-        let output_dir = plan.placement.output_dir.clone().into();
-        let mut header = Header::new(&plan.name, &sweep.header.backend, output_dir, self.launch(0));
-        (header.built_in, header.sweep) = (sweep.header.built_in, Some(sweep.id().to_owned()));
+        let mut header = prepared.header(plan, &record, self.launch(0));
+        (header.commit, header.sweep) = (commit, Some(sweep.id().to_owned()));
         // The claim comes last, so that a point never has half a record.
         let claimed = add_code(&record)
             .and_then(|()| record.fill(&header, plan))
@@ -97,14 +110,24 @@ impl Enrolment {
         sweep: &Sweep,
         place: usize,
         plan: Plan,
-        replace_code: &dyn Fn(&Record) -> Result<()>,
+        code: Option<&Packed>,
     ) -> Result<()> {
         let Some(view) = &sweep.members[place].view else { return Ok(()) };
         let Launched { record, mut header } = view.launched.clone();
-        if let Some(error) = record.secret().err().filter(|error| !is_damage(error)) {
-            sweep.client.reporter.warn(&format!("only its owner can resume {}: {error}", record.id()));
+        if record.ensure_own().is_err() {
+            sweep
+                .client
+                .reporter
+                .warn(&format!("only its owner can resume {}; --rerun starts runs of your own", record.id()));
             return Ok(());
         }
+        let reporter = sweep.client.reporter.as_ref();
+        snapshot::settle(&record, reporter)?;
+        if code.is_none() {
+            check_snapshot(&view.launched, &plan)?;
+        }
+        describe(&mut header, self.backend.as_ref(), &plan, &record);
+        header.commit = code.and_then(Packed::commit).or(header.commit);
         (header.launch, header.sweep) = (self.launch(view.next_launch()), Some(sweep.id().to_owned()));
         if !view.reopen(&header.launch)? {
             return Ok(());
@@ -116,7 +139,7 @@ impl Enrolment {
             .and_then(|()| refit(&launched, self.capabilities.shared_folder));
         self.entries.push(Entry { place, launched, plan, earlier: view.state.outcome().cloned() });
         written?;
-        replace_code(&record)
+        Ok(code.map_or(Ok(()), |code| code.replace_in(&record, reporter))?)
     }
 
     /// Has `add` enrol points, and submits them.
@@ -198,7 +221,9 @@ impl Enrolment {
             if self.capabilities.remote && self.capabilities.shared_folder {
                 self.binary.stage(record, &binary_cache(record))?;
             }
-            requests.push(Request::new(plan, record, &header.launch, &self.binary, &reporter));
+            let mut request = Request::new(plan, record, &header.launch, &self.binary, &reporter);
+            request.foreground = self.foreground && !self.capabilities.shared_folder;
+            requests.push(request);
         }
         let (dir, limit) = (sweep.record.dir(), sweep.header.max_parallel);
         let batch = Batch { sweep: sweep.id(), tag: &self.tag, dir, requests: &requests, limit, going };

@@ -1,6 +1,7 @@
 //! What makes two points, or two sweeps, the same.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use runyard_core::Job;
 use runyard_core::job::{Command, Env, Point, Procs, Role};
@@ -13,11 +14,38 @@ fn sorted(map: &Env) -> Vec<(&String, &String)> {
     BTreeMap::from_iter(map).into_iter().collect()
 }
 
+/// Where a point is from, and where it runs.
+pub(super) struct Place<'a> {
+    pub project: &'a Path,
+    pub site: &'a str,
+    pub cluster: Option<&'a str>,
+}
+
+/// `items` are the digests of its stages' lists. The code is no part of it, so that an edit can be asked about.
+pub(super) fn point_key<'a>(
+    job_key: &str,
+    place: &Place<'_>,
+    items: impl Iterator<Item = &'a str>,
+) -> String {
+    let all =
+        json!([job_key, place.project.to_string_lossy(), place.site, place.cluster, Vec::from_iter(items)]);
+    hex::encode(&Sha256::digest(all.to_string())[..12])
+}
+
+/// Each `--rerun` makes other points, so that the earlier sweep keeps its results.
+pub(super) fn rerun_key(key: &str, reruns: u32) -> String {
+    if reruns == 0 { key.to_owned() } else { format!("{key}-{reruns}") }
+}
+
+pub(super) fn split_rerun_key(key: &str) -> (&str, u32) {
+    key.split_once('-').map_or((key, 0), |(key, reruns)| (key, reruns.parse().unwrap_or(0)))
+}
+
 /// `job` has the point's values filled in. Only what it computes counts: a point that failed for lack of memory or
 /// time is the same point when it is given more.
 ///
 /// Records hold these keys, so what is hashed here must not change. What more there is to a job goes in [`extras`].
-pub(super) fn point_key(job: &Job, point: &Point, backend: &str) -> String {
+pub(super) fn job_key(job: &Job, point: &Point, backend: &str) -> String {
     let role = |name: &str, command: &Option<Command>, role: &Role| {
         let nodes = role.nodes.or(job.nodes).map_or(1, |nodes| nodes.get());
         let procs = role.procs.or(job.procs).unwrap_or(Procs::Count(1)).to_string();
@@ -31,7 +59,9 @@ pub(super) fn point_key(job: &Job, point: &Point, backend: &str) -> String {
         json!(backend),
         json!(name_of(job)),
         json!(roles),
-        json!(sorted(&job.env)),
+        json!(Vec::from_iter(
+            sorted(&job.env).into_iter().filter(|(name, _)| !name.starts_with("RUNYARD_GRID_"))
+        )),
         json!(job.setup),
         json!(mounts),
         json!(job.in_place),
@@ -75,11 +105,12 @@ fn extras(job: &Job) -> Vec<Value> {
     extras
 }
 
-/// Such as `train-sweep-3f9a1c07`.
+/// Such as `train-sweep-3f9a1c07`. Users of one home share points, but each has a sweep's folder to themselves.
 pub(super) fn sweep_id(name: &str, points: &[(String, Point)]) -> String {
     let mut keys: Vec<&str> = points.iter().map(|(key, _)| key.as_str()).collect();
     keys.sort_unstable();
-    format!("{}-sweep-{}", Home::slug(name), hex::encode(&Sha256::digest(keys.concat())[..4]))
+    let digest = Sha256::digest(format!("{}{}", keys.concat(), nix::unistd::geteuid()));
+    format!("{}-sweep-{}", Home::slug(name), hex::encode(&digest[..4]))
 }
 
 #[cfg(test)]
@@ -89,7 +120,7 @@ mod tests {
     use super::*;
 
     fn key(job: &str) -> String {
-        point_key(&Source::new("job", format!("{{name: a, {job}}}")).parse().unwrap(), &Point::new(), "local")
+        job_key(&Source::new("job", format!("{{name: a, {job}}}")).parse().unwrap(), &Point::new(), "local")
     }
 
     #[test]

@@ -1,13 +1,16 @@
 //! Sweeps: one ordinary run for each point of a grid.
 
-mod code;
+mod draft;
+mod edits;
 mod enrol;
+mod exports;
 mod identity;
 mod queue;
+mod resume;
 mod start;
 mod status;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -17,7 +20,8 @@ use runyard_core::job::Point;
 use runyard_core::record::{SweepHeader, SweepRecord, is_damage, remove_tree};
 use runyard_core::state::RunState;
 
-pub use self::start::{SweepDryRun, SweepOptions};
+pub use self::draft::SweepDryRun;
+pub use self::start::{Code, SweepOptions};
 pub use self::status::{Goal, PointStatus, SweepStatus};
 use super::refresh::{self, View};
 use super::{Client, Removed, Run};
@@ -62,7 +66,10 @@ impl Client {
     pub fn find_sweep(&self, name: &str) -> Result<Option<Sweep>> {
         let (name, mut sweeps) = (name.trim().to_lowercase(), self.home.sweeps());
         let found = if name == "last" {
-            let dated = sweeps.into_iter().filter_map(|sweep| Some((sweep.header().ok()?.submitted, sweep)));
+            let dated = sweeps
+                .into_iter()
+                .filter(SweepRecord::is_own)
+                .filter_map(|sweep| Some((sweep.header().ok()?.submitted, sweep)));
             let last_run = || Some(self.home.find("last").ok()?.header().ok()?.launch.submitted);
             dated
                 .max_by_key(|(time, _)| *time)
@@ -100,6 +107,10 @@ impl Sweep {
         self.record.id()
     }
 
+    pub fn backend_name(&self) -> &str {
+        &self.header.backend
+    }
+
     fn backend(&self) -> Result<std::sync::Arc<dyn Backend>> {
         Ok(self.client.registry.find_again(&self.header.backend, self.header.built_in)?.build())
     }
@@ -131,7 +142,12 @@ impl Sweep {
     fn ask(&mut self, backend: &dyn Backend) -> Result<()> {
         refresh::with(backend, self.members.iter_mut().filter_map(|member| member.view.as_mut()).collect());
         let keeps_nothing = !backend.leaves_remains();
-        for view in self.members.iter().filter_map(|member| member.view.as_ref()) {
+        for view in self
+            .members
+            .iter()
+            .filter_map(|member| member.view.as_ref())
+            .filter(|view| view.launched.record.is_own())
+        {
             if view.gone && keeps_nothing {
                 // A release would ask the cluster again, for each run.
                 let _ = std::fs::File::create(view.released_mark());
@@ -196,7 +212,11 @@ impl Sweep {
 
     /// Asks every point that is going to stop, and returns at once with their number.
     pub fn cancel(&mut self, urgency: Urgency) -> Result<usize> {
+        self.record.ensure_own()?;
         self.load()?;
+        // Another user may have started some of the same points.
+        self.members
+            .retain(|member| member.going().is_none_or(|view| view.launched.record.ensure_own().is_ok()));
         let going: Vec<&View> = self.members.iter().filter_map(Member::going).collect();
         // Those that wait go first, or they would start in the places that the others free.
         let (queued, launched): (Vec<&View>, Vec<&View>) = going.iter().partition(|view| view.is_queued());
@@ -214,8 +234,11 @@ impl Sweep {
         self.members.retain(|member| member.view.as_ref().is_some_and(is_ours));
     }
 
-    /// Removes the sweep and its points' records, and with `output` their output folders too.
+    /// Removes the sweep and its points' records, and with `output` their output folders too. A point that another
+    /// sweep lists is kept.
     pub fn remove(mut self, output: bool, mut removed: impl FnMut(Removed) -> io::Result<()>) -> Result<()> {
+        self.record.ensure_own()?;
+        let _turn = self.take_turn().ok();
         self.refresh()?;
         if self.members.iter().any(|member| member.going().is_some()) {
             let id = self.id();
@@ -223,8 +246,25 @@ impl Sweep {
                 .help(format!("end it first with `runyard cancel {id}`"))
                 .into());
         }
-        for view in self.members.iter().filter_map(|member| member.view.as_ref()) {
-            removed(self.client.remove_record(view.launched.record.clone(), output)?)?;
+        let home = self.record.home().clone();
+        let mut others = home.sweeps();
+        others.retain(|other| other.home().root() == home.root() && other.id() != self.record.id());
+        for other in others {
+            // A list that cannot be read may have any of them.
+            let header = other.header().map_err(|error| {
+                io::Error::new(error.kind(), format!("cannot tell which runs {} needs: {error}", other.id()))
+            })?;
+            let (keys, before) =
+                (BTreeSet::from_iter(header.points.iter().map(|(key, _)| key)), self.members.len());
+            self.members.retain(|member| member.view.is_none() || !keys.contains(&member.key));
+            if before > self.members.len() {
+                let (kept, id) = (before - self.members.len(), other.id());
+                self.client.reporter.note(&format!("kept {kept} run(s) that {id} lists too"));
+            }
+        }
+        let records = self.members.iter().filter_map(|member| Some(&member.view.as_ref()?.launched.record));
+        for record in records.filter(|record| record.ensure_own().is_ok()) {
+            removed(self.client.remove_record(record.clone(), output)?)?;
         }
         Ok(remove_tree(self.record.dir())?)
     }

@@ -1,147 +1,69 @@
 //! Decides what each point needs: nothing, a resume or a new run.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 
-use jiff::Timestamp;
-use runyard_backends::batch::{self, Batch, Queue};
 use runyard_backends::travel::packed::Packed;
-use runyard_backends::travel::{Snapshot, snapshot};
-use runyard_backends::{Origin, Request};
-use runyard_core::job::Point;
-use runyard_core::plan::name_of;
-use runyard_core::record::{Home, Launch, Record, SweepHeader};
+use runyard_core::record::{Home, KeptList, Record};
 use runyard_core::state::RunState;
 use runyard_core::{Invalid, Job, Plan};
-use serde::Serialize;
 
-use super::code::{self, Fingerprint};
+use super::draft::{Draft, Planned};
+use super::edits::Comparison;
 use super::enrol::Enrolment;
-use super::{Member, Sweep, identity, queue};
+use super::{Member, Sweep, queue};
+use crate::client::code;
 use crate::client::launch::unwritable;
-use crate::client::prepare::{Prepared, check_secrets, here};
+use crate::client::prepare::Prepared;
 use crate::client::refresh::View;
 use crate::{Client, Result, Submission};
 
-const CHANGES_NAMED: usize = 3;
+const EDITS_NAMED: usize = 10;
 
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct SweepOptions {
     /// Default: no limit on a cluster, and what its CPUs and GPUs allow on one machine.
     pub max_parallel: Option<NonZeroU32>,
-    /// Gives every point that has ended a new run.
-    pub rerun: bool,
+    pub code: Code,
 }
 
-/// What a sweep would submit if none of its points had run.
-#[derive(Debug, Clone, Serialize)]
+/// What a sweep does when the code has changed since some of its points were started.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct SweepDryRun {
-    pub id: String,
-    pub backend: String,
-    pub max_parallel: Option<u32>,
-    pub points: Vec<Point>,
-    /// One for each point.
-    pub plans: Vec<Plan>,
-    /// What the backend would be sent, in its own form.
-    pub request: String,
-}
-
-/// A sweep whose every point has been checked. Nothing is written yet.
-struct Draft {
-    sweep: Sweep,
-    prepared: Prepared,
-    plans: Vec<Plan>,
+pub enum Code {
+    /// It refuses to start.
+    #[default]
+    Same,
+    /// It finishes with the code that it began with.
+    Keep,
+    /// It finishes with the code as it is now.
+    New,
+    /// Changed or not, a new sweep runs every point.
+    Rerun,
 }
 
 impl Client {
-    fn draft(&self, job: &Job, submission: &Submission, options: &SweepOptions) -> Result<Draft> {
-        if submission.call.is_some() {
-            return Err(Invalid::new("a Python function cannot be swept").help("put it in a script").into());
-        }
-        let points = job.points()?;
-        for name in job.unused_grid_names()? {
-            self.reporter.warn(&format!("the job has no {{{name}}}, so its values only repeat the run"));
-        }
-        let mut bare = job.clone();
-        bare.grid.clear();
-        let prepared = self.prepare(&bare.at(&points[0]), submission)?;
-        let (paths, backend) = (self.paths(prepared.capabilities)?, &prepared.entry.name);
-        let (mut plans, mut keyed) = (Vec::new(), Vec::new());
-        for point in points {
-            self.reporter.go_on()?;
-            let job = bare.at(&point);
-            plans.push(self.plan_like(&prepared, &job, &Home::new_id(&name_of(&job)), &paths)?);
-            keyed.push((identity::point_key(&job, &point, backend), point));
-        }
-        let (name, asked) = (name_of(job), options.max_parallel.map(NonZeroU32::get));
-        let record = self.home.sweep(&identity::sweep_id(&name, &keyed));
-        let header = SweepHeader {
-            name,
-            backend: backend.clone(),
-            built_in: prepared.entry.origin == Origin::BuiltIn,
-            max_parallel: match prepared.backend.queue(&prepared.plan.options) {
-                Queue::Machine => Some(queue::limit(&prepared, asked)?),
-                _ => asked,
-            },
-            submitted: Timestamp::now(),
-            code: None,
-            points: keyed,
-        };
-        Ok(Draft { sweep: Sweep::new(self.clone(), header, record), prepared, plans })
-    }
-
-    fn render_all(&self, Draft { sweep, prepared, plans }: &Draft) -> Result<String> {
-        let tag = batch::new_tag();
-        let launch = |(place, plan): (usize, &Plan)| {
-            (self.home.record(&plan.run_id), super::enrol::launch(0, &tag, place))
-        };
-        let launches: Vec<(Record, Launch)> = plans.iter().enumerate().map(launch).collect();
-        let mut requests = Vec::new();
-        for (plan, (record, launch)) in plans.iter().zip(&launches) {
-            let mut request = Request::new(plan, record, launch, &prepared.binary, self.reporter.as_ref());
-            request.snapshot = prepared.snapshot.as_ref();
-            requests.push(request);
-        }
-        let (id, dir, limit) = (sweep.id(), sweep.record.dir(), sweep.header.max_parallel);
-        prepared.backend.render_batch(&Batch {
-            sweep: id,
-            tag: &tag,
-            dir,
-            requests: &requests,
-            limit,
-            going: &[],
-        })
-    }
-
-    /// Plans and renders every point of the job's grid. It needs no cluster, and writes nothing.
-    pub fn dry_run_sweep(
-        &self,
-        job: &Job,
-        submission: &Submission,
-        options: &SweepOptions,
-    ) -> Result<SweepDryRun> {
-        let draft = self.draft(job, submission, options)?;
-        let (request, id) = (self.render_all(&draft)?, draft.sweep.id().to_owned());
-        let SweepHeader { backend, max_parallel, points, .. } = draft.sweep.header;
-        let points = points.into_iter().map(|(_, point)| point).collect();
-        Ok(SweepDryRun { id, backend, max_parallel, points, plans: draft.plans, request })
-    }
-
     /// Starts the points of the job's grid that have no run, and resumes those that did not succeed.
     ///
-    /// Only `backend` and `options` of the submission are read.
+    /// Only `backend`, `options` and `foreground` of the submission are read.
     pub fn sweep(&self, job: &Job, submission: &Submission, options: &SweepOptions) -> Result<Sweep> {
-        let draft = self.draft(job, submission, options)?;
+        let draft = self.draft(job, submission, options, false)?;
         if queue::is_needed(draft.prepared.backend.as_ref(), &draft.prepared.plan, &draft.sweep.header) {
             // Nobody will be there to hear a refusal later.
             self.render_all(&draft)?;
         }
-        let Draft { mut sweep, prepared, plans } = draft;
+        let Draft { mut sweep, prepared, points, scope, names_the_project, foreground } = draft;
+        let now = match &prepared.snapshot {
+            Some(snapshot) => snapshot.fingerprint()?,
+            None => self.scan_in_place(scope.clone(), &prepared.plan)?.fingerprint()?,
+        };
         let _turn = sweep.take_turn()?;
         let is_new = !sweep.record.exists();
-        sweep.start(job, &prepared, plans, options.rerun).inspect_err(|_| {
+        sweep.settle()?;
+        let comparison = sweep.compare(now, &scope, names_the_project || prepared.snapshot.is_none());
+        let first = sweep.choose_code(&comparison, options.code)?;
+        sweep.start(&prepared, points, &comparison, first, foreground).inspect_err(|_| {
             if is_new && sweep.started.is_empty() {
                 let _ = runyard_core::record::remove_tree(sweep.record.dir());
             }
@@ -153,141 +75,134 @@ impl Client {
     }
 }
 
-impl Sweep {
-    fn start(&mut self, job: &Job, prepared: &Prepared, plans: Vec<Plan>, rerun: bool) -> Result<()> {
-        let (client, here) = (self.client.clone(), here()?);
-        self.settle()?;
-        self.record.write_header(&self.header).map_err(unwritable)?;
-        let is_fresh = |member: &Member| member.state().is_none_or(|state| rerun && state.has_ended());
-        let kept =
-            self.members.iter().filter(|member| !is_fresh(member)).filter_map(|member| member.view.as_ref());
-        self.warn_of_changes(
-            Vec::from_iter(code::changes(&here, kept.map(|view| &view.launched.record))),
-            prepared,
-        );
+/// The code that a sweep began with, and the run that has it.
+struct FirstCode {
+    packed: Packed,
+    record: Record,
+    plan: Plan,
+}
 
-        let (mut packed, mut fingerprint) = (None, None);
-        if self.members.iter().any(is_fresh) {
-            let (dir, snapshot) = (self.record.dir(), prepared.snapshot.as_ref());
-            packed =
-                snapshot.map(|snapshot| Packed::new(snapshot, dir, client.reporter.as_ref())).transpose()?;
-            // A folder that is too big for a snapshot may still be run in. It only goes without the warning.
-            let in_place = snapshot.is_none().then(|| client.scan(&here, &[], &prepared.plan).ok()).flatten();
-            fingerprint = snapshot
-                .or(in_place.as_ref())
-                .map(|code| Fingerprint::new(code, snapshot.is_none(), dir))
-                .transpose()
-                .map_err(unwritable)?;
+impl Sweep {
+    /// Returns the first code, if that is what points are to get.
+    fn choose_code(&mut self, comparison: &Comparison, choice: Code) -> Result<Option<FirstCode>> {
+        let is_outdated =
+            |member: &&Member| member.record().is_some_and(|record| comparison.is_outdated(record));
+        let is_accepted = self.header.code.as_ref() == Some(&comparison.now.version)
+            && !self.members.iter().filter(is_outdated).any(Member::can_resume);
+        match choice {
+            _ if comparison.edits.is_empty() => Ok(None),
+            Code::Same if !is_accepted => Err(refusal(comparison).into()),
+            Code::Keep if self.members.iter().any(|member| member.view.is_none() || member.can_resume()) => {
+                let own = self
+                    .members
+                    .iter()
+                    .filter_map(|member| member.view.as_ref())
+                    .filter(|view| view.launched.record.is_own());
+                let first = own.filter_map(|view| Some((view, Packed::of(&view.launched.record)?)));
+                let Some((view, packed)) = first.min_by_key(|(view, _)| view.launched.header.created) else {
+                    return Err(Invalid::new("there is no snapshot of the code that this sweep began with")
+                        .help("undo the edits, or use --new-code or --rerun")
+                        .into());
+                };
+                let record = view.launched.record.clone();
+                Ok(Some(FirstCode { packed, plan: record.plan()?, record }))
+            }
+            Code::New => {
+                self.header.code = Some(comparison.now.version.clone());
+                let going = self.members.iter().filter(is_outdated).filter_map(Member::going).count();
+                if going > 0 {
+                    let id = self.id();
+                    self.client.reporter.note(&format!(
+                        "{going} point(s) are queued or running with the old code; to change that, `runyard cancel {id}` and repeat this"
+                    ));
+                }
+                Ok(None)
+            }
+            _ => Ok(None),
         }
-        let add_code = |record: &Record| {
-            packed.iter().try_for_each(|packed| packed.link_into(record))?;
-            fingerprint.iter().try_for_each(|fingerprint| fingerprint.link_into(record))
+    }
+
+    fn start(
+        &mut self,
+        prepared: &Prepared,
+        points: Vec<Planned>,
+        comparison: &Comparison,
+        first: Option<FirstCode>,
+        foreground: bool,
+    ) -> Result<()> {
+        let client = self.client.clone();
+        self.record.write_header(&self.header).map_err(unwritable)?;
+        // With no edit, a point that is resumed still gets a new snapshot, for the ignored inputs that it may have lacked.
+        let needs_code =
+            first.is_none() && self.members.iter().any(|member| member.view.is_none() || member.can_resume());
+        let pack = || {
+            Packed::new(
+                prepared.snapshot.as_ref(),
+                &comparison.now,
+                self.record.dir(),
+                client.reporter.as_ref(),
+            )
         };
-        let (paths, mut bare) = (client.paths(prepared.capabilities)?, job.clone());
-        bare.grid.clear();
-        let enrolment =
-            Enrolment::new(self, prepared.backend.clone(), &prepared.plan, prepared.binary.clone())?;
+        let current = needs_code.then(pack).transpose()?;
+        let paths = client.paths(prepared.capabilities)?;
+        let enrolment = Enrolment::new(
+            self,
+            prepared.backend.clone(),
+            &prepared.plan,
+            prepared.binary.clone(),
+            foreground,
+        )?;
         enrolment.carry_out(self, |sweep, enrolment| {
-            for (place, (member, mut plan)) in sweep.members.iter().zip(plans).enumerate() {
+            let Some(packed) = first.as_ref().map(|first| &first.packed).or(current.as_ref()) else {
+                return Ok(());
+            };
+            let commit = packed.commit().or_else(|| prepared.commit.clone());
+            for (place, (member, Planned { job, mut plan, lists })) in
+                sweep.members.iter().zip(points).enumerate()
+            {
                 client.reporter.go_on()?;
-                let replan = |id: &str| client.plan_like(prepared, &bare.at(&member.values), id, &paths);
-                if is_fresh(member) {
-                    while !enrolment.add_new(sweep, place, &plan, &add_code)? {
+                let replan = |id: &str| client.plan_like(prepared, &job, id, &paths);
+                let fill = |record: &Record| {
+                    lists.iter().try_for_each(|(stage, list)| {
+                        KeptList::new(&record.tasks_dir(), stage).keep(&list.items)
+                    })?;
+                    packed.link_into(record)
+                };
+                let Some(record) = member.record() else {
+                    loop {
+                        if let Some(first) = &first {
+                            let record = client.home.record(&plan.run_id);
+                            code::place_like(&mut plan, &record, &first.plan, &first.record);
+                        }
+                        if enrolment.add_new(sweep, place, &plan, prepared, commit.clone(), &fill)? {
+                            break;
+                        }
                         plan = replan(&Home::new_id(&plan.name))?;
                     }
-                } else if let Some(view) = member.view.as_ref().filter(|_| member.can_resume()) {
-                    enrolment.add_resumed(sweep, place, replan(view.launched.record.id())?, &|_| Ok(()))?;
+                    continue;
+                };
+                if member.can_resume() {
+                    let (mut plan, old) = (replan(record.id())?, record.plan());
+                    // What the run wrote must stay where it looks for it.
+                    let has_moved = |old: &Plan| {
+                        record.code_dir().exists() && old.placement.work_dir != plan.placement.work_dir
+                    };
+                    let keeps_code = first.is_some()
+                        || old.as_ref().is_ok_and(|old| has_moved(old) && !comparison.is_outdated(record));
+                    if keeps_code {
+                        code::place_like(&mut plan, record, &old?, record);
+                    } else if let Ok(old) = old {
+                        plan.placement.links = plan.placement.links.or(old.placement.links);
+                    }
+                    enrolment.add_resumed(sweep, place, plan, (!keeps_code).then_some(packed))?;
                 }
             }
             Ok(())
         })
     }
 
-    fn warn_of_changes(&self, changes: Vec<std::path::PathBuf>, prepared: &Prepared) {
-        let mut names: Vec<String> =
-            changes.iter().take(CHANGES_NAMED).map(|file| file.display().to_string()).collect();
-        names.extend(
-            (changes.len() > CHANGES_NAMED).then(|| format!("and {} more", changes.len() - CHANGES_NAMED)),
-        );
-        let resumed = match prepared.snapshot {
-            Some(_) => format!("keep their old code, unless by `runyard resume {} --new-code`", self.id()),
-            None => "run the new code".to_owned(),
-        };
-        if !names.is_empty() {
-            self.client.reporter.warn(&format!(
-                "the code has changed since points of this sweep were started ({}); points that are resumed \
-                 {resumed}, and --rerun starts all afresh",
-                names.join(", ")
-            ));
-        }
-    }
-
-    /// Starts the points that ended without success again, each under its run's id. `new_code` takes their
-    /// snapshot afresh.
-    pub fn resume(&mut self, new_code: bool) -> Result<()> {
-        let (client, _turn) = (self.client.clone(), self.take_turn()?);
-        self.settle()?;
-        let mut plans = Vec::new();
-        for (place, member) in self.members.iter().enumerate().filter(|(_, member)| member.can_resume()) {
-            if let Some(view) = &member.view {
-                plans.push((place, view.launched.record.plan()?, view.launched.record.clone()));
-            }
-        }
-        plans.iter().try_for_each(|(_, plan, _)| check_secrets(plan))?;
-        let Some((_, first, _)) = plans.first_mut() else {
-            let advice = if self.members.iter().any(|member| member.view.is_none()) {
-                "repeat the `runyard sweep` command to submit the points that have no run"
-            } else {
-                "repeat the `runyard sweep` command with --rerun to start it afresh"
-            };
-            let message = format!("no point of {} has failed, so there is none to resume", self.id());
-            return Err(Invalid::new(message).help(advice).into());
-        };
-        let backend = self.backend()?;
-        let binary = client.agent_binary(first, backend.describe()?.capabilities)?;
-        let first = first.clone();
-
-        // Points that were started from one folder share its new snapshot.
-        let (mut code, mut sources) = (BTreeMap::new(), Vec::new());
-        for (_, plan, record) in &plans {
-            let manifest = if new_code { snapshot::manifest(record)? } else { None };
-            let source = manifest.map(|manifest| (manifest.root, manifest.include));
-            if let Some(source @ (root, include)) =
-                source.as_ref().filter(|source| !code.contains_key(*source))
-            {
-                let snapshot: Snapshot = client.scan(root, include, plan)?;
-                let packed = Packed::new(&snapshot, self.record.dir(), client.reporter.as_ref())?;
-                code.insert(
-                    source.clone(),
-                    (Fingerprint::new(&snapshot, false, self.record.dir())?, packed, snapshot),
-                );
-            }
-            sources.push(source);
-        }
-        Enrolment::new(self, backend, &first, binary)?.carry_out(self, |sweep, enrolment| {
-            for ((place, plan, _), source) in plans.into_iter().zip(sources) {
-                client.reporter.go_on()?;
-                let replace_code = |record: &Record| {
-                    let Some((fingerprint, packed, snapshot)) = source.as_ref().map(|source| &code[source])
-                    else {
-                        return Ok(());
-                    };
-                    // What a run has written to its working folder stays there, so the new code goes in beside it.
-                    if snapshot::remove_code(record)? {
-                        snapshot.copy_into(record, client.reporter.as_ref())?;
-                    } else {
-                        packed.link_into(record)?;
-                    }
-                    Ok(fingerprint.link_into(record)?)
-                };
-                enrolment.add_resumed(sweep, place, plan, &replace_code)?;
-            }
-            Ok(())
-        })
-    }
-
     /// Claims alone keep a point from running twice. Taking turns also keeps two submitters to one limit.
-    fn take_turn(&self) -> Result<std::fs::File> {
+    pub(super) fn take_turn(&self) -> Result<std::fs::File> {
         let turn = self.record.turn().map_err(unwritable)?;
         let mut has_told = false;
         // Some file systems have no locks.
@@ -307,7 +222,7 @@ impl Sweep {
     }
 
     /// Refreshes, and waits until the backend has let go of every run that has ended.
-    fn settle(&mut self) -> Result<()> {
+    pub(super) fn settle(&mut self) -> Result<()> {
         self.refresh()?;
         for place in 0..self.members.len() {
             let lingers = |view: &&View| view.state.ended.is_some() && view.has_questions();
@@ -321,8 +236,23 @@ impl Sweep {
     }
 }
 
+fn refusal(comparison: &Comparison) -> Invalid {
+    let files = BTreeSet::from_iter(comparison.edits.values().flatten());
+    let mut names =
+        Vec::from_iter(files.iter().take(EDITS_NAMED).map(|file| format!("\n  {}", file.display())));
+    names.extend((files.len() > EDITS_NAMED).then(|| format!("\n  and {} more", files.len() - EDITS_NAMED)));
+    let colon = if names.is_empty() { "" } else { ":" };
+    Invalid::new(format!("the code has changed since points of this sweep were started{colon}{}", names.concat())).help(
+        "add --keep-code to finish with the first code, --new-code to finish with the new, or --rerun to run every point again",
+    )
+}
+
 impl Member {
-    fn can_resume(&self) -> bool {
+    fn record(&self) -> Option<&Record> {
+        self.view.as_ref().map(|view| &view.launched.record)
+    }
+
+    pub(super) fn can_resume(&self) -> bool {
         self.state().is_some_and(|state| state.has_ended() && state != RunState::Succeeded)
     }
 }

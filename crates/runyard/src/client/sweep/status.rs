@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use jiff::Timestamp;
+use runyard_backends::travel::snapshot;
 use runyard_core::Invalid;
 use runyard_core::cause::exit;
 use runyard_core::job::Point;
@@ -39,6 +40,11 @@ pub struct PointStatus {
     pub values: Point,
     /// The latest of each.
     pub metrics: Values,
+    /// Some of its last metrics were lost, so those may not be its latest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub metrics_incomplete: bool,
+    /// The version of the code that it has. Points with the same version have the same code.
+    pub code: Option<String>,
     /// None if it did not fit in the queue, or its record was removed.
     #[serde(flatten, serialize_with = "run_or_unsubmitted")]
     pub run: Option<Status>,
@@ -54,8 +60,17 @@ fn run_or_unsubmitted<S: Serializer>(run: &Option<Status>, to: S) -> std::result
 impl PointStatus {
     pub(super) fn of(member: &Member) -> Result<Self> {
         let metrics = member.view.as_ref().map(|view| view.launched.record.metrics().latest()).transpose()?;
+        let has_gap =
+            member.view.as_ref().map(|view| view.launched.record.metrics().has_gap()).transpose()?;
         let run = member.view.as_ref().map(Status::of);
-        Ok(Self { values: member.values.clone(), metrics: metrics.unwrap_or_default(), run })
+        let code = member.view.as_ref().and_then(|view| snapshot::version(&view.launched.record));
+        Ok(Self {
+            values: member.values.clone(),
+            metrics: metrics.unwrap_or_default(),
+            metrics_incomplete: has_gap == Some(true),
+            code,
+            run,
+        })
     }
 
     /// Its run's state, or `unsubmitted`.
@@ -114,6 +129,11 @@ impl FromStr for Goal {
 }
 
 impl SweepStatus {
+    /// Whether its points have not all run the same code.
+    pub fn mixes_code(&self) -> bool {
+        BTreeSet::from_iter(self.points.iter().flat_map(|point| &point.code)).len() > 1
+    }
+
     /// The names that any point has logged.
     pub fn metrics(&self) -> BTreeSet<&str> {
         self.points.iter().flat_map(|point| point.metrics.keys().map(String::as_str)).collect()
@@ -121,6 +141,15 @@ impl SweepStatus {
 
     /// Of the points that have succeeded, the first whose latest value is best. NaN never is.
     pub fn best(&self, Goal { metric, highest }: &Goal) -> Result<&PointStatus> {
+        let mut incomplete =
+            self.points.iter().filter(|point| point.metrics_incomplete).flat_map(|point| &point.run);
+        if let Some(Status { id, .. }) = incomplete.find(|run| run.state == RunState::Succeeded) {
+            return Err(Invalid::new(format!(
+                "the last metrics of {id} were lost, so the best point is not known"
+            ))
+            .help(format!("run it again with `runyard resume {id}`, or leave it out with `runyard rm {id}`"))
+            .into());
+        }
         let score = |point: &PointStatus| {
             point.run.as_ref().filter(|run| run.state == RunState::Succeeded)?;
             let value = metrics::number(point.metrics.get(metric)?).filter(|value| !value.is_nan())?;

@@ -106,10 +106,9 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     let start = || {
         let run = client.submit(&job, &submission)?;
         if let Some(link) = &job_dir {
-            let linked = link
-                .parent()
-                .map_or(Ok(()), std::fs::create_dir_all)
-                .and_then(|()| std::os::unix::fs::symlink(run.record().code_dir(), link));
+            let linked = link.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| {
+                std::os::unix::fs::symlink(run.last_status().work_dir.unwrap_or_default(), link)
+            });
             linked.map_err(about(link)).unwrap_or_else(|error| {
                 context.terminal.warn(&format!("the run goes on without its job_dir: {error}"))
             });

@@ -1,0 +1,119 @@
+//! The system calls that change files, and the paths that one of them names.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::detach::Intent;
+
+pub(super) const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+
+pub(super) struct Call {
+    pub number: libc::c_long,
+    /// For each path: the argument that holds its folder's descriptor, if any, and its own.
+    paths: &'static [(Option<usize>, usize)],
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    /// With the argument that holds its flags.
+    Open(usize),
+    /// With the argument that points to its flags.
+    OpenHow(usize),
+    Always(Intent),
+}
+
+const fn call(number: libc::c_long, paths: &'static [(Option<usize>, usize)], kind: Kind) -> Call {
+    Call { number, paths, kind }
+}
+
+const ENTRY: Kind = Kind::Always(Intent::Entry);
+const UPDATE: Kind = Kind::Always(Intent::Update);
+const AT: &[(Option<usize>, usize)] = &[(Some(0), 1)];
+const BOTH_AT: &[(Option<usize>, usize)] = &[(Some(0), 1), (Some(2), 3)];
+const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
+
+pub(super) const CALLS: &[Call] = &[
+    call(libc::SYS_openat, AT, Kind::Open(2)),
+    call(libc::SYS_openat2, AT, Kind::OpenHow(2)),
+    call(libc::SYS_truncate, FIRST, UPDATE),
+    call(libc::SYS_fchmodat, AT, UPDATE),
+    call(libc::SYS_mkdirat, AT, ENTRY),
+    call(libc::SYS_mknodat, AT, ENTRY),
+    call(libc::SYS_unlinkat, AT, ENTRY),
+    call(libc::SYS_renameat2, BOTH_AT, ENTRY),
+    call(libc::SYS_linkat, BOTH_AT, ENTRY),
+    call(libc::SYS_symlinkat, &[(Some(1), 2)], ENTRY),
+    call(libc::SYS_readlinkat, AT, Kind::Always(Intent::Resolve)),
+    #[cfg(target_arch = "aarch64")]
+    call(38, BOTH_AT, ENTRY), // renameat, which the libc crate leaves out here.
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_renameat, BOTH_AT, ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_open, FIRST, Kind::Open(1)),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_creat, FIRST, Kind::Always(Intent::Overwrite)),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_chmod, FIRST, UPDATE),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_mkdir, FIRST, ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_mknod, FIRST, ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_rmdir, FIRST, ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_unlink, FIRST, ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_rename, &[(None, 0), (None, 1)], ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_link, &[(None, 0), (None, 1)], ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_symlink, &[(None, 1)], ENTRY),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_readlink, FIRST, Kind::Always(Intent::Resolve)),
+];
+
+fn intent_of(flags: i32) -> Option<Intent> {
+    let has = |flag| flags & flag == flag;
+    (flags & WRITE_FLAGS != 0).then(|| match () {
+        () if has(libc::O_CREAT | libc::O_EXCL) => Intent::Entry,
+        () if has(libc::O_TRUNC) => Intent::Overwrite,
+        () if has(libc::O_WRONLY | libc::O_APPEND) => Intent::Append,
+        () => Intent::Update,
+    })
+}
+
+/// Absolute paths. One that cannot be read is left to the kernel, which will refuse it.
+pub(super) fn paths(held: &libc::seccomp_notif) -> impl Iterator<Item = (PathBuf, Intent)> {
+    let (process, arguments) = (PathBuf::from(format!("/proc/{}", held.pid)), held.data.args);
+    let read = || {
+        let call = CALLS.iter().find(|call| call.number == libc::c_long::from(held.data.nr))?;
+        let memory = File::open(process.join("mem")).ok()?;
+        let intent = match call.kind {
+            Kind::Always(intent) => intent,
+            Kind::Open(flags) => intent_of(arguments[flags] as i32)?,
+            Kind::OpenHow(how) => {
+                let mut flags = [0; 8];
+                memory.read_exact_at(&mut flags, arguments[how]).ok()?;
+                intent_of(u64::from_ne_bytes(flags) as i32)?
+            }
+        };
+        let path = |(folder, path): &(Option<usize>, usize)| {
+            let mut bytes = [0; libc::PATH_MAX as usize];
+            let length = memory.read_at(&mut bytes, arguments[*path]).ok()?;
+            let path =
+                Path::new(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes[..length]).ok()?.to_bytes()));
+            let start = match folder.map_or(libc::AT_FDCWD, |folder| arguments[folder] as i32) {
+                _ if path.is_absolute() => return Some((path.to_owned(), intent)),
+                libc::AT_FDCWD => process.join("cwd"),
+                descriptor => process.join(format!("fd/{descriptor}")),
+            };
+            Some((fs::read_link(start).ok()?.join(path), intent))
+        };
+        Some(Vec::from_iter(call.paths.iter().filter_map(path)))
+    };
+    read().into_iter().flatten()
+}

@@ -1,0 +1,145 @@
+//! Replaces the links on a path by the run's own files and folders.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use runyard_core::links::{self, Links};
+
+/// The kernel's own limit.
+const MOST_LINKS: usize = 40;
+/// How many entries below a folder's own are made when it is first written to.
+const FILL_BUDGET: usize = 2_000;
+
+/// What a call does with the last name on its path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intent {
+    /// Makes, renames or removes the name, and follows no link there.
+    Entry,
+    Overwrite,
+    Append,
+    /// Changes the file, and may read it.
+    Update,
+    /// Asks where a link leads, as `realpath` does.
+    Resolve,
+}
+
+pub(super) struct Detacher {
+    links: Links,
+    /// Parts of the project whose real paths a worker has learnt from a link.
+    resolved: Mutex<HashSet<PathBuf>>,
+}
+
+impl Detacher {
+    pub fn new(links: &Links) -> Self {
+        Self { links: links.clone(), resolved: Mutex::default() }
+    }
+
+    /// Walks the path as the kernel is about to.
+    pub fn prepare(&self, path: &Path, intent: Intent) -> io::Result<()> {
+        if intent == Intent::Resolve {
+            self.note_resolved(path);
+            return Ok(());
+        }
+        let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
+        let (mut rest, mut real, mut followed) = (names(path), PathBuf::new(), 0);
+        while let Some(name) = rest.pop() {
+            if name == ".." {
+                real.pop();
+                continue;
+            }
+            real.push(name);
+            // Links there mean something else to each process.
+            if real.starts_with("/proc") || followed > MOST_LINKS {
+                return Ok(());
+            }
+            let is_last = rest.is_empty();
+            let Some(target) = fs::read_link(&real).ok().filter(|_| !is_last || intent != Intent::Entry)
+            else {
+                continue;
+            };
+            match links::source_in(&target) {
+                Some(source) => self.detach(&real, source, if is_last { intent } else { Intent::Entry })?,
+                None => {
+                    real.pop();
+                    rest.extend(names(&target));
+                    followed += 1;
+                }
+            }
+        }
+        self.refuse_resolved(&real, intent)
+    }
+
+    fn note_resolved(&self, path: &Path) {
+        if let Some(source) = links::source_of(path).filter(|source| source.starts_with(&self.links.project))
+            && let Ok(mut resolved) = self.resolved.lock()
+        {
+            resolved.insert(source);
+        }
+    }
+
+    /// A relative path that was resolved first names the project itself, and there is no link left to replace.
+    fn refuse_resolved(&self, real: &Path, intent: Intent) -> io::Result<()> {
+        let is_resolved =
+            |resolved: &HashSet<PathBuf>| real.ancestors().any(|above| resolved.contains(above));
+        // Making a folder that exists changes nothing.
+        if self.resolved.lock().is_ok_and(|resolved| is_resolved(&resolved))
+            && !(intent == Intent::Entry && real.is_dir())
+        {
+            return Err(io::Error::from_raw_os_error(libc::EROFS));
+        }
+        Ok(())
+    }
+
+    fn detach(&self, link: &Path, source: &Path, intent: Intent) -> io::Result<()> {
+        let (is_unreadable, folder) = (source == Path::new(links::UNREADABLE), link.parent().unwrap_or(link));
+        if !source.is_dir() && (intent == Intent::Entry || (is_unreadable && intent == Intent::Update)) {
+            return Ok(());
+        }
+        // Ranks on several nodes may write to one file at once, and must all get the same copy.
+        let _turn = self.take_turn(link);
+        // Making the draft also has NFS look at the folder afresh.
+        let drafts = tempfile::Builder::new().prefix(".runyard-").tempdir_in(folder)?;
+        let draft = drafts.path().join("draft");
+        if links::source_of(link).is_none() {
+            return Ok(());
+        }
+        if source.is_dir() {
+            fs::create_dir(&draft)?;
+            links::fill(source, &draft, FILL_BUDGET)?;
+            // A folder cannot be renamed over a link, and NFS cannot exchange the two.
+            return renameat2(AT_FDCWD, &draft, AT_FDCWD, link, RenameFlags::RENAME_EXCHANGE)
+                .or_else(|_| fs::remove_file(link).and_then(|()| fs::rename(&draft, link)));
+        }
+        if is_unreadable || !source.is_file() {
+            File::create(&draft)?;
+        } else if intent == Intent::Overwrite {
+            File::create(&draft)?.set_permissions(source.metadata()?.permissions())?;
+        } else {
+            fs::copy(source, &draft)?;
+            File::open(&draft)?.sync_all()?;
+        }
+        fs::rename(&draft, link)
+    }
+
+    /// One byte of a lock file stands for each link. Some file systems have no locks.
+    fn take_turn(&self, link: &Path) -> Option<File> {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+        let path = self.links.snapshot.with_extension("lock");
+        let file = File::options().create(true).append(true).open(path).ok()?;
+        let byte = BuildHasherDefault::<DefaultHasher>::default().hash_one(link) >> 34;
+        let range = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: byte as _,
+            l_len: 1,
+            l_pid: 0,
+        };
+        nix::fcntl::fcntl(&file, nix::fcntl::FcntlArg::F_OFD_SETLKW(&range)).ok().map(|_| file)
+    }
+}

@@ -1,0 +1,121 @@
+//! The kernel's interface for holding system calls: see seccomp_unotify(2).
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
+use nix::errno::Errno;
+
+use super::calls::{Call, Kind, WRITE_FLAGS};
+
+/// `AUDIT_ARCH_*`. On any other machine it matches no call, so the check of support refuses it.
+const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
+const CONTINUE: u32 = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
+
+fn send(listener: &OwnedFd, id: u64, error: i32, flags: u32) -> nix::Result<i32> {
+    let mut answer = seccomp_notif_resp { id, val: 0, error, flags };
+    // SAFETY: the answer has the type that the request names.
+    Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) })
+}
+
+fn program(calls: &[Call]) -> Vec<sock_filter> {
+    let step = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let load = |offset: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0);
+    let test = |test, value, skip_if_true, skip_if_false| {
+        step(libc::BPF_JMP | test | libc::BPF_K, value, skip_if_true, skip_if_false)
+    };
+    let [allow, hold] = [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF]
+        .map(|action| step(libc::BPF_RET | libc::BPF_K, action, 0, 0));
+    let mut program = vec![
+        load(offset_of!(seccomp_data, arch)),
+        test(libc::BPF_JEQ, ARCHITECTURE, 1, 0),
+        allow,
+        load(offset_of!(seccomp_data, nr)),
+    ];
+    for call in calls {
+        let body = match call.kind {
+            // Opening to read, which a data loader does all the time, is never held.
+            Kind::Open(flags) => vec![
+                load(offset_of!(seccomp_data, args) + 8 * flags),
+                test(libc::BPF_JSET, WRITE_FLAGS as u32, 0, 1),
+                hold,
+                allow,
+            ],
+            _ => vec![hold],
+        };
+        program.push(test(libc::BPF_JEQ, call.number as u32, 0, body.len() as u8));
+        program.extend(body);
+    }
+    program.push(allow);
+    program
+}
+
+/// Filters the calling thread, and returns the descriptor on which its calls arrive.
+pub(super) fn install(calls: &[Call]) -> io::Result<OwnedFd> {
+    let mut steps = program(calls);
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // Without SPEC_ALLOW, older kernels turn on a mitigation that slows all computing.
+    let mut flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    let attempt = |flags: libc::c_ulong| {
+        // SAFETY: the program outlives the call.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
+        })
+    };
+    // From Linux 5.19, a signal need not interrupt a call that is being looked at.
+    flags |= libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let mut result = attempt(flags);
+    if result == Err(Errno::EINVAL) {
+        flags &= !libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        result = attempt(flags);
+    }
+    if result == Err(Errno::EACCES) {
+        nix::sys::prctl::set_no_new_privs()?;
+        result = attempt(flags);
+    }
+    // SAFETY: the kernel has just made this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(result? as i32) })
+}
+
+/// A filter cannot be removed, so this tries one on a thread that then ends.
+pub(super) fn check_support() -> io::Result<()> {
+    if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        return Err(io::Error::other("its CPU is neither x86-64 nor Arm"));
+    }
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    if scope.trim() == "3" || (scope.trim() == "2" && !nix::unistd::geteuid().is_root()) {
+        return Err(io::Error::other("kernel.yama.ptrace_scope hides workers' calls from the agent"));
+    }
+    // A kernel that knows the flag goes on to look for the call, and finds none.
+    let probe = || match send(&install(&[])?, 0, 0, CONTINUE) {
+        Err(Errno::ENOENT) => Ok(()),
+        _ => Err(io::Error::other("that takes Linux 5.5")),
+    };
+    std::thread::Builder::new().spawn(probe)?.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
+}
+
+pub(super) fn receive(listener: &OwnedFd) -> io::Result<seccomp_notif> {
+    loop {
+        // SAFETY: it is plain numbers, and the kernel wants them zeroed.
+        let mut call: seccomp_notif = unsafe { std::mem::zeroed() };
+        // SAFETY: the call has the type that the request names.
+        match Errno::result(unsafe {
+            libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)
+        }) {
+            // ENOENT: its caller was interrupted first.
+            Err(Errno::EINTR | Errno::ENOENT) => {}
+            received => return Ok(received.map(|_| call)?),
+        }
+    }
+}
+
+/// Lets the call go on, or makes it fail with the error.
+pub(super) fn answer(listener: &OwnedFd, call: &seccomp_notif, result: io::Result<()>) {
+    let (error, flags) = match result {
+        Ok(()) => (0, CONTINUE),
+        Err(error) => (-error.raw_os_error().unwrap_or(libc::EIO), 0),
+    };
+    // It fails only if the caller has gone.
+    let _ = send(listener, call.id, error, flags);
+}

@@ -1,0 +1,130 @@
+//! Tells whether the code is still what a run was started with.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use runyard_core::record::{Record, about, read_json};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Snapshot, is_module, normal};
+
+pub(super) const DIGESTS: &str = "code.digests";
+pub(super) const VERSION: &str = "code.version";
+/// A larger file that is not copied is told by its size and its time of change.
+const HASHED_BYTES: u64 = 16 << 20;
+
+/// Each file's size and digest.
+///
+/// The project's files have paths relative to the submitter's folder. Those with absolute paths are there only
+/// because this job names or may import them, so another job's list may lack them.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
+
+/// The code of a run, and what a sweep's table calls it.
+#[derive(Debug, Clone)]
+pub struct Fingerprint {
+    pub digests: Digests,
+    pub version: String,
+}
+
+fn short(hasher: Sha256) -> String {
+    hex::encode(&hasher.finalize()[..8])
+}
+
+fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
+    let (entry, mut hasher) = (fs::metadata(path), Sha256::new());
+    let size = match entry {
+        Ok(file) if file.is_file() && (file.len() <= HASHED_BYTES || (is_copied && !path.is_symlink())) => {
+            hasher.update(fs::read(path)?);
+            file.len()
+        }
+        Ok(file) if file.is_file() => {
+            hasher.update(format!("{}.{}", file.mtime(), file.mtime_nsec()));
+            file.len()
+        }
+        _ if path.is_symlink() => {
+            hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
+            0
+        }
+        // A folder of data: to read its files would take too long.
+        _ => {
+            let names = walkdir::WalkDir::new(path).min_depth(1).sort_by_file_name().into_iter().flatten();
+            names.map(|entry| hasher.update(entry.file_name().as_bytes())).count() as u64
+        }
+    };
+    Ok((size, Some(short(hasher))))
+}
+
+impl Snapshot {
+    pub fn fingerprint(&self) -> io::Result<Fingerprint> {
+        let (scope, mut digests) = (&self.scope, Digests::default());
+        for path in self.files.keys().chain(&self.large) {
+            let whole = self.root().join(path);
+            let digest = digest(&whole, self.files.contains_key(path)).map_err(about(&whole))?;
+            digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
+        }
+        let modules = self.inputs.iter().filter(|path| is_module(path));
+        for path in modules
+            .chain(&scope.named)
+            .filter(|path| !self.files.contains_key(*path) && !self.large.contains(*path))
+        {
+            let whole = normal(&self.root().join(path));
+            if whole.is_file()
+                && let Ok(digest) = digest(&whole, false)
+            {
+                digests.0.insert(whole, digest);
+            }
+        }
+        let version = digests.version();
+        Ok(Fingerprint { digests, version })
+    }
+}
+
+impl Digests {
+    /// None for a run that has none, or whose file is damaged.
+    pub fn of(record: &Record) -> Option<Self> {
+        read_json(&record.dir().join(DIGESTS)).ok()
+    }
+
+    fn version(&self) -> String {
+        short(Sha256::new_with_prefix(serde_json::to_vec(self).unwrap_or_default()))[..7].to_owned()
+    }
+
+    pub fn has(&self, path: &Path) -> bool {
+        self.0.contains_key(path)
+    }
+
+    /// Whether both have the file, and it differs.
+    pub fn differs_at(&self, path: &Path, now: &Self) -> bool {
+        self.0.get(path).zip(now.0.get(path)).is_some_and(|((size, then), (new_size, digest))| {
+            size != new_size || (then.is_some() && then != digest)
+        })
+    }
+
+    /// The files that are new, gone or different `now`.
+    pub fn changes<'a>(&'a self, now: &'a Self) -> BTreeSet<&'a Path> {
+        let has_changed = |path: &&Path| {
+            self.differs_at(path, now) || (path.is_relative() && self.has(path) != now.has(path))
+        };
+        self.0.keys().chain(now.0.keys()).map(PathBuf::as_path).filter(has_changed).collect()
+    }
+}
+
+impl Fingerprint {
+    pub(super) fn write_in(&self, folder: &Path) -> io::Result<()> {
+        fs::write(folder.join(DIGESTS), serde_json::to_vec(&self.digests)?)?;
+        fs::write(folder.join(VERSION), &self.version)
+    }
+}
+
+/// What a sweep's table calls a run's code. Runs with the same version have the same code.
+pub fn version(record: &Record) -> Option<String> {
+    let kept = fs::read_to_string(record.dir().join(VERSION)).ok();
+    kept.filter(|version| !version.is_empty() && version.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .or_else(|| Some(Digests::of(record)?.version()))
+}

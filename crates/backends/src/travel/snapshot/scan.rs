@@ -1,0 +1,427 @@
+//! Decides what becomes of each file: a copy, a link, or nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, Metadata};
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+use ignore::WalkBuilder;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use runyard_core::units::Memory;
+use runyard_core::{Invalid, links};
+
+use super::{Scope, Snapshot, biggest, credentials, git, is_module, relative};
+use crate::{Reporter, Result};
+
+const MAX_FILES: usize = 100_000;
+const SMALLER: &str = "add what the job does not need to .gitignore, or submit from the project's own folder";
+/// Tools make these again by themselves.
+const CACHES: [&str; 6] =
+    [".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"];
+
+/// A larger file that need not travel is linked.
+const SMALL_FILE_BYTES: u64 = 1 << 20;
+/// How much is copied of ignored files, and of modules or code that need not travel.
+const INPUT_BYTES: u64 = 8 << 20;
+const CODE_BYTES: u64 = 64 << 20;
+/// How many entries of ignored folders are made one by one. A folder with more is linked whole.
+const INPUT_ENTRIES: usize = 2_000;
+/// How many stand for the files of one ignored folder that nodes cannot reach.
+const UNREADABLE_PER_FOLDER: usize = 100;
+/// With more files than this and no Python among them, a folder is data.
+const DATA_FOLDER_FILES: usize = 2_000;
+/// A folder above the submitter's that has more entries shows only those that the job names.
+const NEIGHBOURS: usize = 500;
+
+/// How much of the submitter's files the nodes can see.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// They are this machine.
+    Local,
+    SharedFolder,
+    /// What is mounted, of a shared folder.
+    Container,
+    Nothing,
+}
+
+/// What a job and its backend say of any snapshot of it.
+pub struct Rules<'a> {
+    pub reach: Reach,
+    pub exclude: &'a [String],
+    /// runyard's own folders, which may lie in the project.
+    pub skipped: &'a [PathBuf],
+    pub limit: Memory,
+}
+
+struct Scan<'a> {
+    snapshot: Snapshot,
+    rules: &'a Rules<'a>,
+    reporter: &'a dyn Reporter,
+    /// The files of the project, as against what git ignores.
+    code: BTreeSet<PathBuf>,
+    /// With the pattern of `--include` that asks for each.
+    included: BTreeMap<PathBuf, Vec<String>>,
+    excluded: Gitignore,
+    /// Those in which ignored files count as the job's inputs.
+    homes: BTreeSet<PathBuf>,
+    ignored: Vec<(PathBuf, Metadata)>,
+    input_bytes: u64,
+    code_bytes: u64,
+    input_entries: usize,
+}
+
+fn patterns(root: &Path, lines: &[String]) -> std::result::Result<Gitignore, Invalid> {
+    let mut builder = GitignoreBuilder::new(root);
+    for line in lines {
+        let added = builder.add_line(None, line.strip_prefix("./").unwrap_or(line));
+        added.map_err(|error| bad_pattern(line, &format!("is no pattern: {error}")))?;
+    }
+    builder.build().map_err(|error| bad_pattern(&lines.join(" "), &format!("is no pattern: {error}")))
+}
+
+fn bad_pattern(pattern: &str, problem: &str) -> Invalid {
+    Invalid::new(format!("`{pattern}` {problem}")).help("write it as in .gitignore, like data/*.json")
+}
+
+fn is_environment(folder: &Path) -> bool {
+    ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
+}
+
+fn holds(set: &BTreeSet<PathBuf>, path: &Path) -> bool {
+    set.range(path.to_owned()..).next().is_some_and(|first| first.starts_with(path))
+}
+
+/// Takes `size` from `budget` if that has it.
+fn spend(budget: &mut u64, size: u64) -> bool {
+    budget.checked_sub(size).map(|rest| *budget = rest).is_some()
+}
+
+impl Snapshot {
+    pub fn scan(scope: Scope, rules: &Rules<'_>, reporter: &dyn Reporter) -> Result<Self> {
+        let excluded = patterns(&scope.here(), rules.exclude).map_err(|invalid| invalid.at("exclude"))?;
+        // A script imports what lies beside it.
+        let is_script =
+            |path: &&PathBuf| path.is_relative() && path.extension().is_some_and(|kind| kind == "py");
+        let beside = scope.named.iter().filter(is_script).filter_map(|script| script.parent());
+        let beside = beside.filter(|folder| !folder.starts_with(&scope.folder)).map(Path::to_owned);
+        let homes = beside.chain([scope.folder.clone()]).collect();
+        let (files, large, inputs, folders, links, left_out, credentials) = Default::default();
+        let reach = rules.reach;
+        let snapshot = Self { scope, reach, files, large, inputs, folders, links, left_out, credentials };
+        let mut scan = Scan {
+            snapshot,
+            rules,
+            reporter,
+            code: BTreeSet::new(),
+            included: BTreeMap::new(),
+            excluded,
+            homes,
+            ignored: Vec::new(),
+            input_bytes: INPUT_BYTES,
+            code_bytes: CODE_BYTES,
+            input_entries: INPUT_ENTRIES,
+        };
+        scan.list_code()?;
+        scan.list_included()?;
+        scan.add_folder(Path::new(""))?;
+        // Loose files first, so that no folder of old logs uses up their share.
+        scan.ignored.sort_by_key(|(path, entry)| (entry.is_dir(), entry.len(), path.clone()));
+        for (path, entry) in std::mem::take(&mut scan.ignored) {
+            scan.add_ignored(path, &entry)?;
+        }
+        let mut snapshot = scan.snapshot;
+        snapshot.credentials.sort();
+        if snapshot.bytes() > rules.limit.0 {
+            let (size, root, limit) = (ByteSize(snapshot.bytes()), snapshot.scope.here(), rules.limit);
+            let message = format!(
+                "the code in {} takes {size}, past the snapshot's limit of {limit}; the biggest files are:",
+                root.display()
+            );
+            let help = format!("{SMALLER}; or use --in-place, or `-o snapshot_limit=SIZE`");
+            return Err(Invalid::new(message + &biggest(&snapshot.files)).help(help).into());
+        }
+        Ok(snapshot)
+    }
+}
+
+impl Scan<'_> {
+    fn whole(&self, path: &Path) -> PathBuf {
+        super::normal(&self.snapshot.root().join(path))
+    }
+
+    /// Everything below a folder, but for environments, caches and runyard's own folders.
+    fn walk(&self, folder: &Path, honours_ignores: bool) -> impl Iterator<Item = ignore::DirEntry> + use<> {
+        let (mut walk, skipped) = (WalkBuilder::new(folder), self.rules.skipped.to_vec());
+        let (is_in_repository, excluded) = (git::repository_of(folder).is_some(), self.excluded.clone());
+        walk.standard_filters(honours_ignores).hidden(false).ignore(false).require_git(is_in_repository);
+        walk.parents(honours_ignores && is_in_repository).git_global(honours_ignores && is_in_repository);
+        walk.filter_entry(move |entry| {
+            let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
+            !(CACHES.iter().any(|cache| entry.file_name() == *cache)
+                || (is_folder && is_environment(entry.path()))
+                || (honours_ignores && excluded.matched(entry.path(), is_folder).is_ignore())
+                || skipped.iter().any(|folder| folder == entry.path()))
+        });
+        walk.build().flatten().filter(|entry| entry.depth() > 0)
+    }
+
+    fn list_code(&mut self) -> Result<()> {
+        for home in self.homes.clone() {
+            let folder = self.whole(&home);
+            if let Some(files) = git::files(&folder) {
+                self.code.extend(files.iter().map(|file| home.join(file)));
+                continue;
+            }
+            for entry in self.walk(&folder, true) {
+                self.reporter.go_on()?;
+                self.code.insert(relative(entry.path(), self.snapshot.root()));
+                if self.rules.reach != Reach::Local {
+                    self.check_count(self.code.len())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn list_included(&mut self) -> Result<()> {
+        let here = self.snapshot.scope.here();
+        for pattern in self.snapshot.scope.include.clone() {
+            let wanted =
+                patterns(&here, std::slice::from_ref(&pattern)).map_err(|invalid| invalid.at("include"))?;
+            let mut has_matched = false;
+            for entry in self.walk(&here, false) {
+                self.reporter.go_on()?;
+                if wanted.matched_path_or_any_parents(entry.path(), entry.path().is_dir()).is_ignore() {
+                    let path = relative(entry.path(), self.snapshot.root());
+                    self.code.insert(path.clone());
+                    self.included.entry(path).or_default().push(pattern.clone());
+                    has_matched = true;
+                }
+            }
+            if !has_matched {
+                return Err(bad_pattern(&pattern, &format!("matches no file in {}", here.display()))
+                    .at("include")
+                    .into());
+            }
+        }
+        Ok(())
+    }
+
+    fn check_count(&self, count: usize) -> Result<()> {
+        if count > MAX_FILES {
+            let here = self.snapshot.scope.here();
+            let message =
+                format!("{} has more than the snapshot's limit of {MAX_FILES} files", here.display());
+            return Err(Invalid::new(message).help(format!("{SMALLER}; or use --in-place")).into());
+        }
+        Ok(())
+    }
+
+    /// The patterns of `--include` that match a path, or something below it.
+    fn includers(&self, path: &Path) -> impl Iterator<Item = &String> {
+        let below = self.included.range(path.to_owned()..).take_while(move |(own, _)| own.starts_with(path));
+        below.flat_map(|(_, patterns)| patterns)
+    }
+
+    /// A folder's entries that may be in a snapshot, in the order of their names. It deals with the others.
+    fn entries(&mut self, folder: &Path, most: usize) -> Result<Vec<(PathBuf, Metadata)>> {
+        let (whole, mut entries) = (self.whole(folder), Vec::new());
+        let listing = match fs::read_dir(&whole) {
+            Err(error) if holds(&self.code, folder) && self.is_at_home(folder) => {
+                let message = format!("cannot take a snapshot: {}: {error}", whole.display());
+                return Err(Invalid::new(message).help(SMALLER).into());
+            }
+            listing => listing.into_iter().flatten().flatten(),
+        };
+        for entry in listing.take(most) {
+            self.reporter.go_on()?;
+            let (path, Ok(metadata)) = (folder.join(entry.file_name()), entry.metadata()) else { continue };
+            let is_plain = metadata.is_dir() || metadata.is_file() || metadata.is_symlink();
+            if !is_plain
+                || CACHES.iter().any(|cache| entry.file_name() == *cache)
+                || self.rules.skipped.contains(&entry.path())
+            {
+                continue;
+            }
+            if path.to_str().is_none() {
+                if self.is_at_home(folder) {
+                    let path = entry.path();
+                    self.reporter.warn(&format!(
+                        "{} is left out of the snapshot: its name is not UTF-8",
+                        path.display()
+                    ));
+                }
+            } else if self.admits(&path, &metadata) {
+                entries.push((path, metadata));
+            }
+        }
+        entries.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(entries)
+    }
+
+    fn is_at_home(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.homes.contains(above))
+    }
+
+    fn admits(&mut self, path: &Path, entry: &Metadata) -> bool {
+        let (whole, reach, scope) = (self.whole(path), self.rules.reach, &self.snapshot.scope);
+        if holds(&self.homes, path) {
+            return true;
+        }
+        let is_linked = if entry.is_dir() && is_environment(&whole) {
+            reach == Reach::Local || (reach == Reach::SharedFolder && holds(&scope.named, path))
+        } else if credentials::is_credential(&scope.root, path, entry)
+            && !self.includers(path).any(|pattern| credentials::is_named_by(pattern, path))
+        {
+            if reach != Reach::Local && self.is_at_home(path) {
+                self.snapshot.credentials.push(relative(path, &scope.folder));
+            }
+            // On one machine nothing travels, and the job would miss its `.env`.
+            reach == Reach::Local && self.is_at_home(path)
+        } else if path.starts_with(&scope.folder)
+            && self.excluded.matched_path_or_any_parents(&whole, entry.is_dir()).is_ignore()
+            && self.includers(path).next().is_none()
+        {
+            false
+        } else {
+            return true;
+        };
+        if is_linked {
+            self.link(path);
+        } else {
+            self.snapshot.left_out.insert(path.to_owned());
+        }
+        false
+    }
+
+    fn link(&mut self, path: &Path) {
+        let source = if self.rules.reach == Reach::Nothing {
+            self.snapshot.left_out.insert(path.to_owned());
+            links::UNREADABLE.into()
+        } else {
+            self.whole(path)
+        };
+        self.snapshot.links.insert(path.to_owned(), source);
+    }
+
+    /// Adds a folder that has code in it, or is on the way to one.
+    fn add_folder(&mut self, folder: &Path) -> Result<()> {
+        self.snapshot.folders.insert(folder.to_owned());
+        if !self.is_at_home(folder) {
+            return self.add_neighbours(folder);
+        }
+        for (path, entry) in self.entries(folder, usize::MAX)? {
+            self.check_count(self.snapshot.files.len() + self.snapshot.folders.len())?;
+            // A run may be submitted from within another's snapshot.
+            if let Some(source) = links::source_of(&self.whole(&path)).filter(|_| entry.is_symlink()) {
+                self.snapshot.links.insert(path, source);
+            } else if !holds(&self.code, &path) && !holds(&self.homes, &path) {
+                self.ignored.push((path, entry));
+            } else if self.rules.reach == Reach::Local && self.is_large(&path, &entry) {
+                self.link(&path);
+                self.snapshot.large.insert(path);
+            } else if entry.is_dir() {
+                self.add_folder(&path)?;
+            } else {
+                self.snapshot.files.insert(path, entry.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it is data that git does not ignore.
+    fn is_large(&mut self, path: &Path, entry: &Metadata) -> bool {
+        if entry.is_dir() {
+            let below = || self.code.range(path.to_owned()..).take_while(|file| file.starts_with(path));
+            return below().nth(DATA_FOLDER_FILES).is_some()
+                && !below().any(|file| is_module(file))
+                && !holds(&self.homes, path);
+        }
+        let is_text = entry.len() <= SMALL_FILE_BYTES / 16;
+        !(is_module(path)
+            || is_text
+            || (entry.len() <= SMALL_FILE_BYTES && spend(&mut self.code_bytes, entry.len())))
+    }
+
+    /// Above the submitter's folder, only what the job names is copied.
+    fn add_neighbours(&mut self, folder: &Path) -> Result<()> {
+        let mut entries = BTreeMap::new();
+        if self.rules.reach != Reach::Container
+            && fs::read_dir(self.whole(folder)).is_ok_and(|mut all| all.nth(NEIGHBOURS).is_none())
+        {
+            entries.extend(self.entries(folder, NEIGHBOURS)?);
+        }
+        let wanted = self.homes.iter().chain(&self.snapshot.scope.named).filter(|path| path.is_relative());
+        let names =
+            wanted.filter_map(|path| Some(folder.join(path.strip_prefix(folder).ok()?.iter().next()?)));
+        for path in BTreeSet::from_iter(names) {
+            if let Ok(entry) = fs::symlink_metadata(self.whole(&path))
+                && self.admits(&path, &entry)
+            {
+                entries.insert(path, entry);
+            }
+        }
+        for (path, entry) in entries {
+            let is_named = self.snapshot.scope.named.contains(&path);
+            let leads_to_a_file = || {
+                let mut below = self.snapshot.scope.named.iter().filter(|named| named.starts_with(&path));
+                below.any(|named| {
+                    self.whole(named)
+                        .metadata()
+                        .is_ok_and(|file| file.is_file() && file.len() <= SMALL_FILE_BYTES)
+                })
+            };
+            if entry.is_dir()
+                && (holds(&self.homes, &path)
+                    || (!is_named && leads_to_a_file() && self.has_few_entries(&path)))
+            {
+                self.add_folder(&path)?;
+            } else if entry.is_file() && is_named && entry.len() <= SMALL_FILE_BYTES {
+                self.snapshot.files.insert(path, entry.len());
+            } else {
+                self.link(&path);
+            }
+        }
+        Ok(())
+    }
+
+    fn has_few_entries(&self, folder: &Path) -> bool {
+        self.rules.reach != Reach::Container
+            && fs::read_dir(self.whole(folder)).is_ok_and(|mut all| all.nth(NEIGHBOURS).is_none())
+    }
+
+    fn add_ignored(&mut self, path: PathBuf, entry: &Metadata) -> Result<()> {
+        let is_reached = self.rules.reach != Reach::Nothing;
+        if !entry.is_dir() {
+            let (size, is_module) = (entry.len(), is_module(&path));
+            let budget = if is_module { &mut self.code_bytes } else { &mut self.input_bytes };
+            let is_small =
+                entry.is_symlink() || ((is_module || size <= SMALL_FILE_BYTES) && spend(budget, size));
+            let is_readable = || entry.is_symlink() || fs::File::open(self.whole(&path)).is_ok();
+            if (size == 0 || (is_reached && is_small)) && is_readable() {
+                self.snapshot.inputs.insert(path);
+            } else if is_reached || self.snapshot.links.len() < 2 * INPUT_ENTRIES {
+                self.link(&path);
+            } else {
+                self.snapshot.left_out.insert(path);
+            }
+            return Ok(());
+        }
+        let count = || self.walk(&self.whole(&path), false).take(self.input_entries + 1).count();
+        let most = match is_reached {
+            true if count() > self.input_entries => {
+                self.link(&path);
+                return Ok(());
+            }
+            true => usize::MAX,
+            false => self.input_entries.min(UNREADABLE_PER_FOLDER),
+        };
+        let entries = self.entries(&path, most)?;
+        self.input_entries = self.input_entries.saturating_sub(entries.len());
+        if !is_reached && (most == 0 || !entries.is_empty()) {
+            self.snapshot.left_out.insert(path.clone());
+        }
+        self.snapshot.folders.insert(path);
+        entries.into_iter().try_for_each(|(path, entry)| self.add_ignored(path, &entry))
+    }
+}

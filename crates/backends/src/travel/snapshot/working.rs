@@ -1,0 +1,197 @@
+//! A snapshot in its record, where it is the workers' working folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use runyard_core::links;
+use runyard_core::record::{Record, about, read_json, remove_tree};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use super::digests::{DIGESTS, VERSION};
+use super::{Digests, Scope, relative};
+use crate::Reporter;
+use crate::travel::packed;
+
+pub(super) const MANIFEST: &str = "code.json";
+pub(crate) const ARCHIVE: &str = "code.tar";
+/// What records with the same snapshot can link to. With the last, a snapshot is whole.
+pub(crate) const SHARED_FILES: [&str; 4] = [ARCHIVE, DIGESTS, VERSION, MANIFEST];
+/// A whole snapshot that is to take the place of the record's.
+const NEXT: &str = "code.next";
+/// In that folder: the old code is out of the way.
+const CLEARED: &str = "cleared";
+
+/// `code.json`: what was copied, and how to copy it again.
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Manifest {
+    #[serde(flatten)]
+    pub scope: Scope,
+    /// Each copy's size and time of change, as it was made.
+    pub files: BTreeMap<PathBuf, (u64, i64, i64)>,
+    /// What the project has, and workers cannot read.
+    #[serde(default)]
+    pub left_out: BTreeSet<PathBuf>,
+    #[serde(default)]
+    pub commit: Option<String>,
+}
+
+pub(super) fn stamp(file: &fs::Metadata) -> (u64, i64, i64) {
+    (file.len(), file.mtime(), file.mtime_nsec())
+}
+
+impl Manifest {
+    /// Whether the entry at a path below the snapshot's top is none of the workers' doing.
+    fn is_ours(&self, path: &Path, entry: &walkdir::DirEntry) -> bool {
+        let is_unchanged = |then: &(u64, i64, i64)| {
+            // Archives do not all keep a link's time.
+            entry
+                .metadata()
+                .is_ok_and(|now| *then == stamp(&now) || (now.is_symlink() && now.len() == then.0))
+        };
+        // Reading a repository may rewrite its index.
+        let is_index = path.ends_with(".git/index") && self.files.contains_key(path);
+        path.parent().is_some_and(|folder| folder.ends_with("__pycache__"))
+            || is_index
+            || self.files.get(path).is_some_and(is_unchanged)
+            || (entry.path_is_symlink() && links::source_of(entry.path()).is_some())
+    }
+
+    fn of_or_empty(record: &Record) -> Self {
+        let (scope, files, left_out, commit) = Default::default();
+        manifest(record).ok().flatten().unwrap_or(Self { scope, files, left_out, commit })
+    }
+}
+
+/// None for a run that has no snapshot.
+pub fn manifest(record: &Record) -> io::Result<Option<Manifest>> {
+    match read_json(&record.dir().join(MANIFEST)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        manifest => manifest.map(Some),
+    }
+}
+
+/// Whether a run that was to have a snapshot lacks a whole one. Call [`settle`] first.
+pub fn is_missing(record: &Record) -> bool {
+    let has = |name| record.dir().join(name).exists();
+    !(has(ARCHIVE) || (record.code_dir().exists() && (has(MANIFEST) || has(VERSION))))
+}
+
+/// The files that workers have made or changed at `path` or below it. All paths are relative to the snapshot's top.
+pub fn written(record: &Record, path: &Path) -> Vec<PathBuf> {
+    let (top, manifest) = (record.code_dir(), Manifest::of_or_empty(record));
+    let entries = walkdir::WalkDir::new(top.join(path)).follow_root_links(false).into_iter().flatten();
+    let files = entries
+        .filter(|entry| !entry.file_type().is_dir())
+        .map(|entry| (relative(entry.path(), &top), entry));
+    files.filter(|(path, entry)| !manifest.is_ours(path, entry)).map(|(path, _)| path).collect()
+}
+
+/// Removes all that is unchanged. Returns whether anything is left: the workers wrote that.
+pub fn remove_code(record: &Record) -> io::Result<bool> {
+    let (top, manifest) = (record.code_dir(), Manifest::of_or_empty(record));
+    for entry in walkdir::WalkDir::new(&top).contents_first(true).into_iter().flatten() {
+        if entry.file_type().is_dir() {
+            // It stays if anything is left in it.
+            let _ = fs::remove_dir(entry.path());
+        } else if manifest.is_ours(&relative(entry.path(), &top), &entry) {
+            fs::remove_file(entry.path()).map_err(about(entry.path()))?;
+        }
+    }
+    let archive = record.dir().join(ARCHIVE);
+    if archive.exists() {
+        fs::remove_file(&archive).map_err(about(&archive))?;
+    }
+    Ok(top.exists())
+}
+
+/// Makes a whole, synced snapshot the record's. The rename decides it; whoever comes next can finish the rest.
+pub(crate) fn stage(draft: TempDir, record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
+    settle(record, reporter)?;
+    let next = record.dir().join(NEXT);
+    fs::rename(draft.path(), &next)
+        .and_then(|()| fs::File::open(record.dir())?.sync_all())
+        .map_err(about(&next))?;
+    settle(record, reporter)?;
+    // What a client that was killed has left.
+    let entries = fs::read_dir(record.dir())?.flatten();
+    for draft in entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b".tmp") && entry.path().is_dir())
+    {
+        remove_tree(&draft.path())?;
+    }
+    Ok(())
+}
+
+/// Finishes the change to a new snapshot, if one has begun. Each step may be cut short and taken again.
+pub fn settle(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
+    let next = Record::at(record.dir().join(NEXT));
+    if !next.dir().exists() {
+        return Ok(());
+    }
+    if let Some(manifest) = manifest(&next)? {
+        let cleared = next.dir().join(CLEARED);
+        if !cleared.exists() {
+            remove_code(record)?;
+            make_way(record, &next, &manifest, reporter)?;
+            fs::File::create(&cleared)
+                .and_then(|_| fs::File::open(next.dir())?.sync_all())
+                .map_err(about(&cleared))?;
+        }
+        if record.code_dir().exists() {
+            packed::extract(&next)?;
+        }
+        if next.code_dir().exists() {
+            merge(&next.code_dir(), &record.code_dir()).map_err(about(&record.code_dir()))?;
+        }
+        for name in SHARED_FILES.iter().filter(|name| next.dir().join(name).exists()) {
+            fs::rename(next.dir().join(name), record.dir().join(name)).map_err(about(next.dir()))?;
+        }
+    }
+    remove_tree(next.dir())
+}
+
+/// A file that workers wrote keeps its name, unless the user has edited that file too.
+fn make_way(record: &Record, next: &Record, manifest: &Manifest, reporter: &dyn Reporter) -> io::Result<()> {
+    let [then, now] = [record, next].map(|record| Digests::of(record).unwrap_or_default());
+    for path in written(record, Path::new("")).iter().filter(|path| manifest.files.contains_key(*path)) {
+        let (own, scope) = (record.code_dir().join(path), &manifest.scope);
+        let key = path.strip_prefix(&scope.folder).map_or(scope.root.join(path), Path::to_owned);
+        let shown = relative(path, &scope.folder);
+        if then.differs_at(&key, &now) {
+            let names = (1..).map(|number| own.with_added_extension(format!("before-new-code.{number}")));
+            let aside = names.into_iter().find(|aside| !aside.exists()).unwrap_or_default();
+            fs::rename(&own, &aside).map_err(about(&own))?;
+            let (shown, aside) = (shown.display(), aside.display());
+            reporter.warn(&format!(
+                "both you and the run changed {shown}; yours is used, and the run's is now {aside}"
+            ));
+        } else if now.has(&key) && !then.has(&key) {
+            reporter
+                .warn(&format!("the run wrote {}, so it keeps that file in place of yours", shown.display()));
+        }
+    }
+    Ok(())
+}
+
+/// Moves in all that has no namesake.
+fn merge(source: &Path, target: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(target) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => fs::rename(source, target),
+        Ok(own) if own.is_dir() => match links::source_of(source) {
+            Some(linked) if linked.is_dir() => links::fill(&linked, target, 0),
+            _ if fs::symlink_metadata(source)?.is_dir() => {
+                let names = fs::read_dir(source)?
+                    .map(|entry| Ok(entry?.file_name()))
+                    .collect::<io::Result<Vec<_>>>()?;
+                names.iter().try_for_each(|name| merge(&source.join(name), &target.join(name)))
+            }
+            _ => Ok(()),
+        },
+        own => own.map(drop),
+    }
+}

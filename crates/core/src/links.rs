@@ -1,0 +1,75 @@
+//! The links that stand in a snapshot for files that were not copied.
+//!
+//! The client makes them, and the agent replaces one by the run's own file before a worker writes through it.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// Starts the target of each such link. It changes nothing about where the link leads, and archives keep it.
+const MARK: &str = "/..";
+
+/// Stands for a file that nodes cannot reach. It exists and is a regular file, so a program that looks for its
+/// input goes on to read it; and nobody can read it, not even root.
+pub const UNREADABLE: &str = "/proc/self/clear_refs";
+
+/// What a plan says of its snapshot's links, if that has any.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Links {
+    /// The top of the snapshot, as nodes see it.
+    pub snapshot: PathBuf,
+    /// The folder that the snapshot's writes must not reach.
+    pub project: PathBuf,
+    /// What a container must mount, read-only, for the links to lead somewhere.
+    pub mounts: BTreeSet<PathBuf>,
+}
+
+/// Makes `link` stand for `source`, which is absolute.
+pub fn make(source: &Path, link: &Path) -> io::Result<()> {
+    let mut target = OsString::from(MARK);
+    target.push(source);
+    symlink(target, link)
+}
+
+/// What a link with this target stands for. None for a link of the user's.
+pub fn source_in(target: &Path) -> Option<&Path> {
+    let source = target.as_os_str().as_bytes().strip_prefix(MARK.as_bytes())?;
+    source.starts_with(b"/").then(|| Path::new(OsStr::from_bytes(source)))
+}
+
+/// What `path` stands for, if it is such a link.
+pub fn source_of(path: &Path) -> Option<PathBuf> {
+    source_in(&fs::read_link(path).ok()?).map(Path::to_owned)
+}
+
+/// Gives `folder` a link for each entry of `source` that it lacks. While `budget` lasts, folders are made and
+/// filled rather than linked, since programs that walk a tree often pass over links to folders.
+pub fn fill(source: &Path, folder: &Path, mut budget: usize) -> io::Result<()> {
+    let mut queue = std::collections::VecDeque::from([(source.to_owned(), folder.to_owned())]);
+    while let Some((source, folder)) = queue.pop_front() {
+        for entry in fs::read_dir(&source)? {
+            let entry = entry?;
+            let (source, own) = (entry.path(), folder.join(entry.file_name()));
+            let fits = || fs::read_dir(&source).ok().map(|inner| inner.take(budget + 1).count());
+            match fs::symlink_metadata(&own) {
+                Ok(own_entry) if own_entry.is_dir() && source.is_dir() => queue.push_back((source, own)),
+                Ok(_) => {}
+                Err(_) => match entry.file_type()?.is_dir().then(fits).flatten() {
+                    Some(count) if count < budget => {
+                        budget -= count + 1;
+                        fs::create_dir(&own)?;
+                        queue.push_back((source, own));
+                    }
+                    _ => make(&source, &own)?,
+                },
+            }
+        }
+    }
+    Ok(())
+}

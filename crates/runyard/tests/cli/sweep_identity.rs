@@ -1,0 +1,173 @@
+//! When a sweep takes a point for done, and what it does after an edit.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Finished, Sandbox};
+use crate::sweeps::column;
+
+/// Logs the project's `factor` times its value, and fails once for 2.
+const TRAIN: &str = r#"
+import json, os, sys
+x = int(sys.argv[1])
+if x == 2 and os.environ["RUNYARD_ATTEMPT"] == "0":
+    sys.exit(1)
+score = x * json.load(open(os.path.join(os.path.dirname(__file__), "config.json")))["factor"]
+print(json.dumps({"score": score}), file=open(os.environ["RUNYARD_METRICS"], "a"))
+print(score, file=open(os.path.join(os.environ["RUNYARD_OUTPUT_DIR"], "checkpoint"), "w"))
+print(score, file=open("relative.txt", "w"))
+"#;
+
+fn configure(sandbox: &Sandbox, folder: &str, factor: u32) {
+    sandbox.write(&format!("{folder}/train.py"), TRAIN);
+    sandbox.write(&format!("{folder}/config.json"), &json!({"factor": factor}).to_string());
+}
+
+fn project() -> Sandbox {
+    let sandbox = Sandbox::new();
+    configure(&sandbox, ".", 10);
+    sandbox
+}
+
+fn sweep(sandbox: &Sandbox, flags: &str) -> Finished {
+    sandbox.shell(&format!(r#""$RUNYARD" sweep --json {flags} train.py {{x}}"#)).finish()
+}
+
+fn scores(finished: Finished) -> Value {
+    column(&finished.expect(0).json(), "/metrics/score")
+}
+
+#[test]
+fn another_project_or_site_has_points_of_its_own() {
+    let sandbox = project();
+    configure(&sandbox, "../other", 100);
+    sandbox.write("../team.yaml", "{a: {}, b: {}}");
+    let first = sweep(&sandbox, "--grid x=1,2").expect(1).json();
+    let other = sandbox.shell(r#"cd ../other; "$RUNYARD" sweep --json --grid x=1,2 train.py {x}"#).finish();
+    let other = other.expect(1).says("2 submitted").json();
+    assert_ne!(other["id"], first["id"]);
+    assert_eq!(column(&other, "/metrics/score"), json!([100, null]));
+    for site in ["a", "b"] {
+        let line = format!(
+            r#"RUNYARD_CONFIG=../team.yaml "$RUNYARD" sweep --cluster {site} --grid x=1 train.py {{x}}"#
+        );
+        sandbox.shell(&line).finish().expect(0).says("1 submitted");
+    }
+}
+
+#[test]
+fn an_edit_is_refused_until_the_user_chooses_the_code() {
+    let sandbox = project();
+    let first = sweep(&sandbox, "--grid x=1,2").expect(1).json();
+    configure(&sandbox, ".", 20);
+    sandbox.write("new.txt", "");
+    let refused = sweep(&sandbox, "--grid x=1,2").expect(2).says(":\n  config.json\n  new.txt\n");
+    refused.says("--keep-code").says("--new-code").says("--rerun");
+    assert_eq!(column(&sandbox.status("last"), "/resumes"), json!([0, 0]));
+
+    assert_eq!(scores(sweep(&sandbox, "--keep-code --grid x=1,2,3")), json!([10, 20, 30]));
+    assert!(!sandbox.run(&["status", "last"]).stdout.contains("CODE"));
+    assert_eq!(
+        scores(sweep(&sandbox, "--new-code --grid x=1,4").says("different versions")),
+        json!([10, 80])
+    );
+    let versions = column(&sandbox.status("last"), "/code");
+    assert_ne!(versions[0], versions[1]);
+    for flags in [&[][..], &["--csv"]] {
+        let table = sandbox.run(&[&["status", "last"], flags].concat()).stdout;
+        assert!(
+            table.lines().skip(1).zip(0..).all(|(row, at)| row.contains(versions[at].as_str().unwrap())),
+            "{table}"
+        );
+    }
+    sweep(&sandbox, "--grid x=1,4").expect(0).says("2 already succeeded");
+
+    let rerun = sweep(&sandbox, "--rerun --grid x=1,2").expect(1).json();
+    assert_ne!(rerun["id"], first["id"]);
+    assert_eq!(scores(sweep(&sandbox, "--grid x=1,2").says(rerun["id"].as_str().unwrap())), json!([20, 40]));
+    assert_eq!(column(&sandbox.status(first["id"].as_str().unwrap()), "/metrics/score"), json!([10, 20]));
+}
+
+#[test]
+fn new_code_reaches_the_points_that_are_resumed() {
+    for resume in ["sweep --new-code --grid x=1,2 train.py {x}", "resume last --new-code"] {
+        let sandbox = project();
+        sweep(&sandbox, "--grid x=1,2").expect(1);
+        configure(&sandbox, ".", 20);
+        sandbox.run(&Vec::from_iter(resume.split(' '))).expect(0).says("different versions");
+        assert_eq!(scores(sweep(&sandbox, "--grid x=1,2")), json!([10, 40]));
+    }
+}
+
+#[test]
+fn a_script_above_the_folder_is_frozen_and_compared() {
+    let sandbox = project();
+    sandbox.write("runs/.keep", "");
+    let sweep = |flags: &str| {
+        sandbox
+            .shell(&format!(r#"cd runs; "$RUNYARD" sweep --json {flags} --grid x=1,2 ../train.py {{x}}"#))
+            .finish()
+    };
+    sweep("").expect(1);
+    configure(&sandbox, ".", 20);
+    sandbox.write("train.py", "raise SystemExit(9)");
+    sweep("").expect(2).says("\n  ../config.json\n  ../train.py\n");
+    assert_eq!(scores(sweep("--keep-code")), json!([10, 20]));
+}
+
+#[test]
+fn a_large_file_of_the_same_size_is_compared_too() {
+    let sandbox = project();
+    sandbox.write("table.csv", &"a".repeat(2 << 20));
+    sweep(&sandbox, "--grid x=1").expect(0);
+    sandbox.write("table.csv", &"b".repeat(2 << 20));
+    sweep(&sandbox, "--grid x=1").expect(2).says("table.csv");
+}
+
+#[test]
+fn new_items_make_other_points() {
+    let sandbox = Sandbox::new();
+    let list = sandbox.write("../elsewhere/items", "a\n");
+    let job = json!({"grid": {"x": [1]}, "tasks": {"t": {"lines": list, "command": ["echo", "{x}", "{}"]}}});
+    sandbox.write("job.yaml", &job.to_string());
+    sandbox.run(&["sweep", "-f", "job.yaml"]).expect(0);
+    sandbox.run(&["sweep", "-f", "job.yaml"]).expect(0).says("1 already succeeded");
+    sandbox.write("../elsewhere/items", "a\nb\n");
+    let status = sandbox.run(&["sweep", "--json", "-f", "job.yaml"]).expect(0).says("1 submitted").json();
+    assert_eq!(sandbox.run(&["logs", status["points"][0]["id"].as_str().unwrap()]).stdout.lines().count(), 2);
+}
+
+#[test]
+fn what_points_and_runyards_commands_wrote_is_no_edit() {
+    for flags in ["--grid x=1,3", "--in-place --grid x=1,3"] {
+        let sandbox = project();
+        let status = sweep(&sandbox, flags).expect(0).json();
+        let run = status["points"][1]["id"].as_str().unwrap();
+        let exports = format!(
+            r#"set -e; r=$RUNYARD; "$r" report {run}; "$r" cp {run}:checkpoint .; "$r" cp {run}: best; "$r" status last --csv >table.csv"#
+        );
+        sandbox.shell(&exports).finish().expect(0);
+        let line = format!(r#""$RUNYARD" sweep --json {flags} train.py {{x}} >again.json"#);
+        for _ in 0..2 {
+            sandbox.shell(&line).finish().expect(0).says("2 already succeeded");
+        }
+        configure(&sandbox, ".", 20);
+        sweep(&sandbox, flags).expect(2).says(":\n  config.json\n  help");
+    }
+}
+
+#[test]
+fn rm_keeps_the_runs_that_another_sweep_lists() {
+    let sandbox = project();
+    let narrow = sweep(&sandbox, "--grid x=1,3").expect(0).json();
+    let wide = sweep(&sandbox, "--grid x=3,4").expect(0).json();
+    let exists = |status: &Value| {
+        let points = status["points"].as_array().unwrap().iter();
+        Vec::from_iter(points.map(|point| {
+            std::path::Path::new(point["output_dir"].as_str().unwrap()).join("checkpoint").exists()
+        }))
+    };
+    sandbox.run(&["rm", "--output", narrow["id"].as_str().unwrap()]).expect(0).says("kept 1 run(s)");
+    assert_eq!((exists(&narrow), exists(&wide)), (vec![false, true], vec![true, true]));
+    sandbox.run(&["rm", "--output", wide["id"].as_str().unwrap()]).expect(0);
+    assert!(sandbox.has_no_runs());
+}

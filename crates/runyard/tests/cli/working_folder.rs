@@ -1,0 +1,220 @@
+//! What workers can read at relative paths, and what becomes of what they write there.
+
+use serde_json::json;
+
+use crate::conformance::Target;
+use crate::harness::{Finished, Sandbox};
+use crate::snapshot::commit_all;
+use crate::sweeps::column;
+
+/// Too large to be copied.
+fn large(letter: &str) -> String {
+    letter.repeat(2 << 20)
+}
+
+impl Target {
+    pub fn files_at_relative_paths_are_found_by_cp(&self) {
+        let sandbox = &self.sandbox;
+        sandbox.write("out/readme", "the project's");
+        let script = r#"mkdir -p out/deep; echo a >out/deep/model; echo b >"$RUNYARD_OUTPUT_DIR/kept""#;
+        self.start(&["sh", "-c", script]).finish().expect(0);
+        assert!(sandbox.status("last")["work_dir"].is_string());
+        sandbox.run(&["cp", "last:out/deep/model", "../model"]).expect(0);
+        sandbox.run(&["cp", "last:out", "../copy"]).expect(0);
+        sandbox.run(&["cp", "last:kept", "../kept"]).expect(0);
+        assert_eq!(
+            ["../model", "../copy/deep/model", "../kept"].map(|name| sandbox.read(name)),
+            ["a\n", "a\n", "b\n"]
+        );
+        sandbox.run(&["cp", "last:out/absent", ".."]).expect(2);
+        assert_eq!(sandbox.dir.join("out/deep").exists(), !self.takes_snapshot);
+    }
+
+    pub fn a_worker_knows_its_commit(&self) {
+        let sandbox = &self.sandbox;
+        sandbox.write("a", "");
+        let commit = commit_all(sandbox, ".");
+        // The nodes' image has no git, so this reads what `git rev-parse HEAD` would.
+        let script = r#"cat ".git/$(cut -d' ' -f2 .git/HEAD)"; test -d .git/objects"#;
+        assert_eq!(self.start(&["sh", "-c", script]).finish().id(), commit);
+        let status = sandbox.status("last");
+        assert_eq!(status["commit"], commit);
+        assert_eq!(shlex::split(status["command"].as_str().unwrap()).unwrap(), ["sh", "-c", script]);
+    }
+
+    pub fn points_keep_their_own_files_and_their_code(&self) {
+        let sandbox = &self.sandbox;
+        sandbox.write("point.sh", "#!/bin/sh\necho old $1 >>result\n");
+        let name = format!("own{}", std::process::id());
+        let sweep = |flags: &[&str]| {
+            self.sweep(
+                &[&["--json", "--name", &name, "--max-parallel", "1"], flags, &["./point.sh", "{x}"]]
+                    .concat(),
+            )
+        };
+        let running = sweep(&["--grid", "x=1,2"]);
+        running.wait_for("2 submitted", 1);
+        sandbox.write("point.sh", "#!/bin/sh\necho new $1 >>result\n");
+        running.finish().expect(0);
+        sweep(&["--grid", "x=1,2,3"]).finish().expect(2).says("\n  point.sh\n");
+        let status = sweep(&["--grid", "x=1,2,3", "--keep-code"]).finish().expect(0).json();
+        let result = |place: usize| {
+            sandbox
+                .run(&["cp", &format!("{}:result", status["points"][place]["id"].as_str().unwrap()), ".."])
+                .expect(0);
+            sandbox.read("../result")
+        };
+        assert_eq!([0, 1, 2].map(result), ["old 1\n", "old 2\n", "old 3\n"]);
+        assert!(!sandbox.dir.join("result").exists());
+    }
+}
+
+/// Reads ignored files of each kind, and changes them in each way.
+const CHANGES: &str = r#"
+import os, pathlib, shutil, subprocess
+assert open("data/meta.pkl").read() == "small" and open("data/train.bin").read(2) == "tt"
+assert len(list(pathlib.Path("images").rglob("*.png"))) == 2100
+assert not os.path.exists("images/cache") and os.path.getsize("out/a.pt") == 2 << 20
+open("data/meta.pkl", "w").write("mine")
+open("out/a.pt", "w").write("mine")
+with open("out/b.pt", "r+") as file:
+    file.write("mine")
+subprocess.run("echo mine >>out/c.pt; ln -s out/d.pt latest; echo mine >latest", shell=True, check=True)
+os.truncate("out/e.pt", 1)
+os.replace("out/a.pt", "out/f.pt")
+os.mkdir("images/cache")
+open("images/cat/0.png", "w").write("mine")
+shutil.rmtree("images/dog")
+print(open("out/b.pt").read(5), os.path.getsize("out/c.pt") - (2 << 20), len(os.listdir("images/cat")))
+"#;
+
+fn with_ignored_files(sandbox: &Sandbox) {
+    sandbox.write(".gitignore", "*.pkl\n*.bin\nout/\nimages/\n");
+    sandbox.write("changes.py", CHANGES);
+    sandbox.write("data/prepare.py", "");
+    sandbox.write("data/meta.pkl", "small");
+    sandbox.write("data/train.bin", &large("t"));
+    "abcdef".chars().for_each(|name| drop(sandbox.write(&format!("out/{name}.pt"), &large("p"))));
+    (0..2_100)
+        .for_each(|n| drop(sandbox.write(&format!("images/{}/{}.png", ["cat", "dog"][n % 2], n / 2), "i")));
+}
+
+fn reads_ignored_files_and_changes_only_its_own(sandbox: &Sandbox, run: impl Fn() -> Finished) {
+    with_ignored_files(sandbox);
+    let project =
+        || sandbox.shell("find . -type d; find . -type f | sort | xargs cat | cksum").finish().stdout;
+    let before = project();
+    for _ in 0..2 {
+        run().expect(0);
+        let id = sandbox.run(&["list", "--json"]).json()[0]["id"].as_str().unwrap().to_owned();
+        assert_eq!(sandbox.run(&["logs", &id]).stdout, "minep 5 1050\n");
+        assert_eq!(project(), before);
+        let removed = sandbox.run(&["rm", &id, "--json"]).expect(0).json();
+        let kept = format!(r#"cd "{}" && find . ! -type d"#, removed["rescued"].as_str().unwrap());
+        let kept = sandbox.shell(&kept).finish().expect(0);
+        assert_eq!(
+            kept.sorted_lines().join(" "),
+            "./data/meta.pkl ./images/cat/0.png ./latest ./out/b.pt ./out/c.pt ./out/d.pt ./out/e.pt ./out/f.pt"
+        );
+    }
+}
+
+#[test]
+fn a_local_point_reads_ignored_files_and_changes_only_its_own() {
+    let sandbox = Sandbox::new();
+    reads_ignored_files_and_changes_only_its_own(&sandbox, || {
+        sandbox.run(&["sweep", "--grid", "x=1", "changes.py", "{x}"])
+    });
+}
+
+#[test]
+fn a_run_on_slurm_reads_ignored_files_and_changes_only_its_own() {
+    let Some(target) = crate::slurm::target() else { return };
+    reads_ignored_files_and_changes_only_its_own(&target.sandbox, || target.start(&["changes.py"]).finish());
+}
+
+#[test]
+fn a_run_in_docker_reads_ignored_files_and_changes_only_its_own() {
+    let Some(target) = crate::docker::target() else { return };
+    reads_ignored_files_and_changes_only_its_own(&target.sandbox, || target.start(&["changes.py"]).finish());
+}
+
+#[test]
+fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output() {
+    let Some(target) = crate::kubernetes::target() else { return };
+    with_ignored_files(&target.sandbox);
+    let script = "import os; open('out/a.pt', 'w').write('x'); print(open('data/meta.pkl').read() if os.path.isfile('data/meta.pkl') else 'default')";
+    let failed = target
+        .start(&["python3", "-c", script])
+        .finish()
+        .expect(1)
+        .says("send it with `--include data/meta.pkl`");
+    assert_eq!(failed.stdout, "");
+    assert_eq!(target.start(&["--include", "data/meta.pkl", "python3", "-c", script]).finish().id(), "small");
+}
+
+#[test]
+fn ranks_on_several_nodes_append_to_one_copy_of_a_linked_file() {
+    let Some(target) = crate::slurm::target() else { return };
+    target.sandbox.write(".gitignore", "log\n");
+    target.sandbox.write("log", &large("\n"));
+    target.start(&["-j", "3x2", "sh", "-c", "echo $RANK >>log"]).finish().expect(0);
+    target.sandbox.run(&["cp", "last:log", "../log"]).expect(0);
+    assert_eq!(target.sandbox.read("../log").split_whitespace().count(), 6);
+    assert_eq!(target.sandbox.read("log").trim(), "");
+}
+
+#[test]
+fn a_write_to_where_a_link_resolves_is_refused() {
+    let sandbox = Sandbox::new();
+    with_ignored_files(&sandbox);
+    let script = "import os; open(os.path.realpath('out/a.pt'), 'w')";
+    let status =
+        sandbox.run(&["sweep", "--json", "--grid", "x=1", "python3", "-c", script, "{x}"]).expect(1).json();
+    assert!(column(&status, "/advice")[0].as_str().unwrap().contains("RUNYARD_OUTPUT_DIR"), "{status}");
+    assert_eq!(sandbox.read("out/a.pt").len(), 2 << 20);
+}
+
+#[test]
+fn git_describes_a_snapshot_as_it_does_the_project() {
+    let sandbox = Sandbox::new();
+    sandbox.write("other/notes", "");
+    sandbox.write("part/a", "1\n");
+    commit_all(&sandbox, ".");
+    sandbox.write("part/a", "2\n");
+    let ask = "git rev-parse HEAD; git describe --tags; git branch --show-current; git diff --stat; git log --oneline";
+    let here = sandbox.shell(&format!("git tag v1; cd part; {ask}")).finish().expect(0).stdout;
+    sandbox
+        .shell(&format!(r#"cd part; "$RUNYARD" sweep --grid x=1 sh -ec '{ask}' {{x}}"#))
+        .finish()
+        .expect(0);
+    let id = column(&sandbox.status("last"), "/id")[0].take();
+    assert_eq!(sandbox.run(&["logs", id.as_str().unwrap()]).stdout, here);
+    assert_eq!(sandbox.run(&["rm", id.as_str().unwrap(), "--json"]).json()["rescued"], json!(null));
+}
+
+#[test]
+fn cp_refuses_a_file_of_the_project_that_a_later_run_has_overwritten() {
+    let sandbox = Sandbox::new();
+    let first = sandbox.run(&["run", "--json", "sh", "-c", "echo 1 >model"]).expect(0).json()["id"].take();
+    // The file's time of change is what tells.
+    sandbox.run(&["run", "sh", "-c", "sleep 0.1; echo 2 >model"]).expect(0);
+    sandbox
+        .run(&["cp", &format!("{}:model", first.as_str().unwrap()), ".."])
+        .expect(2)
+        .says("has changed since the run ended");
+}
+
+#[test]
+fn of_a_resume_and_an_rm_at_once_at_most_one_succeeds() {
+    let sandbox = Sandbox::new();
+    for round in 0..20 {
+        let id = sandbox.run(&["run", "-d", "sh", "-c", "test $RUNYARD_ATTEMPT = 0 || exec sleep 1000"]).id();
+        sandbox.run(&["wait", &id]).expect(0);
+        let mut commands = [["resume", "-d", &id], ["rm", "--output", &id]];
+        commands.rotate_left(round % 2);
+        let codes = commands.map(|command| sandbox.start(&command)).map(|running| running.finish().code);
+        assert_eq!(codes.iter().filter(|code| **code == Some(0)).count(), 1, "{codes:?}");
+        sandbox.run(&["cancel", "--force", &id]);
+    }
+}

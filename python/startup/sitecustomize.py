@@ -1,4 +1,4 @@
-"""Each worker's Python imports this as it starts. It serves `stacks`, `--preload` and JAX."""
+"""Each worker's Python imports this as it starts, for stacks, `--preload`, JAX and links."""
 
 import os
 import sys
@@ -18,6 +18,31 @@ def _answer_with_stacks() -> None:
     faulthandler.register(sigwinch, dump, all_threads=False)
 
 
+def _mark_plain_listings() -> None:
+    """When a folder of a snapshot is listed, the agent makes real folders of the links in it.
+
+    Only a walk needs that. An import, like any `listdir`, sees names alone: this ending says so.
+    """
+    import posix
+
+    plain = posix.listdir
+
+    def listdir(path: object = None) -> object:
+        if isinstance(path, str) and path:
+            try:
+                return plain(path + "/./.")
+            except OSError:  # The error should name the path as it was given.
+                pass
+        return plain(path)  # type: ignore[call-overload]
+
+    listdir.__module__, listdir.__qualname__ = "posix", "listdir"  # So that it pickles by name.
+    posix.listdir = listdir  # type: ignore[assignment]
+    # Older versions of pathlib keep it in a class, where a function would become a method.
+    if sys.version_info >= (3, 11):
+        os.listdir = listdir  # type: ignore[assignment]
+        os.supports_fd.add(listdir)
+
+
 def _make_way() -> None:
     """Runs the sitecustomize that this one hides, as Python would have."""
     path, ours = sys.path[:], sys.modules.pop(__name__)
@@ -34,6 +59,8 @@ def _make_way() -> None:
             sys.path.insert(place, folder)
 
 
+if "RUNYARD_LINKS" in os.environ:
+    _mark_plain_listings()
 _make_way()
 if os.environ.get("RUNYARD_ADAPT_JAX") == "1":
     import _runyard_jax

@@ -105,9 +105,12 @@ impl Config {
 }
 
 /// Runs an agent until its run has ended, and returns the run's exit status. Call it on the main thread.
-pub fn run(guarded: Guarded, config: Config) -> io::Result<u8> {
-    if let Access::Store { plan, .. } = &config.access {
-        plan.placement.links.iter().try_for_each(copy_on_write::start)?;
+pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
+    if let Access::Store { plan, .. } = &config.access
+        && let Some(links) = &plan.placement.links
+    {
+        copy_on_write::start(links)?;
+        config.env.insert(copy_on_write::VARIABLE.into(), "1".into());
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(driver::drive(guarded, config));

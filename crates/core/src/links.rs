@@ -48,27 +48,15 @@ pub fn source_of(path: &Path) -> Option<PathBuf> {
     source_in(&fs::read_link(path).ok()?).map(Path::to_owned)
 }
 
-/// Gives `folder` a link for each entry of `source` that it lacks. While `budget` lasts, folders are made and
-/// filled rather than linked, since programs that walk a tree often pass over links to folders.
-pub fn fill(source: &Path, folder: &Path, mut budget: usize) -> io::Result<()> {
-    let mut queue = std::collections::VecDeque::from([(source.to_owned(), folder.to_owned())]);
-    while let Some((source, folder)) = queue.pop_front() {
-        for entry in fs::read_dir(&source)? {
-            let entry = entry?;
-            let (source, own) = (entry.path(), folder.join(entry.file_name()));
-            let fits = || fs::read_dir(&source).ok().map(|inner| inner.take(budget + 1).count());
-            match fs::symlink_metadata(&own) {
-                Ok(own_entry) if own_entry.is_dir() && source.is_dir() => queue.push_back((source, own)),
-                Ok(_) => {}
-                Err(_) => match entry.file_type()?.is_dir().then(fits).flatten() {
-                    Some(count) if count < budget => {
-                        budget -= count + 1;
-                        fs::create_dir(&own)?;
-                        queue.push_back((source, own));
-                    }
-                    _ => make(&source, &own)?,
-                },
-            }
+/// Gives `folder` a link for each entry of `source` that it lacks, and so too the folders that it has already.
+pub fn fill(source: &Path, folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(source)? {
+        let entry = entry?;
+        let (source, own) = (entry.path(), folder.join(entry.file_name()));
+        match make(&source, &own) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            Err(_) if !own.is_symlink() && own.is_dir() && source.is_dir() => fill(&source, &own)?,
+            _ => {}
         }
     }
     Ok(())

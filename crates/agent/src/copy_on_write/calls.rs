@@ -1,4 +1,4 @@
-//! The system calls that change files, and the paths that one of them names.
+//! The system calls that change files or walk trees, and the paths that one of them names.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
@@ -8,7 +8,11 @@ use std::path::{Path, PathBuf};
 
 use super::detach::Intent;
 
-pub(super) const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+/// Opening a file to read, which a data loader does all the time, is never held.
+pub(super) const OPEN_FLAGS: i32 = WRITE_FLAGS | libc::O_DIRECTORY;
+/// Ends the path in a listing that will not tell links from folders, as when Python imports.
+const NAMES_ONLY: &[u8] = b"/./.";
 
 pub(super) struct Call {
     pub number: libc::c_long,
@@ -23,6 +27,8 @@ pub(super) enum Kind {
     Open(usize),
     /// With the argument that points to its flags.
     OpenHow(usize),
+    /// With the argument that says whether it follows links.
+    Stat(usize),
     Always(Intent),
 }
 
@@ -39,6 +45,8 @@ const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
 pub(super) const CALLS: &[Call] = &[
     call(libc::SYS_openat, AT, Kind::Open(2)),
     call(libc::SYS_openat2, AT, Kind::OpenHow(2)),
+    call(libc::SYS_newfstatat, AT, Kind::Stat(3)),
+    call(libc::SYS_statx, AT, Kind::Stat(2)),
     call(libc::SYS_truncate, FIRST, UPDATE),
     call(libc::SYS_fchmodat, AT, UPDATE),
     call(libc::SYS_mkdirat, AT, ENTRY),
@@ -56,6 +64,8 @@ pub(super) const CALLS: &[Call] = &[
     call(libc::SYS_open, FIRST, Kind::Open(1)),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_creat, FIRST, Kind::Always(Intent::Overwrite)),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_lstat, FIRST, Kind::Always(Intent::Inspect)),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_chmod, FIRST, UPDATE),
     #[cfg(target_arch = "x86_64")]
@@ -78,7 +88,8 @@ pub(super) const CALLS: &[Call] = &[
 
 fn intent_of(flags: i32) -> Option<Intent> {
     let has = |flag| flags & flag == flag;
-    (flags & WRITE_FLAGS != 0).then(|| match () {
+    (flags & OPEN_FLAGS != 0).then(|| match () {
+        () if flags & WRITE_FLAGS == 0 => Intent::List,
         () if has(libc::O_CREAT | libc::O_EXCL) => Intent::Entry,
         () if has(libc::O_TRUNC) => Intent::Overwrite,
         () if has(libc::O_WRONLY | libc::O_APPEND) => Intent::Append,
@@ -94,6 +105,7 @@ pub(super) fn paths(held: &libc::seccomp_notif) -> impl Iterator<Item = (PathBuf
         let memory = File::open(process.join("mem")).ok()?;
         let intent = match call.kind {
             Kind::Always(intent) => intent,
+            Kind::Stat(_) => Intent::Inspect,
             Kind::Open(flags) => intent_of(arguments[flags] as i32)?,
             Kind::OpenHow(how) => {
                 let mut flags = [0; 8];
@@ -106,6 +118,9 @@ pub(super) fn paths(held: &libc::seccomp_notif) -> impl Iterator<Item = (PathBuf
             let length = memory.read_at(&mut bytes, arguments[*path]).ok()?;
             let path =
                 Path::new(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes[..length]).ok()?.to_bytes()));
+            if intent == Intent::List && path.as_os_str().as_bytes().ends_with(NAMES_ONLY) {
+                return None;
+            }
             let start = match folder.map_or(libc::AT_FDCWD, |folder| arguments[folder] as i32) {
                 _ if path.is_absolute() => return Some((path.to_owned(), intent)),
                 libc::AT_FDCWD => process.join("cwd"),

@@ -12,8 +12,6 @@ use runyard_core::links::{self, Links};
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
-/// How many entries below a folder's own are made when it is first written to.
-const FILL_BUDGET: usize = 2_000;
 
 /// What a call does with the last name on its path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,24 +24,38 @@ pub(super) enum Intent {
     Update,
     /// Asks where a link leads, as `realpath` does.
     Resolve,
+    /// Asks whether it is a link, as `find`, `rmtree` and Python's `realpath` do.
+    Inspect,
+    /// Opens a folder to list it.
+    List,
 }
 
 pub(super) struct Detacher {
     links: Links,
+    /// The snapshot's real path.
+    top: PathBuf,
     /// Parts of the project whose real paths a worker has learnt from a link.
     resolved: Mutex<HashSet<PathBuf>>,
+    /// Folders that have no link to a folder left in them.
+    listed: Mutex<HashSet<PathBuf>>,
 }
 
 impl Detacher {
     pub fn new(links: &Links) -> Self {
-        Self { links: links.clone(), resolved: Mutex::default() }
+        let top = links.snapshot.canonicalize().unwrap_or_else(|_| links.snapshot.clone());
+        Self { links: links.clone(), top, resolved: Mutex::default(), listed: Mutex::default() }
     }
 
     /// Walks the path as the kernel is about to.
     pub fn prepare(&self, path: &Path, intent: Intent) -> io::Result<()> {
-        if intent == Intent::Resolve {
-            self.note_resolved(path);
-            return Ok(());
+        match intent {
+            Intent::Resolve => {
+                self.note_resolved(path);
+                return Ok(());
+            }
+            Intent::Inspect => return self.open_up(path),
+            Intent::List => return self.open_up_entries(path),
+            _ => {}
         }
         let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
         let (mut rest, mut real, mut followed) = (names(path), PathBuf::new(), 0);
@@ -74,6 +86,46 @@ impl Detacher {
         self.refuse_resolved(&real, intent)
     }
 
+    /// Turns a link to a folder into a folder of links.
+    fn open_up(&self, link: &Path) -> io::Result<()> {
+        let is_in_snapshot = || {
+            link.parent()
+                .and_then(|folder| folder.canonicalize().ok())
+                .is_some_and(|folder| folder.starts_with(&self.top))
+        };
+        match links::source_of(link) {
+            // The project's own links stay links, and a folder that holds the snapshot would never end.
+            Some(source)
+                if source.symlink_metadata().is_ok_and(|own| own.is_dir())
+                    && !self.top.starts_with(&source)
+                    && is_in_snapshot() =>
+            {
+                self.detach(link, &source, Intent::Entry)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn open_up_entries(&self, folder: &Path) -> io::Result<()> {
+        let is_listed = |folder: &PathBuf| self.listed.lock().is_ok_and(|listed| listed.contains(folder));
+        let Some(folder) =
+            folder.canonicalize().ok().filter(|real| real.starts_with(&self.top) && !is_listed(real))
+        else {
+            return Ok(());
+        };
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        let links =
+            Vec::from_iter(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())));
+        // A folder that cannot be read is the worker's to find out about.
+        for link in links {
+            self.open_up(&link.path()).or_else(|error| {
+                (error.kind() == io::ErrorKind::PermissionDenied).then_some(()).ok_or(error)
+            })?;
+        }
+        self.listed.lock().iter_mut().for_each(|listed| _ = listed.insert(folder.clone()));
+        Ok(())
+    }
+
     fn note_resolved(&self, path: &Path) {
         if let Some(source) = links::source_of(path).filter(|source| source.starts_with(&self.links.project))
             && let Ok(mut resolved) = self.resolved.lock()
@@ -101,7 +153,7 @@ impl Detacher {
             return Ok(());
         }
         // Ranks on several nodes may write to one file at once, and must all get the same copy.
-        let _turn = self.take_turn(link);
+        let _turn = self.take_turn(&folder.canonicalize()?.join(link.file_name().unwrap_or_default()));
         // Making the draft also has NFS look at the folder afresh.
         let drafts = tempfile::Builder::new().prefix(".runyard-").tempdir_in(folder)?;
         let draft = drafts.path().join("draft");
@@ -110,7 +162,7 @@ impl Detacher {
         }
         if source.is_dir() {
             fs::create_dir(&draft)?;
-            links::fill(source, &draft, FILL_BUDGET)?;
+            links::fill(source, &draft)?;
             // A folder cannot be renamed over a link, and NFS cannot exchange the two.
             return renameat2(AT_FDCWD, &draft, AT_FDCWD, link, RenameFlags::RENAME_EXCHANGE)
                 .or_else(|_| fs::remove_file(link).and_then(|()| fs::rename(&draft, link)));

@@ -1,7 +1,8 @@
 //! Keeps workers' writes from following a snapshot's [links](runyard_core::links) into the project.
 //!
 //! The kernel holds each call that would change a file until the agent has looked at its path. A link on that path
-//! is first replaced by the run's own file or folder, and the call then goes on unchanged.
+//! is first replaced by the run's own file or folder, and the call then goes on unchanged. Programs that
+//! walk a tree pass over links to folders, so such a link also becomes a folder of links when one comes near.
 
 mod calls;
 mod detach;
@@ -17,6 +18,9 @@ use nix::sys::signal::SigSet;
 use runyard_core::links::{self, Links};
 
 use self::detach::Detacher;
+
+/// Tells a worker's Python that its snapshot has links.
+pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
 
 struct Server {
     listener: OwnedFd,

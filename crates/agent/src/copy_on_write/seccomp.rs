@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
 use nix::errno::Errno;
 
-use super::calls::{Call, Kind, WRITE_FLAGS};
+use super::calls::{Call, Kind, OPEN_FLAGS};
 
 /// `AUDIT_ARCH_*`. On any other machine it matches no call, so the check of support refuses it.
 const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
@@ -34,14 +34,13 @@ fn program(calls: &[Call]) -> Vec<sock_filter> {
         load(offset_of!(seccomp_data, nr)),
     ];
     for call in calls {
+        let hold_if = |argument: usize, flags: i32| {
+            let argument = offset_of!(seccomp_data, args) + 8 * argument;
+            vec![load(argument), test(libc::BPF_JSET, flags as u32, 0, 1), hold, allow]
+        };
         let body = match call.kind {
-            // Opening to read, which a data loader does all the time, is never held.
-            Kind::Open(flags) => vec![
-                load(offset_of!(seccomp_data, args) + 8 * flags),
-                test(libc::BPF_JSET, WRITE_FLAGS as u32, 0, 1),
-                hold,
-                allow,
-            ],
+            Kind::Open(flags) => hold_if(flags, OPEN_FLAGS),
+            Kind::Stat(flags) => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
             _ => vec![hold],
         };
         program.push(test(libc::BPF_JEQ, call.number as u32, 0, body.len() as u8));

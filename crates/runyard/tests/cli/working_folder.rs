@@ -82,7 +82,7 @@ with open("out/b.pt", "r+") as file:
 subprocess.run("echo mine >>out/c.pt; ln -s out/d.pt latest; echo mine >latest", shell=True, check=True)
 os.truncate("out/e.pt", 1)
 os.replace("out/a.pt", "out/f.pt")
-os.mkdir("images/cache")
+os.mkdir(pathlib.Path("images").resolve() / "cache")
 open("images/cat/0.png", "w").write("mine")
 shutil.rmtree("images/dog")
 print(open("out/b.pt").read(5), os.path.getsize("out/c.pt") - (2 << 20), len(os.listdir("images/cat")))
@@ -216,5 +216,27 @@ fn of_a_resume_and_an_rm_at_once_at_most_one_succeeds() {
         let codes = commands.map(|command| sandbox.start(&command)).map(|running| running.finish().code);
         assert_eq!(codes.iter().filter(|code| **code == Some(0)).count(), 1, "{codes:?}");
         sandbox.run(&["cancel", "--force", &id]);
+    }
+}
+
+#[test]
+fn a_walk_from_above_finds_every_file_of_a_linked_folder_and_an_import_costs_nothing() {
+    let sandbox = Sandbox::new();
+    with_ignored_files(&sandbox);
+    let python = |count: &str| format!("python3 -c 'import json, os, pathlib; print({count})'");
+    for (script, expected) in [
+        (python(r#"len(list(pathlib.Path().rglob("*.png")))"#), "2100\n"),
+        (python(r#"sum(name.endswith(".png") for _, _, names in os.walk(".") for name in names)"#), "2100\n"),
+        ("find . -name '*.png' | wc -l".to_owned(), "2100\n"),
+        ("find images -name '*.png' | wc -l".to_owned(), "2100\n"),
+        (python(r#"os.readlink("images").endswith("project/images")"#), "True\n"),
+    ] {
+        let status =
+            sandbox.run(&["sweep", "--json", "--grid", "x=1", "sh", "-c", &script, "{x}"]).expect(0).json();
+        assert_eq!(
+            sandbox.run(&["logs", status["points"][0]["id"].as_str().unwrap()]).stdout,
+            expected,
+            "{script}"
+        );
     }
 }

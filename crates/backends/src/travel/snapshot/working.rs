@@ -183,7 +183,7 @@ fn merge(source: &Path, target: &Path) -> io::Result<()> {
     match fs::symlink_metadata(target) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => fs::rename(source, target),
         Ok(own) if own.is_dir() => match links::source_of(source) {
-            Some(linked) if linked.is_dir() => links::fill(&linked, target, 0),
+            Some(linked) if linked.is_dir() => links::fill(&linked, target),
             _ if fs::symlink_metadata(source)?.is_dir() => {
                 let names = fs::read_dir(source)?
                     .map(|entry| Ok(entry?.file_name()))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
-from . import _engine, _explain, _inspection
+from . import _engine, _explain, _inspection, _opened
 from ._errors import StepFailed
 from ._leaves import Stored
 from ._progress import Progress
@@ -26,10 +27,16 @@ if TYPE_CHECKING:
 
 class Driver:
     def __init__(
-        self, pool: Executor, store: Store, defaults: Mapping[str, Any], progress: bool | None
+        self,
+        pool: Executor,
+        store: Store,
+        defaults: Mapping[str, Any],
+        progress: bool | None,
+        surroundings: str,
     ) -> None:
         self.pool, self.store, self.defaults, self.progress = pool, store, defaults, progress
-        self.has_failed = False
+        self.has_failed, self._surroundings = False, surroundings
+        self._may_have_stale_stages = store.is_named
         # Those of a failed computation may still run.
         self.calls: set[Future[Any]] = set()
         # What a named job would want back after a crash.
@@ -58,13 +65,23 @@ class Driver:
             place.check()
         if duckdb_version == _engine.duckdb.__version__:
             rehearse(stages)
+        self._drop_stale_stages()
         for stage in stages:
             stage.key = self._key(stage, duckdb_version) if self.store.is_named else token()
         return _explain.stages(leaves, self._is_needed) if self.store.is_named else stages
 
+    def _drop_stale_stages(self) -> None:
+        """Before this run has any of its own."""
+        if self._may_have_stale_stages and (path := _opened.changed(self.store.folder)):
+            sys.stderr.write(f"runyard: {path} has changed, so no kept partition is used\n")
+            self.store.clear()
+            _opened.forget(self.store.folder)
+        self._may_have_stale_stages = False
+
     def _key(self, stage: Stage, duckdb_version: str) -> str:
         # Another DuckDB may hash keys otherwise, and another runyard may write other files.
-        key = digest(duckdb_version, _inspection.version(), type(stage).__name__, stage.content())
+        versions = duckdb_version, _inspection.version()
+        key = digest(versions, self._surroundings, type(stage).__name__, stage.content())
         # Two stages that are alive never share a folder, since either would remove it.
         while self._alive.setdefault(key, stage) is not stage:
             key = digest(key)

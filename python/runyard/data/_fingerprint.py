@@ -14,6 +14,7 @@ import importlib.machinery
 import importlib.util
 import os
 import pickle
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,11 @@ from ._store import token
 
 # Bookkeeping, of which some changes from run to run.
 NOT_CONTENT = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
+# These say where a process runs, and differ from run to run.
+PLACEMENT = re.compile(
+    r"(RUNYARD|SLURM|MASTER|TORCHELASTIC|SSH)_\w+|\w+_VISIBLE_DEVICES|(LOCAL_)?(RANK|WORLD_SIZE)"
+    r"|HOSTNAME|TMPDIR|PATH|PYTHONPATH|PWD|_"
+)
 
 
 class Digest:
@@ -55,7 +61,13 @@ def fingerprint(value: object) -> str:
         pickler.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
         return token()  # Sending it will fail too, and say why.
-    digest.write(repr(_module_versions(pickler.modules)).encode(errors="surrogatepass"))
+    versions = _module_versions(pickler.modules, pickler.words)
+    # Code that reads a variable has its name somewhere.
+    named = [
+        name for name in pickler.words.intersection(os.environ) if not PLACEMENT.fullmatch(name)
+    ]
+    variables = sorted((name, os.environ[name]) for name in named)
+    digest.write(repr((versions, variables)).encode(errors="surrogatepass"))
     return digest.hash.hexdigest()
 
 
@@ -63,11 +75,15 @@ class Steady(Pickler):
     def __init__(self, file: Digest) -> None:
         super().__init__(file)
         self.modules: set[str] = set()
+        self.words: set[str] = set()
+        self._variables = set(os.environ)
         self._classes: dict[type, int] = {}
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is str:  # Whether two equal strings are one object is an accident.
+            if value in self._variables:
+                self.words.add(value)
             return value.encode(errors="surrogatepass")
         if kind in (set, frozenset):
             return sorted(map(fingerprint, value))
@@ -110,13 +126,17 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
             yield from _imports(constant, package)
 
 
-def _module_versions(names: set[str]) -> list[tuple[str, str]]:
-    """The source of each of the user's modules, and of all that those import."""
+def _module_versions(names: set[str], words: set[str]) -> list[tuple[str, str]]:
+    """The source of each of the user's modules, and of all that those import.
+
+    Adds the quoted words of those sources to `words`.
+    """
     versions: dict[str, str] = {}
     waiting = list(names - {"__main__"})
     while waiting:
         if (name := waiting.pop()) and name not in versions:
-            versions[name], imported = _version(name)
+            versions[name], imported, own = _version(name)
+            words.update(own)
             waiting += [*imported, name.rpartition(".")[0]]
     return sorted(item for item in versions.items() if item[1])
 
@@ -132,22 +152,23 @@ def _spec(name: str) -> Any:
     return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
 
 
-def _version(name: str) -> tuple[str, list[str]]:
+def _version(name: str) -> tuple[str, list[str], set[str]]:
     spec = _spec(name)
     if not spec or not spec.has_location or not (path := Path(spec.origin)).is_file():
-        return "", []
+        return "", [], set()
     is_installed = bool({"site-packages", "dist-packages"}.intersection(path.parts))
     if not is_installed and path.is_relative_to(Path(os.__file__).parent):
-        return "", []
+        return "", [], set()
     stat = path.stat()
     if is_installed or path.suffix != ".py":  # An upgrade writes all of its files anew.
-        return f"{stat.st_size} {stat.st_mtime_ns}", []
+        return f"{stat.st_size} {stat.st_mtime_ns}", [], set()
     return _source(path, spec.parent, stat.st_mtime_ns)
 
 
 @functools.cache
-def _source(path: Path, package: str, _modified: int) -> tuple[str, list[str]]:
+def _source(path: Path, package: str, _modified: int) -> tuple[str, list[str], set[str]]:
     source, imported = path.read_bytes(), []
     with contextlib.suppress(SyntaxError, ValueError):
         imported = list(_imports(compile(source, path, "exec", dont_inherit=True), package))
-    return hashlib.sha256(source).hexdigest(), imported
+    quoted = re.findall(r"""["'](\w+)(?=["'])""", source.decode(errors="replace"))
+    return hashlib.sha256(source).hexdigest(), imported, set(quoted)

@@ -22,7 +22,7 @@ from ._errors import StepFailed
 from ._files import INCOMPLETE, S3
 from ._leaves import Result
 from ._stages import Stage, Work
-from ._store import draft_of, write_whole
+from ._store import draft_of, sync, write_whole
 
 if TYPE_CHECKING:
     from ._stages import Submit
@@ -81,10 +81,16 @@ class Destination:
         if self.is_local:
             Path(self.location).mkdir(parents=True, exist_ok=True)
             write_whole(Path(self.location, name), data)
+            self.sync()
         else:
             system, path = _files.file_system(f"{self.location}/{name}")
             with system.open_output_stream(path) as file:
                 file.write(data)
+
+    def sync(self) -> None:
+        """A power cut then keeps the names that the folder has now."""
+        if self.is_local:
+            sync(Path(self.location))
 
     def delete(self, name: str) -> None:
         system, path = _files.file_system(f"{self.location}/{name}")
@@ -92,12 +98,14 @@ class Destination:
             system.delete_file(path)
 
     def link(self, source: str, name: str) -> bool:
+        if not self.is_local:
+            return False
+        sync(Path(source))
         try:
-            if self.is_local:
-                os.link(source, Path(self.location, name))
+            os.link(source, Path(self.location, name))
         except OSError:
             return False
-        return self.is_local
+        return True
 
 
 def copy(source: str, location: str, name: str) -> None:
@@ -113,6 +121,7 @@ def copy(source: str, location: str, name: str) -> None:
         raise OSError(f"{socket.gethostname()} has no {location}\n  help: {advice}")
     draft = draft_of(Path(location, name))
     shutil.copyfile(source, draft)
+    sync(draft)
     draft.replace(Path(location, name))
 
 
@@ -165,6 +174,7 @@ class Publish(Stage):
             for index, (name, output) in enumerate(parts.items())
             if present.get(name) != output.size and not folder.link(output.path, name)
         ]
+        folder.sync()
         others = []
         for name, size in folder.sizes().items():
             if name not in new and (old.get(name) == size or OUR_DRAFT.fullmatch(name)):

@@ -46,8 +46,10 @@ class Session:
         inspection: Future[str],
         defaults: Mapping[str, Any],
         progress: bool | None,
+        surroundings: str,
     ) -> None:
-        self._driver, self._inspection = Driver(pool, store, defaults, progress), inspection
+        self._driver = Driver(pool, store, defaults, progress, surroundings)
+        self._inspection = inspection
         self._made: Counter[str] = Counter()
         self._last_error = getattr(sys, "last_value", None)
         atexit.register(self._at_exit)

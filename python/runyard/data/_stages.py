@@ -41,6 +41,8 @@ class Stage:
     is_recovered = False
     result: Result | None = None
     folder: Path
+    # When a named job began. Only such a job's partitions outlast a crash.
+    job_began: int | None = None
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -58,6 +60,7 @@ class Stage:
     def open(self, store: Store) -> None:
         self.folder = store.folder / f"stage-{self.key}"
         self.folder.mkdir(exist_ok=True)
+        self.job_began = store.began if store.is_named else None
         self.discard = weakref.finalize(self, store.discard, self.folder)
         self.discard.atexit = False
 
@@ -102,7 +105,7 @@ class Upload(Stage):
         draft.mkdir()
         batches = table.to_batches(_sinks.ROW_GROUP_ROWS)
         written = _sinks.write_arrow(draft / _task.ROWS, table.schema, batches)
-        output = _task.commit(draft, folder, written, {}).output
+        output = _task.commit(draft, folder, written, {}, is_kept=bool(self.job_began)).output
         assert output
         self.result = Result([output], table.schema)
         yield []
@@ -171,7 +174,7 @@ class Compute(Stage):
         generation = digest(tokens, types)[:12]
         present = {path.name for path in self.folder.glob(f"{generation}-*")}
         plan = self.folder / f"plan-{token()}"
-        plan.write_bytes(pickle.dumps(Plan(self.step, self.sink, inferred)))
+        plan.write_bytes(pickle.dumps(Plan(self.step, self.sink, inferred, self.job_began)))
         labels = [step.label for step in self.step.fused() if step.inputs] or [self.label]
         who, needs, calls = " or ".join(dict.fromkeys(labels)), self.needs(), {}
         # What a task prints comes from a function.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import BadInput, Error
 from .._executor import Executor, stays_in_worker
 from . import _inspection, _options
-from ._store import UNSHARED, Store
+from ._store import UNSHARED, Store, digest, make_shared
 
 if TYPE_CHECKING:
     from ._session import Session
@@ -64,6 +65,7 @@ def init(
     job_name = _setting("job_name", job_name) or keys.pop("name", None)
     job_id, job_time = _setting("job_id", job_id), _setting("job_time", job_time)
     keys = {**_nodes(num_executors, keys), **keys}
+    surroundings = _surroundings(keys)
     if allocator := _setting("memory_allocator", memory_allocator):
         if allocator not in ALLOCATORS:
             raise BadInput(f"memory_allocator is {allocator!r}\n  help: use one of {ALLOCATORS}")
@@ -87,7 +89,7 @@ def init(
     inspection = pool.submit(_inspection.inspect_node, store.folder)
     from ._session import Session
 
-    session = Session(pool, store, inspection, defaults, progress)
+    session = Session(pool, store, inspection, defaults, progress, surroundings)
     if backend not in ("local", "local_cwd"):
         try:
             session._check_nodes()
@@ -95,6 +97,13 @@ def init(
             session.shutdown()
             raise
     return session
+
+
+def _surroundings(keys: Mapping[str, Any]) -> str:
+    """What the job's settings may change in any step's rows."""
+    env = keys.get("env")
+    variables = sorted(map(repr, env.items())) if isinstance(env, Mapping) else None
+    return digest(variables, keys.get("image"), keys.get("setup"))
 
 
 def _variable(name: str) -> str:
@@ -131,6 +140,8 @@ def _place(data_root: Any, backend: str | None, cluster: str | None) -> tuple[Pa
         if backend == "kubernetes":
             raise BadInput(f"the pods of a Kubernetes run share no folder\n  help: {UNSHARED}")
         data_root = Path(here.runs_dir, "data")
+        with contextlib.suppress(OSError):  # The store says what is wrong.
+            make_shared(data_root)
     if "://" in str(data_root):
         advice = "give a folder that the nodes share; inputs and outputs may be on S3"
         raise BadInput(f"data_root is the URL {data_root}\n  help: {advice}")

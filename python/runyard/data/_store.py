@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
 import re
 import shutil
+import stat
 from pathlib import Path
 
 from .._errors import BadInput
@@ -39,16 +41,45 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{token()}.draft")
 
 
+def sync(path: Path) -> None:
+    """Waits until the disk has a file's bytes or a folder's names. NFS may refuse them only now."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(file)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some FUSE file systems have none.
+            raise
+    finally:
+        os.close(file)
+
+
 def write_whole(path: Path, data: bytes) -> None:
     draft = draft_of(path)
-    draft.write_bytes(data)
-    draft.replace(path)
+    try:
+        draft.write_bytes(data)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def make_shared(root: Path) -> None:
+    """In a team's folder, all of the team can add to it, and none remove what is another's."""
+    root.mkdir(parents=True, exist_ok=True)
+    above = root.parent.stat()
+    if above.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and root.stat().st_uid == os.geteuid():
+        with contextlib.suppress(OSError):
+            if not above.st_mode & stat.S_IWOTH:
+                os.chown(root, -1, above.st_gid)
+            root.chmod(stat.S_IMODE(above.st_mode) | stat.S_ISVTX)
 
 
 class Store:
     """A named job has the same folder in each run, and leaves it behind unless it succeeds."""
 
     folder: Path
+    # By the clock of the folder's file system, in nanoseconds.
+    began: int
 
     def __init__(self, root: Path, name: str | None) -> None:
         self.is_named, self._owner = name is not None, os.getpid()
@@ -66,7 +97,7 @@ class Store:
                 self.folder = self.folder.rename(root / f"{unnamed}-{token()}")
             else:
                 readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:80]
-                self._take(root / f"job-{readable}-{digest(name)[:8]}")
+                self._take(root / f"job-{readable}-{digest(name, os.geteuid())[:8]}")
         except BlockingIOError:
             advice = "wait for it to end, or give this one another job_name"
             raise BadInput(f"the job {name} is already running\n  help: {advice}") from None
@@ -75,7 +106,7 @@ class Store:
             raise BadInput(f"cannot use {root}: {error.strerror}\n  help: {advice}") from None
 
     def _take(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o755, exist_ok=True)
         self.folder, self._lock = folder, (folder / LOCK).open("ab")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,6 +117,7 @@ class Store:
             pass
         # Where data_root is in the project, this keeps it out of the code snapshot.
         write_whole(folder / ".gitignore", b"*\n")
+        self.began = (folder / ".gitignore").stat().st_ctime_ns
 
     def is_open(self) -> bool:
         return not self._lock.closed and self._owner == os.getpid()
@@ -94,12 +126,15 @@ class Store:
         if self.is_open():
             remove(folder)
 
+    def clear(self) -> None:
+        for stage in list(self.folder.glob("stage-*")):
+            remove(stage)
+
     def close(self, *, has_failed: bool) -> None:
         has_stages = any(self.folder.glob("stage-*"))
         if not (has_failed and self.is_named and has_stages):
             # In this order, a crash meanwhile leaves a folder that a later run knows.
-            for stage in list(self.folder.glob("stage-*")):
-                remove(stage)
+            self.clear()
             self._lock.close()
             shutil.rmtree(self.folder, ignore_errors=True)
         self._lock.close()

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _arrow, _engine
+from . import _arrow, _engine, _opened
 from ._errors import StepFailed
 from ._files import S3, File
-from ._store import UNSHARED, token
+from ._store import UNSHARED, sync, token
 
 if TYPE_CHECKING:
     from ._sinks import Sink
@@ -56,6 +56,8 @@ class Plan(NamedTuple):
     sink: Sink
     # What functions' rows are known to need, from other partitions.
     inferred: dict[str, Any]
+    # As a stage has it.
+    job_began: int | None = None
 
 
 class Restart(Exception):
@@ -182,12 +184,20 @@ def finished(folder: Path) -> Outcome | None:
 
 
 def commit(
-    draft: Path, folder: Path, written: tuple[Any, int, list[int]], inferred: dict[str, Any]
+    draft: Path,
+    folder: Path,
+    written: tuple[Any, int, list[int]],
+    inferred: dict[str, Any],
+    *,
+    is_kept: bool = False,
 ) -> Outcome:
     """A rename onto a folder that has files fails, so only the first attempt to finish counts."""
     output = Output(str(folder / ROWS), (draft / ROWS).stat().st_size, token(), *written)
     outcome = Outcome(output, inferred)
     (draft / RECORD).write_bytes(pickle.dumps(outcome))
+    if is_kept:
+        sync(draft / ROWS)
+        sync(draft / RECORD)
     try:
         draft.rename(folder)
     except OSError:
@@ -204,7 +214,10 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
     task = Task(plan, index, folder.with_name(f"draft-{token()}"))
     task.draft.mkdir()
     try:
-        return commit(task.draft, folder, task.write(), task.inferred)
+        began = plan.job_began
+        with _opened.noted_in(folder.parents[1], began) if began else contextlib.nullcontext():
+            written = task.write()
+        return commit(task.draft, folder, written, task.inferred, is_kept=bool(began))
     except StepFailed as error:
         is_sqls = isinstance(error.__cause__, _engine.duckdb.Error)
         if is_sqls and any(map(_arrow.is_vague, task.inferred.values())):

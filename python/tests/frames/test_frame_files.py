@@ -1,8 +1,10 @@
 """A job's files: how many there are, when they go, and what is left after a crash."""
 
+import errno
 import gc
 import os
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -244,6 +246,55 @@ def test_what_has_changed_is_not_reused(change, expected):
         next(shuffle.parent.glob("*-0/rows")).write_bytes(b"")
     assert job.run(source) == expected
     assert written() == rows
+
+
+SCALED = """
+import functools, os, sys
+from pathlib import Path
+import runyard.data as smallpond
+
+weight = functools.cache(lambda: int(Path("weight").read_text()))
+
+def scale(row):
+    assert row["item"] < 3 or not Path("crash").exists()
+    return {"item": weight() * int(os.environ["INHERITED"]) * int(os.environ["DECL" + name])}
+
+name = "ARED"
+env = {"DECLARED": sys.argv[1]}
+with smallpond.init(job_name="job", data_root="root", max_workers=1, env=env) as session:
+    session.from_items(range(4)).repartition(4, by_rows=True).map(scale).write_parquet("out")
+"""
+
+
+@pytest.mark.parametrize("change", ["inherited", "declared", "file"])
+def test_a_changed_variable_or_model_mixes_no_partitions(change):
+    def run(inherited, declared):
+        env = {**os.environ, "INHERITED": str(inherited)}
+        return subprocess.run([sys.executable, "main.py", str(declared)], env=env).returncode
+
+    Path("main.py").write_text(SCALED)
+    Path("weight").write_text("1")
+    Path("crash").touch()
+    assert run(1, 1) == 1
+    Path("crash").unlink()
+    if change == "file":
+        Path("weight").write_text("2")
+    assert run(1 + (change == "inherited"), 1 + (change == "declared")) == 0
+    assert written() == [2] * 4
+
+
+def test_a_write_that_the_disk_refuses_late_keeps_the_old_files(monkeypatch):
+    def over_quota(file):
+        if stat.S_ISREG(os.fstat(file).st_mode) and os.pread(file, 4, 0) == b"PAR1":
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    with init(data_root="root") as session:
+        session.from_items([1]).write_parquet("out")
+        (old,) = Path("out").glob("part-*")
+        monkeypatch.setattr(os, "fsync", over_quota)
+        with pytest.raises(StepFailed, match="quota"):
+            session.from_items([2]).write_parquet("out")
+    assert pq.read_table(old)["item"].to_pylist() == [1]
 
 
 def test_smallponds_variables_name_and_place_a_job(monkeypatch, project):

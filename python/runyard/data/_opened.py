@@ -1,0 +1,85 @@
+"""The files that a named job's functions open by themselves, such as a model's weights.
+
+A worker may keep what it has read for later tasks, so a change to one voids all kept partitions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ._store import token, write_whole
+
+PREFIX = "opened-"
+# Code has a fingerprint of its own, and the system's files are no input.
+CODE = (".py", ".pyc")
+SYSTEM = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/")
+
+# Each path, and whether it was opened for writing.
+_opens: set[tuple[str, bool]] = set()
+
+
+@functools.cache
+def _listen() -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            _opens.add((os.fsdecode(arguments[0]), arguments[2] & os.O_ACCMODE != os.O_RDONLY))
+
+    sys.addaudithook(hook)
+
+
+@contextlib.contextmanager
+def noted_in(folder: Path, began: int) -> Iterator[None]:
+    """Around a task, in a job's `folder`. `began` is when the job did, in nanoseconds."""
+    _listen()
+    _opens.clear()
+    yield
+    others = (*SYSTEM, f"{Path(os.__file__).parent}/", f"{folder}/")
+    opens = [
+        (_as_in_project(path), writes)
+        for path, writes in _opens.copy()
+        if not (path.endswith(CODE) or path.startswith(others) or "-packages/" in path)
+    ]
+    if opens:
+        write_whole(folder / f"{PREFIX}{token()}", json.dumps([began, opens]).encode())
+
+
+def _as_in_project(path: str) -> str:
+    """A worker's folder may be a snapshot of the caller's."""
+    return os.path.abspath(path).removeprefix(f"{Path.cwd()}/")  # noqa: PTH100
+
+
+def changed(folder: Path) -> str | None:
+    """A file that an earlier run has read, and that has changed since that run began."""
+    read: dict[str, int] = {}
+    written = set()
+    for note in folder.glob(f"{PREFIX}*"):
+        with contextlib.suppress(OSError, ValueError):
+            began, opens = json.loads(note.read_bytes())
+            for path, writes in opens:
+                if writes:
+                    written.add(path)
+                else:
+                    read[path] = min(began, read.get(path, began))
+    return next((it for it in read if it not in written and _changed_at(it) > read[it]), None)
+
+
+def _changed_at(path: str) -> int:
+    """A link on the way to it may have been pointed elsewhere. What only nodes have is unknown."""
+    try:
+        links = [part for part in (Path(path), *Path(path).parents) if part.is_symlink()]
+        times = [link.lstat().st_mtime_ns for link in links]
+        return max([Path(path).stat().st_ctime_ns, *times]) if Path(path).is_file() else 0
+    except OSError:
+        return 0
+
+
+def forget(folder: Path) -> None:
+    for note in list(folder.glob(f"{PREFIX}*")):
+        note.unlink(missing_ok=True)

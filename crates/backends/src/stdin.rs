@@ -1,11 +1,14 @@
 //! The client's stdin, for a run's only worker.
 
-use std::io::{self, IsTerminal, Read};
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{getpgrp, tcgetpgrp};
@@ -36,11 +39,45 @@ impl Stdin {
 
     /// What to send on a connection whose end could also mean that this process has died.
     pub fn for_attach(self) -> Box<dyn Read + Send> {
-        if self.is_terminal() { Box::new(self) } else { Box::new(Framed::new(self)) }
+        if self.is_terminal() { Box::new(self) } else { Box::new(Framed::new(self.open())) }
     }
 }
 
+/// Reads a file without moving the offset that it shares with the caller's shell.
+struct Aside(File, u64);
+
+impl Read for Aside {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|count| self.1 += *count as u64)
+    }
+}
+
+/// All of stdin, if that can be had without taking it from a `while read` loop that runs this command.
+fn copy_of_stdin() -> Option<Box<dyn Read + Send>> {
+    let mut file = File::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
+    let kind = file.metadata().ok()?.file_type();
+    if kind.is_file() {
+        let start = file.stream_position().ok()?;
+        return Some(Box::new(Aside(file, start)));
+    }
+    let has_ended =
+        kind.is_fifo() && poll(&mut [PollFd::new(file.as_fd(), PollFlags::empty())], POLL_MILLIS) == Ok(1);
+    let capacity = fcntl(&file, FcntlArg::F_GETPIPE_SZ).ok().filter(|_| has_ended)?;
+    let (mut copy, into_copy) = io::pipe().ok()?;
+    fcntl(&copy, FcntlArg::F_SETPIPE_SZ(capacity)).ok()?;
+    // SAFETY: the call is given no memory.
+    let count = unsafe { nix::libc::tee(file.as_raw_fd(), into_copy.as_raw_fd(), capacity as usize, 0) };
+    let mut bytes = vec![0; usize::try_from(count).ok()?];
+    copy.read_exact(&mut bytes).ok()?;
+    std::thread::sleep(HANGUP_RACE);
+    (!HAS_HUNG_UP.load(Ordering::Relaxed)).then(|| Box::new(io::Cursor::new(bytes)) as _)
+}
+
 impl StdinSource for Stdin {
+    fn open(self) -> Box<dyn Read + Send> {
+        copy_of_stdin().unwrap_or_else(|| Box::new(self))
+    }
+
     fn is_terminal(&self) -> bool {
         // One that has hung up no longer says that it is one.
         io::stdin().is_terminal() || nix::sys::termios::tcgetattr(io::stdin()) == Err(Errno::EIO)

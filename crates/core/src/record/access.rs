@@ -7,6 +7,8 @@ use std::path::Path;
 
 use nix::unistd::{Uid, User, geteuid};
 
+use serde_json::Value;
+
 use super::{Record, about};
 use crate::Invalid;
 
@@ -17,6 +19,26 @@ const GROUP_WRITES: u32 = 0o020;
 const OTHERS_WRITE: u32 = 0o002;
 /// Only an entry's owner may remove or rename it.
 const STICKY: u32 = 0o1000;
+
+/// A variable whose name has one of these words holds a credential.
+const CREDENTIAL_WORDS: [&str; 8] =
+    ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASS", "KEY", "APIKEY", "CREDENTIALS"];
+
+/// A plan that declares a credential among its variables is for its owner alone, whatever the umask.
+pub(super) fn mode_for(plan: &Value) -> u32 {
+    fn has_credential(value: &Value, is_env: bool) -> bool {
+        let is_credential =
+            |name: &str| name.to_uppercase().split('_').any(|word| CREDENTIAL_WORDS.contains(&word));
+        match value {
+            Value::Object(map) => map
+                .iter()
+                .any(|(key, value)| (is_env && is_credential(key)) || has_credential(value, key == "env")),
+            Value::Array(values) => values.iter().any(|value| has_credential(value, false)),
+            _ => false,
+        }
+    }
+    if has_credential(plan, false) { 0o600 } else { FILE_MODE }
+}
 
 pub(super) fn user() -> u32 {
     geteuid().as_raw()

@@ -1,7 +1,7 @@
 //! Files that are appended to, reach the disk within about a second, and lose nothing to a disk that is full a while.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -196,15 +196,12 @@ impl Appender {
             let file = match &state.file {
                 Some(file) => file.clone(),
                 None => {
-                    let file = File::options().append(true).create(true).mode(FILE_MODE).open(&self.path)?;
-                    if state.refusal.is_some() {
-                        file.set_len(state.written)?;
-                    }
-                    state.file.insert(Arc::new(file)).clone()
+                    let file = Arc::new(self.open(state)?);
+                    state.file.insert(file).clone()
                 }
             };
             while state.written < state.length {
-                match (&*file).write(&state.held[(state.written - state.held_from()) as usize..])? {
+                match (&*file).write(state.unwritten())? {
                     0 => return Err(io::ErrorKind::WriteZero.into()),
                     count => state.written += count as u64,
                 }
@@ -220,6 +217,23 @@ impl Appender {
         })
     }
 
+    fn open(&self, state: &State) -> io::Result<File> {
+        let mut options = File::options();
+        options.create(true).mode(FILE_MODE);
+        if state.refusal.is_none() {
+            return options.append(true).open(&self.path);
+        }
+        // What did arrive is written over and not cut off, since the disk may never take it again.
+        let mut file = options.read(true).write(true).open(&self.path)?;
+        let (mut found, unwritten) = (Vec::new(), state.unwritten());
+        file.seek(SeekFrom::Start(state.written))?;
+        (&file).take(unwritten.len() as u64).read_to_end(&mut found)?;
+        let arrived = found.iter().zip(unwritten).take_while(|(found, held)| found == held).count();
+        file.set_len(state.written + arrived as u64)?;
+        file.seek(SeekFrom::Start(state.written))?;
+        Ok(file)
+    }
+
     fn refuse(&self, state: &mut State, error: io::Error) -> io::Error {
         if state.refusal.replace(error.kind()).is_none() {
             (self.on_error)(&error);
@@ -231,6 +245,10 @@ impl Appender {
 impl State {
     fn held_from(&self) -> u64 {
         self.length - self.held.len() as u64
+    }
+
+    fn unwritten(&self) -> &[u8] {
+        &self.held[(self.written - self.held_from()) as usize..]
     }
 
     /// Has all since the last sync written again. What is no longer held may be zeros in the file.

@@ -39,15 +39,19 @@ pub(super) fn check_writes(file: &File) -> io::Result<()> {
     Ok(nix::unistd::close(file.try_clone()?)?)
 }
 
-/// A hidden file in `dir`, as readable as the user's other files.
-pub(super) fn draft_in(dir: &Path) -> io::Result<tempfile::NamedTempFile> {
-    tempfile::Builder::new().permissions(fs::Permissions::from_mode(FILE_MODE)).tempfile_in(dir)
+/// A hidden file in `dir`. The umask applies to `mode`.
+pub(super) fn draft_in(dir: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
+    tempfile::Builder::new().permissions(fs::Permissions::from_mode(mode)).tempfile_in(dir)
 }
 
 /// Replaces a file so that readers see the old bytes or the new ones, also after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_with_mode(path, bytes, FILE_MODE)
+}
+
+pub(super) fn replace_with_mode(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let replace = || {
-        let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")))?;
+        let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")), mode)?;
         draft.as_file_mut().write_all(bytes)?;
         sync(draft.as_file())?;
         draft.persist(path)?;

@@ -247,7 +247,8 @@ impl Record {
     }
 
     pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
-        replace_json(&self.dir.join("plan.json"), plan)
+        let mode = access::mode_for(&serde_json::to_value(plan)?);
+        files::replace_with_mode(&self.dir.join("plan.json"), &serde_json::to_vec_pretty(plan)?, mode)
     }
 
     pub fn secret(&self) -> io::Result<Secret> {

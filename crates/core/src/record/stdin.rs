@@ -23,7 +23,9 @@ const TOUCH_INTERVAL: Duration = Duration::from_secs(3);
 const SILENCE: Duration = Duration::from_secs(30);
 
 /// The client's stdin. A read that fails means that some of it will never come.
-pub trait StdinSource: Read {
+pub trait StdinSource {
+    fn open(self) -> Box<dyn Read + Send>;
+
     /// What a person types has no end to wait for, and is for the attempt that runs then.
     fn is_terminal(&self) -> bool;
 }
@@ -84,7 +86,7 @@ impl StdinRelay {
                     let _ = file.set_modified(SystemTime::now());
                 }
             });
-            self.copy(input, file, &mut length)
+            self.copy(input.open(), file, &mut length)
         });
         // The run may have ended meanwhile.
         if !self.path.exists() {
@@ -163,6 +165,10 @@ mod tests {
     use super::*;
 
     impl StdinSource for io::Take<io::Repeat> {
+        fn open(self) -> Box<dyn Read + Send> {
+            Box::new(self)
+        }
+
         fn is_terminal(&self) -> bool {
             false
         }

@@ -69,7 +69,7 @@ impl FileStore {
 
     fn publish(&self, state: &State, version: u64) -> io::Result<bool> {
         let json = serde_json::to_vec(state)?;
-        let published = draft_in(&self.dir).and_then(|draft| {
+        let published = draft_in(&self.dir, FILE_MODE).and_then(|draft| {
             let (mut file, path) = draft.into_parts();
             self.write_and_link(&mut file, &path, &json, version)
         });

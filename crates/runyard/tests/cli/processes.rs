@@ -58,6 +58,46 @@ fn after_success_and_failure() {
 }
 
 #[test]
+fn an_upload_in_the_background_has_the_whole_grace() {
+    let sandbox = Sandbox::new();
+    let worker = "(until [ -e go ]; do sleep 0.05; done; echo uploaded) | cat &";
+    let running = sandbox.start(&["run", "--grace", "1h", "sh", "-c", worker]);
+    running.wait_for("waiting up to 1h for process", 1);
+    sandbox.write("go", "");
+    let finished = running.finish().expect(0);
+    assert_eq!((finished.stdout.as_str(), finished.stderr.contains("warning")), ("uploaded\n", false));
+}
+
+#[test]
+fn an_upload_that_outlasts_the_grace_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.write("upload", "#!/bin/sh\ntouch begun; sleep 1000");
+    let worker = "./upload & until [ -e begun ]; do sleep 0.02; done";
+    sandbox
+        .run(&["run", "--grace", "1s", "sh", "-c", worker])
+        .expect(0)
+        .says("(upload), which rank 0 left running");
+    assert!(sandbox.status("last")["warnings"][0].as_str().unwrap().contains("was cut short"));
+}
+
+#[test]
+fn idle_servers_and_pythons_resource_tracker_are_not_waited_for() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "worker.py",
+        r#"
+import multiprocessing.resource_tracker as tracker, subprocess, sys
+server = "import socket; door = socket.create_server(('127.0.0.1', 0)); print(); door.accept()"
+subprocess.Popen(["sleep", "10000"])
+subprocess.Popen([sys.executable, "-uc", server], stdout=-1, pass_fds=[tracker.getfd()]).stdout.readline()
+"#,
+    );
+    let finished =
+        sandbox.run(&["run", "--grace", "1h", "worker.py"]).expect(0).says("is idle and is stopped");
+    assert!(!finished.stderr.contains("warning"), "{}", finished.stderr);
+}
+
+#[test]
 fn after_ctrl_c_sigterm_and_sighup() {
     let sandbox = littered();
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
-use crate::harness::{Finished, Running, Sandbox, skip};
+use crate::harness::{Finished, RUNYARD, Running, Sandbox, skip};
 
 const NOBODY: u32 = 65_534;
 
@@ -20,6 +20,79 @@ fn opened(sandbox: Sandbox) -> Option<Sandbox> {
 
 fn as_another_user(sandbox: &Sandbox, line: &str) -> Finished {
     Running::start(sandbox.program("bash").args(["-c", line]).uid(NOBODY).gid(NOBODY)).finish()
+}
+
+/// For a team's members, whose ids no account needs to have.
+const TEAM: u32 = 61_000;
+const ADA: u32 = 61_001;
+const BOB: u32 = 61_002;
+
+/// A `runs_dir` of that mode in the team's group, and a binary that all can run.
+fn for_a_team(mode: u32) -> Option<Sandbox> {
+    let mut sandbox = opened(Sandbox::new())?;
+    let binary = sandbox.dir.with_file_name("runyard");
+    fs::hard_link(RUNYARD, &binary).or_else(|_| fs::copy(RUNYARD, &binary).map(drop)).unwrap();
+    sandbox.set("RUNYARD", binary.to_str()?);
+    fs::create_dir(&sandbox.home).unwrap();
+    std::os::unix::fs::chown(&sandbox.home, None, Some(TEAM)).unwrap();
+    fs::set_permissions(&sandbox.home, Permissions::from_mode(mode)).unwrap();
+    Some(sandbox)
+}
+
+fn as_member(sandbox: &Sandbox, user: u32, line: &str) -> Finished {
+    let identity = [format!("--reuid={user}"), format!("--regid={user}"), format!("--groups={TEAM}")];
+    let line = format!(r#"runyard() {{ "$RUNYARD" "$@"; }}; {line}"#);
+    Running::start(sandbox.program("setpriv").args(identity).args(["bash", "-ec", &line])).finish()
+}
+
+#[test]
+fn a_team_shares_a_runs_dir_and_each_changes_only_their_own() {
+    for (mode, umask) in [(0o2775, "022"), (0o770, "022"), (0o1777, "022"), (0o2775, "002")] {
+        let Some(sandbox) = for_a_team(mode) else { return };
+        let by = |user, line: &str| as_member(&sandbox, user, &format!("umask {umask}; {line}"));
+        let sweep = |user: u32| format!("runyard sweep -d --grid a={user} echo {{a}}; runyard wait last >&2");
+        let [(ada, adas_sweep), (bob, _)] = [ADA, BOB].map(|user| {
+            by(user, "runyard map --range 1-2 echo {}").expect(0);
+            let sweep = by(user, &sweep(user)).id();
+            assert_eq!(by(user, "runyard status last --json").json()["id"], *sweep);
+            (by(user, "runyard run -d sleep 1000").id(), sweep)
+        });
+        assert_eq!(by(ADA, "runyard status last --json").json()["id"], *ada);
+        for command in ["cancel", "rm", "resume"] {
+            by(BOB, &format!("runyard {command} {ada}")).expect(2).says("belongs to another user");
+        }
+        by(BOB, &format!("runyard rm {adas_sweep}")).expect(2).says("belongs to another user");
+        let writable = format!(r#"find "$RUNYARD_HOME" -mindepth 2 -user {ADA} ! -type l -writable"#);
+        assert_eq!(by(BOB, &writable).expect(0).stdout, "");
+        by(BOB, &format!(r#"mv "$RUNYARD_HOME/runs/{ada}" "$RUNYARD_HOME/runs/taken""#)).expect(1);
+        by(BOB, "runyard cancel last").expect(0).says(&bob);
+        assert_eq!(
+            by(BOB, &format!("runyard status {ada} --json")).json()["exit_code"],
+            serde_json::Value::Null
+        );
+        by(ADA, &format!("runyard cancel last; runyard rm --output last {adas_sweep}")).expect(0);
+    }
+}
+
+#[test]
+fn a_plan_that_declares_a_credential_is_private() {
+    let sandbox = Sandbox::new();
+    let line = r#"umask 022; for name in MAX_TOKENS HF_TOKEN; do
+        "$RUNYARD" run --name $name -e $name=1 true; done; stat -c %a "$RUNYARD_HOME"/runs/{max,hf}*/plan.json"#;
+    assert_eq!(sandbox.shell(line).finish().expect(0).stdout, "644\n600\n");
+}
+
+#[test]
+fn the_state_folder_is_private_even_if_it_was_not() {
+    let mut sandbox = Sandbox::new();
+    let state = sandbox.dir.with_file_name("state");
+    sandbox.set("RUNYARD_HOME", "");
+    sandbox.set("XDG_STATE_HOME", state.to_str().unwrap());
+    let mode = r#"stat -c %a "$XDG_STATE_HOME/runyard""#;
+    let line = format!(
+        r#"umask 022; "$RUNYARD" run true; {mode}; chmod 755 "$XDG_STATE_HOME/runyard"; "$RUNYARD" list >&2; {mode}"#
+    );
+    assert_eq!(sandbox.shell(&line).finish().expect(0).stdout, "700\n700\n");
 }
 
 #[test]

@@ -291,13 +291,15 @@ def test_large_values_go_to_tmpdir_and_leave_with_the_run(given_by, tmp_path, mo
     assert not list(room.glob("*/large"))
 
 
-def test_a_chain_does_not_keep_its_past_arguments():
+def test_a_chain_does_not_keep_its_past_arguments_and_can_still_be_made_again(tmp_path):
     def step(state, batch):
         return state[0] + batch[0], bytes(100_000)
 
-    with runyard.Executor(1) as pool:
+    with runyard.Executor(1, env={"TMPDIR": tmp_path}) as pool:
         state, most = (0, b""), 0
-        for _ in range(200):
+        for number in range(200):
+            if number == 150:
+                assert [file.unlink(missing_ok=True) for file in tmp_path.glob("*/large/*")]
             state = pool.submit(step, state, b"\1" * LARGE)
             assert state.exception() is None
             most = max(most, len(list(pool._session.values.folder.iterdir())))

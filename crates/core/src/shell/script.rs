@@ -6,13 +6,16 @@ mod words;
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{MARK, Place, Quote, Reading, is_in_name};
+use super::{MARK, Place, Quote, Reading, is_in_name, is_name};
 
 /// What stands in a word's text for a variable's value, and for a command's output.
 pub(super) const VARIABLE: char = '\x01';
 pub(super) const OUTPUT: char = '\x02';
 /// Of brackets and of scripts within scripts.
 const DEEPEST: usize = 32;
+
+/// Bash evaluates what they are given, or expands it again.
+const EVALUATED: [&str; 7] = ["RANDOM", "SRANDOM", "OPTIND", "SECONDS", "HISTCMD", "PS4", "BASH_ENV"];
 
 pub(super) struct Script {
     /// One for each [`MARK`].
@@ -65,7 +68,8 @@ struct Parser<'a> {
 }
 
 pub(super) fn read(text: &str, depth: usize) -> Script {
-    let mut parser = Parser { text, depth, ..Parser::default() };
+    let counted = EVALUATED.map(str::to_owned).into();
+    let mut parser = Parser { text, depth, counted, ..Parser::default() };
     parser.nested(|parser| parser.commands(false));
     let Parser { mut places, counted, stored, reads_input, evaluates_variables, is_unclear, .. } = parser;
     for (_, place) in stored.iter().filter(|(name, _)| evaluates_variables || counted.contains(name)) {
@@ -154,6 +158,12 @@ impl<'a> Parser<'a> {
             ..Place::new(reading, None)
         });
         self.places.len() - 1
+    }
+
+    /// Any name in that part of the text may be a variable that arithmetic evaluates.
+    fn count_names(&mut self, part: Range<usize>) {
+        let names = self.text[part].split(|c| !is_in_name(c)).filter(|word| is_name(word));
+        self.counted.extend(names.map(str::to_owned));
     }
 
     fn evaluate(&mut self, places: Range<usize>) {

@@ -155,6 +155,7 @@ impl Parser<'_> {
             }
             _ => {}
         }
+        arguments.iter().filter(|_| name == "let").for_each(|word| self.count_names(word.span.clone()));
         self.operands_of_tests(words);
         uses.into_iter().for_each(|found| self.apply(found, words, command));
     }
@@ -171,7 +172,7 @@ impl Parser<'_> {
                 for side in [at.wrapping_sub(1), at + 1].into_iter().filter_map(|at| words.get(at)) {
                     side.own.iter().for_each(|place| self.places[*place].reading = Reading::Arithmetic);
                     self.evaluate(side.places.clone());
-                    self.counted.insert(side.text.trim_start_matches(VARIABLE).to_owned());
+                    self.count_names(side.span.clone());
                 }
             } else if let Some(name) = words.get(at + 1).filter(|_| takes_names && word.text == "-v") {
                 self.evaluate(name.places.clone());

@@ -1,7 +1,7 @@
 //! One word of a script: its quotes and its expansions.
 
 use super::{HereDocument, OUTPUT, Parser, VARIABLE, Word};
-use crate::shell::{MARK, Place, Quote, Reading, is_in_name, is_name};
+use crate::shell::{MARK, Place, Quote, Reading, is_in_name};
 
 impl Parser<'_> {
     pub(super) fn word(&mut self) -> Word {
@@ -116,7 +116,7 @@ impl Parser<'_> {
 
     /// The inside of `${...}`.
     fn parameter(&mut self, quote: Quote) {
-        let mut inside = Word::default();
+        let (start, mut inside) = (self.at, Word::default());
         while let Some(c) = self.peek().filter(|c| *c != '}') {
             self.next();
             match c {
@@ -127,6 +127,15 @@ impl Parser<'_> {
                 '"' => self.double_quoted(&mut inside),
                 _ => self.common(c, quote, &mut inside),
             }
+        }
+        // A subscript or an offset is arithmetic, and `${!x}` and `${x@P}` evaluate x.
+        let operator = self.text[start..self.at].trim_start_matches(is_in_name);
+        let is_offset =
+            operator.strip_prefix(':').is_some_and(|rest| !rest.starts_with(['-', '=', '?', '+']));
+        if operator.starts_with(['!', '@']) {
+            self.count_names(start..self.at);
+        } else if is_offset || operator.starts_with('[') {
+            self.count_names(self.at - operator.len()..self.at);
         }
         self.expect("}");
     }
@@ -145,8 +154,7 @@ impl Parser<'_> {
             }
         });
         self.evaluate(places);
-        let names = self.text[start..self.at].split(|c| !is_in_name(c)).filter(|word| is_name(word));
-        self.counted.extend(names.map(str::to_owned));
+        self.count_names(start..self.at);
         self.expect(end);
     }
 

@@ -72,10 +72,12 @@ fn with_linked(scratch: PathBuf) -> Vec<PathBuf> {
 }
 
 /// Makes `link`, in a scratch folder, lead to a folder in this process's TMPDIR, which is where a node has room.
+/// If that is full or missing, the scratch folder serves.
 pub(crate) fn link_to_tmpdir(link: &Path) {
     let Some(scratch) = link.parent().filter(|_| !link.exists()) else { return };
     let [.., tmpdir] = parents();
-    let target = beside(scratch, &tmpdir).unwrap_or_else(|| scratch.to_owned()).join("large");
+    let roomy = has_room(&tmpdir).then(|| beside(scratch, &tmpdir)).flatten();
+    let target = roomy.unwrap_or_else(|| scratch.to_owned()).join("large");
     // Without it, only what needs the folder fails, and says so.
     let _ = (fs::create_dir(&target), std::os::unix::fs::symlink(&target, link));
 }

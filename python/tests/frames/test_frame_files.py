@@ -249,15 +249,14 @@ def test_what_has_changed_is_not_reused(change, expected):
 
 
 SCALED = """
-import functools, os, sys
+import os, sys
 from pathlib import Path
 import runyard.data as smallpond
 
-weight = functools.cache(lambda: int(Path("weight").read_text()))
-
 def scale(row):
     assert row["item"] < 3 or not Path("crash").exists()
-    return {"item": weight() * int(os.environ["INHERITED"]) * int(os.environ["DECL" + name])}
+    weight = int(Path("weight").read_text())
+    return {"item": weight * int(os.environ["INHERITED"]) * int(os.environ["DECL" + name])}
 
 name = "ARED"
 env = {"DECLARED": sys.argv[1]}

@@ -147,9 +147,10 @@ pub(super) async fn keep_logs(daemon: &Daemon, run: &Launched, containers: &[Con
 
 fn write_once(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut draft = tempfile::Builder::new()
-        .permissions(std::fs::Permissions::from_mode(0o666))
+        .permissions(std::fs::Permissions::from_mode(0o644))
         .tempfile_in(path.parent().unwrap_or(path))?;
     draft.write_all(bytes)?;
+    runyard_core::record::sync(draft.as_file())?;
     Ok(draft.persist_noclobber(path).map(drop)?)
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod gpus;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -57,7 +58,7 @@ impl Backend for Local {
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
         let commands = agent_commands(request)?;
         let path = request.record.backend_log(request.launch.number);
-        let log = File::options().create(true).append(true).open(&path).map_err(about(&path))?;
+        let log = File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
         let (mut children, mut tethers) = (Vec::new(), Vec::new());
         let started = commands.iter().try_for_each(|command| {
             let stdout = if request.foreground {

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use runyard_core::record::about;
 use runyard_core::state::{self, Outcome, State, Store};
 
 use super::script::{Script, step_name};
@@ -178,7 +177,7 @@ fn send_what_fits(
     }
     let first = &elements[0];
     let path = batch.dir.join(element::script_name(batch.tag, first.place));
-    std::fs::write(&path, array_script(batch, elements)).map_err(about(&path))?;
+    submit::write_script(&path, &array_script(batch, elements))?;
     let arguments = |count| [after, &[indexes(count, batch.limit)]].concat();
     // Slurm refuses an array whole, and does not say how much room there is.
     let fits = |count: &usize| {

@@ -1,6 +1,8 @@
 //! Hands the script to Slurm, once.
 
 use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -34,8 +36,16 @@ const DEVICE_LISTS: [&str; 4] =
 
 pub(super) fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
     let path = request.record.dir().join(step_name(&request.launch.tag) + ".sh");
-    std::fs::write(&path, &script.text).map_err(about(&path))?;
+    write_script(&path, &script.text)?;
     Ok(path)
+}
+
+/// Whoever could change it would run commands as this user, so no umask allows that.
+pub(super) fn write_script(path: &Path, text: &str) -> Result<()> {
+    let file = File::options().write(true).create(true).truncate(true).mode(0o644).open(path);
+    // NFS reports a full quota only at the close, and half a script may do anything.
+    let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| Ok(nix::unistd::close(file)?));
+    Ok(file.and_then(write).map_err(about(path))?)
 }
 
 pub(super) fn submitter(program: &str) -> Command {
@@ -133,7 +143,7 @@ pub(super) fn job_id(reply: &str) -> Result<String> {
 /// Runs the script here, where its sruns take nodes of the allocation. Returns once an agent has started.
 pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
     let path = request.record.backend_log(request.launch.number);
-    let log = File::options().create(true).append(true).open(&path).map_err(about(&path))?;
+    let log = File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
     let mut shell = submitter("/bin/sh");
     shell.arg(write(request, script)?).current_dir("/").stdout(log.try_clone()?).stderr(log);
     // SAFETY: one system call, which neither allocates nor locks.

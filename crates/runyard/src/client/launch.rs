@@ -1,6 +1,7 @@
 //! What is written to a record around a launch, whether the run is alone or a point of a sweep.
 
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use runyard_backends::travel::snapshot;
@@ -89,7 +90,11 @@ impl View {
 pub(super) fn refit(Launched { record, header }: &Launched, has_shared_folder: bool) -> Result<()> {
     record.write_header(header).and_then(|()| record.mend_secret()).map_err(unwritable)?;
     if has_shared_folder {
-        std::fs::create_dir_all(&header.output_dir).map_err(about(&header.output_dir))?;
+        std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(&header.output_dir)
+            .map_err(about(&header.output_dir))?;
     }
     Ok(())
 }

@@ -156,6 +156,11 @@ impl Daemon {
         self.api.info().await.map_err(refused("describe itself"))
     }
 
+    pub async fn is_podman(&self) -> Result<bool> {
+        let version = self.api.version().await.map_err(refused("give its version"))?;
+        Ok(version.components.iter().flatten().any(|component| component.name.starts_with("Podman")))
+    }
+
     pub async fn health(&self) -> Result<Health> {
         let info = self.info().await?;
         let kind = if is_rootless(&info) { "rootless Docker" } else { "Docker" };

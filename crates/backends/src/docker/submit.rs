@@ -1,11 +1,13 @@
 //! Makes a launch's network and containers, or else nothing.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerCreateBody, NetworkCreateRequest};
 use bollard::query_parameters::CreateContainerOptions;
 use futures_util::future::join_all;
+use runyard_core::Invalid;
 use runyard_core::record::about;
 
 use super::daemon::{Address, Daemon, is_rootless, words};
@@ -20,6 +22,7 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
     let mut machine = Machine::this(request.plan)?;
     let mut rendered = Rendered::new(request, &machine)?;
     let daemon = Daemon::connect(Address::from_env()?).await?;
+    refuse_what_podman_ignores(&daemon, &rendered, request).await?;
     let images: BTreeSet<&str> = request.plan.roles.iter().filter_map(|role| role.image.as_deref()).collect();
     for image in images {
         images::provide(&daemon, image, request).await?;
@@ -50,6 +53,29 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
         request.reporter.warn(&format!("could not clear up after the submission: {error}"));
     }
     launched.map(|()| Submitted::new(render::name(request), &daemon.address))
+}
+
+/// Podman answers Docker's API. But it drops a request for GPUs, and makes a mount's source that is missing.
+async fn refuse_what_podman_ignores(
+    daemon: &Daemon,
+    rendered: &Rendered,
+    request: &Request<'_>,
+) -> Result<()> {
+    let mut settings = rendered.containers.iter().filter_map(|(_, body)| body.host_config.as_ref());
+    let missing = request.plan.mounts.iter().find(|mount| !Path::new(&mount.source).exists());
+    let invalid = if settings.any(|settings| settings.device_requests.is_some()) {
+        Invalid::new(format!(
+            "the daemon at {} is Podman, which would start the containers without their GPUs",
+            daemon.address.host
+        ))
+        .help("use a Docker daemon, or run without GPUs with `--gpus 0`")
+    } else if let Some(mount) = missing {
+        Invalid::new(format!("cannot mount {}, which does not exist", mount.source))
+            .help("make that folder, or correct the mount")
+    } else {
+        return Ok(());
+    };
+    if daemon.is_podman().await? { Err(invalid.into()) } else { Ok(()) }
 }
 
 async fn create_network(daemon: &Daemon, network: Option<&NetworkCreateRequest>) -> Result<()> {

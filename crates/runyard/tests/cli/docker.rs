@@ -132,6 +132,28 @@ fn limits_shared_memory_and_mounts_reach_the_container() {
 }
 
 #[test]
+fn what_podman_would_ignore_is_refused() {
+    let mut sandbox = crate::harness::Sandbox::new();
+    let socket = sandbox.dir.with_file_name("podman.sock");
+    let listener = UnixListener::bind(&socket).unwrap();
+    std::thread::spawn(move || {
+        let body = r#"{"ApiVersion": "1.41", "Components": [{"Name": "Podman Engine", "Version": "4.3.1"}]}"#;
+        for mut client in listener.incoming().flatten() {
+            let _ = client.read(&mut [0; 4096]);
+            let _ = write!(
+                client,
+                "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            );
+        }
+    });
+    sandbox.set("DOCKER_HOST", &format!("unix://{}", socket.display()));
+    for (flag, words) in [("--gpus=1", "is Podman"), ("--mount=absent:/data", "does not exist")] {
+        sandbox.run(&["run", "-b", "docker", "--image", "any", flag, "true"]).expect(2).says(words);
+    }
+}
+
+#[test]
 fn in_place_works_in_the_submitters_folder() {
     let Some(target) = target() else { return };
     target.start(&["--in-place", "sh", "-c", "pwd > where"]).finish().expect(0);

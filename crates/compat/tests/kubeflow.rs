@@ -88,6 +88,13 @@ fn refused(text: &str, target: Target, words: &str) {
 }
 
 #[test]
+fn in_torchruns_place_each_worker_gets_its_own_local_rank() {
+    let job = planned(&torch("command: [torchrun, train.py, 'out/${local_rank}']"), Target::Pods);
+    let command = job.trainer().command.to_string();
+    assert!(command.contains("LOCAL_RANK") && !command.contains("local_rank"), "{command}");
+}
+
+#[test]
 fn workers_per_node_follow_trainers_rules() {
     for (runtime, trainer, procs) in [
         ("torch", "", 1),
@@ -223,7 +230,7 @@ fn patches_apply_in_order_and_the_train_job_last() {
     );
     assert_eq!(pod["volumes"][0]["secret"]["defaultMode"], 0o440);
     assert_eq!(pod["containers"][0]["volumeMounts"], json!([{"name": "data", "mountPath": "/data"}]));
-    assert_eq!(pod["containers"][0]["resources"]["limits"], json!({"cpu": null}));
+    assert_eq!(pod["containers"][0]["resources"]["limits"], json!({"cpu": null, "memory": "1Gi"}));
     assert_eq!(
         (role.image.as_deref(), &*role.command.to_string(), job.plan.grace.0.as_secs()),
         (Some("mine"), "node x", 7)
@@ -238,7 +245,7 @@ fn patches_apply_in_order_and_the_train_job_last() {
         (&pod["serviceAccountName"], &flagged.pod("node")["serviceAccountName"]),
         (&json!("ml"), &Value::Null)
     );
-    assert_eq!(flagged.pod("node")["containers"][0]["resources"]["requests"], json!({}));
+    assert_eq!(flagged.pod("node")["containers"][0]["resources"]["requests"], json!({"memory": null}));
 
     for (pod, words) in [
         ("containers: [{name: node, env: [{name: A, value: b}]}]", "cannot set the variables of node"),

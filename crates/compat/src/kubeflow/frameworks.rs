@@ -157,7 +157,12 @@ impl Framework {
             .interpreter(python)
             .into_iter()
             .map(Text::literal)
-            .chain(arguments.script.iter().cloned())
+            .chain(
+                arguments
+                    .script
+                    .iter()
+                    .map(|word| word.replace("${local_rank}", &Text::variable("LOCAL_RANK"))),
+            )
             .collect();
         true
     }

@@ -68,7 +68,15 @@ impl Step {
         main.image = trainer.image.clone().or(main.image.take());
         trainer.command.iter().for_each(|command| main.command.clone_from(command));
         trainer.args.iter().for_each(|args| main.args.clone_from(args));
-        trainer.resources_per_node.iter().for_each(|resources| main.resources.clone_from(resources));
+        if let Some(given) = trainer.resources_per_node.clone() {
+            main.resources.requests.extend(given.requests);
+            main.resources.limits.extend(given.limits);
+            for claim in given.claims.into_iter().flatten() {
+                let claims = main.resources.claims.get_or_insert_default();
+                claims.retain(|other| other["name"] != claim["name"]);
+                claims.push(claim);
+            }
+        }
         set_variables(main, &trainer.env);
     }
 

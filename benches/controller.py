@@ -22,7 +22,7 @@ import measure
 from measure import Bench, BenchError, Row, Target
 
 API = "trainer.kubeflow.org/v1alpha1"
-KINDS = "configmaps,secrets,services,roles,rolebindings,jobs"
+KINDS = "configmaps,secrets,services,serviceaccounts,roles,rolebindings,jobs"
 OWNED = "runyard/train-job"
 CLIENTS = 8
 Object = dict[str, Any]

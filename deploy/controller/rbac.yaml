@@ -25,21 +25,27 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, get, list, watch, patch, delete]
-  # A run's runtime, state and plan, and the agent.
+  # A run's runtime, its state, the outline of its plan, and the agent.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [create, get, list, watch, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # It makes a Secret for each run, and can read none.
+  # It makes Secrets for each run, and can read none.
   - apiGroups: [""]
-    resources: [secrets, services, persistentvolumeclaims]
+    resources: [secrets, services]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [create, get]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]
-  # Lets a run's pods use that run's state.
+  # Each run gets a service account of its own, with the pull secrets of `default`, which may use that run's state.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [create, get]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [create]

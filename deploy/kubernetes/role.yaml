@@ -9,7 +9,7 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, get, list, patch, deletecollection]
-  # A run's state and plan, the agent and the code. Setting an object's owner takes `delete`.
+  # A run's state and outcome, and the agent. Setting an object's owner takes `delete`.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [create, get, list, watch, patch, delete, deletecollection]
@@ -20,10 +20,11 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
-  # A lone worker's stdin, `runyard cp`, and a Python Executor's tunnel.
+  # A lone worker's stdin, fetching files, and a Python Executor's tunnel.
   - apiGroups: [""]
     resources: [pods/attach, pods/exec, pods/portforward]
     verbs: [create, get]
+  # A run's code, commands and variables are Secrets, which runyard never reads back.
   - apiGroups: [""]
     resources: [secrets, services]
     verbs: [create]
@@ -33,7 +34,11 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
-  # Lets a run's pods use that run's state. Kubernetes lets nobody grant a right that they lack.
+  # Each run gets a service account of its own, with the pull secrets of `default`, which may use that run's state.
+  # Kubernetes lets nobody grant a right that they lack. With account.yaml, these two rules are not needed.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [create, get]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [create]

@@ -116,6 +116,9 @@ pub trait Backend: Send + Sync {
     }
 
     /// Copies a file or folder at a relative `path` in the output folder to exactly `destination`.
+    ///
+    /// Without a shared folder, it may also look in the nodes' working folder, and a path that starts with `.` or `..`
+    /// is there alone.
     fn copy_output(
         &self,
         run: &Launched,

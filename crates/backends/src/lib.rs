@@ -19,7 +19,7 @@ pub use backend::{
     Backend, Capabilities, Description, Folders, Health, Images, Launched, Nodes, Submitted, Wake, Watch,
 };
 pub use error::{Error, Result};
-pub use kubernetes::{fetch_object, gate, hosted, pod};
+pub use kubernetes::{fetch_object, files, gate, hosted, pod};
 pub use registry::{Entry, Origin, Registry};
 pub use request::{Quiet, Reporter, Request};
 pub use runyard_agent::Urgency;

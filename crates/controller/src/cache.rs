@@ -15,12 +15,11 @@ use kube::{Api, Client, Resource, ResourceExt};
 use runyard_backends::Result;
 use runyard_backends::hosted::{ApiError, Kind, names};
 use runyard_compat::kubeflow::{CLUSTER_RUNTIME, RUNTIME, TRAIN_JOB};
-use runyard_core::job::Command;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::log;
-use crate::seen::{self, PLAN_PART, STATE_PART, Seen};
+use crate::seen::{PLAN_PART, STATE_PART, Seen};
 use crate::status::STALLED;
 use crate::train_job::{self, LABEL, TrainJob};
 
@@ -81,7 +80,7 @@ impl Cache {
             train_jobs,
             jobs: keep_children(client, namespace, LABEL, trim_job, &wake).await,
             pods: keep_children(client, namespace, LABEL, trim_pod, &wake).await,
-            maps: keep_children(client, namespace, &parts, trim_map, &wake).await,
+            maps: keep_children(client, namespace, &parts, |_| (), &wake).await,
         };
         (cache, stream::poll_fn(move |context| woken.poll_recv(context)))
     }
@@ -188,13 +187,4 @@ fn trim_pod(pod: &mut Pod) {
     });
     let containers = pod.status.iter_mut().flat_map(|status| status.container_statuses.iter_mut().flatten());
     containers.for_each(|container| (container.volume_mounts, container.resources) = (None, None));
-}
-
-fn trim_map(map: &mut ConfigMap) {
-    let Some(mut plan) = seen::plan_in(map) else { return };
-    plan.options.retain(|name, _| name == "queue");
-    for role in &mut plan.roles {
-        (role.command, role.env) = (Command::Words(Vec::new()), Default::default());
-    }
-    map.data = serde_json::to_string(&plan).ok().map(|plan| [(names::PLAN_KEY.to_owned(), plan)].into());
 }

@@ -142,7 +142,7 @@ impl<'a> Prepared<'a> {
     }
 
     /// The Jobs come last, so a launch that has them all lacks nothing.
-    pub async fn make_rest(&self, manifests: &Manifests, state: &Value) -> Result<(), Trouble> {
+    pub async fn make_rest(&self, manifests: &Manifests, state: &Value, launch: u32) -> Result<(), Trouble> {
         let of_launch = |object: &Value| {
             let mut object = self.owned(object.clone());
             object["metadata"]["ownerReferences"] = json!([state]);
@@ -159,12 +159,18 @@ impl<'a> Prepared<'a> {
                 self.translation.retained_claims.iter().any(|name| claim["metadata"]["name"] == **name);
             if is_retained { claim.clone() } else { self.owned(claim.clone()) }
         });
-        let supports: Vec<Value> =
-            manifests.supports.iter().map(of_launch).chain([secret]).chain(claims).collect();
+        let supports: Vec<Value> = manifests.supports.iter().map(of_launch).chain([secret]).collect();
+        for claim in claims {
+            // One that an earlier TrainJob of this name had may be on its way out.
+            hosted::make_claim(self.cluster, &claim, launch).await.map_err(|error| match error.into() {
+                Trouble::Final(reason) => Trouble::Passing(Reason::new("RequestFailed", reason.message)),
+                other => other,
+            })?;
+        }
         for made in join_all(supports.iter().map(|object| self.cluster.ensure(object))).await {
             made?;
         }
-        self.cluster.ensure(&of_launch(&manifests.binding)).await?;
+        manifests.access.grant(self.cluster, of_launch).await?;
         self.context.agent.supply(self.cluster).await?;
         for job in &manifests.jobs {
             let mut job = self.owned(job.clone());

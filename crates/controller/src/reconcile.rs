@@ -172,9 +172,9 @@ impl Pass<'_> {
                         .stop(Urgency::Immediate, |state| state.close(Outcome::Cancelled))
                         .await?;
                 }
-                self.launch(&state, None).await?;
+                self.launch(&state).await?;
             }
-            (Next::Supplement, Some(launch)) => self.launch(&launch.state, launch.plan.clone()).await?,
+            (Next::Supplement, Some(launch)) => self.launch(&launch.state).await?,
             (Next::Watch(reason), _) => self.watch(&seen, reason).await?,
             (Next::Cancel, Some(launch)) => {
                 drop(self.store(&launch.name).stop(Urgency::Graceful, |state| state.cancel = true).await?)
@@ -202,10 +202,8 @@ impl Pass<'_> {
         Ok(Some(LOOK_AGAIN))
     }
 
-    /// `plan` is the one that the launch already has.
-    async fn launch(&mut self, state: &State, plan: Option<runyard_core::Plan>) -> Result<(), Trouble> {
-        let mut prepared = Prepared::new(self.context, self.train_job, self.cluster).await?;
-        prepared.plan = plan.unwrap_or(prepared.plan);
+    async fn launch(&mut self, state: &State) -> Result<(), Trouble> {
+        let prepared = Prepared::new(self.context, self.train_job, self.cluster).await?;
         let (manifests, occasion) = (prepared.manifests(state.launch)?, state.launch.to_string());
         let owner = prepared.make_state(&manifests, state).await?;
 
@@ -224,7 +222,7 @@ impl Pass<'_> {
             self.emit(Level::Normal, &resumed, &occasion).await;
         }
 
-        prepared.make_rest(&manifests, &owner).await?;
+        prepared.make_rest(&manifests, &owner, state.launch).await?;
         self.notes.launched = Some(Instant::now());
         self.context.metrics.launches.inc();
         self.status.clear(STALLED);

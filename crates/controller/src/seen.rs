@@ -28,7 +28,7 @@ pub struct Launch {
     pub is_retired: bool,
     /// How its agents have been told to stop, if they have.
     pub stop: Option<Urgency>,
-    /// From the cache, it lacks commands, variables and options.
+    /// It lacks commands, variables and options.
     pub plan: Option<Plan>,
 }
 
@@ -136,6 +136,6 @@ impl Seen {
     }
 }
 
-pub fn plan_in(map: &ConfigMap) -> Option<Plan> {
+fn plan_in(map: &ConfigMap) -> Option<Plan> {
     serde_json::from_str(map.data.as_ref()?.get(names::PLAN_KEY)?).ok()
 }

@@ -1,7 +1,6 @@
 //! Submits a sweep's runs, and under a limit the [gate](super::gate) that holds them back.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -9,11 +8,12 @@ use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams};
 use serde_json::{Value, json};
 
+use super::account::Access;
 use super::bundle::Bundle;
 use super::cluster::{Cluster, ask};
 use super::gate::{self, Orders, SWEEP};
-use super::manifests::{self, Manifests, RBAC};
-use super::names::{self, BIN_DIR, CONTAINER, INPUT_DIR};
+use super::manifests::{self, Manifests};
+use super::names;
 use super::run::{ClusterRun, address_of};
 use super::{submit, template, upload};
 use crate::batch::Batch;
@@ -25,15 +25,19 @@ const GATE: &str = "gate";
 /// Gives each run's manifests in turn. Runs that share their code share one bundle of it.
 struct Maker<'a> {
     batch: &'a Batch<'a>,
-    last: Option<(Option<u64>, Manifests)>,
+    last: Option<(Option<Option<u64>>, Manifests)>,
 }
 
 impl Maker<'_> {
     fn make(&mut self, place: usize) -> Result<&Manifests> {
         let Batch { sweep, requests, limit, going, .. } = *self.batch;
-        let (request, code) = (&requests[place], packed::identity(requests[place].record));
+        let request = &requests[place];
+        // A run that is resumed is also sent the files that it has written.
+        let code = (request.launch.number == 0).then(|| packed::identity(request.record));
         let mut manifests = match self.last.take() {
-            Some((same, last)) if same == code => Manifests::with_bundles(request, last.bundles)?,
+            Some((same, last)) if code.is_some() && same == code => {
+                Manifests::with_bundles(request, last.bundles)?
+            }
             _ => {
                 packed::unpack(request.record)?;
                 Manifests::new(request)?
@@ -54,7 +58,7 @@ struct Gate {
     orders: Orders,
     /// Holds the orders. It owns all else but the Job, which owns it.
     map: Value,
-    rights: [Value; 2],
+    access: Access,
     job: Value,
 }
 
@@ -81,12 +85,10 @@ impl Gate {
             {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["get", "list"]},
             {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": Vec::from_iter(jobs), "verbs": ["patch"]},
         ]);
-        let binding = json!({
-            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": options::text(options, "service_account").unwrap_or("default")}],
-        });
+        let mut pod = pod(batch, &name, agent)?;
+        let access = Access::new(&name, rules, [&mut pod], object);
         // It keeps no state, so a pod that is evicted is simply replaced.
-        let spec = json!({"backoffLimit": i32::MAX, "ttlSecondsAfterFinished": 0, "template": pod(batch, &name, agent)?});
+        let spec = json!({"backoffLimit": i32::MAX, "ttlSecondsAfterFinished": 0, "template": pod});
         let orders = Orders {
             sweep: batch.sweep.to_owned(),
             batch: batch.tag.to_owned(),
@@ -96,8 +98,7 @@ impl Gate {
         };
         Ok(Some(Self {
             map: object("v1", "ConfigMap", json!({"data": orders.data()})),
-            rights: [("Role", json!({"rules": rules})), ("RoleBinding", binding)]
-                .map(|(kind, body)| object(&format!("{RBAC}/v1"), kind, body)),
+            access,
             job: object("batch/v1", "Job", json!({"spec": spec})),
             name,
             orders,
@@ -106,10 +107,7 @@ impl Gate {
 
     async fn create(&self, cluster: &Cluster, agent: &Bundle, batch: &Batch<'_>) -> Result<()> {
         let owner = cluster.create(&self.map).await?;
-        for mut object in self.rights.clone() {
-            object["metadata"]["ownerReferences"] = json!([owner]);
-            cluster.create(&object).await?;
-        }
+        self.access.grant(cluster, |object| manifests::owned(object, &owner)).await?;
         upload::upload(cluster, agent, &owner, batch.requests[0].reporter).await?;
         upload::add_owner(cluster, &self.name, &cluster.create(&self.job).await?).await?;
         Ok(())
@@ -117,43 +115,9 @@ impl Gate {
 }
 
 fn pod(batch: &Batch<'_>, name: &str, agent: &Bundle) -> Result<Value> {
-    let request = &batch.requests[0];
-    let mut plan = request.plan.clone();
-    plan.options.shift_remove("output_claim");
-    let image = options::text(&plan.options, "helper_image").or(plan.roles[0].image.as_deref());
-    let mut pod = template::base(&plan, image.unwrap_or_default())?;
-    // A patch may be what lets pods into this namespace, or names their user.
-    template::patch(&mut pod, &plan)?;
-    let script = template::join_script(request) + "exec \"$@\"";
-    let command = ["sh", "-ec", &script, "sh"].map(String::from).into_iter();
-    let command = command
-        .chain(request.binary.command(Path::new(BIN_DIR)))
-        .chain(["pace".into(), format!("--gate={name}")]);
-    let pieces: Vec<Value> =
-        agent.pieces.iter().map(|piece| json!({"configMap": {"name": piece.name}})).collect();
-    let main = &pod["spec"]["containers"][0];
-    pod["spec"]["containers"] = json!([{
-        "name": CONTAINER,
-        "image": main["image"],
-        "imagePullPolicy": main["imagePullPolicy"],
-        "securityContext": main["securityContext"],
-        "command": template::literal(command),
-        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
-        "volumeMounts": [
-            {"name": "runyard-bin", "mountPath": BIN_DIR},
-            {"name": "runyard-input", "mountPath": INPUT_DIR, "readOnly": true},
-        ],
-    }]);
-    pod["spec"]["volumes"] = json!([{"name": "runyard-bin", "emptyDir": {}}, {"name": "runyard-input", "projected": {"sources": pieces}}]);
-    let own = json!({
-        "metadata": {"labels": {names::RUN: null, SWEEP: batch.sweep, names::PART: GATE}},
-        "spec": {
-            "initContainers": null,
-            "automountServiceAccountToken": true,
-            "terminationGracePeriodSeconds": 0,
-            "nodeSelector": {template::ARCHITECTURE: template::architecture(request)?},
-        },
-    });
+    let arguments = ["pace".into(), format!("--gate={name}")];
+    let mut pod = template::small(&batch.requests[0], template::pieces(agent).collect(), &arguments)?;
+    let own = json!({"metadata": {"labels": {names::RUN: null, SWEEP: batch.sweep, names::PART: GATE}}});
     template::merge(&mut pod, &own);
     Ok(pod)
 }
@@ -163,10 +127,9 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
     for place in 0..batch.requests.len() {
         let manifests = maker.make(place)?;
         if place == 0
-            && let Some(Gate { map, rights: [role, binding], job, .. }) =
-                Gate::new(batch, &manifests.bundles[0])?
+            && let Some(Gate { map, access, job, .. }) = Gate::new(batch, &manifests.bundles[0])?
         {
-            yaml += &manifests::documents([&map, &role, &binding, &job])?;
+            yaml += &manifests::documents([&map].into_iter().chain(access.objects()).chain([&job]))?;
         }
         yaml += &manifests.to_yaml()?;
     }
@@ -175,7 +138,7 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
 
 pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
     let Some(first) = batch.requests.first() else { return Ok(()) };
-    let cluster = Cluster::connect(&address_of(first.record, first.plan)).await?;
+    let cluster = Cluster::reach(&address_of(first.record, first.plan)).await?;
     let (mut maker, mut gate, mut accepted) = (Maker { batch, last: None }, None, 0);
     let all = async {
         for (place, request) in batch.requests.iter().enumerate() {

@@ -1,10 +1,13 @@
-//! The binary and the code, cut into pieces that each fit a ConfigMap and named after their content.
+//! The binary and the user's files, cut into pieces that each fit one object.
+//!
+//! The binary's pieces are ConfigMaps, which are named after their content and shared by all runs. The others are
+//! Secrets, which a user need not be able to read or list, so each submission sends its own.
 
 use std::fs;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use elf::ElfStream;
 use elf::endian::AnyEndian;
@@ -13,31 +16,38 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use runyard_core::Invalid;
 use runyard_core::record::about;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::travel::Binary;
+use super::files::{self, Keeping};
+use super::names::INPUT_DIR;
+use crate::travel::{Binary, snapshot};
 use crate::{Request, Result, options};
 
-/// A ConfigMap holds 1 MiB.
+/// A ConfigMap or a Secret holds 1 MiB.
 pub const PIECE_BYTES: usize = 1_000_000;
 /// A fast one, since a run waits for it.
 const LEVEL: u32 = 2;
 const CALL_FILE: &str = "call";
-const CODE_FILE: &str = "code";
+pub const CODE_FILE: &str = "code";
+pub const OUTPUT_FILE: &str = "output";
 
 #[derive(Clone)]
 pub struct Bundle {
     pub name: String,
-    /// For people: `the agent`, `the code` or `the function`.
+    /// For people: such as `the agent` or `the code`.
     pub what: &'static str,
     pub pieces: Vec<Piece>,
+    pub is_secret: bool,
+    /// The owner that its pieces had when this process last sent them all.
+    pub sent_under: Arc<Mutex<Value>>,
     /// Each piece is compressed as it is sent, so a bundle that the cluster has costs no such work.
     compress: bool,
 }
 
 #[derive(Clone)]
 pub struct Piece {
-    /// Of its ConfigMap.
+    /// Of its object.
     pub name: String,
     /// Of its file in a pod. Those of one file sort in their order.
     pub key: String,
@@ -78,8 +88,16 @@ pub fn agent_file(number: usize) -> String {
 }
 
 impl Bundle {
-    fn new(kind: &str, what: &'static str, files: Vec<(String, Source)>, compress: bool) -> io::Result<Self> {
+    /// With the `tag` of the launch that sends it, it is secret.
+    fn new(
+        kind: &str,
+        what: &'static str,
+        files: Vec<(String, Source)>,
+        compress: bool,
+        tag: Option<&str>,
+    ) -> io::Result<Self> {
         let (mut digest, mut pieces) = (Sha256::new_with_prefix([u8::from(compress)]), Vec::new());
+        digest.update(tag.unwrap_or_default());
         for (file, source) in files {
             let source = Arc::new(source);
             digest.update((source.len() as u64).to_le_bytes());
@@ -93,11 +111,11 @@ impl Bundle {
         }
         let name = format!("runyard-{kind}-{}", hex::encode(&digest.finalize()[..12]));
         pieces.iter_mut().zip(0..).for_each(|(piece, number)| piece.name = format!("{name}-{number}"));
-        Ok(Self { name, what, pieces, compress })
+        Ok(Self { name, what, pieces, is_secret: tag.is_some(), sent_under: Arc::default(), compress })
     }
 
-    fn of_bytes(file: &str, what: &'static str, bytes: Vec<u8>) -> io::Result<Self> {
-        Self::new(file, what, vec![(file.to_owned(), Source::Bytes(bytes))], false)
+    fn of_bytes(file: &str, what: &'static str, bytes: Vec<u8>, tag: &str) -> io::Result<Self> {
+        Self::new(file, what, vec![(file.to_owned(), Source::Bytes(bytes))], false, Some(tag))
     }
 
     pub fn agent(binary: &Binary, compress: bool) -> io::Result<Self> {
@@ -107,26 +125,53 @@ impl Bundle {
             let length = loaded_length(&file).unwrap_or(u64::MAX).min(file.metadata()?.len()) as usize;
             files.push((agent_file(number), Source::File { file, length }));
         }
-        Self::new("agent", "the agent", files, compress)
+        Self::new("agent", "the agent", files, compress, None)
     }
 
-    /// None for a run that has no snapshot.
-    pub fn code(request: &Request<'_>) -> io::Result<Option<Self>> {
-        let copy = request.record.code_dir();
-        let archive = match request.snapshot {
-            Some(snapshot) => archive(
-                snapshot.root(),
-                snapshot.folders().chain(snapshot.files()).map(Path::to_owned).collect(),
-            )?,
-            None if copy.exists() => {
-                let entries =
-                    walkdir::WalkDir::new(&copy).into_iter().collect::<walkdir::Result<Vec<_>>>()?;
-                let paths = entries.iter().flat_map(|entry| entry.path().strip_prefix(&copy));
-                archive(&copy, paths.map(Path::to_owned).collect())?
+    /// The snapshot, if the run has one. A run that is resumed also gets back the files that came from its pods.
+    pub fn files(request: &Request<'_>) -> Result<Vec<Self>> {
+        let Request { plan, record, launch, .. } = *request;
+        let mut sources = Vec::new();
+        match request.snapshot {
+            Some(snapshot) => {
+                let paths = snapshot.folders().chain(snapshot.files()).map(Path::to_owned).collect();
+                sources.push((CODE_FILE, "the code", snapshot.root().to_owned(), paths));
             }
-            None => return Ok(None),
+            None => {
+                sources.push((CODE_FILE, "the code", record.code_dir(), paths_below(&record.code_dir())?))
+            }
+        }
+        if launch.number > 0 && Keeping::of(plan) == Keeping::AtHome {
+            let folder = files::folders(plan, record).output_dir;
+            sources.push((OUTPUT_FILE, "the output folder", folder.clone(), paths_below(&folder)?));
+            let sizes =
+                sources.iter().flat_map(|(_, _, root, paths)| paths.iter().map(move |path| root.join(path)));
+            // A new snapshot is only asked about, and will be joined by what the run has written.
+            let written =
+                request.snapshot.map(|_| snapshot::written(record, Path::new(""))).unwrap_or_default();
+            let sizes = sizes.chain(written.iter().map(|path| record.code_dir().join(path)));
+            let bytes =
+                sizes.flat_map(fs::symlink_metadata).filter(fs::Metadata::is_file).map(|file| file.len());
+            let bytes: u64 = bytes.sum();
+            if let Some(limit) =
+                options::size(&plan.options, "snapshot_limit").filter(|limit| bytes > limit.0)
+            {
+                let (id, size) = (&plan.run_id, bytesize::ByteSize(bytes));
+                return Err(Invalid::new(format!(
+                    "{id} has no output claim, and its code and files take {size}, past the {limit} that can be sent back to its pods"
+                ))
+                .help(format!(
+                    "move what it can go on without out of {} and {}, or start a new run with `-o output_claim=NAME`",
+                    folder.display(),
+                    record.code_dir().display()
+                ))
+                .into());
+            }
+        }
+        let bundle = |(file, what, root, paths): (_, _, PathBuf, _)| {
+            Ok(Self::of_bytes(file, what, archive(&root, paths)?, &launch.tag)?)
         };
-        Self::of_bytes(CODE_FILE, "the code", archive).map(Some)
+        sources.into_iter().filter(|(_, _, _, paths)| !paths.is_empty()).map(bundle).collect()
     }
 
     /// None unless the run is of a Python function.
@@ -151,10 +196,15 @@ impl Bundle {
             .help("pass the paths of large data, or raise the option `snapshot_limit`")
             .into());
         }
-        Ok(Some(Self::of_bytes(CALL_FILE, "the function", fs::read(&path).map_err(about(&path))?)?))
+        Ok(Some(Self::of_bytes(
+            CALL_FILE,
+            "the function",
+            fs::read(&path).map_err(about(&path))?,
+            &request.launch.tag,
+        )?))
     }
 
-    /// What a piece's ConfigMap holds. gzip reads joined pieces as one file.
+    /// What a piece's object holds. gzip reads joined pieces as one file.
     pub async fn content(&self, piece: &Piece) -> io::Result<Vec<u8>> {
         if !self.compress {
             return piece.read();
@@ -179,13 +229,17 @@ fn loaded_length(program: &fs::File) -> Option<u64> {
     program.segments().iter().map(|segment| segment.p_offset.saturating_add(segment.p_filesz)).max()
 }
 
-/// The same files give the same bytes, whoever owns them and whenever they were written.
+/// With the folder itself, if it exists.
+fn paths_below(root: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = walkdir::WalkDir::new(root).into_iter().filter(|_| root.exists());
+    entries.map(|entry| Ok(entry?.path().strip_prefix(root).unwrap_or(root).to_owned())).collect()
+}
+
 fn archive(root: &Path, mut paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
     paths.retain(|path| !path.as_os_str().is_empty());
     paths.sort();
     paths.dedup();
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
-    archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
     archive.sparse(false);
     for path in paths {
@@ -195,9 +249,13 @@ fn archive(root: &Path, mut paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
     archive.into_inner()?.finish()
 }
 
-/// In a pod: unpacks the code whose pieces are in `input`, if there are any.
-pub fn unpack_code(input: &Path, target: &Path) -> io::Result<()> {
-    let bytes = join(input, CODE_FILE)?;
+/// In a pod: unpacks the archive of that name, if it has been given one.
+pub fn unpack(file: &str, target: &Path) -> io::Result<()> {
+    unpack_from(Path::new(INPUT_DIR), file, target)
+}
+
+fn unpack_from(input: &Path, file: &str, target: &Path) -> io::Result<()> {
+    let bytes = join(input, file)?;
     if bytes.is_empty() { Ok(()) } else { tar::Archive::new(GzDecoder::new(&bytes[..])).unpack(target) }
 }
 
@@ -223,7 +281,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn code_of_several_pieces_comes_back_whole_and_is_named_by_content_alone() {
+    fn code_of_several_pieces_comes_back_whole_with_its_modes() {
         let [source, input, target] = [(); 3].map(|()| tempfile::tempdir().unwrap());
         let noise: Vec<u8> =
             (0..40_000_u32).flat_map(|number| Sha256::digest(number.to_le_bytes())).collect();
@@ -231,25 +289,16 @@ mod tests {
         fs::write(&script, &noise).unwrap();
         fs::set_permissions(&script, fs::Permissions::from_mode(0o700)).unwrap();
         std::os::unix::fs::symlink("/data", source.path().join("link")).unwrap();
-        let pack = || {
-            let archive = archive(source.path(), vec!["run it".into(), "link".into()]).unwrap();
-            Bundle::of_bytes(CODE_FILE, "the code", archive).unwrap()
-        };
-
-        let bundle = pack();
+        let archive = archive(source.path(), vec!["run it".into(), "link".into()]).unwrap();
+        let bundle = Bundle::of_bytes(CODE_FILE, "the code", archive, "tag").unwrap();
         assert_eq!(bundle.pieces.len(), 2);
         bundle
             .pieces
             .iter()
             .for_each(|piece| fs::write(input.path().join(&piece.key), piece.read().unwrap()).unwrap());
-        unpack_code(input.path(), target.path()).unwrap();
+        unpack_from(input.path(), CODE_FILE, target.path()).unwrap();
         assert!(fs::read(target.path().join("run it")).unwrap() == noise);
-        assert_eq!(fs::metadata(target.path().join("run it")).unwrap().permissions().mode() & 0o777, 0o755);
+        assert_eq!(fs::metadata(target.path().join("run it")).unwrap().permissions().mode() & 0o777, 0o700);
         assert_eq!(fs::read_link(target.path().join("link")).unwrap(), Path::new("/data"));
-
-        fs::File::open(&script).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        assert_eq!(pack().name, bundle.name);
-        fs::write(&script, "other").unwrap();
-        assert_ne!(pack().name, bundle.name);
     }
 }

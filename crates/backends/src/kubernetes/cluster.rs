@@ -17,6 +17,7 @@ use runyard_core::job::Options;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
@@ -27,6 +28,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(60);
 /// A stream that has been silent this long is opened again, in case its connection has died unnoticed.
 const SILENCE: Duration = Duration::from_secs(300);
+const LANDMARK: &str = "kube-root-ca.crt";
 pub const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 fn runtime() -> io::Result<&'static Runtime> {
@@ -65,12 +67,25 @@ pub struct Address {
     /// None for the current one, or within a cluster.
     pub context: Option<String>,
     pub namespace: Option<String>,
+    /// A context's name means something only in one kubeconfig. None for a run that an older runyard submitted.
+    #[serde(default)]
+    pub server: Option<Server>,
+    /// The uid of an object that the cluster makes with the namespace. It stays when the server's URL changes.
+    #[serde(default)]
+    pub landmark: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Server {
+    pub url: String,
+    /// A digest of its certificate authority, since tunnels to different clusters may have one URL.
+    authority: String,
 }
 
 impl Address {
     pub fn of(options: &Options) -> Self {
         let option = |name| options::text(options, name).map(str::to_owned);
-        Self { context: option("context"), namespace: option("namespace") }
+        Self { context: option("context"), namespace: option("namespace"), ..Self::default() }
     }
 }
 
@@ -85,9 +100,35 @@ pub struct Cluster {
     pub client: Client,
     pub context: Option<String>,
     pub namespace: String,
+    pub server: Server,
 }
 
 impl Cluster {
+    /// Like [`Self::connect`], and fails if the kubeconfig now leads to another cluster than the address is of.
+    pub async fn reach(address: &Address) -> Result<Self> {
+        let cluster = Self::connect(address).await?;
+        let Some(server) = address.server.as_ref().filter(|server| **server != cluster.server) else {
+            return Ok(cluster);
+        };
+        if address.landmark.is_some() && cluster.landmark().await? == address.landmark {
+            return Ok(cluster);
+        }
+        let (theirs, ours) = (&server.url, &cluster.server.url);
+        Err(Error::backend_with_help(
+            format!("the run is on the cluster at {theirs}, and this kubeconfig leads to another, at {ours}"),
+            "set KUBECONFIG as it was when the run was submitted",
+        ))
+    }
+
+    async fn landmark(&self) -> ApiResult<Option<String>> {
+        Ok(ask(self.api::<ConfigMap>().get_metadata_opt(LANDMARK)).await?.and_then(|map| map.metadata.uid))
+    }
+
+    /// An address by which [`Self::reach`] knows this cluster again.
+    pub async fn full_address(&self) -> ApiResult<Address> {
+        Ok(Address { server: Some(self.server.clone()), landmark: self.landmark().await?, ..self.address() })
+    }
+
     /// Connections are kept, since a kubeconfig may run a slow program for its credentials.
     pub async fn connect(address: &Address) -> Result<Self> {
         static KNOWN: Mutex<BTreeMap<Address, Cluster>> = Mutex::new(BTreeMap::new());
@@ -95,7 +136,8 @@ impl Cluster {
         let is_valid = |cluster: &&Self| {
             cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
         };
-        if let Some(cluster) = known().get(address).filter(is_valid) {
+        let key = Address { server: None, landmark: None, ..address.clone() };
+        if let Some(cluster) = known().get(&key).filter(is_valid) {
             return Ok(cluster.clone());
         }
         let (config, context) = Self::configure(address).await?;
@@ -142,11 +184,19 @@ impl Cluster {
                 settings::refuse("namespace", &problem, "use lower-case letters, digits and `-`").into()
             );
         }
-        Ok(Self { client: Client::try_from(config).map_err(ApiError::from)?, context, namespace })
+        let authority = hex::encode(
+            &Sha256::digest(config.root_cert.iter().flatten().flatten().copied().collect::<Vec<u8>>())[..12],
+        );
+        let server = Server { url: config.cluster_url.to_string(), authority };
+        Ok(Self { client: Client::try_from(config).map_err(ApiError::from)?, context, namespace, server })
     }
 
     pub fn address(&self) -> Address {
-        Address { context: self.context.clone(), namespace: Some(self.namespace.clone()) }
+        Address {
+            context: self.context.clone(),
+            namespace: Some(self.namespace.clone()),
+            ..Address::default()
+        }
     }
 
     pub fn api<K: Kind>(&self) -> Api<K> {

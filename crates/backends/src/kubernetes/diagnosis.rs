@@ -102,8 +102,8 @@ impl Sight<'_> {
     }
 
     fn deletion(&self) -> Option<Outcome> {
-        // Another client may just have explained the run, and cleared it away.
-        if matches!(self.state.outcome(), Some(Outcome::Failed(_))) {
+        // It ended before that. Another client may just have explained it, and cleared it away.
+        if self.state.outcome().is_some() {
             return None;
         }
         if !self.may_have_expired {

@@ -11,13 +11,14 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, ResourceExt};
 use runyard_core::Plan;
-use runyard_core::job::Options;
+use runyard_core::job::{Command, Options};
 use runyard_core::plan::Placement;
 use runyard_core::record::{Launch, Record};
 use runyard_core::state::State;
 use serde_json::json;
 
 use super::bundle::Bundle;
+pub use super::claims::make as make_claim;
 pub use super::cluster::{Address, ApiError, ApiResult, Cluster, Kind, ask};
 use super::diagnosis::Sight;
 pub use super::manifests::Manifests;
@@ -92,13 +93,18 @@ impl Agent {
         Ok(plan)
     }
 
+    /// Among the supports is a ConfigMap with the plan's [`outline`].
     pub fn manifests(&self, plan: &Plan, number: u32, tag: &str) -> Result<Manifests> {
         let (nowhere, mut launch) = (Record::at(PathBuf::new()), Launch::new(number, String::new()));
         launch.tag = tag.to_owned();
-        Manifests::with_bundles(
-            &Request::new(plan, &nowhere, &launch, &self.binary, &Quiet),
-            vec![self.bundle.clone()],
-        )
+        let request = Request::new(plan, &nowhere, &launch, &self.binary, &Quiet);
+        let mut manifests = Manifests::with_bundles(&request, vec![self.bundle.clone()])?;
+        let mut map = manifests.outcome.clone();
+        map["metadata"]["name"] = super::names::plan(&super::names::launch(&plan.run_id, number)).into();
+        map["data"] = json!({names::PLAN_KEY: json!(outline(plan)).to_string()});
+        map["immutable"] = true.into();
+        manifests.supports.push(map);
+        Ok(manifests)
     }
 
     fn last_supplied(&self, namespace: &str) -> Arc<tokio::sync::Mutex<Option<Instant>>> {
@@ -149,6 +155,17 @@ impl Agent {
         }
         Ok(())
     }
+}
+
+/// What [`judge`] needs of a plan, and no command or variable. The plan itself is a Secret, which the host cannot read.
+fn outline(plan: &Plan) -> Plan {
+    let mut plan = plan.clone();
+    plan.options.retain(|name, _| name == "queue");
+    plan.setup.clear();
+    for role in &mut plan.roles {
+        (role.command, role.env) = (Command::Words(Vec::new()), Default::default());
+    }
+    plan
 }
 
 fn resolve(given: &Options) -> Result<Options> {

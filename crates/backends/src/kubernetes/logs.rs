@@ -1,4 +1,4 @@
-//! Reads pods' logs, and fills what they lack from the copies on the output claim.
+//! Reads pods' logs, and fills what they lack from the agents' copies, on the output claim or in the pods.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,12 +11,14 @@ use kube::api::LogParams;
 use runyard_core::state::Outcome;
 use tokio::sync::OnceCell;
 
-use super::claim::Visit;
 use super::cluster::{RECONNECT_PAUSE, ask};
+use super::files::fetch::Source;
+use super::files::visit::Visit;
+use super::files::{self, Keeping};
 use super::mirror::{Gaps, Mirror};
 use super::run::ClusterRun;
 use super::{names, pods};
-use crate::{Error, Result, options};
+use crate::{Error, Result};
 
 const AT_ONCE: usize = 16;
 const BLOCK_BYTES: usize = 64 << 10;
@@ -165,8 +167,8 @@ impl<'a> Logs<'a> {
 
     /// None without an output claim.
     async fn visit(&self) -> Option<&Visit> {
-        options::text(&self.run.plan.options, "output_claim")?;
-        self.visit.get_or_init(async || Visit::begin(self.run).await.ok()).await.as_ref()
+        files::has_claim(&self.run.plan).then_some(())?;
+        self.visit.get_or_init(async || Visit::to_claim(self.run).await.ok()).await.as_ref()
     }
 
     /// The names of the logs on the claim, among them those of pods that came and went unseen.
@@ -218,10 +220,16 @@ impl<'a> Logs<'a> {
         }
     }
 
-    /// Reads on from the claim's copy of a log. Returns whether there is one.
+    /// Reads on from the agent's copy of a log. Returns whether there is one.
     async fn recover(&self, mirror: &Mirror) -> bool {
-        let (Some(visit), Ok(cursor)) = (self.visit().await, mirror.cursor()) else { return false };
-        let path = names::log_copy(&self.run.plan.run_id, mirror.launch, mirror.node, &mirror.pod);
+        let mut path = names::log_copy(&self.run.plan.run_id, mirror.launch, mirror.node, &mirror.pod);
+        let mut source = None;
+        if Keeping::of(&self.run.plan) == Keeping::AtHome {
+            source = Source::find(self.run, &mirror.pod).await.ok().flatten();
+            path = source.iter().fold(path, |path, source| source.log(&mirror.pod, path));
+        }
+        let visit = source.as_ref().map(|source| &source.visit).or(self.visit().await);
+        let (Some(visit), Ok(cursor)) = (visit, mirror.cursor()) else { return false };
         let mut held = Vec::new();
         let take = |bytes: &[u8]| {
             held.extend_from_slice(bytes);

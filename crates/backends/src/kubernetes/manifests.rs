@@ -1,17 +1,16 @@
 //! The objects of one launch. Making them needs no cluster.
 
-use std::collections::BTreeSet;
-
 use bytesize::ByteSize;
+use runyard_core::Invalid;
 use runyard_core::state::State;
-use runyard_core::{Invalid, Plan};
 use serde_json::{Value, json};
 
+use super::account::Access;
 use super::bundle::{Bundle, PIECE_BYTES};
-use super::{names, pod_group, settings, store, template};
+use super::files::{self, Keeping};
+use super::{claims, names, pod_group, settings, store, template};
 use crate::{Error, Request, Result, options};
 
-pub const RBAC: &str = "rbac.authorization.k8s.io";
 /// How many new pods a node may be given, for evictions, requeues and lost machines together.
 const REPLACEMENTS: u32 = 200;
 const HIDDEN: &str = "(hidden)";
@@ -23,27 +22,30 @@ pub struct Manifests {
     pub secret: Value,
     /// What else must exist before pods start.
     pub supports: Vec<Value>,
-    /// Refused until the Role among the supports exists.
-    pub binding: Value,
+    pub access: Access,
+    /// An agent puts the run's last state in it and takes its owner away, so that it does not expire.
+    pub outcome: Value,
     /// Made if they are missing. They are no part of the launch, and outlast it.
     pub claims: Vec<Value>,
     /// One for each role.
     pub jobs: Vec<Value>,
-    /// The agent, and then the code if the run has a snapshot.
+    /// The agent, and then the user's files.
     pub bundles: Vec<Bundle>,
 }
 
 impl Manifests {
     pub fn new(request: &Request<'_>) -> Result<Self> {
+        let call = Bundle::call(request)?;
         let bundles = [Bundle::agent(request.binary, options::flag(&request.plan.options, "compress"))?]
             .into_iter()
-            .chain(Bundle::code(request)?)
-            .chain(Bundle::call(request)?)
+            .chain(Bundle::files(request)?)
+            .chain(call)
             .collect();
         Self::with_bundles(request, bundles)
     }
 
     pub fn with_bundles(request: &Request<'_>, bundles: Vec<Bundle>) -> Result<Self> {
+        files::check(request)?;
         let (plan, tag) = (request.plan, &request.launch.tag);
         let name = names::launch(&plan.run_id, request.launch.number);
         let object = |version: &str, kind: &str, name: &str, mut body: Value| {
@@ -64,25 +66,16 @@ impl Manifests {
 
         let plan_json = serde_json::to_string(plan).map_err(std::io::Error::from)?;
         if plan_json.len() > PIECE_BYTES {
-            return Err(Invalid::new(
-                "the job's commands and variables pass the 1 MB that a ConfigMap holds",
-            )
-            .help("put long values in files, and pass their paths")
-            .into());
+            return Err(Invalid::new("the job's commands and variables pass the 1 MB that a Secret holds")
+                .help("put long values in files, and pass their paths")
+                .into());
         }
-        let rule = json!({
-            "apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get", "list", "patch", "watch"],
-        });
-        let own_jobs = Vec::from_iter((0..plan.roles.len()).map(|role| names::job(&name, role)));
-        // So that a run that has failed is given no more pods.
-        let job_rule = json!({"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": own_jobs, "verbs": ["get", "patch"]});
         let service =
             json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {names::TAG: tag}});
-        let frozen_plan = json!({"immutable": true, "data": {names::PLAN_KEY: plan_json}});
+        let frozen_plan = json!({"immutable": true, "stringData": {names::PLAN_KEY: plan_json}});
         let mut supports = vec![
-            object("v1", "ConfigMap", &format!("{name}-plan"), frozen_plan),
+            object("v1", "Secret", &names::plan(&name), frozen_plan),
             object("v1", "Service", &name, json!({"spec": service})),
-            object(&format!("{RBAC}/v1"), "Role", &name, json!({"rules": [rule, job_rule]})),
         ];
 
         let keep = options::duration(&plan.options, "keep").map(|keep| keep.0.as_secs().min(i32::MAX as u64));
@@ -112,51 +105,50 @@ impl Manifests {
         if let Some((version, spec)) = pod_group::enrol(plan, &name, &mut jobs)? {
             supports.push(object(version, "PodGroup", &name, json!({"spec": spec})));
         }
-        let accounts = jobs.iter().map(|job| job["spec"]["template"]["spec"]["serviceAccountName"].as_str());
-        let accounts = BTreeSet::from_iter(accounts.map(|account| account.unwrap_or("default")));
-        let subjects =
-            Vec::from_iter(accounts.iter().map(|name| json!({"kind": "ServiceAccount", "name": name})));
-        let binding =
-            json!({"roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name}, "subjects": subjects});
-        let binding = object(&format!("{RBAC}/v1"), "RoleBinding", &name, binding);
-        Ok(Self { state, secret, supports, binding, claims: new_claims(plan)?, jobs, bundles })
+        let mut holder = None;
+        if Keeping::of(plan) == Keeping::AtHome {
+            let spec = files::pods::holder(request, bundles.first())?;
+            let job = holder.insert(object("batch/v1", "Job", &names::holder(&name), json!({"spec": spec})));
+            // With the tag, it would be taken for a role's.
+            template::merge(job, &json!({"metadata": {"labels": {names::TAG: null, names::PART: "holder"}}}));
+        }
+
+        let outcome = object("v1", "ConfigMap", &names::outcome(&name), json!({}));
+        let own_jobs = Vec::from_iter(jobs.iter().chain(&holder).map(|job| &job["metadata"]["name"]));
+        let rules = json!([
+            {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get", "list", "patch", "watch"]},
+            // Some clusters let only those who may delete an object change its owners.
+            {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [names::outcome(&name)], "verbs": ["patch", "delete"]},
+            // So that a run that has failed is given no more pods, and its holder is given one.
+            {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": own_jobs, "verbs": ["get", "patch"]},
+        ]);
+        let pods = jobs.iter_mut().chain(&mut holder).map(|job| &mut job["spec"]["template"]);
+        let access =
+            Access::new(&name, rules, pods, |version, kind, body| object(version, kind, &name, body));
+        supports.extend(holder);
+        Ok(Self { state, secret, supports, access, outcome, claims: claims::manifests(plan)?, jobs, bundles })
     }
 
     pub fn to_yaml(&self) -> Result<String> {
         let mut yaml =
             "# Owner references are added as these are made, so that deleting the first Job removes all.\n"
                 .to_owned();
-        for bundle @ Bundle { name, what, pieces, .. } in &self.bundles {
+        for bundle @ Bundle { name, what, pieces, is_secret, .. } in &self.bundles {
             let (size, count) = (ByteSize(bundle.bytes()), pieces.len());
-            yaml += &format!(
-                "# Sent unless the cluster has it: {what}, {size} in {count} ConfigMap(s) named {name}-N.\n"
-            );
+            let (when, kind) =
+                if *is_secret { ("", "Secret") } else { (" unless the cluster has it", "ConfigMap") };
+            yaml += &format!("# Sent{when}: {what}, {size} in {count} {kind}(s) named {name}-N.\n");
         }
-        let supports = [&self.state, &self.secret].into_iter().chain(&self.supports).chain(&self.claims);
-        Ok(yaml + &documents(supports.chain([&self.binding]).chain(&self.jobs))?)
+        let first = [&self.state, &self.outcome, &self.secret].into_iter().chain(self.access.objects());
+        Ok(yaml + &documents(first.chain(&self.supports).chain(&self.claims).chain(&self.jobs))?)
     }
 }
 
-fn new_claims(plan: &Plan) -> Result<Vec<Value>> {
-    let example = "[{metadata: {name: data}, spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}]";
-    let complete = |claim| {
-        let mut claim = Value::Object(claim);
-        if !claim["metadata"]["name"].is_string() {
-            return Err(settings::refuse(
-                "new_claims",
-                "has a claim with no name",
-                &format!("write it like {example}"),
-            )
-            .into());
-        }
-        let metadata = json!({"namespace": options::text(&plan.options, "namespace"), "labels": {names::MANAGED_BY: "runyard"}});
-        template::merge(
-            &mut claim,
-            &json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata}),
-        );
-        Ok(claim)
-    };
-    settings::mappings(&plan.options, "new_claims", example)?.into_iter().map(complete).collect()
+/// The cluster removes the result when it removes the owner.
+pub fn owned(object: &Value, owner: &Value) -> Value {
+    let mut object = object.clone();
+    object["metadata"]["ownerReferences"] = json!([owner]);
+    object
 }
 
 pub fn documents<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<String> {

@@ -74,6 +74,9 @@ impl Mirror {
                         is_whole = false;
                         break;
                     }
+                    if cursor.line > 0 {
+                        self.record.metrics().note_gap()?;
+                    }
                     batch.warn(format!(
                         "{missing} line(s) from {} are missing here: the cluster has rotated its log; \
                          `-o output_claim=NAME` keeps whole logs",
@@ -97,6 +100,7 @@ impl Mirror {
     pub fn close(&self, loss: Option<&str>) -> io::Result<()> {
         self.advance(|cursor, batch| match (std::mem::replace(&mut cursor.is_complete, true), loss) {
             (false, Some(loss)) => {
+                self.record.metrics().note_gap()?;
                 batch.warn(format!("the last lines from {} may be missing: {loss}", self.pod))
             }
             _ => Ok(()),

@@ -1,13 +1,15 @@
 //! Nodes as pods of Indexed Jobs.
 //!
 //! Pods share no folder with the client. The run's store is a ConfigMap and its streams are pod logs, and the client
-//! copies both into the record.
+//! copies both into the record. [`files`] keeps what workers write.
 
+mod account;
 mod batch;
 mod bundle;
-mod claim;
+mod claims;
 mod cluster;
 mod diagnosis;
+pub mod files;
 mod follow;
 pub mod gate;
 pub mod hosted;
@@ -33,17 +35,20 @@ mod whole_lines;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use runyard_core::Plan;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
+use runyard_core::record::Record;
 
 use self::cluster::{Address, Cluster, block_on};
+use self::files::Keeping;
 use self::logs::Logs;
 use self::manifests::Manifests;
 use self::run::ClusterRun;
 use crate::batch::{Batch, Queue, cancel_each};
 use crate::{
-    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Reporter, Request, Result,
-    Submitted, Urgency, Wake, Watch,
+    Backend, Capabilities, Description, Folders, Health, Images, Launched, Nodes, Quiet, Reporter, Request,
+    Result, Submitted, Urgency, Wake, Watch,
 };
 
 /// Reads one object from the cluster that a run with these options would go to. `path` is given the namespace.
@@ -80,6 +85,10 @@ impl Backend for Kubernetes {
     fn cluster(&self, options: &Options) -> Result<Option<String>> {
         // With no kubeconfig, a dry run still works, and a submission says what is wrong.
         Ok(block_on(cluster::identity(&Address::of(options))).ok())
+    }
+
+    fn folders(&self, plan: &Plan, record: &Record) -> Folders {
+        files::folders(plan, record)
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
@@ -121,9 +130,19 @@ impl Backend for Kubernetes {
         block_on(ClusterRun::find(run))?.ask_for_stacks()
     }
 
+    fn fetch_files(&self, run: &Launched, reporter: &dyn Reporter) -> Result<()> {
+        if !files::fetch::is_needed(&run.record.plan()?)
+            || files::fetch::is_done(&run.record, run.header.launch.number)
+        {
+            return Ok(());
+        }
+        block_on(async { files::fetch::fetch(&ClusterRun::find(run).await?, reporter).await })
+    }
+
     fn release(&self, run: &Launched) -> Result<()> {
         block_on(async {
             let run = ClusterRun::find(run).await?;
+            files::fetch::fetch(&run, &Quiet).await?;
             Logs::new(&run).finish().await?;
             run.delete().await
         })
@@ -149,13 +168,21 @@ impl Backend for Kubernetes {
         destination: &Path,
         reporter: &dyn Reporter,
     ) -> Result<()> {
-        block_on(async { claim::copy(&ClusterRun::find(run).await?, path, destination, reporter).await })
+        let plan = run.record.plan()?;
+        if Keeping::of(&plan) == Keeping::AtHome
+            && files::fetch::is_done(&run.record, run.header.launch.number)
+        {
+            return files::copy::from_home(&plan, &run.record, path, destination);
+        }
+        block_on(async {
+            files::copy::copy(&ClusterRun::find(run).await?, path, destination, reporter).await
+        })
     }
 
     fn remove_output(&self, run: &Launched, _: &dyn Reporter) -> Result<()> {
-        if crate::options::text(&run.record.plan()?.options, "output_claim").is_none() {
+        if !files::has_claim(&run.record.plan()?) {
             return Ok(());
         }
-        block_on(async { claim::remove(&ClusterRun::find(run).await?).await })
+        block_on(async { files::copy::remove(&ClusterRun::find(run).await?).await })
     }
 }

@@ -1,5 +1,7 @@
 //! What objects, labels and a pod's folders are called.
 
+use std::path::{Path, PathBuf};
+
 use runyard_core::Plan;
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -41,6 +43,15 @@ pub fn logs_dir(run_id: &str) -> String {
     format!("{CLAIM_DIR}/.logs/{run_id}")
 }
 
+/// Holds the working folder, and what tells the code in it from the workers' files, on the output claim.
+pub fn work_root(run_id: &str) -> String {
+    format!("{CLAIM_DIR}/.work/{run_id}")
+}
+
+pub fn work_dir(run_id: &str) -> PathBuf {
+    Path::new(&work_root(run_id)).join("code")
+}
+
 /// Starts the names of the files about one node's pods, which end in the pod's name.
 pub fn log_prefix(launch: u32, node: u32) -> String {
     format!("launch{launch}.node{node}.")
@@ -53,6 +64,21 @@ pub fn log_copy(run_id: &str, launch: u32, node: u32, pod: &str) -> String {
 /// The name of most of a launch's objects. A run's id is a DNS label, with room for what is added here.
 pub fn launch(run_id: &str, number: u32) -> String {
     if number == 0 { run_id.to_owned() } else { format!("{run_id}-r{number}") }
+}
+
+/// The Secret that holds the plan.
+pub fn plan(launch: &str) -> String {
+    format!("{launch}-plan")
+}
+
+/// The ConfigMap that keeps the outcome when all else has expired.
+pub fn outcome(launch: &str) -> String {
+    format!("{launch}-end")
+}
+
+/// The Job whose pod holds files until a client fetches them.
+pub fn holder(launch: &str) -> String {
+    format!("{launch}-files")
 }
 
 /// The Job of the role at that place in the plan.

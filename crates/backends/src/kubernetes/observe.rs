@@ -75,7 +75,7 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
             }
             state
         }
-        None => run.recorded_state()?,
+        None => run.last_state().await?,
     };
     let seats = run.seats();
     if state.progress.started.is_some() && state.ended.is_none() && pods.len() < seats.len() {

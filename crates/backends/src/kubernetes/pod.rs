@@ -1,37 +1,56 @@
-//! The agent's side: what it does in a pod before it joins its run.
+//! The agent's side: what it does in a pod before it joins its run, and after.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Stdout, Write};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::ConfigMap;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use runyard_agent::{Access, Config, Listen, Supply};
 use runyard_core::Plan;
 use runyard_core::record::{about, read_json};
 use runyard_core::secret::Secret;
+use runyard_core::state::State;
 use runyard_core::transcript::Transcript;
 use serde_json::json;
 
 use super::cluster::{self, Cluster, ask, block_on};
+use super::files::work::Work;
+use super::files::{self, Keeping, sidecar};
 use super::names::Seat;
 use super::store::{self, ClusterStore};
 use super::whole_lines::WholeLines;
 use super::{bundle, mirror, names};
-use crate::{Error, Result, Urgency, options};
+use crate::{Error, Result, Urgency};
+
+/// How long a new RoleBinding may take to reach every API server.
+const RIGHTS_TIME: Duration = Duration::from_secs(15);
+
+pub(super) fn plan() -> io::Result<Plan> {
+    read_json(&Path::new(names::INPUT_DIR).join(names::PLAN_KEY))
+}
+
+pub(super) fn secret() -> io::Result<Secret> {
+    let path = Path::new(names::INPUT_DIR).join(names::SECRET_KEY);
+    fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+}
+
+pub(super) fn name() -> String {
+    std::env::var(names::POD_VARIABLE).unwrap_or_default()
+}
 
 /// Unpacks the code, makes the folders and connects to the run's store. It starts threads.
-pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
-    let input = Path::new(names::INPUT_DIR);
-    let plan: Plan = read_json(&input.join(names::PLAN_KEY))?;
-    let secret = input.join(names::SECRET_KEY);
-    let secret = fs::read_to_string(&secret).and_then(|text| Secret::new(&text)).map_err(about(&secret))?;
-    let (code, home) = (Path::new(names::CODE_DIR), Path::new(names::HOME_DIR));
-    bundle::unpack_code(input, code).map_err(about(code))?;
+pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<(Config, Departure)> {
+    let (mut plan, secret) = (plan()?, secret()?);
+    // It must stay locked until the process ends.
+    std::mem::forget((Keeping::of(&plan) == Keeping::AtHome).then(sidecar::announce_agent).transpose()?);
+    let (input, home) = (Path::new(names::INPUT_DIR), Path::new(names::HOME_DIR));
     if let Some(call) = plan.placement.call.as_deref().map(Path::new) {
         bundle::unpack_call(input, call).map_err(about(call))?;
     }
@@ -39,23 +58,59 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<Config> {
     let copy = open_output(&plan, launch, node).map_err(|error| {
         Error::backend_with_help(
             format!("cannot write to the output claim: {error}"),
-            "run as a user who can, with `-o user=UID:GID`",
+            "run as a user who can, with `-o user=UID:GID`; for a new volume beside other writable claims, mount those `:ro` for one run",
         )
     })?;
+    let work = Work::prepare(&mut plan, launch, node).map_err(|error| {
+        Error::backend_with_help(
+            format!("cannot make the working folder: {error}"),
+            "if the output claim cannot hold it, `--output-dir none` leaves it in the pod",
+        )
+    })?;
+    // The journal of tasks is of use only where every pod that may lead finds it.
+    let has_journal = files::has_claim(&plan)
+        || (plan.keeps_files
+            && plan.nodes() == 1
+            && plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls));
+    let tasks_dir = has_journal.then(|| Path::new(&plan.placement.output_dir).join(".tasks"));
 
     let store =
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
+    block_on(check_rights(&store))?;
     // It is needed until the process ends.
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let keeps_usage = plan.options.get("samples") != Some(&false.into());
     let identity = missing_identity(&plan);
+    let departure = Departure {
+        store: store.clone(),
+        seat: Seat::all(&store.name, &plan).into_iter().nth(node as usize),
+        work,
+    };
     let mut config =
         Config::new(Access::Store { store: Box::new(store), plan: Arc::new(plan), launch, listen }, secret);
     let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
     config.streams = Some(Box::new(WholeLines::new(Transcript(log), keeps_usage)?));
     config.supply = Supply::Replenished;
     config.env.extend(identity);
-    Ok(config)
+    config.tasks_dir = tasks_dir;
+    Ok((config, departure))
+}
+
+/// An agent waits for a store that fails, but an account that has no right to it would wait for ever.
+async fn check_rights(store: &ClusterStore) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        match ask(store.cluster.api::<ConfigMap>().get_metadata(&store.name)).await {
+            Err(error) if error.code == Some(403) && began.elapsed() > RIGHTS_TIME => {
+                return Err(Error::backend_with_help(
+                    format!("Kubernetes refused: {}", error.message),
+                    "have the pods' service account given the rights in runyard's deploy/kubernetes/account.yaml",
+                ));
+            }
+            Err(error) if error.code == Some(403) => tokio::time::sleep(cluster::RECONNECT_PAUSE).await,
+            _ => return Ok(()),
+        }
+    }
 }
 
 /// PyTorch asks for a name and a home. A user that the image or a patch has chosen may have neither.
@@ -74,23 +129,44 @@ fn missing_identity(plan: &Plan) -> Vec<(String, String)> {
     identity.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
-/// Before the agent exits with a status other than 0. If the run has ended, its Job is to fail and replace no pod.
-/// If that Job has been deleted, the run is cancelled, for its other Jobs would wait for this pod.
-///
-/// A Job that fails deletes the pods that still run, and their logs. So the limit is set where the last one passes it.
-pub fn fail_job(launch: u32, node: u32) {
-    let limit_failures = async {
-        let plan: Plan = read_json(&Path::new(names::INPUT_DIR).join(names::PLAN_KEY))?;
-        let (cluster, name) = (Cluster::own().await?, names::launch(&plan.run_id, launch));
-        let has_ended = store::state_in(&ask(cluster.api().get(&name)).await?)?.ended.is_some();
-        let Some(seat) = Seat::all(&name, &plan).into_iter().nth(node as usize) else { return Ok(()) };
+/// What is left to do when the agent has run.
+pub struct Departure {
+    store: ClusterStore,
+    seat: Option<Seat>,
+    work: Work,
+}
+
+impl Departure {
+    /// `status` is the one that the agent is to exit with.
+    pub fn leave(self, status: u8) -> io::Result<()> {
+        let ClusterStore { cluster, name } = &self.store;
+        let state = block_on(async { store::state_in(&ask(cluster.api().get(name)).await?) }).ok();
+        let ended = state.as_ref().filter(|state| state.ended.is_some());
+        // Without it, the end is known only until the Job expires.
+        let _ = ended.map(|state| block_on(self.keep_outcome(state)));
+        let saved = self.work.leave(ended.is_some());
+        if status != 0 && state.is_some() {
+            // If this fails, the next pod finds the run ended and tries again.
+            let _ = block_on(self.fail_job(ended.is_some()));
+        }
+        saved
+    }
+
+    async fn keep_outcome(&self, state: &State) -> Result<()> {
+        let patch = json!({"metadata": {"ownerReferences": null}, "data": store::data(state)?});
+        Ok(self.store.cluster.patch::<ConfigMap>(&names::outcome(&self.store.name), patch).await.map(drop)?)
+    }
+
+    /// If the run has ended, its Job is to fail and replace no pod. If that Job has been deleted, the run is
+    /// cancelled, for its other Jobs would wait for this pod.
+    ///
+    /// A Job that fails deletes the pods that still run, and their logs. So the limit is set where the last one passes it.
+    async fn fail_job(&self, has_ended: bool) -> Result<()> {
+        let (Some(seat), cluster) = (&self.seat, &self.store.cluster) else { return Ok(()) };
         let job = ask(cluster.api::<Job>().get_opt(&seat.job)).await?;
         let Some(Job { spec, status, .. }) = job.filter(|job| job.metadata.deletion_timestamp.is_none())
         else {
-            return ClusterStore { cluster, name }
-                .stop(Urgency::Graceful, |state| state.cancel = true)
-                .await
-                .map(drop);
+            return self.store.stop(Urgency::Graceful, |state| state.cancel = true).await.map(drop);
         };
         if !has_ended {
             return Ok(());
@@ -103,20 +179,17 @@ pub fn fail_job(launch: u32, node: u32) {
             cluster.patch::<Job>(&seat.job, json!({"spec": {"backoffLimit": limit}})).await?;
         }
         Ok(())
-    };
-    // If this fails, the next pod finds the run ended and tries again.
-    let _ = block_on(limit_failures);
+    }
 }
 
-/// Makes the output folder. On a claim, returns a file for a copy of this pod's log.
+/// Makes the output folder. Where files are kept, returns one for a copy of this pod's log.
 fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWriter<File>>> {
     let output = Path::new(&plan.placement.output_dir);
     fs::create_dir_all(output).map_err(about(output))?;
-    if options::text(&plan.options, "output_claim").is_none() {
+    if !plan.keeps_files && !files::has_claim(plan) {
         return Ok(None);
     }
-    let path =
-        names::log_copy(&plan.run_id, launch, node, &std::env::var(names::POD_VARIABLE).unwrap_or_default());
+    let path = names::log_copy(&plan.run_id, launch, node, &name());
     // The run goes on without a copy.
     let copy = fs::create_dir_all(names::logs_dir(&plan.run_id)).and_then(|()| File::create_new(path));
     Ok(copy.ok().map(BufWriter::new))

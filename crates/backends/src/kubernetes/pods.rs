@@ -81,10 +81,19 @@ pub fn termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
 }
 
 pub fn has_ended(pod: &Pod, now: Timestamp) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    matches!(phase, Some("Succeeded" | "Failed"))
+    is_over(pod)
         || main_state(pod).is_some_and(|state| state.terminated.is_some())
         || pod.metadata.deletion_timestamp.as_ref().is_some_and(|due| now.duration_since(due.0) > OVERDUE)
+}
+
+/// All its containers have ended, and its own volumes with them.
+pub fn is_over(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+/// When a machine goes silent, the cluster takes back its pods' readiness, and leaves their containers as they were.
+pub fn is_reachable(pod: &Pod) -> bool {
+    condition(pod, "Ready", "False").is_none() || condition(pod, "ContainersReady", "True").is_none()
 }
 
 /// What keeps a pod from starting, in the cluster's words.

@@ -8,24 +8,29 @@ use kube::Api;
 use kube::api::PostParams;
 use runyard_core::job::Options;
 
+use super::account;
 use super::cluster::{Address, ApiResult, Cluster, ask, block_on};
-use crate::{Health, Result};
+use crate::{Health, Result, options};
 
 /// Groups, resources and verbs, as in `deploy/kubernetes/role.yaml`.
-const RIGHTS: [(&str, &str, &str); 12] = [
+const RIGHTS: [(&str, &str, &str); 14] = [
     ("batch", "jobs", "create get list patch deletecollection"),
     ("", "configmaps", "create get list watch patch delete deletecollection"),
     ("", "pods", "create get list watch delete deletecollection"),
     ("", "pods/log", "get"),
     ("", "pods/attach", "create get"),
     ("", "pods/exec", "create get"),
+    ("", "pods/portforward", "create get"),
     ("", "secrets", "create"),
     ("", "services", "create"),
     ("", "events", "list"),
     ("", "persistentvolumeclaims", "get"),
+    ("", "serviceaccounts", "create get"),
     ("rbac.authorization.k8s.io", "roles", "create"),
     ("rbac.authorization.k8s.io", "rolebindings", "create"),
 ];
+/// A user who names an account that an administrator has prepared needs no right to these.
+const FOR_ACCOUNTS: [&str; 3] = ["serviceaccounts", "roles", "rolebindings"];
 
 pub fn probe(options: &Options) -> Health {
     block_on(examine(options)).unwrap_or_else(Health::from)
@@ -36,18 +41,22 @@ async fn examine(options: &Options) -> Result<Health> {
     let version = ask(cluster.client.apiserver_version()).await?.git_version;
     let context = cluster.context.as_ref().map_or("from within".to_owned(), |name| format!("context {name}"));
     let found = format!("Kubernetes {version}, {context}, namespace {}", cluster.namespace);
+    let has_account = options::text(options, "service_account").is_some_and(|name| name != account::SHARED);
     let rights = RIGHTS
         .iter()
+        .filter(|(_, resource, _)| !(has_account && FOR_ACCOUNTS.contains(resource)))
         .flat_map(|(group, resource, verbs)| verbs.split(' ').map(move |verb| (*group, *resource, verb)));
     let lacking = try_join_all(rights.map(|right| lacks(&cluster, right))).await?;
     let lacking: Vec<String> = lacking.into_iter().flatten().collect();
     if lacking.is_empty() {
         return Ok(Health::usable(found));
     }
-    Ok(Health::unusable(
-        format!("{found}; you may not: {}", lacking.join(", ")),
-        "ask for the Role in runyard's deploy/kubernetes/role.yaml, or choose another `-o namespace=NAME`",
-    ))
+    let help = if lacking.iter().all(|right| FOR_ACCOUNTS.iter().any(|resource| right.ends_with(resource))) {
+        "ask for the account in runyard's deploy/kubernetes/account.yaml, and name it with `-o service_account=runyard`"
+    } else {
+        "ask for the Role in runyard's deploy/kubernetes/role.yaml, or choose another `-o namespace=NAME`"
+    };
+    Ok(Health::unusable(format!("{found}; you may not: {}", lacking.join(", ")), help))
 }
 
 async fn lacks(cluster: &Cluster, (group, resource, verb): (&str, &str, &str)) -> ApiResult<Option<String>> {

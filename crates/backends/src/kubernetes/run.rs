@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams};
 use runyard_core::Plan;
 use runyard_core::cause::Cause;
@@ -16,7 +17,10 @@ use super::cluster::{Address, Cluster, ask};
 use super::names::{self, Seat};
 use super::store::{self, ClusterStore};
 use super::{diagnosis, pods};
-use crate::{Launched, Result, Urgency};
+use crate::{Error, Launched, Result, Urgency};
+
+const ADDRESS_NOTE: &str = "address.json";
+const ARCHITECTURE_NOTE: &str = "architecture";
 
 #[derive(Clone)]
 pub struct ClusterRun {
@@ -42,13 +46,51 @@ impl ClusterRun {
 
     pub async fn find(run: &Launched) -> Result<Self> {
         let plan = run.record.plan()?;
-        let address = run.handle().unwrap_or_else(|| address_of(&run.record, &plan));
-        Ok(Self::new(Cluster::connect(&address).await?, &run.record, plan, &run.header.launch))
+        let known = noted_address(&run.record).or_else(|| run.handle());
+        let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
+        let found = Self::new(Cluster::reach(&address).await?, &run.record, plan, &run.header.launch);
+        if known.is_some() && address.server.is_none() {
+            found.confirm_cluster().await?;
+        }
+        Ok(found)
+    }
+
+    /// An older runyard did not note the server, so only the run's own objects show that this is its cluster.
+    async fn confirm_cluster(&self) -> Result<()> {
+        let state = ask(self.cluster.api::<ConfigMap>().get_metadata_opt(&self.name)).await?;
+        if state.is_some_and(|map| map.labels().get(names::TAG) == Some(&self.tag)) {
+            // Without the note, the next command only asks again.
+            let _ = self.note_address(&self.cluster.full_address().await?);
+            return Ok(());
+        }
+        let (state, id) = (self.recorded_state()?, &self.plan.run_id);
+        if state.cancel || state.ended.is_some() {
+            return Ok(());
+        }
+        Err(Error::backend_with_help(
+            format!(
+                "the cluster at {} has nothing of {id}, whose record does not say which cluster it went to",
+                self.cluster.server.url
+            ),
+            format!(
+                "set KUBECONFIG as it was when the run was submitted; if it is, `runyard cancel {id}` closes the run"
+            ),
+        ))
     }
 
     /// Written before anything is made, so that the run is found though its client dies and the context changes.
-    pub fn note_address(&self) -> io::Result<()> {
-        replace_json(&self.note("address.json")?, &self.cluster.address())
+    pub fn note_address(&self, address: &Address) -> io::Result<()> {
+        replace_json(&self.note(ADDRESS_NOTE)?, address)
+    }
+
+    pub fn note_architecture(&self, architecture: &str) -> io::Result<()> {
+        std::fs::write(self.note(ARCHITECTURE_NOTE)?, architecture)
+    }
+
+    pub fn noted_architecture(&self) -> Option<String> {
+        std::fs::read_to_string(notes_dir(&self.record).join(ARCHITECTURE_NOTE))
+            .ok()
+            .filter(|name| !name.is_empty())
     }
 
     /// The path of a file that this backend keeps in the record.
@@ -79,6 +121,27 @@ impl ClusterRun {
 
     pub fn recorded_state(&self) -> io::Result<State> {
         Ok(self.record.store().load()?.state)
+    }
+
+    /// The record's state, brought up to date.
+    pub async fn latest_state(&self) -> Result<State> {
+        let recorded = self.recorded_state()?;
+        if recorded.ended.is_some() {
+            return Ok(recorded);
+        }
+        match ask(self.cluster.api::<ConfigMap>().get_opt(&self.name)).await? {
+            Some(map) => Ok(self.record_state(&store::state_in(&map)?)?),
+            None => self.last_state().await,
+        }
+    }
+
+    /// For a run whose Job has gone: the record's state, with the end that its agents left behind, if they did.
+    pub async fn last_state(&self) -> Result<State> {
+        let left = ask(self.cluster.api::<ConfigMap>().get_opt(&names::outcome(&self.name))).await?;
+        match left.and_then(|map| store::state_in(&map).ok()) {
+            Some(state) => Ok(self.record_state(&state)?),
+            None => Ok(self.recorded_state()?),
+        }
     }
 
     /// Copies the cluster's state into the record, unless another client has put a later one there.
@@ -128,17 +191,23 @@ impl ClusterRun {
     pub async fn delete(&self) -> Result<()> {
         let (how, which) = (DeleteParams::background(), ListParams::default().labels(&self.selector()));
         ask(self.cluster.api::<Job>().delete_collection(&how, &which)).await?;
-        let which = which.fields(&format!("metadata.name={}", self.name));
-        ask(self.cluster.api::<ConfigMap>().delete_collection(&how, &which)).await?;
+        for name in [self.name.clone(), names::outcome(&self.name)] {
+            let which = which.clone().fields(&format!("metadata.name={name}"));
+            ask(self.cluster.api::<ConfigMap>().delete_collection(&how, &which)).await?;
+        }
         Ok(())
     }
 }
 
-fn notes_dir(record: &Record) -> PathBuf {
+pub fn notes_dir(record: &Record) -> PathBuf {
     record.dir().join("kubernetes")
 }
 
 /// A resumed run goes where it went before, since its output is there.
 pub fn address_of(record: &Record, plan: &Plan) -> Address {
-    read_json(&notes_dir(record).join("address.json")).unwrap_or_else(|_| Address::of(&plan.options))
+    noted_address(record).unwrap_or_else(|| Address::of(&plan.options))
+}
+
+fn noted_address(record: &Record) -> Option<Address> {
+    read_json(&notes_dir(record).join(ADDRESS_NOTE)).ok()
 }

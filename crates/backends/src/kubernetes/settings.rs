@@ -16,12 +16,15 @@ pub fn specs() -> Vec<OptionSpec> {
     vec![
         text("context", "The kubeconfig's context, in place of the current one"),
         text("namespace", "The namespace, in place of the context's"),
-        text("output_claim", "A PersistentVolumeClaim that holds the output folder and a copy of the logs"),
+        text(
+            "output_claim",
+            "A PersistentVolumeClaim that holds the files that workers write, and a copy of the logs",
+        ),
         OptionSpec::new("claims", Kind::List, "More claims to mount, each as NAME:PATH or NAME:PATH:ro"),
         OptionSpec::new("volumes", Kind::Yaml, "A list of pod volumes, each with a mountPath"),
         OptionSpec::new("node_selector", Kind::Map, "Labels that nodes must have"),
         OptionSpec::new("tolerations", Kind::Yaml, "A list of tolerations, as in a pod"),
-        text("service_account", "The pods' service account").default("default"),
+        text("service_account", "A service account for the pods, in place of one that is made for the run"),
         text("priority_class", "The pods' priority class"),
         OptionSpec::new("pull_secrets", Kind::List, "Secrets with which to pull the image"),
         text("pull_policy", "When to pull the image").choices(&["always", "missing", "never"]),
@@ -53,7 +56,7 @@ pub fn specs() -> Vec<OptionSpec> {
         OptionSpec::new(
             "keep",
             Kind::Duration,
-            "How long the cluster keeps an ended run that nobody asks about",
+            "How long the cluster keeps the pods and files of an ended run that nobody asks about",
         )
         .default("7d"),
         // The cluster's database holds it.

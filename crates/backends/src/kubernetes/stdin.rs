@@ -54,8 +54,8 @@ async fn attach(run: &ClusterRun, pod: &Pod) -> ApiResult<()> {
 fn read_stdin() -> mpsc::Receiver<Vec<u8>> {
     let (sender, blocks) = mpsc::channel(1);
     std::thread::spawn(move || {
-        let mut block = vec![0; 32 << 10];
-        while let Ok(count @ 1..) = crate::Stdin.read(&mut block)
+        let (mut stdin, mut block) = (crate::Stdin.for_attach(), vec![0; 32 << 10]);
+        while let Ok(count @ 1..) = stdin.read(&mut block)
             && sender.blocking_send(block[..count].to_vec()).is_ok()
         {}
     });

@@ -1,21 +1,24 @@
 //! Makes a launch's objects, or none of them.
 
-use futures_util::future::{join_all, join3};
+use futures_util::future::{join, join_all, join3};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use runyard_core::Invalid;
 use serde_json::{Value, json};
 
 use super::cluster::{self, Cluster, ask};
-use super::manifests::Manifests;
+use super::manifests::{Manifests, owned};
 use super::run::{ClusterRun, address_of};
-use super::{names, settings, stdin, store, template, upload};
+use super::{claims, files, names, settings, stdin, store, template, upload};
 use crate::{Error, Request, Result, Submitted, options};
 
 pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Submitted> {
-    let cluster = Cluster::connect(&address_of(request.record, request.plan)).await?;
+    let cluster = Cluster::reach(&address_of(request.record, request.plan)).await?;
     let run = ClusterRun::new(cluster, request.record, request.plan.clone(), request.launch);
-    run.note_address()?;
-    check_claim(&run, request, manifests).await?;
+    let (address, claim) = join(run.cluster.full_address(), check_claim(&run, request, manifests)).await;
+    claim?;
+    let address = address?;
+    run.note_address(&address)?;
+    run.note_architecture(template::architecture(request)?)?;
     if let Err(error) = create(&run, request, manifests).await {
         // The first error is the one to show, and is most likely also why this would fail.
         let _ = run.delete().await;
@@ -27,9 +30,9 @@ pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Subm
         // Without it, the next run only takes longer to start.
         let _ = upload::linger(&run.cluster, agent, template).await;
     }
-    advise(request);
+    request.reporter.note(&format!("the image's entry point is not run, and {}", files::notice(&run.plan)));
     let backend_id = format!("{}/{}", run.cluster.namespace, run.name);
-    let mut submitted = Submitted::new(backend_id, &run.cluster.address());
+    let mut submitted = Submitted::new(backend_id, &address);
     if request.stdin {
         submitted.attachment = Some(Box::new(cluster::spawn(stdin::carry(run))?));
     }
@@ -41,31 +44,33 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
     let mut state = manifests.state.clone();
     state["data"] = store::data(&run.recorded_state()?)?;
     let owner = cluster.create(&state).await?;
-    let create_owned = async |object: &Value| {
-        let mut object = object.clone();
-        object["metadata"]["ownerReferences"] = json!([owner]);
-        cluster.create(&object).await
-    };
+    let create_owned = async |object: &Value| cluster.create(&owned(object, &owner)).await;
 
     let secret = with_values(&manifests.secret, request)?;
     let supports = async {
         // All are waited for, so that none is made after a clear-up.
-        for made in join_all([&secret].into_iter().chain(&manifests.supports).map(&create_owned)).await {
+        for made in
+            join_all([&secret, &manifests.outcome].into_iter().chain(&manifests.supports).map(&create_owned))
+                .await
+        {
             made?;
         }
-        create_owned(&manifests.binding).await?;
         Ok(())
     };
     let bundles =
         manifests.bundles.iter().map(|bundle| upload::upload(cluster, bundle, &owner, request.reporter));
-    let rehearsals = manifests.jobs.iter().map(|job| rehearse(cluster, job));
-    let (supports, rehearsals, bundles) = join3(supports, join_all(rehearsals), join_all(bundles)).await;
-    [supports].into_iter().chain(rehearsals).chain(bundles).collect::<Result<()>>()?;
+    let pods_may_start = async {
+        manifests.access.grant(cluster, |object| owned(object, &owner)).await?;
+        join_all(manifests.jobs.iter().map(|job| rehearse(cluster, job))).await.into_iter().collect()
+    };
+    let (supports, pods_may_start, bundles) = join3(supports, pods_may_start, join_all(bundles)).await;
+    [supports, pods_may_start].into_iter().chain(bundles).collect::<Result<()>>()?;
     request.reporter.go_on()?;
 
     for claim in &manifests.claims {
-        let name = claim["metadata"]["name"].as_str().unwrap_or_default();
-        let origin = if cluster.ensure(claim).await? { "is new" } else { "exists already" };
+        let name = claims::name(claim);
+        let origin =
+            if claims::make(cluster, claim, run.launch).await? { "is new" } else { "exists already" };
         request
             .reporter
             .note(&format!("the claim {name} {origin}, and stays until `kubectl delete pvc {name}`"));
@@ -104,13 +109,27 @@ async fn rehearse(cluster: &Cluster, job: &Value) -> Result<()> {
         ));
     }
     // A full quota empties, and a policy may forbid only pods that have no Job.
-    if ["error looking up service account", "no PriorityClass", "must specify"].into_iter().any(says) {
+    if says("security context constraint") {
+        return Err(Error::backend_with_help(
+            format!("Kubernetes refused: {}", refusal.message),
+            "this namespace chooses its pods' user: give `-o user=image`",
+        ));
+    }
+    let limit_range = [" usage per ", " limit to request ratio per "];
+    if ["error looking up service account", "no PriorityClass", "must specify"]
+        .into_iter()
+        .chain(limit_range)
+        .any(says)
+    {
         return Err(refusal.into());
     }
     Ok(())
 }
 
 async fn check_claim(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) -> Result<()> {
+    for claim in &manifests.claims {
+        claims::check(&run.cluster, claim, run.launch).await?;
+    }
     let Some(name) = options::text(&run.plan.options, "output_claim") else { return Ok(()) };
     if manifests.claims.iter().any(|claim| claim["metadata"]["name"] == name) {
         return Ok(());
@@ -126,27 +145,4 @@ async fn check_claim(run: &ClusterRun, request: &Request<'_>, manifests: &Manife
         ));
     }
     Ok(())
-}
-
-fn advise(Request { plan, reporter, .. }: &Request<'_>) {
-    let has_claim = options::text(&plan.options, "output_claim").is_some();
-    let may_start_again = plan.may_lose_a_node() || plan.recovery.allocation_time.is_some();
-    // Tasks keep no checkpoints, and the client says what they lose with their journal.
-    if may_start_again && !has_claim && plan.tasks.is_none() {
-        reporter.warn(
-            "the job has restarts, spares or requeues but no output claim, so each pod has its own output folder, which ends with it; \
-             keep checkpoints with `-o output_claim=NAME`",
-        );
-    }
-    let place = match plan.placement.work_dir.as_str() {
-        names::CODE_DIR => "each pod's own copy of the snapshot",
-        _ => "the image's working folder",
-    };
-    let kept = if has_claim {
-        "only RUNYARD_OUTPUT_DIR is kept"
-    } else {
-        "no file is kept without `-o output_claim=NAME`"
-    };
-    reporter
-        .note(&format!("the image's entry point is not run; relative paths lead into {place}, and {kept}"));
 }

@@ -8,6 +8,7 @@ use runyard_core::{Invalid, Plan};
 use serde_json::{Map, Value, json};
 
 use super::bundle::{self, Bundle};
+use super::files::{self, Keeping};
 use super::names::{self, BIN_DIR, CLAIM_DIR, CONTAINER, HOME_DIR, INPUT_DIR, ROOT_DIR};
 use super::settings;
 use crate::request::shell_line;
@@ -19,6 +20,9 @@ const AGENT_GRACE_SECONDS: u64 = 15;
 const LOST_MACHINE_SECONDS: u64 = 30;
 /// Ends a helper pod whose client was killed.
 const HELPER_SECONDS: u64 = 6 * 3_600;
+/// The kinds of volume that `fsGroup` applies to, and whose files may be others' too.
+const SHARED_SOURCES: [&str; 5] = ["persistentVolumeClaim", "csi", "iscsi", "fc", "flexVolume"];
+const OUTPUT_VOLUME: &str = "runyard-output";
 const PATCH_EXAMPLE: &str = "{spec: {schedulerName: volcano}}";
 
 pub fn secret_key(number: usize) -> String {
@@ -36,12 +40,6 @@ pub fn node(
     let name = names::launch(&plan.run_id, request.launch.number);
     let mut pod = base(plan, role.image.as_deref().unwrap_or_default())?;
 
-    let mut inputs = vec![
-        json!({"configMap": {"name": format!("{name}-plan")}}),
-        json!({"secret": {"name": name, "items": [{"key": names::SECRET_KEY, "path": names::SECRET_KEY}]}}),
-    ];
-    let pieces = bundles.iter().flat_map(|bundle| &bundle.pieces);
-    inputs.extend(pieces.map(|piece| json!({"configMap": {"name": piece.name}})));
     let own_mounts = json!([
         {"name": "runyard", "mountPath": ROOT_DIR},
         {"name": "runyard-bin", "mountPath": BIN_DIR},
@@ -59,9 +57,7 @@ pub fn node(
             literal(agent)
         }
         // An init container would add a second or so to every start.
-        None => literal(
-            ["sh", "-ec", &format!("{join}exec \"$@\""), "sh"].map(String::from).into_iter().chain(agent),
-        ),
+        None => after_joining(request, agent),
     };
     let own = json!({
         "metadata": {"labels": {names::TAG: request.launch.tag, names::FIRST_NODE: first_node.to_string()}},
@@ -73,7 +69,7 @@ pub fn node(
             "volumes": [
                 {"name": "runyard", "emptyDir": {}},
                 {"name": "runyard-bin", "emptyDir": {}},
-                {"name": "runyard-input", "projected": {"sources": inputs}},
+                {"name": "runyard-input", "projected": {"sources": inputs(request, bundles)}},
             ],
             "containers": [{
                 "name": CONTAINER,
@@ -96,16 +92,78 @@ pub fn node(
     }
     volumes.into_iter().for_each(|volume| add_volume(&mut pod, volume));
     let settings = settings::role(plan, &role.name)?;
+    let patches = settings::mappings(options, "pod_patch", PATCH_EXAMPLE)?
+        .into_iter()
+        .chain([settings.pod_patch.clone()]);
+    let chooses_group =
+        patches.map(Value::Object).any(|patch| patch.pointer("/spec/securityContext/fsGroup").is_some());
     apply_patch(&mut pod, settings.pod_patch, "roles")?;
     if plan.may_lose_a_node() {
         pod["spec"]["tolerations"] = impatient_tolerations(&pod);
     }
     patch(&mut pod, plan)?;
     join_claims(&mut pod);
+    protect_read_only(&mut pod);
+    if !chooses_group && writes_to_other_volumes(&pod) {
+        merge(
+            &mut pod,
+            &json!({"spec": {"securityContext": {"fsGroup": null, "fsGroupChangePolicy": null}}}),
+        );
+    }
     if let Some(name) = settings.container {
         pod["metadata"]["annotations"][names::RENAMED] = name.as_str().into();
         pod["spec"]["containers"][0]["name"] = name.into();
     }
+    if Keeping::of(plan) == Keeping::AtHome {
+        files::pods::add_sidecar(&mut pod, request, first_node);
+    }
+    Ok(pod)
+}
+
+/// The sources of a volume with the plan, the run's secret and these bundles.
+pub fn inputs<'a>(request: &Request<'_>, bundles: impl IntoIterator<Item = &'a Bundle>) -> Vec<Value> {
+    let name = names::launch(&request.plan.run_id, request.launch.number);
+    let own = [
+        json!({"secret": {"name": names::plan(&name)}}),
+        json!({"secret": {"name": name, "items": [{"key": names::SECRET_KEY, "path": names::SECRET_KEY}]}}),
+    ];
+    own.into_iter().chain(bundles.into_iter().flat_map(pieces)).collect()
+}
+
+pub fn pieces(bundle: &Bundle) -> impl Iterator<Item = Value> {
+    let kind = if bundle.is_secret { "secret" } else { "configMap" };
+    bundle.pieces.iter().map(move |piece| json!({kind: {"name": piece.name}}))
+}
+
+/// A pod that asks for almost nothing, has none of the run's volumes, and runs runyard with these arguments.
+pub fn small(request: &Request<'_>, inputs: Vec<Value>, arguments: &[String]) -> Result<Value, Invalid> {
+    let plan = request.plan;
+    let image = options::text(&plan.options, "helper_image").or(plan.roles[0].image.as_deref());
+    let mut pod = base(plan, image.unwrap_or_default())?;
+    // A patch may be what lets pods into this namespace, or names their user.
+    patch(&mut pod, plan)?;
+    let words = request.binary.command(Path::new(BIN_DIR)).into_iter().chain(arguments.iter().cloned());
+    let main = &pod["spec"]["containers"][0];
+    pod["spec"]["containers"] = json!([{
+        "name": CONTAINER,
+        "image": main["image"],
+        "imagePullPolicy": main["imagePullPolicy"],
+        "securityContext": main["securityContext"],
+        "command": after_joining(request, words),
+        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
+        "volumeMounts": [
+            {"name": "runyard-bin", "mountPath": BIN_DIR},
+            {"name": "runyard-input", "mountPath": INPUT_DIR, "readOnly": true},
+        ],
+    }]);
+    pod["spec"]["volumes"] = json!([{"name": "runyard-bin", "emptyDir": {}}, {"name": "runyard-input", "projected": {"sources": inputs}}]);
+    let own = json!({"spec": {
+        "initContainers": null,
+        "automountServiceAccountToken": true,
+        "terminationGracePeriodSeconds": 0,
+        "nodeSelector": {ARCHITECTURE: architecture(request)?},
+    }});
+    merge(&mut pod, &own);
     Ok(pod)
 }
 
@@ -205,8 +263,8 @@ pub fn base(plan: &Plan, image: &str) -> Result<Value, Invalid> {
     let mut pod = Value::Null;
     merge(&mut pod, &own);
     if let Some(claim) = claim {
-        let source = json!({"name": "runyard-output", "persistentVolumeClaim": {"claimName": claim}});
-        let mount = json!({"name": "runyard-output", "mountPath": CLAIM_DIR});
+        let source = json!({"name": OUTPUT_VOLUME, "persistentVolumeClaim": {"claimName": claim}});
+        let mount = json!({"name": OUTPUT_VOLUME, "mountPath": CLAIM_DIR});
         add_volume(&mut pod, settings::Volume { source, mount });
     }
     Ok(pod)
@@ -221,31 +279,66 @@ fn add_volume(pod: &mut Value, settings::Volume { source, mount }: settings::Vol
     push(&mut pod["spec"]["containers"][0]["volumeMounts"], mount);
 }
 
+fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
+    list.and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+fn mounts_of<'a>(pod: &'a mut Value, volume: &'a Value) -> impl Iterator<Item = &'a mut Value> {
+    let lists = pod["spec"].as_object_mut().into_iter().flatten();
+    let lists = lists.filter(|(key, _)| ["containers", "initContainers"].contains(&key.as_str()));
+    let containers = lists.flat_map(|(_, list)| items(Some(list)));
+    let mounts = containers.flat_map(|container| items(container.get_mut("volumeMounts")));
+    mounts.filter(|mount| mount.is_object() && mount["name"] == volume["name"])
+}
+
 /// A pod that has one claim as two volumes never starts.
 fn join_claims(pod: &mut Value) {
-    fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
-        list.and_then(Value::as_array_mut).into_iter().flatten()
-    }
     let claim = |volume: &Value| volume.pointer("/persistentVolumeClaim/claimName").cloned();
     let mut kept: Vec<Value> = Vec::new();
-    for volume in pod["spec"]["volumes"].as_array().cloned().unwrap_or_default() {
-        let Some(same) = kept.iter().find(|other| claim(other).is_some() && claim(other) == claim(&volume))
-        else {
+    for mut volume in pod["spec"]["volumes"].as_array().cloned().unwrap_or_default() {
+        let source = volume.get_mut("persistentVolumeClaim").and_then(Value::as_object_mut);
+        // Another mount of the same claim may write.
+        let is_read_only = source.and_then(|source| source.remove("readOnly")) == Some(true.into());
+        let same = kept.iter().find(|other| claim(other).is_some() && claim(other) == claim(&volume));
+        for mount in mounts_of(pod, &volume) {
+            mount["name"] = same.unwrap_or(&volume)["name"].clone();
+            if is_read_only {
+                mount["readOnly"] = true.into();
+            }
+        }
+        if same.is_none() {
             kept.push(volume);
-            continue;
-        };
-        for list in ["containers", "initContainers"] {
-            let mounts = items(pod["spec"].get_mut(list))
-                .flat_map(|container| items(container.get_mut("volumeMounts")));
-            for mount in mounts.filter(|mount| mount.is_object() && mount["name"] == volume["name"]) {
-                mount["name"] = same["name"].clone();
-                if volume["persistentVolumeClaim"]["readOnly"] == true {
-                    mount["readOnly"] = true.into();
+        }
+    }
+    pod["spec"]["volumes"] = kept.into();
+}
+
+/// The kubelet gives the pod's `fsGroup` every file of a volume whose source is writable, however it is mounted.
+fn protect_read_only(pod: &mut Value) {
+    let mut volumes = pod["spec"]["volumes"].take();
+    for volume in items(Some(&mut volumes)) {
+        if mounts_of(pod, volume).all(|mount| mount["readOnly"] == true) {
+            for kind in SHARED_SOURCES {
+                if let Some(source) = volume.get_mut(kind).filter(|source| source.is_object()) {
+                    source["readOnly"] = true.into();
                 }
             }
         }
     }
-    pod["spec"]["volumes"] = kept.into();
+    pod["spec"]["volumes"] = volumes;
+}
+
+/// `fsGroup` is meant for the output claim, and would change these too.
+fn writes_to_other_volumes(pod: &Value) -> bool {
+    let others = pod["spec"]["volumes"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|volume| volume["name"] != OUTPUT_VOLUME);
+    others
+        .flat_map(|volume| SHARED_SOURCES.map(|kind| volume.get(kind)))
+        .flatten()
+        .any(|source| source["readOnly"] != true)
 }
 
 pub fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
@@ -313,7 +406,13 @@ pub fn literal(words: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> 
     words.into_iter().map(|word| word.as_ref().replace('$', "$$")).collect()
 }
 
-pub fn join_script(request: &Request<'_>) -> String {
+/// A container's command that joins the binary's pieces, and then runs these words.
+pub fn after_joining(request: &Request<'_>, words: impl IntoIterator<Item = String>) -> Vec<String> {
+    let script = join_script(request) + "exec \"$@\"";
+    literal(["sh", "-ec", &script, "sh"].map(String::from).into_iter().chain(words))
+}
+
+fn join_script(request: &Request<'_>) -> String {
     let mut script = String::new();
     let unpack = if options::flag(&request.plan.options, "compress") { " | gzip -d" } else { "" };
     for (number, (name, _)) in request.binary.files().iter().enumerate() {
@@ -334,7 +433,7 @@ fn agent_command(request: &Request<'_>, first_node: u32) -> Vec<String> {
         "--node-variable=JOB_COMPLETION_INDEX".to_owned(),
     ]);
     command.extend(options::text(&request.plan.options, "interface").map(|name| format!("--listen={name}")));
-    command.extend(request.stdin.then(|| "--stdin=inherit".to_owned()));
+    command.extend(request.stdin.then(|| crate::Stdin.attach_flag().to_owned()));
     command
 }
 

@@ -4,6 +4,7 @@
 //! collector then does the counting, whichever machines the runs came from.
 
 use std::collections::HashSet;
+use std::sync::PoisonError;
 
 use futures_util::{StreamExt, stream};
 use k8s_openapi::ByteString;
@@ -29,13 +30,12 @@ pub async fn upload(
     reporter: &dyn Reporter,
 ) -> Result<()> {
     let head = share(cluster, &bundle.name, owner, &config_map(bundle, &bundle.name, owner)).await?;
-    // From the server's cache, or it would read every piece. One that it does not show yet is only shared again.
-    let of_bundle = ListParams::default().match_any().labels(&format!("{}={}", names::BUNDLE, bundle.name));
-    let present = ask(cluster.api::<ConfigMap>().list_metadata(&of_bundle)).await?;
-    // Pieces of an earlier head are about to be collected, unless this one takes them over.
-    let held =
-        present.iter().filter(|piece| piece.owner_references().iter().any(|owner| head["uid"] == owner.uid));
-    let held: HashSet<String> = held.map(ResourceExt::name_any).collect();
+    let sent_under = || bundle.sent_under.lock().unwrap_or_else(PoisonError::into_inner);
+    let held = match bundle.is_secret {
+        true if *sent_under() == head => return Ok(()),
+        true => HashSet::new(),
+        false => pieces_held(cluster, bundle, &head).await?,
+    };
     let missing: Vec<&Piece> = bundle.pieces.iter().filter(|piece| !held.contains(&piece.name)).collect();
 
     let (mut done, total) = (0, missing.iter().map(|piece| piece.length as u64).sum());
@@ -46,14 +46,31 @@ pub async fn upload(
         reporter.progress(&format!("sending {} to the cluster", bundle.what), done, total);
         reporter.go_on()?;
     }
+    *sent_under() = head.clone();
     Ok(())
+}
+
+async fn pieces_held(cluster: &Cluster, bundle: &Bundle, head: &Value) -> ApiResult<HashSet<String>> {
+    // From the server's cache, or it would read every piece. One that it does not show yet is only shared again.
+    let of_bundle = ListParams::default().match_any().labels(&format!("{}={}", names::BUNDLE, bundle.name));
+    let present = ask(cluster.api::<ConfigMap>().list_metadata(&of_bundle)).await?;
+    // Pieces of an earlier head are about to be collected, unless this one takes them over.
+    let held =
+        present.iter().filter(|piece| piece.owner_references().iter().any(|owner| head["uid"] == owner.uid));
+    Ok(held.map(ResourceExt::name_any).collect())
 }
 
 /// Returns the piece's size.
 async fn send(cluster: &Cluster, bundle: &Bundle, piece: &Piece, head: &Value) -> Result<u64> {
     let mut object = config_map(bundle, &piece.name, head);
-    object["binaryData"] = json!({&piece.key: ByteString(bundle.content(piece).await?)});
-    share(cluster, &piece.name, head, &object).await?;
+    let content = json!({&piece.key: ByteString(bundle.content(piece).await?)});
+    if bundle.is_secret {
+        (object["kind"], object["data"]) = ("Secret".into(), content);
+        cluster.create(&object).await?;
+    } else {
+        object["binaryData"] = content;
+        share(cluster, &piece.name, head, &object).await?;
+    }
     Ok(piece.length as u64)
 }
 

@@ -43,9 +43,12 @@ impl Pods<'_> {
         // With less, the logs could be gone before anyone had seen the end.
         options.extend(keep.map(|seconds| ("keep".to_owned(), format!("{}s", seconds.max(60)).into())));
         options.extend(self.pod_group(group).map(|group| ("pod_group".to_owned(), group)));
+        let retained = self.retained_claims();
         let claims: Vec<Value> = self.claims(|_| true).map(|claim| {
             let Metadata { labels, annotations, .. } = &claim.metadata;
-            json!({"metadata": {"name": self.claim_name(claim), "labels": labels, "annotations": annotations}, "spec": claim.spec})
+            // JobSet deletes the others with their TrainJob, so an initializer counts on an empty one.
+            let (name, reuse) = (self.claim_name(claim), retained.contains(&self.claim_name(claim)));
+            json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}, "spec": claim.spec, "reuse": reuse})
         }).collect();
         options.extend((!claims.is_empty()).then(|| ("new_claims".to_owned(), claims.into())));
         options

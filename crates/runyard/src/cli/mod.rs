@@ -71,6 +71,8 @@ enum Command {
     Agent(Box<agent::Args>),
     #[command(hide = true, subcommand)]
     Meet(commands::meet::Part),
+    #[command(hide = true, subcommand)]
+    Files(commands::files::Part),
     #[command(hide = true)]
     Pace(pace::Args),
     #[command(hide = true)]
@@ -147,6 +149,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Map(args) => commands::map::run(&args, &context),
         Command::Runner(_) => commands::runner::run(),
         Command::Sweep(args) => sweep::run(&args, &context),
+        Command::Files(part) => commands::files::run(&part),
         Command::Pace(args) => pace::run(&args, &context),
         Command::List(args) => list::run(&args, &context),
         Command::Status(args) => status::run(&args, &context),

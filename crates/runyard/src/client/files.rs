@@ -57,7 +57,11 @@ impl Run {
         let in_output = path.strip_prefix(&header.output_dir).ok();
         let inner = normal(in_output.or(in_work_dir).unwrap_or(path));
         let in_snapshot = normal(&folder_in(record).join(&inner));
-        if inner.is_absolute() || in_snapshot.starts_with("..") {
+        let backend = self.backend()?;
+        let has_shared_folder = backend.describe()?.capabilities.shared_folder;
+        // On nodes that share no folder, the one above the snapshot is the run's own too.
+        let is_above = in_snapshot.starts_with("..");
+        if inner.is_absolute() || in_snapshot.starts_with("../..") || (is_above && has_shared_folder) {
             let help = format!(
                 "give a path within its output folder or its working folder, such as {}:checkpoint.pt",
                 self.id()
@@ -73,14 +77,15 @@ impl Run {
         let destination = name.map_or(destination.to_owned(), |name| destination.join(name));
 
         let wants_work_dir = inner.starts_with("..") || (in_output.is_none() && in_work_dir.is_some());
-        let from_output = match wants_work_dir && record.code_dir().exists() {
-            true => Err(Invalid::new(format!("{} has no {}", self.id(), path.display())).into()),
-            false => self.backend()?.copy_output(
-                &self.view.launched,
-                &inner,
-                &destination,
-                self.client.reporter.as_ref(),
-            ),
+        let from_output = if wants_work_dir && has_shared_folder && record.code_dir().exists() {
+            Err(Invalid::new(format!("{} has no {}", self.id(), path.display())).into())
+        } else {
+            let path = if wants_work_dir && !has_shared_folder {
+                Path::new(".").join(&inner)
+            } else {
+                inner.clone()
+            };
+            backend.copy_output(&self.view.launched, &path, &destination, self.client.reporter.as_ref())
         };
         match from_output {
             Ok(()) if inner.as_os_str().is_empty() && in_output.is_none() => {
@@ -96,12 +101,11 @@ impl Run {
                 if in_output.is_none() && (wants_work_dir || !header.output_dir.join(&inner).exists()) =>
             {
                 let is_found = match work_dir {
+                    _ if is_above => false,
                     _ if record.code_dir().exists() => {
                         copy_from_snapshot(record, &in_snapshot, &destination)?
                     }
-                    Some(folder)
-                        if folder.is_absolute() && self.backend()?.describe()?.capabilities.shared_folder =>
-                    {
+                    Some(folder) if folder.is_absolute() && has_shared_folder => {
                         self.copy_from_project(&folder, &inner, &destination)?
                     }
                     _ => false,

@@ -48,12 +48,25 @@ impl Run {
         if self.view.has_questions() || !self.tethers.is_empty() {
             self.until_ended(&mut output)?;
         }
-        self.release();
+        let fetched = self.fetch_files();
+        if fetched.is_ok() {
+            self.release();
+        }
         if let Some((reader, to)) = output {
             reader.read_to_end(to)?;
             to.flush()?;
         }
-        Ok(self.last_status())
+        fetched.map(|()| self.last_status())
+    }
+
+    /// A release does this too, but only warns if it fails. Whoever has waited for the run counts on its files.
+    fn fetch_files(&self) -> Result<()> {
+        if self.view.state.ended.is_none() || self.view.released_mark().exists() {
+            return Ok(());
+        }
+        // The release says so if the backend has been uninstalled.
+        let Ok(backend) = self.backend() else { return Ok(()) };
+        backend.fetch_files(&self.view.launched, self.client.reporter.as_ref())
     }
 
     fn until_ended(&mut self, output: &mut Option<(&mut Reader, &mut dyn Streams)>) -> Result<()> {

@@ -50,6 +50,7 @@ impl Client {
     pub(super) fn warn_without_journal(&self, plan: &Plan, has_shared_folder: bool) {
         if plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls)
             && !has_shared_folder
+            && !plan.keeps_files
             && options::text(&plan.options, "output_claim").is_none()
         {
             self.reporter.warn(

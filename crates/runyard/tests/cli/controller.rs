@@ -307,7 +307,7 @@ fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
     stage.namespace.kubectl(&["delete", "trainjob", "fit"]);
     eventually("all to go", || {
         stage
-            .objects("fit", "pods,jobs,configmaps,secrets,services,roles,rolebindings")
+            .objects("fit", "pods,jobs,configmaps,secrets,services,serviceaccounts,roles,rolebindings")
             .is_empty()
             .then_some(())
     });

@@ -312,4 +312,11 @@ fn on_kubernetes_the_runtime_may_come_from_the_cluster() {
     eventually("all but the claim to go", || {
         (left() == "persistentvolumeclaim/initializer-fit\n").then_some(())
     });
+
+    sandbox
+        .run(&run)
+        .expect(2)
+        .says(&format!("with the files of {id}"))
+        .says("kubectl delete pvc initializer-fit");
+    sandbox.run(&["resume", &id]).expect(0).says("exists already");
 }

@@ -1,5 +1,8 @@
 //! Runs on a real cluster, as a user who has only the shipped Role, in a namespace that enforces `restricted`.
 
+mod access;
+mod files;
+
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Command, Stdio};
@@ -70,12 +73,20 @@ fn leftovers(status: &Value) -> String {
 
 fn objects_of(selector: &str) -> String {
     kubectl(
-        &["get", "jobs,pods,configmaps,secrets,services,roles,rolebindings", "-o", "name", "-l", selector],
+        &[
+            "get",
+            "jobs,pods,configmaps,secrets,services,serviceaccounts,roles,rolebindings",
+            "-o",
+            "name",
+            "-l",
+            selector,
+        ],
         "",
     )
 }
 
-pub fn without_claim() -> Option<Target> {
+/// With no claim, so files come to this machine.
+fn by_default() -> Option<Target> {
     static KUBECONFIG: OnceLock<String> = OnceLock::new();
     require("RUNYARD_TEST_KUBECONFIG")?;
     let mut sandbox = Sandbox::new();
@@ -86,8 +97,14 @@ pub fn without_claim() -> Option<Target> {
     Some(Target { sandbox, flags, separate_hosts: true, takes_snapshot: true, leftovers })
 }
 
+pub fn without_claim() -> Option<Target> {
+    let mut target = by_default()?;
+    target.flags.extend(["--output-dir", "none"].map(String::from));
+    Some(target)
+}
+
 pub fn target() -> Option<Target> {
-    let mut target = without_claim()?;
+    let mut target = by_default()?;
     target.flags.extend(["-o".to_owned(), format!("output_claim={CLAIM}")]);
     Some(target)
 }
@@ -200,13 +217,14 @@ fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
     let script = r#"touch ~/a /scratch/a; test -d /data -a ! -w /data && echo $USER $PATCHED $(stat -fc %T /dev/shm) >$RUNYARD_OUTPUT_DIR/facts
         echo ready; exec sleep 1000"#;
     let started = target.start(&[&flags.concat()[..], &["sh", "-c", script]].concat()).finish();
-    let id = started.says("but no output claim").says("entry point is not run").id();
+    let id = started.says("end with their pods").says("entry point is not run").id();
     assert!(wait_for_pod_log(&id, 0, "ready").contains(" [0] ready\n"));
     target.sandbox.run(&["cp", &format!("{id}:facts"), "."]).expect(0);
     assert_eq!(target.sandbox.read("facts"), "runyard so tmpfs\n");
 
     let pod: Value = serde_json::from_str(&kubectl(&["get", "pod", &pod(&id, 0), "-o", "json"], "")).unwrap();
     assert_eq!(pod["spec"]["nodeName"], "node2");
+    assert!(pod.to_string().contains(r#""claimName":"output","readOnly":true"#), "{pod}");
     let limits = &pod["spec"]["containers"][0]["resources"]["limits"];
     assert_eq!((&limits["cpu"], &limits["nvidia.com/gpu"]), (&json!("200m"), &json!("1")));
     let pod = pod.to_string();
@@ -444,9 +462,11 @@ fn an_unwatched_run_expires_and_its_files_outlive_it() {
     let script = r#"cd "$RUNYARD_OUTPUT_DIR"; mkdir -p 'a b/c'; head -c 3000000 /dev/urandom >'a b/c/model'; ln -s 'a b' latest
         sha256sum <'a b/c/model'"#;
     let id = detach(&target, &["-o", "keep=1s"], &["sh", "-c", script]);
-    eventually("the run to expire", || leftovers(&json!({"id": id})).is_empty().then_some(()));
-    target.sandbox.run(&["wait", &id]).expect(125);
-    expect_cause(&target, "node-lost", "`keep`");
+    eventually("the run to expire", || {
+        (leftovers(&json!({"id": id})) == format!("configmap/{id}-end\n")).then_some(())
+    });
+    target.sandbox.run(&["wait", &id]).expect(0);
+    target.expect_nothing_left();
 
     target.sandbox.run(&["cp", &format!("{id}:latest"), "copy"]).expect(0);
     let sum = target.sandbox.shell("sha256sum <copy/c/model").finish().expect(0).stdout;

@@ -12,7 +12,7 @@ use crate::travel::Binary;
 
 /// `job` is a job file with no image, and `options` a YAML mapping.
 fn render(job: &str, options: &str) -> Result<Manifests> {
-    let job: Job = Source::new("job", format!("image: trainer\n{job}")).parse()?;
+    let job: Job = Source::new("job", format!("image: trainer\noutput_dir: none\n{job}")).parse()?;
     let mut plan = Plan::new(&job, "train-abc123", Placement::new(Path::new("."), Path::new("/out"))?)?;
     plan.options =
         options::resolve("kubernetes", &settings::specs(), &Source::new("options", options).parse()?)?;
@@ -78,18 +78,54 @@ fn a_claim_that_is_mounted_twice_is_one_volume() {
 }
 
 #[test]
+fn a_volume_that_is_only_read_has_a_source_that_is_read_only() {
+    let volumes = "[{mountPath: /models, readOnly: true, csi: {driver: d}}]";
+    let claims = "['data:/data:ro', 'cache:/cache', 'runs:/runs:ro']";
+    let pod = pod(&format!("{{output_claim: runs, claims: {claims}, volumes: {volumes}}}"));
+    let read_only = |volume: &Value| {
+        let source = volume.get("persistentVolumeClaim").or(volume.get("csi"))?;
+        Some(source["readOnly"] == true)
+    };
+    let sources = Vec::from_iter(pod["spec"]["volumes"].as_array().unwrap().iter().filter_map(read_only));
+    assert_eq!(sources, [false, true, false, true], "runs, data, cache and models");
+}
+
+#[test]
+fn the_files_of_another_writable_claim_are_given_to_a_group_only_if_a_patch_says_so() {
+    let group = |options: &str| {
+        pod(&format!("{{output_claim: runs, {options}}}"))["spec"]["securityContext"]["fsGroup"].take()
+    };
+    assert_eq!(group("claims: ['data:/data:ro', 'runs:/runs']"), 1000);
+    assert_eq!(group("claims: ['data:/data']"), Value::Null);
+    assert_eq!(group("claims: ['data:/data'], pod_patch: {spec: {securityContext: {fsGroup: 7}}}"), 7);
+}
+
+#[test]
+fn the_default_account_is_given_nothing_though_it_is_named() {
+    for options in ["{}", "{service_account: default}", "{pod_patch: {spec: {serviceAccount: default}}}"] {
+        let Manifests { jobs, access, .. } = render("command: [a]", options).unwrap();
+        assert_eq!(jobs[0]["spec"]["template"]["spec"]["serviceAccountName"], "train-abc123-r2");
+        assert_eq!(
+            access.binding["subjects"],
+            json!([{"kind": "ServiceAccount", "name": "train-abc123-r2"}])
+        );
+        assert!(access.account.is_some());
+    }
+}
+
+#[test]
 fn a_roles_own_patch_comes_first_and_its_account_gets_the_rights() {
     let roles = "{b: {container: node, job_metadata: {labels: {team: x, runyard/run: y}}, \
                  pod_patch: {spec: {serviceAccountName: own, schedulerName: first}}}}";
     let options = format!("{{roles: {roles}, pod_patch: {{spec: {{schedulerName: last}}}}}}");
-    let Manifests { jobs, binding, .. } =
+    let Manifests { jobs, access, .. } =
         render("roles: {a: {command: [a]}, b: {command: [b]}}", &options).unwrap();
     let (labels, spec) = (&jobs[1]["metadata"]["labels"], &jobs[1]["spec"]["template"]["spec"]);
     assert_eq!((&labels["team"], &labels["runyard/run"]), (&json!("x"), &json!("train-abc123")));
     assert_eq!((&spec["containers"][0]["name"], &spec["schedulerName"]), (&json!("node"), &json!("last")));
     assert_eq!(
-        binding["subjects"],
-        json!(["default", "own"].map(|name| json!({"kind": "ServiceAccount", "name": name})))
+        access.binding["subjects"],
+        json!(["own", "train-abc123-r2"].map(|name| json!({"kind": "ServiceAccount", "name": name})))
     );
 }
 

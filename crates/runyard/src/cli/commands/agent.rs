@@ -113,12 +113,17 @@ pub unsafe fn run(args: Args) -> Result<u8> {
         guarded.cache_python();
     }
     let number = args.number()?;
+    let mut departure = None;
     let mut config = match &args.record {
         Some(dir) => args.with_record(&Record::at(dir), number)?,
-        None if args.pod => runyard_backends::pod::prepare(args.launch, number.unwrap_or(0), args.listen())?,
+        None if args.pod => {
+            let (config, later) =
+                runyard_backends::pod::prepare(args.launch, number.unwrap_or(0), args.listen())?;
+            departure = Some(later);
+            config
+        }
         None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
     };
-    config.tasks_dir = config.tasks_dir.or_else(|| journal_on_claim(&config.access).filter(|_| args.pod));
     config.number = number;
     config.stdin = stdin;
     config.name = args.name.unwrap_or(config.name);
@@ -132,18 +137,9 @@ pub unsafe fn run(args: Args) -> Result<u8> {
         config.supply = Supply::Queued { since };
     }
     let status = runyard_agent::run(guarded, config)?;
-    if args.pod && status != 0 {
-        runyard_backends::pod::fail_job(args.launch, number.unwrap_or(0));
-    }
+    departure.map(|departure| departure.leave(status)).transpose()?;
     args.linger.inspect(|linger| std::thread::sleep(linger.0));
     Ok(status)
-}
-
-/// Without an output claim, pods share no folder.
-fn journal_on_claim(access: &Access) -> Option<PathBuf> {
-    let Access::Store { plan, .. } = access else { return None };
-    runyard_backends::options::text(&plan.options, "output_claim")?;
-    Some(PathBuf::from(&plan.placement.output_dir).join(".tasks"))
 }
 
 impl Args {

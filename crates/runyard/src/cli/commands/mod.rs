@@ -9,6 +9,7 @@ pub(super) mod cp;
 pub(super) mod ditask;
 pub(super) mod doctor;
 pub(super) mod executor;
+pub(super) mod files;
 pub(super) mod list;
 pub(super) mod logs;
 pub(super) mod map;

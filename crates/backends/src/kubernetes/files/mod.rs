@@ -1,0 +1,96 @@
+//! Keeps what workers write, since a pod's own files end with it.
+//!
+//! With an output claim, the output folder and the working folder are on the claim. With none, a [`sidecar`] keeps
+//! the pod alive until a client [fetches](fetch) them. Kubernetes counts a pod's GPUs for as long as any of its
+//! containers runs, so a sidecar that no client comes to gives its files to a [`holder`], a small pod, and exits.
+
+pub(super) mod copy;
+pub(super) mod fetch;
+pub mod holder;
+mod ledger;
+pub(super) mod pods;
+pub mod sidecar;
+mod tree;
+pub(super) mod visit;
+pub(super) mod work;
+
+use runyard_core::record::{Home, Record};
+use runyard_core::{Invalid, Plan};
+
+use super::names;
+use crate::{Folders, Request, options};
+
+/// In an output folder that has come home: what workers wrote to `../`.
+const PARENT_FOLDER: &str = "parent-folder";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Keeping {
+    /// The job has said `output_dir: none`.
+    Nothing,
+    OnClaim,
+    /// They go to the client's machine when the run ends.
+    AtHome,
+}
+
+impl Keeping {
+    pub fn of(plan: &Plan) -> Self {
+        match (plan.keeps_files, has_claim(plan)) {
+            (false, _) => Self::Nothing,
+            (true, true) => Self::OnClaim,
+            (true, false) => Self::AtHome,
+        }
+    }
+}
+
+pub(super) fn has_claim(plan: &Plan) -> bool {
+    options::text(&plan.options, "output_claim").is_some()
+}
+
+/// Workers start in the image's own working folder.
+fn is_in_place(plan: &Plan) -> bool {
+    plan.placement.work_dir != names::CODE_DIR
+}
+
+pub(super) fn folders(plan: &Plan, record: &Record) -> Folders {
+    match Keeping::of(plan) {
+        Keeping::Nothing => Folders::on_nodes(plan),
+        Keeping::OnClaim => Folders { work_dir: names::work_dir(&plan.run_id), ..Folders::on_nodes(plan) },
+        Keeping::AtHome => {
+            Folders { output_dir: Home::of(record).output_dir(&plan.run_id), work_dir: record.code_dir() }
+        }
+    }
+}
+
+/// Refuses a run that could lose its files.
+pub(super) fn check(Request { plan, foreground, .. }: &Request<'_>) -> Result<(), Invalid> {
+    // An Executor's caller stays until the end, and makes again whatever a lost pod held.
+    if Keeping::of(plan) != Keeping::AtHome || plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls) {
+        return Ok(());
+    }
+    let danger = if plan.nodes() > 1 && plan.tasks.is_some() {
+        "its tasks go on when one of its pods is lost, without the files that were in that pod"
+    } else if plan.nodes() > 1 && plan.may_lose_a_node() {
+        "its pods share no folder, so after a restart most would not find the checkpoint"
+    } else if plan.recovery.allocation_time.is_some() {
+        "each allocation has new pods, which would not find the last one's checkpoint"
+    } else if !foreground {
+        "it is detached, so no command would be there to fetch them from its pods"
+    } else {
+        return Ok(());
+    };
+    Err(Invalid::new(format!("with no output claim, this run could lose the files that it writes: {danger}"))
+        .help(
+            "keep them on a PersistentVolumeClaim with `-o output_claim=NAME`, or say that none need be kept with \
+             `--output-dir none` (in a job file or in Python, `output_dir` is \"none\")",
+        ))
+}
+
+/// Where files go, for the user who submits.
+pub(super) fn notice(plan: &Plan) -> &'static str {
+    match (Keeping::of(plan), has_claim(plan)) {
+        (Keeping::AtHome, _) => "the files that workers write are copied to this machine when the run ends",
+        (Keeping::OnClaim, _) => "the files that workers write are kept on the output claim",
+        (Keeping::Nothing, true) => "of the files that workers write, only RUNYARD_OUTPUT_DIR is kept",
+        (Keeping::Nothing, false) => "files outside the job's own volumes end with their pods",
+    }
+}

@@ -122,7 +122,7 @@ def test_a_damaged_list_that_cannot_be_made_again_fails_its_stage(tmp_path):
         cut_short(workload)
         [kept] = workload.home.glob("runs/*/tasks/square.items")
         os.truncate(kept, 4)
-        (workload.folder / "items.txt").write_text("7\n8\n")
+        (workload.project / "items.txt").write_text("7\n8\n")
         assert workload.start(workload.command_again()).wait(PATIENCE) == 1
         assert "square.items is damaged" in workload.console()
 

@@ -22,8 +22,8 @@ AS_A_USER = [] if os.geteuid() else ["setpriv", "--bounding-set", "-dac_override
 
 # Notes that a piece of work has begun, and waits there if the test says so.
 BEGIN = """
-echo "$1" >> trace
-while [ -e "hold-$1" ]; do sleep 0.02; done
+echo "$1" >> "$WORKLOAD/trace"
+while [ -e "$WORKLOAD/hold-$1" ]; do sleep 0.02; done
 sleep 0.03
 """
 # It has a child in a session of its own, which only runyard will end.
@@ -104,18 +104,24 @@ def state_of(record):
 
 
 class Workload:
-    """A project and a home in `folder`. `middle` and `last` name two of its pieces of work."""
+    """A project and a home in `folder`. `middle` and `last` name two of its pieces of work.
+
+    The trace is outside the project, since each point of a sweep has a working folder of its own.
+    """
 
     def __init__(self, folder):
         self.folder, self.home = folder, folder / "home"
         self.home.mkdir(parents=True)
+        self.project = folder / "project"
+        self.project.mkdir()
         self.before = AS_A_USER
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
         self.env = {**os.environ, "RUNYARD_HOME": str(self.home), "RUNYARD_BACKEND": "local"}
-        self.env["TMPDIR"] = str(self.temporary)
-        for name, text in {"begin.sh": BEGIN, "trace": "", **dict(self.files)}.items():
-            (folder / name).write_text(text)
+        self.env.update(TMPDIR=str(self.temporary), WORKLOAD=str(folder))
+        (folder / "trace").touch()
+        for name, text in {"begin.sh": BEGIN, **dict(self.files)}.items():
+            (self.project / name).write_text(text)
 
     def __enter__(self):
         self.clients = []
@@ -147,7 +153,8 @@ class Workload:
         with (self.folder / "console").open("wb") as console:
             streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
             command = [*self.before, *(command or self.command())]
-            self.clients.append(subprocess.Popen(command, cwd=self.folder, env=self.env, **streams))
+            client = subprocess.Popen(command, cwd=self.project, env=self.env, **streams)
+        self.clients.append(client)
         return self.clients[-1]
 
     def command_again(self):
@@ -161,7 +168,7 @@ class Workload:
         return (self.folder / "console").read_text(errors="replace")
 
     def call(self, *arguments):
-        how = {"cwd": self.folder, "env": self.env, "timeout": PATIENCE, "errors": "replace"}
+        how = {"cwd": self.project, "env": self.env, "timeout": PATIENCE, "errors": "replace"}
         return subprocess.run([*AS_A_USER, _binary.path(), *arguments], capture_output=True, **how)
 
     def ask(self, *arguments):

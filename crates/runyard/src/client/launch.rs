@@ -46,8 +46,10 @@ pub(super) fn describe(header: &mut Header, backend: &dyn Backend, plan: &Plan, 
 /// A client that was killed may have left a record whose snapshot it never finished.
 pub(super) fn check_snapshot(Launched { record, header }: &Launched, plan: &Plan) -> Result<()> {
     let code = record.code_dir();
+    let work_dir = Path::new(&plan.placement.work_dir);
+    // A run in its image's own folder has no snapshot, and a `code/` for the files that have come home.
     let needs_one =
-        header.project.is_some() || code.exists() || Path::new(&plan.placement.work_dir).starts_with(&code);
+        header.project.is_some() || (code.exists() && work_dir.is_absolute()) || work_dir.starts_with(&code);
     if needs_one && snapshot::is_missing(record) {
         let id = record.id();
         return Err(Invalid::new(format!("{id} has no whole snapshot of its code, so it cannot be resumed"))

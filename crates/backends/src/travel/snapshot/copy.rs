@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use runyard_core::links;
@@ -38,14 +38,21 @@ impl Draft {
     }
 }
 
-/// After a power cut, or past a quota on NFS, files that were not synced may be empty.
+/// After a power cut, or past a quota on NFS, files that were not synced may be empty. It also takes away the right
+/// to write from others, which a umask may have given to what git and runyard have added.
 pub(crate) fn sync_tree(top: &Path) -> io::Result<()> {
     let entries = walkdir::WalkDir::new(top).into_iter().collect::<walkdir::Result<Vec<_>>>()?;
+    let seal = |file: File| {
+        let mode = file.metadata()?.mode();
+        if mode & 0o022 != 0 {
+            // Some file systems have no modes.
+            let _ = file.set_permissions(fs::Permissions::from_mode(mode & 0o7755));
+        }
+        runyard_core::record::sync(&file)
+    };
     let sync = |entries: &[walkdir::DirEntry]| {
         let mut real = entries.iter().filter(|entry| !entry.path_is_symlink()).map(walkdir::DirEntry::path);
-        real.try_for_each(|path| {
-            File::open(path).and_then(|file| runyard_core::record::sync(&file)).map_err(about(path))
-        })
+        real.try_for_each(|path| File::open(path).and_then(seal).map_err(about(path)))
     };
     std::thread::scope(|scope| {
         let shares = entries.chunks(entries.len().div_ceil(SYNC_THREADS));

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
@@ -88,7 +89,13 @@ pub(super) struct QueueFile {
 impl QueueFile {
     pub fn create(dir: &Path, tag: &str) -> io::Result<Self> {
         let path = dir.join(format!("queue.{tag}.json"));
-        let file = File::create_new(&path).map_err(about(&path))?;
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o644)
+            .open(&path)
+            .map_err(about(&path))?;
         // Where there are no locks, a queue counts as alive.
         let _ = file.try_lock();
         Ok(Self { path, file, is_handed_over: false })
@@ -105,8 +112,13 @@ impl QueueFile {
         let orders = serde_json::to_vec(&Orders { limit, turns }).map_err(io::Error::from)?;
         self.file.write_all(&orders).map_err(about(&self.path)).map_err(unwritable)?;
         let log = sweep.record.dir().join("queue.log");
-        let log =
-            File::options().create(true).append(true).open(&log).map_err(about(&log)).map_err(unwritable)?;
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .mode(0o644)
+            .open(&log)
+            .map_err(about(&log))
+            .map_err(unwritable)?;
         let binary = sweep.client.binary()?;
         let mut command = Command::new(&binary);
         // The lock goes with the open file, so there is no moment at which nobody holds it.
@@ -144,8 +156,12 @@ impl Client {
             let path = queue.with_file_name(format!("place.{place}"));
             let (client, turns, done) = (self.clone(), turns.clone(), done.clone());
             std::thread::Builder::new().spawn(move || {
-                let _lock =
-                    File::options().create(true).append(true).open(&path).inspect(|file| drop(file.lock()));
+                let _lock = File::options()
+                    .create(true)
+                    .append(true)
+                    .mode(0o644)
+                    .open(&path)
+                    .inspect(|file| drop(file.lock()));
                 // The place's last run may have outlived the process that started it.
                 if let Ok((dir, number)) = read_json::<Turn>(&path)
                     && let Ok(run) = Run::open(client.clone(), Record::at(dir))

@@ -73,13 +73,17 @@ pub fn create_shared_dir(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes a `runs_dir`. One that is new, right in a team's folder, is the team's too.
-pub(super) fn create_runs_dir(dir: &Path) -> io::Result<()> {
+/// Makes a `runs_dir` or a `RUNYARD_HOME`. One that is new, right in a team's folder, is the team's too.
+pub(super) fn create_runs_dir(dir: &Path, is_readable: bool) -> io::Result<()> {
     let is_a_teams = |above: fs::Metadata| above.mode() & (GROUP_WRITES | OTHERS_WRITE) == GROUP_WRITES;
     if !dir.exists() && dir.parent().is_some_and(|parent| parent.metadata().is_ok_and(is_a_teams)) {
         return create_shared_dir(dir);
     }
-    DirBuilder::new().recursive(true).mode(DIR_MODE).create(dir).map_err(about(dir))
+    DirBuilder::new()
+        .recursive(true)
+        .mode(if is_readable { DIR_MODE } else { 0o700 })
+        .create(dir)
+        .map_err(about(dir))
 }
 
 /// Makes a folder that only this user can enter, as the XDG specification asks.

@@ -35,6 +35,8 @@ pub struct Home {
     own: Option<PathBuf>,
     /// It is the user's state folder, and no `runs_dir`, which a team may share.
     is_private: bool,
+    /// A site names it, so colleagues are meant to read it.
+    is_a_sites: bool,
 }
 
 impl Home {
@@ -43,7 +45,7 @@ impl Home {
     }
 
     fn alone(root: PathBuf) -> Self {
-        Self { root, own: None, is_private: false }
+        Self { root, own: None, is_private: false, is_a_sites: false }
     }
 
     /// The home that holds a record.
@@ -59,18 +61,19 @@ impl Home {
         let state = state().and_then(|state| std::path::absolute(state.join("runyard")).ok());
         state.iter().for_each(|state| access::make_private(state));
         let own = state.clone().filter(|_| chosen.is_none());
+        let is_a_sites = chosen.is_none() && runs_dir.is_some();
         let root = chosen.or(runs_dir.map(PathBuf::from)).or(own.clone());
         let root = root.and_then(|root| std::path::absolute(root).ok()).ok_or_else(|| {
             Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
         })?;
-        Ok(Self { is_private: state.as_ref() == Some(&root), root, own })
+        Ok(Self { is_private: state.as_ref() == Some(&root), is_a_sites, root, own })
     }
 
     fn create_root(&self) -> io::Result<()> {
         if self.is_private {
             access::create_private_dir(&self.root)
         } else {
-            access::create_runs_dir(&self.root)
+            access::create_runs_dir(&self.root, self.is_a_sites)
         }
     }
 

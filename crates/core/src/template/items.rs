@@ -190,7 +190,7 @@ impl Word {
             if argument.start < copied {
                 continue;
             }
-            body.extend(self.marked[copied..argument.start].as_bytes());
+            body.extend(&self.marked.as_bytes()[copied..argument.start]);
             for (number, item) in items.iter().enumerate() {
                 body.extend((number > 0).then_some(b' '));
                 let (start, variable) = (body.len(), format!("{ITEM_VARIABLE}_{number}"));

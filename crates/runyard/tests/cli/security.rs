@@ -15,6 +15,7 @@ fn opened(sandbox: Sandbox) -> Option<Sandbox> {
         return skip("only root can act as another user");
     }
     fs::set_permissions(sandbox.dir.parent()?, Permissions::from_mode(0o755)).unwrap();
+    fs::create_dir(&sandbox.home).unwrap();
     Some(sandbox)
 }
 
@@ -33,7 +34,6 @@ fn for_a_team(mode: u32) -> Option<Sandbox> {
     let binary = sandbox.dir.with_file_name("runyard");
     fs::hard_link(RUNYARD, &binary).or_else(|_| fs::copy(RUNYARD, &binary).map(drop)).unwrap();
     sandbox.set("RUNYARD", binary.to_str()?);
-    fs::create_dir(&sandbox.home).unwrap();
     std::os::unix::fs::chown(&sandbox.home, None, Some(TEAM)).unwrap();
     fs::set_permissions(&sandbox.home, Permissions::from_mode(mode)).unwrap();
     Some(sandbox)
@@ -96,6 +96,12 @@ fn the_state_folder_is_private_even_if_it_was_not() {
         r#"umask 022; "$RUNYARD" run true; {mode}; chmod 755 "$XDG_STATE_HOME/runyard"; "$RUNYARD" list >&2; {mode}"#
     );
     assert_eq!(sandbox.shell(&line).finish().expect(0).stdout, "700\n700\n");
+}
+
+#[test]
+fn a_home_that_runyard_makes_is_private() {
+    let line = r#"umask 022; "$RUNYARD" run true; stat -c %a "$RUNYARD_HOME""#;
+    assert_eq!(Sandbox::new().shell(line).finish().expect(0).stdout, "700\n");
 }
 
 #[test]

@@ -199,7 +199,9 @@ mod tests {
 
     fn mirror(dir: &tempfile::TempDir) -> Mirror {
         let record = Record::at(dir.path());
-        [record.agents_dir(), record.logs_dir()].iter().for_each(|dir| std::fs::create_dir_all(dir).unwrap());
+        [record.agents_dir(), record.logs_dir(), record.state_dir()]
+            .iter()
+            .for_each(|dir| std::fs::create_dir_all(dir).unwrap());
         Mirror { record, launch: 0, node: 0, pod: "pod-0".into(), cursor_path: dir.path().join("cursor") }
     }
 

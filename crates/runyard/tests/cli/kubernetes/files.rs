@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{IMAGE, by_default, kubectl, objects_of, pod, target, wait_for_pod_log};
+use super::{IMAGE, by_default, kubectl, objects_of, pod, target, wait_for_pod_log, with_image};
 use crate::conformance::Target;
 use crate::harness::{Sandbox, eventually, processes_with};
+use crate::kubeflow::Namespace;
 
 /// Each worker waits for `go` in its working folder.
 const AWAIT: &str = "echo ready; until test -e go; do sleep 0.2; done; rm go";
@@ -149,6 +150,53 @@ fn files_wait_for_a_command_in_a_pod_that_has_no_gpu() {
     let check = "cd ../all; sha256sum -c ../sums";
     assert_eq!(target.sandbox.shell(check).finish().expect(0).stdout, "model0: OK\nmodel1: OK\n");
     target.expect_nothing_left();
+}
+
+#[test]
+fn a_pod_that_wrote_nothing_does_not_have_a_failed_runs_job_delete_the_others_files() {
+    let Some(target) = by_default() else { return };
+    let script = format!("test $RANK = 1 || echo saved >last; {AWAIT}; exit 3");
+    let id = abandon(&target, &["-j", "2x1", "sh", "-c", &script], 2);
+    let_go(&id, 1);
+    kubectl(&["wait", "--for=condition=failed", "--timeout=200s", &format!("job/{id}")], "");
+    assert_eq!(copied(&target, &id, "last"), "saved\n");
+    assert_eq!(target.sandbox.status(&id)["warnings"], json!([]));
+    target.expect_nothing_left();
+}
+
+#[test]
+fn files_stay_in_their_pod_while_no_other_can_start() {
+    let Some(namespace) = Namespace::new("full") else { return };
+    namespace.kubectl(&["create", "quota", "one", "--hard=pods=1"]);
+    let mut sandbox = Sandbox::new();
+    sandbox.set("KUBECONFIG", &namespace.kubeconfig);
+    let place = ["run", "-b", "kubernetes", "--image", IMAGE, "-o", &format!("namespace={}", namespace.name)];
+    let running = sandbox
+        .start(&[&place[..], &["--no-stdin", "sh", "-c", &format!("{AWAIT}; echo saved >last")]].concat());
+    running.wait_for("ready", 1);
+    running.signal(Signal::SIGKILL);
+    let id = sandbox.status("last")["id"].as_str().unwrap().to_owned();
+    namespace.kubectl(&["exec", &format!("job/{id}"), "--", "touch", "/runyard/code/go"]);
+    namespace.kubectl(&[
+        "wait",
+        "--for=jsonpath={.spec.parallelism}=1",
+        "--timeout=200s",
+        &format!("job/{id}-files"),
+    ]);
+    sandbox.run(&["cp", "last:last", "."]).expect(0);
+    assert_eq!(sandbox.read("last"), "saved\n");
+}
+
+#[test]
+fn an_image_with_no_shell_needs_none_to_give_up_its_files() {
+    let Some(target) = by_default() else { return };
+    let target = with_image(target, "localhost/runyard-pause:test");
+    // The journal of its tasks is the one file that this image can write.
+    let helper = format!("helper_image={IMAGE}");
+    let mut arguments = target.arguments(&["-o", &helper, "--range", "1-1", "/catatonit", "--version"]);
+    arguments[0] = "map";
+    target.sandbox.run(&arguments).expect(0);
+    assert!(folders(&target, &last_id(&target)).0.join(".tasks").is_dir());
 }
 
 #[test]

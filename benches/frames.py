@@ -24,6 +24,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 GRAYSORT = REPOSITORY / "examples/frames/graysort.py"
 ROWS, RECORDS, PARTITIONS = 50_000_000, 20_000_000, 16
 ROWS_PER_KEY = 10
+KEYS = (1_000, 100_000, 5_000_000)
 GENERATE = """
 import duckdb, os, sys
 rows, files, keys = map(int, sys.argv[1:])
@@ -32,6 +33,7 @@ for n in range(files):
     columns = f"(hash(range) % {keys})::bigint as key, (hash(range, 1) % 1000)::bigint as x"
     numbers = f"range({rows * n // files}, {rows * (n + 1) // files})"
     duckdb.sql(f"copy (select {columns} from {numbers}) to 'in/{n}.parquet'")
+duckdb.sql(f"copy (select range as key, range % 97 as y from range({keys})) to 'keys.parquet'")
 """
 TRIAL = """
 import os, sys, time
@@ -72,6 +74,34 @@ totals = "select count(*), sum(x)::bigint, sum(n)::bigint from 'sorted/*.parquet
 expected = "select count(distinct key), sum(x), count(*) from 'in/*.parquet'"
 assert duckdb.sql(totals).fetchall() == duckdb.sql(expected).fetchall()
 """
+# DuckDB keeps no order and writes a file for each thread, which is its fastest.
+OPERATOR = """
+import sys
+kind, job = sys.argv[1:]
+TOTALS = "sum(x) as x, count(*) as n"
+query = {
+    "group_by": f"select key, {TOTALS} from 'in/*.parquet' group by key",
+    "join": "from 'in/*.parquet' join 'keys.parquet' using (key)",
+}[job]
+if kind == "runyard":
+    import runyard.data
+    session = runyard.data.init(data_root="root")
+    frame = session.read_parquet("in/*.parquet")
+    if job == "join":
+        frame.join(session.read_parquet("keys.parquet"), on="key").write_parquet("sorted")
+    else:
+        frame.group_by("key").agg(TOTALS).write_parquet("sorted")
+    sys.exit()
+import duckdb
+if kind == "duckdb":
+    duckdb.sql("set preserve_insertion_order = false")
+    how = "format parquet, compression zstd, compression_level 1, per_thread_output"
+    duckdb.sql(f"copy ({query}) to 'sorted' ({how})")
+else:
+    digest = "select count(*), sum(hash(key, x::bigint, #3)) from ({})".format
+    ours, theirs = (duckdb.sql(digest(it)).fetchall() for it in ("from 'sorted/*.parquet'", query))
+    assert ours == theirs
+"""
 
 
 def prepare(bench: Bench) -> None:
@@ -80,9 +110,9 @@ def prepare(bench: Bench) -> None:
     bench.script("trial.py", TRIAL)
 
 
-def generate(bench: Bench, rows: int, files: int) -> None:
+def generate(bench: Bench, rows: int, files: int, keys: int | None = None) -> None:
     shutil.rmtree(bench.folder / "in", ignore_errors=True)
-    sizes = map(str, (rows, files, rows // ROWS_PER_KEY))
+    sizes = map(str, (rows, files, keys or rows // ROWS_PER_KEY))
     bench.time([bench.python, bench.script("generate.py", GENERATE), *sizes])
 
 
@@ -127,6 +157,29 @@ def aggregate(args: argparse.Namespace, bench: Bench) -> list[Row]:
     generate(bench, ROWS, PARTITIONS)
     check = [bench.python, bench.script("check.py", CHECK)]
     return compare(bench, args, "Frames: shuffle and aggregate 50,000,000 rows", "aggregate", check)
+
+
+def operators(args: argparse.Namespace, bench: Bench) -> list[Row]:
+    prepare(bench)
+    script = [*measure.offline(), bench.python, bench.script("operator_trial.py", OPERATOR)]
+
+    def trial(kind: str, job: str) -> float:
+        shutil.rmtree(bench.folder / "sorted", ignore_errors=True)
+        seconds = bench.time([*script, kind, job])
+        measure.say(f"  {kind}: {seconds:.1f} s")
+        return seconds
+
+    rows = []
+    for keys in KEYS:
+        generate(bench, ROWS, PARTITIONS, keys)
+        for job in ("group_by", "join"):
+            trial("runyard", job)
+            bench.time([*script, "check", job])
+            trials = partial(trial, "runyard", job), partial(trial, "duckdb", job)
+            ours, plain = measure.interleave(args.repetitions, *trials)
+            name = f"Frames: `{job}` on {ROWS:,} rows with {keys:,} keys"
+            rows.append(Row(name, "s", ours, "DuckDB", plain, Target("ratio", 1.2)))
+    return rows
 
 
 def sort(args: argparse.Namespace, bench: Bench) -> list[Row]:
@@ -188,11 +241,15 @@ def memory(args: argparse.Namespace, bench: Bench) -> list[Row]:
 
 
 if __name__ == "__main__":
-    benchmarks = {it.__name__: it for it in (aggregate, sort, small, memory)}
+    benchmarks = {it.__name__: it for it in (aggregate, operators, sort, small, memory)}
     parser = measure.parser(__doc__)
-    parser.add_argument("--smallpond", type=Path, required=True, metavar="PYTHON")
+    parser.add_argument(
+        "--smallpond", type=Path, metavar="PYTHON", help="all but operators need it"
+    )
     parser.add_argument("--repetitions", type=int, default=3)
     parser.add_argument("--only", choices=benchmarks, action="append")
     args = parser.parse_args()
+    if not args.smallpond and args.only != ["operators"]:
+        parser.error("give --smallpond, or --only operators")
     chosen = {name: partial(benchmarks[name], args) for name in args.only or benchmarks}
     sys.exit(measure.report(args, chosen))

@@ -29,7 +29,7 @@ def main() -> None:
         for name, (first, last, shards) in SPLITS.items():
             split = unique.filter(f"key % 100 between {first} and {last}")
             shuffled = split.repartition(shards, hash_by="text").partial_sort("key").map("text")
-            shuffled.write_parquet(args.clean / name)
+            shuffled.write_parquet(args.clean / name, mode="overwrite")
             print(f"{name}: {split.count()} texts in {shards} shard(s)")
 
 

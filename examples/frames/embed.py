@@ -64,7 +64,7 @@ with runyard.data.init() as session:
     samples = session.from_items([{"text": text} for text in SAMPLES])
     texts = session.read_parquet(args.input) if args.input else samples
     texts = texts.repartition(args.partitions, by_rows=True).filter("text is not null")
-    embedded(texts).write_parquet(args.output)
+    embedded(texts).write_parquet(args.output, mode="overwrite")
 
     # A frame of one partition goes to every partition of the other.
     scores = session.partial_sql(

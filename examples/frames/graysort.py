@@ -41,7 +41,7 @@ def generate(session: Session, records: int, partitions: int, folder: Path) -> N
     firsts = range(0, records, BATCH_RECORDS)
     batches = [{"first": first, "count": min(BATCH_RECORDS, records - first)} for first in firsts]
     frame = session.from_items(batches).repartition(partitions)
-    frame.map_batches(random_records, batch_size=1).write_parquet(folder)
+    frame.map_batches(random_records, batch_size=1).write_parquet(folder, mode="overwrite")
 
 
 def validate(session: Session, unsorted: Path, output: Path) -> list[str]:
@@ -79,7 +79,8 @@ def main() -> int:
             generate(session, args.records, args.partitions, unsorted)
         if args.only in (None, "sort"):
             started = time.monotonic()
-            session.read_parquet(unsorted).sort("key", args.partitions).write_parquet(output)
+            records = session.read_parquet(unsorted).sort("key", args.partitions)
+            records.write_parquet(output, mode="overwrite")
             print(f"sorted in {time.monotonic() - started:.1f} s")
         if args.only in (None, "validate"):
             faults = validate(session, unsorted, output)

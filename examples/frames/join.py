@@ -10,7 +10,6 @@ import runyard.data
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--orders", type=int, default=1_000_000)
-parser.add_argument("--partitions", type=int, default=8)
 parser.add_argument("--nodes", type=int, default=1)
 parser.add_argument("--folder", type=Path, default=Path("shop"))
 args = parser.parse_args()
@@ -27,32 +26,21 @@ with runyard.data.init(nodes=args.nodes) as session:
         f"from range({customer_count})"
     )
     session.wait(
-        made_orders.repartition(4).write_parquet_lazy(args.folder / "orders"),
-        made_customers.write_parquet_lazy(args.folder / "customers"),
+        made_orders.repartition(4).write_parquet_lazy(args.folder / "orders", mode="overwrite"),
+        made_customers.write_parquet_lazy(args.folder / "customers", mode="overwrite"),
     )
 
-    # After this, all rows of one customer are in the same partition of both frames.
     orders = session.read_parquet(args.folder / "orders")
-    orders = orders.repartition(args.partitions, hash_by="customer")
     customers = session.read_parquet(args.folder / "customers")
-    customers = customers.repartition(args.partitions, hash_by="id")
-
-    totals = session.partial_sql(
-        "select customer, count(*) as orders, sum(price) as spent from {0} group by customer",
-        orders,
-    )
-    joined = session.partial_sql(
-        "select id, region, orders, spent from {0} join {1} on customer = id", totals, customers
-    )
-    result = joined.write_parquet_lazy(args.folder / "totals")
+    totals = orders.group_by("customer").agg("count(*) as orders, sum(price) as spent")
+    joined = totals.join(customers, left_on="customer", right_on="id")
+    joined = joined.map("id, region, orders, spent")
+    result = joined.write_parquet_lazy(args.folder / "totals", mode="overwrite")
     print(result.explain())
     result.compute()
 
-    regions = session.partial_sql(
-        "select region, sum(orders) as orders, sum(spent) as spent from {0} "
-        "group by region order by region",
-        result,
-    ).take_all()
+    by_region = result.group_by("region").agg("sum(orders) as orders, sum(spent) as spent")
+    regions = by_region.sort("region").take_all()
 
 for region in regions:
     print("{region}: {orders} orders for {spent}".format(**region))

@@ -6,14 +6,15 @@ import contextlib
 import queue
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
-from . import _engine, _explain, _inspection, _opened
+from . import _engine, _explain, _graph, _inspection, _opened
 from ._errors import StepFailed
-from ._leaves import Stored
+from ._leaves import Scan, Stored
 from ._progress import Progress
 from ._publish import Publish
 from ._rehearsal import rehearse
@@ -42,6 +43,38 @@ class Driver:
         # What a named job would want back after a crash.
         self._kept: dict[str, Stage] = {}
         self._alive: weakref.WeakValueDictionary[str, Stage] = weakref.WeakValueDictionary()
+        # The keys of the writes that this run has made.
+        self.written: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def numbered(self, *likeness: object) -> str:
+        """Another at each call, and the same in each run of a named job."""
+        key = digest(likeness)
+        self._counts[key] += 1
+        return digest(self.store.job, key, self._counts[key])
+
+    def check_writes(self, targets: Sequence[Step]) -> None:
+        """Before any work is done for them."""
+        steps = _graph.in_order(targets)
+        writes = [it for it in steps if isinstance(it, _graph.Write) and not _graph.stored(it)]
+        for write in (it for it in writes if not it.delivery.key):
+            lineage = _lineage(write) if self.store.is_named else None
+            write.delivery.key = self.numbered(write.delivery.folder.real_location(), lineage)
+        deliveries = [write.delivery for write in writes]
+        for delivery in deliveries:
+            place = delivery.folder.real_location()
+            for other in (it for it in deliveries if it is not delivery):
+                is_at_odds = (
+                    delivery.mode == "overwrite" or other.layout.kind() != delivery.layout.kind()
+                )
+                if is_at_odds and other.folder.real_location() == place:
+                    advice = 'give each its own folder, or the same form and no mode="overwrite"'
+                    raise BadInput(f"two frames are written to {place}\n  help: {advice}")
+            delivery.folder.check()
+            try:
+                delivery.check({it.key for it in deliveries})
+            except OSError as error:
+                raise BadInput(f"cannot write to {place}: {error}") from None
 
     def run(self, leaves: Sequence[Step], duckdb_version: str) -> None:
         computation = Computation(self, self._prepare(leaves, duckdb_version))
@@ -57,18 +90,18 @@ class Driver:
     def _prepare(self, leaves: Sequence[Step], duckdb_version: str) -> list[Stage]:
         """Returns the stages that must run, each with its key."""
         stages = _explain.stages(leaves, lambda stage: stage.result is None)
-        places = [stage.destination for stage in stages if isinstance(stage, Publish)]
-        for place in places:
-            if sum(other.location == place.location for other in places) > 1:
-                advice = "give each its own folder, since a write replaces the last"
-                raise BadInput(f"two frames are written to {place.location}\n  help: {advice}")
-            place.check()
         if duckdb_version == _engine.duckdb.__version__:
             rehearse(stages)
         self._drop_stale_stages()
         for stage in stages:
             stage.key = self._key(stage, duckdb_version) if self.store.is_named else token()
-        return _explain.stages(leaves, self._is_needed) if self.store.is_named else stages
+        stages = _explain.stages(leaves, self._is_needed) if self.store.is_named else stages
+        last: dict[str, Stage] = {}
+        for publish in (stage for stage in stages if isinstance(stage, Publish)):
+            if (place := publish.destination.real_location()) in last:
+                publish.follow(last[place])
+            last[place] = publish
+        return stages
 
     def _drop_stale_stages(self) -> None:
         """Before this run has any of its own."""
@@ -99,6 +132,20 @@ class Driver:
             self._alive.pop(stage.key, None)
         else:
             stage.discard()
+
+
+def _lineage(write: Step) -> list[object]:
+    """The steps and inputs of a write, though not its functions' code or its files' contents."""
+    from ._fingerprint import of_table
+
+    found: list[object] = []
+    for step in _graph.in_order([write], past_stored=True):
+        found += [type(step).__name__, step.summary()]
+        if isinstance(step, Scan):
+            found += [file.path for file in step.source.files]
+        elif isinstance(step, _graph.Table):
+            found.append(of_table(step.table))
+    return found
 
 
 class Computation:
@@ -134,6 +181,8 @@ class Computation:
         # All at once, since each `cancel()` would wait for its node.
         unfinished: list[Any] = [call for call in self._failures if not call.done()]
         self._driver.pool._session.cancel(unfinished)
+        for work, _ in self._running.values():
+            work.close()
         for stage in list(self._made):
             self._driver.give_up(stage)
 

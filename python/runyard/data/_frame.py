@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from .._errors import BadInput
-from . import _arrow, _explain, _files, _keys, _options, _planner
+from . import _arrow, _chance, _cuts, _explain, _files, _graph, _joins, _keys, _options, _planner
 from ._apply import ROWS_AT_ONCE, Apply
 from ._function import Function
+from ._groups import Grouping
 from ._leaves import Read, Scan, Stored
-from ._sql import PARTITION, identifier
+from ._publish import MODES, Delivery
+from ._sql import PARTITION, identifier, literal
 from ._steps import Sql, Step
-from ._store import token
+from ._store import digest, token
 from ._udf import UserDefinedFunction
+from ._writers import COMPRESSIONS, Layout
 
 if TYPE_CHECKING:
     import pandas
@@ -52,6 +58,25 @@ def _count(npartitions: Any) -> int:
     return _options.whole_number("npartitions", npartitions, least=1, most=MOST_PARTITIONS)
 
 
+def compute_together(session: Session, wanted: Sequence[DataFrame]) -> None:
+    """A frame on the way that could give other rows the next time is computed too, and so kept."""
+    frames = dict.fromkeys(frame for frame in wanted if not frame.is_computed())
+    stack, seen = list(frames), set(frames)
+    while stack:
+        for frame in (it for it in stack.pop()._inputs if it not in seen and not it.is_computed()):
+            seen.add(frame)
+            stack.append(frame)
+            if _graph.may_vary(frame._step, is_in_order=frame._has_ordered_inputs):
+                frames[frame] = None
+    steps = [frame._step for frame in frames]
+    session._check_open()
+    session._driver.check_writes(steps)
+    leaves = _planner.plan(steps, lambda step: session._compute([step]))
+    session._compute(leaves)
+    for frame, leaf in zip(frames, leaves):
+        frame._keep(leaf)
+
+
 class DataFrame:
     """Steps make a new frame, and nothing runs until rows are asked for.
 
@@ -64,6 +89,12 @@ class DataFrame:
         # A computed frame's files last as long as it does, or a frame that still needs it.
         self._inputs = inputs
         self._leaf: Step | None = None
+        self._has_ordered_inputs: bool = all(frame._is_in_order for frame in inputs)
+        # Its rows come in the same order whenever they are computed.
+        self._is_in_order: bool = self._has_ordered_inputs and _graph.keeps_order(step)
+        # How many random steps are before it. Each draws other numbers from the same seed.
+        self._draws: int = max((frame._draws for frame in inputs), default=0)
+        self._draws += isinstance(step, _chance.Draw)
 
     def __repr__(self) -> str:
         return f"<DataFrame from {self._step.label}, in {self.num_partitions} partition(s)>"
@@ -87,23 +118,95 @@ class DataFrame:
         count, column = _count(npartitions), options.pop("data_partition_column", None)
         if by is not None and hash_by is not None:
             raise BadInput("repartition has both by and hash_by\n  help: leave out one of them")
-        step: Step = _planner.Regroup(by_rows)
+        step: Step = _graph.Regroup(by_rows)
         if hash_by is not None:
-            step = _planner.Shuffle(_keys.ByHash(count, _key_list("hash_by", hash_by)))
+            step = _graph.Shuffle(_keys.ByHash(count, _key_list("hash_by", hash_by)))
         elif by is not None:
-            step = _planner.Shuffle(_keys.ByValue(count, _key_list("by", [by])))
+            step = _graph.Shuffle(_keys.ByValue(count, _key_list("by", [by])))
         frame = self._then("repartition", step, options, count)
         if column is None or options.get("drop_partition_column"):
             return frame
         return frame.map(f"*, {{{PARTITION}}}::ubigint as {identifier(column)}")
 
-    def random_shuffle(self, **options: Any) -> DataFrame:
+    def random_shuffle(self, seed: int | None = None, **options: Any) -> DataFrame:
         """All rows in a random order, in as many partitions as before."""
-        frame = self
+        frame, drawn = self, self._seed(seed)
         if self.num_partitions > 1:
-            step = _planner.Shuffle(_keys.AtRandom(self.num_partitions))
-            frame = self._then("random_shuffle", step, options)
-        return frame._then("random_shuffle", _keys.Order(["random()"]), options)
+            route = _chance.AtRandom(drawn, self.num_partitions, is_in_order=self._is_in_order)
+            frame = self._then("random_shuffle", _graph.Shuffle(route), options)
+        order = _chance.RandomOrder(digest(drawn), is_in_order=self._is_in_order)
+        return frame._then("random_shuffle", order, options)
+
+    def sample(self, fraction: float, seed: int | None = None, **options: Any) -> DataFrame:
+        """Each row with that probability."""
+        if not _is_share(fraction):
+            raise BadInput(f"fraction is {fraction!r}\n  help: give a number from 0 to 1")
+        return self._shares("sample", [0, float(fraction)], seed, options)[0]
+
+    def split(
+        self, fractions: Sequence[float], seed: int | None = None, **options: Any
+    ) -> list[DataFrame]:
+        """A frame for each fraction. Each row is in one of them, with that probability."""
+        is_list = isinstance(fractions, (list, tuple)) and all(map(_is_share, fractions))
+        if not is_list or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+            advice = "give numbers that add up to 1, such as [0.9, 0.1]"
+            raise BadInput(f"fractions is {fractions!r}\n  help: {advice}")
+        sums = list(itertools.accumulate(map(float, fractions), initial=0.0))
+        return self._shares("split", [it / sums[-1] for it in sums], seed, options)
+
+    def join(
+        self,
+        other: DataFrame,
+        on: str | Sequence[str] | None = None,
+        how: str = "inner",
+        *,
+        left_on: str | Sequence[str] | None = None,
+        right_on: str | Sequence[str] | None = None,
+        suffix: str = "_right",
+        npartitions: int | None = None,
+        **options: Any,
+    ) -> DataFrame:
+        """SQL's join, `on` columns of both frames, or on keys that each names in its own way.
+
+        `how` is inner, left, right, outer, semi or anti. A column of `other` whose name this
+        frame has too gets the `suffix`.
+        """
+        self.session._check_own("join", [other])
+        how = "outer" if how == "full" else how
+        if how not in _joins.HOWS:
+            raise BadInput(f"how is {how!r}\n  help: give one of {', '.join(_joins.HOWS)}")
+        if not (on is None) == (left_on is not None) == (right_on is not None):
+            raise BadInput("join needs its keys once\n  help: give on, or left_on and right_on")
+        if not isinstance(suffix, str) or not suffix:
+            raise BadInput(f"suffix is {suffix!r}\n  help: give text such as '_right'")
+        if on is None:
+            keys = _key_list("left_on", left_on), _key_list("right_on", right_on)
+        else:
+            keys = _key_list("on", on), _key_list("on", on)
+        pairing = _joins.Pairing(how, keys, on is not None, suffix)
+        count = max(self.num_partitions, other.num_partitions)
+        count = count if npartitions is None else _count(npartitions)
+        step = _graph.Join(pairing, is_whole=npartitions == 1)
+        return self.session._frame("join", step, [self, other], count, options)
+
+    def group_by(self, keys: str | Sequence[str], *more: str) -> Groups:
+        """Keys are columns, or expressions such as `year(day) as year`."""
+        return Groups(self, _key_list("keys", [*_key_list("keys", keys), *more]))
+
+    def agg(self, *aggregates: str | Sequence[str], **options: Any) -> DataFrame:
+        """One row, with these aggregates of all rows."""
+        return Groups(self, []).agg(*aggregates, npartitions=1, **options)
+
+    def distinct(self, *, npartitions: int | None = None, **options: Any) -> DataFrame:
+        """Each row once."""
+        return self._group("distinct", Grouping([], None), npartitions, options)
+
+    def union(self, *others: DataFrame, **options: Any) -> DataFrame:
+        """Its rows and then the others', repeats too. A column that one lacks is null there."""
+        self.session._check_own("union", others)
+        counts = [frame.num_partitions for frame in (self, *others)]
+        count = _count(sum(counts)) if max(counts) > 1 else 1
+        return self.session._frame("union", _graph.Union(), [self, *others], count, options)
 
     def partial_sort(self, by: str | Sequence[str], **options: Any) -> DataFrame:
         """Sorts each partition, as by `["a", "b desc"]`."""
@@ -114,7 +217,7 @@ class DataFrame:
     ) -> DataFrame:
         """Sorts all rows: each partition is in order, and comes wholly before the next."""
         count = self.num_partitions if npartitions is None else _count(npartitions)
-        step = _planner.Sort(_key_list("by", by), is_whole=npartitions == 1)
+        step = _graph.Sort(_key_list("by", by), is_whole=npartitions == 1)
         return self._then("sort", step, options, count)
 
     def filter(self, sql_or_func: str | Callable[[Row], object], **options: Any) -> DataFrame:
@@ -172,15 +275,71 @@ class DataFrame:
     def limit(self, limit: int) -> DataFrame:
         """The first rows, as one partition. Later partitions are computed only if it needs them."""
         rows = _options.whole_number("limit", limit, least=0)
-        return self._then("limit", _planner.Head(rows), {}, 1)
+        return self._then("limit", _graph.Head(rows), {}, 1)
 
-    def write_parquet(self, path: _files.Location, **options: Any) -> None:
-        """Writes the files of a folder, in place of those that an earlier call wrote there."""
-        self.write_parquet_lazy(path, **options).compute()
+    def write_parquet(
+        self,
+        path: _files.Location,
+        *,
+        mode: str | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        file_size: int | str | None = None,
+        **options: Any,
+    ) -> None:
+        """Writes files to a folder. A job's writes add up, and another job's result is refused.
 
-    def write_parquet_lazy(self, path: _files.Location, **options: Any) -> DataFrame:
+        `mode` may be "append" or "overwrite". `partition_by` makes folders named COLUMN=VALUE,
+        and `file_size` is the most bytes of a file.
+        """
+        self._write(
+            "write_parquet", path, mode, _layout("parquet", partition_by, file_size), options
+        ).compute()
+
+    def write_parquet_lazy(
+        self,
+        path: _files.Location,
+        *,
+        mode: str | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        file_size: int | str | None = None,
+        **options: Any,
+    ) -> DataFrame:
         """A frame that is written when it is computed, as by `session.wait`."""
-        return self._then("write_parquet", _planner.Write(_files.absolute(path)), options, 1)
+        layout = _layout("parquet", partition_by, file_size)
+        return self._write("write_parquet", path, mode, layout, options)
+
+    def write_json(
+        self,
+        path: _files.Location,
+        *,
+        mode: str | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        file_size: int | str | None = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> None:
+        """Like `write_parquet`, with an object on each line. `compression` is gzip or zstd."""
+        layout = _layout("json", partition_by, file_size, compression)
+        self._write("write_json", path, mode, layout, options).compute()
+
+    def write_csv(
+        self,
+        path: _files.Location,
+        *,
+        mode: str | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        file_size: int | str | None = None,
+        compression: str | None = None,
+        delim: str = ",",
+        header: bool = True,
+        **options: Any,
+    ) -> None:
+        """Like `write_parquet`. `compression` is gzip or zstd."""
+        if not isinstance(delim, str) or (len(delim) != 1 and delim != r"\t") or delim in '"\r\n':
+            raise BadInput(f"delim is {delim!r}\n  help: give one character, such as ';'")
+        layout = _layout("csv", partition_by, file_size, compression)
+        layout = layout._replace(csv_options=f", delim {literal(delim)}, header {bool(header)}")
+        self._write("write_csv", path, mode, layout, options).compute()
 
     def compute(self) -> None:
         """Keeps its rows on disk, for as long as it or a frame that needs it exists."""
@@ -235,6 +394,33 @@ class DataFrame:
     ) -> DataFrame:
         return self.session._frame(method, step, [self], partitions or self.num_partitions, options)
 
+    def _seed(self, seed: int | None) -> str:
+        if seed is None:
+            return self.session._driver.numbered("seed")
+        return digest(_options.whole_number("seed", seed, least=0, most=2**64), self._draws)
+
+    def _shares(
+        self, method: str, bounds: Sequence[float], seed: int | None, options: dict[str, Any]
+    ) -> list[DataFrame]:
+        step = _chance.Lots(self._seed(seed), bounds[-1], is_in_order=self._is_in_order)
+        lots = self._then(method, step, options)
+        return [lots._then(method, _chance.Share(*it), {}) for it in zip(bounds, bounds[1:])]
+
+    def _group(
+        self, method: str, grouping: Grouping, npartitions: int | None, options: dict[str, Any]
+    ) -> DataFrame:
+        count = self.num_partitions if npartitions is None else _count(npartitions)
+        return self._then(method, _graph.Group(grouping, is_whole=npartitions == 1), options, count)
+
+    def _write(
+        self, method: str, path: Any, mode: str | None, layout: Layout, options: dict[str, Any]
+    ) -> DataFrame:
+        if mode not in MODES:
+            raise BadInput(f'mode is {mode!r}\n  help: give "append" or "overwrite", or none')
+        driver = self.session._driver
+        delivery = Delivery(_files.absolute(path), layout, mode, driver.store.job, driver.written)
+        return self._then(method, _graph.Write(delivery), options, 1)
+
     def _select(self, method: str, what: Any, schema: Any, options: dict[str, Any]) -> DataFrame:
         if isinstance(what, str):
             return self._then(method, sql_step(f"select {what}\nfrom {{0}}", 1, options), options)
@@ -260,9 +446,41 @@ class DataFrame:
         """Input files are copied for the one who asks, and not kept."""
         leaf = self._computed()
         if not isinstance(leaf, Read):
-            leaf = _planner.keep(leaf)
+            leaf = _cuts.keep(leaf)
             self.session._compute([leaf])
         return leaf
+
+
+class Groups:
+    """A frame's rows by their keys, as `group_by` gives them."""
+
+    def __init__(self, frame: DataFrame, keys: list[str]) -> None:
+        self._frame, self._keys = frame, keys
+
+    def agg(
+        self, *aggregates: str | Sequence[str], npartitions: int | None = None, **options: Any
+    ) -> DataFrame:
+        """A row for each group: its keys, and a SQL select list such as `sum(x) as x, count(*)`."""
+        items = [item for it in aggregates or [None] for item in _key_list("agg", it)]
+        return self._frame._group(
+            "agg", Grouping(self._keys, "\n, ".join(items)), npartitions, options
+        )
+
+
+def _is_share(value: Any) -> bool:
+    return (
+        isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
+    )
+
+
+def _layout(format_: str, partition_by: Any, file_size: Any, compression: Any = None) -> Layout:
+    if compression not in list(COMPRESSIONS):
+        raise BadInput(f'compression is {compression!r}\n  help: give "gzip" or "zstd", or none')
+    columns = [] if partition_by is None else _key_list("partition_by", partition_by)
+    if len({name.lower() for name in columns}) < len(columns):
+        raise BadInput(f"partition_by is {partition_by!r}\n  help: give each column once")
+    size = None if file_size is None else _options.size("file_size", file_size, least=1 << 10)
+    return Layout(format_, tuple(columns), size, compression)
 
 
 def _function(method: str, target: Any, arguments: Any = None) -> Function:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from . import _syntax
 from ._engine import Query
+from ._key_types import Hashed, portable_hash, types_of
 from ._sql import column_or_expression, identifier, literal
 from ._steps import Built
+from ._syntax import Columns
 
 if TYPE_CHECKING:
     from ._task import Task
 
 BUCKET = "__bucket__"
-SMALL_INTEGERS = "tinyint smallint integer bigint utinyint usmallint uinteger".split()  # noqa: SIM905
 NESTED = ("list", "array", "struct", "map", "union")
 ORDER = re.compile(
     r"(.*?)(?:\s+(asc|desc)(?:ending)?)?(?:\s+nulls\s+(first|last))?\s*", re.IGNORECASE | re.DOTALL
@@ -33,7 +35,7 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def _terms(keys: Sequence[str], columns: Sequence[str]) -> list[str]:
+def terms(keys: Sequence[str], columns: Sequence[str]) -> list[str]:
     """Like smallpond, it takes "a, b" for two keys, unless that is a column."""
     names = {name.lower() for name in columns}
 
@@ -44,36 +46,31 @@ def _terms(keys: Sequence[str], columns: Sequence[str]) -> list[str]:
     return [term for key in keys for term in ([key] if is_column(key) else _split(key))]
 
 
-def _types(query: Query, view: str, expressions: Sequence[str]) -> list[Any]:
-    return list(query.cursor.sql(f"select {', '.join(expressions)} from {view}").types)
+def expressions(query: Query, view: str, keys: Sequence[str]) -> list[str]:
+    columns = list(query.types(view))
+    return [column_or_expression(key, columns) for key in terms(keys, columns)]
 
 
-def _hash(value: str, kind: Any, depth: int = 0) -> str:
-    """The same for values that a join finds equal, though their types differ. DuckDB's is not."""
-    as_integer = f"try_cast({value} as bigint)"
-    if kind.id in SMALL_INTEGERS:
-        return f"hash({value}::bigint)"
-    if kind.id in ("ubigint", "hugeint", "uhugeint", "decimal", "float", "double"):
-        # Through text, a decimal's scale has no part in how it is rounded.
-        real = f"{value}::double" if kind.id in ("float", "double") else f"{value}::varchar::double"
-        is_whole = f"try_cast({as_integer} as {kind}) = {value}"
-        return f"if({is_whole}, hash({as_integer}), hash({real}))"
-    if kind.id in ("varchar", "enum", "uuid"):
-        text = value if str(kind) == "VARCHAR" else f"{value}::varchar"
-        # A cast that fails is slow.
-        number = f"if(regexp_full_match({text}, '-?[0-9]+'), try_cast({text} as bigint), null)"
-        number = f"if(ascii({text}) < 58, {number}, null)"
-        return f"coalesce(nullif(hash({number}), hash(null)), hash({text}))"
-    if kind.id in ("date", "timestamp_s", "timestamp_ms", "timestamp_ns"):
-        return f"hash(try_cast({value} as timestamp))"
-    if kind.id in ("list", "array"):
-        item = _hash(f"item{depth}", kind.children[0][1], depth + 1)
-        return f"hash(list_transform({value}, lambda item{depth}: {item}))"
-    if kind.id == "struct" and all(name for name, _ in kind.children):
-        fields = sorted(kind.children, key=lambda field: field[0].lower())
-        parts = (_hash(f"struct_extract({value}, {literal(n)})", it, depth) for n, it in fields)
-        return f"hash({', '.join(parts)})"
-    return f"hash({value})"
+def columns_of(keys: Sequence[str]) -> Columns:
+    """Those that keys may name, be each a column or an expression, with an order or without."""
+    names: list[Columns] = []
+    for term in {*keys, *(part for key in keys for part in _split(key))}:
+        order = ORDER.fullmatch(term)
+        assert order
+        if order[1].isdecimal() or order[1].lower() == "all":
+            return None
+        names.append(frozenset([term.lower(), order[1].lower()]))
+        if _syntax.parse(query := f"select {order[1]}\nfrom {_syntax.TABLE}"):
+            names.append(_syntax.columns_of(query))
+    return _syntax.together(*names)
+
+
+def weighted_sample(select: str, view: str, size: int) -> str:
+    """So many rows from all over the view, each with the number that it stands for as `weight`."""
+    # The lowest K of N random numbers reach up to about K / N.
+    weight = f"if(count(*) over () < {size}, 1, {2**64} / max(__lot__) over ())"
+    lowest = f"select {select}, hash(row_number() over ()) as __lot__ from {view} order by __lot__"
+    return f"select * exclude (__lot__), {weight} as weight from ({lowest} limit {size})"
 
 
 class Route(Built):
@@ -87,6 +84,9 @@ class Route(Built):
     def content(self) -> object:
         return self.count, self.keys
 
+    def hashed(self, task: Task) -> Hashed | None:
+        return None
+
     def bucket(self, query: Query, views: list[str]) -> str:
         raise NotImplementedError
 
@@ -98,10 +98,17 @@ class ByHash(Route):
     def summary(self) -> str:
         return f"hash of {', '.join(self.keys)}"
 
+    def sql_in_task(self, task: Task, query: Query, views: list[str], index: int) -> str:
+        keys = expressions(query, views[0], self.keys)
+        task.hashed = Hashed(keys, list(map(str, types_of(query, views[0], keys))))
+        return self.sql(query, views)
+
+    def hashed(self, task: Task) -> Hashed | None:
+        return task.hashed
+
     def bucket(self, query: Query, views: list[str]) -> str:
-        columns = list(query.types(views[0]))
-        keys = [column_or_expression(key, columns) for key in _terms(self.keys, columns)]
-        hashes = map(_hash, keys, _types(query, views[0], keys))
+        keys = expressions(query, views[0], self.keys)
+        hashes = map(portable_hash, keys, types_of(query, views[0], keys))
         # Hashed again, or a partition's keys would crowd into a part of DuckDB's own hash tables.
         return f"hash({', '.join(hashes)}) % {self.count}"
 
@@ -119,14 +126,6 @@ class ByValue(Route):
         number = f"try_cast({key} as integer)"
         is_valid = f"{number} between 0 and {self.count - 1} and {number} = {key}"
         return f"case when {is_valid} then {number} else error({complaint}) end"
-
-
-class AtRandom(Route):
-    def summary(self) -> str:
-        return "at random"
-
-    def bucket(self, query: Query, views: list[str]) -> str:
-        return f"least(floor(random() * {self.count}), {self.count - 1})"
 
 
 class Key(NamedTuple):
@@ -147,7 +146,7 @@ class Key(NamedTuple):
 
 def _keys(query: Query, view: str, by: Sequence[str]) -> list[Key]:
     columns, keys = list(query.types(view)), []
-    for term in _terms(by, columns):
+    for term in terms(by, columns):
         order = ORDER.fullmatch(term)
         assert order
         is_column = term.lower() in map(str.lower, columns)
@@ -169,7 +168,7 @@ def _comparable_keys(query: Query, view: str, by: Sequence[str]) -> list[Key]:
         Key(f"create_sort_key({key.expression}, '{key.order()}')", False, False)
         if kind.id in NESTED
         else key
-        for key, kind in zip(keys, _types(query, view, [key.expression for key in keys]))
+        for key, kind in zip(keys, types_of(query, view, [key.expression for key in keys]))
     ]
 
 
@@ -205,10 +204,7 @@ class Sample(Built):
             f'{key.expression} as "{place} {key.order()}"'
             for place, key in enumerate(_comparable_keys(query, views[0], self.by))
         )
-        # The lowest K of N random numbers reach up to about K / N.
-        weight = f"if(count(*) over () < {self.size}, 1, 1 / max(__lot__) over ())"
-        lowest = f"select {keys}, random() as __lot__ from {views[0]} order by __lot__"
-        return f"select * exclude (__lot__), {weight} as weight from ({lowest} limit {self.size})"
+        return weighted_sample(keys, views[0], self.size)
 
 
 class Bounds(Built):
@@ -255,19 +251,35 @@ class ByRange(Route):
 
     def bucket(self, query: Query, views: list[str]) -> str:
         keys = _comparable_keys(query, views[0], self.keys)
-        types = _types(query, views[0], [key.expression for key in keys])
+        types = types_of(query, views[0], [key.expression for key in keys])
+
+        def values(bound: list[str | None]) -> list[tuple[Key, str | None]]:
+            return [
+                (key, None if text is None else f"({literal(text)})::{kind}")
+                for key, kind, text in zip(keys, types, bound)
+            ]
+
+        def is_tied(key: Key, value: str | None) -> str:
+            return f"{key.expression} is not distinct from {value or 'null'}"
 
         def is_before(bound: list[str | None]) -> str:
             test = ""
-            for key, kind, text in reversed(list(zip(keys, types, bound))):
-                value = None if text is None else f"({literal(text)})::{kind}"
-                is_tied = f"{key.expression} is not distinct from {value or 'null'}"
-                test = key.is_before(value) + (f" or ({is_tied} and ({test}))" if test else "")
+            for key, value in reversed(values(bound)):
+                tied = f" or ({is_tied(key, value)} and ({test}))" if test else ""
+                test = key.is_before(value) + tied
             return test
+
+        def partition(last: int) -> str:
+            """A key at which several partitions begin is frequent, and they share its rows."""
+            first = self._bounds.index(self._bounds[last - 1]) + 1 if last else 0
+            if first == last:
+                return str(last)
+            is_frequent = " and ".join(is_tied(*it) for it in values(self._bounds[last - 1]))
+            return f"if({is_frequent}, {first} + row_number() over () % {last - first + 1}, {last})"
 
         def search(low: int, high: int) -> str:
             if low == high:
-                return str(low)
+                return partition(low)
             middle = (low + high) // 2
             below, above = search(low, middle), search(middle + 1, high)
             return f"case when {is_before(self._bounds[middle])} then {below} else {above} end"

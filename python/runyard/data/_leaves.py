@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import socket
 from collections.abc import Iterator, Sequence
@@ -16,10 +15,10 @@ from ._arrow import TYPES, Stream
 from ._engine import Query
 from ._files import S3, File
 from ._sources import ParquetFiles, Source
-from ._sql import literal
 from ._steps import Step
 
 if TYPE_CHECKING:
+    from ._key_types import Hashed
     from ._stages import Stage
     from ._task import Output, Task
 
@@ -151,6 +150,9 @@ class Read(Stored):
     def rows(self) -> int:
         return super().rows() if self.most is None else min(super().rows(), self.most)
 
+    def hashed(self, task: Task) -> Hashed | None:
+        return None if self.by == "rows" else self.result.outputs[0].hashed
+
     def is_arrow(self) -> bool:
         return TYPES not in (self.result.schema.metadata or {})
 
@@ -188,20 +190,3 @@ class Read(Stored):
 
     def _conformed(self, batch: Any) -> Any:
         return _arrow.conform(batch, self.result.schema)
-
-
-class Written(Stored):
-    """The files that `write_parquet` has made."""
-
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-
-    def view(self, task: Task, query: Query, index: int) -> str:
-        paths = [glob.escape(output.path) for output in self.result.outputs]
-        if not paths:
-            return query.scan(_arrow.UNKNOWN, lambda: iter(()))
-        with task.blame(self.label):
-            if paths[0].startswith(S3):
-                _engine.reach_s3(task.database())
-            how = "union_by_name = true, hive_partitioning = false"
-            return query.view(f"from read_parquet({literal(paths)}, {how})")

@@ -50,7 +50,7 @@ def read(method: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked(name: str, value: Any) -> object:
     if name == "memory":
-        return _bytes(value)
+        return size(name, value, least=1 << 20)
     if name == "speculate":
         return bool(value)
     if name == "parquet_compression":
@@ -72,15 +72,15 @@ def whole_number(name: str, value: Any, *, least: int, most: int = 2**62) -> int
     return int(value)
 
 
-def _bytes(value: object) -> int:
+def size(name: str, value: object, *, least: int) -> int:
     """A number is bytes, as in smallpond. Text is as in a job file."""
-    size = value if isinstance(value, (int, float)) else 0
+    count = value if isinstance(value, (int, float)) else 0
     if found := SIZE.fullmatch(str(value).strip().lower()):
         base = 1000 if found[3] == "b" else 1024
-        size = float(found[1]) * base ** " kmgtp".index(found[2] or " ")
-    if not 1 << 20 <= size < 1 << 60:
-        raise BadInput(f"memory is {value!r}\n  help: give bytes, or text such as 512M or 4G")
-    return int(size)
+        count = float(found[1]) * base ** " kmgtp".index(found[2] or " ")
+    if not least <= count < 1 << 60:
+        raise BadInput(f"{name} is {value!r}\n  help: give bytes, or text such as 512M or 4G")
+    return int(count)
 
 
 def needs(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

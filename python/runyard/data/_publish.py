@@ -1,197 +1,212 @@
-"""Puts a stage's Parquet files in their destination, in place of the last ones written there.
+"""Puts a stage's files in their destination, beside those of other writes or in their place.
 
-No file system replaces many files at once. So until the last is in place, the folder also has one
-that no reader of Parquet gets past.
+No file system changes many files at once. So until the last is in place, the folder also has one
+that no reader gets past, and its manifest always says which files are the result.
 """
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
+import glob
 import re
-import shutil
-import socket
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NoReturn
 
 from .._errors import BadInput
-from . import _files
+from . import _arrow, _engine
+from ._destination import OUR_DRAFT, OURS, Destination, Entry, Manifest, copy
+from ._engine import Query
 from ._errors import StepFailed
 from ._files import INCOMPLETE, S3
-from ._leaves import Result
+from ._leaves import Result, Stored
+from ._sql import identifier, literal
 from ._stages import Stage, Work
-from ._store import draft_of, sync, write_whole
+from ._writers import NULL_FOLDER, Layout
 
 if TYPE_CHECKING:
     from ._stages import Submit
+    from ._task import Task
 
-# The names and sizes of the files that are ours to delete.
-MANIFEST = ".runyard-files.json"
-OURS = re.compile(r"part-\d+-[0-9a-f]{16}\.parquet")
-OUR_DRAFT = re.compile(
-    rf"\.({OURS.pattern}|{re.escape(MANIFEST)}|{re.escape(INCOMPLETE)})\.[0-9a-f]{{16}}\.draft"
-)
+MODES = (None, "append", "overwrite")
 NOTICE = b"runyard has not finished writing this folder. Run its job again.\n"
+MARKER = INCOMPLETE.removesuffix(".parquet")
+DATA = {"parquet": "parquet|pq|parq", "json": "json|jsonl|ndjson", "csv": "csv|tsv"}
 
 
-class Destination:
-    def __init__(self, location: str) -> None:
-        self.location = location
-        self.is_local = not location.startswith(S3)
+class Delivery:
+    """One call of a `write_` method."""
 
-    def check(self) -> None:
-        """Before any work is done for it."""
-        if self.is_local:
-            path = Path(self.location)
-            base = next(above for above in (path, *path.parents) if os.path.lexists(above))
-            fault = "" if os.access(base, os.W_OK | os.X_OK) else f"you may not write to {base}"
-            fault = fault if base.is_dir() else f"{base} is not a folder"
-        else:
-            from pyarrow.fs import FileType
+    # The same for this call in each run of a named job. It is set before anything is computed.
+    key = ""
 
-            system, key = _files.file_system(self.location)
-            try:
-                bucket, own = system.get_file_info([key.partition("/")[0], key])
-                fault = "it is a file" if own.is_file else ""
-                fault = "there is no such bucket" if bucket.type == FileType.NotFound else fault
-            except OSError as error:
-                fault = str(error)
-        if fault:
-            raise BadInput(f"cannot write to {self.location}: {fault}")
+    def __init__(
+        self, location: str, layout: Layout, mode: str | None, job: str, made: set[str]
+    ) -> None:
+        """`made` has the keys of the writes that this run has made or found made, and is shared."""
+        self.folder, self.layout, self.mode = Destination(location), layout, mode
+        self.job, self.made = job, made
 
-    def sizes(self) -> dict[str, int]:
-        from pyarrow.fs import FileSelector
+    def others(self, manifest: Manifest, sizes: dict[str, int]) -> list[str]:
+        """Files that a reader would take for a part of the result, and that no write has listed."""
+        listed = {name for entry in manifest.writes.values() for name in entry.files}
+        pattern = rf"(.*/)?[^._/][^/]*\.({DATA[self.layout.format]})(\.\w+)?"
+        found = (name for name in sizes if re.fullmatch(pattern, name, re.IGNORECASE))
+        known = {*listed, *manifest.discarded}
+        return [name for name in found if name not in known and not name.startswith(MARKER)]
 
-        system, path = _files.file_system(self.location)
-        found = system.get_file_info(FileSelector(path, allow_not_found=True))
-        return {info.base_name: info.size for info in found if info.is_file}
+    def check(self, planned: set[str]) -> None:
+        """Raises if it would mix its rows with others unasked. `planned` are computed with it."""
+        if self.mode == "overwrite":
+            return
+        manifest, sizes = self.folder.manifest(), self.folder.sizes()
+        both = 'give mode="overwrite" to replace that, or mode="append" to add to it'
+        for key, entry in manifest.writes.items():
+            if not sizes.keys() & entry.files.keys() or key == self.key:
+                continue
+            if entry.job != self.job and self.mode is None:
+                self._refuse("holds an earlier job's result", both)
+            is_repeated = self.key in manifest.writes or key in self.made or key in planned
+            if entry.job == self.job and not is_repeated:
+                advice = (
+                    'give mode="overwrite" to replace them, or add to them with another job_name'
+                )
+                self._refuse(
+                    "holds rows that this job wrote by other steps in an earlier run", advice
+                )
+            if entry.kind != self.layout.kind() and (entry.job != self.job or key in self.made):
+                advice = 'give another folder, or mode="overwrite"'
+                self._refuse(f"holds {entry.kind}, and this is {self.layout.kind()}", advice)
+        if self.mode is None and (others := self.others(manifest, sizes)):
+            advice = 'give another folder, or mode="append" to add to it'
+            self._refuse(f"holds an earlier job's result, such as {min(others)}", advice)
 
-    def manifest(self) -> dict[str, int]:
-        system, path = _files.file_system(f"{self.location}/{MANIFEST}")
-        try:
-            with system.open_input_stream(path) as file:
-                listed = dict(json.loads(file.read()))
-        except (FileNotFoundError, ValueError, TypeError):
-            return {}
-        return {name: size for name, size in listed.items() if OURS.fullmatch(str(name))}
-
-    def write(self, name: str, data: bytes) -> None:
-        if self.is_local:
-            Path(self.location).mkdir(parents=True, exist_ok=True)
-            write_whole(Path(self.location, name), data)
-            self.sync()
-        else:
-            system, path = _files.file_system(f"{self.location}/{name}")
-            with system.open_output_stream(path) as file:
-                file.write(data)
-
-    def sync(self) -> None:
-        """A power cut then keeps the names that the folder has now."""
-        if self.is_local:
-            sync(Path(self.location))
-
-    def delete(self, name: str) -> None:
-        system, path = _files.file_system(f"{self.location}/{name}")
-        with contextlib.suppress(FileNotFoundError):
-            system.delete_file(path)
-
-    def link(self, source: str, name: str) -> bool:
-        if not self.is_local:
-            return False
-        sync(Path(source))
-        try:
-            os.link(source, Path(self.location, name))
-        except OSError:
-            return False
-        return True
-
-
-def copy(source: str, location: str, name: str) -> None:
-    """A task. The file appears whole, or not at all."""
-    if location.startswith(S3):
-        from pyarrow.fs import copy_files
-
-        system, path = _files.file_system(f"{location}/{name}")
-        copy_files(source, path, destination_filesystem=system)
-        return
-    if not Path(location, INCOMPLETE).exists():
-        advice = "every node needs the folder at the same path; a container needs mounts=[...]"
-        raise OSError(f"{socket.gethostname()} has no {location}\n  help: {advice}")
-    draft = draft_of(Path(location, name))
-    shutil.copyfile(source, draft)
-    sync(draft)
-    draft.replace(Path(location, name))
+    def _refuse(self, fault: str, advice: str) -> NoReturn:
+        raise BadInput(f"{self.folder.location} {fault}\n  help: {advice}")
 
 
 class Publish(Stage):
-    def __init__(self, label: str, parts: Stage, location: str) -> None:
+    def __init__(self, label: str, parts: Stage, delivery: Delivery) -> None:
         super().__init__(label)
-        self._parts, self.destination = [parts], Destination(location)
+        self._inputs, self.delivery, self.destination = [parts], delivery, delivery.folder
 
     def inputs(self) -> list[Stage]:
-        return self._parts
+        return self._inputs
+
+    def follow(self, other: Stage) -> None:
+        self._inputs.append(other)
 
     def content(self) -> object:
-        return self._parts[0].key, self.destination.location
+        return self._inputs[0].key, self.destination.location, self.delivery.key, self.delivery.mode
 
     def forget_inputs(self) -> None:
-        self._parts = []
+        self._inputs = []
+        self.delivery.made.add(self.delivery.key)
 
     def is_intact(self, result: Result) -> bool:
-        ours = {output.path.rpartition("/")[2]: output.size for output in result.outputs}
-        sizes = self.destination.sizes()
+        folder, delivery = self.destination, self.delivery
+        ours = {output.path[len(folder.location) + 1 :]: output.size for output in result.outputs}
+        sizes, writes = folder.sizes(), folder.manifest().writes
+        earlier = (it.files for key, it in writes.items() if key in delivery.made - {delivery.key})
+        if delivery.key not in writes or (delivery.mode == "overwrite" and any(earlier)):
+            return False
         is_whole = INCOMPLETE not in sizes and ours.items() <= sizes.items()
-        return is_whole and self.destination.manifest() == ours
+        return is_whole and writes[delivery.key].files == ours
 
     def work(self, submit: Submit) -> Work:
         try:
-            yield from self._replace(submit)
+            with self.destination.locked():
+                # Another job may have written there meanwhile.
+                self.delivery.check(set(self.destination.manifest().writes))
+                yield from self._publish(submit)
         except OSError as error:
             place = self.destination.location
             raise StepFailed(f"{self.label} cannot write to {place}: {error}") from error
 
-    def _replace(self, submit: Submit) -> Work:
-        made, folder = self._parts[0].result, self.destination
+    def _publish(self, submit: Submit) -> Work:
+        made, folder, delivery = self._inputs[0].result, self.destination, self.delivery
         assert made
+        old, present = folder.manifest(), folder.sizes()
+        kept = {key: entry for key, entry in old.writes.items() if key != delivery.key}
+        if delivery.mode == "overwrite":
+            # When this job is resumed, it must know the writes that it has made before.
+            kept = {
+                key: it._replace(files={}) for key, it in kept.items() if it.job == delivery.job
+            }
+        staying = {name for entry in kept.values() for name in entry.files}
+        numbers = [int(found[1]) for found in map(OURS.fullmatch, staying) if found]
+        pieces = [(output, piece) for output in made.outputs for piece in output.pieces]
         parts = {
-            f"part-{index:05}-{output.token}.parquet": output
-            for index, output in enumerate(made.outputs)
-            if output.schema
+            f"{piece.folder}part-{number:05}-{output.token}{delivery.layout.suffix()}": (
+                output._replace(
+                    path=str(Path(output.path).with_name(piece.name)),
+                    size=piece.size,
+                    rows=piece.rows,
+                    pieces=(piece,),
+                )
+            )
+            for number, (output, piece) in enumerate(pieces, max(numbers, default=-1) + 1)
         }
-        old, new = folder.manifest(), {name: output.size for name, output in parts.items()}
-        folder.write(INCOMPLETE, NOTICE)
-        folder.write(MANIFEST, _json({**old, **new}))
-        present = folder.sizes()
+        new = {name: output.size for name, output in parts.items()}
+        # The second matches the patterns by which JSON or CSV is read.
+        markers = {INCOMPLETE, MARKER + delivery.layout.suffix()}
+        for marker in markers:
+            folder.write(marker, NOTICE)
+        listed = {name: size for entry in old.writes.values() for name, size in entry.files.items()}
+        arriving = {name: size for name, size in new.items() if name not in listed}
+        folder.record(Manifest(old.writes, {**old.discarded, **arriving}))
         yield [
             submit(
                 copy,
                 (output.path, folder.location, name),
                 {},
-                f"{self.label} failed on partition {index} of {len(parts)}",
+                f"{self.label} failed on file {index} of {len(parts)}",
             )
             for index, (name, output) in enumerate(parts.items())
             if present.get(name) != output.size and not folder.link(output.path, name)
         ]
-        folder.sync()
-        others = []
-        for name, size in folder.sizes().items():
-            if name not in new and (old.get(name) == size or OUR_DRAFT.fullmatch(name)):
+        folder.sync(new)
+        writes = {**kept, delivery.key: Entry(delivery.job, delivery.layout.kind(), new)}
+        leaving = {**old.discarded, **listed}
+        leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}
+        if leaving:
+            folder.record(Manifest(writes, leaving))
+        for name, size in present.items():
+            if leaving.get(name) == size or OUR_DRAFT.fullmatch(name):
                 folder.delete(name)
-            elif name not in new and name != INCOMPLETE and name.endswith(".parquet"):
-                others.append(name)
-        folder.write(MANIFEST, _json(new))
-        folder.delete(INCOMPLETE)
+        folder.record(Manifest(writes, {}))
+        markers.update(name for name in present if name.startswith(MARKER))
+        for marker in sorted(markers, key=lambda name: name == INCOMPLETE):
+            folder.delete(marker)
         outputs = [it._replace(path=f"{folder.location}/{name}") for name, it in parts.items()]
         self.result = Result(outputs, made.schema)
-        if others:
+        if delivery.mode == "overwrite" and (
+            others := delivery.others(Manifest(writes, {}), folder.sizes())
+        ):
             warnings.warn(
-                f"{folder.location} also has {len(others)} Parquet file(s) that runyard did not "
+                f"{folder.location} also has {len(others)} file(s) of rows that runyard did not "
                 f"write, such as {min(others)}; they are left as they are",
                 stacklevel=1,
             )
 
 
-def _json(value: Any) -> bytes:
-    return json.dumps(value, indent=0).encode()
+class Written(Stored):
+    """The files that a write has made. Only those of Parquet can be read as a frame."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+    def view(self, task: Task, query: Query, index: int) -> str:
+        outputs = self.result.outputs
+        if not outputs:
+            return query.scan(_arrow.UNKNOWN, lambda: iter(()))
+        with task.blame(self.label):
+            if outputs[0].path.startswith(S3):
+                _engine.reach_s3(task.database())
+            paths = literal([glob.escape(output.path) for output in outputs])
+            how = "union_by_name = true, hive_partitioning = false, filename = '__file__'"
+            columns, keys = ["* exclude (__file__)"], outputs[0].pieces[0].keys
+            for place, (name, kind) in enumerate(keys, -len(keys) - 1):
+                text = f"split_part(split_part(__file__, '/', {place}), '=', 2)"
+                text = f"nullif({text}, '{NULL_FOLDER}')"
+                columns.append(f"url_decode({text})::{kind} as {identifier(name)}")
+            return query.view(f"select {', '.join(columns)} from read_parquet({paths}, {how})")

@@ -12,6 +12,7 @@ from ._apply import Apply
 from ._engine import Query, duckdb
 from ._errors import StepFailed
 from ._files import S3
+from ._joins import Concatenate
 from ._keys import ByRange, Route
 from ._leaves import Scan, Stored
 from ._sql import no_rows
@@ -51,10 +52,12 @@ def _bind(step: Step, query: Query, blanks: dict[Stage, str]) -> str | None:
             return query.view(blanks[step.stage]) if step.stage in blanks else None
         if isinstance(step, Apply):
             return views[0] if step.method == "filter" else None
+        if isinstance(step, Concatenate):
+            return query.view(" union all by name ".join(f"(from {view})" for view in views))
         assert isinstance(step, Built)
         view = views[0] if isinstance(step, ByRange) else query.view(step.sql(query, views))
         return views[0] if isinstance(step, Route) else view
-    except duckdb.Error as error:
+    except (duckdb.Error, ValueError) as error:
         if isinstance(error, MISTAKES) and isinstance(step, Built):
             said = f"{error}\n  in: {step.summary()}"
             raise StepFailed(f"{step.label} would fail on every partition: {said}") from None

@@ -13,7 +13,7 @@ from .._errors import BadInput, Error
 from . import _arrow, _csv, _options, _planner, _sources
 from ._driver import Driver
 from ._files import Location
-from ._frame import DataFrame, sql_step
+from ._frame import DataFrame, compute_together, sql_step
 from ._leaves import Scan
 from ._steps import Step
 from ._store import Store, digest
@@ -145,11 +145,7 @@ class Session:
     def wait(self, *dfs: DataFrame) -> None:
         """Computes these frames together, so that what they share is computed once."""
         self._check_own("wait", dfs)
-        frames = [frame for frame in dfs if not frame.is_computed()]
-        leaves = _planner.plan([frame._step for frame in frames])
-        self._compute(leaves)
-        for frame, leaf in zip(frames, leaves):
-            frame._keep(leaf)
+        compute_together(self, dfs)
 
     def shutdown(self) -> None:
         """Frees the nodes, and removes the folder, unless this is a named job that has failed."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from . import _arrow, _engine
 from ._arrow import TYPES, UNKNOWN, Stream
-from ._sql import literal
 
 if TYPE_CHECKING:
     from ._steps import Step
@@ -22,7 +21,7 @@ Written = tuple[Any, int, list[int]]
 # A run of rows is ordered in memory. It is small, to stay in the CPU's cache, unless its pieces
 # would then be too small to read well.
 RUN_BYTES, PIECE_BYTES = 4 << 20, 256 << 10
-ROW_GROUP_ROWS, ROW_GROUP_BYTES = 122_880, 128 << 20
+ROW_GROUP_ROWS = 122_880
 
 
 def write_arrow(path: Path, schema: Any, batches: Iterable[Any]) -> Written:
@@ -78,48 +77,3 @@ class Scatter(Sink):
                 end = ends.get(bucket, start)
                 yield run.slice(start, end - start)
                 start = end
-
-
-class Parquet(Sink):
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.codec = options.get("parquet_compression", "zstd")
-        self.level = options.get("parquet_compression_level", 1) if self.codec == "zstd" else None
-        self.group_rows = options.get("parquet_row_group_size", ROW_GROUP_ROWS)
-
-    def summary(self) -> str:
-        return "write Parquet"
-
-    def write(self, task: Task, step: Step, path: Path) -> Written:
-        if step.is_arrow():
-            return self._from_arrow(step.stream(task, task.index), path)
-        query = task.query()
-        view = step.view(task, query, task.index)
-        with task.blame(*query.labels or [step.label]):
-            if not query.types(view):
-                return write_arrow(path, UNKNOWN, [])
-            level = "" if self.level is None else f", compression_level {self.level}"
-            ((rows,),) = query.cursor.execute(
-                f"copy ({query.carried(view, _engine.IN_PARQUET)}) to {literal(path)} (format "
-                f"parquet, compression '{self.codec}'{level}, row_group_size {self.group_rows})"
-            ).fetchall()
-        import pyarrow.parquet as pq
-
-        with path.open("rb") as file:
-            return pq.read_schema(file), rows, []
-
-    def _from_arrow(self, stream: Stream, path: Path) -> Written:
-        import pyarrow.parquet as pq
-
-        if not stream.schema:
-            return write_arrow(path, UNKNOWN, [])
-        codec, rows = "none" if self.codec == "uncompressed" else self.codec, 0
-        most = min(ROW_GROUP_BYTES, _engine.task_memory() // 8)
-        how = {"compression": codec, "compression_level": self.level}
-        with (
-            pa.OSFile(str(path), "wb") as file,
-            pq.ParquetWriter(file, stream.schema, **how) as out,
-        ):
-            for table in _arrow.rebatch(stream, self.group_rows, most):
-                out.write_table(table, self.group_rows)
-                rows += table.num_rows
-        return stream.schema, rows, []

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _arrow, _engine
+from . import _arrow, _engine, _key_types, _syntax
 from ._arrow import Stream
 from ._engine import Query
 from ._function import Function
-from ._sql import PARTITION, Template
+from ._key_types import Hashed
+from ._sql import PARTITION, Template, identifier
 from ._store import digest
 
 if TYPE_CHECKING:
@@ -22,6 +25,10 @@ Self = TypeVar("Self", bound="Step")
 UNKNOWN_COLUMNS = (
     "\n  help: a function before it made no rows at all, so its columns are unknown; "
     "give that step a schema="
+)
+# A query without any of these cannot bring the rows of two frames together.
+COMPARES = re.compile(
+    r"=|\b(join|in|exists|intersect|except|distinct|group|over|union(?!\s+all))\b", re.IGNORECASE
 )
 
 
@@ -80,6 +87,11 @@ class Step:
         """Whether its rows have Arrow's types, which DuckDB would change."""
         return False
 
+    def hashed(self, task: Task) -> Hashed | None:
+        """The keys by which `repartition` has placed the rows that its own come from."""
+        found = (step.hashed(task) for step in self.inputs if step.partitions > 1)
+        return next(filter(None, found), None)
+
     def changed(self: Self, **attributes: Any) -> Self:
         other = copy.copy(self)
         vars(other).update(attributes, stored=None)
@@ -134,8 +146,17 @@ class Sql(Built):
         self.text, self.template, self.is_filter = text, Template(text), is_filter
         self.extensions = [path for path in udfs if isinstance(path, str)]
         self.udfs = [Function(udf) for udf in udfs if not isinstance(udf, str)]
+
+    def plain_query(self) -> str | None:
+        """Its text for the parser, if it reads one frame once and is the same in every task."""
         is_plain = self.template.frames == [0] and not self.template.has_variables()
-        self.is_by_row = is_filter and is_plain
+        is_plain = is_plain and self.template.highest_frame() == 0
+        return self.template.fill([_syntax.TABLE], {}) if is_plain else None
+
+    @functools.cached_property
+    def is_by_row(self) -> bool:  # type: ignore[override]
+        query = self.plain_query()
+        return bool(query and (self.is_filter or _syntax.is_by_row(query)))
 
     def content(self) -> object:
         return self.text, self.extensions, [udf.fingerprint() for udf in self.udfs]
@@ -159,6 +180,7 @@ class Sql(Built):
         return self.template.fill(views, {})
 
     def sql_in_task(self, task: Task, query: Query, views: list[str], index: int) -> str:
+        self._check_keys(task, query, index)
         for path in self.extensions:
             query.cursor.load_extension(path)
         for udf in (function.load() for function in self.udfs):
@@ -179,6 +201,38 @@ class Sql(Built):
             "batch_index": 0,
         }
         return self.template.fill(views, variables)
+
+    def _check_keys(self, task: Task, query: Query, index: int) -> None:
+        found = [(it, it.hashed(task)) for it in self.inputs if it.partitions > 1]
+        sides = [(step, hashed) for step, hashed in found if hashed]
+        if len({tuple(hashed.types) for _, hashed in sides}) < 2 or not COMPARES.search(self.text):
+            return
+
+        def as_hashed(step: Step) -> str | None:
+            while step.inputs:
+                step = next(it for it in step.inputs if it.partitions > 1 and it.hashed(task))
+            return step.view(task, query, index) if getattr(step, "by", "") == "bucket" else None
+
+        _key_types.check_alike(query, [(hashed, as_hashed(step)) for step, hashed in sides])
+
+
+class Project(Built):
+    """Leaves out the columns that no later step names. A row needs at least one."""
+
+    is_by_row = True
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = sorted(names)
+
+    def content(self) -> object:
+        return self.names
+
+    def summary(self) -> str:
+        return f"no columns but {', '.join(filter(None, self.names))}"
+
+    def sql(self, query: Query, views: list[str]) -> str:
+        kept = [identifier(name) for name in query.types(views[0]) if name.lower() in self.names]
+        return f"select {', '.join(kept) or 'true as __no_column__'} from {views[0]}"
 
 
 class Limit(Built):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .._errors import BadInput
 
-LOCK = "lock"
+LOCK, JOB = "lock", "job"
 UNSHARED = (
     "give a data_root that this process and every node have at the same path, as on NFS; "
     "on Kubernetes, mount it with options={'claims': 'NAME:/PATH'} and run this script in a pod "
@@ -80,6 +80,8 @@ class Store:
     folder: Path
     # By the clock of the folder's file system, in nanoseconds.
     began: int
+    # The same in each run of a named job, until it has succeeded.
+    job: str
 
     def __init__(self, root: Path, name: str | None) -> None:
         self.is_named, self._owner = name is not None, os.getpid()
@@ -118,6 +120,11 @@ class Store:
         # Where data_root is in the project, this keeps it out of the code snapshot.
         write_whole(folder / ".gitignore", b"*\n")
         self.began = (folder / ".gitignore").stat().st_ctime_ns
+        self._is_resumed = (folder / JOB).exists()
+        if self.is_named and not self._is_resumed:
+            write_whole(folder / JOB, token().encode())
+            sync(folder)
+        self.job = (folder / JOB).read_text(errors="replace") if self.is_named else token()
 
     def is_open(self) -> bool:
         return not self._lock.closed and self._owner == os.getpid()
@@ -132,7 +139,7 @@ class Store:
 
     def close(self, *, has_failed: bool) -> None:
         has_stages = any(self.folder.glob("stage-*"))
-        if not (has_failed and self.is_named and has_stages):
+        if not (has_failed and self.is_named and (has_stages or self._is_resumed)):
             # In this order, a crash meanwhile leaves a folder that a later run knows.
             self.clear()
             self._lock.close()

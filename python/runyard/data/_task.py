@@ -8,7 +8,7 @@ import pickle
 import re
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ._files import S3, File
 from ._store import UNSHARED, sync, token
 
 if TYPE_CHECKING:
+    from ._key_types import Hashed
     from ._sinks import Sink
     from ._sources import Source
     from ._steps import Step
@@ -30,6 +31,25 @@ ENDINGS = (b"ROW1", b"PAR1")
 REREAD = re.compile("ArrowArrayStream was (already )?released")
 
 
+class Piece(NamedTuple):
+    """A file of a result, in its task's folder."""
+
+    name: str
+    size: int
+    ending: bytes
+    rows: int
+    # Where it goes below the destination, and the names and types of the columns that say so.
+    folder: str
+    keys: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(
+        cls, path: Path, rows: int, folder: str = "", keys: tuple[tuple[str, str], ...] = ()
+    ) -> Piece:
+        size = path.stat().st_size
+        return cls(path.name, size, _ending(path, size), rows, folder, keys)
+
+
 class Output(NamedTuple):
     """A task's file. Two attempts may make different files, and their tokens tell them apart."""
 
@@ -40,6 +60,8 @@ class Output(NamedTuple):
     rows: int
     # Of its batches, for an Arrow file that is not split into buckets.
     lengths: list[int]
+    hashed: Hashed | None = None
+    pieces: tuple[Piece, ...] = ()
 
 
 class Outcome(NamedTuple):
@@ -70,6 +92,8 @@ class Task:
         self.inferred = dict(plan.inferred)
         # DuckDB has tried to read a stream twice, so streams are first put in tables.
         self.keeps_streams = False
+        self.hashed: Hashed | None = None
+        self.pieces: list[Piece] = []
         self._reset()
 
     def _reset(self) -> None:
@@ -165,18 +189,22 @@ def _plan(path: str) -> Plan:
     return plan
 
 
-def _is_whole(path: Path, size: int) -> bool:
+def _ending(path: Path, size: int) -> bytes:
     """A machine that lost power may have kept a file's name, or its size, and not its bytes."""
     with path.open("rb", buffering=0) as file:
         file.seek(max(0, size - len(ENDINGS[0])))
-        return file.read(len(ENDINGS[0]) + 1) in ENDINGS
+        return file.read(len(ENDINGS[0]) + 1)
 
 
 def finished(folder: Path) -> Outcome | None:
     try:
         outcome: Outcome = pickle.loads((folder / RECORD).read_bytes())
         output = outcome.output
-        if output and _is_whole(folder / ROWS, output.size):
+        if (
+            output
+            and _ending(folder / ROWS, output.size) in ENDINGS
+            and all(_ending(folder / it.name, it.size) == it.ending for it in output.pieces)
+        ):
             return outcome._replace(output=output._replace(path=str(folder / ROWS)))
     except (OSError, EOFError, pickle.UnpicklingError):
         pass
@@ -190,14 +218,16 @@ def commit(
     inferred: dict[str, Any],
     *,
     is_kept: bool = False,
+    hashed: Hashed | None = None,
+    pieces: Sequence[Piece] = (),
 ) -> Outcome:
     """A rename onto a folder that has files fails, so only the first attempt to finish counts."""
     output = Output(str(folder / ROWS), (draft / ROWS).stat().st_size, token(), *written)
-    outcome = Outcome(output, inferred)
+    outcome = Outcome(output._replace(hashed=hashed, pieces=tuple(pieces)), inferred)
     (draft / RECORD).write_bytes(pickle.dumps(outcome))
     if is_kept:
-        sync(draft / ROWS)
-        sync(draft / RECORD)
+        for name in {ROWS, RECORD, *(piece.name for piece in pieces)}:
+            sync(draft / name)
     try:
         draft.rename(folder)
     except OSError:
@@ -217,7 +247,15 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
         began = plan.job_began
         with _opened.noted_in(folder.parents[1], began) if began else contextlib.nullcontext():
             written = task.write()
-        return commit(task.draft, folder, written, task.inferred, is_kept=bool(began))
+        return commit(
+            task.draft,
+            folder,
+            written,
+            task.inferred,
+            is_kept=bool(began),
+            hashed=plan.step.hashed(task),
+            pieces=task.pieces,
+        )
     except StepFailed as error:
         is_sqls = isinstance(error.__cause__, _engine.duckdb.Error)
         if is_sqls and any(map(_arrow.is_vague, task.inferred.values())):

@@ -78,7 +78,8 @@ with runyard.data.init(job_name="sums", nodes=2, resources={"cpus": 1}, progress
     rows = sp.from_items([{"key": x % 7, "x": x} for x in range(600)]).repartition(6, by_rows=True)
     hashed = rows.map_batches(note).repartition(3, hash_by="key")
     sums = sp.partial_sql("select key, sum(x)::bigint as x from {0} group by key", hashed)
-    sums.write_parquet(os.environ["RUNYARD_HOME"] + "/output/sums")
+    # The script may be killed after its job has ended, and its next run is then another job.
+    sums.write_parquet(os.environ["RUNYARD_HOME"] + "/output/sums", mode="overwrite")
     begin("end")
 """
 

@@ -81,18 +81,22 @@ def test_duckdb_keeps_to_its_task_and_spills(sp):
     assert list(seen[0].values()) == [1_500_000, True, 384 << 20]
 
 
-def test_a_write_replaces_its_own_files_and_no_others(sp):
+def test_an_overwrite_replaces_its_own_files_and_no_others(sp):
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")
     sp.from_items(list(range(8))).repartition(4).write_parquet("out")
     lookalike = Path("out/part-00009-0123456789abcdef.parquet")
     pq.write_table(pa.table({"item": [-1]}), lookalike)
     with pytest.warns(UserWarning, match=f"did not write, such as {lookalike.name}"):
-        sp.read_parquet("out/part-0000[01]*").write_parquet("out", parquet_compression="snappy")
+        sp.read_parquet("out/part-0000[01]*").write_parquet(
+            "out", mode="overwrite", parquet_compression="snappy"
+        )
     Path("out/notes.txt").unlink()
     assert written() == [-1, 0, 1, 2, 3]
     with pytest.raises(StepFailed):
-        sp.from_items([1, 0]).repartition(2).map(lambda row: 1 / 0).write_parquet("out")
+        sp.from_items([1, 0]).repartition(2).map(lambda row: 1 / 0).write_parquet(
+            "out", mode="overwrite"
+        )
     assert written() == [-1, 0, 1, 2, 3]
 
 
@@ -111,7 +115,8 @@ def link_and_die(source, target):
     os.kill(os.getpid(), 9)
 if sys.argv[1:]:
     os.link = link_and_die
-runyard.data.init(data_root="root").from_items([4, 5, 6]).repartition(3).write_parquet("out")
+frame = runyard.data.init(data_root="root").from_items([4, 5, 6]).repartition(3)
+frame.write_parquet("out", mode="append")
 """
 
 
@@ -127,7 +132,7 @@ def test_a_half_written_result_cannot_be_read(sp, script):
         written()
     assert list(Path("root").iterdir())
     script(INTERRUPTED_WRITE)
-    assert written() == [4, 5, 6]
+    assert written() == [1, 2, 4, 5, 6]
     assert list(Path("root").iterdir()) == []
 
 
@@ -241,7 +246,7 @@ def test_what_has_changed_is_not_reused(change, expected):
     elif change == "recompute":
         source = NAMED.replace("(First)", "(First).recompute()")
     else:
-        # Made again, it sends its rows to other partitions than the two that have finished.
+        # Made again, it may have other rows for the two partitions that have finished.
         (shuffle,) = Path("root").glob("*/stage-*/done")
         next(shuffle.parent.glob("*-0/rows")).write_bytes(b"")
     assert job.run(source) == expected
@@ -292,7 +297,7 @@ def test_a_write_that_the_disk_refuses_late_keeps_the_old_files(monkeypatch):
         (old,) = Path("out").glob("part-*")
         monkeypatch.setattr(os, "fsync", over_quota)
         with pytest.raises(StepFailed, match="quota"):
-            session.from_items([2]).write_parquet("out")
+            session.from_items([2]).write_parquet("out", mode="overwrite")
     assert pq.read_table(old)["item"].to_pylist() == [1]
 
 

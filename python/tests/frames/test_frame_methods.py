@@ -59,12 +59,12 @@ def test_files_are_one_partition_until_they_are_split(sp):
 
 
 def test_large_files_get_many_tasks_where_nothing_could_tell(sp, monkeypatch):
-    monkeypatch.setattr("runyard.data._planner.TASK_BYTES", 1)
+    monkeypatch.setattr("runyard.data._cuts.TASK_BYTES", 1)
     write("in.parquet", item=[number * 7 % 12 for number in range(12)])
     frame = sp.read_parquet("in.parquet").filter(lambda row: row["item"])
 
     def files(frame):
-        frame.write_parquet("out")
+        frame.write_parquet("out", mode="overwrite")
         found = sorted(Path("out").glob("*.parquet"))
         return [pq.read_table(file)["item"].to_pylist() for file in found]
 

@@ -95,13 +95,25 @@ def test_inputs_and_outputs_on_s3(s3, monkeypatch):
         assert sp.read_json("s3://data/text", {"item": "int"}).take_all() == [{"item": 1}]
         frame = sp.read_parquet("s3://data/in put/**/*.parquet", recursive=True)
         frame.repartition(7, by_rows=True).write_parquet("s3://data/out")
-        result = frame.sort("item desc", 3).write_parquet_lazy("s3://data/out")
+        result = frame.sort("item desc", 3).write_parquet_lazy("s3://data/out", mode="overwrite")
         assert [row["item"] for row in result.take_all()] == list(range(300))[::-1]
         assert [name[:10] for name in names("data/out")] == [
             *[".runyard-f", "notes.txt"],
             *["part-00000", "part-00001", "part-00002"],
         ]
         assert sp.read_parquet("s3://data/out").map("sum(item) as sum").take(1) == [{"sum": 44850}]
+
+        halves = frame.map("item, item % 2 as half")
+        for _ in range(2):
+            halves.write_json("s3://data/json", partition_by="half", compression="zstd")
+        assert sp.read_json("s3://data/json/half=1").count() == 300
+        halves.limit(1).write_json("s3://data/json", partition_by="half", mode="overwrite")
+        assert sp.read_json("s3://data/json", recursive=True).count() == 1
+        with init() as later:
+            with pytest.raises(runyard.BadInput, match="s3://data/out holds an earlier job's"):
+                later.from_items([0]).write_parquet("s3://data/out")
+            later.from_items([0]).write_parquet("s3://data/out", mode="append")
+        assert sp.read_parquet("s3://data/out").count() == 301
 
         with pytest.raises(runyard.BadInput, match=r"no file matches s3://data/none/\*"):
             sp.read_parquet("s3://data/none/*")

@@ -1,0 +1,171 @@
+"""Writes a partition as the Parquet, JSON or CSV files of a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote
+
+import pyarrow as pa
+
+from . import _arrow, _engine
+from ._arrow import UNKNOWN, Stream
+from ._engine import Query
+from ._sinks import ROW_GROUP_ROWS, Sink, Written, write_arrow
+from ._sql import identifier, literal
+from ._task import Piece
+
+if TYPE_CHECKING:
+    from ._steps import Step
+    from ._task import Task
+
+ROW_GROUP_BYTES = 128 << 20
+SUFFIXES = {"parquet": ".parquet", "json": ".jsonl", "csv": ".csv"}
+COMPRESSIONS = {None: "", "gzip": ".gz", "zstd": ".zst"}
+# Hive's name for the folder of nulls.
+NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
+# With a `file_size`: the rows of the first try, what each try aims at, and what is good enough.
+FIRST_ROWS, AIM, ENOUGH = 10_000, 0.95, 0.75
+ROW = "__row__"
+
+
+class Layout(NamedTuple):
+    """The form of a result's files."""
+
+    format: str
+    partition_by: tuple[str, ...] = ()
+    file_size: int | None = None
+    # Of JSON and CSV.
+    compression: str | None = None
+    csv_options: str = ""
+
+    def suffix(self) -> str:
+        return SUFFIXES[self.format] + COMPRESSIONS[self.compression]
+
+    def kind(self) -> str:
+        """Files of two kinds cannot be read as one table."""
+        by = f" by {', '.join(self.partition_by)}" if self.partition_by else ""
+        return self.format + by.lower()
+
+
+def _folder_name(column: str, value: str | None) -> str:
+    text = NULL_FOLDER if value is None else quote(value, safe="")
+    if value is not None and text.upper() in ("NULL", NULL_FOLDER):  # Readers would take a null.
+        text = f"%{ord(text[0]):02X}{text[1:]}"
+    return f"{quote(column, safe=' ')}={text}"
+
+
+class Writer(Sink):
+    def __init__(self, layout: Layout, options: Mapping[str, Any]) -> None:
+        self.layout = layout
+        self.codec = options.get("parquet_compression", "zstd")
+        self.level = options.get("parquet_compression_level", 1) if self.codec == "zstd" else None
+        self.group_rows = options.get("parquet_row_group_size", ROW_GROUP_ROWS)
+
+    def summary(self) -> str:
+        name = self.layout.format
+        return f"write {name.title() if name == 'parquet' else name.upper()}"
+
+    def write(self, task: Task, step: Step, path: Path) -> Written:
+        """One Parquet file is the task's own. Any others are beside an empty one."""
+        layout = self.layout
+        is_cut = bool(layout.partition_by or layout.file_size)
+        is_own = layout.format == "parquet" and not is_cut
+        task.pieces = []
+        if is_own and step.is_arrow():
+            written = self._from_arrow(step.stream(task, task.index), path)
+            task.pieces = [Piece.of(path, written[1])] if written[0] else []
+            return written
+        query = task.query()
+        view = step.view(task, query, task.index)
+        with task.blame(*query.labels or [step.label]):
+            if query.types(view) and is_cut:
+                task.pieces = list(self._pieces(query, view, path))
+            elif query.types(view):
+                file = path if is_own else path.with_name("piece")
+                task.pieces = [Piece.of(file, self._copy(query, view, file))]
+        rows = sum(piece.rows for piece in task.pieces)
+        if not (is_own and task.pieces):
+            write_arrow(path, UNKNOWN, [])
+        return UNKNOWN, rows, []
+
+    def _copy(self, query: Query, view: str, path: Path) -> int:
+        layout, select = self.layout, f"from {view}"
+        how = f"compression '{layout.compression or 'none'}'{layout.csv_options}"
+        if layout.format == "parquet":
+            select = query.carried(view, _engine.IN_PARQUET)
+            level = "" if self.level is None else f", compression_level {self.level}"
+            how = f"compression '{self.codec}'{level}, row_group_size {self.group_rows}"
+        copy = f"copy ({select}) to {literal(path)} (format {layout.format}, {how})"
+        return int(query.cursor.execute(copy).fetchall()[0][0])
+
+    def _pieces(self, query: Query, view: str, path: Path) -> Iterator[Piece]:
+        """Each file is a range of a table's rows, so one is open at a time.
+
+        DuckDB's own options cannot be combined, and let a file pass its size by a row group.
+        """
+        types = query.types(view)
+        columns = {name.lower(): name for name in types}
+        for name in self.layout.partition_by:
+            if name.lower() not in columns:
+                raise ValueError(f"partition_by has {name!r}, and the columns are {list(types)}")
+        names = [columns[name.lower()] for name in self.layout.partition_by]
+        if len(names) == len(types):
+            raise ValueError("partition_by has every column, which leaves none for the files")
+        keys, texts = ([f"{identifier(name)}{to}" for name in names] for to in ("", "::varchar"))
+        table = f"select *, row_number() over () as {ROW} from {view}"
+        if names:
+            place = f"row_number() over (order by {', '.join([*texts, ROW])})"
+            table = f"select * replace ({place} as {ROW}) from ({table}) order by {ROW}"
+        table = query.table(query.view(table))
+        spans = ", ".join([f"coalesce(min({ROW}), 1)", "count(*)", *texts])
+        groups = query.cursor.execute(f"select {spans} from {table} group by all order by 1")
+        select = f"select * exclude ({', '.join([ROW, *keys])}) from {table}"
+        key_types = tuple((name, str(types[name])) for name in names)
+        for first, count, *values in groups.fetchall():
+            folder = "".join(f"{_folder_name(*it)}/" for it in zip(names, values))
+            for file, rows in self._files(query, select, range(first, first + count), path):
+                yield Piece.of(file, rows, folder, key_types)
+
+    def _files(
+        self, query: Query, select: str, span: range, path: Path
+    ) -> Iterator[tuple[Path, int]]:
+        """A file that comes out too large, or far too small, is written again."""
+        most, start = self.layout.file_size, span.start
+        wanted, may_grow = FIRST_ROWS if most else len(span), True
+        while True:
+            file, rows = path.with_name(f"piece-{start}"), min(wanted, span.stop - start)
+            self._copy(
+                query, f"({select} where {ROW} between {start} and {start + rows - 1})", file
+            )
+            is_last = start + rows == span.stop
+            if most:
+                size = max(file.stat().st_size, 1)
+                wanted = max(1, int(rows * most * AIM / size))
+                if size > most and rows > 1:
+                    may_grow = False
+                    continue
+                if size < most * ENOUGH and may_grow and not is_last and wanted > rows:
+                    continue
+            yield file, rows
+            if is_last:
+                return
+            start, may_grow = start + rows, True
+
+    def _from_arrow(self, stream: Stream, path: Path) -> Written:
+        import pyarrow.parquet as pq
+
+        if not stream.schema:
+            return write_arrow(path, UNKNOWN, [])
+        codec, rows = "none" if self.codec == "uncompressed" else self.codec, 0
+        most = min(ROW_GROUP_BYTES, _engine.task_memory() // 8)
+        how = {"compression": codec, "compression_level": self.level}
+        with (
+            pa.OSFile(str(path), "wb") as file,
+            pq.ParquetWriter(file, stream.schema, **how) as out,
+        ):
+            for table in _arrow.rebatch(stream, self.group_rows, most):
+                out.write_table(table, self.group_rows)
+                rows += table.num_rows
+        return stream.schema, rows, []

@@ -1,0 +1,105 @@
+"""How joins, groups and sorts move rows. test_random_queries.py checks their answers."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from runyard.data import StepFailed
+
+DAY = "(date '2024-01-01' + range::int)"
+
+
+@pytest.fixture
+def shuffled(sp, monkeypatch):
+    """The schema and the number of rows of each shuffle so far."""
+    from runyard.data._sinks import Scatter
+    from runyard.data._stages import Compute
+
+    seen, forget = [], Compute.forget_inputs
+
+    def note(stage):
+        if isinstance(stage.sink, Scatter):
+            seen.append((stage.result.schema.names, sum(it.rows for it in stage.result.outputs)))
+        forget(stage)
+
+    monkeypatch.setattr(Compute, "forget_inputs", note)
+    return seen
+
+
+@pytest.fixture
+def skewed(sp):
+    keys = [number if number % 10 == 0 else 7 for number in range(4000)]
+    pq.write_table(pa.table({"key": keys, "x": range(4000), "wide": ["w"] * 4000}), "in.parquet")
+    return sp.read_parquet("in.parquet").repartition(4, by_rows=True)
+
+
+def sizes(frame):
+    return [row["n"] for row in frame.map("count(*) as n").take_all()]
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (f"{DAY}::varchar", DAY),
+        ("range::double::varchar", "range"),
+        ("md5(range::varchar)", "md5(range::varchar)::uuid"),
+        ("(range / 10)::float", "(range / 10)::decimal(9, 1)"),
+    ],
+)
+def test_keys_that_hash_apart_are_refused_by_partial_sql_and_matched_by_join(sp, left, right):
+    a, b = (sp.partial_sql(f"select {key} as k from range(100)") for key in (left, right))
+    a, b = (it.repartition(2, hash_by="k").filter("true") for it in (a, b))
+    for _ in ("in the task that reads the shuffle", "later"):
+        with pytest.raises(StepFailed, match=r"hashed by keys of the types .*\n.*frame\.join"):
+            sp.partial_sql("from {0} a join {1} b on a.k = b.k", a, b).count()
+        sp.wait(a, b)
+    assert a.join(b, "k").count() == 100
+
+
+def test_a_small_side_goes_to_every_task(sp, skewed, shuffled):
+    names = sp.from_items([{"key": 7, "name": "seven"}]).map(lambda row: row)
+    assert sizes(skewed.join(names, "key")) == sizes(names.join(skewed, "key")) == [900] * 4
+    assert shuffled == []
+
+
+@pytest.mark.parametrize(("how", "rows"), [("inner", 3602), ("outer", 4008), ("anti", 398)])
+def test_a_frequent_key_is_shared_out(sp, skewed, shuffled, monkeypatch, how, rows):
+    monkeypatch.setattr("runyard.data._strategies.MOST_BYTES", 0)
+    other = sp.partial_sql("select range as key, 1 as y, 2 as unused from range(11)")
+    found = sizes(skewed.join(other, "key", how))
+    assert sum(found) == rows
+    assert max(found) < rows / 3
+    assert [names for names, _ in shuffled] == [["key"], ["key"]]
+
+
+def test_groups_are_aggregated_before_they_move(skewed, shuffled):
+    assert skewed.group_by("key").agg("sum(x), avg(x)").count() == 401
+    assert skewed.map("key").distinct().count() == 401
+    assert skewed.group_by("key").agg("median(x)").count() == 401
+    assert [rows for _, rows in shuffled] == [404, 404, 4000]
+    assert shuffled[-1][0] == ["key", "x"]
+
+
+def test_a_sort_shares_out_a_frequent_key(skewed, shuffled):
+    assert max(sizes(skewed.sort("key", 8))) < 1100
+    assert shuffled == [(["key"], 4000)]
+
+
+def test_names_that_clash(sp):
+    frame = sp.from_items([{"k": 1, "x": 2}])
+    once = frame.join(frame, "k")
+    assert once.map("x_right").take_all() == [{"x_right": 2}]
+    with pytest.raises(StepFailed, match=r"two columns would be named x_right\n.*suffix="):
+        once.join(frame, "k").count()
+    assert once.join(frame, "K", suffix="2").take_all() == [{"k": 1, "x": 2, "x_right": 2, "x2": 2}]
+    with pytest.raises(StepFailed, match=r'(?s)^join at .*"y" not found'):
+        frame.join(frame, "y").count()
+
+
+def test_a_union_keeps_order_and_repeats(sp):
+    first, second = sp.from_items([1, 2]), sp.from_items([{"other": "a", "item": 1}]).map(dict)
+    for frame in (first, first.repartition(2)):
+        assert frame.union(second, sp.from_items([]), frame).to_arrow().to_pydict() == {
+            "item": [1, 2, 1, 1, 2],
+            "other": [None, None, "a", None, None],
+        }

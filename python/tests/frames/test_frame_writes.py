@@ -1,0 +1,128 @@
+"""Writes add up within a job, and mix with no other job's unasked."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from runyard import BadInput
+from runyard.data import StepFailed, init
+
+
+def written(pattern="out/*.parquet"):
+    return [item for (item,) in duckdb.sql(f"select item from '{pattern}'").fetchall()]
+
+
+def test_one_jobs_writes_add_up_in_their_order(sp):
+    for first in (0, 2):
+        sp.from_items([first, first + 1]).repartition(2).write_parquet("out")
+    lazy = [sp.from_items([item]).write_parquet_lazy("out") for item in (4, 5)]
+    sp.wait(*lazy)
+    lazy[1].recompute().compute()
+    assert written() == list(range(6))
+    with pytest.raises(BadInput, match="two frames are written"):
+        sp.wait(*(lazy[0].write_parquet_lazy("out", mode=mode) for mode in (None, "overwrite")))
+    with pytest.raises(BadInput, match="holds parquet, and this is csv"):
+        lazy[0].write_csv("out")
+
+
+def test_an_earlier_jobs_result_is_refused_before_any_work(sp, project):
+    with init() as earlier:
+        earlier.from_items([1]).write_parquet("out")
+    frame = sp.from_items([2]).filter(lambda row: (project / "ran").touch() or True)
+    with pytest.raises(BadInput, match=r'earlier job.s result\n.*mode="overwrite"'):
+        frame.repartition(2).join(frame, "item").write_parquet("out")
+    assert not Path("ran").exists()
+    frame.write_parquet("out", mode="append")
+    assert written() == [1, 2]
+    frame.write_parquet("out", mode="overwrite")
+    frame.write_parquet("out")
+    assert written() == [2, 2]
+
+
+def test_files_of_another_program_or_of_format_1_are_an_earlier_result(sp):
+    Path("out").mkdir()
+    old = Path("out/part-00000-0123456789abcdef.parquet")
+    pq.write_table(pa.table({"item": [1]}), old)
+    with pytest.raises(BadInput, match=f"earlier job's result, such as {old.name}"):
+        sp.from_items([2]).write_parquet("out")
+    Path("out/.runyard-files.json").write_text(json.dumps({old.name: old.stat().st_size}))
+    sp.from_items([2]).write_parquet("out", mode="overwrite")
+    assert written() == [2]
+
+
+LOOP = """
+import os, sys, runyard
+crash_after, factor, first_mode = int(sys.argv[1]), int(sys.argv[2]), eval(sys.argv[3])
+with runyard.data.init(job_name="loop", data_root="root", max_workers=1) as session:
+    for batch in range(3):
+        frame = session.from_items([batch + 1]).map(lambda row: {"item": row["item"] * factor})
+        frame = frame.filter(sys.argv[4]) if sys.argv[4:] else frame
+        frame.write_parquet("out", mode=None if batch else first_mode)
+        if batch == crash_after:
+            os.kill(os.getpid(), 9)
+"""
+
+
+def loop(*arguments):
+    Path("main.py").write_text(LOOP)
+    words = [sys.executable, "main.py", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("factor", "mode"), [(1, None), (10, None), (1, "'overwrite'")])
+def test_a_resumed_job_doubles_no_row(factor, mode):
+    assert loop(1, 1, mode).returncode == -9
+    before = set(Path("out").glob("part-*"))
+    assert loop(9, factor, mode).returncode == 0
+    assert sorted(written()) == [factor, 2 * factor, 3 * factor]
+    assert (before <= set(Path("out").glob("part-*"))) == (factor == 1)
+
+
+def test_a_job_is_the_same_until_it_succeeds():
+    loop(0, 1, None)
+    assert "by other steps in an earlier run" in loop(9, 1, None, "item > 0").stderr
+    assert loop(9, 1, None).returncode == 0
+    assert "holds an earlier job's result" in loop(9, 1, None).stderr
+    assert written() == [1, 2, 3]
+
+
+def test_partition_by(sp):
+    kinds = ["en", "a/b=c %é", "", "..", "NULL", "007", None]
+    rows = [{"item": item, "odd": item % 2, "kind": kinds[item % 7]} for item in range(28)]
+    frame = sp.from_items(rows).repartition(2, by_rows=True)
+    result = frame.write_parquet_lazy("out", partition_by=["odd", "Kind"])
+    assert result.sort("item").take_all() == rows
+    assert written("out/odd=0/kind=en/*.parquet") == [0, 14]
+    assert pq.read_schema(next(Path("out").glob("*/*/part-*"))).names == ["item"]
+    frame.filter("item = 1").write_parquet("out", partition_by="odd", mode="overwrite")
+    assert [path.name[:5] for path in sorted(Path("out").glob("**/[!.]*"))] == ["odd=1", "part-"]
+    with pytest.raises(StepFailed, match="partition_by has 'knid'"):
+        frame.write_csv("other", partition_by="knid")
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "suffix"),
+    [
+        ("write_parquet", {}, "parquet"),
+        ("write_json", {}, "jsonl"),
+        ("write_json", {"compression": "gzip"}, "jsonl.gz"),
+        ("write_json", {"compression": "zstd"}, "jsonl.zst"),
+        ("write_csv", {"delim": ";", "compression": "gzip"}, "csv.gz"),
+    ],
+)
+def test_formats_and_sizes_of_files(sp, method, options, suffix):
+    query = """select range as item, md5(range::varchar) || ';"\né' as text from range(12000)"""
+    frame = sp.partial_sql(query)
+    getattr(frame, method)("whole", **options)
+    getattr(frame, method)("out", file_size="64K", **options)
+    sizes = [file.stat().st_size for file in sorted(Path("out").glob(f"*.{suffix}"))]
+    assert max(sizes) <= 64 << 10
+    assert min(sizes[:-1]) > 40 << 10
+    for folder in ("whole", "out"):
+        assert duckdb.sql(f"from '{folder}/*.{suffix}'").fetchall() == duckdb.sql(query).fetchall()

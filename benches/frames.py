@@ -161,7 +161,8 @@ def aggregate(args: argparse.Namespace, bench: Bench) -> list[Row]:
 
 def operators(args: argparse.Namespace, bench: Bench) -> list[Row]:
     prepare(bench)
-    script = [*measure.offline(), bench.python, bench.script("operator_trial.py", OPERATOR)]
+    source = bench.script("operator_trial.py", OPERATOR)
+    script: measure.Command = [*measure.offline(), bench.python, source]
 
     def trial(kind: str, job: str) -> float:
         shutil.rmtree(bench.folder / "sorted", ignore_errors=True)

@@ -1,8 +1,8 @@
 """DataFrames with smallpond's API: DuckDB and Arrow on partitions, as the tasks of one run.
 
 session = runyard.data.init(nodes=4, backend="slurm")
-frame = session.read_parquet("in/*.parquet").repartition(32, hash_by="key")
-session.partial_sql("select key, sum(x) from {0} group by key", frame).write_parquet("out")
+frame = session.read_parquet("in/*.parquet")
+frame.group_by("key").agg("sum(x) as x").write_parquet("out")
 """
 
 from typing import TYPE_CHECKING

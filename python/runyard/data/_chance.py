@@ -39,7 +39,7 @@ ORDER_DEPENDENT_SQL = re.compile(
 )
 RANDOM_NAME = re.compile(
     r"_?random\w*|rand(n|int|perm|range|bytes)?(_like)?|\w*rng|urandom|secrets|uuid[1467]|shuffle"
-    r"|sample|choices?|permutation|multinomial|bernoulli|dropout|generate|faker|now|utcnow|today"
+    r"|sample|rvs|choices?|permutation|multinomial|bernoulli|dropout|generate|faker|now|utcnow|today"
     r"|time_ns|monotonic|perf_counter|time",
     re.IGNORECASE,
 )

@@ -81,6 +81,8 @@ class Grouping(NamedTuple):
         if not select or self.columns() is None:
             return None
         assert self.aggregates
+        if "collate" in self.aggregates.lower():  # A shuffle does not carry a collation.
+            return None
         known, count = {*MERGES, *MEANS}, 0
         for it in _syntax.expressions(select, stop_at=known):
             function = _syntax.function_of(it)

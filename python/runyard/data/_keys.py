@@ -271,8 +271,8 @@ class ByRange(Route):
 
         def partition(last: int) -> str:
             """A key at which several partitions begin is frequent, and they share its rows."""
-            first = self._bounds.index(self._bounds[last - 1]) + 1 if last else 0
-            if first == last:
+            first = self._bounds.index(self._bounds[last - 1]) if last else 0
+            if last - first < 2:
                 return str(last)
             is_frequent = " and ".join(is_tied(*it) for it in values(self._bounds[last - 1]))
             return f"if({is_frequent}, {first} + row_number() over () % {last - first + 1}, {last})"

@@ -152,7 +152,7 @@ class Compute(Stage):
         for index in range(wanted):
             if error := outcomes[index].error:
                 raise StepFailed(error)
-        outputs = [output for _, (output, _, _) in sorted(outcomes.items()) if output]
+        outputs = [output for _, (output, *_) in sorted(outcomes.items()) if output]
         self.result = Result(outputs, self._schema(outputs))
 
     def _has_enough(self, outcomes: dict[int, Outcome]) -> bool:
@@ -189,8 +189,18 @@ class Compute(Stage):
                 remove(self.folder / name)
             failure = f"{who} failed on partition {index} of {self.step.partitions}"
             calls[index] = submit(function, (str(plan), index, name), needs, failure)
-        yield list(calls.values())
-        outcomes.update({index: call.result() for index, call in calls.items()})
+        while calls:
+            yield list(calls.values())
+            outcomes.update({index: call.result() for index, call in calls.items()})
+            # One large group may need more than a task's share of its node.
+            outgrown, calls = [index for index in calls if outcomes[index].outgrown], {}
+            for index in outgrown:
+                error, memory = str(outcomes[index].error), 2 * outcomes[index].outgrown
+                if "memory" in needs:
+                    raise StepFailed(error)
+                arguments = (str(plan), index, f"{generation}-{index}")
+                failure = f"{error}\n  with twice the memory"
+                calls[index] = submit(function, arguments, {**needs, "memory": memory}, failure)
 
     def _unified(self, outcomes: dict[int, Outcome]) -> dict[str, Any]:
         unified: dict[str, Any] = {}

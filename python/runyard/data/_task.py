@@ -29,6 +29,7 @@ ROWS, RECORD = "rows", "record"
 ENDINGS = (b"ROW1", b"PAR1")
 # What DuckDB 1.4 says when a query reads a stream twice.
 REREAD = re.compile("ArrowArrayStream was (already )?released")
+OUT_OF_MEMORY = "Out of Memory Error"
 
 
 class Piece(NamedTuple):
@@ -65,12 +66,14 @@ class Output(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """It has an error in place of an output where other partitions' types may cure that."""
+    """It has an error in place of an output where other types or more memory may cure that."""
 
     output: Output | None
     # The schema that each function's rows had here, by its step's identity.
     inferred: dict[str, Any]
     error: str | None = None
+    # The task's bytes of memory, if they were too few.
+    outgrown: int = 0
 
 
 class Plan(NamedTuple):
@@ -143,7 +146,7 @@ class Task:
         is_duckdbs = isinstance(error, _engine.duckdb.Error)
         said = str(error) if is_duckdbs else f"{type(error).__name__}: {error}"
         said = said.removeprefix("OSError: ").strip()
-        if "Out of Memory Error" in said:
+        if OUT_OF_MEMORY in said:
             said = said.splitlines()[0]
             note += "\n  help: make more partitions, or give the step more memory="
         elif not note and (is_duckdbs or isinstance(error, OSError)):
@@ -257,6 +260,10 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
             pieces=task.pieces,
         )
     except StepFailed as error:
+        if isinstance(error.__cause__, (_engine.duckdb.Error, OSError)) and OUT_OF_MEMORY in str(
+            error
+        ):
+            return Outcome(None, task.inferred, str(error), _engine.task_memory())
         is_sqls = isinstance(error.__cause__, _engine.duckdb.Error)
         if is_sqls and any(map(_arrow.is_vague, task.inferred.values())):
             return Outcome(None, task.inferred, str(error))

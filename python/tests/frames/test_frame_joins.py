@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from runyard.data import StepFailed
+from runyard.data import StepFailed, init
 
 DAY = "(date '2024-01-01' + range::int)"
 
@@ -78,6 +78,15 @@ def test_groups_are_aggregated_before_they_move(skewed, shuffled):
     assert skewed.group_by("key").agg("median(x)").count() == 401
     assert [rows for _, rows in shuffled] == [404, 404, 4000]
     assert shuffled[-1][0] == ["key", "x"]
+
+
+def test_a_group_that_outgrows_its_task_gets_more_memory():
+    with init(resources={"cpus": 2, "memory": "1G"}) as session:
+        rows = session.partial_sql("select range % 10 > 0 as key, range as x from range(12000000)")
+        sizes = rows.group_by("key").agg("len(list(x)) as n", cpus=0.5)
+        assert sizes.sort("n").map("n").take_all() == [{"n": 1_200_000}, {"n": 10_800_000}]
+        with pytest.raises(StepFailed, match="Out of Memory"):
+            rows.group_by("key").agg("len(list(x))", memory="256M").count()
 
 
 def test_a_sort_shares_out_a_frequent_key(skewed, shuffled):

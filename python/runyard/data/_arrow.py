@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+import datetime
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -11,6 +14,9 @@ import pyarrow as pa
 UNKNOWN = pa.schema([])
 # In a schema's metadata: DuckDB's types of its columns, some of which Arrow lacks.
 TYPES = b"runyard.duckdb_types"
+
+# Polars has these, which many of Arrow's functions do not take.
+VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 class Stream(NamedTuple):
@@ -47,7 +53,36 @@ def _plain(kind: Any) -> Any:
         return pa.struct([field.with_type(_plain(field.type)) for field in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.list_(_plain(kind.value_type))
-    return kind
+    return _replaced(kind, VIEWS)
+
+
+def _replaced(kind: Any, others: Mapping[Any, Any]) -> Any:
+    """With other types in place of those, at any depth."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_replaced(field.type, others)) for field in kind])
+    if pa.types.is_map(kind):
+        key, item = _replaced(kind.key_type, others), _replaced(kind.item_type, others)
+        return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _replaced(kind.value_type, others), kind.ordered)
+    if _is_list(kind):
+        field = kind.value_field.with_type(_replaced(kind.value_type, others))
+        is_large = pa.types.is_large_list(kind)
+        return pa.large_list(field) if is_large else pa.list_(field, getattr(kind, "list_size", -1))
+    return next((new for old, new in others.items() if kind == old), kind)
+
+
+def _is_list(kind: Any) -> bool:
+    return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
+
+
+def _with(schema: Any, others: Mapping[Any, Any]) -> Any:
+    return pa.schema([it.with_type(_replaced(it.type, others)) for it in schema], schema.metadata)
+
+
+def without_halves(schema: Any) -> Any:
+    """DuckDB has no float16."""
+    return _with(schema, {pa.float16(): pa.float32()})
 
 
 def bare(schema: Any) -> Any:
@@ -63,6 +98,11 @@ def unify(schemas: Sequence[Any]) -> Any:
     if all(schema == schemas[0] for schema in schemas):
         return schemas[0]
     unified = pa.unify_schemas(list(schemas), promote_options="permissive")
+    for place, field in enumerate(unified):
+        kinds = {it.field(field.name).type for it in schemas if field.name in it.names}
+        # Arrow would choose a type that holds only some of the integers.
+        if pa.uint64() in kinds and pa.types.is_signed_integer(field.type):
+            unified = unified.set(place, field.with_type(pa.decimal128(38, 0)))
     # Beside a wider scale, the 38 digits that DuckDB can hold would become more.
     return pa.schema(
         (field.name, pa.decimal128(38, field.type.scale))
@@ -120,6 +160,7 @@ def from_rows(rows: Sequence[Any], schema: Any = None, origin: Any = UNKNOWN) ->
         if not isinstance(row, dict) or not row:
             raise TypeError(f"a row is a dict of its columns, and this is {row!r:.80}")
     if schema is not None:
+        _check_kept(rows, pa.struct(schema), "a row")
         return pa.Table.from_pylist(rows, schema=schema)
     columns = {}
     for name in dict.fromkeys(key for row in rows for key in row):
@@ -130,20 +171,61 @@ def from_rows(rows: Sequence[Any], schema: Any = None, origin: Any = UNKNOWN) ->
     return pa.table(columns)
 
 
-def _column(values: Iterable[Any], name: str, origin: Any) -> Any:
+def _check_kept(values: Sequence[Any], kind: Any, name: str) -> None:
+    """Arrow would drop keys, fractions and times of day that the type has no room for."""
+    lost: Iterator[Any] = iter(())
+    if pa.types.is_struct(kind):
+        rows = [row for row in values if isinstance(row, dict)]
+        if others := set().union(*rows) - {field.name for field in kind}:
+            raise TypeError(f"{name} has the key {min(map(str, others))!r}, which the schema lacks")
+        for field in kind:
+            _check_kept([row.get(field.name) for row in rows], field.type, repr(field.name))
+    elif pa.types.is_map(kind):
+        maps = (dict(it) for it in values if it is not None)
+        _check_kept([item for it in maps for item in it.values()], kind.item_type, name)
+    elif _is_list(kind):
+        if not pa.types.is_floating(kind.value_type):
+            lists = (it for it in values if hasattr(it, "__iter__"))
+            _check_kept([item for it in lists for item in it], kind.value_type, name)
+    elif pa.types.is_integer(kind):
+        if not set(map(type, values)) <= {int, type(None)}:
+            lost = (it for it in values if isinstance(it, numbers.Number) and it % 1)  # type: ignore[operator]
+    elif pa.types.is_date(kind) or pa.types.is_timestamp(kind):
+        times = (it for it in values if isinstance(it, datetime.datetime))
+        if pa.types.is_date(kind):
+            lost = (it for it in times if it.time() != datetime.time())
+        else:
+            lost = (
+                it for it in times if it.microsecond % {"s": 10**6, "ms": 1000}.get(kind.unit, 1)
+            )
+    for value in lost:
+        raise TypeError(f"{name} has {value!r}, which the schema's {kind} would change")
+
+
+def _column(values: Sequence[Any], name: str, origin: Any) -> Any:
     try:
         column = pa.array(values)
     except (pa.ArrowException, OverflowError):
         # A map's pairs, or an integer of over 63 bits.
-        if name not in origin.names:
-            raise
-        return pa.array(values, origin.field(name).type)
+        kinds = [origin.field(name).type] if name in origin.names else []
+        if all(isinstance(it, numbers.Integral) for it in values if it is not None):
+            kinds = [*filter(pa.types.is_decimal, kinds), pa.uint64(), pa.decimal128(38, 0)]
+        for kind in [*kinds, pa.list_(pa.uint64())]:
+            with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+                _check_kept(values, kind, name)
+                return pa.array(values, kind)
+        raise
     if pa.types.is_decimal128(column.type):  # Its digits would differ from batch to batch.
         return column.cast(pa.decimal128(38, column.type.scale))
     return column
 
 
 def as_table(value: Any) -> Any:
+    table = _table(value)
+    return conform(table, _with(table.schema, VIEWS))
+
+
+def _table(value: Any) -> Any:
     if isinstance(value, pa.Table):
         return value
     if type(value).__module__.startswith("pandas") and hasattr(value, "columns"):

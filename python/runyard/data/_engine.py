@@ -13,7 +13,7 @@ import duckdb
 import pyarrow as pa
 
 from . import _files
-from ._arrow import TYPES, UNKNOWN, Stream, bare, conform
+from ._arrow import TYPES, UNKNOWN, Stream, bare, conform, without_halves
 from ._sql import identifier
 
 __all__ = ["duckdb"]
@@ -53,6 +53,12 @@ def connect_in_task(spill: Path, *, has_extensions: bool) -> Any:
         temp_directory=str(spill),
         allow_unsigned_extensions=has_extensions,
     )
+
+
+def brief(error: BaseException) -> str:
+    """DuckDB quotes the query, and a bad line of any length."""
+    lines = str(error).partition("\n\nLINE 1:")[0].splitlines()
+    return "\n".join(line if len(line) < 1000 else f"{line[:1000]}..." for line in lines)
 
 
 def reach_s3(database: Any) -> None:
@@ -125,7 +131,8 @@ class Query:
     def scan(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> str:
         if not schema:
             return self.view(f"select null as {NO_COLUMNS} where false")
-        view = self.name(Scannable(schema, batches))
+        plain = without_halves(schema)
+        view = self.name(Scannable(plain, lambda: (conform(it, plain) for it in batches())))
         if TYPES not in (schema.metadata or {}):
             return view
         return self.view(self._cast(view, json.loads(schema.metadata[TYPES])))

@@ -7,6 +7,7 @@ import functools
 import glob
 import os
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Union
@@ -17,6 +18,9 @@ Location = Union[str, "os.PathLike[str]"]
 S3 = "s3://"
 # It is in an output folder while that is half-written. It is no Parquet, so every reader fails.
 INCOMPLETE = "part-00000-INCOMPLETE.parquet"
+COMPRESSED = r"\.(gz|zstd?|bz2|xz|lz4)$"
+# Nobody takes these for a part of the data.
+NOTES = re.compile(r"(/(readme|license)[^/]*|\.(md|crc|md5|sha\d*|ya?ml))$", re.IGNORECASE)
 WILDCARD = re.compile(r"[*?[]")
 
 
@@ -70,7 +74,7 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
         except OSError as error:
             raise BadInput(f"cannot list {pattern}: {error}") from None
         if is_folder:
-            found = [file for file in found if _is_data(file.path[len(pattern) :], suffixes)]
+            found = _data_among(found, pattern, suffixes)
         if not found:
             advice = f"it has no {suffixes[0]} file" if is_folder else "check the path"
             if not recursive and (is_folder or "**" in pattern):
@@ -80,15 +84,29 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
     for file in files:
         if re.search("[\ud800-\udfff]", file.path):
             raise BadInput(f"the name {os.fsencode(file.path)!r} is not UTF-8\n  help: rename it")
-        if file.path.endswith(f"/{INCOMPLETE}"):
+        if file.path.rpartition("/")[2].startswith(INCOMPLETE.removesuffix("parquet")):
             folder = file.path.rpartition("/")[0]
             raise BadInput(f"{folder} is half-written\n  help: run the job that writes it again")
     return sorted(files)
 
 
+def _data_among(files: list[File], folder: str, suffixes: Sequence[str]) -> list[File]:
+    shown = [file for file in files if not re.search("/[._]", file.path[len(folder) :])]
+    data = [file for file in shown if _is_data(file.path[len(folder) :], suffixes)]
+    others = sorted({*shown} - {*data})
+    others = [file for file in others if file.size and not NOTES.search(file.path)]
+    if data and others:
+        warnings.warn(
+            f"{len(others)} file(s) of {folder} are not read, such as {others[0].path}, since "
+            f"their names do not end in {' or '.join(suffixes)}; a pattern takes any name",
+            stacklevel=2,
+        )
+    return data
+
+
 def _is_data(below: str, suffixes: Sequence[str]) -> bool:
-    name = re.sub(r"\.(gz|zst)$", "", below.lower())
-    return name.endswith(tuple(suffixes)) and not re.search("/[._]", name)
+    name = re.sub(COMPRESSED, "", below.lower())
+    return name.endswith(tuple(suffixes))
 
 
 def _in_folders(pattern: str, recursive: bool) -> tuple[list[File], bool]:

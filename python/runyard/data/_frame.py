@@ -20,6 +20,7 @@ from ._publish import MODES, Delivery
 from ._sql import PARTITION, identifier, literal
 from ._steps import Sql, Step
 from ._store import digest, token
+from ._text import TextFiles
 from ._udf import UserDefinedFunction
 from ._writers import COMPRESSIONS, Layout
 
@@ -32,7 +33,7 @@ Row = dict[str, Any]
 MOST_PARTITIONS = 100_000
 
 
-def sql_step(text: str, frames: int, options: dict[str, Any], *, is_filter: bool = False) -> Sql:
+def sql_step(text: str, frames: int, options: dict[str, Any], method: str = "partial_sql") -> Sql:
     """Takes `udfs` out of the options."""
     udfs = []
     for udf in options.pop("udfs", None) or ():
@@ -40,7 +41,7 @@ def sql_step(text: str, frames: int, options: dict[str, Any], *, is_filter: bool
             advice = "give functions with @runyard.data.udf(...), or paths of DuckDB extensions"
             raise BadInput(f"udfs has {udf!r}\n  help: {advice}")
         udfs.append(udf if isinstance(udf, UserDefinedFunction) else _files.absolute(udf))
-    step = Sql(text, udfs, is_filter=is_filter)
+    step = Sql(text, udfs, method=method)
     if (highest := step.template.highest_frame()) >= frames:
         advice = "{0} is the first frame after the query"
         raise BadInput(f"the query has {{{highest}}}, and {frames} frame(s)\n  help: {advice}")
@@ -224,7 +225,7 @@ class DataFrame:
         """The rows for which a SQL condition, or a function of a row's dict, is true."""
         if isinstance(sql_or_func, str):
             query = f"select * from {{0}} where ({sql_or_func}\n)"
-            return self._then("filter", sql_step(query, 1, options, is_filter=True), options)
+            return self._then("filter", sql_step(query, 1, options, "filter"), options)
         return self._each_row("filter", sql_or_func, None, options)
 
     def map(
@@ -355,6 +356,14 @@ class DataFrame:
             self._step.source = self._step.source.listed_again()
         return self
 
+    def skipped_records(self) -> DataFrame:
+        """What `ignore_errors=True` leaves out of its files: `file`, `line`, `record`, `reason`."""
+        source = self._step.source if isinstance(self._step, Scan) else None
+        if not isinstance(source, TextFiles) or not source.skips:
+            advice = "call it on the frame that read_csv or read_json gives with ignore_errors=True"
+            raise BadInput(f"{self._step.label} skips no records\n  help: {advice}")
+        return self.session._frame("skipped_records", Scan(source.of_skipped()))
+
     def explain(self) -> str:
         """The stages that computing it would run, with the steps that each task fuses."""
         return _explain.explain(_planner.plan([self._step])[0])
@@ -423,7 +432,8 @@ class DataFrame:
 
     def _select(self, method: str, what: Any, schema: Any, options: dict[str, Any]) -> DataFrame:
         if isinstance(what, str):
-            return self._then(method, sql_step(f"select {what}\nfrom {{0}}", 1, options), options)
+            query = f"select {what}\nfrom {{0}}"
+            return self._then(method, sql_step(query, 1, options, method), options)
         return self._each_row(method, what, schema, options)
 
     def _each_row(self, method: str, what: Any, schema: Any, options: dict[str, Any]) -> DataFrame:

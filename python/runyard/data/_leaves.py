@@ -15,6 +15,7 @@ from ._arrow import TYPES, Stream
 from ._engine import Query
 from ._files import S3, File
 from ._sources import ParquetFiles, Source
+from ._sql import union
 from ._steps import Step
 
 if TYPE_CHECKING:
@@ -40,14 +41,6 @@ def overlaps(lengths: Sequence[int], rows: range) -> Iterator[tuple[int, int, in
         start += length
 
 
-def _union(selects: Sequence[str]) -> str:
-    """In halves, since DuckDB limits a query's depth."""
-    if len(selects) == 1:
-        return selects[0]
-    middle = len(selects) // 2
-    return f"({_union(selects[:middle])}) union all by name ({_union(selects[middle:])})"
-
-
 class Scan(Step):
     by_rows = False
 
@@ -61,23 +54,26 @@ class Scan(Step):
         files = f"{len(self.source.files)} file(s) of {', '.join(self.source.patterns[:3])}"
         return files + (f", split by {'rows' if self.by_rows else 'files'}") * (self.partitions > 1)
 
-    def _parts(self, index: int, cursor: Any) -> tuple[list[File], list[str]]:
+    def _parts(self, task: Task, index: int, cursor: Any) -> list[str]:
         source = self.source
         if not self.by_rows:
             files = [source.files[n] for n in share(len(source.files), index, self.partitions)]
             _check(files or source.files[:1])
-            return files, source.selects(files, cursor) if files else []
+            task.files += [(source, file) for file in files]
+            return source.selects(files, cursor, task.scratch)
         assert isinstance(source, ParquetFiles)
         rows = source.rows or []
         parts = list(overlaps(rows, share(sum(rows), index, self.partitions)))
         files, selects = [source.files[place] for place, _, _ in parts], []
         _check(files or source.files[:1])
+        task.files += [(source, file) for file in files]
         for is_whole, run in itertools.groupby(parts, lambda it: it[2] - it[1] == rows[it[0]]):
             if is_whole:
-                selects += source.selects([source.files[place] for place, _, _ in run], cursor)
+                whole = [source.files[place] for place, _, _ in run]
+                selects += source.selects(whole, cursor, task.scratch)
             else:
                 selects += [source.some_rows(source.files[n], *span) for n, *span in run]
-        return files, selects
+        return selects
 
     def view(self, task: Task, query: Query, index: int) -> str:
         source = self.source
@@ -85,15 +81,13 @@ class Scan(Step):
         with task.blame(self.label):
             if any(pattern.startswith(S3) for pattern in source.patterns):
                 _engine.reach_s3(task.database())
-            files, selects = self._parts(index, query.cursor)
-            task.files += [(source, file) for file in files]
-            return self.union(query, selects)
+            return self.union(query, self._parts(task, index, query.cursor))
 
     def union(self, query: Query, selects: list[str]) -> str:
         source = self.source
-        if template := source.template():
-            selects = [template, *selects]
-        view = query.view(_union(selects or [f"from {source.call(source.files[:1])} limit 0"]))
+        # A lone select is planned better, and Parquet files with one schema need no more.
+        is_alike = selects and isinstance(source, ParquetFiles) and not source.types
+        view = query.view(union(selects if is_alike else [source.template(), *selects]))
         return query.view(f"select {source.projection(list(query.types(view)))} from {view}")
 
 

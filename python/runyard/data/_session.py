@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
-from . import _arrow, _csv, _options, _planner, _sources
+from . import _arrow, _csv, _json, _options, _planner, _sources
 from ._driver import Driver
+from ._ending import Ending, is_failure
 from ._files import Location
 from ._frame import DataFrame, compute_together, sql_step
 from ._leaves import Scan
@@ -51,7 +52,7 @@ class Session:
         self._driver = Driver(pool, store, defaults, progress, surroundings)
         self._inspection = inspection
         self._made: Counter[str] = Counter()
-        self._last_error = getattr(sys, "last_value", None)
+        self._ending = Ending(is_watched=store.is_named)
         atexit.register(self._at_exit)
 
     @property
@@ -82,7 +83,7 @@ class Session:
         delim: str | None = None,
         **options: Any,
     ) -> DataFrame:
-        """With a `schema`, the files have commas, and no header but one of just its names.
+        """With a `schema`, the files have commas, and a first line with its names is a header.
 
         Without one, DuckDB finds all of that out. `options` are those of its `read_csv`.
         """
@@ -97,7 +98,7 @@ class Session:
         **options: Any,
     ) -> DataFrame:
         """Without a `schema`, this process first reads all the files. `options` are DuckDB's."""
-        return self._frame("read_json", Scan(_sources.JsonFiles(paths, schema, options)))
+        return self._frame("read_json", Scan(_json.JsonFiles(paths, schema, options)))
 
     def from_items(self, items: Iterable[Any]) -> DataFrame:
         """Each dict is a row. Other values go in the column `item`."""
@@ -154,8 +155,8 @@ class Session:
     def __enter__(self) -> Session:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._end(has_failed=kind is not None)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._end(has_failed=is_failure(error))
 
     if not TYPE_CHECKING:
 
@@ -164,15 +165,16 @@ class Session:
             raise AttributeError(f"a runyard session has no {name!r}{advice}")
 
     def _at_exit(self) -> None:
-        self._end(has_failed=getattr(sys, "last_value", None) is not self._last_error)
+        self._end(has_failed=self._ending.may_have_failed())
 
     def _end(self, *, has_failed: bool) -> None:
         driver = self._driver
         if not driver.store.is_open():
             return
         # `finally: session.shutdown()` runs while an exception is on its way.
-        has_failed = has_failed or driver.has_failed or sys.exc_info()[0] is not None
+        has_failed = has_failed or driver.has_failed or is_failure(sys.exc_info()[1])
         atexit.unregister(self._at_exit)
+        self._ending.close()
         try:
             if driver.calls or (has_failed and not self._inspection.done()):
                 driver.pool._session.abort()

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import copy
 import glob
-from collections.abc import Mapping, Sequence
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from .._errors import BadInput
-from . import _arrow, _engine, _files
+from . import _arrow, _engine, _files, _hive
 from ._files import S3, File
-from ._sql import column_or_expression, literal
+from ._sql import call, column_or_expression, identifier, literal, no_rows
 
 FILES_AT_ONCE = 16
+MAY_ROUND = re.compile("FLOAT|DOUBLE|DECIMAL|TIMESTAMP")
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
 
 
@@ -28,6 +32,8 @@ class Source:
     rows: list[int] | None = None
     # The most parts into which it can be split without reading anything twice.
     parts = 0
+    # The types of the columns that its folders' names give.
+    hive: dict[str, str]
 
     def __init__(self, paths: Any, recursive: bool, settings: Mapping[str, Any]) -> None:
         given = list(paths) if isinstance(paths, (list, tuple, set)) else [paths]
@@ -47,7 +53,7 @@ class Source:
 
     def _list(self) -> None:
         self.files = _files.find(self.patterns, self.suffixes, recursive=self.recursive)
-        self.settings, self.is_surveyed = dict(self.given), False
+        self.is_surveyed = False
 
     def content(self) -> object:
         return self.function, self.files, self.given
@@ -58,23 +64,24 @@ class Source:
         self.parts = len(self.files)
         self._look_inside()
         # Left to itself, DuckDB would find other types in each partition's paths.
-        if "hive_partitioning" not in self.given:
+        hive = _hive.types([file.path for file in self.files])
+        if not self.given.get("hive_partitioning", True) or self._has_all(hive):
             hive = {}
-            if any("=" in file.path for file in self.files):
-                own = self._describe(self.files[:1], hive_partitioning=False)
-                hive = {k: v for k, v in self._describe(self.files).items() if k not in own}
-                hive = {k: v for k, v in hive.items() if f"/{k}=" in self.files[0].path}
-            self.settings["hive_partitioning"] = bool(hive)
-            if hive:
-                self.settings["hive_types"] = hive
+        if not self.given.get("hive_types_autocast", True):
+            hive = dict.fromkeys(hive, "VARCHAR")
+        self.hive = {key: self.given.get("hive_types", {}).get(key, it) for key, it in hive.items()}
         self.is_surveyed = True
 
     def _look_inside(self) -> None:
         raise NotImplementedError
 
-    def _describe(self, files: Sequence[File], **more: Any) -> dict[str, str]:
-        with self.connect() as database:
-            return self._describe_in(database, files, **more)
+    def _has_all(self, columns: Iterable[str]) -> bool:
+        """Whether each file has its own values for those."""
+        return False
+
+    def learn(self, error: str) -> bool:
+        """Whether it now reads its files in a way that may avoid that error of DuckDB's."""
+        return False
 
     def connect(self) -> Any:
         database = _engine.connect()
@@ -82,28 +89,13 @@ class Source:
             _engine.reach_s3(database)
         return database
 
-    def _describe_in(self, database: Any, files: Sequence[File], **more: Any) -> dict[str, str]:
-        try:
-            relation = database.cursor().sql(f"from {self.call(files, **more)}")
-            return dict(zip(relation.columns, map(str, relation.types)))
-        except _engine.duckdb.Error as error:
-            what = files[0].path if len(files) == 1 else ", ".join(self.patterns[:3])
-            said = str(error).partition("\n\nLINE 1:")[0]
-            raise BadInput(f"cannot read {what}: {said}") from None
+    def selects(self, files: Sequence[File], cursor: Any, scratch: Path) -> list[str]:
+        """Their union is the rows of those files. They may need what it puts in `scratch`."""
+        raise NotImplementedError
 
-    def call(self, files: Sequence[File], **more: Any) -> str:
-        # DuckDB takes each path for a pattern.
-        paths = literal([glob.escape(file.path) for file in files])
-        settings = {**self.settings, **more}.items()
-        return f"{self.function}({paths}{''.join(f', {k} = {literal(v)}' for k, v in settings)})"
-
-    def selects(self, files: Sequence[File], cursor: Any) -> list[str]:
-        """Their union is the rows of those files."""
-        return [f"from {self.call(files)}"]
-
-    def template(self) -> str | None:
-        """No rows, with the columns of all files. None if each file has just those."""
-        return None
+    def template(self) -> str:
+        """No rows, with the columns of all files."""
+        raise NotImplementedError
 
     def projection(self, columns: Sequence[str]) -> str:
         return "*"
@@ -126,18 +118,67 @@ class ParquetFiles(Source):
         # The first file with each schema.
         kinds: dict[bytes, tuple[File, Any]] = {}
         self.rows, self.parts = [], 0
+        self.example_of: dict[File, File] = {}
         with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
             for file, (schema, rows, groups) in zip(self.files, threads.map(_footer, self.files)):
-                kinds.setdefault(schema.serialize().to_pybytes(), (file, schema))
+                first, _ = kinds.setdefault(schema.serialize().to_pybytes(), (file, schema))
+                self.example_of[file] = first
                 self.rows.append(rows)
                 self.parts += groups
         self.examples = [file for file, _ in kinds.values()]
-        names = {name.lower() for _, schema in kinds.values() for name in schema.names}
-        self.has_row_numbers = "file_row_number" in names
+        self.names = [set(map(str.lower, schema.names)) for _, schema in kinds.values()]
+        self.has_row_numbers = any("file_row_number" in names for names in self.names)
+        for file, schema in kinds.values():
+            self._check_digits(file, schema)
+        # For each example, the columns that need a checked cast.
+        self.casts: dict[File, dict[str, tuple[str, str]]] = {}
+        self.types: dict[str, str] = {}
         if len(kinds) > 1:
-            self.settings["union_by_name"] = True
             if not self.is_by_name:
                 self._compare(list(kinds.values()))
+            self._find_common_types()
+
+    def _has_all(self, columns: Iterable[str]) -> bool:
+        return all(name.lower() in names for name in columns for names in self.names)
+
+    def _check_digits(self, file: File, schema: Any) -> None:
+        chosen = " ".join(self.columns).lower() or "*"
+        for field in (it for it in schema if "*" in chosen or it.name.lower() in chosen):
+            if any(int(it) > 38 for it in re.findall(r"decimal256\((\d+)", str(field.type))):
+                raise BadInput(
+                    f"the column {field.name!r} of {file.path} is {field.type}, and DuckDB keeps "
+                    "38 digits\n  help: leave it out with columns=[...], or save it as text"
+                )
+
+    def _find_common_types(self) -> None:
+        def describe(files: Sequence[File]) -> dict[str, str]:
+            how = call(
+                "read_parquet", _patterns(files), union_by_name=True, hive_partitioning=False
+            )
+            try:
+                relation = database.sql(f"from {how}")
+            except _engine.duckdb.Error as error:
+                raise BadInput(f"cannot read {files[-1].path}: {_engine.brief(error)}") from None
+            return dict(zip(relation.columns, map(str, relation.types)))
+
+        with self.connect() as database:
+            self.types = describe(self.examples)
+            own = {file: describe([file]) for file in self.examples}
+            for name, common in self.types.items():
+                found = {
+                    file: (column, kind)
+                    for file, columns in own.items()
+                    for column, kind in columns.items()
+                    if column.lower() == name.lower() and kind != '"NULL"'
+                }
+                if len({kind for _, kind in found.values()}) < 2 or not MAY_ROUND.search(common):
+                    continue
+                # DuckDB would put integers of any size in a FLOAT.
+                wider = _engine.retyped(database.type(common), {"float": "DOUBLE"})
+                self.types[name] = wider
+                for file, (column, kind) in found.items():
+                    if kind != wider:
+                        self.casts.setdefault(file, {})[column] = kind, wider
 
     def _compare(self, kinds: list[tuple[File, Any]]) -> None:
         """DuckDB would drop a later file's other columns, and round its numbers."""
@@ -145,6 +186,7 @@ class ParquetFiles(Source):
         seen: dict[str, tuple[File, Any]] = {}
         for file, schema in kinds:
             odd = set(map(str.lower, schema.names)) ^ set(map(str.lower, kinds[0][1].names))
+            odd -= set(map(str.lower, _hive.values(file.path)))
             if odd and not self.may_differ:
                 both = f"{file.path} and {kinds[0][0].path}"
                 raise BadInput(f"only one of {both} has the column {min(odd)!r}{BY_NAME}")
@@ -161,18 +203,50 @@ class ParquetFiles(Source):
                     ) from None
                 seen[name] = (first if wider == known else file, wider)
 
-    def template(self) -> str | None:
-        return f"from {self.call(self.examples)} limit 0" if len(self.examples) > 1 else None
+    def template(self) -> str:
+        if not self.types:
+            return f"{self._select(self.files[:1])} limit 0"
+        own = {k: v for k, v in self.types.items() if k.lower() not in map(str.lower, self.hive)}
+        return no_rows({**own, **self.hive})
+
+    def selects(self, files: Sequence[File], cursor: Any, scratch: Path) -> list[str]:
+        runs = itertools.groupby(files, lambda file: self.example_of[file])
+        return [self._select(list(run)) for _, run in runs]
+
+    def _select(self, files: Sequence[File]) -> str:
+        """Of files with one schema."""
+        changed = {}
+        for name, (kind, wider) in self.casts.get(self.example_of[files[0]], {}).items():
+            column, like = identifier(name), " or one like it" * (len(files) > 1)
+            said = f"{files[0].path}{like} has a value in {name!r} that would change as a {wider}"
+            said += ", which other files need\n  help: read them apart, and cast it: "
+            is_same = f"try_cast({column}::{wider} as {kind}) is not distinct from {column}"
+            failure = f"error({literal(said)} || {column}::varchar)"
+            changed[name] = f"case when {is_same} then {column}::{wider} else {failure} end"
+        hive = dict(self.hive)
+        if hive and any(_hive.NULL in file.path for file in files):  # To DuckDB 1.4 it is text.
+            for key, kind in self.hive.items():
+                hive[key] = "VARCHAR"
+                changed[key] = f"nullif({identifier(key)}, {literal(_hive.NULL)})::{kind}"
+        how = {"hive_types": hive} if hive else {"hive_partitioning": False}
+        replaced = ", ".join(f"{value} as {identifier(name)}" for name, value in changed.items())
+        columns = f"* replace ({replaced})" if changed else "*"
+        return f"select {columns} from {call('read_parquet', _patterns(files), **how)}"
 
     def some_rows(self, file: File, start: int, stop: int) -> str:
         if self.has_row_numbers:  # The file's own column hides DuckDB's.
-            return f"from {self.call([file])} limit {stop - start} offset {start}"
-        return f"from {self.call([file])} where file_row_number between {start} and {stop - 1}"
+            return f"{self._select([file])} limit {stop - start} offset {start}"
+        return f"{self._select([file])} where file_row_number between {start} and {stop - 1}"
 
     def projection(self, columns: Sequence[str]) -> str:
         chosen = (it if it == "*" else column_or_expression(it, columns) for it in self.columns)
         # An expression may have an alias, which cannot be in parentheses.
         return ", ".join(it[1:-1] if it.startswith("(") else it for it in chosen) or "*"
+
+
+def _patterns(files: Sequence[File]) -> list[str]:
+    """DuckDB takes each path for one."""
+    return [glob.escape(file.path) for file in files]
 
 
 def _footer(file: File) -> tuple[Any, int, int]:
@@ -182,37 +256,9 @@ def _footer(file: File) -> tuple[Any, int, int]:
     try:
         with system.open_input_file(path) as opened:
             footer = pq.read_metadata(opened)
-        return _arrow.bare(footer.schema.to_arrow_schema()), footer.num_rows, footer.num_row_groups
+        groups = footer.num_row_groups
+        # Some writers get the footer's own total wrong.
+        rows = sum(footer.row_group(place).num_rows for place in range(groups))
+        return _arrow.bare(footer.schema.to_arrow_schema()), rows, groups
     except (OSError, pa.ArrowException) as error:
         raise BadInput(f"cannot read {file.path} as Parquet: {error}") from None
-
-
-class TextFiles(Source):
-    """Each partition is read with the types of all, though its own rows would suggest others."""
-
-    types: dict[str, str]
-
-    def __init__(self, paths: Any, schema: Any, options: Mapping[str, Any]) -> None:
-        settings = dict(options)
-        if schema is not None:
-            if not isinstance(schema, Mapping) or not schema:
-                advice = "give each column's type, as in {'id': 'bigint', 'text': 'varchar'}"
-                raise BadInput(f"the schema is {schema!r:.80}\n  help: {advice}")
-            settings["columns"] = {name: str(kind) for name, kind in schema.items()}
-        super().__init__(paths, bool(settings.pop("recursive", False)), settings)
-
-    def _look_inside(self) -> None:
-        if "columns" not in self.given:
-            self._infer([file for file in self.files if file.size] or self.files)
-
-    def _infer(self, files: list[File]) -> None:
-        raise NotImplementedError
-
-
-class JsonFiles(TextFiles):
-    function, suffixes = "read_json", (".json", ".jsonl", ".ndjson")
-
-    def _infer(self, files: list[File]) -> None:
-        # A key that a sample lacks would be dropped without a word.
-        whole = {"sample_size": -1, "union_by_name": True, **self.given, "hive_partitioning": False}
-        self.settings["columns"] = self._describe(files, **whole)

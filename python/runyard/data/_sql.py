@@ -20,6 +20,7 @@ TOKEN = re.compile(
     rf"|{COMMENT}|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$",
     re.DOTALL,
 )
+UNQUOTED_VARIABLE = re.compile(f"{VARIABLE.pattern}|{TOKEN.pattern}", re.DOTALL)
 # Stands for a frame, until its view has a name.
 FRAME = re.compile(r"\0(\d+)\0")
 
@@ -45,6 +46,19 @@ def no_rows(types: Mapping[str, object]) -> str:
     return f"select {', '.join(nulls)} limit 0"
 
 
+def union(selects: Sequence[str]) -> str:
+    """In halves, since DuckDB limits a query's depth."""
+    if len(selects) == 1:
+        return selects[0]
+    middle = len(selects) // 2
+    return f"({union(selects[:middle])}) union all by name ({union(selects[middle:])})"
+
+
+def call(function: str, argument: object, /, **options: object) -> str:
+    rest = "".join(f", {name} = {literal(value)}" for name, value in options.items())
+    return f"{function}({literal(argument)}{rest})"
+
+
 def column_or_expression(text: str, columns: Sequence[str]) -> str:
     """A column's name needs no quotes, whatever is in it. An expression may end in a comment."""
     return identifier(text) if text.lower() in map(str.lower, columns) else f"({text}\n)"
@@ -54,10 +68,11 @@ class Template:
     """A query with `{0}` and so on for frames.
 
     smallpond passes it through `str.format`, so its scripts double all other braces. Here that is
-    optional: the braces are halved only where all of them are doubled.
+    optional: the braces are halved only where all of them are doubled. With `is_as_typed`, what
+    is in quotes is left alone, unless braces outside them are doubled, which no SQL has.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, is_as_typed: bool = False) -> None:
         if "\0" in text:
             raise BadInput("a query cannot hold a NUL character\n  help: write chr(0)")
         self.frames: list[int] = []
@@ -65,6 +80,9 @@ class Template:
         self._text = TOKEN.sub(self._mark, text)
         rest = VARIABLE.sub("", self._text)
         self._is_doubled = not re.search("[{}]", rest.replace("{{", "").replace("}}", ""))
+        self._variable = VARIABLE
+        if is_as_typed and "{{" not in TOKEN.sub("", self._text):
+            self._is_doubled, self._variable = False, UNQUOTED_VARIABLE
 
     def _mark(self, token: re.Match[str]) -> str:
         if token["frame"] is None or (self._has_numbers and not token["frame"]):
@@ -79,10 +97,10 @@ class Template:
         return max(map(int, FRAME.findall(self._text)), default=-1)
 
     def has_variables(self) -> bool:
-        return bool(VARIABLE.search(self._text))
+        return any(found[1] for found in self._variable.finditer(self._text))
 
     def fill(self, views: Sequence[str], variables: Mapping[str, object]) -> str:
-        text = VARIABLE.sub(lambda found: str(variables[found[1]]), self._text)
+        text = self._variable.sub(lambda it: str(variables[it[1]]) if it[1] else it[0], self._text)
         if self._is_doubled:
             text = text.replace("{{", "{").replace("}}", "}")
         return FRAME.sub(lambda found: views[int(found[1])], text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -74,7 +75,13 @@ class Stage:
             return False
         self.open(store)
         self.result, self.is_recovered = result, True
+        self.say_reused(self.tasks)
         return True
+
+    def say_reused(self, count: int) -> None:
+        if count:
+            reused = f"{count} of {self.tasks} partition(s) of {self.label}"
+            sys.stderr.write(f"runyard: reusing {reused} from an earlier run\n")
 
     def is_intact(self, result: Result) -> bool:
         found = (_task.finished(Path(output.path).parent) for output in result.outputs)
@@ -189,6 +196,7 @@ class Compute(Stage):
                 remove(self.folder / name)
             failure = f"{who} failed on partition {index} of {self.step.partitions}"
             calls[index] = submit(function, (str(plan), index, name), needs, failure)
+        self.say_reused(len(indexes) - len(calls))
         while calls:
             yield list(calls.values())
             outcomes.update({index: call.result() for index, call in calls.items()})

@@ -142,8 +142,9 @@ class Built(Step):
 
 
 class Sql(Built):
-    def __init__(self, text: str, udfs: Sequence[Any] = (), *, is_filter: bool = False) -> None:
-        self.text, self.template, self.is_filter = text, Template(text), is_filter
+    def __init__(self, text: str, udfs: Sequence[Any] = (), *, method: str = "partial_sql") -> None:
+        self.text, self.is_filter = text, method == "filter"
+        self.template = Template(text, is_as_typed=method != "partial_sql")
         self.extensions = [path for path in udfs if isinstance(path, str)]
         self.udfs = [Function(udf) for udf in udfs if not isinstance(udf, str)]
 

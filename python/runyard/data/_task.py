@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._errors import BadInput
 from . import _arrow, _engine, _opened
 from ._errors import StepFailed
 from ._files import S3, File
@@ -97,6 +98,8 @@ class Task:
         self.keeps_streams = False
         self.hashed: Hashed | None = None
         self.pieces: list[Piece] = []
+        # For copies of input files that DuckDB cannot read as they are.
+        self.scratch = draft / "inputs"
         self._reset()
 
     def _reset(self) -> None:
@@ -129,6 +132,9 @@ class Task:
             if REREAD.search(str(error)) and not self.keeps_streams:
                 self.keeps_streams = True
                 self.restart()
+            sources = dict.fromkeys(source for source, _ in self.files)
+            if self._raised is None and [it for it in sources if it.learn(str(error))]:
+                self.restart()
             if self._raised is None:
                 self._raised = StepFailed(self._describe(labels, error, note))
                 self._raised.__cause__ = error
@@ -144,7 +150,8 @@ class Task:
 
     def _describe(self, labels: tuple[str, ...], error: BaseException, note: str) -> str:
         is_duckdbs = isinstance(error, _engine.duckdb.Error)
-        said = str(error) if is_duckdbs else f"{type(error).__name__}: {error}"
+        said = _engine.brief(error) if "CSV Error" in str(error) else str(error)
+        said = said if is_duckdbs else f"{type(error).__name__}: {error}"
         said = said.removeprefix("OSError: ").strip()
         if OUT_OF_MEMORY in said:
             said = said.splitlines()[0]
@@ -163,10 +170,10 @@ class Task:
                 try:
                     if file.path.startswith(S3):
                         _engine.reach_s3(database)
-                    for select in source.selects([file], database):
+                    for select in source.selects([file], database, self.scratch):
                         database.sql(f"select max(hash(columns(*))) from ({select})").fetchall()
-                except _engine.duckdb.Error as error:
-                    return f"cannot read {file.path}: {error}"
+                except (_engine.duckdb.Error, BadInput) as error:
+                    return f"cannot read {file.path}: {_engine.brief(error)}"
         return None
 
     def write(self) -> tuple[Any, int, list[int]]:
@@ -180,6 +187,7 @@ class Task:
             finally:
                 if self._database is not None:
                     self._database.close()
+                shutil.rmtree(self.scratch, ignore_errors=True)
                 self._reset()
 
 

@@ -56,10 +56,11 @@ def test_an_empty_cell_in_the_first_line_is_not_always_a_title(sp):
         ("By,Ada\n" + TABLE, r"csv:1 has 2 cell\(s\), and line 2 has 3\n.*skip=1 ", {"skip": 1}),
         (
             TABLE.replace("\n2", "\n  \n2"),
-            r"csv:3 has 1 cell\(s\) where most lines have 3\n.*delim=',' and ignore_errors=True",
-            {"delim": ",", "ignore_errors": True},
+            r"(?s)table.csv.*Line: 3.*ignore_errors",
+            {"ignore_errors": True},
         ),
-        (TABLE + "#3,c.wav,owl\n", "csv:4 may be a row or a comment", {"comment": "#"}),
+        (TABLE + "# The end\n", "Line: 4", {"comment": "#"}),
+        (TABLE + ",,\n", "csv:4 has only empty cells", {"skip_empty_rows": True}),
         (TABLE.replace("\n", "\r\n", 1), "two kinds of line end", {"strict_mode": False}),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_file_that_changes_after_it_is_listed(sp):
 def test_a_bad_line_of_text_is_named(sp):
     Path("a.csv").write_text("1\n")
     Path("b.csv").write_text("2\nthree\n")
-    with pytest.raises(StepFailed, match=rf"(?s)read_csv {HERE} .*partition 1 of 2.*three.*b\.csv"):
+    with pytest.raises(StepFailed, match=rf"(?s)read_csv {HERE} .*partition 1 of 2.*b\.csv.*three"):
         sp.read_csv("*.csv", {"a": "int"}).repartition(2).take_all()
     Path("a.json").write_text('{"a": 1}\n{"a": \n')
     with pytest.raises(StepFailed, match=r"partition 0 of 1.*a\.json"):

@@ -70,7 +70,7 @@ def test_keys_are_split_between_expressions():
         text = text_of(SQL, chance).replace("\0", "")
         forms = [_sql.literal(text), _sql.identifier(text), f"f({_sql.literal(text)}, [1, 2]) desc"]
         keys = chance.choices(forms, k=3)
-        assert _keys._terms([", ".join(keys)], []) == keys
+        assert _keys.terms([", ".join(keys)], []) == keys
 
 
 def test_a_size_is_read_or_refused():
@@ -114,9 +114,9 @@ def test_a_table_is_read_whole_whatever_is_in_its_cells(value_of):
             csv.writer(file, delimiter=chance.choice(",;\t")).writerows([*title, names, *rows])
         source = _csv.CsvFiles("table.csv", None, {})
         source.survey()
-        (select,) = source.selects(source.files, None)
+        (select,) = source.selects(source.files, duckdb, Path("scratch"))
         assert list(source.types) == names, Path("table.csv").read_bytes()
-        assert value_of(f"select count(*), max(c0) {select}") == (len(rows), len(rows) - 1)
+        assert value_of(f"select count(*), max(c0) from ({select})") == (len(rows), len(rows) - 1)
 
 
 def test_frames_of_the_bus_arrive_whole_however_they_are_cut():

@@ -27,6 +27,7 @@ FORMATS = {"dateformat": "DateFormat", "timestampformat": "TimestampFormat"}
 FINDING = (*FORMATS, "names", "types", "all_varchar", "auto_type_candidates", "normalize_names")
 NOT_DIALECT = (*FINDING, "columns", "auto_detect", "sample_size", "decimal_separator", "thousands")
 DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*(,\d+)?")
+INFINITIES = ("inf", "-inf")
 NAME = r"(?!(?i:true|false|nan|inf)$)[^\W\d].*"
 
 
@@ -131,7 +132,11 @@ class CsvFiles(TextFiles):
                 options["header"] = True
         sniffed = self._sniff(file, cursor, scratch, options)
         layout["header"] = sniffed["HasHeader"]
-        return layout, {column["name"]: column["type"] for column in sniffed["Columns"]}
+        # To DuckDB, an infinity among numbers is text.
+        infinite = {n for _, cells in rows[1:] for n, it in enumerate(cells) if it in INFINITIES}
+        infinite = set() if self.given.get("all_varchar") else infinite
+        columns = enumerate(sniffed["Columns"])
+        return layout, {it["name"]: "DOUBLE" if n in infinite else it["type"] for n, it in columns}
 
     def _check_cells(self, file: File, rows: list[Row], layout: Layout) -> None:
         if "skip_empty_rows" not in self.given:
@@ -208,7 +213,12 @@ class CsvFiles(TextFiles):
         return {"header": False, **layout}, list(self.types)
 
     def _conversion(self, name: str, kind: Any) -> Conversion:
-        return self._reading(name, **self.formats).scalar(identifier(name), kind)
+        reading, cell = self._reading(name, **self.formats), identifier(name)
+        if kind.id not in ("list", "array", "struct", "map"):
+            return reading.scalar(cell, kind)
+        parts = f"try_cast({cell} as {reading.as_text(kind)})"
+        value, fits = reading.convert(parts, kind)
+        return Conversion(value, f"({cell} is null or {parts} is not null) and {fits}")
 
     def _select(self, file: File, cursor: Any, scratch: Path, **more: Any) -> str:
         layout, names = self.found.get(file) or self._by_schema(file, cursor, scratch)

@@ -85,7 +85,7 @@ def _filled(cells: list[str]) -> set[int]:
 def table_start(path: str, rows: list[Row], *, may_have_title: bool) -> Layout:
     """Leaves out titles and comments, and nothing that looks like a part of the table."""
     width = _width(rows)
-    wide = [it for it in rows if len(it[1]) == width and not re.match("#( |$)", it[1][0])]
+    wide = [it for it in rows if len(it[1]) == width and not re.match("# ", it[1][0])]
     if not wide:
         return {}
     first = wide[0]
@@ -105,6 +105,9 @@ def table_start(path: str, rows: list[Row], *, may_have_title: bool) -> Layout:
             )
     above = rows[: rows.index(first)]
     is_text = not any(NUMBER.fullmatch(it) for _, cells in wide for it in cells)
+    if above and len(_filled(above[-1][1])) == width > 1:
+        advice = f"give skip={above[-1][0] - 1} for a header, or comment='#'"
+        raise BadInput(f"{path}:{above[-1][0]} may be a header or a comment\n  help: {advice}")
     for number, cells in (it for it in above if not it[1][0].startswith("#")):
         # One cell right above text may be the header of sentences with commas.
         is_header = len(cells) == 1 and number + 1 == first[0] and is_text

@@ -16,13 +16,15 @@ from . import _engine, _unpacking
 from ._files import File
 from ._sql import call, identifier, literal
 from ._store import token
-from ._text import FILE, TextFiles, say, types_to_try
+from ._text import FILE, IS_DUCKDB_1, TextFiles, say, types_to_try
 from ._unpacking import BadLine
 from ._values import Conversion, Reading
 
 # DuckDB would make these of strings, and keep the quotes of a string that is among numbers.
 GUESSED = ("uuid", "time", "date", "timestamp", "timestamp with time zone", "timestamp_ns")
 AS_TEXT = dict.fromkeys((*GUESSED, "timestamptz_ns", "varchar", "null", '"null"'), "VARCHAR")
+# Types that it may give to values that they do not hold. Version 1 takes 2**63 for a BIGINT.
+DOUBTFUL = ("double", "date", "time", *["bigint"] * IS_DUCKDB_1)
 # Its options for finding types.
 FINDING = ("sample_size", "maximum_depth", "field_appearance_threshold", "map_inference_threshold")
 
@@ -96,7 +98,7 @@ class JsonFiles(TextFiles):
         tried = {
             name: types_to_try([str(kind)])
             for name, kind in found.items()
-            if kind.id.startswith(("double", "date", "time")) and list(found) != ["json"]
+            if kind.id.startswith(DOUBTFUL) and list(found) != ["json"]
         }
         if tried := {name: kinds for name, kinds in tried.items() if kinds}:
             self.doubtful = list(tried)

@@ -26,6 +26,9 @@ FILE = "__file__"
 WHOLE_BYTES, SAMPLE_ROWS = 16 << 20, 20_480
 TOO_LONG = re.compile(r'Maximum line size of|"maximum_object_size" of')
 MOST_RECORD_BYTES = 1 << 30
+IS_DUCKDB_1 = _engine.duckdb.__version__.startswith("1.")
+# DuckDB does not notice that such a file was cut short.
+UNCHECKED = ("zstd", "gzip") if IS_DUCKDB_1 else ("zstd",)
 SKIPPED = {"file": "VARCHAR", "line": "BIGINT", "record": "VARCHAR", "reason": "VARCHAR"}
 # These options are not passed on to DuckDB's reader.
 OWN = ("filename", "union_by_name", "ignore_errors", "compression", "skip_empty_rows")
@@ -168,7 +171,7 @@ class TextFiles(Source):
         if not (files := [file for file in files if file.size]):
             return []
         for file in files:
-            if (codec := self._codec(file)) in _unpacking.IN_DUCKDB:
+            if (codec := self._codec(file)) in UNCHECKED:
                 _unpacking.check_whole(file.path, str(codec))
         converted = {k: self._conversion(k, cursor.type(v)) for k, v in self.types.items()}
         absent = no_rows(self._text_types(cursor))
@@ -241,4 +244,4 @@ def types_to_try(guesses: Sequence[str]) -> list[str]:
     """For a column to which DuckDB gives those types in one file or another."""
     guessed = {"HUGEINT" if it in ("UBIGINT", "UHUGEINT", "BIGNUM") else it for it in guesses}
     guessed |= {"TIMESTAMP" for it in guesses if it.startswith("TIMESTAMP")}
-    return next((list(family) for family in _values.FAMILIES if guessed & set(family)), [])
+    return [kind for family in _values.FAMILIES if guessed & set(family) for kind in family]

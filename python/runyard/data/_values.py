@@ -17,7 +17,7 @@ FLOATS = ("float", "double")
 # The types that are tried in turn for a column of one of them. Text comes last.
 NUMBERS = ("BIGINT", "HUGEINT", "DOUBLE")
 TIMES = ("DATE", "TIMESTAMP", "TIMESTAMP WITH TIME ZONE", "TIMESTAMP_NS", "TIME")
-FAMILIES = (NUMBERS, TIMES, ("BOOLEAN",))
+FAMILIES = (TIMES, NUMBERS, ("BOOLEAN",))
 # Of a second.
 DIGITS = {"timestamp_s": 0, "timestamp_ms": 3, "timestamp_ns": 9, "timestamptz_ns": 9}
 DAY = r"\d{4}[-/ ]\d\d?[-/ ]\d\d?"

@@ -46,6 +46,7 @@ def test_an_empty_cell_in_the_first_line_is_not_always_a_title(sp):
 
     assert read(",path\nx,a.wav\n") == [["x", "a.wav"]]
     assert read("path,label,\na.wav,cat,\n") == [["a.wav", "cat", None]]
+    assert read("#,path\nx,a.wav\n") == [["x", "a.wav"]]
     assert read("1,,\n2,3,4\n") == [[1, None, None], [2, 3, 4]]
 
 
@@ -59,6 +60,7 @@ def test_an_empty_cell_in_the_first_line_is_not_always_a_title(sp):
             r"(?s)table.csv.*Line: 3.*ignore_errors",
             {"ignore_errors": True},
         ),
+        ("# By Ada, May 3, 2024\n" + TABLE, "csv:1 may be a header or a", {"comment": "#"}),
         (TABLE + "# The end\n", "Line: 4", {"comment": "#"}),
         (TABLE + ",,\n", "csv:4 has only empty cells", {"skip_empty_rows": True}),
         (TABLE.replace("\n", "\r\n", 1), "two kinds of line end", {"strict_mode": False}),

@@ -42,7 +42,7 @@ def test_a_file_that_was_cut_short_is_refused(sp, suffix):
     with pa.output_stream(name := f"a.jsonl{suffix}") as file:
         file.write(b'{"v": 1}\n' * 1000)
     os.truncate(name, Path(name).stat().st_size - 5)
-    with pytest.raises(REFUSED, match=f"cannot read .*{name}"):
+    with pytest.raises(REFUSED, match=name):
         sp.read_json(name, {"v": "int"}).count()
 
 
@@ -98,6 +98,18 @@ def test_a_schema_finds_its_columns_by_name(sp):
     assert sp.read_csv("a.csv", schema).take_all() == [{"a": 1, "b": 2, "c": 3}]
     with pytest.raises(REFUSED, match="does not have the column 'c'"):
         sp.read_csv(saved("a.csv", "b,a,d\n2,1,3\n"), schema, header=True).take_all()
+
+
+def test_the_items_of_a_cell_are_checked(sp):
+    assert column(sp.read_csv(saved("a.csv", '"[1, 2]"\n'), {"v": "int[]"})) == [[1, 2]]
+    for cell in ("[1, 0.4]", "[1"):
+        with pytest.raises(StepFailed, match="the column 'v' has"):
+            sp.read_csv(saved("a.csv", f'"{cell}"\n'), {"v": "int[]"}).take_all()
+
+
+def test_what_duckdb_would_misjudge_is_a_number(sp):
+    assert column(sp.read_csv(saved("a.csv", "id,v\n1,inf\n2,0.5\n"))) == [float("inf"), 0.5]
+    assert column(sp.read_json(lines({"v": 3}, {"v": 2**64 - 1}))) == [3, 2**64 - 1]
 
 
 def test_decimal_commas_are_asked_about(sp):

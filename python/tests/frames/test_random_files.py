@@ -106,8 +106,9 @@ def test_a_file_gives_what_was_written(sp, seed, monkeypatch):
     # The type that the caller gives decides what such a value means.
     if schema == narrow and odd in ("007", "01.5", "no", 2**53 + 1):
         wide = narrow
-    # Some versions of DuckDB see no time in nine digits, and then the text stays.
-    if wide == "timestamp_ns" and not schema and actual[0]["kind"] == "VARCHAR":
+    # Where DuckDB sees no times, as in nine digits or among JSON's dates, the text stays.
+    is_unusual = wide != narrow and wide.startswith("timestamp")
+    if is_unusual and not schema and actual[0]["kind"] == "VARCHAR":
         wide = "varchar"
     Path("plain.csv").write_text(as_csv(rows))
     columns = {"id": "bigint", "v": wide, "note": "varchar"}

@@ -20,7 +20,7 @@ S3 = "s3://"
 INCOMPLETE = "part-00000-INCOMPLETE.parquet"
 COMPRESSED = r"\.(gz|zstd?|bz2|xz|lz4)$"
 # Nobody takes these for a part of the data.
-NOTES = re.compile(r"(/(readme|license)[^/]*|\.(md|crc|md5|sha\d*|ya?ml))$", re.IGNORECASE)
+NOTES = re.compile(r"(/(readme|license|notes)[^/]*|\.(md|crc|md5|sha\d*|ya?ml))$", re.IGNORECASE)
 FORMATS = (".parquet", ".csv", ".tsv", ".json", ".jsonl")
 WILDCARD = re.compile(r"[*?[]")
 

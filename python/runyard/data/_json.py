@@ -35,12 +35,17 @@ class JsonFiles(TextFiles):
     advice = "give a schema, or sample_size=-1 to find the types in all rows"
     # Some file has what DuckDB cannot parse, so it reads copies.
     needs_mending = False
+    # Lists of floats are several times slower as text, which only numbers above 2**53 need.
+    has_large_numbers = False
     # Columns whose types, as DuckDB found them, may have changed a value.
     doubtful: Sequence[str] = ()
 
     def learn(self, error: str) -> bool:
         if not self.needs_mending and re.search("Malformed JSON.*(surrogate|byte order)", error):
             self.needs_mending = True
+            return True
+        if not self.has_large_numbers and re.search("which is no .*DOUBLE", error):
+            self.has_large_numbers = True
             return True
         return super().learn(error)
 
@@ -109,7 +114,9 @@ class JsonFiles(TextFiles):
         # Where it chose the types, DuckDB has seen every value.
         native: tuple[str, ...] = ("boolean", "bigint", "ubigint", "hugeint")
         if reading.is_chosen:
-            native = () if self.skips else ("double", "boolean")
+            native = () if self.skips else ("float", "double", "boolean")
+        elif not self.skips and not self.has_large_numbers:
+            native += ("double",)
         return reading._replace(native=("varchar", *native))
 
     def _conversion(self, name: str, kind: Any) -> Conversion:

@@ -60,8 +60,11 @@ class Reading(NamedTuple):
 
     def convert(self, text: str, kind: Any, depth: int = 0) -> Conversion:
         """`text` has the type that `as_text` gives."""
-        if self.as_text(kind) == str(kind):
+        may_be_rounded = not self.is_chosen and "DOUBLE" in str(kind)
+        if self.as_text(kind) == str(kind) and not may_be_rounded:
             return Conversion(text)
+        if kind.id == "double" and kind.id in self.native:  # Only its text can vouch for a larger.
+            return Conversion(text, f"coalesce(abs({text}) < 9e15, true)")
         if kind.id == "struct":
             parts = {
                 name: self.convert(f"struct_extract({text}, {literal(name)})", part, depth)

@@ -121,7 +121,7 @@ def test_decimal_commas_are_asked_about(sp):
 
 def test_json_keeps_its_values_at_any_depth(sp):
     uuid = "550E8400-E29B-41D4-A716-446655440000"
-    rows = [{"v": uuid, "s": {"d": "25-02-24", "x": [0.5, None]}}, {"v": uuid, "s": None}]
+    rows = [{"v": uuid, "s": {"d": "25-02-24", "x": [0.5, None, 1e20]}}, {"v": uuid, "s": None}]
     assert sp.read_json(lines(*rows)).take_all() == rows
     assert column(sp.read_json(lines({"v": "a"}, {"v": 1}))) == ["a", "1"]
     assert column(sp.read_json(lines(1.5, 2)), "json") == [1.5, 2]
@@ -129,9 +129,10 @@ def test_json_keeps_its_values_at_any_depth(sp):
         ([0.5, 2**53 + 1], None),
         ({"x": [1, 0.4]}, "struct(x int[])"),
         ({"k": 0.4}, "map(varchar, int)"),
+        ([1e50], "float[]"),
         (1.255, "decimal(5, 2)"),
     ):
-        with pytest.raises(StepFailed, match=r"a\.jsonl: the column 'v' has"):
+        with pytest.raises(StepFailed, match=r"a\.jsonl"):
             sp.read_json(lines({"v": value}), kind and {"v": kind}).take_all()
     with pytest.raises(BadInput, match="differs from another only in case"):
         sp.read_json(lines({"url": "a"}, {"URL": "b"})).count()

@@ -1,4 +1,4 @@
-"""Each worker's Python imports this as it starts, for stacks, `--preload`, JAX and links."""
+"""Each worker's Python imports this as it starts, for stacks, `--preload`, JAX and snapshots."""
 
 import os
 import sys
@@ -43,6 +43,27 @@ def _mark_plain_listings() -> None:
         os.supports_fd.add(listdir)
 
 
+def _import_from_the_snapshot(project: str, snapshot: str) -> None:
+    """An editable install names the project's folders, where the code may have changed since."""
+
+    def copy_of(path: str) -> str:
+        copy = snapshot + path[len(project) :]
+        is_installed = path.startswith((sys.prefix + "/", sys.base_prefix + "/", snapshot))
+        if is_installed or "-packages" in path or not (path + "/").startswith(project + "/"):
+            return path
+        for end in ("", ".py"):
+            # Where the snapshot only links to the project, the two are one.
+            if os.path.exists(copy + end) and os.path.exists(path + end):
+                return path if os.path.samefile(copy + end, path + end) else copy
+        return copy if os.path.exists(copy) else path
+
+    sys.path[:] = map(copy_of, sys.path)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable___"):  # setuptools' finder for one install.
+            mapping = getattr(module, "MAPPING", {})
+            mapping.update({package: copy_of(path) for package, path in mapping.items()})
+
+
 def _make_way() -> None:
     """Runs the sitecustomize that this one hides, as Python would have."""
     path, ours = sys.path[:], sys.modules.pop(__name__)
@@ -59,6 +80,8 @@ def _make_way() -> None:
             sys.path.insert(place, folder)
 
 
+if "RUNYARD_SNAPSHOT" in os.environ:
+    _import_from_the_snapshot(*os.environ["RUNYARD_SNAPSHOT"].split("\n", 1))
 if "RUNYARD_LINKS" in os.environ:
     _mark_plain_listings()
 _make_way()

@@ -106,11 +106,15 @@ impl Config {
 
 /// Runs an agent until its run has ended, and returns the run's exit status. Call it on the main thread.
 pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
-    if let Access::Store { plan, .. } = &config.access
-        && let Some(links) = &plan.placement.links
-    {
-        copy_on_write::start(links)?;
-        config.env.insert(copy_on_write::VARIABLE.into(), "1".into());
+    if let Access::Store { plan, .. } = &config.access {
+        if let Some(links) = &plan.placement.links {
+            copy_on_write::start(links, plan.placement.output_dir.as_ref())?;
+            config.env.insert(copy_on_write::VARIABLE.into(), "1".into());
+        }
+        if let Some(origin) = &plan.placement.origin {
+            let folders = format!("{}\n{}", origin.project.display(), origin.snapshot.display());
+            config.env.insert("RUNYARD_SNAPSHOT".into(), folders);
+        }
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(driver::drive(guarded, config));

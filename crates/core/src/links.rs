@@ -28,6 +28,17 @@ pub struct Links {
     pub project: PathBuf,
     /// What a container must mount, read-only, for the links to lead somewhere.
     pub mounts: BTreeSet<PathBuf>,
+    /// Linked environments and credentials.
+    pub never_copied: BTreeSet<PathBuf>,
+    /// The links are [`UNREADABLE`], so a worker that opens one to read lacks an input.
+    pub are_unreadable: bool,
+}
+
+/// Where a snapshot is from and where nodes see it, so that Python can import from it in the project's place.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub project: PathBuf,
+    pub snapshot: PathBuf,
 }
 
 /// Makes `link` stand for `source`, which is absolute.

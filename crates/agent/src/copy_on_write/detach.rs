@@ -6,18 +6,27 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use runyard_core::links::{self, Links};
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
+/// How much is copied for programs that only look at files. What is written to is copied whatever its size.
+const COPY_BUDGET: u64 = 1 << 30;
+/// What these start has the working folder, and does not descend from the agent.
+const LAUNCHERS: [&str; 3] = ["srun", "sbatch", "salloc"];
 
 /// What a call does with the last name on its path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Intent {
     /// Makes, renames or removes the name, and follows no link there.
     Entry,
+    /// Gives what is there another name.
+    Move,
+    Read,
+    Execute,
     Overwrite,
     Append,
     /// Changes the file, and may read it.
@@ -27,23 +36,30 @@ pub(super) enum Intent {
     /// Asks whether it is a link, as `find`, `rmtree` and Python's `realpath` do.
     Inspect,
     /// Opens a folder to list it.
-    List,
+    List {
+        files_too: bool,
+    },
 }
 
 pub(super) struct Detacher {
-    links: Links,
+    pub links: Links,
     /// The snapshot's real path.
-    top: PathBuf,
-    /// Parts of the project whose real paths a worker has learnt from a link.
+    pub top: PathBuf,
+    pub output_dir: PathBuf,
+    /// Folders of the project whose real paths a worker has learnt from a link.
     resolved: Mutex<HashSet<PathBuf>>,
-    /// Folders that have no link to a folder left in them.
-    listed: Mutex<HashSet<PathBuf>>,
+    /// Folders whose links have been opened up, and whether those to files have too.
+    pub listed: Mutex<HashSet<(PathBuf, bool)>>,
+    pub copy_budget: AtomicU64,
+    pub is_sealed: Mutex<bool>,
 }
 
 impl Detacher {
-    pub fn new(links: &Links) -> Self {
+    pub fn new(links: &Links, output_dir: &Path) -> Self {
         let top = links.snapshot.canonicalize().unwrap_or_else(|_| links.snapshot.clone());
-        Self { links: links.clone(), top, resolved: Mutex::default(), listed: Mutex::default() }
+        let (resolved, listed, is_sealed) = Default::default();
+        let (links, output_dir, copy_budget) = (links.clone(), output_dir.to_owned(), COPY_BUDGET.into());
+        Self { links, top, output_dir, resolved, listed, copy_budget, is_sealed }
     }
 
     /// Walks the path as the kernel is about to.
@@ -53,8 +69,15 @@ impl Detacher {
                 self.note_resolved(path);
                 return Ok(());
             }
-            Intent::Inspect => return self.open_up(path),
-            Intent::List => return self.open_up_entries(path),
+            Intent::Inspect => return self.open_up(path, true),
+            Intent::List { files_too } => return self.open_up_entries(path, files_too),
+            Intent::Execute if LAUNCHERS.iter().any(|name| path.ends_with(name)) => return self.seal(),
+            Intent::Execute => return Ok(()),
+            Intent::Move => {
+                self.prepare(path, Intent::Entry)?;
+                let source = links::source_of(path).filter(|source| source.is_file());
+                return source.map_or(Ok(()), |source| self.detach(path, &source, Intent::Update));
+            }
             _ => {}
         }
         let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
@@ -86,51 +109,16 @@ impl Detacher {
         self.refuse_resolved(&real, intent)
     }
 
-    /// Turns a link to a folder into a folder of links.
-    fn open_up(&self, link: &Path) -> io::Result<()> {
-        let is_in_snapshot = || {
-            link.parent()
-                .and_then(|folder| folder.canonicalize().ok())
-                .is_some_and(|folder| folder.starts_with(&self.top))
-        };
-        match links::source_of(link) {
-            // The project's own links stay links, and a folder that holds the snapshot would never end.
-            Some(source)
-                if source.symlink_metadata().is_ok_and(|own| own.is_dir())
-                    && !self.top.starts_with(&source)
-                    && is_in_snapshot() =>
-            {
-                self.detach(link, &source, Intent::Entry)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn open_up_entries(&self, folder: &Path) -> io::Result<()> {
-        let is_listed = |folder: &PathBuf| self.listed.lock().is_ok_and(|listed| listed.contains(folder));
-        let Some(folder) =
-            folder.canonicalize().ok().filter(|real| real.starts_with(&self.top) && !is_listed(real))
-        else {
-            return Ok(());
-        };
-        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-        let links =
-            Vec::from_iter(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())));
-        // A folder that cannot be read is the worker's to find out about.
-        for link in links {
-            self.open_up(&link.path()).or_else(|error| {
-                (error.kind() == io::ErrorKind::PermissionDenied).then_some(()).ok_or(error)
-            })?;
-        }
-        self.listed.lock().iter_mut().for_each(|listed| _ = listed.insert(folder.clone()));
-        Ok(())
-    }
-
     fn note_resolved(&self, path: &Path) {
-        if let Some(source) = links::source_of(path).filter(|source| source.starts_with(&self.links.project))
+        let Links { project, never_copied, .. } = &self.links;
+        let is_data = |source: &PathBuf| {
+            source.starts_with(project) && !never_copied.iter().any(|kept| source.starts_with(kept))
+        };
+        if let Some(source) = links::source_of(path).filter(is_data)
             && let Ok(mut resolved) = self.resolved.lock()
         {
-            resolved.insert(source);
+            // Programs keep their caches beside their data.
+            resolved.insert(source.parent().filter(|_| source.is_file()).unwrap_or(&source).to_owned());
         }
     }
 
@@ -138,16 +126,19 @@ impl Detacher {
     fn refuse_resolved(&self, real: &Path, intent: Intent) -> io::Result<()> {
         let is_resolved =
             |resolved: &HashSet<PathBuf>| real.ancestors().any(|above| resolved.contains(above));
+        // runyard's home may lie in the project.
+        let is_ours = real.starts_with(self.top.ancestors().nth(3).unwrap_or(&self.top))
+            || real.starts_with(&self.output_dir);
         // Making a folder that exists changes nothing.
         if self.resolved.lock().is_ok_and(|resolved| is_resolved(&resolved))
-            && !(intent == Intent::Entry && real.is_dir())
+            && !(is_ours || (intent == Intent::Entry && real.is_dir()))
         {
             return Err(io::Error::from_raw_os_error(libc::EROFS));
         }
         Ok(())
     }
 
-    fn detach(&self, link: &Path, source: &Path, intent: Intent) -> io::Result<()> {
+    pub(super) fn detach(&self, link: &Path, source: &Path, intent: Intent) -> io::Result<()> {
         let (is_unreadable, folder) = (source == Path::new(links::UNREADABLE), link.parent().unwrap_or(link));
         if !source.is_dir() && (intent == Intent::Entry || (is_unreadable && intent == Intent::Update)) {
             return Ok(());
@@ -173,7 +164,10 @@ impl Detacher {
             File::create(&draft)?.set_permissions(source.metadata()?.permissions())?;
         } else {
             fs::copy(source, &draft)?;
-            File::open(&draft)?.sync_all()?;
+            // With the project's size and time, a copy that stays unchanged is known not to be the run's work.
+            let copy = File::open(&draft)?;
+            copy.set_modified(source.metadata()?.modified()?)?;
+            copy.sync_all()?;
         }
         fs::rename(&draft, link)
     }

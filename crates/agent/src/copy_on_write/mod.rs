@@ -4,20 +4,22 @@
 //! is first replaced by the run's own file or folder, and the call then goes on unchanged. Programs that
 //! walk a tree pass over links to folders, so such a link also becomes a folder of links when one comes near.
 
+mod browse;
 mod calls;
 mod detach;
 mod seccomp;
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{Pid, getpgid, getpgrp};
 use runyard_core::links::{self, Links};
 
-use self::detach::Detacher;
+use self::detach::{Detacher, Intent};
 
 /// Tells a worker's Python that its snapshot has links.
 pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
@@ -29,17 +31,17 @@ struct Server {
 }
 
 /// Covers the calling thread, and every thread and process that it starts from now on.
-pub(crate) fn start(links: &Links) -> io::Result<()> {
+pub(crate) fn start(links: &Links, output_dir: &Path) -> io::Result<()> {
     // Made before the filter, this thread and those that it starts are free of it.
     let (hand_over, handed) = mpsc::channel();
-    let detacher = Detacher::new(links);
+    let detacher = Detacher::new(links, output_dir);
     std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
             serve(&Arc::new(Server { listener, detacher, idle_threads: AtomicUsize::new(1) }));
         }
     })?;
-    match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS)) {
+    match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, links.are_unreadable)) {
         Ok(listener) => hand_over.send(listener).map_err(io::Error::other),
         // A process can have one listener. In a run that a worker has started, that worker's agent serves both.
         Err(_) if is_served() => Ok(()),
@@ -62,11 +64,43 @@ fn serve(server: &Arc<Server>) {
                 server.idle_threads.fetch_sub(1, Ordering::SeqCst);
             }
         }
-        let result =
-            calls::paths(&call).try_for_each(|(path, intent)| server.detacher.prepare(&path, intent));
+        let result = handle(&server.detacher, &call);
         server.idle_threads.fetch_add(1, Ordering::SeqCst);
         seccomp::answer(&server.listener, &call, result);
     }
+}
+
+/// Returns whether the call's work is done already.
+fn handle(detacher: &Detacher, call: &libc::seccomp_notif) -> io::Result<bool> {
+    for (path, intent) in calls::paths(call) {
+        match intent {
+            Intent::Read
+                if links::source_of(&path).is_some_and(|source| source == Path::new(links::UNREADABLE)) =>
+            {
+                fail_for_lack_of(&path, call.pid);
+            }
+            Intent::Read => {}
+            _ => detacher.prepare(&path, intent)?,
+        }
+        if let Some(target) = calls::link_target(call) {
+            return detacher.copy_in_place_of_link(&target, &path);
+        }
+    }
+    Ok(false)
+}
+
+/// A script may catch the error and go on with a default, so the worker is ended.
+fn fail_for_lack_of(path: &Path, caller: u32) {
+    let Some(worker) = getpgid(Some(Pid::from_raw(caller as i32))).ok().filter(|group| *group != getpgrp())
+    else {
+        return;
+    };
+    let line =
+        format!("runyard: cannot open {}: git ignores it, so it is not in the snapshot\n", path.display());
+    let stderr = std::fs::File::options().append(true).open(format!("/proc/{worker}/fd/2"));
+    let _ = stderr.and_then(|mut stderr| stderr.write_all(line.as_bytes()));
+    // Unlike SIGKILL, this is not taken for a lack of memory.
+    let _ = killpg(worker, Signal::SIGIO);
 }
 
 fn is_served() -> bool {
@@ -80,7 +114,15 @@ fn is_served() -> bool {
     probe().unwrap_or(false)
 }
 
-/// Reading and writing then both fail, and the cause names the file.
+/// Reading and writing then both fail.
+fn break_link(link: &Path) -> io::Result<()> {
+    let make = |draft: &Path| links::make(Path::new(links::UNREADABLE), draft);
+    Ok(tempfile::Builder::new()
+        .make_in(link.parent().unwrap_or(link), make)?
+        .into_temp_path()
+        .persist(link)?)
+}
+
 fn break_links(folder: &Path) -> io::Result<()> {
     for entry in std::fs::read_dir(folder)? {
         let entry = entry?;
@@ -88,8 +130,7 @@ fn break_links(folder: &Path) -> io::Result<()> {
             break_links(&entry.path())?;
         } else if links::source_of(&entry.path()).is_some_and(|source| source != Path::new(links::UNREADABLE))
         {
-            let make = |draft: &Path| links::make(Path::new(links::UNREADABLE), draft);
-            tempfile::Builder::new().make_in(folder, make)?.into_temp_path().persist(entry.path())?;
+            break_link(&entry.path())?;
         }
     }
     Ok(())

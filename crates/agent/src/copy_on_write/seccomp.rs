@@ -19,7 +19,7 @@ fn send(listener: &OwnedFd, id: u64, error: i32, flags: u32) -> nix::Result<i32>
     Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) })
 }
 
-fn program(calls: &[Call]) -> Vec<sock_filter> {
+fn program(calls: &[Call], holds_reads: bool) -> Vec<sock_filter> {
     let step = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0);
     let test = |test, value, skip_if_true, skip_if_false| {
@@ -39,7 +39,7 @@ fn program(calls: &[Call]) -> Vec<sock_filter> {
             vec![load(argument), test(libc::BPF_JSET, flags as u32, 0, 1), hold, allow]
         };
         let body = match call.kind {
-            Kind::Open(flags) => hold_if(flags, OPEN_FLAGS),
+            Kind::Open(flags) if !holds_reads => hold_if(flags, OPEN_FLAGS),
             Kind::Stat(flags) => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
             _ => vec![hold],
         };
@@ -51,8 +51,8 @@ fn program(calls: &[Call]) -> Vec<sock_filter> {
 }
 
 /// Filters the calling thread, and returns the descriptor on which its calls arrive.
-pub(super) fn install(calls: &[Call]) -> io::Result<OwnedFd> {
-    let mut steps = program(calls);
+pub(super) fn install(calls: &[Call], holds_reads: bool) -> io::Result<OwnedFd> {
+    let mut steps = program(calls, holds_reads);
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // Without SPEC_ALLOW, older kernels turn on a mitigation that slows all computing.
     let mut flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
@@ -87,7 +87,7 @@ pub(super) fn check_support() -> io::Result<()> {
         return Err(io::Error::other("kernel.yama.ptrace_scope hides workers' calls from the agent"));
     }
     // A kernel that knows the flag goes on to look for the call, and finds none.
-    let probe = || match send(&install(&[])?, 0, 0, CONTINUE) {
+    let probe = || match send(&install(&[], false)?, 0, 0, CONTINUE) {
         Err(Errno::ENOENT) => Ok(()),
         _ => Err(io::Error::other("that takes Linux 5.5")),
     };
@@ -109,10 +109,11 @@ pub(super) fn receive(listener: &OwnedFd) -> io::Result<seccomp_notif> {
     }
 }
 
-/// Lets the call go on, or makes it fail with the error.
-pub(super) fn answer(listener: &OwnedFd, call: &seccomp_notif, result: io::Result<()>) {
+/// Lets the call go on unless its work is done, or makes it fail with the error.
+pub(super) fn answer(listener: &OwnedFd, call: &seccomp_notif, result: io::Result<bool>) {
     let (error, flags) = match result {
-        Ok(()) => (0, CONTINUE),
+        Ok(false) => (0, CONTINUE),
+        Ok(true) => (0, 0),
         Err(error) => (-error.raw_os_error().unwrap_or(libc::EIO), 0),
     };
     // It fails only if the caller has gone.

@@ -119,6 +119,8 @@ pub struct Placement {
     pub import_paths: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub links: Option<crate::links::Links>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<crate::links::Origin>,
     /// The file that holds a Python function and its arguments, in a run of one.
     #[serde(default)]
     pub call: Option<String>,
@@ -158,6 +160,7 @@ impl Placement {
             output_dir: text(output_dir)?,
             import_paths: Vec::new(),
             links: None,
+            origin: None,
             call: None,
             reserves_resources: true,
             is_frugal: false,

@@ -1,21 +1,26 @@
 //! Decides what a job's snapshot is taken of, and points the job at it.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use runyard_agent::node::{self, program};
 use runyard_backends::travel::snapshot::{self, Reach, Rules, Scope, normal, relative};
 use runyard_backends::travel::{self, Snapshot};
 use runyard_backends::{Capabilities, options};
 use runyard_core::job::Command;
+use runyard_core::links::Origin;
 use runyard_core::record::Record;
+use runyard_core::state::Store;
 use runyard_core::units::Memory;
 use runyard_core::{Job, Plan};
 
 use super::Client;
 use crate::Result;
 
-const CREDENTIALS_NAMED: usize = 10;
+const FILES_NAMED: usize = 10;
 /// An absolute path to such a file of the project means the code, which a job only reads.
 const SCRIPTS: [&str; 5] = ["py", "sh", "yaml", "yml", "toml"];
 
@@ -68,26 +73,74 @@ pub(super) fn scope(here: &Path, include: &[String], words: &BTreeSet<String>, r
     Scope { folder: relative(here, &root), named: named.collect(), include: include.to_vec(), root }
 }
 
+fn listed(files: &[PathBuf]) -> String {
+    let mut names = Vec::from_iter(files.iter().take(FILES_NAMED).map(|path| path.display().to_string()));
+    names.extend((files.len() > names.len()).then(|| format!("and {} more", files.len() - names.len())));
+    names.join(", ")
+}
+
+/// A command's script, with the word after it if that may be a subcommand.
+fn script_of(command: &Command) -> Option<Vec<String>> {
+    let words = command.words();
+    let place =
+        words.iter().position(|word| word.ends_with(".py") || word.ends_with(".sh") || word == "-m")?;
+    let is_name = |word: &&String| {
+        word.starts_with(char::is_alphabetic)
+            && word.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
+    };
+    let script = words[place].trim_start_matches("./").to_owned();
+    Some([script].into_iter().chain(words.get(place + 1).filter(is_name).cloned()).collect())
+}
+
 impl Client {
+    /// When this plan's script has run in the folder itself. A trial's checkpoint must not be where every point starts.
+    fn runs_in_place(&self, here: &Path, plan: &Plan) -> Vec<RangeInclusive<Timestamp>> {
+        let Some(script) = script_of(&plan.roles[0].command) else { return Vec::new() };
+        let span = |record: Record| {
+            let header = record.header().ok().filter(|header| header.work_dir.as_deref() == Some(here))?;
+            (script_of(&Command::Shell(header.command?))? == script).then_some(())?;
+            let state = record.store().load().ok()?.state;
+            let started = if state.launch == 0 { state.progress.started? } else { header.created };
+            // Files get their times from a coarser clock.
+            Some(started - jiff::SignedDuration::from_millis(4)..=state.ended.unwrap_or(Timestamp::MAX))
+        };
+        self.home.records().into_iter().flatten().filter_map(span).collect()
+    }
+
+    pub(super) fn tell_of_ignored_files(&self, snapshot: &Snapshot, has_shared_folder: bool) {
+        if !snapshot.outputs().is_empty() {
+            self.reporter.note(&format!(
+                "an earlier run of this script wrote these ignored files, so they are left out unless --include names them: {}",
+                listed(snapshot.outputs())
+            ));
+        }
+        match (listed(snapshot.ignored()), has_shared_folder) {
+            (names, _) if names.is_empty() => {}
+            (names, true) => self.reporter.note(&format!(
+                "workers also see these ignored files, unless a job file's `exclude` lists them: {names}"
+            )),
+            (names, false) => self
+                .reporter
+                .note(&format!("these ignored files stay behind, unless --include sends them: {names}")),
+        }
+    }
+
     pub(super) fn scan(&self, scope: Scope, plan: &Plan, reach: Reach) -> Result<Snapshot> {
         let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
         let skipped = ["runs", "output", "binaries", "sweeps", "points", "homes"].map(|name| home.join(name));
         let limit = options::size(&plan.options, "snapshot_limit").filter(|_| reach != Reach::Local);
-        let rules = Rules {
-            reach,
-            exclude: &plan.exclude,
-            skipped: &skipped,
-            limit: limit.unwrap_or(Memory(u64::MAX)),
+        let (here, spans) = (scope.here(), OnceCell::new());
+        let is_output = |time| {
+            let spans = spans.get_or_init(|| self.runs_in_place(&here, plan));
+            Timestamp::try_from(time).is_ok_and(|time| spans.iter().any(|span| span.contains(&time)))
         };
+        let limit = limit.unwrap_or(Memory(u64::MAX));
+        let rules = Rules { reach, exclude: &plan.exclude, skipped: &skipped, limit, is_output: &is_output };
         let snapshot = Snapshot::scan(scope, &rules, self.reporter.as_ref())?;
         if let [first, ..] = snapshot.credentials() {
-            let all = snapshot.credentials();
-            let mut names =
-                Vec::from_iter(all.iter().take(CREDENTIALS_NAMED).map(|path| path.display().to_string()));
-            names.extend((all.len() > names.len()).then(|| format!("and {} more", all.len() - names.len())));
             self.reporter.note(&format!(
                 "credentials are left out of the snapshot: {}; pass their values with --secret NAME, or send one with `--include {}`",
-                names.join(", "),
+                listed(snapshot.credentials()),
                 first.display()
             ));
         }
@@ -109,6 +162,8 @@ impl Client {
         }
         plan.placement.import_paths = import_folders.iter().map(|folder| text(folder)).collect();
         plan.placement.links = snapshot.links(&top);
+        let origin = Origin { project: snapshot.root().to_owned(), snapshot: top.clone() };
+        plan.placement.origin = capabilities.shared_folder.then_some(origin);
 
         let here = scope.here();
         let copy_of = |path: &Path| {
@@ -164,8 +219,10 @@ pub(super) fn place_like(plan: &mut Plan, record: &Record, other: &Plan, its_rec
     own.work_dir = text(&theirs.work_dir);
     own.import_paths = theirs.import_paths.iter().map(text).collect();
     own.links.clone_from(&theirs.links);
-    if let Some(links) = &mut own.links {
-        links.snapshot = text(&links.snapshot.to_string_lossy().into_owned()).into();
+    own.origin.clone_from(&theirs.origin);
+    let tops = own.links.iter_mut().map(|links| &mut links.snapshot);
+    for top in tops.chain(own.origin.iter_mut().map(|origin| &mut origin.snapshot)) {
+        *top = text(&top.to_string_lossy().into_owned()).into();
     }
 }
 

@@ -17,6 +17,24 @@ use crate::{Error, Result};
 
 /// In a copy of the output folder, or in the one that `rm` keeps: what workers wrote to relative paths.
 const WORKING_FOLDER: &str = "working-folder";
+/// The same for what they wrote above the top of the snapshot, which is into the record.
+const PARENT_FOLDER: &str = "parent-folder";
+/// How the names of runyard's own files in a record start, and those in its `logs`.
+const OWN_NAMES: [&str; 12] = [
+    "run.json",
+    "plan.json",
+    "secret",
+    "backend.",
+    "released.",
+    "code.",
+    "call.zip",
+    "stdin.",
+    "runyard-",
+    "docker.",
+    ".tmp",
+    ".nfs",
+];
+const OWN_FOLDERS: [&str; 6] = ["code", "state", "agents", "tasks", "bin", "kubernetes"];
 /// How far a file's clock may be from the one that timed the run.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_millis(50);
 
@@ -45,6 +63,25 @@ fn top_of_writes(record: &Record, written: &[PathBuf]) -> PathBuf {
         .to_owned()
 }
 
+/// What workers wrote to `../`, relative to the record.
+fn written_above(record: &Record) -> Vec<PathBuf> {
+    let is_own = |entry: &walkdir::DirEntry| {
+        let name = entry.file_name().to_string_lossy();
+        match entry.depth() {
+            1 => OWN_FOLDERS.contains(&&*name) || OWN_NAMES.iter().any(|own| name.starts_with(own)),
+            2 => {
+                entry.path().parent() == Some(&record.logs_dir())
+                    && (name.starts_with('.') || name.starts_with("rank") && name.contains(".attempt"))
+            }
+            _ => false,
+        }
+    };
+    let entries =
+        walkdir::WalkDir::new(record.dir()).into_iter().filter_entry(|entry| !is_own(entry)).flatten();
+    let files = entries.filter(|entry| !entry.file_type().is_dir() && record.code_dir().exists());
+    files.map(|entry| relative(entry.path(), record.dir())).collect()
+}
+
 impl Run {
     /// Copies a file or folder from the output folder, or else from the working folder, as `cp -r` would. Returns
     /// where the copy is.
@@ -59,9 +96,12 @@ impl Run {
         let in_snapshot = normal(&folder_in(record).join(&inner));
         let backend = self.backend()?;
         let has_shared_folder = backend.describe()?.capabilities.shared_folder;
-        // On nodes that share no folder, the one above the snapshot is the run's own too.
+        // The folder above the snapshot is the run's own too.
         let is_above = in_snapshot.starts_with("..");
-        if inner.is_absolute() || in_snapshot.starts_with("../..") || (is_above && has_shared_folder) {
+        if inner.is_absolute()
+            || in_snapshot.starts_with("../..")
+            || (is_above && has_shared_folder && !record.code_dir().exists())
+        {
             let help = format!(
                 "give a path within its output folder or its working folder, such as {}:checkpoint.pt",
                 self.id()
@@ -91,7 +131,13 @@ impl Run {
             Ok(()) if inner.as_os_str().is_empty() && in_output.is_none() => {
                 let written = snapshot::written(record, Path::new(""));
                 copy_written(
-                    record,
+                    record.dir(),
+                    &written_above(record),
+                    Path::new(""),
+                    &destination.join(PARENT_FOLDER),
+                )?;
+                copy_written(
+                    &record.code_dir(),
                     &written,
                     &top_of_writes(record, &written),
                     &destination.join(WORKING_FOLDER),
@@ -101,7 +147,14 @@ impl Run {
                 if in_output.is_none() && (wants_work_dir || !header.output_dir.join(&inner).exists()) =>
             {
                 let is_found = match work_dir {
-                    _ if is_above => false,
+                    _ if is_above => {
+                        let path = in_snapshot.strip_prefix("..").unwrap_or(&in_snapshot);
+                        let files = Vec::from_iter(
+                            written_above(record).into_iter().filter(|file| file.starts_with(path)),
+                        );
+                        copy_written(record.dir(), &files, path, &destination)?;
+                        !files.is_empty()
+                    }
                     _ if record.code_dir().exists() => {
                         copy_from_snapshot(record, &in_snapshot, &destination)?
                     }
@@ -167,7 +220,7 @@ impl Run {
 fn copy_from_snapshot(record: &Record, path: &Path, destination: &Path) -> Result<bool> {
     let (source, written) = (record.code_dir().join(path), snapshot::written(record, path));
     if source.is_dir() && !source.is_symlink() && !written.is_empty() {
-        return copy_written(record, &written, path, destination).map(|()| true);
+        return copy_written(&record.code_dir(), &written, path, destination).map(|()| true);
     }
     let is_linked = source.ancestors().any(|above| links::source_of(above).is_some());
     if !source.exists() || (written.is_empty() && !source.parent().is_some_and(Path::is_symlink)) || is_linked
@@ -177,16 +230,19 @@ fn copy_from_snapshot(record: &Record, path: &Path, destination: &Path) -> Resul
     output::copy(&record.code_dir(), path, destination).map(|()| true)
 }
 
-fn copy_written(record: &Record, files: &[PathBuf], from: &Path, destination: &Path) -> Result<()> {
+fn copy_written(top: &Path, files: &[PathBuf], from: &Path, destination: &Path) -> Result<()> {
     for file in files {
-        let (source, target) = (record.code_dir().join(file), destination.join(relative(file, from)));
+        let (source, target) = (
+            top.join(file),
+            if file == from { destination.to_owned() } else { destination.join(relative(file, from)) },
+        );
         target.parent().map(std::fs::create_dir_all).transpose().map_err(about(&target))?;
         match std::fs::read_link(&source) {
             Ok(link) => {
                 let _ = std::fs::remove_file(&target);
                 std::os::unix::fs::symlink(link, &target).map_err(about(&target))?;
             }
-            Err(_) => output::copy(&record.code_dir(), file, &target)?,
+            Err(_) => output::copy(top, file, &target)?,
         }
     }
     Ok(())
@@ -233,8 +289,15 @@ impl Client {
     fn rescue(&self, record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
         snapshot::settle(record, self.reporter.as_ref())?;
         let written = snapshot::written(record, Path::new(""));
+        let (above, parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
+        for file in &above {
+            let target = parent.join(file);
+            std::fs::create_dir_all(target.parent().unwrap_or(&parent))
+                .and_then(|()| std::fs::rename(record.dir().join(file), &target))
+                .map_err(about(&target))?;
+        }
         if written.is_empty() || !snapshot::remove_code(record)? {
-            return Ok(None);
+            return Ok((!above.is_empty()).then_some(parent));
         }
         std::fs::create_dir_all(output_dir).map_err(about(output_dir))?;
         let names = (1..).map(|number| output_dir.join(format!("{WORKING_FOLDER}-{number}")));

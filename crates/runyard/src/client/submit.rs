@@ -73,6 +73,7 @@ impl Client {
             let _ = std::fs::remove_dir(self.home.output_dir(record.id()));
         }
         if let Some(snapshot) = &snapshot {
+            self.tell_of_ignored_files(snapshot, capabilities.shared_folder);
             snapshot.copy_into(&record, self.reporter.as_ref())?;
         }
         let launched = Launched { record, header };
@@ -90,6 +91,15 @@ impl Client {
     ) -> Result<Run> {
         let record = &launched.record;
         packed::unpack(record)?;
+        let manifest = snapshot::manifest(record).ok().flatten().filter(|_| !capabilities.remote);
+        if let Some(file) = manifest.and_then(|manifest| manifest.changed_link()) {
+            return Err(Invalid::new(format!(
+                "{} has changed since the sweep was submitted, and was too large to copy",
+                file.display()
+            ))
+            .help("undo the edit, or use --new-code")
+            .into());
+        }
         if capabilities.remote && capabilities.shared_folder {
             binary.stage(record, &super::binary_cache(record))?;
         }

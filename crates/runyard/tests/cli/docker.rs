@@ -176,7 +176,8 @@ fn a_user_with_no_passwd_entry_has_a_name_and_a_home_and_owns_the_output() {
     let script = r#"python3 -c 'import getpass; print(getpass.getuser())' && touch ~/cache "$RUNYARD_OUTPUT_DIR/made""#;
     command.env("USER", "ada").args(target.arguments(&["sh", "-c", script]));
     assert_eq!(Running::start(&mut command).finish().expect(0).stdout, "ada\n");
-    let output_dir = PathBuf::from(target.sandbox.status("last")["output_dir"].as_str().unwrap());
+    let output_dir =
+        PathBuf::from(target.sandbox.run(&["list", "--json"]).json()[0]["output_dir"].as_str().unwrap());
     assert_eq!(output_dir.join("made").metadata().unwrap().uid(), id);
 }
 

@@ -107,12 +107,18 @@ fn the_code_is_what_git_sees_whatever_is_ignored_above_the_repository() {
         .shell("git init -q && git add -f data/forced && ln -s \"$PWD/untracked\" absolute")
         .finish()
         .expect(0);
-    let script = "find . -name .git -prune -o -type f -size +1M -print; head -c 3 absolute; echo";
+    let script = "head -c 3 absolute; echo";
     let id = target.start(&["-d", "-o", "flags=--hold", "sh", "-c", script]).finish().id();
     sandbox.write("untracked", "edited");
     sandbox.shell(&format!("scontrol release {}", sandbox.status(&id)["backend_id"])).finish().expect(0);
     let logs = sandbox.run(&["logs", "-f", &id]).expect(0);
-    assert_eq!(logs.sorted_lines(), ["./data/forced", "./module/tracked.bin", "./untracked", "xxx"]);
+    assert_eq!(logs.stdout, "xxx\n");
+    let code = sandbox.home.join("runs").join(id).join("code");
+    let is_copy = |name: &str| code.join(name).symlink_metadata().unwrap().is_file();
+    assert_eq!(
+        ["data/forced", "module/tracked.bin", "untracked", "ignored.bin"].map(is_copy),
+        [true, true, true, false]
+    );
 }
 
 #[test]
@@ -129,7 +135,9 @@ fn credentials_travel_only_where_include_names_them() {
     let Some(target) = target() else { return };
     let sandbox = &target.sandbox;
     let key = format!("-----BEGIN PRIVATE KEY-----\n{}\n", "hunter2".repeat(20));
-    for name in [".env", ".env.prod", ".netrc", ".ssh/config", "conf/.aws/credentials", "conf/tls.pem"] {
+    for name in
+        [".env", ".env.prod", ".netrc", ".ssh/config", "conf/.aws/credentials", "conf/tls.pem", "deploy_key"]
+    {
         sandbox.write(name, &key);
     }
     sandbox.write(".env.example", "hunter2");

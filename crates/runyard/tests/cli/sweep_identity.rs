@@ -171,3 +171,60 @@ fn rm_keeps_the_runs_that_another_sweep_lists() {
     sandbox.run(&["rm", "--output", wide["id"].as_str().unwrap()]).expect(0);
     assert!(sandbox.has_no_runs());
 }
+
+#[test]
+fn the_rest_of_the_repository_and_ignored_inputs_are_compared() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "*.local\n");
+    sandbox.write("exp/.keep", "");
+    let edit = |text: &str| ["lib/kit.py", "exp/settings.local"].map(|name| sandbox.write(name, text));
+    edit("1");
+    crate::snapshot::commit_all(&sandbox, ".");
+    let sweep = || sandbox.shell(r#"cd exp; "$RUNYARD" sweep --grid x=1 echo {x}"#).finish();
+    sweep().expect(0);
+    edit("2");
+    sweep().expect(2).says("\n  ../lib/kit.py\n  settings.local\n");
+}
+
+#[test]
+fn a_waiting_point_does_not_run_on_a_large_file_that_has_changed() {
+    let sandbox = Sandbox::new();
+    sandbox.write("table.csv", &"a".repeat(2 << 20));
+    let go = sandbox.dir.with_file_name("go");
+    let wait = r#"until test -e "$1"; do sleep 0.05; done"#;
+    let id = sandbox
+        .run(&[
+            "sweep",
+            "-d",
+            "--max-parallel",
+            "1",
+            "--grid",
+            "x=1,2",
+            "sh",
+            "-c",
+            wait,
+            "{x}",
+            go.to_str().unwrap(),
+        ])
+        .id();
+    crate::sweeps::wait_for_states(&sandbox, &id, &["running", "pending"]);
+    sandbox.write("table.csv", "b");
+    sandbox.write("../go", "");
+    let status = sandbox.run(&["wait", &id, "--json"]).expect(1).json();
+    assert!(
+        status["points"][1]["cause"]["message"].as_str().unwrap().contains("table.csv has changed"),
+        "{status}"
+    );
+}
+
+#[test]
+fn points_do_not_resume_from_the_checkpoint_of_a_trial_run_but_read_what_another_script_prepared() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "out\ndata\n");
+    sandbox.write("prepare.py", "open('data', 'w').write('data')");
+    let train = "import os; print(open('data').read(), os.path.exists('out/last')); os.makedirs('out', exist_ok=True); open('out/last', 'w')";
+    sandbox.write("train.py", train);
+    ["prepare.py", "train.py"].iter().for_each(|script| drop(sandbox.run(&["run", script]).expect(0)));
+    let status = sweep(&sandbox, "--grid x=1").expect(0).says("names them: out/last").json();
+    assert_eq!(sandbox.run(&["logs", status["points"][0]["id"].as_str().unwrap()]).stdout, "data False\n");
+}

@@ -143,11 +143,11 @@ fn a_run_in_docker_reads_ignored_files_and_changes_only_its_own() {
 fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output() {
     let Some(target) = crate::kubernetes::target() else { return };
     with_ignored_files(&target.sandbox);
-    let script = "import os; open('out/a.pt', 'w').write('x'); print(open('data/meta.pkl').read() if os.path.isfile('data/meta.pkl') else 'default')";
+    let script = "open('out/a.pt', 'w').write('x')\ntry: print(open('data/meta.pkl').read())\nexcept OSError: print('default')";
     let failed = target
         .start(&["python3", "-c", script])
         .finish()
-        .expect(1)
+        .expect(128 + nix::libc::SIGIO)
         .says("send it with `--include data/meta.pkl`");
     assert_eq!(failed.stdout, "");
     assert_eq!(target.start(&["--include", "data/meta.pkl", "python3", "-c", script]).finish().id(), "small");
@@ -165,14 +165,90 @@ fn ranks_on_several_nodes_append_to_one_copy_of_a_linked_file() {
 }
 
 #[test]
-fn a_write_to_where_a_link_resolves_is_refused() {
+fn programs_that_tell_links_from_files_get_files() {
     let sandbox = Sandbox::new();
-    with_ignored_files(&sandbox);
-    let script = "import os; open(os.path.realpath('out/a.pt'), 'w')";
+    sandbox.write(".gitignore", "data\n");
+    ["cp", "mv", "tar/a", "grep/a", "resolved"]
+        .iter()
+        .for_each(|name| drop(sandbox.write(&format!("data/{name}"), &large("x"))));
+    let database = "import sqlite3; c = sqlite3.connect('data/db'); c.execute('create table if not exists t(a)'); c.execute('insert into t values(zeroblob(2000000))'); c.commit()";
+    sandbox.write("database.py", database);
+    sandbox.shell("python3 database.py").finish().expect(0);
+    let script = r#"#!/bin/sh -e
+out=$RUNYARD_OUTPUT_DIR
+cp -a data/cp "$out"; mv data/mv "$out"; tar -c data/tar | tar -x -C "$out"; python3 database.py
+python3 -c 'import pathlib; (pathlib.Path("data/resolved").resolve().parent / "cache").touch()'
+grep -rl x data/grep; find "$out" -type f -size +1M | wc -l
+"#;
+    sandbox.write("job", script);
+    let project = || sandbox.shell("find data -type f | sort | xargs cksum").finish().stdout;
+    let before = project();
+    let status = sandbox
+        .run(&["sweep", "--json", "--grid", "x=1", "./job", "{x}"])
+        .expect(0)
+        .says("ignored files")
+        .json();
+    let id = status["points"][0]["id"].as_str().unwrap();
+    assert_eq!((sandbox.run(&["logs", id]).stdout.as_str(), project()), ("data/grep/a\n3\n", before));
+    let removed = sandbox.run(&["rm", id, "--json"]).json();
+    let kept = sandbox
+        .shell(&format!(r#"cd "{}"; find . ! -type d"#, removed["rescued"].as_str().unwrap()))
+        .finish();
+    assert_eq!(kept.sorted_lines(), ["./data/cache", "./data/db"]);
+}
+
+#[test]
+fn a_write_beside_where_a_huge_file_resolves_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "data\n");
+    std::fs::File::create(sandbox.write("data/huge", "")).unwrap().set_len(2 << 30).unwrap();
+    let script = "import os; open(os.path.realpath('data/huge') + '.cache', 'w')";
     let status =
         sandbox.run(&["sweep", "--json", "--grid", "x=1", "python3", "-c", script, "{x}"]).expect(1).json();
     assert!(column(&status, "/advice")[0].as_str().unwrap().contains("RUNYARD_OUTPUT_DIR"), "{status}");
-    assert_eq!(sandbox.read("out/a.pt").len(), 2 << 20);
+    assert!(!sandbox.dir.join("data/huge.cache").exists());
+}
+
+#[test]
+fn what_srun_starts_cannot_write_to_the_project_either() {
+    let Some(target) = crate::slurm::target() else { return };
+    target.sandbox.write(".gitignore", "out\n");
+    target.sandbox.write("out/model", &large("x"));
+    let step = ["srun", "--overlap", "-n1", "sh", "-c", "wc -c <out/model; echo new >out/model"];
+    assert_eq!(target.start(&step).finish().id(), (2 << 20).to_string());
+    assert_eq!(target.sandbox.read("out/model").len(), 2 << 20);
+}
+
+#[test]
+fn what_a_worker_wrote_above_its_snapshot_is_copied_and_outlives_rm() {
+    let Some(target) = crate::slurm::target() else { return };
+    let sandbox = &target.sandbox;
+    sandbox.write("job", "#!/bin/sh\nmkdir ../saved; echo a >../saved/model; echo b >../logs/train.log");
+    target.start(&["./job"]).finish().expect(0);
+    sandbox.run(&["cp", "last:../saved/model", "one"]).expect(0);
+    sandbox.run(&["cp", "last:../secret", "."]).expect(2);
+    sandbox.run(&["cp", "last:", "all"]).expect(0);
+    let rescued = sandbox.run(&["rm", "last", "--json"]).expect(0).json()["rescued"].take();
+    for folder in ["all/parent-folder", rescued.as_str().unwrap()] {
+        let files = sandbox.shell(&format!(r#"cd "{folder}"; grep -r ''"#)).finish();
+        assert_eq!(files.sorted_lines(), ["logs/train.log:b", "saved/model:a"]);
+    }
+    assert_eq!(sandbox.read("one"), "a\n");
+}
+
+#[test]
+fn an_environment_that_a_script_activates_imports_the_snapshots_code() {
+    let Some(target) = crate::slurm::target() else { return };
+    let sandbox = &target.sandbox;
+    sandbox.write("src/kit.py", "print('old')");
+    sandbox.write("go.sh", ". .venv/bin/activate; python -c 'import kit'");
+    let install =
+        r#"python3 -m venv --without-pip .venv; cd .venv/lib/*/site-packages; echo "$OLDPWD/src" >kit.pth"#;
+    sandbox.shell(install).finish().expect(0);
+    let id = target.start(&["-d", "-o", "flags=--hold", "sh", "go.sh"]).finish().id();
+    sandbox.write("src/kit.py", "print('new')");
+    sandbox.shell(&format!("scontrol release {}", sandbox.status(&id)["backend_id"])).finish().expect(0);
+    assert_eq!(sandbox.run(&["logs", "-f", &id]).expect(0).stdout, "old\n");
 }
 
 #[test]

@@ -110,8 +110,20 @@ impl Snapshot {
                 entry.and_then(|entry| Ok((entry.metadata()?, entry))).map_err(io::Error::from)?;
             files.insert(relative(entry.path(), &top), working::stamp(&metadata));
         }
+        let stamp = |path: &PathBuf| {
+            let file = fs::metadata(self.root().join(path)).ok().filter(fs::Metadata::is_file)?;
+            Some((path.clone(), working::stamp(&file)))
+        };
+        let linked_code = self.large.iter().filter_map(stamp).collect();
         let (scope, left_out) = (self.scope.clone(), self.left_out.clone());
-        Ok(Manifest { commit: git::commit(&scope.here()), scope, files, left_out })
+        Ok(Manifest {
+            commit: git::commit(&scope.here()),
+            scope,
+            files,
+            left_out,
+            links: self.links.keys().cloned().collect(),
+            linked_code,
+        })
     }
 
     fn add_repository(&self, top: &Path) -> io::Result<()> {
@@ -158,7 +170,11 @@ impl Snapshot {
             Ok(inner) => self.has_code_at(inner),
             Err(_) => false,
         };
+        let is_as_written = link.is_relative() && is_ours(&named);
         let real = source.canonicalize().unwrap_or(named);
+        if is_as_written && is_ours(&real) {
+            return link;
+        }
         if is_ours(&real) { Path::new(".").join(relative(&real, folder)) } else { real }
     }
 }

@@ -6,15 +6,15 @@ use std::sync::LazyLock;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 const PATTERNS: &str = "
-    .env .env.* *.env !*.env/ !.env.example !.env.sample !.env.template !.env.dist .envrc
+    .env .env.* .env~ .env-* *.env !*.env/ !.env.example !.env.sample !.env.template !.env.dist .envrc
     .netrc _netrc .git-credentials .pypirc .npmrc .pgpass .my.cnf .s3cfg .boto .vault-token .databrickscfg
     .ssh .aws .azure .gnupg .kube .oci .kaggle .huggingface .secrets .comet.config .modal.toml
     **/.docker/config.json **/.config/gcloud **/.config/gh **/.config/rclone **/.streamlit/secrets.toml
     **/.cache/huggingface/token **/.cache/huggingface/stored_tokens **/.dvc/config.local
     **/.cargo/credentials **/.cargo/credentials.toml
     id_rsa id_dsa id_ecdsa id_ed25519 *.p12 *.pfx kaggle.json credentials.json client_secret*.json kubeconfig
-    .*_history";
-/// Certificates and plain data have these endings too, so the content decides.
+    rclone.conf secrets.yaml secrets.yml secrets.json secrets.toml .*_history";
+/// Certificates and plain data have these endings too, or none, so the content decides.
 const KEY_FILES: [&str; 3] = ["pem", "key", "json"];
 const KEY_FILE_BYTES: std::ops::Range<u64> = 100..16 << 10;
 
@@ -29,7 +29,7 @@ static NAMES: LazyLock<Gitignore> = LazyLock::new(|| {
 /// `path` is relative to `root`.
 pub(super) fn is_credential(root: &Path, path: &Path, entry: &std::fs::Metadata) -> bool {
     let holds_a_key = || {
-        path.extension().is_some_and(|kind| KEY_FILES.iter().any(|known| kind == *known))
+        path.extension().is_none_or(|kind| KEY_FILES.iter().any(|known| kind == *known))
             && entry.is_file()
             && KEY_FILE_BYTES.contains(&entry.len())
             && std::fs::read_to_string(root.join(path)).is_ok_and(|text| text.contains("PRIVATE KEY-----"))

@@ -11,7 +11,7 @@ use runyard_core::record::{Record, about, read_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Snapshot, is_module, normal};
+use super::{Reach, Snapshot, normal};
 
 pub(super) const DIGESTS: &str = "code.digests";
 pub(super) const VERSION: &str = "code.version";
@@ -21,7 +21,7 @@ const HASHED_BYTES: u64 = 16 << 20;
 /// Each file's size and digest.
 ///
 /// The project's files have paths relative to the submitter's folder. Those with absolute paths are there only
-/// because this job names or may import them, so another job's list may lack them.
+/// because this job names or may read them, so another job's list may lack them.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
 
@@ -36,6 +36,10 @@ fn short(hasher: Sha256) -> String {
     hex::encode(&hasher.finalize()[..8])
 }
 
+fn by_time(file: &fs::Metadata) -> (u64, Option<String>) {
+    (file.len(), Some(short(Sha256::new_with_prefix(format!("{}.{}", file.mtime(), file.mtime_nsec())))))
+}
+
 fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
     let (entry, mut hasher) = (fs::metadata(path), Sha256::new());
     let size = match entry {
@@ -43,10 +47,7 @@ fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
             hasher.update(fs::read(path)?);
             file.len()
         }
-        Ok(file) if file.is_file() => {
-            hasher.update(format!("{}.{}", file.mtime(), file.mtime_nsec()));
-            file.len()
-        }
+        Ok(file) if file.is_file() => return Ok(by_time(&file)),
         _ if path.is_symlink() => {
             hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
             0
@@ -68,10 +69,24 @@ impl Snapshot {
             let digest = digest(&whole, self.files.contains_key(path)).map_err(about(&whole))?;
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
-        let modules = self.inputs.iter().filter(|path| is_module(path));
-        for path in modules
+        // There may be thousands of these, so none is read.
+        let here = scope.here();
+        let project = super::repository_of(&here).unwrap_or(&here);
+        let is_input = |(link, source): &(&PathBuf, &PathBuf)| {
+            !self.large.contains(*link) && (source.starts_with(project) || scope.named.contains(*link))
+        };
+        for (_, source) in self.links.iter().filter(is_input) {
+            if let Some(file) =
+                fs::metadata(source).ok().filter(|file| file.is_file() && self.reach != Reach::Nothing)
+            {
+                digests.0.insert(source.clone(), by_time(&file));
+            }
+        }
+        for path in self
+            .inputs
+            .iter()
             .chain(&scope.named)
-            .filter(|path| !self.files.contains_key(*path) && !self.large.contains(*path))
+            .filter(|path| !self.files.contains_key(*path) && !self.links.contains_key(*path))
         {
             let whole = normal(&self.root().join(path));
             if whole.is_file()

@@ -63,6 +63,11 @@ pub struct Snapshot {
     /// What workers will not be able to read.
     left_out: BTreeSet<PathBuf>,
     credentials: Vec<PathBuf>,
+    /// The links to environments and credentials.
+    never_copied: BTreeSet<PathBuf>,
+    /// The topmost files and folders that git ignores.
+    ignored: Vec<PathBuf>,
+    outputs: Vec<PathBuf>,
 }
 
 impl Snapshot {
@@ -89,6 +94,16 @@ impl Snapshot {
     /// Those that were left out, relative to the submitter's folder.
     pub fn credentials(&self) -> &[PathBuf] {
         &self.credentials
+    }
+
+    /// What git ignores and a job might read, relative to the submitter's folder.
+    pub fn ignored(&self) -> &[PathBuf] {
+        &self.ignored
+    }
+
+    /// The ignored files that were left out because the same program wrote them, relative to the submitter's folder.
+    pub fn outputs(&self) -> &[PathBuf] {
+        &self.outputs
     }
 
     /// Whether a path, relative to the root, is a copy of code or a folder with some in it.
@@ -128,6 +143,8 @@ impl Snapshot {
         let here = self.scope.here();
         (!self.links.is_empty()).then(|| Links {
             snapshot: top.to_owned(),
+            never_copied: self.never_copied.iter().map(|path| normal(&self.root().join(path))).collect(),
+            are_unreadable: self.reach == Reach::Nothing,
             project: repository_of(&here).unwrap_or(&here).to_owned(),
             mounts: self.links.keys().filter(|_| self.reach == Reach::Container).map(entry).collect(),
         })

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use bytesize::ByteSize;
 use ignore::WalkBuilder;
@@ -51,6 +52,8 @@ pub struct Rules<'a> {
     /// runyard's own folders, which may lie in the project.
     pub skipped: &'a [PathBuf],
     pub limit: Memory,
+    /// Whether an ignored file that was last changed then is the output of an earlier run of the same program.
+    pub is_output: &'a dyn Fn(SystemTime) -> bool,
 }
 
 struct Scan<'a> {
@@ -98,16 +101,48 @@ fn spend(budget: &mut u64, size: u64) -> bool {
 
 impl Snapshot {
     pub fn scan(scope: Scope, rules: &Rules<'_>, reporter: &dyn Reporter) -> Result<Self> {
+        // A job in one folder of a repository imports from the others, unless those are too much to take.
+        let here = scope.here();
+        let top = git::repository_of(&here).filter(|top| *top != here && rules.reach != Reach::Container);
+        if let Some(top) = top.and_then(|top| top.strip_prefix(&scope.root).ok()) {
+            match Self::scan_with(scope.clone(), Some(top.to_owned()), rules, reporter) {
+                Err(crate::Error::Invalid(_)) => {}
+                whole => return whole,
+            }
+        }
+        Self::scan_with(scope, None, rules, reporter)
+    }
+
+    fn scan_with(
+        scope: Scope,
+        repository: Option<PathBuf>,
+        rules: &Rules<'_>,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let excluded = patterns(&scope.here(), rules.exclude).map_err(|invalid| invalid.at("exclude"))?;
         // A script imports what lies beside it.
         let is_script =
             |path: &&PathBuf| path.is_relative() && path.extension().is_some_and(|kind| kind == "py");
         let beside = scope.named.iter().filter(is_script).filter_map(|script| script.parent());
         let beside = beside.filter(|folder| !folder.starts_with(&scope.folder)).map(Path::to_owned);
-        let homes = beside.chain([scope.folder.clone()]).collect();
-        let (files, large, inputs, folders, links, left_out, credentials) = Default::default();
+        let homes = beside.chain(repository).chain([scope.folder.clone()]).collect();
+        let (files, large, inputs, folders, links, left_out, credentials, never_copied, ignored, outputs) =
+            Default::default();
         let reach = rules.reach;
-        let snapshot = Self { scope, reach, files, large, inputs, folders, links, left_out, credentials };
+        let snapshot = Self {
+            scope,
+            reach,
+            files,
+            large,
+            inputs,
+            folders,
+            links,
+            left_out,
+            credentials,
+            never_copied,
+            ignored,
+            outputs,
+        };
         let mut scan = Scan {
             snapshot,
             rules,
@@ -127,10 +162,25 @@ impl Snapshot {
         // Loose files first, so that no folder of old logs uses up their share.
         scan.ignored.sort_by_key(|(path, entry)| (entry.is_dir(), entry.len(), path.clone()));
         for (path, entry) in std::mem::take(&mut scan.ignored) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if !name.starts_with('.') && !name.ends_with(".egg-info") {
+                scan.snapshot.ignored.push(relative(&path, &scan.snapshot.scope.folder));
+            }
             scan.add_ignored(path, &entry)?;
         }
         let mut snapshot = scan.snapshot;
         snapshot.credentials.sort();
+        let ignored = std::mem::take(&mut snapshot.ignored);
+        let is_present = |path: &PathBuf| {
+            let path = super::normal(&snapshot.scope.folder.join(path));
+            holds(&snapshot.inputs, &path)
+                || snapshot
+                    .links
+                    .range(path.clone()..)
+                    .next()
+                    .is_some_and(|(link, _)| link.starts_with(&path))
+        };
+        snapshot.ignored = BTreeSet::from_iter(ignored.into_iter().filter(is_present)).into_iter().collect();
         if snapshot.bytes() > rules.limit.0 {
             let (size, root, limit) = (ByteSize(snapshot.bytes()), snapshot.scope.here(), rules.limit);
             let message = format!(
@@ -269,7 +319,8 @@ impl Scan<'_> {
             return true;
         }
         let is_linked = if entry.is_dir() && is_environment(&whole) {
-            reach == Reach::Local || (reach == Reach::SharedFolder && holds(&scope.named, path))
+            reach == Reach::Local
+                || (reach == Reach::SharedFolder && (holds(&scope.named, path) || self.is_in_a_script(path)))
         } else if credentials::is_credential(&scope.root, path, entry)
             && !self.includers(path).any(|pattern| credentials::is_named_by(pattern, path))
         {
@@ -287,11 +338,26 @@ impl Scan<'_> {
             return true;
         };
         if is_linked {
+            self.snapshot.never_copied.insert(path.to_owned());
             self.link(path);
         } else {
             self.snapshot.left_out.insert(path.to_owned());
         }
         false
+    }
+
+    /// Whether a shell script or a Makefile of the project mentions it.
+    fn is_in_a_script(&self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().to_string_lossy() + "/bin";
+        let is_script = |file: &&PathBuf| {
+            file.extension()
+                .is_none_or(|kind| ["sh", "bash", "slurm", "sbatch"].iter().any(|known| kind == *known))
+        };
+        let mut scripts = self.code.iter().filter(is_script).map(|file| self.whole(file));
+        scripts.any(|file| {
+            file.metadata().is_ok_and(|entry| entry.is_file() && entry.len() <= SMALL_FILE_BYTES)
+                && fs::read_to_string(file).is_ok_and(|text| text.contains(&*name))
+        })
     }
 
     fn link(&mut self, path: &Path) {
@@ -392,6 +458,21 @@ impl Scan<'_> {
 
     fn add_ignored(&mut self, path: PathBuf, entry: &Metadata) -> Result<()> {
         let is_reached = self.rules.reach != Reach::Nothing;
+        // Python reads these whenever it looks for a package's metadata.
+        if !is_reached && path.extension().is_some_and(|kind| kind == "egg-info") {
+            self.snapshot.left_out.insert(path);
+            return Ok(());
+        }
+        let is_named = self.snapshot.scope.named.contains(&path);
+        if !entry.is_dir()
+            && !is_module(&path)
+            && !is_named
+            && entry.modified().is_ok_and(self.rules.is_output)
+        {
+            self.snapshot.outputs.push(relative(&path, &self.snapshot.scope.folder));
+            self.snapshot.left_out.insert(path);
+            return Ok(());
+        }
         if !entry.is_dir() {
             let (size, is_module) = (entry.len(), is_module(&path));
             let budget = if is_module { &mut self.code_bytes } else { &mut self.input_bytes };
@@ -421,7 +502,15 @@ impl Scan<'_> {
         if !is_reached && (most == 0 || !entries.is_empty()) {
             self.snapshot.left_out.insert(path.clone());
         }
-        self.snapshot.folders.insert(path);
-        entries.into_iter().try_for_each(|(path, entry)| self.add_ignored(path, &entry))
+        let added =
+            |snapshot: &Snapshot| snapshot.inputs.len() + snapshot.links.len() + snapshot.folders.len();
+        let (before, outputs) = (added(&self.snapshot), self.snapshot.outputs.len());
+        entries.into_iter().try_for_each(|(path, entry)| self.add_ignored(path, &entry))?;
+        // An empty `out/checkpoint-500` would still be taken for a checkpoint.
+        let was_output = added(&self.snapshot) == before && self.snapshot.outputs.len() > outputs;
+        if !was_output || path.parent().is_some_and(|parent| self.snapshot.folders.contains(parent)) {
+            self.snapshot.folders.insert(path);
+        }
+        Ok(())
     }
 }

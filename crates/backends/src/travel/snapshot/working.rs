@@ -26,7 +26,7 @@ const NEXT: &str = "code.next";
 const CLEARED: &str = "cleared";
 
 /// `code.json`: what was copied, and how to copy it again.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
     #[serde(flatten)]
@@ -36,6 +36,11 @@ pub struct Manifest {
     /// What the project has, and workers cannot read.
     #[serde(default)]
     pub left_out: BTreeSet<PathBuf>,
+    #[serde(default)]
+    pub links: BTreeSet<PathBuf>,
+    /// The size and time of change of each file of the code that is linked, and so must stay as it is.
+    #[serde(default)]
+    pub linked_code: BTreeMap<PathBuf, (u64, i64, i64)>,
     #[serde(default)]
     pub commit: Option<String>,
 }
@@ -53,17 +58,31 @@ impl Manifest {
                 .metadata()
                 .is_ok_and(|now| *then == stamp(&now) || (now.is_symlink() && now.len() == then.0))
         };
+        // The agent copies a linked file for a program that looks at it closely.
+        let is_the_projects = || {
+            let is_linked = || path.ancestors().any(|above| self.links.contains(above));
+            let stamps = entry.metadata().ok().zip(fs::metadata(self.scope.root.join(path)).ok());
+            is_linked() && stamps.is_some_and(|(own, theirs)| stamp(&own) == stamp(&theirs))
+        };
         // Reading a repository may rewrite its index.
         let is_index = path.ends_with(".git/index") && self.files.contains_key(path);
         path.parent().is_some_and(|folder| folder.ends_with("__pycache__"))
             || is_index
+            || is_the_projects()
             || self.files.get(path).is_some_and(is_unchanged)
             || (entry.path_is_symlink() && links::source_of(entry.path()).is_some())
     }
 
     fn of_or_empty(record: &Record) -> Self {
-        let (scope, files, left_out, commit) = Default::default();
-        manifest(record).ok().flatten().unwrap_or(Self { scope, files, left_out, commit })
+        manifest(record).ok().flatten().unwrap_or_default()
+    }
+
+    /// A file of the code that was too large to copy, and has changed since.
+    pub fn changed_link(&self) -> Option<PathBuf> {
+        let has_changed = |(path, then): &(&PathBuf, &(u64, i64, i64))| {
+            !fs::metadata(self.scope.root.join(path)).is_ok_and(|now| stamp(&now) == **then)
+        };
+        self.linked_code.iter().find(has_changed).map(|(path, _)| relative(path, &self.scope.folder))
     }
 }
 

@@ -57,7 +57,8 @@ impl Judge<'_> {
         let is_named =
             [&whole, &relative(&whole, &self.scope.root)].iter().any(|path| self.scope.named.contains(*path));
         let is_litter = LITTER.iter().any(|ending| path.to_string_lossy().ends_with(ending));
-        let could_be_output = is_new || (self.can_write && kind != "json");
+        let could_be_output =
+            is_new || ((self.can_write || (path.is_absolute() && !is_named)) && kind != "json");
         let is_output =
             could_be_output && changed.is_some_and(|time| self.spans.iter().any(|span| span.contains(&time)));
         !is_output && (is_named || !(is_litter || self.exports.cover(&whole, changed)))

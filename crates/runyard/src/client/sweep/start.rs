@@ -144,6 +144,9 @@ impl Sweep {
             )
         };
         let current = needs_code.then(pack).transpose()?;
+        if let Some(snapshot) = prepared.snapshot.as_ref().filter(|_| needs_code) {
+            client.tell_of_ignored_files(snapshot, prepared.capabilities.shared_folder);
+        }
         let paths = client.paths(prepared.capabilities)?;
         let enrolment = Enrolment::new(
             self,

@@ -18,13 +18,16 @@ pub const CONTAINER: &str = "main";
 /// An annotation that names the agent's container, where that is not [`CONTAINER`].
 pub const RENAMED: &str = "runyard/container";
 
+/// Workers reach it as `../`.
 pub const ROOT_DIR: &str = "/runyard";
-pub const BIN_DIR: &str = "/runyard/bin";
-pub const CALL_FILE: &str = "/runyard/call.zip";
+/// Starts the names of runyard's own files beside a working folder, so that workers can use any ordinary name there.
+pub const OWN_PREFIX: &str = ".runyard-";
+pub const BIN_DIR: &str = "/runyard/.runyard-bin";
+pub const CALL_FILE: &str = "/runyard/.runyard-call.zip";
 pub const CODE_DIR: &str = "/runyard/code";
-pub const HOME_DIR: &str = "/runyard/home";
+pub const HOME_DIR: &str = "/runyard/.runyard-home";
 /// Holds the plan, the run's secret, and the pieces of the binary and the code.
-pub const INPUT_DIR: &str = "/runyard/input";
+pub const INPUT_DIR: &str = "/runyard/.runyard-input";
 /// Where the output claim is mounted.
 pub const CLAIM_DIR: &str = "/runyard/output";
 

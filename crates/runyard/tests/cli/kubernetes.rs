@@ -526,7 +526,7 @@ fn cut_connections_repeat_and_lose_no_line() {
 fn a_pod_has_a_dns_name_and_can_itself_be_a_client() {
     let Some(target) = without_claim() else { return };
     let script = r#"until getent hosts "$RUNYARD_RUN_ID" >/dev/null; do sleep 0.2; done
-        bin=/runyard/bin; test -e $bin/ld.so && loader="$bin/ld.so --library-path $bin"
+        bin=/runyard/.runyard-bin; test -e $bin/ld.so && loader="$bin/ld.so --library-path $bin"
         $loader $bin/runyard doctor kubernetes"#;
     let report = target.start(&["-o", "service_account=user", "sh", "-c", script]).finish().expect(0).stdout;
     assert!(report.contains(&format!("from within, namespace {NAMESPACE}")), "{report}");

@@ -1,25 +1,19 @@
 //! `runyard cp` and `runyard rm --output`, for files that are in the cluster.
 
 use std::fs;
-use std::io::{self, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use runyard_core::record::{Record, about};
 use runyard_core::{Invalid, Plan};
 
+use super::download::{Download, MOST_LINKS, Part};
 use super::visit::Visit;
-use super::{Keeping, PARENT_FOLDER, fetch, folders, has_claim};
+use super::{Keeping, PARENT_FOLDER, fetch, folders, has_claim, links};
 use crate::kubernetes::run::ClusterRun;
 use crate::kubernetes::{names, pods};
-use crate::{Error, Reporter, Result, output};
-
-/// Prints `file SIZE`, `folder KIBIBYTES`, or `missing` and then the names beside it.
-const LOOK: &str = r#"
-if [ -d "$1" ]; then echo folder $(du -sk "$1/." | cut -f1)
-elif [ -f "$1" ]; then echo file $(wc -c <"$1")
-else echo missing; ls -A "${1%/*}" 2>/dev/null || true
-fi"#;
+use crate::travel::packed;
+use crate::travel::snapshot::normal;
+use crate::{Reporter, Result, output};
 
 /// Looks in the output folder and then in the working folder, on the claim and then in each pod that runs.
 pub async fn copy(run: &ClusterRun, path: &Path, destination: &Path, reporter: &dyn Reporter) -> Result<()> {
@@ -47,25 +41,26 @@ pub async fn copy(run: &ClusterRun, path: &Path, destination: &Path, reporter: &
     let (mut beside, mut first) = (Vec::new(), None);
     for (visit, root) in output.chain(work) {
         let source = root.join(path).to_string_lossy().trim_end_matches('/').to_owned();
-        let Some(found) = look(visit, &source, &mut beside).await? else {
+        let download = Download { visit, plan, reporter };
+        let Some(found) = download.look(Path::new(&source), &mut beside).await? else {
             first.get_or_insert(source);
             continue;
         };
-        download(visit, found, folder, destination, reporter).await?;
+        // A copy that is cut short must not look like a checkpoint, nor destroy the one before it.
+        let drafts_in = if destination.is_dir() { destination } else { folder };
+        if !found.is_folder {
+            return download.file(&found, drafts_in, destination).await;
+        }
+        let stage = tempfile::tempdir_in(drafts_in).map_err(about(drafts_in))?;
+        let copy = stage.path().join("copy");
+        download.folder(&found, &copy).await?;
+        let mut parts = vec![Part::new(found.source, copy.clone())];
         // The whole of an ended run includes what it wrote to relative paths.
         if has_ended && path.as_os_str().is_empty() && Keeping::of(plan) == Keeping::OnClaim {
-            let (work, mut files) =
-                (names::work_dir(&plan.run_id).to_string_lossy().into_owned(), Vec::new());
-            visit
-                .run(r#"test ! -d "$1" || find "$1" ! -type d | head -n 1"#, &[&work], |bytes| {
-                    files.write_all(bytes)
-                })
-                .await?;
-            if let Some(found) = look(visit, &work, &mut beside).await?.filter(|_| !files.is_empty()) {
-                download(visit, found, destination, &destination.join("working-folder"), reporter).await?;
-            }
+            parts.extend(download.work(stage.path()).await?);
         }
-        return Ok(());
+        download.join(parts, &copy).await?;
+        return output::copy(&copy, Path::new(""), destination);
     }
     let Some(source) = first else {
         if Keeping::of(plan) == Keeping::AtHome {
@@ -89,74 +84,67 @@ fn names_work_dir(path: &Path) -> bool {
 /// For files that have been fetched. The client looks in the record's working folder by itself.
 pub fn from_home(plan: &Plan, record: &Record, path: &Path, destination: &Path) -> Result<()> {
     let output_dir = folders(plan, record).output_dir;
-    match path.strip_prefix(".").unwrap_or(path).strip_prefix("..") {
-        Ok(above) => output::copy(&output_dir.join(PARENT_FOLDER), above, destination),
-        _ if names_work_dir(path) => {
-            Err(Invalid::new(format!("{} has no {}", plan.run_id, path.display())).into())
+    let home = Home { in_pod: Path::new(&plan.placement.output_dir), output_dir, record };
+    let inner = normal(path);
+    let (root, inner) = match inner.strip_prefix("..") {
+        Ok(above) => (home.output_dir.join(PARENT_FOLDER), above),
+        _ if names_work_dir(path) => (record.code_dir(), &*inner),
+        _ => (home.output_dir.clone(), &*inner),
+    };
+    let named = [root.join(inner), record.code_dir().join(normal(path))];
+    let dangling = named.iter().find(|file| file.symlink_metadata().is_ok()).filter(|file| !file.exists());
+    let source = match dangling.map(|link| home.follow(link)).transpose()?.flatten() {
+        Some(target) => output::copy(Path::new("/"), &target, destination).map(|()| target)?,
+        None if root == record.code_dir() => {
+            return Err(Invalid::new(format!("{} has no {}", plan.run_id, path.display())).into());
         }
-        _ => output::copy(&output_dir, path, destination),
+        None => output::copy(&root, inner, destination).map(|()| root.join(inner))?,
+    };
+    for link in links::below(&source) {
+        let leads_out = |file: PathBuf| source.canonicalize().is_ok_and(|source| !file.starts_with(source));
+        if source.join(&link).canonicalize().is_ok_and(|file| !leads_out(file)) {
+            continue;
+        }
+        if let Some(target) = home.follow(&source.join(&link))? {
+            fs::remove_file(destination.join(&link))?;
+            output::copy(Path::new("/"), &target, &destination.join(&link))?;
+        }
     }
+    Ok(())
 }
 
-/// If it is missing, the names in its folder are added to `beside`.
-async fn look<'a>(visit: &Visit, source: &'a str, beside: &mut Vec<String>) -> Result<Option<Found<'a>>> {
-    let mut answer = Vec::new();
-    visit.run(LOOK, &[source], |bytes| answer.write_all(bytes)).await?;
-    let answer = String::from_utf8_lossy(&answer);
-    let mut lines = answer.lines();
-    let (is_folder, size) = match lines.next().and_then(|line| line.split_once(' ')) {
-        Some(("file", size)) => (false, size.parse().unwrap_or(0)),
-        Some(("folder", size)) => (true, size.parse().unwrap_or(0_u64).saturating_mul(1_024)),
-        _ => {
-            beside.extend(lines.map(String::from));
-            return Ok(None);
-        }
-    };
-    Ok(Some(Found { source, is_folder, size }))
+/// Fetched links still name the pod's folders, since a resume sends them back there.
+struct Home<'a> {
+    /// The output folder.
+    in_pod: &'a Path,
+    output_dir: PathBuf,
+    record: &'a Record,
 }
 
-struct Found<'a> {
-    source: &'a str,
-    is_folder: bool,
-    size: u64,
-}
-
-/// `folder` is the destination's.
-async fn download(
-    visit: &Visit,
-    Found { source, is_folder, size }: Found<'_>,
-    folder: &Path,
-    destination: &Path,
-    reporter: &dyn Reporter,
-) -> Result<()> {
-    // A copy that is cut short must not look like a checkpoint, nor destroy the one before it.
-    let drafts_in = if destination.is_dir() { destination } else { folder };
-    let readable = fs::Permissions::from_mode(0o666);
-    let mut draft =
-        tempfile::Builder::new().permissions(readable).tempfile_in(drafts_in).map_err(about(drafts_in))?;
-    let (step, mut done) = (format!("copying {source}"), 0);
-    let take = |bytes: &[u8]| {
-        done += bytes.len() as u64;
-        reporter.progress(&step, done.min(size.saturating_sub(1)), size);
-        draft.write_all(bytes)
-    };
-    let fetched =
-        visit.run(if is_folder { r#"cd "$1"; tar -cf - ."# } else { r#"cat "$1""# }, &[source], take).await;
-    reporter.progress(&step, size, size);
-    fetched?;
-    if is_folder {
-        let unpacked = tempfile::tempdir_in(drafts_in).map_err(about(drafts_in))?;
-        draft.rewind()?;
-        tar::Archive::new(io::BufReader::new(draft)).unpack(unpacked.path())?;
-        output::copy(unpacked.path(), Path::new(""), destination)
-    } else if done < size {
-        Err(Error::backend_with_help(
-            format!("only {done} of the {size} bytes of {source} came"),
-            "try again",
-        ))
-    } else {
-        runyard_core::record::sync(draft.as_file()).map_err(about(destination))?;
-        Ok(draft.persist(destination).map(drop).map_err(|failed| about(destination)(failed.error))?)
+impl Home<'_> {
+    /// Which of the run's files such a link stands for.
+    fn follow(&self, link: &Path) -> Result<Option<PathBuf>> {
+        packed::unpack(self.record)?;
+        let (code, above) = (Path::new(names::CODE_DIR), self.output_dir.join(PARENT_FOLDER));
+        let folders = [
+            Part::new(code.into(), self.record.code_dir()),
+            Part::new(self.in_pod.into(), self.output_dir.clone()),
+            Part::new(names::ROOT_DIR.into(), above),
+        ];
+        let follow = |link: &PathBuf| {
+            let place = folders
+                .iter()
+                .rev()
+                .find_map(|part| Some(part.in_pod.join(link.strip_prefix(&part.here).ok()?)))?;
+            let target = links::follow(&place, &fs::read_link(link).ok()?, code);
+            folders.iter().find_map(|part| part.holds(&target))
+        };
+        let found =
+            std::iter::successors(Some(link.to_owned()), follow).take(MOST_LINKS).find(|file| file.exists());
+        let is_the_runs = |file: &PathBuf| {
+            folders.iter().any(|part| part.here.canonicalize().is_ok_and(|folder| file.starts_with(folder)))
+        };
+        Ok(found.and_then(|file| file.canonicalize().ok()).filter(is_the_runs))
     }
 }
 

@@ -5,14 +5,18 @@
 //! containers runs, so a sidecar that no client comes to gives its files to a [`holder`], a small pod, and exits.
 
 pub(super) mod copy;
+mod download;
 pub(super) mod fetch;
 pub mod holder;
 mod ledger;
+mod links;
 pub(super) mod pods;
 pub mod sidecar;
 mod tree;
 pub(super) mod visit;
 pub(super) mod work;
+
+use std::path::Path;
 
 use runyard_core::record::{Home, Record};
 use runyard_core::{Invalid, Plan};
@@ -20,8 +24,16 @@ use runyard_core::{Invalid, Plan};
 use super::names;
 use crate::{Folders, Request, options};
 
-/// In an output folder that has come home: what workers wrote to `../`.
+/// In an output folder that has come home, or a copy of one: what workers wrote to `../`.
 const PARENT_FOLDER: &str = "parent-folder";
+
+/// Whether a file beside the working folder is runyard's, or is that folder.
+fn is_own(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    // The agent's lock on the snapshot's links holds nothing.
+    let is_lock = name == "code.lock" && path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+    name == "code" || name.starts_with(names::OWN_PREFIX) || is_lock
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Keeping {

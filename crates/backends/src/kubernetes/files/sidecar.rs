@@ -19,21 +19,21 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use walkdir::DirEntry;
 
-use super::PARENT_FOLDER;
 use super::holder::Upload;
 use super::ledger::{self, Entry, Ledger, Place};
 use super::tree::{self, Change, Moment};
+use super::{PARENT_FOLDER, is_own};
 use crate::kubernetes::cluster::{self, Cluster, ask, block_on};
 use crate::kubernetes::store::{self, ClusterStore};
 use crate::kubernetes::{names, pod};
 use crate::{Result, options};
 
 /// Older files are the run's input.
-pub(super) const START_MARK: &str = "/runyard/started";
+pub(super) const START_MARK: &str = "/runyard/.runyard-started";
 /// The agent has this locked for as long as it lives.
-const AGENT_LOCK: &str = "/runyard/agent.lock";
+const AGENT_LOCK: &str = "/runyard/.runyard-agent.lock";
 /// A client's fetch has this locked.
-const FETCH_LOCK: &str = "/runyard/fetch.lock";
+const FETCH_LOCK: &str = "/runyard/.runyard-fetch.lock";
 pub(super) const OUTPUT_PART: &str = "output";
 pub(super) const WORK_PART: &str = "work";
 
@@ -57,29 +57,20 @@ pub(in crate::kubernetes) fn announce_agent() -> io::Result<File> {
 
 fn written(plan: &Plan) -> Vec<(String, Vec<Change>)> {
     let Ok(mark) = fs::metadata(START_MARK) else { return Vec::new() };
-    let changes = |dir: &str, others: &[&str]| {
-        let is_wanted = |entry: &DirEntry| {
-            !tree::is_bytecode(entry) && others.iter().all(|other| entry.path() != Path::new(other))
-        };
-        tree::changes(Path::new(dir), Moment::of(&mark), is_wanted)
+    let changes = |dir: &str, is_left_out: &dyn Fn(&DirEntry) -> bool| {
+        tree::changes(Path::new(dir), Moment::of(&mark), |entry| {
+            !tree::is_bytecode(entry) && !is_left_out(entry)
+        })
     };
     let (output_dir, logs) = (plan.placement.output_dir.as_str(), format!("{}/.logs", names::CLAIM_DIR));
-    let code_lock = format!("{}.lock", names::CODE_DIR);
-    let own = [
-        output_dir,
-        &logs,
-        &code_lock,
-        names::CODE_DIR,
-        names::BIN_DIR,
-        names::INPUT_DIR,
-        names::HOME_DIR,
-        START_MARK,
-        FETCH_LOCK,
-    ];
+    let is_not_above = |entry: &DirEntry| {
+        (entry.depth() == 1 && is_own(entry.path()))
+            || [output_dir, &logs].map(Path::new).contains(&entry.path())
+    };
     vec![
-        (OUTPUT_PART.to_owned(), changes(output_dir, &[])),
-        (WORK_PART.to_owned(), changes(names::CODE_DIR, &[])),
-        (format!("{OUTPUT_PART}/{PARENT_FOLDER}"), changes(names::ROOT_DIR, &own)),
+        (OUTPUT_PART.to_owned(), changes(output_dir, &|_| false)),
+        (WORK_PART.to_owned(), changes(names::CODE_DIR, &|_| false)),
+        (format!("{OUTPUT_PART}/{PARENT_FOLDER}"), changes(names::ROOT_DIR, &is_not_above)),
     ]
 }
 

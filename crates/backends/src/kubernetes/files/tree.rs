@@ -48,7 +48,11 @@ pub fn is_bytecode(entry: &DirEntry) -> bool {
 
 /// What was made or changed under `root`, leaving out other file systems and what `is_wanted` rejects.
 pub fn changes(root: &Path, since: Moment, is_wanted: impl Fn(&DirEntry) -> bool) -> Vec<Change> {
-    let walk = WalkDir::new(root).same_file_system(true).min_depth(1).into_iter();
+    // With walkdir's `same_file_system`, to reject a mount point is to skip the rest of the folder that it is in.
+    let device = |path: &Path| fs::metadata(path).ok().map(|file| file.dev());
+    let own_device = device(root);
+    let is_mounted = |entry: &DirEntry| entry.file_type().is_dir() && device(entry.path()) != own_device;
+    let walk = WalkDir::new(root).min_depth(1).into_iter();
     let change = |entry: DirEntry| {
         let file = entry.metadata().ok().filter(|file| Moment::of(file) >= since)?;
         let is_empty_folder = || fs::read_dir(entry.path()).is_ok_and(|mut names| names.next().is_none());
@@ -59,7 +63,7 @@ pub fn changes(root: &Path, since: Moment, is_wanted: impl Fn(&DirEntry) -> bool
             bytes: if file.is_file() { file.len() } else { 0 },
         })
     };
-    walk.filter_entry(is_wanted).flatten().filter_map(change).collect()
+    walk.filter_entry(|entry| is_wanted(entry) && !is_mounted(entry)).flatten().filter_map(change).collect()
 }
 
 impl Change {

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
 use super::tree::{self, Change, Clash, Moment};
-use super::{Keeping, PARENT_FOLDER, is_in_place, sidecar};
+use super::{Keeping, PARENT_FOLDER, is_in_place, links, sidecar};
 use crate::kubernetes::bundle::{self, CODE_FILE, OUTPUT_FILE};
 use crate::kubernetes::names::{self, CODE_DIR};
 use crate::output;
@@ -34,7 +34,8 @@ impl Work {
     pub fn prepare(plan: &mut Plan, launch: u32, node: u32) -> io::Result<Self> {
         let (keeping, on_claim) = (Keeping::of(plan), names::work_dir(&plan.run_id));
         if keeping == Keeping::OnClaim && !is_in_place(plan) {
-            let code = SharedCode { dir: on_claim, launch };
+            let code =
+                SharedCode { dir: on_claim, output_dir: plan.placement.output_dir.clone().into(), launch };
             code.unpack().and_then(|()| link(Path::new(CODE_DIR), &code.dir)).map_err(about(&code.dir))?;
             plan.placement.work_dir = code.dir.to_string_lossy().into_owned();
             plan.placement.links.iter_mut().for_each(|links| links.snapshot.clone_from(&code.dir));
@@ -79,6 +80,7 @@ impl Work {
 /// One folder on the claim for all of a run's pods, as nodes with a shared file system have.
 pub struct SharedCode {
     dir: PathBuf,
+    output_dir: PathBuf,
     launch: u32,
 }
 
@@ -95,13 +97,13 @@ impl SharedCode {
     /// Where the claim has no locks, each pod unpacks for itself, and the first copy of each file stays.
     fn lock(&self) -> io::Result<(File, Unpacked)> {
         fs::create_dir_all(&self.dir)?;
-        let lock = File::create(self.dir.with_file_name("unpack.lock"))?;
+        let lock = File::create(beside(&self.dir, "unpack.lock"))?;
         let _ = lock.lock();
         Ok((lock, read_json(&self.manifest()).unwrap_or_default()))
     }
 
     fn manifest(&self) -> PathBuf {
-        self.dir.with_extension("json")
+        beside(&self.dir, "code.json")
     }
 
     fn unpack(&self) -> io::Result<()> {
@@ -110,7 +112,7 @@ impl SharedCode {
             return Ok(());
         }
         self.remove_unchanged(&earlier.files);
-        let draft = self.dir.with_file_name(format!("code.{:016x}", fastrand::u64(..)));
+        let draft = new_draft(&self.dir);
         fs::create_dir(&draft)?;
         bundle::unpack(CODE_FILE, &draft)?;
         let files = stamps(&draft);
@@ -140,10 +142,27 @@ impl SharedCode {
     fn remove(&self) -> io::Result<()> {
         let (_lock, unpacked) = self.lock()?;
         if unpacked.launch == Some(self.launch) {
-            self.remove_unchanged(&unpacked.files);
-            replace_json(&self.manifest(), &Unpacked { digests: unpacked.digests, ..Unpacked::default() })?;
+            let linked = self.linked(&unpacked.files);
+            let is_linked = |path: &Path| self.dir.join(path).ancestors().any(|above| linked.contains(above));
+            let (files, unused) = unpacked.files.into_iter().partition(|(path, _)| is_linked(path));
+            self.remove_unchanged(&unused);
+            replace_json(&self.manifest(), &Unpacked { launch: None, files, digests: unpacked.digests })?;
         }
         Ok(())
+    }
+
+    /// What the links that workers have made need of the working folder.
+    fn linked(&self, code: &Stamps) -> BTreeSet<PathBuf> {
+        let present = stamps(&self.dir);
+        let is_code = |link: &PathBuf| {
+            link.strip_prefix(&self.dir)
+                .is_ok_and(|path| code.get(path).is_some_and(|stamp| present.get(path) == Some(stamp)))
+        };
+        let folders = self.dir.parent().into_iter().chain([self.output_dir.as_path()]);
+        let all =
+            folders.flat_map(|folder| links::below(folder).into_iter().map(move |link| folder.join(link)));
+        let (of_code, of_workers) = all.partition(is_code);
+        links::reached(of_workers, of_code, &self.dir).into_iter().collect()
     }
 
     /// What cannot be removed only takes space.
@@ -158,6 +177,15 @@ impl SharedCode {
             }
         }
     }
+}
+
+/// A file of runyard's own beside a working folder.
+fn beside(folder: &Path, name: &str) -> PathBuf {
+    folder.with_file_name(format!("{}{name}", names::OWN_PREFIX))
+}
+
+fn new_draft(folder: &Path) -> PathBuf {
+    beside(folder, &format!("draft.{:016x}", fastrand::u64(..)))
 }
 
 /// Makes the usual path of the code lead to the claim. If volumes are mounted below it, the claim leads to those.
@@ -213,7 +241,7 @@ impl ImageFolder {
             return Ok(());
         }
         fs::create_dir_all(&self.store)?;
-        let draft = self.store.with_file_name(format!("code.{:016x}", fastrand::u64(..)));
+        let draft = new_draft(&self.store);
         changes.iter().try_for_each(|change| change.copy_into(&draft))?;
         tree::sync(&draft)?;
         // A newer version replaces the one that this pod began with, and none that another pod has put there since.

@@ -320,6 +320,83 @@ fn what_is_written_above_the_working_folder_is_kept_too() {
 }
 
 #[test]
+fn any_name_above_the_working_folder_is_in_a_copy_of_the_whole_run() {
+    for target in [target(), by_default()] {
+        let Some(target) = target else { return };
+        // The many others are there because the order in which a folder is read once decided which were kept.
+        let usual =
+            "results bin home input output started call.zip code.json unpack.lock agent.lock fetch.lock";
+        let names = usual.split(' ').map(String::from).chain((0..30).map(|number| format!("run{number}")));
+        let mut names = Vec::from_iter(names);
+        let script =
+            format!("set -e; for n in {}; do mkdir -p ../$n; echo $n >../$n/file; done", names.join(" "));
+        target.start(&["sh", "-c", &script]).finish().expect(0);
+        target.sandbox.run(&["cp", "last:", "../all"]).expect(0);
+        let above = target.sandbox.dir.join("../all/parent-folder");
+        names.iter().for_each(|name| assert_eq!(read(&above.join(name), "file"), format!("{name}\n")));
+        let entries = std::fs::read_dir(above).unwrap();
+        let mut found =
+            Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+        found.sort();
+        names.sort();
+        assert_eq!(found, names, "nothing of runyard's own");
+    }
+}
+
+#[test]
+fn what_is_written_in_an_images_root_folder_is_kept_whatever_is_mounted_beside_it() {
+    let Some(namespace) = Namespace::new("root") else { return };
+    let mut sandbox = Sandbox::new();
+    sandbox.set("KUBECONFIG", &namespace.kubeconfig);
+    let place = ["run", "-b", "kubernetes", "--image", IMAGE, "-o", &format!("namespace={}", namespace.name)];
+    let folder = "pod_patch={spec: {containers: [{name: main, workingDir: /}]}}";
+    let job =
+        ["--in-place", "-o", "user=0", "-o", folder, "sh", "-c", "for n in $(seq 30); do echo $n >f$n; done"];
+    sandbox.run(&[&place[..], &job].concat()).expect(0);
+    let work = PathBuf::from(sandbox.status("last")["work_dir"].as_str().unwrap());
+    (1..=30).for_each(|number| assert_eq!(read(&work, &format!("f{number}")), format!("{number}\n")));
+}
+
+#[test]
+fn links_that_workers_make_to_the_runs_files_lead_somewhere_in_a_copy() {
+    for (target, has_claim) in [(target(), true), (by_default(), false)] {
+        let Some(target) = target else { return };
+        for name in ["cfg", "conf/a", "usual", "unused"] {
+            target.sandbox.write(name, name);
+        }
+        let script = "set -e; out=$RUNYARD_OUTPUT_DIR; mkdir -p $out/sub; printf model >$out/model
+            ln -sfn cfg near; ln -sfn $PWD/cfg $out/cfg; ln -sfn $PWD/conf $out/sub/conf; ln -sfn nowhere broken
+            ln -sfn /runyard/code/usual $out/sub/usual; ln -sfn $out/model latest; ln -sfn $out/model $out/sub/best";
+        target.start(&["sh", "-c", script]).finish().expect(0);
+        assert_eq!(
+            ["near", "sub/usual", "latest"].map(|path| copied(&target, "last", path)),
+            ["cfg", "usual", "model"]
+        );
+        let (all, sub) = (target.sandbox.dir.join("../all"), target.sandbox.dir.join("../sub"));
+        target.sandbox.run(&["cp", "last:", "../all"]).expect(0);
+        assert_eq!(
+            ["cfg", "sub/conf/a", "sub/usual", "sub/best"].map(|name| read(&all, name)),
+            ["cfg", "conf/a", "usual", "model"]
+        );
+        target.sandbox.run(&["cp", "last:sub", "../sub"]).expect(0);
+        assert_eq!(["conf/a", "usual", "best"].map(|name| read(&sub, name)), ["conf/a", "usual", "model"]);
+        if has_claim {
+            assert_eq!(
+                ["near", "latest"].map(|name| read(&all.join("working-folder"), name)),
+                ["cfg", "model"]
+            );
+            assert!(!all.join("working-folder/unused").exists() && !all.join("parent-folder").exists());
+            assert!(!target.sandbox.run(&["cp", "last:broken", ".."]).expect(2).stderr.contains("`broken`"));
+            // The file that stayed for a link is still code, and not a worker's.
+            target.sandbox.write("cfg", "new");
+            target.sandbox.run(&["resume", "last", "--new-code"]).expect(0);
+            assert_eq!(copied(&target, "last", "near"), "new");
+            target.sandbox.run(&["cp", "last:cfg.before-new-code.1", ".."]).expect(2);
+        }
+    }
+}
+
+#[test]
 fn a_volume_below_the_code_is_still_there_on_a_claim() {
     let Some(target) = target() else { return };
     let volume = "volumes=[{mountPath: /runyard/code/data/ca, configMap: {name: kube-root-ca.crt}}]";

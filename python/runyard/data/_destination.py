@@ -34,6 +34,8 @@ class Entry(NamedTuple):
     kind: str
     # The size of each, by its path in the folder.
     files: dict[str, int]
+    # The key of the stage that computed its rows.
+    origin: str = ""
 
 
 class Manifest(NamedTuple):
@@ -91,8 +93,10 @@ class Destination:
                 listed = json.loads(file.read())
             if "writes" not in listed:  # Format 1 has only the files, of one write.
                 return Manifest({"": Entry("", "parquet", ours(listed))}, {})
-            writes = listed["writes"].items()
-            entries = {key: Entry(it["job"], it["kind"], ours(it["files"])) for key, it in writes}
+            entries = {
+                key: Entry(it["job"], it["kind"], ours(it["files"]), it.get("origin", ""))
+                for key, it in listed["writes"].items()
+            }
             return Manifest(entries, ours(listed["discarded"]))
         except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
             return Manifest({}, {})

@@ -18,6 +18,7 @@ from ._leaves import Scan, Stored
 from ._progress import Progress
 from ._publish import Publish
 from ._rehearsal import rehearse
+from ._rewrites import Rewrites
 from ._stages import Stage, Work
 from ._steps import Step
 from ._store import Store, digest, token
@@ -46,6 +47,7 @@ class Driver:
         # The keys of the writes that this run has made.
         self.written: set[str] = set()
         self._counts: Counter[str] = Counter()
+        self._rewrites = Rewrites(store.folder)
 
     def numbered(self, *likeness: object) -> str:
         """Another at each call, and the same in each run of a named job."""
@@ -56,6 +58,8 @@ class Driver:
     def check_writes(self, targets: Sequence[Step]) -> None:
         """Before any work is done for them."""
         steps = _graph.in_order(targets)
+        for scan in (it for it in steps if isinstance(it, Scan) and self.store.is_named):
+            self._rewrites.note_read(scan.source.files)
         writes = [it for it in steps if isinstance(it, _graph.Write) and not _graph.stored(it)]
         for write in (it for it in writes if not it.delivery.key):
             lineage = _lineage(write) if self.store.is_named else None
@@ -73,6 +77,8 @@ class Driver:
             delivery.folder.check()
             try:
                 delivery.check({it.key for it in deliveries})
+                if self.store.is_named:
+                    self._rewrites.admit(delivery)
             except OSError as error:
                 raise BadInput(f"cannot write to {place}: {error}") from None
 
@@ -98,6 +104,7 @@ class Driver:
         stages = _explain.stages(leaves, self._is_needed) if self.store.is_named else stages
         last: dict[str, Stage] = {}
         for publish in (stage for stage in stages if isinstance(stage, Publish)):
+            publish.delivery.check_origin(publish.origin())
             if (place := publish.destination.real_location()) in last:
                 publish.follow(last[place])
             last[place] = publish
@@ -107,14 +114,15 @@ class Driver:
         """Before this run has any of its own."""
         if self._may_have_stale_stages and (path := _opened.changed(self.store.folder)):
             sys.stderr.write(f"runyard: {path} has changed, so no kept partition is used\n")
-            self.store.clear()
             _opened.forget(self.store.folder)
+            self.store.clear()
         self._may_have_stale_stages = False
 
     def _key(self, stage: Stage, duckdb_version: str) -> str:
         # Another DuckDB may hash keys otherwise, and another runyard may write other files.
         versions = duckdb_version, _inspection.version()
-        key = digest(versions, self._surroundings, type(stage).__name__, stage.content())
+        surroundings = self._surroundings, _opened.generation(self.store.folder)
+        key = digest(versions, surroundings, type(stage).__name__, stage.content())
         # Two stages that are alive never share a folder, since either would remove it.
         while self._alive.setdefault(key, stage) is not stage:
             key = digest(key)

@@ -16,7 +16,7 @@ from typing import Any
 
 from ._store import token, write_whole
 
-PREFIX = "opened-"
+PREFIX, GENERATION = "opened-", "generation"
 # Code has a fingerprint of its own, and the system's files are no input.
 CODE = (".py", ".pyc")
 SYSTEM = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/")
@@ -80,6 +80,12 @@ def _changed_at(path: str) -> int:
         return 0
 
 
+def generation(folder: Path) -> str:
+    """It is another after each change, and so is every stage's key."""
+    return (folder / GENERATION).read_text() if (folder / GENERATION).exists() else ""
+
+
 def forget(folder: Path) -> None:
+    write_whole(folder / GENERATION, token().encode())
     for note in list(folder.glob(f"{PREFIX}*")):
         note.unlink(missing_ok=True)

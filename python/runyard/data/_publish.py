@@ -31,6 +31,11 @@ MODES = (None, "append", "overwrite")
 NOTICE = b"runyard has not finished writing this folder. Run its job again.\n"
 MARKER = INCOMPLETE.removesuffix(".parquet")
 DATA = {"parquet": "parquet|pq|parq", "json": "json|jsonl|ndjson", "csv": "csv|tsv"}
+EARLIER_RUN = "holds rows that this job wrote"
+REPLACE_OR_ADD = (
+    'give mode="overwrite" to replace all of its rows, or another job_name and mode="append" to '
+    "add to them"
+)
 
 
 class Delivery:
@@ -67,18 +72,22 @@ class Delivery:
                 self._refuse("holds an earlier job's result", both)
             is_repeated = self.key in manifest.writes or key in self.made or key in planned
             if entry.job == self.job and not is_repeated:
-                advice = (
-                    'give mode="overwrite" to replace them, or add to them with another job_name'
-                )
-                self._refuse(
-                    "holds rows that this job wrote by other steps in an earlier run", advice
-                )
+                self._refuse(f"{EARLIER_RUN} by other steps in an earlier run", REPLACE_OR_ADD)
             if entry.kind != self.layout.kind() and (entry.job != self.job or key in self.made):
                 advice = 'give another folder, or mode="overwrite"'
                 self._refuse(f"holds {entry.kind}, and this is {self.layout.kind()}", advice)
         if self.mode is None and (others := self.others(manifest, sizes)):
             advice = 'give another folder, or mode="append" to add to it'
             self._refuse(f"holds an earlier job's result, such as {min(others)}", advice)
+
+    def check_origin(self, origin: str) -> None:
+        """Other code or input may be a correction of an earlier run's write, or the next batch."""
+        if self.mode == "overwrite" or self.key in self.made:
+            return
+        entry = self.folder.manifest().writes.get(self.key)
+        if entry and entry.origin != origin and self.folder.sizes().keys() & entry.files.keys():
+            fault = f"{EARLIER_RUN} in an earlier run, with other code, variables or input"
+            self._refuse(fault, REPLACE_OR_ADD)
 
     def _refuse(self, fault: str, advice: str) -> NoReturn:
         raise BadInput(f"{self.folder.location} {fault}\n  help: {advice}")
@@ -95,8 +104,12 @@ class Publish(Stage):
     def follow(self, other: Stage) -> None:
         self._inputs.append(other)
 
+    def origin(self) -> str:
+        return self._inputs[0].key
+
     def content(self) -> object:
-        return self._inputs[0].key, self.destination.location, self.delivery.key, self.delivery.mode
+        replaces = self.delivery.mode == "overwrite"
+        return self.origin(), self.destination.location, self.delivery.key, replaces
 
     def forget_inputs(self) -> None:
         self._inputs = []
@@ -165,7 +178,10 @@ class Publish(Stage):
             if present.get(name) != output.size and not folder.link(output.path, name)
         ]
         folder.sync(new)
-        writes = {**kept, delivery.key: Entry(delivery.job, delivery.layout.kind(), new)}
+        writes = {
+            **kept,
+            delivery.key: Entry(delivery.job, delivery.layout.kind(), new, self.origin()),
+        }
         leaving = {**old.discarded, **listed}
         leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}
         if leaving:

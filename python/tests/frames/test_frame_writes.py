@@ -75,13 +75,56 @@ def loop(*arguments):
     return subprocess.run(words, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("factor", "mode"), [(1, None), (10, None), (1, "'overwrite'")])
+@pytest.mark.parametrize(("factor", "mode"), [(1, None), (10, "'overwrite'"), (1, "'overwrite'")])
 def test_a_resumed_job_doubles_no_row(factor, mode):
     assert loop(1, 1, mode).returncode == -9
     before = set(Path("out").glob("part-*"))
     assert loop(9, factor, mode).returncode == 0
     assert sorted(written()) == [factor, 2 * factor, 3 * factor]
     assert (before <= set(Path("out").glob("part-*"))) == (factor == 1)
+
+
+def failing(body):
+    """One run of a named job, which fails at its end."""
+    with init(job_name="again", data_root="root", max_workers=1) as session:
+        body(session)
+        raise KeyError
+
+
+@pytest.mark.parametrize("through", ["variable", "input", "opened"])
+def test_a_resumed_job_does_not_take_the_next_batch_for_a_correction(project, through):
+    def day(session, number):
+        frame, note = session.from_items([0]), str(project / "day")
+        if through == "variable":
+            frame = frame.map(lambda _: {"item": number})
+        elif through == "input":
+            pq.write_table(pa.table({"item": [number]}), "stage.parquet")
+            frame = session.read_parquet("stage.parquet")
+        else:
+            Path(note).write_text(str(number))
+            frame = frame.map(lambda _: {"item": int(Path(note).read_text())})
+        frame.write_parquet("out", mode="append")
+
+    with pytest.raises(KeyError):
+        failing(lambda session: day(session, 1))
+    with pytest.raises(BadInput, match="other code, variables or input"):
+        failing(lambda session: day(session, 2))
+    assert written() == [1]
+
+
+@pytest.mark.parametrize("folders", [["out"], ["between", "out"]])
+def test_a_resumed_job_does_not_rewrite_its_input_twice(sp, folders):
+    def scale(session):
+        for source, target in zip(["out", *folders], folders):
+            frame = session.read_parquet(source).map("item * 10 as item")
+            frame.write_parquet(target, mode="overwrite")
+
+    sp.from_items([1]).write_parquet("out")
+    with pytest.raises(KeyError):
+        failing(scale)
+    with pytest.raises(BadInput, match="may apply its steps twice"):
+        failing(scale)
+    assert written() == [10 ** len(folders)]
 
 
 def test_a_job_is_the_same_until_it_succeeds():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _arrow
+from . import _arrow, _objects
 from ._arrow import UNKNOWN, Stream
 from ._function import Function
 from ._steps import Step
@@ -86,9 +86,9 @@ class Apply(Step):
     def _call(self, function: Any, table: Any) -> Any:
         if self.method == "map_batches":
             return _arrow.as_table(function(table.combine_chunks()))
-        results = [function(row) for row in _arrow.to_rows(table)]
+        given: Iterator[Any] = (function(row) for row in _arrow.to_rows(table))
         if self.method == "filter":
-            return table.filter([bool(result) for result in results])
+            return table.filter([bool(result) for result in given])
         if self.method == "flat_map":
-            results = [row for rows in results for row in rows]
-        return _arrow.from_rows(results, self.schema, table.schema)
+            given = itertools.chain.from_iterable(given)
+        return _arrow.from_rows(list(map(_objects.copied, given)), self.schema, table.schema)

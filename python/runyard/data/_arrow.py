@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from . import _objects
 
 # The schema of rows that a function never made.
 UNKNOWN = pa.schema([])
@@ -53,11 +56,15 @@ def _plain(kind: Any) -> Any:
         return pa.struct([field.with_type(_plain(field.type)) for field in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.list_(_plain(kind.value_type))
-    return _replaced(kind, VIEWS)
+    return _replaced(kind, _without_view)
 
 
-def _replaced(kind: Any, others: Mapping[Any, Any]) -> Any:
-    """With other types in place of those, at any depth."""
+def _without_view(kind: Any) -> Any:
+    return next((new for old, new in VIEWS.items() if kind == old), kind)
+
+
+def _replaced(kind: Any, others: Callable[[Any], Any]) -> Any:
+    """With the type that `others` gives for each simple one, at any depth."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_replaced(field.type, others)) for field in kind])
     if pa.types.is_map(kind):
@@ -69,20 +76,46 @@ def _replaced(kind: Any, others: Mapping[Any, Any]) -> Any:
         field = kind.value_field.with_type(_replaced(kind.value_type, others))
         is_large = pa.types.is_large_list(kind)
         return pa.large_list(field) if is_large else pa.list_(field, getattr(kind, "list_size", -1))
-    return next((new for old, new in others.items() if kind == old), kind)
+    return others(kind)
 
 
 def _is_list(kind: Any) -> bool:
     return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
 
 
-def _with(schema: Any, others: Mapping[Any, Any]) -> Any:
+def _with(schema: Any, others: Callable[[Any], Any]) -> Any:
     return pa.schema([it.with_type(_replaced(it.type, others)) for it in schema], schema.metadata)
 
 
 def without_halves(schema: Any) -> Any:
     """DuckDB has no float16."""
-    return _with(schema, {pa.float16(): pa.float32()})
+    return _with(schema, lambda kind: pa.float32() if kind == pa.float16() else kind)
+
+
+def in_microseconds(schema: Any, is_cut: Callable[[Any], bool]) -> Any:
+    """With microseconds in the types of nanoseconds for which `is_cut` is true."""
+
+    def coarser(kind: Any) -> Any:
+        if getattr(kind, "unit", "") != "ns" or not is_cut(kind):
+            return kind
+        if pa.types.is_timestamp(kind):
+            return pa.timestamp("us", kind.tz)
+        return pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
+
+    return _with(schema, coarser)
+
+
+def check_microseconds(rows: Any, coarse: Any, reader: str) -> None:
+    """Raises if a value does not fit the schema that `in_microseconds` has made of its own."""
+    for column, field in zip(rows.columns, coarse):
+        try:
+            if column.type != field.type:
+                column.cast(field.type)
+        except pa.ArrowInvalid:
+            raise ValueError(
+                f"the column {field.name!r} has nanoseconds, which {reader} drops from a "
+                f"{column.type}\n  help: leave it out, or cast it to integers or microseconds"
+            ) from None
 
 
 def bare(schema: Any) -> Any:
@@ -146,7 +179,23 @@ def with_integers(table: Any) -> Any:
     return table
 
 
+def to_pandas(table: Any) -> Any:
+    """Integers beside nulls become floats, as is usual there, unless that could round one."""
+    import pandas as pd
+    import pyarrow.compute as pc
+
+    table = with_integers(table)
+    frame = table.to_pandas()
+    nullable = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    for place, column in enumerate(table.columns):
+        may_round = pa.types.is_integer(column.type) and 0 < column.null_count < len(column)
+        if may_round and max(map(abs, pc.min_max(column).as_py().values())) > 2**53:
+            frame.isetitem(place, column.to_pandas(types_mapper=nullable.get).array)
+    return frame
+
+
 def to_rows(table: Any) -> list[dict[str, Any]]:
+    check_microseconds(table, in_microseconds(table.schema, pa.types.is_time), "Python")
     rows: list[dict[str, Any]] = table.to_pylist()
     for name in [field.name for field in table.schema if field.type == pa.decimal128(38, 0)]:
         for row in rows:
@@ -198,6 +247,8 @@ def _check_kept(values: Sequence[Any], kind: Any, name: str) -> None:
             lost = (
                 it for it in times if it.microsecond % {"s": 10**6, "ms": 1000}.get(kind.unit, 1)
             )
+    if getattr(kind, "unit", "ns") != "ns":
+        lost = itertools.chain(lost, filter(_objects.nanoseconds, values))
     for value in lost:
         raise TypeError(f"{name} has {value!r}, which the schema's {kind} would change")
 
@@ -217,19 +268,30 @@ def _column(values: Sequence[Any], name: str, origin: Any) -> Any:
         raise
     if pa.types.is_decimal128(column.type):  # Its digits would differ from batch to batch.
         return column.cast(pa.decimal128(38, column.type.scale))
-    return column
+    kind = _objects.exact_type(values, column.type, name)
+    return column if kind == column.type else pa.array(values, kind)
 
 
 def as_table(value: Any) -> Any:
     table = _table(value)
-    return conform(table, _with(table.schema, VIEWS))
+    return conform(table, _with(table.schema, _without_view))
+
+
+def _from_pandas(frame: Any) -> Any:
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    for place, field in enumerate(table.schema):
+        if (column := frame.iloc[:, place]).dtype == object:
+            kind = _objects.exact_type(column.dropna().tolist(), field.type, field.name)
+            if kind != field.type:
+                table = table.set_column(place, field.name, pa.array(column, kind))
+    return table
 
 
 def _table(value: Any) -> Any:
     if isinstance(value, pa.Table):
         return value
     if type(value).__module__.startswith("pandas") and hasattr(value, "columns"):
-        return pa.Table.from_pandas(value, preserve_index=False)
+        return _from_pandas(value)
     if isinstance(value, dict) or hasattr(value, "__arrow_c_stream__"):
         return pa.table(value)
     raise TypeError(f"a pyarrow.Table is needed, and this is {value!r:.80}")

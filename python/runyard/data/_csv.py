@@ -60,7 +60,10 @@ class CsvFiles(TextFiles):
                     raise
                 return {}
 
-        return _csv_layout.dialect(start, given, sniff), start
+        layout = _csv_layout.dialect(start, given, sniff)
+        if layout["delim"] in ("\t", r"\t") and layout["quote"] == '"' and "quote" not in given:
+            _csv_layout.check_quotes(file.path, start)
+        return layout, start
 
     def _call(self, function: str, file: File, scratch: Path, options: Layout) -> str:
         path, codec = self._readable(file, scratch)
@@ -132,6 +135,12 @@ class CsvFiles(TextFiles):
                 options["header"] = True
         sniffed = self._sniff(file, cursor, scratch, options)
         layout["header"] = sniffed["HasHeader"]
+        is_guessed = rows and "header" not in options and "names" not in options
+        if is_guessed and not layout["header"] and _csv_layout.may_be_header(rows):
+            raise BadInput(
+                f"{file.path}:{rows[0][0]} may be a header or a row\n"
+                "  help: give header=True or header=False"
+            )
         # To DuckDB, an infinity among numbers is text.
         infinite = {n for _, cells in rows[1:] for n, it in enumerate(cells) if it in INFINITIES}
         infinite = set() if self.given.get("all_varchar") else infinite
@@ -204,11 +213,14 @@ class CsvFiles(TextFiles):
         words = [cell.lower() for cell in rows[0][1]]
         known = [word for word in words if word in names]
         is_moved = any(word in names and word != name for word, name in zip(words, names))
-        if is_moved if layout.get("header") else len(set(known)) > len(names) / 2:
+        is_text = not any(map(NUMBER.fullmatch, words))
+        is_header = len(set(known)) > len(names) / 2 or (bool(known) and is_text)
+        if is_moved if layout.get("header") else is_header:
             missing = next((names[it] for it in names if it not in known), known[0])
             raise BadInput(
                 f"the header of {file.path} does not have the column {missing!r} once\n  help: "
-                "use its names in the schema, or give header=False and skip=1 to go by position"
+                "use its names in the schema, or give header=False and skip=1 to go by position; "
+                "if that line is a row, give only header=False"
             )
         return {"header": False, **layout}, list(self.types)
 

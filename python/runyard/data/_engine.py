@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from . import _files
+from . import _arrow, _files
 from ._arrow import TYPES, UNKNOWN, Stream, bare, conform, without_halves
 from ._sql import identifier
 
@@ -29,6 +31,8 @@ NO_COLUMNS = "__no_columns__"
 IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "enum"], "VARCHAR")
 IN_ARROW["variant"] = "JSON"
 IN_PARQUET = {"hugeint": "DECIMAL(38,0)", "uhugeint": "VARCHAR"}
+COLLATE = re.compile(r"\bcollate\b", re.IGNORECASE)
+READER = f"DuckDB {duckdb.__version__}"
 
 
 def task_memory() -> int:
@@ -84,6 +88,14 @@ def retyped(kind: Any, carriers: Mapping[str, str]) -> str:
     return f"{inner[0]}[{kind.children[1][1] if kind.id == 'array' else ''}]"
 
 
+@functools.cache
+def drops_nanoseconds(kind: Any) -> bool:
+    """Of that type of Arrow's. Each version of DuckDB keeps them in more types."""
+    with connect() as database:
+        database.register("probe", Scannable(pa.schema([("value", kind)]), lambda: iter(())))
+        return not str(database.sql("from probe").types[0]).endswith("_NS")
+
+
 class Scannable:
     """DuckDB would pass a reader to `pyarrow.dataset`, which reads ahead and imports pandas."""
 
@@ -106,6 +118,7 @@ class Query:
     def __init__(self, database: Any) -> None:
         self.cursor = database.cursor()
         self.labels: list[str] = []
+        self._may_collate = False
 
     def name(self, relation: Any) -> str:
         name = f"frame_{next(self._numbers)}"
@@ -113,6 +126,7 @@ class Query:
         return name
 
     def view(self, sql: str) -> str:
+        self._may_collate |= bool(COLLATE.search(sql))
         relation = self.cursor.sql(sql)
         if relation is None:
             raise ValueError("its last statement gives no rows; end it with a select")
@@ -128,11 +142,34 @@ class Query:
         found = zip(relation.columns, relation.types)
         return {name: kind for name, kind in found if name != NO_COLUMNS}
 
+    def collation(self, view: str, text: str) -> str:
+        """The clause of an expression of text, if it has one. Only a table's definition says."""
+        if not self._may_collate:
+            return ""
+        table = f"collated_{next(self._numbers)}"
+        self.cursor.execute(f"create temp table {table} as select {text} as c from {view} limit 0")
+        definition = f"select sql from duckdb_tables() where table_name = '{table}'"
+        found = re.search(r"( COLLATE .*)\);", self.cursor.execute(definition).fetchall()[0][0])
+        return found[1] if found else ""
+
     def scan(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> str:
         if not schema:
             return self.view(f"select null as {NO_COLUMNS} where false")
+        spellings: dict[str, str] = {}
+        for name in schema.names:
+            if (other := spellings.setdefault(name.lower(), name)) != name and name.isascii():
+                fault = f"the columns {other!r} and {name!r} differ only in case, which SQL ignores"
+                raise ValueError(f"{fault}\n  help: rename one")
         plain = without_halves(schema)
-        view = self.name(Scannable(plain, lambda: (conform(it, plain) for it in batches())))
+        coarse = _arrow.in_microseconds(plain, drops_nanoseconds)
+
+        def checked() -> Iterator[Any]:
+            for batch in (conform(it, plain) for it in batches()):
+                if coarse != plain:
+                    _arrow.check_microseconds(batch, coarse, READER)
+                yield batch
+
+        view = self.name(Scannable(plain, checked))
         if TYPES not in (schema.metadata or {}):
             return view
         return self.view(self._cast(view, json.loads(schema.metadata[TYPES])))
@@ -148,7 +185,10 @@ class Query:
         return f"select {', '.join(columns)} from {view}"
 
     def export(self, view: str) -> Stream:
-        types = [str(kind) for kind in self.types(view).values()]
+        types = [
+            str(kind) + (self.collation(view, identifier(name)) if kind.id == "varchar" else "")
+            for name, kind in self.types(view).items()
+        ]
         if not types:
             return Stream(UNKNOWN, iter(()))
         reader = self.cursor.sql(self.carried(view, IN_ARROW)).arrow(BATCH_ROWS)

@@ -22,6 +22,8 @@ COMPRESSED = r"\.(gz|zstd?|bz2|xz|lz4)$"
 # Nobody takes these for a part of the data.
 NOTES = re.compile(r"(/(readme|license|notes)[^/]*|\.(md|crc|md5|sha\d*|ya?ml))$", re.IGNORECASE)
 FORMATS = (".parquet", ".csv", ".tsv", ".json", ".jsonl")
+# A folder named _KEY=VALUE has rows.
+HIDDEN = re.compile(r"/(\.|_(?![^/]*=[^/]*/))")
 WILDCARD = re.compile(r"[*?[]")
 
 
@@ -92,7 +94,7 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
 
 
 def _data_among(files: list[File], folder: str, suffixes: Sequence[str]) -> list[File]:
-    shown = [file for file in files if not re.search("/[._]", file.path[len(folder) :])]
+    shown = [file for file in files if not HIDDEN.search(file.path[len(folder) :])]
     data = [file for file in shown if _is_data(file.path[len(folder) :], suffixes)]
     others = sorted(file for file in shown if not _is_data(file.path, (*suffixes, *FORMATS)))
     others = [file for file in others if file.size and not NOTES.search(file.path)]

@@ -396,7 +396,7 @@ class DataFrame:
         return table.replace_schema_metadata()
 
     def to_pandas(self) -> pandas.DataFrame:
-        return _arrow.with_integers(self.to_arrow()).to_pandas()
+        return _arrow.to_pandas(self.to_arrow())
 
     def _then(
         self, method: str, step: Step, options: Mapping[str, Any], partitions: int | None = None

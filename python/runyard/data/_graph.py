@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _chance, _keys, _syntax
+from . import _chance, _engine, _keys, _syntax
 from ._apply import Apply
 from ._groups import Grouping
 from ._joins import RIGHT, Pairing
@@ -94,6 +94,14 @@ def in_order(targets: Sequence[Step], *, past_stored: bool = False) -> list[Step
 def _sql_of(step: Step) -> str:
     is_sql = isinstance(step, (Sql, Shuffle, Sort, _keys.Order, Join, Group))
     return step.summary() if is_sql else ""
+
+
+def may_have_collation(step: Step) -> bool:
+    """Whether a step before it may have given a column one."""
+    makers = (Sql, Group)
+    before = (it for it in in_order(step.inputs, past_stored=True) if isinstance(it, makers))
+    selects = (it for it in before if not (isinstance(it, Sql) and it.is_filter))
+    return any(_engine.COLLATE.search(it.summary()) for it in selects)
 
 
 def keeps_order(step: Step) -> bool:

@@ -81,7 +81,7 @@ class Grouping(NamedTuple):
         if not select or self.columns() is None:
             return None
         assert self.aggregates
-        if "collate" in self.aggregates.lower():  # A shuffle does not carry a collation.
+        if "collate" in self.aggregates.lower():  # Not every aggregate keeps a collation.
             return None
         known, count = {*MERGES, *MEANS}, 0
         for it in _syntax.expressions(select, stop_at=known):
@@ -104,6 +104,11 @@ class Grouping(NamedTuple):
             return [(identifier(name),) * 2 for name in columns]
         found = []
         for term in _keys.terms(self.keys, columns):
+            if term.isdecimal() and term not in columns:  # As in `sort`, it is a column's place.
+                if not 0 < int(term) <= len(columns):
+                    raise ValueError(f"the key {term} is not the place of one of {columns}")
+                found.append((identifier(columns[int(term) - 1]),) * 2)
+                continue
             value = column_or_expression(term, columns)
             alias = None if value == identifier(term) else ALIAS.fullmatch(term)
             value = column_or_expression(alias[1], columns) if alias else value

@@ -94,7 +94,10 @@ def check_alike(query: Query, sides: Sequence[tuple[Hashed, str | None]]) -> Non
 
     Each side may have a view of this partition as it was hashed, in which the values can show that.
     """
-    advice = "help: use frame.join(other, on=...), or cast the keys to one type before repartition"
+    advice = (
+        "help: use frame.join(other, on=...), or cast the keys to one type before repartition, "
+        "and list them in the same order"
+    )
     for ours, view in sides:
         for theirs, _ in sides:
             if len(ours.keys) != len(theirs.keys):

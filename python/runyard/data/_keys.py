@@ -108,9 +108,16 @@ class ByHash(Route):
 
     def bucket(self, query: Query, views: list[str]) -> str:
         keys = expressions(query, views[0], self.keys)
-        hashes = map(portable_hash, keys, types_of(query, views[0], keys))
+        types = types_of(query, views[0], keys)
+        for key, kind in zip(keys, types):
+            if kind.id == "varchar" and query.collation(views[0], key):
+                advice = "hash by a value that equal keys share, such as lower(KEY)"
+                raise ValueError(f"the key {key} has a collation\n  help: {advice}")
+        hashes = list(map(portable_hash, keys, types))
+        if len(hashes) > 1:  # Frames that list the same keys in another order must match.
+            hashes = [" + ".join(f"(hash({it}) >> 16)" for it in hashes)]
         # Hashed again, or a partition's keys would crowd into a part of DuckDB's own hash tables.
-        return f"hash({', '.join(hashes)}) % {self.count}"
+        return f"hash({hashes[0]}) % {self.count}"
 
 
 class ByValue(Route):

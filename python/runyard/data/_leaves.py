@@ -95,6 +95,8 @@ def _check(files: Sequence[File]) -> None:
     for file in (file for file in files if not file.path.startswith(S3)):
         if not Path(file.path).exists():
             advice = "every node needs the inputs at the same path; a container needs mounts=[...]"
+            if Path(file.path).parent.is_dir():
+                advice = f"if it was removed or overwritten, read the folder again; {advice}"
             raise OSError(f"{socket.gethostname()} has no {file.path}\n  help: {advice}")
         if Path(file.path).stat().st_size != file.size:
             raise OSError(f"{file.path} has changed since it was listed\n  help: read it again")

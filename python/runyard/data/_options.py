@@ -79,7 +79,8 @@ def size(name: str, value: object, *, least: int) -> int:
         base = 1000 if found[3] == "b" else 1024
         count = float(found[1]) * base ** " kmgtp".index(found[2] or " ")
     if not least <= count < 1 << 60:
-        raise BadInput(f"{name} is {value!r}\n  help: give bytes, or text such as 512M or 4G")
+        advice = f"give bytes, or text such as 512M or 4G; the least is {least} bytes"
+        raise BadInput(f"{name} is {value!r}\n  help: {advice}")
     return int(count)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
-from . import _arrow, _csv, _json, _options, _planner, _sources
+from . import _arrow, _csv, _json, _objects, _options, _planner, _sources
 from ._driver import Driver
 from ._ending import Ending, is_failure
 from ._files import Location
@@ -104,7 +104,7 @@ class Session:
         """Each dict is a row. Other values go in the column `item`."""
         if isinstance(items, (str, bytes, Mapping)) or not isinstance(items, Iterable):
             raise BadInput(f"from_items takes a list, and not a {type(items).__name__}")
-        rows = list(items)
+        rows = list(map(_objects.copied, items))
         if rows and not isinstance(rows[0], dict):
             rows = [{"item": item} for item in rows]
         try:

@@ -20,6 +20,7 @@ from ._sql import call, column_or_expression, identifier, literal, no_rows
 
 FILES_AT_ONCE = 16
 MAY_ROUND = re.compile("FLOAT|DOUBLE|DECIMAL|TIMESTAMP")
+DURATION = re.compile(r"duration\[\w+\]")
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
 
 
@@ -130,6 +131,12 @@ class ParquetFiles(Source):
         self.has_row_numbers = any("file_row_number" in names for names in self.names)
         for file, schema in kinds.values():
             self._check_digits(file, schema)
+        self._check_units(list(kinds.values()))
+        # For each example, its columns with nanoseconds.
+        self.fine = {
+            file: pa.schema(it for it in self._chosen(schema) if "[ns" in str(it.type))
+            for file, schema in kinds.values()
+        }
         # For each example, the columns that need a checked cast.
         self.casts: dict[File, dict[str, tuple[str, str]]] = {}
         self.types: dict[str, str] = {}
@@ -141,9 +148,50 @@ class ParquetFiles(Source):
     def _has_all(self, columns: Iterable[str]) -> bool:
         return all(name.lower() in names for name in columns for names in self.names)
 
-    def _check_digits(self, file: File, schema: Any) -> None:
+    def _chosen(self, schema: Any) -> list[Any]:
         chosen = " ".join(self.columns).lower() or "*"
-        for field in (it for it in schema if "*" in chosen or it.name.lower() in chosen):
+        return [it for it in schema if "*" in chosen or it.name.lower() in chosen]
+
+    def _check_units(self, kinds: list[tuple[File, Any]]) -> None:
+        """DuckDB reads a duration as a count, whatever its unit."""
+        seen: dict[str, tuple[File, Any]] = {}
+        for file, schema in kinds:
+            for field in (it for it in self._chosen(schema) if DURATION.search(str(it.type))):
+                first, known = seen.setdefault(field.name.lower(), (file, field.type))
+                if DURATION.findall(str(known)) != DURATION.findall(str(field.type)):
+                    raise BadInput(
+                        f"the column {field.name!r} is {field.type} in {file.path}, and {known} "
+                        f"in {first.path}\n  help: read them apart, and scale them to one unit"
+                    )
+
+    def _check_nanoseconds(self, file: File, rows: range | None = None) -> None:
+        """pandas writes such types for any time, so only the values can tell."""
+
+        def is_cut(kind: Any) -> bool:
+            return not pa.types.is_duration(kind) and _engine.drops_nanoseconds(kind)
+
+        fine = self.fine[self.example_of[file]]
+        coarse = _arrow.in_microseconds(fine, is_cut)
+        if not (names := [it.name for it, other in zip(fine, coarse) if it != other]):
+            return
+        import pyarrow.parquet as pq
+
+        system, path = _files.file_system(file.path)
+        with system.open_input_file(path) as opened:
+            reader, stop = pq.ParquetFile(opened), 0
+            for group in range(reader.num_row_groups):
+                start, stop = stop, stop + reader.metadata.row_group(group).num_rows
+                if rows is not None and (stop <= rows.start or rows.stop <= start):
+                    continue
+                for batch in reader.iter_batches(row_groups=[group], columns=names):
+                    wanted = _arrow.in_microseconds(batch.schema, is_cut)
+                    try:
+                        _arrow.check_microseconds(batch, wanted, _engine.READER)
+                    except ValueError as error:
+                        raise BadInput(f"{file.path}: {error}, or use DuckDB 2") from None
+
+    def _check_digits(self, file: File, schema: Any) -> None:
+        for field in self._chosen(schema):
             if any(int(it) > 38 for it in re.findall(r"decimal256\((\d+)", str(field.type))):
                 raise BadInput(
                     f"the column {field.name!r} of {file.path} is {field.type}, and DuckDB keeps "
@@ -210,6 +258,8 @@ class ParquetFiles(Source):
         return no_rows({**own, **self.hive})
 
     def selects(self, files: Sequence[File], cursor: Any, scratch: Path) -> list[str]:
+        for file in files:
+            self._check_nanoseconds(file)
         runs = itertools.groupby(files, lambda file: self.example_of[file])
         return [self._select(list(run)) for _, run in runs]
 
@@ -234,6 +284,7 @@ class ParquetFiles(Source):
         return f"select {columns} from {call('read_parquet', _patterns(files), **how)}"
 
     def some_rows(self, file: File, start: int, stop: int) -> str:
+        self._check_nanoseconds(file, range(start, stop))
         if self.has_row_numbers:  # The file's own column hides DuckDB's.
             return f"{self._select([file])} limit {stop - start} offset {start}"
         return f"{self._select([file])} where file_row_number between {start} and {stop - 1}"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from . import _chance, _cuts, _groups, _joins, _keys, _sinks
+from . import _chance, _cuts, _engine, _groups, _joins, _keys, _sinks
 from ._cuts import fit, is_plain, keep, part_of, project, read, regroup, shuffle, spread
-from ._graph import Group, Join, Sort, Union, needed_of
+from ._graph import Group, Join, Sort, Union, may_have_collation, needed_of
 from ._joins import LEFT, RIGHT
 from ._leaves import Read, Scan, Stored
 from ._stages import Compute, Upload
@@ -54,10 +53,11 @@ def _count(step: Step, *inputs: Step) -> int:
     return step.partitions if step.partitions > 1 else max(it.partitions for it in inputs)
 
 
-def _cannot_be_hashed(keys: Sequence[str]) -> bool:
+def _cannot_be_hashed(step: Step, keys: Sequence[str]) -> bool:
     """Some versions of DuckDB hash text without regard to its collation."""
     text = " ".join(keys)
-    return bool(re.search(r"\bcollate\b", text, re.IGNORECASE) or _chance.RANDOM_SQL.search(text))
+    is_collated = _engine.COLLATE.search(text) or may_have_collation(step)
+    return bool(is_collated or _chance.RANDOM_SQL.search(text))
 
 
 def join(step: Join, inputs: Sequence[Step], wanted: Columns, run: Run) -> Step:
@@ -67,7 +67,7 @@ def join(step: Join, inputs: Sequence[Step], wanted: Columns, run: Run) -> Step:
         for side, rows in enumerate(inputs)
     ]
     count = _count(step, *sides)
-    if count == 1 or _cannot_be_hashed(pairing.keys[LEFT] + pairing.keys[RIGHT]):
+    if count == 1 or _cannot_be_hashed(step, pairing.keys[LEFT] + pairing.keys[RIGHT]):
         # DuckDB knows the sizes of files, and not those of streams.
         is_known = all(
             isinstance(it, Scan) for side in sides for it in side.fused() if not it.inputs
@@ -115,7 +115,7 @@ def group(step: Group, rows: Step, run: Run) -> Step:
     has_keys = bool(grouping.keys) or grouping.aggregates is None
     count = _count(step, rows) if has_keys else 1
     is_one_task = rows.partitions == count == 1
-    if is_one_task or grouping.needs_all_groups() or _cannot_be_hashed(grouping.keys):
+    if is_one_task or grouping.needs_all_groups() or _cannot_be_hashed(step, grouping.keys):
         return fit(step, part_of(step, whole, _one(step, rows)))
     split = grouping.split()
     may_shrink = bool(split) or grouping.ignores_repeats()

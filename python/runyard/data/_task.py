@@ -273,7 +273,9 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
         ):
             return Outcome(None, task.inferred, str(error), _engine.task_memory())
         is_sqls = isinstance(error.__cause__, _engine.duckdb.Error)
-        if is_sqls and any(map(_arrow.is_vague, task.inferred.values())):
+        # A function may give the missing column, or a wider type, in another partition.
+        is_unbound = isinstance(error.__cause__, _engine.duckdb.BinderException)
+        if is_sqls and any(is_unbound or _arrow.is_vague(it) for it in task.inferred.values()):
             return Outcome(None, task.inferred, str(error))
         raise
     finally:

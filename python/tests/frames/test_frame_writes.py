@@ -112,6 +112,22 @@ def test_a_resumed_job_does_not_take_the_next_batch_for_a_correction(project, th
     assert written() == [1]
 
 
+def test_a_resumed_job_knows_its_writes_of_many_stages():
+    def batches(session):
+        frame = session.from_items([1, 2]).repartition(2)
+        for _ in range(2):
+            joined = frame.join(frame.distinct(), "item", how="outer")
+            joined.sample(1).sort("item").write_parquet("out")
+
+    files = []
+    for _ in range(2):
+        with pytest.raises(KeyError):
+            failing(batches)
+        files.append(set(Path("out").glob("part-*")))
+    assert files[0] == files[1]
+    assert written() == [1, 2, 1, 2]
+
+
 @pytest.mark.parametrize("folders", [["out"], ["between", "out"]])
 def test_a_resumed_job_does_not_rewrite_its_input_twice(sp, folders):
     def scale(session):

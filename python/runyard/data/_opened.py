@@ -1,4 +1,4 @@
-"""The files that a named job's functions open by themselves, such as a model's weights.
+"""The files that a named job's functions open or list by themselves, such as a model's weights.
 
 A worker may keep what it has read for later tasks, so a change to one voids all kept partitions.
 """
@@ -21,7 +21,7 @@ PREFIX, GENERATION = "opened-", "generation"
 CODE = (".py", ".pyc")
 SYSTEM = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/")
 
-# Each path, and whether it was opened for writing.
+# Each path, and whether it was opened for writing. A folder that was listed ends in a slash.
 _opens: set[tuple[str, bool]] = set()
 
 
@@ -30,6 +30,10 @@ def _listen() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
             _opens.add((os.fsdecode(arguments[0]), arguments[2] & os.O_ACCMODE != os.O_RDONLY))
+        elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if "importlib" not in caller:  # Imports list the folders of code.
+                _opens.add((os.path.join(os.fsdecode(arguments[0] or "."), ""), False))  # noqa: PTH118
 
     sys.addaudithook(hook)
 
@@ -52,7 +56,8 @@ def noted_in(folder: Path, began: int) -> Iterator[None]:
 
 def _as_in_project(path: str) -> str:
     """A worker's folder may be a snapshot of the caller's."""
-    return os.path.abspath(path).removeprefix(f"{Path.cwd()}/")  # noqa: PTH100
+    whole = os.path.abspath(path) + "/" * path.endswith("/")  # noqa: PTH100
+    return whole.removeprefix(f"{Path.cwd()}/")
 
 
 def changed(folder: Path) -> str | None:
@@ -64,7 +69,7 @@ def changed(folder: Path) -> str | None:
             began, opens = json.loads(note.read_bytes())
             for path, writes in opens:
                 if writes:
-                    written.add(path)
+                    written.update([path, f"{Path(path).parent}/"])
                 else:
                     read[path] = min(began, read.get(path, began))
     return next((it for it in read if it not in written and _changed_at(it) > read[it]), None)
@@ -75,7 +80,8 @@ def _changed_at(path: str) -> int:
     try:
         links = [part for part in (Path(path), *Path(path).parents) if part.is_symlink()]
         times = [link.lstat().st_mtime_ns for link in links]
-        return max([Path(path).stat().st_ctime_ns, *times]) if Path(path).is_file() else 0
+        is_input = Path(path).is_file() or path.endswith("/")
+        return max([Path(path).stat().st_ctime_ns, *times]) if is_input else 0
     except OSError:
         return 0
 

@@ -91,7 +91,7 @@ def failing(body):
         raise KeyError
 
 
-@pytest.mark.parametrize("through", ["variable", "input", "opened"])
+@pytest.mark.parametrize("through", ["variable", "input", "opened", "listed"])
 def test_a_resumed_job_does_not_take_the_next_batch_for_a_correction(project, through):
     def day(session, number):
         frame, note = session.from_items([0]), str(project / "day")
@@ -100,6 +100,9 @@ def test_a_resumed_job_does_not_take_the_next_batch_for_a_correction(project, th
         elif through == "input":
             pq.write_table(pa.table({"item": [number]}), "stage.parquet")
             frame = session.read_parquet("stage.parquet")
+        elif through == "listed":
+            Path(note, str(number)).mkdir(parents=True)
+            frame = frame.map(lambda _: {"item": len(list(Path(note).iterdir()))})
         else:
             Path(note).write_text(str(number))
             frame = frame.map(lambda _: {"item": int(Path(note).read_text())})
@@ -185,3 +188,9 @@ def test_formats_and_sizes_of_files(sp, method, options, suffix):
     assert min(sizes[:-1]) > 40 << 10
     for folder in ("whole", "out"):
         assert duckdb.sql(f"from '{folder}/*.{suffix}'").fetchall() == duckdb.sql(query).fetchall()
+
+
+def test_csv_is_read_back_with_its_empty_text_and_nulls(sp):
+    rows = [{"a": "", "b": 1}, {"a": None, "b": None}, {"a": "x", "b": 2}]
+    sp.from_items(rows).write_csv("out")
+    assert sp.read_csv("out", allow_quoted_nulls=False, skip_empty_rows=False).take_all() == rows

@@ -35,7 +35,8 @@ fn record(sandbox: &Sandbox) -> Record {
 /// It logs a bad loss, has the quota used up, and logs a good one. Then it runs its arguments.
 const TRAINER: &str = r#"#!/bin/sh
 echo first; echo '{"loss": 9}' >> "$RUNYARD_METRICS"
-until [ -s "$RUNYARD_HOME/runs/$RUNYARD_RUN_ID/logs/rank0.attempt0.metrics" ]; do sleep 0.02; done
+log=$RUNYARD_HOME/runs/$RUNYARD_RUN_ID/logs/rank0.attempt0
+until [ -s "$log.metrics" ] && [ -s "$log.stdout" ]; do sleep 0.02; done
 touch full
 echo second; echo '{"loss": 1}' >> "$RUNYARD_METRICS"
 until grep -q quota "$RUNYARD_HOME/runs/$RUNYARD_RUN_ID/backend.0.log"; do sleep 0.05; done
@@ -80,9 +81,14 @@ fn output_that_is_nowhere_is_marked_as_a_gap() {
     sandbox.write("train.sh", TRAINER);
     let id = sandbox.run(&["run", "-d", "./train.sh", "true"]).id();
     sandbox.run(&["wait", &id]).expect(0);
-    let logs =
-        sandbox.run(&["logs", &id]).expect(0).says("7 byte(s) of rank 0's stdout in attempt 0 are missing");
-    assert_eq!(logs.stdout, "first\nlast\n");
+    let logs = sandbox.run(&["logs", &id]).expect(0);
+    // The last line is saved only if the agent has learnt by then that this file is refused too.
+    let missing = match logs.stdout.as_str() {
+        "first\nlast\n" => "second\n",
+        "first\n" => "second\nlast\n",
+        other => panic!("{other:?}"),
+    };
+    logs.says(&format!(" {} byte(s) of rank 0's stdout in attempt 0 are missing", missing.len()));
     assert!(sandbox.run(&["why", &id]).stdout.contains("rank 0's metrics in attempt 0 are missing"));
     assert!(record(&sandbox).metrics().has_gap().unwrap());
 }

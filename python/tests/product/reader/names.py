@@ -9,6 +9,7 @@ from torchx import specs
 
 Path("in").mkdir(exist_ok=True)
 pyarrow.parquet.write_table(pyarrow.table({"key": [1, 2, 1], "x": [3, 4, 5]}), "in/a.parquet")
+Path("posts.jsonl").write_text('{"id": 1, "text": "a"}\n{"id": \n')
 app = specs.AppDef("train", [specs.Role("train", "", entrypoint="python3", args=["train.py"])])
 loader, loss, manifest = range(3), 0.5, Path("manifest.txt")
 load, embed = str.upper, len

@@ -35,15 +35,25 @@ pub fn name(claim: &Value) -> &str {
     claim["metadata"]["name"].as_str().unwrap_or_default()
 }
 
-/// Refuses a claim that is to be one run's, and is there already as another's.
-pub async fn check(cluster: &Cluster, claim: &Value, launch: u32) -> Result<()> {
-    let Some(run) = claim["metadata"]["labels"][names::RUN].as_str() else { return Ok(()) };
+/// Returns whether the claim is there. Refuses one that is on its way out, or is to be this run's and is another's.
+pub async fn check(cluster: &Cluster, claim: &Value, launch: u32) -> Result<bool> {
     let Some(found) = ask(cluster.api::<PersistentVolumeClaim>().get_opt(name(claim))).await? else {
-        return Ok(());
+        return Ok(false);
     };
+    if found.metadata.deletion_timestamp.is_some() {
+        return Err(Invalid::new(format!("the claim {} is being deleted", name(claim)))
+            .help("wait until the pods that use it have gone")
+            .into());
+    }
+    let Some(run) = claim["metadata"]["labels"][names::RUN].as_str() else { return Ok(true) };
     let owner = found.labels().get(names::RUN);
-    if owner.map_or(launch > 0, |owner| owner == run) {
-        return Ok(());
+    // A claim that an older runyard made has no such label.
+    let is_ours_unlabelled = match claim["metadata"]["ownerReferences"][0]["uid"].as_str() {
+        Some(uid) => found.owner_references().iter().any(|owner| owner.uid == uid),
+        None => launch > 0,
+    };
+    if owner.map_or(is_ours_unlabelled, |owner| owner == run) {
+        return Ok(true);
     }
     let (name, whose) = (name(claim), owner.map_or("an earlier run", String::as_str));
     Err(Invalid::new(format!("the claim {name} exists already, with the files of {whose}"))
@@ -56,8 +66,11 @@ pub async fn check(cluster: &Cluster, claim: &Value, launch: u32) -> Result<()> 
 
 /// Returns whether the claim is new.
 pub async fn make(cluster: &Cluster, claim: &Value, launch: u32) -> Result<bool> {
-    if cluster.ensure(claim).await? {
-        return Ok(true);
+    // One that had the name may go between the two requests.
+    while !cluster.ensure(claim).await? {
+        if check(cluster, claim, launch).await? {
+            return Ok(false);
+        }
     }
-    check(cluster, claim, launch).await.map(|()| false)
+    Ok(true)
 }

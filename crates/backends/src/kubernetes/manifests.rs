@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::account::Access;
 use super::bundle::{Bundle, PIECE_BYTES};
 use super::files::{self, Keeping};
-use super::{claims, names, pod_group, settings, store, template};
+use super::{claims, names, pod_group, settings, store, template, variables};
 use crate::{Error, Request, Result, options};
 
 /// How many new pods a node may be given, for evictions, requeues and lost machines together.
@@ -73,14 +73,13 @@ impl Manifests {
         let service =
             json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {names::TAG: tag}});
         let frozen_plan = json!({"immutable": true, "stringData": {names::PLAN_KEY: plan_json}});
-        let mut supports = vec![
-            object("v1", "Secret", &names::plan(&name), frozen_plan),
-            object("v1", "Service", &name, json!({"spec": service})),
-        ];
+        let mut frozen_plan = object("v1", "Secret", &names::plan(&name), frozen_plan);
 
         let keep = options::duration(&plan.options, "keep").map(|keep| keep.0.as_secs().min(i32::MAX as u64));
         let mut jobs = Vec::new();
         for (number, (role, nodes)) in plan.node_ranges().enumerate() {
+            let mut pod = template::node(request, role, nodes.start, &bundles)?;
+            variables::hide(&mut pod, &mut frozen_plan);
             let spec = json!({
                 "completionMode": "Indexed",
                 "completions": role.nodes,
@@ -90,7 +89,7 @@ impl Manifests {
                 // A pod on a dead machine stays Terminating. The lead admits its successor once it is fenced.
                 "podReplacementPolicy": "TerminatingOrFailed",
                 "ttlSecondsAfterFinished": keep,
-                "template": template::node(request, role, nodes.start, &bundles)?,
+                "template": pod,
             });
             let mut job = object("batch/v1", "Job", &names::job(&name, number), json!({"spec": spec}));
             let mut metadata = Value::Object(settings::role(plan, &role.name)?.job_metadata);
@@ -102,6 +101,7 @@ impl Manifests {
             }
             jobs.push(job);
         }
+        let mut supports = vec![frozen_plan, object("v1", "Service", &name, json!({"spec": service}))];
         if let Some((version, spec)) = pod_group::enrol(plan, &name, &mut jobs)? {
             supports.push(object(version, "PodGroup", &name, json!({"spec": spec})));
         }

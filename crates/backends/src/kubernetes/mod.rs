@@ -30,6 +30,7 @@ mod submit;
 mod template;
 mod tunnel;
 mod upload;
+mod variables;
 mod whole_lines;
 
 use std::os::unix::net::UnixStream;
@@ -123,7 +124,7 @@ impl Backend for Kubernetes {
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
-        block_on(async { ClusterRun::find(run).await?.cancel(urgency).await })
+        block_on(async { ClusterRun::find_to_cancel(run, urgency).await?.cancel(urgency).await })
     }
 
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {

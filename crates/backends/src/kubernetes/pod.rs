@@ -22,7 +22,7 @@ use serde_json::json;
 
 use super::cluster::{self, Cluster, ask, block_on};
 use super::files::work::Work;
-use super::files::{self, Keeping, sidecar};
+use super::files::{self, Keeping, sidecar, successor};
 use super::names::Seat;
 use super::store::{self, ClusterStore};
 use super::whole_lines::WholeLines;
@@ -61,7 +61,7 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<(Config, Depart
             "run as a user who can, with `-o user=UID:GID`; for a new volume beside other writable claims, mount those `:ro` for one run",
         )
     })?;
-    let work = Work::prepare(&mut plan, launch, node).map_err(|error| {
+    let mut work = Work::prepare(&mut plan, launch, node).map_err(|error| {
         Error::backend_with_help(
             format!("cannot make the working folder: {error}"),
             "if the output claim cannot hold it, `--output-dir none` leaves it in the pod",
@@ -77,6 +77,10 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<(Config, Depart
     let store =
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     block_on(check_rights(&store))?;
+    if Keeping::of(&plan) == Keeping::AtHome {
+        successor::take_over(&store, &plan, node, &mut work)?;
+        plan.placement.needs_its_nodes = files::why_pods_must_stay(&plan);
+    }
     // It is needed until the process ends.
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let keeps_usage = plan.options.get("samples") != Some(&false.into());

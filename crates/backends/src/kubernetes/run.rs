@@ -20,6 +20,8 @@ use super::{diagnosis, pods};
 use crate::{Error, Launched, Result, Urgency};
 
 const ADDRESS_NOTE: &str = "address.json";
+/// The server at which `cancel` last found nothing of an older runyard's run.
+const DOUBT_NOTE: &str = "not-found-at.json";
 const ARCHITECTURE_NOTE: &str = "architecture";
 
 #[derive(Clone)]
@@ -45,37 +47,58 @@ impl ClusterRun {
     }
 
     pub async fn find(run: &Launched) -> Result<Self> {
-        let plan = run.record.plan()?;
-        let known = noted_address(&run.record).or_else(|| run.handle());
-        let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
-        let found = Self::new(Cluster::reach(&address).await?, &run.record, plan, &run.header.launch);
-        if known.is_some() && address.server.is_none() {
-            found.confirm_cluster().await?;
+        let (found, is_certain) = Self::look_for(run).await?;
+        if is_certain { Ok(found) } else { Err(found.doubt()) }
+    }
+
+    /// A user who has been told that this cluster has nothing of the run can insist that it is the right one.
+    pub async fn find_to_cancel(run: &Launched, urgency: Urgency) -> Result<Self> {
+        let (found, is_certain) = Self::look_for(run).await?;
+        if !is_certain {
+            let (note, server) = (found.note(DOUBT_NOTE)?, &found.cluster.server);
+            if urgency != Urgency::Immediate || read_json(&note).ok().as_ref() != Some(server) {
+                replace_json(&note, server)?;
+                return Err(found.doubt());
+            }
+            found.note_address(&found.cluster.full_address().await?)?;
         }
         Ok(found)
     }
 
+    /// Also returns whether the cluster is known to be the run's.
+    async fn look_for(run: &Launched) -> Result<(Self, bool)> {
+        let plan = run.record.plan()?;
+        let known = noted_address(&run.record).or_else(|| run.handle());
+        let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
+        let found = Self::new(Cluster::reach(&address).await?, &run.record, plan, &run.header.launch);
+        let is_certain = known.is_none() || address.server.is_some() || found.confirm_cluster().await?;
+        Ok((found, is_certain))
+    }
+
     /// An older runyard did not note the server, so only the run's own objects show that this is its cluster.
-    async fn confirm_cluster(&self) -> Result<()> {
+    async fn confirm_cluster(&self) -> Result<bool> {
         let state = ask(self.cluster.api::<ConfigMap>().get_metadata_opt(&self.name)).await?;
         if state.is_some_and(|map| map.labels().get(names::TAG) == Some(&self.tag)) {
             // Without the note, the next command only asks again.
             let _ = self.note_address(&self.cluster.full_address().await?);
-            return Ok(());
+            return Ok(true);
         }
-        let (state, id) = (self.recorded_state()?, &self.plan.run_id);
-        if state.cancel || state.ended.is_some() {
-            return Ok(());
-        }
-        Err(Error::backend_with_help(
+        Ok(self.recorded_state()?.ended.is_some())
+    }
+
+    fn doubt(&self) -> Error {
+        let id = &self.plan.run_id;
+        let force = if notes_dir(&self.record).join(DOUBT_NOTE).exists() { " --force" } else { "" };
+        Error::backend_with_help(
             format!(
                 "the cluster at {} has nothing of {id}, whose record does not say which cluster it went to",
                 self.cluster.server.url
             ),
             format!(
-                "set KUBECONFIG as it was when the run was submitted; if it is, `runyard cancel {id}` closes the run"
+                "set KUBECONFIG as it was when the run was submitted; if it is, and the run's Job was deleted, use \
+                 `runyard cancel{force} {id}`"
             ),
-        ))
+        )
     }
 
     /// Written before anything is made, so that the run is found though its client dies and the context changes.

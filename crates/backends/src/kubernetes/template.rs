@@ -17,6 +17,8 @@ use crate::{Request, options};
 pub const ARCHITECTURE: &str = "kubernetes.io/arch";
 /// What an agent needs, after its workers' grace, to write the end of the run.
 const AGENT_GRACE_SECONDS: u64 = 15;
+/// And what a sidecar may need to hand its files over. The pod goes as soon as it has.
+const HANDOVER_SECONDS: u64 = 300;
 const LOST_MACHINE_SECONDS: u64 = 30;
 /// Ends a helper pod whose client was killed.
 const HELPER_SECONDS: u64 = 6 * 3_600;
@@ -59,12 +61,14 @@ pub fn node(
         // An init container would add a second or so to every start.
         None => after_joining(request, agent),
     };
+    let has_sidecar = Keeping::of(plan) == Keeping::AtHome;
+    let after_grace = AGENT_GRACE_SECONDS + if has_sidecar { HANDOVER_SECONDS } else { 0 };
     let own = json!({
         "metadata": {"labels": {names::TAG: request.launch.tag, names::FIRST_NODE: first_node.to_string()}},
         "spec": {
             "subdomain": name,
             "automountServiceAccountToken": true,
-            "terminationGracePeriodSeconds": plan.grace.0.as_secs().saturating_add(AGENT_GRACE_SECONDS),
+            "terminationGracePeriodSeconds": plan.grace.0.as_secs().saturating_add(after_grace),
             "nodeSelector": {ARCHITECTURE: architecture(request)?},
             "volumes": [
                 {"name": "runyard", "emptyDir": {}},
@@ -114,7 +118,7 @@ pub fn node(
         pod["metadata"]["annotations"][names::RENAMED] = name.as_str().into();
         pod["spec"]["containers"][0]["name"] = name.into();
     }
-    if Keeping::of(plan) == Keeping::AtHome {
+    if has_sidecar {
         files::pods::add_sidecar(&mut pod, request, first_node);
     }
     Ok(pod)
@@ -279,7 +283,7 @@ fn add_volume(pod: &mut Value, settings::Volume { source, mount }: settings::Vol
     push(&mut pod["spec"]["containers"][0]["volumeMounts"], mount);
 }
 
-fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
+pub fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
     list.and_then(Value::as_array_mut).into_iter().flatten()
 }
 
@@ -437,16 +441,17 @@ fn agent_command(request: &Request<'_>, first_node: u32) -> Vec<String> {
     command
 }
 
+/// The image has no passwd entry for the pod's user, and PyTorch asks for a name and a home.
+pub fn identity() -> [Value; 2] {
+    [json!({"name": "USER", "value": "runyard"}), json!({"name": "HOME", "value": HOME_DIR})]
+}
+
 /// The job's own variables reach workers through the plan.
 fn variables(plan: &Plan, secret: &str) -> Result<Vec<Value>, Invalid> {
     let mut variables =
         vec![json!({"name": names::POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}})];
     if settings::user(&plan.options)?.is_some_and(|(uid, _)| uid != 0) {
-        // The image has no passwd entry for this user, and PyTorch asks for a name and a home.
-        variables.extend([
-            json!({"name": "USER", "value": "runyard"}),
-            json!({"name": "HOME", "value": HOME_DIR}),
-        ]);
+        variables.extend(identity());
     }
     for (number, name) in plan.secrets.iter().enumerate() {
         variables.retain(|variable| variable["name"] != **name);

@@ -135,6 +135,9 @@ pub struct Placement {
     /// Set where the submitter supplies only this node, and a command on each other host supplies its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_node: Option<OwnNode>,
+    /// Why the run must end if the backend takes a node away. Each agent's backend sets it.
+    #[serde(skip)]
+    pub needs_its_nodes: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -166,6 +169,7 @@ impl Placement {
             is_frugal: false,
             gather_timeout,
             own_node: None,
+            needs_its_nodes: None,
         })
     }
 }

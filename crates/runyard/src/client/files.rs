@@ -136,12 +136,9 @@ impl Run {
                     Path::new(""),
                     &destination.join(PARENT_FOLDER),
                 )?;
-                copy_written(
-                    &record.code_dir(),
-                    &written,
-                    &top_of_writes(record, &written),
-                    &destination.join(WORKING_FOLDER),
-                )?;
+                let (top, copy) = (top_of_writes(record, &written), destination.join(WORKING_FOLDER));
+                copy_written(&record.code_dir(), &written, &top, &copy)?;
+                self.replace_dangling_links(&top, &copy)?;
             }
             Err(Error::Invalid(missing))
                 if in_output.is_none() && (wants_work_dir || !header.output_dir.join(&inner).exists()) =>
@@ -156,7 +153,9 @@ impl Run {
                         !files.is_empty()
                     }
                     _ if record.code_dir().exists() => {
-                        copy_from_snapshot(record, &in_snapshot, &destination)?
+                        let is_found = copy_from_snapshot(record, &in_snapshot, &destination)?;
+                        self.replace_dangling_links(&in_snapshot, &destination)?;
+                        is_found
                     }
                     Some(folder) if folder.is_absolute() && has_shared_folder => {
                         self.copy_from_project(&folder, &inner, &destination)?
@@ -170,6 +169,39 @@ impl Run {
             copied => copied?,
         }
         Ok(destination)
+    }
+
+    /// In a `copy` of what workers wrote below `top`: a link to a file of the run that is not there becomes that file.
+    fn replace_dangling_links(&self, top: &Path, copy: &Path) -> Result<()> {
+        let (record, backend) = (self.record(), self.backend()?);
+        for file in snapshot::written(record, top) {
+            let target = copy.join(relative(&file, top));
+            let Some(text) = std::fs::read_link(&target).ok().filter(|_| !target.exists()) else { continue };
+            std::fs::remove_file(&target).map_err(about(&target))?;
+            let copied = match record.code_dir().join(&file).canonicalize() {
+                Ok(found) if found.starts_with(record.dir().canonicalize()?) => {
+                    Some(output::copy(&record.code_dir(), &file, &target))
+                }
+                // It names a folder as the nodes had it.
+                Err(_) if !backend.describe()?.capabilities.shared_folder => {
+                    let path = Path::new(".").join(relative(&file, &folder_in(record)));
+                    Some(backend.copy_output(
+                        &self.view.launched,
+                        &path,
+                        &target,
+                        self.client.reporter.as_ref(),
+                    ))
+                }
+                _ => None,
+            };
+            match copied {
+                None | Some(Err(Error::Invalid(_))) => {
+                    std::os::unix::fs::symlink(text, &target).map_err(about(&target))?
+                }
+                Some(copied) => copied?,
+            }
+        }
+        Ok(())
     }
 
     /// Other runs write to the project too, so only a file that dates from this one is taken for its own.

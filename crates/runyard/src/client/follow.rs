@@ -51,6 +51,7 @@ impl Run {
         let fetched = self.fetch_files();
         if fetched.is_ok() {
             self.release();
+            self.view.reload()?;
         }
         if let Some((reader, to)) = output {
             reader.read_to_end(to)?;

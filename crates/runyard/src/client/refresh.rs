@@ -52,7 +52,8 @@ impl View {
             self.launched.header = self.launched.record.header()?;
         }
         self.gone &= state.launch == self.state.launch;
-        if !self.gone {
+        // A success is taken back if its files turn out to be lost.
+        if !self.gone || (state.ended.is_some() && self.state.outcome() == Some(&Outcome::Succeeded)) {
             // Why it was pending no longer holds.
             self.reason.take_if(|_| state.run_state() != self.state.run_state());
             self.state = state;

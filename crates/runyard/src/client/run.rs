@@ -60,6 +60,7 @@ impl Run {
         refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view));
         if !self.view.has_questions() {
             self.release();
+            self.view.reload()?;
         }
         Ok(self.last_status())
     }

@@ -314,6 +314,44 @@ fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
 }
 
 #[test]
+fn a_train_job_waits_for_an_old_claim_of_its_name_to_go() {
+    let Some(stage) = Stage::new("claim") else { return };
+    let _controller = stage.controller();
+    // No volume is of this class, so the test takes none of the testbed's few.
+    let spec = json!({"storageClassName": "none", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let mut runtime = stage.runtime("plain", "first");
+    runtime["spec"]["template"]["spec"]["volumeClaimPolicies"] =
+        json!([{"templates": [{"metadata": {"name": "data"}, "spec": spec}]}]);
+    stage.namespace.apply(runtime);
+    let metadata = json!({"name": "data-fit", "finalizers": ["example.org/held"]});
+    stage.namespace.apply(
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}),
+    );
+    stage.namespace.apply(stage.job("fit", ""));
+    stage.wait_for("fit", "Stalled", "the claim data-fit exists already");
+
+    // The next launch is no more entitled to it.
+    stage.patch("fit", json!({"suspend": true}));
+    stage.wait_for("fit", "Suspended", "");
+    stage.patch("fit", json!({"suspend": false}));
+    stage.wait_for("fit", "Stalled", "the claim data-fit exists already");
+    stage.namespace.kubectl(&["delete", "pvc", "data-fit", "--wait=false"]);
+    stage.wait_for("fit", "Stalled", "the claim data-fit is being deleted");
+    assert!(stage.objects("fit", "jobs").is_empty());
+
+    stage.namespace.kubectl(&[
+        "patch",
+        "pvc",
+        "data-fit",
+        "--type=merge",
+        "-p",
+        r#"{"metadata": {"finalizers": null}}"#,
+    ]);
+    stage.wait_for("fit", "Complete", "");
+    assert_eq!(stage.objects("fit", "pvc")[0]["metadata"]["ownerReferences"][0]["name"], "fit");
+}
+
+#[test]
 fn killed_at_any_point_it_runs_no_job_twice() {
     let Some(stage) = Stage::new("killed") else { return };
     // A quota stops a launch before the object that it counts.

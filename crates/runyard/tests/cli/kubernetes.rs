@@ -2,6 +2,7 @@
 
 mod access;
 mod files;
+mod lost_pods;
 
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -249,7 +250,7 @@ impl ClusterObject {
 
 impl Drop for ClusterObject {
     fn drop(&mut self) {
-        kubectl(&["delete", &self.0], "");
+        kubectl(&["delete", "--wait=false", &self.0], "");
     }
 }
 

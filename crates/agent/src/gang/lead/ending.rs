@@ -36,6 +36,15 @@ impl Lead {
         }
     }
 
+    /// For a cause that is no worker's doing, so that a resume finds their last step.
+    pub(super) fn fail_with_checkpoint(&mut self, now: Now, cause: Cause) {
+        if self.outcome().is_none() {
+            let signal = self.plan.recovery.signal;
+            self.with_work(now, |work, cx| work.wind_up(cx, Some(signal)));
+            self.fail(now, cause);
+        }
+    }
+
     /// The first outcome stands.
     pub(super) fn conclude(&mut self, now: Now, outcome: Outcome) {
         if self.outcome().is_none() && !self.dismissed {

@@ -66,8 +66,12 @@ impl Lead {
             let cause = Cause::new(CauseKind::Preempted, "the scheduler is taking the nodes back");
             return self.depart(now, Departure::All, cause, true);
         }
-        let cause = Cause::new(CauseKind::Preempted, format!("{name} is being evicted or deleted")).on(name);
-        if is_own {
+        let mut cause =
+            Cause::new(CauseKind::Preempted, format!("{name} is being evicted or deleted")).on(name);
+        if let Some(reason) = self.plan.placement.needs_its_nodes.as_ref().filter(|_| self.work.is_some()) {
+            cause.message += &format!(", and {reason}");
+            self.fail_with_checkpoint(now, cause);
+        } else if is_own {
             self.depart(now, Departure::Lead, cause, true);
         } else {
             self.leaving.push(node);

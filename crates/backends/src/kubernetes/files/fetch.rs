@@ -1,7 +1,6 @@
 //! Brings the files of a run that has no claim to the client's machine.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -9,11 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use runyard_core::cause::CauseKind;
 use runyard_core::record::{Record, about, remove_tree};
-use runyard_core::state;
+use runyard_core::state::{self, Outcome};
 
 use super::holder::HELD_DIR;
 use super::ledger::{self, Entry, Ledger, Place};
@@ -21,13 +22,13 @@ use super::pods::{PROGRAM, SIDECAR};
 use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
 use super::visit::Visit;
-use super::{Keeping, folders, is_in_place};
+use super::{Keeping, folders, is_handed_on, is_in_place, loss, needs_its_pods_files};
 use crate::kubernetes::cluster::{RECONNECT_PAUSE, ask};
 use crate::kubernetes::logs::Logs;
 use crate::kubernetes::run::{ClusterRun, notes_dir};
 use crate::kubernetes::{names, pods};
 use crate::travel::packed;
-use crate::{Error, Reporter, Result};
+use crate::{Error, Reporter, Result, options};
 
 const AT_ONCE: usize = 4;
 const TRIES: u32 = 3;
@@ -88,27 +89,25 @@ pub async fn fetch(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
 }
 
 /// Waits until each pod that ran `is_ready`, or cannot be. There is no ledger if the run's objects have gone.
-async fn await_pods(
-    run: &ClusterRun,
-    is_ready: impl Fn(&Pod, &Ledger) -> bool,
-) -> Result<(Vec<Pod>, Option<Ledger>)> {
+async fn await_pods(run: &ClusterRun, is_ready: impl Fn(&Pod, &Ledger) -> bool) -> Result<Option<Ledger>> {
     let began = Instant::now();
     loop {
         // In this order, the ledger has all that ended pods have written.
         let pods = run.pods().await?;
-        let Some(ledger) = read_ledger(run).await? else { return Ok((pods, None)) };
+        let Some(ledger) = read_ledger(run).await? else { return Ok(None) };
         let is_awaited = |pod: &&Pod| {
             let is_well = pods::is_intact(pod) && pods::is_reachable(pod);
             // One that replaces a pod of a run that has ended writes nothing, and may never start.
-            let may_have_run =
-                pods::has_started(pod) || (pods::predecessors(pod) == 0 && pods::is_about_to_start(pod));
+            let may_have_run = pods::has_started(pod)
+                || ledger.entries.contains_key(&pod.name_any())
+                || (pods::predecessors(pod) == 0 && pods::is_about_to_start(pod));
             may_have_run
                 && !pods::is_over(pod)
                 && !is_ready(pod, &ledger)
                 && (is_well || began.elapsed() < DOUBTFUL_TIME)
         };
         match pods.iter().find(is_awaited) {
-            None => return Ok((pods, Some(ledger))),
+            None => return Ok(Some(ledger)),
             Some(pod) if began.elapsed() > LONGEST_TIME => {
                 return Err(Error::backend(format!("the pod {} has not made them ready", pod.name_any())));
             }
@@ -122,25 +121,25 @@ async fn read_ledger(run: &ClusterRun) -> Result<Option<Ledger>> {
 }
 
 async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
-    let (pods, ledger) = await_pods(run, |pod, ledger| ledger.entries.contains_key(&pod.name_any())).await?;
-    let mut losses = Vec::from_iter(ledger.is_none().then(|| {
+    let is_ready = |pod: &Pod, ledger: &Ledger| {
+        ledger.entries.get(&pod.name_any()).is_some_and(|entry| entry.place != Place::InUse)
+    };
+    let ledger = await_pods(run, is_ready).await?;
+    let mut warnings = Vec::from_iter(ledger.is_none().then(|| {
         "any files that the run wrote are lost: its Job was deleted, or nobody fetched them within `keep`"
             .to_owned()
     }));
-    let mut entries = Vec::from_iter(ledger.into_iter().flat_map(|ledger| ledger.entries));
-    if losses.is_empty() {
-        let is_silent =
-            |pod: &&Pod| pods::has_started(pod) && entries.iter().all(|(name, _)| *name != pod.name_any());
-        let nodes = entries.iter().map(|(_, entry)| entry.node).chain(pods.iter().filter_map(pods::node));
-        let nodes: BTreeSet<u32> = nodes.collect();
-        let vanished =
-            run.seats().into_iter().filter(|seat| !nodes.contains(&seat.node)).map(|seat| seat.host());
-        let silent = pods.iter().filter(is_silent).map(ResourceExt::name_any).chain(vanished);
-        losses.extend(silent.map(|pod| format!("any files that the pod {pod} wrote were lost with it")));
-    }
-    entries.retain(|(_, entry)| entry.place != Place::Nowhere);
+    let entries = ledger.into_iter().flat_map(|ledger| ledger.entries);
+    let (lost, mut entries): (Vec<_>, Vec<_>) = entries
+        .filter(|(_, entry)| entry.place != Place::Nowhere)
+        .partition(|(_, entry)| entry.place == Place::InUse);
+    let mut lost = Vec::from_iter(lost.into_iter().map(|(pod, _)| pod));
     // The first to be merged keeps the plain names.
     entries.sort_by_key(|(_, entry)| (entry.node, Reverse(entry.made)));
+    if is_handed_on(&run.plan) {
+        entries.truncate(1);
+    }
+    let was_deleted = was_deleted(run).await?;
 
     // The pods' copies of their logs go when the files do.
     let logs = Logs::new(run).finish().await;
@@ -159,13 +158,12 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
         };
         let download = async |(pod, _): &(String, Entry)| {
             let has_come = download(run, pod, &stage.join(pod), &count).await?;
-            Ok((!has_come)
-                .then(|| format!("the files that the pod {pod} wrote were lost with the pod that held them")))
+            Ok((!has_come).then(|| pod.clone()))
         };
         let results: Vec<Result<_>> =
             stream::iter(&entries).map(&download).buffer_unordered(AT_ONCE).collect().await;
         reporter.progress(STEP, total, total);
-        losses.extend(results.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        lost.extend(results.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten());
         fs::create_dir(&merged).map_err(about(&merged))?;
     }
     for (pod, entry) in entries.iter().filter(|(pod, _)| stage.join(pod).exists()) {
@@ -174,8 +172,19 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     install(run, &merged, reporter)?;
     logs?;
 
-    losses.iter().for_each(|loss| reporter.warn(loss));
-    state::update(&mut run.record.store(), |state| state.progress.warnings.extend(losses.clone()))?;
+    warnings.extend(lost.iter().map(|pod| format!("any files that the pod {pod} wrote are lost")));
+    warnings.iter().for_each(|warning| reporter.warn(warning));
+    state::update(&mut run.record.store(), |state| {
+        state.progress.warnings.extend(warnings.clone());
+        if was_deleted {
+            state.progress.outcome = Some(Outcome::Cancelled);
+        } else if let (Some(pod), Some(Outcome::Succeeded)) = (lost.first(), state.outcome())
+            && needs_its_pods_files(&run.plan)
+        {
+            let cause = loss(pod, "were lost before they could be fetched, though its workers succeeded");
+            state.progress.outcome = Some(Outcome::Failed(cause));
+        }
+    })?;
     File::create(done_mark(&run.record, run.launch))?;
     let _ = remove_tree(&stage);
     if !entries.is_empty() {
@@ -184,6 +193,20 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
         let _ = ledger::write(&run.store(), fetched).await;
     }
     Ok(())
+}
+
+/// Whether the agents took the deletion of their Job for an eviction, since both send them the same signal.
+async fn was_deleted(run: &ClusterRun) -> Result<bool> {
+    let state = run.recorded_state()?;
+    let is_evicted =
+        state.outcome().and_then(Outcome::cause).is_some_and(|cause| cause.kind == CauseKind::Preempted);
+    let age =
+        state.ended.and_then(|ended| Duration::try_from(jiff::Timestamp::now().duration_since(ended)).ok());
+    if !is_evicted || age >= options::duration(&run.plan.options, "keep").map(|keep| keep.0) {
+        return Ok(false);
+    }
+    let jobs = run.cluster.list::<Job>(&run.selector()).await?;
+    Ok(jobs.iter().filter(|job| job.metadata.deletion_timestamp.is_none()).count() < run.plan.roles.len())
 }
 
 /// What an earlier launch left was sent to the pods, so a file of the same name is its newer version.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -9,14 +10,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::kubernetes::cluster::ApiResult;
-use crate::kubernetes::store::ClusterStore;
+use crate::kubernetes::store::{self, ClusterStore};
 
 const PREFIX: &str = "files.";
 const HOLDER_KEY: &str = "holder";
+const BEAT_KEY: &str = "beat";
+const BEAT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Place {
+    /// Workers may still write them.
+    InUse,
     /// The pod has written none.
     Nowhere,
     Pod,
@@ -24,12 +29,13 @@ pub enum Place {
     Home,
 }
 
-/// A sidecar makes its pod's entry when the agent has gone.
+/// An agent makes its pod's entry before any worker starts there, and the sidecar changes it when the agent has gone.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Entry {
     pub place: Place,
     pub node: u32,
     pub bytes: u64,
+    /// Later than that of the node's earlier pods.
     pub made: Timestamp,
 }
 
@@ -66,6 +72,18 @@ pub async fn write<'a>(
         .map(|(pod, entry)| (format!("{PREFIX}{pod}"), json!(entry).to_string()))
         .collect();
     store.cluster.patch::<ConfigMap>(&store.name, json!({"data": data})).await.map(drop)
+}
+
+/// Until the run ends, shows a pod's successor that files are still on their way.
+pub async fn beat(store: ClusterStore) {
+    loop {
+        tokio::time::sleep(BEAT).await;
+        let patch = json!({"data": {BEAT_KEY: Timestamp::now()}});
+        let map = store.cluster.patch::<ConfigMap>(&store.name, patch).await;
+        if map.is_ok_and(|map| store::state_in(&map).is_ok_and(|state| state.ended.is_some())) {
+            return;
+        }
+    }
 }
 
 pub async fn announce(store: &ClusterStore, holder: &Holder) -> ApiResult<()> {

@@ -12,12 +12,14 @@ mod ledger;
 mod links;
 pub(super) mod pods;
 pub mod sidecar;
+pub(super) mod successor;
 mod tree;
 pub(super) mod visit;
 pub(super) mod work;
 
 use std::path::Path;
 
+use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::record::{Home, Record};
 use runyard_core::{Invalid, Plan};
 
@@ -73,10 +75,39 @@ pub(super) fn folders(plan: &Plan, record: &Record) -> Folders {
     }
 }
 
+/// An Executor's caller stays until the end, and makes again whatever a lost pod held.
+fn needs_its_pods_files(plan: &Plan) -> bool {
+    Keeping::of(plan) == Keeping::AtHome && !plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls)
+}
+
+/// Whether each pod starts with all the files of the one that it replaces.
+fn is_handed_on(plan: &Plan) -> bool {
+    needs_its_pods_files(plan) && plan.nodes() == 1
+}
+
+/// Why the run cannot go on in another pod, if it cannot.
+pub(super) fn why_pods_must_stay(plan: &Plan) -> Option<String> {
+    (needs_its_pods_files(plan) && plan.nodes() > 1).then(|| {
+        format!(
+            "the run's pods share no folder, so most would not find the checkpoint; `runyard resume {}` sends it to \
+             all of them, and a run with `-o output_claim=NAME` goes on by itself",
+            plan.run_id
+        )
+    })
+}
+
+/// The cause of a run that ends because of what became of one pod's files.
+fn loss(pod: &str, what: &str) -> Cause {
+    let message = format!(
+        "the files of the pod {pod} {what}; keep them on a claim with `-o output_claim=NAME`, or say that none need be \
+         kept with `--output-dir none`"
+    );
+    Cause::new(CauseKind::NodeLost, message).on(pod)
+}
+
 /// Refuses a run that could lose its files.
 pub(super) fn check(Request { plan, foreground, .. }: &Request<'_>) -> Result<(), Invalid> {
-    // An Executor's caller stays until the end, and makes again whatever a lost pod held.
-    if Keeping::of(plan) != Keeping::AtHome || plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls) {
+    if !needs_its_pods_files(plan) {
         return Ok(());
     }
     let danger = if plan.nodes() > 1 && plan.tasks.is_some() {

@@ -1,7 +1,6 @@
 //! A second container in each pod of a run that has no claim. It keeps the pod's files when the agent has gone, even
 //! if the agent's whole container was killed.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -110,7 +109,8 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
     let store =
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     let longest = options::duration(&plan.options, "keep").map_or(Duration::MAX, |keep| keep.0);
-    let sidecar = Sidecar { plan, store, pod, log, entry, is_removed, began: Instant::now() };
+    let _beat = cluster::spawn(ledger::beat(store.clone()))?;
+    let mut sidecar = Sidecar { plan, store, pod, log, entry, is_removed, began: Instant::now() };
     let mut last_complaint = String::new();
     loop {
         match sidecar.step() {
@@ -146,7 +146,7 @@ struct Sidecar {
 
 impl Sidecar {
     /// Returns whether the pod may end.
-    fn step(&self) -> Result<bool> {
+    fn step(&mut self) -> Result<bool> {
         let is_removed = self.is_removed.load(Ordering::Relaxed);
         let has_no_reason_to_stay = is_removed || self.entry.place == Place::Nowhere;
         let map: ConfigMap = match block_on(async {
@@ -161,7 +161,13 @@ impl Sidecar {
             map => map?,
         };
         let (state, mut ledger) = (store::state_in(&map)?, Ledger::of(&map));
-        if !ledger.entries.contains_key(&self.pod) {
+        let known = ledger.entries.get(&self.pod);
+        if known.is_none_or(|entry| entry.place == Place::InUse) {
+            match known {
+                Some(entry) => self.entry.made = entry.made,
+                // No worker has run here, and what is here may be only a part of the last pod's files.
+                None => self.entry.place = Place::Nowhere,
+            }
             self.record(self.entry.place)?;
             ledger.entries.insert(self.pod.clone(), self.entry);
         }
@@ -176,9 +182,10 @@ impl Sidecar {
             return Ok(false);
         }
         // A pod that fails is replaced, and enough failures have the Job delete the pods that still hold files.
-        let nodes: HashSet<u32> = ledger.entries.values().map(|entry| entry.node).collect();
-        let others_hold_files = ledger.entries.values().any(|entry| entry.place == Place::Pod)
-            || (nodes.len() < self.plan.nodes() as usize && waited < CLIENT_TIME);
+        let holds_files = |entry: &Entry| {
+            entry.place == Place::Pod || (entry.place == Place::InUse && waited < CLIENT_TIME)
+        };
+        let others_hold_files = ledger.entries.values().any(holds_files);
         Ok(is_urgent
             || state.outcome() == Some(&Outcome::Succeeded)
             || !others_hold_files

@@ -46,9 +46,12 @@ impl Work {
         let system = names.filter(|_| dir == Path::new("/")).collect();
         bundle::unpack(CODE_FILE, &dir).map_err(about(&dir))?;
         bundle::unpack(OUTPUT_FILE, Path::new(&plan.placement.output_dir))?;
-        let above = Path::new(&plan.placement.output_dir).join(PARENT_FOLDER);
-        if keeping == Keeping::AtHome && above.is_dir() {
-            tree::merge(&above, Path::new(names::ROOT_DIR), Clash::Yield)?;
+        if keeping == Keeping::AtHome {
+            move_in(
+                &Path::new(&plan.placement.output_dir).join(PARENT_FOLDER),
+                names::ROOT_DIR,
+                Clash::Yield,
+            )?;
         }
         let restored = if keeping == Keeping::OnClaim { stamps(&on_claim) } else { Stamps::new() };
         if !restored.is_empty() {
@@ -67,6 +70,21 @@ impl Work {
         Ok(Self::InImage(ImageFolder { dir, since, system, store, restored, node }))
     }
 
+    /// Puts an earlier pod's files in their places. They are newer than the start mark, so they count as this pod's.
+    pub(super) fn inherit(&mut self, stage: &Path, plan: &Plan) -> io::Result<()> {
+        let output = stage.join(sidecar::OUTPUT_PART);
+        move_in(&output.join(PARENT_FOLDER), names::ROOT_DIR, Clash::Replace)?;
+        move_in(&output, &plan.placement.output_dir, Clash::Replace)?;
+        move_in(&stage.join(sidecar::WORK_PART), CODE_DIR, Clash::Replace)?;
+        if let Self::InImage(folder) = self
+            && folder.store.exists()
+        {
+            folder.restored = stamps(&folder.store);
+            output::copy(&folder.store, Path::new(""), &folder.dir).map_err(io::Error::other)?;
+        }
+        remove_tree(stage)
+    }
+
     /// When this pod's workers have gone.
     pub fn leave(&self, has_run_ended: bool) -> io::Result<()> {
         match self {
@@ -75,6 +93,10 @@ impl Work {
             _ => Ok(()),
         }
     }
+}
+
+fn move_in(folder: &Path, target: &str, clash: Clash) -> io::Result<()> {
+    if folder.is_dir() { tree::merge(folder, Path::new(target), clash) } else { Ok(()) }
 }
 
 /// One folder on the claim for all of a run's pods, as nodes with a shared file system have.

@@ -142,17 +142,18 @@ impl Sweep {
     fn ask(&mut self, backend: &dyn Backend) -> Result<()> {
         refresh::with(backend, self.members.iter_mut().filter_map(|member| member.view.as_mut()).collect());
         let keeps_nothing = !backend.leaves_remains();
-        for view in self
-            .members
-            .iter()
-            .filter_map(|member| member.view.as_ref())
-            .filter(|view| view.launched.record.is_own())
-        {
+        for place in 0..self.members.len() {
+            let Some(view) = self.members[place].view.as_ref().filter(|view| view.launched.record.is_own())
+            else {
+                continue;
+            };
             if view.gone && keeps_nothing {
                 // A release would ask the cluster again, for each run.
                 let _ = std::fs::File::create(view.released_mark());
             } else if !view.has_questions() && !view.released_mark().exists() {
                 self.run(view.clone()).release();
+                // A point whose files turn out to be lost has not succeeded.
+                self.members[place].view.as_mut().map(View::reload).transpose()?;
             }
         }
         Ok(())

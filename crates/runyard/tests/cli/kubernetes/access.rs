@@ -1,8 +1,10 @@
 //! Who may see and change a run on Kubernetes, and which cluster a command takes for the run's.
 
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
 use serde_json::{Value, json};
 
-use super::{IMAGE, kubectl, pod, wait_for_pod_log, without_claim};
+use super::{ClusterObject, IMAGE, kubectl, pod, wait_for_pod_log, without_claim};
 use crate::harness::{Sandbox, eventually, repository};
 use crate::kubeflow::Namespace;
 
@@ -31,14 +33,16 @@ fn code_and_variables_are_only_in_secrets_and_the_run_has_its_own_account() {
     sandbox.write("key", "");
     sandbox.shell("chmod 600 key").finish().expect(0);
     let flags = ["-b", "kubernetes", "--image", IMAGE, "--output-dir", "none", "-e", "TOKEN=hunter2"];
-    let sweep = ["sweep", "-d", "--json", "--max-parallel", "1", "--grid", "x=1,2"];
-    let script = ["sh", "-c", "echo {x} $TOKEN $(stat -c %a key); exec sleep 1000"];
+    let variables = "[{name: PATCHED, value: hunter3$$}, {name: JOINED, value: $(PATCHED)!}]";
+    let patch = format!("pod_patch={{spec: {{containers: [{{name: main, env: {variables}}}]}}}}");
+    let sweep = ["sweep", "-o", &patch, "-d", "--json", "--max-parallel", "1", "--grid", "x=1,2"];
+    let script = ["sh", "-c", "echo {x} $TOKEN $JOINED $(stat -c %a key); exec sleep 1000"];
     let sweep = sandbox.run(&[&sweep[..], &flags, &script].concat()).expect(0).json();
     let id = sweep["points"][0]["id"].as_str().unwrap();
-    sandbox.wait_for_log(id, "1 hunter2 600", 1);
+    sandbox.wait_for_log(id, "1 hunter2 hunter3$! 600", 1);
 
     let visible = namespace.get(&["jobs,pods,configmaps"]);
-    assert!(!visible.to_string().contains("hunter2"));
+    assert!(!visible.to_string().contains("hunter"));
     let pieces =
         visible["items"].as_array().unwrap().iter().filter_map(|object| object["binaryData"].as_object());
     assert!(pieces.flat_map(|piece| piece.keys()).all(|key| key.starts_with("agent")));
@@ -87,6 +91,44 @@ fn a_user_who_may_not_make_roles_names_an_account_that_was_prepared() {
     run(&["-o", "service_account=runyard"]).expect(0).says("relative paths");
 }
 
+/// The kubelet applies `fsGroup` to a `local` volume, as the output claim shows.
+#[test]
+fn a_claim_that_is_only_read_keeps_its_group_and_modes() {
+    let Some(namespace) = Namespace::new("group") else { return };
+    let mut sandbox = Sandbox::new();
+    sandbox.set("KUBECONFIG", &namespace.kubeconfig);
+    let folders = tempfile::tempdir().unwrap();
+    let ownership = |claim: &str| {
+        let file = folders.path().join(claim).join("file").metadata().unwrap();
+        (file.gid(), file.permissions().mode())
+    };
+    let _volumes = ["data", "runs"].map(|claim| {
+        let (name, folder) = (format!("{}-{claim}", namespace.name), folders.path().join(claim));
+        std::fs::create_dir(&folder).unwrap();
+        std::fs::write(folder.join("file"), "there\n").unwrap();
+        let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteOnce"]);
+        let node = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1"]});
+        let volume = ClusterObject::create(&json!({
+            "apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name},
+            "spec": {
+                "capacity": size, "accessModes": modes, "local": {"path": folder},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [node]}]}},
+            },
+        }));
+        namespace.apply(json!({
+            "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": claim},
+            "spec": {"storageClassName": "", "volumeName": name, "accessModes": modes, "resources": {"requests": size}},
+        }));
+        volume
+    });
+    let before = ownership("data");
+    let place = ["run", "-b", "kubernetes", "--image", IMAGE, "-o", &format!("namespace={}", namespace.name)];
+    let job =
+        ["-o", "user=4321", "-o", "output_claim=runs", "-o", "claims=data:/data:ro", "cat", "/data/file"];
+    assert_eq!(sandbox.run(&[&place[..], &job].concat()).expect(0).stdout, "there\n");
+    assert_eq!((ownership("runs").0, ownership("data")), (4321, before));
+}
+
 /// A record that says that its run is elsewhere stands in for a kubeconfig that leads elsewhere.
 #[test]
 fn a_run_on_another_cluster_is_not_closed() {
@@ -118,6 +160,9 @@ fn a_run_on_another_cluster_is_not_closed() {
     );
     assert!(listed_with(json!({"server": moved, "landmark": "other"})).contains("leads to another"));
     assert!(listed_with(json!({"server": null, "landmark": null})).contains("does not say which cluster"));
-    target.sandbox.run(&["cancel", &id]).expect(0);
+    target.sandbox.run(&["cancel", "--force", &id]).expect(125).says("set KUBECONFIG as it was");
+    target.sandbox.run(&["cancel", &id]).expect(125).says(&format!("runyard cancel --force {id}"));
+    assert!(target.sandbox.status(&id)["exit_code"].is_null());
+    target.sandbox.run(&["cancel", "--force", &id]).expect(0);
     assert_eq!(target.sandbox.status(&id)["state"], "cancelled");
 }

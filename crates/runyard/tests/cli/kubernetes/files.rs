@@ -11,19 +11,19 @@ use crate::harness::{Sandbox, eventually, processes_with};
 use crate::kubeflow::Namespace;
 
 /// Each worker waits for `go` in its working folder.
-const AWAIT: &str = "echo ready; until test -e go; do sleep 0.2; done; rm go";
+pub const AWAIT: &str = "echo ready; until test -e go; do sleep 0.2; done; rm go";
 
-fn last_id(target: &Target) -> String {
+pub fn last_id(target: &Target) -> String {
     target.sandbox.status("last")["id"].as_str().unwrap().to_owned()
 }
 
 /// The output folder and the working folder on this machine.
-fn folders(target: &Target, id: &str) -> (PathBuf, PathBuf) {
+pub fn folders(target: &Target, id: &str) -> (PathBuf, PathBuf) {
     (target.sandbox.home.join("output").join(id), target.sandbox.home.join("runs").join(id).join("code"))
 }
 
 #[track_caller]
-fn read(folder: &Path, name: &str) -> String {
+pub fn read(folder: &Path, name: &str) -> String {
     std::fs::read_to_string(folder.join(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
 }
 
@@ -34,14 +34,14 @@ fn copied(target: &Target, id: &str, path: &str) -> String {
 }
 
 /// Starts a run in the foreground, and kills its client once all `pods` are ready.
-fn abandon(target: &Target, arguments: &[&str], pods: usize) -> String {
+pub fn abandon(target: &Target, arguments: &[&str], pods: usize) -> String {
     let running = target.start(&[&["--no-stdin"], arguments].concat());
     running.wait_for("ready", pods);
     running.signal(Signal::SIGKILL);
     last_id(target)
 }
 
-fn let_go(id: &str, index: u32) {
+pub fn let_go(id: &str, index: u32) {
     kubectl(&["exec", &pod(id, index), "--", "touch", "/runyard/code/go"], "");
 }
 
@@ -229,19 +229,6 @@ fn files_outlast_a_container_that_is_killed_whole() {
 }
 
 #[test]
-fn the_files_of_a_pod_that_is_evicted_come_home_beside_its_successors() {
-    let Some(target) = by_default() else { return };
-    let script = "echo $RUNYARD_ATTEMPT >$RUNYARD_OUTPUT_DIR/step; test $RUNYARD_ATTEMPT != 0 || { echo ready; exec sleep 1000; }";
-    let running = target.start(&["--no-stdin", "--grace", "2m", "sh", "-c", script]);
-    running.wait_for("ready", 1);
-    let id = last_id(&target);
-    kubectl(&["delete", "pod", &pod(&id, 0)], "");
-    running.finish().expect(0);
-    let (output, _) = folders(&target, &id);
-    assert_eq!(read(&output, "step") + &read(&output, "step.node0"), "1\n0\n");
-}
-
-#[test]
 fn a_log_that_was_rotated_with_no_client_is_whole() {
     let Some(target) = by_default() else { return };
     let flood = "for n in range(1200): print(n, 'x' * 10000)";
@@ -361,12 +348,14 @@ fn what_is_written_in_an_images_root_folder_is_kept_whatever_is_mounted_beside_i
 fn links_that_workers_make_to_the_runs_files_lead_somewhere_in_a_copy() {
     for (target, has_claim) in [(target(), true), (by_default(), false)] {
         let Some(target) = target else { return };
-        for name in ["cfg", "conf/a", "usual", "unused"] {
+        target.sandbox.write(".gitignore", "data\n");
+        for name in ["cfg", "conf/a", "usual", "unused", "data/ignored"] {
             target.sandbox.write(name, name);
         }
         let script = "set -e; out=$RUNYARD_OUTPUT_DIR; mkdir -p $out/sub; printf model >$out/model
             ln -sfn cfg near; ln -sfn $PWD/cfg $out/cfg; ln -sfn $PWD/conf $out/sub/conf; ln -sfn nowhere broken
-            ln -sfn /runyard/code/usual $out/sub/usual; ln -sfn $out/model latest; ln -sfn $out/model $out/sub/best";
+            ln -sfn /runyard/code/usual $out/sub/usual; ln -sfn $out/model latest; ln -sfn $out/model $out/sub/best
+            ln -sfn $out/model data/best";
         target.start(&["sh", "-c", script]).finish().expect(0);
         assert_eq!(
             ["near", "sub/usual", "latest"].map(|path| copied(&target, "last", path)),
@@ -380,12 +369,11 @@ fn links_that_workers_make_to_the_runs_files_lead_somewhere_in_a_copy() {
         );
         target.sandbox.run(&["cp", "last:sub", "../sub"]).expect(0);
         assert_eq!(["conf/a", "usual", "best"].map(|name| read(&sub, name)), ["conf/a", "usual", "model"]);
+        let work = all.join("working-folder");
+        assert_eq!(["near", "latest", "data/best"].map(|name| read(&work, name)), ["cfg", "model", "model"]);
+        assert!(!work.join("unused").exists() && !all.join("parent-folder").exists());
+        assert!(work.join("broken").is_symlink() && !work.join("data/ignored").is_symlink());
         if has_claim {
-            assert_eq!(
-                ["near", "latest"].map(|name| read(&all.join("working-folder"), name)),
-                ["cfg", "model"]
-            );
-            assert!(!all.join("working-folder/unused").exists() && !all.join("parent-folder").exists());
             assert!(!target.sandbox.run(&["cp", "last:broken", ".."]).expect(2).stderr.contains("`broken`"));
             // The file that stayed for a link is still code, and not a worker's.
             target.sandbox.write("cfg", "new");

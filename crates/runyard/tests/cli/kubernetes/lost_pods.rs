@@ -1,0 +1,62 @@
+//! A run with no claim goes on from the files of a pod that is taken away, or else ends and says why.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::files::{AWAIT, abandon, folders, last_id, let_go, read};
+use super::{by_default, expect_cause, kubectl, pod};
+use crate::harness::{eventually, processes_with};
+
+const UNTIL_STOPPED: &str = "echo ready; while :; do sleep 0.2; done";
+
+#[test]
+fn the_successor_of_an_evicted_pod_starts_with_its_files() {
+    let Some(target) = by_default() else { return };
+    let script = format!(
+        r#"out=$RUNYARD_OUTPUT_DIR; echo $RUNYARD_ATTEMPT | tee -a history ../above
+        if test -e $out/old; then cmp $out/old weights && mv $out/old $out/new; exit; fi
+        head -c 3000000 /dev/urandom >weights; echo kept >$out/config
+        trap 'cp weights $out/old; exit' TERM; {UNTIL_STOPPED}"#
+    );
+    let running = target.start(&["--no-stdin", "sh", "-c", &script]);
+    running.wait_for("ready", 1);
+    let id = last_id(&target);
+    kubectl(&["delete", "pod", &pod(&id, 0)], "");
+    running.finish().expect(0);
+    let (output, work) = folders(&target, &id);
+    assert_eq!(
+        [read(&work, "history"), read(&output, "parent-folder/above"), read(&output, "config")],
+        ["0\n1\n", "0\n1\n", "kept\n"]
+    );
+    assert!(output.join("new").exists() && !output.join("old").exists());
+    target.expect_nothing_left();
+}
+
+#[test]
+fn an_eviction_ends_a_run_of_several_pods_with_a_checkpoint_that_a_resume_sends_to_all() {
+    let Some(target) = by_default() else { return };
+    let script =
+        format!("cat model && exit; trap 'test $RANK = 1 || echo saved >model; exit' USR1; {UNTIL_STOPPED}");
+    let running = target.start(&["-j", "2x1", "--signal", "USR1", "sh", "-c", &script]);
+    running.wait_for("ready", 2);
+    let id = last_id(&target);
+    kubectl(&["delete", "pod", "--wait=false", &pod(&id, 0)], "");
+    running.finish().expect(125).says("-o output_claim=NAME");
+    expect_cause(&target, "preempted", &format!("runyard resume {id}"));
+    assert_eq!(target.sandbox.run(&["resume", &id]).expect(0).sorted_lines(), ["[0] saved", "[1] saved"]);
+}
+
+#[test]
+fn a_run_whose_files_were_lost_before_they_came_home_has_not_succeeded() {
+    let Some(target) = by_default() else { return };
+    let id = abandon(&target, &["sh", "-c", &format!("echo saved >model; {AWAIT}")], 1);
+    let name = pod(&id, 0);
+    let sidecar = eventually("the sidecar", || {
+        let all = processes_with("\0files\0keep\0");
+        processes_with(&format!("RUNYARD_POD={name}")).into_iter().find(|pid| all.contains(pid))
+    });
+    kill(Pid::from_raw(sidecar), Signal::SIGKILL).unwrap();
+    let_go(&id, 0);
+    target.sandbox.run(&["wait", &id]).expect(125).says("-o output_claim=NAME");
+    expect_cause(&target, "node-lost", &format!("the files of the pod {name} were lost"));
+}

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import BadInput
-from . import _csv_layout, _engine, _hive, _unpacking
-from ._csv_layout import NUMBER, Layout, Row
+from . import _csv_cells, _csv_header, _csv_layout, _engine, _hive, _unpacking
+from ._csv_layout import Layout
+from ._destination import OURS
 from ._files import File
 from ._sources import BY_NAME, FILES_AT_ONCE
 from ._sql import call, identifier, literal
 from ._store import token
-from ._text import FILE, TOO_LONG, TextFiles, types_to_try
+from ._text import FILE, OWN_OR_HIVE, TOO_LONG, TextFiles, types_to_try
 from ._values import Conversion
 
 START_BYTES = 256 << 10
@@ -25,10 +26,9 @@ ALIASES |= dict.fromkeys(("dtypes", "column_types"), "types")
 FORMATS = {"dateformat": "DateFormat", "timestampformat": "TimestampFormat"}
 # Options that only the sniffer gets. The reader is told what it has found, and gives text.
 FINDING = (*FORMATS, "names", "types", "all_varchar", "auto_type_candidates", "normalize_names")
-NOT_DIALECT = (*FINDING, "columns", "auto_detect", "sample_size", "decimal_separator", "thousands")
-DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*(,\d+)?")
+NOT_DIALECT = (*FINDING, *OWN_OR_HIVE, "columns", "auto_detect", "sample_size")
+NOT_DIALECT += ("decimal_separator", "thousands")
 INFINITIES = ("inf", "-inf")
-NAME = r"(?!(?i:true|false|nan|inf)$)[^\W\d].*"
 
 
 class CsvFiles(TextFiles):
@@ -39,13 +39,18 @@ class CsvFiles(TextFiles):
     def __init__(self, paths: Any, schema: Any, options: Mapping[str, Any]) -> None:
         super().__init__(paths, schema, {ALIASES.get(k, k): v for k, v in options.items()})
 
+    def _settings(self, file: File) -> dict[str, Any]:
+        """In a file of `write_csv`, an empty row is one of nulls, and every quote is meant."""
+        known = {"skip_empty_rows": False, "quote": '"', "skip": 0}
+        return {**known, **self.given} if _is_ours(file) else self.given
+
     def _dialect(self, file: File, cursor: Any, scratch: Path) -> tuple[Layout, str]:
         """Also the file's first text."""
         with _unpacking.opened(file.path, self._codec(file)) as stream:
             data = stream.read(START_BYTES)
         encoding = self.given.get("encoding", "utf-8")
         start = data.decode(encoding, "replace").removeprefix("\ufeff")
-        given = {name: it for name, it in self.options().items() if name not in NOT_DIALECT}
+        given = {k: v for k, v in self._settings(file).items() if k not in NOT_DIALECT}
         # Within quotes, a line may end as it likes.
         ends = set(re.findall("\r?\n", re.sub(r'"[^"]*("|\Z)', "", start)))
         if len(ends) > 1 and given.get("strict_mode", True):
@@ -60,10 +65,7 @@ class CsvFiles(TextFiles):
                     raise
                 return {}
 
-        layout = _csv_layout.dialect(start, given, sniff)
-        if layout["delim"] in ("\t", r"\t") and layout["quote"] == '"' and "quote" not in given:
-            _csv_layout.check_quotes(file.path, start)
-        return layout, start
+        return _csv_layout.dialect(start, given, sniff), start
 
     def _call(self, function: str, file: File, scratch: Path, options: Layout) -> str:
         path, codec = self._readable(file, scratch)
@@ -118,50 +120,32 @@ class CsvFiles(TextFiles):
         layout, start = self._dialect(file, cursor, scratch)
         if not start.strip():
             return layout, {}
-        if "skip" not in self.given and not layout["comment"] and "null_padding" not in layout:
+        if (
+            "skip" not in self._settings(file)
+            and not layout["comment"]
+            and "null_padding" not in layout
+        ):
             may_have_title = "header" not in self.given and "names" not in self.given
             rows = _csv_layout.head(start, layout)
             layout |= _csv_layout.table_start(file.path, rows, may_have_title=may_have_title)
         layout.setdefault("skip", 0)
         rows = _csv_layout.head(start, layout)
-        self._check_cells(file, rows, layout)
+        _csv_cells.check_first_rows(file.path, rows, layout, self._settings(file))
         options = {**self.options(), **layout, "ignore_errors": True}
         options.pop("sample_size", None)
-        if rows and "header" not in options and "names" not in options:
-            # DuckDB misses a header that has an empty cell, or that is above ragged lines.
-            used = {place for _, cells in rows for place, it in enumerate(cells) if it}
-            words = [it for place, it in enumerate(rows[0][1]) if place in used and (it or place)]
-            if words and all(re.fullmatch(NAME, it) for it in words):
-                options["header"] = True
+        is_open = bool(rows) and "header" not in options and "names" not in options
+        if is_open and _csv_header.has_only_names(rows):
+            options["header"] = True
         sniffed = self._sniff(file, cursor, scratch, options)
         layout["header"] = sniffed["HasHeader"]
-        is_guessed = rows and "header" not in options and "names" not in options
-        if is_guessed and not layout["header"] and _csv_layout.may_be_header(rows):
-            raise BadInput(
-                f"{file.path}:{rows[0][0]} may be a header or a row\n"
-                "  help: give header=True or header=False"
-            )
+        if is_open and not layout["header"] and _csv_header.may_have_numbers_for_names(rows):
+            advice = "give header=True or header=False"
+            raise BadInput(f"{file.path}:{rows[0][0]} may be a header or a row\n  help: {advice}")
         # To DuckDB, an infinity among numbers is text.
         infinite = {n for _, cells in rows[1:] for n, it in enumerate(cells) if it in INFINITIES}
         infinite = set() if self.given.get("all_varchar") else infinite
         columns = enumerate(sniffed["Columns"])
         return layout, {it["name"]: "DOUBLE" if n in infinite else it["type"] for n, it in columns}
-
-    def _check_cells(self, file: File, rows: list[Row], layout: Layout) -> None:
-        if "skip_empty_rows" not in self.given:
-            for number, _ in (it for it in rows[1:] if len(it[1]) > 1 and not any(it[1])):
-                advice = "give skip_empty_rows=True, or False to read such lines as rows of nulls"
-                raise BadInput(f"{file.path}:{number} has only empty cells\n  help: {advice}")
-        settled = ("decimal_separator", "thousands", "all_varchar", "types")
-        if layout["delim"] == "," or any(name in self.given for name in settled):
-            return
-        for cells in zip(*(cells for _, cells in rows[1:] if len(cells) == len(rows[0][1]))):
-            example = next((cell for cell in cells if "," in cell), None)
-            if example and all(DECIMAL_COMMA.fullmatch(cell) for cell in cells if cell):
-                raise BadInput(
-                    f"{file.path} has numbers with a comma, such as {example}\n  help: give "
-                    "decimal_separator=',' or thousands=',', or decimal_separator='.' for text"
-                )
 
     def _choose_formats(self, database: Any, scratch: Path) -> None:
         """All files have the same order of day and month, which some date must tell."""
@@ -195,37 +179,17 @@ class CsvFiles(TextFiles):
             self.formats |= dict(zip([option], forms))
 
     def _by_schema(self, file: File, cursor: Any, scratch: Path) -> tuple[Layout, list[str]]:
-        """smallpond expects no header, and DuckDB would guess one in any file of text."""
         layout, start = self._dialect(file, cursor, scratch)
-        names = {name.lower(): name for name in self.types}
-        rows = _csv_layout.head(start, layout)
-        rows = [it for it in rows if not it[1][0].startswith(layout["comment"] or "\n")]
-        if not rows or not layout.get("header", True):
-            return {"header": False, **layout}, list(self.types)
-        for place, (number, cells) in enumerate(rows):
-            words = [cell.lower() for cell in cells]
-            if all(words.count(name) == 1 for name in names) and (len(names) > 1 or not place):
-                skip = {"skip": number - 1} if place else {}
-                columns = [names.get(it, f"{FILE}{n}") for n, it in enumerate(words)]
-                return {**layout, **skip, "header": True}, columns
-            if sum(map(bool, cells)) > 1 or any(map(NUMBER.fullmatch, cells)):
-                break
-        words = [cell.lower() for cell in rows[0][1]]
-        known = [word for word in words if word in names]
-        is_moved = any(word in names and word != name for word, name in zip(words, names))
-        is_text = not any(map(NUMBER.fullmatch, words))
-        is_header = len(set(known)) > len(names) / 2 or (bool(known) and is_text)
-        if is_moved if layout.get("header") else is_header:
-            missing = next((names[it] for it in names if it not in known), known[0])
-            raise BadInput(
-                f"the header of {file.path} does not have the column {missing!r} once\n  help: "
-                "use its names in the schema, or give header=False and skip=1 to go by position; "
-                "if that line is a row, give only header=False"
-            )
-        return {"header": False, **layout}, list(self.types)
+        return _csv_header.by_schema(file.path, start, layout, list(self.types))
+
+    def _has_only_ours(self) -> bool:
+        return all(map(_is_ours, self.files))
 
     def _conversion(self, name: str, kind: Any) -> Conversion:
         reading, cell = self._reading(name, **self.formats), identifier(name)
+        # Some programs quote every cell, also that of a missing number.
+        if kind.id not in ("varchar", "blob") and (reading.is_chosen or not self._has_only_ours()):
+            cell = f"nullif({cell}, '')"
         if kind.id not in ("list", "array", "struct", "map"):
             return reading.scalar(cell, kind)
         parts = f"try_cast({cell} as {reading.as_text(kind)})"
@@ -236,9 +200,9 @@ class CsvFiles(TextFiles):
         layout, names = self.found.get(file) or self._by_schema(file, cursor, scratch)
         options = {**layout, **more, "columns": dict.fromkeys(names, "VARCHAR")}
         options |= {"auto_detect": False, "hive_partitioning": False}
+        options.setdefault("allow_quoted_nulls", "nullstr" in options)
         select = f"from {self._call('read_csv', file, scratch, options)}"
-        if self.given.get("skip_empty_rows"):
-            select += f" where coalesce({', '.join(map(identifier, names))}) is not null"
+        select += _csv_cells.where(file.path, list(names), layout, self._settings(file))
         beside = self._beside(file) if self.is_surveyed else ""
         return f"select *, {literal(file.path)} as {FILE}{beside} {select}"
 
@@ -263,3 +227,7 @@ class CsvFiles(TextFiles):
             table,
             f"select line, {text}, min(error_message) from {table}_bad group by 1 order by 1",
         )
+
+
+def _is_ours(file: File) -> bool:
+    return bool(OURS.fullmatch(file.path.rpartition("/")[2]))

@@ -30,8 +30,6 @@ UNUSUAL = {
     r"(?m)(^|[,;\t|])'": {"quote": "'", "escape": "'"},
 }
 ONE_COLUMN = "for a single column, give a delim that is in no line"
-QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*"')
-YEAR = re.compile(r"(19|20)\d\d")
 NUMBER = re.compile(r"-?\d[\d.,:/ -]*")
 
 
@@ -78,32 +76,6 @@ def dialect(start: str, given: Layout, sniff: Callable[[Layout], Mapping[str, An
             return {"delim": found["Delimiter"], **tried}
     widths = {it: _width(head(start, {**layout, "delim": it})) for it in ",;\t|"}
     return {"delim": max(widths, key=widths.__getitem__), **usual}
-
-
-def check_quotes(path: str, start: str) -> None:
-    """Many programs that write tabs quote nothing, so two stray quotes would merge their lines."""
-    for cell in QUOTED_CELL.finditer(start):
-        if "\n" not in cell[0] or "\t" not in cell[0]:
-            continue
-        begin, end = start.rfind("\n", 0, cell.start()) + 1, start.find("\n", cell.end())
-        lines = start[begin : end if end >= 0 else None].split("\n")
-        if len({line.count("\t") for line in lines if line.strip("\r")}) == 1:
-            number = start.count("\n", 0, begin) + 1
-            raise BadInput(
-                f"{path}:{number} has a quote that joins lines which look like whole rows\n"
-                "  help: give quote='' if quotes are ordinary text, or else quote='\"'"
-            )
-
-
-def may_be_header(rows: list[Row]) -> bool:
-    """Whether the first row's numbers look like names: years, or the columns' places."""
-    first, below = rows[0][1], [cells for _, cells in rows[1:] if len(cells) == len(rows[0][1])]
-    places = [place for place, cell in enumerate(first) if NUMBER.fullmatch(cell)]
-    numbers, values = [first[n] for n in places], [it[n] for it in below for n in places]
-    if len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))):
-        return any("." in it for it in values)
-    are_years = bool(values) and all(map(YEAR.fullmatch, numbers))
-    return are_years and 2 * sum(bool(YEAR.fullmatch(it)) for it in values) < len(values)
 
 
 def _filled(cells: list[str]) -> set[int]:

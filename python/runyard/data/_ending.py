@@ -5,11 +5,39 @@ from __future__ import annotations
 import dis
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 
 def is_failure(error: BaseException | None) -> bool:
     return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
+
+
+class _Return:
+    """Sees what the script's statement raises once its call has returned, as `sys.exit(main())`.
+
+    That has looked up `exit` before there was a session. Tracing slows Python down, so it starts
+    only when the call's frame goes, and this with it, and ends with the statement.
+    """
+
+    def __init__(self, script: Any, note: Callable[[BaseException], None]) -> None:
+        self._script, self._note = script, note
+
+    def __call__(self, *_: object) -> None:
+        pass
+
+    def __del__(self) -> None:
+        note = self._note
+
+        def trace(script: Any, event: str, raised: Any) -> None:
+            if event == "exception":
+                note(raised[1])
+            script.f_trace = None
+            sys.settrace(None)
+
+        if sys.gettrace() is None and threading.current_thread() is threading.main_thread():
+            self._script.f_trace = trace
+            sys.settrace(lambda *_: None)
 
 
 class Ending:
@@ -21,7 +49,10 @@ class Ending:
         if is_watched:
             self._frame = sys._current_frames().get(threading.main_thread().ident or 0)
             while self._frame and self._frame.f_back:
-                self._frame = self._frame.f_back
+                called, self._frame = self._frame, self._frame.f_back
+                names = self._frame.f_globals.get("__name__"), self._frame.f_code.co_name
+                if names == ("__main__", "<module>") and not called.f_trace:
+                    called.f_trace = _Return(self._frame, self._note_raised)
             sys.exit = self._note_exit
 
     def _note_exit(self, status: Any = None, /) -> NoReturn:
@@ -29,8 +60,11 @@ class Ending:
             self._has_succeeded = status in (None, 0)
         self._exit(status)
 
+    def _note_raised(self, error: BaseException) -> None:
+        self._has_succeeded = not is_failure(error)
+
     def may_have_failed(self) -> bool:
-        """An exit whose status was not seen, as by `raise SystemExit`, may be a failure."""
+        """An exit whose status was not seen, as by a later `raise SystemExit`, may be one."""
         if getattr(sys, "last_value", None) is not self._last_error:
             return True
         if self._frame is None or self._has_succeeded:

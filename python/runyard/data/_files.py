@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 import glob
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
@@ -19,9 +20,14 @@ S3 = "s3://"
 # It is in an output folder while that is half-written. It is no Parquet, so every reader fails.
 INCOMPLETE = "part-00000-INCOMPLETE.parquet"
 COMPRESSED = r"\.(gz|zstd?|bz2|xz|lz4)$"
+FORMATS = (".parquet", ".pq", ".parq", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 # Nobody takes these for a part of the data.
 NOTES = re.compile(r"(/(readme|license|notes)[^/]*|\.(md|crc|md5|sha\d*|ya?ml))$", re.IGNORECASE)
-FORMATS = (".parquet", ".csv", ".tsv", ".json", ".jsonl")
+# What other programs keep beside the data, though its names may end as the data's do.
+OF_TOOLS = re.compile(
+    r"/(\.[_#]|\.runyard-files\.json$|(_temporary|_delta_log|_spark_metadata|__MACOSX|lost\+found"
+    r"|\.(git|cache|venv|snapshots?|ipynb_checkpoints|(spark|hive)-staging[^/]*))/)"
+)
 # A folder named _KEY=VALUE has rows.
 HIDDEN = re.compile(r"/(\.|_(?![^/]*=[^/]*/))")
 WILDCARD = re.compile(r"[*?[]")
@@ -93,15 +99,36 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
     return sorted(files)
 
 
+def named_in(query: str) -> list[File]:
+    """Those that it may read by itself, as in `join 'labels.parquet'`."""
+    files = []
+    for text in re.findall(r"'((?:[^']|'')*)'", query):
+        if _is_data(text, (*FORMATS, ".txt", ".db", ".duckdb")):
+            with contextlib.suppress(BadInput):
+                files += find([absolute(text.replace("''", "'"))], FORMATS, recursive=True)
+    return files
+
+
 def _data_among(files: list[File], folder: str, suffixes: Sequence[str]) -> list[File]:
-    shown = [file for file in files if not HIDDEN.search(file.path[len(folder) :])]
-    data = [file for file in shown if _is_data(file.path[len(folder) :], suffixes)]
-    others = sorted(file for file in shown if not _is_data(file.path, (*suffixes, *FORMATS)))
-    others = [file for file in others if file.size and not NOTES.search(file.path)]
+    data, others = [], []
+    for file in sorted(files):
+        below = file.path[len(folder) :]
+        hidden = HIDDEN.search(below)
+        if _is_data(below, suffixes) and not hidden:
+            data.append(file)
+        elif file.size and _may_have_rows(below):
+            # Spark and Arrow leave out such a file, and DuckDB reads it.
+            if hidden and _is_data(below, suffixes) and "/" not in below[hidden.end() :]:
+                raise BadInput(
+                    f"{file.path} is hidden by its name, and may have rows\n  help: rename it, or "
+                    f"choose the files with a list or a pattern such as {folder}/[!._]*"
+                )
+            others.append(file)
     if data and others:
         warnings.warn(
             f"{len(others)} file(s) of {folder} are not read, such as {others[0].path}, since "
-            f"their names do not end in {' or '.join(suffixes)}; a pattern takes any name",
+            f"their names do not end in {' or '.join(suffixes)}, or their folders' start with "
+            "'.' or '_'; a pattern takes any name",
             stacklevel=2,
         )
     return data
@@ -112,15 +139,35 @@ def _is_data(below: str, suffixes: Sequence[str]) -> bool:
     return name.endswith(tuple(suffixes))
 
 
+def _may_have_rows(below: str) -> bool:
+    is_note = HIDDEN.search(below) or NOTES.search(below)
+    return not OF_TOOLS.search(below) and (_is_data(below, FORMATS) or not is_note)
+
+
+def _walk(folder: Path, recursive: bool, below: str = "") -> Iterator[Path]:
+    """Unlike `glob`, it sees hidden names, and raises for a folder that it may not list."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = f"{below}/{entry.name}"
+            if not entry.is_dir():
+                if _may_have_rows(name):
+                    yield Path(entry)
+            elif recursive and not OF_TOOLS.search(f"{name}/"):
+                with contextlib.suppress(*[PermissionError] * bool(HIDDEN.search(f"{name}/"))):
+                    yield from _walk(Path(entry), recursive, name)
+
+
 def _in_folders(pattern: str, recursive: bool) -> tuple[list[File], bool]:
     # What exists is meant as it is, even with a bracket in its name.
     path = Path(pattern)
     base = next(above for above in (path, *path.parents) if os.path.lexists(above))
-    is_folder = base == path and path.is_dir()
-    rest = ["**", "*"][not recursive :] if is_folder else path.relative_to(base).parts
-    matches = glob.glob(str(Path(glob.escape(str(base)), *rest)), recursive=recursive)  # noqa: PTH207
-    stats = ((match, Path(match).stat()) for match in matches if not Path(match).is_dir())
-    return [File(match, stat.st_size, stat.st_mtime_ns) for match, stat in stats], is_folder
+    if is_folder := base == path and path.is_dir():
+        matches = list(_walk(path, recursive))
+    else:
+        escaped = str(Path(glob.escape(str(base)), *path.relative_to(base).parts))
+        matches = list(map(Path, glob.glob(escaped, recursive=recursive)))  # noqa: PTH207
+    stats = ((match, match.stat()) for match in matches if not match.is_dir())
+    return [File(str(match), stat.st_size, stat.st_mtime_ns) for match, stat in stats], is_folder
 
 
 def _on_s3(pattern: str, recursive: bool) -> tuple[list[File], bool]:

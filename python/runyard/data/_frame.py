@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,16 @@ import pyarrow as pa
 from .._errors import BadInput
 from . import _arrow, _chance, _cuts, _explain, _files, _graph, _joins, _keys, _options, _planner
 from ._apply import ROWS_AT_ONCE, Apply
-from ._function import Function
+from ._arguments import (
+    function_of,
+    group_keys,
+    is_share,
+    key_list,
+    layout_of,
+    partition_count,
+    schema_of,
+    sql_step,
+)
 from ._groups import Grouping
 from ._leaves import Read, Scan, Stored
 from ._publish import MODES, Delivery
@@ -21,8 +29,7 @@ from ._sql import PARTITION, identifier, literal
 from ._steps import Sql, Step
 from ._store import digest, token
 from ._text import TextFiles
-from ._udf import UserDefinedFunction
-from ._writers import COMPRESSIONS, Layout
+from ._writers import Layout
 
 if TYPE_CHECKING:
     import pandas
@@ -30,33 +37,6 @@ if TYPE_CHECKING:
     from ._session import Session
 
 Row = dict[str, Any]
-MOST_PARTITIONS = 100_000
-
-
-def sql_step(text: str, frames: int, options: dict[str, Any], method: str = "partial_sql") -> Sql:
-    """Takes `udfs` out of the options."""
-    udfs = []
-    for udf in options.pop("udfs", None) or ():
-        if not isinstance(udf, UserDefinedFunction) and not str(udf).endswith(".duckdb_extension"):
-            advice = "give functions with @runyard.data.udf(...), or paths of DuckDB extensions"
-            raise BadInput(f"udfs has {udf!r}\n  help: {advice}")
-        udfs.append(udf if isinstance(udf, UserDefinedFunction) else _files.absolute(udf))
-    step = Sql(text, udfs, method=method)
-    if (highest := step.template.highest_frame()) >= frames:
-        advice = "{0} is the first frame after the query"
-        raise BadInput(f"the query has {{{highest}}}, and {frames} frame(s)\n  help: {advice}")
-    return step
-
-
-def _key_list(name: str, keys: Any) -> list[str]:
-    listed = [keys] if isinstance(keys, str) else keys
-    if not isinstance(listed, (list, tuple)) or {*map(type, listed)} != {str} or not all(listed):
-        raise BadInput(f"{name} is {keys!r}\n  help: give a column or an expression, or a list")
-    return list(listed)
-
-
-def _count(npartitions: Any) -> int:
-    return _options.whole_number("npartitions", npartitions, least=1, most=MOST_PARTITIONS)
 
 
 def compute_together(session: Session, wanted: Sequence[DataFrame]) -> None:
@@ -116,14 +96,14 @@ class DataFrame:
 
         That column has each row's partition, from 0. Expressions may stand for columns.
         """
-        count, column = _count(npartitions), options.pop("data_partition_column", None)
+        count, column = partition_count(npartitions), options.pop("data_partition_column", None)
         if by is not None and hash_by is not None:
             raise BadInput("repartition has both by and hash_by\n  help: leave out one of them")
         step: Step = _graph.Regroup(by_rows)
         if hash_by is not None:
-            step = _graph.Shuffle(_keys.ByHash(count, _key_list("hash_by", hash_by)))
+            step = _graph.Shuffle(_keys.ByHash(count, key_list("hash_by", hash_by)))
         elif by is not None:
-            step = _graph.Shuffle(_keys.ByValue(count, _key_list("by", [by])))
+            step = _graph.Shuffle(_keys.ByValue(count, key_list("by", [by])))
         frame = self._then("repartition", step, options, count)
         if column is None or options.get("drop_partition_column"):
             return frame
@@ -140,7 +120,7 @@ class DataFrame:
 
     def sample(self, fraction: float, seed: int | None = None, **options: Any) -> DataFrame:
         """Each row with that probability."""
-        if not _is_share(fraction):
+        if not is_share(fraction):
             raise BadInput(f"fraction is {fraction!r}\n  help: give a number from 0 to 1")
         return self._shares("sample", [0, float(fraction)], seed, options)[0]
 
@@ -148,7 +128,7 @@ class DataFrame:
         self, fractions: Sequence[float], seed: int | None = None, **options: Any
     ) -> list[DataFrame]:
         """A frame for each fraction. Each row is in one of them, with that probability."""
-        is_list = isinstance(fractions, (list, tuple)) and all(map(_is_share, fractions))
+        is_list = isinstance(fractions, (list, tuple)) and all(map(is_share, fractions))
         if not is_list or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
             advice = "give numbers that add up to 1, such as [0.9, 0.1]"
             raise BadInput(f"fractions is {fractions!r}\n  help: {advice}")
@@ -181,18 +161,18 @@ class DataFrame:
         if not isinstance(suffix, str) or not suffix:
             raise BadInput(f"suffix is {suffix!r}\n  help: give text such as '_right'")
         if on is None:
-            keys = _key_list("left_on", left_on), _key_list("right_on", right_on)
+            keys = key_list("left_on", left_on), key_list("right_on", right_on)
         else:
-            keys = _key_list("on", on), _key_list("on", on)
+            keys = key_list("on", on), key_list("on", on)
         pairing = _joins.Pairing(how, keys, on is not None, suffix)
         count = max(self.num_partitions, other.num_partitions)
-        count = count if npartitions is None else _count(npartitions)
+        count = count if npartitions is None else partition_count(npartitions)
         step = _graph.Join(pairing, is_whole=npartitions == 1)
         return self.session._frame("join", step, [self, other], count, options)
 
     def group_by(self, keys: str | Sequence[str], *more: str) -> Groups:
         """Keys are columns, or expressions such as `year(day) as year`."""
-        return Groups(self, _key_list("keys", [*_key_list("keys", keys), *more]))
+        return Groups(self, group_keys(keys, *more))
 
     def agg(self, *aggregates: str | Sequence[str], **options: Any) -> DataFrame:
         """One row, with these aggregates of all rows."""
@@ -206,19 +186,19 @@ class DataFrame:
         """Its rows and then the others', repeats too. A column that one lacks is null there."""
         self.session._check_own("union", others)
         counts = [frame.num_partitions for frame in (self, *others)]
-        count = _count(sum(counts)) if max(counts) > 1 else 1
+        count = partition_count(sum(counts)) if max(counts) > 1 else 1
         return self.session._frame("union", _graph.Union(), [self, *others], count, options)
 
     def partial_sort(self, by: str | Sequence[str], **options: Any) -> DataFrame:
         """Sorts each partition, as by `["a", "b desc"]`."""
-        return self._then("partial_sort", _keys.Order(_key_list("by", by)), options)
+        return self._then("partial_sort", _keys.Order(key_list("by", by)), options)
 
     def sort(
         self, by: str | Sequence[str], npartitions: int | None = None, **options: Any
     ) -> DataFrame:
         """Sorts all rows: each partition is in order, and comes wholly before the next."""
-        count = self.num_partitions if npartitions is None else _count(npartitions)
-        step = _graph.Sort(_key_list("by", by), is_whole=npartitions == 1)
+        count = self.num_partitions if npartitions is None else partition_count(npartitions)
+        step = _graph.Sort(key_list("by", by), is_whole=npartitions == 1)
         return self._then("sort", step, options, count)
 
     def filter(self, sql_or_func: str | Callable[[Row], object], **options: Any) -> DataFrame:
@@ -268,9 +248,9 @@ class DataFrame:
                 raise BadInput("a constructor's arguments need a class\n  help: leave them out")
         elif "__call__" not in dir(func):
             raise BadInput(f"a {func.__name__} cannot be called\n  help: give it a __call__")
-        function = _function("map_batches", func, arguments if isinstance(func, type) else None)
+        function = function_of("map_batches", func, arguments if isinstance(func, type) else None)
         rows = _options.whole_number("batch_size", batch_size, least=1)
-        step = Apply("map_batches", function, _schema(schema), rows)
+        step = Apply("map_batches", function, schema_of(schema), rows)
         return self._then("map_batches", step, options)
 
     def limit(self, limit: int) -> DataFrame:
@@ -293,7 +273,7 @@ class DataFrame:
         and `file_size` is the most bytes of a file.
         """
         self._write(
-            "write_parquet", path, mode, _layout("parquet", partition_by, file_size), options
+            "write_parquet", path, mode, layout_of("parquet", partition_by, file_size), options
         ).compute()
 
     def write_parquet_lazy(
@@ -306,7 +286,7 @@ class DataFrame:
         **options: Any,
     ) -> DataFrame:
         """A frame that is written when it is computed, as by `session.wait`."""
-        layout = _layout("parquet", partition_by, file_size)
+        layout = layout_of("parquet", partition_by, file_size)
         return self._write("write_parquet", path, mode, layout, options)
 
     def write_json(
@@ -320,7 +300,7 @@ class DataFrame:
         **options: Any,
     ) -> None:
         """Like `write_parquet`, with an object on each line. `compression` is gzip or zstd."""
-        layout = _layout("json", partition_by, file_size, compression)
+        layout = layout_of("json", partition_by, file_size, compression)
         self._write("write_json", path, mode, layout, options).compute()
 
     def write_csv(
@@ -338,7 +318,7 @@ class DataFrame:
         """Like `write_parquet`. `compression` is gzip or zstd."""
         if not isinstance(delim, str) or (len(delim) != 1 and delim != r"\t") or delim in '"\r\n':
             raise BadInput(f"delim is {delim!r}\n  help: give one character, such as ';'")
-        layout = _layout("csv", partition_by, file_size, compression)
+        layout = layout_of("csv", partition_by, file_size, compression)
         layout = layout._replace(csv_options=f", delim {literal(delim)}, header {bool(header)}")
         self._write("write_csv", path, mode, layout, options).compute()
 
@@ -418,7 +398,7 @@ class DataFrame:
     def _group(
         self, method: str, grouping: Grouping, npartitions: int | None, options: dict[str, Any]
     ) -> DataFrame:
-        count = self.num_partitions if npartitions is None else _count(npartitions)
+        count = self.num_partitions if npartitions is None else partition_count(npartitions)
         return self._then(method, _graph.Group(grouping, is_whole=npartitions == 1), options, count)
 
     def _write(
@@ -439,7 +419,7 @@ class DataFrame:
     def _each_row(self, method: str, what: Any, schema: Any, options: dict[str, Any]) -> DataFrame:
         rows = options.pop("streaming_batch_size", None) or ROWS_AT_ONCE
         rows = _options.whole_number("streaming_batch_size", rows, least=1)
-        step = Apply(method, _function(method, what), _schema(schema), rows)
+        step = Apply(method, function_of(method, what), schema_of(schema), rows)
         return self._then(method, step, options)
 
     def _keep(self, leaf: Step) -> None:
@@ -471,37 +451,7 @@ class Groups:
         self, *aggregates: str | Sequence[str], npartitions: int | None = None, **options: Any
     ) -> DataFrame:
         """A row for each group: its keys, and a SQL select list such as `sum(x) as x, count(*)`."""
-        items = [item for it in aggregates or [None] for item in _key_list("agg", it)]
+        items = [item for it in aggregates or [None] for item in key_list("agg", it)]
         return self._frame._group(
             "agg", Grouping(self._keys, "\n, ".join(items)), npartitions, options
         )
-
-
-def _is_share(value: Any) -> bool:
-    return (
-        isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
-    )
-
-
-def _layout(format_: str, partition_by: Any, file_size: Any, compression: Any = None) -> Layout:
-    if compression not in list(COMPRESSIONS):
-        raise BadInput(f'compression is {compression!r}\n  help: give "gzip" or "zstd", or none')
-    columns = [] if partition_by is None else _key_list("partition_by", partition_by)
-    if len({name.lower() for name in columns}) < len(columns):
-        raise BadInput(f"partition_by is {partition_by!r}\n  help: give each column once")
-    size = None if file_size is None else _options.size("file_size", file_size, least=1 << 10)
-    return Layout(format_, tuple(columns), size, compression)
-
-
-def _function(method: str, target: Any, arguments: Any = None) -> Function:
-    if not callable(target):
-        takes = "a function or a class" if method == "map_batches" else "SQL or a function"
-        raise BadInput(f"{method} takes {takes}, and not {target!r:.80}")
-    return Function(target, arguments)
-
-
-def _schema(schema: Any) -> Any:
-    try:
-        return None if schema is None else pa.schema(schema)
-    except (TypeError, ValueError) as error:
-        raise BadInput(f"schema is no pyarrow.Schema: {error}") from None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import glob
 import itertools
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from .._errors import BadInput
 from . import _engine, _unpacking
-from ._files import File
+from ._files import S3, File
 from ._sql import call, identifier, literal
 from ._store import token
 from ._text import FILE, IS_DUCKDB_1, TextFiles, say, types_to_try
@@ -27,6 +28,7 @@ AS_TEXT = dict.fromkeys((*GUESSED, "timestamptz_ns", "varchar", "null", '"null"'
 DOUBTFUL = ("double", "date", "time", *["bigint"] * IS_DUCKDB_1)
 # Its options for finding types.
 FINDING = ("sample_size", "maximum_depth", "field_appearance_threshold", "map_inference_threshold")
+AT_LINE = re.compile(r'in file "(?P<path>.*?)",( at byte \d+)? in line (?P<line>\d+)')
 
 
 class JsonFiles(TextFiles):
@@ -48,6 +50,21 @@ class JsonFiles(TextFiles):
             self.has_large_numbers = True
             return True
         return super().learn(error)
+
+    def corrected(self, error: str) -> str:
+        """DuckDB counts no blank lines, and in a syntax error often one line too many."""
+        found = AT_LINE.search(error)
+        files = [it for it in self.files if found and it.path.removeprefix(S3) in found["path"]]
+        if not found or not files:
+            return error
+        file, count = max(files, key=lambda it: len(it.path)), int(found["line"])
+        with _unpacking.opened(file.path, self._codec(file)) as stream:
+            filled = (it for it in enumerate(stream, 1) if it[1].strip())
+            near = list(itertools.islice(filled, max(count - 2, 0), count))
+        if "Malformed" in error:
+            near = [it for it in near if not _is_json(it[1])][:1]
+        place = f" in line {near[-1][0]}" if near else ""
+        return f'{error[: found.start()]}in file "{file.path}"{place}{error[found.end() :]}'
 
     def _mend(self, file: File, scratch: Path) -> tuple[str, list[BadLine]]:
         copy = _unpacking.place_of_copy(file.path, scratch / "mended")
@@ -84,8 +101,8 @@ class JsonFiles(TextFiles):
         found = dict(zip(relation.columns, relation.types))
         self.types = {name: _engine.retyped(kind, AS_TEXT) for name, kind in found.items()}
 
-        def cells(names: Sequence[str]) -> dict[File, str]:
-            columns = dict.fromkeys(names, "VARCHAR")
+        def cells(names: Sequence[str], types: Mapping[str, str] | None = None) -> dict[File, str]:
+            columns = types or dict.fromkeys(names, "VARCHAR")
             return {
                 file: f"from {self._call([path], codec, columns=columns)}"
                 for file, (path, codec) in paths.items()
@@ -100,6 +117,19 @@ class JsonFiles(TextFiles):
                     f"another only in case; DuckDB would call it {name!r}\n  help: give a schema "
                     "with the keys that you need, or {'json': 'json'} and records=False"
                 )
+
+        def overflows(names: Sequence[str]) -> bool:
+            try:
+                for select in cells(names, {it: self.types[it] for it in names}).values():
+                    database.sql(f"select count(columns(*)) {select}").fetchall()
+            except _engine.duckdb.InvalidInputException as error:
+                return bool(re.search(r"to numerical: \d{19}", str(error)))
+            return False
+
+        nested = [k for k, v in found.items() if v.id != "bigint" and "BIGINT" in str(v)]
+        if IS_DUCKDB_1 and nested and overflows(nested):
+            for name in [it for it in nested if overflows([it])]:
+                self.types[name] = _engine.retyped(found[name], {**AS_TEXT, "bigint": "HUGEINT"})
         tried = {
             name: types_to_try([str(kind)])
             for name, kind in found.items()
@@ -128,10 +158,16 @@ class JsonFiles(TextFiles):
         types = {k: self._reading(k).as_text(cursor.type(v)) for k, v in self.types.items()}
         return types | dict.fromkeys(self.doubtful, "VARCHAR")
 
+    def _has_objects(self, file: File) -> bool:
+        with _unpacking.opened(file.path, self._codec(file)) as stream:
+            return bool(re.match(rb"(\xef\xbb\xbf)?\s*(\[\s*)?\{", stream.read(4096)))
+
     def _select(self, cursor: Any, files: Sequence[File], paths: Sequence[str], codec: str) -> str:
         more: dict[str, Any] = {"columns": self._text_types(cursor)}
         if list(self.types) == ["json"] and not self.chosen:
             more["auto_detect"] = True  # Only it knows whether that is a key, or the whole value.
+        elif len(self.types) == 1 and "records" not in self.given and self._has_objects(files[0]):
+            more["records"] = "true"  # One other value would make each object the column's text.
         if len(files) > 1:
             more["filename"] = FILE
         name = "" if len(files) > 1 else f", {literal(files[0].path)} as {FILE}"
@@ -153,6 +189,14 @@ class JsonFiles(TextFiles):
         rows = pa.Table.from_pylist([dict(zip(schema, it)) for it in bad], pa.schema(schema))
         cursor.register(lines, _engine.Scannable(rows.schema, lambda: iter(rows.to_batches())))
         return f"({self._select(cursor, [file], [path], 'uncompressed')})", f"from {lines}"
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True
 
 
 def _may_be_renamed(name: str, found: dict[str, Any]) -> bool:

@@ -148,6 +148,8 @@ class Publish(Stage):
         staying = {name for entry in kept.values() for name in entry.files}
         numbers = [int(found[1]) for found in map(OURS.fullmatch, staying) if found]
         pieces = [(output, piece) for output in made.outputs for piece in output.pieces]
+        if delivery.layout.partition_by:
+            pieces = [it for it in pieces if it[1].rows] or pieces[: not staying]
         parts = {
             f"{piece.folder}part-{number:05}-{output.token}{delivery.layout.suffix()}": (
                 output._replace(

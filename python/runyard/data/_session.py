@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
 from . import _arrow, _csv, _json, _objects, _options, _planner, _sources
+from ._arguments import sql_step
 from ._driver import Driver
 from ._ending import Ending, is_failure
 from ._files import Location
-from ._frame import DataFrame, compute_together, sql_step
+from ._frame import DataFrame, compute_together
 from ._leaves import Scan
 from ._steps import Step
 from ._store import Store, digest

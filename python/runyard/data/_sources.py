@@ -84,6 +84,10 @@ class Source:
         """Whether it now reads its files in a way that may avoid that error of DuckDB's."""
         return False
 
+    def corrected(self, error: str) -> str:
+        """DuckDB's message, where that would mislead."""
+        return error
+
     def connect(self) -> Any:
         database = _engine.connect()
         if any(pattern.startswith(S3) for pattern in self.patterns):

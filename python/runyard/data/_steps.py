@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _arrow, _engine, _key_types, _syntax
+from . import _arrow, _engine, _files, _key_types, _syntax
 from ._arrow import Stream
 from ._engine import Query
 from ._function import Function
@@ -160,7 +160,8 @@ class Sql(Built):
         return bool(query and (self.is_filter or _syntax.is_by_row(query)))
 
     def content(self) -> object:
-        return self.text, self.extensions, [udf.fingerprint() for udf in self.udfs]
+        functions = [udf.fingerprint() for udf in self.udfs]
+        return self.text, self.extensions, functions, _files.named_in(self.text)
 
     def summary(self) -> str:
         return " ".join(self.text.split())

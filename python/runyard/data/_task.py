@@ -153,6 +153,8 @@ class Task:
         said = _engine.brief(error) if "CSV Error" in str(error) else str(error)
         said = said if is_duckdbs else f"{type(error).__name__}: {error}"
         said = said.removeprefix("OSError: ").strip()
+        for source in dict.fromkeys(source for source, _ in self.files):
+            said = source.corrected(said)
         if OUT_OF_MEMORY in said:
             said = said.splitlines()[0]
             note += "\n  help: make more partitions, or give the step more memory="

@@ -95,7 +95,7 @@ class TextFiles(Source):
                     break
                 except _engine.duckdb.Error as error:
                     if not self.learn(str(error)):
-                        said = _engine.brief(error).replace(scratch, "")
+                        said = self.corrected(_engine.brief(error)).replace(scratch, "")
                         what = ", ".join(self.patterns[:3])
                         raise BadInput(f"cannot read {what}: {said}") from None
         if not self.types:

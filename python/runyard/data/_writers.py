@@ -123,7 +123,8 @@ class Writer(Sink):
         groups = query.cursor.execute(f"select {spans} from {table} group by all order by 1")
         select = f"select * exclude ({', '.join([ROW, *keys])}) from {table}"
         key_types = tuple((name, str(types[name])) for name in names)
-        for first, count, *values in groups.fetchall():
+        # With no rows, a file in the folder of nulls has the columns.
+        for first, count, *values in groups.fetchall() or [(1, 0, *[None] * len(names))]:
             folder = "".join(f"{_folder_name(*it)}/" for it in zip(names, values))
             for file, rows in self._files(query, select, range(first, first + count), path):
                 yield Piece.of(file, rows, folder, key_types)

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from runyard import BadInput
 from runyard.data import StepFailed, init
 
 DAY = "(date '2024-01-01' + range::int)"
@@ -92,6 +93,12 @@ def test_a_group_that_outgrows_its_task_gets_more_memory():
 def test_a_sort_shares_out_a_frequent_key(skewed, shuffled):
     assert max(sizes(skewed.sort("key", 8))) < 1100
     assert shuffled == [(["key"], 4000)]
+
+
+@pytest.mark.parametrize("keys", ["rollup(a, b)", "a, CUBE (b)", "grouping sets ((a), (b))"])
+def test_several_groupings_at_once_are_refused(sp, keys):
+    with pytest.raises(BadInput, match=r"takes one set of keys.*\n.*union"):
+        sp.from_items([{"a": 1, "b": 2}]).group_by(keys)
 
 
 def test_names_that_clash(sp):

@@ -46,11 +46,57 @@ def test_a_file_that_was_cut_short_is_refused(sp, suffix):
         sp.read_json(name, {"v": "int"}).count()
 
 
-def test_a_folders_other_files_are_named(sp):
-    for name in ("a.jsonl", "b.jsonl.7z", "_SUCCESS", "README.md"):
+MARKERS = ("_SUCCESS", ".a.jsonl.crc", "._a.jsonl", "README.md", "_temporary/0/a.jsonl")
+
+
+@pytest.mark.parametrize("other", ["b.jsonl.7z", "b.parquet", "notes.csv", ".old/b.jsonl"])
+def test_a_folders_other_files_are_named(sp, other):
+    for name in ("a.jsonl", other, *MARKERS):
         lines({"v": 1}, name=f"in/{name}")
-    with pytest.warns(UserWarning, match=r"^1 file\(s\) .* not read, such as .*b\.jsonl\.7z"):
+    with pytest.warns(UserWarning, match=rf"^1 file\(s\) .* not read, such as .*{other}"):
+        assert sp.read_json("in", recursive=True).count() == 1
+
+
+@pytest.mark.parametrize("hidden", ["_b.jsonl", ".b.jsonl.gz"])
+def test_a_hidden_file_of_the_format_is_refused(sp, hidden):
+    for name in ("a.jsonl", hidden):
+        lines({"v": 1}, name=f"in/{name}")
+    with pytest.raises(BadInput, match=rf"in/{hidden} is hidden.*\n.*in/\[!\._\]\*"):
         sp.read_json("in")
+    assert sp.read_json("in/[!._]*").count() == 1
+
+
+@pytest.mark.parametrize("schema", [None, {"id": "bigint", "v": "varchar", "w": "varchar"}])
+@pytest.mark.parametrize(
+    ("late", "message", "advice", "rows"),
+    [
+        ('2\t"a\tb\n\n3\tc\td\n4\te"\tf\n', "has a quote that joins", {"quote": ""}, 3),
+        ("\t\t\n2\ta\tb\n", "has only empty cells", {"skip_empty_rows": True}, 1),
+    ],
+)
+def test_a_late_line_with_two_readings_is_refused(sp, schema, late, message, advice, rows):
+    saved("a.tsv", "id\tv\tw\n" + "1\tsome\ttext\n" * 30_000 + late)
+    with pytest.raises(REFUSED, match=rf"a\.tsv {message}"):
+        sp.read_csv("a.tsv", schema, "\t").count()
+    assert sp.read_csv("a.tsv", schema, "\t", **advice).count() == 30_000 + rows
+
+
+def test_two_quotes_are_empty_text_and_no_number(sp):
+    saved("a.csv", '"id","v","n"\n"1","",""\n"2","x","5"\n')
+    for schema in (None, {"id": "int", "v": "varchar", "n": "int"}):
+        rows = sp.read_csv("a.csv", schema).take_all()
+        assert rows == [{"id": 1, "v": "", "n": None}, {"id": 2, "v": "x", "n": 5}]
+
+
+@pytest.mark.parametrize("before", ["", "\n\n"])
+@pytest.mark.parametrize(
+    ("bad", "schema"),
+    [('{"v": ', None), ('{"v": x}', {"v": "varchar"}), ("7", {"v": "varchar"})],
+)
+def test_a_bad_line_of_json_is_named(sp, before, bad, schema):
+    saved("a.jsonl", f'{{"v": 1}}\n{before}{{"v": 2}}\n{bad}\n{{"v": 3}}\n')
+    with pytest.raises(REFUSED, match=rf'a\.jsonl" in line {3 + len(before)}:'):
+        sp.read_json("a.jsonl", schema).take_all()
 
 
 def test_rows_are_counted_in_row_groups(sp):
@@ -110,6 +156,8 @@ def test_the_items_of_a_cell_are_checked(sp):
 def test_what_duckdb_would_misjudge_is_a_number(sp):
     assert column(sp.read_csv(saved("a.csv", "id,v\n1,inf\n2,0.5\n"))) == [float("inf"), 0.5]
     assert column(sp.read_json(lines({"v": 3}, {"v": 2**64 - 1}))) == [3, 2**64 - 1]
+    nested = [{"v": {"x": [3]}, "w": [1]}, {"v": {"x": [2**64 - 1]}, "w": [2]}]
+    assert sp.read_json(lines(*nested)).take_all() == nested
 
 
 def test_decimal_commas_are_asked_about(sp):
@@ -222,3 +270,19 @@ def test_a_named_job_keeps_its_partitions_until_it_exits_well():
         assert ("reusing 2 of 2 partition(s) of map" in done.stderr) == bool(place), done.stderr
         assert place or "skipped 1 bad record(s) of " in done.stdout + done.stderr
         assert any(Path("root").iterdir()) == bool(done.returncode)
+
+
+MAIN = """
+import sys, runyard
+def main():
+    runyard.data.init(job_name="job", data_root="root", max_workers=1).from_items([1]).compute()
+    return int(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(main())", "raise SystemExit(main())"])
+def test_the_status_that_main_returns_decides_whether_a_job_is_over(ending):
+    saved("main.py", MAIN + ending)
+    for status in (3, 0):
+        assert subprocess.run([sys.executable, "main.py", str(status)]).returncode == status
+        assert any(Path("root").iterdir()) == bool(status)

@@ -130,7 +130,7 @@ def test_a_partition_column_may_start_with_an_underscore(sp):
         ("land,2020,2021\nFR,1.5,2.5\nDE,3.5,4.5\n", None, "header=True", {"header": True}, 2),
         ("v\n1,5\n2,5\n", None, "csv:1 has 1 cell", {"delim": "|", "decimal_separator": ","}, 2),
         ("1\n2,b\n3,c\n4,d\n", None, "csv:1 has 1 cell", {"skip": 1}, 3),
-        ('id\tt\n1\t"a\n2\tb\n3\tc"\n4\tz\n', None, "csv:2 has a quote", {"quote": ""}, 4),
+        ('id\tt\n1\t"a\n2\tb\n3\tc"\n4\tz\n', None, "csv has a quote", {"quote": ""}, 4),
     ],
 )
 def test_a_line_with_two_readings_is_refused(sp, text, schema, message, advice, rows):

@@ -190,7 +190,39 @@ def test_formats_and_sizes_of_files(sp, method, options, suffix):
         assert duckdb.sql(f"from '{folder}/*.{suffix}'").fetchall() == duckdb.sql(query).fetchall()
 
 
-def test_csv_is_read_back_with_its_empty_text_and_nulls(sp):
-    rows = [{"a": "", "b": 1}, {"a": None, "b": None}, {"a": "x", "b": 2}]
-    sp.from_items(rows).write_csv("out")
-    assert sp.read_csv("out", allow_quoted_nulls=False, skip_empty_rows=False).take_all() == rows
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"a": ["", None, "x"], "b": [1, None, 2]},
+        {"a": [None, "", "1"], "b": [None, None, 0.5]},
+        {"a": ["", ""], "b": ["", None]},
+        {"a": [None, "", "x, y", None, "#z", None]},
+        {"a": [None, 1, None]},
+        {"a": ["x\ty\nz", '"', "'tis"], "b": [None, None, "so'"]},
+    ],
+)
+def test_csv_is_read_back_with_its_empty_text_and_nulls(sp, columns):
+    for folder, delim in list({"commas": ",", "tabs": "\t"}.items())[: len(columns)]:
+        sp.from_arrow(pa.table(columns)).write_csv(folder, delim=delim)
+        assert sp.read_csv(folder).to_arrow().to_pydict() == columns
+
+
+def test_an_empty_result_in_folders_has_its_columns(sp):
+    frame = sp.from_items([{"item": 1, "k": 5}, {"item": 2, "k": 6}]).repartition(2)
+    frame.filter("false").write_parquet("out", partition_by="k")
+    assert sp.read_parquet("out", recursive=True).to_arrow().to_pydict() == {"item": [], "k": []}
+    frame.filter("k = 5").write_parquet("out", partition_by="k")
+    assert sp.read_parquet("out", recursive=True).take_all() == [{"item": 1, "k": 5}]
+    assert len(list(Path("out").glob("*/part-*"))) == 2
+
+
+def test_a_resumed_job_sees_a_change_to_a_file_that_its_query_reads():
+    def look_up(session):
+        frame = session.partial_sql(f"from '{Path.cwd()}/items.csv'")
+        frame.write_parquet("out", mode="overwrite")
+
+    for item in (1, 22):
+        Path("items.csv").write_text(f"item\n{item}\n")
+        with pytest.raises(KeyError):
+            failing(look_up)
+        assert written() == [item]

@@ -1,0 +1,64 @@
+"""Whether a CSV file has a header, where DuckDB would guess wrongly."""
+
+from __future__ import annotations
+
+import re
+
+from .._errors import BadInput
+from . import _csv_layout
+from ._csv_layout import NUMBER, Layout, Row
+from ._text import FILE
+
+NAME = re.compile(r"(?!(?i:true|false|nan|inf)$)[^\W\d].*")
+YEAR = re.compile(r"(19|20)\d\d")
+
+
+def has_only_names(rows: list[Row]) -> bool:
+    """Of the first row. DuckDB misses a header that has an empty cell, or is above ragged lines."""
+    used = {place for _, cells in rows for place, it in enumerate(cells) if it}
+    words = [it for place, it in enumerate(rows[0][1]) if place in used and (it or place)]
+    return bool(words) and all(map(NAME.fullmatch, words))
+
+
+def may_have_numbers_for_names(rows: list[Row]) -> bool:
+    """Whether the first row's numbers are years, or the columns' places, and later ones are not."""
+    first, below = rows[0][1], [cells for _, cells in rows[1:] if len(cells) == len(rows[0][1])]
+    places = [place for place, cell in enumerate(first) if NUMBER.fullmatch(cell)]
+    numbers, values = [first[n] for n in places], [it[n] for it in below for n in places]
+    if len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))):
+        return any("." in it for it in values)
+    are_years = bool(values) and all(map(YEAR.fullmatch, numbers))
+    return are_years and 2 * sum(bool(YEAR.fullmatch(it)) for it in values) < len(values)
+
+
+def by_schema(path: str, start: str, layout: Layout, schema: list[str]) -> tuple[Layout, list[str]]:
+    """The layout with its header, and the name of each column of the file.
+
+    smallpond expects no header, and DuckDB would guess one in any file of text.
+    """
+    names = {name.lower(): name for name in schema}
+    rows = _csv_layout.head(start, layout)
+    rows = [it for it in rows if not it[1][0].startswith(layout["comment"] or "\n")]
+    if not rows or not layout.get("header", True):
+        return {"header": False, **layout}, schema
+    for place, (number, cells) in enumerate(rows):
+        words = [cell.lower() for cell in cells]
+        if all(words.count(name) == 1 for name in names) and (len(names) > 1 or not place):
+            skip = {"skip": number - 1} if place else {}
+            columns = [names.get(it, f"{FILE}{n}") for n, it in enumerate(words)]
+            return {**layout, **skip, "header": True}, columns
+        if sum(map(bool, cells)) > 1 or any(map(NUMBER.fullmatch, cells)):
+            break
+    words = [cell.lower() for cell in rows[0][1]]
+    known = [word for word in words if word in names]
+    is_moved = any(word in names and word != name for word, name in zip(words, names))
+    is_text = not any(map(NUMBER.fullmatch, words))
+    is_header = len(set(known)) > len(names) / 2 or (bool(known) and is_text)
+    if is_moved if layout.get("header") else is_header:
+        missing = next((names[it] for it in names if it not in known), known[0])
+        raise BadInput(
+            f"the header of {path} does not have the column {missing!r} once\n  help: "
+            "use its names in the schema, or give header=False and skip=1 to go by position; "
+            "if that line is a row, give only header=False"
+        )
+    return {"header": False, **layout}, schema

@@ -108,7 +108,7 @@ impl Config {
 pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
     if let Access::Store { plan, .. } = &config.access {
         if let Some(links) = &plan.placement.links {
-            copy_on_write::start(links, plan.placement.output_dir.as_ref())?;
+            copy_on_write::start(links)?;
             config.env.insert(copy_on_write::VARIABLE.into(), "1".into());
         }
         if let Some(origin) = &plan.placement.origin {

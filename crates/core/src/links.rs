@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 /// Starts the target of each such link. It changes nothing about where the link leads, and archives keep it.
 const MARK: &str = "/..";
 
-/// Stands for a file that nodes cannot reach. It exists and is a regular file, so a program that looks for its
-/// input goes on to read it; and nobody can read it, not even root.
-pub const UNREADABLE: &str = "/proc/self/clear_refs";
+/// Stands for a file that a job may not read. It is a regular file and not empty, so a program that looks for its
+/// input goes on to read it; and nobody can open it to read, not even root.
+pub const UNREADABLE: &str = "/sys/bus/cpu/uevent";
 
 /// What a plan says of its snapshot's links, if that has any.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -30,8 +30,15 @@ pub struct Links {
     pub mounts: BTreeSet<PathBuf>,
     /// Linked environments and credentials.
     pub never_copied: BTreeSet<PathBuf>,
-    /// The links are [`UNREADABLE`], so a worker that opens one to read lacks an input.
+    /// Some of the links are [`UNREADABLE`], and a worker that opens one to read lacks an input.
     pub are_unreadable: bool,
+}
+
+impl Links {
+    /// Whether a link's source is part of an environment or a credential.
+    pub fn is_never_copied(&self, source: &Path) -> bool {
+        source.ancestors().any(|above| self.never_copied.contains(above))
+    }
 }
 
 /// Where a snapshot is from and where nodes see it, so that Python can import from it in the project's place.

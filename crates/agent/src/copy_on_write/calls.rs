@@ -2,17 +2,51 @@
 
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::detach::Intent;
+use super::seccomp;
 
 const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
 /// Opening a file to read, which a data loader does all the time, is held only where links are unreadable.
-pub(super) const OPEN_FLAGS: i32 = WRITE_FLAGS | libc::O_DIRECTORY;
+pub(super) const OPEN_FLAGS: i32 = WRITE_FLAGS | libc::O_DIRECTORY | libc::O_NOFOLLOW;
+/// Those of `opendir`. A folder that is opened in another way may be where later paths start.
+const LISTING_FLAGS: i32 = libc::O_DIRECTORY | libc::O_NONBLOCK | libc::O_CLOEXEC;
 /// Ends the path in a listing that will not tell links from folders, as when Python imports.
 const NAMES_ONLY: &[u8] = b"/./.";
+
+const MOST_ARGUMENTS: u64 = 1_000;
+
+/// What a call does with the last name on its path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intent {
+    /// Makes, renames or removes the name, and follows no link there.
+    Entry,
+    /// Gives what is there another name.
+    Move,
+    Read,
+    /// Opens it to read, unless it is a link.
+    ReadNoLink,
+    Execute,
+    Overwrite,
+    /// Writes to the file, and cannot read it.
+    Append,
+    /// Changes the file, and may read it.
+    Update,
+    /// Changes its mode, owner or times.
+    SetAttributes,
+    /// Asks whether it is a link or where that leads, as `find`, `rmtree` and `realpath` do.
+    Inspect,
+    /// Opens a folder to list it.
+    List,
+    /// Reads from a folder that is open.
+    ReadEntries,
+    /// Makes a folder the start of later paths.
+    Enter,
+}
 
 pub(super) struct Call {
     pub number: libc::c_long,
@@ -27,12 +61,14 @@ pub(super) enum Kind {
     Open(usize),
     /// With the argument that points to its flags.
     OpenHow(usize),
-    /// With the argument that says whether it follows links.
-    Stat(usize),
+    /// With the arguments that say whether it follows links, if it may, and where its answer goes.
+    Stat {
+        flags: Option<usize>,
+        buffer: usize,
+    },
+    Statx,
     /// Its first path is moved to its second.
     Move,
-    /// Its first argument is the new link's target.
-    Symlink,
     Always(Intent),
 }
 
@@ -41,7 +77,7 @@ const fn call(number: libc::c_long, paths: &'static [(Option<usize>, usize)], ki
 }
 
 const ENTRY: Kind = Kind::Always(Intent::Entry);
-const UPDATE: Kind = Kind::Always(Intent::Update);
+const ATTRIBUTES: Kind = Kind::Always(Intent::SetAttributes);
 const AT: &[(Option<usize>, usize)] = &[(Some(0), 1)];
 const BOTH_AT: &[(Option<usize>, usize)] = &[(Some(0), 1), (Some(2), 3)];
 const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
@@ -49,18 +85,25 @@ const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
 pub(super) const CALLS: &[Call] = &[
     call(libc::SYS_openat, AT, Kind::Open(2)),
     call(libc::SYS_openat2, AT, Kind::OpenHow(2)),
-    call(libc::SYS_newfstatat, AT, Kind::Stat(3)),
-    call(libc::SYS_statx, AT, Kind::Stat(2)),
+    call(libc::SYS_newfstatat, AT, Kind::Stat { flags: Some(3), buffer: 2 }),
+    call(libc::SYS_statx, AT, Kind::Statx),
     call(libc::SYS_execve, FIRST, Kind::Always(Intent::Execute)),
-    call(libc::SYS_truncate, FIRST, UPDATE),
-    call(libc::SYS_fchmodat, AT, UPDATE),
+    call(libc::SYS_truncate, FIRST, Kind::Always(Intent::Update)),
+    call(libc::SYS_chdir, FIRST, Kind::Always(Intent::Enter)),
+    call(libc::SYS_getdents64, &[], Kind::Always(Intent::ReadEntries)),
+    call(libc::SYS_fchmodat, AT, ATTRIBUTES),
+    call(452, AT, ATTRIBUTES), // fchmodat2, which the libc crate has only for some targets.
+    call(libc::SYS_fchownat, AT, ATTRIBUTES),
+    call(libc::SYS_utimensat, AT, ATTRIBUTES),
+    call(libc::SYS_setxattr, FIRST, ATTRIBUTES),
+    call(libc::SYS_removexattr, FIRST, ATTRIBUTES),
     call(libc::SYS_mkdirat, AT, ENTRY),
     call(libc::SYS_mknodat, AT, ENTRY),
     call(libc::SYS_unlinkat, AT, ENTRY),
     call(libc::SYS_renameat2, BOTH_AT, Kind::Move),
     call(libc::SYS_linkat, BOTH_AT, Kind::Move),
-    call(libc::SYS_symlinkat, &[(Some(1), 2)], Kind::Symlink),
-    call(libc::SYS_readlinkat, AT, Kind::Always(Intent::Resolve)),
+    call(libc::SYS_symlinkat, &[(Some(1), 2)], ENTRY),
+    call(libc::SYS_readlinkat, AT, Kind::Always(Intent::Inspect)),
     #[cfg(target_arch = "aarch64")]
     call(38, BOTH_AT, Kind::Move), // renameat, which the libc crate leaves out here.
     #[cfg(target_arch = "x86_64")]
@@ -70,9 +113,11 @@ pub(super) const CALLS: &[Call] = &[
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_creat, FIRST, Kind::Always(Intent::Overwrite)),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_lstat, FIRST, Kind::Always(Intent::Inspect)),
+    call(libc::SYS_lstat, FIRST, Kind::Stat { flags: None, buffer: 1 }),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_chmod, FIRST, UPDATE),
+    call(libc::SYS_chmod, FIRST, ATTRIBUTES),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_chown, FIRST, ATTRIBUTES),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_mkdir, FIRST, ENTRY),
     #[cfg(target_arch = "x86_64")]
@@ -86,75 +131,133 @@ pub(super) const CALLS: &[Call] = &[
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_link, &[(None, 0), (None, 1)], Kind::Move),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_symlink, &[(None, 1)], Kind::Symlink),
+    call(libc::SYS_symlink, &[(None, 1)], ENTRY),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_readlink, FIRST, Kind::Always(Intent::Resolve)),
+    call(libc::SYS_readlink, FIRST, Kind::Always(Intent::Inspect)),
 ];
 
-fn intent_of(flags: i32, process: &Path) -> Intent {
+fn intent_of(flags: i32) -> Intent {
     let has = |flag| flags & flag == flag;
-    // Python's walks take a link to a file for a file.
-    let is_python = || {
-        fs::read_link(process.join("exe")).is_ok_and(|program| {
-            program.file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"))
-        })
-    };
     match () {
-        () if flags & WRITE_FLAGS == 0 && has(libc::O_DIRECTORY) => Intent::List { files_too: !is_python() },
-        () if flags & WRITE_FLAGS == 0 && has(libc::O_PATH) => Intent::Resolve,
+        () if flags & !libc::O_LARGEFILE == LISTING_FLAGS => Intent::List,
+        () if flags & WRITE_FLAGS == 0 && has(libc::O_DIRECTORY) => Intent::Enter,
+        () if flags & WRITE_FLAGS == 0 && has(libc::O_NOFOLLOW) && !has(libc::O_PATH) => Intent::ReadNoLink,
         () if flags & WRITE_FLAGS == 0 => Intent::Read,
+        () if has(libc::O_TMPFILE) => Intent::Enter,
         () if has(libc::O_CREAT | libc::O_EXCL) => Intent::Entry,
         () if has(libc::O_TRUNC) => Intent::Overwrite,
-        () if has(libc::O_WRONLY | libc::O_APPEND) => Intent::Append,
+        () if has(libc::O_WRONLY) => Intent::Append,
         () => Intent::Update,
     }
 }
 
-fn call_of(held: &libc::seccomp_notif) -> Option<&'static Call> {
-    CALLS.iter().find(|call| call.number == libc::c_long::from(held.data.nr))
+/// A call that the kernel holds, and its caller.
+pub(super) struct Held<'a> {
+    listener: &'a OwnedFd,
+    notice: &'a libc::seccomp_notif,
+    call: &'static Call,
+    memory: File,
 }
 
-fn read_path(memory: &File, address: u64) -> Option<PathBuf> {
-    let mut bytes = [0; libc::PATH_MAX as usize];
-    let length = memory.read_at(&mut bytes, address).ok()?;
-    Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes[..length]).ok()?.to_bytes()).into())
-}
+impl<'a> Held<'a> {
+    /// None if the caller has gone, or hides its memory.
+    pub fn open(listener: &'a OwnedFd, notice: &'a libc::seccomp_notif) -> Option<Self> {
+        let call = CALLS.iter().find(|call| call.number == libc::c_long::from(notice.data.nr))?;
+        let memory = File::options().read(true).write(true).open(format!("/proc/{}/mem", notice.pid)).ok()?;
+        Some(Self { listener, notice, call, memory })
+    }
 
-/// For a call that makes a link.
-pub(super) fn link_target(held: &libc::seccomp_notif) -> Option<PathBuf> {
-    call_of(held).filter(|call| matches!(call.kind, Kind::Symlink))?;
-    read_path(&File::open(format!("/proc/{}/mem", held.pid)).ok()?, held.data.args[0])
-}
+    pub fn pid(&self) -> u32 {
+        self.notice.pid
+    }
 
-/// Absolute paths. One that cannot be read is left to the kernel, which will refuse it.
-pub(super) fn paths(held: &libc::seccomp_notif) -> Vec<(PathBuf, Intent)> {
-    let (process, arguments) = (PathBuf::from(format!("/proc/{}", held.pid)), held.data.args);
-    let (Some(call), Ok(memory)) = (call_of(held), File::open(process.join("mem"))) else {
-        return Vec::new();
-    };
-    let path = |(place, (folder, path)): (usize, &(Option<usize>, usize))| {
-        let intent = match call.kind {
-            Kind::Always(intent) => intent,
-            Kind::Move if place == 0 => Intent::Move,
-            Kind::Move | Kind::Symlink => Intent::Entry,
-            Kind::Stat(_) => Intent::Inspect,
-            Kind::Open(flags) => intent_of(arguments[flags] as i32, &process),
-            Kind::OpenHow(how) => {
-                let mut flags = [0; 8];
-                memory.read_exact_at(&mut flags, arguments[how]).ok()?;
-                intent_of(u64::from_ne_bytes(flags) as i32, &process)
-            }
-        };
-        let path = read_path(&memory, arguments[*path])?;
-        if matches!(intent, Intent::List { .. }) && path.as_os_str().as_bytes().ends_with(NAMES_ONLY) {
-            return None;
+    pub fn process(&self) -> PathBuf {
+        format!("/proc/{}", self.pid()).into()
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.call.kind
+    }
+
+    pub fn argument(&self, place: usize) -> u64 {
+        self.notice.data.args[place]
+    }
+
+    /// The agent, and a client that a worker has started, must see links as they are.
+    pub fn is_runyard(&self) -> bool {
+        let (program, own) = (self.process().join("exe"), Path::new("/proc/self/exe"));
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        identity(&program) == identity(own)
+            || fs::read_link(program).is_ok_and(|path| path.ends_with("runyard"))
+    }
+
+    fn read_word(&self, address: u64) -> Option<u64> {
+        let mut word = [0; 8];
+        self.memory.read_exact_at(&mut word, address).ok().map(|()| u64::from_ne_bytes(word))
+    }
+
+    fn read_path(&self, address: u64) -> Option<PathBuf> {
+        let mut bytes = [0; libc::PATH_MAX as usize];
+        let length = self.memory.read_at(&mut bytes, address).ok()?;
+        let text = CStr::from_bytes_until_nul(&bytes[..length]).map_or(&bytes[..length], CStr::to_bytes);
+        Some(OsStr::from_bytes(text).into())
+    }
+
+    /// For a call that starts a program.
+    pub fn program_arguments(&self) -> impl Iterator<Item = PathBuf> {
+        (0..MOST_ARGUMENTS).map_while(|place| self.read_path(self.read_word(self.argument(1) + 8 * place)?))
+    }
+
+    pub fn open_flags(&self) -> Option<i32> {
+        match self.kind() {
+            Kind::Open(flags) => Some(self.argument(flags) as i32),
+            Kind::OpenHow(how) => Some(self.read_word(self.argument(how))? as i32),
+            _ => None,
         }
-        let start = match folder.map_or(libc::AT_FDCWD, |folder| arguments[folder] as i32) {
-            _ if path.is_absolute() => return Some((path, intent)),
-            libc::AT_FDCWD => process.join("cwd"),
-            descriptor => process.join(format!("fd/{descriptor}")),
+    }
+
+    /// Absolute paths. One that cannot be read is left to the kernel, which will refuse it.
+    pub fn paths(&self) -> Vec<(PathBuf, Intent)> {
+        let folder_at =
+            |place: Option<usize>| match place.map_or(libc::AT_FDCWD, |place| self.argument(place) as i32) {
+                libc::AT_FDCWD => fs::read_link(self.process().join("cwd")).ok(),
+                descriptor => fs::read_link(self.process().join(format!("fd/{descriptor}"))).ok(),
+            };
+        if let Kind::Always(Intent::ReadEntries) = self.kind() {
+            return Vec::from_iter(folder_at(Some(0)).map(|folder| (folder, Intent::ReadEntries)));
+        }
+        let path = |(place, (folder, path)): (usize, &(Option<usize>, usize))| {
+            let intent = match self.kind() {
+                Kind::Always(intent) => intent,
+                Kind::Move if place == 0 => Intent::Move,
+                Kind::Move => Intent::Entry,
+                Kind::Stat { .. } | Kind::Statx => Intent::Inspect,
+                Kind::Open(_) | Kind::OpenHow(_) => intent_of(self.open_flags()?),
+            };
+            let path = self.read_path(self.argument(*path))?;
+            if matches!(intent, Intent::List | Intent::Enter)
+                && path.as_os_str().as_bytes().ends_with(NAMES_ONLY)
+            {
+                return None;
+            }
+            Some((if path.is_absolute() { path } else { folder_at(*folder)?.join(path) }, intent))
         };
-        Some((fs::read_link(start).ok()?.join(path), intent))
-    };
-    call.paths.iter().enumerate().filter_map(path).collect()
+        self.call.paths.iter().enumerate().filter_map(path).collect()
+    }
+
+    /// Puts a result in the caller's memory.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        seccomp::check_waiting(self.listener, self.notice)?;
+        self.memory.write_all_at(bytes, address)
+    }
+
+    /// Gives the caller a descriptor, with this number or a free one. `flags` are those of an `open`.
+    pub fn give(&self, file: &File, number: Option<i32>, flags: i32) -> io::Result<i32> {
+        seccomp::add_descriptor(self.listener, self.notice, file, number, flags & libc::O_CLOEXEC)
+    }
+
+    /// Ends the call with this result.
+    pub fn finish(&self, result: i64) -> io::Result<()> {
+        seccomp::finish(self.listener, self.notice, result)
+    }
 }

@@ -6,79 +6,37 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use runyard_core::links::{self, Links};
+use runyard_core::record::sync;
+
+use super::calls::Intent;
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
-/// How much is copied for programs that only look at files. What is written to is copied whatever its size.
-const COPY_BUDGET: u64 = 1 << 30;
-/// What these start has the working folder, and does not descend from the agent.
-const LAUNCHERS: [&str; 3] = ["srun", "sbatch", "salloc"];
-
-/// What a call does with the last name on its path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Intent {
-    /// Makes, renames or removes the name, and follows no link there.
-    Entry,
-    /// Gives what is there another name.
-    Move,
-    Read,
-    Execute,
-    Overwrite,
-    Append,
-    /// Changes the file, and may read it.
-    Update,
-    /// Asks where a link leads, as `realpath` does.
-    Resolve,
-    /// Asks whether it is a link, as `find`, `rmtree` and Python's `realpath` do.
-    Inspect,
-    /// Opens a folder to list it.
-    List {
-        files_too: bool,
-    },
-}
 
 pub(super) struct Detacher {
     pub links: Links,
     /// The snapshot's real path.
     pub top: PathBuf,
-    pub output_dir: PathBuf,
-    /// Folders of the project whose real paths a worker has learnt from a link.
-    resolved: Mutex<HashSet<PathBuf>>,
-    /// Folders whose links have been opened up, and whether those to files have too.
-    pub listed: Mutex<HashSet<(PathBuf, bool)>>,
-    pub copy_budget: AtomicU64,
+    /// Folders whose links have been opened up.
+    pub listed: Mutex<HashSet<PathBuf>>,
     pub is_sealed: Mutex<bool>,
 }
 
 impl Detacher {
-    pub fn new(links: &Links, output_dir: &Path) -> Self {
+    pub fn new(links: &Links) -> Self {
         let top = links.snapshot.canonicalize().unwrap_or_else(|_| links.snapshot.clone());
-        let (resolved, listed, is_sealed) = Default::default();
-        let (links, output_dir, copy_budget) = (links.clone(), output_dir.to_owned(), COPY_BUDGET.into());
-        Self { links, top, output_dir, resolved, listed, copy_budget, is_sealed }
+        Self { links: links.clone(), top, listed: Mutex::default(), is_sealed: Mutex::default() }
     }
 
     /// Walks the path as the kernel is about to.
     pub fn prepare(&self, path: &Path, intent: Intent) -> io::Result<()> {
-        match intent {
-            Intent::Resolve => {
-                self.note_resolved(path);
-                return Ok(());
-            }
-            Intent::Inspect => return self.open_up(path, true),
-            Intent::List { files_too } => return self.open_up_entries(path, files_too),
-            Intent::Execute if LAUNCHERS.iter().any(|name| path.ends_with(name)) => return self.seal(),
-            Intent::Execute => return Ok(()),
-            Intent::Move => {
-                self.prepare(path, Intent::Entry)?;
-                let source = links::source_of(path).filter(|source| source.is_file());
-                return source.map_or(Ok(()), |source| self.detach(path, &source, Intent::Update));
-            }
-            _ => {}
+        if intent == Intent::Move {
+            self.prepare(path, Intent::Entry)?;
+            let source = links::source_of(path).filter(|source| source.is_file());
+            return source.map_or(Ok(()), |source| self.detach(path, &source, Intent::Update));
         }
         let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
         let (mut rest, mut real, mut followed) = (names(path), PathBuf::new(), 0);
@@ -106,41 +64,15 @@ impl Detacher {
                 }
             }
         }
-        self.refuse_resolved(&real, intent)
-    }
-
-    fn note_resolved(&self, path: &Path) {
-        let Links { project, never_copied, .. } = &self.links;
-        let is_data = |source: &PathBuf| {
-            source.starts_with(project) && !never_copied.iter().any(|kept| source.starts_with(kept))
-        };
-        if let Some(source) = links::source_of(path).filter(is_data)
-            && let Ok(mut resolved) = self.resolved.lock()
-        {
-            // Programs keep their caches beside their data.
-            resolved.insert(source.parent().filter(|_| source.is_file()).unwrap_or(&source).to_owned());
-        }
-    }
-
-    /// A relative path that was resolved first names the project itself, and there is no link left to replace.
-    fn refuse_resolved(&self, real: &Path, intent: Intent) -> io::Result<()> {
-        let is_resolved =
-            |resolved: &HashSet<PathBuf>| real.ancestors().any(|above| resolved.contains(above));
-        // runyard's home may lie in the project.
-        let is_ours = real.starts_with(self.top.ancestors().nth(3).unwrap_or(&self.top))
-            || real.starts_with(&self.output_dir);
-        // Making a folder that exists changes nothing.
-        if self.resolved.lock().is_ok_and(|resolved| is_resolved(&resolved))
-            && !(is_ours || (intent == Intent::Entry && real.is_dir()))
-        {
-            return Err(io::Error::from_raw_os_error(libc::EROFS));
-        }
         Ok(())
     }
 
     pub(super) fn detach(&self, link: &Path, source: &Path, intent: Intent) -> io::Result<()> {
         let (is_unreadable, folder) = (source == Path::new(links::UNREADABLE), link.parent().unwrap_or(link));
-        if !source.is_dir() && (intent == Intent::Entry || (is_unreadable && intent == Intent::Update)) {
+        if !source.is_dir()
+            && (intent == Intent::Entry
+                || (is_unreadable && matches!(intent, Intent::Update | Intent::SetAttributes)))
+        {
             return Ok(());
         }
         // Ranks on several nodes may write to one file at once, and must all get the same copy.
@@ -167,7 +99,7 @@ impl Detacher {
             // With the project's size and time, a copy that stays unchanged is known not to be the run's work.
             let copy = File::open(&draft)?;
             copy.set_modified(source.metadata()?.modified()?)?;
-            copy.sync_all()?;
+            sync(&copy)?;
         }
         fs::rename(&draft, link)
     }
@@ -176,7 +108,7 @@ impl Detacher {
     fn take_turn(&self, link: &Path) -> Option<File> {
         use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-        let path = self.links.snapshot.with_extension("lock");
+        let path = self.links.snapshot.with_added_extension("lock");
         let file = File::options().create(true).append(true).open(path).ok()?;
         let byte = BuildHasherDefault::<DefaultHasher>::default().hash_one(link) >> 34;
         let range = libc::flock {

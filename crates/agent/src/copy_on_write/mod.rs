@@ -2,11 +2,14 @@
 //!
 //! The kernel holds each call that would change a file until the agent has looked at its path. A link on that path
 //! is first replaced by the run's own file or folder, and the call then goes on unchanged. Programs that
-//! walk a tree pass over links to folders, so such a link also becomes a folder of links when one comes near.
+//! walk a tree pass over links to folders, so such a link also becomes a folder of links when one comes near. A link
+//! to a file is shown as the file itself.
 
+mod as_files;
 mod browse;
 mod calls;
 mod detach;
+mod launchers;
 mod seccomp;
 
 use std::io::{self, Write};
@@ -19,7 +22,8 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use runyard_core::links::{self, Links};
 
-use self::detach::{Detacher, Intent};
+use self::calls::{Held, Intent};
+use self::detach::Detacher;
 
 /// Tells a worker's Python that its snapshot has links.
 pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
@@ -31,10 +35,10 @@ struct Server {
 }
 
 /// Covers the calling thread, and every thread and process that it starts from now on.
-pub(crate) fn start(links: &Links, output_dir: &Path) -> io::Result<()> {
+pub(crate) fn start(links: &Links) -> io::Result<()> {
     // Made before the filter, this thread and those that it starts are free of it.
     let (hand_over, handed) = mpsc::channel();
-    let detacher = Detacher::new(links, output_dir);
+    let detacher = Detacher::new(links);
     std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
@@ -64,26 +68,52 @@ fn serve(server: &Arc<Server>) {
                 server.idle_threads.fetch_sub(1, Ordering::SeqCst);
             }
         }
-        let result = handle(&server.detacher, &call);
+        let result =
+            Held::open(&server.listener, &call).map_or(Ok(false), |held| handle(&server.detacher, &held));
         server.idle_threads.fetch_add(1, Ordering::SeqCst);
-        seccomp::answer(&server.listener, &call, result);
+        if !matches!(result, Ok(true)) {
+            seccomp::release(&server.listener, &call, result.map(drop));
+        }
     }
 }
 
-/// Returns whether the call's work is done already.
-fn handle(detacher: &Detacher, call: &libc::seccomp_notif) -> io::Result<bool> {
-    for (path, intent) in calls::paths(call) {
+/// Returns whether it has answered in the kernel's place.
+fn handle(detacher: &Detacher, held: &Held<'_>) -> io::Result<bool> {
+    for (path, intent) in held.paths() {
+        let lacks_input =
+            || links::source_of(&path).is_some_and(|source| source == Path::new(links::UNREADABLE));
         match intent {
-            Intent::Read
-                if links::source_of(&path).is_some_and(|source| source == Path::new(links::UNREADABLE)) =>
-            {
-                fail_for_lack_of(&path, call.pid);
+            Intent::Read | Intent::ReadNoLink | Intent::Update if lacks_input() => {
+                fail_for_lack_of(&path, held.pid());
+                return Err(io::Error::from_raw_os_error(libc::EACCES));
             }
+            Intent::SetAttributes if lacks_input() => return held.finish(0).map(|()| true),
             Intent::Read => {}
-            _ => detacher.prepare(&path, intent)?,
-        }
-        if let Some(target) = calls::link_target(call) {
-            return detacher.copy_in_place_of_link(&target, &path);
+            Intent::ReadNoLink => return as_files::open(&detacher.links, held, &path),
+            Intent::Inspect => {
+                detacher.open_up(&path)?;
+                return as_files::inspect(&detacher.links, held, &path);
+            }
+            Intent::List => detacher.open_up_entries(&path)?,
+            Intent::Enter => {
+                detacher.prepare(&path.join("any"), Intent::Entry)?;
+                if held.open_flags().is_some() {
+                    detacher.open_up_entries(&path)?;
+                }
+            }
+            Intent::ReadEntries if path.starts_with(&detacher.top) => {
+                return as_files::list(&detacher.links, held, &path);
+            }
+            Intent::ReadEntries => {}
+            Intent::Execute => detacher.before_start_of(&path, held)?,
+            Intent::Entry
+            | Intent::Move
+            | Intent::Overwrite
+            | Intent::Append
+            | Intent::Update
+            | Intent::SetAttributes => {
+                detacher.prepare(&path, intent)?;
+            }
         }
     }
     Ok(false)
@@ -95,8 +125,7 @@ fn fail_for_lack_of(path: &Path, caller: u32) {
     else {
         return;
     };
-    let line =
-        format!("runyard: cannot open {}: git ignores it, so it is not in the snapshot\n", path.display());
+    let line = format!("runyard: cannot open {}: it is left out of the snapshot\n", path.display());
     let stderr = std::fs::File::options().append(true).open(format!("/proc/{worker}/fd/2"));
     let _ = stderr.and_then(|mut stderr| stderr.write_all(line.as_bytes()));
     // Unlike SIGKILL, this is not taken for a lack of memory.

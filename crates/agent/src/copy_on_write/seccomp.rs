@@ -4,7 +4,7 @@ use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
+use libc::{seccomp_data, seccomp_notif, seccomp_notif_addfd, seccomp_notif_resp, sock_filter};
 use nix::errno::Errno;
 
 use super::calls::{Call, Kind, OPEN_FLAGS};
@@ -13,8 +13,7 @@ use super::calls::{Call, Kind, OPEN_FLAGS};
 const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
 const CONTINUE: u32 = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
 
-fn send(listener: &OwnedFd, id: u64, error: i32, flags: u32) -> nix::Result<i32> {
-    let mut answer = seccomp_notif_resp { id, val: 0, error, flags };
+fn send(listener: &OwnedFd, mut answer: seccomp_notif_resp) -> nix::Result<i32> {
     // SAFETY: the answer has the type that the request names.
     Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) })
 }
@@ -40,7 +39,8 @@ fn program(calls: &[Call], holds_reads: bool) -> Vec<sock_filter> {
         };
         let body = match call.kind {
             Kind::Open(flags) if !holds_reads => hold_if(flags, OPEN_FLAGS),
-            Kind::Stat(flags) => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
+            Kind::Stat { flags: Some(flags), .. } => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
+            Kind::Statx => hold_if(2, libc::AT_SYMLINK_NOFOLLOW),
             _ => vec![hold],
         };
         program.push(test(libc::BPF_JEQ, call.number as u32, 0, body.len() as u8));
@@ -86,10 +86,22 @@ pub(super) fn check_support() -> io::Result<()> {
     if scope.trim() == "3" || (scope.trim() == "2" && !nix::unistd::geteuid().is_root()) {
         return Err(io::Error::other("kernel.yama.ptrace_scope hides workers' calls from the agent"));
     }
-    // A kernel that knows the flag goes on to look for the call, and finds none.
-    let probe = || match send(&install(&[], false)?, 0, 0, CONTINUE) {
-        Err(Errno::ENOENT) => Ok(()),
-        _ => Err(io::Error::other("that takes Linux 5.5")),
+    // A kernel that knows the request goes on to look for the call, and finds none.
+    let probe = || {
+        let listener = install(&[], false)?;
+        match add(
+            &listener,
+            seccomp_notif_addfd {
+                id: 0,
+                flags: 0,
+                srcfd: listener.as_raw_fd() as u32,
+                newfd: 0,
+                newfd_flags: 0,
+            },
+        ) {
+            Err(Errno::ENOENT) => Ok(()),
+            _ => Err(io::Error::other("that takes Linux 5.9")),
+        }
     };
     std::thread::Builder::new().spawn(probe)?.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
 }
@@ -109,13 +121,43 @@ pub(super) fn receive(listener: &OwnedFd) -> io::Result<seccomp_notif> {
     }
 }
 
-/// Lets the call go on unless its work is done, or makes it fail with the error.
-pub(super) fn answer(listener: &OwnedFd, call: &seccomp_notif, result: io::Result<bool>) {
-    let (error, flags) = match result {
-        Ok(false) => (0, CONTINUE),
-        Ok(true) => (0, 0),
-        Err(error) => (-error.raw_os_error().unwrap_or(libc::EIO), 0),
-    };
+/// Lets the call go on, or makes it fail with the error.
+pub(super) fn release(listener: &OwnedFd, call: &seccomp_notif, result: io::Result<()>) {
+    let (error, flags) =
+        result.map_or_else(|error| (-error.raw_os_error().unwrap_or(libc::EIO), 0), |()| (0, CONTINUE));
     // It fails only if the caller has gone.
-    let _ = send(listener, call.id, error, flags);
+    let _ = send(listener, seccomp_notif_resp { id: call.id, val: 0, error, flags });
+}
+
+pub(super) fn finish(listener: &OwnedFd, call: &seccomp_notif, result: i64) -> io::Result<()> {
+    Ok(send(listener, seccomp_notif_resp { id: call.id, val: result, error: 0, flags: 0 }).map(drop)?)
+}
+
+/// Fails if a signal has ended the call.
+pub(super) fn check_waiting(listener: &OwnedFd, call: &seccomp_notif) -> io::Result<()> {
+    // SAFETY: the request takes the address of an id.
+    let result = unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &call.id) };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+fn add(listener: &OwnedFd, request: seccomp_notif_addfd) -> nix::Result<i32> {
+    // SAFETY: the request has the type that its number names.
+    Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) })
+}
+
+pub(super) fn add_descriptor(
+    listener: &OwnedFd,
+    call: &seccomp_notif,
+    file: &impl AsRawFd,
+    number: Option<i32>,
+    flags: i32,
+) -> io::Result<i32> {
+    let request = seccomp_notif_addfd {
+        id: call.id,
+        flags: number.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD as u32),
+        srcfd: file.as_raw_fd() as u32,
+        newfd: number.unwrap_or_default() as u32,
+        newfd_flags: flags as u32,
+    };
+    Ok(add(listener, request)?)
 }

@@ -232,7 +232,7 @@ pub(super) fn shared_folders(request: &Request<'_>) -> Vec<String> {
     let placement = &request.plan.placement;
     let mut folders = vec![text(request.record.dir()), placement.output_dir.clone()];
     folders.extend(
-        (!Path::new(&placement.work_dir).starts_with(request.record.code_dir()))
+        (!Path::new(&placement.work_dir).starts_with(request.record.dir()))
             .then(|| placement.work_dir.clone()),
     );
     folders

@@ -9,7 +9,8 @@ use super::script::{Script, step_name};
 use super::{Handle, client, element, flags, observe, submit};
 use crate::batch::Batch;
 use crate::request::{shell_line, text};
-use crate::travel::packed::{self, ARCHIVE};
+use crate::travel::packed;
+use crate::travel::snapshot::ARCHIVE;
 use crate::{Error, Launched, Request, Result, Submitted};
 
 /// Keeps a command line, and sbatch's script, well within their limits.
@@ -83,8 +84,10 @@ case $SLURM_ARRAY_TASK_ID in
 record={runs}/$1
 cd "$record" || exit 125
 exec >>"$3" 2>&1
-if [ -e {ARCHIVE} ] && [ ! -e code ]; then
-  rm -rf code.partial && mkdir code.partial && tar -xof {ARCHIVE} -C code.partial && mv code.partial code || exit 125
+top=$(readlink code.top) || top=code
+if [ -e {ARCHIVE} ] && [ ! -e "$top" ]; then
+  rm -rf code.partial && mkdir -p code.partial "$(dirname "$top")" || exit 125
+  tar -xof {ARCHIVE} -C code.partial && mv code.partial "$top" || exit 125
 fi
 cd / && exec /bin/sh "$record/$2"
 "#

@@ -6,12 +6,10 @@ use std::io::{self, BufReader, BufWriter};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use runyard_core::record::{Record, about, remove_tree};
+use runyard_core::record::{Record, about, remove_tree, sync};
 
-use super::snapshot::{self, Draft, Fingerprint, SHARED_FILES, Snapshot};
+use super::snapshot::{self, ARCHIVE, Draft, Fingerprint, SHARED_FILES, Snapshot};
 use crate::{Quiet, Reporter, Result};
-
-pub(crate) const ARCHIVE: &str = snapshot::ARCHIVE;
 
 /// Code for many runs. Once this is dropped, its files last as long as a record links to them.
 pub struct Packed {
@@ -38,7 +36,7 @@ impl Packed {
                 archive.follow_symlinks(false);
                 archive.sparse(false);
                 archive.append_dir_all(".", source.code_dir())?;
-                archive.into_inner()?.into_inner()?.sync_all()
+                sync(&archive.into_inner()?.into_inner()?)
             };
             write().map_err(about(&path_in(&source)))?;
             remove_tree(&source.code_dir())?;
@@ -77,7 +75,7 @@ impl Packed {
         }
         let draft = tempfile::tempdir_in(record.dir()).map_err(about(record.dir()))?;
         self.link_into(&Record::at(draft.path()))?;
-        File::open(draft.path())?.sync_all()?;
+        sync(&File::open(draft.path())?)?;
         snapshot::stage(draft, record, reporter)
     }
 }
@@ -88,19 +86,26 @@ fn path_in(record: &Record) -> PathBuf {
 
 /// Gives the record its working folder, unless it has that or no snapshot.
 pub fn unpack(record: &Record) -> io::Result<()> {
-    snapshot::settle(record, &Quiet).and_then(|()| extract(record))
+    snapshot::settle(record, &Quiet)?;
+    let _turn = is_packed(record).then(|| snapshot::take_turn(record)).transpose()?;
+    extract(record)
+}
+
+fn is_packed(record: &Record) -> bool {
+    !record.code_dir().exists() && path_in(record).exists()
 }
 
 pub(super) fn extract(record: &Record) -> io::Result<()> {
     let (archive, code) = (path_in(record), record.code_dir());
-    if code.exists() || !archive.exists() {
+    if !is_packed(record) {
         return Ok(());
     }
-    let partial = code.with_extension("partial");
+    let partial = record.dir().join("code.partial");
     let _ = remove_tree(&partial);
     File::open(&archive)
         .and_then(|file| tar::Archive::new(BufReader::new(file)).unpack(&partial))
         .and_then(|()| snapshot::sync_tree(&partial))
+        .and_then(|()| fs::create_dir_all(code.parent().unwrap_or(&code)))
         .and_then(|()| fs::rename(&partial, &code))
         .map_err(about(&archive))
 }

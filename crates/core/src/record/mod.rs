@@ -18,6 +18,7 @@ mod stdin;
 mod store;
 mod sweep;
 mod traces;
+mod workspace;
 mod writer;
 
 use std::fs;
@@ -184,11 +185,6 @@ impl Record {
         self.dir.join(format!("backend.{launch}.log"))
     }
 
-    /// The code snapshot, where the run has one.
-    pub fn code_dir(&self) -> PathBuf {
-        self.dir.join("code")
-    }
-
     /// A Python function and its arguments, in a run of one.
     pub fn call_file(&self) -> PathBuf {
         self.dir.join("call.zip")
@@ -247,6 +243,7 @@ impl Record {
     }
 
     pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
+        self.link_workspace(&plan.placement)?;
         let mode = access::mode_for(&serde_json::to_value(plan)?);
         files::replace_with_mode(&self.dir.join("plan.json"), &serde_json::to_vec_pretty(plan)?, mode)
     }

@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -13,11 +12,10 @@ use runyard_backends::{Capabilities, options};
 use runyard_core::job::Command;
 use runyard_core::links::Origin;
 use runyard_core::record::Record;
-use runyard_core::state::Store;
 use runyard_core::units::Memory;
 use runyard_core::{Job, Plan};
 
-use super::Client;
+use super::{Client, earlier, inherited};
 use crate::Result;
 
 const FILES_NAMED: usize = 10;
@@ -52,8 +50,10 @@ pub(super) fn reach(plan: &Plan, capabilities: Capabilities) -> Reach {
 
 /// The snapshot starts high enough for `../` to lead where it does here.
 pub(super) fn scope(here: &Path, include: &[String], words: &BTreeSet<String>, reach: Reach) -> Scope {
+    let mentioned =
+        if reach == Reach::Nothing { BTreeSet::new() } else { snapshot::paths_above(here, words) };
     let ups = |word: &String| normal(word.as_ref()).iter().take_while(|part| *part == "..").count();
-    let asked = words.iter().map(ups).max().unwrap_or(0);
+    let asked = words.iter().chain(&mentioned).map(ups).max().unwrap_or(0);
     let depth = || snapshot::repository_of(here).map_or(0, |top| relative(here, top).iter().count());
     let levels = match reach {
         Reach::Local => asked.max(depth()).max(1),
@@ -62,15 +62,18 @@ pub(super) fn scope(here: &Path, include: &[String], words: &BTreeSet<String>, r
         Reach::Nothing => 0,
     };
     let root = here.ancestors().take(levels + 1).last().unwrap_or(here).to_owned();
-    let named = words.iter().filter_map(|word| {
+    let path_of = |word: &String| {
         let whole = normal(&here.join(word));
         let is_ours = whole.starts_with(here) || (ups(word) > 0 && whole.starts_with(&root));
         let is_the_kernels = ["/dev", "/proc", "/sys"].iter().any(|folder| whole.starts_with(folder));
         // An output's folder must be there, though the output is not yet.
         ((whole.exists() || ups(word) > 0) && !is_the_kernels)
             .then(|| if is_ours { relative(&whole, &root) } else { whole })
-    });
-    Scope { folder: relative(here, &root), named: named.collect(), include: include.to_vec(), root }
+    };
+    let [asked, mentioned] =
+        [words, &mentioned].map(|words| BTreeSet::from_iter(words.iter().filter_map(path_of)));
+    let (named, mentioned) = (&asked | &mentioned, &mentioned - &asked);
+    Scope { folder: relative(here, &root), named, mentioned, include: include.to_vec(), root }
 }
 
 fn listed(files: &[PathBuf]) -> String {
@@ -79,34 +82,7 @@ fn listed(files: &[PathBuf]) -> String {
     names.join(", ")
 }
 
-/// A command's script, with the word after it if that may be a subcommand.
-fn script_of(command: &Command) -> Option<Vec<String>> {
-    let words = command.words();
-    let place =
-        words.iter().position(|word| word.ends_with(".py") || word.ends_with(".sh") || word == "-m")?;
-    let is_name = |word: &&String| {
-        word.starts_with(char::is_alphabetic)
-            && word.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
-    };
-    let script = words[place].trim_start_matches("./").to_owned();
-    Some([script].into_iter().chain(words.get(place + 1).filter(is_name).cloned()).collect())
-}
-
 impl Client {
-    /// When this plan's script has run in the folder itself. A trial's checkpoint must not be where every point starts.
-    fn runs_in_place(&self, here: &Path, plan: &Plan) -> Vec<RangeInclusive<Timestamp>> {
-        let Some(script) = script_of(&plan.roles[0].command) else { return Vec::new() };
-        let span = |record: Record| {
-            let header = record.header().ok().filter(|header| header.work_dir.as_deref() == Some(here))?;
-            (script_of(&Command::Shell(header.command?))? == script).then_some(())?;
-            let state = record.store().load().ok()?.state;
-            let started = if state.launch == 0 { state.progress.started? } else { header.created };
-            // Files get their times from a coarser clock.
-            Some(started - jiff::SignedDuration::from_millis(4)..=state.ended.unwrap_or(Timestamp::MAX))
-        };
-        self.home.records().into_iter().flatten().filter_map(span).collect()
-    }
-
     pub(super) fn tell_of_ignored_files(&self, snapshot: &Snapshot, has_shared_folder: bool) {
         if !snapshot.outputs().is_empty() {
             self.reporter.note(&format!(
@@ -116,9 +92,9 @@ impl Client {
         }
         match (listed(snapshot.ignored()), has_shared_folder) {
             (names, _) if names.is_empty() => {}
-            (names, true) => self.reporter.note(&format!(
-                "workers also see these ignored files, unless a job file's `exclude` lists them: {names}"
-            )),
+            (names, true) => self
+                .reporter
+                .note(&format!("workers also see these ignored files, unless --exclude names them: {names}")),
             (names, false) => self
                 .reporter
                 .note(&format!("these ignored files stay behind, unless --include sends them: {names}")),
@@ -129,13 +105,15 @@ impl Client {
         let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
         let skipped = ["runs", "output", "binaries", "sweeps", "points", "homes"].map(|name| home.join(name));
         let limit = options::size(&plan.options, "snapshot_limit").filter(|_| reach != Reach::Local);
-        let (here, spans) = (scope.here(), OnceCell::new());
-        let is_output = |time| {
-            let spans = spans.get_or_init(|| self.runs_in_place(&here, plan));
-            Timestamp::try_from(time).is_ok_and(|time| spans.iter().any(|span| span.contains(&time)))
+        let (here, runs) = (scope.here(), OnceCell::new());
+        let writer = |time| {
+            let runs = runs.get_or_init(|| earlier::runs(&self.home, &here, &plan.roles[0].command));
+            let time = Timestamp::try_from(time).ok()?;
+            runs.iter().filter(|(span, _)| span.contains(&time)).map(|(_, writer)| *writer).min()
         };
-        let limit = limit.unwrap_or(Memory(u64::MAX));
-        let rules = Rules { reach, exclude: &plan.exclude, skipped: &skipped, limit, is_output: &is_output };
+        let (limit, variables) = (limit.unwrap_or(Memory(u64::MAX)), inherited::variables(plan, reach));
+        let rules =
+            Rules { reach, exclude: &plan.exclude, skipped: &skipped, limit, writer: &writer, variables };
         let snapshot = Snapshot::scan(scope, &rules, self.reporter.as_ref())?;
         if let [first, ..] = snapshot.credentials() {
             self.reporter.note(&format!(
@@ -155,11 +133,15 @@ impl Client {
         import_folders: &[PathBuf],
         capabilities: Capabilities,
     ) {
-        let (scope, top) = (snapshot.scope(), PathBuf::from(&plan.placement.work_dir));
+        let (scope, record) = (snapshot.scope(), self.home.record(&plan.run_id));
+        let top = match PathBuf::from(&plan.placement.work_dir) {
+            top if capabilities.shared_folder && top == record.code_dir() => {
+                record.code_dir_for(snapshot.root())
+            }
+            top => top,
+        };
         let text = |path: &Path| normal(&top.join(path)).to_string_lossy().into_owned();
-        if !scope.folder.as_os_str().is_empty() {
-            plan.placement.work_dir = text(&scope.folder);
-        }
+        plan.placement.work_dir = text(&scope.folder);
         plan.placement.import_paths = import_folders.iter().map(|folder| text(folder)).collect();
         plan.placement.links = snapshot.links(&top);
         let origin = Origin { project: snapshot.root().to_owned(), snapshot: top.clone() };
@@ -208,21 +190,19 @@ impl Client {
 
 /// Gives `plan` the folders that go with the snapshot of another plan.
 pub(super) fn place_like(plan: &mut Plan, record: &Record, other: &Plan, its_record: &Record) {
-    let moved = |path: &Path| {
-        path.strip_prefix(its_record.dir()).map_or(path.to_owned(), |inner| record.dir().join(inner))
-    };
-    let text = |path: &String| {
-        let path = moved(path.as_ref()).to_string_lossy().into_owned();
-        path.replace(its_record.id(), record.id())
+    // A backend's own folders are named after the run too.
+    let text = |path: &str| match Path::new(path).strip_prefix(its_record.dir()) {
+        Ok(inner) => record.dir().join(inner).to_string_lossy().into_owned(),
+        Err(_) => path.replace(its_record.id(), record.id()),
     };
     let (own, theirs) = (&mut plan.placement, &other.placement);
     own.work_dir = text(&theirs.work_dir);
-    own.import_paths = theirs.import_paths.iter().map(text).collect();
+    own.import_paths = theirs.import_paths.iter().map(|path| text(path)).collect();
     own.links.clone_from(&theirs.links);
     own.origin.clone_from(&theirs.origin);
     let tops = own.links.iter_mut().map(|links| &mut links.snapshot);
     for top in tops.chain(own.origin.iter_mut().map(|origin| &mut origin.snapshot)) {
-        *top = text(&top.to_string_lossy().into_owned()).into();
+        *top = text(&top.to_string_lossy()).into();
     }
 }
 
@@ -231,7 +211,9 @@ pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot) {
     let depth = snapshot.scope().folder.iter().count();
     let work_dir = Path::new(&plan.placement.work_dir);
     let Some(mut links) = snapshot.links(work_dir.ancestors().nth(depth).unwrap_or(work_dir)) else { return };
+    let were_unreadable = plan.placement.links.as_ref().is_some_and(|old| old.are_unreadable);
     links.mounts.extend(plan.placement.links.take().into_iter().flat_map(|old| old.mounts));
+    links.are_unreadable |= were_unreadable;
     plan.placement.links = Some(links);
 }
 

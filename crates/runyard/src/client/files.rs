@@ -17,24 +17,8 @@ use crate::{Error, Result};
 
 /// In a copy of the output folder, or in the one that `rm` keeps: what workers wrote to relative paths.
 const WORKING_FOLDER: &str = "working-folder";
-/// The same for what they wrote above the top of the snapshot, which is into the record.
+/// The same for what they wrote above the top of the snapshot.
 const PARENT_FOLDER: &str = "parent-folder";
-/// How the names of runyard's own files in a record start, and those in its `logs`.
-const OWN_NAMES: [&str; 12] = [
-    "run.json",
-    "plan.json",
-    "secret",
-    "backend.",
-    "released.",
-    "code.",
-    "call.zip",
-    "stdin.",
-    "runyard-",
-    "docker.",
-    ".tmp",
-    ".nfs",
-];
-const OWN_FOLDERS: [&str; 6] = ["code", "state", "agents", "tasks", "bin", "kubernetes"];
 /// How far a file's clock may be from the one that timed the run.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_millis(50);
 
@@ -63,23 +47,12 @@ fn top_of_writes(record: &Record, written: &[PathBuf]) -> PathBuf {
         .to_owned()
 }
 
-/// What workers wrote to `../`, relative to the record.
-fn written_above(record: &Record) -> Vec<PathBuf> {
-    let is_own = |entry: &walkdir::DirEntry| {
-        let name = entry.file_name().to_string_lossy();
-        match entry.depth() {
-            1 => OWN_FOLDERS.contains(&&*name) || OWN_NAMES.iter().any(|own| name.starts_with(own)),
-            2 => {
-                entry.path().parent() == Some(&record.logs_dir())
-                    && (name.starts_with('.') || name.starts_with("rank") && name.contains(".attempt"))
-            }
-            _ => false,
-        }
-    };
-    let entries =
-        walkdir::WalkDir::new(record.dir()).into_iter().filter_entry(|entry| !is_own(entry)).flatten();
-    let files = entries.filter(|entry| !entry.file_type().is_dir() && record.code_dir().exists());
-    files.map(|entry| relative(entry.path(), record.dir())).collect()
+/// What workers wrote above the snapshot: the innermost folder that holds the snapshot and those files, and their paths in it.
+fn written_above(record: &Record) -> (PathBuf, Vec<PathBuf>) {
+    let (top, files) = (record.code_dir(), snapshot::written_above(record));
+    let holds_all = |above: &&Path| files.iter().all(|file| file.starts_with(above));
+    let folder = top.ancestors().find(holds_all).unwrap_or(&top);
+    (folder.to_owned(), files.iter().map(|file| relative(file, folder)).collect())
 }
 
 impl Run {
@@ -96,12 +69,14 @@ impl Run {
         let in_snapshot = normal(&folder_in(record).join(&inner));
         let backend = self.backend()?;
         let has_shared_folder = backend.describe()?.capabilities.shared_folder;
-        // The folder above the snapshot is the run's own too.
-        let is_above = in_snapshot.starts_with("..");
-        if inner.is_absolute()
-            || in_snapshot.starts_with("../..")
-            || (is_above && has_shared_folder && !record.code_dir().exists())
-        {
+        // The folders above the snapshot are the run's own too.
+        let (is_above, whole) =
+            (in_snapshot.starts_with(".."), normal(&record.code_dir().join(&in_snapshot)));
+        let is_outside = match has_shared_folder {
+            true => is_above && !whole.starts_with(record.workspace()),
+            false => in_snapshot.starts_with("../.."),
+        };
+        if inner.is_absolute() || is_outside {
             let help = format!(
                 "give a path within its output folder or its working folder, such as {}:checkpoint.pt",
                 self.id()
@@ -130,26 +105,22 @@ impl Run {
         match from_output {
             Ok(()) if inner.as_os_str().is_empty() && in_output.is_none() => {
                 let written = snapshot::written(record, Path::new(""));
-                copy_written(
-                    record.dir(),
-                    &written_above(record),
-                    Path::new(""),
-                    &destination.join(PARENT_FOLDER),
-                )?;
                 let (top, copy) = (top_of_writes(record, &written), destination.join(WORKING_FOLDER));
                 copy_written(&record.code_dir(), &written, &top, &copy)?;
                 self.replace_dangling_links(&top, &copy)?;
+                let (folder, above) = written_above(record);
+                copy_written(&folder, &above, Path::new(""), &destination.join(PARENT_FOLDER))?;
             }
             Err(Error::Invalid(missing))
                 if in_output.is_none() && (wants_work_dir || !header.output_dir.join(&inner).exists()) =>
             {
                 let is_found = match work_dir {
                     _ if is_above => {
-                        let path = in_snapshot.strip_prefix("..").unwrap_or(&in_snapshot);
-                        let files = Vec::from_iter(
-                            written_above(record).into_iter().filter(|file| file.starts_with(path)),
-                        );
-                        copy_written(record.dir(), &files, path, &destination)?;
+                        let files = snapshot::written_above(record)
+                            .into_iter()
+                            .filter(|file| file.starts_with(&whole));
+                        let files = Vec::from_iter(files.map(|file| relative(&file, record.dir())));
+                        copy_written(record.dir(), &files, &relative(&whole, record.dir()), &destination)?;
                         !files.is_empty()
                     }
                     _ if record.code_dir().exists() => {
@@ -321,11 +292,11 @@ impl Client {
     fn rescue(&self, record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
         snapshot::settle(record, self.reporter.as_ref())?;
         let written = snapshot::written(record, Path::new(""));
-        let (above, parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
+        let ((folder, above), parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
         for file in &above {
             let target = parent.join(file);
             std::fs::create_dir_all(target.parent().unwrap_or(&parent))
-                .and_then(|()| std::fs::rename(record.dir().join(file), &target))
+                .and_then(|()| std::fs::rename(folder.join(file), &target))
                 .map_err(about(&target))?;
         }
         if written.is_empty() || !snapshot::remove_code(record)? {

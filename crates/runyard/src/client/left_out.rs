@@ -4,7 +4,6 @@ use std::path::Path;
 
 use runyard_backends::travel::snapshot::{self, relative};
 use runyard_core::cause::Cause;
-use runyard_core::links;
 use runyard_core::record::Record;
 
 /// How programs, in lower case, say that a file cannot be had.
@@ -18,7 +17,6 @@ const SIGNS: [&str; 8] = [
     "cannot open",
     "no module named",
 ];
-const NAMED: usize = 3;
 
 /// Whether `text` has the whole of `path`, and not just the end of a longer name.
 fn mentions(text: &str, path: &str) -> bool {
@@ -33,12 +31,9 @@ fn mentions(text: &str, path: &str) -> bool {
 
 pub(super) fn advice(record: &Record, cause: &Cause) -> Option<String> {
     let lines = || [&cause.message].into_iter().chain(cause.stderr.iter().rev());
-    let says = |sign: &str| lines().any(|line| line.to_lowercase().contains(sign));
     let mut failures =
         lines().filter(|line| SIGNS.iter().any(|sign| line.to_lowercase().contains(sign))).peekable();
-    if failures.peek().is_none() && !says("invalid argument") && !says("read-only file system") {
-        return None;
-    }
+    failures.peek()?;
     let manifest = snapshot::manifest(record).ok()??;
     let (scope, here) = (&manifest.scope, manifest.scope.here());
     let left_out = Vec::from_iter(manifest.left_out.iter().map(|path| relative(path, &scope.folder)));
@@ -46,7 +41,7 @@ pub(super) fn advice(record: &Record, cause: &Cause) -> Option<String> {
         let path = path.display();
         format!(
             "the job needs {path}, which is left out of its snapshot; send it with `--include {path}`, or keep it on a volume \
-             that the nodes mount; if the job should do without it, list it under `exclude` in the job file"
+             that the nodes mount; if the job should do without it, add `--exclude {path}`"
         )
     };
     for line in failures {
@@ -68,25 +63,5 @@ pub(super) fn advice(record: &Record, cause: &Cause) -> Option<String> {
             ));
         }
     }
-    let root = scope.root.to_string_lossy();
-    if lines().any(|line| line.to_lowercase().contains("read-only file system") && line.contains(&*root)) {
-        return Some(
-            "a link in the snapshot led this write into the project; write under $RUNYARD_OUTPUT_DIR, or use --in-place"
-                .to_owned(),
-        );
-    }
-    // Root can open what stands for a missing file, and the read that fails has no name in its message.
-    let is_unreadable = |path: &&std::path::PathBuf| {
-        links::source_of(&record.code_dir().join(path))
-            .is_some_and(|source| source == Path::new(links::UNREADABLE))
-    };
-    let names = Vec::from_iter(
-        left_out.iter().filter(is_unreadable).take(NAMED).map(|path| path.display().to_string()),
-    );
-    (says("invalid argument") && !names.is_empty()).then(|| {
-        format!(
-            "the job may have read a file that is left out of its snapshot, such as {}; send it with --include",
-            names.join(" or ")
-        )
-    })
+    None
 }

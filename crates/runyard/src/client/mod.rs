@@ -2,10 +2,12 @@
 
 mod activity;
 mod code;
+mod earlier;
 pub(crate) mod executor;
 mod files;
 mod follow;
 pub mod history;
+mod inherited;
 mod launch;
 mod left_out;
 mod machine;

@@ -114,8 +114,10 @@ impl Client {
         let import_folders =
             snapshot.iter().flat_map(|snapshot| code::import_folders(&plan, snapshot)).collect();
         // Without a shared folder, a run in place has the image's code.
-        let commit =
-            (takes_snapshot || capabilities.shared_folder).then(|| snapshot::commit(&here)).flatten();
+        let commit = match &snapshot {
+            Some(snapshot) => snapshot.commit().map(String::from),
+            None => capabilities.shared_folder.then(|| snapshot::commit(&here)).flatten(),
+        };
         let binary = self.agent_binary(&mut plan, capabilities)?;
         let mut prepared = Prepared {
             entry,

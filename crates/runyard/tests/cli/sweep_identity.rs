@@ -146,7 +146,9 @@ fn what_points_and_runyards_commands_wrote_is_no_edit() {
             r#"set -e; r=$RUNYARD; "$r" report {run}; "$r" cp {run}:checkpoint .; "$r" cp {run}: best; "$r" status last --csv >table.csv"#
         );
         sandbox.shell(&exports).finish().expect(0);
-        let line = format!(r#""$RUNYARD" sweep --json {flags} train.py {{x}} >again.json"#);
+        let line = format!(
+            r#""$RUNYARD" sweep --json {flags} train.py {{x}} >again.json; "$RUNYARD" status last | tee t.txt"#
+        );
         for _ in 0..2 {
             sandbox.shell(&line).finish().expect(0).says("2 already succeeded");
         }
@@ -227,4 +229,59 @@ fn points_do_not_resume_from_the_checkpoint_of_a_trial_run_but_read_what_another
     ["prepare.py", "train.py"].iter().for_each(|script| drop(sandbox.run(&["run", script]).expect(0)));
     let status = sweep(&sandbox, "--grid x=1").expect(0).says("names them: out/last").json();
     assert_eq!(sandbox.run(&["logs", status["points"][0]["id"].as_str().unwrap()]).stdout, "data False\n");
+}
+
+#[test]
+fn a_checkpoint_that_other_arguments_made_is_neither_used_nor_missed_unasked() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "out\n");
+    let train = r#"
+import os, sys
+if sys.argv[1] == "--prepare":
+    os.mkdir("out"), open("out/vocabulary", "w").write("words"), open("out/model.pt", "w").write("weights")
+print(open("out/vocabulary").read(), os.path.exists("out/model.pt") and open("out/model.pt").read())
+"#;
+    sandbox.write("train.py", train);
+    sandbox.run(&["run", "train.py", "--prepare"]).expect(0);
+    let advice = sweep(&sandbox, "--grid x=1").expect(1).json()["points"][0]["advice"].take();
+    assert!(advice.as_str().unwrap().contains("--exclude out/model.pt"), "{advice}");
+    for (flag, expected) in [("--include", "words weights\n"), ("--exclude", "words False\n")] {
+        let status = sweep(&sandbox, &format!("--rerun {flag} out/model.pt --grid x=1")).expect(0).json();
+        assert_eq!(sandbox.run(&["logs", status["points"][0]["id"].as_str().unwrap()]).stdout, expected);
+    }
+}
+
+#[test]
+fn a_library_beside_a_project_outside_git_is_frozen_and_compared() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "train.py",
+        &TRAIN.replace("score = x *", "sys.path.append('..')\nimport kit.scale\nscore = x * kit.scale.BY *"),
+    );
+    sandbox.write("config.json", r#"{"factor": 1}"#);
+    let edit = |by: u32| {
+        sandbox.write("../kit/scale.py", &format!("from units import ONE\nBY = ONE * {by}"));
+        sandbox.write("../units.py", &format!("ONE = {by}"));
+        sandbox.write("../unrelated/a.py", &by.to_string());
+    };
+    edit(2);
+    sweep(&sandbox, "--grid x=1,2").expect(1);
+    edit(3);
+    sweep(&sandbox, "--grid x=1,2").expect(2).says(":\n  ../kit/scale.py\n  ../units.py\n  help");
+    assert_eq!(scores(sweep(&sandbox, "--keep-code --grid x=1,2")), json!([4, 8]));
+}
+
+#[test]
+fn an_inherited_variable_that_the_code_reads_is_compared() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", "import os; print(os.environ.get('WIDTH'), os.environ.get('HF_TOKEN'))");
+    let sweep = |variables: &str, flags: &str| {
+        sandbox.shell(&format!(r#"{variables} "$RUNYARD" sweep {flags} train.py {{x}}"#)).finish()
+    };
+    sweep("WIDTH=1 HF_TOKEN=a DEPTH=1", "--grid x=1").expect(0);
+    sweep("WIDTH=1 HF_TOKEN=b DEPTH=2", "--grid x=1").expect(0).says("1 already succeeded");
+    for variables in ["WIDTH=2", ""] {
+        sweep(variables, "--grid x=1").expect(2).says(":\n  $WIDTH\n");
+    }
+    sweep("WIDTH=2", "--keep-code --grid x=1,2").expect(2).says("set it as it was");
 }

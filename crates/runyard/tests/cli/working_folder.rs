@@ -82,6 +82,8 @@ with open("out/b.pt", "r+") as file:
 subprocess.run("echo mine >>out/c.pt; ln -s out/d.pt latest; echo mine >latest", shell=True, check=True)
 os.truncate("out/e.pt", 1)
 os.replace("out/a.pt", "out/f.pt")
+subprocess.run("cd images/cat; echo mine >1.png", shell=True, check=True)
+os.unlink("2.png", dir_fd=os.open("images/dog", os.O_RDONLY | os.O_DIRECTORY))
 os.mkdir(pathlib.Path("images").resolve() / "cache")
 open("images/cat/0.png", "w").write("mine")
 shutil.rmtree("images/dog")
@@ -114,7 +116,7 @@ fn reads_ignored_files_and_changes_only_its_own(sandbox: &Sandbox, run: impl Fn(
         let kept = sandbox.shell(&kept).finish().expect(0);
         assert_eq!(
             kept.sorted_lines().join(" "),
-            "./data/meta.pkl ./images/cat/0.png ./latest ./out/b.pt ./out/c.pt ./out/d.pt ./out/e.pt ./out/f.pt"
+            "./data/meta.pkl ./images/cat/0.png ./images/cat/1.png ./latest ./out/b.pt ./out/c.pt ./out/d.pt ./out/e.pt ./out/f.pt"
         );
     }
 }
@@ -143,7 +145,7 @@ fn a_run_in_docker_reads_ignored_files_and_changes_only_its_own() {
 fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output() {
     let Some(target) = crate::kubernetes::target() else { return };
     with_ignored_files(&target.sandbox);
-    let script = "open('out/a.pt', 'w').write('x')\ntry: print(open('data/meta.pkl').read())\nexcept OSError: print('default')";
+    let script = "open('out/a.pt', 'w').write('x')\ntry: print(open('data/meta.pkl').read() if __import__('os').path.getsize('data/meta.pkl') else 'empty')\nexcept OSError: print('default')";
     let failed = target
         .start(&["python3", "-c", script])
         .finish()
@@ -198,15 +200,45 @@ grep -rl x data/grep; find "$out" -type f -size +1M | wc -l
 }
 
 #[test]
-fn a_write_beside_where_a_huge_file_resolves_is_refused() {
+fn huge_files_look_like_files_and_are_not_copied() {
     let sandbox = Sandbox::new();
     sandbox.write(".gitignore", "data\n");
-    std::fs::File::create(sandbox.write("data/huge", "")).unwrap().set_len(2 << 30).unwrap();
-    let script = "import os; open(os.path.realpath('data/huge') + '.cache', 'w')";
-    let status =
-        sandbox.run(&["sweep", "--json", "--grid", "x=1", "python3", "-c", script, "{x}"]).expect(1).json();
-    assert!(column(&status, "/advice")[0].as_str().unwrap().contains("RUNYARD_OUTPUT_DIR"), "{status}");
-    assert!(!sandbox.dir.join("data/huge.cache").exists());
+    let huge = |name: &str| std::fs::File::create(sandbox.write(name, "")).unwrap().set_len(3 << 30).unwrap();
+    // More than one call's worth of entries.
+    (0..1_500).for_each(|n| huge(&format!("data/a-shard-with-a-long-name-{n}")));
+    let script = r#"#!/bin/sh -e
+find data -type f | sort -u | wc -l; find data -type f -size +2G | wc -l; find data -type l | wc -l
+one=data/a-shard-with-a-long-name-7
+test ! -L $one; tar -c $one | head -c 512 | tar -tv 2>/dev/null | awk '{print $3}'
+python3 -c 'import os, sys; os.open(sys.argv[1], os.O_RDONLY | os.O_NOFOLLOW); open(os.path.realpath(sys.argv[1]) + ".1", "w")' $one
+touch "$(realpath $one).2"
+"#;
+    sandbox.write("job", script);
+    let status = sandbox.run(&["sweep", "--json", "--grid", "x=1", "./job", "{x}"]).expect(0).json();
+    let point = &status["points"][0];
+    assert_eq!(sandbox.run(&["logs", point["id"].as_str().unwrap()]).stdout, "1500\n1500\n0\n3221225472\n");
+    let files = |folder: &std::path::Path| {
+        std::fs::read_dir(folder.join("data"))
+            .unwrap()
+            .filter(|entry| !entry.as_ref().unwrap().path().is_symlink())
+            .count()
+    };
+    assert_eq!([files(&sandbox.dir), files(point["work_dir"].as_str().unwrap().as_ref())], [1_500, 2]);
+}
+
+#[test]
+fn a_process_that_ssh_starts_in_the_snapshot_finds_no_link() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "model\n");
+    sandbox.write("model", &large("x"));
+    sandbox.write("bin/ssh", "#!/bin/sh\n");
+    for (command, is_linked) in [("git-upload-pack x", true), ("cd $PWD; train", false)] {
+        let script = format!(r#"bin/ssh host "{command}""#);
+        let status =
+            sandbox.run(&["sweep", "--json", "--grid", "x=1", "sh", "-c", &script, "{x}"]).expect(0).json();
+        let model = std::path::Path::new(status["points"][0]["work_dir"].as_str().unwrap()).join("model");
+        assert_eq!((model.is_symlink(), std::fs::read(model).unwrap().len()), (is_linked, 2 << 20));
+    }
 }
 
 #[test]
@@ -223,15 +255,27 @@ fn what_srun_starts_cannot_write_to_the_project_either() {
 fn what_a_worker_wrote_above_its_snapshot_is_copied_and_outlives_rm() {
     let Some(target) = crate::slurm::target() else { return };
     let sandbox = &target.sandbox;
-    sandbox.write("job", "#!/bin/sh\nmkdir ../saved; echo a >../saved/model; echo b >../logs/train.log");
+    sandbox.write(
+        "job",
+        "#!/bin/sh\nmkdir ../saved; echo a >../saved/model; echo b >../run.json; echo c >../../x; echo d >e",
+    );
     target.start(&["./job"]).finish().expect(0);
     sandbox.run(&["cp", "last:../saved/model", "one"]).expect(0);
     sandbox.run(&["cp", "last:../secret", "."]).expect(2);
     sandbox.run(&["cp", "last:", "all"]).expect(0);
-    let rescued = sandbox.run(&["rm", "last", "--json"]).expect(0).json()["rescued"].take();
-    for folder in ["all/parent-folder", rescued.as_str().unwrap()] {
-        let files = sandbox.shell(&format!(r#"cd "{folder}"; grep -r ''"#)).finish();
-        assert_eq!(files.sorted_lines(), ["logs/train.log:b", "saved/model:a"]);
+    let id = sandbox.status("last")["id"].take();
+    assert_eq!(
+        std::fs::read(sandbox.home.join("runs").join(id.as_str().unwrap()).join("code/e")).unwrap(),
+        b"d\n"
+    );
+    let kept = sandbox.run(&["rm", "last", "--json"]).expect(0).json()["output_dir"].take();
+    let name = sandbox.dir.parent().unwrap().file_name().unwrap().display();
+    for folder in ["all", kept.as_str().unwrap()] {
+        let files = sandbox.shell(&format!(r#"cd "{folder}/parent-folder"; grep -r ''"#)).finish();
+        assert_eq!(
+            files.sorted_lines(),
+            [format!("{name}/run.json:b"), format!("{name}/saved/model:a"), "x:c".into()]
+        );
     }
     assert_eq!(sandbox.read("one"), "a\n");
 }
@@ -305,7 +349,7 @@ fn a_walk_from_above_finds_every_file_of_a_linked_folder_and_an_import_costs_not
         (python(r#"sum(name.endswith(".png") for _, _, names in os.walk(".") for name in names)"#), "2100\n"),
         ("find . -name '*.png' | wc -l".to_owned(), "2100\n"),
         ("find images -name '*.png' | wc -l".to_owned(), "2100\n"),
-        (python(r#"os.readlink("images").endswith("project/images")"#), "True\n"),
+        (python(r#"len(os.listdir("images/cat"))"#), "1050\n"),
     ] {
         let status =
             sandbox.run(&["sweep", "--json", "--grid", "x=1", "sh", "-c", &script, "{x}"]).expect(0).json();
@@ -314,5 +358,18 @@ fn a_walk_from_above_finds_every_file_of_a_linked_folder_and_an_import_costs_not
             expected,
             "{script}"
         );
+        let images = std::path::Path::new(status["points"][0]["work_dir"].as_str().unwrap()).join("images");
+        assert_eq!(images.is_symlink(), script.contains("listdir"), "{script}");
     }
+}
+
+#[test]
+fn a_path_above_the_folder_that_only_the_script_names_is_there_on_slurm() {
+    let Some(target) = crate::slurm::target() else { return };
+    target.sandbox.write("../corpus/7.txt", "seven");
+    target
+        .sandbox
+        .write("job.py", "n = 7; print(open(f'../corpus/{n}.txt').read()); open('../corpus/cache', 'w')");
+    assert_eq!(target.start(&["job.py"]).finish().id(), "seven");
+    assert!(!target.sandbox.dir.join("../corpus/cache").exists());
 }

@@ -117,7 +117,7 @@ impl Snapshot {
         let linked_code = self.large.iter().filter_map(stamp).collect();
         let (scope, left_out) = (self.scope.clone(), self.left_out.clone());
         Ok(Manifest {
-            commit: git::commit(&scope.here()),
+            commit: self.commit.clone(),
             scope,
             files,
             left_out,
@@ -127,12 +127,16 @@ impl Snapshot {
     }
 
     fn add_repository(&self, top: &Path) -> io::Result<()> {
-        let here = self.scope.here();
-        let Some(repository) = git::repository_of(&here) else { return Ok(()) };
+        let (Some(repository), Some(commit)) = (&self.repository, &self.commit) else { return Ok(()) };
         let inner = repository.strip_prefix(self.root()).ok();
         let is_copied = |path: &Path| self.files.contains_key(&inner.unwrap_or(Path::new("")).join(path));
         let has_history = inner.is_some() && matches!(self.reach, Reach::Local | Reach::SharedFolder);
-        git::imitate(repository, &top.join(inner.unwrap_or(Path::new(""))), has_history.then_some(&is_copied))
+        git::imitate(
+            repository,
+            commit,
+            &top.join(inner.unwrap_or(Path::new(""))),
+            has_history.then_some(&is_copied),
+        )
     }
 
     /// The copy of a private folder is private, since its files may count on that.

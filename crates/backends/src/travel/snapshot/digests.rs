@@ -11,7 +11,7 @@ use runyard_core::record::{Record, about, read_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Reach, Snapshot, normal};
+use super::{Snapshot, mentions, normal};
 
 pub(super) const DIGESTS: &str = "code.digests";
 pub(super) const VERSION: &str = "code.version";
@@ -21,7 +21,7 @@ const HASHED_BYTES: u64 = 16 << 20;
 /// Each file's size and digest.
 ///
 /// The project's files have paths relative to the submitter's folder. Those with absolute paths are there only
-/// because this job names or may read them, so another job's list may lack them.
+/// because this job names or may read them, so another job's list may lack them. A variable is there as `$NAME`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
 
@@ -30,6 +30,18 @@ pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
 pub struct Fingerprint {
     pub digests: Digests,
     pub version: String,
+}
+
+/// What workers inherit from the submitter's environment. One that the code or a command mentions is compared.
+#[derive(Debug, Clone, Default)]
+pub struct Variables {
+    pub inherited: BTreeMap<String, String>,
+    pub commands: String,
+}
+
+/// Whether a path among the digests is the name of a variable.
+pub fn is_variable(path: &Path) -> bool {
+    path.as_os_str().as_bytes().starts_with(b"$") && path.iter().count() == 1
 }
 
 fn short(hasher: Sha256) -> String {
@@ -69,16 +81,23 @@ impl Snapshot {
             let digest = digest(&whole, self.files.contains_key(path)).map_err(about(&whole))?;
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
+        let sources = self.files.keys().filter_map(|path| mentions::source_text(&self.root().join(path)));
+        for text in sources.chain([self.variables.commands.clone()]) {
+            for (name, value) in
+                mentions::variables(&text).filter_map(|name| self.variables.inherited.get_key_value(name))
+            {
+                digests.0.insert(format!("${name}").into(), (0, Some(short(Sha256::new_with_prefix(value)))));
+            }
+        }
         // There may be thousands of these, so none is read.
-        let here = scope.here();
-        let project = super::repository_of(&here).unwrap_or(&here);
+        let project = self.project();
         let is_input = |(link, source): &(&PathBuf, &PathBuf)| {
-            !self.large.contains(*link) && (source.starts_with(project) || scope.named.contains(*link))
+            !self.large.contains(*link)
+                && !self.left_out.contains(*link)
+                && (source.starts_with(&project) || scope.named.contains(*link))
         };
         for (_, source) in self.links.iter().filter(is_input) {
-            if let Some(file) =
-                fs::metadata(source).ok().filter(|file| file.is_file() && self.reach != Reach::Nothing)
-            {
+            if let Some(file) = fs::metadata(source).ok().filter(fs::Metadata::is_file) {
                 digests.0.insert(source.clone(), by_time(&file));
             }
         }

@@ -50,8 +50,7 @@ pub fn repository_of(folder: &Path) -> Option<&Path> {
 
 /// The commit that is checked out.
 pub fn commit(folder: &Path) -> Option<String> {
-    repository_of(folder)?;
-    line(folder, &["rev-parse", "--verify", "--quiet", "HEAD"])
+    line(repository_of(folder)?, &["rev-parse", "--verify", "--quiet", "HEAD"])
 }
 
 /// The files below `folder` that git tracks or would add, those of submodules too. None if it cannot say.
@@ -71,15 +70,15 @@ pub(super) fn files(folder: &Path) -> Option<Vec<PathBuf>> {
     Some(files)
 }
 
-/// Makes `copy` a repository at the commit that `source` has, with none of its configuration.
+/// Makes `copy` a repository at a commit of `source`, with none of its configuration.
 ///
 /// Where nodes can see the project, it borrows the history. `is_copied` then says which tracked files to compare.
 pub(super) fn imitate(
     source: &Path,
+    commit: &str,
     copy: &Path,
     is_copied: Option<&dyn Fn(&Path) -> bool>,
 ) -> io::Result<()> {
-    let Some(commit) = commit(source) else { return Ok(()) };
     let write = |name: &str, content: &[u8]| {
         let path = copy.join(".git").join(name);
         fs::create_dir_all(path.parent().unwrap_or(copy)).and_then(|()| fs::write(&path, content))
@@ -95,7 +94,7 @@ pub(super) fn imitate(
     if commit.len() == SHA256_DIGITS {
         write("config", b"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n")?;
     }
-    let content = ask(source, &["cat-file", "commit", &commit]).unwrap_or_default();
+    let content = ask(source, &["cat-file", "commit", commit]).unwrap_or_default();
     let mut object = ZlibEncoder::new(Vec::new(), Compression::fast());
     write!(object, "commit {}\0", content.len())?;
     object.write_all(&content)?;

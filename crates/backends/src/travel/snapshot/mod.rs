@@ -8,6 +8,7 @@ mod copy;
 mod credentials;
 mod digests;
 mod git;
+mod mentions;
 mod scan;
 mod working;
 
@@ -15,15 +16,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
 use bytesize::ByteSize;
-use runyard_core::links::Links;
+use runyard_core::links::{Links, UNREADABLE};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::copy::{Draft, sync_tree};
-pub use self::digests::{Digests, Fingerprint, version};
+pub use self::digests::{Digests, Fingerprint, Variables, is_variable, version};
 pub use self::git::{commit, repository_of};
-pub use self::scan::{Reach, Rules};
-pub(super) use self::working::{ARCHIVE, SHARED_FILES, stage};
-pub use self::working::{Manifest, is_missing, manifest, remove_code, settle, written};
+pub use self::mentions::paths_above;
+pub use self::scan::{Reach, Rules, Writer};
+pub(crate) use self::working::ARCHIVE;
+pub use self::working::{Manifest, is_missing, manifest, remove_code, settle, written, written_above};
+pub(super) use self::working::{SHARED_FILES, stage, take_turn};
 
 const BIGGEST_NAMED: usize = 5;
 
@@ -38,6 +41,8 @@ pub struct Scope {
     pub include: Vec<String>,
     /// What the job's commands and variables name, if it exists. Paths outside the root are absolute.
     pub named: BTreeSet<PathBuf>,
+    /// Those of them that only its scripts name.
+    pub mentioned: BTreeSet<PathBuf>,
 }
 
 impl Scope {
@@ -47,10 +52,14 @@ impl Scope {
 }
 
 /// What to copy, and what to link.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Snapshot {
     scope: Scope,
     reach: Reach,
+    /// The top of the work tree that holds the submitter's folder.
+    repository: Option<PathBuf>,
+    commit: Option<String>,
+    variables: Variables,
     /// The code that is copied, with sizes.
     files: BTreeMap<PathBuf, u64>,
     /// The code that is too large to copy for each point on one machine, and so is among the links.
@@ -79,6 +88,16 @@ impl Snapshot {
         &self.scope.root
     }
 
+    /// The one that is checked out.
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.as_deref()
+    }
+
+    /// The repository, or else the submitter's folder.
+    fn project(&self) -> PathBuf {
+        self.repository.clone().unwrap_or_else(|| self.scope.here())
+    }
+
     pub fn bytes(&self) -> u64 {
         self.files.values().sum()
     }
@@ -101,7 +120,7 @@ impl Snapshot {
         &self.ignored
     }
 
-    /// The ignored files that were left out because the same program wrote them, relative to the submitter's folder.
+    /// The ignored files that workers cannot read because the same script wrote them, relative to the submitter's folder.
     pub fn outputs(&self) -> &[PathBuf] {
         &self.outputs
     }
@@ -140,13 +159,13 @@ impl Snapshot {
                 link.iter().zip(&self.scope.folder).take_while(|(own, theirs)| own == theirs).count();
             self.root().join(PathBuf::from_iter(link.iter().take(shared + 1)))
         };
-        let here = self.scope.here();
+        let is_mounted = |link: &&PathBuf| self.reach == Reach::Container && !self.left_out.contains(*link);
         (!self.links.is_empty()).then(|| Links {
             snapshot: top.to_owned(),
             never_copied: self.never_copied.iter().map(|path| normal(&self.root().join(path))).collect(),
-            are_unreadable: self.reach == Reach::Nothing,
-            project: repository_of(&here).unwrap_or(&here).to_owned(),
-            mounts: self.links.keys().filter(|_| self.reach == Reach::Container).map(entry).collect(),
+            are_unreadable: self.links.values().any(|source| source == Path::new(UNREADABLE)),
+            project: self.project(),
+            mounts: self.links.keys().filter(is_mounted).map(entry).collect(),
         })
     }
 }

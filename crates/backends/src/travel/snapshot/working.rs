@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use runyard_core::links;
-use runyard_core::record::{Record, about, read_json, remove_tree};
+use runyard_core::record::{Record, about, read_json, remove_tree, sync};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -24,6 +24,8 @@ pub(crate) const SHARED_FILES: [&str; 4] = [ARCHIVE, DIGESTS, VERSION, MANIFEST]
 const NEXT: &str = "code.next";
 /// In that folder: the old code is out of the way.
 const CLEARED: &str = "cleared";
+/// Held by the client that moves files into the working folder.
+const LOCK: &str = "code.turn";
 
 /// `code.json`: what was copied, and how to copy it again.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -58,7 +60,7 @@ impl Manifest {
                 .metadata()
                 .is_ok_and(|now| *then == stamp(&now) || (now.is_symlink() && now.len() == then.0))
         };
-        // The agent copies a linked file for a program that looks at it closely.
+        // The agent copies a linked file that is opened for update, and the worker may leave it as it was.
         let is_the_projects = || {
             let is_linked = || path.ancestors().any(|above| self.links.contains(above));
             let stamps = entry.metadata().ok().zip(fs::metadata(self.scope.root.join(path)).ok());
@@ -110,6 +112,15 @@ pub fn written(record: &Record, path: &Path) -> Vec<PathBuf> {
     files.filter(|(path, entry)| !manifest.is_ours(path, entry)).map(|(path, _)| path).collect()
 }
 
+/// The files that workers have made above the snapshot's top, with their absolute paths.
+pub fn written_above(record: &Record) -> Vec<PathBuf> {
+    let top = record.code_dir();
+    let ours = [top.with_added_extension("lock"), top];
+    let entries = walkdir::WalkDir::new(record.workspace()).into_iter();
+    let entries = entries.filter_entry(|entry| !ours.iter().any(|own| own == entry.path())).flatten();
+    entries.filter(|entry| !entry.file_type().is_dir()).map(walkdir::DirEntry::into_path).collect()
+}
+
 /// Removes all that is unchanged. Returns whether anything is left: the workers wrote that.
 pub fn remove_code(record: &Record) -> io::Result<bool> {
     let (top, manifest) = (record.code_dir(), Manifest::of_or_empty(record));
@@ -128,14 +139,24 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
     Ok(top.exists())
 }
 
+/// Any client may finish a change of snapshot, and two at once would remove each other's files.
+pub(crate) fn take_turn(record: &Record) -> io::Result<fs::File> {
+    let path = record.dir().join(LOCK);
+    let file = fs::File::options().create(true).append(true).open(&path).map_err(about(&path))?;
+    // Some file systems have no locks.
+    let _ = file.lock();
+    Ok(file)
+}
+
 /// Makes a whole, synced snapshot the record's. The rename decides it; whoever comes next can finish the rest.
 pub(crate) fn stage(draft: TempDir, record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
-    settle(record, reporter)?;
+    let _turn = take_turn(record)?;
+    move_in(record, reporter)?;
     let next = record.dir().join(NEXT);
     fs::rename(draft.path(), &next)
-        .and_then(|()| fs::File::open(record.dir())?.sync_all())
+        .and_then(|()| sync(&fs::File::open(record.dir())?))
         .map_err(about(&next))?;
-    settle(record, reporter)?;
+    move_in(record, reporter)?;
     // What a client that was killed has left.
     let entries = fs::read_dir(record.dir())?.flatten();
     for draft in entries
@@ -146,8 +167,17 @@ pub(crate) fn stage(draft: TempDir, record: &Record, reporter: &dyn Reporter) ->
     Ok(())
 }
 
-/// Finishes the change to a new snapshot, if one has begun. Each step may be cut short and taken again.
+/// Finishes the change to a new snapshot, if one has begun.
 pub fn settle(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
+    if !record.dir().join(NEXT).exists() {
+        return Ok(());
+    }
+    let _turn = take_turn(record)?;
+    move_in(record, reporter)
+}
+
+/// Each step may be cut short and taken again.
+fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
     let next = Record::at(record.dir().join(NEXT));
     if !next.dir().exists() {
         return Ok(());
@@ -158,14 +188,17 @@ pub fn settle(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
             remove_code(record)?;
             make_way(record, &next, &manifest, reporter)?;
             fs::File::create(&cleared)
-                .and_then(|_| fs::File::open(next.dir())?.sync_all())
+                .and_then(|_| sync(&fs::File::open(next.dir())?))
                 .map_err(about(&cleared))?;
         }
         if record.code_dir().exists() {
             packed::extract(&next)?;
         }
         if next.code_dir().exists() {
-            merge(&next.code_dir(), &record.code_dir()).map_err(about(&record.code_dir()))?;
+            let top = record.code_dir();
+            fs::create_dir_all(top.parent().unwrap_or(&top))
+                .and_then(|()| merge(&next.code_dir(), &top))
+                .map_err(about(&top))?;
         }
         for name in SHARED_FILES.iter().filter(|name| next.dir().join(name).exists()) {
             fs::rename(next.dir().join(name), record.dir().join(name)).map_err(about(next.dir()))?;
@@ -212,5 +245,35 @@ fn merge(source: &Path, target: &Path) -> io::Result<()> {
             _ => Ok(()),
         },
         own => own.map(drop),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Quiet;
+
+    #[test]
+    fn clients_that_finish_a_change_of_snapshot_at_once_lose_no_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let (record, next) = (Record::at(dir.path()), Record::at(dir.path().join(NEXT)));
+        for round in 0..20 {
+            fs::create_dir_all(next.code_dir()).unwrap();
+            let names = Vec::from_iter((0..50).map(|number| PathBuf::from(format!("{round}-{number}"))));
+            let files = names.iter().map(|name| {
+                (
+                    name.clone(),
+                    stamp(&fs::File::create(next.code_dir().join(name)).unwrap().metadata().unwrap()),
+                )
+            });
+            let manifest = Manifest { files: files.collect(), ..Manifest::default() };
+            fs::write(next.dir().join(MANIFEST), serde_json::to_vec(&manifest).unwrap()).unwrap();
+            std::thread::scope(|scope| {
+                (0..4).for_each(|_| drop(scope.spawn(|| settle(&record, &Quiet).unwrap())))
+            });
+            let found =
+                fs::read_dir(record.code_dir()).unwrap().map(|entry| entry.unwrap().file_name().into());
+            assert_eq!(BTreeSet::<PathBuf>::from_iter(found), BTreeSet::from_iter(names));
+        }
     }
 }

@@ -115,8 +115,12 @@ pub struct Args {
     #[arg(long, value_name = "PATTERN", help_heading = "Environment")]
     include: Vec<String>,
 
+    /// Leave files out of the code snapshot
+    #[arg(long, value_name = "PATTERN", help_heading = "Environment")]
+    exclude: Vec<String>,
+
     /// Take no snapshot: run in this folder
-    #[arg(long, conflicts_with = "include", help_heading = "Environment")]
+    #[arg(long, conflicts_with_all = ["include", "exclude"], help_heading = "Environment")]
     in_place: bool,
 
     /// Say that no file which the run writes need be kept, so on Kubernetes it needs no claim
@@ -282,6 +286,7 @@ impl Args {
         job.mounts.retain(|mount| self.mounts.iter().all(|flagged| flagged.target != mount.target));
         job.mounts.extend(self.mounts.iter().cloned());
         job.include.extend(self.include.iter().cloned());
+        job.exclude.extend(self.exclude.iter().cloned());
         job.in_place |= self.in_place;
         replace(&mut job.output_dir, &self.output_dir);
         replace(&mut job.name, &self.name);

@@ -10,7 +10,7 @@ use runyard_core::record::Record;
 
 use super::Sweep;
 use super::exports::Exports;
-use crate::client::refresh::View;
+use crate::client::earlier;
 
 /// A change to such a file is an edit, whoever else may write to its folder.
 const SOURCES: [&str; 20] = [
@@ -65,19 +65,13 @@ impl Judge<'_> {
     }
 }
 
-fn span(view: &View) -> Option<RangeInclusive<Timestamp>> {
-    let started =
-        if view.state.launch == 0 { view.state.progress.started? } else { view.launched.header.created };
-    Some(started..=view.state.ended.unwrap_or(Timestamp::MAX))
-}
-
 impl Sweep {
     pub(super) fn compare(&self, mut now: Fingerprint, scope: &Scope, can_write: bool) -> Comparison {
         let views = || self.members.iter().filter_map(|member| member.view.as_ref());
         let judge = Judge {
             scope,
             exports: Exports::of(&self.client.home),
-            spans: views().filter_map(span).collect(),
+            spans: views().filter_map(|view| earlier::span(&view.launched.header, &view.state)).collect(),
             can_write,
         };
         let versions = BTreeMap::from_iter(
@@ -93,7 +87,7 @@ impl Sweep {
             let is_listed = |path: &Path| {
                 view.launched.header.command.is_some()
                     || then.differs_at(path, &now.digests)
-                    || !scope.here().join(path).exists()
+                    || !(snapshot::is_variable(path) || scope.here().join(path).exists())
             };
             let changes = then.changes(&now.digests).into_iter();
             let changes = changes.filter(|path| is_listed(path) && judge.is_edit(path, !then.has(path)));

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 
 use runyard_backends::travel::packed::Packed;
+use runyard_backends::travel::snapshot::is_variable;
 use runyard_core::record::{Home, KeptList, Record};
 use runyard_core::state::RunState;
 use runyard_core::{Invalid, Job, Plan};
@@ -93,6 +94,12 @@ impl Sweep {
             _ if comparison.edits.is_empty() => Ok(None),
             Code::Same if !is_accepted => Err(refusal(comparison).into()),
             Code::Keep if self.members.iter().any(|member| member.view.is_none() || member.can_resume()) => {
+                if let Some(name) = comparison.edits.values().flatten().find(|path| is_variable(path)) {
+                    let message = format!("{} has changed, and --keep-code cannot undo that", name.display());
+                    return Err(Invalid::new(message)
+                        .help("set it as it was, or use --new-code or --rerun")
+                        .into());
+                }
                 let own = self
                     .members
                     .iter()

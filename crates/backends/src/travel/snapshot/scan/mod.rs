@@ -1,5 +1,8 @@
 //! Decides what becomes of each file: a copy, a link, or nothing.
 
+mod ignored;
+mod neighbours;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
@@ -11,7 +14,9 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use runyard_core::units::Memory;
 use runyard_core::{Invalid, links};
 
-use super::{Scope, Snapshot, biggest, credentials, git, is_module, relative};
+pub use self::ignored::Writer;
+pub(super) use self::neighbours::is_library;
+use super::{Scope, Snapshot, Variables, biggest, credentials, git, is_module, relative};
 use crate::{Reporter, Result};
 
 const MAX_FILES: usize = 100_000;
@@ -27,17 +32,14 @@ const INPUT_BYTES: u64 = 8 << 20;
 const CODE_BYTES: u64 = 64 << 20;
 /// How many entries of ignored folders are made one by one. A folder with more is linked whole.
 const INPUT_ENTRIES: usize = 2_000;
-/// How many stand for the files of one ignored folder that nodes cannot reach.
-const UNREADABLE_PER_FOLDER: usize = 100;
 /// With more files than this and no Python among them, a folder is data.
 const DATA_FOLDER_FILES: usize = 2_000;
-/// A folder above the submitter's that has more entries shows only those that the job names.
-const NEIGHBOURS: usize = 500;
 
 /// How much of the submitter's files the nodes can see.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Reach {
     /// They are this machine.
+    #[default]
     Local,
     SharedFolder,
     /// What is mounted, of a shared folder.
@@ -52,8 +54,9 @@ pub struct Rules<'a> {
     /// runyard's own folders, which may lie in the project.
     pub skipped: &'a [PathBuf],
     pub limit: Memory,
-    /// Whether an ignored file that was last changed then is the output of an earlier run of the same program.
-    pub is_output: &'a dyn Fn(SystemTime) -> bool,
+    /// What wrote an ignored file that was last changed then.
+    pub writer: &'a dyn Fn(SystemTime) -> Option<Writer>,
+    pub variables: Variables,
 }
 
 struct Scan<'a> {
@@ -86,7 +89,7 @@ fn bad_pattern(pattern: &str, problem: &str) -> Invalid {
     Invalid::new(format!("`{pattern}` {problem}")).help("write it as in .gitignore, like data/*.json")
 }
 
-fn is_environment(folder: &Path) -> bool {
+pub(super) fn is_environment(folder: &Path) -> bool {
     ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
 }
 
@@ -101,21 +104,32 @@ fn spend(budget: &mut u64, size: u64) -> bool {
 
 impl Snapshot {
     pub fn scan(scope: Scope, rules: &Rules<'_>, reporter: &dyn Reporter) -> Result<Self> {
-        // A job in one folder of a repository imports from the others, unless those are too much to take.
         let here = scope.here();
-        let top = git::repository_of(&here).filter(|top| *top != here && rules.reach != Reach::Container);
-        if let Some(top) = top.and_then(|top| top.strip_prefix(&scope.root).ok()) {
-            match Self::scan_with(scope.clone(), Some(top.to_owned()), rules, reporter) {
-                Err(crate::Error::Invalid(_)) => {}
-                whole => return whole,
-            }
-        }
-        Self::scan_with(scope, None, rules, reporter)
+        let repository = git::repository_of(&here);
+        // A job imports from the rest of its repository and from the libraries that it names, unless those are too much to take.
+        let top = repository.filter(|top| *top != here && rules.reach != Reach::Container);
+        let top = top.and_then(|top| top.strip_prefix(&scope.root).ok());
+        let is_beside = |path: &&PathBuf| {
+            path.is_relative() && !path.starts_with(&scope.folder) && !scope.folder.starts_with(path)
+        };
+        let libraries =
+            scope.named.iter().filter(is_beside).filter(|path| is_library(&scope.root.join(path)));
+        let libraries = Vec::from_iter(libraries.cloned());
+        let mut choices =
+            vec![Vec::from_iter(libraries.iter().cloned().chain(top.map(Path::to_owned))), libraries];
+        choices.retain(|folders| !folders.is_empty());
+        choices.dedup();
+        let scan = |folders| Self::scan_with(scope.clone(), folders, rules, reporter);
+        let fitting =
+            choices.into_iter().map(scan).find(|scanned| !matches!(scanned, Err(crate::Error::Invalid(_))));
+        let snapshot = fitting.unwrap_or_else(|| scan(Vec::new()))?;
+        let (commit, variables) = (repository.and_then(git::commit), rules.variables.clone());
+        Ok(Self { repository: repository.map(Path::to_owned), commit, variables, ..snapshot })
     }
 
     fn scan_with(
         scope: Scope,
-        repository: Option<PathBuf>,
+        folders: Vec<PathBuf>,
         rules: &Rules<'_>,
         reporter: &dyn Reporter,
     ) -> Result<Self> {
@@ -123,28 +137,12 @@ impl Snapshot {
         // A script imports what lies beside it.
         let is_script =
             |path: &&PathBuf| path.is_relative() && path.extension().is_some_and(|kind| kind == "py");
-        let beside = scope.named.iter().filter(is_script).filter_map(|script| script.parent());
+        let beside =
+            scope.named.difference(&scope.mentioned).filter(is_script).filter_map(|script| script.parent());
         let beside = beside.filter(|folder| !folder.starts_with(&scope.folder)).map(Path::to_owned);
-        let homes = beside.chain(repository).chain([scope.folder.clone()]).collect();
-        let (files, large, inputs, folders, links, left_out, credentials, never_copied, ignored, outputs) =
-            Default::default();
-        let reach = rules.reach;
-        let snapshot = Self {
-            scope,
-            reach,
-            files,
-            large,
-            inputs,
-            folders,
-            links,
-            left_out,
-            credentials,
-            never_copied,
-            ignored,
-            outputs,
-        };
+        let homes = beside.chain(folders).chain([scope.folder.clone()]).collect();
         let mut scan = Scan {
-            snapshot,
+            snapshot: Self { scope, reach: rules.reach, ..Self::default() },
             rules,
             reporter,
             code: BTreeSet::new(),
@@ -173,12 +171,10 @@ impl Snapshot {
         let ignored = std::mem::take(&mut snapshot.ignored);
         let is_present = |path: &PathBuf| {
             let path = super::normal(&snapshot.scope.folder.join(path));
+            let mut links =
+                snapshot.links.range(path.clone()..).take_while(|(link, _)| link.starts_with(&path));
             holds(&snapshot.inputs, &path)
-                || snapshot
-                    .links
-                    .range(path.clone()..)
-                    .next()
-                    .is_some_and(|(link, _)| link.starts_with(&path))
+                || links.any(|(link, _)| rules.reach == Reach::Nothing || !snapshot.left_out.contains(link))
         };
         snapshot.ignored = BTreeSet::from_iter(ignored.into_iter().filter(is_present)).into_iter().collect();
         if snapshot.bytes() > rules.limit.0 {
@@ -407,110 +403,5 @@ impl Scan<'_> {
         !(is_module(path)
             || is_text
             || (entry.len() <= SMALL_FILE_BYTES && spend(&mut self.code_bytes, entry.len())))
-    }
-
-    /// Above the submitter's folder, only what the job names is copied.
-    fn add_neighbours(&mut self, folder: &Path) -> Result<()> {
-        let mut entries = BTreeMap::new();
-        if self.rules.reach != Reach::Container
-            && fs::read_dir(self.whole(folder)).is_ok_and(|mut all| all.nth(NEIGHBOURS).is_none())
-        {
-            entries.extend(self.entries(folder, NEIGHBOURS)?);
-        }
-        let wanted = self.homes.iter().chain(&self.snapshot.scope.named).filter(|path| path.is_relative());
-        let names =
-            wanted.filter_map(|path| Some(folder.join(path.strip_prefix(folder).ok()?.iter().next()?)));
-        for path in BTreeSet::from_iter(names) {
-            if let Ok(entry) = fs::symlink_metadata(self.whole(&path))
-                && self.admits(&path, &entry)
-            {
-                entries.insert(path, entry);
-            }
-        }
-        for (path, entry) in entries {
-            let is_named = self.snapshot.scope.named.contains(&path);
-            let leads_to_a_file = || {
-                let mut below = self.snapshot.scope.named.iter().filter(|named| named.starts_with(&path));
-                below.any(|named| {
-                    self.whole(named)
-                        .metadata()
-                        .is_ok_and(|file| file.is_file() && file.len() <= SMALL_FILE_BYTES)
-                })
-            };
-            if entry.is_dir()
-                && (holds(&self.homes, &path)
-                    || (!is_named && leads_to_a_file() && self.has_few_entries(&path)))
-            {
-                self.add_folder(&path)?;
-            } else if entry.is_file() && is_named && entry.len() <= SMALL_FILE_BYTES {
-                self.snapshot.files.insert(path, entry.len());
-            } else {
-                self.link(&path);
-            }
-        }
-        Ok(())
-    }
-
-    fn has_few_entries(&self, folder: &Path) -> bool {
-        self.rules.reach != Reach::Container
-            && fs::read_dir(self.whole(folder)).is_ok_and(|mut all| all.nth(NEIGHBOURS).is_none())
-    }
-
-    fn add_ignored(&mut self, path: PathBuf, entry: &Metadata) -> Result<()> {
-        let is_reached = self.rules.reach != Reach::Nothing;
-        // Python reads these whenever it looks for a package's metadata.
-        if !is_reached && path.extension().is_some_and(|kind| kind == "egg-info") {
-            self.snapshot.left_out.insert(path);
-            return Ok(());
-        }
-        let is_named = self.snapshot.scope.named.contains(&path);
-        if !entry.is_dir()
-            && !is_module(&path)
-            && !is_named
-            && entry.modified().is_ok_and(self.rules.is_output)
-        {
-            self.snapshot.outputs.push(relative(&path, &self.snapshot.scope.folder));
-            self.snapshot.left_out.insert(path);
-            return Ok(());
-        }
-        if !entry.is_dir() {
-            let (size, is_module) = (entry.len(), is_module(&path));
-            let budget = if is_module { &mut self.code_bytes } else { &mut self.input_bytes };
-            let is_small =
-                entry.is_symlink() || ((is_module || size <= SMALL_FILE_BYTES) && spend(budget, size));
-            let is_readable = || entry.is_symlink() || fs::File::open(self.whole(&path)).is_ok();
-            if (size == 0 || (is_reached && is_small)) && is_readable() {
-                self.snapshot.inputs.insert(path);
-            } else if is_reached || self.snapshot.links.len() < 2 * INPUT_ENTRIES {
-                self.link(&path);
-            } else {
-                self.snapshot.left_out.insert(path);
-            }
-            return Ok(());
-        }
-        let count = || self.walk(&self.whole(&path), false).take(self.input_entries + 1).count();
-        let most = match is_reached {
-            true if count() > self.input_entries => {
-                self.link(&path);
-                return Ok(());
-            }
-            true => usize::MAX,
-            false => self.input_entries.min(UNREADABLE_PER_FOLDER),
-        };
-        let entries = self.entries(&path, most)?;
-        self.input_entries = self.input_entries.saturating_sub(entries.len());
-        if !is_reached && (most == 0 || !entries.is_empty()) {
-            self.snapshot.left_out.insert(path.clone());
-        }
-        let added =
-            |snapshot: &Snapshot| snapshot.inputs.len() + snapshot.links.len() + snapshot.folders.len();
-        let (before, outputs) = (added(&self.snapshot), self.snapshot.outputs.len());
-        entries.into_iter().try_for_each(|(path, entry)| self.add_ignored(path, &entry))?;
-        // An empty `out/checkpoint-500` would still be taken for a checkpoint.
-        let was_output = added(&self.snapshot) == before && self.snapshot.outputs.len() > outputs;
-        if !was_output || path.parent().is_some_and(|parent| self.snapshot.folders.contains(parent)) {
-            self.snapshot.folders.insert(path);
-        }
-        Ok(())
     }
 }

@@ -1,0 +1,98 @@
+//! Finds what a project's scripts take from outside it: paths above its folder, and environment variables.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::scan::{is_environment, is_library};
+use super::{git, normal, relative};
+
+const SOURCES: [&str; 6] = ["py", "sh", "bash", "yaml", "yml", "gin"];
+/// A larger file is generated, or data.
+const SOURCE_BYTES: u64 = 256 << 10;
+const ENTRIES_PER_FOLDER: usize = 20_000;
+
+/// The text of a script or a configuration. A file with no ending is a script if it starts like one.
+pub(super) fn source_text(path: &Path) -> Option<String> {
+    let is_source = path.extension().is_none_or(|kind| SOURCES.iter().any(|known| kind == *known));
+    let is_small = || path.metadata().is_ok_and(|file| file.is_file() && file.len() <= SOURCE_BYTES);
+    let text = (is_source && is_small()).then(|| fs::read_to_string(path).ok())??;
+    (path.extension().is_some() || text.starts_with("#!")).then_some(text)
+}
+
+fn is_name(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
+}
+
+/// The words that stand as a variable's name does in a shell, in Python or in Hydra's `${oc.env:NAME}`.
+pub(super) fn variables(text: &str) -> impl Iterator<Item = &str> {
+    let starts = text.match_indices(['$', '{', '"', '\'', ':']);
+    starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c)).next())
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    if let Some(files) = git::files(folder) {
+        return files.iter().take(ENTRIES_PER_FOLDER).map(|file| folder.join(file)).collect();
+    }
+    let mut walk = ignore::WalkBuilder::new(folder);
+    walk.require_git(false)
+        .parents(false)
+        .git_global(false)
+        .filter_entry(|entry| !is_environment(entry.path()));
+    walk.build().flatten().take(ENTRIES_PER_FOLDER).map(ignore::DirEntry::into_path).collect()
+}
+
+/// The words that start with `../`.
+fn upward_paths(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c| !is_name(c) && !"./-".contains(c))
+        .map(|word| word.trim_start_matches('/'))
+        .filter(|word| word.starts_with("../"))
+}
+
+/// What the scripts in `here` use of the folders above it, relative to `here`. `words` are those of the job's commands.
+pub fn paths_above(here: &Path, words: &BTreeSet<String>) -> BTreeSet<String> {
+    let is_outside = |path: &Path| !path.starts_with(here) && !here.starts_with(path);
+    let (mut found, mut unread, mut modules) = (BTreeSet::new(), files(here), BTreeSet::new());
+    let mut imports_from_above = words.contains("..")
+        || std::env::var_os("PYTHONPATH").is_some_and(|list| {
+            std::env::split_paths(&list).any(|folder| here.parent() == Some(&normal(&here.join(folder))))
+        });
+    while !unread.is_empty() {
+        let mut paths = Vec::new();
+        for (text, file) in unread.drain(..).filter_map(|file| Some((source_text(&file)?, file))) {
+            for word in upward_paths(&text) {
+                let wholes = [here, file.parent().unwrap_or(here)].map(|start| normal(&start.join(word)));
+                // A path may be completed by the script, or name what it is going to write.
+                paths.extend(
+                    wholes
+                        .iter()
+                        .filter_map(|whole| Some(whole.ancestors().find(|above| above.exists())?.to_owned())),
+                );
+            }
+            for line in text.lines().map(str::trim_start) {
+                let extends_path = line.contains("sys.path") || line.contains("PYTHONPATH");
+                imports_from_above |= extends_path;
+                if extends_path || line.starts_with("import ") || line.starts_with("from ") {
+                    let line = line.split(" import ").next().unwrap_or(line);
+                    modules.extend(
+                        line.split(|c| !is_name(c)).filter(|name| !name.is_empty()).map(String::from),
+                    );
+                }
+            }
+        }
+        if let Some(parent) = here.parent().filter(|_| imports_from_above) {
+            let names =
+                std::mem::take(&mut modules).into_iter().flat_map(|name| [format!("{name}.py"), name]);
+            let beside = names.filter(|name| !here.join(name).exists()).map(|name| parent.join(name));
+            paths.extend(
+                beside.filter(|path| is_library(path) || (path.is_file() && path.extension().is_some())),
+            );
+        }
+        for path in paths.into_iter().filter(|path| is_outside(path)) {
+            if found.insert(relative(&path, here).to_string_lossy().into_owned()) {
+                unread.extend(if is_library(&path) { files(&path) } else { vec![path] });
+            }
+        }
+    }
+    found
+}

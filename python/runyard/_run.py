@@ -48,7 +48,7 @@ class Run:
     def resume(self, *, new_code: bool = False) -> Status:
         """Starts an ended run again, with the same output folder, and returns at once."""
         flags = ["--detach", "--json", *(["--new-code"] if new_code else [])]
-        done = _binary.call("resume", *flags, "--", self.id, env=self._environment())
+        done = _binary.call("resume", "--no-stdin", *flags, "--", self.id, env=self._environment())
         return Status.of(_binary.answer(done))
 
     def copy(self, path: str, destination: str | os.PathLike[str]) -> Path:

@@ -185,6 +185,7 @@ impl Driver {
                     env: config.env,
                     scratch,
                     stdin,
+                    withholds_stdin: config.withholds_stdin,
                     secret: config.secret,
                     port,
                     are_signalled: config.supply.signals_workers(),

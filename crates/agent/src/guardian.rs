@@ -3,6 +3,7 @@
 //! The parent-death signal alone would miss a worker's children. The outer process, the guardian, only waits.
 
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -17,6 +18,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{ForkResult, Pid, fork, geteuid, setsid};
+use procfs::process::{MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, Process};
 
 use crate::gang::timing::STALL;
 use crate::processes::{self, DEATH_WAIT};
@@ -154,10 +156,35 @@ pub(crate) fn unmap_startup_code() {
     unsafe extern "C" {
         static __executable_start: u8;
         static etext: u8;
+        static edata: u8;
     }
+    let _ = unmap_constants((&raw const etext).addr() as u64..(&raw const edata).addr() as u64);
     let (start, end) = (&raw const __executable_start, &raw const etext);
     // SAFETY: the linker puts only pages of the file that are never written between those two.
     unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
+}
+
+/// Some read-only pages were written before they became so. Only those that are still the file's can be let go.
+fn unmap_constants(addresses: Range<u64>) -> procfs::ProcResult<()> {
+    let (process, page) = (Process::myself()?, procfs::page_size() as usize);
+    let mut pagemap = process.pagemap()?;
+    let is_the_files =
+        |it: &PageInfo| matches!(it, PageInfo::MemoryPage(flags) if flags.contains(MemoryPageFlags::FILE));
+    for MemoryMap { address: (start, end), perms, .. } in process.maps()? {
+        if !addresses.contains(&start) || perms.contains(MMPermissions::WRITE) {
+            continue;
+        }
+        let mut at = start as usize;
+        let pages = pagemap.get_range_info(at / page..end as usize / page)?;
+        for run in pages.chunk_by(|a, b| is_the_files(a) == is_the_files(b)) {
+            if is_the_files(&run[0]) {
+                // SAFETY: these pages cannot be written, and the file gives the same bytes again.
+                unsafe { libc::madvise(at as *mut libc::c_void, run.len() * page, libc::MADV_DONTNEED) };
+            }
+            at += run.len() * page;
+        }
+    }
+    Ok(())
 }
 
 /// Workers inherit what is ignored. Only an ignored SIGHUP is meant that way, by `nohup`.

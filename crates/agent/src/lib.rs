@@ -76,6 +76,8 @@ pub struct Config {
     pub supply: Supply,
     /// The stdin of a run's only worker.
     pub stdin: Option<Stdin>,
+    /// The client has input that no worker gets.
+    pub withholds_stdin: bool,
     /// Where a lead keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
     /// Where others reach this node's workers, if not where they reach the agent.
@@ -97,6 +99,7 @@ impl Config {
             tethered: false,
             supply: Supply::Fixed,
             stdin: None,
+            withholds_stdin: false,
             tasks_dir: None,
             address: None,
             own_work: None,

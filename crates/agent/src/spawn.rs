@@ -28,6 +28,7 @@ pub(crate) struct Spawner {
     pub env: Env,
     pub scratch: Option<PathBuf>,
     pub stdin: Option<OwnedFd>,
+    pub withholds_stdin: bool,
     pub secret: Secret,
     /// Where this agent listens.
     pub port: u16,
@@ -189,6 +190,13 @@ impl Spawner {
     }
 
     pub fn stdin(&self, recipe: &Recipe) -> Stdio {
+        if self.withholds_stdin {
+            // As under nohup, a read fails. An end of file would pass for the whole input.
+            return std::fs::File::options()
+                .write(true)
+                .open("/dev/null")
+                .map_or_else(|_| Stdio::null(), Stdio::from);
+        }
         let stdin = self.stdin.as_ref().filter(|_| recipe.alone).and_then(|stdin| stdin.try_clone().ok());
         stdin.map_or_else(Stdio::null, Stdio::from)
     }

@@ -47,6 +47,8 @@ pub struct Request<'a> {
     pub foreground: bool,
     /// The run's one worker is to get the client's stdin.
     pub stdin: bool,
+    /// The client has input that no worker can get, so reading stdin is to fail.
+    pub withholds_stdin: bool,
     pub reporter: &'a dyn Reporter,
 }
 
@@ -58,7 +60,17 @@ impl<'a> Request<'a> {
         binary: &'a Binary,
         reporter: &'a dyn Reporter,
     ) -> Self {
-        Self { plan, record, launch, binary, snapshot: None, foreground: false, stdin: false, reporter }
+        Self {
+            plan,
+            record,
+            launch,
+            binary,
+            snapshot: None,
+            foreground: false,
+            stdin: false,
+            withholds_stdin: false,
+            reporter,
+        }
     }
 
     /// The command that starts an agent on a node that shares the record's folder.
@@ -116,7 +128,11 @@ impl<'a> Request<'a> {
         // Other hosts' commands would not find a new agent.
         let is_replaced = self.plan.may_lose_a_node() && self.plan.placement.own_node.is_none();
         let replace = is_replaced.then(|| format!("--replace-after={pause}"));
-        own.map(String::from).into_iter().chain(replace).collect()
+        own.map(String::from).into_iter().chain(replace).chain(self.withheld_flag()).collect()
+    }
+
+    pub(crate) fn withheld_flag(&self) -> Option<String> {
+        self.withholds_stdin.then(|| "--stdin=withheld".to_owned())
     }
 }
 

@@ -32,6 +32,21 @@ impl Stdin {
         HAS_HUNG_UP.store(true, Ordering::Relaxed);
     }
 
+    /// Whether it is a file or a pipe that has not ended.
+    pub fn may_have_data(self) -> bool {
+        let examine = || {
+            let mut file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+            let found = file.metadata()?;
+            if !found.file_type().is_fifo() {
+                return Ok(found.is_file() && file.stream_position()? < found.len());
+            }
+            let mut pipe = [PollFd::new(file.as_fd(), PollFlags::POLLIN)];
+            poll(&mut pipe, 0_u8)?;
+            Ok::<_, io::Error>(pipe[0].revents() != Some(PollFlags::POLLHUP))
+        };
+        examine().unwrap_or(false)
+    }
+
     /// The flag for an agent whose own stdin gets what [`Self::for_attach`] gives.
     pub fn attach_flag(self) -> &'static str {
         if self.is_terminal() { "--stdin=terminal" } else { "--stdin=framed" }

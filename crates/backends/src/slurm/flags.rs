@@ -128,7 +128,7 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
     let theirs = parse(&options::list(&plan.options, "flags"))
         .map_err(|invalid| invalid.at("flags").at("slurm").at("options"))?;
     // `--gres=tmpdisk:10G` is no request for GPUs, so it joins runyard's.
-    let other_gres = theirs.get("gres").and_then(Option::as_ref).filter(|gres| !gres.contains("gpu"));
+    let other_gres = theirs.get("gres").and_then(Option::as_ref).filter(|gres| !names_gpus(gres));
     let gres = other_gres
         .zip(flags.get("gres").and_then(Option::as_ref))
         .map(|(theirs, ours)| format!("{ours},{theirs}"));
@@ -142,6 +142,11 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
     }
     flags.extend(theirs.into_iter().chain(gres.map(|gres| ("gres".to_owned(), Some(gres)))));
     Ok(flags)
+}
+
+/// `gpumem:20g` is another resource.
+fn names_gpus(gres: &str) -> bool {
+    gres.split(',').any(|entry| entry.split([':', '/', '=']).find(|word| *word != "gres") == Some("gpu"))
 }
 
 fn parse(words: &[&str]) -> Result<Flags, Invalid> {

@@ -8,12 +8,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use nix::sys::statfs;
-
 use super::access::FILE_MODE;
-use super::files::{check_writes, sync};
+use super::files::{Wait, check_writes, is_local, sync};
 
-const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How many bytes some files may hold in memory.
 #[derive(Debug, Clone)]
@@ -163,7 +161,7 @@ impl Appender {
         if flooded.is_some_and(|file| is_local(&file)) { self.publish() } else { self.sync() }
     }
 
-    fn confirm(&self, wait: fn(&File) -> io::Result<()>) -> io::Result<()> {
+    fn confirm(&self, wait: Wait) -> io::Result<()> {
         let _syncing = lock(&self.syncing);
         let mut state = lock(&self.state);
         if state.synced == state.length {
@@ -256,15 +254,6 @@ impl State {
         self.lost += self.held_from().saturating_sub(self.synced);
         (self.written, self.synced, self.file) = (self.held_from(), self.held_from(), None);
     }
-}
-
-/// Whether a write that the file system cannot take fails at once.
-fn is_local(file: &File) -> bool {
-    use statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
-    // nix has no name for it under musl.
-    const XFS: FsType = FsType(0x5846_5342);
-    let local = [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
-    statfs::fstatfs(file).is_ok_and(|found| local.contains(&found.filesystem_type()))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use nix::sys::statfs;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -39,6 +40,15 @@ pub(super) fn check_writes(file: &File) -> io::Result<()> {
     Ok(nix::unistd::close(file.try_clone()?)?)
 }
 
+/// Whether a write that the file system cannot take fails at once.
+pub(super) fn is_local(file: &File) -> bool {
+    use statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
+    // nix has no name for it under musl.
+    const XFS: FsType = FsType(0x5846_5342);
+    let local = [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
+    statfs::fstatfs(file).is_ok_and(|found| local.contains(&found.filesystem_type()))
+}
+
 /// A hidden file in `dir`. The umask applies to `mode`.
 pub(super) fn draft_in(dir: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
     tempfile::Builder::new().permissions(fs::Permissions::from_mode(mode)).tempfile_in(dir)
@@ -46,14 +56,17 @@ pub(super) fn draft_in(dir: &Path, mode: u32) -> io::Result<tempfile::NamedTempF
 
 /// Replaces a file so that readers see the old bytes or the new ones, also after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    replace_with_mode(path, bytes, FILE_MODE)
+    replace_with(path, bytes, FILE_MODE, sync)
 }
 
-pub(super) fn replace_with_mode(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+/// [`sync`] or [`check_writes`].
+pub(super) type Wait = fn(&File) -> io::Result<()>;
+
+pub(super) fn replace_with(path: &Path, bytes: &[u8], mode: u32, wait: Wait) -> io::Result<()> {
     let replace = || {
         let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")), mode)?;
         draft.as_file_mut().write_all(bytes)?;
-        sync(draft.as_file())?;
+        wait(draft.as_file())?;
         draft.persist(path)?;
         Ok(())
     };

@@ -16,13 +16,20 @@ use super::{Record, about, read_json, replace, replace_json};
 use crate::state::Store;
 use crate::streams::{Origin, Stream};
 
-/// A longer line is skipped.
+/// The value of each metric that is named in a line which cannot be read, so that no earlier one passes for the last.
+pub const UNREADABLE: &str = "unreadable";
+/// Of such a line.
+const NAMES_KEPT: usize = 100;
+/// A longer line cannot be read.
 const LINE_BYTES: u64 = 1 << 20;
 /// Reading less than this again is cheaper than noting how far it was read.
 const NOTED_BYTES: u64 = 32 << 10;
 /// Python writes these, though JSON has no such numbers. They are read as text.
 const NOT_FINITE: [(&str, f64); 3] =
     [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
+/// How `printf` and Python's `format` spell them.
+const SPELLINGS: [(&str, &str); 4] =
+    [("-nan", "NaN"), ("nan", "NaN"), ("inf", "Infinity"), ("-inf", "-Infinity")];
 
 /// A line's moment, where `time` is the name of one of its metrics.
 const STAMP: &str = "@time";
@@ -174,7 +181,10 @@ impl Metrics {
                 if line.ends_with(b"\n") {
                     end = position;
                 }
-                if let Some(mut values) = parse(&line).filter(|_| is_a_start) {
+                // A line that has no end yet may still be on its way.
+                let is_final = line.ends_with(b"\n") || line.len() as u64 == LINE_BYTES;
+                let values = is_a_start.then(|| parse(&line)).flatten();
+                if let Some(mut values) = values.or_else(|| is_final.then(|| unreadable(&line)).flatten()) {
                     let time = match values.remove(STAMP) {
                         Some(stamp) => moment(&stamp),
                         None => values
@@ -200,13 +210,27 @@ fn parse(line: &[u8]) -> Option<Values> {
     serde_json::from_slice(line).or_else(|_| serde_json::from_slice(&quote_not_finite(line))).ok()
 }
 
+/// Whatever stands in quotes before a colon counts as a name.
+fn unreadable(line: &[u8]) -> Option<Values> {
+    let name = |colon: usize| {
+        let (quote, before) =
+            line[..colon].trim_ascii_end().split_last().filter(|(last, _)| b"\"'".contains(last))?;
+        let name = std::str::from_utf8(&before[memchr::memrchr(*quote, before)? + 1..]).ok()?;
+        (![STAMP, TIME].contains(&name)).then(|| (name.to_owned(), UNREADABLE.into()))
+    };
+    let values = Values::from_iter(memchr::memchr_iter(b':', line).filter_map(name).take(NAMES_KEPT));
+    (!values.is_empty()).then_some(values)
+}
+
 fn quote_not_finite(mut rest: &[u8]) -> Vec<u8> {
     let (mut quoted, mut in_text) = (Vec::new(), false);
     while let Some(byte) = rest.first() {
-        let word = NOT_FINITE.iter().find(|(word, _)| !in_text && rest.starts_with(word.as_bytes()));
+        let mut words = NOT_FINITE.iter().map(|(word, _)| (*word, *word)).chain(SPELLINGS);
+        let word = words.find(|(word, _)| !in_text && rest.starts_with(word.as_bytes()));
         let length = word.map_or(if *byte == b'\\' { rest.len().min(2) } else { 1 }, |(word, _)| word.len());
         let quote = word.map(|_| b'"');
-        quoted.extend(quote.iter().chain(&rest[..length]).chain(&quote));
+        let text = word.map_or(&rest[..length], |(_, meant)| meant.as_bytes());
+        quoted.extend(quote.iter().chain(text).chain(&quote));
         in_text ^= *byte == b'"';
         rest = &rest[length..];
     }
@@ -242,7 +266,17 @@ mod tests {
         record.metrics().series(|sample| samples.push(json!([sample.time, sample.values]))).unwrap();
         let odd = json!({"time": 1e300, "a": "NaN", "b": "-Infinity", "NaN \" NaN": ["Infinity"]});
         assert_eq!(number(&odd["b"]), Some(f64::NEG_INFINITY));
-        assert_eq!(samples, [json!(["2026-12-25T12:00:00.5Z", {"a": 0.1 + 0.2}]), json!([null, odd])]);
+        let first = json!(["2026-12-25T12:00:00.5Z", {"a": 0.1 + 0.2}]);
+        assert_eq!(samples, [first, json!([null, {"long": UNREADABLE}]), json!([null, odd])]);
+    }
+
+    #[test]
+    fn no_earlier_value_stands_in_for_one_that_is_not_json() {
+        let (_dir, record) = record();
+        log(&record, 0, 0, "{\"a\": 1, \"b\": 1, \"c\": 1, \"d\": 1, \"e\": 1}\n");
+        log(&record, 0, 0, "{\"a\": nan, \"b\": -inf}\n{\"c\": .5}\n{'d': 2}\n{\"e\": ");
+        let expected = json!({"a": "NaN", "b": "-Infinity", "c": UNREADABLE, "d": UNREADABLE, "e": 1});
+        assert_eq!(json!(record.metrics().latest().unwrap()), expected);
     }
 
     #[test]

@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::access::{create_own_dir, create_shared_dir};
 pub use self::appender::{Appended, Appender, Budget, Syncer};
-use self::files::parse;
+use self::files::{Wait, parse};
 pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace_json, sync};
 pub use self::gaps::Gap;
 pub use self::home::{FindError, Home};
@@ -192,13 +192,23 @@ impl Record {
 
     /// Fills a new record's folder. The header goes last: with it, the record exists.
     pub fn fill(&self, header: &Header, plan: &Plan) -> io::Result<()> {
+        self.fill_with(header, plan, sync)
+    }
+
+    /// Like [`Self::fill`], but waits for no local disk. It is for a run that a power cut here would end, and whose
+    /// client calls [`Self::sync_plan`] and writes the header again as soon as the agents are on their way.
+    pub fn fill_unsynced(&self, header: &Header, plan: &Plan) -> io::Result<()> {
+        self.fill_with(header, plan, files::check_writes)
+    }
+
+    fn fill_with(&self, header: &Header, plan: &Plan, wait: Wait) -> io::Result<()> {
         for dir in [self.agents_dir(), self.logs_dir(), self.state_dir()] {
             create_own_dir(&dir)?;
         }
         self.replace_secret(&Secret::generate()?)?;
         self.store().reserve_space()?;
-        self.write_plan(plan)?;
-        self.write_header(header)
+        self.write_plan_with(plan, wait)?;
+        self.write_header_with(header, wait)
     }
 
     pub fn header(&self) -> io::Result<Header> {
@@ -235,7 +245,12 @@ impl Record {
     }
 
     pub fn write_header(&self, header: &Header) -> io::Result<()> {
-        replace_json(&self.dir.join("run.json"), header)
+        self.write_header_with(header, sync)
+    }
+
+    fn write_header_with(&self, header: &Header, wait: Wait) -> io::Result<()> {
+        let json = serde_json::to_vec_pretty(header)?;
+        files::replace_with(&self.dir.join("run.json"), &json, access::FILE_MODE, wait)
     }
 
     pub fn plan(&self) -> io::Result<Plan> {
@@ -243,9 +258,18 @@ impl Record {
     }
 
     pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
+        self.write_plan_with(plan, sync)
+    }
+
+    fn write_plan_with(&self, plan: &Plan, wait: Wait) -> io::Result<()> {
         self.link_workspace(&plan.placement)?;
         let mode = access::mode_for(&serde_json::to_value(plan)?);
-        files::replace_with_mode(&self.dir.join("plan.json"), &serde_json::to_vec_pretty(plan)?, mode)
+        files::replace_with(&self.dir.join("plan.json"), &serde_json::to_vec_pretty(plan)?, mode, wait)
+    }
+
+    pub fn sync_plan(&self) -> io::Result<()> {
+        let path = self.dir.join("plan.json");
+        fs::File::open(&path).and_then(|file| sync(&file)).map_err(about(&path))
     }
 
     pub fn secret(&self) -> io::Result<Secret> {

@@ -130,7 +130,8 @@ impl StdinRelay {
 
     /// The agent's side. It waits a moment before it says that there is nothing yet.
     pub fn read_at(&mut self, offset: u64) -> StdinPiece {
-        // NFS shows another host's writes to a file only once it is opened anew.
+        // NFS shows another host's writes to a file only once it is opened anew, and a new file once its folder is.
+        let _ = self.path.parent().map(File::open);
         let (file, mut block) = (File::open(&self.path).ok(), vec![0; BLOCK_BYTES]);
         if let Some(Ok(count @ 1..)) = file.as_ref().map(|file| file.read_at(&mut block, offset)) {
             block.truncate(count);

@@ -7,9 +7,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use super::access::FILE_MODE;
-use super::files::{about, check_writes, draft_in, read_json, sync};
+use super::appender::SYNC_INTERVAL;
+use super::files::{about, check_writes, draft_in, is_local, read_json, sync};
 use crate::state::{State, Store, Versioned};
 
 /// Old versions stay a while, so that a reader rarely has to look twice.
@@ -20,11 +22,40 @@ const RESERVE_BYTES: usize = 16 << 10;
 #[derive(Debug)]
 pub struct FileStore {
     dir: PathBuf,
+    /// While it is set, versions are listed here for a later sync.
+    postponed: Arc<Mutex<Option<Vec<File>>>>,
 }
 
 impl FileStore {
     pub(super) fn new(dir: PathBuf) -> Self {
-        Self { dir }
+        Self { dir, postponed: Arc::default() }
+    }
+
+    /// For an agent, whose first workers would wait for several syncs. On a local disk, the versions of its first
+    /// second are synced when that is over, as logs are. One that a power cut empties gives way to the one before it.
+    pub fn with_quick_start(mut self) -> io::Result<Self> {
+        self.postponed = Arc::new(Mutex::new(Some(Vec::new())));
+        let postponed = self.postponed.clone();
+        std::thread::Builder::new().name("first-sync".into()).spawn(move || {
+            std::thread::sleep(SYNC_INTERVAL);
+            let files = postponed.lock().ok().and_then(|mut files| files.take());
+            // A disk that fails refuses the next version too.
+            files.iter().flatten().rev().for_each(|file| _ = sync(file));
+        })?;
+        Ok(self)
+    }
+
+    /// An end never waits, and nor does a version that has an older one deleted.
+    fn sync_now_or_later(&self, file: &File, state: &State, version: u64) -> io::Result<()> {
+        if state.ended.is_none()
+            && version <= VERSIONS_KEPT
+            && is_local(file)
+            && let Ok(Some(files)) = self.postponed.lock().as_deref_mut()
+        {
+            files.push(file.try_clone()?);
+            return Ok(());
+        }
+        sync(file)
     }
 
     /// Sets space aside, so that the end of the run can be written to a full disk.
@@ -54,9 +85,9 @@ impl FileStore {
         Ok(versions)
     }
 
-    fn write_and_link(&self, file: &mut File, path: &Path, json: &[u8], version: u64) -> io::Result<bool> {
-        file.write_all(json)?;
-        sync(file)?;
+    fn write_and_link(&self, file: &mut File, path: &Path, state: &State, version: u64) -> io::Result<bool> {
+        file.write_all(&serde_json::to_vec(state)?)?;
+        self.sync_now_or_later(file, state, version)?;
         match fs::hard_link(path, self.path(version)) {
             Ok(()) => Ok(true),
             // NFS may repeat a link whose reply was lost, and then report the first one as a clash.
@@ -68,10 +99,9 @@ impl FileStore {
     }
 
     fn publish(&self, state: &State, version: u64) -> io::Result<bool> {
-        let json = serde_json::to_vec(state)?;
         let published = draft_in(&self.dir, FILE_MODE).and_then(|draft| {
             let (mut file, path) = draft.into_parts();
-            self.write_and_link(&mut file, &path, &json, version)
+            self.write_and_link(&mut file, &path, state, version)
         });
         if published.is_ok() || state.ended.is_none() {
             return published;
@@ -82,7 +112,7 @@ impl FileStore {
             return published;
         }
         let path = tempfile::TempPath::try_from_path(path)?;
-        self.write_and_link(&mut File::options().write(true).open(&path)?, &path, &json, version)
+        self.write_and_link(&mut File::options().write(true).open(&path)?, &path, state, version)
     }
 }
 

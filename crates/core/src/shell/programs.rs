@@ -50,10 +50,12 @@ const fn language(names: &'static [&'static str], code: &'static str, valued: &'
 const LANGUAGES: &[Language] = &[
     language(&["python", "pypy", "ipython"], "c", "WX"),
     language(&["fish", "csh", "tcsh", "duckdb", "psql"], "c", ""),
+    language(&["nu", "xonsh", "elvish", "expect"], "c", ""),
+    language(&["mysql", "mariadb", "gnuplot", "octave"], "e", ""),
     language(&["perl"], "eE", "IMmi"),
     language(&["ruby", "lua", "Rscript", "R"], "e", "Irl"),
     language(&["julia"], "eE", "tpJL"),
-    language(&["node", "nodejs"], "ep", "r"),
+    language(&["node", "nodejs", "bun"], "ep", "r"),
     language(&["php"], "r", "dc"),
     Language { has_code_operand: true, ..language(&["awk", "gawk", "mawk", "nawk"], "e", "vF") },
     Language { has_code_operand: true, ..language(&["sed"], "e", "il") },
@@ -109,7 +111,7 @@ pub(super) fn uses(words: &[&str]) -> Vec<Use> {
                 other => other.is_some_and(|cluster| cluster.contains(letters)),
             })
         };
-        let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || ".-".contains(c));
         let language = LANGUAGES.iter().find(|language| language.names.contains(&unversioned));
         let takes_line = match name {
             "env" => has(&['S'], &["--split-string"]),
@@ -121,7 +123,7 @@ pub(super) fn uses(words: &[&str]) -> Vec<Use> {
         if takes_line {
             uses.extend([Use::Line { from: at + 1 }, Use::Stdin]);
             break;
-        } else if SHELLS.contains(&name) {
+        } else if SHELLS.contains(&unversioned) {
             uses.push(of_shell(words, at));
         } else if let Some(language) = language.filter(|it| is_program || !it.has_code_operand) {
             language.find_code(words, at, &mut uses);
@@ -220,6 +222,7 @@ mod tests {
             ("timeout 5 /bin/bash -euo pipefail -lc x y", &[Use::Script { at: 6, shell: 2 }][..]),
             ("bash script.sh -c x", &[Use::File { at: 1 }]),
             ("bash -s x", &[Use::Stdin]),
+            ("zsh-5.9 -c x", &[Use::Script { at: 2, shell: 0 }]),
             ("gcc -c x", &[]),
             ("python3.12 -W ignore -uc x -c y", &[Use::Code { at: 4 }]),
             ("python -u train.py -c x", &[Use::File { at: 2 }]),

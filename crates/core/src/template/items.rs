@@ -63,7 +63,13 @@ impl ItemCommand {
         let parse = if stage.items == ItemSource::None { Template::without_item } else { Template::of_item };
         let templates = Vec::from_iter(words.iter().map(|word| parse(word)));
         let marked = Vec::from_iter(templates.iter().map(Template::marked));
-        let read = shell::read(&marked);
+        let mut read = shell::read(&marked);
+        // A list may be one of commands, for `sh -c {}` to run. The names of files never are.
+        if matches!(stage.items, ItemSource::Glob(_) | ItemSource::Inherited) {
+            let places = read.iter_mut().flat_map(|word| &mut word.places);
+            let whole_scripts = places.filter(|it| it.reading == Reading::Argument && it.argument.is_none());
+            whole_scripts.for_each(|place| place.reading = Reading::Code);
+        }
         let word = |((template, marked), read): ((Template, String), Places)| Word {
             names_variable: marked.contains(ITEM_VARIABLE),
             template,

@@ -35,18 +35,27 @@ enum Wake {
 impl Run {
     /// Returns when the run has ended and its nodes are released.
     pub fn wait(&mut self) -> Result<Status> {
-        self.watch(None)
+        self.watch(None, None)
+    }
+
+    /// Like [`Self::wait`], but returns as soon as someone has resumed the run.
+    pub(super) fn wait_for_launch(&mut self, launch: u32) -> Result<Status> {
+        self.watch(None, Some(launch))
     }
 
     /// Like [`Self::wait`], and delivers all that `reader` has yet to read. `to` is flushed whenever it has caught up.
     pub fn follow(&mut self, reader: &mut Reader, to: &mut dyn Streams) -> Result<Status> {
-        self.watch(Some((reader, to)))
+        self.watch(Some((reader, to)), None)
     }
 
-    fn watch(&mut self, mut output: Option<(&mut Reader, &mut dyn Streams)>) -> Result<Status> {
+    fn watch(
+        &mut self,
+        mut output: Option<(&mut Reader, &mut dyn Streams)>,
+        only: Option<u32>,
+    ) -> Result<Status> {
         self.view.reload()?;
         if self.view.has_questions() || !self.tethers.is_empty() {
-            self.until_ended(&mut output)?;
+            self.until_ended(&mut output, only)?;
         }
         let fetched = self.fetch_files();
         if fetched.is_ok() {
@@ -70,7 +79,11 @@ impl Run {
         backend.fetch_files(&self.view.launched, self.client.reporter.as_ref())
     }
 
-    fn until_ended(&mut self, output: &mut Option<(&mut Reader, &mut dyn Streams)>) -> Result<()> {
+    fn until_ended(
+        &mut self,
+        output: &mut Option<(&mut Reader, &mut dyn Streams)>,
+        only: Option<u32>,
+    ) -> Result<()> {
         let backend = self.backend()?;
         let interval = backend.describe()?.poll_interval();
         let (waker, wakes) = mpsc::sync_channel(BACKLOG);
@@ -89,6 +102,9 @@ impl Run {
         let (mut watcher, mut ended_at, mut told, mut spilled) = (None, None, None, Vec::<Vec<u8>>::new());
         loop {
             self.view.reload()?;
+            if only.is_some_and(|launch| launch != self.view.state.launch) {
+                return Ok(());
+            }
             if Instant::now() >= ask_at {
                 refresh::with(backend.as_ref(), vec![&mut self.view]);
                 ask_at = Instant::now() + interval;

@@ -7,7 +7,6 @@ use runyard_backends::{Backend, Urgency, Watch};
 use runyard_core::event::Event;
 use runyard_core::record::metrics::Metrics;
 use runyard_core::record::{Filter, Record};
-use runyard_core::state::RunState;
 use runyard_core::streams::Collected;
 use runyard_core::{Invalid, Plan};
 
@@ -118,9 +117,15 @@ impl Run {
     pub(super) fn ensure_ended(&mut self, verb: &str) -> Result<()> {
         self.view.reload()?;
         refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view));
-        let state = match self.last_status().state {
-            state @ (RunState::Pending | RunState::Running) => state,
-            _ => return self.wait().map(drop),
+        let (launch, state) = (self.view.state.launch, self.last_status().state);
+        let state = if state.has_ended() {
+            self.wait_for_launch(launch)?;
+            if self.view.state.launch == launch {
+                return Ok(());
+            }
+            "being resumed by someone else".to_owned()
+        } else {
+            state.to_string()
         };
         let id = self.id();
         Err(Invalid::new(format!("{id} is {state}, so it cannot be {verb}"))

@@ -103,14 +103,13 @@ impl LoadedSite {
             Some(cluster) => (cluster.value.as_str(), cluster.name.to_owned()),
             None => team.detect(&machine)?,
         };
+        if let Some(whom) = machine.unanswered.get() {
+            return Err(Invalid::new(format!("{whom} did not answer, so the cluster cannot be detected"))
+                .help("try again, or name it with --cluster or RUNYARD_CLUSTER"));
+        }
         self.site.cluster = name.to_owned();
         self.origins.insert("cluster".to_owned(), origin);
         self.warnings = team.read(&mut self.site, &mut self.origins, &machine)?;
-        self.warnings.extend(machine.unanswered.get().map(|whom| {
-            format!(
-                "{whom} did not answer, so `{name}` may be the wrong cluster; RUNYARD_CLUSTER chooses one"
-            )
-        }));
         self.team = Some(team);
         // It reaches workers in one variable.
         if serde_json::to_vec(&self.site).is_ok_and(|json| json.len() + 64 > limits::ARGUMENT_BYTES) {

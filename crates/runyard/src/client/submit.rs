@@ -62,7 +62,8 @@ impl Client {
         if let Some(call) = &submission.call {
             replace(&record.call_file(), &std::fs::read(call).map_err(about(call))?).map_err(unwritable)?;
         }
-        lists.keep_in(&record).and_then(|()| record.fill(&header, &plan)).map_err(unwritable)?;
+        let fill = if capabilities.remote { Record::fill } else { Record::fill_unsynced };
+        lists.keep_in(&record).and_then(|()| fill(&record, &header, &plan)).map_err(unwritable)?;
         if let Some(hosting) = &submission.hosting {
             record
                 .replace_secret(&runyard_wire::derive(&hosting.secret, record.id())?)
@@ -108,6 +109,11 @@ impl Client {
         let relays_stdin = request.stdin && capabilities.remote && capabilities.shared_folder;
         let Submitted { backend_id, handle, tethers, attachment, .. } = backend.submit(&request)?;
 
+        if !capabilities.remote
+            && let Err(error) = record.sync_plan()
+        {
+            self.reporter.warn(&format!("the run has started, but the disk may not keep its plan: {error}"));
+        }
         note_submitted(&mut launched, backend_id, handle, self.reporter.as_ref());
         let record = &launched.record;
         if relays_stdin {
@@ -145,6 +151,10 @@ impl Client {
             && plan.tasks.is_none()
             && plan.nodes() == 1
             && plan.workers().unwrap_or(1) == 1;
+        request.withholds_stdin = submission.stdin
+            && !request.stdin
+            && plan.tasks.is_none()
+            && runyard_backends::Stdin.may_have_data();
         request
     }
 }

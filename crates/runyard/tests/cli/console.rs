@@ -81,11 +81,6 @@ fn breakpoint_works_in_a_lone_worker() {
 }
 
 #[test]
-fn several_workers_get_no_stdin() {
-    assert_eq!(Sandbox::new().shell(r#"echo typed | "$RUNYARD" run -j 2 cat"#).finish().expect(0).stdout, "");
-}
-
-#[test]
 fn a_full_disk_gives_one_message_and_stops_nothing() {
     let sandbox = Sandbox::new();
     if sandbox.shell("unshare --map-root-user --mount true").finish().code != Some(0) {

@@ -156,3 +156,12 @@ fn a_metric_may_be_named_time() {
     let time = &report["metrics"][1];
     assert_eq!(json!([time["name"], time["last"], time["axis"]]), json!(["time", 2.5, "seconds"]));
 }
+
+#[test]
+fn a_last_metric_that_is_not_json_makes_no_winner_of_an_earlier_one() {
+    let sandbox = Sandbox::new();
+    let worker = r#"printf '{"loss": %s}\n' 1 {last} >> "$RUNYARD_METRICS""#;
+    let best = |grid| sandbox.run(&["sweep", "--grid", grid, "--best", "loss:min", "sh", "-c", worker]);
+    assert!(best("last=nan,5").expect(0).stdout.contains("last=5"));
+    best("last=.5,5").expect(1).says("not JSON");
+}

@@ -54,6 +54,18 @@ fn items_that_would_be_code_are_refused_before_any_task_starts() {
 }
 
 #[test]
+fn a_list_of_commands_is_run_and_a_files_name_never_is() {
+    let sandbox = Sandbox::new();
+    sandbox.write("commands", "echo $((1 + 1))\n");
+    assert_eq!(
+        sandbox.run(&["map", "--lines", "commands", "sh", "-c", "{}"]).expect(0).stdout,
+        "[map/0] 2\n"
+    );
+    sandbox.write("$(touch RAN).sh", "");
+    sandbox.run(&["map", "--glob", "*.sh", "sh", "-c", "{}"]).expect(2).says("$RUNYARD_ITEM");
+}
+
+#[test]
 fn the_largest_batch_reaches_a_shell() {
     let sandbox = Sandbox::new();
     sandbox.write("items", &String::from_iter((0..10_000).map(|number| format!("a b/{number:099}\n"))));

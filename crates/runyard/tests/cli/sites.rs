@@ -256,3 +256,14 @@ fn slurm_is_detected_by_its_name_and_runs_in_the_sites_partition() {
     let shown = finished.expect(0).stdout;
     assert!(shown.starts_with(&format!("{partition}\n")) && !shown.contains(&first), "{shown}");
 }
+
+#[test]
+fn a_cluster_that_cannot_be_detected_is_not_guessed() {
+    let mut sandbox = Sandbox::new();
+    sandbox.write(TEAM_FILE, "default: {}\nours: {detect: {slurm_cluster: ours}}");
+    sandbox.write("bin/scontrol", "#!/bin/sh\nwhile kill -0 $PPID; do sleep 0.1; done");
+    sandbox.set("PATH", &format!("{}/bin:/usr/bin:/bin", sandbox.dir.display()));
+    sandbox.set("SLURM_CONF", "/dev/null");
+    sandbox.run(&["run", "true"]).expect(2).says("Slurm did not answer");
+    sandbox.run(&["run", "--cluster", "default", "true"]).expect(0);
+}

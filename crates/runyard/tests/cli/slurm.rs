@@ -461,3 +461,13 @@ fn ddp_trains_across_two_hosts() {
     let on_this_machine = target.sandbox.run(&[&["run"], &arguments[..]].concat()).expect(0);
     assert_eq!(weights(&on_slurm), weights(&on_this_machine));
 }
+
+#[test]
+fn only_a_gres_that_is_named_gpu_replaces_the_request_for_gpus() {
+    let sandbox = Sandbox::new();
+    for (theirs, asked) in [("gpumem:20g", "gpu:4,gpumem:20g"), ("tmp:1G,gpu:2", "tmp:1G,gpu:2")] {
+        let flags = format!("flags=--gres={theirs}");
+        let script = sandbox.run(&["run", "-b", "slurm", "--dry-run", "--gpus", "4", "-o", &flags, "true"]);
+        assert!(script.expect(0).stdout.contains(&format!("--gres={asked}\n")), "{theirs}");
+    }
+}

@@ -63,6 +63,17 @@ fn a_local_worker_that_reads_nothing_leaves_a_pipe_to_the_caller() {
 }
 
 #[test]
+fn input_that_no_worker_can_get_does_not_pass_for_an_empty_one() {
+    let sandbox = Sandbox::new();
+    sandbox.write("input", "a\n");
+    let run = |line: &str| sandbox.shell(&format!(r#"run() {{ "$RUNYARD" run "$@"; }}; {line}"#)).finish();
+    run("cat input | run -j 2 cat").expect(1).says("only a run's one worker gets that");
+    run(r#""$RUNYARD" wait "$(run -d cat < input)""#).expect(1).says("only a run's one worker gets that");
+    run("run -j 2 --no-stdin cat < input && run -j 2 cat").expect(0);
+    assert_eq!(run("run -j 2 true < input; { run -j 2 true; cat; } < input").expect(0).stdout, "a\n");
+}
+
+#[test]
 fn on_slurm_each_attempt_gets_all_and_none_gets_a_part() {
     let Some(target) = crate::slurm::target() else { return };
     let run = |input: &str, rest: &str| {
@@ -77,7 +88,8 @@ fn on_slurm_each_attempt_gets_all_and_none_gets_a_part() {
 fn on_slurm_a_shells_loop_keeps_its_input() {
     let Some(Target { sandbox, .. }) = crate::slurm::target() else { return };
     let each = r#"while read item; do "$RUNYARD" run -b slurm sh -c "echo $item \$(wc -l)"; done"#;
-    let line = format!("seq 2 > items; {each} < items; seq 2 | {each}");
+    let ended_pipe = "{ seq 2; exec >&-; touch ../closed; } | { until [ -e ../closed ]; do sleep 0.02; done";
+    let line = format!("seq 2 > items; {each} < items; {ended_pipe}; {each}; }}");
     assert_eq!(sandbox.shell(&line).finish().expect(0).stdout, "1 1\n2 0\n".repeat(2));
 }
 
@@ -110,25 +122,44 @@ fn release(sandbox: &Sandbox, status: &serde_json::Value) {
 
 /// Closes the terminal of runyard, with these arguments, once a worker has made the file `$READY`.
 const CLOSER: &str = r#"
-import os, pty, sys, time
+import os, pty, select, sys
 pid, terminal = pty.fork()
 if pid == 0:
     os.execv(os.environ["RUNYARD"], ["runyard", *sys.argv[1:]])
 while not os.path.exists(os.environ["READY"]):
-    time.sleep(0.05)
+    if select.select([terminal], [], [], 0.05)[0]:
+        os.write(2, os.read(terminal, 4096))
 os.close(terminal)
 print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 "#;
 
+/// It goes on printing to a terminal that has closed.
+const CHATTY: &str = r#"#!/bin/sh
+[ -n "$READY" ] || exit 3
+touch "$READY"
+until [ -e "$RUNYARD_OUTPUT_DIR/go" ]; do echo step; sleep 0.1; done
+cat
+"#;
+
 #[test]
-fn on_slurm_a_run_and_a_sweep_go_on_when_the_terminal_closes() {
-    for command in [&["run"][..], &["sweep", "--grid", "a=1"]] {
+fn on_slurm_every_command_leaves_its_run_going_when_the_terminal_closes() {
+    for command in [
+        "run -b slurm ./train.sh",
+        "map -b slurm --range 1-1 ./train.sh {}",
+        "sweep -b slurm --grid a=1 ./train.sh {a}",
+        "torchrun -b slurm --no-python ./train.sh",
+        "torchx run -s slurm --log utils.binary --entrypoint ./train.sh",
+        "resume last",
+    ] {
         let Some(Target { mut sandbox, .. }) = crate::slurm::target() else { return };
+        sandbox.write("train.sh", CHATTY);
+        if command.starts_with("resume") {
+            sandbox.run(&["run", "-b", "slurm", "./train.sh"]).expect(3);
+        }
         sandbox.set("READY", &sandbox.dir.with_file_name("ready").display().to_string());
-        let worker = r#"touch "$READY"; until [ -e "$RUNYARD_OUTPUT_DIR/go" ]; do sleep 0.1; done; cat"#;
         let mut closer = sandbox.program("python3");
-        closer.args(["-c", CLOSER]).args(command).args(["-b", "slurm", "sh", "-c", worker]);
-        assert_eq!(Running::start(&mut closer).finish().expect(0).stdout, "129\n");
+        closer.args(["-c", CLOSER]).args(command.split(' '));
+        assert_eq!(Running::start(&mut closer).finish().expect(0).stdout, "129\n", "{command}");
         release(&sandbox, &sandbox.run(&["list", "--json"]).json()[0]);
         sandbox.run(&["wait", "last"]).expect(0);
     }

@@ -98,6 +98,8 @@ enum StdinKind {
     Terminal,
     Framed,
     Record,
+    /// The client has input that no worker gets, so a read fails
+    Withheld,
 }
 
 /// # Safety
@@ -125,7 +127,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
         None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
     };
     config.number = number;
-    config.stdin = stdin;
+    (config.stdin, config.withholds_stdin) = (stdin, matches!(args.stdin, Some(StdinKind::Withheld)));
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     (config.tethered, config.address) = (args.tethered, args.address);
@@ -160,7 +162,7 @@ impl Args {
     }
 
     fn with_record(&self, record: &Record, number: Option<u32>) -> io::Result<Config> {
-        let (store, plan) = (Box::new(record.store()), Arc::new(record.plan()?));
+        let (store, plan) = (Box::new(record.store().with_quick_start()?), Arc::new(record.plan()?));
         let mut config = Config::new(
             Access::Store { store, plan, launch: self.launch, listen: self.listen() },
             record.secret()?,
@@ -178,7 +180,7 @@ impl Args {
             Some(StdinKind::Record) => {
                 Ok(self.record.as_ref().map(|dir| Stdin::relayed(Record::at(dir).stdin(self.launch))))
             }
-            None => Ok(None),
+            Some(StdinKind::Withheld) | None => Ok(None),
         }
     }
 }

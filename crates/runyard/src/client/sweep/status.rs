@@ -150,6 +150,16 @@ impl SweepStatus {
             .help(format!("run it again with `runyard resume {id}`, or leave it out with `runyard rm {id}`"))
             .into());
         }
+        let is_unreadable =
+            |point: &&PointStatus| point.metrics.get(metric).is_some_and(|it| it == metrics::UNREADABLE);
+        let mut unreadable = self.points.iter().filter(is_unreadable).flat_map(|point| &point.run);
+        if let Some(Status { id, .. }) = unreadable.find(|run| run.state == RunState::Succeeded) {
+            return Err(Invalid::new(format!(
+                "{id} logged its last `{metric}` in a line that is not JSON or is too long, so the best point is not known"
+            ))
+            .help("write metrics with runyard.log() or json.dumps, in lines of up to 1 MiB")
+            .into());
+        }
         let score = |point: &PointStatus| {
             point.run.as_ref().filter(|run| run.state == RunState::Succeeded)?;
             let value = metrics::number(point.metrics.get(metric)?).filter(|value| !value.is_nan())?;

@@ -83,9 +83,9 @@ query = {
     "group_by": f"select key, {TOTALS} from 'in/*.parquet' group by key",
     "join": "from 'in/*.parquet' join 'keys.parquet' using (key)",
 }[job]
-if kind == "runyard":
+if kind in ("runyard", "named"):
     import runyard.data
-    session = runyard.data.init(data_root="root")
+    session = runyard.data.init(data_root="root", job_name="job" if kind == "named" else None)
     frame = session.read_parquet("in/*.parquet")
     if job == "join":
         frame.join(session.read_parquet("keys.parquet"), on="key").write_parquet("sorted")
@@ -174,12 +174,14 @@ def operators(args: argparse.Namespace, bench: Bench) -> list[Row]:
     for keys in KEYS:
         generate(bench, ROWS, PARTITIONS, keys)
         for job in ("group_by", "join"):
-            trial("runyard", job)
-            bench.time([*script, "check", job])
-            trials = partial(trial, "runyard", job), partial(trial, "duckdb", job)
-            ours, plain = measure.interleave(args.repetitions, *trials)
+            for kind in ("runyard", "named"):
+                trial(kind, job)
+                bench.time([*script, "check", job])
+            trials = (partial(trial, kind, job) for kind in ("runyard", "named", "duckdb"))
+            ours, named, plain = measure.interleave(args.repetitions, *trials)
             name = f"Frames: `{job}` on {ROWS:,} rows with {keys:,} keys"
             rows.append(Row(name, "s", ours, "DuckDB", plain, Target("ratio", 1.2)))
+            rows.append(Row(f"{name}, in partitions", "s", named, "DuckDB", plain, None))
     return rows
 
 

@@ -12,7 +12,7 @@ from concurrent.futures import BrokenExecutor, Future
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
-from . import _engine, _explain, _graph, _inspection, _opened
+from . import _explain, _graph, _inspection, _opened
 from ._errors import StepFailed
 from ._leaves import Scan, Stored
 from ._progress import Progress
@@ -96,8 +96,7 @@ class Driver:
     def _prepare(self, leaves: Sequence[Step], duckdb_version: str) -> list[Stage]:
         """Returns the stages that must run, each with its key."""
         stages = _explain.stages(leaves, lambda stage: stage.result is None)
-        if duckdb_version == _engine.duckdb.__version__:
-            rehearse(stages)
+        rehearse(stages, duckdb_version)
         self._drop_stale_stages()
         for stage in stages:
             stage.key = self._key(stage, duckdb_version) if self.store.is_named else token()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 import json
 import os
@@ -11,14 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 
 from . import _arrow, _files
 from ._arrow import TYPES, UNKNOWN, Stream, bare, conform, without_halves
 from ._sql import identifier
-
-__all__ = ["duckdb"]
 
 BATCH_ROWS = 16_384
 # What Python, Arrow and DuckDB take before any data.
@@ -32,7 +30,19 @@ IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "e
 IN_ARROW["variant"] = "JSON"
 IN_PARQUET = {"hugeint": "DECIMAL(38,0)", "uhugeint": "VARCHAR"}
 COLLATE = re.compile(r"\bcollate\b", re.IGNORECASE)
-READER = f"DuckDB {duckdb.__version__}"
+
+
+def __getattr__(name: str) -> Any:
+    """Its `duckdb`, which many scripts need only in their workers."""
+    if name != "duckdb":
+        raise AttributeError(name)
+    return importlib.import_module(name)
+
+
+def version() -> str:
+    import duckdb
+
+    return str(duckdb.__version__)
 
 
 def task_memory() -> int:
@@ -44,15 +54,18 @@ def task_cpus() -> int:
 
 
 def connect(**settings: Any) -> Any:
+    import duckdb
+
     # Nodes often have no route out, and nothing should be downloaded unasked.
     config = {"autoinstall_known_extensions": False, "arrow_large_buffer_size": True, **settings}
     return duckdb.connect(config=config)
 
 
-def connect_in_task(spill: Path, *, has_extensions: bool) -> Any:
+def connect_in_task(spill: Path, threads: int = 0, *, has_extensions: bool) -> Any:
     memory = max(int((task_memory() - BASE_BYTES) * DUCKDB_SHARE), 32 << 20)
     return connect(
-        threads=task_cpus(),
+        threads=threads or task_cpus(),
+        preserve_insertion_order=not threads,
         memory_limit=f"{memory}B",
         temp_directory=str(spill),
         allow_unsigned_extensions=has_extensions,
@@ -166,7 +179,7 @@ class Query:
         def checked() -> Iterator[Any]:
             for batch in (conform(it, plain) for it in batches()):
                 if coarse != plain:
-                    _arrow.check_microseconds(batch, coarse, READER)
+                    _arrow.check_microseconds(batch, coarse, f"DuckDB {version()}")
                 yield batch
 
         view = self.name(Scannable(plain, checked))

@@ -28,7 +28,6 @@ from ._publish import MODES, Delivery
 from ._sql import PARTITION, identifier, literal
 from ._steps import Sql, Step
 from ._store import digest, token
-from ._text import TextFiles
 from ._writers import Layout
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ def compute_together(session: Session, wanted: Sequence[DataFrame]) -> None:
     steps = [frame._step for frame in frames]
     session._check_open()
     session._driver.check_writes(steps)
-    leaves = _planner.plan(steps, lambda step: session._compute([step]))
+    leaves = _planner.plan(steps, session._only_node, lambda step: session._compute([step]))
     session._compute(leaves)
     for frame, leaf in zip(frames, leaves):
         frame._keep(leaf)
@@ -338,6 +337,8 @@ class DataFrame:
 
     def skipped_records(self) -> DataFrame:
         """What `ignore_errors=True` leaves out of its files: `file`, `line`, `record`, `reason`."""
+        from ._text import TextFiles
+
         source = self._step.source if isinstance(self._step, Scan) else None
         if not isinstance(source, TextFiles) or not source.skips:
             advice = "call it on the frame that read_csv or read_json gives with ignore_errors=True"
@@ -346,7 +347,7 @@ class DataFrame:
 
     def explain(self) -> str:
         """The stages that computing it would run, with the steps that each task fuses."""
-        return _explain.explain(_planner.plan([self._step])[0])
+        return _explain.explain(_planner.plan([self._step], self.session._only_node)[0])
 
     def count(self) -> int:
         leaf = self._computed()

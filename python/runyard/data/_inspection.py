@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import BadInput
 from ._store import LOCK, UNSHARED
@@ -17,8 +18,15 @@ def version() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def inspect_node(folder: Path) -> str:
-    """A worker's first call. Returns DuckDB's version."""
+class Node(NamedTuple):
+    """What tasks can have of it."""
+
+    cpus: int
+    memory: int
+
+
+def inspect_node(folder: Path) -> tuple[str, int]:
+    """A worker's first call. Returns DuckDB's version, and the memory of a task."""
     host = os.uname().nodename
     if not os.path.lexists(folder / LOCK):
         raise BadInput(f"the node {host} does not see {folder}\n  help: {UNSHARED}")
@@ -26,10 +34,11 @@ def inspect_node(folder: Path) -> str:
         advice = "run the nodes as this script's user; on Kubernetes, options={'user': UID}"
         raise BadInput(f"user {os.getuid()} on {host} may not write to {folder}\n  help: {advice}")
     try:
-        import duckdb
+        # All that a task needs, while the script is still busy with its own imports.
+        from . import _engine, _planner  # noqa: F401
 
-        from . import _task  # noqa: F401
+        _engine.connect(threads=1).close()
     except ImportError as error:
         advice = "install runyard[data] in the nodes' Python, or in the image"
         raise BadInput(f"{host} cannot run frames: {error}\n  help: {advice}") from None
-    return str(duckdb.__version__)
+    return _engine.version(), _engine.task_memory()

@@ -6,10 +6,11 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 
-from . import _graph, _options, _sinks, _strategies
+from . import _graph, _one_query, _options, _sinks, _strategies
 from ._cuts import leaf, part_of, read, regroup, shuffle, spread
 from ._graph import Group, Head, Join, Regroup, Shuffle, Sort, Table, Union, Write, stored
 from ._leaves import Scan, Stored
+from ._one_query import OnlyNode
 from ._publish import Publish, Written
 from ._stages import Compute, Upload
 from ._steps import Limit, Step
@@ -23,16 +24,24 @@ __all__ = ["Table", "plan", "remember"]
 MOST_FUSED = 48
 
 
-def plan(targets: Sequence[Step], run: Run = None) -> list[Step]:
+def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[Step]:
     """For each target, a step that only reads: input files, or a stage's."""
     steps = _graph.in_order(targets)
     uses = Counter(below for step in steps if not stored(step) for below in step.inputs)
     needed = _graph.needed_columns(steps, targets)
+    for scan in (it for it in steps if isinstance(it, Scan) and not stored(it)):
+        scan.source.survey()
+    nodes = _one_query.chosen(steps, targets, only_node)
     planned: dict[Step, Step] = {}
     for step in steps:
-        made = stored(step) or _translate(
-            step, [planned[below] for below in step.inputs], needed.get(step), run
-        )
+        if not (made := stored(step)):
+            inputs = [planned[below] for below in step.inputs]
+            if step not in nodes:
+                made = _translate(step, inputs, needed.get(step), run)
+            elif isinstance(step, Write):
+                made = _write(step, _one_query.with_all_of(nodes[step], inputs[0]))
+            else:
+                made = _one_query.translate(step, inputs)
         if uses[step] > 1 or step in targets or len(made.fused()) > MOST_FUSED:
             made = leaf(made)
         planned[step] = made
@@ -44,8 +53,6 @@ def remember(step: Step, planned: Step) -> None:
 
 
 def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Step:
-    if isinstance(step, Scan):
-        step.source.survey()
     if isinstance(step, Table):
         return read(step, Upload(step.label, step.table), "files", 1)
     if isinstance(step, Regroup):

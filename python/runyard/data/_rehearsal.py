@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from . import _engine
 from ._apply import Apply
-from ._engine import Query, duckdb
+from ._engine import Query
 from ._errors import StepFailed
 from ._files import S3
 from ._joins import Concatenate
@@ -21,14 +21,16 @@ from ._steps import Built, Sql, Step
 
 # With less input, the stages themselves find it about as soon.
 LEAST_BYTES = 64 << 20
-MISTAKES = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
 
 
-def rehearse(stages: Sequence[Stage]) -> None:
+def rehearse(stages: Sequence[Stage], duckdb_version: str) -> None:
+    """That version is the nodes'."""
     computed = [stage for stage in stages if isinstance(stage, Compute)]
     steps = [step for stage in computed for step in stage.step.fused()]
     files = [file for step in steps if isinstance(step, Scan) for file in step.source.files]
     if len(computed) < 2 or sum(file.size for file in files) < LEAST_BYTES:
+        return
+    if duckdb_version != _engine.version():
         return
     with _engine.connect() as database:
         if any(file.path.startswith(S3) for file in files):
@@ -42,6 +44,8 @@ def rehearse(stages: Sequence[Stage]) -> None:
 
 
 def _bind(step: Step, query: Query, blanks: dict[Stage, str]) -> str | None:
+    import duckdb
+
     views = [view for below in step.inputs if (view := _bind(below, query, blanks))]
     if len(views) < len(step.inputs):
         return None
@@ -58,7 +62,8 @@ def _bind(step: Step, query: Query, blanks: dict[Stage, str]) -> str | None:
         view = views[0] if isinstance(step, ByRange) else query.view(step.sql(query, views))
         return views[0] if isinstance(step, Route) else view
     except (duckdb.Error, ValueError) as error:
-        if isinstance(error, MISTAKES) and isinstance(step, Built):
+        mistakes = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
+        if isinstance(error, mistakes) and isinstance(step, Built):
             said = f"{error}\n  in: {step.summary()}"
             raise StepFailed(f"{step.label} would fail on every partition: {said}") from None
         return None

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
-from . import _arrow, _csv, _json, _objects, _options, _planner, _sources
+from . import _arrow, _objects, _options, _planner, _sources
 from ._arguments import sql_step
 from ._driver import Driver
 from ._ending import Ending, is_failure
 from ._files import Location
 from ._frame import DataFrame, compute_together
+from ._inspection import Node
 from ._leaves import Scan
 from ._steps import Step
 from ._store import Store, digest
@@ -45,13 +46,14 @@ class Session:
         self,
         pool: Executor,
         store: Store,
-        inspection: Future[str],
+        inspection: Future[tuple[str, int]],
         defaults: Mapping[str, Any],
         progress: bool | None,
         surroundings: str,
+        has_one_node: bool,
     ) -> None:
         self._driver = Driver(pool, store, defaults, progress, surroundings)
-        self._inspection = inspection
+        self._inspection, self._has_one_node = inspection, has_one_node
         self._made: Counter[str] = Counter()
         self._ending = Ending(is_watched=store.is_named)
         atexit.register(self._at_exit)
@@ -88,9 +90,11 @@ class Session:
 
         Without one, DuckDB finds all of that out. `options` are those of its `read_csv`.
         """
+        from ._csv import CsvFiles
+
         if delim is not None or (schema is not None and "sep" not in options):
             options["delim"] = delim or ","
-        return self._frame("read_csv", Scan(_csv.CsvFiles(paths, schema, options)))
+        return self._frame("read_csv", Scan(CsvFiles(paths, schema, options)))
 
     def read_json(
         self,
@@ -99,7 +103,9 @@ class Session:
         **options: Any,
     ) -> DataFrame:
         """Without a `schema`, this process first reads all the files. `options` are DuckDB's."""
-        return self._frame("read_json", Scan(_json.JsonFiles(paths, schema, options)))
+        from ._json import JsonFiles
+
+        return self._frame("read_json", Scan(JsonFiles(paths, schema, options)))
 
     def from_items(self, items: Iterable[Any]) -> DataFrame:
         """Each dict is a row. Other values go in the column `item`."""
@@ -211,14 +217,22 @@ class Session:
 
     def _compute(self, leaves: Sequence[Step]) -> None:
         self._check_open()
-        self._driver.run(leaves, self._check_nodes())
+        self._driver.run(leaves, self._check_nodes()[0])
 
     def _check_open(self) -> None:
         if not self._driver.store.is_open():
             raise Error("this session has been shut down\n  help: call init() for a new one")
 
-    def _check_nodes(self) -> str:
-        """Returns their version of DuckDB."""
+    def _only_node(self) -> Node | None:
+        """A named job may go on with other nodes, so its stages must not depend on these."""
+        if not self._has_one_node or self._driver.store.is_named:
+            return None
+        _, memory = self._check_nodes()
+        slots = self._driver.pool._session.slots
+        return Node(slots, slots * memory)
+
+    def _check_nodes(self) -> tuple[str, int]:
+        """Returns their version of DuckDB, and the memory of a task."""
         try:
             return self._inspection.result()
         except Exception as error:

@@ -190,7 +190,7 @@ class ParquetFiles(Source):
                 for batch in reader.iter_batches(row_groups=[group], columns=names):
                     wanted = _arrow.in_microseconds(batch.schema, is_cut)
                     try:
-                        _arrow.check_microseconds(batch, wanted, _engine.READER)
+                        _arrow.check_microseconds(batch, wanted, f"DuckDB {_engine.version()}")
                     except ValueError as error:
                         raise BadInput(f"{file.path}: {error}, or use DuckDB 2") from None
 

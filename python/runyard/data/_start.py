@@ -89,7 +89,7 @@ def init(
     inspection = pool.submit(_inspection.inspect_node, store.folder)
     from ._session import Session
 
-    session = Session(pool, store, inspection, defaults, progress, surroundings)
+    session = Session(pool, store, inspection, defaults, progress, surroundings, keys["nodes"] == 1)
     if backend not in ("local", "local_cwd"):
         try:
             session._check_nodes()

@@ -48,6 +48,8 @@ class Step:
     is_whole = False
     # In the caller: the same rows in the same order, from many tasks.
     spread: Step | None = None
+    # Where its task has a whole node: DuckDB's threads, which then keep no order of rows.
+    threads = 0
     extensions: Sequence[str] = ()
     # In the caller: the step that reads its computed rows, for as long as a frame keeps them.
     stored: weakref.ref[Step] | None = None

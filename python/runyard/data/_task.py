@@ -113,7 +113,9 @@ class Task:
         if self._database is None:
             has_extensions = any(step.extensions for step in self.plan.step.fused())
             spill = self.draft / "spill"
-            self._database = _engine.connect_in_task(spill, has_extensions=has_extensions)
+            self._database = _engine.connect_in_task(
+                spill, self.plan.step.threads, has_extensions=has_extensions
+            )
         return self._database
 
     def query(self) -> _engine.Query:

@@ -26,7 +26,7 @@ FILE = "__file__"
 WHOLE_BYTES, SAMPLE_ROWS = 16 << 20, 20_480
 TOO_LONG = re.compile(r'Maximum line size of|"maximum_object_size" of')
 MOST_RECORD_BYTES = 1 << 30
-IS_DUCKDB_1 = _engine.duckdb.__version__.startswith("1.")
+IS_DUCKDB_1 = _engine.version().startswith("1.")
 # DuckDB does not notice that such a file was cut short.
 UNCHECKED = ("zstd", "gzip") if IS_DUCKDB_1 else ("zstd",)
 SKIPPED = {"file": "VARCHAR", "line": "BIGINT", "record": "VARCHAR", "reason": "VARCHAR"}

@@ -90,6 +90,31 @@ def test_a_group_that_outgrows_its_task_gets_more_memory():
             rows.group_by("key").agg("len(list(x))", memory="256M").count()
 
 
+@pytest.mark.usefixtures("skewed")
+def test_one_node_writes_a_join_and_groups_with_one_query(sp, shuffled, monkeypatch):
+    def totals(session, aggregate="sum(x) as x"):
+        rows = session.read_parquet("in.parquet")
+        keys = rows.filter("x < 20").distinct().map("x as key")
+        return rows.join(keys, "key").group_by("key").agg(aggregate)
+
+    def is_shuffled(frame):
+        return "shuffle" in frame.write_parquet_lazy("other").explain()
+
+    pq.write_table(pq.read_table("in.parquet"), "in.parquet", row_group_size=1000)
+    monkeypatch.setattr("runyard.data._cuts.TASK_BYTES", 5000)
+    totals(sp).write_parquet("out")
+    assert shuffled == []
+    rows = pq.read_table("out").sort_by("key").to_pydict()
+    assert rows == {"key": [0, 7, 10], "x": [0, 7_200_000, 10]}
+    assert is_shuffled(totals(sp, "first(x)"))
+    assert is_shuffled(totals(sp).map(dict))
+    for how in ({"nodes": 2}, {"job_name": "named"}):
+        with init(**how) as other:
+            assert is_shuffled(totals(other))
+    monkeypatch.setattr("runyard.data._one_query.ROOM", 1 << 40)
+    assert is_shuffled(totals(sp))
+
+
 def test_a_sort_shares_out_a_frequent_key(skewed, shuffled):
     assert max(sizes(skewed.sort("key", 8))) < 1100
     assert shuffled == [(["key"], 4000)]

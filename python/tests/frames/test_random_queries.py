@@ -12,6 +12,7 @@ import pytest
 
 from runyard.data import StepFailed
 
+QUERIES = int(os.environ.get("RUNYARD_TEST_QUERIES", "40"))
 DAY = "(date '2024-01-01' + i::int)"
 # Keys as functions of a number. Any two of one list can be compared.
 FAMILIES = [
@@ -66,7 +67,10 @@ class Tables:
             f"nullif(chr(97 + {draw(5)}::int), 'a') as text, {draw(9)} as only_{name} "
             f"from (select range, {key} as i from range({rows}))"
         )
-        frame = self.read(name, dice.randint(1, 4))
+        return self.vary(self.read(name, dice.randint(1, 4)))
+
+    def vary(self, frame):
+        dice = self.dice
         if dice.random() < 0.4:
             frame = frame.repartition(dice.choice([1, 2, 3]), by_rows=dice.random() < 0.5)
         # Its size is then unknown until it is computed.
@@ -92,6 +96,21 @@ class Tables:
         order = list if is_ordered else Counter
         assert order(ours) == order(theirs.fetchall()), query
         assert actual.column_names[: len(expected.columns)] == expected.columns
+
+
+class WrittenTables(Tables):
+    """From files to files, which one node does in one query."""
+
+    def vary(self, frame):
+        return frame.filter("id >= 0") if self.dice.random() < 0.3 else frame
+
+    def check(self, frame, query):
+        frame.write_parquet("out")
+        actual, expected = self.database.sql("from 'out/*.parquet'"), self.database.sql(query)
+        assert actual.columns == expected.columns
+        select = "replace(columns(*)::varchar, '-0.0', '0.0')"
+        ours, theirs = actual.select(select), expected.select(select)
+        assert Counter(ours.fetchall()) == Counter(theirs.fetchall()), query
 
 
 def join(tables):
@@ -153,7 +172,13 @@ def sort(tables):
     tables.check(frame.map(keys), f"select {keys} from a order by {by}", is_ordered=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RUNYARD_TEST_QUERIES", "40"))))
+@pytest.mark.parametrize("seed", range(QUERIES // 3))
+def test_a_written_result_is_duckdbs(sp, project, monkeypatch, seed):
+    monkeypatch.setattr("runyard.data._cuts.TASK_BYTES", 600)
+    (join, group)[seed % 2](WrittenTables(sp, seed, project))
+
+
+@pytest.mark.parametrize("seed", range(QUERIES))
 def test_a_random_query_gives_duckdbs_answer(sp, project, monkeypatch, seed):
     tables = Tables(sp, seed, project)
     # These make it plan as it would for large inputs.

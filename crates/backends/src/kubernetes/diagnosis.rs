@@ -10,6 +10,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::state::{Outcome, State};
 
+use super::files;
 use super::names::Seat;
 use super::pods::{self, Obstacle};
 use super::template::ARCHITECTURE;
@@ -120,7 +121,7 @@ impl Sight<'_> {
     fn loss(&self) -> Option<Cause> {
         // Other losses may have been recovered from.
         let named = match self.state.outcome().and_then(Outcome::cause) {
-            Some(cause) if cause.kind != CauseKind::NodeLost => return None,
+            Some(cause) if cause.kind != CauseKind::NodeLost || files::is_loss(cause) => return None,
             cause => cause.and_then(|cause| cause.node.as_ref()),
         };
         let seats = || self.seats.iter().filter(|seat| named.is_none_or(|named| *named == seat.host()));

@@ -33,7 +33,11 @@ pub(super) fn mode_for(plan: &Value) -> u32 {
             Value::Object(map) => map
                 .iter()
                 .any(|(key, value)| (is_env && is_credential(key)) || has_credential(value, key == "env")),
-            Value::Array(values) => values.iter().any(|value| has_credential(value, false)),
+            // A pod's variables are a list of names with values.
+            Value::Array(values) => values.iter().any(|item| {
+                (is_env && item["value"].is_string() && item["name"].as_str().is_some_and(is_credential))
+                    || has_credential(item, false)
+            }),
             _ => false,
         }
     }
@@ -130,5 +134,18 @@ impl Record {
     /// Call it before anything that would change the run.
     pub fn ensure_own(&self) -> Result<(), Invalid> {
         refuse_other(self.id(), self.other_owner())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_in_a_pod_patch_makes_the_plan_private() {
+        let mode =
+            |variable| mode_for(&serde_json::json!({"pod_patch": {"containers": [{"env": [variable]}]}}));
+        assert_eq!(mode(serde_json::json!({"name": "HF_TOKEN", "value": "a"})), 0o600);
+        assert_eq!(mode(serde_json::json!({"name": "HF_TOKEN", "valueFrom": {}})), FILE_MODE);
     }
 }

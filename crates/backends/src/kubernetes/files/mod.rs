@@ -28,6 +28,8 @@ use crate::{Folders, Request, options};
 
 /// In an output folder that has come home, or a copy of one: what workers wrote to `../`.
 const PARENT_FOLDER: &str = "parent-folder";
+/// Starts the message of a [`loss`].
+const LOSS: &str = "the files of the pod";
 
 /// Whether a file beside the working folder is runyard's, or is that folder.
 fn is_own(path: &Path) -> bool {
@@ -99,10 +101,15 @@ pub(super) fn why_pods_must_stay(plan: &Plan) -> Option<String> {
 /// The cause of a run that ends because of what became of one pod's files.
 fn loss(pod: &str, what: &str) -> Cause {
     let message = format!(
-        "the files of the pod {pod} {what}; keep them on a claim with `-o output_claim=NAME`, or say that none need be \
+        "{LOSS} {pod} {what}; keep them on a claim with `-o output_claim=NAME`, or say that none need be \
          kept with `--output-dir none`"
     );
-    Cause::new(CauseKind::NodeLost, message).on(pod)
+    Cause::new(CauseKind::NodeLost, message)
+}
+
+/// Such a cause says more than the cluster can.
+pub(super) fn is_loss(cause: &Cause) -> bool {
+    cause.message.starts_with(LOSS)
 }
 
 /// Refuses a run that could lose its files.

@@ -52,7 +52,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) 
         if let Some((pod, entry)) = last.filter(is_wanted) {
             let download = match ledger.holder.as_ref().filter(|_| entry.place == Place::Holder) {
                 Some(holder) => holder::download(holder.address, &pod::secret()?, pod, Path::new(STAGE)),
-                None => Err(io::Error::other("it has not handed them over")),
+                None => Err(io::Error::other("the pod went without handing them over")),
             };
             match download {
                 Ok(()) => work.inherit(Path::new(STAGE), plan)?,
@@ -60,8 +60,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) 
                     continue;
                 }
                 Err(error) => {
-                    let cause =
-                        loss(pod, &format!("cannot be had ({error}), so the run cannot go on from them"));
+                    let cause = loss(pod, &format!("are lost, so the run cannot go on from them ({error})"));
                     state::update(&mut store.clone(), |state| state.close(Outcome::Failed(cause.clone())))?;
                     break;
                 }

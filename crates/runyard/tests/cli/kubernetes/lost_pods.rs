@@ -2,6 +2,7 @@
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde_json::json;
 
 use super::files::{AWAIT, abandon, folders, last_id, let_go, read};
 use super::{by_default, expect_cause, kubectl, pod};
@@ -44,6 +45,25 @@ fn an_eviction_ends_a_run_of_several_pods_with_a_checkpoint_that_a_resume_sends_
     running.finish().expect(125).says("-o output_claim=NAME");
     expect_cause(&target, "preempted", &format!("runyard resume {id}"));
     assert_eq!(target.sandbox.run(&["resume", &id]).expect(0).sorted_lines(), ["[0] saved", "[1] saved"]);
+}
+
+#[test]
+fn a_successor_that_cannot_have_the_files_starts_no_worker() {
+    let Some(target) = by_default() else { return };
+    let script = format!("echo saved >model; {UNTIL_STOPPED}");
+    let id = abandon(&target, &["--restarts", "1", "sh", "-c", &script], 1);
+    let (name, job) = (pod(&id, 0), format!("job/{id}"));
+    let suspend = |is_suspended: bool| {
+        kubectl(&["patch", &job, "-p", &json!({"spec": {"suspend": is_suspended}}).to_string()], "");
+    };
+    // The pod hands its files over, and the pod that then holds them is lost before a successor comes.
+    suspend(true);
+    kubectl(&["wait", "--for=delete", "--timeout=200s", &format!("pod/{name}")], "");
+    kubectl(&["delete", "pod", "-l", &format!("job-name={id}-files")], "");
+    suspend(false);
+    target.sandbox.run(&["wait", &id]).expect(125).says("-o output_claim=NAME");
+    expect_cause(&target, "node-lost", &format!("the files of the pod {name} are lost"));
+    assert_eq!(target.sandbox.run(&["logs", &id]).stdout, "ready\n");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Stdout, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
@@ -85,14 +85,16 @@ pub fn prepare(launch: u32, node: u32, listen: Listen) -> Result<(Config, Depart
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let keeps_usage = plan.options.get("samples") != Some(&false.into());
     let identity = missing_identity(&plan);
+    let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
+    let log = SharedLog(Arc::new(Mutex::new(log)));
     let departure = Departure {
+        _log: log.clone(),
         store: store.clone(),
         seat: Seat::all(&store.name, &plan).into_iter().nth(node as usize),
         work,
     };
     let mut config =
         Config::new(Access::Store { store: Box::new(store), plan: Arc::new(plan), launch, listen }, secret);
-    let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
     config.streams = Some(Box::new(WholeLines::new(Transcript(log), keeps_usage)?));
     config.supply = Supply::Replenished;
     config.env.extend(identity);
@@ -138,6 +140,8 @@ pub struct Departure {
     store: ClusterStore,
     seat: Option<Seat>,
     work: Work,
+    /// A client deletes the run's objects once the log has ended, so it ends only after the departure.
+    _log: SharedLog,
 }
 
 impl Departure {
@@ -214,6 +218,19 @@ async fn relay_requests(store: ClusterStore) {
             let _ = kill(Pid::this(), Signal::SIGURG);
         }
         relayed = (stop.max(relayed.0), stacks);
+    }
+}
+
+#[derive(Clone)]
+struct SharedLog(Arc<Mutex<NumberedLog>>);
+
+impl Write for SharedLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).flush()
     }
 }
 

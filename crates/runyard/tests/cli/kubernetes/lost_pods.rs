@@ -71,11 +71,11 @@ fn a_run_whose_files_were_lost_before_they_came_home_has_not_succeeded() {
     let Some(target) = by_default() else { return };
     let id = abandon(&target, &["sh", "-c", &format!("echo saved >model; {AWAIT}")], 1);
     let name = pod(&id, 0);
-    let sidecar = eventually("the sidecar", || {
+    eventually("the sidecar to be killed", || {
         let all = processes_with("\0files\0keep\0");
-        processes_with(&format!("RUNYARD_POD={name}")).into_iter().find(|pid| all.contains(pid))
+        let pid = processes_with(&format!("RUNYARD_POD={name}")).into_iter().find(|pid| all.contains(pid))?;
+        kill(Pid::from_raw(pid), Signal::SIGKILL).ok()
     });
-    kill(Pid::from_raw(sidecar), Signal::SIGKILL).unwrap();
     let_go(&id, 0);
     target.sandbox.run(&["wait", &id]).expect(125).says("-o output_claim=NAME");
     expect_cause(&target, "node-lost", &format!("the files of the pod {name} were lost"));

@@ -298,8 +298,8 @@ impl Driver {
                     self.inbox.send(Input::Local(Report::Port { ticket, port }));
                 }
                 Action::Start(start) => self.workers.start(*start),
-                Action::Stop { ranks, grace, checkpoint } => {
-                    self.workers.stop(&ranks, grace, checkpoint, &self.pump)
+                Action::Stop { ranks, grace, checkpoint, is_finished } => {
+                    self.workers.stop(&ranks, grace, checkpoint, is_finished, &self.pump)
                 }
                 Action::Pause(is_paused) => self.workers.pause(is_paused),
                 Action::Probe { ticket } => {

@@ -37,6 +37,8 @@ struct Worker {
     has_succeeded: bool,
     /// Set while what it left behind is waited for, and gets no signal.
     leftovers: Option<Leftovers>,
+    /// For a runner whose tasks have all ended: how long what they left is waited for, once the runner has gone.
+    leftovers_grace: Option<Duration>,
     attempt: u32,
     listens_on: Option<u16>,
     oom_kills_before: Option<u64>,
@@ -154,7 +156,14 @@ impl Workers {
     }
 
     /// Only the main process gets the signal at first: its data loaders must live for it to write a checkpoint.
-    pub fn stop(&mut self, ranks: &[u32], grace: Duration, checkpoint: Option<job::Signal>, pump: &Pump) {
+    pub fn stop(
+        &mut self,
+        ranks: &[u32],
+        grace: Duration,
+        checkpoint: Option<job::Signal>,
+        is_finished: bool,
+        pump: &Pump,
+    ) {
         let now = Instant::now();
         self.starter.withdraw(ranks, pump);
         for rank in ranks {
@@ -166,6 +175,7 @@ impl Workers {
                 terminate(pid, worker.signal);
             }
             worker.checkpoint.take_if(|_| grace.is_zero());
+            worker.leftovers_grace = is_finished.then_some(grace);
             let mut kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
             if worker.has_succeeded && worker.kill_at.is_none() {
                 (worker.leftovers, self.has_orphans) = (Some(Leftovers::new(now, grace)), true);
@@ -200,6 +210,11 @@ impl Workers {
         };
         let Some(worker) = self.workers.get_mut(&rank) else { return };
         worker.alive = false;
+        if let Some(grace) = worker.leftovers_grace.take() {
+            let now = Instant::now();
+            (worker.leftovers, self.has_orphans) = (Some(Leftovers::new(now, grace)), true);
+            worker.kill_at = Some(now + grace + grace.min(LEFTOVER_GRACE));
+        }
         if worker.kill_at.is_some() {
             // The main process may have been a shell, with the real program below it.
             self.has_orphans |= processes::group_exists(pid);

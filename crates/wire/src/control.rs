@@ -180,6 +180,8 @@ pub enum Directive {
         grace: Duration,
         /// The signal that asks for a checkpoint, in place of a plain SIGTERM.
         checkpoint: Option<Signal>,
+        /// They are runners whose tasks have all ended, so what those left running has the grace to finish.
+        is_finished: bool,
     },
     /// Asks for a [`Report::Activity`].
     Probe {

@@ -111,6 +111,8 @@ pub(super) struct Crew {
     phase: Phase,
     /// The dispatcher has gone, or is waited for no longer.
     is_closed: bool,
+    /// All tasks have ended, and they were commands.
+    is_finished: bool,
     is_killing: bool,
     effects: Vec<Effect>,
     verdict: Option<Verdict>,
@@ -134,6 +136,7 @@ impl Crew {
             has_unwritten_tally: false,
             phase: Phase::Working,
             is_closed: false,
+            is_finished: false,
             is_killing: false,
             effects: vec![Effect::Dispatcher(Duty::Begin { plan: plan.clone(), launch, epoch })],
             verdict: None,
@@ -213,7 +216,8 @@ impl Crew {
             Runner::Booked => *runner = Runner::None,
             Runner::Running => {
                 *runner = Runner::Stopping;
-                let stop = Directive::Stop { ranks: vec![node], grace, checkpoint };
+                let stop =
+                    Directive::Stop { ranks: vec![node], grace, checkpoint, is_finished: self.is_finished };
                 self.effects.extend([Effect::Dispatcher(Duty::Drain(node)), Effect::Order(node, stop)]);
             }
             Runner::None | Runner::Stopping => {}
@@ -396,7 +400,12 @@ impl Work for Crew {
             return;
         }
         for (node, _) in (0..).zip(&self.hands).filter(|(_, hand)| hand.runner == Runner::Stopping) {
-            let stop = Directive::Stop { ranks: vec![node], grace: Duration::ZERO, checkpoint: None };
+            let stop = Directive::Stop {
+                ranks: vec![node],
+                grace: Duration::ZERO,
+                checkpoint: None,
+                is_finished: false,
+            };
             self.effects.push(Effect::Order(node, stop));
         }
     }
@@ -428,6 +437,7 @@ impl Work for Crew {
             News::End(outcome) => {
                 self.effects
                     .push(Effect::Event(EventKind::Finished { role: self.plan.roles[0].name.clone() }));
+                self.is_finished = self.plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls);
                 self.verdict.get_or_insert(Verdict::End(*outcome));
             }
             News::OutOfTime => {

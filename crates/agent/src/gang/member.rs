@@ -284,8 +284,8 @@ impl Member {
                 self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
                 out.push(Action::Start(start));
             }
-            Directive::Stop { ranks, grace, checkpoint } => {
-                out.push(Action::Stop { ranks, grace, checkpoint })
+            Directive::Stop { ranks, grace, checkpoint, is_finished } => {
+                out.push(Action::Stop { ranks, grace, checkpoint, is_finished })
             }
             Directive::Probe { ticket } => out.push(Action::Probe { ticket }),
             Directive::TakeStacks { ticket, native } => out.push(Action::TakeStacks { ticket, native }),
@@ -355,7 +355,7 @@ impl Member {
         if !self.workers.is_empty() {
             self.link = Link::Draining;
             let ranks = self.workers.iter().copied().collect();
-            out.push(Action::Stop { ranks, grace: Duration::ZERO, checkpoint: None });
+            out.push(Action::Stop { ranks, grace: Duration::ZERO, checkpoint: None, is_finished: false });
         }
     }
 

@@ -178,6 +178,7 @@ pub enum Action {
         ranks: Vec<u32>,
         grace: Duration,
         checkpoint: Option<Signal>,
+        is_finished: bool,
     },
     /// Stops or continues the workers, if their ranks could have been given to another node.
     Pause(bool),

@@ -235,3 +235,18 @@ fn what_a_task_left_running_ends_before_the_next_stage_starts() {
     let endless = ["map", "--range", "1-1", "--grace", "200ms", "sh", "-c", "while sleep 1; do :; done &"];
     sandbox.run(&endless).expect(0).says("was cut short");
 }
+
+#[test]
+fn an_upload_in_a_session_of_its_own_has_the_grace_at_the_end() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "upload",
+        "#!/bin/sh\ntouch begun; until [ -e go ]; do sleep 0.05; done; echo whole >uploaded",
+    );
+    let task = "setsid ./upload & until [ -e begun ]; do sleep 0.02; done";
+    let running = sandbox.start(&["map", "--range", "1-1", "--grace", "1h", "sh", "-c", task]);
+    running.wait_for("waiting up to 1h for process", 1);
+    sandbox.write("go", "");
+    running.finish().expect(0);
+    assert_eq!(sandbox.read("uploaded"), "whole\n");
+}

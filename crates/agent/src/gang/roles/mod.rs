@@ -419,7 +419,7 @@ impl Roles {
         for (place, ranks) in self.ranks.by_node(ranks) {
             self.effects.push(Effect::Order(
                 place.node,
-                Directive::Stop { ranks: ranks.to_vec(), grace, checkpoint },
+                Directive::Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false },
             ));
         }
         ranks.iter().for_each(|rank| self.set(*rank, Worker::Stopping));

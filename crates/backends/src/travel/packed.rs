@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use runyard_core::record::{Record, about, remove_tree, sync};
@@ -105,7 +105,9 @@ pub(super) fn extract(record: &Record) -> io::Result<()> {
     File::open(&archive)
         .and_then(|file| tar::Archive::new(BufReader::new(file)).unpack(&partial))
         .and_then(|()| snapshot::sync_tree(&partial))
-        .and_then(|()| fs::create_dir_all(code.parent().unwrap_or(&code)))
+        .and_then(|()| {
+            fs::DirBuilder::new().recursive(true).mode(0o755).create(code.parent().unwrap_or(&code))
+        })
         .and_then(|()| fs::rename(&partial, &code))
         .map_err(about(&archive))
 }

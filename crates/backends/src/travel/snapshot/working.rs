@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use runyard_core::links;
@@ -142,7 +142,7 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
 /// Any client may finish a change of snapshot, and two at once would remove each other's files.
 pub(crate) fn take_turn(record: &Record) -> io::Result<fs::File> {
     let path = record.dir().join(LOCK);
-    let file = fs::File::options().create(true).append(true).open(&path).map_err(about(&path))?;
+    let file = fs::File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
     // Some file systems have no locks.
     let _ = file.lock();
     Ok(file)
@@ -196,7 +196,10 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
         }
         if next.code_dir().exists() {
             let top = record.code_dir();
-            fs::create_dir_all(top.parent().unwrap_or(&top))
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o755)
+                .create(top.parent().unwrap_or(&top))
                 .and_then(|()| merge(&next.code_dir(), &top))
                 .map_err(about(&top))?;
         }

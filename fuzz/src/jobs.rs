@@ -17,8 +17,8 @@ use runyard_core::{Invalid, Job, Plan, limits};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::options::{Kind, OptionSpec, resolve};
 use crate::{accepted, flags, sections};
+use runyard_backend::options::{Kind, OptionSpec, resolve};
 
 /// What agents read from the record is what was planned.
 pub fn plan(job: &Job) -> Result<Plan, Invalid> {

@@ -14,7 +14,7 @@ mod sites;
 #[path = "../../crates/bus/src/driver/address.rs"]
 mod address;
 #[allow(dead_code)]
-#[path = "../../crates/agent/src/sampler/cards.rs"]
+#[path = "../../crates/agent/src/telemetry/cards.rs"]
 mod cards;
 #[allow(dead_code)]
 #[path = "../../crates/backends/src/slurm/flags.rs"]
@@ -23,16 +23,7 @@ mod flags;
 #[path = "../../crates/bus/src/frames.rs"]
 mod frames;
 #[allow(dead_code)]
-#[path = "../../crates/agent/src/node/gpus.rs"]
-mod gpus;
-#[allow(dead_code)]
-#[path = "../../crates/agent/src/node/numa.rs"]
-mod numa;
-#[allow(dead_code)]
-#[path = "../../crates/backends/src/options.rs"]
-mod options;
-#[allow(dead_code)]
-#[path = "../../crates/agent/src/postmortem.rs"]
+#[path = "../../crates/agent/src/worker/postmortem.rs"]
 mod postmortem;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/records.rs"]
@@ -44,7 +35,7 @@ mod replies;
 #[path = "../../crates/bus/src/requests.rs"]
 mod requests;
 #[allow(dead_code)]
-#[path = "../../crates/runyard/src/client/executor/said.rs"]
+#[path = "../../crates/client/src/executor/said.rs"]
 mod said;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/session.rs"]
@@ -52,14 +43,6 @@ mod session;
 
 type HubId = u64;
 type MemberId = u64;
-
-mod node {
-    pub mod ports {
-        pub fn is_held(_: u16) -> bool {
-            false
-        }
-    }
-}
 
 pub type Target = fn(&[u8]);
 

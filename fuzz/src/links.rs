@@ -1,8 +1,8 @@
 //! The handshake, signed frames, and the messages that they carry.
 
 use runyard_core::secret::Secret;
+use runyard_proto::control::{Order, Report};
 use runyard_tasks::{calls, protocol};
-use runyard_wire::control::{Order, Report};
 use runyard_wire::{Purpose, accept, connect, vet};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::gpus::Gpus;
-use crate::numa::Machine;
 use crate::{cards, sections};
+use runyard_host::gpus::Gpus;
+use runyard_host::numa::Machine;
 
 pub fn machine(input: &[u8]) {
     let [visible, answer, holdings, driver, nodes, cpus] = sections(input);

@@ -4,11 +4,11 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use runyard_core::record::{Filter, Record};
 use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::streams::{Collected, Origin, Stream, Streams};
 use runyard_core::task_log::Line;
 use runyard_core::transcript::{self, Transcript};
+use runyard_record::{Filter, Record};
 use runyard_tasks::journal::{self, History};
 
 use crate::{postmortem, replies};

@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-
-use crate::gang::Now;
-use crate::gang::timing::PING;
+use runyard_gang::Now;
+use runyard_gang::timing::PING;
 
 /// A change in the wall clock of more than this, beyond the time that has passed, is a step.
 const DRIFT: Duration = Duration::from_secs(1);

@@ -14,27 +14,27 @@ use runyard_core::event::EventKind;
 use runyard_core::job;
 use runyard_core::secret::Secret;
 use runyard_core::usage::Usage;
-use runyard_wire::control::{Activity, NodeFacts, Order, Report, Urgency};
+use runyard_gang::{Action, Closure, Connection, DialError, Discovery, Duty, Gang, Input, Route, Supply};
+use runyard_host::gpus::Gpus;
+use runyard_host::ports::{self, Reservation};
+use runyard_host::processes::{self, DEATH_WAIT};
+use runyard_proto::control::{Activity, NodeFacts, Order, Report, Urgency};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::clock::Clock;
-use crate::gang::{Action, Closure, Connection, DialError, Discovery, Duty, Gang, Input, Route, Supply};
-use crate::guardian::Guarded;
 use crate::keeper::Keeper;
 use crate::network::{self, Halves, Outbox};
-use crate::node::gpus::Gpus;
-use crate::node::ports::{self, Reservation};
-use crate::processes::{self, DEATH_WAIT};
-use crate::pump::Pump;
-use crate::sampler::{Sampler, Watched};
-use crate::spawn::Spawner;
-use crate::spill::Spill;
-use crate::stdin::{Outlook, Supplier};
+use crate::output::pump::Pump;
+use crate::output::spill::Spill;
+use crate::supervise::guardian::Guarded;
 use crate::tasks::dispatcher::{Caller, Dispatcher};
-use crate::workers::Workers;
-use crate::{Access, Config, node};
+use crate::telemetry::{Sampler, Watched};
+use crate::worker::spawn::Spawner;
+use crate::worker::stdin::{Outlook, Supplier};
+use crate::worker::workers::Workers;
+use crate::{Access, Config};
 
 /// How long last messages may take to leave.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -140,18 +140,18 @@ impl Driver {
                 plan.node_ranges().find(|(_, nodes)| nodes.contains(&number)).map(|(role, _)| &role.env),
             );
         }
-        let gpus = Gpus::discover(|name| node::variable(&layers, name)).devices;
+        let gpus = Gpus::discover(|name| runyard_host::variable(&layers, name)).devices;
         let sampler = Sampler::start(config.name.clone(), gpus.clone(), inbox.clone());
         let gpus = gpus.len() as u32;
         let Config { number, name, address, own_work, .. } = config;
-        let facts = NodeFacts { number, name, agent, cpus: node::cpus(), gpus, address, own_work };
+        let facts = NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, own_work };
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
         let to_workers = inbox.clone();
         let supply = |stdin| Supplier::new(stdin, &outlook, move || to_workers.post(Message::ChildEnded));
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
-        let (values_dir, mut port) = (crate::tasks::values::folder(scratch.as_deref()), 0);
+        let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
         let (discovery, keeper) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
             Access::Store { store, plan, launch, listen } => {
@@ -240,7 +240,7 @@ impl Driver {
                 if error.wrong_secret && self.keeper.is_none() && !self.has_doubted_secret =>
             {
                 self.has_doubted_secret = true;
-                node::complain(&format!("cannot join, and keeps trying: {}", error.message));
+                runyard_host::complain(&format!("cannot join, and keeps trying: {}", error.message));
                 Input::Dialled(Err(error))
             }
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
@@ -319,10 +319,10 @@ impl Driver {
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, complaint } => {
                     if let Some(complaint) = complaint {
-                        node::complain(&complaint);
+                        runyard_host::complain(&complaint);
                         self.record(EventKind::warning(format!(
                             "the agent on {} {complaint}",
-                            node::host_name()
+                            runyard_host::host_name()
                         )));
                     }
                     return Some(code);

@@ -5,10 +5,10 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use runyard_core::state::{Store, Versioned};
-use runyard_wire::control::Urgency;
+use runyard_gang::{Input, StoreReply};
+use runyard_proto::control::Urgency;
 
 use crate::driver::{Inbox, Message};
-use crate::gang::{Input, StoreReply};
 
 /// A store that is not found for this long was deleted, and nobody could see or cancel the run again.
 const DELETED_AFTER: Duration = Duration::from_secs(15);

@@ -2,52 +2,34 @@
 //!
 //! [`gang`] decides, and does no I/O. [`run`] drives it with real sockets, processes and a record.
 
+pub mod bootstrap;
 mod clock;
-mod copy_on_write;
 mod driver;
-pub mod gang;
-mod guardian;
-mod health;
-mod inspect;
+mod hooks;
 mod keeper;
-mod leftovers;
-pub mod meeting;
-mod metrics;
 mod network;
-pub mod node;
-mod postmortem;
-mod preload;
-pub mod processes;
-mod pump;
-mod python;
-mod sampler;
-mod scratch;
-mod setup;
-mod spawn;
-mod spill;
-mod starter;
-mod stdin;
-mod steward;
+pub mod objects;
+mod output;
+mod supervise;
 pub mod tasks;
-mod workers;
+mod telemetry;
+mod worker;
 
 use std::io;
 use std::sync::Arc;
 
 use runyard_core::Plan;
 use runyard_core::job::Env;
-use runyard_core::record::Record;
 use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
+use runyard_proto::control::OwnWork;
+use runyard_record::Record;
 
-pub use crate::guardian::{Guarded, guard, guard_and_replace, use_built_in_name_lookups};
-pub use runyard_wire::control::{OwnWork, Urgency};
-
-pub use crate::gang::Supply;
-pub use crate::network::{Listen, bind_plain as bind};
-pub use crate::scratch::scratch_folders;
-pub use crate::stdin::{Framed, Stdin};
+pub use crate::network::Listen;
+pub use crate::supervise::guardian::{Guarded, guard, guard_and_replace, use_built_in_name_lookups};
+pub use crate::worker::stdin::Stdin;
+pub use runyard_gang::Supply;
 
 /// How an agent finds its lead.
 pub enum Access {
@@ -87,7 +69,7 @@ pub struct Config {
 
 impl Config {
     pub fn new(access: Access, secret: Secret) -> Self {
-        let name = node::host_name();
+        let name = runyard_host::host_name();
         Self {
             access,
             secret,
@@ -111,8 +93,8 @@ impl Config {
 pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
     if let Access::Store { plan, .. } = &config.access {
         if let Some(links) = &plan.placement.links {
-            copy_on_write::start(links)?;
-            config.env.insert(copy_on_write::VARIABLE.into(), "1".into());
+            hooks::copy_on_write::start(links)?;
+            config.env.insert(hooks::copy_on_write::VARIABLE.into(), "1".into());
         }
         if let Some(origin) = &plan.placement.origin {
             let folders = format!("{}\n{}", origin.project.display(), origin.snapshot.display());

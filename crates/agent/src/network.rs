@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
-use runyard_wire::control::{Order, Report};
+use runyard_gang::{Closure, DialError, Input, Route};
+use runyard_proto::control::{Order, Report};
 use runyard_wire::{HANDSHAKE_TIME, Purpose, Receiver, Sender};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::{Domain, Socket, Type};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
@@ -18,14 +18,11 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::driver::{Inbox, Message};
-use crate::gang::{Closure, DialError, Input, Route};
-use crate::node;
+use crate::objects;
 use crate::tasks::dispatcher::Caller;
-use crate::tasks::values;
 
 /// The head start of each of the lead's addresses over the next.
 const STAGGER: Duration = Duration::from_millis(100);
-const BACKLOG: i32 = 4_096;
 
 pub(crate) struct Halves {
     receiver: Receiver<OwnedReadHalf>,
@@ -85,22 +82,7 @@ pub(crate) fn listen(listen: &Listen) -> io::Result<(TcpListener, Vec<SocketAddr
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    TcpListener::from_std(bind_plain(address)?)
-}
-
-/// Needs no async runtime yet.
-pub fn bind_plain(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket
-        .bind(&address.into())
-        .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
+    TcpListener::from_std(runyard_host::listener::bind(address)?)
 }
 
 pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, SocketAddr) {
@@ -130,7 +112,7 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: Pa
                 }
                 Ok(Ok((Purpose::Values, keys))) => {
                     if let Ok(stream) = stream.into_std() {
-                        values::serve(stream, keys, values_dir, secret);
+                        objects::serve(stream, keys, values_dir, secret);
                     }
                 }
                 Ok(Ok((purpose @ (Purpose::Tasks | Purpose::Calls), keys))) => {
@@ -251,7 +233,7 @@ where
 
 /// The interface that has `address`, if this host's name does not lead off the machine.
 pub(crate) fn interface_that_name_misses(address: IpAddr) -> Option<String> {
-    let first_of_name = || (node::host_name(), 0).to_socket_addrs().ok()?.next();
+    let first_of_name = || (runyard_host::host_name(), 0).to_socket_addrs().ok()?.next();
     if address.is_loopback() || first_of_name().is_some_and(|named| !named.ip().is_loopback()) {
         return None;
     }

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use runyard_backend::Backend;
 use runyard_core::Invalid;
+use runyard_kubernetes::Kubernetes;
 use serde::Serialize;
 
-use crate::Backend;
 use crate::docker::Docker;
-use crate::kubernetes::Kubernetes;
 use crate::local::Local;
 use crate::plugin::{self, Plugin};
 use crate::slurm::Slurm;

@@ -9,12 +9,13 @@ use futures_util::{Stream, StreamExt, stream};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, PodSpec};
 use kube::api::DynamicObject;
-use kube::runtime::reflector::{ObjectRef, Store, store::Writer};
+use kube::runtime::reflector::store::Writer;
+use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
-use runyard_backends::Result;
-use runyard_backends::hosted::{ApiError, Kind, names};
+use runyard_backend::Result;
 use runyard_compat::kubeflow::{CLUSTER_RUNTIME, RUNTIME, TRAIN_JOB};
+use runyard_kubernetes::hosted::{ApiError, Kind, names};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 

@@ -1,9 +1,10 @@
 //! What a TrainJob needs next, given what is seen of it. Nothing here does I/O.
 
 use k8s_openapi::jiff::Timestamp;
-use runyard_backends::{Nodes, hosted};
+use runyard_backend::Nodes;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, State};
+use runyard_kubernetes::hosted;
 
 use crate::seen::Seen;
 use crate::status::Reason;

@@ -2,11 +2,11 @@
 
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::ConfigMap;
-use runyard_backends::Error;
-use runyard_backends::hosted::{self, ApiError, Cluster, Manifests, ask, names};
+use runyard_backend::Error;
 use runyard_compat::kubeflow::{Manifest, Target, Translation, translate};
 use runyard_core::state::State;
 use runyard_core::{Invalid, Job, Plan};
+use runyard_kubernetes::hosted::{self, ApiError, Cluster, Manifests, ask, names};
 use serde_json::{Value, json};
 
 use crate::reconcile::Context;

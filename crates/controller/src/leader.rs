@@ -10,8 +10,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::PostParams;
-use runyard_backends::Error;
-use runyard_backends::hosted::{ApiResult, Cluster, ask};
+use runyard_backend::Error;
+use runyard_kubernetes::hosted::{ApiResult, Cluster, ask};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::log;

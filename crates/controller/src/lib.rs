@@ -22,10 +22,10 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use kube::runtime::controller::{self, Action, Controller};
-use runyard_backends::hosted::{Address, Agent, Cluster};
-use runyard_backends::{Error, Result};
+use runyard_backend::{Error, Result};
 use runyard_compat::kubeflow::{GROUP, VERSION};
 use runyard_core::Job;
+use runyard_kubernetes::hosted::{Address, Agent, Cluster};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::cache::Cache;

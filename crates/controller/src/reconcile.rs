@@ -11,9 +11,9 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams};
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
-use runyard_backends::Urgency;
-use runyard_backends::hosted::{self, Agent, Cluster, ClusterStore, Kind, ask};
+use runyard_backend::Urgency;
 use runyard_core::state::{Outcome, State};
+use runyard_kubernetes::hosted::{self, Agent, Cluster, ClusterStore, Kind, ask};
 use serde_json::json;
 
 use crate::cache::Cache;

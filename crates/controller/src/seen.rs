@@ -6,10 +6,10 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use runyard_backends::hosted::{self, Cluster, names};
-use runyard_backends::{Result, Urgency};
+use runyard_backend::{Result, Urgency};
 use runyard_core::Plan;
 use runyard_core::state::State;
+use runyard_kubernetes::hosted::{self, Cluster, names};
 
 use crate::status::Phase;
 use crate::train_job::TrainJob;

@@ -10,7 +10,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use runyard_backends::{Error, Result};
+use runyard_backend::{Error, Result};
 use tokio::net::TcpListener;
 
 use crate::metrics::Metrics;

@@ -4,7 +4,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use runyard_compat::kubeflow::{DEFAULT_MANAGER, GROUP, Manifest, TRAIN_JOB, VERSION};
-use runyard_core::record::Home;
+use runyard_record::Home;
 use serde_json::{Value, json};
 
 use crate::status::{self, Status};

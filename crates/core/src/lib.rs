@@ -12,7 +12,6 @@ pub mod limits;
 pub mod links;
 mod pattern;
 pub mod plan;
-pub mod record;
 pub mod runtime;
 pub mod secret;
 pub mod shell;

@@ -10,12 +10,23 @@
 //! ```
 
 pub mod cli;
-mod client;
 
-pub use runyard_backends::{self as backends, Backend, Error, Registry, Reporter, Result, Urgency};
-pub use runyard_core::{self as core, Job, Plan, Site};
-
-pub use crate::client::{
+pub use runyard_backend::{Backend, Error, Reporter, Result, Urgency};
+pub use runyard_backends::Registry;
+pub use runyard_client::{
     Activity, Client, Code, DryRun, Goal, Listing, LoadedSite, NodeActivity, PointStatus, Removed, Run,
     Status, Submission, Sweep, SweepDryRun, SweepOptions, SweepStatus, history,
 };
+pub use runyard_core::{Job, Plan, Site};
+
+/// What a backend of your own needs.
+pub mod backends {
+    pub use runyard_backend::*;
+    pub use runyard_backends::{Entry, Origin, Registry};
+}
+
+/// Jobs, plans, sites and records.
+pub mod core {
+    pub use runyard_core::*;
+    pub use runyard_record as record;
+}

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use runyard_core::record::{Appender, Budget, Syncer};
+use runyard_record::{Appender, Budget, Syncer};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

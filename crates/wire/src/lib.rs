@@ -3,12 +3,12 @@
 //! Both ends prove that they know the run's secret before any message is parsed, and each message is encrypted and
 //! authenticated with keys that come from it.
 
+pub mod batches;
 mod cipher;
-pub mod control;
-pub mod directory;
 mod frames;
 mod handshake;
 mod link;
+pub mod objects;
 pub mod posts;
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};

@@ -4,7 +4,6 @@
 
 pub(crate) mod dispatcher;
 pub mod runner;
-pub mod values;
 
 use std::time::Duration;
 
@@ -13,10 +12,6 @@ use runyard_core::units::Amount;
 use runyard_tasks::{Capacity, Need};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
-
-/// A batch of orders or reports is sent in frames of about this much payload.
-const FRAME_BYTES: usize = 1 << 20;
-const FRAME_ENTRIES: usize = 4_096;
 
 /// A runner's first message. Batches of orders and of reports follow.
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,18 +38,6 @@ fn need_of(stage: &StagePlan) -> Need {
     }
 }
 
-/// Splits a batch so that no frame passes the wire's limit unless one payload does.
-pub fn frames<T>(mut batch: &[T], payload: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
-    std::iter::from_fn(move || {
-        let sizes = batch.iter().take(FRAME_ENTRIES).scan(0, |bytes, entry| {
-            *bytes += payload(entry);
-            Some(*bytes)
-        });
-        let count = sizes.take_while(|bytes| *bytes <= FRAME_BYTES).count().max(1);
-        batch.split_off(..count)
-    })
-}
-
 /// A timer that is touched only when its time changes, which is far less often than its loop turns.
 struct Alarm(std::pin::Pin<Box<tokio::time::Sleep>>);
 
@@ -69,16 +52,5 @@ impl Alarm {
             self.0.as_mut().reset(time);
         }
         self.0.as_mut().await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn large_payloads_get_frames_of_their_own() {
-        let batch = [1, 2, 5 * FRAME_BYTES, FRAME_BYTES - 1, 1, 1];
-        assert_eq!(Vec::from_iter(frames(&batch, |bytes| *bytes).map(<[_]>::len)), [2, 1, 2, 1]);
     }
 }

@@ -10,9 +10,9 @@ use bollard::query_parameters::{
 };
 use futures_util::StreamExt;
 use futures_util::future::join_all;
+use runyard_backend::Result;
 
 use super::daemon::{Daemon, refused, status_of, unless_gone};
-use crate::Result;
 
 /// How long a removal that another client has begun is waited for.
 const REMOVAL_TIME: Duration = Duration::from_secs(30);
@@ -26,7 +26,7 @@ pub(super) mod label {
     pub const SUBMITTER: &str = "runyard.submitter";
 
     pub fn this_submitter() -> String {
-        format!("{}@{}", nix::unistd::Uid::effective(), runyard_agent::node::host_name())
+        format!("{}@{}", nix::unistd::Uid::effective(), runyard_host::host_name())
     }
 
     pub fn tagged(tag: &str) -> String {

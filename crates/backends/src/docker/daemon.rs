@@ -6,12 +6,11 @@ use std::time::Duration;
 use bollard::errors::Error as ApiError;
 use bollard::models::SystemInfo;
 use bollard::{API_DEFAULT_VERSION, Docker};
-use runyard_core::record::read_json;
+use runyard_backend::{Error, Health, Launched, Result};
+use runyard_record::read_json;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-
-use crate::{Error, Health, Launched, Result};
 
 const SYSTEM_SOCKET: &str = "/var/run/docker.sock";
 /// Making a container can mean copying a whole image.

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use runyard_agent::node::{self, gpus::Gpus};
 use runyard_core::job::Env;
 use runyard_core::{Invalid, Plan};
+use runyard_host::gpus::Gpus;
 
 use crate::local::gpus::share;
 
@@ -26,7 +26,7 @@ impl Grant {
 
 pub(super) fn of_this_machine(plan: &Plan) -> Result<Vec<Grant>, Invalid> {
     let amd = Path::new("/dev/kfd").exists() && !Path::new("/dev/nvidiactl").exists();
-    grants(plan, amd, |env| Gpus::discover(|name| node::variable(&[env], name)))
+    grants(plan, amd, |env| Gpus::discover(|name| runyard_host::variable(&[env], name)))
 }
 
 pub(super) fn grants(plan: &Plan, amd: bool, discover: impl Fn(&Env) -> Gpus) -> Result<Vec<Grant>, Invalid> {

@@ -8,10 +8,10 @@ use bollard::models::{CreateImageInfo, ImageInspect};
 use bollard::query_parameters::CreateImageOptions;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::StreamExt;
+use runyard_backend::{Error, Reporter, Request, Result, options};
 use runyard_core::Invalid;
 
 use super::daemon::{Daemon, unless_gone, words};
-use crate::{Error, Reporter, Request, Result, options};
 
 /// The key under which `docker login` keeps Docker Hub's credentials.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";

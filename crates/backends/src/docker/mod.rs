@@ -14,24 +14,25 @@ mod tunnel;
 
 use std::os::unix::net::UnixStream;
 
+use runyard_backend::batch::Queue;
+use runyard_backend::{
+    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
+    Wake, Watch,
+};
 use runyard_core::job::Options;
 
 use self::daemon::{Address, Daemon, blocking};
 use self::render::{Machine, Rendered};
-use crate::batch::Queue;
-use crate::{
-    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
-    Wake, Watch,
-};
 
 pub(crate) struct Docker;
 
 impl Backend for Docker {
     fn describe(&self) -> Result<Description> {
-        let capabilities = Capabilities { images: Images::Required, ..Capabilities::default() };
-        let description =
+        let capabilities = Capabilities::remote(Images::Required);
+        let mut description =
             Description::new("A Docker container for each node", capabilities, options::specs());
-        Ok(Description { poll_seconds: 2, ..description })
+        description.poll_seconds = 2;
+        Ok(description)
     }
 
     fn probe(&self, _: &Options) -> Health {

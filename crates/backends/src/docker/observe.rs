@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use bollard::query_parameters::EventsOptions;
 use futures_util::StreamExt;
 use jiff::Timestamp;
+use runyard_backend::request::text;
+use runyard_backend::{Error, Launched, Nodes, Result, Wake, Watch};
 use runyard_core::cause::exit;
 use runyard_core::state::Store;
 
 use super::containers::{Container, label, with_label};
 use super::daemon::{Address, Daemon, blocking};
 use super::postmortem;
-use crate::request::text;
-use crate::{Error, Launched, Nodes, Result, Wake, Watch};
 
 /// An entry point that takes longer than this is mentioned.
 const SLOW_START_SECONDS: i64 = 5;

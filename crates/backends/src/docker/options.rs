@@ -1,6 +1,6 @@
 //! What `-o` can set.
 
-use crate::options::{Kind, OptionSpec};
+use runyard_backend::options::{Kind, OptionSpec};
 
 pub(super) fn specs() -> Vec<OptionSpec> {
     vec![

@@ -8,15 +8,15 @@ use bollard::query_parameters::LogsOptions;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use jiff::Timestamp;
+use runyard_backend::request::{shell_line, text};
+use runyard_backend::{Launched, Result};
 use runyard_core::cause::{Cause, CauseKind, exit};
-use runyard_core::record::read_json;
 use runyard_core::state::{Outcome, State, Store};
 use runyard_core::units::{Memory, Span};
+use runyard_record::read_json;
 
 use super::containers::{Container, label};
 use super::daemon::{Daemon, unless_gone};
-use crate::request::{shell_line, text};
-use crate::{Launched, Result};
 
 const LINES_KEPT: u32 = 200;
 const DROP_ENTRY_POINT: &str = "if it does not run its arguments, leave it out with `-o entrypoint=false`";
@@ -150,7 +150,7 @@ fn write_once(path: &Path, bytes: &[u8]) -> io::Result<()> {
         .permissions(std::fs::Permissions::from_mode(0o644))
         .tempfile_in(path.parent().unwrap_or(path))?;
     draft.write_all(bytes)?;
-    runyard_core::record::sync(draft.as_file())?;
+    runyard_record::sync(draft.as_file())?;
     Ok(draft.persist_noclobber(path).map(drop)?)
 }
 

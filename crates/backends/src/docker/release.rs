@@ -5,13 +5,13 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use runyard_core::record::Record;
+use runyard_backend::{Launched, Result, Urgency};
 use runyard_core::state::Store;
+use runyard_record::Record;
 
 use super::containers::label;
 use super::daemon::Daemon;
 use super::postmortem;
-use crate::{Launched, Result, Urgency};
 
 /// How long agents that are on their way out are waited for.
 const EXIT_WAIT: Duration = Duration::from_secs(3);

@@ -8,15 +8,15 @@ use bollard::models::{
     Mount, MountType, NetworkCreateRequest, NetworkingConfig,
 };
 use nix::unistd::{Gid, Uid, getgroups};
+use runyard_backend::request::text;
+use runyard_backend::{Request, Result, options};
 use runyard_core::plan::RolePlan;
-use runyard_core::record::Record;
 use runyard_core::{Invalid, Plan};
+use runyard_record::Record;
 use serde::Serialize;
 
 use super::containers::label;
 use super::gpus::{self, Grant};
-use crate::request::text;
-use crate::{Request, Result, options};
 
 const MAX_NODES: u32 = 256;
 
@@ -252,22 +252,26 @@ fn mounts(request: &Request<'_>) -> Vec<Mount> {
         .iter()
         .filter(|folder| theirs.iter().all(|mount| Path::new(&mount.target) != Path::new(folder)))
         .map(|folder| bind(folder, folder, false))
-        .chain(crate::travel::linked_sources(request.plan).iter().map(|source| bind(source, source, true)))
+        .chain(
+            runyard_backend::staging::linked_sources(request.plan)
+                .iter()
+                .map(|source| bind(source, source, true)),
+        )
         .chain(theirs.iter().map(|mount| bind(&mount.source, &mount.target, mount.read_only)))
         .collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use runyard_agent::node::gpus::Gpus;
     use runyard_core::plan::Placement;
-    use runyard_core::record::Launch;
     use runyard_core::yaml::Source;
+    use runyard_host::gpus::Gpus;
+    use runyard_record::Launch;
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::Quiet;
-    use crate::travel::Binary;
+    use runyard_backend::Quiet;
+    use runyard_backend::staging::Binary;
 
     struct Case {
         job: &'static str,

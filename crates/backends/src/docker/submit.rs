@@ -7,13 +7,13 @@ use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerCreateBody, NetworkCreateRequest};
 use bollard::query_parameters::CreateContainerOptions;
 use futures_util::future::join_all;
+use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
-use runyard_core::record::about;
+use runyard_record::about;
 
 use super::daemon::{Address, Daemon, is_rootless, words};
 use super::render::{self, Machine, Rendered};
 use super::{images, release};
-use crate::{Error, Request, Result, Submitted};
 
 /// How many containers are made at once.
 const BATCH: usize = 16;

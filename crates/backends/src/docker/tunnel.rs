@@ -6,13 +6,13 @@ use std::sync::mpsc;
 use bollard::container::LogOutput;
 use bollard::exec::{CreateExecOptions, StartExecOptions, StartExecResults};
 use futures_util::StreamExt;
+use runyard_backend::staging::Binary;
+use runyard_backend::{Error, Launched, Result};
 use tokio::io::AsyncWriteExt;
 
 use super::containers::label;
 use super::daemon::{Daemon, blocking, refused};
 use super::render::node_name;
-use crate::travel::Binary;
-use crate::{Error, Launched, Result};
 
 pub(super) fn open(run: &Launched, node: u32, port: u16) -> Result<UnixStream> {
     let ((ours, theirs), (answer, answered), run) = (UnixStream::pair()?, mpsc::channel(), run.clone());

@@ -6,13 +6,12 @@ use jiff::{SignedDuration, Timestamp};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::{Process, Stat};
-use runyard_agent::processes::{self, Table, stat};
-use runyard_agent::{node, scratch_folders};
+use runyard_backend::{Error, Launched, Nodes, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
+use runyard_host::processes::{self, Table, stat};
+use runyard_host::scratch::scratch_folders;
 use serde::{Deserialize, Serialize};
-
-use crate::{Error, Launched, Nodes, Result};
 
 /// Holds the launch's tag in every process that the launch starts.
 pub(super) const TAG_VARIABLE: &str = "RUNYARD_LAUNCH";
@@ -33,7 +32,7 @@ impl Machine {
     fn this() -> Self {
         let pid_namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default().display().to_string();
         Self {
-            host: node::host_name(),
+            host: runyard_host::host_name(),
             boot: procfs::sys::kernel::random::boot_id().unwrap_or_default(),
             pid_namespace,
         }

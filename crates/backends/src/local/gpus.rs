@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use runyard_agent::node::gpus::Gpus;
 use runyard_core::job::{Env, Procs};
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
+use runyard_host::gpus::Gpus;
 
 /// For each node, the `VARIABLE=DEVICES` to set, if any. `discover` finds the GPUs that a role's variables allow.
 ///

@@ -11,20 +11,20 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use runyard_agent::node::{self, gpus::Gpus, program};
-use runyard_agent::processes;
+use runyard_backend::batch::Queue;
+use runyard_backend::request::{shell_line, text};
+use runyard_backend::{
+    Backend, Capabilities, Description, Error, Health, Launched, Nodes, Request, Result, Submitted, Urgency,
+};
 use runyard_core::Invalid;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
-use runyard_core::record::about;
 use runyard_core::units::Span;
+use runyard_host::gpus::Gpus;
+use runyard_host::{processes, program};
+use runyard_record::about;
 
 use self::agents::{Agents, TAG_VARIABLE};
-use crate::batch::Queue;
-use crate::request::{shell_line, text};
-use crate::{
-    Backend, Capabilities, Description, Error, Health, Launched, Nodes, Request, Result, Submitted, Urgency,
-};
 
 const MAX_NODES: u32 = 256;
 const MAX_WORKERS: u32 = 4_096;
@@ -33,14 +33,16 @@ pub(crate) struct Local;
 
 impl Backend for Local {
     fn describe(&self) -> Result<Description> {
-        let capabilities = Capabilities { remote: false, ..Capabilities::default() };
-        let description = Description::new("Processes on this machine", capabilities, Vec::new());
-        Ok(Description { poll_seconds: 1, ..description })
+        let mut capabilities = Capabilities::default();
+        capabilities.remote = false;
+        let mut description = Description::new("Processes on this machine", capabilities, Vec::new());
+        description.poll_seconds = 1;
+        Ok(description)
     }
 
     fn probe(&self, _: &Options) -> Health {
-        let gpus = Gpus::discover(|name| node::variable(&[], name)).devices.len();
-        Health::usable(format!("{} CPU(s) and {gpus} GPU(s) can be used", node::cpus()))
+        let gpus = Gpus::discover(|name| runyard_host::variable(&[], name)).devices.len();
+        Health::usable(format!("{} CPU(s) and {gpus} GPU(s) can be used", runyard_host::cpus()))
     }
 
     fn place(&self, _: &str, _: &Options, placement: &mut Placement) {
@@ -79,7 +81,8 @@ impl Backend for Local {
             return Err(Error::backend(format!("cannot start {}: {error}", request.binary.path().display())));
         }
         let agents = Agents::of(children.iter().map(|child| child.id() as i32));
-        let submitted = Submitted { tethers, ..Submitted::new(children[0].id().to_string(), &agents) };
+        let mut submitted = Submitted::new(children[0].id().to_string(), &agents);
+        submitted.tethers = tethers;
         // A program that submits many runs must not collect zombies.
         std::thread::spawn(move || children.iter_mut().for_each(|child| drop(child.wait())));
         Ok(submitted)
@@ -131,7 +134,7 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
     for role in
         plan.roles.iter().filter(|role| plan.setup_of(role).is_empty() && !is_runyard(role.command.words()))
     {
-        program::resolve(&role.command, &folder, node::variable(&[&role.env], "PATH"))
+        program::resolve(&role.command, &folder, runyard_host::variable(&[&role.env], "PATH"))
             .map_err(|missing| plan.blame(role, missing.invalid.at("command")))?;
     }
     let agent = |number: u32, more: Vec<String>| {
@@ -155,7 +158,7 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
         agent(number, more)
     };
     Ok((0..)
-        .zip(gpus::share(plan, |env| Gpus::discover(|name| node::variable(&[env], name)))?)
+        .zip(gpus::share(plan, |env| Gpus::discover(|name| runyard_host::variable(&[env], name)))?)
         .map(command)
         .collect())
 }
@@ -166,7 +169,7 @@ fn stdin() -> io::Result<Stdio> {
         return Ok(Stdio::inherit());
     }
     let (reader, mut writer) = io::pipe()?;
-    std::thread::spawn(move || io::copy(&mut crate::Stdin, &mut writer));
+    std::thread::spawn(move || io::copy(&mut runyard_backend::Stdin, &mut writer));
     Ok(reader.into())
 }
 

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use runyard_backend::{Error, Reporter, Result};
 use runyard_core::Invalid;
 use runyard_core::units::Span;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::protocol::{Operation, Reply, VERSION};
-use crate::{Error, Reporter, Result};
 
 const TIMEOUT_VARIABLE: &str = "RUNYARD_PLUGIN_TIMEOUT";
 const TIMEOUT: Duration = Duration::from_secs(60);

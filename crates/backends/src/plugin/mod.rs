@@ -6,16 +6,16 @@ mod protocol;
 
 use std::path::PathBuf;
 
+use runyard_backend::{
+    Backend, Description, Error, Health, Launched, Nodes, Quiet, Reporter, Request, Result, Submitted,
+    Urgency,
+};
 use runyard_core::job::Options;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use self::call::Call;
 pub(crate) use self::discover::{discover, find};
 use self::protocol::{Accepted, Observation, Operation, Run};
-use crate::{
-    Backend, Description, Error, Health, Launched, Nodes, Quiet, Reporter, Request, Result, Submitted,
-    Urgency,
-};
 
 pub(crate) struct Plugin {
     path: PathBuf,

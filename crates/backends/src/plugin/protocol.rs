@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
+use runyard_backend::{Error, Launched, Nodes, Request, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::job::Options;
 use runyard_core::state::{Outcome, Store};
 use runyard_core::{Invalid, Plan};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use crate::{Error, Launched, Nodes, Request, Result};
 
 /// Changes only when a plugin that ignores unknown fields would break.
 pub(super) const VERSION: u64 = 1;

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use runyard_backend::batch::Batch;
+use runyard_backend::request::{shell_line, text};
+use runyard_backend::staging::packed;
+use runyard_backend::staging::snapshot::ARCHIVE;
+use runyard_backend::{Error, Launched, Request, Result, Submitted};
 use runyard_core::state::{self, Outcome, State, Store};
 
 use super::script::{Script, step_name};
 use super::{Handle, client, element, flags, observe, submit};
-use crate::batch::Batch;
-use crate::request::{shell_line, text};
-use crate::travel::packed;
-use crate::travel::snapshot::ARCHIVE;
-use crate::{Error, Launched, Request, Result, Submitted};
 
 /// Keeps a command line, and sbatch's script, well within their limits.
 const AT_ONCE: usize = 10_000;

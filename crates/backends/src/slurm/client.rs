@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::{Error, Result};
+use runyard_backend::{Error, Result};
 
 /// How a client finds and proves itself to the cluster. Other variables describe a job, or filter and format.
 const KEPT: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"];

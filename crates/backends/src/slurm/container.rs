@@ -4,12 +4,12 @@ use std::fmt;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use runyard_backend::options;
+use runyard_backend::request::{Request, shell_line, text};
 use runyard_core::Invalid;
 use runyard_core::plan::Plan;
 
 use super::client;
-use crate::options;
-use crate::request::{Request, shell_line, text};
 
 /// Slurm's grant of GPUs, and the node's number, which the agent needs inside.
 const PASSED_IN: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_NODEID"];
@@ -77,8 +77,9 @@ fn mounts(request: &Request<'_>) -> Vec<(String, String, bool)> {
     );
     let theirs =
         request.plan.mounts.iter().map(|mount| (mount.source.clone(), mount.target.clone(), mount.read_only));
-    let linked =
-        crate::travel::linked_sources(request.plan).into_iter().map(|path| (path.clone(), path, true));
+    let linked = runyard_backend::staging::linked_sources(request.plan)
+        .into_iter()
+        .map(|path| (path.clone(), path, true));
     linked.chain(own.into_iter().map(|path| (path.clone(), path, false))).chain(theirs).collect()
 }
 

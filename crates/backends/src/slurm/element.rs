@@ -1,7 +1,8 @@
 //! How the elements of a job array are named, so that each is found and cancelled like any job.
 
+use runyard_backend::batch;
+
 use super::script::step_name;
-use crate::batch;
 
 /// The file of an array whose element 0 is the run at place `first` in its batch.
 pub(super) fn script_name(batch: &str, first: usize) -> String {

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use runyard_backend::options;
 use runyard_core::job::Resources;
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
-
-use crate::options;
 
 /// By long name, with a value if the flag takes one.
 pub(super) type Flags = IndexMap<String, Option<String>>;

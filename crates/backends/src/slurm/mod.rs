@@ -11,17 +11,17 @@ mod script;
 pub mod shepherd;
 mod submit;
 
+use runyard_backend::batch::{self, Batch, Queue};
+use runyard_backend::options::{self, Kind, OptionSpec};
+use runyard_backend::{
+    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
+};
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome, Store};
 use serde::{Deserialize, Serialize};
 
 use self::script::Script;
-use crate::batch::{self, Batch, Queue};
-use crate::options::{self, Kind, OptionSpec};
-use crate::{
-    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
-};
 
 pub(crate) struct Slurm;
 
@@ -71,7 +71,7 @@ impl Backend for Slurm {
             )
             .default("false"),
         ];
-        let capabilities = Capabilities { images: Images::Optional, ..Capabilities::default() };
+        let capabilities = Capabilities::remote(Images::Optional);
         Ok(Description::new("A Slurm cluster, with a folder that its nodes share", capabilities, options))
     }
 
@@ -108,7 +108,7 @@ impl Backend for Slurm {
 
     fn cluster(&self, _: &Options) -> Result<Option<String>> {
         let name = client::cluster().ok_or_else(|| {
-            crate::Error::backend_with_help(
+            runyard_backend::Error::backend_with_help(
                 "`scontrol show config` gives no ClusterName",
                 "see `runyard doctor`",
             )

@@ -4,6 +4,8 @@ use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
+use runyard_backend::request::text;
+use runyard_backend::{Error, Launched, Nodes, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
 
@@ -11,8 +13,6 @@ use super::client::{self, Failure};
 use super::replies::{self, Job};
 use super::script::{CANNOT_START, step_name, unshared};
 use super::{Handle, element};
-use crate::request::text;
-use crate::{Error, Launched, Nodes, Result};
 
 /// NFS may hide another host's new file this long (`acdirmax`).
 const NFS_DELAY_SECONDS: i64 = 60;

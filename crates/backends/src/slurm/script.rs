@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
+use runyard_backend::options;
+use runyard_backend::request::{Request, shell_line, text};
 use runyard_core::job::{Options, Procs};
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
 
 use super::container::{self, Runner};
 use super::flags::{self, Flags};
-use crate::options;
-use crate::request::{Request, shell_line, text};
 
 /// Starts the lines by which a node says that it cannot run an agent.
 pub(super) const CANNOT_START: &str = "runyard: cannot start: ";

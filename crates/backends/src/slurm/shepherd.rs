@@ -9,18 +9,18 @@ use std::time::Duration;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
+use runyard_backend::{Result, options};
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
-use runyard_core::record::Record;
 use runyard_core::state::{self, Outcome, State, Store, Wait};
 use runyard_core::streams::Streams;
+use runyard_record::Record;
 
 use super::client::{self, Failure};
 use super::script::step_name;
 use super::{observe, submit};
-use crate::{Result, options};
 
 /// An srun waits for a dead node until Slurm notices, minutes later. So the record is looked at as well.
 const LOOK: Duration = Duration::from_secs(3);

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use runyard_core::record::about;
+use runyard_backend::{Error, Request, Result};
 use runyard_core::state::Store;
+use runyard_record::about;
 
 use super::client::{self, Failure};
 use super::script::{Script, step_name};
 use super::{element, observe};
-use crate::{Error, Request, Result};
 
 const PATIENCE: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);

@@ -17,7 +17,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
-use runyard_wire::directory::{Directory, Door};
+use runyard_proto::directory::{Directory, Door};
 use rustc_hash::FxHashMap;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, mpsc};

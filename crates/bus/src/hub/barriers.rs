@@ -3,7 +3,7 @@
 //! A worker arrives only once all others are on the bus and their hubs have its subscriptions. So whoever passes knows
 //! that everybody's subscriptions are in force everywhere, even at a hub whose workers have yet to pass.
 
-use runyard_wire::directory::{RoleEntry, Standing};
+use runyard_proto::directory::{RoleEntry, Standing};
 
 use super::{Hub, Marks, Reach};
 use crate::MemberId;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use runyard_wire::directory::Directory;
+use runyard_proto::directory::Directory;
 
 use super::{Hub, listed};
 use crate::HubId;

@@ -1,6 +1,6 @@
 //! Workers that join and leave, and which of them are peers.
 
-use runyard_wire::directory::Standing;
+use runyard_proto::directory::Standing;
 
 use super::{Hub, Local, Marks, Member};
 use crate::records::{Card, Record};

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
-use runyard_wire::directory::Directory;
+use runyard_proto::directory::Directory;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::barriers::Barrier;

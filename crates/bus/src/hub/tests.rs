@@ -3,7 +3,7 @@ mod world;
 use std::iter::repeat_n;
 
 use bytes::Bytes;
-use runyard_wire::directory::{RoleEntry, Standing};
+use runyard_proto::directory::{RoleEntry, Standing};
 
 use self::world::Step::{self, Barrier, Consume, Emit, Fetch, Subscribe};
 use self::world::{World, id_of, request};

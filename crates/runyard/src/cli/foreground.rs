@@ -1,15 +1,14 @@
 //! What `run` and `resume` share: start a run, then show it until it ends, or leave it.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use runyard_agent::processes::is_ignored;
 use runyard_core::cause::exit;
-use runyard_core::record::Filter;
+use runyard_host::processes::is_ignored;
+use runyard_record::Filter;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -45,7 +44,9 @@ pub(super) struct Attendance {
 
 impl Attendance {
     pub fn submission(&self) -> Submission {
-        Submission { foreground: !self.detach, stdin: !self.no_stdin, ..Submission::default() }
+        let mut submission = Submission::default();
+        (submission.foreground, submission.stdin) = (!self.detach, !self.no_stdin);
+        submission
     }
 
     /// Calls `start`, and then follows the run or detaches from it. `filter` picks the output that is new.

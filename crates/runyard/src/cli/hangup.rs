@@ -6,9 +6,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use runyard_agent::processes::is_ignored;
-use runyard_backends::Stdin;
-use runyard_core::record::StdinRelay;
+use runyard_backend::Stdin;
+use runyard_host::processes::is_ignored;
+use runyard_record::StdinRelay;
 use signal_hook::consts::{SIGHUP, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::raise;

@@ -4,6 +4,7 @@ mod commands;
 mod console;
 mod foreground;
 mod hangup;
+mod internal;
 mod lines;
 mod links;
 mod outlet;
@@ -26,9 +27,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 use runyard_core::runtime;
 
 use self::commands::{
-    agent, backends, cancel, completions, cp, doctor, list, logs, pace, resume, rm, run, schema, shepherd,
-    site, stacks, status, sweep, wait, why,
+    backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, site, stacks, status,
+    sweep, wait, why,
 };
+use self::internal::{agent, pace, shepherd};
 use self::reporter::Terminal;
 use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
 
@@ -70,17 +72,17 @@ enum Command {
     #[command(hide = true)]
     Agent(Box<agent::Args>),
     #[command(hide = true, subcommand)]
-    Meet(commands::meet::Part),
+    Meet(internal::meet::Part),
     #[command(hide = true, subcommand)]
-    Files(commands::files::Part),
+    Files(internal::files::Part),
     #[command(hide = true)]
     Pace(pace::Args),
     #[command(hide = true)]
-    Runner(commands::runner::Args),
+    Runner(internal::runner::Args),
     #[command(hide = true)]
-    Executor(Box<commands::executor::Args>),
+    Executor(Box<internal::executor::Args>),
     #[command(hide = true)]
-    Relay(commands::relay::Args),
+    Relay(internal::relay::Args),
     #[command(hide = true)]
     Shepherd(shepherd::Args),
 }
@@ -129,7 +131,7 @@ impl Context {
     fn client_with(&self, site: LoadedSite) -> Result<Client> {
         let client = Client::at_site(site, self.registry.clone())?.with_runtimes(self.runtimes.clone());
         self.used.get_or_init(|| client.clone());
-        Ok(client.with_binary(runyard_agent::node::binary::path()?).with_reporter(self.terminal.clone()))
+        Ok(client.with_binary(runyard_host::binary::path()?).with_reporter(self.terminal.clone()))
     }
 }
 
@@ -147,9 +149,9 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
     let status = match parse(&links::arguments(Cli::command)) {
         Command::Run(args) => run::run(&args, &context),
         Command::Map(args) => commands::map::run(&args, &context),
-        Command::Runner(_) => commands::runner::run(),
+        Command::Runner(_) => internal::runner::run(),
         Command::Sweep(args) => sweep::run(&args, &context),
-        Command::Files(part) => commands::files::run(&part),
+        Command::Files(part) => internal::files::run(&part),
         Command::Pace(args) => pace::run(&args, &context),
         Command::List(args) => list::run(&args, &context),
         Command::Status(args) => status::run(&args, &context),
@@ -159,8 +161,8 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Stacks(args) => stacks::run(&args, &context),
         Command::Top(args) => commands::top::run(&args, &context),
         Command::Report(args) => commands::report::run(&args, &context),
-        Command::Executor(args) => commands::executor::run(&args, &context),
-        Command::Relay(args) => commands::relay::run(&args),
+        Command::Executor(args) => internal::executor::run(&args, &context),
+        Command::Relay(args) => internal::relay::run(&args),
         Command::Shepherd(args) => shepherd::run(args),
         Command::Cancel(args) => cancel::run(&args, &context),
         Command::Resume(args) => resume::run(&args, &context),
@@ -180,7 +182,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         // SAFETY: the same.
         Command::Torchrun(args) => unsafe { commands::torchrun::run(&args, &context) },
         // SAFETY: the same.
-        Command::Meet(part) => Ok(unsafe { commands::meet::run(part) }),
+        Command::Meet(part) => Ok(unsafe { internal::meet::run(part) }),
     };
     let status = match status {
         Ok(status) => status,

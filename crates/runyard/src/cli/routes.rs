@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use runyard_core::event::{Event, EventKind};
-use runyard_core::record::about;
 use runyard_core::streams::{Origin, Stream, Streams};
+use runyard_record::about;
 
 use super::console::Console;
 use super::lines::Splitter;

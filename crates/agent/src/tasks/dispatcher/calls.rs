@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use runyard_core::state::Outcome;
 use runyard_core::tally::{Counts, StageTally, Tally};
+use runyard_gang::News;
 use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
 use runyard_tasks::journal::{Entry, Mark};
 use runyard_tasks::protocol::Ended;
 use runyard_tasks::{Capacity, End, NodeId, Notice, Scheduler, StageId, TaskId};
 use runyard_wire::Link;
+use runyard_wire::batches::frames;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -17,8 +19,6 @@ use tokio::time::Instant;
 use super::failures::Failures;
 use super::links::Links;
 use super::{Caller, Lead, Mailbox, Message};
-use crate::gang::News;
-use crate::tasks::frames;
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
 const PATIENCE: Duration = Duration::from_secs(90);

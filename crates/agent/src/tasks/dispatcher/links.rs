@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use runyard_tasks::NodeId;
 use runyard_tasks::protocol::Order;
+use runyard_wire::batches::frames;
 use runyard_wire::{Keys, Purpose};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::{Mailbox, Message};
-use crate::tasks::{Hello, frames};
+use crate::tasks::Hello;
 
 /// How long a runner that is known to be gone may take to be read to its end.
 const LAST_REPORTS: Duration = Duration::from_millis(500);

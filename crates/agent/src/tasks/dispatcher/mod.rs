@@ -15,6 +15,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
+use runyard_gang::{Duty, Input, News};
 use runyard_tasks::calls::Request;
 use runyard_tasks::protocol::{Ended, Order, Report};
 use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId};
@@ -29,7 +30,6 @@ use self::source::Source;
 use self::stages::Stages;
 use super::{Alarm, Hello};
 use crate::driver::Inbox;
-use crate::gang::{Duty, Input, News};
 
 /// Messages that are taken in before the next dispatch.
 const ROUND: usize = 1_024;

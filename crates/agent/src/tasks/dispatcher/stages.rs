@@ -1,19 +1,19 @@
 //! A job's stages as the source of tasks: their lists of items, their journal and their tally.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::job::Resources;
 use runyard_core::plan::{ItemSource, StagePlan};
-use runyard_core::record::{KeptList, about};
 use runyard_core::state::Outcome;
 use runyard_core::tally::{Counts, FailureGroup, StageTally, Tally};
 use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
+use runyard_gang::News;
+use runyard_record::{KeptList, about};
 use runyard_tasks::flow::{Flow, Outline, Source};
 use runyard_tasks::items::{Items, List};
 use runyard_tasks::journal::{self, Entry, History, Mark, Writer};
@@ -23,7 +23,6 @@ use runyard_tasks::{Capacity, Notice, Scheduler, Spec, StageId, StageSpec, WHOLE
 use super::failures::Failures;
 use super::links::Links;
 use super::{Lead, Mailbox, Message};
-use crate::gang::News;
 use crate::tasks::{Trouble, need_of};
 
 /// What the scheduler does not count.

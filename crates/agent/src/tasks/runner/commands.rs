@@ -13,9 +13,12 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use runyard_core::cause::CauseKind;
 use runyard_core::units::{Memory, Span};
+use runyard_gang::timing::SIGNAL_RACE;
+use runyard_host::gpus::Gpus;
+use runyard_host::processes;
+use runyard_proto::control::Briefing;
 use runyard_tasks::protocol::{Assignment, Ended, Verdict};
 use runyard_tasks::{Grant, StageId, TaskId, items};
-use runyard_wire::control::Briefing;
 use tokio::time::Instant;
 
 use super::exec::Exec;
@@ -23,12 +26,10 @@ use super::memory::{self, Holder};
 use super::output::Output;
 use super::pythons::Pythons;
 use super::recipe::{Recipe, Task};
-use crate::gang::timing::SIGNAL_RACE;
-use crate::leftovers::Leftovers;
-use crate::node::gpus::Gpus;
-use crate::postmortem::{self, Death};
 use crate::tasks::Trouble;
-use crate::{node, processes, spawn};
+use crate::worker::leftovers::Leftovers;
+use crate::worker::postmortem::{self, Death};
+use crate::worker::spawn;
 
 /// How often time-outs and memory are looked at, unless looking takes more than a fiftieth of that.
 const WATCH: Duration = Duration::from_millis(100);
@@ -75,7 +76,7 @@ pub(super) struct Commands {
 impl Commands {
     pub fn new(briefing: Briefing, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
         let (recipes, processes, ended, next_watch, stop) = Default::default();
-        let (output, exec, oom_kills) = (Output::new()?, Exec::new(), node::memory::oom_kills());
+        let (output, exec, oom_kills) = (Output::new()?, Exec::new(), runyard_host::memory::oom_kills());
         Ok(Self {
             output,
             briefing,
@@ -303,7 +304,7 @@ impl Commands {
     }
 
     fn has_oom_kill(&mut self) -> bool {
-        let has_one = node::memory::oom_kills() > self.oom_kills;
+        let has_one = runyard_host::memory::oom_kills() > self.oom_kills;
         self.oom_kills = self.oom_kills.map(|kills| kills + u64::from(has_one));
         has_one
     }

@@ -3,8 +3,7 @@
 use std::cell::OnceCell;
 
 use procfs::process::Stat;
-
-use crate::processes;
+use runyard_host::processes;
 
 /// Tasks that asked for no memory are held to their share once all together use this much of the node's, in percent.
 const PRESSURE: u64 = 90;

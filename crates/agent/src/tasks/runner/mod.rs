@@ -24,9 +24,13 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use runyard_core::cause::exit;
 use runyard_core::job::Procs;
 use runyard_core::secret::Secret;
+use runyard_host::gpus::Gpus;
+use runyard_host::processes;
+use runyard_host::program::Program;
+use runyard_proto::control::Briefing;
 use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
-use runyard_wire::control::Briefing;
+use runyard_wire::batches::frames;
 use runyard_wire::{HANDSHAKE_TIME, Purpose};
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
@@ -39,11 +43,9 @@ use tokio::time::Instant;
 use self::commands::Commands;
 use self::probation::Probation;
 use self::pythons::{Pythons, Shelf};
-use super::{Alarm, Hello, frames, values};
-use crate::node::gpus::Gpus;
-use crate::node::program::Program;
-use crate::spawn::Spawner;
-use crate::{node, processes};
+use super::{Alarm, Hello};
+use crate::objects;
+use crate::worker::spawn::Spawner;
 
 /// How long a report may wait for others, while the queue has enough to go on with.
 const GATHER: Duration = Duration::from_millis(10);
@@ -56,7 +58,7 @@ const STOPS: [Signal; 5] =
 
 /// The agent's own binary, whatever other runyard is on PATH.
 pub(crate) fn program() -> io::Result<Program> {
-    let arguments: Vec<_> = node::binary::command()?.into_iter().chain(["runner".into()]).collect();
+    let arguments: Vec<_> = runyard_host::binary::command()?.into_iter().chain(["runner".into()]).collect();
     Ok(Program { path: arguments[0].clone().into(), arguments })
 }
 
@@ -79,7 +81,7 @@ pub(crate) fn stdin(briefing: &Briefing, agent: &Spawner) -> io::Result<OwnedFd>
     file.write_all(&serde_json::to_vec(&Handover {
         briefing: briefing.clone(),
         secret: agent.secret.expose().to_owned(),
-        values_dir: values::folder(agent.scratch.as_deref()),
+        values_dir: objects::folder(agent.scratch.as_deref()),
         port: agent.port,
         are_signalled: agent.are_signalled,
     })?)?;
@@ -111,7 +113,7 @@ async fn serve(
     signals: SignalFd,
 ) -> io::Result<u8> {
     let secret = &Secret::new(&secret)?;
-    let gpus = Gpus::discover(|name| node::variable(&[], name));
+    let gpus = Gpus::discover(|name| runyard_host::variable(&[], name));
     let capacity = capacity(&briefing, &gpus);
     let hello = Hello { node: briefing.node, attempt: briefing.attempt, capacity };
     let connecting = async {
@@ -193,7 +195,7 @@ async fn serve(
 
 /// What the job asked for is taken at its word. For the rest, the node has what this process may use.
 fn capacity(Briefing { resources, tasks, .. }: &Briefing, gpus: &Gpus) -> Capacity {
-    let cpus = resources.cpus.map_or(node::cpus() * WHOLE, |cpus| cpus.thousandths());
+    let cpus = resources.cpus.map_or(runyard_host::cpus() * WHOLE, |cpus| cpus.thousandths());
     let gpus = (gpus.devices.len() as u32).min(resources.gpus.map_or(u32::MAX, |gpus| gpus.rounded_up()));
     let slots = tasks.slots.map(|slots| match slots {
         Procs::Count(count) => count,
@@ -203,7 +205,7 @@ fn capacity(Briefing { resources, tasks, .. }: &Briefing, gpus: &Gpus) -> Capaci
     Capacity {
         cpus,
         gpus,
-        memory: resources.memory.map_or_else(node::memory::limit, |memory| memory.0),
+        memory: resources.memory.map_or_else(runyard_host::memory::limit, |memory| memory.0),
         slots: slots.unwrap_or(runyard_core::limits::WORKERS_PER_NODE).min(room_for_files(tasks.takes_calls)),
         // As many tasks as were asked for run at once, unless they ask for CPUs themselves.
         usual_cpus: (cpus / slots.unwrap_or(1)).min(WHOLE),

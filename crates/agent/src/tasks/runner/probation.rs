@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use runyard_gang::timing::SIGNAL_RACE;
 use runyard_tasks::protocol::Ended;
 use tokio::time::Instant;
-
-use crate::gang::timing::SIGNAL_RACE;
 
 /// An end waits for at most a tenth of its task's time, so that short tasks stay quick.
 const SHARE: u32 = 10;

@@ -10,11 +10,10 @@ use std::sync::{Arc, Weak};
 use runyard_core::secret::Secret;
 use runyard_tasks::calls::{Bytes, Ending, Failure, FileName, Input, Value, Work};
 use runyard_tasks::{Grant, TaskId, WHOLE};
+use runyard_wire::objects::{Miss, Porter};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, mpsc};
-
-use crate::tasks::values::{Miss, Porter};
 
 /// The kinds of a Python's answer, beside that of an exception.
 const SMALL: u8 = 0;
@@ -71,7 +70,7 @@ pub(super) struct Pythons {
 
 impl Pythons {
     pub fn new(shelf: Shelf, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
-        crate::scratch::link_to_tmpdir(&shelf.folder);
+        runyard_host::scratch::link_to_tmpdir(&shelf.folder);
         Self { shelf: Arc::new(shelf), answers, all: HashMap::new(), idle: Vec::new(), most_idle, started: 0 }
     }
 

@@ -6,10 +6,9 @@ use std::os::unix::ffi::OsStringExt;
 use runyard_core::job::Command;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::template::{Filled, ITEM_VARIABLE, ItemCommand, Template};
+use runyard_host::gpus::Gpus;
+use runyard_host::program;
 use runyard_tasks::{Grant, WHOLE};
-
-use crate::node::gpus::Gpus;
-use crate::node::{self, program};
 
 /// Each is set to the task's CPUs, unless the job sets it.
 const THREAD_VARIABLES: [&str; 7] = [
@@ -72,7 +71,7 @@ fn is_ours(name: &str, gpus: &Gpus) -> bool {
 impl Recipe {
     /// `job_variables` are the names that the job declares.
     pub fn new(stage: &StagePlan, job_variables: &[String], gpus: &Gpus) -> Result<Self, String> {
-        let search_path = node::variable(&[&stage.env], "PATH");
+        let search_path = runyard_host::variable(&[&stage.env], "PATH");
         let (path, words) = match &stage.command {
             Command::Words(words)
                 if stage.items != ItemSource::None && Template::of_item(&words[0]).has_holes() =>

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{Buf, BufMut, Bytes};
-use runyard_wire::directory::{Directory, Door, RoleEntry, Standing};
+use runyard_proto::directory::{Directory, Door, RoleEntry, Standing};
 
 use crate::MemberId;
 use crate::frames::{Decoder, Frame};

@@ -1,5 +1,6 @@
-use runyard_backends::options::OptionSpec;
-use runyard_backends::{Description, Entry, Origin};
+use runyard_backend::Description;
+use runyard_backend::options::OptionSpec;
+use runyard_backends::{Entry, Origin};
 use serde::Serialize;
 
 use crate::Result;

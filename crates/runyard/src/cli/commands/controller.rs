@@ -43,9 +43,9 @@ pub fn run(args: Args, _: &Context) -> Result<u8> {
     (defaults.restarts, defaults.hang_timeout) =
         (args.restarts, args.hang_timeout.filter(|time| !time.0.is_zero()));
     defaults.options.insert("kubernetes".to_owned(), super::options(&args.options));
-    let own_name = || format!("{}-{}", runyard_agent::node::host_name(), std::process::id());
+    let own_name = || format!("{}-{}", runyard_host::host_name(), std::process::id());
     runyard_controller::run(Settings {
-        binary: runyard_agent::node::binary::path()?,
+        binary: runyard_host::binary::path()?,
         namespace: args.namespace,
         listen: args.listen,
         identity: args.identity.unwrap_or_else(own_name),

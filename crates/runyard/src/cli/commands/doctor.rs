@@ -1,4 +1,5 @@
-use runyard_backends::{Entry, Health};
+use runyard_backend::Health;
+use runyard_backends::Entry;
 use runyard_core::Job;
 use runyard_core::job::Options;
 use serde::Serialize;
@@ -59,7 +60,8 @@ fn probe(client: &Client, entry: &Entry, given: &Options) -> Result<Finding> {
     let backend = entry.build();
     let health = match client.describe(backend.as_ref()) {
         Ok(description) => {
-            let submission = Submission { options: given.clone(), ..Submission::default() };
+            let mut submission = Submission::default();
+            submission.options = given.clone();
             backend.probe(&client.options(&Job::default(), &submission, entry, &description.options)?)
         }
         Err(error) => Health::unusable(error.to_string(), "mend it, or take it off PATH"),

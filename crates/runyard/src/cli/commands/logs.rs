@@ -1,7 +1,7 @@
-use runyard_core::record::Filter;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
 use runyard_core::{Invalid, Plan};
+use runyard_record::Filter;
 
 use super::Subject;
 use crate::cli::Context;

@@ -1,6 +1,5 @@
 //! One file for each command.
 
-pub(super) mod agent;
 pub(super) mod backends;
 pub(super) mod cancel;
 pub(super) mod completions;
@@ -8,22 +7,15 @@ pub(super) mod controller;
 pub(super) mod cp;
 pub(super) mod ditask;
 pub(super) mod doctor;
-pub(super) mod executor;
-pub(super) mod files;
 pub(super) mod list;
 pub(super) mod logs;
 pub(super) mod map;
-pub(super) mod meet;
-pub(super) mod pace;
-pub(super) mod relay;
 pub(super) mod report;
 pub(super) mod resume;
 pub(super) mod rm;
 pub(super) mod run;
-pub(super) mod runner;
 pub(super) mod runtimes;
 pub(super) mod schema;
-pub(super) mod shepherd;
 pub(super) mod site;
 pub(super) mod stacks;
 pub(super) mod status;
@@ -61,7 +53,7 @@ impl Subject {
     }
 }
 
-fn key_value(text: &str) -> std::result::Result<(String, String), String> {
+pub(super) fn key_value(text: &str) -> std::result::Result<(String, String), String> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
         _ => Err("write it as KEY=VALUE".to_owned()),

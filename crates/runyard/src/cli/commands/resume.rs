@@ -1,5 +1,5 @@
-use runyard_core::record::Filter;
 use runyard_core::state::Store;
+use runyard_record::Filter;
 
 use crate::Result;
 use crate::cli::foreground::Attendance;

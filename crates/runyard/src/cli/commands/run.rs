@@ -3,13 +3,13 @@ mod kubeflow;
 
 use std::path::PathBuf;
 
-use runyard_backends::Images;
+use runyard_backend::Images;
 use runyard_compat::kubeflow::Manifests;
 use runyard_core::job::{Command, Mount, NumaBinding, OutputDir, Resources, Restarts, Shape};
-use runyard_core::record::Filter;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
+use runyard_record::Filter;
 
 use super::key_value;
 use crate::cli::foreground::Attendance;

@@ -77,7 +77,8 @@ fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let (client, submission) = args.run.destination(context)?;
     let flags = [(args.keep_code, Code::Keep), (args.new_code, Code::New), (args.rerun, Code::Rerun)];
     let code = flags.into_iter().find(|(is_given, _)| *is_given).map(|(_, code)| code).unwrap_or_default();
-    let options = SweepOptions { max_parallel: args.max_parallel, code };
+    let mut options = SweepOptions::default();
+    (options.max_parallel, options.code) = (args.max_parallel, code);
     let attendance = &args.run.attendance;
     if !args.run.dry_run {
         return points::attend(attendance, args.best.as_ref(), context, || {

@@ -2,11 +2,12 @@ use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use runyard_client::rendezvous::{Guest, Host, Seat};
 use runyard_compat::torchrun::{self, Arguments, Launch, Logs, Starter};
-use runyard_core::record::Filter;
 use runyard_core::secret::Secret;
 use runyard_core::streams::Origin;
 use runyard_core::{Invalid, Job, Plan};
+use runyard_record::Filter;
 use signal_hook::iterator::Signals;
 
 use super::run::beside::{Beside, Help};
@@ -15,7 +16,6 @@ use crate::cli::foreground::stop_signals;
 use crate::cli::outlet::Outlet;
 use crate::cli::routes::{Place, Route, Router, Test};
 use crate::cli::{Context, print, summary};
-use crate::client::rendezvous::{Guest, Host, Seat};
 use crate::{Client, Reporter, Result, Submission};
 
 const HELP: Help = Help {
@@ -130,7 +130,7 @@ impl Command<'_> {
         let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
         let stops = stop_signals();
         let on_start = |agent| pass_on(stops.chain(checkpoint_signals(plan)), agent);
-        let ending = guest.work(&runyard_agent::node::binary::path()?, plan, on_start, &mut router)?;
+        let ending = guest.work(&runyard_host::binary::path()?, plan, on_start, &mut router)?;
         router.finish()?;
         print::note(&ending.report);
         Ok(ending.code)

@@ -1,8 +1,8 @@
 //! The cells of `top`'s tables, live or in a snapshot.
 
 use runyard_core::plan::DEFAULT_ROLE;
-use runyard_core::record::Line;
 use runyard_core::usage::{Machine, Total, Usage, Worker};
+use runyard_record::Line;
 
 use crate::cli::print::{self, mebibytes};
 use crate::{Activity, NodeActivity, Status};

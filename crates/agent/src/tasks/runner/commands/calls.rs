@@ -7,12 +7,12 @@ use std::os::unix::net::UnixStream;
 use nix::sys::signal::Signal;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::runtime::HEARTBEAT_VARIABLE;
+use runyard_host::processes;
 use runyard_tasks::calls::{Ending, Failure, TOO_MUCH_WORK, Work};
 use runyard_tasks::protocol::{Assignment, Ended, Verdict};
 use runyard_tasks::{Grant, StageId, TaskId};
 
 use super::Commands;
-use crate::processes;
 use crate::tasks::runner::pythons::{Answer, Order, Pythons};
 use crate::tasks::runner::recipe::Task;
 

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use runyard_core::units::Span;
+use runyard_host::processes::{self, Table};
 
 use super::Commands;
-use crate::leftovers::Verdict;
-use crate::processes::{self, Table};
+use crate::worker::leftovers::Verdict;
 
 impl Commands {
     fn lingering(&self) -> Vec<i32> {

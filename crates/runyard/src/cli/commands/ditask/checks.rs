@@ -6,11 +6,11 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::process::{self, Stdio};
 
-use runyard_agent::node::{self, program};
 use runyard_compat::ditask::Layout;
 use runyard_core::cause::exit;
 use runyard_core::job::Command;
 use runyard_core::{Invalid, Job};
+use runyard_host::program;
 
 const ENTRY_CHECK: &str =
     include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/runyard/_ditask_entry.py"));
@@ -18,7 +18,7 @@ const ENTRY_CHECK: &str =
 /// Unless workers have the `same_python` and files as this process, they may find a module that is not here.
 pub(super) fn entry_points(layout: &Layout, job: &Job, same_python: bool) -> Result<(), Invalid> {
     let module = Command::Words(vec!["-m".to_owned()]);
-    let python = program::resolve(&module, Path::new("."), node::variable(&[&job.env], "PATH"));
+    let python = program::resolve(&module, Path::new("."), runyard_host::variable(&[&job.env], "PATH"));
     for (package, module, function) in
         BTreeSet::from_iter(layout.nodes.iter().map(|node| (&node.package, &node.module, &node.function)))
     {

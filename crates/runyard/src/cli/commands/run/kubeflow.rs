@@ -1,6 +1,6 @@
 //! Kubeflow's manifests as the job for the backend in use.
 
-use runyard_backends::Images;
+use runyard_backend::Images;
 use runyard_compat::kubeflow::{Manifest, Manifests, Target, translate};
 use runyard_core::Job;
 use runyard_core::yaml::Source;
@@ -36,7 +36,7 @@ pub fn job(
             let namespace = train_job.namespace().map(|name| ("namespace".to_owned(), name.into()));
             place.options.insert(entry.name.clone(), namespace.into_iter().collect());
             let options = client.options(&place, submission, &entry, &description.options)?;
-            let found = runyard_backends::fetch_object(&options, |namespace| wanted.api_path(namespace));
+            let found = runyard_kubernetes::fetch_object(&options, |namespace| wanted.api_path(namespace));
             match (found, manifests.stock_runtime(&wanted)) {
                 (Ok(Some(object)), _) => Manifest::new(object),
                 (Ok(None), stock) => stock?,

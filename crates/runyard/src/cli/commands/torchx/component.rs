@@ -5,7 +5,7 @@ use std::process::Command;
 
 use runyard_compat::torchx::{App, BUILT_INS, Config, Evaluated};
 use runyard_core::Invalid;
-use runyard_core::record::read_json;
+use runyard_record::read_json;
 
 use crate::Result;
 use crate::cli::print;

@@ -2,8 +2,8 @@
 
 use fancy_regex::Regex;
 use runyard_compat::torchx::Handle;
-use runyard_core::record::Filter;
 use runyard_core::streams::Stream;
+use runyard_record::Filter;
 
 use super::replicas;
 use crate::Result;

@@ -1,6 +1,6 @@
 //! The commands that only print.
 
-use runyard_backends::options::{Kind, OptionSpec};
+use runyard_backend::options::{Kind, OptionSpec};
 use runyard_compat::torchx::{self, BUILT_INS, SCHEDULERS, Scheduler};
 use runyard_core::Invalid;
 use runyard_core::job::Command;

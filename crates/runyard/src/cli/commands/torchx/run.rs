@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use runyard_compat::torchx::{self, App, Scheduler, Surroundings, Translation};
 use runyard_core::job::Env;
-use runyard_core::record::{Filter, about};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
+use runyard_record::{Filter, about};
 use serde::Deserialize;
 
 use super::super::run::beside::{Beside, Help};

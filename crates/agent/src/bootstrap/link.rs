@@ -1,0 +1,134 @@
+//! A meeting's connections, and what is said on them.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use runyard_core::job::Env;
+use runyard_core::secret::Secret;
+use runyard_wire::{HANDSHAKE_TIME, Purpose};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::Context;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// The first message to the hub.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Hello {
+    /// Answered with a [`Verdict`].
+    Worker(Worker),
+    /// Is sent a [`Launch`] for each daemon, and answers with its exit status.
+    Deputy(Machine),
+    /// What mpirun has started in a worker's place.
+    Rank { rank: u32, env: Env },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Worker {
+    pub rank: u32,
+    pub machine: Machine,
+    /// One that it holds for its program.
+    pub port: Option<u16>,
+    pub procs: u32,
+}
+
+/// Nodes that have the same are one host to Open MPI, as on the local backend.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Machine {
+    /// Its end of the connection to the hub.
+    pub address: IpAddr,
+    identity: String,
+}
+
+/// A worker's variables, or why it cannot start.
+pub(super) type Verdict = Result<Env, String>;
+
+/// What mpirun would have asked of ssh.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Launch {
+    pub host: String,
+    pub line: String,
+}
+
+pub(super) struct Link(runyard_wire::Link);
+
+impl Link {
+    pub async fn accept(
+        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        secret: &Secret,
+    ) -> Option<Self> {
+        let (reader, writer) = tokio::io::split(&mut stream);
+        match timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, secret)).await {
+            Ok(Ok((Purpose::Meeting, keys))) => Some(Self(runyard_wire::Link::vetted(stream, keys))),
+            _ => None,
+        }
+    }
+
+    pub async fn connect(
+        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        secret: &Secret,
+    ) -> io::Result<Self> {
+        runyard_wire::Link::connect(stream, secret, Purpose::Meeting)
+            .await
+            .map(Self)
+            .map_err(io::Error::other)
+    }
+
+    /// Tries until the hub listens. Its node may still be in its setup lines, and if it fails the agents say so.
+    pub async fn to_hub(context: &Context, outlasts_exec: bool) -> (Self, Machine) {
+        let once = async || {
+            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.invitation.hub)).await??;
+            stream.set_nodelay(true)?;
+            if outlasts_exec {
+                fcntl(stream.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;
+            }
+            let machine = Machine::at(stream.local_addr()?.ip());
+            io::Result::Ok((Self::connect(stream, &context.secret).await?, machine))
+        };
+        let mut pause = FIRST_PAUSE;
+        loop {
+            match once().await {
+                Ok(connected) => return connected,
+                Err(_) => sleep(pause).await,
+            }
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.0.sender.send(message).await.map_err(lost)
+    }
+
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        self.0.receiver.receive().await.map_err(lost)
+    }
+
+    /// For a link on which nothing more is said.
+    pub async fn closed(&mut self) {
+        let _ = self.receive::<()>().await;
+    }
+}
+
+impl Machine {
+    fn at(address: IpAddr) -> Self {
+        // Containers on the host's network share its name and address, but not their files.
+        let mounts = std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default();
+        Self {
+            address: address.to_canonical(),
+            identity: format!("{} {}", runyard_host::host_name(), mounts.display()),
+        }
+    }
+}
+
+/// In words that make the agent blame the peer.
+fn lost(error: runyard_wire::Error) -> io::Error {
+    io::Error::other(format!("the connection on which the workers meet was closed by peer ({error})"))
+}

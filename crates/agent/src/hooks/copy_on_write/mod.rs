@@ -1,0 +1,166 @@
+//! Keeps workers' writes from following a snapshot's [links](runyard_core::links) into the project.
+//!
+//! The kernel holds each call that would change a file until the agent has looked at its path. A link on that path
+//! is first replaced by the run's own file or folder, and the call then goes on unchanged. Programs that
+//! walk a tree pass over links to folders, so such a link also becomes a folder of links when one comes near. A link
+//! to a file is shown as the file itself.
+
+mod as_files;
+mod browse;
+mod calls;
+mod detach;
+mod launchers;
+mod seccomp;
+
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{Pid, getpgid, getpgrp};
+use runyard_core::links::{self, Links};
+
+use self::calls::{Held, Intent};
+use self::detach::Detacher;
+
+/// Tells a worker's Python that its snapshot has links.
+pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
+
+struct Server {
+    listener: OwnedFd,
+    detacher: Detacher,
+    idle_threads: AtomicUsize,
+}
+
+/// Covers the calling thread, and every thread and process that it starts from now on.
+pub(crate) fn start(links: &Links) -> io::Result<()> {
+    // Made before the filter, this thread and those that it starts are free of it.
+    let (hand_over, handed) = mpsc::channel();
+    let detacher = Detacher::new(links);
+    std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
+        let _ = SigSet::all().thread_block();
+        if let Ok(listener) = handed.recv() {
+            serve(&Arc::new(Server { listener, detacher, idle_threads: AtomicUsize::new(1) }));
+        }
+    })?;
+    match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, links.are_unreadable)) {
+        Ok(listener) => hand_over.send(listener).map_err(io::Error::other),
+        // A process can have one listener. In a run that a worker has started, that worker's agent serves both.
+        Err(_) if is_served() => Ok(()),
+        Err(error) => {
+            runyard_host::complain(&format!(
+                "this node cannot keep writes out of the project ({error}), so its large ignored files cannot be read"
+            ));
+            break_links(&links.snapshot)
+        }
+    }
+}
+
+fn serve(server: &Arc<Server>) {
+    while let Ok(call) = seccomp::receive(&server.listener) {
+        // A copy may take minutes, which other calls must not wait for.
+        if server.idle_threads.fetch_sub(1, Ordering::SeqCst) == 1 {
+            let another = server.clone();
+            server.idle_threads.fetch_add(1, Ordering::SeqCst);
+            if std::thread::Builder::new().spawn(move || serve(&another)).is_err() {
+                server.idle_threads.fetch_sub(1, Ordering::SeqCst);
+            }
+        }
+        let result =
+            Held::open(&server.listener, &call).map_or(Ok(false), |held| handle(&server.detacher, &held));
+        server.idle_threads.fetch_add(1, Ordering::SeqCst);
+        if !matches!(result, Ok(true)) {
+            seccomp::release(&server.listener, &call, result.map(drop));
+        }
+    }
+}
+
+/// Returns whether it has answered in the kernel's place.
+fn handle(detacher: &Detacher, held: &Held<'_>) -> io::Result<bool> {
+    for (path, intent) in held.paths() {
+        let lacks_input =
+            || links::source_of(&path).is_some_and(|source| source == Path::new(links::UNREADABLE));
+        match intent {
+            Intent::Read | Intent::ReadNoLink | Intent::Update if lacks_input() => {
+                fail_for_lack_of(&path, held.pid());
+                return Err(io::Error::from_raw_os_error(libc::EACCES));
+            }
+            Intent::SetAttributes if lacks_input() => return held.finish(0).map(|()| true),
+            Intent::Read => {}
+            Intent::ReadNoLink => return as_files::open(&detacher.links, held, &path),
+            Intent::Inspect => {
+                detacher.open_up(&path)?;
+                return as_files::inspect(&detacher.links, held, &path);
+            }
+            Intent::List => detacher.open_up_entries(&path)?,
+            Intent::Enter => {
+                detacher.prepare(&path.join("any"), Intent::Entry)?;
+                if held.open_flags().is_some() {
+                    detacher.open_up_entries(&path)?;
+                }
+            }
+            Intent::ReadEntries if path.starts_with(&detacher.top) => {
+                return as_files::list(&detacher.links, held, &path);
+            }
+            Intent::ReadEntries => {}
+            Intent::Execute => detacher.before_start_of(&path, held)?,
+            Intent::Entry
+            | Intent::Move
+            | Intent::Overwrite
+            | Intent::Append
+            | Intent::Update
+            | Intent::SetAttributes => {
+                detacher.prepare(&path, intent)?;
+            }
+        }
+    }
+    Ok(false)
+}
+
+/// A script may catch the error and go on with a default, so the worker is ended.
+fn fail_for_lack_of(path: &Path, caller: u32) {
+    let Some(worker) = getpgid(Some(Pid::from_raw(caller as i32))).ok().filter(|group| *group != getpgrp())
+    else {
+        return;
+    };
+    let line = format!("runyard: cannot open {}: it is left out of the snapshot\n", path.display());
+    let stderr = std::fs::File::options().append(true).open(format!("/proc/{worker}/fd/2"));
+    let _ = stderr.and_then(|mut stderr| stderr.write_all(line.as_bytes()));
+    // Unlike SIGKILL, this is not taken for a lack of memory.
+    let _ = killpg(worker, Signal::SIGIO);
+}
+
+fn is_served() -> bool {
+    let probe = || {
+        let folder = tempfile::tempdir()?;
+        let link = folder.path().join("link");
+        links::make(Path::new(links::UNREADABLE), &link)?;
+        std::fs::File::create(&link)?;
+        io::Result::Ok(!link.is_symlink())
+    };
+    probe().unwrap_or(false)
+}
+
+/// Reading and writing then both fail.
+fn break_link(link: &Path) -> io::Result<()> {
+    let make = |draft: &Path| links::make(Path::new(links::UNREADABLE), draft);
+    Ok(tempfile::Builder::new()
+        .make_in(link.parent().unwrap_or(link), make)?
+        .into_temp_path()
+        .persist(link)?)
+}
+
+fn break_links(folder: &Path) -> io::Result<()> {
+    for entry in std::fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            break_links(&entry.path())?;
+        } else if links::source_of(&entry.path()).is_some_and(|source| source != Path::new(links::UNREADABLE))
+        {
+            break_link(&entry.path())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! Runs a node's health command.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use runyard_core::units::Span;
+use runyard_host::processes;
+use runyard_proto::control::Report;
+
+use crate::worker::postmortem::{self, Death};
+
+/// On a node with a broken GPU, `nvidia-smi` often never returns.
+const TIME_LIMIT: Duration = Duration::from_secs(300);
+const TAIL_BYTES: u64 = 16 << 10;
+
+pub(crate) struct Check {
+    ticket: u64,
+    /// Also its session and process group.
+    pub pid: i32,
+    output: File,
+    pub deadline: Instant,
+}
+
+impl Check {
+    pub fn start(ticket: u64, mut command: Command) -> io::Result<Self> {
+        let output = File::from(memfd_create("health", MFdFlags::MFD_CLOEXEC)?);
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+        Ok(Self { ticket, pid: command.spawn()?.id() as i32, output, deadline: Instant::now() + TIME_LIMIT })
+    }
+
+    /// Without a status, it has passed its deadline.
+    pub fn finish(self, status: Option<ExitStatus>) -> Report {
+        let complaint = match status {
+            Some(status) => {
+                let mut tail = vec![0; TAIL_BYTES as usize];
+                let length = self.output.metadata().map_or(0, |file| file.len());
+                let count = self.output.read_at(&mut tail, length.saturating_sub(TAIL_BYTES)).unwrap_or(0);
+                let death = Death { status, stderr: &tail[..count], out_of_memory: false, listened_on: None };
+                postmortem::examine(&death).map(|failure| failure.cause.message)
+            }
+            None => Some(format!("it did not finish within {}", Span(TIME_LIMIT))),
+        };
+        Report::Checked { ticket: self.ticket, complaint }
+    }
+}
+
+impl Drop for Check {
+    fn drop(&mut self) {
+        processes::signal(-self.pid, Signal::SIGKILL);
+    }
+}

@@ -1,0 +1,4 @@
+//! Carries workers' output to the record.
+
+pub(crate) mod pump;
+pub(crate) mod spill;

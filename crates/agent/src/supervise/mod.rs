@@ -1,0 +1,4 @@
+//! The processes above an agent, which clean up after it and start it again.
+
+pub(crate) mod guardian;
+pub(crate) mod steward;

@@ -1,0 +1,102 @@
+//! Asks nvidia-smi, on one more thread: it hangs when a GPU is in trouble, and nothing else may wait for it.
+
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
+use procfs::process::Stat;
+use runyard_host::processes;
+
+use super::cards::{Cards, GPUS, HOLDINGS, parse};
+
+/// How long a sample waits for an answer. A later one goes into the next sample.
+const BRIEF: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The tool runs for at most one part in this many of the time, and an answer stands until the next is due.
+const THRIFT: u32 = 100;
+const LONGEST_REST: Duration = Duration::from_secs(60);
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(300);
+const ANSWER_BYTES: usize = 1 << 20;
+
+/// The process group of the last nvidia-smi.
+static GROUP: AtomicI32 = AtomicI32::new(-1);
+
+/// Whether a child of the agent is the tool, for which no worker's end may wait.
+pub(crate) fn owns(child: &Stat) -> bool {
+    child.pgrp == GROUP.load(Ordering::Relaxed)
+}
+
+pub(super) struct Nvidia {
+    devices: Vec<String>,
+    /// There is never a second question while one is open.
+    question: Option<Receiver<(Option<Cards>, Duration)>>,
+    rest_until: Instant,
+    last: Cards,
+}
+
+impl Nvidia {
+    pub fn new(devices: Vec<String>) -> Self {
+        Self { devices, question: None, rest_until: Instant::now(), last: Cards::default() }
+    }
+
+    pub fn read(&mut self) -> Cards {
+        let is_new = self.question.is_none();
+        if is_new && !self.devices.is_empty() && Instant::now() >= self.rest_until {
+            let ((answers, question), devices) = (mpsc::channel(), self.devices.clone());
+            let asker =
+                std::thread::Builder::new().name("nvidia".into()).spawn(move || ask(&devices, &answers));
+            self.question = asker.ok().map(|_| question);
+        }
+        let wait = if is_new { BRIEF } else { Duration::ZERO };
+        match self.question.as_ref().map(|question| question.recv_timeout(wait)) {
+            Some(Ok((cards, took))) => {
+                let rest =
+                    if cards.is_some() { (took * THRIFT).min(LONGEST_REST) } else { REST_AFTER_FAILURE };
+                (self.question, self.rest_until) = (None, Instant::now() + rest);
+                self.last = cards.unwrap_or_default();
+            }
+            Some(Err(_)) if !is_new => self.last = Cards::default(),
+            _ => {}
+        }
+        self.last.clone()
+    }
+}
+
+fn ask(devices: &[String], answers: &Sender<(Option<Cards>, Duration)>) {
+    let began = Instant::now();
+    let cards = query(GPUS)
+        .filter(|gpus| !gpus.is_empty())
+        .map(|gpus| parse(devices, &gpus, &query(HOLDINGS).unwrap_or_default()));
+    let _ = answers.send((cards.filter(|cards| !cards.gpus.is_empty()), began.elapsed()));
+}
+
+/// Returns only once the tool has gone. The agent's main thread collects its status, as it does every child's.
+fn query(fields: &str) -> Option<String> {
+    let mut command = Command::new(which::which("nvidia-smi").ok()?);
+    command.args([fields, "--format=csv,noheader,nounits"]).process_group(0);
+    let tool = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let (group, mut pipe, deadline) = (tool.id() as i32, tool.stdout?, Instant::now() + PATIENCE);
+    GROUP.store(group, Ordering::Relaxed);
+    let (mut answer, mut block) = (Vec::new(), [0; 4096]);
+    while answer.len() < ANSWER_BYTES {
+        let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now())).ok()?;
+        match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left) {
+            Ok(0) => break,
+            Err(_) => continue,
+            Ok(_) => {}
+        }
+        match pipe.read(&mut block) {
+            Ok(count @ 1..) => answer.extend(&block[..count]),
+            _ => return Some(String::from_utf8_lossy(&answer).into_owned()),
+        }
+    }
+    processes::signal(-group, Signal::SIGKILL);
+    let _ = std::io::copy(&mut pipe, &mut std::io::sink());
+    None
+}

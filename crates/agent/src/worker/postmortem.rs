@@ -1,0 +1,247 @@
+//! Works out why a worker failed, from its status and the end of its stderr.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+
+use nix::sys::signal::Signal;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::job;
+use runyard_host::ports;
+use runyard_proto::control::{Blame, Failure};
+
+const LINES_KEPT: usize = 15;
+const LINE_BYTES: usize = 400;
+const ERROR_FILE_BYTES: u64 = 1 << 20;
+
+/// What gloo, NCCL, torch's store and plain sockets say when the other end has died, in lower case.
+const LOST_PEER: &[&str] = &[
+    "closed by peer",
+    "reset by peer",
+    "connectionreseterror",
+    "broken pipe",
+    "brokenpipeerror",
+    "remote process exited",
+    "ncclremoteerror",
+    "distnetworkerror",
+    "connection was likely closed",
+];
+
+pub(crate) struct Death<'a> {
+    pub status: ExitStatus,
+    pub stderr: &'a [u8],
+    /// The kernel killed something in this cgroup for memory while the worker ran.
+    pub out_of_memory: bool,
+    pub listened_on: Option<u16>,
+}
+
+pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
+    if death.status.success() {
+        return None;
+    }
+    let text = String::from_utf8_lossy(death.stderr);
+    // A terminal shows only the last redraw of a progress bar.
+    let lines: Vec<&str> = text
+        .lines()
+        .filter_map(|line| line.rsplit('\r').find(|shown| !shown.trim().is_empty()))
+        .map(str::trim_end)
+        .collect();
+    let last_line = lines.last().map(|line| without_prefix(line).trim_start());
+
+    let (mut cause, last_words) = match death.status.signal() {
+        Some(number) => {
+            // An uncaught C++ exception, as NCCL's watchdog throws, ends in abort.
+            let thrown = lines.iter().rev().find_map(|line| line.trim_start().strip_prefix("what():"));
+            let thrown = thrown.map(str::trim).filter(|_| number == libc::SIGABRT);
+            (killed(number, thrown, death.out_of_memory), thrown)
+        }
+        None => {
+            let code = death.status.code().unwrap_or(1) as u8;
+            // Python exits 1 on an uncaught exception. With another status, an earlier traceback was handled.
+            let exception =
+                python_exception(&lines).filter(|(exception, _)| code == 1 || Some(*exception) == last_line);
+            let cause = match (exception, last_line) {
+                // A shell reports a child's SIGKILL as 137.
+                _ if code == 137 && death.out_of_memory => killed(libc::SIGKILL, None, true),
+                (Some((exception, Some(next))), _) if exception.ends_with(':') => {
+                    Cause::new(CauseKind::Exit, clip(&format!("{exception} {next}")))
+                }
+                (Some((exception, _)), _) => Cause::new(CauseKind::Exit, clip(exception)),
+                (None, Some(line)) => {
+                    Cause::new(CauseKind::Exit, format!("exited with status {code}: {}", clip(line)))
+                }
+                (None, None) => Cause::new(CauseKind::Exit, format!("exited with status {code}")),
+            };
+            (cause.exit_code(code), exception.map(|(exception, _)| exception).or(last_line))
+        }
+    };
+    cause.stderr = lines[lines.len().saturating_sub(LINES_KEPT)..].iter().map(|line| clip(line)).collect();
+    let blame = blame(&last_words.unwrap_or_default().to_lowercase(), death);
+    Some(Failure { cause, blame })
+}
+
+/// What torch's `@record` has written to a worker's error file, which no later output can bury.
+pub(crate) fn recorded_traceback(file: &Path) -> Option<Vec<u8>> {
+    let error: serde_json::Value =
+        serde_json::from_reader(BufReader::new(File::open(file).ok()?.take(ERROR_FILE_BYTES))).ok()?;
+    let message = &error["message"];
+    let places = [&message["extraInfo"]["py_callstack"], &message["message"], message];
+    places.into_iter().find_map(|text| text.as_str()).map(Vec::from)
+}
+
+/// What to tell of a worker that was asked for a checkpoint, if it ended in a way that shows a fault.
+pub(crate) fn failed_checkpoint(
+    rank: u32,
+    signal: job::Signal,
+    status: ExitStatus,
+    stderr: &[u8],
+) -> Option<String> {
+    let Failure { cause, blame } =
+        examine(&Death { status, stderr, out_of_memory: false, listened_on: None })?;
+    // Many scripts have no handler, or leave theirs with a status or an exception that only means "stopped".
+    let is_usual = status.signal() == Some(signal.number())
+        || cause.message.starts_with("exited with status")
+        || ["KeyboardInterrupt", "SIGTERM", "SignalException"]
+            .iter()
+            .any(|word| cause.message.contains(word));
+    let advice = cause.advice().map(|advice| format!("; {advice}")).unwrap_or_default();
+    (!is_usual && blame == Blame::Itself).then(|| {
+        format!(
+            "rank {rank} failed after SIG{signal}, and may have written no checkpoint: {}{advice}",
+            cause.message
+        )
+    })
+}
+
+fn killed(number: i32, thrown: Option<&str>, out_of_memory: bool) -> Cause {
+    let name =
+        Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string());
+    let mut cause = match thrown {
+        _ if number == libc::SIGKILL && out_of_memory => {
+            Cause::new(CauseKind::Oom, "killed by SIGKILL: out of memory")
+        }
+        Some(thrown) => Cause::new(CauseKind::Signal, format!("killed by {name}: {}", clip(thrown))),
+        None => Cause::new(CauseKind::Signal, format!("killed by {name}")),
+    };
+    cause.signal = Some(name);
+    cause.exit_code(128 + number as u8)
+}
+
+fn blame(last_words: &str, death: &Death<'_>) -> Blame {
+    let could_not_bind = last_words.contains("address already in use") || last_words.contains("eaddrinuse");
+    let clashed =
+        |port: u16| could_not_bind && (last_words.contains(&port.to_string()) || ports::is_held(port));
+    if death.listened_on.is_some_and(clashed) {
+        Blame::PortClash
+    } else if death.status.signal() == Some(libc::SIGPIPE)
+        || LOST_PEER.iter().any(|words| last_words.contains(words))
+    {
+        Blame::Peer
+    } else {
+        Blame::Itself
+    }
+}
+
+/// The line that names the exception of the last traceback, and the line after it.
+fn python_exception<'a>(lines: &[&'a str]) -> Option<(&'a str, Option<&'a str>)> {
+    let (mut exception, mut in_traceback, mut ignored) = (None, false, false);
+    let mut lines = lines.iter().map(|line| without_prefix(line)).peekable();
+    while let Some(line) = lines.next() {
+        if line.starts_with("Exception ignored") {
+            // Raised while Python shuts down, after the one that matters.
+            ignored = true;
+        } else if line.starts_with("  File \"") {
+            in_traceback = true;
+        } else if in_traceback && !line.is_empty() && !line.starts_with(' ') {
+            exception = if ignored { exception } else { Some((line, lines.peek().map(|next| next.trim()))) };
+            (in_traceback, ignored) = (false, false);
+        }
+    }
+    exception
+}
+
+/// Drops the `[rank3]: ` that torch puts before a traceback's lines, and the margin of an exception group.
+fn without_prefix(line: &str) -> &str {
+    let ranked = line
+        .strip_prefix("[rank")
+        .and_then(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("]:"));
+    let line = ranked.map_or(line, |rest| rest.strip_prefix(' ').unwrap_or(rest));
+    line.trim_start().strip_prefix("| ").unwrap_or(line)
+}
+
+pub(crate) fn clip(line: &str) -> String {
+    if line.len() <= LINE_BYTES {
+        line.to_owned()
+    } else {
+        format!("{}...", &line[..line.floor_char_boundary(LINE_BYTES)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TRACEBACK: &str =
+        "Traceback (most recent call last):\n  File \"a.py\", line 1, in <module>\n    f()\n";
+
+    fn after(raw_status: i32, stderr: &str) -> (String, Blame) {
+        let status = ExitStatus::from_raw(raw_status);
+        let failure = examine(&Death {
+            status,
+            stderr: stderr.as_bytes(),
+            out_of_memory: false,
+            listened_on: Some(21_345),
+        })
+        .unwrap();
+        (failure.cause.message, failure.blame)
+    }
+
+    #[test]
+    fn the_exception_is_found_among_other_lines() {
+        let bad_batch = format!("{TRACEBACK}ValueError: bad batch\n");
+        for stderr in [
+            format!("10%\r20%\r{bad_batch}"),
+            format!(
+                "{bad_batch}[rank0]:[W1225 ProcessGroupNCCL.cpp:1] Warning: destroy_process_group() was not called\n"
+            ),
+            format!("{bad_batch}Exception ignored in: <function f>\n{TRACEBACK}TypeError: late\n"),
+            format!(
+                "{TRACEBACK}KeyError: 1\n\nDuring handling of the above exception, another exception occurred:\n\n{bad_batch}"
+            ),
+            bad_batch.lines().map(|line| format!("[rank12]: {line}\r\n")).collect(),
+            bad_batch.lines().map(|line| format!("    | {line}\n")).collect(),
+        ] {
+            assert_eq!(after(1 << 8, &stderr), ("ValueError: bad batch".into(), Blame::Itself), "{stderr}");
+        }
+    }
+
+    #[test]
+    fn a_message_that_starts_on_the_next_line_is_kept() {
+        let stderr = format!("{TRACEBACK}RuntimeError: Error(s) in loading state_dict:\n\tMissing key(s)\n");
+        assert_eq!(after(1 << 8, &stderr).0, "RuntimeError: Error(s) in loading state_dict: Missing key(s)");
+    }
+
+    #[test]
+    fn a_handled_exception_is_not_the_cause() {
+        let stderr = format!("{TRACEBACK}ConnectionResetError: retrying\nloss is nan\n");
+        assert_eq!(after(3 << 8, &stderr), ("exited with status 3: loss is nan".into(), Blame::Itself));
+        assert_eq!(after(libc::SIGSEGV, &stderr), ("killed by SIGSEGV".into(), Blame::Itself));
+    }
+
+    #[test]
+    fn lost_peers_and_taken_ports_are_not_the_workers_fault() {
+        let gloo =
+            format!("{TRACEBACK}RuntimeError: [pair.cc:544] Connection closed by peer [127.0.0.1]:4242\n");
+        assert_eq!(after(1 << 8, &gloo).1, Blame::Peer);
+        let nccl =
+            "terminate called after throwing\n  what():  NCCL error: remote process exited\nframe #0: ...\n";
+        assert_eq!(
+            after(libc::SIGABRT, nccl),
+            ("killed by SIGABRT: NCCL error: remote process exited".into(), Blame::Peer)
+        );
+        let store = format!("{TRACEBACK}torch.distributed.DistNetworkError: port: 21345, name: EADDRINUSE\n");
+        assert_eq!(after(1 << 8, &store).1, Blame::PortClash);
+    }
+}

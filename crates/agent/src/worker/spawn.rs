@@ -1,0 +1,271 @@
+//! Starts one worker's process.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, getppid, setsid};
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::job::Env;
+use runyard_core::secret::Secret;
+use runyard_core::site;
+use runyard_host::program::{self, Program};
+use runyard_proto::control::{Assignment, Briefing, Start};
+
+use crate::hooks::python;
+use crate::hooks::setup::Changes;
+use crate::tasks::runner;
+use crate::{bootstrap, network};
+
+/// What this node adds to the lead's orders.
+pub(crate) struct Spawner {
+    pub env: Env,
+    pub scratch: Option<PathBuf>,
+    pub stdin: Option<OwnedFd>,
+    pub withholds_stdin: bool,
+    pub secret: Secret,
+    /// Where this agent listens.
+    pub port: u16,
+    /// The backend's signal to stop may reach workers before it reaches this agent.
+    pub are_signalled: bool,
+}
+
+/// What the workers of one order have in common.
+pub(crate) struct Recipe {
+    program: Result<Program, Cause>,
+    work_dir: PathBuf,
+    changes: Changes,
+    env: Env,
+    scratch_files: Vec<String>,
+    alone: bool,
+    briefing: Option<Briefing>,
+    /// The CPUs of each rank that is bound to some.
+    pub cpus: HashMap<u32, CpuSet>,
+}
+
+/// A process that has started, with its stdout and stderr.
+pub(crate) struct Spawned {
+    pub pid: i32,
+    pub output: [Option<OwnedFd>; 2],
+}
+
+impl From<Child> for Spawned {
+    fn from(child: Child) -> Self {
+        Self {
+            pid: child.id() as i32,
+            output: [child.stdout.map(OwnedFd::from), child.stderr.map(OwnedFd::from)],
+        }
+    }
+}
+
+impl Recipe {
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
+    /// With the program's own name first. None if it cannot start.
+    pub fn arguments(&self) -> Option<&[OsString]> {
+        Some(&self.program.as_ref().ok()?.arguments)
+    }
+
+    pub fn search_path(&self) -> Option<String> {
+        runyard_host::variable(&[&self.env], "PATH")
+    }
+
+    /// For workers that cannot start.
+    pub fn failing(cause: Cause) -> Self {
+        let (work_dir, changes, env, scratch_files, cpus) = Default::default();
+        Self {
+            program: Err(cause),
+            work_dir,
+            changes,
+            env,
+            scratch_files,
+            alone: false,
+            briefing: None,
+            cpus,
+        }
+    }
+}
+
+impl Spawner {
+    /// `changes` are what the setup lines did to the variables.
+    pub fn prepare(&self, start: &Start, changes: &Changes) -> Recipe {
+        let variable = |name: &str| match changes.get(OsStr::new(name)) {
+            Some(changed) if !self.env.contains_key(name) => changed.clone()?.into_string().ok(),
+            _ => runyard_host::variable(&[&self.env, &start.env], name),
+        };
+        let mut env = start.defaults.clone();
+        if let Some(interface) = start.shared_address.and_then(network::interface_that_name_misses) {
+            // gloo listens where the host's name leads, and other nodes could not reach it there.
+            env.insert("GLOO_SOCKET_IFNAME".into(), interface);
+        }
+        env.retain(|name, _| variable(name).is_none());
+        let declared = start.env.iter().filter(|(name, _)| !changes.contains_key(OsStr::new(name)));
+        env.extend(declared.chain(&self.env).map(|(name, value)| (name.clone(), value.clone())));
+        if let Some(Ok(site)) = start.site.as_ref().map(serde_json::to_string) {
+            env.insert(site::VARIABLE.into(), site);
+        }
+        if let Some(binary) =
+            self.scratch.as_deref().and_then(|scratch| runyard_host::binary::offer(scratch).ok())
+        {
+            let path = variable("PATH").unwrap_or_else(|| program::DEFAULT_PATH.to_owned());
+            env.insert("PATH".into(), format!("{path}:{}", binary.display()));
+        }
+        // Tasks have no bus, and must not inherit that of a worker that submitted them.
+        let bus = self.scratch.as_deref().filter(|_| start.briefing.is_none()).map(runyard_bus::socket_in);
+        env.insert(runyard_bus::VARIABLE.into(), bus.unwrap_or_default().to_string_lossy().into_owned());
+        let carried = self.scratch.as_deref().and_then(|scratch| python::install(scratch).ok());
+        let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
+        let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
+        let startup = ours.iter().map(|folder| format!("{folder}/{}", python::STARTUP));
+        let paths: Vec<String> =
+            startup.chain(start.import_paths.iter().cloned()).chain(theirs).chain(ours.clone()).collect();
+        if !paths.is_empty() {
+            env.insert("PYTHONPATH".into(), paths.join(":"));
+        }
+        if start.work_dir != "." && std::env::current_dir().is_ok_and(|dir| dir != Path::new(&start.work_dir))
+        {
+            env.insert("PWD".into(), start.work_dir.clone());
+        }
+
+        let work_dir = PathBuf::from(&start.work_dir);
+        let search_path = env.get("PATH").cloned().or_else(|| variable("PATH"));
+        let program = if work_dir.is_dir() && start.briefing.is_some() {
+            runner::program().map_err(|error| {
+                Cause::new(CauseKind::Start, format!("the agent cannot find its own binary: {error}"))
+            })
+        } else if work_dir.is_dir() {
+            program::resolve(&start.command, &work_dir, search_path).map_err(|missing| {
+                let help = missing.invalid.help.unwrap_or_default();
+                Cause::new(CauseKind::Start, format!("{}; {help}", missing.invalid.message))
+                    .exit_code(missing.exit_code)
+            })
+        } else {
+            Err(Cause::new(
+                CauseKind::Start,
+                format!("this node has no folder {} to work in", start.work_dir),
+            ))
+        };
+        let program = match program {
+            Ok(program) if start.meeting.is_some() => {
+                bootstrap::before(program, self.scratch.as_deref(), &self.secret, &mut env).map_err(|error| {
+                    Cause::new(CauseKind::Start, format!("the runtime cannot start its workers: {error}"))
+                })
+            }
+            other => other,
+        };
+        let mut changes = changes.clone();
+        start.hidden.iter().for_each(|name| _ = changes.entry(name.into()).or_default());
+        Recipe {
+            program,
+            work_dir,
+            changes,
+            env,
+            scratch_files: start.scratch_files.clone(),
+            alone: start.alone,
+            briefing: start.briefing.clone(),
+            cpus: HashMap::new(),
+        }
+    }
+
+    /// The file that one of a worker's variables names.
+    pub fn scratch_file(&self, rank: u32, attempt: u32, variable: &str) -> Option<PathBuf> {
+        Some(self.scratch.as_ref()?.join(format!("{rank}.{attempt}.{}", variable.to_lowercase())))
+    }
+
+    /// The variables that are this worker's alone. They win over all others.
+    pub fn variables(&self, recipe: &Recipe, worker: &Assignment) -> Env {
+        let file = |variable: &String| {
+            let path = self
+                .scratch_file(worker.rank, worker.attempt, variable)
+                .unwrap_or_else(|| "/dev/null".into());
+            (variable.clone(), path.to_string_lossy().into_owned())
+        };
+        worker.env.clone().into_iter().chain(recipe.scratch_files.iter().map(file)).collect()
+    }
+
+    pub fn stdin(&self, recipe: &Recipe) -> Stdio {
+        if self.withholds_stdin {
+            // As under nohup, a read fails. An end of file would pass for the whole input.
+            return std::fs::File::options()
+                .write(true)
+                .open("/dev/null")
+                .map_or_else(|_| Stdio::null(), Stdio::from);
+        }
+        let stdin = self.stdin.as_ref().filter(|_| recipe.alone).and_then(|stdin| stdin.try_clone().ok());
+        stdin.map_or_else(Stdio::null, Stdio::from)
+    }
+
+    /// The recipe's program, with its own arguments or these.
+    ///
+    /// Spawn it on the main thread: the parent-death signal fires when the spawning *thread* ends.
+    pub fn command(&self, recipe: &Recipe, arguments: Option<&[&str]>) -> Result<Command, Box<Cause>> {
+        let program = recipe.program.as_ref().map_err(Cause::clone)?;
+        let mut command = Command::new(&program.path);
+        command.arg0(&program.arguments[0]).current_dir(&recipe.work_dir);
+        match arguments {
+            Some(arguments) => command.args(arguments),
+            None => command.args(&program.arguments[1..]),
+        };
+        for (name, value) in &recipe.changes {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        tie_to_agent(command.envs(&recipe.env));
+        Ok(command)
+    }
+
+    pub fn spawn(
+        &self,
+        recipe: &Recipe,
+        variables: &Env,
+        cpus: Option<CpuSet>,
+    ) -> Result<Spawned, Box<Cause>> {
+        let mut command = self.command(recipe, None)?;
+        if let Some(cpus) = cpus {
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe { command.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)) };
+        }
+        command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let spawned = recipe
+            .briefing
+            .iter()
+            .try_for_each(|briefing| runner::stdin(briefing, self).map(|stdin| _ = command.stdin(stdin)));
+        let spawned = spawned.and_then(|()| command.spawn());
+        spawned.map(Spawned::from).map_err(|error| cannot_run(command.get_program().display(), &error).into())
+    }
+}
+
+pub(crate) fn cannot_run(program: impl std::fmt::Display, error: &io::Error) -> Cause {
+    let (advice, code) = match error.kind() {
+        io::ErrorKind::NotFound => {
+            ("; the interpreter on its #! line is missing, or that line ends in CRLF", exit::NOT_FOUND)
+        }
+        _ => ("", exit::CANNOT_EXECUTE),
+    };
+    let message = format!("cannot run {program}: {error}{advice}");
+    Cause::new(CauseKind::Start, message).exit_code(code)
+}
+
+/// Gives the process a session of its own, and an end with the agent's.
+pub(crate) fn tie_to_agent(command: &mut Command) {
+    let agent = Pid::this();
+    // SAFETY: the closure makes three system calls, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            setsid()?;
+            set_pdeathsig(Signal::SIGKILL)?;
+            if getppid() == agent { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        });
+    }
+}

@@ -1,0 +1,124 @@
+//! The stdin of a run's only worker. Each attempt gets all of it, or the run fails.
+//!
+//! Input that breaks off is never ended. So a worker that has no use for it goes on, and one that reads it all is
+//! stopped before it can take a part for the whole.
+
+mod feeder;
+mod stream;
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::sync::Arc;
+
+use runyard_record::StdinRelay;
+
+use self::feeder::{Feeder, Source};
+use self::stream::Stream;
+
+/// Where it comes from.
+pub struct Stdin(Kind);
+
+enum Kind {
+    /// A terminal or a device, which every attempt simply reads on.
+    Device(File),
+    /// With the offset at which the input starts.
+    File(File, u64),
+    Pipe(File),
+    Framed(File),
+    Relay(StdinRelay),
+}
+
+fn own() -> io::Result<File> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+impl Stdin {
+    /// This process's own. Call it before any agent could have read from that.
+    pub fn inherited() -> io::Result<Self> {
+        let mut file = own()?;
+        let kind = file.metadata()?.file_type();
+        Ok(Self(if kind.is_file() {
+            let start = file.stream_position()?;
+            Kind::File(file, start)
+        } else if kind.is_fifo() || kind.is_socket() {
+            Kind::Pipe(file)
+        } else {
+            Kind::Device(file)
+        }))
+    }
+
+    /// This process's own, which carries what a person types.
+    pub fn terminal() -> io::Result<Self> {
+        Ok(Self(Kind::Device(own()?)))
+    }
+
+    /// This process's own, which carries what a [`Framed`] gives.
+    pub fn framed() -> io::Result<Self> {
+        Ok(Self(Kind::Framed(own()?)))
+    }
+
+    pub fn relayed(relay: StdinRelay) -> Self {
+        Self(Kind::Relay(relay))
+    }
+}
+
+/// What the agent knows of its run.
+pub(crate) struct Outlook {
+    pub may_restart: bool,
+    /// An agent that was killed had this stdin before.
+    pub is_replacement: bool,
+}
+
+/// Readies stdin for each attempt.
+#[derive(Default)]
+pub(crate) enum Supplier {
+    #[default]
+    Nothing,
+    File(File, u64),
+    /// The worker has the caller's pipe itself, so that it takes no more than it reads. With how often it has started.
+    Pipe(u32),
+    Feeder(Arc<Feeder>),
+}
+
+impl Supplier {
+    /// Also returns what workers get. `on_shortage` is called, on another thread, when [`Self::shortage`] has news.
+    pub fn new(
+        Stdin(kind): Stdin,
+        outlook: &Outlook,
+        on_shortage: impl Fn() + Send + 'static,
+    ) -> io::Result<(Self, OwnedFd)> {
+        let source = match kind {
+            Kind::Device(file) => return Ok((Self::Nothing, file.into())),
+            Kind::File(file, start) => return Ok((Self::File(file.try_clone()?, start), file.into())),
+            Kind::Pipe(_) | Kind::Framed(_) if outlook.is_replacement => Source::Spent,
+            Kind::Pipe(file) if !outlook.may_restart => return Ok((Self::Pipe(0), file.into())),
+            Kind::Pipe(file) => Source::Stream(Stream::plain(file)),
+            Kind::Framed(file) => Source::Stream(Stream::framed(file)),
+            Kind::Relay(relay) => Source::Relay(relay),
+        };
+        let (feeder, pipe) = Feeder::start(source, on_shortage)?;
+        Ok((Self::Feeder(feeder), pipe))
+    }
+
+    /// Call before each start of the worker, when nothing is left of the last.
+    pub fn rewind(&mut self) {
+        match self {
+            Self::Nothing => {}
+            Self::File(file, start) => drop(file.seek(SeekFrom::Start(*start))),
+            Self::Pipe(starts) => *starts += 1,
+            Self::Feeder(feeder) => feeder.rewind(),
+        }
+    }
+
+    /// Why the worker must not go on, if it wants input that it cannot have.
+    pub fn shortage(&self) -> Option<String> {
+        let reason = match self {
+            Self::Pipe(2..) => "its first start may have read from the pipe; start the run again".to_owned(),
+            Self::Feeder(feeder) => feeder.shortage()?,
+            _ => return None,
+        };
+        Some(format!("it was stopped because its stdin is incomplete: {reason}"))
+    }
+}

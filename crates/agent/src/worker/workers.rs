@@ -1,0 +1,367 @@
+//! This node's workers, from their start until nothing is left of them.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::process::ExitStatus;
+use std::time::{Duration, Instant, SystemTime};
+
+use nix::sys::signal::Signal;
+use procfs::process::Stat;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::job;
+use runyard_core::runtime::{ERROR_FILE_VARIABLE, HEARTBEAT_VARIABLE, STACKS_VARIABLE};
+use runyard_core::stacks::Stack;
+use runyard_gang::Input;
+use runyard_host::memory;
+use runyard_host::processes::{self, DEATH_WAIT, Table};
+use runyard_proto::control::{Assignment, Blame, Failure, Report, Start};
+
+use crate::driver::Inbox;
+use crate::output::pump::Pump;
+use crate::worker::inspect::{self, Suspect};
+use crate::worker::leftovers::{Leftovers, Verdict};
+use crate::worker::postmortem::{self, Death};
+use crate::worker::spawn::Spawner;
+use crate::worker::starter::Starter;
+use crate::worker::stdin::Supplier;
+
+/// The time from SIGTERM to SIGKILL for children that a worker left behind when it ended by itself.
+const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Default)]
+struct Worker {
+    /// Also its session and process group. None if it never started.
+    pid: Option<i32>,
+    alive: bool,
+    has_succeeded: bool,
+    /// Set while what it left behind is waited for, and gets no signal.
+    leftovers: Option<Leftovers>,
+    /// For a runner whose tasks have all ended: how long what they left is waited for, once the runner has gone.
+    leftovers_grace: Option<Duration>,
+    attempt: u32,
+    listens_on: Option<u16>,
+    oom_kills_before: Option<u64>,
+    /// Set when it is told to stop.
+    kill_at: Option<Instant>,
+    /// The signal that has asked it for a checkpoint, until it is known how that went.
+    checkpoint: Option<job::Signal>,
+    signal: job::Signal,
+    /// Orphans that have had that signal.
+    warned: HashSet<i32>,
+}
+
+pub(crate) struct Workers {
+    starter: Starter,
+    stdin: Supplier,
+    inbox: Inbox,
+    workers: BTreeMap<u32, Worker>,
+    ranks_by_pid: HashMap<i32, u32>,
+    next_sweep: Option<Instant>,
+    /// A worker that is stopping has lost its main process, and has others left.
+    has_orphans: bool,
+    /// Their ranks may be given to another node.
+    are_movable: bool,
+}
+
+impl Workers {
+    pub fn new(spawner: Spawner, stdin: Supplier, inbox: Inbox) -> Self {
+        let (workers, ranks_by_pid, next_sweep, has_orphans, are_movable) = Default::default();
+        let starter = Starter::new(spawner, inbox.clone());
+        Self { starter, stdin, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_sweep.into_iter().chain(self.starter.deadline()).min()
+    }
+
+    /// Whether workers would have to die if this agent stalled.
+    pub fn need_a_fence(&self) -> bool {
+        self.are_movable && !self.workers.is_empty()
+    }
+
+    pub fn pause(&self, is_paused: bool) {
+        let groups = self.workers.values().filter(|_| self.are_movable).filter_map(|worker| worker.pid);
+        groups.for_each(|group| {
+            processes::signal(-group, if is_paused { Signal::SIGSTOP } else { Signal::SIGCONT })
+        });
+    }
+
+    pub fn last_heartbeat(&self) -> Option<SystemTime> {
+        let file = |(rank, worker): (&u32, &Worker)| {
+            self.starter.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
+        };
+        self.workers.iter().filter_map(|worker| file(worker)?.metadata().ok()?.modified().ok()).max()
+    }
+
+    pub fn take_stacks(&self, ticket: u64, native: bool) {
+        let suspect = |(rank, worker): (&u32, &Worker)| {
+            let dump = self.starter.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
+            Some(Suspect { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
+        };
+        let suspects = self.workers.iter().filter_map(suspect).collect();
+        let (inbox, search_path) = (self.inbox.clone(), self.starter.search_path.clone().filter(|_| native));
+        let ranks =
+            self.workers.iter().filter(|(_, worker)| worker.pid.is_none()).map(|(rank, _)| *rank).collect();
+        let unborn =
+            Stack { ranks, condition: self.starter.condition(), frames: Vec::new(), native: Vec::new() };
+        let answer = move || {
+            let stacks = inspect::stacks(suspects, search_path).into_iter().chain([unborn]).collect();
+            inbox.send(Input::Local(Report::Stacks { ticket, stacks }));
+        };
+        if std::thread::Builder::new().name("stacks".into()).spawn(answer).is_err() {
+            self.inbox.send(Input::Local(Report::Stacks { ticket, stacks: Vec::new() }));
+        }
+    }
+
+    pub fn has_queue(&self) -> bool {
+        self.starter.has_queue()
+    }
+
+    pub fn start(&mut self, start: Start) {
+        let oom_kills_before = memory::oom_kills();
+        self.are_movable = start.movable;
+        for &Assignment { rank, attempt, listens_on, .. } in start.own_workers() {
+            self.stdin.rewind();
+            self.workers.insert(rank, Worker { attempt, listens_on, oom_kills_before, ..Worker::default() });
+        }
+        self.starter.admit(start);
+    }
+
+    pub fn spawn_next(&mut self, pump: &Pump) {
+        match self.starter.spawn_next(pump) {
+            Some((rank, Ok(pid))) => {
+                let worker = self.workers.entry(rank).or_default();
+                (worker.pid, worker.alive) = (Some(pid), true);
+                self.ranks_by_pid.insert(pid, rank);
+                self.stop_if_short_of_stdin();
+                if self.ranks_by_pid.len() == 1 {
+                    self.inbox.send(Input::Local(Report::Spawned));
+                }
+            }
+            Some((rank, Err(cause))) => {
+                let failure = Some(Box::new(Failure { cause: *cause, blame: Blame::Itself }));
+                self.inbox.send(Input::Local(Report::Exited { rank, failure }));
+            }
+            None => {}
+        }
+    }
+
+    /// It is killed, since it must not save what it has made of a part of its input.
+    fn stop_if_short_of_stdin(&self) {
+        if self.stdin.shortage().is_some() {
+            let running = self.workers.values().filter(|worker| worker.alive && worker.kill_at.is_none());
+            running.filter_map(|worker| worker.pid).for_each(|pid| processes::signal(-pid, Signal::SIGKILL));
+        }
+    }
+
+    /// Only the main process gets the signal at first: its data loaders must live for it to write a checkpoint.
+    pub fn stop(
+        &mut self,
+        ranks: &[u32],
+        grace: Duration,
+        checkpoint: Option<job::Signal>,
+        is_finished: bool,
+        pump: &Pump,
+    ) {
+        let now = Instant::now();
+        self.starter.withdraw(ranks, pump);
+        for rank in ranks {
+            let Some(worker) = self.workers.get_mut(rank) else { continue };
+            if let (true, None, Some(pid), false) =
+                (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
+            {
+                (worker.signal, worker.checkpoint) = (checkpoint.unwrap_or_default(), checkpoint);
+                terminate(pid, worker.signal);
+            }
+            worker.checkpoint.take_if(|_| grace.is_zero());
+            worker.leftovers_grace = is_finished.then_some(grace);
+            let mut kill_at = now + if worker.alive { grace } else { grace.min(LEFTOVER_GRACE) };
+            if worker.has_succeeded && worker.kill_at.is_none() {
+                (worker.leftovers, self.has_orphans) = (Some(Leftovers::new(now, grace)), true);
+                kill_at += grace;
+            }
+            worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
+        }
+        self.tend(pump);
+    }
+
+    /// Call on SIGCHLD, and at the deadline.
+    pub fn tend(&mut self, pump: &Pump) {
+        let has_children = processes::reap(|pid, status| self.on_exit(pid, status, pump));
+        let now = Instant::now();
+        self.starter.tend(now);
+        self.stop_if_short_of_stdin();
+        let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
+        // Reading every process of the machine is slow, so without orphans it waits for the last main process.
+        if !self.has_orphans
+            && stopping().any(|(alive, _)| alive)
+            && stopping().all(|(_, kill_at)| now < kill_at)
+        {
+            self.next_sweep = stopping().map(|(_, kill_at)| kill_at).min();
+        } else if stopping().next().is_some() {
+            self.sweep(now, &if has_children { Table::read() } else { Table::default() }, pump);
+        }
+    }
+
+    fn on_exit(&mut self, pid: i32, status: ExitStatus, pump: &Pump) {
+        let Some(rank) = self.ranks_by_pid.remove(&pid) else {
+            return self.starter.on_exit(pid, status, pump);
+        };
+        let Some(worker) = self.workers.get_mut(&rank) else { return };
+        worker.alive = false;
+        if let Some(grace) = worker.leftovers_grace.take() {
+            let now = Instant::now();
+            (worker.leftovers, self.has_orphans) = (Some(Leftovers::new(now, grace)), true);
+            worker.kill_at = Some(now + grace + grace.min(LEFTOVER_GRACE));
+        }
+        if worker.kill_at.is_some() {
+            // The main process may have been a shell, with the real program below it.
+            self.has_orphans |= processes::group_exists(pid);
+            if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
+            {
+                let inbox = self.inbox.clone();
+                pump.queue(move |pipes| {
+                    let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
+                    message
+                        .into_iter()
+                        .for_each(|message| inbox.send(Input::Local(Report::Warning { message })));
+                });
+            }
+            return;
+        }
+        if let Some(message) = self.stdin.shortage() {
+            let failure = Some(Box::new(Failure {
+                cause: Cause::new(CauseKind::Stdin, message),
+                blame: Blame::Itself,
+            }));
+            return self.inbox.send(Input::Local(Report::Exited { rank, failure }));
+        }
+        worker.has_succeeded = status.success();
+        let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
+        let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
+        let error_file = self.starter.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
+        pump.queue(move |pipes| {
+            let printed = pipes.drain(rank);
+            let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
+            let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
+            let failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });
+            inbox.send(Input::Local(Report::Exited { rank, failure: failure.map(Box::new) }));
+        });
+    }
+
+    fn sweep(&mut self, now: Instant, table: &Table, pump: &Pump) {
+        let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
+        for child in table.children(processes::own_pid()).iter().filter(|child| !self.starter.owns(child)) {
+            families.entry(self.owner(child)).or_default().extend(table.family(child));
+        }
+        // A process of unknown origin is spared while it may belong to a worker that goes on.
+        if self.workers.values().all(|worker| worker.kill_at.is_some())
+            && let Some((last, _)) = self.workers.iter().max_by_key(|(_, worker)| worker.kill_at)
+            && let Some(strays) = families.remove(&None)
+        {
+            families.entry(Some(*last)).or_default().extend(strays);
+        }
+
+        let (mut cleared, mut notes) = (Vec::new(), Vec::new());
+        self.workers.retain(|rank, worker| {
+            let Some(kill_at) = worker.kill_at else { return true };
+            let family = families.remove(&Some(*rank)).unwrap_or_default();
+            if family.is_empty() && !worker.alive {
+                cleared.push(*rank);
+                return false;
+            }
+            if let Some(leftovers) = &mut worker.leftovers {
+                match leftovers.judge(now, *rank, worker.pid.unwrap_or(0), &family, now >= kill_at) {
+                    Verdict::Wait(note) => {
+                        notes.extend(note);
+                        return true;
+                    }
+                    Verdict::Idle(note) => notes.extend(note),
+                    Verdict::CutShort(message) => self.inbox.send(Input::Local(Report::Warning { message })),
+                }
+                (worker.leftovers, worker.kill_at) = (None, Some(kill_at.min(now + LEFTOVER_GRACE)));
+            }
+            if now >= kill_at + DEATH_WAIT {
+                let stuck = family.iter().find(|process| process.state != 'Z').or(family.first());
+                let process =
+                    stuck.map_or_else(|| "a process".to_owned(), |process| processes::describe(process));
+                self.inbox.send(Input::Local(Report::Stuck { process: format!("{process} of rank {rank}") }));
+                return false;
+            }
+            if now >= kill_at {
+                if let Some(signal) = worker.checkpoint.take() {
+                    let message = format!(
+                        "rank {rank} had not exited when its grace after SIG{signal} ended, and was killed; if it was \
+                         still writing its checkpoint, raise --grace"
+                    );
+                    self.inbox.send(Input::Local(Report::Warning { message }));
+                }
+                let main = worker.pid.filter(|_| worker.alive);
+                family
+                    .iter()
+                    .map(|process| process.pid)
+                    .chain(main)
+                    .for_each(|pid| processes::signal(pid, Signal::SIGKILL));
+            } else if !worker.alive {
+                for orphan in next_to_warn(&family) {
+                    if worker.warned.insert(orphan) {
+                        terminate(orphan, worker.signal);
+                    }
+                }
+            }
+            true
+        });
+        self.next_sweep =
+            self.workers.values().any(|worker| worker.kill_at.is_some()).then_some(now + SWEEP_INTERVAL);
+
+        self.has_orphans = self.workers.values().any(|worker| worker.kill_at.is_some() && !worker.alive);
+
+        // A node's workers mostly leave the same.
+        if let Some(note) = notes.into_iter().next() {
+            pump.queue(move |pipes| pipes.spill.event(&EventKind::note(note).now()));
+        }
+        if !cleared.is_empty() {
+            let inbox = self.inbox.clone();
+            pump.queue(move |pipes| {
+                cleared.iter().for_each(|rank| pipes.remove(*rank));
+                let shortfalls = pipes.settle();
+                if !shortfalls.is_empty() {
+                    inbox.send(Input::Local(Report::Shortfalls(shortfalls)));
+                }
+                inbox.send(Input::Local(Report::Cleared { ranks: cleared }));
+            });
+        }
+    }
+
+    /// The worker that one of the agent's children is, or was orphaned by.
+    fn owner(&self, child: &Stat) -> Option<u32> {
+        let by_session =
+            self.workers.iter().find(|(_, worker)| worker.pid == Some(child.session)).map(|(rank, _)| *rank);
+        let by_variable = || processes::variable_of(child.pid, "RUNYARD_RANK")?.parse().ok();
+        by_session.or_else(by_variable).filter(|rank| self.workers.contains_key(rank))
+    }
+}
+
+/// A process gets the signal once its parent has gone, and whatever pipes into it: a program below a shell still needs
+/// its data loaders, and the `tee` behind it, to write a checkpoint.
+fn next_to_warn(family: &[&Stat]) -> Vec<i32> {
+    let orphans: Vec<i32> = family
+        .iter()
+        .filter(|process| process.ppid == processes::own_pid())
+        .map(|process| process.pid)
+        .collect();
+    let pipe = |pid: i32, fd: u8| {
+        std::fs::read_link(format!("/proc/{pid}/fd/{fd}"))
+            .ok()
+            .filter(|file| file.to_string_lossy().starts_with("pipe:"))
+    };
+    let fed: HashSet<_> = orphans.iter().filter_map(|orphan| pipe(*orphan, 1)).collect();
+    orphans.into_iter().filter(|orphan| pipe(*orphan, 0).is_none_or(|input| !fed.contains(&input))).collect()
+}
+
+/// A stopped process would not act on the signal.
+fn terminate(pid: i32, signal: job::Signal) {
+    processes::signal(pid, Signal::try_from(signal.number()).unwrap_or(Signal::SIGTERM));
+    processes::signal(pid, Signal::SIGCONT);
+}

@@ -1,0 +1,297 @@
+//! The interface that every backend has.
+
+use std::io::PipeReader;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::job::Options;
+use runyard_core::plan::Placement;
+use runyard_core::state::{self, Outcome};
+use runyard_proto::control::Urgency;
+use runyard_record::{Header, Record};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::batch::{self, Batch, Queue};
+use crate::options::OptionSpec;
+use crate::staging::packed;
+use crate::{Error, Reporter, Request, Result, output};
+
+/// Supplies nodes. Building one must touch nothing: a dry run needs no cluster.
+///
+/// Every method but `submit` may be called by another process on another day, with the record alone to go by.
+pub trait Backend: Send + Sync {
+    fn describe(&self) -> Result<Description>;
+
+    /// Whether it can be used here, for `runyard doctor`.
+    fn probe(&self, options: &Options) -> Health;
+
+    /// Changes where nodes see the code and the output folder, if not where the client does.
+    fn place(&self, _run_id: &str, _options: &Options, _placement: &mut Placement) {}
+
+    /// Tells the cluster that these options lead to from any other, without asking it. None if there is only one.
+    fn cluster(&self, _options: &Options) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Where a run's files are kept, which need not be where its nodes see them.
+    fn folders(&self, plan: &Plan, _record: &Record) -> Folders {
+        Folders::on_nodes(plan)
+    }
+
+    /// What `submit` would send, in the backend's own form and with no secret. Refuses what cannot be run.
+    fn render(&self, request: &Request<'_>) -> Result<String>;
+
+    /// Asks for nodes. It refuses all that `render` does, and on an error leaves nothing behind.
+    fn submit(&self, request: &Request<'_>) -> Result<Submitted>;
+
+    fn queue(&self, _options: &Options) -> Queue {
+        Queue::None
+    }
+
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        batch.render_each(self)
+    }
+
+    /// Submits the runs in order, and gives `accept` each that is taken. On an error, nothing is left of the rest.
+    /// The batch has a limit only where the queue is [`Queue::Cluster`].
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        for request in batch.requests {
+            request.reporter.go_on()?;
+            packed::unpack(request.record)?;
+            accept(self.submit(request)?);
+        }
+        Ok(())
+    }
+
+    /// Says where each run's nodes stand, asking the cluster once for all. Without a shared folder, it also copies
+    /// each run's state into its record.
+    fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
+
+    /// Gives up nodes that are still awaited, and tells the agents to stop: by SIGTERM, or SIGQUIT if urgent.
+    /// SIGURG instead makes the lead look in the store at once, where the client has put the request.
+    fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()>;
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        batch::cancel_each(self, runs, urgency)
+    }
+
+    /// Whether `release` may have work to do for a run whose nodes are [`Nodes::Gone`].
+    fn leaves_remains(&self) -> bool {
+        true
+    }
+
+    /// Has the lead take its workers' stacks, and returns the number of that request. The lead finds it in the store
+    /// within ten seconds, or at once if the agents are sent SIGURG.
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        run.note_request_for_stacks()
+    }
+
+    /// Without a shared folder: copies the files that an ended run has left on its nodes to its [`Folders`].
+    /// `release` does so too, in silence.
+    fn fetch_files(&self, _run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
+        Ok(())
+    }
+
+    /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.
+    fn release(&self, run: &Launched) -> Result<()>;
+
+    /// Without a shared folder: copies the logs so far into the record.
+    fn fetch_logs(&self, _run: &Launched) -> Result<()> {
+        Ok(())
+    }
+
+    /// Calls `wake` when the nodes may have changed, until the result is dropped. Without a shared folder, it
+    /// keeps the record's logs and state up to date meanwhile.
+    fn watch(&self, _run: &Launched, _wake: Wake) -> Result<Option<Watch>> {
+        Ok(None)
+    }
+
+    /// A connection to a port of one node, where the client may have no route to it. With None, it connects directly.
+    fn tunnel(&self, _run: &Launched, _node: u32, _port: u16) -> Result<Option<UnixStream>> {
+        Ok(None)
+    }
+
+    /// Copies a file or folder at a relative `path` in the output folder to exactly `destination`.
+    ///
+    /// Without a shared folder, it may also look in the nodes' working folder, and a path that starts with `.` or `..`
+    /// is there alone.
+    fn copy_output(
+        &self,
+        run: &Launched,
+        path: &Path,
+        destination: &Path,
+        _reporter: &dyn Reporter,
+    ) -> Result<()> {
+        output::copy(&run.header.output_dir, path, destination)
+    }
+
+    fn remove_output(&self, run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
+        output::remove(&run.header.output_dir)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Folders {
+    pub output_dir: PathBuf,
+    /// Holds what workers write to relative paths.
+    pub work_dir: PathBuf,
+}
+
+impl Folders {
+    pub fn on_nodes(Plan { placement, .. }: &Plan) -> Self {
+        Self { output_dir: placement.output_dir.clone().into(), work_dir: placement.work_dir.clone().into() }
+    }
+}
+
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
+/// Does its work until it is dropped.
+pub type Watch = Box<dyn Send>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Description {
+    /// One line for `runyard backends`.
+    pub summary: String,
+    #[serde(default)]
+    pub capabilities: Capabilities,
+    #[serde(default)]
+    pub options: Vec<OptionSpec>,
+    /// The least time between two calls of `observe` while a run is followed, unless `watch` wakes it.
+    #[serde(default = "default_poll_seconds")]
+    pub poll_seconds: u32,
+}
+
+fn default_poll_seconds() -> u32 {
+    5
+}
+
+impl Description {
+    pub fn new(summary: &str, capabilities: Capabilities, options: Vec<OptionSpec>) -> Self {
+        Self { summary: summary.to_owned(), capabilities, options, poll_seconds: default_poll_seconds() }
+    }
+
+    pub fn poll_interval(&self) -> Duration {
+        Duration::from_secs(self.poll_seconds.max(1).into())
+    }
+}
+
+/// A job that needs more than this is refused before anything starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Capabilities {
+    pub images: Images,
+    /// The binary and a snapshot of the code travel to the nodes.
+    pub remote: bool,
+    /// Nodes see the record, and the submitter's folder, at the paths that the client does.
+    pub shared_folder: bool,
+}
+
+impl Capabilities {
+    /// For nodes that get the binary and the code, and see the record.
+    pub fn remote(images: Images) -> Self {
+        Self { images, ..Self::default() }
+    }
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self { images: Images::Never, remote: true, shared_folder: true }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Images {
+    Never,
+    Optional,
+    Required,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Health {
+    pub usable: bool,
+    /// What was found.
+    pub detail: String,
+    /// What to do, if it is not usable.
+    #[serde(default)]
+    pub help: Option<String>,
+}
+
+impl Health {
+    pub fn usable(detail: impl Into<String>) -> Self {
+        Self { usable: true, detail: detail.into(), help: None }
+    }
+
+    pub fn unusable(detail: impl Into<String>, help: impl Into<String>) -> Self {
+        Self { usable: false, detail: detail.into(), help: Some(help.into()) }
+    }
+}
+
+impl From<Error> for Health {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Backend { message, help } => Self { usable: false, detail: message, help },
+            other => Self { usable: false, detail: other.to_string(), help: None },
+        }
+    }
+}
+
+#[non_exhaustive]
+pub struct Submitted {
+    pub backend_id: String,
+    /// Kept in the record, and given back in [`Launched`]. It must hold no secret.
+    pub handle: serde_json::Value,
+    /// Agents' stdout, for a client in the foreground. Closing these cancels the run.
+    pub tethers: Vec<PipeReader>,
+    /// Kept while the client follows the run, such as a thread that carries stdin.
+    pub attachment: Option<Watch>,
+}
+
+impl Submitted {
+    pub fn new(backend_id: impl Into<String>, handle: &impl Serialize) -> Self {
+        let handle = serde_json::to_value(handle).unwrap_or_default();
+        Self { backend_id: backend_id.into(), handle, tethers: Vec::new(), attachment: None }
+    }
+}
+
+/// A run that was submitted.
+#[derive(Debug, Clone)]
+pub struct Launched {
+    pub record: Record,
+    pub header: Header,
+}
+
+impl Launched {
+    /// What `submit` returned. None if the client died before it was written down: look for the launch's tag.
+    pub fn handle<T: DeserializeOwned>(&self) -> Option<T> {
+        T::deserialize(&self.header.launch.handle).ok()
+    }
+
+    /// For [`Backend::ask_for_stacks`], where the record is the run's store.
+    pub fn note_request_for_stacks(&self) -> Result<u32> {
+        Ok(state::update(&mut self.record.store(), |state| state.stacks_asked += 1)?.stacks_asked)
+    }
+
+    pub fn tag(&self) -> &str {
+        &self.header.launch.tag
+    }
+}
+
+/// Where a run's nodes stand.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Nodes {
+    /// Not all have started, for this reason in the backend's own words.
+    Pending(Option<String>),
+    /// An agent may still be running.
+    Alive,
+    /// No agent runs or will run. The outcome is what the backend knows beyond the record, such as an eviction or
+    /// an image that cannot be pulled. It is used only where the record has no end, or one that blames no worker.
+    Gone(Option<Outcome>),
+}

@@ -1,0 +1,160 @@
+//! What a backend is given in order to start a run.
+
+use std::path::Path;
+
+use runyard_core::Plan;
+use runyard_record::{Launch, Record};
+
+use crate::staging::{Binary, Snapshot};
+use crate::{Error, Result};
+
+/// Tells the user how a slow step is going.
+pub trait Reporter: Send + Sync {
+    fn note(&self, _message: &str) {}
+
+    fn warn(&self, _message: &str) {}
+
+    /// `done` of `total` bytes. The step is over when they are equal.
+    fn progress(&self, _step: &str, _done: u64, _total: u64) {}
+
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
+    /// Call it in every loop that may take long.
+    fn go_on(&self) -> Result<()> {
+        if self.is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+}
+
+/// Tells nobody.
+#[derive(Debug, Clone, Copy)]
+pub struct Quiet;
+
+impl Reporter for Quiet {}
+
+#[non_exhaustive]
+pub struct Request<'a> {
+    pub plan: &'a Plan,
+    /// In a dry run it does not exist.
+    pub record: &'a Record,
+    pub launch: &'a Launch,
+    /// What nodes run as their agent. For a remote backend with a shared folder it is in the record, at [`Binary::staged_in`].
+    pub binary: &'a Binary,
+    /// In a dry run, the code that would be copied. Otherwise it is in the record, if the run has a snapshot.
+    pub snapshot: Option<&'a Snapshot>,
+    /// The client stays to show the output.
+    pub foreground: bool,
+    /// The run's one worker is to get the client's stdin.
+    pub stdin: bool,
+    /// The client has input that no worker can get, so reading stdin is to fail.
+    pub withholds_stdin: bool,
+    pub reporter: &'a dyn Reporter,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        record: &'a Record,
+        launch: &'a Launch,
+        binary: &'a Binary,
+        reporter: &'a dyn Reporter,
+    ) -> Self {
+        Self {
+            plan,
+            record,
+            launch,
+            binary,
+            snapshot: None,
+            foreground: false,
+            stdin: false,
+            withholds_stdin: false,
+            reporter,
+        }
+    }
+
+    /// The command that starts an agent on a node that shares the record's folder.
+    ///
+    /// Add `--node NUMBER`, or `--node-variable NAME` where a variable holds the number; with both, they are added up.
+    pub fn agent_command(&self) -> Vec<String> {
+        let mut command = self.binary.command_for(self.record);
+        command.extend(self.agent_arguments());
+        if let Some(interface) = crate::options::text(&self.plan.options, "interface") {
+            command.push(format!("--listen={interface}"));
+        }
+        if self.stdin {
+            command.push("--stdin=record".to_owned());
+        }
+        command
+    }
+
+    /// `#` lines that say what the agents will run, which they read from the record and not from their request.
+    pub fn workers_comment(&self) -> String {
+        let mut lines = vec![format!("In {}, the agents run:", self.plan.placement.work_dir)];
+        let mut last_setup = Vec::new();
+        for role in &self.plan.roles {
+            let setup = self.plan.setup_of(role);
+            if setup != last_setup {
+                lines.extend(setup.iter().map(|line| format!("  setup: {line}")));
+                last_setup = setup;
+            }
+            if let Some(tasks) = &self.plan.tasks {
+                lines.extend(
+                    tasks
+                        .stages
+                        .iter()
+                        .map(|stage| format!("  {}: {}{}", stage.name, stage.command, stage.items)),
+                );
+                continue;
+            }
+            let variables: String =
+                role.env.iter().map(|(name, value)| format!("{name}={} ", shell_line([value]))).collect();
+            let fewest = role.min_nodes.map(|fewest| format!("{fewest}:")).unwrap_or_default();
+            let spares =
+                if role.spares > 0 { format!(" and {} spare(s)", role.spares) } else { String::new() };
+            let shape = format!("{fewest}{}x{}{spares}", role.working_nodes(), role.procs);
+            lines.push(format!("  {}: {shape} of {variables}{}", role.name, role.command));
+        }
+        let escaped = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
+        lines.iter().map(|line| format!("# {}\n", line.chars().map(escaped).collect::<String>())).collect()
+    }
+
+    pub fn agent_arguments(&self) -> Vec<String> {
+        let launch = self.launch.number.to_string();
+        let own =
+            ["agent", "--record", &text(self.record.dir()), "--launch", &launch, "--tag", &self.launch.tag];
+        // Where others can take over, a node whose agent has just been killed is the worse choice.
+        let pause = if self.plan.can_spare_a_node() && self.plan.nodes() > 1 { "5s" } else { "0s" };
+        // Other hosts' commands would not find a new agent.
+        let is_replaced = self.plan.may_lose_a_node() && self.plan.placement.own_node.is_none();
+        let replace = is_replaced.then(|| format!("--replace-after={pause}"));
+        own.map(String::from).into_iter().chain(replace).chain(self.withheld_flag()).collect()
+    }
+
+    pub fn withheld_flag(&self) -> Option<String> {
+        self.withholds_stdin.then(|| "--stdin=withheld".to_owned())
+    }
+}
+
+/// Planning has refused a home whose path is not UTF-8.
+pub fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+/// Words as a POSIX shell line that gives them back unchanged. Planning has refused NUL characters.
+pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    // shlex quotes every `=`, though a word that starts with a dash cannot be an assignment.
+    let is_plain_flag = |word: &str| {
+        word.starts_with('-')
+            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=:/.,".contains(&byte))
+    };
+    let quote = |word: &str| {
+        if is_plain_flag(word) {
+            word.to_owned()
+        } else {
+            quoter.quote(word).unwrap_or_default().into_owned()
+        }
+    };
+    words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
+}

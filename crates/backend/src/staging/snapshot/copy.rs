@@ -1,0 +1,184 @@
+//! Writes a snapshot to a folder of its own, which no run uses until it is whole.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use runyard_core::links;
+use runyard_record::{Record, about};
+use tempfile::TempDir;
+
+use super::working::{self, MANIFEST, Manifest};
+use super::{Fingerprint, Reach, Snapshot, git, relative};
+use crate::{Reporter, Result};
+
+/// Syncs that wait together share one commit of the file system's journal, or overlap their round trips.
+const SYNC_THREADS: usize = 16;
+
+/// The files of a snapshot, laid out as in a record.
+pub(crate) struct Draft(pub TempDir);
+
+impl Draft {
+    /// `dir` must be on the records' file system.
+    pub fn new(dir: &Path, fingerprint: &Fingerprint) -> io::Result<Self> {
+        let draft = Self(tempfile::tempdir_in(dir).map_err(about(dir))?);
+        fingerprint.write_in(draft.0.path()).map_err(about(dir))?;
+        Ok(draft)
+    }
+
+    pub fn record(&self) -> Record {
+        Record::at(self.0.path())
+    }
+
+    pub fn write_manifest(&self, manifest: &Manifest) -> io::Result<()> {
+        let path = self.0.path().join(MANIFEST);
+        fs::write(&path, serde_json::to_vec(manifest)?).map_err(about(&path))
+    }
+}
+
+/// After a power cut, or past a quota on NFS, files that were not synced may be empty. It also takes away the right
+/// to write from others, which a umask may have given to what git and runyard have added.
+pub(crate) fn sync_tree(top: &Path) -> io::Result<()> {
+    let entries = walkdir::WalkDir::new(top).into_iter().collect::<walkdir::Result<Vec<_>>>()?;
+    let seal = |file: File| {
+        let mode = file.metadata()?.mode();
+        if mode & 0o022 != 0 {
+            // Some file systems have no modes.
+            let _ = file.set_permissions(fs::Permissions::from_mode(mode & 0o7755));
+        }
+        runyard_record::sync(&file)
+    };
+    let sync = |entries: &[walkdir::DirEntry]| {
+        let mut real = entries.iter().filter(|entry| !entry.path_is_symlink()).map(walkdir::DirEntry::path);
+        real.try_for_each(|path| File::open(path).and_then(seal).map_err(about(path)))
+    };
+    std::thread::scope(|scope| {
+        let shares = entries.chunks(entries.len().div_ceil(SYNC_THREADS));
+        let threads =
+            shares.map(|share| std::thread::Builder::new().spawn_scoped(scope, move || sync(share)));
+        let threads = threads.collect::<io::Result<Vec<_>>>()?;
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or(Ok(())))
+    })
+}
+
+impl Snapshot {
+    /// Copies the files into the record, in place of any earlier snapshot. What a run wrote there stays.
+    ///
+    /// If this is cut short, the record has its earlier snapshot or this one, whole.
+    pub fn copy_into(&self, record: &Record, reporter: &dyn Reporter) -> Result<()> {
+        let draft = Draft::new(record.dir(), &self.fingerprint()?)?;
+        draft.write_manifest(&self.write_in(&draft, reporter)?)?;
+        sync_tree(draft.0.path())?;
+        reporter.go_on()?;
+        Ok(working::stage(draft.0, record, reporter)?)
+    }
+
+    pub(crate) fn write_in(&self, draft: &Draft, reporter: &dyn Reporter) -> Result<Manifest> {
+        let top = draft.record().code_dir();
+        for folder in &self.folders {
+            self.copy_folder(folder, &top.join(folder)).map_err(about(&top.join(folder)))?;
+        }
+        let (mut done, total) = (0, self.bytes());
+        for (file, size) in &self.files {
+            reporter.go_on()?;
+            self.copy_file(file, &top.join(file), 0o755).map_err(about(&self.root().join(file)))?;
+            done += size;
+            reporter.progress("taking a snapshot of the code", done, total);
+        }
+        for file in &self.inputs {
+            reporter.go_on()?;
+            // What git ignores is often private. It is often a log too, which may be gone by now.
+            match self.copy_file(file, &top.join(file), 0o700) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                copied => copied.map_err(about(&self.root().join(file)))?,
+            }
+        }
+        for (link, source) in &self.links {
+            reporter.go_on()?;
+            links::make(source, &top.join(link)).map_err(about(&top.join(link)))?;
+        }
+        self.add_repository(&top).map_err(about(&top))?;
+
+        let mut files = BTreeMap::new();
+        for entry in walkdir::WalkDir::new(&top)
+            .into_iter()
+            .filter(|entry| !entry.as_ref().is_ok_and(|entry| entry.file_type().is_dir()))
+        {
+            let (metadata, entry) =
+                entry.and_then(|entry| Ok((entry.metadata()?, entry))).map_err(io::Error::from)?;
+            files.insert(relative(entry.path(), &top), working::stamp(&metadata));
+        }
+        let stamp = |path: &PathBuf| {
+            let file = fs::metadata(self.root().join(path)).ok().filter(fs::Metadata::is_file)?;
+            Some((path.clone(), working::stamp(&file)))
+        };
+        let linked_code = self.large.iter().filter_map(stamp).collect();
+        let (scope, left_out) = (self.scope.clone(), self.left_out.clone());
+        Ok(Manifest {
+            commit: self.commit.clone(),
+            scope,
+            files,
+            left_out,
+            links: self.links.keys().cloned().collect(),
+            linked_code,
+        })
+    }
+
+    fn add_repository(&self, top: &Path) -> io::Result<()> {
+        let (Some(repository), Some(commit)) = (&self.repository, &self.commit) else { return Ok(()) };
+        let inner = repository.strip_prefix(self.root()).ok();
+        let is_copied = |path: &Path| self.files.contains_key(&inner.unwrap_or(Path::new("")).join(path));
+        let has_history = inner.is_some() && matches!(self.reach, Reach::Local | Reach::SharedFolder);
+        git::imitate(
+            repository,
+            commit,
+            &top.join(inner.unwrap_or(Path::new(""))),
+            has_history.then_some(&is_copied),
+        )
+    }
+
+    /// The copy of a private folder is private, since its files may count on that.
+    fn copy_folder(&self, folder: &Path, target: &Path) -> io::Result<()> {
+        let mode = fs::metadata(self.root().join(folder)).map_or(0, |folder| folder.mode());
+        fs::DirBuilder::new().recursive(true).mode(mode & 0o755 | 0o700).create(target)
+    }
+
+    fn copy_file(&self, file: &Path, target: &Path, modes: u32) -> io::Result<()> {
+        let source = self.root().join(file);
+        if let Ok(link) = fs::read_link(&source) {
+            return symlink(self.destination(file, link), target);
+        }
+        let mut source = File::open(source)?;
+        let original = source.metadata()?;
+        let mode = original.mode() & modes | 0o400;
+        let mut copy = File::options().write(true).create_new(true).mode(mode).open(target)?;
+        io::copy(&mut source, &mut copy)?;
+        // Build tools compare these times.
+        copy.set_modified(original.modified()?)?;
+        // NFS reports a full quota here.
+        Ok(nix::unistd::close(copy)?)
+    }
+
+    /// A link into the project leads to the snapshot's copy. One to something else, such as a data set, goes on
+    /// pointing at it.
+    fn destination(&self, file: &Path, link: PathBuf) -> PathBuf {
+        let (source, here) = (self.root().join(file), self.scope.here());
+        let folder = source.parent().unwrap_or(self.root());
+        let named = super::normal(&folder.join(&link));
+        let is_ours = |path: &PathBuf| match path.strip_prefix(self.root()) {
+            // A link may be made ahead of the file that a worker writes.
+            Ok(inner) if !path.exists() => path.starts_with(&here) || self.has(inner),
+            Ok(inner) if path.starts_with(&here) => self.has(inner),
+            Ok(inner) => self.has_code_at(inner),
+            Err(_) => false,
+        };
+        let is_as_written = link.is_relative() && is_ours(&named);
+        let real = source.canonicalize().unwrap_or(named);
+        if is_as_written && is_ours(&real) {
+            return link;
+        }
+        if is_ours(&real) { Path::new(".").join(relative(&real, folder)) } else { real }
+    }
+}

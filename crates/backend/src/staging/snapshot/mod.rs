@@ -1,0 +1,215 @@
+//! The submitter's folder as a run gets it, so that editing a file does not change a queued job.
+//!
+//! The project's code is copied. What git ignores is copied if it is small, and otherwise stands there as a
+//! [link](runyard_core::links). The result is also the workers' working folder, and its manifest tells their writes
+//! from the rest.
+
+mod copy;
+mod credentials;
+mod digests;
+mod git;
+mod mentions;
+mod scan;
+mod working;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+use bytesize::ByteSize;
+use runyard_core::links::{Links, UNREADABLE};
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::copy::{Draft, sync_tree};
+pub use self::digests::{Digests, Fingerprint, Variables, is_variable, version};
+pub use self::git::{commit, repository_of};
+pub use self::mentions::paths_above;
+pub use self::scan::{Reach, Rules, Writer};
+pub use self::working::ARCHIVE;
+pub use self::working::{Manifest, is_missing, manifest, remove_code, settle, written, written_above};
+pub(super) use self::working::{SHARED_FILES, stage, take_turn};
+
+const BIGGEST_NAMED: usize = 5;
+
+/// What a snapshot is taken of. It is kept, so that `--new-code` takes the same again.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scope {
+    /// The top of the snapshot: the submitter's folder or, so that `../` leads somewhere, one above it.
+    pub root: PathBuf,
+    /// The submitter's folder. This and all other paths are relative to the root.
+    pub folder: PathBuf,
+    pub include: Vec<String>,
+    /// What the job's commands and variables name, if it exists. Paths outside the root are absolute.
+    pub named: BTreeSet<PathBuf>,
+    /// Those of them that only its scripts name.
+    pub mentioned: BTreeSet<PathBuf>,
+}
+
+impl Scope {
+    pub fn here(&self) -> PathBuf {
+        normal(&self.root.join(&self.folder))
+    }
+}
+
+/// What to copy, and what to link.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    scope: Scope,
+    reach: Reach,
+    /// The top of the work tree that holds the submitter's folder.
+    repository: Option<PathBuf>,
+    commit: Option<String>,
+    variables: Variables,
+    /// The code that is copied, with sizes.
+    files: BTreeMap<PathBuf, u64>,
+    /// The code that is too large to copy for each point on one machine, and so is among the links.
+    large: BTreeSet<PathBuf>,
+    /// Ignored files that are copied.
+    inputs: BTreeSet<PathBuf>,
+    folders: BTreeSet<PathBuf>,
+    /// With what each stands for.
+    links: BTreeMap<PathBuf, PathBuf>,
+    /// What workers will not be able to read.
+    left_out: BTreeSet<PathBuf>,
+    credentials: Vec<PathBuf>,
+    /// The links to environments and credentials.
+    never_copied: BTreeSet<PathBuf>,
+    /// The topmost files and folders that git ignores.
+    ignored: Vec<PathBuf>,
+    outputs: Vec<PathBuf>,
+}
+
+impl Snapshot {
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.scope.root
+    }
+
+    /// The one that is checked out.
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.as_deref()
+    }
+
+    /// The repository, or else the submitter's folder.
+    fn project(&self) -> PathBuf {
+        self.repository.clone().unwrap_or_else(|| self.scope.here())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.values().sum()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.keys().map(PathBuf::as_path)
+    }
+
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.folders.iter().map(PathBuf::as_path)
+    }
+
+    /// Those that were left out, relative to the submitter's folder.
+    pub fn credentials(&self) -> &[PathBuf] {
+        &self.credentials
+    }
+
+    /// What git ignores and a job might read, relative to the submitter's folder.
+    pub fn ignored(&self) -> &[PathBuf] {
+        &self.ignored
+    }
+
+    /// The ignored files that workers cannot read because the same script wrote them, relative to the submitter's folder.
+    pub fn outputs(&self) -> &[PathBuf] {
+        &self.outputs
+    }
+
+    /// Whether a path, relative to the root, is a copy of code or a folder with some in it.
+    pub fn has_code_at(&self, path: &Path) -> bool {
+        self.files.range(path.to_owned()..).next().is_some_and(|(file, _)| file.starts_with(path))
+    }
+
+    /// Whether Python should import from the snapshot's copy of a folder. An editable install may have built there.
+    pub fn has_modules_at(&self, folder: &Path) -> bool {
+        let mut below = self.inputs.range(folder.to_owned()..).take_while(|file| file.starts_with(folder));
+        self.has_code_at(folder) || below.any(|file| is_module(file))
+    }
+
+    /// Whether workers can read a path that is relative to the submitter's folder.
+    pub fn contains(&self, path: &Path) -> bool {
+        normal(&self.scope.here().join(path))
+            .strip_prefix(self.root())
+            .is_ok_and(|path| self.has(path) && !path.ancestors().any(|above| self.left_out.contains(above)))
+    }
+
+    /// Whether something is at a path that is relative to the root.
+    fn has(&self, path: &Path) -> bool {
+        let is_entry = |path: &Path| {
+            self.files.contains_key(path) || self.inputs.contains(path) || self.links.contains_key(path)
+        };
+        self.folders.contains(path) || path.ancestors().any(is_entry)
+    }
+
+    /// What agents must know of the links, for a snapshot whose top they see at `top`.
+    pub fn links(&self, top: &Path) -> Option<Links> {
+        // One mount for each entry of the submitter's folder, or beside it, that has links in it.
+        let entry = |link: &PathBuf| {
+            let shared =
+                link.iter().zip(&self.scope.folder).take_while(|(own, theirs)| own == theirs).count();
+            self.root().join(PathBuf::from_iter(link.iter().take(shared + 1)))
+        };
+        let is_mounted = |link: &&PathBuf| self.reach == Reach::Container && !self.left_out.contains(*link);
+        (!self.links.is_empty()).then(|| Links {
+            snapshot: top.to_owned(),
+            never_copied: self.never_copied.iter().map(|path| normal(&self.root().join(path))).collect(),
+            are_unreadable: self.links.values().any(|source| source == Path::new(UNREADABLE)),
+            project: self.project(),
+            mounts: self.links.keys().filter(is_mounted).map(entry).collect(),
+        })
+    }
+}
+
+/// What a container must mount for a snapshot's links, apart from what the job mounts itself.
+pub fn linked_sources(plan: &runyard_core::Plan) -> Vec<String> {
+    let is_mounted = |source: &Path| plan.mounts.iter().any(|mount| source.starts_with(&mount.target));
+    let sources = plan.placement.links.iter().flat_map(|links| &links.mounts);
+    sources
+        .filter(|source| source.exists() && !is_mounted(source))
+        .map(|source| crate::request::text(source))
+        .collect()
+}
+
+/// Without `.` and `..`, going by names alone.
+pub fn normal(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut normal, part| {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if normal.has_root() || normal.file_name().is_some() => drop(normal.pop()),
+            part => normal.push(part),
+        }
+        normal
+    })
+}
+
+/// The way to `path` from `folder`. Both are absolute, or both start at the same folder.
+pub fn relative(path: &Path, folder: &Path) -> PathBuf {
+    let shared = path.iter().zip(folder).take_while(|(own, theirs)| own == theirs).count();
+    folder.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
+}
+
+/// Whether Python would import it.
+fn is_module(path: &Path) -> bool {
+    path.extension().is_some_and(|kind| kind == "py" || kind == "so")
+}
+
+/// Lines that name the largest of these files.
+pub fn biggest(files: &BTreeMap<PathBuf, u64>) -> String {
+    let mut files: Vec<_> = files.iter().collect();
+    files.sort_by_key(|(_, size)| std::cmp::Reverse(**size));
+    files
+        .iter()
+        .take(BIGGEST_NAMED)
+        .map(|(file, size)| format!("\n  {:>10}  {}", ByteSize(**size).to_string(), file.display()))
+        .collect()
+}

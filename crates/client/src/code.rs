@@ -1,0 +1,253 @@
+//! Decides what a job's snapshot is taken of, and points the job at it.
+
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use runyard_backend::staging::snapshot::{self, Reach, Rules, Scope, normal, relative};
+use runyard_backend::staging::{self, Snapshot};
+use runyard_backend::{Capabilities, Result, options};
+use runyard_core::job::Command;
+use runyard_core::links::Origin;
+use runyard_core::units::Memory;
+use runyard_core::{Job, Plan};
+use runyard_host::program;
+use runyard_record::Record;
+
+use crate::{Client, earlier, inherited};
+
+const FILES_NAMED: usize = 10;
+/// An absolute path to such a file of the project means the code, which a job only reads.
+const SCRIPTS: [&str; 5] = ["py", "sh", "yaml", "yml", "toml"];
+
+/// All that could be a path in a job's commands, variables and setup lines.
+pub(super) fn words_of(job: &Job) -> BTreeSet<String> {
+    let roles = job.roles.values().map(|role| (&role.command, &role.env));
+    let stages = job.tasks.values().map(|stage| (&stage.command, &stage.env));
+    let mut texts = job.setup.clone();
+    for (command, env) in roles.chain(stages).chain([(&job.command, &job.env)]) {
+        texts.extend(command.iter().flat_map(Command::words).chain(env.values().cloned()));
+    }
+    texts.extend(job.tasks.values().flat_map(|stage| stage.lines.iter().chain(&stage.glob).cloned()));
+    let parts = |text: &String| {
+        let value = text.rsplit_once('=').map_or(text.as_str(), |(_, value)| value);
+        let words = text.split(|c: char| c.is_whitespace() || "=,:;'\"()[]<>|&".contains(c));
+        Vec::from_iter(words.chain([text, value]).filter(|word| !word.is_empty()).map(String::from))
+    };
+    texts.iter().flat_map(parts).collect()
+}
+
+pub(super) fn reach(plan: &Plan, capabilities: Capabilities) -> Reach {
+    match capabilities {
+        Capabilities { remote: false, .. } => Reach::Local,
+        Capabilities { shared_folder: false, .. } => Reach::Nothing,
+        _ if plan.roles.iter().any(|role| role.image.is_some()) => Reach::Container,
+        _ => Reach::SharedFolder,
+    }
+}
+
+/// The snapshot starts high enough for `../` to lead where it does here.
+pub(super) fn scope(here: &Path, include: &[String], words: &BTreeSet<String>, reach: Reach) -> Scope {
+    let mentioned =
+        if reach == Reach::Nothing { BTreeSet::new() } else { snapshot::paths_above(here, words) };
+    let ups = |word: &String| normal(word.as_ref()).iter().take_while(|part| *part == "..").count();
+    let asked = words.iter().chain(&mentioned).map(ups).max().unwrap_or(0);
+    let depth = || snapshot::repository_of(here).map_or(0, |top| relative(here, top).iter().count());
+    let levels = match reach {
+        Reach::Local => asked.max(depth()).max(1),
+        Reach::SharedFolder => asked.max(depth()),
+        Reach::Container => asked,
+        Reach::Nothing => 0,
+    };
+    let root = here.ancestors().take(levels + 1).last().unwrap_or(here).to_owned();
+    let path_of = |word: &String| {
+        let whole = normal(&here.join(word));
+        let is_ours = whole.starts_with(here) || (ups(word) > 0 && whole.starts_with(&root));
+        let is_the_kernels = ["/dev", "/proc", "/sys"].iter().any(|folder| whole.starts_with(folder));
+        // An output's folder must be there, though the output is not yet.
+        ((whole.exists() || ups(word) > 0) && !is_the_kernels)
+            .then(|| if is_ours { relative(&whole, &root) } else { whole })
+    };
+    let [asked, mentioned] =
+        [words, &mentioned].map(|words| BTreeSet::from_iter(words.iter().filter_map(path_of)));
+    let (named, mentioned) = (&asked | &mentioned, &mentioned - &asked);
+    Scope { folder: relative(here, &root), named, mentioned, include: include.to_vec(), root }
+}
+
+fn listed(files: &[PathBuf]) -> String {
+    let mut names = Vec::from_iter(files.iter().take(FILES_NAMED).map(|path| path.display().to_string()));
+    names.extend((files.len() > names.len()).then(|| format!("and {} more", files.len() - names.len())));
+    names.join(", ")
+}
+
+impl Client {
+    pub(super) fn tell_of_ignored_files(&self, snapshot: &Snapshot, has_shared_folder: bool) {
+        if !snapshot.outputs().is_empty() {
+            self.reporter.note(&format!(
+                "an earlier run of this script wrote these ignored files, so they are left out unless --include names them: {}",
+                listed(snapshot.outputs())
+            ));
+        }
+        match (listed(snapshot.ignored()), has_shared_folder) {
+            (names, _) if names.is_empty() => {}
+            (names, true) => self
+                .reporter
+                .note(&format!("workers also see these ignored files, unless --exclude names them: {names}")),
+            (names, false) => self
+                .reporter
+                .note(&format!("these ignored files stay behind, unless --include sends them: {names}")),
+        }
+    }
+
+    pub(super) fn scan(&self, scope: Scope, plan: &Plan, reach: Reach) -> Result<Snapshot> {
+        let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
+        let skipped = ["runs", "output", "binaries", "sweeps", "points", "homes"].map(|name| home.join(name));
+        let limit = options::size(&plan.options, "snapshot_limit").filter(|_| reach != Reach::Local);
+        let (here, runs) = (scope.here(), OnceCell::new());
+        let writer = |time| {
+            let runs = runs.get_or_init(|| earlier::runs(&self.home, &here, &plan.roles[0].command));
+            let time = Timestamp::try_from(time).ok()?;
+            runs.iter().filter(|(span, _)| span.contains(&time)).map(|(_, writer)| *writer).min()
+        };
+        let (limit, variables) = (limit.unwrap_or(Memory(u64::MAX)), inherited::variables(plan, reach));
+        let rules =
+            Rules { reach, exclude: &plan.exclude, skipped: &skipped, limit, writer: &writer, variables };
+        let snapshot = Snapshot::scan(scope, &rules, self.reporter.as_ref())?;
+        if let [first, ..] = snapshot.credentials() {
+            self.reporter.note(&format!(
+                "credentials are left out of the snapshot: {}; pass their values with --secret NAME, or send one with `--include {}`",
+                listed(snapshot.credentials()),
+                first.display()
+            ));
+        }
+        Ok(snapshot)
+    }
+
+    /// Makes a new plan use the snapshot's code, and warns of what it names that is not there.
+    pub(super) fn point_at(
+        &self,
+        snapshot: &Snapshot,
+        plan: &mut Plan,
+        import_folders: &[PathBuf],
+        capabilities: Capabilities,
+    ) {
+        let (scope, record) = (snapshot.scope(), self.home.record(&plan.run_id));
+        let top = match PathBuf::from(&plan.placement.work_dir) {
+            top if capabilities.shared_folder && top == record.code_dir() => {
+                record.code_dir_for(snapshot.root())
+            }
+            top => top,
+        };
+        let text = |path: &Path| normal(&top.join(path)).to_string_lossy().into_owned();
+        plan.placement.work_dir = text(&scope.folder);
+        plan.placement.import_paths = import_folders.iter().map(|folder| text(folder)).collect();
+        plan.placement.links = snapshot.links(&top);
+        let origin = Origin { project: snapshot.root().to_owned(), snapshot: top.clone() };
+        plan.placement.origin = capabilities.shared_folder.then_some(origin);
+
+        let here = scope.here();
+        let copy_of = |path: &Path| {
+            let is_copied = path.strip_prefix(snapshot.root()).is_ok_and(|inner| snapshot.has_code_at(inner));
+            is_copied.then(|| Path::new(".").join(relative(path, &here)))
+        };
+        let stages =
+            plan.tasks.iter_mut().flat_map(|tasks| &mut tasks.stages).map(|stage| &mut stage.command);
+        for command in plan.roles.iter_mut().map(|role| &mut role.command).chain(stages) {
+            let Command::Words(words) = command else { continue };
+            for (place, word) in words.iter_mut().enumerate() {
+                let start = word.find("=/").map_or(0, |sign| sign + 1);
+                let path = Path::new(&word[start..]);
+                let is_script =
+                    path.extension().is_some_and(|kind| SCRIPTS.iter().any(|known| kind == *known));
+                if let Some(copy) = copy_of(path).filter(|_| place == 0 || is_script) {
+                    word.replace_range(start.., &copy.to_string_lossy());
+                }
+            }
+        }
+
+        let mounted = |path: &Path| plan.mounts.iter().any(|mount| path.starts_with(&mount.target));
+        for role in &plan.roles {
+            let sees_host = role.image.is_none() && capabilities.shared_folder;
+            for word in role.command.words() {
+                let path = Path::new(word.rsplit_once('=').map_or(&*word, |(_, value)| value));
+                if path.as_os_str().is_empty() || !here.join(path).exists() || mounted(path) {
+                    continue;
+                }
+                let (shown, whole) = (path.display(), normal(&here.join(path)));
+                self.reporter.warn(&match copy_of(path).filter(|_| path.starts_with(&here)) {
+                    Some(copy) => format!("{shown} is not the snapshot's copy; write it as {}", copy.display()),
+                    None if path.starts_with(&here) && !sees_host => format!("{shown} is not in the snapshot; add it with --include, or --mount it"),
+                    None if path.is_absolute() || snapshot.contains(path) => continue,
+                    None if path.starts_with("..") => format!("{shown} is outside the snapshot; give {} where nodes can see it, or submit from a folder above", whole.display()),
+                    None => format!("{shown} is left out of the snapshot; add it with `--include {shown}`, or give a path that nodes can see"),
+                });
+            }
+        }
+    }
+}
+
+/// Gives `plan` the folders that go with the snapshot of another plan.
+pub(super) fn place_like(plan: &mut Plan, record: &Record, other: &Plan, its_record: &Record) {
+    // A backend's own folders are named after the run too.
+    let text = |path: &str| match Path::new(path).strip_prefix(its_record.dir()) {
+        Ok(inner) => record.dir().join(inner).to_string_lossy().into_owned(),
+        Err(_) => path.replace(its_record.id(), record.id()),
+    };
+    let (own, theirs) = (&mut plan.placement, &other.placement);
+    own.work_dir = text(&theirs.work_dir);
+    own.import_paths = theirs.import_paths.iter().map(|path| text(path)).collect();
+    own.links.clone_from(&theirs.links);
+    own.origin.clone_from(&theirs.origin);
+    let tops = own.links.iter_mut().map(|links| &mut links.snapshot);
+    for top in tops.chain(own.origin.iter_mut().map(|origin| &mut origin.snapshot)) {
+        *top = text(&top.to_string_lossy()).into();
+    }
+}
+
+/// For a run whose snapshot is taken again. Its plan stays right for the old one too, in case that is cut short.
+pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot) {
+    let depth = snapshot.scope().folder.iter().count();
+    let work_dir = Path::new(&plan.placement.work_dir);
+    let Some(mut links) = snapshot.links(work_dir.ancestors().nth(depth).unwrap_or(work_dir)) else { return };
+    let were_unreadable = plan.placement.links.as_ref().is_some_and(|old| old.are_unreadable);
+    links.mounts.extend(plan.placement.links.take().into_iter().flat_map(|old| old.mounts));
+    links.are_unreadable |= were_unreadable;
+    plan.placement.links = Some(links);
+}
+
+/// The snapshot's folders that go first on Python's import path.
+pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot) -> Vec<PathBuf> {
+    if plan.roles.iter().all(|role| role.image.is_some()) {
+        return Vec::new();
+    }
+    let is_package =
+        |file: &Path| ["pyproject.toml", "setup.py", "setup.cfg"].iter().any(|name| file.ends_with(name));
+    staging::import_paths(
+        snapshot.root(),
+        |folder| snapshot.has_modules_at(folder),
+        snapshot.files().any(is_package),
+    )
+}
+
+/// A program that can only be in the snapshot, and is not, would fail after the wait for nodes.
+pub(super) fn check_programs(plan: &Plan, snapshot: &Snapshot) -> Result<()> {
+    let here = snapshot.scope().here();
+    for role in &plan.roles {
+        let Command::Words(words) = &role.command else { continue };
+        let (name, path) = (&words[0], Path::new(&words[0]));
+        if path.is_relative() && (name.contains('/') || name.ends_with(".py")) && !here.join(path).exists() {
+            let mut invalid =
+                match program::resolve(&role.command, &here, runyard_host::variable(&[&role.env], "PATH")) {
+                    Ok(_) => continue,
+                    Err(missing) => missing.invalid,
+                };
+            if role.image.is_some() {
+                invalid.help =
+                    invalid.help.map(|help| help + " (a program in the image needs its absolute path)");
+            }
+            return Err(plan.blame(role, invalid.at("command")).into());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,312 @@
+//! Gets at the files that a run wrote, and removes a run without losing them.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use jiff::{SignedDuration, Timestamp};
+use runyard_backend::staging::Binary;
+use runyard_backend::staging::snapshot::{self, normal, relative};
+use runyard_backend::{Error, Launched, Result, output};
+use runyard_core::state::{self, Store};
+use runyard_core::{Invalid, links};
+use runyard_record::{Home, Record, about, is_damage};
+use serde::Serialize;
+
+use crate::{Client, Run};
+
+/// In a copy of the output folder, or in the one that `rm` keeps: what workers wrote to relative paths.
+const WORKING_FOLDER: &str = "working-folder";
+/// The same for what they wrote above the top of the snapshot.
+const PARENT_FOLDER: &str = "parent-folder";
+/// How far a file's clock may be from the one that timed the run.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_millis(50);
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Removed {
+    pub id: String,
+    /// The output folder, if it was kept.
+    pub output_dir: Option<PathBuf>,
+    /// Where files that workers wrote to relative paths now are, if there were any.
+    pub rescued: Option<PathBuf>,
+}
+
+/// Where the submitter's folder lies in a record's snapshot.
+fn folder_in(record: &Record) -> PathBuf {
+    snapshot::manifest(record).ok().flatten().map(|manifest| manifest.scope.folder).unwrap_or_default()
+}
+
+/// The innermost folder of the snapshot that holds the working folder and all that workers wrote.
+fn top_of_writes(record: &Record, written: &[PathBuf]) -> PathBuf {
+    let folder = folder_in(record);
+    folder
+        .ancestors()
+        .find(|above| written.iter().all(|file| file.starts_with(above)))
+        .unwrap_or(&folder)
+        .to_owned()
+}
+
+/// What workers wrote above the snapshot: the innermost folder that holds the snapshot and those files, and their paths in it.
+fn written_above(record: &Record) -> (PathBuf, Vec<PathBuf>) {
+    let (top, files) = (record.code_dir(), snapshot::written_above(record));
+    let holds_all = |above: &&Path| files.iter().all(|file| file.starts_with(above));
+    let folder = top.ancestors().find(holds_all).unwrap_or(&top);
+    (folder.to_owned(), files.iter().map(|file| relative(file, folder)).collect())
+}
+
+impl Run {
+    /// Copies a file or folder from the output folder, or else from the working folder, as `cp -r` would. Returns
+    /// where the copy is.
+    pub fn copy(&mut self, path: &Path, destination: &Path) -> Result<PathBuf> {
+        // A backend with no shared folder brings an ended run's files here.
+        self.status()?;
+        let Launched { header, record } = &self.view.launched;
+        let work_dir = header.work_dir.clone().or_else(|| Some(self.plan().ok()?.placement.work_dir.into()));
+        let in_work_dir = work_dir.as_ref().and_then(|work_dir| path.strip_prefix(work_dir).ok());
+        let in_output = path.strip_prefix(&header.output_dir).ok();
+        let inner = normal(in_output.or(in_work_dir).unwrap_or(path));
+        let in_snapshot = normal(&folder_in(record).join(&inner));
+        let backend = self.backend()?;
+        let has_shared_folder = backend.describe()?.capabilities.shared_folder;
+        // The folders above the snapshot are the run's own too.
+        let (is_above, whole) =
+            (in_snapshot.starts_with(".."), normal(&record.code_dir().join(&in_snapshot)));
+        let is_outside = match has_shared_folder {
+            true => is_above && !whole.starts_with(record.workspace()),
+            false => in_snapshot.starts_with("../.."),
+        };
+        if inner.is_absolute() || is_outside {
+            let help = format!(
+                "give a path within its output folder or its working folder, such as {}:checkpoint.pt",
+                self.id()
+            );
+            return Err(Invalid::new(format!("{} is outside the run's output folder", path.display()))
+                .help(help)
+                .into());
+        }
+        if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            std::fs::create_dir_all(destination).map_err(about(destination))?;
+        }
+        let name = inner.file_name().filter(|_| destination.is_dir());
+        let destination = name.map_or(destination.to_owned(), |name| destination.join(name));
+
+        let wants_work_dir = inner.starts_with("..") || (in_output.is_none() && in_work_dir.is_some());
+        let from_output = if wants_work_dir && has_shared_folder && record.code_dir().exists() {
+            Err(Invalid::new(format!("{} has no {}", self.id(), path.display())).into())
+        } else {
+            let path = if wants_work_dir && !has_shared_folder {
+                Path::new(".").join(&inner)
+            } else {
+                inner.clone()
+            };
+            backend.copy_output(&self.view.launched, &path, &destination, self.client.reporter.as_ref())
+        };
+        match from_output {
+            Ok(()) if inner.as_os_str().is_empty() && in_output.is_none() => {
+                let written = snapshot::written(record, Path::new(""));
+                let (top, copy) = (top_of_writes(record, &written), destination.join(WORKING_FOLDER));
+                copy_written(&record.code_dir(), &written, &top, &copy)?;
+                self.replace_dangling_links(&top, &copy)?;
+                let (folder, above) = written_above(record);
+                copy_written(&folder, &above, Path::new(""), &destination.join(PARENT_FOLDER))?;
+            }
+            Err(Error::Invalid(missing))
+                if in_output.is_none() && (wants_work_dir || !header.output_dir.join(&inner).exists()) =>
+            {
+                let is_found = match work_dir {
+                    _ if is_above => {
+                        let files = snapshot::written_above(record)
+                            .into_iter()
+                            .filter(|file| file.starts_with(&whole));
+                        let files = Vec::from_iter(files.map(|file| relative(&file, record.dir())));
+                        copy_written(record.dir(), &files, &relative(&whole, record.dir()), &destination)?;
+                        !files.is_empty()
+                    }
+                    _ if record.code_dir().exists() => {
+                        let is_found = copy_from_snapshot(record, &in_snapshot, &destination)?;
+                        self.replace_dangling_links(&in_snapshot, &destination)?;
+                        is_found
+                    }
+                    Some(folder) if folder.is_absolute() && has_shared_folder => {
+                        self.copy_from_project(&folder, &inner, &destination)?
+                    }
+                    _ => false,
+                };
+                if !is_found {
+                    return Err(missing.into());
+                }
+            }
+            copied => copied?,
+        }
+        Ok(destination)
+    }
+
+    /// In a `copy` of what workers wrote below `top`: a link to a file of the run that is not there becomes that file.
+    fn replace_dangling_links(&self, top: &Path, copy: &Path) -> Result<()> {
+        let (record, backend) = (self.record(), self.backend()?);
+        for file in snapshot::written(record, top) {
+            let target = copy.join(relative(&file, top));
+            let Some(text) = std::fs::read_link(&target).ok().filter(|_| !target.exists()) else { continue };
+            std::fs::remove_file(&target).map_err(about(&target))?;
+            let copied = match record.code_dir().join(&file).canonicalize() {
+                Ok(found) if found.starts_with(record.dir().canonicalize()?) => {
+                    Some(output::copy(&record.code_dir(), &file, &target))
+                }
+                // It names a folder as the nodes had it.
+                Err(_) if !backend.describe()?.capabilities.shared_folder => {
+                    let path = Path::new(".").join(relative(&file, &folder_in(record)));
+                    Some(backend.copy_output(
+                        &self.view.launched,
+                        &path,
+                        &target,
+                        self.client.reporter.as_ref(),
+                    ))
+                }
+                _ => None,
+            };
+            match copied {
+                None | Some(Err(Error::Invalid(_))) => {
+                    std::os::unix::fs::symlink(text, &target).map_err(about(&target))?
+                }
+                Some(copied) => copied?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Other runs write to the project too, so only a file that dates from this one is taken for its own.
+    fn copy_from_project(&self, folder: &Path, path: &Path, destination: &Path) -> Result<bool> {
+        let source = folder.join(path);
+        if !source.exists() || path.as_os_str().is_empty() {
+            return Ok(false);
+        }
+        let (created, ended) = (self.view.launched.header.created, self.view.state.ended);
+        let entries =
+            walkdir::WalkDir::new(&source).into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
+        let changed = |entry: walkdir::DirEntry| {
+            entry.metadata().ok().and_then(|file| Timestamp::new(file.ctime(), file.ctime_nsec() as i32).ok())
+        };
+        let problem = match entries.filter_map(changed).max() {
+            Some(time) if time < created - CLOCK_SKEW => "is older than the run",
+            Some(time) if ended.is_some_and(|ended| time > ended + CLOCK_SKEW) => {
+                "has changed since the run ended"
+            }
+            _ => return output::copy(folder, path, destination).map(|()| true),
+        };
+        Err(Invalid::new(format!("{} {problem}, so it is not what {} wrote", source.display(), self.id()))
+            .help("to keep each run's files apart, write them under $RUNYARD_OUTPUT_DIR")
+            .into())
+    }
+
+    /// Makes sure that no resume starts a run that is being removed.
+    fn claim_for_removal(&self) -> Result<()> {
+        let mut store = self.record().store();
+        loop {
+            let latest = store.load()?;
+            let mut state = latest.state.clone();
+            if state.launch != self.view.state.launch {
+                let resumed =
+                    Invalid::new(format!("{} has just been resumed, so it cannot be removed", self.id()));
+                return Err(resumed.help(format!("end it first with `runyard cancel {}`", self.id())).into());
+            }
+            state.removed = true;
+            // Where nothing can be written, as on a full disk, no resume can start either.
+            if !matches!(store.swap(&latest.version, &state), Ok(None)) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Of a folder, it copies what workers wrote there, and not the project's files beside that.
+fn copy_from_snapshot(record: &Record, path: &Path, destination: &Path) -> Result<bool> {
+    let (source, written) = (record.code_dir().join(path), snapshot::written(record, path));
+    if source.is_dir() && !source.is_symlink() && !written.is_empty() {
+        return copy_written(&record.code_dir(), &written, path, destination).map(|()| true);
+    }
+    let is_linked = source.ancestors().any(|above| links::source_of(above).is_some());
+    if !source.exists() || (written.is_empty() && !source.parent().is_some_and(Path::is_symlink)) || is_linked
+    {
+        return Ok(false);
+    }
+    output::copy(&record.code_dir(), path, destination).map(|()| true)
+}
+
+fn copy_written(top: &Path, files: &[PathBuf], from: &Path, destination: &Path) -> Result<()> {
+    for file in files {
+        let (source, target) = (
+            top.join(file),
+            if file == from { destination.to_owned() } else { destination.join(relative(file, from)) },
+        );
+        target.parent().map(std::fs::create_dir_all).transpose().map_err(about(&target))?;
+        match std::fs::read_link(&source) {
+            Ok(link) => {
+                let _ = std::fs::remove_file(&target);
+                std::os::unix::fs::symlink(link, &target).map_err(about(&target))?;
+            }
+            Err(_) => output::copy(top, file, &target)?,
+        }
+    }
+    Ok(())
+}
+
+impl Client {
+    /// Removes the record of a run that has ended, and with `output` its output folder too.
+    pub fn remove(&self, name: &str, output: bool) -> Result<Removed> {
+        self.remove_record(self.home.find(name)?, output)
+    }
+
+    pub(super) fn remove_record(&self, record: Record, output: bool) -> Result<Removed> {
+        record.ensure_own()?;
+        let own_output = Home::of(&record).output_dir(record.id());
+        let output_dir = match Run::open(self.clone(), record.clone()) {
+            Ok(mut run) => {
+                run.ensure_ended("removed")?;
+                run.claim_for_removal()?;
+                if output && run.view.launched.header.output_dir != own_output {
+                    run.backend()?.remove_output(&run.view.launched, self.reporter.as_ref()).inspect_err(
+                        |_| {
+                            let _ = state::update(&mut record.store(), |state| state.removed = false);
+                        },
+                    )?;
+                }
+                run.view.launched.header.output_dir
+            }
+            // A damaged record can only be removed.
+            Err(error) if is_damage(&error) => own_output.clone(),
+            Err(error) => return Err(error.into()),
+        };
+        let rescued = if output {
+            output::remove(&own_output)?;
+            None
+        } else {
+            self.rescue(&record, &own_output)?
+        };
+        self.home.remove(&record)?;
+        Binary::prune(&crate::binary_cache(&record));
+        Ok(Removed { id: record.id().to_owned(), output_dir: (!output).then_some(output_dir), rescued })
+    }
+
+    /// Moves what workers wrote to relative paths into the output folder.
+    fn rescue(&self, record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
+        snapshot::settle(record, self.reporter.as_ref())?;
+        let written = snapshot::written(record, Path::new(""));
+        let ((folder, above), parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
+        for file in &above {
+            let target = parent.join(file);
+            std::fs::create_dir_all(target.parent().unwrap_or(&parent))
+                .and_then(|()| std::fs::rename(folder.join(file), &target))
+                .map_err(about(&target))?;
+        }
+        if written.is_empty() || !snapshot::remove_code(record)? {
+            return Ok((!above.is_empty()).then_some(parent));
+        }
+        std::fs::create_dir_all(output_dir).map_err(about(output_dir))?;
+        let names = (1..).map(|number| output_dir.join(format!("{WORKING_FOLDER}-{number}")));
+        let free = [output_dir.join(WORKING_FOLDER)].into_iter().chain(names).find(|folder| !folder.exists());
+        let folder = free.unwrap_or_default();
+        std::fs::rename(normal(&record.code_dir().join(top_of_writes(record, &written))), &folder)
+            .map_err(about(&folder))?;
+        Ok(Some(folder))
+    }
+}

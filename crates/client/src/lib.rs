@@ -1,0 +1,180 @@
+//! The client library: all that the command line can do, with no printing.
+
+mod activity;
+mod code;
+mod earlier;
+pub mod executor;
+mod files;
+mod follow;
+pub mod history;
+mod inherited;
+mod launch;
+mod left_out;
+mod machine;
+mod options;
+mod prepare;
+mod refresh;
+pub mod rendezvous;
+mod run;
+mod runtimes;
+mod site;
+mod stacks;
+mod status;
+mod submit;
+mod sweep;
+mod tasks;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use runyard_backend::{Quiet, Reporter, Result};
+use runyard_backends::Registry;
+use runyard_core::job::Options;
+use runyard_core::state::Store;
+use runyard_core::{Invalid, runtime};
+use runyard_record::{Home, Record};
+
+pub use self::activity::{Activity, NodeActivity};
+pub use self::files::Removed;
+pub use self::run::Run;
+pub use self::site::LoadedSite;
+pub use self::status::Status;
+pub use self::submit::DryRun;
+pub use self::sweep::{Code, Goal, PointStatus, Sweep, SweepDryRun, SweepOptions, SweepStatus};
+
+#[derive(Clone)]
+pub struct Client {
+    home: Home,
+    site: Arc<LoadedSite>,
+    registry: Registry,
+    runtimes: runtime::Registry,
+    binary: Option<PathBuf>,
+    reporter: Arc<dyn Reporter>,
+}
+
+/// Where and how to start a job.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Submission {
+    /// Default: `RUNYARD_BACKEND`, else the site's, else the first in the registry.
+    pub backend: Option<String>,
+    /// These win over the job's own options for that backend.
+    pub options: Options,
+    /// The caller stays to follow the run. A local run is cancelled if its [`Run`] is dropped first.
+    pub foreground: bool,
+    /// In the foreground, a run's only worker gets this process's stdin.
+    pub stdin: bool,
+    /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
+    pub call: Option<PathBuf>,
+    /// Only one of the job's nodes is this machine's to start.
+    pub hosting: Option<rendezvous::Hosting>,
+}
+
+/// All runs, the newest first.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Listing {
+    pub runs: Vec<Status>,
+    /// Why each record that is left out could not be read.
+    pub unreadable: Vec<io::Error>,
+}
+
+impl Client {
+    /// A client with no site.
+    pub fn new(home: Home, registry: Registry) -> Self {
+        let (site, runtimes, binary) = Default::default();
+        Self { home, site, registry, runtimes, binary, reporter: Arc::new(Quiet) }
+    }
+
+    /// A client at this machine's site, as the command line is.
+    pub fn from_env() -> Result<Self> {
+        Self::at_site(LoadedSite::load(None)?, Registry::default())
+    }
+
+    /// It keeps runs under `RUNYARD_HOME`, else the site's `runs_dir`, else the XDG state folder.
+    pub fn at_site(site: LoadedSite, registry: Registry) -> Result<Self> {
+        // A pod inherits its run's site, and not the submitter's folders.
+        let is_here = |dir: &&str| !site.is_inherited || std::path::Path::new(dir).is_dir();
+        let home = Home::from_env(site.site.runs_dir.as_deref().filter(is_here))?;
+        Ok(Self { site: Arc::new(site), ..Self::new(home, registry) })
+    }
+
+    /// The runyard binary to start as the agent. Default: `runyard` on PATH.
+    pub fn with_binary(mut self, binary: impl Into<PathBuf>) -> Self {
+        self.binary = Some(binary.into());
+        self
+    }
+
+    /// Runtimes of the program's own. Those of the team file are added to them.
+    pub fn with_runtimes(mut self, runtimes: runtime::Registry) -> Self {
+        self.runtimes = runtimes;
+        self
+    }
+
+    pub fn with_reporter(mut self, reporter: Arc<dyn Reporter>) -> Self {
+        self.reporter = reporter;
+        self
+    }
+
+    pub fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    pub fn site(&self) -> &LoadedSite {
+        &self.site
+    }
+
+    /// Finds a run by its id, a unique prefix of that, or `last`.
+    pub fn find(&self, name: &str) -> Result<Run> {
+        let record = self.home.find(name).map_err(|unknown| match self.find_sweep(name) {
+            Ok(Some(sweep)) => Invalid::new(format!("{} is a sweep, and this needs one run", sweep.id()))
+                .help(format!("`runyard status {}` lists its runs", sweep.id()))
+                .into(),
+            _ => runyard_backend::Error::from(unknown),
+        })?;
+        Ok(Run::open(self.clone(), record)?)
+    }
+
+    /// Asks each backend once about all of its runs that have not ended.
+    pub fn list(&self) -> Result<Listing> {
+        let mut listing = Listing::default();
+        let mut views = Vec::new();
+        for record in self.home.records()? {
+            match refresh::View::load(record.clone()) {
+                Ok(view) => views.push(view),
+                // With no state either, it is being made or removed.
+                Err(error)
+                    if error.kind() == io::ErrorKind::NotFound
+                        && record.store().load().unwrap_or_default().version.is_empty() => {}
+                Err(error) => listing.unreadable.push(error),
+            }
+        }
+        refresh::all(&self.registry, &mut views);
+        listing.runs = views.iter().map(Status::of).collect();
+        listing.runs.sort_by(|a, b| (b.submitted, &a.id).cmp(&(a.submitted, &b.id)));
+        Ok(listing)
+    }
+
+    fn binary(&self) -> Result<PathBuf> {
+        let on_path = || {
+            std::env::split_paths(&std::env::var_os("PATH")?)
+                .map(|dir| dir.join("runyard"))
+                .find(|path| path.is_file())
+        };
+        let missing = || {
+            Invalid::new("there is no runyard on PATH to be the agent")
+                .help("install it, or use `Client::with_binary`")
+        };
+        Ok(std::path::absolute(self.binary.clone().or_else(on_path).ok_or_else(missing)?)?)
+    }
+}
+
+/// One copy of each binary that has travelled, which the records of one home link to.
+fn binary_cache(record: &Record) -> PathBuf {
+    Home::of(record).root().join("binaries")
+}

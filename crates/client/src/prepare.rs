@@ -1,0 +1,291 @@
+//! Turns a job into a plan for one backend, and refuses what that backend cannot do. Nothing is written here.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use runyard_backend::staging::{Binary, Snapshot, snapshot};
+use runyard_backend::{Backend, Capabilities, Description, Images, Result, options};
+use runyard_backends::Entry;
+use runyard_core::job::Options;
+use runyard_core::plan::Placement;
+use runyard_core::runtime::Runtimes;
+use runyard_core::site::PathMap;
+use runyard_core::{Invalid, Job, Plan};
+use runyard_record::Home;
+
+use crate::{Client, Submission, code};
+
+pub(super) struct Prepared {
+    pub entry: Entry,
+    pub backend: Arc<dyn Backend>,
+    pub capabilities: Capabilities,
+    pub plan: Plan,
+    pub binary: Binary,
+    pub snapshot: Option<Snapshot>,
+    /// What the project has checked out.
+    pub commit: Option<String>,
+    /// The snapshot's folders that go first on Python's import path.
+    import_folders: Vec<PathBuf>,
+    runtimes: Runtimes,
+}
+
+/// What all points of a sweep have in common.
+struct Destination<'a> {
+    name: &'a str,
+    backend: &'a dyn Backend,
+    capabilities: Capabilities,
+    options: &'a Options,
+    paths: &'a PathMap<'a>,
+    runtimes: &'a Runtimes,
+    has_call: bool,
+    takes_snapshot: bool,
+}
+
+impl Client {
+    /// The backend that a submission goes to.
+    pub fn backend_named(&self, name: Option<&str>) -> Result<Entry> {
+        let from_env = std::env::var("RUNYARD_BACKEND").ok().filter(|name| !name.is_empty());
+        Ok(match (name.or(from_env.as_deref()), &self.site.site.backend) {
+            (None, Some(name)) => {
+                self.registry.find(Some(name)).map_err(|unknown| self.site.locate(unknown.at("backend")))
+            }
+            (name, _) => self.registry.find(name),
+        }?)
+    }
+
+    /// A backend's description, with the options that the client adds to it.
+    pub fn describe(&self, backend: &dyn Backend) -> Result<Description> {
+        let mut description = backend.describe()?;
+        if description.capabilities.remote {
+            let own: Vec<String> = description.options.iter().map(|spec| spec.name.clone()).collect();
+            description
+                .options
+                .extend(options::remote().into_iter().filter(|spec| !own.contains(&spec.name)));
+        }
+        Ok(description)
+    }
+
+    pub(super) fn prepare(&self, job: &Job, submission: &Submission) -> Result<Prepared> {
+        self.prepare_with(job, submission, None)
+    }
+
+    /// For the first point. `words` are those of all points, whose one snapshot must serve each.
+    pub(super) fn prepare_sweep(
+        &self,
+        job: &Job,
+        submission: &Submission,
+        words: &BTreeSet<String>,
+    ) -> Result<Prepared> {
+        self.prepare_with(job, submission, Some(words))
+    }
+
+    fn prepare_with(
+        &self,
+        job: &Job,
+        submission: &Submission,
+        sweep: Option<&BTreeSet<String>>,
+    ) -> Result<Prepared> {
+        let entry = self.backend_named(submission.backend.as_deref())?;
+        let backend = entry.build();
+        let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;
+        let options = self.options(job, submission, &entry, &specs)?;
+        let runtimes = self.runtimes_for(job)?;
+        // Points that shared the live folder would overwrite each other's files.
+        let takes_snapshot = (capabilities.remote || sweep.is_some()) && !job.in_place;
+        let destination = Destination {
+            name: &entry.name,
+            backend: backend.as_ref(),
+            capabilities,
+            options: &options,
+            paths: &self.paths(capabilities)?,
+            runtimes: &runtimes,
+            has_call: submission.call.is_some(),
+            takes_snapshot,
+        };
+        let mut plan = self.plan(job, &Home::new_id(&runyard_core::plan::name_of(job)), &destination)?;
+        if let Some(hosting) = &submission.hosting {
+            (plan.placement.own_node, plan.placement.gather_timeout) =
+                (Some(hosting.node.clone()), hosting.patience);
+        }
+        let (here, reach) = (here()?, code::reach(&plan, capabilities));
+        let scope = || code::scope(&here, &job.include, sweep.unwrap_or(&code::words_of(job)), reach);
+        let snapshot = takes_snapshot.then(|| self.scan(scope(), &plan, reach)).transpose()?;
+        let import_folders =
+            snapshot.iter().flat_map(|snapshot| code::import_folders(&plan, snapshot)).collect();
+        // Without a shared folder, a run in place has the image's code.
+        let commit = match &snapshot {
+            Some(snapshot) => snapshot.commit().map(String::from),
+            None => capabilities.shared_folder.then(|| snapshot::commit(&here)).flatten(),
+        };
+        let binary = self.agent_binary(&mut plan, capabilities)?;
+        let mut prepared = Prepared {
+            entry,
+            backend,
+            capabilities,
+            plan: plan.clone(),
+            binary,
+            snapshot,
+            commit,
+            import_folders,
+            runtimes,
+        };
+        prepared.plan = self.use_snapshot(plan, job, &prepared)?;
+        Ok(prepared)
+    }
+
+    /// Plans another job for the same backend, code and binary, without looking at those again.
+    pub(super) fn plan_like(
+        &self,
+        like: &Prepared,
+        job: &Job,
+        id: &str,
+        paths: &PathMap<'_>,
+    ) -> Result<Plan> {
+        let destination = Destination {
+            name: &like.entry.name,
+            backend: like.backend.as_ref(),
+            capabilities: like.capabilities,
+            options: &like.plan.options,
+            paths,
+            runtimes: &like.runtimes,
+            has_call: false,
+            takes_snapshot: like.snapshot.is_some(),
+        };
+        self.use_snapshot(self.plan(job, id, &destination)?, job, like)
+    }
+
+    fn plan(&self, job: &Job, id: &str, to: &Destination<'_>) -> Result<Plan> {
+        let applied = to.runtimes.apply(job, to.capabilities.images != Images::Never);
+        let job = &applied.map_err(|invalid| self.locate_runtime(invalid, job))?;
+        let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, here()?);
+        let work_dir = if to.takes_snapshot { self.home.record(id).code_dir() } else { here.clone() };
+        let mut placement = Placement::new(&work_dir, &self.home.output_dir(id))?;
+        placement.gather_timeout =
+            options::duration(to.options, "gather_timeout").unwrap_or(placement.gather_timeout);
+        placement.call = to.has_call.then(|| self.home.record(id).call_file().display().to_string());
+        to.backend.place(id, to.options, &mut placement);
+
+        let mut plan = Plan::of_applied(job, to.runtimes, &self.site.site, id, placement)?;
+        plan.options = to.options.clone();
+        for mount in &mut plan.mounts {
+            mount.source =
+                here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
+        }
+        self.fit(&mut plan, to.name, to.capabilities)?;
+        check_secrets(&plan)?;
+        self.warn_of_overridden_variables(&plan);
+        Ok(plan)
+    }
+
+    fn use_snapshot(&self, mut plan: Plan, job: &Job, prepared: &Prepared) -> Result<Plan> {
+        let Some(snapshot) = &prepared.snapshot else { return Ok(plan) };
+        self.point_at(snapshot, &mut plan, &prepared.import_folders, prepared.capabilities);
+        // The job's own setup lines may build the program.
+        if job.setup.is_empty() {
+            code::check_programs(&plan, snapshot)?;
+        }
+        Ok(plan)
+    }
+
+    pub(super) fn paths(&self, capabilities: Capabilities) -> Result<PathMap<'_>> {
+        // Where nodes share no folder with this machine, it cannot tell what they have.
+        let is_folder: fn(&str) -> bool =
+            if capabilities.shared_folder { |path| Path::new(path).is_dir() } else { |_| true };
+        Ok(PathMap::new(&self.site.site, is_folder)?)
+    }
+
+    fn apply_site(&self, job: &Job, capabilities: Capabilities, paths: &PathMap<'_>) -> Result<Job> {
+        let (site, has_images) = (&self.site.site, capabilities.images != Images::Never);
+        let applied = site.apply(job, paths, has_images)?;
+        let is_unset = |name: &&String| !job.secrets.contains(name) && std::env::var(name).is_err();
+        if let Some(name) = applied.secrets.iter().find(is_unset) {
+            return Err(self.site.locate(unset_secret(name)).into());
+        }
+        if let Some(reference) = site.reference_dir.as_deref().map(Path::new)
+            && paths.used_reference()
+            && has_images
+            && capabilities.shared_folder
+            && applied.image.is_some()
+            && !applied.mounts.iter().any(|mount| {
+                reference.starts_with(&mount.target) || Path::new(&mount.source).starts_with(reference)
+            })
+        {
+            self.reporter.warn(&format!(
+                "{} is not mounted in the container; add //reference://reference:ro to the site's `mounts`",
+                reference.display()
+            ));
+        }
+        Ok(applied)
+    }
+
+    fn fit(&self, plan: &mut Plan, backend: &str, capabilities: Capabilities) -> Result<()> {
+        match (capabilities.images, plan.roles.iter().find(|role| role.image.is_none())) {
+            (Images::Required, Some(role)) => {
+                let invalid = Invalid::new(format!("the {backend} backend needs an image"))
+                    .help("give one with --image, or `image:` in the job file");
+                return Err(plan.blame(role, invalid.at("image")).into());
+            }
+            (Images::Never, _) => {
+                let images: Vec<String> =
+                    plan.roles.iter_mut().filter_map(|role| role.image.take()).collect();
+                if let Some(image) = images.first() {
+                    self.reporter.warn(&format!(
+                        "the {backend} backend runs on the host, so the image {image} is not used"
+                    ));
+                }
+            }
+            _ => {}
+        }
+        let has_container = plan.roles.iter().any(|role| role.image.is_some());
+        match plan.mounts.iter().find(|mount| Path::new(&mount.source) != Path::new(&mount.target)) {
+            Some(mount) if !has_container => Err(Invalid::new(format!(
+                "{} cannot appear at {} without a container",
+                mount.source, mount.target
+            ))
+            .help("use a backend with an image, or mount the folder at its own path")
+            .at("mounts")
+            .into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn warn_of_overridden_variables(&self, plan: &Plan) {
+        for name in
+            plan.roles.iter().flat_map(|role| role.env.keys().filter(|name| role.runtime.decides(name)))
+        {
+            self.reporter
+                .warn(&format!("runyard sets {name} for each worker, so the job's value is not used"));
+        }
+    }
+
+    /// Also makes the `agent` option absolute, so that a resume from another folder finds it.
+    pub(super) fn agent_binary(&self, plan: &mut Plan, capabilities: Capabilities) -> Result<Binary> {
+        if !capabilities.remote {
+            return Ok(Binary::in_place(self.binary()?));
+        }
+        let Some(path) = options::text(&plan.options, "agent").map(std::path::absolute).transpose()? else {
+            return Binary::portable(self.binary()?);
+        };
+        plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
+        Binary::portable(path)
+    }
+}
+
+pub(super) fn here() -> Result<PathBuf> {
+    Ok(std::env::current_dir().map_err(|error| {
+        Invalid::new(format!("cannot read the current folder: {error}"))
+            .help("change to a folder that exists")
+    })?)
+}
+
+pub(super) fn check_secrets(plan: &Plan) -> Result<()> {
+    match plan.secrets.iter().find(|name| std::env::var(name).is_err()) {
+        Some(name) => Err(unset_secret(name).into()),
+        None => Ok(()),
+    }
+}
+
+fn unset_secret(name: &str) -> Invalid {
+    Invalid::new(format!("the secret {name} is not set")).help(format!("export {name} first")).at("secrets")
+}

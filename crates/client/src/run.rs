@@ -1,0 +1,134 @@
+//! One run, and what can be done to it.
+
+use std::io::{self, PipeReader};
+use std::sync::Arc;
+
+use runyard_backend::{Backend, Result, Urgency, Watch};
+use runyard_core::event::Event;
+use runyard_core::streams::Collected;
+use runyard_core::{Invalid, Plan};
+use runyard_record::metrics::Metrics;
+use runyard_record::{Filter, Record};
+
+use crate::refresh::{self, View};
+use crate::{Client, Status};
+
+pub struct Run {
+    pub(super) client: Client,
+    pub(super) view: View,
+    pub(super) tethers: Vec<PipeReader>,
+    pub(super) _attachment: Option<Watch>,
+}
+
+impl Run {
+    pub(super) fn open(client: Client, record: Record) -> io::Result<Self> {
+        Ok(Self { client, view: View::load(record)?, tethers: Vec::new(), _attachment: None })
+    }
+
+    pub fn id(&self) -> &str {
+        self.record().id()
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.view.launched.record
+    }
+
+    pub fn plan(&self) -> Result<Plan> {
+        Ok(self.record().plan()?)
+    }
+
+    /// A second handle, such as for another thread to cancel with.
+    pub fn share(&self) -> Self {
+        Self { client: self.client.clone(), view: self.view.clone(), tethers: Vec::new(), _attachment: None }
+    }
+
+    pub(super) fn backend(&self) -> Result<Arc<dyn Backend>> {
+        let header = &self.view.launched.header;
+        Ok(self.client.registry.find_again(&header.backend, header.built_in)?.build())
+    }
+
+    /// The status as last seen, with no one asked.
+    pub fn last_status(&self) -> Status {
+        Status::of(&self.view)
+    }
+
+    /// Reads the record, and asks the backend only what the record cannot say.
+    pub fn status(&mut self) -> Result<Status> {
+        self.view.reload()?;
+        refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view));
+        if !self.view.has_questions() {
+            self.release();
+            self.view.reload()?;
+        }
+        Ok(self.last_status())
+    }
+
+    /// Lets the backend clear up after a run that has ended. What fails is tried again by the next command.
+    pub(super) fn release(&self) {
+        let mark = self.view.released_mark();
+        if self.view.state.ended.is_none() || mark.exists() || self.record().ensure_own().is_err() {
+            return;
+        }
+        self.record().stdin(self.view.state.launch).remove();
+        match self.backend().and_then(|backend| backend.release(&self.view.launched)) {
+            Ok(()) => drop(std::fs::File::create(mark)),
+            Err(error) => {
+                self.client.reporter.warn(&format!("could not clear up after {}: {error}", self.id()))
+            }
+        }
+    }
+
+    /// Brings the record's logs up to date, where nodes cannot write to it themselves.
+    pub fn fetch_logs(&mut self) -> Result<()> {
+        self.status()?;
+        if !self.view.released_mark().exists()
+            && let Err(error) = self.backend().and_then(|backend| backend.fetch_logs(&self.view.launched))
+        {
+            self.client.reporter.warn(&format!("the newest logs could not be fetched: {error}"));
+        }
+        Ok(())
+    }
+
+    /// All that the agents have told, in order.
+    pub fn events(&mut self) -> Result<Vec<Event>> {
+        self.fetch_logs()?;
+        let mut collected = Collected::default();
+        self.record().reader(Filter::default()).read_events(&mut collected)?;
+        Ok(collected.events)
+    }
+
+    /// What the workers have logged so far: whole series, or the latest values.
+    pub fn metrics(&mut self) -> Result<Metrics> {
+        self.fetch_logs()?;
+        Ok(self.record().metrics())
+    }
+
+    /// Asks the run to stop, and returns at once. A run that has ended is left as it is.
+    pub fn cancel(&mut self, urgency: Urgency) -> Result<()> {
+        self.record().ensure_own()?;
+        self.view.reload()?;
+        if self.view.state.ended.is_some() || self.view.note_cancel(urgency) {
+            return Ok(());
+        }
+        self.backend()?.cancel(&self.view.launched, urgency)
+    }
+
+    pub(super) fn ensure_ended(&mut self, verb: &str) -> Result<()> {
+        self.view.reload()?;
+        refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view));
+        let (launch, state) = (self.view.state.launch, self.last_status().state);
+        let state = if state.has_ended() {
+            self.wait_for_launch(launch)?;
+            if self.view.state.launch == launch {
+                return Ok(());
+            }
+            "being resumed by someone else".to_owned()
+        } else {
+            state.to_string()
+        };
+        let id = self.id();
+        Err(Invalid::new(format!("{id} is {state}, so it cannot be {verb}"))
+            .help(format!("end it first with `runyard cancel {id}`"))
+            .into())
+    }
+}

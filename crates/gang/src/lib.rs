@@ -1,0 +1,315 @@
+//! The gang's life cycle, as a state machine: inputs and the time go in, actions come out.
+//!
+//! Every agent is a [`member`]. The one that holds the lease is also the [`lead`], and its own member talks to it
+//! through the same messages as the others.
+
+mod budget;
+mod crew;
+mod fences;
+mod lead;
+mod ledger;
+mod member;
+mod pool;
+mod ranks;
+mod roles;
+mod seats;
+mod streak;
+mod succession;
+#[cfg(test)]
+mod tests;
+pub mod timing;
+mod watch;
+mod work;
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use runyard_core::Plan;
+use runyard_core::event::EventKind;
+use runyard_core::job::Signal;
+use runyard_core::state::Versioned;
+use runyard_proto::control::{NodeFacts, Order, Report, Start, Urgency};
+use runyard_proto::directory::Directory;
+
+pub use self::crew::{Duty, News};
+use self::lead::Lead;
+use self::ledger::Revision;
+use self::member::Member;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    /// Monotonic, and meaningful on this node only.
+    pub clock: Duration,
+    /// Only ever written down.
+    pub wall: Timestamp,
+}
+
+/// A connection that another agent made to this one.
+pub type Connection = u64;
+/// The lead's link to its own member.
+const OWN: Connection = 0;
+
+/// What the backend does when agents leave a run that has not ended.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Supply {
+    /// Nothing: these nodes are all that there will be.
+    #[default]
+    Fixed,
+    /// It queues for a whole new allocation. This one began at `since`.
+    Queued { since: Timestamp },
+    /// It starts another agent for each one that leaves.
+    Replenished,
+}
+
+impl Supply {
+    pub fn requeues(self) -> bool {
+        self != Self::Fixed
+    }
+
+    /// Slurm may signal the deepest process first, so any exit status may answer a stop that no agent has heard of.
+    pub(crate) fn signals_workers(self) -> bool {
+        matches!(self, Self::Queued { .. })
+    }
+
+    /// How long a lost node may take to come back, or another to take its place.
+    fn patience(self, plan: &Plan) -> Duration {
+        match self {
+            Self::Queued { .. } => timing::SETTLE,
+            Self::Fixed | Self::Replenished => plan.placement.gather_timeout.0,
+        }
+    }
+}
+
+/// How a connection ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Closure {
+    /// The other end hung up, or its process has ended.
+    Clean,
+    /// The other end may not know.
+    Broken,
+}
+
+#[derive(Debug, Clone)]
+pub enum Discovery {
+    /// `addresses` are where this agent listens, should it take the lease.
+    Store {
+        plan: Arc<Plan>,
+        launch: u32,
+        addresses: Vec<SocketAddr>,
+        supply: Supply,
+    },
+    Endpoint(String),
+}
+
+#[derive(Debug, Clone)]
+pub enum Input {
+    /// The time given by [`Gang::deadline`] has come.
+    Tick,
+    Store(StoreReply),
+    Dialled(Result<Route, DialError>),
+    Order(Order),
+    LeadClosed(Closure),
+    /// From another agent. Connections are numbered from 1.
+    Report(Connection, Report),
+    Closed(Connection, Closure),
+    /// From this node's workers, for the lead.
+    Local(Report),
+    /// From the dispatcher that the lead of this epoch began.
+    Dispatcher(u64, News),
+    Cancel(Urgency),
+    /// The backend is taking this node away.
+    Leave,
+    /// This agent could not run for a while. Either the whole job was suspended, or the others have gone on without it.
+    Thawed,
+}
+
+#[derive(Debug, Clone)]
+pub enum StoreReply {
+    /// Answers a load, or a save that came too late.
+    Latest(Box<Versioned>),
+    Saved {
+        version: String,
+    },
+    Failed {
+        message: String,
+        /// The store is within reach, and refused.
+        answered: bool,
+    },
+}
+
+/// A connection to the lead.
+#[derive(Debug, Clone)]
+pub struct Route {
+    /// The target of [`Action::Dial`] that answered.
+    pub target: String,
+    pub address: IpAddr,
+    pub lead_address: IpAddr,
+}
+
+#[derive(Debug, Clone)]
+pub struct DialError {
+    /// The host answered that nothing listens there.
+    pub refused: bool,
+    /// An agent answered, and has another secret.
+    pub wrong_secret: bool,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    Load,
+    /// Swap in the state, if the version is still the latest.
+    Save(Box<Versioned>),
+    /// Connect to the first of these that proves the secret.
+    Dial(Vec<String>),
+    Report(Report),
+    HangUp,
+    Order(Connection, Order),
+    Close(Connection),
+    PickPort {
+        ticket: u64,
+    },
+    Start(Box<Start>),
+    Stop {
+        ranks: Vec<u32>,
+        grace: Duration,
+        checkpoint: Option<Signal>,
+        is_finished: bool,
+    },
+    /// Stops or continues the workers, if their ranks could have been given to another node.
+    Pause(bool),
+    Probe {
+        ticket: u64,
+    },
+    TakeStacks {
+        ticket: u64,
+        native: bool,
+    },
+    Dispatcher(Duty),
+    /// For this node's hub of the bus.
+    Directory(Box<Directory>, IpAddr),
+    Event(EventKind),
+    /// With the reason, when the run itself has not ended.
+    Exit {
+        code: u8,
+        complaint: Option<String>,
+    },
+}
+
+/// One agent's view of its gang.
+#[derive(Debug)]
+pub struct Gang {
+    member: Member,
+    lead: Option<Lead>,
+    /// The store is asked one thing at a time.
+    store_busy: bool,
+    /// What a lead that has thawed puts off, until that revision has shown whether it still leads.
+    held: Option<(Revision, Vec<Input>)>,
+    actions: VecDeque<Action>,
+}
+
+impl Gang {
+    /// Give it an [`Input::Tick`] to begin.
+    pub fn new(now: Now, node: NodeFacts, discovery: Discovery) -> Self {
+        Self {
+            member: Member::new(now, node, discovery),
+            lead: None,
+            store_busy: false,
+            held: None,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub fn handle(&mut self, now: Now, input: Input) {
+        let mut inputs = VecDeque::from([input]);
+        while let Some(input) = inputs.pop_front() {
+            let input = match (input, &mut self.held) {
+                (input @ (Input::Store(_) | Input::Tick | Input::Thawed), _) | (input, None) => input,
+                (input, Some((_, held))) => {
+                    held.push(input);
+                    continue;
+                }
+            };
+            let mut out = Vec::new();
+            // Deadlines first: nothing is obeyed or vouched for under a lease that has run out.
+            self.step_down_unless_entitled(now, &mut out);
+            self.member.check_deadlines(now, &mut out);
+            self.dispatch(now, input, &mut out);
+            self.step_down_unless_entitled(now, &mut out);
+            if let Some(lead) = &mut self.lead {
+                lead.advance(now, &mut out);
+            }
+            self.step_down_unless_entitled(now, &mut out);
+            self.member.advance(now, self.store_busy, &mut out);
+            let is_settled = |(revision, _): &mut (Revision, _)| {
+                self.lead.as_ref().is_none_or(|lead| lead.has_tried(*revision))
+            };
+            inputs.extend(self.held.take_if(is_settled).into_iter().flat_map(|(_, held)| held));
+            for action in out {
+                self.store_busy |= matches!(action, Action::Load | Action::Save(_));
+                match action {
+                    Action::Order(OWN, order) => inputs.push_back(Input::Order(order)),
+                    Action::Close(OWN) => inputs.push_back(Input::LeadClosed(Closure::Clean)),
+                    Action::Report(report) if self.lead.is_some() => {
+                        inputs.push_back(Input::Report(OWN, report))
+                    }
+                    Action::HangUp if self.lead.is_some() => {
+                        inputs.push_back(Input::Closed(OWN, Closure::Clean))
+                    }
+                    action => self.actions.push_back(action),
+                }
+            }
+        }
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// When to give the next [`Input::Tick`].
+    pub fn deadline(&self) -> Option<Duration> {
+        let lead = self.lead.as_ref().and_then(Lead::deadline);
+        self.member.deadline(self.store_busy).into_iter().chain(lead).min()
+    }
+
+    fn dispatch(&mut self, now: Now, input: Input, out: &mut Vec<Action>) {
+        self.store_busy &= !matches!(input, Input::Store(_));
+        match (input, &mut self.lead) {
+            (Input::Tick, _) | (Input::Closed(..) | Input::Dispatcher(..), None) => {}
+            (Input::Dispatcher(epoch, news), Some(lead)) => lead.on_news(now, epoch, news),
+            (Input::Store(reply), Some(lead)) => lead.on_store(now, reply),
+            (Input::Store(reply), None) => {
+                self.lead = self.member.on_store(now, reply, out).map(|mandate| Lead::new(now, mandate));
+            }
+            (Input::Report(connection, report), Some(lead)) => lead.on_report(now, connection, report),
+            (Input::Report(connection, _), None) => out.push(Action::Close(connection)),
+            (Input::Closed(connection, closure), Some(lead)) => lead.on_closed(now, connection, closure),
+            (Input::Dialled(route), _) => self.member.on_dialled(now, route, out),
+            (Input::Order(order), _) => self.member.on_order(now, order, out),
+            (Input::LeadClosed(closure), _) => self.member.lose_lead(now, closure, out),
+            (Input::Local(report), _) => self.member.on_local(now, report, out),
+            (Input::Cancel(urgency), _) => self.member.on_cancel(now, urgency, out),
+            (Input::Thawed, lead) => {
+                self.member.on_thawed(now, out);
+                let held = self.held.take().map(|(_, held)| held).unwrap_or_default();
+                self.held = lead.as_mut().map(|lead| (lead.ask_store(now), held));
+            }
+            (Input::Leave, _) => self.member.on_leave(now, out),
+        }
+    }
+
+    fn step_down_unless_entitled(&mut self, now: Now, out: &mut Vec<Action>) {
+        if let Some(lead) = self.lead.take_if(|lead| !lead.is_entitled(now)) {
+            out.extend(lead.connections().filter(|connection| *connection != OWN).map(Action::Close));
+            out.extend(lead.has_dispatcher().then_some(Action::Dispatcher(Duty::Abandon)));
+            self.member.lose_lead(now, Closure::Broken, out);
+            if lead.has_resigned {
+                self.member.stand_back(now);
+            }
+        }
+    }
+}

@@ -1,0 +1,372 @@
+//! One node's side of the gang: it finds or becomes the lead, obeys it, and fences itself when it has none.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::cause::exit;
+use runyard_core::state::{Lease, Outcome, Versioned};
+use runyard_proto::control::{Directive, Join, NodeFacts, Order, Report, Urgency};
+
+use crate::succession::{Fate, Predecessor};
+use crate::timing::{FENCE, LAST_WORD, LEASE, PING, REJOIN, RESIGNATION, RETURN};
+use crate::{Action, Closure, DialError, Discovery, Now, Route, StoreReply, Supply};
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+/// How long an agent with no plan waits for its lead to appear.
+const ENDPOINT_PATIENCE: Duration = Duration::from_secs(600);
+
+/// A lease that has just been won.
+#[derive(Debug)]
+pub(super) struct Mandate {
+    pub plan: Arc<Plan>,
+    pub supply: Supply,
+    pub latest: Versioned,
+    /// When the winning write was sent.
+    pub since: Duration,
+    pub predecessor: Option<Predecessor>,
+    pub has_led_or_followed: bool,
+    pub may_resign: bool,
+}
+
+#[derive(Debug)]
+enum Link {
+    Resting {
+        until: Duration,
+    },
+    Loading,
+    Claiming(Box<Mandate>),
+    Dialling,
+    Following {
+        vouched: Duration,
+        next_ping: Duration,
+        lead_clock: Duration,
+    },
+    /// The lead is gone, and workers are being killed.
+    Draining,
+    Left,
+}
+
+#[derive(Debug)]
+pub(super) struct Member {
+    node: NodeFacts,
+    discovery: Discovery,
+    link: Link,
+    /// The newest epoch heard of. Older orders are refused.
+    epoch: u64,
+    /// Workers that have not been cleared.
+    workers: BTreeSet<u32>,
+    cancel: Option<Urgency>,
+    /// The backend is taking this node away.
+    is_leaving: bool,
+    has_led_or_followed: bool,
+    /// Its workers are paused until a ping sent since then is answered.
+    thawed_at: Option<Duration>,
+    /// It has resigned as the lead, and does not take its own lease back before then.
+    stands_back_until: Option<Duration>,
+    /// Another's lease, and since when it has looked like that.
+    watched: Option<(Lease, Duration)>,
+    /// Where the lead of `epoch` has answered before.
+    reached: Option<String>,
+    /// That address has since refused a connection. So would a firewall.
+    refuted: bool,
+    /// How the connection to that lead ended. A clean end and then a refusal mean that its process has ended.
+    closure: Closure,
+    retry: Duration,
+    give_up_at: Duration,
+    obstacle: String,
+}
+
+impl Member {
+    pub fn new(now: Now, node: NodeFacts, discovery: Discovery) -> Self {
+        let patience = match &discovery {
+            Discovery::Store { plan, .. } => plan.placement.gather_timeout.0,
+            Discovery::Endpoint(_) => ENDPOINT_PATIENCE,
+        };
+        Self {
+            node,
+            discovery,
+            link: Link::Resting { until: now.clock },
+            epoch: 0,
+            workers: BTreeSet::new(),
+            cancel: None,
+            is_leaving: false,
+            has_led_or_followed: false,
+            thawed_at: None,
+            stands_back_until: None,
+            watched: None,
+            reached: None,
+            refuted: false,
+            closure: Closure::Broken,
+            retry: FIRST_RETRY,
+            give_up_at: now.clock + patience,
+            obstacle: "the run's store does not answer".to_owned(),
+        }
+    }
+
+    pub fn deadline(&self, store_busy: bool) -> Option<Duration> {
+        match self.link {
+            Link::Left => None,
+            Link::Following { vouched, next_ping, .. } => Some(next_ping.min(vouched + FENCE)),
+            Link::Resting { until } if !store_busy => Some(until.min(self.give_up_at)),
+            _ => Some(self.give_up_at),
+        }
+    }
+
+    pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
+        match self.link {
+            Link::Following { vouched, .. } if now.clock >= vouched + FENCE => {
+                self.lose_lead(now, Closure::Broken, out)
+            }
+            Link::Following { .. } | Link::Left => {}
+            _ if now.clock < self.give_up_at => {}
+            _ if self.cancel.is_some() => self.leave(exit::CANCELLED, None, out),
+            _ if self.is_leaving => self.leave(exit::REQUEUED, None, out),
+            _ => {
+                self.leave(exit::BROKEN, Some(format!("gave up on finding the lead: {}", self.obstacle)), out)
+            }
+        }
+    }
+
+    pub fn advance(&mut self, now: Now, store_busy: bool, out: &mut Vec<Action>) {
+        match &mut self.link {
+            Link::Resting { until } if now.clock >= *until && !store_busy => match &self.discovery {
+                Discovery::Store { .. } => {
+                    self.link = Link::Loading;
+                    out.push(Action::Load);
+                }
+                Discovery::Endpoint(endpoint) => {
+                    self.link = Link::Dialling;
+                    out.push(Action::Dial(vec![endpoint.clone()]));
+                }
+            },
+            Link::Following { next_ping, lead_clock, .. } if now.clock >= *next_ping => {
+                *next_ping = now.clock + PING;
+                out.push(Action::Report(Report::Ping { sent: now.clock, echo: *lead_clock }));
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns the mandate if this agent has won the lease.
+    pub fn on_store(&mut self, now: Now, reply: StoreReply, out: &mut Vec<Action>) -> Option<Mandate> {
+        if !matches!(self.link, Link::Loading | Link::Claiming(_)) {
+            return None;
+        }
+        match (reply, std::mem::replace(&mut self.link, Link::Loading)) {
+            (StoreReply::Saved { version }, Link::Claiming(mut mandate)) => {
+                mandate.latest.version = version;
+                self.learn_epoch(mandate.latest.state.epoch);
+                let own = IpAddr::V4(Ipv4Addr::LOCALHOST);
+                self.join(now, own, own, out);
+                return Some(*mandate);
+            }
+            (StoreReply::Latest(latest), _) => self.on_latest(now, *latest, out),
+            (StoreReply::Failed { message, .. }, _) => {
+                self.rest(now, format!("the run's store fails: {message}"))
+            }
+            (StoreReply::Saved { .. }, _) => self.link = Link::Resting { until: now.clock },
+        }
+        None
+    }
+
+    fn on_latest(&mut self, now: Now, mut latest: Versioned, out: &mut Vec<Action>) {
+        self.learn_epoch(latest.state.epoch);
+        let Discovery::Store { plan, launch, addresses, supply } = &self.discovery else { return };
+        if latest.state.ended.is_some() || latest.state.launch != *launch {
+            return self.leave(latest.state.outcome().map_or(0, Outcome::exit_code), None, out);
+        }
+        let NodeFacts { number, name, agent, .. } = self.node.clone();
+        let fate = match &latest.state.lease {
+            // The agent that this one replaces is dead.
+            Some(lease) if lease.agent == agent && lease.addresses != *addresses => Fate::Dead,
+            Some(lease) if lease.agent == agent => {
+                if self.stands_back_until.is_some_and(|until| now.clock < until) {
+                    return self.rest(now, "no other node has taken the lead".to_owned());
+                }
+                Fate::Lapsed
+            }
+            Some(lease) => {
+                self.watched.take_if(|(watched, _)| watched != lease);
+                let (_, since) = self.watched.get_or_insert_with(|| (lease.clone(), now.clock));
+                if now.clock < *since + LEASE && !self.refuted {
+                    let published = || lease.addresses.iter().map(ToString::to_string).collect();
+                    out.push(Action::Dial(
+                        self.reached.clone().map_or_else(published, |target| vec![target]),
+                    ));
+                    self.link = Link::Dialling;
+                    return;
+                }
+                if self.refuted && self.closure == Closure::Clean { Fate::Dead } else { Fate::Unknown }
+            }
+            None => Fate::Dead,
+        };
+        let lease =
+            Lease { node: number.unwrap_or(0), name, agent, addresses: addresses.clone(), renewed: now.wall };
+        let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, fate });
+        latest.state.epoch = self.epoch + 1;
+        out.push(Action::Save(Box::new(latest.clone())));
+        self.link = Link::Claiming(Box::new(Mandate {
+            plan: plan.clone(),
+            supply: *supply,
+            latest,
+            since: now.clock,
+            predecessor,
+            has_led_or_followed: self.has_led_or_followed,
+            may_resign: self.stands_back_until.is_none(),
+        }));
+    }
+
+    fn learn_epoch(&mut self, epoch: u64) {
+        if epoch > self.epoch {
+            (self.epoch, self.reached, self.refuted) = (epoch, None, false);
+        }
+    }
+
+    pub fn on_dialled(&mut self, now: Now, route: Result<Route, DialError>, out: &mut Vec<Action>) {
+        if !matches!(self.link, Link::Dialling) {
+            return;
+        }
+        match route {
+            Ok(route) => {
+                self.reached = Some(route.target);
+                self.join(now, route.address, route.lead_address, out);
+            }
+            Err(error) => {
+                self.refuted = error.refused && self.reached.is_some();
+                if self.refuted && matches!(self.discovery, Discovery::Endpoint(_)) {
+                    return self.leave(
+                        exit::BROKEN,
+                        Some(format!("has lost the lead: {}", error.message)),
+                        out,
+                    );
+                }
+                self.rest(now, error.message);
+            }
+        }
+    }
+
+    fn join(&mut self, now: Now, address: IpAddr, lead_address: IpAddr, out: &mut Vec<Action>) {
+        self.link =
+            Link::Following { vouched: now.clock, next_ping: now.clock + PING, lead_clock: Duration::ZERO };
+        out.push(Action::Report(Report::Join(Join {
+            node: self.node.clone(),
+            epoch: self.epoch,
+            address,
+            lead_address,
+        })));
+        out.extend(self.cancel.map(|urgency| Action::Report(Report::Cancel { urgency })));
+        out.extend(self.is_leaving.then_some(Action::Report(Report::Leaving)));
+    }
+
+    pub fn on_order(&mut self, now: Now, order: Order, out: &mut Vec<Action>) {
+        let Link::Following { vouched, lead_clock, .. } = &mut self.link else { return };
+        if order.epoch < self.epoch {
+            return self.lose_lead(now, Closure::Broken, out);
+        }
+        self.epoch = order.epoch;
+        match order.directive {
+            Directive::Pong { sent, echo } => {
+                (*vouched, *lead_clock) = (echo.max(*vouched), sent);
+                // The wait for a lease starts afresh after every sign that this member has backed the lead.
+                (self.watched, self.retry) = (None, FIRST_RETRY);
+                let could_return =
+                    matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node());
+                self.give_up_at = now.clock + FENCE + if could_return { RETURN } else { REJOIN };
+                self.has_led_or_followed = true;
+                out.extend(self.thawed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
+            }
+            Directive::PickPort { ticket } => out.push(Action::PickPort { ticket }),
+            Directive::Start(start) => {
+                self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
+                out.push(Action::Start(start));
+            }
+            Directive::Stop { ranks, grace, checkpoint, is_finished } => {
+                out.push(Action::Stop { ranks, grace, checkpoint, is_finished })
+            }
+            Directive::Probe { ticket } => out.push(Action::Probe { ticket }),
+            Directive::TakeStacks { ticket, native } => out.push(Action::TakeStacks { ticket, native }),
+            Directive::Directory(directory, address) => out.push(Action::Directory(directory, address)),
+            Directive::Exit { code } => self.leave(code, None, out),
+            Directive::Refuse { reason } => {
+                self.leave(exit::BROKEN, Some(format!("was turned away: {reason}")), out)
+            }
+        }
+    }
+
+    pub fn on_local(&mut self, now: Now, report: Report, out: &mut Vec<Action>) {
+        if let Report::Cleared { ranks } = &report {
+            for rank in ranks {
+                self.workers.remove(rank);
+            }
+        }
+        match (&self.link, report) {
+            (Link::Following { .. }, report) => out.push(Action::Report(report)),
+            (Link::Draining, Report::Stuck { process }) => {
+                self.leave(exit::BROKEN, Some(format!("could not end {process} with SIGKILL")), out);
+            }
+            (Link::Draining, _) if self.workers.is_empty() => self.link = Link::Resting { until: now.clock },
+            _ => {}
+        }
+    }
+
+    pub fn on_cancel(&mut self, now: Now, urgency: Urgency, out: &mut Vec<Action>) {
+        self.cancel = self.cancel.max(Some(urgency));
+        self.say_before_going(now, Report::Cancel { urgency }, out);
+    }
+
+    pub fn on_leave(&mut self, now: Now, out: &mut Vec<Action>) {
+        self.is_leaving = true;
+        self.say_before_going(now, Report::Leaving, out);
+    }
+
+    fn say_before_going(&mut self, now: Now, report: Report, out: &mut Vec<Action>) {
+        match self.link {
+            Link::Following { .. } => out.push(Action::Report(report)),
+            _ => self.give_up_at = self.give_up_at.min(now.clock + LAST_WORD),
+        }
+    }
+
+    pub fn on_thawed(&mut self, now: Now, out: &mut Vec<Action>) {
+        if let Link::Following { next_ping, .. } = &mut self.link {
+            (*next_ping, self.thawed_at) = (now.clock, Some(now.clock));
+            out.push(Action::Pause(true));
+        }
+    }
+
+    pub fn stand_back(&mut self, now: Now) {
+        self.stands_back_until = Some(now.clock + RESIGNATION);
+    }
+
+    /// Workers never run without a lead, so joining one always means having none.
+    pub fn lose_lead(&mut self, now: Now, closure: Closure, out: &mut Vec<Action>) {
+        if !matches!(self.link, Link::Following { .. }) {
+            return;
+        }
+        out.push(Action::HangUp);
+        (self.closure, self.thawed_at) = (closure, None);
+        self.rest(now, "the connection to it was lost".to_owned());
+        if self.cancel.is_some() || self.is_leaving {
+            self.give_up_at = now.clock + LAST_WORD;
+        }
+        if !self.workers.is_empty() {
+            self.link = Link::Draining;
+            let ranks = self.workers.iter().copied().collect();
+            out.push(Action::Stop { ranks, grace: Duration::ZERO, checkpoint: None, is_finished: false });
+        }
+    }
+
+    fn rest(&mut self, now: Now, obstacle: String) {
+        self.link = Link::Resting { until: now.clock + self.retry };
+        self.retry = (self.retry * 2).min(SLOWEST_RETRY);
+        self.obstacle = obstacle;
+    }
+
+    fn leave(&mut self, code: u8, complaint: Option<String>, out: &mut Vec<Action>) {
+        self.link = Link::Left;
+        out.push(Action::Exit { code, complaint });
+    }
+}

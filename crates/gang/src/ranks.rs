@@ -1,0 +1,277 @@
+//! Gives ranks to the nodes that work, and says what each worker is told.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::job::{Command, Env, Procs};
+use runyard_core::plan::RolePlan;
+use runyard_core::runtime::{Position, env};
+use runyard_core::state::Progress;
+use runyard_core::units::Amount;
+use runyard_core::{Plan, limits};
+use runyard_proto::bootstrap::Invitation;
+use runyard_proto::control::{Assignment, Briefing, Errand, Join, NodeFacts, Start};
+
+use crate::seats::Seats;
+
+/// A node that has ranks.
+#[derive(Debug, Clone)]
+pub(super) struct Place {
+    pub node: u32,
+    pub join: Join,
+    pub role: usize,
+    pub ranks: Range<u32>,
+}
+
+#[derive(Debug)]
+struct Layout {
+    /// Set aside for the role, so that no other role's ranks move when it shrinks.
+    room: Range<u32>,
+    /// The most workers on one node.
+    widest: u32,
+    places: Vec<Place>,
+}
+
+/// Ranks follow the backend's node order, whatever the nodes' names or the order that they joined in.
+#[derive(Debug)]
+pub(super) struct Ranks {
+    roles: Vec<Layout>,
+    /// A role, and a place in it.
+    by_node: Vec<Option<(usize, usize)>>,
+    by_rank: Vec<(usize, usize)>,
+}
+
+impl Ranks {
+    /// Sizes each role by the nodes that have joined. None has a place yet.
+    pub fn new(plan: &Plan, seats: &Seats) -> Result<Self, Box<Cause>> {
+        let mut ranks =
+            Self { roles: Vec::new(), by_node: vec![None; plan.nodes() as usize], by_rank: Vec::new() };
+        let refusal = |message| Cause::new(CauseKind::Start, message).exit_code(exit::BAD_INPUT);
+        for (number, (role, nodes)) in plan.node_ranges().enumerate() {
+            let mut widest = if let Procs::Count(count) = role.workers_per_node() { count } else { 1 };
+            for node in nodes.filter_map(|node| seats.occupant(node)).map(|occupant| &occupant.join.node) {
+                widest =
+                    widest.max(workers_on(node, role).map_err(|message| refusal(message).on(&node.name))?);
+            }
+            let room = ranks.room()..ranks.room() + widest * role.working_nodes();
+            if room.end > limits::WORKERS {
+                let message =
+                    format!("these nodes would have more than the limit of {} workers", limits::WORKERS);
+                return Err(refusal(message).into());
+            }
+            ranks.by_rank.resize(room.end as usize, (number, 0));
+            ranks.roles.push(Layout { room, widest, places: Vec::new() });
+        }
+        Ok(ranks)
+    }
+
+    /// Gives a role's ranks to these nodes, in order. The role must have no workers.
+    pub fn line_up(&mut self, plan: &Plan, role: usize, nodes: &[u32], seats: &Seats) {
+        let layout = &mut self.roles[role];
+        layout.places.drain(..).for_each(|place| self.by_node[place.node as usize] = None);
+        let mut first = layout.room.start;
+        for (node, join) in nodes.iter().filter_map(|node| Some((*node, seats.join(*node)?))) {
+            let procs = workers_on(&join.node, &plan.roles[role]).unwrap_or(1).min(layout.widest);
+            let (at, ranks) = ((role, layout.places.len()), first..first + procs);
+            first = ranks.end;
+            self.by_node[node as usize] = Some(at);
+            self.by_rank[ranks.start as usize..ranks.end as usize].fill(at);
+            layout.places.push(Place { node, join, role, ranks });
+        }
+    }
+
+    /// One more than the highest rank that there can be.
+    pub fn room(&self) -> u32 {
+        self.by_rank.len() as u32
+    }
+
+    pub fn room_of(&self, role: usize) -> Range<u32> {
+        self.roles[role].room.clone()
+    }
+
+    pub fn places(&self, role: usize) -> &[Place] {
+        &self.roles[role].places
+    }
+
+    pub fn all_places(&self) -> impl Iterator<Item = &Place> {
+        self.roles.iter().flat_map(|layout| &layout.places)
+    }
+
+    pub fn place(&self, node: u32) -> Option<&Place> {
+        self.by_node[node as usize].map(|(role, place)| &self.roles[role].places[place])
+    }
+
+    /// For a rank that is in use.
+    pub fn place_of(&self, rank: u32) -> &Place {
+        let (role, place) = self.by_rank[rank as usize];
+        &self.roles[role].places[place]
+    }
+
+    pub fn role_of(&self, rank: u32) -> usize {
+        self.by_rank[rank as usize].0
+    }
+
+    pub fn master(&self, role: usize, port: u16) -> SocketAddr {
+        SocketAddr::new(self.places(role)[0].join.address, port)
+    }
+
+    pub fn of_role(&self, role: usize) -> Range<u32> {
+        let Layout { room, places, .. } = &self.roles[role];
+        room.start..places.last().map_or(room.start, |place| place.ranks.end)
+    }
+
+    /// Splits ranks, given in order, by their nodes.
+    pub fn by_node<'a>(&self, ranks: &'a [u32]) -> impl Iterator<Item = (&Place, &'a [u32])> {
+        ranks
+            .chunk_by(|a, b| self.by_rank[*a as usize] == self.by_rank[*b as usize])
+            .map(|ranks| (self.place_of(ranks[0]), ranks))
+    }
+
+    /// The order to start some of one node's ranks. Their starts have been counted already.
+    pub fn start(&self, plan: &Plan, progress: &Progress, place: &Place, ranks: &[u32], port: u16) -> Start {
+        let (role, all) = (&plan.roles[place.role], self.of_role(place.role));
+        let nodes = self.places(place.role).len() as u32;
+        let runtime = &role.runtime;
+        let asked = runtime.starts_processes.then(|| procs_on(&place.join.node, role).ok()).flatten();
+        let procs = asked.unwrap_or(place.ranks.len() as u32);
+        let assign = |rank: &u32| {
+            let attempt = progress.starts[*rank as usize] - 1;
+            let position = Position {
+                run_id: &plan.run_id,
+                output_dir: &plan.placement.output_dir,
+                role: &role.name,
+                rank: rank - all.start,
+                world_size: all.len() as u32,
+                local_rank: rank - place.ranks.start,
+                procs,
+                node_rank: self.by_rank[*rank as usize].1 as u32,
+                nodes,
+                master: self.master(place.role, port),
+                first: self.all_places().next().unwrap_or(place).join.address,
+                restarts: progress.restarts,
+                max_restarts: plan.restarts,
+            };
+            let mut variables = runtime.variables(&position, &role.env);
+            variables.extend(runtime.meeting.map(|meeting| Invitation::new(meeting, &position).variable()));
+            variables.extend(shared_variables(plan, role));
+            variables.extend(env([("RUNYARD_RANK", rank), ("RUNYARD_ATTEMPT", &attempt)]));
+            Assignment {
+                rank: *rank,
+                attempt,
+                listens_on: (*rank == all.start).then_some(port),
+                env: variables,
+            }
+        };
+        let mut start = Start {
+            shared_address: (nodes > 1).then_some(place.join.address),
+            alone: self.room() == 1,
+            numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
+            ..order(plan, role, procs, ranks.iter().map(assign).collect())
+        };
+        if let Some(own) = &place.join.node.own_work {
+            (start.command, start.work_dir) = (own.command.clone(), own.work_dir.clone());
+        }
+        start
+    }
+
+    /// The order to run a node's health command, before the next attempt of its ranks.
+    pub fn check(
+        &self,
+        plan: &Plan,
+        progress: &Progress,
+        place: &Place,
+        health: &Command,
+        ticket: u64,
+    ) -> Start {
+        let (rank, env) = (place.ranks.start, shared_variables(plan, &plan.roles[place.role]));
+        let workers =
+            vec![Assignment { rank, attempt: progress.starts[rank as usize], listens_on: None, env }];
+        Start {
+            command: health.clone(),
+            errand: Errand::Check { ticket },
+            meeting: None,
+            workers,
+            ..self.start(plan, progress, place, &[], 0)
+        }
+    }
+
+    /// The order for a spare to get ready for the ranks of any node of its role.
+    pub fn warm_up(&self, plan: &Plan, progress: &Progress, role: usize, spare: Join) -> Start {
+        let model = Place { join: spare, ..self.places(role)[0].clone() };
+        Start { errand: Errand::WarmUp, ..self.start(plan, progress, &model, &[model.ranks.start], 0) }
+    }
+}
+
+/// The order to start a node's runner of tasks.
+pub(super) fn start_runner(plan: &Plan, briefing: Briefing) -> Start {
+    let (role, rank, attempt) = (&plan.roles[0], briefing.node, briefing.attempt);
+    let mut variables = shared_variables(plan, role);
+    variables.extend(env([("RUNYARD_RANK", &rank)]));
+    let runner = Assignment { rank, attempt, listens_on: None, env: variables };
+    Start { briefing: Some(briefing), ..order(plan, role, 1, vec![runner]) }
+}
+
+fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> Start {
+    Start {
+        command: role.command.clone(),
+        work_dir: plan.placement.work_dir.clone(),
+        defaults: role.runtime.defaults_for(procs),
+        env: role.env.clone(),
+        hidden: role.runtime.hidden.clone(),
+        meeting: role.runtime.meeting,
+        scratch_files: role.runtime.all_scratch_files().map(str::to_owned).collect(),
+        shared_address: None,
+        import_paths: plan.placement.import_paths.clone(),
+        setup: plan.setup_of(role),
+        site: plan.site.clone(),
+        alone: false,
+        movable: plan.may_lose_a_node(),
+        preload: plan.recovery.preload.clone(),
+        numa_binding: None,
+        errand: Errand::Work,
+        workers,
+        briefing: None,
+    }
+}
+
+fn shared_variables(plan: &Plan, role: &RolePlan) -> Env {
+    env([
+        ("RUNYARD_RUN_ID", &plan.run_id),
+        ("RUNYARD_ROLE", &role.name),
+        ("RUNYARD_OUTPUT_DIR", &plan.placement.output_dir),
+    ])
+}
+
+/// Names a node that has fewer CPUs than were asked for. A stale CPU binding slows a job in silence.
+pub(super) fn shortfall(plan: &Plan, seats: &Seats) -> Option<String> {
+    seats.occupants().filter(|_| plan.placement.reserves_resources).find_map(|(node, occupant)| {
+        let (NodeFacts { name, cpus, .. }, asked) =
+            (&occupant.join.node, plan.roles[seats.role_of(node)].resources.cpus?);
+        (*cpus < asked.thousandths() / 1000)
+            .then(|| format!("{name} may use only {cpus} of the {asked} CPUs that were asked for"))
+    })
+}
+
+pub(super) fn workers_on(node: &NodeFacts, role: &RolePlan) -> Result<u32, String> {
+    procs_on(node, role).map(|procs| if role.runtime.starts_processes { 1 } else { procs })
+}
+
+fn procs_on(node: &NodeFacts, role: &RolePlan) -> Result<u32, String> {
+    // A node may show more than the job asked for: a container sees all of its host's CPUs.
+    let granted =
+        |usable: u32, asked: Option<Amount>| asked.map_or(usable, |asked| usable.min(asked.rounded_up()));
+    let (cpus, gpus) = (granted(node.cpus, role.resources.cpus), granted(node.gpus, role.resources.gpus));
+    let procs = match node.own_work.as_ref().map_or(role.procs, |own| own.procs) {
+        Procs::Count(count) => count,
+        Procs::Gpu if gpus == 0 => {
+            return Err(format!(
+                "one worker per GPU was asked for, but {} has no usable GPU; ask for some with --gpus",
+                node.name
+            ));
+        }
+        Procs::Gpu | Procs::Auto if gpus > 0 => gpus,
+        _ => cpus,
+    };
+    Ok(procs.clamp(1, limits::WORKERS_PER_NODE))
+}

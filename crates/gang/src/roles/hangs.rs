@@ -1,0 +1,144 @@
+//! Asks the nodes about their workers' progress and stacks, and restarts a gang that is hung.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::stacks::{self, Condition, Stack};
+use runyard_core::units::Span;
+use runyard_proto::control::{Activity, Directive};
+
+use super::{Context, Effect, Roles, Scope, Worker};
+use crate::Now;
+use crate::timing::STACKS;
+use crate::watch::Hang;
+
+/// Looking at a hang should not cost more than the hang did.
+const WORTH_NATIVE_FRAMES: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(super) struct Survey {
+    ticket: u64,
+    pub until: Duration,
+    awaited: BTreeSet<u32>,
+    stacks: Vec<Stack>,
+    /// What a client called its request.
+    request: Option<u32>,
+    hang: Option<Hang>,
+}
+
+impl Roles {
+    /// Workers have been started or stopped, so what was known of their progress is void.
+    pub(super) fn reset_watch(&mut self, now: Now) {
+        self.watch.reset(now.clock);
+        self.surveys.retain(|survey| survey.hang.is_none());
+    }
+
+    pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
+        let ranks = self.ranks.place(node).into_iter().flat_map(|place| place.ranks.clone());
+        ranks.filter(|rank| self.workers[*rank as usize] == Worker::Running)
+    }
+
+    /// Returns the nodes that were asked.
+    pub(super) fn ask_working_nodes(&mut self, directive: &Directive, services_too: bool) -> BTreeSet<u32> {
+        let places =
+            self.ranks.all_places().filter(|place| services_too || !self.plan.roles[place.role].service);
+        let nodes = places.map(|place| place.node);
+        let nodes: BTreeSet<u32> = nodes.filter(|node| self.running_on(*node).next().is_some()).collect();
+        self.effects.extend(nodes.iter().map(|node| Effect::Order(*node, directive.clone())));
+        nodes
+    }
+
+    pub(super) fn probe(&mut self, cx: &mut Context<'_>) {
+        if self.watch.deadline().is_none_or(|at| cx.now.clock < at) {
+            return;
+        }
+        // Workers may rightly be waiting for a role that waits for a node.
+        if self.roles.iter().any(|role| role.shortage.is_some()) {
+            return self.watch.reset(cx.now.clock);
+        }
+        // A service may chatter while the work stands still, or be idle while it goes on.
+        let ticket = self.ticket();
+        let nodes = self.ask_working_nodes(&Directive::Probe { ticket }, false);
+        if nodes.is_empty() {
+            return self.watch.reset(cx.now.clock);
+        }
+        self.watch.open_round(cx.now.clock, ticket, nodes.len());
+    }
+
+    pub fn on_activity(&mut self, now: Now, node: u32, ticket: u64, activity: Activity) {
+        self.on_roll_call(now, node, ticket);
+        if let Some(hang) = self.watch.on_activity(now.clock, ticket, activity) {
+            self.survey(now, None, Some(hang));
+        }
+    }
+
+    pub fn take_stacks(&mut self, now: Now, request: u32) {
+        self.survey(now, Some(request), None);
+    }
+
+    fn survey(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
+        let (ticket, until) = (self.ticket(), now.clock + STACKS);
+        let native = hang.as_ref().is_none_or(|hang| hang.quiet_for >= WORTH_NATIVE_FRAMES);
+        let awaited = self.ask_working_nodes(&Directive::TakeStacks { ticket, native }, hang.is_none());
+        self.surveys.push(Survey { ticket, until, awaited, stacks: Vec::new(), request, hang });
+    }
+
+    pub fn on_stacks(&mut self, node: u32, ticket: u64, stacks: Vec<Stack>) {
+        if let Some(survey) = self.surveys.iter_mut().find(|survey| survey.ticket == ticket)
+            && survey.awaited.remove(&node)
+        {
+            survey.stacks.extend(stacks);
+        }
+    }
+
+    pub(super) fn close_surveys(&mut self, cx: &mut Context<'_>) {
+        let now = cx.now.clock;
+        while let Some(done) =
+            self.surveys.iter().position(|survey| survey.awaited.is_empty() || now >= survey.until)
+        {
+            let Survey { awaited, mut stacks, request, hang, .. } = self.surveys.remove(done);
+            let unheard = awaited.iter().flat_map(|node| self.running_on(*node)).collect();
+            stacks.push(Stack {
+                ranks: unheard,
+                condition: Condition::Unknown,
+                frames: vec![],
+                native: vec![],
+            });
+            let groups = stacks::group(stacks);
+            let quiet_for =
+                hang.as_ref().map(|hang| Span(Duration::from_millis(hang.quiet_for.as_millis() as u64)));
+            self.tell(EventKind::Stacks { groups: groups.clone(), quiet_for, request });
+            match hang {
+                // A worker that has failed, or a node that may be lost, explains the silence better.
+                Some(_) if self.ending || !self.failures.is_empty() || !awaited.is_empty() => {
+                    self.watch.reset(now)
+                }
+                Some(hang) => self.on_hang(cx, &hang, &groups),
+                None => {}
+            }
+        }
+    }
+
+    fn on_hang(&mut self, cx: &mut Context<'_>, hang: &Hang, groups: &[Stack]) {
+        let Some(any) = (0..self.ranks.room()).find(|rank| self.workers[*rank as usize] == Worker::Running)
+        else {
+            return self.watch.reset(cx.now.clock);
+        };
+        let mut cause = Cause::new(CauseKind::Hang, format!("{}; {}", hang.symptom, stacks::summary(groups)));
+        let odd = stacks::odd_one(groups).map(|odd| odd.ranks[0]);
+        if let Some(rank) = odd.filter(|rank| self.workers.get(*rank as usize) == Some(&Worker::Running)) {
+            self.attribute(cx, rank, &mut cause);
+            self.roles[self.ranks.role_of(rank)].pool.blame(self.ranks.place_of(rank).node, &cause);
+        }
+        self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
+        // A hung gang can write no checkpoint, and Python runs no handler inside a C call: a grace would be lost time.
+        if self.is_final(cx, &cause)
+            || !self.restart(cx, Scope::Job, cause.rank.unwrap_or(any), &cause, Duration::ZERO)
+        {
+            self.stop_scope(cx, Scope::Job, Duration::ZERO, None);
+            self.fail(cause);
+        }
+    }
+}

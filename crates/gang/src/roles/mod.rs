@@ -1,0 +1,453 @@
+//! Starts roles in order and stops them. What calls for a restart is decided in the modules below.
+
+mod directory;
+mod failures;
+mod hangs;
+mod nodes;
+mod work;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::job::{RestartScope, Signal};
+use runyard_core::state::Outcome;
+use runyard_proto::control::{Directive, Failure};
+
+use self::directory::Readers;
+use self::hangs::Survey;
+use crate::Supply;
+use crate::ledger::{Ledger, Revision};
+use crate::pool::Pool;
+use crate::ranks::Ranks;
+use crate::streak::Streak;
+use crate::timing::SIGNAL_RACE;
+use crate::watch::Watch;
+use crate::work::{Context, Effect, Verdict, Work};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Worker {
+    Idle,
+    Running,
+    /// Its main process has ended, and its children may not have.
+    Exited,
+    /// Whatever it does from now on is our doing, or its node is lost. It is no cause.
+    Stopping,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Waiting,
+    Checking { ticket: u64, awaited: usize },
+    Picking { ticket: u64 },
+    Active { port: u16 },
+    Finished,
+}
+
+/// What one failure restarts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Scope {
+    Job,
+    Role(usize),
+    Worker(u32),
+}
+
+impl From<Scope> for RestartScope {
+    fn from(scope: Scope) -> Self {
+        match scope {
+            Scope::Job => Self::Job,
+            Scope::Role(_) => Self::Role,
+            Scope::Worker(_) => Self::Worker,
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Role {
+    phase: Phase,
+    after: Vec<usize>,
+    /// Others came after it, so once finished it is never run again.
+    runs_once: bool,
+    /// Workers that are not idle.
+    busy: u32,
+    /// Workers that have yet to succeed.
+    unfinished: u32,
+    /// All have succeeded, which counts from then unless a stop comes first.
+    finish_at: Option<Duration>,
+    /// Ranks that start once their attempt numbers, counted at `booked_at`, have gone to the store.
+    booked: Vec<u32>,
+    booked_at: Revision,
+    clashes: u32,
+    /// Nothing of it starts before then.
+    held_until: Option<Duration>,
+    pool: Pool,
+    shortage: Option<nodes::Shortage>,
+    last_loss: Option<Cause>,
+    grow_at: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub(super) struct Roles {
+    plan: Arc<Plan>,
+    supply: Supply,
+    ranks: Ranks,
+    roles: Vec<Role>,
+    workers: Vec<Worker>,
+    /// When each rank was last started.
+    launched: Vec<Duration>,
+    running: u32,
+    /// The revision that holds the roster, and how long the store has to take it. No worker starts before it has.
+    unsaved_roster: Option<(Revision, Duration)>,
+    /// Failures that have not been judged, in the order that they came.
+    failures: Vec<(u32, Failure)>,
+    judge_at: Option<Duration>,
+    /// A failure is in hand that no other explains.
+    has_culprit: bool,
+    /// The nodes that have yet to answer before a worker that only lost a peer is blamed.
+    roll_call: Option<(u64, BTreeSet<u32>)>,
+    streaks: HashMap<Scope, Streak>,
+    watch: Watch,
+    surveys: Vec<Survey>,
+    readers: Readers,
+    /// The whole job is restarting: nothing starts until all has stopped.
+    draining: bool,
+    ending: bool,
+    killing: bool,
+    tickets: u64,
+    effects: Vec<Effect>,
+    verdict: Option<Verdict>,
+}
+
+impl Roles {
+    pub fn new(plan: Arc<Plan>, supply: Supply, ranks: Ranks, ledger: &mut Ledger) -> Self {
+        let (progress, room) = (ledger.progress_mut(), ranks.room() as usize);
+        if progress.starts.len() != room {
+            // On nodes of another size: no rank may reuse an attempt's logs.
+            progress.starts = vec![progress.starts.iter().copied().max().unwrap_or(0); room];
+        }
+        let roles = plan.node_ranges().map(|(role, nodes)| Role {
+            phase: if progress.finished.contains(&role.name) { Phase::Finished } else { Phase::Waiting },
+            after: (0..plan.roles.len())
+                .filter(|other| role.after.contains(&plan.roles[*other].name))
+                .collect(),
+            runs_once: !role.service && plan.roles.iter().any(|other| other.after.contains(&role.name)),
+            busy: 0,
+            unfinished: 0,
+            finish_at: None,
+            booked: Vec::new(),
+            booked_at: 0,
+            clashes: 0,
+            held_until: None,
+            pool: Pool::new(role, nodes),
+            shortage: None,
+            last_loss: None,
+            grow_at: None,
+        });
+        Self {
+            roles: roles.collect(),
+            workers: vec![Worker::Idle; room],
+            launched: vec![Duration::ZERO; room],
+            running: 0,
+            unsaved_roster: None,
+            failures: Vec::new(),
+            judge_at: None,
+            has_culprit: false,
+            roll_call: None,
+            streaks: HashMap::new(),
+            watch: Watch::new(&plan.recovery),
+            surveys: Vec::new(),
+            readers: Readers::default(),
+            draining: false,
+            ending: false,
+            killing: false,
+            tickets: 0,
+            effects: Vec::new(),
+            verdict: None,
+            plan,
+            supply,
+            ranks,
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        let roles = self.roles.iter().flat_map(|role| {
+            let shortage = role.shortage.as_ref().map(|shortage| shortage.until);
+            [role.finish_at, role.held_until, role.grow_at, shortage]
+        });
+        let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
+        let surveys = self.surveys.iter().map(|survey| survey.until);
+        roles
+            .chain(own)
+            .flatten()
+            .filter(|_| !self.ending)
+            .chain(surveys)
+            .chain(self.readers.deadline())
+            .min()
+    }
+
+    pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, port: Result<u16, String>) {
+        let role = cx.seats.role_of(node);
+        if self.roles[role].phase != (Phase::Picking { ticket }) {
+            return;
+        }
+        match port {
+            Ok(port) => {
+                self.roles[role].phase = Phase::Active { port };
+                self.roles[role].unfinished = self.ranks.of_role(role).len() as u32;
+                if self.plan.roles[role].min_nodes.is_some() {
+                    // Ranks that sat attempts out have the same number for this one as the others.
+                    let room = self.ranks.room_of(role);
+                    let starts = &mut cx.ledger.progress_mut().starts[room.start as usize..room.end as usize];
+                    starts.fill(starts.iter().copied().max().unwrap_or(0));
+                }
+                self.ranks.of_role(role).for_each(|rank| self.book(rank, cx.ledger));
+            }
+            Err(error) => {
+                self.fail(Cause::new(CauseKind::Start, error).on(&self.ranks.places(role)[0].join.node.name))
+            }
+        }
+    }
+
+    fn on_success(&mut self, cx: &Context<'_>, role: usize) {
+        self.roles[role].unfinished -= 1;
+        if self.roles[role].unfinished == 0 {
+            let wait = if self.supply.signals_workers() { SIGNAL_RACE } else { Duration::ZERO };
+            self.roles[role].finish_at = Some(cx.now.clock + wait);
+        }
+    }
+
+    fn finish_if_due(&mut self, cx: &mut Context<'_>, role: usize) {
+        if self.roles[role].finish_at.is_some_and(|at| cx.now.clock >= at) {
+            let name = self.plan.roles[role].name.clone();
+            if self.roles[role].runs_once {
+                cx.ledger.progress_mut().finished.push(name.clone());
+            }
+            self.tell(EventKind::Finished { role: name });
+            self.stop_role(cx, role, Phase::Finished, self.plan.grace.0, None);
+        }
+    }
+
+    pub fn on_cleared(&mut self, ranks: impl IntoIterator<Item = u32>, ledger: &mut Ledger) {
+        for rank in ranks {
+            if self.workers.get(rank as usize) == Some(&Worker::Stopping) {
+                self.set(rank, Worker::Idle);
+                // In an active role, only a worker that restarts alone is stopped.
+                if matches!(self.roles[self.ranks.role_of(rank)].phase, Phase::Active { .. }) {
+                    self.book(rank, ledger);
+                }
+            }
+        }
+    }
+
+    /// Stops everything for good, as far as this lead goes.
+    pub fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+        self.ending = true;
+        for role in 0..self.roles.len() {
+            self.stop_role(cx, role, Phase::Waiting, self.plan.grace.0, checkpoint);
+        }
+        self.dismiss_stopped(!matches!(cx.ledger.progress().outcome, None | Some(Outcome::Cancelled)));
+    }
+
+    /// Cuts short the grace of workers that are stopping.
+    pub fn kill_all(&mut self) {
+        if std::mem::replace(&mut self.killing, true) {
+            return;
+        }
+        let stopping = (0..self.ranks.room()).filter(|rank| self.workers[*rank as usize] == Worker::Stopping);
+        self.order_stop(&stopping.collect::<Vec<_>>(), Duration::ZERO, None);
+    }
+
+    pub fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
+        self.close_surveys(cx);
+        if self.ending {
+            return None;
+        }
+        (0..self.roles.len()).for_each(|role| self.finish_if_due(cx, role));
+        // Before judging: a service that fails because its peers have finished is no failure.
+        let mut roles = self.roles.iter().zip(&self.plan.roles);
+        if roles.all(|(role, plan)| plan.service || role.phase == Phase::Finished) {
+            return Some(Verdict::End(Outcome::Succeeded));
+        }
+        for step in [Self::judge, Self::tend_nodes, Self::probe, Self::start_roles] {
+            if self.verdict.is_none() {
+                step(self, cx);
+            }
+        }
+        self.verdict.take()
+    }
+
+    fn start_roles(&mut self, cx: &mut Context<'_>) {
+        self.unsaved_roster.take_if(|(revision, _)| cx.ledger.has_saved(*revision));
+        if self.unsaved_roster.is_some_and(|(_, until)| cx.now.clock >= until) {
+            let message = "workers cannot start on new nodes while the run's record cannot be written";
+            return self.fail(Cause::new(CauseKind::Start, message));
+        }
+        for role in &mut self.roles {
+            role.held_until.take_if(|until| cx.now.clock >= *until);
+        }
+        self.draining &= self.has_workers();
+        if self.draining {
+            return;
+        }
+        (0..self.roles.len()).for_each(|role| self.launch_booked(cx, role));
+        for role in 0..self.roles.len() {
+            if self.is_ready(role) && self.verdict.is_none() {
+                self.line_up(cx, role);
+            }
+        }
+    }
+
+    fn is_ready(&self, role: usize) -> bool {
+        let has_passed = |other: &usize| match &self.roles[*other] {
+            Role { phase: Phase::Finished, busy, .. } => *busy == 0,
+            Role { phase: Phase::Active { .. }, booked, .. } => {
+                self.plan.roles[*other].service && booked.is_empty()
+            }
+            _ => false,
+        };
+        let role = &self.roles[role];
+        (role.phase, role.busy, role.held_until) == (Phase::Waiting, 0, None)
+            && role.after.iter().all(has_passed)
+    }
+
+    fn pick_port(&mut self, role: usize) {
+        let ticket = self.ticket();
+        self.roles[role].phase = Phase::Picking { ticket };
+        self.effects.push(Effect::Order(self.ranks.places(role)[0].node, Directive::PickPort { ticket }));
+    }
+
+    fn book(&mut self, rank: u32, ledger: &mut Ledger) {
+        ledger.progress_mut().starts[rank as usize] += 1;
+        let role = &mut self.roles[self.ranks.role_of(rank)];
+        role.booked.push(rank);
+        role.booked_at = ledger.revision();
+    }
+
+    fn launch_booked(&mut self, cx: &Context<'_>, role: usize) {
+        let Role { phase: Phase::Active { port }, booked_at, held_until: None, .. } = self.roles[role] else {
+            return;
+        };
+        if self.roles[role].booked.is_empty()
+            || !cx.ledger.has_tried(booked_at)
+            || self.unsaved_roster.is_some()
+        {
+            return;
+        }
+        let mut booked = std::mem::take(&mut self.roles[role].booked);
+        booked.sort_unstable();
+        let starts = &cx.ledger.progress().starts;
+        for ranks in booked.chunk_by(|a, b| a + 1 == *b && starts[*a as usize] == starts[*b as usize]) {
+            let nodes = self.ranks.by_node(ranks);
+            self.tell(EventKind::Started {
+                role: self.plan.roles[role].name.clone(),
+                first_rank: ranks[0],
+                workers: ranks.len() as u32,
+                attempt: starts[ranks[0] as usize] - 1,
+                master: self.ranks.master(role, port).to_string(),
+                nodes: nodes
+                    .map(|(place, ranks)| (place.join.node.name.clone(), ranks.len() as u32))
+                    .collect(),
+            });
+        }
+        for (place, ranks) in self.ranks.by_node(&booked) {
+            let start = self.ranks.start(&self.plan, cx.ledger.progress(), place, ranks, port);
+            self.effects.push(Effect::Order(place.node, Directive::Start(Box::new(start))));
+        }
+        if booked.len() == self.ranks.of_role(role).len() {
+            self.roles[role].pool.nodes().for_each(|node| self.warm_up(cx, node));
+        }
+        for rank in booked {
+            self.launched[rank as usize] = cx.now.clock;
+            self.set(rank, Worker::Running);
+        }
+        self.reset_watch(cx.now);
+    }
+
+    /// Stops workers so that they start again.
+    fn stop_scope(
+        &mut self,
+        cx: &mut Context<'_>,
+        scope: Scope,
+        grace: Duration,
+        checkpoint: Option<Signal>,
+    ) {
+        match scope {
+            Scope::Worker(rank) if self.ranks.of_role(self.ranks.role_of(rank)).len() > 1 => {
+                self.order_stop(&[rank], grace, checkpoint)
+            }
+            // A role's only worker gets a fresh rendezvous too.
+            Scope::Worker(rank) => {
+                self.stop_role(cx, self.ranks.role_of(rank), Phase::Waiting, grace, checkpoint)
+            }
+            Scope::Role(role) => self.stop_role(cx, role, Phase::Waiting, grace, checkpoint),
+            Scope::Job => {
+                self.draining = true;
+                for role in 0..self.roles.len() {
+                    if !(self.roles[role].runs_once && self.roles[role].phase == Phase::Finished) {
+                        self.stop_role(cx, role, Phase::Waiting, grace, checkpoint);
+                    }
+                }
+            }
+        }
+    }
+
+    fn stop_role(
+        &mut self,
+        cx: &mut Context<'_>,
+        role: usize,
+        then: Phase,
+        grace: Duration,
+        checkpoint: Option<Signal>,
+    ) {
+        (self.roles[role].phase, self.roles[role].finish_at) = (then, None);
+        for rank in std::mem::take(&mut self.roles[role].booked) {
+            cx.ledger.progress_mut().starts[rank as usize] -= 1;
+        }
+        if self.roles[role].busy > 0 {
+            // The next attempt may ask them again.
+            self.roles[role].pool.unfit.clear();
+            let live: Vec<u32> = self.ranks.of_role(role).filter(|rank| self.is_live(*rank)).collect();
+            self.order_stop(&live, grace, checkpoint);
+            self.reset_watch(cx.now);
+        }
+    }
+
+    fn order_stop(&mut self, ranks: &[u32], grace: Duration, checkpoint: Option<Signal>) {
+        for (place, ranks) in self.ranks.by_node(ranks) {
+            self.effects.push(Effect::Order(
+                place.node,
+                Directive::Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false },
+            ));
+        }
+        ranks.iter().for_each(|rank| self.set(*rank, Worker::Stopping));
+    }
+
+    fn is_live(&self, rank: u32) -> bool {
+        matches!(self.workers[rank as usize], Worker::Running | Worker::Exited)
+    }
+
+    fn set(&mut self, rank: u32, new: Worker) {
+        let old = std::mem::replace(&mut self.workers[rank as usize], new);
+        self.readers.note_change();
+        let role = &mut self.roles[self.ranks.role_of(rank)];
+        role.busy = role.busy + u32::from(new != Worker::Idle) - u32::from(old != Worker::Idle);
+        self.running = self.running + u32::from(new == Worker::Running) - u32::from(old == Worker::Running);
+    }
+
+    fn ticket(&mut self) -> u64 {
+        self.tickets += 1;
+        self.tickets
+    }
+
+    fn tell(&mut self, event: EventKind) {
+        self.effects.push(Effect::Event(event));
+    }
+
+    /// The first verdict stands.
+    fn fail(&mut self, cause: Cause) {
+        self.verdict.get_or_insert(Verdict::End(Outcome::Failed(cause)));
+    }
+}

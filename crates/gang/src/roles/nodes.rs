@@ -1,0 +1,310 @@
+//! Puts roles on nodes, and goes on when a node is lost, taken away, unhealthy or back.
+
+use std::time::Duration;
+
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::job::RestartScope;
+use runyard_core::state::Wait;
+use runyard_core::units::Span;
+use runyard_proto::control::Directive;
+
+use super::{Context, Effect, Phase, Roles, Scope, Verdict, Worker};
+use crate::timing::SETTLE;
+use crate::{budget, ranks};
+
+/// A role has too few nodes. What that costs has been paid.
+#[derive(Debug)]
+pub(super) struct Shortage {
+    cause: Cause,
+    pub until: Duration,
+}
+
+impl Roles {
+    fn choose(&self, cx: &Context<'_>, role: usize) -> Option<Vec<u32>> {
+        let plan = &self.plan.roles[role];
+        if cx.seats.present(role) < plan.fewest_nodes() {
+            return None;
+        }
+        let is_usable = |node| {
+            let has_devices =
+                cx.seats.occupant(node).is_some_and(|at| ranks::workers_on(&at.join.node, plan).is_ok());
+            cx.seats.is_present(node) && has_devices
+        };
+        self.roles[role].pool.choose(&self.lineup(role), is_usable)
+    }
+
+    fn lineup(&self, role: usize) -> Vec<u32> {
+        self.ranks.places(role).iter().map(|place| place.node).collect()
+    }
+
+    /// Ranks move between the nodes of a role, so less than a role cannot restart.
+    fn scope_of(&self, role: usize) -> Scope {
+        if self.plan.roles[role].restart_scope == RestartScope::Job { Scope::Job } else { Scope::Role(role) }
+    }
+
+    /// Begins an attempt of a role that is ready for one.
+    pub(super) fn line_up(&mut self, cx: &mut Context<'_>, role: usize) {
+        let Some(nodes) = self.choose(cx, role) else {
+            let unknown = || Cause::new(CauseKind::NodeLost, "too few nodes are left");
+            return self.fall_short(cx, role, self.roles[role].last_loss.clone().unwrap_or_else(unknown));
+        };
+        let before = self.ranks.places(role).to_vec();
+        self.ranks.line_up(&self.plan, role, &nodes, cx.seats);
+        self.describe_lineup(cx, role, &before);
+        (self.roles[role].shortage, self.roles[role].grow_at) = (None, None);
+
+        let roster: Vec<u64> = self.ranks.all_places().map(|place| place.join.node.agent).collect();
+        let waiting = cx.ledger.progress().waiting.clone();
+        let still_waiting = waiting.clone().filter(|_| self.roles.iter().any(|role| role.shortage.is_some()));
+        if (&roster, &still_waiting) != (&cx.ledger.progress().roster, &waiting) {
+            (cx.ledger.progress_mut().roster, cx.ledger.progress_mut().waiting) = (roster, still_waiting);
+            let until = cx.now.clock + self.plan.placement.gather_timeout.0;
+            self.unsaved_roster = Some((cx.ledger.revision(), until));
+        }
+
+        let Some(health) = self.plan.recovery.health.clone() else { return self.pick_port(role) };
+        let ticket = self.ticket();
+        self.roles[role].phase = Phase::Checking { ticket, awaited: nodes.len() };
+        for place in self.ranks.places(role) {
+            let check = self.ranks.check(&self.plan, cx.ledger.progress(), place, &health, ticket);
+            self.effects.push(Effect::Order(place.node, Directive::Start(Box::new(check))));
+        }
+    }
+
+    fn describe_lineup(&mut self, cx: &Context<'_>, role: usize, before: &[ranks::Place]) {
+        let (plan, now) = (&self.plan.roles[role], self.ranks.places(role));
+        let mut notes = Vec::new();
+        for old in before.iter().filter(|old| self.ranks.place(old.node).is_none()) {
+            if cx.seats.is_present(old.node) && self.roles[role].pool.keeps_failing(old.node) {
+                notes.push(format!("{} keeps causing failures, so it is left out", old.join.node.name));
+            }
+        }
+        let was = if before.is_empty() { plan.working_nodes() as usize } else { before.len() };
+        if now.len() != was {
+            let (count, most) = (now.len(), plan.working_nodes());
+            notes.push(format!("{} runs on {count} of its {most} nodes", self.called(role)));
+        } else {
+            let moves = before.iter().zip(now).filter(|(old, new)| old.node != new.node);
+            notes.extend(moves.map(|(old, new)| {
+                format!("{} takes the ranks of {}", new.join.node.name, old.join.node.name)
+            }));
+        }
+        notes.into_iter().for_each(|note| self.tell(EventKind::note(note)));
+    }
+
+    fn called(&self, role: usize) -> String {
+        if self.roles.len() == 1 { "the job".to_owned() } else { self.plan.roles[role].name.clone() }
+    }
+
+    pub fn on_checked(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, complaint: Option<String>) {
+        let role = cx.seats.role_of(node);
+        let Phase::Checking { ticket: asked, awaited } = &mut self.roles[role].phase else { return };
+        let Some(place) = self.ranks.place(node).filter(|_| *asked == ticket) else { return };
+        *awaited -= 1;
+        let is_last = *awaited == 0;
+        if let Some(complaint) = complaint {
+            let name = place.join.node.name.clone();
+            let cause =
+                Cause::new(CauseKind::Start, format!("the health command failed on {name}: {complaint}"));
+            self.tell(EventKind::Failed { cause: cause.clone().on(&name), consequence: false });
+            self.roles[role].last_loss = Some(cause.on(&name));
+            self.roles[role].pool.unfit.insert(node);
+            if !cx.ledger.progress().unhealthy.contains(&name) {
+                cx.ledger.progress_mut().unhealthy.push(name);
+            }
+        }
+        if !is_last {
+            return;
+        }
+        let Some(cause) = (self.roles[role].last_loss.clone())
+            .filter(|_| self.lineup(role).iter().any(|node| self.roles[role].pool.unfit.contains(node)))
+        else {
+            return self.pick_port(role);
+        };
+        self.roles[role].phase = Phase::Waiting;
+        if self.choose(cx, role).is_some() {
+            return self.tell(EventKind::Interrupted { reason: "leaving it out".into(), cause: Some(cause) });
+        }
+        let Some(restarting) = budget::spend(&self.plan, cx.ledger, &cause, self.scope_of(role).into())
+        else {
+            return self.fail(cause);
+        };
+        self.tell(restarting);
+        if self.supply.requeues() {
+            self.verdict.get_or_insert(Verdict::Requeue(cause));
+        } else {
+            // There are no other nodes to be had, and these may recover.
+            self.roles[role].pool.unfit.clear();
+            self.roles[role].held_until = Some(cx.now.clock + SETTLE);
+        }
+    }
+
+    pub fn on_node_joined(&mut self, cx: &Context<'_>, node: u32) {
+        let number = cx.seats.role_of(node);
+        let could_grow = self.ranks.places(number).len() < self.plan.roles[number].working_nodes() as usize;
+        let role = &mut self.roles[number];
+        role.pool.unfit.remove(&node);
+        if could_grow {
+            role.grow_at.get_or_insert(cx.now.clock + SETTLE);
+        }
+        if matches!(role.phase, Phase::Active { .. }) && role.booked.is_empty() {
+            self.warm_up(cx, node);
+        }
+    }
+
+    /// Has a node that stands by get ready, once its role has started.
+    pub(super) fn warm_up(&mut self, cx: &Context<'_>, node: u32) {
+        let stands_by = !self.plan.recovery.preload.is_empty() && self.ranks.place(node).is_none();
+        if let Some(spare) = cx.seats.join(node).filter(|_| stands_by) {
+            let order = self.ranks.warm_up(&self.plan, cx.ledger.progress(), cx.seats.role_of(node), spare);
+            self.effects.push(Effect::Order(node, Directive::Start(Box::new(order))));
+        }
+    }
+
+    /// Its ranks stay busy until [`Self::on_node_fenced`].
+    pub fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+        let role = cx.seats.role_of(node);
+        let ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
+        let had_workers = ranks.clone().any(|rank| self.is_live(rank));
+        for rank in ranks.clone().filter(|rank| self.is_live(*rank)).collect::<Vec<_>>() {
+            self.set(rank, Worker::Stopping);
+        }
+        self.roles[role].last_loss = Some(cause.clone());
+        if ranks.is_empty()
+            || self.ending
+            || matches!(self.roles[role].phase, Phase::Finished | Phase::Waiting)
+        {
+            // Nothing that runs needs it. If the next attempt does, the loss is paid for then.
+            return self.tell(EventKind::warning(cause.message));
+        }
+        let scope = self.scope_of(role);
+        self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
+        self.roles[role].pool.blame(node, &cause);
+        self.stop_scope(cx, scope, self.plan.grace.0, None);
+        self.dismiss_stopped(true);
+        let streak = self.streaks.entry(scope).or_default();
+        if had_workers {
+            streak.note(cx.now.clock - self.launched[ranks.start as usize], &cause);
+        }
+        let pause = streak.pause();
+        if self.choose(cx, role).is_some() && budget::excuse(cx.now, &self.plan, cx.ledger) {
+            self.tell(EventKind::Interrupted { reason: "going on without it".into(), cause: Some(cause) });
+        } else {
+            self.fall_short(cx, role, cause);
+        }
+        if self.verdict.is_none() {
+            self.hold(cx, scope, pause);
+        }
+    }
+
+    /// Nothing that a lost node's agent started is running any more.
+    pub fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
+        self.on_cleared(
+            self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default(),
+            cx.ledger,
+        );
+    }
+
+    /// The backend is taking a node away, and will supply another.
+    pub fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+        let role = cx.seats.role_of(node);
+        self.roles[role].last_loss = Some(cause.clone());
+        let phase = self.roles[role].phase;
+        if self.ending || (phase == Phase::Finished && self.roles[role].runs_once) {
+            return;
+        }
+        if self.ranks.place(node).is_some() && !matches!(phase, Phase::Finished | Phase::Waiting) {
+            self.interrupt_scope(cx, self.scope_of(role), Some(cause.clone()), "");
+        } else {
+            self.tell(EventKind::note(cause.message.clone()));
+        }
+        if phase != Phase::Finished && self.roles[role].shortage.is_none() && self.choose(cx, role).is_none()
+        {
+            self.await_nodes(cx, role, cause);
+        }
+    }
+
+    pub fn has_workers_on(&self, node: u32) -> bool {
+        let mut ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
+        ranks.any(|rank| self.workers[rank as usize] != Worker::Idle)
+    }
+
+    /// Has all workers write a checkpoint and start again where they are.
+    pub fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause) {
+        if !self.ending {
+            self.interrupt_scope(cx, Scope::Job, Some(cause), "");
+        }
+    }
+
+    fn interrupt_scope(&mut self, cx: &mut Context<'_>, scope: Scope, cause: Option<Cause>, preface: &str) {
+        self.tell(EventKind::Interrupted {
+            reason: format!("{preface}{}", self.plan.checkpoint_notice()),
+            cause,
+        });
+        self.stop_scope(cx, scope, self.plan.grace.0, Some(self.plan.recovery.signal));
+        self.dismiss_stopped(false);
+    }
+
+    /// Uses a restart in order to wait for nodes, unless the role is waiting already.
+    fn fall_short(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
+        if self.roles[role].shortage.is_some() {
+            return;
+        }
+        if cause.kind != CauseKind::Preempted {
+            match budget::spend(&self.plan, cx.ledger, &cause, self.scope_of(role).into()) {
+                Some(restarting) => self.tell(restarting),
+                None => return self.fail(cause),
+            }
+        }
+        self.await_nodes(cx, role, cause);
+    }
+
+    fn await_nodes(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
+        cx.ledger.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
+        let until = cx.now.clock + self.supply.patience(&self.plan);
+        self.roles[role].shortage = Some(Shortage { cause, until });
+    }
+
+    pub(super) fn tend_nodes(&mut self, cx: &mut Context<'_>) {
+        let now = cx.now.clock;
+        for role in 0..self.roles.len() {
+            if self.roles[role].grow_at.take_if(|at| now >= *at).is_some() {
+                self.grow(cx, role);
+            }
+            let Some(Shortage { mut cause, .. }) =
+                self.roles[role].shortage.take_if(|short| now >= short.until)
+            else {
+                continue;
+            };
+            if self.choose(cx, role).is_some() {
+                // It has its nodes, and is only waiting for workers to stop.
+                continue;
+            }
+            if self.supply.requeues() {
+                self.verdict.get_or_insert(Verdict::Requeue(cause));
+            } else {
+                cause.message +=
+                    &format!("; no node took its place within {}", Span(self.supply.patience(&self.plan)));
+                self.fail(cause);
+            }
+        }
+    }
+
+    fn grow(&mut self, cx: &mut Context<'_>, role: usize) {
+        // A role that is not yet active looks again once it is. One whose workers have begun to finish is left alone.
+        match self.roles[role].phase {
+            Phase::Checking { .. } | Phase::Picking { .. } => {
+                self.roles[role].grow_at = Some(cx.now.clock + SETTLE)
+            }
+            Phase::Active { .. } if self.roles[role].unfinished == self.ranks.of_role(role).len() as u32 => {
+                let size = self.choose(cx, role).map_or(0, |nodes| nodes.len());
+                if size > self.ranks.places(role).len() && self.failures.is_empty() {
+                    let preface = format!("{} can grow to {size} nodes; ", self.called(role));
+                    self.interrupt_scope(cx, self.scope_of(role), None, &preface);
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! How the lead drives roles.
+
+use std::time::Duration;
+
+use runyard_core::cause::Cause;
+use runyard_core::job::Signal;
+use runyard_proto::control::Report;
+
+use super::Roles;
+use crate::Now;
+use crate::work::{Context, Effect, Verdict, Work};
+
+impl Work for Roles {
+    fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
+        let verdict = self.advance(cx);
+        self.publish_directory(cx);
+        verdict
+    }
+
+    fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        self.deadline()
+    }
+
+    fn has_workers(&self) -> bool {
+        self.roles.iter().any(|role| role.busy > 0)
+    }
+
+    fn has_running_workers(&self) -> bool {
+        self.running > 0
+    }
+
+    fn has_workers_on(&self, node: u32) -> bool {
+        self.has_workers_on(node)
+    }
+
+    fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report) {
+        match report {
+            Report::Port { ticket, port } => self.on_port(cx, node, ticket, port),
+            Report::Exited { rank, failure } => self.on_exit(cx, rank, failure),
+            Report::Cleared { ranks } => self.on_cleared(ranks, cx.ledger),
+            Report::Checked { ticket, complaint } => self.on_checked(cx, node, ticket, complaint),
+            Report::Activity { ticket, activity } => self.on_activity(cx.now, node, ticket, activity),
+            Report::Stacks { ticket, stacks } => self.on_stacks(node, ticket, stacks),
+            Report::Bus { door } => self.readers.add(node, door),
+            _ => {}
+        }
+    }
+
+    fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32) {
+        Self::on_node_joined(self, cx, node);
+    }
+
+    fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+        self.readers.remove(node);
+        self.on_node_lost(cx, node, cause);
+    }
+
+    fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
+        self.on_node_fenced(cx, node);
+    }
+
+    fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+        self.on_node_leaving(cx, node, cause);
+    }
+
+    fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause) {
+        self.interrupt(cx, cause);
+    }
+
+    fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+        self.wind_up(cx, checkpoint);
+    }
+
+    fn kill_all(&mut self) {
+        self.kill_all();
+    }
+
+    fn take_stacks(&mut self, now: Now, request: u32) {
+        self.take_stacks(now, request);
+    }
+}

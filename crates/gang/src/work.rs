@@ -1,0 +1,83 @@
+//! What a lead runs on its nodes: a job's roles, or its tasks.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use runyard_core::cause::Cause;
+use runyard_core::event::EventKind;
+use runyard_core::job::Signal;
+use runyard_core::state::Outcome;
+use runyard_proto::control::{Directive, Report};
+
+use crate::Now;
+use crate::crew::{Duty, News};
+use crate::ledger::Ledger;
+use crate::seats::Seats;
+
+/// The rest of the lead, as its work sees it.
+pub(super) struct Context<'a> {
+    pub now: Now,
+    pub ledger: &'a mut Ledger,
+    pub seats: &'a Seats,
+}
+
+#[derive(Debug)]
+pub(super) enum Effect {
+    Order(u32, Directive),
+    Event(EventKind),
+    Dispatcher(Duty),
+}
+
+/// What only the lead can carry out.
+#[derive(Debug)]
+pub(super) enum Verdict {
+    End(Outcome),
+    Requeue(Cause),
+    /// Nothing more can be done in what is left of the allocation.
+    EndAllocation(Cause),
+}
+
+pub(super) trait Work: Debug {
+    fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict>;
+
+    fn take_effects(&mut self) -> Vec<Effect>;
+
+    fn deadline(&self) -> Option<Duration>;
+
+    /// The run neither ends nor gives up its nodes while it has.
+    fn has_workers(&self) -> bool;
+
+    fn has_running_workers(&self) -> bool;
+
+    fn has_workers_on(&self, node: u32) -> bool;
+
+    /// A node's report about its workers.
+    fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report);
+
+    fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32);
+
+    /// Its workers may live on until [`Self::on_node_fenced`].
+    fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause);
+
+    /// Nothing that a lost node's agent started is running any more.
+    fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32);
+
+    /// The backend is taking a node away, and will supply another.
+    fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause);
+
+    /// Has all workers write a checkpoint and start again where they are.
+    fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause);
+
+    /// Stops everything for good, as far as this lead goes.
+    fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>);
+
+    /// Cuts short the grace of workers that are stopping.
+    fn kill_all(&mut self);
+
+    fn take_stacks(&mut self, now: Now, request: u32);
+
+    /// Workers will be stopped after that long.
+    fn on_allocation(&mut self, _left: Duration) {}
+
+    fn on_news(&mut self, _cx: &mut Context<'_>, _news: News) {}
+}

@@ -1,0 +1,384 @@
+//! The connection to one namespace, and the runtime that drives it.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::future::ready;
+use std::io;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config, Resource};
+use runyard_backend::{Error, Result, options};
+use runyard_core::job::Options;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
+
+use crate::render::settings;
+
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const ANSWER_TIME: Duration = Duration::from_secs(60);
+/// A stream that has been silent this long is opened again, in case its connection has died unnoticed.
+const SILENCE: Duration = Duration::from_secs(300);
+const LANDMARK: &str = "kube-root-ca.crt";
+pub const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+
+fn runtime() -> io::Result<&'static Runtime> {
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    if let Some(runtime) = RUNTIME.get() {
+        return Ok(runtime);
+    }
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    Ok(RUNTIME.get_or_init(|| runtime))
+}
+
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = runtime()?;
+    // Destructors call this from within the runtime.
+    tokio::task::block_in_place(|| runtime.handle().block_on(work))
+}
+
+/// Work that goes on until this is dropped.
+pub struct Background(JoinHandle<()>);
+
+pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> io::Result<Background> {
+    Ok(Background(runtime()?.spawn(work)))
+}
+
+impl Drop for Background {
+    /// Waits, so that the process does not end halfway through a write to the record.
+    fn drop(&mut self) {
+        self.0.abort();
+        let _ = block_on(async { Ok((&mut self.0).await) });
+    }
+}
+
+/// Where a launch is. This is the backend's handle.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Address {
+    /// None for the current one, or within a cluster.
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    /// A context's name means something only in one kubeconfig. None for a run that an older runyard submitted.
+    #[serde(default)]
+    pub server: Option<Server>,
+    /// The uid of an object that the cluster makes with the namespace. It stays when the server's URL changes.
+    #[serde(default)]
+    pub landmark: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Server {
+    pub url: String,
+    /// A digest of its certificate authority, since tunnels to different clusters may have one URL.
+    authority: String,
+}
+
+impl Address {
+    pub fn of(options: &Options) -> Self {
+        let option = |name| options::text(options, name).map(str::to_owned);
+        Self { context: option("context"), namespace: option("namespace"), ..Self::default() }
+    }
+}
+
+/// The server's URL and the namespace, from the kubeconfig alone.
+pub async fn identity(address: &Address) -> Result<String> {
+    let (config, _) = Cluster::configure(address).await?;
+    Ok(format!("{} {}", config.cluster_url, address.namespace.as_ref().unwrap_or(&config.default_namespace)))
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    pub context: Option<String>,
+    pub namespace: String,
+    pub server: Server,
+}
+
+impl Cluster {
+    /// Like [`Self::connect`], and fails if the kubeconfig now leads to another cluster than the address is of.
+    pub async fn reach(address: &Address) -> Result<Self> {
+        let cluster = Self::connect(address).await?;
+        let Some(server) = address.server.as_ref().filter(|server| **server != cluster.server) else {
+            return Ok(cluster);
+        };
+        if address.landmark.is_some() && cluster.landmark().await? == address.landmark {
+            return Ok(cluster);
+        }
+        let (theirs, ours) = (&server.url, &cluster.server.url);
+        Err(Error::backend_with_help(
+            format!("the run is on the cluster at {theirs}, and this kubeconfig leads to another, at {ours}"),
+            "set KUBECONFIG as it was when the run was submitted",
+        ))
+    }
+
+    async fn landmark(&self) -> ApiResult<Option<String>> {
+        Ok(ask(self.api::<ConfigMap>().get_metadata_opt(LANDMARK)).await?.and_then(|map| map.metadata.uid))
+    }
+
+    /// An address by which [`Self::reach`] knows this cluster again.
+    pub async fn full_address(&self) -> ApiResult<Address> {
+        Ok(Address { server: Some(self.server.clone()), landmark: self.landmark().await?, ..self.address() })
+    }
+
+    /// Connections are kept, since a kubeconfig may run a slow program for its credentials.
+    pub async fn connect(address: &Address) -> Result<Self> {
+        static KNOWN: Mutex<BTreeMap<Address, Cluster>> = Mutex::new(BTreeMap::new());
+        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_valid = |cluster: &&Self| {
+            cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
+        };
+        let key = Address { server: None, landmark: None, ..address.clone() };
+        if let Some(cluster) = known().get(&key).filter(is_valid) {
+            return Ok(cluster.clone());
+        }
+        let (config, context) = Self::configure(address).await?;
+        let cluster = Self::new(config, context, address.namespace.clone())?;
+        known().insert(cluster.address(), cluster.clone());
+        Ok(cluster)
+    }
+
+    /// Also returns the context's name.
+    async fn configure(address: &Address) -> Result<(Config, Option<String>)> {
+        let unusable = |error: &dyn std::error::Error| {
+            Error::backend_with_help(
+                format!("there is no usable kubeconfig: {error}"),
+                "set KUBECONFIG, or choose one of `kubectl config get-contexts` with `-o context=NAME`",
+            )
+        };
+        Ok(match Kubeconfig::read() {
+            Ok(file) => {
+                let context = address.context.clone().or(file.current_context.clone());
+                let choice = KubeConfigOptions { context: context.clone(), ..KubeConfigOptions::default() };
+                (
+                    Config::from_custom_kubeconfig(file, &choice).await.map_err(|error| unusable(&error))?,
+                    context,
+                )
+            }
+            Err(error) if address.context.is_some() => return Err(unusable(&error)),
+            Err(error) => (Config::incluster().map_err(|_| unusable(&error))?, None),
+        })
+    }
+
+    /// In a pod. A kubeconfig in the image is the workers' business.
+    pub async fn own() -> Result<Self> {
+        let config = Config::incluster()
+            .map_err(|error| Error::backend(format!("this pod has no way to the API server: {error}")))?;
+        Self::new(config, None, None)
+    }
+
+    fn new(mut config: Config, context: Option<String>, namespace: Option<String>) -> Result<Self> {
+        (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIME), Some(SILENCE));
+        let namespace = namespace.unwrap_or(config.default_namespace.clone());
+        if !namespace.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) {
+            let problem = format!("cannot be `{namespace}`");
+            return Err(
+                settings::refuse("namespace", &problem, "use lower-case letters, digits and `-`").into()
+            );
+        }
+        let authority = hex::encode(
+            &Sha256::digest(config.root_cert.iter().flatten().flatten().copied().collect::<Vec<u8>>())[..12],
+        );
+        let server = Server { url: config.cluster_url.to_string(), authority };
+        Ok(Self { client: Client::try_from(config).map_err(ApiError::from)?, context, namespace, server })
+    }
+
+    pub fn address(&self) -> Address {
+        Address {
+            context: self.context.clone(),
+            namespace: Some(self.namespace.clone()),
+            ..Address::default()
+        }
+    }
+
+    pub fn api<K: Kind>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    pub async fn list<K: Kind>(&self, labels: &str) -> ApiResult<Vec<K>> {
+        Ok(ask(self.api().list(&ListParams::default().labels(labels))).await?.items)
+    }
+
+    pub async fn patch<K: Kind>(&self, name: &str, patch: Value) -> ApiResult<K> {
+        ask(self.api().patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await
+    }
+
+    /// Returns an owner reference to the new object.
+    pub async fn create(&self, object: &Value) -> ApiResult<Value> {
+        self.post(object, PostParams::default()).await
+    }
+
+    /// Makes an object unless its name is taken. Returns whether it did.
+    pub async fn ensure(&self, object: &Value) -> ApiResult<bool> {
+        match self.create(object).await {
+            Err(error) if error.is_conflict() => Ok(false),
+            made => made.map(|_| true),
+        }
+    }
+
+    /// Returns an owner reference to a ConfigMap, which is made unless its name is taken.
+    pub async fn create_or_find(&self, map: &Value) -> ApiResult<Value> {
+        match self.create(map).await {
+            Err(error) if error.is_conflict() => {
+                let name = map["metadata"]["name"].as_str().unwrap_or_default();
+                let found = ask(self.api::<ConfigMap>().get_metadata(name)).await?;
+                Ok(json!({"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": found.metadata.uid}))
+            }
+            made => made,
+        }
+    }
+
+    /// The object at a path of the API, of any kind.
+    pub async fn fetch(&self, path: &str) -> ApiResult<Option<Value>> {
+        let (collection, name) = path.rsplit_once('/').unwrap_or_default();
+        let request = kube::core::Request::new(collection).get(name, &GetParams::default());
+        match ask(self.client.request(request.map_err(kube::Error::BuildRequest)?)).await {
+            Err(error) if error.is_missing() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Asks whether the object would be taken.
+    pub async fn rehearse(&self, object: &Value) -> ApiResult<()> {
+        self.post(object, PostParams { dry_run: true, ..PostParams::default() }).await.map(drop)
+    }
+
+    /// Objects go as plain JSON, so that a user's patch may hold fields that are newer than this build.
+    async fn post(&self, object: &Value, params: PostParams) -> ApiResult<Value> {
+        let [version, kind] = ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap_or_default());
+        let root = if version == "v1" { "api" } else { "apis" };
+        let path = format!("/{root}/{version}/namespaces/{}/{}s", self.namespace, kind.to_lowercase());
+        let request = kube::core::Request::new(path).create(&params, object.to_string().into());
+        let mut request = request.map_err(kube::Error::BuildRequest)?;
+        // Otherwise a misspelt field is dropped in silence.
+        if let Ok(strict) = format!("{}&fieldValidation=Strict", request.uri()).parse() {
+            *request.uri_mut() = strict;
+        }
+        if let Ok(metadata_only) = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1".parse() {
+            request.headers_mut().insert("accept", metadata_only);
+        }
+        let made: Value = ask(self.client.request(request)).await.map_err(|mut error| {
+            // The server's own words name nothing.
+            if error.is_missing() && !error.message.contains("namespaces") {
+                error.message = format!("the cluster has no kind {kind} of {version}; install its CRD");
+            }
+            error
+        })?;
+        Ok(
+            json!({"apiVersion": version, "kind": kind, "name": made["metadata"]["name"], "uid": made["metadata"]["uid"]}),
+        )
+    }
+
+    /// Each matching object as it is now, and again at each change. It never ends: it connects again.
+    pub fn watch<K: Kind>(&self, which: ListParams) -> impl Stream<Item = K> + Send + Unpin + use<K> {
+        let api = self.api::<K>();
+        let connect = move |attempt: u64| {
+            let (api, which) = (api.clone(), which.clone());
+            async move {
+                if attempt > 0 {
+                    tokio::time::sleep(RECONNECT_PAUSE).await;
+                }
+                // A watch that is to begin with the present state fails where etcd is old.
+                let present = ask(api.list(&which)).await.ok()?;
+                let (label_selector, field_selector) = (which.label_selector, which.field_selector);
+                let params = WatchParams { label_selector, field_selector, ..WatchParams::default() };
+                let version = present.metadata.resource_version.unwrap_or_default();
+                let events = stream::iter(ask(api.watch(&params, &version)).await.ok()).flatten();
+                let changes = events.take_while(|event| ready(event.is_ok())).filter_map(|event| {
+                    ready(match event {
+                        Ok(
+                            WatchEvent::Added(object)
+                            | WatchEvent::Modified(object)
+                            | WatchEvent::Deleted(object),
+                        ) => Some(object),
+                        _ => None,
+                    })
+                });
+                Some(stream::iter(present.items).chain(changes))
+            }
+        };
+        stream::iter(0..).filter_map(connect).flatten().boxed()
+    }
+}
+
+/// A kind of object that lives in a namespace.
+pub trait Kind:
+    Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+}
+
+impl<K> Kind for K where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + 'static
+{
+}
+
+pub type ApiResult<T> = std::result::Result<T, ApiError>;
+
+#[derive(Debug, Clone)]
+pub struct ApiError {
+    /// The HTTP status, if the server answered.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn is_missing(&self) -> bool {
+        self.code == Some(404)
+    }
+
+    /// The name is taken, or the version is stale.
+    pub fn is_conflict(&self) -> bool {
+        self.code == Some(409)
+    }
+}
+
+/// Bounds the wait for an answer.
+pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> ApiResult<T> {
+    let message = format!("no answer within {} seconds", ANSWER_TIME.as_secs());
+    Ok(tokio::time::timeout(ANSWER_TIME, request).await.map_err(|_| ApiError { code: None, message })??)
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        if let kube::Error::Api(status) = error {
+            return Self { code: Some(status.code), message: status.message };
+        }
+        let mut message = error.to_string();
+        for cause in std::iter::successors(std::error::Error::source(&error), |cause| cause.source()) {
+            if !message.contains(&cause.to_string()) {
+                message += &format!(": {cause}");
+            }
+        }
+        Self { code: None, message }
+    }
+}
+
+impl From<ApiError> for Error {
+    fn from(ApiError { code, message }: ApiError) -> Self {
+        let refusal = format!("Kubernetes refused: {message}");
+        match code {
+            None => Self::backend_with_help(
+                format!("cannot reach Kubernetes: {message}"),
+                "see whether `kubectl version` reaches it",
+            ),
+            Some(401) => Self::backend_with_help(refusal, "log in to the cluster again"),
+            Some(403) if message.contains("cannot ") => {
+                Self::backend_with_help(refusal, "`runyard doctor kubernetes` lists the rights that you lack")
+            }
+            Some(_) => Self::backend(refusal),
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Talks to the API server about a run's objects.
+
+pub(crate) mod cluster;
+pub(crate) mod names;
+pub(crate) mod pods;
+pub(crate) mod run;
+pub(crate) mod store;
+pub(crate) mod tunnel;

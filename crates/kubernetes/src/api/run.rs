@@ -1,0 +1,237 @@
+//! One launch in its cluster, as a client sees it.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams};
+use runyard_backend::{Error, Launched, Result, Urgency};
+use runyard_core::Plan;
+use runyard_core::cause::Cause;
+use runyard_core::state::{self, State, Store};
+use runyard_record::{Launch, Record, about, read_json, replace_json};
+
+use super::cluster::{Address, Cluster, ask};
+use super::names::{self, Seat};
+use super::pods;
+use super::store::{self, ClusterStore};
+use crate::observe::diagnosis;
+
+const ADDRESS_NOTE: &str = "address.json";
+/// The server at which `cancel` last found nothing of an older runyard's run.
+const DOUBT_NOTE: &str = "not-found-at.json";
+const ARCHITECTURE_NOTE: &str = "architecture";
+
+#[derive(Clone)]
+pub struct ClusterRun {
+    pub cluster: Cluster,
+    pub record: Record,
+    pub plan: Arc<Plan>,
+    pub launch: u32,
+    pub tag: String,
+    pub name: String,
+}
+
+impl ClusterRun {
+    pub fn new(cluster: Cluster, record: &Record, plan: Plan, launch: &Launch) -> Self {
+        Self {
+            cluster,
+            record: record.clone(),
+            name: names::launch(&plan.run_id, launch.number),
+            plan: Arc::new(plan),
+            launch: launch.number,
+            tag: launch.tag.clone(),
+        }
+    }
+
+    pub async fn find(run: &Launched) -> Result<Self> {
+        let (found, is_certain) = Self::look_for(run).await?;
+        if is_certain { Ok(found) } else { Err(found.doubt()) }
+    }
+
+    /// A user who has been told that this cluster has nothing of the run can insist that it is the right one.
+    pub async fn find_to_cancel(run: &Launched, urgency: Urgency) -> Result<Self> {
+        let (found, is_certain) = Self::look_for(run).await?;
+        if !is_certain {
+            let (note, server) = (found.note(DOUBT_NOTE)?, &found.cluster.server);
+            if urgency != Urgency::Immediate || read_json(&note).ok().as_ref() != Some(server) {
+                replace_json(&note, server)?;
+                return Err(found.doubt());
+            }
+            found.note_address(&found.cluster.full_address().await?)?;
+        }
+        Ok(found)
+    }
+
+    /// Also returns whether the cluster is known to be the run's.
+    async fn look_for(run: &Launched) -> Result<(Self, bool)> {
+        let plan = run.record.plan()?;
+        let known = noted_address(&run.record).or_else(|| run.handle());
+        let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
+        let found = Self::new(Cluster::reach(&address).await?, &run.record, plan, &run.header.launch);
+        let is_certain = known.is_none() || address.server.is_some() || found.confirm_cluster().await?;
+        Ok((found, is_certain))
+    }
+
+    /// An older runyard did not note the server, so only the run's own objects show that this is its cluster.
+    async fn confirm_cluster(&self) -> Result<bool> {
+        let state = ask(self.cluster.api::<ConfigMap>().get_metadata_opt(&self.name)).await?;
+        if state.is_some_and(|map| map.labels().get(names::TAG) == Some(&self.tag)) {
+            // Without the note, the next command only asks again.
+            let _ = self.note_address(&self.cluster.full_address().await?);
+            return Ok(true);
+        }
+        Ok(self.recorded_state()?.ended.is_some())
+    }
+
+    fn doubt(&self) -> Error {
+        let id = &self.plan.run_id;
+        let force = if notes_dir(&self.record).join(DOUBT_NOTE).exists() { " --force" } else { "" };
+        Error::backend_with_help(
+            format!(
+                "the cluster at {} has nothing of {id}, whose record does not say which cluster it went to",
+                self.cluster.server.url
+            ),
+            format!(
+                "set KUBECONFIG as it was when the run was submitted; if it is, and the run's Job was deleted, use \
+                 `runyard cancel{force} {id}`"
+            ),
+        )
+    }
+
+    /// Written before anything is made, so that the run is found though its client dies and the context changes.
+    pub fn note_address(&self, address: &Address) -> io::Result<()> {
+        replace_json(&self.note(ADDRESS_NOTE)?, address)
+    }
+
+    pub fn note_architecture(&self, architecture: &str) -> io::Result<()> {
+        std::fs::write(self.note(ARCHITECTURE_NOTE)?, architecture)
+    }
+
+    pub fn noted_architecture(&self) -> Option<String> {
+        std::fs::read_to_string(notes_dir(&self.record).join(ARCHITECTURE_NOTE))
+            .ok()
+            .filter(|name| !name.is_empty())
+    }
+
+    /// The path of a file that this backend keeps in the record.
+    pub fn note(&self, name: &str) -> io::Result<PathBuf> {
+        let dir = notes_dir(&self.record);
+        match std::fs::create_dir(&dir) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(about(&dir)(error)),
+            _ => Ok(dir.join(name)),
+        }
+    }
+
+    pub fn selector(&self) -> String {
+        format!("{}={}", names::TAG, self.tag)
+    }
+
+    pub fn seats(&self) -> Vec<Seat> {
+        Seat::all(&self.name, &self.plan)
+    }
+
+    pub fn store(&self) -> ClusterStore {
+        ClusterStore { cluster: self.cluster.clone(), name: self.name.clone() }
+    }
+
+    /// Those that have been replaced too.
+    pub async fn pods(&self) -> Result<Vec<Pod>> {
+        Ok(self.cluster.list(&self.selector()).await?)
+    }
+
+    pub fn recorded_state(&self) -> io::Result<State> {
+        Ok(self.record.store().load()?.state)
+    }
+
+    /// The record's state, brought up to date.
+    pub async fn latest_state(&self) -> Result<State> {
+        let recorded = self.recorded_state()?;
+        if recorded.ended.is_some() {
+            return Ok(recorded);
+        }
+        match ask(self.cluster.api::<ConfigMap>().get_opt(&self.name)).await? {
+            Some(map) => Ok(self.record_state(&store::state_in(&map)?)?),
+            None => self.last_state().await,
+        }
+    }
+
+    /// For a run whose Job has gone: the record's state, with the end that its agents left behind, if they did.
+    pub async fn last_state(&self) -> Result<State> {
+        let left = ask(self.cluster.api::<ConfigMap>().get_opt(&names::outcome(&self.name))).await?;
+        match left.and_then(|map| store::state_in(&map).ok()) {
+            Some(state) => Ok(self.record_state(&state)?),
+            None => Ok(self.recorded_state()?),
+        }
+    }
+
+    /// Copies the cluster's state into the record, unless another client has put a later one there.
+    pub fn record_state(&self, theirs: &State) -> io::Result<State> {
+        let age = |state: &State| {
+            // A lead's last write gives up the lease.
+            let renewed = state.lease.as_ref().map_or(jiff::Timestamp::MAX, |lease| lease.renewed);
+            (state.ended.is_some(), state.epoch, renewed)
+        };
+        state::update(&mut self.record.store(), |ours| {
+            if ours.launch == theirs.launch && ours.ended.is_none() && age(theirs) >= age(ours) {
+                let cancel = ours.cancel || theirs.cancel;
+                *ours = theirs.clone();
+                ours.cancel = cancel;
+            }
+        })
+    }
+
+    /// A deleted pod takes the reason with it, so that is noted while it can be seen.
+    pub fn note_removal(&self, pod: &Pod) {
+        if let (Some(node), Some(cause)) = (pods::node(pod), diagnosis::removal(pod)) {
+            // Without the note, the cause is only less exact.
+            let _ = self.removal_note(node).and_then(|path| replace_json(&path, &cause));
+        }
+    }
+
+    pub fn noted_removal(&self, node: u32) -> Option<Cause> {
+        read_json(&self.removal_note(node).ok()?).ok()
+    }
+
+    fn removal_note(&self, node: u32) -> io::Result<PathBuf> {
+        self.note(&format!("launch{}.node{node}.removal", self.launch))
+    }
+
+    pub async fn cancel(&self, urgency: Urgency) -> Result<()> {
+        if let Some(state) = self.store().stop(urgency, store::cancel).await? {
+            self.record_state(&state)?;
+        }
+        Ok(())
+    }
+
+    pub fn ask_for_stacks(&self) -> Result<u32> {
+        Ok(state::update(&mut self.store(), |state| state.stacks_asked += 1)?.stacks_asked)
+    }
+
+    /// The cluster removes what these own.
+    pub async fn delete(&self) -> Result<()> {
+        let (how, which) = (DeleteParams::background(), ListParams::default().labels(&self.selector()));
+        ask(self.cluster.api::<Job>().delete_collection(&how, &which)).await?;
+        for name in [self.name.clone(), names::outcome(&self.name)] {
+            let which = which.clone().fields(&format!("metadata.name={name}"));
+            ask(self.cluster.api::<ConfigMap>().delete_collection(&how, &which)).await?;
+        }
+        Ok(())
+    }
+}
+
+pub fn notes_dir(record: &Record) -> PathBuf {
+    record.dir().join("kubernetes")
+}
+
+/// A resumed run goes where it went before, since its output is there.
+pub fn address_of(record: &Record, plan: &Plan) -> Address {
+    noted_address(record).unwrap_or_else(|| Address::of(&plan.options))
+}
+
+fn noted_address(record: &Record) -> Option<Address> {
+    read_json(&notes_dir(record).join(ADDRESS_NOTE)).ok()
+}

@@ -1,0 +1,88 @@
+//! What a new pod of a run with no claim does before it joins the run: it takes over the files of the pod that it replaces.
+
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use runyard_backend::Result;
+use runyard_core::Plan;
+use runyard_core::state::{self, Outcome};
+
+use super::ledger::{self, Entry, Ledger, Place};
+use super::work::Work;
+use super::{holder, is_handed_on, loss};
+use crate::api::cluster::{RECONNECT_PAUSE, ask, block_on};
+use crate::api::store::{self, ClusterStore};
+use crate::pod;
+
+const STAGE: &str = "/runyard/.runyard-inherited";
+/// A pod's agent renews its lease, and then its sidecar [shows that it lives](ledger::beat), far more often than this.
+const SILENCE: Duration = Duration::from_secs(60);
+
+/// Returns when workers may start in this pod, or the run has ended. It ends a run whose files cannot be had.
+pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) -> Result<()> {
+    let (own_name, mut version, mut heard) = (pod::name(), None, Instant::now());
+    let mut inherited = None;
+    for _ in (0..).inspect(|tries| std::thread::sleep(RECONNECT_PAUSE * (*tries).min(1))) {
+        let map: ConfigMap = match block_on(async { Ok(ask(store.cluster.api().get(&store.name)).await) })? {
+            Ok(map) => map,
+            // The run has been deleted, as the agent will find.
+            Err(error) if matches!(error.code, Some(401 | 403 | 404)) => break,
+            Err(_) => {
+                heard = Instant::now();
+                continue;
+            }
+        };
+        if map.resource_version() != version {
+            (version, heard) = (map.resource_version(), Instant::now());
+        }
+        let (state, ledger) = (store::state_in(&map)?, Ledger::of(&map));
+        if state.ended.is_some() {
+            break;
+        }
+        let earlier = ledger.entries.iter().filter(|(pod, entry)| entry.node == node && **pod != own_name);
+        let last =
+            earlier.filter(|(_, entry)| entry.place != Place::Nowhere).max_by_key(|(_, entry)| entry.made);
+        let has_begun = state.progress.started.is_some();
+        let is_wanted =
+            |(pod, _): &(&String, _)| has_begun && is_handed_on(plan) && inherited.as_ref() != Some(*pod);
+        if let Some((pod, entry)) = last.filter(is_wanted) {
+            let download = match ledger.holder.as_ref().filter(|_| entry.place == Place::Holder) {
+                Some(holder) => holder::download(holder.address, &pod::secret()?, pod, Path::new(STAGE)),
+                None => Err(io::Error::other("the pod went without handing them over")),
+            };
+            match download {
+                Ok(()) => work.inherit(Path::new(STAGE), plan)?,
+                Err(error) if error.kind() != io::ErrorKind::NotFound && heard.elapsed() < SILENCE => {
+                    continue;
+                }
+                Err(error) => {
+                    let cause = loss(pod, &format!("are lost, so the run cannot go on from them ({error})"));
+                    state::update(&mut store.clone(), |state| state.close(Outcome::Failed(cause.clone())))?;
+                    break;
+                }
+            }
+            inherited = Some(pod.clone());
+        }
+        // The machines' clocks may differ.
+        let after = last.map(|(_, entry)| entry.made + SignedDuration::from_secs(1));
+        let own = Entry {
+            place: Place::InUse,
+            node,
+            bytes: 0,
+            made: Timestamp::now().max(after.unwrap_or_default()),
+        };
+        // No worker has run in a pod that went before the run began.
+        let unused = last.filter(|(_, entry)| !has_begun && entry.place == Place::InUse);
+        let unused = unused.map(|(pod, entry)| (pod, Entry { place: Place::Nowhere, ..*entry }));
+        if block_on(async { Ok(ledger::write(store, unused.into_iter().chain([(&own_name, own)])).await) })?
+            .is_ok()
+        {
+            break;
+        }
+    }
+    Ok(())
+}

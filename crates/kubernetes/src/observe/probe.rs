@@ -1,0 +1,76 @@
+//! Whether the cluster answers, and lets this user do all that runs need.
+
+use futures_util::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
+use kube::Api;
+use kube::api::PostParams;
+use runyard_backend::{Health, Result, options};
+use runyard_core::job::Options;
+
+use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};
+use crate::render::account;
+
+/// Groups, resources and verbs, as in `deploy/kubernetes/role.yaml`.
+const RIGHTS: [(&str, &str, &str); 14] = [
+    ("batch", "jobs", "create get list patch deletecollection"),
+    ("", "configmaps", "create get list watch patch delete deletecollection"),
+    ("", "pods", "create get list watch delete deletecollection"),
+    ("", "pods/log", "get"),
+    ("", "pods/attach", "create get"),
+    ("", "pods/exec", "create get"),
+    ("", "pods/portforward", "create get"),
+    ("", "secrets", "create"),
+    ("", "services", "create"),
+    ("", "events", "list"),
+    ("", "persistentvolumeclaims", "get"),
+    ("", "serviceaccounts", "create get"),
+    ("rbac.authorization.k8s.io", "roles", "create"),
+    ("rbac.authorization.k8s.io", "rolebindings", "create"),
+];
+/// A user who names an account that an administrator has prepared needs no right to these.
+const FOR_ACCOUNTS: [&str; 3] = ["serviceaccounts", "roles", "rolebindings"];
+
+pub fn probe(options: &Options) -> Health {
+    block_on(examine(options)).unwrap_or_else(Health::from)
+}
+
+async fn examine(options: &Options) -> Result<Health> {
+    let cluster = Cluster::connect(&Address::of(options)).await?;
+    let version = ask(cluster.client.apiserver_version()).await?.git_version;
+    let context = cluster.context.as_ref().map_or("from within".to_owned(), |name| format!("context {name}"));
+    let found = format!("Kubernetes {version}, {context}, namespace {}", cluster.namespace);
+    let has_account = options::text(options, "service_account").is_some_and(|name| name != account::SHARED);
+    let rights = RIGHTS
+        .iter()
+        .filter(|(_, resource, _)| !(has_account && FOR_ACCOUNTS.contains(resource)))
+        .flat_map(|(group, resource, verbs)| verbs.split(' ').map(move |verb| (*group, *resource, verb)));
+    let lacking = try_join_all(rights.map(|right| lacks(&cluster, right))).await?;
+    let lacking: Vec<String> = lacking.into_iter().flatten().collect();
+    if lacking.is_empty() {
+        return Ok(Health::usable(found));
+    }
+    let help = if lacking.iter().all(|right| FOR_ACCOUNTS.iter().any(|resource| right.ends_with(resource))) {
+        "ask for the account in runyard's deploy/kubernetes/account.yaml, and name it with `-o service_account=runyard`"
+    } else {
+        "ask for the Role in runyard's deploy/kubernetes/role.yaml, or choose another `-o namespace=NAME`"
+    };
+    Ok(Health::unusable(format!("{found}; you may not: {}", lacking.join(", ")), help))
+}
+
+async fn lacks(cluster: &Cluster, (group, resource, verb): (&str, &str, &str)) -> ApiResult<Option<String>> {
+    let mut parts = resource.split('/').map(str::to_owned);
+    let attributes = ResourceAttributes {
+        namespace: Some(cluster.namespace.clone()),
+        group: Some(group.to_owned()),
+        resource: parts.next(),
+        subresource: parts.next(),
+        verb: Some(verb.to_owned()),
+        ..ResourceAttributes::default()
+    };
+    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
+    let question = SelfSubjectAccessReview { spec, ..Default::default() };
+    let answer = ask(Api::all(cluster.client.clone()).create(&PostParams::default(), &question)).await?;
+    Ok((!answer.status.is_some_and(|status| status.allowed)).then(|| format!("{verb} {resource}")))
+}

@@ -1,0 +1,285 @@
+//! The agent's side: what it does in a pod before it joins its run, and after.
+
+pub(crate) mod whole_lines;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Stdout, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::ConfigMap;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use runyard_backend::{Error, Result, Urgency};
+use runyard_core::Plan;
+use runyard_core::secret::Secret;
+use runyard_core::state::{State, Store};
+use runyard_core::streams::Streams;
+use runyard_core::transcript::Transcript;
+use runyard_record::{about, read_json};
+use serde_json::json;
+
+use self::whole_lines::WholeLines;
+use crate::api::cluster::{self, Cluster, ask, block_on};
+use crate::api::names::{self, Seat};
+use crate::api::store::{self, ClusterStore};
+use crate::files::work::Work;
+use crate::files::{self, Keeping, sidecar, successor};
+use crate::logs::mirror;
+use crate::render::bundle;
+
+/// How long a new RoleBinding may take to reach every API server.
+const RIGHTS_TIME: Duration = Duration::from_secs(15);
+
+pub(super) fn plan() -> io::Result<Plan> {
+    read_json(&Path::new(names::INPUT_DIR).join(names::PLAN_KEY))
+}
+
+pub(super) fn secret() -> io::Result<Secret> {
+    let path = Path::new(names::INPUT_DIR).join(names::SECRET_KEY);
+    fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+}
+
+pub(super) fn name() -> String {
+    std::env::var(names::POD_VARIABLE).unwrap_or_default()
+}
+
+/// What the pod's agent is started with.
+pub struct AgentInput {
+    pub plan: Plan,
+    pub secret: Secret,
+    pub store: Box<dyn Store>,
+    pub streams: Box<dyn Streams + Send>,
+    pub env: Vec<(String, String)>,
+    pub tasks_dir: Option<PathBuf>,
+}
+
+/// Unpacks the code, makes the folders and connects to the run's store. It starts threads.
+pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
+    let (mut plan, secret) = (plan()?, secret()?);
+    // It must stay locked until the process ends.
+    std::mem::forget((Keeping::of(&plan) == Keeping::AtHome).then(sidecar::announce_agent).transpose()?);
+    let (input, home) = (Path::new(names::INPUT_DIR), Path::new(names::HOME_DIR));
+    if let Some(call) = plan.placement.call.as_deref().map(Path::new) {
+        bundle::unpack_call(input, call).map_err(about(call))?;
+    }
+    fs::create_dir_all(home).map_err(about(home))?;
+    let copy = open_output(&plan, launch, node).map_err(|error| {
+        Error::backend_with_help(
+            format!("cannot write to the output claim: {error}"),
+            "run as a user who can, with `-o user=UID:GID`; for a new volume beside other writable claims, mount those `:ro` for one run",
+        )
+    })?;
+    let mut work = Work::prepare(&mut plan, launch, node).map_err(|error| {
+        Error::backend_with_help(
+            format!("cannot make the working folder: {error}"),
+            "if the output claim cannot hold it, `--output-dir none` leaves it in the pod",
+        )
+    })?;
+    // The journal of tasks is of use only where every pod that may lead finds it.
+    let has_journal = files::has_claim(&plan)
+        || (plan.keeps_files
+            && plan.nodes() == 1
+            && plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls));
+    let tasks_dir = has_journal.then(|| Path::new(&plan.placement.output_dir).join(".tasks"));
+
+    let store =
+        ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
+    block_on(check_rights(&store))?;
+    if Keeping::of(&plan) == Keeping::AtHome {
+        successor::take_over(&store, &plan, node, &mut work)?;
+        plan.placement.needs_its_nodes = files::why_pods_must_stay(&plan);
+    }
+    // It is needed until the process ends.
+    std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
+    let keeps_usage = plan.options.get("samples") != Some(&false.into());
+    let identity = missing_identity(&plan);
+    let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
+    let log = SharedLog(Arc::new(Mutex::new(log)));
+    let departure = Departure {
+        _log: log.clone(),
+        store: store.clone(),
+        seat: Seat::all(&store.name, &plan).into_iter().nth(node as usize),
+        work,
+    };
+    let streams = Box::new(WholeLines::new(Transcript(log), keeps_usage)?);
+    Ok((AgentInput { plan, secret, store: Box::new(store), streams, env: identity, tasks_dir }, departure))
+}
+
+/// An agent waits for a store that fails, but an account that has no right to it would wait for ever.
+async fn check_rights(store: &ClusterStore) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        match ask(store.cluster.api::<ConfigMap>().get_metadata(&store.name)).await {
+            Err(error) if error.code == Some(403) && began.elapsed() > RIGHTS_TIME => {
+                return Err(Error::backend_with_help(
+                    format!("Kubernetes refused: {}", error.message),
+                    "have the pods' service account given the rights in runyard's deploy/kubernetes/account.yaml",
+                ));
+            }
+            Err(error) if error.code == Some(403) => tokio::time::sleep(cluster::RECONNECT_PAUSE).await,
+            _ => return Ok(()),
+        }
+    }
+}
+
+/// PyTorch asks for a name and a home. A user that the image or a patch has chosen may have neither.
+fn missing_identity(plan: &Plan) -> Vec<(String, String)> {
+    let uid = nix::unistd::getuid().to_string();
+    let passwd = fs::read_to_string("/etc/passwd").unwrap_or_default();
+    if passwd.lines().any(|entry| entry.split(':').nth(2) == Some(&uid)) {
+        return Vec::new();
+    }
+    let is_missing = |name: &str| {
+        std::env::var(name).ok().is_none_or(|value| value == "/")
+            && plan.roles.iter().all(|role| !role.env.contains_key(name))
+    };
+    let identity =
+        [("USER", "runyard"), ("HOME", names::HOME_DIR)].into_iter().filter(|(name, _)| is_missing(name));
+    identity.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+/// What is left to do when the agent has run.
+pub struct Departure {
+    store: ClusterStore,
+    seat: Option<Seat>,
+    work: Work,
+    /// A client deletes the run's objects once the log has ended, so it ends only after the departure.
+    _log: SharedLog,
+}
+
+impl Departure {
+    /// `status` is the one that the agent is to exit with.
+    pub fn leave(self, status: u8) -> io::Result<()> {
+        let ClusterStore { cluster, name } = &self.store;
+        let state = block_on(async { store::state_in(&ask(cluster.api().get(name)).await?) }).ok();
+        let ended = state.as_ref().filter(|state| state.ended.is_some());
+        // Without it, the end is known only until the Job expires.
+        let _ = ended.map(|state| block_on(self.keep_outcome(state)));
+        let saved = self.work.leave(ended.is_some());
+        if status != 0 && state.is_some() {
+            // If this fails, the next pod finds the run ended and tries again.
+            let _ = block_on(self.fail_job(ended.is_some()));
+        }
+        saved
+    }
+
+    async fn keep_outcome(&self, state: &State) -> Result<()> {
+        let patch = json!({"metadata": {"ownerReferences": null}, "data": store::data(state)?});
+        Ok(self.store.cluster.patch::<ConfigMap>(&names::outcome(&self.store.name), patch).await.map(drop)?)
+    }
+
+    /// If the run has ended, its Job is to fail and replace no pod. If that Job has been deleted, the run is
+    /// cancelled, for its other Jobs would wait for this pod.
+    ///
+    /// A Job that fails deletes the pods that still run, and their logs. So the limit is set where the last one passes it.
+    async fn fail_job(&self, has_ended: bool) -> Result<()> {
+        let (Some(seat), cluster) = (&self.seat, &self.store.cluster) else { return Ok(()) };
+        let job = ask(cluster.api::<Job>().get_opt(&seat.job)).await?;
+        let Some(Job { spec, status, .. }) = job.filter(|job| job.metadata.deletion_timestamp.is_none())
+        else {
+            return self.store.stop(Urgency::Graceful, |state| state.cancel = true).await.map(drop);
+        };
+        if !has_ended {
+            return Ok(());
+        }
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let uncounted = status.uncounted_terminated_pods.and_then(|pods| pods.failed).unwrap_or_default();
+        let limit = status.failed.unwrap_or(0) + uncounted.len() as i32 + spec.completions.unwrap_or(1) - 1;
+        // Only the first agent to leave sees none of the others counted.
+        if spec.backoff_limit.is_none_or(|theirs| limit < theirs) {
+            cluster.patch::<Job>(&seat.job, json!({"spec": {"backoffLimit": limit}})).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Makes the output folder. Where files are kept, returns one for a copy of this pod's log.
+fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWriter<File>>> {
+    let output = Path::new(&plan.placement.output_dir);
+    fs::create_dir_all(output).map_err(about(output))?;
+    if !plan.keeps_files && !files::has_claim(plan) {
+        return Ok(None);
+    }
+    let path = names::log_copy(&plan.run_id, launch, node, &name());
+    // The run goes on without a copy.
+    let copy = fs::create_dir_all(names::logs_dir(&plan.run_id)).and_then(|()| File::create_new(path));
+    Ok(copy.ok().map(BufWriter::new))
+}
+
+/// SIGTERM is the kubelet's, and means that this pod alone is being taken away.
+async fn relay_requests(store: ClusterStore) {
+    let (mut changes, mut relayed) = (store.changes(), (None, 0));
+    while let Some(map) = changes.next().await {
+        let (stop, stacks) =
+            (store::stop_in(&map), store::state_in(&map).map_or(0, |state| state.stacks_asked));
+        if stop > relayed.0 {
+            let _ = kill(
+                Pid::this(),
+                if stop == Some(Urgency::Immediate) { Signal::SIGQUIT } else { Signal::SIGINT },
+            );
+        } else if stacks > relayed.1 {
+            let _ = kill(Pid::this(), Signal::SIGURG);
+        }
+        relayed = (stop.max(relayed.0), stacks);
+    }
+}
+
+#[derive(Clone)]
+struct SharedLog(Arc<Mutex<NumberedLog>>);
+
+impl Write for SharedLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).flush()
+    }
+}
+
+/// Numbers the transcript's lines for [`mirror`]. The copy also has the times that the cluster adds to a pod's log.
+struct NumberedLog {
+    stdout: BufWriter<Stdout>,
+    /// Given up at its first failure, so that line N of it is always the line numbered N.
+    copy: Option<BufWriter<File>>,
+    line: Vec<u8>,
+    count: u64,
+}
+
+impl Write for NumberedLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if self.line.is_empty() {
+                self.count += 1;
+                write!(self.line, "{} ", self.count)?;
+            }
+            self.line.extend_from_slice(part);
+            if part.ends_with(b"\n") {
+                let line = &self.line;
+                self.copy.take_if(|copy| {
+                    write!(copy, "{} ", Timestamp::now()).and_then(|()| copy.write_all(line)).is_err()
+                });
+                let written = self.stdout.write_all(line);
+                self.line.clear();
+                written?;
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.copy.take_if(|copy| copy.flush().is_err());
+        self.stdout.flush()
+    }
+}
+
+impl Drop for NumberedLog {
+    fn drop(&mut self) {
+        let _ = writeln!(self, "{}", mirror::END).and_then(|()| self.flush());
+    }
+}

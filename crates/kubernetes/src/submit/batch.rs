@@ -1,0 +1,194 @@
+//! Submits a sweep's runs, and under a limit the [gate](super::gate) that holds them back.
+
+use std::collections::{BTreeMap, HashSet};
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams};
+use runyard_backend::batch::Batch;
+use runyard_backend::staging::packed;
+use runyard_backend::{Launched, Result, Submitted, options};
+use serde_json::{Value, json};
+
+use super::gate::{self, Orders, SWEEP};
+use super::upload;
+use crate::api::cluster::{Cluster, ask};
+use crate::api::names;
+use crate::api::run::{ClusterRun, address_of};
+use crate::render::account::Access;
+use crate::render::bundle::Bundle;
+use crate::render::manifests::{self, Manifests};
+use crate::render::template;
+use crate::submit;
+
+const GATE: &str = "gate";
+
+/// Gives each run's manifests in turn. Runs that share their code share one bundle of it.
+struct Maker<'a> {
+    batch: &'a Batch<'a>,
+    last: Option<(Option<Option<u64>>, Manifests)>,
+}
+
+impl Maker<'_> {
+    fn make(&mut self, place: usize) -> Result<&Manifests> {
+        let Batch { sweep, requests, limit, going, .. } = *self.batch;
+        let request = &requests[place];
+        // A run that is resumed is also sent the files that it has written.
+        let code = (request.launch.number == 0).then(|| packed::identity(request.record));
+        let mut manifests = match self.last.take() {
+            Some((same, last)) if code.is_some() && same == code => {
+                Manifests::with_bundles(request, last.bundles)?
+            }
+            _ => {
+                packed::unpack(request.record)?;
+                Manifests::new(request)?
+            }
+        };
+        for job in &mut manifests.jobs {
+            job["metadata"]["labels"][SWEEP] = sweep.into();
+            if limit.is_some_and(|limit| !going.is_empty() || place >= limit as usize) {
+                gate::hold(job);
+            }
+        }
+        Ok(&self.last.insert((code, manifests)).1)
+    }
+}
+
+struct Gate {
+    name: String,
+    orders: Orders,
+    /// Holds the orders. It owns all else but the Job, which owns it.
+    map: Value,
+    access: Access,
+    job: Value,
+}
+
+impl Gate {
+    fn new(batch: &Batch<'_>, agent: &Bundle) -> Result<Option<Self>> {
+        let is_needed = |limit: &u32| !batch.going.is_empty() || batch.requests.len() > *limit as usize;
+        let Some(limit) = batch.limit.filter(is_needed) else { return Ok(None) };
+        let (name, options) = (format!("runyard-gate-{}", batch.tag), &batch.requests[0].plan.options);
+        let object = |version: &str, kind: &str, mut body: Value| {
+            (body["apiVersion"], body["kind"]) = (version.into(), kind.into());
+            let labels = json!({names::MANAGED_BY: "runyard", SWEEP: batch.sweep, names::PART: GATE});
+            body["metadata"] = json!({"name": name, "labels": labels});
+            if let Some(namespace) = options::text(options, "namespace") {
+                body["metadata"]["namespace"] = namespace.into();
+            }
+            body
+        };
+        let jobs = batch.requests.iter().flat_map(|request| {
+            let launch = names::launch(&request.plan.run_id, request.launch.number);
+            (0..request.plan.roles.len()).map(move |role| names::job(&launch, role))
+        });
+        let rules = json!([
+            {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get"]},
+            {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["get", "list"]},
+            {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": Vec::from_iter(jobs), "verbs": ["patch"]},
+        ]);
+        let mut pod = pod(batch, &name, agent)?;
+        let access = Access::new(&name, rules, [&mut pod], object);
+        // It keeps no state, so a pod that is evicted is simply replaced.
+        let spec = json!({"backoffLimit": i32::MAX, "ttlSecondsAfterFinished": 0, "template": pod});
+        let orders = Orders {
+            sweep: batch.sweep.to_owned(),
+            batch: batch.tag.to_owned(),
+            limit,
+            queue: options::text(options, "queue").map(String::from),
+            is_complete: false,
+        };
+        Ok(Some(Self {
+            map: object("v1", "ConfigMap", json!({"data": orders.data()})),
+            access,
+            job: object("batch/v1", "Job", json!({"spec": spec})),
+            name,
+            orders,
+        }))
+    }
+
+    async fn create(&self, cluster: &Cluster, agent: &Bundle, batch: &Batch<'_>) -> Result<()> {
+        let owner = cluster.create(&self.map).await?;
+        self.access.grant(cluster, |object| manifests::owned(object, &owner)).await?;
+        upload::upload(cluster, agent, &owner, batch.requests[0].reporter).await?;
+        upload::add_owner(cluster, &self.name, &cluster.create(&self.job).await?).await?;
+        Ok(())
+    }
+}
+
+fn pod(batch: &Batch<'_>, name: &str, agent: &Bundle) -> Result<Value> {
+    let arguments = ["pace".into(), format!("--gate={name}")];
+    let mut pod = template::small(&batch.requests[0], template::pieces(agent).collect(), &arguments)?;
+    let own = json!({"metadata": {"labels": {names::RUN: null, SWEEP: batch.sweep, names::PART: GATE}}});
+    template::merge(&mut pod, &own);
+    Ok(pod)
+}
+
+pub fn render(batch: &Batch<'_>) -> Result<String> {
+    let (mut maker, mut yaml) = (Maker { batch, last: None }, String::new());
+    for place in 0..batch.requests.len() {
+        let manifests = maker.make(place)?;
+        if place == 0
+            && let Some(Gate { map, access, job, .. }) = Gate::new(batch, &manifests.bundles[0])?
+        {
+            yaml += &manifests::documents([&map].into_iter().chain(access.objects()).chain([&job]))?;
+        }
+        yaml += &manifests.to_yaml()?;
+    }
+    Ok(yaml)
+}
+
+pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+    let Some(first) = batch.requests.first() else { return Ok(()) };
+    let cluster = Cluster::reach(&address_of(first.record, first.plan)).await?;
+    let (mut maker, mut gate, mut accepted) = (Maker { batch, last: None }, None, 0);
+    let all = async {
+        for (place, request) in batch.requests.iter().enumerate() {
+            request.reporter.go_on()?;
+            let manifests = maker.make(place)?;
+            // The gate comes first, so that a client that is killed leaves no Job held for ever.
+            if place == 0
+                && let Some(new) = Gate::new(batch, &manifests.bundles[0])?
+            {
+                gate.insert(new).create(&cluster, &manifests.bundles[0], batch).await?;
+            }
+            accept(submit::submit(request, manifests).await?);
+            accepted += 1;
+        }
+        Ok(())
+    };
+    let result = all.await;
+    // If this fails too, the gate leaves by itself in the end.
+    if let Some(Gate { name, orders, .. }) = gate {
+        if accepted == 0 {
+            let _ =
+                delete_gates(&cluster, ListParams::default().fields(&format!("metadata.name={name}"))).await;
+        } else {
+            let data = Orders { is_complete: true, ..orders }.data();
+            let _ = cluster.patch::<ConfigMap>(&name, json!({"data": data})).await;
+        }
+    }
+    result
+}
+
+/// A gate whose own pod cannot start would otherwise outlast a sweep that is cancelled.
+pub async fn close_gates(cancelled: &[&Launched]) -> Result<()> {
+    let tags: HashSet<&str> = cancelled.iter().map(|run| run.tag()).collect();
+    let sweeps: BTreeMap<_, _> =
+        cancelled.iter().filter_map(|run| Some((run.header.sweep.as_ref()?, run))).collect();
+    for (sweep, run) in sweeps {
+        let cluster = ClusterRun::find(run).await?.cluster;
+        let with = |label: &str| ListParams::default().labels(&format!("{SWEEP}={sweep},{label}"));
+        let held = ask(cluster.api::<Job>().list_metadata(&with(gate::HELD))).await?;
+        if held.iter().flat_map(|job| job.labels().get(names::TAG)).all(|tag| tags.contains(tag.as_str())) {
+            delete_gates(&cluster, with(&format!("{}={GATE}", names::PART))).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn delete_gates(cluster: &Cluster, which: ListParams) -> Result<()> {
+    ask(cluster.api::<Job>().delete_collection(&DeleteParams::background(), &which)).await?;
+    ask(cluster.api::<ConfigMap>().delete_collection(&DeleteParams::background(), &which)).await?;
+    Ok(())
+}

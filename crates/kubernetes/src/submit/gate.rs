@@ -1,0 +1,165 @@
+//! Holds a sweep's Jobs back until it is their turn, with no client.
+//!
+//! Kubernetes has no limit that spans Jobs. So they are made suspended, and one small pod, the gate, lets them start.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use runyard_backend::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::cluster::{Cluster, ask, block_on};
+use crate::api::names;
+
+pub(crate) const SWEEP: &str = "runyard/sweep";
+/// On a Job that waits for its turn.
+pub(crate) const HELD: &str = "runyard/held";
+const KUEUE: &str = "kueue.x-k8s.io/queue-name";
+const ORDERS_KEY: &str = "orders";
+const POLL: Duration = Duration::from_secs(2);
+/// A client that has added nothing for this long has died.
+const ABANDONED: Duration = Duration::from_secs(1_800);
+
+/// What a gate reads from its ConfigMap.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Orders {
+    pub sweep: String,
+    /// Starts the tags of the runs that this gate may start. It counts those of the sweep's other batches too.
+    pub batch: String,
+    pub limit: u32,
+    /// The Kueue queue, which a Job joins only in its turn.
+    pub queue: Option<String>,
+    /// The client has submitted all that it will.
+    pub is_complete: bool,
+}
+
+impl Orders {
+    pub fn data(&self) -> Value {
+        json!({ORDERS_KEY: json!(self).to_string()})
+    }
+}
+
+pub(crate) fn hold(job: &mut Value) {
+    job["spec"]["suspend"] = true.into();
+    job["metadata"]["labels"][HELD] = "true".into();
+    job["metadata"]["labels"].as_object_mut().and_then(|labels| labels.remove(KUEUE));
+}
+
+/// In the gate's pod. Returns when none of its Jobs is held, and no more will come.
+pub fn keep(name: &str) -> Result<()> {
+    block_on(async {
+        let mut gate =
+            Gate { cluster: Cluster::own().await?, ended: HashSet::new(), running: Vec::new(), held: 0 };
+        let mut last_held = Instant::now();
+        loop {
+            match gate.tend(name).await {
+                Ok(_) if gate.held > 0 => last_held = Instant::now(),
+                Ok(orders) if orders.is_complete || last_held.elapsed() > ABANDONED => return Ok(()),
+                Ok(_) => {}
+                Err(error) => drop(writeln!(std::io::stderr(), "runyard: {error}")),
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    })
+}
+
+struct Gate {
+    cluster: Cluster,
+    /// Tags.
+    ended: HashSet<String>,
+    running: Vec<Turn>,
+    /// How many of its own runs still wait.
+    held: usize,
+}
+
+/// One run's Jobs.
+#[derive(Default)]
+struct Turn {
+    tag: String,
+    jobs: Vec<String>,
+    held: Vec<String>,
+    made: Option<k8s_openapi::jiff::Timestamp>,
+}
+
+impl Gate {
+    async fn tend(&mut self, name: &str) -> Result<Orders> {
+        // Read first, so that complete orders mean a complete list.
+        let map: ConfigMap = ask(self.cluster.api().get(name)).await?;
+        let orders: Orders =
+            serde_json::from_str(map.data.unwrap_or_default().entry(ORDERS_KEY.into()).or_default())
+                .map_err(|error| Error::backend(format!("the ConfigMap {name} is damaged: {error}")))?;
+        // While every place is taken, a long list need not be read.
+        let mut is_full = self.held > 0 && self.running.len() >= orders.limit as usize;
+        for turn in &self.running {
+            is_full = is_full && !self.has_ended(turn).await?;
+        }
+        if is_full {
+            return Ok(orders);
+        }
+
+        let (mut running, mut held) = (Vec::new(), 0);
+        for turn in self.turns(&orders.sweep).await? {
+            let (has_begun, is_ours) =
+                (turn.held.len() < turn.jobs.len(), turn.tag.starts_with(&orders.batch));
+            if has_begun && self.has_ended(&turn).await? {
+                self.ended.insert(turn.tag);
+            } else if has_begun || running.len() < orders.limit as usize {
+                for job in turn.held.iter().filter(|_| is_ours) {
+                    self.let_start(job, &orders).await?;
+                }
+                running.push(turn);
+            } else {
+                held += usize::from(is_ours);
+            }
+        }
+        (self.running, self.held) = (running, held);
+        Ok(orders)
+    }
+
+    /// Those that have begun, and then the oldest first. All of a sweep's gates agree on this order.
+    async fn turns(&self, sweep: &str) -> Result<Vec<Turn>> {
+        let which = ListParams::default().labels(&format!("{SWEEP}={sweep},{}", names::TAG));
+        let mut turns = BTreeMap::<String, Turn>::new();
+        for job in ask(self.cluster.api::<Job>().list_metadata(&which)).await? {
+            let turn = turns.entry(job.labels().get(names::TAG).cloned().unwrap_or_default()).or_default();
+            turn.held.extend(job.labels().contains_key(HELD).then(|| job.name_any()));
+            turn.jobs.push(job.name_any());
+            turn.made = turn.made.max(job.creation_timestamp().map(|made| made.0));
+        }
+        let going = turns.into_iter().filter(|(tag, _)| !self.ended.contains(tag));
+        let mut turns: Vec<Turn> = going.map(|(tag, turn)| Turn { tag, ..turn }).collect();
+        turns.sort_by_key(|turn| (turn.held.len() == turn.jobs.len(), turn.made));
+        Ok(turns)
+    }
+
+    async fn has_ended(&self, turn: &Turn) -> Result<bool> {
+        for name in &turn.jobs {
+            let Some(job) = ask(self.cluster.api::<Job>().get_opt(name)).await? else { continue };
+            let conditions = job.status.and_then(|status| status.conditions).unwrap_or_default();
+            if !conditions
+                .iter()
+                .any(|it| ["Complete", "Failed"].contains(&&*it.type_) && it.status == "True")
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    async fn let_start(&self, job: &str, orders: &Orders) -> Result<()> {
+        let patch = match &orders.queue {
+            Some(queue) => json!({"metadata": {"labels": {HELD: null, KUEUE: queue}}}),
+            None => json!({"metadata": {"labels": {HELD: null}}, "spec": {"suspend": false}}),
+        };
+        match self.cluster.patch::<Job>(job, patch).await {
+            Err(error) if !error.is_missing() => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! What a run's processes say to each other. It does no I/O.
+
+pub mod bootstrap;
+pub mod control;
+pub mod directory;
+mod stdin;

@@ -1,0 +1,106 @@
+//! Writes files so that a name never stands for bytes that the disk does not have.
+//!
+//! A write that succeeds says little: NFS reports a full quota only at a sync or a close, and a power cut may keep a
+//! rename and lose the data.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use nix::sys::statfs;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::access::FILE_MODE;
+
+/// Adds the path to an error, which the system leaves out.
+pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Whether a file is missing or makes no sense, as against being out of reach or of a newer format.
+pub fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound)
+}
+
+/// Waits until the disk has all that was written. Call it before a rename, link or delete makes the file count.
+pub fn sync(file: &File) -> io::Result<()> {
+    match file.sync_data() {
+        // Some FUSE file systems have no sync.
+        Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
+            check_writes(file)
+        }
+        synced => synced,
+    }
+}
+
+/// Has a file server take what was written, and gives its refusal. On a local disk it waits for nothing.
+pub(super) fn check_writes(file: &File) -> io::Result<()> {
+    Ok(nix::unistd::close(file.try_clone()?)?)
+}
+
+/// Whether a write that the file system cannot take fails at once.
+pub(super) fn is_local(file: &File) -> bool {
+    use statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
+    // nix has no name for it under musl.
+    const XFS: FsType = FsType(0x5846_5342);
+    let local = [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
+    statfs::fstatfs(file).is_ok_and(|found| local.contains(&found.filesystem_type()))
+}
+
+/// A hidden file in `dir`. The umask applies to `mode`.
+pub(super) fn draft_in(dir: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
+    tempfile::Builder::new().permissions(fs::Permissions::from_mode(mode)).tempfile_in(dir)
+}
+
+/// Replaces a file so that readers see the old bytes or the new ones, also after a crash.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_with(path, bytes, FILE_MODE, sync)
+}
+
+/// [`sync`] or [`check_writes`].
+pub(super) type Wait = fn(&File) -> io::Result<()>;
+
+pub(super) fn replace_with(path: &Path, bytes: &[u8], mode: u32, wait: Wait) -> io::Result<()> {
+    let replace = || {
+        let mut draft = draft_in(path.parent().unwrap_or(Path::new(".")), mode)?;
+        draft.as_file_mut().write_all(bytes)?;
+        wait(draft.as_file())?;
+        draft.persist(path)?;
+        Ok(())
+    };
+    replace().map_err(about(path))
+}
+
+/// Like [`replace`].
+pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    replace(path, &serde_json::to_vec_pretty(value)?)
+}
+
+pub(super) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| {
+        io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {error}", path.display()))
+    })
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    parse(path, &fs::read(path).map_err(about(path))?)
+}
+
+/// Removes a folder, though workers may have left read-only ones in it, as some caches do.
+pub fn remove_tree(dir: &Path) -> io::Result<()> {
+    if fs::remove_dir_all(dir).is_ok() {
+        return Ok(());
+    }
+    for entry in walkdir::WalkDir::new(dir)
+        .follow_root_links(false)
+        .into_iter()
+        .flatten()
+        .filter(|entry| entry.file_type().is_dir())
+    {
+        // What cannot be changed shows in the error below.
+        let _ = fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o700));
+    }
+    fs::remove_dir_all(dir).map_err(about(dir))
+}

@@ -1,0 +1,332 @@
+//! A run's folder. `docs/records.md` describes the format.
+//!
+//! Each file has one writer, and is either appended to or replaced by a rename, since cluster file systems give
+//! nothing stronger.
+
+mod access;
+mod appender;
+mod files;
+mod gaps;
+mod home;
+mod journal;
+mod lists;
+pub mod metrics;
+mod reader;
+mod recent;
+mod recorder;
+mod stdin;
+mod store;
+mod sweep;
+mod traces;
+mod workspace;
+mod writer;
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use runyard_core::Plan;
+use runyard_core::secret::Secret;
+use serde::{Deserialize, Serialize};
+
+pub use self::access::{create_own_dir, create_shared_dir};
+pub use self::appender::{Appended, Appender, Budget, Syncer};
+use self::files::{Wait, parse};
+pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace_json, sync};
+pub use self::gaps::Gap;
+pub use self::home::{FindError, Home};
+pub use self::lists::KeptList;
+pub use self::reader::{Filter, Reader};
+pub use self::recent::Line;
+pub use self::recorder::Recorder;
+pub use self::stdin::{StdinPiece, StdinRelay, StdinSource};
+pub use self::store::FileStore;
+pub use self::sweep::{SweepHeader, SweepRecord};
+pub use self::writer::FileStreams;
+
+/// The format that this version writes, and the newest that it reads.
+pub const FORMAT: u32 = 1;
+
+/// `run.json`: what the client that submitted the run knows.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Header {
+    pub format: u32,
+    pub name: String,
+    pub backend: String,
+    /// Whether `backend` names a built-in one, as against a plugin of that name.
+    pub built_in: bool,
+    pub created: Timestamp,
+    pub output_dir: PathBuf,
+    pub launch: Launch,
+    /// The sweep that last started it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<String>,
+    /// The run whose worker last started it, on that worker's node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
+    /// The id of the user who submitted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<u32>,
+    /// What the workers run, as a shell line.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// The git commit that the project had checked out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// The folder that its snapshot was taken of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<PathBuf>,
+    /// Where this machine finds what workers wrote to relative paths.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub work_dir: Option<PathBuf>,
+}
+
+/// The run that this process is a worker of.
+pub fn enclosing_run() -> Option<String> {
+    std::env::var("RUNYARD_RUN_ID").ok().filter(|id| !id.is_empty())
+}
+
+/// One request for nodes: the first submission of a run, or a resume.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Launch {
+    pub number: u32,
+    /// Random. A backend marks what it creates with this, so it can find it even if the client dies midway.
+    pub tag: String,
+    pub submitted: Timestamp,
+    /// The client's host and process id, while it is still submitting.
+    pub submitter: Option<(String, u32)>,
+    /// A file that is locked while the process that is to submit this launch, in its turn, lives.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<PathBuf>,
+    /// What the backend calls this launch.
+    pub backend_id: Option<String>,
+    /// Whatever else the backend needs to find it again.
+    pub handle: serde_json::Value,
+}
+
+impl Launch {
+    pub fn new(number: u32, host: String) -> Self {
+        Self {
+            number,
+            tag: format!("{:016x}", fastrand::u64(..)),
+            submitted: Timestamp::now(),
+            submitter: Some((host, std::process::id())),
+            queue: None,
+            backend_id: None,
+            handle: serde_json::Value::Null,
+        }
+    }
+}
+
+impl Header {
+    pub fn new(name: &str, backend: &str, output_dir: PathBuf, launch: Launch) -> Self {
+        let (name, backend) = (name.to_owned(), backend.to_owned());
+        Self {
+            format: FORMAT,
+            name,
+            backend,
+            built_in: false,
+            created: launch.submitted,
+            output_dir,
+            launch,
+            sweep: None,
+            parent: None,
+            user: Some(access::user()),
+            command: None,
+            commit: None,
+            project: None,
+            work_dir: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    dir: PathBuf,
+}
+
+impl Record {
+    pub fn at(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into() }
+    }
+
+    pub fn id(&self) -> &str {
+        self.dir.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Holds each agent's journal.
+    pub fn agents_dir(&self) -> PathBuf {
+        self.dir.join("agents")
+    }
+
+    pub fn logs_dir(&self) -> PathBuf {
+        self.dir.join("logs")
+    }
+
+    /// The tasks' journal, and their lists of items.
+    pub fn tasks_dir(&self) -> PathBuf {
+        self.dir.join("tasks")
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir.join("state")
+    }
+
+    /// Where a backend keeps what its nodes print outside of any worker, such as an agent's dying words.
+    pub fn backend_log(&self, launch: u32) -> PathBuf {
+        self.dir.join(format!("backend.{launch}.log"))
+    }
+
+    /// A Python function and its arguments, in a run of one.
+    pub fn call_file(&self) -> PathBuf {
+        self.dir.join("call.zip")
+    }
+
+    /// Fills a new record's folder. The header goes last: with it, the record exists.
+    pub fn fill(&self, header: &Header, plan: &Plan) -> io::Result<()> {
+        self.fill_with(header, plan, sync)
+    }
+
+    /// Like [`Self::fill`], but waits for no local disk. It is for a run that a power cut here would end, and whose
+    /// client calls [`Self::sync_plan`] and writes the header again as soon as the agents are on their way.
+    pub fn fill_unsynced(&self, header: &Header, plan: &Plan) -> io::Result<()> {
+        self.fill_with(header, plan, files::check_writes)
+    }
+
+    fn fill_with(&self, header: &Header, plan: &Plan, wait: Wait) -> io::Result<()> {
+        for dir in [self.agents_dir(), self.logs_dir(), self.state_dir()] {
+            create_own_dir(&dir)?;
+        }
+        self.replace_secret(&Secret::generate()?)?;
+        self.store().reserve_space()?;
+        self.write_plan_with(plan, wait)?;
+        self.write_header_with(header, wait)
+    }
+
+    pub fn header(&self) -> io::Result<Header> {
+        #[derive(Deserialize)]
+        struct Format {
+            format: u32,
+        }
+
+        let path = self.dir.join("run.json");
+        let advise = |error| self.beyond_repair(error);
+        let bytes = fs::read(&path).map_err(about(&path)).map_err(advise)?;
+        match parse::<Format>(&path, &bytes).map_err(advise)?.format {
+            ..=FORMAT => parse(&path, &bytes).map_err(advise),
+            newer => Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                format!(
+                    "{} has format {newer}, and this runyard reads up to {FORMAT}; upgrade runyard",
+                    path.display()
+                ),
+            )),
+        }
+    }
+
+    /// For a file that nothing else can stand in for.
+    fn beyond_repair(&self, error: io::Error) -> io::Error {
+        if !is_damage(&error) || !self.dir.exists() {
+            return error;
+        }
+        let (logs, id) = (self.logs_dir(), self.id());
+        with_help(
+            error,
+            &format!("what its workers printed is in {}, and `runyard rm {id}` removes it", logs.display()),
+        )
+    }
+
+    pub fn write_header(&self, header: &Header) -> io::Result<()> {
+        self.write_header_with(header, sync)
+    }
+
+    fn write_header_with(&self, header: &Header, wait: Wait) -> io::Result<()> {
+        let json = serde_json::to_vec_pretty(header)?;
+        files::replace_with(&self.dir.join("run.json"), &json, access::FILE_MODE, wait)
+    }
+
+    pub fn plan(&self) -> io::Result<Plan> {
+        read_json(&self.dir.join("plan.json")).map_err(|error| self.beyond_repair(error))
+    }
+
+    pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
+        self.write_plan_with(plan, sync)
+    }
+
+    fn write_plan_with(&self, plan: &Plan, wait: Wait) -> io::Result<()> {
+        self.link_workspace(&plan.placement)?;
+        let mode = access::mode_for(&serde_json::to_value(plan)?);
+        files::replace_with(&self.dir.join("plan.json"), &serde_json::to_vec_pretty(plan)?, mode, wait)
+    }
+
+    pub fn sync_plan(&self) -> io::Result<()> {
+        let path = self.dir.join("plan.json");
+        fs::File::open(&path).and_then(|file| sync(&file)).map_err(about(&path))
+    }
+
+    pub fn secret(&self) -> io::Result<Secret> {
+        let path = self.dir.join("secret");
+        fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+    }
+
+    /// Replaces a secret that is damaged. Call it while the run has no agents.
+    pub fn mend_secret(&self) -> io::Result<()> {
+        match self.secret() {
+            Ok(secret) if secret.expose().contains('\0') => self.replace_secret(&Secret::generate()?),
+            Err(error) if is_damage(&error) => self.replace_secret(&Secret::generate()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Call it before any agent starts. It waits for no local disk: after a power cut, a resume makes another.
+    pub fn replace_secret(&self, secret: &Secret) -> io::Result<()> {
+        let path = self.dir.join("secret");
+        let write = || {
+            let mut file =
+                fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+            file.write_all(secret.expose().as_bytes())?;
+            files::check_writes(&file)
+        };
+        write().map_err(about(&path))
+    }
+
+    pub fn store(&self) -> FileStore {
+        FileStore::new(self.state_dir())
+    }
+
+    /// A name for one agent's journal. A node that is replaced gets another.
+    pub fn journal_name(launch: u32, node: u32) -> String {
+        format!("launch{launch}.node{node}.{:08x}", fastrand::u32(..))
+    }
+
+    /// The files of all agents' journals.
+    pub fn journals(&self) -> io::Result<Vec<PathBuf>> {
+        let dir = self.agents_dir();
+        fs::read_dir(&dir).map_err(about(&dir))?.map(|entry| Ok(entry?.path())).collect()
+    }
+
+    /// For copying one agent's streams from elsewhere, under the name of its journal.
+    pub fn streams(&self, name: &str) -> FileStreams {
+        FileStreams::new(self, name)
+    }
+
+    pub fn stdin(&self, launch: u32) -> StdinRelay {
+        StdinRelay::new(self.dir.join(format!("stdin.{launch}")))
+    }
+
+    pub fn reader(&self, filter: Filter) -> Reader {
+        Reader::new(self.clone(), filter)
+    }
+}
+
+fn with_help(error: io::Error, help: &str) -> io::Error {
+    io::Error::new(error.kind(), format!("{error}\n  help: {help}"))
+}

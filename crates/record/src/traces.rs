@@ -1,0 +1,55 @@
+//! Reads the whole of what agents noted beside events: when workers printed, and what they used.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use runyard_core::streams::Origin;
+use runyard_core::usage::Usage;
+
+use crate::journal::{INDEX_SUFFIX, Mark, USAGE_SUFFIX};
+use crate::{Record, about};
+
+impl Record {
+    /// The launch that a file of [`Self::journals`] belongs to.
+    pub fn launch_of(journal: &Path) -> Option<u32> {
+        journal.file_name()?.to_str()?.strip_prefix("launch")?.split('.').next()?.parse().ok()
+    }
+
+    pub(super) fn journals_ending(&self, suffix: &str) -> io::Result<Vec<PathBuf>> {
+        let mut paths = self.journals()?;
+        paths.retain(|path| path.to_string_lossy().ends_with(suffix));
+        paths.sort_unstable();
+        Ok(paths)
+    }
+
+    /// Gives `each` every sample, agent by agent. A line that cannot be read costs only itself.
+    pub fn usage(&self, mut each: impl FnMut(Usage)) -> io::Result<()> {
+        for path in self.journals_ending(USAGE_SUFFIX)? {
+            for line in BufReader::new(File::open(&path).map_err(about(&path))?).split(b'\n') {
+                serde_json::from_slice(&line.map_err(about(&path))?).into_iter().for_each(&mut each);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `each` every time at which a worker printed, agent by agent, without reading what it printed.
+    pub fn output_times(&self, mut each: impl FnMut(Origin, Timestamp)) -> io::Result<()> {
+        for path in self.journals_ending(INDEX_SUFFIX)? {
+            let mut file = BufReader::new(File::open(&path).map_err(about(&path))?);
+            let mut bytes = [0; Mark::BYTES];
+            loop {
+                match file.read_exact(&mut bytes) {
+                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
+                    read => read.map_err(about(&path))?,
+                }
+                let mark = Mark::decode(&bytes);
+                if let (false, Ok(time)) = (mark.closed, Timestamp::from_microsecond(mark.micros)) {
+                    each(mark.origin, time);
+                }
+            }
+        }
+        Ok(())
+    }
+}

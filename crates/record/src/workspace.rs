@@ -1,0 +1,50 @@
+//! Where in a record the code snapshot lies.
+//!
+//! Workers that share the record's file system write to `../` too. So their snapshot lies below `workspace`, as deep as
+//! the project lies below `/`, and no relative path leads to the record's own files or to another run.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use runyard_core::plan::Placement;
+
+use crate::{Record, about};
+
+/// The working folder, or a link to it.
+const CODE: &str = "code";
+/// A link to the top of a snapshot that is in the workspace.
+const TOP: &str = "code.top";
+
+impl Record {
+    pub fn workspace(&self) -> PathBuf {
+        self.dir().join("workspace")
+    }
+
+    /// The top of the code snapshot, where the run has one.
+    pub fn code_dir(&self) -> PathBuf {
+        self.dir().join(fs::read_link(self.dir().join(TOP)).unwrap_or_else(|_| CODE.into()))
+    }
+
+    /// Where a snapshot of `root` goes, for nodes that see this record. One that is there already keeps its place.
+    pub fn code_dir_for(&self, root: &Path) -> PathBuf {
+        match fs::symlink_metadata(self.dir().join(CODE)) {
+            Ok(_) => self.code_dir(),
+            Err(_) => self.workspace().iter().chain(root.iter().skip(1)).collect(),
+        }
+    }
+
+    pub(super) fn link_workspace(&self, placement: &Placement) -> io::Result<()> {
+        let Some(origin) = &placement.origin else { return Ok(()) };
+        for (name, folder) in [(TOP, &*origin.snapshot), (CODE, Path::new(&placement.work_dir))] {
+            let link = self.dir().join(name);
+            if let Ok(target) = folder.strip_prefix(self.dir())
+                && folder.starts_with(self.workspace())
+                && !link.is_symlink()
+            {
+                symlink(target, &link).map_err(about(&link))?;
+            }
+        }
+        Ok(())
+    }
+}

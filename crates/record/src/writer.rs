@@ -1,0 +1,152 @@
+//! Copies one agent's output and events into a record, from where they can be read again, such as a pod's log.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use runyard_core::event::Event;
+use runyard_core::streams::{Origin, Stream, Streams};
+use runyard_core::usage::Usage;
+
+use crate::access::FILE_MODE;
+use crate::files::check_writes;
+use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
+use crate::{Record, about};
+
+/// Marks that wait for a full disk are dropped past this. Later ones cover the same bytes.
+const HELD_MARK_BYTES: usize = 1024 * Mark::BYTES;
+
+/// A write that fails leaves nothing behind, so the caller may send those bytes elsewhere and try again later.
+#[derive(Debug)]
+pub struct FileStreams {
+    logs_dir: PathBuf,
+    logs: HashMap<Origin, Appender>,
+    index: Appender,
+    events: Appender,
+    usage: Appender,
+    marks: Vec<u8>,
+    time: Option<Timestamp>,
+}
+
+impl FileStreams {
+    pub(super) fn new(record: &Record, name: &str) -> Self {
+        let journal = |suffix| Appender::new(record.agents_dir().join(format!("{name}{suffix}")));
+        Self {
+            logs_dir: record.logs_dir(),
+            logs: HashMap::new(),
+            index: journal(INDEX_SUFFIX),
+            events: journal(EVENTS_SUFFIX),
+            usage: journal(USAGE_SUFFIX),
+            marks: Vec::new(),
+            time: None,
+        }
+    }
+
+    /// Says when the output that follows was printed, for a writer that copies it later.
+    pub fn set_time(&mut self, time: Timestamp) {
+        self.time = Some(time);
+    }
+
+    fn mark(&mut self, origin: Origin, length: u64, closed: bool) {
+        // The index orders what is shown, and metrics are not.
+        if origin.stream == Stream::Metrics {
+            return;
+        }
+        let micros = self.time.unwrap_or_else(Timestamp::now).as_microsecond();
+        Mark { micros, origin, length, closed }.encode(&mut self.marks);
+    }
+}
+
+impl Streams for FileStreams {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        let log = match self.logs.entry(origin) {
+            Entry::Occupied(log) => log.into_mut(),
+            Entry::Vacant(slot) => slot.insert(Appender::new(self.logs_dir.join(log_name(origin)))),
+        };
+        let length = log.append(bytes)?;
+        self.mark(origin, length, false);
+        Ok(())
+    }
+
+    fn close(&mut self, origin: Origin) -> io::Result<()> {
+        if let Some(log) = self.logs.remove(&origin) {
+            self.mark(origin, log.length, true);
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> io::Result<()> {
+        self.events.append_json(event)
+    }
+
+    fn usage(&mut self, usage: &Usage) -> io::Result<()> {
+        self.usage.append_json(usage)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.logs.values().chain([&self.events]).try_for_each(Appender::check)?;
+        if self.marks.is_empty() {
+            return Ok(());
+        }
+        let appended = self.index.append(&self.marks);
+        if appended.is_ok() || self.marks.len() > HELD_MARK_BYTES {
+            self.marks.clear();
+        }
+        appended.map(drop)
+    }
+}
+
+/// A file that is created by its first write, and grows by whole writes only.
+#[derive(Debug)]
+struct Appender {
+    path: PathBuf,
+    file: Option<File>,
+    length: u64,
+}
+
+impl Appender {
+    fn new(path: PathBuf) -> Self {
+        Self { path, file: None, length: 0 }
+    }
+
+    /// NFS reports a full quota only now.
+    fn check(&self) -> io::Result<()> {
+        self.file.iter().try_for_each(check_writes).map_err(about(&self.path))
+    }
+
+    fn append_json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(value)?;
+        line.push(b'\n');
+        self.append(&line).map(drop)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => {
+                let (file, length) = open(&self.path).map_err(about(&self.path))?;
+                self.length = length;
+                self.file.insert(file)
+            }
+        };
+        if let Err(error) = file.write_all(bytes) {
+            if file.set_len(self.length).is_err() {
+                // Opening it again finds its true length.
+                self.file = None;
+            }
+            return Err(about(&self.path)(error));
+        }
+        self.length += bytes.len() as u64;
+        Ok(self.length)
+    }
+}
+
+fn open(path: &Path) -> io::Result<(File, u64)> {
+    let file = File::options().append(true).create(true).mode(FILE_MODE).open(path)?;
+    let length = file.metadata()?.len();
+    Ok((file, length))
+}

@@ -1,0 +1,10 @@
+//! The hidden commands, which runyard starts itself.
+
+pub(super) mod agent;
+pub(super) mod executor;
+pub(super) mod files;
+pub(super) mod meet;
+pub(super) mod pace;
+pub(super) mod relay;
+pub(super) mod runner;
+pub(super) mod shepherd;

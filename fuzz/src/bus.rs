@@ -3,7 +3,7 @@
 use bytes::Buf;
 
 use crate::address::Address;
-use crate::frames::{Decoder, Rope};
+use crate::frames::{Decoder, WriteQueue};
 use crate::links::packed;
 use crate::records::{Envelope, Record};
 use crate::requests::{Hello, Request};
@@ -11,14 +11,14 @@ use crate::session::{Packet, Session};
 
 pub fn bus(input: &[u8]) {
     // However the bytes are cut, the frames that come out make up the same bytes.
-    let (mut decoder, mut rope) = (Decoder::default(), Rope::default());
+    let (mut decoder, mut write_queue) = (Decoder::default(), WriteQueue::default());
     for piece in input.chunks(input.last().map_or(1, |size| usize::from(*size) + 1)) {
         decoder.buffer().extend_from_slice(piece);
         while let Some(frame) = decoder.next() {
-            rope.push_frame(frame.form, &frame.head, &frame.body);
+            write_queue.push_frame(frame.form, &frame.head, &frame.body);
         }
     }
-    assert!(input.starts_with(&rope.copy_to_bytes(rope.remaining())));
+    assert!(input.starts_with(&write_queue.copy_to_bytes(write_queue.remaining())));
 
     if let Err(message) = String::from_utf8_lossy(input).parse::<Address>() {
         assert!(message.contains("tcp://HOST:PORT"));

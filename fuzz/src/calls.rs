@@ -1,6 +1,6 @@
 //! What a Python `Executor` sends to its broker.
 
-use crate::said::decode;
+use crate::caller_message::decode;
 
 /// A stream gives the same messages wherever a read cuts it.
 pub fn calls(input: &[u8]) {

@@ -2,7 +2,7 @@
 
 use runyard_compat::ditask::{Ditask, Platform, Scope, Spec};
 use runyard_compat::torchrun::{self, Arguments, Starter};
-use runyard_compat::torchx::{self, BUILT_INS, Config, Evaluated, Handle, Run, Surroundings};
+use runyard_compat::torchx::{self, BUILT_INS, Config, Environment, Evaluated, Handle, Run};
 use runyard_core::Job;
 use runyard_core::job::Env;
 use runyard_core::streams::Stream;
@@ -60,8 +60,7 @@ pub fn torchx(input: &[u8]) {
         }
         None => serde_json::from_str(&app).unwrap_or_default(),
     };
-    let here =
-        Surroundings { config: &config, variables: &variables, folder: "/work", site_has_image: false };
+    let here = Environment { config: &config, variables: &variables, folder: "/work", site_has_image: false };
     if let Some(translation) = accepted(torchx::translate(&app, &run, &here)) {
         // A dry run prints it as a job file.
         let file = translation.job.to_file().unwrap();

@@ -14,14 +14,17 @@ mod sites;
 #[path = "../../crates/bus/src/driver/address.rs"]
 mod address;
 #[allow(dead_code)]
-#[path = "../../crates/agent/src/telemetry/cards.rs"]
-mod cards;
+#[path = "../../crates/client/src/executor/caller_message.rs"]
+mod caller_message;
 #[allow(dead_code)]
 #[path = "../../crates/backends/src/slurm/flags.rs"]
 mod flags;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/frames.rs"]
 mod frames;
+#[allow(dead_code)]
+#[path = "../../crates/agent/src/telemetry/nvidia_smi.rs"]
+mod nvidia_smi;
 #[allow(dead_code)]
 #[path = "../../crates/agent/src/worker/postmortem.rs"]
 mod postmortem;
@@ -34,9 +37,6 @@ mod replies;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/requests.rs"]
 mod requests;
-#[allow(dead_code)]
-#[path = "../../crates/client/src/executor/said.rs"]
-mod said;
 #[allow(dead_code)]
 #[path = "../../crates/bus/src/session.rs"]
 mod session;

@@ -3,7 +3,7 @@
 use runyard_core::secret::Secret;
 use runyard_proto::control::{Order, Report};
 use runyard_tasks::{calls, protocol};
-use runyard_wire::{Purpose, accept, connect, vet};
+use runyard_wire::{Purpose, accept, authenticate, connect};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, duplex, split};
@@ -28,11 +28,11 @@ async fn damaged_frames(input: &[u8], secret: &Secret) {
     const FRAMES: usize = 4;
     let (dialler, mut listener) = duplex(1 << 16);
     let ((reader, writer), (their_reader, their_writer)) = (split(dialler), split(&mut listener));
-    let (dialled, vetted) = tokio::join!(
+    let (dialled, authenticated) = tokio::join!(
         connect(reader, writer, secret, Purpose::Control),
-        vet(their_reader, their_writer, secret)
+        authenticate(their_reader, their_writer, secret)
     );
-    let (mut sender, keys) = (dialled.unwrap().1, vetted.unwrap().1);
+    let (mut sender, keys) = (dialled.unwrap().1, authenticated.unwrap().1);
     for number in 0..FRAMES {
         sender.send(&number).await.unwrap();
     }

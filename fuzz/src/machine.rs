@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::{cards, sections};
+use crate::{nvidia_smi, sections};
 use runyard_host::gpus::Gpus;
 use runyard_host::numa::Machine;
 
@@ -32,7 +32,7 @@ pub fn machine(input: &[u8]) {
 
     let gpus = Gpus::discover_under(folder.path(), |_| Some(visible.clone()).filter(|list| !list.is_empty()));
     assert_eq!(BTreeSet::from_iter(&gpus.devices).len(), gpus.devices.len());
-    let cards = cards::parse(&gpus.devices, &answer, &holdings);
+    let cards = nvidia_smi::parse(&gpus.devices, &answer, &holdings);
     assert!(cards.holdings.iter().all(|holding| cards.gpus.iter().any(|gpu| gpu.index == holding.gpu)));
 
     let homes = gpus.numa_nodes(folder.path()).unwrap_or_default();

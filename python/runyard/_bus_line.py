@@ -183,7 +183,7 @@ class Line:
         elif kind == "passed":
             self.passed = notice["count"]
         elif kind == "answer":
-            self._answers[notice["ticket"]] = notice["text"]
+            self._answers[notice["request_id"]] = notice["text"]
         elif kind == "echo":
             pass
         elif kind == "warning":
@@ -209,10 +209,10 @@ class Line:
     def ask(self, question: str) -> str:
         """Call with `lock` held."""
         self._numbers += 2
-        ticket = self._numbers
-        self.socket.request({question: {"ticket": ticket}})
-        self.wait(lambda: ticket in self._answers)
-        return self._answers.pop(ticket)
+        request_id = self._numbers
+        self.socket.request({question: {"request_id": request_id}})
+        self.wait(lambda: request_id in self._answers)
+        return self._answers.pop(request_id)
 
     def wait_for_credit(self, size: int) -> None:
         me = threading.get_ident()

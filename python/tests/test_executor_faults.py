@@ -36,7 +36,7 @@ def on_each_node(count):
     return agent()
 
 
-@pytest.mark.parametrize("victim", ["the lead", "another node"])
+@pytest.mark.parametrize("victim", ["the leader", "another node"])
 def test_values_that_are_lost_with_a_node_are_made_again(victim):
     def grow(data, _):
         with Path("made").open("a") as made:
@@ -51,7 +51,7 @@ def test_values_that_are_lost_with_a_node_are_made_again(victim):
         assert pool.submit(lambda *all: len(all), *[pool.submit(len, it) for it in chains]).result()
         is_lead = {it.result(): has_dispatcher(it.result()) for it in agents}
         makers = set(map(int, Path("made").read_text().split()))
-        chosen = [pid for pid, leads in is_lead.items() if leads == (victim == "the lead")]
+        chosen = [pid for pid, leads in is_lead.items() if leads == (victim == "the leader")]
         os.kill(max(chosen, key=makers.__contains__), signal.SIGKILL)
 
         lengths = [pool.submit(len, pool.submit(grow, chain, None)) for chain in chains[:3]]

@@ -15,7 +15,7 @@ pub(crate) struct Clock {
     /// When it last found that it had been suspended, or that the wall clock had been set.
     disturbed_at: Instant,
     /// It has found a gap that nobody has been told of.
-    pub has_thawed: bool,
+    pub has_resumed: bool,
 }
 
 impl Clock {
@@ -25,7 +25,7 @@ impl Clock {
             now: Now { clock: Duration::ZERO, wall: Timestamp::now() },
             read_at,
             disturbed_at: read_at,
-            has_thawed: false,
+            has_resumed: false,
         }
     }
 
@@ -36,7 +36,7 @@ impl Clock {
         if gap > 2 * PING || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
             self.disturbed_at = instant;
         }
-        self.has_thawed |= gap > 2 * PING;
+        self.has_resumed |= gap > 2 * PING;
         self.now = Now { clock: self.now.clock + gap.min(2 * PING), wall };
         self.now
     }

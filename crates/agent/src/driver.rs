@@ -14,7 +14,9 @@ use runyard_core::event::EventKind;
 use runyard_core::job;
 use runyard_core::secret::Secret;
 use runyard_core::usage::Usage;
-use runyard_gang::{Action, Closure, Connection, DialError, Discovery, Duty, Gang, Input, Route, Supply};
+use runyard_gang::{
+    Action, Connection, DialError, Disconnect, Discovery, DispatcherCommand, Gang, Input, Replacement, Route,
+};
 use runyard_host::gpus::Gpus;
 use runyard_host::ports::{self, Reservation};
 use runyard_host::processes::{self, DEATH_WAIT};
@@ -24,11 +26,11 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::clock::Clock;
-use crate::keeper::Keeper;
 use crate::network::{self, Halves, Outbox};
-use crate::output::pump::Pump;
-use crate::output::spill::Spill;
-use crate::supervise::guardian::Guarded;
+use crate::output::fallback_sink::FallbackSink;
+use crate::output::log_forwarder::LogForwarder;
+use crate::store_client::StoreClient;
+use crate::supervise::watchdog::Guarded;
 use crate::tasks::dispatcher::{Caller, Dispatcher};
 use crate::telemetry::{Sampler, Watched};
 use crate::worker::spawn::Spawner;
@@ -37,8 +39,8 @@ use crate::worker::workers::Workers;
 use crate::{Access, Config};
 
 /// How long last messages may take to leave.
-const FAREWELL: Duration = Duration::from_secs(2);
-/// The least time between two signs of life to the guardian.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// The least time between two signs of life to the watchdog.
 const PULSE: Duration = Duration::from_millis(500);
 
 pub(crate) enum Message {
@@ -47,12 +49,12 @@ pub(crate) enum Message {
     /// A connection for the dispatcher.
     Called(Box<Caller>),
     Dialled(Result<(Route, Box<Halves>), DialError>),
-    FromLead(Connection, Result<Order, Closure>),
+    FromLeader(Connection, Result<Order, Disconnect>),
     StoreTrouble(io::Error),
     Spawned(Watched),
     Sampled(Usage),
     ChildEnded,
-    GuardianDied,
+    WatchdogDied,
 }
 
 /// How tasks and threads reach the main loop.
@@ -75,15 +77,15 @@ struct Driver {
     clock: Clock,
     inbox: Inbox,
     secret: Secret,
-    keeper: Option<Keeper>,
+    store_client: Option<StoreClient>,
     workers: Workers,
-    pump: Pump,
+    log_forwarder: LogForwarder,
     sampler: Sampler,
     tasks_dir: Option<PathBuf>,
     dispatcher: Option<Dispatcher>,
     bus: Option<runyard_bus::Service>,
     port: Option<Reservation>,
-    lead: Option<(Connection, Outbox<Report>)>,
+    leader: Option<(Connection, Outbox<Report>)>,
     members: HashMap<Connection, Outbox<Order>>,
     connections: Connection,
     carriers: JoinSet<()>,
@@ -96,14 +98,14 @@ pub(crate) async fn drive(
 ) -> io::Result<u8> {
     let (inbox, mut messages) = mpsc::unbounded_channel();
     let inbox = Inbox(inbox);
-    forward_signals(&inbox, config.supply)?;
-    watch_lifelines(lifeline.try_clone()?, config.tethered, config.supply, inbox.clone())?;
+    forward_signals(&inbox, config.replacement)?;
+    watch_lifelines(lifeline.try_clone()?, config.tethered, config.replacement, inbox.clone())?;
     let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), inbox)?;
     let mut last_pulse: Option<Instant> = None;
 
     let mut message = Message::Input(Input::Tick);
     let (code, patience) = loop {
-        if matches!(message, Message::GuardianDied) {
+        if matches!(message, Message::WatchdogDied) {
             break (exit::BROKEN, DEATH_WAIT);
         }
         driver.receive(message);
@@ -112,17 +114,17 @@ pub(crate) async fn drive(
         }
         let is_guarded = driver.workers.need_a_fence();
         if last_pulse.map_or(is_guarded, |time| !is_guarded || time.elapsed() > PULSE) {
-            // A guardian that reads nothing has been stopped, and counts no time.
+            // A watchdog that reads nothing has been stopped, and counts no time.
             let _ = (&lifeline).write(&[u8::from(is_guarded)]);
             last_pulse = is_guarded.then(Instant::now);
         }
         message = driver.next(&mut messages).await;
     };
     processes::kill_descendants(patience);
-    let Driver { pump, lead, members, carriers, .. } = driver;
-    drop((lead, members));
-    let _ = tokio::time::timeout(FAREWELL, carriers.join_all()).await;
-    pump.finish();
+    let Driver { log_forwarder, leader, members, carriers, .. } = driver;
+    drop((leader, members));
+    let _ = tokio::time::timeout(FLUSH_TIMEOUT, carriers.join_all()).await;
+    log_forwarder.finish();
     Ok(code)
 }
 
@@ -143,33 +145,35 @@ impl Driver {
         let gpus = Gpus::discover(|name| runyard_host::variable(&layers, name)).devices;
         let sampler = Sampler::start(config.name.clone(), gpus.clone(), inbox.clone());
         let gpus = gpus.len() as u32;
-        let Config { number, name, address, own_work, .. } = config;
-        let facts = NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, own_work };
+        let Config { number, name, address, command_override, .. } = config;
+        let facts =
+            NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, command_override };
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
         let to_workers = inbox.clone();
-        let supply = |stdin| Supplier::new(stdin, &outlook, move || to_workers.post(Message::ChildEnded));
-        let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
+        let replacement =
+            |stdin| Supplier::new(stdin, &outlook, move || to_workers.post(Message::ChildEnded));
+        let (supplier, stdin) = config.stdin.map(replacement).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
-        let (discovery, keeper) = match config.access {
+        let (discovery, store_client) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
             Access::Store { store, plan, launch, listen } => {
                 let (listener, addresses) = network::listen(&listen)?;
                 tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, inbox.clone()));
                 port = addresses[0].port();
                 (
-                    Discovery::Store { plan, launch, addresses, supply: config.supply },
-                    Some(Keeper::start(store, inbox.clone())?),
+                    Discovery::Store { plan, launch, addresses, replacement: config.replacement },
+                    Some(StoreClient::start(store, inbox.clone())?),
                 )
             }
         };
-        let to_lead = inbox.clone();
-        let spill = Spill::new(config.record, config.streams, move |message| {
-            to_lead.send(Input::Local(Report::Warning { message }))
+        let to_leader = inbox.clone();
+        let fallback_sink = FallbackSink::new(config.record, config.streams, move |message| {
+            to_leader.send(Input::Local(Report::Warning { message }))
         })?;
-        let to_lead = inbox.clone();
-        let enrol = move |door| to_lead.send(Input::Local(Report::Bus { door }));
+        let to_leader = inbox.clone();
+        let enrol = move |endpoint| to_leader.send(Input::Local(Report::Bus { endpoint }));
         // Without it, only a worker that asks for the bus fails.
         let bus = scratch
             .as_deref()
@@ -179,7 +183,7 @@ impl Driver {
             gang: Gang::new(clock.now(), facts, discovery),
             clock,
             secret: config.secret.clone(),
-            keeper,
+            store_client,
             workers: Workers::new(
                 Spawner {
                     env: config.env,
@@ -188,18 +192,18 @@ impl Driver {
                     withholds_stdin: config.withholds_stdin,
                     secret: config.secret,
                     port,
-                    are_signalled: config.supply.signals_workers(),
+                    are_signalled: config.replacement.signals_workers(),
                 },
                 supplier.unwrap_or_default(),
                 inbox.clone(),
             ),
-            pump: Pump::start(spill)?,
+            log_forwarder: LogForwarder::start(fallback_sink)?,
             sampler,
             tasks_dir: config.tasks_dir,
             dispatcher: None,
             bus,
             port: None,
-            lead: None,
+            leader: None,
             members: HashMap::new(),
             connections: 0,
             carriers: JoinSet::new(),
@@ -217,7 +221,7 @@ impl Driver {
                 Some(message) = messages.recv() => return message,
                 () = tokio::time::sleep_until(tick.into()) => return Message::Input(Input::Tick),
                 () = tokio::time::sleep_until(sweep.unwrap_or(tick).into()), if sweep.is_some() => return Message::ChildEnded,
-                () = tokio::task::yield_now(), if self.workers.has_queue() => self.workers.spawn_next(&self.pump),
+                () = tokio::task::yield_now(), if self.workers.has_queue() => self.workers.spawn_next(&self.log_forwarder),
             }
         }
     }
@@ -237,7 +241,7 @@ impl Driver {
             }
             // It goes on trying, since the last run at that endpoint may be about to give way to its own.
             Message::Dialled(Err(error))
-                if error.wrong_secret && self.keeper.is_none() && !self.has_doubted_secret =>
+                if error.wrong_secret && self.store_client.is_none() && !self.has_doubted_secret =>
             {
                 self.has_doubted_secret = true;
                 runyard_host::complain(&format!("cannot join, and keeps trying: {}", error.message));
@@ -246,27 +250,31 @@ impl Driver {
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
                 self.connections += 1;
                 let outbox =
-                    network::to_lead(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
-                self.lead = Some((self.connections, outbox));
+                    network::to_leader(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
+                self.leader = Some((self.connections, outbox));
                 route
             })),
-            Message::FromLead(connection, order)
-                if self.lead.as_ref().is_some_and(|lead| lead.0 == connection) =>
+            Message::FromLeader(connection, order)
+                if self.leader.as_ref().is_some_and(|leader| leader.0 == connection) =>
             {
-                order.map_or_else(Input::LeadClosed, Input::Order)
+                order.map_or_else(Input::LeaderClosed, Input::Order)
             }
-            Message::StoreTrouble(error) => return self.pump.queue(move |pipes| pipes.spill.warn(&error)),
+            Message::StoreTrouble(error) => {
+                return self.log_forwarder.queue(move |pipes| pipes.fallback_sink.warn(&error));
+            }
             Message::Spawned(worker) => return self.sampler.watch(worker),
-            Message::Sampled(usage) => return self.pump.queue(move |pipes| pipes.spill.usage(&usage)),
-            Message::ChildEnded => return self.workers.tend(&self.pump),
-            Message::FromLead(..) | Message::GuardianDied => return,
+            Message::Sampled(usage) => {
+                return self.log_forwarder.queue(move |pipes| pipes.fallback_sink.usage(&usage));
+            }
+            Message::ChildEnded => return self.workers.tend(&self.log_forwarder),
+            Message::FromLeader(..) | Message::WatchdogDied => return,
         };
         if let Input::Closed(connection, _) = &input {
             self.members.remove(connection);
         }
         let now = self.clock.now();
-        if std::mem::take(&mut self.clock.has_thawed) {
-            self.gang.handle(now, Input::Thawed);
+        if std::mem::take(&mut self.clock.has_resumed) {
+            self.gang.handle(now, Input::Resumed);
         }
         self.gang.handle(now, input);
     }
@@ -275,8 +283,10 @@ impl Driver {
     fn act(&mut self) -> Option<u8> {
         while let Some(action) = self.gang.next_action() {
             match action {
-                Action::Load => self.keeper.iter().for_each(|keeper| keeper.ask(None)),
-                Action::Save(state) => self.keeper.iter().for_each(|keeper| keeper.ask(Some(state.clone()))),
+                Action::Load => self.store_client.iter().for_each(|store_client| store_client.ask(None)),
+                Action::Save(state) => {
+                    self.store_client.iter().for_each(|store_client| store_client.ask(Some(state.clone())))
+                }
                 Action::Dial(targets) => {
                     let (secret, inbox) = (self.secret.clone(), self.inbox.clone());
                     tokio::spawn(async move {
@@ -285,33 +295,33 @@ impl Driver {
                 }
                 // A connection that cannot take a message reports its own end.
                 Action::Report(report) => {
-                    _ = self.lead.as_ref().map(|(_, outbox)| outbox.send(report).is_ok())
+                    _ = self.leader.as_ref().map(|(_, outbox)| outbox.send(report).is_ok())
                 }
                 Action::Order(connection, order) => {
                     drop(self.members.get(&connection).map(|outbox| outbox.send(order)))
                 }
-                Action::HangUp => self.lead = None,
+                Action::HangUp => self.leader = None,
                 Action::Close(connection) => drop(self.members.remove(&connection)),
-                Action::PickPort { ticket } => {
+                Action::PickPort { request_id } => {
                     // The old port is held until the new one is picked, so the two differ.
                     let port = ports::reserve().map(|reservation| self.port.insert(reservation).port);
-                    self.inbox.send(Input::Local(Report::Port { ticket, port }));
+                    self.inbox.send(Input::Local(Report::Port { request_id, port }));
                 }
                 Action::Start(start) => self.workers.start(*start),
                 Action::Stop { ranks, grace, checkpoint, is_finished } => {
-                    self.workers.stop(&ranks, grace, checkpoint, is_finished, &self.pump)
+                    self.workers.stop(&ranks, grace, checkpoint, is_finished, &self.log_forwarder)
                 }
                 Action::Pause(is_paused) => self.workers.pause(is_paused),
-                Action::Probe { ticket } => {
-                    self.inbox.send(Input::Local(Report::Activity { ticket, activity: self.activity() }))
+                Action::Probe { request_id } => {
+                    self.inbox.send(Input::Local(Report::Activity { request_id, activity: self.activity() }))
                 }
-                Action::TakeStacks { ticket, native } => self.workers.take_stacks(ticket, native),
-                Action::Dispatcher(Duty::Begin { plan, launch, epoch }) => {
+                Action::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
+                Action::Dispatcher(DispatcherCommand::Begin { plan, launch, epoch }) => {
                     self.dispatcher =
                         Dispatcher::start(plan, launch, epoch, self.tasks_dir.clone(), self.inbox.clone())
                 }
-                Action::Dispatcher(duty) => {
-                    self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(duty))
+                Action::Dispatcher(command) => {
+                    self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(command))
                 }
                 Action::Directory(directory, address) => {
                     self.bus.as_ref().map_or((), |bus| bus.update(*directory, address))
@@ -333,15 +343,15 @@ impl Driver {
     }
 
     fn activity(&self) -> Activity {
-        let output = self.pump.last_output().map(|time| time.elapsed());
+        let output = self.log_forwarder.last_output().map(|time| time.elapsed());
         let heartbeat = self.workers.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
         let [output, heartbeat] = [output, heartbeat].map(|age| age.map(|age| self.clock.discount(age)));
         Activity { output, heartbeat }
     }
 
     fn record(&self, kind: EventKind) {
-        // Stamped on the pump's thread, so that it follows the output that led to it.
-        self.pump.queue(move |pipes| pipes.spill.event(&kind.now()));
+        // Stamped on the log forwarder's thread, so that it follows the output that led to it.
+        self.log_forwarder.queue(move |pipes| pipes.fallback_sink.event(&kind.now()));
     }
 }
 
@@ -351,7 +361,7 @@ fn may_restart(access: &Access) -> bool {
     plan.restarts > 0 || plan.recovery.allocation_time.is_some() || can_be_asked
 }
 
-fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {
+fn forward_signals(inbox: &Inbox, replacement: Replacement) -> io::Result<()> {
     let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
         (SignalKind::child(), || Message::ChildEnded),
         // Slurm signals every process of a job or none, and this signal harms no worker.
@@ -365,10 +375,10 @@ fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {
         (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
     ];
     let hangup = (!processes::is_ignored(Signal::SIGHUP)).then(SignalKind::hangup);
-    if supply.requeues() {
+    if replacement.requeues() {
         handlers.push((SignalKind::terminate(), || Message::Input(Input::Leave)));
     }
-    let terminate = (!supply.requeues()).then(SignalKind::terminate);
+    let terminate = (!replacement.requeues()).then(SignalKind::terminate);
     for kind in [SignalKind::interrupt()].into_iter().chain(terminate).chain(hangup) {
         handlers.push((kind, || Message::Input(Input::Cancel(Urgency::Graceful))));
     }
@@ -385,18 +395,23 @@ fn forward_signals(inbox: &Inbox, supply: Supply) -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
-/// Waits for the guardian, and for a client in the foreground, to hang up.
-fn watch_lifelines(lifeline: UnixStream, mut tethered: bool, supply: Supply, inbox: Inbox) -> io::Result<()> {
+/// Waits for the watchdog, and for a client in the foreground, to hang up.
+fn watch_lifelines(
+    lifeline: UnixStream,
+    mut tethered: bool,
+    replacement: Replacement,
+    inbox: Inbox,
+) -> io::Result<()> {
     let watch = move || {
         let stdout = io::stdout();
         loop {
             let mut fds = [lifeline.as_fd(), stdout.as_fd()].map(|fd| PollFd::new(fd, PollFlags::empty()));
             let _ = poll(&mut fds[..if tethered { 2 } else { 1 }], PollTimeout::NONE);
             match fds.map(|fd| fd.any() == Some(true)) {
-                [true, _] => return inbox.post(Message::GuardianDied),
+                [true, _] => return inbox.post(Message::WatchdogDied),
                 [_, true] => {
                     tethered = false;
-                    inbox.send(if supply.requeues() {
+                    inbox.send(if replacement.requeues() {
                         Input::Leave
                     } else {
                         Input::Cancel(Urgency::Graceful)

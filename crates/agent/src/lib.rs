@@ -6,10 +6,10 @@ pub mod bootstrap;
 mod clock;
 mod driver;
 mod hooks;
-mod keeper;
 mod network;
 pub mod objects;
 mod output;
+mod store_client;
 mod supervise;
 pub mod tasks;
 mod telemetry;
@@ -23,15 +23,15 @@ use runyard_core::job::Env;
 use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
-use runyard_proto::control::OwnWork;
+use runyard_proto::control::CommandOverride;
 use runyard_record::Record;
 
 pub use crate::network::Listen;
-pub use crate::supervise::guardian::{Guarded, guard, guard_and_replace, use_built_in_name_lookups};
+pub use crate::supervise::watchdog::{Guarded, guard, guard_and_replace, use_built_in_name_lookups};
 pub use crate::worker::stdin::Stdin;
-pub use runyard_gang::Supply;
+pub use runyard_gang::Replacement;
 
-/// How an agent finds its lead.
+/// How an agent finds its leader.
 pub enum Access {
     /// Through the run's store, from which it may also take the lead.
     Store { store: Box<dyn Store>, plan: Arc<Plan>, launch: u32, listen: Listen },
@@ -55,16 +55,16 @@ pub struct Config {
     /// When the reader of the agent's stdout goes away, that is like a SIGTERM.
     pub tethered: bool,
     /// What the backend does when agents leave. Unless that is nothing, SIGTERM means preemption and not a cancel.
-    pub supply: Supply,
+    pub replacement: Replacement,
     /// The stdin of a run's only worker.
     pub stdin: Option<Stdin>,
     /// The client has input that no worker gets.
     pub withholds_stdin: bool,
-    /// Where a lead keeps the journal of tasks. Every node that may lead must see that folder.
+    /// Where a leader keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
     /// Where others reach this node's workers, if not where they reach the agent.
     pub address: Option<std::net::IpAddr>,
-    pub own_work: Option<Box<OwnWork>>,
+    pub command_override: Option<Box<CommandOverride>>,
 }
 
 impl Config {
@@ -79,12 +79,12 @@ impl Config {
             name,
             env: Env::new(),
             tethered: false,
-            supply: Supply::Fixed,
+            replacement: Replacement::None,
             stdin: None,
             withholds_stdin: false,
             tasks_dir: None,
             address: None,
-            own_work: None,
+            command_override: None,
         }
     }
 }

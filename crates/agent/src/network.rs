@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
-use runyard_gang::{Closure, DialError, Input, Route};
+use runyard_gang::{DialError, Disconnect, Input, Route};
 use runyard_proto::control::{Order, Report};
 use runyard_wire::{HANDSHAKE_TIME, Purpose, Receiver, Sender};
 use serde::Serialize;
@@ -21,7 +21,7 @@ use crate::driver::{Inbox, Message};
 use crate::objects;
 use crate::tasks::dispatcher::Caller;
 
-/// The head start of each of the lead's addresses over the next.
+/// The head start of each of the leader's addresses over the next.
 const STAGGER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Halves {
@@ -103,7 +103,7 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: Pa
         let (secret, values_dir, inbox) = (secret.clone(), values_dir.clone(), inbox.clone());
         tokio::spawn(async move {
             let (reader, writer) = stream.split();
-            match timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, &secret)).await {
+            match timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &secret)).await {
                 Ok(Ok((Purpose::Control, keys))) => {
                     let (reader, writer) = stream.into_split();
                     let (receiver, sender) = keys.attach(reader, writer);
@@ -156,12 +156,12 @@ pub(crate) async fn dial(targets: Vec<String>, secret: Secret) -> Result<(Route,
 async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<Halves>), runyard_wire::Error> {
     let stream = TcpStream::connect(target).await?;
     stream.set_nodelay(true)?;
-    let (address, lead_address) =
+    let (address, leader_address) =
         (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
     let (reader, writer) = stream.into_split();
     let (receiver, sender) = runyard_wire::connect(reader, writer, secret, Purpose::Control).await?;
-    let halves = Halves { receiver, sender, is_local: lead_address.is_loopback() };
-    Ok((Route { target: target.to_owned(), address, lead_address }, Box::new(halves)))
+    let halves = Halves { receiver, sender, is_local: leader_address.is_loopback() };
+    Ok((Route { target: target.to_owned(), address, leader_address }, Box::new(halves)))
 }
 
 /// The sending end of a connection. Dropping it closes the connection once all has been sent.
@@ -176,25 +176,25 @@ pub(crate) fn to_member(
     let deliver = move |report| {
         inbox.send(match report {
             Ok(report) => Input::Report(connection, report),
-            Err(closure) => Input::Closed(connection, closure),
+            Err(disconnect) => Input::Closed(connection, disconnect),
         })
     };
     carry(halves, deliver, tasks)
 }
 
-pub(crate) fn to_lead(
+pub(crate) fn to_leader(
     halves: Halves,
     connection: u64,
     inbox: Inbox,
     tasks: &mut JoinSet<()>,
 ) -> Outbox<Report> {
-    carry(halves, move |order| inbox.post(Message::FromLead(connection, order)), tasks)
+    carry(halves, move |order| inbox.post(Message::FromLeader(connection, order)), tasks)
 }
 
 /// `deliver` gets each message that arrives, and then how the connection has ended.
 fn carry<In, Out>(
     Halves { mut receiver, mut sender, is_local }: Halves,
-    deliver: impl Fn(Result<In, Closure>) + Send + Sync + 'static,
+    deliver: impl Fn(Result<In, Disconnect>) + Send + Sync + 'static,
     tasks: &mut JoinSet<()>,
 ) -> Outbox<Out>
 where
@@ -209,11 +209,11 @@ where
                 match receiver.receive().await {
                     Ok(message) => deliver(Ok(message)),
                     Err(runyard_wire::Error::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                        return Closure::Clean;
+                        return Disconnect::Clean;
                     }
                     // A reset may be a firewall's, unless the peer is on this machine.
-                    Err(runyard_wire::Error::Io(_)) if is_local => return Closure::Clean,
-                    Err(_) => return Closure::Broken,
+                    Err(runyard_wire::Error::Io(_)) if is_local => return Disconnect::Clean,
+                    Err(_) => return Disconnect::Broken,
                 }
             }
         };
@@ -225,8 +225,9 @@ where
                 }
             }
         };
-        let closure = tokio::select! { closure = reading => closure, () = writing => Closure::Broken };
-        deliver(Err(closure));
+        let disconnect =
+            tokio::select! { disconnect = reading => disconnect, () = writing => Disconnect::Broken };
+        deliver(Err(disconnect));
     });
     outbox
 }

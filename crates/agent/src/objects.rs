@@ -1,5 +1,5 @@
 //! Large values of calls, as files in a node's TMPDIR. Each agent serves its own, and relays others' for a
-//! caller that can reach only the lead.
+//! caller that can reach only the leader.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use runyard_core::secret::Secret;
 use runyard_host::scratch;
 use runyard_tasks::calls::FileName;
-use runyard_wire::objects::{Ask, Miss, Piece, Porter, SILENCE, next_piece, receive_file, send_file};
+use runyard_wire::objects::{
+    Ask, FetchError, ObjectClient, Piece, SILENCE, next_piece, receive_file, send_file,
+};
 use runyard_wire::{Error, Keys, Link};
 use tokio::net::TcpStream;
 
@@ -21,7 +23,7 @@ pub(crate) fn folder(scratch: Option<&Path>) -> PathBuf {
 pub(crate) fn serve(stream: std::net::TcpStream, keys: Keys, folder: PathBuf, secret: Secret) {
     let work = move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            let mut link = Link::vetted(TcpStream::from_std(stream)?, keys);
+            let mut link = Link::authenticated(TcpStream::from_std(stream)?, keys);
             loop {
                 let ask = link.receiver.receive_packed().await?;
                 answer(&mut link, ask, &folder, &secret).await?;
@@ -46,14 +48,14 @@ async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Re
             let folder = if folder.exists() { folder } else { &early };
             scratch::link_to_tmpdir(folder);
             let kept = receive_file(link, &folder.join(file.to_string()), 2 * SILENCE).await?;
-            let kept = kept.map_err(|(Miss::Lost(reason) | Miss::Unwritable(reason))| reason);
+            let kept = kept.map_err(|(FetchError::Lost(reason) | FetchError::Unwritable(reason))| reason);
             link.sender.send_packed(&Piece::Last(kept)).await
         }
         Ask::Discard(file, None) => paths(file).iter().try_for_each(|path| fs::remove_file(path).or(Ok(()))),
         Ask::Discard(file, Some(holder)) => {
             let secret = secret.clone();
             // The holder may be gone, and the next request must not wait to find that out.
-            tokio::spawn(async move { Porter::to(holder, &secret).await?.discard(file, None).await });
+            tokio::spawn(async move { ObjectClient::to(holder, &secret).await?.discard(file, None).await });
             Ok(())
         }
     }
@@ -62,7 +64,7 @@ async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Re
 async fn relay(link: &mut Link, file: FileName, holder: SocketAddr, secret: &Secret) -> Result<(), Error> {
     let lost = |error: Error| Piece::Last(Err(format!("the agent at {holder} does not give it: {error}")));
     let ask = async {
-        let Porter(mut source) = Porter::to(holder, secret).await?;
+        let ObjectClient(mut source) = ObjectClient::to(holder, secret).await?;
         source.sender.send_packed(&Ask::Get(file, None)).await.map(|()| source)
     };
     let mut source = match ask.await {

@@ -60,7 +60,7 @@ pub trait Backend: Send + Sync {
     /// The batch has a limit only where the queue is [`Queue::Cluster`].
     fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
         for request in batch.requests {
-            request.reporter.go_on()?;
+            request.reporter.check_interrupted()?;
             packed::unpack(request.record)?;
             accept(self.submit(request)?);
         }
@@ -72,7 +72,7 @@ pub trait Backend: Send + Sync {
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
 
     /// Gives up nodes that are still awaited, and tells the agents to stop: by SIGTERM, or SIGQUIT if urgent.
-    /// SIGURG instead makes the lead look in the store at once, where the client has put the request.
+    /// SIGURG instead makes the leader look in the store at once, where the client has put the request.
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()>;
 
     fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
@@ -80,11 +80,11 @@ pub trait Backend: Send + Sync {
     }
 
     /// Whether `release` may have work to do for a run whose nodes are [`Nodes::Gone`].
-    fn leaves_remains(&self) -> bool {
+    fn needs_cleanup(&self) -> bool {
         true
     }
 
-    /// Has the lead take its workers' stacks, and returns the number of that request. The lead finds it in the store
+    /// Has the leader take its workers' stacks, and returns the number of that request. The leader finds it in the store
     /// within ten seconds, or at once if the agents are sent SIGURG.
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
         run.note_request_for_stacks()

@@ -22,7 +22,7 @@ pub trait Reporter: Send + Sync {
     }
 
     /// Call it in every loop that may take long.
-    fn go_on(&self) -> Result<()> {
+    fn check_interrupted(&self) -> Result<()> {
         if self.is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
     }
 }

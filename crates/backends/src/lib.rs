@@ -7,4 +7,4 @@ mod registry;
 mod slurm;
 
 pub use registry::{Entry, Origin, Registry};
-pub use slurm::shepherd;
+pub use slurm::requeue;

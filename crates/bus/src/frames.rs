@@ -57,13 +57,13 @@ impl Decoder {
 
 /// Bytes that wait to be written.
 #[derive(Debug, Default)]
-pub struct Rope {
+pub struct WriteQueue {
     pieces: VecDeque<Bytes>,
     tail: BytesMut,
     length: usize,
 }
 
-impl Rope {
+impl WriteQueue {
     pub fn push_frame(&mut self, form: u16, head: &[u8], body: &Bytes) {
         self.push(&form.to_le_bytes());
         self.push(&(head.len() as u16).to_le_bytes());
@@ -95,7 +95,7 @@ impl Rope {
     }
 }
 
-impl Buf for Rope {
+impl Buf for WriteQueue {
     fn remaining(&self) -> usize {
         self.length
     }

@@ -8,7 +8,7 @@ use crate::{HubId, MemberId};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Record {
     /// A member is new, or has reached an address.
-    Card(Card),
+    MemberInfo(MemberInfo),
     Topic {
         member: MemberId,
         topic: String,
@@ -42,7 +42,7 @@ pub struct Envelope<'a> {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Card {
+pub struct MemberInfo {
     pub member: MemberId,
     pub hub: HubId,
     pub run: String,
@@ -67,7 +67,7 @@ pub struct Stall {
     pub barrier: Option<u64>,
 }
 
-impl Card {
+impl MemberInfo {
     pub fn is_peer_of(&self, other: &Self) -> bool {
         self.member != other.member && (self.attaches_to(other) || other.attaches_to(self))
     }

@@ -92,11 +92,11 @@ pub enum Request {
     },
     /// Answered at once, with what it waits for.
     Explain {
-        ticket: u64,
+        request_id: u64,
     },
     /// Answered once every other hub has all that this one has said so far.
     Flush {
-        ticket: u64,
+        request_id: u64,
     },
 }
 
@@ -136,7 +136,7 @@ pub enum Notice {
         member: MemberId,
     },
     Answer {
-        ticket: u64,
+        request_id: u64,
         text: String,
     },
     /// An address that it attaches to speaks nng.

@@ -9,7 +9,7 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::HubId;
-use crate::frames::Rope;
+use crate::frames::WriteQueue;
 
 const PIECE_BYTES: usize = 128 << 10;
 /// Under the 8 MiB that Redis lets a subscriber fall behind by for long.
@@ -35,7 +35,7 @@ pub struct Packet {
 #[derive(Debug, Default)]
 pub struct Session {
     pub generation: u32,
-    pub unsent: Rope,
+    pub unsent: WriteQueue,
     unacknowledged: VecDeque<Bytes>,
     /// The numbers of the first of those, and of the next piece to send.
     first: u64,

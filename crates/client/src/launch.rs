@@ -90,7 +90,7 @@ impl View {
 
 /// Makes a record that was reopened fit for its new launch.
 pub(super) fn refit(Launched { record, header }: &Launched, has_shared_folder: bool) -> Result<()> {
-    record.write_header(header).and_then(|()| record.mend_secret()).map_err(unwritable)?;
+    record.write_header(header).and_then(|()| record.repair_secret()).map_err(unwritable)?;
     if has_shared_folder {
         std::fs::DirBuilder::new()
             .recursive(true)

@@ -13,7 +13,7 @@ use runyard_record::Filter;
 
 use crate::Run;
 
-/// The lead may take one renewal to see the question and 20 s to answer it, and NFS a minute to show that.
+/// The leader may take one renewal to see the question and 20 s to answer it, and NFS a minute to show that.
 const PATIENCE: Duration = Duration::from_secs(100);
 const POLL: Duration = Duration::from_millis(50);
 
@@ -60,7 +60,7 @@ impl Run {
         }
         Err(Error::backend_with_help(
             format!("the agents of {} have not answered", self.id()),
-            format!("they may have lost their lead; see `runyard why {}`", self.id()),
+            format!("they may have lost their leader; see `runyard why {}`", self.id()),
         ))
     }
 }

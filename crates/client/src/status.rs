@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use jiff::{SignedDuration, Timestamp};
 use runyard_core::cause::Cause;
 use runyard_core::state::{Outcome, RunState, Wait};
-use runyard_core::tally::Tally;
+use runyard_core::tally::TaskCounts;
 use serde::Serialize;
 
 use crate::left_out;
@@ -48,9 +48,9 @@ pub struct Status {
     /// Why it is waiting or was cancelled unasked, or why its backend could not be asked.
     pub reason: Option<String>,
     pub warnings: Vec<String>,
-    /// In a job of tasks, once its lead has counted them.
+    /// In a job of tasks, once its leader has counted them.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tasks: Option<Tally>,
+    pub tasks: Option<TaskCounts>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,

@@ -102,7 +102,7 @@ impl Client {
         if capabilities.remote && capabilities.shared_folder {
             binary.stage(record, &crate::binary_cache(record))?;
         }
-        self.reporter.go_on()?;
+        self.reporter.check_interrupted()?;
         let request = self.request(plan, record, &launched.header.launch, binary, submission);
         let relays_stdin = request.stdin && capabilities.remote && capabilities.shared_folder;
         let Submitted { backend_id, handle, tethers, attachment, .. } = backend.submit(&request)?;

@@ -53,7 +53,7 @@ impl Client {
             && options::text(&plan.options, "output_claim").is_none()
         {
             self.reporter.warn(
-                "with no output claim there is no journal, so a resume or the loss of the lead's pod runs every task again; \
+                "with no output claim there is no journal, so a resume or the loss of the leader's pod runs every task again; \
                  keep one with `-o output_claim=NAME`",
             );
         }
@@ -83,7 +83,7 @@ fn check_program(stage: &StagePlan, prepared: &Prepared, here: &Path) -> std::re
     Ok(())
 }
 
-/// None where the lead is to read it: the nodes may have files that this machine lacks.
+/// None where the leader is to read it: the nodes may have files that this machine lacks.
 fn first_list(
     stage: &StagePlan,
     prepared: &Prepared,

@@ -15,7 +15,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use runyard_backend::Result;
 use runyard_compat::kubeflow::{CLUSTER_RUNTIME, RUNTIME, TRAIN_JOB};
-use runyard_kubernetes::hosted::{ApiError, Kind, names};
+use runyard_kubernetes::in_cluster::{ApiError, Kind, names};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 

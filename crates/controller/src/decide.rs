@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 use runyard_backend::Nodes;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, State};
-use runyard_kubernetes::hosted;
+use runyard_kubernetes::in_cluster;
 
 use crate::seen::Seen;
 use crate::status::Reason;
@@ -99,7 +99,7 @@ fn without_deadline(train_job: TrainJob<'_>, seen: &Seen, now: Timestamp) -> Nex
     let Some(plan) = &launch.plan else {
         return state.outcome().map_or_else(|| lost("plan"), |outcome| Next::End(Reason::of(outcome)));
     };
-    match hosted::judge(plan, state, &seen.jobs, &seen.pods, now) {
+    match in_cluster::judge(plan, state, &seen.jobs, &seen.pods, now) {
         Nodes::Gone(theirs) => Next::End(Reason::of(&outcome(state, theirs))),
         _ if goes_on && seen.lacks_a_job() => Next::Cancel,
         Nodes::Pending(reason) => Next::Watch(reason),

@@ -1,7 +1,7 @@
 //! Events about a TrainJob. They are of the core API, with a `firstTimestamp`, since Kubeflow's SDK reads no others.
 
 use k8s_openapi::jiff::Timestamp;
-use runyard_kubernetes::hosted::Cluster;
+use runyard_kubernetes::in_cluster::Cluster;
 use serde_json::json;
 
 use crate::log;

@@ -6,7 +6,7 @@ use runyard_backend::Error;
 use runyard_compat::kubeflow::{Manifest, Target, Translation, translate};
 use runyard_core::state::State;
 use runyard_core::{Invalid, Job, Plan};
-use runyard_kubernetes::hosted::{self, ApiError, Cluster, Manifests, ask, names};
+use runyard_kubernetes::in_cluster::{self, ApiError, Cluster, Manifests, ask, names};
 use serde_json::{Value, json};
 
 use crate::reconcile::Context;
@@ -137,7 +137,7 @@ impl<'a> Prepared<'a> {
     /// Returns an owner reference to the launch's state, whether or not it was there.
     pub async fn make_state(&self, manifests: &Manifests, state: &State) -> Result<Value, Trouble> {
         let mut map = self.owned(manifests.state.clone());
-        map["data"] = hosted::state_data(state).map_err(Error::from)?;
+        map["data"] = in_cluster::state_data(state).map_err(Error::from)?;
         Ok(self.cluster.create_or_find(&map).await?)
     }
 
@@ -162,9 +162,11 @@ impl<'a> Prepared<'a> {
         let supports: Vec<Value> = manifests.supports.iter().map(of_launch).chain([secret]).collect();
         for claim in claims {
             // One that an earlier TrainJob of this name had may be on its way out.
-            hosted::make_claim(self.cluster, &claim, launch).await.map_err(|error| match error.into() {
-                Trouble::Final(reason) => Trouble::Passing(Reason::new("RequestFailed", reason.message)),
-                other => other,
+            in_cluster::make_claim(self.cluster, &claim, launch).await.map_err(|error| {
+                match error.into() {
+                    Trouble::Final(reason) => Trouble::Passing(Reason::new("RequestFailed", reason.message)),
+                    other => other,
+                }
             })?;
         }
         for made in join_all(supports.iter().map(|object| self.cluster.ensure(object))).await {

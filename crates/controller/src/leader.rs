@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::PostParams;
 use runyard_backend::Error;
-use runyard_kubernetes::hosted::{ApiResult, Cluster, ask};
+use runyard_kubernetes::in_cluster::{ApiResult, Cluster, ask};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::log;

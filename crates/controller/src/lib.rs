@@ -25,7 +25,7 @@ use kube::runtime::controller::{self, Action, Controller};
 use runyard_backend::{Error, Result};
 use runyard_compat::kubeflow::{GROUP, VERSION};
 use runyard_core::Job;
-use runyard_kubernetes::hosted::{Address, Agent, Cluster};
+use runyard_kubernetes::in_cluster::{Address, Agent, Cluster};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::cache::Cache;

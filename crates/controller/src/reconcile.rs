@@ -13,7 +13,7 @@ use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 use runyard_backend::Urgency;
 use runyard_core::state::{Outcome, State};
-use runyard_kubernetes::hosted::{self, Agent, Cluster, ClusterStore, Kind, ask};
+use runyard_kubernetes::in_cluster::{self, Agent, Cluster, ClusterStore, Kind, ask};
 use serde_json::json;
 
 use crate::cache::Cache;
@@ -241,19 +241,18 @@ impl Pass<'_> {
         let is_overdue = |job: &Job| {
             job.creation_timestamp().is_some_and(|made| self.now.duration_since(made.0) > PATIENCE)
         };
-        let reason =
-            match (reason, &seen.launch) {
-                _ if !seen.jobs.iter().any(is_overdue) => None,
-                (None, Some(launch)) if launch.state.progress.started.is_none() => {
-                    match launch.plan.as_ref().and_then(|plan| {
-                        hosted::laggard(plan, &launch.state, &seen.jobs, &seen.pods, self.now)
-                    }) {
-                        Some(laggard) => hosted::latest_news(self.cluster, &laggard).await,
-                        None => None,
-                    }
+        let reason = match (reason, &seen.launch) {
+            _ if !seen.jobs.iter().any(is_overdue) => None,
+            (None, Some(launch)) if launch.state.progress.started.is_none() => {
+                match launch.plan.as_ref().and_then(|plan| {
+                    in_cluster::laggard(plan, &launch.state, &seen.jobs, &seen.pods, self.now)
+                }) {
+                    Some(laggard) => in_cluster::latest_news(self.cluster, &laggard).await,
+                    None => None,
                 }
-                (reason, _) => reason,
-            };
+            }
+            (reason, _) => reason,
+        };
         match reason {
             Some(reason) => self.stall(Reason::new("PodsPending", reason)).await,
             None => {
@@ -303,7 +302,7 @@ impl Pass<'_> {
         if let Some(launch) =
             seen.launch.as_ref().filter(|launch| launch.state.ended.is_none() && launch.stop.is_none())
         {
-            self.store(&launch.name).stop(Urgency::Graceful, hosted::cancel).await?;
+            self.store(&launch.name).stop(Urgency::Graceful, in_cluster::cancel).await?;
         }
         let is_suspended = |job: &Job| job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true));
         let open: Vec<&Job> =
@@ -316,7 +315,7 @@ impl Pass<'_> {
             .iter()
             .all(|condition| self.now.duration_since(condition.last_transition_time.0) > PATIENCE);
         // Agents stop by themselves, unless their state is gone. A pod then takes a moment to end, and a sidecar may never.
-        let is_ending = seen.pods.iter().any(hosted::pod_is_running)
+        let is_ending = seen.pods.iter().any(in_cluster::pod_is_running)
             || (!is_overdue && (self.status.is(COMPLETE) || seen.pods.iter().any(is_in_use)));
         if seen.launch.is_some() && is_ending {
             return Ok(!open.is_empty());

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use runyard_backend::{Result, Urgency};
 use runyard_core::Plan;
 use runyard_core::state::State;
-use runyard_kubernetes::hosted::{self, Cluster, names};
+use runyard_kubernetes::in_cluster::{self, Cluster, names};
 
 use crate::status::Phase;
 use crate::train_job::TrainJob;
@@ -52,8 +52,9 @@ impl Seen {
         let of_part = |part: &'static str| {
             maps.iter().filter(move |map| map.labels().get(names::PART).is_some_and(|label| label == part))
         };
-        let mut states =
-            of_part(STATE_PART).map(|map| Ok((hosted::state_in(map)?, map))).collect::<Result<Vec<_>>>()?;
+        let mut states = of_part(STATE_PART)
+            .map(|map| Ok((in_cluster::state_in(map)?, map)))
+            .collect::<Result<Vec<_>>>()?;
         states.sort_by_key(|(state, _)| state.launch);
         let Some((state, map)) = states.pop() else { return Ok(Self { jobs, pods, ..Self::default() }) };
 
@@ -72,7 +73,7 @@ impl Seen {
             name: map.name_any(),
             version: map.resource_version().unwrap_or_default(),
             is_retired: map.annotations().contains_key(RETIRED),
-            stop: hosted::stop_in(map),
+            stop: in_cluster::stop_in(map),
             state,
             plan,
         };
@@ -94,7 +95,7 @@ impl Seen {
     }
 
     pub fn has_live_pods(&self, now: Timestamp) -> bool {
-        self.pods.iter().any(|pod| !hosted::pod_has_ended(pod, now))
+        self.pods.iter().any(|pod| !in_cluster::pod_has_ended(pod, now))
     }
 
     pub fn lacks_a_job(&self) -> bool {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::cause::Cause;
 use crate::job::RestartScope;
 use crate::stacks::{self, Stack};
-use crate::tally::{Counts, StageTally};
+use crate::tally::{Counts, StageCounts};
 use crate::units::Span;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub enum EventKind {
     },
     /// How the tasks stand.
     Tasks {
-        stages: Vec<StageTally>,
+        stages: Vec<StageCounts>,
     },
     /// Something that recovery did, such as to wait or to use a spare.
     Note {

@@ -16,7 +16,7 @@ use crate::{Invalid, limits};
 
 const SPLIT: &str = "split it into several runs";
 
-/// Where a stage's list is kept, in the folder of the journal. Every later lead takes it from there.
+/// Where a stage's list is kept, in the folder of the journal. Every later leader takes it from there.
 pub fn kept_at(tasks_dir: &Path, stage: &StagePlan) -> PathBuf {
     tasks_dir.join(format!("{}.items", stage.name))
 }

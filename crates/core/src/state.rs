@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cause::{Cause, exit};
 use crate::streams::{Origin, Stream};
-use crate::tally::Tally;
+use crate::tally::TaskCounts;
 
 /// The state must fit the space that is set aside for it.
 const SHORTFALLS_KEPT: usize = 24;
@@ -23,7 +23,7 @@ pub struct State {
     pub launch: u32,
     /// When a resume began. The header names the new launch a moment later.
     pub resuming: Option<Timestamp>,
-    /// One more for each new lead. Orders carry it.
+    /// One more for each new leader. Orders carry it.
     pub epoch: u64,
     pub lease: Option<Lease>,
     /// A client has asked for the run to stop.
@@ -53,7 +53,7 @@ pub struct Lease {
     pub renewed: Timestamp,
 }
 
-/// What the lead writes down, and the next lead starts from.
+/// What the leader writes down, and the next leader starts from.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -64,7 +64,7 @@ pub struct Progress {
     pub ran: Duration,
     /// When the present allocation began.
     pub allocated: Option<Timestamp>,
-    /// The agents that may have workers. The next lead starts none until it has accounted for these.
+    /// The agents that may have workers. The next leader starts none until it has accounted for these.
     pub roster: Vec<u64>,
     /// Set while workers cannot run for want of nodes.
     pub waiting: Option<Wait>,
@@ -75,16 +75,16 @@ pub struct Progress {
     pub excused: (u32, Duration),
     /// Nodes whose health command failed, which a requeue avoids.
     pub unhealthy: Vec<String>,
-    /// The last request for stacks that a lead has taken up.
+    /// The last request for stacks that a leader has taken up.
     pub stacks_taken: u32,
     pub restarts: u32,
     /// How often each rank has been started, which is the number of its next attempt.
     pub starts: Vec<u32>,
     /// Finished roles that others came `after`. They do not run again.
     pub finished: Vec<String>,
-    /// In a job of tasks, as the lead last counted them.
+    /// In a job of tasks, as the leader last counted them.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tasks: Option<Tally>,
+    pub tasks: Option<TaskCounts>,
     /// Decided at once, while workers may still be stopping.
     pub outcome: Option<Outcome>,
     /// What could not be written as an event, such as that the disk was full.
@@ -207,7 +207,7 @@ impl State {
         self.progress.waiting.as_ref().is_some_and(|wait| wait.requeued)
     }
 
-    /// Ends a run whose agents have all gone. What the lead had decided stands, then a cancel, then `otherwise`.
+    /// Ends a run whose agents have all gone. What the leader had decided stands, then a cancel, then `otherwise`.
     pub fn close(&mut self, otherwise: Outcome) {
         self.progress.outcome.get_or_insert(if self.cancel { Outcome::Cancelled } else { otherwise });
         self.ended.get_or_insert_with(Timestamp::now);

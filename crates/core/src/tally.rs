@@ -24,8 +24,8 @@ impl Counts {
         self.succeeded + self.failed + self.held_back
     }
 
-    pub fn of<'a>(stages: impl IntoIterator<Item = &'a StageTally>) -> Self {
-        stages.into_iter().fold(Self::default(), |sum, StageTally { counts, .. }| Self {
+    pub fn of<'a>(stages: impl IntoIterator<Item = &'a StageCounts>) -> Self {
+        stages.into_iter().fold(Self::default(), |sum, StageCounts { counts, .. }| Self {
             total: sum.total + counts.total,
             waiting: sum.waiting + counts.waiting,
             running: sum.running + counts.running,
@@ -56,7 +56,7 @@ impl fmt::Display for Counts {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct StageTally {
+pub struct StageCounts {
     pub name: String,
     #[serde(flatten)]
     pub counts: Counts,
@@ -66,7 +66,7 @@ pub struct StageTally {
     pub seconds: f64,
 }
 
-impl StageTally {
+impl StageCounts {
     pub fn mean_seconds(&self) -> Option<f64> {
         (self.counts.succeeded > 0).then(|| self.seconds / f64::from(self.counts.succeeded))
     }
@@ -88,16 +88,16 @@ pub struct FailureGroup {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Tally {
+pub struct TaskCounts {
     #[serde(flatten)]
     pub counts: Counts,
-    pub stages: Vec<StageTally>,
+    pub stages: Vec<StageCounts>,
     /// The largest groups, the largest first.
     pub failures: Vec<FailureGroup>,
 }
 
-impl Tally {
-    /// For a run that has no nodes, whatever its last lead had counted.
+impl TaskCounts {
+    /// For a run that has no nodes, whatever its last leader had counted.
     pub fn at_rest(mut self) -> Self {
         for counts in self.stages.iter_mut().map(|stage| &mut stage.counts).chain([&mut self.counts]) {
             counts.waiting += std::mem::take(&mut counts.running);

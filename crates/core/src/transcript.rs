@@ -83,7 +83,7 @@ impl<W: Write> Streams for Transcript<W> {
 
 /// One line of a transcript.
 #[derive(Debug)]
-pub(crate) enum Entry {
+pub enum Entry {
     Event(Box<Event>),
     Usage(Box<Usage>),
     Output { origin: Origin, offset: Option<u64>, bytes: Vec<u8> },

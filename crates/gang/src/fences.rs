@@ -7,7 +7,7 @@ use crate::Connection;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Fence {
-    /// Its node, and the connection that it had. None if it served the last lead.
+    /// Its node, and the connection that it had. None if it served the last leader.
     pub seat: Option<(u32, Connection)>,
     /// By then it has killed its workers.
     pub until: Duration,

@@ -1,20 +1,20 @@
 //! The gang's life cycle, as a state machine: inputs and the time go in, actions come out.
 //!
-//! Every agent is a [`member`]. The one that holds the lease is also the [`lead`], and its own member talks to it
+//! Every agent is a [`member`]. The one that holds the lease is also the [`leader`], and its own member talks to it
 //! through the same messages as the others.
 
 mod budget;
-mod crew;
+mod crash_loop;
+mod failover;
 mod fences;
-mod lead;
-mod ledger;
+mod leader;
 mod member;
+mod membership;
 mod pool;
 mod ranks;
 mod roles;
-mod seats;
-mod streak;
-mod succession;
+mod runner_set;
+mod state_cache;
 #[cfg(test)]
 mod tests;
 pub mod timing;
@@ -34,10 +34,10 @@ use runyard_core::state::Versioned;
 use runyard_proto::control::{NodeFacts, Order, Report, Start, Urgency};
 use runyard_proto::directory::Directory;
 
-pub use self::crew::{Duty, News};
-use self::lead::Lead;
-use self::ledger::Revision;
+use self::leader::Leader;
 use self::member::Member;
+pub use self::runner_set::{DispatcherCommand, DispatcherEvent};
+use self::state_cache::Revision;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
@@ -49,44 +49,44 @@ pub struct Now {
 
 /// A connection that another agent made to this one.
 pub type Connection = u64;
-/// The lead's link to its own member.
+/// The leader's link to its own member.
 const OWN: Connection = 0;
 
 /// What the backend does when agents leave a run that has not ended.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Supply {
+pub enum Replacement {
     /// Nothing: these nodes are all that there will be.
     #[default]
-    Fixed,
+    None,
     /// It queues for a whole new allocation. This one began at `since`.
-    Queued { since: Timestamp },
+    Requeue { since: Timestamp },
     /// It starts another agent for each one that leaves.
-    Replenished,
+    PerNode,
 }
 
-impl Supply {
+impl Replacement {
     pub fn requeues(self) -> bool {
-        self != Self::Fixed
+        self != Self::None
     }
 
     /// Slurm may signal the deepest process first, so any exit status may answer a stop that no agent has heard of.
     pub(crate) fn signals_workers(self) -> bool {
-        matches!(self, Self::Queued { .. })
+        matches!(self, Self::Requeue { .. })
     }
 
     /// How long a lost node may take to come back, or another to take its place.
     fn patience(self, plan: &Plan) -> Duration {
         match self {
-            Self::Queued { .. } => timing::SETTLE,
-            Self::Fixed | Self::Replenished => plan.placement.gather_timeout.0,
+            Self::Requeue { .. } => timing::SETTLE,
+            Self::None | Self::PerNode => plan.placement.gather_timeout.0,
         }
     }
 }
 
 /// How a connection ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Closure {
+pub enum Disconnect {
     /// The other end hung up, or its process has ended.
     Clean,
     /// The other end may not know.
@@ -100,7 +100,7 @@ pub enum Discovery {
         plan: Arc<Plan>,
         launch: u32,
         addresses: Vec<SocketAddr>,
-        supply: Supply,
+        replacement: Replacement,
     },
     Endpoint(String),
 }
@@ -112,19 +112,19 @@ pub enum Input {
     Store(StoreReply),
     Dialled(Result<Route, DialError>),
     Order(Order),
-    LeadClosed(Closure),
+    LeaderClosed(Disconnect),
     /// From another agent. Connections are numbered from 1.
     Report(Connection, Report),
-    Closed(Connection, Closure),
-    /// From this node's workers, for the lead.
+    Closed(Connection, Disconnect),
+    /// From this node's workers, for the leader.
     Local(Report),
-    /// From the dispatcher that the lead of this epoch began.
-    Dispatcher(u64, News),
+    /// From the dispatcher that the leader of this epoch began.
+    Dispatcher(u64, DispatcherEvent),
     Cancel(Urgency),
     /// The backend is taking this node away.
     Leave,
     /// This agent could not run for a while. Either the whole job was suspended, or the others have gone on without it.
-    Thawed,
+    Resumed,
 }
 
 #[derive(Debug, Clone)]
@@ -141,13 +141,13 @@ pub enum StoreReply {
     },
 }
 
-/// A connection to the lead.
+/// A connection to the leader.
 #[derive(Debug, Clone)]
 pub struct Route {
     /// The target of [`Action::Dial`] that answered.
     pub target: String,
     pub address: IpAddr,
-    pub lead_address: IpAddr,
+    pub leader_address: IpAddr,
 }
 
 #[derive(Debug, Clone)]
@@ -171,7 +171,7 @@ pub enum Action {
     Order(Connection, Order),
     Close(Connection),
     PickPort {
-        ticket: u64,
+        request_id: u64,
     },
     Start(Box<Start>),
     Stop {
@@ -183,13 +183,13 @@ pub enum Action {
     /// Stops or continues the workers, if their ranks could have been given to another node.
     Pause(bool),
     Probe {
-        ticket: u64,
+        request_id: u64,
     },
     TakeStacks {
-        ticket: u64,
+        request_id: u64,
         native: bool,
     },
-    Dispatcher(Duty),
+    Dispatcher(DispatcherCommand),
     /// For this node's hub of the bus.
     Directory(Box<Directory>, IpAddr),
     Event(EventKind),
@@ -204,10 +204,10 @@ pub enum Action {
 #[derive(Debug)]
 pub struct Gang {
     member: Member,
-    lead: Option<Lead>,
+    leader: Option<Leader>,
     /// The store is asked one thing at a time.
     store_busy: bool,
-    /// What a lead that has thawed puts off, until that revision has shown whether it still leads.
+    /// What a leader that has thawed puts off, until that revision has shown whether it still leads.
     held: Option<(Revision, Vec<Input>)>,
     actions: VecDeque<Action>,
 }
@@ -217,7 +217,7 @@ impl Gang {
     pub fn new(now: Now, node: NodeFacts, discovery: Discovery) -> Self {
         Self {
             member: Member::new(now, node, discovery),
-            lead: None,
+            leader: None,
             store_busy: false,
             held: None,
             actions: VecDeque::new(),
@@ -228,7 +228,7 @@ impl Gang {
         let mut inputs = VecDeque::from([input]);
         while let Some(input) = inputs.pop_front() {
             let input = match (input, &mut self.held) {
-                (input @ (Input::Store(_) | Input::Tick | Input::Thawed), _) | (input, None) => input,
+                (input @ (Input::Store(_) | Input::Tick | Input::Resumed), _) | (input, None) => input,
                 (input, Some((_, held))) => {
                     held.push(input);
                     continue;
@@ -240,25 +240,25 @@ impl Gang {
             self.member.check_deadlines(now, &mut out);
             self.dispatch(now, input, &mut out);
             self.step_down_unless_entitled(now, &mut out);
-            if let Some(lead) = &mut self.lead {
-                lead.advance(now, &mut out);
+            if let Some(leader) = &mut self.leader {
+                leader.advance(now, &mut out);
             }
             self.step_down_unless_entitled(now, &mut out);
             self.member.advance(now, self.store_busy, &mut out);
             let is_settled = |(revision, _): &mut (Revision, _)| {
-                self.lead.as_ref().is_none_or(|lead| lead.has_tried(*revision))
+                self.leader.as_ref().is_none_or(|leader| leader.has_tried(*revision))
             };
             inputs.extend(self.held.take_if(is_settled).into_iter().flat_map(|(_, held)| held));
             for action in out {
                 self.store_busy |= matches!(action, Action::Load | Action::Save(_));
                 match action {
                     Action::Order(OWN, order) => inputs.push_back(Input::Order(order)),
-                    Action::Close(OWN) => inputs.push_back(Input::LeadClosed(Closure::Clean)),
-                    Action::Report(report) if self.lead.is_some() => {
+                    Action::Close(OWN) => inputs.push_back(Input::LeaderClosed(Disconnect::Clean)),
+                    Action::Report(report) if self.leader.is_some() => {
                         inputs.push_back(Input::Report(OWN, report))
                     }
-                    Action::HangUp if self.lead.is_some() => {
-                        inputs.push_back(Input::Closed(OWN, Closure::Clean))
+                    Action::HangUp if self.leader.is_some() => {
+                        inputs.push_back(Input::Closed(OWN, Disconnect::Clean))
                     }
                     action => self.actions.push_back(action),
                 }
@@ -272,42 +272,45 @@ impl Gang {
 
     /// When to give the next [`Input::Tick`].
     pub fn deadline(&self) -> Option<Duration> {
-        let lead = self.lead.as_ref().and_then(Lead::deadline);
-        self.member.deadline(self.store_busy).into_iter().chain(lead).min()
+        let leader = self.leader.as_ref().and_then(Leader::deadline);
+        self.member.deadline(self.store_busy).into_iter().chain(leader).min()
     }
 
     fn dispatch(&mut self, now: Now, input: Input, out: &mut Vec<Action>) {
         self.store_busy &= !matches!(input, Input::Store(_));
-        match (input, &mut self.lead) {
+        match (input, &mut self.leader) {
             (Input::Tick, _) | (Input::Closed(..) | Input::Dispatcher(..), None) => {}
-            (Input::Dispatcher(epoch, news), Some(lead)) => lead.on_news(now, epoch, news),
-            (Input::Store(reply), Some(lead)) => lead.on_store(now, reply),
+            (Input::Dispatcher(epoch, news), Some(leader)) => leader.on_news(now, epoch, news),
+            (Input::Store(reply), Some(leader)) => leader.on_store(now, reply),
             (Input::Store(reply), None) => {
-                self.lead = self.member.on_store(now, reply, out).map(|mandate| Lead::new(now, mandate));
+                self.leader =
+                    self.member.on_store(now, reply, out).map(|lease_grant| Leader::new(now, lease_grant));
             }
-            (Input::Report(connection, report), Some(lead)) => lead.on_report(now, connection, report),
+            (Input::Report(connection, report), Some(leader)) => leader.on_report(now, connection, report),
             (Input::Report(connection, _), None) => out.push(Action::Close(connection)),
-            (Input::Closed(connection, closure), Some(lead)) => lead.on_closed(now, connection, closure),
+            (Input::Closed(connection, disconnect), Some(leader)) => {
+                leader.on_closed(now, connection, disconnect)
+            }
             (Input::Dialled(route), _) => self.member.on_dialled(now, route, out),
             (Input::Order(order), _) => self.member.on_order(now, order, out),
-            (Input::LeadClosed(closure), _) => self.member.lose_lead(now, closure, out),
+            (Input::LeaderClosed(disconnect), _) => self.member.lose_leader(now, disconnect, out),
             (Input::Local(report), _) => self.member.on_local(now, report, out),
             (Input::Cancel(urgency), _) => self.member.on_cancel(now, urgency, out),
-            (Input::Thawed, lead) => {
-                self.member.on_thawed(now, out);
+            (Input::Resumed, leader) => {
+                self.member.on_resumed(now, out);
                 let held = self.held.take().map(|(_, held)| held).unwrap_or_default();
-                self.held = lead.as_mut().map(|lead| (lead.ask_store(now), held));
+                self.held = leader.as_mut().map(|leader| (leader.ask_store(now), held));
             }
             (Input::Leave, _) => self.member.on_leave(now, out),
         }
     }
 
     fn step_down_unless_entitled(&mut self, now: Now, out: &mut Vec<Action>) {
-        if let Some(lead) = self.lead.take_if(|lead| !lead.is_entitled(now)) {
-            out.extend(lead.connections().filter(|connection| *connection != OWN).map(Action::Close));
-            out.extend(lead.has_dispatcher().then_some(Action::Dispatcher(Duty::Abandon)));
-            self.member.lose_lead(now, Closure::Broken, out);
-            if lead.has_resigned {
+        if let Some(leader) = self.leader.take_if(|leader| !leader.is_entitled(now)) {
+            out.extend(leader.connections().filter(|connection| *connection != OWN).map(Action::Close));
+            out.extend(leader.has_dispatcher().then_some(Action::Dispatcher(DispatcherCommand::Abandon)));
+            self.member.lose_leader(now, Disconnect::Broken, out);
+            if leader.has_resigned {
                 self.member.stand_back(now);
             }
         }

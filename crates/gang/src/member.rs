@@ -1,4 +1,4 @@
-//! One node's side of the gang: it finds or becomes the lead, obeys it, and fences itself when it has none.
+//! One node's side of the gang: it finds or becomes the leader, obeys it, and fences itself when it has none.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -10,20 +10,20 @@ use runyard_core::cause::exit;
 use runyard_core::state::{Lease, Outcome, Versioned};
 use runyard_proto::control::{Directive, Join, NodeFacts, Order, Report, Urgency};
 
-use crate::succession::{Fate, Predecessor};
-use crate::timing::{FENCE, LAST_WORD, LEASE, PING, REJOIN, RESIGNATION, RETURN};
-use crate::{Action, Closure, DialError, Discovery, Now, Route, StoreReply, Supply};
+use crate::failover::{Predecessor, PreviousLeader};
+use crate::timing::{CANCEL_NOTIFY_TIMEOUT, FENCE, LEASE, PING, REJOIN, REJOIN_ELASTIC_TIMEOUT, RESIGNATION};
+use crate::{Action, DialError, Disconnect, Discovery, Now, Replacement, Route, StoreReply};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
-/// How long an agent with no plan waits for its lead to appear.
+/// How long an agent with no plan waits for its leader to appear.
 const ENDPOINT_PATIENCE: Duration = Duration::from_secs(600);
 
 /// A lease that has just been won.
 #[derive(Debug)]
-pub(super) struct Mandate {
+pub(super) struct LeaseGrant {
     pub plan: Arc<Plan>,
-    pub supply: Supply,
+    pub replacement: Replacement,
     pub latest: Versioned,
     /// When the winning write was sent.
     pub since: Duration,
@@ -38,14 +38,14 @@ enum Link {
         until: Duration,
     },
     Loading,
-    Claiming(Box<Mandate>),
+    Claiming(Box<LeaseGrant>),
     Dialling,
     Following {
         vouched: Duration,
         next_ping: Duration,
-        lead_clock: Duration,
+        leader_clock: Duration,
     },
-    /// The lead is gone, and workers are being killed.
+    /// The leader is gone, and workers are being killed.
     Draining,
     Left,
 }
@@ -64,17 +64,17 @@ pub(super) struct Member {
     is_leaving: bool,
     has_led_or_followed: bool,
     /// Its workers are paused until a ping sent since then is answered.
-    thawed_at: Option<Duration>,
-    /// It has resigned as the lead, and does not take its own lease back before then.
+    resumed_at: Option<Duration>,
+    /// It has resigned as the leader, and does not take its own lease back before then.
     stands_back_until: Option<Duration>,
     /// Another's lease, and since when it has looked like that.
     watched: Option<(Lease, Duration)>,
-    /// Where the lead of `epoch` has answered before.
+    /// Where the leader of `epoch` has answered before.
     reached: Option<String>,
     /// That address has since refused a connection. So would a firewall.
     refuted: bool,
-    /// How the connection to that lead ended. A clean end and then a refusal mean that its process has ended.
-    closure: Closure,
+    /// How the connection to that leader ended. A clean end and then a refusal mean that its process has ended.
+    disconnect: Disconnect,
     retry: Duration,
     give_up_at: Duration,
     obstacle: String,
@@ -95,12 +95,12 @@ impl Member {
             cancel: None,
             is_leaving: false,
             has_led_or_followed: false,
-            thawed_at: None,
+            resumed_at: None,
             stands_back_until: None,
             watched: None,
             reached: None,
             refuted: false,
-            closure: Closure::Broken,
+            disconnect: Disconnect::Broken,
             retry: FIRST_RETRY,
             give_up_at: now.clock + patience,
             obstacle: "the run's store does not answer".to_owned(),
@@ -119,15 +119,17 @@ impl Member {
     pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
         match self.link {
             Link::Following { vouched, .. } if now.clock >= vouched + FENCE => {
-                self.lose_lead(now, Closure::Broken, out)
+                self.lose_leader(now, Disconnect::Broken, out)
             }
             Link::Following { .. } | Link::Left => {}
             _ if now.clock < self.give_up_at => {}
             _ if self.cancel.is_some() => self.leave(exit::CANCELLED, None, out),
             _ if self.is_leaving => self.leave(exit::REQUEUED, None, out),
-            _ => {
-                self.leave(exit::BROKEN, Some(format!("gave up on finding the lead: {}", self.obstacle)), out)
-            }
+            _ => self.leave(
+                exit::BROKEN,
+                Some(format!("gave up on finding the leader: {}", self.obstacle)),
+                out,
+            ),
         }
     }
 
@@ -143,26 +145,26 @@ impl Member {
                     out.push(Action::Dial(vec![endpoint.clone()]));
                 }
             },
-            Link::Following { next_ping, lead_clock, .. } if now.clock >= *next_ping => {
+            Link::Following { next_ping, leader_clock, .. } if now.clock >= *next_ping => {
                 *next_ping = now.clock + PING;
-                out.push(Action::Report(Report::Ping { sent: now.clock, echo: *lead_clock }));
+                out.push(Action::Report(Report::Ping { sent: now.clock, echo: *leader_clock }));
             }
             _ => {}
         }
     }
 
-    /// Returns the mandate if this agent has won the lease.
-    pub fn on_store(&mut self, now: Now, reply: StoreReply, out: &mut Vec<Action>) -> Option<Mandate> {
+    /// Returns the lease grant if this agent has won the lease.
+    pub fn on_store(&mut self, now: Now, reply: StoreReply, out: &mut Vec<Action>) -> Option<LeaseGrant> {
         if !matches!(self.link, Link::Loading | Link::Claiming(_)) {
             return None;
         }
         match (reply, std::mem::replace(&mut self.link, Link::Loading)) {
-            (StoreReply::Saved { version }, Link::Claiming(mut mandate)) => {
-                mandate.latest.version = version;
-                self.learn_epoch(mandate.latest.state.epoch);
+            (StoreReply::Saved { version }, Link::Claiming(mut lease_grant)) => {
+                lease_grant.latest.version = version;
+                self.learn_epoch(lease_grant.latest.state.epoch);
                 let own = IpAddr::V4(Ipv4Addr::LOCALHOST);
                 self.join(now, own, own, out);
-                return Some(*mandate);
+                return Some(*lease_grant);
             }
             (StoreReply::Latest(latest), _) => self.on_latest(now, *latest, out),
             (StoreReply::Failed { message, .. }, _) => {
@@ -175,19 +177,19 @@ impl Member {
 
     fn on_latest(&mut self, now: Now, mut latest: Versioned, out: &mut Vec<Action>) {
         self.learn_epoch(latest.state.epoch);
-        let Discovery::Store { plan, launch, addresses, supply } = &self.discovery else { return };
+        let Discovery::Store { plan, launch, addresses, replacement } = &self.discovery else { return };
         if latest.state.ended.is_some() || latest.state.launch != *launch {
             return self.leave(latest.state.outcome().map_or(0, Outcome::exit_code), None, out);
         }
         let NodeFacts { number, name, agent, .. } = self.node.clone();
         let fate = match &latest.state.lease {
             // The agent that this one replaces is dead.
-            Some(lease) if lease.agent == agent && lease.addresses != *addresses => Fate::Dead,
+            Some(lease) if lease.agent == agent && lease.addresses != *addresses => PreviousLeader::Dead,
             Some(lease) if lease.agent == agent => {
                 if self.stands_back_until.is_some_and(|until| now.clock < until) {
                     return self.rest(now, "no other node has taken the lead".to_owned());
                 }
-                Fate::Lapsed
+                PreviousLeader::Lapsed
             }
             Some(lease) => {
                 self.watched.take_if(|(watched, _)| watched != lease);
@@ -200,18 +202,22 @@ impl Member {
                     self.link = Link::Dialling;
                     return;
                 }
-                if self.refuted && self.closure == Closure::Clean { Fate::Dead } else { Fate::Unknown }
+                if self.refuted && self.disconnect == Disconnect::Clean {
+                    PreviousLeader::Dead
+                } else {
+                    PreviousLeader::Unknown
+                }
             }
-            None => Fate::Dead,
+            None => PreviousLeader::Dead,
         };
         let lease =
             Lease { node: number.unwrap_or(0), name, agent, addresses: addresses.clone(), renewed: now.wall };
         let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, fate });
         latest.state.epoch = self.epoch + 1;
         out.push(Action::Save(Box::new(latest.clone())));
-        self.link = Link::Claiming(Box::new(Mandate {
+        self.link = Link::Claiming(Box::new(LeaseGrant {
             plan: plan.clone(),
-            supply: *supply,
+            replacement: *replacement,
             latest,
             since: now.clock,
             predecessor,
@@ -233,14 +239,14 @@ impl Member {
         match route {
             Ok(route) => {
                 self.reached = Some(route.target);
-                self.join(now, route.address, route.lead_address, out);
+                self.join(now, route.address, route.leader_address, out);
             }
             Err(error) => {
                 self.refuted = error.refused && self.reached.is_some();
                 if self.refuted && matches!(self.discovery, Discovery::Endpoint(_)) {
                     return self.leave(
                         exit::BROKEN,
-                        Some(format!("has lost the lead: {}", error.message)),
+                        Some(format!("has lost the leader: {}", error.message)),
                         out,
                     );
                 }
@@ -249,37 +255,38 @@ impl Member {
         }
     }
 
-    fn join(&mut self, now: Now, address: IpAddr, lead_address: IpAddr, out: &mut Vec<Action>) {
+    fn join(&mut self, now: Now, address: IpAddr, leader_address: IpAddr, out: &mut Vec<Action>) {
         self.link =
-            Link::Following { vouched: now.clock, next_ping: now.clock + PING, lead_clock: Duration::ZERO };
+            Link::Following { vouched: now.clock, next_ping: now.clock + PING, leader_clock: Duration::ZERO };
         out.push(Action::Report(Report::Join(Join {
             node: self.node.clone(),
             epoch: self.epoch,
             address,
-            lead_address,
+            leader_address,
         })));
         out.extend(self.cancel.map(|urgency| Action::Report(Report::Cancel { urgency })));
         out.extend(self.is_leaving.then_some(Action::Report(Report::Leaving)));
     }
 
     pub fn on_order(&mut self, now: Now, order: Order, out: &mut Vec<Action>) {
-        let Link::Following { vouched, lead_clock, .. } = &mut self.link else { return };
+        let Link::Following { vouched, leader_clock, .. } = &mut self.link else { return };
         if order.epoch < self.epoch {
-            return self.lose_lead(now, Closure::Broken, out);
+            return self.lose_leader(now, Disconnect::Broken, out);
         }
         self.epoch = order.epoch;
         match order.directive {
             Directive::Pong { sent, echo } => {
-                (*vouched, *lead_clock) = (echo.max(*vouched), sent);
-                // The wait for a lease starts afresh after every sign that this member has backed the lead.
+                (*vouched, *leader_clock) = (echo.max(*vouched), sent);
+                // The wait for a lease starts afresh after every sign that this member has backed the leader.
                 (self.watched, self.retry) = (None, FIRST_RETRY);
                 let could_return =
                     matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node());
-                self.give_up_at = now.clock + FENCE + if could_return { RETURN } else { REJOIN };
+                self.give_up_at =
+                    now.clock + FENCE + if could_return { REJOIN_ELASTIC_TIMEOUT } else { REJOIN };
                 self.has_led_or_followed = true;
-                out.extend(self.thawed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
+                out.extend(self.resumed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
             }
-            Directive::PickPort { ticket } => out.push(Action::PickPort { ticket }),
+            Directive::PickPort { request_id } => out.push(Action::PickPort { request_id }),
             Directive::Start(start) => {
                 self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
                 out.push(Action::Start(start));
@@ -287,8 +294,10 @@ impl Member {
             Directive::Stop { ranks, grace, checkpoint, is_finished } => {
                 out.push(Action::Stop { ranks, grace, checkpoint, is_finished })
             }
-            Directive::Probe { ticket } => out.push(Action::Probe { ticket }),
-            Directive::TakeStacks { ticket, native } => out.push(Action::TakeStacks { ticket, native }),
+            Directive::Probe { request_id } => out.push(Action::Probe { request_id }),
+            Directive::TakeStacks { request_id, native } => {
+                out.push(Action::TakeStacks { request_id, native })
+            }
             Directive::Directory(directory, address) => out.push(Action::Directory(directory, address)),
             Directive::Exit { code } => self.leave(code, None, out),
             Directive::Refuse { reason } => {
@@ -326,13 +335,13 @@ impl Member {
     fn say_before_going(&mut self, now: Now, report: Report, out: &mut Vec<Action>) {
         match self.link {
             Link::Following { .. } => out.push(Action::Report(report)),
-            _ => self.give_up_at = self.give_up_at.min(now.clock + LAST_WORD),
+            _ => self.give_up_at = self.give_up_at.min(now.clock + CANCEL_NOTIFY_TIMEOUT),
         }
     }
 
-    pub fn on_thawed(&mut self, now: Now, out: &mut Vec<Action>) {
+    pub fn on_resumed(&mut self, now: Now, out: &mut Vec<Action>) {
         if let Link::Following { next_ping, .. } = &mut self.link {
-            (*next_ping, self.thawed_at) = (now.clock, Some(now.clock));
+            (*next_ping, self.resumed_at) = (now.clock, Some(now.clock));
             out.push(Action::Pause(true));
         }
     }
@@ -341,16 +350,16 @@ impl Member {
         self.stands_back_until = Some(now.clock + RESIGNATION);
     }
 
-    /// Workers never run without a lead, so joining one always means having none.
-    pub fn lose_lead(&mut self, now: Now, closure: Closure, out: &mut Vec<Action>) {
+    /// Workers never run without a leader, so joining one always means having none.
+    pub fn lose_leader(&mut self, now: Now, disconnect: Disconnect, out: &mut Vec<Action>) {
         if !matches!(self.link, Link::Following { .. }) {
             return;
         }
         out.push(Action::HangUp);
-        (self.closure, self.thawed_at) = (closure, None);
+        (self.disconnect, self.resumed_at) = (disconnect, None);
         self.rest(now, "the connection to it was lost".to_owned());
         if self.cancel.is_some() || self.is_leaving {
-            self.give_up_at = now.clock + LAST_WORD;
+            self.give_up_at = now.clock + CANCEL_NOTIFY_TIMEOUT;
         }
         if !self.workers.is_empty() {
             self.link = Link::Draining;

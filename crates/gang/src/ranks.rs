@@ -10,10 +10,10 @@ use runyard_core::runtime::{Position, env};
 use runyard_core::state::Progress;
 use runyard_core::units::Amount;
 use runyard_core::{Plan, limits};
-use runyard_proto::bootstrap::Invitation;
-use runyard_proto::control::{Assignment, Briefing, Errand, Join, NodeFacts, Start};
+use runyard_proto::bootstrap::BootstrapSpec;
+use runyard_proto::control::{Assignment, Join, NodeFacts, RunnerConfig, Start, StartKind};
 
-use crate::seats::Seats;
+use crate::membership::Membership;
 
 /// A node that has ranks.
 #[derive(Debug, Clone)]
@@ -44,13 +44,15 @@ pub(super) struct Ranks {
 
 impl Ranks {
     /// Sizes each role by the nodes that have joined. None has a place yet.
-    pub fn new(plan: &Plan, seats: &Seats) -> Result<Self, Box<Cause>> {
+    pub fn new(plan: &Plan, membership: &Membership) -> Result<Self, Box<Cause>> {
         let mut ranks =
             Self { roles: Vec::new(), by_node: vec![None; plan.nodes() as usize], by_rank: Vec::new() };
         let refusal = |message| Cause::new(CauseKind::Start, message).exit_code(exit::BAD_INPUT);
         for (number, (role, nodes)) in plan.node_ranges().enumerate() {
             let mut widest = if let Procs::Count(count) = role.workers_per_node() { count } else { 1 };
-            for node in nodes.filter_map(|node| seats.occupant(node)).map(|occupant| &occupant.join.node) {
+            for node in
+                nodes.filter_map(|node| membership.node_entry(node)).map(|node_entry| &node_entry.join.node)
+            {
                 widest =
                     widest.max(workers_on(node, role).map_err(|message| refusal(message).on(&node.name))?);
             }
@@ -67,11 +69,11 @@ impl Ranks {
     }
 
     /// Gives a role's ranks to these nodes, in order. The role must have no workers.
-    pub fn line_up(&mut self, plan: &Plan, role: usize, nodes: &[u32], seats: &Seats) {
+    pub fn line_up(&mut self, plan: &Plan, role: usize, nodes: &[u32], membership: &Membership) {
         let layout = &mut self.roles[role];
         layout.places.drain(..).for_each(|place| self.by_node[place.node as usize] = None);
         let mut first = layout.room.start;
-        for (node, join) in nodes.iter().filter_map(|node| Some((*node, seats.join(*node)?))) {
+        for (node, join) in nodes.iter().filter_map(|node| Some((*node, membership.join(*node)?))) {
             let procs = workers_on(&join.node, &plan.roles[role]).unwrap_or(1).min(layout.widest);
             let (at, ranks) = ((role, layout.places.len()), first..first + procs);
             first = ranks.end;
@@ -153,7 +155,8 @@ impl Ranks {
                 max_restarts: plan.restarts,
             };
             let mut variables = runtime.variables(&position, &role.env);
-            variables.extend(runtime.meeting.map(|meeting| Invitation::new(meeting, &position).variable()));
+            variables
+                .extend(runtime.meeting.map(|meeting| BootstrapSpec::new(meeting, &position).variable()));
             variables.extend(shared_variables(plan, role));
             variables.extend(env([("RUNYARD_RANK", rank), ("RUNYARD_ATTEMPT", &attempt)]));
             Assignment {
@@ -169,7 +172,7 @@ impl Ranks {
             numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
             ..order(plan, role, procs, ranks.iter().map(assign).collect())
         };
-        if let Some(own) = &place.join.node.own_work {
+        if let Some(own) = &place.join.node.command_override {
             (start.command, start.work_dir) = (own.command.clone(), own.work_dir.clone());
         }
         start
@@ -182,14 +185,14 @@ impl Ranks {
         progress: &Progress,
         place: &Place,
         health: &Command,
-        ticket: u64,
+        request_id: u64,
     ) -> Start {
         let (rank, env) = (place.ranks.start, shared_variables(plan, &plan.roles[place.role]));
         let workers =
             vec![Assignment { rank, attempt: progress.starts[rank as usize], listens_on: None, env }];
         Start {
             command: health.clone(),
-            errand: Errand::Check { ticket },
+            kind: StartKind::Check { request_id },
             meeting: None,
             workers,
             ..self.start(plan, progress, place, &[], 0)
@@ -199,17 +202,17 @@ impl Ranks {
     /// The order for a spare to get ready for the ranks of any node of its role.
     pub fn warm_up(&self, plan: &Plan, progress: &Progress, role: usize, spare: Join) -> Start {
         let model = Place { join: spare, ..self.places(role)[0].clone() };
-        Start { errand: Errand::WarmUp, ..self.start(plan, progress, &model, &[model.ranks.start], 0) }
+        Start { kind: StartKind::WarmUp, ..self.start(plan, progress, &model, &[model.ranks.start], 0) }
     }
 }
 
 /// The order to start a node's runner of tasks.
-pub(super) fn start_runner(plan: &Plan, briefing: Briefing) -> Start {
-    let (role, rank, attempt) = (&plan.roles[0], briefing.node, briefing.attempt);
+pub(super) fn start_runner(plan: &Plan, runner_config: RunnerConfig) -> Start {
+    let (role, rank, attempt) = (&plan.roles[0], runner_config.node, runner_config.attempt);
     let mut variables = shared_variables(plan, role);
     variables.extend(env([("RUNYARD_RANK", &rank)]));
     let runner = Assignment { rank, attempt, listens_on: None, env: variables };
-    Start { briefing: Some(briefing), ..order(plan, role, 1, vec![runner]) }
+    Start { runner_config: Some(runner_config), ..order(plan, role, 1, vec![runner]) }
 }
 
 fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> Start {
@@ -229,9 +232,9 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         movable: plan.may_lose_a_node(),
         preload: plan.recovery.preload.clone(),
         numa_binding: None,
-        errand: Errand::Work,
+        kind: StartKind::Work,
         workers,
-        briefing: None,
+        runner_config: None,
     }
 }
 
@@ -244,10 +247,10 @@ fn shared_variables(plan: &Plan, role: &RolePlan) -> Env {
 }
 
 /// Names a node that has fewer CPUs than were asked for. A stale CPU binding slows a job in silence.
-pub(super) fn shortfall(plan: &Plan, seats: &Seats) -> Option<String> {
-    seats.occupants().filter(|_| plan.placement.reserves_resources).find_map(|(node, occupant)| {
+pub(super) fn shortfall(plan: &Plan, membership: &Membership) -> Option<String> {
+    membership.node_entries().filter(|_| plan.placement.reserves_resources).find_map(|(node, node_entry)| {
         let (NodeFacts { name, cpus, .. }, asked) =
-            (&occupant.join.node, plan.roles[seats.role_of(node)].resources.cpus?);
+            (&node_entry.join.node, plan.roles[membership.role_of(node)].resources.cpus?);
         (*cpus < asked.thousandths() / 1000)
             .then(|| format!("{name} may use only {cpus} of the {asked} CPUs that were asked for"))
     })
@@ -262,7 +265,7 @@ fn procs_on(node: &NodeFacts, role: &RolePlan) -> Result<u32, String> {
     let granted =
         |usable: u32, asked: Option<Amount>| asked.map_or(usable, |asked| usable.min(asked.rounded_up()));
     let (cpus, gpus) = (granted(node.cpus, role.resources.cpus), granted(node.gpus, role.resources.gpus));
-    let procs = match node.own_work.as_ref().map_or(role.procs, |own| own.procs) {
+    let procs = match node.command_override.as_ref().map_or(role.procs, |own| own.procs) {
         Procs::Count(count) => count,
         Procs::Gpu if gpus == 0 => {
             return Err(format!(

@@ -1,4 +1,4 @@
-//! Decides that a gang is hung. The lead asks the nodes about progress only when the time-out may have passed.
+//! Decides that a gang is hung. The leader asks the nodes about progress only when the time-out may have passed.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub(super) struct Watch {
 
 #[derive(Debug)]
 struct Round {
-    ticket: u64,
+    request_id: u64,
     sent: Duration,
     awaited: usize,
     output: Option<Duration>,
@@ -48,13 +48,13 @@ impl Watch {
         self.next_round
     }
 
-    pub fn open_round(&mut self, now: Duration, ticket: u64, nodes: usize) {
+    pub fn open_round(&mut self, now: Duration, request_id: u64, nodes: usize) {
         self.next_round = None;
-        self.round = Some(Round { ticket, sent: now, awaited: nodes, output: None, heartbeat: None });
+        self.round = Some(Round { request_id, sent: now, awaited: nodes, output: None, heartbeat: None });
     }
 
-    pub fn on_activity(&mut self, now: Duration, ticket: u64, activity: Activity) -> Option<Hang> {
-        let round = self.round.as_mut().filter(|round| round.ticket == ticket)?;
+    pub fn on_activity(&mut self, now: Duration, request_id: u64, activity: Activity) -> Option<Hang> {
+        let round = self.round.as_mut().filter(|round| round.request_id == request_id)?;
         let when = |age: Option<Duration>| age.map(|age| now.saturating_sub(age));
         round.output = round.output.max(when(activity.output));
         round.heartbeat = round.heartbeat.max(when(activity.heartbeat));

@@ -1,4 +1,4 @@
-//! What a lead runs on its nodes: a job's roles, or its tasks.
+//! What a leader runs on its nodes: a job's roles, or its tasks.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -10,25 +10,25 @@ use runyard_core::state::Outcome;
 use runyard_proto::control::{Directive, Report};
 
 use crate::Now;
-use crate::crew::{Duty, News};
-use crate::ledger::Ledger;
-use crate::seats::Seats;
+use crate::membership::Membership;
+use crate::runner_set::{DispatcherCommand, DispatcherEvent};
+use crate::state_cache::StateCache;
 
-/// The rest of the lead, as its work sees it.
+/// The rest of the leader, as its work sees it.
 pub(super) struct Context<'a> {
     pub now: Now,
-    pub ledger: &'a mut Ledger,
-    pub seats: &'a Seats,
+    pub state_cache: &'a mut StateCache,
+    pub membership: &'a Membership,
 }
 
 #[derive(Debug)]
 pub(super) enum Effect {
     Order(u32, Directive),
     Event(EventKind),
-    Dispatcher(Duty),
+    Dispatcher(DispatcherCommand),
 }
 
-/// What only the lead can carry out.
+/// What only the leader can carry out.
 #[derive(Debug)]
 pub(super) enum Verdict {
     End(Outcome),
@@ -37,7 +37,7 @@ pub(super) enum Verdict {
     EndAllocation(Cause),
 }
 
-pub(super) trait Work: Debug {
+pub(super) trait Workload: Debug {
     fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict>;
 
     fn take_effects(&mut self) -> Vec<Effect>;
@@ -68,8 +68,8 @@ pub(super) trait Work: Debug {
     /// Has all workers write a checkpoint and start again where they are.
     fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause);
 
-    /// Stops everything for good, as far as this lead goes.
-    fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>);
+    /// Stops everything for good, as far as this leader goes.
+    fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>);
 
     /// Cuts short the grace of workers that are stopping.
     fn kill_all(&mut self);
@@ -79,5 +79,5 @@ pub(super) trait Work: Debug {
     /// Workers will be stopped after that long.
     fn on_allocation(&mut self, _left: Duration) {}
 
-    fn on_news(&mut self, _cx: &mut Context<'_>, _news: News) {}
+    fn on_news(&mut self, _cx: &mut Context<'_>, _news: DispatcherEvent) {}
 }

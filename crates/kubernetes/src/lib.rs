@@ -5,7 +5,7 @@
 
 mod api;
 pub mod files;
-pub mod hosted;
+pub mod in_cluster;
 mod logs;
 mod observe;
 pub mod pod;

@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use runyard_core::runtime::{Meeting, Position};
 use serde::{Deserialize, Serialize};
 
-pub const INVITATION_VARIABLE: &str = "RUNYARD_MEETING";
+pub const BOOTSTRAP_SPEC_VARIABLE: &str = "RUNYARD_MEETING";
 
-/// What the lead tells one worker of its meeting.
+/// What the leader tells one worker of its meeting.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct BootstrapSpec {
     pub meeting: Meeting,
     pub hub: SocketAddr,
     pub rank: u32,
@@ -19,14 +19,14 @@ pub struct Invitation {
     pub procs: u32,
 }
 
-impl Invitation {
+impl BootstrapSpec {
     pub fn new(meeting: Meeting, at: &Position<'_>) -> Self {
         let &Position { master: hub, rank, world_size, nodes, procs, local_rank, .. } = at;
         Self { meeting, hub, rank, world_size, nodes, is_first_on_node: local_rank == 0, procs }
     }
 
     pub fn variable(&self) -> (String, String) {
-        (INVITATION_VARIABLE.to_owned(), serde_json::to_string(self).unwrap_or_default())
+        (BOOTSTRAP_SPEC_VARIABLE.to_owned(), serde_json::to_string(self).unwrap_or_default())
     }
 
     pub fn is_for_mpi(&self) -> bool {

@@ -1,4 +1,4 @@
-//! What the lead and the other agents say on a control connection.
+//! What the leader and the other agents say on a control connection.
 //!
 //! An order holds all that is needed to obey it, so an agent can join with an endpoint and the secret alone.
 
@@ -15,21 +15,21 @@ use runyard_core::stacks::Stack;
 use runyard_core::state::Shortfall;
 use serde::{Deserialize, Serialize};
 
-use crate::directory::{Directory, Door};
+use crate::directory::{Directory, Endpoint};
 
-/// From an agent to the lead.
+/// From an agent to the leader.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Report {
     /// The first message. It also says that the sender has no workers.
     Join(Join),
-    /// `sent` is on the sender's clock, and `echo` is the lead's clock in the last [`Directive::Pong`].
+    /// `sent` is on the sender's clock, and `echo` is the leader's clock in the last [`Directive::Pong`].
     Ping {
         sent: Duration,
         echo: Duration,
     },
     Port {
-        ticket: u64,
+        request_id: u64,
         port: Result<u16, String>,
     },
     /// A worker's main process has ended. Its children may live on until [`Directive::Stop`].
@@ -60,20 +60,20 @@ pub enum Report {
     Leaving,
     /// With what the health command said, if it failed.
     Checked {
-        ticket: u64,
+        request_id: u64,
         complaint: Option<String>,
     },
     Activity {
-        ticket: u64,
+        request_id: u64,
         activity: Activity,
     },
     Stacks {
-        ticket: u64,
+        request_id: u64,
         stacks: Vec<Stack>,
     },
     /// A worker of this node uses the bus, so the node wants a [`Directive::Directory`] at each change.
     Bus {
-        door: Option<Door>,
+        endpoint: Option<Endpoint>,
     },
     /// A client has changed the store.
     Refresh,
@@ -94,7 +94,7 @@ pub struct Join {
     pub epoch: u64,
     /// The two ends of this connection, which are thus known to reach each other.
     pub address: IpAddr,
-    pub lead_address: IpAddr,
+    pub leader_address: IpAddr,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -106,16 +106,16 @@ pub struct NodeFacts {
     pub agent: u64,
     pub cpus: u32,
     pub gpus: u32,
-    /// Where others reach its workers, in place of its end of the connection to the lead.
+    /// Where others reach its workers, in place of its end of the connection to the leader.
     #[serde(default)]
     pub address: Option<IpAddr>,
     #[serde(default)]
-    pub own_work: Option<Box<OwnWork>>,
+    pub command_override: Option<Box<CommandOverride>>,
 }
 
 /// What a node that was started by a command of its own runs, in place of the plan's.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct OwnWork {
+pub struct CommandOverride {
     pub command: Command,
     pub work_dir: String,
     pub procs: Procs,
@@ -154,7 +154,7 @@ pub enum Urgency {
     Immediate,
 }
 
-/// From the lead to an agent.
+/// From the leader to an agent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Order {
     /// The epoch of the lease that this order was given under.
@@ -165,13 +165,13 @@ pub struct Order {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Directive {
-    /// Answers a ping: the lead still held its lease after `echo`, on the agent's clock.
+    /// Answers a ping: the leader still held its lease after `echo`, on the agent's clock.
     Pong {
         sent: Duration,
         echo: Duration,
     },
     PickPort {
-        ticket: u64,
+        request_id: u64,
     },
     Start(Box<Start>),
     /// Ends these workers and all that they started.
@@ -185,11 +185,11 @@ pub enum Directive {
     },
     /// Asks for a [`Report::Activity`].
     Probe {
-        ticket: u64,
+        request_id: u64,
     },
     /// `native` frames take about a second more.
     TakeStacks {
-        ticket: u64,
+        request_id: u64,
         native: bool,
     },
     /// With the address at which the other nodes reach this one.
@@ -231,16 +231,16 @@ pub struct Start {
     pub preload: Vec<String>,
     /// With all of this node's ranks, which share its CPUs.
     pub numa_binding: Option<(NumaBinding, Range<u32>)>,
-    pub errand: Errand,
+    pub kind: StartKind,
     pub workers: Vec<Assignment>,
     /// In a job of tasks, whose one worker on a node is their runner.
-    pub briefing: Option<Briefing>,
+    pub runner_config: Option<RunnerConfig>,
 }
 
 /// All that a runner of tasks is told, but for the secret.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Briefing {
-    pub lead: SocketAddr,
+pub struct RunnerConfig {
+    pub leader: SocketAddr,
     pub node: u32,
     pub attempt: u32,
     pub tasks: TasksPlan,
@@ -254,11 +254,11 @@ pub struct Briefing {
 /// What a [`Start`] is for. But for `Work`, its one worker only lends its variables.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Errand {
+pub enum StartKind {
     Work,
     /// The command is the node's health command. [`Report::Checked`] answers it.
     Check {
-        ticket: u64,
+        request_id: u64,
     },
     /// A spare does the setup and the preloading, to be ready.
     WarmUp,
@@ -267,7 +267,7 @@ pub enum Errand {
 impl Start {
     /// The workers that are to run.
     pub fn own_workers(&self) -> &[Assignment] {
-        if self.errand == Errand::Work { &self.workers } else { &[] }
+        if self.kind == StartKind::Work { &self.workers } else { &[] }
     }
 }
 

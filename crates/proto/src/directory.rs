@@ -1,4 +1,4 @@
-//! What the lead tells the nodes that use the bus: which workers the run has, and where the other nodes listen.
+//! What the leader tells the nodes that use the bus: which workers the run has, and where the other nodes listen.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ pub struct Directory {
     pub nodes: u32,
     pub roles: Vec<RoleEntry>,
     /// Of the nodes on which a worker has connected.
-    pub doors: Vec<Door>,
+    pub endpoints: Vec<Endpoint>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum Standing {
 
 /// How to reach one node's hub.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Door {
+pub struct Endpoint {
     pub hub: u64,
     /// The path is for nodes on the same host. None if the hub is reached through Redis.
     pub sockets: Option<(SocketAddr, PathBuf)>,

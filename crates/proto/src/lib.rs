@@ -3,4 +3,4 @@
 pub mod bootstrap;
 pub mod control;
 pub mod directory;
-mod stdin;
+pub mod stdin;

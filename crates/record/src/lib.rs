@@ -278,7 +278,7 @@ impl Record {
     }
 
     /// Replaces a secret that is damaged. Call it while the run has no agents.
-    pub fn mend_secret(&self) -> io::Result<()> {
+    pub fn repair_secret(&self) -> io::Result<()> {
         match self.secret() {
             Ok(secret) if secret.expose().contains('\0') => self.replace_secret(&Secret::generate()?),
             Err(error) if is_damage(&error) => self.replace_secret(&Secret::generate()?),

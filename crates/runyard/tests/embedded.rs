@@ -44,7 +44,7 @@ impl Backend for Children {
         runs.iter().map(|_| Ok(if any_alive { Nodes::Alive } else { Nodes::Gone(None) })).collect()
     }
 
-    /// The lead finds the request in the record.
+    /// The leader finds the request in the record.
     fn cancel(&self, _: &Launched, _: Urgency) -> Result<()> {
         Ok(())
     }

@@ -14,7 +14,7 @@ use runyard_tasks::{Admission, Capacity, NewTask, Notice, Scheduler, Spec, Stage
 const NODES: u32 = 1_000;
 const NODE: Capacity =
     Capacity { cpus: 8 * WHOLE, gpus: 0, memory: 32 << 30, slots: 1_024, usual_cpus: WHOLE };
-/// The lead takes the reports that have come in this often.
+/// The leader takes the reports that have come in this often.
 const ROUND: Duration = Duration::from_millis(1);
 
 struct Counting;

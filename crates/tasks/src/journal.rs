@@ -1,4 +1,4 @@
-//! How each task ended, as JSON lines. Each lead appends to a file of its own, and starts from all the earlier ones.
+//! How each task ended, as JSON lines. Each leader appends to a file of its own, and starts from all the earlier ones.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -60,7 +60,7 @@ pub struct Past {
     pub retries_used: u16,
 }
 
-/// What the journal says to a lead of one launch.
+/// What the journal says to a leader of one launch.
 #[derive(Debug, Default)]
 pub struct History {
     launch: u32,
@@ -114,7 +114,7 @@ pub fn read(dir: &Path, mut visit: impl FnMut(Entry)) -> io::Result<()> {
     Ok(())
 }
 
-/// One lead's file. It is synced about once a second, and what a full disk refuses is written when there is room.
+/// One leader's file. It is synced about once a second, and what a full disk refuses is written when there is room.
 pub struct Writer {
     file: Arc<Appender>,
     unwritten: Vec<u8>,
@@ -122,7 +122,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// `epoch` is that of the lead's lease. The file is made by the first entry. `on_error` is called, on any thread,
+    /// `epoch` is that of the leader's lease. The file is made by the first entry. `on_error` is called, on any thread,
     /// when the disk starts to refuse it.
     pub fn new(
         dir: &Path,

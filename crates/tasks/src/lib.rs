@@ -1,6 +1,6 @@
 //! Decides which task runs where and when. Only [`journal`] does any I/O.
 //!
-//! The lead has a [`Scheduler`], and each node an [`Admission`]. They exchange the messages of [`protocol`].
+//! The leader has a [`Scheduler`], and each node an [`Admission`]. They exchange the messages of [`protocol`].
 //! A [`flow::Flow`] feeds a scheduler with the stages of a job, and says what to write to the journal.
 
 mod admission;

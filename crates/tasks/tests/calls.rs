@@ -1,4 +1,4 @@
-//! A caller's lineage, the lead's exchange and scheduler, and nodes that hold values, under seeded faults.
+//! A caller's lineage, the leader's exchange and scheduler, and nodes that hold values, under seeded faults.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
@@ -32,13 +32,13 @@ fn number(bytes: &Bytes) -> u64 {
     u64::from_le_bytes(bytes.0[..].try_into().unwrap())
 }
 
-struct Lead {
+struct Leader {
     scheduler: Scheduler,
     exchange: Exchange,
     nodes: Vec<Admission<Work>>,
 }
 
-impl Lead {
+impl Leader {
     fn new() -> Self {
         let mut scheduler = Scheduler::new();
         (0..NODES).for_each(|node| scheduler.join(node, NODE));
@@ -77,7 +77,7 @@ impl Lead {
 struct World {
     random: fastrand::Rng,
     lineage: Lineage,
-    lead: Lead,
+    leader: Leader,
     requests: VecDeque<Vec<Request>>,
     replies: VecDeque<Vec<Reply>>,
     files: BTreeMap<(SocketAddr, Key, u32), u64>,
@@ -110,11 +110,11 @@ impl World {
             _,
         ) = Default::default();
         lineage.connected();
-        let (random, lead) = (fastrand::Rng::with_seed(seed), Lead::new());
+        let (random, leader) = (fastrand::Rng::with_seed(seed), Leader::new());
         Self {
             random,
             lineage,
-            lead,
+            leader,
             requests,
             replies,
             files,
@@ -188,7 +188,7 @@ impl World {
     }
 
     fn finish_a_task(&mut self, node: u32) {
-        let queue = &mut self.lead.nodes[node as usize];
+        let queue = &mut self.leader.nodes[node as usize];
         let Some(task): Option<TaskId> = queue.running().map(|(task, ..)| task).min() else { return };
         let (_, work) = queue.release(task).unwrap();
         while queue.admit().is_some() {}
@@ -210,7 +210,7 @@ impl World {
                     (Verdict::Succeeded, Ending::Returned(Value::Large(work.file, address(node))))
                 }
             };
-        let Lead { scheduler, exchange, .. } = &mut self.lead;
+        let Leader { scheduler, exchange, .. } = &mut self.leader;
         let report = Report::Ended(Ended { task, verdict, took: Duration::ZERO, payload: Vec::new() });
         scheduler.report(Duration::ZERO, node, &report);
         exchange.attempt_ended(task, ending, Some(address(node)), scheduler);
@@ -269,7 +269,7 @@ impl World {
     fn work_a_little(&mut self) {
         match self.random.u8(..4) {
             0 => {
-                let Lead { scheduler, exchange, .. } = &mut self.lead;
+                let Leader { scheduler, exchange, .. } = &mut self.leader;
                 self.requests.drain(..).flatten().for_each(|request| exchange.request(request, scheduler));
             }
             1 => self.replies.drain(..).flatten().for_each(|reply| self.lineage.reply(reply)),
@@ -283,7 +283,7 @@ impl World {
             self.own_files.extend(value.map(|value| (file.key, value)));
             self.lineage.saved(file, value.map(|_| FILE_BYTES));
         }
-        self.replies.push_back(self.lead.advance());
+        self.replies.push_back(self.leader.advance());
         self.broker_acts();
     }
 
@@ -307,14 +307,14 @@ impl World {
         let (fault, node) = (self.random.u8(..3), self.random.u32(..NODES));
         if fault == 0 {
             self.files.retain(|(at, ..), _| *at != address(node));
-            self.lead.nodes[node as usize] = Admission::new(NODE);
-            return self.lead.scheduler.join(node, NODE);
+            self.leader.nodes[node as usize] = Admission::new(NODE);
+            return self.leader.scheduler.join(node, NODE);
         }
         if fault == 1 {
-            self.lead = Lead::new();
+            self.leader = Leader::new();
         }
         (self.requests, self.replies, self.saves) = Default::default();
-        self.lead.exchange.restart(&mut self.lead.scheduler);
+        self.leader.exchange.restart(&mut self.leader.scheduler);
         self.lineage.connected();
     }
 
@@ -338,7 +338,7 @@ impl World {
         std::mem::take(&mut self.held).into_iter().for_each(|key| self.lineage.release(key));
         (0..500).for_each(|_| self.work_a_little());
         assert_eq!(
-            (self.lineage.held(), self.lead.exchange.held()),
+            (self.lineage.held(), self.leader.exchange.held()),
             (0, 0),
             "something is remembered for nobody"
         );

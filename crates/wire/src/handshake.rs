@@ -23,9 +23,9 @@ pub enum Purpose {
     Control = 1,
     /// Between a role's workers, before their program starts.
     Meeting = 2,
-    /// From a node's runner of tasks to the lead's dispatcher.
+    /// From a node's runner of tasks to the leader's dispatcher.
     Tasks = 3,
-    /// From an Executor's caller to the lead's dispatcher.
+    /// From an Executor's caller to the leader's dispatcher.
     Calls = 4,
     /// To any agent, for the large values of calls.
     Values = 5,
@@ -70,7 +70,7 @@ where
     R: AsyncRead + Unpin,
     W: AsyncWrite + Unpin,
 {
-    let (purpose, keys) = vet(&mut reader, &mut writer, secret).await?;
+    let (purpose, keys) = authenticate(&mut reader, &mut writer, secret).await?;
     let (receiver, sender) = keys.attach(reader, writer);
     Ok((purpose, receiver, sender))
 }
@@ -92,7 +92,7 @@ impl Keys {
 }
 
 /// Like [`accept`], for a connection that may yet move to another thread. Nothing is read beyond the proof.
-pub async fn vet(
+pub async fn authenticate(
     mut reader: impl AsyncRead + Unpin,
     mut writer: impl AsyncWrite + Unpin,
     secret: &Secret,
@@ -201,9 +201,9 @@ mod tests {
         let (secret, mut seen) = (Secret::generate().unwrap(), std::collections::HashSet::new());
         for _ in 0..2 {
             let (a, b) = ends();
-            let (_, vetted) =
-                tokio::join!(connect(a.0, a.1, &secret, Purpose::Control), vet(b.0, b.1, &secret));
-            let Keys { inbound, outbound } = vetted.unwrap().1;
+            let (_, authenticated) =
+                tokio::join!(connect(a.0, a.1, &secret, Purpose::Control), authenticate(b.0, b.1, &secret));
+            let Keys { inbound, outbound } = authenticated.unwrap().1;
             for mut cipher in [inbound, outbound] {
                 let mut message = b"the same".to_vec();
                 cipher.seal(&mut message, 0);

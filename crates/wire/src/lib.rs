@@ -12,7 +12,7 @@ pub mod objects;
 pub mod posts;
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
-pub use handshake::{Keys, Purpose, VERSION, accept, connect, derive, vet};
+pub use handshake::{Keys, Purpose, VERSION, accept, authenticate, connect, derive};
 
 pub use link::{HANDSHAKE_TIME, Link};
 

@@ -31,8 +31,8 @@ impl Link {
         Ok(Self { receiver, sender })
     }
 
-    /// For a connection that [`crate::vet`] has let in.
-    pub fn vetted(stream: impl AsyncRead + AsyncWrite + Send + 'static, keys: Keys) -> Self {
+    /// For a connection that [`crate::authenticate`] has let in.
+    pub fn authenticated(stream: impl AsyncRead + AsyncWrite + Send + 'static, keys: Keys) -> Self {
         let (reader, writer) = halves(stream);
         let (receiver, sender) = keys.attach(reader, writer);
         Self { receiver, sender }

@@ -36,7 +36,7 @@ pub enum Piece {
 
 /// Why a file has not arrived, on a connection that is still good.
 #[derive(Debug)]
-pub enum Miss {
+pub enum FetchError {
     /// The sender could not give it.
     Lost(String),
     /// The receiver could not keep it.
@@ -44,9 +44,9 @@ pub enum Miss {
 }
 
 /// The asking end of a connection.
-pub struct Porter(pub Link);
+pub struct ObjectClient(pub Link);
 
-impl Porter {
+impl ObjectClient {
     pub async fn to(agent: SocketAddr, secret: &Secret) -> Result<Self, Error> {
         let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(agent)).await.map_err(io::Error::from)??;
         stream.set_nodelay(true)?;
@@ -59,7 +59,7 @@ impl Porter {
         file: FileName,
         holder: Option<SocketAddr>,
         path: &Path,
-    ) -> Result<Result<(), Miss>, Error> {
+    ) -> Result<Result<(), FetchError>, Error> {
         self.0.sender.send_packed(&Ask::Get(file, holder)).await?;
         // A relaying agent must have the time to find that the holder is gone.
         receive_file(&mut self.0, path, if holder.is_some() { 2 * SILENCE } else { SILENCE }).await
@@ -96,7 +96,7 @@ pub async fn receive_file(
     link: &mut Link,
     path: &Path,
     patience: Duration,
-) -> Result<Result<(), Miss>, Error> {
+) -> Result<Result<(), FetchError>, Error> {
     let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path));
     loop {
         match next_piece(link, patience).await? {
@@ -104,12 +104,15 @@ pub async fn receive_file(
             Piece::Data(Bytes(data)) => {
                 draft = draft.and_then(|mut draft| draft.write_all(&data).map(|()| draft))
             }
-            Piece::Last(Err(reason)) => return Ok(Err(Miss::Lost(reason))),
+            Piece::Last(Err(reason)) => return Ok(Err(FetchError::Lost(reason))),
             Piece::Last(Ok(())) => {
                 let kept = draft.and_then(|draft| Ok(draft.persist(path).map(drop)?));
                 let advice = "give TMPDIR a folder with more room";
                 return Ok(kept.map_err(|error| {
-                    Miss::Unwritable(format!("cannot write {}: {error}; {advice}", real(path).display()))
+                    FetchError::Unwritable(format!(
+                        "cannot write {}: {error}; {advice}",
+                        real(path).display()
+                    ))
                 }));
             }
         }

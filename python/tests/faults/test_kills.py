@@ -13,7 +13,7 @@ from workloads import PATIENCE, WORKLOADS, Frames, eventually, kill, state_of
 
 ROUNDS = int(os.environ.get("RUNYARD_TEST_KILLS", "4"))
 SEED = os.environ.get("RUNYARD_TEST_SEED", "1")
-# Beside these, each has a client, a lead, and a machine that may go down.
+# Beside these, each has a client, a leader, and a machine that may go down.
 VICTIMS = {
     "gang": ["member"],
     "sweep": ["pace"],

@@ -26,7 +26,7 @@ pub(super) enum Hello {
     /// Answered with a [`Verdict`].
     Worker(Worker),
     /// Is sent a [`Launch`] for each daemon, and answers with its exit status.
-    Deputy(Machine),
+    DaemonLauncher(Machine),
     /// What mpirun has started in a worker's place.
     Rank { rank: u32, env: Env },
 }
@@ -66,8 +66,8 @@ impl Link {
         secret: &Secret,
     ) -> Option<Self> {
         let (reader, writer) = tokio::io::split(&mut stream);
-        match timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, secret)).await {
-            Ok(Ok((Purpose::Meeting, keys))) => Some(Self(runyard_wire::Link::vetted(stream, keys))),
+        match timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, secret)).await {
+            Ok(Ok((Purpose::Meeting, keys))) => Some(Self(runyard_wire::Link::authenticated(stream, keys))),
             _ => None,
         }
     }
@@ -85,7 +85,7 @@ impl Link {
     /// Tries until the hub listens. Its node may still be in its setup lines, and if it fails the agents say so.
     pub async fn to_hub(context: &Context, outlasts_exec: bool) -> (Self, Machine) {
         let once = async || {
-            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.invitation.hub)).await??;
+            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.bootstrap_spec.hub)).await??;
             stream.set_nodelay(true)?;
             if outlasts_exec {
                 fcntl(stream.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;

@@ -4,12 +4,12 @@
 //! its variables there, and then becomes the user's program. So it keeps its own logs, stacks, signals and exit status,
 //! and the gang's state machine knows nothing of any framework.
 
-mod deputy;
-mod guest;
-mod hub;
+mod client;
+mod daemon_launcher;
 mod link;
 mod mpi;
-mod proxies;
+mod server;
+mod shims;
 mod tracker;
 
 use std::ffi::OsString;
@@ -22,10 +22,10 @@ use runyard_core::job::Env;
 use runyard_core::secret::Secret;
 use runyard_host::binary;
 use runyard_host::program::Program;
-use runyard_proto::bootstrap::{INVITATION_VARIABLE, Invitation};
+use runyard_proto::bootstrap::{BOOTSTRAP_SPEC_VARIABLE, BootstrapSpec};
 
-pub use self::guest::attend;
-pub use self::proxies::{launch_daemon, stand_in_for_rank};
+pub use self::client::attend;
+pub use self::shims::{launch_daemon, stand_in_for_rank};
 
 /// Names the node's scratch folder, which has the secret.
 const FOLDER_VARIABLE: &str = "RUNYARD_MEETING_DIR";
@@ -34,7 +34,7 @@ const SECRET_FILE: &str = "secret";
 /// What each process of a meeting starts with.
 #[derive(Clone)]
 struct Context {
-    invitation: Invitation,
+    bootstrap_spec: BootstrapSpec,
     folder: PathBuf,
     secret: Secret,
 }
@@ -45,12 +45,16 @@ impl Context {
             |name| std::env::var(name).map_err(|_| io::Error::other("only an agent can start this command"));
         let folder = PathBuf::from(variable(FOLDER_VARIABLE)?);
         let secret = Secret::new(&std::fs::read_to_string(folder.join(SECRET_FILE))?)?;
-        Ok(Self { invitation: serde_json::from_str(&variable(INVITATION_VARIABLE)?)?, folder, secret })
+        Ok(Self {
+            bootstrap_spec: serde_json::from_str(&variable(BOOTSTRAP_SPEC_VARIABLE)?)?,
+            folder,
+            secret,
+        })
     }
 
     /// A file of this attempt's meeting.
     fn file(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{name}.{}", self.invitation.hub.port()))
+        self.folder.join(format!("{name}.{}", self.bootstrap_spec.hub.port()))
     }
 }
 

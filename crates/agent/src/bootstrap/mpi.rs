@@ -1,4 +1,4 @@
-//! Open MPI with no sshd: mpirun asks the hub for its daemons, and the hub asks each node's deputy.
+//! Open MPI with no sshd: mpirun asks the hub for its daemons, and the hub asks each node's daemon launcher.
 //!
 //! For [`Meeting::Mpi`], the hub runs mpirun itself, on stand-ins. A rank finds its daemon by variables alone, so each
 //! stand-in hands its own to a worker, which is then that rank.
@@ -18,9 +18,9 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::hub::Gathering;
 use super::link::{Hello, Launch, Link, Machine};
-use super::{Context, FOLDER_VARIABLE, deputy};
+use super::server::Gathering;
+use super::{Context, FOLDER_VARIABLE, daemon_launcher};
 
 pub(super) const SOCKET: &str = "daemons";
 /// A stand-in ends this long after its worker. If that one failed, the agents have stopped the others by then. If it
@@ -38,22 +38,24 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
             if hosts.is_empty() { "localhost".to_owned() } else { format!("runyard-node{}", hosts.len()) };
         hosts.entry(worker.machine.clone()).or_insert((name, Vec::new())).1.push(place);
     }
-    let runs_ranks = context.invitation.meeting == Meeting::Mpi;
+    let runs_ranks = context.bootstrap_spec.meeting == Meeting::Mpi;
     let slots = |place: &usize| if runs_ranks { 1 } else { gathering.workers[*place].0.procs };
     let line = |(name, places): &(String, Vec<_>)| {
         format!("{name} slots={}\n", places.iter().map(slots).sum::<u32>())
     };
     std::fs::write(context.file("hostfile"), String::from_iter(hosts.values().map(line)))?;
 
-    let deputy =
-        |(machine, (name, _)): (_, &(String, _))| Some((name.clone(), gathering.deputies.remove(machine)?));
-    let deputies = hosts.iter().filter_map(deputy).map(|(name, link)| (name, Mutex::new(link))).collect();
+    let daemon_launcher = |(machine, (name, _)): (_, &(String, _))| {
+        Some((name.clone(), gathering.daemon_launchers.remove(machine)?))
+    };
+    let daemon_launchers =
+        hosts.iter().filter_map(daemon_launcher).map(|(name, link)| (name, Mutex::new(link))).collect();
     // An earlier attempt may have had the same port.
     let _ = std::fs::remove_file(context.file(SOCKET));
     tokio::spawn(relay_launches(
         context.clone(),
         UnixListener::bind(context.file(SOCKET))?,
-        Arc::new(deputies),
+        Arc::new(daemon_launchers),
     ));
 
     let settings = settings(context)?;
@@ -114,23 +116,24 @@ pub(super) fn segment_settings(context: &Context) -> Vec<(&'static str, PathBuf)
     folder.iter().flat_map(|folder| names.map(|name| (name, folder.clone()))).collect()
 }
 
-/// Passes each request of `runyard meet ssh` to a deputy, and its daemon's exit status back.
+/// Passes each request of `runyard meet ssh` to a daemon launcher, and its daemon's exit status back.
 async fn relay_launches(
     context: Context,
     listener: UnixListener,
-    deputies: Arc<HashMap<String, Mutex<Link>>>,
+    daemon_launchers: Arc<HashMap<String, Mutex<Link>>>,
 ) {
     while let Ok((stream, _)) = listener.accept().await {
-        let (secret, deputies) = (context.secret.clone(), deputies.clone());
+        let (secret, daemon_launchers) = (context.secret.clone(), daemon_launchers.clone());
         tokio::spawn(async move {
             let mut asker = Link::accept(stream, &secret).await?;
             let launch: Launch = asker.receive().await.ok()?;
             let relay = async || {
                 let unknown = || io::Error::other(format!("`{}` is not in RUNYARD_HOSTFILE", launch.host));
                 // A node has one daemon at a time, so a second mpirun waits for the first.
-                let mut deputy = deputies.get(&launch.host).ok_or_else(unknown)?.lock().await;
-                deputy.send(&launch).await?;
-                deputy.receive::<u8>().await
+                let mut daemon_launcher =
+                    daemon_launchers.get(&launch.host).ok_or_else(unknown)?.lock().await;
+                daemon_launcher.send(&launch).await?;
+                daemon_launcher.receive::<u8>().await
             };
             asker.send(&relay().await.map_err(|error| error.to_string())).await.ok()
         });
@@ -148,7 +151,7 @@ async fn run_ranks(
     mpirun.args(["-n", &gathering.workers.len().to_string(), "--map-by", "slot", "/bin/sh", "-c", &stand_in]);
     // Or it waits a second between the signals with which it ends the stand-ins.
     mpirun.envs(["OMPI", "PRTE"].map(|prefix| (format!("{prefix}_MCA_odls_base_sigkill_timeout"), "0")));
-    let ended = deputy::run(mpirun.envs(settings), context);
+    let ended = daemon_launcher::run(mpirun.envs(settings), context);
     tokio::pin!(ended);
 
     // mpirun fills one host after the other.

@@ -10,11 +10,11 @@ use std::process::Command;
 use runyard_core::runtime::env;
 
 use super::Context;
-use super::hub::Gathering;
+use super::server::Gathering;
 
 /// Leaves the tracker running in the first worker's session, with that worker's stdout and stderr.
 pub(super) async fn host(context: &Context, gathering: &mut Gathering, program: &OsStr) -> io::Result<()> {
-    let (workers, address) = (context.invitation.world_size, context.invitation.hub.ip());
+    let (workers, address) = (context.bootstrap_spec.world_size, context.bootstrap_spec.hub.ip());
     let is_python =
         Path::new(program).file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
     let python = if is_python { program } else { OsStr::new("python3") };

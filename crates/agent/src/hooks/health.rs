@@ -19,7 +19,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 const TAIL_BYTES: u64 = 16 << 10;
 
 pub(crate) struct Check {
-    ticket: u64,
+    request_id: u64,
     /// Also its session and process group.
     pub pid: i32,
     output: File,
@@ -27,10 +27,15 @@ pub(crate) struct Check {
 }
 
 impl Check {
-    pub fn start(ticket: u64, mut command: Command) -> io::Result<Self> {
+    pub fn start(request_id: u64, mut command: Command) -> io::Result<Self> {
         let output = File::from(memfd_create("health", MFdFlags::MFD_CLOEXEC)?);
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
-        Ok(Self { ticket, pid: command.spawn()?.id() as i32, output, deadline: Instant::now() + TIME_LIMIT })
+        Ok(Self {
+            request_id,
+            pid: command.spawn()?.id() as i32,
+            output,
+            deadline: Instant::now() + TIME_LIMIT,
+        })
     }
 
     /// Without a status, it has passed its deadline.
@@ -45,7 +50,7 @@ impl Check {
             }
             None => Some(format!("it did not finish within {}", Span(TIME_LIMIT))),
         };
-        Report::Checked { ticket: self.ticket, complaint }
+        Report::Checked { request_id: self.request_id, complaint }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The path to which a worker appends its metrics.
 //!
-//! It is a named pipe. The pump then sleeps until there is a line, and the node's scratch folder does not grow.
+//! It is a named pipe. The log forwarder then sleeps until there is a line, and the node's scratch folder does not grow.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;

@@ -19,7 +19,7 @@ use runyard_core::job::Env;
 use runyard_core::streams::{Origin, Stream};
 use runyard_proto::control::Start;
 
-use crate::output::pump::Pump;
+use crate::output::log_forwarder::LogForwarder;
 use crate::worker::postmortem::{self, Death};
 use crate::worker::spawn;
 
@@ -82,9 +82,9 @@ impl Setup {
     }
 
     /// These workers are not to start after all. The lines go on, for the next attempt.
-    pub fn withdraw(&mut self, ranks: &[u32], pump: &Pump) {
+    pub fn withdraw(&mut self, ranks: &[u32], log_forwarder: &LogForwarder) {
         // What a line that hangs has printed is the only clue to why.
-        self.log_output(|rank| ranks.contains(&rank), true, pump);
+        self.log_output(|rank| ranks.contains(&rank), true, log_forwarder);
         for start in &mut self.waiting {
             start.workers.retain(|worker| !ranks.contains(&worker.rank));
         }
@@ -95,34 +95,34 @@ impl Setup {
     }
 
     /// Returns whether the child that has ended was the shell.
-    pub fn on_exit(&mut self, pid: i32, status: ExitStatus, pump: &Pump) -> bool {
+    pub fn on_exit(&mut self, pid: i32, status: ExitStatus, log_forwarder: &LogForwarder) -> bool {
         let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return false };
         let outcome = shell.outcome(status).unwrap_or_else(|error| {
             Outcome::Failed(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")))
         });
-        self.log_output(|_| true, matches!(outcome, Outcome::Failed(_)), pump);
+        self.log_output(|_| true, matches!(outcome, Outcome::Failed(_)), log_forwarder);
         (self.shell, self.outcome) = (None, Some(outcome));
         true
     }
 
     /// Puts what is new of the lines' output in the stderr of the first waiting worker that `is_chosen`.
-    fn log_output(&mut self, is_chosen: impl Fn(u32) -> bool, is_last: bool, pump: &Pump) {
+    fn log_output(&mut self, is_chosen: impl Fn(u32) -> bool, is_last: bool, log_forwarder: &LogForwarder) {
         let first = self.waiting.iter().flat_map(Start::own_workers).find(|worker| is_chosen(worker.rank));
         let Some((shell, first)) = self.shell.as_mut().zip(first) else { return };
         let origin = Origin { attempt: first.attempt, rank: first.rank, stream: Stream::Stderr };
         let (output, end) = (shell.output.clone(), shell.output.metadata().map_or(0, |file| file.len()));
         let start = std::mem::replace(&mut shell.logged, end);
-        pump.queue(move |pipes| {
+        log_forwarder.queue(move |pipes| {
             for offset in (start..end).step_by(BLOCK_BYTES) {
                 let mut block = vec![0; BLOCK_BYTES.min((end - offset) as usize)];
                 if output.read_exact_at(&mut block, offset).is_ok() {
-                    pipes.spill.output(origin, &block);
+                    pipes.fallback_sink.output(origin, &block);
                 }
             }
             if is_last {
-                pipes.spill.close(origin);
+                pipes.fallback_sink.close(origin);
             }
-            pipes.spill.flush();
+            pipes.fallback_sink.flush();
         });
     }
 }

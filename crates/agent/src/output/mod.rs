@@ -1,4 +1,4 @@
 //! Carries workers' output to the record.
 
-pub(crate) mod pump;
-pub(crate) mod spill;
+pub(crate) mod fallback_sink;
+pub(crate) mod log_forwarder;

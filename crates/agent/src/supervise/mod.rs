@@ -1,4 +1,4 @@
 //! The processes above an agent, which clean up after it and start it again.
 
-pub(crate) mod guardian;
-pub(crate) mod steward;
+pub(crate) mod respawner;
+pub(crate) mod watchdog;

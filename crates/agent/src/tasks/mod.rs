@@ -1,4 +1,4 @@
-//! The drivers for tasks: the lead's [`dispatcher`], and each node's [`runner`].
+//! The drivers for tasks: the leader's [`dispatcher`], and each node's [`runner`].
 //!
 //! They talk on connections of their own, and neither runs on an agent's main thread, so tasks delay no heartbeat.
 

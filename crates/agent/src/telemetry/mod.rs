@@ -1,9 +1,9 @@
 //! Looks at what the node and its workers use, on a thread of its own.
 
-mod cards;
-mod meter;
+mod downsample;
 mod nvidia;
-mod ration;
+mod nvidia_smi;
+mod proc_stats;
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -14,10 +14,10 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use runyard_core::usage::{LONGEST_GAP, Usage};
 
-use self::meter::Meter;
+use self::downsample::Downsampler;
 use self::nvidia::Nvidia;
 pub(crate) use self::nvidia::owns;
-use self::ration::Ration;
+use self::proc_stats::ProcStats;
 use crate::driver::{Inbox, Message};
 
 /// The pause after a worker has started. It doubles up to [`PAUSE`].
@@ -53,12 +53,12 @@ impl Sampler {
 }
 
 fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, inbox: &Inbox) {
-    let (began, mut meter, mut ration) = (Instant::now(), Meter::new(), Ration::default());
+    let (began, mut proc_stats, mut downsampler) = (Instant::now(), ProcStats::new(), Downsampler::default());
     let (mut nvidia, mut pause, mut due) = (Nvidia::new(gpus), FIRST_PAUSE, began + FIRST_PAUSE);
     loop {
         match arrivals.recv_timeout(due.saturating_duration_since(Instant::now())) {
             Ok(worker) => {
-                meter.watch(worker);
+                proc_stats.watch(worker);
                 (pause, due) = (FIRST_PAUSE, due.min(Instant::now() + FIRST_PAUSE));
                 continue;
             }
@@ -67,10 +67,10 @@ fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, inbox: &I
         }
         let before = cpu_time();
         let cards = nvidia.read();
-        let (machine, workers) = (meter.machine(), meter.workers(&cards));
+        let (machine, workers) = (proc_stats.machine(), proc_stats.workers(&cards));
         let usage =
             Usage { time: Timestamp::now(), node: node.to_owned(), machine, gpus: cards.gpus, workers };
-        if ration.admits(began.elapsed(), &usage) {
+        if downsampler.admits(began.elapsed(), &usage) {
             inbox.post(Message::Sampled(usage));
         }
         pause = (pause * 2).min(PAUSE);

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use procfs::process::Stat;
 use runyard_host::processes;
 
-use super::cards::{Cards, GPUS, HOLDINGS, parse};
+use super::nvidia_smi::{Cards, GPUS, HOLDINGS, parse};
 
 /// How long a sample waits for an answer. A later one goes into the next sample.
 const BRIEF: Duration = Duration::from_secs(1);

@@ -1,9 +1,9 @@
 //! Starts and stops a node's workers, and finds out why one ended.
 
-pub(crate) mod inspect;
 pub(crate) mod leftovers;
 pub(crate) mod postmortem;
+pub(crate) mod prestart;
 pub(crate) mod spawn;
-pub(crate) mod starter;
+pub(crate) mod stack_dump;
 pub(crate) mod stdin;
 pub(crate) mod workers;

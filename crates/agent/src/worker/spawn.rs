@@ -17,14 +17,14 @@ use runyard_core::job::Env;
 use runyard_core::secret::Secret;
 use runyard_core::site;
 use runyard_host::program::{self, Program};
-use runyard_proto::control::{Assignment, Briefing, Start};
+use runyard_proto::control::{Assignment, RunnerConfig, Start};
 
 use crate::hooks::python;
 use crate::hooks::setup::Changes;
 use crate::tasks::runner;
 use crate::{bootstrap, network};
 
-/// What this node adds to the lead's orders.
+/// What this node adds to the leader's orders.
 pub(crate) struct Spawner {
     pub env: Env,
     pub scratch: Option<PathBuf>,
@@ -38,14 +38,14 @@ pub(crate) struct Spawner {
 }
 
 /// What the workers of one order have in common.
-pub(crate) struct Recipe {
+pub(crate) struct ProcessSpec {
     program: Result<Program, Cause>,
     work_dir: PathBuf,
     changes: Changes,
     env: Env,
     scratch_files: Vec<String>,
     alone: bool,
-    briefing: Option<Briefing>,
+    runner_config: Option<RunnerConfig>,
     /// The CPUs of each rank that is bound to some.
     pub cpus: HashMap<u32, CpuSet>,
 }
@@ -65,7 +65,7 @@ impl From<Child> for Spawned {
     }
 }
 
-impl Recipe {
+impl ProcessSpec {
     pub fn env(&self) -> &Env {
         &self.env
     }
@@ -89,7 +89,7 @@ impl Recipe {
             env,
             scratch_files,
             alone: false,
-            briefing: None,
+            runner_config: None,
             cpus,
         }
     }
@@ -97,7 +97,7 @@ impl Recipe {
 
 impl Spawner {
     /// `changes` are what the setup lines did to the variables.
-    pub fn prepare(&self, start: &Start, changes: &Changes) -> Recipe {
+    pub fn prepare(&self, start: &Start, changes: &Changes) -> ProcessSpec {
         let variable = |name: &str| match changes.get(OsStr::new(name)) {
             Some(changed) if !self.env.contains_key(name) => changed.clone()?.into_string().ok(),
             _ => runyard_host::variable(&[&self.env, &start.env], name),
@@ -120,7 +120,8 @@ impl Spawner {
             env.insert("PATH".into(), format!("{path}:{}", binary.display()));
         }
         // Tasks have no bus, and must not inherit that of a worker that submitted them.
-        let bus = self.scratch.as_deref().filter(|_| start.briefing.is_none()).map(runyard_bus::socket_in);
+        let bus =
+            self.scratch.as_deref().filter(|_| start.runner_config.is_none()).map(runyard_bus::socket_in);
         env.insert(runyard_bus::VARIABLE.into(), bus.unwrap_or_default().to_string_lossy().into_owned());
         let carried = self.scratch.as_deref().and_then(|scratch| python::install(scratch).ok());
         let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
@@ -138,7 +139,7 @@ impl Spawner {
 
         let work_dir = PathBuf::from(&start.work_dir);
         let search_path = env.get("PATH").cloned().or_else(|| variable("PATH"));
-        let program = if work_dir.is_dir() && start.briefing.is_some() {
+        let program = if work_dir.is_dir() && start.runner_config.is_some() {
             runner::program().map_err(|error| {
                 Cause::new(CauseKind::Start, format!("the agent cannot find its own binary: {error}"))
             })
@@ -164,14 +165,14 @@ impl Spawner {
         };
         let mut changes = changes.clone();
         start.hidden.iter().for_each(|name| _ = changes.entry(name.into()).or_default());
-        Recipe {
+        ProcessSpec {
             program,
             work_dir,
             changes,
             env,
             scratch_files: start.scratch_files.clone(),
             alone: start.alone,
-            briefing: start.briefing.clone(),
+            runner_config: start.runner_config.clone(),
             cpus: HashMap::new(),
         }
     }
@@ -182,17 +183,17 @@ impl Spawner {
     }
 
     /// The variables that are this worker's alone. They win over all others.
-    pub fn variables(&self, recipe: &Recipe, worker: &Assignment) -> Env {
+    pub fn variables(&self, process_spec: &ProcessSpec, worker: &Assignment) -> Env {
         let file = |variable: &String| {
             let path = self
                 .scratch_file(worker.rank, worker.attempt, variable)
                 .unwrap_or_else(|| "/dev/null".into());
             (variable.clone(), path.to_string_lossy().into_owned())
         };
-        worker.env.clone().into_iter().chain(recipe.scratch_files.iter().map(file)).collect()
+        worker.env.clone().into_iter().chain(process_spec.scratch_files.iter().map(file)).collect()
     }
 
-    pub fn stdin(&self, recipe: &Recipe) -> Stdio {
+    pub fn stdin(&self, process_spec: &ProcessSpec) -> Stdio {
         if self.withholds_stdin {
             // As under nohup, a read fails. An end of file would pass for the whole input.
             return std::fs::File::options()
@@ -200,47 +201,51 @@ impl Spawner {
                 .open("/dev/null")
                 .map_or_else(|_| Stdio::null(), Stdio::from);
         }
-        let stdin = self.stdin.as_ref().filter(|_| recipe.alone).and_then(|stdin| stdin.try_clone().ok());
+        let stdin =
+            self.stdin.as_ref().filter(|_| process_spec.alone).and_then(|stdin| stdin.try_clone().ok());
         stdin.map_or_else(Stdio::null, Stdio::from)
     }
 
     /// The recipe's program, with its own arguments or these.
     ///
     /// Spawn it on the main thread: the parent-death signal fires when the spawning *thread* ends.
-    pub fn command(&self, recipe: &Recipe, arguments: Option<&[&str]>) -> Result<Command, Box<Cause>> {
-        let program = recipe.program.as_ref().map_err(Cause::clone)?;
+    pub fn command(
+        &self,
+        process_spec: &ProcessSpec,
+        arguments: Option<&[&str]>,
+    ) -> Result<Command, Box<Cause>> {
+        let program = process_spec.program.as_ref().map_err(Cause::clone)?;
         let mut command = Command::new(&program.path);
-        command.arg0(&program.arguments[0]).current_dir(&recipe.work_dir);
+        command.arg0(&program.arguments[0]).current_dir(&process_spec.work_dir);
         match arguments {
             Some(arguments) => command.args(arguments),
             None => command.args(&program.arguments[1..]),
         };
-        for (name, value) in &recipe.changes {
+        for (name, value) in &process_spec.changes {
             match value {
                 Some(value) => command.env(name, value),
                 None => command.env_remove(name),
             };
         }
-        tie_to_agent(command.envs(&recipe.env));
+        tie_to_agent(command.envs(&process_spec.env));
         Ok(command)
     }
 
     pub fn spawn(
         &self,
-        recipe: &Recipe,
+        process_spec: &ProcessSpec,
         variables: &Env,
         cpus: Option<CpuSet>,
     ) -> Result<Spawned, Box<Cause>> {
-        let mut command = self.command(recipe, None)?;
+        let mut command = self.command(process_spec, None)?;
         if let Some(cpus) = cpus {
             // SAFETY: the closure makes one system call, and neither allocates nor locks.
             unsafe { command.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)) };
         }
-        command.envs(variables).stdin(self.stdin(recipe)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let spawned = recipe
-            .briefing
-            .iter()
-            .try_for_each(|briefing| runner::stdin(briefing, self).map(|stdin| _ = command.stdin(stdin)));
+        command.envs(variables).stdin(self.stdin(process_spec)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let spawned = process_spec.runner_config.iter().try_for_each(|runner_config| {
+            runner::stdin(runner_config, self).map(|stdin| _ = command.stdin(stdin))
+        });
         let spawned = spawned.and_then(|()| command.spawn());
         spawned.map(Spawned::from).map_err(|error| cannot_run(command.get_program().display(), &error).into())
     }

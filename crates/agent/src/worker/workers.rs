@@ -17,12 +17,12 @@ use runyard_host::processes::{self, DEATH_WAIT, Table};
 use runyard_proto::control::{Assignment, Blame, Failure, Report, Start};
 
 use crate::driver::Inbox;
-use crate::output::pump::Pump;
-use crate::worker::inspect::{self, Suspect};
+use crate::output::log_forwarder::LogForwarder;
 use crate::worker::leftovers::{Leftovers, Verdict};
 use crate::worker::postmortem::{self, Death};
+use crate::worker::prestart::Prestart;
 use crate::worker::spawn::Spawner;
-use crate::worker::starter::Starter;
+use crate::worker::stack_dump::{self, Target};
 use crate::worker::stdin::Supplier;
 
 /// The time from SIGTERM to SIGKILL for children that a worker left behind when it ended by itself.
@@ -52,7 +52,7 @@ struct Worker {
 }
 
 pub(crate) struct Workers {
-    starter: Starter,
+    prestart: Prestart,
     stdin: Supplier,
     inbox: Inbox,
     workers: BTreeMap<u32, Worker>,
@@ -67,12 +67,12 @@ pub(crate) struct Workers {
 impl Workers {
     pub fn new(spawner: Spawner, stdin: Supplier, inbox: Inbox) -> Self {
         let (workers, ranks_by_pid, next_sweep, has_orphans, are_movable) = Default::default();
-        let starter = Starter::new(spawner, inbox.clone());
-        Self { starter, stdin, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
+        let prestart = Prestart::new(spawner, inbox.clone());
+        Self { prestart, stdin, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_sweep.into_iter().chain(self.starter.deadline()).min()
+        self.next_sweep.into_iter().chain(self.prestart.deadline()).min()
     }
 
     /// Whether workers would have to die if this agent stalled.
@@ -89,33 +89,33 @@ impl Workers {
 
     pub fn last_heartbeat(&self) -> Option<SystemTime> {
         let file = |(rank, worker): (&u32, &Worker)| {
-            self.starter.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
+            self.prestart.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
         };
         self.workers.iter().filter_map(|worker| file(worker)?.metadata().ok()?.modified().ok()).max()
     }
 
-    pub fn take_stacks(&self, ticket: u64, native: bool) {
-        let suspect = |(rank, worker): (&u32, &Worker)| {
-            let dump = self.starter.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
-            Some(Suspect { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
+    pub fn take_stacks(&self, request_id: u64, native: bool) {
+        let target = |(rank, worker): (&u32, &Worker)| {
+            let dump = self.prestart.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
+            Some(Target { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
         };
-        let suspects = self.workers.iter().filter_map(suspect).collect();
-        let (inbox, search_path) = (self.inbox.clone(), self.starter.search_path.clone().filter(|_| native));
+        let targets = self.workers.iter().filter_map(target).collect();
+        let (inbox, search_path) = (self.inbox.clone(), self.prestart.search_path.clone().filter(|_| native));
         let ranks =
             self.workers.iter().filter(|(_, worker)| worker.pid.is_none()).map(|(rank, _)| *rank).collect();
         let unborn =
-            Stack { ranks, condition: self.starter.condition(), frames: Vec::new(), native: Vec::new() };
+            Stack { ranks, condition: self.prestart.condition(), frames: Vec::new(), native: Vec::new() };
         let answer = move || {
-            let stacks = inspect::stacks(suspects, search_path).into_iter().chain([unborn]).collect();
-            inbox.send(Input::Local(Report::Stacks { ticket, stacks }));
+            let stacks = stack_dump::stacks(targets, search_path).into_iter().chain([unborn]).collect();
+            inbox.send(Input::Local(Report::Stacks { request_id, stacks }));
         };
         if std::thread::Builder::new().name("stacks".into()).spawn(answer).is_err() {
-            self.inbox.send(Input::Local(Report::Stacks { ticket, stacks: Vec::new() }));
+            self.inbox.send(Input::Local(Report::Stacks { request_id, stacks: Vec::new() }));
         }
     }
 
     pub fn has_queue(&self) -> bool {
-        self.starter.has_queue()
+        self.prestart.has_queue()
     }
 
     pub fn start(&mut self, start: Start) {
@@ -125,11 +125,11 @@ impl Workers {
             self.stdin.rewind();
             self.workers.insert(rank, Worker { attempt, listens_on, oom_kills_before, ..Worker::default() });
         }
-        self.starter.admit(start);
+        self.prestart.admit(start);
     }
 
-    pub fn spawn_next(&mut self, pump: &Pump) {
-        match self.starter.spawn_next(pump) {
+    pub fn spawn_next(&mut self, log_forwarder: &LogForwarder) {
+        match self.prestart.spawn_next(log_forwarder) {
             Some((rank, Ok(pid))) => {
                 let worker = self.workers.entry(rank).or_default();
                 (worker.pid, worker.alive) = (Some(pid), true);
@@ -162,10 +162,10 @@ impl Workers {
         grace: Duration,
         checkpoint: Option<job::Signal>,
         is_finished: bool,
-        pump: &Pump,
+        log_forwarder: &LogForwarder,
     ) {
         let now = Instant::now();
-        self.starter.withdraw(ranks, pump);
+        self.prestart.withdraw(ranks, log_forwarder);
         for rank in ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
             if let (true, None, Some(pid), false) =
@@ -183,14 +183,14 @@ impl Workers {
             }
             worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
         }
-        self.tend(pump);
+        self.tend(log_forwarder);
     }
 
     /// Call on SIGCHLD, and at the deadline.
-    pub fn tend(&mut self, pump: &Pump) {
-        let has_children = processes::reap(|pid, status| self.on_exit(pid, status, pump));
+    pub fn tend(&mut self, log_forwarder: &LogForwarder) {
+        let has_children = processes::reap(|pid, status| self.on_exit(pid, status, log_forwarder));
         let now = Instant::now();
-        self.starter.tend(now);
+        self.prestart.tend(now);
         self.stop_if_short_of_stdin();
         let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
         // Reading every process of the machine is slow, so without orphans it waits for the last main process.
@@ -200,13 +200,13 @@ impl Workers {
         {
             self.next_sweep = stopping().map(|(_, kill_at)| kill_at).min();
         } else if stopping().next().is_some() {
-            self.sweep(now, &if has_children { Table::read() } else { Table::default() }, pump);
+            self.sweep(now, &if has_children { Table::read() } else { Table::default() }, log_forwarder);
         }
     }
 
-    fn on_exit(&mut self, pid: i32, status: ExitStatus, pump: &Pump) {
+    fn on_exit(&mut self, pid: i32, status: ExitStatus, log_forwarder: &LogForwarder) {
         let Some(rank) = self.ranks_by_pid.remove(&pid) else {
-            return self.starter.on_exit(pid, status, pump);
+            return self.prestart.on_exit(pid, status, log_forwarder);
         };
         let Some(worker) = self.workers.get_mut(&rank) else { return };
         worker.alive = false;
@@ -221,7 +221,7 @@ impl Workers {
             if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
             {
                 let inbox = self.inbox.clone();
-                pump.queue(move |pipes| {
+                log_forwarder.queue(move |pipes| {
                     let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
                     message
                         .into_iter()
@@ -240,8 +240,8 @@ impl Workers {
         worker.has_succeeded = status.success();
         let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
-        let error_file = self.starter.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
-        pump.queue(move |pipes| {
+        let error_file = self.prestart.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
+        log_forwarder.queue(move |pipes| {
             let printed = pipes.drain(rank);
             let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
             let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
@@ -250,9 +250,9 @@ impl Workers {
         });
     }
 
-    fn sweep(&mut self, now: Instant, table: &Table, pump: &Pump) {
+    fn sweep(&mut self, now: Instant, table: &Table, log_forwarder: &LogForwarder) {
         let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
-        for child in table.children(processes::own_pid()).iter().filter(|child| !self.starter.owns(child)) {
+        for child in table.children(processes::own_pid()).iter().filter(|child| !self.prestart.owns(child)) {
             families.entry(self.owner(child)).or_default().extend(table.family(child));
         }
         // A process of unknown origin is spared while it may belong to a worker that goes on.
@@ -319,11 +319,11 @@ impl Workers {
 
         // A node's workers mostly leave the same.
         if let Some(note) = notes.into_iter().next() {
-            pump.queue(move |pipes| pipes.spill.event(&EventKind::note(note).now()));
+            log_forwarder.queue(move |pipes| pipes.fallback_sink.event(&EventKind::note(note).now()));
         }
         if !cleared.is_empty() {
             let inbox = self.inbox.clone();
-            pump.queue(move |pipes| {
+            log_forwarder.queue(move |pipes| {
                 cleared.iter().for_each(|rank| pipes.remove(*rank));
                 let shortfalls = pipes.settle();
                 if !shortfalls.is_empty() {

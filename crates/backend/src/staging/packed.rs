@@ -113,6 +113,6 @@ pub(super) fn extract(record: &Record) -> io::Result<()> {
 }
 
 /// The same for records whose working folders would be the same.
-pub(crate) fn identity(record: &Record) -> Option<u64> {
+pub fn identity(record: &Record) -> Option<u64> {
     [record.code_dir(), path_in(record)].iter().find_map(|path| Some(fs::metadata(path).ok()?.ino()))
 }

@@ -84,7 +84,7 @@ async fn revive(daemon: &Daemon, containers: &[Container]) {
         if inspected.is_ok_and(|inspected| {
             inspected.state.and_then(|state| state.exit_code) == Some(exit::KILLED.into())
         }) {
-            // If it stays down, the lead gives its node up in time.
+            // If it stays down, the leader gives its node up in time.
             let _ = daemon.api.start_container(&container.id, None).await;
         }
     }

@@ -21,7 +21,7 @@ const SWEEP_TIME: Duration = Duration::from_secs(20);
 pub(super) async fn cancel(daemon: &Daemon, run: &Launched, urgency: Urgency) -> Result<()> {
     let containers = daemon.containers(&label::tagged(run.tag())).await?;
     let has_workers = run.record.store().load()?.state.progress.started.is_some();
-    // An entry point may not pass signals on. The lead then finds a graceful request in the record.
+    // An entry point may not pass signals on. The leader then finds a graceful request in the record.
     if has_workers && urgency == Urgency::Graceful {
         return daemon.signal(&containers, "SIGTERM").await;
     }

@@ -39,7 +39,7 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
         }
         // Each request is seen through: one that was abandoned might make its container after the clearing up.
         for batch in rendered.containers.chunks(BATCH) {
-            request.reporter.go_on()?;
+            request.reporter.check_interrupted()?;
             let started =
                 join_all(batch.iter().map(|(name, body)| start(&daemon, name, body.clone(), request)));
             started.await.into_iter().collect::<Result<()>>()?;

@@ -66,14 +66,15 @@ impl From<&Stat> for Known {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Agents {
     machine: Machine,
-    guardians: Vec<Known>,
+    #[serde(rename = "guardians")]
+    watchdogs: Vec<Known>,
 }
 
 impl Agents {
     pub fn of(pids: impl Iterator<Item = i32>) -> Self {
         Self {
             machine: Machine::this(),
-            guardians: pids.filter_map(stat).map(|stat| Known::from(&stat)).collect(),
+            watchdogs: pids.filter_map(stat).map(|stat| Known::from(&stat)).collect(),
         }
     }
 
@@ -91,7 +92,7 @@ impl Agents {
     pub fn observe(&self, run: &Launched) -> Result<Nodes> {
         let lost = |message| Nodes::Gone(Some(Outcome::Lost(Cause::new(CauseKind::NodeLost, message))));
         if self.machine.is_this() {
-            return Ok(if self.guardians.iter().any(Known::is_alive) {
+            return Ok(if self.watchdogs.iter().any(Known::is_alive) {
                 Nodes::Alive
             } else {
                 Nodes::Gone(None)
@@ -110,11 +111,11 @@ impl Agents {
         })
     }
 
-    /// On another machine, the lead finds the request in the record.
+    /// On another machine, the leader finds the request in the record.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        for guardian in self.guardians.iter().filter(|guardian| self.machine.is_this() && guardian.is_alive())
+        for watchdog in self.watchdogs.iter().filter(|watchdog| self.machine.is_this() && watchdog.is_alive())
         {
-            if kill(Pid::from_raw(guardian.pid), signal) == Err(nix::Error::EPERM) {
+            if kill(Pid::from_raw(watchdog.pid), signal) == Err(nix::Error::EPERM) {
                 return Err(Error::backend_with_help(
                     "this run belongs to another user",
                     "do this as that user",
@@ -133,7 +134,7 @@ impl Agents {
             Some(Outcome::Failed(cause)) => cause.rank.is_some(),
             _ => false,
         };
-        if wait_for_exit(&self.guardians) && left_in_order && scratch_folders(run.tag()).is_empty() {
+        if wait_for_exit(&self.watchdogs) && left_in_order && scratch_folders(run.tag()).is_empty() {
             return Ok(());
         }
         // When both halves of an agent are killed at once, nobody is left to end a worker's children.

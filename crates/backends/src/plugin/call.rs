@@ -80,7 +80,7 @@ impl<'a> Call<'a> {
             if let Some(status) = child.try_wait()? {
                 return Ok(status);
             }
-            reporter.go_on()?;
+            reporter.check_interrupted()?;
             if began.elapsed() > timeout {
                 let help = format!("if it is only slow, set {TIMEOUT_VARIABLE} to a longer time");
                 return Err(self.fault(&format!("gave no reply within {}", Span(timeout)), &help));

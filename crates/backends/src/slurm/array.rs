@@ -121,7 +121,7 @@ pub(super) fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Re
     let (mut earlier, mut singles) = (Vec::from_iter(going), Vec::<String>::new());
     for elements in arrays(&elements, size) {
         let first = &elements[0];
-        first.request.reporter.go_on()?;
+        first.request.reporter.check_interrupted()?;
         if size == 0 || !first.fits_an_array() {
             // Single jobs form as many chains as may run at once.
             let before = batch.limit.map(|limit| match singles.len().checked_sub(limit as usize) {
@@ -186,7 +186,7 @@ fn send_what_fits(
     let fits = |count: &usize| {
         let arguments = [arguments(*count), vec!["--test-only".to_owned()]].concat();
         let answer =
-            client::patiently(|| client::output(&mut submit::sbatch(&path, &first.script, &arguments)));
+            client::with_retry(|| client::output(&mut submit::sbatch(&path, &first.script, &arguments)));
         !answer.is_err_and(|failure| is_over_limit(&failure.words))
     };
     let (mut count, mut refusal) = (elements.len(), None);

@@ -76,7 +76,7 @@ pub(super) fn run(program: &str, arguments: &[impl AsRef<OsStr>]) -> std::result
 }
 
 /// For what must get through, and may be repeated.
-pub(super) fn patiently<T>(
+pub(super) fn with_retry<T>(
     mut ask: impl FnMut() -> std::result::Result<T, Failure>,
 ) -> std::result::Result<T, Failure> {
     for pause in [1, 2, 4, 8] {
@@ -93,7 +93,7 @@ pub(super) fn cancel(ids: &[String], signal: Option<&str>) -> Result<()> {
     if !ids.is_empty() {
         let arguments: Vec<&str> =
             ["--quiet"].into_iter().chain(signal).chain(ids.iter().map(String::as_str)).collect();
-        match patiently(|| run("scancel", &arguments)) {
+        match with_retry(|| run("scancel", &arguments)) {
             // For an array's element that has ended, --quiet holds back the words and not the status.
             Err(failure) if failure.words.starts_with("scancel failed with exit") => {}
             other => drop(other?),

@@ -7,8 +7,8 @@ mod element;
 mod flags;
 mod observe;
 mod replies;
+pub mod requeue;
 mod script;
-pub mod shepherd;
 mod submit;
 
 use runyard_backend::batch::{self, Batch, Queue};
@@ -152,7 +152,7 @@ impl Backend for Slurm {
         batch::cancel_each(self, &array::withdraw(runs)?, urgency)
     }
 
-    fn leaves_remains(&self) -> bool {
+    fn needs_cleanup(&self) -> bool {
         false
     }
 

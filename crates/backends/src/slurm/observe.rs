@@ -88,7 +88,7 @@ fn is_borrowed(run: &Launched) -> bool {
 /// The run's own jobs or steps. An id from the record alone might by now be another job's.
 pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
     let user = user_of(run).to_string();
-    let listed = client::patiently(|| if is_borrowed(run) { steps(&user) } else { queue(&user) })?;
+    let listed = client::with_retry(|| if is_borrowed(run) { steps(&user) } else { queue(&user) })?;
     Ok(ids(tagged(&listed, run.tag()).into_iter().filter(|job| !job.has_ended())))
 }
 
@@ -107,7 +107,7 @@ pub(super) fn live_jobs(runs: &[&Launched]) -> Result<Vec<String>> {
     if runs.is_empty() {
         return Ok(Vec::new());
     }
-    let listed = by_tag(client::patiently(|| queue(&users_of(runs)))?);
+    let listed = by_tag(client::with_retry(|| queue(&users_of(runs)))?);
     Ok(ids(runs.iter().filter_map(|run| listed.get(run.tag())).flatten().filter(|job| !job.has_ended())))
 }
 
@@ -159,7 +159,7 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
     runs.iter().map(observe).collect()
 }
 
-/// Slurm lists a job for minutes after its end. So one that is missing while its lead still writes has not ended.
+/// Slurm lists a job for minutes after its end. So one that is missing while its leader still writes has not ended.
 fn has_fresh_lease(run: &Launched) -> Result<bool> {
     let state = run.record.store().load()?.state;
     let lease = state.lease.filter(|_| state.ended.is_none());

@@ -95,14 +95,14 @@ impl Script {
             );
         }
         if allocation.is_none() {
-            let mut shepherd = request.binary.command_for(request.record);
+            let mut requeue = request.binary.command_for(request.record);
             let (record, launch) = (text(request.record.dir()), request.launch.number.to_string());
-            shepherd.extend(["shepherd", "--record", &record, "--launch", &launch].map(String::from));
+            requeue.extend(["requeue", "--record", &record, "--launch", &launch].map(String::from));
             let architecture = request.binary.architecture();
             lines.push("# This waits for the steps, and requeues the job if the run is to go on.".to_owned());
             lines.push(format!(
                 "[ \"$(uname -m)\" != {architecture} ] || exec {} $steps",
-                shell_line(shepherd)
+                shell_line(requeue)
             ));
         }
         lines.push(

@@ -110,7 +110,7 @@ fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> R
     }
     // If one does turn up later, it finds no record, and ends.
     let _ = ours().map(|jobs| client::cancel(&jobs, None));
-    request.reporter.go_on()?;
+    request.reporter.check_interrupted()?;
     Err(Error::backend_with_help(
         failure.words,
         "Slurm's controller has not answered for five minutes; try again later",
@@ -165,7 +165,7 @@ pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
                 );
                 let _ = child.wait();
             }
-            request.reporter.go_on()?;
+            request.reporter.check_interrupted()?;
             let words = String::from_utf8_lossy(&std::fs::read(&path)?).trim().to_owned();
             let help = "if this allocation is too small or has ended, submit a job of its own with `-o new_job=true`";
             return Err(Error::backend_with_help(format!("srun started no agent: {words}"), help));

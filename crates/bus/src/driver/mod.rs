@@ -17,7 +17,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
-use runyard_proto::directory::{Directory, Door};
+use runyard_proto::directory::{Directory, Endpoint};
 use rustc_hash::FxHashMap;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, mpsc};
@@ -42,18 +42,18 @@ pub fn socket_in(folder: &Path) -> PathBuf {
 pub struct Service(mpsc::UnboundedSender<(Directory, IpAddr)>);
 
 impl Service {
-    /// `folder` must be private, since whoever can open the socket in it is taken for a worker. `enrol` asks the lead for
+    /// `folder` must be private, since whoever can open the socket in it is taken for a worker. `enrol` asks the leader for
     /// its directory, and says where this hub listens. Call this in a tokio runtime.
     pub fn offer(
         folder: &Path,
         secret: Secret,
-        enrol: impl Fn(Option<Door>) + Send + 'static,
+        enrol: impl Fn(Option<Endpoint>) + Send + 'static,
     ) -> io::Result<Self> {
         let listener = UnixListener::bind(socket_in(folder))?;
         let (sender, directories) = mpsc::unbounded_channel();
         let folder = folder.to_owned();
         tokio::spawn(async move {
-            let first = patiently(|| listener.accept()).await.0.into_std()?;
+            let first = with_retry(|| listener.accept()).await.0.into_std()?;
             let listener = listener.into_std()?;
             let work = move || {
                 keep_freed_memory();
@@ -82,7 +82,7 @@ struct Driver {
     id: HubId,
     folder: PathBuf,
     secret: Secret,
-    enrol: Box<dyn Fn(Option<Door>)>,
+    enrol: Box<dyn Fn(Option<Endpoint>)>,
     state: RefCell<State>,
     changed: Notify,
 }
@@ -93,7 +93,7 @@ struct State {
     address: Option<IpAddr>,
     /// The first worker chooses it.
     transport: Option<Transport>,
-    door: Option<Door>,
+    endpoint: Option<Endpoint>,
     writers: FxHashMap<MemberId, Rc<Notify>>,
     /// Packets take the newest that is open.
     carriers: FxHashMap<HubId, Vec<Carrier>>,
@@ -125,7 +125,7 @@ impl Driver {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                (stream, _) = patiently(|| listener.accept()) => {
+                (stream, _) = with_retry(|| listener.accept()) => {
                     spawn_local(self.clone().serve_worker(stream));
                 }
                 Some((directory, address)) = directories.recv() => {
@@ -192,19 +192,20 @@ impl Driver {
         if directory.nodes == 1 {
             return Ok(());
         }
-        let is_current = |door: &Door| door.sockets.as_ref().is_none_or(|(at, _)| at.ip() == address);
-        if !state.door.as_ref().is_some_and(is_current) {
-            let sockets = (!uses_redis).then(|| self.open_door(address)).transpose();
+        let is_current =
+            |endpoint: &Endpoint| endpoint.sockets.as_ref().is_none_or(|(at, _)| at.ip() == address);
+        if !state.endpoint.as_ref().is_some_and(is_current) {
+            let sockets = (!uses_redis).then(|| self.open_endpoint(address)).transpose();
             let sockets = sockets.map_err(|error| format!("the bus cannot listen on {address}: {error}"))?;
-            state.door = Some(Door { hub: self.id, sockets });
-            (self.enrol)(state.door.clone());
+            state.endpoint = Some(Endpoint { hub: self.id, sockets });
+            (self.enrol)(state.endpoint.clone());
         }
-        if directory.doors.iter().any(|door| door.sockets.is_none() != uses_redis) {
+        if directory.endpoints.iter().any(|endpoint| endpoint.sockets.is_none() != uses_redis) {
             return Err(MIXED_TRANSPORTS.to_owned());
         }
-        for door in directory.doors.iter().filter(|door| !uses_redis && self.id < door.hub) {
-            if state.dialled_hubs.insert(door.hub) {
-                spawn_local(self.clone().keep_in_touch(door.hub));
+        for endpoint in directory.endpoints.iter().filter(|endpoint| !uses_redis && self.id < endpoint.hub) {
+            if state.dialled_hubs.insert(endpoint.hub) {
+                spawn_local(self.clone().keep_in_touch(endpoint.hub));
             }
         }
         Ok(())
@@ -224,7 +225,7 @@ fn keep_freed_memory() {
 }
 
 /// Accepting fails when there are no file descriptors left, and handshakes that time out give some back.
-async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+async fn with_retry<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
     loop {
         match accept().await {
             Ok(accepted) => return accepted,

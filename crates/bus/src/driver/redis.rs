@@ -30,7 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const INTRODUCTIONS: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
-enum Post {
+enum RedisMessage {
     RollCall(HubId),
     Packet(Packet),
 }
@@ -75,11 +75,11 @@ impl Server {
     async fn publish(
         &self,
         publisher: &mut Publisher,
-        posts: impl IntoIterator<Item = Post>,
+        posts: impl IntoIterator<Item = RedisMessage>,
     ) -> RedisResult<Vec<usize>> {
         let mut pipeline = redis::pipe();
         for post in posts {
-            let channel = if let Post::Packet(packet) = &post {
+            let channel = if let RedisMessage::Packet(packet) = &post {
                 self.channel_of(packet.to)
             } else {
                 self.channel.clone()
@@ -130,7 +130,8 @@ impl Driver {
         mut publisher: Publisher,
         mut posts: PubSubStream,
     ) -> RedisResult<()> {
-        let hubs = server.publish(&mut publisher, [Post::RollCall(self.id)]).await?.iter().sum::<usize>();
+        let hubs =
+            server.publish(&mut publisher, [RedisMessage::RollCall(self.id)]).await?.iter().sum::<usize>();
         let (carrier, mut queue) = mpsc::unbounded_channel();
         self.with(|state| state.redis = Some(carrier));
         let driver = self.clone();
@@ -147,8 +148,8 @@ impl Driver {
             let mut opener = Opener::new(&server.secret);
             while let Ok(Some(post)) = timeout(3 * ROLL_CALL, posts.next()).await {
                 match opener.open(post.get_payload_bytes()) {
-                    Ok(Post::RollCall(hub)) => self.with(|state| state.hub.on_carrier(hub)),
-                    Ok(Post::Packet(packet)) => self.receive(packet),
+                    Ok(RedisMessage::RollCall(hub)) => self.with(|state| state.hub.on_carrier(hub)),
+                    Ok(RedisMessage::Packet(packet)) => self.receive(packet),
                     Err(_) => {}
                 }
             }
@@ -159,9 +160,9 @@ impl Driver {
             loop {
                 let roll_call = tokio::select! {
                     _ = queue.recv_many(&mut packets, 16) => None,
-                    _ = roll_calls.tick() => Some(Post::RollCall(self.id)),
+                    _ = roll_calls.tick() => Some(RedisMessage::RollCall(self.id)),
                 };
-                let posts = packets.drain(..).map(Post::Packet).chain(roll_call);
+                let posts = packets.drain(..).map(RedisMessage::Packet).chain(roll_call);
                 if server.publish(&mut publisher, posts).await.is_err() {
                     return;
                 }

@@ -16,7 +16,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::address::{Address, Listener, Stream};
-use super::{Backoff, Driver, patiently};
+use super::{Backoff, Driver, with_retry};
 use crate::HubId;
 use crate::hub::Reach;
 use crate::session::Packet;
@@ -36,7 +36,7 @@ struct Introduction {
 
 impl Driver {
     /// Listens for the run's other nodes.
-    pub(super) fn open_door(self: &Rc<Self>, address: IpAddr) -> io::Result<(SocketAddr, PathBuf)> {
+    pub(super) fn open_endpoint(self: &Rc<Self>, address: IpAddr) -> io::Result<(SocketAddr, PathBuf)> {
         let tcp = std::net::TcpListener::bind((address, 0))?;
         tcp.set_nonblocking(true)?;
         let bound = tcp.local_addr()?;
@@ -96,13 +96,13 @@ impl Driver {
     /// A caller that does not prove the secret is dropped without a word.
     async fn answer(self: Rc<Self>, listener: Listener, secret: Secret, rank: Option<u32>) {
         loop {
-            let mut stream = patiently(|| listener.accept()).await;
+            let mut stream = with_retry(|| listener.accept()).await;
             let (driver, secret) = (self.clone(), secret.clone());
             spawn_local(async move {
                 let (reader, writer) = tokio::io::split(&mut stream);
                 if let Ok(Ok((Purpose::Bus, keys))) =
-                    timeout(HANDSHAKE_TIME, runyard_wire::vet(reader, writer, &secret)).await
-                    && let Ok((link, other)) = driver.introduce(Link::vetted(stream, keys), rank).await
+                    timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &secret)).await
+                    && let Ok((link, other)) = driver.introduce(Link::authenticated(stream, keys), rank).await
                 {
                     driver.carry(link, other.hub).await;
                 }
@@ -110,7 +110,7 @@ impl Driver {
         }
     }
 
-    /// Stays connected to another hub of the run, for as long as the lead lists it.
+    /// Stays connected to another hub of the run, for as long as the leader lists it.
     pub(super) async fn keep_in_touch(self: Rc<Self>, hub: HubId) {
         let mut backoff = Backoff::default();
         while let Some(addresses) = self.ways_to(hub) {
@@ -129,7 +129,8 @@ impl Driver {
     /// Containers may share an address and no folder, so TCP is always the last.
     fn ways_to(&self, hub: HubId) -> Option<Vec<Address>> {
         let state = self.state.borrow();
-        let (tcp, path) = state.hub.directory().doors.iter().find(|door| door.hub == hub)?.sockets.clone()?;
+        let (tcp, path) =
+            state.hub.directory().endpoints.iter().find(|endpoint| endpoint.hub == hub)?.sockets.clone()?;
         let on_this_host = (state.address == Some(tcp.ip())).then_some(Address::Ipc(path));
         Some(on_this_host.into_iter().chain([Address::Tcp(tcp.ip().to_string(), tcp.port())]).collect())
     }

@@ -11,7 +11,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
-use crate::frames::Rope;
+use crate::frames::WriteQueue;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -45,12 +45,12 @@ impl WorkerSocket {
     }
 
     /// All of it, unless the socket is full.
-    pub fn try_write(&self, rope: &mut Rope) -> io::Result<()> {
-        while rope.has_remaining() {
+    pub fn try_write(&self, write_queue: &mut WriteQueue) -> io::Result<()> {
+        while write_queue.has_remaining() {
             let mut slices = [IoSlice::new(&[]); 64];
-            let count = rope.chunks_vectored(&mut slices);
+            let count = write_queue.chunks_vectored(&mut slices);
             let written = self.0.get_ref().send_vectored(&slices[..count])?;
-            rope.advance(written);
+            write_queue.advance(written);
         }
         Ok(())
     }

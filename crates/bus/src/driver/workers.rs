@@ -13,7 +13,7 @@ use super::address::Address;
 use super::worker_socket::WorkerSocket;
 use super::{Driver, MIXED_TRANSPORTS, Transport};
 use crate::MemberId;
-use crate::frames::{Decoder, Rope};
+use crate::frames::{Decoder, WriteQueue};
 use crate::requests::{Attachment, Hello, Notice};
 
 impl Driver {
@@ -33,7 +33,7 @@ impl Driver {
         let member = match member {
             Ok(member) => member,
             Err(message) => {
-                let mut last_words = Rope::default();
+                let mut last_words = WriteQueue::default();
                 last_words.push_frame(0, &[], &Bytes::from(serde_json::to_vec(&Notice::Failed { message })?));
                 return socket.try_write(&mut last_words);
             }
@@ -67,8 +67,8 @@ impl Driver {
         let addresses: Vec<(String, Address)> = addresses.collect::<Result<_, _>>()?;
         self.choose_transport(hello.redis.clone(), &secret).await?;
 
-        // Each time, because the lead may be a new one.
-        (self.enrol)(self.state.borrow().door.clone());
+        // Each time, because the leader may be a new one.
+        (self.enrol)(self.state.borrow().endpoint.clone());
         self.until(|state| state.hub.expects(hello.rank, hello.attempt).then_some(())).await;
         self.meet_other_nodes()?;
         let listening = match &hello.listen {

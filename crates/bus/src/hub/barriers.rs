@@ -69,16 +69,16 @@ impl Hub {
     pub(super) fn on_arrived(&mut self, member: MemberId, count: u64) {
         let Some(member) = self.members.get_mut(&member) else { return };
         member.arrived = count;
-        if member.card.run == self.directory.run {
-            let arrival = self.arrivals.entry(member.card.rank).or_default();
-            *arrival = (member.card.attempt, count).max(*arrival);
+        if member.info.run == self.directory.run {
+            let arrival = self.arrivals.entry(member.info.rank).or_default();
+            *arrival = (member.info.attempt, count).max(*arrival);
         }
         self.is_stirred = true;
     }
 
     /// Those that have not arrived at the barrier of that number, or for 0, that are not on the bus.
     pub(super) fn missing(&self, member: MemberId, count: u64) -> impl Iterator<Item = String> {
-        let (local, own) = (&self.locals[&member], &self.members[&member].card);
+        let (local, own) = (&self.locals[&member], &self.members[&member].info);
         // Workers that are being stopped may still meet, to write a checkpoint.
         let is_stopping = !matches!(self.directory.find(own.rank), Some((_, Standing::Running(_))));
         let lacks = move |role: &RoleEntry, rank: u32, standing: &Standing| {
@@ -109,8 +109,8 @@ impl Hub {
         });
         let peers = local.peers.iter().map(|peer| &self.members[peer]);
         let outside = peers
-            .filter(move |peer| peer.card.run != own.run && peer.arrived < count)
-            .map(|peer| format!("node {} of run {} to call barrier()", peer.card.node_id, peer.card.run));
+            .filter(move |peer| peer.info.run != own.run && peer.arrived < count)
+            .map(|peer| format!("node {} of run {} to call barrier()", peer.info.node_id, peer.info.run));
         in_run.chain(unmet).chain(outside)
     }
 }

@@ -76,7 +76,7 @@ impl Hub {
         let (mut seen, mut next) = (FxHashSet::default(), vec![&self.members[&member]]);
         while let Some(waiter) = next.pop().filter(|waiter| waiter.stall.is_some()) {
             let blockers = self.members.values().filter(|other| waiter.waits_for(other));
-            next.extend(blockers.filter(|blocker| seen.insert(blocker.card.member)));
+            next.extend(blockers.filter(|blocker| seen.insert(blocker.info.member)));
         }
         seen.contains(&member)
     }
@@ -85,7 +85,7 @@ impl Hub {
         let local = &self.locals[&member];
         let behind =
             local.backlog.iter().filter(|(_, bytes)| local.wants_credit && local.is_too_much(**bytes));
-        behind.map(|(peer, _)| format!("node {} to take its messages", self.members[peer].card.node_id))
+        behind.map(|(peer, _)| format!("node {} to take its messages", self.members[peer].info.node_id))
     }
 }
 
@@ -94,9 +94,9 @@ impl Member {
     fn waits_for(&self, other: &Self) -> bool {
         let (Some(own), Some(theirs)) = (&self.stall, &other.stall) else { return false };
         let held =
-            theirs.held.iter().find(|(from, _)| *from == self.card.member).map_or(0, |(_, bytes)| *bytes);
+            theirs.held.iter().find(|(from, _)| *from == self.info.member).map_or(0, |(_, bytes)| *bytes);
         own.budget.is_some_and(|budget| held >= budget / 2)
             || (own.barrier.is_some_and(|count| other.arrived < count && theirs.barrier < Some(count))
-                && self.card.member != other.card.member)
+                && self.info.member != other.info.member)
     }
 }

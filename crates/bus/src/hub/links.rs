@@ -19,7 +19,7 @@ pub const TICK: Duration = Duration::from_secs(1);
 pub(super) const PATIENCE: u32 = 60;
 /// What is left of that once its connection has been closed.
 const PATIENCE_AFTER_HANG_UP: u32 = 5;
-/// For a hub of this run, which the lead still hears. Giving up fails this node's workers.
+/// For a hub of this run, which the leader still hears. Giving up fails this node's workers.
 pub(super) const PATIENCE_IN_RUN: u32 = 300;
 
 #[derive(Debug)]
@@ -73,7 +73,10 @@ impl Hub {
     pub fn set_directory(&mut self, directory: Directory) {
         let old = std::mem::replace(&mut self.directory, directory);
         let listed = self.listed_hubs();
-        old.doors.iter().filter(|door| !listed.contains(&door.hub)).for_each(|door| self.give_up(door.hub));
+        old.endpoints
+            .iter()
+            .filter(|endpoint| !listed.contains(&endpoint.hub))
+            .for_each(|endpoint| self.give_up(endpoint.hub));
         // From now on its silence is counted.
         for hub in listed.into_iter().filter(|hub| *hub != self.id).collect::<Vec<_>>() {
             if !self.links.contains_key(&hub) {
@@ -84,7 +87,7 @@ impl Hub {
     }
 
     fn listed_hubs(&self) -> BTreeSet<HubId> {
-        self.directory.doors.iter().map(|door| door.hub).collect()
+        self.directory.endpoints.iter().map(|endpoint| endpoint.hub).collect()
     }
 
     pub fn has_reached(&self, marks: &Marks) -> bool {
@@ -178,8 +181,8 @@ impl Hub {
     fn warn_of_loss(&mut self, hub: HubId) {
         for local in self.locals.values_mut() {
             let cards =
-                local.peers.iter().map(|peer| &self.members[peer].card).filter(|card| card.hub == hub);
-            let nodes = listed(cards.map(|card| format!("node {}", card.node_id)));
+                local.peers.iter().map(|peer| &self.members[peer].info).filter(|info| info.hub == hub);
+            let nodes = listed(cards.map(|info| format!("node {}", info.node_id)));
             if !nodes.is_empty() {
                 let message =
                     format!("the bus has lost {nodes}, of another run, and the messages that were under way");
@@ -196,7 +199,7 @@ impl Hub {
             let mut link =
                 Link { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
-                link.push_record(&Record::Card(known.card.clone()));
+                link.push_record(&Record::MemberInfo(known.info.clone()));
                 for topic in &known.topics {
                     link.push_record(&Record::Topic { member, topic: topic.clone(), is_on: true });
                 }
@@ -210,7 +213,7 @@ impl Hub {
     fn give_up(&mut self, hub: HubId) {
         let Some(link) = self.links.remove(&hub) else { return };
         self.generations.insert(hub, link.session.generation + 1);
-        let theirs = self.members.iter().filter(|(_, member)| member.card.hub == hub);
+        let theirs = self.members.iter().filter(|(_, member)| member.info.hub == hub);
         Vec::from_iter(theirs.map(|(member, _)| *member)).into_iter().for_each(|member| self.on_left(member));
     }
 }

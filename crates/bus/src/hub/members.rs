@@ -3,7 +3,7 @@
 use runyard_proto::directory::Standing;
 
 use super::{Hub, Local, Marks, Member};
-use crate::records::{Card, Record};
+use crate::records::{MemberInfo, Record};
 use crate::requests::{Attachment, Hello, Notice};
 use crate::{HubId, MemberId};
 
@@ -44,7 +44,7 @@ impl Hub {
         let roles = is_closed.then(|| self.directory.roles.iter().map(|role| role.name.clone()).collect());
         local.tell(&Notice::Welcome { node_id, role: role.clone(), address, passed, roles });
         self.locals.insert(member, local);
-        let mut card = Card {
+        let mut info = MemberInfo {
             member,
             hub: self.id,
             run: self.directory.run.clone(),
@@ -58,15 +58,15 @@ impl Hub {
             reached: Vec::new(),
             uses_redis: hello.redis.is_some(),
         };
-        self.add_reached(&mut card);
-        self.publish(Record::Card(card));
+        self.add_reached(&mut info);
+        self.publish(Record::MemberInfo(info));
         self.publish(Record::Arrived { member, count: passed });
         Ok(member)
     }
 
     fn check(&self, hello: &Hello) -> Result<(), String> {
-        let mut cards = self.locals.keys().map(|member| &self.members[member].card);
-        if cards.any(|card| (card.rank, card.attempt) == (hello.rank, hello.attempt)) {
+        let mut cards = self.locals.keys().map(|member| &self.members[member].info);
+        if cards.any(|info| (info.rank, info.attempt) == (hello.rank, hello.attempt)) {
             return Err(format!(
                 "another process of rank {} is connected to the bus; a worker has one connection",
                 hello.rank
@@ -93,40 +93,40 @@ impl Hub {
     pub fn on_reach(&mut self, address: &str, reach: Reach) {
         self.reaches.insert(address.to_owned(), reach);
         for member in Vec::from_iter(self.locals.keys().copied()) {
-            let mut card = self.members[&member].card.clone();
-            if self.add_reached(&mut card) {
-                self.publish(Record::Card(card));
+            let mut info = self.members[&member].info.clone();
+            if self.add_reached(&mut info) {
+                self.publish(Record::MemberInfo(info));
             }
         }
         self.tick_off_addresses();
     }
 
     /// Returns whether that was news.
-    fn add_reached(&self, card: &mut Card) -> bool {
-        let before = card.reached.len();
-        for address in addresses(&card.attach_to) {
+    fn add_reached(&self, info: &mut MemberInfo) -> bool {
+        let before = info.reached.len();
+        for address in addresses(&info.attach_to) {
             if let Some(&Reach::Worker(hub, rank)) = self.reaches.get(address)
-                && !card.reached.contains(&(hub, rank))
+                && !info.reached.contains(&(hub, rank))
             {
-                card.reached.push((hub, rank));
+                info.reached.push((hub, rank));
             }
         }
-        card.reached.len() > before
+        info.reached.len() > before
     }
 
-    pub(super) fn on_card(&mut self, card: Card) {
-        let id = card.member;
-        if let Some(link) = self.links.get_mut(&card.hub) {
+    pub(super) fn on_card(&mut self, info: MemberInfo) {
+        let id = info.member;
+        if let Some(link) = self.links.get_mut(&info.hub) {
             link.members += usize::from(!self.members.contains_key(&id));
         }
-        let new = || Member { card: card.clone(), topics: Default::default(), arrived: 0, stall: None };
-        self.members.entry(id).or_insert_with(new).card = card.clone();
+        let new = || Member { info: info.clone(), topics: Default::default(), arrived: 0, stall: None };
+        self.members.entry(id).or_insert_with(new).info = info.clone();
         for (member, local) in &mut self.locals {
-            let own = &self.members[member].card;
+            let own = &self.members[member].info;
             if *member == id {
-                self.members.values().for_each(|other| local.consider(own, &other.card));
+                self.members.values().for_each(|other| local.consider(own, &other.info));
             } else {
-                local.consider(own, &card);
+                local.consider(own, &info);
             }
         }
         self.tick_off_addresses();
@@ -134,7 +134,7 @@ impl Hub {
     }
 
     pub(super) fn on_left(&mut self, member: MemberId) {
-        if let Some(link) = self.members.remove(&member).and_then(|gone| self.links.get_mut(&gone.card.hub)) {
+        if let Some(link) = self.members.remove(&member).and_then(|gone| self.links.get_mut(&gone.info.hub)) {
             link.members -= 1;
         }
         for local in self.locals.values_mut() {
@@ -150,7 +150,7 @@ impl Hub {
     fn tick_off_addresses(&mut self) {
         for local in self.locals.values_mut() {
             for address in std::mem::take(&mut local.unmet) {
-                let mut cards = self.members.values().map(|member| &member.card);
+                let mut cards = self.members.values().map(|member| &member.info);
                 match self.reaches.get(&address) {
                     Some(&Reach::Worker(hub, rank)) if cards.any(|at| (at.hub, at.rank) == (hub, rank)) => {}
                     Some(Reach::Nng) => local.tell(&Notice::DiEngine { address }),
@@ -164,9 +164,9 @@ impl Hub {
 }
 
 impl Local {
-    fn consider(&mut self, own: &Card, other: &Card) {
+    fn consider(&mut self, own: &MemberInfo, other: &MemberInfo) {
         if own.is_peer_of(other) && self.peers.insert(other.member) {
-            let Card { member, node_id, role, labels, attempt, .. } = other.clone();
+            let MemberInfo { member, node_id, role, labels, attempt, .. } = other.clone();
             self.tell(&Notice::Joined { member, node_id, role, labels, attempt });
         }
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Hub;
-use crate::frames::{Frame, Rope};
+use crate::frames::{Frame, WriteQueue};
 use crate::records::{Envelope, Record};
 use crate::requests::{Destination, OVERHEAD_BYTES};
 use crate::{HubId, MemberId};
@@ -42,7 +42,7 @@ impl Subscription {
         Self { number, latest: latest.then(Slot::default) }
     }
 
-    pub fn fetch(&mut self, outbox: &mut Rope) {
+    pub fn fetch(&mut self, outbox: &mut WriteQueue) {
         let Some(slot) = &mut self.latest else { return };
         slot.is_wanted = slot.message.is_none();
         if let Some((from, form, body)) = slot.message.take() {
@@ -51,7 +51,7 @@ impl Subscription {
     }
 
     /// Returns whether the worker will say when it has consumed the message.
-    fn offer(&mut self, from: MemberId, frame: &Frame, outbox: &mut Rope) -> bool {
+    fn offer(&mut self, from: MemberId, frame: &Frame, outbox: &mut WriteQueue) -> bool {
         match &mut self.latest {
             Some(slot) if !slot.is_wanted => slot.message = Some((from, frame.form, frame.body.clone())),
             latest => {
@@ -62,7 +62,7 @@ impl Subscription {
         self.latest.is_none()
     }
 
-    fn write(&self, from: MemberId, form: u16, body: &Bytes, outbox: &mut Rope) {
+    fn write(&self, from: MemberId, form: u16, body: &Bytes, outbox: &mut WriteQueue) {
         let mut head = [0; 12];
         head[..4].copy_from_slice(&self.number.to_le_bytes());
         head[4..].copy_from_slice(&from.to_le_bytes());
@@ -96,11 +96,11 @@ impl Hub {
         let peers = self.locals.get(&from).into_iter().flat_map(|local| &local.peers);
         let mut by_hub: BTreeMap<HubId, Vec<MemberId>> = BTreeMap::new();
         for peer in peers.map(|peer| &self.members[peer]).filter(|peer| peer.topics.contains(&topic)) {
-            if role.as_ref().is_none_or(|role| peer.card.role == *role)
-                && label.as_ref().is_none_or(|label| peer.card.labels.contains(label))
-                && node.is_none_or(|node| peer.card.node_id == node)
+            if role.as_ref().is_none_or(|role| peer.info.role == *role)
+                && label.as_ref().is_none_or(|label| peer.info.labels.contains(label))
+                && node.is_none_or(|node| peer.info.node_id == node)
             {
-                by_hub.entry(peer.card.hub).or_default().push(peer.card.member);
+                by_hub.entry(peer.info.hub).or_default().push(peer.info.member);
             }
         }
         let receivers = by_hub.values().flatten().copied().collect();
@@ -128,7 +128,7 @@ impl Hub {
     }
 
     pub(super) fn consume(&mut self, by: MemberId, from: MemberId, bytes: u64) {
-        let Some(hub) = self.members.get(&from).map(|sender| sender.card.hub) else { return };
+        let Some(hub) = self.members.get(&from).map(|sender| sender.info.hub) else { return };
         let record = Record::Consumed { by, from, bytes };
         match self.links.get_mut(&hub) {
             Some(link) => {

@@ -23,15 +23,15 @@ use self::links::Link;
 pub use self::links::{Marks, TICK};
 pub use self::members::Reach;
 use self::messages::{Route, Subscription};
-use crate::frames::{Frame, Rope};
-use crate::records::{Card, Record, Stall};
+use crate::frames::{Frame, WriteQueue};
+use crate::records::{MemberInfo, Record, Stall};
 use crate::requests::{Notice, Request};
 use crate::{HubId, MemberId};
 
 /// What every hub knows of a worker.
 #[derive(Debug)]
 struct Member {
-    card: Card,
+    info: MemberInfo,
     topics: FxHashSet<String>,
     arrived: u64,
     stall: Option<Stall>,
@@ -40,7 +40,7 @@ struct Member {
 /// What only its own hub knows.
 #[derive(Debug, Default)]
 struct Local {
-    outbox: Rope,
+    outbox: WriteQueue,
     peers: BTreeSet<MemberId>,
     subscriptions: FxHashMap<String, Subscription>,
     /// By the heads that it has sent, until any member or subscription changes.
@@ -99,8 +99,8 @@ impl Hub {
         self.grant_credit();
         for local in self.locals.values_mut().filter(|local| !local.flushes.is_empty()) {
             let done = local.flushes.extract_if(.., |(_, marks)| marks.are_reached(&self.links));
-            for (ticket, _) in Vec::from_iter(done) {
-                local.tell(&Notice::Answer { ticket, text: String::new() });
+            for (request_id, _) in Vec::from_iter(done) {
+                local.tell(&Notice::Answer { request_id, text: String::new() });
             }
         }
     }
@@ -110,7 +110,7 @@ impl Hub {
     }
 
     /// What is to be written to a worker.
-    pub fn outbox(&mut self, member: MemberId) -> Option<&mut Rope> {
+    pub fn outbox(&mut self, member: MemberId) -> Option<&mut WriteQueue> {
         Some(&mut self.locals.get_mut(&member)?.outbox)
     }
 
@@ -143,12 +143,12 @@ impl Hub {
             Request::Withdraw => local.barrier = None,
             Request::Echo => local.tell(&Notice::Echo { member }),
             Request::Stalled { held, in_emit } => self.stall(member, held, in_emit),
-            Request::Explain { ticket } => {
+            Request::Explain { request_id } => {
                 let text = self.explain(member);
-                self.tell(member, &Notice::Answer { ticket, text });
+                self.tell(member, &Notice::Answer { request_id, text });
             }
-            Request::Flush { ticket } => {
-                local.flushes.push((ticket, Marks::of(&mut self.links, &mut self.busy)))
+            Request::Flush { request_id } => {
+                local.flushes.push((request_id, Marks::of(&mut self.links, &mut self.busy)))
             }
         }
     }
@@ -162,7 +162,7 @@ impl Hub {
 
     fn apply(&mut self, record: Record) {
         match record {
-            Record::Card(card) => self.on_card(card),
+            Record::MemberInfo(info) => self.on_card(info),
             Record::Topic { member, topic, is_on } => {
                 let Some(Member { topics, .. }) = self.members.get_mut(&member) else { return };
                 _ = if is_on { topics.insert(topic) } else { topics.remove(&topic) };

@@ -286,7 +286,7 @@ fn a_silent_hub_of_the_run_is_waited_for_and_then_fails_the_workers() {
 #[test]
 fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
     let mut world = World::new(0, &[0, 1]);
-    world.directory.doors.clear();
+    world.directory.endpoints.clear();
     for (hub, run) in ["ours", "theirs"].into_iter().enumerate() {
         (world.directory.run, world.directory.roles[0].is_due) = (run.into(), false);
         world.hubs[hub].set_directory(world.directory.clone());

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::said::decode;
+use super::caller_message::decode;
 use super::{Event, Events};
 
 const HEADER_BYTES: usize = 9;

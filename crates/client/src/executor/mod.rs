@@ -1,8 +1,8 @@
 //! The broker behind a Python `Executor`: it stands between that caller and whichever agent leads its run.
 
 mod caller;
-mod lead;
-mod said;
+mod caller_message;
+mod leader;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -14,14 +14,14 @@ use std::time::Duration;
 use runyard_backend::Urgency;
 use runyard_tasks::Spec;
 use runyard_tasks::calls::{Effect, Failure, FileName, Key, Lineage, NewCall, Reply, Request, Value};
-use runyard_wire::objects::Miss;
+use runyard_wire::objects::FetchError;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use self::caller::Outbox;
 pub use self::caller::refuse;
-use self::lead::{Connection, Errand, Target};
-use self::said::Said;
+use self::caller_message::CallerMessage;
+use self::leader::{Connection, StartKind, Target};
 use crate::Run;
 
 /// Events that are taken in before anything is sent.
@@ -30,12 +30,12 @@ const ROUND: usize = 256;
 const LAST_CALL: Duration = Duration::from_secs(2);
 
 enum Event {
-    Caller(Vec<Said>),
+    Caller(Vec<CallerMessage>),
     CallerGone,
     Connected(Connection),
     Replies(Vec<Reply>),
     Uploaded(FileName, Result<(), String>),
-    Downloaded(FileName, Result<(), Miss>),
+    Downloaded(FileName, Result<(), FetchError>),
     /// With its size, if it has come.
     Saved(FileName, Option<u64>),
     Disconnected,
@@ -78,11 +78,11 @@ struct State {
     folder: PathBuf,
     specs: HashMap<Key, Spec>,
     outbox: Outbox,
-    lead: Option<Connection>,
+    leader: Option<Connection>,
     /// Keys whose values the caller waits for, and those that it has files of.
     fetching: HashSet<Key>,
     fetched: HashSet<Key>,
-    /// When the caller, which has finished, stops waiting for a lead to tell.
+    /// When the caller, which has finished, stops waiting for a leader to tell.
     finished: Option<Instant>,
     has_told_finish: bool,
 }
@@ -97,14 +97,14 @@ async fn serve(
     let (outbox, writer) = caller::connect(socket, run.id(), events.clone())?;
     let target =
         Target { backend: run.backend().map_err(io::Error::other)?, launched: run.view.launched.clone() };
-    tokio::spawn(lead::keep_connected(target, events));
-    let (lineage, specs, lead, fetching, fetched, finished, has_told_finish) = Default::default();
+    tokio::spawn(leader::keep_connected(target, events));
+    let (lineage, specs, leader, fetching, fetched, finished, has_told_finish) = Default::default();
     let mut state =
-        State { lineage, folder, specs, outbox, lead, fetching, fetched, finished, has_told_finish };
+        State { lineage, folder, specs, outbox, leader, fetching, fetched, finished, has_told_finish };
     let (mut round, mut is_cancelled) = (Vec::new(), false);
     let explanation = 'serving: loop {
         let last_call =
-            state.finished.filter(|_| state.lead.is_none() && !state.has_told_finish && !is_cancelled);
+            state.finished.filter(|_| state.leader.is_none() && !state.has_told_finish && !is_cancelled);
         let mut must_cancel = tokio::select! {
             _ = inbox.recv_many(&mut round, ROUND) => false,
             () = async { sleep_until(last_call.unwrap_or_else(Instant::now)).await }, if last_call.is_some() => true,
@@ -129,7 +129,7 @@ async fn serve(
     state.outbox.broken(&explanation);
     drop(state);
     let _ = writer.await;
-    if !is_cancelled && lead::state_of(&run.view.launched).is_ok_and(|state| state.ended.is_none()) {
+    if !is_cancelled && leader::state_of(&run.view.launched).is_ok_and(|state| state.ended.is_none()) {
         cancel(&mut run);
     }
     Ok(())
@@ -150,13 +150,13 @@ impl State {
     fn receive(&mut self, event: Event) {
         match event {
             Event::Caller(batch) => batch.into_iter().for_each(|said| self.hear(said)),
-            Event::Connected(lead) => {
-                (self.lead, self.has_told_finish) = (Some(lead), false);
+            Event::Connected(leader) => {
+                (self.leader, self.has_told_finish) = (Some(leader), false);
                 self.lineage.connected();
                 self.fetching.iter().for_each(|key| self.lineage.fetch(*key));
             }
             Event::Disconnected => {
-                self.lead = None;
+                self.leader = None;
                 self.lineage.disconnected();
             }
             Event::Replies(replies) => replies.into_iter().for_each(|reply| match reply {
@@ -164,7 +164,7 @@ impl State {
                 reply => self.lineage.reply(reply),
             }),
             Event::Uploaded(file, kept) => {
-                let at = self.lead.as_ref().map(|lead| kept.map(|()| lead.address));
+                let at = self.leader.as_ref().map(|leader| kept.map(|()| leader.address));
                 at.into_iter().for_each(|at| self.lineage.uploaded(file, at));
             }
             Event::Downloaded(file @ FileName { key, .. }, result) if self.fetching.contains(&key) => {
@@ -174,11 +174,11 @@ impl State {
                         self.fetched.insert(key);
                         self.outbox.downloaded(key);
                     }
-                    Err(Miss::Lost(reason)) => {
+                    Err(FetchError::Lost(reason)) => {
                         self.lineage.lose(file, &reason);
                         self.lineage.fetch(key);
                     }
-                    Err(Miss::Unwritable(reason)) => self.located(key, Err(Failure::Other(reason))),
+                    Err(FetchError::Unwritable(reason)) => self.located(key, Err(Failure::Other(reason))),
                 }
             }
             Event::Saved(file, size) => self.lineage.saved(file, size),
@@ -186,32 +186,32 @@ impl State {
         }
     }
 
-    fn hear(&mut self, said: Said) {
+    fn hear(&mut self, said: CallerMessage) {
         match said {
-            Said::Put(key, Some(bytes)) => self.lineage.put(key, bytes),
-            Said::Put(key, None) => {
+            CallerMessage::Put(key, Some(bytes)) => self.lineage.put(key, bytes),
+            CallerMessage::Put(key, None) => {
                 self.lineage.put_file(key, self.outgoing(key).metadata().map_or(0, |file| file.len()))
             }
-            Said::Call { key, spec, name, inputs, arguments } => {
+            CallerMessage::Call { key, spec, name, inputs, arguments } => {
                 let spec = self.specs.get(&spec).copied().unwrap_or_default();
                 self.lineage.call(key, NewCall { name, spec, inputs, arguments: Arc::new(arguments) });
             }
-            Said::Release(keys) => keys.into_iter().for_each(|key| {
+            CallerMessage::Release(keys) => keys.into_iter().for_each(|key| {
                 self.fetching.remove(&key);
                 if self.fetched.remove(&key) {
                     let _ = std::fs::remove_file(self.incoming(key));
                 }
                 self.lineage.release(key);
             }),
-            Said::Cancel(key) => self.lineage.cancel(key),
-            Said::Fetch(key) if self.fetched.contains(&key) => self.outbox.downloaded(key),
-            Said::Fetch(key) if self.fetching.insert(key) => self.lineage.fetch(key),
-            Said::Fetch(_) => {}
-            Said::Spec(key, spec) => {
+            CallerMessage::Cancel(key) => self.lineage.cancel(key),
+            CallerMessage::Fetch(key) if self.fetched.contains(&key) => self.outbox.downloaded(key),
+            CallerMessage::Fetch(key) if self.fetching.insert(key) => self.lineage.fetch(key),
+            CallerMessage::Fetch(_) => {}
+            CallerMessage::Spec(key, spec) => {
                 self.outbox.spec_read(key, spec.as_ref().err());
                 self.specs.extend(spec.map(|spec| (key, spec)));
             }
-            Said::Finish => self.finished = Some(Instant::now() + LAST_CALL),
+            CallerMessage::Finish => self.finished = Some(Instant::now() + LAST_CALL),
         }
     }
 
@@ -222,19 +222,19 @@ impl State {
                 Effect::Ended(key, result) => self.outbox.ended(key, &result),
                 Effect::Uncancelled(key) => self.outbox.uncancelled(key),
                 Effect::Located(key, result) => self.located(key, result),
-                Effect::Upload(file) => self.send_on(Errand::Upload(file, self.outgoing(file.key))),
+                Effect::Upload(file) => self.send_on(StartKind::Upload(file, self.outgoing(file.key))),
                 Effect::Save(file, holder) => {
-                    self.send_on(Errand::Save(file, holder, self.outgoing(file.key)))
+                    self.send_on(StartKind::Save(file, holder, self.outgoing(file.key)))
                 }
-                Effect::Discard(file, holder) => self.send_on(Errand::Discard(file, holder)),
+                Effect::Discard(file, holder) => self.send_on(StartKind::Discard(file, holder)),
                 Effect::Forget(key) => drop(std::fs::remove_file(self.outgoing(key))),
             }
         }
-        if let Some(lead) = &self.lead {
+        if let Some(leader) = &self.leader {
             if self.finished.is_some() && !std::mem::replace(&mut self.has_told_finish, true) {
                 requests.push(Request::Finish);
             }
-            lead.request(requests);
+            leader.request(requests);
         }
         self.outbox.flush();
     }
@@ -242,16 +242,16 @@ impl State {
     fn located(&mut self, key: Key, result: Result<Value, Failure>) {
         match result {
             Ok(Value::Large(file, holder)) => {
-                self.send_on(Errand::Download(file, holder, self.incoming(key)))
+                self.send_on(StartKind::Download(file, holder, self.incoming(key)))
             }
             _ if self.fetching.remove(&key) => self.outbox.fetched(key, &result),
             _ => {}
         }
     }
 
-    /// Without a lead, what matters is asked for again when there is one.
-    fn send_on(&self, errand: Errand) {
-        self.lead.iter().for_each(|lead| lead.send_on(errand.clone()));
+    /// Without a leader, what matters is asked for again when there is one.
+    fn send_on(&self, kind: StartKind) {
+        self.leader.iter().for_each(|leader| leader.send_on(kind.clone()));
     }
 
     fn outgoing(&self, key: Key) -> PathBuf {

@@ -9,7 +9,7 @@ use runyard_record::metrics::{Sample, number};
 use serde::Serialize;
 
 use super::Clock;
-use super::signs::Signs;
+use super::liveness::Signs;
 
 const MOST_METRICS: usize = 100;
 /// A metric's values are divided into about this many buckets, of which the lowest and highest values are kept.

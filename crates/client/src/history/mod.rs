@@ -2,10 +2,10 @@
 
 mod attempt;
 mod incidents;
+mod liveness;
 mod metrics;
 mod phases;
 mod resources;
-mod signs;
 mod tasks;
 mod timeline;
 
@@ -22,10 +22,10 @@ use serde::Serialize;
 
 pub use self::attempt::Attempt;
 pub use self::incidents::Incident;
+use self::liveness::Signs;
 pub use self::metrics::{Axis, Curve, Metric};
 pub use self::phases::{Phase, Stretch};
 pub use self::resources::{Resource, Track};
-use self::signs::Signs;
 pub use self::timeline::Lane;
 use crate::{Run, Status};
 

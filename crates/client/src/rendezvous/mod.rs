@@ -1,10 +1,10 @@
 //! One run made of a command on each host, which find each other at an endpoint.
 //!
-//! The command that listens there is the [`Host`]: it makes the record and starts the lead. Each other is a [`Guest`],
-//! whose agent joins that lead, and whose output goes to the host for the record. So no folder need be shared.
+//! The command that listens there is the [`Host`]: it makes the record and starts the leader. Each other is a [`Guest`],
+//! whose agent joins that leader, and whose output goes to the host for the record. So no folder need be shared.
 
-mod guest;
-mod host;
+mod client;
+mod server;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -20,8 +20,8 @@ use runyard_core::units::Span;
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 
-pub use self::guest::Guest;
-pub use self::host::Host;
+pub use self::client::Guest;
+pub use self::server::Host;
 use crate::Client;
 
 const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
@@ -64,7 +64,7 @@ enum Answer {
     Welcome {
         run_id: String,
         node: u32,
-        lead_port: u16,
+        leader_port: u16,
     },
     Event(Box<Event>),
     Ended {
@@ -127,7 +127,7 @@ impl Client {
                 Vec::from_iter(found.into_iter().map(|address| SocketAddr::new(address, at.port)))
             });
             let obstacle =
-                match targets.map_err(Into::into).and_then(|targets| guest::Line::dial(&targets, &secret)) {
+                match targets.map_err(Into::into).and_then(|targets| client::Line::dial(&targets, &secret)) {
                     Ok(line) => match line.greet(&hello, &secret, address, self.reporter.as_ref())? {
                         Some(guest) => return Ok(Seat::Guest(Box::new(guest))),
                         None => "it hung up".to_owned(),

@@ -116,7 +116,7 @@ impl Client {
         let reruns = self.reruns();
         let (mut points, mut keyed, mut lists) = (Vec::new(), Vec::new(), Lists::default());
         for (job, point) in jobs.into_iter().zip(values) {
-            self.reporter.go_on()?;
+            self.reporter.check_interrupted()?;
             let plan = self.plan_like(&prepared, &job, &Home::new_id(&name_of(&job)), &paths)?;
             let mut lists = lists.of(&plan, &here);
             let job_key = identity::job_key(&job, &point, backend);
@@ -209,7 +209,7 @@ impl Client {
     ) -> Result<String> {
         let tag = batch::new_tag();
         let launch = |(place, point): (usize, &Planned)| {
-            (self.home.record(&point.plan.run_id), super::enrol::launch(0, &tag, place))
+            (self.home.record(&point.plan.run_id), super::submit::launch(0, &tag, place))
         };
         let launches: Vec<(Record, Launch)> = points.iter().enumerate().map(launch).collect();
         let mut requests = Vec::new();

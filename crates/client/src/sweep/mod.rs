@@ -2,13 +2,13 @@
 
 mod draft;
 mod edits;
-mod enrol;
 mod exports;
 mod identity;
 mod queue;
 mod resume;
 mod start;
 mod status;
+mod submit;
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
@@ -140,7 +140,7 @@ impl Sweep {
     /// Asks the backend once about all runs, and lets it clear up after those that have ended.
     fn ask(&mut self, backend: &dyn Backend) -> Result<()> {
         refresh::with(backend, self.members.iter_mut().filter_map(|member| member.view.as_mut()).collect());
-        let keeps_nothing = !backend.leaves_remains();
+        let keeps_nothing = !backend.needs_cleanup();
         for place in 0..self.members.len() {
             let Some(view) = self.members[place].view.as_ref().filter(|view| view.launched.record.is_own())
             else {
@@ -206,7 +206,7 @@ impl Sweep {
                 return self.last_status();
             }
             std::thread::sleep(POLL + POLL_PER_RUN * awaited.len().min(2_000) as u32);
-            self.client.reporter.go_on()?;
+            self.client.reporter.check_interrupted()?;
         }
     }
 

@@ -122,7 +122,7 @@ impl QueueFile {
         let binary = sweep.client.binary()?;
         let mut command = Command::new(&binary);
         // The lock goes with the open file, so there is no moment at which nobody holds it.
-        command.args(["pace", "--queue"]).arg(&self.path).stdin(self.file.try_clone()?);
+        command.args(["throttle", "--queue"]).arg(&self.path).stdin(self.file.try_clone()?);
         command.stdout(log.try_clone()?).stderr(log);
         processes::detach(&mut command, true);
         let mut child = command.spawn().map_err(about(&binary))?;
@@ -148,7 +148,7 @@ impl Drop for QueueFile {
 
 impl Client {
     /// Starts the runs of a sweep's queue, each in its turn, and returns when all have ended.
-    pub fn pace(&self, queue: &Path) -> Result<()> {
+    pub fn throttle(&self, queue: &Path) -> Result<()> {
         let Orders { limit, turns } = read_json(queue)?;
         let (count, turns) = (turns.len(), Arc::new(Mutex::new(turns.into_iter())));
         let (done, ended) = mpsc::channel();

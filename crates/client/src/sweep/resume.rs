@@ -9,7 +9,7 @@ use runyard_backend::staging::snapshot::{self, Reach, Scope};
 use runyard_core::Invalid;
 
 use super::Sweep;
-use super::enrol::Enrolment;
+use super::submit::BatchSubmission;
 use crate::code;
 use crate::prepare::check_secrets;
 
@@ -68,17 +68,20 @@ impl Sweep {
             }
             scopes.push(scope);
         }
-        Enrolment::new(self, backend, &first, binary, foreground)?.carry_out(self, |sweep, enrolment| {
-            for ((place, mut plan, _), scope) in plans.into_iter().zip(scopes) {
-                client.reporter.go_on()?;
-                let new = scope.map(|scope| &codes[&scope]);
-                if let Some((_, Some(snapshot))) = new {
-                    code::add_links(&mut plan, snapshot);
+        BatchSubmission::new(self, backend, &first, binary, foreground)?.carry_out(
+            self,
+            |sweep, batch_submission| {
+                for ((place, mut plan, _), scope) in plans.into_iter().zip(scopes) {
+                    client.reporter.check_interrupted()?;
+                    let new = scope.map(|scope| &codes[&scope]);
+                    if let Some((_, Some(snapshot))) = new {
+                        code::add_links(&mut plan, snapshot);
+                    }
+                    batch_submission.add_resumed(sweep, place, plan, new.map(|(packed, _)| packed))?;
                 }
-                enrolment.add_resumed(sweep, place, plan, new.map(|(packed, _)| packed))?;
-            }
-            Ok(())
-        })
+                Ok(())
+            },
+        )
     }
 }
 

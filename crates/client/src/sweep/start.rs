@@ -12,7 +12,7 @@ use runyard_record::{Home, KeptList, Record};
 
 use super::draft::{Draft, Planned};
 use super::edits::Comparison;
-use super::enrol::Enrolment;
+use super::submit::BatchSubmission;
 use super::{Member, Sweep, queue};
 use crate::launch::unwritable;
 use crate::prepare::Prepared;
@@ -155,14 +155,14 @@ impl Sweep {
             client.tell_of_ignored_files(snapshot, prepared.capabilities.shared_folder);
         }
         let paths = client.paths(prepared.capabilities)?;
-        let enrolment = Enrolment::new(
+        let batch_submission = BatchSubmission::new(
             self,
             prepared.backend.clone(),
             &prepared.plan,
             prepared.binary.clone(),
             foreground,
         )?;
-        enrolment.carry_out(self, |sweep, enrolment| {
+        batch_submission.carry_out(self, |sweep, batch_submission| {
             let Some(packed) = first.as_ref().map(|first| &first.packed).or(current.as_ref()) else {
                 return Ok(());
             };
@@ -170,7 +170,7 @@ impl Sweep {
             for (place, (member, Planned { job, mut plan, lists })) in
                 sweep.members.iter().zip(points).enumerate()
             {
-                client.reporter.go_on()?;
+                client.reporter.check_interrupted()?;
                 let replan = |id: &str| client.plan_like(prepared, &job, id, &paths);
                 let fill = |record: &Record| {
                     lists.iter().try_for_each(|(stage, list)| {
@@ -184,7 +184,7 @@ impl Sweep {
                             let record = client.home.record(&plan.run_id);
                             code::place_like(&mut plan, &record, &first.plan, &first.record);
                         }
-                        if enrolment.add_new(sweep, place, &plan, prepared, commit.clone(), &fill)? {
+                        if batch_submission.add_new(sweep, place, &plan, prepared, commit.clone(), &fill)? {
                             break;
                         }
                         plan = replan(&Home::new_id(&plan.name))?;
@@ -204,7 +204,7 @@ impl Sweep {
                     } else if let Ok(old) = old {
                         plan.placement.links = plan.placement.links.or(old.placement.links);
                     }
-                    enrolment.add_resumed(sweep, place, plan, (!keeps_code).then_some(packed))?;
+                    batch_submission.add_resumed(sweep, place, plan, (!keeps_code).then_some(packed))?;
                 }
             }
             Ok(())
@@ -222,7 +222,7 @@ impl Sweep {
                     .reporter
                     .note(&format!("waiting for another command that is submitting {}", self.id()));
             }
-            self.client.reporter.go_on()?;
+            self.client.reporter.check_interrupted()?;
             std::thread::sleep(super::POLL);
         }
         if turn.try_lock().is_ok() {

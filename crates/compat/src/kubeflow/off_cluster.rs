@@ -81,7 +81,7 @@ const READ: [&str; 11] = [
 const SCRATCH: [&str; 2] = ["/dev/shm", "/tmp"];
 
 /// One step, on a backend that has no pods.
-pub struct Fitting<'a> {
+pub struct StepAdapter<'a> {
     /// The TrainJob's.
     pub name: &'a str,
     pub namespace: &'a str,
@@ -92,7 +92,7 @@ pub struct Fitting<'a> {
     pub warnings: &'a mut Vec<String>,
 }
 
-impl Fitting<'_> {
+impl StepAdapter<'_> {
     pub fn fit(&mut self, step: &mut Step) -> Result<(), Invalid> {
         let pod = step.pod();
         let others = pod

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::api::{Runtime, TrainJob};
 use super::command::{INDEX_VARIABLE, ensure_command};
 use super::frameworks::{self, Framework};
-use super::off_cluster::Fitting;
+use super::off_cluster::StepAdapter;
 use super::pods::Pods;
 use super::step::{DATASET, MODEL, Step, TRAINER, merge_metadata};
 use super::{DEFAULT_MANAGER, Manifest, annotations, order, rules, torchtune};
@@ -269,7 +269,7 @@ impl Translator<'_> {
             folder = has_image.then(|| step.main.rest.remove("workingDir")).flatten();
             let namespace = self.train_job.metadata.namespace.as_deref().unwrap_or("default");
             let (name, set, flags) = (self.name, &self.runtime.spec.template, self.flags);
-            Fitting { name, namespace, set, flags, job: &mut self.job, warnings: &mut self.warnings }
+            StepAdapter { name, namespace, set, flags, job: &mut self.job, warnings: &mut self.warnings }
                 .fit(step)?;
         }
         match step.main.image.clone() {

@@ -19,4 +19,4 @@ pub use self::handle::{Handle, SESSION, handle};
 pub use self::ignore::exclusions;
 pub use self::run::Run;
 pub use self::schedulers::{RunOption, SCHEDULERS, Scheduler, Settings};
-pub use self::translate::{Surroundings, Translation, translate};
+pub use self::translate::{Environment, Translation, translate};

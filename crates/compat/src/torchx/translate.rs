@@ -16,7 +16,7 @@ use crate::torchrun::definition;
 const RUNTIME: &str = "torchx";
 
 /// What the command finds where it runs.
-pub struct Surroundings<'a> {
+pub struct Environment<'a> {
     pub config: &'a Config,
     pub variables: &'a Env,
     pub folder: &'a str,
@@ -37,14 +37,14 @@ pub struct Translation {
 
 struct Translator<'a> {
     run: &'a Run,
-    here: &'a Surroundings<'a>,
+    here: &'a Environment<'a>,
     done: Translation,
     options: Options,
     prepends_folder: bool,
     shares_out_gpus: bool,
 }
 
-pub fn translate(app: &App, run: &Run, here: &Surroundings<'_>) -> Result<Translation, Invalid> {
+pub fn translate(app: &App, run: &Run, here: &Environment<'_>) -> Result<Translation, Invalid> {
     if app.roles.is_empty() {
         return Err(
             Invalid::new(format!("the application {} has no roles", app.name)).help("give its AppDef one")
@@ -164,7 +164,7 @@ impl Translator<'_> {
 
     /// What `torchx.tracker` reads in a worker.
     fn tracking(&mut self) {
-        let Surroundings { config, variables, .. } = self.here;
+        let Environment { config, variables, .. } = self.here;
         let given = |name: &str, otherwise: Option<String>| {
             Some((name.to_owned(), variables.get(name).cloned().or(otherwise)?))
         };

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use crate::job::Env;
 use crate::template::{self, Placeholder};
 
-/// Those that only the lead can fill in, at each attempt.
+/// Those that only the leader can fill in, at each attempt.
 pub(super) const PLACEHOLDERS: [&str; 13] = [
     "rank",
     "world_size",

@@ -4,32 +4,32 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use runyard_proto::control::Directive;
-use runyard_proto::directory::{Directory, Door, RoleEntry, Standing};
+use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
 
 use super::{Context, Effect, Phase, Roles, Worker};
 
-/// Each reader adds this to the pause between two rounds, so that many workers' exits do not swamp the lead.
+/// Each reader adds this to the pause between two rounds, so that many workers' exits do not swamp the leader.
 const PAUSE_PER_READER: Duration = Duration::from_millis(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Readers {
-    doors: BTreeMap<u32, Option<Door>>,
+    endpoints: BTreeMap<u32, Option<Endpoint>>,
     is_stale: bool,
     next_round: Duration,
 }
 
 impl Readers {
-    pub fn add(&mut self, node: u32, door: Option<Door>) {
-        self.is_stale |= self.doors.insert(node, door.clone()) != Some(door);
+    pub fn add(&mut self, node: u32, endpoint: Option<Endpoint>) {
+        self.is_stale |= self.endpoints.insert(node, endpoint.clone()) != Some(endpoint);
     }
 
     pub fn remove(&mut self, node: u32) {
-        self.doors.remove(&node);
+        self.endpoints.remove(&node);
         self.note_change();
     }
 
     pub fn note_change(&mut self) {
-        self.is_stale = !self.doors.is_empty();
+        self.is_stale = !self.endpoints.is_empty();
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -43,9 +43,10 @@ impl Roles {
             return;
         }
         self.readers.is_stale = false;
-        self.readers.next_round = cx.now.clock + PAUSE_PER_READER * self.readers.doors.len() as u32;
+        self.readers.next_round = cx.now.clock + PAUSE_PER_READER * self.readers.endpoints.len() as u32;
         let directory = Box::new(self.directory(cx));
-        for (node, join) in self.readers.doors.keys().filter_map(|node| Some((*node, cx.seats.join(*node)?)))
+        for (node, join) in
+            self.readers.endpoints.keys().filter_map(|node| Some((*node, cx.membership.join(*node)?)))
         {
             self.effects.push(Effect::Order(node, Directive::Directory(directory.clone(), join.address)));
         }
@@ -56,7 +57,7 @@ impl Roles {
         let entry = |role: usize| {
             let booked: HashSet<&u32> = self.roles[role].booked.iter().collect();
             let standing = |rank: u32| {
-                let starts = cx.ledger.progress().starts[rank as usize];
+                let starts = cx.state_cache.progress().starts[rank as usize];
                 match self.workers[rank as usize] {
                     Worker::Running => Standing::Running(starts - 1),
                     Worker::Exited if !failed.contains(&rank) => Standing::Succeeded,
@@ -74,7 +75,7 @@ impl Roles {
             run: self.plan.run_id.clone(),
             nodes: self.plan.nodes(),
             roles: (0..self.roles.len()).map(entry).collect(),
-            doors: self.readers.doors.values().flatten().cloned().collect(),
+            endpoints: self.readers.endpoints.values().flatten().cloned().collect(),
         }
     }
 

@@ -10,7 +10,7 @@ use runyard_core::units::Span;
 use runyard_proto::control::{Blame, Directive, Failure};
 
 use super::{Context, Phase, Role, Roles, Scope, Worker};
-use crate::timing::{CULPRIT, LATE, SIGNAL_RACE};
+use crate::timing::{LATE, ROOT_CAUSE_WAIT, SIGNAL_RACE};
 use crate::{Now, budget};
 
 /// Clashes in a row that use no restart. More than that is not chance.
@@ -26,11 +26,12 @@ impl Roles {
         self.set(rank, Worker::Exited);
         let Some(mut failure) = failure else { return self.on_success(cx, self.ranks.role_of(rank)) };
         self.attribute(cx, rank, &mut failure.cause);
-        if !self.has_culprit {
-            self.has_culprit = failure.blame != Blame::Peer;
-            self.judge_at = if !self.has_culprit {
-                self.judge_at.or(Some(cx.now.clock + CULPRIT))
-            } else if self.supply.signals_workers() || failure.cause.signal.as_deref() == Some("SIGTERM") {
+        if !self.has_root_cause {
+            self.has_root_cause = failure.blame != Blame::Peer;
+            self.judge_at = if !self.has_root_cause {
+                self.judge_at.or(Some(cx.now.clock + ROOT_CAUSE_WAIT))
+            } else if self.replacement.signals_workers() || failure.cause.signal.as_deref() == Some("SIGTERM")
+            {
                 Some(cx.now.clock + SIGNAL_RACE)
             } else {
                 Some(cx.now.clock)
@@ -44,14 +45,14 @@ impl Roles {
         cause.rank = Some(rank);
         cause.role = Some(self.plan.roles[place.role].name.clone());
         cause.node = Some(place.join.node.name.clone());
-        cause.attempt = Some(cx.ledger.progress().starts[rank as usize] - 1);
+        cause.attempt = Some(cx.state_cache.progress().starts[rank as usize] - 1);
     }
 
     /// Drops the failures of workers that are being stopped for another reason, which is what they died of.
     pub(super) fn dismiss_stopped(&mut self, are_worth_telling: bool) {
         let (kept, stopped): (Vec<_>, Vec<_>) =
             std::mem::take(&mut self.failures).into_iter().partition(|(rank, _)| self.is_live(*rank));
-        self.has_culprit = kept.iter().any(|(_, failure)| failure.blame != Blame::Peer);
+        self.has_root_cause = kept.iter().any(|(_, failure)| failure.blame != Blame::Peer);
         self.judge_at = self.judge_at.filter(|_| !kept.is_empty());
         self.roll_call.take_if(|_| kept.is_empty());
         self.failures = kept;
@@ -62,8 +63,9 @@ impl Roles {
 
     /// Restarts what the failures in hand call for, or ends the run.
     pub(super) fn judge(&mut self, cx: &mut Context<'_>) {
-        let nobody_left_to_blame =
-            self.running == 0 && !self.has_culprit && self.roles.iter().all(|role| role.finish_at.is_none());
+        let nobody_left_to_blame = self.running == 0
+            && !self.has_root_cause
+            && self.roles.iter().all(|role| role.finish_at.is_none());
         if !self.judge_at.is_some_and(|at| cx.now.clock >= at || nobody_left_to_blame) {
             return;
         }
@@ -71,7 +73,7 @@ impl Roles {
             self.judge_at = Some(cx.now.clock + RECHECK);
             return;
         }
-        (self.judge_at, self.has_culprit, self.roll_call) = (None, false, None);
+        (self.judge_at, self.has_root_cause, self.roll_call) = (None, false, None);
         let mut failures = std::mem::take(&mut self.failures);
         failures.sort_by_key(|(_, failure)| failure.blame == Blame::Peer);
         let Some((_, first)) = failures.first().cloned() else { return };
@@ -110,17 +112,21 @@ impl Roles {
 
     /// A cut-off node is given up long after its peers have died of it, and may hold the real culprit.
     fn may_hear_of_a_better_cause(&mut self, cx: &Context<'_>) -> bool {
-        if !self.has_culprit && self.roll_call.is_none() {
-            let ticket = self.ticket();
-            self.roll_call = Some((ticket, self.ask_working_nodes(&Directive::Probe { ticket }, true)));
+        if !self.has_root_cause && self.roll_call.is_none() {
+            let request_id = self.request_id();
+            self.roll_call =
+                Some((request_id, self.ask_working_nodes(&Directive::Probe { request_id }, true)));
         }
         let unheard = self.roll_call.iter().flat_map(|(_, nodes)| nodes).copied();
-        cx.seats.silent(cx.now.clock, LATE).chain(unheard).any(|node| self.running_on(node).next().is_some())
+        cx.membership
+            .silent(cx.now.clock, LATE)
+            .chain(unheard)
+            .any(|node| self.running_on(node).next().is_some())
     }
 
     /// All that this node had to report when it was asked has now arrived.
-    pub(super) fn on_roll_call(&mut self, now: Now, node: u32, ticket: u64) {
-        if let Some((_, unheard)) = self.roll_call.as_mut().filter(|(asked, _)| *asked == ticket)
+    pub(super) fn on_roll_call(&mut self, now: Now, node: u32, request_id: u64) {
+        if let Some((_, unheard)) = self.roll_call.as_mut().filter(|(asked, _)| *asked == request_id)
             && unheard.remove(&node)
             && unheard.is_empty()
         {
@@ -130,8 +136,8 @@ impl Roles {
 
     pub(super) fn is_final(&mut self, cx: &mut Context<'_>, cause: &Cause) -> bool {
         let is_listed = self.plan.recovery.final_statuses.contains(&cause.exit_code);
-        if is_listed && cx.ledger.progress().restarts < self.plan.restarts {
-            cx.ledger
+        if is_listed && cx.state_cache.progress().restarts < self.plan.restarts {
+            cx.state_cache
                 .warn(format!("status {} is final for this job, so it was not restarted", cause.exit_code));
         }
         // What could not be started will not start the next time either, nor will the rest of stdin come.
@@ -147,12 +153,12 @@ impl Roles {
         cause: &Cause,
         grace: Duration,
     ) -> bool {
-        let streak = self.streaks.entry(scope).or_default();
-        streak.note(cx.now.clock - self.launched[rank as usize], cause);
-        let (pause, alike, warning) = (streak.pause(), streak.alike, streak.warning());
-        let Some(restarting) = budget::spend(&self.plan, cx.ledger, cause, scope.into()) else {
+        let crash_loop = self.crash_loops.entry(scope).or_default();
+        crash_loop.note(cx.now.clock - self.launched[rank as usize], cause);
+        let (pause, alike, warning) = (crash_loop.pause(), crash_loop.alike, crash_loop.warning());
+        let Some(restarting) = budget::spend(&self.plan, cx.state_cache, cause, scope.into()) else {
             if alike >= 2 {
-                cx.ledger.warn(warning);
+                cx.state_cache.warn(warning);
             }
             return false;
         };

@@ -18,8 +18,8 @@ use crate::watch::Hang;
 const WORTH_NATIVE_FRAMES: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
-pub(super) struct Survey {
-    ticket: u64,
+pub(super) struct StackCollection {
+    request_id: u64,
     pub until: Duration,
     awaited: BTreeSet<u32>,
     stacks: Vec<Stack>,
@@ -32,7 +32,7 @@ impl Roles {
     /// Workers have been started or stopped, so what was known of their progress is void.
     pub(super) fn reset_watch(&mut self, now: Now) {
         self.watch.reset(now.clock);
-        self.surveys.retain(|survey| survey.hang.is_none());
+        self.stack_collections.retain(|stack_collection| stack_collection.hang.is_none());
     }
 
     pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
@@ -59,46 +59,59 @@ impl Roles {
             return self.watch.reset(cx.now.clock);
         }
         // A service may chatter while the work stands still, or be idle while it goes on.
-        let ticket = self.ticket();
-        let nodes = self.ask_working_nodes(&Directive::Probe { ticket }, false);
+        let request_id = self.request_id();
+        let nodes = self.ask_working_nodes(&Directive::Probe { request_id }, false);
         if nodes.is_empty() {
             return self.watch.reset(cx.now.clock);
         }
-        self.watch.open_round(cx.now.clock, ticket, nodes.len());
+        self.watch.open_round(cx.now.clock, request_id, nodes.len());
     }
 
-    pub fn on_activity(&mut self, now: Now, node: u32, ticket: u64, activity: Activity) {
-        self.on_roll_call(now, node, ticket);
-        if let Some(hang) = self.watch.on_activity(now.clock, ticket, activity) {
-            self.survey(now, None, Some(hang));
+    pub fn on_activity(&mut self, now: Now, node: u32, request_id: u64, activity: Activity) {
+        self.on_roll_call(now, node, request_id);
+        if let Some(hang) = self.watch.on_activity(now.clock, request_id, activity) {
+            self.stack_collection(now, None, Some(hang));
         }
     }
 
     pub fn take_stacks(&mut self, now: Now, request: u32) {
-        self.survey(now, Some(request), None);
+        self.stack_collection(now, Some(request), None);
     }
 
-    fn survey(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
-        let (ticket, until) = (self.ticket(), now.clock + STACKS);
+    fn stack_collection(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
+        let (request_id, until) = (self.request_id(), now.clock + STACKS);
         let native = hang.as_ref().is_none_or(|hang| hang.quiet_for >= WORTH_NATIVE_FRAMES);
-        let awaited = self.ask_working_nodes(&Directive::TakeStacks { ticket, native }, hang.is_none());
-        self.surveys.push(Survey { ticket, until, awaited, stacks: Vec::new(), request, hang });
+        let awaited = self.ask_working_nodes(&Directive::TakeStacks { request_id, native }, hang.is_none());
+        self.stack_collections.push(StackCollection {
+            request_id,
+            until,
+            awaited,
+            stacks: Vec::new(),
+            request,
+            hang,
+        });
     }
 
-    pub fn on_stacks(&mut self, node: u32, ticket: u64, stacks: Vec<Stack>) {
-        if let Some(survey) = self.surveys.iter_mut().find(|survey| survey.ticket == ticket)
-            && survey.awaited.remove(&node)
+    pub fn on_stacks(&mut self, node: u32, request_id: u64, stacks: Vec<Stack>) {
+        if let Some(stack_collection) = self
+            .stack_collections
+            .iter_mut()
+            .find(|stack_collection| stack_collection.request_id == request_id)
+            && stack_collection.awaited.remove(&node)
         {
-            survey.stacks.extend(stacks);
+            stack_collection.stacks.extend(stacks);
         }
     }
 
-    pub(super) fn close_surveys(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn close_stack_collections(&mut self, cx: &mut Context<'_>) {
         let now = cx.now.clock;
-        while let Some(done) =
-            self.surveys.iter().position(|survey| survey.awaited.is_empty() || now >= survey.until)
+        while let Some(done) = self
+            .stack_collections
+            .iter()
+            .position(|stack_collection| stack_collection.awaited.is_empty() || now >= stack_collection.until)
         {
-            let Survey { awaited, mut stacks, request, hang, .. } = self.surveys.remove(done);
+            let StackCollection { awaited, mut stacks, request, hang, .. } =
+                self.stack_collections.remove(done);
             let unheard = awaited.iter().flat_map(|node| self.running_on(*node)).collect();
             stacks.push(Stack {
                 ranks: unheard,

@@ -18,15 +18,15 @@ use runyard_core::state::Outcome;
 use runyard_proto::control::{Directive, Failure};
 
 use self::directory::Readers;
-use self::hangs::Survey;
-use crate::Supply;
-use crate::ledger::{Ledger, Revision};
+use self::hangs::StackCollection;
+use crate::Replacement;
+use crate::crash_loop::CrashLoop;
 use crate::pool::Pool;
 use crate::ranks::Ranks;
-use crate::streak::Streak;
+use crate::state_cache::{Revision, StateCache};
 use crate::timing::SIGNAL_RACE;
 use crate::watch::Watch;
-use crate::work::{Context, Effect, Verdict, Work};
+use crate::work::{Context, Effect, Verdict, Workload};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Worker {
@@ -41,8 +41,8 @@ enum Worker {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Waiting,
-    Checking { ticket: u64, awaited: usize },
-    Picking { ticket: u64 },
+    Checking { request_id: u64, awaited: usize },
+    Picking { request_id: u64 },
     Active { port: u16 },
     Finished,
 }
@@ -92,7 +92,7 @@ struct Role {
 #[derive(Debug)]
 pub(super) struct Roles {
     plan: Arc<Plan>,
-    supply: Supply,
+    replacement: Replacement,
     ranks: Ranks,
     roles: Vec<Role>,
     workers: Vec<Worker>,
@@ -105,25 +105,30 @@ pub(super) struct Roles {
     failures: Vec<(u32, Failure)>,
     judge_at: Option<Duration>,
     /// A failure is in hand that no other explains.
-    has_culprit: bool,
+    has_root_cause: bool,
     /// The nodes that have yet to answer before a worker that only lost a peer is blamed.
     roll_call: Option<(u64, BTreeSet<u32>)>,
-    streaks: HashMap<Scope, Streak>,
+    crash_loops: HashMap<Scope, CrashLoop>,
     watch: Watch,
-    surveys: Vec<Survey>,
+    stack_collections: Vec<StackCollection>,
     readers: Readers,
     /// The whole job is restarting: nothing starts until all has stopped.
     draining: bool,
     ending: bool,
     killing: bool,
-    tickets: u64,
+    request_ids: u64,
     effects: Vec<Effect>,
     verdict: Option<Verdict>,
 }
 
 impl Roles {
-    pub fn new(plan: Arc<Plan>, supply: Supply, ranks: Ranks, ledger: &mut Ledger) -> Self {
-        let (progress, room) = (ledger.progress_mut(), ranks.room() as usize);
+    pub fn new(
+        plan: Arc<Plan>,
+        replacement: Replacement,
+        ranks: Ranks,
+        state_cache: &mut StateCache,
+    ) -> Self {
+        let (progress, room) = (state_cache.progress_mut(), ranks.room() as usize);
         if progress.starts.len() != room {
             // On nodes of another size: no rank may reuse an attempt's logs.
             progress.starts = vec![progress.starts.iter().copied().max().unwrap_or(0); room];
@@ -154,20 +159,20 @@ impl Roles {
             unsaved_roster: None,
             failures: Vec::new(),
             judge_at: None,
-            has_culprit: false,
+            has_root_cause: false,
             roll_call: None,
-            streaks: HashMap::new(),
+            crash_loops: HashMap::new(),
             watch: Watch::new(&plan.recovery),
-            surveys: Vec::new(),
+            stack_collections: Vec::new(),
             readers: Readers::default(),
             draining: false,
             ending: false,
             killing: false,
-            tickets: 0,
+            request_ids: 0,
             effects: Vec::new(),
             verdict: None,
             plan,
-            supply,
+            replacement,
             ranks,
         }
     }
@@ -178,19 +183,19 @@ impl Roles {
             [role.finish_at, role.held_until, role.grow_at, shortage]
         });
         let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
-        let surveys = self.surveys.iter().map(|survey| survey.until);
+        let stack_collections = self.stack_collections.iter().map(|stack_collection| stack_collection.until);
         roles
             .chain(own)
             .flatten()
             .filter(|_| !self.ending)
-            .chain(surveys)
+            .chain(stack_collections)
             .chain(self.readers.deadline())
             .min()
     }
 
-    pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, port: Result<u16, String>) {
-        let role = cx.seats.role_of(node);
-        if self.roles[role].phase != (Phase::Picking { ticket }) {
+    pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, port: Result<u16, String>) {
+        let role = cx.membership.role_of(node);
+        if self.roles[role].phase != (Phase::Picking { request_id }) {
             return;
         }
         match port {
@@ -200,10 +205,11 @@ impl Roles {
                 if self.plan.roles[role].min_nodes.is_some() {
                     // Ranks that sat attempts out have the same number for this one as the others.
                     let room = self.ranks.room_of(role);
-                    let starts = &mut cx.ledger.progress_mut().starts[room.start as usize..room.end as usize];
+                    let starts =
+                        &mut cx.state_cache.progress_mut().starts[room.start as usize..room.end as usize];
                     starts.fill(starts.iter().copied().max().unwrap_or(0));
                 }
-                self.ranks.of_role(role).for_each(|rank| self.book(rank, cx.ledger));
+                self.ranks.of_role(role).for_each(|rank| self.book(rank, cx.state_cache));
             }
             Err(error) => {
                 self.fail(Cause::new(CauseKind::Start, error).on(&self.ranks.places(role)[0].join.node.name))
@@ -214,7 +220,7 @@ impl Roles {
     fn on_success(&mut self, cx: &Context<'_>, role: usize) {
         self.roles[role].unfinished -= 1;
         if self.roles[role].unfinished == 0 {
-            let wait = if self.supply.signals_workers() { SIGNAL_RACE } else { Duration::ZERO };
+            let wait = if self.replacement.signals_workers() { SIGNAL_RACE } else { Duration::ZERO };
             self.roles[role].finish_at = Some(cx.now.clock + wait);
         }
     }
@@ -223,32 +229,32 @@ impl Roles {
         if self.roles[role].finish_at.is_some_and(|at| cx.now.clock >= at) {
             let name = self.plan.roles[role].name.clone();
             if self.roles[role].runs_once {
-                cx.ledger.progress_mut().finished.push(name.clone());
+                cx.state_cache.progress_mut().finished.push(name.clone());
             }
             self.tell(EventKind::Finished { role: name });
             self.stop_role(cx, role, Phase::Finished, self.plan.grace.0, None);
         }
     }
 
-    pub fn on_cleared(&mut self, ranks: impl IntoIterator<Item = u32>, ledger: &mut Ledger) {
+    pub fn on_cleared(&mut self, ranks: impl IntoIterator<Item = u32>, state_cache: &mut StateCache) {
         for rank in ranks {
             if self.workers.get(rank as usize) == Some(&Worker::Stopping) {
                 self.set(rank, Worker::Idle);
                 // In an active role, only a worker that restarts alone is stopped.
                 if matches!(self.roles[self.ranks.role_of(rank)].phase, Phase::Active { .. }) {
-                    self.book(rank, ledger);
+                    self.book(rank, state_cache);
                 }
             }
         }
     }
 
-    /// Stops everything for good, as far as this lead goes.
-    pub fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+    /// Stops everything for good, as far as this leader goes.
+    pub fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
         self.ending = true;
         for role in 0..self.roles.len() {
             self.stop_role(cx, role, Phase::Waiting, self.plan.grace.0, checkpoint);
         }
-        self.dismiss_stopped(!matches!(cx.ledger.progress().outcome, None | Some(Outcome::Cancelled)));
+        self.dismiss_stopped(!matches!(cx.state_cache.progress().outcome, None | Some(Outcome::Cancelled)));
     }
 
     /// Cuts short the grace of workers that are stopping.
@@ -261,7 +267,7 @@ impl Roles {
     }
 
     pub fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
-        self.close_surveys(cx);
+        self.close_stack_collections(cx);
         if self.ending {
             return None;
         }
@@ -271,7 +277,7 @@ impl Roles {
         if roles.all(|(role, plan)| plan.service || role.phase == Phase::Finished) {
             return Some(Verdict::End(Outcome::Succeeded));
         }
-        for step in [Self::judge, Self::tend_nodes, Self::probe, Self::start_roles] {
+        for step in [Self::judge, Self::poll_nodes, Self::probe, Self::start_roles] {
             if self.verdict.is_none() {
                 step(self, cx);
             }
@@ -280,7 +286,7 @@ impl Roles {
     }
 
     fn start_roles(&mut self, cx: &mut Context<'_>) {
-        self.unsaved_roster.take_if(|(revision, _)| cx.ledger.has_saved(*revision));
+        self.unsaved_roster.take_if(|(revision, _)| cx.state_cache.has_saved(*revision));
         if self.unsaved_roster.is_some_and(|(_, until)| cx.now.clock >= until) {
             let message = "workers cannot start on new nodes while the run's record cannot be written";
             return self.fail(Cause::new(CauseKind::Start, message));
@@ -314,16 +320,16 @@ impl Roles {
     }
 
     fn pick_port(&mut self, role: usize) {
-        let ticket = self.ticket();
-        self.roles[role].phase = Phase::Picking { ticket };
-        self.effects.push(Effect::Order(self.ranks.places(role)[0].node, Directive::PickPort { ticket }));
+        let request_id = self.request_id();
+        self.roles[role].phase = Phase::Picking { request_id };
+        self.effects.push(Effect::Order(self.ranks.places(role)[0].node, Directive::PickPort { request_id }));
     }
 
-    fn book(&mut self, rank: u32, ledger: &mut Ledger) {
-        ledger.progress_mut().starts[rank as usize] += 1;
+    fn book(&mut self, rank: u32, state_cache: &mut StateCache) {
+        state_cache.progress_mut().starts[rank as usize] += 1;
         let role = &mut self.roles[self.ranks.role_of(rank)];
         role.booked.push(rank);
-        role.booked_at = ledger.revision();
+        role.booked_at = state_cache.revision();
     }
 
     fn launch_booked(&mut self, cx: &Context<'_>, role: usize) {
@@ -331,14 +337,14 @@ impl Roles {
             return;
         };
         if self.roles[role].booked.is_empty()
-            || !cx.ledger.has_tried(booked_at)
+            || !cx.state_cache.has_tried(booked_at)
             || self.unsaved_roster.is_some()
         {
             return;
         }
         let mut booked = std::mem::take(&mut self.roles[role].booked);
         booked.sort_unstable();
-        let starts = &cx.ledger.progress().starts;
+        let starts = &cx.state_cache.progress().starts;
         for ranks in booked.chunk_by(|a, b| a + 1 == *b && starts[*a as usize] == starts[*b as usize]) {
             let nodes = self.ranks.by_node(ranks);
             self.tell(EventKind::Started {
@@ -353,7 +359,7 @@ impl Roles {
             });
         }
         for (place, ranks) in self.ranks.by_node(&booked) {
-            let start = self.ranks.start(&self.plan, cx.ledger.progress(), place, ranks, port);
+            let start = self.ranks.start(&self.plan, cx.state_cache.progress(), place, ranks, port);
             self.effects.push(Effect::Order(place.node, Directive::Start(Box::new(start))));
         }
         if booked.len() == self.ranks.of_role(role).len() {
@@ -404,7 +410,7 @@ impl Roles {
     ) {
         (self.roles[role].phase, self.roles[role].finish_at) = (then, None);
         for rank in std::mem::take(&mut self.roles[role].booked) {
-            cx.ledger.progress_mut().starts[rank as usize] -= 1;
+            cx.state_cache.progress_mut().starts[rank as usize] -= 1;
         }
         if self.roles[role].busy > 0 {
             // The next attempt may ask them again.
@@ -437,9 +443,9 @@ impl Roles {
         self.running = self.running + u32::from(new == Worker::Running) - u32::from(old == Worker::Running);
     }
 
-    fn ticket(&mut self) -> u64 {
-        self.tickets += 1;
-        self.tickets
+    fn request_id(&mut self) -> u64 {
+        self.request_ids += 1;
+        self.request_ids
     }
 
     fn tell(&mut self, event: EventKind) {

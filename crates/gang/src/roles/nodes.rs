@@ -23,13 +23,15 @@ pub(super) struct Shortage {
 impl Roles {
     fn choose(&self, cx: &Context<'_>, role: usize) -> Option<Vec<u32>> {
         let plan = &self.plan.roles[role];
-        if cx.seats.present(role) < plan.fewest_nodes() {
+        if cx.membership.present(role) < plan.fewest_nodes() {
             return None;
         }
         let is_usable = |node| {
-            let has_devices =
-                cx.seats.occupant(node).is_some_and(|at| ranks::workers_on(&at.join.node, plan).is_ok());
-            cx.seats.is_present(node) && has_devices
+            let has_devices = cx
+                .membership
+                .node_entry(node)
+                .is_some_and(|at| ranks::workers_on(&at.join.node, plan).is_ok());
+            cx.membership.is_present(node) && has_devices
         };
         self.roles[role].pool.choose(&self.lineup(role), is_usable)
     }
@@ -50,24 +52,25 @@ impl Roles {
             return self.fall_short(cx, role, self.roles[role].last_loss.clone().unwrap_or_else(unknown));
         };
         let before = self.ranks.places(role).to_vec();
-        self.ranks.line_up(&self.plan, role, &nodes, cx.seats);
+        self.ranks.line_up(&self.plan, role, &nodes, cx.membership);
         self.describe_lineup(cx, role, &before);
         (self.roles[role].shortage, self.roles[role].grow_at) = (None, None);
 
         let roster: Vec<u64> = self.ranks.all_places().map(|place| place.join.node.agent).collect();
-        let waiting = cx.ledger.progress().waiting.clone();
+        let waiting = cx.state_cache.progress().waiting.clone();
         let still_waiting = waiting.clone().filter(|_| self.roles.iter().any(|role| role.shortage.is_some()));
-        if (&roster, &still_waiting) != (&cx.ledger.progress().roster, &waiting) {
-            (cx.ledger.progress_mut().roster, cx.ledger.progress_mut().waiting) = (roster, still_waiting);
+        if (&roster, &still_waiting) != (&cx.state_cache.progress().roster, &waiting) {
+            (cx.state_cache.progress_mut().roster, cx.state_cache.progress_mut().waiting) =
+                (roster, still_waiting);
             let until = cx.now.clock + self.plan.placement.gather_timeout.0;
-            self.unsaved_roster = Some((cx.ledger.revision(), until));
+            self.unsaved_roster = Some((cx.state_cache.revision(), until));
         }
 
         let Some(health) = self.plan.recovery.health.clone() else { return self.pick_port(role) };
-        let ticket = self.ticket();
-        self.roles[role].phase = Phase::Checking { ticket, awaited: nodes.len() };
+        let request_id = self.request_id();
+        self.roles[role].phase = Phase::Checking { request_id, awaited: nodes.len() };
         for place in self.ranks.places(role) {
-            let check = self.ranks.check(&self.plan, cx.ledger.progress(), place, &health, ticket);
+            let check = self.ranks.check(&self.plan, cx.state_cache.progress(), place, &health, request_id);
             self.effects.push(Effect::Order(place.node, Directive::Start(Box::new(check))));
         }
     }
@@ -76,7 +79,7 @@ impl Roles {
         let (plan, now) = (&self.plan.roles[role], self.ranks.places(role));
         let mut notes = Vec::new();
         for old in before.iter().filter(|old| self.ranks.place(old.node).is_none()) {
-            if cx.seats.is_present(old.node) && self.roles[role].pool.keeps_failing(old.node) {
+            if cx.membership.is_present(old.node) && self.roles[role].pool.keeps_failing(old.node) {
                 notes.push(format!("{} keeps causing failures, so it is left out", old.join.node.name));
             }
         }
@@ -97,10 +100,16 @@ impl Roles {
         if self.roles.len() == 1 { "the job".to_owned() } else { self.plan.roles[role].name.clone() }
     }
 
-    pub fn on_checked(&mut self, cx: &mut Context<'_>, node: u32, ticket: u64, complaint: Option<String>) {
-        let role = cx.seats.role_of(node);
-        let Phase::Checking { ticket: asked, awaited } = &mut self.roles[role].phase else { return };
-        let Some(place) = self.ranks.place(node).filter(|_| *asked == ticket) else { return };
+    pub fn on_checked(
+        &mut self,
+        cx: &mut Context<'_>,
+        node: u32,
+        request_id: u64,
+        complaint: Option<String>,
+    ) {
+        let role = cx.membership.role_of(node);
+        let Phase::Checking { request_id: asked, awaited } = &mut self.roles[role].phase else { return };
+        let Some(place) = self.ranks.place(node).filter(|_| *asked == request_id) else { return };
         *awaited -= 1;
         let is_last = *awaited == 0;
         if let Some(complaint) = complaint {
@@ -110,8 +119,8 @@ impl Roles {
             self.tell(EventKind::Failed { cause: cause.clone().on(&name), consequence: false });
             self.roles[role].last_loss = Some(cause.on(&name));
             self.roles[role].pool.unfit.insert(node);
-            if !cx.ledger.progress().unhealthy.contains(&name) {
-                cx.ledger.progress_mut().unhealthy.push(name);
+            if !cx.state_cache.progress().unhealthy.contains(&name) {
+                cx.state_cache.progress_mut().unhealthy.push(name);
             }
         }
         if !is_last {
@@ -126,12 +135,12 @@ impl Roles {
         if self.choose(cx, role).is_some() {
             return self.tell(EventKind::Interrupted { reason: "leaving it out".into(), cause: Some(cause) });
         }
-        let Some(restarting) = budget::spend(&self.plan, cx.ledger, &cause, self.scope_of(role).into())
+        let Some(restarting) = budget::spend(&self.plan, cx.state_cache, &cause, self.scope_of(role).into())
         else {
             return self.fail(cause);
         };
         self.tell(restarting);
-        if self.supply.requeues() {
+        if self.replacement.requeues() {
             self.verdict.get_or_insert(Verdict::Requeue(cause));
         } else {
             // There are no other nodes to be had, and these may recover.
@@ -141,7 +150,7 @@ impl Roles {
     }
 
     pub fn on_node_joined(&mut self, cx: &Context<'_>, node: u32) {
-        let number = cx.seats.role_of(node);
+        let number = cx.membership.role_of(node);
         let could_grow = self.ranks.places(number).len() < self.plan.roles[number].working_nodes() as usize;
         let role = &mut self.roles[number];
         role.pool.unfit.remove(&node);
@@ -156,15 +165,16 @@ impl Roles {
     /// Has a node that stands by get ready, once its role has started.
     pub(super) fn warm_up(&mut self, cx: &Context<'_>, node: u32) {
         let stands_by = !self.plan.recovery.preload.is_empty() && self.ranks.place(node).is_none();
-        if let Some(spare) = cx.seats.join(node).filter(|_| stands_by) {
-            let order = self.ranks.warm_up(&self.plan, cx.ledger.progress(), cx.seats.role_of(node), spare);
+        if let Some(spare) = cx.membership.join(node).filter(|_| stands_by) {
+            let order =
+                self.ranks.warm_up(&self.plan, cx.state_cache.progress(), cx.membership.role_of(node), spare);
             self.effects.push(Effect::Order(node, Directive::Start(Box::new(order))));
         }
     }
 
     /// Its ranks stay busy until [`Self::on_node_fenced`].
     pub fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
-        let role = cx.seats.role_of(node);
+        let role = cx.membership.role_of(node);
         let ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
         let had_workers = ranks.clone().any(|rank| self.is_live(rank));
         for rank in ranks.clone().filter(|rank| self.is_live(*rank)).collect::<Vec<_>>() {
@@ -183,12 +193,12 @@ impl Roles {
         self.roles[role].pool.blame(node, &cause);
         self.stop_scope(cx, scope, self.plan.grace.0, None);
         self.dismiss_stopped(true);
-        let streak = self.streaks.entry(scope).or_default();
+        let crash_loop = self.crash_loops.entry(scope).or_default();
         if had_workers {
-            streak.note(cx.now.clock - self.launched[ranks.start as usize], &cause);
+            crash_loop.note(cx.now.clock - self.launched[ranks.start as usize], &cause);
         }
-        let pause = streak.pause();
-        if self.choose(cx, role).is_some() && budget::excuse(cx.now, &self.plan, cx.ledger) {
+        let pause = crash_loop.pause();
+        if self.choose(cx, role).is_some() && budget::is_free_loss(cx.now, &self.plan, cx.state_cache) {
             self.tell(EventKind::Interrupted { reason: "going on without it".into(), cause: Some(cause) });
         } else {
             self.fall_short(cx, role, cause);
@@ -202,13 +212,13 @@ impl Roles {
     pub fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
         self.on_cleared(
             self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default(),
-            cx.ledger,
+            cx.state_cache,
         );
     }
 
     /// The backend is taking a node away, and will supply another.
     pub fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
-        let role = cx.seats.role_of(node);
+        let role = cx.membership.role_of(node);
         self.roles[role].last_loss = Some(cause.clone());
         let phase = self.roles[role].phase;
         if self.ending || (phase == Phase::Finished && self.roles[role].runs_once) {
@@ -252,7 +262,7 @@ impl Roles {
             return;
         }
         if cause.kind != CauseKind::Preempted {
-            match budget::spend(&self.plan, cx.ledger, &cause, self.scope_of(role).into()) {
+            match budget::spend(&self.plan, cx.state_cache, &cause, self.scope_of(role).into()) {
                 Some(restarting) => self.tell(restarting),
                 None => return self.fail(cause),
             }
@@ -261,12 +271,12 @@ impl Roles {
     }
 
     fn await_nodes(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
-        cx.ledger.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
-        let until = cx.now.clock + self.supply.patience(&self.plan);
+        cx.state_cache.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
+        let until = cx.now.clock + self.replacement.patience(&self.plan);
         self.roles[role].shortage = Some(Shortage { cause, until });
     }
 
-    pub(super) fn tend_nodes(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn poll_nodes(&mut self, cx: &mut Context<'_>) {
         let now = cx.now.clock;
         for role in 0..self.roles.len() {
             if self.roles[role].grow_at.take_if(|at| now >= *at).is_some() {
@@ -281,11 +291,13 @@ impl Roles {
                 // It has its nodes, and is only waiting for workers to stop.
                 continue;
             }
-            if self.supply.requeues() {
+            if self.replacement.requeues() {
                 self.verdict.get_or_insert(Verdict::Requeue(cause));
             } else {
-                cause.message +=
-                    &format!("; no node took its place within {}", Span(self.supply.patience(&self.plan)));
+                cause.message += &format!(
+                    "; no node took its place within {}",
+                    Span(self.replacement.patience(&self.plan))
+                );
                 self.fail(cause);
             }
         }

@@ -1,4 +1,4 @@
-//! How the lead drives roles.
+//! How the leader drives roles.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use runyard_proto::control::Report;
 
 use super::Roles;
 use crate::Now;
-use crate::work::{Context, Effect, Verdict, Work};
+use crate::work::{Context, Effect, Verdict, Workload};
 
-impl Work for Roles {
+impl Workload for Roles {
     fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
         let verdict = self.advance(cx);
         self.publish_directory(cx);
@@ -39,13 +39,13 @@ impl Work for Roles {
 
     fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report) {
         match report {
-            Report::Port { ticket, port } => self.on_port(cx, node, ticket, port),
+            Report::Port { request_id, port } => self.on_port(cx, node, request_id, port),
             Report::Exited { rank, failure } => self.on_exit(cx, rank, failure),
-            Report::Cleared { ranks } => self.on_cleared(ranks, cx.ledger),
-            Report::Checked { ticket, complaint } => self.on_checked(cx, node, ticket, complaint),
-            Report::Activity { ticket, activity } => self.on_activity(cx.now, node, ticket, activity),
-            Report::Stacks { ticket, stacks } => self.on_stacks(node, ticket, stacks),
-            Report::Bus { door } => self.readers.add(node, door),
+            Report::Cleared { ranks } => self.on_cleared(ranks, cx.state_cache),
+            Report::Checked { request_id, complaint } => self.on_checked(cx, node, request_id, complaint),
+            Report::Activity { request_id, activity } => self.on_activity(cx.now, node, request_id, activity),
+            Report::Stacks { request_id, stacks } => self.on_stacks(node, request_id, stacks),
+            Report::Bus { endpoint } => self.readers.add(node, endpoint),
             _ => {}
         }
     }
@@ -71,8 +71,8 @@ impl Work for Roles {
         self.interrupt(cx, cause);
     }
 
-    fn wind_up(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
-        self.wind_up(cx, checkpoint);
+    fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+        self.shut_down(cx, checkpoint);
     }
 
     fn kill_all(&mut self) {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use runyard_core::state::Outcome;
 
 use super::world::{Happening, World};
-use crate::{Duty, Input, News};
+use crate::{DispatcherCommand, DispatcherEvent, Input};
 
-/// How long one lead needs for all tasks.
+/// How long one leader needs for all tasks.
 const WORK: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -20,28 +20,35 @@ pub struct Dispatchers {
 }
 
 impl World {
-    pub fn dispatch(&mut self, agent: usize, duty: Duty) {
-        if let Duty::Begin { epoch, .. } = duty {
+    pub fn dispatch(&mut self, agent: usize, command: DispatcherCommand) {
+        if let DispatcherCommand::Begin { epoch, .. } = command {
             self.dispatchers.epochs.insert(agent, epoch);
         }
         let (seed, epoch) = (self.seed, self.dispatchers.epochs[&agent]);
         let news = |news| Happening::Input(agent, Input::Dispatcher(epoch, news));
         let live = self.workers.iter().filter(|(_, runner)| runner.alive);
         let mut live = live.map(|(node, _)| (*node, self.dispatchers.admissions[node]));
-        match duty {
-            Duty::Begin { .. } => self.at(self.time + WORK, news(News::End(Box::new(Outcome::Succeeded)))),
-            Duty::Admit { node, .. } => {
-                assert!(live.all(|(_, theirs)| theirs == epoch), "seed {seed}: two leads have tasks running");
+        match command {
+            DispatcherCommand::Begin { .. } => {
+                self.at(self.time + WORK, news(DispatcherEvent::End(Box::new(Outcome::Succeeded))))
+            }
+            DispatcherCommand::Admit { node, .. } => {
+                assert!(
+                    live.all(|(_, theirs)| theirs == epoch),
+                    "seed {seed}: two leaders have tasks running"
+                );
                 self.dispatchers.admissions.insert(node, epoch);
             }
-            Duty::Lose(node) => {
+            DispatcherCommand::Lose(node) => {
                 assert!(
                     !live.any(|runner| runner == (node, epoch)),
                     "seed {seed}: running tasks were given to others"
                 )
             }
-            Duty::Close => self.soon(news(News::Closed)),
-            Duty::Drain(_) | Duty::AllocationLeft(_) | Duty::Abandon => {}
+            DispatcherCommand::Close => self.soon(news(DispatcherEvent::Closed)),
+            DispatcherCommand::Drain(_)
+            | DispatcherCommand::AllocationLeft(_)
+            | DispatcherCommand::Abandon => {}
         }
     }
 }

@@ -6,12 +6,12 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_proto::control::{Blame, Urgency};
 
 use super::world::{Happening, World};
-use crate::{Closure, Input, Supply};
+use crate::{Disconnect, Input, Replacement};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Target {
     Node(u32),
-    Lead,
+    Leader,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +33,7 @@ pub enum Fault {
         from_store: bool,
         seconds: u64,
     },
-    /// The lead sees this node's connection break, and the node hears nothing.
+    /// The leader sees this node's connection break, and the node hears nothing.
     Reset(u32),
     /// Every message and write takes up to two seconds.
     Delays {
@@ -88,7 +88,7 @@ impl World {
     fn agent_for(&self, target: Target) -> Option<usize> {
         let is_it = |agent: &usize| match target {
             Target::Node(number) => self.agents[*agent].facts.number == Some(number),
-            Target::Lead => {
+            Target::Leader => {
                 self.state().lease.as_ref().is_some_and(|lease| lease.addresses[0].port() as usize == *agent)
             }
         };
@@ -131,19 +131,19 @@ impl World {
 
     fn strike(&mut self, fault: Fault) -> Option<Blow> {
         match fault {
-            Fault::Crash(culprit) => {
-                self.workers.get(&culprit).filter(|worker| worker.is_unharmed())?;
-                self.doom(culprit, 1_000, "injected", Blame::Itself);
-                self.spread(|rank, _| rank == culprit, 1_000);
-                return Some(Blow::Crash(culprit));
+            Fault::Crash(root_cause) => {
+                self.workers.get(&root_cause).filter(|worker| worker.is_unharmed())?;
+                self.doom(root_cause, 1_000, "injected", Blame::Itself);
+                self.spread(|rank, _| rank == root_cause, 1_000);
+                return Some(Blow::Crash(root_cause));
             }
-            Fault::Hang(culprit) => {
+            Fault::Hang(root_cause) => {
                 self.plan.recovery.hang_timeout?;
-                self.workers.get(&culprit).filter(|worker| worker.is_unharmed())?;
+                self.workers.get(&root_cause).filter(|worker| worker.is_unharmed())?;
                 for (rank, worker) in &mut self.workers {
-                    worker.hung = worker.hung.or(Some((self.time, *rank == culprit)));
+                    worker.hung = worker.hung.or(Some((self.time, *rank == root_cause)));
                 }
-                return Some(Blow::Hang(culprit));
+                return Some(Blow::Hang(root_cause));
             }
             Fault::Finish(rank) => {
                 let serial = self.workers.get(&rank)?.serial;
@@ -182,15 +182,15 @@ impl World {
                 }
             }
             Fault::Reset(node) => {
-                let connection = self.agents[self.agent_for(Target::Node(node))?].lead?;
+                let connection = self.agents[self.agent_for(Target::Node(node))?].leader?;
                 let link = self.links.remove(&connection)?;
-                self.soon(Happening::Input(link.lead, Input::Closed(connection, Closure::Broken)));
+                self.soon(Happening::Input(link.leader, Input::Closed(connection, Disconnect::Broken)));
             }
             Fault::Delays { seconds } => self.slow_until = self.time + Duration::from_secs(seconds),
-            Fault::Preempt(_) if self.supply == Supply::Fixed => return None,
+            Fault::Preempt(_) if self.replacement == Replacement::None => return None,
             Fault::Preempt(target) => {
-                let taken = match self.supply {
-                    Supply::Replenished => vec![self.agent_for(target)?],
+                let taken = match self.replacement {
+                    Replacement::PerNode => vec![self.agent_for(target)?],
                     _ => self.living().collect(),
                 };
                 for agent in taken {

@@ -16,11 +16,11 @@ use runyard_proto::control::{Blame, Directive, Order};
 use self::faults::{Fault, Target};
 use self::world::{Happening, World};
 use crate::timing::{FENCE, HANDOVER, LEASE, PING, SIGNAL_RACE, SILENCE};
-use crate::{Action, Input, Supply};
+use crate::{Action, Input, Replacement};
 
 const GANG: &str = "{command: x, nodes: 3, procs: 2, restarts: 2}";
 const SPARE: &str = "{command: x, nodes: 2, spares: 1, procs: 2}";
-const QUEUED: Supply = Supply::Queued { since: jiff::Timestamp::UNIX_EPOCH };
+const QUEUED: Replacement = Replacement::Requeue { since: jiff::Timestamp::UNIX_EPOCH };
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -31,8 +31,8 @@ fn cut(target: Target, seconds: u64) -> Fault {
 }
 
 /// A world in which `job` has run for ten of its thousand seconds, and a node that works and does not lead.
-fn under_way(job: &str, supply: Supply) -> (World, u32) {
-    let mut world = World::new(job, supply, 1, seconds(1_000));
+fn under_way(job: &str, replacement: Replacement) -> (World, u32) {
+    let mut world = World::new(job, replacement, 1, seconds(1_000));
     world.run_until(seconds(10));
     let follower = u32::from(world.state().lease.as_ref().unwrap().node == 0);
     (world, follower)
@@ -50,7 +50,7 @@ fn attempts(world: &World) -> Vec<(Duration, String)> {
 #[test]
 fn one_crash_uses_one_restart_however_many_ranks_die_of_it() {
     for seed in 0..50 {
-        let mut world = World::new(GANG, Supply::Fixed, seed, seconds(100));
+        let mut world = World::new(GANG, Replacement::None, seed, seconds(100));
         world.schedule(seconds(10), Fault::Crash(4));
         assert_eq!(world.run(), Some(Outcome::Succeeded));
         assert_eq!((world.state().progress.restarts, &world.state().progress.starts), (1, &vec![2; 6]));
@@ -60,7 +60,7 @@ fn one_crash_uses_one_restart_however_many_ranks_die_of_it() {
 #[test]
 fn without_restarts_a_cut_off_node_is_the_cause_and_not_the_peers_that_died_of_it() {
     for node in 0..3 {
-        let (mut world, _) = under_way("{command: x, nodes: 3}", Supply::Fixed);
+        let (mut world, _) = under_way("{command: x, nodes: 3}", Replacement::None);
         world.schedule(seconds(10), cut(Target::Node(node), 9_000));
         let cause = world.run().unwrap().cause().cloned().unwrap();
         assert_eq!((cause.kind, cause.node), (CauseKind::NodeLost, Some(format!("node{node}"))));
@@ -71,14 +71,14 @@ fn without_restarts_a_cut_off_node_is_the_cause_and_not_the_peers_that_died_of_i
 fn a_spare_takes_over_in_the_stated_time_and_uses_no_restart() {
     let slack = 3 * PING;
     let kill = |target| Fault::Kill { target, replaced: false };
-    let (_, follower) = under_way(SPARE, Supply::Fixed);
+    let (_, follower) = under_way(SPARE, Replacement::None);
     for (fault, time) in [
         (kill(Target::Node(follower)), Duration::ZERO),
         (cut(Target::Node(follower), 9_000), SILENCE),
-        (kill(Target::Lead), PING),
-        (cut(Target::Lead, 9_000), FENCE + LEASE + HANDOVER + 4 * PING),
+        (kill(Target::Leader), PING),
+        (cut(Target::Leader, 9_000), FENCE + LEASE + HANDOVER + 4 * PING),
     ] {
-        let (mut world, _) = under_way(SPARE, Supply::Fixed);
+        let (mut world, _) = under_way(SPARE, Replacement::None);
         world.schedule(seconds(10), fault);
         assert_eq!(
             (world.run(), world.state().progress.restarts),
@@ -91,18 +91,18 @@ fn a_spare_takes_over_in_the_stated_time_and_uses_no_restart() {
 }
 
 #[test]
-fn a_lead_that_is_cut_off_from_all_but_the_store_gives_way() {
-    let (mut world, _) = under_way(SPARE, Supply::Fixed);
+fn a_leader_that_is_cut_off_from_all_but_the_store_gives_way() {
+    let (mut world, _) = under_way(SPARE, Replacement::None);
     world.schedule(
         seconds(10),
-        Fault::Cut { target: Target::Lead, companion: None, from_store: false, seconds: 9_000 },
+        Fault::Cut { target: Target::Leader, companion: None, from_store: false, seconds: 9_000 },
     );
     assert_eq!(world.run(), Some(Outcome::Succeeded));
 }
 
 #[test]
 fn a_whole_gang_that_is_cut_off_from_the_store_stops_before_its_replacement_starts() {
-    let (mut world, _) = under_way("{command: x, nodes: 2, restarts: 1}", Supply::Replenished);
+    let (mut world, _) = under_way("{command: x, nodes: 2, restarts: 1}", Replacement::PerNode);
     let both = Fault::Cut { target: Target::Node(0), companion: Some(1), from_store: true, seconds: 9_000 };
     world.schedule(seconds(10), both);
     assert_eq!((world.run(), attempts(&world).len()), (Some(Outcome::Succeeded), 2));
@@ -110,7 +110,7 @@ fn a_whole_gang_that_is_cut_off_from_the_store_stops_before_its_replacement_star
 
 #[test]
 fn a_range_shrinks_and_grows_again() {
-    let (mut world, follower) = under_way("{command: x, nodes: '2:3', procs: 2}", Supply::Fixed);
+    let (mut world, follower) = under_way("{command: x, nodes: '2:3', procs: 2}", Replacement::None);
     world.schedule(seconds(10), cut(Target::Node(follower), 500));
     for (time, size) in [(100, 4), (600, 6)] {
         world.run_until(seconds(time));
@@ -125,27 +125,28 @@ fn a_range_shrinks_and_grows_again() {
 
 #[test]
 fn a_lost_node_that_cannot_be_spared_uses_one_restart_on_any_backend() {
-    for (supply, requeues) in [(Supply::Fixed, 0), (Supply::Replenished, 0), (QUEUED, 1)] {
+    for (replacement, requeues) in [(Replacement::None, 0), (Replacement::PerNode, 0), (QUEUED, 1)] {
         // The loss of a batch host comes as a preemption.
         for node in requeues..3 {
-            let (mut world, _) = under_way(GANG, supply);
+            let (mut world, _) = under_way(GANG, replacement);
             world.schedule(
                 seconds(10),
-                Fault::Kill { target: Target::Node(node), replaced: supply == Supply::Fixed },
+                Fault::Kill { target: Target::Node(node), replaced: replacement == Replacement::None },
             );
-            assert_eq!(world.run(), Some(Outcome::Succeeded), "{supply:?} {node}");
+            assert_eq!(world.run(), Some(Outcome::Succeeded), "{replacement:?} {node}");
             let progress = &world.state().progress;
-            assert_eq!((progress.restarts, progress.requeues), (1, requeues), "{supply:?} {node}");
+            assert_eq!((progress.restarts, progress.requeues), (1, requeues), "{replacement:?} {node}");
         }
     }
 }
 
 #[test]
 fn preemption_uses_no_restart() {
-    for (supply, node) in
-        [Supply::Replenished, QUEUED].into_iter().flat_map(|supply| (0..3).map(move |node| (supply, node)))
+    for (replacement, node) in [Replacement::PerNode, QUEUED]
+        .into_iter()
+        .flat_map(|replacement| (0..3).map(move |node| (replacement, node)))
     {
-        let (mut world, _) = under_way("{command: x, nodes: 3}", supply);
+        let (mut world, _) = under_way("{command: x, nodes: 3}", replacement);
         (1..=4).for_each(|round| world.schedule(seconds(200 * round), Fault::Preempt(Target::Node(node))));
         assert_eq!((world.run(), &world.state().progress.starts), (Some(Outcome::Succeeded), &vec![5; 3]));
     }
@@ -156,7 +157,7 @@ fn a_worker_that_answers_a_queues_signal_before_its_agent_gets_it_starts_again()
     for failure in [None, Some(("saved, and left with status 1", Blame::Itself))] {
         let (mut world, _) = under_way("{command: x}", QUEUED);
         world.at(seconds(20), Happening::Exit { rank: 0, serial: world.workers[&0].serial, failure });
-        world.schedule(seconds(20) + SIGNAL_RACE / 2, Fault::Preempt(Target::Lead));
+        world.schedule(seconds(20) + SIGNAL_RACE / 2, Fault::Preempt(Target::Leader));
         assert_eq!((world.run(), attempts(&world).len()), (Some(Outcome::Succeeded), 2), "{failure:?}");
     }
 }
@@ -164,20 +165,26 @@ fn a_worker_that_answers_a_queues_signal_before_its_agent_gets_it_starts_again()
 #[test]
 fn a_service_that_fails_because_the_others_have_finished_is_no_failure() {
     let job = "{roles: {learner: {command: x}, actor: {command: x, service: true}}}";
-    for (supply, blame) in [(Supply::Fixed, Blame::Itself), (QUEUED, Blame::Itself), (QUEUED, Blame::Peer)] {
-        let (mut world, _) = under_way(job, supply);
+    for (replacement, blame) in
+        [(Replacement::None, Blame::Itself), (QUEUED, Blame::Itself), (QUEUED, Blame::Peer)]
+    {
+        let (mut world, _) = under_way(job, replacement);
         let (serial, failure) = (world.workers[&1].serial, Some(("the learner has gone", blame)));
         world.schedule(seconds(20), Fault::Finish(0));
         world.at(seconds(20) + SIGNAL_RACE / 5, Happening::Exit { rank: 1, serial, failure });
-        assert_eq!(world.run(), Some(Outcome::Succeeded), "{supply:?} {blame:?}");
+        assert_eq!(world.run(), Some(Outcome::Succeeded), "{replacement:?} {blame:?}");
     }
 }
 
 #[test]
 fn three_allocations_make_up_the_time_limit_and_queueing_does_not_count() {
-    for supply in [Supply::Fixed, Supply::Replenished, QUEUED] {
-        let mut world =
-            World::new("{command: x, nodes: 2, time: 170m, allocation_time: 1h}", supply, 1, seconds(40_000));
+    for replacement in [Replacement::None, Replacement::PerNode, QUEUED] {
+        let mut world = World::new(
+            "{command: x, nodes: 2, time: 170m, allocation_time: 1h}",
+            replacement,
+            1,
+            seconds(40_000),
+        );
         let cause = world.run().unwrap().cause().cloned().unwrap();
         assert_eq!(cause.message, "the time limit of 2h50m was reached");
         let progress = &world.state().progress;
@@ -190,19 +197,20 @@ fn three_allocations_make_up_the_time_limit_and_queueing_does_not_count() {
 
 #[test]
 fn a_node_that_keeps_failing_or_is_sick_is_left_out() {
-    let (mut world, _) = under_way("{command: x, nodes: 2, spares: 1, restarts: 5}", Supply::Fixed);
+    let (mut world, _) = under_way("{command: x, nodes: 2, spares: 1, restarts: 5}", Replacement::None);
     [20, 40].into_iter().for_each(|time| world.schedule(seconds(time), Fault::Crash(1)));
     assert_eq!(world.run(), Some(Outcome::Succeeded));
     assert_eq!(Vec::from_iter(attempts(&world).into_iter().map(|(_, nodes)| nodes)), ["01", "01", "02"]);
 
-    let mut world = World::new("{command: x, nodes: 2, spares: 1, health: x}", Supply::Fixed, 1, seconds(9));
+    let mut world =
+        World::new("{command: x, nodes: 2, spares: 1, health: x}", Replacement::None, 1, seconds(9));
     world.sick.insert(0);
     assert_eq!((world.run(), &*attempts(&world)[0].1), (Some(Outcome::Succeeded), "21"));
 }
 
 #[test]
 fn a_hang_names_the_odd_rank_and_ends_with_124() {
-    let (mut world, _) = under_way("{command: x, nodes: 3, procs: 2, hang_timeout: 1m}", Supply::Fixed);
+    let (mut world, _) = under_way("{command: x, nodes: 3, procs: 2, hang_timeout: 1m}", Replacement::None);
     world.schedule(seconds(100), Fault::Hang(4));
     let cause = world.run().unwrap().cause().cloned().unwrap();
     assert_eq!((cause.kind, cause.rank, cause.exit_code), (CauseKind::Hang, Some(4), 124));
@@ -211,7 +219,7 @@ fn a_hang_names_the_odd_rank_and_ends_with_124() {
 
 #[test]
 fn young_deaths_are_spaced_out_but_for_the_first_restart() {
-    let mut world = World::new("{command: x, restarts: 6}", Supply::Fixed, 1, seconds(100));
+    let mut world = World::new("{command: x, restarts: 6}", Replacement::None, 1, seconds(100));
     (0..900).for_each(|tenth| world.schedule(Duration::from_millis(100 * tenth), Fault::Crash(0)));
     assert!(matches!(world.run(), Some(Outcome::Failed(_))));
     let restarts = world.events.iter().filter(|(_, event)| matches!(event, EventKind::Restarting { .. }));
@@ -227,7 +235,7 @@ fn two_thousand_nodes_restart_with_work_linear_in_their_number() {
     let effort_per_node = |nodes: usize| {
         let mut world = World::new(
             &format!("{{command: x, nodes: {nodes}, restarts: 1}}"),
-            Supply::Fixed,
+            Replacement::None,
             1,
             seconds(99),
         );
@@ -244,8 +252,8 @@ fn two_thousand_nodes_restart_with_work_linear_in_their_number() {
 
 #[test]
 fn hours_with_a_full_disk_end_no_run() {
-    for supply in [Supply::Fixed, QUEUED] {
-        let mut world = World::new(GANG, supply, 1, seconds(7_200));
+    for replacement in [Replacement::None, QUEUED] {
+        let mut world = World::new(GANG, replacement, 1, seconds(7_200));
         world.schedule(seconds(10), Fault::DiskFull { seconds: 99_000 });
         world.schedule(seconds(3_000), Fault::Crash(0));
         assert_eq!(world.run(), Some(Outcome::Succeeded));
@@ -254,7 +262,7 @@ fn hours_with_a_full_disk_end_no_run() {
 
 #[test]
 fn nodes_may_finish_hours_apart() {
-    let mut world = World::new(GANG, Supply::Fixed, 1, seconds(7_200));
+    let mut world = World::new(GANG, Replacement::None, 1, seconds(7_200));
     for rank in 0..4 {
         world.schedule(seconds(10), Fault::Finish(rank));
     }
@@ -264,8 +272,8 @@ fn nodes_may_finish_hours_apart() {
 
 #[test]
 fn an_order_from_an_older_epoch_is_refused() {
-    let (mut world, follower) = under_way(GANG, Supply::Fixed);
-    let order = Order { epoch: 0, directive: Directive::PickPort { ticket: 9 } };
+    let (mut world, follower) = under_way(GANG, Replacement::None);
+    let order = Order { epoch: 0, directive: Directive::PickPort { request_id: 9 } };
     let actions = world.tell(follower as usize, Input::Order(order));
     assert!(
         matches!(actions[..], [Action::HangUp, Action::Stop { grace: Duration::ZERO, .. }]),

@@ -4,11 +4,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::world::{Happening, World};
-use crate::{Closure, Connection, DialError, Input, Route};
+use crate::{Connection, DialError, Disconnect, Input, Route};
 
 pub struct Link {
     pub member: usize,
-    pub lead: usize,
+    pub leader: usize,
     /// When its last message arrives.
     last: Duration,
     held: Vec<Happening>,
@@ -25,7 +25,8 @@ impl World {
 
     pub(super) fn send(&mut self, connection: Connection, message: impl FnOnce(&Link) -> Happening) {
         let Some(link) = self.links.get(&connection) else { return };
-        let (message, is_cut, arrival) = (message(link), self.is_cut(link.member, link.lead), self.latency());
+        let (message, is_cut, arrival) =
+            (message(link), self.is_cut(link.member, link.leader), self.latency());
         let link = self.links.get_mut(&connection).unwrap();
         if is_cut {
             return link.held.push(message);
@@ -36,9 +37,11 @@ impl World {
     }
 
     pub(super) fn close(&mut self, connection: Connection) {
-        self.send(connection, |link| Happening::Input(link.lead, Input::Closed(connection, Closure::Clean)));
         self.send(connection, |link| {
-            Happening::ToMember(link.member, connection, Input::LeadClosed(Closure::Clean))
+            Happening::Input(link.leader, Input::Closed(connection, Disconnect::Clean))
+        });
+        self.send(connection, |link| {
+            Happening::ToMember(link.member, connection, Input::LeaderClosed(Disconnect::Clean))
         });
         if self.links.get(&connection).is_some_and(|link| link.held.is_empty()) {
             self.links.remove(&connection);
@@ -57,20 +60,20 @@ impl World {
     }
 
     pub(super) fn dial(&mut self, agent: usize, target: &str) {
-        let lead = target.parse::<SocketAddr>().unwrap().port() as usize;
-        let is_cut = self.is_cut(agent, lead);
+        let leader = target.parse::<SocketAddr>().unwrap().port() as usize;
+        let is_cut = self.is_cut(agent, leader);
         // Some firewalls refuse.
-        let refused = !is_cut || self.agents[agent].side.max(self.agents[lead].side).is_multiple_of(4);
-        let dialled = if is_cut || self.agents[lead].gang.is_none() {
+        let refused = !is_cut || self.agents[agent].side.max(self.agents[leader].side).is_multiple_of(4);
+        let dialled = if is_cut || self.agents[leader].gang.is_none() {
             Err(DialError { refused, wrong_secret: false, message: "no answer".into() })
         } else {
             let connection = self.sequence();
-            self.links.insert(connection, Link { member: agent, lead, last: self.time, held: Vec::new() });
-            self.agents[agent].lead = Some(connection);
+            self.links.insert(connection, Link { member: agent, leader, last: self.time, held: Vec::new() });
+            self.agents[agent].leader = Some(connection);
             Ok(Route {
                 target: target.to_owned(),
                 address: address(agent).ip(),
-                lead_address: address(lead).ip(),
+                leader_address: address(leader).ip(),
             })
         };
         let time = self.time + Duration::from_secs(if refused { 0 } else { 10 });

@@ -10,7 +10,7 @@ use runyard_proto::control::Urgency;
 use super::faults::{Blow, Fault, Target};
 use super::world::World;
 use super::{QUEUED, seconds};
-use crate::Supply;
+use crate::Replacement;
 
 const SCHEDULES: u64 = 10_000;
 const JOBS: [&str; 6] = [
@@ -28,7 +28,7 @@ roles:
 ];
 
 fn random_fault(rng: &mut fastrand::Rng) -> Fault {
-    let target = if rng.u8(..3) == 0 { Target::Lead } else { Target::Node(rng.u32(..4)) };
+    let target = if rng.u8(..3) == 0 { Target::Leader } else { Target::Node(rng.u32(..4)) };
     let seconds = [5, 25, 50, 300][rng.usize(..4)];
     match rng.u8(..16) {
         0..=2 => Fault::Kill { target, replaced: rng.bool() },
@@ -44,8 +44,8 @@ fn random_fault(rng: &mut fastrand::Rng) -> Fault {
 
 fn random_world(seed: u64, jobs: &[&str]) -> World {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let supply = [Supply::Fixed, Supply::Replenished, QUEUED][rng.usize(..3)];
-    let mut world = World::new(jobs[rng.usize(..jobs.len())], supply, seed, seconds(60));
+    let replacement = [Replacement::None, Replacement::PerNode, QUEUED][rng.usize(..3)];
+    let mut world = World::new(jobs[rng.usize(..jobs.len())], replacement, seed, seconds(60));
     let mut time = Duration::ZERO;
     for _ in 0..rng.usize(1..5) {
         // Many land in the middle of the start, or of the recovery from the last.
@@ -55,7 +55,8 @@ fn random_world(seed: u64, jobs: &[&str]) -> World {
     }
     if rng.u8(..8) == 0 {
         let urgency = if rng.bool() { Urgency::Graceful } else { Urgency::Immediate };
-        world.schedule(time + Duration::from_millis(rng.u64(..4_000)), Fault::Cancel(Target::Lead, urgency));
+        world
+            .schedule(time + Duration::from_millis(rng.u64(..4_000)), Fault::Cancel(Target::Leader, urgency));
     }
     world
 }
@@ -69,7 +70,7 @@ fn check_causes(seed: u64, world: &World, outcome: Option<&Outcome>) -> bool {
     let causes: Vec<&Cause> = told.chain(outcome.and_then(Outcome::cause)).collect();
     let story = || format!("seed {seed}: {:?} led to {causes:#?}", world.blows);
     for cause in &causes {
-        // One fault may cost a second node, as when the lead is lost just as a node joins.
+        // One fault may cost a second node, as when the leader is lost just as a node joins.
         let may_cost_nodes =
             |blow: &Blow| matches!(blow, Blow::Kill(_) | Blow::Cut) && Blow::Other.is_named_by(cause);
         assert!(

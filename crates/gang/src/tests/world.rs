@@ -12,12 +12,12 @@ use runyard_core::plan::Placement;
 use runyard_core::stacks::{Condition, Frame, Stack};
 use runyard_core::state::{Outcome, State, Versioned};
 use runyard_core::yaml::Source;
-use runyard_proto::control::{Activity, Assignment, Blame, Errand, Failure, NodeFacts, Report};
+use runyard_proto::control::{Activity, Assignment, Blame, Failure, NodeFacts, Report, StartKind};
 
 use super::dispatchers::Dispatchers;
 use super::faults::{Blow, Fault};
 use super::network::{Link, address};
-use crate::{Action, Connection, Discovery, Gang, Input, Now, StoreReply, Supply};
+use crate::{Action, Connection, Discovery, Gang, Input, Now, Replacement, StoreReply};
 
 const END_OF_TIME: Duration = Duration::from_secs(50_000);
 /// How many new agents the backend supplies for each node.
@@ -44,7 +44,7 @@ pub enum Happening {
     /// The backend gives up on a node that it cannot reach, whose agent may well be alive.
     Evict(usize),
     /// With the id of the agent that it replaces, if that is on the same machine.
-    Supply(u32, Option<u64>),
+    Replacement(u32, Option<u64>),
     Allocate,
 }
 
@@ -54,7 +54,7 @@ pub struct Agent {
     /// Agents reach those on their own side.
     pub side: u64,
     pub has_store: bool,
-    pub lead: Option<Connection>,
+    pub leader: Option<Connection>,
     next_tick: Option<Duration>,
     /// The backend no longer counts it.
     is_disowned: bool,
@@ -82,7 +82,7 @@ pub struct World {
     pub seed: u64,
     rng: fastrand::Rng,
     pub plan: Arc<Plan>,
-    pub supply: Supply,
+    pub replacement: Replacement,
     pub time: Duration,
     agenda: BTreeMap<(Duration, u64), Happening>,
     sequence: u64,
@@ -99,7 +99,7 @@ pub struct World {
     /// Their health command fails.
     pub sick: HashSet<u32>,
     pub is_queueing: bool,
-    /// A write has failed, so a later lead may not know of every attempt.
+    /// A write has failed, so a later leader may not know of every attempt.
     has_lost_a_write: bool,
     pub was_cancelled: bool,
     pub ended_at: Option<Duration>,
@@ -110,7 +110,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(job: &str, supply: Supply, seed: u64, work: Duration) -> Self {
+    pub fn new(job: &str, replacement: Replacement, seed: u64, work: Duration) -> Self {
         let placement = Placement::new(Path::new("/"), Path::new("/")).unwrap();
         let plan = Arc::new(Plan::new(&Source::new("job", job).parse().unwrap(), "id", placement).unwrap());
         let (agenda, agents, links, stored, workers, attempts, sick, blows, events) = Default::default();
@@ -118,7 +118,7 @@ impl World {
         let (is_queueing, has_lost_a_write, was_cancelled) = Default::default();
         #[rustfmt::skip]
         let mut world = Self {
-            seed, rng: fastrand::Rng::with_seed(seed), plan, supply, time, agenda, sequence, agents, links, stored,
+            seed, rng: fastrand::Rng::with_seed(seed), plan, replacement, time, agenda, sequence, agents, links, stored,
             workers, attempts, work, slow_until, full_until, sick, is_queueing, has_lost_a_write, was_cancelled,
             ended_at, blows, events, effort, dispatchers: Dispatchers::default(),
         };
@@ -208,7 +208,9 @@ impl World {
     fn happen(&mut self, happening: Happening) {
         let (agent, input) = match happening {
             Happening::Input(agent, input) => (agent, input),
-            Happening::ToMember(agent, connection, input) if self.agents[agent].lead == Some(connection) => {
+            Happening::ToMember(agent, connection, input)
+                if self.agents[agent].leader == Some(connection) =>
+            {
                 (agent, input)
             }
             Happening::Tick(agent)
@@ -242,11 +244,11 @@ impl World {
             Happening::Kill(agent) => return self.bury(agent, false),
             Happening::Evict(agent) if self.agents[agent].has_store => return,
             Happening::Evict(agent) => return self.disown(agent),
-            Happening::Supply(node, id) => return self.start_agent(node, id),
+            Happening::Replacement(node, id) => return self.start_agent(node, id),
             Happening::Allocate => {
                 self.is_queueing = false;
-                if let Supply::Queued { .. } = self.supply {
-                    self.supply = Supply::Queued { since: self.now().wall };
+                if let Replacement::Requeue { .. } = self.replacement {
+                    self.replacement = Replacement::Requeue { since: self.now().wall };
                 }
                 return (0..self.plan.nodes()).for_each(|node| self.start_agent(node, None));
             }
@@ -271,12 +273,12 @@ impl World {
             cpus: 1,
             gpus: 0,
             address: None,
-            own_work: None,
+            command_override: None,
         };
         let (plan, addresses) = (self.plan.clone(), vec![address(index)]);
-        let discovery = Discovery::Store { plan, launch: 0, addresses, supply: self.supply };
+        let discovery = Discovery::Store { plan, launch: 0, addresses, replacement: self.replacement };
         let gang = Some(Gang::new(self.now(), facts.clone(), discovery));
-        self.agents.push(Agent { gang, facts, side, has_store, lead: None, next_tick: None, is_disowned });
+        self.agents.push(Agent { gang, facts, side, has_store, leader: None, next_tick: None, is_disowned });
         self.soon(Happening::Input(index, Input::Tick));
     }
 
@@ -292,14 +294,14 @@ impl World {
             Happening::Clear { rank: *rank, serial: worker.serial }
         };
         own.map(doom).collect::<Vec<_>>().into_iter().for_each(|clear| self.at(dead_by, clear));
-        let links = self.links.iter().filter(|(_, link)| link.member == agent || link.lead == agent);
+        let links = self.links.iter().filter(|(_, link)| link.member == agent || link.leader == agent);
         links
             .map(|(connection, _)| *connection)
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|link| self.close(link));
         if replaced {
-            self.at(dead_by, Happening::Supply(facts.number.unwrap(), Some(facts.agent)));
+            self.at(dead_by, Happening::Replacement(facts.number.unwrap(), Some(facts.agent)));
         } else {
             self.disown(agent);
         }
@@ -311,14 +313,14 @@ impl World {
             return;
         }
         let later = self.delay(40_000) + Duration::from_secs(1);
-        match self.supply {
-            Supply::Fixed => {}
-            Supply::Replenished => {
-                self.at(later, Happening::Supply(self.agents[agent].facts.number.unwrap(), None))
+        match self.replacement {
+            Replacement::None => {}
+            Replacement::PerNode => {
+                self.at(later, Happening::Replacement(self.agents[agent].facts.number.unwrap(), None))
             }
-            Supply::Queued { .. } if self.is_queueing => {}
+            Replacement::Requeue { .. } if self.is_queueing => {}
             // The first node is the batch host, whose loss requeues the job.
-            Supply::Queued { .. }
+            Replacement::Requeue { .. }
                 if self.state().is_requeued() || self.agents[agent].facts.number == Some(0) =>
             {
                 self.is_queueing = true;
@@ -331,7 +333,7 @@ impl World {
                 }
                 self.at(later, Happening::Allocate);
             }
-            Supply::Queued { .. } => {}
+            Replacement::Requeue { .. } => {}
         }
     }
 
@@ -362,25 +364,25 @@ impl World {
     fn act(&mut self, agent: usize, action: Action) {
         let own = || self.workers.iter().filter(|(_, worker)| worker.agent == agent && worker.alive);
         let report = match action {
-            Action::PickPort { ticket } => Report::Port { ticket, port: Ok(1) },
-            Action::Start(start) if let Errand::Check { ticket } = start.errand => {
+            Action::PickPort { request_id } => Report::Port { request_id, port: Ok(1) },
+            Action::Start(start) if let StartKind::Check { request_id } = start.kind => {
                 let is_sick = self.sick.contains(&self.agents[agent].facts.number.unwrap());
-                Report::Checked { ticket, complaint: is_sick.then(|| "sick".to_owned()) }
+                Report::Checked { request_id, complaint: is_sick.then(|| "sick".to_owned()) }
             }
-            Action::Probe { ticket } => {
+            Action::Probe { request_id } => {
                 let age =
                     |worker: &Worker| worker.hung.map_or(Duration::ZERO, |(since, _)| self.time - since);
                 let output = own().map(|(_, worker)| age(worker)).min();
-                Report::Activity { ticket, activity: Activity { output, heartbeat: None } }
+                Report::Activity { request_id, activity: Activity { output, heartbeat: None } }
             }
-            Action::TakeStacks { ticket, .. } => {
+            Action::TakeStacks { request_id, .. } => {
                 let stack = |(rank, worker): (&u32, &Worker)| {
                     let function =
                         if matches!(worker.hung, Some((_, true))) { "load" } else { "wait" }.into();
                     let frames = vec![Frame { function, file: "a.py".into(), line: Some(1) }];
                     Stack { ranks: vec![*rank], condition: Condition::Alive, frames, native: Vec::new() }
                 };
-                Report::Stacks { ticket, stacks: own().map(stack).collect() }
+                Report::Stacks { request_id, stacks: own().map(stack).collect() }
             }
             other => return self.carry_out(agent, other),
         };
@@ -397,12 +399,14 @@ impl World {
             }
             Action::Dial(targets) => self.dial(agent, &targets[0]),
             Action::Report(report) => {
-                let connection = self.agents[agent].lead.unwrap_or(0);
-                self.send(connection, |link| Happening::Input(link.lead, Input::Report(connection, report)));
+                let connection = self.agents[agent].leader.unwrap_or(0);
+                self.send(connection, |link| {
+                    Happening::Input(link.leader, Input::Report(connection, report))
+                });
             }
             Action::Order(connection, order) => self
                 .send(connection, |link| Happening::ToMember(link.member, connection, Input::Order(order))),
-            Action::HangUp => self.agents[agent].lead.take().into_iter().for_each(|link| self.close(link)),
+            Action::HangUp => self.agents[agent].leader.take().into_iter().for_each(|link| self.close(link)),
             Action::Close(connection) => self.close(connection),
             Action::Start(start) => {
                 start.own_workers().iter().for_each(|worker| self.start_worker(agent, worker));
@@ -427,7 +431,7 @@ impl World {
                 }
             }
             Action::Pause(_) => {}
-            Action::Dispatcher(duty) => self.dispatch(agent, duty),
+            Action::Dispatcher(command) => self.dispatch(agent, command),
             Action::Event(event) => self.events.push((self.time, event)),
             Action::Exit { .. } => self.bury(agent, false),
             other => unreachable!("{other:?} is answered in `act`"),

@@ -247,7 +247,7 @@ impl Cluster {
     }
 
     /// Asks whether the object would be taken.
-    pub async fn rehearse(&self, object: &Value) -> ApiResult<()> {
+    pub async fn dry_run(&self, object: &Value) -> ApiResult<()> {
         self.post(object, PostParams { dry_run: true, ..PostParams::default() }).await.map(drop)
     }
 

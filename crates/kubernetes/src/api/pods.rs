@@ -97,18 +97,18 @@ pub fn is_reachable(pod: &Pod) -> bool {
 }
 
 /// What keeps a pod from starting, in the cluster's words.
-pub struct Obstacle {
+pub struct WaitingReason {
     pub reason: String,
     pub message: String,
 }
 
-impl std::fmt::Display for Obstacle {
+impl std::fmt::Display for WaitingReason {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}: {}", self.reason, self.message)
     }
 }
 
-pub fn obstacle(pod: &Pod) -> Option<Obstacle> {
+pub fn obstacle(pod: &Pod) -> Option<WaitingReason> {
     let unscheduled =
         condition(pod, "PodScheduled", "False").map(|condition| (&condition.reason, &condition.message));
     let mut waits =
@@ -117,7 +117,7 @@ pub fn obstacle(pod: &Pod) -> Option<Obstacle> {
         !matches!(reason.as_deref(), None | Some("ContainerCreating" | "PodInitializing"))
     };
     let (reason, message) = unscheduled.or_else(|| waits.find(is_trouble))?;
-    Some(Obstacle { reason: reason.clone()?, message: message.clone().unwrap_or_default() })
+    Some(WaitingReason { reason: reason.clone()?, message: message.clone().unwrap_or_default() })
 }
 
 /// Whether its machine should still have its log.

@@ -171,7 +171,7 @@ impl ClusterRun {
     /// Copies the cluster's state into the record, unless another client has put a later one there.
     pub fn record_state(&self, theirs: &State) -> io::Result<State> {
         let age = |state: &State| {
-            // A lead's last write gives up the lease.
+            // A leader's last write gives up the lease.
             let renewed = state.lease.as_ref().map_or(jiff::Timestamp::MAX, |lease| lease.renewed);
             (state.ended.is_some(), state.epoch, renewed)
         };

@@ -10,7 +10,7 @@ use runyard_core::{Invalid, Plan};
 use runyard_record::{Record, about};
 
 use super::download::{Download, MOST_LINKS, Part};
-use super::visit::Visit;
+use super::helper_pod::HelperPod;
 use super::{Keeping, PARENT_FOLDER, fetch, folders, has_claim, links};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
@@ -28,20 +28,20 @@ pub async fn copy(run: &ClusterRun, path: &Path, destination: &Path, reporter: &
     }
     let running =
         pods::by_node(run.pods().await?).0.into_values().filter(|pod| !has_ended && pods::is_running(pod));
-    let in_pods = Vec::from_iter(running.map(|pod| Visit::to(&run.cluster, &pod, pods::container(&pod))));
-    let on_claim = if has_claim(plan) { Some(Visit::to_claim(run).await?) } else { None };
-    let on_claim_work = on_claim.iter().map(|visit| (visit, names::work_dir(&plan.run_id)));
+    let in_pods = Vec::from_iter(running.map(|pod| HelperPod::to(&run.cluster, &pod, pods::container(&pod))));
+    let on_claim = if has_claim(plan) { Some(HelperPod::to_claim(run).await?) } else { None };
+    let on_claim_work = on_claim.iter().map(|helper| (helper, names::work_dir(&plan.run_id)));
     let work =
-        on_claim_work.chain(in_pods.iter().map(|visit| (visit, PathBuf::from(&plan.placement.work_dir))));
+        on_claim_work.chain(in_pods.iter().map(|helper| (helper, PathBuf::from(&plan.placement.work_dir))));
     let output = on_claim.iter().chain(in_pods.iter().filter(|_| on_claim.is_none()));
     let output = output
         .filter(|_| !names_work_dir(path))
-        .map(|visit| (visit, PathBuf::from(&plan.placement.output_dir)));
+        .map(|helper| (helper, PathBuf::from(&plan.placement.output_dir)));
 
     let (mut beside, mut first) = (Vec::new(), None);
-    for (visit, root) in output.chain(work) {
+    for (helper, root) in output.chain(work) {
         let source = root.join(path).to_string_lossy().trim_end_matches('/').to_owned();
-        let download = Download { visit, plan, reporter };
+        let download = Download { helper, plan, reporter };
         let Some(found) = download.look(Path::new(&source), &mut beside).await? else {
             first.get_or_insert(source);
             continue;
@@ -152,5 +152,5 @@ pub async fn remove(run: &ClusterRun) -> Result<()> {
     let id = &run.plan.run_id;
     let folders = [names::output_dir(id), names::logs_dir(id), names::work_root(id)];
     let folders = folders.each_ref().map(String::as_str);
-    Visit::to_claim(run).await?.run(r#"rm -rf "$@""#, &folders, |_| Ok(())).await
+    HelperPod::to_claim(run).await?.run(r#"rm -rf "$@""#, &folders, |_| Ok(())).await
 }

@@ -11,7 +11,7 @@ use runyard_core::Plan;
 use runyard_record::{about, remove_tree};
 use walkdir::WalkDir;
 
-use super::visit::Visit;
+use super::helper_pod::HelperPod;
 use super::{Keeping, PARENT_FOLDER, is_own, links};
 use crate::api::names;
 
@@ -51,7 +51,7 @@ pub struct Found {
 }
 
 pub struct Download<'a> {
-    pub visit: &'a Visit,
+    pub helper: &'a HelperPod,
     pub plan: &'a Plan,
     pub reporter: &'a dyn Reporter,
 }
@@ -69,7 +69,7 @@ impl Download<'_> {
         let mut source = source.to_owned();
         for links_followed in 0..MOST_LINKS {
             let mut answer = Vec::new();
-            self.visit.run(LOOK, &[&source.to_string_lossy()], |bytes| answer.write_all(bytes)).await?;
+            self.helper.run(LOOK, &[&source.to_string_lossy()], |bytes| answer.write_all(bytes)).await?;
             let answer = String::from_utf8_lossy(&answer);
             let (first, rest) = answer.split_once('\n').unwrap_or_default();
             let (kind, size) = first.split_once(' ').unwrap_or((first, ""));
@@ -109,7 +109,7 @@ impl Download<'_> {
             draft.write_all(bytes)
         };
         let script = if found.is_folder { r#"cd "$1"; tar -cf - ."# } else { r#"cat "$1""# };
-        let fetched = self.visit.run(script, &[&source], take).await;
+        let fetched = self.helper.run(script, &[&source], take).await;
         self.reporter.progress(&step, size, size);
         fetched?;
         if !found.is_folder && done < size {

@@ -18,12 +18,12 @@ use runyard_core::cause::CauseKind;
 use runyard_core::state::{self, Outcome};
 use runyard_record::{Record, about, remove_tree};
 
+use super::helper_pod::HelperPod;
 use super::holder::HELD_DIR;
 use super::ledger::{self, Entry, Ledger, Place};
 use super::pods::{PROGRAM, SIDECAR};
 use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
-use super::visit::Visit;
 use super::{Keeping, folders, is_handed_on, is_in_place, loss, needs_its_pods_files};
 use crate::api::cluster::{RECONNECT_PAUSE, ask};
 use crate::api::run::{ClusterRun, notes_dir};
@@ -236,7 +236,7 @@ async fn download(run: &ClusterRun, pod: &str, folder: &Path, count: &dyn Fn(u64
         let target = folder.to_owned();
         let unpacker = std::thread::spawn(move || tree::unpack(reader, &target).map_err(about(&target)));
         let take = |bytes: &[u8]| writer.write_all(bytes).map(|()| count(bytes.len() as u64));
-        let read = source.visit.exec(source.pack, take).await;
+        let read = source.helper.exec(source.pack, take).await;
         drop(writer);
         let unpacked =
             unpacker.join().unwrap_or_else(|_| Err(io::Error::other("they could not be unpacked")));
@@ -258,7 +258,7 @@ async fn download(run: &ClusterRun, pod: &str, folder: &Path, count: &dyn Fn(u64
 
 /// The container that has one pod's files.
 pub struct Source {
-    pub visit: Visit,
+    pub helper: HelperPod,
     is_holder: bool,
     /// The command that prints their archive.
     pack: Vec<String>,
@@ -284,7 +284,7 @@ impl Source {
             let mut pack: Vec<String> = program.unwrap_or_default();
             pack.extend(["files".into(), "pack".into()]);
             pack.extend(is_held.then(|| format!("--held={pod}")));
-            Self { visit: Visit::to(&run.cluster, &found, container), is_holder: is_held, pack }
+            Self { helper: HelperPod::to(&run.cluster, &found, container), is_holder: is_held, pack }
         }))
     }
 

@@ -7,6 +7,7 @@
 pub(super) mod copy;
 mod download;
 pub(super) mod fetch;
+pub(super) mod helper_pod;
 pub mod holder;
 mod ledger;
 mod links;
@@ -14,7 +15,6 @@ pub(super) mod pods;
 pub mod sidecar;
 pub(super) mod successor;
 mod tree;
-pub(super) mod visit;
 pub(super) mod work;
 
 use std::path::Path;

@@ -19,7 +19,7 @@ use crate::api::cluster::{RECONNECT_PAUSE, ask};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
 use crate::files::fetch::Source;
-use crate::files::visit::Visit;
+use crate::files::helper_pod::HelperPod;
 use crate::files::{self, Keeping};
 
 const AT_ONCE: usize = 16;
@@ -41,12 +41,12 @@ enum Until {
 
 pub struct Logs<'a> {
     run: &'a ClusterRun,
-    visit: OnceCell<Option<Visit>>,
+    helper: OnceCell<Option<HelperPod>>,
 }
 
 impl<'a> Logs<'a> {
     pub fn new(run: &'a ClusterRun) -> Self {
-        Self { run, visit: OnceCell::new() }
+        Self { run, helper: OnceCell::new() }
     }
 
     /// Copies what the pods have printed so far.
@@ -168,17 +168,17 @@ impl<'a> Logs<'a> {
     }
 
     /// None without an output claim.
-    async fn visit(&self) -> Option<&Visit> {
+    async fn helper(&self) -> Option<&HelperPod> {
         files::has_claim(&self.run.plan).then_some(())?;
-        self.visit.get_or_init(async || Visit::to_claim(self.run).await.ok()).await.as_ref()
+        self.helper.get_or_init(async || HelperPod::to_claim(self.run).await.ok()).await.as_ref()
     }
 
     /// The names of the logs on the claim, among them those of pods that came and went unseen.
     async fn copies(&self) -> Vec<String> {
         let mut listing = Vec::new();
-        if let Some(visit) = self.visit().await {
+        if let Some(helper) = self.helper().await {
             let take = |bytes: &[u8]| std::io::Write::write_all(&mut listing, bytes);
-            let _ = visit.run(r#"ls "$1""#, &[&names::logs_dir(&self.run.plan.run_id)], take).await;
+            let _ = helper.run(r#"ls "$1""#, &[&names::logs_dir(&self.run.plan.run_id)], take).await;
         }
         String::from_utf8_lossy(&listing).lines().map(String::from).collect()
     }
@@ -230,8 +230,8 @@ impl<'a> Logs<'a> {
             source = Source::find(self.run, &mirror.pod).await.ok().flatten();
             path = source.iter().fold(path, |path, source| source.log(&mirror.pod, path));
         }
-        let visit = source.as_ref().map(|source| &source.visit).or(self.visit().await);
-        let (Some(visit), Ok(cursor)) = (visit, mirror.cursor()) else { return false };
+        let helper = source.as_ref().map(|source| &source.helper).or(self.helper().await);
+        let (Some(helper), Ok(cursor)) = (helper, mirror.cursor()) else { return false };
         let mut held = Vec::new();
         let take = |bytes: &[u8]| {
             held.extend_from_slice(bytes);
@@ -241,7 +241,7 @@ impl<'a> Logs<'a> {
                 mirror.append(&whole_lines(&mut held), Gaps::Mark).map(drop)
             }
         };
-        let read = visit.run(r#"tail -n "+$1" "$2""#, &[&(cursor.line + 1).to_string(), &path], take).await;
+        let read = helper.run(r#"tail -n "+$1" "$2""#, &[&(cursor.line + 1).to_string(), &path], take).await;
         mirror.append(&whole_lines(&mut held), Gaps::Mark).is_ok() && read.is_ok()
     }
 }

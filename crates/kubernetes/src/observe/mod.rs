@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use runyard_backend::{Launched, Nodes, Result, Urgency, options};
 
-use self::diagnosis::Sight;
+use self::diagnosis::Observed;
 use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods, store};
@@ -92,9 +92,10 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
     let may_have_expired =
         options::duration(&run.plan.options, "keep").is_some_and(|keep| age >= keep.0.as_secs());
     let (plan, seats, jobs, pods, replaced, state) = (&*run.plan, &seats, &jobs, &pods, &replaced, &state);
-    let sight = Sight { plan, seats, jobs, pods, replaced, state, noted_removal, now, may_have_expired };
-    let nodes = sight.judge();
-    match (&nodes, sight.laggard()) {
+    let observed =
+        Observed { plan, seats, jobs, pods, replaced, state, noted_removal, now, may_have_expired };
+    let nodes = observed.judge();
+    match (&nodes, observed.laggard()) {
         (Nodes::Pending(None), Some(laggard))
             if now.as_second() - submitted.as_second() > USUAL_START_SECONDS =>
         {

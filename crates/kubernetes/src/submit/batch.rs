@@ -117,7 +117,7 @@ impl Gate {
 }
 
 fn pod(batch: &Batch<'_>, name: &str, agent: &Bundle) -> Result<Value> {
-    let arguments = ["pace".into(), format!("--gate={name}")];
+    let arguments = ["throttle".into(), format!("--gate={name}")];
     let mut pod = template::small(&batch.requests[0], template::pieces(agent).collect(), &arguments)?;
     let own = json!({"metadata": {"labels": {names::RUN: null, SWEEP: batch.sweep, names::PART: GATE}}});
     template::merge(&mut pod, &own);
@@ -144,7 +144,7 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
     let (mut maker, mut gate, mut accepted) = (Maker { batch, last: None }, None, 0);
     let all = async {
         for (place, request) in batch.requests.iter().enumerate() {
-            request.reporter.go_on()?;
+            request.reporter.check_interrupted()?;
             let manifests = maker.make(place)?;
             // The gate comes first, so that a client that is killed leaves no Job held for ever.
             if place == 0

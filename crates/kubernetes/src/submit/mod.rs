@@ -68,11 +68,11 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
         manifests.bundles.iter().map(|bundle| upload::upload(cluster, bundle, &owner, request.reporter));
     let pods_may_start = async {
         manifests.access.grant(cluster, |object| owned(object, &owner)).await?;
-        join_all(manifests.jobs.iter().map(|job| rehearse(cluster, job))).await.into_iter().collect()
+        join_all(manifests.jobs.iter().map(|job| dry_run(cluster, job))).await.into_iter().collect()
     };
     let (supports, pods_may_start, bundles) = join3(supports, pods_may_start, join_all(bundles)).await;
     [supports, pods_may_start].into_iter().chain(bundles).collect::<Result<()>>()?;
-    request.reporter.go_on()?;
+    request.reporter.check_interrupted()?;
 
     for claim in &manifests.claims {
         let name = claims::name(claim);
@@ -103,11 +103,11 @@ fn with_values(secret: &Value, request: &Request<'_>) -> Result<Value> {
 }
 
 /// The cluster takes a Job whose pods it will refuse, and then only says so in events.
-async fn rehearse(cluster: &Cluster, job: &Value) -> Result<()> {
+async fn dry_run(cluster: &Cluster, job: &Value) -> Result<()> {
     let mut pod = job["spec"]["template"].clone();
     (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
     pod["metadata"]["name"] = job["metadata"]["name"].clone();
-    let Err(refusal) = cluster.rehearse(&pod).await else { return Ok(()) };
+    let Err(refusal) = cluster.dry_run(&pod).await else { return Ok(()) };
     let says = |words| refusal.message.contains(words);
     if says("violates PodSecurity") {
         return Err(Error::backend_with_help(

@@ -44,7 +44,7 @@ pub async fn upload(
     while let Some(bytes) = sent.next().await {
         done += bytes?;
         reporter.progress(&format!("sending {} to the cluster", bundle.what), done, total);
-        reporter.go_on()?;
+        reporter.check_interrupted()?;
     }
     *sent_under() = head.clone();
     Ok(())

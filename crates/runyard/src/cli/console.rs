@@ -12,7 +12,7 @@ use runyard_core::Plan;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Stream, Streams};
 
-use super::outlet::Outlet;
+use super::raw_stdio::RawStdio;
 use super::reporter::Terminal;
 use crate::Reporter;
 
@@ -74,8 +74,8 @@ pub(super) struct Console<W> {
     terminal: Arc<Terminal>,
 }
 
-impl Console<Outlet> {
-    pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, outlets: [Outlet; 2]) -> Self {
+impl Console<RawStdio> {
+    pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, outlets: [RawStdio; 2]) -> Self {
         let one_screen = outlets[0].is_same_file(&outlets[1]);
         // Lines of tasks come with their own prefixes.
         let many_workers = plan.tasks.is_none() && plan.workers().unwrap_or(plan.nodes()) > 1;

@@ -15,7 +15,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::console::{Console, Style};
 use super::hangup::Hangup;
-use super::outlet::{Activity, Outlet};
+use super::raw_stdio::{Activity, RawStdio};
 use super::reporter::Terminal;
 use super::tasks::{Format, Selection, TaskLines, WithProgress};
 use super::{Context, print, summary};
@@ -28,7 +28,7 @@ const STALLED_CONSOLE: Duration = Duration::from_secs(3);
 const STALLED_SUBMISSION: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub(super) struct Attendance {
+pub(super) struct FollowArgs {
     /// Print the run's id and return, leaving it to run
     #[arg(short, long)]
     pub detach: bool,
@@ -42,7 +42,7 @@ pub(super) struct Attendance {
     pub json: bool,
 }
 
-impl Attendance {
+impl FollowArgs {
     pub fn submission(&self) -> Submission {
         let mut submission = Submission::default();
         (submission.foreground, submission.stdin) = (!self.detach, !self.no_stdin);
@@ -85,9 +85,9 @@ impl Attendance {
         context: &Context,
         name: impl FnOnce(&Run) -> String,
         start: impl FnOnce() -> Result<Run>,
-        show: impl FnOnce(&mut Run, [Outlet; 2]) -> Result<Status>,
+        show: impl FnOnce(&mut Run, [RawStdio; 2]) -> Result<Status>,
     ) -> Result<u8> {
-        let (outlets, activity) = Outlet::standard()?;
+        let (outlets, activity) = RawStdio::standard()?;
         let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
         let hangup = Hangup::watch(context)?;
         let mut run = start()?;

@@ -7,9 +7,9 @@ mod hangup;
 mod internal;
 mod lines;
 mod links;
-mod outlet;
 mod points;
 mod print;
+mod raw_stdio;
 mod recovery;
 mod report;
 mod reporter;
@@ -30,7 +30,7 @@ use self::commands::{
     backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, site, stacks, status,
     sweep, wait, why,
 };
-use self::internal::{agent, pace, shepherd};
+use self::internal::{agent, requeue, throttle};
 use self::reporter::Terminal;
 use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
 
@@ -76,7 +76,7 @@ enum Command {
     #[command(hide = true, subcommand)]
     Files(internal::files::Part),
     #[command(hide = true)]
-    Pace(pace::Args),
+    Throttle(throttle::Args),
     #[command(hide = true)]
     Runner(internal::runner::Args),
     #[command(hide = true)]
@@ -84,7 +84,7 @@ enum Command {
     #[command(hide = true)]
     Relay(internal::relay::Args),
     #[command(hide = true)]
-    Shepherd(shepherd::Args),
+    Requeue(requeue::Args),
 }
 
 #[derive(Parser)]
@@ -152,7 +152,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Runner(_) => internal::runner::run(),
         Command::Sweep(args) => sweep::run(&args, &context),
         Command::Files(part) => internal::files::run(&part),
-        Command::Pace(args) => pace::run(&args, &context),
+        Command::Throttle(args) => throttle::run(&args, &context),
         Command::List(args) => list::run(&args, &context),
         Command::Status(args) => status::run(&args, &context),
         Command::Wait(args) => wait::run(&args, &context),
@@ -163,7 +163,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Command::Report(args) => commands::report::run(&args, &context),
         Command::Executor(args) => internal::executor::run(&args, &context),
         Command::Relay(args) => internal::relay::run(&args),
-        Command::Shepherd(args) => shepherd::run(args),
+        Command::Requeue(args) => requeue::run(args),
         Command::Cancel(args) => cancel::run(&args, &context),
         Command::Resume(args) => resume::run(&args, &context),
         Command::Rm(args) => rm::run(&args, &context),

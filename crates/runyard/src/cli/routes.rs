@@ -11,7 +11,7 @@ use runyard_record::about;
 
 use super::console::Console;
 use super::lines::Splitter;
-use super::outlet::Outlet;
+use super::raw_stdio::RawStdio;
 
 /// Output that is held until the event that says where its worker is.
 const EARLY_BYTES: usize = 16 << 20;
@@ -39,7 +39,7 @@ pub(super) struct Route<'a> {
 }
 
 pub(super) struct Router<'a> {
-    console: Console<Outlet>,
+    console: Console<RawStdio>,
     route: Rule<'a>,
     routes: BTreeMap<Origin, Route<'a>>,
     places: HashMap<u32, Place>,
@@ -49,7 +49,7 @@ pub(super) struct Router<'a> {
 }
 
 impl<'a> Router<'a> {
-    pub fn new(console: Console<Outlet>, route: impl Fn(Origin, &Place) -> Route<'a> + 'a) -> Self {
+    pub fn new(console: Console<RawStdio>, route: impl Fn(Origin, &Place) -> Route<'a> + 'a) -> Self {
         let (routes, places, early, early_bytes, splitter) = Default::default();
         Self { console, route: Box::new(route), routes, places, early, early_bytes, splitter }
     }
@@ -92,7 +92,7 @@ impl<'a> Router<'a> {
 }
 
 /// The record has it all, so a file that takes no more ends nothing. None is kept open: a run may have thousands.
-fn append(console: &Console<Outlet>, path: &Path, bytes: &[u8]) {
+fn append(console: &Console<RawStdio>, path: &Path, bytes: &[u8]) {
     let write = || File::options().create(true).append(true).open(path)?.write_all(bytes);
     if let Err(error) = write()
         .or_else(|_| path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| write()))

@@ -30,16 +30,16 @@ pub fn two_node_record(sandbox: &Sandbox, program: &[&str], gather_timeout: Dura
 /// A two-node run with its first agent started. Returns where that listens.
 fn first_of_two(sandbox: &Sandbox, gather_timeout: Duration) -> (Record, Running, String) {
     let record = two_node_record(sandbox, &["sh", "-c", "echo rank $RANK of $WORLD_SIZE"], gather_timeout);
-    let lead =
+    let leader =
         sandbox.start(&["agent", "--record", "home/runs/by-hand", "--node", "0", "--listen", "127.0.0.1:0"]);
-    let lease = eventually("a lead", || record.store().load().unwrap().state.lease);
-    (record, lead, lease.addresses[0].to_string())
+    let lease = eventually("a leader", || record.store().load().unwrap().state.lease);
+    (record, leader, lease.addresses[0].to_string())
 }
 
 #[test]
 fn an_agent_joins_with_an_endpoint_and_the_secret_alone() {
     let sandbox = Sandbox::new();
-    let (record, lead, endpoint) = first_of_two(&sandbox, Duration::from_secs(600));
+    let (record, leader, endpoint) = first_of_two(&sandbox, Duration::from_secs(600));
     // Neither a silent stranger, a noisy one nor another run's agent takes the free place.
     let _silent = TcpStream::connect(&endpoint).unwrap();
     TcpStream::connect(&endpoint).unwrap().write_all(&[b'x'; 100]).unwrap();
@@ -49,14 +49,14 @@ fn an_agent_joins_with_an_endpoint_and_the_secret_alone() {
 
     let joined = sandbox.run(&["agent", "--join", &endpoint, "--secret-file", "home/runs/by-hand/secret"]);
     assert_eq!(joined.expect(0).stdout, "[1] rank 1 of 2\n");
-    lead.finish().expect(0);
+    leader.finish().expect(0);
     assert_eq!(record.store().load().unwrap().state.outcome(), Some(&Outcome::Succeeded));
 }
 
 #[test]
 fn a_relay_between_two_agents_sees_no_plain_text() {
     let sandbox = Sandbox::new();
-    let (_record, lead, endpoint) = first_of_two(&sandbox, Duration::from_secs(600));
+    let (_record, leader, endpoint) = first_of_two(&sandbox, Duration::from_secs(600));
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = relay.local_addr().unwrap().to_string();
     let joined = sandbox.start(&["agent", "--join", &address, "--secret-file", "home/runs/by-hand/secret"]);
@@ -75,7 +75,7 @@ fn a_relay_between_two_agents_sees_no_plain_text() {
         [pass(&near, &far), back.join().unwrap()]
     });
     assert_eq!(joined.finish().expect(0).stdout, "[1] rank 1 of 2\n");
-    lead.finish().expect(0);
+    leader.finish().expect(0);
     for bytes in seen {
         // The greeting starts with runyard's name.
         let longest_text = bytes[8..].split(|byte| !(b' '..=b'~').contains(byte)).map(<[u8]>::len).max();
@@ -86,8 +86,8 @@ fn a_relay_between_two_agents_sees_no_plain_text() {
 #[test]
 fn a_node_that_never_comes_is_named() {
     let sandbox = Sandbox::new();
-    let (record, lead, _) = first_of_two(&sandbox, Duration::from_secs(1));
-    lead.finish().expect(125);
+    let (record, leader, _) = first_of_two(&sandbox, Duration::from_secs(1));
+    leader.finish().expect(125);
     let state = record.store().load().unwrap().state;
     assert_eq!(
         state.outcome().unwrap().cause().unwrap().message,

@@ -89,7 +89,7 @@ fn deleting_a_later_roles_job_ends_the_run_with_no_client() {
 }
 
 #[test]
-fn the_next_lead_of_tasks_finds_the_journal_on_the_claim_or_says_that_there_is_none() {
+fn the_next_leader_of_tasks_finds_the_journal_on_the_claim_or_says_that_there_is_none() {
     for (target, has_claim) in [(target(), true), (without_claim(), false)] {
         let Some(target) = target else { return };
         let held = Held::start(&target.sandbox, &target.arguments(&["-j", "2x1"])[1..], 2);

@@ -35,11 +35,11 @@ fn survivors(sandbox: &Sandbox) -> Vec<i32> {
     processes_with(&sandbox.home.to_string_lossy())
 }
 
-/// The outer and the inner process of the lead's agent, or of the other one.
-fn agent(sandbox: &Sandbox, lead: bool) -> [Pid; 2] {
+/// The outer and the inner process of the leader's agent, or of the other one.
+fn agent(sandbox: &Sandbox, leader: bool) -> [Pid; 2] {
     let dir = sandbox.status("last")["dir"].as_str().unwrap().to_owned();
     let leads = Record::at(&dir).store().load().unwrap().state.lease.unwrap().node;
-    let node = processes_with(&format!("--node\0{}\0", if lead { leads } else { 1 - leads }));
+    let node = processes_with(&format!("--node\0{}\0", if leader { leads } else { 1 - leads }));
     let pids: Vec<i32> =
         processes_with(&format!("--record\0{dir}\0")).into_iter().filter(|pid| node.contains(pid)).collect();
     let [a, b] = pids[..] else { panic!("an agent is two processes, not {pids:?}") };
@@ -141,11 +141,11 @@ fn after_the_client_is_killed() {
 #[test]
 fn after_either_half_of_either_agent_is_killed() {
     let sandbox = littered();
-    for (lead, half) in [(true, 0), (true, 1), (false, 0), (false, 1)] {
+    for (leader, half) in [(true, 0), (true, 1), (false, 0), (false, 1)] {
         let id =
             sandbox.run(&["run", "-d", "-j", "2x1", "--grace", "1s", "./litter.sh", "sleep", "1000"]).id();
         sandbox.wait_for_log(&id, "ready", 2);
-        kill(agent(&sandbox, lead)[half], Signal::SIGKILL).unwrap();
+        kill(agent(&sandbox, leader)[half], Signal::SIGKILL).unwrap();
         eventually("all to end unasked", || survivors(&sandbox).is_empty().then_some(()));
         let status = sandbox.status(&id);
         assert_eq!(

@@ -378,7 +378,7 @@ fn a_job_that_slurm_has_forgotten_is_looked_up_in_the_accounts_or_is_lost() {
 }
 
 #[test]
-fn a_run_whose_lead_still_writes_outlives_an_answer_that_lacks_its_job() {
+fn a_run_whose_leader_still_writes_outlives_an_answer_that_lacks_its_job() {
     let Some(mut target) = target() else { return };
     let id = target.start(&["-d", "sh", "-c", "echo ready; exec sleep 1000"]).finish().id();
     target.sandbox.wait_for_log(&id, "ready", 1);

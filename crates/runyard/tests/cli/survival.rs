@@ -57,12 +57,12 @@ pub fn kill_all(pids: &[Pid]) {
 }
 
 #[test]
-fn a_spare_takes_the_ranks_of_a_lost_node_lead_or_not() {
-    for lead in [false, true] {
+fn a_spare_takes_the_ranks_of_a_lost_node_leader_or_not() {
+    for leader in [false, true] {
         let sandbox = Sandbox::new();
         let id = survivor(&sandbox, &["run", "-j", "2x2", "--spares", "1"], 4, 1);
         let leader = lease(&sandbox, &id).node;
-        let lost = if lead { leader } else { u32::from(leader == 0) };
+        let lost = if leader { leader } else { u32::from(leader == 0) };
         kill_all(&node(&id, lost));
         assert_eq!(survives(&sandbox, &id, 0).matches("attempt 1 of 4").count(), 4);
         assert!(sandbox.run(&["why", &id]).stdout.contains(&format!("node{lost} was lost")));
@@ -89,11 +89,11 @@ fn a_range_goes_on_with_the_nodes_left_and_grows_when_one_returns() {
 
 #[test]
 fn an_agent_that_is_killed_is_replaced_for_a_restart() {
-    // Its guardian, and then its inner process.
-    for (lead, half) in [(false, 1), (false, 2), (true, 1), (true, 2)] {
+    // Its watchdog, and then its inner process.
+    for (leader, half) in [(false, 1), (false, 2), (true, 1), (true, 2)] {
         let sandbox = Sandbox::new();
         let id = survivor(&sandbox, &["run", "-j", "2x1", "--restarts", "1"], 2, 1);
-        let lost = lease(&sandbox, &id).node ^ u32::from(!lead);
+        let lost = lease(&sandbox, &id).node ^ u32::from(!leader);
         kill(node(&id, lost)[half], Signal::SIGKILL).unwrap();
         survives(&sandbox, &id, 1);
     }
@@ -101,7 +101,7 @@ fn an_agent_that_is_killed_is_replaced_for_a_restart() {
 
 #[test]
 fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
-    // Its inner process, and then its guardian as well.
+    // Its inner process, and then its watchdog as well.
     let runs = [2, 1].map(|first| {
         let sandbox = Sandbox::new();
         let id = survivor(&sandbox, &["run", "-j", "1x1", "--spares", "1"], 1, 1);
@@ -114,15 +114,15 @@ fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
 }
 
 #[test]
-fn a_lead_that_thaws_after_it_was_replaced_lets_its_workers_write_nothing() {
+fn a_leader_that_thaws_after_it_was_replaced_lets_its_workers_write_nothing() {
     let sandbox = Sandbox::new();
     let script = "trap 'echo stale checkpoint; exit' TERM; echo attempt $RUNYARD_ATTEMPT is $$; until [ -e go ]; do sleep 0.1; done";
     let id = sandbox.run(&["run", "-d", "-j", "1:2x1", "sh", "-c", script]).id();
     let logs = sandbox.wait_for_log(&id, "attempt 0 is", 2);
-    let lead = lease(&sandbox, &id).node;
+    let leader = lease(&sandbox, &id).node;
     let worker =
-        logs.lines().find_map(|line| line.strip_prefix(&format!("[{lead}] attempt 0 is "))?.parse().ok());
-    let frozen = [node(&id, lead), vec![Pid::from_raw(worker.unwrap())]].concat();
+        logs.lines().find_map(|line| line.strip_prefix(&format!("[{leader}] attempt 0 is "))?.parse().ok());
+    let frozen = [node(&id, leader), vec![Pid::from_raw(worker.unwrap())]].concat();
     frozen.iter().for_each(|pid| kill(*pid, Signal::SIGSTOP).unwrap());
     sandbox.wait_for_log(&id, "attempt 1 is", 1);
     frozen.iter().rev().for_each(|pid| kill(*pid, Signal::SIGCONT).unwrap());

@@ -1,4 +1,4 @@
-//! Tasks under killed nodes and leads, limits and cancels. Other backends' tests share what is public here.
+//! Tasks under killed nodes and leaders, limits and cancels. Other backends' tests share what is public here.
 
 use std::path::Path;
 
@@ -76,7 +76,7 @@ fn a_lost_nodes_task_goes_elsewhere_and_the_others_run_on() {
 }
 
 #[test]
-fn a_killed_lead_repeats_only_what_had_not_been_recorded() {
+fn a_killed_leader_repeats_only_what_had_not_been_recorded() {
     let sandbox = Sandbox::new();
     let held = Held::start(&sandbox, &["-j", "2x1"], 2);
     kill_all(&node(&held.id, lease(&sandbox, &held.id).node));

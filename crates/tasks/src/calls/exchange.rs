@@ -1,4 +1,4 @@
-//! The lead's side: it adds a caller's calls to the scheduler, and passes each value to the calls that wait for it.
+//! The leader's side: it adds a caller's calls to the scheduler, and passes each value to the calls that wait for it.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;

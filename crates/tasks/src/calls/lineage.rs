@@ -16,7 +16,7 @@ use crate::{Spec, TaskId};
 
 /// A value that is lost more often than this is out of reach, as behind a firewall between nodes.
 const MOST_LOSSES: u8 = 8;
-/// Ends after which the lead is told that they were heard, though there is nothing else to say.
+/// Ends after which the leader is told that they were heard, though there is nothing else to say.
 const HEARD_EVERY: u64 = 256;
 
 #[derive(Debug, Clone)]
@@ -37,7 +37,7 @@ pub enum Effect {
     Uncancelled(Key),
     /// Answers a [`Lineage::fetch`].
     Located(Key, Result<Value, Failure>),
-    /// Send the caller's file of that key to the lead, under this name. [`Lineage::uploaded`] goes on.
+    /// Send the caller's file of that key to the leader, under this name. [`Lineage::uploaded`] goes on.
     Upload(FileName),
     /// Fetch it from that agent, as the caller's file of that key. [`Lineage::saved`] goes on.
     Save(FileName, SocketAddr),
@@ -100,7 +100,7 @@ pub struct Lineage {
     uploading: Option<Key>,
     /// Values on their way to the caller as checkpoints. Each is held meanwhile.
     saving: FxHashSet<Key>,
-    /// Ends on this connection, and how many of them the lead knows to have been heard.
+    /// Ends on this connection, and how many of them the leader knows to have been heard.
     heard: [u64; 2],
     requests: Vec<Request>,
     effects: VecDeque<Effect>,

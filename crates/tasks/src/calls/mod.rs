@@ -1,7 +1,7 @@
 //! Tasks that are calls of a caller's functions, and whose arguments are each other's values.
 //!
-//! The caller's [`Lineage`] knows how each value was made. The lead's [`Exchange`] knows only the calls under way. So one
-//! rule recovers from a lost value, a lost node and a lost lead: the caller sends the call again, as a new task.
+//! The caller's [`Lineage`] knows how each value was made. The leader's [`Exchange`] knows only the calls under way. So one
+//! rule recovers from a lost value, a lost node and a lost leader: the caller sends the call again, as a new task.
 
 mod exchange;
 mod lineage;
@@ -66,7 +66,7 @@ pub struct Work {
     pub arguments: Arc<Bytes>,
 }
 
-/// From the caller to the lead. Tasks are numbered from 0 on each connection.
+/// From the caller to the leader. Tasks are numbered from 0 on each connection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     Call(Spec, Work),

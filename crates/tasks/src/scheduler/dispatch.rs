@@ -101,7 +101,7 @@ impl Scheduler {
         self.nodes.reindex();
     }
 
-    /// Starts, in the lead's picture, what the node starts.
+    /// Starts, in the leader's picture, what the node starts.
     pub(super) fn follow_admissions(&mut self, now: Duration, id: NodeId) {
         while let Some(node) = self.nodes.get_mut(id)
             && let Some((task, _, placed)) = node.admission.admit()

@@ -84,7 +84,7 @@ impl Scheduler {
         task
     }
 
-    /// A task that ended under an earlier lead. It is not run, and no notice is given of it.
+    /// A task that ended under an earlier leader. It is not run, and no notice is given of it.
     pub fn add_ended(&mut self, new: NewTask<'_>, end: End) -> TaskId {
         let task = self.append(new);
         self.set_state(task, State::Ended(end));

@@ -1,16 +1,16 @@
-//! The lead's side, as a state machine: tasks, reports and the time go in; orders and notices come out.
+//! The leader's side, as a state machine: tasks, reports and the time go in; orders and notices come out.
 //!
 //! Call [`Scheduler::dispatch`] after any number of changes, and at [`Scheduler::deadline`]. Then take all of
 //! [`Scheduler::next_notice`] and [`Scheduler::next_orders`].
 
 mod dispatch;
-mod endgame;
-mod exile;
 mod faults;
 mod graph;
 mod nodes;
+mod quarantine;
 mod ready;
 mod stages;
+mod stragglers;
 
 use std::collections::VecDeque;
 use std::time::Duration;

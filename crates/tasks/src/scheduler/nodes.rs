@@ -1,6 +1,6 @@
-//! The lead's picture of the nodes, kept in the orders in which it searches them.
+//! The leader's picture of the nodes, kept in the orders in which it searches them.
 //!
-//! Each has a copy of the node's own [`Admission`], fed with the same tasks and ends. So the lead knows what runs
+//! Each has a copy of the node's own [`Admission`], fed with the same tasks and ends. So the leader knows what runs
 //! without being told of any start. Where the two differ for a moment, the node's keeps it within its resources.
 
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! Seeded random jobs, under late messages, failures, lost nodes, killed leads and resumes.
+//! Seeded random jobs, under late messages, failures, lost nodes, killed leaders and resumes.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::ops::Range;
@@ -32,7 +32,7 @@ struct World {
     scheduler: Scheduler,
     flow: Flow,
     journal: Vec<Entry>,
-    /// How much of the journal a killed lead is sure to leave behind.
+    /// How much of the journal a killed leader is sure to leave behind.
     written: usize,
     launch: u32,
     now: Duration,
@@ -100,7 +100,7 @@ impl World {
         world
     }
 
-    /// Tasks die with their lead, and the next has only the journal.
+    /// Tasks die with their leader, and the next has only the journal.
     fn take_the_lead(&mut self) {
         let mut history = History::new(self.launch);
         self.journal.iter().for_each(|entry| _ = history.note(entry));

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use runyard_core::state::Outcome;
-use runyard_core::tally::{Counts, StageTally, Tally};
-use runyard_gang::News;
+use runyard_core::tally::{Counts, StageCounts, TaskCounts};
+use runyard_gang::DispatcherEvent;
 use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
 use runyard_tasks::journal::{Entry, Mark};
 use runyard_tasks::protocol::Ended;
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::failures::Failures;
 use super::links::Links;
-use super::{Caller, Lead, Mailbox, Message};
+use super::{Caller, Leader, Mailbox, Message};
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -34,14 +34,14 @@ pub(super) struct Calls {
     retried: u32,
     seconds: f64,
     failures: Failures,
-    lead: Lead,
+    leader: Leader,
 }
 
 impl Calls {
-    pub fn new(name: String, lead: Lead, scheduler: &mut Scheduler) -> Self {
+    pub fn new(name: String, leader: Leader, scheduler: &mut Scheduler) -> Self {
         let (caller, is_finished, slots, retried, seconds, failures) = Default::default();
         let (exchange, give_up_at) = (Exchange::new(scheduler), Instant::now() + PATIENCE);
-        Self { exchange, name, caller, give_up_at, is_finished, slots, retried, seconds, failures, lead }
+        Self { exchange, name, caller, give_up_at, is_finished, slots, retried, seconds, failures, leader }
     }
 
     /// The connection replaces any earlier one.
@@ -54,7 +54,7 @@ impl Calls {
         self.tell_slots();
         tokio::spawn(async move {
             let Link { mut receiver, mut sender } =
-                Link::vetted(TcpStream::from_std(caller.stream).ok()?, caller.keys);
+                Link::authenticated(TcpStream::from_std(caller.stream).ok()?, caller.keys);
             let reading = async {
                 while let Ok(requests) = receiver.receive_packed().await {
                     let _ = mailbox.send(Message::Requests(number, requests));
@@ -144,24 +144,25 @@ impl Calls {
     /// A call that fails is for its caller to judge.
     pub fn outcome(&self, now: Instant) -> Option<Outcome> {
         if now >= self.give_up_at && !self.is_finished {
-            self.lead
-                .tell(News::Warning("the Executor's caller has gone, so its nodes are given up".to_owned()));
+            self.leader.tell(DispatcherEvent::Warning(
+                "the Executor's caller has gone, so its nodes are given up".to_owned(),
+            ));
             return Some(Outcome::Cancelled);
         }
         self.is_finished.then_some(Outcome::Succeeded)
     }
 
-    pub fn tally(&self, scheduler: &Scheduler) -> Tally {
+    pub fn tally(&self, scheduler: &Scheduler) -> TaskCounts {
         let all @ runyard_tasks::Counts { running, succeeded, failed, held_back, .. } =
             scheduler.counts(StageId(0));
         let (total, waiting) = (all.total - all.cancelled, all.total - all.ended() - running);
         let counts = Counts { total, waiting, running, succeeded, failed, held_back, retried: self.retried };
-        let stage = StageTally {
+        let stage = StageCounts {
             name: self.name.clone(),
             counts,
             counted: false,
             seconds: (self.seconds * 1e3).round() / 1e3,
         };
-        Tally { counts, stages: vec![stage], failures: self.failures.largest() }
+        TaskCounts { counts, stages: vec![stage], failures: self.failures.largest() }
     }
 }

@@ -1,4 +1,4 @@
-//! The lead's thread for tasks: it feeds the scheduler with what runners report, and sends them its orders.
+//! The leader's thread for tasks: it feeds the scheduler with what runners report, and sends them its orders.
 
 mod calls;
 mod failures;
@@ -15,7 +15,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_gang::{Duty, Input, News};
+use runyard_gang::{DispatcherCommand, DispatcherEvent, Input};
 use runyard_tasks::calls::Request;
 use runyard_tasks::protocol::{Ended, Order, Report};
 use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId};
@@ -39,7 +39,7 @@ const MUSTER: Duration = Duration::from_secs(1);
 const TALLY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
 
 enum Message {
-    Duty(Duty),
+    DispatcherCommand(DispatcherCommand),
     Called(Box<Caller>),
     Greeted(Hello, Link),
     Reports(NodeId, u32, Vec<Report>),
@@ -55,7 +55,7 @@ type Mailbox = mpsc::UnboundedSender<Message>;
 pub(crate) struct Dispatcher(Mailbox);
 
 impl Dispatcher {
-    /// `dir` is for the journal. If it cannot start, the lead is told to fail the run.
+    /// `dir` is for the journal. If it cannot start, the leader is told to fail the run.
     pub fn start(
         plan: Arc<Plan>,
         launch: u32,
@@ -63,29 +63,29 @@ impl Dispatcher {
         dir: Option<PathBuf>,
         inbox: Inbox,
     ) -> Option<Self> {
-        let ((mailbox, messages), lead) = (mpsc::unbounded_channel(), Lead { inbox, epoch });
-        let (own, to_lead) = (mailbox.clone(), lead.clone());
-        let work = move |lead: Lead| {
+        let ((mailbox, messages), leader) = (mpsc::unbounded_channel(), Leader { inbox, epoch });
+        let (own, to_leader) = (mailbox.clone(), leader.clone());
+        let work = move |leader: Leader| {
             let mut scheduler = Scheduler::new();
             let source = match plan.tasks.as_ref().filter(|tasks| tasks.takes_calls) {
                 Some(tasks) => Source::Calls(
-                    Calls::new(tasks.stages[0].name.clone(), lead.clone(), &mut scheduler).into(),
+                    Calls::new(tasks.stages[0].name.clone(), leader.clone(), &mut scheduler).into(),
                 ),
-                None => Source::Stages(Stages::open(&plan, launch, dir, &lead, &mut scheduler)?.into()),
+                None => Source::Stages(Stages::open(&plan, launch, dir, &leader, &mut scheduler)?.into()),
             };
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(Desk::new(plan, scheduler, source, lead, own).work(messages));
+            runtime.block_on(DispatcherState::new(plan, scheduler, source, leader, own).work(messages));
             // A list may still be being read.
             runtime.shutdown_background();
             Ok(())
         };
         let thread = std::thread::Builder::new().name("dispatcher".into());
-        let started = thread.spawn(move || to_lead.take_leave(work(to_lead.clone())));
-        started.map_err(|error| lead.take_leave(Err(error))).ok().map(|_| Self(mailbox))
+        let started = thread.spawn(move || to_leader.take_leave(work(to_leader.clone())));
+        started.map_err(|error| leader.take_leave(Err(error))).ok().map(|_| Self(mailbox))
     }
 
-    pub fn send(&self, duty: Duty) {
-        let _ = self.0.send(Message::Duty(duty));
+    pub fn send(&self, command: DispatcherCommand) {
+        let _ = self.0.send(Message::DispatcherCommand(command));
     }
 
     pub fn accept(&self, caller: Box<Caller>) {
@@ -93,28 +93,28 @@ impl Dispatcher {
     }
 }
 
-/// The way to the lead that began this dispatcher, and to no later one.
+/// The way to the leader that began this dispatcher, and to no later one.
 #[derive(Clone)]
-struct Lead {
+struct Leader {
     inbox: Inbox,
     epoch: u64,
 }
 
-impl Lead {
-    fn tell(&self, news: News) {
+impl Leader {
+    fn tell(&self, news: DispatcherEvent) {
         self.inbox.send(Input::Dispatcher(self.epoch, news));
     }
 
     fn event(&self, event: EventKind) {
-        self.tell(News::Event(Box::new(event)));
+        self.tell(DispatcherEvent::Event(Box::new(event)));
     }
 
     fn take_leave(&self, result: io::Result<()>) {
         if let Err(error) = result {
-            let cause = Cause::new(CauseKind::Start, format!("the lead cannot dispatch tasks: {error}"));
-            self.tell(News::End(Box::new(Outcome::Failed(cause))));
+            let cause = Cause::new(CauseKind::Start, format!("the leader cannot dispatch tasks: {error}"));
+            self.tell(DispatcherEvent::End(Box::new(Outcome::Failed(cause))));
         }
-        self.tell(News::Closed);
+        self.tell(DispatcherEvent::Closed);
     }
 }
 
@@ -123,18 +123,18 @@ enum Phase {
     /// No task starts before it is known that all can. With the time until which more runners are awaited.
     Mustering(Option<Instant>),
     Dispatching,
-    /// The lead has been told the outcome.
+    /// The leader has been told the outcome.
     Concluded,
     Closing,
     Abandoned,
 }
 
-struct Desk {
+struct DispatcherState {
     plan: Arc<Plan>,
     scheduler: Scheduler,
     source: Source,
     links: Links,
-    lead: Lead,
+    leader: Leader,
     mailbox: Mailbox,
     phase: Phase,
     /// The scheduler's clock starts here.
@@ -148,15 +148,15 @@ struct Desk {
     has_changed: bool,
 }
 
-impl Desk {
-    fn new(plan: Arc<Plan>, scheduler: Scheduler, source: Source, lead: Lead, mailbox: Mailbox) -> Self {
+impl DispatcherState {
+    fn new(plan: Arc<Plan>, scheduler: Scheduler, source: Source, leader: Leader, mailbox: Mailbox) -> Self {
         let began = Instant::now();
         Self {
             plan,
             scheduler,
             source,
             links: Links::default(),
-            lead,
+            leader,
             mailbox,
             phase: Phase::Mustering(None),
             began,
@@ -205,7 +205,7 @@ impl Desk {
 
     fn receive(&mut self, now: Instant, message: Message) {
         match message {
-            Message::Duty(duty) => self.obey(now, duty),
+            Message::DispatcherCommand(command) => self.obey(now, command),
             Message::Called(caller) if caller.purpose == Purpose::Tasks => caller.greet(self.mailbox.clone()),
             Message::Called(caller) => {
                 if let Some(calls) = self.source.calls() {
@@ -245,30 +245,30 @@ impl Desk {
             Message::Reports(..) | Message::HungUp(..) => {}
             Message::Listed(stage, list) => {
                 if let Some(stages) = self.source.stages() {
-                    stages.supply(stage, list, &mut self.scheduler);
+                    stages.replacement(stage, list, &mut self.scheduler);
                 }
             }
         }
     }
 
-    fn obey(&mut self, now: Instant, duty: Duty) {
-        match duty {
-            Duty::Admit { node, attempt, name } => {
+    fn obey(&mut self, now: Instant, command: DispatcherCommand) {
+        match command {
+            DispatcherCommand::Admit { node, attempt, name } => {
                 self.scheduler.lose(node);
                 self.links.admit(node, attempt, name);
             }
-            Duty::Drain(node) => {
+            DispatcherCommand::Drain(node) => {
                 self.links.drain(node);
                 self.scheduler.drain(node);
             }
-            Duty::Lose(node) => self.links.lose(node, now),
-            Duty::AllocationLeft(left) => {
+            DispatcherCommand::Lose(node) => self.links.lose(node, now),
+            DispatcherCommand::AllocationLeft(left) => {
                 self.scheduler.set_allocation_end(Some(now - self.began + left));
                 self.allocation_was_used = Some(false);
             }
-            Duty::Close => self.phase = Phase::Closing,
-            Duty::Abandon => self.phase = Phase::Abandoned,
-            Duty::Begin { .. } => {}
+            DispatcherCommand::Close => self.phase = Phase::Closing,
+            DispatcherCommand::Abandon => self.phase = Phase::Abandoned,
+            DispatcherCommand::Begin { .. } => {}
         }
     }
 
@@ -277,7 +277,7 @@ impl Desk {
         while let Some(notice) = self.scheduler.next_notice() {
             if let Notice::SetAside(node) = notice {
                 let name = self.links.name(node);
-                self.lead.tell(News::Warning(format!(
+                self.leader.tell(DispatcherEvent::Warning(format!(
                     "{name} fails task after task, so it is set aside for a while"
                 )));
             }
@@ -297,7 +297,7 @@ impl Desk {
         if matches!(self.phase, Phase::Mustering(_) | Phase::Dispatching) {
             self.source.stages().into_iter().for_each(|stages| stages.read_wanted(&self.mailbox));
         }
-        // Before any order, so that no task starts on the strength of an end that a new lead would not know.
+        // Before any order, so that no task starts on the strength of an end that a new leader would not know.
         self.source.flush();
         if self.phase == Phase::Dispatching {
             self.scheduler.dispatch(now - self.began);
@@ -343,7 +343,7 @@ impl Desk {
         }
         let patience = self.plan.placement.gather_timeout.0;
         let (kind, message) = match self.allocation_was_used.take() {
-            Some(true) => return self.lead.tell(News::OutOfTime),
+            Some(true) => return self.leader.tell(DispatcherEvent::OutOfTime),
             Some(false) => {
                 (CauseKind::Timeout, "the allocation is too short for any task to start within its time-out")
             }
@@ -355,13 +355,13 @@ impl Desk {
 
     fn conclude(&mut self, outcome: Outcome) {
         self.phase = Phase::Concluded;
-        self.lead.tell(News::End(Box::new(outcome)));
+        self.leader.tell(DispatcherEvent::End(Box::new(outcome)));
     }
 
     fn tally(&mut self, now: Instant) {
         let tally = self.source.tally(&self.scheduler);
         let pause = ((now - self.began) / 50).clamp(TALLY_PAUSES[0], TALLY_PAUSES[1]);
         (self.has_changed, self.next_tally) = (false, now + pause * (1 + tally.stages.len() as u32 / 16));
-        self.lead.tell(News::Tally(Box::new(tally)));
+        self.leader.tell(DispatcherEvent::TaskCounts(Box::new(tally)));
     }
 }

@@ -2,7 +2,7 @@
 
 use runyard_core::cause::Cause;
 use runyard_core::state::Outcome;
-use runyard_core::tally::Tally;
+use runyard_core::tally::TaskCounts;
 use runyard_tasks::protocol::{Assignment, Ended};
 use runyard_tasks::{Capacity, Notice, Scheduler};
 use tokio::time::Instant;
@@ -69,7 +69,7 @@ impl Source {
         }
     }
 
-    pub fn tally(&self, scheduler: &Scheduler) -> Tally {
+    pub fn tally(&self, scheduler: &Scheduler) -> TaskCounts {
         match self {
             Self::Stages(stages) => stages.tally(scheduler),
             Self::Calls(calls) => calls.tally(scheduler),

@@ -9,10 +9,10 @@ use runyard_core::event::EventKind;
 use runyard_core::job::Resources;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::state::Outcome;
-use runyard_core::tally::{Counts, FailureGroup, StageTally, Tally};
+use runyard_core::tally::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
-use runyard_gang::News;
+use runyard_gang::DispatcherEvent;
 use runyard_record::{KeptList, about};
 use runyard_tasks::flow::{Flow, Outline, Source};
 use runyard_tasks::items::{Items, List};
@@ -22,7 +22,7 @@ use runyard_tasks::{Capacity, Notice, Scheduler, Spec, StageId, StageSpec, WHOLE
 
 use super::failures::Failures;
 use super::links::Links;
-use super::{Lead, Mailbox, Message};
+use super::{Leader, Mailbox, Message};
 use crate::tasks::{Trouble, need_of};
 
 /// What the scheduler does not count.
@@ -54,7 +54,7 @@ pub(super) struct Stages {
     /// Stages may have opened since the last look for lists to read.
     may_want_a_list: bool,
     is_reading: bool,
-    lead: Lead,
+    leader: Leader,
 }
 
 fn outline(stage: &StagePlan) -> Outline {
@@ -92,7 +92,7 @@ impl Stages {
         plan: &Plan,
         launch: u32,
         dir: Option<PathBuf>,
-        lead: &Lead,
+        leader: &Leader,
         scheduler: &mut Scheduler,
     ) -> io::Result<Self> {
         let plans = plan.tasks.as_ref().map(|tasks| tasks.stages.clone()).unwrap_or_default();
@@ -110,27 +110,27 @@ impl Stages {
                 let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(dir);
                 made.and_then(|()| journal::read(dir, replay)).map_err(about(dir))?
             }
-            None if lead.epoch > 1 => lead.tell(News::Warning(
+            None if leader.epoch > 1 => leader.tell(DispatcherEvent::Warning(
                 "the run has no journal, since its nodes share no folder, so all its tasks start again"
                     .to_owned(),
             )),
             None => {}
         }
         // A journal that cannot be written stops no task.
-        let (to_lead, warned) = (lead.clone(), std::sync::Once::new());
+        let (to_leader, warned) = (leader.clone(), std::sync::Once::new());
         let warn = move |error: &io::Error| {
             let message = format!(
                 "the tasks' journal cannot be written ({error}); until it can, a resume would repeat more"
             );
-            warned.call_once(|| to_lead.tell(News::Warning(message)));
+            warned.call_once(|| to_leader.tell(DispatcherEvent::Warning(message)));
         };
         Ok(Self {
             flow: Flow::new(plans.iter().map(outline).collect(), history, launch, scheduler),
             work_dir: std::path::absolute(&plan.placement.work_dir)?,
-            journal: dir.as_deref().map(|dir| Writer::new(dir, lead.epoch, warn)).transpose()?,
+            journal: dir.as_deref().map(|dir| Writer::new(dir, leader.epoch, warn)).transpose()?,
             may_want_a_list: true,
             is_reading: false,
-            lead: lead.clone(),
+            leader: leader.clone(),
             plans,
             dir,
             totals,
@@ -163,13 +163,13 @@ impl Stages {
         });
     }
 
-    pub fn supply(&mut self, stage: StageId, list: Result<Vec<u8>, String>, scheduler: &mut Scheduler) {
+    pub fn replacement(&mut self, stage: StageId, list: Result<Vec<u8>, String>, scheduler: &mut Scheduler) {
         if list.as_ref().is_ok_and(Vec::is_empty) {
-            self.lead
+            self.leader
                 .event(EventKind::warning(format!("`{}` has no items", self.plans[stage.0 as usize].name)));
         }
         (self.is_reading, self.may_want_a_list) = (false, true);
-        self.flow.supply(stage, list.map(List::from_bytes), scheduler);
+        self.flow.replacement(stage, list.map(List::from_bytes), scheduler);
     }
 
     /// The task's name and then its items, each ended by a NUL.
@@ -228,22 +228,22 @@ impl Stages {
         })
     }
 
-    pub fn tally(&self, scheduler: &Scheduler) -> Tally {
+    pub fn tally(&self, scheduler: &Scheduler) -> TaskCounts {
         let stage = |(id, (stage, (retried, seconds))): (u32, (&StagePlan, &(u32, f64)))| {
             let counts @ runyard_tasks::Counts { total, running, succeeded, failed, held_back, .. } =
                 scheduler.counts(StageId(id));
             let waiting = total - counts.ended() - running;
-            StageTally {
+            StageCounts {
                 name: stage.name.clone(),
                 counts: Counts { total, waiting, running, succeeded, failed, held_back, retried: *retried },
                 counted: self.flow.is_counted(StageId(id)),
                 seconds: (seconds * 1e3).round() / 1e3,
             }
         };
-        let stages: Vec<StageTally> =
+        let stages: Vec<StageCounts> =
             (0..).zip(self.plans.iter().zip(&self.totals.stages)).map(stage).collect();
         let failures = self.problems().chain(self.totals.failures.largest()).collect();
-        Tally { counts: Counts::of(&stages), stages, failures }
+        TaskCounts { counts: Counts::of(&stages), stages, failures }
     }
 }
 

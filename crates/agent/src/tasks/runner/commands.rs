@@ -16,7 +16,7 @@ use runyard_core::units::{Memory, Span};
 use runyard_gang::timing::SIGNAL_RACE;
 use runyard_host::gpus::Gpus;
 use runyard_host::processes;
-use runyard_proto::control::Briefing;
+use runyard_proto::control::RunnerConfig;
 use runyard_tasks::protocol::{Assignment, Ended, Verdict};
 use runyard_tasks::{Grant, StageId, TaskId, items};
 use tokio::time::Instant;
@@ -24,8 +24,8 @@ use tokio::time::Instant;
 use super::exec::Exec;
 use super::memory::{self, Holder};
 use super::output::Output;
+use super::process_spec::{ProcessSpec, Task};
 use super::pythons::Pythons;
-use super::recipe::{Recipe, Task};
 use crate::tasks::Trouble;
 use crate::worker::leftovers::Leftovers;
 use crate::worker::postmortem::{self, Death};
@@ -56,12 +56,12 @@ struct Process {
 
 pub(super) struct Commands {
     pub output: Output,
-    briefing: Briefing,
+    runner_config: RunnerConfig,
     gpus: Gpus,
     node_memory: u64,
     exec: Exec,
     /// Made for a stage's first task, by when the stages before it may have built its program.
-    recipes: HashMap<StageId, Recipe>,
+    process_specs: HashMap<StageId, ProcessSpec>,
     /// By the id of the main process, which is also that of the group.
     processes: HashMap<i32, Process>,
     ended: VecDeque<Ended>,
@@ -74,16 +74,16 @@ pub(super) struct Commands {
 }
 
 impl Commands {
-    pub fn new(briefing: Briefing, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
-        let (recipes, processes, ended, next_watch, stop) = Default::default();
+    pub fn new(runner_config: RunnerConfig, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
+        let (process_specs, processes, ended, next_watch, stop) = Default::default();
         let (output, exec, oom_kills) = (Output::new()?, Exec::new(), runyard_host::memory::oom_kills());
         Ok(Self {
             output,
-            briefing,
+            runner_config,
             gpus,
             node_memory,
             exec,
-            recipes,
+            process_specs,
             processes,
             ended,
             next_watch,
@@ -154,14 +154,16 @@ impl Commands {
         task: &Task<'_>,
         stdin: Option<BorrowedFd<'_>>,
     ) -> Result<i32, String> {
-        if !self.recipes.contains_key(&stage) {
-            let plan = self.briefing.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
-            self.recipes.insert(stage, Recipe::new(plan, &self.briefing.declared, &self.gpus)?);
+        if !self.process_specs.contains_key(&stage) {
+            let plan =
+                self.runner_config.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
+            self.process_specs
+                .insert(stage, ProcessSpec::new(plan, &self.runner_config.declared, &self.gpus)?);
         }
-        let recipe = &self.recipes[&stage];
-        let invocation = recipe.invocation(task, &self.gpus)?;
+        let process_spec = &self.process_specs[&stage];
+        let invocation = process_spec.invocation(task, &self.gpus)?;
         let spawned = self.output.open(id, task.name, task.attempt).and_then(|[stdout, stderr]| {
-            let env = recipe.inherited().iter().chain(&invocation.env);
+            let env = process_spec.inherited().iter().chain(&invocation.env);
             self.exec.spawn(
                 &invocation.path,
                 &invocation.arguments,
@@ -192,7 +194,7 @@ impl Commands {
 
     fn condemn(&mut self, pid: i32, verdict: Verdict, signal: Signal) {
         let Some(process) = self.processes.get_mut(&pid) else { return };
-        process.sentence.get_or_insert((verdict, Instant::now() + self.briefing.grace));
+        process.sentence.get_or_insert((verdict, Instant::now() + self.runner_config.grace));
         processes::signal(-pid, signal);
     }
 
@@ -214,7 +216,7 @@ impl Commands {
                 && pipes.is_none()
                 && processes::group_exists(pid) =>
             {
-                process.leftovers = Some(Leftovers::new(std::time::Instant::now(), self.briefing.grace));
+                process.leftovers = Some(Leftovers::new(std::time::Instant::now(), self.runner_config.grace));
             }
             None => self.finish(pid),
         }

@@ -27,11 +27,11 @@ pub(super) fn greedy(holders: impl Iterator<Item = Holder>, node_memory: u64) ->
     let limit = node_memory / 100 * PRESSURE;
     let may_be_pressed = families.iter().map(|(_, family)| resident(family)).sum::<u64>() > limit;
 
-    let suspects = families
+    let targets = families
         .iter()
         .filter(|(holder, family)| may_be_pressed || (holder.is_strict && resident(family) > holder.granted));
     let used: Vec<(&Holder, u64)> =
-        suspects.map(|(holder, family)| (holder, family.iter().map(own_memory).sum())).collect();
+        targets.map(|(holder, family)| (holder, family.iter().map(own_memory).sum())).collect();
     let over = || used.iter().filter(|(holder, used)| *used > holder.granted);
     let mut greedy: Vec<i32> =
         over().filter(|(holder, _)| holder.is_strict).map(|(holder, _)| holder.pid).collect();

@@ -1,15 +1,15 @@
-//! A node's one worker in a job of tasks: a small process that starts those which the lead assigns.
+//! A node's one worker in a job of tasks: a small process that starts those which the leader assigns.
 //!
 //! As a worker it has the setup lines' variables, its output goes to the record, and its agent ends all that it has
 //! started. Being small, it starts a command faster than an agent could.
 
 mod commands;
 mod exec;
+mod exit_debounce;
 mod memory;
 mod output;
-mod probation;
+mod process_spec;
 mod pythons;
-mod recipe;
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -27,7 +27,7 @@ use runyard_core::secret::Secret;
 use runyard_host::gpus::Gpus;
 use runyard_host::processes;
 use runyard_host::program::Program;
-use runyard_proto::control::Briefing;
+use runyard_proto::control::RunnerConfig;
 use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
 use runyard_wire::batches::frames;
@@ -41,8 +41,8 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use self::commands::Commands;
-use self::probation::Probation;
-use self::pythons::{Pythons, Shelf};
+use self::exit_debounce::ExitDebounce;
+use self::pythons::{LocalStore, Pythons};
 use super::{Alarm, Hello};
 use crate::objects;
 use crate::worker::spawn::Spawner;
@@ -65,7 +65,7 @@ pub(crate) fn program() -> io::Result<Program> {
 /// What a runner has from its agent.
 #[derive(Serialize, Deserialize)]
 struct Handover {
-    briefing: Briefing,
+    runner_config: RunnerConfig,
     secret: String,
     /// The folder of this node's large values.
     values_dir: PathBuf,
@@ -76,10 +76,10 @@ struct Handover {
 }
 
 /// A runner's stdin, which keeps the secret out of its command line and of its tasks' variables.
-pub(crate) fn stdin(briefing: &Briefing, agent: &Spawner) -> io::Result<OwnedFd> {
+pub(crate) fn stdin(runner_config: &RunnerConfig, agent: &Spawner) -> io::Result<OwnedFd> {
     let mut file = File::from(memfd_create("briefing", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(&serde_json::to_vec(&Handover {
-        briefing: briefing.clone(),
+        runner_config: runner_config.clone(),
         secret: agent.secret.expose().to_owned(),
         values_dir: objects::folder(agent.scratch.as_deref()),
         port: agent.port,
@@ -109,15 +109,15 @@ fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 async fn serve(
-    Handover { briefing, secret, values_dir, port, are_signalled }: Handover,
+    Handover { runner_config, secret, values_dir, port, are_signalled }: Handover,
     signals: SignalFd,
 ) -> io::Result<u8> {
     let secret = &Secret::new(&secret)?;
     let gpus = Gpus::discover(|name| runyard_host::variable(&[], name));
-    let capacity = capacity(&briefing, &gpus);
-    let hello = Hello { node: briefing.node, attempt: briefing.attempt, capacity };
+    let capacity = capacity(&runner_config, &gpus);
+    let hello = Hello { node: runner_config.node, attempt: runner_config.attempt, capacity };
     let connecting = async {
-        let stream = TcpStream::connect(briefing.lead).await?;
+        let stream = TcpStream::connect(runner_config.leader).await?;
         stream.set_nodelay(true)?;
         // Long tasks leave it idle for longer than a firewall remembers it.
         SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
@@ -126,26 +126,28 @@ async fn serve(
         let (receiver, mut sender) = runyard_wire::connect(reader, writer, secret, Purpose::Tasks).await?;
         sender.send(&hello).await.map(|()| (receiver, sender, own))
     };
-    let (mut receiver, mut sender, own) = (tokio::time::timeout(HANDSHAKE_TIME, connecting).await?)
-        .map_err(|error| io::Error::other(format!("cannot reach the lead at {}: {error}", briefing.lead)))?;
+    let (mut receiver, mut sender, own) =
+        (tokio::time::timeout(HANDSHAKE_TIME, connecting).await?).map_err(|error| {
+            io::Error::other(format!("cannot reach the leader at {}: {error}", runner_config.leader))
+        })?;
     let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<Order>>();
     tokio::spawn(async move {
         while receiver.receive_packed().await.is_ok_and(|batch| inbound.send(batch).is_ok()) {}
     });
 
     let (signalled, mut alarm) = (watch(&signals)?, Alarm::new());
-    let shelf = Shelf {
+    let local_store = LocalStore {
         folder: values_dir,
         own,
-        lead: briefing.lead,
+        leader: runner_config.leader,
         secret: secret.clone(),
         turns: Default::default(),
     };
-    let (takes_calls, (answer, mut answers)) = (briefing.tasks.takes_calls, mpsc::unbounded_channel());
+    let (takes_calls, (answer, mut answers)) = (runner_config.tasks.takes_calls, mpsc::unbounded_channel());
     let mut runner = Runner {
         admission: Admission::new(capacity),
-        commands: Commands::new(briefing, gpus, capacity.memory)?,
-        probation: Probation::new(are_signalled),
+        commands: Commands::new(runner_config, gpus, capacity.memory)?,
+        exit_debounce: ExitDebounce::new(are_signalled),
         reports: Vec::new(),
         send_at: None,
         is_stopping: false,
@@ -153,10 +155,10 @@ async fn serve(
     if takes_calls {
         let usual = Grant { cpus: capacity.usual_cpus, ..Grant::default() };
         let most_idle = (2 * capacity.cpus.div_ceil(WHOLE).max(1)).min(room_for_files(true)) as usize;
-        runner.commands.serve_calls(Pythons::new(shelf, most_idle, answer), &usual);
+        runner.commands.serve_calls(Pythons::new(local_store, most_idle, answer), &usual);
     }
     loop {
-        let deadline = [runner.send_at, runner.commands.deadline(), runner.probation.deadline()]
+        let deadline = [runner.send_at, runner.commands.deadline(), runner.exit_debounce.deadline()]
             .into_iter()
             .flatten()
             .min();
@@ -194,7 +196,7 @@ async fn serve(
 }
 
 /// What the job asked for is taken at its word. For the rest, the node has what this process may use.
-fn capacity(Briefing { resources, tasks, .. }: &Briefing, gpus: &Gpus) -> Capacity {
+fn capacity(RunnerConfig { resources, tasks, .. }: &RunnerConfig, gpus: &Gpus) -> Capacity {
     let cpus = resources.cpus.map_or(runyard_host::cpus() * WHOLE, |cpus| cpus.thousandths());
     let gpus = (gpus.devices.len() as u32).min(resources.gpus.map_or(u32::MAX, |gpus| gpus.rounded_up()));
     let slots = tasks.slots.map(|slots| match slots {
@@ -224,7 +226,7 @@ fn room_for_files(takes_calls: bool) -> u32 {
 struct Runner {
     admission: Admission<Assignment>,
     commands: Commands,
-    probation: Probation,
+    exit_debounce: ExitDebounce,
     reports: Vec<Report>,
     send_at: Option<Instant>,
     is_stopping: bool,
@@ -253,7 +255,7 @@ impl Runner {
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             if signal != Signal::SIGCHLD && !std::mem::replace(&mut self.is_stopping, true) {
                 self.commands.stop_all(signal);
-                self.probation.revoke();
+                self.exit_debounce.revoke();
             }
         }
         processes::reap(|pid, status| self.commands.on_exit(pid, status));
@@ -268,7 +270,7 @@ impl Runner {
         loop {
             if let Some(ended) = self.commands.next_ended() {
                 self.admission.release(ended.task);
-                self.probation.hold(ended, Instant::now());
+                self.exit_debounce.hold(ended, Instant::now());
             } else if !self.is_stopping
                 && let Some((_, grant, assignment)) = self.admission.admit()
             {
@@ -277,7 +279,7 @@ impl Runner {
                 break;
             }
         }
-        while let Some(ended) = self.probation.next_due(Instant::now()) {
+        while let Some(ended) = self.exit_debounce.next_due(Instant::now()) {
             self.report(Report::Ended(ended));
         }
         // A task's output is in the record before its end is.

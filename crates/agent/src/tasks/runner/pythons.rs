@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use runyard_core::secret::Secret;
 use runyard_tasks::calls::{Bytes, Ending, Failure, FileName, Input, Value, Work};
 use runyard_tasks::{Grant, TaskId, WHOLE};
-use runyard_wire::objects::{Miss, Porter};
+use runyard_wire::objects::{FetchError, ObjectClient};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, mpsc};
@@ -23,11 +23,11 @@ const LARGE: u8 = 1;
 pub(super) type Answer = (i32, Ending);
 
 /// Where large values are on this node, and how it gets others.
-pub(super) struct Shelf {
+pub(super) struct LocalStore {
     pub folder: PathBuf,
-    /// This node's agent, and the lead, each at an address that is known to work between them.
+    /// This node's agent, and the leader, each at an address that is known to work between them.
     pub own: SocketAddr,
-    pub lead: SocketAddr,
+    pub leader: SocketAddr,
     pub secret: Secret,
     /// So that calls which need one file at once fetch it once.
     pub turns: std::sync::Mutex<HashMap<FileName, Weak<Mutex<()>>>>,
@@ -59,7 +59,7 @@ struct Python {
 }
 
 pub(super) struct Pythons {
-    pub shelf: Arc<Shelf>,
+    pub local_store: Arc<LocalStore>,
     answers: mpsc::UnboundedSender<Answer>,
     all: HashMap<i32, (Python, TaskId)>,
     /// The one that has waited longest is first.
@@ -69,9 +69,16 @@ pub(super) struct Pythons {
 }
 
 impl Pythons {
-    pub fn new(shelf: Shelf, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
-        runyard_host::scratch::link_to_tmpdir(&shelf.folder);
-        Self { shelf: Arc::new(shelf), answers, all: HashMap::new(), idle: Vec::new(), most_idle, started: 0 }
+    pub fn new(local_store: LocalStore, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
+        runyard_host::scratch::link_to_tmpdir(&local_store.folder);
+        Self {
+            local_store: Arc::new(local_store),
+            answers,
+            all: HashMap::new(),
+            idle: Vec::new(),
+            most_idle,
+            started: 0,
+        }
     }
 
     /// The one that was used last, whose caches are warmest.
@@ -96,7 +103,7 @@ impl Pythons {
 
     pub fn adopt(&mut self, pid: i32, pipes: TaskId, grant: &Grant, socket: UnixStream) {
         let (orders, queue) = mpsc::unbounded_channel();
-        tokio::spawn(converse(pid, socket, queue, self.shelf.clone(), self.answers.clone()));
+        tokio::spawn(converse(pid, socket, queue, self.local_store.clone(), self.answers.clone()));
         self.all.insert(pid, (Python { setting: grant.into(), orders }, pipes));
     }
 
@@ -123,18 +130,18 @@ async fn converse(
     pid: i32,
     socket: UnixStream,
     mut orders: mpsc::UnboundedReceiver<Order>,
-    shelf: Arc<Shelf>,
+    local_store: Arc<LocalStore>,
     answers: mpsc::UnboundedSender<Answer>,
 ) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
     while let Some(order) = orders.recv().await {
-        let ending = match shelf.gather(&order.work).await {
+        let ending = match local_store.gather(&order.work).await {
             Ok(()) => {
-                socket.write_all(&encode(&order, &shelf)).await?;
+                socket.write_all(&encode(&order, &local_store)).await?;
                 let (length, kind) = (socket.read_u32_le().await?, socket.read_u8().await?);
                 let mut body = vec![0; length as usize];
                 socket.read_exact(&mut body).await?;
-                decode(kind, body, Value::Large(order.work.file, shelf.own))
+                decode(kind, body, Value::Large(order.work.file, local_store.own))
             }
             Err(ending) => ending,
         };
@@ -143,7 +150,7 @@ async fn converse(
     Ok(())
 }
 
-fn encode(Order { work, attempt, memory }: &Order, shelf: &Shelf) -> Vec<u8> {
+fn encode(Order { work, attempt, memory }: &Order, local_store: &LocalStore) -> Vec<u8> {
     let mut order = Vec::with_capacity(work.bytes() + 256);
     order.extend([0, work.function, *attempt].into_iter().flat_map(u32::to_le_bytes));
     order.extend(memory.to_le_bytes());
@@ -154,12 +161,12 @@ fn encode(Order { work, attempt, memory }: &Order, shelf: &Shelf) -> Vec<u8> {
         order.extend(bytes);
     };
     part(false, work.name.as_bytes());
-    part(true, shelf.path(work.file).as_os_str().as_bytes());
+    part(true, local_store.path(work.file).as_os_str().as_bytes());
     part(false, &work.arguments.0);
     for input in &work.inputs {
         match input {
             Input::Known(Value::Small(bytes)) => part(false, &bytes.0),
-            Input::Known(Value::Large(file, _)) => part(true, shelf.path(*file).as_os_str().as_bytes()),
+            Input::Known(Value::Large(file, _)) => part(true, local_store.path(*file).as_os_str().as_bytes()),
             Input::Of(_) => unreachable!("a task is assigned once its inputs are known"),
         }
     }
@@ -181,7 +188,7 @@ fn decode(kind: u8, mut body: Vec<u8>, large: Value) -> Ending {
     }
 }
 
-impl Shelf {
+impl LocalStore {
     fn path(&self, file: FileName) -> PathBuf {
         self.folder.join(file.to_string())
     }
@@ -197,8 +204,8 @@ impl Shelf {
             let _turn = turn.lock().await;
             match if self.path(file).exists() { Ok(()) } else { self.fetch(file, holder).await } {
                 Ok(()) => {}
-                Err(Miss::Lost(reason)) => return Err(Ending::InputLost(file, reason)),
-                Err(Miss::Unwritable(reason)) => return Err(Ending::Failed(Failure::Other(reason))),
+                Err(FetchError::Lost(reason)) => return Err(Ending::InputLost(file, reason)),
+                Err(FetchError::Unwritable(reason)) => return Err(Ending::Failed(Failure::Other(reason))),
             }
         }
         Ok(())
@@ -212,16 +219,17 @@ impl Shelf {
         turn
     }
 
-    async fn fetch(&self, file: FileName, holder: SocketAddr) -> Result<(), Miss> {
+    async fn fetch(&self, file: FileName, holder: SocketAddr) -> Result<(), FetchError> {
         let from = async |agent| {
-            let got =
-                async { Porter::to(agent, &self.secret).await?.get(file, None, &self.path(file)).await };
+            let got = async {
+                ObjectClient::to(agent, &self.secret).await?.get(file, None, &self.path(file)).await
+            };
             got.await.unwrap_or_else(|error| {
-                Err(Miss::Lost(format!("the agent at {agent} does not give it: {error}")))
+                Err(FetchError::Lost(format!("the agent at {agent} does not give it: {error}")))
             })
         };
-        // The lead knows itself by the first of its addresses, which may be on another of its networks.
-        if holder != self.lead && holder.port() == self.lead.port() && from(self.lead).await.is_ok() {
+        // The leader knows itself by the first of its addresses, which may be on another of its networks.
+        if holder != self.leader && holder.port() == self.leader.port() && from(self.leader).await.is_ok() {
             return Ok(());
         }
         from(holder).await

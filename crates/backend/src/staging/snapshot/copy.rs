@@ -71,7 +71,7 @@ impl Snapshot {
         let draft = Draft::new(record.dir(), &self.fingerprint()?)?;
         draft.write_manifest(&self.write_in(&draft, reporter)?)?;
         sync_tree(draft.0.path())?;
-        reporter.go_on()?;
+        reporter.check_interrupted()?;
         Ok(working::stage(draft.0, record, reporter)?)
     }
 
@@ -82,13 +82,13 @@ impl Snapshot {
         }
         let (mut done, total) = (0, self.bytes());
         for (file, size) in &self.files {
-            reporter.go_on()?;
+            reporter.check_interrupted()?;
             self.copy_file(file, &top.join(file), 0o755).map_err(about(&self.root().join(file)))?;
             done += size;
             reporter.progress("taking a snapshot of the code", done, total);
         }
         for file in &self.inputs {
-            reporter.go_on()?;
+            reporter.check_interrupted()?;
             // What git ignores is often private. It is often a log too, which may be gone by now.
             match self.copy_file(file, &top.join(file), 0o700) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -96,7 +96,7 @@ impl Snapshot {
             }
         }
         for (link, source) in &self.links {
-            reporter.go_on()?;
+            reporter.check_interrupted()?;
             links::make(source, &top.join(link)).map_err(about(&top.join(link)))?;
         }
         self.add_repository(&top).map_err(about(&top))?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{Buf, BufMut, Bytes};
-use runyard_proto::directory::{Directory, Door, RoleEntry, Standing};
+use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
 
 use crate::MemberId;
 use crate::frames::{Decoder, Frame};
@@ -83,7 +83,7 @@ impl World {
             run: "run".into(),
             nodes: hubs.len() as u32,
             roles: vec![RoleEntry { name: "default".into(), is_due: true, first_rank: 0, workers }],
-            doors: (0..hubs.len()).map(|hub| Door { hub: id_of(hub), sockets: None }).collect(),
+            endpoints: (0..hubs.len()).map(|hub| Endpoint { hub: id_of(hub), sockets: None }).collect(),
         };
         let workers = places.iter().map(|hub| Worker { hub: *hub, ..Worker::default() }).collect();
         let rng = fastrand::Rng::with_seed(seed);
@@ -105,7 +105,7 @@ impl World {
         member
     }
 
-    /// The lead has its next attempt running, which has yet to connect.
+    /// The leader has its next attempt running, which has yet to connect.
     pub fn kill(&mut self, rank: usize) {
         let Worker { hub, attempt, member, .. } = self.workers[rank];
         self.hubs[hub].leave(member.unwrap());

@@ -12,8 +12,8 @@ use runyard_core::state::RunState;
 use serde::Serialize;
 
 use super::attempt::Attempt;
+use super::liveness::Signs;
 use super::phases::{Phase, Stretch, flatten};
-use super::signs::Signs;
 use super::{Clock, Launch};
 
 /// The longest that other nodes run on before they notice that one is lost.

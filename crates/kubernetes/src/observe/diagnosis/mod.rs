@@ -12,14 +12,14 @@ use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::state::{Outcome, State};
 
 use crate::api::names::Seat;
-use crate::api::pods::{self, Obstacle};
+use crate::api::pods::{self, WaitingReason};
 use crate::files;
 use crate::render::template::ARCHITECTURE;
 
 /// Words of a registry that will say the same at every try.
 const FINAL_ANSWERS: [&str; 4] = ["not found", "denied", "unauthorized", "manifest unknown"];
 
-pub struct Sight<'a> {
+pub struct Observed<'a> {
     pub plan: &'a Plan,
     pub seats: &'a [Seat],
     pub jobs: &'a [Job],
@@ -35,7 +35,7 @@ pub struct Sight<'a> {
     pub may_have_expired: bool,
 }
 
-impl Sight<'_> {
+impl Observed<'_> {
     /// `Gone` for a run that has not begun may leave agents waiting for the others. The caller sends them away.
     pub fn judge(&self) -> Nodes {
         let has_begun = self.state.progress.started.is_some();
@@ -202,7 +202,7 @@ impl Sight<'_> {
         })
     }
 
-    /// The lead knows which nodes did not come, and the cluster knows why.
+    /// The leader knows which nodes did not come, and the cluster knows why.
     fn with_obstacle(&self, cause: &Cause) -> Option<Cause> {
         let reason = self.reason().filter(|_| cause.kind == CauseKind::Start && cause.node.is_none())?;
         Some(Cause::new(CauseKind::Start, format!("{}; {reason}", cause.message)))
@@ -224,7 +224,7 @@ impl Sight<'_> {
     }
 }
 
-fn explain(pod: &Pod, obstacle: &Obstacle) -> String {
+fn explain(pod: &Pod, obstacle: &WaitingReason) -> String {
     let selector = pod.spec.as_ref().and_then(|spec| spec.node_selector.as_ref());
     let advice = match selector.and_then(|labels| labels.get(ARCHITECTURE)) {
         _ if obstacle.reason.contains("Image") => {

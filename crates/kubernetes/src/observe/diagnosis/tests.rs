@@ -21,7 +21,7 @@ fn exited(code: i32, reason: &str) -> Value {
     container(json!({"terminated": {"exitCode": code, "reason": reason}}))
 }
 
-/// The state after the lead has lost a node.
+/// The state after the leader has lost a node.
 fn bereft() -> State {
     let mut state = State::default();
     state.progress.started = Some(jiff::Timestamp::UNIX_EPOCH);
@@ -33,7 +33,7 @@ fn bereft() -> State {
 fn judge(state: &State, pods: [Value; 2]) -> Nodes {
     let job: runyard_core::Job = serde_json::from_value(json!({"command": ["a"], "nodes": 2})).unwrap();
     let plan = Plan::new(&job, "run", Placement::new(Path::new("."), Path::new("/out")).unwrap()).unwrap();
-    let sight = Sight {
+    let observed = Observed {
         plan: &plan,
         seats: &Seat::all("run", &plan),
         jobs: &[serde_json::from_value(json!({"metadata": {"name": "run"}})).unwrap()],
@@ -44,7 +44,7 @@ fn judge(state: &State, pods: [Value; 2]) -> Nodes {
         noted_removal: &|_| None,
         now: "2026-01-01T12:01:00Z".parse().unwrap(),
     };
-    sight.judge()
+    observed.judge()
 }
 
 #[track_caller]

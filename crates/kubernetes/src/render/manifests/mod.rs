@@ -87,7 +87,7 @@ impl Manifests {
                 "parallelism": role.nodes,
                 // Under a limit for the whole Job, one failed pod has the others deleted, and their logs with them.
                 "backoffLimitPerIndex": REPLACEMENTS,
-                // A pod on a dead machine stays Terminating. The lead admits its successor once it is fenced.
+                // A pod on a dead machine stays Terminating. The leader admits its successor once it is fenced.
                 "podReplacementPolicy": "TerminatingOrFailed",
                 "ttlSecondsAfterFinished": keep,
                 "template": pod,

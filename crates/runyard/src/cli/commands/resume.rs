@@ -2,7 +2,7 @@ use runyard_core::state::Store;
 use runyard_record::Filter;
 
 use crate::Result;
-use crate::cli::foreground::Attendance;
+use crate::cli::foreground::FollowArgs;
 use crate::cli::{Context, points};
 
 /// Start an ended run again, under the same id and output folder; or a sweep's points that did not succeed
@@ -18,14 +18,14 @@ pub struct Args {
     new_code: bool,
 
     #[command(flatten)]
-    attendance: Attendance,
+    following: FollowArgs,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let client = context.client()?;
     if let Some(mut sweep) = client.find_sweep(&args.name)? {
-        return points::attend(&args.attendance, None, context, || {
-            sweep.resume(args.new_code, !args.attendance.detach).map(|()| sweep)
+        return points::attend(&args.following, None, context, || {
+            sweep.resume(args.new_code, !args.following.detach).map(|()| sweep)
         });
     }
     let mut run = client.find(&args.name)?;
@@ -33,6 +33,6 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut filter = Filter::default();
     filter.first_attempts = run.record().store().load()?.state.progress.starts;
     filter.skipped_journals = run.record().journals()?;
-    args.attendance
-        .attend(context, filter, || run.resume(args.new_code, &args.attendance.submission()).map(|()| run))
+    args.following
+        .attend(context, filter, || run.resume(args.new_code, &args.following.submission()).map(|()| run))
 }

@@ -1,4 +1,4 @@
-pub(super) mod beside;
+pub(super) mod compat_flags;
 mod kubeflow;
 
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use runyard_core::{Invalid, Job};
 use runyard_record::Filter;
 
 use super::key_value;
-use crate::cli::foreground::Attendance;
+use crate::cli::foreground::FollowArgs;
 use crate::cli::recovery::Recovery;
 use crate::cli::{Context, print};
 use crate::{Client, DryRun, Error, Result, Submission};
@@ -57,7 +57,7 @@ pub struct Args {
     name: Option<String>,
 
     #[command(flatten)]
-    pub(super) attendance: Attendance,
+    pub(super) following: FollowArgs,
 
     /// Print what the backend would be sent, and start nothing
     #[arg(long)]
@@ -150,7 +150,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 pub(super) fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let (client, submission) = args.destination(context)?;
     if !args.dry_run {
-        return args.attendance.attend(context, Filter::default(), || client.submit(job, &submission));
+        return args.following.attend(context, Filter::default(), || client.submit(job, &submission));
     }
     args.print_request(&client.dry_run(job, &submission)?)?;
     Ok(0)
@@ -191,12 +191,12 @@ impl Args {
     }
 
     fn print_request(&self, dry_run: &DryRun) -> std::io::Result<()> {
-        if self.attendance.json { print::json(dry_run) } else { print::out(dry_run.request.trim_end()) }
+        if self.following.json { print::json(dry_run) } else { print::out(dry_run.request.trim_end()) }
     }
 
     pub(super) fn destination(&self, context: &Context) -> Result<(Client, Submission)> {
         let client = context.client_at(self.cluster.as_deref())?;
-        let mut submission = self.attendance.submission();
+        let mut submission = self.following.submission();
         submission.backend.clone_from(&self.backend);
         submission.options = super::options(&self.options);
         submission.call.clone_from(&self.call);

@@ -79,9 +79,9 @@ fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let code = flags.into_iter().find(|(is_given, _)| *is_given).map(|(_, code)| code).unwrap_or_default();
     let mut options = SweepOptions::default();
     (options.max_parallel, options.code) = (args.max_parallel, code);
-    let attendance = &args.run.attendance;
+    let following = &args.run.following;
     if !args.run.dry_run {
-        return points::attend(attendance, args.best.as_ref(), context, || {
+        return points::attend(following, args.best.as_ref(), context, || {
             client.sweep(job, &submission, &options)
         });
     }
@@ -92,6 +92,6 @@ fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
         dry_run.points.len(),
         dry_run.backend
     ));
-    if attendance.json { print::json(&dry_run) } else { print::out(dry_run.request.trim_end()) }?;
+    if following.json { print::json(&dry_run) } else { print::out(dry_run.request.trim_end()) }?;
     Ok(0)
 }

@@ -10,10 +10,10 @@ use runyard_core::{Invalid, Job, Plan};
 use runyard_record::Filter;
 use signal_hook::iterator::Signals;
 
-use super::run::beside::{Beside, Help};
+use super::run::compat_flags::{CompatFlags, Help};
 use crate::cli::console::{Console, Style};
 use crate::cli::foreground::stop_signals;
-use crate::cli::outlet::Outlet;
+use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Place, Route, Router, Test};
 use crate::cli::{Context, print, summary};
 use crate::{Client, Reporter, Result, Submission};
@@ -36,17 +36,17 @@ pub struct Args {
 ///
 /// The process must have one thread.
 pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
-    let arguments = Arguments::parse_among(&args.words, &Beside::flags()).inspect_err(|_| {
+    let arguments = Arguments::parse_among(&args.words, &CompatFlags::flags()).inspect_err(|_| {
         let help = args.words.iter().find(|word| ["-h", "--help"].contains(&word.as_str()));
-        help.map(|help| Beside::of(std::slice::from_ref(help), &HELP));
+        help.map(|help| CompatFlags::of(std::slice::from_ref(help), &HELP));
     })?;
-    let mut own = Beside::of(&arguments.own, &HELP);
+    let mut own = CompatFlags::of(&arguments.own, &HELP);
     let variable = |name: &str| std::env::var(name).ok();
     let starter = if own.backend().is_some() { Starter::Backend } else { Starter::User };
     let Launch { mut job, rendezvous, logs, notes, .. } =
         torchrun::translate(&arguments.with_variables(&variable)?, starter, &variable)?;
     notes.iter().for_each(|note| context.terminal.note(note));
-    if own.run.attendance.detach && (rendezvous.is_some() || logs.folder.is_some()) {
+    if own.run.following.detach && (rendezvous.is_some() || logs.folder.is_some()) {
         let reason = if logs.folder.is_some() {
             "writes the files of --log-dir"
         } else {
@@ -81,7 +81,7 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
 }
 
 struct Command<'a> {
-    own: Beside,
+    own: CompatFlags,
     logs: Logs,
     starter: Starter,
     client: Client,
@@ -92,7 +92,7 @@ impl Command<'_> {
     fn submit(&self, job: &Job, mut submission: Submission, host: Option<Host>) -> Result<u8> {
         host.iter().for_each(|host| host.prepare(&mut submission));
         let start = || self.client.submit(job, &submission);
-        self.own.run.attendance.attend_as(
+        self.own.run.following.attend_as(
             self.context,
             |run| run.id().to_owned(),
             start,
@@ -125,8 +125,12 @@ impl Command<'_> {
             print::note(&format!("this host is node {node} of {run_id}"));
             run_id.to_owned()
         });
-        let console =
-            Console::standard(plan, Style::FOREGROUND, self.context.terminal.clone(), Outlet::standard()?.0);
+        let console = Console::standard(
+            plan,
+            Style::FOREGROUND,
+            self.context.terminal.clone(),
+            RawStdio::standard()?.0,
+        );
         let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
         let stops = stop_signals();
         let on_start = |agent| pass_on(stops.chain(checkpoint_signals(plan)), agent);

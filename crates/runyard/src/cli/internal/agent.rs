@@ -2,7 +2,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use runyard_agent::{Access, Config, Listen, Stdin, Supply};
+use runyard_agent::{Access, Config, Listen, Replacement, Stdin};
 use runyard_core::Invalid;
 use runyard_core::secret::Secret;
 use runyard_core::units::Span;
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", group = "access", required_unless_present = "access")]
     record: Option<PathBuf>,
 
-    /// Join the lead at this endpoint, with no record. Output goes to stdout
+    /// Join the leader at this endpoint, with no record. Output goes to stdout
     #[arg(long, value_name = "HOST:PORT", group = "access", requires = "secret_file")]
     join: Option<String>,
 
@@ -81,7 +81,7 @@ pub struct Args {
 
     /// A file that says what this node runs, in place of the plan's command
     #[arg(long, hide = true, requires = "join")]
-    own_work: Option<PathBuf>,
+    command_override: Option<PathBuf>,
 
     /// On SIGTERM, leave the run to the other nodes and do not cancel it
     #[arg(long, requires = "join")]
@@ -124,8 +124,8 @@ pub unsafe fn run(args: Args) -> Result<u8> {
             let (plan, launch, listen) = (Arc::new(pod.plan), args.launch, args.listen());
             let mut config =
                 Config::new(Access::Store { store: pod.store, plan, launch, listen }, pod.secret);
-            (config.streams, config.tasks_dir, config.supply) =
-                (Some(pod.streams), pod.tasks_dir, Supply::Replenished);
+            (config.streams, config.tasks_dir, config.replacement) =
+                (Some(pod.streams), pod.tasks_dir, Replacement::PerNode);
             config.env.extend(pod.env);
             config
         }
@@ -136,12 +136,12 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     (config.tethered, config.address) = (args.tethered, args.address);
-    config.own_work = args.own_work.as_deref().map(read_json).transpose()?;
+    config.command_override = args.command_override.as_deref().map(read_json).transpose()?;
     if args.may_leave {
-        config.supply = Supply::Replenished;
+        config.replacement = Replacement::PerNode;
     }
     if let Some(since) = args.queued_since.and_then(|since| jiff::Timestamp::from_second(since).ok()) {
-        config.supply = Supply::Queued { since };
+        config.replacement = Replacement::Requeue { since };
     }
     let status = runyard_agent::run(guarded, config)?;
     departure.map(|departure| departure.leave(status)).transpose()?;

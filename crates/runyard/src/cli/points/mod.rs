@@ -1,21 +1,21 @@
 //! What the commands share when their subject is a sweep.
 
-mod sheet;
+mod table;
 
 use std::io;
 use std::sync::atomic::Ordering;
 
 use runyard_core::cause::exit;
 
-pub(super) use self::sheet::{csv, table};
-use super::foreground::{Attendance, CANCEL_SIGNALS};
+pub(super) use self::table::{csv, table};
+use super::foreground::{CANCEL_SIGNALS, FollowArgs};
 use super::hangup::Hangup;
 use super::{Context, print, summary};
 use crate::{Error, Goal, PointStatus, Result, Sweep, SweepStatus, Urgency};
 
 /// Calls `start`, and then follows the sweep or detaches from it.
 pub(super) fn attend(
-    attendance: &Attendance,
+    following: &FollowArgs,
     goal: Option<&Goal>,
     context: &Context,
     start: impl FnOnce() -> Result<Sweep>,
@@ -23,8 +23,8 @@ pub(super) fn attend(
     interrupt_on_signals(context)?;
     let hangup = Hangup::watch(context)?;
     let mut sweep = start()?;
-    if attendance.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
-        if attendance.json { print::json(&sweep.last_status()?) } else { print::out(sweep.id()) }?;
+    if following.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
+        if following.json { print::json(&sweep.last_status()?) } else { print::out(sweep.id()) }?;
         return Ok(0);
     }
     hangup.follow(sweep.id(), sweep.backend_name(), None);
@@ -33,7 +33,7 @@ pub(super) fn attend(
         status => status?,
     };
     let code = conclude(&status);
-    match goal.map(|goal| best(&status, goal, attendance.json)) {
+    match goal.map(|goal| best(&status, goal, following.json)) {
         Some(Ok(())) => return Ok(code),
         // The runs have been made, so this is no bad input, and their table is still of use.
         Some(Err(Error::Invalid(invalid))) => print::err(&format!("error: {invalid}")),
@@ -41,7 +41,7 @@ pub(super) fn attend(
         None => {}
     }
     // The sweep's status matters more than whether anyone still reads.
-    let _ = if attendance.json { print::json(&status) } else { table(&status) };
+    let _ = if following.json { print::json(&status) } else { table(&status) };
     Ok(code.max(goal.is_some().into()))
 }
 
@@ -120,7 +120,7 @@ pub(super) fn best(status: &SweepStatus, goal: &Goal, json: bool) -> Result<()> 
         print::note(&headline(status));
     }
     let Some(run) = point.run.as_ref().filter(|_| !json) else { return Ok(print::json(point)?) };
-    let score = point.metrics.get(&goal.metric).map(sheet::in_full).unwrap_or_default();
+    let score = point.metrics.get(&goal.metric).map(table::in_full).unwrap_or_default();
     let written =
         run.work_dir.as_ref().map(|folder| ["working folder".to_owned(), folder.display().to_string()]);
     let code = point.code.clone().filter(|_| status.mixes_code()).map(|code| ["code".to_owned(), code]);

@@ -1,7 +1,7 @@
 //! The section on a job's tasks.
 
 use maud::{Markup, html};
-use runyard_core::tally::Tally;
+use runyard_core::tally::TaskCounts;
 
 use super::plot::{Line, Plot};
 use super::scale::Scale;
@@ -9,7 +9,7 @@ use super::text;
 use crate::cli::tasks::{self, STAGES};
 use crate::history::History;
 
-pub(super) fn draw(tally: &Tally, history: &History) -> Markup {
+pub(super) fn draw(tally: &TaskCounts, history: &History) -> Markup {
     let lines = history.tasks_ended.iter().enumerate().map(|(colour, track)| Line {
         label: text(&track.name),
         colour,

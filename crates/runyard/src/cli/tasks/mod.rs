@@ -5,7 +5,7 @@ mod progress;
 
 use std::time::Duration;
 
-use runyard_core::tally::{Counts, FailureGroup, StageTally, Tally};
+use runyard_core::tally::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::Span;
 
 pub(super) use self::lines::{Format, Selection, TaskLines};
@@ -15,7 +15,7 @@ use super::print;
 pub(super) const STAGES: [&str; 9] =
     ["STAGE", "TASKS", "WAITING", "RUNNING", "SUCCEEDED", "FAILED", "HELD BACK", "RETRIED", "MEAN TIME"];
 
-pub(super) fn stage_row(stage: &StageTally) -> [String; 9] {
+pub(super) fn stage_row(stage: &StageCounts) -> [String; 9] {
     let Counts { total, waiting, running, succeeded, failed, held_back, retried } = stage.counts;
     let [total, waiting, running, succeeded, failed, held_back, retried] =
         [total, waiting, running, succeeded, failed, held_back, retried].map(|count| count.to_string());
@@ -38,7 +38,7 @@ pub(super) fn stage_row(stage: &StageTally) -> [String; 9] {
     ]
 }
 
-pub(super) fn print_stages(tally: &Tally) -> std::io::Result<()> {
+pub(super) fn print_stages(tally: &TaskCounts) -> std::io::Result<()> {
     print::table([STAGES.map(String::from)].into_iter().chain(tally.stages.iter().map(stage_row)))
 }
 
@@ -51,12 +51,12 @@ pub(super) fn named(group: &FailureGroup) -> String {
 }
 
 /// Failures that no group of the tally has.
-pub(super) fn ungrouped(tally: &Tally) -> u32 {
+pub(super) fn ungrouped(tally: &TaskCounts) -> u32 {
     tally.counts.failed.saturating_sub(tally.failures.iter().map(|group| group.count).sum())
 }
 
 /// Each group of failures, and with `stderr` the last words of the largest one's first task.
-pub(super) fn failures(tally: &Tally, stderr: bool) -> Vec<String> {
+pub(super) fn failures(tally: &TaskCounts, stderr: bool) -> Vec<String> {
     let mut lines = Vec::new();
     for (place, group) in tally.failures.iter().filter(|group| group.count > 0).enumerate() {
         lines.push(format!("  {} failed: {}", group.count, print::plain(&group.message)));

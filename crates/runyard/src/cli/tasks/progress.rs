@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Streams};
-use runyard_core::tally::{Counts, StageTally};
+use runyard_core::tally::{Counts, StageCounts};
 use runyard_core::units::Span;
 
 use crate::cli::print;
@@ -20,13 +20,13 @@ const SAMPLES: usize = 50;
 
 /// When how many tasks had run to an end.
 #[derive(Default)]
-struct Pace(VecDeque<(Timestamp, u32)>);
+struct Throttle(VecDeque<(Timestamp, u32)>);
 
-impl Pace {
+impl Throttle {
     fn note(&mut self, time: Timestamp, done: u32) {
         match self.0.back() {
             Some((_, last)) if *last == done => return,
-            // A new lead has started from less.
+            // A new leader has started from less.
             Some((_, last)) if *last > done => self.0.clear(),
             _ => {}
         }
@@ -35,7 +35,7 @@ impl Pace {
     }
 
     /// Such as `90 of 100 succeeded, 2 running, 4.0/s, 2s left`.
-    fn describe(&self, stages: &[StageTally]) -> String {
+    fn describe(&self, stages: &[StageCounts]) -> String {
         let counts = Counts::of(stages);
         let ends = self.0.front().zip(self.0.back());
         let rate = ends
@@ -61,7 +61,7 @@ pub struct WithProgress<'a> {
     console: &'a mut dyn Streams,
     /// None where stderr is no terminal. It clears itself when it is dropped.
     bar: Option<ProgressBar>,
-    pace: Pace,
+    throttle: Throttle,
     began: Instant,
     next_line: Instant,
 }
@@ -73,30 +73,30 @@ impl<'a> WithProgress<'a> {
             .filter(|_| io::stderr().is_terminal());
         let bar = style.map(|style| ProgressBar::new(1).with_style(style)).filter(|bar| !bar.is_hidden());
         let began = Instant::now();
-        Self { console, bar, pace: Pace::default(), began, next_line: began + LINE_PAUSES[0] }
+        Self { console, bar, throttle: Throttle::default(), began, next_line: began + LINE_PAUSES[0] }
     }
 
     fn above_the_bar(&mut self, write: impl FnOnce(&mut dyn Streams) -> io::Result<()>) -> io::Result<()> {
-        match self.bar.as_ref().filter(|_| !self.pace.0.is_empty()) {
+        match self.bar.as_ref().filter(|_| !self.throttle.0.is_empty()) {
             Some(bar) => bar.suspend(|| write(self.console).and_then(|()| self.console.flush())),
             None => write(self.console),
         }
     }
 
-    fn show(&mut self, time: Timestamp, stages: &[StageTally]) -> io::Result<()> {
+    fn show(&mut self, time: Timestamp, stages: &[StageCounts]) -> io::Result<()> {
         let (counts, now) = (Counts::of(stages), Instant::now());
-        self.pace.note(time, counts.succeeded + counts.failed);
+        self.throttle.note(time, counts.succeeded + counts.failed);
         if let Some(bar) = &self.bar {
             self.console.flush()?;
             bar.update(|state| {
                 state.set_len(counts.total.max(1).into());
                 state.set_pos(counts.ended().into());
             });
-            bar.set_message(self.pace.describe(stages));
+            bar.set_message(self.throttle.describe(stages));
         } else if now >= self.next_line && counts.ended() < counts.total {
             self.console.flush()?;
             self.next_line = now + ((now - self.began) / 5).clamp(LINE_PAUSES[0], LINE_PAUSES[1]);
-            print::note(&self.pace.describe(stages));
+            print::note(&self.throttle.describe(stages));
         }
         Ok(())
     }
@@ -129,15 +129,21 @@ mod tests {
 
     #[test]
     fn the_rate_leaves_out_what_was_done_before_a_resume() {
-        let mut pace = Pace::default();
+        let mut throttle = Throttle::default();
         for (second, done) in [(100, 900), (101, 900), (110, 920)] {
-            pace.note(Timestamp::from_second(second).unwrap(), done);
+            throttle.note(Timestamp::from_second(second).unwrap(), done);
         }
         let counts =
             Counts { total: 1_100, waiting: 176, running: 4, succeeded: 917, failed: 3, ..Counts::default() };
-        let stage = StageTally { counts, counted: true, ..StageTally::default() };
-        assert_eq!(pace.describe(&[stage]), "917 of 1100 succeeded, 3 failed, 4 running, 2.0/s, 1m30s left");
+        let stage = StageCounts { counts, counted: true, ..StageCounts::default() };
+        assert_eq!(
+            throttle.describe(&[stage]),
+            "917 of 1100 succeeded, 3 failed, 4 running, 2.0/s, 1m30s left"
+        );
         let counts = Counts { total: 924, running: 4, succeeded: 920, ..Counts::default() };
-        assert_eq!(pace.describe(&[StageTally { counts, ..StageTally::default() }]), counts.to_string());
+        assert_eq!(
+            throttle.describe(&[StageCounts { counts, ..StageCounts::default() }]),
+            counts.to_string()
+        );
     }
 }

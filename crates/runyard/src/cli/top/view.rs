@@ -7,7 +7,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use runyard_core::state::RunState;
-use runyard_core::tally::Tally;
+use runyard_core::tally::TaskCounts;
 
 use super::feeds::{Detail, Runs};
 use super::rows;
@@ -176,7 +176,7 @@ impl View {
 }
 
 /// Takes at most a third of `area`, and returns the rest.
-fn draw_tasks(frame: &mut Frame<'_>, area: Rect, tally: &Tally) -> Rect {
+fn draw_tasks(frame: &mut Frame<'_>, area: Rect, tally: &TaskCounts) -> Rect {
     let rows = Vec::from_iter(tally.stages.iter().map(|stage| (tasks::stage_row(stage), Style::new())));
     let mut lines = table(tasks::STAGES, &rows);
     lines.extend(tasks::failures(tally, false).into_iter().map(|line| Line::from(line).red()));

@@ -13,8 +13,8 @@ use runyard_tasks::protocol::{Assignment, Ended, Verdict};
 use runyard_tasks::{Grant, StageId, TaskId};
 
 use super::Commands;
+use crate::tasks::runner::process_spec::Task;
 use crate::tasks::runner::pythons::{Answer, Order, Pythons};
-use crate::tasks::runner::recipe::Task;
 
 /// Labels what a Python prints before its first call.
 const NO_TASK: &str = "worker";
@@ -105,7 +105,7 @@ impl Commands {
     }
 
     fn call_payload(&mut self, ending: Ending) -> Vec<u8> {
-        postcard::to_stdvec(&(ending, self.pythons().shelf.own)).unwrap_or_default()
+        postcard::to_stdvec(&(ending, self.pythons().local_store.own)).unwrap_or_default()
     }
 
     fn pythons(&mut self) -> &mut Pythons {

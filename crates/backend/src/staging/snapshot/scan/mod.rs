@@ -219,7 +219,7 @@ impl Scan<'_> {
                 continue;
             }
             for entry in self.walk(&folder, true) {
-                self.reporter.go_on()?;
+                self.reporter.check_interrupted()?;
                 self.code.insert(relative(entry.path(), self.snapshot.root()));
                 if self.rules.reach != Reach::Local {
                     self.check_count(self.code.len())?;
@@ -236,7 +236,7 @@ impl Scan<'_> {
                 patterns(&here, std::slice::from_ref(&pattern)).map_err(|invalid| invalid.at("include"))?;
             let mut has_matched = false;
             for entry in self.walk(&here, false) {
-                self.reporter.go_on()?;
+                self.reporter.check_interrupted()?;
                 if wanted.matched_path_or_any_parents(entry.path(), entry.path().is_dir()).is_ignore() {
                     let path = relative(entry.path(), self.snapshot.root());
                     self.code.insert(path.clone());
@@ -280,7 +280,7 @@ impl Scan<'_> {
             listing => listing.into_iter().flatten().flatten(),
         };
         for entry in listing.take(most) {
-            self.reporter.go_on()?;
+            self.reporter.check_interrupted()?;
             let (path, Ok(metadata)) = (folder.join(entry.file_name()), entry.metadata()) else { continue };
             let is_plain = metadata.is_dir() || metadata.is_file() || metadata.is_symlink();
             if !is_plain

@@ -9,7 +9,7 @@ use super::replicas;
 use crate::Result;
 use crate::cli::Context;
 use crate::cli::console::{Console, Style};
-use crate::cli::outlet::Outlet;
+use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Route, Router, Test};
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     run.fetch_logs()?;
     let plan = run.plan()?;
     let replicas = replicas::select(&args.identifier, &plan)?;
-    let [stdout, _] = Outlet::standard()?.0;
+    let [stdout, _] = RawStdio::standard()?.0;
     let console =
         Console::standard(&plan, Style::default(), context.terminal.clone(), stdout.twice()?).without_news();
     let mut router = Router::new(console, |origin, place| {

@@ -2,17 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use runyard_compat::torchx::{self, App, Scheduler, Surroundings, Translation};
+use runyard_compat::torchx::{self, App, Environment, Scheduler, Translation};
 use runyard_core::job::Env;
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
 use runyard_record::{Filter, about};
 use serde::Deserialize;
 
-use super::super::run::beside::{Beside, Help};
 use super::{component, replicas};
+use crate::cli::commands::run::compat_flags::{CompatFlags, Help};
 use crate::cli::console::{Console, Style};
-use crate::cli::outlet::Outlet;
+use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Route, Router};
 use crate::cli::{Context, print, summary};
 use crate::{Reporter, Result, Run, Status};
@@ -33,8 +33,8 @@ struct Evaluated {
 
 pub fn run(words: &[String], context: &Context) -> Result<u8> {
     let config = super::config()?;
-    let mut asked = torchx::Run::parse(words, &config, &Beside::flags())?;
-    let mut own = Beside::of(&asked.own, &HELP);
+    let mut asked = torchx::Run::parse(words, &config, &CompatFlags::flags())?;
+    let mut own = CompatFlags::of(&asked.own, &HELP);
     let app = match (&own.app, &asked.component) {
         (Some(file), _) => {
             let Evaluated { app, settings } = component::read(file)?;
@@ -55,8 +55,8 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
         }
     };
     let (is_attended, is_dry) = (asked.scheduler.is_attended(), asked.dry_run);
-    own.run.attendance.detach |= !is_attended;
-    own.run.attendance.no_stdin = true;
+    own.run.following.detach |= !is_attended;
+    own.run.following.no_stdin = true;
     (own.run.dry_run, own.print_job) = (own.run.dry_run || is_dry, own.print_job || is_dry);
     let (client, mut submission) = own.destination(&asked.scheduler.backend, context)?;
 
@@ -68,14 +68,14 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
         ),
     );
     let site_has_image = client.site().site.image.is_some();
-    let surroundings = Surroundings {
+    let environment = Environment {
         config: &config,
         variables: &variables,
         folder: &here.to_string_lossy(),
         site_has_image,
     };
     let Translation { mut job, warnings, log_dir, job_dir, .. } =
-        torchx::translate(&app, &asked, &surroundings)?;
+        torchx::translate(&app, &asked, &environment)?;
     warnings.iter().for_each(|warning| context.terminal.warn(warning));
     let [log_dir, job_dir] = [log_dir, job_dir].map(|path| path.map(|path| here.join(path)));
     if let Some(taken) = job_dir.as_ref().filter(|path| path.symlink_metadata().is_ok()) {
@@ -83,7 +83,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
             .help("give a new path")
             .into());
     }
-    if log_dir.is_some() && own.run.attendance.detach {
+    if log_dir.is_some() && own.run.following.detach {
         return Err(Invalid::new("this command writes the files of log_dir, so it cannot detach")
             .help("leave one of them out")
             .into());
@@ -116,16 +116,16 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
         submitted = Some(run.share());
         Ok(run)
     };
-    let attendance = &own.run.attendance;
+    let following = &own.run.following;
     let name = |run: &Run| torchx::handle(&asked.scheduler.name, run.id());
-    let code = attendance.attend_as(context, name, start, |run, [_, stderr]| {
+    let code = following.attend_as(context, name, start, |run, [_, stderr]| {
         print::out(&name(run))?;
         show(run, stderr, log_dir, context)
     })?;
-    let is_watched = attendance.detach && code == 0 && (asked.wait || asked.log);
+    let is_watched = following.detach && code == 0 && (asked.wait || asked.log);
     let Some(mut run) = submitted.filter(|_| is_watched) else { return Ok(code) };
     // As in TorchX, Ctrl-C now ends the watching, and not a job that may have queued for days.
-    let [_, stderr] = Outlet::standard()?.0;
+    let [_, stderr] = RawStdio::standard()?.0;
     let status = if asked.log { show(&mut run, stderr, None, context) } else { run.wait() }?;
     Ok(summary::conclude(&status, context.terminal.as_ref()))
 }
@@ -160,7 +160,7 @@ fn enter_workspace(asked: &torchx::Run, job: &mut Job, has_image: bool, here: &P
 }
 
 /// On stderr, since stdout is for the handle.
-fn show(run: &mut Run, stderr: Outlet, log_dir: Option<PathBuf>, context: &Context) -> Result<Status> {
+fn show(run: &mut Run, stderr: RawStdio, log_dir: Option<PathBuf>, context: &Context) -> Result<Status> {
     let plan = run.plan()?;
     let replicas = replicas::of(&plan).unwrap_or_default();
     let console = Console::standard(&plan, Style::FOREGROUND, context.terminal.clone(), stderr.twice()?);

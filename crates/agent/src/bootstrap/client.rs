@@ -1,0 +1,97 @@
+//! A worker's part: it starts what its node must have, gets its variables, and becomes the program.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, exit};
+
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::wait::waitpid;
+use nix::unistd::{ForkResult, Pid, fork, getppid};
+use runyard_core::runtime::Meeting;
+use runyard_host::ports;
+
+use super::link::{Hello, Link, Verdict, Worker};
+use super::{Context, block_on, daemon_launcher, mpi, report, server};
+use crate::use_built_in_name_lookups;
+use crate::worker::spawn;
+
+/// Returns only if this worker does not become the program at `path`. `arguments` start with that program's name.
+///
+/// # Safety
+///
+/// The process must have one thread.
+pub unsafe fn attend(path: &OsString, arguments: &[OsString]) -> u8 {
+    use_built_in_name_lookups();
+    let work = || {
+        let context = Context::from_env()?;
+        let bootstrap_spec = &context.bootstrap_spec;
+        if bootstrap_spec.rank == 0 {
+            // With mpirun, the hub's end is what tells the other workers that the command has ended.
+            let is_tied = bootstrap_spec.meeting == Meeting::Mpirun;
+            let listener = server::listen(bootstrap_spec.hub)?;
+            // SAFETY: the caller promises one thread.
+            unsafe { in_background(is_tied, || block_on(server::host(&context, listener, path))) }?;
+        } else if bootstrap_spec.is_first_on_node && bootstrap_spec.is_for_mpi() {
+            // SAFETY: the same.
+            unsafe { in_background(false, || block_on(daemon_launcher::serve(&context))) }?;
+        }
+        block_on(meet(&context, path, arguments))
+    };
+    report(work())
+}
+
+async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io::Result<u8> {
+    let bootstrap_spec = &context.bootstrap_spec;
+    let reserve =
+        || ports::reserve().map_err(io::Error::other).and_then(ports::Reservation::keep_across_exec);
+    let port = (bootstrap_spec.meeting == Meeting::Tensorflow).then(reserve).transpose()?;
+    let (mut link, machine) = Link::to_hub(context, bootstrap_spec.meeting == Meeting::Mpi).await;
+    link.send(&Hello::Worker(Worker {
+        rank: bootstrap_spec.rank,
+        machine,
+        port,
+        procs: bootstrap_spec.procs,
+    }))
+    .await?;
+    let env = link.receive::<Verdict>().await?.map_err(io::Error::other)?;
+
+    if bootstrap_spec.meeting == Meeting::Mpirun && bootstrap_spec.rank > 0 {
+        // mpirun passes these on, and this node's daemon must outlast the checkpoint.
+        SigSet::from_iter([Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]).thread_block()?;
+        link.closed().await;
+        return Ok(0);
+    }
+    let mut command = Command::new(path);
+    if bootstrap_spec.meeting == Meeting::Mpi {
+        command.envs(mpi::segment_settings(context));
+    }
+    command.arg0(arguments.first().unwrap_or(path)).args(arguments.iter().skip(1)).envs(env);
+    let error = command.exec();
+    let cause = spawn::cannot_run(command.get_program().display(), &error);
+    report(Err(io::Error::other(cause.message)));
+    Ok(cause.exit_code)
+}
+
+/// Runs `work` in a process of this worker's session, which the agent ends with the worker's attempt.
+///
+/// Unless it `is_tied` to this process's life, it is no child of it, so the program cannot wait for it or kill it.
+///
+/// # Safety
+///
+/// The process must have one thread.
+unsafe fn in_background(is_tied: bool, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let worker = Pid::this();
+    // SAFETY: the caller promises that.
+    if let ForkResult::Parent { child } = unsafe { fork() }? {
+        return Ok(if is_tied { Ok(()) } else { waitpid(child, None).map(drop) }?);
+    }
+    let detach = || match is_tied {
+        true => set_pdeathsig(Signal::SIGKILL).map(|()| getppid() == worker),
+        // SAFETY: a forked process has one thread.
+        false => unsafe { fork() }.map(ForkResult::is_child),
+    };
+    let ended = detach().map_err(io::Error::from).and_then(|goes_on| if goes_on { work() } else { Ok(()) });
+    exit(report(ended.map(|()| 0)).into())
+}

@@ -1,0 +1,178 @@
+//! Moves workers' output from their pipes to the record, on a thread of its own: a slow disk delays no heartbeat.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use runyard_core::state::Shortfall;
+use runyard_core::streams::{Origin, Stream};
+
+use crate::output::fallback_sink::FallbackSink;
+
+/// A pipe's usual capacity.
+const BLOCK_BYTES: usize = 64 << 10;
+/// Enough to empty the largest pipe, and an end to reading from a child that goes on writing.
+const DRAIN_BLOCKS: usize = 17;
+const STDERR_TAIL_BYTES: usize = 16 << 10;
+/// After a small read the log forwarder looks away for this long. A worker that prints line by line then wakes nobody,
+/// which makes its writes cheaper than to a file.
+const PAUSE_MILLIS: u8 = 1;
+
+type Task = Box<dyn FnOnce(&mut Pipes) + Send>;
+
+pub(crate) struct LogForwarder {
+    tasks: mpsc::Sender<Task>,
+    doorbell: UnixStream,
+    thread: JoinHandle<()>,
+    last_output: Arc<Mutex<Option<Instant>>>,
+}
+
+impl LogForwarder {
+    pub fn start(fallback_sink: FallbackSink) -> io::Result<Self> {
+        let (tasks, inbox) = mpsc::channel();
+        let (doorbell, bell) = UnixStream::pair()?;
+        doorbell.set_nonblocking(true)?;
+        let last_output = Arc::new(Mutex::new(None));
+        let pipes = Pipes {
+            fallback_sink,
+            pipes: BTreeMap::new(),
+            block: vec![0; BLOCK_BYTES],
+            last_output: last_output.clone(),
+        };
+        let thread =
+            std::thread::Builder::new().name("pump".into()).spawn(move || pipes.run(&inbox, &bell))?;
+        Ok(Self { tasks, doorbell, thread, last_output })
+    }
+
+    pub fn last_output(&self) -> Option<Instant> {
+        self.last_output.lock().map_or(None, |time| *time)
+    }
+
+    /// Runs `task` on the log forwarder's thread, after all earlier tasks.
+    pub fn queue(&self, task: impl FnOnce(&mut Pipes) + Send + 'static) {
+        let _ = self.tasks.send(Box::new(task));
+        // A full socket means that the bell has been rung already.
+        let _ = (&self.doorbell).write(&[0]);
+    }
+
+    /// Returns once all that the workers wrote is in the record.
+    pub fn finish(self) {
+        drop(self.doorbell);
+        let _ = self.thread.join();
+    }
+}
+
+struct Pipe {
+    origin: Origin,
+    /// None once every writer has closed it.
+    file: Option<File>,
+    tail: VecDeque<u8>,
+}
+
+pub(crate) struct Pipes {
+    pub fallback_sink: FallbackSink,
+    pipes: BTreeMap<(u32, Stream), Pipe>,
+    block: Vec<u8>,
+    last_output: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Pipes {
+    pub fn add(&mut self, origin: Origin, pipe: OwnedFd) {
+        let _ = fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK));
+        self.pipes.insert(
+            (origin.rank, origin.stream),
+            Pipe { origin, file: Some(pipe.into()), tail: VecDeque::new() },
+        );
+    }
+
+    /// Reads all that a worker has written so far, and returns the end of its stderr.
+    pub fn drain(&mut self, rank: u32) -> Vec<u8> {
+        for stream in Stream::ALL {
+            (0..DRAIN_BLOCKS).find(|_| self.read((rank, stream)) == 0);
+        }
+        self.fallback_sink.flush();
+        self.pipes
+            .get(&(rank, Stream::Stderr))
+            .map(|pipe| pipe.tail.iter().copied().collect())
+            .unwrap_or_default()
+    }
+
+    pub fn remove(&mut self, rank: u32) {
+        self.drain(rank);
+        for stream in Stream::ALL {
+            if let Some(Pipe { origin, file: Some(_), .. }) = self.pipes.remove(&(rank, stream)) {
+                self.fallback_sink.close(origin);
+            }
+        }
+    }
+
+    /// Call after [`Self::remove`]. Returns what the record lacks of the workers that have gone.
+    pub fn settle(&mut self) -> Vec<Shortfall> {
+        self.fallback_sink.settle(self.pipes.is_empty())
+    }
+
+    fn run(mut self, tasks: &mpsc::Receiver<Task>, mut bell: &UnixStream) {
+        let mut pause = false;
+        loop {
+            let (rung, ready) = self.wait(bell, pause);
+            let largest = ready.into_iter().map(|key| self.read(key)).max().unwrap_or(0);
+            if let (1.., Ok(mut time)) = (largest, self.last_output.lock()) {
+                *time = Some(Instant::now());
+            }
+            pause = (1..BLOCK_BYTES / 2).contains(&largest);
+            let finished = rung && matches!(bell.read(&mut [0; 256]), Ok(0));
+            tasks.try_iter().for_each(|task| task(&mut self));
+            if finished {
+                let ranks: Vec<u32> = self.pipes.keys().map(|(rank, _)| *rank).collect();
+                ranks.into_iter().for_each(|rank| self.remove(rank));
+                return self.fallback_sink.flush();
+            }
+            self.fallback_sink.flush();
+        }
+    }
+
+    /// This is `poll` and not `epoll`, which would do work in the worker on each of its writes.
+    fn wait(&self, bell: &UnixStream, pause: bool) -> (bool, Vec<(u32, Stream)>) {
+        let open = || self.pipes.iter().filter_map(|(key, pipe)| Some((*key, pipe.file.as_ref()?)));
+        let fds = [bell.as_fd()].into_iter().chain(open().map(|(_, file)| file.as_fd()));
+        let mut fds: Vec<PollFd<'_>> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        // An interrupted call reports nothing ready, and the loop comes back.
+        if pause {
+            let _ = poll(&mut fds[..1], PAUSE_MILLIS);
+        }
+        let _ = poll(&mut fds, PollTimeout::NONE);
+        let is_ready = |fd: &PollFd<'_>| fd.any().unwrap_or(true);
+        (
+            is_ready(&fds[0]),
+            open().zip(&fds[1..]).filter(|(_, fd)| is_ready(fd)).map(|((key, _), _)| key).collect(),
+        )
+    }
+
+    fn read(&mut self, key: (u32, Stream)) -> usize {
+        let Some(Pipe { origin, file, tail }) = self.pipes.get_mut(&key) else { return 0 };
+        match file.as_mut().map(|file| file.read(&mut self.block)) {
+            Some(Ok(0)) => {
+                *file = None;
+                self.fallback_sink.close(*origin);
+                0
+            }
+            Some(Ok(count)) => {
+                self.fallback_sink.output(*origin, &self.block[..count]);
+                if origin.stream == Stream::Stderr {
+                    let last = &self.block[count.saturating_sub(STDERR_TAIL_BYTES)..count];
+                    tail.drain(..(tail.len() + last.len()).saturating_sub(STDERR_TAIL_BYTES));
+                    tail.extend(last);
+                }
+                count
+            }
+            Some(Err(_)) | None => 0,
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A third process above an agent's two, for backends that do not replace an agent that is killed.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{ForkResult, Pid, fork};
+use procfs::process::Process;
+use runyard_gang::timing::STALL;
+use runyard_host::processes::{self, DEATH_WAIT};
+use runyard_host::scratch::Scratch;
+
+use crate::supervise::watchdog::{STALL_STEP, unmap_startup_code};
+
+/// A node on which this many agents in a row have died young is left to be lost.
+const YOUNG_DEATHS: u32 = 10;
+const YOUNG: Duration = Duration::from_secs(10);
+
+/// Returns in a child, once for each agent, whether that replaces another. `signals` must be blocked.
+///
+/// # Safety
+///
+/// The process must have one thread.
+pub(crate) unsafe fn keep_replacing(
+    signals: &SigSet,
+    pause: Duration,
+    scratch: &Scratch,
+) -> io::Result<bool> {
+    set_child_subreaper(true)?;
+    let (mut young_deaths, mut is_stopping, mut is_replaced) = (0, false, false);
+    loop {
+        // SAFETY: the caller promises that there is one thread.
+        let ForkResult::Parent { child } = (unsafe { fork() })? else {
+            // Each would otherwise draw the same ports and file names as the last.
+            fastrand::seed(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
+            set_pdeathsig(Signal::SIGKILL)?;
+            return Ok(is_replaced);
+        };
+        unmap_startup_code();
+        let born = Instant::now();
+        let status = attend(child, signals, &mut is_stopping)?;
+        young_deaths = if born.elapsed() < YOUNG { young_deaths + 1 } else { 0 };
+        // The next agent tells the leader that nothing of this one is left, so that must be so.
+        is_replaced = status.signal().is_some()
+            && processes::kill_descendants(DEATH_WAIT).is_empty()
+            && !is_stopping
+            && young_deaths < YOUNG_DEATHS;
+        scratch.remove();
+        if !is_replaced {
+            std::process::exit(processes::shell_status(status));
+        }
+        std::thread::sleep(pause);
+    }
+}
+
+/// Passes signals on to the watchdog. One that stays stopped could not act on a stall, so it is killed.
+fn attend(watchdog: Pid, signals: &SigSet, is_stopping: &mut bool) -> io::Result<ExitStatus> {
+    let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
+    let mut stopped_for = Duration::ZERO;
+    loop {
+        let is_stopped =
+            Process::new(watchdog.as_raw()).and_then(|it| it.stat()).is_ok_and(|stat| stat.state == 'T');
+        if !is_stopped {
+            stopped_for = Duration::ZERO;
+        } else if stopped_for >= STALL {
+            processes::signal(watchdog.as_raw(), Signal::SIGKILL);
+        }
+        let timeout = PollTimeout::from(is_stopped.then_some(STALL_STEP.as_millis() as u16));
+        if poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
+            stopped_for += STALL_STEP;
+        }
+        while let Some(received) = signals.read_signal()? {
+            match Signal::try_from(received.ssi_signo as i32)? {
+                Signal::SIGCHLD => {
+                    if let Some(status) = processes::reap_for(watchdog) {
+                        return Ok(status);
+                    }
+                }
+                signal => {
+                    let is_hangup = signal == Signal::SIGHUP && !processes::is_ignored(signal);
+                    *is_stopping |=
+                        is_hangup || matches!(signal, Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM);
+                    processes::signal(watchdog.as_raw(), signal);
+                }
+            }
+        }
+    }
+}

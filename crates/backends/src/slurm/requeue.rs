@@ -1,0 +1,271 @@
+//! The end of the batch script. It waits for the agents, asks Slurm why they left, and requeues the job if the run is
+//! to go on.
+//!
+//! Agents cannot do that: a container has no `scontrol`, and to them preemption and `scancel` are the same SIGTERM.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
+use runyard_backend::{Result, options};
+use runyard_core::Plan;
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::event::EventKind;
+use runyard_core::job::RestartScope;
+use runyard_core::state::{self, Outcome, State, Store, Wait};
+use runyard_core::streams::Streams;
+use runyard_record::Record;
+
+use super::client::{self, Failure};
+use super::script::step_name;
+use super::{observe, submit};
+
+/// An srun waits for a dead node until Slurm notices, minutes later. So the record is looked at as well.
+const LOOK: Duration = Duration::from_secs(3);
+
+enum News {
+    StepsEnded(u8),
+    Terminated,
+}
+
+/// What Slurm says of this job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Running,
+    /// It has been chosen to give way, and runs on for its grace time.
+    Warned,
+    /// Slurm has put it back in the queue itself.
+    Requeued,
+    Preempted,
+    OutOfTime,
+    Cancelled,
+}
+
+#[derive(Debug, PartialEq)]
+enum Decision {
+    Requeue,
+    /// Every agent has died, which costs a restart.
+    Restart,
+    /// Slurm has seen to it.
+    Wait,
+    End(Outcome),
+    /// A client will explain it, with what Slurm says by then.
+    Nothing,
+}
+
+struct Requeue {
+    record: Record,
+    plan: Plan,
+    launch: u32,
+    job: String,
+    /// As the record had it when this allocation began.
+    requeues: u32,
+}
+
+/// Returns the status for the batch script.
+pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
+    let (sender, news) = mpsc::channel();
+    // Slurm's commands inherit the block, and so outlive the signal that follows a requeue.
+    let (terminate, to_loop) = (SigSet::from(Signal::SIGTERM), sender.clone());
+    // A signal that asks for a checkpoint may be sent to the batch script as well.
+    (terminate | Signal::SIGUSR1 | Signal::SIGUSR2).thread_block().map_err(std::io::Error::from)?;
+    std::thread::spawn(move || while terminate.wait().is_ok() && to_loop.send(News::Terminated).is_ok() {});
+    std::thread::spawn(move || {
+        sender.send(News::StepsEnded(steps.into_iter().map(wait_for).max().unwrap_or(0)))
+    });
+    let job = std::env::var("SLURM_JOB_ID").unwrap_or_default();
+    let requeues = record.store().load()?.state.progress.requeues;
+    let requeue = Requeue { plan: record.plan()?, record, launch, job, requeues };
+
+    let (mut has_requeued, mut is_done) = (false, false);
+    let status = loop {
+        match news.recv_timeout(LOOK) {
+            Ok(News::StepsEnded(status)) => break status,
+            // Slurm may kill this process before the workers have finished their checkpoint.
+            Ok(News::Terminated) if !has_requeued => {
+                let standing =
+                    requeue.ask().filter(|it| matches!(it, Standing::Preempted | Standing::OutOfTime));
+                has_requeued = standing.is_some()
+                    && requeue
+                        .state()
+                        .is_ok_and(|state| requeue.decide(&state, standing) == Decision::Requeue)
+                    && requeue.requeue().is_ok();
+            }
+            Ok(News::Terminated) => {}
+            Err(RecvTimeoutError::Timeout) if !is_done => {
+                is_done = requeue
+                    .state()
+                    .is_ok_and(|state| state.ended.is_some() || state.progress.requeues > requeues);
+            }
+            Err(_) => break exit::BROKEN,
+        }
+    };
+    requeue.conclude(has_requeued)?;
+    Ok(requeue.state()?.outcome().map_or(status, Outcome::exit_code))
+}
+
+fn wait_for(step: i32) -> u8 {
+    loop {
+        match waitpid(Pid::from_raw(step), None) {
+            Ok(WaitStatus::Exited(_, code)) => return code as u8,
+            Err(nix::Error::EINTR) => {}
+            _ => return exit::BROKEN,
+        }
+    }
+}
+
+impl Requeue {
+    fn state(&self) -> std::io::Result<State> {
+        Ok(self.record.store().load()?.state)
+    }
+
+    fn decide(&self, state: &State, standing: Option<Standing>) -> Decision {
+        let progress = &state.progress;
+        let has_asked = progress.requeues > self.requeues;
+        let has_run = has_asked || progress.allocated.is_some();
+        let was_signalled = progress.waiting.as_ref().is_some_and(|wait| wait.signalled);
+        match standing {
+            _ if state.ended.is_some() || state.launch != self.launch => Decision::Nothing,
+            _ if state.cancel => Decision::End(Outcome::Cancelled),
+            Some(Standing::Requeued) => Decision::Wait,
+            // The leader had decided the end, and could not finish.
+            _ if progress.outcome.is_some() => Decision::Nothing,
+            Some(Standing::Warned | Standing::Preempted) => Decision::Requeue,
+            Some(Standing::OutOfTime) if self.plan.recovery.allocation_time.is_some() && has_run => {
+                Decision::Requeue
+            }
+            Some(Standing::OutOfTime) => Decision::End(Outcome::Failed(observe::out_of_time())),
+            // A node that cannot run an agent cancels the job, and has said why.
+            Some(Standing::Cancelled) if progress.started.is_none() => Decision::Nothing,
+            Some(Standing::Cancelled) => Decision::End(Outcome::Cancelled),
+            // Someone has signalled the agents by hand.
+            Some(Standing::Running) if has_asked && was_signalled => Decision::End(Outcome::Cancelled),
+            None if was_signalled => Decision::Nothing,
+            _ if has_asked => Decision::Requeue,
+            _ if progress.started.is_some() && progress.restarts < self.plan.restarts => Decision::Restart,
+            _ => Decision::Nothing,
+        }
+    }
+
+    fn conclude(&self, has_requeued: bool) -> Result<()> {
+        let state = self.state()?;
+        if state.ended.is_some() {
+            return Ok(());
+        }
+        let decision = self.decide(&state, if has_requeued { Some(Standing::Requeued) } else { self.ask() });
+        let cause = match (&state.progress.waiting, &decision) {
+            (_, Decision::Nothing) => return Ok(()),
+            (_, Decision::End(outcome)) => return self.change(|state| state.close(outcome.clone())),
+            (_, Decision::Restart) => self.spend_restart()?,
+            (Some(wait), _) => wait.cause.clone(),
+            (None, _) => Cause::new(CauseKind::Preempted, "the scheduler took the nodes back"),
+        };
+        self.change(|state| {
+            state.progress.waiting.get_or_insert_with(|| Wait::new(cause.clone())).requeued = true;
+            state.progress.allocated = None;
+        })?;
+        if decision != Decision::Wait
+            && let Err(failure) = self.requeue()
+        {
+            let mut cause = cause;
+            cause.message += &format!("; the job could not be requeued: {}", failure.words);
+            self.change(|state| state.close(Outcome::Failed(cause.clone())))?;
+        }
+        Ok(())
+    }
+
+    fn change(&self, change: impl Fn(&mut State)) -> Result<()> {
+        let ours = |state: &mut State| {
+            if state.launch == self.launch && state.ended.is_none() {
+                change(state);
+            }
+        };
+        Ok(state::update(&mut self.record.store(), ours).map(drop)?)
+    }
+
+    fn spend_restart(&self) -> Result<Cause> {
+        self.change(|state| state.progress.restarts += 1)?;
+        let cause = Cause::new(CauseKind::NodeLost, "every agent has gone");
+        let (scope, restart, of) = (RestartScope::Job, self.state()?.progress.restarts, self.plan.restarts);
+        let mut streams = self.record.streams(&Record::journal_name(self.launch, 0));
+        streams.event(&EventKind::Restarting { cause: cause.clone(), scope, restart, of }.now())?;
+        Ok(cause)
+    }
+
+    fn ask(&self) -> Option<Standing> {
+        let arguments = [
+            "--noheader",
+            "--states=all",
+            &format!("--jobs={}", self.job),
+            "--Format=JobID:|,State:|,Reason:|,PreemptTime:|,RestartCnt:",
+        ];
+        let reply = client::with_retry(|| client::run("squeue", &arguments)).ok()?;
+        // The last element of an array has the array's own id, so all of its elements are listed.
+        let [_, state, reason, preempted, restarts] =
+            super::replies::fields::<5>(&reply).find(|[id, ..]| *id == self.job)?;
+        let before =
+            std::env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
+        let is_preempted = preempted.parse::<i64>().is_ok();
+        Some(match state {
+            _ if restarts.parse::<u32>().is_ok_and(|restarts| restarts > before) => Standing::Requeued,
+            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => Standing::Requeued,
+            "RUNNING" if is_preempted => Standing::Warned,
+            "RUNNING" => Standing::Running,
+            _ if is_preempted || state == "PREEMPTED" => Standing::Preempted,
+            _ if reason == "TimeLimit" || state == "TIMEOUT" => Standing::OutOfTime,
+            _ => Standing::Cancelled,
+        })
+    }
+
+    fn requeue(&self) -> std::result::Result<(), Failure> {
+        let unhealthy = self.state().map(|state| state.progress.unhealthy).unwrap_or_default();
+        let excluded = options::text(&self.plan.options, "exclude").map(String::from);
+        let excluded =
+            (!unhealthy.is_empty()).then(|| Vec::from_iter(excluded.into_iter().chain(unhealthy)).join(","));
+        // An element of an array is requeued alone only under this name.
+        let element = ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"].map(|name| std::env::var(name).ok());
+        let job = if let [Some(array), Some(index)] = element {
+            format!("{array}_{index}")
+        } else {
+            self.job.clone()
+        };
+        if client::with_retry(|| client::run("scontrol", &["requeue", &job])).is_err() {
+            // A request that seemed to fail may have gone through.
+            if self.ask() == Some(Standing::Requeued) {
+                return Ok(());
+            }
+            return self.submit_again(excluded);
+        }
+        if let Some(excluded) = excluded {
+            // Slurm refuses if that leaves too few nodes, and the job then takes its chances with the same.
+            let _ = client::run(
+                "scontrol",
+                &["update", &format!("JobId={job}"), &format!("ExcNodeList={excluded}")],
+            );
+        }
+        Ok(())
+    }
+
+    /// The follow-up has the same script, and so the same tag by which clients find it.
+    fn submit_again(&self, excluded: Option<String>) -> std::result::Result<(), Failure> {
+        let mut header = self.record.header().map_err(|error| Failure { words: error.to_string() })?;
+        let mut sbatch = submit::submitter("sbatch");
+        sbatch.arg("--parsable").args(excluded.map(|nodes| format!("--exclude={nodes}")));
+        // A site's defaults were variables of the first submission.
+        for (theirs, flag) in [("SLURM_JOB_PARTITION", "partition"), ("SLURM_JOB_ACCOUNT", "account")] {
+            let used =
+                std::env::var(theirs).ok().filter(|_| options::text(&self.plan.options, flag).is_none());
+            sbatch.args(used.map(|value| format!("--{flag}={value}")));
+        }
+        let reply =
+            client::output(sbatch.arg(self.record.dir().join(step_name(&header.launch.tag) + ".sh")))?;
+        if let Ok(job) = submit::job_id(&reply) {
+            header.launch.handle["job"] = job.clone().into();
+            header.launch.backend_id = Some(job);
+            let _ = self.record.write_header(&header);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! Keeps the broker connected to its run's leader, through the backend's tunnel where it has one.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_backend::{Backend, Launched};
+use runyard_core::state::{Lease, State, Store};
+use runyard_tasks::calls::{FileName, Reply, Request};
+use runyard_wire::batches::frames;
+use runyard_wire::objects::ObjectClient;
+use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Event, Events};
+
+/// The pause between two looks at the record is this share of the time waited so far, within these bounds.
+const PAUSE_SHARE: u32 = 20;
+const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(500)];
+/// The leader answers an empty batch, so both know that the other lives.
+const PING: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_secs(40);
+/// A leader that goes on renewing its lease, and cannot be reached for this long, never will be.
+const OUT_OF_REACH: Duration = Duration::from_secs(60);
+
+type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) struct Target {
+    pub backend: Arc<dyn Backend>,
+    pub launched: Launched,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum StartKind {
+    Upload(FileName, PathBuf),
+    Download(FileName, SocketAddr, PathBuf),
+    Save(FileName, SocketAddr, PathBuf),
+    Discard(FileName, SocketAddr),
+}
+
+pub(super) struct Connection {
+    /// The leader's, as the nodes know it.
+    pub address: SocketAddr,
+    requests: mpsc::UnboundedSender<Vec<Request>>,
+    errands: mpsc::UnboundedSender<StartKind>,
+}
+
+/// A connection that cannot take something reports its own end.
+impl Connection {
+    pub fn request(&self, requests: Vec<Request>) {
+        let _ = (!requests.is_empty()).then(|| self.requests.send(requests));
+    }
+
+    pub fn send_on(&self, kind: StartKind) {
+        let _ = self.errands.send(kind);
+    }
+}
+
+pub(super) fn state_of(run: &Launched) -> io::Result<State> {
+    Ok(run.record.store().load()?.state)
+}
+
+pub(super) async fn keep_connected(run: Target, events: Events) {
+    let (mut waiting_since, mut failing) = (Instant::now(), None);
+    loop {
+        let state = state_of(&run.launched)
+            .ok()
+            .filter(|state| state.progress.started.is_some() && state.progress.waiting.is_none());
+        if let Some((epoch, lease)) = state.and_then(|state| Some((state.epoch, state.lease?))) {
+            match serve(&run, epoch, &lease, &events).await {
+                Ok(()) => (waiting_since, failing) = (Instant::now(), None),
+                Err(fault) => {
+                    failing.take_if(|(earlier, _)| *earlier != epoch);
+                    let (_, first) = failing.get_or_insert((epoch, lease.renewed));
+                    if lease.renewed.duration_since(*first).unsigned_abs() > OUT_OF_REACH {
+                        let help =
+                            "start the Executor on a machine that can reach the nodes, such as a login node";
+                        let message = format!(
+                            "cannot reach {}, which leads {}: {fault}\n  help: {help}",
+                            lease.name,
+                            run.launched.record.id()
+                        );
+                        return drop(events.send(Event::Broken(message)));
+                    }
+                }
+            }
+        }
+        sleep((waiting_since.elapsed() / PAUSE_SHARE).clamp(PAUSES[0], PAUSES[1])).await;
+    }
+}
+
+/// Fails only if no dispatcher was reached. Otherwise it returns when the connection has ended.
+async fn serve(run: &Target, epoch: u64, lease: &Lease, events: &Events) -> Result<(), Fault> {
+    let Link { mut receiver, mut sender } = dial(run, lease, Purpose::Calls).await?;
+    let welcome: Vec<Reply> = timeout(HANDSHAKE_TIME, receiver.receive_packed()).await??;
+    let ((requests, mut batches), (errands, queue)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+    let _ = events.send(Event::Connected(Connection { address: lease.addresses[0], requests, errands }));
+    let _ = events.send(Event::Replies(welcome));
+
+    let reading = async {
+        while let Ok(Ok(replies)) = timeout(SILENCE, receiver.receive_packed()).await {
+            let _ = events.send(Event::Replies(replies));
+        }
+    };
+    let writing = async {
+        let mut pings = tokio::time::interval(PING);
+        loop {
+            tokio::select! {
+                Some(batch) = batches.recv() => for frame in frames(&batch, Request::bytes) {
+                    sender.send_packed(&frame).await.ok()?;
+                },
+                _ = pings.tick() => sender.send_packed(&Vec::<Request>::new()).await.ok()?,
+            }
+        }
+    };
+    let replaced = async {
+        while state_of(&run.launched).map_or(true, |state| state.epoch == epoch) {
+            sleep(PING).await;
+        }
+    };
+    tokio::select! {
+        () = reading => {}
+        None::<()> = writing => {}
+        () = replaced => {}
+        _ = run_errands(run, lease, queue, events) => {}
+    }
+    let _ = events.send(Event::Disconnected);
+    Ok(())
+}
+
+/// On a connection of their own, which is opened for the first, so that no call waits behind a large value.
+async fn run_errands(
+    run: &Target,
+    lease: &Lease,
+    mut queue: mpsc::UnboundedReceiver<StartKind>,
+    events: &Events,
+) -> Result<(), Fault> {
+    let mut next = queue.recv().await;
+    let mut object_client = ObjectClient(dial(run, lease, Purpose::Values).await?);
+    while let Some(kind) = next {
+        let done = match kind {
+            StartKind::Upload(file, path) => {
+                Some(Event::Uploaded(file, object_client.put(file, &path).await?))
+            }
+            StartKind::Download(file, holder, path) => {
+                Some(Event::Downloaded(file, object_client.get(file, Some(holder), &path).await?))
+            }
+            StartKind::Save(file, holder, path) => {
+                let saved = object_client
+                    .get(file, Some(holder), &path)
+                    .await?
+                    .ok()
+                    .and_then(|()| path.metadata().ok());
+                Some(Event::Saved(file, saved.map(|saved| saved.len())))
+            }
+            StartKind::Discard(file, holder) => {
+                object_client.discard(file, Some(holder)).await.map(|()| None)?
+            }
+        };
+        let _ = done.map(|done| events.send(done));
+        next = queue.recv().await;
+    }
+    Ok(())
+}
+
+async fn dial(run: &Target, lease: &Lease, purpose: Purpose) -> Result<Link, Fault> {
+    let secret = run.launched.record.secret()?;
+    let (own, node, port) =
+        (run.clone(), lease.node, lease.addresses.first().ok_or("it has no address")?.port());
+    if let Some(tunnel) = spawn_blocking(move || own.backend.tunnel(&own.launched, node, port)).await?? {
+        tunnel.set_nonblocking(true)?;
+        return Ok(Link::connect(UnixStream::from_std(tunnel)?, &secret, purpose).await?);
+    }
+    let mut tries = JoinSet::new();
+    for (address, secret) in lease.addresses.iter().map(|address| (*address, secret.clone())) {
+        let connect = async move {
+            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await??;
+            stream.set_nodelay(true)?;
+            // An Executor's leader takes the newest connection, so only the first to prove itself may go on.
+            Ok::<_, Fault>((Link::connect(stream, &secret, Purpose::Values).await?, address))
+        };
+        tries.spawn(async move { connect.await.map_err(|fault| format!("{address}: {fault}")) });
+    }
+    let mut faults = Vec::new();
+    while let Some(tried) = tries.join_next().await {
+        match tried? {
+            Ok((link, _)) if purpose == Purpose::Values => return Ok(link),
+            Ok((_, address)) => {
+                let stream = TcpStream::connect(address).await?;
+                stream.set_nodelay(true)?;
+                return Ok(Link::connect(stream, &secret, purpose).await?);
+            }
+            Err(fault) => faults.push(fault),
+        }
+    }
+    Err(format!("tried {}", faults.join("; ")).into())
+}

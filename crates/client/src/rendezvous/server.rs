@@ -1,0 +1,273 @@
+//! The command that listens: it seats the others, and writes their output to the record.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use runyard_backend::Reporter;
+use runyard_core::event::Event;
+use runyard_core::state::Store;
+use runyard_core::streams::{Collected, Origin, Streams};
+use runyard_core::transcript;
+use runyard_core::usage::Usage;
+use runyard_record::{Filter, Record, Recorder};
+use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::{Answer, Hello, Hosting, notice_silence};
+use crate::{Run, Submission};
+
+const LEADER_POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(50);
+/// How long guests have to send their last lines.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Host {
+    listener: std::net::TcpListener,
+    hello: Hello,
+    nodes: u32,
+    hosting: Hosting,
+}
+
+/// The host while its run lasts.
+pub struct Serving {
+    table: Arc<Table>,
+    ending: oneshot::Sender<Answer>,
+    thread: JoinHandle<()>,
+}
+
+/// What the guests' connections share.
+struct Table {
+    record: Record,
+    terms: String,
+    nodes: u32,
+    hosting: Hosting,
+    reporter: Arc<dyn Reporter>,
+    /// The name of each node's host.
+    seats: Mutex<BTreeMap<u32, String>>,
+    foreign: Mutex<HashSet<Origin>>,
+    /// The run's events, and at last its end.
+    news: watch::Sender<Vec<Answer>>,
+}
+
+impl Host {
+    pub(super) fn new(listener: std::net::TcpListener, hello: Hello, nodes: u32, hosting: Hosting) -> Self {
+        Self { listener, hello, nodes, hosting }
+    }
+
+    pub fn prepare(&self, submission: &mut Submission) {
+        submission.hosting = Some(self.hosting.clone());
+    }
+
+    pub fn serve(self, run: &Run) -> io::Result<Serving> {
+        let Self { listener, hello, nodes, hosting } = self;
+        let table = Arc::new(Table {
+            record: run.record().clone(),
+            terms: hello.terms,
+            nodes,
+            seats: Mutex::new([(hosting.node.number, hello.name)].into()),
+            hosting,
+            reporter: run.client.reporter.clone(),
+            foreign: Mutex::default(),
+            news: watch::Sender::default(),
+        });
+        let ((ending, end), runtime, shared) = (oneshot::channel(), super::runtime()?, table.clone());
+        let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
+        let thread = std::thread::Builder::new()
+            .name("host".into())
+            .spawn(move || runtime.block_on(shared.serve(listener, end)))?;
+        Ok(Serving { table, ending, thread })
+    }
+}
+
+impl Serving {
+    /// Whether it is from another host, whose own command shows it.
+    pub fn is_foreign(&self, origin: Origin) -> bool {
+        self.table.foreign.lock().unwrap_or_else(PoisonError::into_inner).contains(&origin)
+    }
+
+    /// Tells each guest how the run has ended, and returns once their output is in the record.
+    pub fn finish(self, code: u8, report: String) {
+        let _ = self.ending.send(Answer::Ended { code, report });
+        let _ = self.thread.join();
+    }
+}
+
+impl Table {
+    async fn serve(self: Arc<Self>, listener: TcpListener, mut end: oneshot::Receiver<Answer>) {
+        let (mut guests, mut reader) = (JoinSet::new(), self.record.reader(Filter::default()));
+        let mut relay_events = || {
+            let mut new = Collected::default();
+            if reader.read_events(&mut new).is_ok() && !new.events.is_empty() {
+                self.news.send_modify(|news| {
+                    news.extend(new.events.into_iter().map(|event| Answer::Event(Box::new(event))))
+                });
+            }
+        };
+        let mut ticks = tokio::time::interval(POLL);
+        let ended = loop {
+            tokio::select! {
+                Ok((stream, _)) = listener.accept() => drop(guests.spawn(self.clone().attend(stream))),
+                Some(_) = guests.join_next() => {}
+                _ = ticks.tick() => relay_events(),
+                ended = &mut end => break ended,
+            }
+        };
+        // First, so that a guest's next command cannot take this run for its own.
+        drop(listener);
+        relay_events();
+        if let Ok(ended) = ended {
+            self.news.send_modify(|news| news.push(ended));
+            let _ = timeout(FLUSH_TIMEOUT, guests.join_all()).await;
+        }
+    }
+
+    async fn attend(self: Arc<Self>, mut stream: TcpStream) -> Option<()> {
+        notice_silence(&stream).ok()?;
+        let (reader, writer) = stream.split();
+        let authenticated =
+            timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &self.hosting.secret))
+                .await
+                .ok()?;
+        if matches!(authenticated, Err(runyard_wire::Error::WrongSecret)) {
+            self.reporter.warn(&format!(
+                "a command on {} has another secret, and was turned away",
+                stream.peer_addr().ok()?.ip().to_canonical()
+            ));
+        }
+        let (_, keys) = authenticated.ok().filter(|(purpose, _)| *purpose == Purpose::Rendezvous)?;
+        let Link { mut receiver, mut sender } = Link::authenticated(stream, keys);
+        let hello: Hello = timeout(HANDSHAKE_TIME, receiver.receive()).await.ok()?.ok()?;
+        if hello.terms != self.terms {
+            let differing =
+                hello.terms.split(" --").zip(self.terms.split(" --")).filter(|(theirs, ours)| theirs != ours);
+            let (theirs, ours): (Vec<_>, Vec<_>) = differing
+                .map(|(theirs, ours)| (theirs.trim_start_matches('-'), ours.trim_start_matches('-')))
+                .unzip();
+            let message = format!(
+                "{} has --{}, and the command at the endpoint has --{}",
+                hello.name,
+                theirs.join(" --"),
+                ours.join(" --")
+            );
+            self.reporter.warn(&message);
+            let help = "give every host of a job the same, and each job an endpoint of its own".to_owned();
+            return sender.send(&Answer::Refused { message, help }).await.ok();
+        }
+
+        let (mut news, mut seat) = (self.news.subscribe(), None);
+        // Earlier starts were of other nodes.
+        let mut told = news.borrow().len();
+        let (streams, seated) = oneshot::channel();
+        let speaking = async {
+            let mut has_told_wait = false;
+            let (node, leader_port) = loop {
+                let ended = news.borrow().last().filter(|last| matches!(last, Answer::Ended { .. })).cloned();
+                if let Some(ended) = ended {
+                    return sender.send(&ended).await.ok();
+                }
+                match self.leader_port().map(|port| self.seat(&hello).map(|node| (node, port))) {
+                    Some(Ok(found)) => break found,
+                    Some(Err(reason)) if !std::mem::replace(&mut has_told_wait, true) => {
+                        sender.send(&Answer::Wait(reason)).await.ok()?
+                    }
+                    Some(Err(_)) => sleep(POLL).await,
+                    None => sleep(LEADER_POLL).await,
+                }
+            };
+            seat = Some(node);
+            let (reporter, name) = (self.reporter.clone(), hello.name.clone());
+            let warn = move |error: &io::Error| {
+                reporter.warn(&format!(
+                    "the record may lack some output of {name}, whose own command shows it: {error}"
+                ))
+            };
+            let _ = streams.send(self.record.recorder(&Record::journal_name(0, node), warn).ok()?);
+            sender
+                .send(&Answer::Welcome { run_id: self.record.id().to_owned(), node, leader_port })
+                .await
+                .ok()?;
+            loop {
+                let fresh = news.borrow_and_update()[told..].to_vec();
+                told += fresh.len();
+                for answer in fresh {
+                    // What the guest has sent must still be read.
+                    let _ = sender.send(&answer).await;
+                }
+                news.changed().await.ok()?;
+            }
+        };
+        let listening = async {
+            let mut block: String = receiver.receive_packed().await.ok()?;
+            let mut copy = Copy { streams: seated.await.ok()?, table: &self };
+            loop {
+                block
+                    .split_terminator('\n')
+                    .try_for_each(|line| transcript::decode(line.as_bytes(), &mut copy).map(drop))
+                    .ok()?;
+                copy.flush().ok()?;
+                block = receiver.receive_packed().await.ok()?;
+            }
+        };
+        let _: Option<()> = tokio::select! { end = speaking => end, end = listening => end };
+        self.seats.lock().unwrap_or_else(PoisonError::into_inner).remove(&seat?).map(drop)
+    }
+
+    fn leader_port(&self) -> Option<u16> {
+        Some(self.record.store().load().ok()?.state.lease?.addresses.first()?.port())
+    }
+
+    /// Takes a node for the guest, or says why it must wait.
+    fn seat(&self, hello: &Hello) -> Result<u32, String> {
+        let mut seats = self.seats.lock().unwrap_or_else(PoisonError::into_inner);
+        let others = (0..self.nodes).filter(|_| !hello.insists);
+        let node =
+            hello.node.into_iter().chain(others).find(|node| !seats.contains_key(node)).ok_or_else(|| {
+                match hello.node.filter(|_| hello.insists).and_then(|node| seats.get_key_value(&node)) {
+                    Some((node, name)) => format!("{name} has --node-rank={node} too"),
+                    None => format!("the run has all its {} nodes", self.nodes),
+                }
+            })?;
+        seats.insert(node, hello.name.clone());
+        Ok(node)
+    }
+}
+
+/// A guest's streams, on their way into the record.
+struct Copy<'a> {
+    streams: Recorder,
+    table: &'a Table,
+}
+
+impl Streams for Copy<'_> {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        self.table.foreign.lock().unwrap_or_else(PoisonError::into_inner).insert(origin);
+        self.streams.output(origin, bytes);
+        Ok(())
+    }
+
+    fn close(&mut self, origin: Origin) -> io::Result<()> {
+        self.streams.close(origin);
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> io::Result<()> {
+        self.streams.event(event);
+        Ok(())
+    }
+
+    fn usage(&mut self, usage: &Usage) -> io::Result<()> {
+        self.streams.usage(usage);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.streams.flush();
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! What a new leader makes of the state that the last one left.
+
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::job::RestartScope;
+use runyard_core::state::{Lease, Wait};
+
+use crate::fences::{Fence, Fences};
+use crate::state_cache::StateCache;
+use crate::timing::{HANDOVER, KILL, SILENCE};
+use crate::{Now, budget};
+
+#[derive(Debug)]
+pub(super) struct Predecessor {
+    pub lease: Lease,
+    pub fate: PreviousLeader,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum PreviousLeader {
+    /// It may be alive and cut off.
+    Unknown,
+    Dead,
+    /// It is this very agent, whose lease ran out.
+    Lapsed,
+}
+
+/// Fences the agents that may still have workers from the last leader.
+pub(super) fn inherited_fences(now: Duration, roster: &[u64], predecessor: Option<&Predecessor>) -> Fences {
+    let mut fences = Fences::default();
+    for agent in roster {
+        let wait = match predecessor {
+            Some(Predecessor { fate: PreviousLeader::Dead, lease }) if lease.agent == *agent => KILL,
+            Some(Predecessor { fate: PreviousLeader::Dead | PreviousLeader::Lapsed, .. }) => SILENCE,
+            _ => HANDOVER,
+        };
+        fences.raise(*agent, Fence { seat: None, until: now + wait });
+    }
+    fences
+}
+
+/// Pays for the loss of the last leader, whose workers have all been killed. Returns the cause if the run cannot.
+pub(super) fn settle(
+    now: Now,
+    plan: &Plan,
+    state_cache: &mut StateCache,
+    Predecessor { lease, fate }: &Predecessor,
+) -> Result<Vec<EventKind>, Box<Cause>> {
+    let progress = state_cache.progress();
+    if progress.started.is_none() || progress.outcome.is_some() || progress.waiting.is_some() {
+        return Ok(Vec::new());
+    }
+    let mut roles = plan.node_ranges();
+    let (cause, can_go_on) = if *fate == PreviousLeader::Lapsed {
+        (
+            node_lost(&lease.name, "as the leader, it was cut off from the run's store or the others"),
+            plan.may_lose_a_node(),
+        )
+    } else {
+        let can_go_on = plan.tasks.is_some()
+            || roles.any(|(role, nodes)| nodes.contains(&lease.node) && role.can_spare_a_node());
+        (node_lost(&lease.name, "its agent, which was the leader, has gone"), can_go_on)
+    };
+    let sequel = if can_go_on && budget::is_free_loss(now, plan, state_cache) {
+        EventKind::Interrupted { reason: "going on under a new leader".into(), cause: Some(cause.clone()) }
+    } else {
+        let restarting = budget::spend(plan, state_cache, &cause, RestartScope::Job).ok_or(cause.clone())?;
+        state_cache.progress_mut().waiting = Some(Wait::new(cause.clone()));
+        restarting
+    };
+    Ok(vec![EventKind::Failed { cause, consequence: false }, sequel])
+}
+
+pub(super) fn node_lost(name: &str, reason: &str) -> Cause {
+    Cause::new(CauseKind::NodeLost, format!("{name} was lost: {reason}")).on(name)
+}

@@ -1,0 +1,149 @@
+//! Agents that join, leave and are lost.
+
+use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::event::EventKind;
+use runyard_core::units::Span;
+use runyard_proto::control::{Directive, Join};
+
+use super::Leader;
+use super::ending::Departure;
+use crate::failover::node_lost;
+use crate::fences::Fence;
+use crate::timing::{FENCE, KILL, PING, SILENCE};
+use crate::{Action, Connection, Disconnect, Now, OWN, Replacement};
+
+impl Leader {
+    pub(super) fn on_join(&mut self, now: Now, connection: Connection, join: Join) {
+        self.state_cache.deposed |= join.epoch > self.state_cache.state().epoch;
+        if self.state_cache.deposed || self.dismissed {
+            return self.pending.push(Action::Close(connection));
+        }
+        let (node, agent) = match self.membership.place_for(&join) {
+            Ok(node) => (node, join.node.agent),
+            Err(reason) => return self.order(connection, Directive::Refuse { reason }),
+        };
+        // An agent joins with no workers, whatever its older connection seems to say.
+        if self.membership.node_entry(node).is_some_and(|seated| {
+            seated.join.node.agent == agent && seated.connection < connection && seated.connection != OWN
+        }) {
+            self.lose(now, node, Disconnect::Clean, "it was cut off, and has stopped its workers");
+        }
+        if self.fences.of(agent).is_some_and(|fence| fence.seat.is_none_or(|(_, older)| older < connection)) {
+            self.lift_fence(now, agent);
+        }
+        // Another agent in that seat may still have workers. This one tries again until that is settled.
+        if self.membership.node_entry(node).is_some() || self.fences.surround(node) {
+            return self.pending.push(Action::Close(connection));
+        }
+        let name = join.node.name.clone();
+        self.membership.take(node, connection, join, now.clock);
+        self.order(connection, Directive::Pong { sent: now.clock, echo: Default::default() });
+        if self.work.is_some() && self.outcome().is_none() {
+            self.tell(EventKind::note(format!("{name} has joined")));
+            self.with_work(now, |work, cx| work.on_node_joined(cx, node));
+        }
+    }
+
+    pub(super) fn on_stuck(&mut self, now: Now, node: u32, connection: Connection, process: &str) {
+        self.order(connection, Directive::Exit { code: exit::BROKEN });
+        // The order may be lost, and the node has other workers.
+        let disconnect = if connection == OWN { Disconnect::Clean } else { Disconnect::Broken };
+        self.lose(
+            now,
+            node,
+            disconnect,
+            &format!("{process} has survived SIGKILL, so it is stuck in the kernel"),
+        );
+    }
+
+    pub(super) fn on_leaving(&mut self, now: Now, node: u32) {
+        if !self.membership.mark_leaving(node) {
+            return;
+        }
+        let Some(node_entry) = self.membership.node_entry(node) else { return };
+        let (name, is_own) = (node_entry.join.node.name.clone(), node_entry.connection == OWN);
+        if let Replacement::Requeue { .. } = self.replacement {
+            let cause = Cause::new(CauseKind::Preempted, "the scheduler is taking the nodes back");
+            return self.depart(now, Departure::All, cause, true);
+        }
+        let mut cause =
+            Cause::new(CauseKind::Preempted, format!("{name} is being evicted or deleted")).on(name);
+        if let Some(reason) = self.plan.placement.needs_its_nodes.as_ref().filter(|_| self.work.is_some()) {
+            cause.message += &format!(", and {reason}");
+            self.fail_with_checkpoint(now, cause);
+        } else if is_own {
+            self.depart(now, Departure::Leader, cause, true);
+        } else {
+            self.leaving.push(node);
+            self.with_work(now, |work, cx| work.on_node_leaving(cx, node, cause));
+        }
+    }
+
+    pub(super) fn lose(&mut self, now: Now, node: u32, disconnect: Disconnect, reason: &str) {
+        let was_leaving = !self.membership.is_present(node);
+        let Some(lost) = self.membership.vacate(node) else { return };
+        self.pending.push(Action::Close(lost.connection));
+        self.leaving.retain(|leaving| *leaving != node);
+        let Some(work) = self.work.as_ref().filter(|_| !self.dismissed) else { return };
+        if work.has_workers_on(node) {
+            let until = if disconnect == Disconnect::Clean { now.clock + KILL } else { lost.heard + SILENCE };
+            self.fences.raise(lost.join.node.agent, Fence { seat: Some((node, lost.connection)), until });
+        }
+        if !was_leaving {
+            self.with_work(now, |work, cx| {
+                work.on_node_lost(cx, node, node_lost(&lost.join.node.name, reason))
+            });
+        }
+    }
+
+    fn lift_fence(&mut self, now: Now, agent: u64) {
+        if let Some((node, _)) = self.fences.lift(agent).and_then(|fence| fence.seat) {
+            self.with_work(now, |work, cx| work.on_node_fenced(cx, node));
+        }
+    }
+
+    pub(super) fn poll_members(&mut self, now: Now) {
+        if now.clock >= self.next_roll_call {
+            self.next_roll_call = now.clock + PING;
+            self.call_roll(now);
+        }
+        while let Some(agent) = self.fences.expired(now.clock) {
+            self.lift_fence(now, agent);
+        }
+        // A leader that is going itself sends them away with it.
+        for node in if self.departure.is_some() { Vec::new() } else { std::mem::take(&mut self.leaving) } {
+            if self.work.as_ref().is_some_and(|work| work.has_workers_on(node)) {
+                self.leaving.push(node);
+            } else if let Some(node_entry) = self.membership.vacate(node) {
+                self.order(node_entry.connection, Directive::Exit { code: exit::REQUEUED });
+            }
+        }
+    }
+
+    fn call_roll(&mut self, now: Now) {
+        let silent: Vec<u32> = self.membership.silent(now.clock, SILENCE).collect();
+        if !silent.is_empty() && self.is_alone(now) {
+            self.has_resigned = true;
+            return;
+        }
+        for node in silent {
+            self.lose(
+                now,
+                node,
+                Disconnect::Broken,
+                &format!("nothing has been heard from it for {}", Span(SILENCE)),
+            );
+        }
+        self.backed = self.backed.max(self.membership.backed_by_all(now.clock));
+    }
+
+    /// Whether several others have fallen silent together, and could go on without this node.
+    fn is_alone(&self, now: Now) -> bool {
+        let others = self.membership.node_entries().count().saturating_sub(1);
+        self.may_resign
+            && self.plan.may_lose_a_node()
+            && self.outcome().is_none()
+            && others >= 2
+            && self.membership.silent(now.clock, FENCE).count() == others
+    }
+}

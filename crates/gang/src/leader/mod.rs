@@ -1,0 +1,299 @@
+//! The leader: it gathers the nodes, runs the roles or tasks on them, and brings the run to one end or hands it on.
+
+mod ending;
+mod gathering;
+mod members;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::state::Outcome;
+use runyard_proto::control::{Directive, Order, Report, Urgency};
+
+use self::ending::Departure;
+use crate::fences::Fences;
+use crate::member::LeaseGrant;
+use crate::membership::Membership;
+use crate::state_cache::{Revision, StateCache};
+use crate::timing::{AUTHORITY, PING};
+use crate::work::{Context, Effect, Verdict, Workload};
+use crate::{Action, Connection, Disconnect, DispatcherEvent, Now, Replacement, StoreReply, failover};
+
+#[derive(Debug)]
+pub(super) struct Leader {
+    plan: Arc<Plan>,
+    replacement: Replacement,
+    state_cache: StateCache,
+    membership: Membership,
+    fences: Fences,
+    /// Nodes that their backend is taking away, until their workers have stopped.
+    leaving: Vec<u32>,
+    /// Present once enough nodes have joined.
+    work: Option<Box<dyn Workload>>,
+    /// The end of the wait for nodes.
+    gather_by: Option<Duration>,
+    /// The end of the wait for more nodes than are needed.
+    settle_by: Option<Duration>,
+    time_limit: Option<Duration>,
+    /// When workers must begin their checkpoint, to be done within the allocation.
+    allocation_limit: Option<Duration>,
+    backed: Option<Duration>,
+    next_roll_call: Duration,
+    may_resign: bool,
+    /// It has lost all the others at once, so it is more likely the one that is cut off.
+    pub has_resigned: bool,
+    departure: Option<Departure>,
+    /// Set when the last state is written, to bound the wait for the store.
+    leave_by: Option<Duration>,
+    dismissed: bool,
+    notices: HashSet<String>,
+    pending: Vec<Action>,
+}
+
+impl Leader {
+    pub fn new(now: Now, lease_grant: LeaseGrant) -> Self {
+        let LeaseGrant { plan, replacement, latest, since, predecessor, has_led_or_followed, may_resign } =
+            lease_grant;
+        let fences =
+            failover::inherited_fences(now.clock, &latest.state.progress.roster, predecessor.as_ref());
+        // Within a running allocation, nodes that are coming at all are there already.
+        let patience = if has_led_or_followed && latest.state.progress.started.is_some() {
+            replacement.patience(&plan)
+        } else {
+            plan.placement.gather_timeout.0
+        };
+        let mut leader = Self {
+            state_cache: StateCache::new(latest, since),
+            membership: Membership::new(&plan),
+            leaving: Vec::new(),
+            work: None,
+            gather_by: Some(now.clock + patience),
+            settle_by: None,
+            time_limit: None,
+            allocation_limit: None,
+            backed: None,
+            next_roll_call: now.clock + PING,
+            has_resigned: false,
+            departure: None,
+            leave_by: None,
+            dismissed: false,
+            notices: HashSet::new(),
+            pending: Vec::new(),
+            fences,
+            may_resign,
+            replacement,
+            plan,
+        };
+        match predecessor
+            .map(|predecessor| failover::settle(now, &leader.plan, &mut leader.state_cache, &predecessor))
+        {
+            Some(Ok(events)) => events.into_iter().for_each(|event| leader.tell(event)),
+            Some(Err(cause)) => leader.fail(now, *cause),
+            None => {}
+        }
+        leader
+    }
+
+    /// A leader that cannot write to the store goes on while every node backs it: a full disk ends no training.
+    pub fn is_entitled(&self, now: Now) -> bool {
+        // Cut off from the store, a whole gang could be replaced by the backend and never know.
+        let may_be_replaced = self.replacement.requeues() && self.plan.may_lose_a_node();
+        let backed =
+            if may_be_replaced { self.backed.min(Some(self.state_cache.answered)) } else { self.backed };
+        !self.state_cache.deposed
+            && !self.has_resigned
+            && now.clock < self.state_cache.renewed.max(backed.unwrap_or_default()) + AUTHORITY
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = Connection> {
+        self.membership.connections()
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        let own = [Some(self.next_roll_call), self.time_limit, self.allocation_limit];
+        let gathering = [self.gather_by, self.settle_by].map(|time| time.filter(|_| self.is_gathering()));
+        let parts = [
+            self.state_cache.deadline(),
+            self.fences.deadline(),
+            self.work.as_ref().and_then(|work| work.deadline()),
+        ];
+        own.into_iter().chain(gathering).chain(parts).flatten().min()
+    }
+
+    /// The answer to that revision shows whether another has taken the lease.
+    pub fn ask_store(&mut self, now: Now) -> Revision {
+        self.state_cache.write_now(now);
+        self.state_cache.revision()
+    }
+
+    pub fn has_tried(&self, revision: Revision) -> bool {
+        self.state_cache.has_tried(revision)
+    }
+
+    pub fn on_store(&mut self, now: Now, reply: StoreReply) {
+        self.state_cache.on_reply(now, reply);
+    }
+
+    pub fn on_report(&mut self, now: Now, connection: Connection, report: Report) {
+        let Some(node) = self.membership.node_of(connection) else {
+            return match report {
+                Report::Join(join) => self.on_join(now, connection, join),
+                _ => self.pending.push(Action::Close(connection)),
+            };
+        };
+        self.membership.hear(node, now.clock, None);
+        match report {
+            Report::Ping { sent, echo } => {
+                self.membership.hear(node, now.clock, Some(echo));
+                self.order(connection, Directive::Pong { sent: now.clock, echo: sent });
+            }
+            Report::Cancel { urgency } => self.cancel(now, urgency),
+            Report::Refresh => self.state_cache.write_now(now),
+            Report::Spawned
+                if self.state_cache.progress().idle_allocations > 0 && self.departure.is_none() =>
+            {
+                self.state_cache.progress_mut().idle_allocations = 0
+            }
+            Report::Signalled { signal } if signal == self.plan.recovery.signal => {
+                let cause = Cause::new(CauseKind::Timeout, format!("SIG{signal} has asked for a checkpoint"));
+                // All of the agents report it, and one stop serves them.
+                if self.work.as_ref().is_some_and(|work| work.has_running_workers()) {
+                    self.end_allocation(now, cause);
+                }
+            }
+            Report::Leaving => self.on_leaving(now, node),
+            Report::Stuck { process } => self.on_stuck(now, node, connection, &process),
+            Report::Notice { message } => {
+                if self.notices.insert(message.clone()) {
+                    self.tell(EventKind::warning(message));
+                }
+            }
+            Report::Shortfalls(shortfalls) => self.state_cache.progress_mut().note_shortfalls(shortfalls),
+            Report::Warning { message } => self.state_cache.warn(message),
+            about_workers => self.with_work(now, |work, cx| work.on_report(cx, node, about_workers)),
+        }
+    }
+
+    pub fn has_dispatcher(&self) -> bool {
+        self.plan.tasks.is_some() && self.work.is_some()
+    }
+
+    pub fn on_news(&mut self, now: Now, epoch: u64, news: DispatcherEvent) {
+        if epoch == self.state_cache.state().epoch {
+            self.with_work(now, |work, cx| work.on_news(cx, news));
+        }
+    }
+
+    pub fn on_closed(&mut self, now: Now, connection: Connection, disconnect: Disconnect) {
+        if let Some(node) = self.membership.node_of(connection) {
+            self.lose(now, node, disconnect, "the connection to its agent was closed");
+        }
+    }
+
+    pub fn advance(&mut self, now: Now, out: &mut Vec<Action>) {
+        self.poll_members(now);
+        self.serve_clients(now);
+        self.keep_limits(now);
+        self.gather(now);
+        let mut verdict = None;
+        self.with_work(now, |work, cx| verdict = work.advance(cx));
+        match verdict {
+            Some(Verdict::End(outcome)) => self.conclude(now, outcome),
+            Some(Verdict::Requeue(cause)) => self.depart(now, Departure::All, cause, false),
+            Some(Verdict::EndAllocation(cause)) => self.end_allocation(now, cause),
+            None => {}
+        }
+        self.finish(now);
+        if !self.dismissed && !self.has_resigned {
+            self.state_cache.advance(now, out);
+        }
+        out.append(&mut self.pending);
+    }
+
+    fn serve_clients(&mut self, now: Now) {
+        let state = self.state_cache.state();
+        let (cancel, kill, request) = (state.cancel, state.kill, state.stacks_asked);
+        if cancel {
+            self.cancel(now, if kill { Urgency::Immediate } else { Urgency::Graceful });
+        }
+        if request > self.state_cache.progress().stacks_taken {
+            self.state_cache.progress_mut().stacks_taken = request;
+            match &mut self.work {
+                Some(work) => work.take_stacks(now, request),
+                None => self.tell(EventKind::Stacks {
+                    groups: Vec::new(),
+                    quiet_for: None,
+                    request: Some(request),
+                }),
+            }
+        }
+    }
+
+    fn keep_limits(&mut self, now: Now) {
+        if let Some(time) = self.time_limit.take_if(|limit| now.clock >= *limit).and(self.plan.time) {
+            self.fail(now, Cause::new(CauseKind::Timeout, format!("the time limit of {time} was reached")));
+        }
+        let is_up = self.allocation_limit.take_if(|limit| now.clock >= *limit);
+        let Some(time) = is_up.and(self.plan.recovery.allocation_time) else { return };
+        let cause = Cause::new(CauseKind::Timeout, format!("the allocation of {time} is about to end"));
+        self.end_allocation(now, cause);
+    }
+
+    fn end_allocation(&mut self, now: Now, cause: Cause) {
+        if self.replacement.requeues() {
+            return self.depart(now, Departure::All, cause, true);
+        }
+        // The same nodes serve as the next allocation.
+        if self.outcome().is_none() && self.count_allocation(now, &cause) {
+            self.state_cache.progress_mut().allocated = Some(now.wall);
+            self.with_work(now, |work, cx| work.interrupt(cx, cause));
+            self.begin_allocation(now, Duration::ZERO);
+        }
+    }
+
+    /// That much of it is `used` already.
+    fn begin_allocation(&mut self, now: Now, used: Duration) {
+        if let Some(time) = self.plan.recovery.allocation_time {
+            let left = time.0.saturating_sub(used + self.plan.grace.0);
+            self.allocation_limit = Some(now.clock + left);
+            self.with_work(now, |work, _| work.on_allocation(left));
+        }
+    }
+
+    /// Does nothing while nodes are being gathered.
+    fn with_work(&mut self, now: Now, step: impl FnOnce(&mut dyn Workload, &mut Context<'_>)) {
+        let Some(work) = &mut self.work else { return };
+        step(
+            work.as_mut(),
+            &mut Context { now, state_cache: &mut self.state_cache, membership: &self.membership },
+        );
+        for effect in work.take_effects() {
+            match effect {
+                Effect::Dispatcher(command) => self.pending.push(Action::Dispatcher(command)),
+                Effect::Event(event) => self.tell(event),
+                Effect::Order(node, directive) => {
+                    if let Some(node_entry) = self.membership.node_entry(node) {
+                        self.order(node_entry.connection, directive);
+                    }
+                }
+            }
+        }
+    }
+
+    fn tell(&mut self, event: EventKind) {
+        self.pending.push(Action::Event(event));
+    }
+
+    fn order(&mut self, connection: Connection, directive: Directive) {
+        self.pending
+            .push(Action::Order(connection, Order { epoch: self.state_cache.state().epoch, directive }));
+    }
+
+    fn outcome(&self) -> Option<&Outcome> {
+        self.state_cache.progress().outcome.as_ref()
+    }
+}

@@ -1,0 +1,154 @@
+//! Which agent holds each of the plan's nodes.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_proto::control::Join;
+
+use crate::{Connection, OWN};
+
+#[derive(Debug)]
+pub(super) struct NodeEntry {
+    pub connection: Connection,
+    pub join: Join,
+    pub heard: Duration,
+    /// A time at which this agent is known to have still followed this leader.
+    backed: Option<Duration>,
+    /// Its backend is taking the node away.
+    is_leaving: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Membership {
+    membership: Vec<Option<Box<NodeEntry>>>,
+    by_connection: HashMap<Connection, u32>,
+    role_of_node: Vec<usize>,
+    /// For each role, the nodes that have joined and are not leaving.
+    present: Vec<u32>,
+    /// An address at which another agent has reached the leader.
+    reached: Option<IpAddr>,
+}
+
+impl Membership {
+    pub fn new(plan: &Plan) -> Self {
+        let roles = plan.node_ranges().enumerate().flat_map(|(role, (_, nodes))| nodes.map(move |_| role));
+        Self {
+            membership: (0..plan.nodes()).map(|_| None).collect(),
+            by_connection: HashMap::new(),
+            role_of_node: roles.collect(),
+            present: vec![0; plan.roles.len()],
+            reached: None,
+        }
+    }
+
+    /// The node that a joining agent stands for.
+    pub fn place_for(&self, join: &Join) -> Result<u32, String> {
+        let nodes = self.membership.len();
+        let is_theirs = |node: &u32| {
+            self.node_entry(*node).is_some_and(|seated| seated.join.node.agent == join.node.agent)
+        };
+        match join.node.number {
+            Some(node) if (node as usize) < nodes => Ok(node),
+            Some(node) => Err(format!("there is no node {node} in a run of {nodes} node(s)")),
+            None => (self.nodes().find(is_theirs).or_else(|| self.missing().next()))
+                .ok_or_else(|| format!("all {nodes} node(s) of the run have joined already")),
+        }
+    }
+
+    pub fn take(&mut self, node: u32, connection: Connection, join: Join, now: Duration) {
+        self.vacate(node);
+        self.reached = self.reached.or(Some(join.leader_address).filter(|address| !address.is_loopback()));
+        self.membership[node as usize] =
+            Some(Box::new(NodeEntry { connection, join, heard: now, backed: None, is_leaving: false }));
+        self.by_connection.insert(connection, node);
+        self.present[self.role_of_node[node as usize]] += 1;
+    }
+
+    /// Returns whether that is news.
+    pub fn mark_leaving(&mut self, node: u32) -> bool {
+        let is_news = self.membership[node as usize]
+            .as_mut()
+            .is_some_and(|node_entry| !std::mem::replace(&mut node_entry.is_leaving, true));
+        self.present[self.role_of_node[node as usize]] -= u32::from(is_news);
+        is_news
+    }
+
+    pub fn vacate(&mut self, node: u32) -> Option<Box<NodeEntry>> {
+        self.mark_leaving(node);
+        let node_entry = self.membership[node as usize].take()?;
+        self.by_connection.remove(&node_entry.connection);
+        Some(node_entry)
+    }
+
+    pub fn hear(&mut self, node: u32, now: Duration, backed: Option<Duration>) {
+        if let Some(node_entry) = &mut self.membership[node as usize] {
+            (node_entry.heard, node_entry.backed) = (now, node_entry.backed.max(backed));
+        }
+    }
+
+    pub fn node_of(&self, connection: Connection) -> Option<u32> {
+        self.by_connection.get(&connection).copied()
+    }
+
+    pub fn role_of(&self, node: u32) -> usize {
+        self.role_of_node[node as usize]
+    }
+
+    pub fn node_entry(&self, node: u32) -> Option<&NodeEntry> {
+        self.membership[node as usize].as_deref()
+    }
+
+    fn nodes(&self) -> std::ops::Range<u32> {
+        0..self.membership.len() as u32
+    }
+
+    pub fn node_entries(&self) -> impl Iterator<Item = (u32, &NodeEntry)> {
+        self.nodes().filter_map(|node| Some((node, self.node_entry(node)?)))
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = Connection> {
+        self.node_entries().map(|(_, node_entry)| node_entry.connection)
+    }
+
+    pub fn missing(&self) -> impl Iterator<Item = u32> {
+        self.nodes().filter(|node| self.node_entry(*node).is_none())
+    }
+
+    pub fn is_present(&self, node: u32) -> bool {
+        self.node_entry(node).is_some_and(|node_entry| !node_entry.is_leaving)
+    }
+
+    pub fn present(&self, role: usize) -> u32 {
+        self.present[role]
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.present.iter().sum::<u32>() as usize == self.membership.len()
+    }
+
+    /// The nodes that have been silent for at least `time`.
+    pub fn silent(&self, now: Duration, time: Duration) -> impl Iterator<Item = u32> {
+        self.node_entries()
+            .filter(move |(_, node_entry)| now >= node_entry.heard + time)
+            .map(|(node, _)| node)
+    }
+
+    /// The latest time at which every node followed this leader, so that none was about to take the lease.
+    pub fn backed_by_all(&self, now: Duration) -> Option<Duration> {
+        let backed = |node| {
+            self.node_entry(node)
+                .and_then(|agent| if agent.connection == OWN { Some(now) } else { agent.backed })
+        };
+        self.nodes().map(backed).min().flatten()
+    }
+
+    /// An agent's greeting. The leader's own has an address at which another has reached it.
+    pub fn join(&self, node: u32) -> Option<Join> {
+        let node_entry = self.node_entry(node)?;
+        let reached = self.reached.filter(|_| node_entry.connection == OWN);
+        let address = node_entry.join.node.address.or(reached).unwrap_or(node_entry.join.address);
+        Some(Join { address, ..node_entry.join.clone() })
+    }
+}

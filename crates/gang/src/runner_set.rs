@@ -1,0 +1,457 @@
+//! Keeps a runner on each node of a job of tasks, and tells the dispatcher which of them it may use.
+//!
+//! A runner is a node's one worker, and its rank is the node's number. So the rules that keep a rank from running twice
+//! do the same for tasks: the dispatcher gives a node's tasks to others only once its runner is known to be gone.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use runyard_core::Plan;
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::job::{RestartScope, Signal};
+use runyard_core::state::Outcome;
+use runyard_core::tally::TaskCounts;
+use runyard_proto::control::{Directive, Failure, Report, RunnerConfig};
+
+use crate::state_cache::{Revision, StateCache};
+use crate::timing::LAST_SAVE;
+use crate::work::{Context, Effect, Verdict, Workload};
+use crate::{Now, OWN, budget, ranks};
+
+/// A runner that has ended by itself is replaced after this long. By then a signal to the whole job has explained it.
+const REPLACEMENT: Duration = Duration::from_secs(1);
+/// The least time between two writes of the store for the sake of a tally.
+const TALLY_WRITES: Duration = Duration::from_secs(1);
+
+/// From the leader to its dispatcher.
+#[derive(Debug, Clone, PartialEq)]
+pub enum DispatcherCommand {
+    Begin {
+        plan: Arc<Plan>,
+        launch: u32,
+        epoch: u64,
+    },
+    /// This attempt of the node's runner is about to start, and may have tasks.
+    Admit {
+        node: u32,
+        attempt: u32,
+        name: String,
+    },
+    /// It gets no more tasks.
+    Drain(u32),
+    /// Nothing that it started is left.
+    Lose(u32),
+    AllocationLeft(Duration),
+    /// No runner is left. [`DispatcherEvent::Closed`] answers it, once the journal has all that they reported.
+    Close,
+    /// This agent leads no more.
+    Abandon,
+}
+
+/// From the dispatcher to its leader.
+#[derive(Debug, Clone)]
+pub enum DispatcherEvent {
+    TaskCounts(Box<TaskCounts>),
+    Event(Box<EventKind>),
+    /// For the run's state.
+    Warning(String),
+    /// Every task has ended, or the rest never can.
+    End(Box<Outcome>),
+    /// The tasks that are left might not end within this allocation.
+    OutOfTime,
+    Closed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Runner {
+    None,
+    /// It starts once the store has the roster.
+    Booked,
+    Running,
+    /// Or its node is lost.
+    Stopping,
+}
+
+#[derive(Debug, Clone)]
+struct RunnerSlot {
+    runner: Runner,
+    agent: u64,
+    /// Why its last runner ended by itself.
+    mishap: Option<Cause>,
+    /// Its runner cannot start there.
+    is_unfit: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Working,
+    /// Since then.
+    Ending(Duration),
+    /// The dispatcher may be stuck on a shared folder, so it has until then.
+    Closing(Duration),
+}
+
+#[derive(Debug)]
+pub(super) struct RunnerSet {
+    plan: Arc<Plan>,
+    hands: Vec<RunnerSlot>,
+    /// Runners that are running or stopping.
+    busy: u32,
+    /// Nodes that are to get a runner, and when.
+    vacancies: BTreeSet<(Duration, u32)>,
+    booked: Vec<u32>,
+    /// The revision whose roster has those, and how long the store has to take it.
+    roster: Option<(Revision, Duration)>,
+    next_tally_write: Duration,
+    /// The state has a tally that the store has not been asked to take.
+    has_unwritten_tally: bool,
+    phase: Phase,
+    /// The dispatcher has gone, or is waited for no longer.
+    is_closed: bool,
+    /// All tasks have ended, and they were commands.
+    is_finished: bool,
+    is_killing: bool,
+    effects: Vec<Effect>,
+    verdict: Option<Verdict>,
+}
+
+impl RunnerSet {
+    pub fn new(plan: Arc<Plan>, cx: &mut Context<'_>) -> Self {
+        cx.state_cache.progress_mut().starts.resize(plan.nodes() as usize, 0);
+        cx.state_cache.progress_mut().waiting = None;
+        let (launch, epoch) = (cx.state_cache.state().launch, cx.state_cache.state().epoch);
+        Self {
+            hands: vec![
+                RunnerSlot { runner: Runner::None, agent: 0, mishap: None, is_unfit: false };
+                plan.nodes() as usize
+            ],
+            busy: 0,
+            vacancies: cx.membership.node_entries().map(|(node, _)| (cx.now.clock, node)).collect(),
+            booked: Vec::new(),
+            roster: None,
+            next_tally_write: cx.now.clock,
+            has_unwritten_tally: false,
+            phase: Phase::Working,
+            is_closed: false,
+            is_finished: false,
+            is_killing: false,
+            effects: vec![Effect::Dispatcher(DispatcherCommand::Begin { plan: plan.clone(), launch, epoch })],
+            verdict: None,
+            plan,
+        }
+    }
+
+    fn book_vacancies(&mut self, cx: &mut Context<'_>) {
+        let before = self.booked.len();
+        while let Some(&(_, node)) = self.vacancies.first().filter(|(due, _)| cx.now.clock >= *due) {
+            self.vacancies.pop_first();
+            let hand = &mut self.hands[node as usize];
+            let node_entry = cx.membership.node_entry(node).filter(|_| cx.membership.is_present(node));
+            let Some(node_entry) = node_entry.filter(|_| hand.runner == Runner::None && !hand.is_unfit)
+            else {
+                continue;
+            };
+            (hand.runner, hand.agent) = (Runner::Booked, node_entry.join.node.agent);
+            if let Some(mishap) = hand.mishap.take() {
+                self.pay_for(cx, mishap, "its tasks start again");
+            }
+            cx.state_cache.progress_mut().starts[node as usize] += 1;
+            self.booked.push(node);
+        }
+        if self.booked.len() > before {
+            let manned = self.hands.iter().filter(|hand| hand.runner != Runner::None);
+            cx.state_cache.progress_mut().roster = manned.map(|hand| hand.agent).collect();
+            self.roster =
+                Some((cx.state_cache.revision(), cx.now.clock + self.plan.placement.gather_timeout.0));
+        }
+    }
+
+    fn start_booked(&mut self, cx: &Context<'_>) {
+        if self.roster.take_if(|(revision, _)| cx.state_cache.has_saved(*revision)).is_some() {
+            std::mem::take(&mut self.booked).into_iter().for_each(|node| self.start(cx, node));
+        } else if self.roster.take_if(|(_, until)| cx.now.clock >= *until).is_some() {
+            self.fail(Cause::new(
+                CauseKind::Start,
+                "tasks cannot start on new nodes while the run's record cannot be written",
+            ));
+        }
+    }
+
+    fn start(&mut self, cx: &Context<'_>, node: u32) {
+        let listener =
+            cx.state_cache.state().lease.as_ref().and_then(|lease| lease.addresses.first().copied());
+        let (Runner::Booked, Some(node_entry), Some(listener), Some(tasks)) = (
+            self.hands[node as usize].runner,
+            cx.membership.node_entry(node),
+            listener,
+            self.plan.tasks.clone(),
+        ) else {
+            return;
+        };
+        let (role, name) = (&self.plan.roles[0], node_entry.join.node.name.clone());
+        let attempt = cx.state_cache.progress().starts[node as usize] - 1;
+        let leader = match node_entry.connection {
+            OWN => listener,
+            _ => SocketAddr::new(node_entry.join.leader_address, listener.port()),
+        };
+        let runner_config = RunnerConfig {
+            leader,
+            node,
+            attempt,
+            tasks,
+            resources: role.resources.clone(),
+            declared: role.env.keys().cloned().collect(),
+            grace: self.plan.grace.0,
+        };
+        let (role, master, nodes) = (role.name.clone(), leader.to_string(), vec![(name.clone(), 1)]);
+        self.effects.extend([
+            Effect::Dispatcher(DispatcherCommand::Admit { node, attempt, name }),
+            Effect::Event(EventKind::Started { role, first_rank: node, workers: 1, attempt, master, nodes }),
+            Effect::Order(node, Directive::Start(Box::new(ranks::start_runner(&self.plan, runner_config)))),
+        ]);
+        self.hands[node as usize].runner = Runner::Running;
+        self.busy += 1;
+    }
+
+    fn stop(&mut self, node: u32, grace: Duration, checkpoint: Option<Signal>) {
+        let runner = &mut self.hands[node as usize].runner;
+        match runner {
+            Runner::Booked => *runner = Runner::None,
+            Runner::Running => {
+                *runner = Runner::Stopping;
+                let stop =
+                    Directive::Stop { ranks: vec![node], grace, checkpoint, is_finished: self.is_finished };
+                self.effects
+                    .extend([Effect::Dispatcher(DispatcherCommand::Drain(node)), Effect::Order(node, stop)]);
+            }
+            Runner::None | Runner::Stopping => {}
+        }
+    }
+
+    fn on_exit(&mut self, cx: &Context<'_>, node: u32, failure: Option<Box<Failure>>) {
+        let (hand, node_entry) = (&mut self.hands[node as usize], cx.membership.node_entry(node));
+        let Some(name) = node_entry.filter(|_| hand.runner == Runner::Running).map(|at| &at.join.node.name)
+        else {
+            return;
+        };
+        let mut cause = failure
+            .map_or_else(|| Cause::new(CauseKind::Signal, "stopped from outside"), |it| it.cause)
+            .on(name);
+        if cause.kind == CauseKind::Start {
+            cause.message = format!("{name} cannot run tasks: {}", cause.message);
+            hand.is_unfit = true;
+            if cx.membership.node_entries().all(|(node, _)| self.hands[node as usize].is_unfit) {
+                self.fail(cause);
+            } else {
+                self.effects.push(Effect::Event(EventKind::warning(cause.message)));
+            }
+        } else {
+            cause.message = format!("the runner of {name}'s tasks has ended: {}", cause.message);
+            hand.mishap = Some(cause);
+        }
+        self.stop(node, Duration::ZERO, None);
+    }
+
+    fn on_cleared(&mut self, now: Now, node: u32) {
+        let hand = &mut self.hands[node as usize];
+        if hand.runner == Runner::Stopping {
+            (hand.runner, self.busy) = (Runner::None, self.busy - 1);
+            self.effects.push(Effect::Dispatcher(DispatcherCommand::Lose(node)));
+            self.vacancies
+                .insert((now.clock + if hand.mishap.is_some() { REPLACEMENT } else { Duration::ZERO }, node));
+        }
+    }
+
+    /// A loss is free, but a task that brings down every node it is given must not go on for ever.
+    fn pay_for(&mut self, cx: &mut Context<'_>, mut cause: Cause, sequel: &str) {
+        self.effects.push(Effect::Event(EventKind::Failed { cause: cause.clone(), consequence: false }));
+        let event = if budget::is_free_loss(cx.now, &self.plan, cx.state_cache) {
+            Some(EventKind::Interrupted { reason: sequel.to_owned(), cause: Some(cause.clone()) })
+        } else {
+            budget::spend(&self.plan, cx.state_cache, &cause, RestartScope::Worker)
+        };
+        match event {
+            Some(event) => self.effects.push(Effect::Event(event)),
+            None => {
+                cause.message += "; that keeps happening, so a task may be the cause";
+                self.fail(cause);
+            }
+        }
+    }
+
+    fn write_tally(&mut self, now: Now, state_cache: &mut StateCache) {
+        if self.has_unwritten_tally && now.clock >= self.next_tally_write {
+            (self.has_unwritten_tally, self.next_tally_write) = (false, now.clock + TALLY_WRITES);
+            state_cache.write_now(now);
+        }
+    }
+
+    fn fail(&mut self, cause: Cause) {
+        self.verdict.get_or_insert(Verdict::End(Outcome::Failed(cause)));
+    }
+}
+
+impl Workload for RunnerSet {
+    fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
+        self.write_tally(cx.now, cx.state_cache);
+        match self.phase {
+            Phase::Working => {
+                self.book_vacancies(cx);
+                if self.verdict.is_none() {
+                    self.start_booked(cx);
+                }
+                return self.verdict.take();
+            }
+            Phase::Ending(_) if self.busy == 0 => {
+                self.phase = Phase::Closing(cx.now.clock + LAST_SAVE);
+                self.effects.push(Effect::Dispatcher(DispatcherCommand::Close));
+            }
+            Phase::Closing(until) if cx.now.clock >= until => self.is_closed = true,
+            _ => {}
+        }
+        None
+    }
+
+    fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        let own = match self.phase {
+            Phase::Working => {
+                [self.vacancies.first().map(|(due, _)| *due), self.roster.map(|(_, until)| until)]
+            }
+            Phase::Ending(since) => [(self.busy == 0).then_some(since), None],
+            Phase::Closing(until) => [(!self.is_closed).then_some(until), None],
+        };
+        own.into_iter().flatten().chain(self.has_unwritten_tally.then_some(self.next_tally_write)).min()
+    }
+
+    fn has_workers(&self) -> bool {
+        self.busy > 0 || !self.is_closed
+    }
+
+    fn has_running_workers(&self) -> bool {
+        self.hands.iter().any(|hand| hand.runner == Runner::Running)
+    }
+
+    fn has_workers_on(&self, node: u32) -> bool {
+        matches!(self.hands[node as usize].runner, Runner::Running | Runner::Stopping)
+    }
+
+    fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report) {
+        match report {
+            Report::Exited { failure, .. } => self.on_exit(cx, node, failure),
+            Report::Cleared { .. } => self.on_cleared(cx.now, node),
+            _ => {}
+        }
+    }
+
+    fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32) {
+        (self.hands[node as usize].is_unfit, self.hands[node as usize].mishap) = (false, None);
+        self.vacancies.insert((cx.now.clock, node));
+    }
+
+    fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+        self.stop(node, Duration::ZERO, None);
+        if self.phase != Phase::Working {
+            return self.effects.push(Effect::Event(EventKind::warning(cause.message)));
+        }
+        if cx.membership.node_entries().all(|(node, _)| self.hands[node as usize].is_unfit) {
+            return self.fail(cause);
+        }
+        self.pay_for(cx, cause, "its tasks go to other nodes");
+    }
+
+    fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
+        self.on_cleared(cx.now, node);
+    }
+
+    fn on_node_leaving(&mut self, _: &mut Context<'_>, node: u32, cause: Cause) {
+        if self.phase == Phase::Working {
+            self.effects.push(Effect::Event(EventKind::note(format!(
+                "{}; its tasks go to other nodes",
+                cause.message
+            ))));
+            self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
+        }
+    }
+
+    fn interrupt(&mut self, _: &mut Context<'_>, cause: Cause) {
+        if self.phase != Phase::Working {
+            return;
+        }
+        self.effects.push(Effect::Event(EventKind::Interrupted {
+            reason: self.plan.checkpoint_notice(),
+            cause: Some(cause),
+        }));
+        for node in 0..self.plan.nodes() {
+            if self.hands[node as usize].runner == Runner::Running {
+                self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
+            }
+        }
+    }
+
+    fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+        if self.phase == Phase::Working {
+            self.phase = Phase::Ending(cx.now.clock);
+            (0..self.plan.nodes()).for_each(|node| self.stop(node, self.plan.grace.0, checkpoint));
+        }
+    }
+
+    fn kill_all(&mut self) {
+        if std::mem::replace(&mut self.is_killing, true) {
+            return;
+        }
+        for (node, _) in (0..).zip(&self.hands).filter(|(_, hand)| hand.runner == Runner::Stopping) {
+            let stop = Directive::Stop {
+                ranks: vec![node],
+                grace: Duration::ZERO,
+                checkpoint: None,
+                is_finished: false,
+            };
+            self.effects.push(Effect::Order(node, stop));
+        }
+    }
+
+    fn take_stacks(&mut self, _: Now, request: u32) {
+        self.effects.push(Effect::Event(EventKind::Stacks {
+            groups: Vec::new(),
+            quiet_for: None,
+            request: Some(request),
+        }));
+    }
+
+    fn on_allocation(&mut self, left: Duration) {
+        self.effects.push(Effect::Dispatcher(DispatcherCommand::AllocationLeft(left)));
+    }
+
+    fn on_news(&mut self, cx: &mut Context<'_>, news: DispatcherEvent) {
+        match news {
+            DispatcherEvent::TaskCounts(tally) => {
+                self.effects.push(Effect::Event(EventKind::Tasks { stages: tally.stages.clone() }));
+                cx.state_cache.note_tally(*tally);
+                self.has_unwritten_tally = true;
+            }
+            DispatcherEvent::Event(event) => self.effects.push(Effect::Event(*event)),
+            DispatcherEvent::Warning(message) => {
+                self.effects.push(Effect::Event(EventKind::warning(&message)));
+                cx.state_cache.warn(message);
+            }
+            DispatcherEvent::End(outcome) => {
+                self.effects
+                    .push(Effect::Event(EventKind::Finished { role: self.plan.roles[0].name.clone() }));
+                self.is_finished = self.plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls);
+                self.verdict.get_or_insert(Verdict::End(*outcome));
+            }
+            DispatcherEvent::OutOfTime => {
+                let message = "the tasks that are left could outlast this allocation";
+                self.verdict.get_or_insert(Verdict::EndAllocation(Cause::new(CauseKind::Timeout, message)));
+            }
+            DispatcherEvent::Closed => self.is_closed = true,
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! This process's stdout and stderr, unbuffered, with a way to tell from another thread that they are stuck.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// Counts the starts and ends of writes, so it is odd during one.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Activity(Arc<AtomicU64>);
+
+impl Activity {
+    /// Waits for `time`, and says whether one write took all of it.
+    pub fn stalls_for(&self, time: Duration) -> bool {
+        let before = self.0.load(Ordering::Relaxed);
+        std::thread::sleep(time);
+        before % 2 == 1 && self.0.load(Ordering::Relaxed) == before
+    }
+}
+
+pub(super) struct RawStdio {
+    fd: OwnedFd,
+    activity: Activity,
+}
+
+impl RawStdio {
+    pub fn standard() -> io::Result<([Self; 2], Activity)> {
+        let activity = Activity::default();
+        let fds = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?];
+        Ok((fds.map(|fd| Self { fd, activity: activity.clone() }), activity))
+    }
+
+    /// For both of the workers' streams.
+    pub fn twice(self) -> io::Result<[Self; 2]> {
+        Ok([Self { fd: self.fd.try_clone()?, activity: self.activity.clone() }, self])
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        io::IsTerminal::is_terminal(&self.fd)
+    }
+
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        let identity =
+            |outlet: &Self| nix::sys::stat::fstat(&outlet.fd).map(|file| (file.st_dev, file.st_ino));
+        identity(self) == identity(other)
+    }
+}
+
+impl Write for RawStdio {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.activity.0.fetch_add(1, Ordering::Relaxed);
+        let written = loop {
+            match nix::unistd::write(&self.fd, bytes) {
+                // Another program on the same terminal or pipe may have made it non-blocking.
+                Err(nix::Error::EAGAIN) => {
+                    _ = poll(&mut [PollFd::new(self.fd.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE)
+                }
+                written => break written,
+            }
+        };
+        self.activity.0.fetch_add(1, Ordering::Relaxed);
+        Ok(written?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

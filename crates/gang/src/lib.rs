@@ -71,7 +71,7 @@ impl Replacement {
     }
 
     /// Slurm may signal the deepest process first, so any exit status may answer a stop that no agent has heard of.
-    pub(crate) fn signals_workers(self) -> bool {
+    pub fn signals_workers(self) -> bool {
         matches!(self, Self::Requeue { .. })
     }
 

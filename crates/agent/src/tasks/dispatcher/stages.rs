@@ -169,7 +169,7 @@ impl Stages {
                 .event(EventKind::warning(format!("`{}` has no items", self.plans[stage.0 as usize].name)));
         }
         (self.is_reading, self.may_want_a_list) = (false, true);
-        self.flow.replacement(stage, list.map(List::from_bytes), scheduler);
+        self.flow.supply(stage, list.map(List::from_bytes), scheduler);
     }
 
     /// The task's name and then its items, each ended by a NUL.

@@ -44,6 +44,10 @@ class CsvFiles(TextFiles):
         known = {"skip_empty_rows": False, "quote": '"', "skip": 0}
         return {**known, **self.given} if _is_ours(file) else self.given
 
+    def corrected(self, error: str) -> str:
+        """Without DuckDB's list of all its settings."""
+        return re.sub(r"(?s)\n(\n  file = [^\n]*)\n  delimiter = .*", r"\1", error)
+
     def _dialect(self, file: File, cursor: Any, scratch: Path) -> tuple[Layout, str]:
         """Also the file's first text."""
         with _unpacking.opened(file.path, self._codec(file)) as stream:

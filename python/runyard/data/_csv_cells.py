@@ -10,7 +10,7 @@ from .._errors import BadInput
 from ._csv_layout import Layout, Row
 from ._sql import identifier, literal
 
-DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*(,\d+)?")
+DECIMAL_COMMA = re.compile(r"-?\d+([.\s]\d{3})*(,\d+)?")
 FOR_EMPTY_ROWS = "\n  help: give skip_empty_rows=True, or False to read such lines as rows of nulls"
 FOR_QUOTES = "\n  help: give quote='' if quotes are ordinary text, or else quote='\"'"
 
@@ -36,9 +36,13 @@ def where(path: str, names: list[str], layout: Layout, given: Mapping[str, Any])
     cells, cases = list(map(identifier, names)), []
     if layout["delim"] in ("\t", r"\t") and layout["quote"] and "quote" not in given:
         start = literal(f"{path} has a quote that joins lines which look like whole rows, before: ")
-        for place, cell in enumerate(cells):
-            said = f"{start} || left(split_part({cell}, chr(10), 1), 80) || {literal(FOR_QUOTES)}"
-            cases.append(f"when {_has_whole_rows(cell, place, len(cells))} then error({said})")
+        joins = (
+            f"when {_has_whole_rows(it, n, len(cells))} then {it}" for n, it in enumerate(cells)
+        )
+        joined = f"case {' '.join(joins)} end"
+        said = f"{start} || left(split_part({joined}, chr(10), 1), 80) || {literal(FOR_QUOTES)}"
+        has_lines = f"contains(concat({', '.join(cells)}), chr(10))"
+        cases.append(f"when if({has_lines}, {joined} is not null, false) then error({said})")
     is_empty = " and ".join(f"coalesce({cell}, '') = ''" for cell in cells)
     if given.get("skip_empty_rows"):
         cases.append(f"when {is_empty} then false")
@@ -51,6 +55,6 @@ def where(path: str, names: list[str], layout: Layout, given: Mapping[str, Any])
 def _has_whole_rows(cell: str, place: int, width: int) -> str:
     """Many programs that write tabs quote nothing, so two stray quotes would merge their lines."""
     before, after, row = (f"repeat(chr(9), {it})" for it in (place, width - 1 - place, width - 1))
-    tabs = rf"{before} || regexp_replace({cell}, '[^\t\n]+', '', 'g') || {after} || chr(10)"
-    is_even = f"not contains(replace({tabs}, {row} || chr(10), ''), chr(9))"
-    return f"if(contains({cell}, chr(10)), {is_even}, false)"
+    filled = rf"regexp_replace({cell}, '\n(\r?\n)+', chr(10), 'g')"
+    tabs = rf"{before} || regexp_replace({filled}, '[^\t\n]+', '', 'g') || {after} || chr(10)"
+    return f"if(contains({cell}, chr(10)), replace({tabs}, {row} || chr(10), '') = '', false)"

@@ -39,6 +39,11 @@ def by_schema(path: str, start: str, layout: Layout, schema: list[str]) -> tuple
     names = {name.lower(): name for name in schema}
     rows = _csv_layout.head(start, layout)
     rows = [it for it in rows if not it[1][0].startswith(layout["comment"] or "\n")]
+    # Decimal commas may split some rows, but no header.
+    if len(schema) > 1 and rows and len(rows[0][1]) == 1 and len(rows[-1][1]) != len(schema):
+        for other in (it for it in ",;\t|" if rows[0][1][0].count(it) >= len(schema) - 1):
+            fault = f"{path} has {other!r} between its cells, and not {layout['delim']!r}"
+            raise BadInput(f"{fault}\n  help: give delim={other!r}")
     if not rows or not layout.get("header", True):
         return {"header": False, **layout}, schema
     for place, (number, cells) in enumerate(rows):

@@ -28,7 +28,9 @@ AS_TEXT = dict.fromkeys((*GUESSED, "timestamptz_ns", "varchar", "null", '"null"'
 DOUBTFUL = ("double", "date", "time", *["bigint"] * IS_DUCKDB_1)
 # Its options for finding types.
 FINDING = ("sample_size", "maximum_depth", "field_appearance_threshold", "map_inference_threshold")
-AT_LINE = re.compile(r'in file "(?P<path>.*?)",( at byte \d+)? in line (?P<line>\d+)')
+AT_LINE = re.compile(
+    r'in file "(?P<path>.*?)",( at byte \d+)? in (?P<unit>line|record/value) (?P<line>\d+)'
+)
 
 
 class JsonFiles(TextFiles):
@@ -52,18 +54,21 @@ class JsonFiles(TextFiles):
         return super().learn(error)
 
     def corrected(self, error: str) -> str:
-        """DuckDB counts no blank lines, and in a syntax error often one line too many."""
+        """DuckDB counts no blank lines, and in a syntax error one record too many."""
         found = AT_LINE.search(error)
         files = [it for it in self.files if found and it.path.removeprefix(S3) in found["path"]]
         if not found or not files:
             return error
         file, count = max(files, key=lambda it: len(it.path)), int(found["line"])
-        with _unpacking.opened(file.path, self._codec(file)) as stream:
-            filled = (it for it in enumerate(stream, 1) if it[1].strip())
-            near = list(itertools.islice(filled, max(count - 2, 0), count))
-        if "Malformed" in error:
-            near = [it for it in near if not _is_json(it[1])][:1]
-        place = f" in line {near[-1][0]}" if near else ""
+        is_malformed = "Malformed" in error
+        if found["unit"] == "line":
+            with _unpacking.opened(file.path, self._codec(file)) as stream:
+                filled = (it for it in enumerate(stream, 1) if it[1].strip())
+                near = list(itertools.islice(filled, max(count - 2, 0), count))
+            near = [it for it in near if not _is_json(it[1])][:1] if is_malformed else near
+            place = f" in line {near[-1][0]}" if near else ""
+        else:
+            place = f" in record {count - is_malformed}"
         return f'{error[: found.start()]}in file "{file.path}"{place}{error[found.end() :]}'
 
     def _mend(self, file: File, scratch: Path) -> tuple[str, list[BadLine]]:

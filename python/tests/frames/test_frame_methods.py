@@ -81,7 +81,9 @@ def test_a_column_named_like_duckdbs_row_number_is_data(sp):
 
 
 def test_paths_may_be_folders_patterns_or_look_like_patterns(sp):
-    for number, name in enumerate(["a[1].parquet", "a1.parquet", "b/it's *.parquet", ".h.parquet"]):
+    for number, name in enumerate(
+        ["a[1].parquet", "a1.parquet", "b/it's *.parquet", "._h.parquet"]
+    ):
         write(f"in [x]/{name}", item=[number])
     assert items(sp.read_parquet("in [x]/a[1].parquet")) == [0]
     assert items(sp.read_parquet(Path("in [x]"))) == [1, 0]

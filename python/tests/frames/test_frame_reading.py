@@ -99,6 +99,18 @@ def test_a_bad_line_of_json_is_named(sp, before, bad, schema):
         sp.read_json("a.jsonl", schema).take_all()
 
 
+def test_a_bad_record_of_an_array_is_named(sp):
+    with pytest.raises(BadInput, match=r'a\.json" in record 3:'):
+        sp.read_json(saved("a.json", '[{"v": 1}, {"v": 2}, {"v": x}, {"v": 4}]')).count()
+
+
+def test_a_schemas_file_with_semicolons_is_told_so(sp):
+    schema = {"id": "int", "v": "varchar"}
+    with pytest.raises(REFUSED, match=r"a\.csv has ';' between its cells.*\n.*delim=';'"):
+        sp.read_csv(saved("a.csv", "id;v\n1;a\n"), schema).count()
+    assert column(sp.read_csv("a.csv", schema, ";")) == ["a"]
+
+
 def test_rows_are_counted_in_row_groups(sp):
     parquet("a.parquet", v=range(6))
     # In the footer, the total comes right before the list of row groups.
@@ -165,6 +177,9 @@ def test_decimal_commas_are_asked_about(sp):
         sp.read_csv(saved("a.csv", "id;v\n1;1,5\n2;-3\n")).count()
     assert column(sp.read_csv("a.csv", decimal_separator=",")) == [1.5, -3]
     assert column(sp.read_csv("a.csv", decimal_separator=".")) == ["1,5", "-3"]
+    with pytest.raises(BadInput, match="such as 1 234,5"):
+        sp.read_csv(saved("a.csv", "id;v\n1;1 234,5\n2;0,5\n")).count()
+    assert column(sp.read_csv("a.csv", decimal_separator=",", thousands=" ")) == [1234.5, 0.5]
 
 
 def test_json_keeps_its_values_at_any_depth(sp):

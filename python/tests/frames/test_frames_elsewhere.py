@@ -92,7 +92,8 @@ def test_inputs_and_outputs_on_s3(s3, monkeypatch):
     with init() as sp:
         assert sp.read_parquet("s3://data/in put/").count() == 200
         assert sp.read_csv("s3://data/text/*.csv").take_all() == [{"item": 1, "name": "x"}]
-        assert sp.read_json("s3://data/text", {"item": "int"}).take_all() == [{"item": 1}]
+        with pytest.warns(UserWarning, match=r"not read, such as s3://data/text/a\.csv"):
+            assert sp.read_json("s3://data/text", {"item": "int"}).take_all() == [{"item": 1}]
         frame = sp.read_parquet("s3://data/in put/**/*.parquet", recursive=True)
         frame.repartition(7, by_rows=True).write_parquet("s3://data/out")
         result = frame.sort("item desc", 3).write_parquet_lazy("s3://data/out", mode="overwrite")

@@ -170,7 +170,11 @@ fn ensure_images(client: &Client, backend: Option<&str>) -> Result<()> {
 
 impl Args {
     /// Gives `start` the job, and shows the line of the job file that an error of its is about.
-    pub(super) fn with_job(&self, context: &Context, start: impl FnOnce(Job) -> Result<u8>) -> Result<u8> {
+    pub(in crate::cli) fn with_job(
+        &self,
+        context: &Context,
+        start: impl FnOnce(Job) -> Result<u8>,
+    ) -> Result<u8> {
         let mut sources =
             self.file.iter().map(|path| Source::read(path)).collect::<std::result::Result<Vec<_>, _>>()?;
         if sources.len() > 1 || sources.iter().any(Manifests::are_in) {
@@ -194,7 +198,7 @@ impl Args {
         if self.following.json { print::json(dry_run) } else { print::out(dry_run.request.trim_end()) }
     }
 
-    pub(super) fn destination(&self, context: &Context) -> Result<(Client, Submission)> {
+    pub(in crate::cli) fn destination(&self, context: &Context) -> Result<(Client, Submission)> {
         let client = context.client_at(self.cluster.as_deref())?;
         let mut submission = self.following.submission();
         submission.backend.clone_from(&self.backend);

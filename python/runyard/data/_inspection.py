@@ -34,6 +34,8 @@ def inspect_node(folder: Path) -> tuple[str, int]:
         advice = "run the nodes as this script's user; on Kubernetes, options={'user': UID}"
         raise BadInput(f"user {os.getuid()} on {host} may not write to {folder}\n  help: {advice}")
     try:
+        import duckdb
+
         # All that a task needs, while the script is still busy with its own imports.
         from . import _engine, _planner  # noqa: F401
 
@@ -41,4 +43,4 @@ def inspect_node(folder: Path) -> tuple[str, int]:
     except ImportError as error:
         advice = "install runyard[data] in the nodes' Python, or in the image"
         raise BadInput(f"{host} cannot run frames: {error}\n  help: {advice}") from None
-    return _engine.version(), _engine.task_memory()
+    return str(duckdb.__version__), _engine.task_memory()

@@ -49,6 +49,7 @@ def noted_in(folder: Path, began: int) -> Iterator[None]:
         (_as_in_project(path), writes)
         for path, writes in _opens.copy()
         if not (path.endswith(CODE) or path.startswith(others) or "-packages/" in path)
+        and path not in sys.path  # An archive of code, which each run makes anew.
     ]
     if opens:
         write_whole(folder / f"{PREFIX}{token()}", json.dumps([began, opens]).encode())

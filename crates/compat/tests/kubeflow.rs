@@ -465,10 +465,9 @@ fn the_form_of_a_file_does_not_change_the_plan() {
 
 /// Trainer's own files are optional, so this passes without them.
 #[test]
-fn stock_runtimes_give_the_plans_that_trainers_files_give() {
-    let Some(data) = std::env::var_os("RUNYARD_TEST_DATA") else {
-        return eprintln!("skipped: RUNYARD_TEST_DATA is not set");
-    };
+#[ignore = "needs other projects' files"]
+fn public_files_of_kubeflow_translate() {
+    let data = std::env::var_os("RUNYARD_TEST_DATA").expect("RUNYARD_TEST_DATA");
     for (file, name) in [
         ("torch_distributed", "torch-distributed"),
         ("deepspeed_distributed", "deepspeed-distributed"),

@@ -10,6 +10,7 @@ use runyard_core::job::Command;
 use runyard_core::plan::Placement;
 use runyard_core::template::ItemCommand;
 use runyard_core::{Invalid, Job, Plan};
+use runyard_seeds::{are_usual, seeds};
 use serde_json::{Value, json};
 
 /// Each prints `<VALUE>` and a newline, with the placeholder at `@`. These must take any value.
@@ -193,9 +194,9 @@ fn pick<T: Copy>(random: &mut Rng, among: &[T]) -> T {
 #[test]
 fn a_value_arrives_as_text_or_is_refused_with_its_variable() {
     let folder = tempfile::tempdir().unwrap();
-    let cases = std::env::var("RUNYARD_TEST_CASES").map_or(1_500, |cases| cases.parse().unwrap());
+    let cases = 1_500;
     let mut refused = 0;
-    for seed in 0..cases {
+    for seed in seeds(cases) {
         let random = &mut Rng::with_seed(seed);
         let kind = pick(random, &[Kind::Grid, Kind::Item, Kind::OutputDir, Kind::GridInStage]);
         let is_number = random.u8(..5) == 0;
@@ -231,7 +232,7 @@ fn a_value_arrives_as_text_or_is_refused_with_its_variable() {
         }
         assert!(!folder.path().join("RAN").exists(), "{case}");
     }
-    assert!((cases / 5..cases * 2 / 3).contains(&refused), "{refused} were refused");
+    assert!(!are_usual() || (cases / 5..cases * 2 / 3).contains(&refused), "{refused} were refused");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use runyard_seeds::{are_usual, seeds};
 use runyard_tasks::calls::{
     Bytes, Effect, Ending, Exchange, Failure, FileName, Input, Key, Lineage, NewCall, Reply, Request, Value,
     Work,
@@ -348,7 +349,7 @@ impl World {
 
 #[test]
 fn with_no_fault_each_call_runs_at_most_once_and_no_file_is_left() {
-    for seed in 0..100 {
+    for seed in seeds(100) {
         let world = World::new(seed).play(0);
         assert_eq!(world.runs.values().max(), Some(&1), "seed {seed}");
         assert!(world.cancelled.iter().all(|key| !world.runs.contains_key(key)), "seed {seed}");
@@ -359,13 +360,13 @@ fn with_no_fault_each_call_runs_at_most_once_and_no_file_is_left() {
 #[test]
 fn every_call_ends_once_with_the_right_value_whatever_is_lost() {
     let repeats =
-        (0..300).map(|seed| World::new(seed).play(6).runs.values().filter(|runs| **runs > 1).count());
-    assert!(repeats.sum::<usize>() > 300, "the faults cost no work, so they test nothing");
+        seeds(300).map(|seed| World::new(seed).play(6).runs.values().filter(|runs| **runs > 1).count());
+    assert!(repeats.sum::<usize>() > 300 || !are_usual(), "the faults cost no work, so they test nothing");
 }
 
 #[test]
 fn a_chain_keeps_only_its_recent_arguments_and_survives_faults() {
-    for seed in 0..20 {
+    for seed in seeds(20) {
         let (mut world, mut most_files) = (World::new(seed), 0);
         for _ in 0..300 {
             world.step();

@@ -16,10 +16,6 @@ use crate::requests::{Attachment, Hello, Notice, Request, Topology};
 const ALL: Step = Subscribe { latest: false };
 const LARGE: usize = 400_000;
 
-fn seeds(count: u64) -> std::ops::Range<u64> {
-    0..std::env::var("RUNYARD_TEST_SEEDS").map_or(count, |count| count.parse().unwrap())
-}
-
 /// Two to five workers on up to three hubs.
 fn random_world(seed: u64) -> World {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -63,7 +59,7 @@ fn has_passed(world: &World, rank: usize) -> bool {
 
 #[test]
 fn after_a_barrier_each_message_arrives_once_and_in_order() {
-    for seed in seeds(60) {
+    for seed in runyard_seeds::seeds(60) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             let steps = [ALL, Consume, Barrier].into_iter().chain(flood(&mut world, 50));
@@ -77,7 +73,7 @@ fn after_a_barrier_each_message_arrives_once_and_in_order() {
 
 #[test]
 fn once_any_worker_has_passed_every_hub_has_every_subscription() {
-    for seed in seeds(500) {
+    for seed in runyard_seeds::seeds(500) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             world.connect(rank, Hello::default(), [Barrier, ALL, Barrier]);
@@ -97,7 +93,7 @@ fn once_any_worker_has_passed_every_hub_has_every_subscription() {
 
 #[test]
 fn workers_that_emit_all_before_they_receive_do_not_deadlock() {
-    for seed in seeds(8) {
+    for seed in runyard_seeds::seeds(8) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             // One that is done early waits in the barrier, with its queue full.
@@ -157,7 +153,7 @@ fn an_overdraft_has_a_limit() {
 
 #[test]
 fn a_restarted_worker_rejoins_and_its_peers_are_told_after_its_last_message() {
-    for seed in seeds(60) {
+    for seed in runyard_seeds::seeds(60) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             let steps = [ALL, Consume, Barrier].into_iter().chain(flood(&mut world, 30));

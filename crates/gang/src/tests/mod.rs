@@ -49,7 +49,7 @@ fn attempts(world: &World) -> Vec<(Duration, String)> {
 
 #[test]
 fn one_crash_uses_one_restart_however_many_ranks_die_of_it() {
-    for seed in 0..50 {
+    for seed in runyard_seeds::seeds(50) {
         let mut world = World::new(GANG, Replacement::None, seed, seconds(100));
         world.schedule(seconds(10), Fault::Crash(4));
         assert_eq!(world.run(), Some(Outcome::Succeeded));

@@ -6,6 +6,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
 use runyard_proto::control::Urgency;
+use runyard_seeds::{are_usual, seeds};
 
 use super::faults::{Blow, Fault, Target};
 use super::world::World;
@@ -115,12 +116,10 @@ fn any_schedule_of_faults_ends_with_an_injected_cause() {
         };
         (end, was_first)
     };
-    let halves = std::thread::scope(|scope| {
-        [0, 1]
-            .map(|half| scope.spawn(move || Vec::from_iter((half..SCHEDULES).step_by(2).map(run))))
-            .map(|half| half.join().unwrap())
-    });
-    let ends = halves.concat();
+    let ends = Vec::from_iter(seeds(SCHEDULES).map(run));
+    if !are_usual() {
+        return;
+    }
     for end in ["succeeded", "requeued", "taken over", "cancelled", "hung", "crashed", "lost a node"] {
         assert!(ends.iter().filter(|(theirs, _)| *theirs == end).count() > 20, "few runs ended as `{end}`");
     }
@@ -135,7 +134,7 @@ fn under_any_schedule_of_faults_a_task_runs_in_one_place_and_its_run_ends() {
         "{tasks: {a: {command: x}}, nodes: '1:2', allocation_time: 150s}",
     ];
     let (mut succeeded, mut taken_over) = (0, 0);
-    for seed in 0..SCHEDULES / 5 {
+    for seed in seeds(SCHEDULES / 5) {
         let mut world = random_world(seed, &jobs);
         let outcome = world.run();
         let is_explained = match &outcome {
@@ -147,5 +146,8 @@ fn under_any_schedule_of_faults_a_task_runs_in_one_place_and_its_run_ends() {
         succeeded += u64::from(outcome == Some(Outcome::Succeeded));
         taken_over += u64::from(outcome == Some(Outcome::Succeeded) && world.state().epoch > 1);
     }
-    assert!(succeeded > SCHEDULES / 5 * 3 / 4 && taken_over > 100, "{succeeded} {taken_over}");
+    assert!(
+        !are_usual() || (succeeded > SCHEDULES / 5 * 3 / 4 && taken_over > 100),
+        "{succeeded} {taken_over}"
+    );
 }

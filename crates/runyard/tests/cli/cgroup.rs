@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::harness::{eventually, skip};
+use crate::harness::eventually;
 
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
     /// A new group below this process's own.
-    pub fn new(controller: &str) -> Option<Self> {
+    pub fn new(controller: &str) -> Self {
         let create = || {
             let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
             let line = groups.lines().find(|line| line.split([':', ',']).any(|word| word == controller))?;
             tempfile::tempdir_in(format!("/sys/fs/cgroup/{controller}{}", line.rsplit(':').next()?)).ok()
         };
-        create().map(|dir| Self(dir.keep())).or_else(|| skip("it needs root and cgroup v1"))
+        create().map(|dir| Self(dir.keep())).expect("root and cgroup v1")
     }
 
     pub fn path(&self) -> &Path {

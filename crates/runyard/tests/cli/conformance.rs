@@ -21,11 +21,12 @@ pub struct Target {
     pub leftovers: fn(&Value) -> String,
 }
 
-/// `$target` is a function that returns `None` to skip the tests.
+/// `$target` is a function that makes a [`Target`]. Each test gets the attribute.
 macro_rules! suite {
-    ($target:path) => {
+    ($target:path, $attribute:meta) => {
         $crate::conformance::suite!(
             $target,
+            $attribute,
             ranks_meet_across_nodes,
             odd_text_arrives_as_typed,
             the_first_failure_is_the_cause,
@@ -52,12 +53,11 @@ macro_rules! suite {
             the_site_reaches_a_node_that_has_no_team_file
         );
     };
-    ($target:path, $($test:ident),+) => {
+    ($target:path, $attribute:meta, $($test:ident),+) => {
         $(#[test]
+        #[$attribute]
         fn $test() {
-            if let Some(target) = $target() {
-                target.$test();
-            }
+            $target().$test();
         })+
     };
 }
@@ -419,18 +419,18 @@ tasks:
 mod local {
     use super::*;
 
-    fn target() -> Option<Target> {
+    fn target() -> Target {
         let leftovers = |status: &Value| {
             processes_with(status["dir"].as_str().unwrap()).iter().map(|pid| format!("{pid} ")).collect()
         };
-        Some(Target {
+        Target {
             sandbox: Sandbox::new(),
             flags: Vec::new(),
             separate_hosts: false,
             takes_snapshot: false,
             leftovers,
-        })
+        }
     }
 
-    suite!(target);
+    suite!(target, cfg(test));
 }

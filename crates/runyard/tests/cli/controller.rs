@@ -18,9 +18,9 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(purpose: &str) -> Option<Self> {
+    fn new(purpose: &str) -> Self {
         let mut stage = Self {
-            namespace: Namespace::new(purpose)?,
+            namespace: Namespace::new(purpose),
             sandbox: Sandbox::new(),
             notes: tempfile::tempdir().unwrap(),
         };
@@ -38,7 +38,7 @@ impl Stage {
         stage.namespace.apply(stage.runtime("plain", "first"));
         let kubeconfig = stage.namespace.kubeconfig_of("runyard-controller", &stage.sandbox);
         stage.sandbox.set("KUBECONFIG", &kubeconfig);
-        Some(stage)
+        stage
     }
 
     fn shipped(&self, file: &str) -> String {
@@ -151,8 +151,9 @@ fn wrong_settings_are_refused_at_once() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn bad_train_jobs_say_why_and_hold_up_no_other() {
-    let Some(stage) = Stage::new("mixed") else { return };
+    let stage = Stage::new("mixed");
     let (controller, port) = stage.replica("only");
     let changed = |name: &str, line: &str, path: &[&str], value: Value| {
         let mut job = stage.job(name, line);
@@ -258,8 +259,9 @@ fn bad_train_jobs_say_why_and_hold_up_no_other() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
-    let Some(stage) = Stage::new("suspend") else { return };
+    let stage = Stage::new("suspend");
     let controller = stage.controller();
     let mut job = stage.job("fit", "trap 'echo saved >>fit; exit' TERM; echo ready >>fit; sleep 1000 & wait");
     job["spec"]["suspend"] = true.into();
@@ -314,8 +316,9 @@ fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_train_job_waits_for_an_old_claim_of_its_name_to_go() {
-    let Some(stage) = Stage::new("claim") else { return };
+    let stage = Stage::new("claim");
     let _controller = stage.controller();
     // No volume is of this class, so the test takes none of the testbed's few.
     let spec = json!({"storageClassName": "none", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
@@ -352,8 +355,9 @@ fn a_train_job_waits_for_an_old_claim_of_its_name_to_go() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn killed_at_any_point_it_runs_no_job_twice() {
-    let Some(stage) = Stage::new("killed") else { return };
+    let stage = Stage::new("killed");
     // A quota stops a launch before the object that it counts.
     let limit = |resource: &str, count: u32| {
         stage.namespace.kubectl(&["delete", "quota", "--all"]);
@@ -411,8 +415,9 @@ fn killed_at_any_point_it_runs_no_job_twice() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn one_replica_leads_and_another_takes_over() {
-    let Some(stage) = Stage::new("election") else { return };
+    let stage = Stage::new("election");
     let (first, _) = stage.replica("first");
     first.wait_for("watching TrainJobs", 1);
     let (second, port) = stage.replica("second");
@@ -437,13 +442,10 @@ fn one_replica_leads_and_another_takes_over() {
 }
 
 #[test]
+#[ignore = "needs Kubeflow's SDK, Kubernetes and PyTorch"]
 fn as_its_deployment_it_serves_kubeflows_sdk() {
-    let Some((sdk, torch)) =
-        require("RUNYARD_TEST_KUBEFLOW_PYTHON").zip(require("RUNYARD_TEST_TORCH_PYTHON"))
-    else {
-        return;
-    };
-    let Some(mut stage) = Stage::new("sdk") else { return };
+    let (sdk, torch) = (require("RUNYARD_TEST_KUBEFLOW_PYTHON"), require("RUNYARD_TEST_TORCH_PYTHON"));
+    let mut stage = Stage::new("sdk");
     // No registry has an image of this build, so the pods take the binary from their machine.
     let own = format!(
         "image: {IMAGE}\n          command: [/runyard]\n          volumeMounts: [{{name: binary, mountPath: /runyard}}]"

@@ -30,13 +30,13 @@ const INTENDED: [(&str, &str); 13] = [
 ];
 
 /// A sandbox whose `python3` has torch and TorchX.
-fn with_peers() -> Option<Sandbox> {
-    let (mut sandbox, python) = (with_torch()?, require("RUNYARD_TEST_TORCHX_PYTHON")?);
-    let (_, path) = sandbox.env.pop()?;
-    sandbox.set("PATH", &format!("{}:{path}", Path::new(&python).parent()?.display()));
+fn with_peers() -> Sandbox {
+    let (mut sandbox, python) = (with_torch(), require("RUNYARD_TEST_TORCHX_PYTHON"));
+    let (_, path) = sandbox.env.pop().unwrap();
+    sandbox.set("PATH", &format!("{}:{path}", Path::new(&python).parent().unwrap().display()));
     sandbox.set("HOME", &sandbox.dir.with_file_name("home").to_string_lossy());
     sandbox.write("probe.py", include_str!("differential_probe.py"));
-    Some(sandbox)
+    sandbox
 }
 
 /// In a network namespace with only loopback, which also keeps fixed ports apart.
@@ -119,8 +119,9 @@ fn compare(sandbox: &Sandbox, tool: &str, lines: &[(&str, usize, bool)]) {
 }
 
 #[test]
+#[ignore = "needs PyTorch and TorchX"]
 fn torchruns_workers_see_the_same_on_one_host() {
-    let Some(sandbox) = with_peers() else { return };
+    let sandbox = with_peers();
     let lines = [
         (
             r#"{} --standalone --nproc_per_node=2 --tee 1 probe.py --nnodes 5 'a b' '' '{run_id}' 'r${local_rank}' -- -x"#,
@@ -147,8 +148,9 @@ fn torchruns_workers_see_the_same_on_one_host() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and TorchX"]
 fn torchruns_workers_see_the_same_on_two_hosts() {
-    let Some(sandbox) = with_peers() else { return };
+    let sandbox = with_peers();
     let flags = format!("--nnodes 2 --master_addr 127.0.0.1 --master_port {} --rdzv_id given", free_port());
     let line = format!(
         "{{}} {flags} --node_rank 1 --nproc-per-node 2 probe.py second & {{}} {flags} probe.py first && wait $!"
@@ -157,8 +159,9 @@ fn torchruns_workers_see_the_same_on_two_hosts() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and TorchX"]
 fn torchxs_built_in_components_give_workers_the_same() {
-    let Some(sandbox) = with_peers() else { return };
+    let sandbox = with_peers();
     sandbox.write(
         ".torchxconfig",
         "[cli:run]\nscheduler = local_cwd\n[component:dist.spmd]\nh = cpu.small\nenv = FROM=config\n",
@@ -185,8 +188,9 @@ fn torchxs_built_in_components_give_workers_the_same() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and TorchX"]
 fn a_users_own_component_gives_workers_the_same() {
-    let Some(sandbox) = with_peers() else { return };
+    let sandbox = with_peers();
     let components = r#"
 from torchx import specs
 from torchx.components import dist
@@ -212,8 +216,9 @@ def broken() -> specs.AppDef:
 }
 
 #[test]
+#[ignore = "needs PyTorch and TorchX"]
 fn every_option_of_the_real_tools_is_taken_or_refused_by_name() {
-    let Some(sandbox) = with_peers() else { return };
+    let sandbox = with_peers();
     sandbox.write("lists.py", include_str!("differential_lists.py"));
     let lists = offline(&sandbox, "theirs", "python3 lists.py").expect(0).json();
     let entries = |value: &Value| Vec::from_iter(value.as_object().unwrap().clone());

@@ -5,7 +5,7 @@ use std::fs;
 use runyard::core::record::Record;
 use serde_json::json;
 
-use crate::harness::{Sandbox, skip};
+use crate::harness::Sandbox;
 
 /// While the project has a file `full`, paths with `part` in them are over their quota.
 fn with_late_quota(part: &str) -> Sandbox {
@@ -114,11 +114,9 @@ seq 3; printf unended; echo '{"loss": 9}' >> "$RUNYARD_METRICS"; echo '{"loss": 
 }
 
 #[test]
+#[ignore = "needs namespaces"]
 fn a_disk_that_is_full_for_a_moment_changes_no_winner() {
     let sandbox = Sandbox::new();
-    if sandbox.shell("unshare --map-root-user --mount true").finish().code != Some(0) {
-        return skip("it needs a mount namespace").unwrap_or(());
-    }
     // The winner's first metric would lose. Its last is logged while the disk is full, and is the first of a page.
     sandbox.write(
         "train.sh",

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
-use crate::harness::{RUNYARD, Running, Sandbox, eventually, repository, require, skip};
+use crate::harness::{RUNYARD, Running, Sandbox, eventually, repository, require};
 use crate::survival::{survives, survivor};
 
 const BASE: &str = "localhost/runyard-base:test";
@@ -38,28 +38,29 @@ fn own_name(sandbox: &Sandbox) -> String {
     root.to_str().unwrap().to_lowercase()
 }
 
-pub fn target() -> Option<Target> {
-    require("RUNYARD_TEST_DOCKER")?;
-    Some(Target {
+pub fn target() -> Target {
+    require("RUNYARD_TEST_DOCKER");
+    Target {
         sandbox: Sandbox::new(),
         flags: ["-b", "docker", "--image", BASE].map(String::from).into(),
         separate_hosts: true,
         takes_snapshot: true,
         leftovers: |status| objects(status["id"].as_str().unwrap()),
-    })
+    }
 }
 
-fn target_with(image: &str) -> Option<Target> {
-    let mut target = target()?;
+fn target_with(image: &str) -> Target {
+    let mut target = target();
     target.flags[3] = image.to_owned();
-    Some(target)
+    target
 }
 
-suite!(target);
+suite!(target, ignore = "needs Docker");
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_killed_container_is_started_again_for_a_restart() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = survivor(&target.sandbox, &target.arguments(&["-j", "2x1", "--restarts", "1"]), 2, 1);
     docker(&["kill", docker(&["ps", "-q", "-f", &format!("name={id}")]).lines().next().unwrap()]);
     survives(&target.sandbox, &id, 1);
@@ -85,9 +86,9 @@ impl Drop for Image {
     }
 }
 
-fn socket() -> Option<PathBuf> {
+fn socket() -> PathBuf {
     let host = docker(&["context", "inspect", "-f", "{{.Endpoints.docker.Host}}"]);
-    host.strip_prefix("unix://").map(PathBuf::from).or_else(|| skip("the daemon has no socket here"))
+    host.strip_prefix("unix://").expect("a daemon with a socket here").into()
 }
 
 /// Passes connections at `path` on to the daemon, and keeps what clients send.
@@ -117,8 +118,9 @@ fn cause(target: &Target) -> Value {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn limits_shared_memory_and_mounts_reach_the_container() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.sandbox.write("data/in", "read\n");
     let script = r#"
         cd /sys/fs/cgroup
@@ -154,16 +156,18 @@ fn what_podman_would_ignore_is_refused() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn in_place_works_in_the_submitters_folder() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.start(&["--in-place", "sh", "-c", "pwd > where"]).finish().expect(0);
     assert_eq!(target.sandbox.read("where").trim(), target.sandbox.dir.to_str().unwrap());
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_user_with_no_passwd_entry_has_a_name_and_a_home_and_owns_the_output() {
-    let Some(target) = target() else { return };
-    let Some(socket) = socket() else { return };
+    let target = target();
+    let socket = socket();
     let (root, own_id) = (target.sandbox.dir.parent().unwrap(), nix::unistd::Uid::effective().as_raw());
     let binary = root.join("runyard");
     assert!(Command::new("cp").arg(RUNYARD).arg(&binary).status().unwrap().success());
@@ -182,16 +186,18 @@ fn a_user_with_no_passwd_entry_has_a_name_and_a_home_and_owns_the_output() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_worker_that_outgrows_its_memory_is_oom() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.start(&["--memory", "64M", "python3", "-c", "b'x' * (1 << 30)"]).finish().expect(137);
     assert_eq!((&cause(&target)["kind"], &cause(&target)["rank"]), (&json!("oom"), &json!(0)));
     target.expect_nothing_left();
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn an_agent_that_is_killed_for_memory_is_oom() {
-    let Some(target) = target() else { return };
+    let target = target();
     // Shared memory belongs to no process, and the kernel is told to take the agent first.
     let script = "echo 1000 > /proc/$PPID/oom_score_adj; exec cat /dev/zero > /dev/shm/all";
     let running = target.start(&["--memory", "64M", "-o", "shm_size=1G", "sh", "-c", script]);
@@ -201,8 +207,9 @@ fn an_agent_that_is_killed_for_memory_is_oom() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_killed_container_is_a_lost_node() {
-    let Some(target) = target() else { return };
+    let target = target();
     let running = target.start(&["-j", "2x1", "sh", "-c", "echo ready; exec sleep 1000"]);
     running.wait_for("ready", 2);
     docker(&["kill", &format!("{}-node1", target.sandbox.status("last")["backend_id"].as_str().unwrap())]);
@@ -212,16 +219,18 @@ fn a_killed_container_is_a_lost_node() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn the_agent_starts_in_an_image_with_no_libc() {
-    let Some(target) = target_with(PAUSE) else { return };
+    let target = target_with(PAUSE);
     let finished =
         target.start(&["-j", "2x1", "-o", "entrypoint=false", "/catatonit", "--version"]).finish().expect(0);
     assert_eq!(finished.stdout.matches("catatonit").count(), 2, "{}", finished.stdout);
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn nodes_find_each_other_whatever_name_services_the_image_lists() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.sandbox.write("services", "hosts: myhostname sss files dns\n");
     let script = "getent hosts node$((1 - RANK)) > $RANK.tmp; mv $RANK.tmp $RANK; until [ -e 0 -a -e 1 ]; do sleep 0.05; done";
     let flags = ["-j", "2x1", "--in-place", "--mount", "services:/etc/nsswitch.conf:ro"];
@@ -230,8 +239,9 @@ fn nodes_find_each_other_whatever_name_services_the_image_lists() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn the_entry_point_is_kept_and_need_not_pass_signals_on() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let image = Image::with_entry_point(&target.sandbox, r#"echo hello; export ACTIVE=yes; "$@"; true"#);
     target.flags[3].clone_from(&image.0);
     let id = target.start(&["-d", "sh", "-c", "echo active=$ACTIVE; exec sleep 1000"]).finish().id();
@@ -247,8 +257,9 @@ fn the_entry_point_is_kept_and_need_not_pass_signals_on() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn an_entry_point_that_ignores_its_arguments_ends_the_run() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let image = Image::with_entry_point(&target.sandbox, r#"echo "no use for them" >&2; exec $THEN"#);
     target.flags[3].clone_from(&image.0);
     for (then, message) in
@@ -264,15 +275,17 @@ fn an_entry_point_that_ignores_its_arguments_ends_the_run() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn an_agents_dying_words_are_shown() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.start(&["-o", "interface=ib9", "true"]).finish().expect(125).says("no interface `ib9`");
     target.expect_nothing_left();
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_refusal_is_in_the_daemons_words_and_leaves_nothing() {
-    let Some(target) = target() else { return };
+    let target = target();
     let name = own_name(&target.sandbox);
     // The first role's container has started by the time the second is refused.
     target
@@ -292,11 +305,9 @@ fn a_refusal_is_in_the_daemons_words_and_leaves_nothing() {
 }
 
 #[test]
+#[ignore = "needs Docker and namespaces"]
 fn a_daemon_that_cannot_see_the_record_is_refused_with_the_fix() {
-    let Some(target) = target() else { return };
-    if target.sandbox.shell("unshare -rm true").finish().code != Some(0) {
-        return skip("this user cannot make a mount namespace").unwrap_or(());
-    }
+    let target = target();
     let name = own_name(&target.sandbox);
     let script = r#"mkdir "$RUNYARD_HOME" && mount -t tmpfs private "$RUNYARD_HOME" && exec "$RUNYARD" "$@""#;
     let mut command = target.sandbox.program("unshare");
@@ -306,8 +317,9 @@ fn a_daemon_that_cannot_see_the_record_is_refused_with_the_fix() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_private_image_is_pulled_with_progress_and_checked() {
-    let Some(Target { mut sandbox, .. }) = target() else { return };
+    let Target { mut sandbox, .. } = target();
     let mut on_its_host = sandbox.program(&repository().join("testbed/docker.sh").to_string_lossy());
     // The script execs nsenter, whose child would outlive it.
     let python =
@@ -340,8 +352,9 @@ fn a_private_image_is_pulled_with_progress_and_checked() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn the_next_submission_clears_up_after_runs_that_nobody_watched() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = target.start(&["-d", "-o", "interface=ib9", "true"]).finish().id();
     eventually("its container to stop", || {
         docker(&["ps", "-q", "-f", &format!("name={id}")]).is_empty().then_some(())
@@ -352,9 +365,10 @@ fn the_next_submission_clears_up_after_runs_that_nobody_watched() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_run_keeps_its_daemon_which_list_asks_once() {
-    let Some(mut target) = target() else { return };
-    let Some(daemon) = socket() else { return };
+    let mut target = target();
+    let daemon = socket();
     let path = target.sandbox.dir.with_file_name("proxy");
     let heard = eavesdrop(&path, daemon);
     target.sandbox.set("DOCKER_HOST", &format!("unix://{}", path.display()));
@@ -379,8 +393,9 @@ fn a_run_keeps_its_daemon_which_list_asks_once() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn doctor_finds_the_daemon() {
-    let Some(target) = target() else { return };
+    let target = target();
     let finding = target.sandbox.run(&["doctor", "docker", "--json"]).expect(0).json();
     assert!(finding[0]["detail"].as_str().unwrap().contains(&docker(&[
         "version",
@@ -390,8 +405,9 @@ fn doctor_finds_the_daemon() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn the_current_context_names_the_daemon() {
-    let Some(Target { mut sandbox, .. }) = target() else { return };
+    let Target { mut sandbox, .. } = target();
     sandbox.set("DOCKER_CONFIG", &format!("{}/config", sandbox.dir.display()));
     let script = r#"unset DOCKER_HOST DOCKER_CONTEXT
         docker context create other --docker host=unix:///no/such/socket && docker context use other && "$RUNYARD" doctor docker"#;

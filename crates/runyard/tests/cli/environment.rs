@@ -91,8 +91,9 @@ fn workers_per_cpu_honour_affinity() {
 }
 
 #[test]
+#[ignore = "needs cgroup v1"]
 fn workers_per_cpu_honour_a_cgroups_quota() {
-    let Some(group) = Cgroup::new("cpu") else { return };
+    let group = Cgroup::new("cpu");
     std::fs::write(group.path().join("cpu.cfs_quota_us"), "100000").unwrap();
     let line = format!(
         r#"echo $$ > {}/cgroup.procs; exec "$RUNYARD" run -j cpu printenv WORLD_SIZE"#,

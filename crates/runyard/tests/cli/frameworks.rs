@@ -10,18 +10,20 @@ const FRAMEWORKS: &str = "RUNYARD_TEST_FRAMEWORKS_PYTHON";
 const OLD_MPI: &str = "RUNYARD_TEST_OLD_MPI_PYTHON";
 const TORCH: &str = "RUNYARD_TEST_TORCH_PYTHON";
 
-fn with_python(variable: &str) -> Option<Sandbox> {
-    let (python, mut sandbox) = (require(variable)?, Sandbox::new());
+fn with_python(variable: &str) -> Sandbox {
+    let (python, mut sandbox) = (require(variable), Sandbox::new());
+    sandbox.set(
+        "PATH",
+        &format!("{}:{}", Path::new(&python).parent().unwrap().display(), std::env::var("PATH").unwrap()),
+    );
     sandbox
-        .set("PATH", &format!("{}:{}", Path::new(&python).parent()?.display(), std::env::var("PATH").ok()?));
-    Some(sandbox)
 }
 
-fn on_slurm(variable: &str) -> Option<Sandbox> {
-    require("RUNYARD_TEST_SLURM")?;
-    let mut sandbox = with_python(variable)?;
+fn on_slurm(variable: &str) -> Sandbox {
+    require("RUNYARD_TEST_SLURM");
+    let mut sandbox = with_python(variable);
     sandbox.set("RUNYARD_BACKEND", "slurm");
-    Some(sandbox)
+    sandbox
 }
 
 /// Runs an example on two nodes of two. `line` has the flags and the command.
@@ -59,20 +61,23 @@ fn plain_workers_share_out_their_work() {
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn torchrun_starts_its_own_processes_across_hosts() {
-    let Some(sandbox) = on_slurm(TORCH) else { return };
+    let sandbox = on_slurm(TORCH);
     sum(&sandbox, "--runtime torchrun torchrun torch_sum.py");
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn accelerate_runs_across_hosts() {
-    let Some(sandbox) = on_slurm(TORCH) else { return };
+    let sandbox = on_slurm(TORCH);
     sum_by_workers(&sandbox, "accelerate_sum.py");
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn lightning_does_not_take_slurms_tasks_for_its_ranks() {
-    let Some(sandbox) = on_slurm(TORCH) else { return };
+    let sandbox = on_slurm(TORCH);
     sum_by_workers(&sandbox, "lightning_sum.py --nodes 2 --devices 2");
     // Which of the launchers it asks first has changed between its versions, so Slurm must not answer at all.
     let detect = "from lightning.fabric.plugins.environments import SLURMEnvironment as S; print(S.detect())";
@@ -82,22 +87,25 @@ fn lightning_does_not_take_slurms_tasks_for_its_ranks() {
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn jax_needs_no_arguments_across_hosts() {
-    let Some(sandbox) = on_slurm(FRAMEWORKS) else { return };
+    let sandbox = on_slurm(FRAMEWORKS);
     sum_by_workers(&sandbox, "--runtime jax jax_sum.py");
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn xgboost_gets_its_tracker_across_hosts() {
-    let Some(sandbox) = on_slurm(FRAMEWORKS) else { return };
+    let sandbox = on_slurm(FRAMEWORKS);
     let output = sum_by_workers(&sandbox, "--runtime xgboost xgboost_sum.py").stderr;
     assert!(output.contains("[2]\ttrain-logloss"), "{output}");
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn mpi_runs_across_hosts_with_no_ssh() {
     for variable in [FRAMEWORKS, OLD_MPI] {
-        let Some(sandbox) = on_slurm(variable) else { return };
+        let sandbox = on_slurm(variable);
         sum_by_workers(&sandbox, "--runtime mpi mpi_sum.py");
         sum(&sandbox, "--runtime mpirun mpirun python3 mpi_sum.py");
         // Open MPI 5 may wait for ever for ranks that exit at once, over ssh too.
@@ -109,9 +117,11 @@ fn mpi_runs_across_hosts_with_no_ssh() {
 }
 
 #[test]
+#[ignore = "needs Docker and ML frameworks"]
 fn mpi_runs_in_containers_whatever_the_users_shell() {
     for variable in [FRAMEWORKS, OLD_MPI] {
-        let (Some(python), Some(_)) = (require(variable), require("RUNYARD_TEST_DOCKER")) else { return };
+        require("RUNYARD_TEST_DOCKER");
+        let python = require(variable);
         let prefix = python.strip_suffix("/bin/python").unwrap();
         let container = format!(
             "-b docker --image localhost/runyard-base:test --mount passwd:/etc/passwd:ro --mount {prefix}:{prefix}:ro \
@@ -139,9 +149,10 @@ print("sum", world.allreduce(world.rank))
 "#;
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn a_failed_mpi_rank_is_the_cause_and_the_gang_restarts() {
     for variable in [FRAMEWORKS, OLD_MPI] {
-        let Some(sandbox) = on_slurm(variable) else { return };
+        let sandbox = on_slurm(variable);
         sandbox.write("fail.py", FAILING_RANK);
         let run = |flags: &[&str]| sandbox.run(&[&["run", "-j", "2x2", "--runtime", "mpi"], flags].concat());
         run(&["fail.py", "abort"]).expect(7);
@@ -152,11 +163,12 @@ fn a_failed_mpi_rank_is_the_cause_and_the_gang_restarts() {
 }
 
 #[test]
+#[ignore = "needs ML frameworks"]
 fn mpi_ranks_that_are_killed_leave_nothing_in_shared_memory() {
     let program = "import os\nfrom mpi4py import MPI\nMPI.COMM_WORLD.barrier()\n\
         print(open('/proc/self/maps').read())\nMPI.COMM_WORLD.barrier()\nos.kill(os.getpid(), 9)";
     for variable in [FRAMEWORKS, OLD_MPI] {
-        let Some(sandbox) = with_python(variable) else { return };
+        let sandbox = with_python(variable);
         sandbox.write("die.py", program);
         let maps = sandbox.run(&["run", "-j", "1x2", "--runtime", "mpi", "die.py"]).expect(137).stdout;
         let is_segment = |word: &&str| word.starts_with("/dev/shm/") && word.contains("_segment.");
@@ -166,8 +178,9 @@ fn mpi_ranks_that_are_killed_leave_nothing_in_shared_memory() {
 }
 
 #[test]
+#[ignore = "needs ML frameworks"]
 fn an_mpi_rank_that_leaves_without_a_word_hangs_nobody_and_nothing_is_left() {
-    let Some(sandbox) = with_python(FRAMEWORKS) else { return };
+    let sandbox = with_python(FRAMEWORKS);
     sandbox.write("fail.py", FAILING_RANK);
     let finished = sandbox.run(&["run", "-j", "2x2", "--runtime", "mpi", "fail.py", "0"]);
     assert_ne!(finished.code, Some(0));

@@ -114,8 +114,9 @@ fn taking_stacks_hides_no_sitecustomize_and_harms_no_other_program() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
 fn of_two_ddp_ranks_the_one_that_misses_the_collective_is_named_with_native_frames() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     sandbox.write(
         "miss.py",
         r#"

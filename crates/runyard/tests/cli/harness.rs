@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -16,23 +16,29 @@ use serde_json::Value;
 pub const RUNYARD: &str = env!("CARGO_BIN_EXE_runyard");
 /// Only there to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(240);
+const LONGEST_TEST: Duration = Duration::from_secs(900);
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
 }
 
-/// Says that this test is skipped, or fails it where RUNYARD_TEST_NO_SKIPS is set.
-pub fn skip<T>(reason: &str) -> Option<T> {
-    assert!(std::env::var_os("RUNYARD_TEST_NO_SKIPS").is_none(), "this test may not be skipped: {reason}");
-    // The test runner would swallow `eprintln!`.
-    let name = std::thread::current().name().unwrap_or_default().to_owned();
-    std::io::stderr().write_all(format!("skipped {name}: {reason}\n").as_bytes()).unwrap();
-    None
+/// The variable that says where something outside is. A test that needs one is marked `#[ignore = "needs ..."]`.
+pub fn require(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; see testbed/README.md"))
 }
 
-/// The variable that says where something outside is. Without it, the test is skipped.
-pub fn require(variable: &str) -> Option<String> {
-    std::env::var(variable).ok().or_else(|| skip(&format!("{variable} is not set; see testbed/README.md")))
+/// Ends all tests unless the result is dropped in time. A test may be stuck in a call that has no time limit of its own.
+fn limit_time() -> mpsc::Sender<()> {
+    let (alive, ended) = mpsc::channel();
+    let name = std::thread::current().name().unwrap_or_default().to_owned();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(LONGEST_TEST) == Err(mpsc::RecvTimeoutError::Timeout) {
+            // The test runner would swallow `eprintln!`.
+            writeln!(std::io::stderr(), "{name} has not ended in {LONGEST_TEST:?}").unwrap();
+            std::process::exit(101);
+        }
+    });
+    alive
 }
 
 /// Waits until `probe` gives a value.
@@ -50,6 +56,7 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 
 pub struct Sandbox {
     _root: tempfile::TempDir,
+    _time_limit: mpsc::Sender<()>,
     /// The folder that commands run in.
     pub dir: PathBuf,
     pub home: PathBuf,
@@ -64,7 +71,7 @@ impl Sandbox {
         let [dir, home] =
             ["my project", "it's 100%j home"].map(|name| root.path().canonicalize().unwrap().join(name));
         std::fs::create_dir(&dir).unwrap();
-        Self { _root: root, dir, home, env: Vec::new() }
+        Self { _root: root, _time_limit: limit_time(), dir, home, env: Vec::new() }
     }
 
     pub fn set(&mut self, name: &str, value: &str) {

@@ -46,11 +46,11 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    pub fn new(purpose: &str) -> Option<Self> {
+    pub fn new(purpose: &str) -> Self {
         static CRDS: Once = Once::new();
         let namespace = Self {
             name: format!("runyard-{purpose}-{}", std::process::id()),
-            kubeconfig: require("RUNYARD_TEST_KUBECONFIG")?,
+            kubeconfig: require("RUNYARD_TEST_KUBECONFIG"),
         };
         CRDS.call_once(|| {
             let installed =
@@ -59,7 +59,7 @@ impl Namespace {
         });
         namespace.kubectl(&["create", "namespace", &namespace.name]);
         namespace.kubectl(&["wait", "--for=create", "serviceaccount/default"]);
-        Some(namespace)
+        namespace
     }
 
     fn call(&self, arguments: &[&str], input: &str) -> Output {
@@ -125,11 +125,13 @@ impl Drop for Namespace {
     }
 }
 
-fn with_python(variable: &str, mut sandbox: Sandbox) -> Option<Sandbox> {
-    let python = require(variable)?;
+fn with_python(variable: &str, mut sandbox: Sandbox) -> Sandbox {
+    let python = require(variable);
+    sandbox.set(
+        "PATH",
+        &format!("{}:{}", Path::new(&python).parent().unwrap().display(), std::env::var("PATH").unwrap()),
+    );
     sandbox
-        .set("PATH", &format!("{}:{}", Path::new(&python).parent()?.display(), std::env::var("PATH").ok()?));
-    Some(sandbox)
 }
 
 fn on_stock(sandbox: &Sandbox, runtime: &str, trainer: Value) {
@@ -221,6 +223,7 @@ fn an_error_shows_its_line_in_the_right_document() {
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn an_initializer_runs_first_on_the_host_and_in_docker() {
     let sandbox = Sandbox::new();
     let folder = tempfile::tempdir().unwrap();
@@ -233,7 +236,7 @@ fn an_initializer_runs_first_on_the_host_and_in_docker() {
     let run = sandbox.run(&["run", "-f", "here.yaml", "--mount", &format!("{folder}:{folder}")]).expect(0);
     assert_eq!(run.stdout, "[0] the sum is 5050\n");
 
-    let Some(_) = require("RUNYARD_TEST_DOCKER") else { return };
+    require("RUNYARD_TEST_DOCKER");
     sandbox.write("job.yaml", &pipeline().replace("count://100", "count://10"));
     let run = sandbox
         .run(&["run", "-f", "job.yaml", "-b", "docker", "--mount", &format!("{folder}:/workspace")])
@@ -242,10 +245,9 @@ fn an_initializer_runs_first_on_the_host_and_in_docker() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and Slurm"]
 fn torch_reduces_on_slurm_with_and_without_the_real_torchrun() {
-    let Some(sandbox) = crate::slurm::target().and_then(|target| with_python(TORCH, target.sandbox)) else {
-        return;
-    };
+    let sandbox = with_python(TORCH, crate::slurm::target().sandbox);
     let example = std::fs::read_to_string(repository().join("examples/kubeflow/trainjob.yaml")).unwrap();
     let example = example.replace("numProcPerNode: 2", "numProcPerNode: 1");
     for text in [example.clone(), example.replace("[torchrun,", "[env, torchrun,")] {
@@ -259,12 +261,9 @@ fn torch_reduces_on_slurm_with_and_without_the_real_torchrun() {
 }
 
 #[test]
+#[ignore = "needs ML frameworks and Slurm"]
 fn mpirun_finds_trainers_hostfile_on_slurm() {
-    let Some(sandbox) = crate::slurm::target()
-        .and_then(|target| with_python("RUNYARD_TEST_FRAMEWORKS_PYTHON", target.sandbox))
-    else {
-        return;
-    };
+    let sandbox = with_python("RUNYARD_TEST_FRAMEWORKS_PYTHON", crate::slurm::target().sandbox);
     let program = "from mpi4py import MPI; c = MPI.COMM_WORLD; hosts = c.gather(MPI.Get_processor_name()); c.rank or print(len(hosts), len(set(hosts)))";
     let command = ["mpirun", "--hostfile", "/etc/mpi/hostfile", "python3", "-c", program];
     on_stock(&sandbox, "deepspeed", json!({"numNodes": 2, "numProcPerNode": 2, "command": command}));
@@ -272,8 +271,9 @@ fn mpirun_finds_trainers_hostfile_on_slurm() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn on_kubernetes_the_runtime_may_come_from_the_cluster() {
-    let Some(namespace) = Namespace::new("manifests") else { return };
+    let namespace = Namespace::new("manifests");
     let mut sandbox = Sandbox::new();
     namespace.apply(std::fs::read_to_string(repository().join("deploy/kubernetes/role.yaml")).unwrap());
     for account in ["user", "trainer"] {

@@ -87,30 +87,30 @@ fn objects_of(selector: &str) -> String {
 }
 
 /// With no claim, so files come to this machine.
-fn by_default() -> Option<Target> {
+fn by_default() -> Target {
     static KUBECONFIG: OnceLock<String> = OnceLock::new();
-    require("RUNYARD_TEST_KUBECONFIG")?;
+    require("RUNYARD_TEST_KUBECONFIG");
     let mut sandbox = Sandbox::new();
     let path = sandbox.dir.with_file_name("kubeconfig");
     std::fs::write(&path, KUBECONFIG.get_or_init(kubeconfig)).unwrap();
     sandbox.set("KUBECONFIG", path.to_str().unwrap());
     let flags = ["-b", "kubernetes", "--image", IMAGE].map(String::from).into();
-    Some(Target { sandbox, flags, separate_hosts: true, takes_snapshot: true, leftovers })
+    Target { sandbox, flags, separate_hosts: true, takes_snapshot: true, leftovers }
 }
 
-pub fn without_claim() -> Option<Target> {
-    let mut target = by_default()?;
+pub fn without_claim() -> Target {
+    let mut target = by_default();
     target.flags.extend(["--output-dir", "none"].map(String::from));
-    Some(target)
+    target
 }
 
-pub fn target() -> Option<Target> {
-    let mut target = by_default()?;
+pub fn target() -> Target {
+    let mut target = by_default();
     target.flags.extend(["-o".to_owned(), format!("output_claim={CLAIM}")]);
-    Some(target)
+    target
 }
 
-suite!(target);
+suite!(target, ignore = "needs Kubernetes");
 
 fn with_image(mut target: Target, image: &str) -> Target {
     target.flags[3] = image.to_owned();
@@ -168,16 +168,18 @@ fn a_dry_run_needs_no_cluster() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn doctor_names_the_rights_that_are_lacking() {
-    let Some(Target { sandbox, .. }) = target() else { return };
+    let Target { sandbox, .. } = target();
     assert!(sandbox.run(&["doctor", "kubernetes"]).expect(0).stdout.contains(NAMESPACE));
     let report = sandbox.run(&["doctor", "kubernetes", "-o", "context=stranger"]).expect(1).stdout;
     assert!(report.contains("create jobs") && report.contains("role.yaml"), "{report}");
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_refusal_is_in_the_clusters_words_and_leaves_nothing() {
-    let Some(target) = target() else { return };
+    let target = target();
     let name = format!("refused{}", std::process::id());
     target.sandbox.write("unique", &name);
     for (flag, value, code, words) in [
@@ -194,8 +196,9 @@ fn a_refusal_is_in_the_clusters_words_and_leaves_nothing() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     target.sandbox.write("unique", &format!("{:?}", target.sandbox.dir));
     let flags = [
         &["--cpus", "0.2", "--memory", "512M", "--gpus", "1", "--restarts", "1", "-d"][..],
@@ -259,8 +262,9 @@ fn pod_field(id: &str, path: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_toleration_opens_a_tainted_node() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     // A node with no kubelet, since a taint on a real one would keep other tests' pods off it.
     let name = format!("tainted{}", std::process::id());
     let room = json!({"cpu": "8", "memory": "8Gi", "pods": "8"});
@@ -284,8 +288,9 @@ fn a_toleration_opens_a_tainted_node() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_priority_class_gives_the_pods_its_priority() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let name = format!("pressing{}", std::process::id());
     let option = format!("priority_class={name}");
     target.start(&["-o", &option, "true"]).finish().expect(125).says("no PriorityClass");
@@ -299,8 +304,9 @@ fn a_priority_class_gives_the_pods_its_priority() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pull_secret_opens_a_private_registry() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     target.sandbox.write("go", "");
     let mut on_node = target.sandbox.program(&repository().join("testbed/kubernetes.sh").to_string_lossy());
     // The script execs nsenter, whose child would outlive it.
@@ -336,8 +342,9 @@ fn a_pull_secret_opens_a_private_registry() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_sweep_goes_on_with_no_client_and_after_its_gate_is_evicted() {
-    let Some(target) = target() else { return };
+    let target = target();
     let name = format!("gated{}", std::process::id());
     let script = r#"until test -e "$RUNYARD_OUTPUT_DIR/../$0"; do sleep 0.2; done; echo '{"x": {x}}' >>"$RUNYARD_METRICS""#;
     let flags = ["-d", "--json", "--name", &name, "--max-parallel", "1", "--grid", "x=1,2,3"];
@@ -367,8 +374,9 @@ fn a_sweep_goes_on_with_no_client_and_after_its_gate_is_evicted() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn an_image_with_no_shell_or_libc_runs_with_a_helper_image() {
-    let Some(target) = target() else { return };
+    let target = target();
     let target = with_image(target, "localhost/runyard-pause:test");
     target.start(&["/catatonit", "--version"]).finish().expect(125);
     expect_cause(&target, "start", "helper_image");
@@ -379,8 +387,9 @@ fn an_image_with_no_shell_or_libc_runs_with_a_helper_image() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn an_image_with_no_gzip_takes_the_agent_uncompressed() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let hide_gzip = "pod_patch={spec: {volumes: [{name: empty, configMap: {name: kube-root-ca.crt}}], \
         containers: [{name: main, volumeMounts: [{name: empty, subPath: ca.crt, mountPath: /bin/gzip}]}]}}";
     target.flags.extend(["-o", hide_gzip].map(String::from));
@@ -390,8 +399,9 @@ fn an_image_with_no_gzip_takes_the_agent_uncompressed() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pending_run_says_why_and_can_be_cancelled() {
-    let Some(target) = target() else { return };
+    let target = target();
     for (flag, value, reason) in
         [("--gpus", "64", "Insufficient nvidia.com/gpu"), ("-o", "queue=team", "waits in the queue team")]
     {
@@ -405,8 +415,9 @@ fn a_pending_run_says_why_and_can_be_cancelled() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_half_scheduled_gang_gives_up_its_nodes() {
-    let Some(target) = target() else { return };
+    let target = target();
     target
         .sandbox
         .write("job.yaml", "roles: {small: {command: [ls]}, big: {command: [ls], resources: {gpus: 64}}}");
@@ -415,8 +426,9 @@ fn a_half_scheduled_gang_gives_up_its_nodes() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn an_image_that_cannot_be_pulled_is_the_reason_and_then_the_cause() {
-    let Some(target) = target() else { return };
+    let target = target();
     let target = with_image(target, "localhost/absent:test");
     let id = detach(&target, &[], &["true"]);
     why(&target, &id, "ImagePull");
@@ -426,22 +438,25 @@ fn an_image_that_cannot_be_pulled_is_the_reason_and_then_the_cause() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn running_out_of_memory_is_the_cause() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.start(&["--memory", "200M", "python3", "-c", "b'x' * 2**30"]).finish().expect(137);
     expect_cause(&target, "oom", "memory");
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn resource_use_needs_no_claim() {
-    without_claim().inspect(Target::resource_use_reaches_top_and_the_report);
+    without_claim().resource_use_reaches_top_and_the_report();
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_rotated_log_comes_from_the_claim_or_is_marked_as_missing() {
     // The kubelet rotates a log of more than 10 MiB.
     let flood = "import time\nfor n in range(1200): print(n, 'x' * 10000)\nwhile True: print('tick'); time.sleep(0.5)";
-    let (Some(kept), Some(lost)) = (target(), without_claim()) else { return };
+    let (kept, lost) = (target(), without_claim());
     let [kept, lost] = [kept, lost].map(|target| (detach(&target, &[], &["python3", "-uc", flood]), target));
     for (id, _) in [&kept, &lost] {
         wait_for_pod_log(id, 0, "tick");
@@ -458,8 +473,9 @@ fn a_rotated_log_comes_from_the_claim_or_is_marked_as_missing() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn an_unwatched_run_expires_and_its_files_outlive_it() {
-    let Some(target) = target() else { return };
+    let target = target();
     let script = r#"cd "$RUNYARD_OUTPUT_DIR"; mkdir -p 'a b/c'; head -c 3000000 /dev/urandom >'a b/c/model'; ln -s 'a b' latest
         sha256sum <'a b/c/model'"#;
     let id = detach(&target, &["-o", "keep=1s"], &["sh", "-c", script]);
@@ -501,8 +517,9 @@ fn relay(sandbox: &Sandbox) -> Arc<Mutex<Vec<TcpStream>>> {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn cut_connections_repeat_and_lose_no_line() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let connections = relay(&target.sandbox);
     let count = "import itertools, time\nfor n in itertools.count(): print(n, 'line'); time.sleep(0.02)";
     let running = target.start(&["python3", "-uc", count]);
@@ -524,8 +541,9 @@ fn cut_connections_repeat_and_lose_no_line() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pod_has_a_dns_name_and_can_itself_be_a_client() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let script = r#"until getent hosts "$RUNYARD_RUN_ID" >/dev/null; do sleep 0.2; done
         bin=/runyard/.runyard-bin; test -e $bin/ld.so && loader="$bin/ld.so --library-path $bin"
         $loader $bin/runyard doctor kubernetes"#;
@@ -534,8 +552,9 @@ fn a_pod_has_a_dns_name_and_can_itself_be_a_client() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_run_is_found_with_no_handle_and_another_current_context() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let id = detach(&target, &["--gpus", "64"], &["true"]);
     let edit = |path: std::path::PathBuf, pointer: &str, value: Value| {
         let mut json: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();

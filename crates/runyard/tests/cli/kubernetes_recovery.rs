@@ -10,8 +10,9 @@ use crate::survival::{lease, survives, survivor};
 use crate::task_faults::Held;
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_deleted_or_evicted_pod_is_replaced_and_uses_no_restart() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = survivor(&target.sandbox, &target.arguments(&["-j", "2x1", "--signal", "USR1"]), 2, 2);
     kubectl(&["delete", "pod", &pod(&id, 0)], "");
     target.sandbox.wait_for_log(&id, "attempt 1 of", 2);
@@ -24,9 +25,9 @@ fn a_deleted_or_evicted_pod_is_replaced_and_uses_no_restart() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn the_log_of_a_pod_that_came_and_went_unseen_is_on_the_claim_or_marked_as_missing() {
     for (target, has_claim) in [(target(), true), (without_claim(), false)] {
-        let Some(target) = target else { return };
         target.sandbox.write("survivor.py", include_str!("survivor.py"));
         let id = target.start(&["-d", "survivor.py", "1"]).finish().id();
         wait_for_pod_log(&id, 0, "attempt 0 of");
@@ -40,8 +41,9 @@ fn the_log_of_a_pod_that_came_and_went_unseen_is_on_the_claim_or_marked_as_missi
 
 /// A pod whose agent is stopped neither ends nor says a word, like one on a dead machine.
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pod_that_stays_terminating_is_replaced_once_it_is_fenced() {
-    let Some(target) = target() else { return };
+    let target = target();
     let flags = ["-j", "2x1", "--restarts", "1", "--grace", "1h"];
     let id = survivor(&target.sandbox, &target.arguments(&flags), 2, 1);
     let name = pod(&id, 1 - lease(&target.sandbox, &id).node);
@@ -58,8 +60,9 @@ fn a_pod_that_stays_terminating_is_replaced_once_it_is_fenced() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_run_that_fails_unwatched_fails_its_job_and_gets_no_more_pods() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let id = target.start(&["-d", "-j", "2x1", "sh", "-c", "echo last words >&2; exit 3"]).finish().id();
     kubectl(&["wait", "--for=condition=failed", "--timeout=200s", &format!("job/{id}")], "");
     let job: Value = serde_json::from_str(&kubectl(&["get", "job", &id, "-o", "json"], "")).unwrap();
@@ -68,8 +71,9 @@ fn a_run_that_fails_unwatched_fails_its_job_and_gets_no_more_pods() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn deleting_the_job_ends_the_run() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = survivor(&target.sandbox, &target.arguments(&["-j", "2x1", "--restarts", "3"]), 2, 1);
     kubectl(&["delete", "job", &id], "");
     target.sandbox.run(&["wait", &id]).expect(130);
@@ -77,8 +81,9 @@ fn deleting_the_job_ends_the_run() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn deleting_a_later_roles_job_ends_the_run_with_no_client() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let role = json!({"command": "echo ready; exec sleep 1000"});
     target.sandbox.write("job.json", &json!({"roles": {"a": role, "b": role}}).to_string());
     let id = target.start(&["-d", "-f", "job.json"]).finish().id();
@@ -89,9 +94,9 @@ fn deleting_a_later_roles_job_ends_the_run_with_no_client() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn the_next_leader_of_tasks_finds_the_journal_on_the_claim_or_says_that_there_is_none() {
     for (target, has_claim) in [(target(), true), (without_claim(), false)] {
-        let Some(target) = target else { return };
         let held = Held::start(&target.sandbox, &target.arguments(&["-j", "2x1"])[1..], 2);
         kubectl(&["delete", "pod", &pod(&held.id, lease(&target.sandbox, &held.id).node)], "");
         if has_claim {

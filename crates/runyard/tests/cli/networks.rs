@@ -1,7 +1,7 @@
 //! Two hosts whose names and addresses are as awkward as on real clusters.
 
 use crate::agents::two_node_record;
-use crate::harness::{Finished, Sandbox, skip};
+use crate::harness::{Finished, Sandbox};
 use crate::torch::with_torch;
 
 /// Joins this host to a second by a link `data`, with the given addresses. Each also has the same private address on
@@ -32,20 +32,15 @@ wait
 [ $node = 1 ] || RUNYARD_HOME=home "$RUNYARD" logs by-hand
 "#;
 
-fn on_two_hosts(sandbox: &Sandbox, program: &[&str], arguments: &str) -> Option<Finished> {
-    if sandbox.shell("unshare --map-root-user --net --mount true").finish().code != Some(0) {
-        return skip("it needs network namespaces");
-    }
+fn on_two_hosts(sandbox: &Sandbox, program: &[&str], arguments: &str) -> Finished {
     two_node_record(sandbox, program, std::time::Duration::from_secs(120));
     sandbox.write("hosts.sh", HOSTS);
-    Some(
-        sandbox
-            .shell(&format!("unshare --map-root-user --net --uts --mount ./hosts.sh 0 {arguments}"))
-            .finish(),
-    )
+
+    sandbox.shell(&format!("unshare --map-root-user --net --uts --mount ./hosts.sh 0 {arguments}")).finish()
 }
 
 #[test]
+#[ignore = "needs namespaces"]
 fn master_addr_is_an_address_that_the_other_host_has_reached() {
     for (arguments, master) in [
         ("10.99.1.1/24 10.99.1.2/24", "10.99.1.1"),
@@ -53,7 +48,7 @@ fn master_addr_is_an_address_that_the_other_host_has_reached() {
         ("10.99.1.1/24 10.99.1.2/24 --listen data", "10.99.1.1"),
     ] {
         let show = ["sh", "-c", "echo $MASTER_ADDR $GLOO_SOCKET_IFNAME"];
-        let Some(finished) = on_two_hosts(&Sandbox::new(), &show, arguments) else { return };
+        let finished = on_two_hosts(&Sandbox::new(), &show, arguments);
         assert_eq!(
             finished.expect(0).sorted_lines(),
             [format!("[0] {master} data"), format!("[1] {master} data")]
@@ -72,11 +67,10 @@ fn an_interface_that_a_node_lacks_is_named() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and namespaces"]
 fn gloo_works_where_host_names_leader_to_loopback() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     let code = "import torch, torch.distributed as d; d.init_process_group('gloo'); t = torch.ones(1); d.all_reduce(t); print('sum', t.item()); d.destroy_process_group()";
-    let Some(finished) = on_two_hosts(&sandbox, &["python3", "-c", code], "10.99.1.1/24 10.99.1.2/24") else {
-        return;
-    };
+    let finished = on_two_hosts(&sandbox, &["python3", "-c", code], "10.99.1.1/24 10.99.1.2/24");
     assert_eq!(finished.expect(0).stdout.matches("sum 2.0").count(), 2);
 }

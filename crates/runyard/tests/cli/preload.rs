@@ -113,8 +113,9 @@ fn what_cannot_be_preloaded_safely_says_why_and_starts_cold() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
 fn random_numbers_differ_between_workers_unless_an_import_has_seeded_them() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     let draw = "import random, numpy.random, torch\nfor dice in random.random(), numpy.random.rand(), torch.rand(1).item(): print(dice)";
     sandbox.write("a.py", draw);
     sandbox.write(
@@ -129,8 +130,9 @@ fn random_numbers_differ_between_workers_unless_an_import_has_seeded_them() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
 fn ddp_ends_with_the_same_weights_after_a_warm_restart() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     let command = ["ddp.py", "--steps", "400", "--checkpoint-dir", "{output_dir}"];
     let calm = sandbox.run(&[&["run", "-j", "2"][..], &command].concat()).expect(0);
     let running =

@@ -218,9 +218,10 @@ fn a_run_under_nohup_survives_sighup() {
 }
 
 #[test]
+#[ignore = "needs cgroup v1"]
 fn a_worker_that_survives_sigkill_is_named_and_left() {
     // A frozen process takes no signal, like one that is stuck in a driver.
-    let Some(group) = Cgroup::new("freezer") else { return };
+    let group = Cgroup::new("freezer");
     let sandbox = Sandbox::new();
     let script = format!(
         "[ $RANK = 0 ] && echo $$ > {}/cgroup.procs; echo ready; until [ -e go ]; do sleep 0.05; done; exit 1",

@@ -268,8 +268,9 @@ fn a_program_that_cannot_start_is_not_restarted() {
 }
 
 #[test]
+#[ignore = "needs cgroup v1"]
 fn an_out_of_memory_kill_is_told_from_other_kills() {
-    let Some(group) = Cgroup::new("memory") else { return };
+    let group = Cgroup::new("memory");
     std::fs::write(group.path().join("memory.limit_in_bytes"), "200M").unwrap();
     let sandbox = Sandbox::new();
     let run = |code: &str| {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Running, Sandbox, repository, skip};
+use crate::harness::{Running, Sandbox, repository};
 
 /// Once the page has loaded, it puts what it finds in the page's place.
 const PROBE: &str = r#"<script id="probe">addEventListener("load", () => {
@@ -93,10 +93,8 @@ fn an_old_record_has_a_timeline_even_when_damaged() {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
 fn in_a_browser_hostile_text_stays_text_and_nothing_is_loaded() {
-    if Command::new("chromium").arg("--version").output().is_err() {
-        return skip("chromium is not installed").unwrap_or(());
-    }
     let (sandbox, bait) = (Sandbox::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let hostile = format!(
         "\"'></title></pre></svg><script>hacked=true</script><img src=http://{}/ onerror=hacked=true>&lt;",

@@ -5,18 +5,16 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
-use crate::harness::{Finished, RUNYARD, Running, Sandbox, skip};
+use crate::harness::{Finished, RUNYARD, Running, Sandbox};
 
 const NOBODY: u32 = 65_534;
 
 /// Lets others enter, as they can a cluster's scratch folder.
-fn opened(sandbox: Sandbox) -> Option<Sandbox> {
-    if !nix::unistd::geteuid().is_root() {
-        return skip("only root can act as another user");
-    }
-    fs::set_permissions(sandbox.dir.parent()?, Permissions::from_mode(0o755)).unwrap();
+fn opened(sandbox: Sandbox) -> Sandbox {
+    assert!(nix::unistd::geteuid().is_root(), "only root can act as another user");
+    fs::set_permissions(sandbox.dir.parent().unwrap(), Permissions::from_mode(0o755)).unwrap();
     fs::create_dir(&sandbox.home).unwrap();
-    Some(sandbox)
+    sandbox
 }
 
 fn as_another_user(sandbox: &Sandbox, line: &str) -> Finished {
@@ -29,14 +27,14 @@ const ADA: u32 = 61_001;
 const BOB: u32 = 61_002;
 
 /// A `runs_dir` of that mode in the team's group, and a binary that all can run.
-fn for_a_team(mode: u32) -> Option<Sandbox> {
-    let mut sandbox = opened(Sandbox::new())?;
+fn for_a_team(mode: u32) -> Sandbox {
+    let mut sandbox = opened(Sandbox::new());
     let binary = sandbox.dir.with_file_name("runyard");
     fs::hard_link(RUNYARD, &binary).or_else(|_| fs::copy(RUNYARD, &binary).map(drop)).unwrap();
-    sandbox.set("RUNYARD", binary.to_str()?);
+    sandbox.set("RUNYARD", binary.to_str().unwrap());
     std::os::unix::fs::chown(&sandbox.home, None, Some(TEAM)).unwrap();
     fs::set_permissions(&sandbox.home, Permissions::from_mode(mode)).unwrap();
-    Some(sandbox)
+    sandbox
 }
 
 fn as_member(sandbox: &Sandbox, user: u32, line: &str) -> Finished {
@@ -46,9 +44,10 @@ fn as_member(sandbox: &Sandbox, user: u32, line: &str) -> Finished {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_team_shares_a_runs_dir_and_each_changes_only_their_own() {
     for (mode, umask) in [(0o2775, "022"), (0o770, "022"), (0o1777, "022"), (0o2775, "002")] {
-        let Some(sandbox) = for_a_team(mode) else { return };
+        let sandbox = for_a_team(mode);
         let by = |user, line: &str| as_member(&sandbox, user, &format!("umask {umask}; {line}"));
         let sweep = |user: u32| format!("runyard sweep -d --grid a={user} echo {{a}}; runyard wait last >&2");
         let [(ada, adas_sweep), (bob, _)] = [ADA, BOB].map(|user| {
@@ -105,8 +104,9 @@ fn a_home_that_runyard_makes_is_private() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn others_can_read_a_record_as_the_umask_says_and_never_its_secret() {
-    let Some(sandbox) = opened(Sandbox::new()) else { return };
+    let sandbox = opened(Sandbox::new());
     for umask in ["022", "077"] {
         sandbox
             .shell(&format!(r#"umask {umask}; "$RUNYARD" run --name u{umask} echo hello"#))
@@ -123,8 +123,9 @@ fn others_can_read_a_record_as_the_umask_says_and_never_its_secret() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn others_see_no_secret_in_the_processes_of_a_run_and_cannot_reach_its_bus() {
-    let Some(mut sandbox) = opened(Sandbox::new()) else { return };
+    let mut sandbox = opened(Sandbox::new());
     sandbox.set("TOKEN", "hunter2");
     let worker = r#"echo "$$ $PPID $RUNYARD_BUS"; exec sleep 1000"#;
     let id = sandbox.run(&["run", "-d", "--secret", "TOKEN", "sh", "-c", worker]).id();
@@ -143,9 +144,10 @@ fn others_see_no_secret_in_the_processes_of_a_run_and_cannot_reach_its_bus() {
 }
 
 #[test]
+#[ignore = "needs Slurm and root"]
 fn a_file_that_is_private_in_the_project_is_private_in_a_snapshot() {
-    let Some(target) = crate::slurm::target() else { return };
-    let Some(sandbox) = opened(target.sandbox) else { return };
+    let target = crate::slurm::target();
+    let sandbox = opened(target.sandbox);
     let files =
         "echo hunter1 > open; echo hunter2 > key; chmod 600 key; mkdir -m 700 keys; echo hunter3 > keys/a";
     sandbox.shell(files).finish().expect(0);

@@ -72,8 +72,9 @@ fn an_agent_obeys_while_a_line_runs() {
 }
 
 #[test]
+#[ignore = "needs Lmod"]
 fn module_load_works_although_module_is_a_shell_function() {
-    let Some(lmod) = require("RUNYARD_TEST_LMOD") else { return };
+    let lmod = require("RUNYARD_TEST_LMOD");
     let mut sandbox = Sandbox::new();
     let modules = sandbox.dir.join("modules");
     sandbox.write("modules/cuda/12.lua", "setenv('CUDA_HOME', '/opt/cuda-12')");

@@ -122,15 +122,11 @@ fn what_is_unknown_is_refused_with_what_is_known() {
 }
 
 #[test]
-fn audiocrafts_own_file_works_unchanged() {
-    let Some(data) = std::env::var_os("RUNYARD_TEST_DATA") else {
-        // The file is not the project's to ship, so no setting can demand it.
-        return std::io::stderr()
-            .write_all(b"skipped AudioCraft's file: RUNYARD_TEST_DATA is not set\n")
-            .unwrap();
-    };
+#[ignore = "needs other projects' files"]
+fn public_files_of_audiocraft_work_unchanged() {
+    let data = require("RUNYARD_TEST_DATA");
     let mut sandbox = Sandbox::new();
-    sandbox.set("AUDIOCRAFT_CONFIG", &format!("{}/audiocraft/default.yaml", data.display()));
+    sandbox.set("AUDIOCRAFT_CONFIG", &format!("{data}/audiocraft/default.yaml"));
     let shown = site(&sandbox, "USER=ada RUNYARD_HOME=", "");
     assert_eq!(
         (&shown["runs_dir"], &shown["reference_dir"]),
@@ -238,8 +234,9 @@ fn runs_stay_findable_when_the_site_changes_or_breaks() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn slurm_is_detected_by_its_name_and_runs_in_the_sites_partition() {
-    let Some(_) = require("RUNYARD_TEST_SLURM") else { return };
+    require("RUNYARD_TEST_SLURM");
     let sandbox = Sandbox::new();
     let ask = |line| sandbox.shell(line).finish().expect(0).stdout.trim().to_owned();
     let name = ask("scontrol show config | sed -n 's/^ClusterName *= //p'");

@@ -13,24 +13,24 @@ pub fn slurm(program: &str, arguments: &[&str]) -> String {
     String::from_utf8(Command::new(program).args(arguments).output().unwrap().stdout).unwrap()
 }
 
-fn on_slurm(sandbox: Sandbox) -> Option<Target> {
-    require("RUNYARD_TEST_SLURM")?;
+fn on_slurm(sandbox: Sandbox) -> Target {
+    require("RUNYARD_TEST_SLURM");
     let leftovers =
         |status: &Value| slurm("squeue", &["--noheader", "--name", status["id"].as_str().unwrap()]);
-    Some(Target {
+    Target {
         sandbox,
         flags: vec!["-b".into(), "slurm".into()],
         separate_hosts: true,
         takes_snapshot: true,
         leftovers,
-    })
+    }
 }
 
-pub fn target() -> Option<Target> {
+pub fn target() -> Target {
     on_slurm(Sandbox::new())
 }
 
-suite!(target);
+suite!(target, ignore = "needs Slurm");
 
 /// The nodes of the partitions `scavenge` and `urgent`, for one test at a time.
 pub struct FragileNodes {
@@ -139,8 +139,9 @@ fn a_dry_run_needs_no_cluster_and_sends_only_what_was_asked_for() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn options_reach_slurm_and_a_pending_job_shows_its_reason() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     // Variables of an enclosing job or a profile would override the script.
     for (name, value) in [
         ("SBATCH_PARTITION", "batch"),
@@ -187,8 +188,9 @@ fn options_reach_slurm_and_a_pending_job_shows_its_reason() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn the_account_and_qos_are_charged_and_checked() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.start(&["-o", "account=speech", "-o", "qos=high", "true"]).finish().expect(0);
     let job = job_of(&target, "last");
     let charged = eventually("the accounts to have it", || {
@@ -208,8 +210,10 @@ fn expect_cause(target: &Target, kind: &str, text: &str) {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn running_out_of_memory_is_the_cause_whether_a_worker_or_its_agent_is_killed() {
-    let Some(target) = target().filter(|_| require("RUNYARD_TEST_SLURM_MEMORY").is_some()) else { return };
+    require("RUNYARD_TEST_SLURM_MEMORY");
+    let target = target();
     let _nodes = FragileNodes::take();
     let run = |first: &str| {
         let script = format!("{first} exec python3 -c \"b'x' * 2**30\"");
@@ -223,8 +227,9 @@ fn running_out_of_memory_is_the_cause_whether_a_worker_or_its_agent_is_killed() 
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_a_mount_that_shows_writes_late_an_end_is_awaited_for_a_bounded_time() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let mut state = |mount: &str, ended: &str| {
         let id = target.start(&["-d", "-o", "flags=--hold", "true"]).finish().id();
         slurm("scancel", &[&job_of(&target, &id)]);
@@ -246,8 +251,9 @@ fn on_a_mount_that_shows_writes_late_an_end_is_awaited_for_a_bounded_time() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_time_equal_to_the_partitions_limit_starts() {
-    let Some(target) = target() else { return };
+    let target = target();
     target
         .start(&["--time", "30m", "-o", "partition=debug", "--cpus", "16", "true"])
         .finish()
@@ -256,8 +262,9 @@ fn a_time_equal_to_the_partitions_limit_starts() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_refusal_is_in_slurms_own_words_and_leaves_nothing() {
-    let Some(target) = target() else { return };
+    let target = target();
     target
         .start(&["-o", "partition=nowhere", "true"])
         .finish()
@@ -268,8 +275,9 @@ fn a_refusal_is_in_slurms_own_words_and_leaves_nothing() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn roles_with_different_resources_are_a_heterogeneous_job() {
-    let Some(target) = target() else { return };
+    let target = target();
     let show = "'echo $RUNYARD_ROLE $RANK/$WORLD_SIZE $SLURM_HET_SIZE gpus $(echo $CUDA_VISIBLE_DEVICES | tr , \" \" | wc -w)'";
     let job = format!(
         "roles:\n  learner: {{command: {show}, procs: gpu, resources: {{gpus: 2}}}}\n  actor: {{command: {show}, nodes: 2}}"
@@ -288,8 +296,9 @@ fn roles_with_different_resources_are_a_heterogeneous_job() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn inside_an_allocation_it_is_used_unless_a_new_job_is_asked_for() {
-    let Some(target) = target() else { return };
+    let target = target();
     target.sandbox.write(
         "inside.sh",
         r#"#!/bin/sh
@@ -312,8 +321,9 @@ id=$("$RUNYARD" run -b slurm -d sleep 1000); "$RUNYARD" cancel $id; "$RUNYARD" w
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn scancel_cancels_the_run() {
-    let Some(target) = target() else { return };
+    let target = target();
     let running = target.start(&["-j", "2x1", "--restarts", "5", "sh", "-c", "echo ready; sleep 1000"]);
     running.wait_for("ready", 2);
     slurm("scancel", &[&job_of(&target, "last")]);
@@ -322,9 +332,10 @@ fn scancel_cancels_the_run() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_submission_that_timed_out_is_not_repeated_and_a_busy_controller_is_retried() {
     for (first_try, submissions) in [(r#""$real" "$@" >/dev/null;"#, "1\n"), ("", "1\n1\n")] {
-        let Some(mut target) = target() else { return };
+        let mut target = target();
         let timeout = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1";
         wrap(
             &mut target,
@@ -341,8 +352,9 @@ fn a_submission_that_timed_out_is_not_repeated_and_a_busy_controller_is_retried(
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn list_and_top_ask_once_and_an_ended_run_needs_no_slurm() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let ended = target.start(&["-d", "false"]).finish().id();
     target.sandbox.run(&["wait", &ended]).expect(1);
     for _ in 0..3 {
@@ -359,9 +371,10 @@ fn list_and_top_ask_once_and_an_ended_run_needs_no_slurm() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_job_that_slurm_has_forgotten_is_looked_up_in_the_accounts_or_is_lost() {
     for has_accounts in [true, false] {
-        let Some(mut target) = target() else { return };
+        let mut target = target();
         let id = target.start(&["-d", "-o", "flags=--hold", "true"]).finish().id();
         let job = job_of(&target, &id);
         slurm("scancel", &[&job]);
@@ -378,8 +391,9 @@ fn a_job_that_slurm_has_forgotten_is_looked_up_in_the_accounts_or_is_lost() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_run_whose_leader_still_writes_outlives_an_answer_that_lacks_its_job() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let id = target.start(&["-d", "sh", "-c", "echo ready; exec sleep 1000"]).finish().id();
     target.sandbox.wait_for_log(&id, "ready", 1);
     wrap(&mut target, "squeue", r#"[ -e asked ] && exec "$real" "$@"; touch asked"#);
@@ -388,8 +402,9 @@ fn a_run_whose_leader_still_writes_outlives_an_answer_that_lacks_its_job() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_folder_that_a_node_does_not_share_is_named() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let hidden = target.sandbox.dir.join("hidden");
     std::fs::create_dir(&hidden).unwrap();
     target.sandbox.home = hidden.join("home");
@@ -409,8 +424,9 @@ fn a_folder_that_a_node_does_not_share_is_named() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_binary_for_another_architecture_is_named() {
-    let Some(target) = target() else { return };
+    let target = target();
     let mut header = std::fs::read(slurm("which", &["catatonit"]).trim()).unwrap();
     // The ELF header's e_machine, changed to RISC-V.
     header[18..20].copy_from_slice(&243u16.to_le_bytes());
@@ -424,8 +440,9 @@ fn a_binary_for_another_architecture_is_named() {
 }
 
 #[test]
+#[ignore = "needs Apptainer and Slurm"]
 fn an_image_runs_through_apptainer_with_only_what_the_job_declares() {
-    let Some((mut target, image)) = target().zip(require("RUNYARD_TEST_APPTAINER_IMAGE")) else { return };
+    let (mut target, image) = (target(), require("RUNYARD_TEST_APPTAINER_IMAGE"));
     target.sandbox.set("INHERITED", "leaked");
     target.sandbox.set("TOKEN", "a $(b) c");
     target.sandbox.write("data,set/file", "mounted");
@@ -454,8 +471,9 @@ fn an_image_runs_through_apptainer_with_only_what_the_job_declares() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and Slurm"]
 fn ddp_trains_across_two_hosts() {
-    let Some(target) = with_torch().and_then(on_slurm) else { return };
+    let target = on_slurm(with_torch());
     let arguments = ["-j", "2x1", "ddp.py", "--steps", "100", "--checkpoint-dir", "{output_dir}"];
     let on_slurm = target.start(&arguments).finish().expect(0);
     let on_this_machine = target.sandbox.run(&[&["run"], &arguments[..]].concat()).expect(0);

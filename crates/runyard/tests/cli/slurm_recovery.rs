@@ -32,8 +32,9 @@ fn expect_all_saved(target: &Target, id: &str, workers: u32) {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn scontrol_requeue_gives_the_grace_and_uses_no_restart() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = start(&target, &["-j", "2x1"], 2);
     let job = job_of(&target, &id);
     slurm("scontrol", &["requeuehold", &job]);
@@ -51,8 +52,9 @@ fn scontrol_requeue_gives_the_grace_and_uses_no_restart() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn the_jobs_signal_sent_through_slurm_asks_for_a_checkpoint_and_a_requeue() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = start(&target, &["-j", "2x1", "--signal", "USR1"], 2);
     slurm("scancel", &["--signal=USR1", &job_of(&target, &id)]);
     let logs = survives(&target.sandbox, &id, 0);
@@ -60,8 +62,9 @@ fn the_jobs_signal_sent_through_slurm_asks_for_a_checkpoint_and_a_requeue() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_suspended_job_says_so_and_can_be_cancelled() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = start(&target, &[], 1);
     slurm("scontrol", &["suspend", &job_of(&target, &id)]);
     assert_eq!(target.sandbox.status(&id)["reason"], "Slurm has suspended the job");
@@ -70,8 +73,9 @@ fn a_suspended_job_says_so_and_can_be_cancelled() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_requeued_run_is_ended_by_cancel_and_by_scancel() {
-    let Some(target) = target() else { return };
+    let target = target();
     for by_runyard in [true, false] {
         let id = start(&target, &[], 1);
         slurm("scontrol", &["requeuehold", &job_of(&target, &id)]);
@@ -89,8 +93,9 @@ fn a_requeued_run_is_ended_by_cancel_and_by_scancel() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_preempted_run_is_requeued_though_its_workers_exit_with_0() {
-    let Some(target) = target() else { return };
+    let target = target();
     let nodes = FragileNodes::take();
     let id = fragile(&target, &["-j", "3x1"], 3);
     nodes.preempt("node5");
@@ -98,8 +103,9 @@ fn a_preempted_run_is_requeued_though_its_workers_exit_with_0() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn where_a_job_cannot_be_requeued_a_follow_up_is_submitted_or_the_reason_given() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let flags = ["--allocation-time", "15s", "--grace", "5s", "-o", "flags=--no-requeue"];
     let id = start(&target, &flags, 1);
     let first = job_of(&target, &id);
@@ -116,8 +122,9 @@ fn where_a_job_cannot_be_requeued_a_follow_up_is_submitted_or_the_reason_given()
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_spare_takes_over_from_a_killed_node() {
-    let Some(target) = target() else { return };
+    let target = target();
     let nodes = FragileNodes::take();
     let id = fragile(&target, &["-j", "2x1", "--spares", "1"], 2);
     kill_node(&nodes, &id, "node5");
@@ -127,8 +134,9 @@ fn a_spare_takes_over_from_a_killed_node() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn the_loss_of_the_batch_host_is_survived_by_a_requeue() {
-    let Some(target) = target() else { return };
+    let target = target();
     let nodes = FragileNodes::take();
     let id = fragile(&target, &["-j", "2x1", "--restarts", "1"], 2);
     let host = slurm("squeue", &["--noheader", "--jobs", &job_of(&target, &id), "--format=%B"]);
@@ -138,8 +146,9 @@ fn the_loss_of_the_batch_host_is_survived_by_a_requeue() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_node_that_slurm_finds_failed_requeues_the_job() {
-    let Some(target) = target() else { return };
+    let target = target();
     let nodes = FragileNodes::take();
     let id = fragile(&target, &["-j", "3x1"], 3);
     nodes.fail("node5");
@@ -149,16 +158,18 @@ fn a_node_that_slurm_finds_failed_requeues_the_job() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn when_every_agent_is_killed_a_restart_requeues_the_job() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = start(&target, &["--restarts", "1"], 1);
     kill_all(&agent(&id, "--tag"));
     survives(&target.sandbox, &id, 1);
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_sick_node_is_excluded_from_the_next_allocation() {
-    let Some(target) = target() else { return };
+    let target = target();
     let health = r#"cd "$RUNYARD_OUTPUT_DIR"; test -e sick || hostname > sick; ! grep -x $(hostname) sick"#;
     target
         .start(&["--restarts", "1", "--health", health, "true"])
@@ -188,8 +199,9 @@ impl Drop for Cut {
 
 /// The workers' locks show that no rank runs twice.
 #[test]
+#[ignore = "needs Slurm"]
 fn a_node_that_is_cut_off_stops_its_workers_and_is_taken_back() {
-    let Some(target) = target() else { return };
+    let target = target();
     let _nodes = FragileNodes::take();
     let id = survivor(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "2:3x1"]].concat()), 3, 2);
     let cut = Cut(if lease(&target.sandbox, &id).name == "node5" { "node6" } else { "node5" });
@@ -200,8 +212,9 @@ fn a_node_that_is_cut_off_stops_its_workers_and_is_taken_back() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn tasks_go_on_when_a_node_is_killed() {
-    let Some(target) = target() else { return };
+    let target = target();
     let nodes = FragileNodes::take();
     let held =
         Held::start(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "3x1"]].concat())[1..], 3);
@@ -218,8 +231,9 @@ fn tasks_go_on_when_a_node_is_killed() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn preempted_tasks_start_again_after_the_requeue_and_ended_ones_do_not() {
-    let Some(target) = target() else { return };
+    let target = target();
     let nodes = FragileNodes::take();
     let held =
         Held::start(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "3x1"]].concat())[1..], 3);
@@ -231,8 +245,9 @@ fn preempted_tasks_start_again_after_the_requeue_and_ended_ones_do_not() {
 
 /// As when Slurm signals the deepest process first, and is then kept from the CPU.
 #[test]
+#[ignore = "needs Slurm"]
 fn an_exit_just_before_the_agents_signal_is_no_success() {
-    let Some(target) = target() else { return };
+    let target = target();
     // Once the script is reaped, each runyard above it gets the signal. Five seconds earn a task the longest wait.
     target.sandbox.write(
         "saves.sh",

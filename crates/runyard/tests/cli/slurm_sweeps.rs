@@ -40,8 +40,9 @@ fn a_dry_run_shows_the_array_and_each_points_script() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_grid_past_the_largest_array_is_split_and_is_cancelled_with_few_questions() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let id = sweep(&target, &HELD, &["--max-parallel", "7", "--grid", &grid(1_003), "echo", "{x}"]).id();
     assert_eq!(queued(&id).len(), 1_003);
     for program in ["squeue", "scancel", "sacct"] {
@@ -60,8 +61,9 @@ fn a_grid_past_the_largest_array_is_split_and_is_cancelled_with_few_questions() 
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn what_fits_under_the_submit_limit_is_submitted_and_the_rest_the_next_time() {
-    let Some(target) = target() else { return };
+    let target = target();
     let limited = ["-o", "account=speech", "-o", "qos=few", "--grid", &grid(7), "echo", "{x}"];
     let id = sweep(&target, &HELD, &limited)
         .says("QOSMaxSubmitJobPerUserLimit")
@@ -80,8 +82,9 @@ fn what_fits_under_the_submit_limit_is_submitted_and_the_rest_the_next_time() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn an_element_can_be_requeued_and_runs_the_code_as_it_was() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     target.sandbox.write("point", "#!/bin/sh\necho old $1 $SLURM_RESTART_COUNT\n");
     // The first element requeues itself once, from within the batch script.
     let once = r#"[ "$SLURM_ARRAY_TASK_ID$SLURM_RESTART_COUNT" != 0 ] && exec "$real" "$@"; scontrol requeue $SLURM_JOB_ID; exec sleep 1000"#;
@@ -95,8 +98,9 @@ fn an_element_can_be_requeued_and_runs_the_code_as_it_was() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_last_element_that_cannot_start_does_not_cancel_the_array() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     wrap(&mut target, "uname", r#"[ "$SLURM_ARRAY_TASK_ID" = 1 ] && echo riscv64 || exec "$real" "$@""#);
     let go = target.sandbox.dir.join("go");
     let wait = ["sh", "-c", r#"until test -e "$1"; do sleep 0.1; done"#, "{x}", go.to_str().unwrap()];
@@ -107,8 +111,9 @@ fn a_last_element_that_cannot_start_does_not_cancel_the_array() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn points_that_never_started_are_resumed_with_their_old_code_or_the_new() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     target.sandbox.write("point", "#!/bin/sh\necho old; exit 1\n");
     wrap(&mut target, "sbatch", r#"[ -e tried ] || hold=--hold; touch tried; exec "$real" $hold "$@""#);
     let id = sweep(&target, &["-d"], &["--grid", "x=a,b", "./point", "{x}"]).id();
@@ -130,8 +135,9 @@ fn points_that_never_started_are_resumed_with_their_old_code_or_the_new() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn elements_that_slurm_has_forgotten_are_looked_up_in_the_accounts() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let id = sweep(&target, &HELD, &["--grid", &grid(3), "echo", "{x}"]).id();
     let status = target.sandbox.status(&id);
     slurm("scancel", &[array_of(&status, 0)]);
@@ -143,10 +149,11 @@ fn elements_that_slurm_has_forgotten_are_looked_up_in_the_accounts() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn an_array_is_found_though_its_client_was_killed_or_its_submission_timed_out() {
     let timeout = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1";
     for (after, is_killed) in [("kill -KILL $PPID", true), (timeout, false)] {
-        let Some(mut target) = target() else { return };
+        let mut target = target();
         wrap(&mut target, "sbatch", &format!(r#""$real" "$@" >/dev/null; {after}"#));
         let rest = ["--grid", "x=a,b", "echo", "{x}"];
         assert_eq!(sweep(&target, &HELD, &rest).code.is_none(), is_killed);
@@ -160,8 +167,9 @@ fn an_array_is_found_though_its_client_was_killed_or_its_submission_timed_out() 
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn heterogeneous_jobs_keep_to_the_limit_with_no_array() {
-    let Some(target) = target() else { return };
+    let target = target();
     let job =
         "roles: {a: {command: [echo, '{x}'], resources: {gpus: 1}}, b: {command: [ls]}}\ngrid: {x: [1, 2]}";
     target.sandbox.write("job.yaml", job);
@@ -171,8 +179,9 @@ fn heterogeneous_jobs_keep_to_the_limit_with_no_array() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_cluster_that_allows_no_arrays_gets_chains_of_jobs() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     wrap(&mut target, "scontrol", r#""$real" "$@" | sed 's/^MaxArraySize .*/MaxArraySize = 0/'"#);
     let status = sweep(&target, &["--json", "--max-parallel", "2"], &["--grid", &grid(4), "sleep", "0.{x}"])
         .expect(0)
@@ -184,8 +193,9 @@ fn a_cluster_that_allows_no_arrays_gets_chains_of_jobs() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn inside_an_allocation_the_points_take_turns_in_it() {
-    let Some(target) = target() else { return };
+    let target = target();
     let script = "#!/bin/sh\n\"$RUNYARD\" sweep -b slurm --max-parallel 1 --grid x=1,2 echo {x}\n";
     target.sandbox.write("inside.sh", script);
     let job = target.sandbox.shell("sbatch --wait --parsable --output=out inside.sh").finish().id();

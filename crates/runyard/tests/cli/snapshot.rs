@@ -39,8 +39,9 @@ fn an_argument_that_names_a_file_left_out_gets_a_warning() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_queued_job_runs_and_imports_the_code_as_it_was() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     target.sandbox.set("PYTHONPATH", &target.sandbox.dir.join("lib").to_string_lossy());
     let sandbox = &target.sandbox;
     // What an editable install leaves in site-packages.
@@ -68,8 +69,9 @@ fn a_queued_job_runs_and_imports_the_code_as_it_was() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn what_a_run_wrote_to_relative_paths_outlives_new_code_and_rm() {
-    let Some(target) = target() else { return };
+    let target = target();
     let sandbox = &target.sandbox;
     sandbox.write("step.sh", "#!/bin/sh\nmkdir -p saved; echo $RUNYARD_ATTEMPT >> saved/checkpoint");
     target.start(&["./step.sh"]).finish().expect(0).says("relative paths lead into the snapshot");
@@ -92,8 +94,9 @@ pub fn commit_all(sandbox: &Sandbox, folder: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn the_code_is_what_git_sees_whatever_is_ignored_above_the_repository() {
-    let Some(target) = target() else { return };
+    let target = target();
     let sandbox = &target.sandbox;
     sandbox.write("../.gitignore", "*\n");
     sandbox.write(".gitignore", "data/\n*.bin\n");
@@ -131,8 +134,9 @@ fn a_repository_of_dotfiles_that_ignores_everything_is_not_the_projects() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn credentials_travel_only_where_include_names_them() {
-    let Some(target) = target() else { return };
+    let target = target();
     let sandbox = &target.sandbox;
     let key = format!("-----BEGIN PRIVATE KEY-----\n{}\n", "hunter2".repeat(20));
     for name in
@@ -154,8 +158,9 @@ fn credentials_travel_only_where_include_names_them() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_snapshot_that_was_cut_short_is_never_run() {
-    let Some(target) = target() else { return };
+    let target = target();
     let sandbox = &target.sandbox;
     let write =
         |version: &str| (0..3_000).for_each(|number| drop(sandbox.write(&format!("many/{number}"), version)));
@@ -190,8 +195,9 @@ fn a_snapshot_that_was_cut_short_is_never_run() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn new_code_keeps_what_a_worker_added_to_a_file_of_the_project() {
-    let Some(target) = target() else { return };
+    let target = target();
     let sandbox = &target.sandbox;
     sandbox.write("results.csv", "header\n");
     sandbox.write("settings", "a\n");

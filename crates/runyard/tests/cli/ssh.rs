@@ -21,9 +21,9 @@ fn agents(status: &Value) -> Vec<i32> {
     processes_with(&format!("--record\0{}", status["dir"].as_str().unwrap()))
 }
 
-fn target() -> Option<Target> {
-    let (config, hosts) = (require("RUNYARD_TEST_SSH_CONFIG")?, require("RUNYARD_TEST_SSH_HOSTS")?);
-    Some(Target {
+fn target() -> Target {
+    let (config, hosts) = (require("RUNYARD_TEST_SSH_CONFIG"), require("RUNYARD_TEST_SSH_HOSTS"));
+    Target {
         sandbox: sandbox(),
         flags: ["-b", "ssh", "-o", &format!("config={config}"), "-o", &format!("hosts={hosts}")]
             .map(String::from)
@@ -31,10 +31,10 @@ fn target() -> Option<Target> {
         separate_hosts: true,
         takes_snapshot: true,
         leftovers: |status| agents(status).iter().map(|pid| format!("{pid} ")).collect(),
-    })
+    }
 }
 
-suite!(target);
+suite!(target, ignore = "needs ssh hosts");
 
 fn expect_no_trace(sandbox: &Sandbox) {
     assert!(sandbox.has_no_runs());
@@ -47,8 +47,9 @@ fn hosts_with_second(name: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs ssh hosts"]
 fn the_submitters_variables_arrive_and_are_in_no_command_line() {
-    let Some(mut target) = target() else { return };
+    let mut target = target();
     let value = format!("it's {}\n$(x) `y` \\ é", std::process::id());
     target.sandbox.set("INHERITED", &value);
     target.sandbox.set("DISPLAY", ":7");
@@ -64,8 +65,9 @@ fn the_submitters_variables_arrive_and_are_in_no_command_line() {
 }
 
 #[test]
+#[ignore = "needs ssh hosts"]
 fn an_unreachable_host_leaves_nothing_on_the_others() {
-    let Some(target) = target() else { return };
+    let target = target();
     let hosts = hosts_with_second("ssh://127.0.0.1:1");
     target
         .start(&["-o", &hosts, "-j", "2x1", "true"])
@@ -80,8 +82,9 @@ fn an_unreachable_host_leaves_nothing_on_the_others() {
 }
 
 #[test]
+#[ignore = "needs ssh hosts"]
 fn an_unshared_folder_is_refused() {
-    let Some(target) = target() else { return };
+    let target = target();
     let script = r#"mkdir "$RUNYARD_HOME" && mount -t tmpfs private "$RUNYARD_HOME" && exec "$RUNYARD" "$@""#;
     let mut command = target.sandbox.program("unshare");
     command.args(["-m", "sh", "-c", script, "sh"]).args(target.arguments(&["true"]));
@@ -90,8 +93,9 @@ fn an_unshared_folder_is_refused() {
 }
 
 #[test]
+#[ignore = "needs ssh hosts"]
 fn another_cpu_architecture_is_refused() {
-    let Some(target) = target() else { return };
+    let target = target();
     // The header of a static program for RISC-V.
     let mut header = [0; 64];
     header[..7].copy_from_slice(b"\x7fELF\x02\x01\x01");
@@ -107,15 +111,17 @@ fn another_cpu_architecture_is_refused() {
 }
 
 #[test]
+#[ignore = "needs ssh hosts"]
 fn an_agents_dying_words_are_shown() {
-    let Some(target) = target() else { return };
+    let target = target();
     let finished = target.start(&["-o", "interface=ib9", "true"]).finish();
     finished.expect(125).says("ended before the run began").says("no interface `ib9`");
 }
 
 #[test]
+#[ignore = "needs ssh hosts"]
 fn a_run_whose_agents_are_killed_is_lost_and_cleared_up() {
-    let Some(target) = target() else { return };
+    let target = target();
     let id = target.start(&["-d", "sh", "-c", "setsid sleep 1000 & echo ready; wait"]).finish().id();
     target.sandbox.wait_for_log(&id, "ready", 1);
     let halves = agents(&target.sandbox.status(&id));

@@ -74,8 +74,9 @@ fn input_that_no_worker_can_get_does_not_pass_for_an_empty_one() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_slurm_each_attempt_gets_all_and_none_gets_a_part() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     let run = |input: &str, rest: &str| {
         target.sandbox.shell(&format!(r#"{input} | "$RUNYARD" run -b slurm {rest}"#)).finish()
     };
@@ -85,8 +86,9 @@ fn on_slurm_each_attempt_gets_all_and_none_gets_a_part() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_slurm_a_shells_loop_keeps_its_input() {
-    let Some(Target { sandbox, .. }) = crate::slurm::target() else { return };
+    let Target { sandbox, .. } = crate::slurm::target();
     let each = r#"while read item; do "$RUNYARD" run -b slurm sh -c "echo $item \$(wc -l)"; done"#;
     let ended_pipe = "{ seq 2; exec >&-; touch ../closed; } | { until [ -e ../closed ]; do sleep 0.02; done";
     let line = format!("seq 2 > items; {each} < items; {ended_pipe}; {each}; }}");
@@ -94,20 +96,23 @@ fn on_slurm_a_shells_loop_keeps_its_input() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_slurm_stdin_that_breaks_off_fails_the_run() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     [Signal::SIGHUP, Signal::SIGKILL].into_iter().for_each(|signal| expect_a_cut(&target, signal));
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn on_kubernetes_stdin_that_breaks_off_fails_the_run() {
-    let Some(target) = crate::kubernetes::target() else { return };
+    let target = crate::kubernetes::target();
     expect_a_cut(&target, Signal::SIGKILL);
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_slurm_a_worker_that_reads_no_stdin_outlives_a_hangup() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     let running = start(&target, r#"echo ready; until [ -e "$RUNYARD_OUTPUT_DIR/go" ]; do sleep 0.1; done"#);
     running.signal(Signal::SIGHUP);
     running.finish().expect(129).says("goes on");
@@ -142,6 +147,7 @@ cat
 "#;
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_slurm_every_command_leaves_its_run_going_when_the_terminal_closes() {
     for command in [
         "run -b slurm ./train.sh",
@@ -151,7 +157,7 @@ fn on_slurm_every_command_leaves_its_run_going_when_the_terminal_closes() {
         "torchx run -s slurm --log utils.binary --entrypoint ./train.sh",
         "resume last",
     ] {
-        let Some(Target { mut sandbox, .. }) = crate::slurm::target() else { return };
+        let Target { mut sandbox, .. } = crate::slurm::target();
         sandbox.write("train.sh", CHATTY);
         if command.starts_with("resume") {
             sandbox.run(&["run", "-b", "slurm", "./train.sh"]).expect(3);

@@ -58,11 +58,11 @@ pub fn kill_all(pids: &[Pid]) {
 
 #[test]
 fn a_spare_takes_the_ranks_of_a_lost_node_leader_or_not() {
-    for leader in [false, true] {
+    for loses_leader in [false, true] {
         let sandbox = Sandbox::new();
         let id = survivor(&sandbox, &["run", "-j", "2x2", "--spares", "1"], 4, 1);
         let leader = lease(&sandbox, &id).node;
-        let lost = if leader { leader } else { u32::from(leader == 0) };
+        let lost = if loses_leader { leader } else { u32::from(leader == 0) };
         kill_all(&node(&id, lost));
         assert_eq!(survives(&sandbox, &id, 0).matches("attempt 1 of 4").count(), 4);
         assert!(sandbox.run(&["why", &id]).stdout.contains(&format!("node{lost} was lost")));

@@ -306,8 +306,9 @@ fn a_site_maps_the_paths_among_the_values() {
 }
 
 #[test]
+#[ignore = "needs Hydra"]
 fn a_hydra_script_is_swept() {
-    let Some(python) = require("RUNYARD_TEST_HYDRA_PYTHON") else { return };
+    let python = require("RUNYARD_TEST_HYDRA_PYTHON");
     let mut sandbox = Sandbox::new();
     let folder = std::path::Path::new(&python).parent().unwrap().display();
     sandbox.set("PATH", &format!("{folder}:{}", std::env::var("PATH").unwrap()));

@@ -159,8 +159,9 @@ fn a_task_over_its_memory_is_killed_and_retried_with_more() {
 }
 
 #[test]
+#[ignore = "needs cgroup v1"]
 fn a_task_that_the_kernel_kills_for_memory_is_retried_with_more() {
-    let Some(group) = Cgroup::new("memory") else { return };
+    let group = Cgroup::new("memory");
     std::fs::write(group.path().join("memory.limit_in_bytes"), "300M").unwrap();
     let sandbox = Sandbox::new();
     // The node claims far more than it has, so the runner sees no reason to step in.

@@ -8,13 +8,15 @@ use nix::unistd::Pid;
 use crate::harness::{Finished, Sandbox, require};
 
 /// A sandbox whose `python3` has torch.
-pub fn with_torch() -> Option<Sandbox> {
-    let python = require("RUNYARD_TEST_TORCH_PYTHON")?;
+pub fn with_torch() -> Sandbox {
+    let python = require("RUNYARD_TEST_TORCH_PYTHON");
     let mut sandbox = Sandbox::new();
-    sandbox
-        .set("PATH", &format!("{}:{}", Path::new(&python).parent()?.display(), std::env::var("PATH").ok()?));
+    sandbox.set(
+        "PATH",
+        &format!("{}:{}", Path::new(&python).parent().unwrap().display(), std::env::var("PATH").unwrap()),
+    );
     sandbox.copy_example("ddp.py");
-    Some(sandbox)
+    sandbox
 }
 
 pub fn weights(finished: &Finished) -> &str {
@@ -26,8 +28,9 @@ pub fn weights(finished: &Finished) -> &str {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
 fn ddp_survives_a_killed_rank_and_ends_with_the_same_weights() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     let arguments = [
         "run",
         "-j",
@@ -53,8 +56,9 @@ fn ddp_survives_a_killed_rank_and_ends_with_the_same_weights() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
 fn an_exception_in_one_rank_is_the_cause_and_not_gloos_errors() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     sandbox.write(
         "raise.py",
         r#"

@@ -168,8 +168,9 @@ fn exclusive_binding_gives_workers_cpus_of_their_own_or_says_why_not() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
 fn the_error_file_of_record_gives_the_cause_whatever_is_printed_later() {
-    let Some(sandbox) = with_torch() else { return };
+    let sandbox = with_torch();
     let script = r#"
 import sys
 from torch.distributed.elastic.multiprocessing.errors import record

@@ -136,8 +136,10 @@ fn a_host_that_never_comes_is_named() {
 }
 
 #[test]
+#[ignore = "needs PyTorch and Slurm"]
 fn in_a_users_own_sbatch_script_torch_reduces_across_hosts() {
-    let (Some(sandbox), Some(_)) = (with_torch(), require("RUNYARD_TEST_SLURM")) else { return };
+    require("RUNYARD_TEST_SLURM");
+    let sandbox = with_torch();
     sandbox.copy_example("runtimes/torch_sum.py");
     let flags = format!(
         "--nnodes 2 --rdzv-backend c10d --rdzv-id $SLURM_JOB_ID --rdzv-endpoint node2:{}",

@@ -176,8 +176,8 @@ fn what_cannot_be_honoured_is_refused_by_name_before_anything_starts() {
 }
 
 /// Two roles on hosts of their own, of which the second finds the first.
-fn the_workspace_travels(target: Option<Target>, flags: &str) -> Option<Sandbox> {
-    let sandbox = target?.sandbox;
+fn the_workspace_travels(target: Target, flags: &str) -> Sandbox {
+    let sandbox = target.sandbox;
     for file in ["code/kept.txt", "code/data/big.bin", "code/deep/er/model.pt", "code/deep/data/kept.txt"] {
         sandbox.write(file, "");
     }
@@ -196,22 +196,25 @@ fn the_workspace_travels(target: Option<Target>, flags: &str) -> Option<Sandbox>
         "{}",
         finished.stderr
     );
-    Some(sandbox)
+    sandbox
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn on_docker_the_workspace_travels() {
     the_workspace_travels(crate::docker::target(), "-s local_docker");
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn on_kubernetes_the_workspace_travels() {
     the_workspace_travels(crate::kubernetes::without_claim(), "-s kubernetes -cfg user=1000");
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn ctrl_c_ends_the_watching_of_a_clusters_job_and_not_the_job() {
-    let Some(Target { sandbox, .. }) = crate::slurm::target() else { return };
+    let Target { sandbox, .. } = crate::slurm::target();
     let line = "echo ready; until [ -e go ]; do sleep 0.1; done";
     let watching = sandbox.start(&["torchx", "run", "-s", "slurm", "--log", "utils.sh", "sh", "-c", line]);
     watching.wait_for("sh/0 ready", 1);
@@ -222,11 +225,9 @@ fn ctrl_c_ends_the_watching_of_a_clusters_job_and_not_the_job() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn on_slurm_the_workspace_travels_only_to_a_job_dir() {
-    let Some(sandbox) = the_workspace_travels(crate::slurm::target(), "-s slurm -cfg job_dir=jobs/one")
-    else {
-        return;
-    };
+    let sandbox = the_workspace_travels(crate::slurm::target(), "-s slurm -cfg job_dir=jobs/one");
     assert!(sandbox.dir.join("jobs/one/kept.txt").exists());
     let handle = torchx(&sandbox, "run -s slurm -cfg time=5,comment=hi utils.touch --file in-place").id();
     torchx(&sandbox, &format!("log -t {handle}")).expect(0);

@@ -130,20 +130,23 @@ fn a_local_point_reads_ignored_files_and_changes_only_its_own() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_run_on_slurm_reads_ignored_files_and_changes_only_its_own() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     reads_ignored_files_and_changes_only_its_own(&target.sandbox, || target.start(&["changes.py"]).finish());
 }
 
 #[test]
+#[ignore = "needs Docker"]
 fn a_run_in_docker_reads_ignored_files_and_changes_only_its_own() {
-    let Some(target) = crate::docker::target() else { return };
+    let target = crate::docker::target();
     reads_ignored_files_and_changes_only_its_own(&target.sandbox, || target.start(&["changes.py"]).finish());
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output() {
-    let Some(target) = crate::kubernetes::target() else { return };
+    let target = crate::kubernetes::target();
     with_ignored_files(&target.sandbox);
     let script = "open('out/a.pt', 'w').write('x')\ntry: print(open('data/meta.pkl').read() if __import__('os').path.getsize('data/meta.pkl') else 'empty')\nexcept OSError: print('default')";
     let failed = target
@@ -156,8 +159,9 @@ fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output(
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn ranks_on_several_nodes_append_to_one_copy_of_a_linked_file() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     target.sandbox.write(".gitignore", "log\n");
     target.sandbox.write("log", &large("\n"));
     target.start(&["-j", "3x2", "sh", "-c", "echo $RANK >>log"]).finish().expect(0);
@@ -242,8 +246,9 @@ fn a_process_that_ssh_starts_in_the_snapshot_finds_no_link() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn what_srun_starts_cannot_write_to_the_project_either() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     target.sandbox.write(".gitignore", "out\n");
     target.sandbox.write("out/model", &large("x"));
     let step = ["srun", "--overlap", "-n1", "sh", "-c", "wc -c <out/model; echo new >out/model"];
@@ -252,8 +257,9 @@ fn what_srun_starts_cannot_write_to_the_project_either() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn what_a_worker_wrote_above_its_snapshot_is_copied_and_outlives_rm() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     let sandbox = &target.sandbox;
     sandbox.write(
         "job",
@@ -281,8 +287,9 @@ fn what_a_worker_wrote_above_its_snapshot_is_copied_and_outlives_rm() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn an_environment_that_a_script_activates_imports_the_snapshots_code() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     let sandbox = &target.sandbox;
     sandbox.write("src/kit.py", "print('old')");
     sandbox.write("go.sh", ". .venv/bin/activate; python -c 'import kit'");
@@ -364,8 +371,9 @@ fn a_walk_from_above_finds_every_file_of_a_linked_folder_and_an_import_costs_not
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn a_path_above_the_folder_that_only_the_script_names_is_there_on_slurm() {
-    let Some(target) = crate::slurm::target() else { return };
+    let target = crate::slurm::target();
     target.sandbox.write("../corpus/7.txt", "seven");
     target
         .sandbox

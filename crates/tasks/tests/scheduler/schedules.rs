@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
+use runyard_seeds::{are_usual, seeds};
 use runyard_tasks::flow::{Flow, Outline, Source};
 use runyard_tasks::items::{self, Items, List};
 use runyard_tasks::journal::{Entry, History, Mark};
@@ -277,8 +278,7 @@ impl World {
 #[test]
 fn nodes_are_never_over_committed_dependencies_hold_and_every_task_ends_once() {
     let mut resumes = 0;
-    for seed in 0..SEEDS {
-        println!("seed {seed}");
+    for seed in seeds(SEEDS) {
         let mut world = World::new(seed);
         if !world.run() {
             (world.launch, world.faults_left, resumes) = (1, 2, resumes + 1);
@@ -286,5 +286,5 @@ fn nodes_are_never_over_committed_dependencies_hold_and_every_task_ends_once() {
             assert!(world.run(), "a resume in which nothing fails finishes the rest");
         }
     }
-    assert!((SEEDS / 10..SEEDS * 9 / 10).contains(&resumes), "{resumes}");
+    assert!(!are_usual() || (SEEDS / 10..SEEDS * 9 / 10).contains(&resumes), "{resumes}");
 }

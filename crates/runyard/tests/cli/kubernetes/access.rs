@@ -9,8 +9,9 @@ use crate::harness::{Sandbox, eventually, repository};
 use crate::kubeflow::Namespace;
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn code_and_variables_are_only_in_secrets_and_the_run_has_its_own_account() {
-    let Some(namespace) = Namespace::new("private") else { return };
+    let namespace = Namespace::new("private");
     namespace.apply(std::fs::read_to_string(repository().join("deploy/kubernetes/role.yaml")).unwrap());
     namespace.kubectl(&["create", "serviceaccount", "user"]);
     namespace.kubectl(&[
@@ -69,8 +70,9 @@ fn code_and_variables_are_only_in_secrets_and_the_run_has_its_own_account() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_user_who_may_not_make_roles_names_an_account_that_was_prepared() {
-    let Some(namespace) = Namespace::new("editor") else { return };
+    let namespace = Namespace::new("editor");
     namespace.kubectl(&["create", "serviceaccount", "editor"]);
     let editor = format!("--serviceaccount={}:editor", namespace.name);
     namespace.kubectl(&["create", "rolebinding", "editor", "--clusterrole=edit", &editor]);
@@ -93,8 +95,9 @@ fn a_user_who_may_not_make_roles_names_an_account_that_was_prepared() {
 
 /// The kubelet applies `fsGroup` to a `local` volume, as the output claim shows.
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_claim_that_is_only_read_keeps_its_group_and_modes() {
-    let Some(namespace) = Namespace::new("group") else { return };
+    let namespace = Namespace::new("group");
     let mut sandbox = Sandbox::new();
     sandbox.set("KUBECONFIG", &namespace.kubeconfig);
     let folders = tempfile::tempdir().unwrap();
@@ -131,8 +134,9 @@ fn a_claim_that_is_only_read_keeps_its_group_and_modes() {
 
 /// A record that says that its run is elsewhere stands in for a kubeconfig that leads elsewhere.
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_run_on_another_cluster_is_not_closed() {
-    let Some(target) = without_claim() else { return };
+    let target = without_claim();
     let id = target.start(&["-d", "sh", "-c", "echo ready; exec sleep 1000"]).finish().id();
     wait_for_pod_log(&id, 0, "ready");
     let note = target.sandbox.home.join("runs").join(&id).join("kubernetes/address.json");

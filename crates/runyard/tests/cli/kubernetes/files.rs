@@ -79,8 +79,9 @@ fn the_only_other_output_folder_is_none() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_failed_run_brings_every_pods_files_home_and_a_resume_finds_them() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     target.sandbox.write("notes.txt", "code\n");
     target.sandbox.write("untouched.txt", "code\n");
     let script = r#"out=$RUNYARD_OUTPUT_DIR
@@ -114,8 +115,9 @@ fn a_failed_run_brings_every_pods_files_home_and_a_resume_finds_them() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_cancelled_run_brings_its_last_checkpoint_home() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script =
         "trap 'echo saved >$RUNYARD_OUTPUT_DIR/last; exit' TERM; echo ready; while :; do sleep 0.2; done";
     let running = target.start(&["sh", "-c", script]);
@@ -127,8 +129,9 @@ fn a_cancelled_run_brings_its_last_checkpoint_home() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn files_wait_for_a_command_in_a_pod_that_has_no_gpu() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script = format!(
         "{AWAIT}; head -c 3000000 /dev/urandom >$RUNYARD_OUTPUT_DIR/model$RANK; cd $RUNYARD_OUTPUT_DIR; sha256sum model$RANK >/runyard/code/sum$RANK"
     );
@@ -153,8 +156,9 @@ fn files_wait_for_a_command_in_a_pod_that_has_no_gpu() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_pod_that_wrote_nothing_does_not_have_a_failed_runs_job_delete_the_others_files() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script = format!("test $RANK = 1 || echo saved >last; {AWAIT}; exit 3");
     let id = abandon(&target, &["-j", "2x1", "sh", "-c", &script], 2);
     let_go(&id, 1);
@@ -165,8 +169,9 @@ fn a_pod_that_wrote_nothing_does_not_have_a_failed_runs_job_delete_the_others_fi
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn files_stay_in_their_pod_while_no_other_can_start() {
-    let Some(namespace) = Namespace::new("full") else { return };
+    let namespace = Namespace::new("full");
     namespace.kubectl(&["create", "quota", "one", "--hard=pods=1"]);
     let mut sandbox = Sandbox::new();
     sandbox.set("KUBECONFIG", &namespace.kubeconfig);
@@ -188,8 +193,9 @@ fn files_stay_in_their_pod_while_no_other_can_start() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn an_image_with_no_shell_needs_none_to_give_up_its_files() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let target = with_image(target, "localhost/runyard-pause:test");
     // The journal of its tasks is the one file that this image can write.
     let helper = format!("helper_image={IMAGE}");
@@ -200,8 +206,9 @@ fn an_image_with_no_shell_needs_none_to_give_up_its_files() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_run_that_wrote_nothing_does_not_wait_and_its_outcome_outlasts_keep() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let id = abandon(&target, &["-o", "keep=1s", "sh", "-c", AWAIT], 1);
     let_go(&id, 0);
     let left = format!("configmap/{id}-end\n");
@@ -212,8 +219,9 @@ fn a_run_that_wrote_nothing_does_not_wait_and_its_outcome_outlasts_keep() {
 
 /// As the kernel does at an out-of-memory kill under cgroup v2.
 #[test]
+#[ignore = "needs Kubernetes"]
 fn files_outlast_a_container_that_is_killed_whole() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let running = target.start(&["sh", "-c", "echo saved >checkpoint; echo ready; exec sleep 1000"]);
     running.wait_for("ready", 1);
     let id = last_id(&target);
@@ -229,8 +237,9 @@ fn files_outlast_a_container_that_is_killed_whole() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_log_that_was_rotated_with_no_client_is_whole() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let flood = "for n in range(1200): print(n, 'x' * 10000)";
     let script =
         format!(r#"{AWAIT}; python3 -c "$0"; until test -e go; do echo tick; sleep 0.5; done; rm go"#);
@@ -249,8 +258,9 @@ fn a_log_that_was_rotated_with_no_client_is_whole() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn tasks_in_one_pod_keep_their_journal_for_a_resume() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let task = r#"echo ran $RUNYARD_ITEM; test $RUNYARD_ITEM = 1 -o -e failed || { touch failed; exit 1; }"#;
     let mut arguments = target.arguments(&["--range", "1-2", "sh", "-c", task]);
     arguments[0] = "map";
@@ -260,8 +270,9 @@ fn tasks_in_one_pod_keep_their_journal_for_a_resume() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn on_a_claim_pods_share_a_working_folder_that_outlasts_them() {
-    let Some(target) = target() else { return };
+    let target = target();
     let script = |version| {
         format!(
             "#!/bin/sh\ntouch here.$RANK; until test -e here.0 -a -e here.1; do sleep 0.2; done\n\
@@ -291,9 +302,9 @@ fn on_a_claim_pods_share_a_working_folder_that_outlasts_them() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn what_is_written_above_the_working_folder_is_kept_too() {
     for target in [target(), by_default()] {
-        let Some(target) = target else { return };
         let script = "echo a >own; echo $RUNYARD_ATTEMPT >>../above; echo c >$RUNYARD_OUTPUT_DIR/own";
         target.start(&["sh", "-c", script]).finish().expect(0);
         target.sandbox.run(&["resume", "last"]).expect(0);
@@ -307,9 +318,9 @@ fn what_is_written_above_the_working_folder_is_kept_too() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn any_name_above_the_working_folder_is_in_a_copy_of_the_whole_run() {
     for target in [target(), by_default()] {
-        let Some(target) = target else { return };
         // The many others are there because the order in which a folder is read once decided which were kept.
         let usual =
             "results bin home input output started call.zip code.json unpack.lock agent.lock fetch.lock";
@@ -331,8 +342,9 @@ fn any_name_above_the_working_folder_is_in_a_copy_of_the_whole_run() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn what_is_written_in_an_images_root_folder_is_kept_whatever_is_mounted_beside_it() {
-    let Some(namespace) = Namespace::new("root") else { return };
+    let namespace = Namespace::new("root");
     let mut sandbox = Sandbox::new();
     sandbox.set("KUBECONFIG", &namespace.kubeconfig);
     let place = ["run", "-b", "kubernetes", "--image", IMAGE, "-o", &format!("namespace={}", namespace.name)];
@@ -345,9 +357,9 @@ fn what_is_written_in_an_images_root_folder_is_kept_whatever_is_mounted_beside_i
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn links_that_workers_make_to_the_runs_files_leader_somewhere_in_a_copy() {
     for (target, has_claim) in [(target(), true), (by_default(), false)] {
-        let Some(target) = target else { return };
         target.sandbox.write(".gitignore", "data\n");
         for name in ["cfg", "conf/a", "usual", "unused", "data/ignored"] {
             target.sandbox.write(name, name);
@@ -385,17 +397,18 @@ fn links_that_workers_make_to_the_runs_files_leader_somewhere_in_a_copy() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_volume_below_the_code_is_still_there_on_a_claim() {
-    let Some(target) = target() else { return };
+    let target = target();
     let volume = "volumes=[{mountPath: /runyard/code/data/ca, configMap: {name: kube-root-ca.crt}}]";
     target.sandbox.write("data/list", "");
     target.start(&["-o", volume, "ls", "data/list", "data/ca/ca.crt"]).finish().expect(0);
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn what_is_written_in_the_images_own_folder_is_kept_too() {
     for target in [target(), by_default()] {
-        let Some(target) = target else { return };
         let folder = "pod_patch={spec: {containers: [{name: main, workingDir: /var/tmp}]}}";
         target
             .start(&["--in-place", "-o", folder, "sh", "-c", "echo $RUNYARD_ATTEMPT >>history"])
@@ -411,8 +424,9 @@ fn what_is_written_in_the_images_own_folder_is_kept_too() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_sweep_in_the_foreground_brings_each_points_files_home() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script = "echo {x} >$RUNYARD_OUTPUT_DIR/model; echo {x} >result";
     let status = target.sweep(&["--json", "--max-parallel", "1", "--grid", "x=1,2", "sh", "-c", script]);
     let status: Value = status.finish().expect(0).json();

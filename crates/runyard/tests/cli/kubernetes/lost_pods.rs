@@ -11,8 +11,9 @@ use crate::harness::{eventually, processes_with};
 const UNTIL_STOPPED: &str = "echo ready; while :; do sleep 0.2; done";
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn the_successor_of_an_evicted_pod_starts_with_its_files() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script = format!(
         r#"out=$RUNYARD_OUTPUT_DIR; echo $RUNYARD_ATTEMPT | tee -a history ../above
         if test -e $out/old; then cmp $out/old weights && mv $out/old $out/new; exit; fi
@@ -34,8 +35,9 @@ fn the_successor_of_an_evicted_pod_starts_with_its_files() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn an_eviction_ends_a_run_of_several_pods_with_a_checkpoint_that_a_resume_sends_to_all() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script =
         format!("cat model && exit; trap 'test $RANK = 1 || echo saved >model; exit' USR1; {UNTIL_STOPPED}");
     let running = target.start(&["-j", "2x1", "--signal", "USR1", "sh", "-c", &script]);
@@ -48,8 +50,9 @@ fn an_eviction_ends_a_run_of_several_pods_with_a_checkpoint_that_a_resume_sends_
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_successor_that_cannot_have_the_files_starts_no_worker() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let script = format!("echo saved >model; {UNTIL_STOPPED}");
     let id = abandon(&target, &["--restarts", "1", "sh", "-c", &script], 1);
     let (name, job) = (pod(&id, 0), format!("job/{id}"));
@@ -67,8 +70,9 @@ fn a_successor_that_cannot_have_the_files_starts_no_worker() {
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
 fn a_run_whose_files_were_lost_before_they_came_home_has_not_succeeded() {
-    let Some(target) = by_default() else { return };
+    let target = by_default();
     let id = abandon(&target, &["sh", "-c", &format!("echo saved >model; {AWAIT}")], 1);
     let name = pod(&id, 0);
     eventually("the sidecar to be killed", || {

@@ -1,12 +1,8 @@
 //! The interface that every backend has.
 
 use std::io::PipeReader;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use runyard_core::Plan;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome};
@@ -15,10 +11,11 @@ use runyard_record::{Header, Record};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::batch::{self, Batch, Queue};
+use crate::batch::{Batches, Queue};
+use crate::files::{Files, SharedFolder};
+use crate::live::{Live, RecordOnly, Watch};
 use crate::options::OptionSpec;
-use crate::staging::packed;
-use crate::{Error, Reporter, Request, Result, output};
+use crate::{Error, Request, Result};
 
 /// Supplies nodes. Building one must touch nothing: a dry run needs no cluster.
 ///
@@ -37,11 +34,6 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
-    /// Where a run's files are kept, which need not be where its nodes see them.
-    fn folders(&self, plan: &Plan, _record: &Record) -> Folders {
-        Folders::on_nodes(plan)
-    }
-
     /// What `submit` would send, in the backend's own form and with no secret. Refuses what cannot be run.
     fn render(&self, request: &Request<'_>) -> Result<String>;
 
@@ -52,21 +44,6 @@ pub trait Backend: Send + Sync {
         Queue::None
     }
 
-    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
-        batch.render_each(self)
-    }
-
-    /// Submits the runs in order, and gives `accept` each that is taken. On an error, nothing is left of the rest.
-    /// The batch has a limit only where the queue is [`Queue::Cluster`].
-    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
-        for request in batch.requests {
-            request.reporter.check_interrupted()?;
-            packed::unpack(request.record)?;
-            accept(self.submit(request)?);
-        }
-        Ok(())
-    }
-
     /// Says where each run's nodes stand, asking the cluster once for all. Without a shared folder, it also copies
     /// each run's state into its record.
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
@@ -75,81 +52,29 @@ pub trait Backend: Send + Sync {
     /// SIGURG instead makes the leader look in the store at once, where the client has put the request.
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()>;
 
-    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
-        batch::cancel_each(self, runs, urgency)
-    }
-
     /// Whether `release` may have work to do for a run whose nodes are [`Nodes::Gone`].
     fn needs_cleanup(&self) -> bool {
         true
     }
 
-    /// Has the leader take its workers' stacks, and returns the number of that request. The leader finds it in the store
-    /// within ten seconds, or at once if the agents are sent SIGURG.
-    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
-        run.note_request_for_stacks()
-    }
-
-    /// Without a shared folder: copies the files that an ended run has left on its nodes to its [`Folders`].
-    /// `release` does so too, in silence.
-    fn fetch_files(&self, _run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
-        Ok(())
-    }
-
     /// Removes what is left of a run that has ended, once its logs are in the record. May be called again.
     fn release(&self, run: &Launched) -> Result<()>;
 
-    /// Without a shared folder: copies the logs so far into the record.
-    fn fetch_logs(&self, _run: &Launched) -> Result<()> {
-        Ok(())
+    /// A backend whose nodes share no folder with the client has its own.
+    fn files(&self) -> &dyn Files {
+        &SharedFolder
     }
 
-    /// Calls `wake` when the nodes may have changed, until the result is dropped. Without a shared folder, it
-    /// keeps the record's logs and state up to date meanwhile.
-    fn watch(&self, _run: &Launched, _wake: Wake) -> Result<Option<Watch>> {
-        Ok(None)
+    /// A backend that can reach a run's nodes, or hear of their changes, has its own.
+    fn live(&self) -> &dyn Live {
+        &RecordOnly
     }
 
-    /// A connection to a port of one node, where the client may have no route to it. With None, it connects directly.
-    fn tunnel(&self, _run: &Launched, _node: u32, _port: u16) -> Result<Option<UnixStream>> {
-        Ok(None)
-    }
-
-    /// Copies a file or folder at a relative `path` in the output folder to exactly `destination`.
-    ///
-    /// Without a shared folder, it may also look in the nodes' working folder, and a path that starts with `.` or `..`
-    /// is there alone.
-    fn copy_output(
-        &self,
-        run: &Launched,
-        path: &Path,
-        destination: &Path,
-        _reporter: &dyn Reporter,
-    ) -> Result<()> {
-        output::copy(&run.header.output_dir, path, destination)
-    }
-
-    fn remove_output(&self, run: &Launched, _reporter: &dyn Reporter) -> Result<()> {
-        output::remove(&run.header.output_dir)
+    /// With None, a sweep's runs are submitted and cancelled one by one.
+    fn batches(&self) -> Option<&dyn Batches> {
+        None
     }
 }
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Folders {
-    pub output_dir: PathBuf,
-    /// Holds what workers write to relative paths.
-    pub work_dir: PathBuf,
-}
-
-impl Folders {
-    pub fn on_nodes(Plan { placement, .. }: &Plan) -> Self {
-        Self { output_dir: placement.output_dir.clone().into(), work_dir: placement.work_dir.clone().into() }
-    }
-}
-
-pub type Wake = Arc<dyn Fn() + Send + Sync>;
-/// Does its work until it is dropped.
-pub type Watch = Box<dyn Send>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -273,7 +198,7 @@ impl Launched {
         T::deserialize(&self.header.launch.handle).ok()
     }
 
-    /// For [`Backend::ask_for_stacks`], where the record is the run's store.
+    /// For [`Live::ask_for_stacks`], where the record is the run's store.
     pub fn note_request_for_stacks(&self) -> Result<u32> {
         Ok(state::update(&mut self.record.store(), |state| state.stacks_asked += 1)?.stacks_asked)
     }

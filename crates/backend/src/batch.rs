@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::{Backend, Launched, Request, Result, Urgency};
+use crate::staging::packed;
+use crate::{Backend, Launched, Request, Result, Submitted, Urgency};
 
 /// Who can hold runs back until it is their turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,6 +40,40 @@ impl Batch<'_> {
             .iter()
             .map(|request| Ok(backend.render(request)?.trim_end().to_owned() + "\n\n"))
             .collect()
+    }
+}
+
+/// For a backend that takes many runs in one request.
+pub trait Batches {
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String>;
+
+    /// Submits the runs in order, and gives `accept` each that is taken. On an error, nothing is left of the rest.
+    /// The batch has a limit only where the queue is [`Queue::Cluster`].
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()>;
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()>;
+}
+
+/// Any backend takes a batch: as a whole if it can, and otherwise run by run.
+impl Batches for dyn Backend + '_ {
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        self.batches().map_or_else(|| batch.render_each(self), |own| own.render_batch(batch))
+    }
+
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        if let Some(own) = self.batches() {
+            return own.submit_batch(batch, accept);
+        }
+        for request in batch.requests {
+            request.reporter.check_interrupted()?;
+            packed::unpack(request.record)?;
+            accept(self.submit(request)?);
+        }
+        Ok(())
+    }
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        self.batches().map_or_else(|| cancel_each(self, runs, urgency), |own| own.cancel_all(runs, urgency))
     }
 }
 

@@ -3,6 +3,8 @@
 mod backend;
 pub mod batch;
 mod error;
+mod files;
+mod live;
 pub mod options;
 pub mod output;
 pub mod request;
@@ -11,9 +13,10 @@ mod stdin;
 
 pub use runyard_proto::control::Urgency;
 
-pub use crate::backend::{
-    Backend, Capabilities, Description, Folders, Health, Images, Launched, Nodes, Submitted, Wake, Watch,
-};
+pub use crate::backend::{Backend, Capabilities, Description, Health, Images, Launched, Nodes, Submitted};
+pub use crate::batch::Batches;
 pub use crate::error::{Error, Result};
+pub use crate::files::{Files, Folders};
+pub use crate::live::{Live, Wake, Watch};
 pub use crate::request::{Quiet, Reporter, Request};
 pub use crate::stdin::Stdin;

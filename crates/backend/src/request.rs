@@ -39,7 +39,7 @@ pub struct Request<'a> {
     /// In a dry run it does not exist.
     pub record: &'a Record,
     pub launch: &'a Launch,
-    /// What nodes run as their agent. For a remote backend with a shared folder it is in the record, at [`Binary::staged_in`].
+    /// What nodes run as their agent. For a remote backend with a shared folder it is in the record, at [`Record::bin_dir`].
     pub binary: &'a Binary,
     /// In a dry run, the code that would be copied. Otherwise it is in the record, if the run has a snapshot.
     pub snapshot: Option<&'a Snapshot>,

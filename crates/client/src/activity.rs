@@ -105,6 +105,6 @@ impl Client {
         if run.view.released_mark().exists() || run.view.is_queued() {
             return Ok(());
         }
-        run.backend()?.fetch_logs(&run.view.launched)
+        run.backend()?.files().fetch_logs(&run.view.launched)
     }
 }

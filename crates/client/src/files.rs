@@ -99,7 +99,12 @@ impl Run {
             } else {
                 inner.clone()
             };
-            backend.copy_output(&self.view.launched, &path, &destination, self.client.reporter.as_ref())
+            backend.files().copy_output(
+                &self.view.launched,
+                &path,
+                &destination,
+                self.client.reporter.as_ref(),
+            )
         };
         match from_output {
             Ok(()) if inner.as_os_str().is_empty() && in_output.is_none() => {
@@ -155,7 +160,7 @@ impl Run {
                 // It names a folder as the nodes had it.
                 Err(_) if !backend.describe()?.capabilities.shared_folder => {
                     let path = Path::new(".").join(relative(&file, &folder_in(record)));
-                    Some(backend.copy_output(
+                    Some(backend.files().copy_output(
                         &self.view.launched,
                         &path,
                         &target,
@@ -264,11 +269,12 @@ impl Client {
                 run.ensure_ended("removed")?;
                 run.claim_for_removal()?;
                 if output && run.view.launched.header.output_dir != own_output {
-                    run.backend()?.remove_output(&run.view.launched, self.reporter.as_ref()).inspect_err(
-                        |_| {
+                    run.backend()?
+                        .files()
+                        .remove_output(&run.view.launched, self.reporter.as_ref())
+                        .inspect_err(|_| {
                             let _ = state::update(&mut record.store(), |state| state.removed = false);
-                        },
-                    )?;
+                        })?;
                 }
                 run.view.launched.header.output_dir
             }

@@ -76,7 +76,7 @@ impl Run {
         }
         // The release says so if the backend has been uninstalled.
         let Ok(backend) = self.backend() else { return Ok(()) };
-        backend.fetch_files(&self.view.launched, self.client.reporter.as_ref())
+        backend.files().fetch_files(&self.view.launched, self.client.reporter.as_ref())
     }
 
     fn until_ended(
@@ -90,8 +90,9 @@ impl Run {
         let mut tethers = self.tethers.len();
         self.tethers.drain(..).for_each(|tether| read_tether(tether, waker.clone()));
         let to_us = waker.clone();
-        let _watch =
-            backend.watch(&self.view.launched, Arc::new(move || drop(to_us.try_send(Wake::Backend))))?;
+        let _watch = backend
+            .live()
+            .watch(&self.view.launched, Arc::new(move || drop(to_us.try_send(Wake::Backend))))?;
 
         let began = Instant::now();
         // There is nothing to ask about a run that was submitted just now.

@@ -21,7 +21,7 @@ pub(super) fn new_launch(number: u32) -> Launch {
 impl Prepared {
     /// For a new run. `plan` is its own, or like it.
     pub fn header(&self, plan: &Plan, record: &Record, launch: Launch) -> Header {
-        let output_dir = self.backend.folders(plan, record).output_dir;
+        let output_dir = self.backend.files().folders(plan, record).output_dir;
         let mut header = Header::new(&plan.name, &self.entry.name, output_dir, launch);
         (header.built_in, header.commit) = (self.entry.origin == Origin::BuiltIn, self.commit.clone());
         header.project = self.snapshot.as_ref().map(|snapshot| snapshot.scope().here());
@@ -40,7 +40,7 @@ pub(super) fn describe(header: &mut Header, backend: &dyn Backend, plan: &Plan, 
         [(_, only)] => only.to_string(),
         _ => Vec::from_iter(commands.iter().map(|(name, command)| format!("{name}: {command}"))).join("; "),
     });
-    header.work_dir = Some(backend.folders(plan, record).work_dir);
+    header.work_dir = Some(backend.files().folders(plan, record).work_dir);
 }
 
 /// A client that was killed may have left a record whose snapshot it never finished.

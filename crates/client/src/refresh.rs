@@ -61,9 +61,8 @@ impl View {
         Ok(())
     }
 
-    /// Exists once the backend has removed all that the launch left.
     pub fn released_mark(&self) -> PathBuf {
-        self.launched.record.dir().join(format!("released.{}", self.state.launch))
+        self.launched.record.released_mark(self.state.launch)
     }
 
     /// Whether the backend may know something that the record does not.

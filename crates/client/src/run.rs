@@ -82,7 +82,8 @@ impl Run {
     pub fn fetch_logs(&mut self) -> Result<()> {
         self.status()?;
         if !self.view.released_mark().exists()
-            && let Err(error) = self.backend().and_then(|backend| backend.fetch_logs(&self.view.launched))
+            && let Err(error) =
+                self.backend().and_then(|backend| backend.files().fetch_logs(&self.view.launched))
         {
             self.client.reporter.warn(&format!("the newest logs could not be fetched: {error}"));
         }

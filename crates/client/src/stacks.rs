@@ -46,8 +46,9 @@ impl Run {
         // Requests are numbered afresh after a resume, so earlier answers are read past.
         let mut reader = self.record().reader(Filter::default());
         reader.read_events(&mut Collected::default())?;
-        let _watch = backend.watch(&self.view.launched, std::sync::Arc::new(|| ()))?;
-        let (ours, deadline) = (backend.ask_for_stacks(&self.view.launched)?, Instant::now() + PATIENCE);
+        let _watch = backend.live().watch(&self.view.launched, std::sync::Arc::new(|| ()))?;
+        let (ours, deadline) =
+            (backend.live().ask_for_stacks(&self.view.launched)?, Instant::now() + PATIENCE);
         while Instant::now() < deadline {
             self.view.reload()?;
             let mut new = Collected::default();

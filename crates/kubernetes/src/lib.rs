@@ -17,8 +17,8 @@ use std::path::Path;
 
 use runyard_backend::batch::{Batch, Queue, cancel_each};
 use runyard_backend::{
-    Backend, Capabilities, Description, Folders, Health, Images, Launched, Nodes, Quiet, Reporter, Request,
-    Result, Submitted, Urgency, Wake, Watch,
+    Backend, Batches, Capabilities, Description, Files, Folders, Health, Images, Launched, Live, Nodes,
+    Quiet, Reporter, Request, Result, Submitted, Urgency, Wake, Watch,
 };
 use runyard_core::Plan;
 use runyard_core::job::Options;
@@ -68,10 +68,6 @@ impl Backend for Kubernetes {
         Ok(block_on(api::cluster::identity(&Address::of(options))).ok())
     }
 
-    fn folders(&self, plan: &Plan, record: &Record) -> Folders {
-        files::folders(plan, record)
-    }
-
     fn render(&self, request: &Request<'_>) -> Result<String> {
         Manifests::new(request)?.to_yaml()
     }
@@ -85,39 +81,12 @@ impl Backend for Kubernetes {
         Queue::Cluster
     }
 
-    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
-        submit::batch::render(batch)
-    }
-
-    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
-        block_on(submit::batch::submit(batch, accept))
-    }
-
-    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
-        // The last first, so that none starts in the place of one before it.
-        cancel_each(self, &Vec::from_iter(runs.iter().rev().copied()), urgency)?;
-        block_on(submit::batch::close_gates(runs))
-    }
-
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
         observe::observe(runs)
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
         block_on(async { ClusterRun::find_to_cancel(run, urgency).await?.cancel(urgency).await })
-    }
-
-    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
-        block_on(ClusterRun::find(run))?.ask_for_stacks()
-    }
-
-    fn fetch_files(&self, run: &Launched, reporter: &dyn Reporter) -> Result<()> {
-        if !files::fetch::is_needed(&run.record.plan()?)
-            || files::fetch::is_done(&run.record, run.header.launch.number)
-        {
-            return Ok(());
-        }
-        block_on(async { files::fetch::fetch(&ClusterRun::find(run).await?, reporter).await })
     }
 
     fn release(&self, run: &Launched) -> Result<()> {
@@ -129,17 +98,35 @@ impl Backend for Kubernetes {
         })
     }
 
+    fn files(&self) -> &dyn Files {
+        self
+    }
+
+    fn live(&self) -> &dyn Live {
+        self
+    }
+
+    fn batches(&self) -> Option<&dyn Batches> {
+        Some(self)
+    }
+}
+
+impl Files for Kubernetes {
+    fn folders(&self, plan: &Plan, record: &Record) -> Folders {
+        files::folders(plan, record)
+    }
+
+    fn fetch_files(&self, run: &Launched, reporter: &dyn Reporter) -> Result<()> {
+        if !files::fetch::is_needed(&run.record.plan()?)
+            || files::fetch::is_done(&run.record, run.header.launch.number)
+        {
+            return Ok(());
+        }
+        block_on(async { files::fetch::fetch(&ClusterRun::find(run).await?, reporter).await })
+    }
+
     fn fetch_logs(&self, run: &Launched) -> Result<()> {
         block_on(async { Logs::new(&ClusterRun::find(run).await?).fetch().await })
-    }
-
-    fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
-        let run = block_on(ClusterRun::find(run))?;
-        Ok(Some(Box::new(api::cluster::spawn(observe::follow::follow(run, wake))?)))
-    }
-
-    fn tunnel(&self, run: &Launched, node: u32, port: u16) -> Result<Option<UnixStream>> {
-        block_on(async { api::tunnel::open(&ClusterRun::find(run).await?, node, port).await }).map(Some)
     }
 
     fn copy_output(
@@ -165,5 +152,36 @@ impl Backend for Kubernetes {
             return Ok(());
         }
         block_on(async { files::copy::remove(&ClusterRun::find(run).await?).await })
+    }
+}
+
+impl Live for Kubernetes {
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        block_on(ClusterRun::find(run))?.ask_for_stacks()
+    }
+
+    fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
+        let run = block_on(ClusterRun::find(run))?;
+        Ok(Some(Box::new(api::cluster::spawn(observe::follow::follow(run, wake))?)))
+    }
+
+    fn tunnel(&self, run: &Launched, node: u32, port: u16) -> Result<Option<UnixStream>> {
+        block_on(async { api::tunnel::open(&ClusterRun::find(run).await?, node, port).await }).map(Some)
+    }
+}
+
+impl Batches for Kubernetes {
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        submit::batch::render(batch)
+    }
+
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        block_on(submit::batch::submit(batch, accept))
+    }
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        // The last first, so that none starts in the place of one before it.
+        cancel_each(self, &Vec::from_iter(runs.iter().rev().copied()), urgency)?;
+        block_on(submit::batch::close_gates(runs))
     }
 }

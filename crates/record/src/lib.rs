@@ -11,6 +11,7 @@ mod home;
 mod journal;
 mod lists;
 pub mod metrics;
+mod paths;
 mod reader;
 mod recent;
 mod recorder;
@@ -38,6 +39,7 @@ pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace
 pub use self::gaps::Gap;
 pub use self::home::{FindError, Home};
 pub use self::lists::KeptList;
+pub use self::paths::CodeFile;
 pub use self::reader::{Filter, Reader};
 pub use self::recent::Line;
 pub use self::recorder::Recorder;
@@ -162,34 +164,6 @@ impl Record {
         &self.dir
     }
 
-    /// Holds each agent's journal.
-    pub fn agents_dir(&self) -> PathBuf {
-        self.dir.join("agents")
-    }
-
-    pub fn logs_dir(&self) -> PathBuf {
-        self.dir.join("logs")
-    }
-
-    /// The tasks' journal, and their lists of items.
-    pub fn tasks_dir(&self) -> PathBuf {
-        self.dir.join("tasks")
-    }
-
-    pub fn state_dir(&self) -> PathBuf {
-        self.dir.join("state")
-    }
-
-    /// Where a backend keeps what its nodes print outside of any worker, such as an agent's dying words.
-    pub fn backend_log(&self, launch: u32) -> PathBuf {
-        self.dir.join(format!("backend.{launch}.log"))
-    }
-
-    /// A Python function and its arguments, in a run of one.
-    pub fn call_file(&self) -> PathBuf {
-        self.dir.join("call.zip")
-    }
-
     /// Fills a new record's folder. The header goes last: with it, the record exists.
     pub fn fill(&self, header: &Header, plan: &Plan) -> io::Result<()> {
         self.fill_with(header, plan, sync)
@@ -217,7 +191,7 @@ impl Record {
             format: u32,
         }
 
-        let path = self.dir.join("run.json");
+        let path = self.header_file();
         let advise = |error| self.beyond_repair(error);
         let bytes = fs::read(&path).map_err(about(&path)).map_err(advise)?;
         match parse::<Format>(&path, &bytes).map_err(advise)?.format {
@@ -250,11 +224,11 @@ impl Record {
 
     fn write_header_with(&self, header: &Header, wait: Wait) -> io::Result<()> {
         let json = serde_json::to_vec_pretty(header)?;
-        files::replace_with(&self.dir.join("run.json"), &json, access::FILE_MODE, wait)
+        files::replace_with(&self.header_file(), &json, access::FILE_MODE, wait)
     }
 
     pub fn plan(&self) -> io::Result<Plan> {
-        read_json(&self.dir.join("plan.json")).map_err(|error| self.beyond_repair(error))
+        read_json(&self.plan_file()).map_err(|error| self.beyond_repair(error))
     }
 
     pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
@@ -264,16 +238,16 @@ impl Record {
     fn write_plan_with(&self, plan: &Plan, wait: Wait) -> io::Result<()> {
         self.link_workspace(&plan.placement)?;
         let mode = access::mode_for(&serde_json::to_value(plan)?);
-        files::replace_with(&self.dir.join("plan.json"), &serde_json::to_vec_pretty(plan)?, mode, wait)
+        files::replace_with(&self.plan_file(), &serde_json::to_vec_pretty(plan)?, mode, wait)
     }
 
     pub fn sync_plan(&self) -> io::Result<()> {
-        let path = self.dir.join("plan.json");
+        let path = self.plan_file();
         fs::File::open(&path).and_then(|file| sync(&file)).map_err(about(&path))
     }
 
     pub fn secret(&self) -> io::Result<Secret> {
-        let path = self.dir.join("secret");
+        let path = self.secret_file();
         fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
     }
 
@@ -288,7 +262,7 @@ impl Record {
 
     /// Call it before any agent starts. It waits for no local disk: after a power cut, a resume makes another.
     pub fn replace_secret(&self, secret: &Secret) -> io::Result<()> {
-        let path = self.dir.join("secret");
+        let path = self.secret_file();
         let write = || {
             let mut file =
                 fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
@@ -319,7 +293,7 @@ impl Record {
     }
 
     pub fn stdin(&self, launch: u32) -> StdinRelay {
-        StdinRelay::new(self.dir.join(format!("stdin.{launch}")))
+        StdinRelay::new(self.stdin_file(launch))
     }
 
     pub fn reader(&self, filter: Filter) -> Reader {

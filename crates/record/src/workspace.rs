@@ -9,26 +9,18 @@ use std::{fs, io};
 
 use runyard_core::plan::Placement;
 
+use crate::CodeFile::{Top, WorkingFolder};
 use crate::{Record, about};
 
-/// The working folder, or a link to it.
-const CODE: &str = "code";
-/// A link to the top of a snapshot that is in the workspace.
-const TOP: &str = "code.top";
-
 impl Record {
-    pub fn workspace(&self) -> PathBuf {
-        self.dir().join("workspace")
-    }
-
     /// The top of the code snapshot, where the run has one.
     pub fn code_dir(&self) -> PathBuf {
-        self.dir().join(fs::read_link(self.dir().join(TOP)).unwrap_or_else(|_| CODE.into()))
+        self.dir().join(fs::read_link(self.code_file(Top)).unwrap_or_else(|_| WorkingFolder.name().into()))
     }
 
     /// Where a snapshot of `root` goes, for nodes that see this record. One that is there already keeps its place.
     pub fn code_dir_for(&self, root: &Path) -> PathBuf {
-        match fs::symlink_metadata(self.dir().join(CODE)) {
+        match fs::symlink_metadata(self.code_file(WorkingFolder)) {
             Ok(_) => self.code_dir(),
             Err(_) => self.workspace().iter().chain(root.iter().skip(1)).collect(),
         }
@@ -36,8 +28,8 @@ impl Record {
 
     pub(super) fn link_workspace(&self, placement: &Placement) -> io::Result<()> {
         let Some(origin) = &placement.origin else { return Ok(()) };
-        for (name, folder) in [(TOP, &*origin.snapshot), (CODE, Path::new(&placement.work_dir))] {
-            let link = self.dir().join(name);
+        for (name, folder) in [(Top, &*origin.snapshot), (WorkingFolder, Path::new(&placement.work_dir))] {
+            let link = self.code_file(name);
             if let Ok(target) = folder.strip_prefix(self.dir())
                 && folder.starts_with(self.workspace())
                 && !link.is_symlink()

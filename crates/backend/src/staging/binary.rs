@@ -81,7 +81,7 @@ impl Binary {
 
     /// The command that runs the one that a record has.
     pub fn staged_command(record: &Record) -> Vec<String> {
-        let dir = Self::staged_in(record);
+        let dir = record.bin_dir();
         Self::command_in(&dir, dir.join(LOADER).exists())
     }
 
@@ -97,7 +97,7 @@ impl Binary {
 
     /// The command that runs it on a node that shares the record's folder.
     pub fn command_for(&self, record: &Record) -> Vec<String> {
-        if self.travels { self.command(&Self::staged_in(record)) } else { vec![text(self.path())] }
+        if self.travels { self.command(&record.bin_dir()) } else { vec![text(self.path())] }
     }
 
     /// What to tell a user whose node, of the given architecture, cannot run this.
@@ -109,13 +109,9 @@ impl Binary {
         )
     }
 
-    pub fn staged_in(record: &Record) -> PathBuf {
-        record.dir().join("bin")
-    }
-
     /// Puts the files in the record, as hard links to one copy in `cache` that all runs share.
     pub fn stage(&self, record: &Record, cache: &Path) -> io::Result<()> {
-        let dir = Self::staged_in(record);
+        let dir = record.bin_dir();
         create_shared_dir(cache)?;
         if !dir.exists() {
             create_own_dir(&dir)?;

@@ -6,9 +6,9 @@ use std::io::{self, BufReader, BufWriter};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use runyard_record::{Record, about, remove_tree, sync};
+use runyard_record::{CodeFile, Record, about, remove_tree, sync};
 
-use super::snapshot::{self, ARCHIVE, Draft, Fingerprint, SHARED_FILES, Snapshot};
+use super::snapshot::{self, Draft, Fingerprint, SHARED_FILES, Snapshot};
 use crate::{Quiet, Reporter, Result};
 
 /// Code for many runs. Once this is dropped, its files last as long as a record links to them.
@@ -60,11 +60,11 @@ impl Packed {
 
     /// For a record that has no code.
     pub fn link_into(&self, record: &Record) -> io::Result<()> {
-        let mut present = SHARED_FILES.iter().filter(|name| self.source.dir().join(name).exists());
+        let mut present = SHARED_FILES.into_iter().filter(|&name| self.source.code_file(name).exists());
         present.try_for_each(|name| {
-            let path = record.dir().join(name);
+            let path = record.code_file(name);
             let _ = fs::remove_file(&path);
-            fs::hard_link(self.source.dir().join(name), &path).map_err(about(&path))
+            fs::hard_link(self.source.code_file(name), &path).map_err(about(&path))
         })
     }
 
@@ -81,7 +81,7 @@ impl Packed {
 }
 
 fn path_in(record: &Record) -> PathBuf {
-    record.dir().join(ARCHIVE)
+    record.code_file(CodeFile::Archive)
 }
 
 /// Gives the record its working folder, unless it has that or no snapshot.
@@ -100,7 +100,7 @@ pub(super) fn extract(record: &Record) -> io::Result<()> {
     if !is_packed(record) {
         return Ok(());
     }
-    let partial = record.dir().join("code.partial");
+    let partial = record.code_file(CodeFile::Partial);
     let _ = remove_tree(&partial);
     File::open(&archive)
         .and_then(|file| tar::Archive::new(BufReader::new(file)).unpack(&partial))

@@ -16,8 +16,8 @@ use std::os::unix::net::UnixStream;
 
 use runyard_backend::batch::Queue;
 use runyard_backend::{
-    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
-    Wake, Watch,
+    Backend, Capabilities, Description, Health, Images, Launched, Live, Nodes, Request, Result, Submitted,
+    Urgency, Wake, Watch,
 };
 use runyard_core::job::Options;
 
@@ -61,6 +61,16 @@ impl Backend for Docker {
         blocking(async { release::cancel(&Daemon::of(run).await?, run, urgency).await })
     }
 
+    fn release(&self, run: &Launched) -> Result<()> {
+        blocking(async { release::release(&Daemon::of(run).await?, run).await })
+    }
+
+    fn live(&self) -> &dyn Live {
+        self
+    }
+}
+
+impl Live for Docker {
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
         let request = run.note_request_for_stacks()?;
         blocking(async {
@@ -70,15 +80,11 @@ impl Backend for Docker {
         Ok(request)
     }
 
-    fn release(&self, run: &Launched) -> Result<()> {
-        blocking(async { release::release(&Daemon::of(run).await?, run).await })
+    fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
+        Ok(Some(observe::watch(run.clone(), wake)?))
     }
 
     fn tunnel(&self, run: &Launched, node: u32, port: u16) -> Result<Option<UnixStream>> {
         tunnel::open(run, node, port).map(Some)
-    }
-
-    fn watch(&self, run: &Launched, wake: Wake) -> Result<Option<Watch>> {
-        Ok(Some(observe::watch(run.clone(), wake)?))
     }
 }

@@ -47,7 +47,7 @@ pub(super) async fn examine(
     let patience = run.record.plan()?.placement.gather_timeout;
     let outcome = explain(&run.record.store().load()?.state, &ends, patience).map(Outcome::Failed);
 
-    let path = run.record.dir().join(format!("docker.{}.json", run.header.launch.number));
+    let path = run.record.docker_report(run.header.launch.number);
     // The record may be read-only.
     let _ = serde_json::to_vec(&outcome).map(|json| write_once(&path, &json));
     Ok(read_json(&path).unwrap_or(outcome))

@@ -58,7 +58,7 @@ impl Machine {
 
     /// Root keeps the image's home, where packages may be installed. No other id could write there.
     pub fn home(&self, record: &Record) -> Option<PathBuf> {
-        (self.uid != 0).then(|| record.dir().join("home"))
+        (self.uid != 0).then(|| record.container_home())
     }
 }
 

@@ -14,7 +14,8 @@ use nix::sys::signal::Signal;
 use runyard_backend::batch::Queue;
 use runyard_backend::request::{shell_line, text};
 use runyard_backend::{
-    Backend, Capabilities, Description, Error, Health, Launched, Nodes, Request, Result, Submitted, Urgency,
+    Backend, Capabilities, Description, Error, Health, Launched, Live, Nodes, Request, Result, Submitted,
+    Urgency,
 };
 use runyard_core::Invalid;
 use runyard_core::job::Options;
@@ -104,13 +105,19 @@ impl Backend for Local {
         })
     }
 
+    fn release(&self, run: &Launched) -> Result<()> {
+        Agents::find(run).release(run)
+    }
+
+    fn live(&self) -> &dyn Live {
+        self
+    }
+}
+
+impl Live for Local {
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
         let request = run.note_request_for_stacks()?;
         Agents::find(run).signal(Signal::SIGURG).map(|()| request)
-    }
-
-    fn release(&self, run: &Launched) -> Result<()> {
-        Agents::find(run).release(run)
     }
 }
 

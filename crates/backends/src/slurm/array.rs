@@ -6,9 +6,9 @@ use std::path::Path;
 use runyard_backend::batch::Batch;
 use runyard_backend::request::{shell_line, text};
 use runyard_backend::staging::packed;
-use runyard_backend::staging::snapshot::ARCHIVE;
 use runyard_backend::{Error, Launched, Request, Result, Submitted};
 use runyard_core::state::{self, Outcome, State, Store};
+use runyard_record::CodeFile;
 
 use super::script::{Script, step_name};
 use super::{Handle, client, element, flags, observe, submit};
@@ -62,6 +62,8 @@ fn indexes(count: usize, limit: Option<u32>) -> String {
 }
 
 fn array_script(batch: &Batch<'_>, elements: &[Element<'_>]) -> String {
+    let [archive, link, code, partial] =
+        [CodeFile::Archive, CodeFile::Top, CodeFile::WorkingFolder, CodeFile::Partial].map(CodeFile::name);
     let file_name = |path: &Path| text(Path::new(path.file_name().unwrap_or_default()));
     let case = |(index, Element { request, .. }): (usize, &Element<'_>)| {
         let (script, log) =
@@ -84,10 +86,10 @@ case $SLURM_ARRAY_TASK_ID in
 record={runs}/$1
 cd "$record" || exit 125
 exec >>"$3" 2>&1
-top=$(readlink code.top) || top=code
-if [ -e {ARCHIVE} ] && [ ! -e "$top" ]; then
-  rm -rf code.partial && mkdir -p code.partial "$(dirname "$top")" || exit 125
-  tar -xof {ARCHIVE} -C code.partial && mv code.partial "$top" || exit 125
+top=$(readlink {link}) || top={code}
+if [ -e {archive} ] && [ ! -e "$top" ]; then
+  rm -rf {partial} && mkdir -p {partial} "$(dirname "$top")" || exit 125
+  tar -xof {archive} -C {partial} && mv {partial} "$top" || exit 125
 fi
 cd / && exec /bin/sh "$record/$2"
 "#

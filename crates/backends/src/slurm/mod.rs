@@ -14,7 +14,8 @@ mod submit;
 use runyard_backend::batch::{self, Batch, Queue};
 use runyard_backend::options::{self, Kind, OptionSpec};
 use runyard_backend::{
-    Backend, Capabilities, Description, Health, Images, Launched, Nodes, Request, Result, Submitted, Urgency,
+    Backend, Batches, Capabilities, Description, Health, Images, Launched, Live, Nodes, Request, Result,
+    Submitted, Urgency,
 };
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
@@ -137,21 +138,6 @@ impl Backend for Slurm {
         if script::allocation(options).is_some() { Queue::Machine } else { Queue::Cluster }
     }
 
-    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
-        match batch.requests.first().map(|request| self.queue(&request.plan.options)) {
-            Some(Queue::Cluster) => array::render(batch),
-            _ => batch.render_each(self),
-        }
-    }
-
-    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
-        array::submit(batch, accept)
-    }
-
-    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
-        batch::cancel_each(self, &array::withdraw(runs)?, urgency)
-    }
-
     fn needs_cleanup(&self) -> bool {
         false
     }
@@ -185,12 +171,6 @@ impl Backend for Slurm {
         Ok(())
     }
 
-    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
-        let request = run.note_request_for_stacks()?;
-        client::cancel(&observe::live_ids(run)?, Some("--signal=URG"))?;
-        Ok(request)
-    }
-
     /// Agents that have met leave together. Otherwise one may be hanging on to the allocation.
     fn release(&self, run: &Launched) -> Result<()> {
         let state = run.record.store().load()?.state;
@@ -202,5 +182,38 @@ impl Backend for Slurm {
             client::cancel(&observe::live_ids(run)?, None)?;
         }
         Ok(())
+    }
+
+    fn live(&self) -> &dyn Live {
+        self
+    }
+
+    fn batches(&self) -> Option<&dyn Batches> {
+        Some(self)
+    }
+}
+
+impl Live for Slurm {
+    fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
+        let request = run.note_request_for_stacks()?;
+        client::cancel(&observe::live_ids(run)?, Some("--signal=URG"))?;
+        Ok(request)
+    }
+}
+
+impl Batches for Slurm {
+    fn render_batch(&self, batch: &Batch<'_>) -> Result<String> {
+        match batch.requests.first().map(|request| self.queue(&request.plan.options)) {
+            Some(Queue::Cluster) => array::render(batch),
+            _ => batch.render_each(self),
+        }
+    }
+
+    fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
+        array::submit(batch, accept)
+    }
+
+    fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
+        batch::cancel_each(self, &array::withdraw(runs)?, urgency)
     }
 }

@@ -259,8 +259,7 @@ impl Requeue {
                 std::env::var(theirs).ok().filter(|_| options::text(&self.plan.options, flag).is_none());
             sbatch.args(used.map(|value| format!("--{flag}={value}")));
         }
-        let reply =
-            client::output(sbatch.arg(self.record.dir().join(step_name(&header.launch.tag) + ".sh")))?;
+        let reply = client::output(sbatch.arg(self.record.batch_script(&step_name(&header.launch.tag))))?;
         if let Ok(job) = submit::job_id(&reply) {
             header.launch.handle["job"] = job.clone().into();
             header.launch.backend_id = Some(job);

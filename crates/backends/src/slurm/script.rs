@@ -80,7 +80,7 @@ impl Script {
             None => lines.extend(directives(request, &parts)?),
         }
         // Newer Slurms make the log's folder where it is missing, so this node's refusal would never be read.
-        let plan_file = shell_line([text(&request.record.dir().join("plan.json"))]);
+        let plan_file = shell_line([text(&request.record.plan_file())]);
         lines.push(format!("\n[ -r {plan_file} ] || exit 125\nsince=$(date +%s)\nsteps="));
         for (number, part) in parts.iter().enumerate() {
             let place = match &allocation {

@@ -35,7 +35,7 @@ const DEVICE_LISTS: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
 pub(super) fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
-    let path = request.record.dir().join(step_name(&request.launch.tag) + ".sh");
+    let path = request.record.batch_script(&step_name(&request.launch.tag));
     write_script(&path, &script.text)?;
     Ok(path)
 }

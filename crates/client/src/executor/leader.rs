@@ -173,7 +173,9 @@ async fn dial(run: &Target, lease: &Lease, purpose: Purpose) -> Result<Link, Fau
     let secret = run.launched.record.secret()?;
     let (own, node, port) =
         (run.clone(), lease.node, lease.addresses.first().ok_or("it has no address")?.port());
-    if let Some(tunnel) = spawn_blocking(move || own.backend.tunnel(&own.launched, node, port)).await?? {
+    if let Some(tunnel) =
+        spawn_blocking(move || own.backend.live().tunnel(&own.launched, node, port)).await??
+    {
         tunnel.set_nonblocking(true)?;
         return Ok(Link::connect(UnixStream::from_std(tunnel)?, &secret, purpose).await?);
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use jiff::Timestamp;
 use runyard_backend::batch::{self, Batch, Queue};
 use runyard_backend::staging::snapshot::{self, Reach, Scope};
-use runyard_backend::{Request, Result};
+use runyard_backend::{Batches, Request, Result};
 use runyard_backends::Origin;
 use runyard_core::job::Point;
 use runyard_core::plan::{ItemSource, StagePlan, name_of};

@@ -14,7 +14,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::time::{Duration, Instant};
 
-use runyard_backend::{Backend, Launched, Result, Urgency};
+use runyard_backend::{Backend, Batches, Launched, Result, Urgency};
 use runyard_core::Invalid;
 use runyard_core::job::Point;
 use runyard_core::state::RunState;
@@ -170,7 +170,7 @@ impl Sweep {
         for view in
             self.members.iter().filter_map(Member::going).filter(|view| view.state.progress.started.is_some())
         {
-            if let Err(error) = backend.fetch_logs(&view.launched) {
+            if let Err(error) = backend.files().fetch_logs(&view.launched) {
                 self.client.reporter.warn(&format!("the newest metrics could not be fetched: {error}"));
             }
         }

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use runyard_backend::batch::{self, Batch};
 use runyard_backend::staging::packed::Packed;
 use runyard_backend::staging::{Binary, snapshot};
-use runyard_backend::{Backend, Capabilities, Error, Launched, Reporter, Request, Result, Submitted};
+use runyard_backend::{
+    Backend, Batches, Capabilities, Error, Launched, Reporter, Request, Result, Submitted,
+};
 use runyard_core::Plan;
 use runyard_core::state::{self, Outcome, RunState};
 use runyard_record::{Launch, Record};

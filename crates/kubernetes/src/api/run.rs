@@ -89,7 +89,7 @@ impl ClusterRun {
 
     fn doubt(&self) -> Error {
         let id = &self.plan.run_id;
-        let force = if notes_dir(&self.record).join(DOUBT_NOTE).exists() { " --force" } else { "" };
+        let force = if self.record.kubernetes_dir().join(DOUBT_NOTE).exists() { " --force" } else { "" };
         Error::backend_with_help(
             format!(
                 "the cluster at {} has nothing of {id}, whose record does not say which cluster it went to",
@@ -112,14 +112,14 @@ impl ClusterRun {
     }
 
     pub fn noted_architecture(&self) -> Option<String> {
-        std::fs::read_to_string(notes_dir(&self.record).join(ARCHITECTURE_NOTE))
+        std::fs::read_to_string(self.record.kubernetes_dir().join(ARCHITECTURE_NOTE))
             .ok()
             .filter(|name| !name.is_empty())
     }
 
     /// The path of a file that this backend keeps in the record.
     pub fn note(&self, name: &str) -> io::Result<PathBuf> {
-        let dir = notes_dir(&self.record);
+        let dir = self.record.kubernetes_dir();
         match std::fs::create_dir(&dir) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(about(&dir)(error)),
             _ => Ok(dir.join(name)),
@@ -223,15 +223,11 @@ impl ClusterRun {
     }
 }
 
-pub fn notes_dir(record: &Record) -> PathBuf {
-    record.dir().join("kubernetes")
-}
-
 /// A resumed run goes where it went before, since its output is there.
 pub fn address_of(record: &Record, plan: &Plan) -> Address {
     noted_address(record).unwrap_or_else(|| Address::of(&plan.options))
 }
 
 fn noted_address(record: &Record) -> Option<Address> {
-    read_json(&notes_dir(record).join(ADDRESS_NOTE)).ok()
+    read_json(&record.kubernetes_dir().join(ADDRESS_NOTE)).ok()
 }

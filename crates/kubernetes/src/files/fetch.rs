@@ -26,7 +26,7 @@ use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
 use super::{Keeping, folders, is_handed_on, is_in_place, loss, needs_its_pods_files};
 use crate::api::cluster::{RECONNECT_PAUSE, ask};
-use crate::api::run::{ClusterRun, notes_dir};
+use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
 use crate::logs::Logs;
 
@@ -45,7 +45,7 @@ pub fn is_done(record: &Record, launch: u32) -> bool {
 }
 
 fn done_mark(record: &Record, launch: u32) -> PathBuf {
-    notes_dir(record).join(format!("launch{launch}.fetched"))
+    record.kubernetes_dir().join(format!("launch{launch}.fetched"))
 }
 
 /// Whether an ended run's pods have anything to do with its files before they are deleted.

@@ -7,10 +7,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 
 use runyard_core::links;
-use runyard_record::{Record, about};
+use runyard_record::{CodeFile, Record, about};
 use tempfile::TempDir;
 
-use super::working::{self, MANIFEST, Manifest};
+use super::working::{self, Manifest};
 use super::{Fingerprint, Reach, Snapshot, git, relative};
 use crate::{Reporter, Result};
 
@@ -33,7 +33,7 @@ impl Draft {
     }
 
     pub fn write_manifest(&self, manifest: &Manifest) -> io::Result<()> {
-        let path = self.0.path().join(MANIFEST);
+        let path = self.0.path().join(CodeFile::Manifest.name());
         fs::write(&path, serde_json::to_vec(manifest)?).map_err(about(&path))
     }
 }

@@ -6,14 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use runyard_record::{Record, about, read_json};
+use runyard_record::{CodeFile, Record, about, read_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Snapshot, mentions, normal};
 
-pub(super) const DIGESTS: &str = "code.digests";
-pub(super) const VERSION: &str = "code.version";
 /// A larger file that is not copied is told by its size and its time of change.
 const HASHED_BYTES: u64 = 16 << 20;
 
@@ -121,7 +119,7 @@ impl Snapshot {
 impl Digests {
     /// None for a run that has none, or whose file is damaged.
     pub fn of(record: &Record) -> Option<Self> {
-        read_json(&record.dir().join(DIGESTS)).ok()
+        read_json(&record.code_file(CodeFile::Digests)).ok()
     }
 
     fn version(&self) -> String {
@@ -150,14 +148,14 @@ impl Digests {
 
 impl Fingerprint {
     pub(super) fn write_in(&self, folder: &Path) -> io::Result<()> {
-        fs::write(folder.join(DIGESTS), serde_json::to_vec(&self.digests)?)?;
-        fs::write(folder.join(VERSION), &self.version)
+        fs::write(folder.join(CodeFile::Digests.name()), serde_json::to_vec(&self.digests)?)?;
+        fs::write(folder.join(CodeFile::Version.name()), &self.version)
     }
 }
 
 /// What a sweep's table calls a run's code. Runs with the same version have the same code.
 pub fn version(record: &Record) -> Option<String> {
-    let kept = fs::read_to_string(record.dir().join(VERSION)).ok();
+    let kept = fs::read_to_string(record.code_file(CodeFile::Version)).ok();
     kept.filter(|version| !version.is_empty() && version.bytes().all(|byte| byte.is_ascii_hexdigit()))
         .or_else(|| Some(Digests::of(record)?.version()))
 }

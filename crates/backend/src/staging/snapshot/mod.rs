@@ -24,7 +24,6 @@ pub use self::digests::{Digests, Fingerprint, Variables, is_variable, version};
 pub use self::git::{commit, repository_of};
 pub use self::mentions::paths_above;
 pub use self::scan::{Reach, Rules, Writer};
-pub use self::working::ARCHIVE;
 pub use self::working::{Manifest, is_missing, manifest, remove_code, settle, written, written_above};
 pub(super) use self::working::{SHARED_FILES, stage, take_turn};
 

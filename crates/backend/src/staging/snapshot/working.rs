@@ -6,25 +6,17 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::links;
-use runyard_record::{Record, about, read_json, remove_tree, sync};
+use runyard_record::{CodeFile, Record, about, read_json, remove_tree, sync};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::digests::{DIGESTS, VERSION};
 use super::{Digests, Scope, relative};
 use crate::Reporter;
 use crate::staging::packed;
 
-pub(super) const MANIFEST: &str = "code.json";
-pub const ARCHIVE: &str = "code.tar";
 /// What records with the same snapshot can link to. With the last, a snapshot is whole.
-pub(crate) const SHARED_FILES: [&str; 4] = [ARCHIVE, DIGESTS, VERSION, MANIFEST];
-/// A whole snapshot that is to take the place of the record's.
-const NEXT: &str = "code.next";
-/// In that folder: the old code is out of the way.
-const CLEARED: &str = "cleared";
-/// Held by the client that moves files into the working folder.
-const LOCK: &str = "code.turn";
+pub(crate) const SHARED_FILES: [CodeFile; 4] =
+    [CodeFile::Archive, CodeFile::Digests, CodeFile::Version, CodeFile::Manifest];
 
 /// `code.json`: what was copied, and how to copy it again.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -89,7 +81,7 @@ impl Manifest {
 
 /// None for a run that has no snapshot.
 pub fn manifest(record: &Record) -> io::Result<Option<Manifest>> {
-    match read_json(&record.dir().join(MANIFEST)) {
+    match read_json(&record.code_file(CodeFile::Manifest)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         manifest => manifest.map(Some),
     }
@@ -97,8 +89,9 @@ pub fn manifest(record: &Record) -> io::Result<Option<Manifest>> {
 
 /// Whether a run that was to have a snapshot lacks a whole one. Call [`settle`] first.
 pub fn is_missing(record: &Record) -> bool {
-    let has = |name| record.dir().join(name).exists();
-    !(has(ARCHIVE) || (record.code_dir().exists() && (has(MANIFEST) || has(VERSION))))
+    let has = |name| record.code_file(name).exists();
+    !(has(CodeFile::Archive)
+        || (record.code_dir().exists() && (has(CodeFile::Manifest) || has(CodeFile::Version))))
 }
 
 /// The files that workers have made or changed at `path` or below it. All paths are relative to the snapshot's top.
@@ -131,7 +124,7 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
             fs::remove_file(entry.path()).map_err(about(entry.path()))?;
         }
     }
-    let archive = record.dir().join(ARCHIVE);
+    let archive = record.code_file(CodeFile::Archive);
     if archive.exists() {
         fs::remove_file(&archive).map_err(about(&archive))?;
     }
@@ -140,7 +133,7 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
 
 /// Any client may finish a change of snapshot, and two at once would remove each other's files.
 pub(crate) fn take_turn(record: &Record) -> io::Result<fs::File> {
-    let path = record.dir().join(LOCK);
+    let path = record.code_file(CodeFile::Lock);
     let file = fs::File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
     // Some file systems have no locks.
     let _ = file.lock();
@@ -151,7 +144,7 @@ pub(crate) fn take_turn(record: &Record) -> io::Result<fs::File> {
 pub(crate) fn stage(draft: TempDir, record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
     let _turn = take_turn(record)?;
     move_in(record, reporter)?;
-    let next = record.dir().join(NEXT);
+    let next = record.code_file(CodeFile::Next);
     fs::rename(draft.path(), &next)
         .and_then(|()| sync(&fs::File::open(record.dir())?))
         .map_err(about(&next))?;
@@ -168,7 +161,7 @@ pub(crate) fn stage(draft: TempDir, record: &Record, reporter: &dyn Reporter) ->
 
 /// Finishes the change to a new snapshot, if one has begun.
 pub fn settle(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
-    if !record.dir().join(NEXT).exists() {
+    if !record.code_file(CodeFile::Next).exists() {
         return Ok(());
     }
     let _turn = take_turn(record)?;
@@ -177,12 +170,12 @@ pub fn settle(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
 
 /// Each step may be cut short and taken again.
 fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
-    let next = Record::at(record.dir().join(NEXT));
+    let next = Record::at(record.code_file(CodeFile::Next));
     if !next.dir().exists() {
         return Ok(());
     }
     if let Some(manifest) = manifest(&next)? {
-        let cleared = next.dir().join(CLEARED);
+        let cleared = next.code_file(CodeFile::Cleared);
         if !cleared.exists() {
             remove_code(record)?;
             make_way(record, &next, &manifest, reporter)?;
@@ -202,8 +195,8 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
                 .and_then(|()| merge(&next.code_dir(), &top))
                 .map_err(about(&top))?;
         }
-        for name in SHARED_FILES.iter().filter(|name| next.dir().join(name).exists()) {
-            fs::rename(next.dir().join(name), record.dir().join(name)).map_err(about(next.dir()))?;
+        for name in SHARED_FILES.into_iter().filter(|&name| next.code_file(name).exists()) {
+            fs::rename(next.code_file(name), record.code_file(name)).map_err(about(next.dir()))?;
         }
     }
     remove_tree(next.dir())
@@ -258,7 +251,7 @@ mod tests {
     #[test]
     fn clients_that_finish_a_change_of_snapshot_at_once_lose_no_file() {
         let dir = tempfile::tempdir().unwrap();
-        let (record, next) = (Record::at(dir.path()), Record::at(dir.path().join(NEXT)));
+        let (record, next) = (Record::at(dir.path()), Record::at(dir.path().join(CodeFile::Next.name())));
         for round in 0..20 {
             fs::create_dir_all(next.code_dir()).unwrap();
             let names = Vec::from_iter((0..50).map(|number| PathBuf::from(format!("{round}-{number}"))));
@@ -269,7 +262,7 @@ mod tests {
                 )
             });
             let manifest = Manifest { files: files.collect(), ..Manifest::default() };
-            fs::write(next.dir().join(MANIFEST), serde_json::to_vec(&manifest).unwrap()).unwrap();
+            fs::write(next.code_file(CodeFile::Manifest), serde_json::to_vec(&manifest).unwrap()).unwrap();
             std::thread::scope(|scope| {
                 (0..4).for_each(|_| drop(scope.spawn(|| settle(&record, &Quiet).unwrap())))
             });

@@ -219,7 +219,7 @@ def test_the_testbeds_commands_leave_running_clusters_alone(lines, as_reader):
 
 
 @pytest.mark.slow
-@take("benches/run|fuzz/run")
+@take("benches/run|fuzz/run|^cargo test")
 def test_a_command_of_the_repository(lines):
     """A benchmark that misses its target exits with 1, and is no fault of the manual's."""
     lines = re.sub(r"(?m)^(benches/run[^#\n]*)", r"\1 || [[ $? = 1 ]] ", lines)

@@ -106,6 +106,7 @@ pub(crate) async fn drive(
     let mut message = Message::Input(Input::Tick);
     let (code, patience) = loop {
         if matches!(message, Message::WatchdogDied) {
+            tracing::debug!("the watchdog has died");
             break (exit::BROKEN, DEATH_WAIT);
         }
         driver.receive(message);
@@ -123,7 +124,9 @@ pub(crate) async fn drive(
     processes::kill_descendants(patience);
     let Driver { log_forwarder, leader, members, carriers, .. } = driver;
     drop((leader, members));
-    let _ = tokio::time::timeout(FLUSH_TIMEOUT, carriers.join_all()).await;
+    if tokio::time::timeout(FLUSH_TIMEOUT, carriers.join_all()).await.is_err() {
+        tracing::debug!("leaving before the last messages were sent");
+    }
     log_forwarder.finish();
     Ok(code)
 }
@@ -146,6 +149,7 @@ impl Driver {
         let sampler = Sampler::start(config.name.clone(), gpus.clone(), inbox.clone());
         let gpus = gpus.len() as u32;
         let Config { number, name, address, command_override, .. } = config;
+        tracing::debug!(node = number, name, agent, gpus, is_replacement, "the agent starts");
         let facts =
             NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, command_override };
 
@@ -161,6 +165,7 @@ impl Driver {
             Access::Store { store, plan, launch, listen } => {
                 let (listener, addresses) = network::listen(&listen)?;
                 tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, inbox.clone()));
+                tracing::debug!(?addresses, "listening");
                 port = addresses[0].port();
                 (
                     Discovery::Store { plan, launch, addresses, replacement: config.replacement },
@@ -175,9 +180,11 @@ impl Driver {
         let to_leader = inbox.clone();
         let enrol = move |endpoint| to_leader.send(Input::Local(Report::Bus { endpoint }));
         // Without it, only a worker that asks for the bus fails.
-        let bus = scratch
-            .as_deref()
-            .and_then(|dir| runyard_bus::Service::offer(dir, config.secret.clone(), enrol).ok());
+        let bus = scratch.as_deref().and_then(|dir| {
+            runyard_bus::Service::offer(dir, config.secret.clone(), enrol)
+                .inspect_err(|error| tracing::debug!(%error, "cannot offer the bus"))
+                .ok()
+        });
         let mut clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now(), facts, discovery),
@@ -244,7 +251,8 @@ impl Driver {
                 if error.wrong_secret && self.store_client.is_none() && !self.has_doubted_secret =>
             {
                 self.has_doubted_secret = true;
-                runyard_host::complain(&format!("cannot join, and keeps trying: {}", error.message));
+                let host = runyard_host::host_name();
+                tracing::warn!("the agent on {host} cannot join, and keeps trying: {}", error.message);
                 Input::Dialled(Err(error))
             }
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
@@ -329,11 +337,9 @@ impl Driver {
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, complaint } => {
                     if let Some(complaint) = complaint {
-                        runyard_host::complain(&complaint);
-                        self.record(EventKind::warning(format!(
-                            "the agent on {} {complaint}",
-                            runyard_host::host_name()
-                        )));
+                        let message = format!("the agent on {} {complaint}", runyard_host::host_name());
+                        tracing::warn!("{message}");
+                        self.record(EventKind::warning(message));
                     }
                     return Some(code);
                 }

@@ -87,16 +87,19 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
-        if let Ok((stream, peer)) = listener.accept().await {
-            let _ = stream.set_nodelay(true);
-            return (stream, peer);
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                let _ = stream.set_nodelay(true);
+                return (stream, peer);
+            }
+            Err(error) => tracing::debug!(%error, "cannot accept a connection"),
         }
         // Out of file descriptors, most likely. Handshakes that time out give some back.
         sleep(STAGGER).await;
     }
 }
 
-/// Hands over each connection that proves the secret. Others are dropped without a word.
+/// Hands over each connection that proves the secret. Others are told nothing.
 pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: PathBuf, inbox: Inbox) {
     loop {
         let (mut stream, peer) = next_connection(&listener).await;
@@ -120,7 +123,9 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: Pa
                         inbox.post(Message::Called(Box::new(Caller { stream, keys, purpose })));
                     }
                 }
-                _ => {}
+                Ok(Ok((purpose, _))) => tracing::debug!(%peer, ?purpose, "turned away: not served here"),
+                Ok(Err(error)) => tracing::debug!(%peer, %error, "turned away"),
+                Err(_) => tracing::debug!(%peer, "turned away: no proof of the secret in time"),
             }
         });
     }
@@ -206,7 +211,7 @@ where
     tasks.spawn(async move {
         let reading = async {
             loop {
-                match receiver.receive().await {
+                match receiver.receive().await.inspect_err(log_end) {
                     Ok(message) => deliver(Ok(message)),
                     Err(runyard_wire::Error::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
                         return Disconnect::Clean;
@@ -219,7 +224,8 @@ where
         };
         let writing = async {
             while let Some(message) = queue.recv().await {
-                if sender.send(&message).await.is_err() {
+                if let Err(error) = sender.send(&message).await {
+                    log_end(&error);
                     // What the peer said before it left must still be read.
                     return std::future::pending().await;
                 }
@@ -230,6 +236,16 @@ where
         deliver(Err(disconnect));
     });
     outbox
+}
+
+fn log_end(error: &runyard_wire::Error) {
+    match error {
+        // Its words may quote the message, which may hold variables.
+        runyard_wire::Error::Malformed(_) => {
+            tracing::debug!("a control connection brought a malformed message")
+        }
+        error => tracing::debug!(%error, "a control connection has ended"),
+    }
 }
 
 /// The interface that has `address`, if this host's name does not lead off the machine.

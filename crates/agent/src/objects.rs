@@ -31,7 +31,10 @@ pub(crate) fn serve(stream: std::net::TcpStream, keys: Keys, folder: PathBuf, se
         })
     };
     // The peer finds the connection closed.
-    let _ = std::thread::Builder::new().name("values".into()).spawn::<_, Result<(), Error>>(work);
+    if let Err(error) = std::thread::Builder::new().name("values".into()).spawn::<_, Result<(), Error>>(work)
+    {
+        tracing::debug!(%error, "cannot start a thread to serve values");
+    }
 }
 
 async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Result<(), Error> {

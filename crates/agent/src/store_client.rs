@@ -28,6 +28,8 @@ impl StoreClient {
                     inbox.send(Input::Cancel(Urgency::Graceful));
                 }
                 let reply = answer.unwrap_or_else(|error| {
+                    // Its words may quote the state.
+                    tracing::debug!(error = %error.kind(), "the store has failed");
                     let reply =
                         StoreReply::Failed { message: error.to_string(), answered: is_an_answer(&error) };
                     inbox.post(Message::StoreTrouble(error));

@@ -8,6 +8,11 @@ use runyard_record::{Launch, Record};
 use crate::staging::{Binary, Snapshot};
 use crate::{Error, Result};
 
+/// The filter of the diagnostic log, which a launch passes on to its agents.
+pub const LOG_VARIABLE: &str = "RUNYARD_LOG";
+/// Starts the argument that gives it to an agent.
+pub const LOG_FLAG: &str = "--log=";
+
 /// Tells the user how a slow step is going.
 pub trait Reporter: Send + Sync {
     fn note(&self, _message: &str) {}
@@ -128,11 +133,14 @@ impl<'a> Request<'a> {
         // Other hosts' commands would not find a new agent.
         let is_replaced = self.plan.may_lose_a_node() && self.plan.placement.own_node.is_none();
         let replace = is_replaced.then(|| format!("--replace-after={pause}"));
-        own.map(String::from).into_iter().chain(replace).chain(self.withheld_flag()).collect()
+        own.map(String::from).into_iter().chain(replace).chain(self.common_flags()).collect()
     }
 
-    pub fn withheld_flag(&self) -> Option<String> {
-        self.withholds_stdin.then(|| "--stdin=withheld".to_owned())
+    /// What an agent takes wherever it finds its plan.
+    pub fn common_flags(&self) -> impl Iterator<Item = String> + use<> {
+        let filter = std::env::var(LOG_VARIABLE).ok().filter(|filter| !filter.is_empty());
+        let withheld = self.withholds_stdin.then(|| "--stdin=withheld".to_owned());
+        withheld.into_iter().chain(filter.map(|filter| format!("{LOG_FLAG}{filter}")))
     }
 }
 

@@ -273,7 +273,11 @@ impl Client {
                         .files()
                         .remove_output(&run.view.launched, self.reporter.as_ref())
                         .inspect_err(|_| {
-                            let _ = state::update(&mut record.store(), |state| state.removed = false);
+                            if let Err(error) =
+                                state::update(&mut record.store(), |state| state.removed = false)
+                            {
+                                tracing::debug!(%error, "the run stays marked as being removed");
+                            }
                         })?;
                 }
                 run.view.launched.header.output_dir

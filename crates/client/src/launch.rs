@@ -118,7 +118,9 @@ pub(super) fn note_submitted(
 /// Removes all of a run that never started.
 pub(super) fn discard(record: &Record) {
     let home = Home::of(record);
-    let _ = home.remove(record);
+    if let Err(error) = home.remove(record) {
+        tracing::debug!(%error, "cannot remove the record of a run that never started");
+    }
     let _ = std::fs::remove_dir(home.output_dir(record.id()));
 }
 

@@ -72,6 +72,7 @@ fn look_up_slurm_cluster() -> Option<String> {
     };
     let file = std::env::var_os("SLURM_CONF").unwrap_or_else(|| "/etc/slurm/slurm.conf".into());
     std::fs::read_to_string(file).ok().and_then(|config| name_in(&config)).or_else(|| {
+        tracing::debug!(arguments = ?["show", "config"], "running scontrol");
         let shown = Command::new("scontrol").args(["show", "config"]).stdin(Stdio::null()).output().ok()?;
         name_in(&String::from_utf8_lossy(&shown.stdout))
     })

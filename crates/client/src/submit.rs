@@ -221,7 +221,9 @@ impl Run {
                     Outcome::Failed(Cause::new(CauseKind::Start, format!("it could not be resumed: {error}")))
                 }
             };
-            let _ = state::update(&mut record.store(), |state| state.close(outcome.clone()));
+            if let Err(error) = state::update(&mut record.store(), |state| state.close(outcome.clone())) {
+                tracing::debug!(%error, "cannot record that the resume has failed");
+            }
         })?;
         Ok(())
     }

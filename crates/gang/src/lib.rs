@@ -8,6 +8,7 @@ mod crash_loop;
 mod failover;
 mod fences;
 mod leader;
+mod log;
 mod member;
 mod membership;
 mod pool;
@@ -234,6 +235,7 @@ impl Gang {
                     continue;
                 }
             };
+            log::input(&input);
             let mut out = Vec::new();
             // Deadlines first: nothing is obeyed or vouched for under a lease that has run out.
             self.step_down_unless_entitled(now, &mut out);
@@ -250,6 +252,7 @@ impl Gang {
             };
             inputs.extend(self.held.take_if(is_settled).into_iter().flat_map(|(_, held)| held));
             for action in out {
+                log::action(&action);
                 self.store_busy |= matches!(action, Action::Load | Action::Save(_));
                 match action {
                     Action::Order(OWN, order) => inputs.push_back(Input::Order(order)),
@@ -307,6 +310,7 @@ impl Gang {
 
     fn step_down_unless_entitled(&mut self, now: Now, out: &mut Vec<Action>) {
         if let Some(leader) = self.leader.take_if(|leader| !leader.is_entitled(now)) {
+            tracing::debug!(has_resigned = leader.has_resigned, "no longer the leader");
             out.extend(leader.connections().filter(|connection| *connection != OWN).map(Action::Close));
             out.extend(leader.has_dispatcher().then_some(Action::Dispatcher(DispatcherCommand::Abandon)));
             self.member.lose_leader(now, Disconnect::Broken, out);

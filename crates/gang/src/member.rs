@@ -119,6 +119,7 @@ impl Member {
     pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
         match self.link {
             Link::Following { vouched, .. } if now.clock >= vouched + FENCE => {
+                tracing::debug!("the leader has not answered for {FENCE:?}");
                 self.lose_leader(now, Disconnect::Broken, out)
             }
             Link::Following { .. } | Link::Left => {}
@@ -160,6 +161,7 @@ impl Member {
         }
         match (reply, std::mem::replace(&mut self.link, Link::Loading)) {
             (StoreReply::Saved { version }, Link::Claiming(mut lease_grant)) => {
+                tracing::debug!(epoch = lease_grant.latest.state.epoch, "now the leader");
                 lease_grant.latest.version = version;
                 self.learn_epoch(lease_grant.latest.state.epoch);
                 let own = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -212,6 +214,7 @@ impl Member {
         };
         let lease =
             Lease { node: number.unwrap_or(0), name, agent, addresses: addresses.clone(), renewed: now.wall };
+        tracing::debug!(epoch = self.epoch + 1, previous_leader = ?fate, "claiming the lease");
         let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, fate });
         latest.state.epoch = self.epoch + 1;
         out.push(Action::Save(Box::new(latest.clone())));
@@ -271,6 +274,7 @@ impl Member {
     pub fn on_order(&mut self, now: Now, order: Order, out: &mut Vec<Action>) {
         let Link::Following { vouched, leader_clock, .. } = &mut self.link else { return };
         if order.epoch < self.epoch {
+            tracing::debug!(theirs = order.epoch, ours = self.epoch, "refusing an order of an old epoch");
             return self.lose_leader(now, Disconnect::Broken, out);
         }
         self.epoch = order.epoch;

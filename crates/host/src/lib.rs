@@ -10,8 +10,6 @@ pub mod processes;
 pub mod program;
 pub mod scratch;
 
-use std::io::Write;
-
 use runyard_core::job::Env;
 
 pub fn host_name() -> String {
@@ -26,9 +24,4 @@ pub fn cpus() -> u32 {
 /// A variable as a worker will see it: from the first of `layers` that has it, else inherited.
 pub fn variable(layers: &[&Env], name: &str) -> Option<String> {
     layers.iter().find_map(|env| env.get(name).cloned()).or_else(|| std::env::var(name).ok())
-}
-
-/// Writes to the agent's own stderr, which the backend keeps. That may be on a full disk, and `eprintln!` would panic.
-pub fn complain(message: &str) {
-    let _ = writeln!(std::io::stderr(), "runyard: the agent on {} {message}", host_name());
 }

@@ -37,6 +37,22 @@ pub enum Purpose {
 
 /// The dialling end. It proves itself first, so a stranger who connects to an agent learns nothing signed.
 pub async fn connect<R, W>(
+    reader: R,
+    writer: W,
+    secret: &Secret,
+    purpose: Purpose,
+) -> Result<(Receiver<R>, Sender<W>), Error>
+where
+    R: AsyncRead + Unpin,
+    W: AsyncWrite + Unpin,
+{
+    let mut log = HandshakeLog::new("dialler");
+    let connected = as_dialler(reader, writer, secret, purpose).await;
+    log.finish(connected.as_ref().map(|_| purpose));
+    connected
+}
+
+async fn as_dialler<R, W>(
     mut reader: R,
     mut writer: W,
     secret: &Secret,
@@ -93,6 +109,17 @@ impl Keys {
 
 /// Like [`accept`], for a connection that may yet move to another thread. Nothing is read beyond the proof.
 pub async fn authenticate(
+    reader: impl AsyncRead + Unpin,
+    writer: impl AsyncWrite + Unpin,
+    secret: &Secret,
+) -> Result<(Purpose, Keys), Error> {
+    let mut log = HandshakeLog::new("listener");
+    let authenticated = as_listener(reader, writer, secret).await;
+    log.finish(authenticated.as_ref().map(|(purpose, _)| *purpose));
+    authenticated
+}
+
+async fn as_listener(
     mut reader: impl AsyncRead + Unpin,
     mut writer: impl AsyncWrite + Unpin,
     secret: &Secret,
@@ -142,6 +169,34 @@ fn check_version(greeting: &Greeting) -> Result<(), Error> {
     match u16::from_be_bytes([greeting[8], greeting[9]]) {
         VERSION => Ok(()),
         other => Err(Error::Version(other)),
+    }
+}
+
+/// Logs how a handshake ends, also when its caller stops waiting for it.
+struct HandshakeLog {
+    side: &'static str,
+    is_finished: bool,
+}
+
+impl HandshakeLog {
+    fn new(side: &'static str) -> Self {
+        Self { side, is_finished: false }
+    }
+
+    fn finish(&mut self, outcome: Result<Purpose, &Error>) {
+        self.is_finished = true;
+        match outcome {
+            Ok(purpose) => tracing::debug!(side = self.side, ?purpose, "handshake done"),
+            Err(error) => tracing::debug!(side = self.side, %error, "handshake failed"),
+        }
+    }
+}
+
+impl Drop for HandshakeLog {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            tracing::debug!(side = self.side, "handshake given up before the peer answered");
+        }
     }
 }
 

@@ -17,7 +17,9 @@ pub(crate) fn connect(worker: &mut Assignment, scratch: Option<&Path>) -> Option
         let path = scratch.join(format!("{}.{}.metrics", worker.rank, worker.attempt));
         // A start that clashed over a port is repeated under the same attempt.
         let _ = std::fs::remove_file(&path);
-        mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR).ok()?;
+        mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)
+            .inspect_err(|error| tracing::debug!(%error, "cannot make the pipe for metrics"))
+            .ok()?;
         // Held open for writing too, it does not end each time that the worker closes it.
         let pipe = File::options().read(true).write(true).open(&path).ok()?;
         Some((path.into_os_string().into_string().ok()?, pipe.into()))

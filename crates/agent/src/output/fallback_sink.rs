@@ -141,6 +141,7 @@ impl Fallback {
     /// The message names no file, so that all nodes' messages are the same one.
     fn warn(&mut self, error: &io::Error) {
         let Some(on_trouble) = self.on_trouble.take() else { return };
+        tracing::debug!(%error, "cannot write to the record");
         let (problem, fix) = match error.kind() {
             io::ErrorKind::StorageFull => {
                 ("the disk under the run's record is full".to_owned(), "space is freed")

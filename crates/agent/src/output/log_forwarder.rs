@@ -65,7 +65,9 @@ impl LogForwarder {
     /// Returns once all that the workers wrote is in the record.
     pub fn finish(self) {
         drop(self.doorbell);
-        let _ = self.thread.join();
+        if self.thread.join().is_err() {
+            tracing::debug!("the log forwarder has panicked");
+        }
     }
 }
 
@@ -85,7 +87,9 @@ pub(crate) struct Pipes {
 
 impl Pipes {
     pub fn add(&mut self, origin: Origin, pipe: OwnedFd) {
-        let _ = fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK));
+        if let Err(error) = fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)) {
+            tracing::debug!(%error, ?origin, "reads of a worker's pipe may block");
+        }
         self.pipes.insert(
             (origin.rank, origin.stream),
             Pipe { origin, file: Some(pipe.into()), tail: VecDeque::new() },

@@ -55,6 +55,7 @@ pub(crate) unsafe fn keep_replacing(
         if !is_replaced {
             std::process::exit(processes::shell_status(status));
         }
+        tracing::debug!(%status, ?pause, "replacing the agent");
         std::thread::sleep(pause);
     }
 }

@@ -53,8 +53,10 @@ impl Guarded {
             nearest.is_some_and(|found| found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0)
         };
         let cache = cache.map(|cache| cache.join("runyard")).filter(is_own);
-        if let Some((cache, scratch)) = cache.zip(self.scratch.path.as_deref()) {
-            let _ = crate::hooks::python::install_through(&cache, scratch);
+        if let Some((cache, scratch)) = cache.zip(self.scratch.path.as_deref())
+            && let Err(error) = crate::hooks::python::install_through(&cache, scratch)
+        {
+            tracing::debug!(%error, "cannot use the cached Python package");
         }
     }
 }
@@ -82,7 +84,9 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
     use_built_in_name_lookups();
     // NCCL opens sockets by the thousand.
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, hard, hard) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
     let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     let mut scratch = Scratch::new(tag, id);
     let mut is_replacement = false;
@@ -105,9 +109,10 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
 
     unmap_startup_code();
     let status = attend(child, &signals, &pulses)?;
+    tracing::debug!(%status, "the agent has ended");
     for process in processes::kill_descendants(if status.code().is_some() { SECOND_WAIT } else { DEATH_WAIT })
     {
-        runyard_host::complain(&format!("could not end {process} with SIGKILL"));
+        tracing::warn!("the agent on {} could not end {process} with SIGKILL", runyard_host::host_name());
     }
     drop(scratch);
     if pause.is_some() && status.signal().is_some() {
@@ -134,7 +139,10 @@ fn attend(inner: Pid, signals: &SigSet, mut pulses: &UnixStream) -> io::Result<E
             stalled_for = (bytes[count - 1] != 0).then_some(Duration::ZERO);
         }
         if stalled_for.take_if(|time| *time >= STALL).is_some() {
-            runyard_host::complain("has stalled, and is killed so that its ranks do not run twice");
+            let host = runyard_host::host_name();
+            tracing::warn!(
+                "the agent on {host} has stalled, and is killed so that its ranks do not run twice"
+            );
             processes::signal(inner.as_raw(), Signal::SIGKILL);
         }
         while let Some(received) = signals.read_signal()? {

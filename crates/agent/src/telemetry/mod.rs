@@ -40,9 +40,12 @@ impl Sampler {
     pub fn start(node: String, gpus: Vec<String>, inbox: Inbox) -> Self {
         let (workers, arrivals) = mpsc::channel();
         // A run can do without samples.
-        let _ = std::thread::Builder::new()
+        if let Err(error) = std::thread::Builder::new()
             .name("sampler".into())
-            .spawn(move || sample(&node, gpus, &arrivals, &inbox));
+            .spawn(move || sample(&node, gpus, &arrivals, &inbox))
+        {
+            tracing::debug!(%error, "cannot start the sampler");
+        }
         Self(workers)
     }
 

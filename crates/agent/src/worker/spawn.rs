@@ -113,9 +113,11 @@ impl Spawner {
         if let Some(Ok(site)) = start.site.as_ref().map(serde_json::to_string) {
             env.insert(site::VARIABLE.into(), site);
         }
-        if let Some(binary) =
-            self.scratch.as_deref().and_then(|scratch| runyard_host::binary::offer(scratch).ok())
-        {
+        if let Some(binary) = self.scratch.as_deref().and_then(|scratch| {
+            runyard_host::binary::offer(scratch)
+                .inspect_err(|error| tracing::debug!(%error, "cannot put runyard on PATH"))
+                .ok()
+        }) {
             let path = variable("PATH").unwrap_or_else(|| program::DEFAULT_PATH.to_owned());
             env.insert("PATH".into(), format!("{path}:{}", binary.display()));
         }
@@ -123,7 +125,11 @@ impl Spawner {
         let bus =
             self.scratch.as_deref().filter(|_| start.runner_config.is_none()).map(runyard_bus::socket_in);
         env.insert(runyard_bus::VARIABLE.into(), bus.unwrap_or_default().to_string_lossy().into_owned());
-        let carried = self.scratch.as_deref().and_then(|scratch| python::install(scratch).ok());
+        let carried = self.scratch.as_deref().and_then(|scratch| {
+            python::install(scratch)
+                .inspect_err(|error| tracing::debug!(%error, "cannot install the Python package"))
+                .ok()
+        });
         let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
         let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
         let startup = ours.iter().map(|folder| format!("{folder}/{}", python::STARTUP));

@@ -133,6 +133,7 @@ impl Workers {
             Some((rank, Ok(pid))) => {
                 let worker = self.workers.entry(rank).or_default();
                 (worker.pid, worker.alive) = (Some(pid), true);
+                tracing::debug!(rank, pid, "a worker has started");
                 self.ranks_by_pid.insert(pid, rank);
                 self.stop_if_short_of_stdin();
                 if self.ranks_by_pid.len() == 1 {
@@ -209,6 +210,7 @@ impl Workers {
             return self.prestart.on_exit(pid, status, log_forwarder);
         };
         let Some(worker) = self.workers.get_mut(&rank) else { return };
+        tracing::debug!(rank, pid, %status, "a worker has ended");
         worker.alive = false;
         if let Some(grace) = worker.leftovers_grace.take() {
             let now = Instant::now();

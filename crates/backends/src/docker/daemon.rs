@@ -131,6 +131,7 @@ impl Daemon {
 
     /// Agrees on the newest version of the API that both sides speak.
     pub async fn connect(address: Address) -> Result<Self> {
+        tracing::debug!("GET /version");
         let greeting =
             tokio::time::timeout(GREETING_TIME, async { address.client()?.negotiate_version().await });
         let api = greeting.await.unwrap_or(Err(ApiError::RequestTimeoutError));
@@ -139,6 +140,7 @@ impl Daemon {
         let prefix = format!("/v{}", api.client_version());
         let api = api.with_request_modifier(move |mut request| {
             let uri = request.uri();
+            tracing::debug!("{} {}", request.method(), uri.path());
             if let (Some(scheme), Some(authority), Some(path)) =
                 (uri.scheme(), uri.authority(), uri.path_and_query())
                 && !path.path().starts_with(&prefix)
@@ -194,7 +196,11 @@ pub(super) fn words(error: &ApiError) -> String {
 }
 
 pub(super) fn refused(action: &str) -> impl Fn(ApiError) -> Error {
-    move |error| Error::backend(format!("Docker could not {action}: {}", words(&error)))
+    move |error| {
+        // Its words may quote a registry's signed URL.
+        tracing::debug!(status = status_of(&error), "Docker could not {action}");
+        Error::backend(format!("Docker could not {action}: {}", words(&error)))
+    }
 }
 
 pub(super) fn status_of(error: &ApiError) -> Option<u16> {

@@ -85,7 +85,9 @@ async fn revive(daemon: &Daemon, containers: &[Container]) {
             inspected.state.and_then(|state| state.exit_code) == Some(exit::KILLED.into())
         }) {
             // If it stays down, the leader gives its node up in time.
-            let _ = daemon.api.start_container(&container.id, None).await;
+            if let Err(error) = daemon.api.start_container(&container.id, None).await {
+                tracing::debug!(%error, "cannot start a killed container again");
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use bollard::query_parameters::LogsOptions;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use runyard_backend::request::{shell_line, text};
+use runyard_backend::request::{LOG_FLAG, shell_line, text};
 use runyard_backend::{Launched, Result};
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::state::{Outcome, State, Store};
@@ -127,8 +127,9 @@ fn explain(state: &State, ends: &[End], patience: Span) -> Option<Cause> {
 /// Keeps what the containers printed outside of any worker. Losing it must not hold up their removal.
 pub(super) async fn keep_logs(daemon: &Daemon, run: &Launched, containers: &[Container]) {
     let read = async |container: &Container| {
-        let options =
-            LogsOptions { stdout: true, stderr: true, tail: LINES_KEPT.to_string(), ..Default::default() };
+        let tail =
+            if container.command.contains(LOG_FLAG) { "all".to_owned() } else { LINES_KEPT.to_string() };
+        let options = LogsOptions { stdout: true, stderr: true, tail, ..Default::default() };
         let (mut pieces, mut bytes) = (daemon.api.logs(&container.id, Some(options)).boxed(), Vec::new());
         while let Some(Ok(piece)) = pieces.next().await {
             bytes.extend(piece.into_bytes());
@@ -140,8 +141,11 @@ pub(super) async fn keep_logs(daemon: &Daemon, run: &Launched, containers: &[Con
     // A cause shows the end of this log, so those that stopped by themselves go last.
     containers.sort_by_key(|container| (!container.is_running, container.label(label::NODE)));
     let log = join_all(containers.into_iter().map(read)).await.concat();
-    if !log.is_empty() {
-        let _ = write_once(&run.record.backend_log(run.header.launch.number), log.as_bytes());
+    if !log.is_empty()
+        && let Err(error) = write_once(&run.record.backend_log(run.header.launch.number), log.as_bytes())
+        && error.kind() != io::ErrorKind::AlreadyExists
+    {
+        tracing::debug!(%error, "cannot keep the containers' logs");
     }
 }
 

@@ -62,7 +62,9 @@ pub(super) async fn sweep(daemon: &Daemon) {
         Some(join_all(idle.iter().map(|(tag, dir)| remove_if_over(daemon, tag, Record::at(dir)))).await)
     };
     // Another run's trouble is not this one's.
-    let _ = tokio::time::timeout(SWEEP_TIME, sweep).await;
+    if tokio::time::timeout(SWEEP_TIME, sweep).await.is_err() {
+        tracing::debug!("what is left of ended runs was not all removed in time");
+    }
 }
 
 async fn remove_if_over(daemon: &Daemon, tag: &str, record: Record) -> Result<()> {

@@ -152,7 +152,9 @@ impl Agents {
             }
         }
         for folder in scratch_folders(run.tag()) {
-            let _ = std::fs::remove_dir_all(folder);
+            if let Err(error) = std::fs::remove_dir_all(folder) {
+                tracing::debug!(%error, "cannot remove a scratch folder");
+            }
         }
         Ok(())
     }

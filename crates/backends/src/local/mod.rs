@@ -62,6 +62,7 @@ impl Backend for Local {
         let commands = agent_commands(request)?;
         let path = request.record.backend_log(request.launch.number);
         let log = File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
+        tracing::debug!(count = commands.len(), log = %path.display(), "starting agents");
         let (mut children, mut tethers) = (Vec::new(), Vec::new());
         let started = commands.iter().try_for_each(|command| {
             let stdout = if request.foreground {

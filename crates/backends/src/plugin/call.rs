@@ -59,6 +59,9 @@ impl<'a> Call<'a> {
             .stdout(call.stdout.try_clone()?)
             .stderr(call.stderr.try_clone()?)
             .process_group(0);
+        // The request holds variables, and a plugin may print them.
+        tracing::debug!(plugin = %plugin.display(), operation = call.operation, "calling a plugin");
+        let began = Instant::now();
         let mut child = command.spawn().map_err(|error| {
             call.fault(
                 &format!("could not be started ({error})"),
@@ -66,6 +69,7 @@ impl<'a> Call<'a> {
             )
         })?;
         let status = call.wait(&mut child, timeout, reporter).inspect_err(|_| stop(&mut child))?;
+        tracing::debug!(%status, took = ?began.elapsed(), "the plugin has ended");
         let reply = call.reply(status)?;
         reply.warnings.iter().for_each(|warning| reporter.warn(warning));
         Ok((call, reply))
@@ -156,6 +160,7 @@ fn tail(file: &File, most: u64) -> String {
 
 /// Ends the plugin and its process group.
 fn stop(child: &mut Child) {
+    tracing::debug!("stopping the plugin");
     let (group, deadline) = (Pid::from_raw(child.id() as i32), Instant::now() + GRACE);
     let _ = killpg(group, Signal::SIGTERM);
     while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {

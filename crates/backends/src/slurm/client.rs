@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use runyard_backend::{Error, Result};
 
@@ -57,14 +57,18 @@ pub(super) fn command(program: &str) -> Command {
 /// Returns stdout. Ctrl-C does not reach the command: a submission that is cut short may or may not have happened.
 pub(super) fn output(command: &mut Command) -> std::result::Result<String, Failure> {
     let program = command.get_program().to_string_lossy().into_owned();
-    let output = command
-        .process_group(0)
-        .output()
-        .map_err(|error| Failure { words: format!("cannot run {program}: {error}") })?;
+    // The command's own Debug would show its variables.
+    tracing::debug!(arguments = ?Vec::from_iter(command.get_args()), "running {program}");
+    let began = Instant::now();
+    let output = command.process_group(0).output().map_err(|error| {
+        tracing::debug!(%error, "cannot run {program}");
+        Failure { words: format!("cannot run {program}: {error}") }
+    })?;
+    let words = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+    tracing::debug!(status = %output.status, took = ?began.elapsed(), stderr = words, "{program} has ended");
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
-    let words = String::from_utf8_lossy(&output.stderr).trim().to_owned();
     Err(Failure {
         words: if words.is_empty() { format!("{program} failed with {}", output.status) } else { words },
     })

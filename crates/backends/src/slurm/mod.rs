@@ -166,7 +166,9 @@ impl Backend for Slurm {
                     state.close(Outcome::Cancelled);
                 }
             };
-            let _ = state::update(&mut run.record.store(), close);
+            if let Err(error) = state::update(&mut run.record.store(), close) {
+                tracing::debug!(%error, "cannot record the cancel");
+            }
         }
         Ok(())
     }

@@ -263,7 +263,9 @@ impl Requeue {
         if let Ok(job) = submit::job_id(&reply) {
             header.launch.handle["job"] = job.clone().into();
             header.launch.backend_id = Some(job);
-            let _ = self.record.write_header(&header);
+            if let Err(error) = self.record.write_header(&header) {
+                tracing::debug!(%error, "cannot record the id of the follow-up job");
+            }
         }
         Ok(())
     }

@@ -148,6 +148,7 @@ pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
     shell.arg(write(request, script)?).current_dir("/").stdout(log.try_clone()?).stderr(log);
     // SAFETY: one system call, which neither allocates nor locks.
     unsafe { shell.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    tracing::debug!(arguments = ?Vec::from_iter(shell.get_args()), "running the script's sruns in this allocation");
     let mut child = shell.spawn()?;
 
     let deadline = Instant::now() + request.plan.placement.gather_timeout.0;

@@ -136,11 +136,14 @@ impl Driver {
         self.with(|state| state.redis = Some(carrier));
         let driver = self.clone();
         spawn_local(async move {
-            let _ = timeout(
+            let heard = timeout(
                 INTRODUCTIONS,
                 driver.until(|state| (state.hub.hubs_heard() + 1 >= hubs).then_some(())),
             )
             .await;
+            if heard.is_err() {
+                tracing::debug!(hubs, "going on before every hub was heard through Redis");
+            }
             driver.with(|state| state.redis_start = Some(Ok(())));
         });
 

@@ -166,7 +166,9 @@ impl Driver {
     }
 
     async fn dial(&self, address: &Address, secret: &Secret) -> Result<(Link, Introduction), Error> {
-        let stream: Stream = timeout(HANDSHAKE_TIME, address.connect()).await.map_err(io::Error::from)??;
+        let connected = timeout(HANDSHAKE_TIME, address.connect()).await.map_err(io::Error::from).flatten();
+        let stream: Stream =
+            connected.inspect_err(|error| tracing::debug!(%error, "cannot reach another hub"))?;
         self.introduce(Link::connect(stream, secret, Purpose::Bus).await?, None).await
     }
 

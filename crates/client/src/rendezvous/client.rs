@@ -88,7 +88,9 @@ impl Line {
         address: Option<IpAddr>,
         reporter: &dyn Reporter,
     ) -> Result<Option<Guest>> {
-        let _ = self.runtime.block_on(self.link.sender.send(hello));
+        if let Err(error) = self.runtime.block_on(self.link.sender.send(hello)) {
+            tracing::debug!(%error, "cannot greet the host");
+        }
         let welcome = loop {
             match self.runtime.block_on(self.link.receiver.receive()) {
                 Ok(Answer::Welcome { run_id, node, leader_port }) => {

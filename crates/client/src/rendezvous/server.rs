@@ -187,7 +187,12 @@ impl Table {
                     "the record may lack some output of {name}, whose own command shows it: {error}"
                 ))
             };
-            let _ = streams.send(self.record.recorder(&Record::journal_name(0, node), warn).ok()?);
+            let _ = streams.send(
+                self.record
+                    .recorder(&Record::journal_name(0, node), warn)
+                    .inspect_err(|error| tracing::debug!(%error, node, "cannot record another host's output"))
+                    .ok()?,
+            );
             sender
                 .send(&Answer::Welcome { run_id: self.record.id().to_owned(), node, leader_port })
                 .await
@@ -197,7 +202,9 @@ impl Table {
                 told += fresh.len();
                 for answer in fresh {
                     // What the guest has sent must still be read.
-                    let _ = sender.send(&answer).await;
+                    if let Err(error) = sender.send(&answer).await {
+                        tracing::debug!(%error, "cannot tell another host how the run has ended");
+                    }
                 }
                 news.changed().await.ok()?;
             }

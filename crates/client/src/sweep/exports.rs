@@ -81,7 +81,9 @@ impl Client {
         let from = if is_file { Timestamp::UNIX_EPOCH } else { since - TICK };
         exports.push(Export { path, from, until });
         // Without the note, a sweep only asks about the file.
-        let _ = replace_json(&list, &&exports[exports.len().saturating_sub(MOST_KEPT)..]);
+        if let Err(error) = replace_json(&list, &&exports[exports.len().saturating_sub(MOST_KEPT)..]) {
+            tracing::debug!(%error, "cannot note an exported file");
+        }
     }
 
     /// Call it when a command has printed all that it will.

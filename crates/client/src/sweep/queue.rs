@@ -169,7 +169,10 @@ impl Client {
                     see_out(run, number);
                 }
                 while let Some(turn) = turns.lock().ok().and_then(|mut turns| turns.next()) {
-                    let _ = serde_json::to_vec(&turn).map(|json| std::fs::write(&path, json));
+                    if let Ok(Err(error)) = serde_json::to_vec(&turn).map(|json| std::fs::write(&path, json))
+                    {
+                        tracing::debug!(%error, "cannot note whose turn it is");
+                    }
                     if let Some(run) = client.take_turn(&turn, place) {
                         see_out(run, turn.1);
                     }
@@ -216,11 +219,13 @@ impl Client {
         };
         launch().unwrap_or_else(|error| {
             let cause = Cause::new(CauseKind::Start, format!("it could not be started: {error}"));
-            let _ = state::update(&mut record.store(), |state| {
+            if let Err(error) = state::update(&mut record.store(), |state| {
                 if state.launch == *number {
                     state.close(Outcome::Failed(cause.clone()));
                 }
-            });
+            }) {
+                tracing::debug!(%error, "cannot record that a run could not be started");
+            }
             None
         })
     }

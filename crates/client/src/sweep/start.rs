@@ -66,7 +66,9 @@ impl Client {
         let first = sweep.choose_code(&comparison, options.code)?;
         sweep.start(&prepared, points, &comparison, first, foreground).inspect_err(|_| {
             if is_new && sweep.started.is_empty() {
-                let _ = runyard_record::remove_tree(sweep.record.dir());
+                if let Err(error) = runyard_record::remove_tree(sweep.record.dir()) {
+                    tracing::debug!(%error, "cannot remove the record of a sweep that never started");
+                }
             }
         })?;
         if let Err(error) = self.home.remember() {

@@ -238,7 +238,11 @@ impl Entry {
     fn take_back(&self, sweep: &Sweep) {
         let (record, Member { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
         match &self.earlier {
-            Some(outcome) => drop(state::update(&mut record.store(), |state| state.close(outcome.clone()))),
+            Some(outcome) => {
+                if let Err(error) = state::update(&mut record.store(), |state| state.close(outcome.clone())) {
+                    tracing::debug!(%error, "cannot give a point its earlier outcome back");
+                }
+            }
             None => {
                 sweep.record.release(key, *runs);
                 discard(record);

@@ -7,7 +7,7 @@ use runyard_proto::control::{Directive, Urgency};
 
 use super::Leader;
 use crate::timing::LAST_SAVE;
-use crate::{Now, OWN};
+use crate::{Now, OWN, log};
 
 /// Allocations in a row with no worker started. A busy cluster may take many; any other reason will not pass by itself.
 const PREEMPTED_TRIES: u32 = 50;
@@ -48,6 +48,7 @@ impl Leader {
     /// The first outcome stands.
     pub(super) fn conclude(&mut self, now: Now, outcome: Outcome) {
         if self.outcome().is_none() && !self.dismissed {
+            tracing::debug!(outcome = %crate::log::variant(&outcome), "ending the run");
             self.state_cache.progress_mut().outcome = Some(outcome);
             self.leave_by = None;
             self.with_work(now, |work, cx| work.shut_down(cx, None));
@@ -67,6 +68,7 @@ impl Leader {
         if !self.count_allocation(now, &cause) {
             return;
         }
+        log::decision(&format_args!("giving up nodes: {departure:?}"), &cause);
         // Written at once, since the scheduler may not wait for the workers.
         let wait = self.state_cache.progress_mut().waiting.insert(Wait::new(cause.clone()));
         wait.signalled = checkpoint && cause.kind == CauseKind::Preempted;

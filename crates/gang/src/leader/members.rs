@@ -33,9 +33,11 @@ impl Leader {
         }
         // Another agent in that seat may still have workers. This one tries again until that is settled.
         if self.membership.node_entry(node).is_some() || self.fences.surround(node) {
+            tracing::debug!(node, connection, "an agent must wait for the last one in its place to be gone");
             return self.pending.push(Action::Close(connection));
         }
         let name = join.node.name.clone();
+        tracing::debug!(node, name, connection, "a node has joined");
         self.membership.take(node, connection, join, now.clock);
         self.order(connection, Directive::Pong { sent: now.clock, echo: Default::default() });
         if self.work.is_some() && self.outcome().is_none() {
@@ -82,6 +84,7 @@ impl Leader {
     pub(super) fn lose(&mut self, now: Now, node: u32, disconnect: Disconnect, reason: &str) {
         let was_leaving = !self.membership.is_present(node);
         let Some(lost) = self.membership.vacate(node) else { return };
+        tracing::debug!(node, ?disconnect, reason, "a node is lost");
         self.pending.push(Action::Close(lost.connection));
         self.leaving.retain(|leaving| *leaving != node);
         let Some(work) = self.work.as_ref().filter(|_| !self.dismissed) else { return };
@@ -98,6 +101,7 @@ impl Leader {
 
     fn lift_fence(&mut self, now: Now, agent: u64) {
         if let Some((node, _)) = self.fences.lift(agent).and_then(|fence| fence.seat) {
+            tracing::debug!(node, "a lost node can have no workers left");
             self.with_work(now, |work, cx| work.on_node_fenced(cx, node));
         }
     }

@@ -11,6 +11,7 @@ use futures_util::{Stream, StreamExt, stream};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
+use kube::client::ClientBuilder;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource};
 use runyard_backend::{Error, Result, options};
@@ -22,6 +23,7 @@ use sha2::{Digest, Sha256};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
+use super::request_log::RequestLog;
 use crate::render::settings;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -188,7 +190,9 @@ impl Cluster {
             &Sha256::digest(config.root_cert.iter().flatten().flatten().copied().collect::<Vec<u8>>())[..12],
         );
         let server = Server { url: config.cluster_url.to_string(), authority };
-        Ok(Self { client: Client::try_from(config).map_err(ApiError::from)?, context, namespace, server })
+        let builder = ClientBuilder::try_from(config).map_err(ApiError::from)?;
+        let client = builder.with_layer(&tower::layer::layer_fn(RequestLog)).build();
+        Ok(Self { client, context, namespace, server })
     }
 
     pub fn address(&self) -> Address {
@@ -348,7 +352,9 @@ impl ApiError {
 /// Bounds the wait for an answer.
 pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> ApiResult<T> {
     let message = format!("no answer within {} seconds", ANSWER_TIME.as_secs());
-    Ok(tokio::time::timeout(ANSWER_TIME, request).await.map_err(|_| ApiError { code: None, message })??)
+    let answer =
+        tokio::time::timeout(ANSWER_TIME, request).await.inspect_err(|_| tracing::debug!("{message}"));
+    Ok(answer.map_err(|_| ApiError { code: None, message })??)
 }
 
 impl From<kube::Error> for ApiError {

@@ -3,6 +3,7 @@
 pub(crate) mod cluster;
 pub(crate) mod names;
 pub(crate) mod pods;
+mod request_log;
 pub(crate) mod run;
 pub(crate) mod store;
 pub(crate) mod tunnel;

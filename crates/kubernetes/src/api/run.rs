@@ -81,7 +81,9 @@ impl ClusterRun {
         let state = ask(self.cluster.api::<ConfigMap>().get_metadata_opt(&self.name)).await?;
         if state.is_some_and(|map| map.labels().get(names::TAG) == Some(&self.tag)) {
             // Without the note, the next command only asks again.
-            let _ = self.note_address(&self.cluster.full_address().await?);
+            if let Err(error) = self.note_address(&self.cluster.full_address().await?) {
+                tracing::debug!(%error, "cannot note the cluster's address");
+            }
             return Ok(true);
         }
         Ok(self.recorded_state()?.ended.is_some())
@@ -188,7 +190,9 @@ impl ClusterRun {
     pub fn note_removal(&self, pod: &Pod) {
         if let (Some(node), Some(cause)) = (pods::node(pod), diagnosis::removal(pod)) {
             // Without the note, the cause is only less exact.
-            let _ = self.removal_note(node).and_then(|path| replace_json(&path, &cause));
+            if let Err(error) = self.removal_note(node).and_then(|path| replace_json(&path, &cause)) {
+                tracing::debug!(%error, "cannot note why a pod was removed");
+            }
         }
     }
 

@@ -21,7 +21,11 @@ pub async fn open(run: &ClusterRun, node: u32, port: u16) -> Result<UnixStream> 
     let mut ours = tokio::net::UnixStream::from_std(ours)?;
     tokio::spawn(async move {
         // Whoever has the other end learns of a fault when it closes.
-        let _ = tokio::io::copy_bidirectional_with_sizes(&mut ours, &mut remote, 1 << 18, 1 << 18).await;
+        if let Err(error) =
+            tokio::io::copy_bidirectional_with_sizes(&mut ours, &mut remote, 1 << 18, 1 << 18).await
+        {
+            tracing::debug!(%error, "a tunnel has broken");
+        }
         forwarder.abort();
     });
     Ok(theirs)

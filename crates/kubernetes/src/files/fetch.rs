@@ -65,7 +65,9 @@ pub async fn fetch(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     let lock = run.note("fetch.lock")?;
     let lock = File::create(&lock).map_err(about(&lock))?;
     // Some file systems have no locks.
-    let _ = lock.lock();
+    if let Err(error) = lock.lock() {
+        tracing::debug!(%error, "fetching without a lock");
+    }
     if is_done(&run.record, run.launch) {
         return Ok(());
     }
@@ -190,7 +192,9 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     if !entries.is_empty() {
         // Without this, the sidecars leave when their pods are deleted.
         let fetched = entries.iter().map(|(pod, entry)| (pod, Entry { place: Place::Home, ..*entry }));
-        let _ = ledger::write(&run.store(), fetched).await;
+        if ledger::write(&run.store(), fetched).await.is_err() {
+            tracing::debug!("cannot tell the sidecars that their files are fetched");
+        }
     }
     Ok(())
 }

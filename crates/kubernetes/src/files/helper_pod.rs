@@ -139,9 +139,13 @@ impl Drop for HelperPod {
     fn drop(&mut self) {
         if self.is_helper {
             // If this fails, the pod's own deadline ends it.
-            let _ = block_on(async {
+            if block_on(async {
                 Ok(ask(self.cluster.api::<Pod>().delete(&self.pod, &DeleteParams::default())).await?)
-            });
+            })
+            .is_err()
+            {
+                tracing::debug!("cannot delete the helper pod");
+            }
         }
     }
 }

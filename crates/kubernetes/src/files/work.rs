@@ -120,7 +120,9 @@ impl SharedCode {
     fn lock(&self) -> io::Result<(File, Unpacked)> {
         fs::create_dir_all(&self.dir)?;
         let lock = File::create(beside(&self.dir, "unpack.lock"))?;
-        let _ = lock.lock();
+        if let Err(error) = lock.lock() {
+            tracing::debug!(%error, "unpacking without a lock");
+        }
         Ok((lock, read_json(&self.manifest()).unwrap_or_default()))
     }
 

@@ -178,7 +178,9 @@ impl<'a> Logs<'a> {
         let mut listing = Vec::new();
         if let Some(helper) = self.helper().await {
             let take = |bytes: &[u8]| std::io::Write::write_all(&mut listing, bytes);
-            let _ = helper.run(r#"ls "$1""#, &[&names::logs_dir(&self.run.plan.run_id)], take).await;
+            if helper.run(r#"ls "$1""#, &[&names::logs_dir(&self.run.plan.run_id)], take).await.is_err() {
+                tracing::debug!("cannot list the logs on the claim");
+            }
         }
         String::from_utf8_lossy(&listing).lines().map(String::from).collect()
     }

@@ -110,7 +110,9 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
                 }
             }
             // An agent's last words become part of the cause. The cause stands without them.
-            let _ = Logs::new(run).fetch().await;
+            if Logs::new(run).fetch().await.is_err() {
+                tracing::debug!("cannot fetch the pods' last lines");
+            }
         }
         _ => {}
     }

@@ -159,11 +159,13 @@ impl Departure {
         let state = block_on(async { store::state_in(&ask(cluster.api().get(name)).await?) }).ok();
         let ended = state.as_ref().filter(|state| state.ended.is_some());
         // Without it, the end is known only until the Job expires.
-        let _ = ended.map(|state| block_on(self.keep_outcome(state)));
+        if ended.is_some_and(|state| block_on(self.keep_outcome(state)).is_err()) {
+            tracing::debug!("cannot keep the outcome beyond the Job");
+        }
         let saved = self.work.leave(ended.is_some());
-        if status != 0 && state.is_some() {
-            // If this fails, the next pod finds the run ended and tries again.
-            let _ = block_on(self.fail_job(ended.is_some()));
+        // If this fails, the next pod finds the run ended and tries again.
+        if status != 0 && state.is_some() && block_on(self.fail_job(ended.is_some())).is_err() {
+            tracing::debug!("cannot fail the Job");
         }
         saved
     }
@@ -208,7 +210,10 @@ fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWrit
     let path = names::log_copy(&plan.run_id, launch, node, &name());
     // The run goes on without a copy.
     let copy = fs::create_dir_all(names::logs_dir(&plan.run_id)).and_then(|()| File::create_new(path));
-    Ok(copy.ok().map(BufWriter::new))
+    Ok(copy
+        .inspect_err(|error| tracing::debug!(%error, "keeping no copy of the log"))
+        .ok()
+        .map(BufWriter::new))
 }
 
 /// SIGTERM is the kubelet's, and means that this pod alone is being taken away.

@@ -438,7 +438,7 @@ fn agent_command(request: &Request<'_>, first_node: u32) -> Vec<String> {
     ]);
     command.extend(options::text(&request.plan.options, "interface").map(|name| format!("--listen={name}")));
     command.extend(request.stdin.then(|| runyard_backend::Stdin.attach_flag().to_owned()));
-    command.extend(request.withheld_flag());
+    command.extend(request.common_flags());
     command
 }
 

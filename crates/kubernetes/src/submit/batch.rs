@@ -161,11 +161,17 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
     // If this fails too, the gate leaves by itself in the end.
     if let Some(Gate { name, orders, .. }) = gate {
         if accepted == 0 {
-            let _ =
-                delete_gates(&cluster, ListParams::default().fields(&format!("metadata.name={name}"))).await;
+            if delete_gates(&cluster, ListParams::default().fields(&format!("metadata.name={name}")))
+                .await
+                .is_err()
+            {
+                tracing::debug!("cannot delete the gate");
+            }
         } else {
             let data = Orders { is_complete: true, ..orders }.data();
-            let _ = cluster.patch::<ConfigMap>(&name, json!({"data": data})).await;
+            if cluster.patch::<ConfigMap>(&name, json!({"data": data})).await.is_err() {
+                tracing::debug!("cannot tell the gate that the batch is complete");
+            }
         }
     }
     result

@@ -28,14 +28,18 @@ pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Subm
     run.note_architecture(template::architecture(request)?)?;
     if let Err(error) = create(&run, request, manifests).await {
         // The first error is the one to show, and is most likely also why this would fail.
-        let _ = run.delete().await;
+        if run.delete().await.is_err() {
+            tracing::debug!("cannot delete the objects of a failed submission");
+        }
         return Err(error);
     }
     let image = run.plan.roles.first().and_then(|role| role.image.as_deref()).unwrap_or_default();
     if let Some(agent) = manifests.bundles.first() {
         let template = json!({"spec": template::base(&run.plan, image)?["spec"]});
         // Without it, the next run only takes longer to start.
-        let _ = upload::linger(&run.cluster, agent, template).await;
+        if upload::linger(&run.cluster, agent, template).await.is_err() {
+            tracing::debug!("cannot keep the agent for the next run");
+        }
     }
     request.reporter.note(&format!("the image's entry point is not run, and {}", files::notice(&run.plan)));
     let backend_id = format!("{}/{}", run.cluster.namespace, run.name);

@@ -27,7 +27,10 @@ pub async fn carry(run: ClusterRun) {
             && run.recorded_state().is_ok_and(|state| state.ended.is_none())
         {
             let warning = EventKind::warning(format!("stdin cannot reach the worker: {}", error.message));
-            let _ = run.record.streams(&Record::journal_name(run.launch, 0)).event(&warning.now());
+            if let Err(error) = run.record.streams(&Record::journal_name(run.launch, 0)).event(&warning.now())
+            {
+                tracing::debug!(%error, "cannot record that stdin is cut off");
+            }
         }
         return;
     }

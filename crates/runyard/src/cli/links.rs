@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-const TOOLS: [&str; 3] = ["torchrun", "torchx", "ditask"];
+pub(super) const TOOLS: [&str; 3] = ["torchrun", "torchx", "ditask"];
 /// These read their own flags, which clap would get wrong.
 const UNPARSED: [&str; 2] = ["torchrun", "torchx"];
 
@@ -18,8 +18,10 @@ pub(super) fn arguments(command: impl FnOnce() -> clap::Command) -> Vec<OsString
     if let Some(tool) = called.filter(|_| !words.get(1).is_some_and(is_internal)) {
         words.splice(..1, ["runyard".into(), tool.into()]);
     }
-    if words.get(1).is_some_and(|command| UNPARSED.iter().any(|tool| command == tool)) {
-        words.insert(2, "--".into());
+    // No flag before the command takes a value.
+    let command = (1..words.len()).find(|at| !words[*at].as_encoded_bytes().starts_with(b"-"));
+    if let Some(at) = command.filter(|at| UNPARSED.iter().any(|tool| words[*at] == *tool)) {
+        words.insert(at + 1, "--".into());
     }
     words
 }

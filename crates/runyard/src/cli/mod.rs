@@ -2,6 +2,7 @@
 
 mod commands;
 mod console;
+mod diagnostics;
 mod foreground;
 mod hangup;
 mod internal;
@@ -23,13 +24,14 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use runyard_core::runtime;
 
 use self::commands::{
     backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, site, stacks, status,
     sweep, wait, why,
 };
+use self::diagnostics::Process;
 use self::internal::{agent, requeue, throttle};
 use self::reporter::Terminal;
 use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
@@ -94,12 +96,21 @@ struct AgentAlone {
     args: Box<agent::Args>,
 }
 
-/// Describing every other command would cost each agent time at its start, and memory for as long as it lives.
-fn parse(words: &[OsString]) -> Command {
-    match words {
-        [_, command, ..] if command == "agent" => Command::Agent(AgentAlone::parse_from(&words[1..]).args),
-        _ => Cli::parse_from(words).command,
+fn command_line() -> clap::Command {
+    diagnostics::with_flag(Cli::command())
+}
+
+/// Also returns the filter that the flags give for the diagnostic log.
+fn parse(words: &[OsString]) -> (Command, Option<String>) {
+    // Describing every other command would cost each agent time at its start, and memory for as long as it lives.
+    if words.get(1).is_some_and(|command| command == "agent") {
+        let args = AgentAlone::parse_from(&words[1..]).args;
+        let filter = args.log.clone();
+        return (Command::Agent(args), filter);
     }
+    let matches = command_line().get_matches_from(words);
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    (cli.command, diagnostics::filter_of(&matches))
 }
 
 /// What commands are given.
@@ -146,7 +157,18 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         runyard_agent::use_built_in_name_lookups();
     }
     let context = Context { registry, runtimes, terminal: Arc::default(), used: OnceLock::new() };
-    let status = match parse(&links::arguments(Cli::command)) {
+    let (command, filter) = parse(&links::arguments(Cli::command));
+    let process = match &command {
+        Command::Agent(args) if args.pod => Process::AgentInPod,
+        Command::Agent(_) => Process::Agent,
+        Command::Runner(_) | Command::Meet(_) => Process::Worker,
+        _ => Process::Client,
+    };
+    // SAFETY: the caller promises one thread, and none has been started since.
+    if let Err(invalid) = unsafe { diagnostics::start(process, filter) } {
+        return ExitCode::from(report_error(&invalid.into()));
+    }
+    let status = match command {
         Command::Run(args) => run::run(&args, &context),
         Command::Map(args) => commands::map::run(&args, &context),
         Command::Runner(_) => internal::runner::run(),
@@ -188,11 +210,14 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         Ok(status) => status,
         // The reader has seen enough, as with `| head`.
         Err(Error::Io(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
-        Err(error) => {
-            print::err(&format!("error: {error}"));
-            error.exit_code()
-        }
+        Err(error) => report_error(&error),
     };
     context.used.get().inspect(|client| client.note_redirections());
     ExitCode::from(status)
+}
+
+/// Returns the status to exit with.
+fn report_error(error: &Error) -> u8 {
+    print::err(&format!("error: {error}"));
+    error.exit_code()
 }

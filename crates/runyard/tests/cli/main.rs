@@ -7,6 +7,7 @@ mod commands;
 mod conformance;
 mod console;
 mod controller;
+mod diagnostics;
 mod differential;
 mod disks;
 mod docker;

@@ -72,11 +72,12 @@ impl Detacher {
             }
         }
         if broken > 0 {
-            runyard_host::complain(&format!(
-                "cannot keep {}'s writes out of the project, so {broken} of its large ignored files cannot be read; \
+            tracing::warn!(
+                "the agent on {} cannot keep {}'s writes out of the project, so {broken} of its large ignored files cannot be read; \
                  use --in-place, or keep them outside the project",
+                runyard_host::host_name(),
                 launcher.file_name().unwrap_or_default().display()
-            ));
+            );
         }
         *is_sealed = true;
         Ok(())

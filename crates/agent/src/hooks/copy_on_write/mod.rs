@@ -50,9 +50,11 @@ pub(crate) fn start(links: &Links) -> io::Result<()> {
         // A process can have one listener. In a run that a worker has started, that worker's agent serves both.
         Err(_) if is_served() => Ok(()),
         Err(error) => {
-            runyard_host::complain(&format!(
-                "this node cannot keep writes out of the project ({error}), so its large ignored files cannot be read"
-            ));
+            tracing::warn!(
+                "the agent on {} this node cannot keep writes out of the project ({error}), so its large \
+                 ignored files cannot be read",
+                runyard_host::host_name()
+            );
             break_links(&links.snapshot)
         }
     }

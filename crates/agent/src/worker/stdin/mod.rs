@@ -106,7 +106,11 @@ impl Supplier {
     pub fn rewind(&mut self) {
         match self {
             Self::Nothing => {}
-            Self::File(file, start) => drop(file.seek(SeekFrom::Start(*start))),
+            Self::File(file, start) => {
+                if let Err(error) = file.seek(SeekFrom::Start(*start)) {
+                    tracing::debug!(%error, "cannot rewind stdin");
+                }
+            }
             Self::Pipe(starts) => *starts += 1,
             Self::Feeder(feeder) => feeder.rewind(),
         }

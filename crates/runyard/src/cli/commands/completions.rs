@@ -1,10 +1,9 @@
 use std::io::Write;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::Result;
-use crate::cli::Cli;
+use crate::cli::command_line;
 
 /// Print a completion script for a shell
 #[derive(clap::Args)]
@@ -17,7 +16,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<u8> {
     // Given a closed stdout, the generator would panic.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "runyard", &mut script);
+    clap_complete::generate(args.shell, &mut command_line(), "runyard", &mut script);
     std::io::stdout().write_all(&script)?;
     Ok(0)
 }

@@ -25,7 +25,7 @@ pub struct Args {
 
     /// Take the plan, the secret and the store from the Kubernetes pod that this runs in
     #[arg(long, group = "access", hide = true)]
-    pod: bool,
+    pub pod: bool,
 
     /// A file that holds the run's secret
     #[arg(long, value_name = "FILE")]
@@ -90,6 +90,10 @@ pub struct Args {
     /// Where the stdin of a run's only worker comes from
     #[arg(long)]
     stdin: Option<StdinKind>,
+
+    /// What goes in the diagnostic log [default: $RUNYARD_LOG]
+    #[arg(long, value_name = "FILTER")]
+    pub log: Option<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -1,0 +1,91 @@
+//! The diagnostic log's lines for what goes into the gang and what it decides.
+//!
+//! No message is logged whole: orders hold variables, and causes quote what workers have printed.
+
+use std::fmt::Debug;
+
+use runyard_core::cause::Cause;
+use runyard_core::event::EventKind;
+use runyard_proto::control::{Directive, Report};
+use tracing::{debug, trace};
+
+use crate::{Action, Input};
+
+pub(crate) fn input(input: &Input) {
+    match input {
+        // The leader's line for an order, and the actions that follow, say it all.
+        Input::Tick | Input::Order(_) | Input::Local(_) => {}
+
+        Input::Store(reply) => trace!(reply = %variant(reply), "the store has answered"),
+        Input::Dialled(Ok(route)) => debug!(at = route.target, "reached the leader"),
+        Input::Dialled(Err(error)) => debug!(error = error.message, "cannot reach the leader"),
+        Input::LeaderClosed(disconnect) => debug!(?disconnect, "the connection to the leader has ended"),
+        Input::Report(connection, message) => report(*connection, message),
+        Input::Closed(connection, disconnect) => debug!(connection, ?disconnect, "a connection has ended"),
+        Input::Dispatcher(epoch, event) => trace!(epoch, event = %variant(event), "from the dispatcher"),
+        Input::Cancel(urgency) => debug!(?urgency, "asked to cancel"),
+        Input::Leave => debug!("the backend is taking this node away"),
+        Input::Resumed => debug!("this agent was suspended"),
+    }
+}
+
+fn report(connection: u64, report: &Report) {
+    match report {
+        Report::Ping { .. } | Report::Activity { .. } => trace!(connection, "got {}", variant(report)),
+        Report::Join(join) => {
+            debug!(connection, name = join.node.name, node = join.node.number, epoch = join.epoch, "got Join")
+        }
+        Report::Exited { rank, failure } => {
+            let failure = failure.as_ref().map(|failure| (failure.cause.kind, failure.blame));
+            debug!(connection, rank, ?failure, "got Exited")
+        }
+        Report::Port { port, .. } => debug!(connection, ?port, "got Port"),
+        Report::Cleared { ranks } => debug!(connection, ?ranks, "got Cleared"),
+        Report::Checked { complaint, .. } => debug!(connection, passed = complaint.is_none(), "got Checked"),
+        _ => debug!(connection, "got {}", variant(report)),
+    }
+}
+
+pub(crate) fn action(action: &Action) {
+    match action {
+        Action::Load | Action::Save(_) | Action::Probe { .. } => trace!("{}", variant(action)),
+        Action::Report(report) => trace!("sending {}", variant(report)),
+        Action::Order(connection, order) => match &order.directive {
+            Directive::Pong { .. } | Directive::Probe { .. } => {
+                trace!(connection, "ordering {}", variant(&order.directive))
+            }
+            directive => debug!(connection, epoch = order.epoch, "ordering {}", variant(directive)),
+        },
+        Action::Dial(targets) => debug!(?targets, "dialling the leader"),
+        Action::Close(connection) => debug!(connection, "closing a connection"),
+        Action::Start(start) => {
+            let ranks = || Vec::from_iter(start.workers.iter().map(|worker| worker.rank));
+            let attempt = start.workers.first().map(|worker| worker.attempt);
+            debug!(kind = ?start.kind, ranks = ?ranks(), attempt, "starting workers")
+        }
+        Action::Stop { ranks, grace, checkpoint, .. } => {
+            debug!(?ranks, ?grace, ?checkpoint, "stopping workers")
+        }
+        Action::Pause(is_paused) => debug!(is_paused, "pausing or continuing workers"),
+        Action::Dispatcher(command) => debug!("telling the dispatcher {}", variant(command)),
+        Action::Event(EventKind::Tasks { .. }) => trace!("event Tasks"),
+        Action::Event(
+            event @ (EventKind::Failed { cause, .. }
+            | EventKind::Restarting { cause, .. }
+            | EventKind::Requeued { cause }
+            | EventKind::Interrupted { cause: Some(cause), .. }),
+        ) => decision(&format_args!("event {}", variant(event)), cause),
+        Action::Event(event) => debug!("event {}", variant(event)),
+        Action::Exit { code, .. } => debug!(code, "leaving"),
+        _ => debug!("{}", variant(action)),
+    }
+}
+
+pub(crate) fn decision(what: &dyn std::fmt::Display, cause: &Cause) {
+    debug!(cause = ?cause.kind, rank = cause.rank, node = cause.node.as_deref(), "{what}");
+}
+
+/// An enum's variant, without what it holds.
+pub(crate) fn variant(value: &impl Debug) -> String {
+    format!("{value:?}").chars().take_while(char::is_ascii_alphanumeric).collect()
+}

@@ -26,13 +26,15 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::clock::Clock;
+use crate::hooks::hook::Node;
 use crate::network::{self, Halves, Outbox};
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::log_forwarder::LogForwarder;
+use crate::sender::Sender;
 use crate::store_client::StoreClient;
 use crate::supervise::watchdog::Guarded;
 use crate::tasks::dispatcher::{Caller, Dispatcher};
-use crate::telemetry::{Sampler, Watched};
+use crate::telemetry::Sampler;
 use crate::worker::spawn::Spawner;
 use crate::worker::stdin::{Outlook, Supplier};
 use crate::worker::workers::Workers;
@@ -43,7 +45,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// The least time between two signs of life to the watchdog.
 const PULSE: Duration = Duration::from_millis(500);
 
-pub(crate) enum Message {
+enum Message {
     Input(Input),
     Accepted(Box<Halves>),
     /// A connection for the dispatcher.
@@ -51,39 +53,25 @@ pub(crate) enum Message {
     Dialled(Result<(Route, Box<Halves>), DialError>),
     FromLeader(Connection, Result<Order, Disconnect>),
     StoreTrouble(io::Error),
-    Spawned(Watched),
+
     Sampled(Usage),
-    ChildEnded,
+    /// A child has ended, or something else has happened that workers may wait for.
+    Wake,
     WatchdogDied,
-}
-
-/// How tasks and threads reach the main loop.
-#[derive(Clone)]
-pub(crate) struct Inbox(mpsc::UnboundedSender<Message>);
-
-impl Inbox {
-    pub fn post(&self, message: Message) {
-        // The loop has ended, and the process is about to.
-        let _ = self.0.send(message);
-    }
-
-    pub fn send(&self, input: Input) {
-        self.post(Message::Input(input));
-    }
 }
 
 struct Driver {
     gang: Gang,
     clock: Clock,
-    inbox: Inbox,
+    messages: Sender<Message>,
+    inputs: Sender<Input>,
     secret: Secret,
     store_client: Option<StoreClient>,
     workers: Workers,
-    log_forwarder: LogForwarder,
-    sampler: Sampler,
+
     tasks_dir: Option<PathBuf>,
     dispatcher: Option<Dispatcher>,
-    bus: Option<runyard_bus::Service>,
+
     port: Option<Reservation>,
     leader: Option<(Connection, Outbox<Report>)>,
     members: HashMap<Connection, Outbox<Order>>,
@@ -96,15 +84,16 @@ pub(crate) async fn drive(
     Guarded { lifeline, scratch, id, is_replacement }: Guarded,
     config: Config,
 ) -> io::Result<u8> {
-    let (inbox, mut messages) = mpsc::unbounded_channel();
-    let inbox = Inbox(inbox);
-    forward_signals(&inbox, config.replacement)?;
-    watch_lifelines(lifeline.try_clone()?, config.tethered, config.replacement, inbox.clone())?;
-    let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), inbox)?;
+    let (sender, mut queue) = mpsc::unbounded_channel();
+    // It fails once the loop has ended, and the process is about to.
+    let messages = Sender::new(move |message: Message| _ = sender.send(message));
+    forward_signals(&messages, config.replacement)?;
+    watch_lifelines(lifeline.try_clone()?, config.tethered, config.replacement, messages.clone())?;
+    let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), messages)?;
     let mut last_pulse: Option<Instant> = None;
 
     let mut message = Message::Input(Input::Tick);
-    let (code, patience) = loop {
+    let (code, kill_timeout) = loop {
         if matches!(message, Message::WatchdogDied) {
             tracing::debug!("the watchdog has died");
             break (exit::BROKEN, DEATH_WAIT);
@@ -113,21 +102,21 @@ pub(crate) async fn drive(
         if let Some(code) = driver.act() {
             break (code, Duration::ZERO);
         }
-        let is_guarded = driver.workers.need_a_fence();
-        if last_pulse.map_or(is_guarded, |time| !is_guarded || time.elapsed() > PULSE) {
+        let needs_fencing = driver.workers.need_fencing();
+        if last_pulse.map_or(needs_fencing, |time| !needs_fencing || time.elapsed() > PULSE) {
             // A watchdog that reads nothing has been stopped, and counts no time.
-            let _ = (&lifeline).write(&[u8::from(is_guarded)]);
-            last_pulse = is_guarded.then(Instant::now);
+            let _ = (&lifeline).write(&[u8::from(needs_fencing)]);
+            last_pulse = needs_fencing.then(Instant::now);
         }
-        message = driver.next(&mut messages).await;
+        message = driver.next(&mut queue).await;
     };
-    processes::kill_descendants(patience);
-    let Driver { log_forwarder, leader, members, carriers, .. } = driver;
+    processes::kill_descendants(kill_timeout);
+    let Driver { workers, leader, members, carriers, .. } = driver;
     drop((leader, members));
     if tokio::time::timeout(FLUSH_TIMEOUT, carriers.join_all()).await.is_err() {
         tracing::debug!("leaving before the last messages were sent");
     }
-    log_forwarder.finish();
+    workers.node.log_forwarder.finish();
     Ok(code)
 }
 
@@ -137,7 +126,7 @@ impl Driver {
         agent: u64,
         is_replacement: bool,
         scratch: Option<PathBuf>,
-        inbox: Inbox,
+        messages: Sender<Message>,
     ) -> io::Result<Self> {
         let mut layers = vec![&config.env];
         if let (Access::Store { plan, .. }, Some(number)) = (&config.access, config.number) {
@@ -146,7 +135,7 @@ impl Driver {
             );
         }
         let gpus = Gpus::discover(|name| runyard_host::variable(&layers, name)).devices;
-        let sampler = Sampler::start(config.name.clone(), gpus.clone(), inbox.clone());
+        let sampler = Sampler::start(config.name.clone(), gpus.clone(), messages.with(Message::Sampled));
         let gpus = gpus.len() as u32;
         let Config { number, name, address, command_override, .. } = config;
         tracing::debug!(node = number, name, agent, gpus, is_replacement, "the agent starts");
@@ -154,81 +143,70 @@ impl Driver {
             NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, command_override };
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
-        let to_workers = inbox.clone();
-        let replacement =
-            |stdin| Supplier::new(stdin, &outlook, move || to_workers.post(Message::ChildEnded));
-        let (supplier, stdin) = config.stdin.map(replacement).transpose()?.unzip();
+        let (inputs, wake) = (messages.with(Message::Input), messages.with(|()| Message::Wake));
+        let (reports, on_shortage) = (inputs.with(Input::Local), wake.clone());
+        let supply = |stdin| Supplier::new(stdin, &outlook, move || on_shortage.send(()));
+        let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
         let (discovery, store_client) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
             Access::Store { store, plan, launch, listen } => {
                 let (listener, addresses) = network::listen(&listen)?;
-                tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, inbox.clone()));
+                let (members, callers) = (messages.with(Message::Accepted), messages.with(Message::Called));
+                tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, members, callers));
                 tracing::debug!(?addresses, "listening");
                 port = addresses[0].port();
                 (
                     Discovery::Store { plan, launch, addresses, replacement: config.replacement },
-                    Some(StoreClient::start(store, inbox.clone())?),
+                    Some(StoreClient::start(store, inputs.clone(), messages.with(Message::StoreTrouble))?),
                 )
             }
         };
-        let to_leader = inbox.clone();
-        let fallback_sink = FallbackSink::new(config.record, config.streams, move |message| {
-            to_leader.send(Input::Local(Report::Warning { message }))
-        })?;
-        let to_leader = inbox.clone();
-        let enrol = move |endpoint| to_leader.send(Input::Local(Report::Bus { endpoint }));
-        // Without it, only a worker that asks for the bus fails.
-        let bus = scratch.as_deref().and_then(|dir| {
-            runyard_bus::Service::offer(dir, config.secret.clone(), enrol)
-                .inspect_err(|error| tracing::debug!(%error, "cannot offer the bus"))
-                .ok()
-        });
+        let warnings = reports.clone();
+        let on_trouble = move |message| warnings.send(Report::Warning { message });
+        let log_forwarder =
+            LogForwarder::start(FallbackSink::new(config.record, config.streams, on_trouble)?)?;
+        let spawner = Spawner {
+            env: config.env,
+            scratch,
+            stdin,
+            withholds_stdin: config.withholds_stdin,
+            secret: config.secret.clone(),
+            port,
+            are_signalled: config.replacement.signals_workers(),
+        };
+        let node = Node { spawner, log_forwarder, reports, wake };
         let mut clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now(), facts, discovery),
             clock,
-            secret: config.secret.clone(),
+            secret: config.secret,
             store_client,
-            workers: Workers::new(
-                Spawner {
-                    env: config.env,
-                    scratch,
-                    stdin,
-                    withholds_stdin: config.withholds_stdin,
-                    secret: config.secret,
-                    port,
-                    are_signalled: config.replacement.signals_workers(),
-                },
-                supplier.unwrap_or_default(),
-                inbox.clone(),
-            ),
-            log_forwarder: LogForwarder::start(fallback_sink)?,
-            sampler,
+            workers: Workers::new(node, supplier.unwrap_or_default(), sampler),
             tasks_dir: config.tasks_dir,
             dispatcher: None,
-            bus,
             port: None,
             leader: None,
             members: HashMap::new(),
             connections: 0,
             carriers: JoinSet::new(),
             has_doubted_secret: false,
-            inbox,
+            messages,
+            inputs,
         })
     }
 
-    async fn next(&mut self, messages: &mut mpsc::UnboundedReceiver<Message>) -> Message {
+    async fn next(&mut self, queue: &mut mpsc::UnboundedReceiver<Message>) -> Message {
         let tick = self.clock.instant(self.gang.deadline().unwrap_or(Duration::MAX));
         loop {
             let sweep = self.workers.deadline();
             tokio::select! {
                 biased;
-                Some(message) = messages.recv() => return message,
+                Some(message) = queue.recv() => return message,
                 () = tokio::time::sleep_until(tick.into()) => return Message::Input(Input::Tick),
-                () = tokio::time::sleep_until(sweep.unwrap_or(tick).into()), if sweep.is_some() => return Message::ChildEnded,
-                () = tokio::task::yield_now(), if self.workers.has_queue() => self.workers.spawn_next(&self.log_forwarder),
+                () = tokio::time::sleep_until(sweep.unwrap_or(tick).into()), if sweep.is_some() => return Message::Wake,
+                () = tokio::task::yield_now(), if self.workers.has_queue() => self.workers.spawn_next(),
             }
         }
     }
@@ -238,9 +216,12 @@ impl Driver {
             Message::Input(input) => input,
             Message::Accepted(halves) => {
                 self.connections += 1;
-                let outbox =
-                    network::to_member(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
-                self.members.insert(self.connections, outbox);
+                let connection = self.connections;
+                let arrivals = self.inputs.with(move |arrival| match arrival {
+                    Ok(report) => Input::Report(connection, report),
+                    Err(disconnect) => Input::Closed(connection, disconnect),
+                });
+                self.members.insert(connection, network::carry(*halves, arrivals, &mut self.carriers));
                 return;
             }
             Message::Called(caller) => {
@@ -257,9 +238,9 @@ impl Driver {
             }
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
                 self.connections += 1;
-                let outbox =
-                    network::to_leader(*halves, self.connections, self.inbox.clone(), &mut self.carriers);
-                self.leader = Some((self.connections, outbox));
+                let connection = self.connections;
+                let arrivals = self.messages.with(move |order| Message::FromLeader(connection, order));
+                self.leader = Some((connection, network::carry(*halves, arrivals, &mut self.carriers)));
                 route
             })),
             Message::FromLeader(connection, order)
@@ -268,13 +249,13 @@ impl Driver {
                 order.map_or_else(Input::LeaderClosed, Input::Order)
             }
             Message::StoreTrouble(error) => {
-                return self.log_forwarder.queue(move |pipes| pipes.fallback_sink.warn(&error));
+                return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.warn(&error));
             }
-            Message::Spawned(worker) => return self.sampler.watch(worker),
+
             Message::Sampled(usage) => {
-                return self.log_forwarder.queue(move |pipes| pipes.fallback_sink.usage(&usage));
+                return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.usage(&usage));
             }
-            Message::ChildEnded => return self.workers.tend(&self.log_forwarder),
+            Message::Wake => return self.workers.poll(),
             Message::FromLeader(..) | Message::WatchdogDied => return,
         };
         if let Input::Closed(connection, _) = &input {
@@ -290,15 +271,16 @@ impl Driver {
     /// Returns the exit status, when it is time to leave.
     fn act(&mut self) -> Option<u8> {
         while let Some(action) = self.gang.next_action() {
+            self.workers.tell_hooks(&action);
             match action {
                 Action::Load => self.store_client.iter().for_each(|store_client| store_client.ask(None)),
                 Action::Save(state) => {
                     self.store_client.iter().for_each(|store_client| store_client.ask(Some(state.clone())))
                 }
                 Action::Dial(targets) => {
-                    let (secret, inbox) = (self.secret.clone(), self.inbox.clone());
+                    let (secret, messages) = (self.secret.clone(), self.messages.clone());
                     tokio::spawn(async move {
-                        inbox.post(Message::Dialled(network::dial(targets, secret).await))
+                        messages.send(Message::Dialled(network::dial(targets, secret).await))
                     });
                 }
                 // A connection that cannot take a message reports its own end.
@@ -313,27 +295,26 @@ impl Driver {
                 Action::PickPort { request_id } => {
                     // The old port is held until the new one is picked, so the two differ.
                     let port = ports::reserve().map(|reservation| self.port.insert(reservation).port);
-                    self.inbox.send(Input::Local(Report::Port { request_id, port }));
+                    self.inputs.send(Input::Local(Report::Port { request_id, port }));
                 }
                 Action::Start(start) => self.workers.start(*start),
                 Action::Stop { ranks, grace, checkpoint, is_finished } => {
-                    self.workers.stop(&ranks, grace, checkpoint, is_finished, &self.log_forwarder)
+                    self.workers.stop(&ranks, grace, checkpoint, is_finished)
                 }
                 Action::Pause(is_paused) => self.workers.pause(is_paused),
                 Action::Probe { request_id } => {
-                    self.inbox.send(Input::Local(Report::Activity { request_id, activity: self.activity() }))
+                    self.inputs.send(Input::Local(Report::Activity { request_id, activity: self.activity() }))
                 }
                 Action::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
                 Action::Dispatcher(DispatcherCommand::Begin { plan, launch, epoch }) => {
-                    self.dispatcher =
-                        Dispatcher::start(plan, launch, epoch, self.tasks_dir.clone(), self.inbox.clone())
+                    let events = self.inputs.with(move |event| Input::Dispatcher(epoch, event));
+                    self.dispatcher = Dispatcher::start(plan, launch, epoch, self.tasks_dir.clone(), events)
                 }
                 Action::Dispatcher(command) => {
                     self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(command))
                 }
-                Action::Directory(directory, address) => {
-                    self.bus.as_ref().map_or((), |bus| bus.update(*directory, address))
-                }
+                // The hook of the bus has taken it.
+                Action::Directory(..) => {}
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, complaint } => {
                     if let Some(complaint) = complaint {
@@ -349,7 +330,7 @@ impl Driver {
     }
 
     fn activity(&self) -> Activity {
-        let output = self.log_forwarder.last_output().map(|time| time.elapsed());
+        let output = self.workers.node.log_forwarder.last_output().map(|time| time.elapsed());
         let heartbeat = self.workers.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
         let [output, heartbeat] = [output, heartbeat].map(|age| age.map(|age| self.clock.discount(age)));
         Activity { output, heartbeat }
@@ -357,7 +338,7 @@ impl Driver {
 
     fn record(&self, kind: EventKind) {
         // Stamped on the log forwarder's thread, so that it follows the output that led to it.
-        self.log_forwarder.queue(move |pipes| pipes.fallback_sink.event(&kind.now()));
+        self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.event(&kind.now()));
     }
 }
 
@@ -367,9 +348,9 @@ fn may_restart(access: &Access) -> bool {
     plan.restarts > 0 || plan.recovery.allocation_time.is_some() || can_be_asked
 }
 
-fn forward_signals(inbox: &Inbox, replacement: Replacement) -> io::Result<()> {
+fn forward_signals(messages: &Sender<Message>, replacement: Replacement) -> io::Result<()> {
     let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
-        (SignalKind::child(), || Message::ChildEnded),
+        (SignalKind::child(), || Message::Wake),
         // Slurm signals every process of a job or none, and this signal harms no worker.
         (SignalKind::from_raw(libc::SIGURG), || Message::Input(Input::Local(Report::Refresh))),
         (SignalKind::user_defined1(), || {
@@ -389,10 +370,10 @@ fn forward_signals(inbox: &Inbox, replacement: Replacement) -> io::Result<()> {
         handlers.push((kind, || Message::Input(Input::Cancel(Urgency::Graceful))));
     }
     for (kind, message) in handlers {
-        let (mut signals, inbox) = (signal(kind)?, inbox.clone());
+        let (mut signals, messages) = (signal(kind)?, messages.clone());
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                inbox.post(message());
+                messages.send(message());
             }
         });
     }
@@ -406,7 +387,7 @@ fn watch_lifelines(
     lifeline: UnixStream,
     mut tethered: bool,
     replacement: Replacement,
-    inbox: Inbox,
+    messages: Sender<Message>,
 ) -> io::Result<()> {
     let watch = move || {
         let stdout = io::stdout();
@@ -414,14 +395,12 @@ fn watch_lifelines(
             let mut fds = [lifeline.as_fd(), stdout.as_fd()].map(|fd| PollFd::new(fd, PollFlags::empty()));
             let _ = poll(&mut fds[..if tethered { 2 } else { 1 }], PollTimeout::NONE);
             match fds.map(|fd| fd.any() == Some(true)) {
-                [true, _] => return inbox.post(Message::WatchdogDied),
+                [true, _] => return messages.send(Message::WatchdogDied),
                 [_, true] => {
                     tethered = false;
-                    inbox.send(if replacement.requeues() {
-                        Input::Leave
-                    } else {
-                        Input::Cancel(Urgency::Graceful)
-                    });
+                    let input =
+                        if replacement.requeues() { Input::Leave } else { Input::Cancel(Urgency::Graceful) };
+                    messages.send(Message::Input(input));
                 }
                 _ => {}
             }

@@ -1,6 +1,6 @@
 //! runyard's presence on each node.
 //!
-//! [`gang`] decides, and does no I/O. [`run`] drives it with real sockets, processes and a record.
+//! [`runyard_gang`] decides, and does no I/O. [`run`] drives it with real sockets, processes and a record.
 
 pub mod bootstrap;
 mod clock;
@@ -9,6 +9,7 @@ mod hooks;
 mod network;
 pub mod objects;
 mod output;
+mod sender;
 mod store_client;
 mod supervise;
 pub mod tasks;
@@ -92,14 +93,7 @@ impl Config {
 /// Runs an agent until its run has ended, and returns the run's exit status. Call it on the main thread.
 pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
     if let Access::Store { plan, .. } = &config.access {
-        if let Some(links) = &plan.placement.links {
-            hooks::copy_on_write::start(links)?;
-            config.env.insert(hooks::copy_on_write::VARIABLE.into(), "1".into());
-        }
-        if let Some(origin) = &plan.placement.origin {
-            let folders = format!("{}\n{}", origin.project.display(), origin.snapshot.display());
-            config.env.insert("RUNYARD_SNAPSHOT".into(), folders);
-        }
+        hooks::snapshot::start(&plan.placement, &mut config.env)?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(driver::drive(guarded, config));

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
-use runyard_gang::{DialError, Disconnect, Input, Route};
-use runyard_proto::control::{Order, Report};
-use runyard_wire::{HANDSHAKE_TIME, Purpose, Receiver, Sender};
+use runyard_gang::{DialError, Disconnect, Route};
+
+use runyard_wire::{HANDSHAKE_TIME, Purpose, Receiver};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -17,8 +17,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::driver::{Inbox, Message};
 use crate::objects;
+use crate::sender::Sender;
 use crate::tasks::dispatcher::Caller;
 
 /// The head start of each of the leader's addresses over the next.
@@ -26,7 +26,7 @@ const STAGGER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Halves {
     receiver: Receiver<OwnedReadHalf>,
-    sender: Sender<OwnedWriteHalf>,
+    sender: runyard_wire::Sender<OwnedWriteHalf>,
     is_local: bool,
 }
 
@@ -100,10 +100,17 @@ pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, Socke
 }
 
 /// Hands over each connection that proves the secret. Others are told nothing.
-pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: PathBuf, inbox: Inbox) {
+pub(crate) async fn accept(
+    listener: TcpListener,
+    secret: Secret,
+    values_dir: PathBuf,
+    members: Sender<Box<Halves>>,
+    callers: Sender<Box<Caller>>,
+) {
     loop {
         let (mut stream, peer) = next_connection(&listener).await;
-        let (secret, values_dir, inbox) = (secret.clone(), values_dir.clone(), inbox.clone());
+        let (secret, values_dir, members, callers) =
+            (secret.clone(), values_dir.clone(), members.clone(), callers.clone());
         tokio::spawn(async move {
             let (reader, writer) = stream.split();
             match timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &secret)).await {
@@ -111,7 +118,7 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: Pa
                     let (reader, writer) = stream.into_split();
                     let (receiver, sender) = keys.attach(reader, writer);
                     let is_local = peer.ip().to_canonical().is_loopback();
-                    inbox.post(Message::Accepted(Box::new(Halves { receiver, sender, is_local })));
+                    members.send(Box::new(Halves { receiver, sender, is_local }));
                 }
                 Ok(Ok((Purpose::Values, keys))) => {
                     if let Ok(stream) = stream.into_std() {
@@ -120,7 +127,7 @@ pub(crate) async fn accept(listener: TcpListener, secret: Secret, values_dir: Pa
                 }
                 Ok(Ok((purpose @ (Purpose::Tasks | Purpose::Calls), keys))) => {
                     if let Ok(stream) = stream.into_std() {
-                        inbox.post(Message::Called(Box::new(Caller { stream, keys, purpose })));
+                        callers.send(Box::new(Caller { stream, keys, purpose }));
                     }
                 }
                 Ok(Ok((purpose, _))) => tracing::debug!(%peer, ?purpose, "turned away: not served here"),
@@ -172,38 +179,14 @@ async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<Halves>), 
 /// The sending end of a connection. Dropping it closes the connection once all has been sent.
 pub(crate) type Outbox<T> = mpsc::UnboundedSender<T>;
 
-pub(crate) fn to_member(
-    halves: Halves,
-    connection: u64,
-    inbox: Inbox,
-    tasks: &mut JoinSet<()>,
-) -> Outbox<Order> {
-    let deliver = move |report| {
-        inbox.send(match report {
-            Ok(report) => Input::Report(connection, report),
-            Err(disconnect) => Input::Closed(connection, disconnect),
-        })
-    };
-    carry(halves, deliver, tasks)
-}
-
-pub(crate) fn to_leader(
-    halves: Halves,
-    connection: u64,
-    inbox: Inbox,
-    tasks: &mut JoinSet<()>,
-) -> Outbox<Report> {
-    carry(halves, move |order| inbox.post(Message::FromLeader(connection, order)), tasks)
-}
-
-/// `deliver` gets each message that arrives, and then how the connection has ended.
-fn carry<In, Out>(
+/// `arrivals` gets each message that arrives, and then how the connection has ended.
+pub(crate) fn carry<In, Out>(
     Halves { mut receiver, mut sender, is_local }: Halves,
-    deliver: impl Fn(Result<In, Disconnect>) + Send + Sync + 'static,
+    arrivals: Sender<Result<In, Disconnect>>,
     tasks: &mut JoinSet<()>,
 ) -> Outbox<Out>
 where
-    In: DeserializeOwned + Send,
+    In: DeserializeOwned + Send + 'static,
     Out: Serialize + Send + Sync + 'static,
 {
     let (outbox, mut queue) = mpsc::unbounded_channel::<Out>();
@@ -212,7 +195,7 @@ where
         let reading = async {
             loop {
                 match receiver.receive().await.inspect_err(log_end) {
-                    Ok(message) => deliver(Ok(message)),
+                    Ok(message) => arrivals.send(Ok(message)),
                     Err(runyard_wire::Error::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
                         return Disconnect::Clean;
                     }
@@ -233,7 +216,7 @@ where
         };
         let disconnect =
             tokio::select! { disconnect = reading => disconnect, () = writing => Disconnect::Broken };
-        deliver(Err(disconnect));
+        arrivals.send(Err(disconnect));
     });
     outbox
 }

@@ -8,7 +8,7 @@ use runyard_core::state::{Store, Versioned};
 use runyard_gang::{Input, StoreReply};
 use runyard_proto::control::Urgency;
 
-use crate::driver::{Inbox, Message};
+use crate::sender::Sender;
 
 /// A store that is not found for this long was deleted, and nobody could see or cancel the run again.
 const DELETED_AFTER: Duration = Duration::from_secs(15);
@@ -16,7 +16,11 @@ const DELETED_AFTER: Duration = Duration::from_secs(15);
 pub(crate) struct StoreClient(mpsc::Sender<Option<Box<Versioned>>>);
 
 impl StoreClient {
-    pub fn start(mut store: Box<dyn Store>, inbox: Inbox) -> io::Result<Self> {
+    pub fn start(
+        mut store: Box<dyn Store>,
+        inputs: Sender<Input>,
+        errors: Sender<io::Error>,
+    ) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel();
         std::thread::Builder::new().name("store".into()).spawn(move || {
             let mut missing_since = None;
@@ -25,17 +29,17 @@ impl StoreClient {
                 let is_missing = answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
                 missing_since = is_missing.then(|| missing_since.unwrap_or_else(Instant::now));
                 if missing_since.is_some_and(|since| since.elapsed() > DELETED_AFTER) {
-                    inbox.send(Input::Cancel(Urgency::Graceful));
+                    inputs.send(Input::Cancel(Urgency::Graceful));
                 }
                 let reply = answer.unwrap_or_else(|error| {
                     // Its words may quote the state.
                     tracing::debug!(error = %error.kind(), "the store has failed");
                     let reply =
                         StoreReply::Failed { message: error.to_string(), answered: is_an_answer(&error) };
-                    inbox.post(Message::StoreTrouble(error));
+                    errors.send(error);
                     reply
                 });
-                inbox.send(Input::Store(reply));
+                inputs.send(Input::Store(reply));
             }
         })?;
         Ok(Self(requests))

@@ -77,7 +77,7 @@ impl Replacement {
     }
 
     /// How long a lost node may take to come back, or another to take its place.
-    fn patience(self, plan: &Plan) -> Duration {
+    fn rejoin_timeout(self, plan: &Plan) -> Duration {
         match self {
             Self::Requeue { .. } => timing::SETTLE,
             Self::None | Self::PerNode => plan.placement.gather_timeout.0,

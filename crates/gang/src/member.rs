@@ -17,7 +17,7 @@ use crate::{Action, DialError, Disconnect, Discovery, Now, Replacement, Route, S
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 /// How long an agent with no plan waits for its leader to appear.
-const ENDPOINT_PATIENCE: Duration = Duration::from_secs(600);
+const ENDPOINT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A lease that has just been won.
 #[derive(Debug)]
@@ -82,9 +82,9 @@ pub(super) struct Member {
 
 impl Member {
     pub fn new(now: Now, node: NodeFacts, discovery: Discovery) -> Self {
-        let patience = match &discovery {
+        let timeout = match &discovery {
             Discovery::Store { plan, .. } => plan.placement.gather_timeout.0,
-            Discovery::Endpoint(_) => ENDPOINT_PATIENCE,
+            Discovery::Endpoint(_) => ENDPOINT_TIMEOUT,
         };
         Self {
             node,
@@ -102,7 +102,7 @@ impl Member {
             refuted: false,
             disconnect: Disconnect::Broken,
             retry: FIRST_RETRY,
-            give_up_at: now.clock + patience,
+            give_up_at: now.clock + timeout,
             obstacle: "the run's store does not answer".to_owned(),
         }
     }

@@ -115,9 +115,9 @@ pub fn shell_status(status: ExitStatus) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
 }
 
-/// Kills all descendants of this process, which must be a subreaper. Returns those that outlast `patience`.
-pub fn kill_descendants(patience: Duration) -> Vec<String> {
-    let deadline = Instant::now() + patience;
+/// Kills all descendants of this process, which must be a subreaper. Returns those that outlast `timeout`.
+pub fn kill_descendants(timeout: Duration) -> Vec<String> {
+    let deadline = Instant::now() + timeout;
     let mut pause = Duration::from_millis(1);
     while reap(|_, _| ()) {
         let table = Table::read();

@@ -12,23 +12,24 @@ use nix::unistd::{ForkResult, Pid, fork, getppid};
 use runyard_core::runtime::Meeting;
 use runyard_host::ports;
 
+use super::context::{Context, block_on, report};
 use super::link::{Hello, Link, Verdict, Worker};
-use super::{Context, block_on, daemon_launcher, mpi, report, server};
-use crate::use_built_in_name_lookups;
-use crate::worker::spawn;
+use super::{daemon_launcher, mpi, server};
+use crate::supervise::watchdog::use_built_in_name_lookups;
+use crate::worker::postmortem;
 
 /// Returns only if this worker does not become the program at `path`. `arguments` start with that program's name.
 ///
 /// # Safety
 ///
 /// The process must have one thread.
-pub unsafe fn attend(path: &OsString, arguments: &[OsString]) -> u8 {
+pub unsafe fn join(path: &OsString, arguments: &[OsString]) -> u8 {
     use_built_in_name_lookups();
     let work = || {
         let context = Context::from_env()?;
         let bootstrap_spec = &context.bootstrap_spec;
         if bootstrap_spec.rank == 0 {
-            // With mpirun, the hub's end is what tells the other workers that the command has ended.
+            // With mpirun, the server's end is what tells the other workers that the command has ended.
             let is_tied = bootstrap_spec.meeting == Meeting::Mpirun;
             let listener = server::listen(bootstrap_spec.hub)?;
             // SAFETY: the caller promises one thread.
@@ -47,7 +48,7 @@ async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io:
     let reserve =
         || ports::reserve().map_err(io::Error::other).and_then(ports::Reservation::keep_across_exec);
     let port = (bootstrap_spec.meeting == Meeting::Tensorflow).then(reserve).transpose()?;
-    let (mut link, machine) = Link::to_hub(context, bootstrap_spec.meeting == Meeting::Mpi).await;
+    let (mut link, machine) = Link::to_server(context, bootstrap_spec.meeting == Meeting::Mpi).await;
     link.send(&Hello::Worker(Worker {
         rank: bootstrap_spec.rank,
         machine,
@@ -69,7 +70,7 @@ async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io:
     }
     command.arg0(arguments.first().unwrap_or(path)).args(arguments.iter().skip(1)).envs(env);
     let error = command.exec();
-    let cause = spawn::cannot_run(command.get_program().display(), &error);
+    let cause = postmortem::cannot_run(command.get_program().display(), &error);
     report(Err(io::Error::other(cause.message)));
     Ok(cause.exit_code)
 }

@@ -9,18 +9,18 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
-use super::Context;
+use super::context::Context;
 use super::link::{Hello, Launch, Link};
 
 /// As ssh has for its own failures.
 const CANNOT_START: u8 = 255;
 
 pub(super) async fn serve(context: &Context) -> io::Result<()> {
-    let (mut hub, machine) = Link::to_hub(context, false).await;
-    hub.send(&Hello::DaemonLauncher(machine)).await?;
-    while let Ok(Launch { line, .. }) = hub.receive().await {
+    let (mut server, machine) = Link::to_server(context, false).await;
+    server.send(&Hello::DaemonLauncher(machine)).await?;
+    while let Ok(Launch { line, .. }) = server.receive().await {
         let status = run(Command::new("/bin/sh").args(["-c", &line]), context).await;
-        if hub.send(&status.unwrap_or(CANNOT_START)).await.is_err() {
+        if server.send(&status.unwrap_or(CANNOT_START)).await.is_err() {
             break;
         }
     }

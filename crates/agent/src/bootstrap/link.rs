@@ -1,4 +1,4 @@
-//! A meeting's connections, and what is said on them.
+//! The bootstrap's connections, and what is said on them.
 
 use std::io;
 use std::net::IpAddr;
@@ -15,12 +15,12 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::Context;
+use super::context::Context;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// The first message to the hub.
+/// The first message to the server.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Hello {
     /// Answered with a [`Verdict`].
@@ -43,7 +43,7 @@ pub(super) struct Worker {
 /// Nodes that have the same are one host to Open MPI, as on the local backend.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Machine {
-    /// Its end of the connection to the hub.
+    /// Its end of the connection to the server.
     pub address: IpAddr,
     identity: String,
 }
@@ -82,8 +82,8 @@ impl Link {
             .map_err(io::Error::other)
     }
 
-    /// Tries until the hub listens. Its node may still be in its setup lines, and if it fails the agents say so.
-    pub async fn to_hub(context: &Context, outlasts_exec: bool) -> (Self, Machine) {
+    /// Tries until the server listens. Its node may still be in its setup lines, and if it fails the agents say so.
+    pub async fn to_server(context: &Context, outlasts_exec: bool) -> (Self, Machine) {
         let once = async || {
             let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.bootstrap_spec.hub)).await??;
             stream.set_nodelay(true)?;

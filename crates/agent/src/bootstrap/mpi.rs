@@ -1,6 +1,6 @@
-//! Open MPI with no sshd: mpirun asks the hub for its daemons, and the hub asks each node's daemon launcher.
+//! Open MPI with no sshd: mpirun asks the server for its daemons, and the server asks each node's daemon launcher.
 //!
-//! For [`Meeting::Mpi`], the hub runs mpirun itself, on stand-ins. A rank finds its daemon by variables alone, so each
+//! For [`Meeting::Mpi`], the server runs mpirun itself, on stand-ins. A rank finds its daemon by variables alone, so each
 //! stand-in hands its own to a worker, which is then that rank.
 
 use std::collections::HashMap;
@@ -18,16 +18,17 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
+use super::context::{Context, FOLDER_VARIABLE};
+use super::daemon_launcher;
+use super::gathering::Gathering;
 use super::link::{Hello, Launch, Link, Machine};
-use super::server::Gathering;
-use super::{Context, FOLDER_VARIABLE, daemon_launcher};
 
 pub(super) const SOCKET: &str = "daemons";
 /// A stand-in ends this long after its worker. If that one failed, the agents have stopped the others by then. If it
 /// only left out MPI_Finalize, mpirun now says so and ends them, where they would have waited for ever.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Each host's name in the hostfile, and its workers' places in the gathering. The first is the hub's own.
+/// Each host's name in the hostfile, and its workers' places in the gathering. The first is the server's own.
 type Hosts = IndexMap<Machine, (String, Vec<usize>)>;
 
 pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Result<()> {
@@ -66,7 +67,7 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
     std::future::pending().await
 }
 
-/// What makes mpirun use the hub. Open MPI 5 reads the `PRTE_` names, and earlier ones the `OMPI_` names.
+/// What makes mpirun use the server. Open MPI 5 reads the `PRTE_` names, and earlier ones the `OMPI_` names.
 fn settings(context: &Context) -> io::Result<Env> {
     let hostfile = context.file("hostfile").to_string_lossy().into_owned();
     // Open MPI 4's daemons insist that the first word exists on their own nodes too.
@@ -84,7 +85,7 @@ fn settings(context: &Context) -> io::Result<Env> {
         ("PRTE_MCA_plm_ssh_agent", &agent),
         // No name server knows the hostfile's names, and one may take half a minute to say so.
         ("OMPI_MCA_if_base_do_not_resolve", "1"),
-        // Only the first node can reach the hub's socket.
+        // Only the first node can reach the server's socket.
         ("OMPI_MCA_plm_rsh_no_tree_spawn", "1"),
         ("PRTE_MCA_plm_ssh_no_tree_spawn", "1"),
         // Or it would write its lines for the user's login shell, which may be csh.

@@ -4,8 +4,9 @@ use std::io::{self, Write};
 
 use tokio::net::UnixStream;
 
+use super::context::{Context, block_on, report};
 use super::link::{Hello, Launch, Link};
-use super::{Context, block_on, mpi, report};
+use super::mpi;
 
 /// How Open MPI and the libraries under it name what they tell a rank.
 const RANK_PREFIXES: [&str; 7] = ["OMPI_", "PMIX_", "OPAL_", "ORTE_", "PRTE_", "HFI_", "IPATH_"];
@@ -19,11 +20,11 @@ pub fn launch_daemon(host: String, words: &[String]) -> u8 {
             return writeln!(io::stdout(), "/bin/bash").map(|()| 0);
         }
         let context = Context::from_env()?;
-        let mut hub =
+        let mut server =
             Link::connect(UnixStream::connect(context.file(mpi::SOCKET)).await?, &context.secret).await?;
-        hub.send(&Launch { host, line }).await?;
-        // The hub ends with the command, which need not wait for its daemons.
-        hub.receive::<Result<u8, String>>().await.unwrap_or(Ok(0)).map_err(io::Error::other)
+        server.send(&Launch { host, line }).await?;
+        // The server ends with the command, which need not wait for its daemons.
+        server.receive::<Result<u8, String>>().await.unwrap_or(Ok(0)).map_err(io::Error::other)
     }))
 }
 
@@ -36,9 +37,9 @@ pub fn stand_in_for_rank() -> u8 {
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let env =
             text.filter(|(name, _)| RANK_PREFIXES.iter().any(|prefix| name.starts_with(prefix))).collect();
-        let (mut hub, _) = Link::to_hub(&Context::from_env()?, false).await;
-        hub.send(&Hello::Rank { rank, env }).await?;
-        hub.closed().await;
+        let (mut server, _) = Link::to_server(&Context::from_env()?, false).await;
+        server.send(&Hello::Rank { rank, env }).await?;
+        server.closed().await;
         Ok(0)
     }))
 }

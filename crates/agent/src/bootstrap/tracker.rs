@@ -9,8 +9,8 @@ use std::process::Command;
 
 use runyard_core::runtime::env;
 
-use super::Context;
-use super::server::Gathering;
+use super::context::Context;
+use super::gathering::Gathering;
 
 /// Leaves the tracker running in the first worker's session, with that worker's stdout and stderr.
 pub(super) async fn host(context: &Context, gathering: &mut Gathering, program: &OsStr) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, PipeReader};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::{Arc, OnceLock};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -16,13 +16,14 @@ use nix::sys::socket::{
 use nix::sys::time::TimeVal;
 use procfs::process::Stat;
 use runyard_core::job::Env;
-use runyard_gang::Input;
+use runyard_core::stacks::Condition;
 use runyard_host::processes;
-use runyard_proto::control::{Assignment, Report, Start};
+use runyard_proto::control::{Assignment, Report, StartKind};
 use serde_json::json;
 
-use crate::driver::{Inbox, Message};
-use crate::worker::spawn::{ProcessSpec, Spawned, Spawner};
+use super::hook::{Hook, NewWorker, Node, StartOrder};
+use super::setup::SHARED;
+use crate::worker::spawn::{ProcessSpec, Spawned};
 
 /// The main loop waits for a fork, which takes milliseconds.
 const FORK_SECONDS: i64 = 5;
@@ -48,51 +49,78 @@ impl Drop for Parent {
 }
 
 #[derive(Default)]
-pub(crate) struct ForkServer {
+pub(super) struct ForkServer {
     modules: Vec<String>,
     parent: Option<Parent>,
     is_given_up: bool,
 }
 
-impl ForkServer {
+impl Hook for ForkServer {
     /// Has a parent ready for the workers of this order.
-    pub fn prepare(&mut self, order: &Start, spawner: &Spawner, process_spec: &ProcessSpec, inbox: &Inbox) {
-        let modules = &order.preload;
-        let is_current = self.parent.as_ref().is_some_and(|parent| parent.env == *process_spec.env());
-        let Some(arguments) =
-            process_spec.arguments().filter(|_| !modules.is_empty() && !self.is_given_up && !is_current)
+    fn prepare(&mut self, node: &Node, StartOrder { start, .. }: &StartOrder, spec: &mut ProcessSpec) {
+        let is_wanted = !start.preload.is_empty() && !matches!(start.kind, StartKind::Check { .. });
+        let is_current = self.parent.as_ref().is_some_and(|parent| parent.env == spec.env);
+        let Some(arguments) = spec.arguments().filter(|_| is_wanted && !self.is_given_up && !is_current)
         else {
             return;
         };
-        self.modules.clone_from(modules);
+        self.modules.clone_from(&start.preload);
         let arguments: Vec<String> =
             arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-        if order.meeting.is_some() {
-            return self.give_up("the runtime has them meet before their program starts", inbox);
+        if start.meeting.is_some() {
+            return self.give_up(node, "the runtime has them meet before their program starts");
         }
         if !is_plain_python(&arguments) {
-            return self.give_up("the command is not a .py file, -m MODULE, or `python` with either", inbox);
+            return self.give_up(node, "the command is not a .py file, -m MODULE, or `python` with either");
         }
-        match self.start(&arguments[1..], spawner, process_spec, &order.workers, inbox) {
+        match self.start(node, &arguments[1..], spec, &start.workers) {
             Ok(parent) => self.parent = Some(parent),
-            Err(error) => self.give_up(&error.to_string(), inbox),
+            Err(error) => self.give_up(node, &error.to_string()),
         }
     }
 
+    fn holds_workers(&self) -> Option<Condition> {
+        self.parent.as_ref().filter(|parent| parent.verdict.get().is_none()).map(|_| Condition::Preloading)
+    }
+
+    fn before_spawn(&mut self, node: &Node, spec: &ProcessSpec, worker: &mut NewWorker) {
+        let Some(parent) = &self.parent else { return };
+        let Some(verdict) = parent.verdict.get().cloned() else { return };
+        let forked = if verdict == READY {
+            let cpus = spec.cpus.get(&worker.assignment.rank).copied();
+            fork(parent, &node.spawner.variables(spec, &worker.assignment), cpus)
+        } else {
+            Err(io::Error::other(verdict))
+        };
+        worker.process = forked.inspect_err(|error| self.give_up(node, &error.to_string())).ok();
+    }
+
+    /// One that was ready is started again for the next attempt.
+    fn on_exit(&mut self, _: &Node, pid: i32, _: ExitStatus) {
+        self.parent.take_if(|parent| {
+            parent.pid == pid && parent.verdict.get().is_some_and(|verdict| verdict == READY)
+        });
+    }
+
+    fn owns(&self, child: &Stat) -> bool {
+        self.parent.as_ref().is_some_and(|parent| parent.pid == child.session)
+    }
+}
+
+impl ForkServer {
     fn start(
         &self,
+        Node { spawner, wake, .. }: &Node,
         arguments: &[String],
-        spawner: &Spawner,
-        process_spec: &ProcessSpec,
+        spec: &ProcessSpec,
         workers: &[Assignment],
-        inbox: &Inbox,
     ) -> io::Result<Parent> {
         let (ours, theirs) =
             socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let (shared, own): (Env, Env) = spawner
-            .variables(process_spec, &workers[0])
+            .variables(spec, &workers[0])
             .into_iter()
-            .partition(|(name, _)| crate::hooks::setup::SHARED.contains(&name.as_str()));
+            .partition(|(name, _)| SHARED.contains(&name.as_str()));
         let variables: Vec<&str> =
             own.keys().map(String::as_str).chain([runyard_core::runtime::METRICS_VARIABLE]).collect();
         let orders = json!({
@@ -100,11 +128,10 @@ impl ForkServer {
             "arguments": arguments, "variables": variables, "workers": workers.len(),
         });
         let begin = ["-c", "import _runyard_preload; _runyard_preload.begin()", &orders.to_string()];
-        let mut command =
-            spawner.command(process_spec, Some(&begin)).map_err(|cause| io::Error::other(cause.message))?;
+        let mut command = spec.command(Some(&begin)).map_err(|cause| io::Error::other(cause.message))?;
         // A variable of an enclosing run must not pass for this worker's while modules are imported.
         variables.iter().for_each(|name| _ = command.env_remove(name));
-        command.envs(shared).stdin(spawner.stdin(process_spec)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.envs(shared).stdin(spawner.stdin(spec)).stdout(Stdio::piped()).stderr(Stdio::piped());
         // SAFETY: the closure makes one system call, which neither allocates nor locks.
         unsafe {
             command.pre_exec(move || Ok(fcntl(&theirs, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?))
@@ -116,47 +143,23 @@ impl ForkServer {
             pid,
             socket: Arc::new(ours),
             verdict: Arc::default(),
-            env: process_spec.env().clone(),
+            env: spec.env.clone(),
             _output: output,
         };
-        let (socket, verdict, inbox) = (parent.socket.clone(), parent.verdict.clone(), inbox.clone());
-        std::thread::Builder::new().name("preload".into()).spawn(move || {
+        let (socket, verdict, wake) = (parent.socket.clone(), parent.verdict.clone(), wake.clone());
+        std::thread::Builder::new().name("fork-server".into()).spawn(move || {
             let _ = verdict
                 .set(receive(&socket).unwrap_or_else(|_| "the Python that imports it has ended".to_owned()));
-            inbox.post(Message::ChildEnded);
+            wake.send(());
         })?;
         Ok(parent)
     }
 
-    pub fn is_loading(&self) -> bool {
-        self.parent.as_ref().is_some_and(|parent| parent.verdict.get().is_none())
-    }
-
-    pub fn owns(&self, process: &Stat) -> bool {
-        self.parent.as_ref().is_some_and(|parent| parent.pid == process.session)
-    }
-
-    /// Call when a child has ended. One that was ready is started again for the next attempt.
-    pub fn on_exit(&mut self, pid: i32) {
-        self.parent.take_if(|parent| {
-            parent.pid == pid && parent.verdict.get().is_some_and(|verdict| verdict == READY)
-        });
-    }
-
-    /// None if this worker is to start cold.
-    pub fn fork(&mut self, variables: &Env, cpus: Option<CpuSet>, inbox: &Inbox) -> Option<Spawned> {
-        let parent = self.parent.as_ref()?;
-        let verdict = parent.verdict.get()?.clone();
-        let forked =
-            if verdict == READY { fork(parent, variables, cpus) } else { Err(io::Error::other(verdict)) };
-        forked.inspect_err(|error| self.give_up(&error.to_string(), inbox)).ok()
-    }
-
-    fn give_up(&mut self, reason: &str, inbox: &Inbox) {
+    fn give_up(&mut self, node: &Node, reason: &str) {
         (self.parent, self.is_given_up) = (None, true);
         let message =
             format!("workers start cold, with {} not preloaded: {reason}", self.modules.join(" and "));
-        inbox.send(Input::Local(Report::Notice { message }));
+        node.reports.send(Report::Notice { message });
     }
 }
 

@@ -10,24 +10,62 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
 use runyard_core::units::Span;
 use runyard_host::processes;
-use runyard_proto::control::Report;
+use runyard_proto::control::{Report, StartKind};
 
+use super::hook::{Hook, Node, StartOrder};
 use crate::worker::postmortem::{self, Death};
+use crate::worker::spawn::ProcessSpec;
 
 /// On a node with a broken GPU, `nvidia-smi` often never returns.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 const TAIL_BYTES: u64 = 16 << 10;
 
-pub(crate) struct Check {
+#[derive(Default)]
+pub(super) struct Health(Option<Check>);
+
+impl Hook for Health {
+    fn prepare(&mut self, node: &Node, StartOrder { start, changes }: &StartOrder, spec: &mut ProcessSpec) {
+        let StartKind::Check { request_id } = start.kind else { return };
+        let started = spec.command(None).map_err(|cause| cause.message).and_then(|mut command| {
+            command.envs(&start.workers[0].env);
+            Check::start(request_id, command).map_err(|error| error.to_string())
+        });
+        match started {
+            Ok(check) => self.0 = Some(check),
+            // A setup line that has failed is better reported by the workers.
+            Err(error) => {
+                node.reports.send(Report::Checked { request_id, complaint: changes.is_ok().then_some(error) })
+            }
+        }
+    }
+
+    fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
+        if let Some(check) = self.0.take_if(|check| check.pid == pid) {
+            node.reports.send(check.finish(Some(status)));
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.0.as_ref().map(|check| check.deadline)
+    }
+
+    fn on_deadline(&mut self, node: &Node) {
+        if let Some(check) = self.0.take() {
+            node.reports.send(check.finish(None));
+        }
+    }
+}
+
+struct Check {
     request_id: u64,
     /// Also its session and process group.
-    pub pid: i32,
+    pid: i32,
     output: File,
-    pub deadline: Instant,
+    deadline: Instant,
 }
 
 impl Check {
-    pub fn start(request_id: u64, mut command: Command) -> io::Result<Self> {
+    fn start(request_id: u64, mut command: Command) -> io::Result<Self> {
         let output = File::from(memfd_create("health", MFdFlags::MFD_CLOEXEC)?);
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
         Ok(Self {
@@ -39,7 +77,7 @@ impl Check {
     }
 
     /// Without a status, it has passed its deadline.
-    pub fn finish(self, status: Option<ExitStatus>) -> Report {
+    fn finish(self, status: Option<ExitStatus>) -> Report {
         let complaint = match status {
             Some(status) => {
                 let mut tail = vec![0; TAIL_BYTES as usize];

@@ -1,8 +1,28 @@
-//! What the agent does around a worker's life.
+//! What the agent does around a worker's life, with a file for each hook.
 
-pub(crate) mod copy_on_write;
-pub(crate) mod fork_server;
-pub(crate) mod health;
-pub(crate) mod metrics;
+mod bus;
+mod copy_on_write;
+mod fork_server;
+mod health;
+pub(crate) mod hook;
+mod metrics;
+mod numa;
 pub(crate) mod python;
-pub(crate) mod setup;
+mod setup;
+pub(crate) mod snapshot;
+
+use self::hook::{Hook, Node};
+
+/// In the order in which they are called. The health check and the fork server start processes, so they follow every
+/// hook that sets variables.
+pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
+    vec![
+        Box::new(setup::Setup::default()),
+        Box::new(bus::Bus::offer(node)),
+        Box::new(python::Package),
+        Box::new(metrics::Metrics),
+        Box::new(health::Health::default()),
+        Box::new(fork_server::ForkServer::default()),
+        Box::new(numa::Numa),
+    ]
+}

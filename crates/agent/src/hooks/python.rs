@@ -5,14 +5,38 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
+use super::hook::{Hook, Node, StartOrder};
+use crate::worker::spawn::ProcessSpec;
+
 include!(concat!(env!("OUT_DIR"), "/python.rs"));
 
 const NAME: &str = "python";
 /// Goes first on PYTHONPATH, or a `sitecustomize` of the user's would hide the one in it.
-pub(crate) const STARTUP: &str = "startup";
+const STARTUP: &str = "startup";
+
+pub(super) struct Package;
+
+impl Hook for Package {
+    fn prepare(&mut self, Node { spawner, .. }: &Node, order: &StartOrder, spec: &mut ProcessSpec) {
+        let StartOrder { start, changes: Ok(changes) } = order else { return };
+        let carried = spawner.scratch.as_deref().and_then(|scratch| {
+            install(scratch)
+                .inspect_err(|error| tracing::debug!(%error, "cannot install the Python package"))
+                .ok()
+        });
+        let theirs = spawner.variable(start, changes, "PYTHONPATH").filter(|paths| !paths.is_empty());
+        let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
+        let startup = ours.iter().map(|folder| format!("{folder}/{STARTUP}"));
+        let paths: Vec<String> =
+            startup.chain(start.import_paths.iter().cloned()).chain(theirs).chain(ours.clone()).collect();
+        if !paths.is_empty() {
+            spec.env.insert("PYTHONPATH".into(), paths.join(":"));
+        }
+    }
+}
 
 /// Returns the folder in `scratch` for workers' PYTHONPATH. Only the first call writes it.
-pub(crate) fn install(scratch: &Path) -> io::Result<PathBuf> {
+fn install(scratch: &Path) -> io::Result<PathBuf> {
     let folder = scratch.join(NAME);
     if !folder.exists() {
         // It may be a link to a cache that has been cleared since.

@@ -2,8 +2,7 @@
 //!
 //! The shell is a child like any worker, so the agent goes on with its heartbeats while it runs.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
@@ -12,19 +11,18 @@ use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use procfs::process::Stat;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job::Env;
 use runyard_core::streams::{Origin, Stream};
+use runyard_gang::Action;
 use runyard_proto::control::Start;
 
-use crate::output::log_forwarder::LogForwarder;
+use super::hook::{Hook, Node, StartOrder};
 use crate::worker::postmortem::{self, Death};
-use crate::worker::spawn;
-
-/// Variables with their new values, or None for one that was unset.
-pub(crate) type Changes = BTreeMap<OsString, Option<OsString>>;
+use crate::worker::spawn::{self, Changes};
 
 /// `module` is a shell function, which no srun or container passes on. A login shell would define it, but would also
 /// reset the PATH of an active environment.
@@ -38,81 +36,80 @@ fi
 /// The shell sets these for itself.
 const SHELLS_OWN: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
 /// The part of a worker's variables that is the same for all of a node's workers.
-pub(crate) const SHARED: [&str; 3] = ["RUNYARD_RUN_ID", "RUNYARD_ROLE", "RUNYARD_OUTPUT_DIR"];
+pub(super) const SHARED: [&str; 3] = ["RUNYARD_RUN_ID", "RUNYARD_ROLE", "RUNYARD_OUTPUT_DIR"];
 const BLOCK_BYTES: usize = 64 << 10;
 
-pub(crate) enum Outcome {
-    Done(Changes),
-    Failed(Cause),
-}
+/// What the lines did to the variables, or why they failed.
+type Outcome = Result<Changes, Cause>;
 
 #[derive(Default)]
-pub(crate) struct Setup {
-    /// Orders that came before the outcome.
-    waiting: VecDeque<Start>,
+pub(super) struct Setup {
+    /// The rank and the attempt of each worker that waits for the shell.
+    waiting: IndexMap<u32, u32>,
     shell: Option<Shell>,
     /// The shell's, which what it left in the background still has.
     session: Option<i32>,
     outcome: Option<Outcome>,
 }
 
-impl Setup {
-    /// The first order starts the lines. `env` is what the backend sets for this node.
-    pub fn admit(&mut self, start: Start, env: &Env) {
+impl Hook for Setup {
+    /// The first order starts the lines.
+    fn admit(&mut self, node: &Node, StartOrder { start, changes }: &mut StartOrder) -> bool {
         if self.outcome.is_none() && self.shell.is_none() {
             // Each worker reports a missing folder better than the shell would.
             if start.setup.is_empty() || !Path::new(&start.work_dir).is_dir() {
-                self.outcome = Some(Outcome::Done(Changes::new()));
+                self.outcome = Some(Ok(Changes::new()));
             } else {
-                match Shell::start(&start, env) {
+                match Shell::start(start, &node.spawner.env) {
                     Ok(shell) => (self.session, self.shell) = (Some(shell.pid), Some(shell)),
                     Err(error) => {
                         let message = format!("there is no bash or sh to run the setup lines: {error}");
-                        self.outcome = Some(Outcome::Failed(Cause::new(CauseKind::Start, message)));
+                        self.outcome = Some(Err(Cause::new(CauseKind::Start, message)));
                     }
                 }
             }
         }
-        self.waiting.push_back(start);
+        match &self.outcome {
+            Some(outcome) => changes.clone_from(outcome),
+            None => {
+                self.waiting.extend(start.own_workers().iter().map(|worker| (worker.rank, worker.attempt)))
+            }
+        }
+        self.outcome.is_some()
     }
 
-    pub fn next_admitted(&mut self) -> Option<(Start, &Outcome)> {
-        let outcome = self.outcome.as_ref()?;
-        Some((self.waiting.pop_front()?, outcome))
-    }
-
-    /// These workers are not to start after all. The lines go on, for the next attempt.
-    pub fn withdraw(&mut self, ranks: &[u32], log_forwarder: &LogForwarder) {
-        // What a line that hangs has printed is the only clue to why.
-        self.log_output(|rank| ranks.contains(&rank), true, log_forwarder);
-        for start in &mut self.waiting {
-            start.workers.retain(|worker| !ranks.contains(&worker.rank));
+    /// When workers are not to start after all, the lines go on, for the next attempt.
+    fn on_action(&mut self, node: &Node, action: &Action) {
+        if let Action::Stop { ranks, .. } = action {
+            // What a line that hangs has printed is the only clue to why.
+            self.log_output(node, |rank| ranks.contains(&rank), true);
+            self.waiting.retain(|rank, _| !ranks.contains(rank));
         }
     }
 
-    pub fn owns(&self, process: &Stat) -> bool {
-        self.session == Some(process.session)
-    }
-
-    /// Returns whether the child that has ended was the shell.
-    pub fn on_exit(&mut self, pid: i32, status: ExitStatus, log_forwarder: &LogForwarder) -> bool {
-        let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return false };
+    fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
+        let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return };
         let outcome = shell.outcome(status).unwrap_or_else(|error| {
-            Outcome::Failed(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")))
+            Err(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")))
         });
-        self.log_output(|_| true, matches!(outcome, Outcome::Failed(_)), log_forwarder);
+        self.log_output(node, |_| true, outcome.is_err());
         (self.shell, self.outcome) = (None, Some(outcome));
-        true
     }
 
+    fn owns(&self, child: &Stat) -> bool {
+        self.session == Some(child.session)
+    }
+}
+
+impl Setup {
     /// Puts what is new of the lines' output in the stderr of the first waiting worker that `is_chosen`.
-    fn log_output(&mut self, is_chosen: impl Fn(u32) -> bool, is_last: bool, log_forwarder: &LogForwarder) {
-        let first = self.waiting.iter().flat_map(Start::own_workers).find(|worker| is_chosen(worker.rank));
-        let Some((shell, first)) = self.shell.as_mut().zip(first) else { return };
-        let origin = Origin { attempt: first.attempt, rank: first.rank, stream: Stream::Stderr };
+    fn log_output(&mut self, node: &Node, is_chosen: impl Fn(u32) -> bool, is_last: bool) {
+        let first = self.waiting.iter().find(|(rank, _)| is_chosen(**rank));
+        let Some((shell, (&rank, &attempt))) = self.shell.as_mut().zip(first) else { return };
+        let origin = Origin { attempt, rank, stream: Stream::Stderr };
         let (output, end) = (shell.output.clone(), shell.output.metadata().map_or(0, |file| file.len()));
         let start = std::mem::replace(&mut shell.logged, end);
-        log_forwarder.queue(move |pipes| {
+        node.log_forwarder.queue(move |pipes| {
             for offset in (start..end).step_by(BLOCK_BYTES) {
                 let mut block = vec![0; BLOCK_BYTES.min((end - offset) as usize)];
                 if output.read_exact_at(&mut block, offset).is_ok() {
@@ -166,7 +163,7 @@ impl Shell {
         let parts: Vec<&[&[u8]]> = entries.split(|entry| *entry == b"line").collect();
         let begun = parts.len() - 1;
         if status.success() && begun > self.lines.len() {
-            return Ok(Outcome::Done(changes(parts[0], parts[begun])));
+            return Ok(Ok(changes(parts[0], parts[begun])));
         }
 
         let mut tail = vec![0; BLOCK_BYTES];
@@ -194,7 +191,7 @@ impl Shell {
         let is_a_verb = ["exited ", "ended "].iter().any(|verb| cause.message.starts_with(verb));
         cause.message = format!("{subject}{} {}", if is_a_verb { "" } else { " failed:" }, cause.message);
         cause.kind = CauseKind::Start;
-        Ok(Outcome::Failed(cause))
+        Ok(Err(cause))
     }
 }
 

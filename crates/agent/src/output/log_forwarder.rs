@@ -36,7 +36,7 @@ pub(crate) struct LogForwarder {
 
 impl LogForwarder {
     pub fn start(fallback_sink: FallbackSink) -> io::Result<Self> {
-        let (tasks, inbox) = mpsc::channel();
+        let (tasks, queued) = mpsc::channel();
         let (doorbell, bell) = UnixStream::pair()?;
         doorbell.set_nonblocking(true)?;
         let last_output = Arc::new(Mutex::new(None));
@@ -46,8 +46,9 @@ impl LogForwarder {
             block: vec![0; BLOCK_BYTES],
             last_output: last_output.clone(),
         };
-        let thread =
-            std::thread::Builder::new().name("pump".into()).spawn(move || pipes.run(&inbox, &bell))?;
+        let thread = std::thread::Builder::new()
+            .name("log-forwarder".into())
+            .spawn(move || pipes.run(&queued, &bell))?;
         Ok(Self { tasks, doorbell, thread, last_output })
     }
 

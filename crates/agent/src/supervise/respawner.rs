@@ -44,7 +44,7 @@ pub(crate) unsafe fn keep_replacing(
         };
         unmap_startup_code();
         let born = Instant::now();
-        let status = attend(child, signals, &mut is_stopping)?;
+        let status = wait_child(child, signals, &mut is_stopping)?;
         young_deaths = if born.elapsed() < YOUNG { young_deaths + 1 } else { 0 };
         // The next agent tells the leader that nothing of this one is left, so that must be so.
         is_replaced = status.signal().is_some()
@@ -61,7 +61,7 @@ pub(crate) unsafe fn keep_replacing(
 }
 
 /// Passes signals on to the watchdog. One that stays stopped could not act on a stall, so it is killed.
-fn attend(watchdog: Pid, signals: &SigSet, is_stopping: &mut bool) -> io::Result<ExitStatus> {
+fn wait_child(watchdog: Pid, signals: &SigSet, is_stopping: &mut bool) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
     let mut stopped_for = Duration::ZERO;
     loop {

@@ -108,7 +108,7 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
     };
 
     unmap_startup_code();
-    let status = attend(child, &signals, &pulses)?;
+    let status = wait_child(child, &signals, &pulses)?;
     tracing::debug!(%status, "the agent has ended");
     for process in processes::kill_descendants(if status.code().is_some() { SECOND_WAIT } else { DEATH_WAIT })
     {
@@ -123,7 +123,7 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
 }
 
 /// Passes signals on to the inner process, and kills it if it stalls.
-fn attend(inner: Pid, signals: &SigSet, mut pulses: &UnixStream) -> io::Result<ExitStatus> {
+fn wait_child(inner: Pid, signals: &SigSet, mut pulses: &UnixStream) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
     let mut stalled_for = None;
     loop {

@@ -3,6 +3,7 @@
 //! They talk on connections of their own, and neither runs on an agent's main thread, so tasks delay no heartbeat.
 
 pub(crate) mod dispatcher;
+pub(crate) mod handover;
 pub mod runner;
 
 use std::time::Duration;

@@ -18,7 +18,7 @@ use self::downsample::Downsampler;
 use self::nvidia::Nvidia;
 pub(crate) use self::nvidia::owns;
 use self::proc_stats::ProcStats;
-use crate::driver::{Inbox, Message};
+use crate::sender::Sender;
 
 /// The pause after a worker has started. It doubles up to [`PAUSE`].
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -37,12 +37,12 @@ pub(crate) struct Sampler(mpsc::Sender<Watched>);
 
 impl Sampler {
     /// `gpus` are the numbers or UUIDs of those that the run may use.
-    pub fn start(node: String, gpus: Vec<String>, inbox: Inbox) -> Self {
+    pub fn start(node: String, gpus: Vec<String>, samples: Sender<Usage>) -> Self {
         let (workers, arrivals) = mpsc::channel();
         // A run can do without samples.
         if let Err(error) = std::thread::Builder::new()
             .name("sampler".into())
-            .spawn(move || sample(&node, gpus, &arrivals, &inbox))
+            .spawn(move || sample(&node, gpus, &arrivals, &samples))
         {
             tracing::debug!(%error, "cannot start the sampler");
         }
@@ -55,7 +55,7 @@ impl Sampler {
     }
 }
 
-fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, inbox: &Inbox) {
+fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, samples: &Sender<Usage>) {
     let (began, mut proc_stats, mut downsampler) = (Instant::now(), ProcStats::new(), Downsampler::default());
     let (mut nvidia, mut pause, mut due) = (Nvidia::new(gpus), FIRST_PAUSE, began + FIRST_PAUSE);
     loop {
@@ -74,7 +74,7 @@ fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, inbox: &I
         let usage =
             Usage { time: Timestamp::now(), node: node.to_owned(), machine, gpus: cards.gpus, workers };
         if downsampler.admits(began.elapsed(), &usage) {
-            inbox.post(Message::Sampled(usage));
+            samples.send(usage);
         }
         pause = (pause * 2).min(PAUSE);
         // The first looks are worth their cost, or a short run would have one sample.

@@ -92,7 +92,7 @@ fn users_processes<'a>(family: &[&'a Stat]) -> Vec<&'a Stat> {
     family.iter().copied().filter(&mut is_theirs).collect()
 }
 
-/// A meeting's hub or daemon launcher, XGBoost's tracker, or a daemon of Open MPI.
+/// The bootstrap's server or daemon launcher, XGBoost's tracker, or a daemon of Open MPI.
 fn serves_a_runtime(process: &Stat) -> bool {
     let words = Process::new(process.pid).and_then(|process| process.cmdline()).unwrap_or_default();
     ["prted", "orted"].contains(&process.comm.as_str())

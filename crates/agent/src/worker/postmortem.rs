@@ -1,13 +1,13 @@
 //! Works out why a worker failed, from its status and the end of its stderr.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
-use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job;
 use runyard_host::ports;
 use runyard_proto::control::{Blame, Failure};
@@ -177,6 +177,17 @@ pub(crate) fn clip(line: &str) -> String {
     } else {
         format!("{}...", &line[..line.floor_char_boundary(LINE_BYTES)])
     }
+}
+
+pub(crate) fn cannot_run(program: impl std::fmt::Display, error: &io::Error) -> Cause {
+    let (advice, code) = match error.kind() {
+        io::ErrorKind::NotFound => {
+            ("; the interpreter on its #! line is missing, or that line ends in CRLF", exit::NOT_FOUND)
+        }
+        _ => ("", exit::CANNOT_EXECUTE),
+    };
+    let message = format!("cannot run {program}: {error}{advice}");
+    Cause::new(CauseKind::Start, message).exit_code(code)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Starts one worker's process.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,17 +12,20 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getppid, setsid};
-use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::job::Env;
 use runyard_core::secret::Secret;
 use runyard_core::site;
 use runyard_host::program::{self, Program};
 use runyard_proto::control::{Assignment, RunnerConfig, Start};
 
-use crate::hooks::python;
-use crate::hooks::setup::Changes;
-use crate::tasks::runner;
-use crate::{bootstrap, network};
+use crate::bootstrap::context::wrap_program;
+use crate::tasks::handover::{self, Handover};
+use crate::worker::postmortem::cannot_run;
+use crate::{network, objects};
+
+/// Variables with their new values, or None for one that was unset.
+pub(crate) type Changes = BTreeMap<OsString, Option<OsString>>;
 
 /// What this node adds to the leader's orders.
 pub(crate) struct Spawner {
@@ -42,7 +45,7 @@ pub(crate) struct ProcessSpec {
     program: Result<Program, Cause>,
     work_dir: PathBuf,
     changes: Changes,
-    env: Env,
+    pub env: Env,
     scratch_files: Vec<String>,
     alone: bool,
     runner_config: Option<RunnerConfig>,
@@ -66,10 +69,6 @@ impl From<Child> for Spawned {
 }
 
 impl ProcessSpec {
-    pub fn env(&self) -> &Env {
-        &self.env
-    }
-
     /// With the program's own name first. None if it cannot start.
     pub fn arguments(&self) -> Option<&[OsString]> {
         Some(&self.program.as_ref().ok()?.arguments)
@@ -77,6 +76,27 @@ impl ProcessSpec {
 
     pub fn search_path(&self) -> Option<String> {
         runyard_host::variable(&[&self.env], "PATH")
+    }
+
+    /// The program, with its own arguments or these.
+    ///
+    /// Spawn it on the main thread: the parent-death signal fires when the spawning *thread* ends.
+    pub fn command(&self, arguments: Option<&[&str]>) -> Result<Command, Box<Cause>> {
+        let program = self.program.as_ref().map_err(Cause::clone)?;
+        let mut command = Command::new(&program.path);
+        command.arg0(&program.arguments[0]).current_dir(&self.work_dir);
+        match arguments {
+            Some(arguments) => command.args(arguments),
+            None => command.args(&program.arguments[1..]),
+        };
+        for (name, value) in &self.changes {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        tie_to_agent(command.envs(&self.env));
+        Ok(command)
     }
 
     /// For workers that cannot start.
@@ -96,12 +116,16 @@ impl ProcessSpec {
 }
 
 impl Spawner {
-    /// `changes` are what the setup lines did to the variables.
-    pub fn prepare(&self, start: &Start, changes: &Changes) -> ProcessSpec {
-        let variable = |name: &str| match changes.get(OsStr::new(name)) {
+    /// A variable as the node, the job and the setup lines' `changes` have set it.
+    pub fn variable(&self, start: &Start, changes: &Changes, name: &str) -> Option<String> {
+        match changes.get(OsStr::new(name)) {
             Some(changed) if !self.env.contains_key(name) => changed.clone()?.into_string().ok(),
             _ => runyard_host::variable(&[&self.env, &start.env], name),
-        };
+        }
+    }
+
+    pub fn prepare(&self, start: &Start, changes: &Changes) -> ProcessSpec {
+        let variable = |name: &str| self.variable(start, changes, name);
         let mut env = start.defaults.clone();
         if let Some(interface) = start.shared_address.and_then(network::interface_that_name_misses) {
             // gloo listens where the host's name leads, and other nodes could not reach it there.
@@ -121,23 +145,6 @@ impl Spawner {
             let path = variable("PATH").unwrap_or_else(|| program::DEFAULT_PATH.to_owned());
             env.insert("PATH".into(), format!("{path}:{}", binary.display()));
         }
-        // Tasks have no bus, and must not inherit that of a worker that submitted them.
-        let bus =
-            self.scratch.as_deref().filter(|_| start.runner_config.is_none()).map(runyard_bus::socket_in);
-        env.insert(runyard_bus::VARIABLE.into(), bus.unwrap_or_default().to_string_lossy().into_owned());
-        let carried = self.scratch.as_deref().and_then(|scratch| {
-            python::install(scratch)
-                .inspect_err(|error| tracing::debug!(%error, "cannot install the Python package"))
-                .ok()
-        });
-        let theirs = variable("PYTHONPATH").filter(|paths| !paths.is_empty());
-        let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
-        let startup = ours.iter().map(|folder| format!("{folder}/{}", python::STARTUP));
-        let paths: Vec<String> =
-            startup.chain(start.import_paths.iter().cloned()).chain(theirs).chain(ours.clone()).collect();
-        if !paths.is_empty() {
-            env.insert("PYTHONPATH".into(), paths.join(":"));
-        }
         if start.work_dir != "." && std::env::current_dir().is_ok_and(|dir| dir != Path::new(&start.work_dir))
         {
             env.insert("PWD".into(), start.work_dir.clone());
@@ -146,7 +153,7 @@ impl Spawner {
         let work_dir = PathBuf::from(&start.work_dir);
         let search_path = env.get("PATH").cloned().or_else(|| variable("PATH"));
         let program = if work_dir.is_dir() && start.runner_config.is_some() {
-            runner::program().map_err(|error| {
+            handover::program().map_err(|error| {
                 Cause::new(CauseKind::Start, format!("the agent cannot find its own binary: {error}"))
             })
         } else if work_dir.is_dir() {
@@ -163,7 +170,7 @@ impl Spawner {
         };
         let program = match program {
             Ok(program) if start.meeting.is_some() => {
-                bootstrap::before(program, self.scratch.as_deref(), &self.secret, &mut env).map_err(|error| {
+                wrap_program(program, self.scratch.as_deref(), &self.secret, &mut env).map_err(|error| {
                     Cause::new(CauseKind::Start, format!("the runtime cannot start its workers: {error}"))
                 })
             }
@@ -189,17 +196,17 @@ impl Spawner {
     }
 
     /// The variables that are this worker's alone. They win over all others.
-    pub fn variables(&self, process_spec: &ProcessSpec, worker: &Assignment) -> Env {
+    pub fn variables(&self, spec: &ProcessSpec, worker: &Assignment) -> Env {
         let file = |variable: &String| {
             let path = self
                 .scratch_file(worker.rank, worker.attempt, variable)
                 .unwrap_or_else(|| "/dev/null".into());
             (variable.clone(), path.to_string_lossy().into_owned())
         };
-        worker.env.clone().into_iter().chain(process_spec.scratch_files.iter().map(file)).collect()
+        worker.env.clone().into_iter().chain(spec.scratch_files.iter().map(file)).collect()
     }
 
-    pub fn stdin(&self, process_spec: &ProcessSpec) -> Stdio {
+    pub fn stdin(&self, spec: &ProcessSpec) -> Stdio {
         if self.withholds_stdin {
             // As under nohup, a read fails. An end of file would pass for the whole input.
             return std::fs::File::options()
@@ -207,65 +214,34 @@ impl Spawner {
                 .open("/dev/null")
                 .map_or_else(|_| Stdio::null(), Stdio::from);
         }
-        let stdin =
-            self.stdin.as_ref().filter(|_| process_spec.alone).and_then(|stdin| stdin.try_clone().ok());
+        let stdin = self.stdin.as_ref().filter(|_| spec.alone).and_then(|stdin| stdin.try_clone().ok());
         stdin.map_or_else(Stdio::null, Stdio::from)
     }
 
-    /// The recipe's program, with its own arguments or these.
-    ///
-    /// Spawn it on the main thread: the parent-death signal fires when the spawning *thread* ends.
-    pub fn command(
-        &self,
-        process_spec: &ProcessSpec,
-        arguments: Option<&[&str]>,
-    ) -> Result<Command, Box<Cause>> {
-        let program = process_spec.program.as_ref().map_err(Cause::clone)?;
-        let mut command = Command::new(&program.path);
-        command.arg0(&program.arguments[0]).current_dir(&process_spec.work_dir);
-        match arguments {
-            Some(arguments) => command.args(arguments),
-            None => command.args(&program.arguments[1..]),
-        };
-        for (name, value) in &process_spec.changes {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
-        tie_to_agent(command.envs(&process_spec.env));
-        Ok(command)
-    }
-
-    pub fn spawn(
-        &self,
-        process_spec: &ProcessSpec,
-        variables: &Env,
-        cpus: Option<CpuSet>,
-    ) -> Result<Spawned, Box<Cause>> {
-        let mut command = self.command(process_spec, None)?;
-        if let Some(cpus) = cpus {
+    pub fn spawn(&self, spec: &ProcessSpec, worker: &Assignment) -> Result<Spawned, Box<Cause>> {
+        let mut command = spec.command(None)?;
+        if let Some(&cpus) = spec.cpus.get(&worker.rank) {
             // SAFETY: the closure makes one system call, and neither allocates nor locks.
             unsafe { command.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)) };
         }
-        command.envs(variables).stdin(self.stdin(process_spec)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let spawned = process_spec.runner_config.iter().try_for_each(|runner_config| {
-            runner::stdin(runner_config, self).map(|stdin| _ = command.stdin(stdin))
+        command
+            .envs(self.variables(spec, worker))
+            .stdin(self.stdin(spec))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let spawned = spec.runner_config.iter().try_for_each(|runner_config| {
+            let handover = Handover {
+                runner_config: runner_config.clone(),
+                secret: self.secret.expose().to_owned(),
+                values_dir: objects::folder(self.scratch.as_deref()),
+                port: self.port,
+                are_signalled: self.are_signalled,
+            };
+            handover.as_stdin().map(|stdin| _ = command.stdin(stdin))
         });
         let spawned = spawned.and_then(|()| command.spawn());
         spawned.map(Spawned::from).map_err(|error| cannot_run(command.get_program().display(), &error).into())
     }
-}
-
-pub(crate) fn cannot_run(program: impl std::fmt::Display, error: &io::Error) -> Cause {
-    let (advice, code) = match error.kind() {
-        io::ErrorKind::NotFound => {
-            ("; the interpreter on its #! line is missing, or that line ends in CRLF", exit::NOT_FOUND)
-        }
-        _ => ("", exit::CANNOT_EXECUTE),
-    };
-    let message = format!("cannot run {program}: {error}{advice}");
-    Cause::new(CauseKind::Start, message).exit_code(code)
 }
 
 /// Gives the process a session of its own, and an end with the agent's.

@@ -42,19 +42,20 @@ struct PendingDump {
 /// It blocks for up to 12 seconds. py-spy is looked for on `search_path`, if there is one.
 pub(crate) fn stacks(targets: Vec<Target>, search_path: Option<String>) -> Vec<Stack> {
     let table = Table::read();
-    let mut inquiries: Vec<PendingDump> =
+    let mut pending_dumps: Vec<PendingDump> =
         targets.into_iter().filter_map(|target| ask(&table, target)).collect();
     let (deadline, mut pause) = (Instant::now() + ANSWER_TIME, Duration::from_millis(1));
-    while inquiries.iter().any(|pending_dump| pending_dump.dump.is_some()) && Instant::now() < deadline {
+    while pending_dumps.iter().any(|pending_dump| pending_dump.dump.is_some()) && Instant::now() < deadline {
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
-        inquiries.iter_mut().for_each(PendingDump::read_on);
+        pending_dumps.iter_mut().for_each(PendingDump::read_on);
     }
-    let mut groups = stacks::group(inquiries.iter().map(PendingDump::finish));
+    let mut groups = stacks::group(pending_dumps.iter().map(PendingDump::finish));
     if let Ok(spy) = which::which_in("py-spy", search_path, "/") {
         let deadline = Instant::now() + SPY_TIME;
         for group in &mut groups {
-            let first = inquiries.iter().find(|pending_dump| pending_dump.stack.ranks[0] == group.ranks[0]);
+            let first =
+                pending_dumps.iter().find(|pending_dump| pending_dump.stack.ranks[0] == group.ranks[0]);
             first.inspect(|first| spy_on(&spy, first.pid, group, deadline));
         }
     }

@@ -11,17 +11,17 @@ use runyard_core::event::EventKind;
 use runyard_core::job;
 use runyard_core::runtime::{ERROR_FILE_VARIABLE, HEARTBEAT_VARIABLE, STACKS_VARIABLE};
 use runyard_core::stacks::Stack;
-use runyard_gang::Input;
+use runyard_gang::Action;
 use runyard_host::memory;
 use runyard_host::processes::{self, DEATH_WAIT, Table};
 use runyard_proto::control::{Assignment, Blame, Failure, Report, Start};
 
-use crate::driver::Inbox;
-use crate::output::log_forwarder::LogForwarder;
+use crate::hooks::hook::Node;
+use crate::telemetry::{self, Sampler, Watched};
 use crate::worker::leftovers::{Leftovers, Verdict};
 use crate::worker::postmortem::{self, Death};
 use crate::worker::prestart::Prestart;
-use crate::worker::spawn::Spawner;
+
 use crate::worker::stack_dump::{self, Target};
 use crate::worker::stdin::Supplier;
 
@@ -52,9 +52,10 @@ struct Worker {
 }
 
 pub(crate) struct Workers {
+    pub node: Node,
     prestart: Prestart,
     stdin: Supplier,
-    inbox: Inbox,
+    sampler: Sampler,
     workers: BTreeMap<u32, Worker>,
     ranks_by_pid: HashMap<i32, u32>,
     next_sweep: Option<Instant>,
@@ -65,10 +66,10 @@ pub(crate) struct Workers {
 }
 
 impl Workers {
-    pub fn new(spawner: Spawner, stdin: Supplier, inbox: Inbox) -> Self {
+    pub fn new(node: Node, stdin: Supplier, sampler: Sampler) -> Self {
         let (workers, ranks_by_pid, next_sweep, has_orphans, are_movable) = Default::default();
-        let prestart = Prestart::new(spawner, inbox.clone());
-        Self { prestart, stdin, inbox, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
+        let prestart = Prestart::new(&node);
+        Self { node, prestart, stdin, sampler, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -76,7 +77,7 @@ impl Workers {
     }
 
     /// Whether workers would have to die if this agent stalled.
-    pub fn need_a_fence(&self) -> bool {
+    pub fn need_fencing(&self) -> bool {
         self.are_movable && !self.workers.is_empty()
     }
 
@@ -89,29 +90,34 @@ impl Workers {
 
     pub fn last_heartbeat(&self) -> Option<SystemTime> {
         let file = |(rank, worker): (&u32, &Worker)| {
-            self.prestart.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
+            self.node.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
         };
         self.workers.iter().filter_map(|worker| file(worker)?.metadata().ok()?.modified().ok()).max()
     }
 
     pub fn take_stacks(&self, request_id: u64, native: bool) {
         let target = |(rank, worker): (&u32, &Worker)| {
-            let dump = self.prestart.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
+            let dump = self.node.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
             Some(Target { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
         };
         let targets = self.workers.iter().filter_map(target).collect();
-        let (inbox, search_path) = (self.inbox.clone(), self.prestart.search_path.clone().filter(|_| native));
+        let (reports, search_path) =
+            (self.node.reports.clone(), self.prestart.search_path.clone().filter(|_| native));
         let ranks =
             self.workers.iter().filter(|(_, worker)| worker.pid.is_none()).map(|(rank, _)| *rank).collect();
         let unborn =
             Stack { ranks, condition: self.prestart.condition(), frames: Vec::new(), native: Vec::new() };
         let answer = move || {
             let stacks = stack_dump::stacks(targets, search_path).into_iter().chain([unborn]).collect();
-            inbox.send(Input::Local(Report::Stacks { request_id, stacks }));
+            reports.send(Report::Stacks { request_id, stacks });
         };
         if std::thread::Builder::new().name("stacks".into()).spawn(answer).is_err() {
-            self.inbox.send(Input::Local(Report::Stacks { request_id, stacks: Vec::new() }));
+            self.node.reports.send(Report::Stacks { request_id, stacks: Vec::new() });
         }
+    }
+
+    pub fn tell_hooks(&mut self, action: &Action) {
+        self.prestart.hooks.iter_mut().for_each(|hook| hook.on_action(&self.node, action));
     }
 
     pub fn has_queue(&self) -> bool {
@@ -125,24 +131,26 @@ impl Workers {
             self.stdin.rewind();
             self.workers.insert(rank, Worker { attempt, listens_on, oom_kills_before, ..Worker::default() });
         }
-        self.prestart.admit(start);
+        self.prestart.start(&self.node, start);
     }
 
-    pub fn spawn_next(&mut self, log_forwarder: &LogForwarder) {
-        match self.prestart.spawn_next(log_forwarder) {
+    pub fn spawn_next(&mut self) {
+        match self.prestart.spawn_next(&self.node) {
             Some((rank, Ok(pid))) => {
                 let worker = self.workers.entry(rank).or_default();
                 (worker.pid, worker.alive) = (Some(pid), true);
                 tracing::debug!(rank, pid, "a worker has started");
+                let heartbeat = self.node.spawner.scratch_file(rank, worker.attempt, HEARTBEAT_VARIABLE);
+                self.sampler.watch(Watched { rank, attempt: worker.attempt, pid, heartbeat });
                 self.ranks_by_pid.insert(pid, rank);
                 self.stop_if_short_of_stdin();
                 if self.ranks_by_pid.len() == 1 {
-                    self.inbox.send(Input::Local(Report::Spawned));
+                    self.node.reports.send(Report::Spawned);
                 }
             }
             Some((rank, Err(cause))) => {
                 let failure = Some(Box::new(Failure { cause: *cause, blame: Blame::Itself }));
-                self.inbox.send(Input::Local(Report::Exited { rank, failure }));
+                self.node.reports.send(Report::Exited { rank, failure });
             }
             None => {}
         }
@@ -163,10 +171,9 @@ impl Workers {
         grace: Duration,
         checkpoint: Option<job::Signal>,
         is_finished: bool,
-        log_forwarder: &LogForwarder,
     ) {
         let now = Instant::now();
-        self.prestart.withdraw(ranks, log_forwarder);
+        self.prestart.withdraw(ranks);
         for rank in ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
             if let (true, None, Some(pid), false) =
@@ -184,14 +191,14 @@ impl Workers {
             }
             worker.kill_at = Some(worker.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
         }
-        self.tend(log_forwarder);
+        self.poll();
     }
 
-    /// Call on SIGCHLD, and at the deadline.
-    pub fn tend(&mut self, log_forwarder: &LogForwarder) {
-        let has_children = processes::reap(|pid, status| self.on_exit(pid, status, log_forwarder));
+    /// Call on SIGCHLD, when woken, and at the deadline.
+    pub fn poll(&mut self) {
+        let has_children = processes::reap(|pid, status| self.on_exit(pid, status));
         let now = Instant::now();
-        self.prestart.tend(now);
+        self.prestart.poll(&self.node, now);
         self.stop_if_short_of_stdin();
         let stopping = || self.workers.values().filter_map(|worker| Some((worker.alive, worker.kill_at?)));
         // Reading every process of the machine is slow, so without orphans it waits for the last main process.
@@ -201,13 +208,13 @@ impl Workers {
         {
             self.next_sweep = stopping().map(|(_, kill_at)| kill_at).min();
         } else if stopping().next().is_some() {
-            self.sweep(now, &if has_children { Table::read() } else { Table::default() }, log_forwarder);
+            self.sweep(now, &if has_children { Table::read() } else { Table::default() });
         }
     }
 
-    fn on_exit(&mut self, pid: i32, status: ExitStatus, log_forwarder: &LogForwarder) {
+    fn on_exit(&mut self, pid: i32, status: ExitStatus) {
         let Some(rank) = self.ranks_by_pid.remove(&pid) else {
-            return self.prestart.on_exit(pid, status, log_forwarder);
+            return self.prestart.hooks.iter_mut().for_each(|hook| hook.on_exit(&self.node, pid, status));
         };
         let Some(worker) = self.workers.get_mut(&rank) else { return };
         tracing::debug!(rank, pid, %status, "a worker has ended");
@@ -222,12 +229,10 @@ impl Workers {
             self.has_orphans |= processes::group_exists(pid);
             if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
             {
-                let inbox = self.inbox.clone();
-                log_forwarder.queue(move |pipes| {
+                let reports = self.node.reports.clone();
+                self.node.log_forwarder.queue(move |pipes| {
                     let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
-                    message
-                        .into_iter()
-                        .for_each(|message| inbox.send(Input::Local(Report::Warning { message })));
+                    message.into_iter().for_each(|message| reports.send(Report::Warning { message }));
                 });
             }
             return;
@@ -237,24 +242,26 @@ impl Workers {
                 cause: Cause::new(CauseKind::Stdin, message),
                 blame: Blame::Itself,
             }));
-            return self.inbox.send(Input::Local(Report::Exited { rank, failure }));
+            return self.node.reports.send(Report::Exited { rank, failure });
         }
         worker.has_succeeded = status.success();
-        let (inbox, listened_on) = (self.inbox.clone(), worker.listens_on);
+        let (reports, listened_on) = (self.node.reports.clone(), worker.listens_on);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
-        let error_file = self.prestart.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
-        log_forwarder.queue(move |pipes| {
+        let error_file = self.node.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
+        self.node.log_forwarder.queue(move |pipes| {
             let printed = pipes.drain(rank);
             let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
             let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
             let failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });
-            inbox.send(Input::Local(Report::Exited { rank, failure: failure.map(Box::new) }));
+            reports.send(Report::Exited { rank, failure: failure.map(Box::new) });
         });
     }
 
-    fn sweep(&mut self, now: Instant, table: &Table, log_forwarder: &LogForwarder) {
+    fn sweep(&mut self, now: Instant, table: &Table) {
         let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
-        for child in table.children(processes::own_pid()).iter().filter(|child| !self.prestart.owns(child)) {
+        let is_shared =
+            |child: &Stat| telemetry::owns(child) || self.prestart.hooks.iter().any(|hook| hook.owns(child));
+        for child in table.children(processes::own_pid()).iter().filter(|child| !is_shared(child)) {
             families.entry(self.owner(child)).or_default().extend(table.family(child));
         }
         // A process of unknown origin is spared while it may belong to a worker that goes on.
@@ -280,7 +287,7 @@ impl Workers {
                         return true;
                     }
                     Verdict::Idle(note) => notes.extend(note),
-                    Verdict::CutShort(message) => self.inbox.send(Input::Local(Report::Warning { message })),
+                    Verdict::CutShort(message) => self.node.reports.send(Report::Warning { message }),
                 }
                 (worker.leftovers, worker.kill_at) = (None, Some(kill_at.min(now + LEFTOVER_GRACE)));
             }
@@ -288,7 +295,7 @@ impl Workers {
                 let stuck = family.iter().find(|process| process.state != 'Z').or(family.first());
                 let process =
                     stuck.map_or_else(|| "a process".to_owned(), |process| processes::describe(process));
-                self.inbox.send(Input::Local(Report::Stuck { process: format!("{process} of rank {rank}") }));
+                self.node.reports.send(Report::Stuck { process: format!("{process} of rank {rank}") });
                 return false;
             }
             if now >= kill_at {
@@ -297,7 +304,7 @@ impl Workers {
                         "rank {rank} had not exited when its grace after SIG{signal} ended, and was killed; if it was \
                          still writing its checkpoint, raise --grace"
                     );
-                    self.inbox.send(Input::Local(Report::Warning { message }));
+                    self.node.reports.send(Report::Warning { message });
                 }
                 let main = worker.pid.filter(|_| worker.alive);
                 family
@@ -321,17 +328,19 @@ impl Workers {
 
         // A node's workers mostly leave the same.
         if let Some(note) = notes.into_iter().next() {
-            log_forwarder.queue(move |pipes| pipes.fallback_sink.event(&EventKind::note(note).now()));
+            self.node
+                .log_forwarder
+                .queue(move |pipes| pipes.fallback_sink.event(&EventKind::note(note).now()));
         }
         if !cleared.is_empty() {
-            let inbox = self.inbox.clone();
-            log_forwarder.queue(move |pipes| {
+            let reports = self.node.reports.clone();
+            self.node.log_forwarder.queue(move |pipes| {
                 cleared.iter().for_each(|rank| pipes.remove(*rank));
                 let shortfalls = pipes.settle();
                 if !shortfalls.is_empty() {
-                    inbox.send(Input::Local(Report::Shortfalls(shortfalls)));
+                    reports.send(Report::Shortfalls(shortfalls));
                 }
-                inbox.send(Input::Local(Report::Cleared { ranks: cleared }));
+                reports.send(Report::Cleared { ranks: cleared });
             });
         }
     }

@@ -61,8 +61,8 @@ impl Leader {
         let fences =
             failover::inherited_fences(now.clock, &latest.state.progress.roster, predecessor.as_ref());
         // Within a running allocation, nodes that are coming at all are there already.
-        let patience = if has_led_or_followed && latest.state.progress.started.is_some() {
-            replacement.patience(&plan)
+        let timeout = if has_led_or_followed && latest.state.progress.started.is_some() {
+            replacement.rejoin_timeout(&plan)
         } else {
             plan.placement.gather_timeout.0
         };
@@ -71,7 +71,7 @@ impl Leader {
             membership: Membership::new(&plan),
             leaving: Vec::new(),
             work: None,
-            gather_by: Some(now.clock + patience),
+            gather_by: Some(now.clock + timeout),
             settle_by: None,
             time_limit: None,
             allocation_limit: None,

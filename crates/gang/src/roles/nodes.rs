@@ -272,7 +272,7 @@ impl Roles {
 
     fn await_nodes(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
         cx.state_cache.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
-        let until = cx.now.clock + self.replacement.patience(&self.plan);
+        let until = cx.now.clock + self.replacement.rejoin_timeout(&self.plan);
         self.roles[role].shortage = Some(Shortage { cause, until });
     }
 
@@ -296,7 +296,7 @@ impl Roles {
             } else {
                 cause.message += &format!(
                     "; no node took its place within {}",
-                    Span(self.replacement.patience(&self.plan))
+                    Span(self.replacement.rejoin_timeout(&self.plan))
                 );
                 self.fail(cause);
             }

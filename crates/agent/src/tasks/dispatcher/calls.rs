@@ -17,8 +17,8 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::failures::Failures;
-use super::links::Links;
-use super::{Caller, Leader, Mailbox, Message};
+use super::links::{Caller, Links};
+use super::mailbox::{Leader, Mailbox, Message};
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{Mailbox, Message};
+use super::mailbox::{Mailbox, Message};
 use crate::tasks::Hello;
 
 /// How long a runner that is known to be gone may take to be read to its end.

@@ -3,33 +3,32 @@
 mod calls;
 mod failures;
 mod links;
+mod mailbox;
 mod source;
 mod stages;
 
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_gang::{DispatcherCommand, DispatcherEvent, Input};
-use runyard_tasks::calls::Request;
+use runyard_gang::{DispatcherCommand, DispatcherEvent};
 use runyard_tasks::protocol::{Ended, Order, Report};
-use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId};
+use runyard_tasks::{Capacity, Notice, Scheduler};
 use runyard_wire::Purpose;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use self::calls::Calls;
 pub(crate) use self::links::Caller;
-use self::links::{Link, Links};
+use self::links::Links;
+use self::mailbox::{Leader, Mailbox, Message};
 use self::source::Source;
 use self::stages::Stages;
-use super::{Alarm, Hello};
-use crate::driver::Inbox;
+use super::Alarm;
+use crate::sender::Sender;
 
 /// Messages that are taken in before the next dispatch.
 const ROUND: usize = 1_024;
@@ -37,19 +36,6 @@ const ROUND: usize = 1_024;
 const MUSTER: Duration = Duration::from_secs(1);
 /// A tally follows a change within these bounds. The older the run, the later, since each is kept in the record.
 const TALLY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
-
-enum Message {
-    DispatcherCommand(DispatcherCommand),
-    Called(Box<Caller>),
-    Greeted(Hello, Link),
-    Reports(NodeId, u32, Vec<Report>),
-    HungUp(NodeId, u32),
-    /// From an Executor's caller, on its connection of that number.
-    Requests(u64, Vec<Request>),
-    Listed(StageId, Result<Vec<u8>, String>),
-}
-
-type Mailbox = mpsc::UnboundedSender<Message>;
 
 /// The main thread's handle.
 pub(crate) struct Dispatcher(Mailbox);
@@ -61,9 +47,9 @@ impl Dispatcher {
         launch: u32,
         epoch: u64,
         dir: Option<PathBuf>,
-        inbox: Inbox,
+        events: Sender<DispatcherEvent>,
     ) -> Option<Self> {
-        let ((mailbox, messages), leader) = (mpsc::unbounded_channel(), Leader { inbox, epoch });
+        let ((mailbox, messages), leader) = (mpsc::unbounded_channel(), Leader { events, epoch });
         let (own, to_leader) = (mailbox.clone(), leader.clone());
         let work = move |leader: Leader| {
             let mut scheduler = Scheduler::new();
@@ -80,8 +66,8 @@ impl Dispatcher {
             Ok(())
         };
         let thread = std::thread::Builder::new().name("dispatcher".into());
-        let started = thread.spawn(move || to_leader.take_leave(work(to_leader.clone())));
-        started.map_err(|error| leader.take_leave(Err(error))).ok().map(|_| Self(mailbox))
+        let started = thread.spawn(move || to_leader.finish(work(to_leader.clone())));
+        started.map_err(|error| leader.finish(Err(error))).ok().map(|_| Self(mailbox))
     }
 
     pub fn send(&self, command: DispatcherCommand) {
@@ -90,31 +76,6 @@ impl Dispatcher {
 
     pub fn accept(&self, caller: Box<Caller>) {
         let _ = self.0.send(Message::Called(caller));
-    }
-}
-
-/// The way to the leader that began this dispatcher, and to no later one.
-#[derive(Clone)]
-struct Leader {
-    inbox: Inbox,
-    epoch: u64,
-}
-
-impl Leader {
-    fn tell(&self, news: DispatcherEvent) {
-        self.inbox.send(Input::Dispatcher(self.epoch, news));
-    }
-
-    fn event(&self, event: EventKind) {
-        self.tell(DispatcherEvent::Event(Box::new(event)));
-    }
-
-    fn take_leave(&self, result: io::Result<()>) {
-        if let Err(error) = result {
-            let cause = Cause::new(CauseKind::Start, format!("the leader cannot dispatch tasks: {error}"));
-            self.tell(DispatcherEvent::End(Box::new(Outcome::Failed(cause))));
-        }
-        self.tell(DispatcherEvent::Closed);
     }
 }
 
@@ -341,13 +302,13 @@ impl DispatcherState {
             self.give_up_at = None;
             return;
         }
-        let patience = self.plan.placement.gather_timeout.0;
+        let timeout = self.plan.placement.gather_timeout.0;
         let (kind, message) = match self.allocation_was_used.take() {
             Some(true) => return self.leader.tell(DispatcherEvent::OutOfTime),
             Some(false) => {
                 (CauseKind::Timeout, "the allocation is too short for any task to start within its time-out")
             }
-            None if now < *self.give_up_at.get_or_insert(now + patience) => return,
+            None if now < *self.give_up_at.get_or_insert(now + timeout) => return,
             None => (CauseKind::NodeLost, "no node is left that the remaining tasks fit"),
         };
         self.conclude(Outcome::Failed(Cause::new(kind, message)));

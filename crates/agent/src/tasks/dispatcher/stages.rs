@@ -22,7 +22,7 @@ use runyard_tasks::{Capacity, Notice, Scheduler, Spec, StageId, StageSpec, WHOLE
 
 use super::failures::Failures;
 use super::links::Links;
-use super::{Leader, Mailbox, Message};
+use super::mailbox::{Leader, Mailbox, Message};
 use crate::tasks::{Trouble, need_of};
 
 /// What the scheduler does not count.

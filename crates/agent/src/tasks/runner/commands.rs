@@ -29,7 +29,6 @@ use super::pythons::Pythons;
 use crate::tasks::Trouble;
 use crate::worker::leftovers::Leftovers;
 use crate::worker::postmortem::{self, Death};
-use crate::worker::spawn;
 
 /// How often time-outs and memory are looked at, unless looking takes more than a fiftieth of that.
 const WATCH: Duration = Duration::from_millis(100);
@@ -174,7 +173,7 @@ impl Commands {
         });
         spawned
             .inspect_err(|_| drop(self.output.close(id)))
-            .map_err(|error| spawn::cannot_run(invocation.path.to_string_lossy(), &error).message)
+            .map_err(|error| postmortem::cannot_run(invocation.path.to_string_lossy(), &error).message)
     }
 
     /// Another copy has won.
@@ -223,7 +222,7 @@ impl Commands {
     }
 
     /// Call at the deadline, and when a child has ended after [`Self::stop_all`].
-    pub fn tend(&mut self) {
+    pub fn poll(&mut self) {
         let now = Instant::now();
         if self.stop.is_some() {
             let gone = self

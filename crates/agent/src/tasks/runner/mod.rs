@@ -12,12 +12,9 @@ mod process_spec;
 mod pythons;
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::io;
 use std::time::Duration;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -26,16 +23,12 @@ use runyard_core::job::Procs;
 use runyard_core::secret::Secret;
 use runyard_host::gpus::Gpus;
 use runyard_host::processes;
-use runyard_host::program::Program;
 use runyard_proto::control::RunnerConfig;
 use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
 use runyard_wire::batches::frames;
 use runyard_wire::{HANDSHAKE_TIME, Purpose};
-use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -43,9 +36,8 @@ use tokio::time::Instant;
 use self::commands::Commands;
 use self::exit_debounce::ExitDebounce;
 use self::pythons::{LocalStore, Pythons};
+use super::handover::Handover;
 use super::{Alarm, Hello};
-use crate::objects;
-use crate::worker::spawn::Spawner;
 
 /// How long a report may wait for others, while the queue has enough to go on with.
 const GATHER: Duration = Duration::from_millis(10);
@@ -55,39 +47,6 @@ const SPARE_FILES: u64 = 16;
 /// Each of them means that tasks are to stop, and is passed on to them.
 const STOPS: [Signal; 5] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
-
-/// The agent's own binary, whatever other runyard is on PATH.
-pub(crate) fn program() -> io::Result<Program> {
-    let arguments: Vec<_> = runyard_host::binary::command()?.into_iter().chain(["runner".into()]).collect();
-    Ok(Program { path: arguments[0].clone().into(), arguments })
-}
-
-/// What a runner has from its agent.
-#[derive(Serialize, Deserialize)]
-struct Handover {
-    runner_config: RunnerConfig,
-    secret: String,
-    /// The folder of this node's large values.
-    values_dir: PathBuf,
-    /// Where the agent serves them.
-    port: u16,
-    /// The backend's signal to stop may reach tasks before it reaches the runner.
-    are_signalled: bool,
-}
-
-/// A runner's stdin, which keeps the secret out of its command line and of its tasks' variables.
-pub(crate) fn stdin(runner_config: &RunnerConfig, agent: &Spawner) -> io::Result<OwnedFd> {
-    let mut file = File::from(memfd_create("briefing", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(&serde_json::to_vec(&Handover {
-        runner_config: runner_config.clone(),
-        secret: agent.secret.expose().to_owned(),
-        values_dir: objects::folder(agent.scratch.as_deref()),
-        port: agent.port,
-        are_signalled: agent.are_signalled,
-    })?)?;
-    file.rewind()?;
-    Ok(file.into())
-}
 
 /// Returns the status to exit with. The process must have one thread, which blocks the signals that it waits for.
 pub fn run() -> io::Result<u8> {
@@ -99,13 +58,6 @@ pub fn run() -> io::Result<u8> {
     let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(serve(handover, signals))
-}
-
-/// Lets the runtime wait until it can be read.
-fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
-    let copy = file.as_fd().try_clone_to_owned()?;
-    // SAFETY: an `OwnedFd` is the same open file for as long as it lives.
-    Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
 async fn serve(
@@ -135,7 +87,7 @@ async fn serve(
         while receiver.receive_packed().await.is_ok_and(|batch| inbound.send(batch).is_ok()) {}
     });
 
-    let (signalled, mut alarm) = (watch(&signals)?, Alarm::new());
+    let (signalled, mut alarm) = (output::watch(&signals)?, Alarm::new());
     let local_store = LocalStore {
         folder: values_dir,
         own,
@@ -174,7 +126,7 @@ async fn serve(
                 None => return Ok(exit::BROKEN),
             },
             Some(answer) = answers.recv(), if takes_calls => runner.commands.on_answer(answer),
-            () = alarm.at(deadline) => runner.commands.tend(),
+            () = alarm.at(deadline) => runner.commands.poll(),
             read = runner.commands.output.read() => read?,
         }
         runner.advance();
@@ -260,7 +212,7 @@ impl Runner {
         }
         processes::reap(|pid, status| self.commands.on_exit(pid, status));
         if self.is_stopping {
-            self.commands.tend();
+            self.commands.poll();
         }
         Ok(())
     }

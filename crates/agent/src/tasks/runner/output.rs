@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use runyard_core::task_log::Line;
 use runyard_tasks::TaskId;
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// A pipe's usual capacity, and the longest line that is held back for its end.
@@ -15,6 +16,13 @@ const BLOCK_BYTES: usize = 64 << 10;
 /// Enough to empty the largest pipe, and an end to reading from a child that goes on writing.
 const DRAIN_BLOCKS: usize = 17;
 const STDERR_TAIL_BYTES: usize = 16 << 10;
+
+/// Lets the runtime wait until it can be read.
+pub(super) fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let copy = file.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` is the same open file for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}
 
 struct Pipes {
     name: String,
@@ -38,7 +46,7 @@ pub(super) struct Output {
 impl Output {
     pub fn new() -> io::Result<Self> {
         let poller = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let has_output = super::watch(&poller.0)?;
+        let has_output = watch(&poller.0)?;
         Ok(Self {
             poller,
             has_output,

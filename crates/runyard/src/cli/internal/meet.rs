@@ -23,7 +23,7 @@ pub enum Part {
 pub unsafe fn run(part: Part) -> u8 {
     match part {
         // SAFETY: the caller promises that.
-        Part::Worker { path, arguments } => unsafe { bootstrap::attend(&path, &arguments) },
+        Part::Worker { path, arguments } => unsafe { bootstrap::join(&path, &arguments) },
         Part::Ssh { host, words } => bootstrap::launch_daemon(host, &words),
         Part::Rank => bootstrap::stand_in_for_rank(),
     }

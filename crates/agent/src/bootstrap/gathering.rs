@@ -1,0 +1,70 @@
+//! The server's connections to a role's workers and daemon launchers.
+
+use std::collections::HashMap;
+
+use runyard_core::job::Env;
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::context::Context;
+use super::link::{Hello, Link, Machine, Verdict, Worker};
+use crate::network;
+
+pub(super) struct Gathering {
+    /// In the order of their ranks.
+    pub workers: Vec<(Worker, Link)>,
+    pub daemon_launchers: HashMap<Machine, Link>,
+    pub arrivals: mpsc::UnboundedReceiver<(Hello, Link)>,
+    endpoint: JoinHandle<()>,
+}
+
+impl Gathering {
+    /// Returns once every worker has come, and for MPI the daemon launcher of every other node.
+    pub async fn open(context: &Context, listener: TcpListener) -> Self {
+        let (announce, arrivals) = mpsc::unbounded_channel();
+        let secret = context.secret.clone();
+        let endpoint = tokio::spawn(async move {
+            loop {
+                let (stream, _) = network::next_connection(&listener).await;
+                let (secret, announce) = (secret.clone(), announce.clone());
+                tokio::spawn(async move {
+                    let mut link = Link::accept(stream, &secret).await?;
+                    announce.send((link.receive().await.ok()?, link)).ok()
+                });
+            }
+        });
+        let mut gathering =
+            Self { workers: Vec::new(), daemon_launchers: HashMap::new(), arrivals, endpoint };
+        let bootstrap_spec = &context.bootstrap_spec;
+        let daemon_launchers = if bootstrap_spec.is_for_mpi() { bootstrap_spec.nodes - 1 } else { 0 };
+        for _ in 0..bootstrap_spec.world_size + daemon_launchers {
+            match gathering.arrivals.recv().await {
+                Some((Hello::Worker(worker), link)) => gathering.workers.push((worker, link)),
+                Some((Hello::DaemonLauncher(machine), link)) => {
+                    drop(gathering.daemon_launchers.insert(machine, link))
+                }
+                _ => {}
+            }
+        }
+        gathering.workers.sort_by_key(|(worker, _)| worker.rank);
+        gathering
+    }
+
+    /// Lets the programs start, each with the variables for its rank.
+    pub async fn release(&mut self, variables: impl Fn(u32) -> Env) {
+        self.dismiss(|rank| Ok(variables(rank))).await;
+    }
+
+    pub async fn dismiss(&mut self, verdict: impl Fn(u32) -> Verdict) {
+        // The master port is the program's from now on.
+        if !self.endpoint.is_finished() {
+            self.endpoint.abort();
+            let _ = (&mut self.endpoint).await;
+        }
+        for (worker, link) in &mut self.workers {
+            // A worker that has died is the agent's to report.
+            let _ = link.send(&verdict(worker.rank)).await;
+        }
+    }
+}

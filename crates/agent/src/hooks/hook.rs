@@ -1,0 +1,74 @@
+//! The trait of hooks, and what they are given.
+
+use std::os::fd::OwnedFd;
+use std::process::ExitStatus;
+use std::time::Instant;
+
+use procfs::process::Stat;
+use runyard_core::cause::Cause;
+use runyard_core::stacks::Condition;
+use runyard_core::streams::Stream;
+use runyard_gang::Action;
+use runyard_proto::control::{Assignment, Report, Start};
+
+use crate::output::log_forwarder::LogForwarder;
+use crate::sender::Sender;
+use crate::worker::spawn::{Changes, ProcessSpec, Spawned, Spawner};
+
+/// The first four methods are the steps from an order to its workers. All run on the main loop, and must not block.
+pub(crate) trait Hook {
+    /// Whether the order may go on. Until every hook says so, each is asked again whenever the loop is woken.
+    fn admit(&mut self, _node: &Node, _order: &mut StartOrder) -> bool {
+        true
+    }
+
+    /// Changes what the order's workers have in common. Health checks and spares' warm-ups are orders too.
+    fn prepare(&mut self, _node: &Node, _order: &StartOrder, _spec: &mut ProcessSpec) {}
+
+    /// Why no worker may be spawned yet.
+    fn holds_workers(&self) -> Option<Condition> {
+        None
+    }
+
+    fn before_spawn(&mut self, _node: &Node, _spec: &ProcessSpec, _worker: &mut NewWorker) {}
+
+    /// Sees each decision of the gang before it is carried out.
+    fn on_action(&mut self, _node: &Node, _action: &Action) {}
+
+    /// A child of the agent has ended that was no worker.
+    fn on_exit(&mut self, _node: &Node, _pid: i32, _status: ExitStatus) {}
+
+    /// Whether a child of the agent serves every attempt, and so must outlive the workers.
+    fn owns(&self, _child: &Stat) -> bool {
+        false
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    fn on_deadline(&mut self, _node: &Node) {}
+}
+
+pub(crate) struct Node {
+    pub spawner: Spawner,
+    pub log_forwarder: LogForwarder,
+    /// To the leader.
+    pub reports: Sender<Report>,
+    /// For a thread that has finished what workers wait for.
+    pub wake: Sender<()>,
+}
+
+pub(crate) struct StartOrder {
+    pub start: Start,
+    /// What hooks have done to the variables, or why the workers cannot start.
+    pub changes: Result<Changes, Cause>,
+}
+
+pub(crate) struct NewWorker {
+    pub assignment: Assignment,
+    /// What goes to the record beside its stdout and stderr.
+    pub pipes: Vec<(Stream, OwnedFd)>,
+    /// Set by a hook that starts the process itself.
+    pub process: Option<Spawned>,
+}

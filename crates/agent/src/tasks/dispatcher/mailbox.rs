@@ -1,0 +1,54 @@
+//! What reaches the dispatcher's thread, and its way back to the leader.
+
+use std::io;
+
+use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::event::EventKind;
+use runyard_core::state::Outcome;
+use runyard_gang::{DispatcherCommand, DispatcherEvent};
+use runyard_tasks::calls::Request;
+use runyard_tasks::protocol::Report;
+use runyard_tasks::{NodeId, StageId};
+use tokio::sync::mpsc;
+
+use super::links::{Caller, Link};
+use crate::sender::Sender;
+use crate::tasks::Hello;
+
+pub(super) enum Message {
+    DispatcherCommand(DispatcherCommand),
+    Called(Box<Caller>),
+    Greeted(Hello, Link),
+    Reports(NodeId, u32, Vec<Report>),
+    HungUp(NodeId, u32),
+    /// From an Executor's caller, on its connection of that number.
+    Requests(u64, Vec<Request>),
+    Listed(StageId, Result<Vec<u8>, String>),
+}
+
+pub(super) type Mailbox = mpsc::UnboundedSender<Message>;
+
+/// The way to the leader that began this dispatcher, and to no later one.
+#[derive(Clone)]
+pub(super) struct Leader {
+    pub events: Sender<DispatcherEvent>,
+    pub epoch: u64,
+}
+
+impl Leader {
+    pub fn tell(&self, event: DispatcherEvent) {
+        self.events.send(event);
+    }
+
+    pub fn event(&self, event: EventKind) {
+        self.tell(DispatcherEvent::Event(Box::new(event)));
+    }
+
+    pub fn finish(&self, result: io::Result<()>) {
+        if let Err(error) = result {
+            let cause = Cause::new(CauseKind::Start, format!("the leader cannot dispatch tasks: {error}"));
+            self.tell(DispatcherEvent::End(Box::new(Outcome::Failed(cause))));
+        }
+        self.tell(DispatcherEvent::Closed);
+    }
+}

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import warnings
 from collections.abc import Mapping
@@ -17,6 +19,7 @@ from ._errors import BadInput, Error
 
 BAD_INPUT = 2
 WARNING = "runyard: warning: "
+LOG_LINE = re.compile(rb"(?m)^\S+Z \S*\[\d+\] (?:DEBUG|TRACE) .*\n")
 
 
 def path() -> str:
@@ -67,7 +70,15 @@ def call(
             # Unlike SIGKILL, this lets a submission withdraw.
             process.terminate()
             raise
+    for line in LOG_LINE.findall(stderr):
+        sys.stderr.write(text(line))
+    stderr = LOG_LINE.sub(b"", stderr)
     return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+
+def without_log() -> dict[str, str]:
+    """The variables for a command whose stderr is taken for workers' output, or is read last."""
+    return {**os.environ, "RUNYARD_LOG": ""}
 
 
 def answer(done: subprocess.CompletedProcess[bytes]) -> Any:

@@ -34,7 +34,9 @@ class Run:
         chosen = {"rank": rank, "attempt": attempt, "tail": tail}
         flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
         flags += ["--raw"] if rank is not None else []
-        with _binary.start("logs", *flags, "--", self.id, stderr=subprocess.STDOUT) as process:
+        with _binary.start(
+            "logs", *flags, "--", self.id, stderr=subprocess.STDOUT, env=_binary.without_log()
+        ) as process:
             output, _ = process.communicate()
         if process.returncode:
             raise _binary.failure(process.returncode, output)

@@ -151,7 +151,7 @@ def _state(status: Status) -> Any:
 
 
 def _lines(*arguments: str) -> Iterator[str]:
-    with _binary.start(*arguments) as process:
+    with _binary.start(*arguments, env=_binary.without_log()) as process:
         assert process.stdout and process.stderr
         try:
             yield from map(_binary.text, process.stdout)

@@ -119,3 +119,24 @@ def test_options_of_every_type_reach_the_backend(require):
     )
     assert (run.wait().state, run.logs(rank=0)) == ("succeeded", "a, b 5:00\n")
     assert os.environ["RUNYARD_HOME"] in run.status().dir
+
+
+def test_the_diagnostic_log_goes_to_stderr_and_not_into_logs(project, monkeypatch, capsys):
+    plugin = project / "runyard-backend-waiting"
+    plugin.write_text(
+        """#!/bin/sh
+case $(sed 's/.*"operation":"\\([a-z]*\\)".*/\\1/') in
+describe) result='{"summary": "Never starts"}';;
+submit) result='{"backend_id": "7"}';;
+cancel) touch "$0.gone";;
+observe) [ -e "$0.gone" ] && result='[{"nodes": "gone"}]' || result='[{"nodes": "pending"}]';;
+esac
+echo '{"protocol": 1, "result": '"${result:-null}}"
+"""
+    )
+    plugin.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project}:{os.environ['PATH']}")
+    monkeypatch.setenv("RUNYARD_LOG", "debug")
+    run = runyard.submit(Job(["true"]), backend="waiting")
+    assert 'operation="submit"' in capsys.readouterr().err
+    assert run.logs() == ""

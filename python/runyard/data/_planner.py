@@ -13,7 +13,7 @@ from ._leaves import Scan, Stored
 from ._one_query import OnlyNode
 from ._publish import Publish, Written
 from ._stages import Compute, Upload
-from ._steps import Limit, Step
+from ._steps import Limit, Sql, Step
 from ._strategies import Run
 from ._syntax import Columns
 from ._writers import Writer
@@ -73,6 +73,9 @@ def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Ste
         return _head(step, inputs[0])
     if isinstance(step, Write):
         return _write(step, inputs[0])
+    if isinstance(step, Sql) and step.template.has_several_statements():
+        # What it defines or sets holds for its whole task, so no other step may share that.
+        return leaf(step.changed(inputs=tuple(map(leaf, inputs))))
     # What goes to every partition is computed once.
     inputs = [leaf(it) if it.partitions < step.partitions else it for it in inputs]
     return step.changed(inputs=tuple(inputs))

@@ -37,7 +37,6 @@ def rehearse(stages: Sequence[Stage], duckdb_version: str) -> None:
             _engine.reach_s3(database)
         query = Query(database)
         blanks: dict[Stage, str] = {}
-        # An earlier step may have made a macro or a table, which a later one uses.
         for stage in (it for it in computed if all(map(_can_be_bound, it.step.fused()))):
             if view := _bind(stage.step, query, blanks):
                 blanks[stage] = no_rows(query.types(view))

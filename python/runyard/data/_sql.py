@@ -96,6 +96,9 @@ class Template:
     def highest_frame(self) -> int:
         return max(map(int, FRAME.findall(self._text)), default=-1)
 
+    def has_several_statements(self) -> bool:
+        return bool(re.search(r";\s*[^\s;]", TOKEN.sub("", self._text)))
+
     def has_variables(self) -> bool:
         return any(found[1] for found in self._variable.finditer(self._text))
 

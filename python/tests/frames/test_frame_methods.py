@@ -365,3 +365,37 @@ def test_explain_shows_the_stages_and_runs_nothing(sp):
         "result: 1 partition(s), read stage 3",
     ]
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("query", "first", "second", "expected"),
+    [
+        ("create temp table t as select ? y; select item * y as item from {0}, t", 2, 3, 6),
+        ("create macro m(x) as x * ?; select m(item) as item from {0}", 2, 3, 6),
+        ("set variable v = ?; select item * getvariable('v') as item from {0}", 2, 3, 6),
+        (
+            "set timezone = '?'; select item + hour(to_timestamp(0)) as item from {0}",
+            "UTC",
+            "Asia/Tokyo",
+            10,
+        ),
+    ],
+)
+def test_what_a_query_defines_holds_for_no_other_step(sp, query, first, second, expected):
+    frame = sp.from_items([1])
+    for value in (first, second):
+        frame = sp.partial_sql(query.replace("?", str(value)), frame)
+    assert frame.take_all() == [{"item": expected}]
+
+
+def test_a_macro_does_not_reach_the_steps_around_it(sp):
+    before = sp.from_items([-1]).map("abs(item) as a")
+    frame = sp.partial_sql("create macro abs(x) as 7; select a, abs(a) as b from {0}", before)
+    assert frame.map("*, abs(a) as c").take_all() == [{"a": 1, "b": 7, "c": 1}]
+    assert "stage 2" not in sp.partial_sql("select ';' a; -- x").map("a").explain()
+
+
+def test_a_type_that_a_query_defines_reaches_later_steps(sp):
+    types = "create type mood as enum ('sad', 'ok'); create type pair as struct(a int, b mood)"
+    frame = sp.partial_sql([types, "select 'ok'::mood m, ['sad'::mood] l, (1, 'ok')::pair p"])
+    assert frame.map("m > l[1] as later, p.a").take_all() == [{"later": True, "a": 1}]

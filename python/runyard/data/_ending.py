@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import sys
 import threading
@@ -11,6 +12,26 @@ from typing import Any, NoReturn
 
 def is_failure(error: BaseException | None) -> bool:
     return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
+
+
+def _raises_success(frame: Any) -> bool:
+    """Whether it has ended at `raise SystemExit`, with no status or a constant or variable of 0."""
+    values = {**vars(builtins), **frame.f_globals}
+    run = [it for it in dis.get_instructions(frame.f_code) if it.offset <= frame.f_lasti]
+    if run[-1].opname != "RAISE_VARARGS":
+        return False
+    status = None
+    for it in reversed(run):
+        value = values.get(it.argval) if it.opname == "LOAD_NAME" else it.argval
+        if value is SystemExit:
+            return status in (None, [None], [0])
+        if it.is_jump_target:
+            break
+        if status is None and it.opname in ("LOAD_NAME", "LOAD_CONST", "LOAD_SMALL_INT"):
+            status = [value]
+        elif it is not run[-1] and not it.opname.startswith(("CALL", "PRECALL", "PUSH_NULL")):
+            break
+    return False
 
 
 class _Return:
@@ -64,10 +85,10 @@ class Ending:
         self._has_succeeded = not is_failure(error)
 
     def may_have_failed(self) -> bool:
-        """An exit whose status was not seen, as by a later `raise SystemExit`, may be one."""
+        """An exit whose status was not seen, as by `raise SystemExit(a or b)`, may be one."""
         if getattr(sys, "last_value", None) is not self._last_error:
             return True
-        if self._frame is None or self._has_succeeded:
+        if self._frame is None or self._has_succeeded or _raises_success(self._frame):
             return False
         return not dis.opname[self._frame.f_code.co_code[self._frame.f_lasti]].startswith("RETURN")
 

@@ -301,3 +301,20 @@ def test_the_status_that_main_returns_decides_whether_a_job_is_over(ending):
     for status in (3, 0):
         assert subprocess.run([sys.executable, "main.py", str(status)]).returncode == status
         assert any(Path("root").iterdir()) == bool(status)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "raise SystemExit(0)",
+        "raise SystemExit",
+        "status = 0\nraise SystemExit(status)",
+        "status = 2\nraise SystemExit(status)",
+        "raise SystemExit(1 if sys.argv else 0)",
+    ],
+)
+def test_the_status_that_a_script_raises_decides_whether_a_job_is_over(ending):
+    saved("main.py", f"{MAIN}main()\n{ending}")
+    done = subprocess.run([sys.executable, "main.py", "0"], capture_output=True, text=True)
+    assert not done.stderr
+    assert any(Path("root").iterdir()) == bool(done.returncode)

@@ -19,6 +19,7 @@ from ._files import INCOMPLETE, S3
 from ._store import draft_of, sync, write_whole
 
 MANIFEST = ".runyard-files.json"
+S3_KEY_BYTES = 1024
 # No other name is deleted, whatever a manifest says.
 NAME = r"part-(\d+)-[0-9a-f]{16}\.(?:parquet|jsonl|csv)(?:\.gz|\.zst)?"
 OURS = re.compile(rf"(?:[^/]*=[^/]*/)*{NAME}")
@@ -100,6 +101,45 @@ class Destination:
             return Manifest(entries, ours(listed["discarded"]))
         except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
             return Manifest({}, {})
+
+    def holds(self, other: Destination) -> bool:
+        """Whether that is this folder, or one of its folders named KEY=VALUE."""
+        return self.real_location() in (other.real_location(), *other._above())
+
+    def _above(self) -> Iterator[str]:
+        above, _, name = self.real_location().rpartition("/")
+        while "=" in name:
+            yield above
+            above, _, name = above.rpartition("/")
+
+    def nested_writes(self, sizes: dict[str, int]) -> list[Entry]:
+        """Those to a folder above or below, such as out and out/day=1, with their files here."""
+        here = f"{self.real_location()}/"
+        below = (here + it.rpartition("/")[0] for it in sizes if it.endswith(f"/{MANIFEST}"))
+        found = []
+        for place in (*self._above(), *below):
+            try:
+                manifest = Destination(place).manifest()
+            except OSError:  # A user may have rights to one partition alone.
+                continue
+            for entry in (*manifest.writes.values(), Entry("", "", manifest.discarded)):
+                paths = {f"{place}/{name}": size for name, size in entry.files.items()}
+                own = {it[len(here) :]: n for it, n in paths.items() if it.startswith(here)}
+                if files := dict(own.items() & sizes.items()):
+                    found.append(entry._replace(files=files))
+        return found
+
+    def check_names(self, names: Iterable[str]) -> None:
+        """A value of `partition_by` can be of any length."""
+        for name in names:
+            if self.is_local:
+                longest = max(map(os.fsencode, name.split("/")), key=len)
+                most = os.pathconf(self.location, "PC_NAME_MAX")
+            else:
+                longest, most = f"{self.location}/{name}".split("/", 3)[3].encode(), S3_KEY_BYTES
+            if 0 < most < len(longest):
+                fault = f"the name {name:.60}... has {len(longest)} bytes, and {most} are allowed"
+                raise OSError(f"{fault}\n  help: give partition_by a column with shorter values")
 
     def record(self, manifest: Manifest) -> None:
         writes = {key: entry._asdict() for key, entry in manifest.writes.items()}

@@ -68,10 +68,13 @@ class Driver:
         for delivery in deliveries:
             place = delivery.folder.real_location()
             for other in (it for it in deliveries if it is not delivery):
-                is_at_odds = (
-                    delivery.mode == "overwrite" or other.layout.kind() != delivery.layout.kind()
+                is_same = other.folder.real_location() == place
+                is_nested = delivery.folder.holds(other.folder) or other.folder.holds(
+                    delivery.folder
                 )
-                if is_at_odds and other.folder.real_location() == place:
+                if (is_nested and delivery.mode == "overwrite") or (
+                    is_same and other.layout.kind() != delivery.layout.kind()
+                ):
                     advice = 'give each its own folder, or the same form and no mode="overwrite"'
                     raise BadInput(f"two frames are written to {place}\n  help: {advice}")
             delivery.folder.check()

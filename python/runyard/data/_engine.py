@@ -28,7 +28,8 @@ NO_COLUMNS = "__no_columns__"
 # Types that would change on their way through Arrow or Parquet, and those that carry them there.
 IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "enum"], "VARCHAR")
 IN_ARROW["variant"] = "JSON"
-IN_PARQUET = {"hugeint": "DECIMAL(38,0)", "uhugeint": "VARCHAR"}
+IN_PARQUET = dict.fromkeys(["uhugeint", "time with time zone"], "VARCHAR")
+IN_PARQUET["hugeint"] = "DECIMAL(38,0)"
 COLLATE = re.compile(r"\bcollate\b", re.IGNORECASE)
 
 
@@ -81,21 +82,28 @@ def brief(error: BaseException) -> str:
 def reach_s3(database: Any) -> None:
     from fsspec.implementations.arrow import ArrowFSWrapper
 
+    class Objects(ArrowFSWrapper):  # type: ignore[misc]
+        @classmethod
+        def _strip_protocol(cls, path: str) -> str:
+            """fsspec would parse it as a URL, and drop what follows a question mark."""
+            return path.removeprefix(_files.S3)
+
     if not database.filesystem_is_registered("s3"):
-        database.register_filesystem(ArrowFSWrapper(_files.s3(), skip_instance_cache=True))
+        database.register_filesystem(Objects(_files.s3(), skip_instance_cache=True))
 
 
 def retyped(kind: Any, carriers: Mapping[str, str]) -> str:
     """A type's name, with others in place of those, at any depth."""
-    if kind.id not in ("list", "array", "map", "struct"):
+    if kind.id not in ("list", "array", "map", "struct", "union"):
         return carriers.get(kind.id, str(kind))
     parts = [(name, part) for name, part in kind.children if not isinstance(part, int)]
+    parts = parts[1:] if kind.id == "union" else parts  # The first is its tag.
     inner = [retyped(part, carriers) for _, part in parts]
     if inner == [str(part) for _, part in parts]:
         return str(kind)
-    if kind.id == "struct":
+    if kind.id in ("struct", "union"):
         fields = (f"{identifier(name)} {part}" for (name, _), part in zip(parts, inner))
-        return f"STRUCT({', '.join(fields)})"
+        return f"{kind.id.upper()}({', '.join(fields)})"
     if kind.id == "map":
         return f"MAP({inner[0]}, {inner[1]})"
     return f"{inner[0]}[{kind.children[1][1] if kind.id == 'array' else ''}]"

@@ -99,6 +99,12 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
     return sorted(files)
 
 
+def as_it_is_now(file: File) -> File | None:
+    system, path = file_system(file.path)
+    info = system.get_file_info(path)
+    return File(file.path, info.size, info.mtime_ns) if info.is_file else None
+
+
 def named_in(query: str) -> list[File]:
     """Those that it may read by itself, as in `join 'labels.parquet'`."""
     files = []

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -13,7 +11,7 @@ import pyarrow as pa
 from . import _arrow, _engine
 from ._arrow import TYPES, Stream
 from ._engine import Query
-from ._files import S3, File
+from ._files import S3
 from ._sources import ParquetFiles, Source
 from ._sql import union
 from ._steps import Step
@@ -58,14 +56,14 @@ class Scan(Step):
         source = self.source
         if not self.by_rows:
             files = [source.files[n] for n in share(len(source.files), index, self.partitions)]
-            _check(files or source.files[:1])
+            source.check_unchanged(files or source.files[:1])
             task.files += [(source, file) for file in files]
             return source.selects(files, cursor, task.scratch)
         assert isinstance(source, ParquetFiles)
         rows = source.rows or []
         parts = list(overlaps(rows, share(sum(rows), index, self.partitions)))
         files, selects = [source.files[place] for place, _, _ in parts], []
-        _check(files or source.files[:1])
+        source.check_unchanged(files or source.files[:1])
         task.files += [(source, file) for file in files]
         for is_whole, run in itertools.groupby(parts, lambda it: it[2] - it[1] == rows[it[0]]):
             if is_whole:
@@ -89,17 +87,6 @@ class Scan(Step):
         is_alike = selects and isinstance(source, ParquetFiles) and not source.types
         view = query.view(union(selects if is_alike else [source.template(), *selects]))
         return query.view(f"select {source.projection(list(query.types(view)))} from {view}")
-
-
-def _check(files: Sequence[File]) -> None:
-    for file in (file for file in files if not file.path.startswith(S3)):
-        if not Path(file.path).exists():
-            advice = "every node needs the inputs at the same path; a container needs mounts=[...]"
-            if Path(file.path).parent.is_dir():
-                advice = f"if it was removed or overwritten, read the folder again; {advice}"
-            raise OSError(f"{socket.gethostname()} has no {file.path}\n  help: {advice}")
-        if Path(file.path).stat().st_size != file.size:
-            raise OSError(f"{file.path} has changed since it was listed\n  help: read it again")
 
 
 class Result(NamedTuple):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from .._errors import BadInput
 from . import _arrow, _engine
-from ._destination import OUR_DRAFT, OURS, Destination, Entry, Manifest, copy
+from ._destination import MANIFEST, OUR_DRAFT, OURS, Destination, Entry, Manifest, copy
 from ._engine import Query
 from ._errors import StepFailed
 from ._files import INCOMPLETE, S3
@@ -33,8 +33,8 @@ MARKER = INCOMPLETE.removesuffix(".parquet")
 DATA = {"parquet": "parquet|pq|parq", "json": "json|jsonl|ndjson", "csv": "csv|tsv"}
 EARLIER_RUN = "holds rows that this job wrote"
 REPLACE_OR_ADD = (
-    'give mode="overwrite" to replace all of its rows, or another job_name and mode="append" to '
-    "add to them"
+    'give its first write mode="overwrite" to replace all of its rows; to add to them, leave out '
+    'the writes that are done, and give another job_name and mode="append"'
 )
 
 
@@ -53,11 +53,17 @@ class Delivery:
 
     def others(self, manifest: Manifest, sizes: dict[str, int]) -> list[str]:
         """Files that a reader would take for a part of the result, and that no write has listed."""
-        listed = {name for entry in manifest.writes.values() for name in entry.files}
+        nested = (it for it in self.folder.nested_writes(sizes) if it.job == self.job)
+        listed = {name for entry in (*manifest.writes.values(), *nested) for name in entry.files}
         pattern = rf"(.*/)?[^._/][^/]*\.({DATA[self.layout.format]})(\.\w+)?"
         found = (name for name in sizes if re.fullmatch(pattern, name, re.IGNORECASE))
         known = {*listed, *manifest.discarded}
         return [name for name in found if name not in known and not name.startswith(MARKER)]
+
+    def replaced(self, sizes: dict[str, int]) -> dict[str, int]:
+        """The files that it deletes, of those that the folder's own manifest does not list."""
+        nested = self.folder.nested_writes(sizes) if self.mode == "overwrite" else []
+        return {name: size for entry in nested for name, size in entry.files.items()}
 
     def check(self, planned: set[str]) -> None:
         """Raises if it would mix its rows with others unasked. `planned` are computed with it."""
@@ -72,12 +78,14 @@ class Delivery:
                 self._refuse("holds an earlier job's result", both)
             is_repeated = self.key in manifest.writes or key in self.made or key in planned
             if entry.job == self.job and not is_repeated:
-                self._refuse(f"{EARLIER_RUN} by other steps in an earlier run", REPLACE_OR_ADD)
+                fault = f"{EARLIER_RUN} by other steps in an earlier run, or from other files"
+                self._refuse(f"{fault}, as of a folder that was overwritten since", REPLACE_OR_ADD)
             if entry.kind != self.layout.kind() and (entry.job != self.job or key in self.made):
                 advice = 'give another folder, or mode="overwrite"'
                 self._refuse(f"holds {entry.kind}, and this is {self.layout.kind()}", advice)
         if self.mode is None and (others := self.others(manifest, sizes)):
             advice = 'give another folder, or mode="append" to add to it'
+            advice = both if self.folder.nested_writes(sizes) else advice
             self._refuse(f"holds an earlier job's result, such as {min(others)}", advice)
 
     def check_origin(self, origin: str) -> None:
@@ -123,7 +131,7 @@ class Publish(Stage):
         if delivery.key not in writes or (delivery.mode == "overwrite" and any(earlier)):
             return False
         is_whole = INCOMPLETE not in sizes and ours.items() <= sizes.items()
-        return is_whole and writes[delivery.key].files == ours
+        return is_whole and writes[delivery.key].files == ours and not delivery.replaced(sizes)
 
     def work(self, submit: Submit) -> Work:
         try:
@@ -164,11 +172,24 @@ class Publish(Stage):
         new = {name: output.size for name, output in parts.items()}
         # The second matches the patterns by which JSON or CSV is read.
         markers = {INCOMPLETE, MARKER + delivery.layout.suffix()}
-        for marker in markers:
-            folder.write(marker, NOTICE)
+        folder.check_names(new)
         listed = {name: size for entry in old.writes.values() for name, size in entry.files.items()}
         arriving = {name: size for name, size in new.items() if name not in listed}
-        folder.record(Manifest(old.writes, {**old.discarded, **arriving}))
+        try:
+            for marker in markers:
+                folder.write(marker, NOTICE)
+            folder.record(Manifest(old.writes, {**old.discarded, **arriving}))
+            to_copy = {
+                name
+                for name, output in parts.items()
+                if present.get(name) != output.size and not folder.link(output.path, name)
+            }
+        except OSError:
+            # No task is copying yet, so the old result can be made readable again.
+            added = folder.sizes().keys() - present.keys()
+            for name in (it for it in (*new, *markers) if it in added):
+                folder.delete(name)
+            raise
         yield [
             submit(
                 copy,
@@ -177,14 +198,14 @@ class Publish(Stage):
                 f"{self.label} failed on file {index} of {len(parts)}",
             )
             for index, (name, output) in enumerate(parts.items())
-            if present.get(name) != output.size and not folder.link(output.path, name)
+            if name in to_copy
         ]
         folder.sync(new)
         writes = {
             **kept,
             delivery.key: Entry(delivery.job, delivery.layout.kind(), new, self.origin()),
         }
-        leaving = {**old.discarded, **listed}
+        leaving = {**old.discarded, **listed, **delivery.replaced(present)}
         leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}
         if leaving:
             folder.record(Manifest(writes, leaving))
@@ -193,6 +214,10 @@ class Publish(Stage):
                 folder.delete(name)
         folder.record(Manifest(writes, {}))
         markers.update(name for name in present if name.startswith(MARKER))
+        if delivery.mode == "overwrite":
+            markers.update(
+                it for it in present if f"/{MARKER}" in it or it.endswith(f"/{MANIFEST}")
+            )
         for marker in sorted(markers, key=lambda name: name == INCOMPLETE):
             folder.delete(marker)
         outputs = [it._replace(path=f"{folder.location}/{name}") for name, it in parts.items()]

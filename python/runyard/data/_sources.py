@@ -6,6 +6,8 @@ import copy
 import glob
 import itertools
 import re
+import socket
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +21,8 @@ from ._files import S3, File
 from ._sql import call, column_or_expression, identifier, literal, no_rows
 
 FILES_AT_ONCE = 16
+# S3 and some file systems keep whole seconds.
+CLOCK_STEP = 10**9
 MAY_ROUND = re.compile("FLOAT|DOUBLE|DECIMAL|TIMESTAMP")
 DURATION = re.compile(r"duration\[\w+\]")
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
@@ -53,8 +57,22 @@ class Source:
         return other
 
     def _list(self) -> None:
+        self.listed_at = time.time_ns()
         self.files = _files.find(self.patterns, self.suffixes, recursive=self.recursive)
         self.is_surveyed = False
+
+    def check_unchanged(self, files: Sequence[File]) -> None:
+        """The plan rests on the rows and columns that they had."""
+        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+            each = threads.map if files[0].path.startswith(S3) else map
+            for file, now in zip(files, each(_files.as_it_is_now, files)):
+                if now is None:
+                    raise OSError(_absence(file.path))
+                # A node may have its own copy, which was made later than the original.
+                is_newer = now.modified > max(file.modified, self.listed_at - CLOCK_STEP)
+                if is_newer or now.size != file.size:
+                    fault = f"{file.path} has changed since it was listed"
+                    raise OSError(f"{fault}\n  help: read it again")
 
     def content(self) -> object:
         return self.function, self.files, self.given
@@ -297,6 +315,15 @@ class ParquetFiles(Source):
         chosen = (it if it == "*" else column_or_expression(it, columns) for it in self.columns)
         # An expression may have an alias, which cannot be in parentheses.
         return ", ".join(it[1:-1] if it.startswith("(") else it for it in chosen) or "*"
+
+
+def _absence(path: str) -> str:
+    again = "if it was removed or overwritten, read the folder again"
+    if path.startswith(S3):
+        return f"{path} is gone\n  help: {again}"
+    advice = "every node needs the inputs at the same path; a container needs mounts=[...]"
+    advice = f"{again}; {advice}" if Path(path).parent.is_dir() else advice
+    return f"{socket.gethostname()} has no {path}\n  help: {advice}"
 
 
 def _patterns(files: Sequence[File]) -> list[str]:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from . import _arrow, _engine
+from . import _arrow, _engine, _intervals
 from ._arrow import UNKNOWN, Stream
 from ._engine import Query
 from ._sinks import ROW_GROUP_ROWS, Sink, Written, write_arrow
@@ -94,7 +94,7 @@ class Writer(Sink):
         layout, select = self.layout, f"from {view}"
         how = f"compression '{layout.compression or 'none'}'{layout.csv_options}"
         if layout.format == "parquet":
-            select = query.carried(view, _engine.IN_PARQUET)
+            select = query.carried(_intervals.checked(query, view), _engine.IN_PARQUET)
             level = "" if self.level is None else f", compression_level {self.level}"
             how = f"compression '{self.codec}'{level}, row_group_size {self.group_rows}"
         copy = f"copy ({select}) to {literal(path)} (format {layout.format}, {how})"

@@ -201,3 +201,15 @@ def test_a_late_mistake_in_sql_is_found_before_a_long_stage(sp, project, monkeyp
     with pytest.raises(StepFailed, match=rf'^map {HERE} would fail on every partition: .*"kye"'):
         frame.map("kye").count()
     assert not Path("ran").exists()
+
+
+def test_a_file_that_changes_and_keeps_its_size(sp):
+    file = Path("a.csv")
+    file.write_text("a\n1\n")
+    os.utime(file, (0, 0))
+    frame = sp.read_csv(file)
+    os.utime(file, (60, 60))  # As a node's own copy would be.
+    assert frame.take_all() == [{"a": 1}]
+    file.write_text("b\n2\n")
+    with pytest.raises(StepFailed, match=r"a\.csv has changed"):
+        frame.take_all()

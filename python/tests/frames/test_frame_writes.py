@@ -226,3 +226,108 @@ def test_a_resumed_job_sees_a_change_to_a_file_that_its_query_reads():
         with pytest.raises(KeyError):
             failing(look_up)
         assert written() == [item]
+
+
+@pytest.mark.parametrize("form", ["?", "[{'a': 1, 'b': [?]}]", "map {1: ?}", "array_value(?)"])
+def test_parquet_changes_no_interval(sp, form):
+    def write(value, **options):
+        query = f"select {form.replace('?', value)} as took, 1 as k union all select null, 1"
+        sp.partial_sql(query).write_parquet("out", mode="overwrite", **options)
+        return duckdb.sql(f"select to_json(took) from ({query})").fetchall()
+
+    for value, options in [("to_microseconds(999)", {}), ("to_days(-1)", {"partition_by": "k"})]:
+        with pytest.raises(StepFailed, match="'took' has an interval that Parquet cannot hold"):
+            write(value, **options)
+    expected = write("interval '14 months 58 days 1.093 seconds'")
+    assert duckdb.sql("select to_json(took) from 'out/*.parquet'").fetchall() == expected
+
+
+def test_parquet_changes_no_long_interval_zone_or_integer_in_a_union(sp):
+    query = "select timetz '12:00:00+05' as time, union_value(a := (1::hugeint << 100) + 1) as u"
+    sp.partial_sql(query).write_parquet("out")
+    read = duckdb.sql("select time::varchar, struct_extract_at(u, 2) from 'out/*.parquet'")
+    assert read.fetchall() == [("12:00:00+05", 2**100 + 1)]
+    long = sp.partial_sql("select to_hours(1440) as item")
+    if duckdb.__version__.startswith("1."):
+        with pytest.raises(StepFailed, match="Parquet cannot hold"):
+            long.write_parquet("long")
+    else:
+        long.write_parquet("long")
+        assert [it.days for it in written("long/*.parquet")] == [60]
+
+
+def by_k(session, items):
+    return session.from_items([{"item": item, "k": item % 2} for item in items])
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_partition_is_replaced_through_its_folder(sp):
+    by_k(sp, range(4)).write_parquet("out", partition_by="k")
+    sp.from_items([10]).write_parquet("out/k=0", mode="overwrite")
+    sp.from_items([11]).write_parquet("out/k=1")
+    assert sorted(written("out/*/*.parquet")) == [1, 3, 10, 11]
+    with pytest.raises(BadInput, match="two frames are written"):
+        sp.wait(
+            by_k(sp, [0]).write_parquet_lazy("out", partition_by="k"),
+            sp.from_items([0]).write_parquet_lazy("out/k=0", mode="overwrite"),
+        )
+    by_k(sp, [21]).write_parquet("out", partition_by="k", mode="overwrite")
+    assert written("out/*/*.parquet") == [21]
+    assert not Path("out/k=0").exists()
+
+
+def test_a_resumed_job_replaces_a_partition_again():
+    def backfill(session):
+        by_k(session, range(4)).write_parquet("out", partition_by="k")
+        session.from_items([10]).write_parquet("out/k=0", mode="overwrite")
+
+    for _ in range(2):
+        with pytest.raises(KeyError):
+            failing(backfill)
+        assert sorted(written("out/*/*.parquet")) == [1, 3, 10]
+
+
+@pytest.mark.parametrize(("value", "said"), [("é" * 100, "has 602 bytes"), ("taken", "exists")])
+def test_a_folder_that_cannot_be_made_leaves_the_old_result_readable(sp, value, said):
+    by_k(sp, [1]).write_parquet("out", partition_by="k")
+    Path("out/k=taken").touch()
+    before = set(Path("out").rglob("*"))
+    frame = sp.from_items([{"item": 2, "k": "!"}, {"item": 3, "k": value}])
+    with pytest.raises(StepFailed, match=said):
+        frame.write_parquet("out", partition_by="k", mode="overwrite")
+    assert set(Path("out").rglob("*")) == before
+    assert written("out/**/*.parquet") == [1]
+
+
+def test_a_resumed_loop_with_staging_folders():
+    def batches(session, stagings, out, mode=None):
+        for item, staging in enumerate(stagings):
+            session.from_items([item]).write_parquet(staging, mode="overwrite")
+            session.read_parquet(staging).write_parquet(out, mode=None if item else mode)
+
+    def both(session):
+        batches(session, "ab", "apart")
+        batches(session, "cc", "out")
+
+    with pytest.raises(KeyError):
+        failing(both)
+    with pytest.raises(BadInput, match=r"/out holds .* overwritten since\n.*leave out the writes"):
+        failing(both)
+    assert written("apart/*.parquet") == written() == [0, 1]
+    with pytest.raises(KeyError):
+        failing(lambda session: batches(session, "ccc", "out", "overwrite"))
+    assert written() == [0, 1, 2]
+
+
+def test_an_interval_that_is_not_written_is_not_refused(sp):
+    frame = sp.partial_sql(
+        "select range as item, to_seconds(range - 5000) as took from range(9000)"
+    )
+    frame.compute()
+    late = sp.from_items([5000, 8999])
+    for kept in (
+        frame.filter("md5(item::text) in (md5('5000'), md5('8999'))"),
+        frame.join(late, "item"),
+    ):
+        kept.write_parquet("out", mode="overwrite")
+        assert sorted(written()) == [5000, 8999]

@@ -82,7 +82,7 @@ def test_inputs_and_outputs_on_s3(s3, monkeypatch):
     def names(folder):
         return sorted(info.base_name for info in s3.get_file_info(FileSelector(folder)))
 
-    for number, name in enumerate(["a", "it's [b] #1?", "below/c"]):
+    for number, name in enumerate(["a", "it's [b] #1?", "below/c?d"]):
         table = pa.table({"item": range(number * 100, number * 100 + 100)})
         pq.write_table(table, f"data/in put/{name}.parquet", filesystem=s3, row_group_size=30)
     put("data/text/a.csv", b"item,name\n1,x\n")
@@ -115,6 +115,16 @@ def test_inputs_and_outputs_on_s3(s3, monkeypatch):
                 later.from_items([0]).write_parquet("s3://data/out")
             later.from_items([0]).write_parquet("s3://data/out", mode="append")
         assert sp.read_parquet("s3://data/out").count() == 301
+
+        pq.write_table(pa.table({"item": range(200)}), "data/in put/a.parquet", filesystem=s3)
+        with pytest.raises(StepFailed, match=r"a\.parquet has changed since it was listed"):
+            frame.repartition(2, by_rows=True).take_all()
+        put("data/text/why?.csv", b"item\n1\n")
+        asked = sp.read_csv("s3://data/text/why?.csv")
+        assert asked.take_all() == [{"item": 1}]
+        s3.delete_file("data/text/why?.csv")
+        with pytest.raises(StepFailed, match=r"why\?\.csv is gone"):
+            asked.take_all()
 
         with pytest.raises(runyard.BadInput, match=r"no file matches s3://data/none/\*"):
             sp.read_parquet("s3://data/none/*")

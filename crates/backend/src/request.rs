@@ -73,7 +73,7 @@ impl<'a> Request<'a> {
             snapshot: None,
             foreground: false,
             stdin: false,
-            withholds_stdin: false,
+            withholds_stdin: launch.withholds_stdin && plan.tasks.is_none(),
             reporter,
         }
     }

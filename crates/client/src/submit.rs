@@ -147,7 +147,7 @@ impl Client {
             && plan.tasks.is_none()
             && plan.nodes() == 1
             && plan.workers().unwrap_or(1) == 1;
-        request.withholds_stdin = submission.stdin
+        request.withholds_stdin |= submission.stdin
             && !request.stdin
             && plan.tasks.is_none()
             && runyard_backend::Stdin.may_have_data();

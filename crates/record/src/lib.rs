@@ -104,6 +104,9 @@ pub struct Launch {
     /// A file that is locked while the process that is to submit this launch, in its turn, lives.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue: Option<PathBuf>,
+    /// The command that submitted this point of a sweep had input, which no point can be given.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub withholds_stdin: bool,
     /// What the backend calls this launch.
     pub backend_id: Option<String>,
     /// Whatever else the backend needs to find it again.
@@ -118,6 +121,7 @@ impl Launch {
             submitted: Timestamp::now(),
             submitter: Some((host, std::process::id())),
             queue: None,
+            withholds_stdin: false,
             backend_id: None,
             handle: serde_json::Value::Null,
         }

@@ -47,14 +47,14 @@ pub enum Code {
 impl Client {
     /// Starts the points of the job's grid that have no run, and resumes those that did not succeed.
     ///
-    /// Only `backend`, `options` and `foreground` of the submission are read.
+    /// Only `backend`, `options`, `foreground` and `stdin` of the submission are read.
     pub fn sweep(&self, job: &Job, submission: &Submission, options: &SweepOptions) -> Result<Sweep> {
         let draft = self.draft(job, submission, options, false)?;
         if queue::is_needed(draft.prepared.backend.as_ref(), &draft.prepared.plan, &draft.sweep.header) {
             // Nobody will be there to hear a refusal later.
             self.render_all(&draft)?;
         }
-        let Draft { mut sweep, prepared, points, scope, names_the_project, foreground } = draft;
+        let Draft { mut sweep, prepared, points, scope, names_the_project, .. } = draft;
         let now = match &prepared.snapshot {
             Some(snapshot) => snapshot.fingerprint()?,
             None => self.scan_in_place(scope.clone(), &prepared.plan)?.fingerprint()?,
@@ -64,7 +64,7 @@ impl Client {
         sweep.settle()?;
         let comparison = sweep.compare(now, &scope, names_the_project || prepared.snapshot.is_none());
         let first = sweep.choose_code(&comparison, options.code)?;
-        sweep.start(&prepared, points, &comparison, first, foreground).inspect_err(|_| {
+        sweep.start(&prepared, points, &comparison, first, submission).inspect_err(|_| {
             if is_new && sweep.started.is_empty() {
                 if let Err(error) = runyard_record::remove_tree(sweep.record.dir()) {
                     tracing::debug!(%error, "cannot remove the record of a sweep that never started");
@@ -137,7 +137,7 @@ impl Sweep {
         points: Vec<Planned>,
         comparison: &Comparison,
         first: Option<FirstCode>,
-        foreground: bool,
+        submission: &Submission,
     ) -> Result<()> {
         let client = self.client.clone();
         self.record.write_header(&self.header).map_err(unwritable)?;
@@ -157,13 +157,14 @@ impl Sweep {
             client.tell_of_ignored_files(snapshot, prepared.capabilities.shared_folder);
         }
         let paths = client.paths(prepared.capabilities)?;
-        let batch_submission = BatchSubmission::new(
+        let mut batch_submission = BatchSubmission::new(
             self,
             prepared.backend.clone(),
             &prepared.plan,
             prepared.binary.clone(),
-            foreground,
+            submission.foreground,
         )?;
+        batch_submission.withholds_stdin = submission.stdin && runyard_backend::Stdin.may_have_data();
         batch_submission.carry_out(self, |sweep, batch_submission| {
             let Some(packed) = first.as_ref().map(|first| &first.packed).or(current.as_ref()) else {
                 return Ok(());

@@ -33,6 +33,7 @@ pub(super) struct BatchSubmission {
     tag: String,
     /// The caller stays, and so can bring the points' files home.
     foreground: bool,
+    pub withholds_stdin: bool,
     /// Where the backend cannot hold runs back itself.
     queue: Option<QueueFile>,
     entries: Vec<Entry>,
@@ -59,11 +60,21 @@ impl BatchSubmission {
         let is_queued = queue::is_needed(backend.as_ref(), plan, &sweep.header);
         let queue =
             is_queued.then(|| QueueFile::create(sweep.record.dir(), &tag)).transpose().map_err(unwritable)?;
-        Ok(Self { backend, capabilities, binary, tag, foreground, queue, entries: Vec::new() })
+        Ok(Self {
+            backend,
+            capabilities,
+            binary,
+            tag,
+            foreground,
+            withholds_stdin: false,
+            queue,
+            entries: Vec::new(),
+        })
     }
 
     fn launch(&self, number: u32) -> Launch {
         let mut launch = launch(number, &self.tag, self.entries.len());
+        launch.withholds_stdin = self.withholds_stdin;
         launch.queue = self.queue.as_ref().map(|queue| queue.path.clone());
         launch
     }

@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use runyard_backend::staging::snapshot::{self, Reach, Rules, Scope, normal, relative};
+use runyard_backend::staging::snapshot::{self, Digests, Reach, Rules, Scope, normal, relative};
 use runyard_backend::staging::{self, Snapshot};
 use runyard_backend::{Capabilities, Result, options};
 use runyard_core::job::Command;
 use runyard_core::links::Origin;
 use runyard_core::units::Memory;
-use runyard_core::{Job, Plan};
+use runyard_core::{Invalid, Job, Plan};
 use runyard_host::program;
-use runyard_record::Record;
+use runyard_record::{Home, Record};
 
 use crate::{Client, earlier, inherited};
 
@@ -85,7 +85,7 @@ impl Client {
     pub(super) fn tell_of_ignored_files(&self, snapshot: &Snapshot, has_shared_folder: bool) {
         if !snapshot.outputs().is_empty() {
             self.reporter.note(&format!(
-                "an earlier run of this script wrote these ignored files, so they are left out unless --include names them: {}",
+                "an earlier run of this script wrote these checkpoints, so they are left out unless --include names them: {}",
                 listed(snapshot.outputs())
             ));
         }
@@ -131,6 +131,7 @@ impl Client {
         plan: &mut Plan,
         import_folders: &[PathBuf],
         capabilities: Capabilities,
+        is_point: bool,
     ) {
         let (scope, record) = (snapshot.scope(), self.home.record(&plan.run_id));
         let top = match PathBuf::from(&plan.placement.work_dir) {
@@ -142,7 +143,7 @@ impl Client {
         let text = |path: &Path| normal(&top.join(path)).to_string_lossy().into_owned();
         plan.placement.work_dir = text(&scope.folder);
         plan.placement.import_paths = import_folders.iter().map(|folder| text(folder)).collect();
-        plan.placement.links = snapshot.links(&top);
+        plan.placement.links = snapshot.links(&top, is_point.then(|| owners(&record)).as_deref());
         let origin = Origin { project: snapshot.root().to_owned(), snapshot: top.clone() };
         plan.placement.origin = capabilities.shared_folder.then_some(origin);
 
@@ -158,8 +159,11 @@ impl Client {
             for (place, word) in words.iter_mut().enumerate() {
                 let start = word.find("=/").map_or(0, |sign| sign + 1);
                 let path = Path::new(&word[start..]);
-                let is_script =
-                    path.extension().is_some_and(|kind| SCRIPTS.iter().any(|known| kind == *known));
+                let is_script = path.extension().is_some_and(|kind| {
+                    SCRIPTS.iter().any(|known| kind == *known)
+                        || (kind == "json"
+                            && path.file_name().is_some_and(|name| name.to_string_lossy().contains("config")))
+                });
                 if let Some(copy) = copy_of(path).filter(|_| place == 0 || is_script) {
                     word.replace_range(start.., &copy.to_string_lossy());
                 }
@@ -171,7 +175,11 @@ impl Client {
             let sees_host = role.image.is_none() && capabilities.shared_folder;
             for word in role.command.words() {
                 let path = Path::new(word.rsplit_once('=').map_or(&*word, |(_, value)| value));
-                if path.as_os_str().is_empty() || !here.join(path).exists() || mounted(path) {
+                if path.as_os_str().is_empty()
+                    || !here.join(path).exists()
+                    || mounted(path)
+                    || path.ends_with(".git")
+                {
                     continue;
                 }
                 let (shown, whole) = (path.display(), normal(&here.join(path)));
@@ -185,6 +193,23 @@ impl Client {
             }
         }
     }
+}
+
+fn owners(record: &Record) -> PathBuf {
+    Home::of(record).root().join("points").join("owners")
+}
+
+/// A point that got another value would share a table with the rest, and nothing would tell them apart.
+pub(super) fn check_variables(record: &Record, plan: &Plan, capabilities: Capabilities) -> Result<()> {
+    let (then, now) =
+        (Digests::of(record).unwrap_or_default(), inherited::variables(plan, reach(plan, capabilities)));
+    let Some(name) = then.changed_variable(&now) else { return Ok(()) };
+    let message = format!(
+        "{} has changed since {} was submitted, and its code reads that",
+        name.display(),
+        record.id()
+    );
+    Err(Invalid::new(message).help("set it as it was, or add --new-code").into())
 }
 
 /// Gives `plan` the folders that go with the snapshot of another plan.
@@ -206,10 +231,14 @@ pub(super) fn place_like(plan: &mut Plan, record: &Record, other: &Plan, its_rec
 }
 
 /// For a run whose snapshot is taken again. Its plan stays right for the old one too, in case that is cut short.
-pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot) {
+pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot, point: Option<&Record>) {
     let depth = snapshot.scope().folder.iter().count();
     let work_dir = Path::new(&plan.placement.work_dir);
-    let Some(mut links) = snapshot.links(work_dir.ancestors().nth(depth).unwrap_or(work_dir)) else { return };
+    let Some(mut links) =
+        snapshot.links(work_dir.ancestors().nth(depth).unwrap_or(work_dir), point.map(owners).as_deref())
+    else {
+        return;
+    };
     let were_unreadable = plan.placement.links.as_ref().is_some_and(|old| old.are_unreadable);
     links.mounts.extend(plan.placement.links.take().into_iter().flat_map(|old| old.mounts));
     links.are_unreadable |= were_unreadable;

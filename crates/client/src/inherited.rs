@@ -44,15 +44,39 @@ const PREFIXES: [&str; 16] = [
     "XDG_",
 ];
 /// Places for caches and programs, devices, and credentials, whose digests must not be kept.
-const PARTS: [&str; 10] =
-    ["CACHE", "COLOR", "CREDENTIAL", "HOME", "KEY", "PASSW", "PROXY", "SECRET", "TOKEN", "VISIBLE_DEVICES"];
+const ENDINGS: [&str; 17] = [
+    "ACCESS_KEY",
+    "ACCESS_KEY_ID",
+    "APIKEY",
+    "API_KEY",
+    "CACHE_DIR",
+    "COLOR",
+    "CREDENTIALS",
+    "CUDA_HOME",
+    "HF_HOME",
+    "HUB_CACHE",
+    "PASSWORD",
+    "PRIVATE_KEY",
+    "PROXY",
+    "TOKEN",
+    "TORCH_HOME",
+    "TRANSFORMERS_CACHE",
+    "VISIBLE_DEVICES",
+];
 
 fn is_incidental(name: &str) -> bool {
-    let name = name.to_uppercase();
-    name == "PATH"
-        || NAMES.contains(&&*name)
+    ["HOME", "PATH"].contains(&name)
+        || NAMES.contains(&name)
         || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || PARTS.iter().any(|part| name.contains(part) && !name.contains("TOKENIZER"))
+        || ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || name.contains("SECRET")
+}
+
+/// The folder of the Python that workers will find. It stands for all of `PATH`, most of which does not matter.
+fn python_folder() -> Option<String> {
+    let path = std::env::var_os("PATH")?;
+    let folder = std::env::split_paths(&path).find(|folder| folder.join("python3").is_file())?;
+    Some(folder.canonicalize().ok()?.to_string_lossy().into_owned())
 }
 
 pub(super) fn variables(plan: &Plan, reach: Reach) -> Variables {
@@ -66,8 +90,14 @@ pub(super) fn variables(plan: &Plan, reach: Reach) -> Variables {
     let stages = plan.tasks.iter().flat_map(|tasks| &tasks.stages).map(|stage| &stage.command);
     let commands =
         plan.roles.iter().map(|role| &role.command).chain(stages).flat_map(|command| command.words());
-    Variables {
+    let mut variables = Variables {
         inherited: all.filter(|(name, _)| is_inherited(name) && !is_incidental(name)).collect(),
         commands: Vec::from_iter(commands.chain(plan.setup.iter().cloned())).join("\n"),
+    };
+    // Setup lines choose their own.
+    if is_inherited(&"PATH".to_owned()) && plan.setup.is_empty() {
+        variables.inherited.extend(python_folder().map(|folder| ("PATH".to_owned(), folder)));
+        variables.commands += "\n$PATH";
     }
+    variables
 }

@@ -27,6 +27,7 @@ pub(super) struct Prepared {
     pub commit: Option<String>,
     /// The snapshot's folders that go first on Python's import path.
     import_folders: Vec<PathBuf>,
+    is_sweep: bool,
     runtimes: Runtimes,
 }
 
@@ -128,6 +129,7 @@ impl Client {
             snapshot,
             commit,
             import_folders,
+            is_sweep: sweep.is_some(),
             runtimes,
         };
         prepared.plan = self.use_snapshot(plan, job, &prepared)?;
@@ -180,7 +182,13 @@ impl Client {
 
     fn use_snapshot(&self, mut plan: Plan, job: &Job, prepared: &Prepared) -> Result<Plan> {
         let Some(snapshot) = &prepared.snapshot else { return Ok(plan) };
-        self.point_at(snapshot, &mut plan, &prepared.import_folders, prepared.capabilities);
+        self.point_at(
+            snapshot,
+            &mut plan,
+            &prepared.import_folders,
+            prepared.capabilities,
+            prepared.is_sweep,
+        );
         // The job's own setup lines may build the program.
         if job.setup.is_empty() {
             code::check_programs(&plan, snapshot)?;

@@ -183,8 +183,11 @@ impl Run {
         let reach = code::reach(&plan, capabilities);
         let snapshot = manifest.map(|manifest| client.scan(manifest.scope, &plan, reach)).transpose()?;
         if let Some(snapshot) = &snapshot {
-            code::add_links(&mut plan, snapshot);
+            code::add_links(&mut plan, snapshot, header.sweep.is_some().then_some(&record));
         } else {
+            if header.sweep.is_some() && !new_code {
+                code::check_variables(&record, &plan, capabilities)?;
+            }
             packed::unpack(&record)?;
             check_snapshot(&self.view.launched, &plan)?;
         }

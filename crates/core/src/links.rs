@@ -8,8 +8,9 @@ use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// Starts the target of each such link. It changes nothing about where the link leads, and archives keep it.
@@ -24,6 +25,8 @@ pub const UNREADABLE: &str = "/sys/bus/cpu/uevent";
 pub struct Links {
     /// The top of the snapshot, as nodes see it.
     pub snapshot: PathBuf,
+    /// The folder that the top stands for.
+    pub root: PathBuf,
     /// The folder that the snapshot's writes must not reach.
     pub project: PathBuf,
     /// What a container must mount, read-only, for the links to lead somewhere.
@@ -32,6 +35,24 @@ pub struct Links {
     pub never_copied: BTreeSet<PathBuf>,
     /// Some of the links are [`UNREADABLE`], and a worker that opens one to read lacks an input.
     pub are_unreadable: bool,
+    /// Ignored folders with too many entries for each to have a link. These paths and the next start at the top.
+    pub partial: BTreeSet<PathBuf>,
+    /// The user's links to things outside the snapshot, which nodes may lack.
+    pub outward: BTreeSet<PathBuf>,
+    /// When the snapshot was taken.
+    pub taken: Timestamp,
+    /// A worker may read code from the project itself, which must then be as it was.
+    pub may_use_project: bool,
+    pub point: Option<Point>,
+}
+
+/// What keeps a point of a sweep from getting another's result.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Point {
+    /// The checkpoints that the user has chosen to start from.
+    pub chosen: BTreeSet<PathBuf>,
+    /// Says which point has written each checkpoint that all of them can reach.
+    pub owners: PathBuf,
 }
 
 impl Links {
@@ -46,6 +67,18 @@ impl Links {
 pub struct Origin {
     pub project: PathBuf,
     pub snapshot: PathBuf,
+}
+
+/// Without `.` and `..`, going by names alone.
+pub fn normal(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut normal, part| {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if normal.has_root() || normal.file_name().is_some() => drop(normal.pop()),
+            part => normal.push(part),
+        }
+        normal
+    })
 }
 
 /// Makes `link` stand for `source`, which is absolute.

@@ -17,6 +17,8 @@ pub enum CodeFile {
     Manifest,
     /// A whole snapshot that is to take the place of the record's.
     Next,
+    /// In that folder: the files that the run has deleted are gone from it too.
+    Pruned,
     /// In that folder: the old code is out of the way.
     Cleared,
     /// An archive that is being unpacked.
@@ -35,6 +37,7 @@ impl CodeFile {
             Self::Version => "code.version",
             Self::Manifest => "code.json",
             Self::Next => "code.next",
+            Self::Pruned => "pruned",
             Self::Cleared => "cleared",
             Self::Partial => "code.partial",
             Self::Lock => "code.turn",

@@ -1,11 +1,15 @@
 //! Tells workers of their snapshot, and keeps their writes from following its links.
 
 use std::io;
+use std::path::PathBuf;
 
 use runyard_core::job::Env;
+use runyard_core::links::normal;
 use runyard_core::plan::Placement;
 
 use super::copy_on_write;
+
+const SUBMIT_DIR: &str = "SLURM_SUBMIT_DIR";
 
 /// Call it before the agent starts any thread, and so before any other hook exists. `env` is the node's.
 pub(crate) fn start(placement: &Placement, env: &mut Env) -> io::Result<()> {
@@ -16,6 +20,15 @@ pub(crate) fn start(placement: &Placement, env: &mut Env) -> io::Result<()> {
     if let Some(origin) = &placement.origin {
         let folders = format!("{}\n{}", origin.project.display(), origin.snapshot.display());
         env.insert("RUNYARD_SNAPSHOT".into(), folders);
+        // Many scripts start by changing to this folder.
+        let submitted = std::env::var_os(SUBMIT_DIR).map(PathBuf::from);
+        if let Some(inner) = submitted.as_deref().and_then(|folder| folder.strip_prefix(&origin.project).ok())
+        {
+            env.insert(
+                SUBMIT_DIR.into(),
+                normal(&origin.snapshot.join(inner)).to_string_lossy().into_owned(),
+            );
+        }
     }
     Ok(())
 }

@@ -51,6 +51,14 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
     let last_line = lines.last().map(|line| without_prefix(line).trim_start());
 
     let (mut cause, last_words) = match death.status.signal() {
+        // The agent has ended it, and has said why.
+        Some(libc::SIGIO)
+            if let Some(reason) = lines.iter().rev().find_map(|line| line.split_once("runyard: ")) =>
+        {
+            let mut cause = killed(libc::SIGIO, None, false);
+            cause.message = clip(reason.1);
+            (cause, None)
+        }
         Some(number) => {
             // An uncaught C++ exception, as NCCL's watchdog throws, ends in abort.
             let thrown = lines.iter().rev().find_map(|line| line.trim_start().strip_prefix("what():"));

@@ -87,7 +87,7 @@ impl Sweep {
             let is_listed = |path: &Path| {
                 view.launched.header.command.is_some()
                     || then.differs_at(path, &now.digests)
-                    || !(snapshot::is_variable(path) || scope.here().join(path).exists())
+                    || !scope.here().join(path).exists()
             };
             let changes = then.changes(&now.digests).into_iter();
             let changes = changes.filter(|path| is_listed(path) && judge.is_edit(path, !then.has(path)));

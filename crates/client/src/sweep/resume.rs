@@ -48,6 +48,9 @@ impl Sweep {
                 snapshot::manifest(record).or_else(|error| if new_code { Err(error) } else { Ok(None) })?;
             let is_in_place = capabilities.shared_folder
                 && !plan.placement.work_dir.starts_with(&*record.dir().to_string_lossy());
+            if !new_code && !is_in_place {
+                code::check_variables(record, plan, capabilities)?;
+            }
             // A point that runs in place gets the code as it is now, and its row must say so.
             let scope = match manifest {
                 Some(manifest) => new_code.then_some(manifest.scope),
@@ -71,11 +74,11 @@ impl Sweep {
         BatchSubmission::new(self, backend, &first, binary, foreground)?.carry_out(
             self,
             |sweep, batch_submission| {
-                for ((place, mut plan, _), scope) in plans.into_iter().zip(scopes) {
+                for ((place, mut plan, record), scope) in plans.into_iter().zip(scopes) {
                     client.reporter.check_interrupted()?;
                     let new = scope.map(|scope| &codes[&scope]);
                     if let Some((_, Some(snapshot))) = new {
-                        code::add_links(&mut plan, snapshot);
+                        code::add_links(&mut plan, snapshot, Some(&record));
                     }
                     batch_submission.add_resumed(sweep, place, plan, new.map(|(packed, _)| packed))?;
                 }

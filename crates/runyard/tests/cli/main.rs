@@ -38,6 +38,7 @@ mod ssh;
 mod stdin;
 mod survival;
 mod sweep_identity;
+mod sweep_inputs;
 mod sweeps;
 mod task_faults;
 mod tasks;

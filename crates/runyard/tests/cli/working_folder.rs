@@ -81,6 +81,7 @@ with open("out/b.pt", "r+") as file:
     file.write("mine")
 subprocess.run("echo mine >>out/c.pt; ln -s out/d.pt latest; echo mine >latest", shell=True, check=True)
 os.truncate("out/e.pt", 1)
+assert subprocess.run("echo mine >>/dev/stdin", shell=True, stdin=open("data/train.bin"), stderr=subprocess.DEVNULL).returncode
 os.replace("out/a.pt", "out/f.pt")
 subprocess.run("cd images/cat; echo mine >1.png", shell=True, check=True)
 os.unlink("2.png", dir_fd=os.open("images/dog", os.O_RDONLY | os.O_DIRECTORY))
@@ -355,6 +356,7 @@ fn a_walk_from_above_finds_every_file_of_a_linked_folder_and_an_import_costs_not
         (python(r#"len(list(pathlib.Path().rglob("*.png")))"#), "2100\n"),
         (python(r#"sum(name.endswith(".png") for _, _, names in os.walk(".") for name in names)"#), "2100\n"),
         ("find . -name '*.png' | wc -l".to_owned(), "2100\n"),
+        ("tar -cf ../all.tar images && tar -tf ../all.tar | grep -c png".to_owned(), "2100\n"),
         ("find images -name '*.png' | wc -l".to_owned(), "2100\n"),
         (python(r#"len(os.listdir("images/cat"))"#), "1050\n"),
     ] {
@@ -380,4 +382,47 @@ fn a_path_above_the_folder_that_only_the_script_names_is_there_on_slurm() {
         .write("job.py", "n = 7; print(open(f'../corpus/{n}.txt').read()); open('../corpus/cache', 'w')");
     assert_eq!(target.start(&["job.py"]).finish().id(), "seven");
     assert!(!target.sandbox.dir.join("../corpus/cache").exists());
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_pod_takes_no_part_of_a_large_ignored_folder_for_the_whole() {
+    let target = crate::kubernetes::target();
+    with_ignored_files(&target.sandbox);
+    for question in
+        ["len(os.listdir('images/cat'))", "all(os.path.exists(f'images/dog/{n}.png') for n in range(1050))"]
+    {
+        let failed = target.start(&["python3", "-c", &format!("import os; print({question})")]).finish();
+        assert_eq!(failed.expect(128 + nix::libc::SIGIO).says("send it with `--include images/").stdout, "");
+    }
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn a_link_to_what_a_container_lacks_fails_by_name_until_that_is_mounted() {
+    let target = crate::docker::target();
+    let folder = target.sandbox.write("../corpus/a", "").parent().unwrap().canonicalize().unwrap();
+    std::os::unix::fs::symlink(&folder, target.sandbox.dir.join("corpus")).unwrap();
+    let ask = [
+        "python3",
+        "-c",
+        "import os; list(os.walk('.')); print('walked', flush=True); print(os.path.exists('corpus/a'))",
+    ];
+    assert_eq!(
+        target.start(&ask).finish().expect(128 + nix::libc::SIGIO).says("give it with --mount").stdout,
+        "walked\n"
+    );
+    let mount = format!("--mount={0}:{0}", folder.display());
+    assert_eq!(target.start(&[&[&*mount][..], &ask].concat()).finish().expect(0).stdout, "walked\nTrue\n");
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn slurms_folder_of_submission_is_the_snapshot_and_an_inner_repository_has_its_own_commit() {
+    let target = crate::slurm::target();
+    target.sandbox.write("inner/a", "");
+    let commit = commit_all(&target.sandbox, "inner");
+    let script = r#"cd "$SLURM_SUBMIT_DIR"; echo x >wrote; git -C inner rev-parse HEAD"#;
+    assert_eq!(target.start(&["sh", "-c", script]).finish().id(), commit);
+    assert!(!target.sandbox.dir.join("wrote").exists());
 }

@@ -8,10 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use runyard_core::links::Links;
+
 use super::seccomp;
 
 const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
-/// Opening a file to read, which a data loader does all the time, is held only where links are unreadable.
 pub(super) const OPEN_FLAGS: i32 = WRITE_FLAGS | libc::O_DIRECTORY | libc::O_NOFOLLOW;
 /// Those of `opendir`. A folder that is opened in another way may be where later paths start.
 const LISTING_FLAGS: i32 = libc::O_DIRECTORY | libc::O_NONBLOCK | libc::O_CLOEXEC;
@@ -27,6 +28,10 @@ pub(super) enum Intent {
     Entry,
     /// Gives what is there another name.
     Move,
+    /// Gives the name to another file.
+    Replace,
+    /// Asks whether something is there, and follows links.
+    Look,
     Read,
     /// Opens it to read, unless it is a link.
     ReadNoLink,
@@ -46,6 +51,30 @@ pub(super) enum Intent {
     ReadEntries,
     /// Makes a folder the start of later paths.
     Enter,
+}
+
+impl Intent {
+    pub fn reads(self) -> bool {
+        matches!(self, Self::Read | Self::ReadNoLink | Self::Update)
+    }
+}
+
+/// Programs open files and look for them all the time, so those calls are held only where one may have to fail.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Holding {
+    Changes,
+    Reads,
+    Looks,
+}
+
+impl Holding {
+    pub fn of(links: &Links) -> Self {
+        match () {
+            () if !links.partial.is_empty() || !links.outward.is_empty() => Self::Looks,
+            () if links.are_unreadable || links.may_use_project || links.point.is_some() => Self::Reads,
+            () => Self::Changes,
+        }
+    }
 }
 
 pub(super) struct Call {
@@ -78,6 +107,7 @@ const fn call(number: libc::c_long, paths: &'static [(Option<usize>, usize)], ki
 
 const ENTRY: Kind = Kind::Always(Intent::Entry);
 const ATTRIBUTES: Kind = Kind::Always(Intent::SetAttributes);
+const LOOK: Kind = Kind::Always(Intent::Look);
 const AT: &[(Option<usize>, usize)] = &[(Some(0), 1)];
 const BOTH_AT: &[(Option<usize>, usize)] = &[(Some(0), 1), (Some(2), 3)];
 const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
@@ -91,6 +121,10 @@ pub(super) const CALLS: &[Call] = &[
     call(libc::SYS_truncate, FIRST, Kind::Always(Intent::Update)),
     call(libc::SYS_chdir, FIRST, Kind::Always(Intent::Enter)),
     call(libc::SYS_getdents64, &[], Kind::Always(Intent::ReadEntries)),
+    call(libc::SYS_faccessat, AT, LOOK),
+    call(libc::SYS_faccessat2, AT, LOOK),
+    call(libc::SYS_fchmod, &[], ATTRIBUTES),
+    call(libc::SYS_fchown, &[], ATTRIBUTES),
     call(libc::SYS_fchmodat, AT, ATTRIBUTES),
     call(452, AT, ATTRIBUTES), // fchmodat2, which the libc crate has only for some targets.
     call(libc::SYS_fchownat, AT, ATTRIBUTES),
@@ -114,6 +148,10 @@ pub(super) const CALLS: &[Call] = &[
     call(libc::SYS_creat, FIRST, Kind::Always(Intent::Overwrite)),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_lstat, FIRST, Kind::Stat { flags: None, buffer: 1 }),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_stat, FIRST, LOOK),
+    #[cfg(target_arch = "x86_64")]
+    call(libc::SYS_access, FIRST, LOOK),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_chmod, FIRST, ATTRIBUTES),
     #[cfg(target_arch = "x86_64")]
@@ -216,6 +254,32 @@ impl<'a> Held<'a> {
         }
     }
 
+    fn follows(&self, flags: usize) -> bool {
+        self.argument(flags) as i32 & libc::AT_SYMLINK_NOFOLLOW == 0
+    }
+
+    /// A file that the caller has open only to read, and now changes by its descriptor.
+    pub fn changed_input(&self) -> Option<PathBuf> {
+        let descriptor = match (self.kind(), self.call.paths) {
+            (Kind::Always(Intent::SetAttributes), []) => self.argument(0),
+            (Kind::Always(Intent::SetAttributes), [(Some(0), 1)]) if self.argument(1) == 0 => {
+                self.argument(0)
+            }
+            (Kind::Open(_), [(_, path)]) if self.open_flags()? & WRITE_FLAGS != 0 => {
+                let path = self.read_path(self.argument(*path))?;
+                let number =
+                    ["/dev/fd", "/proc/self/fd"].iter().find_map(|folder| path.strip_prefix(folder).ok());
+                if path == Path::new("/dev/stdin") { 0 } else { number?.to_str()?.parse().ok()? }
+            }
+            _ => return None,
+        };
+        // The link has the modes that the file was opened with.
+        let link = self.process().join(format!("fd/{}", descriptor as i32));
+        fs::read_link(&link)
+            .ok()
+            .filter(|_| link.symlink_metadata().is_ok_and(|entry| entry.mode() & 0o200 == 0))
+    }
+
     /// Absolute paths. One that cannot be read is left to the kernel, which will refuse it.
     pub fn paths(&self) -> Vec<(PathBuf, Intent)> {
         let folder_at =
@@ -230,7 +294,9 @@ impl<'a> Held<'a> {
             let intent = match self.kind() {
                 Kind::Always(intent) => intent,
                 Kind::Move if place == 0 => Intent::Move,
-                Kind::Move => Intent::Entry,
+                Kind::Move => Intent::Replace,
+                Kind::Stat { flags: Some(flags), .. } if self.follows(flags) => Intent::Look,
+                Kind::Statx if self.follows(2) => Intent::Look,
                 Kind::Stat { .. } | Kind::Statx => Intent::Inspect,
                 Kind::Open(_) | Kind::OpenHow(_) => intent_of(self.open_flags()?),
             };

@@ -31,6 +31,23 @@ impl Detacher {
         Self { links: links.clone(), top, listed: Mutex::default(), is_sealed: Mutex::default() }
     }
 
+    /// A path in the snapshot, from its top and going by names alone.
+    pub fn inner(&self, path: &Path) -> Option<PathBuf> {
+        Some(links::normal(path).strip_prefix(&self.top).ok()?.to_owned())
+    }
+
+    /// What the link on the way to that path stands for.
+    pub fn source_above(&self, inner: &Path) -> Option<PathBuf> {
+        inner.ancestors().find_map(|above| links::source_of(&self.top.join(above)))
+    }
+
+    /// Whether a file of the project is one that the snapshot links to.
+    pub fn is_linked(&self, real: &Path) -> bool {
+        !real.starts_with(&self.top)
+            && real.strip_prefix(&self.links.root).is_ok_and(|inner| self.source_above(inner).is_some())
+            && real.starts_with(&self.links.project)
+    }
+
     /// Walks the path as the kernel is about to.
     pub fn prepare(&self, path: &Path, intent: Intent) -> io::Result<()> {
         if intent == Intent::Move {

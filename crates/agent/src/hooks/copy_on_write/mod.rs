@@ -9,7 +9,9 @@ mod as_files;
 mod browse;
 mod calls;
 mod detach;
+mod inputs;
 mod launchers;
+mod points;
 mod seccomp;
 
 use std::io::{self, Write};
@@ -31,6 +33,7 @@ pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
 struct Server {
     listener: OwnedFd,
     detacher: Detacher,
+    points: points::Watch,
     idle_threads: AtomicUsize,
 }
 
@@ -42,16 +45,21 @@ pub(crate) fn start(links: &Links) -> io::Result<()> {
     std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
-            serve(&Arc::new(Server { listener, detacher, idle_threads: AtomicUsize::new(1) }));
+            serve(&Arc::new(Server {
+                listener,
+                detacher,
+                points: Default::default(),
+                idle_threads: AtomicUsize::new(1),
+            }));
         }
     })?;
-    match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, links.are_unreadable)) {
+    match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, calls::Holding::of(links))) {
         Ok(listener) => hand_over.send(listener).map_err(io::Error::other),
         // A process can have one listener. In a run that a worker has started, that worker's agent serves both.
         Err(_) if is_served() => Ok(()),
         Err(error) => {
             tracing::warn!(
-                "the agent on {} this node cannot keep writes out of the project ({error}), so its large \
+                "the agent on {} cannot keep writes out of the project ({error}), so its large \
                  ignored files cannot be read",
                 runyard_host::host_name()
             );
@@ -70,8 +78,7 @@ fn serve(server: &Arc<Server>) {
                 server.idle_threads.fetch_sub(1, Ordering::SeqCst);
             }
         }
-        let result =
-            Held::open(&server.listener, &call).map_or(Ok(false), |held| handle(&server.detacher, &held));
+        let result = Held::open(&server.listener, &call).map_or(Ok(false), |held| handle(server, &held));
         server.idle_threads.fetch_add(1, Ordering::SeqCst);
         if !matches!(result, Ok(true)) {
             seccomp::release(&server.listener, &call, result.map(drop));
@@ -80,18 +87,25 @@ fn serve(server: &Arc<Server>) {
 }
 
 /// Returns whether it has answered in the kernel's place.
-fn handle(detacher: &Detacher, held: &Held<'_>) -> io::Result<bool> {
+fn handle(Server { detacher, points, .. }: &Server, held: &Held<'_>) -> io::Result<bool> {
+    if held.changed_input().is_some_and(|real| detacher.is_linked(&real)) {
+        return Err(io::Error::from_raw_os_error(libc::EROFS));
+    }
     for (path, intent) in held.paths() {
-        let lacks_input =
-            || links::source_of(&path).is_some_and(|source| source == Path::new(links::UNREADABLE));
+        let problem =
+            inputs::problem(detacher, &path, intent).or_else(|| points.problem(detacher, &path, intent));
+        if let Some(problem) = problem.filter(|_| !held.is_runyard() || inputs::is_unreadable(&path)) {
+            end_worker(&problem, held.pid());
+            return Err(io::Error::from_raw_os_error(libc::EACCES));
+        }
         match intent {
-            Intent::Read | Intent::ReadNoLink | Intent::Update if lacks_input() => {
-                fail_for_lack_of(&path, held.pid());
-                return Err(io::Error::from_raw_os_error(libc::EACCES));
+            Intent::SetAttributes if inputs::is_unreadable(&path) => return held.finish(0).map(|()| true),
+            Intent::Read | Intent::Look => {}
+            Intent::ReadNoLink => {
+                // tar opens a folder so, and fails if that changes while it is read.
+                detacher.open_up_entries(&path)?;
+                return as_files::open(&detacher.links, held, &path);
             }
-            Intent::SetAttributes if lacks_input() => return held.finish(0).map(|()| true),
-            Intent::Read => {}
-            Intent::ReadNoLink => return as_files::open(&detacher.links, held, &path),
             Intent::Inspect => {
                 detacher.open_up(&path)?;
                 return as_files::inspect(&detacher.links, held, &path);
@@ -108,6 +122,7 @@ fn handle(detacher: &Detacher, held: &Held<'_>) -> io::Result<bool> {
             }
             Intent::ReadEntries => {}
             Intent::Execute => detacher.before_start_of(&path, held)?,
+            Intent::Replace => detacher.prepare(&path, Intent::Entry)?,
             Intent::Entry
             | Intent::Move
             | Intent::Overwrite
@@ -122,12 +137,12 @@ fn handle(detacher: &Detacher, held: &Held<'_>) -> io::Result<bool> {
 }
 
 /// A script may catch the error and go on with a default, so the worker is ended.
-fn fail_for_lack_of(path: &Path, caller: u32) {
+fn end_worker(problem: &str, caller: u32) {
     let Some(worker) = getpgid(Some(Pid::from_raw(caller as i32))).ok().filter(|group| *group != getpgrp())
     else {
         return;
     };
-    let line = format!("runyard: cannot open {}: it is left out of the snapshot\n", path.display());
+    let line = format!("runyard: {problem}\n");
     let stderr = std::fs::File::options().append(true).open(format!("/proc/{worker}/fd/2"));
     let _ = stderr.and_then(|mut stderr| stderr.write_all(line.as_bytes()));
     // Unlike SIGKILL, this is not taken for a lack of memory.

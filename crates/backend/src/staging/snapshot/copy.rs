@@ -127,6 +127,16 @@ impl Snapshot {
     }
 
     fn add_repository(&self, top: &Path) -> io::Result<()> {
+        // A repository within the project would otherwise answer with the project's commit.
+        for folder in &self.folders {
+            let source = self.root().join(folder);
+            let is_inner = source.starts_with(self.project()) && source != self.project();
+            if let Some(commit) =
+                (is_inner && source.join(".git").exists()).then(|| git::commit(&source)).flatten()
+            {
+                git::imitate(&source, &commit, &top.join(folder), None)?;
+            }
+        }
         let (Some(repository), Some(commit)) = (&self.repository, &self.commit) else { return Ok(()) };
         let inner = repository.strip_prefix(self.root()).ok();
         let is_copied = |path: &Path| self.files.contains_key(&inner.unwrap_or(Path::new("")).join(path));

@@ -15,7 +15,7 @@ const PATTERNS: &str = "
     id_rsa id_dsa id_ecdsa id_ed25519 *.p12 *.pfx kaggle.json credentials.json client_secret*.json kubeconfig
     rclone.conf secrets.yaml secrets.yml secrets.json secrets.toml .*_history";
 /// Certificates and plain data have these endings too, or none, so the content decides.
-const KEY_FILES: [&str; 3] = ["pem", "key", "json"];
+const KEY_FILES: [&str; 5] = ["pem", "key", "json", "txt", "bak"];
 const KEY_FILE_BYTES: std::ops::Range<u64> = 100..16 << 10;
 
 static NAMES: LazyLock<Gitignore> = LazyLock::new(|| {

@@ -1,6 +1,7 @@
 //! Tells whether the code is still what a run was started with.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,14 +11,17 @@ use runyard_record::{CodeFile, Record, about, read_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::scan::is_output_folder;
 use super::{Snapshot, mentions, normal};
 
 /// A larger file that is not copied is told by its size and its time of change.
 const HASHED_BYTES: u64 = 16 << 20;
+/// How many entries of a linked folder are looked at. Each may cost a round trip to a file server.
+const FOLDER_ENTRIES: usize = 20_000;
 
 /// Each file's size and digest.
 ///
-/// The project's files have paths relative to the submitter's folder. Those with absolute paths are there only
+/// The project's files, and the ignored ones that it mentions, have paths relative to the submitter's folder. Those with absolute paths are there only
 /// because this job names or may read them, so another job's list may lack them. A variable is there as `$NAME`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
@@ -36,6 +40,12 @@ pub struct Variables {
     pub commands: String,
 }
 
+impl Variables {
+    fn digest(&self, name: &str) -> (u64, Option<String>) {
+        self.inherited.get(name).map_or((0, None), |value| (1, Some(short(Sha256::new_with_prefix(value)))))
+    }
+}
+
 /// Whether a path among the digests is the name of a variable.
 pub fn is_variable(path: &Path) -> bool {
     path.as_os_str().as_bytes().starts_with(b"$") && path.iter().count() == 1
@@ -47,6 +57,17 @@ fn short(hasher: Sha256) -> String {
 
 fn by_time(file: &fs::Metadata) -> (u64, Option<String>) {
     (file.len(), Some(short(Sha256::new_with_prefix(format!("{}.{}", file.mtime(), file.mtime_nsec())))))
+}
+
+/// A folder of data, whose files would take too long to read.
+fn by_entries(folder: &Path) -> (u64, Option<String>) {
+    let (mut hasher, walk) = (Sha256::new(), walkdir::WalkDir::new(folder).min_depth(1).sort_by_file_name());
+    let entries = walk.into_iter().filter_entry(|entry| entry.file_name() != "__pycache__").flatten();
+    let note = |entry: walkdir::DirEntry| {
+        let file = entry.metadata().ok().filter(fs::Metadata::is_file);
+        hasher.update(format!("{:?} {:?}", entry.file_name(), file.as_ref().map(by_time)));
+    };
+    (entries.take(FOLDER_ENTRIES).map(note).count() as u64, Some(short(hasher)))
 }
 
 fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
@@ -61,11 +82,7 @@ fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
             hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
             0
         }
-        // A folder of data: to read its files would take too long.
-        _ => {
-            let names = walkdir::WalkDir::new(path).min_depth(1).sort_by_file_name().into_iter().flatten();
-            names.map(|entry| hasher.update(entry.file_name().as_bytes())).count() as u64
-        }
+        _ => return Ok(by_entries(path)),
     };
     Ok((size, Some(short(hasher))))
 }
@@ -78,38 +95,42 @@ impl Snapshot {
             let digest = digest(&whole, self.files.contains_key(path)).map_err(about(&whole))?;
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
-        let sources = self.files.keys().filter_map(|path| mentions::source_text(&self.root().join(path)));
-        for text in sources.chain([self.variables.commands.clone()]) {
-            for (name, value) in
-                mentions::variables(&text).filter_map(|name| self.variables.inherited.get_key_value(name))
-            {
-                digests.0.insert(format!("${name}").into(), (0, Some(short(Sha256::new_with_prefix(value)))));
-            }
+        let sources = self.files.keys().filter_map(|path| {
+            Some((
+                mentions::source_text(&self.root().join(path))?,
+                path.extension().is_some_and(|kind| kind == "py"),
+            ))
+        });
+        let mut names = BTreeSet::new();
+        for (text, is_python) in sources.chain([(self.variables.commands.clone(), false)]) {
+            names.extend(mentions::file_names(&text, is_python).map(OsString::from));
+            let variables = mentions::variables(&text);
+            digests.0.extend(variables.map(|name| (format!("${name}").into(), self.variables.digest(name))));
         }
-        // There may be thousands of these, so none is read.
         let project = self.project();
-        let is_input = |(link, source): &(&PathBuf, &PathBuf)| {
-            !self.large.contains(*link)
-                && !self.left_out.contains(*link)
-                && (source.starts_with(&project) || scope.named.contains(*link))
-        };
-        for (_, source) in self.links.iter().filter(is_input) {
-            if let Some(file) = fs::metadata(source).ok().filter(fs::Metadata::is_file) {
-                digests.0.insert(source.clone(), by_time(&file));
+        let links = self.links.keys().filter(|link| self.root().join(link).starts_with(&project));
+        for path in links.chain(&self.inputs).chain(&scope.named) {
+            if self.files.contains_key(path) || self.large.contains(path) || self.left_out.contains(path) {
+                continue;
             }
-        }
-        for path in self
-            .inputs
-            .iter()
-            .chain(&scope.named)
-            .filter(|path| !self.files.contains_key(*path) && !self.links.contains_key(*path))
-        {
-            let whole = normal(&self.root().join(path));
-            if whole.is_file()
-                && let Ok(digest) = digest(&whole, false)
-            {
-                digests.0.insert(whole, digest);
-            }
+            let (whole, is_linked) = (normal(&self.root().join(path)), self.links.contains_key(path));
+            let is_mentioned = path.file_name().is_some_and(|name| names.contains(name))
+                && !is_output_folder(path.strip_prefix(&scope.folder).unwrap_or(path));
+            // Editors and tools keep their own state in these.
+            let is_hidden =
+                path.iter().any(|part| part.as_bytes().starts_with(b".") && !names.contains(part));
+            let digest = match fs::metadata(&whole) {
+                _ if is_hidden && !scope.named.contains(path) && !self.never_copied.contains(path) => None,
+                // There may be thousands of these, so none is read.
+                Ok(file) if file.is_file() && is_linked => Some(by_time(&file)),
+                Ok(file) if file.is_file() => digest(&whole, false).ok(),
+                Ok(_) if is_linked && is_mentioned && !self.never_copied.contains(path) => {
+                    Some(by_entries(&whole))
+                }
+                _ => None,
+            };
+            let own = path.strip_prefix(&scope.folder).ok().filter(|own| is_mentioned && own.is_relative());
+            digests.0.extend(digest.map(|digest| (own.map_or(whole, Path::to_owned), digest)));
         }
         let version = digests.version();
         Ok(Fingerprint { digests, version })
@@ -137,10 +158,19 @@ impl Digests {
         })
     }
 
+    /// One that the code mentions, and that is not as it was.
+    pub fn changed_variable(&self, now: &Variables) -> Option<&Path> {
+        let has_changed = |(name, then): &(&PathBuf, &(u64, Option<String>))| {
+            is_variable(name) && now.digest(&name.to_string_lossy()[1..]) != **then
+        };
+        self.0.iter().find(has_changed).map(|(name, _)| name.as_path())
+    }
+
     /// The files that are new, gone or different `now`.
     pub fn changes<'a>(&'a self, now: &'a Self) -> BTreeSet<&'a Path> {
         let has_changed = |path: &&Path| {
-            self.differs_at(path, now) || (path.is_relative() && self.has(path) != now.has(path))
+            self.differs_at(path, now)
+                || (path.is_relative() && !is_variable(path) && self.has(path) != now.has(path))
         };
         self.0.keys().chain(now.0.keys()).map(PathBuf::as_path).filter(has_changed).collect()
     }

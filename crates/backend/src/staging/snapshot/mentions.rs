@@ -27,7 +27,29 @@ fn is_name(c: char) -> bool {
 /// The words that stand as a variable's name does in a shell, in Python or in Hydra's `${oc.env:NAME}`.
 pub(super) fn variables(text: &str) -> impl Iterator<Item = &str> {
     let starts = text.match_indices(['$', '{', '"', '\'', ':']);
-    starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c)).next())
+    let words = starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c)).next());
+    words.filter(|word| word.contains(char::is_uppercase) && !word.contains(char::is_lowercase))
+}
+
+/// The words that may be the name of a file or a folder. In Python those are in strings.
+pub(super) fn file_names(text: &str, is_python: bool) -> impl Iterator<Item = &str> {
+    let starts =
+        text.match_indices(move |c: char| "\"'/".contains(c) || (!is_python && " \t\n=,[".contains(c)));
+    starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c) && !".-".contains(c)).next())
+}
+
+/// Whether a script goes to the project's own folder, or starts a Python that finds an editable install there.
+pub(super) fn leaves_snapshot(text: &str, here: &Path) -> bool {
+    let drops_our_path = |line: &str| {
+        line.split_once("PYTHONPATH=").is_some_and(|(_, value)| !value.contains("PYTHONPATH"))
+            || ["python -I", "python3 -I", "python -E", "python3 -E", "unset PYTHONPATH"]
+                .iter()
+                .any(|words| line.contains(words))
+    };
+    let enters = |line: &str| {
+        (line.contains("cd ") || line.contains("sys.path")) && line.contains(&*here.to_string_lossy())
+    };
+    text.lines().any(|line| !line.trim_start().starts_with('#') && (drops_our_path(line) || enters(line)))
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {

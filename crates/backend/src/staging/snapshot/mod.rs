@@ -13,10 +13,13 @@ mod scan;
 mod working;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use runyard_core::links::{Links, UNREADABLE};
+use jiff::Timestamp;
+use runyard_core::checkpoints::{is_checkpoint, series};
+pub use runyard_core::links::normal;
+use runyard_core::links::{Links, Point, UNREADABLE};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::copy::{Draft, sync_tree};
@@ -59,6 +62,12 @@ pub struct Snapshot {
     repository: Option<PathBuf>,
     commit: Option<String>,
     variables: Variables,
+    taken: Timestamp,
+    may_use_project: bool,
+    /// What `--include` matches.
+    included: BTreeSet<PathBuf>,
+    partial: BTreeSet<PathBuf>,
+    outward: BTreeSet<PathBuf>,
     /// The code that is copied, with sizes.
     files: BTreeMap<PathBuf, u64>,
     /// The code that is too large to copy for each point on one machine, and so is among the links.
@@ -150,8 +159,9 @@ impl Snapshot {
         self.folders.contains(path) || path.ancestors().any(is_entry)
     }
 
-    /// What agents must know of the links, for a snapshot whose top they see at `top`.
-    pub fn links(&self, top: &Path) -> Option<Links> {
+    /// What agents must know of the links, for a snapshot whose top they see at `top`. The points of a sweep
+    /// are given a folder of [`Point::owners`].
+    pub fn links(&self, top: &Path, owners: Option<&Path>) -> Option<Links> {
         // One mount for each entry of the submitter's folder, or beside it, that has links in it.
         let entry = |link: &PathBuf| {
             let shared =
@@ -159,7 +169,24 @@ impl Snapshot {
             self.root().join(PathBuf::from_iter(link.iter().take(shared + 1)))
         };
         let is_mounted = |link: &&PathBuf| self.reach == Reach::Container && !self.left_out.contains(*link);
-        (!self.links.is_empty()).then(|| Links {
+        let point = owners.map(|owners| {
+            let numbered = self.scope.named.iter().filter(|path| series(path) != **path);
+            let chosen =
+                self.included.iter().filter(|path| is_checkpoint(path)).chain(numbered).cloned().collect();
+            Point { chosen, owners: owners.to_owned() }
+        });
+        let has_checkpoint = || self.files.keys().chain(&self.inputs).any(|path| is_checkpoint(path));
+        let is_needed = self.may_use_project
+            || !(self.links.is_empty() && self.partial.is_empty())
+            || (self.reach.may_lack_files() && !self.outward.is_empty())
+            || (point.is_some() && (has_checkpoint() || !self.outward.is_empty()));
+        is_needed.then(|| Links {
+            root: self.root().to_owned(),
+            partial: self.partial.clone(),
+            outward: self.outward.iter().filter(|_| self.reach.may_lack_files()).cloned().collect(),
+            taken: self.taken,
+            may_use_project: self.may_use_project,
+            point,
             snapshot: top.to_owned(),
             never_copied: self.never_copied.iter().map(|path| normal(&self.root().join(path))).collect(),
             are_unreadable: self.links.values().any(|source| source == Path::new(UNREADABLE)),
@@ -177,18 +204,6 @@ pub fn linked_sources(plan: &runyard_core::Plan) -> Vec<String> {
         .filter(|source| source.exists() && !is_mounted(source))
         .map(|source| crate::request::text(source))
         .collect()
-}
-
-/// Without `.` and `..`, going by names alone.
-pub fn normal(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut normal, part| {
-        match part {
-            Component::CurDir => {}
-            Component::ParentDir if normal.has_root() || normal.file_name().is_some() => drop(normal.pop()),
-            part => normal.push(part),
-        }
-        normal
-    })
 }
 
 /// The way to `path` from `folder`. Both are absolute, or both start at the same folder.

@@ -10,7 +10,7 @@ use runyard_record::{CodeFile, Record, about, read_json, remove_tree, sync};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{Digests, Scope, relative};
+use super::{Digests, Scope, mentions, relative};
 use crate::Reporter;
 use crate::staging::packed;
 
@@ -175,14 +175,18 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
         return Ok(());
     }
     if let Some(manifest) = manifest(&next)? {
-        let cleared = next.code_file(CodeFile::Cleared);
-        if !cleared.exists() {
-            remove_code(record)?;
-            make_way(record, &next, &manifest, reporter)?;
-            fs::File::create(&cleared)
-                .and_then(|_| sync(&fs::File::open(next.dir())?))
-                .map_err(about(&cleared))?;
-        }
+        let once = |mark, step: &dyn Fn() -> io::Result<()>| {
+            let mark = next.code_file(mark);
+            if mark.exists() {
+                return Ok(());
+            }
+            step()?;
+            fs::File::create(&mark).and_then(|_| sync(&fs::File::open(next.dir())?)).map_err(about(&mark))
+        };
+        once(CodeFile::Pruned, &|| repeat_deletions(record, &next, reporter))?;
+        once(CodeFile::Cleared, &|| {
+            remove_code(record).and_then(|_| make_way(record, &next, &manifest, reporter))
+        })?;
         if record.code_dir().exists() {
             packed::extract(&next)?;
         }
@@ -200,6 +204,34 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
         }
     }
     remove_tree(next.dir())
+}
+
+/// A job that moves `todo/a` to `done/a` must not find it again. Code comes back, since that repairs a snapshot.
+fn repeat_deletions(record: &Record, next: &Record, reporter: &dyn Reporter) -> io::Result<()> {
+    let (top, old) = (record.code_dir(), Manifest::of_or_empty(record));
+    let [then, now] = [record, next].map(|record| Digests::of(record).unwrap_or_default());
+    let is_deleted = |path: &&PathBuf| {
+        let whole = old.scope.root.join(path);
+        let is_edited =
+            [&relative(path, &old.scope.folder), &whole].iter().any(|key| then.differs_at(key, &now));
+        fs::symlink_metadata(top.join(path)).is_err()
+            && !(is_edited
+                || path.iter().any(|part| part == ".git")
+                || mentions::source_text(&whole).is_some())
+    };
+    let deleted = Vec::from_iter(old.files.keys().filter(|_| top.exists()).filter(is_deleted));
+    let Some(first) = deleted.first() else { return Ok(()) };
+    packed::extract(next)?;
+    let (count, first) = (deleted.len(), relative(first, &old.scope.folder));
+    reporter.note(&format!("{count} file(s) that the run deleted stay deleted, such as {}", first.display()));
+    for copy in deleted
+        .iter()
+        .map(|path| next.code_dir().join(path))
+        .filter(|copy| copy.is_symlink() || copy.is_file())
+    {
+        fs::remove_file(&copy).map_err(about(&copy))?;
+    }
+    Ok(())
 }
 
 /// A file that workers wrote keeps its name, unless the user has edited that file too.

@@ -3,15 +3,30 @@
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 
+use runyard_core::checkpoints::is_checkpoint;
 use runyard_core::links::UNREADABLE;
 
 use super::{INPUT_ENTRIES, Reach, SMALL_FILE_BYTES, Scan, Snapshot, is_module, relative, spend};
 use crate::Result;
 
 /// How many links stand for the files of one ignored folder that nodes cannot reach.
-const UNREADABLE_PER_FOLDER: usize = 100;
-const CHECKPOINT_ENDINGS: [&str; 6] = ["pt", "pth", "safetensors", "h5", "keras", "msgpack"];
-const CHECKPOINT_WORDS: [&str; 3] = ["ckpt", "checkpoint", "snapshot"];
+const UNREADABLE_PER_FOLDER: usize = 500;
+/// Tools list these to write there, and a job gives the same result without what is in them.
+const OUTPUT_FOLDERS: [&str; 13] = [
+    "build",
+    "dist",
+    "lightning_logs",
+    "logs",
+    "mlruns",
+    "multirun",
+    "node_modules",
+    "outputs",
+    "results",
+    "runs",
+    "target",
+    "tensorboard",
+    "wandb",
+];
 
 /// An earlier run of the job's script, in the project itself, that wrote a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,30 +37,37 @@ pub enum Writer {
     Trial,
 }
 
-fn is_checkpoint(path: &Path) -> bool {
-    let text = path.to_string_lossy().to_lowercase();
-    path.extension().is_some_and(|kind| CHECKPOINT_ENDINGS.iter().any(|known| kind == *known))
-        || CHECKPOINT_WORDS.iter().any(|word| text.contains(word))
+pub(in super::super) fn is_output_folder(path: &Path) -> bool {
+    path.iter().any(|part| {
+        OUTPUT_FOLDERS.iter().any(|name| part == *name) || part.as_encoded_bytes().starts_with(b".")
+    })
 }
 
 impl Scan<'_> {
-    /// Keeps from workers what their script wrote earlier, so that a trial is not where every run starts.
+    /// Keeps from workers the checkpoints that their script wrote earlier, so that a trial is not where every run starts.
     fn withholds(&mut self, path: &Path, entry: &Metadata) -> bool {
-        if entry.is_dir() || is_module(path) || self.snapshot.scope.named.contains(path) {
+        let shown = relative(path, &self.snapshot.scope.folder);
+        if entry.is_dir() || !is_checkpoint(&shown) || self.snapshot.scope.named.contains(path) {
             return false;
         }
-        let shown = relative(path, &self.snapshot.scope.folder);
         match entry.modified().ok().and_then(self.rules.writer) {
             Some(Writer::Trial) => {}
             // Either guess could be wrong, so a worker that wants the file fails and the user decides.
-            Some(Writer::OtherArguments) if is_checkpoint(&shown) => {
+            Some(Writer::OtherArguments) => {
                 self.snapshot.links.insert(path.to_owned(), UNREADABLE.into());
             }
-            _ => return false,
+            None => return false,
         }
         self.snapshot.outputs.push(shown);
         self.snapshot.left_out.insert(path.to_owned());
         true
+    }
+
+    fn leave_partial(&mut self, folder: PathBuf) {
+        self.snapshot.left_out.insert(folder.clone());
+        if !is_output_folder(&folder) {
+            self.snapshot.partial.insert(folder);
+        }
     }
 
     pub(super) fn add_ignored(&mut self, path: PathBuf, entry: &Metadata) -> Result<()> {
@@ -66,6 +88,9 @@ impl Scan<'_> {
             let is_readable = || entry.is_symlink() || fs::File::open(self.whole(&path)).is_ok();
             if (size == 0 || (is_reached && is_small)) && is_readable() {
                 self.snapshot.inputs.insert(path);
+            } else if !is_reached && entry.is_symlink() && self.whole(&path).is_dir() {
+                self.snapshot.folders.insert(path.clone());
+                self.leave_partial(path);
             } else if is_reached || self.snapshot.links.len() < 2 * INPUT_ENTRIES {
                 self.link(&path);
             } else {
@@ -86,6 +111,9 @@ impl Scan<'_> {
         self.input_entries = self.input_entries.saturating_sub(entries.len());
         if !is_reached && (most == 0 || !entries.is_empty()) {
             self.snapshot.left_out.insert(path.clone());
+        }
+        if !is_reached && fs::read_dir(self.whole(&path)).is_ok_and(|mut all| all.nth(most).is_some()) {
+            self.leave_partial(path.clone());
         }
         let added =
             |snapshot: &Snapshot| snapshot.inputs.len() + snapshot.links.len() + snapshot.folders.len();

@@ -15,8 +15,9 @@ use runyard_core::units::Memory;
 use runyard_core::{Invalid, links};
 
 pub use self::ignored::Writer;
+pub(super) use self::ignored::is_output_folder;
 pub(super) use self::neighbours::is_library;
-use super::{Scope, Snapshot, Variables, biggest, credentials, git, is_module, relative};
+use super::{Scope, Snapshot, Variables, biggest, credentials, git, is_module, mentions, relative};
 use crate::{Reporter, Result};
 
 const MAX_FILES: usize = 100_000;
@@ -45,6 +46,12 @@ pub enum Reach {
     /// What is mounted, of a shared folder.
     Container,
     Nothing,
+}
+
+impl Reach {
+    pub(super) fn may_lack_files(self) -> bool {
+        matches!(self, Self::Container | Self::Nothing)
+    }
 }
 
 /// What a job and its backend say of any snapshot of it.
@@ -124,7 +131,18 @@ impl Snapshot {
             choices.into_iter().map(scan).find(|scanned| !matches!(scanned, Err(crate::Error::Invalid(_))));
         let snapshot = fitting.unwrap_or_else(|| scan(Vec::new()))?;
         let (commit, variables) = (repository.and_then(git::commit), rules.variables.clone());
-        Ok(Self { repository: repository.map(Path::to_owned), commit, variables, ..snapshot })
+        let sources = snapshot.files.keys().filter_map(|path| mentions::source_text(&scope.root.join(path)));
+        let may_use_project = !rules.reach.may_lack_files()
+            && sources
+                .chain([variables.commands.clone()])
+                .any(|text| mentions::leaves_snapshot(&text, &here));
+        Ok(Self {
+            may_use_project,
+            repository: repository.map(Path::to_owned),
+            commit,
+            variables,
+            ..snapshot
+        })
     }
 
     fn scan_with(
@@ -142,7 +160,7 @@ impl Snapshot {
         let beside = beside.filter(|folder| !folder.starts_with(&scope.folder)).map(Path::to_owned);
         let homes = beside.chain(folders).chain([scope.folder.clone()]).collect();
         let mut scan = Scan {
-            snapshot: Self { scope, reach: rules.reach, ..Self::default() },
+            snapshot: Self { scope, reach: rules.reach, taken: jiff::Timestamp::now(), ..Self::default() },
             rules,
             reporter,
             code: BTreeSet::new(),
@@ -168,6 +186,13 @@ impl Snapshot {
         }
         let mut snapshot = scan.snapshot;
         snapshot.credentials.sort();
+        snapshot.included = scan.included.into_keys().collect();
+        let leads_out = |path: &&PathBuf| {
+            let link = snapshot.root().join(path);
+            link.is_symlink()
+                && link.canonicalize().is_ok_and(|real| !real.starts_with(snapshot.scope.here()))
+        };
+        snapshot.outward = snapshot.files.keys().chain(&snapshot.inputs).filter(leads_out).cloned().collect();
         let ignored = std::mem::take(&mut snapshot.ignored);
         let is_present = |path: &PathBuf| {
             let path = super::normal(&snapshot.scope.folder.join(path));

@@ -1,0 +1,80 @@
+//! Finds when a worker wants an input that its node cannot give it.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use runyard_core::links;
+
+use super::calls::Intent;
+use super::detach::Detacher;
+
+pub(super) fn is_unreadable(path: &Path) -> bool {
+    links::source_of(path).is_some_and(|source| source == Path::new(links::UNREADABLE))
+}
+
+pub(super) fn time(seconds: i64, nanoseconds: i64) -> Timestamp {
+    Timestamp::new(seconds, nanoseconds as i32).unwrap_or_default()
+}
+
+/// The project's own file at that path, if the snapshot has a copy and the project's has been edited since.
+fn edited_code(detacher: &Detacher, path: &Path) -> Option<PathBuf> {
+    let source = match path.extension()?.to_str()? {
+        "pyc" => {
+            let module = path.file_name()?.to_str()?.split('.').next()?;
+            path.parent()?.with_file_name(format!("{module}.py"))
+        }
+        "py" | "sh" | "toml" | "yaml" | "yml" => path.to_owned(),
+        _ => return None,
+    };
+    let source = links::normal(&source);
+    let copy = detacher.top.join(source.strip_prefix(&detacher.links.root).ok()?);
+    let (file, own) = (source.metadata().ok()?, copy.symlink_metadata().ok().filter(fs::Metadata::is_file)?);
+    let is_edited = time(file.mtime(), file.mtime_nsec()) > detacher.links.taken && own.ino() != file.ino();
+    (is_edited && fs::read(&source).ok() != fs::read(&copy).ok()).then_some(source)
+}
+
+pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Option<String> {
+    let (links, top, shown) = (&detacher.links, &detacher.top, path.display());
+    let left_out = || Some(format!("cannot open {shown}: it is left out of the snapshot"));
+    if intent.reads() && is_unreadable(path) {
+        return left_out();
+    }
+    if let Some(source) =
+        (links.may_use_project && intent.reads()).then(|| edited_code(detacher, path)).flatten()
+    {
+        return Some(format!(
+            "the job reads {} from the project itself, where it has been edited since the job was submitted; use relative \
+             paths, and add to PYTHONPATH without replacing it",
+            source.display()
+        ));
+    }
+    if links.partial.is_empty() && links.outward.is_empty() {
+        return None;
+    }
+    let inner = detacher.inner(path)?;
+    if intent == Intent::ReadEntries && links.partial.contains(&inner) {
+        return Some(format!("cannot open {shown}/: most of it is left out of the snapshot"));
+    }
+    let seeks =
+        intent.reads() || matches!(intent, Intent::Look | Intent::Inspect | Intent::List | Intent::Enter);
+    if !seeks || path.exists() {
+        return None;
+    }
+    let nearest = inner.ancestors().find(|above| top.join(above).symlink_metadata().is_ok())?;
+    if links.partial.contains(nearest) {
+        return left_out();
+    }
+    // A walk through the project looks at each link, and needs none.
+    let is_passing = nearest == inner
+        && (intent == Intent::Inspect || (intent == Intent::Look && inner.extension().is_none()));
+    let link = top.join(nearest);
+    let target = fs::read_link(&link)
+        .ok()
+        .filter(|_| links.outward.contains(nearest) && !is_passing && !link.exists())?;
+    let (name, target) = (nearest.file_name()?.display(), target.display());
+    Some(format!(
+        "{name} is a link to {target}, which this node lacks; give it with --mount, or add `--exclude {name}`"
+    ))
+}

@@ -1,0 +1,59 @@
+//! Tells a training script's saved state by its name.
+
+use std::path::{Path, PathBuf};
+
+const WEIGHTS: [&str; 7] = ["ckpt", "pt", "pth", "safetensors", "h5", "keras", "msgpack"];
+/// Data has these endings too, or none, so the name decides.
+const OTHERS: [&str; 9] = ["bin", "distcp", "index", "joblib", "json", "npz", "pickle", "pkl", "tar"];
+const STEMS: [&str; 6] = ["best", "last", "latest", "model", "state", "weights"];
+const SERIES: [&str; 3] = ["ckpt", "checkpoint", "snapshot"];
+
+fn is_of_a_series(path: &Path) -> bool {
+    let text = path.to_string_lossy().to_lowercase();
+    SERIES.iter().any(|word| text.contains(word))
+}
+
+/// `path` starts at the project, since the folders above that say nothing about it.
+pub fn is_checkpoint(path: &Path) -> bool {
+    let ends_in =
+        |kinds: &[&str]| path.extension().is_some_and(|kind| kinds.iter().any(|known| kind == *known));
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_named_so = stem
+        .rsplit(|c: char| !c.is_alphabetic())
+        .find(|word| !word.is_empty())
+        .is_some_and(|word| STEMS.contains(&word));
+    let is_hidden = path.iter().any(|part| part != ".." && part.as_encoded_bytes().starts_with(b"."));
+    !is_hidden
+        && (ends_in(&WEIGHTS)
+            || ((ends_in(&OTHERS) || path.extension().is_none()) && (is_named_so || is_of_a_series(path))))
+}
+
+/// The same for all checkpoints of one training, such as `checkpoint-500/model.pt` and `checkpoint-1000/model.pt`.
+pub fn series(path: &Path) -> PathBuf {
+    if is_of_a_series(path) {
+        path.to_string_lossy().replace(|c: char| c.is_ascii_digit(), "").into()
+    } else {
+        path.to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn state_is_told_from_data_and_code() {
+        for name in
+            ["out/ckpt.pt", "out/last", "state.json", "a/checkpoint-5/x.bin", "best_model_3.pkl", "../m.pth"]
+        {
+            assert!(is_checkpoint(name.as_ref()), "{name}");
+        }
+        for name in
+            ["train.bin", "meta.pkl", "checkpoint.py", "model.yaml", "model_config.json", ".git/refs/last"]
+        {
+            assert!(!is_checkpoint(name.as_ref()), "{name}");
+        }
+        assert_eq!(series("checkpoint-5/m.pt".as_ref()), series("checkpoint-10/m.pt".as_ref()));
+        assert_ne!(series("data/1.pt".as_ref()), series("data/2.pt".as_ref()));
+    }
+}

@@ -1,0 +1,131 @@
+//! A point's result comes from its own training, on the data and the variables that its sweep was submitted with.
+
+use crate::harness::{Finished, Sandbox};
+use crate::sweeps::column;
+
+/// Resumes from the file in its first argument, and saves to that in its second.
+const TRAIN: &str = r#"
+import os, sys
+print(open(sys.argv[1]).read() if os.path.exists(sys.argv[1]) else "afresh")
+os.makedirs(os.path.dirname(sys.argv[2]) or ".", exist_ok=True)
+open(sys.argv[2], "w").write(sys.argv[3])
+"#;
+
+fn sweep(sandbox: &Sandbox, rest: &str) -> Finished {
+    sandbox.shell(&format!(r#""$RUNYARD" sweep --json --max-parallel 1 {rest}"#)).finish()
+}
+
+fn first_log(sandbox: &Sandbox, finished: Finished) -> String {
+    sandbox.run(&["logs", finished.expect(0).json()["points"][0]["id"].as_str().unwrap()]).stdout
+}
+
+#[test]
+fn a_point_that_resumes_a_checkpoint_of_the_project_is_ended_unless_that_was_asked_for() {
+    for (old, new) in [("model.pt", "model.pt"), ("out/checkpoint-5/m.bin", "out/checkpoint-10/m.bin")] {
+        let sandbox = Sandbox::new();
+        sandbox.write(".gitignore", "out\n");
+        sandbox.write("train.py", TRAIN);
+        sandbox.write("go.sh", &format!("python3 train.py {old} {new} $1"));
+        sandbox.write(old, "trial");
+        sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).says("this point has resumed from");
+        for (flag, start) in [("--exclude", "afresh\n"), ("--include", "trial\n")] {
+            assert_eq!(
+                first_log(
+                    &sandbox,
+                    sweep(&sandbox, &format!("--rerun {flag} {old} --grid x=1 sh go.sh {{x}}"))
+                ),
+                start
+            );
+        }
+        let tuned = sweep(&sandbox, &format!("--grid x=1 train.py {old} tuned.pt {{x}}"));
+        assert_eq!(first_log(&sandbox, tuned), "trial\n");
+    }
+}
+
+#[test]
+fn points_do_not_overwrite_a_checkpoint_that_a_link_or_an_absolute_path_leads_them_all_to() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", TRAIN);
+    sandbox.shell("mkdir ../scratch; ln -s ../scratch out").finish().expect(0);
+    for (path, file) in [("out/model.pt", "out/model.pt"), (r#""$PWD/model.pt""#, "model.pt")] {
+        let finished = sweep(&sandbox, &format!("--grid x=1,2 train.py none {path} {{x}}"));
+        let status = finished.expect(1).says("another point has written").json();
+        assert_eq!(column(&status, "/state"), serde_json::json!(["succeeded", "failed"]));
+        assert_eq!(sandbox.read(file), "1");
+    }
+    sweep(&sandbox, "--grid x=1,2 train.py none out/{x}/model.pt {x}").expect(0);
+}
+
+#[test]
+fn linked_data_that_has_changed_is_an_edit_and_no_point_of_the_old_code_reads_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "big\nmany\n");
+    (0..2_100).for_each(|n| drop(sandbox.write(&format!("many/{n}"), "1")));
+    sandbox.write("big", &"1".repeat(2 << 20));
+    for (file, edited) in [("big", "big"), ("many/7", "many")] {
+        let line = |flags: &str| format!("{flags} sh -c 'head -c1 {file}' {{x}}");
+        sweep(&sandbox, &line("--grid x=1")).expect(0);
+        sandbox.write(file, &"2".repeat(2 << 20));
+        sweep(&sandbox, &line("--grid x=1,2")).expect(2).says(&format!(":\n  {edited}\n"));
+        sweep(&sandbox, &line("--keep-code --grid x=1,2"))
+            .expect(1)
+            .says("has changed since the sweep was submitted");
+        sweep(&sandbox, &line("--new-code --grid x=1,2")).expect(0).says("different versions");
+    }
+}
+
+#[test]
+fn an_ignored_file_that_the_code_mentions_is_an_edit_when_it_comes_or_goes() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "*.pkl\n");
+    sandbox.write("t.py", "import os; print(os.path.exists('meta.pkl'))");
+    let again = |flags: &str| sweep(&sandbox, &format!("{flags} --grid x=1 t.py {{x}}"));
+    again("").expect(0);
+    sandbox.write("other.pkl", "1");
+    again("").expect(0);
+    sandbox.write("meta.pkl", "1");
+    again("").expect(2).says(":\n  meta.pkl\n");
+    again("--rerun").expect(0);
+    again("--exclude meta.pkl").expect(2).says(":\n  meta.pkl\n");
+}
+
+#[test]
+fn points_are_resumed_only_with_their_variables_and_their_python() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.sh", "echo $MAX_TOKENS $WIDTH; test $RUNYARD_ATTEMPT != 0");
+    sandbox.write("../other/python3", "#!/bin/sh\n");
+    let with =
+        |variables: &str, rest: &str| sandbox.shell(&format!(r#"{variables} "$RUNYARD" {rest}"#)).finish();
+    with("MAX_TOKENS=7", "sweep --grid x=1 sh t.sh {x}").expect(1);
+    for (variables, name) in [
+        ("", "$MAX_TOKENS"),
+        ("MAX_TOKENS=7 WIDTH=1", "$WIDTH"),
+        ("MAX_TOKENS=7 PATH=../other:$PATH", "$PATH"),
+    ] {
+        with(variables, "resume last").expect(2).says(&format!("{name} has changed"));
+    }
+    with("MAX_TOKENS=7", "resume last").expect(0);
+}
+
+#[test]
+fn new_code_does_not_bring_back_what_a_point_has_deleted() {
+    let sandbox = Sandbox::new();
+    sandbox.write("todo/a", "a");
+    sandbox.write("t.sh", "mkdir done; mv todo/a done; false");
+    sweep(&sandbox, "--grid x=1 sh t.sh {x}").expect(1);
+    sandbox.write("t.sh", "find todo done -type f");
+    assert_eq!(first_log(&sandbox, sweep(&sandbox, "--new-code --grid x=1 sh t.sh {x}")), "done/a\n");
+}
+
+#[test]
+fn a_point_that_gets_past_its_snapshot_to_edited_code_is_ended() {
+    let sandbox = Sandbox::new();
+    sandbox.write("src/kit.py", "print('old')");
+    sandbox.write("go.sh", "export PYTHONPATH=.; .venv/bin/python -c 'import kit'");
+    let install =
+        r#"python3 -m venv --without-pip .venv; cd .venv/lib/*/site-packages; echo "$OLDPWD/src" >kit.pth"#;
+    sandbox.shell(install).finish().expect(0);
+    assert_eq!(first_log(&sandbox, sweep(&sandbox, "--grid x=1 sh go.sh {x}")), "old\n");
+    sandbox.write("src/kit.py", "print('newer')");
+    sweep(&sandbox, "--keep-code --grid x=1,2 sh go.sh {x}").expect(1).says("kit.py from the project itself");
+}

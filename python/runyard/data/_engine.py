@@ -30,6 +30,7 @@ IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "e
 IN_ARROW["variant"] = "JSON"
 IN_PARQUET = dict.fromkeys(["uhugeint", "time with time zone"], "VARCHAR")
 IN_PARQUET["hugeint"] = "DECIMAL(38,0)"
+MAY_ROUND = re.compile("FLOAT|DOUBLE|DECIMAL|TIMESTAMP")
 COLLATE = re.compile(r"\bcollate\b", re.IGNORECASE)
 
 

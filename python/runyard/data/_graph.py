@@ -9,6 +9,8 @@ from . import _chance, _engine, _keys, _syntax
 from ._apply import Apply
 from ._groups import Grouping
 from ._joins import RIGHT, Pairing
+from ._leaves import Scan
+from ._sources import Duration, ParquetFiles
 from ._steps import Sql, Step
 from ._syntax import Columns, together
 
@@ -94,6 +96,37 @@ def in_order(targets: Sequence[Step], *, past_stored: bool = False) -> list[Step
 def _sql_of(step: Step) -> str:
     is_sql = isinstance(step, (Sql, Shuffle, Sort, _keys.Order, Join, Group))
     return step.summary() if is_sql else ""
+
+
+def check_durations(step: Union | Join) -> None:
+    """Those of Parquet files are counts, which must have one unit where two frames meet."""
+    sides = [_durations(it) for it in step.inputs]
+    if isinstance(step, Join):
+        for keys in zip(*step.pairing.keys):
+            left, right = (side.get(key.strip('"').lower()) for side, key in zip(sides, keys))
+            if left and right:
+                right.check_like(left)
+        return
+    seen: dict[str, Duration] = {}
+    for name, own in (item for side in sides for item in side.items()):
+        own.check_like(seen.setdefault(name, own))
+
+
+def _durations(step: Step) -> dict[str, Duration]:
+    """Of the files whose columns reach it with no step between that could have scaled them."""
+    found: dict[str, Duration] = {}
+    stack, seen = [step], {step}
+    while stack:
+        step = stack.pop()
+        if isinstance(step, Scan) and isinstance(step.source, ParquetFiles):
+            if step.source.is_surveyed and all(map(str.isidentifier, step.source.columns)):
+                found |= step.source.durations
+        elif isinstance(step, (Regroup, Shuffle, Sort, _keys.Order, Head, Union)) or (
+            isinstance(step, Sql) and step.is_filter
+        ):
+            stack += [it for it in step.inputs if it not in seen]
+            seen.update(step.inputs)
+    return found
 
 
 def may_have_collation(step: Step) -> bool:

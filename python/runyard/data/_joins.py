@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from . import _engine
 from ._engine import Query
 from ._key_types import compared_as
 from ._keys import BUCKET, Route, expressions, weighted_sample
-from ._sql import identifier, no_rows
+from ._sql import checked_cast, identifier, no_rows
 from ._steps import Built, Sql, Step
 
 if TYPE_CHECKING:
@@ -230,14 +231,40 @@ class Concatenate(Step):
         return None
 
     def view(self, task: Task, query: Query, index: int) -> str:
-        selects, first = [], 0
+        sides, first = [], 0
         for step in self.inputs:
             own = index - first if self.partitions > 1 else 0
             is_here = 0 <= own < step.partitions
             view = step.view(task, query, own if is_here else 0)
             if types := query.types(view):
-                selects.append(f"(from {view})" if is_here else f"({no_rows(types)})")
+                sides.append((f"(from {view})" if is_here else f"({no_rows(types)})", types))
             first += step.partitions
         query.labels.append(self.label)
         with task.blame(self.label):
-            return query.view(" union all by name ".join(selects)) if selects else view
+            return query.view(_united(query, sides)) if sides else view
+
+
+def _united(query: Query, sides: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    """Of selects with those types. DuckDB would round values to a column's common type."""
+    selects = [select for select, _ in sides]
+    casts: list[list[str]] = [[] for _ in sides]
+    for name, common in query.types(f"({' union all by name '.join(selects)})").items():
+        found = [
+            (place, column, str(kind))
+            for place, (_, types) in enumerate(sides)
+            for column, kind in types.items()
+            if column.lower() == name.lower() and kind.id != "null"
+        ]
+        if len({kind for *_, kind in found}) < 2 or not _engine.MAY_ROUND.search(str(common)):
+            continue
+        wider = str(common)
+        said = f"a value in {name!r} would change as a {wider}, which another frame needs"
+        said += "\n  help: cast the column to one type in all frames first: "
+        for place, column, kind in (it for it in found if it[2] != wider):
+            casts[place].append(
+                f"{checked_cast(column, kind, wider, said)} as {identifier(column)}"
+            )
+    return " union all by name ".join(
+        f"(select * replace ({', '.join(own)}) from {select})" if own else select
+        for select, own in zip(selects, casts)
+    )

@@ -31,6 +31,8 @@ def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[
     needed = _graph.needed_columns(steps, targets)
     for scan in (it for it in steps if isinstance(it, Scan) and not stored(it)):
         scan.source.survey()
+    for meeting in (it for it in steps if isinstance(it, (Union, Join)) and not stored(it)):
+        _graph.check_durations(meeting)
     nodes = _one_query.chosen(steps, targets, only_node)
     planned: dict[Step, Step] = {}
     for step in steps:

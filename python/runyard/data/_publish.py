@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import glob
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -95,6 +96,7 @@ class Delivery:
         entry = self.folder.manifest().writes.get(self.key)
         if entry and entry.origin != origin and self.folder.sizes().keys() & entry.files.keys():
             fault = f"{EARLIER_RUN} in an earlier run, with other code, variables or input"
+            fault += ", or other options"
             self._refuse(fault, REPLACE_OR_ADD)
 
     def _refuse(self, fault: str, advice: str) -> NoReturn:
@@ -122,6 +124,10 @@ class Publish(Stage):
     def forget_inputs(self) -> None:
         self._inputs = []
         self.delivery.made.add(self.delivery.key)
+
+    def say_reused(self, count: int) -> None:
+        files = f"the files of {self.label} in {self.destination.location}"
+        sys.stderr.write(f"runyard: keeping {files} from an earlier run\n")
 
     def is_intact(self, result: Result) -> bool:
         folder, delivery = self.destination, self.delivery

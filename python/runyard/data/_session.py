@@ -211,6 +211,10 @@ class Session:
         step.inputs = tuple(frame._step for frame in inputs)
         # Two calls that look alike, as of random_shuffle, must not share a result.
         likeness = digest(method, step.summary(), [below.identity for below in step.inputs])
+        if isinstance(step, _planner.Table) and self._driver.store.is_named:
+            from ._fingerprint import of_table
+
+            likeness = digest(likeness, of_table(step.table))  # Threads make them in any order.
         self._made[likeness] += 1
         step.identity = digest(likeness, self._made[likeness])
         return DataFrame(self, step, inputs)

@@ -11,21 +11,35 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from .._errors import BadInput
 from . import _arrow, _engine, _files, _hive
 from ._files import S3, File
-from ._sql import call, column_or_expression, identifier, literal, no_rows
+from ._sql import call, checked_cast, column_or_expression, identifier, literal, no_rows
 
 FILES_AT_ONCE = 16
 # S3 and some file systems keep whole seconds.
 CLOCK_STEP = 10**9
-MAY_ROUND = re.compile("FLOAT|DOUBLE|DECIMAL|TIMESTAMP")
 DURATION = re.compile(r"duration\[\w+\]")
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
+
+
+class Duration(NamedTuple):
+    """A column of a Parquet file."""
+
+    name: str
+    kind: str
+    path: str
+
+    def check_like(self, other: Duration) -> None:
+        if DURATION.findall(self.kind) != DURATION.findall(other.kind):
+            raise BadInput(
+                f"the column {self.name!r} is {self.kind} in {self.path}, and {other.kind} "
+                f"in {other.path}\n  help: read them apart, and scale them to one unit with map"
+            )
 
 
 class Source:
@@ -176,15 +190,11 @@ class ParquetFiles(Source):
 
     def _check_units(self, kinds: list[tuple[File, Any]]) -> None:
         """DuckDB reads a duration as a count, whatever its unit."""
-        seen: dict[str, tuple[File, Any]] = {}
+        self.durations: dict[str, Duration] = {}
         for file, schema in kinds:
             for field in (it for it in self._chosen(schema) if DURATION.search(str(it.type))):
-                first, known = seen.setdefault(field.name.lower(), (file, field.type))
-                if DURATION.findall(str(known)) != DURATION.findall(str(field.type)):
-                    raise BadInput(
-                        f"the column {field.name!r} is {field.type} in {file.path}, and {known} "
-                        f"in {first.path}\n  help: read them apart, and scale them to one unit"
-                    )
+                own = Duration(field.name, str(field.type), file.path)
+                own.check_like(self.durations.setdefault(field.name.lower(), own))
 
     def _check_nanoseconds(self, file: File, rows: range | None = None) -> None:
         """pandas writes such types for any time, so only the values can tell."""
@@ -241,7 +251,9 @@ class ParquetFiles(Source):
                     for column, kind in columns.items()
                     if column.lower() == name.lower() and kind != '"NULL"'
                 }
-                if len({kind for _, kind in found.values()}) < 2 or not MAY_ROUND.search(common):
+                if len({kind for _, kind in found.values()}) < 2 or not _engine.MAY_ROUND.search(
+                    common
+                ):
                     continue
                 # DuckDB would put integers of any size in a FLOAT.
                 wider = _engine.retyped(database.type(common), {"float": "DOUBLE"})
@@ -289,12 +301,10 @@ class ParquetFiles(Source):
         """Of files with one schema."""
         changed = {}
         for name, (kind, wider) in self.casts.get(self.example_of[files[0]], {}).items():
-            column, like = identifier(name), " or one like it" * (len(files) > 1)
+            like = " or one like it" * (len(files) > 1)
             said = f"{files[0].path}{like} has a value in {name!r} that would change as a {wider}"
             said += ", which other files need\n  help: read them apart, and cast it: "
-            is_same = f"try_cast({column}::{wider} as {kind}) is not distinct from {column}"
-            failure = f"error({literal(said)} || {column}::varchar)"
-            changed[name] = f"case when {is_same} then {column}::{wider} else {failure} end"
+            changed[name] = checked_cast(name, kind, wider, said)
         hive = dict(self.hive)
         if hive and any(_hive.NULL in file.path for file in files):  # To DuckDB 1.4 it is text.
             for key, kind in self.hive.items():

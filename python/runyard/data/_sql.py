@@ -54,6 +54,15 @@ def union(selects: Sequence[str]) -> str:
     return f"({union(selects[:middle])}) union all by name ({union(selects[middle:])})"
 
 
+def checked_cast(name: str, kind: str, wider: str, said: str) -> str:
+    """A column as that type. A value that would change fails, with `said` before it."""
+    column = identifier(name)
+    is_same = f"try_cast({column}::{wider} as {kind}) is not distinct from {column}"
+    failure = f"error({literal(said)} || {column}::varchar)"
+    # CASE takes no array, but it takes a list of one.
+    return f"(case when {is_same} then [{column}::{wider}] else {failure} end)[1]"
+
+
 def call(function: str, argument: object, /, **options: object) -> str:
     rest = "".join(f", {name} = {literal(value)}" for name, value in options.items())
     return f"{function}({literal(argument)}{rest})"

@@ -144,3 +144,37 @@ def test_a_union_keeps_order_and_repeats(sp):
             "item": [1, 2, 1, 1, 2],
             "other": [None, None, "a", None, None],
         }
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_a_union_rounds_no_value(sp, partitions):
+    def united(*values):
+        first, second = (sp.partial_sql(f"select {it} as v") for it in values)
+        return [row["v"] for row in first.repartition(partitions).union(second).take_all()]
+
+    assert united(2**24, "0.5::float") == [2**24, 0.5]
+    assert united("[0.5]::float[1]", "[0.1]::double[1]") == [[0.5], [0.1]]
+    assert united("{'a': 1}", "{'a': 0.5::float, 'b': 2}") == [
+        {"a": 1, "b": None},
+        {"a": 0.5, "b": 2},
+    ]
+    for values in [
+        (2**24 + 1, "0.5::float"),
+        (2**53 + 1, "0.5::double"),
+        (f"[{2**53 + 1}]", "[0.5::double]"),
+        (f"{'1' * 30}::decimal(38, 0)", "0.123456789012::decimal(38, 12)"),
+    ]:
+        with pytest.raises(StepFailed, match="a value in 'v' would change"):
+            united(*values)
+
+
+def test_durations_of_two_units_do_not_meet(sp):
+    for unit, count in [("s", 1), ("ms", 1000)]:
+        table = pa.table({"k": [1], "took": pa.array([count], pa.duration(unit))})
+        pq.write_table(table, f"{unit}.parquet")
+    coarse, fine = sp.read_parquet("s.parquet"), sp.read_parquet("ms.parquet").filter("k = 1")
+    for frame in (coarse.union(fine), coarse.join(fine, "took")):
+        with pytest.raises(BadInput, match=r"'took' is duration\[ms\] in .*, and duration\[s\]"):
+            frame.count()
+    assert coarse.join(fine, "k").count() == 1
+    assert coarse.map("took * 1000 as took").join(fine, "took").count() == 1

@@ -331,3 +331,16 @@ def test_an_interval_that_is_not_written_is_not_refused(sp):
     ):
         kept.write_parquet("out", mode="overwrite")
         assert sorted(written()) == [5000, 8999]
+
+
+def test_a_resumed_job_knows_its_finished_writes_in_any_order(capsys):
+    def batches(session, items):
+        for item in items:
+            session.from_items([item]).write_parquet("out")
+
+    with pytest.raises(KeyError):
+        failing(lambda session: batches(session, [1, 2]))
+    with pytest.raises(KeyError):
+        failing(lambda session: batches(session, [2, 1]))
+    assert capsys.readouterr().err.count("keeping the files of write_parquet") == 2
+    assert written() == [1, 2]

@@ -162,7 +162,16 @@ def union(tables):
     query = "select k, k2, only_a % 2 as own from a union all by name select k2 / 2 as k2, k from b"
     if tables.dice.random() < 0.6:
         frame, query = frame.distinct(), f"select distinct * from ({query})"
-    tables.check(frame, query)
+    try:
+        tables.check(frame, query)
+    except StepFailed as error:
+        # DuckDB rounds a key that the other side's type cannot hold.
+        (common,) = tables.database.sql(f"select k from ({query})").types
+        rounded = (f"from {it} where cast_to_type(k::{common}, k) <> k" for it in "ab")
+        if "would change" not in str(error) or not any(
+            tables.database.sql(it).fetchall() for it in rounded
+        ):
+            raise
 
 
 def sort(tables):

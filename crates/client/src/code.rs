@@ -32,8 +32,11 @@ pub(super) fn words_of(job: &Job) -> BTreeSet<String> {
     texts.extend(job.tasks.values().flat_map(|stage| stage.lines.iter().chain(&stage.glob).cloned()));
     let parts = |text: &String| {
         let value = text.rsplit_once('=').map_or(text.as_str(), |(_, value)| value);
+        let first_value = text.split_once('=').map_or(value, |(_, value)| value);
         let words = text.split(|c: char| c.is_whitespace() || "=,:;'\"()[]<>|&".contains(c));
-        Vec::from_iter(words.chain([text, value]).filter(|word| !word.is_empty()).map(String::from))
+        Vec::from_iter(
+            words.chain([text, value, first_value]).filter(|word| !word.is_empty()).map(String::from),
+        )
     };
     texts.iter().flat_map(parts).collect()
 }

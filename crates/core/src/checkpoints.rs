@@ -6,6 +6,7 @@ const WEIGHTS: [&str; 7] = ["ckpt", "pt", "pth", "safetensors", "h5", "keras", "
 /// Data has these endings too, or none, so the name decides.
 const OTHERS: [&str; 9] = ["bin", "distcp", "index", "joblib", "json", "npz", "pickle", "pkl", "tar"];
 const STEMS: [&str; 6] = ["best", "last", "latest", "model", "state", "weights"];
+const PROGRESS: [&str; 6] = ["best", "epoch", "last", "latest", "state", "step"];
 const SERIES: [&str; 3] = ["ckpt", "checkpoint", "snapshot"];
 
 fn is_of_a_series(path: &Path) -> bool {
@@ -26,6 +27,25 @@ pub fn is_checkpoint(path: &Path) -> bool {
     !is_hidden
         && (ends_in(&WEIGHTS)
             || ((ends_in(&OTHERS) || path.extension().is_none()) && (is_named_so || is_of_a_series(path))))
+}
+
+/// A checkpoint that a training would go on from, as against pretrained weights, data or a cache.
+pub fn is_training_state(path: &Path) -> bool {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_progress = |word: &str| SERIES.contains(&word) || PROGRESS.contains(&word);
+    let is_model =
+        stem == "model" && path.extension().is_none_or(|kind| kind != "safetensors" && kind != "json");
+    is_checkpoint(path)
+        && (is_model || stem.split(|c: char| !c.is_alphabetic()).any(is_progress) || whole(path) != path)
+}
+
+/// The numbered folder, such as `checkpoint-500`, that a file is part of. Otherwise it is the file.
+pub fn whole(path: &Path) -> &Path {
+    let is_numbered = |folder: &&Path| {
+        let name = Path::new(folder.file_name().unwrap_or_default());
+        series(name) != name
+    };
+    path.ancestors().skip(1).find(is_numbered).unwrap_or(path)
 }
 
 /// The same for all checkpoints of one training, such as `checkpoint-500/model.pt` and `checkpoint-1000/model.pt`.
@@ -52,6 +72,14 @@ mod tests {
             ["train.bin", "meta.pkl", "checkpoint.py", "model.yaml", "model_config.json", ".git/refs/last"]
         {
             assert!(!is_checkpoint(name.as_ref()), "{name}");
+        }
+        for name in
+            ["out/ckpt.pt", "ck/last-v1.ckpt", "model.pt", "out/checkpoint-4/config.json", "epoch=3.ckpt"]
+        {
+            assert!(is_training_state(name.as_ref()), "{name}");
+        }
+        for name in ["processed/data.pt", "bert/model.safetensors", "checkpoints/sam_vit_h.pth"] {
+            assert!(!is_training_state(name.as_ref()), "{name}");
         }
         assert_eq!(series("checkpoint-5/m.pt".as_ref()), series("checkpoint-10/m.pt".as_ref()));
         assert_ne!(series("data/1.pt".as_ref()), series("data/2.pt".as_ref()));

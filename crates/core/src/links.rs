@@ -2,7 +2,7 @@
 //!
 //! The client makes them, and the agent replaces one by the run's own file before a worker writes through it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
@@ -49,6 +49,14 @@ pub struct Links {
 /// What keeps a point of a sweep from getting another's result.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Point {
+    /// The working folder. This and the next paths start at the snapshot's top.
+    pub folder: PathBuf,
+    /// The job's script may save checkpoints, and so resume from one.
+    pub may_train: bool,
+    /// The checkpoints that were copied from the project, with their sizes and their times in seconds.
+    pub copied: BTreeMap<PathBuf, (u64, i64)>,
+    /// Those that a command or a configuration names. A point may load one, but not save over it.
+    pub named: BTreeSet<PathBuf>,
     /// The checkpoints that the user has chosen to start from.
     pub chosen: BTreeSet<PathBuf>,
     /// Says which point has written each checkpoint that all of them can reach.
@@ -79,6 +87,12 @@ pub fn normal(path: &Path) -> PathBuf {
         }
         normal
     })
+}
+
+/// The way to `path` from `folder`. Both are absolute, or both start at the same folder.
+pub fn relative(path: &Path, folder: &Path) -> PathBuf {
+    let shared = path.iter().zip(folder).take_while(|(own, theirs)| own == theirs).count();
+    folder.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
 }
 
 /// Makes `link` stand for `source`, which is absolute.

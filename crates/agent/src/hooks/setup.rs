@@ -89,9 +89,12 @@ impl Hook for Setup {
 
     fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
         let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return };
-        let outcome = shell.outcome(status).unwrap_or_else(|error| {
-            Err(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")))
-        });
+        let outcome = match shell.outcome(status) {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                Err(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")))
+            }
+        };
         self.log_output(node, |_| true, outcome.is_err());
         (self.shell, self.outcome) = (None, Some(outcome));
     }

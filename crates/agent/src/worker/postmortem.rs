@@ -55,9 +55,7 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
         Some(libc::SIGIO)
             if let Some(reason) = lines.iter().rev().find_map(|line| line.split_once("runyard: ")) =>
         {
-            let mut cause = killed(libc::SIGIO, None, false);
-            cause.message = clip(reason.1);
-            (cause, None)
+            (Cause::new(CauseKind::Exit, clip(reason.1)).exit_code(128 + libc::SIGIO as u8), None)
         }
         Some(number) => {
             // An uncaught C++ exception, as NCCL's watchdog throws, ends in abort.

@@ -65,10 +65,11 @@ impl Client {
         let comparison = sweep.compare(now, &scope, names_the_project || prepared.snapshot.is_none());
         let first = sweep.choose_code(&comparison, options.code)?;
         sweep.start(&prepared, points, &comparison, first, submission).inspect_err(|_| {
-            if is_new && sweep.started.is_empty() {
-                if let Err(error) = runyard_record::remove_tree(sweep.record.dir()) {
-                    tracing::debug!(%error, "cannot remove the record of a sweep that never started");
-                }
+            if is_new
+                && sweep.started.is_empty()
+                && let Err(error) = runyard_record::remove_tree(sweep.record.dir())
+            {
+                tracing::debug!(%error, "cannot remove the record of a sweep that never started");
             }
         })?;
         if let Err(error) = self.home.remember() {

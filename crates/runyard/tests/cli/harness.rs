@@ -34,7 +34,9 @@ fn limit_time() -> mpsc::Sender<()> {
     std::thread::spawn(move || {
         if ended.recv_timeout(LONGEST_TEST) == Err(mpsc::RecvTimeoutError::Timeout) {
             // The test runner would swallow `eprintln!`.
-            writeln!(std::io::stderr(), "{name} has not ended in {LONGEST_TEST:?}").unwrap();
+            std::io::stderr()
+                .write_all(format!("{name} has not ended in {LONGEST_TEST:?}\n").as_bytes())
+                .unwrap();
             std::process::exit(101);
         }
     });

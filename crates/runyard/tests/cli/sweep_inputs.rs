@@ -27,7 +27,7 @@ fn a_point_that_resumes_a_checkpoint_of_the_project_is_ended_unless_that_was_ask
         sandbox.write("train.py", TRAIN);
         sandbox.write("go.sh", &format!("python3 train.py {old} {new} $1"));
         sandbox.write(old, "trial");
-        sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).says("this point has resumed from");
+        sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).says("this point would resume from");
         for (flag, start) in [("--exclude", "afresh\n"), ("--include", "trial\n")] {
             assert_eq!(
                 first_log(
@@ -128,4 +128,34 @@ fn a_point_that_gets_past_its_snapshot_to_edited_code_is_ended() {
     assert_eq!(first_log(&sandbox, sweep(&sandbox, "--grid x=1 sh go.sh {x}")), "old\n");
     sandbox.write("src/kit.py", "print('newer')");
     sweep(&sandbox, "--keep-code --grid x=1,2 sh go.sh {x}").expect(1).says("kit.py from the project itself");
+}
+
+#[test]
+fn a_finished_training_is_not_taken_for_a_points_own_but_an_evaluation_reads_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "out\n");
+    for step in [5, 10] {
+        sandbox.write(&format!("out/checkpoint-{step}/state.json"), "old");
+    }
+    let load = "import glob; print([open(name).read() for name in sorted(glob.glob('out/*/state.json'))])";
+    ["train.py", "evaluate.py"].iter().for_each(|script| drop(sandbox.write(script, load)));
+    let cure = "--new-code --exclude 'out/checkpoint-*'";
+    sweep(&sandbox, "--grid x=1 train.py {x}").expect(1).says(cure);
+    assert_eq!(first_log(&sandbox, sweep(&sandbox, &format!("{cure} --grid x=1 train.py {{x}}"))), "[]\n");
+    assert_eq!(first_log(&sandbox, sweep(&sandbox, "--grid x=1 evaluate.py {x}")), "['old', 'old']\n");
+}
+
+#[test]
+fn a_resumed_point_loads_its_own_checkpoint_wherever_that_is_and_not_anothers() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", &format!("{TRAIN}sys.exit(os.environ['RUNYARD_ATTEMPT'] == '0')"));
+    sandbox.shell("mkdir ../scratch; ln -s ../scratch out").finish().expect(0);
+    for path in ["out/{x}/last.pt", "own/last.pt"] {
+        let line = format!("--grid x=7 train.py {path} {path} {{x}}");
+        sweep(&sandbox, &line).expect(1);
+        assert!(first_log(&sandbox, sweep(&sandbox, &line)).ends_with("7\n"));
+    }
+    let finished = sweep(&sandbox, "--restarts 1 --grid x=1,2 train.py out/last.pt out/last.pt {x}");
+    let status = finished.expect(1).says("another point has written").json();
+    assert_eq!(sandbox.run(&["logs", status["points"][1]["id"].as_str().unwrap()]).stdout, "");
 }

@@ -409,7 +409,7 @@ fn a_link_to_what_a_container_lacks_fails_by_name_until_that_is_mounted() {
         "import os; list(os.walk('.')); print('walked', flush=True); print(os.path.exists('corpus/a'))",
     ];
     assert_eq!(
-        target.start(&ask).finish().expect(128 + nix::libc::SIGIO).says("give it with --mount").stdout,
+        target.start(&ask).finish().expect(128 + nix::libc::SIGIO).says("give it with `--mount ").stdout,
         "walked\n"
     );
     let mount = format!("--mount={0}:{0}", folder.display());

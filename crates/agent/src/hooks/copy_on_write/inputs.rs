@@ -59,7 +59,8 @@ pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Optio
     }
     let seeks =
         intent.reads() || matches!(intent, Intent::Look | Intent::Inspect | Intent::List | Intent::Enter);
-    if !seeks || path.exists() {
+    // An import looks for these in each folder of its name.
+    if !seeks || path.exists() || inner.file_name()?.as_encoded_bytes().starts_with(b"__init__.") {
         return None;
     }
     let nearest = inner.ancestors().find(|above| top.join(above).symlink_metadata().is_ok())?;
@@ -75,6 +76,6 @@ pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Optio
         .filter(|_| links.outward.contains(nearest) && !is_passing && !link.exists())?;
     let (name, target) = (nearest.file_name()?.display(), target.display());
     Some(format!(
-        "{name} is a link to {target}, which this node lacks; give it with --mount, or add `--exclude {name}`"
+        "{name} is a link to {target}, which this node lacks; give it with `--mount {target}:{target}`, or add `--exclude {name}`"
     ))
 }

@@ -8,8 +8,8 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use runyard_core::checkpoints::{is_checkpoint, series};
-use runyard_core::links::Point;
+use runyard_core::checkpoints::{is_checkpoint, is_training_state, series, whole};
+use runyard_core::links::{Point, relative};
 
 use super::calls::Intent;
 use super::detach::Detacher;
@@ -24,48 +24,69 @@ pub(super) struct Watch {
 impl Watch {
     pub fn problem(&self, detacher: &Detacher, path: &Path, intent: Intent) -> Option<String> {
         let point = detacher.links.point.as_ref()?;
-        let (inner, saves) = (detacher.inner(path), matches!(intent, Intent::Overwrite | Intent::Replace));
-        if saves {
-            let own = inner.as_deref().or_else(|| path.strip_prefix(&detacher.links.project).ok());
-            let own = own.filter(|own| is_checkpoint(own))?;
-            return self.resumed(detacher, own).or_else(|| shared(detacher, point, path, inner.as_deref()));
+        let saves = matches!(intent, Intent::Overwrite | Intent::Replace);
+        if !saves && !intent.reads() {
+            return None;
         }
-        let inner = inner.filter(|_| intent.reads())?;
-        let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
-        let is_data = |source: PathBuf| {
-            !detacher.links.is_never_copied(&source) && inner.extension().is_none_or(|kind| kind != "pyc")
+        let Some(inner) = detacher.inner(path) else {
+            let inner = path
+                .strip_prefix(&detacher.links.root)
+                .ok()
+                .filter(|_| path.starts_with(&detacher.links.project))?;
+            return shared(detacher, point, path, inner, saves);
         };
-        if time(file.ctime(), file.ctime_nsec()) > detacher.links.taken
-            && detacher.source_above(&inner).is_some_and(is_data)
-        {
+        let source = detacher.source_above(&inner);
+        if saves {
+            let loaded = is_checkpoint(&inner)
+                .then(|| self.loaded.lock().ok()?.get(&series(&inner)).cloned())
+                .flatten();
+            let shared = || source.is_none().then(|| shared(detacher, point, path, &inner, true)).flatten();
+            return loaded.map(|loaded| resumed(point, &loaded)).or_else(shared);
+        }
+        let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
+        let is_data = source.as_ref().is_some_and(|source| !detacher.links.is_never_copied(source))
+            && inner.extension().is_none_or(|kind| kind != "pyc");
+        if is_data && time(file.ctime(), file.ctime_nsec()) > detacher.links.taken {
             return Some(format!(
                 "{} has changed since the sweep was submitted, and was too large to copy; use --new-code or --rerun",
-                detacher.links.root.join(inner).display()
+                relative(&inner, &point.folder).display()
             ));
         }
-        if time(file.mtime(), file.mtime_nsec()) <= detacher.links.taken
-            && is_checkpoint(&inner)
-            && !inner.ancestors().any(|above| point.chosen.contains(above))
-        {
+        if !is_checkpoint(&inner) || inner.ancestors().any(|above| point.chosen.contains(above)) {
+            return None;
+        }
+        if source.is_none() && point.copied.get(&inner) != Some(&(file.len(), file.mtime())) {
+            return shared(detacher, point, path, &inner, false);
+        }
+        // A training that has nothing left to do saves nothing, so it cannot be caught later.
+        if would_resume(point, &inner) {
+            return Some(resumed(point, &inner));
+        }
+        if is_training_state(&inner) {
             self.loaded.lock().ok()?.insert(series(&inner), inner);
         }
         None
     }
+}
 
-    /// To load weights is harmless. To load what one then saves over is to resume.
-    fn resumed(&self, detacher: &Detacher, saved: &Path) -> Option<String> {
-        let loaded = detacher.links.root.join(self.loaded.lock().ok()?.get(&series(saved))?);
-        Some(format!(
-            "this point has resumed from {}, which an earlier training left in the project; name that with --exclude to \
-             start afresh, or with --include to start each point from it",
-            loaded.display()
-        ))
-    }
+fn would_resume(point: &Point, inner: &Path) -> bool {
+    point.may_train && is_training_state(inner) && !point.named.contains(inner)
+}
+
+fn resumed(point: &Point, loaded: &Path) -> String {
+    let name = relative(whole(loaded), &point.folder).to_string_lossy().into_owned();
+    let mut pattern = Vec::from_iter(name.chars().map(|c| if c.is_ascii_digit() { '*' } else { c }));
+    pattern.dedup_by(|next, last| (*next, *last) == ('*', '*'));
+    format!(
+        "this point would resume from {name}, which an earlier training left in the project; add `--new-code --exclude '{}'` \
+         to start afresh, or `--new-code --include {name}` to start each point from it",
+        String::from_iter(pattern)
+    )
 }
 
 /// A link of the user's, or an absolute path, leads every point to the same file. The first to write it keeps it.
-fn shared(detacher: &Detacher, point: &Point, path: &Path, inner: Option<&Path>) -> Option<String> {
-    if inner.is_some_and(|inner| detacher.source_above(inner).is_some()) {
+fn shared(detacher: &Detacher, point: &Point, path: &Path, inner: &Path, saves: bool) -> Option<String> {
+    if !is_training_state(inner) || !(saves || point.may_train) {
         return None;
     }
     let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
@@ -78,18 +99,24 @@ fn shared(detacher: &Detacher, point: &Point, path: &Path, inner: Option<&Path>)
     let claim =
         point.owners.join(format!("{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(&real)));
     let take = || fs::create_dir_all(&point.owners).and_then(|()| symlink(&detacher.top, &claim));
-    take().err()?;
-    let (owner, entry) = (fs::read_link(&claim).ok()?, claim.symlink_metadata().ok()?);
-    if owner == detacher.top {
+    if saves && take().is_ok() {
         return None;
     }
-    if owner.exists() && (real.exists() || time(entry.mtime(), entry.mtime_nsec()) > detacher.links.taken) {
+    let (owner, entry) = (fs::read_link(&claim).ok()?, claim.symlink_metadata().ok()?);
+    let is_of_this_sweep = time(entry.mtime(), entry.mtime_nsec()) > detacher.links.taken;
+    // An earlier sweep's checkpoint may be named as the one to start from.
+    if owner == detacher.top || !(saves || is_of_this_sweep || would_resume(point, inner)) {
+        return None;
+    }
+    if owner.exists() && (real.exists() || (saves && is_of_this_sweep)) {
+        let fix =
+            if is_of_this_sweep { "or put the point's values in the path" } else { "or move that file away" };
         return Some(format!(
-            "another point has written {}; save under $RUNYARD_OUTPUT_DIR, or put the point's values in the path",
+            "another point has written {}; save under $RUNYARD_OUTPUT_DIR, {fix}",
             real.display()
         ));
     }
-    if let Err(error) = fs::remove_file(&claim).and_then(|()| take()) {
+    if saves && let Err(error) = fs::remove_file(&claim).and_then(|()| take()) {
         tracing::debug!("cannot claim {}: {error}", real.display());
     }
     None

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use runyard_core::checkpoints::is_training_state;
 use runyard_record::{CodeFile, Record, about, read_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -129,7 +130,10 @@ impl Snapshot {
                 }
                 _ => None,
             };
-            let own = path.strip_prefix(&scope.folder).ok().filter(|own| is_mentioned && own.is_relative());
+            let own = path
+                .strip_prefix(&scope.folder)
+                .ok()
+                .filter(|own| is_mentioned && own.is_relative() && !is_training_state(own));
             digests.0.extend(digest.map(|digest| (own.map_or(whole, Path::to_owned), digest)));
         }
         let version = digests.version();

@@ -9,6 +9,7 @@ mod credentials;
 mod digests;
 mod git;
 mod mentions;
+mod point;
 mod scan;
 mod working;
 
@@ -17,9 +18,8 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use jiff::Timestamp;
-use runyard_core::checkpoints::{is_checkpoint, series};
-pub use runyard_core::links::normal;
-use runyard_core::links::{Links, Point, UNREADABLE};
+use runyard_core::links::{Links, UNREADABLE};
+pub use runyard_core::links::{normal, relative};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::copy::{Draft, sync_tree};
@@ -64,6 +64,8 @@ pub struct Snapshot {
     variables: Variables,
     taken: Timestamp,
     may_use_project: bool,
+    /// It is worked out once for all the points of a sweep.
+    point: std::sync::OnceLock<runyard_core::links::Point>,
     /// What `--include` matches.
     included: BTreeSet<PathBuf>,
     partial: BTreeSet<PathBuf>,
@@ -160,7 +162,7 @@ impl Snapshot {
     }
 
     /// What agents must know of the links, for a snapshot whose top they see at `top`. The points of a sweep
-    /// are given a folder of [`Point::owners`].
+    /// are given a folder of [`runyard_core::links::Point::owners`].
     pub fn links(&self, top: &Path, owners: Option<&Path>) -> Option<Links> {
         // One mount for each entry of the submitter's folder, or beside it, that has links in it.
         let entry = |link: &PathBuf| {
@@ -169,17 +171,11 @@ impl Snapshot {
             self.root().join(PathBuf::from_iter(link.iter().take(shared + 1)))
         };
         let is_mounted = |link: &&PathBuf| self.reach == Reach::Container && !self.left_out.contains(*link);
-        let point = owners.map(|owners| {
-            let numbered = self.scope.named.iter().filter(|path| series(path) != **path);
-            let chosen =
-                self.included.iter().filter(|path| is_checkpoint(path)).chain(numbered).cloned().collect();
-            Point { chosen, owners: owners.to_owned() }
-        });
-        let has_checkpoint = || self.files.keys().chain(&self.inputs).any(|path| is_checkpoint(path));
+        let point = owners.map(|owners| self.point(owners));
         let is_needed = self.may_use_project
             || !(self.links.is_empty() && self.partial.is_empty())
             || (self.reach.may_lack_files() && !self.outward.is_empty())
-            || (point.is_some() && (has_checkpoint() || !self.outward.is_empty()));
+            || point.as_ref().is_some_and(|point| !point.copied.is_empty() || !self.outward.is_empty());
         is_needed.then(|| Links {
             root: self.root().to_owned(),
             partial: self.partial.clone(),
@@ -204,12 +200,6 @@ pub fn linked_sources(plan: &runyard_core::Plan) -> Vec<String> {
         .filter(|source| source.exists() && !is_mounted(source))
         .map(|source| crate::request::text(source))
         .collect()
-}
-
-/// The way to `path` from `folder`. Both are absolute, or both start at the same folder.
-pub fn relative(path: &Path, folder: &Path) -> PathBuf {
-    let shared = path.iter().zip(folder).take_while(|(own, theirs)| own == theirs).count();
-    folder.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
 }
 
 /// Whether Python would import it.

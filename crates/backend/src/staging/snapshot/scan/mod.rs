@@ -86,7 +86,10 @@ struct Scan<'a> {
 fn patterns(root: &Path, lines: &[String]) -> std::result::Result<Gitignore, Invalid> {
     let mut builder = GitignoreBuilder::new(root);
     for line in lines {
-        let added = builder.add_line(None, line.strip_prefix("./").unwrap_or(line));
+        // A pattern that starts with `/` starts at the root.
+        let absolute =
+            root.to_str().and_then(|root| line.strip_prefix(root)).filter(|rest| rest.starts_with('/'));
+        let added = builder.add_line(None, absolute.or(line.strip_prefix("./")).unwrap_or(line));
         added.map_err(|error| bad_pattern(line, &format!("is no pattern: {error}")))?;
     }
     builder.build().map_err(|error| bad_pattern(&lines.join(" "), &format!("is no pattern: {error}")))
@@ -404,7 +407,9 @@ impl Scan<'_> {
                 self.snapshot.links.insert(path, source);
             } else if !holds(&self.code, &path) && !holds(&self.homes, &path) {
                 self.ignored.push((path, entry));
-            } else if self.rules.reach == Reach::Local && self.is_large(&path, &entry) {
+            } else if (self.rules.reach == Reach::Local && self.is_large(&path, &entry))
+                || self.is_huge_checkpoint(&path, &entry)
+            {
                 self.link(&path);
                 self.snapshot.large.insert(path);
             } else if entry.is_dir() {
@@ -414,6 +419,14 @@ impl Scan<'_> {
             }
         }
         Ok(())
+    }
+
+    /// `--include` also says to start from a checkpoint, which must work whatever its size.
+    fn is_huge_checkpoint(&self, path: &Path, entry: &Metadata) -> bool {
+        self.rules.reach != Reach::Nothing
+            && entry.len() > self.rules.limit.0 / 2
+            && self.included.contains_key(path)
+            && runyard_core::checkpoints::is_checkpoint(path)
     }
 
     /// Whether it is data that git does not ignore.

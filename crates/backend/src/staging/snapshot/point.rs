@@ -1,0 +1,64 @@
+//! What a sweep's agents must know of the checkpoints in its snapshot.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use runyard_core::checkpoints::{is_checkpoint, series};
+use runyard_core::links::Point;
+
+use super::{Snapshot, mentions};
+
+const TRAINING_CALLS: [&str; 7] =
+    [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
+
+fn has_ending(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|kind| endings.iter().any(|ending| kind == *ending))
+}
+
+impl Snapshot {
+    pub(super) fn point(&self, owners: &Path) -> Point {
+        self.point.get_or_init(|| self.find_point(owners)).clone()
+    }
+
+    fn find_point(&self, owners: &Path) -> Point {
+        let (scope, text) = (&self.scope, |path: &PathBuf| mentions::source_text(&self.root().join(path)));
+        let scripts =
+            Vec::from_iter(scope.named.difference(&scope.mentioned).filter(|path| has_ending(path, &["py"])));
+        let trains = |script: &&PathBuf| {
+            script.file_name().is_some_and(|name| name.to_string_lossy().contains("train"))
+                || text(script).is_none_or(|text| TRAINING_CALLS.iter().any(|call| text.contains(call)))
+        };
+        let stamp = |path: &PathBuf| {
+            let file = self.root().join(path).symlink_metadata().ok()?;
+            Some((path.clone(), (file.len(), file.mtime())))
+        };
+        let copies = || self.files.keys().chain(&self.inputs).filter(|path| is_checkpoint(path));
+        let configurations = self.files.keys().filter(|path| has_ending(path, &["yaml", "yml", "gin"]));
+        let mut words = BTreeSet::new();
+        for text in configurations.filter_map(text) {
+            words
+                .extend(text.split(|c: char| c.is_whitespace() || "/\"',[]".contains(c)).map(OsString::from));
+        }
+        let configured = copies().chain(self.links.keys().filter(|path| is_checkpoint(path)));
+        let configured = configured.filter(|path| path.file_name().is_some_and(|name| words.contains(name)));
+        let named = BTreeSet::from_iter(scope.named.iter().chain(configured).cloned());
+        // Later checkpoints get other numbers, so one that is named with its number was meant.
+        let numbered = named.iter().filter(|path| series(path) != **path);
+        Point {
+            folder: scope.folder.clone(),
+            may_train: scripts.is_empty() || scripts.iter().any(trains),
+            copied: copies().filter_map(stamp).collect(),
+            chosen: self
+                .included
+                .iter()
+                .filter(|path| is_checkpoint(path))
+                .chain(numbered)
+                .cloned()
+                .collect(),
+            named,
+            owners: owners.to_owned(),
+        }
+    }
+}

@@ -68,7 +68,7 @@ fn an_interface_that_a_node_lacks_is_named() {
 
 #[test]
 #[ignore = "needs PyTorch and namespaces"]
-fn gloo_works_where_host_names_leader_to_loopback() {
+fn gloo_works_where_host_names_lead_to_loopback() {
     let sandbox = with_torch();
     let code = "import torch, torch.distributed as d; d.init_process_group('gloo'); t = torch.ones(1); d.all_reduce(t); print('sum', t.item()); d.destroy_process_group()";
     let finished = on_two_hosts(&sandbox, &["python3", "-c", code], "10.99.1.1/24 10.99.1.2/24");

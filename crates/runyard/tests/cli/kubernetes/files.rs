@@ -358,7 +358,7 @@ fn what_is_written_in_an_images_root_folder_is_kept_whatever_is_mounted_beside_i
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn links_that_workers_make_to_the_runs_files_leader_somewhere_in_a_copy() {
+fn links_that_workers_make_to_the_runs_files_lead_somewhere_in_a_copy() {
     for (target, has_claim) in [(target(), true), (by_default(), false)] {
         target.sandbox.write(".gitignore", "data\n");
         for name in ["cfg", "conf/a", "usual", "unused", "data/ignored"] {

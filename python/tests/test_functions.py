@@ -117,7 +117,7 @@ print(json.dumps([run.status().dir, *run.result()]))
 """
     record, first, second = json.loads(script(source, name="tools/main.py"))
     assert first[0] != second[0]
-    assert first[1] == second[1] == f"{record}/code/tools/helper.py"
+    assert first[1] == second[1] == os.path.realpath(f"{record}/code/tools/helper.py")
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::paths::has_ending;
+
 const WEIGHTS: [&str; 7] = ["ckpt", "pt", "pth", "safetensors", "h5", "keras", "msgpack"];
 /// Data has these endings too, or none, so the name decides.
 const OTHERS: [&str; 9] = ["bin", "distcp", "index", "joblib", "json", "npz", "pickle", "pkl", "tar"];
@@ -16,8 +18,6 @@ fn is_of_a_series(path: &Path) -> bool {
 
 /// `path` starts at the project, since the folders above that say nothing about it.
 pub fn is_checkpoint(path: &Path) -> bool {
-    let ends_in =
-        |kinds: &[&str]| path.extension().is_some_and(|kind| kinds.iter().any(|known| kind == *known));
     let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_named_so = stem
         .rsplit(|c: char| !c.is_alphabetic())
@@ -25,8 +25,9 @@ pub fn is_checkpoint(path: &Path) -> bool {
         .is_some_and(|word| STEMS.contains(&word));
     let is_hidden = path.iter().any(|part| part != ".." && part.as_encoded_bytes().starts_with(b"."));
     !is_hidden
-        && (ends_in(&WEIGHTS)
-            || ((ends_in(&OTHERS) || path.extension().is_none()) && (is_named_so || is_of_a_series(path))))
+        && (has_ending(path, &WEIGHTS)
+            || ((has_ending(path, &OTHERS) || path.extension().is_none())
+                && (is_named_so || is_of_a_series(path))))
 }
 
 /// A checkpoint that a training would go on from, as against pretrained weights, data or a cache.

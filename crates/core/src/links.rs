@@ -8,7 +8,7 @@ use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -75,24 +75,6 @@ impl Links {
 pub struct Origin {
     pub project: PathBuf,
     pub snapshot: PathBuf,
-}
-
-/// Without `.` and `..`, going by names alone.
-pub fn normal(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut normal, part| {
-        match part {
-            Component::CurDir => {}
-            Component::ParentDir if normal.has_root() || normal.file_name().is_some() => drop(normal.pop()),
-            part => normal.push(part),
-        }
-        normal
-    })
-}
-
-/// The way to `path` from `folder`. Both are absolute, or both start at the same folder.
-pub fn relative(path: &Path, folder: &Path) -> PathBuf {
-    let shared = path.iter().zip(folder).take_while(|(own, theirs)| own == theirs).count();
-    folder.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
 }
 
 /// Makes `link` stand for `source`, which is absolute.

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use runyard_core::job::Env;
-use runyard_core::links::normal;
+use runyard_core::paths::normal;
 use runyard_core::plan::Placement;
 
 use super::copy_on_write;

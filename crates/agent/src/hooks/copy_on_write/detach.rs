@@ -3,18 +3,25 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use runyard_core::links::{self, Links};
+use runyard_core::paths::normal;
 use runyard_record::sync;
 
 use super::calls::Intent;
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
+
+/// The same in every agent.
+pub(super) fn shared_hash(path: &Path) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(path)
+}
 
 pub(super) struct Detacher {
     pub links: Links,
@@ -33,7 +40,7 @@ impl Detacher {
 
     /// A path in the snapshot, from its top and going by names alone.
     pub fn inner(&self, path: &Path) -> Option<PathBuf> {
-        Some(links::normal(path).strip_prefix(&self.top).ok()?.to_owned())
+        Some(normal(path).strip_prefix(&self.top).ok()?.to_owned())
     }
 
     /// What the link on the way to that path stands for.
@@ -123,11 +130,9 @@ impl Detacher {
 
     /// One byte of a lock file stands for each link. Some file systems have no locks.
     fn take_turn(&self, link: &Path) -> Option<File> {
-        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
         let path = self.links.snapshot.with_added_extension("lock");
         let file = File::options().create(true).append(true).open(path).ok()?;
-        let byte = BuildHasherDefault::<DefaultHasher>::default().hash_one(link) >> 34;
+        let byte = shared_hash(link) >> 34;
         let range = libc::flock {
             l_type: libc::F_WRLCK as _,
             l_whence: libc::SEEK_SET as _,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use runyard_core::links;
+use runyard_core::paths::normal;
 
 use super::calls::Intent;
 use super::detach::Detacher;
@@ -28,7 +29,7 @@ fn edited_code(detacher: &Detacher, path: &Path) -> Option<PathBuf> {
         "py" | "sh" | "toml" | "yaml" | "yml" => path.to_owned(),
         _ => return None,
     };
-    let source = links::normal(&source);
+    let source = normal(&source);
     let copy = detacher.top.join(source.strip_prefix(&detacher.links.root).ok()?);
     let (file, own) = (source.metadata().ok()?, copy.symlink_metadata().ok().filter(fs::Metadata::is_file)?);
     let is_edited = time(file.mtime(), file.mtime_nsec()) > detacher.links.taken && own.ino() != file.ino();

@@ -3,16 +3,16 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use runyard_core::checkpoints::{is_checkpoint, is_training_state, series, whole};
-use runyard_core::links::{Point, relative};
+use runyard_core::links::Point;
+use runyard_core::paths::relative;
 
 use super::calls::Intent;
-use super::detach::Detacher;
+use super::detach::{Detacher, shared_hash};
 use super::inputs::time;
 
 #[derive(Default)]
@@ -96,8 +96,7 @@ fn shared(detacher: &Detacher, point: &Point, path: &Path, inner: &Path, saves: 
     {
         return None;
     }
-    let claim =
-        point.owners.join(format!("{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(&real)));
+    let claim = point.owners.join(format!("{:016x}", shared_hash(&real)));
     let take = || fs::create_dir_all(&point.owners).and_then(|()| symlink(&detacher.top, &claim));
     if saves && take().is_ok() {
         return None;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use runyard_core::paths::has_ending;
 
 const PATTERNS: &str = "
     .env .env.* .env~ .env-* *.env !*.env/ !.env.example !.env.sample !.env.template !.env.dist .envrc
@@ -29,7 +30,7 @@ static NAMES: LazyLock<Gitignore> = LazyLock::new(|| {
 /// `path` is relative to `root`.
 pub(super) fn is_credential(root: &Path, path: &Path, entry: &std::fs::Metadata) -> bool {
     let holds_a_key = || {
-        path.extension().is_none_or(|kind| KEY_FILES.iter().any(|known| kind == *known))
+        (path.extension().is_none() || has_ending(path, &KEY_FILES))
             && entry.is_file()
             && KEY_FILE_BYTES.contains(&entry.len())
             && std::fs::read_to_string(root.join(path)).is_ok_and(|text| text.contains("PRIVATE KEY-----"))

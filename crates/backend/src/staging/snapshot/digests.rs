@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::checkpoints::is_training_state;
+use runyard_core::paths::has_ending;
 use runyard_record::{CodeFile, Record, about, read_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -97,10 +98,7 @@ impl Snapshot {
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
         let sources = self.files.keys().filter_map(|path| {
-            Some((
-                mentions::source_text(&self.root().join(path))?,
-                path.extension().is_some_and(|kind| kind == "py"),
-            ))
+            Some((mentions::source_text(&self.root().join(path))?, has_ending(path, &["py"])))
         });
         let mut names = BTreeSet::new();
         for (text, is_python) in sources.chain([(self.variables.commands.clone(), false)]) {

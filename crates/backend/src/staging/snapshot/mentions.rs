@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use runyard_core::paths::has_ending;
+
 use super::scan::{is_environment, is_library};
 use super::{git, normal, relative};
 
@@ -14,7 +16,7 @@ const ENTRIES_PER_FOLDER: usize = 20_000;
 
 /// The text of a script or a configuration. A file with no ending is a script if it starts like one.
 pub(super) fn source_text(path: &Path) -> Option<String> {
-    let is_source = path.extension().is_none_or(|kind| SOURCES.iter().any(|known| kind == *known));
+    let is_source = path.extension().is_none() || has_ending(path, &SOURCES);
     let is_small = || path.metadata().is_ok_and(|file| file.is_file() && file.len() <= SOURCE_BYTES);
     let text = (is_source && is_small()).then(|| fs::read_to_string(path).ok())??;
     (path.extension().is_some() || text.starts_with("#!")).then_some(text)

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 use jiff::Timestamp;
 use runyard_core::links::{Links, UNREADABLE};
-pub use runyard_core::links::{normal, relative};
+pub use runyard_core::paths::{normal, relative};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::copy::{Draft, sync_tree};

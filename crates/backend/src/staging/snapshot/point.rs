@@ -7,15 +7,12 @@ use std::path::{Path, PathBuf};
 
 use runyard_core::checkpoints::{is_checkpoint, series};
 use runyard_core::links::Point;
+use runyard_core::paths::has_ending;
 
 use super::{Snapshot, mentions};
 
 const TRAINING_CALLS: [&str; 7] =
     [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
-
-fn has_ending(path: &Path, endings: &[&str]) -> bool {
-    path.extension().is_some_and(|kind| endings.iter().any(|ending| kind == *ending))
-}
 
 impl Snapshot {
     pub(super) fn point(&self, owners: &Path) -> Point {

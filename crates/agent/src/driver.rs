@@ -20,7 +20,7 @@ use runyard_gang::{
 use runyard_host::gpus::Gpus;
 use runyard_host::ports::{self, Reservation};
 use runyard_host::processes::{self, DEATH_WAIT};
-use runyard_proto::control::{Activity, NodeFacts, Order, Report, Urgency};
+use runyard_proto::control::{Activity, AgentMessage, LeaderMessage, NodeFacts, Urgency};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -51,7 +51,7 @@ enum Message {
     /// A connection for the dispatcher.
     Called(Box<Caller>),
     Dialled(Result<(Route, Box<Halves>), DialError>),
-    FromLeader(Connection, Result<Order, Disconnect>),
+    FromLeader(Connection, Result<LeaderMessage, Disconnect>),
     StoreTrouble(io::Error),
 
     Sampled(Usage),
@@ -73,8 +73,8 @@ struct Driver {
     dispatcher: Option<Dispatcher>,
 
     port: Option<Reservation>,
-    leader: Option<(Connection, Outbox<Report>)>,
-    members: HashMap<Connection, Outbox<Order>>,
+    leader: Option<(Connection, Outbox<AgentMessage>)>,
+    members: HashMap<Connection, Outbox<LeaderMessage>>,
     connections: Connection,
     carriers: JoinSet<()>,
     has_doubted_secret: bool,
@@ -144,7 +144,7 @@ impl Driver {
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
         let (inputs, wake) = (messages.with(Message::Input), messages.with(|()| Message::Wake));
-        let (reports, on_shortage) = (inputs.with(Input::Local), wake.clone());
+        let (to_leader, on_shortage) = (inputs.with(Input::Local), wake.clone());
         let supply = |stdin| Supplier::new(stdin, &outlook, move || on_shortage.send(()));
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
@@ -163,8 +163,8 @@ impl Driver {
                 )
             }
         };
-        let warnings = reports.clone();
-        let on_trouble = move |message| warnings.send(Report::Warning { message });
+        let warnings = to_leader.clone();
+        let on_trouble = move |message| warnings.send(AgentMessage::Warning { message });
         let log_forwarder =
             LogForwarder::start(FallbackSink::new(config.record, config.streams, on_trouble)?)?;
         let spawner = Spawner {
@@ -176,7 +176,7 @@ impl Driver {
             port,
             are_signalled: config.replacement.signals_workers(),
         };
-        let node = Node { spawner, log_forwarder, reports, wake };
+        let node = Node { spawner, log_forwarder, to_leader, wake };
         let mut clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now(), facts, discovery),
@@ -218,7 +218,7 @@ impl Driver {
                 self.connections += 1;
                 let connection = self.connections;
                 let arrivals = self.inputs.with(move |arrival| match arrival {
-                    Ok(report) => Input::Report(connection, report),
+                    Ok(message) => Input::FromAgent(connection, message),
                     Err(disconnect) => Input::Closed(connection, disconnect),
                 });
                 self.members.insert(connection, network::carry(*halves, arrivals, &mut self.carriers));
@@ -239,14 +239,14 @@ impl Driver {
             Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
                 self.connections += 1;
                 let connection = self.connections;
-                let arrivals = self.messages.with(move |order| Message::FromLeader(connection, order));
+                let arrivals = self.messages.with(move |message| Message::FromLeader(connection, message));
                 self.leader = Some((connection, network::carry(*halves, arrivals, &mut self.carriers)));
                 route
             })),
-            Message::FromLeader(connection, order)
+            Message::FromLeader(connection, message)
                 if self.leader.as_ref().is_some_and(|leader| leader.0 == connection) =>
             {
-                order.map_or_else(Input::LeaderClosed, Input::Order)
+                message.map_or_else(Input::LeaderClosed, Input::FromLeader)
             }
             Message::StoreTrouble(error) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.warn(&error));
@@ -284,27 +284,27 @@ impl Driver {
                     });
                 }
                 // A connection that cannot take a message reports its own end.
-                Action::Report(report) => {
-                    _ = self.leader.as_ref().map(|(_, outbox)| outbox.send(report).is_ok())
+                Action::ToLeader(message) => {
+                    _ = self.leader.as_ref().map(|(_, outbox)| outbox.send(message).is_ok())
                 }
-                Action::Order(connection, order) => {
-                    drop(self.members.get(&connection).map(|outbox| outbox.send(order)))
+                Action::ToAgent(connection, message) => {
+                    drop(self.members.get(&connection).map(|outbox| outbox.send(message)))
                 }
                 Action::HangUp => self.leader = None,
                 Action::Close(connection) => drop(self.members.remove(&connection)),
                 Action::PickPort { request_id } => {
                     // The old port is held until the new one is picked, so the two differ.
                     let port = ports::reserve().map(|reservation| self.port.insert(reservation).port);
-                    self.inputs.send(Input::Local(Report::Port { request_id, port }));
+                    self.inputs.send(Input::Local(AgentMessage::Port { request_id, port }));
                 }
                 Action::Start(start) => self.workers.start(*start),
                 Action::Stop { ranks, grace, checkpoint, is_finished } => {
                     self.workers.stop(&ranks, grace, checkpoint, is_finished)
                 }
                 Action::Pause(is_paused) => self.workers.pause(is_paused),
-                Action::Probe { request_id } => {
-                    self.inputs.send(Input::Local(Report::Activity { request_id, activity: self.activity() }))
-                }
+                Action::Probe { request_id } => self
+                    .inputs
+                    .send(Input::Local(AgentMessage::Activity { request_id, activity: self.activity() })),
                 Action::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
                 Action::Dispatcher(DispatcherCommand::Begin { plan, launch, epoch }) => {
                     let events = self.inputs.with(move |event| Input::Dispatcher(epoch, event));
@@ -352,12 +352,12 @@ fn forward_signals(messages: &Sender<Message>, replacement: Replacement) -> io::
     let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
         (SignalKind::child(), || Message::Wake),
         // Slurm signals every process of a job or none, and this signal harms no worker.
-        (SignalKind::from_raw(libc::SIGURG), || Message::Input(Input::Local(Report::Refresh))),
+        (SignalKind::from_raw(libc::SIGURG), || Message::Input(Input::Local(AgentMessage::Refresh))),
         (SignalKind::user_defined1(), || {
-            Message::Input(Input::Local(Report::Signalled { signal: job::Signal::Usr1 }))
+            Message::Input(Input::Local(AgentMessage::Signalled { signal: job::Signal::Usr1 }))
         }),
         (SignalKind::user_defined2(), || {
-            Message::Input(Input::Local(Report::Signalled { signal: job::Signal::Usr2 }))
+            Message::Input(Input::Local(AgentMessage::Signalled { signal: job::Signal::Usr2 }))
         }),
         (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
     ];

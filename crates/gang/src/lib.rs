@@ -32,7 +32,7 @@ use runyard_core::Plan;
 use runyard_core::event::EventKind;
 use runyard_core::job::Signal;
 use runyard_core::state::Versioned;
-use runyard_proto::control::{NodeFacts, Order, Report, Start, Urgency};
+use runyard_proto::control::{AgentMessage, LeaderMessage, NodeFacts, Start, Urgency};
 use runyard_proto::directory::Directory;
 
 use self::leader::Leader;
@@ -112,13 +112,13 @@ pub enum Input {
     Tick,
     Store(StoreReply),
     Dialled(Result<Route, DialError>),
-    Order(Order),
+    FromLeader(LeaderMessage),
     LeaderClosed(Disconnect),
     /// From another agent. Connections are numbered from 1.
-    Report(Connection, Report),
+    FromAgent(Connection, AgentMessage),
     Closed(Connection, Disconnect),
     /// From this node's workers, for the leader.
-    Local(Report),
+    Local(AgentMessage),
     /// From the dispatcher that the leader of this epoch began.
     Dispatcher(u64, DispatcherEvent),
     Cancel(Urgency),
@@ -167,9 +167,9 @@ pub enum Action {
     Save(Box<Versioned>),
     /// Connect to the first of these that proves the secret.
     Dial(Vec<String>),
-    Report(Report),
+    ToLeader(AgentMessage),
     HangUp,
-    Order(Connection, Order),
+    ToAgent(Connection, LeaderMessage),
     Close(Connection),
     PickPort {
         request_id: u64,
@@ -255,10 +255,10 @@ impl Gang {
                 log::action(&action);
                 self.store_busy |= matches!(action, Action::Load | Action::Save(_));
                 match action {
-                    Action::Order(OWN, order) => inputs.push_back(Input::Order(order)),
+                    Action::ToAgent(OWN, message) => inputs.push_back(Input::FromLeader(message)),
                     Action::Close(OWN) => inputs.push_back(Input::LeaderClosed(Disconnect::Clean)),
-                    Action::Report(report) if self.leader.is_some() => {
-                        inputs.push_back(Input::Report(OWN, report))
+                    Action::ToLeader(message) if self.leader.is_some() => {
+                        inputs.push_back(Input::FromAgent(OWN, message))
                     }
                     Action::HangUp if self.leader.is_some() => {
                         inputs.push_back(Input::Closed(OWN, Disconnect::Clean))
@@ -283,21 +283,23 @@ impl Gang {
         self.store_busy &= !matches!(input, Input::Store(_));
         match (input, &mut self.leader) {
             (Input::Tick, _) | (Input::Closed(..) | Input::Dispatcher(..), None) => {}
-            (Input::Dispatcher(epoch, news), Some(leader)) => leader.on_news(now, epoch, news),
+            (Input::Dispatcher(epoch, event), Some(leader)) => leader.on_dispatcher(now, epoch, event),
             (Input::Store(reply), Some(leader)) => leader.on_store(now, reply),
             (Input::Store(reply), None) => {
                 self.leader =
                     self.member.on_store(now, reply, out).map(|lease_grant| Leader::new(now, lease_grant));
             }
-            (Input::Report(connection, report), Some(leader)) => leader.on_report(now, connection, report),
-            (Input::Report(connection, _), None) => out.push(Action::Close(connection)),
+            (Input::FromAgent(connection, message), Some(leader)) => {
+                leader.on_message(now, connection, message)
+            }
+            (Input::FromAgent(connection, _), None) => out.push(Action::Close(connection)),
             (Input::Closed(connection, disconnect), Some(leader)) => {
                 leader.on_closed(now, connection, disconnect)
             }
             (Input::Dialled(route), _) => self.member.on_dialled(now, route, out),
-            (Input::Order(order), _) => self.member.on_order(now, order, out),
+            (Input::FromLeader(message), _) => self.member.on_message(now, message, out),
             (Input::LeaderClosed(disconnect), _) => self.member.lose_leader(now, disconnect, out),
-            (Input::Local(report), _) => self.member.on_local(now, report, out),
+            (Input::Local(message), _) => self.member.on_local(now, message, out),
             (Input::Cancel(urgency), _) => self.member.on_cancel(now, urgency, out),
             (Input::Resumed, leader) => {
                 self.member.on_resumed(now, out);

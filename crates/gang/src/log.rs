@@ -6,7 +6,7 @@ use std::fmt::Debug;
 
 use runyard_core::cause::Cause;
 use runyard_core::event::EventKind;
-use runyard_proto::control::{Directive, Report};
+use runyard_proto::control::{AgentMessage, LeaderCommand};
 use tracing::{debug, trace};
 
 use crate::{Action, Input};
@@ -14,13 +14,13 @@ use crate::{Action, Input};
 pub(crate) fn input(input: &Input) {
     match input {
         // The leader's line for an order, and the actions that follow, say it all.
-        Input::Tick | Input::Order(_) | Input::Local(_) => {}
+        Input::Tick | Input::FromLeader(_) | Input::Local(_) => {}
 
         Input::Store(reply) => trace!(reply = %variant(reply), "the store has answered"),
         Input::Dialled(Ok(route)) => debug!(at = route.target, "reached the leader"),
         Input::Dialled(Err(error)) => debug!(error = error.message, "cannot reach the leader"),
         Input::LeaderClosed(disconnect) => debug!(?disconnect, "the connection to the leader has ended"),
-        Input::Report(connection, message) => report(*connection, message),
+        Input::FromAgent(connection, message) => report(*connection, message),
         Input::Closed(connection, disconnect) => debug!(connection, ?disconnect, "a connection has ended"),
         Input::Dispatcher(epoch, event) => trace!(epoch, event = %variant(event), "from the dispatcher"),
         Input::Cancel(urgency) => debug!(?urgency, "asked to cancel"),
@@ -29,19 +29,23 @@ pub(crate) fn input(input: &Input) {
     }
 }
 
-fn report(connection: u64, report: &Report) {
+fn report(connection: u64, report: &AgentMessage) {
     match report {
-        Report::Ping { .. } | Report::Activity { .. } => trace!(connection, "got {}", variant(report)),
-        Report::Join(join) => {
+        AgentMessage::Ping { .. } | AgentMessage::Activity { .. } => {
+            trace!(connection, "got {}", variant(report))
+        }
+        AgentMessage::Join(join) => {
             debug!(connection, name = join.node.name, node = join.node.number, epoch = join.epoch, "got Join")
         }
-        Report::Exited { rank, failure } => {
+        AgentMessage::Exited { rank, failure } => {
             let failure = failure.as_ref().map(|failure| (failure.cause.kind, failure.blame));
             debug!(connection, rank, ?failure, "got Exited")
         }
-        Report::Port { port, .. } => debug!(connection, ?port, "got Port"),
-        Report::Cleared { ranks } => debug!(connection, ?ranks, "got Cleared"),
-        Report::Checked { complaint, .. } => debug!(connection, passed = complaint.is_none(), "got Checked"),
+        AgentMessage::Port { port, .. } => debug!(connection, ?port, "got Port"),
+        AgentMessage::Cleared { ranks } => debug!(connection, ?ranks, "got Cleared"),
+        AgentMessage::Checked { complaint, .. } => {
+            debug!(connection, passed = complaint.is_none(), "got Checked")
+        }
         _ => debug!(connection, "got {}", variant(report)),
     }
 }
@@ -49,12 +53,12 @@ fn report(connection: u64, report: &Report) {
 pub(crate) fn action(action: &Action) {
     match action {
         Action::Load | Action::Save(_) | Action::Probe { .. } => trace!("{}", variant(action)),
-        Action::Report(report) => trace!("sending {}", variant(report)),
-        Action::Order(connection, order) => match &order.directive {
-            Directive::Pong { .. } | Directive::Probe { .. } => {
-                trace!(connection, "ordering {}", variant(&order.directive))
+        Action::ToLeader(report) => trace!("sending {}", variant(report)),
+        Action::ToAgent(connection, order) => match &order.command {
+            LeaderCommand::Pong { .. } | LeaderCommand::Probe { .. } => {
+                trace!(connection, "ordering {}", variant(&order.command))
             }
-            directive => debug!(connection, epoch = order.epoch, "ordering {}", variant(directive)),
+            command => debug!(connection, epoch = order.epoch, "ordering {}", variant(command)),
         },
         Action::Dial(targets) => debug!(?targets, "dialling the leader"),
         Action::Close(connection) => debug!(connection, "closing a connection"),

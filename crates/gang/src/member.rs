@@ -8,7 +8,7 @@ use std::time::Duration;
 use runyard_core::Plan;
 use runyard_core::cause::exit;
 use runyard_core::state::{Lease, Outcome, Versioned};
-use runyard_proto::control::{Directive, Join, NodeFacts, Order, Report, Urgency};
+use runyard_proto::control::{AgentMessage, Join, LeaderCommand, LeaderMessage, NodeFacts, Urgency};
 
 use crate::failover::{Predecessor, PreviousLeader};
 use crate::timing::{CANCEL_NOTIFY_TIMEOUT, FENCE, LEASE, PING, REJOIN, REJOIN_ELASTIC_TIMEOUT, RESIGNATION};
@@ -148,7 +148,7 @@ impl Member {
             },
             Link::Following { next_ping, leader_clock, .. } if now.clock >= *next_ping => {
                 *next_ping = now.clock + PING;
-                out.push(Action::Report(Report::Ping { sent: now.clock, echo: *leader_clock }));
+                out.push(Action::ToLeader(AgentMessage::Ping { sent: now.clock, echo: *leader_clock }));
             }
             _ => {}
         }
@@ -261,25 +261,25 @@ impl Member {
     fn join(&mut self, now: Now, address: IpAddr, leader_address: IpAddr, out: &mut Vec<Action>) {
         self.link =
             Link::Following { vouched: now.clock, next_ping: now.clock + PING, leader_clock: Duration::ZERO };
-        out.push(Action::Report(Report::Join(Join {
+        out.push(Action::ToLeader(AgentMessage::Join(Join {
             node: self.node.clone(),
             epoch: self.epoch,
             address,
             leader_address,
         })));
-        out.extend(self.cancel.map(|urgency| Action::Report(Report::Cancel { urgency })));
-        out.extend(self.is_leaving.then_some(Action::Report(Report::Leaving)));
+        out.extend(self.cancel.map(|urgency| Action::ToLeader(AgentMessage::Cancel { urgency })));
+        out.extend(self.is_leaving.then_some(Action::ToLeader(AgentMessage::Leaving)));
     }
 
-    pub fn on_order(&mut self, now: Now, order: Order, out: &mut Vec<Action>) {
+    pub fn on_message(&mut self, now: Now, message: LeaderMessage, out: &mut Vec<Action>) {
         let Link::Following { vouched, leader_clock, .. } = &mut self.link else { return };
-        if order.epoch < self.epoch {
-            tracing::debug!(theirs = order.epoch, ours = self.epoch, "refusing an order of an old epoch");
+        if message.epoch < self.epoch {
+            tracing::debug!(theirs = message.epoch, ours = self.epoch, "refusing an order of an old epoch");
             return self.lose_leader(now, Disconnect::Broken, out);
         }
-        self.epoch = order.epoch;
-        match order.directive {
-            Directive::Pong { sent, echo } => {
+        self.epoch = message.epoch;
+        match message.command {
+            LeaderCommand::Pong { sent, echo } => {
                 (*vouched, *leader_clock) = (echo.max(*vouched), sent);
                 // The wait for a lease starts afresh after every sign that this member has backed the leader.
                 (self.watched, self.retry) = (None, FIRST_RETRY);
@@ -290,35 +290,35 @@ impl Member {
                 self.has_led_or_followed = true;
                 out.extend(self.resumed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
             }
-            Directive::PickPort { request_id } => out.push(Action::PickPort { request_id }),
-            Directive::Start(start) => {
+            LeaderCommand::PickPort { request_id } => out.push(Action::PickPort { request_id }),
+            LeaderCommand::Start(start) => {
                 self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
                 out.push(Action::Start(start));
             }
-            Directive::Stop { ranks, grace, checkpoint, is_finished } => {
+            LeaderCommand::Stop { ranks, grace, checkpoint, is_finished } => {
                 out.push(Action::Stop { ranks, grace, checkpoint, is_finished })
             }
-            Directive::Probe { request_id } => out.push(Action::Probe { request_id }),
-            Directive::TakeStacks { request_id, native } => {
+            LeaderCommand::Probe { request_id } => out.push(Action::Probe { request_id }),
+            LeaderCommand::TakeStacks { request_id, native } => {
                 out.push(Action::TakeStacks { request_id, native })
             }
-            Directive::Directory(directory, address) => out.push(Action::Directory(directory, address)),
-            Directive::Exit { code } => self.leave(code, None, out),
-            Directive::Refuse { reason } => {
+            LeaderCommand::Directory(directory, address) => out.push(Action::Directory(directory, address)),
+            LeaderCommand::Exit { code } => self.leave(code, None, out),
+            LeaderCommand::Refuse { reason } => {
                 self.leave(exit::BROKEN, Some(format!("was turned away: {reason}")), out)
             }
         }
     }
 
-    pub fn on_local(&mut self, now: Now, report: Report, out: &mut Vec<Action>) {
-        if let Report::Cleared { ranks } = &report {
+    pub fn on_local(&mut self, now: Now, message: AgentMessage, out: &mut Vec<Action>) {
+        if let AgentMessage::Cleared { ranks } = &message {
             for rank in ranks {
                 self.workers.remove(rank);
             }
         }
-        match (&self.link, report) {
-            (Link::Following { .. }, report) => out.push(Action::Report(report)),
-            (Link::Draining, Report::Stuck { process }) => {
+        match (&self.link, message) {
+            (Link::Following { .. }, message) => out.push(Action::ToLeader(message)),
+            (Link::Draining, AgentMessage::Stuck { process }) => {
                 self.leave(exit::BROKEN, Some(format!("could not end {process} with SIGKILL")), out);
             }
             (Link::Draining, _) if self.workers.is_empty() => self.link = Link::Resting { until: now.clock },
@@ -328,17 +328,17 @@ impl Member {
 
     pub fn on_cancel(&mut self, now: Now, urgency: Urgency, out: &mut Vec<Action>) {
         self.cancel = self.cancel.max(Some(urgency));
-        self.say_before_going(now, Report::Cancel { urgency }, out);
+        self.say_before_going(now, AgentMessage::Cancel { urgency }, out);
     }
 
     pub fn on_leave(&mut self, now: Now, out: &mut Vec<Action>) {
         self.is_leaving = true;
-        self.say_before_going(now, Report::Leaving, out);
+        self.say_before_going(now, AgentMessage::Leaving, out);
     }
 
-    fn say_before_going(&mut self, now: Now, report: Report, out: &mut Vec<Action>) {
+    fn say_before_going(&mut self, now: Now, message: AgentMessage, out: &mut Vec<Action>) {
         match self.link {
-            Link::Following { .. } => out.push(Action::Report(report)),
+            Link::Following { .. } => out.push(Action::ToLeader(message)),
             _ => self.give_up_at = self.give_up_at.min(now.clock + CANCEL_NOTIFY_TIMEOUT),
         }
     }

@@ -14,7 +14,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
 use runyard_core::tally::TaskCounts;
-use runyard_proto::control::{Directive, Failure, Report, RunnerConfig};
+use runyard_proto::control::{AgentMessage, Failure, LeaderCommand, RunnerConfig};
 
 use crate::state_cache::{Revision, StateCache};
 use crate::timing::LAST_SAVE;
@@ -210,7 +210,10 @@ impl RunnerSet {
         self.effects.extend([
             Effect::Dispatcher(DispatcherCommand::Admit { node, attempt, name }),
             Effect::Event(EventKind::Started { role, first_rank: node, workers: 1, attempt, master, nodes }),
-            Effect::Order(node, Directive::Start(Box::new(ranks::start_runner(&self.plan, runner_config)))),
+            Effect::Command(
+                node,
+                LeaderCommand::Start(Box::new(ranks::start_runner(&self.plan, runner_config))),
+            ),
         ]);
         self.hands[node as usize].runner = Runner::Running;
         self.busy += 1;
@@ -222,10 +225,16 @@ impl RunnerSet {
             Runner::Booked => *runner = Runner::None,
             Runner::Running => {
                 *runner = Runner::Stopping;
-                let stop =
-                    Directive::Stop { ranks: vec![node], grace, checkpoint, is_finished: self.is_finished };
-                self.effects
-                    .extend([Effect::Dispatcher(DispatcherCommand::Drain(node)), Effect::Order(node, stop)]);
+                let stop = LeaderCommand::Stop {
+                    ranks: vec![node],
+                    grace,
+                    checkpoint,
+                    is_finished: self.is_finished,
+                };
+                self.effects.extend([
+                    Effect::Dispatcher(DispatcherCommand::Drain(node)),
+                    Effect::Command(node, stop),
+                ]);
             }
             Runner::None | Runner::Stopping => {}
         }
@@ -342,10 +351,10 @@ impl Workload for RunnerSet {
         matches!(self.hands[node as usize].runner, Runner::Running | Runner::Stopping)
     }
 
-    fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report) {
-        match report {
-            Report::Exited { failure, .. } => self.on_exit(cx, node, failure),
-            Report::Cleared { .. } => self.on_cleared(cx.now, node),
+    fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
+        match message {
+            AgentMessage::Exited { failure, .. } => self.on_exit(cx, node, failure),
+            AgentMessage::Cleared { .. } => self.on_cleared(cx.now, node),
             _ => {}
         }
     }
@@ -407,13 +416,13 @@ impl Workload for RunnerSet {
             return;
         }
         for (node, _) in (0..).zip(&self.hands).filter(|(_, hand)| hand.runner == Runner::Stopping) {
-            let stop = Directive::Stop {
+            let stop = LeaderCommand::Stop {
                 ranks: vec![node],
                 grace: Duration::ZERO,
                 checkpoint: None,
                 is_finished: false,
             };
-            self.effects.push(Effect::Order(node, stop));
+            self.effects.push(Effect::Command(node, stop));
         }
     }
 
@@ -429,8 +438,8 @@ impl Workload for RunnerSet {
         self.effects.push(Effect::Dispatcher(DispatcherCommand::AllocationLeft(left)));
     }
 
-    fn on_news(&mut self, cx: &mut Context<'_>, news: DispatcherEvent) {
-        match news {
+    fn on_dispatcher(&mut self, cx: &mut Context<'_>, event: DispatcherEvent) {
+        match event {
             DispatcherEvent::TaskCounts(tally) => {
                 self.effects.push(Effect::Event(EventKind::Tasks { stages: tally.stages.clone() }));
                 cx.state_cache.note_tally(*tally);

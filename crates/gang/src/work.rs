@@ -7,7 +7,7 @@ use runyard_core::cause::Cause;
 use runyard_core::event::EventKind;
 use runyard_core::job::Signal;
 use runyard_core::state::Outcome;
-use runyard_proto::control::{Directive, Report};
+use runyard_proto::control::{AgentMessage, LeaderCommand};
 
 use crate::Now;
 use crate::membership::Membership;
@@ -23,7 +23,7 @@ pub(super) struct Context<'a> {
 
 #[derive(Debug)]
 pub(super) enum Effect {
-    Order(u32, Directive),
+    Command(u32, LeaderCommand),
     Event(EventKind),
     Dispatcher(DispatcherCommand),
 }
@@ -52,7 +52,7 @@ pub(super) trait Workload: Debug {
     fn has_workers_on(&self, node: u32) -> bool;
 
     /// A node's report about its workers.
-    fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report);
+    fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage);
 
     fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32);
 
@@ -79,5 +79,5 @@ pub(super) trait Workload: Debug {
     /// Workers will be stopped after that long.
     fn on_allocation(&mut self, _left: Duration) {}
 
-    fn on_news(&mut self, _cx: &mut Context<'_>, _news: DispatcherEvent) {}
+    fn on_dispatcher(&mut self, _cx: &mut Context<'_>, _news: DispatcherEvent) {}
 }

@@ -20,10 +20,10 @@ use crate::directory::{Directory, Endpoint};
 /// From an agent to the leader.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Report {
+pub enum AgentMessage {
     /// The first message. It also says that the sender has no workers.
     Join(Join),
-    /// `sent` is on the sender's clock, and `echo` is the leader's clock in the last [`Directive::Pong`].
+    /// `sent` is on the sender's clock, and `echo` is the leader's clock in the last [`LeaderCommand::Pong`].
     Ping {
         sent: Duration,
         echo: Duration,
@@ -32,7 +32,7 @@ pub enum Report {
         request_id: u64,
         port: Result<u16, String>,
     },
-    /// A worker's main process has ended. Its children may live on until [`Directive::Stop`].
+    /// A worker's main process has ended. Its children may live on until [`LeaderCommand::Stop`].
     Exited {
         rank: u32,
         failure: Option<Box<Failure>>,
@@ -41,7 +41,7 @@ pub enum Report {
     Cleared {
         ranks: Vec<u32>,
     },
-    /// Comes before [`Report::Cleared`] if the record's disk has not taken it all.
+    /// Comes before [`AgentMessage::Cleared`] if the record's disk has not taken it all.
     Shortfalls(Vec<Shortfall>),
     /// A process has survived SIGKILL.
     Stuck {
@@ -71,7 +71,7 @@ pub enum Report {
         request_id: u64,
         stacks: Vec<Stack>,
     },
-    /// A worker of this node uses the bus, so the node wants a [`Directive::Directory`] at each change.
+    /// A worker of this node uses the bus, so the node wants a [`LeaderCommand::Directory`] at each change.
     Bus {
         endpoint: Option<Endpoint>,
     },
@@ -156,15 +156,15 @@ pub enum Urgency {
 
 /// From the leader to an agent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Order {
+pub struct LeaderMessage {
     /// The epoch of the lease that this order was given under.
     pub epoch: u64,
-    pub directive: Directive,
+    pub command: LeaderCommand,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Directive {
+pub enum LeaderCommand {
     /// Answers a ping: the leader still held its lease after `echo`, on the agent's clock.
     Pong {
         sent: Duration,
@@ -183,7 +183,7 @@ pub enum Directive {
         /// They are runners whose tasks have all ended, so what those left running has the grace to finish.
         is_finished: bool,
     },
-    /// Asks for a [`Report::Activity`].
+    /// Asks for a [`AgentMessage::Activity`].
     Probe {
         request_id: u64,
     },
@@ -256,7 +256,7 @@ pub struct RunnerConfig {
 #[serde(rename_all = "kebab-case")]
 pub enum StartKind {
     Work,
-    /// The command is the node's health command. [`Report::Checked`] answers it.
+    /// The command is the node's health command. [`AgentMessage::Checked`] answers it.
     Check {
         request_id: u64,
     },

@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use runyard_tasks::protocol::{Ended, Order, Report, Verdict};
+use runyard_tasks::protocol::{Ended, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{Admission, Capacity, NewTask, Notice, Scheduler, Spec, StageSpec, TaskId, WHOLE};
 
 const NODES: u32 = 1_000;
@@ -79,19 +79,19 @@ fn simulate(tasks: u32) -> (f64, f64) {
             ends.pop();
             nodes[node as usize].release(task);
             let ended = Ended { task, verdict: Verdict::Succeeded, took, payload: Vec::new() };
-            reports.push((node, Report::Ended(ended)));
+            reports.push((node, FromRunner::Ended(ended)));
             batches.push((node, Vec::new()));
         }
         for (id, orders) in batches.drain(..) {
             let node = &mut nodes[id as usize];
             for order in orders {
                 match order {
-                    Order::Assign(assignment) => node.push(assignment.task, assignment.need, ()),
-                    Order::Recall(task) if node.recall(task).is_some() => {
-                        reports.push((id, Report::Returned(task)))
+                    ToRunner::Assign(assignment) => node.push(assignment.task, assignment.need, ()),
+                    ToRunner::Recall(task) if node.recall(task).is_some() => {
+                        reports.push((id, FromRunner::Returned(task)))
                     }
-                    Order::Recall(task) => reports.push((id, Report::Kept(task))),
-                    Order::Kill(_) => unreachable!("no task has two copies"),
+                    ToRunner::Recall(task) => reports.push((id, FromRunner::Kept(task))),
+                    ToRunner::Kill(_) => unreachable!("no task has two copies"),
                 }
             }
             while let Some((task, ..)) = node.admit() {

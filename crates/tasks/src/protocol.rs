@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Need, StageId, TaskId};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Order {
+pub enum ToRunner {
     Assign(Assignment),
-    /// Always answered, by [`Report::Returned`] or [`Report::Kept`].
+    /// Always answered, by [`FromRunner::Returned`] or [`FromRunner::Kept`].
     Recall(TaskId),
     /// Another copy has won. If the node still has the task, it ends as [`Verdict::Interrupted`].
     Kill(TaskId),
@@ -30,7 +30,7 @@ pub struct Assignment {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Report {
+pub enum FromRunner {
     Ended(Ended),
     /// The task was recalled before it started.
     Returned(TaskId),

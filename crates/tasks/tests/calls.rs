@@ -10,7 +10,7 @@ use runyard_tasks::calls::{
     Bytes, Effect, Ending, Exchange, Failure, FileName, Input, Key, Lineage, NewCall, Reply, Request, Value,
     Work,
 };
-use runyard_tasks::protocol::{Ended, Order, Report, Verdict};
+use runyard_tasks::protocol::{Ended, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{Admission, Capacity, Scheduler, Spec, TaskId, WHOLE};
 
 const NODES: u32 = 3;
@@ -59,15 +59,15 @@ impl Leader {
             for order in orders {
                 let queue = &mut self.nodes[node as usize];
                 match order {
-                    Order::Assign(it) => {
+                    ToRunner::Assign(it) => {
                         queue.push(it.task, it.need, self.exchange.work(it.task).unwrap().clone())
                     }
-                    Order::Recall(task) => {
+                    ToRunner::Recall(task) => {
                         let answer =
-                            queue.recall(task).map_or(Report::Kept(task), |_| Report::Returned(task));
+                            queue.recall(task).map_or(FromRunner::Kept(task), |_| FromRunner::Returned(task));
                         self.scheduler.report(Duration::ZERO, node, &answer);
                     }
-                    Order::Kill(_) => unreachable!("no call has a second copy"),
+                    ToRunner::Kill(_) => unreachable!("no call has a second copy"),
                 }
                 while self.nodes[node as usize].admit().is_some() {}
             }
@@ -212,7 +212,7 @@ impl World {
                 }
             };
         let Leader { scheduler, exchange, .. } = &mut self.leader;
-        let report = Report::Ended(Ended { task, verdict, took: Duration::ZERO, payload: Vec::new() });
+        let report = FromRunner::Ended(Ended { task, verdict, took: Duration::ZERO, payload: Vec::new() });
         scheduler.report(Duration::ZERO, node, &report);
         exchange.attempt_ended(task, ending, Some(address(node)), scheduler);
     }

@@ -2,7 +2,7 @@
 
 use runyard_bus::Service;
 use runyard_gang::Action;
-use runyard_proto::control::Report;
+use runyard_proto::control::AgentMessage;
 
 use super::hook::{Hook, Node, StartOrder};
 use crate::worker::spawn::ProcessSpec;
@@ -11,9 +11,9 @@ use crate::worker::spawn::ProcessSpec;
 pub(super) struct Bus(Option<Service>);
 
 impl Bus {
-    pub fn offer(Node { spawner, reports, .. }: &Node) -> Self {
-        let reports = reports.clone();
-        let enrol = move |endpoint| reports.send(Report::Bus { endpoint });
+    pub fn offer(Node { spawner, to_leader, .. }: &Node) -> Self {
+        let to_leader = to_leader.clone();
+        let enrol = move |endpoint| to_leader.send(AgentMessage::Bus { endpoint });
         Self(spawner.scratch.as_deref().and_then(|scratch| {
             Service::offer(scratch, spawner.secret.clone(), enrol)
                 .inspect_err(|error| tracing::debug!(%error, "cannot offer the bus"))

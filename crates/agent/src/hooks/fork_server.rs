@@ -18,7 +18,7 @@ use procfs::process::Stat;
 use runyard_core::job::Env;
 use runyard_core::stacks::Condition;
 use runyard_host::processes;
-use runyard_proto::control::{Assignment, Report, StartKind};
+use runyard_proto::control::{AgentMessage, Assignment, StartKind};
 use serde_json::json;
 
 use super::hook::{Hook, NewWorker, Node, StartOrder};
@@ -159,7 +159,7 @@ impl ForkServer {
         (self.parent, self.is_given_up) = (None, true);
         let message =
             format!("workers start cold, with {} not preloaded: {reason}", self.modules.join(" and "));
-        node.reports.send(Report::Notice { message });
+        node.to_leader.send(AgentMessage::Notice { message });
     }
 }
 

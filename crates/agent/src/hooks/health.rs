@@ -10,7 +10,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
 use runyard_core::units::Span;
 use runyard_host::processes;
-use runyard_proto::control::{Report, StartKind};
+use runyard_proto::control::{AgentMessage, StartKind};
 
 use super::hook::{Hook, Node, StartOrder};
 use crate::worker::postmortem::{self, Death};
@@ -33,15 +33,15 @@ impl Hook for Health {
         match started {
             Ok(check) => self.0 = Some(check),
             // A setup line that has failed is better reported by the workers.
-            Err(error) => {
-                node.reports.send(Report::Checked { request_id, complaint: changes.is_ok().then_some(error) })
-            }
+            Err(error) => node
+                .to_leader
+                .send(AgentMessage::Checked { request_id, complaint: changes.is_ok().then_some(error) }),
         }
     }
 
     fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
         if let Some(check) = self.0.take_if(|check| check.pid == pid) {
-            node.reports.send(check.finish(Some(status)));
+            node.to_leader.send(check.finish(Some(status)));
         }
     }
 
@@ -51,7 +51,7 @@ impl Hook for Health {
 
     fn on_deadline(&mut self, node: &Node) {
         if let Some(check) = self.0.take() {
-            node.reports.send(check.finish(None));
+            node.to_leader.send(check.finish(None));
         }
     }
 }
@@ -77,7 +77,7 @@ impl Check {
     }
 
     /// Without a status, it has passed its deadline.
-    fn finish(self, status: Option<ExitStatus>) -> Report {
+    fn finish(self, status: Option<ExitStatus>) -> AgentMessage {
         let complaint = match status {
             Some(status) => {
                 let mut tail = vec![0; TAIL_BYTES as usize];
@@ -88,7 +88,7 @@ impl Check {
             }
             None => Some(format!("it did not finish within {}", Span(TIME_LIMIT))),
         };
-        Report::Checked { request_id: self.request_id, complaint }
+        AgentMessage::Checked { request_id: self.request_id, complaint }
     }
 }
 

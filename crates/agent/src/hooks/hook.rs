@@ -9,7 +9,7 @@ use runyard_core::cause::Cause;
 use runyard_core::stacks::Condition;
 use runyard_core::streams::Stream;
 use runyard_gang::Action;
-use runyard_proto::control::{Assignment, Report, Start};
+use runyard_proto::control::{AgentMessage, Assignment, Start};
 
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::Sender;
@@ -53,8 +53,8 @@ pub(crate) trait Hook {
 pub(crate) struct Node {
     pub spawner: Spawner,
     pub log_forwarder: LogForwarder,
-    /// To the leader.
-    pub reports: Sender<Report>,
+
+    pub to_leader: Sender<AgentMessage>,
     /// For a thread that has finished what workers wait for.
     pub wake: Sender<()>,
 }

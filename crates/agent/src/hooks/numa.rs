@@ -2,7 +2,7 @@
 
 use runyard_host::gpus::Gpus;
 use runyard_host::numa;
-use runyard_proto::control::{Report, StartKind};
+use runyard_proto::control::{AgentMessage, StartKind};
 
 use super::hook::{Hook, Node, StartOrder};
 use crate::worker::spawn::ProcessSpec;
@@ -19,7 +19,7 @@ impl Hook for Numa {
             Ok(cpus) => spec.cpus.extend(ranks.zip(cpus)),
             Err(reason) => {
                 let message = format!("a node's workers are not bound to CPUs, because {reason}");
-                node.reports.send(Report::Notice { message });
+                node.to_leader.send(AgentMessage::Notice { message });
             }
         }
     }

@@ -14,7 +14,7 @@ use runyard_core::stacks::Stack;
 use runyard_gang::Action;
 use runyard_host::memory;
 use runyard_host::processes::{self, DEATH_WAIT, Table};
-use runyard_proto::control::{Assignment, Blame, Failure, Report, Start};
+use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, Start};
 
 use crate::hooks::hook::Node;
 use crate::telemetry::{self, Sampler, Watched};
@@ -101,18 +101,18 @@ impl Workers {
             Some(Target { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
         };
         let targets = self.workers.iter().filter_map(target).collect();
-        let (reports, search_path) =
-            (self.node.reports.clone(), self.prestart.search_path.clone().filter(|_| native));
+        let (to_leader, search_path) =
+            (self.node.to_leader.clone(), self.prestart.search_path.clone().filter(|_| native));
         let ranks =
             self.workers.iter().filter(|(_, worker)| worker.pid.is_none()).map(|(rank, _)| *rank).collect();
         let unborn =
             Stack { ranks, condition: self.prestart.condition(), frames: Vec::new(), native: Vec::new() };
         let answer = move || {
             let stacks = stack_dump::stacks(targets, search_path).into_iter().chain([unborn]).collect();
-            reports.send(Report::Stacks { request_id, stacks });
+            to_leader.send(AgentMessage::Stacks { request_id, stacks });
         };
         if std::thread::Builder::new().name("stacks".into()).spawn(answer).is_err() {
-            self.node.reports.send(Report::Stacks { request_id, stacks: Vec::new() });
+            self.node.to_leader.send(AgentMessage::Stacks { request_id, stacks: Vec::new() });
         }
     }
 
@@ -145,12 +145,12 @@ impl Workers {
                 self.ranks_by_pid.insert(pid, rank);
                 self.stop_if_short_of_stdin();
                 if self.ranks_by_pid.len() == 1 {
-                    self.node.reports.send(Report::Spawned);
+                    self.node.to_leader.send(AgentMessage::Spawned);
                 }
             }
             Some((rank, Err(cause))) => {
                 let failure = Some(Box::new(Failure { cause: *cause, blame: Blame::Itself }));
-                self.node.reports.send(Report::Exited { rank, failure });
+                self.node.to_leader.send(AgentMessage::Exited { rank, failure });
             }
             None => {}
         }
@@ -229,10 +229,10 @@ impl Workers {
             self.has_orphans |= processes::group_exists(pid);
             if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
             {
-                let reports = self.node.reports.clone();
+                let to_leader = self.node.to_leader.clone();
                 self.node.log_forwarder.queue(move |pipes| {
                     let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
-                    message.into_iter().for_each(|message| reports.send(Report::Warning { message }));
+                    message.into_iter().for_each(|message| to_leader.send(AgentMessage::Warning { message }));
                 });
             }
             return;
@@ -242,10 +242,10 @@ impl Workers {
                 cause: Cause::new(CauseKind::Stdin, message),
                 blame: Blame::Itself,
             }));
-            return self.node.reports.send(Report::Exited { rank, failure });
+            return self.node.to_leader.send(AgentMessage::Exited { rank, failure });
         }
         worker.has_succeeded = status.success();
-        let (reports, listened_on) = (self.node.reports.clone(), worker.listens_on);
+        let (to_leader, listened_on) = (self.node.to_leader.clone(), worker.listens_on);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
         let error_file = self.node.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
         self.node.log_forwarder.queue(move |pipes| {
@@ -253,7 +253,7 @@ impl Workers {
             let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
             let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
             let failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });
-            reports.send(Report::Exited { rank, failure: failure.map(Box::new) });
+            to_leader.send(AgentMessage::Exited { rank, failure: failure.map(Box::new) });
         });
     }
 
@@ -287,7 +287,7 @@ impl Workers {
                         return true;
                     }
                     Verdict::Idle(note) => notes.extend(note),
-                    Verdict::CutShort(message) => self.node.reports.send(Report::Warning { message }),
+                    Verdict::CutShort(message) => self.node.to_leader.send(AgentMessage::Warning { message }),
                 }
                 (worker.leftovers, worker.kill_at) = (None, Some(kill_at.min(now + LEFTOVER_GRACE)));
             }
@@ -295,7 +295,7 @@ impl Workers {
                 let stuck = family.iter().find(|process| process.state != 'Z').or(family.first());
                 let process =
                     stuck.map_or_else(|| "a process".to_owned(), |process| processes::describe(process));
-                self.node.reports.send(Report::Stuck { process: format!("{process} of rank {rank}") });
+                self.node.to_leader.send(AgentMessage::Stuck { process: format!("{process} of rank {rank}") });
                 return false;
             }
             if now >= kill_at {
@@ -304,7 +304,7 @@ impl Workers {
                         "rank {rank} had not exited when its grace after SIG{signal} ended, and was killed; if it was \
                          still writing its checkpoint, raise --grace"
                     );
-                    self.node.reports.send(Report::Warning { message });
+                    self.node.to_leader.send(AgentMessage::Warning { message });
                 }
                 let main = worker.pid.filter(|_| worker.alive);
                 family
@@ -333,14 +333,14 @@ impl Workers {
                 .queue(move |pipes| pipes.fallback_sink.event(&EventKind::note(note).now()));
         }
         if !cleared.is_empty() {
-            let reports = self.node.reports.clone();
+            let to_leader = self.node.to_leader.clone();
             self.node.log_forwarder.queue(move |pipes| {
                 cleared.iter().for_each(|rank| pipes.remove(*rank));
                 let shortfalls = pipes.settle();
                 if !shortfalls.is_empty() {
-                    reports.send(Report::Shortfalls(shortfalls));
+                    to_leader.send(AgentMessage::Shortfalls(shortfalls));
                 }
-                reports.send(Report::Cleared { ranks: cleared });
+                to_leader.send(AgentMessage::Cleared { ranks: cleared });
             });
         }
     }

@@ -3,7 +3,7 @@
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::state::{Outcome, Wait};
-use runyard_proto::control::{Directive, Urgency};
+use runyard_proto::control::{LeaderCommand, Urgency};
 
 use super::Leader;
 use crate::timing::LAST_SAVE;
@@ -125,7 +125,7 @@ impl Leader {
         let going =
             self.membership.node_entries().filter(|(node, node_entry)| goes(*node, node_entry.connection));
         for connection in going.map(|(_, node_entry)| node_entry.connection).collect::<Vec<_>>() {
-            self.order(connection, Directive::Exit { code: code.unwrap_or(exit::REQUEUED) });
+            self.send(connection, LeaderCommand::Exit { code: code.unwrap_or(exit::REQUEUED) });
         }
     }
 }

@@ -3,7 +3,7 @@
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::units::Span;
-use runyard_proto::control::{Directive, Join};
+use runyard_proto::control::{Join, LeaderCommand};
 
 use super::Leader;
 use super::ending::Departure;
@@ -20,7 +20,7 @@ impl Leader {
         }
         let (node, agent) = match self.membership.place_for(&join) {
             Ok(node) => (node, join.node.agent),
-            Err(reason) => return self.order(connection, Directive::Refuse { reason }),
+            Err(reason) => return self.send(connection, LeaderCommand::Refuse { reason }),
         };
         // An agent joins with no workers, whatever its older connection seems to say.
         if self.membership.node_entry(node).is_some_and(|seated| {
@@ -39,7 +39,7 @@ impl Leader {
         let name = join.node.name.clone();
         tracing::debug!(node, name, connection, "a node has joined");
         self.membership.take(node, connection, join, now.clock);
-        self.order(connection, Directive::Pong { sent: now.clock, echo: Default::default() });
+        self.send(connection, LeaderCommand::Pong { sent: now.clock, echo: Default::default() });
         if self.work.is_some() && self.outcome().is_none() {
             self.tell(EventKind::note(format!("{name} has joined")));
             self.with_work(now, |work, cx| work.on_node_joined(cx, node));
@@ -47,7 +47,7 @@ impl Leader {
     }
 
     pub(super) fn on_stuck(&mut self, now: Now, node: u32, connection: Connection, process: &str) {
-        self.order(connection, Directive::Exit { code: exit::BROKEN });
+        self.send(connection, LeaderCommand::Exit { code: exit::BROKEN });
         // The order may be lost, and the node has other workers.
         let disconnect = if connection == OWN { Disconnect::Clean } else { Disconnect::Broken };
         self.lose(
@@ -119,7 +119,7 @@ impl Leader {
             if self.work.as_ref().is_some_and(|work| work.has_workers_on(node)) {
                 self.leaving.push(node);
             } else if let Some(node_entry) = self.membership.vacate(node) {
-                self.order(node_entry.connection, Directive::Exit { code: exit::REQUEUED });
+                self.send(node_entry.connection, LeaderCommand::Exit { code: exit::REQUEUED });
             }
         }
     }

@@ -12,7 +12,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_proto::control::{Directive, Order, Report, Urgency};
+use runyard_proto::control::{AgentMessage, LeaderCommand, LeaderMessage, Urgency};
 
 use self::ending::Departure;
 use crate::fences::Fences;
@@ -138,43 +138,45 @@ impl Leader {
         self.state_cache.on_reply(now, reply);
     }
 
-    pub fn on_report(&mut self, now: Now, connection: Connection, report: Report) {
+    pub fn on_message(&mut self, now: Now, connection: Connection, message: AgentMessage) {
         let Some(node) = self.membership.node_of(connection) else {
-            return match report {
-                Report::Join(join) => self.on_join(now, connection, join),
+            return match message {
+                AgentMessage::Join(join) => self.on_join(now, connection, join),
                 _ => self.pending.push(Action::Close(connection)),
             };
         };
         self.membership.hear(node, now.clock, None);
-        match report {
-            Report::Ping { sent, echo } => {
+        match message {
+            AgentMessage::Ping { sent, echo } => {
                 self.membership.hear(node, now.clock, Some(echo));
-                self.order(connection, Directive::Pong { sent: now.clock, echo: sent });
+                self.send(connection, LeaderCommand::Pong { sent: now.clock, echo: sent });
             }
-            Report::Cancel { urgency } => self.cancel(now, urgency),
-            Report::Refresh => self.state_cache.write_now(now),
-            Report::Spawned
+            AgentMessage::Cancel { urgency } => self.cancel(now, urgency),
+            AgentMessage::Refresh => self.state_cache.write_now(now),
+            AgentMessage::Spawned
                 if self.state_cache.progress().idle_allocations > 0 && self.departure.is_none() =>
             {
                 self.state_cache.progress_mut().idle_allocations = 0
             }
-            Report::Signalled { signal } if signal == self.plan.recovery.signal => {
+            AgentMessage::Signalled { signal } if signal == self.plan.recovery.signal => {
                 let cause = Cause::new(CauseKind::Timeout, format!("SIG{signal} has asked for a checkpoint"));
                 // All of the agents report it, and one stop serves them.
                 if self.work.as_ref().is_some_and(|work| work.has_running_workers()) {
                     self.end_allocation(now, cause);
                 }
             }
-            Report::Leaving => self.on_leaving(now, node),
-            Report::Stuck { process } => self.on_stuck(now, node, connection, &process),
-            Report::Notice { message } => {
+            AgentMessage::Leaving => self.on_leaving(now, node),
+            AgentMessage::Stuck { process } => self.on_stuck(now, node, connection, &process),
+            AgentMessage::Notice { message } => {
                 if self.notices.insert(message.clone()) {
                     self.tell(EventKind::warning(message));
                 }
             }
-            Report::Shortfalls(shortfalls) => self.state_cache.progress_mut().note_shortfalls(shortfalls),
-            Report::Warning { message } => self.state_cache.warn(message),
-            about_workers => self.with_work(now, |work, cx| work.on_report(cx, node, about_workers)),
+            AgentMessage::Shortfalls(shortfalls) => {
+                self.state_cache.progress_mut().note_shortfalls(shortfalls)
+            }
+            AgentMessage::Warning { message } => self.state_cache.warn(message),
+            about_workers => self.with_work(now, |work, cx| work.on_message(cx, node, about_workers)),
         }
     }
 
@@ -182,9 +184,9 @@ impl Leader {
         self.plan.tasks.is_some() && self.work.is_some()
     }
 
-    pub fn on_news(&mut self, now: Now, epoch: u64, news: DispatcherEvent) {
+    pub fn on_dispatcher(&mut self, now: Now, epoch: u64, event: DispatcherEvent) {
         if epoch == self.state_cache.state().epoch {
-            self.with_work(now, |work, cx| work.on_news(cx, news));
+            self.with_work(now, |work, cx| work.on_dispatcher(cx, event));
         }
     }
 
@@ -275,9 +277,9 @@ impl Leader {
             match effect {
                 Effect::Dispatcher(command) => self.pending.push(Action::Dispatcher(command)),
                 Effect::Event(event) => self.tell(event),
-                Effect::Order(node, directive) => {
+                Effect::Command(node, command) => {
                     if let Some(node_entry) = self.membership.node_entry(node) {
-                        self.order(node_entry.connection, directive);
+                        self.send(node_entry.connection, command);
                     }
                 }
             }
@@ -288,9 +290,11 @@ impl Leader {
         self.pending.push(Action::Event(event));
     }
 
-    fn order(&mut self, connection: Connection, directive: Directive) {
-        self.pending
-            .push(Action::Order(connection, Order { epoch: self.state_cache.state().epoch, directive }));
+    fn send(&mut self, connection: Connection, command: LeaderCommand) {
+        self.pending.push(Action::ToAgent(
+            connection,
+            LeaderMessage { epoch: self.state_cache.state().epoch, command },
+        ));
     }
 
     fn outcome(&self) -> Option<&Outcome> {

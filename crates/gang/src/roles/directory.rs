@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use runyard_proto::control::Directive;
+use runyard_proto::control::LeaderCommand;
 use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
 
 use super::{Context, Effect, Phase, Roles, Worker};
@@ -48,7 +48,8 @@ impl Roles {
         for (node, join) in
             self.readers.endpoints.keys().filter_map(|node| Some((*node, cx.membership.join(*node)?)))
         {
-            self.effects.push(Effect::Order(node, Directive::Directory(directory.clone(), join.address)));
+            self.effects
+                .push(Effect::Command(node, LeaderCommand::Directory(directory.clone(), join.address)));
         }
     }
 

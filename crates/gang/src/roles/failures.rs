@@ -7,7 +7,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
 use runyard_core::units::Span;
-use runyard_proto::control::{Blame, Directive, Failure};
+use runyard_proto::control::{Blame, Failure, LeaderCommand};
 
 use super::{Context, Phase, Role, Roles, Scope, Worker};
 use crate::timing::{LATE, ROOT_CAUSE_WAIT, SIGNAL_RACE};
@@ -115,7 +115,7 @@ impl Roles {
         if !self.has_root_cause && self.roll_call.is_none() {
             let request_id = self.request_id();
             self.roll_call =
-                Some((request_id, self.ask_working_nodes(&Directive::Probe { request_id }, true)));
+                Some((request_id, self.ask_working_nodes(&LeaderCommand::Probe { request_id }, true)));
         }
         let unheard = self.roll_call.iter().flat_map(|(_, nodes)| nodes).copied();
         cx.membership

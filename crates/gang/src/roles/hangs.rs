@@ -7,7 +7,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
-use runyard_proto::control::{Activity, Directive};
+use runyard_proto::control::{Activity, LeaderCommand};
 
 use super::{Context, Effect, Roles, Scope, Worker};
 use crate::Now;
@@ -41,12 +41,12 @@ impl Roles {
     }
 
     /// Returns the nodes that were asked.
-    pub(super) fn ask_working_nodes(&mut self, directive: &Directive, services_too: bool) -> BTreeSet<u32> {
+    pub(super) fn ask_working_nodes(&mut self, command: &LeaderCommand, services_too: bool) -> BTreeSet<u32> {
         let places =
             self.ranks.all_places().filter(|place| services_too || !self.plan.roles[place.role].service);
         let nodes = places.map(|place| place.node);
         let nodes: BTreeSet<u32> = nodes.filter(|node| self.running_on(*node).next().is_some()).collect();
-        self.effects.extend(nodes.iter().map(|node| Effect::Order(*node, directive.clone())));
+        self.effects.extend(nodes.iter().map(|node| Effect::Command(*node, command.clone())));
         nodes
     }
 
@@ -60,7 +60,7 @@ impl Roles {
         }
         // A service may chatter while the work stands still, or be idle while it goes on.
         let request_id = self.request_id();
-        let nodes = self.ask_working_nodes(&Directive::Probe { request_id }, false);
+        let nodes = self.ask_working_nodes(&LeaderCommand::Probe { request_id }, false);
         if nodes.is_empty() {
             return self.watch.reset(cx.now.clock);
         }
@@ -81,7 +81,8 @@ impl Roles {
     fn stack_collection(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
         let (request_id, until) = (self.request_id(), now.clock + STACKS);
         let native = hang.as_ref().is_none_or(|hang| hang.quiet_for >= WORTH_NATIVE_FRAMES);
-        let awaited = self.ask_working_nodes(&Directive::TakeStacks { request_id, native }, hang.is_none());
+        let awaited =
+            self.ask_working_nodes(&LeaderCommand::TakeStacks { request_id, native }, hang.is_none());
         self.stack_collections.push(StackCollection {
             request_id,
             until,

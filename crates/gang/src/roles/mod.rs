@@ -15,7 +15,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
-use runyard_proto::control::{Directive, Failure};
+use runyard_proto::control::{Failure, LeaderCommand};
 
 use self::directory::Readers;
 use self::hangs::StackCollection;
@@ -322,7 +322,8 @@ impl Roles {
     fn pick_port(&mut self, role: usize) {
         let request_id = self.request_id();
         self.roles[role].phase = Phase::Picking { request_id };
-        self.effects.push(Effect::Order(self.ranks.places(role)[0].node, Directive::PickPort { request_id }));
+        self.effects
+            .push(Effect::Command(self.ranks.places(role)[0].node, LeaderCommand::PickPort { request_id }));
     }
 
     fn book(&mut self, rank: u32, state_cache: &mut StateCache) {
@@ -360,7 +361,7 @@ impl Roles {
         }
         for (place, ranks) in self.ranks.by_node(&booked) {
             let start = self.ranks.start(&self.plan, cx.state_cache.progress(), place, ranks, port);
-            self.effects.push(Effect::Order(place.node, Directive::Start(Box::new(start))));
+            self.effects.push(Effect::Command(place.node, LeaderCommand::Start(Box::new(start))));
         }
         if booked.len() == self.ranks.of_role(role).len() {
             self.roles[role].pool.nodes().for_each(|node| self.warm_up(cx, node));
@@ -423,9 +424,9 @@ impl Roles {
 
     fn order_stop(&mut self, ranks: &[u32], grace: Duration, checkpoint: Option<Signal>) {
         for (place, ranks) in self.ranks.by_node(ranks) {
-            self.effects.push(Effect::Order(
+            self.effects.push(Effect::Command(
                 place.node,
-                Directive::Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false },
+                LeaderCommand::Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false },
             ));
         }
         ranks.iter().for_each(|rank| self.set(*rank, Worker::Stopping));

@@ -7,7 +7,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
 use runyard_core::state::Wait;
 use runyard_core::units::Span;
-use runyard_proto::control::Directive;
+use runyard_proto::control::LeaderCommand;
 
 use super::{Context, Effect, Phase, Roles, Scope, Verdict, Worker};
 use crate::timing::SETTLE;
@@ -71,7 +71,7 @@ impl Roles {
         self.roles[role].phase = Phase::Checking { request_id, awaited: nodes.len() };
         for place in self.ranks.places(role) {
             let check = self.ranks.check(&self.plan, cx.state_cache.progress(), place, &health, request_id);
-            self.effects.push(Effect::Order(place.node, Directive::Start(Box::new(check))));
+            self.effects.push(Effect::Command(place.node, LeaderCommand::Start(Box::new(check))));
         }
     }
 
@@ -168,7 +168,7 @@ impl Roles {
         if let Some(spare) = cx.membership.join(node).filter(|_| stands_by) {
             let order =
                 self.ranks.warm_up(&self.plan, cx.state_cache.progress(), cx.membership.role_of(node), spare);
-            self.effects.push(Effect::Order(node, Directive::Start(Box::new(order))));
+            self.effects.push(Effect::Command(node, LeaderCommand::Start(Box::new(order))));
         }
     }
 

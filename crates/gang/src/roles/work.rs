@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use runyard_core::cause::Cause;
 use runyard_core::job::Signal;
-use runyard_proto::control::Report;
+use runyard_proto::control::AgentMessage;
 
 use super::Roles;
 use crate::Now;
@@ -37,15 +37,19 @@ impl Workload for Roles {
         self.has_workers_on(node)
     }
 
-    fn on_report(&mut self, cx: &mut Context<'_>, node: u32, report: Report) {
-        match report {
-            Report::Port { request_id, port } => self.on_port(cx, node, request_id, port),
-            Report::Exited { rank, failure } => self.on_exit(cx, rank, failure),
-            Report::Cleared { ranks } => self.on_cleared(ranks, cx.state_cache),
-            Report::Checked { request_id, complaint } => self.on_checked(cx, node, request_id, complaint),
-            Report::Activity { request_id, activity } => self.on_activity(cx.now, node, request_id, activity),
-            Report::Stacks { request_id, stacks } => self.on_stacks(node, request_id, stacks),
-            Report::Bus { endpoint } => self.readers.add(node, endpoint),
+    fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
+        match message {
+            AgentMessage::Port { request_id, port } => self.on_port(cx, node, request_id, port),
+            AgentMessage::Exited { rank, failure } => self.on_exit(cx, rank, failure),
+            AgentMessage::Cleared { ranks } => self.on_cleared(ranks, cx.state_cache),
+            AgentMessage::Checked { request_id, complaint } => {
+                self.on_checked(cx, node, request_id, complaint)
+            }
+            AgentMessage::Activity { request_id, activity } => {
+                self.on_activity(cx.now, node, request_id, activity)
+            }
+            AgentMessage::Stacks { request_id, stacks } => self.on_stacks(node, request_id, stacks),
+            AgentMessage::Bus { endpoint } => self.readers.add(node, endpoint),
             _ => {}
         }
     }

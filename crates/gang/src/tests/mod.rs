@@ -11,7 +11,7 @@ use std::time::Duration;
 use runyard_core::cause::CauseKind;
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_proto::control::{Blame, Directive, Order};
+use runyard_proto::control::{Blame, LeaderCommand, LeaderMessage};
 
 use self::faults::{Fault, Target};
 use self::world::{Happening, World};
@@ -273,8 +273,8 @@ fn nodes_may_finish_hours_apart() {
 #[test]
 fn an_order_from_an_older_epoch_is_refused() {
     let (mut world, follower) = under_way(GANG, Replacement::None);
-    let order = Order { epoch: 0, directive: Directive::PickPort { request_id: 9 } };
-    let actions = world.tell(follower as usize, Input::Order(order));
+    let order = LeaderMessage { epoch: 0, command: LeaderCommand::PickPort { request_id: 9 } };
+    let actions = world.tell(follower as usize, Input::FromLeader(order));
     assert!(
         matches!(actions[..], [Action::HangUp, Action::Stop { grace: Duration::ZERO, .. }]),
         "{actions:?}"

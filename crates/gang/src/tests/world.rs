@@ -12,7 +12,7 @@ use runyard_core::plan::Placement;
 use runyard_core::stacks::{Condition, Frame, Stack};
 use runyard_core::state::{Outcome, State, Versioned};
 use runyard_core::yaml::Source;
-use runyard_proto::control::{Activity, Assignment, Blame, Failure, NodeFacts, Report, StartKind};
+use runyard_proto::control::{Activity, AgentMessage, Assignment, Blame, Failure, NodeFacts, StartKind};
 
 use super::dispatchers::Dispatchers;
 use super::faults::{Blow, Fault};
@@ -229,7 +229,7 @@ impl World {
                 let failure = failure.map(|(message, blame)| {
                     Box::new(Failure { cause: Cause::new(CauseKind::Exit, message).exit_code(1), blame })
                 });
-                (worker.agent, Input::Local(Report::Exited { rank, failure }))
+                (worker.agent, Input::Local(AgentMessage::Exited { rank, failure }))
             }
             Happening::Clear { rank, serial } => {
                 let Some(worker) = self.workers.get(&rank).filter(|worker| worker.serial == serial) else {
@@ -237,7 +237,7 @@ impl World {
                 };
                 let agent = worker.agent;
                 self.workers.remove(&rank);
-                (agent, Input::Local(Report::Cleared { ranks: vec![rank] }))
+                (agent, Input::Local(AgentMessage::Cleared { ranks: vec![rank] }))
             }
             Happening::Fault(fault) => return self.inject(fault),
             Happening::Heal(side) => return self.heal(side),
@@ -364,16 +364,16 @@ impl World {
     fn act(&mut self, agent: usize, action: Action) {
         let own = || self.workers.iter().filter(|(_, worker)| worker.agent == agent && worker.alive);
         let report = match action {
-            Action::PickPort { request_id } => Report::Port { request_id, port: Ok(1) },
+            Action::PickPort { request_id } => AgentMessage::Port { request_id, port: Ok(1) },
             Action::Start(start) if let StartKind::Check { request_id } = start.kind => {
                 let is_sick = self.sick.contains(&self.agents[agent].facts.number.unwrap());
-                Report::Checked { request_id, complaint: is_sick.then(|| "sick".to_owned()) }
+                AgentMessage::Checked { request_id, complaint: is_sick.then(|| "sick".to_owned()) }
             }
             Action::Probe { request_id } => {
                 let age =
                     |worker: &Worker| worker.hung.map_or(Duration::ZERO, |(since, _)| self.time - since);
                 let output = own().map(|(_, worker)| age(worker)).min();
-                Report::Activity { request_id, activity: Activity { output, heartbeat: None } }
+                AgentMessage::Activity { request_id, activity: Activity { output, heartbeat: None } }
             }
             Action::TakeStacks { request_id, .. } => {
                 let stack = |(rank, worker): (&u32, &Worker)| {
@@ -382,7 +382,7 @@ impl World {
                     let frames = vec![Frame { function, file: "a.py".into(), line: Some(1) }];
                     Stack { ranks: vec![*rank], condition: Condition::Alive, frames, native: Vec::new() }
                 };
-                Report::Stacks { request_id, stacks: own().map(stack).collect() }
+                AgentMessage::Stacks { request_id, stacks: own().map(stack).collect() }
             }
             other => return self.carry_out(agent, other),
         };
@@ -398,20 +398,21 @@ impl World {
                 self.at(time, Happening::Store(agent, Some(wanted)));
             }
             Action::Dial(targets) => self.dial(agent, &targets[0]),
-            Action::Report(report) => {
+            Action::ToLeader(report) => {
                 let connection = self.agents[agent].leader.unwrap_or(0);
                 self.send(connection, |link| {
-                    Happening::Input(link.leader, Input::Report(connection, report))
+                    Happening::Input(link.leader, Input::FromAgent(connection, report))
                 });
             }
-            Action::Order(connection, order) => self
-                .send(connection, |link| Happening::ToMember(link.member, connection, Input::Order(order))),
+            Action::ToAgent(connection, order) => self.send(connection, |link| {
+                Happening::ToMember(link.member, connection, Input::FromLeader(order))
+            }),
             Action::HangUp => self.agents[agent].leader.take().into_iter().for_each(|link| self.close(link)),
             Action::Close(connection) => self.close(connection),
             Action::Start(start) => {
                 start.own_workers().iter().for_each(|worker| self.start_worker(agent, worker));
                 if !start.own_workers().is_empty() {
-                    self.soon(Happening::Input(agent, Input::Local(Report::Spawned)));
+                    self.soon(Happening::Input(agent, Input::Local(AgentMessage::Spawned)));
                 }
             }
             Action::Stop { ranks, grace, .. } => {

@@ -6,7 +6,7 @@ use super::Scheduler;
 use super::graph::{NONE, Recall, State};
 use super::nodes::{FULL_QUEUE, Placed};
 use super::ready::LaneId;
-use crate::protocol::{Assignment, Order};
+use crate::protocol::{Assignment, ToRunner};
 use crate::{Need, NodeId, StageId, TaskId};
 
 /// A node's queue holds about this much work, which outlasts a round trip.
@@ -96,7 +96,7 @@ impl Scheduler {
         entry.attempts += 1;
         self.set_state(task, State::Assigned);
         let assignment = Assignment { task, stage, attempt, need, timeout, payload: Vec::new() };
-        self.nodes.order(id, Order::Assign(assignment));
+        self.nodes.order(id, ToRunner::Assign(assignment));
         self.follow_admissions(now, id);
         self.nodes.reindex();
     }
@@ -163,7 +163,7 @@ impl Scheduler {
         let entry = &mut self.tasks[task.0 as usize];
         if entry.recall == Recall::Unasked {
             entry.recall = Recall::Asked;
-            self.nodes.order(node, Order::Recall(task));
+            self.nodes.order(node, ToRunner::Recall(task));
         }
     }
 

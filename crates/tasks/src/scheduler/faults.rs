@@ -5,23 +5,23 @@ use std::time::Duration;
 use super::graph::{NONE, Recall, State};
 use super::nodes::{Placed, Standing};
 use super::{End, Notice, Scheduler, Spec};
-use crate::protocol::{Ended, Order, Report, Verdict};
+use crate::protocol::{Ended, FromRunner, ToRunner, Verdict};
 use crate::{Need, NodeId, TaskId};
 
 impl Scheduler {
     /// Any notice that comes of it is ready when this returns, so a driver can pair the two.
-    pub fn report(&mut self, now: Duration, id: NodeId, report: &Report) {
+    pub fn report(&mut self, now: Duration, id: NodeId, report: &FromRunner) {
         let Some(node) = self.nodes.get_mut(id) else { return };
-        node.recalls = node.recalls.saturating_sub(u32::from(!matches!(report, Report::Ended(_))));
+        node.recalls = node.recalls.saturating_sub(u32::from(!matches!(report, FromRunner::Ended(_))));
         match *report {
-            Report::Ended(ref ended) => self.on_ended(now, id, ended),
-            Report::Returned(task) => {
+            FromRunner::Ended(ref ended) => self.on_ended(now, id, ended),
+            FromRunner::Returned(task) => {
                 if self.take_copy(id, task).is_some() {
                     self.tasks[task.0 as usize].attempts -= 1;
                     self.put_back(task);
                 }
             }
-            Report::Kept(task) => {
+            FromRunner::Kept(task) => {
                 if let Some(entry) = self.tasks.get_mut(task.0 as usize)
                     && entry.recall == Recall::Asked
                     && entry.copies.contains(&id)
@@ -63,7 +63,7 @@ impl Scheduler {
             Verdict::Succeeded => {
                 self.ready.lane_mut(lane).note_time(took);
                 self.credit(node);
-                twin.into_iter().for_each(|twin| self.nodes.order(twin, Order::Kill(task)));
+                twin.into_iter().for_each(|twin| self.nodes.order(twin, ToRunner::Kill(task)));
                 self.end(task, End::Succeeded, Some(node));
             }
             Verdict::Interrupted => self.put_back(task),

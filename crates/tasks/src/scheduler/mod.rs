@@ -21,7 +21,7 @@ use self::graph::{Edge, State, Task};
 use self::nodes::Nodes;
 use self::ready::Ready;
 use self::stages::Stage;
-use crate::protocol::{Order, Verdict};
+use crate::protocol::{ToRunner, Verdict};
 use crate::{Capacity, Need, NodeId, StageId, TaskId};
 
 /// How a task is to be run.
@@ -162,7 +162,7 @@ impl Scheduler {
     }
 
     /// One batch for one node.
-    pub fn next_orders(&mut self) -> Option<(NodeId, Vec<Order>)> {
+    pub fn next_orders(&mut self) -> Option<(NodeId, Vec<ToRunner>)> {
         self.nodes.next_orders()
     }
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::protocol::Order;
+use crate::protocol::ToRunner;
 use crate::resources::WHOLE;
 use crate::{Admission, Capacity, Need, NodeId};
 
@@ -46,7 +46,7 @@ pub(super) struct Node {
     pub times_aside: u32,
     /// Recalls that it has yet to answer.
     pub recalls: u32,
-    orders: Vec<Order>,
+    orders: Vec<ToRunner>,
     /// Its keys in the two indexes.
     keys: [Option<u32>; 2],
     is_changed: bool,
@@ -212,16 +212,16 @@ impl Nodes {
         nodes.filter_map(|(_, node)| Some((*node, self.get(*node)?)))
     }
 
-    pub fn order(&mut self, id: NodeId, order: Order) {
+    pub fn order(&mut self, id: NodeId, order: ToRunner) {
         let Some(Some(node)) = self.nodes.get_mut(id as usize) else { return };
         if node.orders.is_empty() {
             self.addressees.push(id);
         }
-        node.recalls += u32::from(matches!(order, Order::Recall(_)));
+        node.recalls += u32::from(matches!(order, ToRunner::Recall(_)));
         node.orders.push(order);
     }
 
-    pub fn next_orders(&mut self) -> Option<(NodeId, Vec<Order>)> {
+    pub fn next_orders(&mut self) -> Option<(NodeId, Vec<ToRunner>)> {
         loop {
             let id = self.addressees.pop()?;
             if let Some(node) = self.nodes[id as usize].as_mut().filter(|node| !node.orders.is_empty()) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
+use runyard_tasks::protocol::{Assignment, Ended, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{
     Admission, Capacity, End, Grant, Need, NewTask, NodeId, Notice, Scheduler, Spec, StageId, StageSpec,
     TaskId, WHOLE,
@@ -31,9 +31,9 @@ pub fn needing(need: Need) -> Spec {
 }
 
 /// A node's answer to an order.
-pub fn obey(node: &mut Admission<Assignment>, order: Order) -> Option<Report> {
+pub fn obey(node: &mut Admission<Assignment>, order: ToRunner) -> Option<FromRunner> {
     match order {
-        Order::Assign(assignment) => {
+        ToRunner::Assign(assignment) => {
             let mut present =
                 node.running().map(|(task, ..)| task).chain(node.queued().map(|(task, _)| task));
             assert!(present.all(|task| task != assignment.task), "{assignment:?} is on its node twice");
@@ -42,14 +42,16 @@ pub fn obey(node: &mut Admission<Assignment>, order: Order) -> Option<Report> {
             node.push(assignment.task, assignment.need, assignment);
             None
         }
-        Order::Recall(task) => Some(node.recall(task).map_or(Report::Kept(task), |_| Report::Returned(task))),
-        Order::Kill(task) => (node.release(task).is_some() || node.recall(task).is_some())
+        ToRunner::Recall(task) => {
+            Some(node.recall(task).map_or(FromRunner::Kept(task), |_| FromRunner::Returned(task)))
+        }
+        ToRunner::Kill(task) => (node.release(task).is_some() || node.recall(task).is_some())
             .then(|| ended(task, Verdict::Interrupted, Duration::ZERO)),
     }
 }
 
-pub fn ended(task: TaskId, verdict: Verdict, took: Duration) -> Report {
-    Report::Ended(Ended { task, verdict, took, payload: Vec::new() })
+pub fn ended(task: TaskId, verdict: Verdict, took: Duration) -> FromRunner {
+    FromRunner::Ended(Ended { task, verdict, took, payload: Vec::new() })
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use runyard_tasks::protocol::{Report, Verdict};
+use runyard_tasks::protocol::{FromRunner, Verdict};
 use runyard_tasks::{Cancellation, End, Notice, Spec, TaskId};
 
 use crate::cluster::{Cluster, ended, node};
@@ -45,7 +45,7 @@ fn a_cancel_that_crosses_the_start_is_withdrawn() {
     cluster.dispatch();
     let (scheduler, task) = (&mut cluster.scheduler, TaskId(1));
     assert_eq!(scheduler.cancel(task), Cancellation::Asked);
-    scheduler.report(Duration::ZERO, 0, &Report::Kept(task));
+    scheduler.report(Duration::ZERO, 0, &FromRunner::Kept(task));
     assert_eq!(scheduler.next_notice(), Some(Notice::Uncancelled(task)));
     assert_eq!(scheduler.cancel(task), Cancellation::TooLate);
     scheduler.report(Duration::ZERO, 0, &ended(task, Verdict::Succeeded, Duration::ZERO));

@@ -9,7 +9,7 @@ use runyard_seeds::{are_usual, seeds};
 use runyard_tasks::flow::{Flow, Outline, Source};
 use runyard_tasks::items::{self, Items, List};
 use runyard_tasks::journal::{Entry, History, Mark};
-use runyard_tasks::protocol::{Assignment, Order, Report, Verdict};
+use runyard_tasks::protocol::{Assignment, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{Admission, Capacity, Need, NodeId, Scheduler, Spec, StageId, StageSpec, TaskId, WHOLE};
 
 use crate::cluster::{GIB, ended, node, obey};
@@ -19,8 +19,8 @@ const STEPS: u32 = 200_000;
 
 struct Node {
     admission: Admission<Assignment>,
-    inbound: VecDeque<Vec<Order>>,
-    outbound: VecDeque<Report>,
+    inbound: VecDeque<Vec<ToRunner>>,
+    outbound: VecDeque<FromRunner>,
 }
 
 struct World {
@@ -172,7 +172,7 @@ impl World {
                 self.admit(id);
             }
             5 | 6 => {
-                let reports: Vec<Report> =
+                let reports: Vec<FromRunner> =
                     node.outbound.drain(..self.rng.usize(..=node.outbound.len())).collect();
                 reports.iter().for_each(|report| self.scheduler.report(self.now, id, report));
                 self.take_notices();

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use runyard_tasks::NodeId;
-use runyard_tasks::protocol::Order;
+use runyard_tasks::protocol::ToRunner;
 use runyard_wire::batches::frames;
 use runyard_wire::{Keys, Purpose};
 use tokio::net::TcpStream;
@@ -25,7 +25,7 @@ pub(crate) struct Caller {
 }
 
 /// Dropping it closes the connection.
-pub(super) type Link = mpsc::UnboundedSender<Vec<Order>>;
+pub(super) type Link = mpsc::UnboundedSender<Vec<ToRunner>>;
 
 impl Caller {
     pub(super) fn greet(self, mailbox: Mailbox) {
@@ -33,7 +33,7 @@ impl Caller {
             let (reader, writer) = TcpStream::from_std(self.stream).ok()?.into_split();
             let (mut receiver, mut sender) = self.keys.attach(reader, writer);
             let hello @ Hello { node, attempt, .. } = receiver.receive().await.ok()?;
-            let (link, mut batches) = mpsc::unbounded_channel::<Vec<Order>>();
+            let (link, mut batches) = mpsc::unbounded_channel::<Vec<ToRunner>>();
             mailbox.send(Message::Greeted(hello, link)).ok()?;
             let reading = async {
                 while let Ok(reports) = receiver.receive_packed().await {
@@ -42,7 +42,7 @@ impl Caller {
             };
             let writing = async {
                 let payload =
-                    |order: &Order| if let Order::Assign(it) = order { it.payload.len() } else { 0 };
+                    |order: &ToRunner| if let ToRunner::Assign(it) = order { it.payload.len() } else { 0 };
                 while let Some(batch) = batches.recv().await {
                     for frame in frames(&batch, payload) {
                         match sender.send_packed(&frame).await {
@@ -136,7 +136,7 @@ impl Links {
         self.runners.get(&node).map_or("a node", |runner| &runner.name)
     }
 
-    pub fn send(&self, node: NodeId, orders: Vec<Order>) {
+    pub fn send(&self, node: NodeId, orders: Vec<ToRunner>) {
         // A connection that cannot take them reports its own end.
         let _ = self.runners.get(&node).and_then(|runner| runner.link.as_ref()).map(|link| link.send(orders));
     }

@@ -7,7 +7,7 @@ use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
 use runyard_gang::{DispatcherCommand, DispatcherEvent};
 use runyard_tasks::calls::Request;
-use runyard_tasks::protocol::Report;
+use runyard_tasks::protocol::FromRunner;
 use runyard_tasks::{NodeId, StageId};
 use tokio::sync::mpsc;
 
@@ -19,7 +19,7 @@ pub(super) enum Message {
     DispatcherCommand(DispatcherCommand),
     Called(Box<Caller>),
     Greeted(Hello, Link),
-    Reports(NodeId, u32, Vec<Report>),
+    Reports(NodeId, u32, Vec<FromRunner>),
     HungUp(NodeId, u32),
     /// From an Executor's caller, on its connection of that number.
     Requests(u64, Vec<Request>),

@@ -15,7 +15,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::Outcome;
 use runyard_gang::{DispatcherCommand, DispatcherEvent};
-use runyard_tasks::protocol::{Ended, Order, Report};
+use runyard_tasks::protocol::{Ended, FromRunner, ToRunner};
 use runyard_tasks::{Capacity, Notice, Scheduler};
 use runyard_wire::Purpose;
 use tokio::sync::mpsc;
@@ -192,7 +192,7 @@ impl DispatcherState {
             Message::Reports(node, attempt, reports) if self.links.is_current(node, attempt) => {
                 for report in &reports {
                     self.scheduler.report(now - self.began, node, report);
-                    let ended = if let Report::Ended(ended) = report { Some(ended) } else { None };
+                    let ended = if let FromRunner::Ended(ended) = report { Some(ended) } else { None };
                     if let Some((calls, ended)) = self.source.calls().zip(ended) {
                         calls.on_ended(ended, &mut self.scheduler);
                     }
@@ -287,7 +287,7 @@ impl DispatcherState {
     fn send_orders(&mut self) {
         while let Some((node, mut orders)) = self.scheduler.next_orders() {
             for order in &mut orders {
-                if let Order::Assign(assignment) = order {
+                if let ToRunner::Assign(assignment) = order {
                     assignment.payload = self.source.payload(assignment);
                     self.allocation_was_used = self.allocation_was_used.and(Some(true));
                     self.has_changed = true;

@@ -24,7 +24,7 @@ use runyard_core::secret::Secret;
 use runyard_host::gpus::Gpus;
 use runyard_host::processes;
 use runyard_proto::control::RunnerConfig;
-use runyard_tasks::protocol::{Assignment, Ended, Order, Report, Verdict};
+use runyard_tasks::protocol::{Assignment, Ended, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
 use runyard_wire::batches::frames;
 use runyard_wire::{HANDSHAKE_TIME, Purpose};
@@ -82,7 +82,7 @@ async fn serve(
         (tokio::time::timeout(HANDSHAKE_TIME, connecting).await?).map_err(|error| {
             io::Error::other(format!("cannot reach the leader at {}: {error}", runner_config.leader))
         })?;
-    let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<Order>>();
+    let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<ToRunner>>();
     tokio::spawn(async move {
         while receiver.receive_packed().await.is_ok_and(|batch| inbound.send(batch).is_ok()) {}
     });
@@ -132,8 +132,9 @@ async fn serve(
         runner.advance();
         let is_done = runner.is_stopping && runner.commands.is_empty();
         if runner.send_at.take_if(|time| is_done || Instant::now() >= *time).is_some() {
-            let payload =
-                |report: &Report| if let Report::Ended(ended) = report { ended.payload.len() } else { 0 };
+            let payload = |report: &FromRunner| {
+                if let FromRunner::Ended(ended) = report { ended.payload.len() } else { 0 }
+            };
             for frame in frames(&runner.reports, payload) {
                 if sender.send_packed(&frame).await.is_err() {
                     return Ok(exit::BROKEN);
@@ -179,25 +180,27 @@ struct Runner {
     admission: Admission<Assignment>,
     commands: Commands,
     exit_debounce: ExitDebounce,
-    reports: Vec<Report>,
+    reports: Vec<FromRunner>,
     send_at: Option<Instant>,
     is_stopping: bool,
 }
 
 impl Runner {
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: ToRunner) {
         match order {
-            Order::Assign(assignment) => self.admission.push(assignment.task, assignment.need, assignment),
-            Order::Recall(task) => {
-                let answer =
-                    self.admission.recall(task).map_or(Report::Kept(task), |_| Report::Returned(task));
+            ToRunner::Assign(assignment) => self.admission.push(assignment.task, assignment.need, assignment),
+            ToRunner::Recall(task) => {
+                let answer = self
+                    .admission
+                    .recall(task)
+                    .map_or(FromRunner::Kept(task), |_| FromRunner::Returned(task));
                 self.report(answer);
             }
-            Order::Kill(task) if self.admission.recall(task).is_some() => {
+            ToRunner::Kill(task) if self.admission.recall(task).is_some() => {
                 let (verdict, took) = (Verdict::Interrupted, Duration::ZERO);
-                self.report(Report::Ended(Ended { task, verdict, took, payload: Vec::new() }));
+                self.report(FromRunner::Ended(Ended { task, verdict, took, payload: Vec::new() }));
             }
-            Order::Kill(task) => self.commands.kill(task),
+            ToRunner::Kill(task) => self.commands.kill(task),
         }
     }
 
@@ -232,7 +235,7 @@ impl Runner {
             }
         }
         while let Some(ended) = self.exit_debounce.next_due(Instant::now()) {
-            self.report(Report::Ended(ended));
+            self.report(FromRunner::Ended(ended));
         }
         // A task's output is in the record before its end is.
         self.commands.output.flush();
@@ -241,8 +244,8 @@ impl Runner {
         }
     }
 
-    fn report(&mut self, report: Report) {
-        let can_wait = matches!(report, Report::Ended(Ended { verdict: Verdict::Succeeded, .. }));
+    fn report(&mut self, report: FromRunner) {
+        let can_wait = matches!(report, FromRunner::Ended(Ended { verdict: Verdict::Succeeded, .. }));
         let now = Instant::now();
         self.send_at = Some(if can_wait { self.send_at.unwrap_or(now + GATHER) } else { now });
         self.reports.push(report);

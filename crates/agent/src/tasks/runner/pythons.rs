@@ -47,7 +47,7 @@ impl From<&Grant> for Setting {
 }
 
 /// A call, with what a Python's variables must say of it.
-pub(super) struct Order {
+pub(super) struct CallSpec {
     pub work: Work,
     pub attempt: u32,
     pub memory: u64,
@@ -55,7 +55,7 @@ pub(super) struct Order {
 
 struct Python {
     setting: Setting,
-    orders: mpsc::UnboundedSender<Order>,
+    calls: mpsc::UnboundedSender<CallSpec>,
 }
 
 pub(super) struct Pythons {
@@ -102,16 +102,16 @@ impl Pythons {
     }
 
     pub fn adopt(&mut self, pid: i32, pipes: TaskId, grant: &Grant, socket: UnixStream) {
-        let (orders, queue) = mpsc::unbounded_channel();
+        let (calls, queue) = mpsc::unbounded_channel();
         tokio::spawn(converse(pid, socket, queue, self.local_store.clone(), self.answers.clone()));
-        self.all.insert(pid, (Python { setting: grant.into(), orders }, pipes));
+        self.all.insert(pid, (Python { setting: grant.into(), calls }, pipes));
     }
 
     /// Returns the name of its pipes.
-    pub fn order(&self, pid: i32, order: Order) -> TaskId {
+    pub fn call(&self, pid: i32, call: CallSpec) -> TaskId {
         let (python, pipes) = &self.all[&pid];
         // If it has died, its end fails the task.
-        let _ = python.orders.send(order);
+        let _ = python.calls.send(call);
         *pipes
     }
 
@@ -129,19 +129,19 @@ impl Pythons {
 async fn converse(
     pid: i32,
     socket: UnixStream,
-    mut orders: mpsc::UnboundedReceiver<Order>,
+    mut calls: mpsc::UnboundedReceiver<CallSpec>,
     local_store: Arc<LocalStore>,
     answers: mpsc::UnboundedSender<Answer>,
 ) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
-    while let Some(order) = orders.recv().await {
-        let ending = match local_store.gather(&order.work).await {
+    while let Some(call) = calls.recv().await {
+        let ending = match local_store.gather(&call.work).await {
             Ok(()) => {
-                socket.write_all(&encode(&order, &local_store)).await?;
+                socket.write_all(&encode(&call, &local_store)).await?;
                 let (length, kind) = (socket.read_u32_le().await?, socket.read_u8().await?);
                 let mut body = vec![0; length as usize];
                 socket.read_exact(&mut body).await?;
-                decode(kind, body, Value::Large(order.work.file, local_store.own))
+                decode(kind, body, Value::Large(call.work.file, local_store.own))
             }
             Err(ending) => ending,
         };
@@ -150,15 +150,15 @@ async fn converse(
     Ok(())
 }
 
-fn encode(Order { work, attempt, memory }: &Order, local_store: &LocalStore) -> Vec<u8> {
-    let mut order = Vec::with_capacity(work.bytes() + 256);
-    order.extend([0, work.function, *attempt].into_iter().flat_map(u32::to_le_bytes));
-    order.extend(memory.to_le_bytes());
-    let header = order.len();
+fn encode(CallSpec { work, attempt, memory }: &CallSpec, local_store: &LocalStore) -> Vec<u8> {
+    let mut call = Vec::with_capacity(work.bytes() + 256);
+    call.extend([0, work.function, *attempt].into_iter().flat_map(u32::to_le_bytes));
+    call.extend(memory.to_le_bytes());
+    let header = call.len();
     let mut part = |is_file: bool, bytes: &[u8]| {
-        order.push(is_file.into());
-        order.extend((bytes.len() as u32).to_le_bytes());
-        order.extend(bytes);
+        call.push(is_file.into());
+        call.extend((bytes.len() as u32).to_le_bytes());
+        call.extend(bytes);
     };
     part(false, work.name.as_bytes());
     part(true, local_store.path(work.file).as_os_str().as_bytes());
@@ -170,9 +170,9 @@ fn encode(Order { work, attempt, memory }: &Order, local_store: &LocalStore) -> 
             Input::Of(_) => unreachable!("a task is assigned once its inputs are known"),
         }
     }
-    let length = (order.len() - header) as u32;
-    order[..4].copy_from_slice(&length.to_le_bytes());
-    order
+    let length = (call.len() - header) as u32;
+    call[..4].copy_from_slice(&length.to_le_bytes());
+    call
 }
 
 fn decode(kind: u8, mut body: Vec<u8>, large: Value) -> Ending {

@@ -14,7 +14,7 @@ use runyard_tasks::{Grant, StageId, TaskId};
 
 use super::Commands;
 use crate::tasks::runner::process_spec::Task;
-use crate::tasks::runner::pythons::{Answer, Order, Pythons};
+use crate::tasks::runner::pythons::{Answer, CallSpec, Pythons};
 
 /// Labels what a Python prints before its first call.
 const NO_TASK: &str = "worker";
@@ -56,8 +56,8 @@ impl Commands {
         let name = work.name.clone();
         let started =
             self.pythons().take_idle(grant).map_or_else(|| self.start_python(grant), Ok).map(|pid| {
-                let order = Order { work, attempt: assignment.attempt, memory: grant.memory };
-                let pipes = self.pythons().order(pid, order);
+                let call = CallSpec { work, attempt: assignment.attempt, memory: grant.memory };
+                let pipes = self.pythons().call(pid, call);
                 self.output.rename(pipes, &name, assignment.attempt);
                 (pid, pipes)
             });

@@ -316,9 +316,9 @@ impl Driver {
                 // The hook of the bus has taken it.
                 Action::Directory(..) => {}
                 Action::Event(kind) => self.record(kind),
-                Action::Exit { code, complaint } => {
-                    if let Some(complaint) = complaint {
-                        let message = format!("the agent on {} {complaint}", runyard_host::host_name());
+                Action::Exit { code, error } => {
+                    if let Some(error) = error {
+                        let message = format!("the agent on {} {error}", runyard_host::host_name());
                         tracing::warn!("{message}");
                         self.record(EventKind::warning(message));
                     }

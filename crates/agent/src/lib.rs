@@ -44,7 +44,7 @@ pub enum Access {
 pub struct Config {
     pub access: Access,
     pub secret: Secret,
-    /// Where output and events go, with a name for this agent's journal that is new to it.
+    /// Where output and events go, with a name for this agent's files that is new to it.
     pub record: Option<(Record, String)>,
     /// Where they go without a record. With neither, the agent's stdout gets a transcript.
     pub streams: Option<Box<dyn Streams + Send>>,

@@ -6,7 +6,7 @@ use crate::requests::{Attachment, Topology};
 use crate::{HubId, MemberId};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Record {
+pub enum PeerMessage {
     /// A member is new, or has reached an address.
     MemberInfo(MemberInfo),
     Topic {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use runyard_core::site::Machine;
 
 /// A name server or a Slurm controller that is down must not hang every command.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct ThisMachine {
@@ -23,7 +23,7 @@ impl ThisMachine {
     fn ask(&self, whom: &'static str, question: fn() -> Option<String>) -> Option<String> {
         let (sender, answer) = mpsc::channel();
         std::thread::spawn(move || sender.send(question()));
-        answer.recv_timeout(PATIENCE).inspect_err(|_| _ = self.unanswered.set(whom)).ok()?
+        answer.recv_timeout(LOOKUP_TIMEOUT).inspect_err(|_| _ = self.unanswered.set(whom)).ok()?
     }
 }
 

@@ -107,7 +107,7 @@ impl Client {
         let mut plan = self.plan(job, &Home::new_id(&runyard_core::plan::name_of(job)), &destination)?;
         if let Some(hosting) = &submission.hosting {
             (plan.placement.own_node, plan.placement.gather_timeout) =
-                (Some(hosting.node.clone()), hosting.patience);
+                (Some(hosting.node.clone()), hosting.join_timeout);
         }
         let (here, reach) = (here()?, code::reach(&plan, capabilities));
         let scope = || code::scope(&here, &job.include, sweep.unwrap_or(&code::words_of(job)), reach);

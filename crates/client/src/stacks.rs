@@ -14,7 +14,7 @@ use runyard_record::Filter;
 use crate::Run;
 
 /// The leader may take one renewal to see the question and 20 s to answer it, and NFS a minute to show that.
-const PATIENCE: Duration = Duration::from_secs(100);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(100);
 const POLL: Duration = Duration::from_millis(50);
 
 impl Run {
@@ -48,7 +48,7 @@ impl Run {
         reader.read_events(&mut Collected::default())?;
         let _watch = backend.live().watch(&self.view.launched, std::sync::Arc::new(|| ()))?;
         let (ours, deadline) =
-            (backend.live().ask_for_stacks(&self.view.launched)?, Instant::now() + PATIENCE);
+            (backend.live().ask_for_stacks(&self.view.launched)?, Instant::now() + ANSWER_TIMEOUT);
         while Instant::now() < deadline {
             self.view.reload()?;
             let mut new = Collected::default();

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use jiff::{SignedDuration, Timestamp};
 use runyard_core::cause::Cause;
 use runyard_core::state::{Outcome, RunState, Wait};
-use runyard_core::tally::TaskCounts;
+use runyard_core::task_counts::TaskCounts;
 use serde::Serialize;
 
 use crate::left_out;
@@ -95,11 +95,9 @@ impl Status {
                 Some(_) => None,
             },
             warnings: state.progress.warnings.clone(),
-            tasks: state
-                .progress
-                .tasks
-                .clone()
-                .map(|tally| if state.run_state() == RunState::Running { tally } else { tally.at_rest() }),
+            tasks: state.progress.tasks.clone().map(|task_counts| {
+                if state.run_state() == RunState::Running { task_counts } else { task_counts.at_rest() }
+            }),
             submitted: header.launch.submitted,
             started: state.progress.started,
             ended: state.ended,

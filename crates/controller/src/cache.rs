@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::log;
-use crate::seen::{PLAN_PART, STATE_PART, Seen};
+use crate::seen::{Observation, PLAN_PART, STATE_PART};
 use crate::status::STALLED;
 use crate::train_job::{self, LABEL, TrainJob};
 
@@ -86,7 +86,7 @@ impl Cache {
         (cache, stream::poll_fn(move |context| woken.poll_recv(context)))
     }
 
-    pub fn seen(&self, train_job: TrainJob<'_>) -> Result<Seen> {
+    pub fn seen(&self, train_job: TrainJob<'_>) -> Result<Observation> {
         fn of_run<K: Kind>(store: &Store<K>, namespace: &str, run: &String) -> Vec<Arc<K>> {
             store.state_filter(|object| {
                 object.labels().get(names::RUN) == Some(run)
@@ -96,7 +96,7 @@ impl Cache {
         let (namespace, run) = (train_job.namespace(), &train_job.run_id());
         let jobs = of_run(&self.jobs, namespace, run).into_iter().map(Arc::unwrap_or_clone).collect();
         let pods = of_run(&self.pods, namespace, run).into_iter().map(Arc::unwrap_or_clone).collect();
-        Seen::new(train_job, &of_run(&self.maps, namespace, run), jobs, pods)
+        Observation::new(train_job, &of_run(&self.maps, namespace, run), jobs, pods)
     }
 }
 

@@ -6,7 +6,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, State};
 use runyard_kubernetes::in_cluster;
 
-use crate::seen::Seen;
+use crate::seen::Observation;
 use crate::status::Reason;
 use crate::train_job::TrainJob;
 
@@ -42,7 +42,7 @@ impl Next {
 }
 
 /// For a TrainJob that has not ended.
-pub fn decide(train_job: TrainJob<'_>, seen: &Seen, now: Timestamp) -> Next {
+pub fn decide(train_job: TrainJob<'_>, seen: &Observation, now: Timestamp) -> Next {
     let next = without_deadline(train_job, seen, now);
     let is_decided = seen
         .launch
@@ -60,7 +60,7 @@ pub fn decide(train_job: TrainJob<'_>, seen: &Seen, now: Timestamp) -> Next {
     next
 }
 
-fn without_deadline(train_job: TrainJob<'_>, seen: &Seen, now: Timestamp) -> Next {
+fn without_deadline(train_job: TrainJob<'_>, seen: &Observation, now: Timestamp) -> Next {
     let is_to_be_suspended = train_job.is_to_be_suspended();
     let lost = |what: &str| {
         Next::End(Reason::new(
@@ -132,7 +132,7 @@ mod tests {
     const MADE: &str = "2030-01-01T00:00:00Z";
 
     /// A minute after the TrainJob was made.
-    fn next(spec: Value, status: Value, seen: &Seen) -> Next {
+    fn next(spec: Value, status: Value, seen: &Observation) -> Next {
         let object = json!({"metadata": {"name": "a", "uid": "1", "creationTimestamp": MADE}, "spec": spec, "status": status});
         let object: DynamicObject = serde_json::from_value(object).unwrap();
         decide(TrainJob(&object), seen, "2030-01-01T00:01:00Z".parse().unwrap())
@@ -142,12 +142,12 @@ mod tests {
         json!({"jobsStatus": [{"name": "node", "active": 1}]})
     }
 
-    fn seen(is_retired: bool, outcome: Option<Outcome>) -> Seen {
+    fn seen(is_retired: bool, outcome: Option<Outcome>) -> Observation {
         let mut state = State::default();
         outcome.into_iter().for_each(|outcome| state.close(outcome));
         let launch =
             Launch { name: "a".into(), version: "1".into(), state, is_retired, stop: None, plan: None };
-        Seen { launch: Some(launch), ..Seen::default() }
+        Observation { launch: Some(launch), ..Observation::default() }
     }
 
     fn reason(next: Next) -> &'static str {
@@ -157,8 +157,8 @@ mod tests {
 
     #[test]
     fn only_a_train_job_that_was_never_launched_is_started_from_nothing() {
-        assert_eq!(next(json!({}), Value::Null, &Seen::default()), Next::Start(Box::default()));
-        assert_eq!(reason(next(json!({}), launched(), &Seen::default())), "Lost");
+        assert_eq!(next(json!({}), Value::Null, &Observation::default()), Next::Start(Box::default()));
+        assert_eq!(reason(next(json!({}), launched(), &Observation::default())), "Lost");
         assert_eq!(next(json!({}), launched(), &seen(false, None)), Next::Supplement);
     }
 

@@ -22,14 +22,14 @@ use crate::events::{self, Level};
 use crate::launch::{AGENT_LABEL, Prepared, Trouble};
 use crate::log;
 use crate::metrics::Metrics;
-use crate::seen::{RETIRED, Seen};
+use crate::seen::{Observation, RETIRED};
 use crate::status::{COMPLETE, FAILED, Phase, Reason, STALLED, SUSPENDED, Status};
 use crate::train_job::{self, TrainJob};
 
 /// Some things are only known by the time that has passed, such as that a pod's machine is gone.
 const LOOK_AGAIN: Duration = Duration::from_secs(15);
 /// Pods that have waited this long are said to be stalled.
-const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+const SETTLE_TIME: SignedDuration = SignedDuration::from_secs(30);
 /// How long the cache may lack what this process has just made, before the API server is asked.
 const CACHE_LAG: Duration = Duration::from_secs(10);
 const SOON: Duration = Duration::from_secs(1);
@@ -158,7 +158,7 @@ impl Pass<'_> {
             {
                 return Ok(Some(SOON));
             }
-            seen = Seen::read(self.train_job, self.cluster).await?;
+            seen = Observation::read(self.train_job, self.cluster).await?;
             next = decide(self.train_job, &seen, self.now);
         }
         self.delete::<Job>(&seen.old_jobs).await?;
@@ -236,10 +236,10 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn watch(&mut self, seen: &Seen, reason: Option<String>) -> Result<(), Trouble> {
+    async fn watch(&mut self, seen: &Observation, reason: Option<String>) -> Result<(), Trouble> {
         self.status.set_phases(|step| seen.phase(step));
         let is_overdue = |job: &Job| {
-            job.creation_timestamp().is_some_and(|made| self.now.duration_since(made.0) > PATIENCE)
+            job.creation_timestamp().is_some_and(|made| self.now.duration_since(made.0) > SETTLE_TIME)
         };
         let reason = match (reason, &seen.launch) {
             _ if !seen.jobs.iter().any(is_overdue) => None,
@@ -262,7 +262,7 @@ impl Pass<'_> {
         }
     }
 
-    async fn suspend(&mut self, seen: &Seen, phase: Phase) -> Result<(), Trouble> {
+    async fn suspend(&mut self, seen: &Observation, phase: Phase) -> Result<(), Trouble> {
         let (reason, is_news) =
             (Reason::new("Suspended", "the TrainJob is suspended"), !self.status.is(SUSPENDED));
         self.status.clear(STALLED);
@@ -285,7 +285,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn end(&mut self, reason: &Reason, seen: &Seen) -> Result<(), Trouble> {
+    async fn end(&mut self, reason: &Reason, seen: &Observation) -> Result<(), Trouble> {
         let is_complete = reason.name == Reason::COMPLETED;
         self.status.clear(STALLED);
         self.status.set(if is_complete { COMPLETE } else { FAILED }, true, reason, self.now);
@@ -298,7 +298,7 @@ impl Pass<'_> {
     }
 
     /// An ended TrainJob keeps its ended pods, for their logs, and holds no machine. Returns whether it may still hold one.
-    async fn stop_remains(&mut self, seen: &Seen) -> Result<bool, Trouble> {
+    async fn stop_remains(&mut self, seen: &Observation) -> Result<bool, Trouble> {
         if let Some(launch) =
             seen.launch.as_ref().filter(|launch| launch.state.ended.is_none() && launch.stop.is_none())
         {
@@ -313,7 +313,7 @@ impl Pass<'_> {
             .status
             .conditions
             .iter()
-            .all(|condition| self.now.duration_since(condition.last_transition_time.0) > PATIENCE);
+            .all(|condition| self.now.duration_since(condition.last_transition_time.0) > SETTLE_TIME);
         // Agents stop by themselves, unless their state is gone. A pod then takes a moment to end, and a sidecar may never.
         let is_ending = seen.pods.iter().any(in_cluster::pod_is_running)
             || (!is_overdue && (self.status.is(COMPLETE) || seen.pods.iter().any(is_in_use)));
@@ -327,7 +327,7 @@ impl Pass<'_> {
         Ok(false)
     }
 
-    async fn announce_restarts(&mut self, seen: &Seen) {
+    async fn announce_restarts(&mut self, seen: &Observation) {
         let Some(launch) = &seen.launch else { return };
         let (number, restarts) = (launch.state.launch, launch.state.progress.restarts);
         if restarts > 0 && self.notes.restarts < (number, restarts) {
@@ -344,7 +344,9 @@ impl Pass<'_> {
     async fn report(&mut self, trouble: Trouble) {
         self.status = self.written.clone();
         let reported = match trouble {
-            Trouble::Final(reason) if !self.status.has_ended() => self.end(&reason, &Seen::default()).await,
+            Trouble::Final(reason) if !self.status.has_ended() => {
+                self.end(&reason, &Observation::default()).await
+            }
             Trouble::Passing(reason) if !self.status.has_ended() => self.stall(reason).await,
             other => Err(other),
         };

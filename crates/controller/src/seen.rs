@@ -33,7 +33,7 @@ pub struct Launch {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Seen {
+pub struct Observation {
     pub launch: Option<Launch>,
     pub jobs: Vec<Job>,
     pub pods: Vec<Pod>,
@@ -42,7 +42,7 @@ pub struct Seen {
     pub old_jobs: Vec<String>,
 }
 
-impl Seen {
+impl Observation {
     pub fn new(
         train_job: TrainJob<'_>,
         maps: &[Arc<ConfigMap>],

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::cause::Cause;
 use crate::job::RestartScope;
 use crate::stacks::{self, Stack};
-use crate::tally::{Counts, StageCounts};
+use crate::task_counts::{Counts, StageCounts};
 use crate::units::Span;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

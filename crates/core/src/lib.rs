@@ -21,7 +21,7 @@ pub mod site;
 pub mod stacks;
 pub mod state;
 pub mod streams;
-pub mod tally;
+pub mod task_counts;
 pub mod task_log;
 pub mod template;
 pub mod transcript;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cause::{Cause, exit};
 use crate::streams::{Origin, Stream};
-use crate::tally::TaskCounts;
+use crate::task_counts::TaskCounts;
 
 /// The state must fit the space that is set aside for it.
 const SHORTFALLS_KEPT: usize = 24;
@@ -72,7 +72,8 @@ pub struct Progress {
     /// Allocations that have ended since a worker was last started.
     pub idle_allocations: u32,
     /// Lost nodes that used no restart, and `ran` at the last of them.
-    pub excused: (u32, Duration),
+    #[serde(rename = "excused")]
+    pub free_losses: (u32, Duration),
     /// Nodes whose health command failed, which a requeue avoids.
     pub unhealthy: Vec<String>,
     /// The last request for stacks that a leader has taken up.

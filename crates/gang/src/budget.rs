@@ -28,8 +28,8 @@ pub(super) fn spend(
 /// Whether a loss that the run can do without is free. A program that brings down every node it is given must not
 /// go on for ever.
 pub(super) fn is_free_loss(now: Now, plan: &Plan, state_cache: &mut StateCache) -> bool {
-    let (ran, (count, last)) = (state_cache.ran(now), state_cache.progress().excused);
+    let (ran, (count, last)) = (state_cache.ran(now), state_cache.progress().free_losses);
     let count = if ran >= last + LOSS_RESET_AFTER { 1 } else { count + 1 };
-    state_cache.progress_mut().excused = (count, ran);
+    state_cache.progress_mut().free_losses = (count, ran);
     count <= 2 * plan.nodes()
 }

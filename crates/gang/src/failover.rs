@@ -16,7 +16,7 @@ use crate::{Now, budget};
 #[derive(Debug)]
 pub(super) struct Predecessor {
     pub lease: Lease,
-    pub fate: PreviousLeader,
+    pub state: PreviousLeader,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,11 +33,11 @@ pub(super) fn inherited_fences(now: Duration, roster: &[u64], predecessor: Optio
     let mut fences = Fences::default();
     for agent in roster {
         let wait = match predecessor {
-            Some(Predecessor { fate: PreviousLeader::Dead, lease }) if lease.agent == *agent => KILL,
-            Some(Predecessor { fate: PreviousLeader::Dead | PreviousLeader::Lapsed, .. }) => SILENCE,
+            Some(Predecessor { state: PreviousLeader::Dead, lease }) if lease.agent == *agent => KILL,
+            Some(Predecessor { state: PreviousLeader::Dead | PreviousLeader::Lapsed, .. }) => SILENCE,
             _ => HANDOVER,
         };
-        fences.raise(*agent, Fence { seat: None, until: now + wait });
+        fences.raise(*agent, Fence { slot: None, until: now + wait });
     }
     fences
 }
@@ -47,14 +47,14 @@ pub(super) fn settle(
     now: Now,
     plan: &Plan,
     state_cache: &mut StateCache,
-    Predecessor { lease, fate }: &Predecessor,
+    Predecessor { lease, state }: &Predecessor,
 ) -> Result<Vec<EventKind>, Box<Cause>> {
     let progress = state_cache.progress();
     if progress.started.is_none() || progress.outcome.is_some() || progress.waiting.is_some() {
         return Ok(Vec::new());
     }
     let mut roles = plan.node_ranges();
-    let (cause, can_go_on) = if *fate == PreviousLeader::Lapsed {
+    let (cause, can_go_on) = if *state == PreviousLeader::Lapsed {
         (
             node_lost(&lease.name, "as the leader, it was cut off from the run's store or the others"),
             plan.may_lose_a_node(),

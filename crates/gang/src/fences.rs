@@ -8,7 +8,7 @@ use crate::Connection;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Fence {
     /// Its node, and the connection that it had. None if it served the last leader.
-    pub seat: Option<(u32, Connection)>,
+    pub slot: Option<(u32, Connection)>,
     /// By then it has killed its workers.
     pub until: Duration,
 }
@@ -25,7 +25,7 @@ impl Fences {
         self.lift(agent);
         self.by_agent.insert(agent, fence);
         self.by_time.insert((fence.until, agent));
-        self.nodes.extend(fence.seat.map(|(node, _)| node));
+        self.nodes.extend(fence.slot.map(|(node, _)| node));
     }
 
     pub fn of(&self, agent: u64) -> Option<&Fence> {
@@ -35,7 +35,7 @@ impl Fences {
     pub fn lift(&mut self, agent: u64) -> Option<Fence> {
         let fence = self.by_agent.remove(&agent)?;
         self.by_time.remove(&(fence.until, agent));
-        fence.seat.inspect(|(node, _)| _ = self.nodes.remove(node));
+        fence.slot.inspect(|(node, _)| _ = self.nodes.remove(node));
         Some(fence)
     }
 

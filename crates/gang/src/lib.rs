@@ -197,7 +197,7 @@ pub enum Action {
     /// With the reason, when the run itself has not ended.
     Exit {
         code: u8,
-        complaint: Option<String>,
+        error: Option<String>,
     },
 }
 
@@ -208,7 +208,7 @@ pub struct Gang {
     leader: Option<Leader>,
     /// The store is asked one thing at a time.
     store_busy: bool,
-    /// What a leader that has thawed puts off, until that revision has shown whether it still leads.
+    /// What a leader that was suspended puts off, until that revision has shown whether it still leads.
     held: Option<(Revision, Vec<Input>)>,
     actions: VecDeque<Action>,
 }
@@ -286,8 +286,7 @@ impl Gang {
             (Input::Dispatcher(epoch, event), Some(leader)) => leader.on_dispatcher(now, epoch, event),
             (Input::Store(reply), Some(leader)) => leader.on_store(now, reply),
             (Input::Store(reply), None) => {
-                self.leader =
-                    self.member.on_store(now, reply, out).map(|lease_grant| Leader::new(now, lease_grant));
+                self.leader = self.member.on_store(now, reply, out).map(|grant| Leader::new(now, grant));
             }
             (Input::FromAgent(connection, message), Some(leader)) => {
                 leader.on_message(now, connection, message)

@@ -43,8 +43,8 @@ fn report(connection: u64, report: &AgentMessage) {
         }
         AgentMessage::Port { port, .. } => debug!(connection, ?port, "got Port"),
         AgentMessage::Cleared { ranks } => debug!(connection, ?ranks, "got Cleared"),
-        AgentMessage::Checked { complaint, .. } => {
-            debug!(connection, passed = complaint.is_none(), "got Checked")
+        AgentMessage::Checked { error, .. } => {
+            debug!(connection, passed = error.is_none(), "got Checked")
         }
         _ => debug!(connection, "got {}", variant(report)),
     }

@@ -77,7 +77,7 @@ pub(super) struct Member {
     disconnect: Disconnect,
     retry: Duration,
     give_up_at: Duration,
-    obstacle: String,
+    last_error: String,
 }
 
 impl Member {
@@ -103,7 +103,7 @@ impl Member {
             disconnect: Disconnect::Broken,
             retry: FIRST_RETRY,
             give_up_at: now.clock + timeout,
-            obstacle: "the run's store does not answer".to_owned(),
+            last_error: "the run's store does not answer".to_owned(),
         }
     }
 
@@ -128,7 +128,7 @@ impl Member {
             _ if self.is_leaving => self.leave(exit::REQUEUED, None, out),
             _ => self.leave(
                 exit::BROKEN,
-                Some(format!("gave up on finding the leader: {}", self.obstacle)),
+                Some(format!("gave up on finding the leader: {}", self.last_error)),
                 out,
             ),
         }
@@ -160,13 +160,13 @@ impl Member {
             return None;
         }
         match (reply, std::mem::replace(&mut self.link, Link::Loading)) {
-            (StoreReply::Saved { version }, Link::Claiming(mut lease_grant)) => {
-                tracing::debug!(epoch = lease_grant.latest.state.epoch, "now the leader");
-                lease_grant.latest.version = version;
-                self.learn_epoch(lease_grant.latest.state.epoch);
+            (StoreReply::Saved { version }, Link::Claiming(mut grant)) => {
+                tracing::debug!(epoch = grant.latest.state.epoch, "now the leader");
+                grant.latest.version = version;
+                self.learn_epoch(grant.latest.state.epoch);
                 let own = IpAddr::V4(Ipv4Addr::LOCALHOST);
                 self.join(now, own, own, out);
-                return Some(*lease_grant);
+                return Some(*grant);
             }
             (StoreReply::Latest(latest), _) => self.on_latest(now, *latest, out),
             (StoreReply::Failed { message, .. }, _) => {
@@ -184,7 +184,7 @@ impl Member {
             return self.leave(latest.state.outcome().map_or(0, Outcome::exit_code), None, out);
         }
         let NodeFacts { number, name, agent, .. } = self.node.clone();
-        let fate = match &latest.state.lease {
+        let state = match &latest.state.lease {
             // The agent that this one replaces is dead.
             Some(lease) if lease.agent == agent && lease.addresses != *addresses => PreviousLeader::Dead,
             Some(lease) if lease.agent == agent => {
@@ -214,8 +214,8 @@ impl Member {
         };
         let lease =
             Lease { node: number.unwrap_or(0), name, agent, addresses: addresses.clone(), renewed: now.wall };
-        tracing::debug!(epoch = self.epoch + 1, previous_leader = ?fate, "claiming the lease");
-        let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, fate });
+        tracing::debug!(epoch = self.epoch + 1, previous_leader = ?state, "claiming the lease");
+        let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, state });
         latest.state.epoch = self.epoch + 1;
         out.push(Action::Save(Box::new(latest.clone())));
         self.link = Link::Claiming(Box::new(LeaseGrant {
@@ -372,14 +372,14 @@ impl Member {
         }
     }
 
-    fn rest(&mut self, now: Now, obstacle: String) {
+    fn rest(&mut self, now: Now, last_error: String) {
         self.link = Link::Resting { until: now.clock + self.retry };
         self.retry = (self.retry * 2).min(SLOWEST_RETRY);
-        self.obstacle = obstacle;
+        self.last_error = last_error;
     }
 
-    fn leave(&mut self, code: u8, complaint: Option<String>, out: &mut Vec<Action>) {
+    fn leave(&mut self, code: u8, error: Option<String>, out: &mut Vec<Action>) {
         self.link = Link::Left;
-        out.push(Action::Exit { code, complaint });
+        out.push(Action::Exit { code, error });
     }
 }

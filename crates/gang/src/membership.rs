@@ -46,9 +46,8 @@ impl Membership {
     /// The node that a joining agent stands for.
     pub fn place_for(&self, join: &Join) -> Result<u32, String> {
         let nodes = self.membership.len();
-        let is_theirs = |node: &u32| {
-            self.node_entry(*node).is_some_and(|seated| seated.join.node.agent == join.node.agent)
-        };
+        let is_theirs =
+            |node: &u32| self.entry(*node).is_some_and(|entry| entry.join.node.agent == join.node.agent);
         match join.node.number {
             Some(node) if (node as usize) < nodes => Ok(node),
             Some(node) => Err(format!("there is no node {node} in a run of {nodes} node(s)")),
@@ -70,21 +69,21 @@ impl Membership {
     pub fn mark_leaving(&mut self, node: u32) -> bool {
         let is_news = self.membership[node as usize]
             .as_mut()
-            .is_some_and(|node_entry| !std::mem::replace(&mut node_entry.is_leaving, true));
+            .is_some_and(|entry| !std::mem::replace(&mut entry.is_leaving, true));
         self.present[self.role_of_node[node as usize]] -= u32::from(is_news);
         is_news
     }
 
     pub fn vacate(&mut self, node: u32) -> Option<Box<NodeEntry>> {
         self.mark_leaving(node);
-        let node_entry = self.membership[node as usize].take()?;
-        self.by_connection.remove(&node_entry.connection);
-        Some(node_entry)
+        let entry = self.membership[node as usize].take()?;
+        self.by_connection.remove(&entry.connection);
+        Some(entry)
     }
 
     pub fn hear(&mut self, node: u32, now: Duration, backed: Option<Duration>) {
-        if let Some(node_entry) = &mut self.membership[node as usize] {
-            (node_entry.heard, node_entry.backed) = (now, node_entry.backed.max(backed));
+        if let Some(entry) = &mut self.membership[node as usize] {
+            (entry.heard, entry.backed) = (now, entry.backed.max(backed));
         }
     }
 
@@ -96,7 +95,7 @@ impl Membership {
         self.role_of_node[node as usize]
     }
 
-    pub fn node_entry(&self, node: u32) -> Option<&NodeEntry> {
+    pub fn entry(&self, node: u32) -> Option<&NodeEntry> {
         self.membership[node as usize].as_deref()
     }
 
@@ -104,20 +103,20 @@ impl Membership {
         0..self.membership.len() as u32
     }
 
-    pub fn node_entries(&self) -> impl Iterator<Item = (u32, &NodeEntry)> {
-        self.nodes().filter_map(|node| Some((node, self.node_entry(node)?)))
+    pub fn entries(&self) -> impl Iterator<Item = (u32, &NodeEntry)> {
+        self.nodes().filter_map(|node| Some((node, self.entry(node)?)))
     }
 
     pub fn connections(&self) -> impl Iterator<Item = Connection> {
-        self.node_entries().map(|(_, node_entry)| node_entry.connection)
+        self.entries().map(|(_, entry)| entry.connection)
     }
 
     pub fn missing(&self) -> impl Iterator<Item = u32> {
-        self.nodes().filter(|node| self.node_entry(*node).is_none())
+        self.nodes().filter(|node| self.entry(*node).is_none())
     }
 
     pub fn is_present(&self, node: u32) -> bool {
-        self.node_entry(node).is_some_and(|node_entry| !node_entry.is_leaving)
+        self.entry(node).is_some_and(|entry| !entry.is_leaving)
     }
 
     pub fn present(&self, role: usize) -> u32 {
@@ -130,25 +129,22 @@ impl Membership {
 
     /// The nodes that have been silent for at least `time`.
     pub fn silent(&self, now: Duration, time: Duration) -> impl Iterator<Item = u32> {
-        self.node_entries()
-            .filter(move |(_, node_entry)| now >= node_entry.heard + time)
-            .map(|(node, _)| node)
+        self.entries().filter(move |(_, entry)| now >= entry.heard + time).map(|(node, _)| node)
     }
 
     /// The latest time at which every node followed this leader, so that none was about to take the lease.
     pub fn backed_by_all(&self, now: Duration) -> Option<Duration> {
         let backed = |node| {
-            self.node_entry(node)
-                .and_then(|agent| if agent.connection == OWN { Some(now) } else { agent.backed })
+            self.entry(node).and_then(|agent| if agent.connection == OWN { Some(now) } else { agent.backed })
         };
         self.nodes().map(backed).min().flatten()
     }
 
     /// An agent's greeting. The leader's own has an address at which another has reached it.
     pub fn join(&self, node: u32) -> Option<Join> {
-        let node_entry = self.node_entry(node)?;
-        let reached = self.reached.filter(|_| node_entry.connection == OWN);
-        let address = node_entry.join.node.address.or(reached).unwrap_or(node_entry.join.address);
-        Some(Join { address, ..node_entry.join.clone() })
+        let entry = self.entry(node)?;
+        let reached = self.reached.filter(|_| entry.connection == OWN);
+        let address = entry.join.node.address.or(reached).unwrap_or(entry.join.address);
+        Some(Join { address, ..entry.join.clone() })
     }
 }

@@ -50,9 +50,7 @@ impl Ranks {
         let refusal = |message| Cause::new(CauseKind::Start, message).exit_code(exit::BAD_INPUT);
         for (number, (role, nodes)) in plan.node_ranges().enumerate() {
             let mut widest = if let Procs::Count(count) = role.workers_per_node() { count } else { 1 };
-            for node in
-                nodes.filter_map(|node| membership.node_entry(node)).map(|node_entry| &node_entry.join.node)
-            {
+            for node in nodes.filter_map(|node| membership.entry(node)).map(|entry| &entry.join.node) {
                 widest =
                     widest.max(workers_on(node, role).map_err(|message| refusal(message).on(&node.name))?);
             }
@@ -155,8 +153,9 @@ impl Ranks {
                 max_restarts: plan.restarts,
             };
             let mut variables = runtime.variables(&position, &role.env);
-            variables
-                .extend(runtime.meeting.map(|meeting| BootstrapSpec::new(meeting, &position).variable()));
+            variables.extend(
+                runtime.bootstrap.map(|bootstrap| BootstrapSpec::new(bootstrap, &position).variable()),
+            );
             variables.extend(shared_variables(plan, role));
             variables.extend(env([("RUNYARD_RANK", rank), ("RUNYARD_ATTEMPT", &attempt)]));
             Assignment {
@@ -193,7 +192,7 @@ impl Ranks {
         Start {
             command: health.clone(),
             kind: StartKind::Check { request_id },
-            meeting: None,
+            bootstrap: None,
             workers,
             ..self.start(plan, progress, place, &[], 0)
         }
@@ -222,7 +221,7 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         defaults: role.runtime.defaults_for(procs),
         env: role.env.clone(),
         hidden: role.runtime.hidden.clone(),
-        meeting: role.runtime.meeting,
+        bootstrap: role.runtime.bootstrap,
         scratch_files: role.runtime.all_scratch_files().map(str::to_owned).collect(),
         shared_address: None,
         import_paths: plan.placement.import_paths.clone(),
@@ -248,9 +247,9 @@ fn shared_variables(plan: &Plan, role: &RolePlan) -> Env {
 
 /// Names a node that has fewer CPUs than were asked for. A stale CPU binding slows a job in silence.
 pub(super) fn shortfall(plan: &Plan, membership: &Membership) -> Option<String> {
-    membership.node_entries().filter(|_| plan.placement.reserves_resources).find_map(|(node, node_entry)| {
+    membership.entries().filter(|_| plan.placement.reserves_resources).find_map(|(node, entry)| {
         let (NodeFacts { name, cpus, .. }, asked) =
-            (&node_entry.join.node, plan.roles[membership.role_of(node)].resources.cpus?);
+            (&entry.join.node, plan.roles[membership.role_of(node)].resources.cpus?);
         (*cpus < asked.thousandths() / 1000)
             .then(|| format!("{name} may use only {cpus} of the {asked} CPUs that were asked for"))
     })

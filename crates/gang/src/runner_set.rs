@@ -13,7 +13,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
-use runyard_core::tally::TaskCounts;
+use runyard_core::task_counts::TaskCounts;
 use runyard_proto::control::{AgentMessage, Failure, LeaderCommand, RunnerConfig};
 
 use crate::state_cache::{Revision, StateCache};
@@ -23,8 +23,8 @@ use crate::{Now, OWN, budget, ranks};
 
 /// A runner that has ended by itself is replaced after this long. By then a signal to the whole job has explained it.
 const REPLACEMENT: Duration = Duration::from_secs(1);
-/// The least time between two writes of the store for the sake of a tally.
-const TALLY_WRITES: Duration = Duration::from_secs(1);
+/// The least time between two writes of the store for the sake of task counts.
+const COUNT_WRITES: Duration = Duration::from_secs(1);
 
 /// From the leader to its dispatcher.
 #[derive(Debug, Clone, PartialEq)]
@@ -97,7 +97,7 @@ enum Phase {
 #[derive(Debug)]
 pub(super) struct RunnerSet {
     plan: Arc<Plan>,
-    hands: Vec<RunnerSlot>,
+    slots: Vec<RunnerSlot>,
     /// Runners that are running or stopping.
     busy: u32,
     /// Nodes that are to get a runner, and when.
@@ -105,9 +105,9 @@ pub(super) struct RunnerSet {
     booked: Vec<u32>,
     /// The revision whose roster has those, and how long the store has to take it.
     roster: Option<(Revision, Duration)>,
-    next_tally_write: Duration,
-    /// The state has a tally that the store has not been asked to take.
-    has_unwritten_tally: bool,
+    next_count_write: Duration,
+    /// The state has task counts that the store has not been asked to take.
+    has_unwritten_counts: bool,
     phase: Phase,
     /// The dispatcher has gone, or is waited for no longer.
     is_closed: bool,
@@ -124,16 +124,16 @@ impl RunnerSet {
         cx.state_cache.progress_mut().waiting = None;
         let (launch, epoch) = (cx.state_cache.state().launch, cx.state_cache.state().epoch);
         Self {
-            hands: vec![
+            slots: vec![
                 RunnerSlot { runner: Runner::None, agent: 0, mishap: None, is_unfit: false };
                 plan.nodes() as usize
             ],
             busy: 0,
-            vacancies: cx.membership.node_entries().map(|(node, _)| (cx.now.clock, node)).collect(),
+            vacancies: cx.membership.entries().map(|(node, _)| (cx.now.clock, node)).collect(),
             booked: Vec::new(),
             roster: None,
-            next_tally_write: cx.now.clock,
-            has_unwritten_tally: false,
+            next_count_write: cx.now.clock,
+            has_unwritten_counts: false,
             phase: Phase::Working,
             is_closed: false,
             is_finished: false,
@@ -148,22 +148,21 @@ impl RunnerSet {
         let before = self.booked.len();
         while let Some(&(_, node)) = self.vacancies.first().filter(|(due, _)| cx.now.clock >= *due) {
             self.vacancies.pop_first();
-            let hand = &mut self.hands[node as usize];
-            let node_entry = cx.membership.node_entry(node).filter(|_| cx.membership.is_present(node));
-            let Some(node_entry) = node_entry.filter(|_| hand.runner == Runner::None && !hand.is_unfit)
-            else {
+            let slot = &mut self.slots[node as usize];
+            let entry = cx.membership.entry(node).filter(|_| cx.membership.is_present(node));
+            let Some(entry) = entry.filter(|_| slot.runner == Runner::None && !slot.is_unfit) else {
                 continue;
             };
-            (hand.runner, hand.agent) = (Runner::Booked, node_entry.join.node.agent);
-            if let Some(mishap) = hand.mishap.take() {
+            (slot.runner, slot.agent) = (Runner::Booked, entry.join.node.agent);
+            if let Some(mishap) = slot.mishap.take() {
                 self.pay_for(cx, mishap, "its tasks start again");
             }
             cx.state_cache.progress_mut().starts[node as usize] += 1;
             self.booked.push(node);
         }
         if self.booked.len() > before {
-            let manned = self.hands.iter().filter(|hand| hand.runner != Runner::None);
-            cx.state_cache.progress_mut().roster = manned.map(|hand| hand.agent).collect();
+            let manned = self.slots.iter().filter(|slot| slot.runner != Runner::None);
+            cx.state_cache.progress_mut().roster = manned.map(|slot| slot.agent).collect();
             self.roster =
                 Some((cx.state_cache.revision(), cx.now.clock + self.plan.placement.gather_timeout.0));
         }
@@ -183,19 +182,16 @@ impl RunnerSet {
     fn start(&mut self, cx: &Context<'_>, node: u32) {
         let listener =
             cx.state_cache.state().lease.as_ref().and_then(|lease| lease.addresses.first().copied());
-        let (Runner::Booked, Some(node_entry), Some(listener), Some(tasks)) = (
-            self.hands[node as usize].runner,
-            cx.membership.node_entry(node),
-            listener,
-            self.plan.tasks.clone(),
-        ) else {
+        let (Runner::Booked, Some(entry), Some(listener), Some(tasks)) =
+            (self.slots[node as usize].runner, cx.membership.entry(node), listener, self.plan.tasks.clone())
+        else {
             return;
         };
-        let (role, name) = (&self.plan.roles[0], node_entry.join.node.name.clone());
+        let (role, name) = (&self.plan.roles[0], entry.join.node.name.clone());
         let attempt = cx.state_cache.progress().starts[node as usize] - 1;
-        let leader = match node_entry.connection {
+        let leader = match entry.connection {
             OWN => listener,
-            _ => SocketAddr::new(node_entry.join.leader_address, listener.port()),
+            _ => SocketAddr::new(entry.join.leader_address, listener.port()),
         };
         let runner_config = RunnerConfig {
             leader,
@@ -215,12 +211,12 @@ impl RunnerSet {
                 LeaderCommand::Start(Box::new(ranks::start_runner(&self.plan, runner_config))),
             ),
         ]);
-        self.hands[node as usize].runner = Runner::Running;
+        self.slots[node as usize].runner = Runner::Running;
         self.busy += 1;
     }
 
     fn stop(&mut self, node: u32, grace: Duration, checkpoint: Option<Signal>) {
-        let runner = &mut self.hands[node as usize].runner;
+        let runner = &mut self.slots[node as usize].runner;
         match runner {
             Runner::Booked => *runner = Runner::None,
             Runner::Running => {
@@ -241,9 +237,8 @@ impl RunnerSet {
     }
 
     fn on_exit(&mut self, cx: &Context<'_>, node: u32, failure: Option<Box<Failure>>) {
-        let (hand, node_entry) = (&mut self.hands[node as usize], cx.membership.node_entry(node));
-        let Some(name) = node_entry.filter(|_| hand.runner == Runner::Running).map(|at| &at.join.node.name)
-        else {
+        let (slot, entry) = (&mut self.slots[node as usize], cx.membership.entry(node));
+        let Some(name) = entry.filter(|_| slot.runner == Runner::Running).map(|at| &at.join.node.name) else {
             return;
         };
         let mut cause = failure
@@ -251,26 +246,26 @@ impl RunnerSet {
             .on(name);
         if cause.kind == CauseKind::Start {
             cause.message = format!("{name} cannot run tasks: {}", cause.message);
-            hand.is_unfit = true;
-            if cx.membership.node_entries().all(|(node, _)| self.hands[node as usize].is_unfit) {
+            slot.is_unfit = true;
+            if cx.membership.entries().all(|(node, _)| self.slots[node as usize].is_unfit) {
                 self.fail(cause);
             } else {
                 self.effects.push(Effect::Event(EventKind::warning(cause.message)));
             }
         } else {
             cause.message = format!("the runner of {name}'s tasks has ended: {}", cause.message);
-            hand.mishap = Some(cause);
+            slot.mishap = Some(cause);
         }
         self.stop(node, Duration::ZERO, None);
     }
 
     fn on_cleared(&mut self, now: Now, node: u32) {
-        let hand = &mut self.hands[node as usize];
-        if hand.runner == Runner::Stopping {
-            (hand.runner, self.busy) = (Runner::None, self.busy - 1);
+        let slot = &mut self.slots[node as usize];
+        if slot.runner == Runner::Stopping {
+            (slot.runner, self.busy) = (Runner::None, self.busy - 1);
             self.effects.push(Effect::Dispatcher(DispatcherCommand::Lose(node)));
             self.vacancies
-                .insert((now.clock + if hand.mishap.is_some() { REPLACEMENT } else { Duration::ZERO }, node));
+                .insert((now.clock + if slot.mishap.is_some() { REPLACEMENT } else { Duration::ZERO }, node));
         }
     }
 
@@ -291,9 +286,9 @@ impl RunnerSet {
         }
     }
 
-    fn write_tally(&mut self, now: Now, state_cache: &mut StateCache) {
-        if self.has_unwritten_tally && now.clock >= self.next_tally_write {
-            (self.has_unwritten_tally, self.next_tally_write) = (false, now.clock + TALLY_WRITES);
+    fn write_counts(&mut self, now: Now, state_cache: &mut StateCache) {
+        if self.has_unwritten_counts && now.clock >= self.next_count_write {
+            (self.has_unwritten_counts, self.next_count_write) = (false, now.clock + COUNT_WRITES);
             state_cache.write_now(now);
         }
     }
@@ -305,7 +300,7 @@ impl RunnerSet {
 
 impl Workload for RunnerSet {
     fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
-        self.write_tally(cx.now, cx.state_cache);
+        self.write_counts(cx.now, cx.state_cache);
         match self.phase {
             Phase::Working => {
                 self.book_vacancies(cx);
@@ -336,7 +331,7 @@ impl Workload for RunnerSet {
             Phase::Ending(since) => [(self.busy == 0).then_some(since), None],
             Phase::Closing(until) => [(!self.is_closed).then_some(until), None],
         };
-        own.into_iter().flatten().chain(self.has_unwritten_tally.then_some(self.next_tally_write)).min()
+        own.into_iter().flatten().chain(self.has_unwritten_counts.then_some(self.next_count_write)).min()
     }
 
     fn has_workers(&self) -> bool {
@@ -344,11 +339,11 @@ impl Workload for RunnerSet {
     }
 
     fn has_running_workers(&self) -> bool {
-        self.hands.iter().any(|hand| hand.runner == Runner::Running)
+        self.slots.iter().any(|slot| slot.runner == Runner::Running)
     }
 
     fn has_workers_on(&self, node: u32) -> bool {
-        matches!(self.hands[node as usize].runner, Runner::Running | Runner::Stopping)
+        matches!(self.slots[node as usize].runner, Runner::Running | Runner::Stopping)
     }
 
     fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
@@ -360,7 +355,7 @@ impl Workload for RunnerSet {
     }
 
     fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32) {
-        (self.hands[node as usize].is_unfit, self.hands[node as usize].mishap) = (false, None);
+        (self.slots[node as usize].is_unfit, self.slots[node as usize].mishap) = (false, None);
         self.vacancies.insert((cx.now.clock, node));
     }
 
@@ -369,7 +364,7 @@ impl Workload for RunnerSet {
         if self.phase != Phase::Working {
             return self.effects.push(Effect::Event(EventKind::warning(cause.message)));
         }
-        if cx.membership.node_entries().all(|(node, _)| self.hands[node as usize].is_unfit) {
+        if cx.membership.entries().all(|(node, _)| self.slots[node as usize].is_unfit) {
             return self.fail(cause);
         }
         self.pay_for(cx, cause, "its tasks go to other nodes");
@@ -398,7 +393,7 @@ impl Workload for RunnerSet {
             cause: Some(cause),
         }));
         for node in 0..self.plan.nodes() {
-            if self.hands[node as usize].runner == Runner::Running {
+            if self.slots[node as usize].runner == Runner::Running {
                 self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
             }
         }
@@ -415,7 +410,7 @@ impl Workload for RunnerSet {
         if std::mem::replace(&mut self.is_killing, true) {
             return;
         }
-        for (node, _) in (0..).zip(&self.hands).filter(|(_, hand)| hand.runner == Runner::Stopping) {
+        for (node, _) in (0..).zip(&self.slots).filter(|(_, slot)| slot.runner == Runner::Stopping) {
             let stop = LeaderCommand::Stop {
                 ranks: vec![node],
                 grace: Duration::ZERO,
@@ -440,10 +435,10 @@ impl Workload for RunnerSet {
 
     fn on_dispatcher(&mut self, cx: &mut Context<'_>, event: DispatcherEvent) {
         match event {
-            DispatcherEvent::TaskCounts(tally) => {
-                self.effects.push(Effect::Event(EventKind::Tasks { stages: tally.stages.clone() }));
-                cx.state_cache.note_tally(*tally);
-                self.has_unwritten_tally = true;
+            DispatcherEvent::TaskCounts(task_counts) => {
+                self.effects.push(Effect::Event(EventKind::Tasks { stages: task_counts.stages.clone() }));
+                cx.state_cache.note_counts(*task_counts);
+                self.has_unwritten_counts = true;
             }
             DispatcherEvent::Event(event) => self.effects.push(Effect::Event(*event)),
             DispatcherEvent::Warning(message) => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use runyard_core::state::{Progress, State, Versioned};
-use runyard_core::tally::TaskCounts;
+use runyard_core::task_counts::TaskCounts;
 
 use crate::timing::RENEWAL;
 use crate::{Action, Now, StoreReply};
@@ -87,8 +87,8 @@ impl StateCache {
     }
 
     /// It goes to the store with the next write, and calls for none.
-    pub fn note_tally(&mut self, tally: TaskCounts) {
-        self.latest.state.progress.tasks = Some(tally);
+    pub fn note_counts(&mut self, task_counts: TaskCounts) {
+        self.latest.state.progress.tasks = Some(task_counts);
     }
 
     pub fn start_clock(&mut self, now: Now) {

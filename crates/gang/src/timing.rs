@@ -39,7 +39,7 @@ pub const CANCEL_NOTIFY_TIMEOUT: Duration = seconds(5);
 /// How long the end of a run is offered to a store that fails.
 pub const LAST_SAVE: Duration = seconds(20);
 
-/// How long a worker that only lost a peer waits for the real culprit to show itself.
+/// How long a worker that only lost a peer waits for the root cause to show itself.
 pub const ROOT_CAUSE_WAIT: Duration = seconds(5);
 /// A node that has missed a ping by this much may be what killed the workers of others.
 pub const LATE: Duration = Duration::from_millis(3_500);

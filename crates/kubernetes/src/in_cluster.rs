@@ -20,7 +20,7 @@ use runyard_record::{Launch, Record};
 use serde_json::json;
 
 pub use crate::api::cluster::{Address, ApiError, ApiResult, Cluster, Kind, ask};
-use crate::api::names::Seat;
+use crate::api::names::NodeSlot;
 use crate::api::pods;
 pub use crate::api::pods::{has_ended as pod_has_ended, is_running as pod_is_running};
 pub use crate::api::store::{ClusterStore, cancel, data as state_data, state_in, stop_in};
@@ -194,7 +194,7 @@ fn look<T>(
     now: Timestamp,
     ask: fn(&Observed<'_>) -> T,
 ) -> T {
-    let seats = &Seat::all(&crate::api::names::launch(&plan.run_id, state.launch), plan);
+    let seats = &NodeSlot::all(&crate::api::names::launch(&plan.run_id, state.launch), plan);
     let (pods, replaced) = &pods::by_node(pods.to_vec());
     ask(&Observed {
         plan,

@@ -2,16 +2,16 @@
 
 use std::net::SocketAddr;
 
-use runyard_core::runtime::{Meeting, Position};
+use runyard_core::runtime::{Bootstrap, Position};
 use serde::{Deserialize, Serialize};
 
-pub const BOOTSTRAP_SPEC_VARIABLE: &str = "RUNYARD_MEETING";
+pub const BOOTSTRAP_SPEC_VARIABLE: &str = "RUNYARD_BOOTSTRAP";
 
-/// What the leader tells one worker of its meeting.
+/// What the leader tells one worker of its bootstrap.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BootstrapSpec {
-    pub meeting: Meeting,
-    pub hub: SocketAddr,
+    pub kind: Bootstrap,
+    pub server: SocketAddr,
     pub rank: u32,
     pub world_size: u32,
     pub nodes: u32,
@@ -20,9 +20,9 @@ pub struct BootstrapSpec {
 }
 
 impl BootstrapSpec {
-    pub fn new(meeting: Meeting, at: &Position<'_>) -> Self {
-        let &Position { master: hub, rank, world_size, nodes, procs, local_rank, .. } = at;
-        Self { meeting, hub, rank, world_size, nodes, is_first_on_node: local_rank == 0, procs }
+    pub fn new(kind: Bootstrap, at: &Position<'_>) -> Self {
+        let &Position { master: server, rank, world_size, nodes, procs, local_rank, .. } = at;
+        Self { kind, server, rank, world_size, nodes, is_first_on_node: local_rank == 0, procs }
     }
 
     pub fn variable(&self) -> (String, String) {
@@ -30,6 +30,6 @@ impl BootstrapSpec {
     }
 
     pub fn is_for_mpi(&self) -> bool {
-        matches!(self.meeting, Meeting::Mpi | Meeting::Mpirun)
+        matches!(self.kind, Bootstrap::Mpi | Bootstrap::Mpirun)
     }
 }

@@ -10,7 +10,7 @@ use runyard_core::Site;
 use runyard_core::cause::Cause;
 use runyard_core::job::{Command, Env, NumaBinding, Procs, Resources, Signal};
 use runyard_core::plan::TasksPlan;
-use runyard_core::runtime::Meeting;
+use runyard_core::runtime::Bootstrap;
 use runyard_core::stacks::Stack;
 use runyard_core::state::Shortfall;
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,7 @@ pub enum AgentMessage {
     /// With what the health command said, if it failed.
     Checked {
         request_id: u64,
-        complaint: Option<String>,
+        error: Option<String>,
     },
     Activity {
         request_id: u64,
@@ -212,8 +212,8 @@ pub struct Start {
     pub env: Env,
     /// The agent's own variables that workers do not inherit.
     pub hidden: Vec<String>,
-    /// What workers attend before their program starts.
-    pub meeting: Option<Meeting>,
+    /// What workers exchange before their program starts.
+    pub bootstrap: Option<Bootstrap>,
     /// Variables that each name a file of the worker's own on this node.
     pub scratch_files: Vec<String>,
     /// This node's address, when the role has workers on other nodes.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::TaskId;
-use crate::resources::{Capacity, Grant, Need, Room, Share};
+use crate::resources::{Available, Capacity, Grant, ResourceRequest, Share};
 
 #[derive(Debug)]
 struct Queued<T> {
@@ -29,7 +29,7 @@ struct Running<T> {
 #[derive(Debug)]
 pub struct Admission<T> {
     capacity: Capacity,
-    room: Room,
+    room: Available,
     queue: VecDeque<Queued<T>>,
     /// No queued task needs less, so the queue is not searched when even this does not fit.
     least: Option<Share>,
@@ -39,7 +39,7 @@ pub struct Admission<T> {
 
 impl<T> Admission<T> {
     pub fn new(capacity: Capacity) -> Self {
-        let (room, (queue, running)) = (Room::all_of(&capacity), Default::default());
+        let (room, (queue, running)) = (Available::all_of(&capacity), Default::default());
         Self { capacity, room, queue, least: None, running, passers: 0 }
     }
 
@@ -48,7 +48,7 @@ impl<T> Admission<T> {
     }
 
     /// The node must [hold](Capacity::holds) the task, and not have it already.
-    pub fn push(&mut self, task: TaskId, need: Need, value: T) {
+    pub fn push(&mut self, task: TaskId, need: ResourceRequest, value: T) {
         let share = self.capacity.share(need);
         self.least = Some(self.least.map_or(share, |least| least.least(share)));
         self.queue.push_back(Queued { task, share, value });
@@ -84,7 +84,7 @@ impl<T> Admission<T> {
     }
 
     /// Whether a task that is pushed now would be admitted at once.
-    pub fn would_admit(&self, need: Need) -> bool {
+    pub fn would_admit(&self, need: ResourceRequest) -> bool {
         self.room.offer(self.capacity.share(need)).is_some() && self.may_pass()
     }
 
@@ -101,7 +101,7 @@ impl<T> Admission<T> {
         self.queue.iter().map(|queued| (queued.task, &queued.value))
     }
 
-    pub(crate) fn room(&self) -> &Room {
+    pub(crate) fn room(&self) -> &Available {
         &self.room
     }
 

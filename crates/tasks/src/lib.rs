@@ -15,7 +15,7 @@ mod scheduler;
 use serde::{Deserialize, Serialize};
 
 pub use crate::admission::Admission;
-pub use crate::resources::{Capacity, Grant, MOST_GPUS, Need, WHOLE};
+pub use crate::resources::{Capacity, Grant, MOST_GPUS, ResourceRequest, WHOLE};
 pub use crate::scheduler::{Cancellation, Counts, End, NewTask, Notice, Scheduler, Spec, StageSpec};
 
 /// Tasks are numbered from 0, in the order that they were added.

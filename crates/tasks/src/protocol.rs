@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Need, StageId, TaskId};
+use crate::{ResourceRequest, StageId, TaskId};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToRunner {
@@ -21,7 +21,7 @@ pub struct Assignment {
     pub stage: StageId,
     /// How often the task has been started before.
     pub attempt: u32,
-    pub need: Need,
+    pub need: ResourceRequest,
     /// Counted by the node, from when it starts the task.
     pub timeout: Option<Duration>,
     /// What to do. The scheduler leaves it empty, for its driver to fill.

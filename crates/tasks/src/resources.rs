@@ -8,7 +8,7 @@ pub const WHOLE: u32 = 1_000;
 pub const MOST_GPUS: u32 = u64::BITS;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Need {
+pub struct ResourceRequest {
     /// None is the node's [`Capacity::usual_cpus`].
     pub cpus: Option<u32>,
     /// A part of one device, or whole devices.
@@ -48,7 +48,7 @@ impl Grant {
     }
 }
 
-/// A [`Need`], worked out for one node.
+/// A [`ResourceRequest`], worked out for one node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Share {
     pub cpus: u32,
@@ -69,13 +69,13 @@ impl Share {
 
 impl Capacity {
     /// Whether the task would fit if nothing else ran.
-    pub fn holds(&self, need: Need) -> bool {
+    pub fn holds(&self, need: ResourceRequest) -> bool {
         need.cpus.unwrap_or(self.usual_cpus) <= self.cpus
             && need.gpus.div_ceil(WHOLE) <= self.gpus.min(MOST_GPUS)
             && need.memory.unwrap_or(0) <= self.memory
     }
 
-    pub(crate) fn share(&self, need: Need) -> Share {
+    pub(crate) fn share(&self, need: ResourceRequest) -> Share {
         let cpus = need.cpus.unwrap_or(self.usual_cpus);
         let in_proportion = || (self.memory / u64::from(self.cpus.max(1))).saturating_mul(cpus.into());
         Share { cpus, gpus: need.gpus, memory: need.memory.unwrap_or_else(in_proportion) }
@@ -84,14 +84,14 @@ impl Capacity {
 
 /// What is free on a node.
 #[derive(Debug, Clone)]
-pub(crate) struct Room {
+pub(crate) struct Available {
     pub cpus: u32,
     pub memory: u64,
     pub slots: u32,
     devices: Vec<u32>,
 }
 
-impl Room {
+impl Available {
     pub fn all_of(capacity: &Capacity) -> Self {
         let devices = vec![WHOLE; capacity.gpus.min(MOST_GPUS) as usize];
         Self { cpus: capacity.cpus, memory: capacity.memory, slots: capacity.slots, devices }

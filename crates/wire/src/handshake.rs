@@ -22,7 +22,7 @@ type Greeting = [u8; 8 + 2 + 2 + 32];
 pub enum Purpose {
     Control = 1,
     /// Between a role's workers, before their program starts.
-    Meeting = 2,
+    Bootstrap = 2,
     /// From a node's runner of tasks to the leader's dispatcher.
     Tasks = 3,
     /// From an Executor's caller to the leader's dispatcher.
@@ -132,7 +132,7 @@ async fn as_listener(
     session.verify(b"dialler", &mut reader).await?;
     let purpose = match u16::from_be_bytes([theirs[10], theirs[11]]) {
         1 => Purpose::Control,
-        2 => Purpose::Meeting,
+        2 => Purpose::Bootstrap,
         3 => Purpose::Tasks,
         4 => Purpose::Calls,
         5 => Purpose::Values,

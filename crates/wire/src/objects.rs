@@ -95,11 +95,11 @@ pub async fn send_file(link: &mut Link, file: io::Result<File>) -> Result<(), Er
 pub async fn receive_file(
     link: &mut Link,
     path: &Path,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<Result<(), FetchError>, Error> {
     let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path));
     loop {
-        match next_piece(link, patience).await? {
+        match next_piece(link, limit).await? {
             // The rest is read even if it cannot be kept, so that the connection stays in step.
             Piece::Data(Bytes(data)) => {
                 draft = draft.and_then(|mut draft| draft.write_all(&data).map(|()| draft))
@@ -125,6 +125,6 @@ fn real(path: &Path) -> PathBuf {
     folder.zip(path.file_name()).map_or_else(|| path.to_owned(), |(folder, name)| folder.join(name))
 }
 
-pub async fn next_piece(link: &mut Link, patience: Duration) -> Result<Piece, Error> {
-    timeout(patience, link.receiver.receive_packed()).await.map_err(io::Error::from)?
+pub async fn next_piece(link: &mut Link, limit: Duration) -> Result<Piece, Error> {
+    timeout(limit, link.receiver.receive_packed()).await.map_err(io::Error::from)?
 }

@@ -9,7 +9,7 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork, getppid};
-use runyard_core::runtime::Meeting;
+use runyard_core::runtime::Bootstrap;
 use runyard_host::ports;
 
 use super::context::{Context, block_on, report};
@@ -27,14 +27,14 @@ pub unsafe fn join(path: &OsString, arguments: &[OsString]) -> u8 {
     use_built_in_name_lookups();
     let work = || {
         let context = Context::from_env()?;
-        let bootstrap_spec = &context.bootstrap_spec;
-        if bootstrap_spec.rank == 0 {
+        let spec = &context.spec;
+        if spec.rank == 0 {
             // With mpirun, the server's end is what tells the other workers that the command has ended.
-            let is_tied = bootstrap_spec.meeting == Meeting::Mpirun;
-            let listener = server::listen(bootstrap_spec.hub)?;
+            let is_tied = spec.kind == Bootstrap::Mpirun;
+            let listener = server::listen(spec.server)?;
             // SAFETY: the caller promises one thread.
             unsafe { in_background(is_tied, || block_on(server::host(&context, listener, path))) }?;
-        } else if bootstrap_spec.is_first_on_node && bootstrap_spec.is_for_mpi() {
+        } else if spec.is_first_on_node && spec.is_for_mpi() {
             // SAFETY: the same.
             unsafe { in_background(false, || block_on(daemon_launcher::serve(&context))) }?;
         }
@@ -44,28 +44,22 @@ pub unsafe fn join(path: &OsString, arguments: &[OsString]) -> u8 {
 }
 
 async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io::Result<u8> {
-    let bootstrap_spec = &context.bootstrap_spec;
+    let spec = &context.spec;
     let reserve =
         || ports::reserve().map_err(io::Error::other).and_then(ports::Reservation::keep_across_exec);
-    let port = (bootstrap_spec.meeting == Meeting::Tensorflow).then(reserve).transpose()?;
-    let (mut link, machine) = Link::to_server(context, bootstrap_spec.meeting == Meeting::Mpi).await;
-    link.send(&Hello::Worker(Worker {
-        rank: bootstrap_spec.rank,
-        machine,
-        port,
-        procs: bootstrap_spec.procs,
-    }))
-    .await?;
+    let port = (spec.kind == Bootstrap::Tensorflow).then(reserve).transpose()?;
+    let (mut link, machine) = Link::to_server(context, spec.kind == Bootstrap::Mpi).await;
+    link.send(&Hello::Worker(Worker { rank: spec.rank, machine, port, procs: spec.procs })).await?;
     let env = link.receive::<Verdict>().await?.map_err(io::Error::other)?;
 
-    if bootstrap_spec.meeting == Meeting::Mpirun && bootstrap_spec.rank > 0 {
+    if spec.kind == Bootstrap::Mpirun && spec.rank > 0 {
         // mpirun passes these on, and this node's daemon must outlast the checkpoint.
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]).thread_block()?;
         link.closed().await;
         return Ok(0);
     }
     let mut command = Command::new(path);
-    if bootstrap_spec.meeting == Meeting::Mpi {
+    if spec.kind == Bootstrap::Mpi {
         command.envs(mpi::segment_settings(context));
     }
     command.arg0(arguments.first().unwrap_or(path)).args(arguments.iter().skip(1)).envs(env);

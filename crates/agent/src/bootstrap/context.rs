@@ -13,13 +13,13 @@ use runyard_host::program::Program;
 use runyard_proto::bootstrap::{BOOTSTRAP_SPEC_VARIABLE, BootstrapSpec};
 
 /// Names the node's scratch folder, which has the secret.
-pub(super) const FOLDER_VARIABLE: &str = "RUNYARD_MEETING_DIR";
+pub(super) const FOLDER_VARIABLE: &str = "RUNYARD_BOOTSTRAP_DIR";
 const SECRET_FILE: &str = "secret";
 
 /// What each process of the bootstrap starts with.
 #[derive(Clone)]
 pub(super) struct Context {
-    pub bootstrap_spec: BootstrapSpec,
+    pub spec: BootstrapSpec,
     pub folder: PathBuf,
     pub secret: Secret,
 }
@@ -30,16 +30,12 @@ impl Context {
             |name| std::env::var(name).map_err(|_| io::Error::other("only an agent can start this command"));
         let folder = PathBuf::from(variable(FOLDER_VARIABLE)?);
         let secret = Secret::new(&std::fs::read_to_string(folder.join(SECRET_FILE))?)?;
-        Ok(Self {
-            bootstrap_spec: serde_json::from_str(&variable(BOOTSTRAP_SPEC_VARIABLE)?)?,
-            folder,
-            secret,
-        })
+        Ok(Self { spec: serde_json::from_str(&variable(BOOTSTRAP_SPEC_VARIABLE)?)?, folder, secret })
     }
 
     /// A file of this attempt's bootstrap.
     pub fn file(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{name}.{}", self.bootstrap_spec.hub.port()))
+        self.folder.join(format!("{name}.{}", self.spec.server.port()))
     }
 }
 

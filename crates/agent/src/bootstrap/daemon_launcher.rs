@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::Stdio;
 
-use runyard_core::runtime::Meeting;
+use runyard_core::runtime::Bootstrap;
 use runyard_host::processes;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -32,7 +32,7 @@ pub(super) async fn serve(context: &Context) -> io::Result<()> {
 /// Its output reaches the worker's stderr through this process. So what it says of being stopped, once the agent has
 /// ended this process, reaches nobody.
 pub(super) async fn run(command: &mut Command, context: &Context) -> io::Result<u8> {
-    if context.bootstrap_spec.meeting == Meeting::Mpi {
+    if context.spec.kind == Bootstrap::Mpi {
         // Its session folder then goes with the agent's, however it ends.
         command.env("TMPDIR", &context.folder);
     } else {

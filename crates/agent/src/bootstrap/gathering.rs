@@ -36,9 +36,9 @@ impl Gathering {
         });
         let mut gathering =
             Self { workers: Vec::new(), daemon_launchers: HashMap::new(), arrivals, endpoint };
-        let bootstrap_spec = &context.bootstrap_spec;
-        let daemon_launchers = if bootstrap_spec.is_for_mpi() { bootstrap_spec.nodes - 1 } else { 0 };
-        for _ in 0..bootstrap_spec.world_size + daemon_launchers {
+        let spec = &context.spec;
+        let daemon_launchers = if spec.is_for_mpi() { spec.nodes - 1 } else { 0 };
+        for _ in 0..spec.world_size + daemon_launchers {
             match gathering.arrivals.recv().await {
                 Some((Hello::Worker(worker), link)) => gathering.workers.push((worker, link)),
                 Some((Hello::DaemonLauncher(machine), link)) => {

@@ -67,7 +67,7 @@ impl Link {
     ) -> Option<Self> {
         let (reader, writer) = tokio::io::split(&mut stream);
         match timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, secret)).await {
-            Ok(Ok((Purpose::Meeting, keys))) => Some(Self(runyard_wire::Link::authenticated(stream, keys))),
+            Ok(Ok((Purpose::Bootstrap, keys))) => Some(Self(runyard_wire::Link::authenticated(stream, keys))),
             _ => None,
         }
     }
@@ -76,7 +76,7 @@ impl Link {
         stream: impl AsyncRead + AsyncWrite + Send + 'static,
         secret: &Secret,
     ) -> io::Result<Self> {
-        runyard_wire::Link::connect(stream, secret, Purpose::Meeting)
+        runyard_wire::Link::connect(stream, secret, Purpose::Bootstrap)
             .await
             .map(Self)
             .map_err(io::Error::other)
@@ -85,7 +85,7 @@ impl Link {
     /// Tries until the server listens. Its node may still be in its setup lines, and if it fails the agents say so.
     pub async fn to_server(context: &Context, outlasts_exec: bool) -> (Self, Machine) {
         let once = async || {
-            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.bootstrap_spec.hub)).await??;
+            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.spec.server)).await??;
             stream.set_nodelay(true)?;
             if outlasts_exec {
                 fcntl(stream.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;

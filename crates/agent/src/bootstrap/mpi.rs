@@ -1,6 +1,6 @@
 //! Open MPI with no sshd: mpirun asks the server for its daemons, and the server asks each node's daemon launcher.
 //!
-//! For [`Meeting::Mpi`], the server runs mpirun itself, on stand-ins. A rank finds its daemon by variables alone, so each
+//! For [`Bootstrap::Mpi`], the server runs mpirun itself, on stand-ins. A rank finds its daemon by variables alone, so each
 //! stand-in hands its own to a worker, which is then that rank.
 
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use runyard_core::job::Env;
-use runyard_core::runtime::Meeting;
+use runyard_core::runtime::Bootstrap;
 use runyard_host::{binary, scratch};
 use tokio::net::UnixListener;
 use tokio::process::Command;
@@ -39,7 +39,7 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
             if hosts.is_empty() { "localhost".to_owned() } else { format!("runyard-node{}", hosts.len()) };
         hosts.entry(worker.machine.clone()).or_insert((name, Vec::new())).1.push(place);
     }
-    let runs_ranks = context.bootstrap_spec.meeting == Meeting::Mpi;
+    let runs_ranks = context.spec.kind == Bootstrap::Mpi;
     let slots = |place: &usize| if runs_ranks { 1 } else { gathering.workers[*place].0.procs };
     let line = |(name, places): &(String, Vec<_>)| {
         format!("{name} slots={}\n", places.iter().map(slots).sum::<u32>())

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use runyard_core::runtime::{Meeting, env};
+use runyard_core::runtime::{Bootstrap, env};
 use serde_json::json;
 use tokio::net::TcpListener;
 
@@ -25,9 +25,9 @@ pub(super) fn listen(server: SocketAddr) -> io::Result<net::TcpListener> {
 /// `program` is the first worker's.
 pub(super) async fn host(context: &Context, listener: net::TcpListener, program: &OsStr) -> io::Result<()> {
     let mut gathering = Gathering::open(context, TcpListener::from_std(listener)?).await;
-    let hosted = match context.bootstrap_spec.meeting {
-        Meeting::Tracker => tracker::host(context, &mut gathering, program).await,
-        Meeting::Mpi | Meeting::Mpirun => mpi::host(context, &mut gathering).await,
+    let hosted = match context.spec.kind {
+        Bootstrap::Tracker => tracker::host(context, &mut gathering, program).await,
+        Bootstrap::Mpi | Bootstrap::Mpirun => mpi::host(context, &mut gathering).await,
         _ => tensorflow(&mut gathering).await,
     };
     if let Err(error) = hosted {

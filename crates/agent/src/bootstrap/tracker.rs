@@ -14,7 +14,7 @@ use super::gathering::Gathering;
 
 /// Leaves the tracker running in the first worker's session, with that worker's stdout and stderr.
 pub(super) async fn host(context: &Context, gathering: &mut Gathering, program: &OsStr) -> io::Result<()> {
-    let (workers, address) = (context.bootstrap_spec.world_size, context.bootstrap_spec.hub.ip());
+    let (workers, address) = (context.spec.world_size, context.spec.server.ip());
     let is_python =
         Path::new(program).file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
     let python = if is_python { program } else { OsStr::new("python3") };

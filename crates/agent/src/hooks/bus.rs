@@ -13,9 +13,9 @@ pub(super) struct Bus(Option<Service>);
 impl Bus {
     pub fn offer(Node { spawner, to_leader, .. }: &Node) -> Self {
         let to_leader = to_leader.clone();
-        let enrol = move |endpoint| to_leader.send(AgentMessage::Bus { endpoint });
+        let register = move |endpoint| to_leader.send(AgentMessage::Bus { endpoint });
         Self(spawner.scratch.as_deref().and_then(|scratch| {
-            Service::offer(scratch, spawner.secret.clone(), enrol)
+            Service::offer(scratch, spawner.secret.clone(), register)
                 .inspect_err(|error| tracing::debug!(%error, "cannot offer the bus"))
                 .ok()
         }))

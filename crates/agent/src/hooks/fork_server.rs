@@ -67,7 +67,7 @@ impl Hook for ForkServer {
         self.modules.clone_from(&start.preload);
         let arguments: Vec<String> =
             arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-        if start.meeting.is_some() {
+        if start.bootstrap.is_some() {
             return self.give_up(node, "the runtime has them meet before their program starts");
         }
         if !is_plain_python(&arguments) {

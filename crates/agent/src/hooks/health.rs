@@ -35,7 +35,7 @@ impl Hook for Health {
             // A setup line that has failed is better reported by the workers.
             Err(error) => node
                 .to_leader
-                .send(AgentMessage::Checked { request_id, complaint: changes.is_ok().then_some(error) }),
+                .send(AgentMessage::Checked { request_id, error: changes.is_ok().then_some(error) }),
         }
     }
 
@@ -78,7 +78,7 @@ impl Check {
 
     /// Without a status, it has passed its deadline.
     fn finish(self, status: Option<ExitStatus>) -> AgentMessage {
-        let complaint = match status {
+        let error = match status {
             Some(status) => {
                 let mut tail = vec![0; TAIL_BYTES as usize];
                 let length = self.output.metadata().map_or(0, |file| file.len());
@@ -88,7 +88,7 @@ impl Check {
             }
             None => Some(format!("it did not finish within {}", Span(TIME_LIMIT))),
         };
-        AgentMessage::Checked { request_id: self.request_id, complaint }
+        AgentMessage::Checked { request_id: self.request_id, error }
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use runyard_core::plan::StagePlan;
 use runyard_core::units::Amount;
-use runyard_tasks::{Capacity, Need};
+use runyard_tasks::{Capacity, ResourceRequest};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -31,8 +31,8 @@ struct Trouble {
     stderr: Vec<String>,
 }
 
-fn need_of(stage: &StagePlan) -> Need {
-    Need {
+fn need_of(stage: &StagePlan) -> ResourceRequest {
+    ResourceRequest {
         cpus: stage.resources.cpus.map(Amount::thousandths),
         gpus: stage.resources.gpus.map_or(0, Amount::thousandths),
         memory: stage.resources.memory.map(|memory| memory.0),

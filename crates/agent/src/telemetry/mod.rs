@@ -69,10 +69,10 @@ fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, samples: 
             Err(RecvTimeoutError::Timeout) => {}
         }
         let before = cpu_time();
-        let cards = nvidia.read();
-        let (machine, workers) = (proc_stats.machine(), proc_stats.workers(&cards));
+        let readings = nvidia.read();
+        let (machine, workers) = (proc_stats.machine(), proc_stats.workers(&readings));
         let usage =
-            Usage { time: Timestamp::now(), node: node.to_owned(), machine, gpus: cards.gpus, workers };
+            Usage { time: Timestamp::now(), node: node.to_owned(), machine, gpus: readings.gpus, workers };
         if downsampler.admits(began.elapsed(), &usage) {
             samples.send(usage);
         }

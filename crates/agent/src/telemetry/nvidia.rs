@@ -13,11 +13,11 @@ use nix::sys::signal::Signal;
 use procfs::process::Stat;
 use runyard_host::processes;
 
-use super::nvidia_smi::{Cards, GPUS, HOLDINGS, parse};
+use super::nvidia_smi::{GPUS, GpuReadings, HOLDINGS, parse};
 
 /// How long a sample waits for an answer. A later one goes into the next sample.
 const BRIEF: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(30);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// The tool runs for at most one part in this many of the time, and an answer stands until the next is due.
 const THRIFT: u32 = 100;
 const LONGEST_REST: Duration = Duration::from_secs(60);
@@ -35,17 +35,17 @@ pub(crate) fn owns(child: &Stat) -> bool {
 pub(super) struct Nvidia {
     devices: Vec<String>,
     /// There is never a second question while one is open.
-    question: Option<Receiver<(Option<Cards>, Duration)>>,
+    question: Option<Receiver<(Option<GpuReadings>, Duration)>>,
     rest_until: Instant,
-    last: Cards,
+    last: GpuReadings,
 }
 
 impl Nvidia {
     pub fn new(devices: Vec<String>) -> Self {
-        Self { devices, question: None, rest_until: Instant::now(), last: Cards::default() }
+        Self { devices, question: None, rest_until: Instant::now(), last: GpuReadings::default() }
     }
 
-    pub fn read(&mut self) -> Cards {
+    pub fn read(&mut self) -> GpuReadings {
         let is_new = self.question.is_none();
         if is_new && !self.devices.is_empty() && Instant::now() >= self.rest_until {
             let ((answers, question), devices) = (mpsc::channel(), self.devices.clone());
@@ -55,25 +55,25 @@ impl Nvidia {
         }
         let wait = if is_new { BRIEF } else { Duration::ZERO };
         match self.question.as_ref().map(|question| question.recv_timeout(wait)) {
-            Some(Ok((cards, took))) => {
+            Some(Ok((readings, took))) => {
                 let rest =
-                    if cards.is_some() { (took * THRIFT).min(LONGEST_REST) } else { REST_AFTER_FAILURE };
+                    if readings.is_some() { (took * THRIFT).min(LONGEST_REST) } else { REST_AFTER_FAILURE };
                 (self.question, self.rest_until) = (None, Instant::now() + rest);
-                self.last = cards.unwrap_or_default();
+                self.last = readings.unwrap_or_default();
             }
-            Some(Err(_)) if !is_new => self.last = Cards::default(),
+            Some(Err(_)) if !is_new => self.last = GpuReadings::default(),
             _ => {}
         }
         self.last.clone()
     }
 }
 
-fn ask(devices: &[String], answers: &Sender<(Option<Cards>, Duration)>) {
+fn ask(devices: &[String], answers: &Sender<(Option<GpuReadings>, Duration)>) {
     let began = Instant::now();
-    let cards = query(GPUS)
+    let readings = query(GPUS)
         .filter(|gpus| !gpus.is_empty())
         .map(|gpus| parse(devices, &gpus, &query(HOLDINGS).unwrap_or_default()));
-    let _ = answers.send((cards.filter(|cards| !cards.gpus.is_empty()), began.elapsed()));
+    let _ = answers.send((readings.filter(|readings| !readings.gpus.is_empty()), began.elapsed()));
 }
 
 /// Returns only once the tool has gone. The agent's main thread collects its status, as it does every child's.
@@ -81,7 +81,7 @@ fn query(fields: &str) -> Option<String> {
     let mut command = Command::new(which::which("nvidia-smi").ok()?);
     command.args([fields, "--format=csv,noheader,nounits"]).process_group(0);
     let tool = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
-    let (group, mut pipe, deadline) = (tool.id() as i32, tool.stdout?, Instant::now() + PATIENCE);
+    let (group, mut pipe, deadline) = (tool.id() as i32, tool.stdout?, Instant::now() + QUERY_TIMEOUT);
     GROUP.store(group, Ordering::Relaxed);
     let (mut answer, mut block) = (Vec::new(), [0; 4096]);
     while answer.len() < ANSWER_BYTES {

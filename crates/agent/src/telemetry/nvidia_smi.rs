@@ -6,7 +6,7 @@ pub(super) const GPUS: &str = "--query-gpu=index,uuid,utilization.gpu,memory.use
 pub(super) const HOLDINGS: &str = "--query-compute-apps=pid,gpu_uuid,used_memory";
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct Cards {
+pub(super) struct GpuReadings {
     pub gpus: Vec<Gpu>,
     pub holdings: Vec<Holding>,
 }
@@ -20,26 +20,26 @@ pub(super) struct Holding {
 }
 
 /// A figure that a device lacks is a word in brackets, such as `[N/A]`. Errors come on stdout too.
-pub(super) fn parse(devices: &[String], gpus: &str, holdings: &str) -> Cards {
+pub(super) fn parse(devices: &[String], gpus: &str, holdings: &str) -> GpuReadings {
     fn rows<const N: usize>(text: &str) -> impl Iterator<Item = [&str; N]> {
         text.lines().filter_map(|line| Vec::from_iter(line.split(',').map(str::trim)).try_into().ok())
     }
-    let (mut cards, mut uuids) = (Cards::default(), Vec::new());
+    let (mut readings, mut uuids) = (GpuReadings::default(), Vec::new());
     for [index, uuid, busy, used, total] in rows(gpus) {
         // The name of a MIG slice does not say whose slice it is.
         let names_it =
             |device: &String| device == index || uuid.starts_with(device) || device.starts_with("MIG-");
         if let (true, Ok(index)) = (devices.iter().any(names_it), index.parse()) {
             let [busy, mib, total_mib] = [busy, used, total].map(|figure| figure.parse().ok());
-            cards.gpus.push(Gpu { index, busy, mib, total_mib });
+            readings.gpus.push(Gpu { index, busy, mib, total_mib });
             uuids.push((uuid, index));
         }
     }
-    cards.holdings.extend(rows(holdings).filter_map(|[pid, uuid, used]| {
+    readings.holdings.extend(rows(holdings).filter_map(|[pid, uuid, used]| {
         let gpu = uuids.iter().find(|(known, _)| *known == uuid)?.1;
         Some(Holding { pid: pid.parse().ok()?, gpu, mib: used.parse().ok() })
     }));
-    cards
+    readings
 }
 
 #[cfg(test)]
@@ -52,13 +52,13 @@ mod tests {
                     Unable to determine the device handle for GPU 0000:07:00.0: Unknown Error\n\
                     3, GPU-cc33, [N/A], [Not Supported], 40960\n";
         let holdings = "71, GPU-aa11, 39000\n72, GPU-bb22, 1\n73, GPU-cc33, [N/A]\n";
-        let cards = parse(&["0".into(), "GPU-cc".into()], gpus, holdings);
+        let readings = parse(&["0".into(), "GPU-cc".into()], gpus, holdings);
         let expected = [
             Gpu { index: 0, busy: Some(97), mib: Some(40_000), total_mib: Some(81_920) },
             Gpu { index: 3, busy: None, mib: None, total_mib: Some(40_960) },
         ];
-        assert_eq!(cards.gpus, expected);
+        assert_eq!(readings.gpus, expected);
         let held = [Holding { pid: 71, gpu: 0, mib: Some(39_000) }, Holding { pid: 73, gpu: 3, mib: None }];
-        assert_eq!(cards.holdings, held);
+        assert_eq!(readings.holdings, held);
     }
 }

@@ -11,7 +11,7 @@ use runyard_core::usage::{Machine, Worker};
 use runyard_host::processes::{self, family_of, stat};
 
 use super::Watched;
-use super::nvidia_smi::Cards;
+use super::nvidia_smi::GpuReadings;
 
 struct Account {
     worker: Watched,
@@ -50,18 +50,18 @@ impl ProcStats {
     }
 
     /// Those that have gone are forgotten.
-    pub fn workers(&mut self, cards: &Cards) -> Vec<Worker> {
+    pub fn workers(&mut self, readings: &GpuReadings) -> Vec<Worker> {
         let (mut workers, table) = (Vec::new(), OnceCell::new());
         self.accounts.retain(|_, account| {
             let root = stat(account.worker.pid).filter(|root| root.ppid == processes::own_pid());
-            root.map(|root| workers.push(account.read(&family_of(root, &table), cards))).is_some()
+            root.map(|root| workers.push(account.read(&family_of(root, &table), readings))).is_some()
         });
         workers
     }
 }
 
 impl Account {
-    fn read(&mut self, family: &[Stat], cards: &Cards) -> Worker {
+    fn read(&mut self, family: &[Stat], readings: &GpuReadings) -> Worker {
         // The time of a child that has ended has passed to its parent.
         let ticks =
             |process: &Stat| process.utime + process.stime + (process.cutime + process.cstime).unsigned_abs();
@@ -69,7 +69,7 @@ impl Account {
         let used = ticks.saturating_sub(std::mem::replace(&mut self.ticks, ticks));
         let passed = std::mem::replace(&mut self.read, Instant::now()).elapsed();
         let held =
-            || cards.holdings.iter().filter(|held| family.iter().any(|process| process.pid == held.pid));
+            || readings.holdings.iter().filter(|held| family.iter().any(|process| process.pid == held.pid));
         Worker {
             rank: self.worker.rank,
             attempt: self.worker.attempt,

@@ -169,7 +169,7 @@ impl Spawner {
             ))
         };
         let program = match program {
-            Ok(program) if start.meeting.is_some() => {
+            Ok(program) if start.bootstrap.is_some() => {
                 wrap_program(program, self.scratch.as_deref(), &self.secret, &mut env).map_err(|error| {
                     Cause::new(CauseKind::Start, format!("the runtime cannot start its workers: {error}"))
                 })

@@ -97,10 +97,10 @@ impl Daemon {
     }
 
     /// Whether all have stopped in time.
-    pub async fn wait_for_exit(&self, containers: &[Container], patience: Duration) -> bool {
+    pub async fn wait_for_exit(&self, containers: &[Container], timeout: Duration) -> bool {
         let running = containers.iter().filter(|container| container.is_running);
         let exits = join_all(running.map(|container| self.wait_until(container, "not-running")));
-        tokio::time::timeout(patience, exits).await.is_ok()
+        tokio::time::timeout(timeout, exits).await.is_ok()
     }
 
     async fn wait_until(&self, container: &Container, condition: &str) {

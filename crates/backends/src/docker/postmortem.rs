@@ -44,8 +44,8 @@ pub(super) async fn examine(
     keep_logs(daemon, run, containers).await;
     let ends = join_all(containers.iter().map(|container| end_of(daemon, run, container))).await;
     let ends: Vec<End> = ends.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
-    let patience = run.record.plan()?.placement.gather_timeout;
-    let outcome = explain(&run.record.store().load()?.state, &ends, patience).map(Outcome::Failed);
+    let timeout = run.record.plan()?.placement.gather_timeout;
+    let outcome = explain(&run.record.store().load()?.state, &ends, timeout).map(Outcome::Failed);
 
     let path = run.record.docker_report(run.header.launch.number);
     // The record may be read-only.
@@ -83,7 +83,7 @@ async fn end_of(daemon: &Daemon, run: &Launched, container: &Container) -> Resul
     }))
 }
 
-fn explain(state: &State, ends: &[End], patience: Span) -> Option<Cause> {
+fn explain(state: &State, ends: &[End], timeout: Span) -> Option<Cause> {
     if let Some(end) = ends.iter().find(|end| end.out_of_memory && end.status == i64::from(exit::KILLED)) {
         let advice = end.memory_limit.map(|limit| format!(" at its limit of {limit}; raise --memory"));
         let message =
@@ -117,7 +117,7 @@ fn explain(state: &State, ends: &[End], patience: Span) -> Option<Cause> {
     failed(
         end,
         format!(
-            "the entry point `{line}` has not started the agent on {} within {patience}; raise `-o gather_timeout`, or, \
+            "the entry point `{line}` has not started the agent on {} within {timeout}; raise `-o gather_timeout`, or, \
              {DROP_ENTRY_POINT}",
             end.node
         ),

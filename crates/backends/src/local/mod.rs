@@ -1,4 +1,4 @@
-//! Nodes on this machine: one real agent each, meeting over loopback.
+//! Nodes on this machine: one real agent each, connected over loopback.
 
 mod agents;
 pub(crate) mod gpus;

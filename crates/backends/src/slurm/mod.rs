@@ -77,7 +77,7 @@ impl Backend for Slurm {
     }
 
     fn place(&self, _: &str, _: &Options, placement: &mut Placement) {
-        placement.is_frugal = true;
+        placement.has_small_defaults = true;
     }
 
     fn probe(&self, options: &Options) -> Health {

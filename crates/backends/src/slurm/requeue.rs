@@ -25,7 +25,7 @@ use super::{observe, submit};
 /// An srun waits for a dead node until Slurm notices, minutes later. So the record is looked at as well.
 const LOOK: Duration = Duration::from_secs(3);
 
-enum News {
+enum Notification {
     StepsEnded(u8),
     Terminated,
 }
@@ -71,9 +71,11 @@ pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
     let (terminate, to_loop) = (SigSet::from(Signal::SIGTERM), sender.clone());
     // A signal that asks for a checkpoint may be sent to the batch script as well.
     (terminate | Signal::SIGUSR1 | Signal::SIGUSR2).thread_block().map_err(std::io::Error::from)?;
-    std::thread::spawn(move || while terminate.wait().is_ok() && to_loop.send(News::Terminated).is_ok() {});
+    std::thread::spawn(
+        move || while terminate.wait().is_ok() && to_loop.send(Notification::Terminated).is_ok() {},
+    );
     std::thread::spawn(move || {
-        sender.send(News::StepsEnded(steps.into_iter().map(wait_for).max().unwrap_or(0)))
+        sender.send(Notification::StepsEnded(steps.into_iter().map(wait_for).max().unwrap_or(0)))
     });
     let job = std::env::var("SLURM_JOB_ID").unwrap_or_default();
     let requeues = record.store().load()?.state.progress.requeues;
@@ -82,9 +84,9 @@ pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
     let (mut has_requeued, mut is_done) = (false, false);
     let status = loop {
         match news.recv_timeout(LOOK) {
-            Ok(News::StepsEnded(status)) => break status,
+            Ok(Notification::StepsEnded(status)) => break status,
             // Slurm may kill this process before the workers have finished their checkpoint.
-            Ok(News::Terminated) if !has_requeued => {
+            Ok(Notification::Terminated) if !has_requeued => {
                 let standing =
                     requeue.ask().filter(|it| matches!(it, Standing::Preempted | Standing::OutOfTime));
                 has_requeued = standing.is_some()
@@ -93,7 +95,7 @@ pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
                         .is_ok_and(|state| requeue.decide(&state, standing) == Decision::Requeue)
                     && requeue.requeue().is_ok();
             }
-            Ok(News::Terminated) => {}
+            Ok(Notification::Terminated) => {}
             Err(RecvTimeoutError::Timeout) if !is_done => {
                 is_done = requeue
                     .state()

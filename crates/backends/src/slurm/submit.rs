@@ -16,7 +16,7 @@ use super::client::{self, Failure};
 use super::script::{Script, step_name};
 use super::{element, observe};
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const SUBMIT_TIMEOUT: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 const TICK: Duration = Duration::from_millis(20);
@@ -87,7 +87,7 @@ fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> R
         let jobs = observe::jobs_tagged(&request.launch.tag)?;
         Ok(Vec::from_iter(jobs.iter().map(|job| element::whole(job).to_owned())))
     };
-    let (deadline, mut pause, mut misses) = (Instant::now() + PATIENCE, FIRST_PAUSE, 0);
+    let (deadline, mut pause, mut misses) = (Instant::now() + SUBMIT_TIMEOUT, FIRST_PAUSE, 0);
     while Instant::now() < deadline && wait(request, pause) {
         pause = (pause * 2).min(LONGEST_PAUSE);
         match ours().map(|jobs| jobs.into_iter().next()) {

@@ -42,12 +42,12 @@ pub fn socket_in(folder: &Path) -> PathBuf {
 pub struct Service(mpsc::UnboundedSender<(Directory, IpAddr)>);
 
 impl Service {
-    /// `folder` must be private, since whoever can open the socket in it is taken for a worker. `enrol` asks the leader for
+    /// `folder` must be private, since whoever can open the socket in it is taken for a worker. `register` asks the leader for
     /// its directory, and says where this hub listens. Call this in a tokio runtime.
     pub fn offer(
         folder: &Path,
         secret: Secret,
-        enrol: impl Fn(Option<Endpoint>) + Send + 'static,
+        register: impl Fn(Option<Endpoint>) + Send + 'static,
     ) -> io::Result<Self> {
         let listener = UnixListener::bind(socket_in(folder))?;
         let (sender, directories) = mpsc::unbounded_channel();
@@ -59,8 +59,14 @@ impl Service {
                 keep_freed_memory();
                 let id = getrandom::u64().map_err(io::Error::other)?;
                 let state = RefCell::new(State { hub: Hub::new(id), ..State::default() });
-                let driver =
-                    Driver { id, folder, secret, enrol: Box::new(enrol), state, changed: Notify::new() };
+                let driver = Driver {
+                    id,
+                    folder,
+                    secret,
+                    register: Box::new(register),
+                    state,
+                    changed: Notify::new(),
+                };
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
                 LocalSet::new().block_on(&runtime, Rc::new(driver).run(listener, first, directories))
             };
@@ -82,7 +88,7 @@ struct Driver {
     id: HubId,
     folder: PathBuf,
     secret: Secret,
-    enrol: Box<dyn Fn(Option<Endpoint>)>,
+    register: Box<dyn Fn(Option<Endpoint>)>,
     state: RefCell<State>,
     changed: Notify,
 }
@@ -198,7 +204,7 @@ impl Driver {
             let sockets = (!uses_redis).then(|| self.open_endpoint(address)).transpose();
             let sockets = sockets.map_err(|error| format!("the bus cannot listen on {address}: {error}"))?;
             state.endpoint = Some(Endpoint { hub: self.id, sockets });
-            (self.enrol)(state.endpoint.clone());
+            (self.register)(state.endpoint.clone());
         }
         if directory.endpoints.iter().any(|endpoint| endpoint.sockets.is_none() != uses_redis) {
             return Err(MIXED_TRANSPORTS.to_owned());

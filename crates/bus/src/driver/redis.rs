@@ -25,7 +25,7 @@ use crate::session::Packet;
 /// A hub hears its own roll call, so one that hears nothing for three of them has lost its subscription.
 const ROLL_CALL: Duration = Duration::from_secs(5);
 /// How long the server has to come up, and to answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REDIS_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long workers wait to learn of the hubs that were there first.
 const INTRODUCTIONS: Duration = Duration::from_secs(1);
 
@@ -59,8 +59,8 @@ impl Server {
 
     async fn connect(&self, hub: HubId) -> RedisResult<(Publisher, PubSubStream)> {
         let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
-            .set_response_timeout(Some(PATIENCE));
+            .set_connection_timeout(Some(REDIS_TIMEOUT))
+            .set_response_timeout(Some(REDIS_TIMEOUT));
         let connection = self.client.get_multiplexed_async_connection_with_config(&config).await?;
         let publisher =
             Publisher { connection, sealer: Sealer::new(&self.secret).map_err(io::Error::other)? };
@@ -98,18 +98,18 @@ impl Driver {
 
     async fn keep_redis(self: Rc<Self>, server: Server) {
         let name = server.client.get_connection_info().addr().to_string();
-        let (mut backoff, mut lost_at, mut has_complained) = (Backoff::default(), Instant::now(), false);
+        let (mut backoff, mut lost_at, mut has_warned) = (Backoff::default(), Instant::now(), false);
         loop {
-            let connected = timeout(2 * PATIENCE, server.connect(self.id)).await;
+            let connected = timeout(2 * REDIS_TIMEOUT, server.connect(self.id)).await;
             let outcome = match connected.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed).into())) {
                 Ok((publisher, posts)) => self.carry_posts(&server, publisher, posts).await,
                 Err(error) => Err(error),
             };
             match outcome {
-                Ok(()) => (backoff, lost_at, has_complained) = (Backoff::default(), Instant::now(), false),
-                Err(error) if has_complained || (error.is_io_error() && lost_at.elapsed() < PATIENCE) => {}
+                Ok(()) => (backoff, lost_at, has_warned) = (Backoff::default(), Instant::now(), false),
+                Err(error) if has_warned || (error.is_io_error() && lost_at.elapsed() < REDIS_TIMEOUT) => {}
                 Err(error) => {
-                    has_complained = true;
+                    has_warned = true;
                     let trouble = format!("the bus cannot use Redis at {name}: {error}");
                     self.with(|state| {
                         state

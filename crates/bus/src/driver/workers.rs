@@ -68,7 +68,7 @@ impl Driver {
         self.choose_transport(hello.redis.clone(), &secret).await?;
 
         // Each time, because the leader may be a new one.
-        (self.enrol)(self.state.borrow().endpoint.clone());
+        (self.register)(self.state.borrow().endpoint.clone());
         self.until(|state| state.hub.expects(hello.rank, hello.attempt).then_some(())).await;
         self.meet_other_nodes()?;
         let listening = match &hello.listen {

@@ -7,7 +7,7 @@ use runyard_proto::directory::{RoleEntry, Standing};
 
 use super::{Hub, Marks, Reach};
 use crate::MemberId;
-use crate::records::Record;
+use crate::records::PeerMessage;
 use crate::requests::Notice;
 
 #[derive(Debug)]
@@ -50,7 +50,7 @@ impl Hub {
                 Some(Stage::Flushing(Marks::of(&mut self.links, &mut self.busy)))
             }
             Stage::Flushing(marks) if marks.are_reached(&self.links) => {
-                self.publish(Record::Arrived { member, count });
+                self.publish(PeerMessage::Arrived { member, count });
                 Some(Stage::Arrived)
             }
             Stage::Arrived if is_stirred && self.missing(member, count).next().is_none() => {

@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use super::{Hub, Local, Member};
 use crate::MemberId;
 use crate::frames::MESSAGE_BYTES;
-use crate::records::{Record, Stall};
+use crate::records::{PeerMessage, Stall};
 use crate::requests::Notice;
 
 /// Shared out among a worker's peers, so that a learner with many actors does not hold the most from each.
@@ -55,7 +55,7 @@ impl Hub {
         let barrier = local.barrier.as_ref().map(|barrier| barrier.count);
         let stall = (!held.is_empty()).then_some(Stall { held, budget, barrier });
         if stall.is_some() || self.members[&member].stall.is_some() {
-            self.publish(Record::Stalled { member, stall });
+            self.publish(PeerMessage::Stalled { member, stall });
         }
     }
 

@@ -9,18 +9,18 @@ use runyard_proto::directory::Directory;
 use super::{Hub, listed};
 use crate::HubId;
 use crate::frames::Decoder;
-use crate::records::{Envelope, Record};
+use crate::records::{Envelope, PeerMessage};
 use crate::requests::Notice;
 use crate::session::{Packet, Session};
 
 /// Silence is counted in these, so that a job that was suspended does not wake up to find all others gone.
 pub const TICK: Duration = Duration::from_secs(1);
 /// For a hub of another run.
-pub(super) const PATIENCE: u32 = 60;
+pub(super) const TIMEOUT_TICKS: u32 = 60;
 /// What is left of that once its connection has been closed.
-const PATIENCE_AFTER_HANG_UP: u32 = 5;
+const TIMEOUT_TICKS_AFTER_HANG_UP: u32 = 5;
 /// For a hub of this run, which the leader still hears. Giving up fails this node's workers.
-pub(super) const PATIENCE_IN_RUN: u32 = 300;
+pub(super) const TIMEOUT_TICKS_IN_RUN: u32 = 300;
 
 #[derive(Debug)]
 pub(super) struct Link {
@@ -34,7 +34,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn push_record(&mut self, record: &Record) {
+    pub fn push_record(&mut self, record: &PeerMessage) {
         self.session.unsent.push_frame(0, &[], &Bytes::from(postcard::to_stdvec(record).unwrap_or_default()));
     }
 }
@@ -107,7 +107,7 @@ impl Hub {
 
     pub fn on_hang_up(&mut self, hub: HubId) {
         if let Some(link) = self.links.get_mut(&hub) {
-            link.silence = link.silence.max(PATIENCE - PATIENCE_AFTER_HANG_UP);
+            link.silence = link.silence.max(TIMEOUT_TICKS - TIMEOUT_TICKS_AFTER_HANG_UP);
         }
     }
 
@@ -159,7 +159,7 @@ impl Hub {
             link.session.speak();
             self.busy.insert(*hub);
             lost.extend(
-                (link.silence > if in_run.contains(hub) { PATIENCE_IN_RUN } else { PATIENCE })
+                (link.silence > if in_run.contains(hub) { TIMEOUT_TICKS_IN_RUN } else { TIMEOUT_TICKS })
                     .then_some(*hub),
             );
         }
@@ -167,7 +167,7 @@ impl Hub {
             if in_run.contains(&hub) {
                 let message = format!(
                     "the bus has not reached another node of this run for {} minutes; {}",
-                    (TICK * PATIENCE_IN_RUN).as_secs() / 60,
+                    (TICK * TIMEOUT_TICKS_IN_RUN).as_secs() / 60,
                     "the nodes must be able to connect to each other, or all to Redis"
                 );
                 self.tell_all(&Notice::Failed { message });
@@ -180,9 +180,9 @@ impl Hub {
 
     fn warn_of_loss(&mut self, hub: HubId) {
         for local in self.locals.values_mut() {
-            let cards =
+            let infos =
                 local.peers.iter().map(|peer| &self.members[peer].info).filter(|info| info.hub == hub);
-            let nodes = listed(cards.map(|info| format!("node {}", info.node_id)));
+            let nodes = listed(infos.map(|info| format!("node {}", info.node_id)));
             if !nodes.is_empty() {
                 let message =
                     format!("the bus has lost {nodes}, of another run, and the messages that were under way");
@@ -199,12 +199,12 @@ impl Hub {
             let mut link =
                 Link { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
-                link.push_record(&Record::MemberInfo(known.info.clone()));
+                link.push_record(&PeerMessage::MemberInfo(known.info.clone()));
                 for topic in &known.topics {
-                    link.push_record(&Record::Topic { member, topic: topic.clone(), is_on: true });
+                    link.push_record(&PeerMessage::Topic { member, topic: topic.clone(), is_on: true });
                 }
-                link.push_record(&Record::Arrived { member, count: known.arrived });
-                link.push_record(&Record::Stalled { member, stall: known.stall.clone() });
+                link.push_record(&PeerMessage::Arrived { member, count: known.arrived });
+                link.push_record(&PeerMessage::Stalled { member, stall: known.stall.clone() });
             }
             link
         })

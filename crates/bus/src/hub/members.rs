@@ -3,7 +3,7 @@
 use runyard_proto::directory::Standing;
 
 use super::{Hub, Local, Marks, Member};
-use crate::records::{MemberInfo, Record};
+use crate::records::{MemberInfo, PeerMessage};
 use crate::requests::{Attachment, Hello, Notice};
 use crate::{HubId, MemberId};
 
@@ -59,14 +59,14 @@ impl Hub {
             uses_redis: hello.redis.is_some(),
         };
         self.add_reached(&mut info);
-        self.publish(Record::MemberInfo(info));
-        self.publish(Record::Arrived { member, count: passed });
+        self.publish(PeerMessage::MemberInfo(info));
+        self.publish(PeerMessage::Arrived { member, count: passed });
         Ok(member)
     }
 
     fn check(&self, hello: &Hello) -> Result<(), String> {
-        let mut cards = self.locals.keys().map(|member| &self.members[member].info);
-        if cards.any(|info| (info.rank, info.attempt) == (hello.rank, hello.attempt)) {
+        let mut infos = self.locals.keys().map(|member| &self.members[member].info);
+        if infos.any(|info| (info.rank, info.attempt) == (hello.rank, hello.attempt)) {
             return Err(format!(
                 "another process of rank {} is connected to the bus; a worker has one connection",
                 hello.rank
@@ -86,7 +86,7 @@ impl Hub {
     /// The marks are reached when all that it has emitted is at its receivers' hubs.
     pub fn leave(&mut self, member: MemberId) -> Marks {
         self.locals.remove(&member);
-        self.publish(Record::Left { member });
+        self.publish(PeerMessage::Left { member });
         Marks::of(&mut self.links, &mut self.busy)
     }
 
@@ -95,7 +95,7 @@ impl Hub {
         for member in Vec::from_iter(self.locals.keys().copied()) {
             let mut info = self.members[&member].info.clone();
             if self.add_reached(&mut info) {
-                self.publish(Record::MemberInfo(info));
+                self.publish(PeerMessage::MemberInfo(info));
             }
         }
         self.tick_off_addresses();
@@ -114,7 +114,7 @@ impl Hub {
         info.reached.len() > before
     }
 
-    pub(super) fn on_card(&mut self, info: MemberInfo) {
+    pub(super) fn on_member_info(&mut self, info: MemberInfo) {
         let id = info.member;
         if let Some(link) = self.links.get_mut(&info.hub) {
             link.members += usize::from(!self.members.contains_key(&id));
@@ -150,9 +150,9 @@ impl Hub {
     fn tick_off_addresses(&mut self) {
         for local in self.locals.values_mut() {
             for address in std::mem::take(&mut local.unmet) {
-                let mut cards = self.members.values().map(|member| &member.info);
+                let mut infos = self.members.values().map(|member| &member.info);
                 match self.reaches.get(&address) {
-                    Some(&Reach::Worker(hub, rank)) if cards.any(|at| (at.hub, at.rank) == (hub, rank)) => {}
+                    Some(&Reach::Worker(hub, rank)) if infos.any(|at| (at.hub, at.rank) == (hub, rank)) => {}
                     Some(Reach::Nng) => local.tell(&Notice::DiEngine { address }),
                     Some(Reach::Refusal(message)) => local.tell(&Notice::Failed { message: message.clone() }),
                     _ => local.unmet.push(address),

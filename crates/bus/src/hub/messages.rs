@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::Hub;
 use crate::frames::{Frame, WriteQueue};
-use crate::records::{Envelope, Record};
+use crate::records::{Envelope, PeerMessage};
 use crate::requests::{Destination, OVERHEAD_BYTES};
 use crate::{HubId, MemberId};
 
@@ -129,7 +129,7 @@ impl Hub {
 
     pub(super) fn consume(&mut self, by: MemberId, from: MemberId, bytes: u64) {
         let Some(hub) = self.members.get(&from).map(|sender| sender.info.hub) else { return };
-        let record = Record::Consumed { by, from, bytes };
+        let record = PeerMessage::Consumed { by, from, bytes };
         match self.links.get_mut(&hub) {
             Some(link) => {
                 link.push_record(&record);

@@ -24,7 +24,7 @@ pub use self::links::{Marks, TICK};
 pub use self::members::Reach;
 use self::messages::{Route, Subscription};
 use crate::frames::{Frame, WriteQueue};
-use crate::records::{MemberInfo, Record, Stall};
+use crate::records::{MemberInfo, PeerMessage, Stall};
 use crate::requests::{Notice, Request};
 use crate::{HubId, MemberId};
 
@@ -123,11 +123,11 @@ impl Hub {
         match request {
             Request::Subscribe { topic, number, latest } => {
                 local.subscriptions.insert(topic.clone(), Subscription::new(number, latest));
-                self.publish(Record::Topic { member, topic, is_on: true });
+                self.publish(PeerMessage::Topic { member, topic, is_on: true });
             }
             Request::Unsubscribe { topic } => {
                 local.subscriptions.remove(&topic);
-                self.publish(Record::Topic { member, topic, is_on: false });
+                self.publish(PeerMessage::Topic { member, topic, is_on: false });
             }
             Request::Fetch { topic } => {
                 if let Some(subscription) = local.subscriptions.get_mut(&topic) {
@@ -154,28 +154,28 @@ impl Hub {
     }
 
     /// A change in one of this hub's workers, for all hubs.
-    fn publish(&mut self, record: Record) {
+    fn publish(&mut self, record: PeerMessage) {
         self.links.values_mut().for_each(|link| link.push_record(&record));
         self.busy.extend(self.links.keys());
         self.apply(record);
     }
 
-    fn apply(&mut self, record: Record) {
+    fn apply(&mut self, record: PeerMessage) {
         match record {
-            Record::MemberInfo(info) => self.on_card(info),
-            Record::Topic { member, topic, is_on } => {
+            PeerMessage::MemberInfo(info) => self.on_member_info(info),
+            PeerMessage::Topic { member, topic, is_on } => {
                 let Some(Member { topics, .. }) = self.members.get_mut(&member) else { return };
                 _ = if is_on { topics.insert(topic) } else { topics.remove(&topic) };
                 self.forget_routes();
             }
-            Record::Arrived { member, count } => self.on_arrived(member, count),
-            Record::Stalled { member, stall } => {
+            PeerMessage::Arrived { member, count } => self.on_arrived(member, count),
+            PeerMessage::Stalled { member, stall } => {
                 let Some(member) = self.members.get_mut(&member) else { return };
                 member.stall = stall;
                 self.break_deadlocks();
             }
-            Record::Left { member } => self.on_left(member),
-            Record::Consumed { by, from, bytes } => {
+            PeerMessage::Left { member } => self.on_left(member),
+            PeerMessage::Consumed { by, from, bytes } => {
                 if let Some(backlog) = self.locals.get_mut(&from).and_then(|local| local.backlog.get_mut(&by))
                 {
                     *backlog = backlog.saturating_sub(bytes);

@@ -9,7 +9,7 @@ use self::world::Step::{self, Barrier, Consume, Emit, Fetch, Subscribe};
 use self::world::{World, id_of, request};
 use super::Reach;
 use super::credit::LARGEST_BUDGET;
-use super::links::{PATIENCE, PATIENCE_IN_RUN};
+use super::links::{TIMEOUT_TICKS, TIMEOUT_TICKS_IN_RUN};
 use crate::frames::{Frame, MESSAGE_BYTES};
 use crate::requests::{Attachment, Hello, Notice, Request, Topology};
 
@@ -270,11 +270,11 @@ fn a_silent_hub_of_the_run_is_waited_for_and_then_fails_the_workers() {
     world.run(|_| {});
     world.workers[0].steps.extend(large(30, 1));
     (0..3).for_each(|_| _ = world.step());
-    world.partition(PATIENCE_IN_RUN - 5, &[0, 1]);
+    world.partition(TIMEOUT_TICKS_IN_RUN - 5, &[0, 1]);
     world.run(assert_bounded);
     assert_all_heard_all(&world, 0);
 
-    world.partition(PATIENCE_IN_RUN + 1, &[0]);
+    world.partition(TIMEOUT_TICKS_IN_RUN + 1, &[0]);
     world.step();
     assert_eq!(world.workers[0].count(|notice| matches!(notice, Notice::Failed { .. })), 1);
 }
@@ -300,8 +300,8 @@ fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
     world.workers[1].steps.push_back(Barrier);
     world.run(|_| {});
 
-    // Only one end runs out of patience, and both must start afresh.
-    world.partition(PATIENCE + 1, &[0]);
+    // Only one end times out, and both must start afresh.
+    world.partition(TIMEOUT_TICKS + 1, &[0]);
     world.run(|_| {});
     world.workers[0].steps.extend(large(2, 1));
     world.run(|_| {});

@@ -102,8 +102,8 @@ impl Outbox {
         self.push(Kind::Uncancelled, key, "");
     }
 
-    pub fn spec_read(&mut self, key: Key, complaint: Option<&String>) {
-        self.push(Kind::SpecRead, key, complaint.map_or("", String::as_str));
+    pub fn spec_read(&mut self, key: Key, error: Option<&String>) {
+        self.push(Kind::SpecRead, key, error.map_or("", String::as_str));
     }
 
     pub fn slots(&mut self, slots: u32) {

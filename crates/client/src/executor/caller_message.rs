@@ -3,7 +3,7 @@
 use runyard_core::job::Retries;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_tasks::calls::{Bytes, Key};
-use runyard_tasks::{Need, Spec, WHOLE};
+use runyard_tasks::{ResourceRequest, Spec, WHOLE};
 use serde::Deserialize;
 
 pub(super) enum CallerMessage {
@@ -82,7 +82,7 @@ fn spec(json: &[u8]) -> Result<Spec, String> {
     if timeout.is_some_and(|timeout| timeout.0.is_zero()) {
         return Err("with a time-out of zero, every task fails\n  help: leave it out for no limit".to_owned());
     }
-    let need = Need {
+    let need = ResourceRequest {
         cpus: cpus.map(Amount::thousandths),
         gpus: gpus.map_or(0, Amount::thousandths),
         memory: memory.map(|memory| memory.0),

@@ -14,9 +14,9 @@ struct Seen {
 
 /// By attempt and rank.
 #[derive(Default)]
-pub(super) struct Signs(BTreeMap<(u32, u32), Seen>);
+pub(super) struct Liveness(BTreeMap<(u32, u32), Seen>);
 
-impl Signs {
+impl Liveness {
     /// All but those of metrics.
     pub fn read(record: &Record) -> io::Result<Self> {
         let mut signs = Self::default();

@@ -9,7 +9,7 @@ use runyard_record::metrics::{Sample, number};
 use serde::Serialize;
 
 use super::Clock;
-use super::liveness::Signs;
+use super::liveness::Liveness;
 
 const MOST_METRICS: usize = 100;
 /// A metric's values are divided into about this many buckets, of which the lowest and highest values are kept.
@@ -85,7 +85,7 @@ pub(super) struct Logged {
     pub has_more: bool,
 }
 
-pub(super) fn read(record: &Record, signs: &mut Signs) -> io::Result<Logged> {
+pub(super) fn read(record: &Record, signs: &mut Liveness) -> io::Result<Logged> {
     let mut logged = Logged::default();
     record.metrics().series(|Sample { rank, attempt, time, mut values, .. }| {
         time.into_iter().for_each(|time| signs.note(attempt, rank, time, true));

@@ -22,7 +22,7 @@ use serde::Serialize;
 
 pub use self::attempt::Attempt;
 pub use self::incidents::Incident;
-use self::liveness::Signs;
+use self::liveness::Liveness;
 pub use self::metrics::{Axis, Curve, Metric};
 pub use self::phases::{Phase, Stretch};
 pub use self::resources::{Resource, Track};
@@ -92,7 +92,7 @@ impl Run {
             None => plan.roles.iter().map(|role| (role.name.clone(), role.command.to_string())).collect(),
         });
 
-        let mut signs = Signs::read(record)?;
+        let mut signs = Liveness::read(record)?;
         let logged = metrics::read(record, &mut signs)?;
         let launches = launches(record, &self.view.launched.header, &status, &signs)?;
         let clock = Clock(&launches);
@@ -127,7 +127,7 @@ impl Run {
 }
 
 /// The record has the submission of the first launch and of the last. Others begin with their first event.
-fn launches(record: &Record, header: &Header, status: &Status, signs: &Signs) -> io::Result<Vec<Launch>> {
+fn launches(record: &Record, header: &Header, status: &Status, signs: &Liveness) -> io::Result<Vec<Launch>> {
     let (journals, last) = (record.journals()?, header.launch.number);
     let number_of = |path: &std::path::Path| Record::launch_of(path).unwrap_or(last).min(last);
     let numbers: BTreeSet<u32> = journals.iter().map(|path| number_of(path)).chain([last]).collect();

@@ -32,7 +32,7 @@ const BACKLOG: usize = 64;
 /// Lets the console show a prompt.
 const REST: Duration = Duration::from_millis(200);
 /// How long after its agent has left the host has to say why.
-const LAST_WORD: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection on which the secret has been proved.
 pub(super) struct Line {
@@ -41,7 +41,7 @@ pub(super) struct Line {
     runtime: Runtime,
 }
 
-pub struct Guest {
+pub struct Joiner {
     line: Line,
     welcome: std::result::Result<Welcome, Ending>,
     address: Option<IpAddr>,
@@ -87,7 +87,7 @@ impl Line {
         secret: &Secret,
         address: Option<IpAddr>,
         reporter: &dyn Reporter,
-    ) -> Result<Option<Guest>> {
+    ) -> Result<Option<Joiner>> {
         if let Err(error) = self.runtime.block_on(self.link.sender.send(hello)) {
             tracing::debug!(%error, "cannot greet the host");
         }
@@ -106,11 +106,11 @@ impl Line {
                 Err(_) => return Ok(None),
             }
         };
-        Ok(Some(Guest { line: self, welcome, address }))
+        Ok(Some(Joiner { line: self, welcome, address }))
     }
 }
 
-impl Guest {
+impl Joiner {
     /// None if the run ended while this host waited for a node.
     pub fn place(&self) -> Option<(&str, u32)> {
         self.welcome.as_ref().ok().map(|welcome| (&*welcome.run_id, welcome.node))
@@ -171,7 +171,7 @@ impl Guest {
         let carrier = std::thread::spawn(move || line.carry(blocks, hear));
         let (mut status, mut ending, mut has_host) = (None, None, true);
         while status.is_none() || (ending.is_none() && has_host && status != Some(exit::REQUEUED)) {
-            match heard.recv_timeout(if status.is_some() { LAST_WORD } else { REST }) {
+            match heard.recv_timeout(if status.is_some() { DRAIN_TIMEOUT } else { REST }) {
                 Ok(Heard::Block(block)) => block.split_terminator('\n').try_for_each(|line| {
                     transcript::decode(line.as_bytes(), &mut OutputOnly(to)).map(drop)
                 })?,
@@ -234,7 +234,7 @@ impl Line {
             }
             // Closing with an answer unread would reset the connection, and lose the last blocks.
             if sender.close().await.is_ok() {
-                let _ = timeout(LAST_WORD, reading).await;
+                let _ = timeout(DRAIN_TIMEOUT, reading).await;
             }
         });
     }

@@ -1,6 +1,6 @@
 //! One run made of a command on each host, which find each other at an endpoint.
 //!
-//! The command that listens there is the [`Host`]: it makes the record and starts the leader. Each other is a [`Guest`],
+//! The command that listens there is the [`Host`]: it makes the record and starts the leader. Each other is a [`Joiner`],
 //! whose agent joins that leader, and whose output goes to the host for the record. So no folder need be shared.
 
 mod client;
@@ -20,7 +20,7 @@ use runyard_core::units::Span;
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 
-pub use self::client::Guest;
+pub use self::client::Joiner;
 pub use self::server::Host;
 use crate::Client;
 
@@ -34,16 +34,16 @@ const SILENCE: Duration = Duration::from_secs(40);
 #[derive(Debug, Clone)]
 pub struct Hosting {
     pub(super) node: OwnNode,
-    pub(super) patience: Span,
+    pub(super) join_timeout: Span,
     pub(super) secret: Secret,
 }
 
-pub enum Seat {
+pub enum Side {
     Host(Host),
-    Guest(Box<Guest>),
+    Joiner(Box<Joiner>),
 }
 
-/// A guest's first message. Blocks of its agent's transcript follow.
+/// A joiner's first message. Blocks of its agent's transcript follow.
 #[derive(Debug, Serialize, Deserialize)]
 struct Hello {
     name: String,
@@ -82,7 +82,7 @@ impl Client {
     }
 
     /// Listens at the endpoint, or waits for the command that does. `nodes` is the most that the run may have.
-    pub fn meet(&self, at: &Rendezvous, nodes: u32, secret: Secret) -> Result<Seat> {
+    pub fn meet(&self, at: &Rendezvous, nodes: u32, secret: Secret) -> Result<Side> {
         let address = at.local_addr.as_deref().map(own_address).transpose()?;
         // Ranks then follow Slurm's order of nodes, which keeps neighbours together.
         let by_slurm = || std::env::var("SLURM_NODEID").ok()?.parse().ok().filter(|node| *node < nodes);
@@ -109,11 +109,11 @@ impl Client {
                     Ok(listener) => {
                         let mut own = OwnNode::default();
                         (own.number, own.loopback, own.address) = (node.unwrap_or(0), loopback, address);
-                        return Ok(Seat::Host(Host::new(
+                        return Ok(Side::Host(Host::new(
                             listener,
                             hello,
                             nodes,
-                            Hosting { node: own, patience: at.patience, secret },
+                            Hosting { node: own, join_timeout: at.join_timeout, secret },
                         )));
                     }
                     // Another of the job's commands on this machine may have been first.
@@ -129,7 +129,7 @@ impl Client {
             let obstacle =
                 match targets.map_err(Into::into).and_then(|targets| client::Line::dial(&targets, &secret)) {
                     Ok(line) => match line.greet(&hello, &secret, address, self.reporter.as_ref())? {
-                        Some(guest) => return Ok(Seat::Guest(Box::new(guest))),
+                        Some(joiner) => return Ok(Side::Joiner(Box::new(joiner))),
                         None => "it hung up".to_owned(),
                     },
                     Err(runyard_wire::Error::Io(error))
@@ -140,10 +140,10 @@ impl Client {
                     Err(error) => return Err(self.mismatch(at, &error, taken)),
                 };
             let waiting_for = format!("the command at {}:{}", at.host, at.port);
-            if began.elapsed() > at.patience.0 {
+            if began.elapsed() > at.join_timeout.0 {
                 let help = "start it on that host too, and check that this one can reach it; `--rdzv-conf join_timeout=SECONDS` waits longer";
                 return Err(Error::backend_with_help(
-                    format!("{waiting_for} has not answered in {}: {obstacle}", at.patience),
+                    format!("{waiting_for} has not answered in {}: {obstacle}", at.join_timeout),
                     help,
                 ));
             }

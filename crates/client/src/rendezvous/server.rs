@@ -24,7 +24,7 @@ use crate::{Run, Submission};
 
 const LEADER_POLL: Duration = Duration::from_millis(5);
 const POLL: Duration = Duration::from_millis(50);
-/// How long guests have to send their last lines.
+/// How long joiners have to send their last lines.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Host {
@@ -41,7 +41,7 @@ pub struct Serving {
     thread: JoinHandle<()>,
 }
 
-/// What the guests' connections share.
+/// What the joiners' connections share.
 struct Table {
     record: Record,
     terms: String,
@@ -91,7 +91,7 @@ impl Serving {
         self.table.foreign.lock().unwrap_or_else(PoisonError::into_inner).contains(&origin)
     }
 
-    /// Tells each guest how the run has ended, and returns once their output is in the record.
+    /// Tells each joiner how the run has ended, and returns once their output is in the record.
     pub fn finish(self, code: u8, report: String) {
         let _ = self.ending.send(Answer::Ended { code, report });
         let _ = self.thread.join();
@@ -100,7 +100,7 @@ impl Serving {
 
 impl Table {
     async fn serve(self: Arc<Self>, listener: TcpListener, mut end: oneshot::Receiver<Answer>) {
-        let (mut guests, mut reader) = (JoinSet::new(), self.record.reader(Filter::default()));
+        let (mut joiners, mut reader) = (JoinSet::new(), self.record.reader(Filter::default()));
         let mut relay_events = || {
             let mut new = Collected::default();
             if reader.read_events(&mut new).is_ok() && !new.events.is_empty() {
@@ -112,22 +112,22 @@ impl Table {
         let mut ticks = tokio::time::interval(POLL);
         let ended = loop {
             tokio::select! {
-                Ok((stream, _)) = listener.accept() => drop(guests.spawn(self.clone().attend(stream))),
-                Some(_) = guests.join_next() => {}
+                Ok((stream, _)) = listener.accept() => drop(joiners.spawn(self.clone().serve_joiner(stream))),
+                Some(_) = joiners.join_next() => {}
                 _ = ticks.tick() => relay_events(),
                 ended = &mut end => break ended,
             }
         };
-        // First, so that a guest's next command cannot take this run for its own.
+        // First, so that a joiner's next command cannot take this run for its own.
         drop(listener);
         relay_events();
         if let Ok(ended) = ended {
             self.news.send_modify(|news| news.push(ended));
-            let _ = timeout(FLUSH_TIMEOUT, guests.join_all()).await;
+            let _ = timeout(FLUSH_TIMEOUT, joiners.join_all()).await;
         }
     }
 
-    async fn attend(self: Arc<Self>, mut stream: TcpStream) -> Option<()> {
+    async fn serve_joiner(self: Arc<Self>, mut stream: TcpStream) -> Option<()> {
         notice_silence(&stream).ok()?;
         let (reader, writer) = stream.split();
         let authenticated =
@@ -201,7 +201,7 @@ impl Table {
                 let fresh = news.borrow_and_update()[told..].to_vec();
                 told += fresh.len();
                 for answer in fresh {
-                    // What the guest has sent must still be read.
+                    // What the joiner has sent must still be read.
                     if let Err(error) = sender.send(&answer).await {
                         tracing::debug!(%error, "cannot tell another host how the run has ended");
                     }
@@ -229,7 +229,7 @@ impl Table {
         Some(self.record.store().load().ok()?.state.lease?.addresses.first()?.port())
     }
 
-    /// Takes a node for the guest, or says why it must wait.
+    /// Takes a node for the joiner, or says why it must wait.
     fn seat(&self, hello: &Hello) -> Result<u32, String> {
         let mut seats = self.seats.lock().unwrap_or_else(PoisonError::into_inner);
         let others = (0..self.nodes).filter(|_| !hello.insists);
@@ -245,7 +245,7 @@ impl Table {
     }
 }
 
-/// A guest's streams, on their way into the record.
+/// A joiner's streams, on their way into the record.
 struct Copy<'a> {
     streams: Recorder,
     table: &'a Table,

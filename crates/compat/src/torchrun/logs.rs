@@ -27,7 +27,7 @@ pub struct Logs {
 /// What becomes of one stream of one worker.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-pub struct Fate {
+pub struct StreamRoute {
     pub is_shown: bool,
     /// It goes to a file in the launch's folder.
     pub is_filed: bool,
@@ -104,7 +104,7 @@ impl Logs {
         })
     }
 
-    pub fn fate(&self, rank: u32, local_rank: u32, stream: Stream) -> Fate {
+    pub fn route(&self, rank: u32, local_rank: u32, stream: Stream) -> StreamRoute {
         let (is_teed, is_redirected) =
             (self.tee.has(local_rank, stream), self.redirects.has(local_rank, stream));
         let is_shown =
@@ -116,7 +116,7 @@ impl Logs {
             _ => None,
         };
         let template = self.template.as_deref().unwrap_or("[${role_name}${local_rank}]:");
-        Fate {
+        StreamRoute {
             is_shown,
             is_filed: is_teed || is_redirected,
             prefix: is_teed.then(|| Text::substitute(template, look_up).to_string()),

@@ -12,7 +12,7 @@ use runyard_core::units::Span;
 use runyard_core::{Invalid, Job};
 
 pub use self::arguments::Arguments;
-pub use self::logs::{Fate, Logs};
+pub use self::logs::{Logs, StreamRoute};
 pub use self::rendezvous::Rendezvous;
 use crate::argparse::{Flags, Whole, value};
 use crate::process::Process;

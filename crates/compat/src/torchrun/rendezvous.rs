@@ -11,7 +11,7 @@ use crate::argparse::{Flags, Whole, boolean, value};
 
 const STATIC_PORT: u16 = 29_500;
 const C10D_PORT: u16 = 29_400;
-const PATIENCE: Span = Span(Duration::from_secs(600));
+const JOIN_TIMEOUT: Span = Span(Duration::from_secs(600));
 /// Keys of `--rdzv-conf` for times that are fixed here, or for a store that is not used.
 const WITHOUT_EFFECT: [&str; 7] = [
     "read_timeout",
@@ -33,7 +33,7 @@ pub struct Rendezvous {
     /// Whether this command listens there. If nothing says, it does where the host is this machine.
     pub is_host: Option<bool>,
     /// How long to wait for the others.
-    pub patience: Span,
+    pub join_timeout: Span,
     /// The name by which other nodes' workers reach this one.
     pub local_addr: Option<String>,
     /// The flags that every host must give alike.
@@ -58,7 +58,7 @@ impl Rendezvous {
         let is_static = backend == "static" && !is_standalone;
         let node_rank = value::<Whole<u32>>(flags, "node-rank")?.map_or(0, |rank| rank.0);
         let master_port = value::<Whole<u16>>(flags, "master-port")?.map(|port| port.0);
-        let (is_host, patience) = settings(given("rdzv-conf").unwrap_or_default(), notes)?;
+        let (is_host, join_timeout) = settings(given("rdzv-conf").unwrap_or_default(), notes)?;
         if is_static && node_rank >= nodes.get() {
             return Err(Invalid::new(format!(
                 "--node-rank={node_rank} is past the last of {} node(s)",
@@ -131,7 +131,7 @@ impl Rendezvous {
             port: port.unwrap_or(if is_static { STATIC_PORT } else { C10D_PORT }),
             node_rank: is_static.then_some(node_rank),
             is_host: if is_static { Some(node_rank == 0) } else { is_host },
-            patience,
+            join_timeout,
             local_addr: given("local-addr").map(str::to_owned),
             terms: terms.join(" "),
         }))
@@ -157,7 +157,7 @@ fn endpoint_of(typed: &str) -> Result<(String, Option<u16>), Invalid> {
 
 /// Whether this command listens, and how long it waits.
 fn settings(conf: &str, notes: &mut Vec<String>) -> Result<(Option<bool>, Span), Invalid> {
-    let (mut is_host, mut patience) = (None, PATIENCE);
+    let (mut is_host, mut join_timeout) = (None, JOIN_TIMEOUT);
     for pair in conf.split(',').filter(|pair| !pair.trim().is_empty()) {
         let invalid = |help: &str| Invalid::new(format!("--rdzv-conf cannot have `{pair}`")).help(help);
         let (key, value) =
@@ -167,7 +167,7 @@ fn settings(conf: &str, notes: &mut Vec<String>) -> Result<(Option<bool>, Span),
             ("join_timeout" | "timeout", value) => {
                 let seconds: std::num::NonZeroU32 =
                     value.parse().map_err(|_| invalid("give a number of seconds"))?;
-                patience = Span(Duration::from_secs(seconds.get().into()));
+                join_timeout = Span(Duration::from_secs(seconds.get().into()));
             }
             ("store_type", "tcp") => {}
             ("store_type", _) => return Err(invalid("nodes meet over TCP; give --rdzv-endpoint=HOST:PORT")),
@@ -183,5 +183,5 @@ fn settings(conf: &str, notes: &mut Vec<String>) -> Result<(Option<bool>, Span),
             }
         }
     }
-    Ok((is_host, patience))
+    Ok((is_host, join_timeout))
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Plan, RolePlan};
 use crate::job::{Command, Env, Job, Procs, Resources, RestartScope};
-use crate::runtime::Meeting;
+use crate::runtime::Bootstrap;
 use crate::{Invalid, limits};
 
 pub(super) fn job(job: &Job) -> Result<(), Invalid> {
@@ -204,11 +204,11 @@ pub(super) fn role(role: &RolePlan) -> Result<(), Invalid> {
             .at("image"));
     }
     command(&role.command, &role.env).map_err(|invalid| invalid.at("command"))?;
-    meeting(role)
+    bootstrap(role)
 }
 
-fn meeting(role: &RolePlan) -> Result<(), Invalid> {
-    let Some(meeting) = role.runtime.meeting else { return Ok(()) };
+fn bootstrap(role: &RolePlan) -> Result<(), Invalid> {
+    let Some(bootstrap) = role.runtime.bootstrap else { return Ok(()) };
     if role.restart_scope == RestartScope::Worker {
         return Err(Invalid::new("the workers of this runtime start together, so one cannot restart alone")
             .help("use `restart_scope: role`")
@@ -216,14 +216,14 @@ fn meeting(role: &RolePlan) -> Result<(), Invalid> {
     }
     let program = role.command.words().into_iter().next().unwrap_or_default();
     let name = program.rsplit('/').next().unwrap_or_default();
-    if meeting == Meeting::Mpi && ["mpirun", "mpiexec"].contains(&name) {
+    if bootstrap == Bootstrap::Mpi && ["mpirun", "mpiexec"].contains(&name) {
         return Err(Invalid::new(format!("with the runtime `mpi`, every worker would run {name}"))
             .help(format!("leave out {name} and its flags, or use --runtime mpirun"))
             .at("command"));
     }
     match role.procs {
         Procs::Count(procs)
-            if meeting == Meeting::Tensorflow
+            if bootstrap == Bootstrap::Tensorflow
                 && procs * role.working_nodes() > limits::TENSORFLOW_WORKERS =>
         {
             Err(Invalid::new(format!("TF_CONFIG has room for {} workers", limits::TENSORFLOW_WORKERS))

@@ -129,7 +129,8 @@ pub struct Placement {
     pub reserves_resources: bool,
     /// True where a node that asks for no CPUs or memory gets very little.
     #[serde(default)]
-    pub is_frugal: bool,
+    #[serde(rename = "is_frugal")]
+    pub has_small_defaults: bool,
     /// How long the first node waits for the last.
     pub gather_timeout: Span,
     /// Set where the submitter supplies only this node, and a command on each other host supplies its own.
@@ -166,7 +167,7 @@ impl Placement {
             origin: None,
             call: None,
             reserves_resources: true,
-            is_frugal: false,
+            has_small_defaults: false,
             gather_timeout,
             own_node: None,
             needs_its_nodes: None,

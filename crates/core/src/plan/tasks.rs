@@ -105,7 +105,7 @@ pub(super) fn plan(
         return Ok(None);
     }
     refuse_gang_keys(job)?;
-    if role.runtime.meeting.is_some() || role.runtime.starts_processes {
+    if role.runtime.bootstrap.is_some() || role.runtime.starts_processes {
         return Err(Invalid::new("this runtime joins workers into a gang, and each task runs alone")
             .help("leave it out")
             .at("runtime"));
@@ -354,7 +354,7 @@ impl TasksPlan {
         if placement.reserves_resources {
             node.gpus = node.gpus.or(needs().filter_map(|need| need.gpus).max().map(enough));
         }
-        if !placement.is_frugal {
+        if !placement.has_small_defaults {
             return;
         }
         let cpus_of = |need: &Resources| need.cpus.unwrap_or(Amount::whole(1));
@@ -372,9 +372,9 @@ impl TasksPlan {
 
     fn check_fit(&self, node: &Resources) -> Result<(), Invalid> {
         for stage in &self.stages {
-            if let Some((key, complaint)) = stage.misfit(node) {
+            if let Some((key, reason)) = stage.misfit(node) {
                 let help = format!("ask for less for a task, or raise the node's --{key}");
-                return Err(stage.blame(Invalid::new(complaint).help(help).at(key).at("resources")));
+                return Err(stage.blame(Invalid::new(reason).help(help).at(key).at("resources")));
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The runtimes that come with runyard.
 
-use super::{ERROR_FILE_VARIABLE, Meeting, Runtime};
+use super::{Bootstrap, ERROR_FILE_VARIABLE, Runtime};
 use crate::job::Env;
 
 pub(super) struct BuiltIn {
@@ -147,7 +147,7 @@ fn jax() -> Runtime {
 }
 
 fn tensorflow() -> Runtime {
-    Runtime { meeting: Some(Meeting::Tensorflow), ..framework() }
+    Runtime { bootstrap: Some(Bootstrap::Tensorflow), ..framework() }
 }
 
 fn dmlc() -> Runtime {
@@ -163,13 +163,13 @@ fn dmlc() -> Runtime {
 }
 
 fn xgboost() -> Runtime {
-    Runtime { meeting: Some(Meeting::Tracker), ..Runtime::default() }
+    Runtime { bootstrap: Some(Bootstrap::Tracker), ..Runtime::default() }
 }
 
 fn mpi() -> Runtime {
-    Runtime { meeting: Some(Meeting::Mpi), ..framework() }
+    Runtime { bootstrap: Some(Bootstrap::Mpi), ..framework() }
 }
 
 fn mpirun() -> Runtime {
-    Runtime { meeting: Some(Meeting::Mpirun), starts_processes: true, ..framework() }
+    Runtime { bootstrap: Some(Bootstrap::Mpirun), starts_processes: true, ..framework() }
 }

@@ -61,15 +61,15 @@ pub struct Runtime {
     /// The command starts a node's processes itself. It is the node's only worker, and `procs` tells it how many.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub starts_processes: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub meeting: Option<Meeting>,
+    #[serde(rename = "meeting", skip_serializing_if = "Option::is_none")]
+    pub bootstrap: Option<Bootstrap>,
 }
 
 /// What a role's workers settle among themselves in each attempt, before their program starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Meeting {
+pub enum Bootstrap {
     /// Each picks a port, and learns all others' in TF_CONFIG.
     Tensorflow,
     /// They wait for XGBoost's tracker, and learn its port.
@@ -80,8 +80,8 @@ pub enum Meeting {
     Mpirun,
 }
 
-impl Meeting {
-    /// The variables that a worker leaves the meeting with, and what each holds.
+impl Bootstrap {
+    /// The variables that a worker gets from the bootstrap, and what each holds.
     pub fn variables(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Tensorflow => &[("TF_CONFIG", "every worker's address and port, and this one's index")],
@@ -113,7 +113,9 @@ impl Runtime {
             || self.all_scratch_files().any(|file| file == name)
             || self.fixed.contains_key(name)
             || self.env.get(name).is_some_and(|value| position::varies(value))
-            || self.meeting.is_some_and(|meeting| meeting.variables().iter().any(|(own, _)| *own == name))
+            || self
+                .bootstrap
+                .is_some_and(|bootstrap| bootstrap.variables().iter().any(|(own, _)| *own == name))
     }
 
     /// Variables that are set only where the user has not set them, on a node with that many processes.
@@ -150,7 +152,7 @@ impl Runtime {
         self.setup.extend(upper.setup.iter().cloned());
         self.image = upper.image.clone().or(self.image.take());
         self.starts_processes |= upper.starts_processes;
-        self.meeting = upper.meeting.or(self.meeting);
+        self.bootstrap = upper.bootstrap.or(self.bootstrap);
     }
 }
 

@@ -61,7 +61,7 @@ impl Runtimes {
                 continue;
             }
             let own = &self.0[*layer].own;
-            if let Some(other) = own.meeting.and_then(|_| host.replace(*layer)) {
+            if let Some(other) = own.bootstrap.and_then(|_| host.replace(*layer)) {
                 return Err(Invalid::new(format!(
                     "the runtime `{name}` needs both `{other}` and `{layer}` to start its workers"
                 ))

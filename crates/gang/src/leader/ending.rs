@@ -122,9 +122,8 @@ impl Leader {
             self.tell(EventKind::Requeued { cause: wait.cause });
         }
         let goes = |node, connection| all_go || connection == OWN || !self.membership.is_present(node);
-        let going =
-            self.membership.node_entries().filter(|(node, node_entry)| goes(*node, node_entry.connection));
-        for connection in going.map(|(_, node_entry)| node_entry.connection).collect::<Vec<_>>() {
+        let going = self.membership.entries().filter(|(node, entry)| goes(*node, entry.connection));
+        for connection in going.map(|(_, entry)| entry.connection).collect::<Vec<_>>() {
             self.send(connection, LeaderCommand::Exit { code: code.unwrap_or(exit::REQUEUED) });
         }
     }

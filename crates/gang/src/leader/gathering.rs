@@ -60,8 +60,7 @@ impl Leader {
         }
         let used = now.wall.duration_since(*progress.allocated.get_or_insert(now.wall));
 
-        let nodes =
-            self.membership.node_entries().map(|(_, node_entry)| node_entry.join.node.name.clone()).collect();
+        let nodes = self.membership.entries().map(|(_, entry)| entry.join.node.name.clone()).collect();
         self.tell(EventKind::Gathered { nodes, workers: ranks.room() });
         ranks::shortfall(&self.plan, &self.membership)
             .into_iter()

@@ -23,16 +23,16 @@ impl Leader {
             Err(reason) => return self.send(connection, LeaderCommand::Refuse { reason }),
         };
         // An agent joins with no workers, whatever its older connection seems to say.
-        if self.membership.node_entry(node).is_some_and(|seated| {
-            seated.join.node.agent == agent && seated.connection < connection && seated.connection != OWN
+        if self.membership.entry(node).is_some_and(|entry| {
+            entry.join.node.agent == agent && entry.connection < connection && entry.connection != OWN
         }) {
             self.lose(now, node, Disconnect::Clean, "it was cut off, and has stopped its workers");
         }
-        if self.fences.of(agent).is_some_and(|fence| fence.seat.is_none_or(|(_, older)| older < connection)) {
+        if self.fences.of(agent).is_some_and(|fence| fence.slot.is_none_or(|(_, older)| older < connection)) {
             self.lift_fence(now, agent);
         }
-        // Another agent in that seat may still have workers. This one tries again until that is settled.
-        if self.membership.node_entry(node).is_some() || self.fences.surround(node) {
+        // Another agent in that place may still have workers. This one tries again until that is settled.
+        if self.membership.entry(node).is_some() || self.fences.surround(node) {
             tracing::debug!(node, connection, "an agent must wait for the last one in its place to be gone");
             return self.pending.push(Action::Close(connection));
         }
@@ -62,8 +62,8 @@ impl Leader {
         if !self.membership.mark_leaving(node) {
             return;
         }
-        let Some(node_entry) = self.membership.node_entry(node) else { return };
-        let (name, is_own) = (node_entry.join.node.name.clone(), node_entry.connection == OWN);
+        let Some(entry) = self.membership.entry(node) else { return };
+        let (name, is_own) = (entry.join.node.name.clone(), entry.connection == OWN);
         if let Replacement::Requeue { .. } = self.replacement {
             let cause = Cause::new(CauseKind::Preempted, "the scheduler is taking the nodes back");
             return self.depart(now, Departure::All, cause, true);
@@ -90,7 +90,7 @@ impl Leader {
         let Some(work) = self.work.as_ref().filter(|_| !self.dismissed) else { return };
         if work.has_workers_on(node) {
             let until = if disconnect == Disconnect::Clean { now.clock + KILL } else { lost.heard + SILENCE };
-            self.fences.raise(lost.join.node.agent, Fence { seat: Some((node, lost.connection)), until });
+            self.fences.raise(lost.join.node.agent, Fence { slot: Some((node, lost.connection)), until });
         }
         if !was_leaving {
             self.with_work(now, |work, cx| {
@@ -100,7 +100,7 @@ impl Leader {
     }
 
     fn lift_fence(&mut self, now: Now, agent: u64) {
-        if let Some((node, _)) = self.fences.lift(agent).and_then(|fence| fence.seat) {
+        if let Some((node, _)) = self.fences.lift(agent).and_then(|fence| fence.slot) {
             tracing::debug!(node, "a lost node can have no workers left");
             self.with_work(now, |work, cx| work.on_node_fenced(cx, node));
         }
@@ -118,8 +118,8 @@ impl Leader {
         for node in if self.departure.is_some() { Vec::new() } else { std::mem::take(&mut self.leaving) } {
             if self.work.as_ref().is_some_and(|work| work.has_workers_on(node)) {
                 self.leaving.push(node);
-            } else if let Some(node_entry) = self.membership.vacate(node) {
-                self.send(node_entry.connection, LeaderCommand::Exit { code: exit::REQUEUED });
+            } else if let Some(entry) = self.membership.vacate(node) {
+                self.send(entry.connection, LeaderCommand::Exit { code: exit::REQUEUED });
             }
         }
     }
@@ -143,7 +143,7 @@ impl Leader {
 
     /// Whether several others have fallen silent together, and could go on without this node.
     fn is_alone(&self, now: Now) -> bool {
-        let others = self.membership.node_entries().count().saturating_sub(1);
+        let others = self.membership.entries().count().saturating_sub(1);
         self.may_resign
             && self.plan.may_lose_a_node()
             && self.outcome().is_none()

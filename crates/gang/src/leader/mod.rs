@@ -55,9 +55,9 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    pub fn new(now: Now, lease_grant: LeaseGrant) -> Self {
+    pub fn new(now: Now, grant: LeaseGrant) -> Self {
         let LeaseGrant { plan, replacement, latest, since, predecessor, has_led_or_followed, may_resign } =
-            lease_grant;
+            grant;
         let fences =
             failover::inherited_fences(now.clock, &latest.state.progress.roster, predecessor.as_ref());
         // Within a running allocation, nodes that are coming at all are there already.
@@ -278,8 +278,8 @@ impl Leader {
                 Effect::Dispatcher(command) => self.pending.push(Action::Dispatcher(command)),
                 Effect::Event(event) => self.tell(event),
                 Effect::Command(node, command) => {
-                    if let Some(node_entry) = self.membership.node_entry(node) {
-                        self.send(node_entry.connection, command);
+                    if let Some(entry) = self.membership.entry(node) {
+                        self.send(entry.connection, command);
                     }
                 }
             }

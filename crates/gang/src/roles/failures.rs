@@ -110,7 +110,7 @@ impl Roles {
         }
     }
 
-    /// A cut-off node is given up long after its peers have died of it, and may hold the real culprit.
+    /// A cut-off node is given up long after its peers have died of it, and may hold the root cause.
     fn may_hear_of_a_better_cause(&mut self, cx: &Context<'_>) -> bool {
         if !self.has_root_cause && self.roll_call.is_none() {
             let request_id = self.request_id();

@@ -27,10 +27,8 @@ impl Roles {
             return None;
         }
         let is_usable = |node| {
-            let has_devices = cx
-                .membership
-                .node_entry(node)
-                .is_some_and(|at| ranks::workers_on(&at.join.node, plan).is_ok());
+            let has_devices =
+                cx.membership.entry(node).is_some_and(|at| ranks::workers_on(&at.join.node, plan).is_ok());
             cx.membership.is_present(node) && has_devices
         };
         self.roles[role].pool.choose(&self.lineup(role), is_usable)
@@ -100,22 +98,15 @@ impl Roles {
         if self.roles.len() == 1 { "the job".to_owned() } else { self.plan.roles[role].name.clone() }
     }
 
-    pub fn on_checked(
-        &mut self,
-        cx: &mut Context<'_>,
-        node: u32,
-        request_id: u64,
-        complaint: Option<String>,
-    ) {
+    pub fn on_checked(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, error: Option<String>) {
         let role = cx.membership.role_of(node);
         let Phase::Checking { request_id: asked, awaited } = &mut self.roles[role].phase else { return };
         let Some(place) = self.ranks.place(node).filter(|_| *asked == request_id) else { return };
         *awaited -= 1;
         let is_last = *awaited == 0;
-        if let Some(complaint) = complaint {
+        if let Some(error) = error {
             let name = place.join.node.name.clone();
-            let cause =
-                Cause::new(CauseKind::Start, format!("the health command failed on {name}: {complaint}"));
+            let cause = Cause::new(CauseKind::Start, format!("the health command failed on {name}: {error}"));
             self.tell(EventKind::Failed { cause: cause.clone().on(&name), consequence: false });
             self.roles[role].last_loss = Some(cause.on(&name));
             self.roles[role].pool.unfit.insert(node);

@@ -42,9 +42,7 @@ impl Workload for Roles {
             AgentMessage::Port { request_id, port } => self.on_port(cx, node, request_id, port),
             AgentMessage::Exited { rank, failure } => self.on_exit(cx, rank, failure),
             AgentMessage::Cleared { ranks } => self.on_cleared(ranks, cx.state_cache),
-            AgentMessage::Checked { request_id, complaint } => {
-                self.on_checked(cx, node, request_id, complaint)
-            }
+            AgentMessage::Checked { request_id, error } => self.on_checked(cx, node, request_id, error),
             AgentMessage::Activity { request_id, activity } => {
                 self.on_activity(cx.now, node, request_id, activity)
             }

@@ -1,4 +1,4 @@
-//! Stand-ins for the leads' dispatchers, which check that no task could be running twice.
+//! Stand-ins for the leaders' dispatchers, which check that no task could be running twice.
 
 use std::collections::HashMap;
 use std::time::Duration;

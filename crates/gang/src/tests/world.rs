@@ -367,7 +367,7 @@ impl World {
             Action::PickPort { request_id } => AgentMessage::Port { request_id, port: Ok(1) },
             Action::Start(start) if let StartKind::Check { request_id } = start.kind => {
                 let is_sick = self.sick.contains(&self.agents[agent].facts.number.unwrap());
-                AgentMessage::Checked { request_id, complaint: is_sick.then(|| "sick".to_owned()) }
+                AgentMessage::Checked { request_id, error: is_sick.then(|| "sick".to_owned()) }
             }
             Action::Probe { request_id } => {
                 let age =

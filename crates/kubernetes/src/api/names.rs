@@ -90,13 +90,13 @@ pub fn job(launch: &str, role: usize) -> String {
 }
 
 /// Where one of the run's nodes is among the Jobs.
-pub struct Seat {
+pub struct NodeSlot {
     pub node: u32,
     pub job: String,
     pub index: u32,
 }
 
-impl Seat {
+impl NodeSlot {
     pub fn all(launch: &str, plan: &Plan) -> Vec<Self> {
         let mut seats = Vec::new();
         for (role, (_, nodes)) in plan.node_ranges().enumerate() {

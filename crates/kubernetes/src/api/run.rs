@@ -15,7 +15,7 @@ use runyard_core::state::{self, State, Store};
 use runyard_record::{Launch, Record, about, read_json, replace_json};
 
 use super::cluster::{Address, Cluster, ask};
-use super::names::{self, Seat};
+use super::names::{self, NodeSlot};
 use super::pods;
 use super::store::{self, ClusterStore};
 use crate::observe::diagnosis;
@@ -132,8 +132,8 @@ impl ClusterRun {
         format!("{}={}", names::TAG, self.tag)
     }
 
-    pub fn seats(&self) -> Vec<Seat> {
-        Seat::all(&self.name, &self.plan)
+    pub fn seats(&self) -> Vec<NodeSlot> {
+        NodeSlot::all(&self.name, &self.plan)
     }
 
     pub fn store(&self) -> ClusterStore {

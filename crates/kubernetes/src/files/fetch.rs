@@ -20,7 +20,7 @@ use runyard_record::{Record, about, remove_tree};
 
 use super::helper_pod::HelperPod;
 use super::holder::HELD_DIR;
-use super::ledger::{self, Entry, Ledger, Place};
+use super::ledger::{self, Entry, FileLocations, Place};
 use super::pods::{PROGRAM, SIDECAR};
 use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
@@ -91,7 +91,10 @@ pub async fn fetch(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
 }
 
 /// Waits until each pod that ran `is_ready`, or cannot be. There is no ledger if the run's objects have gone.
-async fn await_pods(run: &ClusterRun, is_ready: impl Fn(&Pod, &Ledger) -> bool) -> Result<Option<Ledger>> {
+async fn await_pods(
+    run: &ClusterRun,
+    is_ready: impl Fn(&Pod, &FileLocations) -> bool,
+) -> Result<Option<FileLocations>> {
     let began = Instant::now();
     loop {
         // In this order, the ledger has all that ended pods have written.
@@ -118,12 +121,12 @@ async fn await_pods(run: &ClusterRun, is_ready: impl Fn(&Pod, &Ledger) -> bool) 
     }
 }
 
-async fn read_ledger(run: &ClusterRun) -> Result<Option<Ledger>> {
-    Ok(ask(run.cluster.api::<ConfigMap>().get_opt(&run.name)).await?.as_ref().map(Ledger::of))
+async fn read_ledger(run: &ClusterRun) -> Result<Option<FileLocations>> {
+    Ok(ask(run.cluster.api::<ConfigMap>().get_opt(&run.name)).await?.as_ref().map(FileLocations::of))
 }
 
 async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
-    let is_ready = |pod: &Pod, ledger: &Ledger| {
+    let is_ready = |pod: &Pod, ledger: &FileLocations| {
         ledger.entries.get(&pod.name_any()).is_some_and(|entry| entry.place != Place::InUse)
     };
     let ledger = await_pods(run, is_ready).await?;

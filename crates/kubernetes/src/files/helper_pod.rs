@@ -111,17 +111,17 @@ impl HelperPod {
         else {
             return Err(self.failure("it gave no output"));
         };
-        let (mut block, mut complaint) = (vec![0; BLOCK_BYTES], Vec::new());
+        let (mut block, mut error_text) = (vec![0; BLOCK_BYTES], Vec::new());
         let output = async {
             while let count @ 1.. = stdout.read(&mut block).await? {
                 take(&block[..count])?;
             }
             Ok(())
         };
-        tokio::try_join!(output, stderr.read_to_end(&mut complaint))?;
+        tokio::try_join!(output, stderr.read_to_end(&mut error_text))?;
         match status.await {
             Some(status) if status.status.as_deref() == Some("Success") => Ok(()),
-            _ if !complaint.is_empty() => Err(self.failure(String::from_utf8_lossy(&complaint).trim())),
+            _ if !error_text.is_empty() => Err(self.failure(String::from_utf8_lossy(&error_text).trim())),
             Some(status) => Err(self.failure(&status.message.unwrap_or_default())),
             None => Err(self.failure("the connection was lost")),
         }

@@ -28,7 +28,7 @@ pub(super) const HELD_DIR: &str = "/runyard/held";
 pub(super) const ADDRESS_VARIABLE: &str = "RUNYARD_POD_ADDRESS";
 const BLOCK_BYTES: usize = 1 << 20;
 /// How long the other end may take over one block.
-const PATIENCE: Duration = Duration::from_secs(600);
+const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Names a file, whose blocks and an empty block then follow.
 #[derive(Serialize, Deserialize)]
@@ -182,6 +182,6 @@ fn wait<T>(step: impl Future<Output = std::result::Result<T, runyard_wire::Error
     let failed = |error: &dyn std::fmt::Display| {
         io::Error::other(format!("cannot reach the pod that holds files: {error}"))
     };
-    let done = block_on(async { Ok(timeout(PATIENCE, step).await) }).map_err(|error| failed(&error))?;
+    let done = block_on(async { Ok(timeout(STEP_TIMEOUT, step).await) }).map_err(|error| failed(&error))?;
     done.map_err(|error| failed(&error))?.map_err(|error| failed(&error))
 }

@@ -45,13 +45,13 @@ pub struct Holder {
     pub address: SocketAddr,
 }
 
-pub struct Ledger {
+pub struct FileLocations {
     /// By the pod's name.
     pub entries: BTreeMap<String, Entry>,
     pub holder: Option<Holder>,
 }
 
-impl Ledger {
+impl FileLocations {
     pub fn of(map: &ConfigMap) -> Self {
         let entry = |(key, json): (&String, &String)| {
             Some((key.strip_prefix(PREFIX)?.to_owned(), serde_json::from_str(json).ok()?))

@@ -20,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use walkdir::DirEntry;
 
 use super::holder::Upload;
-use super::ledger::{self, Entry, Ledger, Place};
+use super::ledger::{self, Entry, FileLocations, Place};
 use super::tree::{self, Change, Moment};
 use super::{PARENT_FOLDER, is_own};
 use crate::api::cluster::{self, Cluster, ask, block_on};
@@ -112,14 +112,14 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
     let longest = options::duration(&plan.options, "keep").map_or(Duration::MAX, |keep| keep.0);
     let _beat = cluster::spawn(ledger::beat(store.clone()))?;
     let mut sidecar = Sidecar { plan, store, pod, log, entry, is_removed, began: Instant::now() };
-    let mut last_complaint = String::new();
+    let mut last_error = String::new();
     loop {
         match sidecar.step() {
             Ok(true) => break,
             Ok(false) => {}
-            Err(error) if error.to_string() == last_complaint => {}
+            Err(error) if error.to_string() == last_error => {}
             Err(error) => {
-                last_complaint = error.to_string();
+                last_error = error.to_string();
                 let _ = writeln!(io::stderr(), "runyard: {error}");
             }
         }
@@ -161,7 +161,7 @@ impl Sidecar {
             }
             map => map?,
         };
-        let (state, mut ledger) = (store::state_in(&map)?, Ledger::of(&map));
+        let (state, mut ledger) = (store::state_in(&map)?, FileLocations::of(&map));
         let known = ledger.entries.get(&self.pod);
         if known.is_none_or(|entry| entry.place == Place::InUse) {
             match known {
@@ -194,7 +194,7 @@ impl Sidecar {
     }
 
     /// Gives the files to the holder, or else has it start.
-    fn hand_over(&self, ledger: &Ledger) -> Result<()> {
+    fn hand_over(&self, ledger: &FileLocations) -> Result<()> {
         let Some(holder) = &ledger.holder else {
             let (job, start) = (names::holder(&self.store.name), json!({"spec": {"parallelism": 1}}));
             return block_on(async { Ok(self.store.cluster.patch::<Job>(&job, start).await.map(drop)?) });

@@ -11,7 +11,7 @@ use runyard_backend::Result;
 use runyard_core::Plan;
 use runyard_core::state::{self, Outcome};
 
-use super::ledger::{self, Entry, Ledger, Place};
+use super::ledger::{self, Entry, FileLocations, Place};
 use super::work::Work;
 use super::{holder, is_handed_on, loss};
 use crate::api::cluster::{RECONNECT_PAUSE, ask, block_on};
@@ -39,7 +39,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) 
         if map.resource_version() != version {
             (version, heard) = (map.resource_version(), Instant::now());
         }
-        let (state, ledger) = (store::state_in(&map)?, Ledger::of(&map));
+        let (state, ledger) = (store::state_in(&map)?, FileLocations::of(&map));
         if state.ended.is_some() {
             break;
         }

@@ -94,7 +94,7 @@ impl<'a> Logs<'a> {
         let cursors: Vec<String> = (std::fs::read_dir(self.run.note("")?)?.flatten())
             .filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".cursor")?.to_owned()))
             .collect();
-        let finish = async |seat: names::Seat| {
+        let finish = async |seat: names::NodeSlot| {
             let pods: Vec<&Pod> = pods.iter().filter(|pod| pods::node(pod) == Some(seat.node)).collect();
             let prefix = names::log_prefix(self.run.launch, seat.node);
             let own = |files: &[String]| {
@@ -201,12 +201,11 @@ impl<'a> Logs<'a> {
         let cut_off = |why: &dyn std::fmt::Display| {
             Error::backend(format!("the log of {} was cut off: {why}", mirror.pod))
         };
-        let patience = if until == Until::End { Duration::MAX } else { LAST_LINES };
+        let timeout = if until == Until::End { Duration::MAX } else { LAST_LINES };
         let (mut held, mut block) = (Vec::new(), vec![0; BLOCK_BYTES]);
         loop {
-            let mut next = Some(
-                tokio::time::timeout(patience, log.read(&mut block)).await.map_err(|why| cut_off(&why))?,
-            );
+            let mut next =
+                Some(tokio::time::timeout(timeout, log.read(&mut block)).await.map_err(|why| cut_off(&why))?);
             while let Some(Ok(count @ 1..)) = next {
                 held.extend_from_slice(&block[..count]);
                 next = if held.len() < BATCH_BYTES { log.read(&mut block).now_or_never() } else { None };

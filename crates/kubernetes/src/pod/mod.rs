@@ -25,7 +25,7 @@ use serde_json::json;
 
 use self::whole_lines::WholeLines;
 use crate::api::cluster::{self, Cluster, ask, block_on};
-use crate::api::names::{self, Seat};
+use crate::api::names::{self, NodeSlot};
 use crate::api::store::{self, ClusterStore};
 use crate::files::work::Work;
 use crate::files::{self, Keeping, sidecar, successor};
@@ -103,7 +103,7 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
     let departure = Departure {
         _log: log.clone(),
         store: store.clone(),
-        seat: Seat::all(&store.name, &plan).into_iter().nth(node as usize),
+        seat: NodeSlot::all(&store.name, &plan).into_iter().nth(node as usize),
         work,
     };
     let streams = Box::new(WholeLines::new(Transcript(log), keeps_usage)?);
@@ -146,7 +146,7 @@ fn missing_identity(plan: &Plan) -> Vec<(String, String)> {
 /// What is left to do when the agent has run.
 pub struct Departure {
     store: ClusterStore,
-    seat: Option<Seat>,
+    seat: Option<NodeSlot>,
     work: Work,
     /// A client deletes the run's objects once the log has ended, so it ends only after the departure.
     _log: SharedLog,

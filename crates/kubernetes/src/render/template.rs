@@ -103,7 +103,7 @@ pub fn node(
         patches.map(Value::Object).any(|patch| patch.pointer("/spec/securityContext/fsGroup").is_some());
     apply_patch(&mut pod, settings.pod_patch, "roles")?;
     if plan.may_lose_a_node() {
-        pod["spec"]["tolerations"] = impatient_tolerations(&pod);
+        pod["spec"]["tolerations"] = short_tolerations(&pod);
     }
     patch(&mut pod, plan)?;
     join_claims(&mut pod);
@@ -172,7 +172,7 @@ pub fn small(request: &Request<'_>, inputs: Vec<Value>, arguments: &[String]) ->
 }
 
 /// Kubernetes would wait five minutes before it replaced the pods of a machine that has gone.
-fn impatient_tolerations(pod: &Value) -> Value {
+fn short_tolerations(pod: &Value) -> Value {
     let theirs = pod["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
     let keys = ["node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready"].into_iter();
     let keys = keys.filter(|key| theirs.iter().all(|toleration| toleration["key"] != *key));

@@ -58,7 +58,7 @@ pub fn keep(name: &str) -> Result<()> {
             Gate { cluster: Cluster::own().await?, ended: HashSet::new(), running: Vec::new(), held: 0 };
         let mut last_held = Instant::now();
         loop {
-            match gate.tend(name).await {
+            match gate.poll(name).await {
                 Ok(_) if gate.held > 0 => last_held = Instant::now(),
                 Ok(orders) if orders.is_complete || last_held.elapsed() > ABANDONED => return Ok(()),
                 Ok(_) => {}
@@ -88,7 +88,7 @@ struct Turn {
 }
 
 impl Gate {
-    async fn tend(&mut self, name: &str) -> Result<Orders> {
+    async fn poll(&mut self, name: &str) -> Result<Orders> {
         // Read first, so that complete orders mean a complete list.
         let map: ConfigMap = ask(self.cluster.api().get(name)).await?;
         let orders: Orders =

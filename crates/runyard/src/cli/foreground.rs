@@ -50,7 +50,7 @@ impl FollowArgs {
     }
 
     /// Calls `start`, and then follows the run or detaches from it. `filter` picks the output that is new.
-    pub fn attend(
+    pub fn start_and_follow(
         &self,
         context: &Context,
         filter: Filter,

@@ -25,15 +25,16 @@ pub(super) fn headline(status: &Status) -> String {
     }
     if let Some(reason) = &status.reason {
         line += &format!(": {reason}");
-    } else if let Some(tally) = status.tasks.as_ref().filter(|tally| tally.counts.total > 0) {
-        line += &format!("; tasks: {}", tally.counts);
+    } else if let Some(task_counts) = status.tasks.as_ref().filter(|task_counts| task_counts.counts.total > 0)
+    {
+        line += &format!("; tasks: {}", task_counts.counts);
     }
     line
 }
 
 /// The cause, the end of the worker's stderr, and where to read on.
 pub(super) fn explanation(status: &Status) -> Vec<String> {
-    let failures = status.tasks.iter().flat_map(|tally| tasks::failures(tally, true));
+    let failures = status.tasks.iter().flat_map(|task_counts| tasks::failures(task_counts, true));
     let Some(cause) = &status.cause else { return failures.collect() };
     let mut lines = vec![format!("  cause: {}", print::plain(&cause.to_string()))];
     lines.extend(cause.stderr.iter().map(|line| format!("    | {line}")));
@@ -41,7 +42,7 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
     let first_failed = status
         .tasks
         .as_ref()
-        .and_then(|tally| tally.failures.iter().find(|group| group.count > 0)?.tasks.first());
+        .and_then(|task_counts| task_counts.failures.iter().find(|group| group.count > 0)?.tasks.first());
     if let Some(task) = first_failed.filter(|_| cause.kind == CauseKind::Exit) {
         lines.extend(status.advice.iter().map(|advice| format!("  help: {advice}")));
         lines.push(format!("  help: `runyard resume {}` runs the tasks that have not succeeded", status.id));

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub const RUNYARD: &str = env!("CARGO_BIN_EXE_runyard");
 /// Only there to turn a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 const LONGEST_TEST: Duration = Duration::from_secs(900);
 
 pub fn repository() -> PathBuf {
@@ -45,7 +45,7 @@ fn limit_time() -> mpsc::Sender<()> {
 
 /// Waits until `probe` gives a value.
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(5));
+    let (deadline, mut pause) = (Instant::now() + TIMEOUT, Duration::from_millis(5));
     loop {
         if let Some(value) = probe() {
             return value;

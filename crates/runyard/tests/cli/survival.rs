@@ -173,8 +173,8 @@ fn the_health_command_runs_before_each_attempt_and_a_sick_node_is_left_out() {
         ];
         sandbox.run(&[&["run"], flags, &command].concat())
     };
-    let complaint = "the health command failed on node0: exited with status 9: GPU 3 is lost";
-    run(&["--spares", "1", "--restarts", "1"]).expect(0).says(complaint);
+    let error = "the health command failed on node0: exited with status 9: GPU 3 is lost";
+    run(&["--spares", "1", "--restarts", "1"]).expect(0).says(error);
     assert_eq!(sandbox.read("checks"), "default hello\n".repeat(3));
-    run(&[]).expect(125).says(&format!("cause: {complaint}"));
+    run(&[]).expect(125).says(&format!("cause: {error}"));
 }

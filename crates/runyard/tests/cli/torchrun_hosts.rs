@@ -45,13 +45,13 @@ fn each_host_runs_its_own_command_and_shows_its_own_workers() {
     second.write("here", "theirs");
     let line =
         "echo $RANK/$WORLD_SIZE $LOCAL_RANK $(cat here) $MASTER_ADDR ${RUNYARD_SECRET-unset}; seq 20000 >&2";
-    let guest = start(&second, port, "--nnodes 2 --node-rank 1 --nproc-per-node 2 --tee 1", line);
+    let joiner = start(&second, port, "--nnodes 2 --node-rank 1 --nproc-per-node 2 --tee 1", line);
     let host = start(&first, port, "--nnodes 2 --local-addr 127.0.0.9", "echo $RANK/$WORLD_SIZE");
-    let (host, guest) = (host.finish().expect(0), guest.finish().expect(0).says("succeeded"));
+    let (host, joiner) = (host.finish().expect(0), joiner.finish().expect(0).says("succeeded"));
     assert_eq!(host.stdout, "0/3\n");
     assert!(!host.stderr.contains("20000"));
     assert_eq!(
-        guest.sorted_lines(),
+        joiner.sorted_lines(),
         ["[default0]:1/3 0 theirs 127.0.0.9 unset", "[default1]:2/3 1 theirs 127.0.0.9 unset"]
     );
     assert_eq!(first.run(&["logs", "last", "--rank", "2", "--raw"]).expect(0).stderr.lines().count(), 20_000);
@@ -77,12 +77,12 @@ fn an_elastic_run_grows_when_a_host_comes_and_shrinks_when_it_goes() {
     let join = || start(&sandbox, port, "--nnodes 1:2 --rdzv-backend c10d", PATIENT);
     let host = join();
     host.wait_for("world of 1", 1);
-    let guest = join();
-    guest.wait_for("world of 2", 1);
+    let joiner = join();
+    joiner.wait_for("world of 2", 1);
     let surplus = join();
     surplus.wait_for("the run has all its 2 nodes", 1);
-    guest.signal(Signal::SIGTERM);
-    guest.finish().expect(130).says("which goes on");
+    joiner.signal(Signal::SIGTERM);
+    joiner.finish().expect(130).says("which goes on");
     surplus.wait_for("world of 2", 1);
     let alone_before = host.wait_for("world of 2", 2).matches("world of 1").count();
     surplus.signal(Signal::SIGKILL);
@@ -110,17 +110,17 @@ fn no_worker_outlives_a_killed_command_on_any_host() {
 fn hosts_that_disagree_are_told_how_and_the_run_waits_on() {
     let ([first, second], stranger, port) = (hosts(), Sandbox::new(), free_port());
     let host = start(&first, port, "--nnodes 2 --rdzv-id a", "true");
-    let guest =
+    let joiner =
         |sandbox, flags: &str| start(sandbox, port, &format!("--node-rank 1 {flags}"), "true").finish();
-    guest(&stranger, "--nnodes 2 --rdzv-id a")
+    joiner(&stranger, "--nnodes 2 --rdzv-id a")
         .expect(2)
         .says("has another secret")
         .says("set RUNYARD_SECRET");
-    guest(&second, "--nnodes 3 --rdzv-id a")
+    joiner(&second, "--nnodes 3 --rdzv-id a")
         .expect(2)
         .says("has --nnodes=3, and the command at the endpoint has --nnodes=2");
     start(&second, port, "--nnodes 2", "true").finish().expect(2).says("give every host another port");
-    guest(&second, "--nnodes 2 --rdzv-id a").expect(0);
+    joiner(&second, "--nnodes 2 --rdzv-id a").expect(0);
     host.finish().expect(0).says("was turned away");
 }
 
@@ -130,9 +130,9 @@ fn a_host_that_never_comes_is_named() {
     let alone = |rank| {
         start(&sandbox, free_port(), &format!("--nnodes 2 --node-rank {rank} --rdzv-conf timeout=1"), "true")
     };
-    let (host, guest) = (alone(0), alone(1));
+    let (host, joiner) = (alone(0), alone(1));
     host.finish().expect(125).says("1 of 2 nodes did not join within 1s: node 1");
-    guest.finish().expect(125).says("has not answered in 1s: Connection refused");
+    joiner.finish().expect(125).says("has not answered in 1s: Connection refused");
 }
 
 #[test]

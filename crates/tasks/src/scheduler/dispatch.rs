@@ -7,7 +7,7 @@ use super::graph::{NONE, Recall, State};
 use super::nodes::{FULL_QUEUE, Placed};
 use super::ready::LaneId;
 use crate::protocol::{Assignment, ToRunner};
-use crate::{Need, NodeId, StageId, TaskId};
+use crate::{NodeId, ResourceRequest, StageId, TaskId};
 
 /// A node's queue holds about this much work, which outlasts a round trip.
 const LOOKAHEAD: Duration = Duration::from_millis(20);
@@ -78,7 +78,7 @@ impl Scheduler {
         true
     }
 
-    pub(super) fn assign(&mut self, now: Duration, task: TaskId, id: NodeId, need: Need) {
+    pub(super) fn assign(&mut self, now: Duration, task: TaskId, id: NodeId, need: ResourceRequest) {
         let entry = &mut self.tasks[task.0 as usize];
         let lane = self.ready.lane(entry.lane);
         let Some(node) = self.nodes.get_mut(id) else { return };

@@ -6,7 +6,7 @@ use super::graph::{NONE, Recall, State};
 use super::nodes::{Placed, Standing};
 use super::{End, Notice, Scheduler, Spec};
 use crate::protocol::{Ended, FromRunner, ToRunner, Verdict};
-use crate::{Need, NodeId, TaskId};
+use crate::{NodeId, ResourceRequest, TaskId};
 
 impl Scheduler {
     /// Any notice that comes of it is ready when this returns, so a driver can pair the two.
@@ -98,7 +98,7 @@ impl Scheduler {
         let (stage, spec) = (self.ready.lane(entry.lane).stage, self.ready.lane(entry.lane).spec);
         let more = had.saturating_mul(2).min(self.nodes.most_memory(spec.need));
         if more > had {
-            let need = Need { memory: Some(more), ..spec.need };
+            let need = ResourceRequest { memory: Some(more), ..spec.need };
             entry.lane = self.ready.lane_for(stage, Spec { need, ..spec });
         }
         more > had

@@ -22,12 +22,12 @@ use self::nodes::Nodes;
 use self::ready::Ready;
 use self::stages::Stage;
 use crate::protocol::{ToRunner, Verdict};
-use crate::{Capacity, Need, NodeId, StageId, TaskId};
+use crate::{Capacity, NodeId, ResourceRequest, StageId, TaskId};
 
 /// How a task is to be run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
-    pub need: Need,
+    pub need: ResourceRequest,
     pub retries: u16,
     pub timeout: Option<Duration>,
     /// In the final phase it may be given this many times its CPUs and memory.
@@ -148,7 +148,7 @@ impl Scheduler {
     }
 
     /// Whether any node that has ever joined could run such a task.
-    pub fn could_hold(&self, need: Need) -> bool {
+    pub fn could_hold(&self, need: ResourceRequest) -> bool {
         self.nodes.could_hold(need)
     }
 

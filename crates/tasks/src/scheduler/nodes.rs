@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::protocol::ToRunner;
 use crate::resources::WHOLE;
-use crate::{Admission, Capacity, Need, NodeId};
+use crate::{Admission, Capacity, NodeId, ResourceRequest};
 
 /// A queue whose tasks weigh this much takes no more.
 pub(super) const FULL_QUEUE: u32 = 1 << 16;
@@ -153,13 +153,13 @@ impl Nodes {
         self.aside.iter().filter_map(until).min()
     }
 
-    pub fn could_hold(&self, need: Need) -> bool {
+    pub fn could_hold(&self, need: ResourceRequest) -> bool {
         self.sizes.iter().any(|size| size.holds(need))
     }
 
     /// The most memory that a task with these CPUs and GPUs could have.
-    pub fn most_memory(&self, need: Need) -> u64 {
-        let sizes = self.sizes.iter().filter(|size| size.holds(Need { memory: None, ..need }));
+    pub fn most_memory(&self, need: ResourceRequest) -> u64 {
+        let sizes = self.sizes.iter().filter(|size| size.holds(ResourceRequest { memory: None, ..need }));
         sizes.map(|size| size.memory).max().unwrap_or(0)
     }
 
@@ -194,13 +194,13 @@ impl Nodes {
     }
 
     /// The least loaded node that would start the task now.
-    pub fn with_room(&self, need: Need, except: Option<NodeId>) -> Option<NodeId> {
+    pub fn with_room(&self, need: ResourceRequest, except: Option<NodeId>) -> Option<NodeId> {
         let mut nodes = self.by_load.iter().map(|(_, node)| *node).filter(|node| Some(*node) != except);
         nodes.find(|node| self.get(*node).is_some_and(|node| node.admission.would_admit(need)))
     }
 
     /// The node with the shortest queue among those that could take the task.
-    pub fn with_queue(&self, need: Need, except: Option<NodeId>) -> Option<NodeId> {
+    pub fn with_queue(&self, need: ResourceRequest, except: Option<NodeId>) -> Option<NodeId> {
         let nodes = self.by_backlog.iter().take_while(|(backlog, _)| *backlog < FULL_QUEUE);
         let mut nodes = nodes.map(|(_, node)| *node).filter(|node| Some(*node) != except);
         nodes.find(|node| self.get(*node).is_some_and(|node| node.admission.capacity().holds(need)))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::nodes::Standing;
 use super::{Notice, Scheduler};
-use crate::{Need, NodeId, TaskId};
+use crate::{NodeId, ResourceRequest, TaskId};
 
 /// Failures in a row that set a node aside, if it has never had a success and if it has.
 const STRIKES: [u32; 2] = [5, 20];
@@ -68,7 +68,7 @@ impl Scheduler {
     }
 
     /// Restores a node if only such a one could run the task. Returns whether it did.
-    pub(super) fn restore_for(&mut self, need: Need) -> bool {
+    pub(super) fn restore_for(&mut self, need: ResourceRequest) -> bool {
         let holds =
             |node: &NodeId| self.nodes.get(*node).is_some_and(|node| node.admission.capacity().holds(need));
         let only = self.nodes.aside.iter().copied().find(holds);

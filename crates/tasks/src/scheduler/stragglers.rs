@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Scheduler;
 use super::ready::LaneId;
 use crate::resources::WHOLE;
-use crate::{Need, NodeId, TaskId};
+use crate::{NodeId, ResourceRequest, TaskId};
 
 /// A task straggles once it has run this many times as long as its like, and for at least [`SHORTEST_STRAGGLE`].
 const STRAGGLE_FACTOR: u32 = 2;
@@ -23,7 +23,7 @@ impl Scheduler {
     }
 
     /// What a task gets that is about to start on this node.
-    pub(super) fn boosted(&self, lane: LaneId, node: NodeId) -> Need {
+    pub(super) fn boosted(&self, lane: LaneId, node: NodeId) -> ResourceRequest {
         let (spec, node) = (self.ready.lane(lane).spec, self.nodes.get(node));
         let Some((factor, node)) = spec.boost.zip(node).filter(|_| self.is_final_phase()) else {
             return spec.need;
@@ -35,7 +35,7 @@ impl Scheduler {
         let (own, idle) = (node.admission.capacity().share(spec.need), node.admission.room());
         let cpus = (idle.cpus / rivals / WHOLE * WHOLE).min(own.cpus.saturating_mul(factor.into()));
         let memory = (idle.memory / u64::from(rivals)).min(own.memory.saturating_mul(factor.into()));
-        let boosted = Need {
+        let boosted = ResourceRequest {
             cpus: Some(cpus.max(own.cpus)),
             gpus: spec.need.gpus,
             memory: spec.need.memory.map(|asked| asked.max(memory)),
@@ -72,11 +72,11 @@ impl Scheduler {
     fn straggles(&self, now: Duration, task: TaskId, started: Duration) -> bool {
         let entry = &self.tasks[task.0 as usize];
         let lane = self.ready.lane(entry.lane);
-        let patience = lane.usual_time.map(|usual| (usual * STRAGGLE_FACTOR).max(SHORTEST_STRAGGLE));
+        let threshold = lane.usual_time.map(|usual| (usual * STRAGGLE_FACTOR).max(SHORTEST_STRAGGLE));
         lane.spec.speculate
             && entry.counts_as_running()
             && !(entry.is_doubled || entry.is_cancelling)
-            && patience.is_some_and(|patience| now >= started + patience)
+            && threshold.is_some_and(|threshold| now >= started + threshold)
             && self.has_time_for(now, entry.lane)
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use runyard_tasks::protocol::{Assignment, Ended, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{
-    Admission, Capacity, End, Grant, Need, NewTask, NodeId, Notice, Scheduler, Spec, StageId, StageSpec,
-    TaskId, WHOLE,
+    Admission, Capacity, End, Grant, NewTask, NodeId, Notice, ResourceRequest, Scheduler, Spec, StageId,
+    StageSpec, TaskId, WHOLE,
 };
 
 pub const GIB: u64 = 1 << 30;
@@ -23,10 +23,10 @@ pub fn node(cpus: u32) -> Capacity {
 }
 
 pub fn cpus(cpus: u32) -> Spec {
-    needing(Need { cpus: Some(cpus * WHOLE), ..Need::default() })
+    needing(ResourceRequest { cpus: Some(cpus * WHOLE), ..ResourceRequest::default() })
 }
 
-pub fn needing(need: Need) -> Spec {
+pub fn needing(need: ResourceRequest) -> Spec {
     Spec { need, ..Spec::default() }
 }
 

@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use runyard_tasks::protocol::Verdict;
-use runyard_tasks::{Capacity, End, Need, NewTask, Spec, StageSpec, WHOLE};
+use runyard_tasks::{Capacity, End, NewTask, ResourceRequest, Spec, StageSpec, WHOLE};
 
 use crate::cluster::{Cluster, GIB, cpus, needing, node};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn gpus(thousandths: u32) -> Spec {
-    needing(Need { gpus: thousandths, ..Need::default() })
+    needing(ResourceRequest { gpus: thousandths, ..ResourceRequest::default() })
 }
 
 fn memory(bytes: u64) -> Spec {
-    needing(Need { memory: Some(bytes), ..Need::default() })
+    needing(ResourceRequest { memory: Some(bytes), ..ResourceRequest::default() })
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn a_large_task_is_not_starved_by_a_stream_of_short_ones() {
 #[test]
 fn a_task_that_can_never_fit_is_refused() {
     let mut cluster = Cluster::of(&[node(8), Capacity { gpus: 1, ..node(2) }]);
-    let both = needing(Need { gpus: WHOLE, ..cpus(4).need });
+    let both = needing(ResourceRequest { gpus: WHOLE, ..cpus(4).need });
     let stage = cluster.stage(1, both);
     cluster.add_after(stage, &[0]);
     assert!(!cluster.scheduler.could_hold(both.need) && cluster.scheduler.could_hold(cpus(4).need));
@@ -235,7 +235,7 @@ fn only_marked_tasks_in_the_final_phase_get_a_second_copy() {
 
 #[test]
 fn boosted_tasks_get_idle_cpus_and_memory_up_to_their_factor() {
-    let need = Need { memory: Some(GIB), ..cpus(1).need };
+    let need = ResourceRequest { memory: Some(GIB), ..cpus(1).need };
     for (boost, blocked, expected) in [(Some(4), 1, 4), (Some(99), 1, 16), (None, 1, 1), (Some(4), 2, 1)] {
         let mut cluster = Cluster::of(&[Capacity { memory: 16 * GIB, ..node(16) }]);
         cluster.stage(1, Spec { boost, ..needing(need) });

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use runyard_tasks::protocol::Verdict;
-use runyard_tasks::{Capacity, End, Need, Notice, Spec, StageSpec, TaskId, WHOLE};
+use runyard_tasks::{Capacity, End, Notice, ResourceRequest, Spec, StageSpec, TaskId, WHOLE};
 
 use crate::cluster::{Cluster, GIB, needing, node};
 
@@ -27,7 +27,7 @@ fn failures_and_time_outs_use_retries() {
 #[test]
 fn a_task_killed_for_memory_gets_more_until_it_has_had_a_whole_node() {
     let mut cluster = Cluster::of(&[node(2)]);
-    cluster.stage(1, needing(Need { memory: Some(3 * GIB), ..Need::default() }));
+    cluster.stage(1, needing(ResourceRequest { memory: Some(3 * GIB), ..ResourceRequest::default() }));
     cluster.run(|_| Verdict::OutOfMemory);
     assert_eq!(Vec::from_iter(cluster.starts.iter().map(|start| start.grant.memory / GIB)), [3, 6, 8]);
     assert_eq!(cluster.end_of(0), Some(End::Failed(Verdict::OutOfMemory)));
@@ -84,7 +84,7 @@ fn no_node_is_set_aside_when_it_is_the_tasks_that_fail() {
 #[test]
 fn a_node_that_is_set_aside_still_gets_what_only_it_can_run() {
     let mut cluster = Cluster::of(&[Capacity { gpus: 1, ..node(1) }, node(1)]);
-    let stage = cluster.stage(20, needing(Need { gpus: WHOLE, ..Need::default() }));
+    let stage = cluster.stage(20, needing(ResourceRequest { gpus: WHOLE, ..ResourceRequest::default() }));
     cluster.run(|_| Verdict::Failed);
     assert_eq!(cluster.scheduler.counts(stage).failed, 20);
 }

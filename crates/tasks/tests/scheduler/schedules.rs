@@ -10,7 +10,9 @@ use runyard_tasks::flow::{Flow, Outline, Source};
 use runyard_tasks::items::{self, Items, List};
 use runyard_tasks::journal::{Entry, History, Mark};
 use runyard_tasks::protocol::{Assignment, FromRunner, ToRunner, Verdict};
-use runyard_tasks::{Admission, Capacity, Need, NodeId, Scheduler, Spec, StageId, StageSpec, TaskId, WHOLE};
+use runyard_tasks::{
+    Admission, Capacity, NodeId, ResourceRequest, Scheduler, Spec, StageId, StageSpec, TaskId, WHOLE,
+};
 
 use crate::cluster::{GIB, ended, node, obey};
 
@@ -43,7 +45,7 @@ struct World {
 fn outline(rng: &mut Rng, place: u32, numbers: &Range<u64>) -> Outline {
     let mut earlier = || (0..place).filter(|_| rng.u8(..4) == 0).map(StageId).collect::<Vec<_>>();
     let (after, after_any, after_each) = (earlier(), earlier(), earlier());
-    let need = Need {
+    let need = ResourceRequest {
         cpus: rng.choice([None, None, Some(0), Some(500), Some(2 * WHOLE), Some(4 * WHOLE)]).unwrap(),
         gpus: rng.choice([0, 0, 0, 300, 600, WHOLE, 2 * WHOLE]).unwrap(),
         memory: rng.choice([None, None, Some(GIB), Some(7 * GIB)]).unwrap(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use runyard_core::state::Outcome;
-use runyard_core::tally::{Counts, StageCounts, TaskCounts};
+use runyard_core::task_counts::{Counts, StageCounts, TaskCounts};
 use runyard_gang::DispatcherEvent;
 use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
 use runyard_tasks::journal::{Entry, Mark};
@@ -21,7 +21,7 @@ use super::links::{Caller, Links};
 use super::mailbox::{Leader, Mailbox, Message};
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
-const PATIENCE: Duration = Duration::from_secs(90);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub(super) struct Calls {
     exchange: Exchange,
@@ -40,7 +40,7 @@ pub(super) struct Calls {
 impl Calls {
     pub fn new(name: String, leader: Leader, scheduler: &mut Scheduler) -> Self {
         let (caller, is_finished, slots, retried, seconds, failures) = Default::default();
-        let (exchange, give_up_at) = (Exchange::new(scheduler), Instant::now() + PATIENCE);
+        let (exchange, give_up_at) = (Exchange::new(scheduler), Instant::now() + CALLER_TIMEOUT);
         Self { exchange, name, caller, give_up_at, is_finished, slots, retried, seconds, failures, leader }
     }
 
@@ -83,7 +83,7 @@ impl Calls {
         if self.caller.as_ref().is_none_or(|(newest, _)| *newest != connection) {
             return;
         }
-        self.give_up_at = now + PATIENCE;
+        self.give_up_at = now + CALLER_TIMEOUT;
         if requests.is_empty() {
             self.tell_slots();
         }
@@ -152,7 +152,7 @@ impl Calls {
         self.is_finished.then_some(Outcome::Succeeded)
     }
 
-    pub fn tally(&self, scheduler: &Scheduler) -> TaskCounts {
+    pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
         let all @ runyard_tasks::Counts { running, succeeded, failed, held_back, .. } =
             scheduler.counts(StageId(0));
         let (total, waiting) = (all.total - all.cancelled, all.total - all.ended() - running);

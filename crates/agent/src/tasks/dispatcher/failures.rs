@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use runyard_core::tally::FailureGroup;
+use runyard_core::task_counts::FailureGroup;
 use runyard_tasks::journal::Entry;
 
 /// The largest groups have their details kept. Of the others there is a count, by which they may join those.

@@ -34,8 +34,8 @@ use crate::sender::Sender;
 const ROUND: usize = 1_024;
 /// How long the first runner waits for the others, so that a short job is spread over them too.
 const MUSTER: Duration = Duration::from_secs(1);
-/// A tally follows a change within these bounds. The older the run, the later, since each is kept in the record.
-const TALLY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
+/// New counts follow a change within these bounds. The older the run, the later, since each is kept in the record.
+const COUNT_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
 
 /// The main thread's handle.
 pub(crate) struct Dispatcher(Mailbox);
@@ -105,7 +105,7 @@ struct DispatcherState {
     allocation_was_used: Option<bool>,
     /// When to stop waiting for a node that the remaining tasks fit.
     give_up_at: Option<Instant>,
-    next_tally: Instant,
+    next_count: Instant,
     has_changed: bool,
 }
 
@@ -124,7 +124,7 @@ impl DispatcherState {
             last_size: None,
             allocation_was_used: None,
             give_up_at: None,
-            next_tally: began + TALLY_PAUSES[0],
+            next_count: began + COUNT_PAUSES[0],
             has_changed: true,
         }
     }
@@ -140,7 +140,7 @@ impl DispatcherState {
             }
             self.advance(now);
             if self.phase == Phase::Closing && self.links.is_empty() {
-                return self.tally(now);
+                return self.task_counts(now);
             }
             tokio::select! {
                 _ = messages.recv_many(&mut round, ROUND) => {}
@@ -159,7 +159,7 @@ impl DispatcherState {
             _ => [None; 2],
         };
         own.into_iter()
-            .chain([self.links.deadline(), self.has_changed.then_some(self.next_tally)])
+            .chain([self.links.deadline(), self.has_changed.then_some(self.next_count)])
             .flatten()
             .min()
     }
@@ -269,8 +269,8 @@ impl DispatcherState {
                 self.watch_for_a_stall(now);
             }
         }
-        if self.has_changed && now >= self.next_tally {
-            self.tally(now);
+        if self.has_changed && now >= self.next_count {
+            self.task_counts(now);
         }
     }
 
@@ -319,10 +319,11 @@ impl DispatcherState {
         self.leader.tell(DispatcherEvent::End(Box::new(outcome)));
     }
 
-    fn tally(&mut self, now: Instant) {
-        let tally = self.source.tally(&self.scheduler);
-        let pause = ((now - self.began) / 50).clamp(TALLY_PAUSES[0], TALLY_PAUSES[1]);
-        (self.has_changed, self.next_tally) = (false, now + pause * (1 + tally.stages.len() as u32 / 16));
-        self.leader.tell(DispatcherEvent::TaskCounts(Box::new(tally)));
+    fn task_counts(&mut self, now: Instant) {
+        let task_counts = self.source.task_counts(&self.scheduler);
+        let pause = ((now - self.began) / 50).clamp(COUNT_PAUSES[0], COUNT_PAUSES[1]);
+        (self.has_changed, self.next_count) =
+            (false, now + pause * (1 + task_counts.stages.len() as u32 / 16));
+        self.leader.tell(DispatcherEvent::TaskCounts(Box::new(task_counts)));
     }
 }

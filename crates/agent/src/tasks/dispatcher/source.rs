@@ -2,7 +2,7 @@
 
 use runyard_core::cause::Cause;
 use runyard_core::state::Outcome;
-use runyard_core::tally::TaskCounts;
+use runyard_core::task_counts::TaskCounts;
 use runyard_tasks::protocol::{Assignment, Ended};
 use runyard_tasks::{Capacity, Notice, Scheduler};
 use tokio::time::Instant;
@@ -69,10 +69,10 @@ impl Source {
         }
     }
 
-    pub fn tally(&self, scheduler: &Scheduler) -> TaskCounts {
+    pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
         match self {
-            Self::Stages(stages) => stages.tally(scheduler),
-            Self::Calls(calls) => calls.tally(scheduler),
+            Self::Stages(stages) => stages.task_counts(scheduler),
+            Self::Calls(calls) => calls.task_counts(scheduler),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A job's stages as the source of tasks: their lists of items, their journal and their tally.
+//! A job's stages as the source of tasks: their lists of items, their journal and their counts.
 
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::Resources;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::state::Outcome;
-use runyard_core::tally::{Counts, FailureGroup, StageCounts, TaskCounts};
+use runyard_core::task_counts::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
 use runyard_gang::DispatcherEvent;
@@ -144,8 +144,8 @@ impl Stages {
         (node.cpus, node.gpus) =
             (Some(Amount::of_thousandths(size.cpus)), Some(Amount::of_thousandths(size.gpus * WHOLE)));
         node.memory = Some(Memory(size.memory >> 20 << 20));
-        let (key, complaint) = stage.misfit(&node)?;
-        let message = format!("{complaint}; ask for less for a task, or for nodes with more --{key}");
+        let (key, reason) = stage.misfit(&node)?;
+        let message = format!("{reason}; ask for less for a task, or for nodes with more --{key}");
         Some(Cause::new(CauseKind::Start, message).exit_code(exit::BAD_INPUT))
     }
 
@@ -214,7 +214,7 @@ impl Stages {
         if self.flow.outcome()? {
             return Some(Outcome::Succeeded);
         }
-        let Counts { total, failed, held_back, .. } = self.tally(scheduler).counts;
+        let Counts { total, failed, held_back, .. } = self.task_counts(scheduler).counts;
         let mut parts: Vec<String> = self.problems().map(|group| group.message).collect();
         parts.extend((failed > 0).then(|| format!("{failed} of {total} task(s) failed")));
         parts.extend((held_back > 0).then(|| format!("{held_back} task(s) were held back")));
@@ -228,7 +228,7 @@ impl Stages {
         })
     }
 
-    pub fn tally(&self, scheduler: &Scheduler) -> TaskCounts {
+    pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
         let stage = |(id, (stage, (retried, seconds))): (u32, (&StagePlan, &(u32, f64)))| {
             let counts @ runyard_tasks::Counts { total, running, succeeded, failed, held_back, .. } =
                 scheduler.counts(StageId(id));

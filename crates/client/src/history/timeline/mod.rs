@@ -12,7 +12,7 @@ use runyard_core::state::RunState;
 use serde::Serialize;
 
 use super::attempt::Attempt;
-use super::liveness::Signs;
+use super::liveness::Liveness;
 use super::phases::{Phase, Stretch, flatten};
 use super::{Clock, Launch};
 
@@ -37,7 +37,7 @@ struct Draft<'a> {
     clock: &'a Clock<'a>,
     roles: &'a [RolePlan],
     has_tasks: bool,
-    signs: &'a Signs,
+    signs: &'a Liveness,
     attempts: Vec<Attempt>,
     /// Those before this one were on nodes that have been given up.
     current: usize,
@@ -51,7 +51,7 @@ struct Draft<'a> {
     quiet_since: Option<f64>,
 }
 
-pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, signs: &Signs, state: RunState) -> Timeline {
+pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, signs: &Liveness, state: RunState) -> Timeline {
     let (roles, has_tasks) = plan.map_or((&[][..], false), |plan| (&plan.roles, plan.tasks.is_some()));
     let (attempts, current, waits, waiting, names, gathered, quiet_since) = Default::default();
     let mut draft = Draft {

@@ -34,7 +34,7 @@ fn launch(seconds: Range<i64>, events: Vec<(i64, Value)>) -> Launch {
 fn drawn(job: Value, launches: &[Launch], output: &[(u32, u32, i64)]) -> Vec<String> {
     let job: Job = serde_json::from_value(job).unwrap();
     let plan = Plan::new(&job, "id", Placement::new("/".as_ref(), "/".as_ref()).unwrap()).unwrap();
-    let mut signs = Signs::default();
+    let mut signs = Liveness::default();
     output.iter().for_each(|(attempt, rank, second)| signs.note(*attempt, *rank, at(*second), true));
     let Timeline { run, nodes, .. } = draw(&Clock(launches), Some(&plan), &signs, RunState::Failed);
     let words = |stretch: &Stretch| format!("{:?} {}-{}", stretch.phase, stretch.from, stretch.to);

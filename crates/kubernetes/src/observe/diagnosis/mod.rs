@@ -11,7 +11,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::state::{Outcome, State};
 
-use crate::api::names::Seat;
+use crate::api::names::NodeSlot;
 use crate::api::pods::{self, WaitingReason};
 use crate::files;
 use crate::render::template::ARCHITECTURE;
@@ -21,7 +21,7 @@ const FINAL_ANSWERS: [&str; 4] = ["not found", "denied", "unauthorized", "manife
 
 pub struct Observed<'a> {
     pub plan: &'a Plan,
-    pub seats: &'a [Seat],
+    pub seats: &'a [NodeSlot],
     pub jobs: &'a [Job],
     /// Each node's newest.
     pub pods: &'a BTreeMap<u32, Pod>,
@@ -98,7 +98,7 @@ impl Observed<'_> {
         may_go_on && !cancel && progress.outcome.is_none() && !self.jobs.iter().any(has_given_up)
     }
 
-    fn job(&self, seat: &Seat) -> Option<&Job> {
+    fn job(&self, seat: &NodeSlot) -> Option<&Job> {
         self.jobs.iter().find(|job| job.metadata.name.as_ref() == Some(&seat.job))
     }
 
@@ -125,14 +125,14 @@ impl Observed<'_> {
             cause => cause.and_then(|cause| cause.node.as_ref()),
         };
         let seats = || self.seats.iter().filter(|seat| named.is_none_or(|named| *named == seat.host()));
-        let pods_of = |seat: &Seat| {
+        let pods_of = |seat: &NodeSlot| {
             let node = seat.node;
             self.pods
                 .get(&node)
                 .into_iter()
                 .chain(self.replaced.iter().find(move |pod| pods::node(pod) == Some(node)))
         };
-        let taken = |seat: &Seat| {
+        let taken = |seat: &NodeSlot| {
             let is_gone = match self.pods.get(&seat.node) {
                 Some(pod) => pods::predecessors(pod) > 0 && pods_of(seat).count() == 1,
                 None => true,

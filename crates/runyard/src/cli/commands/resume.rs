@@ -24,7 +24,7 @@ pub struct Args {
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let client = context.client()?;
     if let Some(mut sweep) = client.find_sweep(&args.name)? {
-        return points::attend(&args.following, None, context, || {
+        return points::start_and_follow(&args.following, None, context, || {
             sweep.resume(args.new_code, !args.following.detach).map(|()| sweep)
         });
     }
@@ -33,6 +33,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut filter = Filter::default();
     filter.first_attempts = run.record().store().load()?.state.progress.starts;
     filter.skipped_journals = run.record().journals()?;
-    args.following
-        .attend(context, filter, || run.resume(args.new_code, &args.following.submission()).map(|()| run))
+    args.following.start_and_follow(context, filter, || {
+        run.resume(args.new_code, &args.following.submission()).map(|()| run)
+    })
 }

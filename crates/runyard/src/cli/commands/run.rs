@@ -150,7 +150,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 pub(super) fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     let (client, submission) = args.destination(context)?;
     if !args.dry_run {
-        return args.following.attend(context, Filter::default(), || client.submit(job, &submission));
+        return args
+            .following
+            .start_and_follow(context, Filter::default(), || client.submit(job, &submission));
     }
     args.print_request(&client.dry_run(job, &submission)?)?;
     Ok(0)

@@ -85,7 +85,7 @@ fn given(client: &Client, name: &str, shape: Shape) -> Result<Given> {
     let listed = registry.list().find(|listed| Some(&listed.name) == order.last());
     let worker = last_worker(&runtime, shape);
 
-    let met = runtime.meeting.iter().flat_map(|meeting| meeting.variables()).copied();
+    let met = runtime.bootstrap.iter().flat_map(|bootstrap| bootstrap.variables()).copied();
     let files = runtime.scratch_files.iter().map(|name| (name.as_str(), "a file of the worker's own"));
     let at_start: Env = met.chain(files).map(|(name, what)| (name.to_owned(), what.to_owned())).collect();
     let mut env = runtime.variables(&worker, &Env::new());

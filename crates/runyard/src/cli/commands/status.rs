@@ -44,7 +44,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         ("reason", status.reason.clone()),
         ("exit status", status.exit_code.map(|code| code.to_string())),
         ("cause", status.cause.as_ref().map(ToString::to_string)),
-        ("tasks", status.tasks.as_ref().map(|tally| tally.counts.to_string())),
+        ("tasks", status.tasks.as_ref().map(|task_counts| task_counts.counts.to_string())),
         ("restarts", Some(status.restarts.to_string())),
         ("backend", Some(status.backend.clone())),
         ("backend id", status.backend_id.clone()),
@@ -60,10 +60,10 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     print::table(
         fields.into_iter().chain(warnings).filter_map(|(name, value)| Some([name.to_owned(), value?])),
     )?;
-    if let Some(tally) = &status.tasks {
+    if let Some(task_counts) = &status.tasks {
         print::out("")?;
-        tasks::print_stages(tally)?;
-        let failures = tasks::failures(tally, false);
+        tasks::print_stages(task_counts)?;
+        let failures = tasks::failures(task_counts, false);
         if !failures.is_empty() {
             print::out(&format!("\n{}", failures.join("\n")))?;
         }

@@ -81,7 +81,7 @@ fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     (options.max_parallel, options.code) = (args.max_parallel, code);
     let following = &args.run.following;
     if !args.run.dry_run {
-        return points::attend(following, args.best.as_ref(), context, || {
+        return points::start_and_follow(following, args.best.as_ref(), context, || {
             client.sweep(job, &submission, &options)
         });
     }

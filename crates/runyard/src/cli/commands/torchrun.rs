@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use runyard_client::rendezvous::{Guest, Host, Seat};
+use runyard_client::rendezvous::{Host, Joiner, Side};
 use runyard_compat::torchrun::{self, Arguments, Launch, Logs, Starter};
 use runyard_core::secret::Secret;
 use runyard_core::streams::Origin;
@@ -75,8 +75,8 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     // SAFETY: the caller promises one thread, and none has been started since. Programs print their variables.
     unsafe { std::env::remove_var(Secret::VARIABLE) };
     match command.client.meet(&at, plan.nodes(), secret)? {
-        Seat::Host(host) => command.submit(&job, submission, Some(host)),
-        Seat::Guest(guest) => command.join(*guest, &plan),
+        Side::Host(host) => command.submit(&job, submission, Some(host)),
+        Side::Joiner(joiner) => command.join(*joiner, &plan),
     }
 }
 
@@ -120,8 +120,8 @@ impl Command<'_> {
         )
     }
 
-    fn join(&self, guest: Guest, plan: &Plan) -> Result<u8> {
-        let run_id = guest.place().map_or(String::new(), |(run_id, node)| {
+    fn join(&self, joiner: Joiner, plan: &Plan) -> Result<u8> {
+        let run_id = joiner.place().map_or(String::new(), |(run_id, node)| {
             print::note(&format!("this host is node {node} of {run_id}"));
             run_id.to_owned()
         });
@@ -134,30 +134,30 @@ impl Command<'_> {
         let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
         let stops = stop_signals();
         let on_start = |agent| pass_on(stops.chain(checkpoint_signals(plan)), agent);
-        let ending = guest.work(&runyard_host::binary::path()?, plan, on_start, &mut router)?;
+        let ending = joiner.work(&runyard_host::binary::path()?, plan, on_start, &mut router)?;
         router.finish()?;
         print::note(&ending.report);
         Ok(ending.code)
     }
 
     fn route(&self, run_id: &str, has_nodes: bool, origin: Origin, place: &Place) -> Route<'static> {
-        let fate = self.logs.fate(origin.rank, place.local_rank, origin.stream);
+        let route = self.logs.route(origin.rank, place.local_rank, origin.stream);
         let attempt = self.logs.folder.clone().map(|start| {
             let mut folder = start.into_os_string();
             folder.push(if has_nodes { format!("{run_id}.{}", place.node) } else { run_id.to_owned() });
             PathBuf::from(folder).join(format!("attempt_{}", origin.attempt))
         });
         let file = |name: String| Some(attempt.as_ref()?.join(format!("{name}{}.log", origin.stream.name())));
-        let has_filters = !fate.filters.is_empty();
+        let has_filters = !route.filters.is_empty();
         let test: Test<'_> = Box::new(move |line| {
-            fate.filters.iter().any(|word| memchr::memmem::find(line, word.as_bytes()).is_some())
+            route.filters.iter().any(|word| memchr::memmem::find(line, word.as_bytes()).is_some())
         });
         Route {
-            is_shown: fate.is_shown,
+            is_shown: route.is_shown,
             // Where one console has several nodes, it says whose each line is.
-            prefix: fate.prefix.or((self.starter == Starter::User).then(String::new)),
+            prefix: route.prefix.or((self.starter == Starter::User).then(String::new)),
             shown_if: None,
-            files: Vec::from_iter(file(format!("{}/", place.local_rank)).filter(|_| fate.is_filed)),
+            files: Vec::from_iter(file(format!("{}/", place.local_rank)).filter(|_| route.is_filed)),
             excerpt: file("filtered_".to_owned()).filter(|_| has_filters).map(|file| (test, file)),
         }
     }

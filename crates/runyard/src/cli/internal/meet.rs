@@ -2,7 +2,7 @@ use std::ffi::OsString;
 
 use runyard_agent::bootstrap;
 
-/// Take part in a meeting of workers. Agents and mpirun start this
+/// Take part in the workers' bootstrap. Agents and mpirun start this
 #[derive(clap::Subcommand)]
 pub enum Part {
     /// Get a worker's variables, and become its program

@@ -14,7 +14,7 @@ use super::{Context, print, summary};
 use crate::{Error, Goal, PointStatus, Result, Sweep, SweepStatus, Urgency};
 
 /// Calls `start`, and then follows the sweep or detaches from it.
-pub(super) fn attend(
+pub(super) fn start_and_follow(
     following: &FollowArgs,
     goal: Option<&Goal>,
     context: &Context,

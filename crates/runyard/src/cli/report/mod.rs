@@ -39,7 +39,7 @@ pub(super) fn page(history: &History) -> String {
             }
             body {
                 (heading(history))
-                @if let Some(tally) = &status.tasks { section { h2 { "Tasks" } (tasks::draw(tally, history)) } }
+                @if let Some(task_counts) = &status.tasks { section { h2 { "Tasks" } (tasks::draw(task_counts, history)) } }
                 section { h2 { "Where the time went" } (shares(history)) }
                 section { h2 { "Timeline" } (lanes::draw(history, &causes)) (attempts(history)) }
                 @if !causes.is_empty() {

@@ -5,7 +5,7 @@ mod progress;
 
 use std::time::Duration;
 
-use runyard_core::tally::{Counts, FailureGroup, StageCounts, TaskCounts};
+use runyard_core::task_counts::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::Span;
 
 pub(super) use self::lines::{Format, Selection, TaskLines};
@@ -38,8 +38,8 @@ pub(super) fn stage_row(stage: &StageCounts) -> [String; 9] {
     ]
 }
 
-pub(super) fn print_stages(tally: &TaskCounts) -> std::io::Result<()> {
-    print::table([STAGES.map(String::from)].into_iter().chain(tally.stages.iter().map(stage_row)))
+pub(super) fn print_stages(task_counts: &TaskCounts) -> std::io::Result<()> {
+    print::table([STAGES.map(String::from)].into_iter().chain(task_counts.stages.iter().map(stage_row)))
 }
 
 /// Such as `encode/3, encode/7 and 12 more`.
@@ -50,22 +50,22 @@ pub(super) fn named(group: &FailureGroup) -> String {
     }
 }
 
-/// Failures that no group of the tally has.
-pub(super) fn ungrouped(tally: &TaskCounts) -> u32 {
-    tally.counts.failed.saturating_sub(tally.failures.iter().map(|group| group.count).sum())
+/// Failures that no group of the counts has.
+pub(super) fn ungrouped(task_counts: &TaskCounts) -> u32 {
+    task_counts.counts.failed.saturating_sub(task_counts.failures.iter().map(|group| group.count).sum())
 }
 
 /// Each group of failures, and with `stderr` the last words of the largest one's first task.
-pub(super) fn failures(tally: &TaskCounts, stderr: bool) -> Vec<String> {
+pub(super) fn failures(task_counts: &TaskCounts, stderr: bool) -> Vec<String> {
     let mut lines = Vec::new();
-    for (place, group) in tally.failures.iter().filter(|group| group.count > 0).enumerate() {
+    for (place, group) in task_counts.failures.iter().filter(|group| group.count > 0).enumerate() {
         lines.push(format!("  {} failed: {}", group.count, print::plain(&group.message)));
         lines.push(format!("    {}", named(group)));
         let last_words = group.stderr.iter().filter(|_| stderr && place == 0 && group.stderr.len() > 1);
         lines.extend(last_words.map(|line| format!("    | {}", print::visible(line))));
     }
     lines.extend(
-        Some(ungrouped(tally))
+        Some(ungrouped(task_counts))
             .filter(|rest| *rest > 0)
             .map(|rest| format!("  {rest} failed with other messages")),
     );

@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Streams};
-use runyard_core::tally::{Counts, StageCounts};
+use runyard_core::task_counts::{Counts, StageCounts};
 use runyard_core::units::Span;
 
 use crate::cli::print;

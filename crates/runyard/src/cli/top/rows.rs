@@ -16,7 +16,10 @@ pub const INDENT: &str = "  ";
 pub fn run(status: &Status, total: Option<Total>) -> [String; 11] {
     let [cpu, memory, gpu, gpu_memory] = total.map(figures).unwrap_or_default();
     let cause = status.cause.as_ref().map(|cause| &cause.message).or(status.reason.as_ref());
-    let tasks = status.tasks.as_ref().map(|tally| format!("{}/{}", tally.counts.ended(), tally.counts.total));
+    let tasks = status
+        .tasks
+        .as_ref()
+        .map(|task_counts| format!("{}/{}", task_counts.counts.ended(), task_counts.counts.total));
     [
         status.id.clone(),
         status.state.to_string(),

@@ -7,7 +7,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use runyard_core::state::RunState;
-use runyard_core::tally::TaskCounts;
+use runyard_core::task_counts::TaskCounts;
 
 use super::feeds::{Detail, Runs};
 use super::rows;
@@ -101,7 +101,7 @@ impl View {
         let [runs, rest] =
             Layout::vertical([Constraint::Length(runs_height), Constraint::Fill(1)]).areas(body);
         self.draw_runs(frame, runs);
-        let rest = status.tasks.as_ref().map_or(rest, |tally| draw_tasks(frame, rest, tally));
+        let rest = status.tasks.as_ref().map_or(rest, |task_counts| draw_tasks(frame, rest, task_counts));
 
         let activity = self.detail().and_then(|detail| detail.as_ref().ok());
         let workers = activity.map(rows::nodes).unwrap_or_default();
@@ -176,10 +176,10 @@ impl View {
 }
 
 /// Takes at most a third of `area`, and returns the rest.
-fn draw_tasks(frame: &mut Frame<'_>, area: Rect, tally: &TaskCounts) -> Rect {
-    let rows = Vec::from_iter(tally.stages.iter().map(|stage| (tasks::stage_row(stage), Style::new())));
+fn draw_tasks(frame: &mut Frame<'_>, area: Rect, task_counts: &TaskCounts) -> Rect {
+    let rows = Vec::from_iter(task_counts.stages.iter().map(|stage| (tasks::stage_row(stage), Style::new())));
     let mut lines = table(tasks::STAGES, &rows);
-    lines.extend(tasks::failures(tally, false).into_iter().map(|line| Line::from(line).red()));
+    lines.extend(tasks::failures(task_counts, false).into_iter().map(|line| Line::from(line).red()));
     let height = (lines.len() as u16 + 1).min(area.height / 3);
     let [own, rest] = Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(area);
     frame.render_widget(Paragraph::new(lines).block(section("Tasks")), own);

@@ -10,7 +10,7 @@ pub const OVERHEAD_BYTES: u64 = 128;
 /// A worker's first frame.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Hello {
+pub struct WorkerHello {
     pub rank: u32,
     pub attempt: u32,
     pub node_id: Option<i64>,

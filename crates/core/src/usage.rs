@@ -14,16 +14,16 @@ pub const LONGEST_GAP: Duration = Duration::from_secs(60);
 pub struct Usage {
     pub time: Timestamp,
     pub node: String,
-    pub machine: Machine,
+    pub machine: NodeUsage,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<Gpu>,
-    pub workers: Vec<Worker>,
+    pub workers: Vec<WorkerUsage>,
 }
 
 /// The whole machine, with whatever else runs on it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Machine {
+pub struct NodeUsage {
     pub cpu: u32,
     pub cpus: u32,
     pub mib: u32,
@@ -44,7 +44,7 @@ pub struct Gpu {
 /// A worker with all its descendants.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Worker {
+pub struct WorkerUsage {
     pub rank: u32,
     pub attempt: u32,
     pub cpu: u32,

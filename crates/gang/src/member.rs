@@ -33,7 +33,7 @@ pub(super) struct LeaseGrant {
 }
 
 #[derive(Debug)]
-enum Link {
+enum LeaderLink {
     Resting {
         until: Duration,
     },
@@ -54,7 +54,7 @@ enum Link {
 pub(super) struct Member {
     node: NodeFacts,
     discovery: Discovery,
-    link: Link,
+    link: LeaderLink,
     /// The newest epoch heard of. Older orders are refused.
     epoch: u64,
     /// Workers that have not been cleared.
@@ -89,7 +89,7 @@ impl Member {
         Self {
             node,
             discovery,
-            link: Link::Resting { until: now.clock },
+            link: LeaderLink::Resting { until: now.clock },
             epoch: 0,
             workers: BTreeSet::new(),
             cancel: None,
@@ -109,20 +109,20 @@ impl Member {
 
     pub fn deadline(&self, store_busy: bool) -> Option<Duration> {
         match self.link {
-            Link::Left => None,
-            Link::Following { vouched, next_ping, .. } => Some(next_ping.min(vouched + FENCE)),
-            Link::Resting { until } if !store_busy => Some(until.min(self.give_up_at)),
+            LeaderLink::Left => None,
+            LeaderLink::Following { vouched, next_ping, .. } => Some(next_ping.min(vouched + FENCE)),
+            LeaderLink::Resting { until } if !store_busy => Some(until.min(self.give_up_at)),
             _ => Some(self.give_up_at),
         }
     }
 
     pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
         match self.link {
-            Link::Following { vouched, .. } if now.clock >= vouched + FENCE => {
+            LeaderLink::Following { vouched, .. } if now.clock >= vouched + FENCE => {
                 tracing::debug!("the leader has not answered for {FENCE:?}");
                 self.lose_leader(now, Disconnect::Broken, out)
             }
-            Link::Following { .. } | Link::Left => {}
+            LeaderLink::Following { .. } | LeaderLink::Left => {}
             _ if now.clock < self.give_up_at => {}
             _ if self.cancel.is_some() => self.leave(exit::CANCELLED, None, out),
             _ if self.is_leaving => self.leave(exit::REQUEUED, None, out),
@@ -136,17 +136,17 @@ impl Member {
 
     pub fn advance(&mut self, now: Now, store_busy: bool, out: &mut Vec<Action>) {
         match &mut self.link {
-            Link::Resting { until } if now.clock >= *until && !store_busy => match &self.discovery {
+            LeaderLink::Resting { until } if now.clock >= *until && !store_busy => match &self.discovery {
                 Discovery::Store { .. } => {
-                    self.link = Link::Loading;
+                    self.link = LeaderLink::Loading;
                     out.push(Action::Load);
                 }
                 Discovery::Endpoint(endpoint) => {
-                    self.link = Link::Dialling;
+                    self.link = LeaderLink::Dialling;
                     out.push(Action::Dial(vec![endpoint.clone()]));
                 }
             },
-            Link::Following { next_ping, leader_clock, .. } if now.clock >= *next_ping => {
+            LeaderLink::Following { next_ping, leader_clock, .. } if now.clock >= *next_ping => {
                 *next_ping = now.clock + PING;
                 out.push(Action::ToLeader(AgentMessage::Ping { sent: now.clock, echo: *leader_clock }));
             }
@@ -156,11 +156,11 @@ impl Member {
 
     /// Returns the lease grant if this agent has won the lease.
     pub fn on_store(&mut self, now: Now, reply: StoreReply, out: &mut Vec<Action>) -> Option<LeaseGrant> {
-        if !matches!(self.link, Link::Loading | Link::Claiming(_)) {
+        if !matches!(self.link, LeaderLink::Loading | LeaderLink::Claiming(_)) {
             return None;
         }
-        match (reply, std::mem::replace(&mut self.link, Link::Loading)) {
-            (StoreReply::Saved { version }, Link::Claiming(mut grant)) => {
+        match (reply, std::mem::replace(&mut self.link, LeaderLink::Loading)) {
+            (StoreReply::Saved { version }, LeaderLink::Claiming(mut grant)) => {
                 tracing::debug!(epoch = grant.latest.state.epoch, "now the leader");
                 grant.latest.version = version;
                 self.learn_epoch(grant.latest.state.epoch);
@@ -172,7 +172,7 @@ impl Member {
             (StoreReply::Failed { message, .. }, _) => {
                 self.rest(now, format!("the run's store fails: {message}"))
             }
-            (StoreReply::Saved { .. }, _) => self.link = Link::Resting { until: now.clock },
+            (StoreReply::Saved { .. }, _) => self.link = LeaderLink::Resting { until: now.clock },
         }
         None
     }
@@ -201,7 +201,7 @@ impl Member {
                     out.push(Action::Dial(
                         self.reached.clone().map_or_else(published, |target| vec![target]),
                     ));
-                    self.link = Link::Dialling;
+                    self.link = LeaderLink::Dialling;
                     return;
                 }
                 if self.refuted && self.disconnect == Disconnect::Clean {
@@ -218,7 +218,7 @@ impl Member {
         let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, state });
         latest.state.epoch = self.epoch + 1;
         out.push(Action::Save(Box::new(latest.clone())));
-        self.link = Link::Claiming(Box::new(LeaseGrant {
+        self.link = LeaderLink::Claiming(Box::new(LeaseGrant {
             plan: plan.clone(),
             replacement: *replacement,
             latest,
@@ -236,7 +236,7 @@ impl Member {
     }
 
     pub fn on_dialled(&mut self, now: Now, route: Result<Route, DialError>, out: &mut Vec<Action>) {
-        if !matches!(self.link, Link::Dialling) {
+        if !matches!(self.link, LeaderLink::Dialling) {
             return;
         }
         match route {
@@ -259,8 +259,11 @@ impl Member {
     }
 
     fn join(&mut self, now: Now, address: IpAddr, leader_address: IpAddr, out: &mut Vec<Action>) {
-        self.link =
-            Link::Following { vouched: now.clock, next_ping: now.clock + PING, leader_clock: Duration::ZERO };
+        self.link = LeaderLink::Following {
+            vouched: now.clock,
+            next_ping: now.clock + PING,
+            leader_clock: Duration::ZERO,
+        };
         out.push(Action::ToLeader(AgentMessage::Join(Join {
             node: self.node.clone(),
             epoch: self.epoch,
@@ -272,7 +275,7 @@ impl Member {
     }
 
     pub fn on_message(&mut self, now: Now, message: LeaderMessage, out: &mut Vec<Action>) {
-        let Link::Following { vouched, leader_clock, .. } = &mut self.link else { return };
+        let LeaderLink::Following { vouched, leader_clock, .. } = &mut self.link else { return };
         if message.epoch < self.epoch {
             tracing::debug!(theirs = message.epoch, ours = self.epoch, "refusing an order of an old epoch");
             return self.lose_leader(now, Disconnect::Broken, out);
@@ -317,11 +320,13 @@ impl Member {
             }
         }
         match (&self.link, message) {
-            (Link::Following { .. }, message) => out.push(Action::ToLeader(message)),
-            (Link::Draining, AgentMessage::Stuck { process }) => {
+            (LeaderLink::Following { .. }, message) => out.push(Action::ToLeader(message)),
+            (LeaderLink::Draining, AgentMessage::Stuck { process }) => {
                 self.leave(exit::BROKEN, Some(format!("could not end {process} with SIGKILL")), out);
             }
-            (Link::Draining, _) if self.workers.is_empty() => self.link = Link::Resting { until: now.clock },
+            (LeaderLink::Draining, _) if self.workers.is_empty() => {
+                self.link = LeaderLink::Resting { until: now.clock }
+            }
             _ => {}
         }
     }
@@ -338,13 +343,13 @@ impl Member {
 
     fn say_before_going(&mut self, now: Now, message: AgentMessage, out: &mut Vec<Action>) {
         match self.link {
-            Link::Following { .. } => out.push(Action::ToLeader(message)),
+            LeaderLink::Following { .. } => out.push(Action::ToLeader(message)),
             _ => self.give_up_at = self.give_up_at.min(now.clock + CANCEL_NOTIFY_TIMEOUT),
         }
     }
 
     pub fn on_resumed(&mut self, now: Now, out: &mut Vec<Action>) {
-        if let Link::Following { next_ping, .. } = &mut self.link {
+        if let LeaderLink::Following { next_ping, .. } = &mut self.link {
             (*next_ping, self.resumed_at) = (now.clock, Some(now.clock));
             out.push(Action::Pause(true));
         }
@@ -356,7 +361,7 @@ impl Member {
 
     /// Workers never run without a leader, so joining one always means having none.
     pub fn lose_leader(&mut self, now: Now, disconnect: Disconnect, out: &mut Vec<Action>) {
-        if !matches!(self.link, Link::Following { .. }) {
+        if !matches!(self.link, LeaderLink::Following { .. }) {
             return;
         }
         out.push(Action::HangUp);
@@ -366,20 +371,20 @@ impl Member {
             self.give_up_at = now.clock + CANCEL_NOTIFY_TIMEOUT;
         }
         if !self.workers.is_empty() {
-            self.link = Link::Draining;
+            self.link = LeaderLink::Draining;
             let ranks = self.workers.iter().copied().collect();
             out.push(Action::Stop { ranks, grace: Duration::ZERO, checkpoint: None, is_finished: false });
         }
     }
 
     fn rest(&mut self, now: Now, last_error: String) {
-        self.link = Link::Resting { until: now.clock + self.retry };
+        self.link = LeaderLink::Resting { until: now.clock + self.retry };
         self.retry = (self.retry * 2).min(SLOWEST_RETRY);
         self.last_error = last_error;
     }
 
     fn leave(&mut self, code: u8, error: Option<String>, out: &mut Vec<Action>) {
-        self.link = Link::Left;
+        self.link = LeaderLink::Left;
         out.push(Action::Exit { code, error });
     }
 }

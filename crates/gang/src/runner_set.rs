@@ -66,7 +66,7 @@ pub enum DispatcherEvent {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Runner {
+enum RunnerState {
     None,
     /// It starts once the store has the roster.
     Booked,
@@ -77,7 +77,7 @@ enum Runner {
 
 #[derive(Debug, Clone)]
 struct RunnerSlot {
-    runner: Runner,
+    runner: RunnerState,
     agent: u64,
     /// Why its last runner ended by itself.
     mishap: Option<Cause>,
@@ -86,7 +86,7 @@ struct RunnerSlot {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum SetPhase {
     Working,
     /// Since then.
     Ending(Duration),
@@ -108,7 +108,7 @@ pub(super) struct RunnerSet {
     next_count_write: Duration,
     /// The state has task counts that the store has not been asked to take.
     has_unwritten_counts: bool,
-    phase: Phase,
+    phase: SetPhase,
     /// The dispatcher has gone, or is waited for no longer.
     is_closed: bool,
     /// All tasks have ended, and they were commands.
@@ -125,7 +125,7 @@ impl RunnerSet {
         let (launch, epoch) = (cx.state_cache.state().launch, cx.state_cache.state().epoch);
         Self {
             slots: vec![
-                RunnerSlot { runner: Runner::None, agent: 0, mishap: None, is_unfit: false };
+                RunnerSlot { runner: RunnerState::None, agent: 0, mishap: None, is_unfit: false };
                 plan.nodes() as usize
             ],
             busy: 0,
@@ -134,7 +134,7 @@ impl RunnerSet {
             roster: None,
             next_count_write: cx.now.clock,
             has_unwritten_counts: false,
-            phase: Phase::Working,
+            phase: SetPhase::Working,
             is_closed: false,
             is_finished: false,
             is_killing: false,
@@ -150,10 +150,10 @@ impl RunnerSet {
             self.vacancies.pop_first();
             let slot = &mut self.slots[node as usize];
             let entry = cx.membership.entry(node).filter(|_| cx.membership.is_present(node));
-            let Some(entry) = entry.filter(|_| slot.runner == Runner::None && !slot.is_unfit) else {
+            let Some(entry) = entry.filter(|_| slot.runner == RunnerState::None && !slot.is_unfit) else {
                 continue;
             };
-            (slot.runner, slot.agent) = (Runner::Booked, entry.join.node.agent);
+            (slot.runner, slot.agent) = (RunnerState::Booked, entry.join.node.agent);
             if let Some(mishap) = slot.mishap.take() {
                 self.pay_for(cx, mishap, "its tasks start again");
             }
@@ -161,7 +161,7 @@ impl RunnerSet {
             self.booked.push(node);
         }
         if self.booked.len() > before {
-            let manned = self.slots.iter().filter(|slot| slot.runner != Runner::None);
+            let manned = self.slots.iter().filter(|slot| slot.runner != RunnerState::None);
             cx.state_cache.progress_mut().roster = manned.map(|slot| slot.agent).collect();
             self.roster =
                 Some((cx.state_cache.revision(), cx.now.clock + self.plan.placement.gather_timeout.0));
@@ -182,7 +182,7 @@ impl RunnerSet {
     fn start(&mut self, cx: &Context<'_>, node: u32) {
         let listener =
             cx.state_cache.state().lease.as_ref().and_then(|lease| lease.addresses.first().copied());
-        let (Runner::Booked, Some(entry), Some(listener), Some(tasks)) =
+        let (RunnerState::Booked, Some(entry), Some(listener), Some(tasks)) =
             (self.slots[node as usize].runner, cx.membership.entry(node), listener, self.plan.tasks.clone())
         else {
             return;
@@ -211,16 +211,16 @@ impl RunnerSet {
                 LeaderCommand::Start(Box::new(ranks::start_runner(&self.plan, runner_config))),
             ),
         ]);
-        self.slots[node as usize].runner = Runner::Running;
+        self.slots[node as usize].runner = RunnerState::Running;
         self.busy += 1;
     }
 
     fn stop(&mut self, node: u32, grace: Duration, checkpoint: Option<Signal>) {
         let runner = &mut self.slots[node as usize].runner;
         match runner {
-            Runner::Booked => *runner = Runner::None,
-            Runner::Running => {
-                *runner = Runner::Stopping;
+            RunnerState::Booked => *runner = RunnerState::None,
+            RunnerState::Running => {
+                *runner = RunnerState::Stopping;
                 let stop = LeaderCommand::Stop {
                     ranks: vec![node],
                     grace,
@@ -232,13 +232,14 @@ impl RunnerSet {
                     Effect::Command(node, stop),
                 ]);
             }
-            Runner::None | Runner::Stopping => {}
+            RunnerState::None | RunnerState::Stopping => {}
         }
     }
 
     fn on_exit(&mut self, cx: &Context<'_>, node: u32, failure: Option<Box<Failure>>) {
         let (slot, entry) = (&mut self.slots[node as usize], cx.membership.entry(node));
-        let Some(name) = entry.filter(|_| slot.runner == Runner::Running).map(|at| &at.join.node.name) else {
+        let Some(name) = entry.filter(|_| slot.runner == RunnerState::Running).map(|at| &at.join.node.name)
+        else {
             return;
         };
         let mut cause = failure
@@ -261,8 +262,8 @@ impl RunnerSet {
 
     fn on_cleared(&mut self, now: Now, node: u32) {
         let slot = &mut self.slots[node as usize];
-        if slot.runner == Runner::Stopping {
-            (slot.runner, self.busy) = (Runner::None, self.busy - 1);
+        if slot.runner == RunnerState::Stopping {
+            (slot.runner, self.busy) = (RunnerState::None, self.busy - 1);
             self.effects.push(Effect::Dispatcher(DispatcherCommand::Lose(node)));
             self.vacancies
                 .insert((now.clock + if slot.mishap.is_some() { REPLACEMENT } else { Duration::ZERO }, node));
@@ -302,18 +303,18 @@ impl Workload for RunnerSet {
     fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
         self.write_counts(cx.now, cx.state_cache);
         match self.phase {
-            Phase::Working => {
+            SetPhase::Working => {
                 self.book_vacancies(cx);
                 if self.verdict.is_none() {
                     self.start_booked(cx);
                 }
                 return self.verdict.take();
             }
-            Phase::Ending(_) if self.busy == 0 => {
-                self.phase = Phase::Closing(cx.now.clock + LAST_SAVE);
+            SetPhase::Ending(_) if self.busy == 0 => {
+                self.phase = SetPhase::Closing(cx.now.clock + LAST_SAVE);
                 self.effects.push(Effect::Dispatcher(DispatcherCommand::Close));
             }
-            Phase::Closing(until) if cx.now.clock >= until => self.is_closed = true,
+            SetPhase::Closing(until) if cx.now.clock >= until => self.is_closed = true,
             _ => {}
         }
         None
@@ -325,11 +326,11 @@ impl Workload for RunnerSet {
 
     fn deadline(&self) -> Option<Duration> {
         let own = match self.phase {
-            Phase::Working => {
+            SetPhase::Working => {
                 [self.vacancies.first().map(|(due, _)| *due), self.roster.map(|(_, until)| until)]
             }
-            Phase::Ending(since) => [(self.busy == 0).then_some(since), None],
-            Phase::Closing(until) => [(!self.is_closed).then_some(until), None],
+            SetPhase::Ending(since) => [(self.busy == 0).then_some(since), None],
+            SetPhase::Closing(until) => [(!self.is_closed).then_some(until), None],
         };
         own.into_iter().flatten().chain(self.has_unwritten_counts.then_some(self.next_count_write)).min()
     }
@@ -339,11 +340,11 @@ impl Workload for RunnerSet {
     }
 
     fn has_running_workers(&self) -> bool {
-        self.slots.iter().any(|slot| slot.runner == Runner::Running)
+        self.slots.iter().any(|slot| slot.runner == RunnerState::Running)
     }
 
     fn has_workers_on(&self, node: u32) -> bool {
-        matches!(self.slots[node as usize].runner, Runner::Running | Runner::Stopping)
+        matches!(self.slots[node as usize].runner, RunnerState::Running | RunnerState::Stopping)
     }
 
     fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
@@ -361,7 +362,7 @@ impl Workload for RunnerSet {
 
     fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
         self.stop(node, Duration::ZERO, None);
-        if self.phase != Phase::Working {
+        if self.phase != SetPhase::Working {
             return self.effects.push(Effect::Event(EventKind::warning(cause.message)));
         }
         if cx.membership.entries().all(|(node, _)| self.slots[node as usize].is_unfit) {
@@ -375,7 +376,7 @@ impl Workload for RunnerSet {
     }
 
     fn on_node_leaving(&mut self, _: &mut Context<'_>, node: u32, cause: Cause) {
-        if self.phase == Phase::Working {
+        if self.phase == SetPhase::Working {
             self.effects.push(Effect::Event(EventKind::note(format!(
                 "{}; its tasks go to other nodes",
                 cause.message
@@ -385,7 +386,7 @@ impl Workload for RunnerSet {
     }
 
     fn interrupt(&mut self, _: &mut Context<'_>, cause: Cause) {
-        if self.phase != Phase::Working {
+        if self.phase != SetPhase::Working {
             return;
         }
         self.effects.push(Effect::Event(EventKind::Interrupted {
@@ -393,15 +394,15 @@ impl Workload for RunnerSet {
             cause: Some(cause),
         }));
         for node in 0..self.plan.nodes() {
-            if self.slots[node as usize].runner == Runner::Running {
+            if self.slots[node as usize].runner == RunnerState::Running {
                 self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
             }
         }
     }
 
     fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
-        if self.phase == Phase::Working {
-            self.phase = Phase::Ending(cx.now.clock);
+        if self.phase == SetPhase::Working {
+            self.phase = SetPhase::Ending(cx.now.clock);
             (0..self.plan.nodes()).for_each(|node| self.stop(node, self.plan.grace.0, checkpoint));
         }
     }
@@ -410,7 +411,7 @@ impl Workload for RunnerSet {
         if std::mem::replace(&mut self.is_killing, true) {
             return;
         }
-        for (node, _) in (0..).zip(&self.slots).filter(|(_, slot)| slot.runner == Runner::Stopping) {
+        for (node, _) in (0..).zip(&self.slots).filter(|(_, slot)| slot.runner == RunnerState::Stopping) {
             let stop = LeaderCommand::Stop {
                 ranks: vec![node],
                 grace: Duration::ZERO,

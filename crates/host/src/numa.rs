@@ -18,7 +18,7 @@ pub fn bind(binding: NumaBinding, workers: usize, gpus: &Gpus) -> Result<Vec<Cpu
         .map_err(|error| format!("cannot read the CPUs that it may use: {error}"))?;
     let allowed = (0..CpuSet::count()).filter(|cpu| own.is_set(*cpu) == Ok(true)).collect();
     let root = Path::new("/");
-    let chosen = Machine { root, allowed }.choose(binding, workers, &gpus.numa_nodes(root)?)?;
+    let chosen = Hardware { root, allowed }.choose(binding, workers, &gpus.numa_nodes(root)?)?;
     let as_set = |cpus: &Cpus| {
         let mut set = CpuSet::new();
         cpus.iter().try_for_each(|cpu| set.set(*cpu)).map(|()| set).map_err(|error| error.to_string())
@@ -26,12 +26,12 @@ pub fn bind(binding: NumaBinding, workers: usize, gpus: &Gpus) -> Result<Vec<Cpu
     chosen.iter().map(as_set).collect()
 }
 
-pub struct Machine<'a> {
+pub struct Hardware<'a> {
     pub root: &'a Path,
     pub allowed: Cpus,
 }
 
-impl Machine<'_> {
+impl Hardware<'_> {
     /// Worker N is beside GPU N. With no GPU, workers are spread evenly over the NUMA nodes.
     pub fn choose(
         &self,
@@ -144,7 +144,7 @@ mod tests {
             }
         }
         let sets =
-            Machine { root: root.path(), allowed }.choose(binding.parse().unwrap(), workers, gpu_homes)?;
+            Hardware { root: root.path(), allowed }.choose(binding.parse().unwrap(), workers, gpu_homes)?;
         Ok(Vec::from_iter(sets.iter().map(|set| format!("{set:?}"))).join(" "))
     }
 

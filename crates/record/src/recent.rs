@@ -106,7 +106,7 @@ mod tests {
 
     use super::*;
     use runyard_core::streams::Streams;
-    use runyard_core::usage::Worker;
+    use runyard_core::usage::WorkerUsage;
 
     fn record() -> (tempfile::TempDir, Record) {
         let dir = tempfile::tempdir().unwrap();
@@ -142,7 +142,7 @@ mod tests {
         let sample = |second, workers| Usage {
             time: Timestamp::from_second(second).unwrap(),
             node: "n".into(),
-            workers: vec![Worker::default(); workers],
+            workers: vec![WorkerUsage::default(); workers],
             ..Usage::default()
         };
         record.streams("b").usage(&sample(1, 1)).unwrap();

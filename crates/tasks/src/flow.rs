@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::items::{Items, List};
-use crate::journal::{Entry, History, Mark};
+use crate::journal::{History, JournalEntry, Mark};
 use crate::protocol::Verdict;
 use crate::{End, NewTask, Notice, Scheduler, Spec, StageId, StageSpec, TaskId};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Source {
+pub enum StageInput {
     Known(Items),
     /// The driver reads them when [`Flow::wanted`] says so.
     Read,
@@ -22,7 +22,7 @@ pub enum Source {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Outline {
     pub name: String,
-    pub source: Source,
+    pub source: StageInput,
     /// Items for each task.
     pub batch: u32,
     pub spec: Spec,
@@ -45,7 +45,7 @@ struct Stage {
 impl Stage {
     fn items(&self) -> Option<&Items> {
         match &self.outline.source {
-            Source::Known(items) => Some(items),
+            StageInput::Known(items) => Some(items),
             _ => None,
         }
     }
@@ -91,7 +91,7 @@ impl Flow {
     /// A stage whose items are to be read now, and given to [`Self::supply`].
     pub fn wanted(&self) -> Option<StageId> {
         let is_wanted = |stage: &Stage| {
-            stage.outline.source == Source::Read
+            stage.outline.source == StageInput::Read
                 && stage.is_open
                 && stage.awaits_tasks()
                 && self.followed_by(stage).all(|earlier| earlier.first_task.is_some())
@@ -103,7 +103,8 @@ impl Flow {
     pub fn supply(&mut self, stage: StageId, items: Result<List, String>, scheduler: &mut Scheduler) {
         match items {
             Ok(list) => {
-                self.stages[stage.0 as usize].outline.source = Source::Known(Items::Listed(Arc::new(list)))
+                self.stages[stage.0 as usize].outline.source =
+                    StageInput::Known(Items::Listed(Arc::new(list)))
             }
             Err(problem) => self.give_up(stage, problem, scheduler),
         }
@@ -111,7 +112,7 @@ impl Flow {
     }
 
     /// Give it every notice. Returns what the journal is to have of that one, but for what only the driver knows.
-    pub fn on_notice(&mut self, notice: Notice, scheduler: &mut Scheduler) -> Option<Entry> {
+    pub fn on_notice(&mut self, notice: Notice, scheduler: &mut Scheduler) -> Option<JournalEntry> {
         let (task, state) = match notice {
             Notice::Ended { task, end: End::Succeeded, .. } => (task, Mark::Succeeded),
             Notice::Ended { task, end: End::Failed(_) | End::Refused, .. } => (task, Mark::Failed),
@@ -130,7 +131,7 @@ impl Flow {
             Notice::Uncancelled(_) | Notice::SetAside(_) => return None,
         };
         let (attempts, task) = (scheduler.attempts(task), self.name(scheduler.stage_of(task), task));
-        Some(Entry::new(task, state, self.launch, attempts))
+        Some(JournalEntry::new(task, state, self.launch, attempts))
     }
 
     /// Once every stage has ended: whether all succeeded.
@@ -188,9 +189,9 @@ impl Flow {
                 }
                 continue;
             }
-            if stage.outline.source == Source::Inherited {
+            if stage.outline.source == StageInput::Inherited {
                 let items = self.followed_by(stage).next().and_then(Stage::items).cloned();
-                self.stages[place].outline.source = Source::Known(items.unwrap_or(Items::None));
+                self.stages[place].outline.source = StageInput::Known(items.unwrap_or(Items::None));
             }
             match self.unmatched(&self.stages[place]) {
                 Some(problem) => self.give_up(id, problem, scheduler),

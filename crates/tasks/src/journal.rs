@@ -27,7 +27,7 @@ pub enum Mark {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct JournalEntry {
     /// Such as `encode/17`.
     pub task: String,
     pub state: Mark,
@@ -46,7 +46,7 @@ pub struct Entry {
     pub pattern: Option<String>,
 }
 
-impl Entry {
+impl JournalEntry {
     pub fn new(task: String, state: Mark, launch: u32, attempts: u32) -> Self {
         Self { task, state, launch, attempts, node: None, seconds: None, message: None, pattern: None }
     }
@@ -73,7 +73,7 @@ impl History {
     }
 
     /// Give it entries in order. Returns whether this one counts in this launch.
-    pub fn note(&mut self, entry: &Entry) -> bool {
+    pub fn note(&mut self, entry: &JournalEntry) -> bool {
         let (stage, number) = entry.task.split_once('/').unwrap_or((&entry.task, "0"));
         let Ok(number) = number.parse() else { return false };
         let past = self.stages.entry(stage.to_owned()).or_default().entry(number).or_default();
@@ -96,7 +96,7 @@ impl History {
 }
 
 /// Gives `visit` every entry in the folder, oldest first. A torn or damaged line costs that entry only.
-pub fn read(dir: &Path, mut visit: impl FnMut(Entry)) -> io::Result<()> {
+pub fn read(dir: &Path, mut visit: impl FnMut(JournalEntry)) -> io::Result<()> {
     let mut files: Vec<(u64, PathBuf)> = Vec::new();
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
@@ -135,7 +135,7 @@ impl Writer {
         Ok(Self { file, unwritten: Vec::new(), _syncer: syncer })
     }
 
-    pub fn push(&mut self, entry: &Entry) {
+    pub fn push(&mut self, entry: &JournalEntry) {
         if serde_json::to_writer(&mut self.unwritten, entry).is_ok() {
             self.unwritten.push(b'\n');
         }
@@ -160,8 +160,8 @@ impl Drop for Writer {
 mod tests {
     use super::*;
 
-    fn entry(task: &str, state: Mark, launch: u32) -> Entry {
-        Entry::new(task.into(), state, launch, 1)
+    fn entry(task: &str, state: Mark, launch: u32) -> JournalEntry {
+        JournalEntry::new(task.into(), state, launch, 1)
     }
 
     #[test]

@@ -13,7 +13,7 @@ use runyard_core::runtime::Bootstrap;
 use runyard_host::ports;
 
 use super::context::{Context, block_on, report};
-use super::link::{Hello, Link, Verdict, Worker};
+use super::link::{Arrival, BootstrapLink, Verdict, WorkerInfo};
 use super::{daemon_launcher, mpi, server};
 use crate::supervise::watchdog::use_built_in_name_lookups;
 use crate::worker::postmortem;
@@ -48,8 +48,8 @@ async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io:
     let reserve =
         || ports::reserve().map_err(io::Error::other).and_then(ports::Reservation::keep_across_exec);
     let port = (spec.kind == Bootstrap::Tensorflow).then(reserve).transpose()?;
-    let (mut link, machine) = Link::to_server(context, spec.kind == Bootstrap::Mpi).await;
-    link.send(&Hello::Worker(Worker { rank: spec.rank, machine, port, procs: spec.procs })).await?;
+    let (mut link, mpi_host) = BootstrapLink::to_server(context, spec.kind == Bootstrap::Mpi).await;
+    link.send(&Arrival::Worker(WorkerInfo { rank: spec.rank, mpi_host, port, procs: spec.procs })).await?;
     let env = link.receive::<Verdict>().await?.map_err(io::Error::other)?;
 
     if spec.kind == Bootstrap::Mpirun && spec.rank > 0 {

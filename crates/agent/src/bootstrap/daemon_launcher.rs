@@ -10,15 +10,15 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 
 use super::context::Context;
-use super::link::{Hello, Launch, Link};
+use super::link::{Arrival, BootstrapLink, DaemonCommand};
 
 /// As ssh has for its own failures.
 const CANNOT_START: u8 = 255;
 
 pub(super) async fn serve(context: &Context) -> io::Result<()> {
-    let (mut server, machine) = Link::to_server(context, false).await;
-    server.send(&Hello::DaemonLauncher(machine)).await?;
-    while let Ok(Launch { line, .. }) = server.receive().await {
+    let (mut server, mpi_host) = BootstrapLink::to_server(context, false).await;
+    server.send(&Arrival::DaemonLauncher(mpi_host)).await?;
+    while let Ok(DaemonCommand { line, .. }) = server.receive().await {
         let status = run(Command::new("/bin/sh").args(["-c", &line]), context).await;
         if server.send(&status.unwrap_or(CANNOT_START)).await.is_err() {
             break;

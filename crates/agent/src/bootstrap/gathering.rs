@@ -8,14 +8,14 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::context::Context;
-use super::link::{Hello, Link, Machine, Verdict, Worker};
+use super::link::{Arrival, BootstrapLink, MpiHost, Verdict, WorkerInfo};
 use crate::network;
 
 pub(super) struct Gathering {
     /// In the order of their ranks.
-    pub workers: Vec<(Worker, Link)>,
-    pub daemon_launchers: HashMap<Machine, Link>,
-    pub arrivals: mpsc::UnboundedReceiver<(Hello, Link)>,
+    pub workers: Vec<(WorkerInfo, BootstrapLink)>,
+    pub daemon_launchers: HashMap<MpiHost, BootstrapLink>,
+    pub arrivals: mpsc::UnboundedReceiver<(Arrival, BootstrapLink)>,
     endpoint: JoinHandle<()>,
 }
 
@@ -29,7 +29,7 @@ impl Gathering {
                 let (stream, _) = network::next_connection(&listener).await;
                 let (secret, announce) = (secret.clone(), announce.clone());
                 tokio::spawn(async move {
-                    let mut link = Link::accept(stream, &secret).await?;
+                    let mut link = BootstrapLink::accept(stream, &secret).await?;
                     announce.send((link.receive().await.ok()?, link)).ok()
                 });
             }
@@ -40,9 +40,9 @@ impl Gathering {
         let daemon_launchers = if spec.is_for_mpi() { spec.nodes - 1 } else { 0 };
         for _ in 0..spec.world_size + daemon_launchers {
             match gathering.arrivals.recv().await {
-                Some((Hello::Worker(worker), link)) => gathering.workers.push((worker, link)),
-                Some((Hello::DaemonLauncher(machine), link)) => {
-                    drop(gathering.daemon_launchers.insert(machine, link))
+                Some((Arrival::Worker(worker), link)) => gathering.workers.push((worker, link)),
+                Some((Arrival::DaemonLauncher(mpi_host), link)) => {
+                    drop(gathering.daemon_launchers.insert(mpi_host, link))
                 }
                 _ => {}
             }

@@ -22,19 +22,19 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// The first message to the server.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Hello {
+pub(super) enum Arrival {
     /// Answered with a [`Verdict`].
-    Worker(Worker),
-    /// Is sent a [`Launch`] for each daemon, and answers with its exit status.
-    DaemonLauncher(Machine),
+    Worker(WorkerInfo),
+    /// Is sent a [`DaemonCommand`] for each daemon, and answers with its exit status.
+    DaemonLauncher(MpiHost),
     /// What mpirun has started in a worker's place.
     Rank { rank: u32, env: Env },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Worker {
+pub(super) struct WorkerInfo {
     pub rank: u32,
-    pub machine: Machine,
+    pub mpi_host: MpiHost,
     /// One that it holds for its program.
     pub port: Option<u16>,
     pub procs: u32,
@@ -42,7 +42,7 @@ pub(super) struct Worker {
 
 /// Nodes that have the same are one host to Open MPI, as on the local backend.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Machine {
+pub(super) struct MpiHost {
     /// Its end of the connection to the server.
     pub address: IpAddr,
     identity: String,
@@ -53,14 +53,14 @@ pub(super) type Verdict = Result<Env, String>;
 
 /// What mpirun would have asked of ssh.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Launch {
+pub(super) struct DaemonCommand {
     pub host: String,
     pub line: String,
 }
 
-pub(super) struct Link(runyard_wire::Link);
+pub(super) struct BootstrapLink(runyard_wire::Link);
 
-impl Link {
+impl BootstrapLink {
     pub async fn accept(
         mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         secret: &Secret,
@@ -83,15 +83,15 @@ impl Link {
     }
 
     /// Tries until the server listens. Its node may still be in its setup lines, and if it fails the agents say so.
-    pub async fn to_server(context: &Context, outlasts_exec: bool) -> (Self, Machine) {
+    pub async fn to_server(context: &Context, outlasts_exec: bool) -> (Self, MpiHost) {
         let once = async || {
             let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.spec.server)).await??;
             stream.set_nodelay(true)?;
             if outlasts_exec {
                 fcntl(stream.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;
             }
-            let machine = Machine::at(stream.local_addr()?.ip());
-            io::Result::Ok((Self::connect(stream, &context.secret).await?, machine))
+            let mpi_host = MpiHost::at(stream.local_addr()?.ip());
+            io::Result::Ok((Self::connect(stream, &context.secret).await?, mpi_host))
         };
         let mut pause = FIRST_PAUSE;
         loop {
@@ -117,7 +117,7 @@ impl Link {
     }
 }
 
-impl Machine {
+impl MpiHost {
     fn at(address: IpAddr) -> Self {
         // Containers on the host's network share its name and address, but not their files.
         let mounts = std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default();

@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use super::context::{Context, FOLDER_VARIABLE};
 use super::daemon_launcher;
 use super::gathering::Gathering;
-use super::link::{Hello, Launch, Link, Machine};
+use super::link::{Arrival, BootstrapLink, DaemonCommand, MpiHost};
 
 pub(super) const SOCKET: &str = "daemons";
 /// A stand-in ends this long after its worker. If that one failed, the agents have stopped the others by then. If it
@@ -29,7 +29,7 @@ pub(super) const SOCKET: &str = "daemons";
 const LINGER: Duration = Duration::from_secs(2);
 
 /// Each host's name in the hostfile, and its workers' places in the gathering. The first is the server's own.
-type Hosts = IndexMap<Machine, (String, Vec<usize>)>;
+type Hosts = IndexMap<MpiHost, (String, Vec<usize>)>;
 
 pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Result<()> {
     let mut hosts = Hosts::new();
@@ -37,7 +37,7 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
         // Never a real name or address, which mpirun might take for its own host's.
         let name =
             if hosts.is_empty() { "localhost".to_owned() } else { format!("runyard-node{}", hosts.len()) };
-        hosts.entry(worker.machine.clone()).or_insert((name, Vec::new())).1.push(place);
+        hosts.entry(worker.mpi_host.clone()).or_insert((name, Vec::new())).1.push(place);
     }
     let runs_ranks = context.spec.kind == Bootstrap::Mpi;
     let slots = |place: &usize| if runs_ranks { 1 } else { gathering.workers[*place].0.procs };
@@ -46,8 +46,8 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
     };
     std::fs::write(context.file("hostfile"), String::from_iter(hosts.values().map(line)))?;
 
-    let daemon_launcher = |(machine, (name, _)): (_, &(String, _))| {
-        Some((name.clone(), gathering.daemon_launchers.remove(machine)?))
+    let daemon_launcher = |(mpi_host, (name, _)): (_, &(String, _))| {
+        Some((name.clone(), gathering.daemon_launchers.remove(mpi_host)?))
     };
     let daemon_launchers =
         hosts.iter().filter_map(daemon_launcher).map(|(name, link)| (name, Mutex::new(link))).collect();
@@ -121,13 +121,13 @@ pub(super) fn segment_settings(context: &Context) -> Vec<(&'static str, PathBuf)
 async fn relay_launches(
     context: Context,
     listener: UnixListener,
-    daemon_launchers: Arc<HashMap<String, Mutex<Link>>>,
+    daemon_launchers: Arc<HashMap<String, Mutex<BootstrapLink>>>,
 ) {
     while let Ok((stream, _)) = listener.accept().await {
         let (secret, daemon_launchers) = (context.secret.clone(), daemon_launchers.clone());
         tokio::spawn(async move {
-            let mut asker = Link::accept(stream, &secret).await?;
-            let launch: Launch = asker.receive().await.ok()?;
+            let mut asker = BootstrapLink::accept(stream, &secret).await?;
+            let launch: DaemonCommand = asker.receive().await.ok()?;
             let relay = async || {
                 let unknown = || io::Error::other(format!("`{}` is not in RUNYARD_HOSTFILE", launch.host));
                 // A node has one daemon at a time, so a second mpirun waits for the first.
@@ -157,10 +157,10 @@ async fn run_ranks(
 
     // mpirun fills one host after the other.
     let places: Vec<usize> = hosts.values().flat_map(|(_, places)| places.iter().copied()).collect();
-    let mut stand_ins: Vec<Option<(Env, Link)>> = places.iter().map(|_| None).collect();
+    let mut stand_ins: Vec<Option<(Env, BootstrapLink)>> = places.iter().map(|_| None).collect();
     for _ in &places {
         tokio::select! {
-            Some((Hello::Rank { rank, env }, link)) = gathering.arrivals.recv() => {
+            Some((Arrival::Rank { rank, env }, link)) = gathering.arrivals.recv() => {
                 let place = places.get(rank as usize).ok_or_else(|| io::Error::other("mpirun started too many ranks"))?;
                 stand_ins[*place] = Some((env, link));
             }
@@ -170,7 +170,7 @@ async fn run_ranks(
             })),
         }
     }
-    let (variables, stand_ins): (Vec<Env>, Vec<Link>) = stand_ins.into_iter().flatten().unzip();
+    let (variables, stand_ins): (Vec<Env>, Vec<BootstrapLink>) = stand_ins.into_iter().flatten().unzip();
     gathering.release(|rank| variables.get(rank as usize).cloned().unwrap_or_default()).await;
     for ((_, mut worker), stand_in) in gathering.workers.drain(..).zip(stand_ins) {
         tokio::spawn(async move {

@@ -38,7 +38,7 @@ pub(super) async fn host(context: &Context, listener: net::TcpListener, program:
 
 async fn tensorflow(gathering: &mut Gathering) -> io::Result<()> {
     let endpoint =
-        |(worker, _): &(Worker, _)| SocketAddr::new(worker.machine.address, worker.port.unwrap_or(0));
+        |(worker, _): &(WorkerInfo, _)| SocketAddr::new(worker.mpi_host.address, worker.port.unwrap_or(0));
     let cluster = json!({"worker": Vec::from_iter(gathering.workers.iter().map(endpoint))});
     let config = |index| json!({"cluster": cluster, "task": {"type": "worker", "index": index}});
     gathering.release(|rank| env([("TF_CONFIG", &config(rank))])).await;

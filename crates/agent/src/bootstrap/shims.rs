@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use tokio::net::UnixStream;
 
 use super::context::{Context, block_on, report};
-use super::link::{Hello, Launch, Link};
+use super::link::{Arrival, BootstrapLink, DaemonCommand};
 use super::mpi;
 
 /// How Open MPI and the libraries under it name what they tell a rank.
@@ -21,8 +21,9 @@ pub fn launch_daemon(host: String, words: &[String]) -> u8 {
         }
         let context = Context::from_env()?;
         let mut server =
-            Link::connect(UnixStream::connect(context.file(mpi::SOCKET)).await?, &context.secret).await?;
-        server.send(&Launch { host, line }).await?;
+            BootstrapLink::connect(UnixStream::connect(context.file(mpi::SOCKET)).await?, &context.secret)
+                .await?;
+        server.send(&DaemonCommand { host, line }).await?;
         // The server ends with the command, which need not wait for its daemons.
         server.receive::<Result<u8, String>>().await.unwrap_or(Ok(0)).map_err(io::Error::other)
     }))
@@ -37,8 +38,8 @@ pub fn stand_in_for_rank() -> u8 {
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let env =
             text.filter(|(name, _)| RANK_PREFIXES.iter().any(|prefix| name.starts_with(prefix))).collect();
-        let (mut server, _) = Link::to_server(&Context::from_env()?, false).await;
-        server.send(&Hello::Rank { rank, env }).await?;
+        let (mut server, _) = BootstrapLink::to_server(&Context::from_env()?, false).await;
+        server.send(&Arrival::Rank { rank, env }).await?;
         server.closed().await;
         Ok(0)
     }))

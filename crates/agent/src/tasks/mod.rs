@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 /// A runner's first message. Batches of orders and of reports follow.
 #[derive(Debug, Serialize, Deserialize)]
-struct Hello {
+struct RunnerHello {
     node: u32,
     attempt: u32,
     capacity: Capacity,

@@ -48,7 +48,7 @@ fn has_changed(old: &Usage, new: &Usage) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use runyard_core::usage::Worker;
+    use runyard_core::usage::WorkerUsage;
 
     use super::*;
 
@@ -57,7 +57,8 @@ mod tests {
     /// The seconds at which samples are written, of a worker whose CPU use at each second is given.
     fn written(cpu: impl Fn(u64) -> u32) -> Vec<u64> {
         let mut downsampler = Downsampler::default();
-        let usage = |cpu| Usage { workers: vec![Worker { cpu, ..Worker::default() }], ..Usage::default() };
+        let usage =
+            |cpu| Usage { workers: vec![WorkerUsage { cpu, ..WorkerUsage::default() }], ..Usage::default() };
         (0..WEEK)
             .step_by(5)
             .filter(|at| downsampler.admits(Duration::from_secs(*at), &usage(cpu(*at))))

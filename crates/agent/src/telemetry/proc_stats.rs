@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use procfs::process::Stat;
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
-use runyard_core::usage::{Machine, Worker};
+use runyard_core::usage::{NodeUsage, WorkerUsage};
 use runyard_host::processes::{self, family_of, stat};
 
 use super::Watched;
@@ -34,14 +34,14 @@ impl ProcStats {
         self.accounts.insert(worker.rank, Account { worker, ticks: 0, read: Instant::now() });
     }
 
-    pub fn machine(&mut self) -> Machine {
+    pub fn machine(&mut self) -> NodeUsage {
         let ((busy, all), cpus) = machine_ticks();
         let (busy_before, all_before) = std::mem::replace(&mut self.ticks, (busy, all));
         let cpu = (busy.saturating_sub(busy_before) * 100 * u64::from(cpus))
             .checked_div(all.saturating_sub(all_before));
         let (total, free) = Meminfo::current()
             .map_or((0, 0), |memory| (memory.mem_total, memory.mem_available.unwrap_or(memory.mem_free)));
-        Machine {
+        NodeUsage {
             cpu: cpu.unwrap_or(0) as u32,
             cpus,
             mib: mib(total.saturating_sub(free)),
@@ -50,7 +50,7 @@ impl ProcStats {
     }
 
     /// Those that have gone are forgotten.
-    pub fn workers(&mut self, readings: &GpuReadings) -> Vec<Worker> {
+    pub fn workers(&mut self, readings: &GpuReadings) -> Vec<WorkerUsage> {
         let (mut workers, table) = (Vec::new(), OnceCell::new());
         self.accounts.retain(|_, account| {
             let root = stat(account.worker.pid).filter(|root| root.ppid == processes::own_pid());
@@ -61,7 +61,7 @@ impl ProcStats {
 }
 
 impl Account {
-    fn read(&mut self, family: &[Stat], readings: &GpuReadings) -> Worker {
+    fn read(&mut self, family: &[Stat], readings: &GpuReadings) -> WorkerUsage {
         // The time of a child that has ended has passed to its parent.
         let ticks =
             |process: &Stat| process.utime + process.stime + (process.cutime + process.cstime).unsigned_abs();
@@ -70,7 +70,7 @@ impl Account {
         let passed = std::mem::replace(&mut self.read, Instant::now()).elapsed();
         let held =
             || readings.holdings.iter().filter(|held| family.iter().any(|process| process.pid == held.pid));
-        Worker {
+        WorkerUsage {
             rank: self.worker.rank,
             attempt: self.worker.attempt,
             cpu: (used as f64 * 100.0 / (passed.as_secs_f64() * procfs::ticks_per_second() as f64).max(10.0))

@@ -30,7 +30,7 @@ const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default)]
-struct Worker {
+struct WorkerProcess {
     /// Also its session and process group. None if it never started.
     pid: Option<i32>,
     alive: bool,
@@ -56,7 +56,7 @@ pub(crate) struct Workers {
     prestart: Prestart,
     stdin: Supplier,
     sampler: Sampler,
-    workers: BTreeMap<u32, Worker>,
+    workers: BTreeMap<u32, WorkerProcess>,
     ranks_by_pid: HashMap<i32, u32>,
     next_sweep: Option<Instant>,
     /// A worker that is stopping has lost its main process, and has others left.
@@ -89,14 +89,14 @@ impl Workers {
     }
 
     pub fn last_heartbeat(&self) -> Option<SystemTime> {
-        let file = |(rank, worker): (&u32, &Worker)| {
+        let file = |(rank, worker): (&u32, &WorkerProcess)| {
             self.node.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
         };
         self.workers.iter().filter_map(|worker| file(worker)?.metadata().ok()?.modified().ok()).max()
     }
 
     pub fn take_stacks(&self, request_id: u64, native: bool) {
-        let target = |(rank, worker): (&u32, &Worker)| {
+        let target = |(rank, worker): (&u32, &WorkerProcess)| {
             let dump = self.node.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
             Some(Target { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
         };
@@ -129,7 +129,10 @@ impl Workers {
         self.are_movable = start.movable;
         for &Assignment { rank, attempt, listens_on, .. } in start.own_workers() {
             self.stdin.rewind();
-            self.workers.insert(rank, Worker { attempt, listens_on, oom_kills_before, ..Worker::default() });
+            self.workers.insert(
+                rank,
+                WorkerProcess { attempt, listens_on, oom_kills_before, ..WorkerProcess::default() },
+            );
         }
         self.prestart.start(&self.node, start);
     }

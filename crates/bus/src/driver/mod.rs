@@ -58,7 +58,7 @@ impl Service {
             let work = move || {
                 keep_freed_memory();
                 let id = getrandom::u64().map_err(io::Error::other)?;
-                let state = RefCell::new(State { hub: Hub::new(id), ..State::default() });
+                let state = RefCell::new(DriverState { hub: Hub::new(id), ..DriverState::default() });
                 let driver = Driver {
                     id,
                     folder,
@@ -89,12 +89,12 @@ struct Driver {
     folder: PathBuf,
     secret: Secret,
     register: Box<dyn Fn(Option<Endpoint>)>,
-    state: RefCell<State>,
+    state: RefCell<DriverState>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct DriverState {
     hub: Hub,
     address: Option<IpAddr>,
     /// The first worker chooses it.
@@ -147,7 +147,7 @@ impl Driver {
     }
 
     /// Gives the hub its inputs, and sends what comes of them on its way.
-    fn with<T>(&self, inputs: impl FnOnce(&mut State) -> T) -> T {
+    fn with<T>(&self, inputs: impl FnOnce(&mut DriverState) -> T) -> T {
         let state = &mut *self.state.borrow_mut();
         let outcome = inputs(state);
         state.hub.settle();
@@ -175,7 +175,7 @@ impl Driver {
         });
     }
 
-    async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
+    async fn until<T>(&self, look: impl Fn(&DriverState) -> Option<T>) -> T {
         loop {
             let found = look(&self.state.borrow());
             match found {

@@ -14,7 +14,7 @@ use super::worker_socket::WorkerSocket;
 use super::{Driver, MIXED_TRANSPORTS, Transport};
 use crate::MemberId;
 use crate::frames::{Decoder, WriteQueue};
-use crate::requests::{Attachment, Hello, Notice};
+use crate::requests::{Attachment, Notice, WorkerHello};
 
 impl Driver {
     pub(super) async fn serve_worker(self: Rc<Self>, stream: UnixStream) -> io::Result<()> {
@@ -55,7 +55,7 @@ impl Driver {
         Ok(())
     }
 
-    async fn admit(self: &Rc<Self>, hello: Hello) -> Result<MemberId, String> {
+    async fn admit(self: &Rc<Self>, hello: WorkerHello) -> Result<MemberId, String> {
         let secret = match &hello.secret {
             Some(text) => Secret::new(text).map_err(|_| "the bus's secret needs at least 16 characters")?,
             None => self.secret.clone(),

@@ -23,7 +23,7 @@ const TIMEOUT_TICKS_AFTER_HANG_UP: u32 = 5;
 pub(super) const TIMEOUT_TICKS_IN_RUN: u32 = 300;
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct Peer {
     pub session: Session,
     /// How many of that hub's workers are on the bus.
     pub members: usize,
@@ -33,7 +33,7 @@ pub(super) struct Link {
     has_spoken: bool,
 }
 
-impl Link {
+impl Peer {
     pub fn push_record(&mut self, record: &PeerMessage) {
         self.session.unsent.push_frame(0, &[], &Bytes::from(postcard::to_stdvec(record).unwrap_or_default()));
     }
@@ -44,7 +44,7 @@ impl Link {
 pub struct Marks(Vec<(HubId, u32, u64)>);
 
 impl Marks {
-    pub(super) fn of(links: &mut BTreeMap<HubId, Link>, busy: &mut BTreeSet<HubId>) -> Self {
+    pub(super) fn of(links: &mut BTreeMap<HubId, Peer>, busy: &mut BTreeSet<HubId>) -> Self {
         busy.extend(links.keys());
         Self(
             links
@@ -55,7 +55,7 @@ impl Marks {
     }
 
     /// A hub with no workers left is not waited for: its run may have ended.
-    pub(super) fn are_reached(&self, links: &BTreeMap<HubId, Link>) -> bool {
+    pub(super) fn are_reached(&self, links: &BTreeMap<HubId, Peer>) -> bool {
         self.0.iter().all(|(hub, generation, bytes)| {
             let session = links.get(hub).filter(|link| link.members > 0).map(|link| &link.session);
             session.is_none_or(|session| {
@@ -192,12 +192,12 @@ impl Hub {
     }
 
     /// A new one starts with all that there is to know of this hub's workers.
-    fn link(&mut self, hub: HubId) -> &mut Link {
+    fn link(&mut self, hub: HubId) -> &mut Peer {
         self.busy.insert(hub);
         self.links.entry(hub).or_insert_with(|| {
             let session = Session::new(self.generations.remove(&hub).unwrap_or(0));
             let mut link =
-                Link { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
+                Peer { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
                 link.push_record(&PeerMessage::MemberInfo(known.info.clone()));
                 for topic in &known.topics {

@@ -4,7 +4,7 @@ use runyard_proto::directory::Standing;
 
 use super::{Hub, Local, Marks, Member};
 use crate::records::{MemberInfo, PeerMessage};
-use crate::requests::{Attachment, Hello, Notice};
+use crate::requests::{Attachment, Notice, WorkerHello};
 use crate::{HubId, MemberId};
 
 /// What is at an address that a worker attaches to.
@@ -29,9 +29,9 @@ impl Hub {
     }
 
     /// For a worker that it [expects](Self::expects), and that listens at `address`.
-    pub fn join(&mut self, hello: Hello, address: Option<String>) -> Result<MemberId, String> {
+    pub fn join(&mut self, hello: WorkerHello, address: Option<String>) -> Result<MemberId, String> {
         self.check(&hello)?;
-        let Hello { rank, attempt, labels, topology, attach_to, roles, .. } = hello;
+        let WorkerHello { rank, attempt, labels, topology, attach_to, roles, .. } = hello;
         self.joins += 1;
         let (member, node_id) = (self.id.wrapping_add(self.joins), hello.node_id.unwrap_or(rank.into()));
         let role = self.directory.find(rank).map(|(role, _)| role.name.clone()).unwrap_or_default();
@@ -64,7 +64,7 @@ impl Hub {
         Ok(member)
     }
 
-    fn check(&self, hello: &Hello) -> Result<(), String> {
+    fn check(&self, hello: &WorkerHello) -> Result<(), String> {
         let mut infos = self.locals.keys().map(|member| &self.members[member].info);
         if infos.any(|info| (info.rank, info.attempt) == (hello.rank, hello.attempt)) {
             return Err(format!(

@@ -19,7 +19,7 @@ use runyard_proto::directory::Directory;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::barriers::Barrier;
-use self::links::Link;
+use self::links::Peer;
 pub use self::links::{Marks, TICK};
 pub use self::members::Reach;
 use self::messages::{Route, Subscription};
@@ -65,7 +65,7 @@ pub struct Hub {
     /// For each rank of this run, its newest attempt and the last barrier of that. It outlives the member.
     arrivals: FxHashMap<u32, (u32, u64)>,
     reaches: FxHashMap<String, Reach>,
-    links: BTreeMap<HubId, Link>,
+    links: BTreeMap<HubId, Peer>,
     /// Of the next session with each hub that has been given up on.
     generations: FxHashMap<HubId, u32>,
     /// The links that may have a packet to send.

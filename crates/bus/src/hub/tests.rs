@@ -11,7 +11,7 @@ use super::Reach;
 use super::credit::LARGEST_BUDGET;
 use super::links::{TIMEOUT_TICKS, TIMEOUT_TICKS_IN_RUN};
 use crate::frames::{Frame, MESSAGE_BYTES};
-use crate::requests::{Attachment, Hello, Notice, Request, Topology};
+use crate::requests::{Attachment, Notice, Request, Topology, WorkerHello};
 
 const ALL: Step = Subscribe { latest: false };
 const LARGE: usize = 400_000;
@@ -63,7 +63,7 @@ fn after_a_barrier_each_message_arrives_once_and_in_order() {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             let steps = [ALL, Consume, Barrier].into_iter().chain(flood(&mut world, 50));
-            world.connect(rank, Hello::default(), steps);
+            world.connect(rank, WorkerHello::default(), steps);
             (0..world.rng.usize(..20)).for_each(|_| _ = world.step());
         }
         world.run(assert_bounded);
@@ -76,7 +76,7 @@ fn once_any_worker_has_passed_every_hub_has_every_subscription() {
     for seed in runyard_seeds::seeds(500) {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
-            world.connect(rank, Hello::default(), [Barrier, ALL, Barrier]);
+            world.connect(rank, WorkerHello::default(), [Barrier, ALL, Barrier]);
             (0..world.rng.usize(..6)).for_each(|_| _ = world.step());
         }
         world.run(|world| {
@@ -99,7 +99,7 @@ fn workers_that_emit_all_before_they_receive_do_not_deadlock() {
             // One that is done early waits in the barrier, with its queue full.
             let count = if rank == 0 { 90 } else { world.rng.usize(..90) };
             let steps = [ALL, Barrier].into_iter().chain(flood(&mut world, count)).chain([Barrier, Consume]);
-            world.connect(rank, Hello::default(), steps);
+            world.connect(rank, WorkerHello::default(), steps);
         }
         world.run(|_| {});
         assert_all_heard_all(&world, seed);
@@ -114,7 +114,7 @@ fn a_chain_behind_a_slow_receiver_waits_in_bounded_memory_and_a_ring_goes_on() {
         for rank in 0..3 {
             let count = if rank < 2 || is_ring { 40 } else { 0 };
             let steps = [ALL, Barrier].into_iter().chain(large(count, (rank as i64 + 1) % 3));
-            world.connect(rank, Hello::default(), steps);
+            world.connect(rank, WorkerHello::default(), steps);
         }
         world.run(if is_ring { |_: &World| {} } else { assert_bounded });
         assert_eq!(world.workers[0].steps.is_empty(), is_ring);
@@ -135,7 +135,7 @@ fn a_chain_behind_a_slow_receiver_waits_in_bounded_memory_and_a_ring_goes_on() {
 #[test]
 fn an_overdraft_has_a_limit() {
     let mut world = World::new(0, &[0, 0]);
-    let members = [0, 1].map(|rank| world.connect(rank, Hello::default(), [ALL, Barrier]));
+    let members = [0, 1].map(|rank| world.connect(rank, WorkerHello::default(), [ALL, Barrier]));
     world.run(|_| {});
     let (hub, body) = (&mut world.hubs[0], Bytes::from(vec![0; MESSAGE_BYTES / 64]));
     for (from, other) in [(members[0], members[1]), (members[1], members[0])] {
@@ -157,7 +157,7 @@ fn a_restarted_worker_rejoins_and_its_peers_are_told_after_its_last_message() {
         let mut world = random_world(seed);
         for rank in 0..world.workers.len() {
             let steps = [ALL, Consume, Barrier].into_iter().chain(flood(&mut world, 30));
-            world.connect(rank, Hello::default(), steps);
+            world.connect(rank, WorkerHello::default(), steps);
         }
         while !(0..world.workers.len()).all(|rank| has_passed(&world, rank)) {
             world.hubs.iter_mut().for_each(super::Hub::tick);
@@ -166,7 +166,7 @@ fn a_restarted_worker_rejoins_and_its_peers_are_told_after_its_last_message() {
         let (old, emitted) = (world.workers[0].member.unwrap(), world.workers[0].emitted);
         world.kill(0);
         let steps = [ALL, Consume, Barrier].into_iter().chain(flood(&mut world, 10));
-        let new = world.connect(0, Hello::default(), steps);
+        let new = world.connect(0, WorkerHello::default(), steps);
         world.run(|world| {
             for worker in
                 world.workers[1..].iter().filter(|it| it.notices.contains(&Notice::Left { member: old }))
@@ -191,14 +191,14 @@ fn a_restarted_worker_rejoins_and_its_peers_are_told_after_its_last_message() {
 #[test]
 fn an_earlier_attempt_lets_nobody_through_a_barrier() {
     let mut world = World::new(0, &[0, 1]);
-    (0..2).for_each(|rank| _ = world.connect(rank, Hello::default(), [Barrier, Barrier]));
+    (0..2).for_each(|rank| _ = world.connect(rank, WorkerHello::default(), [Barrier, Barrier]));
     world.run(|_| {});
     assert!(!world.hubs[0].expects(0, 1));
     (0..2).for_each(|rank| world.kill(rank));
-    let member = world.connect(0, Hello::default(), [Barrier]);
+    let member = world.connect(0, WorkerHello::default(), [Barrier]);
     world.run(|_| {});
     assert_eq!(world.hubs[0].explain(member), "rank 1 of role default to connect");
-    world.connect(1, Hello::default(), []);
+    world.connect(1, WorkerHello::default(), []);
     world.run(|_| {});
     assert_eq!(world.hubs[0].explain(member), "rank 1 to call barrier()");
     assert!(!has_passed(&world, 0));
@@ -221,7 +221,7 @@ fn a_barrier_waits_for_the_roles_that_are_due_and_asked_for() {
         });
         world.publish_directory();
         let roles = roles.map(|role| vec![role.to_owned()]);
-        world.connect(0, Hello { roles, ..Hello::default() }, [Barrier]);
+        world.connect(0, WorkerHello { roles, ..WorkerHello::default() }, [Barrier]);
         world.run(|_| {});
         assert_eq!(has_passed(&world, 0), passes);
     }
@@ -230,8 +230,8 @@ fn a_barrier_waits_for_the_roles_that_are_due_and_asked_for() {
 #[test]
 fn a_latest_subscription_gets_the_newest_and_slows_nobody() {
     let mut world = World::new(0, &[0, 1]);
-    let sender = world.connect(0, Hello::default(), [Barrier].into_iter().chain(large(60, 1)));
-    world.connect(1, Hello::default(), [Subscribe { latest: true }, Barrier]);
+    let sender = world.connect(0, WorkerHello::default(), [Barrier].into_iter().chain(large(60, 1)));
+    world.connect(1, WorkerHello::default(), [Subscribe { latest: true }, Barrier]);
     world.run(|world| assert!(world.workers[1].queue.is_empty()));
     assert_eq!(world.workers[0].emitted, 60);
     world.workers[1].steps.extend([Consume, Fetch, Fetch]);
@@ -247,7 +247,7 @@ fn workers_are_peers_if_either_attaches_to_the_other() {
         let mut world = World::new(0, &[0, 0, 1, 1]);
         for rank in 0..4 {
             let attach_to = if rank == 3 { attach_to.to_vec() } else { Vec::new() };
-            world.connect(rank, Hello { topology, attach_to, ..Hello::default() }, [Barrier]);
+            world.connect(rank, WorkerHello { topology, attach_to, ..WorkerHello::default() }, [Barrier]);
         }
         world.run(|_| {});
         assert!((0..4).all(|rank| has_passed(&world, rank)));
@@ -266,7 +266,7 @@ fn workers_are_peers_if_either_attaches_to_the_other() {
 #[test]
 fn a_silent_hub_of_the_run_is_waited_for_and_then_fails_the_workers() {
     let mut world = World::new(0, &[0, 1]);
-    (0..2).for_each(|rank| _ = world.connect(rank, Hello::default(), [ALL, Consume, Barrier]));
+    (0..2).for_each(|rank| _ = world.connect(rank, WorkerHello::default(), [ALL, Consume, Barrier]));
     world.run(|_| {});
     world.workers[0].steps.extend(large(30, 1));
     (0..3).for_each(|_| _ = world.step());
@@ -288,9 +288,12 @@ fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
         world.hubs[hub].set_directory(world.directory.clone());
     }
     let attach_to = vec![Attachment::Address("tcp://other:1".into())];
-    let sender =
-        world.connect(0, Hello { attach_to, ..Hello::default() }, [Barrier].into_iter().chain(large(2, 1)));
-    world.connect(1, Hello::default(), [ALL, Consume]);
+    let sender = world.connect(
+        0,
+        WorkerHello { attach_to, ..WorkerHello::default() },
+        [Barrier].into_iter().chain(large(2, 1)),
+    );
+    world.connect(1, WorkerHello::default(), [ALL, Consume]);
     world.run(|_| {});
     assert_eq!(world.hubs[0].explain(sender), "tcp://other:1 to answer");
     world.hubs[0].on_reach("tcp://other:1", Reach::Worker(id_of(1), 1));
@@ -316,7 +319,7 @@ fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
 #[test]
 fn a_clean_exit_waits_for_the_hubs_that_still_have_workers() {
     let mut world = World::new(0, &[0, 0, 1]);
-    let members = [0, 1, 2].map(|rank| world.connect(rank, Hello::default(), [Barrier]));
+    let members = [0, 1, 2].map(|rank| world.connect(rank, WorkerHello::default(), [Barrier]));
     world.run(|_| {});
     (world.workers[0].member, world.workers[2].member) = (None, None);
     let marks = world.hubs[0].leave(members[0]);

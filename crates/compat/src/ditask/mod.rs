@@ -72,11 +72,11 @@ pub struct Node {
     pub labels: Vec<String>,
     /// Empty for the URL in [`REDIS_VARIABLE`].
     pub redis: Option<String>,
-    pub workers: Vec<Worker>,
+    pub workers: Vec<DitaskWorker>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Worker {
+pub struct DitaskWorker {
     pub id: i64,
     pub listen: Option<String>,
     pub attach_to: Vec<Attachment>,
@@ -156,7 +156,7 @@ impl Ditask {
         let redis = self.uses_redis(own)?.then(|| self.redis_url(own)).transpose()?;
         let worker = |place: usize| match redis {
             Some(_) => {
-                Ok(Worker { id: tasks[task].ids[place], listen: None, attach_to: Vec::new(), dials: 0 })
+                Ok(DitaskWorker { id: tasks[task].ids[place], listen: None, attach_to: Vec::new(), dials: 0 })
             }
             None => self.worker(tasks, targets, task, place),
         };
@@ -199,7 +199,7 @@ impl Ditask {
         targets: &[Vec<Target>],
         task: usize,
         place: usize,
-    ) -> Result<Worker, Invalid> {
+    ) -> Result<DitaskWorker, Invalid> {
         let (procs, first) = (self.procs(), task * self.procs());
         let mut all = Vec::from_iter(self.earlier(first, place, 1).into_iter().chain(targets[task].clone()));
         let size = |target: &Target| if let Target::Workers(workers) = target { workers.len() } else { 1 };
@@ -235,7 +235,12 @@ impl Ditask {
                 }
             }
         }
-        Ok(Worker { id: tasks[task].ids[place], listen: self.listen(&tasks[task], place)?, attach_to, dials })
+        Ok(DitaskWorker {
+            id: tasks[task].ids[place],
+            listen: self.listen(&tasks[task], place)?,
+            attach_to,
+            dials,
+        })
     }
 
     fn listen(&self, task: &Task, place: usize) -> Result<Option<String>, Invalid> {
@@ -310,7 +315,7 @@ fn normal(path: &Path) -> PathBuf {
     })
 }
 
-impl Worker {
+impl DitaskWorker {
     /// Whether it attaches to another command.
     pub fn dials_out(&self) -> bool {
         self.attach_to.iter().any(|attachment| matches!(attachment, Attachment::Address(_)))

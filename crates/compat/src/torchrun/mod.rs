@@ -54,7 +54,7 @@ pub enum Starter {
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Launch {
+pub struct Translated {
     pub job: Job,
     /// How the commands on several hosts find each other.
     pub rendezvous: Option<Rendezvous>,
@@ -68,7 +68,7 @@ pub fn translate(
     arguments: &Arguments<'_, String>,
     starter: Starter,
     variable: &dyn Fn(&str) -> Option<String>,
-) -> Result<Launch, Invalid> {
+) -> Result<Translated, Invalid> {
     let (flags, mut job, mut notes) = (&arguments.flags, Job::default(), Vec::new());
     let (nodes, procs) = shape(flags)?;
     (job.nodes, job.procs) = (Some(nodes), Some(procs));
@@ -108,7 +108,7 @@ pub fn translate(
     let name = if flags.contains_key("module") { program.file_name() } else { program.file_stem() };
     job.name =
         name.map(|name| name.to_string_lossy().chars().take(runyard_core::limits::NAME_CHARS).collect());
-    Ok(Launch { job, rendezvous, logs: Logs::of(flags, variable)?, notes })
+    Ok(Translated { job, rendezvous, logs: Logs::of(flags, variable)?, notes })
 }
 
 /// If these words run torchrun: its workers' Python, and how many words come before its arguments.

@@ -128,8 +128,7 @@ pub struct Placement {
     #[serde(default)]
     pub reserves_resources: bool,
     /// True where a node that asks for no CPUs or memory gets very little.
-    #[serde(default)]
-    #[serde(rename = "is_frugal")]
+    #[serde(default, rename = "is_frugal")]
     pub has_small_defaults: bool,
     /// How long the first node waits for the last.
     pub gather_timeout: Span,

@@ -38,7 +38,7 @@ pub struct Listed {
 }
 
 #[derive(Clone)]
-struct Entry {
+struct Registered {
     listed: Listed,
     factories: Vec<Factory>,
 }
@@ -46,7 +46,7 @@ struct Entry {
 /// The built-in runtimes, and those added since. Names may be in any letter case.
 #[derive(Clone)]
 pub struct Registry {
-    entries: IndexMap<String, Entry>,
+    entries: IndexMap<String, Registered>,
 }
 
 impl Default for Registry {
@@ -90,7 +90,7 @@ impl Registry {
     ) -> &mut Listed {
         let name = key(name);
         let listed = Listed { name: name.clone(), depends: Vec::new(), origin, summary: None };
-        let entry = self.entries.entry(name.clone()).or_insert(Entry { listed, factories: Vec::new() });
+        let entry = self.entries.entry(name.clone()).or_insert(Registered { listed, factories: Vec::new() });
         // `torch: {depends: [torch]}` means the one that it adds to.
         let adds = !entry.factories.is_empty();
         let depends =
@@ -166,7 +166,7 @@ impl Registry {
         })
     }
 
-    fn find(&self, name: &str) -> Result<&Entry, Invalid> {
+    fn find(&self, name: &str) -> Result<&Registered, Invalid> {
         let unknown = || Invalid::unknown("runtime", name, self.entries.keys().map(String::as_str));
         self.entries.get(&key(name)).ok_or_else(unknown)
     }
@@ -176,7 +176,7 @@ pub(super) fn key(name: &str) -> String {
     name.trim().to_lowercase()
 }
 
-fn build(entry: &Entry, so_far: &Runtimes) -> Result<Runtime, FactoryError> {
+fn build(entry: &Registered, so_far: &Runtimes) -> Result<Runtime, FactoryError> {
     let mut own = Runtime::default();
     for factory in &entry.factories {
         own.add(&factory(so_far)?);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use runyard_proto::control::LeaderCommand;
 use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
 
-use super::{Context, Effect, Phase, Roles, Worker};
+use super::{Context, Effect, RolePhase, Roles, WorkerState};
 
 /// Each reader adds this to the pause between two rounds, so that many workers' exits do not swamp the leader.
 const PAUSE_PER_READER: Duration = Duration::from_millis(1);
@@ -60,8 +60,8 @@ impl Roles {
             let standing = |rank: u32| {
                 let starts = cx.state_cache.progress().starts[rank as usize];
                 match self.workers[rank as usize] {
-                    Worker::Running => Standing::Running(starts - 1),
-                    Worker::Exited if !failed.contains(&rank) => Standing::Succeeded,
+                    WorkerState::Running => Standing::Running(starts - 1),
+                    WorkerState::Exited if !failed.contains(&rank) => Standing::Succeeded,
                     _ => Standing::Coming(starts - u32::from(booked.contains(&rank))),
                 }
             };
@@ -84,13 +84,13 @@ impl Roles {
         let mut needed = self.roles[role].after.clone();
         let mut seen = HashSet::new();
         while let Some(other) = needed.pop() {
-            if self.roles[other].phase != Phase::Finished && seen.insert(other) {
+            if self.roles[other].phase != RolePhase::Finished && seen.insert(other) {
                 if !self.plan.roles[other].service {
                     return false;
                 }
                 needed.extend(&self.roles[other].after);
             }
         }
-        self.roles[role].phase != Phase::Finished
+        self.roles[role].phase != RolePhase::Finished
     }
 }

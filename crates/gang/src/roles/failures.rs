@@ -9,7 +9,7 @@ use runyard_core::job::RestartScope;
 use runyard_core::units::Span;
 use runyard_proto::control::{Blame, Failure, LeaderCommand};
 
-use super::{Context, Phase, Role, Roles, Scope, Worker};
+use super::{Context, Role, RolePhase, Roles, Scope, WorkerState};
 use crate::timing::{LATE, ROOT_CAUSE_WAIT, SIGNAL_RACE};
 use crate::{Now, budget};
 
@@ -20,10 +20,10 @@ const RECHECK: Duration = Duration::from_secs(1);
 
 impl Roles {
     pub fn on_exit(&mut self, cx: &mut Context<'_>, rank: u32, failure: Option<Box<Failure>>) {
-        if self.workers.get(rank as usize) != Some(&Worker::Running) {
+        if self.workers.get(rank as usize) != Some(&WorkerState::Running) {
             return;
         }
-        self.set(rank, Worker::Exited);
+        self.set(rank, WorkerState::Exited);
         let Some(mut failure) = failure else { return self.on_success(cx, self.ranks.role_of(rank)) };
         self.attribute(cx, rank, &mut failure.cause);
         if !self.has_root_cause {
@@ -83,7 +83,7 @@ impl Roles {
         let mut is_fatal = false;
         for (position, (rank, Failure { cause, blame })) in failures.into_iter().enumerate() {
             let role = self.ranks.role_of(rank);
-            let is_covered = self.workers[rank as usize] != Worker::Exited;
+            let is_covered = self.workers[rank as usize] != WorkerState::Exited;
             if !is_covered && blame == Blame::PortClash && self.retry_clash(cx, role) {
                 continue;
             }
@@ -196,9 +196,9 @@ impl Roles {
                 .find(|rank| self.workers[*rank as usize] == state && !failed.contains(rank))
         };
         let suspect =
-            peer(Worker::Exited).map(|rank| format!("rank {rank} had exited with status 0 before it"));
+            peer(WorkerState::Exited).map(|rank| format!("rank {rank} had exited with status 0 before it"));
         let suspect = suspect.or_else(|| {
-            peer(Worker::Running).map(|rank| format!("rank {rank}, which has not exited, may be stuck"))
+            peer(WorkerState::Running).map(|rank| format!("rank {rank}, which has not exited, may be stuck"))
         })?;
         Some(format!("rank {victim} only lost a connection; {suspect}"))
     }
@@ -209,7 +209,7 @@ impl Roles {
     }
 
     fn retry_clash(&mut self, cx: &mut Context<'_>, role: usize) -> bool {
-        let Role { phase: Phase::Active { port }, clashes: ..FREE_CLASHES, .. } = self.roles[role] else {
+        let Role { phase: RolePhase::Active { port }, clashes: ..FREE_CLASHES, .. } = self.roles[role] else {
             return false;
         };
         self.roles[role].clashes += 1;

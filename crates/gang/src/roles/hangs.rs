@@ -9,7 +9,7 @@ use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
 use runyard_proto::control::{Activity, LeaderCommand};
 
-use super::{Context, Effect, Roles, Scope, Worker};
+use super::{Context, Effect, Roles, Scope, WorkerState};
 use crate::Now;
 use crate::timing::STACKS;
 use crate::watch::Hang;
@@ -37,7 +37,7 @@ impl Roles {
 
     pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
         let ranks = self.ranks.place(node).into_iter().flat_map(|place| place.ranks.clone());
-        ranks.filter(|rank| self.workers[*rank as usize] == Worker::Running)
+        ranks.filter(|rank| self.workers[*rank as usize] == WorkerState::Running)
     }
 
     /// Returns the nodes that were asked.
@@ -136,13 +136,15 @@ impl Roles {
     }
 
     fn on_hang(&mut self, cx: &mut Context<'_>, hang: &Hang, groups: &[Stack]) {
-        let Some(any) = (0..self.ranks.room()).find(|rank| self.workers[*rank as usize] == Worker::Running)
+        let Some(any) =
+            (0..self.ranks.room()).find(|rank| self.workers[*rank as usize] == WorkerState::Running)
         else {
             return self.watch.reset(cx.now.clock);
         };
         let mut cause = Cause::new(CauseKind::Hang, format!("{}; {}", hang.symptom, stacks::summary(groups)));
         let odd = stacks::odd_one(groups).map(|odd| odd.ranks[0]);
-        if let Some(rank) = odd.filter(|rank| self.workers.get(*rank as usize) == Some(&Worker::Running)) {
+        if let Some(rank) = odd.filter(|rank| self.workers.get(*rank as usize) == Some(&WorkerState::Running))
+        {
             self.attribute(cx, rank, &mut cause);
             self.roles[self.ranks.role_of(rank)].pool.blame(self.ranks.place_of(rank).node, &cause);
         }

@@ -29,7 +29,7 @@ use crate::watch::Watch;
 use crate::work::{Context, Effect, Verdict, Workload};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Worker {
+enum WorkerState {
     Idle,
     Running,
     /// Its main process has ended, and its children may not have.
@@ -39,7 +39,7 @@ enum Worker {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum RolePhase {
     Waiting,
     Checking { request_id: u64, awaited: usize },
     Picking { request_id: u64 },
@@ -67,7 +67,7 @@ impl From<Scope> for RestartScope {
 
 #[derive(Debug)]
 struct Role {
-    phase: Phase,
+    phase: RolePhase,
     after: Vec<usize>,
     /// Others came after it, so once finished it is never run again.
     runs_once: bool,
@@ -95,7 +95,7 @@ pub(super) struct Roles {
     replacement: Replacement,
     ranks: Ranks,
     roles: Vec<Role>,
-    workers: Vec<Worker>,
+    workers: Vec<WorkerState>,
     /// When each rank was last started.
     launched: Vec<Duration>,
     running: u32,
@@ -134,7 +134,11 @@ impl Roles {
             progress.starts = vec![progress.starts.iter().copied().max().unwrap_or(0); room];
         }
         let roles = plan.node_ranges().map(|(role, nodes)| Role {
-            phase: if progress.finished.contains(&role.name) { Phase::Finished } else { Phase::Waiting },
+            phase: if progress.finished.contains(&role.name) {
+                RolePhase::Finished
+            } else {
+                RolePhase::Waiting
+            },
             after: (0..plan.roles.len())
                 .filter(|other| role.after.contains(&plan.roles[*other].name))
                 .collect(),
@@ -153,7 +157,7 @@ impl Roles {
         });
         Self {
             roles: roles.collect(),
-            workers: vec![Worker::Idle; room],
+            workers: vec![WorkerState::Idle; room],
             launched: vec![Duration::ZERO; room],
             running: 0,
             unsaved_roster: None,
@@ -195,12 +199,12 @@ impl Roles {
 
     pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, port: Result<u16, String>) {
         let role = cx.membership.role_of(node);
-        if self.roles[role].phase != (Phase::Picking { request_id }) {
+        if self.roles[role].phase != (RolePhase::Picking { request_id }) {
             return;
         }
         match port {
             Ok(port) => {
-                self.roles[role].phase = Phase::Active { port };
+                self.roles[role].phase = RolePhase::Active { port };
                 self.roles[role].unfinished = self.ranks.of_role(role).len() as u32;
                 if self.plan.roles[role].min_nodes.is_some() {
                     // Ranks that sat attempts out have the same number for this one as the others.
@@ -232,16 +236,16 @@ impl Roles {
                 cx.state_cache.progress_mut().finished.push(name.clone());
             }
             self.tell(EventKind::Finished { role: name });
-            self.stop_role(cx, role, Phase::Finished, self.plan.grace.0, None);
+            self.stop_role(cx, role, RolePhase::Finished, self.plan.grace.0, None);
         }
     }
 
     pub fn on_cleared(&mut self, ranks: impl IntoIterator<Item = u32>, state_cache: &mut StateCache) {
         for rank in ranks {
-            if self.workers.get(rank as usize) == Some(&Worker::Stopping) {
-                self.set(rank, Worker::Idle);
+            if self.workers.get(rank as usize) == Some(&WorkerState::Stopping) {
+                self.set(rank, WorkerState::Idle);
                 // In an active role, only a worker that restarts alone is stopped.
-                if matches!(self.roles[self.ranks.role_of(rank)].phase, Phase::Active { .. }) {
+                if matches!(self.roles[self.ranks.role_of(rank)].phase, RolePhase::Active { .. }) {
                     self.book(rank, state_cache);
                 }
             }
@@ -252,7 +256,7 @@ impl Roles {
     pub fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
         self.ending = true;
         for role in 0..self.roles.len() {
-            self.stop_role(cx, role, Phase::Waiting, self.plan.grace.0, checkpoint);
+            self.stop_role(cx, role, RolePhase::Waiting, self.plan.grace.0, checkpoint);
         }
         self.dismiss_stopped(!matches!(cx.state_cache.progress().outcome, None | Some(Outcome::Cancelled)));
     }
@@ -262,7 +266,8 @@ impl Roles {
         if std::mem::replace(&mut self.killing, true) {
             return;
         }
-        let stopping = (0..self.ranks.room()).filter(|rank| self.workers[*rank as usize] == Worker::Stopping);
+        let stopping =
+            (0..self.ranks.room()).filter(|rank| self.workers[*rank as usize] == WorkerState::Stopping);
         self.order_stop(&stopping.collect::<Vec<_>>(), Duration::ZERO, None);
     }
 
@@ -274,7 +279,7 @@ impl Roles {
         (0..self.roles.len()).for_each(|role| self.finish_if_due(cx, role));
         // Before judging: a service that fails because its peers have finished is no failure.
         let mut roles = self.roles.iter().zip(&self.plan.roles);
-        if roles.all(|(role, plan)| plan.service || role.phase == Phase::Finished) {
+        if roles.all(|(role, plan)| plan.service || role.phase == RolePhase::Finished) {
             return Some(Verdict::End(Outcome::Succeeded));
         }
         for step in [Self::judge, Self::poll_nodes, Self::probe, Self::start_roles] {
@@ -308,20 +313,20 @@ impl Roles {
 
     fn is_ready(&self, role: usize) -> bool {
         let has_passed = |other: &usize| match &self.roles[*other] {
-            Role { phase: Phase::Finished, busy, .. } => *busy == 0,
-            Role { phase: Phase::Active { .. }, booked, .. } => {
+            Role { phase: RolePhase::Finished, busy, .. } => *busy == 0,
+            Role { phase: RolePhase::Active { .. }, booked, .. } => {
                 self.plan.roles[*other].service && booked.is_empty()
             }
             _ => false,
         };
         let role = &self.roles[role];
-        (role.phase, role.busy, role.held_until) == (Phase::Waiting, 0, None)
+        (role.phase, role.busy, role.held_until) == (RolePhase::Waiting, 0, None)
             && role.after.iter().all(has_passed)
     }
 
     fn pick_port(&mut self, role: usize) {
         let request_id = self.request_id();
-        self.roles[role].phase = Phase::Picking { request_id };
+        self.roles[role].phase = RolePhase::Picking { request_id };
         self.effects
             .push(Effect::Command(self.ranks.places(role)[0].node, LeaderCommand::PickPort { request_id }));
     }
@@ -334,7 +339,8 @@ impl Roles {
     }
 
     fn launch_booked(&mut self, cx: &Context<'_>, role: usize) {
-        let Role { phase: Phase::Active { port }, booked_at, held_until: None, .. } = self.roles[role] else {
+        let Role { phase: RolePhase::Active { port }, booked_at, held_until: None, .. } = self.roles[role]
+        else {
             return;
         };
         if self.roles[role].booked.is_empty()
@@ -368,7 +374,7 @@ impl Roles {
         }
         for rank in booked {
             self.launched[rank as usize] = cx.now.clock;
-            self.set(rank, Worker::Running);
+            self.set(rank, WorkerState::Running);
         }
         self.reset_watch(cx.now);
     }
@@ -387,14 +393,14 @@ impl Roles {
             }
             // A role's only worker gets a fresh rendezvous too.
             Scope::Worker(rank) => {
-                self.stop_role(cx, self.ranks.role_of(rank), Phase::Waiting, grace, checkpoint)
+                self.stop_role(cx, self.ranks.role_of(rank), RolePhase::Waiting, grace, checkpoint)
             }
-            Scope::Role(role) => self.stop_role(cx, role, Phase::Waiting, grace, checkpoint),
+            Scope::Role(role) => self.stop_role(cx, role, RolePhase::Waiting, grace, checkpoint),
             Scope::Job => {
                 self.draining = true;
                 for role in 0..self.roles.len() {
-                    if !(self.roles[role].runs_once && self.roles[role].phase == Phase::Finished) {
-                        self.stop_role(cx, role, Phase::Waiting, grace, checkpoint);
+                    if !(self.roles[role].runs_once && self.roles[role].phase == RolePhase::Finished) {
+                        self.stop_role(cx, role, RolePhase::Waiting, grace, checkpoint);
                     }
                 }
             }
@@ -405,7 +411,7 @@ impl Roles {
         &mut self,
         cx: &mut Context<'_>,
         role: usize,
-        then: Phase,
+        then: RolePhase,
         grace: Duration,
         checkpoint: Option<Signal>,
     ) {
@@ -429,19 +435,20 @@ impl Roles {
                 LeaderCommand::Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false },
             ));
         }
-        ranks.iter().for_each(|rank| self.set(*rank, Worker::Stopping));
+        ranks.iter().for_each(|rank| self.set(*rank, WorkerState::Stopping));
     }
 
     fn is_live(&self, rank: u32) -> bool {
-        matches!(self.workers[rank as usize], Worker::Running | Worker::Exited)
+        matches!(self.workers[rank as usize], WorkerState::Running | WorkerState::Exited)
     }
 
-    fn set(&mut self, rank: u32, new: Worker) {
+    fn set(&mut self, rank: u32, new: WorkerState) {
         let old = std::mem::replace(&mut self.workers[rank as usize], new);
         self.readers.note_change();
         let role = &mut self.roles[self.ranks.role_of(rank)];
-        role.busy = role.busy + u32::from(new != Worker::Idle) - u32::from(old != Worker::Idle);
-        self.running = self.running + u32::from(new == Worker::Running) - u32::from(old == Worker::Running);
+        role.busy = role.busy + u32::from(new != WorkerState::Idle) - u32::from(old != WorkerState::Idle);
+        self.running =
+            self.running + u32::from(new == WorkerState::Running) - u32::from(old == WorkerState::Running);
     }
 
     fn request_id(&mut self) -> u64 {

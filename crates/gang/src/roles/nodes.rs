@@ -9,7 +9,7 @@ use runyard_core::state::Wait;
 use runyard_core::units::Span;
 use runyard_proto::control::LeaderCommand;
 
-use super::{Context, Effect, Phase, Roles, Scope, Verdict, Worker};
+use super::{Context, Effect, RolePhase, Roles, Scope, Verdict, WorkerState};
 use crate::timing::SETTLE;
 use crate::{budget, ranks};
 
@@ -66,7 +66,7 @@ impl Roles {
 
         let Some(health) = self.plan.recovery.health.clone() else { return self.pick_port(role) };
         let request_id = self.request_id();
-        self.roles[role].phase = Phase::Checking { request_id, awaited: nodes.len() };
+        self.roles[role].phase = RolePhase::Checking { request_id, awaited: nodes.len() };
         for place in self.ranks.places(role) {
             let check = self.ranks.check(&self.plan, cx.state_cache.progress(), place, &health, request_id);
             self.effects.push(Effect::Command(place.node, LeaderCommand::Start(Box::new(check))));
@@ -100,7 +100,7 @@ impl Roles {
 
     pub fn on_checked(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, error: Option<String>) {
         let role = cx.membership.role_of(node);
-        let Phase::Checking { request_id: asked, awaited } = &mut self.roles[role].phase else { return };
+        let RolePhase::Checking { request_id: asked, awaited } = &mut self.roles[role].phase else { return };
         let Some(place) = self.ranks.place(node).filter(|_| *asked == request_id) else { return };
         *awaited -= 1;
         let is_last = *awaited == 0;
@@ -122,7 +122,7 @@ impl Roles {
         else {
             return self.pick_port(role);
         };
-        self.roles[role].phase = Phase::Waiting;
+        self.roles[role].phase = RolePhase::Waiting;
         if self.choose(cx, role).is_some() {
             return self.tell(EventKind::Interrupted { reason: "leaving it out".into(), cause: Some(cause) });
         }
@@ -148,7 +148,7 @@ impl Roles {
         if could_grow {
             role.grow_at.get_or_insert(cx.now.clock + SETTLE);
         }
-        if matches!(role.phase, Phase::Active { .. }) && role.booked.is_empty() {
+        if matches!(role.phase, RolePhase::Active { .. }) && role.booked.is_empty() {
             self.warm_up(cx, node);
         }
     }
@@ -169,12 +169,12 @@ impl Roles {
         let ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
         let had_workers = ranks.clone().any(|rank| self.is_live(rank));
         for rank in ranks.clone().filter(|rank| self.is_live(*rank)).collect::<Vec<_>>() {
-            self.set(rank, Worker::Stopping);
+            self.set(rank, WorkerState::Stopping);
         }
         self.roles[role].last_loss = Some(cause.clone());
         if ranks.is_empty()
             || self.ending
-            || matches!(self.roles[role].phase, Phase::Finished | Phase::Waiting)
+            || matches!(self.roles[role].phase, RolePhase::Finished | RolePhase::Waiting)
         {
             // Nothing that runs needs it. If the next attempt does, the loss is paid for then.
             return self.tell(EventKind::warning(cause.message));
@@ -212,15 +212,17 @@ impl Roles {
         let role = cx.membership.role_of(node);
         self.roles[role].last_loss = Some(cause.clone());
         let phase = self.roles[role].phase;
-        if self.ending || (phase == Phase::Finished && self.roles[role].runs_once) {
+        if self.ending || (phase == RolePhase::Finished && self.roles[role].runs_once) {
             return;
         }
-        if self.ranks.place(node).is_some() && !matches!(phase, Phase::Finished | Phase::Waiting) {
+        if self.ranks.place(node).is_some() && !matches!(phase, RolePhase::Finished | RolePhase::Waiting) {
             self.interrupt_scope(cx, self.scope_of(role), Some(cause.clone()), "");
         } else {
             self.tell(EventKind::note(cause.message.clone()));
         }
-        if phase != Phase::Finished && self.roles[role].shortage.is_none() && self.choose(cx, role).is_none()
+        if phase != RolePhase::Finished
+            && self.roles[role].shortage.is_none()
+            && self.choose(cx, role).is_none()
         {
             self.await_nodes(cx, role, cause);
         }
@@ -228,7 +230,7 @@ impl Roles {
 
     pub fn has_workers_on(&self, node: u32) -> bool {
         let mut ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
-        ranks.any(|rank| self.workers[rank as usize] != Worker::Idle)
+        ranks.any(|rank| self.workers[rank as usize] != WorkerState::Idle)
     }
 
     /// Has all workers write a checkpoint and start again where they are.
@@ -297,10 +299,12 @@ impl Roles {
     fn grow(&mut self, cx: &mut Context<'_>, role: usize) {
         // A role that is not yet active looks again once it is. One whose workers have begun to finish is left alone.
         match self.roles[role].phase {
-            Phase::Checking { .. } | Phase::Picking { .. } => {
+            RolePhase::Checking { .. } | RolePhase::Picking { .. } => {
                 self.roles[role].grow_at = Some(cx.now.clock + SETTLE)
             }
-            Phase::Active { .. } if self.roles[role].unfinished == self.ranks.of_role(role).len() as u32 => {
+            RolePhase::Active { .. }
+                if self.roles[role].unfinished == self.ranks.of_role(role).len() as u32 =>
+            {
                 let size = self.choose(cx, role).map_or(0, |nodes| nodes.len());
                 if size > self.ranks.places(role).len() && self.failures.is_empty() {
                     let preface = format!("{} can grow to {size} nodes; ", self.called(role));

@@ -48,7 +48,7 @@ pub enum Effect {
 }
 
 #[derive(Debug)]
-enum Source {
+enum ValueSource {
     Call(NewCall),
     /// A file of the caller's: an argument, or its copy of a call's value.
     File {
@@ -60,7 +60,7 @@ enum Source {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum State {
+enum ValueState {
     /// It has no value, and nothing waits for one.
     Dormant,
     Queued,
@@ -69,9 +69,9 @@ enum State {
 }
 
 #[derive(Debug)]
-struct Entry {
-    source: Source,
-    state: State,
+struct ValueEntry {
+    source: ValueSource,
+    state: ValueState,
     /// Those who need its value: the caller, fetches, and calls that are under way.
     holds: u32,
     /// The calls that would need it if they had to be made again.
@@ -90,7 +90,7 @@ struct Entry {
 /// Call [`Self::take_requests`] and drain [`Self::next_effect`] after any number of changes.
 #[derive(Debug, Default)]
 pub struct Lineage {
-    entries: FxHashMap<Key, Entry>,
+    entries: FxHashMap<Key, ValueEntry>,
     calls: u32,
     /// Inputs have lower keys than their calls, so this order sends them first.
     queue: BTreeSet<Key>,
@@ -109,12 +109,12 @@ pub struct Lineage {
 impl Lineage {
     /// A value of the caller's own. The caller holds each new key until [`Self::release`].
     pub fn put(&mut self, key: Key, bytes: Bytes) {
-        self.insert(key, Source::Spent, State::Ended(Ok(Value::Small(Arc::new(bytes)))));
+        self.insert(key, ValueSource::Spent, ValueState::Ended(Ok(Value::Small(Arc::new(bytes)))));
     }
 
     /// Like [`Self::put`], for a value in the caller's file of that key.
     pub fn put_file(&mut self, key: Key, size: u64) {
-        self.insert(key, Source::File { size, is_checkpoint: false }, State::Dormant);
+        self.insert(key, ValueSource::File { size, is_checkpoint: false }, ValueState::Dormant);
     }
 
     /// Its key must be higher than those of its inputs.
@@ -122,7 +122,7 @@ impl Lineage {
         call.name = format!("{}/{}", call.name, self.calls);
         self.calls += 1;
         call.inputs.iter().for_each(|input| self.entry(*input).mentions += 1);
-        self.insert(key, Source::Call(call), State::Dormant);
+        self.insert(key, ValueSource::Call(call), ValueState::Dormant);
         self.entry(key).is_awaited = true;
         self.want(key);
     }
@@ -140,7 +140,7 @@ impl Lineage {
 
     pub fn cancel(&mut self, key: Key) {
         match self.entries.get_mut(&key).filter(|entry| entry.is_awaited) {
-            Some(Entry { state: State::Sent(task), is_cancelling, .. }) => {
+            Some(ValueEntry { state: ValueState::Sent(task), is_cancelling, .. }) => {
                 *is_cancelling = true;
                 self.requests.push(Request::Cancel(*task));
             }
@@ -151,7 +151,7 @@ impl Lineage {
 
     /// Finds the value of a key that the caller holds, and makes it again if it must.
     pub fn fetch(&mut self, key: Key) {
-        if let State::Ended(result) = self.entry(key).state.clone() {
+        if let ValueState::Ended(result) = self.entry(key).state.clone() {
             return self.effects.push_back(Effect::Located(key, result));
         }
         self.entry(key).is_sought = true;
@@ -160,8 +160,7 @@ impl Lineage {
 
     /// That file cannot be fetched.
     pub fn lose(&mut self, file: FileName, reason: &str) {
-        let is_current =
-            |entry: &&mut Entry| matches!(entry.state, State::Ended(Ok(Value::Large(own, _))) if own == file);
+        let is_current = |entry: &&mut ValueEntry| matches!(entry.state, ValueState::Ended(Ok(Value::Large(own, _))) if own == file);
         let Some(entry) = self.entries.get_mut(&file.key).filter(is_current) else { return };
         entry.losses += 1;
         let is_hopeless = entry.losses > MOST_LOSSES;
@@ -169,7 +168,7 @@ impl Lineage {
         if is_hopeless {
             let message =
                 format!("a value was made {MOST_LOSSES} times over, and still cannot be fetched: {reason}");
-            self.entry(file.key).state = State::Ended(Err(Failure::Other(message)));
+            self.entry(file.key).state = ValueState::Ended(Err(Failure::Other(message)));
         }
     }
 
@@ -245,7 +244,7 @@ impl Lineage {
 
     /// Sends the first of the queue, or ends it, or puts an input before it.
     fn send(&mut self, key: Key, task: TaskId) {
-        let Source::Call(call) = &self.entries[&key].source else {
+        let ValueSource::Call(call) = &self.entries[&key].source else {
             self.uploading = Some(key);
             let file = self.next_file(key);
             return self.effects.push_back(Effect::Upload(file));
@@ -253,15 +252,15 @@ impl Lineage {
         let (mut inputs, mut missing) = (Vec::with_capacity(call.inputs.len()), Vec::new());
         for input in &call.inputs {
             match &self.entries[input].state {
-                State::Ended(Ok(value)) => inputs.push(Input::Known(value.clone())),
-                State::Sent(giver) => inputs.push(Input::Of(*giver)),
-                State::Dormant | State::Queued => missing.push(*input),
-                State::Ended(Err(Failure::Cancelled)) => {
+                ValueState::Ended(Ok(value)) => inputs.push(Input::Known(value.clone())),
+                ValueState::Sent(giver) => inputs.push(Input::Of(*giver)),
+                ValueState::Dormant | ValueState::Queued => missing.push(*input),
+                ValueState::Ended(Err(Failure::Cancelled)) => {
                     let message =
                         format!("{} did not run, because one of its arguments was cancelled", call.name);
                     return self.end(key, Err(Failure::Other(message)));
                 }
-                State::Ended(Err(failure)) => return self.end(key, Err(failure.clone())),
+                ValueState::Ended(Err(failure)) => return self.end(key, Err(failure.clone())),
             }
         }
         if !missing.is_empty() {
@@ -275,7 +274,7 @@ impl Lineage {
         }
         self.requests.push(Request::Call(spec, work));
         self.queue.remove(&key);
-        self.entry(key).state = State::Sent(task);
+        self.entry(key).state = ValueState::Sent(task);
         self.sent.insert(task, key);
         self.next_task = Some(task.0 + 1);
     }
@@ -286,9 +285,9 @@ impl Lineage {
         FileName { key, version: entry.version }
     }
 
-    fn insert(&mut self, key: Key, source: Source, state: State) {
+    fn insert(&mut self, key: Key, source: ValueSource, state: ValueState) {
         let (mentions, version, losses, files, is_awaited, is_cancelling, is_sought) = Default::default();
-        let entry = Entry {
+        let entry = ValueEntry {
             source,
             state,
             holds: 1,
@@ -304,23 +303,27 @@ impl Lineage {
         self.entries.insert(key, entry);
     }
 
-    fn entry(&mut self, key: Key) -> &mut Entry {
+    fn entry(&mut self, key: Key) -> &mut ValueEntry {
         self.entries.get_mut(&key).expect("a key is remembered while it is held or mentioned")
     }
 
     fn inputs(&self, key: Key) -> Vec<Key> {
-        if let Source::Call(call) = &self.entries[&key].source { call.inputs.clone() } else { Vec::new() }
+        if let ValueSource::Call(call) = &self.entries[&key].source {
+            call.inputs.clone()
+        } else {
+            Vec::new()
+        }
     }
 
     fn want(&mut self, key: Key) {
-        if self.entry(key).state == State::Dormant {
+        if self.entry(key).state == ValueState::Dormant {
             self.inputs(key).into_iter().for_each(|input| self.entry(input).holds += 1);
             self.requeue(key);
         }
     }
 
     fn requeue(&mut self, key: Key) {
-        self.entry(key).state = State::Queued;
+        self.entry(key).state = ValueState::Queued;
         self.queue.insert(key);
         if self.entry(key).is_cancelling {
             self.end(key, Err(Failure::Cancelled));
@@ -329,8 +332,8 @@ impl Lineage {
 
     fn note_copies(&mut self, key: Key, at: SocketAddr) {
         for input in self.inputs(key) {
-            let Entry { state, files, .. } = self.entry(input);
-            if let State::Ended(Ok(Value::Large(file, holder))) = *state
+            let ValueEntry { state, files, .. } = self.entry(input);
+            if let ValueState::Ended(Ok(Value::Large(file, holder))) = *state
                 && holder != at
                 && !files.contains(&(file, at))
             {
@@ -349,7 +352,7 @@ impl Lineage {
         let entry = self.entry(key);
         let (is_awaited, is_sought) =
             (std::mem::take(&mut entry.is_awaited), std::mem::take(&mut entry.is_sought));
-        (entry.state, entry.is_cancelling) = (State::Ended(result.clone()), false);
+        (entry.state, entry.is_cancelling) = (ValueState::Ended(result.clone()), false);
         if !matches!(result, Ok(Value::Large(..))) {
             self.spend(key);
         }
@@ -361,13 +364,13 @@ impl Lineage {
 
     /// Forgets how to make it, and returns the inputs of that.
     fn spend(&mut self, key: Key) -> Vec<Key> {
-        match std::mem::replace(&mut self.entry(key).source, Source::Spent) {
-            Source::Call(NewCall { inputs, .. }) => {
+        match std::mem::replace(&mut self.entry(key).source, ValueSource::Spent) {
+            ValueSource::Call(NewCall { inputs, .. }) => {
                 inputs.iter().for_each(|input| self.entry(*input).mentions -= 1);
                 return inputs;
             }
-            Source::File { .. } => self.effects.push_back(Effect::Forget(key)),
-            Source::Spent => {}
+            ValueSource::File { .. } => self.effects.push_back(Effect::Forget(key)),
+            ValueSource::Spent => {}
         }
         Vec::new()
     }
@@ -375,8 +378,8 @@ impl Lineage {
     /// Its files stay until nobody holds the key, since a task that is under way may be about to read one.
     fn forget_value(&mut self, key: Key) {
         let entry = self.entry(key);
-        if let State::Ended(Ok(Value::Large(file, holder))) = entry.state {
-            entry.state = State::Dormant;
+        if let ValueState::Ended(Ok(Value::Large(file, holder))) = entry.state {
+            entry.state = ValueState::Dormant;
             entry.files.push((file, holder));
         }
     }
@@ -384,9 +387,10 @@ impl Lineage {
     /// Lets go of whatever nobody needs, among these keys and then their inputs. A chain may be deeper than the stack.
     fn tidy(&mut self, mut keys: Vec<Key>) {
         while let Some(key) = keys.pop() {
-            let is_idle =
-                |entry: &&Entry| entry.holds == 0 && matches!(entry.state, State::Dormant | State::Ended(_));
-            let Some(&Entry { mentions, .. }) = self.entries.get(&key).filter(is_idle) else { continue };
+            let is_idle = |entry: &&ValueEntry| {
+                entry.holds == 0 && matches!(entry.state, ValueState::Dormant | ValueState::Ended(_))
+            };
+            let Some(&ValueEntry { mentions, .. }) = self.entries.get(&key).filter(is_idle) else { continue };
             self.forget_value(key);
             let files = std::mem::take(&mut self.entry(key).files);
             self.effects.extend(files.into_iter().map(|(file, at)| Effect::Discard(file, at)));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Scheduler;
-use super::graph::{NONE, Recall, State};
+use super::graph::{NONE, Recall, TaskState};
 use super::nodes::{FULL_QUEUE, Placed};
 use super::ready::LaneId;
 use crate::protocol::{Assignment, ToRunner};
@@ -44,7 +44,7 @@ impl Scheduler {
             && let Some(first @ ((_, task), lane)) = self.ready.first_after(stage, passed)
         {
             let entry = &self.tasks[task.0 as usize];
-            if entry.state != State::Ready || entry.lane != lane {
+            if entry.state != TaskState::Ready || entry.lane != lane {
                 self.ready.pop(lane);
             } else if self.has_time_for(now, lane) && self.place(now, task, lane) {
                 self.ready.pop(lane);
@@ -94,7 +94,7 @@ impl Scheduler {
         let (stage, timeout, attempt) = (lane.stage, lane.spec.timeout, entry.attempts);
         entry.copies[usize::from(entry.copies[0] != NONE)] = id;
         entry.attempts += 1;
-        self.set_state(task, State::Assigned);
+        self.set_state(task, TaskState::Assigned);
         let assignment = Assignment { task, stage, attempt, need, timeout, payload: Vec::new() };
         self.nodes.order(id, ToRunner::Assign(assignment));
         self.follow_admissions(now, id);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::graph::{NONE, Recall, State};
+use super::graph::{NONE, Recall, TaskState};
 use super::nodes::{Placed, Standing};
 use super::{End, Notice, Scheduler, Spec};
 use crate::protocol::{Ended, FromRunner, ToRunner, Verdict};
@@ -59,7 +59,7 @@ impl Scheduler {
         let (lane, twin) = (entry.lane, entry.holders().next());
         match verdict {
             // Another copy has won.
-            _ if entry.state != State::Assigned => self.put_back(task),
+            _ if entry.state != TaskState::Assigned => self.put_back(task),
             Verdict::Succeeded => {
                 self.ready.lane_mut(lane).note_time(took);
                 self.credit(node);

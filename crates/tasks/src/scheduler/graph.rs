@@ -8,7 +8,7 @@ use crate::{NodeId, StageId, TaskId};
 pub(super) const NONE: u32 = u32::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum TaskState {
     Blocked,
     /// In its lane, though its stage may not be open.
     Ready,
@@ -26,7 +26,7 @@ pub(super) enum Recall {
 
 #[derive(Debug)]
 pub(super) struct Task {
-    pub state: State,
+    pub state: TaskState,
     pub lane: LaneId,
     /// Dependencies that have not succeeded.
     blockers: u32,
@@ -50,7 +50,7 @@ impl Task {
     }
 
     pub fn counts_as_running(&self) -> bool {
-        self.state == State::Assigned && self.admitted > 0
+        self.state == TaskState::Assigned && self.admitted > 0
     }
 }
 
@@ -68,8 +68,8 @@ impl Scheduler {
         for dependency in new.after {
             let earlier = &mut self.tasks[dependency.0 as usize];
             match earlier.state {
-                State::Ended(End::Succeeded) => {}
-                State::Ended(_) => {
+                TaskState::Ended(End::Succeeded) => {}
+                TaskState::Ended(_) => {
                     self.end(task, End::HeldBack(Some(*dependency)), None);
                     return task;
                 }
@@ -87,7 +87,7 @@ impl Scheduler {
     /// A task that ended under an earlier leader. It is not run, and no notice is given of it.
     pub fn add_ended(&mut self, new: NewTask<'_>, end: End) -> TaskId {
         let task = self.append(new);
-        self.set_state(task, State::Ended(end));
+        self.set_state(task, TaskState::Ended(end));
         task
     }
 
@@ -99,7 +99,7 @@ impl Scheduler {
     fn append(&mut self, new: NewTask<'_>) -> TaskId {
         let task = self.next_id();
         self.tasks.push(Task {
-            state: State::Blocked,
+            state: TaskState::Blocked,
             lane: self.ready.lane_for(new.stage, new.spec),
             blockers: 0,
             first_dependent: NONE,
@@ -121,24 +121,24 @@ impl Scheduler {
     pub fn cancel(&mut self, task: TaskId) -> Cancellation {
         let entry = &mut self.tasks[task.0 as usize];
         match entry.state {
-            State::Blocked | State::Ready => {
+            TaskState::Blocked | TaskState::Ready => {
                 self.end(task, End::Cancelled, None);
                 Cancellation::Done
             }
-            State::Assigned if entry.admitted == 0 && entry.recall != Recall::Refused => {
+            TaskState::Assigned if entry.admitted == 0 && entry.recall != Recall::Refused => {
                 entry.is_cancelling = true;
                 let holder = entry.holders().next();
                 holder.into_iter().for_each(|node| self.recall(node, task));
                 Cancellation::Asked
             }
-            State::Assigned | State::Ended(_) => Cancellation::TooLate,
+            TaskState::Assigned | TaskState::Ended(_) => Cancellation::TooLate,
         }
     }
 
     /// Has a task that has not ended wait for whatever it must, unless a node still has a copy.
     pub(super) fn put_back(&mut self, task: TaskId) {
         let entry = &self.tasks[task.0 as usize];
-        if matches!(entry.state, State::Ready | State::Ended(_)) || entry.holders().next().is_some() {
+        if matches!(entry.state, TaskState::Ready | TaskState::Ended(_)) || entry.holders().next().is_some() {
             return;
         }
         let lane = self.ready.lane(entry.lane);
@@ -149,10 +149,10 @@ impl Scheduler {
         } else if self.is_settled && !self.could_hold(lane.spec.need) {
             self.end(task, End::Refused, None);
         } else if entry.blockers > 0 {
-            self.set_state(task, State::Blocked);
+            self.set_state(task, TaskState::Blocked);
         } else {
             self.ready.push(entry.lane, task, entry.retries_used > 0);
-            self.set_state(task, State::Ready);
+            self.set_state(task, TaskState::Ready);
         }
     }
 
@@ -198,7 +198,7 @@ impl Scheduler {
 
     fn note_end(&mut self, task: TaskId, end: End, node: Option<NodeId>) {
         self.tasks[task.0 as usize].is_cancelling = false;
-        self.set_state(task, State::Ended(end));
+        self.set_state(task, TaskState::Ended(end));
         self.notices.push_back(Notice::Ended { task, end, node });
     }
 
@@ -210,21 +210,22 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn set_state(&mut self, task: TaskId, state: State) {
+    pub(super) fn set_state(&mut self, task: TaskId, state: TaskState) {
         self.change(task, |entry| entry.state = state);
     }
 
     /// Every change that bears on a count goes through here.
     pub(super) fn change(&mut self, task: TaskId, change: impl FnOnce(&mut Task)) {
         let entry = &mut self.tasks[task.0 as usize];
-        let (had_ended, was_running) = (matches!(entry.state, State::Ended(_)), entry.counts_as_running());
+        let (had_ended, was_running) =
+            (matches!(entry.state, TaskState::Ended(_)), entry.counts_as_running());
         change(entry);
         let StageId(stage) = self.ready.lane(entry.lane).stage;
         let counts = &mut self.stages[stage as usize].counts;
         for running in [&mut counts.running, &mut self.running] {
             *running = *running + u32::from(entry.counts_as_running()) - u32::from(was_running);
         }
-        if let (State::Ended(end), false) = (entry.state, had_ended) {
+        if let (TaskState::Ended(end), false) = (entry.state, had_ended) {
             *counter(counts, end) += 1;
             self.unfinished -= 1;
         }

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::graph::{Edge, State, Task};
+use self::graph::{Edge, Task, TaskState};
 use self::nodes::Nodes;
 use self::ready::Ready;
 use self::stages::Stage;
@@ -173,7 +173,7 @@ impl Scheduler {
 
     pub fn end_of(&self, task: TaskId) -> Option<End> {
         match self.tasks[task.0 as usize].state {
-            State::Ended(end) => Some(end),
+            TaskState::Ended(end) => Some(end),
             _ => None,
         }
     }

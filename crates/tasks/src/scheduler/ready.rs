@@ -41,7 +41,7 @@ impl Lane {
 }
 
 #[derive(Debug, Default)]
-struct Line {
+struct RequestQueue {
     retries_first: bool,
     is_open: bool,
     /// It is in `turns`, or having its turn.
@@ -55,7 +55,7 @@ struct Line {
 pub(super) struct Ready {
     lanes: Vec<Lane>,
     by_spec: FxHashMap<(StageId, Spec), LaneId>,
-    lines: Vec<Line>,
+    lines: Vec<RequestQueue>,
     /// Open stages with ready tasks. The one that has waited longest is first.
     turns: VecDeque<StageId>,
     pub has_speculation: bool,
@@ -63,7 +63,7 @@ pub(super) struct Ready {
 
 impl Ready {
     pub fn add_stage(&mut self, retries_first: bool) {
-        self.lines.push(Line { retries_first, ..Line::default() });
+        self.lines.push(RequestQueue { retries_first, ..RequestQueue::default() });
     }
 
     pub fn open(&mut self, stage: StageId) {

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use runyard_seeds::{are_usual, seeds};
-use runyard_tasks::flow::{Flow, Outline, Source};
+use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{self, Items, List};
-use runyard_tasks::journal::{Entry, History, Mark};
+use runyard_tasks::journal::{History, JournalEntry, Mark};
 use runyard_tasks::protocol::{Assignment, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{
     Admission, Capacity, NodeId, ResourceRequest, Scheduler, Spec, StageId, StageSpec, TaskId, WHOLE,
@@ -34,7 +34,7 @@ struct World {
     nodes: BTreeMap<NodeId, Node>,
     scheduler: Scheduler,
     flow: Flow,
-    journal: Vec<Entry>,
+    journal: Vec<JournalEntry>,
     /// How much of the journal a killed leader is sure to leave behind.
     written: usize,
     launch: u32,
@@ -53,9 +53,9 @@ fn outline(rng: &mut Rng, place: u32, numbers: &Range<u64>) -> Outline {
     Outline {
         name: format!("s{place}"),
         source: match rng.u8(..3) {
-            0 if !after_each.is_empty() => Source::Inherited,
-            1 => Source::Read,
-            _ => Source::Known(Items::Numbers(numbers.clone(), 0)),
+            0 if !after_each.is_empty() => StageInput::Inherited,
+            1 => StageInput::Read,
+            _ => StageInput::Known(Items::Numbers(numbers.clone(), 0)),
         },
         batch: rng.choice([1, 1, 2, 5]).unwrap(),
         spec: Spec {
@@ -212,7 +212,7 @@ impl World {
     }
 
     /// The ends that stand in this launch.
-    fn ends(&self, entries: usize) -> impl Iterator<Item = &Entry> {
+    fn ends(&self, entries: usize) -> impl Iterator<Item = &JournalEntry> {
         self.journal[..entries].iter().filter(|entry| match entry.state {
             Mark::Succeeded => true,
             Mark::Failed | Mark::HeldBack => entry.launch == self.launch,

@@ -7,7 +7,7 @@ use runyard_core::state::Outcome;
 use runyard_core::task_counts::{Counts, StageCounts, TaskCounts};
 use runyard_gang::DispatcherEvent;
 use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
-use runyard_tasks::journal::{Entry, Mark};
+use runyard_tasks::journal::{JournalEntry, Mark};
 use runyard_tasks::protocol::Ended;
 use runyard_tasks::{Capacity, End, NodeId, Notice, Scheduler, StageId, TaskId};
 use runyard_wire::Link;
@@ -53,7 +53,7 @@ impl Calls {
         // The first reply tells the caller that it has reached a dispatcher.
         self.tell_slots();
         tokio::spawn(async move {
-            let Link { mut receiver, mut sender } =
+            let RunnerSender { mut receiver, mut sender } =
                 Link::authenticated(TcpStream::from_std(caller.stream).ok()?, caller.keys);
             let reading = async {
                 while let Ok(requests) = receiver.receive_packed().await {
@@ -132,7 +132,8 @@ impl Calls {
             if let Notice::Ended { node: Some(node), .. } = notice { Some(links.name(node)) } else { None };
         if let Some((name, message)) = self.exchange.on_notice(notice, node) {
             let (message, node) = (Some(message), node.map(str::to_owned));
-            self.failures.add(&Entry { message, node, ..Entry::new(name, Mark::Failed, 0, 0) }, &[]);
+            self.failures
+                .add(&JournalEntry { message, node, ..JournalEntry::new(name, Mark::Failed, 0, 0) }, &[]);
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use runyard_core::task_counts::FailureGroup;
-use runyard_tasks::journal::Entry;
+use runyard_tasks::journal::JournalEntry;
 
 /// The largest groups have their details kept. Of the others there is a count, by which they may join those.
 const GROUPS_TRACKED: usize = 200;
@@ -33,7 +33,7 @@ fn key(stage: &str, message: &str) -> u64 {
 }
 
 impl Failures {
-    pub fn add(&mut self, entry: &Entry, stderr: &[String]) {
+    pub fn add(&mut self, entry: &JournalEntry, stderr: &[String]) {
         let stage = entry.task.split('/').next().unwrap_or_default();
         let message = entry.message.clone().unwrap_or_default();
         let is_alike = |group: &&mut Group| {
@@ -104,8 +104,8 @@ mod tests {
         let mut failures = Failures::default();
         for number in 1..=3_000 {
             let message = if number % 300 == 0 { "disk full".to_owned() } else { format!("odd {number}") };
-            let entry = Entry::new(format!("map/{number}"), Mark::Failed, 0, 0);
-            failures.add(&Entry { message: Some(message), ..entry }, &[]);
+            let entry = JournalEntry::new(format!("map/{number}"), Mark::Failed, 0, 0);
+            failures.add(&JournalEntry { message: Some(message), ..entry }, &[]);
         }
         let commonest = &failures.largest()[0];
         assert_eq!((commonest.message.as_str(), commonest.count), ("disk full", 10));

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::mailbox::{Mailbox, Message};
-use crate::tasks::Hello;
+use crate::tasks::RunnerHello;
 
 /// How long a runner that is known to be gone may take to be read to its end.
 const LAST_REPORTS: Duration = Duration::from_millis(500);
@@ -25,14 +25,14 @@ pub(crate) struct Caller {
 }
 
 /// Dropping it closes the connection.
-pub(super) type Link = mpsc::UnboundedSender<Vec<ToRunner>>;
+pub(super) type RunnerSender = mpsc::UnboundedSender<Vec<ToRunner>>;
 
 impl Caller {
     pub(super) fn greet(self, mailbox: Mailbox) {
         tokio::spawn(async move {
             let (reader, writer) = TcpStream::from_std(self.stream).ok()?.into_split();
             let (mut receiver, mut sender) = self.keys.attach(reader, writer);
-            let hello @ Hello { node, attempt, .. } = receiver.receive().await.ok()?;
+            let hello @ RunnerHello { node, attempt, .. } = receiver.receive().await.ok()?;
             let (link, mut batches) = mpsc::unbounded_channel::<Vec<ToRunner>>();
             mailbox.send(Message::Greeted(hello, link)).ok()?;
             let reading = async {
@@ -60,10 +60,10 @@ impl Caller {
     }
 }
 
-struct Runner {
+struct ConnectedRunner {
     attempt: u32,
     name: String,
-    link: Option<Link>,
+    link: Option<RunnerSender>,
     /// It has not greeted yet, and is still welcome.
     is_awaited: bool,
     lost_at: Option<Instant>,
@@ -71,18 +71,19 @@ struct Runner {
 
 #[derive(Default)]
 pub(super) struct Links {
-    runners: HashMap<NodeId, Runner>,
+    runners: HashMap<NodeId, ConnectedRunner>,
     losses: BTreeSet<(Instant, NodeId)>,
 }
 
 impl Links {
     pub fn admit(&mut self, node: NodeId, attempt: u32, name: String) {
         self.losses.retain(|(_, lost)| *lost != node);
-        self.runners.insert(node, Runner { attempt, name, link: None, is_awaited: true, lost_at: None });
+        self.runners
+            .insert(node, ConnectedRunner { attempt, name, link: None, is_awaited: true, lost_at: None });
     }
 
     /// Returns whether the runner is welcome.
-    pub fn connect(&mut self, hello: &Hello, link: Link) -> bool {
+    pub fn connect(&mut self, hello: &RunnerHello, link: RunnerSender) -> bool {
         let runner = self.runners.get_mut(&hello.node).filter(|runner| runner.attempt == hello.attempt);
         runner.is_some_and(|runner| {
             // One that is being stopped must not take a closed connection for a fault.

@@ -11,14 +11,14 @@ use runyard_tasks::protocol::FromRunner;
 use runyard_tasks::{NodeId, StageId};
 use tokio::sync::mpsc;
 
-use super::links::{Caller, Link};
+use super::links::{Caller, RunnerSender};
 use crate::sender::Sender;
-use crate::tasks::Hello;
+use crate::tasks::RunnerHello;
 
 pub(super) enum Message {
     DispatcherCommand(DispatcherCommand),
     Called(Box<Caller>),
-    Greeted(Hello, Link),
+    Greeted(RunnerHello, RunnerSender),
     Reports(NodeId, u32, Vec<FromRunner>),
     HungUp(NodeId, u32),
     /// From an Executor's caller, on its connection of that number.

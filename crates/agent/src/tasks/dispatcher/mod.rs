@@ -25,7 +25,7 @@ use self::calls::Calls;
 pub(crate) use self::links::Caller;
 use self::links::Links;
 use self::mailbox::{Leader, Mailbox, Message};
-use self::source::Source;
+use self::source::TaskSource;
 use self::stages::Stages;
 use super::Alarm;
 use crate::sender::Sender;
@@ -54,10 +54,10 @@ impl Dispatcher {
         let work = move |leader: Leader| {
             let mut scheduler = Scheduler::new();
             let source = match plan.tasks.as_ref().filter(|tasks| tasks.takes_calls) {
-                Some(tasks) => Source::Calls(
+                Some(tasks) => TaskSource::Calls(
                     Calls::new(tasks.stages[0].name.clone(), leader.clone(), &mut scheduler).into(),
                 ),
-                None => Source::Stages(Stages::open(&plan, launch, dir, &leader, &mut scheduler)?.into()),
+                None => TaskSource::Stages(Stages::open(&plan, launch, dir, &leader, &mut scheduler)?.into()),
             };
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(DispatcherState::new(plan, scheduler, source, leader, own).work(messages));
@@ -80,7 +80,7 @@ impl Dispatcher {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum DispatcherPhase {
     /// No task starts before it is known that all can. With the time until which more runners are awaited.
     Mustering(Option<Instant>),
     Dispatching,
@@ -93,11 +93,11 @@ enum Phase {
 struct DispatcherState {
     plan: Arc<Plan>,
     scheduler: Scheduler,
-    source: Source,
+    source: TaskSource,
     links: Links,
     leader: Leader,
     mailbox: Mailbox,
-    phase: Phase,
+    phase: DispatcherPhase,
     /// The scheduler's clock starts here.
     began: Instant,
     last_size: Option<Capacity>,
@@ -110,7 +110,13 @@ struct DispatcherState {
 }
 
 impl DispatcherState {
-    fn new(plan: Arc<Plan>, scheduler: Scheduler, source: Source, leader: Leader, mailbox: Mailbox) -> Self {
+    fn new(
+        plan: Arc<Plan>,
+        scheduler: Scheduler,
+        source: TaskSource,
+        leader: Leader,
+        mailbox: Mailbox,
+    ) -> Self {
         let began = Instant::now();
         Self {
             plan,
@@ -119,7 +125,7 @@ impl DispatcherState {
             links: Links::default(),
             leader,
             mailbox,
-            phase: Phase::Mustering(None),
+            phase: DispatcherPhase::Mustering(None),
             began,
             last_size: None,
             allocation_was_used: None,
@@ -135,11 +141,11 @@ impl DispatcherState {
             let now = Instant::now();
             self.has_changed |= !round.is_empty();
             round.drain(..).for_each(|message| self.receive(now, message));
-            if self.phase == Phase::Abandoned {
+            if self.phase == DispatcherPhase::Abandoned {
                 return;
             }
             self.advance(now);
-            if self.phase == Phase::Closing && self.links.is_empty() {
+            if self.phase == DispatcherPhase::Closing && self.links.is_empty() {
                 return self.task_counts(now);
             }
             tokio::select! {
@@ -151,8 +157,8 @@ impl DispatcherState {
 
     fn deadline(&self) -> Option<Instant> {
         let own = match self.phase {
-            Phase::Mustering(until) => [until.filter(|until| *until > Instant::now()), None],
-            Phase::Dispatching => [
+            DispatcherPhase::Mustering(until) => [until.filter(|until| *until > Instant::now()), None],
+            DispatcherPhase::Dispatching => [
                 self.scheduler.deadline().map(|time| self.began + time),
                 self.give_up_at.into_iter().chain(self.source.deadline()).min(),
             ],
@@ -227,8 +233,8 @@ impl DispatcherState {
                 self.scheduler.set_allocation_end(Some(now - self.began + left));
                 self.allocation_was_used = Some(false);
             }
-            DispatcherCommand::Close => self.phase = Phase::Closing,
-            DispatcherCommand::Abandon => self.phase = Phase::Abandoned,
+            DispatcherCommand::Close => self.phase = DispatcherPhase::Closing,
+            DispatcherCommand::Abandon => self.phase = DispatcherPhase::Abandoned,
             DispatcherCommand::Begin { .. } => {}
         }
     }
@@ -255,12 +261,12 @@ impl DispatcherState {
         }
         self.take_notices(None);
         self.muster(now);
-        if matches!(self.phase, Phase::Mustering(_) | Phase::Dispatching) {
+        if matches!(self.phase, DispatcherPhase::Mustering(_) | DispatcherPhase::Dispatching) {
             self.source.stages().into_iter().for_each(|stages| stages.read_wanted(&self.mailbox));
         }
         // Before any order, so that no task starts on the strength of an end that a new leader would not know.
         self.source.flush();
-        if self.phase == Phase::Dispatching {
+        if self.phase == DispatcherPhase::Dispatching {
             self.scheduler.dispatch(now - self.began);
             self.send_orders();
             if let Some(outcome) = self.source.outcome(now, &self.scheduler) {
@@ -275,10 +281,12 @@ impl DispatcherState {
     }
 
     fn muster(&mut self, now: Instant) {
-        let (Phase::Mustering(until), Some(size)) = (&mut self.phase, self.last_size) else { return };
+        let (DispatcherPhase::Mustering(until), Some(size)) = (&mut self.phase, self.last_size) else {
+            return;
+        };
         let (is_overdue, is_whole) = (now >= *until.get_or_insert(now + MUSTER), !self.links.awaits_any());
         match self.source.misfit(&self.scheduler, size) {
-            None if is_whole || is_overdue => self.phase = Phase::Dispatching,
+            None if is_whole || is_overdue => self.phase = DispatcherPhase::Dispatching,
             Some(cause) if is_whole => self.conclude(Outcome::Failed(cause)),
             _ => {}
         }
@@ -315,7 +323,7 @@ impl DispatcherState {
     }
 
     fn conclude(&mut self, outcome: Outcome) {
-        self.phase = Phase::Concluded;
+        self.phase = DispatcherPhase::Concluded;
         self.leader.tell(DispatcherEvent::End(Box::new(outcome)));
     }
 

@@ -11,12 +11,12 @@ use super::calls::Calls;
 use super::links::Links;
 use super::stages::Stages;
 
-pub(super) enum Source {
+pub(super) enum TaskSource {
     Stages(Box<Stages>),
     Calls(Box<Calls>),
 }
 
-impl Source {
+impl TaskSource {
     pub fn stages(&mut self) -> Option<&mut Stages> {
         if let Self::Stages(stages) = self { Some(stages) } else { None }
     }

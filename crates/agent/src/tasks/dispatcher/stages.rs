@@ -14,9 +14,9 @@ use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
 use runyard_gang::DispatcherEvent;
 use runyard_record::{KeptList, about};
-use runyard_tasks::flow::{Flow, Outline, Source};
+use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{Items, List};
-use runyard_tasks::journal::{self, Entry, History, Mark, Writer};
+use runyard_tasks::journal::{self, History, JournalEntry, Mark, Writer};
 use runyard_tasks::protocol::{Assignment, Ended};
 use runyard_tasks::{Capacity, Notice, Scheduler, Spec, StageId, StageSpec, WHOLE};
 
@@ -34,7 +34,7 @@ struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, stage: usize, entry: &Entry, stderr: &[String]) {
+    fn add(&mut self, stage: usize, entry: &JournalEntry, stderr: &[String]) {
         match entry.state {
             Mark::Succeeded => self.stages[stage].1 += f64::from(entry.seconds.unwrap_or(0.0)),
             Mark::Retried | Mark::Enlarged => self.stages[stage].0 += 1,
@@ -62,12 +62,12 @@ fn outline(stage: &StagePlan) -> Outline {
     Outline {
         name: stage.name.clone(),
         source: match stage.items {
-            ItemSource::None => Source::Known(Items::None),
+            ItemSource::None => StageInput::Known(Items::None),
             ItemSource::Range(range) => {
-                Source::Known(Items::Numbers(range.first..range.last + 1, range.digits))
+                StageInput::Known(Items::Numbers(range.first..range.last + 1, range.digits))
             }
-            ItemSource::Lines(_) | ItemSource::Glob(_) => Source::Read,
-            ItemSource::Inherited => Source::Inherited,
+            ItemSource::Lines(_) | ItemSource::Glob(_) => StageInput::Read,
+            ItemSource::Inherited => StageInput::Inherited,
         },
         batch: stage.batch.into(),
         spec: Spec {
@@ -98,7 +98,7 @@ impl Stages {
         let plans = plan.tasks.as_ref().map(|tasks| tasks.stages.clone()).unwrap_or_default();
         let (mut history, mut totals) =
             (History::new(launch), Totals { stages: vec![(0, 0.0); plans.len()], ..Totals::default() });
-        let replay = |entry: Entry| {
+        let replay = |entry: JournalEntry| {
             let stage = plans.iter().position(|stage| entry.task.split('/').next() == Some(&stage.name));
             stage
                 .filter(|_| history.note(&entry))

@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 /// `execvpe` may copy a batch's arguments to the stack.
 const STACK_WORDS: usize = 256 << 10;
 
-struct Launch<'a> {
+struct ExecArguments<'a> {
     path: &'a CStr,
     arguments: Vec<*const c_char>,
     env: Vec<*const c_char>,
@@ -40,7 +40,7 @@ impl Exec {
         stdin: Option<BorrowedFd<'_>>,
         output: [BorrowedFd<'_>; 2],
     ) -> io::Result<i32> {
-        let mut launch = Launch {
+        let mut launch = ExecArguments {
             path,
             arguments: arguments.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect(),
             env: env.map(|text| text.as_ptr()).chain([std::ptr::null()]).collect(),
@@ -65,7 +65,7 @@ impl Exec {
 extern "C" fn become_program(launch: *mut c_void) -> c_int {
     // SAFETY: `launch` is that of `spawn`, which waits. These are plain system calls, which neither allocate nor lock.
     unsafe {
-        let launch = &mut *launch.cast::<Launch<'_>>();
+        let launch = &mut *launch.cast::<ExecArguments<'_>>();
         let no_signals: libc::sigset_t = std::mem::zeroed();
         let is_ready = libc::setpgid(0, 0) == 0
             && libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) == 0

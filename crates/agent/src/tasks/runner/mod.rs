@@ -37,7 +37,7 @@ use self::commands::Commands;
 use self::exit_debounce::ExitDebounce;
 use self::pythons::{LocalStore, Pythons};
 use super::handover::Handover;
-use super::{Alarm, Hello};
+use super::{Alarm, RunnerHello};
 
 /// How long a report may wait for others, while the queue has enough to go on with.
 const GATHER: Duration = Duration::from_millis(10);
@@ -67,7 +67,7 @@ async fn serve(
     let secret = &Secret::new(&secret)?;
     let gpus = Gpus::discover(|name| runyard_host::variable(&[], name));
     let capacity = capacity(&runner_config, &gpus);
-    let hello = Hello { node: runner_config.node, attempt: runner_config.attempt, capacity };
+    let hello = RunnerHello { node: runner_config.node, attempt: runner_config.attempt, capacity };
     let connecting = async {
         let stream = TcpStream::connect(runner_config.leader).await?;
         stream.set_nodelay(true)?;

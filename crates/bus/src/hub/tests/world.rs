@@ -8,7 +8,7 @@ use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
 use crate::MemberId;
 use crate::frames::{Decoder, Frame};
 use crate::hub::Hub;
-use crate::requests::{Destination, Hello, Notice, OVERHEAD_BYTES, Request};
+use crate::requests::{Destination, Notice, OVERHEAD_BYTES, Request, WorkerHello};
 use crate::session::Packet;
 
 const REPORT_BYTES: u64 = 32 << 10;
@@ -96,9 +96,14 @@ impl World {
         self.hubs.iter_mut().for_each(|hub| hub.set_directory(self.directory.clone()));
     }
 
-    pub fn connect(&mut self, rank: usize, hello: Hello, steps: impl IntoIterator<Item = Step>) -> MemberId {
+    pub fn connect(
+        &mut self,
+        rank: usize,
+        hello: WorkerHello,
+        steps: impl IntoIterator<Item = Step>,
+    ) -> MemberId {
         let worker = &mut self.workers[rank];
-        let hello = Hello { rank: rank as u32, attempt: worker.attempt, ..hello };
+        let hello = WorkerHello { rank: rank as u32, attempt: worker.attempt, ..hello };
         assert!(self.hubs[worker.hub].expects(hello.rank, hello.attempt));
         let member = self.hubs[worker.hub].join(hello, None).unwrap();
         (worker.member, worker.steps, worker.passed) = (Some(member), steps.into_iter().collect(), 1);

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use runyard_client::rendezvous::{Host, Joiner, Side};
-use runyard_compat::torchrun::{self, Arguments, Launch, Logs, Starter};
+use runyard_compat::torchrun::{self, Arguments, Logs, Starter, Translated};
 use runyard_core::secret::Secret;
 use runyard_core::streams::Origin;
 use runyard_core::{Invalid, Job, Plan};
@@ -43,7 +43,7 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut own = CompatFlags::of(&arguments.own, &HELP);
     let variable = |name: &str| std::env::var(name).ok();
     let starter = if own.backend().is_some() { Starter::Backend } else { Starter::User };
-    let Launch { mut job, rendezvous, logs, notes, .. } =
+    let Translated { mut job, rendezvous, logs, notes, .. } =
         torchrun::translate(&arguments.with_variables(&variable)?, starter, &variable)?;
     notes.iter().for_each(|note| context.terminal.note(note));
     if own.run.following.detach && (rendezvous.is_some() || logs.folder.is_some()) {

@@ -1,7 +1,7 @@
 //! The cells of `top`'s tables, live or in a snapshot.
 
 use runyard_core::plan::DEFAULT_ROLE;
-use runyard_core::usage::{Machine, Total, Usage, Worker};
+use runyard_core::usage::{NodeUsage, Total, Usage, WorkerUsage};
 use runyard_record::Line;
 
 use crate::cli::print::{self, mebibytes};
@@ -57,13 +57,13 @@ fn node(node: &NodeActivity) -> [String; 7] {
     if room > 0 && !gpu_memory.is_empty() {
         gpu_memory += &format!(" of {}", mebibytes(room));
     }
-    let Machine { cpu: busy, cpus, mib, total_mib } = usage.machine;
+    let NodeUsage { cpu: busy, cpus, mib, total_mib } = usage.machine;
     let (used, total) = (mebibytes(mib.into()), mebibytes(total_mib.into()));
     let machine = format!("{:.1} of {cpus} CPUs, {used} of {total}", f64::from(busy) / 100.0);
     [node.name.clone(), String::new(), cpu, memory, gpu, gpu_memory, machine]
 }
 
-fn worker(worker: &Worker, node: &Usage, role: Option<&str>) -> [String; 7] {
+fn worker(worker: &WorkerUsage, node: &Usage, role: Option<&str>) -> [String; 7] {
     let gpu = node.gpus.iter().find(|gpu| Some(gpu.index) == worker.gpu);
     let [cpu, memory, gpu, gpu_memory] = figures(Total {
         cpu: worker.cpu.into(),

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Effect, Lineage, Source, State};
+use super::{Effect, Lineage, ValueSource, ValueState};
 use crate::calls::{FileName, Key, Value};
 
 /// Values with fewer calls in a row behind them stay on their nodes, however large their arguments were.
@@ -33,9 +33,9 @@ impl Lineage {
         entry.holds -= 1;
         let mut touched = vec![file.key];
         match (size, &entry.state) {
-            (Some(size), State::Ended(Ok(Value::Large(own, _)))) if *own == file => {
+            (Some(size), ValueState::Ended(Ok(Value::Large(own, _)))) if *own == file => {
                 touched.extend(self.spend(file.key));
-                self.entry(file.key).source = Source::File { size, is_checkpoint: true };
+                self.entry(file.key).source = ValueSource::File { size, is_checkpoint: true };
             }
             _ => self.effects.push_back(Effect::Forget(file.key)),
         }
@@ -63,7 +63,8 @@ impl Lineage {
     fn consider_saving(&mut self, key: Key) {
         let entry = &self.entries[&key];
         let Chain { length, weigh_at } = entry.chain;
-        let (Source::Call(_), &State::Ended(Ok(Value::Large(file, holder)))) = (&entry.source, &entry.state)
+        let (ValueSource::Call(_), &ValueState::Ended(Ok(Value::Large(file, holder)))) =
+            (&entry.source, &entry.state)
         else {
             return;
         };
@@ -90,17 +91,17 @@ impl Lineage {
             }
             let entry = &self.entries[&key];
             let bytes = match (&entry.source, &entry.state) {
-                (Source::File { size, is_checkpoint: true }, _) => {
+                (ValueSource::File { size, is_checkpoint: true }, _) => {
                     checkpoints += size;
                     0
                 }
-                (Source::File { size, .. }, _) => *size,
-                (Source::Call(call), _) => {
+                (ValueSource::File { size, .. }, _) => *size,
+                (ValueSource::Call(call), _) => {
                     rest.extend(call.inputs.iter().filter(|input| seen.insert(**input)));
                     call.arguments.0.len() as u64
                 }
-                (Source::Spent, State::Ended(Ok(Value::Small(bytes)))) => bytes.0.len() as u64,
-                (Source::Spent, _) => 0,
+                (ValueSource::Spent, ValueState::Ended(Ok(Value::Small(bytes)))) => bytes.0.len() as u64,
+                (ValueSource::Spent, _) => 0,
             };
             past += if entry.holds == 0 { bytes + ENTRY_BYTES } else { 0 };
         }

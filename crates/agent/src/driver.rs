@@ -20,7 +20,7 @@ use runyard_gang::{
 use runyard_host::gpus::Gpus;
 use runyard_host::ports::{self, Reservation};
 use runyard_host::processes::{self, DEATH_WAIT};
-use runyard_proto::control::{Activity, AgentMessage, LeaderMessage, NodeFacts, Urgency};
+use runyard_proto::control::{Activity, AgentMessage, LeaderMessage, NodeCommand, NodeFacts, Urgency};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -53,7 +53,6 @@ enum Message {
     Dialled(Result<(Route, Box<Halves>), DialError>),
     FromLeader(Connection, Result<LeaderMessage, Disconnect>),
     StoreTrouble(io::Error),
-
     Sampled(Usage),
     /// A child has ended, or something else has happened that workers may wait for.
     Wake,
@@ -68,10 +67,8 @@ struct Driver {
     secret: Secret,
     store_client: Option<StoreClient>,
     workers: Workers,
-
     tasks_dir: Option<PathBuf>,
     dispatcher: Option<Dispatcher>,
-
     port: Option<Reservation>,
     leader: Option<(Connection, Outbox<AgentMessage>)>,
     members: HashMap<Connection, Outbox<LeaderMessage>>,
@@ -251,7 +248,6 @@ impl Driver {
             Message::StoreTrouble(error) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.warn(&error));
             }
-
             Message::Sampled(usage) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.usage(&usage));
             }
@@ -271,11 +267,10 @@ impl Driver {
     /// Returns the exit status, when it is time to leave.
     fn act(&mut self) -> Option<u8> {
         while let Some(action) = self.gang.next_action() {
-            self.workers.tell_hooks(&action);
             match action {
-                Action::Load => self.store_client.iter().for_each(|store_client| store_client.ask(None)),
+                Action::Load => self.store_client.iter().for_each(|store| store.ask(None)),
                 Action::Save(state) => {
-                    self.store_client.iter().for_each(|store_client| store_client.ask(Some(state.clone())))
+                    self.store_client.iter().for_each(|store| store.ask(Some(state.clone())))
                 }
                 Action::Dial(targets) => {
                     let (secret, messages) = (self.secret.clone(), self.messages.clone());
@@ -292,20 +287,8 @@ impl Driver {
                 }
                 Action::HangUp => self.leader = None,
                 Action::Close(connection) => drop(self.members.remove(&connection)),
-                Action::PickPort { request_id } => {
-                    // The old port is held until the new one is picked, so the two differ.
-                    let port = ports::reserve().map(|reservation| self.port.insert(reservation).port);
-                    self.inputs.send(Input::Local(AgentMessage::Port { request_id, port }));
-                }
-                Action::Start(start) => self.workers.start(*start),
-                Action::Stop { ranks, grace, checkpoint, is_finished } => {
-                    self.workers.stop(&ranks, grace, checkpoint, is_finished)
-                }
+                Action::Node(command) => self.obey(command),
                 Action::Pause(is_paused) => self.workers.pause(is_paused),
-                Action::Probe { request_id } => self
-                    .inputs
-                    .send(Input::Local(AgentMessage::Activity { request_id, activity: self.activity() })),
-                Action::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
                 Action::Dispatcher(DispatcherCommand::Begin { plan, launch, epoch }) => {
                     let events = self.inputs.with(move |event| Input::Dispatcher(epoch, event));
                     self.dispatcher = Dispatcher::start(plan, launch, epoch, self.tasks_dir.clone(), events)
@@ -313,8 +296,7 @@ impl Driver {
                 Action::Dispatcher(command) => {
                     self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(command))
                 }
-                // The hook of the bus has taken it.
-                Action::Directory(..) => {}
+
                 Action::Event(kind) => self.record(kind),
                 Action::Exit { code, error } => {
                     if let Some(error) = error {
@@ -327,6 +309,26 @@ impl Driver {
             }
         }
         None
+    }
+
+    fn obey(&mut self, command: NodeCommand) {
+        self.workers.tell_hooks(&command);
+        let to_leader = &self.workers.node.to_leader;
+        match command {
+            NodeCommand::PickPort { request_id } => {
+                // The old port is held until the new one is picked, so the two differ.
+                let port = ports::reserve().map(|reservation| self.port.insert(reservation).port);
+                to_leader.send(AgentMessage::Port { request_id, port });
+            }
+            NodeCommand::Start(start) => self.workers.start(*start),
+            NodeCommand::Stop(stop) => self.workers.stop(stop),
+            NodeCommand::Probe { request_id } => {
+                to_leader.send(AgentMessage::Activity { request_id, activity: self.activity() })
+            }
+            NodeCommand::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
+            // The hook of the bus has taken it.
+            NodeCommand::Directory(..) => {}
+        }
     }
 
     fn activity(&self) -> Activity {
@@ -348,32 +350,30 @@ fn may_restart(access: &Access) -> bool {
     plan.restarts > 0 || plan.recovery.allocation_time.is_some() || can_be_asked
 }
 
+fn on_terminate(replacement: Replacement) -> Input {
+    if replacement.requeues() { Input::Leave } else { Input::Cancel(Urgency::Graceful) }
+}
+
 fn forward_signals(messages: &Sender<Message>, replacement: Replacement) -> io::Result<()> {
-    let mut handlers: Vec<(SignalKind, fn() -> Message)> = vec![
-        (SignalKind::child(), || Message::Wake),
+    let (local, cancel) = (|message| Some(Input::Local(message)), |urgency| Some(Input::Cancel(urgency)));
+    let mut inputs = vec![
+        (Signal::SIGCHLD, None),
         // Slurm signals every process of a job or none, and this signal harms no worker.
-        (SignalKind::from_raw(libc::SIGURG), || Message::Input(Input::Local(AgentMessage::Refresh))),
-        (SignalKind::user_defined1(), || {
-            Message::Input(Input::Local(AgentMessage::Signalled { signal: job::Signal::Usr1 }))
-        }),
-        (SignalKind::user_defined2(), || {
-            Message::Input(Input::Local(AgentMessage::Signalled { signal: job::Signal::Usr2 }))
-        }),
-        (SignalKind::quit(), || Message::Input(Input::Cancel(Urgency::Immediate))),
+        (Signal::SIGURG, local(AgentMessage::Refresh)),
+        (Signal::SIGUSR1, local(AgentMessage::Signalled { signal: job::Signal::Usr1 })),
+        (Signal::SIGUSR2, local(AgentMessage::Signalled { signal: job::Signal::Usr2 })),
+        (Signal::SIGQUIT, cancel(Urgency::Immediate)),
+        (Signal::SIGINT, cancel(Urgency::Graceful)),
+        (Signal::SIGTERM, Some(on_terminate(replacement))),
     ];
-    let hangup = (!processes::is_ignored(Signal::SIGHUP)).then(SignalKind::hangup);
-    if replacement.requeues() {
-        handlers.push((SignalKind::terminate(), || Message::Input(Input::Leave)));
+    if !processes::is_ignored(Signal::SIGHUP) {
+        inputs.push((Signal::SIGHUP, cancel(Urgency::Graceful)));
     }
-    let terminate = (!replacement.requeues()).then(SignalKind::terminate);
-    for kind in [SignalKind::interrupt()].into_iter().chain(terminate).chain(hangup) {
-        handlers.push((kind, || Message::Input(Input::Cancel(Urgency::Graceful))));
-    }
-    for (kind, message) in handlers {
-        let (mut signals, messages) = (signal(kind)?, messages.clone());
+    for (kind, input) in inputs {
+        let (mut signals, messages) = (signal(SignalKind::from_raw(kind as i32))?, messages.clone());
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                messages.send(message());
+                messages.send(input.clone().map_or(Message::Wake, Message::Input));
             }
         });
     }
@@ -398,9 +398,7 @@ fn watch_lifelines(
                 [true, _] => return messages.send(Message::WatchdogDied),
                 [_, true] => {
                     tethered = false;
-                    let input =
-                        if replacement.requeues() { Input::Leave } else { Input::Cancel(Urgency::Graceful) };
-                    messages.send(Message::Input(input));
+                    messages.send(Message::Input(on_terminate(replacement)));
                 }
                 _ => {}
             }

@@ -12,24 +12,24 @@ use crate::timing::LOSS_RESET_AFTER;
 /// Uses a restart, if one is left.
 pub(super) fn spend(
     plan: &Plan,
-    state_cache: &mut StateCache,
+    cache: &mut StateCache,
     cause: &Cause,
     scope: RestartScope,
 ) -> Option<EventKind> {
-    if state_cache.progress().restarts >= plan.restarts {
+    if cache.progress().restarts >= plan.restarts {
         return None;
     }
-    state_cache.progress_mut().restarts += 1;
+    cache.progress_mut().restarts += 1;
     let mut cause = cause.clone();
     cause.stderr.clear();
-    Some(EventKind::Restarting { cause, scope, restart: state_cache.progress().restarts, of: plan.restarts })
+    Some(EventKind::Restarting { cause, scope, restart: cache.progress().restarts, of: plan.restarts })
 }
 
 /// Whether a loss that the run can do without is free. A program that brings down every node it is given must not
 /// go on for ever.
-pub(super) fn is_free_loss(now: Now, plan: &Plan, state_cache: &mut StateCache) -> bool {
-    let (ran, (count, last)) = (state_cache.ran(now), state_cache.progress().free_losses);
+pub(super) fn is_free_loss(now: Now, plan: &Plan, cache: &mut StateCache) -> bool {
+    let (ran, (count, last)) = (cache.ran(now), cache.progress().free_losses);
     let count = if ran >= last + LOSS_RESET_AFTER { 1 } else { count + 1 };
-    state_cache.progress_mut().free_losses = (count, ran);
+    cache.progress_mut().free_losses = (count, ran);
     count <= 2 * plan.nodes()
 }

@@ -46,10 +46,10 @@ pub(super) fn inherited_fences(now: Duration, roster: &[u64], predecessor: Optio
 pub(super) fn settle(
     now: Now,
     plan: &Plan,
-    state_cache: &mut StateCache,
+    cache: &mut StateCache,
     Predecessor { lease, state }: &Predecessor,
 ) -> Result<Vec<EventKind>, Box<Cause>> {
-    let progress = state_cache.progress();
+    let progress = cache.progress();
     if progress.started.is_none() || progress.outcome.is_some() || progress.waiting.is_some() {
         return Ok(Vec::new());
     }
@@ -64,11 +64,11 @@ pub(super) fn settle(
             || roles.any(|(role, nodes)| nodes.contains(&lease.node) && role.can_spare_a_node());
         (node_lost(&lease.name, "its agent, which was the leader, has gone"), can_go_on)
     };
-    let sequel = if can_go_on && budget::is_free_loss(now, plan, state_cache) {
+    let sequel = if can_go_on && budget::is_free_loss(now, plan, cache) {
         EventKind::Interrupted { reason: "going on under a new leader".into(), cause: Some(cause.clone()) }
     } else {
-        let restarting = budget::spend(plan, state_cache, &cause, RestartScope::Job).ok_or(cause.clone())?;
-        state_cache.progress_mut().waiting = Some(Wait::new(cause.clone()));
+        let restarting = budget::spend(plan, cache, &cause, RestartScope::Job).ok_or(cause.clone())?;
+        cache.progress_mut().waiting = Some(Wait::new(cause.clone()));
         restarting
     };
     Ok(vec![EventKind::Failed { cause, consequence: false }, sequel])

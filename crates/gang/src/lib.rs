@@ -7,6 +7,7 @@ mod budget;
 mod crash_loop;
 mod failover;
 mod fences;
+mod interface;
 mod leader;
 mod log;
 mod member;
@@ -23,183 +24,19 @@ mod watch;
 mod work;
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
-use runyard_core::Plan;
-use runyard_core::event::EventKind;
-use runyard_core::job::Signal;
-use runyard_core::state::Versioned;
-use runyard_proto::control::{AgentMessage, LeaderMessage, NodeFacts, Start, Urgency};
-use runyard_proto::directory::Directory;
+use runyard_proto::control::NodeFacts;
 
+use self::interface::OWN;
+pub use self::interface::{
+    Action, Connection, DialError, Disconnect, Discovery, DispatcherCommand, DispatcherEvent, Input, Now,
+    Replacement, Route, StoreReply,
+};
 use self::leader::Leader;
 use self::member::Member;
-pub use self::runner_set::{DispatcherCommand, DispatcherEvent};
+
 use self::state_cache::Revision;
-
-#[derive(Debug, Clone, Copy)]
-pub struct Now {
-    /// Monotonic, and meaningful on this node only.
-    pub clock: Duration,
-    /// Only ever written down.
-    pub wall: Timestamp,
-}
-
-/// A connection that another agent made to this one.
-pub type Connection = u64;
-/// The leader's link to its own member.
-const OWN: Connection = 0;
-
-/// What the backend does when agents leave a run that has not ended.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Replacement {
-    /// Nothing: these nodes are all that there will be.
-    #[default]
-    None,
-    /// It queues for a whole new allocation. This one began at `since`.
-    Requeue { since: Timestamp },
-    /// It starts another agent for each one that leaves.
-    PerNode,
-}
-
-impl Replacement {
-    pub fn requeues(self) -> bool {
-        self != Self::None
-    }
-
-    /// Slurm may signal the deepest process first, so any exit status may answer a stop that no agent has heard of.
-    pub fn signals_workers(self) -> bool {
-        matches!(self, Self::Requeue { .. })
-    }
-
-    /// How long a lost node may take to come back, or another to take its place.
-    fn rejoin_timeout(self, plan: &Plan) -> Duration {
-        match self {
-            Self::Requeue { .. } => timing::SETTLE,
-            Self::None | Self::PerNode => plan.placement.gather_timeout.0,
-        }
-    }
-}
-
-/// How a connection ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Disconnect {
-    /// The other end hung up, or its process has ended.
-    Clean,
-    /// The other end may not know.
-    Broken,
-}
-
-#[derive(Debug, Clone)]
-pub enum Discovery {
-    /// `addresses` are where this agent listens, should it take the lease.
-    Store {
-        plan: Arc<Plan>,
-        launch: u32,
-        addresses: Vec<SocketAddr>,
-        replacement: Replacement,
-    },
-    Endpoint(String),
-}
-
-#[derive(Debug, Clone)]
-pub enum Input {
-    /// The time given by [`Gang::deadline`] has come.
-    Tick,
-    Store(StoreReply),
-    Dialled(Result<Route, DialError>),
-    FromLeader(LeaderMessage),
-    LeaderClosed(Disconnect),
-    /// From another agent. Connections are numbered from 1.
-    FromAgent(Connection, AgentMessage),
-    Closed(Connection, Disconnect),
-    /// From this node's workers, for the leader.
-    Local(AgentMessage),
-    /// From the dispatcher that the leader of this epoch began.
-    Dispatcher(u64, DispatcherEvent),
-    Cancel(Urgency),
-    /// The backend is taking this node away.
-    Leave,
-    /// This agent could not run for a while. Either the whole job was suspended, or the others have gone on without it.
-    Resumed,
-}
-
-#[derive(Debug, Clone)]
-pub enum StoreReply {
-    /// Answers a load, or a save that came too late.
-    Latest(Box<Versioned>),
-    Saved {
-        version: String,
-    },
-    Failed {
-        message: String,
-        /// The store is within reach, and refused.
-        answered: bool,
-    },
-}
-
-/// A connection to the leader.
-#[derive(Debug, Clone)]
-pub struct Route {
-    /// The target of [`Action::Dial`] that answered.
-    pub target: String,
-    pub address: IpAddr,
-    pub leader_address: IpAddr,
-}
-
-#[derive(Debug, Clone)]
-pub struct DialError {
-    /// The host answered that nothing listens there.
-    pub refused: bool,
-    /// An agent answered, and has another secret.
-    pub wrong_secret: bool,
-    pub message: String,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Action {
-    Load,
-    /// Swap in the state, if the version is still the latest.
-    Save(Box<Versioned>),
-    /// Connect to the first of these that proves the secret.
-    Dial(Vec<String>),
-    ToLeader(AgentMessage),
-    HangUp,
-    ToAgent(Connection, LeaderMessage),
-    Close(Connection),
-    PickPort {
-        request_id: u64,
-    },
-    Start(Box<Start>),
-    Stop {
-        ranks: Vec<u32>,
-        grace: Duration,
-        checkpoint: Option<Signal>,
-        is_finished: bool,
-    },
-    /// Stops or continues the workers, if their ranks could have been given to another node.
-    Pause(bool),
-    Probe {
-        request_id: u64,
-    },
-    TakeStacks {
-        request_id: u64,
-        native: bool,
-    },
-    Dispatcher(DispatcherCommand),
-    /// For this node's hub of the bus.
-    Directory(Box<Directory>, IpAddr),
-    Event(EventKind),
-    /// With the reason, when the run itself has not ended.
-    Exit {
-        code: u8,
-        error: Option<String>,
-    },
-}
 
 /// One agent's view of its gang.
 #[derive(Debug)]

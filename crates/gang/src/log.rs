@@ -6,7 +6,7 @@ use std::fmt::Debug;
 
 use runyard_core::cause::Cause;
 use runyard_core::event::EventKind;
-use runyard_proto::control::{AgentMessage, LeaderCommand};
+use runyard_proto::control::{AgentMessage, LeaderCommand, NodeCommand, Stop};
 use tracing::{debug, trace};
 
 use crate::{Action, Input};
@@ -15,7 +15,6 @@ pub(crate) fn input(input: &Input) {
     match input {
         // The leader's line for an order, and the actions that follow, say it all.
         Input::Tick | Input::FromLeader(_) | Input::Local(_) => {}
-
         Input::Store(reply) => trace!(reply = %variant(reply), "the store has answered"),
         Input::Dialled(Ok(route)) => debug!(at = route.target, "reached the leader"),
         Input::Dialled(Err(error)) => debug!(error = error.message, "cannot reach the leader"),
@@ -52,24 +51,28 @@ fn report(connection: u64, report: &AgentMessage) {
 
 pub(crate) fn action(action: &Action) {
     match action {
-        Action::Load | Action::Save(_) | Action::Probe { .. } => trace!("{}", variant(action)),
+        Action::Load | Action::Save(_) => trace!("{}", variant(action)),
         Action::ToLeader(report) => trace!("sending {}", variant(report)),
         Action::ToAgent(connection, order) => match &order.command {
-            LeaderCommand::Pong { .. } | LeaderCommand::Probe { .. } => {
-                trace!(connection, "ordering {}", variant(&order.command))
+            LeaderCommand::Pong { .. } => trace!(connection, "ordering Pong"),
+            LeaderCommand::Node(NodeCommand::Probe { .. }) => trace!(connection, "ordering Probe"),
+            LeaderCommand::Node(command) => {
+                debug!(connection, epoch = order.epoch, "ordering {}", variant(command))
             }
             command => debug!(connection, epoch = order.epoch, "ordering {}", variant(command)),
         },
         Action::Dial(targets) => debug!(?targets, "dialling the leader"),
         Action::Close(connection) => debug!(connection, "closing a connection"),
-        Action::Start(start) => {
+        Action::Node(NodeCommand::Start(start)) => {
             let ranks = || Vec::from_iter(start.workers.iter().map(|worker| worker.rank));
             let attempt = start.workers.first().map(|worker| worker.attempt);
             debug!(kind = ?start.kind, ranks = ?ranks(), attempt, "starting workers")
         }
-        Action::Stop { ranks, grace, checkpoint, .. } => {
+        Action::Node(NodeCommand::Stop(Stop { ranks, grace, checkpoint, .. })) => {
             debug!(?ranks, ?grace, ?checkpoint, "stopping workers")
         }
+        Action::Node(NodeCommand::Probe { .. }) => trace!("Probe"),
+        Action::Node(command) => debug!("{}", variant(command)),
         Action::Pause(is_paused) => debug!(is_paused, "pausing or continuing workers"),
         Action::Dispatcher(command) => debug!("telling the dispatcher {}", variant(command)),
         Action::Event(EventKind::Tasks { .. }) => trace!("event Tasks"),

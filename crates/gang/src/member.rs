@@ -8,7 +8,9 @@ use std::time::Duration;
 use runyard_core::Plan;
 use runyard_core::cause::exit;
 use runyard_core::state::{Lease, Outcome, Versioned};
-use runyard_proto::control::{AgentMessage, Join, LeaderCommand, LeaderMessage, NodeFacts, Urgency};
+use runyard_proto::control::{
+    AgentMessage, Join, LeaderCommand, LeaderMessage, NodeCommand, NodeFacts, Urgency,
+};
 
 use crate::failover::{Predecessor, PreviousLeader};
 use crate::timing::{CANCEL_NOTIFY_TIMEOUT, FENCE, LEASE, PING, REJOIN, REJOIN_ELASTIC_TIMEOUT, RESIGNATION};
@@ -293,19 +295,12 @@ impl Member {
                 self.has_led_or_followed = true;
                 out.extend(self.resumed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
             }
-            LeaderCommand::PickPort { request_id } => out.push(Action::PickPort { request_id }),
-            LeaderCommand::Start(start) => {
-                self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
-                out.push(Action::Start(start));
+            LeaderCommand::Node(command) => {
+                if let NodeCommand::Start(start) = &command {
+                    self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
+                }
+                out.push(Action::Node(command));
             }
-            LeaderCommand::Stop { ranks, grace, checkpoint, is_finished } => {
-                out.push(Action::Stop { ranks, grace, checkpoint, is_finished })
-            }
-            LeaderCommand::Probe { request_id } => out.push(Action::Probe { request_id }),
-            LeaderCommand::TakeStacks { request_id, native } => {
-                out.push(Action::TakeStacks { request_id, native })
-            }
-            LeaderCommand::Directory(directory, address) => out.push(Action::Directory(directory, address)),
             LeaderCommand::Exit { code } => self.leave(code, None, out),
             LeaderCommand::Refuse { reason } => {
                 self.leave(exit::BROKEN, Some(format!("was turned away: {reason}")), out)
@@ -372,8 +367,7 @@ impl Member {
         }
         if !self.workers.is_empty() {
             self.link = LeaderLink::Draining;
-            let ranks = self.workers.iter().copied().collect();
-            out.push(Action::Stop { ranks, grace: Duration::ZERO, checkpoint: None, is_finished: false });
+            out.push(Action::Node(NodeCommand::kill(self.workers.iter().copied().collect())));
         }
     }
 

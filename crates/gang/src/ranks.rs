@@ -98,6 +98,10 @@ impl Ranks {
         self.roles.iter().flat_map(|layout| &layout.places)
     }
 
+    pub fn on_node(&self, node: u32) -> Range<u32> {
+        self.place(node).map(|place| place.ranks.clone()).unwrap_or_default()
+    }
+
     pub fn place(&self, node: u32) -> Option<&Place> {
         self.by_node[node as usize].map(|(role, place)| &self.roles[role].places[place])
     }

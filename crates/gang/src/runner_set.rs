@@ -13,57 +13,18 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
-use runyard_core::task_counts::TaskCounts;
-use runyard_proto::control::{AgentMessage, Failure, LeaderCommand, RunnerConfig};
+
+use runyard_proto::control::{AgentMessage, Failure, NodeCommand, RunnerConfig, Stop};
 
 use crate::state_cache::{Revision, StateCache};
 use crate::timing::LAST_SAVE;
 use crate::work::{Context, Effect, Verdict, Workload};
-use crate::{Now, OWN, budget, ranks};
+use crate::{DispatcherCommand, DispatcherEvent, Now, OWN, budget, ranks};
 
 /// A runner that has ended by itself is replaced after this long. By then a signal to the whole job has explained it.
 const REPLACEMENT: Duration = Duration::from_secs(1);
 /// The least time between two writes of the store for the sake of task counts.
 const COUNT_WRITES: Duration = Duration::from_secs(1);
-
-/// From the leader to its dispatcher.
-#[derive(Debug, Clone, PartialEq)]
-pub enum DispatcherCommand {
-    Begin {
-        plan: Arc<Plan>,
-        launch: u32,
-        epoch: u64,
-    },
-    /// This attempt of the node's runner is about to start, and may have tasks.
-    Admit {
-        node: u32,
-        attempt: u32,
-        name: String,
-    },
-    /// It gets no more tasks.
-    Drain(u32),
-    /// Nothing that it started is left.
-    Lose(u32),
-    AllocationLeft(Duration),
-    /// No runner is left. [`DispatcherEvent::Closed`] answers it, once the journal has all that they reported.
-    Close,
-    /// This agent leads no more.
-    Abandon,
-}
-
-/// From the dispatcher to its leader.
-#[derive(Debug, Clone)]
-pub enum DispatcherEvent {
-    TaskCounts(Box<TaskCounts>),
-    Event(Box<EventKind>),
-    /// For the run's state.
-    Warning(String),
-    /// Every task has ended, or the rest never can.
-    End(Box<Outcome>),
-    /// The tasks that are left might not end within this allocation.
-    OutOfTime,
-    Closed,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum RunnerState {
@@ -120,9 +81,9 @@ pub(super) struct RunnerSet {
 
 impl RunnerSet {
     pub fn new(plan: Arc<Plan>, cx: &mut Context<'_>) -> Self {
-        cx.state_cache.progress_mut().starts.resize(plan.nodes() as usize, 0);
-        cx.state_cache.progress_mut().waiting = None;
-        let (launch, epoch) = (cx.state_cache.state().launch, cx.state_cache.state().epoch);
+        cx.cache.progress_mut().starts.resize(plan.nodes() as usize, 0);
+        cx.cache.progress_mut().waiting = None;
+        let (launch, epoch) = (cx.cache.state().launch, cx.cache.state().epoch);
         Self {
             slots: vec![
                 RunnerSlot { runner: RunnerState::None, agent: 0, mishap: None, is_unfit: false };
@@ -157,19 +118,18 @@ impl RunnerSet {
             if let Some(mishap) = slot.mishap.take() {
                 self.pay_for(cx, mishap, "its tasks start again");
             }
-            cx.state_cache.progress_mut().starts[node as usize] += 1;
+            cx.cache.progress_mut().starts[node as usize] += 1;
             self.booked.push(node);
         }
         if self.booked.len() > before {
             let manned = self.slots.iter().filter(|slot| slot.runner != RunnerState::None);
-            cx.state_cache.progress_mut().roster = manned.map(|slot| slot.agent).collect();
-            self.roster =
-                Some((cx.state_cache.revision(), cx.now.clock + self.plan.placement.gather_timeout.0));
+            cx.cache.progress_mut().roster = manned.map(|slot| slot.agent).collect();
+            self.roster = Some((cx.cache.revision(), cx.now.clock + self.plan.placement.gather_timeout.0));
         }
     }
 
     fn start_booked(&mut self, cx: &Context<'_>) {
-        if self.roster.take_if(|(revision, _)| cx.state_cache.has_saved(*revision)).is_some() {
+        if self.roster.take_if(|(revision, _)| cx.cache.has_saved(*revision)).is_some() {
             std::mem::take(&mut self.booked).into_iter().for_each(|node| self.start(cx, node));
         } else if self.roster.take_if(|(_, until)| cx.now.clock >= *until).is_some() {
             self.fail(Cause::new(
@@ -180,15 +140,14 @@ impl RunnerSet {
     }
 
     fn start(&mut self, cx: &Context<'_>, node: u32) {
-        let listener =
-            cx.state_cache.state().lease.as_ref().and_then(|lease| lease.addresses.first().copied());
+        let listener = cx.cache.state().lease.as_ref().and_then(|lease| lease.addresses.first().copied());
         let (RunnerState::Booked, Some(entry), Some(listener), Some(tasks)) =
             (self.slots[node as usize].runner, cx.membership.entry(node), listener, self.plan.tasks.clone())
         else {
             return;
         };
         let (role, name) = (&self.plan.roles[0], entry.join.node.name.clone());
-        let attempt = cx.state_cache.progress().starts[node as usize] - 1;
+        let attempt = cx.cache.progress().starts[node as usize] - 1;
         let leader = match entry.connection {
             OWN => listener,
             _ => SocketAddr::new(entry.join.leader_address, listener.port()),
@@ -208,7 +167,7 @@ impl RunnerSet {
             Effect::Event(EventKind::Started { role, first_rank: node, workers: 1, attempt, master, nodes }),
             Effect::Command(
                 node,
-                LeaderCommand::Start(Box::new(ranks::start_runner(&self.plan, runner_config))),
+                NodeCommand::Start(Box::new(ranks::start_runner(&self.plan, runner_config))),
             ),
         ]);
         self.slots[node as usize].runner = RunnerState::Running;
@@ -221,15 +180,10 @@ impl RunnerSet {
             RunnerState::Booked => *runner = RunnerState::None,
             RunnerState::Running => {
                 *runner = RunnerState::Stopping;
-                let stop = LeaderCommand::Stop {
-                    ranks: vec![node],
-                    grace,
-                    checkpoint,
-                    is_finished: self.is_finished,
-                };
+                let stop = Stop { ranks: vec![node], grace, checkpoint, is_finished: self.is_finished };
                 self.effects.extend([
                     Effect::Dispatcher(DispatcherCommand::Drain(node)),
-                    Effect::Command(node, stop),
+                    Effect::Command(node, NodeCommand::Stop(stop)),
                 ]);
             }
             RunnerState::None | RunnerState::Stopping => {}
@@ -251,7 +205,7 @@ impl RunnerSet {
             if cx.membership.entries().all(|(node, _)| self.slots[node as usize].is_unfit) {
                 self.fail(cause);
             } else {
-                self.effects.push(Effect::Event(EventKind::warning(cause.message)));
+                self.tell(EventKind::warning(cause.message));
             }
         } else {
             cause.message = format!("the runner of {name}'s tasks has ended: {}", cause.message);
@@ -272,14 +226,14 @@ impl RunnerSet {
 
     /// A loss is free, but a task that brings down every node it is given must not go on for ever.
     fn pay_for(&mut self, cx: &mut Context<'_>, mut cause: Cause, sequel: &str) {
-        self.effects.push(Effect::Event(EventKind::Failed { cause: cause.clone(), consequence: false }));
-        let event = if budget::is_free_loss(cx.now, &self.plan, cx.state_cache) {
+        self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
+        let event = if budget::is_free_loss(cx.now, &self.plan, cx.cache) {
             Some(EventKind::Interrupted { reason: sequel.to_owned(), cause: Some(cause.clone()) })
         } else {
-            budget::spend(&self.plan, cx.state_cache, &cause, RestartScope::Worker)
+            budget::spend(&self.plan, cx.cache, &cause, RestartScope::Worker)
         };
         match event {
-            Some(event) => self.effects.push(Effect::Event(event)),
+            Some(event) => self.tell(event),
             None => {
                 cause.message += "; that keeps happening, so a task may be the cause";
                 self.fail(cause);
@@ -287,11 +241,15 @@ impl RunnerSet {
         }
     }
 
-    fn write_counts(&mut self, now: Now, state_cache: &mut StateCache) {
+    fn write_counts(&mut self, now: Now, cache: &mut StateCache) {
         if self.has_unwritten_counts && now.clock >= self.next_count_write {
             (self.has_unwritten_counts, self.next_count_write) = (false, now.clock + COUNT_WRITES);
-            state_cache.write_now(now);
+            cache.write_now(now);
         }
+    }
+
+    fn tell(&mut self, event: EventKind) {
+        self.effects.push(Effect::Event(event));
     }
 
     fn fail(&mut self, cause: Cause) {
@@ -301,7 +259,7 @@ impl RunnerSet {
 
 impl Workload for RunnerSet {
     fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
-        self.write_counts(cx.now, cx.state_cache);
+        self.write_counts(cx.now, cx.cache);
         match self.phase {
             SetPhase::Working => {
                 self.book_vacancies(cx);
@@ -363,7 +321,7 @@ impl Workload for RunnerSet {
     fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
         self.stop(node, Duration::ZERO, None);
         if self.phase != SetPhase::Working {
-            return self.effects.push(Effect::Event(EventKind::warning(cause.message)));
+            return self.tell(EventKind::warning(cause.message));
         }
         if cx.membership.entries().all(|(node, _)| self.slots[node as usize].is_unfit) {
             return self.fail(cause);
@@ -377,10 +335,7 @@ impl Workload for RunnerSet {
 
     fn on_node_leaving(&mut self, _: &mut Context<'_>, node: u32, cause: Cause) {
         if self.phase == SetPhase::Working {
-            self.effects.push(Effect::Event(EventKind::note(format!(
-                "{}; its tasks go to other nodes",
-                cause.message
-            ))));
+            self.tell(EventKind::note(format!("{}; its tasks go to other nodes", cause.message)));
             self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
         }
     }
@@ -389,10 +344,7 @@ impl Workload for RunnerSet {
         if self.phase != SetPhase::Working {
             return;
         }
-        self.effects.push(Effect::Event(EventKind::Interrupted {
-            reason: self.plan.checkpoint_notice(),
-            cause: Some(cause),
-        }));
+        self.tell(EventKind::Interrupted { reason: self.plan.checkpoint_notice(), cause: Some(cause) });
         for node in 0..self.plan.nodes() {
             if self.slots[node as usize].runner == RunnerState::Running {
                 self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
@@ -412,22 +364,12 @@ impl Workload for RunnerSet {
             return;
         }
         for (node, _) in (0..).zip(&self.slots).filter(|(_, slot)| slot.runner == RunnerState::Stopping) {
-            let stop = LeaderCommand::Stop {
-                ranks: vec![node],
-                grace: Duration::ZERO,
-                checkpoint: None,
-                is_finished: false,
-            };
-            self.effects.push(Effect::Command(node, stop));
+            self.effects.push(Effect::Command(node, NodeCommand::kill(vec![node])));
         }
     }
 
     fn take_stacks(&mut self, _: Now, request: u32) {
-        self.effects.push(Effect::Event(EventKind::Stacks {
-            groups: Vec::new(),
-            quiet_for: None,
-            request: Some(request),
-        }));
+        self.tell(EventKind::Stacks { groups: Vec::new(), quiet_for: None, request: Some(request) });
     }
 
     fn on_allocation(&mut self, left: Duration) {
@@ -437,18 +379,17 @@ impl Workload for RunnerSet {
     fn on_dispatcher(&mut self, cx: &mut Context<'_>, event: DispatcherEvent) {
         match event {
             DispatcherEvent::TaskCounts(task_counts) => {
-                self.effects.push(Effect::Event(EventKind::Tasks { stages: task_counts.stages.clone() }));
-                cx.state_cache.note_counts(*task_counts);
+                self.tell(EventKind::Tasks { stages: task_counts.stages.clone() });
+                cx.cache.note_counts(*task_counts);
                 self.has_unwritten_counts = true;
             }
-            DispatcherEvent::Event(event) => self.effects.push(Effect::Event(*event)),
+            DispatcherEvent::Event(event) => self.tell(*event),
             DispatcherEvent::Warning(message) => {
-                self.effects.push(Effect::Event(EventKind::warning(&message)));
-                cx.state_cache.warn(message);
+                self.tell(EventKind::warning(&message));
+                cx.cache.warn(message);
             }
             DispatcherEvent::End(outcome) => {
-                self.effects
-                    .push(Effect::Event(EventKind::Finished { role: self.plan.roles[0].name.clone() }));
+                self.tell(EventKind::Finished { role: self.plan.roles[0].name.clone() });
                 self.is_finished = self.plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls);
                 self.verdict.get_or_insert(Verdict::End(*outcome));
             }

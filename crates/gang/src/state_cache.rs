@@ -95,7 +95,7 @@ impl StateCache {
         self.clock = Some((now.clock, self.progress().ran));
     }
 
-    /// The run's running time, over all its leads.
+    /// The run's running time, over all its leaders.
     pub fn ran(&self, now: Now) -> Duration {
         self.clock.map_or(self.progress().ran, |(since, before)| before + (now.clock - since))
     }

@@ -7,23 +7,23 @@ use runyard_core::cause::Cause;
 use runyard_core::event::EventKind;
 use runyard_core::job::Signal;
 use runyard_core::state::Outcome;
-use runyard_proto::control::{AgentMessage, LeaderCommand};
+use runyard_proto::control::{AgentMessage, NodeCommand};
 
-use crate::Now;
 use crate::membership::Membership;
-use crate::runner_set::{DispatcherCommand, DispatcherEvent};
+use crate::{DispatcherCommand, DispatcherEvent, Now};
+
 use crate::state_cache::StateCache;
 
 /// The rest of the leader, as its work sees it.
 pub(super) struct Context<'a> {
     pub now: Now,
-    pub state_cache: &'a mut StateCache,
+    pub cache: &'a mut StateCache,
     pub membership: &'a Membership,
 }
 
 #[derive(Debug)]
 pub(super) enum Effect {
-    Command(u32, LeaderCommand),
+    Command(u32, NodeCommand),
     Event(EventKind),
     Dispatcher(DispatcherCommand),
 }

@@ -32,7 +32,7 @@ pub enum AgentMessage {
         request_id: u64,
         port: Result<u16, String>,
     },
-    /// A worker's main process has ended. Its children may live on until [`LeaderCommand::Stop`].
+    /// A worker's main process has ended. Its children may live on until [`Stop`].
     Exited {
         rank: u32,
         failure: Option<Box<Failure>>,
@@ -71,7 +71,7 @@ pub enum AgentMessage {
         request_id: u64,
         stacks: Vec<Stack>,
     },
-    /// A worker of this node uses the bus, so the node wants a [`LeaderCommand::Directory`] at each change.
+    /// A worker of this node uses the bus, so the node wants a [`NodeCommand::Directory`] at each change.
     Bus {
         endpoint: Option<Endpoint>,
     },
@@ -170,20 +170,26 @@ pub enum LeaderCommand {
         sent: Duration,
         echo: Duration,
     },
+    Node(NodeCommand),
+    Exit {
+        code: u8,
+    },
+    /// There is no place for this agent.
+    Refuse {
+        reason: String,
+    },
+}
+
+/// What an agent carries out on its node.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NodeCommand {
     PickPort {
         request_id: u64,
     },
     Start(Box<Start>),
-    /// Ends these workers and all that they started.
-    Stop {
-        ranks: Vec<u32>,
-        grace: Duration,
-        /// The signal that asks for a checkpoint, in place of a plain SIGTERM.
-        checkpoint: Option<Signal>,
-        /// They are runners whose tasks have all ended, so what those left running has the grace to finish.
-        is_finished: bool,
-    },
-    /// Asks for a [`AgentMessage::Activity`].
+    Stop(Stop),
+    /// Asks for an [`AgentMessage::Activity`].
     Probe {
         request_id: u64,
     },
@@ -194,13 +200,24 @@ pub enum LeaderCommand {
     },
     /// With the address at which the other nodes reach this one.
     Directory(Box<Directory>, IpAddr),
-    Exit {
-        code: u8,
-    },
-    /// There is no place for this agent.
-    Refuse {
-        reason: String,
-    },
+}
+
+/// Ends these workers and all that they started.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    pub ranks: Vec<u32>,
+    pub grace: Duration,
+    /// The signal that asks for a checkpoint, in place of a plain SIGTERM.
+    pub checkpoint: Option<Signal>,
+    /// They are runners whose tasks have all ended, so what those left running has the grace to finish.
+    pub is_finished: bool,
+}
+
+impl NodeCommand {
+    /// A [`Stop`] with no grace.
+    pub fn kill(ranks: Vec<u32>) -> Self {
+        Self::Stop(Stop { ranks, ..Stop::default() })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,7 @@
 //! Offers workers the node's hub of the bus.
 
 use runyard_bus::Service;
-use runyard_gang::Action;
-use runyard_proto::control::AgentMessage;
+use runyard_proto::control::{AgentMessage, NodeCommand};
 
 use super::hook::{Hook, Node, StartOrder};
 use crate::worker::spawn::ProcessSpec;
@@ -30,8 +29,8 @@ impl Hook for Bus {
         spec.env.insert(runyard_bus::VARIABLE.into(), socket.to_string_lossy().into_owned());
     }
 
-    fn on_action(&mut self, _: &Node, action: &Action) {
-        if let (Some(service), Action::Directory(directory, address)) = (&self.0, action) {
+    fn on_command(&mut self, _: &Node, command: &NodeCommand) {
+        if let (Some(service), NodeCommand::Directory(directory, address)) = (&self.0, command) {
             service.update((**directory).clone(), *address);
         }
     }

@@ -8,8 +8,7 @@ use procfs::process::Stat;
 use runyard_core::cause::Cause;
 use runyard_core::stacks::Condition;
 use runyard_core::streams::Stream;
-use runyard_gang::Action;
-use runyard_proto::control::{AgentMessage, Assignment, Start};
+use runyard_proto::control::{AgentMessage, Assignment, NodeCommand, Start};
 
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::Sender;
@@ -32,8 +31,8 @@ pub(crate) trait Hook {
 
     fn before_spawn(&mut self, _node: &Node, _spec: &ProcessSpec, _worker: &mut NewWorker) {}
 
-    /// Sees each decision of the gang before it is carried out.
-    fn on_action(&mut self, _node: &Node, _action: &Action) {}
+    /// Sees each command to this node before it is carried out.
+    fn on_command(&mut self, _node: &Node, _command: &NodeCommand) {}
 
     /// A child of the agent has ended that was no worker.
     fn on_exit(&mut self, _node: &Node, _pid: i32, _status: ExitStatus) {}

@@ -17,8 +17,7 @@ use procfs::process::Stat;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job::Env;
 use runyard_core::streams::{Origin, Stream};
-use runyard_gang::Action;
-use runyard_proto::control::Start;
+use runyard_proto::control::{NodeCommand, Start, Stop};
 
 use super::hook::{Hook, Node, StartOrder};
 use crate::worker::postmortem::{self, Death};
@@ -79,8 +78,8 @@ impl Hook for Setup {
     }
 
     /// When workers are not to start after all, the lines go on, for the next attempt.
-    fn on_action(&mut self, node: &Node, action: &Action) {
-        if let Action::Stop { ranks, .. } = action {
+    fn on_command(&mut self, node: &Node, command: &NodeCommand) {
+        if let NodeCommand::Stop(Stop { ranks, .. }) = command {
             // What a line that hangs has printed is the only clue to why.
             self.log_output(node, |rank| ranks.contains(&rank), true);
             self.waiting.retain(|rank, _| !ranks.contains(rank));

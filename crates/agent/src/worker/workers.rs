@@ -11,10 +11,10 @@ use runyard_core::event::EventKind;
 use runyard_core::job;
 use runyard_core::runtime::{ERROR_FILE_VARIABLE, HEARTBEAT_VARIABLE, STACKS_VARIABLE};
 use runyard_core::stacks::Stack;
-use runyard_gang::Action;
+
 use runyard_host::memory;
 use runyard_host::processes::{self, DEATH_WAIT, Table};
-use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, Start};
+use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, NodeCommand, Start, Stop};
 
 use crate::hooks::hook::Node;
 use crate::telemetry::{self, Sampler, Watched};
@@ -116,8 +116,8 @@ impl Workers {
         }
     }
 
-    pub fn tell_hooks(&mut self, action: &Action) {
-        self.prestart.hooks.iter_mut().for_each(|hook| hook.on_action(&self.node, action));
+    pub fn tell_hooks(&mut self, command: &NodeCommand) {
+        self.prestart.hooks.iter_mut().for_each(|hook| hook.on_command(&self.node, command));
     }
 
     pub fn has_queue(&self) -> bool {
@@ -168,16 +168,10 @@ impl Workers {
     }
 
     /// Only the main process gets the signal at first: its data loaders must live for it to write a checkpoint.
-    pub fn stop(
-        &mut self,
-        ranks: &[u32],
-        grace: Duration,
-        checkpoint: Option<job::Signal>,
-        is_finished: bool,
-    ) {
+    pub fn stop(&mut self, Stop { ranks, grace, checkpoint, is_finished }: Stop) {
         let now = Instant::now();
-        self.prestart.withdraw(ranks);
-        for rank in ranks {
+        self.prestart.withdraw(&ranks);
+        for rank in &ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
             if let (true, None, Some(pid), false) =
                 (worker.alive, worker.kill_at, worker.pid, grace.is_zero())

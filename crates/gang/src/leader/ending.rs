@@ -49,7 +49,7 @@ impl Leader {
     pub(super) fn conclude(&mut self, now: Now, outcome: Outcome) {
         if self.outcome().is_none() && !self.dismissed {
             tracing::debug!(outcome = %crate::log::variant(&outcome), "ending the run");
-            self.state_cache.progress_mut().outcome = Some(outcome);
+            self.cache.progress_mut().outcome = Some(outcome);
             self.leave_by = None;
             self.with_work(now, |work, cx| work.shut_down(cx, None));
         }
@@ -70,7 +70,7 @@ impl Leader {
         }
         log::decision(&format_args!("giving up nodes: {departure:?}"), &cause);
         // Written at once, since the scheduler may not wait for the workers.
-        let wait = self.state_cache.progress_mut().waiting.insert(Wait::new(cause.clone()));
+        let wait = self.cache.progress_mut().waiting.insert(Wait::new(cause.clone()));
         wait.signalled = checkpoint && cause.kind == CauseKind::Preempted;
         let signal = checkpoint.then_some(self.plan.recovery.signal);
         if checkpoint && self.work.as_ref().is_some_and(|work| work.has_workers()) {
@@ -81,9 +81,9 @@ impl Leader {
 
     /// Call as one ends. Fails the run, and returns false, if too many have passed with no worker started.
     pub(super) fn count_allocation(&mut self, now: Now, cause: &Cause) -> bool {
-        let idle = self.state_cache.progress().idle_allocations;
+        let idle = self.cache.progress().idle_allocations;
         if idle < if cause.kind == CauseKind::Preempted { PREEMPTED_TRIES } else { OTHER_TRIES } {
-            self.state_cache.progress_mut().idle_allocations += 1;
+            self.cache.progress_mut().idle_allocations += 1;
             return true;
         }
         let mut cause = cause.clone();
@@ -105,20 +105,20 @@ impl Leader {
         let all_go = code.is_some() || self.departure == Some(Departure::All);
         let leave_by = *self.leave_by.get_or_insert_with(|| {
             match code {
-                Some(_) => self.state_cache.end(now),
-                None => self.state_cache.release(all_go),
+                Some(_) => self.cache.end(now),
+                None => self.cache.release(all_go),
             }
             now.clock + LAST_SAVE
         });
-        if !self.state_cache.is_saved() && now.clock < leave_by {
+        if !self.cache.is_saved() && now.clock < leave_by {
             return;
         }
         self.dismissed = true;
-        if let Some(code) = code.filter(|_| !self.state_cache.is_saved()) {
+        if let Some(code) = code.filter(|_| !self.cache.is_saved()) {
             let end = if code == 0 { "succeeded".to_owned() } else { format!("ended with status {code}") };
             self.tell(EventKind::warning(format!("the run has {end}, but its record cannot say so")));
         }
-        if let Some(wait) = self.state_cache.progress().waiting.clone().filter(|_| code.is_none() && all_go) {
+        if let Some(wait) = self.cache.progress().waiting.clone().filter(|_| code.is_none() && all_go) {
             self.tell(EventKind::Requeued { cause: wait.cause });
         }
         let goes = |node, connection| all_go || connection == OWN || !self.membership.is_present(node);

@@ -28,10 +28,10 @@ impl Leader {
             return;
         }
         // Tasks that have once started go on with whatever nodes there are.
-        let takes_any = self.plan.tasks.is_some() && self.state_cache.progress().started.is_some();
+        let takes_any = self.plan.tasks.is_some() && self.cache.progress().started.is_some();
         let has_enough = self.plan.roles.iter().enumerate().all(|(number, role)| {
             self.membership.present(number) >= if takes_any { 1 } else { role.fewest_nodes() }
-                || self.state_cache.progress().finished.contains(&role.name)
+                || self.cache.progress().finished.contains(&role.name)
         });
         let is_overdue = self.gather_by.is_some_and(|time| now.clock >= time);
         self.settle_by = has_enough.then(|| self.settle_by.unwrap_or(now.clock + SETTLE));
@@ -49,10 +49,9 @@ impl Leader {
             Ok(ranks) => ranks,
             Err(cause) => return self.fail(now, *cause),
         };
-        self.state_cache.start_clock(now);
-        self.time_limit =
-            self.plan.time.map(|time| now.clock + time.0.saturating_sub(self.state_cache.ran(now)));
-        let progress = self.state_cache.progress_mut();
+        self.cache.start_clock(now);
+        self.time_limit = self.plan.time.map(|time| now.clock + time.0.saturating_sub(self.cache.ran(now)));
+        let progress = self.cache.progress_mut();
         progress.started.get_or_insert(now.wall);
         progress.waiting.iter_mut().for_each(|wait| wait.requeued = false);
         if let Replacement::Requeue { since } = self.replacement {
@@ -65,13 +64,11 @@ impl Leader {
         ranks::shortfall(&self.plan, &self.membership)
             .into_iter()
             .for_each(|message| self.tell(EventKind::warning(message)));
-        let (plan, cx) = (
-            self.plan.clone(),
-            &mut Context { now, state_cache: &mut self.state_cache, membership: &self.membership },
-        );
+        let (plan, cx) =
+            (self.plan.clone(), &mut Context { now, cache: &mut self.cache, membership: &self.membership });
         self.work = Some(match plan.tasks {
             Some(_) => Box::new(RunnerSet::new(plan, cx)),
-            None => Box::new(Roles::new(plan, self.replacement, ranks, cx.state_cache)),
+            None => Box::new(Roles::new(plan, self.replacement, ranks, cx.cache)),
         });
         self.begin_allocation(now, Duration::try_from(used).unwrap_or_default());
         // Workers that would be stopped at once are not started.
@@ -83,18 +80,18 @@ impl Leader {
         let more = if missing.len() > NODES_NAMED { ", ..." } else { "" };
         let (count, nodes) = (missing.len(), self.plan.nodes());
         let named = missing[..count.min(NODES_NAMED)].join(", ") + more;
-        if self.state_cache.progress().started.is_none() {
+        if self.cache.progress().started.is_none() {
             let time = self.plan.placement.gather_timeout;
             let message = format!("{count} of {nodes} nodes did not join within {time}: node {named}");
             return self.fail(now, Cause::new(CauseKind::Start, message));
         }
         let absence = format!("{count} of {nodes} nodes did not come back: node {named}");
-        let paid_for = self.state_cache.progress().waiting.as_ref().map(|wait| wait.cause.clone());
+        let paid_for = self.cache.progress().waiting.as_ref().map(|wait| wait.cause.clone());
         let mut cause = paid_for.clone().unwrap_or_else(|| Cause::new(CauseKind::NodeLost, &absence));
         if self.replacement.requeues() {
             let restarting = match paid_for {
                 Some(_) => Some(EventKind::note(&absence)),
-                None => budget::spend(&self.plan, &mut self.state_cache, &cause, RestartScope::Job),
+                None => budget::spend(&self.plan, &mut self.cache, &cause, RestartScope::Job),
             };
             if let Some(restarting) = restarting {
                 self.tell(restarting);

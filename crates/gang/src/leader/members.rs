@@ -14,8 +14,8 @@ use crate::{Action, Connection, Disconnect, Now, OWN, Replacement};
 
 impl Leader {
     pub(super) fn on_join(&mut self, now: Now, connection: Connection, join: Join) {
-        self.state_cache.deposed |= join.epoch > self.state_cache.state().epoch;
-        if self.state_cache.deposed || self.dismissed {
+        self.cache.deposed |= join.epoch > self.cache.state().epoch;
+        if self.cache.deposed || self.dismissed {
             return self.pending.push(Action::Close(connection));
         }
         let (node, agent) = match self.membership.place_for(&join) {

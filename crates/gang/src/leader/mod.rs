@@ -27,7 +27,7 @@ use crate::{Action, Connection, Disconnect, DispatcherEvent, Now, Replacement, S
 pub(super) struct Leader {
     plan: Arc<Plan>,
     replacement: Replacement,
-    state_cache: StateCache,
+    cache: StateCache,
     membership: Membership,
     fences: Fences,
     /// Nodes that their backend is taking away, until their workers have stopped.
@@ -67,7 +67,7 @@ impl Leader {
             plan.placement.gather_timeout.0
         };
         let mut leader = Self {
-            state_cache: StateCache::new(latest, since),
+            cache: StateCache::new(latest, since),
             membership: Membership::new(&plan),
             leaving: Vec::new(),
             work: None,
@@ -89,7 +89,7 @@ impl Leader {
             plan,
         };
         match predecessor
-            .map(|predecessor| failover::settle(now, &leader.plan, &mut leader.state_cache, &predecessor))
+            .map(|predecessor| failover::settle(now, &leader.plan, &mut leader.cache, &predecessor))
         {
             Some(Ok(events)) => events.into_iter().for_each(|event| leader.tell(event)),
             Some(Err(cause)) => leader.fail(now, *cause),
@@ -102,11 +102,10 @@ impl Leader {
     pub fn is_entitled(&self, now: Now) -> bool {
         // Cut off from the store, a whole gang could be replaced by the backend and never know.
         let may_be_replaced = self.replacement.requeues() && self.plan.may_lose_a_node();
-        let backed =
-            if may_be_replaced { self.backed.min(Some(self.state_cache.answered)) } else { self.backed };
-        !self.state_cache.deposed
+        let backed = if may_be_replaced { self.backed.min(Some(self.cache.answered)) } else { self.backed };
+        !self.cache.deposed
             && !self.has_resigned
-            && now.clock < self.state_cache.renewed.max(backed.unwrap_or_default()) + AUTHORITY
+            && now.clock < self.cache.renewed.max(backed.unwrap_or_default()) + AUTHORITY
     }
 
     pub fn connections(&self) -> impl Iterator<Item = Connection> {
@@ -117,7 +116,7 @@ impl Leader {
         let own = [Some(self.next_roll_call), self.time_limit, self.allocation_limit];
         let gathering = [self.gather_by, self.settle_by].map(|time| time.filter(|_| self.is_gathering()));
         let parts = [
-            self.state_cache.deadline(),
+            self.cache.deadline(),
             self.fences.deadline(),
             self.work.as_ref().and_then(|work| work.deadline()),
         ];
@@ -126,16 +125,16 @@ impl Leader {
 
     /// The answer to that revision shows whether another has taken the lease.
     pub fn ask_store(&mut self, now: Now) -> Revision {
-        self.state_cache.write_now(now);
-        self.state_cache.revision()
+        self.cache.write_now(now);
+        self.cache.revision()
     }
 
     pub fn has_tried(&self, revision: Revision) -> bool {
-        self.state_cache.has_tried(revision)
+        self.cache.has_tried(revision)
     }
 
     pub fn on_store(&mut self, now: Now, reply: StoreReply) {
-        self.state_cache.on_reply(now, reply);
+        self.cache.on_reply(now, reply);
     }
 
     pub fn on_message(&mut self, now: Now, connection: Connection, message: AgentMessage) {
@@ -152,11 +151,11 @@ impl Leader {
                 self.send(connection, LeaderCommand::Pong { sent: now.clock, echo: sent });
             }
             AgentMessage::Cancel { urgency } => self.cancel(now, urgency),
-            AgentMessage::Refresh => self.state_cache.write_now(now),
+            AgentMessage::Refresh => self.cache.write_now(now),
             AgentMessage::Spawned
-                if self.state_cache.progress().idle_allocations > 0 && self.departure.is_none() =>
+                if self.cache.progress().idle_allocations > 0 && self.departure.is_none() =>
             {
-                self.state_cache.progress_mut().idle_allocations = 0
+                self.cache.progress_mut().idle_allocations = 0
             }
             AgentMessage::Signalled { signal } if signal == self.plan.recovery.signal => {
                 let cause = Cause::new(CauseKind::Timeout, format!("SIG{signal} has asked for a checkpoint"));
@@ -172,10 +171,8 @@ impl Leader {
                     self.tell(EventKind::warning(message));
                 }
             }
-            AgentMessage::Shortfalls(shortfalls) => {
-                self.state_cache.progress_mut().note_shortfalls(shortfalls)
-            }
-            AgentMessage::Warning { message } => self.state_cache.warn(message),
+            AgentMessage::Shortfalls(shortfalls) => self.cache.progress_mut().note_shortfalls(shortfalls),
+            AgentMessage::Warning { message } => self.cache.warn(message),
             about_workers => self.with_work(now, |work, cx| work.on_message(cx, node, about_workers)),
         }
     }
@@ -185,7 +182,7 @@ impl Leader {
     }
 
     pub fn on_dispatcher(&mut self, now: Now, epoch: u64, event: DispatcherEvent) {
-        if epoch == self.state_cache.state().epoch {
+        if epoch == self.cache.state().epoch {
             self.with_work(now, |work, cx| work.on_dispatcher(cx, event));
         }
     }
@@ -211,19 +208,19 @@ impl Leader {
         }
         self.finish(now);
         if !self.dismissed && !self.has_resigned {
-            self.state_cache.advance(now, out);
+            self.cache.advance(now, out);
         }
         out.append(&mut self.pending);
     }
 
     fn serve_clients(&mut self, now: Now) {
-        let state = self.state_cache.state();
+        let state = self.cache.state();
         let (cancel, kill, request) = (state.cancel, state.kill, state.stacks_asked);
         if cancel {
             self.cancel(now, if kill { Urgency::Immediate } else { Urgency::Graceful });
         }
-        if request > self.state_cache.progress().stacks_taken {
-            self.state_cache.progress_mut().stacks_taken = request;
+        if request > self.cache.progress().stacks_taken {
+            self.cache.progress_mut().stacks_taken = request;
             match &mut self.work {
                 Some(work) => work.take_stacks(now, request),
                 None => self.tell(EventKind::Stacks {
@@ -251,7 +248,7 @@ impl Leader {
         }
         // The same nodes serve as the next allocation.
         if self.outcome().is_none() && self.count_allocation(now, &cause) {
-            self.state_cache.progress_mut().allocated = Some(now.wall);
+            self.cache.progress_mut().allocated = Some(now.wall);
             self.with_work(now, |work, cx| work.interrupt(cx, cause));
             self.begin_allocation(now, Duration::ZERO);
         }
@@ -269,17 +266,14 @@ impl Leader {
     /// Does nothing while nodes are being gathered.
     fn with_work(&mut self, now: Now, step: impl FnOnce(&mut dyn Workload, &mut Context<'_>)) {
         let Some(work) = &mut self.work else { return };
-        step(
-            work.as_mut(),
-            &mut Context { now, state_cache: &mut self.state_cache, membership: &self.membership },
-        );
+        step(work.as_mut(), &mut Context { now, cache: &mut self.cache, membership: &self.membership });
         for effect in work.take_effects() {
             match effect {
                 Effect::Dispatcher(command) => self.pending.push(Action::Dispatcher(command)),
                 Effect::Event(event) => self.tell(event),
                 Effect::Command(node, command) => {
                     if let Some(entry) = self.membership.entry(node) {
-                        self.send(entry.connection, command);
+                        self.send(entry.connection, LeaderCommand::Node(command));
                     }
                 }
             }
@@ -291,13 +285,11 @@ impl Leader {
     }
 
     fn send(&mut self, connection: Connection, command: LeaderCommand) {
-        self.pending.push(Action::ToAgent(
-            connection,
-            LeaderMessage { epoch: self.state_cache.state().epoch, command },
-        ));
+        self.pending
+            .push(Action::ToAgent(connection, LeaderMessage { epoch: self.cache.state().epoch, command }));
     }
 
     fn outcome(&self) -> Option<&Outcome> {
-        self.state_cache.progress().outcome.as_ref()
+        self.cache.progress().outcome.as_ref()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use runyard_proto::control::LeaderCommand;
+use runyard_proto::control::NodeCommand;
 use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
 
 use super::{Context, Effect, RolePhase, Roles, WorkerState};
@@ -48,8 +48,7 @@ impl Roles {
         for (node, join) in
             self.readers.endpoints.keys().filter_map(|node| Some((*node, cx.membership.join(*node)?)))
         {
-            self.effects
-                .push(Effect::Command(node, LeaderCommand::Directory(directory.clone(), join.address)));
+            self.effects.push(Effect::Command(node, NodeCommand::Directory(directory.clone(), join.address)));
         }
     }
 
@@ -58,7 +57,7 @@ impl Roles {
         let entry = |role: usize| {
             let booked: HashSet<&u32> = self.roles[role].booked.iter().collect();
             let standing = |rank: u32| {
-                let starts = cx.state_cache.progress().starts[rank as usize];
+                let starts = cx.cache.progress().starts[rank as usize];
                 match self.workers[rank as usize] {
                     WorkerState::Running => Standing::Running(starts - 1),
                     WorkerState::Exited if !failed.contains(&rank) => Standing::Succeeded,

@@ -7,7 +7,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
 use runyard_core::units::Span;
-use runyard_proto::control::{Blame, Failure, LeaderCommand};
+use runyard_proto::control::{Blame, Failure, NodeCommand};
 
 use super::{Context, Role, RolePhase, Roles, Scope, WorkerState};
 use crate::timing::{LATE, ROOT_CAUSE_WAIT, SIGNAL_RACE};
@@ -45,7 +45,7 @@ impl Roles {
         cause.rank = Some(rank);
         cause.role = Some(self.plan.roles[place.role].name.clone());
         cause.node = Some(place.join.node.name.clone());
-        cause.attempt = Some(cx.state_cache.progress().starts[rank as usize] - 1);
+        cause.attempt = Some(cx.cache.progress().starts[rank as usize] - 1);
     }
 
     /// Drops the failures of workers that are being stopped for another reason, which is what they died of.
@@ -115,7 +115,7 @@ impl Roles {
         if !self.has_root_cause && self.roll_call.is_none() {
             let request_id = self.request_id();
             self.roll_call =
-                Some((request_id, self.ask_working_nodes(&LeaderCommand::Probe { request_id }, true)));
+                Some((request_id, self.ask_working_nodes(&NodeCommand::Probe { request_id }, true)));
         }
         let unheard = self.roll_call.iter().flat_map(|(_, nodes)| nodes).copied();
         cx.membership
@@ -136,8 +136,8 @@ impl Roles {
 
     pub(super) fn is_final(&mut self, cx: &mut Context<'_>, cause: &Cause) -> bool {
         let is_listed = self.plan.recovery.final_statuses.contains(&cause.exit_code);
-        if is_listed && cx.state_cache.progress().restarts < self.plan.restarts {
-            cx.state_cache
+        if is_listed && cx.cache.progress().restarts < self.plan.restarts {
+            cx.cache
                 .warn(format!("status {} is final for this job, so it was not restarted", cause.exit_code));
         }
         // What could not be started will not start the next time either, nor will the rest of stdin come.
@@ -156,9 +156,9 @@ impl Roles {
         let crash_loop = self.crash_loops.entry(scope).or_default();
         crash_loop.note(cx.now.clock - self.launched[rank as usize], cause);
         let (pause, alike, warning) = (crash_loop.pause(), crash_loop.alike, crash_loop.warning());
-        let Some(restarting) = budget::spend(&self.plan, cx.state_cache, cause, scope.into()) else {
+        let Some(restarting) = budget::spend(&self.plan, cx.cache, cause, scope.into()) else {
             if alike >= 2 {
-                cx.state_cache.warn(warning);
+                cx.cache.warn(warning);
             }
             return false;
         };

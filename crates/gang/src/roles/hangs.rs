@@ -7,7 +7,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
-use runyard_proto::control::{Activity, LeaderCommand};
+use runyard_proto::control::{Activity, NodeCommand};
 
 use super::{Context, Effect, Roles, Scope, WorkerState};
 use crate::Now;
@@ -32,16 +32,16 @@ impl Roles {
     /// Workers have been started or stopped, so what was known of their progress is void.
     pub(super) fn reset_watch(&mut self, now: Now) {
         self.watch.reset(now.clock);
-        self.stack_collections.retain(|stack_collection| stack_collection.hang.is_none());
+        self.stack_collections.retain(|collection| collection.hang.is_none());
     }
 
     pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
-        let ranks = self.ranks.place(node).into_iter().flat_map(|place| place.ranks.clone());
+        let ranks = self.ranks.on_node(node);
         ranks.filter(|rank| self.workers[*rank as usize] == WorkerState::Running)
     }
 
     /// Returns the nodes that were asked.
-    pub(super) fn ask_working_nodes(&mut self, command: &LeaderCommand, services_too: bool) -> BTreeSet<u32> {
+    pub(super) fn ask_working_nodes(&mut self, command: &NodeCommand, services_too: bool) -> BTreeSet<u32> {
         let places =
             self.ranks.all_places().filter(|place| services_too || !self.plan.roles[place.role].service);
         let nodes = places.map(|place| place.node);
@@ -60,7 +60,7 @@ impl Roles {
         }
         // A service may chatter while the work stands still, or be idle while it goes on.
         let request_id = self.request_id();
-        let nodes = self.ask_working_nodes(&LeaderCommand::Probe { request_id }, false);
+        let nodes = self.ask_working_nodes(&NodeCommand::Probe { request_id }, false);
         if nodes.is_empty() {
             return self.watch.reset(cx.now.clock);
         }
@@ -70,19 +70,14 @@ impl Roles {
     pub fn on_activity(&mut self, now: Now, node: u32, request_id: u64, activity: Activity) {
         self.on_roll_call(now, node, request_id);
         if let Some(hang) = self.watch.on_activity(now.clock, request_id, activity) {
-            self.stack_collection(now, None, Some(hang));
+            self.collect_stacks(now, None, Some(hang));
         }
     }
 
-    pub fn take_stacks(&mut self, now: Now, request: u32) {
-        self.stack_collection(now, Some(request), None);
-    }
-
-    fn stack_collection(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
+    pub(super) fn collect_stacks(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
         let (request_id, until) = (self.request_id(), now.clock + STACKS);
         let native = hang.as_ref().is_none_or(|hang| hang.quiet_for >= WORTH_NATIVE_FRAMES);
-        let awaited =
-            self.ask_working_nodes(&LeaderCommand::TakeStacks { request_id, native }, hang.is_none());
+        let awaited = self.ask_working_nodes(&NodeCommand::TakeStacks { request_id, native }, hang.is_none());
         self.stack_collections.push(StackCollection {
             request_id,
             until,
@@ -94,13 +89,11 @@ impl Roles {
     }
 
     pub fn on_stacks(&mut self, node: u32, request_id: u64, stacks: Vec<Stack>) {
-        if let Some(stack_collection) = self
-            .stack_collections
-            .iter_mut()
-            .find(|stack_collection| stack_collection.request_id == request_id)
-            && stack_collection.awaited.remove(&node)
+        if let Some(collection) =
+            self.stack_collections.iter_mut().find(|collection| collection.request_id == request_id)
+            && collection.awaited.remove(&node)
         {
-            stack_collection.stacks.extend(stacks);
+            collection.stacks.extend(stacks);
         }
     }
 
@@ -109,7 +102,7 @@ impl Roles {
         while let Some(done) = self
             .stack_collections
             .iter()
-            .position(|stack_collection| stack_collection.awaited.is_empty() || now >= stack_collection.until)
+            .position(|collection| collection.awaited.is_empty() || now >= collection.until)
         {
             let StackCollection { awaited, mut stacks, request, hang, .. } =
                 self.stack_collections.remove(done);

@@ -15,7 +15,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
-use runyard_proto::control::{Failure, LeaderCommand};
+use runyard_proto::control::{Failure, NodeCommand, Stop};
 
 use self::directory::Readers;
 use self::hangs::StackCollection;
@@ -122,13 +122,8 @@ pub(super) struct Roles {
 }
 
 impl Roles {
-    pub fn new(
-        plan: Arc<Plan>,
-        replacement: Replacement,
-        ranks: Ranks,
-        state_cache: &mut StateCache,
-    ) -> Self {
-        let (progress, room) = (state_cache.progress_mut(), ranks.room() as usize);
+    pub fn new(plan: Arc<Plan>, replacement: Replacement, ranks: Ranks, cache: &mut StateCache) -> Self {
+        let (progress, room) = (cache.progress_mut(), ranks.room() as usize);
         if progress.starts.len() != room {
             // On nodes of another size: no rank may reuse an attempt's logs.
             progress.starts = vec![progress.starts.iter().copied().max().unwrap_or(0); room];
@@ -181,22 +176,6 @@ impl Roles {
         }
     }
 
-    pub fn deadline(&self) -> Option<Duration> {
-        let roles = self.roles.iter().flat_map(|role| {
-            let shortage = role.shortage.as_ref().map(|shortage| shortage.until);
-            [role.finish_at, role.held_until, role.grow_at, shortage]
-        });
-        let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
-        let stack_collections = self.stack_collections.iter().map(|stack_collection| stack_collection.until);
-        roles
-            .chain(own)
-            .flatten()
-            .filter(|_| !self.ending)
-            .chain(stack_collections)
-            .chain(self.readers.deadline())
-            .min()
-    }
-
     pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, port: Result<u16, String>) {
         let role = cx.membership.role_of(node);
         if self.roles[role].phase != (RolePhase::Picking { request_id }) {
@@ -209,11 +188,10 @@ impl Roles {
                 if self.plan.roles[role].min_nodes.is_some() {
                     // Ranks that sat attempts out have the same number for this one as the others.
                     let room = self.ranks.room_of(role);
-                    let starts =
-                        &mut cx.state_cache.progress_mut().starts[room.start as usize..room.end as usize];
+                    let starts = &mut cx.cache.progress_mut().starts[room.start as usize..room.end as usize];
                     starts.fill(starts.iter().copied().max().unwrap_or(0));
                 }
-                self.ranks.of_role(role).for_each(|rank| self.book(rank, cx.state_cache));
+                self.ranks.of_role(role).for_each(|rank| self.book(rank, cx.cache));
             }
             Err(error) => {
                 self.fail(Cause::new(CauseKind::Start, error).on(&self.ranks.places(role)[0].join.node.name))
@@ -233,42 +211,23 @@ impl Roles {
         if self.roles[role].finish_at.is_some_and(|at| cx.now.clock >= at) {
             let name = self.plan.roles[role].name.clone();
             if self.roles[role].runs_once {
-                cx.state_cache.progress_mut().finished.push(name.clone());
+                cx.cache.progress_mut().finished.push(name.clone());
             }
             self.tell(EventKind::Finished { role: name });
             self.stop_role(cx, role, RolePhase::Finished, self.plan.grace.0, None);
         }
     }
 
-    pub fn on_cleared(&mut self, ranks: impl IntoIterator<Item = u32>, state_cache: &mut StateCache) {
+    pub fn on_cleared(&mut self, ranks: impl IntoIterator<Item = u32>, cache: &mut StateCache) {
         for rank in ranks {
             if self.workers.get(rank as usize) == Some(&WorkerState::Stopping) {
                 self.set(rank, WorkerState::Idle);
                 // In an active role, only a worker that restarts alone is stopped.
                 if matches!(self.roles[self.ranks.role_of(rank)].phase, RolePhase::Active { .. }) {
-                    self.book(rank, state_cache);
+                    self.book(rank, cache);
                 }
             }
         }
-    }
-
-    /// Stops everything for good, as far as this leader goes.
-    pub fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
-        self.ending = true;
-        for role in 0..self.roles.len() {
-            self.stop_role(cx, role, RolePhase::Waiting, self.plan.grace.0, checkpoint);
-        }
-        self.dismiss_stopped(!matches!(cx.state_cache.progress().outcome, None | Some(Outcome::Cancelled)));
-    }
-
-    /// Cuts short the grace of workers that are stopping.
-    pub fn kill_all(&mut self) {
-        if std::mem::replace(&mut self.killing, true) {
-            return;
-        }
-        let stopping =
-            (0..self.ranks.room()).filter(|rank| self.workers[*rank as usize] == WorkerState::Stopping);
-        self.order_stop(&stopping.collect::<Vec<_>>(), Duration::ZERO, None);
     }
 
     pub fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
@@ -291,7 +250,7 @@ impl Roles {
     }
 
     fn start_roles(&mut self, cx: &mut Context<'_>) {
-        self.unsaved_roster.take_if(|(revision, _)| cx.state_cache.has_saved(*revision));
+        self.unsaved_roster.take_if(|(revision, _)| cx.cache.has_saved(*revision));
         if self.unsaved_roster.is_some_and(|(_, until)| cx.now.clock >= until) {
             let message = "workers cannot start on new nodes while the run's record cannot be written";
             return self.fail(Cause::new(CauseKind::Start, message));
@@ -328,14 +287,14 @@ impl Roles {
         let request_id = self.request_id();
         self.roles[role].phase = RolePhase::Picking { request_id };
         self.effects
-            .push(Effect::Command(self.ranks.places(role)[0].node, LeaderCommand::PickPort { request_id }));
+            .push(Effect::Command(self.ranks.places(role)[0].node, NodeCommand::PickPort { request_id }));
     }
 
-    fn book(&mut self, rank: u32, state_cache: &mut StateCache) {
-        state_cache.progress_mut().starts[rank as usize] += 1;
+    fn book(&mut self, rank: u32, cache: &mut StateCache) {
+        cache.progress_mut().starts[rank as usize] += 1;
         let role = &mut self.roles[self.ranks.role_of(rank)];
         role.booked.push(rank);
-        role.booked_at = state_cache.revision();
+        role.booked_at = cache.revision();
     }
 
     fn launch_booked(&mut self, cx: &Context<'_>, role: usize) {
@@ -344,14 +303,14 @@ impl Roles {
             return;
         };
         if self.roles[role].booked.is_empty()
-            || !cx.state_cache.has_tried(booked_at)
+            || !cx.cache.has_tried(booked_at)
             || self.unsaved_roster.is_some()
         {
             return;
         }
         let mut booked = std::mem::take(&mut self.roles[role].booked);
         booked.sort_unstable();
-        let starts = &cx.state_cache.progress().starts;
+        let starts = &cx.cache.progress().starts;
         for ranks in booked.chunk_by(|a, b| a + 1 == *b && starts[*a as usize] == starts[*b as usize]) {
             let nodes = self.ranks.by_node(ranks);
             self.tell(EventKind::Started {
@@ -366,8 +325,8 @@ impl Roles {
             });
         }
         for (place, ranks) in self.ranks.by_node(&booked) {
-            let start = self.ranks.start(&self.plan, cx.state_cache.progress(), place, ranks, port);
-            self.effects.push(Effect::Command(place.node, LeaderCommand::Start(Box::new(start))));
+            let start = self.ranks.start(&self.plan, cx.cache.progress(), place, ranks, port);
+            self.effects.push(Effect::Command(place.node, NodeCommand::Start(Box::new(start))));
         }
         if booked.len() == self.ranks.of_role(role).len() {
             self.roles[role].pool.nodes().for_each(|node| self.warm_up(cx, node));
@@ -417,7 +376,7 @@ impl Roles {
     ) {
         (self.roles[role].phase, self.roles[role].finish_at) = (then, None);
         for rank in std::mem::take(&mut self.roles[role].booked) {
-            cx.state_cache.progress_mut().starts[rank as usize] -= 1;
+            cx.cache.progress_mut().starts[rank as usize] -= 1;
         }
         if self.roles[role].busy > 0 {
             // The next attempt may ask them again.
@@ -430,10 +389,8 @@ impl Roles {
 
     fn order_stop(&mut self, ranks: &[u32], grace: Duration, checkpoint: Option<Signal>) {
         for (place, ranks) in self.ranks.by_node(ranks) {
-            self.effects.push(Effect::Command(
-                place.node,
-                LeaderCommand::Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false },
-            ));
+            let stop = Stop { ranks: ranks.to_vec(), grace, checkpoint, is_finished: false };
+            self.effects.push(Effect::Command(place.node, NodeCommand::Stop(stop)));
         }
         ranks.iter().for_each(|rank| self.set(*rank, WorkerState::Stopping));
     }

@@ -7,7 +7,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
 use runyard_core::state::Wait;
 use runyard_core::units::Span;
-use runyard_proto::control::LeaderCommand;
+use runyard_proto::control::NodeCommand;
 
 use super::{Context, Effect, RolePhase, Roles, Scope, Verdict, WorkerState};
 use crate::timing::SETTLE;
@@ -55,21 +55,20 @@ impl Roles {
         (self.roles[role].shortage, self.roles[role].grow_at) = (None, None);
 
         let roster: Vec<u64> = self.ranks.all_places().map(|place| place.join.node.agent).collect();
-        let waiting = cx.state_cache.progress().waiting.clone();
+        let waiting = cx.cache.progress().waiting.clone();
         let still_waiting = waiting.clone().filter(|_| self.roles.iter().any(|role| role.shortage.is_some()));
-        if (&roster, &still_waiting) != (&cx.state_cache.progress().roster, &waiting) {
-            (cx.state_cache.progress_mut().roster, cx.state_cache.progress_mut().waiting) =
-                (roster, still_waiting);
+        if (&roster, &still_waiting) != (&cx.cache.progress().roster, &waiting) {
+            (cx.cache.progress_mut().roster, cx.cache.progress_mut().waiting) = (roster, still_waiting);
             let until = cx.now.clock + self.plan.placement.gather_timeout.0;
-            self.unsaved_roster = Some((cx.state_cache.revision(), until));
+            self.unsaved_roster = Some((cx.cache.revision(), until));
         }
 
         let Some(health) = self.plan.recovery.health.clone() else { return self.pick_port(role) };
         let request_id = self.request_id();
         self.roles[role].phase = RolePhase::Checking { request_id, awaited: nodes.len() };
         for place in self.ranks.places(role) {
-            let check = self.ranks.check(&self.plan, cx.state_cache.progress(), place, &health, request_id);
-            self.effects.push(Effect::Command(place.node, LeaderCommand::Start(Box::new(check))));
+            let check = self.ranks.check(&self.plan, cx.cache.progress(), place, &health, request_id);
+            self.effects.push(Effect::Command(place.node, NodeCommand::Start(Box::new(check))));
         }
     }
 
@@ -110,8 +109,8 @@ impl Roles {
             self.tell(EventKind::Failed { cause: cause.clone().on(&name), consequence: false });
             self.roles[role].last_loss = Some(cause.on(&name));
             self.roles[role].pool.unfit.insert(node);
-            if !cx.state_cache.progress().unhealthy.contains(&name) {
-                cx.state_cache.progress_mut().unhealthy.push(name);
+            if !cx.cache.progress().unhealthy.contains(&name) {
+                cx.cache.progress_mut().unhealthy.push(name);
             }
         }
         if !is_last {
@@ -126,8 +125,7 @@ impl Roles {
         if self.choose(cx, role).is_some() {
             return self.tell(EventKind::Interrupted { reason: "leaving it out".into(), cause: Some(cause) });
         }
-        let Some(restarting) = budget::spend(&self.plan, cx.state_cache, &cause, self.scope_of(role).into())
-        else {
+        let Some(restarting) = budget::spend(&self.plan, cx.cache, &cause, self.scope_of(role).into()) else {
             return self.fail(cause);
         };
         self.tell(restarting);
@@ -158,15 +156,15 @@ impl Roles {
         let stands_by = !self.plan.recovery.preload.is_empty() && self.ranks.place(node).is_none();
         if let Some(spare) = cx.membership.join(node).filter(|_| stands_by) {
             let order =
-                self.ranks.warm_up(&self.plan, cx.state_cache.progress(), cx.membership.role_of(node), spare);
-            self.effects.push(Effect::Command(node, LeaderCommand::Start(Box::new(order))));
+                self.ranks.warm_up(&self.plan, cx.cache.progress(), cx.membership.role_of(node), spare);
+            self.effects.push(Effect::Command(node, NodeCommand::Start(Box::new(order))));
         }
     }
 
-    /// Its ranks stay busy until [`Self::on_node_fenced`].
+    /// Its ranks stay busy until it is fenced.
     pub fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
         let role = cx.membership.role_of(node);
-        let ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
+        let ranks = self.ranks.on_node(node);
         let had_workers = ranks.clone().any(|rank| self.is_live(rank));
         for rank in ranks.clone().filter(|rank| self.is_live(*rank)).collect::<Vec<_>>() {
             self.set(rank, WorkerState::Stopping);
@@ -189,7 +187,7 @@ impl Roles {
             crash_loop.note(cx.now.clock - self.launched[ranks.start as usize], &cause);
         }
         let pause = crash_loop.pause();
-        if self.choose(cx, role).is_some() && budget::is_free_loss(cx.now, &self.plan, cx.state_cache) {
+        if self.choose(cx, role).is_some() && budget::is_free_loss(cx.now, &self.plan, cx.cache) {
             self.tell(EventKind::Interrupted { reason: "going on without it".into(), cause: Some(cause) });
         } else {
             self.fall_short(cx, role, cause);
@@ -197,14 +195,6 @@ impl Roles {
         if self.verdict.is_none() {
             self.hold(cx, scope, pause);
         }
-    }
-
-    /// Nothing that a lost node's agent started is running any more.
-    pub fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
-        self.on_cleared(
-            self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default(),
-            cx.state_cache,
-        );
     }
 
     /// The backend is taking a node away, and will supply another.
@@ -228,19 +218,13 @@ impl Roles {
         }
     }
 
-    pub fn has_workers_on(&self, node: u32) -> bool {
-        let mut ranks = self.ranks.place(node).map(|place| place.ranks.clone()).unwrap_or_default();
-        ranks.any(|rank| self.workers[rank as usize] != WorkerState::Idle)
-    }
-
-    /// Has all workers write a checkpoint and start again where they are.
-    pub fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause) {
-        if !self.ending {
-            self.interrupt_scope(cx, Scope::Job, Some(cause), "");
-        }
-    }
-
-    fn interrupt_scope(&mut self, cx: &mut Context<'_>, scope: Scope, cause: Option<Cause>, preface: &str) {
+    pub(super) fn interrupt_scope(
+        &mut self,
+        cx: &mut Context<'_>,
+        scope: Scope,
+        cause: Option<Cause>,
+        preface: &str,
+    ) {
         self.tell(EventKind::Interrupted {
             reason: format!("{preface}{}", self.plan.checkpoint_notice()),
             cause,
@@ -255,7 +239,7 @@ impl Roles {
             return;
         }
         if cause.kind != CauseKind::Preempted {
-            match budget::spend(&self.plan, cx.state_cache, &cause, self.scope_of(role).into()) {
+            match budget::spend(&self.plan, cx.cache, &cause, self.scope_of(role).into()) {
                 Some(restarting) => self.tell(restarting),
                 None => return self.fail(cause),
             }
@@ -264,7 +248,7 @@ impl Roles {
     }
 
     fn await_nodes(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
-        cx.state_cache.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
+        cx.cache.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
         let until = cx.now.clock + self.replacement.rejoin_timeout(&self.plan);
         self.roles[role].shortage = Some(Shortage { cause, until });
     }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use runyard_core::cause::Cause;
 use runyard_core::job::Signal;
+use runyard_core::state::Outcome;
 use runyard_proto::control::AgentMessage;
 
-use super::Roles;
+use super::{RolePhase, Roles, Scope, WorkerState};
 use crate::Now;
 use crate::work::{Context, Effect, Verdict, Workload};
 
@@ -22,7 +23,19 @@ impl Workload for Roles {
     }
 
     fn deadline(&self) -> Option<Duration> {
-        self.deadline()
+        let roles = self.roles.iter().flat_map(|role| {
+            let shortage = role.shortage.as_ref().map(|shortage| shortage.until);
+            [role.finish_at, role.held_until, role.grow_at, shortage]
+        });
+        let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
+        let stack_collections = self.stack_collections.iter().map(|collection| collection.until);
+        roles
+            .chain(own)
+            .flatten()
+            .filter(|_| !self.ending)
+            .chain(stack_collections)
+            .chain(self.readers.deadline())
+            .min()
     }
 
     fn has_workers(&self) -> bool {
@@ -34,14 +47,15 @@ impl Workload for Roles {
     }
 
     fn has_workers_on(&self, node: u32) -> bool {
-        self.has_workers_on(node)
+        let mut ranks = self.ranks.on_node(node);
+        ranks.any(|rank| self.workers[rank as usize] != WorkerState::Idle)
     }
 
     fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
         match message {
             AgentMessage::Port { request_id, port } => self.on_port(cx, node, request_id, port),
             AgentMessage::Exited { rank, failure } => self.on_exit(cx, rank, failure),
-            AgentMessage::Cleared { ranks } => self.on_cleared(ranks, cx.state_cache),
+            AgentMessage::Cleared { ranks } => self.on_cleared(ranks, cx.cache),
             AgentMessage::Checked { request_id, error } => self.on_checked(cx, node, request_id, error),
             AgentMessage::Activity { request_id, activity } => {
                 self.on_activity(cx.now, node, request_id, activity)
@@ -62,7 +76,7 @@ impl Workload for Roles {
     }
 
     fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
-        self.on_node_fenced(cx, node);
+        self.on_cleared(self.ranks.on_node(node), cx.cache);
     }
 
     fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
@@ -70,18 +84,29 @@ impl Workload for Roles {
     }
 
     fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause) {
-        self.interrupt(cx, cause);
+        if !self.ending {
+            self.interrupt_scope(cx, Scope::Job, Some(cause), "");
+        }
     }
 
     fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
-        self.shut_down(cx, checkpoint);
+        self.ending = true;
+        for role in 0..self.roles.len() {
+            self.stop_role(cx, role, RolePhase::Waiting, self.plan.grace.0, checkpoint);
+        }
+        self.dismiss_stopped(!matches!(cx.cache.progress().outcome, None | Some(Outcome::Cancelled)));
     }
 
     fn kill_all(&mut self) {
-        self.kill_all();
+        if std::mem::replace(&mut self.killing, true) {
+            return;
+        }
+        let stopping =
+            (0..self.ranks.room()).filter(|rank| self.workers[*rank as usize] == WorkerState::Stopping);
+        self.order_stop(&stopping.collect::<Vec<_>>(), Duration::ZERO, None);
     }
 
     fn take_stacks(&mut self, now: Now, request: u32) {
-        self.take_stacks(now, request);
+        self.collect_stacks(now, Some(request), None);
     }
 }

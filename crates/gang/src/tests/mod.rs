@@ -11,7 +11,7 @@ use std::time::Duration;
 use runyard_core::cause::CauseKind;
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_proto::control::{Blame, LeaderCommand, LeaderMessage};
+use runyard_proto::control::{Blame, LeaderCommand, LeaderMessage, NodeCommand, Stop};
 
 use self::faults::{Fault, Target};
 use self::world::{Happening, World};
@@ -273,10 +273,14 @@ fn nodes_may_finish_hours_apart() {
 #[test]
 fn an_order_from_an_older_epoch_is_refused() {
     let (mut world, follower) = under_way(GANG, Replacement::None);
-    let order = LeaderMessage { epoch: 0, command: LeaderCommand::PickPort { request_id: 9 } };
+    let order =
+        LeaderMessage { epoch: 0, command: LeaderCommand::Node(NodeCommand::PickPort { request_id: 9 }) };
     let actions = world.tell(follower as usize, Input::FromLeader(order));
     assert!(
-        matches!(actions[..], [Action::HangUp, Action::Stop { grace: Duration::ZERO, .. }]),
+        matches!(
+            actions[..],
+            [Action::HangUp, Action::Node(NodeCommand::Stop(Stop { grace: Duration::ZERO, .. }))]
+        ),
         "{actions:?}"
     );
 }

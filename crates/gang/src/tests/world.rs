@@ -12,7 +12,9 @@ use runyard_core::plan::Placement;
 use runyard_core::stacks::{Condition, Frame, Stack};
 use runyard_core::state::{Outcome, State, Versioned};
 use runyard_core::yaml::Source;
-use runyard_proto::control::{Activity, AgentMessage, Assignment, Blame, Failure, NodeFacts, StartKind};
+use runyard_proto::control::{
+    Activity, AgentMessage, Assignment, Blame, Failure, NodeCommand, NodeFacts, StartKind, Stop,
+};
 
 use super::dispatchers::Dispatchers;
 use super::faults::{Blow, Fault};
@@ -364,18 +366,20 @@ impl World {
     fn act(&mut self, agent: usize, action: Action) {
         let own = || self.workers.iter().filter(|(_, worker)| worker.agent == agent && worker.alive);
         let report = match action {
-            Action::PickPort { request_id } => AgentMessage::Port { request_id, port: Ok(1) },
-            Action::Start(start) if let StartKind::Check { request_id } = start.kind => {
+            Action::Node(NodeCommand::PickPort { request_id }) => {
+                AgentMessage::Port { request_id, port: Ok(1) }
+            }
+            Action::Node(NodeCommand::Start(start)) if let StartKind::Check { request_id } = start.kind => {
                 let is_sick = self.sick.contains(&self.agents[agent].facts.number.unwrap());
                 AgentMessage::Checked { request_id, error: is_sick.then(|| "sick".to_owned()) }
             }
-            Action::Probe { request_id } => {
+            Action::Node(NodeCommand::Probe { request_id }) => {
                 let age =
                     |worker: &Worker| worker.hung.map_or(Duration::ZERO, |(since, _)| self.time - since);
                 let output = own().map(|(_, worker)| age(worker)).min();
                 AgentMessage::Activity { request_id, activity: Activity { output, heartbeat: None } }
             }
-            Action::TakeStacks { request_id, .. } => {
+            Action::Node(NodeCommand::TakeStacks { request_id, .. }) => {
                 let stack = |(rank, worker): (&u32, &Worker)| {
                     let function =
                         if matches!(worker.hung, Some((_, true))) { "load" } else { "wait" }.into();
@@ -409,13 +413,13 @@ impl World {
             }),
             Action::HangUp => self.agents[agent].leader.take().into_iter().for_each(|link| self.close(link)),
             Action::Close(connection) => self.close(connection),
-            Action::Start(start) => {
+            Action::Node(NodeCommand::Start(start)) => {
                 start.own_workers().iter().for_each(|worker| self.start_worker(agent, worker));
                 if !start.own_workers().is_empty() {
                     self.soon(Happening::Input(agent, Input::Local(AgentMessage::Spawned)));
                 }
             }
-            Action::Stop { ranks, grace, .. } => {
+            Action::Node(NodeCommand::Stop(Stop { ranks, grace, .. })) => {
                 for rank in ranks {
                     let time = self.delay(grace.as_millis().clamp(200, 3_000) as u64);
                     let Some(worker) = self.workers.get_mut(&rank).filter(|worker| worker.agent == agent)

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use runyard_gang::Now;
-use runyard_gang::timing::PING;
 
 /// A change in the wall clock of more than this, beyond the time that has passed, is a step.
 const DRIFT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Clock {
-    now: Now,
+    /// As last read.
+    pub now: Now,
     read_at: Instant,
     /// When it last found that it had been suspended, or that the wall clock had been set.
     disturbed_at: Instant,
@@ -29,20 +29,20 @@ impl Clock {
         }
     }
 
-    pub fn now(&mut self) -> Now {
+    pub fn now(&mut self, ping: Duration) -> Now {
         let (instant, wall) = (Instant::now(), Timestamp::now());
         let gap = instant - std::mem::replace(&mut self.read_at, instant);
         // The loop wakes at least once a ping.
-        if gap > 2 * PING || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
+        if gap > 2 * ping || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
             self.disturbed_at = instant;
         }
-        self.has_resumed |= gap > 2 * PING;
-        self.now = Now { clock: self.now.clock + gap.min(2 * PING), wall };
+        self.has_resumed |= gap > 2 * ping;
+        self.now = Now { clock: self.now.clock + gap.min(2 * ping), wall };
         self.now
     }
 
-    pub fn instant(&self, time: Duration) -> Instant {
-        self.read_at + time.saturating_sub(self.now.clock).min(PING)
+    pub fn instant(&self, time: Duration, ping: Duration) -> Instant {
+        self.read_at + time.saturating_sub(self.now.clock).min(ping)
     }
 
     /// As much of an age by the system's clocks as can be vouched for.

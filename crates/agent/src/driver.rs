@@ -78,7 +78,7 @@ struct Driver {
 }
 
 pub(crate) async fn drive(
-    Guarded { lifeline, scratch, id, is_replacement }: Guarded,
+    Guarded { lifeline, scratch, stall_limit, id, is_replacement }: Guarded,
     config: Config,
 ) -> io::Result<u8> {
     let (sender, mut queue) = mpsc::unbounded_channel();
@@ -99,6 +99,7 @@ pub(crate) async fn drive(
         if let Some(code) = driver.act() {
             break (code, Duration::ZERO);
         }
+        stall_limit.set(driver.gang.timing().stall);
         let needs_fencing = driver.workers.need_fencing();
         if last_pulse.map_or(needs_fencing, |time| !needs_fencing || time.elapsed() > PULSE) {
             // A watchdog that reads nothing has been stopped, and counts no time.
@@ -174,9 +175,9 @@ impl Driver {
             are_signalled: config.replacement.signals_workers(),
         };
         let node = Node { spawner, log_forwarder, to_leader, wake };
-        let mut clock = Clock::new();
+        let clock = Clock::new();
         Ok(Self {
-            gang: Gang::new(clock.now(), facts, discovery),
+            gang: Gang::new(clock.now, facts, discovery),
             clock,
             secret: config.secret,
             store_client,
@@ -195,7 +196,7 @@ impl Driver {
     }
 
     async fn next(&mut self, queue: &mut mpsc::UnboundedReceiver<Message>) -> Message {
-        let tick = self.clock.instant(self.gang.deadline().unwrap_or(Duration::MAX));
+        let tick = self.clock.instant(self.gang.deadline().unwrap_or(Duration::MAX), self.gang.timing().ping);
         loop {
             let sweep = self.workers.deadline();
             tokio::select! {
@@ -257,7 +258,7 @@ impl Driver {
         if let Input::Closed(connection, _) = &input {
             self.members.remove(connection);
         }
-        let now = self.clock.now();
+        let now = self.clock.now(self.gang.timing().ping);
         if std::mem::take(&mut self.clock.has_resumed) {
             self.gang.handle(now, Input::Resumed);
         }

@@ -11,6 +11,7 @@ pub mod items;
 pub mod job;
 pub mod limits;
 pub mod links;
+pub mod node_timeout;
 pub mod paths;
 mod pattern;
 pub mod plan;

@@ -10,7 +10,7 @@ use runyard_core::state::{Lease, Wait};
 
 use crate::fences::{Fence, Fences};
 use crate::state_cache::StateCache;
-use crate::timing::{HANDOVER, KILL, SILENCE};
+use crate::timing::{KILL, Timing};
 use crate::{Now, budget};
 
 #[derive(Debug)]
@@ -29,13 +29,18 @@ pub(super) enum PreviousLeader {
 }
 
 /// Fences the agents that may still have workers from the last leader.
-pub(super) fn inherited_fences(now: Duration, roster: &[u64], predecessor: Option<&Predecessor>) -> Fences {
+pub(super) fn inherited_fences(
+    now: Duration,
+    timing: Timing,
+    roster: &[u64],
+    predecessor: Option<&Predecessor>,
+) -> Fences {
     let mut fences = Fences::default();
     for agent in roster {
         let wait = match predecessor {
             Some(Predecessor { state: PreviousLeader::Dead, lease }) if lease.agent == *agent => KILL,
-            Some(Predecessor { state: PreviousLeader::Dead | PreviousLeader::Lapsed, .. }) => SILENCE,
-            _ => HANDOVER,
+            Some(Predecessor { state: PreviousLeader::Dead | PreviousLeader::Lapsed, .. }) => timing.silence,
+            _ => timing.handover(),
         };
         fences.raise(*agent, Fence { slot: None, until: now + wait });
     }

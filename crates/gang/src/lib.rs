@@ -110,6 +110,10 @@ impl Gang {
         self.actions.pop_front()
     }
 
+    pub fn timing(&self) -> timing::Timing {
+        self.member.timing
+    }
+
     /// When to give the next [`Input::Tick`].
     pub fn deadline(&self) -> Option<Duration> {
         let leader = self.leader.as_ref().and_then(Leader::deadline);

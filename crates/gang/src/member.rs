@@ -13,7 +13,7 @@ use runyard_proto::control::{
 };
 
 use crate::failover::{Predecessor, PreviousLeader};
-use crate::timing::{CANCEL_NOTIFY_TIMEOUT, FENCE, LEASE, PING, REJOIN, REJOIN_ELASTIC_TIMEOUT, RESIGNATION};
+use crate::timing::{CANCEL_NOTIFY_TIMEOUT, Timing};
 use crate::{Action, DialError, Disconnect, Discovery, Now, Replacement, Route, StoreReply};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -56,6 +56,7 @@ enum LeaderLink {
 pub(super) struct Member {
     node: NodeFacts,
     discovery: Discovery,
+    pub timing: Timing,
     link: LeaderLink,
     /// The newest epoch heard of. Older orders are refused.
     epoch: u64,
@@ -84,13 +85,14 @@ pub(super) struct Member {
 
 impl Member {
     pub fn new(now: Now, node: NodeFacts, discovery: Discovery) -> Self {
-        let timeout = match &discovery {
-            Discovery::Store { plan, .. } => plan.placement.gather_timeout.0,
-            Discovery::Endpoint(_) => ENDPOINT_TIMEOUT,
+        let (timeout, node_timeout) = match &discovery {
+            Discovery::Store { plan, .. } => (plan.placement.gather_timeout.0, plan.recovery.node_timeout),
+            Discovery::Endpoint(_) => (ENDPOINT_TIMEOUT, Default::default()),
         };
         Self {
             node,
             discovery,
+            timing: Timing::new(node_timeout),
             link: LeaderLink::Resting { until: now.clock },
             epoch: 0,
             workers: BTreeSet::new(),
@@ -112,7 +114,9 @@ impl Member {
     pub fn deadline(&self, store_busy: bool) -> Option<Duration> {
         match self.link {
             LeaderLink::Left => None,
-            LeaderLink::Following { vouched, next_ping, .. } => Some(next_ping.min(vouched + FENCE)),
+            LeaderLink::Following { vouched, next_ping, .. } => {
+                Some(next_ping.min(vouched + self.timing.fence))
+            }
             LeaderLink::Resting { until } if !store_busy => Some(until.min(self.give_up_at)),
             _ => Some(self.give_up_at),
         }
@@ -120,8 +124,8 @@ impl Member {
 
     pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
         match self.link {
-            LeaderLink::Following { vouched, .. } if now.clock >= vouched + FENCE => {
-                tracing::debug!("the leader has not answered for {FENCE:?}");
+            LeaderLink::Following { vouched, .. } if now.clock >= vouched + self.timing.fence => {
+                tracing::debug!("the leader has not answered for {:?}", self.timing.fence);
                 self.lose_leader(now, Disconnect::Broken, out)
             }
             LeaderLink::Following { .. } | LeaderLink::Left => {}
@@ -149,7 +153,7 @@ impl Member {
                 }
             },
             LeaderLink::Following { next_ping, leader_clock, .. } if now.clock >= *next_ping => {
-                *next_ping = now.clock + PING;
+                *next_ping = now.clock + self.timing.ping;
                 out.push(Action::ToLeader(AgentMessage::Ping { sent: now.clock, echo: *leader_clock }));
             }
             _ => {}
@@ -198,7 +202,7 @@ impl Member {
             Some(lease) => {
                 self.watched.take_if(|(watched, _)| watched != lease);
                 let (_, since) = self.watched.get_or_insert_with(|| (lease.clone(), now.clock));
-                if now.clock < *since + LEASE && !self.refuted {
+                if now.clock < *since + self.timing.lease && !self.refuted {
                     let published = || lease.addresses.iter().map(ToString::to_string).collect();
                     out.push(Action::Dial(
                         self.reached.clone().map_or_else(published, |target| vec![target]),
@@ -263,7 +267,7 @@ impl Member {
     fn join(&mut self, now: Now, address: IpAddr, leader_address: IpAddr, out: &mut Vec<Action>) {
         self.link = LeaderLink::Following {
             vouched: now.clock,
-            next_ping: now.clock + PING,
+            next_ping: now.clock + self.timing.ping,
             leader_clock: Duration::ZERO,
         };
         out.push(Action::ToLeader(AgentMessage::Join(Join {
@@ -277,21 +281,22 @@ impl Member {
     }
 
     pub fn on_message(&mut self, now: Now, message: LeaderMessage, out: &mut Vec<Action>) {
-        let LeaderLink::Following { vouched, leader_clock, .. } = &mut self.link else { return };
+        let LeaderLink::Following { vouched, leader_clock, next_ping } = &mut self.link else { return };
         if message.epoch < self.epoch {
             tracing::debug!(theirs = message.epoch, ours = self.epoch, "refusing an order of an old epoch");
             return self.lose_leader(now, Disconnect::Broken, out);
         }
         self.epoch = message.epoch;
         match message.command {
-            LeaderCommand::Pong { sent, echo } => {
+            LeaderCommand::Pong { sent, echo, node_timeout } => {
+                self.timing = Timing::new(node_timeout);
+                *next_ping = (*next_ping).min(now.clock + self.timing.ping);
                 (*vouched, *leader_clock) = (echo.max(*vouched), sent);
                 // The wait for a lease starts afresh after every sign that this member has backed the leader.
                 (self.watched, self.retry) = (None, FIRST_RETRY);
                 let could_return =
                     matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node());
-                self.give_up_at =
-                    now.clock + FENCE + if could_return { REJOIN_ELASTIC_TIMEOUT } else { REJOIN };
+                self.give_up_at = now.clock + self.timing.fence + self.timing.rejoin(could_return);
                 self.has_led_or_followed = true;
                 out.extend(self.resumed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
             }
@@ -351,7 +356,7 @@ impl Member {
     }
 
     pub fn stand_back(&mut self, now: Now) {
-        self.stands_back_until = Some(now.clock + RESIGNATION);
+        self.stands_back_until = Some(now.clock + self.timing.resignation());
     }
 
     /// Workers never run without a leader, so joining one always means having none.

@@ -5,7 +5,6 @@ use std::time::Duration;
 use runyard_core::state::{Progress, State, Versioned};
 use runyard_core::task_counts::TaskCounts;
 
-use crate::timing::RENEWAL;
 use crate::{Action, Now, StoreReply};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -27,6 +26,7 @@ pub(super) struct StateCache {
     /// When the last write that the store answered was sent, though it may have refused it.
     pub answered: Duration,
     next_write: Duration,
+    renewal: Duration,
     /// When this leader began to run the roles, and how long they had run before.
     clock: Option<(Duration, Duration)>,
     /// The store shows another leader, or an end that a client wrote.
@@ -34,7 +34,7 @@ pub(super) struct StateCache {
 }
 
 impl StateCache {
-    pub fn new(latest: Versioned, renewed: Duration) -> Self {
+    pub fn new(latest: Versioned, renewed: Duration, renewal: Duration) -> Self {
         Self {
             latest,
             revision: 0,
@@ -43,7 +43,8 @@ impl StateCache {
             in_flight: None,
             renewed,
             answered: renewed,
-            next_write: renewed + RENEWAL,
+            next_write: renewed + renewal,
+            renewal,
             clock: None,
             deposed: false,
         }
@@ -146,7 +147,7 @@ impl StateCache {
             StoreReply::Saved { version } => {
                 self.latest.version = version;
                 (self.saved, self.tried, self.renewed, self.next_write) =
-                    (revision, revision, sent, sent + RENEWAL);
+                    (revision, revision, sent, sent + self.renewal);
             }
             StoreReply::Failed { .. } => (self.tried, self.next_write) = (revision, now.clock + RETRY),
             StoreReply::Latest(stored) => {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use runyard_core::Site;
 use runyard_core::cause::Cause;
 use runyard_core::job::{Command, Env, NumaBinding, Procs, Resources, Signal};
+use runyard_core::node_timeout::NodeTimeout;
 use runyard_core::plan::TasksPlan;
 use runyard_core::runtime::Bootstrap;
 use runyard_core::stacks::Stack;
@@ -169,6 +170,8 @@ pub enum LeaderCommand {
     Pong {
         sent: Duration,
         echo: Duration,
+        /// For an agent that has no plan.
+        node_timeout: NodeTimeout,
     },
     Node(NodeCommand),
     Exit {

@@ -12,11 +12,12 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{ForkResult, Pid, fork};
 use procfs::process::Process;
-use runyard_gang::timing::STALL;
+
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_host::scratch::Scratch;
 
-use crate::supervise::watchdog::{STALL_STEP, unmap_startup_code};
+use super::stall::{STALL_STEPS, StallLimit};
+use super::watchdog::unmap_startup_code;
 
 /// A node on which this many agents in a row have died young is left to be lost.
 const YOUNG_DEATHS: u32 = 10;
@@ -31,6 +32,7 @@ pub(crate) unsafe fn keep_replacing(
     signals: &SigSet,
     pause: Duration,
     scratch: &Scratch,
+    stall_limit: StallLimit,
 ) -> io::Result<bool> {
     set_child_subreaper(true)?;
     let (mut young_deaths, mut is_stopping, mut is_replaced) = (0, false, false);
@@ -44,7 +46,7 @@ pub(crate) unsafe fn keep_replacing(
         };
         unmap_startup_code();
         let born = Instant::now();
-        let status = wait_child(child, signals, &mut is_stopping)?;
+        let status = wait_child(child, signals, stall_limit, &mut is_stopping)?;
         young_deaths = if born.elapsed() < YOUNG { young_deaths + 1 } else { 0 };
         // The next agent tells the leader that nothing of this one is left, so that must be so.
         is_replaced = status.signal().is_some()
@@ -61,20 +63,25 @@ pub(crate) unsafe fn keep_replacing(
 }
 
 /// Passes signals on to the watchdog. One that stays stopped could not act on a stall, so it is killed.
-fn wait_child(watchdog: Pid, signals: &SigSet, is_stopping: &mut bool) -> io::Result<ExitStatus> {
+fn wait_child(
+    watchdog: Pid,
+    signals: &SigSet,
+    limit: StallLimit,
+    is_stopping: &mut bool,
+) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
-    let mut stopped_for = Duration::ZERO;
+    let mut stopped_for = 0;
     loop {
         let is_stopped =
             Process::new(watchdog.as_raw()).and_then(|it| it.stat()).is_ok_and(|stat| stat.state == 'T');
         if !is_stopped {
-            stopped_for = Duration::ZERO;
-        } else if stopped_for >= STALL {
+            stopped_for = 0;
+        } else if stopped_for >= STALL_STEPS {
             processes::signal(watchdog.as_raw(), Signal::SIGKILL);
         }
-        let timeout = PollTimeout::from(is_stopped.then_some(STALL_STEP.as_millis() as u16));
+        let timeout = if is_stopped { limit.step() } else { PollTimeout::NONE };
         if poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
-            stopped_for += STALL_STEP;
+            stopped_for += 1;
         }
         while let Some(received) = signals.read_signal()? {
             match Signal::try_from(received.ssi_signo as i32)? {

@@ -19,22 +19,22 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{ForkResult, Pid, fork, geteuid, setsid};
 use procfs::process::{MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, Process};
-use runyard_gang::timing::STALL;
+
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_host::scratch::Scratch;
 
-use crate::supervise::respawner;
+use super::respawner;
+use super::stall::{STALL_STEPS, StallLimit};
 
 /// The inner process has already waited for whatever it leaves behind.
 const SECOND_WAIT: Duration = Duration::from_secs(1);
-/// A stall is counted in steps, so that time in which the watchdog itself was stopped is left out.
-pub(crate) const STALL_STEP: Duration = Duration::from_secs(4);
 
 /// Proof that this is the inner process of an agent. Its signals are blocked until it has handlers.
 #[derive(Debug)]
 pub struct Guarded {
-    /// Hangs up when the watchdog dies. After a byte other than 0, the watchdog expects the next within [`STALL`].
+    /// Hangs up when the watchdog dies. After a byte other than 0, the watchdog expects the next within the limit.
     pub(crate) lifeline: UnixStream,
+    pub(crate) stall_limit: StallLimit,
     pub(crate) scratch: Scratch,
     /// Random, and the same for the agents that replace this one.
     pub(crate) id: u64,
@@ -89,10 +89,10 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
     }
     let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     let mut scratch = Scratch::new(tag, id);
-    let mut is_replacement = false;
+    let (stall_limit, mut is_replacement) = (StallLimit::new()?, false);
     if let Some(pause) = pause {
         // SAFETY: the caller promises that there is one thread.
-        is_replacement = unsafe { respawner::keep_replacing(&signals, pause, &scratch) }?;
+        is_replacement = unsafe { respawner::keep_replacing(&signals, pause, &scratch, stall_limit) }?;
     }
     set_child_subreaper(true)?;
 
@@ -104,11 +104,11 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
         setsid()?;
         set_child_subreaper(true)?;
         lifeline.set_nonblocking(true)?;
-        return Ok(Guarded { lifeline, scratch, id, is_replacement });
+        return Ok(Guarded { lifeline, stall_limit, scratch, id, is_replacement });
     };
 
     unmap_startup_code();
-    let status = wait_child(child, &signals, &pulses)?;
+    let status = wait_child(child, &signals, &pulses, stall_limit)?;
     tracing::debug!(%status, "the agent has ended");
     for process in processes::kill_descendants(if status.code().is_some() { SECOND_WAIT } else { DEATH_WAIT })
     {
@@ -123,22 +123,26 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
 }
 
 /// Passes signals on to the inner process, and kills it if it stalls.
-fn wait_child(inner: Pid, signals: &SigSet, mut pulses: &UnixStream) -> io::Result<ExitStatus> {
+fn wait_child(
+    inner: Pid,
+    signals: &SigSet,
+    mut pulses: &UnixStream,
+    limit: StallLimit,
+) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
     let mut stalled_for = None;
     loop {
         let mut fds = [signals.as_fd(), pulses.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let timeout = stalled_for.map(|_| STALL_STEP.as_millis() as u16);
-        if poll(&mut fds, PollTimeout::from(timeout)) == Ok(0) {
-            stalled_for = stalled_for.map(|time| time + STALL_STEP);
+        if poll(&mut fds, stalled_for.map_or(PollTimeout::NONE, |_| limit.step())) == Ok(0) {
+            stalled_for = stalled_for.map(|steps| steps + 1);
         }
         let mut bytes = [0; 64];
         if fds[1].any() == Some(true)
             && let count @ 1.. = pulses.read(&mut bytes)?
         {
-            stalled_for = (bytes[count - 1] != 0).then_some(Duration::ZERO);
+            stalled_for = (bytes[count - 1] != 0).then_some(0);
         }
-        if stalled_for.take_if(|time| *time >= STALL).is_some() {
+        if stalled_for.take_if(|steps| *steps >= STALL_STEPS).is_some() {
             let host = runyard_host::host_name();
             tracing::warn!(
                 "the agent on {host} has stalled, and is killed so that its ranks do not run twice"

@@ -221,7 +221,7 @@ impl Plan {
             restarts: job.restarts.map_or(0, |restarts| restarts.0),
             time: job.time,
             grace,
-            recovery: Recovery::of(job, grace, filler)?,
+            recovery: Recovery::of(job, site, grace, filler)?,
             numa_binding: job.numa_binding,
             exclude: job.exclude.clone(),
             keeps_files: job.output_dir != Some(OutputDir::None),

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Invalid;
 use crate::job::{Command, Job, Signal};
+use crate::node_timeout::NodeTimeout;
 use crate::template::Filler;
 use crate::units::Span;
+use crate::{Invalid, Site};
 
 /// Without a `startup_timeout`, start-up may take this many hang time-outs, and no less than [`SHORTEST_STARTUP`].
 const STARTUP_FACTOR: u32 = 5;
@@ -24,10 +25,12 @@ pub struct Recovery {
     pub preload: Vec<String>,
     pub final_statuses: Vec<u8>,
     pub health: Option<Command>,
+    #[serde(skip_serializing_if = "NodeTimeout::is_default")]
+    pub node_timeout: NodeTimeout,
 }
 
 impl Recovery {
-    pub(super) fn of(job: &Job, grace: Span, filler: Filler<'_>) -> Result<Self, Invalid> {
+    pub(super) fn of(job: &Job, site: &Site, grace: Span, filler: Filler<'_>) -> Result<Self, Invalid> {
         let timeouts = [("hang_timeout", job.hang_timeout), ("startup_timeout", job.startup_timeout)];
         if let Some((key, _)) = timeouts.iter().find(|(_, time)| time.is_some_and(|time| time.0.is_zero())) {
             return Err(Invalid::new("with a time-out of zero, every run is hung")
@@ -63,6 +66,7 @@ impl Recovery {
         Ok(Self {
             hang_timeout: job.hang_timeout,
             startup_timeout: job.startup_timeout.or(job.hang_timeout.map(usual_startup)),
+            node_timeout: site.node_timeout.unwrap_or_default(),
             allocation_time: job.allocation_time,
             signal: job.signal.unwrap_or_default(),
             preload: job.preload.clone(),

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use self::paths::PathMap;
 pub use self::team::{Origins, Team};
 use crate::job::{Env, Mount, Options, Resources};
+use crate::node_timeout::NodeTimeout;
 use crate::runtime::Definition;
 
 /// The name of the team and of the cluster that nobody chose.
@@ -42,6 +43,8 @@ pub struct Site {
     pub slurm_exclude: Option<String>,
     /// Patterns and replacements, in Python's syntax and in the order that they apply.
     pub dataset_mappers: IndexMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_timeout: Option<NodeTimeout>,
     pub setup: Vec<String>,
     /// Options of the site's backend, and under a backend's name those of that one.
     pub options: Options,
@@ -67,6 +70,7 @@ impl Default for Site {
             partitions: IndexMap::new(),
             slurm_exclude: None,
             dataset_mappers: IndexMap::new(),
+            node_timeout: None,
             setup: Vec::new(),
             options: Options::new(),
             resources: IndexMap::new(),

@@ -13,7 +13,7 @@ use crate::runtime::Definition;
 
 /// The one setting that may also stand at the top of the file, for every cluster.
 pub(super) const RUNTIMES: &str = "runtimes";
-pub(super) const KEYS: [&str; 16] = [
+pub(super) const KEYS: [&str; 17] = [
     "detect",
     "backend",
     "runs_dir",
@@ -22,6 +22,7 @@ pub(super) const KEYS: [&str; 16] = [
     "partitions",
     "slurm_exclude",
     "dataset_mappers",
+    "node_timeout",
     "setup",
     "options",
     "resources",
@@ -47,6 +48,9 @@ impl Site {
                 self.dataset_mappers = map(node, |pattern, replacement| {
                     Substitution::new(pattern, replacement.text()?).and_then(|_| owned(replacement))
                 })?;
+            }
+            "node_timeout" => {
+                self.node_timeout = text()?.map(|time| time.parse().map_err(Invalid::new)).transpose()?
             }
             "setup" => {
                 self.setup = list(node, owned)?;

@@ -9,7 +9,7 @@ use super::Leader;
 use super::ending::Departure;
 use crate::failover::node_lost;
 use crate::fences::Fence;
-use crate::timing::{FENCE, KILL, PING, SILENCE};
+use crate::timing::KILL;
 use crate::{Action, Connection, Disconnect, Now, OWN, Replacement};
 
 impl Leader {
@@ -39,7 +39,7 @@ impl Leader {
         let name = join.node.name.clone();
         tracing::debug!(node, name, connection, "a node has joined");
         self.membership.take(node, connection, join, now.clock);
-        self.send(connection, LeaderCommand::Pong { sent: now.clock, echo: Default::default() });
+        self.pong(now, connection, Default::default());
         if self.work.is_some() && self.outcome().is_none() {
             self.tell(EventKind::note(format!("{name} has joined")));
             self.with_work(now, |work, cx| work.on_node_joined(cx, node));
@@ -89,7 +89,11 @@ impl Leader {
         self.leaving.retain(|leaving| *leaving != node);
         let Some(work) = self.work.as_ref().filter(|_| !self.dismissed) else { return };
         if work.has_workers_on(node) {
-            let until = if disconnect == Disconnect::Clean { now.clock + KILL } else { lost.heard + SILENCE };
+            let until = if disconnect == Disconnect::Clean {
+                now.clock + KILL
+            } else {
+                lost.heard + self.timing.silence
+            };
             self.fences.raise(lost.join.node.agent, Fence { slot: Some((node, lost.connection)), until });
         }
         if !was_leaving {
@@ -108,7 +112,7 @@ impl Leader {
 
     pub(super) fn poll_members(&mut self, now: Now) {
         if now.clock >= self.next_roll_call {
-            self.next_roll_call = now.clock + PING;
+            self.next_roll_call = now.clock + self.timing.ping;
             self.call_roll(now);
         }
         while let Some(agent) = self.fences.expired(now.clock) {
@@ -125,18 +129,14 @@ impl Leader {
     }
 
     fn call_roll(&mut self, now: Now) {
-        let silent: Vec<u32> = self.membership.silent(now.clock, SILENCE).collect();
+        let silent: Vec<u32> = self.membership.silent(now.clock, self.timing.silence).collect();
         if !silent.is_empty() && self.is_alone(now) {
             self.has_resigned = true;
             return;
         }
         for node in silent {
-            self.lose(
-                now,
-                node,
-                Disconnect::Broken,
-                &format!("nothing has been heard from it for {}", Span(SILENCE)),
-            );
+            let reason = format!("nothing has been heard from it for {}", Span(self.timing.silence));
+            self.lose(now, node, Disconnect::Broken, &reason);
         }
         self.backed = self.backed.max(self.membership.backed_by_all(now.clock));
     }
@@ -148,6 +148,6 @@ impl Leader {
             && self.plan.may_lose_a_node()
             && self.outcome().is_none()
             && others >= 2
-            && self.membership.silent(now.clock, FENCE).count() == others
+            && self.membership.silent(now.clock, self.timing.fence).count() == others
     }
 }

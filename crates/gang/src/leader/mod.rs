@@ -19,7 +19,7 @@ use crate::fences::Fences;
 use crate::member::LeaseGrant;
 use crate::membership::Membership;
 use crate::state_cache::{Revision, StateCache};
-use crate::timing::{AUTHORITY, PING};
+use crate::timing::Timing;
 use crate::work::{Context, Effect, Verdict, Workload};
 use crate::{Action, Connection, Disconnect, DispatcherEvent, Now, Replacement, StoreReply, failover};
 
@@ -27,6 +27,7 @@ use crate::{Action, Connection, Disconnect, DispatcherEvent, Now, Replacement, S
 pub(super) struct Leader {
     plan: Arc<Plan>,
     replacement: Replacement,
+    timing: Timing,
     cache: StateCache,
     membership: Membership,
     fences: Fences,
@@ -58,8 +59,13 @@ impl Leader {
     pub fn new(now: Now, grant: LeaseGrant) -> Self {
         let LeaseGrant { plan, replacement, latest, since, predecessor, has_led_or_followed, may_resign } =
             grant;
-        let fences =
-            failover::inherited_fences(now.clock, &latest.state.progress.roster, predecessor.as_ref());
+        let timing = Timing::of(&plan);
+        let fences = failover::inherited_fences(
+            now.clock,
+            timing,
+            &latest.state.progress.roster,
+            predecessor.as_ref(),
+        );
         // Within a running allocation, nodes that are coming at all are there already.
         let timeout = if has_led_or_followed && latest.state.progress.started.is_some() {
             replacement.rejoin_timeout(&plan)
@@ -67,7 +73,7 @@ impl Leader {
             plan.placement.gather_timeout.0
         };
         let mut leader = Self {
-            cache: StateCache::new(latest, since),
+            cache: StateCache::new(latest, since, timing.renewal),
             membership: Membership::new(&plan),
             leaving: Vec::new(),
             work: None,
@@ -76,13 +82,14 @@ impl Leader {
             time_limit: None,
             allocation_limit: None,
             backed: None,
-            next_roll_call: now.clock + PING,
+            next_roll_call: now.clock + timing.ping,
             has_resigned: false,
             departure: None,
             leave_by: None,
             dismissed: false,
             notices: HashSet::new(),
             pending: Vec::new(),
+            timing,
             fences,
             may_resign,
             replacement,
@@ -105,7 +112,7 @@ impl Leader {
         let backed = if may_be_replaced { self.backed.min(Some(self.cache.answered)) } else { self.backed };
         !self.cache.deposed
             && !self.has_resigned
-            && now.clock < self.cache.renewed.max(backed.unwrap_or_default()) + AUTHORITY
+            && now.clock < self.cache.renewed.max(backed.unwrap_or_default()) + self.timing.authority
     }
 
     pub fn connections(&self) -> impl Iterator<Item = Connection> {
@@ -148,7 +155,7 @@ impl Leader {
         match message {
             AgentMessage::Ping { sent, echo } => {
                 self.membership.hear(node, now.clock, Some(echo));
-                self.send(connection, LeaderCommand::Pong { sent: now.clock, echo: sent });
+                self.pong(now, connection, sent);
             }
             AgentMessage::Cancel { urgency } => self.cancel(now, urgency),
             AgentMessage::Refresh => self.cache.write_now(now),
@@ -287,6 +294,11 @@ impl Leader {
     fn send(&mut self, connection: Connection, command: LeaderCommand) {
         self.pending
             .push(Action::ToAgent(connection, LeaderMessage { epoch: self.cache.state().epoch, command }));
+    }
+
+    fn pong(&mut self, now: Now, connection: Connection, echo: Duration) {
+        let node_timeout = self.plan.recovery.node_timeout;
+        self.send(connection, LeaderCommand::Pong { sent: now.clock, echo, node_timeout });
     }
 
     fn outcome(&self) -> Option<&Outcome> {

@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use runyard_core::cause::CauseKind;
 use runyard_core::event::EventKind;
+use runyard_core::node_timeout::NodeTimeout;
 use runyard_core::state::Outcome;
 use runyard_proto::control::{Blame, LeaderCommand, LeaderMessage, NodeCommand, Stop};
 
 use self::faults::{Fault, Target};
 use self::world::{Happening, World};
-use crate::timing::{FENCE, HANDOVER, LEASE, PING, SIGNAL_RACE, SILENCE};
+use crate::timing::{KILL, LATE, SIGNAL_RACE, Timing};
 use crate::{Action, Input, Replacement};
 
 const GANG: &str = "{command: x, nodes: 3, procs: 2, restarts: 2}";
@@ -68,25 +69,43 @@ fn without_restarts_a_cut_off_node_is_the_cause_and_not_the_peers_that_died_of_i
 }
 
 #[test]
+fn with_any_node_timeout_workers_die_before_their_ranks_move() {
+    let [least, most] = [NodeTimeout::SHORTEST, NodeTimeout::LONGEST].map(|time| time.get().as_millis());
+    for millis in least..=most {
+        let Timing { ping, fence, stall, silence, renewal, authority, lease } =
+            Timing::new(format!("{millis}ms").parse().unwrap());
+        assert!(fence + KILL < stall && stall + ping + KILL < silence && authority < lease, "{millis} ms");
+        // One lost ping or write costs nothing.
+        assert!(ping < LATE && 3 * ping < fence && 2 * renewal < authority, "{millis} ms");
+    }
+}
+
+#[test]
+fn the_default_times_are_those_of_the_manual() {
+    let it = Timing::new(NodeTimeout::default());
+    let times = [it.ping, it.fence, it.stall, it.silence, it.renewal, it.authority, it.lease, it.handover()];
+    assert_eq!(times, [3, 20, 24, 30, 10, 25, 30, 55].map(seconds));
+}
+
+#[test]
 fn a_spare_takes_over_in_the_stated_time_and_uses_no_restart() {
-    let slack = 3 * PING;
     let kill = |target| Fault::Kill { target, replaced: false };
-    let (_, follower) = under_way(SPARE, Replacement::None);
-    for (fault, time) in [
-        (kill(Target::Node(follower)), Duration::ZERO),
-        (cut(Target::Node(follower), 9_000), SILENCE),
-        (kill(Target::Leader), PING),
-        (cut(Target::Leader, 9_000), FENCE + LEASE + HANDOVER + 4 * PING),
-    ] {
-        let (mut world, _) = under_way(SPARE, Replacement::None);
-        world.schedule(seconds(10), fault);
-        assert_eq!(
-            (world.run(), world.state().progress.restarts),
-            (Some(Outcome::Succeeded), 0),
-            "{fault:?}"
-        );
-        let attempts = attempts(&world);
-        assert!(attempts.len() == 2 && attempts[1].0 < seconds(10) + time + slack, "{fault:?}: {attempts:?}");
+    for timeout in [NodeTimeout::SHORTEST, NodeTimeout::default(), NodeTimeout::LONGEST] {
+        let timing = Timing::new(timeout);
+        let (_, follower) = under_way(SPARE, Replacement::None);
+        for (fault, time) in [
+            (kill(Target::Node(follower)), Duration::ZERO),
+            (cut(Target::Node(follower), 9_000), timing.silence),
+            (kill(Target::Leader), seconds(3)),
+            (cut(Target::Leader, 9_000), timing.fence + timing.lease + timing.handover() + seconds(12)),
+        ] {
+            let mut world = World::with_timeout(SPARE, Replacement::None, 1, seconds(1_000), timeout);
+            world.schedule(seconds(10), fault);
+            let end = (world.run(), world.state().progress.restarts);
+            assert_eq!(end, (Some(Outcome::Succeeded), 0), "{timeout} {fault:?}");
+            let (attempts, latest) = (attempts(&world), seconds(10) + time + seconds(9));
+            assert!(attempts.len() == 2 && attempts[1].0 < latest, "{timeout} {fault:?}: {attempts:?}");
+        }
     }
 }
 

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
+use runyard_core::node_timeout::NodeTimeout;
 use runyard_core::state::Outcome;
 use runyard_proto::control::Urgency;
 use runyard_seeds::{are_usual, seeds};
 
+use super::QUEUED;
 use super::faults::{Blow, Fault, Target};
 use super::world::World;
-use super::{QUEUED, seconds};
 use crate::Replacement;
 
 const SCHEDULES: u64 = 10_000;
@@ -27,10 +28,14 @@ roles:
   learner: {command: x, after: [fetch], nodes: 2, restart_scope: role}
   actor: {command: x, after: [fetch], procs: 3, service: true, restart_scope: worker}",
 ];
+const TASK_JOBS: [&str; 2] = [
+    "{tasks: {a: {command: x}}, nodes: 3}",
+    "{tasks: {a: {command: x}}, nodes: '1:2', allocation_time: 150s}",
+];
 
-fn random_fault(rng: &mut fastrand::Rng) -> Fault {
+fn random_fault(rng: &mut fastrand::Rng, scale: f64) -> Fault {
     let target = if rng.u8(..3) == 0 { Target::Leader } else { Target::Node(rng.u32(..4)) };
-    let seconds = [5, 25, 50, 300][rng.usize(..4)];
+    let seconds = ([5.0, 25.0, 50.0, 300.0][rng.usize(..4)] * scale) as u64;
     match rng.u8(..16) {
         0..=2 => Fault::Kill { target, replaced: rng.bool() },
         3..=5 => Fault::Cut { target, companion: Some(rng.u32(..9)), from_store: rng.bool(), seconds },
@@ -43,16 +48,19 @@ fn random_fault(rng: &mut fastrand::Rng) -> Fault {
     }
 }
 
-fn random_world(seed: u64, jobs: &[&str]) -> World {
+/// Faults and work take longer or shorter with the time-out, so that they meet the same rules.
+fn random_world(seed: u64, jobs: &[&str], timeout: NodeTimeout) -> World {
+    let scale = timeout.get().div_duration_f64(NodeTimeout::default().get());
     let mut rng = fastrand::Rng::with_seed(seed);
     let replacement = [Replacement::None, Replacement::PerNode, QUEUED][rng.usize(..3)];
-    let mut world = World::new(jobs[rng.usize(..jobs.len())], replacement, seed, seconds(60));
+    let job = jobs[rng.usize(..jobs.len())];
+    let mut world = World::with_timeout(job, replacement, seed, 2 * timeout.get(), timeout);
     let mut time = Duration::ZERO;
     for _ in 0..rng.usize(1..5) {
         // Many land in the middle of the start, or of the recovery from the last.
         let most = [200, 4_000, 55_000, 55_000][rng.usize(..4)];
-        time += Duration::from_millis(rng.u64(..most));
-        world.schedule(time, random_fault(&mut rng));
+        time += Duration::from_millis(rng.u64(..most)).mul_f64(scale);
+        world.schedule(time, random_fault(&mut rng, scale));
     }
     if rng.u8(..8) == 0 {
         let urgency = if rng.bool() { Urgency::Graceful } else { Urgency::Immediate };
@@ -98,7 +106,7 @@ fn check_causes(seed: u64, world: &World, outcome: Option<&Outcome>) -> bool {
 #[test]
 fn any_schedule_of_faults_ends_with_an_injected_cause() {
     let run = |seed| {
-        let mut world = random_world(seed, &JOBS);
+        let mut world = random_world(seed, &JOBS, NodeTimeout::default());
         let outcome = world.run();
         let was_first = check_causes(seed, &world, outcome.as_ref());
         let has_lost_agents =
@@ -129,13 +137,9 @@ fn any_schedule_of_faults_ends_with_an_injected_cause() {
 /// The world's dispatchers check that a node's tasks go to others only once its runner is dead.
 #[test]
 fn under_any_schedule_of_faults_a_task_runs_in_one_place_and_its_run_ends() {
-    let jobs = [
-        "{tasks: {a: {command: x}}, nodes: 3}",
-        "{tasks: {a: {command: x}}, nodes: '1:2', allocation_time: 150s}",
-    ];
     let (mut succeeded, mut taken_over) = (0, 0);
     for seed in seeds(SCHEDULES / 5) {
-        let mut world = random_world(seed, &jobs);
+        let mut world = random_world(seed, &TASK_JOBS, NodeTimeout::default());
         let outcome = world.run();
         let is_explained = match &outcome {
             Some(Outcome::Succeeded) => true,
@@ -150,4 +154,23 @@ fn under_any_schedule_of_faults_a_task_runs_in_one_place_and_its_run_ends() {
         !are_usual() || (succeeded > SCHEDULES / 5 * 3 / 4 && taken_over > 100),
         "{succeeded} {taken_over}"
     );
+}
+
+/// The world's own checks, at both ends of the range and between them.
+#[test]
+fn under_any_schedule_and_node_timeout_no_rank_runs_twice() {
+    let (jobs, mut taken_over) = ([&JOBS[..], &TASK_JOBS].concat(), [0; 3]);
+    for seed in seeds(SCHEDULES / 5) {
+        let between = format!("{}ms", fastrand::Rng::with_seed(!seed).u32(12_000..90_000)).parse().unwrap();
+        let kind = (seed % 3) as usize;
+        let mut world =
+            random_world(seed, &jobs, [NodeTimeout::SHORTEST, between, NodeTimeout::LONGEST][kind]);
+        let has_succeeded = world.run() == Some(Outcome::Succeeded);
+        assert!(
+            has_succeeded || world.was_cancelled || !world.blows.is_empty(),
+            "seed {seed}: no fault, and no success"
+        );
+        taken_over[kind] += u32::from(has_succeeded && world.state().epoch > 1);
+    }
+    assert!(!are_usual() || taken_over.iter().all(|count| *count > 20), "{taken_over:?}");
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
+use runyard_core::node_timeout::NodeTimeout;
 use runyard_core::plan::Placement;
 use runyard_core::stacks::{Condition, Frame, Stack};
 use runyard_core::state::{Outcome, State, Versioned};
@@ -113,8 +114,20 @@ pub struct World {
 
 impl World {
     pub fn new(job: &str, replacement: Replacement, seed: u64, work: Duration) -> Self {
+        Self::with_timeout(job, replacement, seed, work, NodeTimeout::default())
+    }
+
+    pub fn with_timeout(
+        job: &str,
+        replacement: Replacement,
+        seed: u64,
+        work: Duration,
+        node_timeout: NodeTimeout,
+    ) -> Self {
         let placement = Placement::new(Path::new("/"), Path::new("/")).unwrap();
-        let plan = Arc::new(Plan::new(&Source::new("job", job).parse().unwrap(), "id", placement).unwrap());
+        let mut plan = Plan::new(&Source::new("job", job).parse().unwrap(), "id", placement).unwrap();
+        plan.recovery.node_timeout = node_timeout;
+        let plan = Arc::new(plan);
         let (agenda, agents, links, stored, workers, attempts, sick, blows, events) = Default::default();
         let (time, slow_until, full_until, sequence, effort, ended_at) = Default::default();
         let (is_queueing, has_lost_a_write, was_cancelled) = Default::default();

@@ -104,6 +104,7 @@ fn show(Shown { site, origins }: &Shown) -> io::Result<()> {
         ("partitions", pairs(&site.partitions)),
         ("slurm_exclude", one(&site.slurm_exclude)),
         ("dataset_mappers", pairs(&site.dataset_mappers)),
+        ("node_timeout", site.node_timeout.iter().map(ToString::to_string).collect()),
         ("setup", site.setup.clone()),
         ("options", pairs(&site.options)),
         ("resources", pairs(&site.resources)),

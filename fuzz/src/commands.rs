@@ -36,8 +36,8 @@ pub fn torchrun(input: &[u8]) {
     assert!(words.ends_with(arguments.script));
     for starter in [Starter::User, Starter::Backend] {
         let Some(launch) = accepted(torchrun::translate(&arguments, starter, &variable)) else { continue };
-        let fate = launch.logs.fate(3, 1, Stream::Stderr);
-        assert!(fate.prefix.is_none() || fate.is_filed);
+        let route = launch.logs.route(3, 1, Stream::Stderr);
+        assert!(route.prefix.is_none() || route.is_filed);
         accepted(plan(&launch.job));
     }
 }

@@ -1,7 +1,7 @@
 //! The handshake, signed frames, and the messages that they carry.
 
 use runyard_core::secret::Secret;
-use runyard_proto::control::{Order, Report};
+use runyard_proto::control::{AgentMessage, LeaderMessage};
 use runyard_tasks::{calls, protocol};
 use runyard_wire::{Purpose, accept, authenticate, connect};
 use serde::Serialize;
@@ -15,10 +15,10 @@ pub fn wire(input: &[u8]) {
         assert!(connect(input, Vec::new(), &secret, Purpose::Control).await.is_err());
         damaged_frames(input, &secret).await;
     });
-    json::<Report>(input);
-    json::<Order>(input);
-    packed::<Vec<protocol::Order>>(input);
-    packed::<Vec<protocol::Report>>(input);
+    json::<AgentMessage>(input);
+    json::<LeaderMessage>(input);
+    packed::<Vec<protocol::ToRunner>>(input);
+    packed::<Vec<protocol::FromRunner>>(input);
     packed::<Vec<calls::Request>>(input);
     packed::<Vec<calls::Reply>>(input);
 }

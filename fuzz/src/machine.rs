@@ -5,7 +5,7 @@ use std::fs;
 
 use crate::{nvidia_smi, sections};
 use runyard_host::gpus::Gpus;
-use runyard_host::numa::Machine;
+use runyard_host::numa::Hardware;
 
 pub fn machine(input: &[u8]) {
     let [visible, answer, holdings, driver, nodes, cpus] = sections(input);
@@ -32,11 +32,11 @@ pub fn machine(input: &[u8]) {
 
     let gpus = Gpus::discover_under(folder.path(), |_| Some(visible.clone()).filter(|list| !list.is_empty()));
     assert_eq!(BTreeSet::from_iter(&gpus.devices).len(), gpus.devices.len());
-    let cards = nvidia_smi::parse(&gpus.devices, &answer, &holdings);
-    assert!(cards.holdings.iter().all(|holding| cards.gpus.iter().any(|gpu| gpu.index == holding.gpu)));
+    let readings = nvidia_smi::parse(&gpus.devices, &answer, &holdings);
+    assert!(readings.holdings.iter().all(|holding| readings.gpus.iter().any(|gpu| gpu.index == holding.gpu)));
 
     let homes = gpus.numa_nodes(folder.path()).unwrap_or_default();
-    let machine = Machine { root: folder.path(), allowed: [0, 1].into() };
+    let machine = Hardware { root: folder.path(), allowed: [0, 1].into() };
     for binding in ["node", "socket", "exclusive", "core-complex"] {
         for own in machine.choose(binding.parse().unwrap(), 2, &homes).unwrap_or_default() {
             assert!(!own.is_empty() && own.is_subset(&machine.allowed));

@@ -51,7 +51,7 @@ pub struct NewTask<'a> {
     pub spec: Spec,
     /// Earlier tasks that must have succeeded. They may have ended already.
     pub after: &'a [TaskId],
-    /// How often it was started under earlier leads, and how many of its retries that used.
+    /// How often it was started under earlier leaders, and how many of its retries that used.
     pub attempts: u32,
     pub retries_used: u16,
 }

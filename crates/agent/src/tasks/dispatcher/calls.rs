@@ -53,7 +53,7 @@ impl Calls {
         // The first reply tells the caller that it has reached a dispatcher.
         self.tell_slots();
         tokio::spawn(async move {
-            let RunnerSender { mut receiver, mut sender } =
+            let Link { mut receiver, mut sender } =
                 Link::authenticated(TcpStream::from_std(caller.stream).ok()?, caller.keys);
             let reading = async {
                 while let Ok(requests) = receiver.receive_packed().await {

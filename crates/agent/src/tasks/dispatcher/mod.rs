@@ -212,7 +212,7 @@ impl DispatcherState {
             Message::Reports(..) | Message::HungUp(..) => {}
             Message::Listed(stage, list) => {
                 if let Some(stages) = self.source.stages() {
-                    stages.replacement(stage, list, &mut self.scheduler);
+                    stages.supply(stage, list, &mut self.scheduler);
                 }
             }
         }

@@ -163,7 +163,7 @@ impl Stages {
         });
     }
 
-    pub fn replacement(&mut self, stage: StageId, list: Result<Vec<u8>, String>, scheduler: &mut Scheduler) {
+    pub fn supply(&mut self, stage: StageId, list: Result<Vec<u8>, String>, scheduler: &mut Scheduler) {
         if list.as_ref().is_ok_and(Vec::is_empty) {
             self.leader
                 .event(EventKind::warning(format!("`{}` has no items", self.plans[stage.0 as usize].name)));

@@ -20,9 +20,9 @@ const SAMPLES: usize = 50;
 
 /// When how many tasks had run to an end.
 #[derive(Default)]
-struct Throttle(VecDeque<(Timestamp, u32)>);
+struct Rate(VecDeque<(Timestamp, u32)>);
 
-impl Throttle {
+impl Rate {
     fn note(&mut self, time: Timestamp, done: u32) {
         match self.0.back() {
             Some((_, last)) if *last == done => return,
@@ -61,7 +61,7 @@ pub struct WithProgress<'a> {
     console: &'a mut dyn Streams,
     /// None where stderr is no terminal. It clears itself when it is dropped.
     bar: Option<ProgressBar>,
-    throttle: Throttle,
+    rate: Rate,
     began: Instant,
     next_line: Instant,
 }
@@ -73,11 +73,11 @@ impl<'a> WithProgress<'a> {
             .filter(|_| io::stderr().is_terminal());
         let bar = style.map(|style| ProgressBar::new(1).with_style(style)).filter(|bar| !bar.is_hidden());
         let began = Instant::now();
-        Self { console, bar, throttle: Throttle::default(), began, next_line: began + LINE_PAUSES[0] }
+        Self { console, bar, rate: Rate::default(), began, next_line: began + LINE_PAUSES[0] }
     }
 
     fn above_the_bar(&mut self, write: impl FnOnce(&mut dyn Streams) -> io::Result<()>) -> io::Result<()> {
-        match self.bar.as_ref().filter(|_| !self.throttle.0.is_empty()) {
+        match self.bar.as_ref().filter(|_| !self.rate.0.is_empty()) {
             Some(bar) => bar.suspend(|| write(self.console).and_then(|()| self.console.flush())),
             None => write(self.console),
         }
@@ -85,18 +85,18 @@ impl<'a> WithProgress<'a> {
 
     fn show(&mut self, time: Timestamp, stages: &[StageCounts]) -> io::Result<()> {
         let (counts, now) = (Counts::of(stages), Instant::now());
-        self.throttle.note(time, counts.succeeded + counts.failed);
+        self.rate.note(time, counts.succeeded + counts.failed);
         if let Some(bar) = &self.bar {
             self.console.flush()?;
             bar.update(|state| {
                 state.set_len(counts.total.max(1).into());
                 state.set_pos(counts.ended().into());
             });
-            bar.set_message(self.throttle.describe(stages));
+            bar.set_message(self.rate.describe(stages));
         } else if now >= self.next_line && counts.ended() < counts.total {
             self.console.flush()?;
             self.next_line = now + ((now - self.began) / 5).clamp(LINE_PAUSES[0], LINE_PAUSES[1]);
-            print::note(&self.throttle.describe(stages));
+            print::note(&self.rate.describe(stages));
         }
         Ok(())
     }
@@ -129,21 +129,15 @@ mod tests {
 
     #[test]
     fn the_rate_leaves_out_what_was_done_before_a_resume() {
-        let mut throttle = Throttle::default();
+        let mut rate = Rate::default();
         for (second, done) in [(100, 900), (101, 900), (110, 920)] {
-            throttle.note(Timestamp::from_second(second).unwrap(), done);
+            rate.note(Timestamp::from_second(second).unwrap(), done);
         }
         let counts =
             Counts { total: 1_100, waiting: 176, running: 4, succeeded: 917, failed: 3, ..Counts::default() };
         let stage = StageCounts { counts, counted: true, ..StageCounts::default() };
-        assert_eq!(
-            throttle.describe(&[stage]),
-            "917 of 1100 succeeded, 3 failed, 4 running, 2.0/s, 1m30s left"
-        );
+        assert_eq!(rate.describe(&[stage]), "917 of 1100 succeeded, 3 failed, 4 running, 2.0/s, 1m30s left");
         let counts = Counts { total: 924, running: 4, succeeded: 920, ..Counts::default() };
-        assert_eq!(
-            throttle.describe(&[StageCounts { counts, ..StageCounts::default() }]),
-            counts.to_string()
-        );
+        assert_eq!(rate.describe(&[StageCounts { counts, ..StageCounts::default() }]), counts.to_string());
     }
 }

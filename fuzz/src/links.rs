@@ -3,16 +3,19 @@
 use runyard_core::secret::Secret;
 use runyard_proto::control::{AgentMessage, LeaderMessage};
 use runyard_tasks::{calls, protocol};
-use runyard_wire::{Purpose, accept, authenticate, connect};
+use runyard_wire::{Link, Purpose, authenticate, connect};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, duplex, split};
+use tokio::io::{AsyncReadExt, duplex, join};
 
 pub fn wire(input: &[u8]) {
     let secret = Secret::new("sixteen letters.").unwrap();
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-        assert!(accept(input, Vec::new(), &secret).await.is_err(), "a dialler got in with no secret");
-        assert!(connect(input, Vec::new(), &secret, Purpose::Control).await.is_err());
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+        assert!(
+            authenticate(join(input, Vec::new()), &secret).await.is_err(),
+            "a dialler got in with no secret"
+        );
+        assert!(connect(join(input, Vec::new()), &secret, Purpose::Control).await.is_err());
         damaged_frames(input, &secret).await;
     });
     json::<AgentMessage>(input);
@@ -27,12 +30,10 @@ pub fn wire(input: &[u8]) {
 async fn damaged_frames(input: &[u8], secret: &Secret) {
     const FRAMES: usize = 4;
     let (dialler, mut listener) = duplex(1 << 16);
-    let ((reader, writer), (their_reader, their_writer)) = (split(dialler), split(&mut listener));
-    let (dialled, authenticated) = tokio::join!(
-        connect(reader, writer, secret, Purpose::Control),
-        authenticate(their_reader, their_writer, secret)
-    );
-    let (mut sender, keys) = (dialled.unwrap().1, authenticated.unwrap().1);
+
+    let (dialled, authenticated) =
+        tokio::join!(Link::connect(dialler, secret, Purpose::Control), authenticate(&mut listener, secret));
+    let (mut sender, keys) = (dialled.unwrap().sender, authenticated.unwrap().1);
     for number in 0..FRAMES {
         sender.send(&number).await.unwrap();
     }

@@ -27,7 +27,7 @@ use tokio::task::JoinSet;
 
 use crate::clock::Clock;
 use crate::hooks::hook::Node;
-use crate::network::{self, Halves, Outbox};
+use crate::network::{self, ControlLink, Outbox};
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::Sender;
@@ -47,10 +47,10 @@ const PULSE: Duration = Duration::from_millis(500);
 
 enum Message {
     Input(Input),
-    Accepted(Box<Halves>),
+    Accepted(Box<ControlLink>),
     /// A connection for the dispatcher.
     Called(Box<Caller>),
-    Dialled(Result<(Route, Box<Halves>), DialError>),
+    Dialled(Result<(Route, Box<ControlLink>), DialError>),
     FromLeader(Connection, Result<LeaderMessage, Disconnect>),
     StoreTrouble(io::Error),
     Sampled(Usage),
@@ -212,14 +212,14 @@ impl Driver {
     fn receive(&mut self, message: Message) {
         let input = match message {
             Message::Input(input) => input,
-            Message::Accepted(halves) => {
+            Message::Accepted(control) => {
                 self.connections += 1;
                 let connection = self.connections;
                 let arrivals = self.inputs.with(move |arrival| match arrival {
                     Ok(message) => Input::FromAgent(connection, message),
                     Err(disconnect) => Input::Closed(connection, disconnect),
                 });
-                self.members.insert(connection, network::carry(*halves, arrivals, &mut self.carriers));
+                self.members.insert(connection, network::carry(*control, arrivals, &mut self.carriers));
                 return;
             }
             Message::Called(caller) => {
@@ -234,11 +234,11 @@ impl Driver {
                 tracing::warn!("the agent on {host} cannot join, and keeps trying: {}", error.message);
                 Input::Dialled(Err(error))
             }
-            Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, halves)| {
+            Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, control)| {
                 self.connections += 1;
                 let connection = self.connections;
                 let arrivals = self.messages.with(move |message| Message::FromLeader(connection, message));
-                self.leader = Some((connection, network::carry(*halves, arrivals, &mut self.carriers)));
+                self.leader = Some((connection, network::carry(*control, arrivals, &mut self.carriers)));
                 route
             })),
             Message::FromLeader(connection, message)

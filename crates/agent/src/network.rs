@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use runyard_core::secret::Secret;
 use runyard_gang::{DialError, Disconnect, Route};
-
-use runyard_wire::{HANDSHAKE_TIME, Purpose, Receiver};
+use runyard_wire::{HANDSHAKE_TIME, Link, Purpose, connect_tcp};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -24,9 +23,8 @@ use crate::tasks::dispatcher::Caller;
 /// The head start of each of the leader's addresses over the next.
 const STAGGER: Duration = Duration::from_millis(100);
 
-pub(crate) struct Halves {
-    receiver: Receiver<OwnedReadHalf>,
-    sender: runyard_wire::Sender<OwnedWriteHalf>,
+pub(crate) struct ControlLink {
+    link: Link,
     is_local: bool,
 }
 
@@ -89,6 +87,7 @@ pub(crate) async fn next_connection(listener: &TcpListener) -> (TcpStream, Socke
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
+                // It fails only on a connection that has ended, which its first read shows.
                 let _ = stream.set_nodelay(true);
                 return (stream, peer);
             }
@@ -104,7 +103,7 @@ pub(crate) async fn accept(
     listener: TcpListener,
     secret: Secret,
     values_dir: PathBuf,
-    members: Sender<Box<Halves>>,
+    members: Sender<Box<ControlLink>>,
     callers: Sender<Box<Caller>>,
 ) {
     loop {
@@ -112,34 +111,31 @@ pub(crate) async fn accept(
         let (secret, values_dir, members, callers) =
             (secret.clone(), values_dir.clone(), members.clone(), callers.clone());
         tokio::spawn(async move {
-            let (reader, writer) = stream.split();
-            match timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &secret)).await {
-                Ok(Ok((Purpose::Control, keys))) => {
-                    let (reader, writer) = stream.into_split();
-                    let (receiver, sender) = keys.attach(reader, writer);
+            let (purpose, keys) = runyard_wire::authenticate(&mut stream, &secret)
+                .await
+                .inspect_err(|error| tracing::debug!(%peer, %error, "turned away"))
+                .ok()?;
+            match purpose {
+                Purpose::Control => {
                     let is_local = peer.ip().to_canonical().is_loopback();
-                    members.send(Box::new(Halves { receiver, sender, is_local }));
+                    members.send(Box::new(ControlLink { link: Link::authenticated(stream, keys), is_local }));
                 }
-                Ok(Ok((Purpose::Values, keys))) => {
-                    if let Ok(stream) = stream.into_std() {
-                        objects::serve(stream, keys, values_dir, secret);
-                    }
+                Purpose::Values => objects::serve(stream.into_std().ok()?, keys, values_dir, secret),
+                Purpose::Tasks | Purpose::Calls => {
+                    callers.send(Box::new(Caller { stream: stream.into_std().ok()?, keys, purpose }))
                 }
-                Ok(Ok((purpose @ (Purpose::Tasks | Purpose::Calls), keys))) => {
-                    if let Ok(stream) = stream.into_std() {
-                        callers.send(Box::new(Caller { stream, keys, purpose }));
-                    }
-                }
-                Ok(Ok((purpose, _))) => tracing::debug!(%peer, ?purpose, "turned away: not served here"),
-                Ok(Err(error)) => tracing::debug!(%peer, %error, "turned away"),
-                Err(_) => tracing::debug!(%peer, "turned away: no proof of the secret in time"),
+                _ => tracing::debug!(%peer, ?purpose, "turned away: not served here"),
             }
+            Some(())
         });
     }
 }
 
 /// Tries all targets, the earlier ones first, and keeps the first that proves the secret.
-pub(crate) async fn dial(targets: Vec<String>, secret: Secret) -> Result<(Route, Box<Halves>), DialError> {
+pub(crate) async fn dial(
+    targets: Vec<String>,
+    secret: Secret,
+) -> Result<(Route, Box<ControlLink>), DialError> {
     let mut tries = JoinSet::new();
     for (place, target) in (0..).zip(targets) {
         let secret = secret.clone();
@@ -165,15 +161,13 @@ pub(crate) async fn dial(targets: Vec<String>, secret: Secret) -> Result<(Route,
     Err(DialError { refused, wrong_secret, message: format!("tried {}", errors.join("; ")) })
 }
 
-async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<Halves>), runyard_wire::Error> {
-    let stream = TcpStream::connect(target).await?;
-    stream.set_nodelay(true)?;
+async fn connect(target: &str, secret: &Secret) -> Result<(Route, Box<ControlLink>), runyard_wire::Error> {
+    let stream = connect_tcp(target).await?;
     let (address, leader_address) =
         (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
-    let (reader, writer) = stream.into_split();
-    let (receiver, sender) = runyard_wire::connect(reader, writer, secret, Purpose::Control).await?;
-    let halves = Halves { receiver, sender, is_local: leader_address.is_loopback() };
-    Ok((Route { target: target.to_owned(), address, leader_address }, Box::new(halves)))
+    let link = Link::connect(stream, secret, Purpose::Control).await?;
+    let control = ControlLink { link, is_local: leader_address.is_loopback() };
+    Ok((Route { target: target.to_owned(), address, leader_address }, Box::new(control)))
 }
 
 /// The sending end of a connection. Dropping it closes the connection once all has been sent.
@@ -181,7 +175,7 @@ pub(crate) type Outbox<T> = mpsc::UnboundedSender<T>;
 
 /// `arrivals` gets each message that arrives, and then how the connection has ended.
 pub(crate) fn carry<In, Out>(
-    Halves { mut receiver, mut sender, is_local }: Halves,
+    ControlLink { link: Link { mut receiver, mut sender }, is_local }: ControlLink,
     arrivals: Sender<Result<In, Disconnect>>,
     tasks: &mut JoinSet<()>,
 ) -> Outbox<Out>

@@ -21,7 +21,7 @@ pub(crate) fn folder(scratch: Option<&Path>) -> PathBuf {
 
 /// Serves one connection on a thread of its own, since encrypting a gigabyte would hold up all else.
 pub(crate) fn serve(stream: std::net::TcpStream, keys: Keys, folder: PathBuf, secret: Secret) {
-    let work = move || {
+    let work = move || -> Result<(), Error> {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
             let mut link = Link::authenticated(TcpStream::from_std(stream)?, keys);
             loop {
@@ -31,8 +31,9 @@ pub(crate) fn serve(stream: std::net::TcpStream, keys: Keys, folder: PathBuf, se
         })
     };
     // The peer finds the connection closed.
-    if let Err(error) = std::thread::Builder::new().name("values".into()).spawn::<_, Result<(), Error>>(work)
-    {
+    let logged =
+        move || work().unwrap_or_else(|error| tracing::debug!(%error, "a connection for values has ended"));
+    if let Err(error) = std::thread::Builder::new().name("values".into()).spawn(logged) {
         tracing::debug!(%error, "cannot start a thread to serve values");
     }
 }

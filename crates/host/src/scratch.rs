@@ -50,7 +50,11 @@ impl Scratch {
 
     pub fn remove(&self) {
         for folder in parents().into_iter().flat_map(|parent| with_linked(parent.join(&self.name))) {
-            let _ = fs::remove_dir_all(folder);
+            if let Err(error) = fs::remove_dir_all(&folder)
+                && error.kind() != std::io::ErrorKind::NotFound
+            {
+                tracing::debug!(%error, ?folder, "cannot remove a scratch folder");
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Splits batches of messages into frames.
 
-/// A batch of orders or reports is sent in frames of about this much payload.
+/// A batch is sent in frames of about this much payload.
 const FRAME_BYTES: usize = 1 << 20;
 const FRAME_ENTRIES: usize = 4_096;
 

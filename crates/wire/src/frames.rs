@@ -42,6 +42,18 @@ impl<W: AsyncWrite + Unpin> Sender<W> {
         self.send_frame(pack(&[0; LENGTH_BYTES], message)?, MAX_PACKED_BYTES).await
     }
 
+    /// Sends a batch as packed lists, each with about a megabyte of `payload`.
+    pub async fn send_batch<T: Serialize>(
+        &mut self,
+        batch: &[T],
+        payload: impl Fn(&T) -> usize,
+    ) -> Result<(), Error> {
+        for frame in crate::batches::frames(batch, payload) {
+            self.send_packed(&frame).await?;
+        }
+        Ok(())
+    }
+
     /// The peer reads the end of the connection, and may still send.
     pub async fn close(&mut self) -> Result<(), Error> {
         Ok(self.writer.shutdown().await?)

@@ -2,22 +2,26 @@
 //!
 //! Each direction's key comes from the secret and both greetings, so no two connections share one.
 
+use std::time::Duration;
+
 use hmac::Mac;
 use runyard_core::secret::Secret;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::Error;
 use crate::cipher::{Cipher, Signer, signer};
 use crate::frames::{Receiver, Sender};
+use crate::{Error, VERSION};
 
-pub const VERSION: u16 = 2;
+/// How long a peer has to prove the secret.
+pub const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const PROOF_BYTES: usize = 32;
 const MAGIC: &[u8; 8] = b"runyard\0";
 /// Magic, version, purpose and a nonce.
 type Greeting = [u8; 8 + 2 + 2 + 32];
 
 /// What a connection is for. Each purpose has its own connection, so that bulk data never delays a heartbeat.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
+#[repr(u16)]
 #[non_exhaustive]
 pub enum Purpose {
     Control = 1,
@@ -36,62 +40,29 @@ pub enum Purpose {
 }
 
 /// The dialling end. It proves itself first, so a stranger who connects to an agent learns nothing signed.
-pub async fn connect<R, W>(
-    reader: R,
-    writer: W,
+pub async fn connect(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
     secret: &Secret,
     purpose: Purpose,
-) -> Result<(Receiver<R>, Sender<W>), Error>
-where
-    R: AsyncRead + Unpin,
-    W: AsyncWrite + Unpin,
-{
-    let mut log = HandshakeLog::new("dialler");
-    let connected = as_dialler(reader, writer, secret, purpose).await;
-    log.finish(connected.as_ref().map(|_| purpose));
-    connected
+) -> Result<Keys, Error> {
+    let handshake = async {
+        let ours = greeting(purpose as u16)?;
+        stream.write_all(&ours).await?;
+        let theirs = read_greeting(&mut stream).await?;
+        check_version(&theirs)?;
+        let session = Session::new(secret, &ours, &theirs);
+        stream.write_all(&session.sign(b"dialler").finalize().into_bytes()).await?;
+        session.verify(b"listener", &mut stream).await.map_err(|error| match error {
+            // The listener hangs up on a wrong proof.
+            Error::Io(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Error::WrongSecret,
+            error => error,
+        })?;
+        Ok((purpose, Keys { inbound: session.key(b"to dialler"), outbound: session.key(b"to listener") }))
+    };
+    in_time("dialler", handshake).await.map(|(_, keys)| keys)
 }
 
-async fn as_dialler<R, W>(
-    mut reader: R,
-    mut writer: W,
-    secret: &Secret,
-    purpose: Purpose,
-) -> Result<(Receiver<R>, Sender<W>), Error>
-where
-    R: AsyncRead + Unpin,
-    W: AsyncWrite + Unpin,
-{
-    let ours = greeting(purpose as u16)?;
-    writer.write_all(&ours).await?;
-    let theirs = read_greeting(&mut reader).await?;
-    check_version(&theirs)?;
-    let session = Session::new(secret, &ours, &theirs);
-    writer.write_all(&session.sign(b"dialler").finalize().into_bytes()).await?;
-    match session.verify(b"listener", &mut reader).await {
-        // The listener hangs up on a wrong proof.
-        Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => Err(Error::WrongSecret),
-        verified => verified,
-    }?;
-    Ok((Receiver::new(reader, session.key(b"to dialler")), Sender::new(writer, session.key(b"to listener"))))
-}
-
-/// The listening end.
-pub async fn accept<R, W>(
-    mut reader: R,
-    mut writer: W,
-    secret: &Secret,
-) -> Result<(Purpose, Receiver<R>, Sender<W>), Error>
-where
-    R: AsyncRead + Unpin,
-    W: AsyncWrite + Unpin,
-{
-    let (purpose, keys) = authenticate(&mut reader, &mut writer, secret).await?;
-    let (receiver, sender) = keys.attach(reader, writer);
-    Ok((purpose, receiver, sender))
-}
-
-/// What the listening end of a connection encrypts with.
+/// What one end of a connection encrypts with.
 pub struct Keys {
     inbound: Cipher,
     outbound: Cipher,
@@ -107,41 +78,35 @@ impl Keys {
     }
 }
 
-/// Like [`accept`], for a connection that may yet move to another thread. Nothing is read beyond the proof.
+/// The listening end. Nothing is read beyond the proof, so the connection may yet move to another thread.
 pub async fn authenticate(
-    reader: impl AsyncRead + Unpin,
-    writer: impl AsyncWrite + Unpin,
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
     secret: &Secret,
 ) -> Result<(Purpose, Keys), Error> {
-    let mut log = HandshakeLog::new("listener");
-    let authenticated = as_listener(reader, writer, secret).await;
-    log.finish(authenticated.as_ref().map(|(purpose, _)| *purpose));
-    authenticated
+    let handshake = async {
+        let theirs = read_greeting(&mut stream).await?;
+        let ours = greeting(0)?;
+        stream.write_all(&ours).await?;
+        check_version(&theirs)?;
+        let session = Session::new(secret, &theirs, &ours);
+        session.verify(b"dialler", &mut stream).await?;
+        let number = u16::from_be_bytes([theirs[10], theirs[11]]);
+        let purpose = Purpose::from_repr(number).ok_or(Error::Purpose(number))?;
+        stream.write_all(&session.sign(b"listener").finalize().into_bytes()).await?;
+        Ok((purpose, Keys { inbound: session.key(b"to listener"), outbound: session.key(b"to dialler") }))
+    };
+    in_time("listener", handshake).await
 }
 
-async fn as_listener(
-    mut reader: impl AsyncRead + Unpin,
-    mut writer: impl AsyncWrite + Unpin,
-    secret: &Secret,
+async fn in_time(
+    side: &str,
+    handshake: impl Future<Output = Result<(Purpose, Keys), Error>>,
 ) -> Result<(Purpose, Keys), Error> {
-    let theirs = read_greeting(&mut reader).await?;
-    let ours = greeting(0)?;
-    writer.write_all(&ours).await?;
-    check_version(&theirs)?;
-    let session = Session::new(secret, &theirs, &ours);
-    session.verify(b"dialler", &mut reader).await?;
-    let purpose = match u16::from_be_bytes([theirs[10], theirs[11]]) {
-        1 => Purpose::Control,
-        2 => Purpose::Bootstrap,
-        3 => Purpose::Tasks,
-        4 => Purpose::Calls,
-        5 => Purpose::Values,
-        6 => Purpose::Bus,
-        16 => Purpose::Rendezvous,
-        other => return Err(Error::Purpose(other)),
-    };
-    writer.write_all(&session.sign(b"listener").finalize().into_bytes()).await?;
-    Ok((purpose, Keys { inbound: session.key(b"to listener"), outbound: session.key(b"to dialler") }))
+    let ended = tokio::time::timeout(HANDSHAKE_TIME, handshake).await;
+    ended
+        .unwrap_or_else(|elapsed| Err(Error::Io(elapsed.into())))
+        .inspect(|(purpose, _)| tracing::debug!(side, ?purpose, "handshake done"))
+        .inspect_err(|error| tracing::debug!(side, %error, "handshake failed"))
 }
 
 /// One run's secret, which tells nothing of the lasting one that it comes from.
@@ -172,34 +137,6 @@ fn check_version(greeting: &Greeting) -> Result<(), Error> {
     }
 }
 
-/// Logs how a handshake ends, also when its caller stops waiting for it.
-struct HandshakeLog {
-    side: &'static str,
-    is_finished: bool,
-}
-
-impl HandshakeLog {
-    fn new(side: &'static str) -> Self {
-        Self { side, is_finished: false }
-    }
-
-    fn finish(&mut self, outcome: Result<Purpose, &Error>) {
-        self.is_finished = true;
-        match outcome {
-            Ok(purpose) => tracing::debug!(side = self.side, ?purpose, "handshake done"),
-            Err(error) => tracing::debug!(side = self.side, %error, "handshake failed"),
-        }
-    }
-}
-
-impl Drop for HandshakeLog {
-    fn drop(&mut self) {
-        if !self.is_finished {
-            tracing::debug!(side = self.side, "handshake given up before the peer answered");
-        }
-    }
-}
-
 /// The secret, bound to one connection's two greetings.
 struct Session(Signer);
 
@@ -225,39 +162,33 @@ impl Session {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{DuplexStream, ReadHalf, WriteHalf, duplex, split};
+    use tokio::io::{duplex, join, split};
 
     use super::*;
-
-    type Halves = (ReadHalf<DuplexStream>, WriteHalf<DuplexStream>);
-
-    fn ends() -> (Halves, Halves) {
-        let (a, b) = duplex(1 << 16);
-        (split(a), split(b))
-    }
+    use crate::Link;
 
     #[tokio::test]
     async fn peers_with_one_secret_talk_both_ways() {
         let secret = Secret::generate().unwrap();
-        let (a, b) = ends();
-        let (dialled, accepted) =
-            tokio::join!(connect(a.0, a.1, &secret, Purpose::Control), accept(b.0, b.1, &secret));
-        let ((mut from_listener, mut to_listener), (purpose, mut from_dialler, mut to_dialler)) =
-            (dialled.unwrap(), accepted.unwrap());
-        assert_eq!(purpose, Purpose::Control);
-        to_listener.send(&"ping").await.unwrap();
-        assert_eq!(from_dialler.receive::<String>().await.unwrap(), "ping");
-        to_dialler.send(&7).await.unwrap();
-        assert_eq!(from_listener.receive::<u8>().await.unwrap(), 7);
+        let (a, b) = duplex(1 << 16);
+        let (dialled, accepted) = tokio::join!(
+            Link::connect(a, &secret, Purpose::Control),
+            Link::accept(b, &secret, Purpose::Control)
+        );
+        let (mut dialler, mut listener) = (dialled.unwrap(), accepted.unwrap());
+        dialler.sender.send(&"ping").await.unwrap();
+        assert_eq!(listener.receiver.receive::<String>().await.unwrap(), "ping");
+        listener.sender.send(&7).await.unwrap();
+        assert_eq!(dialler.receiver.receive::<u8>().await.unwrap(), 7);
     }
 
     #[tokio::test]
     async fn each_connection_and_direction_has_a_key_of_its_own() {
         let (secret, mut seen) = (Secret::generate().unwrap(), std::collections::HashSet::new());
         for _ in 0..2 {
-            let (a, b) = ends();
+            let (a, b) = duplex(1 << 16);
             let (_, authenticated) =
-                tokio::join!(connect(a.0, a.1, &secret, Purpose::Control), authenticate(b.0, b.1, &secret));
+                tokio::join!(connect(a, &secret, Purpose::Control), authenticate(b, &secret));
             let Keys { inbound, outbound } = authenticated.unwrap().1;
             for mut cipher in [inbound, outbound] {
                 let mut message = b"the same".to_vec();
@@ -270,18 +201,18 @@ mod tests {
     #[tokio::test]
     async fn both_ends_refuse_another_secret() {
         let (ours, theirs) = (Secret::generate().unwrap(), Secret::generate().unwrap());
-        let (a, b) = ends();
-        let (dialled, accepted) =
-            tokio::join!(connect(a.0, a.1, &ours, Purpose::Control), accept(b.0, b.1, &theirs));
+        let (a, b) = duplex(1 << 16);
+        let (dialled, accepted) = tokio::join!(connect(a, &ours, Purpose::Control), authenticate(b, &theirs));
         assert!(matches!(dialled, Err(Error::WrongSecret)));
         assert!(matches!(accepted, Err(Error::WrongSecret)));
     }
 
     #[tokio::test]
     async fn a_listener_that_echoes_the_proof_is_refused() {
-        let (a, mut b) = ends();
+        let (a, b) = duplex(1 << 16);
+        let mut b = split(b);
         let mirror = tokio::spawn(async move { tokio::io::copy(&mut b.0, &mut b.1).await });
-        let dialled = connect(a.0, a.1, &Secret::generate().unwrap(), Purpose::Control).await;
+        let dialled = connect(a, &Secret::generate().unwrap(), Purpose::Control).await;
         assert!(matches!(dialled, Err(Error::WrongSecret)));
         mirror.abort();
     }
@@ -290,9 +221,9 @@ mod tests {
     async fn strangers_and_other_versions_are_named() {
         let secret = Secret::generate().unwrap();
         let http = [b'G'; 100];
-        assert!(matches!(accept(&http[..], Vec::new(), &secret).await, Err(Error::Stranger)));
+        assert!(matches!(authenticate(join(&http[..], Vec::new()), &secret).await, Err(Error::Stranger)));
         let mut newer = greeting(1).unwrap();
         newer[9] += 1;
-        assert!(matches!(accept(&newer[..], Vec::new(), &secret).await, Err(Error::Version(3))));
+        assert!(matches!(authenticate(join(&newer[..], Vec::new()), &secret).await, Err(Error::Version(3))));
     }
 }

@@ -1,14 +1,12 @@
 //! Both halves of a connection, whatever kind of stream carries it.
 
-use std::time::Duration;
+use std::io;
 
 use runyard_core::secret::Secret;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, ToSocketAddrs};
 
-use crate::{Error, Keys, Purpose, Receiver, Sender};
-
-/// How long a peer has to prove the secret.
-pub const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+use crate::{Error, HANDSHAKE_TIME, Keys, Purpose, Receiver, Sender};
 
 type Reader = Box<dyn AsyncRead + Unpin + Send>;
 type Writer = Box<dyn AsyncWrite + Unpin + Send>;
@@ -20,26 +18,36 @@ pub struct Link {
 
 impl Link {
     pub async fn connect(
-        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         secret: &Secret,
         purpose: Purpose,
     ) -> Result<Self, Error> {
-        let (reader, writer) = halves(stream);
-        let connected =
-            tokio::time::timeout(HANDSHAKE_TIME, crate::connect(reader, writer, secret, purpose)).await;
-        let (receiver, sender) = connected.map_err(std::io::Error::from)??;
-        Ok(Self { receiver, sender })
+        let keys = crate::connect(&mut stream, secret, purpose).await?;
+        Ok(Self::authenticated(stream, keys))
     }
 
-    /// For a connection that [`crate::authenticate`] has let in.
+    /// For a listener that serves one purpose.
+    pub async fn accept(
+        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        secret: &Secret,
+        purpose: Purpose,
+    ) -> Result<Self, Error> {
+        match crate::authenticate(&mut stream, secret).await? {
+            (asked, keys) if asked == purpose => Ok(Self::authenticated(stream, keys)),
+            (other, _) => Err(Error::Purpose(other as u16)),
+        }
+    }
+
+    /// For a connection whose handshake is done.
     pub fn authenticated(stream: impl AsyncRead + AsyncWrite + Send + 'static, keys: Keys) -> Self {
-        let (reader, writer) = halves(stream);
-        let (receiver, sender) = keys.attach(reader, writer);
+        let (reader, writer) = tokio::io::split(stream);
+        let (receiver, sender) = keys.attach::<Reader, Writer>(Box::new(reader), Box::new(writer));
         Self { receiver, sender }
     }
 }
 
-fn halves(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> (Reader, Writer) {
-    let (reader, writer) = tokio::io::split(stream);
-    (Box::new(reader), Box::new(writer))
+/// A connection that sends small messages at once. A host that does not answer is given the time of a handshake.
+pub async fn connect_tcp(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
+    let stream = tokio::time::timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true).map(|()| stream)
 }

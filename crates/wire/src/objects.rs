@@ -9,10 +9,10 @@ use std::time::Duration;
 use runyard_core::secret::Secret;
 use runyard_tasks::calls::{Bytes, FileName};
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
+
 use tokio::time::timeout;
 
-use crate::{Error, HANDSHAKE_TIME, Link, Purpose};
+use crate::{Error, Link, Purpose, connect_tcp};
 
 const PIECE_BYTES: u64 = 256 << 10;
 /// A peer that sends nothing for this long, in the middle of a file, has been lost.
@@ -48,9 +48,7 @@ pub struct ObjectClient(pub Link);
 
 impl ObjectClient {
     pub async fn to(agent: SocketAddr, secret: &Secret) -> Result<Self, Error> {
-        let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(agent)).await.map_err(io::Error::from)??;
-        stream.set_nodelay(true)?;
-        Link::connect(stream, secret, Purpose::Values).await.map(Self)
+        Link::connect(connect_tcp(agent).await?, secret, Purpose::Values).await.map(Self)
     }
 
     /// Nothing is at `path` until all is.

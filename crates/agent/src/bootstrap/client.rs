@@ -28,6 +28,7 @@ pub unsafe fn join(path: &OsString, arguments: &[OsString]) -> u8 {
     let work = || {
         let context = Context::from_env()?;
         let spec = &context.spec;
+        tracing::debug!(kind = ?spec.kind, rank = spec.rank, world_size = spec.world_size, "the bootstrap begins");
         if spec.rank == 0 {
             // With mpirun, the server's end is what tells the other workers that the command has ended.
             let is_tied = spec.kind == Bootstrap::Mpirun;
@@ -52,6 +53,7 @@ async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io:
     link.send(&Arrival::Worker(WorkerInfo { rank: spec.rank, mpi_host, port, procs: spec.procs })).await?;
     let env = link.receive::<Verdict>().await?.map_err(io::Error::other)?;
 
+    tracing::debug!(variables = ?Vec::from_iter(env.keys()), "the server has released this worker");
     if spec.kind == Bootstrap::Mpirun && spec.rank > 0 {
         // mpirun passes these on, and this node's daemon must outlast the checkpoint.
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]).thread_block()?;

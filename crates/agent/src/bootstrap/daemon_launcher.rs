@@ -20,6 +20,7 @@ pub(super) async fn serve(context: &Context) -> io::Result<()> {
     server.send(&Arrival::DaemonLauncher(mpi_host)).await?;
     while let Ok(DaemonCommand { line, .. }) = server.receive().await {
         let status = run(Command::new("/bin/sh").args(["-c", &line]), context).await;
+        tracing::debug!(?status, "a daemon has ended");
         if server.send(&status.unwrap_or(CANNOT_START)).await.is_err() {
             break;
         }
@@ -39,6 +40,8 @@ pub(super) async fn run(command: &mut Command, context: &Context) -> io::Result<
         // Ranks keep the job's TMPDIR. Open MPI 5 names the folder by pid alone, which nodes that share one may repeat.
         command.env("PRTE_MCA_prte_tmpdir_base", &context.folder);
     }
+    // Its arguments and variables may hold Open MPI's keys.
+    tracing::debug!(program = ?command.as_std().get_program(), "starting mpirun or a daemon");
     let (reader, writer) = io::pipe()?;
     let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
     // The command holds copies of the pipe.

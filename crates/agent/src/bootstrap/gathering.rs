@@ -40,11 +40,15 @@ impl Gathering {
         let daemon_launchers = if spec.is_for_mpi() { spec.nodes - 1 } else { 0 };
         for _ in 0..spec.world_size + daemon_launchers {
             match gathering.arrivals.recv().await {
-                Some((Arrival::Worker(worker), link)) => gathering.workers.push((worker, link)),
-                Some((Arrival::DaemonLauncher(mpi_host), link)) => {
-                    drop(gathering.daemon_launchers.insert(mpi_host, link))
+                Some((Arrival::Worker(worker), link)) => {
+                    tracing::debug!(rank = worker.rank, address = %worker.mpi_host.address, "a worker has come");
+                    gathering.workers.push((worker, link));
                 }
-                _ => {}
+                Some((Arrival::DaemonLauncher(mpi_host), link)) => {
+                    tracing::debug!(address = %mpi_host.address, "a daemon launcher has come");
+                    gathering.daemon_launchers.insert(mpi_host, link);
+                }
+                _ => tracing::debug!("a rank has come before mpirun was started"),
             }
         }
         gathering.workers.sort_by_key(|(worker, _)| worker.rank);

@@ -5,15 +5,14 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use runyard_core::job::Env;
 use runyard_core::secret::Secret;
-use runyard_wire::{HANDSHAKE_TIME, Purpose};
+use runyard_wire::{Link, Purpose, connect_tcp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
 
 use super::context::Context;
 
@@ -58,49 +57,40 @@ pub(super) struct DaemonCommand {
     pub line: String,
 }
 
-pub(super) struct BootstrapLink(runyard_wire::Link);
+pub(super) struct BootstrapLink(Link);
 
 impl BootstrapLink {
     pub async fn accept(
-        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         secret: &Secret,
     ) -> Option<Self> {
-        let (reader, writer) = tokio::io::split(&mut stream);
-        match timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, secret)).await {
-            Ok(Ok((Purpose::Bootstrap, keys))) => Some(Self(runyard_wire::Link::authenticated(stream, keys))),
-            _ => None,
-        }
+        Link::accept(stream, secret, Purpose::Bootstrap).await.map(Self).ok()
     }
 
     pub async fn connect(
-        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         secret: &Secret,
     ) -> io::Result<Self> {
-        runyard_wire::Link::connect(stream, secret, Purpose::Bootstrap)
-            .await
-            .map(Self)
-            .map_err(io::Error::other)
+        Link::connect(stream, secret, Purpose::Bootstrap).await.map(Self).map_err(io::Error::other)
     }
 
     /// Tries until the server listens. Its node may still be in its setup lines, and if it fails the agents say so.
     pub async fn to_server(context: &Context, outlasts_exec: bool) -> (Self, MpiHost) {
-        let once = async || {
-            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(context.spec.server)).await??;
-            stream.set_nodelay(true)?;
+        let once = || async {
+            let stream = connect_tcp(context.spec.server).await?;
             if outlasts_exec {
                 fcntl(stream.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;
             }
             let mpi_host = MpiHost::at(stream.local_addr()?.ip());
             io::Result::Ok((Self::connect(stream, &context.secret).await?, mpi_host))
         };
-        let mut pause = FIRST_PAUSE;
-        loop {
-            match once().await {
-                Ok(connected) => return connected,
-                Err(_) => sleep(pause).await,
-            }
-            pause = LONGEST_PAUSE.min(pause * 2);
-        }
+        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
+        tracing::debug!(server = %context.spec.server, "connecting to the bootstrap's server");
+        let tries = once.retry(pauses.without_max_times());
+        tries
+            .notify(|error, _| tracing::trace!(%error, "the server does not answer yet"))
+            .await
+            .expect("it is tried until it succeeds")
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {

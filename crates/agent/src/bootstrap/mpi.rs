@@ -128,6 +128,7 @@ async fn relay_launches(
         tokio::spawn(async move {
             let mut asker = BootstrapLink::accept(stream, &secret).await?;
             let launch: DaemonCommand = asker.receive().await.ok()?;
+            tracing::debug!(host = launch.host, "mpirun asks for a daemon");
             let relay = async || {
                 let unknown = || io::Error::other(format!("`{}` is not in RUNYARD_HOSTFILE", launch.host));
                 // A node has one daemon at a time, so a second mpirun waits for the first.

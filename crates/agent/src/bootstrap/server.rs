@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 
 use super::context::Context;
 use super::gathering::Gathering;
-use super::link::Worker;
+use super::link::WorkerInfo;
 use super::{mpi, tracker};
 
 /// Bound before the server is forked, so that a clash of ports is this worker's failure, which the leader retries.
@@ -25,12 +25,13 @@ pub(super) fn listen(server: SocketAddr) -> io::Result<net::TcpListener> {
 /// `program` is the first worker's.
 pub(super) async fn host(context: &Context, listener: net::TcpListener, program: &OsStr) -> io::Result<()> {
     let mut gathering = Gathering::open(context, TcpListener::from_std(listener)?).await;
-    let hosted = match context.spec.kind {
+    let served = match context.spec.kind {
         Bootstrap::Tracker => tracker::host(context, &mut gathering, program).await,
         Bootstrap::Mpi | Bootstrap::Mpirun => mpi::host(context, &mut gathering).await,
         _ => tensorflow(&mut gathering).await,
     };
-    if let Err(error) = hosted {
+    if let Err(error) = served {
+        tracing::debug!(%error, "the bootstrap has failed");
         gathering.dismiss(|_| Err(error.to_string())).await;
     }
     Ok(())

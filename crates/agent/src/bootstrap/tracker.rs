@@ -32,6 +32,7 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering, program: 
     ours.read_to_string(&mut said)?;
     let port: u16 = said.parse().map_err(|_| failed(&said))?;
 
+    tracing::debug!(port, "the tracker listens");
     // The tracker sorts ids as text, and its ranks are to be runyard's.
     let width = (workers - 1).to_string().len();
     gathering

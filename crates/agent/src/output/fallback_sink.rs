@@ -94,7 +94,10 @@ impl FallbackSink {
     pub fn close(&mut self, origin: Origin) {
         match &mut self.sink {
             Sink::Record(record) => record.close(origin),
-            Sink::Streams(streams) => drop(streams.close(origin)),
+            Sink::Streams(streams) => {
+                let closed = streams.close(origin);
+                self.check(closed);
+            }
             Sink::Stdout => {}
         }
     }

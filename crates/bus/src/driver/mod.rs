@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use runyard_core::secret::Secret;
 use runyard_proto::directory::{Directory, Endpoint};
 use rustc_hash::FxHashMap;
@@ -71,7 +72,9 @@ impl Service {
                 LocalSet::new().block_on(&runtime, Rc::new(driver).run(listener, first, directories))
             };
             // If this fails, workers find the socket closed, and say so.
-            std::thread::Builder::new().name("bus".into()).spawn::<_, io::Result<()>>(work)
+            std::thread::Builder::new().name("bus".into()).spawn(move || -> io::Result<()> {
+                work().inspect_err(|error| tracing::debug!(%error, "the hub has ended"))
+            })
         });
         Ok(Self(sender))
     }
@@ -235,18 +238,16 @@ async fn with_retry<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F
     loop {
         match accept().await {
             Ok(accepted) => return accepted,
-            Err(_) => sleep(LONGEST_PAUSE).await,
+            Err(error) => tracing::debug!(%error, "cannot accept a connection"),
         }
+        sleep(LONGEST_PAUSE).await;
     }
 }
 
-/// Waits longer at each try.
-#[derive(Default)]
-struct Backoff(Duration);
-
-impl Backoff {
-    async fn wait(&mut self) {
-        self.0 = (self.0 * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        sleep(self.0).await;
-    }
+fn backoff() -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(FIRST_PAUSE)
+        .with_max_delay(LONGEST_PAUSE)
+        .without_max_times()
+        .build()
 }

@@ -15,9 +15,9 @@ use runyard_wire::posts::{self, Opener, Sealer};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
-use tokio::time::{Instant, interval, timeout};
+use tokio::time::{Instant, interval, sleep, timeout};
 
-use super::{Backoff, Driver};
+use super::{Driver, backoff};
 use crate::HubId;
 use crate::requests::Notice;
 use crate::session::Packet;
@@ -98,7 +98,7 @@ impl Driver {
 
     async fn keep_redis(self: Rc<Self>, server: Server) {
         let name = server.client.get_connection_info().addr().to_string();
-        let (mut backoff, mut lost_at, mut has_warned) = (Backoff::default(), Instant::now(), false);
+        let (mut pauses, mut lost_at, mut has_warned) = (backoff(), Instant::now(), false);
         loop {
             let connected = timeout(2 * REDIS_TIMEOUT, server.connect(self.id)).await;
             let outcome = match connected.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed).into())) {
@@ -106,7 +106,7 @@ impl Driver {
                 Err(error) => Err(error),
             };
             match outcome {
-                Ok(()) => (backoff, lost_at, has_warned) = (Backoff::default(), Instant::now(), false),
+                Ok(()) => (pauses, lost_at, has_warned) = (backoff(), Instant::now(), false),
                 Err(error) if has_warned || (error.is_io_error() && lost_at.elapsed() < REDIS_TIMEOUT) => {}
                 Err(error) => {
                     has_warned = true;
@@ -119,7 +119,7 @@ impl Driver {
                     });
                 }
             }
-            backoff.wait().await;
+            sleep(pauses.next().unwrap_or_default()).await;
         }
     }
 
@@ -153,7 +153,7 @@ impl Driver {
                 match opener.open(post.get_payload_bytes()) {
                     Ok(RedisMessage::RollCall(hub)) => self.with(|state| state.hub.on_carrier(hub)),
                     Ok(RedisMessage::Packet(packet)) => self.receive(packet),
-                    Err(_) => {}
+                    Err(_) => tracing::debug!("a message from Redis does not open with the secret"),
                 }
             }
         };
@@ -166,8 +166,8 @@ impl Driver {
                     _ = roll_calls.tick() => Some(RedisMessage::RollCall(self.id)),
                 };
                 let posts = packets.drain(..).map(RedisMessage::Packet).chain(roll_call);
-                if server.publish(&mut publisher, posts).await.is_err() {
-                    return;
+                if let Err(error) = server.publish(&mut publisher, posts).await {
+                    return tracing::debug!(%error, "the connection to Redis is lost");
                 }
             }
         };

@@ -13,10 +13,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::address::{Address, Listener, Stream};
-use super::{Backoff, Driver, with_retry};
+use super::{Driver, backoff, with_retry};
 use crate::HubId;
 use crate::hub::Reach;
 use crate::session::Packet;
@@ -96,13 +96,11 @@ impl Driver {
     /// A caller that does not prove the secret is dropped without a word.
     async fn answer(self: Rc<Self>, listener: Listener, secret: Secret, rank: Option<u32>) {
         loop {
-            let mut stream = with_retry(|| listener.accept()).await;
+            let stream = with_retry(|| listener.accept()).await;
             let (driver, secret) = (self.clone(), secret.clone());
             spawn_local(async move {
-                let (reader, writer) = tokio::io::split(&mut stream);
-                if let Ok(Ok((Purpose::Bus, keys))) =
-                    timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &secret)).await
-                    && let Ok((link, other)) = driver.introduce(Link::authenticated(stream, keys), rank).await
+                if let Ok(link) = Link::accept(stream, &secret, Purpose::Bus).await
+                    && let Ok((link, other)) = driver.introduce(link, rank).await
                 {
                     driver.carry(link, other.hub).await;
                 }
@@ -112,16 +110,16 @@ impl Driver {
 
     /// Stays connected to another hub of the run, for as long as the leader lists it.
     pub(super) async fn keep_in_touch(self: Rc<Self>, hub: HubId) {
-        let mut backoff = Backoff::default();
+        let mut pauses = backoff();
         while let Some(addresses) = self.ways_to(hub) {
             for address in addresses {
                 if let Ok((link, other)) = self.dial(&address, &self.secret).await {
                     self.carry(link, other.hub).await;
-                    backoff = Backoff::default();
+                    pauses = backoff();
                     break;
                 }
             }
-            backoff.wait().await;
+            sleep(pauses.next().unwrap_or_default()).await;
         }
         self.state.borrow_mut().dialled_hubs.remove(&hub);
     }
@@ -137,14 +135,14 @@ impl Driver {
 
     /// Stays connected to whatever worker listens at an address.
     pub(super) async fn attach(self: Rc<Self>, text: String, address: Address, secret: Secret) {
-        let mut backoff = Backoff::default();
+        let mut pauses = backoff();
         let report = |reach| self.with(|state| state.hub.on_reach(&text, reach));
         loop {
             report(match self.dial(&address, &secret).await {
                 Ok((link, Introduction { hub, rank: Some(rank) })) => {
                     report(Reach::Worker(hub, rank));
                     self.carry(link, hub).await;
-                    backoff = Backoff::default();
+                    pauses = backoff();
                     Reach::Nothing("it has hung up".to_owned())
                 }
                 Ok(_) => Reach::Refusal(format!("no worker listens at {text}")),
@@ -161,7 +159,7 @@ impl Driver {
                 }
                 Err(error) => Reach::Nothing(error.to_string()),
             });
-            backoff.wait().await;
+            sleep(pauses.next().unwrap_or_default()).await;
         }
     }
 

@@ -129,11 +129,7 @@ impl Table {
 
     async fn serve_joiner(self: Arc<Self>, mut stream: TcpStream) -> Option<()> {
         notice_silence(&stream).ok()?;
-        let (reader, writer) = stream.split();
-        let authenticated =
-            timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &self.hosting.secret))
-                .await
-                .ok()?;
+        let authenticated = runyard_wire::authenticate(&mut stream, &self.hosting.secret).await;
         if matches!(authenticated, Err(runyard_wire::Error::WrongSecret)) {
             self.reporter.warn(&format!(
                 "a command on {} has another secret, and was turned away",

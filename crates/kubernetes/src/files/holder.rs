@@ -60,12 +60,8 @@ pub fn hold(launch: u32) -> Result<()> {
     })
 }
 
-async fn serve(mut stream: TcpStream, secret: Secret) -> std::result::Result<(), runyard_wire::Error> {
-    let (reader, writer) = stream.split();
-    let (_, keys) = timeout(HANDSHAKE_TIME, runyard_wire::authenticate(reader, writer, &secret))
-        .await
-        .map_err(io::Error::from)??;
-    let mut link = Link::authenticated(stream, keys);
+async fn serve(stream: TcpStream, secret: Secret) -> std::result::Result<(), runyard_wire::Error> {
+    let mut link = Link::accept(stream, &secret, Purpose::Values).await?;
     let held = |name: &str| Path::new(HELD_DIR).join(Path::new(name).file_name().unwrap_or_default());
     loop {
         match link.receiver.receive().await? {

@@ -10,14 +10,12 @@ use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
 use runyard_tasks::journal::{JournalEntry, Mark};
 use runyard_tasks::protocol::Ended;
 use runyard_tasks::{Capacity, End, NodeId, Notice, Scheduler, StageId, TaskId};
-use runyard_wire::Link;
-use runyard_wire::batches::frames;
-use tokio::net::TcpStream;
+
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::failures::Failures;
-use super::links::{Caller, Links};
+use super::links::{Caller, Links, carry};
 use super::mailbox::{Leader, Mailbox, Message};
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
@@ -46,30 +44,17 @@ impl Calls {
 
     /// The connection replaces any earlier one.
     pub fn connect(&mut self, caller: Box<Caller>, mailbox: Mailbox, scheduler: &mut Scheduler) {
-        let (number, (outbox, mut batches)) =
+        let (number, (outbox, batches)) =
             (self.caller.as_ref().map_or(0, |(last, _)| last + 1), mpsc::unbounded_channel());
         self.exchange.restart(scheduler);
         self.caller = Some((number, outbox));
         // The first reply tells the caller that it has reached a dispatcher.
         self.tell_slots();
         tokio::spawn(async move {
-            let Link { mut receiver, mut sender } =
-                Link::authenticated(TcpStream::from_std(caller.stream).ok()?, caller.keys);
-            let reading = async {
-                while let Ok(requests) = receiver.receive_packed().await {
-                    let _ = mailbox.send(Message::Requests(number, requests));
-                }
-                None
-            };
-            let writing = async {
-                while let Some(batch) = batches.recv().await {
-                    for frame in frames(&batch, Reply::bytes) {
-                        sender.send_packed(&frame).await.ok()?;
-                    }
-                }
-                Some(())
-            };
-            tokio::select! { end = reading => end, end = writing => end }
+            let wrap = |requests| Message::Requests(number, requests);
+            carry(caller.into_link()?, batches, Reply::bytes, &mailbox, wrap).await;
+            tracing::debug!(number, "a caller's connection has ended");
+            Some(())
         });
     }
 

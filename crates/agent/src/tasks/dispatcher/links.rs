@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use runyard_tasks::NodeId;
 use runyard_tasks::protocol::ToRunner;
-use runyard_wire::batches::frames;
-use runyard_wire::{Keys, Purpose};
+
+use runyard_wire::{Keys, Link, Purpose};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -28,36 +30,48 @@ pub(crate) struct Caller {
 pub(super) type RunnerSender = mpsc::UnboundedSender<Vec<ToRunner>>;
 
 impl Caller {
+    pub(super) fn into_link(self) -> Option<Link> {
+        Some(Link::authenticated(TcpStream::from_std(self.stream).ok()?, self.keys))
+    }
+
     pub(super) fn greet(self, mailbox: Mailbox) {
         tokio::spawn(async move {
-            let (reader, writer) = TcpStream::from_std(self.stream).ok()?.into_split();
-            let (mut receiver, mut sender) = self.keys.attach(reader, writer);
-            let hello @ RunnerHello { node, attempt, .. } = receiver.receive().await.ok()?;
-            let (link, mut batches) = mpsc::unbounded_channel::<Vec<ToRunner>>();
-            mailbox.send(Message::Greeted(hello, link)).ok()?;
-            let reading = async {
-                while let Ok(reports) = receiver.receive_packed().await {
-                    let _ = mailbox.send(Message::Reports(node, attempt, reports));
-                }
-            };
-            let writing = async {
-                let payload =
-                    |order: &ToRunner| if let ToRunner::Assign(it) = order { it.payload.len() } else { 0 };
-                while let Some(batch) = batches.recv().await {
-                    for frame in frames(&batch, payload) {
-                        match sender.send_packed(&frame).await {
-                            Ok(()) => {}
-                            // What the runner said before it left must still be read.
-                            Err(runyard_wire::Error::Io(_)) => return std::future::pending().await,
-                            Err(_) => return,
-                        }
-                    }
-                }
-            };
-            tokio::select! { () = reading => {}, () = writing => {} }
+            let mut link = self.into_link()?;
+            let hello @ RunnerHello { node, attempt, .. } = link.receiver.receive().await.ok()?;
+            tracing::debug!(node, attempt, "a runner has connected");
+            let (outbox, batches) = mpsc::unbounded_channel();
+            mailbox.send(Message::Greeted(hello, outbox)).ok()?;
+            let payload =
+                |order: &ToRunner| if let ToRunner::Assign(it) = order { it.payload.len() } else { 0 };
+            carry(link, batches, payload, &mailbox, |reports| Message::Reports(node, attempt, reports)).await;
+            tracing::debug!(node, attempt, "a runner's connection has ended");
             mailbox.send(Message::HungUp(node, attempt)).ok()
         });
     }
+}
+
+/// Sends `batches` and mails those that arrive, until either side has ended.
+pub(super) async fn carry<In: DeserializeOwned, Out: Serialize>(
+    Link { mut receiver, mut sender }: Link,
+    mut batches: mpsc::UnboundedReceiver<Vec<Out>>,
+    payload: fn(&Out) -> usize,
+    mailbox: &Mailbox,
+    wrap: impl Fn(Vec<In>) -> Message,
+) {
+    let reading = async {
+        while receiver.receive_packed().await.is_ok_and(|batch| mailbox.send(wrap(batch)).is_ok()) {}
+    };
+    let writing = async {
+        while let Some(batch) = batches.recv().await {
+            match sender.send_batch(&batch, payload).await {
+                Ok(()) => {}
+                // What the peer said before it left must still be read.
+                Err(runyard_wire::Error::Io(_)) => return std::future::pending().await,
+                Err(error) => return tracing::debug!(%error, "cannot send a batch"),
+            }
+        }
+    };
+    tokio::select! { () = reading => {}, () = writing => {} }
 }
 
 struct ConnectedRunner {

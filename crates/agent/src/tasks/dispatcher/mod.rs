@@ -70,6 +70,7 @@ impl Dispatcher {
         started.map_err(|error| leader.finish(Err(error))).ok().map(|_| Self(mailbox))
     }
 
+    /// A dispatcher that has ended has said so, and needs no more.
     pub fn send(&self, command: DispatcherCommand) {
         let _ = self.0.send(Message::DispatcherCommand(command));
     }

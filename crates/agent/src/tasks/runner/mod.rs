@@ -26,10 +26,10 @@ use runyard_host::processes;
 use runyard_proto::control::RunnerConfig;
 use runyard_tasks::protocol::{Assignment, Ended, FromRunner, ToRunner, Verdict};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
-use runyard_wire::batches::frames;
-use runyard_wire::{HANDSHAKE_TIME, Purpose};
+
+use runyard_wire::{Link, Purpose, connect_tcp};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -69,19 +69,16 @@ async fn serve(
     let capacity = capacity(&runner_config, &gpus);
     let hello = RunnerHello { node: runner_config.node, attempt: runner_config.attempt, capacity };
     let connecting = async {
-        let stream = TcpStream::connect(runner_config.leader).await?;
-        stream.set_nodelay(true)?;
+        let stream = connect_tcp(runner_config.leader).await?;
         // Long tasks leave it idle for longer than a firewall remembers it.
         SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
         let own = (stream.local_addr()?.ip().to_canonical(), port).into();
-        let (reader, writer) = stream.into_split();
-        let (receiver, mut sender) = runyard_wire::connect(reader, writer, secret, Purpose::Tasks).await?;
-        sender.send(&hello).await.map(|()| (receiver, sender, own))
+        let mut link = Link::connect(stream, secret, Purpose::Tasks).await?;
+        link.sender.send(&hello).await.map(|()| (link, own))
     };
-    let (mut receiver, mut sender, own) =
-        (tokio::time::timeout(HANDSHAKE_TIME, connecting).await?).map_err(|error| {
-            io::Error::other(format!("cannot reach the leader at {}: {error}", runner_config.leader))
-        })?;
+    let (Link { mut receiver, mut sender }, own) = connecting.await.map_err(|error| {
+        io::Error::other(format!("cannot reach the leader at {}: {error}", runner_config.leader))
+    })?;
     let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<ToRunner>>();
     tokio::spawn(async move {
         while receiver.receive_packed().await.is_ok_and(|batch| inbound.send(batch).is_ok()) {}
@@ -135,10 +132,8 @@ async fn serve(
             let payload = |report: &FromRunner| {
                 if let FromRunner::Ended(ended) = report { ended.payload.len() } else { 0 }
             };
-            for frame in frames(&runner.reports, payload) {
-                if sender.send_packed(&frame).await.is_err() {
-                    return Ok(exit::BROKEN);
-                }
+            if sender.send_batch(&runner.reports, payload).await.is_err() {
+                return Ok(exit::BROKEN);
             }
             runner.reports.clear();
         }

@@ -12,7 +12,7 @@
 mod driver;
 mod frames;
 mod hub;
-mod records;
+mod peer_messages;
 mod requests;
 mod session;
 

@@ -4,6 +4,7 @@
 
 mod advice;
 pub mod cause;
+mod check;
 pub mod checkpoints;
 pub mod event;
 pub mod invalid;

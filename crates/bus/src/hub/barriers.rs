@@ -7,7 +7,7 @@ use runyard_proto::directory::{RoleEntry, Standing};
 
 use super::{Hub, Marks, Reach};
 use crate::MemberId;
-use crate::records::PeerMessage;
+use crate::peer_messages::PeerMessage;
 use crate::requests::Notice;
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use super::{Hub, Local, Member};
 use crate::MemberId;
 use crate::frames::MESSAGE_BYTES;
-use crate::records::{PeerMessage, Stall};
+use crate::peer_messages::{PeerMessage, Stall};
 use crate::requests::Notice;
 
 /// Shared out among a worker's peers, so that a learner with many actors does not hold the most from each.

@@ -6,10 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use runyard_proto::directory::Directory;
 
+use super::peer::Peer;
 use super::{Hub, listed};
 use crate::HubId;
 use crate::frames::Decoder;
-use crate::records::{Envelope, PeerMessage};
+use crate::peer_messages::{Envelope, PeerMessage};
 use crate::requests::Notice;
 use crate::session::{Packet, Session};
 
@@ -21,49 +22,6 @@ pub(super) const TIMEOUT_TICKS: u32 = 60;
 const TIMEOUT_TICKS_AFTER_HANG_UP: u32 = 5;
 /// For a hub of this run, which the leader still hears. Giving up fails this node's workers.
 pub(super) const TIMEOUT_TICKS_IN_RUN: u32 = 300;
-
-#[derive(Debug)]
-pub(super) struct Peer {
-    pub session: Session,
-    /// How many of that hub's workers are on the bus.
-    pub members: usize,
-    decoder: Decoder,
-    /// Ticks since its last packet.
-    silence: u32,
-    has_spoken: bool,
-}
-
-impl Peer {
-    pub fn push_record(&mut self, record: &PeerMessage) {
-        self.session.unsent.push_frame(0, &[], &Bytes::from(postcard::to_stdvec(record).unwrap_or_default()));
-    }
-}
-
-/// How far each session had been written at some moment.
-#[derive(Debug)]
-pub struct Marks(Vec<(HubId, u32, u64)>);
-
-impl Marks {
-    pub(super) fn of(links: &mut BTreeMap<HubId, Peer>, busy: &mut BTreeSet<HubId>) -> Self {
-        busy.extend(links.keys());
-        Self(
-            links
-                .iter_mut()
-                .map(|(hub, link)| (*hub, link.session.generation, link.session.flush()))
-                .collect(),
-        )
-    }
-
-    /// A hub with no workers left is not waited for: its run may have ended.
-    pub(super) fn are_reached(&self, links: &BTreeMap<HubId, Peer>) -> bool {
-        self.0.iter().all(|(hub, generation, bytes)| {
-            let session = links.get(hub).filter(|link| link.members > 0).map(|link| &link.session);
-            session.is_none_or(|session| {
-                session.generation != *generation || session.acknowledged_bytes >= *bytes
-            })
-        })
-    }
-}
 
 impl Hub {
     pub fn directory(&self) -> &Directory {

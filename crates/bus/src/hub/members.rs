@@ -2,21 +2,10 @@
 
 use runyard_proto::directory::Standing;
 
-use super::{Hub, Local, Marks, Member};
-use crate::records::{MemberInfo, PeerMessage};
+use super::{Hub, Local, Marks, Member, Reach};
+use crate::MemberId;
+use crate::peer_messages::{MemberInfo, PeerMessage};
 use crate::requests::{Attachment, Notice, WorkerHello};
-use crate::{HubId, MemberId};
-
-/// What is at an address that a worker attaches to.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Reach {
-    /// With what the last try met.
-    Nothing(String),
-    Worker(HubId, u32),
-    /// A node of DI-engine's own.
-    Nng,
-    Refusal(String),
-}
 
 impl Hub {
     /// Whether the directory is as new as this worker. An older one could let it through a barrier.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::Hub;
 use crate::frames::{Frame, WriteQueue};
-use crate::records::{Envelope, PeerMessage};
+use crate::peer_messages::{Envelope, PeerMessage};
 use crate::requests::{Destination, OVERHEAD_BYTES};
 use crate::{HubId, MemberId};
 

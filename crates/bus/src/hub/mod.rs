@@ -8,6 +8,7 @@ mod credit;
 mod links;
 mod members;
 mod messages;
+mod peer;
 #[cfg(test)]
 mod tests;
 
@@ -19,14 +20,25 @@ use runyard_proto::directory::Directory;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::barriers::Barrier;
-use self::links::Peer;
-pub use self::links::{Marks, TICK};
-pub use self::members::Reach;
+pub use self::links::TICK;
 use self::messages::{Route, Subscription};
+pub use self::peer::Marks;
+use self::peer::Peer;
 use crate::frames::{Frame, WriteQueue};
-use crate::records::{MemberInfo, PeerMessage, Stall};
+use crate::peer_messages::{MemberInfo, PeerMessage, Stall};
 use crate::requests::{Notice, Request};
 use crate::{HubId, MemberId};
+
+/// What is at an address that a worker attaches to.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Reach {
+    /// With what the last try met.
+    Nothing(String),
+    Worker(HubId, u32),
+    /// A node of DI-engine's own.
+    Nng,
+    Refusal(String),
+}
 
 /// What every hub knows of a worker.
 #[derive(Debug)]

@@ -8,7 +8,8 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_saphyr::Spanned;
 
-use super::Env;
+/// Variables in the order that they were written.
+pub type Env = IndexMap<String, String>;
 
 /// A program and its arguments, or a line for the shell.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, JsonSchema)]

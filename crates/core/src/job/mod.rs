@@ -16,7 +16,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::command::Command;
+pub use self::command::{Command, Env};
 pub use self::counts::{Batch, Restarts, Retries, Spares, Status};
 pub use self::grid::{Grid, Point, parse_axis};
 pub use self::mount::Mount;
@@ -28,9 +28,6 @@ pub use self::signal::Signal;
 pub use self::stage::{Boost, ItemRange, Stage};
 use crate::runtime::Definition;
 use crate::units::Span;
-
-/// Variables in the order that they were written.
-pub type Env = IndexMap<String, String>;
 
 /// One backend's options, by name.
 pub type Options = IndexMap<String, serde_json::Value>;

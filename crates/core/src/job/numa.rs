@@ -1,12 +1,14 @@
 //! Which CPUs a worker is kept to.
 
-use std::fmt;
 use std::str::FromStr;
+
+use strum::VariantArray;
 
 use crate::units::scalar;
 
 /// Each starts from the NUMA node of the worker's GPU.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum NumaBinding {
     /// All of that node's CPUs.
@@ -19,13 +21,6 @@ pub enum NumaBinding {
     CoreComplex,
 }
 
-const NAMES: [(NumaBinding, &str); 4] = [
-    (NumaBinding::Node, "node"),
-    (NumaBinding::Socket, "socket"),
-    (NumaBinding::Exclusive, "exclusive"),
-    (NumaBinding::CoreComplex, "core-complex"),
-];
-
 scalar!(NumaBinding, "node, socket, exclusive or core-complex", {"enum": ["node", "socket", "exclusive", "core-complex"]});
 
 impl FromStr for NumaBinding {
@@ -33,14 +28,8 @@ impl FromStr for NumaBinding {
 
     fn from_str(typed: &str) -> Result<Self, String> {
         let wanted = typed.trim().to_lowercase().replace('_', "-");
-        let found = NAMES.iter().find(|(_, name)| *name == wanted).map(|(binding, _)| *binding);
+        let found = Self::VARIANTS.iter().copied().find(|binding| binding.to_string() == wanted);
         found
             .ok_or_else(|| format!("`{typed}` is not a binding; use node, socket, exclusive or core-complex"))
-    }
-}
-
-impl fmt::Display for NumaBinding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        NAMES.iter().filter(|(binding, _)| binding == self).try_for_each(|(_, name)| f.write_str(name))
     }
 }

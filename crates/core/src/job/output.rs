@@ -1,11 +1,11 @@
 //! Where a run's output folder is, if not in the usual place.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::units::scalar;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum OutputDir {
     /// Nothing that the run writes need be kept. Workers still have an output folder.
@@ -25,11 +25,5 @@ impl FromStr for OutputDir {
             "the output folder cannot be put at `{typed}`: the only value is `none`, which says that nothing need be kept; \
              to move output folders, set RUNYARD_HOME, the site's `runs_dir` or, on Kubernetes, `-o output_claim=NAME`"
         ))
-    }
-}
-
-impl fmt::Display for OutputDir {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("none")
     }
 }

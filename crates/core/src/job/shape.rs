@@ -53,8 +53,10 @@ impl fmt::Display for Nodes {
 }
 
 /// Workers per node.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Procs {
+    #[strum(to_string = "{0}")]
     Count(u32),
     /// One for each GPU that the node may use.
     Gpu,
@@ -84,17 +86,6 @@ impl FromStr for Procs {
     }
 }
 
-impl fmt::Display for Procs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Count(count) => count.fmt(f),
-            Self::Gpu => f.write_str("gpu"),
-            Self::Cpu => f.write_str("cpu"),
-            Self::Auto => f.write_str("auto"),
-        }
-    }
-}
-
 /// `NODESxPROCS`, or `PROCS` alone for one node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
@@ -117,7 +108,8 @@ impl FromStr for Shape {
 }
 
 /// What is restarted when a worker fails.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum RestartScope {
     /// Every role, but for finished ones that others came `after`.
     #[default]
@@ -138,16 +130,6 @@ impl FromStr for RestartScope {
             "worker" => Ok(Self::Worker),
             _ => Err(format!("`{typed}` is not a restart scope; use job, role or worker")),
         }
-    }
-}
-
-impl fmt::Display for RestartScope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Job => "job",
-            Self::Role => "role",
-            Self::Worker => "worker",
-        })
     }
 }
 

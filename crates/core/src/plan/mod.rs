@@ -1,7 +1,7 @@
 //! A job with every default applied: complete, serialisable and the same for every backend.
 
-pub(crate) mod check;
 mod recovery;
+mod rules;
 mod tasks;
 
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ use crate::job::{
 use crate::runtime::{Registry, Runtime, Runtimes};
 use crate::template::{self, Filler, Placeholder};
 use crate::units::Span;
-use crate::{Invalid, Site, limits};
+use crate::{Invalid, Site, check, limits};
 
 /// The one role of a job that has a `command`. torchrun calls it the same.
 pub const DEFAULT_ROLE: &str = "default";
@@ -189,7 +189,7 @@ impl Plan {
         run_id: &str,
         placement: Placement,
     ) -> Result<Self, Invalid> {
-        check::job(job)?;
+        rules::job(job)?;
         let placeholders = [
             Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
             Placeholder { name: "output_dir", value: &placement.output_dir, variable: "RUNYARD_OUTPUT_DIR" },
@@ -232,7 +232,7 @@ impl Plan {
             site: Some(site.clone()).filter(|site| *site != Site::default()),
             placement,
         };
-        check::size(&plan)?;
+        rules::size(&plan)?;
         for role in &plan.roles {
             check::setup(&plan.setup_of(role)).map_err(|invalid| invalid.at("setup"))?;
         }
@@ -323,7 +323,7 @@ fn plan_role(
         service: role.service,
         restart_scope: role.restart_scope.or(job.restart_scope).unwrap_or_default(),
     };
-    check::role(&planned)?;
+    rules::role(&planned)?;
     Ok(planned)
 }
 

@@ -58,7 +58,7 @@ impl Recovery {
                 .at("preload"));
         }
         if let Some(health) = &job.health {
-            super::check::command(health, &job.env)
+            crate::check::command(health, &job.env)
                 .map_err(|invalid| invalid.help("write it like `health: nvidia-smi`").at("health"))?;
         }
         let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));

@@ -5,11 +5,11 @@ use std::fmt;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Placement, RolePlan, check};
+use super::{Placement, RolePlan};
 use crate::job::{Command, Env, ItemRange, Job, Procs, Resources, Role, Stage};
 use crate::template::{self, Filler, ITEM, ItemCommand, Placeholder, Template};
 use crate::units::{Amount, Memory, Span};
-use crate::{Invalid, limits};
+use crate::{Invalid, check, limits};
 
 /// The one stage of `runyard map`.
 pub const MAP_STAGE: &str = "map";

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Runtime, position};
 use crate::Invalid;
+use crate::check;
 use crate::job::{Env, command};
-use crate::plan::check;
 
 /// How a framework is set up. With the name of another runtime, it adds to that one.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,6 @@
 //! The programs that read an argument, or their input, as code.
 
-use super::script::{OUTPUT, VARIABLE};
-use super::{MARK, is_name};
+use super::{MARK, OUTPUT, VARIABLE, is_name};
 
 /// What a command does with its words, which are counted from its first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -6,13 +6,7 @@ mod words;
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{MARK, Place, Quote, Reading, is_in_name, is_name};
-
-/// What stands in a word's text for a variable's value, and for a command's output.
-pub(super) const VARIABLE: char = '\x01';
-pub(super) const OUTPUT: char = '\x02';
-/// Of brackets and of scripts within scripts.
-const DEEPEST: usize = 32;
+use super::{MARK, OUTPUT, Place, Quote, Reading, VARIABLE, is_in_name, is_name};
 
 /// Bash evaluates what they are given, or expands it again.
 const EVALUATED: [&str; 7] = ["RANDOM", "SRANDOM", "OPTIND", "SECONDS", "HISTCMD", "PS4", "BASH_ENV"];

@@ -7,8 +7,8 @@ use super::python_re::Substitution;
 use super::tree::{Content, Node, normal};
 use super::{Machine, Site};
 use crate::Invalid;
+use crate::check;
 use crate::job::Resources;
-use crate::plan::check;
 use crate::runtime::Definition;
 
 /// The one setting that may also stand at the top of the file, for every cluster.

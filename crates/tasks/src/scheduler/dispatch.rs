@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use super::LaneId;
 use super::Scheduler;
 use super::graph::{NONE, Recall, TaskState};
 use super::nodes::{FULL_QUEUE, Placed};
-use super::ready::LaneId;
 use crate::protocol::{Assignment, ToRunner};
 use crate::{NodeId, ResourceRequest, StageId, TaskId};
 

@@ -1,7 +1,6 @@
 //! Tasks, and what their ends mean for those that depend on them.
 
-use super::ready::LaneId;
-use super::{Cancellation, Counts, End, NewTask, Notice, Scheduler};
+use super::{Cancellation, Counts, End, LaneId, NewTask, Notice, Scheduler};
 use crate::{NodeId, StageId, TaskId};
 
 /// In place of an `Option`, which would double these fields of every task.

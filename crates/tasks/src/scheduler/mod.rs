@@ -24,6 +24,8 @@ use self::stages::Stage;
 use crate::protocol::{ToRunner, Verdict};
 use crate::{Capacity, NodeId, ResourceRequest, StageId, TaskId};
 
+type LaneId = u32;
+
 /// How a task is to be run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {

@@ -9,10 +9,8 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::Spec;
+use super::{LaneId, Spec};
 use crate::{StageId, TaskId};
-
-pub(super) type LaneId = u32;
 
 /// A task's place in its stage: whether it is of the kind that goes later, then its id.
 pub(super) type Place = (bool, TaskId);

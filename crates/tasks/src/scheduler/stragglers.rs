@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::LaneId;
 use super::Scheduler;
-use super::ready::LaneId;
 use crate::resources::WHOLE;
 use crate::{NodeId, ResourceRequest, TaskId};
 

@@ -1,12 +1,12 @@
-//! The bus's frames, the records and requests in them, and the packets of a session.
+//! The bus's frames, the messages and requests in them, and the packets of a session.
 
 use bytes::Buf;
 
 use crate::address::Address;
 use crate::frames::{Decoder, WriteQueue};
 use crate::links::packed;
-use crate::records::{Envelope, Record};
-use crate::requests::{Hello, Request};
+use crate::peer_messages::{Envelope, PeerMessage};
+use crate::requests::{Request, WorkerHello};
 use crate::session::{Packet, Session};
 
 pub fn bus(input: &[u8]) {
@@ -23,9 +23,9 @@ pub fn bus(input: &[u8]) {
     if let Err(message) = String::from_utf8_lossy(input).parse::<Address>() {
         assert!(message.contains("tcp://HOST:PORT"));
     }
-    packed::<Record>(input);
+    packed::<PeerMessage>(input);
     let _ = postcard::from_bytes::<Envelope<'_>>(input);
-    let _ = (serde_json::from_slice::<Hello>(input), serde_json::from_slice::<Request>(input));
+    let _ = (serde_json::from_slice::<WorkerHello>(input), serde_json::from_slice::<Request>(input));
 
     let (mut session, mut rest) = (Session::new(0), input);
     while let Ok((packet, after)) = postcard::take_from_bytes::<Packet>(rest) {

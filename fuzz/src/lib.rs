@@ -26,11 +26,11 @@ mod frames;
 #[path = "../../crates/agent/src/telemetry/nvidia_smi.rs"]
 mod nvidia_smi;
 #[allow(dead_code)]
+#[path = "../../crates/bus/src/peer_messages.rs"]
+mod peer_messages;
+#[allow(dead_code)]
 #[path = "../../crates/agent/src/worker/postmortem.rs"]
 mod postmortem;
-#[allow(dead_code)]
-#[path = "../../crates/bus/src/records.rs"]
-mod records;
 #[allow(dead_code)]
 #[path = "../../crates/backends/src/slurm/replies.rs"]
 mod replies;

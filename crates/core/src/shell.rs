@@ -15,8 +15,6 @@ pub const MARK: char = '\0';
 /// What stands in a word's text for a variable's value, and for a command's output.
 const VARIABLE: char = '\x01';
 const OUTPUT: char = '\x02';
-/// Of brackets and of scripts within scripts.
-const DEEPEST: usize = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Quote {

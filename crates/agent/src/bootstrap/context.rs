@@ -30,7 +30,9 @@ impl Context {
             |name| std::env::var(name).map_err(|_| io::Error::other("only an agent can start this command"));
         let folder = PathBuf::from(variable(FOLDER_VARIABLE)?);
         let secret = Secret::new(&std::fs::read_to_string(folder.join(SECRET_FILE))?)?;
-        Ok(Self { spec: serde_json::from_str(&variable(BOOTSTRAP_SPEC_VARIABLE)?)?, folder, secret })
+        let spec: BootstrapSpec = serde_json::from_str(&variable(BOOTSTRAP_SPEC_VARIABLE)?)?;
+        super::log::connect(&folder, spec.rank);
+        Ok(Self { spec, folder, secret })
     }
 
     /// A file of this attempt's bootstrap.
@@ -52,6 +54,7 @@ pub(crate) fn wrap_program(
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         file => file?.write_all(secret.expose().as_bytes())?,
     }
+    super::log::listen(scratch);
     env.insert(FOLDER_VARIABLE.to_owned(), scratch.to_string_lossy().into_owned());
     let mut arguments = binary::command()?;
     arguments.extend(["meet", "worker", "--"].map(OsString::from));

@@ -86,11 +86,7 @@ impl BootstrapLink {
         };
         let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
         tracing::debug!(server = %context.spec.server, "connecting to the bootstrap's server");
-        let tries = once.retry(pauses.without_max_times());
-        tries
-            .notify(|error, _| tracing::trace!(%error, "the server does not answer yet"))
-            .await
-            .expect("it is tried until it succeeds")
+        once.retry(pauses.without_max_times()).await.expect("it is tried until it succeeds")
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {

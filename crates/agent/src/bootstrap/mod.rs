@@ -9,6 +9,7 @@ pub(crate) mod context;
 mod daemon_launcher;
 mod gathering;
 mod link;
+mod log;
 mod mpi;
 mod server;
 mod shims;

@@ -1,12 +1,11 @@
 //! Sessions with other hubs: their start, their packets, and when a silent one is given up on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bytes::Bytes;
 use runyard_proto::directory::Directory;
 
-use super::peer::Peer;
+use super::peer::{Marks, Peer};
 use super::{Hub, listed};
 use crate::HubId;
 use crate::frames::Decoder;
@@ -157,12 +156,12 @@ impl Hub {
             let mut link =
                 Peer { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
-                link.push_record(&PeerMessage::MemberInfo(known.info.clone()));
+                link.push_message(&PeerMessage::MemberInfo(known.info.clone()));
                 for topic in &known.topics {
-                    link.push_record(&PeerMessage::Topic { member, topic: topic.clone(), is_on: true });
+                    link.push_message(&PeerMessage::Topic { member, topic: topic.clone(), is_on: true });
                 }
-                link.push_record(&PeerMessage::Arrived { member, count: known.arrived });
-                link.push_record(&PeerMessage::Stalled { member, stall: known.stall.clone() });
+                link.push_message(&PeerMessage::Arrived { member, count: known.arrived });
+                link.push_message(&PeerMessage::Stalled { member, stall: known.stall.clone() });
             }
             link
         })

@@ -132,7 +132,7 @@ impl Hub {
         let record = PeerMessage::Consumed { by, from, bytes };
         match self.links.get_mut(&hub) {
             Some(link) => {
-                link.push_record(&record);
+                link.push_message(&record);
                 self.busy.insert(hub);
             }
             None => self.apply(record),

@@ -167,7 +167,7 @@ impl Hub {
 
     /// A change in one of this hub's workers, for all hubs.
     fn publish(&mut self, record: PeerMessage) {
-        self.links.values_mut().for_each(|link| link.push_record(&record));
+        self.links.values_mut().for_each(|link| link.push_message(&record));
         self.busy.extend(self.links.keys());
         self.apply(record);
     }

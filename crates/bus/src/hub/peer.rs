@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::HubId;
 use crate::frames::Decoder;
-use crate::records::PeerMessage;
+use crate::peer_messages::PeerMessage;
 use crate::session::Session;
 
 #[derive(Debug)]
@@ -21,7 +21,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub fn push_record(&mut self, record: &PeerMessage) {
+    pub fn push_message(&mut self, record: &PeerMessage) {
         self.session.unsent.push_frame(0, &[], &Bytes::from(postcard::to_stdvec(record).unwrap_or_default()));
     }
 }

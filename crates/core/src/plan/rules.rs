@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Plan, RolePlan};
 use crate::check::{self, command, env, secrets, setup, unnamed};
-use crate::job::{Command, Job, Procs, Resources, RestartScope};
+use crate::job::{Job, Procs, Resources, RestartScope};
 use crate::runtime::Bootstrap;
 use crate::{Invalid, limits};
 

@@ -8,6 +8,9 @@ use std::ops::Range;
 
 use super::{MARK, OUTPUT, Place, Quote, Reading, VARIABLE, is_in_name, is_name};
 
+/// Of brackets and of scripts within scripts.
+const DEEPEST: usize = 32;
+
 /// Bash evaluates what they are given, or expands it again.
 const EVALUATED: [&str; 7] = ["RANDOM", "SRANDOM", "OPTIND", "SECONDS", "HISTCMD", "PS4", "BASH_ENV"];
 

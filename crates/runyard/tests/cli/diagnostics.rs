@@ -71,6 +71,22 @@ impl Target {
 }
 
 #[test]
+fn the_bootstrap_logs_to_the_agents_log_without_values() {
+    let sandbox = Sandbox::new();
+    let line = "echo $TF_CONFIG";
+    let run = sandbox.run(&["-v", "run", "-j", "2x1", "--runtime", "tensorflow", "sh", "-c", line]).expect(0);
+    assert!(run.stdout.contains("cluster"), "{}", run.stdout);
+    let agents = agents_log(&sandbox);
+    for text in
+        ["worker{rank=0}: a worker has come rank=1", "worker{rank=1}: the server has released this worker"]
+    {
+        assert!(agents.contains(text), "{text:?} is not in:\n{agents}");
+    }
+    assert!(!agents.contains(r#""cluster""#), "{agents}");
+    assert_eq!(sandbox.run(&["logs", "last"]).expect(0).stderr, "");
+}
+
+#[test]
 fn nothing_is_logged_unless_asked_and_a_programs_own_flag_stays_its_own() {
     let sandbox = Sandbox::new();
     sandbox.write("show.py", "import sys; print(*sys.argv[1:])");

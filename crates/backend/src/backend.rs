@@ -6,6 +6,7 @@ use std::time::Duration;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome};
+use runyard_host::Environment;
 use runyard_proto::control::Urgency;
 use runyard_record::{Header, Record};
 use serde::de::DeserializeOwned;
@@ -190,6 +191,8 @@ impl Submitted {
 pub struct Launched {
     pub record: Record,
     pub header: Header,
+    /// Of the client that asks, which need not be the one that submitted.
+    pub environment: Environment,
 }
 
 impl Launched {

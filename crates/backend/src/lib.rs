@@ -11,6 +11,7 @@ pub mod request;
 pub mod staging;
 mod stdin;
 
+pub use runyard_host::Environment;
 pub use runyard_proto::control::Urgency;
 
 pub use crate::backend::{Backend, Capabilities, Description, Health, Images, Launched, Nodes, Submitted};

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use runyard_core::Plan;
+use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 
 use crate::staging::{Binary, Snapshot};
@@ -54,6 +55,8 @@ pub struct Request<'a> {
     pub stdin: bool,
     /// The client has input that no worker can get, so reading stdin is to fail.
     pub withholds_stdin: bool,
+    /// The submitter's. Read variables from it, and start programs through it.
+    pub environment: &'a Environment,
     pub reporter: &'a dyn Reporter,
 }
 
@@ -63,6 +66,7 @@ impl<'a> Request<'a> {
         record: &'a Record,
         launch: &'a Launch,
         binary: &'a Binary,
+        environment: &'a Environment,
         reporter: &'a dyn Reporter,
     ) -> Self {
         Self {
@@ -74,6 +78,7 @@ impl<'a> Request<'a> {
             foreground: false,
             stdin: false,
             withholds_stdin: launch.withholds_stdin && plan.tasks.is_none(),
+            environment,
             reporter,
         }
     }
@@ -138,9 +143,9 @@ impl<'a> Request<'a> {
 
     /// What an agent takes wherever it finds its plan.
     pub fn common_flags(&self) -> impl Iterator<Item = String> + use<> {
-        let filter = std::env::var(LOG_VARIABLE).ok().filter(|filter| !filter.is_empty());
+        let filter = self.environment.non_empty(LOG_VARIABLE).map(|filter| format!("{LOG_FLAG}{filter}"));
         let withheld = self.withholds_stdin.then(|| "--stdin=withheld".to_owned());
-        withheld.into_iter().chain(filter.map(|filter| format!("{LOG_FLAG}{filter}")))
+        withheld.into_iter().chain(filter)
     }
 }
 

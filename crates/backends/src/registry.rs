@@ -1,10 +1,10 @@
 //! Finds backends by name, and builds each only when it is used.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use runyard_backend::Backend;
+use runyard_backend::{Backend, Environment};
 use runyard_core::Invalid;
 use runyard_kubernetes::Kubernetes;
 use serde::Serialize;
@@ -56,6 +56,7 @@ pub struct Registry {
     /// PATH is read once, when all are first needed.
     plugins: Arc<OnceLock<Vec<Entry>>>,
     registered: Vec<Entry>,
+    environment: Environment,
 }
 
 impl Registry {
@@ -69,10 +70,20 @@ impl Registry {
         self.registered.push(Entry::new(name, Origin::Registered, factory));
     }
 
+    /// Plugins are found on its PATH, and they and the built-in backends work in it. A client gives it its own.
+    pub fn with_environment(self, environment: Environment) -> Self {
+        Self { plugins: Arc::default(), environment, ..self }
+    }
+
     pub fn entries(&self) -> Vec<Entry> {
         let mut entries: Vec<Entry> = Vec::new();
-        for entry in
-            self.plugins.get_or_init(plugins).iter().chain(&self.registered).cloned().chain(built_in())
+        for entry in self
+            .plugins
+            .get_or_init(|| self.discover())
+            .iter()
+            .chain(&self.registered)
+            .cloned()
+            .chain(self.built_in())
         {
             if entries.iter().all(|earlier| earlier.name != entry.name) {
                 entries.push(entry);
@@ -102,34 +113,38 @@ impl Registry {
     }
 
     fn named_exactly(&self, name: &str) -> Option<Entry> {
-        let own = || self.registered.iter().cloned().chain(built_in()).find(|entry| entry.name == name);
-        plugin::find(&search_path(), name).map(of_plugin).or_else(own)
+        let own = || self.registered.iter().cloned().chain(self.built_in()).find(|entry| entry.name == name);
+        plugin::find(self.search_path(), name).map(|found| self.plugin(found)).or_else(own)
     }
 
     /// The backend that a run was submitted to, though a plugin of the same name may have appeared since.
     pub fn find_again(&self, name: &str, built_in_then: bool) -> Result<Entry, Invalid> {
-        let same = built_in().into_iter().find(|entry| built_in_then && entry.name == name);
+        let same = self.built_in().into_iter().find(|entry| built_in_then && entry.name == name);
         same.map_or_else(|| self.find(Some(name)), Ok)
     }
-}
 
-fn search_path() -> OsString {
-    std::env::var_os("PATH").unwrap_or_default()
-}
+    fn search_path(&self) -> &OsStr {
+        self.environment.var_os("PATH").unwrap_or_default()
+    }
 
-fn plugins() -> Vec<Entry> {
-    plugin::discover(&search_path()).into_iter().map(of_plugin).collect()
-}
+    fn discover(&self) -> Vec<Entry> {
+        plugin::discover(self.search_path()).into_iter().map(|found| self.plugin(found)).collect()
+    }
 
-fn of_plugin((name, path): (String, PathBuf)) -> Entry {
-    Entry::new(&name, Origin::Plugin(path.clone()), move || Plugin::at(path.clone()))
-}
+    fn plugin(&self, (name, path): (String, PathBuf)) -> Entry {
+        let plugin = Plugin { path: path.clone(), environment: self.environment.clone() };
+        Entry::new(&name, Origin::Plugin(path), move || plugin.clone())
+    }
 
-fn built_in() -> Vec<Entry> {
-    vec![
-        Entry::new("local", Origin::BuiltIn, || Local),
-        Entry::new("docker", Origin::BuiltIn, || Docker),
-        Entry::new("slurm", Origin::BuiltIn, || Slurm),
-        Entry::new("kubernetes", Origin::BuiltIn, || Kubernetes),
-    ]
+    fn built_in(&self) -> [Entry; 4] {
+        fn entry<B: Backend + Clone + 'static>(name: &str, backend: B) -> Entry {
+            Entry::new(name, Origin::BuiltIn, move || backend.clone())
+        }
+        [
+            entry("local", Local(self.environment.clone())),
+            entry("docker", Docker(self.environment.clone())),
+            entry("slurm", Slurm(self.environment.clone())),
+            entry("kubernetes", Kubernetes(self.environment.clone())),
+        ]
+    }
 }

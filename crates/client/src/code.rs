@@ -12,6 +12,7 @@ use runyard_core::job::Command;
 use runyard_core::links::Origin;
 use runyard_core::units::Memory;
 use runyard_core::{Invalid, Job, Plan};
+use runyard_host::Environment;
 use runyard_host::program;
 use runyard_record::{Home, Record};
 
@@ -51,12 +52,22 @@ pub(super) fn reach(plan: &Plan, capabilities: Capabilities) -> Reach {
 }
 
 /// The snapshot starts high enough for `../` to lead where it does here.
-pub(super) fn scope(here: &Path, include: &[String], words: &BTreeSet<String>, reach: Reach) -> Scope {
-    let mentioned =
-        if reach == Reach::Nothing { BTreeSet::new() } else { snapshot::paths_above(here, words) };
+pub(super) fn scope(
+    here: &Path,
+    include: &[String],
+    words: &BTreeSet<String>,
+    reach: Reach,
+    environment: &Environment,
+) -> Scope {
+    let mentioned = if reach == Reach::Nothing {
+        BTreeSet::new()
+    } else {
+        snapshot::paths_above(environment, here, words)
+    };
     let ups = |word: &String| normal(word.as_ref()).iter().take_while(|part| *part == "..").count();
     let asked = words.iter().chain(&mentioned).map(ups).max().unwrap_or(0);
-    let depth = || snapshot::repository_of(here).map_or(0, |top| relative(here, top).iter().count());
+    let depth =
+        || snapshot::repository_of(environment, here).map_or(0, |top| relative(here, top).iter().count());
     let levels = match reach {
         Reach::Local => asked.max(depth()).max(1),
         Reach::SharedFolder => asked.max(depth()),
@@ -113,9 +124,17 @@ impl Client {
             let time = Timestamp::try_from(time).ok()?;
             runs.iter().filter(|(span, _)| span.contains(&time)).map(|(_, writer)| *writer).min()
         };
-        let (limit, variables) = (limit.unwrap_or(Memory(u64::MAX)), inherited::variables(plan, reach));
-        let rules =
-            Rules { reach, exclude: &plan.exclude, skipped: &skipped, limit, writer: &writer, variables };
+        let (limit, variables) =
+            (limit.unwrap_or(Memory(u64::MAX)), inherited::variables(plan, reach, &self.environment));
+        let rules = Rules {
+            reach,
+            exclude: &plan.exclude,
+            skipped: &skipped,
+            limit,
+            writer: &writer,
+            variables,
+            environment: &self.environment,
+        };
         let snapshot = Snapshot::scan(scope, &rules, self.reporter.as_ref())?;
         if let [first, ..] = snapshot.credentials() {
             self.reporter.note(&format!(
@@ -203,9 +222,16 @@ fn owners(record: &Record) -> PathBuf {
 }
 
 /// A point that got another value would share a table with the rest, and nothing would tell them apart.
-pub(super) fn check_variables(record: &Record, plan: &Plan, capabilities: Capabilities) -> Result<()> {
-    let (then, now) =
-        (Digests::of(record).unwrap_or_default(), inherited::variables(plan, reach(plan, capabilities)));
+pub(super) fn check_variables(
+    record: &Record,
+    plan: &Plan,
+    capabilities: Capabilities,
+    environment: &Environment,
+) -> Result<()> {
+    let (then, now) = (
+        Digests::of(record).unwrap_or_default(),
+        inherited::variables(plan, reach(plan, capabilities), environment),
+    );
     let Some(name) = then.changed_variable(&now) else { return Ok(()) };
     let message = format!(
         "{} has changed since {} was submitted, and its code reads that",
@@ -249,7 +275,7 @@ pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot, point: Option<&Rec
 }
 
 /// The snapshot's folders that go first on Python's import path.
-pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot) -> Vec<PathBuf> {
+pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot, environment: &Environment) -> Vec<PathBuf> {
     if plan.roles.iter().all(|role| role.image.is_some()) {
         return Vec::new();
     }
@@ -259,18 +285,19 @@ pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot) -> Vec<PathBuf> {
         snapshot.root(),
         |folder| snapshot.has_modules_at(folder),
         snapshot.files().any(is_package),
+        environment,
     )
 }
 
 /// A program that can only be in the snapshot, and is not, would fail after the wait for nodes.
-pub(super) fn check_programs(plan: &Plan, snapshot: &Snapshot) -> Result<()> {
+pub(super) fn check_programs(plan: &Plan, snapshot: &Snapshot, environment: &Environment) -> Result<()> {
     let here = snapshot.scope().here();
     for role in &plan.roles {
         let Command::Words(words) = &role.command else { continue };
         let (name, path) = (&words[0], Path::new(&words[0]));
         if path.is_relative() && (name.contains('/') || name.ends_with(".py")) && !here.join(path).exists() {
             let mut invalid =
-                match program::resolve(&role.command, &here, runyard_host::variable(&[&role.env], "PATH")) {
+                match program::resolve(&role.command, &here, environment.under(&[&role.env], "PATH")) {
                     Ok(_) => continue,
                     Err(missing) => missing.invalid,
                 };

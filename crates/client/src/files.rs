@@ -60,7 +60,7 @@ impl Run {
     pub fn copy(&mut self, path: &Path, destination: &Path) -> Result<PathBuf> {
         // A backend with no shared folder brings an ended run's files here.
         self.status()?;
-        let Launched { header, record } = &self.view.launched;
+        let Launched { header, record, .. } = &self.view.launched;
         let work_dir = header.work_dir.clone().or_else(|| Some(self.plan().ok()?.placement.work_dir.into()));
         let in_work_dir = work_dir.as_ref().and_then(|work_dir| path.strip_prefix(work_dir).ok());
         let in_output = path.strip_prefix(&header.output_dir).ok();
@@ -84,6 +84,7 @@ impl Run {
                 .help(help)
                 .into());
         }
+        let destination = &self.client.environment.resolve(destination);
         if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
             std::fs::create_dir_all(destination).map_err(about(destination))?;
         }
@@ -258,7 +259,7 @@ fn copy_written(top: &Path, files: &[PathBuf], from: &Path, destination: &Path) 
 impl Client {
     /// Removes the record of a run that has ended, and with `output` its output folder too.
     pub fn remove(&self, name: &str, output: bool) -> Result<Removed> {
-        self.remove_record(self.home.find(name)?, output)
+        self.remove_record(self.home.find(name, &self.environment)?, output)
     }
 
     pub(super) fn remove_record(&self, record: Record, output: bool) -> Result<Removed> {

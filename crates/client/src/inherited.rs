@@ -2,6 +2,7 @@
 
 use runyard_backend::staging::snapshot::{Reach, Variables};
 use runyard_core::Plan;
+use runyard_host::Environment;
 
 /// These differ between terminals, users or machines, or runyard sets them.
 const NAMES: [&str; 19] = [
@@ -73,20 +74,18 @@ fn is_incidental(name: &str) -> bool {
 }
 
 /// The folder of the Python that workers will find. It stands for all of `PATH`, most of which does not matter.
-fn python_folder() -> Option<String> {
-    let path = std::env::var_os("PATH")?;
-    let folder = std::env::split_paths(&path).find(|folder| folder.join("python3").is_file())?;
+fn python_folder(environment: &Environment) -> Option<String> {
+    let folder = environment.paths("PATH").find(|folder| folder.join("python3").is_file())?;
     Some(folder.canonicalize().ok()?.to_string_lossy().into_owned())
 }
 
-pub(super) fn variables(plan: &Plan, reach: Reach) -> Variables {
+pub(super) fn variables(plan: &Plan, reach: Reach, environment: &Environment) -> Variables {
     let is_inherited = |name: &String| {
         matches!(reach, Reach::Local | Reach::SharedFolder)
             && !plan.secrets.contains(name)
             && !plan.roles.iter().all(|role| role.env.contains_key(name))
     };
-    let all =
-        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let all = environment.text_vars().map(|(name, value)| (name.to_owned(), value.to_owned()));
     let stages = plan.tasks.iter().flat_map(|tasks| &tasks.stages).map(|stage| &stage.command);
     let commands =
         plan.roles.iter().map(|role| &role.command).chain(stages).flat_map(|command| command.words());
@@ -96,7 +95,7 @@ pub(super) fn variables(plan: &Plan, reach: Reach) -> Variables {
     };
     // Setup lines choose their own.
     if is_inherited(&"PATH".to_owned()) && plan.setup.is_empty() {
-        variables.inherited.extend(python_folder().map(|folder| ("PATH".to_owned(), folder)));
+        variables.inherited.extend(python_folder(environment).map(|folder| ("PATH".to_owned(), folder)));
         variables.commands += "\n$PATH";
     }
     variables

@@ -44,7 +44,7 @@ pub(super) fn describe(header: &mut Header, backend: &dyn Backend, plan: &Plan, 
 }
 
 /// A client that was killed may have left a record whose snapshot it never finished.
-pub(super) fn check_snapshot(Launched { record, header }: &Launched, plan: &Plan) -> Result<()> {
+pub(super) fn check_snapshot(Launched { record, header, .. }: &Launched, plan: &Plan) -> Result<()> {
     let code = record.code_dir();
     let work_dir = Path::new(&plan.placement.work_dir);
     // A run in its image's own folder has no snapshot, and a `code/` for the files that have come home.
@@ -89,7 +89,7 @@ impl View {
 }
 
 /// Makes a record that was reopened fit for its new launch.
-pub(super) fn refit(Launched { record, header }: &Launched, has_shared_folder: bool) -> Result<()> {
+pub(super) fn refit(Launched { record, header, .. }: &Launched, has_shared_folder: bool) -> Result<()> {
     record.write_header(header).and_then(|()| record.repair_secret()).map_err(unwritable)?;
     if has_shared_folder {
         std::fs::DirBuilder::new()
@@ -102,7 +102,7 @@ pub(super) fn refit(Launched { record, header }: &Launched, has_shared_folder: b
 }
 
 pub(super) fn note_submitted(
-    Launched { record, header }: &mut Launched,
+    Launched { record, header, .. }: &mut Launched,
     backend_id: String,
     handle: serde_json::Value,
     reporter: &dyn Reporter,

@@ -33,6 +33,7 @@ use runyard_backends::Registry;
 use runyard_core::job::Options;
 use runyard_core::state::Store;
 use runyard_core::{Invalid, runtime};
+use runyard_host::Environment;
 use runyard_record::{Home, Record};
 
 pub use self::activity::{Activity, NodeActivity};
@@ -45,6 +46,7 @@ pub use self::sweep::{Code, Goal, PointStatus, Sweep, SweepDryRun, SweepOptions,
 
 #[derive(Clone)]
 pub struct Client {
+    environment: Environment,
     home: Home,
     site: Arc<LoadedSite>,
     registry: Registry,
@@ -81,23 +83,34 @@ pub struct Listing {
 }
 
 impl Client {
-    /// A client with no site.
+    /// A client with no site, and this process's variables and folder.
     pub fn new(home: Home, registry: Registry) -> Self {
-        let (site, runtimes, binary) = Default::default();
-        Self { home, site, registry, runtimes, binary, reporter: Arc::new(Quiet) }
+        let (environment, site, runtimes, binary) = Default::default();
+        Self { environment, home, site, registry, runtimes, binary, reporter: Arc::new(Quiet) }
+            .with_environment(Environment::current())
     }
 
     /// A client at this machine's site, as the command line is.
     pub fn from_env() -> Result<Self> {
-        Self::at_site(LoadedSite::load(None)?, Registry::default())
+        Self::in_environment(Environment::current(), Registry::default())
+    }
+
+    /// A client as the command line would be with these variables, in this folder.
+    pub fn in_environment(environment: Environment, registry: Registry) -> Result<Self> {
+        Self::at_site(LoadedSite::load(None, &environment)?, registry, environment)
     }
 
     /// It keeps runs under `RUNYARD_HOME`, else the site's `runs_dir`, else the XDG state folder.
-    pub fn at_site(site: LoadedSite, registry: Registry) -> Result<Self> {
+    pub fn at_site(site: LoadedSite, registry: Registry, environment: Environment) -> Result<Self> {
         // A pod inherits its run's site, and not the submitter's folders.
         let is_here = |dir: &&str| !site.is_inherited || std::path::Path::new(dir).is_dir();
-        let home = Home::from_env(site.site.runs_dir.as_deref().filter(is_here))?;
-        Ok(Self { site: Arc::new(site), ..Self::new(home, registry) })
+        let home = Home::in_environment(&environment, site.site.runs_dir.as_deref().filter(is_here))?;
+        Ok(Self { site: Arc::new(site), ..Self::new(home, registry) }.with_environment(environment))
+    }
+
+    /// The variables and the folder that jobs are submitted with. The home and the site stay as they are.
+    pub fn with_environment(self, environment: Environment) -> Self {
+        Self { registry: self.registry.with_environment(environment.clone()), environment, ..self }
     }
 
     /// The runyard binary to start as the agent. Default: `runyard` on PATH.
@@ -121,6 +134,10 @@ impl Client {
         &self.registry
     }
 
+    pub fn environment(&self) -> &Environment {
+        &self.environment
+    }
+
     pub fn home(&self) -> &Home {
         &self.home
     }
@@ -131,12 +148,13 @@ impl Client {
 
     /// Finds a run by its id, a unique prefix of that, or `last`.
     pub fn find(&self, name: &str) -> Result<Run> {
-        let record = self.home.find(name).map_err(|unknown| match self.find_sweep(name) {
-            Ok(Some(sweep)) => Invalid::new(format!("{} is a sweep, and this needs one run", sweep.id()))
-                .help(format!("`runyard status {}` lists its runs", sweep.id()))
-                .into(),
-            _ => runyard_backend::Error::from(unknown),
-        })?;
+        let record =
+            self.home.find(name, &self.environment).map_err(|unknown| match self.find_sweep(name) {
+                Ok(Some(sweep)) => Invalid::new(format!("{} is a sweep, and this needs one run", sweep.id()))
+                    .help(format!("`runyard status {}` lists its runs", sweep.id()))
+                    .into(),
+                _ => runyard_backend::Error::from(unknown),
+            })?;
         Ok(Run::open(self.clone(), record)?)
     }
 
@@ -145,7 +163,7 @@ impl Client {
         let mut listing = Listing::default();
         let mut views = Vec::new();
         for record in self.home.records()? {
-            match refresh::View::load(record.clone()) {
+            match refresh::View::load(record.clone(), &self.environment) {
                 Ok(view) => views.push(view),
                 // With no state either, it is being made or removed.
                 Err(error)
@@ -161,16 +179,13 @@ impl Client {
     }
 
     fn binary(&self) -> Result<PathBuf> {
-        let on_path = || {
-            std::env::split_paths(&std::env::var_os("PATH")?)
-                .map(|dir| dir.join("runyard"))
-                .find(|path| path.is_file())
-        };
+        let on_path =
+            || self.environment.paths("PATH").map(|dir| dir.join("runyard")).find(|path| path.is_file());
         let missing = || {
             Invalid::new("there is no runyard on PATH to be the agent")
                 .help("install it, or use `Client::with_binary`")
         };
-        Ok(std::path::absolute(self.binary.clone().or_else(on_path).ok_or_else(missing)?)?)
+        Ok(self.environment.absolute(self.binary.clone().or_else(on_path).ok_or_else(missing)?)?)
     }
 }
 

@@ -1,18 +1,19 @@
 //! Answers a team file's questions about this machine. No cloud's metadata service is ever asked.
 
 use std::cell::OnceCell;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use runyard_core::site::Machine;
+use runyard_host::Environment;
 
 /// A name server or a Slurm controller that is down must not hang every command.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct ThisMachine {
+    pub environment: Environment,
     full_host_name: OnceCell<Option<String>>,
     slurm_cluster: OnceCell<Option<String>>,
     /// What did not answer in time, so that the detected cluster may be the wrong one.
@@ -20,16 +21,20 @@ pub(super) struct ThisMachine {
 }
 
 impl ThisMachine {
-    fn ask(&self, whom: &'static str, question: fn() -> Option<String>) -> Option<String> {
-        let (sender, answer) = mpsc::channel();
-        std::thread::spawn(move || sender.send(question()));
+    pub fn new(environment: &Environment) -> Self {
+        Self { environment: environment.clone(), ..Self::default() }
+    }
+
+    fn ask(&self, whom: &'static str, question: fn(&Environment) -> Option<String>) -> Option<String> {
+        let ((sender, answer), environment) = (mpsc::channel(), self.environment.clone());
+        std::thread::spawn(move || sender.send(question(&environment)));
         answer.recv_timeout(LOOKUP_TIMEOUT).inspect_err(|_| _ = self.unanswered.set(whom)).ok()?
     }
 }
 
 impl Machine for ThisMachine {
     fn variable(&self, name: &str) -> Option<String> {
-        std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+        self.environment.var_os(name).map(|value| value.to_string_lossy().into_owned())
     }
 
     fn host_name(&self) -> String {
@@ -37,7 +42,7 @@ impl Machine for ThisMachine {
     }
 
     fn full_host_name(&self) -> String {
-        let found = self.full_host_name.get_or_init(|| self.ask("the name server", look_up_host_name));
+        let found = self.full_host_name.get_or_init(|| self.ask("the name server", |_| look_up_host_name()));
         found.clone().unwrap_or_else(runyard_host::host_name)
     }
 
@@ -47,7 +52,7 @@ impl Machine for ThisMachine {
     }
 
     fn has_path(&self, path: &str) -> bool {
-        Path::new(path).exists()
+        self.environment.resolve(path).exists()
     }
 
     fn slurm_cluster(&self) -> Option<String> {
@@ -64,16 +69,17 @@ fn look_up_host_name() -> Option<String> {
 }
 
 /// The file spares the controller a query at every command. A cluster may also have no such file.
-fn look_up_slurm_cluster() -> Option<String> {
+fn look_up_slurm_cluster(environment: &Environment) -> Option<String> {
     let name_in = |config: &str| {
         let settings = config.lines().filter_map(|line| line.split('#').next()?.split_once('='));
         let mut names = settings.filter(|(key, _)| key.trim().eq_ignore_ascii_case("ClusterName"));
         Some(names.next()?.1.split_whitespace().next()?.to_owned())
     };
-    let file = std::env::var_os("SLURM_CONF").unwrap_or_else(|| "/etc/slurm/slurm.conf".into());
+    let file = environment.path("SLURM_CONF").unwrap_or_else(|| "/etc/slurm/slurm.conf".into());
     std::fs::read_to_string(file).ok().and_then(|config| name_in(&config)).or_else(|| {
         tracing::debug!(arguments = ?["show", "config"], "running scontrol");
-        let shown = Command::new("scontrol").args(["show", "config"]).stdin(Stdio::null()).output().ok()?;
+        let shown =
+            environment.command("scontrol").args(["show", "config"]).stdin(Stdio::null()).output().ok()?;
         name_in(&String::from_utf8_lossy(&shown.stdout))
     })
 }

@@ -12,6 +12,7 @@ use runyard_core::plan::Placement;
 use runyard_core::runtime::Runtimes;
 use runyard_core::site::PathMap;
 use runyard_core::{Invalid, Job, Plan};
+use runyard_host::Environment;
 use runyard_record::Home;
 
 use crate::{Client, Submission, code};
@@ -46,8 +47,8 @@ struct Destination<'a> {
 impl Client {
     /// The backend that a submission goes to.
     pub fn backend_named(&self, name: Option<&str>) -> Result<Entry> {
-        let from_env = std::env::var("RUNYARD_BACKEND").ok().filter(|name| !name.is_empty());
-        Ok(match (name.or(from_env.as_deref()), &self.site.site.backend) {
+        let from_env = self.environment.non_empty("RUNYARD_BACKEND");
+        Ok(match (name.or(from_env), &self.site.site.backend) {
             (None, Some(name)) => {
                 self.registry.find(Some(name)).map_err(|unknown| self.site.locate(unknown.at("backend")))
             }
@@ -109,15 +110,19 @@ impl Client {
             (plan.placement.own_node, plan.placement.gather_timeout) =
                 (Some(hosting.node.clone()), hosting.join_timeout);
         }
-        let (here, reach) = (here()?, code::reach(&plan, capabilities));
-        let scope = || code::scope(&here, &job.include, sweep.unwrap_or(&code::words_of(job)), reach);
+        let (here, reach) = (self.environment.folder()?, code::reach(&plan, capabilities));
+        let scope = || {
+            code::scope(here, &job.include, sweep.unwrap_or(&code::words_of(job)), reach, &self.environment)
+        };
         let snapshot = takes_snapshot.then(|| self.scan(scope(), &plan, reach)).transpose()?;
-        let import_folders =
-            snapshot.iter().flat_map(|snapshot| code::import_folders(&plan, snapshot)).collect();
+        let import_folders = snapshot
+            .iter()
+            .flat_map(|snapshot| code::import_folders(&plan, snapshot, &self.environment))
+            .collect();
         // Without a shared folder, a run in place has the image's code.
         let commit = match &snapshot {
             Some(snapshot) => snapshot.commit().map(String::from),
-            None => capabilities.shared_folder.then(|| snapshot::commit(&here)).flatten(),
+            None => capabilities.shared_folder.then(|| snapshot::commit(&self.environment, here)).flatten(),
         };
         let binary = self.agent_binary(&mut plan, capabilities)?;
         let mut prepared = Prepared {
@@ -160,8 +165,8 @@ impl Client {
     fn plan(&self, job: &Job, id: &str, to: &Destination<'_>) -> Result<Plan> {
         let applied = to.runtimes.apply(job, to.capabilities.images != Images::Never);
         let job = &applied.map_err(|invalid| self.locate_runtime(invalid, job))?;
-        let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, here()?);
-        let work_dir = if to.takes_snapshot { self.home.record(id).code_dir() } else { here.clone() };
+        let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, self.environment.folder()?);
+        let work_dir = if to.takes_snapshot { self.home.record(id).code_dir() } else { here.to_owned() };
         let mut placement = Placement::new(&work_dir, &self.home.output_dir(id))?;
         placement.gather_timeout =
             options::duration(to.options, "gather_timeout").unwrap_or(placement.gather_timeout);
@@ -175,7 +180,7 @@ impl Client {
                 here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
         }
         self.fit(&mut plan, to.name, to.capabilities)?;
-        check_secrets(&plan)?;
+        check_secrets(&plan, &self.environment)?;
         self.warn_of_overridden_variables(&plan);
         Ok(plan)
     }
@@ -191,7 +196,7 @@ impl Client {
         );
         // The job's own setup lines may build the program.
         if job.setup.is_empty() {
-            code::check_programs(&plan, snapshot)?;
+            code::check_programs(&plan, snapshot, &self.environment)?;
         }
         Ok(plan)
     }
@@ -206,7 +211,7 @@ impl Client {
     fn apply_site(&self, job: &Job, capabilities: Capabilities, paths: &PathMap<'_>) -> Result<Job> {
         let (site, has_images) = (&self.site.site, capabilities.images != Images::Never);
         let applied = site.apply(job, paths, has_images)?;
-        let is_unset = |name: &&String| !job.secrets.contains(name) && std::env::var(name).is_err();
+        let is_unset = |name: &&String| !job.secrets.contains(name) && self.environment.var(name).is_none();
         if let Some(name) = applied.secrets.iter().find(is_unset) {
             return Err(self.site.locate(unset_secret(name)).into());
         }
@@ -272,23 +277,18 @@ impl Client {
         if !capabilities.remote {
             return Ok(Binary::in_place(self.binary()?));
         }
-        let Some(path) = options::text(&plan.options, "agent").map(std::path::absolute).transpose()? else {
-            return Binary::portable(self.binary()?);
+        let Some(path) =
+            options::text(&plan.options, "agent").map(|path| self.environment.absolute(path)).transpose()?
+        else {
+            return Binary::portable(self.binary()?, &self.environment);
         };
         plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
-        Binary::portable(path)
+        Binary::portable(path, &self.environment)
     }
 }
 
-pub(super) fn here() -> Result<PathBuf> {
-    Ok(std::env::current_dir().map_err(|error| {
-        Invalid::new(format!("cannot read the current folder: {error}"))
-            .help("change to a folder that exists")
-    })?)
-}
-
-pub(super) fn check_secrets(plan: &Plan) -> Result<()> {
-    match plan.secrets.iter().find(|name| std::env::var(name).is_err()) {
+pub(super) fn check_secrets(plan: &Plan, environment: &Environment) -> Result<()> {
+    match plan.secrets.iter().find(|name| environment.var(name).is_none()) {
         Some(name) => Err(unset_secret(name).into()),
         None => Ok(()),
     }

@@ -13,6 +13,7 @@ use runyard_backend::{Backend, Launched, Nodes, Result, Urgency};
 use runyard_backends::Registry;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{self, Outcome, State, Store};
+use runyard_host::Environment;
 use runyard_record::Record;
 
 use crate::follow::EXPLANATION;
@@ -38,9 +39,9 @@ impl View {
         Self { launched, state, reason: None, gone: false, asked: None }
     }
 
-    pub fn load(record: Record) -> io::Result<Self> {
+    pub fn load(record: Record, environment: &Environment) -> io::Result<Self> {
         let (header, state) = (record.header()?, record.store().load()?.state);
-        Ok(Self::new(Launched { record, header }, state))
+        Ok(Self::new(Launched { record, header, environment: environment.clone() }, state))
     }
 
     /// Reads the record again. An end that could not be written to it is kept.

@@ -22,7 +22,12 @@ pub struct Run {
 
 impl Run {
     pub(super) fn open(client: Client, record: Record) -> io::Result<Self> {
-        Ok(Self { client, view: View::load(record)?, tethers: Vec::new(), _attachment: None })
+        Ok(Self {
+            view: View::load(record, &client.environment)?,
+            client,
+            tethers: Vec::new(),
+            _attachment: None,
+        })
     }
 
     pub fn id(&self) -> &str {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use runyard_core::site::{self, Origins, Team};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Site, limits};
+use runyard_host::Environment;
 
 use crate::machine::ThisMachine;
 
@@ -32,9 +33,8 @@ struct Setting {
 
 impl Setting {
     /// The first of these that is set.
-    fn of(names: &[&'static str]) -> Option<Self> {
-        let set =
-            |name: &&'static str| Some(Self { name, value: std::env::var(name).ok()?.trim().to_owned() });
+    fn of(environment: &Environment, names: &[&'static str]) -> Option<Self> {
+        let set = |name: &&'static str| Some(Self { name, value: environment.var(name)?.trim().to_owned() });
         names.iter().filter_map(set).find(|setting| !setting.value.is_empty())
     }
 
@@ -46,31 +46,31 @@ impl Setting {
 
 impl LoadedSite {
     /// The site of `cluster`. Without one: in a worker its run's site, else that of RUNYARD_CLUSTER or this machine.
-    pub fn load(cluster: Option<&str>) -> Result<Self, Invalid> {
-        if let Some(given) = Setting::of(&[site::VARIABLE]).filter(|_| cluster.is_none()) {
+    pub fn load(cluster: Option<&str>, environment: &Environment) -> Result<Self, Invalid> {
+        if let Some(given) = Setting::of(environment, &[site::VARIABLE]).filter(|_| cluster.is_none()) {
             return Self::of_run(&given.value);
         }
         let mut loaded = Self::default();
-        let team = Setting::of(&["RUNYARD_TEAM", "AUDIOCRAFT_TEAM"]);
+        let team = Setting::of(environment, &["RUNYARD_TEAM", "AUDIOCRAFT_TEAM"]);
         let flag = cluster.map(|name| Setting { name: "--cluster", value: name.to_owned() });
-        let cluster = flag.or_else(|| Setting::of(&["RUNYARD_CLUSTER", "AUDIOCRAFT_CLUSTER"]));
+        let cluster = flag.or_else(|| Setting::of(environment, &["RUNYARD_CLUSTER", "AUDIOCRAFT_CLUSTER"]));
         let Self { site, origins, .. } = &mut loaded;
         let mut take = |key: &str, setting: Option<&Setting>| {
             origins.insert(key.to_owned(), setting?.name.to_owned());
             Some(setting?.value.clone())
         };
-        site.runs_dir = take("runs_dir", Setting::of(&["AUDIOCRAFT_DORA_DIR"]).as_ref());
-        let reference_dir = Setting::of(&["RUNYARD_REFERENCE_DIR", "AUDIOCRAFT_REFERENCE_DIR"]);
+        site.runs_dir = take("runs_dir", Setting::of(environment, &["AUDIOCRAFT_DORA_DIR"]).as_ref());
+        let reference_dir = Setting::of(environment, &["RUNYARD_REFERENCE_DIR", "AUDIOCRAFT_REFERENCE_DIR"]);
         site.reference_dir = take("reference_dir", reference_dir.as_ref());
 
-        let config = Setting::of(&["RUNYARD_CONFIG", "AUDIOCRAFT_CONFIG"]);
+        let config = Setting::of(environment, &["RUNYARD_CONFIG", "AUDIOCRAFT_CONFIG"]);
         match take("file", config.as_ref())
             .map(PathBuf::from)
-            .map_or_else(|| search(team.as_ref()), |path| Ok(Some(path)))?
+            .map_or_else(|| search(team.as_ref(), environment), |path| Ok(Some(path)))?
         {
             Some(file) => {
                 site.team = take("team", team.as_ref()).unwrap_or_else(|| site::DEFAULT.to_owned());
-                let source = Source::read(&std::path::absolute(&file).unwrap_or(file)).map_err(
+                let source = Source::read(&environment.absolute(&file).unwrap_or(file)).map_err(
                     |invalid| match config {
                         Some(config) if invalid.message.starts_with("cannot read") => {
                             invalid.help(format!("correct or unset {}", config.name))
@@ -78,7 +78,7 @@ impl LoadedSite {
                         _ => invalid,
                     },
                 )?;
-                loaded.read(Team::parse(source)?, cluster)?;
+                loaded.read(Team::parse(source)?, cluster, environment)?;
             }
             None => {
                 if let Some(Setting { name, value }) = cluster.filter(Setting::needs_file) {
@@ -90,15 +90,20 @@ impl LoadedSite {
             }
         }
         for folder in [&mut loaded.site.runs_dir, &mut loaded.site.reference_dir].into_iter().flatten() {
-            if let Ok(absolute) = std::path::absolute(&*folder) {
+            if let Ok(absolute) = environment.absolute(&*folder) {
                 *folder = absolute.to_string_lossy().into_owned();
             }
         }
         Ok(loaded)
     }
 
-    fn read(&mut self, team: Team, cluster: Option<Setting>) -> Result<(), Invalid> {
-        let machine = ThisMachine::default();
+    fn read(
+        &mut self,
+        team: Team,
+        cluster: Option<Setting>,
+        environment: &Environment,
+    ) -> Result<(), Invalid> {
+        let machine = ThisMachine::new(environment);
         let (name, origin) = match &cluster {
             Some(cluster) => (cluster.value.as_str(), cluster.name.to_owned()),
             None => team.detect(&machine)?,
@@ -143,10 +148,10 @@ impl LoadedSite {
 }
 
 /// The team's file. The default team need not have one.
-fn search(team: Option<&Setting>) -> Result<Option<PathBuf>, Invalid> {
+fn search(team: Option<&Setting>, environment: &Environment) -> Result<Option<PathBuf>, Invalid> {
     let name = team.map_or(site::DEFAULT, |team| &team.value);
     let mut known = BTreeSet::new();
-    for folder in folders() {
+    for folder in folders(environment) {
         let mut files: Vec<PathBuf> =
             folder.read_dir().into_iter().flatten().flatten().map(|file| file.path()).collect();
         files.retain(|file| {
@@ -175,9 +180,9 @@ fn search(team: Option<&Setting>) -> Result<Option<PathBuf>, Invalid> {
 }
 
 /// `config/teams` here and in each folder above up to the repository's root, and then the user's own.
-fn folders() -> Vec<PathBuf> {
+fn folders(environment: &Environment) -> Vec<PathBuf> {
     let mut folders = Vec::new();
-    let here = std::env::current_dir().unwrap_or_default();
+    let here = environment.folder().unwrap_or(Path::new(""));
     // A team file runs commands, so one that anybody could have left in /tmp is no part of the project.
     let is_public =
         |folder: &Path| folder.metadata().is_ok_and(|found| found.permissions().mode() & 0o1002 == 0o1002);
@@ -187,7 +192,7 @@ fn folders() -> Vec<PathBuf> {
             break;
         }
     }
-    let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let path = |name| environment.path(name);
     let config = path("XDG_CONFIG_HOME").or_else(|| Some(path("HOME")?.join(".config")));
     folders.extend(config.map(|config| config.join("runyard/teams")));
     folders

@@ -56,8 +56,9 @@ impl Client {
         let lists = self.check_tasks(&prepared)?;
         let mut header = prepared.header(&prepared.plan, &record, new_launch(0));
         let Prepared { backend, capabilities, plan, binary, snapshot, .. } = prepared;
-        header.parent = parent(capabilities);
+        header.parent = self.parent(capabilities);
         if let Some(call) = &submission.call {
+            let call = &self.environment.resolve(call);
             replace(&record.call_file(), &std::fs::read(call).map_err(about(call))?).map_err(unwritable)?;
         }
         let fill = if capabilities.remote { Record::fill } else { Record::fill_unsynced };
@@ -75,7 +76,7 @@ impl Client {
             self.tell_of_ignored_files(snapshot, capabilities.shared_folder);
             snapshot.copy_into(&record, self.reporter.as_ref())?;
         }
-        let launched = Launched { record, header };
+        let launched = Launched { record, header, environment: self.environment.clone() };
         self.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
     }
 
@@ -132,6 +133,10 @@ impl Client {
         Ok(Run { client: self.clone(), view, tethers, _attachment: attachment })
     }
 
+    fn parent(&self, capabilities: Capabilities) -> Option<String> {
+        enclosing_run(&self.environment).filter(|_| !capabilities.remote)
+    }
+
     fn request<'a>(
         &'a self,
         plan: &'a Plan,
@@ -140,7 +145,8 @@ impl Client {
         binary: &'a Binary,
         submission: &Submission,
     ) -> Request<'a> {
-        let mut request = Request::new(plan, record, launch, binary, self.reporter.as_ref());
+        let mut request =
+            Request::new(plan, record, launch, binary, &self.environment, self.reporter.as_ref());
         request.foreground = submission.foreground;
         request.stdin = submission.foreground
             && submission.stdin
@@ -164,7 +170,7 @@ impl Run {
         self.ensure_ended("resumed")?;
         let (client, backend) = (self.client.clone(), self.backend()?);
         let capabilities = backend.describe()?.capabilities;
-        let Launched { record, mut header } = self.view.launched.clone();
+        let Launched { record, mut header, environment } = self.view.launched.clone();
         let mut plan = record.plan()?;
         if plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls) {
             let invalid =
@@ -176,7 +182,7 @@ impl Run {
                 Invalid::new(format!("{} was started by a command on each of its hosts", self.id()));
             return Err(invalid.help("run those commands again").into());
         }
-        check_secrets(&plan)?;
+        check_secrets(&plan, &environment)?;
         client.warn_without_journal(&plan, capabilities.shared_folder);
         let binary = client.agent_binary(&mut plan, capabilities)?;
         let manifest = if new_code { snapshot::manifest(&record)? } else { None };
@@ -186,13 +192,13 @@ impl Run {
             code::add_links(&mut plan, snapshot, header.sweep.is_some().then_some(&record));
         } else {
             if header.sweep.is_some() && !new_code {
-                code::check_variables(&record, &plan, capabilities)?;
+                code::check_variables(&record, &plan, capabilities, &environment)?;
             }
             packed::unpack(&record)?;
             check_snapshot(&self.view.launched, &plan)?;
         }
 
-        (header.launch, header.parent) = (new_launch(self.view.next_launch()), parent(capabilities));
+        (header.launch, header.parent) = (new_launch(self.view.next_launch()), client.parent(capabilities));
         // A refusal now leaves the run as it was.
         let mut request = client.request(&plan, &record, &header.launch, &binary, submission);
         request.snapshot = snapshot.as_ref();
@@ -203,7 +209,7 @@ impl Run {
                 .into());
         }
         let launch = || {
-            let mut launched = Launched { record: record.clone(), header };
+            let mut launched = Launched { record: record.clone(), header, environment };
             refit(&launched, capabilities.shared_folder)?;
             if let Some(snapshot) = &snapshot {
                 record.write_plan(&plan).map_err(unwritable)?;
@@ -211,7 +217,9 @@ impl Run {
             }
             let commit = match snapshot::manifest(&record) {
                 Ok(Some(manifest)) => manifest.commit,
-                _ if capabilities.shared_folder => snapshot::commit(plan.placement.work_dir.as_ref()),
+                _ if capabilities.shared_folder => {
+                    snapshot::commit(&client.environment, plan.placement.work_dir.as_ref())
+                }
                 _ => None,
             };
             launched.header.commit = commit.or(launched.header.commit);
@@ -230,8 +238,4 @@ impl Run {
         })?;
         Ok(())
     }
-}
-
-fn parent(capabilities: Capabilities) -> Option<String> {
-    enclosing_run().filter(|_| !capabilities.remote)
 }

@@ -10,11 +10,12 @@ use runyard_core::job::Command;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::template::ItemCommand;
 use runyard_core::{Invalid, Plan, items};
+use runyard_host::Environment;
 use runyard_host::program;
 use runyard_record::{KeptList, Record};
 
 use crate::Client;
-use crate::prepare::{Prepared, here};
+use crate::prepare::Prepared;
 
 /// Lists of items that were read here, for nodes that see the record.
 #[derive(Default)]
@@ -29,13 +30,15 @@ impl Lists {
 impl Client {
     /// Refuses what would fail once the nodes are there. It may read stdin, so call it once.
     pub(super) fn check_tasks(&self, prepared: &Prepared) -> Result<Lists> {
-        let (plan, here, mut lists) = (&prepared.plan, here()?, Lists::default());
+        let (plan, mut lists) = (&prepared.plan, Lists::default());
         let Some(tasks) = &plan.tasks else { return Ok(lists) };
         self.warn_without_journal(plan, prepared.capabilities.shared_folder);
         for stage in &tasks.stages {
-            check_program(stage, prepared, &here).map_err(|invalid| stage.blame(invalid.at("command")))?;
+            check_program(stage, prepared, &self.environment)
+                .map_err(|invalid| stage.blame(invalid.at("command")))?;
             if stage.is_first() {
-                let list = first_list(stage, prepared, &here).map_err(|invalid| stage.blame(invalid))?;
+                let list =
+                    first_list(stage, prepared, &self.environment).map_err(|invalid| stage.blame(invalid))?;
                 if let Some(item) = list.as_deref().and_then(padded_item) {
                     self.reporter
                         .warn(&format!("the item {item:?} begins or ends with a space, which is kept"));
@@ -67,9 +70,13 @@ fn padded_item(list: &[u8]) -> Option<String> {
 }
 
 /// As with roles: on another machine, only a relative path can be checked.
-fn check_program(stage: &StagePlan, prepared: &Prepared, here: &Path) -> std::result::Result<(), Invalid> {
+fn check_program(
+    stage: &StagePlan,
+    prepared: &Prepared,
+    environment: &Environment,
+) -> std::result::Result<(), Invalid> {
     let (Command::Words(words), role) = (&stage.command, &prepared.plan.roles[0]) else { return Ok(()) };
-    let name = &words[0];
+    let (name, here) = (&words[0], environment.folder()?);
     let is_checked = if prepared.capabilities.remote {
         let is_ours = Path::new(name).is_relative() && (name.contains('/') || name.ends_with(".py"));
         prepared.snapshot.is_some() && prepared.plan.setup.is_empty() && is_ours && !here.join(name).exists()
@@ -77,7 +84,7 @@ fn check_program(stage: &StagePlan, prepared: &Prepared, here: &Path) -> std::re
         prepared.plan.setup_of(role).is_empty() && name != "runyard"
     };
     if is_checked && !name.contains("{}") {
-        program::resolve(&stage.command, here, runyard_host::variable(&[&stage.env, &role.env], "PATH"))
+        program::resolve(&stage.command, here, environment.under(&[&stage.env, &role.env], "PATH"))
             .map_err(|missing| missing.invalid)?;
     }
     Ok(())
@@ -87,15 +94,16 @@ fn check_program(stage: &StagePlan, prepared: &Prepared, here: &Path) -> std::re
 fn first_list(
     stage: &StagePlan,
     prepared: &Prepared,
-    here: &Path,
+    environment: &Environment,
 ) -> std::result::Result<Option<Vec<u8>>, Invalid> {
-    let Prepared { plan, capabilities, snapshot, .. } = prepared;
+    let (Prepared { plan, capabilities, snapshot, .. }, here) = (prepared, environment.folder()?);
     let (key, path) = match &stage.items {
         ItemSource::Lines(path) => ("lines", Path::new(path)),
         ItemSource::Glob(pattern) => ("glob", Path::new(pattern)),
         _ => return Ok(None),
     };
-    let is_stream = key == "lines" && path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
+    let is_stream = key == "lines"
+        && here.join(path).metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
         || path == "/dev/stdin";
     if is_stream && !capabilities.shared_folder {
         let invalid = Invalid::new("this backend's nodes cannot read a list from a pipe on this machine");

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use kube::runtime::controller::{self, Action, Controller};
-use runyard_backend::{Error, Result};
+use runyard_backend::{Environment, Error, Result};
 use runyard_compat::kubeflow::{GROUP, VERSION};
 use runyard_core::Job;
 use runyard_kubernetes::in_cluster::{Address, Agent, Cluster};
@@ -50,6 +50,8 @@ pub struct Settings {
     pub identity: String,
     /// Restarts, the hang time-out and the backend's options, for TrainJobs that do not say.
     pub defaults: Job,
+    /// It leads to the cluster.
+    pub environment: Environment,
 }
 
 /// Serves until SIGTERM or SIGINT. It is an error to lose the lease.
@@ -67,10 +69,14 @@ async fn serve(settings: Settings) -> Result<()> {
     let agent = Agent::new(
         settings.binary.clone(),
         &settings.defaults.options.get("kubernetes").cloned().unwrap_or_default(),
+        settings.environment.clone(),
     )?;
     let own = Address::of(agent.options());
-    let cluster =
-        Cluster::connect(&Address { namespace: settings.namespace.clone().or(own.namespace), ..own }).await?;
+    let cluster = Cluster::connect(
+        &Address { namespace: settings.namespace.clone().or(own.namespace), ..own },
+        &settings.environment,
+    )
+    .await?;
     if cluster.fetch(&format!("/apis/{GROUP}/{VERSION}")).await?.is_none() {
         return Err(Error::backend_with_help(
             format!("the cluster has no {GROUP}/{VERSION}"),

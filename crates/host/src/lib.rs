@@ -1,6 +1,7 @@
 //! What this machine has.
 
 pub mod binary;
+mod environment;
 pub mod gpus;
 pub mod listener;
 pub mod memory;
@@ -11,6 +12,8 @@ pub mod program;
 pub mod scratch;
 
 use runyard_core::job::Env;
+
+pub use self::environment::Environment;
 
 pub fn host_name() -> String {
     nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()

@@ -11,8 +11,8 @@ const MEMORY: &str = "/dev/shm";
 const ROOM_BYTES: u64 = 2 << 20;
 
 /// TMPDIR is often a shared folder on clusters, so it comes last.
-fn parents() -> [PathBuf; 3] {
-    ["/tmp".into(), MEMORY.into(), std::path::absolute(std::env::temp_dir()).unwrap_or("/tmp".into())]
+fn parents(temp_dir: PathBuf) -> [PathBuf; 3] {
+    ["/tmp".into(), MEMORY.into(), std::path::absolute(temp_dir).unwrap_or("/tmp".into())]
 }
 
 /// A file system with no limit has a size of 0.
@@ -44,12 +44,17 @@ impl Scratch {
     }
 
     pub fn create(&mut self) {
-        let roomy = parents().into_iter().filter(|parent| has_room(parent));
-        self.path = roomy.chain(parents()).map(|parent| parent.join(&self.name)).find(|path| create(path));
+        let roomy = parents(std::env::temp_dir()).into_iter().filter(|parent| has_room(parent));
+        self.path = roomy
+            .chain(parents(std::env::temp_dir()))
+            .map(|parent| parent.join(&self.name))
+            .find(|path| create(path));
     }
 
     pub fn remove(&self) {
-        for folder in parents().into_iter().flat_map(|parent| with_linked(parent.join(&self.name))) {
+        for folder in
+            parents(std::env::temp_dir()).into_iter().flat_map(|parent| with_linked(parent.join(&self.name)))
+        {
             if let Err(error) = fs::remove_dir_all(&folder)
                 && error.kind() != std::io::ErrorKind::NotFound
             {
@@ -79,7 +84,7 @@ fn with_linked(scratch: PathBuf) -> Vec<PathBuf> {
 /// If that is full or missing, the scratch folder serves.
 pub fn link_to_tmpdir(link: &Path) {
     let Some(scratch) = link.parent().filter(|_| !link.exists()) else { return };
-    let [.., tmpdir] = parents();
+    let [.., tmpdir] = parents(std::env::temp_dir());
     let roomy = has_room(&tmpdir).then(|| beside(scratch, &tmpdir)).flatten();
     let target = roomy.unwrap_or_else(|| scratch.to_owned()).join("large");
     // Without it, only what needs the folder fails, and says so.
@@ -99,8 +104,8 @@ fn beside(scratch: &Path, parent: &Path) -> Option<PathBuf> {
 }
 
 /// The folders on this node of a launch's agents. Once those have gone, that means that they were killed outright.
-pub fn scratch_folders(tag: &str) -> Vec<PathBuf> {
-    let (prefix, parents) = (prefix(tag), std::collections::BTreeSet::from(parents()));
+pub fn scratch_folders(tag: &str, temp_dir: PathBuf) -> Vec<PathBuf> {
+    let (prefix, parents) = (prefix(tag), std::collections::BTreeSet::from(parents(temp_dir)));
     let entries = parents.iter().flat_map(fs::read_dir).flatten().flatten();
     entries
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))

@@ -16,6 +16,7 @@ use runyard_core::Plan;
 use runyard_core::job::{Command, Options};
 use runyard_core::plan::Placement;
 use runyard_core::state::State;
+use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 use serde_json::json;
 
@@ -45,6 +46,7 @@ const SETTLED: Duration = Duration::from_secs(600);
 
 /// The binary that pods run, and the options that all runs start from.
 pub struct Agent {
+    environment: Environment,
     binary: Binary,
     bundle: Bundle,
     given: Options,
@@ -55,15 +57,24 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(binary: PathBuf, given: &Options) -> Result<Self> {
+    pub fn new(binary: PathBuf, given: &Options, environment: Environment) -> Result<Self> {
         // Nothing copies them into a record, and they would crowd the logs.
         let given: Options =
             [("samples".to_owned(), false.into())].into_iter().chain(given.clone()).collect();
         let resolved = resolve(&given)?;
         settings::user(&resolved)?;
-        let binary = Binary::portable(options::text(&resolved, "agent").map_or(binary, PathBuf::from))?;
+        let binary =
+            Binary::portable(options::text(&resolved, "agent").map_or(binary, PathBuf::from), &environment)?;
         let bundle = Bundle::agent(&binary, options::flag(&resolved, "compress"))?;
-        Ok(Self { binary, bundle, given, resolved, started: Instant::now(), supplied: Mutex::default() })
+        Ok(Self {
+            environment,
+            binary,
+            bundle,
+            given,
+            resolved,
+            started: Instant::now(),
+            supplied: Mutex::default(),
+        })
     }
 
     /// It changes with the binary.
@@ -100,7 +111,7 @@ impl Agent {
     pub fn manifests(&self, plan: &Plan, number: u32, tag: &str) -> Result<Manifests> {
         let (nowhere, mut launch) = (Record::at(PathBuf::new()), Launch::new(number, String::new()));
         launch.tag = tag.to_owned();
-        let request = Request::new(plan, &nowhere, &launch, &self.binary, &Quiet);
+        let request = Request::new(plan, &nowhere, &launch, &self.binary, &self.environment, &Quiet);
         let mut manifests = Manifests::with_bundles(&request, vec![self.bundle.clone()])?;
         let mut map = manifests.outcome.clone();
         map["metadata"]["name"] =

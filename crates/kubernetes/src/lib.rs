@@ -23,6 +23,7 @@ use runyard_backend::{
 use runyard_core::Plan;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
+use runyard_host::Environment;
 use runyard_record::Record;
 
 use self::api::cluster::{Address, Cluster, block_on};
@@ -34,15 +35,17 @@ use self::render::manifests::Manifests;
 /// Reads one object from the cluster that a run with these options would go to. `path` is given the namespace.
 pub fn fetch_object(
     options: &Options,
+    environment: &Environment,
     path: impl FnOnce(&str) -> String,
 ) -> Result<Option<serde_json::Value>> {
     block_on(async {
-        let cluster = Cluster::connect(&Address::of(options)).await?;
+        let cluster = Cluster::connect(&Address::of(options), environment).await?;
         Ok(cluster.fetch(&path(&cluster.namespace)).await?)
     })
 }
 
-pub struct Kubernetes;
+#[derive(Clone)]
+pub struct Kubernetes(pub Environment);
 
 impl Backend for Kubernetes {
     fn describe(&self) -> Result<Description> {
@@ -52,7 +55,7 @@ impl Backend for Kubernetes {
     }
 
     fn probe(&self, options: &Options) -> Health {
-        observe::probe::probe(options)
+        block_on(observe::probe::examine(options, &self.0)).unwrap_or_else(Health::from)
     }
 
     fn place(&self, run_id: &str, _: &Options, placement: &mut Placement) {
@@ -65,7 +68,7 @@ impl Backend for Kubernetes {
 
     fn cluster(&self, options: &Options) -> Result<Option<String>> {
         // With no kubeconfig, a dry run still works, and a submission says what is wrong.
-        Ok(block_on(api::cluster::identity(&Address::of(options))).ok())
+        Ok(block_on(api::cluster::identity(&Address::of(options), &self.0)).ok())
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {

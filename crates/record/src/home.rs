@@ -8,9 +8,10 @@ use std::{fs, io};
 use runyard_core::Invalid;
 use runyard_core::invalid::nearest;
 use runyard_core::secret::Secret;
+use runyard_host::Environment;
 
 use crate::access::{self, create_own_dir, create_shared_dir};
-use crate::{Header, Record, about, enclosing_run, sync};
+use crate::{Header, Record, about, sync};
 
 /// Leaves room for the suffixes that backends add within a 63-character label.
 const SLUG_CHARS: usize = 32;
@@ -53,17 +54,22 @@ impl Home {
         Self::alone(record.dir().ancestors().nth(2).unwrap_or(record.dir()).to_owned())
     }
 
-    /// `RUNYARD_HOME` and no other. Else the site's `runs_dir`, else `runyard` in the XDG state folder.
+    /// Like [`Self::in_environment`], with this process's.
     pub fn from_env(runs_dir: Option<&str>) -> Result<Self, Invalid> {
-        let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        Self::in_environment(&Environment::current(), runs_dir)
+    }
+
+    /// `RUNYARD_HOME` and no other. Else the site's `runs_dir`, else `runyard` in the XDG state folder.
+    pub fn in_environment(environment: &Environment, runs_dir: Option<&str>) -> Result<Self, Invalid> {
+        let path = |name| environment.path(name);
         let state = || path("XDG_STATE_HOME").or_else(|| Some(path("HOME")?.join(".local/state")));
         let chosen = path("RUNYARD_HOME");
-        let state = state().and_then(|state| std::path::absolute(state.join("runyard")).ok());
+        let state = state().and_then(|state| environment.absolute(state.join("runyard")).ok());
         state.iter().for_each(|state| access::make_private(state));
         let own = state.clone().filter(|_| chosen.is_none());
         let is_a_sites = chosen.is_none() && runs_dir.is_some();
         let root = chosen.or(runs_dir.map(PathBuf::from)).or(own.clone());
-        let root = root.and_then(|root| std::path::absolute(root).ok()).ok_or_else(|| {
+        let root = root.and_then(|root| environment.absolute(root).ok()).ok_or_else(|| {
             Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
         })?;
         Ok(Self { is_private: state.as_ref() == Some(&root), is_a_sites, root, own })
@@ -84,9 +90,9 @@ impl Home {
     }
 
     /// What commands on several hosts prove to each other: `RUNYARD_SECRET`, else a file that the first of them makes.
-    pub fn shared_secret(&self) -> io::Result<Secret> {
-        if let Ok(text) = std::env::var(Secret::VARIABLE) {
-            return Secret::new(&text).map_err(about(Path::new(Secret::VARIABLE)));
+    pub fn shared_secret(&self, environment: &Environment) -> io::Result<Secret> {
+        if let Some(text) = environment.var(Secret::VARIABLE) {
+            return Secret::new(text).map_err(about(Path::new(Secret::VARIABLE)));
         }
         let path = self.shared_secret_file();
         if !path.exists() {
@@ -215,7 +221,7 @@ impl Home {
     }
 
     /// Finds a run by its id, a unique prefix of that, or as `last`, which is this user's last.
-    pub fn find(&self, name: &str) -> Result<Record, FindError> {
+    pub fn find(&self, name: &str, environment: &Environment) -> Result<Record, FindError> {
         let name = name.trim().to_lowercase();
         if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
             let help = "give an id from `runyard list`, the start of one, or `last`";
@@ -227,7 +233,7 @@ impl Home {
         let records = self.records()?;
         if name == "last" {
             // What a worker has started, as for its Executor, is not what the user last did.
-            let own = enclosing_run();
+            let own = enclosing_run(environment);
             let is_callers = |header: &Header| header.parent.is_none() || header.parent == own;
             let submitted =
                 |record: Record| Some((record.header().ok().filter(is_callers)?.launch.submitted, record));
@@ -245,7 +251,7 @@ impl Home {
         let mut ids: Vec<&str> = records.iter().map(Record::id).filter(|id| id.starts_with(&name)).collect();
         ids.sort_unstable();
         Err(match ids[..] {
-            [id] => return self.find(id),
+            [id] => return self.find(id, environment),
             [] => Invalid::new(format!("there is no run `{name}` in {}", self.root.display())).help(
                 match nearest(&name, records.iter().map(Record::id)) {
                     Some(id) => format!("did you mean `{id}`?"),
@@ -272,6 +278,11 @@ fn create_new(dir: &Path) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
         created => created.map(|()| true),
     }
+}
+
+/// The run whose worker has this environment.
+pub fn enclosing_run(environment: &Environment) -> Option<String> {
+    environment.non_empty("RUNYARD_RUN_ID").map(String::from)
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ pub use self::appender::{Appended, Appender, Budget, Syncer};
 use self::files::{Wait, parse};
 pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace_json, sync};
 pub use self::gaps::Gap;
-pub use self::home::{FindError, Home};
+pub use self::home::{FindError, Home, enclosing_run};
 pub use self::lists::KeptList;
 pub use self::paths::CodeFile;
 pub use self::reader::{Filter, Reader};
@@ -84,11 +84,6 @@ pub struct Header {
     /// Where this machine finds what workers wrote to relative paths.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub work_dir: Option<PathBuf>,
-}
-
-/// The run that this process is a worker of.
-pub fn enclosing_run() -> Option<String> {
-    std::env::var("RUNYARD_RUN_ID").ok().filter(|id| !id.is_empty())
 }
 
 /// One request for nodes: the first submission of a run, or a resume.

@@ -11,7 +11,7 @@
 
 pub mod cli;
 
-pub use runyard_backend::{Backend, Error, Reporter, Result, Urgency};
+pub use runyard_backend::{Backend, Environment, Error, Reporter, Result, Urgency};
 pub use runyard_backends::Registry;
 pub use runyard_client::{
     Activity, Client, Code, DryRun, Goal, Listing, LoadedSite, NodeActivity, PointStatus, Removed, Run,

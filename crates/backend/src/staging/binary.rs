@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use elf::endian::AnyEndian;
 use elf::{ElfStream, abi};
 use runyard_core::Invalid;
+use runyard_host::Environment;
 use runyard_record::{Record, about, create_own_dir, create_shared_dir, sync};
 use sha2::{Digest, Sha256};
 
@@ -38,7 +38,7 @@ impl Binary {
     }
 
     /// A binary with all that it needs to start elsewhere.
-    pub fn portable(path: PathBuf) -> Result<Self> {
+    pub fn portable(path: PathBuf, environment: &Environment) -> Result<Self> {
         let unfit = |problem: String| {
             Invalid::new(format!("{} cannot be the agent: {problem}", path.display()))
                 .help("give `-o agent=PATH` a static Linux build of runyard, as `cargo build-static` makes")
@@ -55,7 +55,7 @@ impl Binary {
         };
         let mut binary = Self { architecture, travels: true, ..Self::in_place(path.clone()) };
         if elf.segments().iter().any(|segment| segment.p_type == abi::PT_INTERP) {
-            binary.files.extend(libraries(&path).map_err(unfit)?);
+            binary.files.extend(libraries(&path, environment).map_err(unfit)?);
         }
         Ok(binary)
     }
@@ -154,8 +154,12 @@ fn cache_name(path: &Path) -> io::Result<String> {
 }
 
 /// Asks the loader, as `ldd` does.
-fn libraries(executable: &Path) -> std::result::Result<Vec<(String, PathBuf)>, String> {
-    let traced = Command::new(executable)
+fn libraries(
+    executable: &Path,
+    environment: &Environment,
+) -> std::result::Result<Vec<(String, PathBuf)>, String> {
+    let traced = environment
+        .command(executable)
         .arg("--version")
         .env("LD_TRACE_LOADED_OBJECTS", "1")
         .env_remove("LD_PRELOAD")

@@ -1,7 +1,9 @@
 //! Keeps a queued job from importing the live code.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
+
+use runyard_host::Environment;
 
 /// Prints the folder of each editable install, and the search path that `.pth` files have added to.
 const EDITABLE_INSTALLS: &str = r#"
@@ -18,12 +20,19 @@ for folder in filter(None, sys.path):
 "#;
 
 /// The folders, relative to `root`, from which the submitter's Python would import the project's own code.
-pub fn import_paths(root: &Path, is_in_snapshot: impl Fn(&Path) -> bool, has_package: bool) -> Vec<PathBuf> {
+pub fn import_paths(
+    root: &Path,
+    is_in_snapshot: impl Fn(&Path) -> bool,
+    has_package: bool,
+    environment: &Environment,
+) -> Vec<PathBuf> {
     let mut folders: Vec<PathBuf> =
-        std::env::var_os("PYTHONPATH").iter().flat_map(std::env::split_paths).collect();
+        environment.var_os("PYTHONPATH").into_iter().flat_map(std::env::split_paths).collect();
     // Starting Python takes a while, and without a package there is nothing to install.
-    if has_package && let Ok(python) = which::which("python3").or_else(|_| which::which("python")) {
-        let asked = Command::new(python)
+    if has_package && let Some(python) = environment.which("python3").or_else(|| environment.which("python"))
+    {
+        let asked = environment
+            .command(python)
             .args(["-c", EDITABLE_INSTALLS])
             .current_dir("/")
             .stdin(Stdio::null())

@@ -7,6 +7,7 @@ use bollard::errors::Error as ApiError;
 use bollard::models::SystemInfo;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use runyard_backend::{Error, Health, Launched, Result};
+use runyard_host::Environment;
 use runyard_record::read_json;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -36,16 +37,16 @@ pub(super) struct Address {
 
 impl Address {
     pub fn of(run: &Launched) -> Result<Self> {
-        run.handle().map_or_else(Self::from_env, Ok)
+        run.handle().map_or_else(|| Self::from_environment(&run.environment), Ok)
     }
 
-    pub fn from_env() -> Result<Self> {
-        let config = variable("DOCKER_CONFIG")
-            .map_or_else(|| std::env::home_dir().unwrap_or_default().join(".docker"), PathBuf::from);
+    pub fn from_environment(environment: &Environment) -> Result<Self> {
+        let (config, variable) =
+            (config_folder(environment), |name| environment.non_empty(name).map(String::from));
         if let Some(host) = variable("DOCKER_HOST") {
-            let folder = variable("DOCKER_CERT_PATH").map_or(config, PathBuf::from);
+            let folder = environment.path("DOCKER_CERT_PATH").unwrap_or(config);
             let certificates =
-                variable("DOCKER_TLS_VERIFY").map(|_| std::path::absolute(folder)).transpose()?;
+                variable("DOCKER_TLS_VERIFY").map(|_| environment.absolute(folder)).transpose()?;
             return Ok(Self { host, certificates });
         }
         let context =
@@ -111,8 +112,8 @@ impl Address {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+pub(super) fn config_folder(environment: &Environment) -> PathBuf {
+    environment.path("DOCKER_CONFIG").unwrap_or_else(|| environment.home().join(".docker"))
 }
 
 fn text_in(file: &Path, pointer: &str) -> Option<String> {

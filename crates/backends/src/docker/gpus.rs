@@ -4,6 +4,7 @@ use std::path::Path;
 
 use runyard_core::job::Env;
 use runyard_core::{Invalid, Plan};
+use runyard_host::Environment;
 use runyard_host::gpus::Gpus;
 
 use crate::local::gpus::share;
@@ -24,9 +25,9 @@ impl Grant {
     }
 }
 
-pub(super) fn of_this_machine(plan: &Plan) -> Result<Vec<Grant>, Invalid> {
+pub(super) fn of_this_machine(plan: &Plan, environment: &Environment) -> Result<Vec<Grant>, Invalid> {
     let amd = Path::new("/dev/kfd").exists() && !Path::new("/dev/nvidiactl").exists();
-    grants(plan, amd, |env| Gpus::discover(|name| runyard_host::variable(&[env], name)))
+    grants(plan, amd, |env| Gpus::discover(|name| environment.under(&[env], name)))
 }
 
 pub(super) fn grants(plan: &Plan, amd: bool, discover: impl Fn(&Env) -> Gpus) -> Result<Vec<Grant>, Invalid> {

@@ -11,7 +11,7 @@ use futures_util::StreamExt;
 use runyard_backend::{Error, Reporter, Request, Result, options};
 use runyard_core::Invalid;
 
-use super::daemon::{Daemon, unless_gone, words};
+use super::daemon::{Daemon, config_folder, unless_gone, words};
 
 /// The key under which `docker login` keeps Docker Hub's credentials.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
@@ -22,7 +22,7 @@ pub(super) async fn provide(daemon: &Daemon, image: &str, request: &Request<'_>)
     let inspect = async || unless_gone(daemon.api.inspect_image(image).await, &format!("look for {image}"));
     let mut found = inspect().await?;
     if policy == Some("always") || (found.is_none() && policy != Some("never")) {
-        pull(daemon, image, request.reporter).await?;
+        pull(daemon, image, request).await?;
         found = inspect().await?;
     }
     let missing = || {
@@ -49,10 +49,11 @@ fn architecture(image: &ImageInspect) -> Option<&str> {
     }
 }
 
-async fn pull(daemon: &Daemon, image: &str, reporter: &dyn Reporter) -> Result<()> {
+async fn pull(daemon: &Daemon, image: &str, request: &Request<'_>) -> Result<()> {
+    let reporter = request.reporter;
     reporter.note(&format!("pulling {image}"));
     let options = CreateImageOptions { from_image: Some(with_tag(image)), ..Default::default() };
-    let mut messages = daemon.api.create_image(Some(options), None, credentials(image, reporter)).boxed();
+    let mut messages = daemon.api.create_image(Some(options), None, credentials(image, request)).boxed();
     let mut layers = Layers::default();
     // Hanging up stops the pull.
     let result = loop {
@@ -91,10 +92,14 @@ fn registry_of(image: &str) -> &str {
 }
 
 /// What `docker login` has stored. The daemon keeps none itself.
-fn credentials(image: &str, reporter: &dyn Reporter) -> Option<DockerCredentials> {
+fn credentials(
+    image: &str,
+    Request { environment, reporter, .. }: &Request<'_>,
+) -> Option<DockerCredentials> {
     let registry = registry_of(image);
     let anonymous = DockerCredentials { serveraddress: Some(registry.to_owned()), ..Default::default() };
-    match docker_credential::get_credential(registry) {
+    let config = std::fs::read(config_folder(environment).join("config.json")).ok()?;
+    match docker_credential::get_credential_from_reader(&config[..], registry) {
         Ok(DockerCredential::IdentityToken(token)) => {
             Some(DockerCredentials { identitytoken: Some(token), ..anonymous })
         }

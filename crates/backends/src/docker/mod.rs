@@ -20,11 +20,13 @@ use runyard_backend::{
     Urgency, Wake, Watch,
 };
 use runyard_core::job::Options;
+use runyard_host::Environment;
 
 use self::daemon::{Address, Daemon, blocking};
 use self::render::{Machine, Rendered};
 
-pub(crate) struct Docker;
+#[derive(Clone)]
+pub(crate) struct Docker(pub Environment);
 
 impl Backend for Docker {
     fn describe(&self) -> Result<Description> {
@@ -36,12 +38,12 @@ impl Backend for Docker {
     }
 
     fn probe(&self, _: &Options) -> Health {
-        blocking(async { Daemon::connect(Address::from_env()?).await?.health().await })
+        blocking(async { Daemon::connect(Address::from_environment(&self.0)?).await?.health().await })
             .unwrap_or_else(Health::from)
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
-        let shown = Rendered::new(request, &Machine::this(request.plan)?)?.shown()?;
+        let shown = Rendered::new(request, &Machine::this(request)?)?.shown()?;
         Ok(format!("{}\n{}", shown.trim_end(), request.workers_comment()))
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use runyard_backend::{Launched, Result, Urgency};
 use runyard_core::state::Store;
+use runyard_host::Environment;
 use runyard_record::Record;
 
 use super::containers::label;
@@ -43,7 +44,7 @@ pub(super) async fn release(daemon: &Daemon, run: &Launched) -> Result<()> {
 
 /// Removes what is left of this user's runs that ended while nobody looked. Each holds a network, and a daemon has
 /// addresses for about thirty.
-pub(super) async fn sweep(daemon: &Daemon) {
+pub(super) async fn sweep(daemon: &Daemon, environment: &Environment) {
     let sweep = async {
         let ours = format!("{}={}", label::SUBMITTER, label::this_submitter());
         let (containers, networks) =
@@ -59,7 +60,10 @@ pub(super) async fn sweep(daemon: &Daemon) {
         idle.retain(|(tag, _)| {
             !containers.iter().any(|container| container.is_running && container.label(label::TAG) == tag)
         });
-        Some(join_all(idle.iter().map(|(tag, dir)| remove_if_over(daemon, tag, Record::at(dir)))).await)
+        Some(
+            join_all(idle.iter().map(|(tag, dir)| remove_if_over(daemon, tag, Record::at(dir), environment)))
+                .await,
+        )
     };
     // Another run's trouble is not this one's.
     if tokio::time::timeout(SWEEP_TIME, sweep).await.is_err() {
@@ -67,9 +71,11 @@ pub(super) async fn sweep(daemon: &Daemon) {
     }
 }
 
-async fn remove_if_over(daemon: &Daemon, tag: &str, record: Record) -> Result<()> {
+async fn remove_if_over(daemon: &Daemon, tag: &str, record: Record, environment: &Environment) -> Result<()> {
     let run = match record.header() {
-        Ok(header) if header.launch.tag == tag => Some(Launched { record, header }),
+        Ok(header) if header.launch.tag == tag => {
+            Some(Launched { record, header, environment: environment.clone() })
+        }
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
         // The run has been resumed or removed.
         _ => None,

@@ -33,13 +33,14 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub fn this(plan: &Plan) -> Result<Self> {
+    pub fn this(Request { plan, environment, .. }: &Request<'_>) -> Result<Self> {
         if plan.nodes() > MAX_NODES {
             let invalid = Invalid::new(format!("one Docker daemon takes at most {MAX_NODES} nodes"));
             return Err(invalid.help("use fewer, or a cluster's backend").at("nodes").into());
         }
         let uid = Uid::effective().as_raw();
-        let name = ["USER", "LOGNAME"].into_iter().flat_map(std::env::var).find(|name| !name.is_empty());
+        let name =
+            ["USER", "LOGNAME"].into_iter().find_map(|name| environment.non_empty(name)).map(String::from);
         Ok(Self {
             uid,
             gid: Gid::effective().as_raw(),
@@ -47,7 +48,7 @@ impl Machine {
             user_name: name
                 .unwrap_or_else(|| if uid == 0 { "root".to_owned() } else { format!("user{uid}") }),
             memory: nix::sys::sysinfo::sysinfo().map_err(std::io::Error::from)?.ram_total(),
-            gpus: gpus::of_this_machine(plan)?,
+            gpus: gpus::of_this_machine(plan, environment)?,
         })
     }
 
@@ -298,7 +299,8 @@ mod tests {
                 Machine { uid: 7, gid: 8, groups: vec![9], user_name: "ada".into(), memory: 8 << 30, gpus };
             let (record, launch) = (Record::at("/runs/id"), Launch::new(0, "host".into()));
             let binary = Binary::in_place("runyard".into());
-            let request = Request::new(&plan, &record, &launch, &binary, &Quiet);
+            let environment = Default::default();
+            let request = Request::new(&plan, &record, &launch, &binary, &environment, &Quiet);
             Rendered::new(&request, &if self.rootless { machine.rootless() } else { machine })
         }
 

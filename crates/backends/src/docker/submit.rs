@@ -9,6 +9,7 @@ use bollard::query_parameters::CreateContainerOptions;
 use futures_util::future::join_all;
 use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
+use runyard_host::Environment;
 use runyard_record::about;
 
 use super::daemon::{Address, Daemon, is_rootless, words};
@@ -19,16 +20,19 @@ use super::{images, release};
 const BATCH: usize = 16;
 
 pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
-    let mut machine = Machine::this(request.plan)?;
+    let mut machine = Machine::this(request)?;
     let mut rendered = Rendered::new(request, &machine)?;
-    let daemon = Daemon::connect(Address::from_env()?).await?;
+    let daemon = Daemon::connect(Address::from_environment(request.environment)?).await?;
     refuse_what_podman_ignores(&daemon, &rendered, request).await?;
     let images: BTreeSet<&str> = request.plan.roles.iter().filter_map(|role| role.image.as_deref()).collect();
     for image in images {
         images::provide(&daemon, image, request).await?;
     }
     let launch = async {
-        let (info, network) = tokio::join!(daemon.info(), create_network(&daemon, rendered.network.as_ref()));
+        let (info, network) = tokio::join!(
+            daemon.info(),
+            create_network(&daemon, rendered.network.as_ref(), request.environment)
+        );
         network?;
         if is_rootless(&info?) {
             machine = machine.clone().rootless();
@@ -46,7 +50,7 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
         }
         Ok(())
     };
-    let (launched, ()): (Result<()>, ()) = tokio::join!(launch, release::sweep(&daemon));
+    let (launched, ()): (Result<()>, ()) = tokio::join!(launch, release::sweep(&daemon, request.environment));
     if launched.is_err()
         && let Err(error) = daemon.remove(&request.launch.tag).await
     {
@@ -78,12 +82,16 @@ async fn refuse_what_podman_ignores(
     if daemon.is_podman().await? { Err(invalid.into()) } else { Ok(()) }
 }
 
-async fn create_network(daemon: &Daemon, network: Option<&NetworkCreateRequest>) -> Result<()> {
+async fn create_network(
+    daemon: &Daemon,
+    network: Option<&NetworkCreateRequest>,
+    environment: &Environment,
+) -> Result<()> {
     let Some(network) = network else { return Ok(()) };
     let lacks_addresses = |error: &ApiError| words(error).contains("address pool");
     let mut created = daemon.api.create_network(network.clone()).await;
     if created.as_ref().is_err_and(lacks_addresses) {
-        release::sweep(daemon).await;
+        release::sweep(daemon, environment).await;
         created = daemon.api.create_network(network.clone()).await;
     }
     created.map(drop).map_err(|error| Error::Backend {
@@ -100,7 +108,7 @@ async fn start(
     mut body: ContainerCreateBody,
     request: &Request<'_>,
 ) -> Result<()> {
-    let secret = |name: &String| Some(format!("{name}={}", std::env::var(name).ok()?));
+    let secret = |name: &String| Some(format!("{name}={}", request.environment.var(name)?));
     body.env.get_or_insert_default().extend(request.plan.secrets.iter().filter_map(secret));
     let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
     let refusal = |error| refusal(&words(&error), &daemon.address, request);

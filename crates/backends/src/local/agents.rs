@@ -134,7 +134,10 @@ impl Agents {
             Some(Outcome::Failed(cause)) => cause.rank.is_some(),
             _ => false,
         };
-        if wait_for_exit(&self.watchdogs) && left_in_order && scratch_folders(run.tag()).is_empty() {
+        if wait_for_exit(&self.watchdogs)
+            && left_in_order
+            && scratch_folders(run.tag(), run.environment.temp_dir()).is_empty()
+        {
             return Ok(());
         }
         // When both halves of an agent are killed at once, nobody is left to end a worker's children.
@@ -151,7 +154,7 @@ impl Agents {
                 break;
             }
         }
-        for folder in scratch_folders(run.tag()) {
+        for folder in scratch_folders(run.tag(), run.environment.temp_dir()) {
             if let Err(error) = std::fs::remove_dir_all(folder) {
                 tracing::debug!(%error, "cannot remove a scratch folder");
             }

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -22,7 +22,7 @@ use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::units::Span;
 use runyard_host::gpus::Gpus;
-use runyard_host::{processes, program};
+use runyard_host::{Environment, processes, program};
 use runyard_record::about;
 
 use self::agents::{Agents, TAG_VARIABLE};
@@ -30,7 +30,8 @@ use self::agents::{Agents, TAG_VARIABLE};
 const MAX_NODES: u32 = 256;
 const MAX_WORKERS: u32 = 4_096;
 
-pub(crate) struct Local;
+#[derive(Clone)]
+pub(crate) struct Local(pub Environment);
 
 impl Backend for Local {
     fn describe(&self) -> Result<Description> {
@@ -42,7 +43,7 @@ impl Backend for Local {
     }
 
     fn probe(&self, _: &Options) -> Health {
-        let gpus = Gpus::discover(|name| runyard_host::variable(&[], name)).devices.len();
+        let gpus = Gpus::discover(|name| self.0.under(&[], name)).devices.len();
         Health::usable(format!("{} CPU(s) and {gpus} GPU(s) can be used", runyard_host::cpus()))
     }
 
@@ -142,7 +143,7 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
     for role in
         plan.roles.iter().filter(|role| plan.setup_of(role).is_empty() && !is_runyard(role.command.words()))
     {
-        program::resolve(&role.command, &folder, runyard_host::variable(&[&role.env], "PATH"))
+        program::resolve(&role.command, &folder, request.environment.under(&[&role.env], "PATH"))
             .map_err(|missing| plan.blame(role, missing.invalid.at("command")))?;
     }
     let agent = |number: u32, more: Vec<String>| {
@@ -166,7 +167,7 @@ fn agent_commands(request: &Request<'_>) -> Result<Vec<Vec<String>>> {
         agent(number, more)
     };
     Ok((0..)
-        .zip(gpus::share(plan, |env| Gpus::discover(|name| runyard_host::variable(&[env], name)))?)
+        .zip(gpus::share(plan, |env| Gpus::discover(|name| request.environment.under(&[env], name)))?)
         .map(command)
         .collect())
 }
@@ -182,7 +183,7 @@ fn stdin() -> io::Result<Stdio> {
 }
 
 fn spawn(words: &[String], request: &Request<'_>, stdout: Stdio, stderr: File) -> io::Result<Child> {
-    let mut command = Command::new(&words[0]);
+    let mut command = request.environment.command(&words[0]);
     command.args(&words[1..]).env(TAG_VARIABLE, &request.launch.tag).stdout(stdout).stderr(stderr);
     command.stdin(if request.stdin { stdin()? } else { Stdio::null() });
     // Away from the terminal, Ctrl-C reaches the client alone, which stops the workers in order.

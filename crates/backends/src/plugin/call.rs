@@ -5,7 +5,7 @@ use std::io::{self, Seek};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, killpg};
@@ -13,6 +13,7 @@ use nix::unistd::Pid;
 use runyard_backend::{Error, Reporter, Result};
 use runyard_core::Invalid;
 use runyard_core::units::Span;
+use runyard_host::Environment;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -40,19 +41,25 @@ impl<'a> Call<'a> {
     /// Fails unless the plugin gives a proper reply, which may be a refusal.
     pub fn make(
         plugin: &'a Path,
+        environment: &Environment,
         operation: &Operation<'_>,
         reporter: &dyn Reporter,
     ) -> Result<(Self, Reply)> {
         let mut request = serde_json::to_value(operation).map_err(io::Error::from)?;
         request["protocol"] = VERSION.into();
-        let mut stdin = scratch_file()?;
+        let mut stdin = scratch_file(environment)?;
         io::Write::write_all(&mut stdin, format!("{request}\n").as_bytes())?;
         stdin.rewind()?;
 
         let name = request["operation"].as_str().unwrap_or_default().to_owned();
-        let call = Self { plugin, operation: name, stdout: scratch_file()?, stderr: scratch_file()? };
-        let timeout = timeout_for(operation)?;
-        let mut command = Command::new(plugin);
+        let call = Self {
+            plugin,
+            operation: name,
+            stdout: scratch_file(environment)?,
+            stderr: scratch_file(environment)?,
+        };
+        let timeout = timeout_for(operation, environment)?;
+        let mut command = environment.command(plugin);
         // In a group of its own, Ctrl-C reaches the client alone, which may need the plugin in order to cancel.
         command
             .stdin(stdin)
@@ -127,12 +134,8 @@ impl<'a> Call<'a> {
     }
 }
 
-fn timeout_for(operation: &Operation<'_>) -> Result<Duration> {
-    match std::env::var(TIMEOUT_VARIABLE)
-        .ok()
-        .filter(|text| !text.is_empty())
-        .map(|text| text.parse::<Span>())
-    {
+fn timeout_for(operation: &Operation<'_>, environment: &Environment) -> Result<Duration> {
+    match environment.non_empty(TIMEOUT_VARIABLE).map(str::parse::<Span>) {
         Some(Ok(span)) => Ok(span.0),
         Some(Err(help)) => {
             Err(Invalid::new(format!("{TIMEOUT_VARIABLE} is not a duration")).help(help).into())
@@ -142,8 +145,8 @@ fn timeout_for(operation: &Operation<'_>) -> Result<Duration> {
     }
 }
 
-fn scratch_file() -> Result<File> {
-    tempfile::tempfile().map_err(|error| {
+fn scratch_file(environment: &Environment) -> Result<File> {
+    tempfile::tempfile_in(environment.temp_dir()).map_err(|error| {
         Error::backend_with_help(
             format!("cannot make a file for a plugin's messages: {error}"),
             "set TMPDIR to a folder that you can write to",

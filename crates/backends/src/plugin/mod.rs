@@ -11,28 +11,27 @@ use runyard_backend::{
     Urgency,
 };
 use runyard_core::job::Options;
+use runyard_host::Environment;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use self::call::Call;
 pub(crate) use self::discover::{discover, find};
 use self::protocol::{Accepted, Observation, Operation, Run};
 
+#[derive(Clone)]
 pub(crate) struct Plugin {
-    path: PathBuf,
+    pub path: PathBuf,
+    pub environment: Environment,
 }
 
 impl Plugin {
-    pub fn at(path: PathBuf) -> Self {
-        Self { path }
-    }
-
     /// The inner error is the plugin's own refusal. The outer one means that it did not answer properly.
     fn try_ask<T: DeserializeOwned>(
         &self,
         operation: &Operation<'_>,
         reporter: &dyn Reporter,
     ) -> Result<Result<T>> {
-        let (call, reply) = Call::make(&self.path, operation, reporter)?;
+        let (call, reply) = Call::make(&self.path, &self.environment, operation, reporter)?;
         match reply.error {
             Some(refusal) => Ok(Err(refusal.into())),
             None => call.parse(reply.result).map(Ok),
@@ -77,8 +76,11 @@ impl Backend for Plugin {
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
         let answer = self.try_ask(&Operation::Submit(request.into()), request.reporter).inspect_err(|_| {
             // It was cut short, and may have started something that only the tag can find.
-            let run =
-                request.record.header().map(|header| Launched { record: request.record.clone(), header });
+            let run = request.record.header().map(|header| Launched {
+                record: request.record.clone(),
+                header,
+                environment: self.environment.clone(),
+            });
             if let Err(error) = run.map_err(Error::from).and_then(|run| self.release(&run)) {
                 request.reporter.warn(&format!("could not clear up after the submission: {error}"));
             }

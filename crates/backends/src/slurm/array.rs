@@ -8,6 +8,7 @@ use runyard_backend::request::{shell_line, text};
 use runyard_backend::staging::packed;
 use runyard_backend::{Error, Launched, Request, Result, Submitted};
 use runyard_core::state::{self, Outcome, State, Store};
+use runyard_host::Environment;
 use runyard_record::CodeFile;
 
 use super::script::{Script, step_name};
@@ -109,8 +110,12 @@ pub(super) fn render(batch: &Batch<'_>) -> Result<String> {
     Ok(shown)
 }
 
-pub(super) fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
-    let (elements, config) = (Element::all(batch, false)?, client::config());
+pub(super) fn submit(
+    environment: &Environment,
+    batch: &Batch<'_>,
+    accept: &mut dyn FnMut(Submitted),
+) -> Result<()> {
+    let (elements, config) = (Element::all(batch, false)?, client::config(environment));
     let (size, cluster) = (largest_array(&config), client::setting(&config, "ClusterName"));
     let mut accept = |job: String| {
         let handle =
@@ -161,7 +166,7 @@ fn is_over_limit(words: &str) -> bool {
 }
 
 fn send(first: &Element<'_>, path: &Path, arguments: &[String]) -> Result<String> {
-    let mut sbatch = submit::sbatch(path, &first.script, arguments);
+    let mut sbatch = submit::sbatch(first.request, path, &first.script, arguments);
     submit::send(first.request, &mut sbatch).map_err(|error| match error {
         Error::Backend { message, .. } if is_over_limit(&message) => {
             let limit = message.split_whitespace().find(|word| is_over_limit(word)).unwrap_or_default();
@@ -187,8 +192,9 @@ fn send_what_fits(
     // Slurm refuses an array whole, and does not say how much room there is.
     let fits = |count: &usize| {
         let arguments = [arguments(*count), vec!["--test-only".to_owned()]].concat();
-        let answer =
-            client::with_retry(|| client::output(&mut submit::sbatch(&path, &first.script, &arguments)));
+        let answer = client::with_retry(|| {
+            client::output(&mut submit::sbatch(first.request, &path, &first.script, &arguments))
+        });
         !answer.is_err_and(|failure| is_over_limit(&failure.words))
     };
     let (mut count, mut refusal) = (elements.len(), None);
@@ -207,7 +213,7 @@ fn send_what_fits(
 }
 
 /// Withdraws, with one command, those of these runs that no agent has begun. Returns the others.
-pub(super) fn withdraw<'a>(runs: &[&'a Launched]) -> Result<Vec<&'a Launched>> {
+pub(super) fn withdraw<'a>(environment: &Environment, runs: &[&'a Launched]) -> Result<Vec<&'a Launched>> {
     let (mut waiting, mut begun) = (Vec::new(), Vec::new());
     for run in runs {
         let has_begun = |state: &State| state.lease.is_some() || state.launch != run.header.launch.number;
@@ -221,7 +227,7 @@ pub(super) fn withdraw<'a>(runs: &[&'a Launched]) -> Result<Vec<&'a Launched>> {
         let state = state::update(&mut store, close).or_else(|_| store.load().map(|latest| latest.state))?;
         if has_begun(&state) { &mut begun } else { &mut waiting }.push(*run);
     }
-    let ids = element::condense(observe::live_jobs(&waiting)?);
-    ids.chunks(AT_ONCE / 10).try_for_each(|ids| client::cancel(ids, None))?;
+    let ids = element::condense(observe::live_jobs(environment, &waiting)?);
+    ids.chunks(AT_ONCE / 10).try_for_each(|ids| client::cancel(environment, ids, None))?;
     Ok(begun)
 }

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use runyard_backend::{Error, Result};
+use runyard_host::Environment;
 
 /// How a client finds and proves itself to the cluster. Other variables describe a job, or filter and format.
 const KEPT: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"];
@@ -42,9 +43,9 @@ impl From<Failure> for Error {
 }
 
 /// A command that nothing of an enclosing job, and no setting for interactive use, can steer.
-pub(super) fn command(program: &str) -> Command {
-    let mut command = Command::new(program);
-    for (name, _) in std::env::vars_os() {
+pub(super) fn command(environment: &Environment, program: &str) -> Command {
+    let mut command = environment.command(program);
+    for (name, _) in environment.vars() {
         let text = name.to_string_lossy();
         if DROPPED.iter().any(|prefix| text.starts_with(prefix)) && !KEPT.contains(&&*text) {
             command.env_remove(name);
@@ -74,9 +75,18 @@ pub(super) fn output(command: &mut Command) -> std::result::Result<String, Failu
     })
 }
 
-pub(super) fn run(program: &str, arguments: &[impl AsRef<OsStr>]) -> std::result::Result<String, Failure> {
+pub(super) fn run(
+    environment: &Environment,
+    program: &str,
+    arguments: &[impl AsRef<OsStr>],
+) -> std::result::Result<String, Failure> {
     // sacct would cut a long list of an array's elements short.
-    output(command(program).args(arguments).env("SLURM_TIME_FORMAT", "%s").env("SLURM_BITSTR_LEN", "0"))
+    output(
+        command(environment, program)
+            .args(arguments)
+            .env("SLURM_TIME_FORMAT", "%s")
+            .env("SLURM_BITSTR_LEN", "0"),
+    )
 }
 
 /// For what must get through, and may be repeated.
@@ -93,11 +103,11 @@ pub(super) fn with_retry<T>(
 }
 
 /// Cancels jobs or steps, or only signals them. One that has just ended is no error.
-pub(super) fn cancel(ids: &[String], signal: Option<&str>) -> Result<()> {
+pub(super) fn cancel(environment: &Environment, ids: &[String], signal: Option<&str>) -> Result<()> {
     if !ids.is_empty() {
         let arguments: Vec<&str> =
             ["--quiet"].into_iter().chain(signal).chain(ids.iter().map(String::as_str)).collect();
-        match with_retry(|| run("scancel", &arguments)) {
+        match with_retry(|| run(environment, "scancel", &arguments)) {
             // For an array's element that has ended, --quiet holds back the words and not the status.
             Err(failure) if failure.words.starts_with("scancel failed with exit") => {}
             other => drop(other?),
@@ -111,8 +121,8 @@ pub(super) fn user() -> u32 {
 }
 
 /// Empty if the controller does not say.
-pub(super) fn config() -> String {
-    run("scontrol", &["show", "config"]).unwrap_or_default()
+pub(super) fn config(environment: &Environment) -> String {
+    run(environment, "scontrol", &["show", "config"]).unwrap_or_default()
 }
 
 pub(super) fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
@@ -120,6 +130,6 @@ pub(super) fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
     settings.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
 }
 
-pub(super) fn cluster() -> Option<String> {
-    setting(&config(), "ClusterName").map(str::to_owned)
+pub(super) fn cluster(environment: &Environment) -> Option<String> {
+    setting(&config(environment), "ClusterName").map(str::to_owned)
 }

@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Mutex, PoisonError};
 
 use runyard_backend::options;
 use runyard_backend::request::{Request, shell_line, text};
 use runyard_core::Invalid;
-use runyard_core::plan::Plan;
+use runyard_host::Environment;
 
 use super::client;
 
@@ -33,22 +33,28 @@ impl fmt::Display for Runner {
 
 impl Runner {
     /// It looks once, since a sweep asks for each of its points.
-    pub fn detect() -> Option<Self> {
-        static FOUND: OnceLock<Option<Runner>> = OnceLock::new();
-        *FOUND.get_or_init(Self::look)
+    pub fn detect(environment: &Environment) -> Option<Self> {
+        static LAST: Mutex<Option<(Environment, Option<Runner>)>> = Mutex::new(None);
+        let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+        last.take_if(|(asker, _)| asker != environment);
+        last.get_or_insert_with(|| (environment.clone(), Self::look(environment))).1
     }
 
-    fn look() -> Option<Self> {
-        if client::run("srun", &["--help"]).is_ok_and(|help| help.contains("--container-image")) {
+    fn look(environment: &Environment) -> Option<Self> {
+        if client::run(environment, "srun", &["--help"]).is_ok_and(|help| help.contains("--container-image"))
+        {
             return Some(Self::Pyxis);
         }
         [Self::Apptainer, Self::Singularity]
             .into_iter()
-            .find(|runner| which::which(runner.to_string()).is_ok())
+            .find(|runner| environment.which(&runner.to_string()).is_some())
     }
 
     /// None where images are to be ignored. A dry run needs no cluster, so there it assumes Apptainer.
-    pub fn choose(plan: &Plan, dry_run: bool) -> Result<Option<Self>, Invalid> {
+    pub fn choose(
+        Request { plan, environment, .. }: &Request<'_>,
+        dry_run: bool,
+    ) -> Result<Option<Self>, Invalid> {
         let missing = || {
             Invalid::new("the job has an image, and neither Pyxis nor Apptainer was found here")
                 .help("use `-o container=apptainer` if only the nodes have it, or `-o container=none` to run on the host")
@@ -58,7 +64,7 @@ impl Runner {
             _ if plan.roles.iter().all(|role| role.image.is_none()) => Ok(None),
             Some("none") => Ok(None),
             Some("auto") => {
-                Self::detect().or(dry_run.then_some(Self::Apptainer)).ok_or_else(missing).map(Some)
+                Self::detect(environment).or(dry_run.then_some(Self::Apptainer)).ok_or_else(missing).map(Some)
             }
             name => Ok([Self::Pyxis, Self::Apptainer, Self::Singularity]
                 .into_iter()
@@ -84,18 +90,18 @@ fn mounts(request: &Request<'_>) -> Vec<(String, String, bool)> {
 }
 
 /// An image that is a file here, by a path that the nodes can use.
-fn image_file(image: &str) -> Option<String> {
+fn image_file(image: &str, environment: &Environment) -> Option<String> {
     let path = Path::new(image);
     let is_file = path.is_absolute()
         || image.starts_with("./")
         || [".sif", ".sqsh"].iter().any(|suffix| image.ends_with(suffix));
-    std::path::absolute(path).ok().filter(|_| is_file && !image.contains("://")).map(|path| text(&path))
+    environment.absolute(path).ok().filter(|_| is_file && !image.contains("://")).map(|path| text(&path))
 }
 
 /// Flags for srun.
 pub(super) fn pyxis_flags(request: &Request<'_>, image: &str) -> Result<Vec<String>, Invalid> {
     // enroot parts the registry from the image's name with `#`.
-    let image = image_file(image).unwrap_or_else(|| match image.split_once('/') {
+    let image = image_file(image, request.environment).unwrap_or_else(|| match image.split_once('/') {
         Some((host, name))
             if !image.contains(['#'])
                 && !image.contains("://")
@@ -153,7 +159,7 @@ pub(super) fn apptainer_lines(
             if read_only { ",ro" } else { "" }
         ));
     }
-    words.push(image_file(image).unwrap_or_else(|| {
+    words.push(image_file(image, request.environment).unwrap_or_else(|| {
         if image.contains("://") { image.to_owned() } else { format!("docker://{image}") }
     }));
     let drivers = if has_gpus { " $([ -e /dev/kfd ] && echo --rocm || echo --nv)" } else { "" };

@@ -20,11 +20,13 @@ use runyard_backend::{
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome, Store};
+use runyard_host::Environment;
 use serde::{Deserialize, Serialize};
 
 use self::script::Script;
 
-pub(crate) struct Slurm;
+#[derive(Clone)]
+pub(crate) struct Slurm(pub Environment);
 
 /// How a launch is found again.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -81,7 +83,7 @@ impl Backend for Slurm {
     }
 
     fn probe(&self, options: &Options) -> Health {
-        let partitions = match client::run("sinfo", &["--noheader", "--format=%R"]) {
+        let partitions = match client::run(&self.0, "sinfo", &["--noheader", "--format=%R"]) {
             Ok(partitions) => partitions,
             Err(failure) => {
                 return Health::unusable(
@@ -99,8 +101,8 @@ impl Backend for Slurm {
                 format!("use one of: {}", partitions.join(", ")),
             );
         }
-        let version = client::run("sinfo", &["--version"]).unwrap_or_default();
-        let images = container::Runner::detect()
+        let version = client::run(&self.0, "sinfo", &["--version"]).unwrap_or_default();
+        let images = container::Runner::detect(&self.0)
             .map_or("no Pyxis or Apptainer for images".to_owned(), |runner| {
                 format!("images through {runner}")
             });
@@ -108,7 +110,7 @@ impl Backend for Slurm {
     }
 
     fn cluster(&self, _: &Options) -> Result<Option<String>> {
-        let name = client::cluster().ok_or_else(|| {
+        let name = client::cluster(&self.0).ok_or_else(|| {
             runyard_backend::Error::backend_with_help(
                 "`scontrol show config` gives no ClusterName",
                 "see `runyard doctor`",
@@ -118,24 +120,28 @@ impl Backend for Slurm {
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
-        Ok(Script::new(request, script::allocation(&request.plan.options), true)?.text)
+        Ok(Script::new(request, script::allocation(&self.0, &request.plan.options), true)?.text)
     }
 
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
-        let allocation = script::allocation(&request.plan.options);
+        let allocation = script::allocation(&self.0, &request.plan.options);
         let script = Script::new(request, allocation.clone(), false)?;
         let job = match &allocation {
             Some(allocation) => submit::as_steps(request, &script).map(|()| allocation.job.clone()),
             None => submit::as_job(request, &script),
         }?;
-        let handle =
-            Handle { job, borrowed: allocation.is_some(), user: client::user(), cluster: client::cluster() };
+        let handle = Handle {
+            job,
+            borrowed: allocation.is_some(),
+            user: client::user(),
+            cluster: client::cluster(&self.0),
+        };
         Ok(Submitted::new(&handle.job, &handle))
     }
 
     /// Steps in an allocation overlap, and so wait for nothing.
     fn queue(&self, options: &Options) -> Queue {
-        if script::allocation(options).is_some() { Queue::Machine } else { Queue::Cluster }
+        if script::allocation(&self.0, options).is_some() { Queue::Machine } else { Queue::Cluster }
     }
 
     fn needs_cleanup(&self) -> bool {
@@ -143,7 +149,7 @@ impl Backend for Slurm {
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
-        observe::all(runs)
+        observe::all(&self.0, runs)
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
@@ -153,11 +159,11 @@ impl Backend for Slurm {
         let has_agents = state.lease.is_some() && !state.is_requeued() && !observe::is_queued(run);
         let has_told_the_lead = has_agents && state.cancel;
         if has_told_the_lead {
-            client::cancel(&ids, Some("--signal=URG"))?;
+            client::cancel(&self.0, &ids, Some("--signal=URG"))?;
         }
         // An urgent cancel must also end a job whose agents are stuck.
         if !has_told_the_lead || urgency == Urgency::Immediate {
-            client::cancel(&ids, None)?;
+            client::cancel(&self.0, &ids, None)?;
         }
         if state.lease.is_none() && !ids.is_empty() {
             // No agent has begun, so none will write the end, and one that starts now leaves when it sees it.
@@ -181,7 +187,7 @@ impl Backend for Slurm {
             .and_then(Outcome::cause)
             .is_some_and(|cause| cause.rank.is_none() && cause.exit_code == runyard_core::cause::exit::BROKEN)
         {
-            client::cancel(&observe::live_ids(run)?, None)?;
+            client::cancel(&self.0, &observe::live_ids(run)?, None)?;
         }
         Ok(())
     }
@@ -198,7 +204,7 @@ impl Backend for Slurm {
 impl Live for Slurm {
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
         let request = run.note_request_for_stacks()?;
-        client::cancel(&observe::live_ids(run)?, Some("--signal=URG"))?;
+        client::cancel(&self.0, &observe::live_ids(run)?, Some("--signal=URG"))?;
         Ok(request)
     }
 }
@@ -212,10 +218,10 @@ impl Batches for Slurm {
     }
 
     fn submit_batch(&self, batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
-        array::submit(batch, accept)
+        array::submit(&self.0, batch, accept)
     }
 
     fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
-        batch::cancel_each(self, &array::withdraw(runs)?, urgency)
+        batch::cancel_each(self, &array::withdraw(&self.0, runs)?, urgency)
     }
 }

@@ -8,6 +8,7 @@ use runyard_backend::request::text;
 use runyard_backend::{Error, Launched, Nodes, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
+use runyard_host::Environment;
 
 use super::client::{self, Failure};
 use super::replies::{self, Job};
@@ -22,16 +23,21 @@ const FRESH_SECONDS: i64 = 30;
 type Answer<T> = std::result::Result<T, Failure>;
 
 /// Asking by id would fail outright on one job that Slurm has forgotten, so this asks by user.
-fn queue(users: &str) -> Answer<Vec<Job>> {
+fn queue(environment: &Environment, users: &str) -> Answer<Vec<Job>> {
     let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,PreemptTime:|,ArrayJobID:|,ArrayTaskID:|,Command:";
     let user = format!("--user={users}");
-    let reply = client::run("squeue", &["--noheader", "--all", "--array", "--states=all", &user, format])?;
+    let reply = client::run(
+        environment,
+        "squeue",
+        &["--noheader", "--all", "--array", "--states=all", &user, format],
+    )?;
     Ok(replies::queue(&reply, element::label))
 }
 
 /// Only steps that are running are listed.
-fn steps(users: &str) -> Answer<Vec<Job>> {
+fn steps(environment: &Environment, users: &str) -> Answer<Vec<Job>> {
     let reply = client::run(
+        environment,
         "squeue",
         &["--noheader", "--all", "--steps", &format!("--user={users}"), "--format=%i|%j"],
     )?;
@@ -39,7 +45,7 @@ fn steps(users: &str) -> Answer<Vec<Job>> {
 }
 
 /// Empty where the cluster keeps no accounts.
-fn accounts(ids: &[String]) -> Vec<Job> {
+fn accounts(environment: &Environment, ids: &[String]) -> Vec<Job> {
     let ids: BTreeSet<&str> = ids.iter().map(|id| element::whole(id)).collect();
     let arguments = [
         "--noheader",
@@ -48,7 +54,7 @@ fn accounts(ids: &[String]) -> Vec<Job> {
         "--format=JobIDRaw,JobID,State,End",
         &format!("--jobs={}", Vec::from_iter(ids).join(",")),
     ];
-    let reply = client::run("sacct", &arguments).unwrap_or_default();
+    let reply = client::run(environment, "sacct", &arguments).unwrap_or_default();
     replies::accounts(&reply)
 }
 
@@ -73,8 +79,8 @@ fn ids<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Vec<String> {
 }
 
 /// The oldest first.
-pub(super) fn jobs_tagged(tag: &str) -> Answer<Vec<String>> {
-    Ok(ids(tagged(&queue(&client::user().to_string())?, tag)))
+pub(super) fn jobs_tagged(environment: &Environment, tag: &str) -> Answer<Vec<String>> {
+    Ok(ids(tagged(&queue(environment, &client::user().to_string())?, tag)))
 }
 
 fn user_of(run: &Launched) -> u32 {
@@ -88,13 +94,15 @@ fn is_borrowed(run: &Launched) -> bool {
 /// The run's own jobs or steps. An id from the record alone might by now be another job's.
 pub(super) fn live_ids(run: &Launched) -> Result<Vec<String>> {
     let user = user_of(run).to_string();
-    let listed = client::with_retry(|| if is_borrowed(run) { steps(&user) } else { queue(&user) })?;
+    let listed = client::with_retry(|| {
+        if is_borrowed(run) { steps(&run.environment, &user) } else { queue(&run.environment, &user) }
+    })?;
     Ok(ids(tagged(&listed, run.tag()).into_iter().filter(|job| !job.has_ended())))
 }
 
 /// Whether the run's job waits in the queue or is suspended, whatever its record says.
 pub(super) fn is_queued(run: &Launched) -> bool {
-    matches!(all(&[run]).pop(), Some(Ok(Nodes::Pending(_))))
+    matches!(all(&run.environment, &[run]).pop(), Some(Ok(Nodes::Pending(_))))
 }
 
 fn users_of(runs: &[&Launched]) -> String {
@@ -103,27 +111,30 @@ fn users_of(runs: &[&Launched]) -> String {
 }
 
 /// The jobs of all these runs, for one question.
-pub(super) fn live_jobs(runs: &[&Launched]) -> Result<Vec<String>> {
+pub(super) fn live_jobs(environment: &Environment, runs: &[&Launched]) -> Result<Vec<String>> {
     if runs.is_empty() {
         return Ok(Vec::new());
     }
-    let listed = by_tag(client::with_retry(|| queue(&users_of(runs)))?);
+    let listed = by_tag(client::with_retry(|| queue(environment, &users_of(runs)))?);
     Ok(ids(runs.iter().filter_map(|run| listed.get(run.tag())).flatten().filter(|job| !job.has_ended())))
 }
 
-pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
+pub(super) fn all(environment: &Environment, runs: &[&Launched]) -> Vec<Result<Nodes>> {
     let users = users_of(runs);
-    let queue = LazyCell::new(|| queue(&users).map(by_tag));
-    let steps = LazyCell::new(|| steps(&users).map(by_tag));
+    let queue = LazyCell::new(|| queue(environment, &users).map(by_tag));
+    let steps = LazyCell::new(|| steps(environment, &users).map(by_tag));
     let listed = |run: &Launched| {
         let jobs = if is_borrowed(run) { &*steps } else { &*queue };
         let jobs = jobs.as_ref().map_err(|failure| Error::from(failure.clone()))?;
         Result::Ok(jobs.get(run.tag()).map_or(&[][..], Vec::as_slice))
     };
-    let cluster = LazyCell::new(client::cluster);
+    let cluster = LazyCell::new(|| client::cluster(environment));
     let accounts = LazyCell::new(|| {
         let forgotten = runs.iter().filter(|run| listed(run).is_ok_and(|jobs| jobs.is_empty()));
-        accounts(&forgotten.filter_map(|run| Some(run.handle::<Handle>()?.job)).collect::<Vec<_>>())
+        accounts(
+            environment,
+            &forgotten.filter_map(|run| Some(run.handle::<Handle>()?.job)).collect::<Vec<_>>(),
+        )
     });
 
     let observe = |run: &&Launched| {

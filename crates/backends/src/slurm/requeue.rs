@@ -16,6 +16,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
 use runyard_core::state::{self, Outcome, State, Store, Wait};
 use runyard_core::streams::Streams;
+use runyard_host::Environment;
 use runyard_record::Record;
 
 use super::client::{self, Failure};
@@ -56,6 +57,7 @@ enum Decision {
 }
 
 struct Requeue {
+    environment: Environment,
     record: Record,
     plan: Plan,
     launch: u32,
@@ -65,7 +67,7 @@ struct Requeue {
 }
 
 /// Returns the status for the batch script.
-pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
+pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
     let (sender, news) = mpsc::channel();
     // Slurm's commands inherit the block, and so outlive the signal that follows a requeue.
     let (terminate, to_loop) = (SigSet::from(Signal::SIGTERM), sender.clone());
@@ -77,9 +79,9 @@ pub fn run(record: Record, launch: u32, steps: Vec<i32>) -> Result<u8> {
     std::thread::spawn(move || {
         sender.send(Notification::StepsEnded(steps.into_iter().map(wait_for).max().unwrap_or(0)))
     });
-    let job = std::env::var("SLURM_JOB_ID").unwrap_or_default();
+    let job = environment.var("SLURM_JOB_ID").unwrap_or_default().to_owned();
     let requeues = record.store().load()?.state.progress.requeues;
-    let requeue = Requeue { plan: record.plan()?, record, launch, job, requeues };
+    let requeue = Requeue { plan: record.plan()?, environment, record, launch, job, requeues };
 
     let (mut has_requeued, mut is_done) = (false, false);
     let status = loop {
@@ -203,12 +205,12 @@ impl Requeue {
             &format!("--jobs={}", self.job),
             "--Format=JobID:|,State:|,Reason:|,PreemptTime:|,RestartCnt:",
         ];
-        let reply = client::with_retry(|| client::run("squeue", &arguments)).ok()?;
+        let reply = client::with_retry(|| client::run(&self.environment, "squeue", &arguments)).ok()?;
         // The last element of an array has the array's own id, so all of its elements are listed.
         let [_, state, reason, preempted, restarts] =
             super::replies::fields::<5>(&reply).find(|[id, ..]| *id == self.job)?;
         let before =
-            std::env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
+            self.environment.var("SLURM_RESTART_COUNT").and_then(|count| count.parse().ok()).unwrap_or(0);
         let is_preempted = preempted.parse::<i64>().is_ok();
         Some(match state {
             _ if restarts.parse::<u32>().is_ok_and(|restarts| restarts > before) => Standing::Requeued,
@@ -227,13 +229,13 @@ impl Requeue {
         let excluded =
             (!unhealthy.is_empty()).then(|| Vec::from_iter(excluded.into_iter().chain(unhealthy)).join(","));
         // An element of an array is requeued alone only under this name.
-        let element = ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"].map(|name| std::env::var(name).ok());
+        let element = ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"].map(|name| self.environment.var(name));
         let job = if let [Some(array), Some(index)] = element {
             format!("{array}_{index}")
         } else {
             self.job.clone()
         };
-        if client::with_retry(|| client::run("scontrol", &["requeue", &job])).is_err() {
+        if client::with_retry(|| client::run(&self.environment, "scontrol", &["requeue", &job])).is_err() {
             // A request that seemed to fail may have gone through.
             if self.ask() == Some(Standing::Requeued) {
                 return Ok(());
@@ -243,6 +245,7 @@ impl Requeue {
         if let Some(excluded) = excluded {
             // Slurm refuses if that leaves too few nodes, and the job then takes its chances with the same.
             let _ = client::run(
+                &self.environment,
                 "scontrol",
                 &["update", &format!("JobId={job}"), &format!("ExcNodeList={excluded}")],
             );
@@ -253,12 +256,12 @@ impl Requeue {
     /// The follow-up has the same script, and so the same tag by which clients find it.
     fn submit_again(&self, excluded: Option<String>) -> std::result::Result<(), Failure> {
         let mut header = self.record.header().map_err(|error| Failure { words: error.to_string() })?;
-        let mut sbatch = submit::submitter("sbatch");
+        let mut sbatch = submit::submitter(&self.environment, "sbatch");
         sbatch.arg("--parsable").args(excluded.map(|nodes| format!("--exclude={nodes}")));
         // A site's defaults were variables of the first submission.
         for (theirs, flag) in [("SLURM_JOB_PARTITION", "partition"), ("SLURM_JOB_ACCOUNT", "account")] {
             let used =
-                std::env::var(theirs).ok().filter(|_| options::text(&self.plan.options, flag).is_none());
+                self.environment.var(theirs).filter(|_| options::text(&self.plan.options, flag).is_none());
             sbatch.args(used.map(|value| format!("--{flag}={value}")));
         }
         let reply = client::output(sbatch.arg(self.record.batch_script(&step_name(&header.launch.tag))))?;

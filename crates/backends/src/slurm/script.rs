@@ -7,6 +7,7 @@ use runyard_backend::request::{Request, shell_line, text};
 use runyard_core::job::{Options, Procs};
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
+use runyard_host::Environment;
 
 use super::container::{self, Runner};
 use super::flags::{self, Flags};
@@ -36,14 +37,14 @@ pub(super) struct Allocation {
     nodes: Option<u32>,
 }
 
-pub(super) fn allocation(options: &Options) -> Option<Allocation> {
-    let job = std::env::var("SLURM_JOB_ID")
-        .ok()
+pub(super) fn allocation(environment: &Environment, options: &Options) -> Option<Allocation> {
+    let job = environment
+        .var("SLURM_JOB_ID")
         .filter(|job| job.parse::<u64>().is_ok() && !options::flag(options, "new_job"))?;
     // Within a step, that variable may count the step's nodes only.
     let nodes =
-        std::env::var("SLURM_JOB_NUM_NODES").ok().filter(|_| std::env::var_os("SLURM_STEP_ID").is_none());
-    Some(Allocation { job, nodes: nodes.and_then(|nodes| nodes.parse().ok()) })
+        environment.var("SLURM_JOB_NUM_NODES").filter(|_| environment.var_os("SLURM_STEP_ID").is_none());
+    Some(Allocation { job: job.to_owned(), nodes: nodes.and_then(|nodes| nodes.parse().ok()) })
 }
 
 pub(super) struct Script {
@@ -73,7 +74,7 @@ impl Script {
     ) -> Result<Self, Invalid> {
         let plan = request.plan;
         let parts = parts(plan)?;
-        let runner = Runner::choose(plan, dry_run)?;
+        let runner = Runner::choose(request, dry_run)?;
         let mut lines = vec!["#!/bin/sh".to_owned()];
         match &allocation {
             Some(allocation) => check_allocation(request, allocation, &parts[0].flags)?,

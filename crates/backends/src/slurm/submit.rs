@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use runyard_backend::{Error, Request, Result};
 use runyard_core::state::Store;
+use runyard_host::Environment;
 use runyard_record::about;
 
 use super::client::{self, Failure};
@@ -48,8 +49,8 @@ pub(super) fn write_script(path: &Path, text: &str) -> Result<()> {
     Ok(file.and_then(write).map_err(about(path))?)
 }
 
-pub(super) fn submitter(program: &str) -> Command {
-    let mut command = client::command(program);
+pub(super) fn submitter(environment: &Environment, program: &str) -> Command {
+    let mut command = client::command(environment, program);
     for name in DEVICE_LISTS {
         command.env_remove(name);
     }
@@ -58,14 +59,14 @@ pub(super) fn submitter(program: &str) -> Command {
 
 /// Returns the job's id.
 pub(super) fn as_job(request: &Request<'_>, script: &Script) -> Result<String> {
-    send(request, &mut sbatch(&write(request, script)?, script, &[]))
+    send(request, &mut sbatch(request, &write(request, script)?, script, &[]))
 }
 
-pub(super) fn sbatch(path: &Path, script: &Script, flags: &[String]) -> Command {
-    let mut sbatch = submitter("sbatch");
+pub(super) fn sbatch(request: &Request<'_>, path: &Path, script: &Script, flags: &[String]) -> Command {
+    let mut sbatch = submitter(request.environment, "sbatch");
     sbatch.arg("--parsable").args(flags).arg(path);
     for (variable, _) in SITE_DEFAULTS.iter().filter(|(_, flag)| !script.flags.contains_key(*flag)) {
-        sbatch.envs(std::env::var_os(variable).map(|value| (variable, value)));
+        sbatch.envs(request.environment.var_os(variable).map(|value| (variable, value)));
     }
     sbatch
 }
@@ -84,7 +85,7 @@ pub(super) fn send(request: &Request<'_>, sbatch: &mut Command) -> Result<String
 fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> Result<String> {
     request.reporter.note(&format!("Slurm is busy, so runyard will try again: {}", failure.words));
     let ours = || {
-        let jobs = observe::jobs_tagged(&request.launch.tag)?;
+        let jobs = observe::jobs_tagged(request.environment, &request.launch.tag)?;
         Ok(Vec::from_iter(jobs.iter().map(|job| element::whole(job).to_owned())))
     };
     let (deadline, mut pause, mut misses) = (Instant::now() + SUBMIT_TIMEOUT, FIRST_PAUSE, 0);
@@ -102,14 +103,14 @@ fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> R
             Ok(reply) => {
                 let jobs = ours().unwrap_or_default();
                 let Some((first, later)) = jobs.split_first() else { return job_id(&reply) };
-                return client::cancel(later, None).map(|()| first.clone());
+                return client::cancel(request.environment, later, None).map(|()| first.clone());
             }
             Err(latest) if latest.is_busy() => (failure, misses) = (latest, 0),
             Err(latest) => return Err(refusal(latest)),
         }
     }
     // If one does turn up later, it finds no record, and ends.
-    let _ = ours().map(|jobs| client::cancel(&jobs, None));
+    let _ = ours().map(|jobs| client::cancel(request.environment, &jobs, None));
     request.reporter.check_interrupted()?;
     Err(Error::backend_with_help(
         failure.words,
@@ -144,7 +145,7 @@ pub(super) fn job_id(reply: &str) -> Result<String> {
 pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
     let path = request.record.backend_log(request.launch.number);
     let log = File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
-    let mut shell = submitter("/bin/sh");
+    let mut shell = submitter(request.environment, "/bin/sh");
     shell.arg(write(request, script)?).current_dir("/").stdout(log.try_clone()?).stderr(log);
     // SAFETY: one system call, which neither allocates nor locks.
     unsafe { shell.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::mpsc as blocking;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use runyard_core::event::{Event, EventKind};
 use runyard_core::secret::Secret;
 use runyard_core::streams::{Origin, Streams};
 use runyard_core::{Invalid, Plan, transcript};
+use runyard_host::Environment;
 use runyard_proto::control::CommandOverride;
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
 use tokio::net::TcpStream;
@@ -120,6 +121,7 @@ impl Joiner {
     pub fn work(
         self,
         binary: &Path,
+        environment: &Environment,
         plan: &Plan,
         on_start: impl FnOnce(u32),
         to: &mut dyn Streams,
@@ -136,12 +138,12 @@ impl Joiner {
             procs: role.procs,
         };
         let files = [
-            unnamed(welcome.secret.expose().as_bytes())?,
-            unnamed(&serde_json::to_vec(&own).map_err(io::Error::from)?)?,
+            unnamed(environment, welcome.secret.expose().as_bytes())?,
+            unnamed(environment, &serde_json::to_vec(&own).map_err(io::Error::from)?)?,
         ];
         let [secret, own] =
             files.each_ref().map(|file| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()));
-        let mut command = Command::new(binary);
+        let mut command = environment.command(binary);
         command.args([
             "agent",
             "--tethered",
@@ -257,8 +259,8 @@ fn read_transcript(agent: &mut Child, hear: blocking::SyncSender<Heard>, pass_on
 }
 
 /// A file that goes with this process, however that ends.
-fn unnamed(bytes: &[u8]) -> io::Result<std::fs::File> {
-    let mut file = tempfile::tempfile()?;
+fn unnamed(environment: &Environment, bytes: &[u8]) -> io::Result<std::fs::File> {
+    let mut file = tempfile::tempfile_in(environment.temp_dir())?;
     file.write_all(bytes).map(|()| file)
 }
 

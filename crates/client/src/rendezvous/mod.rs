@@ -75,7 +75,7 @@ enum Answer {
 
 impl Client {
     pub fn shared_secret(&self) -> Result<Secret> {
-        Ok(self.home.shared_secret().map_err(|error| {
+        Ok(self.home.shared_secret(&self.environment).map_err(|error| {
             Invalid::new(format!("the hosts have no secret to share: {error}"))
                 .help(format!("set {} to the same 16 or more characters on each", Secret::VARIABLE))
         })?)
@@ -85,7 +85,7 @@ impl Client {
     pub fn meet(&self, at: &Rendezvous, nodes: u32, secret: Secret) -> Result<Side> {
         let address = at.local_addr.as_deref().map(own_address).transpose()?;
         // Ranks then follow Slurm's order of nodes, which keeps neighbours together.
-        let by_slurm = || std::env::var("SLURM_NODEID").ok()?.parse().ok().filter(|node| *node < nodes);
+        let by_slurm = || self.environment.var("SLURM_NODEID")?.parse().ok().filter(|node| *node < nodes);
         let node = at.node_rank.or_else(by_slurm);
         let hello = Hello {
             name: runyard_host::host_name(),

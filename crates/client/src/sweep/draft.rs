@@ -18,7 +18,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{Code, Sweep, SweepOptions, identity, queue};
-use crate::prepare::{Prepared, here};
+use crate::prepare::Prepared;
 use crate::{Client, Submission, code};
 
 /// What a sweep would submit if none of its points had run.
@@ -95,7 +95,7 @@ impl Client {
         if submission.call.is_some() {
             return Err(Invalid::new("a Python function cannot be swept").help("put it in a script").into());
         }
-        let (values, here) = (job.points()?, here()?);
+        let (values, here) = (job.points()?, self.environment.folder()?);
         for name in job.unused_grid_names()? {
             self.reporter
                 .warn(&format!("the job has no {{{name}}}, so its values reach it only in a variable"));
@@ -111,14 +111,14 @@ impl Client {
             cluster => cluster?,
         };
         let place =
-            identity::Place { project: &here, site: &self.site.site.cluster, cluster: cluster.as_deref() };
+            identity::Place { project: here, site: &self.site.site.cluster, cluster: cluster.as_deref() };
 
         let reruns = self.reruns();
         let (mut points, mut keyed, mut lists) = (Vec::new(), Vec::new(), Lists::default());
         for (job, point) in jobs.into_iter().zip(values) {
             self.reporter.check_interrupted()?;
             let plan = self.plan_like(&prepared, &job, &Home::new_id(&name_of(&job)), &paths)?;
-            let mut lists = lists.of(&plan, &here);
+            let mut lists = lists.of(&plan, here);
             let job_key = identity::job_key(&job, &point, backend);
             let key =
                 identity::point_key(&job_key, &place, lists.iter().map(|(_, list)| list.digest.as_str()));
@@ -156,7 +156,7 @@ impl Client {
             backend: backend.clone(),
             built_in: prepared.entry.origin == Origin::BuiltIn,
             max_parallel: match prepared.backend.queue(&prepared.plan.options) {
-                Queue::Machine => Some(queue::limit(&prepared, asked)?),
+                Queue::Machine => Some(queue::limit(&prepared, asked, &self.environment)?),
                 _ => asked,
             },
             submitted: Timestamp::now(),
@@ -165,7 +165,7 @@ impl Client {
         };
         let scope = match &prepared.snapshot {
             Some(snapshot) => snapshot.scope().clone(),
-            None => code::scope(&here, &[], &words, Reach::Container),
+            None => code::scope(here, &[], &words, Reach::Container, &self.environment),
         };
         let names_the_project = words.iter().any(|word| word.contains(&*here.to_string_lossy()));
         let (sweep, foreground) = (Sweep::new(self.clone(), header, record), submission.foreground);
@@ -214,8 +214,14 @@ impl Client {
         let launches: Vec<(Record, Launch)> = points.iter().enumerate().map(launch).collect();
         let mut requests = Vec::new();
         for (point, (record, launch)) in points.iter().zip(&launches) {
-            let mut request =
-                Request::new(&point.plan, record, launch, &prepared.binary, self.reporter.as_ref());
+            let mut request = Request::new(
+                &point.plan,
+                record,
+                launch,
+                &prepared.binary,
+                &self.environment,
+                self.reporter.as_ref(),
+            );
             request.snapshot = prepared.snapshot.as_ref();
             request.foreground = *foreground && !prepared.capabilities.shared_folder;
             requests.push(request);

@@ -72,7 +72,13 @@ impl Client {
     fn note_writes(&self, path: &Path, since: Timestamp, until: Timestamp) {
         let list = path_in(&self.home);
         // Where there has been no sweep, nobody will ask.
-        let Some(path) = path.canonicalize().ok().filter(|_| list.parent().is_some_and(Path::exists)) else {
+        let Some(path) = self
+            .environment
+            .resolve(path)
+            .canonicalize()
+            .ok()
+            .filter(|_| list.parent().is_some_and(Path::exists))
+        else {
             return;
         };
         let mut exports = read_json::<Vec<Export>>(&list).unwrap_or_default();

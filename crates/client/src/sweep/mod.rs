@@ -69,7 +69,8 @@ impl Client {
                 .into_iter()
                 .filter(SweepRecord::is_own)
                 .filter_map(|sweep| Some((sweep.header().ok()?.submitted, sweep)));
-            let last_run = || Some(self.home.find("last").ok()?.header().ok()?.launch.submitted);
+            let last_run =
+                || Some(self.home.find("last", &self.environment).ok()?.header().ok()?.launch.submitted);
             dated
                 .max_by_key(|(time, _)| *time)
                 .filter(|(time, _)| Some(*time) >= last_run())
@@ -125,7 +126,7 @@ impl Sweep {
             member.runs = runs;
             member.view = None;
             let Some(record) = record else { continue };
-            match View::load(record.clone()) {
+            match View::load(record.clone(), &self.client.environment) {
                 Err(error) if is_damage(&error) => {
                     if record.dir().exists() && self.damaged.insert(record.id().to_owned()) {
                         self.client.reporter.warn(&format!("a point counts as not submitted: {error}"));

@@ -7,7 +7,6 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -18,7 +17,7 @@ use runyard_core::job::Procs;
 use runyard_core::state::{self, Outcome};
 use runyard_core::{Invalid, Plan};
 use runyard_host::gpus::Gpus;
-use runyard_host::processes;
+use runyard_host::{Environment, processes};
 use runyard_record::{Record, SweepHeader, about, read_json};
 use serde::{Deserialize, Serialize};
 
@@ -41,13 +40,17 @@ fn gpus_of(plan: &Plan) -> usize {
         .sum()
 }
 
-fn gpus_here(plan: &Plan) -> Gpus {
-    Gpus::discover(|name| runyard_host::variable(&[&plan.roles[0].env], name))
+fn gpus_here(plan: &Plan, environment: &Environment) -> Gpus {
+    Gpus::discover(|name| environment.under(&[&plan.roles[0].env], name))
 }
 
 /// How many runs one machine takes at a time.
-pub(super) fn limit(Prepared { plan, capabilities, .. }: &Prepared, asked: Option<u32>) -> Result<u32> {
-    let (each, present) = (gpus_of(plan), gpus_here(plan).devices.len());
+pub(super) fn limit(
+    Prepared { plan, capabilities, .. }: &Prepared,
+    asked: Option<u32>,
+    environment: &Environment,
+) -> Result<u32> {
+    let (each, present) = (gpus_of(plan), gpus_here(plan, environment).devices.len());
     // Only runs on the host itself can be given GPUs apart.
     let by_gpus = present.checked_div(each).filter(|_| !capabilities.remote).map(|runs| runs.max(1) as u32);
     match (asked, by_gpus) {
@@ -120,7 +123,7 @@ impl QueueFile {
             .map_err(about(&log))
             .map_err(unwritable)?;
         let binary = sweep.client.binary()?;
-        let mut command = Command::new(&binary);
+        let mut command = sweep.client.environment.command(&binary);
         // The lock goes with the open file, so there is no moment at which nobody holds it.
         command.args(["throttle", "--queue"]).arg(&self.path).stdin(self.file.try_clone()?);
         command.stdout(log.try_clone()?).stderr(log);
@@ -201,7 +204,7 @@ impl Client {
             let capabilities = backend.describe()?.capabilities;
             let binary = self.agent_binary(&mut plan, capabilities)?;
             if let (each @ 1.., false) = (gpus_of(&plan), capabilities.remote) {
-                let Gpus { variable, devices } = gpus_here(&plan);
+                let Gpus { variable, devices } = gpus_here(&plan, &self.environment);
                 let own = devices.chunks(each).nth(place).unwrap_or_default().join(",");
                 plan.roles
                     .iter_mut()

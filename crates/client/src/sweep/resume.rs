@@ -26,7 +26,7 @@ impl Sweep {
                 plans.push((place, view.launched.record.plan()?, view.launched.record.clone()));
             }
         }
-        plans.iter().try_for_each(|(_, plan, _)| check_secrets(plan))?;
+        plans.iter().try_for_each(|(_, plan, _)| check_secrets(plan, &client.environment))?;
         let Some((_, first, _)) = plans.first_mut() else {
             let advice = if self.members.iter().any(|member| member.view.is_none()) {
                 "repeat the `runyard sweep` command to submit the points that have no run"
@@ -49,7 +49,7 @@ impl Sweep {
             let is_in_place = capabilities.shared_folder
                 && !plan.placement.work_dir.starts_with(&*record.dir().to_string_lossy());
             if !new_code && !is_in_place {
-                code::check_variables(record, plan, capabilities)?;
+                code::check_variables(record, plan, capabilities, &client.environment)?;
             }
             // A point that runs in place gets the code as it is now, and its row must say so.
             let scope = match manifest {

@@ -107,7 +107,7 @@ impl BatchSubmission {
         }
         self.entries.push(Entry {
             place,
-            launched: Launched { record, header },
+            launched: Launched { record, header, environment: sweep.client.environment.clone() },
             plan: plan.clone(),
             earlier: None,
         });
@@ -123,7 +123,7 @@ impl BatchSubmission {
         code: Option<&Packed>,
     ) -> Result<()> {
         let Some(view) = &sweep.members[place].view else { return Ok(()) };
-        let Launched { record, mut header } = view.launched.clone();
+        let Launched { record, mut header, environment } = view.launched.clone();
         if record.ensure_own().is_err() {
             sweep
                 .client
@@ -142,7 +142,7 @@ impl BatchSubmission {
         if !view.reopen(&header.launch)? {
             return Ok(());
         }
-        let launched = Launched { record: record.clone(), header };
+        let launched = Launched { record: record.clone(), header, environment };
         let written = record
             .write_plan(&plan)
             .map_err(unwritable)
@@ -227,11 +227,12 @@ impl BatchSubmission {
             return Ok(());
         }
         let (reporter, mut requests) = (Once::new(sweep.client.reporter.as_ref()), Vec::new());
-        for Entry { launched: Launched { record, header }, plan, .. } in &self.entries {
+        for Entry { launched: Launched { record, header, environment }, plan, .. } in &self.entries {
             if self.capabilities.remote && self.capabilities.shared_folder {
                 self.binary.stage(record, &binary_cache(record))?;
             }
-            let mut request = Request::new(plan, record, &header.launch, &self.binary, &reporter);
+            let mut request =
+                Request::new(plan, record, &header.launch, &self.binary, environment, &reporter);
             request.foreground = self.foreground && !self.capabilities.shared_folder;
             requests.push(request);
         }

@@ -12,10 +12,11 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use kube::client::ClientBuilder;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config, Resource};
 use runyard_backend::{Error, Result, options};
 use runyard_core::job::Options;
+use runyard_host::Environment;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -23,6 +24,7 @@ use sha2::{Digest, Sha256};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
+use super::kubeconfig;
 use super::request_log::RequestLog;
 use crate::render::settings;
 
@@ -92,8 +94,8 @@ impl Address {
 }
 
 /// The server's URL and the namespace, from the kubeconfig alone.
-pub async fn identity(address: &Address) -> Result<String> {
-    let (config, _) = Cluster::configure(address).await?;
+pub async fn identity(address: &Address, environment: &Environment) -> Result<String> {
+    let (config, _) = Cluster::configure(address, environment).await?;
     Ok(format!("{} {}", config.cluster_url, address.namespace.as_ref().unwrap_or(&config.default_namespace)))
 }
 
@@ -103,12 +105,13 @@ pub struct Cluster {
     pub context: Option<String>,
     pub namespace: String,
     pub server: Server,
+    pub environment: Environment,
 }
 
 impl Cluster {
     /// Like [`Self::connect`], and fails if the kubeconfig now leads to another cluster than the address is of.
-    pub async fn reach(address: &Address) -> Result<Self> {
-        let cluster = Self::connect(address).await?;
+    pub async fn reach(address: &Address, environment: &Environment) -> Result<Self> {
+        let cluster = Self::connect(address, environment).await?;
         let Some(server) = address.server.as_ref().filter(|server| **server != cluster.server) else {
             return Ok(cluster);
         };
@@ -132,31 +135,31 @@ impl Cluster {
     }
 
     /// Connections are kept, since a kubeconfig may run a slow program for its credentials.
-    pub async fn connect(address: &Address) -> Result<Self> {
-        static KNOWN: Mutex<BTreeMap<Address, Cluster>> = Mutex::new(BTreeMap::new());
+    pub async fn connect(address: &Address, environment: &Environment) -> Result<Self> {
+        static KNOWN: Mutex<BTreeMap<(Address, Environment), Cluster>> = Mutex::new(BTreeMap::new());
         let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         let is_valid = |cluster: &&Self| {
             cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
         };
-        let key = Address { server: None, landmark: None, ..address.clone() };
+        let key = (Address { server: None, landmark: None, ..address.clone() }, environment.clone());
         if let Some(cluster) = known().get(&key).filter(is_valid) {
             return Ok(cluster.clone());
         }
-        let (config, context) = Self::configure(address).await?;
-        let cluster = Self::new(config, context, address.namespace.clone())?;
-        known().insert(cluster.address(), cluster.clone());
+        let (config, context) = Self::configure(address, environment).await?;
+        let cluster = Self::new(config, context, address.namespace.clone(), environment.clone())?;
+        known().insert((cluster.address(), key.1), cluster.clone());
         Ok(cluster)
     }
 
     /// Also returns the context's name.
-    async fn configure(address: &Address) -> Result<(Config, Option<String>)> {
+    async fn configure(address: &Address, environment: &Environment) -> Result<(Config, Option<String>)> {
         let unusable = |error: &dyn std::error::Error| {
             Error::backend_with_help(
                 format!("there is no usable kubeconfig: {error}"),
                 "set KUBECONFIG, or choose one of `kubectl config get-contexts` with `-o context=NAME`",
             )
         };
-        Ok(match Kubeconfig::read() {
+        Ok(match kubeconfig::read(environment) {
             Ok(file) => {
                 let context = address.context.clone().or(file.current_context.clone());
                 let choice = KubeConfigOptions { context: context.clone(), ..KubeConfigOptions::default() };
@@ -174,10 +177,15 @@ impl Cluster {
     pub async fn own() -> Result<Self> {
         let config = Config::incluster()
             .map_err(|error| Error::backend(format!("this pod has no way to the API server: {error}")))?;
-        Self::new(config, None, None)
+        Self::new(config, None, None, Environment::default())
     }
 
-    fn new(mut config: Config, context: Option<String>, namespace: Option<String>) -> Result<Self> {
+    fn new(
+        mut config: Config,
+        context: Option<String>,
+        namespace: Option<String>,
+        environment: Environment,
+    ) -> Result<Self> {
         (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIME), Some(SILENCE));
         let namespace = namespace.unwrap_or(config.default_namespace.clone());
         if !namespace.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) {
@@ -192,7 +200,7 @@ impl Cluster {
         let server = Server { url: config.cluster_url.to_string(), authority };
         let builder = ClientBuilder::try_from(config).map_err(ApiError::from)?;
         let client = builder.with_layer(&tower::layer::layer_fn(RequestLog)).build();
-        Ok(Self { client, context, namespace, server })
+        Ok(Self { client, context, namespace, server, environment })
     }
 
     pub fn address(&self) -> Address {

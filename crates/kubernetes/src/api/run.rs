@@ -71,7 +71,12 @@ impl ClusterRun {
         let plan = run.record.plan()?;
         let known = noted_address(&run.record).or_else(|| run.handle());
         let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
-        let found = Self::new(Cluster::reach(&address).await?, &run.record, plan, &run.header.launch);
+        let found = Self::new(
+            Cluster::reach(&address, &run.environment).await?,
+            &run.record,
+            plan,
+            &run.header.launch,
+        );
         let is_certain = known.is_none() || address.server.is_some() || found.confirm_cluster().await?;
         Ok((found, is_certain))
     }

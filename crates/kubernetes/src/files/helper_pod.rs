@@ -40,8 +40,8 @@ impl HelperPod {
 
     pub async fn to_claim(run: &ClusterRun) -> Result<Self> {
         let (cluster, options) = (run.cluster.clone(), &run.plan.options);
-        let from_env = std::env::var(IMAGE_VARIABLE).ok().filter(|image| !image.is_empty());
-        let helper_image = from_env.as_deref().or(options::text(options, "helper_image"));
+        let from_env = run.cluster.environment.non_empty(IMAGE_VARIABLE);
+        let helper_image = from_env.or(options::text(options, "helper_image"));
         let goes_on = run.recorded_state()?.progress.outcome.is_none();
         let running = run.pods().await?.into_iter().find(|pod| goes_on && pods::is_running(pod));
         let job_image = run.plan.roles.first().and_then(|role| role.image.as_deref());

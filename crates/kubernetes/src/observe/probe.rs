@@ -8,8 +8,9 @@ use kube::Api;
 use kube::api::PostParams;
 use runyard_backend::{Health, Result, options};
 use runyard_core::job::Options;
+use runyard_host::Environment;
 
-use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};
+use crate::api::cluster::{Address, ApiResult, Cluster, ask};
 use crate::render::account;
 
 /// Groups, resources and verbs, as in `deploy/kubernetes/role.yaml`.
@@ -32,12 +33,8 @@ const RIGHTS: [(&str, &str, &str); 14] = [
 /// A user who names an account that an administrator has prepared needs no right to these.
 const FOR_ACCOUNTS: [&str; 3] = ["serviceaccounts", "roles", "rolebindings"];
 
-pub fn probe(options: &Options) -> Health {
-    block_on(examine(options)).unwrap_or_else(Health::from)
-}
-
-async fn examine(options: &Options) -> Result<Health> {
-    let cluster = Cluster::connect(&Address::of(options)).await?;
+pub async fn examine(options: &Options, environment: &Environment) -> Result<Health> {
+    let cluster = Cluster::connect(&Address::of(options), environment).await?;
     let version = ask(cluster.client.apiserver_version()).await?.git_version;
     let context = cluster.context.as_ref().map_or("from within".to_owned(), |name| format!("context {name}"));
     let found = format!("Kubernetes {version}, {context}, namespace {}", cluster.namespace);

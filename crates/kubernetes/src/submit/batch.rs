@@ -140,7 +140,7 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
 
 pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
     let Some(first) = batch.requests.first() else { return Ok(()) };
-    let cluster = Cluster::reach(&address_of(first.record, first.plan)).await?;
+    let cluster = Cluster::reach(&address_of(first.record, first.plan), first.environment).await?;
     let (mut maker, mut gate, mut accepted) = (Maker { batch, last: None }, None, 0);
     let all = async {
         for (place, request) in batch.requests.iter().enumerate() {

@@ -19,7 +19,7 @@ use crate::render::manifests::{Manifests, owned};
 use crate::render::{claims, settings, template};
 
 pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Submitted> {
-    let cluster = Cluster::reach(&address_of(request.record, request.plan)).await?;
+    let cluster = Cluster::reach(&address_of(request.record, request.plan), request.environment).await?;
     let run = ClusterRun::new(cluster, request.record, request.plan.clone(), request.launch);
     let (address, claim) = join(run.cluster.full_address(), check_claim(&run, request, manifests)).await;
     claim?;
@@ -100,8 +100,9 @@ fn with_values(secret: &Value, request: &Request<'_>) -> Result<Value> {
     secret["stringData"][names::SECRET_KEY] = request.record.secret()?.expose().into();
     for (number, name) in request.plan.secrets.iter().enumerate() {
         let unset =
-            |_| Invalid::new(format!("the secret {name} is not set")).help(format!("export {name} first"));
-        secret["stringData"][template::secret_key(number)] = std::env::var(name).map_err(unset)?.into();
+            || Invalid::new(format!("the secret {name} is not set")).help(format!("export {name} first"));
+        secret["stringData"][template::secret_key(number)] =
+            request.environment.var(name).ok_or_else(unset)?.into();
     }
     Ok(secret)
 }

@@ -34,7 +34,7 @@ use self::commands::{
 use self::diagnostics::Process;
 use self::internal::{agent, requeue, throttle};
 use self::reporter::Terminal;
-use crate::{Client, Error, LoadedSite, Registry, Reporter, Result};
+use crate::{Client, Environment, Error, LoadedSite, Registry, Reporter, Result};
 
 /// Runs one distributed ML job, unchanged, on a laptop or a cluster, and says why when it fails
 #[derive(Parser)]
@@ -125,7 +125,7 @@ struct Context {
 impl Context {
     /// For commands on runs that exist. A slip in the team file must not keep anyone from cancelling one.
     fn client(&self) -> Result<Client> {
-        let site = LoadedSite::load(None).unwrap_or_else(|invalid| {
+        let site = LoadedSite::load(None, &Environment::current()).unwrap_or_else(|invalid| {
             self.terminal.warn(&format!("the site is left out: {}; see `runyard site`", invalid.message));
             LoadedSite::default()
         });
@@ -134,13 +134,14 @@ impl Context {
 
     /// For commands that need the site: that of `cluster`, else of this machine.
     fn client_at(&self, cluster: Option<&str>) -> Result<Client> {
-        let site = LoadedSite::load(cluster)?;
+        let site = LoadedSite::load(cluster, &Environment::current())?;
         site.warnings.iter().for_each(|warning| self.terminal.warn(warning));
         self.client_with(site)
     }
 
     fn client_with(&self, site: LoadedSite) -> Result<Client> {
-        let client = Client::at_site(site, self.registry.clone())?.with_runtimes(self.runtimes.clone());
+        let client = Client::at_site(site, self.registry.clone(), Environment::current())?
+            .with_runtimes(self.runtimes.clone());
         self.used.get_or_init(|| client.clone());
         Ok(client.with_binary(runyard_host::binary::path()?).with_reporter(self.terminal.clone()))
     }

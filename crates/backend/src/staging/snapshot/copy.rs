@@ -131,10 +131,11 @@ impl Snapshot {
         for folder in &self.folders {
             let source = self.root().join(folder);
             let is_inner = source.starts_with(self.project()) && source != self.project();
-            if let Some(commit) =
-                (is_inner && source.join(".git").exists()).then(|| git::commit(&source)).flatten()
+            if let Some(commit) = (is_inner && source.join(".git").exists())
+                .then(|| git::commit(&self.environment, &source))
+                .flatten()
             {
-                git::imitate(&source, &commit, &top.join(folder), None)?;
+                git::imitate(&self.environment, &source, &commit, &top.join(folder), None)?;
             }
         }
         let (Some(repository), Some(commit)) = (&self.repository, &self.commit) else { return Ok(()) };
@@ -142,6 +143,7 @@ impl Snapshot {
         let is_copied = |path: &Path| self.files.contains_key(&inner.unwrap_or(Path::new("")).join(path));
         let has_history = inner.is_some() && matches!(self.reach, Reach::Local | Reach::SharedFolder);
         git::imitate(
+            &self.environment,
             repository,
             commit,
             &top.join(inner.unwrap_or(Path::new(""))),

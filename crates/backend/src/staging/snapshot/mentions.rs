@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use runyard_core::paths::has_ending;
+use runyard_host::Environment;
 
 use super::scan::{is_environment, is_library};
 use super::{git, normal, relative};
@@ -54,8 +55,8 @@ pub(super) fn leaves_snapshot(text: &str, here: &Path) -> bool {
     text.lines().any(|line| !line.trim_start().starts_with('#') && (drops_our_path(line) || enters(line)))
 }
 
-fn files(folder: &Path) -> Vec<PathBuf> {
-    if let Some(files) = git::files(folder) {
+fn files(environment: &Environment, folder: &Path) -> Vec<PathBuf> {
+    if let Some(files) = git::files(environment, folder) {
         return files.iter().take(ENTRIES_PER_FOLDER).map(|file| folder.join(file)).collect();
     }
     let mut walk = ignore::WalkBuilder::new(folder);
@@ -74,12 +75,12 @@ fn upward_paths(text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// What the scripts in `here` use of the folders above it, relative to `here`. `words` are those of the job's commands.
-pub fn paths_above(here: &Path, words: &BTreeSet<String>) -> BTreeSet<String> {
+pub fn paths_above(environment: &Environment, here: &Path, words: &BTreeSet<String>) -> BTreeSet<String> {
     let is_outside = |path: &Path| !path.starts_with(here) && !here.starts_with(path);
-    let (mut found, mut unread, mut modules) = (BTreeSet::new(), files(here), BTreeSet::new());
+    let (mut found, mut unread, mut modules) = (BTreeSet::new(), files(environment, here), BTreeSet::new());
     let mut imports_from_above = words.contains("..")
-        || std::env::var_os("PYTHONPATH").is_some_and(|list| {
-            std::env::split_paths(&list).any(|folder| here.parent() == Some(&normal(&here.join(folder))))
+        || environment.var_os("PYTHONPATH").is_some_and(|list| {
+            std::env::split_paths(list).any(|folder| here.parent() == Some(&normal(&here.join(folder))))
         });
     while !unread.is_empty() {
         let mut paths = Vec::new();
@@ -114,7 +115,7 @@ pub fn paths_above(here: &Path, words: &BTreeSet<String>) -> BTreeSet<String> {
         }
         for path in paths.into_iter().filter(|path| is_outside(path)) {
             if found.insert(relative(&path, here).to_string_lossy().into_owned()) {
-                unread.extend(if is_library(&path) { files(&path) } else { vec![path] });
+                unread.extend(if is_library(&path) { files(environment, &path) } else { vec![path] });
             }
         }
     }

@@ -20,6 +20,7 @@ use bytesize::ByteSize;
 use jiff::Timestamp;
 use runyard_core::links::{Links, UNREADABLE};
 pub use runyard_core::paths::{normal, relative};
+use runyard_host::Environment;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::copy::{Draft, sync_tree};
@@ -62,6 +63,7 @@ pub struct Snapshot {
     repository: Option<PathBuf>,
     commit: Option<String>,
     variables: Variables,
+    environment: Environment,
     taken: Timestamp,
     may_use_project: bool,
     /// It is worked out once for all the points of a sweep.

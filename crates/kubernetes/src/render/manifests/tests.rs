@@ -18,7 +18,10 @@ fn render(job: &str, options: &str) -> Result<Manifests> {
         options::resolve("kubernetes", &settings::specs(), &Source::new("options", options).parse()?)?;
     let (record, launch) = (Record::at("/nowhere"), Launch::new(2, "host".into()));
     let binary = Binary::in_place("runyard".into());
-    Manifests::with_bundles(&Request::new(&plan, &record, &launch, &binary, &Quiet), Vec::new())
+    Manifests::with_bundles(
+        &Request::new(&plan, &record, &launch, &binary, &Default::default(), &Quiet),
+        Vec::new(),
+    )
 }
 
 fn pod(options: &str) -> Value {

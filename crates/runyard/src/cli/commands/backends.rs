@@ -34,7 +34,7 @@ struct Listed<'a> {
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let client = context.client()?;
     if let Some(name) = &args.name {
-        let entry = context.registry.find(Some(name))?;
+        let entry = client.registry().find(Some(name))?;
         let description = client.describe(entry.build().as_ref())?;
         if args.json {
             print::json(&Listed {
@@ -47,7 +47,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         }
         return Ok(0);
     }
-    let mut entries = context.registry.entries();
+    let mut entries = client.registry().entries();
     entries.retain(|entry| !args.no_builtins || entry.origin != Origin::BuiltIn);
     // A plugin is started only when it is used.
     let listed = entries.iter().map(|entry| {

@@ -50,6 +50,7 @@ pub fn run(args: Args, _: &Context) -> Result<u8> {
         listen: args.listen,
         identity: args.identity.unwrap_or_else(own_name),
         defaults,
+        environment: crate::Environment::current(),
     })?;
     Ok(0)
 }

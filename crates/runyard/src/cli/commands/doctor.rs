@@ -34,8 +34,8 @@ struct Finding {
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let (client, given) = (context.client()?, super::options(&args.options));
     let entries = match &args.name {
-        Some(name) => vec![context.registry.find(Some(name))?],
-        None => context.registry.entries(),
+        Some(name) => vec![client.registry().find(Some(name))?],
+        None => client.registry().entries(),
     };
     // A cluster that does not answer holds up no other.
     let findings = std::thread::scope(|scope| {

@@ -28,7 +28,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         if let Some(sweep) = client.find_sweep(name)? {
             sweeps.insert(sweep.id().to_owned(), sweep);
         } else {
-            let record = client.home().find(name)?;
+            let record = client.home().find(name, client.environment())?;
             records.insert(record.id().to_owned(), record);
         }
     }

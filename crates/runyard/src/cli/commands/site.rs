@@ -51,7 +51,11 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         if args.json { print::json(&shown) } else { show(&shown) }?;
         return Ok(0);
     };
-    path::print(&LoadedSite::load(args.cluster.as_deref())?.site, paths, args.json)?;
+    path::print(
+        &LoadedSite::load(args.cluster.as_deref(), &crate::Environment::current())?.site,
+        paths,
+        args.json,
+    )?;
     Ok(0)
 }
 

@@ -16,7 +16,7 @@ use crate::cli::foreground::stop_signals;
 use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Place, Route, Router, Test};
 use crate::cli::{Context, print, summary};
-use crate::{Client, Reporter, Result, Submission};
+use crate::{Client, Environment, Reporter, Result, Submission};
 
 const HELP: Help = Help {
     usage: "runyard torchrun [TORCHRUN'S FLAGS] [OPTIONS] SCRIPT [ARGS]...",
@@ -66,7 +66,7 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
             Invalid::new(format!("cannot make {}: {error}", folder.display())).help("give another --log-dir")
         })?;
     }
-    let command = Command { own, logs, starter, client, context };
+    let mut command = Command { own, logs, starter, client, context };
     let Some(at) = rendezvous else { return command.submit(&job, submission, None) };
 
     // Before anyone waits for this host.
@@ -74,6 +74,7 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     let secret = command.client.shared_secret()?;
     // SAFETY: the caller promises one thread, and none has been started since. Programs print their variables.
     unsafe { std::env::remove_var(Secret::VARIABLE) };
+    command.client = command.client.with_environment(Environment::current());
     match command.client.meet(&at, plan.nodes(), secret)? {
         Side::Host(host) => command.submit(&job, submission, Some(host)),
         Side::Joiner(joiner) => command.join(*joiner, &plan),
@@ -134,7 +135,13 @@ impl Command<'_> {
         let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
         let stops = stop_signals();
         let on_start = |agent| pass_on(stops.chain(checkpoint_signals(plan)), agent);
-        let ending = joiner.work(&runyard_host::binary::path()?, plan, on_start, &mut router)?;
+        let ending = joiner.work(
+            &runyard_host::binary::path()?,
+            self.client.environment(),
+            plan,
+            on_start,
+            &mut router,
+        )?;
         router.finish()?;
         print::note(&ending.report);
         Ok(ending.code)

@@ -22,5 +22,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<u8> {
-    runyard_backends::requeue::run(Record::at(args.record), args.launch, args.steps)
+    runyard_backends::requeue::run(
+        crate::Environment::current(),
+        Record::at(args.record),
+        args.launch,
+        args.steps,
+    )
 }

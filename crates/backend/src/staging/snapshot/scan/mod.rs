@@ -13,6 +13,7 @@ use ignore::WalkBuilder;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use runyard_core::units::Memory;
 use runyard_core::{Invalid, links};
+use runyard_host::Environment;
 
 pub use self::ignored::Writer;
 pub(super) use self::ignored::is_output_folder;
@@ -64,6 +65,7 @@ pub struct Rules<'a> {
     /// What wrote an ignored file that was last changed then.
     pub writer: &'a dyn Fn(SystemTime) -> Option<Writer>,
     pub variables: Variables,
+    pub environment: &'a Environment,
 }
 
 struct Scan<'a> {
@@ -115,7 +117,7 @@ fn spend(budget: &mut u64, size: u64) -> bool {
 impl Snapshot {
     pub fn scan(scope: Scope, rules: &Rules<'_>, reporter: &dyn Reporter) -> Result<Self> {
         let here = scope.here();
-        let repository = git::repository_of(&here);
+        let repository = git::repository_of(rules.environment, &here);
         // A job imports from the rest of its repository and from the libraries that it names, unless those are too much to take.
         let top = repository.filter(|top| *top != here && rules.reach != Reach::Container);
         let top = top.and_then(|top| top.strip_prefix(&scope.root).ok());
@@ -133,7 +135,8 @@ impl Snapshot {
         let fitting =
             choices.into_iter().map(scan).find(|scanned| !matches!(scanned, Err(crate::Error::Invalid(_))));
         let snapshot = fitting.unwrap_or_else(|| scan(Vec::new()))?;
-        let (commit, variables) = (repository.and_then(git::commit), rules.variables.clone());
+        let (commit, variables) =
+            (repository.and_then(|top| git::commit(rules.environment, top)), rules.variables.clone());
         let sources = snapshot.files.keys().filter_map(|path| mentions::source_text(&scope.root.join(path)));
         let may_use_project = !rules.reach.may_lack_files()
             && sources
@@ -141,6 +144,7 @@ impl Snapshot {
                 .any(|text| mentions::leaves_snapshot(&text, &here));
         Ok(Self {
             may_use_project,
+            environment: rules.environment.clone(),
             repository: repository.map(Path::to_owned),
             commit,
             variables,
@@ -226,7 +230,8 @@ impl Scan<'_> {
     /// Everything below a folder, but for environments, caches and runyard's own folders.
     fn walk(&self, folder: &Path, honours_ignores: bool) -> impl Iterator<Item = ignore::DirEntry> + use<> {
         let (mut walk, skipped) = (WalkBuilder::new(folder), self.rules.skipped.to_vec());
-        let (is_in_repository, excluded) = (git::repository_of(folder).is_some(), self.excluded.clone());
+        let (is_in_repository, excluded) =
+            (git::repository_of(self.rules.environment, folder).is_some(), self.excluded.clone());
         walk.standard_filters(honours_ignores).hidden(false).ignore(false).require_git(is_in_repository);
         walk.parents(honours_ignores && is_in_repository).git_global(honours_ignores && is_in_repository);
         walk.filter_entry(move |entry| {
@@ -242,7 +247,7 @@ impl Scan<'_> {
     fn list_code(&mut self) -> Result<()> {
         for home in self.homes.clone() {
             let folder = self.whole(&home);
-            if let Some(files) = git::files(&folder) {
+            if let Some(files) = git::files(self.rules.environment, &folder) {
                 self.code.extend(files.iter().map(|file| home.join(file)));
                 continue;
             }

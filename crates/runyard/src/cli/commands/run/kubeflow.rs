@@ -36,7 +36,9 @@ pub fn job(
             let namespace = train_job.namespace().map(|name| ("namespace".to_owned(), name.into()));
             place.options.insert(entry.name.clone(), namespace.into_iter().collect());
             let options = client.options(&place, submission, &entry, &description.options)?;
-            let found = runyard_kubernetes::fetch_object(&options, |namespace| wanted.api_path(namespace));
+            let found = runyard_kubernetes::fetch_object(&options, client.environment(), |namespace| {
+                wanted.api_path(namespace)
+            });
             match (found, manifests.stock_runtime(&wanted)) {
                 (Ok(Some(object)), _) => Manifest::new(object),
                 (Ok(None), stock) => stock?,

@@ -58,15 +58,11 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     own.run.following.detach |= !is_attended;
     own.run.following.no_stdin = true;
     (own.run.dry_run, own.print_job) = (own.run.dry_run || is_dry, own.print_job || is_dry);
-    let (client, mut submission) = own.destination(&asked.scheduler.backend, context)?;
+    let (mut client, mut submission) = own.destination(&asked.scheduler.backend, context)?;
 
-    let (here, variables) = (
-        std::env::current_dir()?,
-        Env::from_iter(
-            std::env::vars_os()
-                .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?))),
-        ),
-    );
+    let here = client.environment().folder()?.to_owned();
+    let variables =
+        Env::from_iter(client.environment().text_vars().map(|(name, value)| (name.into(), value.into())));
     let site_has_image = client.site().site.image.is_some();
     let environment = Environment {
         config: &config,
@@ -90,6 +86,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     }
     if asked.scheduler.backend != "local" && !job.in_place {
         enter_workspace(&asked, &mut job, own.has_image(), &here)?;
+        client = client.with_environment(crate::Environment::current());
     }
     if submission.options.contains_key("flags") && job.options.values().any(|own| own.contains_key("flags")) {
         return Err(Invalid::new(

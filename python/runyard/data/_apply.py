@@ -36,6 +36,12 @@ class Apply(Step):
     def summary(self) -> str:
         return str(self.function.name)
 
+    def functions(self) -> list[Function]:
+        return [self.function]
+
+    def freeze(self) -> None:
+        self.function = self.function.frozen()
+
     def is_arrow(self) -> bool:
         return self.method != "filter" or self.inputs[0].is_arrow()
 

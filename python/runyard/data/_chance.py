@@ -1,14 +1,9 @@
-"""Steps that draw rows at random, and how to tell that a user's SQL or function may do so."""
+"""Steps that draw rows at random, and how to tell that a user's SQL may do so."""
 
 from __future__ import annotations
 
-import functools
 import re
-import sys
-import sysconfig
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ._engine import Query
 from ._keys import BUCKET, Route
@@ -37,73 +32,6 @@ ORDER_DEPENDENT_SQL = re.compile(
     r"|\w+_?agg|group_concat|json_group_\w+|arg_?m(in|ax)\w*|m(in|ax)_by|mode|approx_\w+)\s*\(",
     re.IGNORECASE,
 )
-RANDOM_NAME = re.compile(
-    r"_?random\w*|rand(n|int|perm|range|bytes)?(_like)?|\w*rng|urandom|secrets|uuid[1467]|shuffle"
-    r"|sample|rvs|choices?|permutation|multinomial|bernoulli|dropout|generate|faker|now|utcnow|today"
-    r"|time_ns|monotonic|perf_counter|time",
-    re.IGNORECASE,
-)
-# Of a collection, so many items are looked at for functions and generators.
-MOST_ITEMS = 100
-
-
-def may_draw(target: object) -> bool:
-    """Whether a function, or the user's code that it reaches, names a source of chance."""
-    seen: dict[int, object] = {}
-    stack = [target]
-    while stack:
-        value = stack.pop()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        named = value if isinstance(value, type) or hasattr(value, "__name__") else type(value)
-        module = str(getattr(named, "__module__", None) or getattr(named, "__name__", ""))
-        words = [*module.split("."), str(getattr(named, "__name__", ""))]
-        if isinstance(value, FunctionType) and _is_users(module):
-            words = list(_names(value.__code__))
-            stack += _used_by(value, words)
-        elif isinstance(value, functools.partial):
-            stack += [value.func, value.args, value.keywords]
-        elif isinstance(value, (MethodType, staticmethod, classmethod)):
-            stack += [value.__func__, getattr(value, "__self__", None)]
-        elif isinstance(value, (list, tuple, dict)):
-            items = value.values() if isinstance(value, dict) else value
-            stack += [item for item, _ in zip(items, range(MOST_ITEMS))]
-        elif isinstance(value, ModuleType):
-            continue
-        elif _is_users(module) or module.startswith(__package__) or hasattr(value, "__wrapped__"):
-            words = []
-            bases = value.__bases__ if isinstance(value, type) else [type(value)]
-            stack += [*getattr(value, "__dict__", {}).values(), *bases]
-        if any(map(RANDOM_NAME.fullmatch, words)):
-            return True
-    return False
-
-
-def _is_users(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None)
-    if path is None:
-        return module == "__main__" or module not in sys.modules
-    return "-packages/" not in path and not path.startswith(sysconfig.get_path("stdlib"))
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from (part for name in code.co_names for part in name.split("."))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-def _used_by(function: FunctionType, names: list[str]) -> list[Any]:
-    used: list[Any] = [function.__defaults__, function.__kwdefaults__]
-    for cell in function.__closure__ or ():
-        try:
-            used.append(cell.cell_contents)
-        except ValueError:  # It is not assigned yet.
-            continue
-    used += [function.__globals__.get(name, sys.modules.get(name)) for name in names]
-    modules = [it for it in used if isinstance(it, ModuleType) and _is_users(it.__name__)]
-    return used + [vars(module).get(name) for module in modules for name in names]
 
 
 class Draw(Built):

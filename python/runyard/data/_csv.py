@@ -13,11 +13,12 @@ from .._errors import BadInput
 from . import _csv_cells, _csv_header, _csv_layout, _engine, _hive, _unpacking
 from ._csv_layout import Layout
 from ._destination import OURS
-from ._files import File
-from ._sources import BY_NAME, FILES_AT_ONCE
+from ._files import FILES_AT_ONCE, File
+from ._hive import FILE
+from ._sources import BY_NAME
 from ._sql import call, identifier, literal
 from ._store import token
-from ._text import FILE, OWN_OR_HIVE, TOO_LONG, TextFiles, types_to_try
+from ._text import OWN_OR_HIVE, TOO_LONG, TextFiles, types_to_try
 from ._values import Conversion
 
 START_BYTES = 256 << 10

@@ -7,7 +7,7 @@ import re
 from .._errors import BadInput
 from . import _csv_layout
 from ._csv_layout import NUMBER, Layout, Row
-from ._text import FILE
+from ._hive import FILE
 
 NAME = re.compile(r"(?!(?i:true|false|nan|inf)$)[^\W\d].*")
 YEAR = re.compile(r"(19|20)\d\d")

@@ -37,6 +37,8 @@ class Entry(NamedTuple):
     files: dict[str, int]
     # The key of the stage that computed its rows.
     origin: str = ""
+    # DuckDB's type of each column of `partition_by`, which a folder's name cannot tell.
+    keys: dict[str, str] = {}  # noqa: RUF012
 
 
 class Manifest(NamedTuple):
@@ -95,7 +97,13 @@ class Destination:
             if "writes" not in listed:  # Format 1 has only the files, of one write.
                 return Manifest({"": Entry("", "parquet", ours(listed))}, {})
             entries = {
-                key: Entry(it["job"], it["kind"], ours(it["files"]), it.get("origin", ""))
+                key: Entry(
+                    it["job"],
+                    it["kind"],
+                    ours(it["files"]),
+                    it.get("origin", ""),
+                    dict(it.get("keys", {})),
+                )
                 for key, it in listed["writes"].items()
             }
             return Manifest(entries, ours(listed["discarded"]))

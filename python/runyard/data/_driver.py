@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, Future, wait
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
@@ -19,7 +19,7 @@ from ._progress import Progress
 from ._publish import Publish
 from ._rehearsal import rehearse
 from ._rewrites import Rewrites
-from ._stages import Stage, Work
+from ._stages import Compute, Stage, Work
 from ._steps import Step
 from ._store import Store, digest, token
 
@@ -43,6 +43,7 @@ class Driver:
         self.calls: set[Future[Any]] = set()
         # What a named job would want back after a crash.
         self._kept: dict[str, Stage] = {}
+        self._retained: list[tuple[weakref.ref[Step], Stage]] = []
         self._alive: weakref.WeakValueDictionary[str, Stage] = weakref.WeakValueDictionary()
         # The keys of the writes that this run has made.
         self.written: set[str] = set()
@@ -86,22 +87,34 @@ class Driver:
                 raise BadInput(f"cannot write to {place}: {error}") from None
 
     def run(self, leaves: Sequence[Step], duckdb_version: str) -> None:
+        if not sys.exc_info()[1]:
+            self._retained = [it for it in self._retained if it[0]()]
         computation = Computation(self, self._prepare(leaves, duckdb_version))
         try:
             computation.run()
-        except BaseException:
+        except BaseException as error:
             self.has_failed = True
-            computation.abandon()
+            computation.abandon(is_interrupted=not isinstance(error, Exception))
             raise
         if self.store.is_named:
             self._kept.update({it.stage.key: it.stage for it in leaves if isinstance(it, Stored)})
+
+    def retain(self, leaf: Step) -> None:
+        """A frame keeps it, and may come back for the partitions that are not computed yet."""
+        for stage in _explain.stages([leaf], lambda stage: stage.result is None):
+            stage.is_retained = True
+            for step in stage.step.fused() if isinstance(stage, Compute) else ():
+                step.freeze()
+        if self.store.is_named and isinstance(leaf, Stored):
+            # Only the next computation shows that it was not a failure that dropped the frame.
+            self._retained.append((weakref.ref(leaf), leaf.stage))
 
     def _prepare(self, leaves: Sequence[Step], duckdb_version: str) -> list[Stage]:
         """Returns the stages that must run, each with its key."""
         stages = _explain.stages(leaves, lambda stage: stage.result is None)
         rehearse(stages, duckdb_version)
         self._drop_stale_stages()
-        for stage in stages:
+        for stage in (it for it in stages if not it.key):
             stage.key = self._key(stage, duckdb_version) if self.store.is_named else token()
         stages = _explain.stages(leaves, self._is_needed) if self.store.is_named else stages
         last: dict[str, Stage] = {}
@@ -110,7 +123,7 @@ class Driver:
             if (place := publish.destination.real_location()) in last:
                 publish.follow(last[place])
             last[place] = publish
-        return stages
+        return _without_on_demand(stages, leaves)
 
     def _drop_stale_stages(self) -> None:
         """Before this run has any of its own."""
@@ -137,11 +150,25 @@ class Driver:
 
     def give_up(self, stage: Stage) -> None:
         """A named job's next try takes over its folder."""
+        if stage.is_retained:
+            return
         if self.store.is_named:
             stage.discard.detach()
             self._alive.pop(stage.key, None)
         else:
             stage.discard()
+
+
+def _without_on_demand(stages: list[Stage], leaves: Sequence[Step]) -> list[Stage]:
+    """Leaves the stages that only lead to one `limit` for that to compute, as far as it needs."""
+    uses = Counter(below for stage in stages for below in stage.inputs())
+    uses.update(leaf.stage for leaf in leaves if isinstance(leaf, Stored))
+    left: set[Stage] = set()
+    for stage in (it for it in reversed(stages) if isinstance(it, Compute)):
+        aligned = stage.aligned_inputs() if stage.enough is not None or stage in left else []
+        stage.on_demand = [it for it in aligned if uses[it] == 1]
+        left.update(stage.on_demand)
+    return [stage for stage in stages if stage not in left]
 
 
 def _lineage(write: Step) -> list[object]:
@@ -187,29 +214,36 @@ class Computation:
             message = f"{stage.label} cannot write to {place}: {error}\n  help: {advice}"
             raise StepFailed(message) from error
 
-    def abandon(self) -> None:
+    def abandon(self, *, is_interrupted: bool) -> None:
         # All at once, since each `cancel()` would wait for its node.
         unfinished: list[Any] = [call for call in self._failures if not call.done()]
         self._driver.pool._session.cancel(unfinished)
-        for work, _ in self._running.values():
+        for stage, (work, calls) in self._running.items():
+            if isinstance(stage, Publish) and not is_interrupted:
+                wait(calls)  # It can take its files back only once no more arrive.
             work.close()
         for stage in list(self._made):
             self._driver.give_up(stage)
 
     def _start_one(self) -> bool:
-        ready = (it for it in self._waiting if all(below.result for below in it.inputs()))
+        ready = (it for it in self._waiting if it.is_ready())
         stage = next(ready, None) if self._may_start else None
         if stage is None:
             self._may_start = False
             return False
         self._waiting.remove(stage)
-        with self._writing(stage):
-            stage.open(self._driver.store)
-        self._made.add(stage)
+        self._open(stage)
         self._running[stage] = (stage.work(self._submit), set())
         self._progress.begin(stage.label)
         self._advance(stage)
         return True
+
+    def _open(self, stage: Stage) -> None:
+        with self._writing(stage):
+            stage.open(self._driver.store)
+        self._made.add(stage)
+        for below in stage.on_demand:
+            self._open(below)
 
     def _advance(self, stage: Stage) -> None:
         work, calls = self._running[stage]

@@ -10,6 +10,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
@@ -17,6 +18,7 @@ from .._errors import BadInput
 
 Location = Union[str, "os.PathLike[str]"]
 S3 = "s3://"
+FILES_AT_ONCE = 16
 # It is in an output folder while that is half-written. It is no Parquet, so every reader fails.
 INCOMPLETE = "part-00000-INCOMPLETE.parquet"
 COMPRESSED = r"\.(gz|zstd?|bz2|xz|lz4)$"
@@ -99,10 +101,15 @@ def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -
     return sorted(files)
 
 
-def as_it_is_now(file: File) -> File | None:
-    system, path = file_system(file.path)
-    info = system.get_file_info(path)
-    return File(file.path, info.size, info.mtime_ns) if info.is_file else None
+def as_they_are_now(files: Sequence[File]) -> list[File | None]:
+    def now(file: File) -> File | None:
+        system, path = file_system(file.path)
+        info = system.get_file_info(path)
+        return File(file.path, info.size, info.mtime_ns) if info.is_file else None
+
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        each = threads.map if any(file.path.startswith(S3) for file in files) else map
+        return list(each(now, files))
 
 
 def named_in(query: str) -> list[File]:

@@ -54,9 +54,16 @@ def of_table(table: Any) -> str:
     return digest.hash.hexdigest()
 
 
-def fingerprint(value: object) -> str:
+def fingerprint(value: object, paths: set[str] | None = None) -> str:
+    """Adds to `paths` the files and folders that its variables and its code name."""
+    nearby = {"", "..", "~", *(it.name for it in Path().glob("*"))}
+    return _fingerprint(value, set() if paths is None else paths, nearby)
+
+
+def _fingerprint(value: object, paths: set[str], nearby: set[str]) -> str:
+    """A path starts with one of the `nearby` names, so that other text costs no system call."""
     digest = Digest()
-    pickler = Steady(digest)
+    pickler = Steady(digest, paths, nearby)
     try:
         pickler.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
@@ -67,26 +74,39 @@ def fingerprint(value: object) -> str:
         name for name in pickler.words.intersection(os.environ) if not PLACEMENT.fullmatch(name)
     ]
     variables = sorted((name, os.environ[name]) for name in named)
+    for text in (*pickler.words, *(text for _, text in variables)):
+        pickler.note_path(text)
     digest.write(repr((versions, variables)).encode(errors="surrogatepass"))
     return digest.hash.hexdigest()
 
 
 class Steady(Pickler):
-    def __init__(self, file: Digest) -> None:
+    def __init__(self, file: Digest, paths: set[str], nearby: set[str]) -> None:
         super().__init__(file)
+        self._paths, self._nearby = paths, nearby
         self.modules: set[str] = set()
         self.words: set[str] = set()
         self._variables = set(os.environ)
         self._classes: dict[type, int] = {}
+
+    def note_path(self, text: str) -> None:
+        first = text.removeprefix("./").partition("/")[0]
+        if first in self._nearby and text.strip("./~"):
+            path = os.path.expanduser(text) if first == "~" else text  # noqa: PTH111
+            if os.path.lexists(path):
+                self._paths.add(path)
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is str:  # Whether two equal strings are one object is an accident.
             if value in self._variables:
                 self.words.add(value)
+            self.note_path(value)
             return value.encode(errors="surrogatepass")
         if kind in (set, frozenset):
-            return sorted(map(fingerprint, value))
+            return sorted(_fingerprint(it, self._paths, self._nearby) for it in value)
+        if isinstance(value, Path):
+            self.note_path(str(value))
         if kind is CodeType:
             self.modules.update(_imports(value, None))
             names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
@@ -170,5 +190,5 @@ def _source(path: Path, package: str, _modified: int) -> tuple[str, list[str], s
     source, imported = path.read_bytes(), []
     with contextlib.suppress(SyntaxError, ValueError):
         imported = list(_imports(compile(source, path, "exec", dont_inherit=True), package))
-    quoted = re.findall(r"""["'](\w+)(?=["'])""", source.decode(errors="replace"))
+    quoted = re.findall(r"""["']([\w./~-]+)(?=["'])""", source.decode(errors="replace"))
     return hashlib.sha256(source).hexdigest(), imported, set(quoted)

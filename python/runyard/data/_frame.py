@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +24,13 @@ from ._arguments import (
     sql_step,
 )
 from ._groups import Grouping
+from ._keeping import Node, kept_on_the_way
 from ._leaves import Read, Scan, Stored
 from ._publish import MODES, Delivery
 from ._sql import PARTITION, identifier, literal
 from ._steps import Sql, Step
 from ._store import digest, token
+from ._strategies import Run
 from ._writers import Layout
 
 if TYPE_CHECKING:
@@ -38,23 +41,21 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 
+def _plan(session: Session, targets: Sequence[Node], run: Run = None) -> dict[Node, Step]:
+    """The step that reads each of them, and each frame that is kept on the way."""
+    nodes = [*targets, *kept_on_the_way(targets, session._held())]
+    return dict(zip(nodes, _planner.plan([it.step for it in nodes], session._only_node, run)))
+
+
 def compute_together(session: Session, wanted: Sequence[DataFrame]) -> None:
-    """A frame on the way that could give other rows the next time is computed too, and so kept."""
-    frames = dict.fromkeys(frame for frame in wanted if not frame.is_computed())
-    stack, seen = list(frames), set(frames)
-    while stack:
-        for frame in (it for it in stack.pop()._inputs if it not in seen and not it.is_computed()):
-            seen.add(frame)
-            stack.append(frame)
-            if _graph.may_vary(frame._step, is_in_order=frame._has_ordered_inputs):
-                frames[frame] = None
-    steps = [frame._step for frame in frames]
+    targets = list(dict.fromkeys(frame._node for frame in wanted if not frame.is_computed()))
     session._check_open()
-    session._driver.check_writes(steps)
-    leaves = _planner.plan(steps, session._only_node, lambda step: session._compute([step]))
-    session._compute(leaves)
-    for frame, leaf in zip(frames, leaves):
-        frame._keep(leaf)
+    session._driver.check_writes([it.step for it in targets])
+    leaves = _plan(session, targets, lambda step: session._compute([step]))
+    session._compute([leaves[it] for it in targets])
+    for node, leaf in leaves.items():
+        node.leaf, node.inputs, node.step.stored = leaf, (), weakref.ref(leaf)
+        session._driver.retain(leaf)
 
 
 class DataFrame:
@@ -66,15 +67,7 @@ class DataFrame:
 
     def __init__(self, session: Session, step: Step, inputs: Sequence[DataFrame]) -> None:
         self.session, self._step = session, step
-        # A computed frame's files last as long as it does, or a frame that still needs it.
-        self._inputs = inputs
-        self._leaf: Step | None = None
-        self._has_ordered_inputs: bool = all(frame._is_in_order for frame in inputs)
-        # Its rows come in the same order whenever they are computed.
-        self._is_in_order: bool = self._has_ordered_inputs and _graph.keeps_order(step)
-        # How many random steps are before it. Each draws other numbers from the same seed.
-        self._draws: int = max((frame._draws for frame in inputs), default=0)
-        self._draws += isinstance(step, _chance.Draw)
+        self._node: Node = Node(step, [frame._node for frame in inputs])
 
     def __repr__(self) -> str:
         return f"<DataFrame from {self._step.label}, in {self.num_partitions} partition(s)>"
@@ -110,11 +103,11 @@ class DataFrame:
 
     def random_shuffle(self, seed: int | None = None, **options: Any) -> DataFrame:
         """All rows in a random order, in as many partitions as before."""
-        frame, drawn = self, self._seed(seed)
+        frame, drawn, is_in_order = self, self._seed(seed), self._node.is_in_order
         if self.num_partitions > 1:
-            route = _chance.AtRandom(drawn, self.num_partitions, is_in_order=self._is_in_order)
+            route = _chance.AtRandom(drawn, self.num_partitions, is_in_order=is_in_order)
             frame = self._then("random_shuffle", _graph.Shuffle(route), options)
-        order = _chance.RandomOrder(digest(drawn), is_in_order=self._is_in_order)
+        order = _chance.RandomOrder(digest(drawn), is_in_order=is_in_order)
         return frame._then("random_shuffle", order, options)
 
     def sample(self, fraction: float, seed: int | None = None, **options: Any) -> DataFrame:
@@ -271,9 +264,10 @@ class DataFrame:
         `mode` may be "append" or "overwrite". `partition_by` makes folders named COLUMN=VALUE,
         and `file_size` is the most bytes of a file.
         """
-        self._write(
-            "write_parquet", path, mode, layout_of("parquet", partition_by, file_size), options
-        ).compute()
+        layout = layout_of("parquet", partition_by, file_size)
+        written = self._write("write_parquet", path, mode, layout, options)
+        del self  # A frame that only this call refers to need not be kept.
+        written.compute()
 
     def write_parquet_lazy(
         self,
@@ -300,7 +294,9 @@ class DataFrame:
     ) -> None:
         """Like `write_parquet`, with an object on each line. `compression` is gzip or zstd."""
         layout = layout_of("json", partition_by, file_size, compression)
-        self._write("write_json", path, mode, layout, options).compute()
+        written = self._write("write_json", path, mode, layout, options)
+        del self
+        written.compute()
 
     def write_csv(
         self,
@@ -319,18 +315,21 @@ class DataFrame:
             raise BadInput(f"delim is {delim!r}\n  help: give one character, such as ';'")
         layout = layout_of("csv", partition_by, file_size, compression)
         layout = layout._replace(csv_options=f", delim {literal(delim)}, header {bool(header)}")
-        self._write("write_csv", path, mode, layout, options).compute()
+        written = self._write("write_csv", path, mode, layout, options)
+        del self
+        written.compute()
 
     def compute(self) -> None:
         """Keeps its rows on disk, for as long as it or a frame that needs it exists."""
         self.session.wait(self)
 
     def is_computed(self) -> bool:
-        return self._leaf is not None
+        return self._node.is_computed()
 
     def recompute(self) -> DataFrame:
         """Drops its rows, and reuses none from an earlier run for it or for what follows it."""
-        self._leaf, self._step.stored, self._step.identity = None, None, token()
+        self._node.forget_rows()
+        self._step.identity = token()
         if isinstance(self._step, Scan):
             self._step.source = self._step.source.listed_again()
         return self
@@ -347,7 +346,7 @@ class DataFrame:
 
     def explain(self) -> str:
         """The stages that computing it would run, with the steps that each task fuses."""
-        return _explain.explain(_planner.plan([self._step], self.session._only_node)[0])
+        return _explain.explain(_plan(self.session, [self._node])[self._node])
 
     def count(self) -> int:
         leaf = self._computed()
@@ -364,8 +363,10 @@ class DataFrame:
     def take(self, limit: int) -> list[Row]:
         """Its first rows."""
         rows = _options.whole_number("limit", limit, least=0)
-        read = self._read() if isinstance(self._leaf, Read) else self.limit(rows)._read()
-        batches = _arrow.head(read.all_batches(), rows)
+        is_at_hand = self.is_computed() and isinstance(self._node.leaf, Read)
+        first = self if is_at_hand else self.limit(rows)
+        del self  # A frame that only this call refers to need not be kept.
+        batches = _arrow.head(first._read().all_batches(), rows)
         return [row for batch in batches for row in _arrow.to_rows(batch)]
 
     def take_all(self) -> list[Row]:
@@ -387,12 +388,12 @@ class DataFrame:
     def _seed(self, seed: int | None) -> str:
         if seed is None:
             return self.session._driver.numbered("seed")
-        return digest(_options.whole_number("seed", seed, least=0, most=2**64), self._draws)
+        return digest(_options.whole_number("seed", seed, least=0, most=2**64), self._node.draws)
 
     def _shares(
         self, method: str, bounds: Sequence[float], seed: int | None, options: dict[str, Any]
     ) -> list[DataFrame]:
-        step = _chance.Lots(self._seed(seed), bounds[-1], is_in_order=self._is_in_order)
+        step = _chance.Lots(self._seed(seed), bounds[-1], is_in_order=self._node.is_in_order)
         lots = self._then(method, step, options)
         return [lots._then(method, _chance.Share(*it), {}) for it in zip(bounds, bounds[1:])]
 
@@ -423,15 +424,11 @@ class DataFrame:
         step = Apply(method, function_of(method, what), schema_of(schema), rows)
         return self._then(method, step, options)
 
-    def _keep(self, leaf: Step) -> None:
-        self._leaf, self._inputs = leaf, ()
-        _planner.remember(self._step, leaf)
-
     def _computed(self) -> Step:
         self.session._check_open()
         self.compute()
-        assert self._leaf
-        return self._leaf
+        assert self._node.leaf
+        return self._node.leaf
 
     def _read(self) -> Read:
         """Input files are copied for the one who asks, and not kept."""

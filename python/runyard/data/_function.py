@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import io
 import pickle
@@ -16,19 +17,26 @@ KEPT = 8
 class Function:
     """It travels with the variables that it uses, as they are when a frame is computed."""
 
-    _pickled: bytes
+    _pickled = b""
 
     def __init__(self, target: Any, arguments: Any = None) -> None:
         """With `arguments`, the target is a class, and each worker makes one instance of it."""
         self._parts = target, arguments
         self.name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
+        # The files and folders that it names, as `fingerprint` has found them.
+        self.paths: set[str] = set()
 
     def fingerprint(self) -> str:
         from ._fingerprint import fingerprint
 
-        return fingerprint(self._parts)
+        return fingerprint(self._parts, self.paths)
+
+    def frozen(self) -> Function:
+        return copy.copy(self)  # By way of `__getstate__`.
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._pickled:
+            return vars(self)
         from .._pickling import Pickler
 
         file = io.BytesIO()
@@ -37,7 +45,7 @@ class Function:
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             advice = "make files, locks and connections inside it, or in a class's __init__"
             raise BadInput(f"{self.name} cannot be sent: {error}\n  help: {advice}") from error
-        return {"name": self.name, "_pickled": file.getvalue()}
+        return {"name": self.name, "paths": self.paths, "_pickled": file.getvalue()}
 
     def load(self) -> Any:
         return _load(self._pickled)

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _chance, _engine, _keys, _syntax
-from ._apply import Apply
 from ._groups import Grouping
 from ._joins import RIGHT, Pairing
-from ._leaves import Scan
-from ._sources import Duration, ParquetFiles
 from ._steps import Sql, Step
 from ._syntax import Columns, together
 
@@ -98,37 +95,6 @@ def _sql_of(step: Step) -> str:
     return step.summary() if is_sql else ""
 
 
-def check_durations(step: Union | Join) -> None:
-    """Those of Parquet files are counts, which must have one unit where two frames meet."""
-    sides = [_durations(it) for it in step.inputs]
-    if isinstance(step, Join):
-        for keys in zip(*step.pairing.keys):
-            left, right = (side.get(key.strip('"').lower()) for side, key in zip(sides, keys))
-            if left and right:
-                right.check_like(left)
-        return
-    seen: dict[str, Duration] = {}
-    for name, own in (item for side in sides for item in side.items()):
-        own.check_like(seen.setdefault(name, own))
-
-
-def _durations(step: Step) -> dict[str, Duration]:
-    """Of the files whose columns reach it with no step between that could have scaled them."""
-    found: dict[str, Duration] = {}
-    stack, seen = [step], {step}
-    while stack:
-        step = stack.pop()
-        if isinstance(step, Scan) and isinstance(step.source, ParquetFiles):
-            if step.source.is_surveyed and all(map(str.isidentifier, step.source.columns)):
-                found |= step.source.durations
-        elif isinstance(step, (Regroup, Shuffle, Sort, _keys.Order, Head, Union)) or (
-            isinstance(step, Sql) and step.is_filter
-        ):
-            stack += [it for it in step.inputs if it not in seen]
-            seen.update(step.inputs)
-    return found
-
-
 def may_have_collation(step: Step) -> bool:
     """Whether a step before it may have given a column one."""
     makers = (Sql, Group)
@@ -148,8 +114,7 @@ def may_vary(step: Step, *, is_in_order: bool) -> bool:
     """Whether it may give other rows when it is computed again from the same ones."""
     if isinstance(step, _chance.Lots) or _chance.RANDOM_SQL.search(_sql_of(step)):
         return True
-    functions = [step.function] if isinstance(step, Apply) else getattr(step, "udfs", [])
-    if any(_chance.may_draw(function._parts) for function in functions):
+    if step.functions():
         return True
     if is_in_order and (keeps_order(step) or not isinstance(step, Sql)):
         return False

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _keys, _syntax
+from . import _keys, _means, _syntax
 from ._engine import Query
-from ._key_types import SMALL_INTEGERS, types_of
+from ._key_types import types_of
 from ._sql import column_or_expression, identifier
 from ._steps import Built
+
+if TYPE_CHECKING:
+    from ._task import Task
 
 # How the results of an aggregate on parts of a group give its result on the whole.
 MERGES = {
@@ -20,7 +23,6 @@ MERGES = {
     **{name: name + "({})" for name in ("bit_and", "bit_or", "bit_xor", "product")},
 }
 MEANS = ("avg", "mean")
-NUMBERS = (*SMALL_INTEGERS, "ubigint", "hugeint", "decimal", "float", "double")
 # A row that is there twice makes no difference to these.
 IDEMPOTENT = ("min", "max", "bool_and", "bool_or", "bit_and", "bit_or")
 TOKEN = re.compile(rf"{_syntax.QUOTED}|[\w.]+|\S", re.DOTALL)
@@ -235,9 +237,7 @@ class Partial(OfGroups):
         if function not in MEANS:
             return function + arguments
         _, kind = types_of(query, view, [f"avg{arguments}", f"min{arguments}"])
-        if kind.id in NUMBERS:
-            return f"struct_pack(total := sum{arguments}, count := count{arguments})"
-        return f"list{arguments}"  # Times have a mean, and no sum.
+        return _means.part(arguments, kind)
 
 
 class ByPartialKey(_keys.Route):
@@ -257,15 +257,15 @@ class Merge(Partial):
     def summary(self) -> str:
         return f"merge {self.grouping.text()}"
 
-    def sql(self, query: Query, views: list[str]) -> str:
+    def sql_in_task(self, task: Task, query: Query, views: list[str], index: int) -> str:
+        return self.sql(query, views, task)
+
+    def sql(self, query: Query, views: list[str], task: Task | None = None) -> str:
         (calls, rest, names), columns = self.split, list(query.types(views[0]).items())
         keys = [name for name, _ in columns[: -len(calls)]]
         items = rest[0]
         for (function, _), (part, kind), after in zip(calls, columns[len(keys) :], rest[1:]):
-            mean = "sum({0}.total) / nullif(sum({0}.count), 0)"
-            merge = MERGES.get(
-                function, "list_avg(flatten(list({})))" if kind.id == "list" else mean
-            )
+            merge = MERGES.get(function) or _means.merge(kind, task)
             items += f"({merge.format(part)}){after}"
         merged = f"{', '.join([*map(identifier, keys), items])}\nfrom {views[0]}"
         titles = ", ".join(map(identifier, keys + names))

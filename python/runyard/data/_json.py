@@ -15,9 +15,10 @@ import pyarrow as pa
 from .._errors import BadInput
 from . import _engine, _unpacking
 from ._files import S3, File
+from ._hive import FILE
 from ._sql import call, identifier, literal
 from ._store import token
-from ._text import FILE, IS_DUCKDB_1, TextFiles, say, types_to_try
+from ._text import IS_DUCKDB_1, TextFiles, say, types_to_try
 from ._unpacking import BadLine
 from ._values import Conversion, Reading
 

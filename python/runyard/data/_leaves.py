@@ -56,14 +56,14 @@ class Scan(Step):
         source = self.source
         if not self.by_rows:
             files = [source.files[n] for n in share(len(source.files), index, self.partitions)]
-            source.check_unchanged(files or source.files[:1])
+            task.inputs += source.check_unchanged(files or source.files[:1])
             task.files += [(source, file) for file in files]
             return source.selects(files, cursor, task.scratch)
         assert isinstance(source, ParquetFiles)
         rows = source.rows or []
         parts = list(overlaps(rows, share(sum(rows), index, self.partitions)))
         files, selects = [source.files[place] for place, _, _ in parts], []
-        source.check_unchanged(files or source.files[:1])
+        task.inputs += source.check_unchanged(files or source.files[:1])
         task.files += [(source, file) for file in files]
         for is_whole, run in itertools.groupby(parts, lambda it: it[2] - it[1] == rows[it[0]]):
             if is_whole:
@@ -103,7 +103,8 @@ class Stored(Step):
 
     @property
     def result(self) -> Result:
-        result: Result = vars(self).get("sent") or self.stage.result  # type: ignore[assignment]
+        result: Result | None = vars(self).get("sent") or self.stage.result or self.stage.so_far
+        assert result
         return result
 
     def content(self) -> object:

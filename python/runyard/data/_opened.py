@@ -10,10 +10,11 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from . import _inotify
 from ._store import token, write_whole
 
 PREFIX, GENERATION = "opened-", "generation"
@@ -30,6 +31,10 @@ def _listen() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
             _opens.add((os.fsdecode(arguments[0]), arguments[2] & os.O_ACCMODE != os.O_RDONLY))
+        elif event == "sqlite3.connect":
+            name = os.fsdecode(arguments[0])
+            path = name[5:].partition("?")[0] if name.startswith("file:") else name
+            _opens.update((path + suffix, False) for suffix in ("", "-wal") if path)
         elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if "importlib" not in caller:  # Imports list the folders of code.
@@ -39,11 +44,16 @@ def _listen() -> None:
 
 
 @contextlib.contextmanager
-def noted_in(folder: Path, began: int) -> Iterator[None]:
-    """Around a task, in a job's `folder`. `began` is when the job did, in nanoseconds."""
+def noted_in(folder: Path, began: int, named: Collection[str]) -> Iterator[None]:
+    """Around a task, in a job's `folder`. `began` is when the job did, in nanoseconds.
+
+    Python does not see what native code opens, so the kernel watches the `named` paths.
+    """
     _listen()
     _opens.clear()
-    yield
+    with _inotify.reads_of(named) as read:
+        yield
+    _opens.update((path, False) for path in read)
     others = (*SYSTEM, f"{Path(os.__file__).parent}/", f"{folder}/")
     opens = [
         (_as_in_project(path), writes)
@@ -81,7 +91,9 @@ def _changed_at(path: str) -> int:
     try:
         links = [part for part in (Path(path), *Path(path).parents) if part.is_symlink()]
         times = [link.lstat().st_mtime_ns for link in links]
-        is_input = Path(path).is_file() or path.endswith("/")
+        # A reader of SQLite makes such a file.
+        is_empty_log = path.endswith("-wal") and not Path(path).stat().st_size
+        is_input = (Path(path).is_file() and not is_empty_log) or path.endswith("/")
         return max([Path(path).stat().st_ctime_ns, *times]) if is_input else 0
     except OSError:
         return 0

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 
-from . import _graph, _one_query, _options, _sinks, _strategies
+from . import _durations, _graph, _one_query, _options, _sinks, _strategies
 from ._cuts import leaf, part_of, read, regroup, shuffle, spread
 from ._graph import Group, Head, Join, Regroup, Shuffle, Sort, Table, Union, Write, stored
 from ._leaves import Scan, Stored
@@ -17,8 +16,6 @@ from ._steps import Limit, Sql, Step
 from ._strategies import Run
 from ._syntax import Columns
 from ._writers import Writer
-
-__all__ = ["Table", "plan", "remember"]
 
 # DuckDB binds each view anew for every one above it, and Python's stack has an end.
 MOST_FUSED = 48
@@ -32,7 +29,7 @@ def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[
     for scan in (it for it in steps if isinstance(it, Scan) and not stored(it)):
         scan.source.survey()
     for meeting in (it for it in steps if isinstance(it, (Union, Join)) and not stored(it)):
-        _graph.check_durations(meeting)
+        _durations.check_units(meeting)
     nodes = _one_query.chosen(steps, targets, only_node)
     planned: dict[Step, Step] = {}
     for step in steps:
@@ -48,10 +45,6 @@ def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[
             made = leaf(made)
         planned[step] = made
     return [planned[target] for target in targets]
-
-
-def remember(step: Step, planned: Step) -> None:
-    step.stored = weakref.ref(planned)
 
 
 def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Step:
@@ -85,14 +78,18 @@ def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Ste
 
 def _write(write: Write, rows: Step) -> Step:
     rows = spread(rows)
-    options = {**rows.options, **write.options, **_options.needs([rows.options, write.options])}
+    # The step before it may say how to write, though its rows have been kept.
+    form = {name: it for name, it in write.inputs[0].options.items() if name in _options.PARQUET}
+    needs = _options.needs([rows.options, write.options])
+    options = {**form, **rows.options, **write.options, **needs}
     rows = rows.changed(options=options, identity=f"{rows.identity} {write.identity}")
-    files = Compute(rows, Writer(write.delivery.layout, options))
+    files = Compute(rows, Writer(write.delivery.layout, options, _durations.written(write)))
     return part_of(write, Written(Publish(write.label, files, write.delivery)), partitions=1)
 
 
 def _head(step: Head, rows: Step) -> Step:
-    rows = rows if isinstance(rows, (Scan, Stored)) and not rows.spread else spread(rows)
+    is_at_hand = isinstance(rows, Scan) or (isinstance(rows, Stored) and rows.stage.result)
+    rows = rows if is_at_hand and not rows.spread else spread(rows)
     limited = part_of(step, Limit(step.rows), rows)
     if rows.partitions == 1:
         return limited

@@ -6,15 +6,16 @@ that no reader gets past, and its manifest always says which files are the resul
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import re
 import sys
-import warnings
+from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput
-from . import _arrow, _engine
+from . import _arrow, _engine, _hive
 from ._destination import MANIFEST, OUR_DRAFT, OURS, Destination, Entry, Manifest, copy
 from ._engine import Query
 from ._errors import StepFailed
@@ -22,7 +23,7 @@ from ._files import INCOMPLETE, S3
 from ._leaves import Result, Stored
 from ._sql import identifier, literal
 from ._stages import Stage, Work
-from ._writers import NULL_FOLDER, Layout
+from ._writers import Layout
 
 if TYPE_CHECKING:
     from ._stages import Submit
@@ -68,9 +69,12 @@ class Delivery:
 
     def check(self, planned: set[str]) -> None:
         """Raises if it would mix its rows with others unasked. `planned` are computed with it."""
-        if self.mode == "overwrite":
-            return
         manifest, sizes = self.folder.manifest(), self.folder.sizes()
+        if self.mode == "overwrite":
+            if strangers := set(self.others(manifest, sizes)) - self.replaced(sizes).keys():
+                fault = f"has files of rows that runyard did not write, such as {min(strangers)}"
+                self._refuse(fault, "it deletes only its own; remove them, or give another folder")
+            return
         both = 'give mode="overwrite" to replace that, or mode="append" to add to it'
         for key, entry in manifest.writes.items():
             if not sizes.keys() & entry.files.keys() or key == self.key:
@@ -181,6 +185,7 @@ class Publish(Stage):
         folder.check_names(new)
         listed = {name: size for entry in old.writes.values() for name, size in entry.files.items()}
         arriving = {name: size for name, size in new.items() if name not in listed}
+        calls: list[Future[Any]] = []
         try:
             for marker in markers:
                 folder.write(marker, NOTICE)
@@ -190,27 +195,22 @@ class Publish(Stage):
                 for name, output in parts.items()
                 if present.get(name) != output.size and not folder.link(output.path, name)
             }
-        except OSError:
-            # No task is copying yet, so the old result can be made readable again.
-            added = folder.sizes().keys() - present.keys()
-            for name in (it for it in (*new, *markers) if it in added):
-                folder.delete(name)
+            for index, (name, output) in enumerate(parts.items()):
+                if name in to_copy:
+                    failure = f"{self.label} failed on file {index} of {len(parts)}"
+                    calls.append(submit(copy, (output.path, folder.location, name), {}, failure))
+            yield calls
+        except (OSError, GeneratorExit):
+            if all(map(_has_stopped, calls)):
+                with contextlib.suppress(OSError):  # The markers then stay, as they should.
+                    added = folder.sizes().keys() - present.keys()
+                    for name in (it for it in (*new, *markers) if it in added):
+                        folder.delete(name)
             raise
-        yield [
-            submit(
-                copy,
-                (output.path, folder.location, name),
-                {},
-                f"{self.label} failed on file {index} of {len(parts)}",
-            )
-            for index, (name, output) in enumerate(parts.items())
-            if name in to_copy
-        ]
         folder.sync(new)
-        writes = {
-            **kept,
-            delivery.key: Entry(delivery.job, delivery.layout.kind(), new, self.origin()),
-        }
+        keys = dict(key for _, piece in pieces for key in piece.keys)
+        entry = Entry(delivery.job, delivery.layout.kind(), new, self.origin(), keys)
+        writes = {**kept, delivery.key: entry}
         leaving = {**old.discarded, **listed, **delivery.replaced(present)}
         leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}
         if leaving:
@@ -228,14 +228,11 @@ class Publish(Stage):
             folder.delete(marker)
         outputs = [it._replace(path=f"{folder.location}/{name}") for name, it in parts.items()]
         self.result = Result(outputs, made.schema)
-        if delivery.mode == "overwrite" and (
-            others := delivery.others(Manifest(writes, {}), folder.sizes())
-        ):
-            warnings.warn(
-                f"{folder.location} also has {len(others)} file(s) of rows that runyard did not "
-                f"write, such as {min(others)}; they are left as they are",
-                stacklevel=1,
-            )
+
+
+def _has_stopped(call: Future[Any]) -> bool:
+    """A node that was cut off may still be copying."""
+    return call.cancelled() or (call.done() and not isinstance(call.exception(), BrokenExecutor))
 
 
 class Written(Stored):
@@ -252,10 +249,9 @@ class Written(Stored):
             if outputs[0].path.startswith(S3):
                 _engine.reach_s3(task.database())
             paths = literal([glob.escape(output.path) for output in outputs])
-            how = "union_by_name = true, hive_partitioning = false, filename = '__file__'"
-            columns, keys = ["* exclude (__file__)"], outputs[0].pieces[0].keys
-            for place, (name, kind) in enumerate(keys, -len(keys) - 1):
-                text = f"split_part(split_part(__file__, '/', {place}), '=', 2)"
-                text = f"nullif({text}, '{NULL_FOLDER}')"
-                columns.append(f"url_decode({text})::{kind} as {identifier(name)}")
+            how = f"union_by_name = true, hive_partitioning = false, filename = '{_hive.FILE}'"
+            columns = [f"* exclude ({_hive.FILE})"]
+            for name, kind in outputs[0].pieces[0].keys:
+                text = _hive.text_in_sql(name, outputs[0].path)
+                columns.append(f"{text}::{kind} as {identifier(name)}")
             return query.view(f"select {', '.join(columns)} from read_parquet({paths}, {how})")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
-from . import _arrow, _objects, _options, _planner, _sources
+from . import _arrow, _graph, _keeping, _objects, _options, _sources
 from ._arguments import sql_step
 from ._driver import Driver
 from ._ending import Ending, is_failure
@@ -55,6 +56,7 @@ class Session:
         self._driver = Driver(pool, store, defaults, progress, surroundings)
         self._inspection, self._has_one_node = inspection, has_one_node
         self._made: Counter[str] = Counter()
+        self._frames: weakref.WeakValueDictionary[int, DataFrame] = weakref.WeakValueDictionary()
         self._ending = Ending(is_watched=store.is_named)
         atexit.register(self._at_exit)
 
@@ -74,9 +76,11 @@ class Session:
         recursive: bool = False,
         columns: Sequence[str] | None = None,
         union_by_name: bool = False,
+        *,
+        hive_partitioning: bool | None = None,
     ) -> DataFrame:
         """One partition with all of those files, patterns and folders, which may be on S3."""
-        source = _sources.ParquetFiles(paths, recursive, columns, union_by_name)
+        source = _sources.ParquetFiles(paths, recursive, columns, union_by_name, hive_partitioning)
         return self._frame("read_parquet", Scan(source))
 
     def read_csv(
@@ -115,7 +119,7 @@ class Session:
         if rows and not isinstance(rows[0], dict):
             rows = [{"item": item} for item in rows]
         try:
-            return self._frame("from_items", _planner.Table(_arrow.from_rows(rows)))
+            return self._frame("from_items", _graph.Table(_arrow.from_rows(rows)))
         except TypeError as error:
             raise BadInput(f"from_items cannot make a table: {error}") from None
 
@@ -128,7 +132,7 @@ class Session:
 
     def _table(self, method: str, value: object) -> DataFrame:
         try:
-            return self._frame(method, _planner.Table(_arrow.as_table(value)))
+            return self._frame(method, _graph.Table(_arrow.as_table(value)))
         except (TypeError, ValueError) as error:
             raise BadInput(f"{method} cannot make a table: {error}") from None
 
@@ -211,13 +215,19 @@ class Session:
         step.inputs = tuple(frame._step for frame in inputs)
         # Two calls that look alike, as of random_shuffle, must not share a result.
         likeness = digest(method, step.summary(), [below.identity for below in step.inputs])
-        if isinstance(step, _planner.Table) and self._driver.store.is_named:
+        if isinstance(step, _graph.Table) and self._driver.store.is_named:
             from ._fingerprint import of_table
 
             likeness = digest(likeness, of_table(step.table))  # Threads make them in any order.
         self._made[likeness] += 1
         step.identity = digest(likeness, self._made[likeness])
-        return DataFrame(self, step, inputs)
+        frame = DataFrame(self, step, inputs)
+        self._frames[id(frame)] = frame
+        return frame
+
+    def _held(self) -> Iterator[_keeping.Node]:
+        """The frames that the script still refers to. Other threads may be making more."""
+        return (frame._node for weak in self._frames.valuerefs() if (frame := weak()))
 
     def _compute(self, leaves: Sequence[Step]) -> None:
         self._check_open()

@@ -8,7 +8,7 @@ import itertools
 import re
 import socket
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +17,9 @@ import pyarrow as pa
 
 from .._errors import BadInput
 from . import _arrow, _engine, _files, _hive
-from ._files import S3, File
-from ._sql import call, checked_cast, column_or_expression, identifier, literal, no_rows
+from ._files import FILES_AT_ONCE, S3, File
+from ._sql import call, checked_cast, column_or_expression, identifier, no_rows
 
-FILES_AT_ONCE = 16
 # S3 and some file systems keep whole seconds.
 CLOCK_STEP = 10**9
 DURATION = re.compile(r"duration\[\w+\]")
@@ -31,11 +30,11 @@ class Duration(NamedTuple):
     """A column of a Parquet file."""
 
     name: str
-    kind: str
+    kind: Any
     path: str
 
     def check_like(self, other: Duration) -> None:
-        if DURATION.findall(self.kind) != DURATION.findall(other.kind):
+        if DURATION.findall(str(self.kind)) != DURATION.findall(str(other.kind)):
             raise BadInput(
                 f"the column {self.name!r} is {self.kind} in {self.path}, and {other.kind} "
                 f"in {other.path}\n  help: read them apart, and scale them to one unit with map"
@@ -75,18 +74,18 @@ class Source:
         self.files = _files.find(self.patterns, self.suffixes, recursive=self.recursive)
         self.is_surveyed = False
 
-    def check_unchanged(self, files: Sequence[File]) -> None:
-        """The plan rests on the rows and columns that they had."""
-        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-            each = threads.map if files[0].path.startswith(S3) else map
-            for file, now in zip(files, each(_files.as_it_is_now, files)):
-                if now is None:
-                    raise OSError(_absence(file.path))
-                # A node may have its own copy, which was made later than the original.
-                is_newer = now.modified > max(file.modified, self.listed_at - CLOCK_STEP)
-                if is_newer or now.size != file.size:
-                    fault = f"{file.path} has changed since it was listed"
-                    raise OSError(f"{fault}\n  help: read it again")
+    def check_unchanged(self, files: Sequence[File]) -> list[File]:
+        """The plan rests on the rows and columns that they had. Returns them as they are here."""
+        found = []
+        for file, now in zip(files, _files.as_they_are_now(files)):
+            if now is None:
+                raise OSError(_absence(file.path))
+            # A node may have its own copy, which was made later than the original.
+            is_newer = now.modified > max(file.modified, self.listed_at - CLOCK_STEP)
+            if is_newer or now.size != file.size:
+                raise OSError(f"{file.path} has changed since it was listed\n  help: read it again")
+            found.append(now)
+        return found
 
     def content(self) -> object:
         return self.function, self.files, self.given
@@ -98,7 +97,7 @@ class Source:
         self._look_inside()
         # Left to itself, DuckDB would find other types in each partition's paths.
         hive = _hive.types([file.path for file in self.files])
-        if not self.given.get("hive_partitioning", True) or self._has_all(hive):
+        if not self.given.get("hive_partitioning", True):
             hive = {}
         if not self.given.get("hive_types_autocast", True):
             hive = dict.fromkeys(hive, "VARCHAR")
@@ -108,9 +107,9 @@ class Source:
     def _look_inside(self) -> None:
         raise NotImplementedError
 
-    def _has_all(self, columns: Iterable[str]) -> bool:
-        """Whether each file has its own values for those."""
-        return False
+    def trusts_paths(self) -> bool:
+        """Whether a folder's name overrules a column of that name in the files."""
+        return bool(self.given.get("hive_partitioning"))
 
     def learn(self, error: str) -> bool:
         """Whether it now reads its files in a way that may avoid that error of DuckDB's."""
@@ -141,12 +140,14 @@ class Source:
 class ParquetFiles(Source):
     function, suffixes = "read_parquet", (".parquet", ".pq", ".parq")
 
-    def __init__(self, paths: Any, recursive: bool, columns: Any, union_by_name: bool) -> None:
+    def __init__(
+        self, paths: Any, recursive: bool, columns: Any, union_by_name: bool, hive: bool | None
+    ) -> None:
         self.columns = [columns] if isinstance(columns, str) else list(columns or [])
         # As in smallpond, files need only agree on the columns that are read.
         self.may_differ = union_by_name or bool(self.columns)
         self.is_by_name = union_by_name
-        super().__init__(paths, recursive, {})
+        super().__init__(paths, recursive, {} if hive is None else {"hive_partitioning": hive})
 
     def content(self) -> object:
         return super().content(), self.columns, self.is_by_name
@@ -163,7 +164,7 @@ class ParquetFiles(Source):
                 self.rows.append(rows)
                 self.parts += groups
         self.examples = [file for file, _ in kinds.values()]
-        self.names = [set(map(str.lower, schema.names)) for _, schema in kinds.values()]
+        self.names = [{it.lower(): it for it in schema.names} for _, schema in kinds.values()]
         self.has_row_numbers = any("file_row_number" in names for names in self.names)
         for file, schema in kinds.values():
             self._check_digits(file, schema)
@@ -181,9 +182,6 @@ class ParquetFiles(Source):
                 self._compare(list(kinds.values()))
             self._find_common_types()
 
-    def _has_all(self, columns: Iterable[str]) -> bool:
-        return all(name.lower() in names for name in columns for names in self.names)
-
     def _chosen(self, schema: Any) -> list[Any]:
         chosen = " ".join(self.columns).lower() or "*"
         return [it for it in schema if "*" in chosen or it.name.lower() in chosen]
@@ -193,7 +191,7 @@ class ParquetFiles(Source):
         self.durations: dict[str, Duration] = {}
         for file, schema in kinds:
             for field in (it for it in self._chosen(schema) if DURATION.search(str(it.type))):
-                own = Duration(field.name, str(field.type), file.path)
+                own = Duration(field.name, field.type, file.path)
                 own.check_like(self.durations.setdefault(field.name.lower(), own))
 
     def _check_nanoseconds(self, file: File, rows: range | None = None) -> None:
@@ -288,8 +286,17 @@ class ParquetFiles(Source):
     def template(self) -> str:
         if not self.types:
             return f"{self._select(self.files[:1])} limit 0"
-        own = {k: v for k, v in self.types.items() if k.lower() not in map(str.lower, self.hive)}
-        return no_rows({**own, **self.hive})
+        own = {name.lower(): name for name in self.types}
+        from_paths = {
+            own.get(key.lower(), key): kind
+            for key, kind in self.hive.items()
+            if not self._is_in_files(key)
+        }
+        return no_rows({**self.types, **from_paths})
+
+    def _is_in_files(self, key: str) -> bool:
+        """Whether a column of the folders' names has the type that the files give it."""
+        return not self.trusts_paths() and all(key.lower() in names for names in self.names)
 
     def selects(self, files: Sequence[File], cursor: Any, scratch: Path) -> list[str]:
         for file in files:
@@ -305,14 +312,25 @@ class ParquetFiles(Source):
             said = f"{files[0].path}{like} has a value in {name!r} that would change as a {wider}"
             said += ", which other files need\n  help: read them apart, and cast it: "
             changed[name] = checked_cast(name, kind, wider, said)
-        hive = dict(self.hive)
-        if hive and any(_hive.NULL in file.path for file in files):  # To DuckDB 1.4 it is text.
+        own = self.names[self.examples.index(self.example_of[files[0]])]
+        shared = {key for key in self.hive if key.lower() in own}
+        how: dict[str, Any] = {"hive_partitioning": False}
+        star, added = "*", []
+        if self.hive and not shared and all(_hive.is_plain(file.path) for file in files):
+            how = {"hive_types": self.hive}  # DuckDB then skips the files that a filter rules out.
+        elif self.hive:
+            star, how["filename"] = f"* exclude ({_hive.FILE})", _hive.FILE
             for key, kind in self.hive.items():
-                hive[key] = "VARCHAR"
-                changed[key] = f"nullif({identifier(key)}, {literal(_hive.NULL)})::{kind}"
-        how = {"hive_types": hive} if hive else {"hive_partitioning": False}
+                value = text = _hive.text_in_sql(key, files[0].path)
+                if key not in shared:
+                    added.append(f"{text}::{kind} as {identifier(key)}")
+                    continue
+                name = own[key.lower()]
+                if not self.trusts_paths():
+                    value = _hive.agreed(name, changed.get(name, identifier(name)), text)
+                changed[name] = value if self._is_in_files(key) else f"({value})::{kind}"
         replaced = ", ".join(f"{value} as {identifier(name)}" for name, value in changed.items())
-        columns = f"* replace ({replaced})" if changed else "*"
+        columns = ", ".join([f"{star} replace ({replaced})" if changed else star, *added])
         return f"select {columns} from {call('read_parquet', _patterns(files), **how)}"
 
     def some_rows(self, file: File, start: int, stop: int) -> str:

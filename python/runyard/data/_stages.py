@@ -15,7 +15,7 @@ import pyarrow as pa
 from . import _arrow, _options, _sinks, _task
 from ._apply import Apply
 from ._errors import StepFailed
-from ._leaves import Result, Stored
+from ._leaves import Read, Result, Stored
 from ._steps import Step
 from ._store import digest, remove, token, write_whole
 from ._task import Outcome, Output, Plan
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # It yields calls, and goes on when they have all returned.
 Work = Generator[list["Future[Any]"], None, None]
-DONE = "done"
+DONE, SEEN = "done", "seen"
 # By how much each wave of a `limit` is larger than the last.
 WAVE_GROWTH = 8
 
@@ -40,7 +40,13 @@ class Stage:
     # How many it has, and how many of them have returned in this run.
     tasks = calls = 0
     is_recovered = False
+    # A frame holds it unfinished, so it outlasts a computation that fails.
+    is_retained = False
     result: Result | None = None
+    # Its first partitions, where a `limit` has needed no more.
+    so_far: Result | None = None
+    # The inputs of which it computes, by itself, only the partitions that it comes to.
+    on_demand: Sequence[Compute] = ()
     folder: Path
     # When a named job began. Only such a job's partitions outlast a crash.
     job_began: int | None = None
@@ -51,6 +57,9 @@ class Stage:
     def inputs(self) -> list[Stage]:
         return []
 
+    def is_ready(self) -> bool:
+        return all(it.is_ready() if it in self.on_demand else it.result for it in self.inputs())
+
     def content(self) -> object:
         raise NotImplementedError
 
@@ -59,6 +68,8 @@ class Stage:
         raise NotImplementedError
 
     def open(self, store: Store) -> None:
+        if hasattr(self, "folder"):
+            return
         self.folder = store.folder / f"stage-{self.key}"
         self.folder.mkdir(exist_ok=True)
         self.job_began = store.began if store.is_named else None
@@ -79,7 +90,7 @@ class Stage:
         return True
 
     def say_reused(self, count: int) -> None:
-        if count:
+        if count and self.job_began:
             reused = f"{count} of {self.tasks} partition(s) of {self.label}"
             sys.stderr.write(f"runyard: reusing {reused} from an earlier run\n")
 
@@ -141,17 +152,38 @@ class Compute(Stage):
         return _options.needs(step.options for step in self.step.fused())
 
     def forget_inputs(self) -> None:
-        self.step = Step()
+        self.step, self.on_demand = Step(), ()
+
+    def aligned_inputs(self) -> list[Compute]:
+        """The unfinished ones of which each task reads only the partition with its own number."""
+        reads = (it for it in self.step.fused() if isinstance(it, Read) and it.by == "files")
+        return [
+            it.stage
+            for it in reads
+            if isinstance(it.stage, Compute) and not it.stage.result and it.stage.enough is None
+            if it.partitions == it.stage.tasks == self.tasks > 1
+        ]
 
     def work(self, submit: Submit) -> Work:
+        yield from self._compute(submit, self.tasks if self.enough is None else 1)
+        self.result = self.so_far
+
+    def _compute(self, submit: Submit, wanted: int, *, is_preview: bool = False) -> Work:
+        """Sets `so_far` to at least so many partitions. Those of a preview never change again."""
         outcomes: dict[int, Outcome] = {}
-        inferred: dict[str, Any] = {}
-        wanted = self.tasks if self.enough is None else 1
         while True:
-            stale = [n for n in range(wanted) if not _agrees(outcomes.get(n), inferred)]
+            for below in self.on_demand:
+                before = below.so_far
+                if not before or len(before.outputs) < wanted:
+                    yield from below._compute(submit, wanted, is_preview=True)
+                    if before and below.so_far and before.schema != below.so_far.schema:
+                        outcomes.clear()
+            seen = self._seen()
+            outcomes |= seen
+            wanted, inferred = max(wanted, len(seen)), self._unified(outcomes)
+            stale = [n for n in range(len(seen), wanted) if not _agrees(outcomes.get(n), inferred)]
             if stale:
                 yield from self._run(submit, stale, inferred, outcomes)
-                inferred = self._unified(outcomes)
             elif wanted < self.tasks and not self._has_enough(outcomes):
                 wanted = min(wanted * WAVE_GROWTH, self.tasks)
             else:
@@ -160,7 +192,23 @@ class Compute(Stage):
             if error := outcomes[index].error:
                 raise StepFailed(error)
         outputs = [output for _, (output, *_) in sorted(outcomes.items()) if output]
-        self.result = Result(outputs, self._schema(outputs))
+        self.so_far = Result(outputs, self._schema(outputs))
+        if is_preview:
+            write_whole(self.folder / SEEN, pickle.dumps((self._input_tokens(), outcomes)))
+
+    def _input_tokens(self) -> list[str]:
+        """Inputs that were made again may have other rows in each partition than they had."""
+        results = (stage.result or stage.so_far for stage in self.inputs())
+        return [output.token for result in results if result for output in result.outputs]
+
+    def _seen(self) -> dict[int, Outcome]:
+        """The partitions of its previews, also those in an earlier run of a named job."""
+        try:
+            tokens, outcomes = pickle.loads((self.folder / SEEN).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return {}
+        is_intact = self.is_intact(Result([it.output for it in outcomes.values()], None))
+        return outcomes if is_intact and set(tokens) <= set(self._input_tokens()) else {}
 
     def _has_enough(self, outcomes: dict[int, Outcome]) -> bool:
         outputs = [outcome.output for outcome in outcomes.values() if outcome.output]
@@ -174,14 +222,12 @@ class Compute(Stage):
         inferred: dict[str, Any],
         outcomes: dict[int, Outcome],
     ) -> Work:
-        # Inputs that were made again may have other rows in each partition than they had.
-        results = [stage.result for stage in self.inputs() if stage.result]
-        tokens = [output.token for result in results for output in result.outputs]
         types = [(key, schema.serialize().to_pybytes()) for key, schema in sorted(inferred.items())]
-        generation = digest(tokens, types)[:12]
+        generation = digest(self._input_tokens(), types)[:12]
         present = {path.name for path in self.folder.glob(f"{generation}-*")}
         plan = self.folder / f"plan-{token()}"
-        plan.write_bytes(pickle.dumps(Plan(self.step, self.sink, inferred, self.job_began)))
+        contents = Plan(self.step, self.sink, inferred, self.job_began, bool(self.on_demand))
+        plan.write_bytes(pickle.dumps(contents))
         labels = [step.label for step in self.step.fused() if step.inputs] or [self.label]
         who, needs, calls = " or ".join(dict.fromkeys(labels)), self.needs(), {}
         # What a task prints comes from a function.

@@ -61,6 +61,12 @@ class Step:
     def summary(self) -> str:
         return ""
 
+    def functions(self) -> list[Function]:
+        return []
+
+    def freeze(self) -> None:
+        """From now on its functions travel with their variables as they are at this moment."""
+
     def view(self, task: Task, query: Query, index: int) -> str:
         stream = self.stream(task, index)
         was_read = False
@@ -167,6 +173,12 @@ class Sql(Built):
 
     def summary(self) -> str:
         return " ".join(self.text.split())
+
+    def functions(self) -> list[Function]:
+        return self.udfs
+
+    def freeze(self) -> None:
+        self.udfs = [udf.frozen() for udf in self.udfs]
 
     def keeps_columns(self) -> bool:
         return self.is_filter

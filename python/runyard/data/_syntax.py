@@ -96,7 +96,7 @@ def looks_beyond_group(tree: Any) -> bool:
     return any(it["class"] in ("WINDOW", "SUBQUERY") for it in expressions(tree))
 
 
-def _is_of_one_table(select: dict[str, Any]) -> bool:
+def is_of_one_table(select: dict[str, Any]) -> bool:
     table = select["from_table"]
     is_table = table["type"] == "BASE_TABLE" and table["table_name"] == TABLE
     has_subquery = any(it["class"] == "SUBQUERY" for it in expressions(select))
@@ -107,7 +107,7 @@ def _is_of_one_table(select: dict[str, Any]) -> bool:
 def is_by_row(query: str) -> bool:
     """Whether a query of TABLE makes its rows from each of that's alone."""
     select = parse(query)
-    if not select or not _is_of_one_table(select) or select["from_table"]["sample"]:
+    if not select or not is_of_one_table(select) or select["from_table"]["sample"]:
         return False
     clauses = ("modifiers", "group_expressions", "group_sets", "having", "sample", "qualify")
     if any(map(select.get, clauses)) or select["aggregate_handling"] != "STANDARD_HANDLING":
@@ -119,7 +119,7 @@ def is_by_row(query: str) -> bool:
 def columns_of(query: str, wanted: Columns = None) -> Columns:
     """What a query needs of TABLE, for the columns `wanted` of its own."""
     select = parse(query)
-    if not select or not _is_of_one_table(select):
+    if not select or not is_of_one_table(select):
         return None
     names: set[str] = set()
     for it in expressions(select):

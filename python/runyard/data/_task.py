@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import BadInput
-from . import _arrow, _engine, _opened
+from . import _arrow, _engine, _files, _opened
 from ._errors import StepFailed
 from ._files import S3, File
 from ._store import UNSHARED, sync, token
@@ -84,6 +84,8 @@ class Plan(NamedTuple):
     inferred: dict[str, Any]
     # As a stage has it.
     job_began: int | None = None
+    # Later partitions of its inputs, which are not computed yet, may have more columns.
+    has_partial_inputs: bool = False
 
 
 class Restart(Exception):
@@ -106,6 +108,8 @@ class Task:
         self._database: Any = None
         self.udfs: dict[str, Any] = {}
         self.files: list[tuple[Source, File]] = []
+        # Each as it was just before it was read.
+        self.inputs: list[File] = []
         # DuckDB keeps only the text of an exception that passes through it.
         self._raised: BaseException | None = None
 
@@ -180,12 +184,19 @@ class Task:
                     return f"cannot read {file.path}: {_engine.brief(error)}"
         return None
 
+    def _check_inputs(self) -> None:
+        for file, now in zip(self.inputs, _files.as_they_are_now(self.inputs)):
+            if now != file:
+                raise OSError(f"{file.path} has changed while it was read\n  help: read it again")
+
     def write(self) -> tuple[Any, int, list[int]]:
         step = self.plan.step
         while True:
             try:
                 with self.blame(step.label):
-                    return self.plan.sink.write(self, step, self.draft / ROWS)
+                    written = self.plan.sink.write(self, step, self.draft / ROWS)
+                    self._check_inputs()
+                    return written
             except Restart:
                 continue
             finally:
@@ -260,7 +271,9 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
     task.draft.mkdir()
     try:
         began = plan.job_began
-        with _opened.noted_in(folder.parents[1], began) if began else contextlib.nullcontext():
+        named = {path for step in plan.step.fused() for it in step.functions() for path in it.paths}
+        noting = _opened.noted_in(folder.parents[1], began, named) if began else None
+        with noting or contextlib.nullcontext():
             written = task.write()
         return commit(
             task.draft,
@@ -279,7 +292,8 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
         is_sqls = isinstance(error.__cause__, _engine.duckdb.Error)
         # A function may give the missing column, or a wider type, in another partition.
         is_unbound = isinstance(error.__cause__, _engine.duckdb.BinderException)
-        if is_sqls and any(is_unbound or _arrow.is_vague(it) for it in task.inferred.values()):
+        may_widen = any(is_unbound or _arrow.is_vague(it) for it in task.inferred.values())
+        if is_sqls and (may_widen or plan.has_partial_inputs):
             return Outcome(None, task.inferred, str(error))
         raise
     finally:

@@ -14,14 +14,13 @@ from typing import Any
 
 from .._errors import BadInput
 from . import _engine, _hive, _unpacking, _values
-from ._files import File
-from ._sources import FILES_AT_ONCE, Source
+from ._files import FILES_AT_ONCE, File
+from ._hive import FILE
+from ._sources import Source
 from ._sql import identifier, literal, no_rows, union
 from ._store import token
 from ._values import Conversion, Reading
 
-# A column beside the cells, with their file's path.
-FILE = "__file__"
 # Types are found in all the rows of an input up to this size, and else in each file's first rows.
 WHOLE_BYTES, SAMPLE_ROWS = 16 << 20, 20_480
 TOO_LONG = re.compile(r'Maximum line size of|"maximum_object_size" of')
@@ -186,9 +185,17 @@ class TextFiles(Source):
         values = ", ".join(f"{it.value} as {aliases[name]}" for name, it in converted.items())
         columns = {k: self._checked(k, it.named(aliases[k])) for k, it in converted.items()}
         for key, kind in self.hive.items():
-            name, value = self._named(key), identifier(FILE + key)
+            name, text = self._named(key), identifier(FILE + key)
             kind = self.types.get(name, kind)
-            columns[name] = f"coalesce({columns.get(name, 'null')}, try_cast({value} as {kind}))"
+            value = f"{text}::{kind}"
+            if name in self.types or key in self.given.get("hive_types", {}):
+                fits = Reading(True, {}).scalar(text, cursor.type(kind)).fits
+                said = literal(f" is in a folder whose {key!r} is no {kind}")
+                value = f"case when {fits} then {value} else error({FILE} || {said}) end"
+            if name in columns and not self.trusts_paths():
+                agreed = _hive.agreed(name, f"({columns[name]})", text)
+                value = f"coalesce(if(({columns[name]}) is not null, {agreed}, null), {value})"
+            columns[name] = value
         columns |= dict.fromkeys(self._file_column(), FILE)
         listed = ", ".join(f"{value} as {identifier(name)}" for name, value in columns.items())
         return [f"select {listed} from (select *, {values} from ({union([absent, *cells])}))"]

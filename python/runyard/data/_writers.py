@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import quote
 
 import pyarrow as pa
 
-from . import _arrow, _engine, _intervals
+from . import _arrow, _engine, _hive, _unwritable
 from ._arrow import UNKNOWN, Stream
 from ._engine import Query
 from ._sinks import ROW_GROUP_ROWS, Sink, Written, write_arrow
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 ROW_GROUP_BYTES = 128 << 20
 SUFFIXES = {"parquet": ".parquet", "json": ".jsonl", "csv": ".csv"}
 COMPRESSIONS = {None: "", "gzip": ".gz", "zstd": ".zst"}
-# Hive's name for the folder of nulls.
-NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 # With a `file_size`: the rows of the first try, what each try aims at, and what is good enough.
 FIRST_ROWS, AIM, ENOUGH = 10_000, 0.95, 0.75
 ROW = "__row__"
@@ -49,16 +47,12 @@ class Layout(NamedTuple):
         return self.format + by.lower()
 
 
-def _folder_name(column: str, value: str | None) -> str:
-    text = NULL_FOLDER if value is None else quote(value, safe="")
-    if value is not None and text.upper() in ("NULL", NULL_FOLDER):  # Readers would take a null.
-        text = f"%{ord(text[0]):02X}{text[1:]}"
-    return f"{quote(column, safe=' ')}={text}"
-
-
 class Writer(Sink):
-    def __init__(self, layout: Layout, options: Mapping[str, Any]) -> None:
-        self.layout = layout
+    def __init__(
+        self, layout: Layout, options: Mapping[str, Any], durations: Mapping[str, Any]
+    ) -> None:
+        """`durations` has Arrow's type of each column that DuckDB takes for a count."""
+        self.layout, self.durations = layout, sorted(durations.items())
         self.codec = options.get("parquet_compression", "zstd")
         self.level = options.get("parquet_compression_level", 1) if self.codec == "zstd" else None
         self.group_rows = options.get("parquet_row_group_size", ROW_GROUP_ROWS)
@@ -91,14 +85,25 @@ class Writer(Sink):
         return UNKNOWN, rows, []
 
     def _copy(self, query: Query, view: str, path: Path) -> int:
-        layout, select = self.layout, f"from {view}"
+        layout = self.layout
+        view = _unwritable.checked(query, view, layout.format)
+        select = f"from {view}"
         how = f"compression '{layout.compression or 'none'}'{layout.csv_options}"
         if layout.format == "parquet":
-            select = query.carried(_intervals.checked(query, view), _engine.IN_PARQUET)
+            select = query.carried(view, _engine.IN_PARQUET)
             level = "" if self.level is None else f", compression_level {self.level}"
             how = f"compression '{self.codec}'{level}, row_group_size {self.group_rows}"
+            how += self._units(query, view)
         copy = f"copy ({select}) to {literal(path)} (format {layout.format}, {how})"
         return int(query.cursor.execute(copy).fetchall()[0][0])
+
+    def _units(self, query: Query, view: str) -> str:
+        """Parquet has no durations. Arrow notes them in a schema, whose nulls change no column."""
+        if not (kinds := dict(self.durations)):
+            return ""
+        schema = pa.schema((it, kinds.get(it.lower(), pa.null())) for it in query.types(view))
+        noted = {"ARROW:schema": base64.b64encode(schema.serialize()).decode()}
+        return f", kv_metadata {literal(noted)}"
 
     def _pieces(self, query: Query, view: str, path: Path) -> Iterator[Piece]:
         """Each file is a range of a table's rows, so one is open at a time.
@@ -125,7 +130,7 @@ class Writer(Sink):
         key_types = tuple((name, str(types[name])) for name in names)
         # With no rows, a file in the folder of nulls has the columns.
         for first, count, *values in groups.fetchall() or [(1, 0, *[None] * len(names))]:
-            folder = "".join(f"{_folder_name(*it)}/" for it in zip(names, values))
+            folder = "".join(f"{_hive.folder_name(*it)}/" for it in zip(names, values))
             for file, rows in self._files(query, select, range(first, first + count), path):
                 yield Piece.of(file, rows, folder, key_types)
 

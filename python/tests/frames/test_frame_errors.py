@@ -213,3 +213,14 @@ def test_a_file_that_changes_and_keeps_its_size(sp):
     file.write_text("b\n2\n")
     with pytest.raises(StepFailed, match=r"a\.csv has changed"):
         frame.take_all()
+
+
+def test_a_file_that_changes_while_it_is_read(sp, project):
+    def rewrite(row):
+        (project / "a.csv").write_text("a\n2\n")
+        os.utime(project / "a.csv", (0, 0))
+        return row
+
+    Path("a.csv").write_text("a\n1\n")
+    with pytest.raises(StepFailed, match=r"a\.csv has changed while it was read"):
+        sp.read_csv("a.csv").map(rewrite).count()

@@ -87,17 +87,18 @@ def test_an_overwrite_replaces_its_own_files_and_no_others(sp):
     sp.from_items(list(range(8))).repartition(4).write_parquet("out")
     lookalike = Path("out/part-00009-0123456789abcdef.parquet")
     pq.write_table(pa.table({"item": [-1]}), lookalike)
-    with pytest.warns(UserWarning, match=f"did not write, such as {lookalike.name}"):
-        sp.read_parquet("out/part-0000[01]*").write_parquet(
-            "out", mode="overwrite", parquet_compression="snappy"
-        )
+    first = sp.read_parquet("out/part-0000[01]*")
+    with pytest.raises(runyard.BadInput, match=f"did not write, such as {lookalike.name}"):
+        first.write_parquet("out", mode="overwrite")
+    lookalike.unlink()
+    first.write_parquet("out", mode="overwrite", parquet_compression="snappy")
     Path("out/notes.txt").unlink()
-    assert written() == [-1, 0, 1, 2, 3]
+    assert written() == [0, 1, 2, 3]
     with pytest.raises(StepFailed):
         sp.from_items([1, 0]).repartition(2).map(lambda row: 1 / 0).write_parquet(
             "out", mode="overwrite"
         )
-    assert written() == [-1, 0, 1, 2, 3]
+    assert written() == [0, 1, 2, 3]
 
 
 def test_a_write_to_another_file_system_is_copied(sp):

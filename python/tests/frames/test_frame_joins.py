@@ -1,5 +1,8 @@
 """How joins, groups and sorts move rows. test_random_queries.py checks their answers."""
 
+from decimal import Decimal
+
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -178,3 +181,24 @@ def test_durations_of_two_units_do_not_meet(sp):
             frame.count()
     assert coarse.join(fine, "k").count() == 1
     assert coarse.map("took * 1000 as took").join(fine, "took").count() == 1
+
+
+def test_a_mean_has_duckdbs_digits(sp):
+    values = {
+        f"(number % {10**digits} * {Decimal(10) ** -scale:f})::decimal({digits}, {scale})"
+        for digits, scale in [(4, 2), (9, 3), (18, 4), (18, 0), (30, 7)]
+    }
+    values |= {"number", "number::hugeint * 987654321987", "(number % 30000)::smallint"}
+    values |= {
+        "abs(number % 60000)::usmallint",
+        "(number % 2000000000)::int",
+        "null::decimal(9, 2)",
+    }
+    columns = ", ".join(f"{it} as v{n}" for n, it in enumerate(sorted(values)))
+    numbers = "select range % 9001 as k, (hash(range) >> 1)::bigint - (1::bigint << 62) as number"
+    rows = f"select k, {columns} from ({numbers} from range(50000))"
+    means = ", ".join(f"avg(v{n}) as v{n}" for n in range(len(values)))
+    frame = sp.partial_sql(rows).repartition(2, by_rows=True).group_by("k").agg(means).sort("k", 1)
+    assert "partial avg" in frame.explain()
+    expected = duckdb.sql(f"select k, {means} from ({rows}) group by k order by k").fetchall()
+    assert [tuple(row.values()) for row in frame.take_all()] == expected

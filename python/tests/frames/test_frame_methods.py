@@ -341,6 +341,8 @@ def test_frames_are_lazy_and_computed_once(sp, project):
     assert odd.recompute() is odd
     assert not odd.is_computed()
     assert odd.count() == 3
+    assert Path("calls").read_text() == "xx"
+    assert shared.recompute().count() == 6
     assert Path("calls").read_text() == "xxxx"
 
 
@@ -360,9 +362,10 @@ def test_explain_shows_the_stages_and_runs_nothing(sp):
         "stage 1: 2 task(s)",
         *["  read_parquet", "  filter", "  repartition", "  shuffle into 5 partitions"],
         f"stage 2: 5 task(s), memory={2**30}, cpus=2",
-        *["  read stage 1 by bucket", "  partial_sql", "  map", "  write Parquet"],
-        f"stage 3: put the files of stage 2 in {Path('out').absolute()}",
-        "result: 1 partition(s), read stage 3",
+        *["  read stage 1 by bucket", "  partial_sql", "  map", "  keep"],
+        *["stage 3: 5 task(s)", "  read stage 2 by files", "  write Parquet"],
+        f"stage 4: put the files of stage 3 in {Path('out').absolute()}",
+        "result: 1 partition(s), read stage 4",
     ]
     assert not Path("out").exists()
 

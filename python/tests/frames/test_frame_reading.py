@@ -318,3 +318,20 @@ def test_the_status_that_a_script_raises_decides_whether_a_job_is_over(ending):
     done = subprocess.run([sys.executable, "main.py", "0"], capture_output=True, text=True)
     assert not done.stderr
     assert any(Path("root").iterdir()) == bool(done.returncode)
+
+
+def test_a_file_and_its_folder_must_agree_on_a_column(sp):
+    for folder, value in (("01", 1), ("02", 7)):
+        parquet(f"in/v={folder}/a.parquet", v=[value, None], id=[0, 1])
+        lines({"v": value, "id": 0}, {"id": 1}, name=f"json/v={folder}/a.jsonl")
+        saved(f"csv/v={folder}/a.csv", f"v,id\n{value},0\n,1\n")
+    for read, folder in ((sp.read_parquet, "in"), (sp.read_json, "json"), (sp.read_csv, "csv")):
+        assert column(read(f"{folder}/v=01")) == [1, 1]
+        with pytest.raises(StepFailed, match=r"v=02/a\.\w+ has another value in the column 'v'"):
+            read(folder, recursive=True).take_all()
+        own, by_path = (read(folder, recursive=True, hive_partitioning=it) for it in (False, True))
+        assert column(own) == [1, None, 7, None]
+        assert list(map(int, column(by_path))) == [1, 1, 2, 2]
+    saved("typed/v=0.4/a.jsonl", '{"id": 1}')
+    with pytest.raises(StepFailed, match="folder whose 'v' is no INTEGER"):
+        sp.read_json("typed/*/*", {"id": "int", "v": "int"}).take_all()

@@ -1,6 +1,8 @@
 """Writes add up within a job, and mix with no other job's unasked."""
 
+import contextlib
 import json
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -344,3 +346,99 @@ def test_a_resumed_job_knows_its_finished_writes_in_any_order(capsys):
         failing(lambda session: batches(session, [2, 1]))
     assert capsys.readouterr().err.count("keeping the files of write_parquet") == 2
     assert written() == [1, 2]
+
+
+@pytest.mark.parametrize("through", ["constant", "folder", "sqlite"])
+def test_a_resumed_job_sees_a_change_to_a_file_that_native_code_reads(project, capsys, through):
+    folder = project / "model"
+    folder.mkdir()
+
+    def save(item):
+        pq.write_table(pa.table({"item": [item]}), folder / "weights")
+        with contextlib.closing(sqlite3.connect(folder / "db")) as database:
+            database.execute(f"pragma user_version = {item}")
+
+    def from_sqlite(_):
+        with contextlib.closing(sqlite3.connect("LEDOM"[::-1].lower() + "/db")) as database:
+            return {"item": database.execute("pragma user_version").fetchone()[0]}
+
+    function = {
+        "constant": lambda _: pq.read_table("model/weights").to_pylist()[0],
+        "folder": lambda _: pq.read_table(f"{folder}/weights").to_pylist()[0],
+        "sqlite": from_sqlite,
+    }[through]
+    for item, is_reused in [(1, False), (1, True), (2, False)]:
+        if not is_reused:
+            save(item)
+        (folder / "unread").write_text("changes each time")
+        with pytest.raises(KeyError):
+            failing(lambda it: it.from_items([0]).map(function).write_csv("out", mode="overwrite"))
+        assert written("out/*.csv") == [item]
+        assert ("from an earlier run" in capsys.readouterr().err) == is_reused
+
+
+@pytest.mark.parametrize("format_", ["parquet", "json", "csv"])
+def test_partition_by_keeps_values_and_types(sp, format_):
+    keys = {
+        "digits": "(range + 7)::varchar",
+        "odd": "['007', '', 'NULL', 'null', 'a/b=c %é+', null][range + 1]",
+        '"a/b c"': "range::tinyint",
+        "flag": "range > 2",
+        "share": "range / 3",
+        "price": "(range / 4)::decimal(7, 2)",
+        "day": "(date '2024-01-01' + range::int)::varchar",
+        "moment": "timestamptz '2024-01-01 10:00:00.5+02' + to_days(range::int)",
+        "pair": "[range, null]",
+    }
+    for folder, names in {"all": list(keys), "plain": ["digits", "flag", "price"]}.items():
+        columns = ", ".join(f"{keys[it]} as {it}" for it in names)
+        query = f"select range as item, {columns} from range(6)"
+        write = getattr(sp.partial_sql(query), f"write_{format_}")
+        write(folder, partition_by=[it.strip('"') for it in names])
+        select = "typeof(columns(*)), columns(*)::varchar"
+        read = getattr(sp, f"read_{format_}")(folder, recursive=True).sort("item").map(select)
+        rows = list(zip(*(column.to_pylist() for column in read.to_arrow().columns)))
+        assert rows == duckdb.sql(query).select(select).fetchall()
+
+
+def test_a_later_folder_may_need_another_type(sp):
+    sp.partial_sql("select 1 as item, 5::tinyint as k").write_parquet("out", partition_by="k")
+    for value, kind in [(6, pa.int8()), (600, pa.int64())]:
+        sp.from_items([2]).write_parquet(f"out/k={value}")
+        assert sp.read_parquet("out", recursive=True).to_arrow()["k"].type == kind
+
+
+@pytest.mark.parametrize(
+    "value", ["'nan'::float", "[{'a': '-inf'::double}]", "map {1: 'inf'::double}", "'[NaN]'::json"]
+)
+def test_json_has_no_word_for_a_float_that_is_not_finite(sp, value):
+    with pytest.raises(StepFailed, match=r"'v' has a NaN or an infinity.*\n.*isfinite"):
+        sp.partial_sql(f"select {value} as v").write_json("out")
+    sp.partial_sql("""select '["NaN"]'::json as j, 0.5::double as v""").write_json("out")
+    assert json.loads(next(Path("out").glob("part-*")).read_text()) == {"j": ["NaN"], "v": 0.5}
+
+
+def test_a_duration_is_not_written_without_its_unit(sp):
+    took = pa.array([1001], pa.duration("ns"))
+    table = pa.table(
+        {"took": took, "laps": pa.array([[5]], pa.list_(pa.duration("s"))), "k": ["a"]}
+    )
+    pq.write_table(table, "in.parquet")
+    frame = sp.read_parquet("in.parquet").filter("took > 0").map("*, took as again, took * 2 as n")
+    frame = sp.from_items([{"k": "a"}]).join(frame, "k")
+    for write in (frame.write_json, frame.write_csv):
+        with pytest.raises(BadInput, match=r"is .*duration\[\w+\].* in .*in.parquet.*\n.*::bigint"):
+            write("text")
+    frame.write_parquet("out")
+    expected = table.append_column("again", took).append_column("n", pa.array([2002]))
+    assert pq.read_table("out").select(expected.column_names).schema.types == expected.schema.types
+    assert pq.read_table("out").to_pylist() == expected.to_pylist()
+    frame.map("* exclude (laps, again) replace (took::bigint as took)").write_json("text")
+    assert duckdb.sql("select took from 'text/*.jsonl'").fetchall() == [(1001,)]
+
+
+def test_the_step_before_a_write_says_how_though_it_is_kept(sp):
+    frame = sp.from_items([1]).map(dict, parquet_compression="gzip")
+    frame.write_parquet("out")
+    footer = pq.read_metadata(next(Path("out").glob("part-*")))
+    assert footer.row_group(0).column(0).compression == "GZIP"

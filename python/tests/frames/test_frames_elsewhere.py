@@ -74,6 +74,18 @@ def s3(require, tmp_path, monkeypatch):
         server.wait()
 
 
+def copy_or_refuse():
+    """The task that copies a file, which fails for the second."""
+    from runyard.data._destination import copy
+
+    def task(source, location, name):
+        copy(source, location, name)
+        if "-00001-" in name:
+            raise OSError("the connection was reset")
+
+    return task
+
+
 def test_inputs_and_outputs_on_s3(s3, monkeypatch):
     def put(key, data):
         with s3.open_output_stream(key) as file:
@@ -114,6 +126,14 @@ def test_inputs_and_outputs_on_s3(s3, monkeypatch):
             with pytest.raises(runyard.BadInput, match="s3://data/out holds an earlier job's"):
                 later.from_items([0]).write_parquet("s3://data/out")
             later.from_items([0]).write_parquet("s3://data/out", mode="append")
+        assert sp.read_parquet("s3://data/out").count() == 301
+
+        before = names("data/out")
+        with monkeypatch.context() as patch:
+            patch.setattr("runyard.data._publish.copy", copy_or_refuse())
+            with pytest.raises(StepFailed, match="failed on file 1 of 4"):
+                frame.repartition(4, by_rows=True).write_parquet("s3://data/out", mode="overwrite")
+        assert names("data/out") == before
         assert sp.read_parquet("s3://data/out").count() == 301
 
         pq.write_table(pa.table({"item": range(200)}), "data/in put/a.parquet", filesystem=s3)

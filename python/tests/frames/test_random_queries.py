@@ -29,7 +29,7 @@ FAMILIES = [
 ]
 AGGREGATES = [
     "count(*), sum(x), min(text) as least, max(x) - min(x) as span",
-    "round(avg(x), 6) as mean, round(avg(price), 6), sum(price) filter (where x > 3) as some",
+    "avg(x) as mean, avg(price), sum(price) filter (where x > 3) as some",
     "count(text) /* sum(x) */ as \"sum(x)\", 'max(x)' as words, bool_or(x > 8), count_if(x = 1)",
     "avg(to_days(x::int * 840)) as days, bit_xor(id), sum(x * 2) / count(x) as ratio",
     "count(distinct x) as kinds, max(text)",

@@ -36,7 +36,7 @@ use crate::supervise::watchdog::Guarded;
 use crate::tasks::dispatcher::{Caller, Dispatcher};
 use crate::telemetry::Sampler;
 use crate::worker::spawn::Spawner;
-use crate::worker::stdin::{Outlook, Supplier};
+use crate::worker::stdin::{Outlook, Stdin, Supplier};
 use crate::worker::workers::Workers;
 use crate::{Access, Config};
 
@@ -144,6 +144,7 @@ impl Driver {
         let (inputs, wake) = (messages.with(Message::Input), messages.with(|()| Message::Wake));
         let (to_leader, on_shortage) = (inputs.with(Input::Local), wake.clone());
         let supply = |stdin| Supplier::new(stdin, &outlook, move || on_shortage.send(()));
+        let shares_stdin = config.stdin.as_ref().is_some_and(Stdin::is_withheld);
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
@@ -169,7 +170,7 @@ impl Driver {
             env: config.env,
             scratch,
             stdin,
-            withholds_stdin: config.withholds_stdin,
+            shares_stdin,
             secret: config.secret.clone(),
             port,
             are_signalled: config.replacement.signals_workers(),

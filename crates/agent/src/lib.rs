@@ -59,8 +59,6 @@ pub struct Config {
     pub replacement: Replacement,
     /// The stdin of a run's only worker.
     pub stdin: Option<Stdin>,
-    /// The client has input that no worker gets.
-    pub withholds_stdin: bool,
     /// Where a leader keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
     /// Where others reach this node's workers, if not where they reach the agent.
@@ -82,7 +80,6 @@ impl Config {
             tethered: false,
             replacement: Replacement::None,
             stdin: None,
-            withholds_stdin: false,
             tasks_dir: None,
             address: None,
             command_override: None,

@@ -3,7 +3,7 @@
 use crate::cause::{Cause, CauseKind};
 
 /// Words in a failure, in lower case, and the advice that they call for. The first that fits is given.
-const KNOWN: [(&[&str], &str); 8] = [
+const KNOWN: [(&[&str], &str); 7] = [
     (
         &[
             "cuda out of memory",
@@ -42,11 +42,6 @@ const KNOWN: [(&[&str], &str); 8] = [
             "is killed by signal: killed",
         ],
         OUT_OF_MEMORY,
-    ),
-    (
-        &["bad file descriptor"],
-        "if it was reading stdin: only a run's one worker gets that, in the foreground, so pass the input as a file's \
-         path, or give --no-stdin for an empty one",
     ),
     (&["bdbquit"], "a debugger needs stdin, which only a run's one worker has, in the foreground"),
 ];

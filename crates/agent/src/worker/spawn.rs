@@ -32,7 +32,8 @@ pub(crate) struct Spawner {
     pub env: Env,
     pub scratch: Option<PathBuf>,
     pub stdin: Option<OwnedFd>,
-    pub withholds_stdin: bool,
+    /// Every worker gets it, and not only a run's one worker.
+    pub shares_stdin: bool,
     pub secret: Secret,
     /// Where this agent listens.
     pub port: u16,
@@ -207,14 +208,8 @@ impl Spawner {
     }
 
     pub fn stdin(&self, spec: &ProcessSpec) -> Stdio {
-        if self.withholds_stdin {
-            // As under nohup, a read fails. An end of file would pass for the whole input.
-            return std::fs::File::options()
-                .write(true)
-                .open("/dev/null")
-                .map_or_else(|_| Stdio::null(), Stdio::from);
-        }
-        let stdin = self.stdin.as_ref().filter(|_| spec.alone).and_then(|stdin| stdin.try_clone().ok());
+        let stdin = self.stdin.as_ref().filter(|_| spec.alone || self.shares_stdin);
+        let stdin = stdin.and_then(|stdin| stdin.try_clone().ok());
         stdin.map_or_else(Stdio::null, Stdio::from)
     }
 

@@ -67,9 +67,12 @@ fn input_that_no_worker_can_get_does_not_pass_for_an_empty_one() {
     let sandbox = Sandbox::new();
     sandbox.write("input", "a\n");
     let run = |line: &str| sandbox.shell(&format!(r#"run() {{ "$RUNYARD" run "$@"; }}; {line}"#)).finish();
-    run("cat input | run -j 2 cat").expect(1).says("only a run's one worker gets that");
-    run(r#""$RUNYARD" wait "$(run -d cat < input)""#).expect(1).says("only a run's one worker gets that");
-    run(r#"cat input | "$RUNYARD" sweep --grid x=- cat {x}"#).expect(1).says("Bad file descriptor");
+    run("cat input | run -j 2 cat").expect(125).says("only a run's one worker gets that");
+    run(r#""$RUNYARD" wait "$(run -d cat < input)""#).expect(125).says("only a run's one worker gets that");
+    run(r#"cat input | "$RUNYARD" sweep --grid x=- cat {x}"#).expect(1).says("only a run's one worker");
+    // A shell takes a read that fails for the end.
+    let read = run("run -j 2 sh -c 'while read item; do echo got; done; echo all' < input");
+    assert_eq!(read.expect(125).stdout, "");
     run("run -j 2 --no-stdin cat < input && run -j 2 cat").expect(0);
     assert_eq!(run("run -j 2 true < input; { run -j 2 true; cat; } < input").expect(0).stdout, "a\n");
 }

@@ -20,8 +20,8 @@ pub(super) const POLL_MILLIS: u8 = 200;
 pub(super) enum Source {
     Stream(Stream),
     Relay(StdinRelay),
-    /// A pipe from which an unknown part is gone.
-    Spent,
+    /// None of it can be given, for this reason.
+    Missing(&'static str),
 }
 
 impl Source {
@@ -29,9 +29,7 @@ impl Source {
         match self {
             Self::Stream(stream) => stream.read_at(offset),
             Self::Relay(relay) => relay.read_at(offset),
-            Self::Spent => {
-                StdinPiece::Cut("an agent that was killed may have read some; give it a file with <".into())
-            }
+            Self::Missing(reason) => StdinPiece::Cut((*reason).into()),
         }
     }
 }
@@ -123,8 +121,8 @@ impl Feeder {
             }
         };
         if offset == 0 {
-            // Nothing shows that a process waits on an empty pipe.
-            self.write(b"\n", round)?;
+            // Nothing shows that a process waits on an empty pipe. With no line's end, a reader goes on waiting.
+            self.write(b" ", round)?;
         }
         self.state_in(round)?.cut = Some(reason);
         self.wait_for_fewer_than(1, round)?;

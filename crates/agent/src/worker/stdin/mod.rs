@@ -17,6 +17,10 @@ use runyard_record::StdinRelay;
 use self::feeder::{Feeder, Source};
 use self::stream::Stream;
 
+const SPENT: &str = "an agent that was killed may have read some; give it a file with <";
+const WITHHELD: &str = "only a run's one worker gets that, in the foreground; pass the input as a file's path, or give \
+                        --no-stdin for an empty one";
+
 /// Where it comes from.
 pub struct Stdin(Kind);
 
@@ -28,6 +32,7 @@ enum Kind {
     Pipe(File),
     Framed(File),
     Relay(StdinRelay),
+    Withheld,
 }
 
 fn own() -> io::Result<File> {
@@ -62,6 +67,15 @@ impl Stdin {
     pub fn relayed(relay: StdinRelay) -> Self {
         Self(Kind::Relay(relay))
     }
+
+    /// The client has input that no worker gets. An end of file would pass for all of it.
+    pub fn withheld() -> Self {
+        Self(Kind::Withheld)
+    }
+
+    pub(crate) fn is_withheld(&self) -> bool {
+        matches!(self.0, Kind::Withheld)
+    }
 }
 
 /// What the agent knows of its run.
@@ -80,6 +94,8 @@ pub(crate) enum Supplier {
     /// The worker has the caller's pipe itself, so that it takes no more than it reads. With how often it has started.
     Pipe(u32),
     Feeder(Arc<Feeder>),
+    /// All workers share it, so the start of one must not hide that another has read.
+    Withheld(Arc<Feeder>),
 }
 
 impl Supplier {
@@ -92,11 +108,15 @@ impl Supplier {
         let source = match kind {
             Kind::Device(file) => return Ok((Self::Nothing, file.into())),
             Kind::File(file, start) => return Ok((Self::File(file.try_clone()?, start), file.into())),
-            Kind::Pipe(_) | Kind::Framed(_) if outlook.is_replacement => Source::Spent,
+            Kind::Pipe(_) | Kind::Framed(_) if outlook.is_replacement => Source::Missing(SPENT),
             Kind::Pipe(file) if !outlook.may_restart => return Ok((Self::Pipe(0), file.into())),
             Kind::Pipe(file) => Source::Stream(Stream::plain(file)),
             Kind::Framed(file) => Source::Stream(Stream::framed(file)),
             Kind::Relay(relay) => Source::Relay(relay),
+            Kind::Withheld => {
+                let (feeder, pipe) = Feeder::start(Source::Missing(WITHHELD), on_shortage)?;
+                return Ok((Self::Withheld(feeder), pipe));
+            }
         };
         let (feeder, pipe) = Feeder::start(source, on_shortage)?;
         Ok((Self::Feeder(feeder), pipe))
@@ -105,7 +125,7 @@ impl Supplier {
     /// Call before each start of the worker, when nothing is left of the last.
     pub fn rewind(&mut self) {
         match self {
-            Self::Nothing => {}
+            Self::Nothing | Self::Withheld(_) => {}
             Self::File(file, start) => {
                 if let Err(error) = file.seek(SeekFrom::Start(*start)) {
                     tracing::debug!(%error, "cannot rewind stdin");
@@ -120,7 +140,7 @@ impl Supplier {
     pub fn shortage(&self) -> Option<String> {
         let reason = match self {
             Self::Pipe(2..) => "its first start may have read from the pipe; start the run again".to_owned(),
-            Self::Feeder(feeder) => feeder.shortage()?,
+            Self::Feeder(feeder) | Self::Withheld(feeder) => feeder.shortage()?,
             _ => return None,
         };
         Some(format!("it was stopped because its stdin is incomplete: {reason}"))

@@ -102,7 +102,7 @@ enum StdinKind {
     Terminal,
     Framed,
     Record,
-    /// The client has input that no worker gets, so a read fails
+    /// The client has input that no worker gets, so one that reads is stopped
     Withheld,
 }
 
@@ -136,7 +136,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
         None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
     };
     config.number = number;
-    (config.stdin, config.withholds_stdin) = (stdin, matches!(args.stdin, Some(StdinKind::Withheld)));
+    config.stdin = stdin;
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     (config.tethered, config.address) = (args.tethered, args.address);
@@ -189,7 +189,8 @@ impl Args {
             Some(StdinKind::Record) => {
                 Ok(self.record.as_ref().map(|dir| Stdin::relayed(Record::at(dir).stdin(self.launch))))
             }
-            Some(StdinKind::Withheld) | None => Ok(None),
+            Some(StdinKind::Withheld) => Ok(Some(Stdin::withheld())),
+            None => Ok(None),
         }
     }
 }

@@ -34,13 +34,14 @@ fn code_and_variables_are_only_in_secrets_and_the_run_has_its_own_account() {
     sandbox.write("key", "");
     sandbox.shell("chmod 600 key").finish().expect(0);
     let flags = ["-b", "kubernetes", "--image", IMAGE, "--output-dir", "none", "-e", "TOKEN=hunter2"];
-    let variables = "[{name: PATCHED, value: hunter3$$}, {name: JOINED, value: $(PATCHED)!}]";
+    let variables =
+        "[{name: PATCHED, value: hunter3$$}, {name: JOINED, value: hunter4$$(PATCHED)$(PATCHED)!$(}]";
     let patch = format!("pod_patch={{spec: {{containers: [{{name: main, env: {variables}}}]}}}}");
     let sweep = ["sweep", "-o", &patch, "-d", "--json", "--max-parallel", "1", "--grid", "x=1,2"];
     let script = ["sh", "-c", "echo {x} $TOKEN $JOINED $(stat -c %a key); exec sleep 1000"];
     let sweep = sandbox.run(&[&sweep[..], &flags, &script].concat()).expect(0).json();
     let id = sweep["points"][0]["id"].as_str().unwrap();
-    sandbox.wait_for_log(id, "1 hunter2 hunter3$! 600", 1);
+    sandbox.wait_for_log(id, "1 hunter2 hunter4$(PATCHED)hunter3$!$( 600", 1);
 
     let visible = namespace.get(&["jobs,pods,configmaps"]);
     assert!(!visible.to_string().contains("hunter"));

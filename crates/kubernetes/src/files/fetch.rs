@@ -250,7 +250,7 @@ async fn download(run: &ClusterRun, pod: &str, folder: &Path, count: &dyn Fn(u64
         tries += 1;
         match (read, unpacked) {
             (_, Ok(())) => {}
-            // The holder was replaced, and the new one has nothing.
+            // The holder was lost, and the new one has nothing.
             (Err(error), _) if source.is_holder && error.to_string().contains("No such file") => {
                 return Ok(false);
             }
@@ -283,7 +283,14 @@ impl Source {
         let Some(ledger) = read_ledger(run).await? else { return Ok(None) };
         let is_held = ledger.entries.get(pod).is_some_and(|entry| entry.place == Place::Holder);
         let (found, container) = match ledger.holder.filter(|_| is_held) {
-            Some(holder) => (living(&holder.pod).await?, names::CONTAINER),
+            Some(holder) => match living(&holder.pod).await? {
+                // It ends only when the ledger names its replacement.
+                None => match read_ledger(run).await?.and_then(|ledger| ledger.holder) {
+                    Some(next) => (living(&next.pod).await?, names::CONTAINER),
+                    None => return Ok(None),
+                },
+                found => (found, names::CONTAINER),
+            },
             None => (own, SIDECAR),
         };
         Ok(found.map(|found| {

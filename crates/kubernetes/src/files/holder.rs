@@ -1,23 +1,28 @@
 //! A small pod that holds the files of a run's pods, so that those can end and free their GPUs, or be replaced.
 //!
-//! Its Job is made with the run and has no pod until a sidecar asks for one. It goes when the run's objects do.
+//! Its Job is made with the run and has no pod until a sidecar asks for one. It goes when the run's objects do. A
+//! holder that is evicted or deleted stays until its replacement has taken the files.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use k8s_openapi::api::core::v1::ConfigMap;
 use runyard_backend::{Error, Result};
 use runyard_core::secret::Secret;
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use super::ledger::{self, Holder};
+use super::ledger::{self, Holder, Ledger};
 use super::tree;
-use crate::api::cluster::{Cluster, RECONNECT_PAUSE, block_on};
+use crate::api::cluster::{ApiResult, Cluster, RECONNECT_PAUSE, ask, block_on};
 use crate::api::names;
 use crate::api::store::ClusterStore;
 use crate::pod;
@@ -26,6 +31,7 @@ use crate::pod;
 pub(super) const HELD_DIR: &str = "/runyard/held";
 /// Holds the pod's own address.
 pub(super) const ADDRESS_VARIABLE: &str = "RUNYARD_POD_ADDRESS";
+const INHERIT_TRIES: usize = 5;
 const BLOCK_BYTES: usize = 1 << 20;
 /// How long the other end may take over one block.
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);
@@ -37,27 +43,83 @@ enum Transfer {
     Put(String),
     /// The holder first answers whether it has it.
     Get(String),
+    /// From a holder's replacement. The answer is the names of all files, and no more are taken.
+    List,
 }
+
+/// A file that came now would not reach this pod's replacement.
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 
 /// Takes and gives files for as long as the pod lives.
 pub fn hold(launch: u32) -> Result<()> {
     let ip: IpAddr = (std::env::var(ADDRESS_VARIABLE).ok().and_then(|ip| ip.parse().ok()))
         .ok_or_else(|| Error::backend(format!("{ADDRESS_VARIABLE} does not hold this pod's address")))?;
     let (name, secret) = (names::launch(&pod::plan()?.run_id, launch), pod::secret()?);
-    block_on(async {
-        let (store, listener) =
-            (ClusterStore { cluster: Cluster::own().await?, name }, TcpListener::bind((ip, 0)).await?);
-        ledger::announce(&store, &Holder { pod: pod::name(), address: listener.local_addr()? }).await?;
-        loop {
-            // Files that are here must not end with an error that concerns others.
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(RECONNECT_PAUSE).await;
-                continue;
-            };
-            // The other end learns of a failure, and tries again.
-            tokio::spawn(serve(stream, secret.clone()));
+    let mut removal = block_on(async { Ok(signal(SignalKind::terminate())?) })?;
+    let store = ClusterStore { cluster: block_on(Cluster::own())?, name };
+    if let Some(earlier) = block_on(async { Ok(current(&store).await?) })? {
+        let tries = (0..INHERIT_TRIES).map(|_| inherit(earlier.address, &secret));
+        for error in tries.map_while(io::Result::err) {
+            tracing::warn!("cannot take over the files of {}: {error}", earlier.pod);
+            std::thread::sleep(RECONNECT_PAUSE);
         }
+    }
+    block_on(async {
+        if removal.recv().now_or_never().is_none() {
+            let listener = TcpListener::bind((ip, 0)).await?;
+            ledger::announce(&store, &Holder { pod: pod::name(), address: listener.local_addr()? }).await?;
+            tokio::spawn(accept(listener, secret));
+            removal.recv().await;
+            await_replacement(&store).await?;
+        }
+        // With success, the Job would count as complete and replace no pod.
+        Err(Error::backend("this pod has been removed"))
     })
+}
+
+async fn current(store: &ClusterStore) -> ApiResult<Option<Holder>> {
+    Ok(Ledger::of(&ask(store.cluster.api::<ConfigMap>().get(&store.name)).await?).holder)
+}
+
+async fn accept(listener: TcpListener, secret: Secret) {
+    loop {
+        match listener.accept().await {
+            // The other end learns of a failure, and tries again.
+            Ok((stream, _)) => drop(tokio::spawn(serve(stream, secret.clone()))),
+            // Files that are here must not end with an error that concerns others.
+            Err(_) => tokio::time::sleep(RECONNECT_PAUSE).await,
+        }
+    }
+}
+
+async fn await_replacement(store: &ClusterStore) -> io::Result<()> {
+    while !close()?.is_empty() {
+        match current(store).await {
+            Ok(holder) if holder.as_ref().is_none_or(|holder| holder.pod != pod::name()) => break,
+            // The run has been deleted, and its rights with it.
+            Err(error) if matches!(error.code, Some(401 | 403 | 404)) => break,
+            _ => tokio::time::sleep(RECONNECT_PAUSE).await,
+        }
+    }
+    Ok(())
+}
+
+/// Returns the names of the files that are held.
+fn close() -> io::Result<Vec<String>> {
+    IS_CLOSED.store(true, Ordering::SeqCst);
+    let names = fs::read_dir(HELD_DIR)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    names.filter(|name| !name.as_ref().is_ok_and(|name| name.starts_with('.'))).collect()
+}
+
+fn inherit(address: SocketAddr, secret: &Secret) -> io::Result<()> {
+    let mut link = connect(address, secret)?;
+    wait(link.sender.send(&Transfer::List))?;
+    for name in wait(link.receiver.receive::<Vec<String>>())? {
+        let mut draft = tempfile::NamedTempFile::new_in(HELD_DIR)?;
+        io::copy(&mut Download::of(address, secret, &name)?, &mut draft)?;
+        draft.persist(Path::new(HELD_DIR).join(name))?;
+    }
+    Ok(())
 }
 
 async fn serve(stream: TcpStream, secret: Secret) -> std::result::Result<(), runyard_wire::Error> {
@@ -67,6 +129,7 @@ async fn serve(stream: TcpStream, secret: Secret) -> std::result::Result<(), run
         match link.receiver.receive().await? {
             Transfer::Put(name) => receive(&mut link, &held(&name)).await?,
             Transfer::Get(name) => send(&mut link, &held(&name)).await?,
+            Transfer::List => link.sender.send(&close()?).await?,
         }
     }
 }
@@ -81,6 +144,9 @@ async fn receive(link: &mut Link, path: &Path) -> std::result::Result<(), runyar
         draft.write_all(&block)?;
     }
     draft.persist(path).map_err(io::Error::from)?;
+    if IS_CLOSED.load(Ordering::SeqCst) {
+        return Err(io::Error::other("this pod is being replaced").into());
+    }
     link.sender.send(&true).await
 }
 
@@ -140,20 +206,26 @@ impl Write for Upload {
     }
 }
 
-/// For a pod's successor: unpacks that pod's files as a new folder. They are `NotFound` if the holder has been replaced.
+/// For a pod's successor: unpacks that pod's files as a new folder. They are `NotFound` if they ended with a holder.
 pub(super) fn download(address: SocketAddr, secret: &Secret, pod: &str, folder: &Path) -> io::Result<()> {
-    let mut link = connect(address, secret)?;
-    wait(link.sender.send(&Transfer::Get(format!("{pod}.tar"))))?;
-    if !wait(link.receiver.receive::<bool>())? {
-        return Err(io::Error::new(io::ErrorKind::NotFound, "the pod that held them was lost"));
-    }
-    tree::unpack(Download { link, block: io::Cursor::default(), has_ended: false }, folder)
+    tree::unpack(Download::of(address, secret, &format!("{pod}.tar"))?, folder)
 }
 
 struct Download {
     link: Link,
     block: io::Cursor<Vec<u8>>,
     has_ended: bool,
+}
+
+impl Download {
+    fn of(address: SocketAddr, secret: &Secret, name: &str) -> io::Result<Self> {
+        let mut link = connect(address, secret)?;
+        wait(link.sender.send(&Transfer::Get(name.to_owned())))?;
+        if !wait(link.receiver.receive::<bool>())? {
+            return Err(io::Error::new(io::ErrorKind::NotFound, "the pod that held them was lost"));
+        }
+        Ok(Self { link, block: io::Cursor::default(), has_ended: false })
+    }
 }
 
 impl Read for Download {

@@ -9,6 +9,7 @@ mod download;
 pub(super) mod fetch;
 pub(super) mod helper_pod;
 pub mod holder;
+mod image_folder;
 mod ledger;
 mod links;
 pub(super) mod pods;

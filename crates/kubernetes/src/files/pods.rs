@@ -14,6 +14,8 @@ use crate::render::template::{self, merge};
 pub(super) const SIDECAR: &str = "runyard-files";
 /// An annotation: the words that start runyard in the pod, as JSON.
 pub(super) const PROGRAM: &str = "runyard/program";
+/// The longest that a holder waits for its replacement.
+const REPLACEMENT_SECONDS: u64 = 600;
 
 fn program(request: &Request<'_>) -> Vec<String> {
     request.binary.command(Path::new(BIN_DIR))
@@ -77,6 +79,7 @@ pub fn holder(request: &Request<'_>, agent: Option<&Bundle>) -> Result<Value, In
     let own = json!({
         "metadata": {"labels": {names::PART: "holder"}, "annotations": {PROGRAM: json!(program(request)).to_string()}},
         "spec": {
+            "terminationGracePeriodSeconds": REPLACEMENT_SECONDS,
             "volumes": [{"name": "runyard-held", "emptyDir": {}}],
             "containers": [{
                 "name": CONTAINER,

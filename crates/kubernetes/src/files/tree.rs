@@ -1,5 +1,6 @@
 //! Finds, packs and merges the files that workers have written. Nothing here knows the cluster.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -9,11 +10,13 @@ use std::time::Duration;
 use runyard_record::{about, remove_tree};
 use walkdir::{DirEntry, WalkDir};
 
+use crate::api::names::OWN_PREFIX;
+
 /// An archive's last entry, without which it was cut short.
 const END: &str = "end";
 
 /// A time of change by a file system's own clock. Unlike the time of modification, no program can set it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(i64, i64);
 
 impl Moment {
@@ -40,6 +43,30 @@ pub struct Change {
     /// Below the root.
     pub path: PathBuf,
     pub bytes: u64,
+    pub moment: Moment,
+}
+
+/// Each file's size and time of modification.
+pub type Stamps = BTreeMap<PathBuf, (u64, i64, i64)>;
+
+pub fn stamps(root: &Path) -> Stamps {
+    let stamp = |entry: DirEntry| {
+        let file = entry.metadata().ok().filter(|file| !file.is_dir())?;
+        Some((
+            entry.path().strip_prefix(root).ok()?.to_owned(),
+            (file.len(), file.mtime(), file.mtime_nsec()),
+        ))
+    };
+    WalkDir::new(root).into_iter().flatten().filter_map(stamp).collect()
+}
+
+/// A file of runyard's own beside a working folder.
+pub fn beside(folder: &Path, name: &str) -> PathBuf {
+    folder.with_file_name(format!("{OWN_PREFIX}{name}"))
+}
+
+pub fn new_draft(folder: &Path) -> PathBuf {
+    beside(folder, &format!("draft.{:016x}", fastrand::u64(..)))
 }
 
 pub fn is_bytecode(entry: &DirEntry) -> bool {
@@ -61,6 +88,7 @@ pub fn changes(root: &Path, since: Moment, is_wanted: impl Fn(&DirEntry) -> bool
             root: root.to_owned(),
             path: entry.path().strip_prefix(root).ok()?.to_owned(),
             bytes: if file.is_file() { file.len() } else { 0 },
+            moment: Moment::of(&file),
         })
     };
     walk.filter_entry(|entry| is_wanted(entry) && !is_mounted(entry)).flatten().filter_map(change).collect()

@@ -1,32 +1,28 @@
 //! The workers' working folder, as an agent makes it and leaves it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use runyard_backend::output;
 use runyard_core::Plan;
 use runyard_record::{about, read_json, remove_tree, replace_json};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use walkdir::WalkDir;
 
-use super::tree::{self, Change, Clash, Moment};
+use super::image_folder::{self, ImageFolder};
+use super::tree::{self, Clash, Moment, Stamps, beside, new_draft, stamps};
 use super::{Keeping, PARENT_FOLDER, is_in_place, links, sidecar};
 use crate::api::names::{self, CODE_DIR};
 use crate::render::bundle::{self, CODE_FILE, OUTPUT_FILE};
-
-/// Each file's size and time of modification.
-type Stamps = BTreeMap<PathBuf, (u64, i64, i64)>;
 
 pub enum Work {
     /// The pod's own copy of the snapshot, or a folder of which nothing is kept.
     InPod,
     OnClaim(SharedCode),
-    InImage(ImageFolder),
+    InImage(Arc<Mutex<ImageFolder>>),
 }
 
 impl Work {
@@ -53,9 +49,10 @@ impl Work {
                 Clash::Yield,
             )?;
         }
-        let restored = if keeping == Keeping::OnClaim { stamps(&on_claim) } else { Stamps::new() };
-        if !restored.is_empty() {
-            output::copy(&on_claim, Path::new(""), &dir).map_err(io::Error::other)?;
+        let store = if keeping == Keeping::OnClaim { on_claim } else { CODE_DIR.into() };
+        let mut folder = ImageFolder::new(dir.clone(), system, store, node);
+        if keeping == Keeping::OnClaim {
+            folder.restore()?;
         }
         // A volume outlasts the pod by itself.
         let is_volume = fs::metadata(&dir).ok().map(|dir| dir.dev()) != Some(fs::metadata("/")?.dev());
@@ -66,8 +63,8 @@ impl Work {
         if !is_in_place(plan) || is_volume {
             return Ok(Self::InPod);
         }
-        let store = if keeping == Keeping::OnClaim { on_claim } else { CODE_DIR.into() };
-        Ok(Self::InImage(ImageFolder { dir, since, system, store, restored, node }))
+        folder.since = since;
+        Ok(Self::InImage(Arc::new(Mutex::new(folder))))
     }
 
     /// Puts an earlier pod's files in their places. They are newer than the start mark, so they count as this pod's.
@@ -76,20 +73,25 @@ impl Work {
         move_in(&output.join(PARENT_FOLDER), names::ROOT_DIR, Clash::Replace)?;
         move_in(&output, &plan.placement.output_dir, Clash::Replace)?;
         move_in(&stage.join(sidecar::WORK_PART), CODE_DIR, Clash::Replace)?;
-        if let Self::InImage(folder) = self
-            && folder.store.exists()
-        {
-            folder.restored = stamps(&folder.store);
-            output::copy(&folder.store, Path::new(""), &folder.dir).map_err(io::Error::other)?;
+        if let Self::InImage(folder) = self {
+            image_folder::lock(folder).restore()?;
         }
         remove_tree(stage)
+    }
+
+    /// Before this pod's workers start.
+    pub fn enter(&self) -> io::Result<()> {
+        match self {
+            Self::InImage(folder) => image_folder::keep_saving(folder.clone()),
+            _ => Ok(()),
+        }
     }
 
     /// When this pod's workers have gone.
     pub fn leave(&self, has_run_ended: bool) -> io::Result<()> {
         match self {
             Self::OnClaim(code) if has_run_ended => code.remove(),
-            Self::InImage(folder) => folder.save().map_err(about(&folder.store)),
+            Self::InImage(folder) => image_folder::lock(folder).finish(),
             _ => Ok(()),
         }
     }
@@ -203,15 +205,6 @@ impl SharedCode {
     }
 }
 
-/// A file of runyard's own beside a working folder.
-fn beside(folder: &Path, name: &str) -> PathBuf {
-    folder.with_file_name(format!("{}{name}", names::OWN_PREFIX))
-}
-
-fn new_draft(folder: &Path) -> PathBuf {
-    beside(folder, &format!("draft.{:016x}", fastrand::u64(..)))
-}
-
 /// Makes the usual path of the code lead to the claim. If volumes are mounted below it, the claim leads to those.
 fn link(usual: &Path, on_claim: &Path) -> io::Result<()> {
     let Ok(entries) = fs::read_dir(usual) else { return symlink(on_claim, usual) };
@@ -230,51 +223,4 @@ fn link(usual: &Path, on_claim: &Path) -> io::Result<()> {
 fn digest(file: &Path) -> String {
     let bytes = (!file.is_symlink()).then(|| fs::read(file).ok()).flatten();
     bytes.map(|bytes| hex::encode(Sha256::digest(bytes))).unwrap_or_default()
-}
-
-fn stamps(root: &Path) -> Stamps {
-    let stamp = |entry: walkdir::DirEntry| {
-        let file = entry.metadata().ok().filter(|file| !file.is_dir())?;
-        Some((
-            entry.path().strip_prefix(root).ok()?.to_owned(),
-            (file.len(), file.mtime(), file.mtime_nsec()),
-        ))
-    };
-    WalkDir::new(root).into_iter().flatten().filter_map(stamp).collect()
-}
-
-/// The image's own working folder, which no other container can see.
-pub struct ImageFolder {
-    dir: PathBuf,
-    since: Moment,
-    /// Where that folder is `/`, names such as `tmp` and `var`, below which no relative path is meant to lead.
-    system: BTreeSet<OsString>,
-    /// Gets the changes: the claim, or the volume that the sidecar has.
-    store: PathBuf,
-    /// What came from the store at the start.
-    restored: Stamps,
-    node: u32,
-}
-
-impl ImageFolder {
-    fn save(&self) -> io::Result<()> {
-        let changes: Vec<Change> = tree::changes(&self.dir, self.since, |entry| {
-            !(tree::is_bytecode(entry) || (entry.depth() == 1 && self.system.contains(entry.file_name())))
-        });
-        if changes.is_empty() {
-            return Ok(());
-        }
-        fs::create_dir_all(&self.store)?;
-        let draft = new_draft(&self.store);
-        changes.iter().try_for_each(|change| change.copy_into(&draft))?;
-        tree::sync(&draft)?;
-        // A newer version replaces the one that this pod began with, and none that another pod has put there since.
-        let present = stamps(&self.store);
-        for Change { path, .. } in &changes {
-            if self.restored.get(path).is_some_and(|stamp| present.get(path) == Some(stamp)) {
-                let _ = fs::remove_file(self.store.join(path));
-            }
-        }
-        tree::merge(&draft, &self.store, Clash::KeepBoth(self.node))
-    }
 }

@@ -94,6 +94,7 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
         successor::take_over(&store, &plan, node, &mut work)?;
         plan.placement.needs_its_nodes = files::why_pods_must_stay(&plan);
     }
+    work.enter()?;
     // It is needed until the process ends.
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let keeps_usage = plan.options.get("samples") != Some(&false.into());

@@ -144,6 +144,8 @@ fn files_wait_for_a_command_in_a_pod_that_has_no_gpu() {
         "",
     );
     assert!(living.contains(&format!("{id}-files")) && !living.contains("nvidia.com/gpu"), "{living}");
+    // It stays until its replacement has the files.
+    kubectl(&["delete", "pods", "--timeout=200s", "-l", &format!("job-name={id}-files")], "");
 
     target.sandbox.run(&["wait", &id]).expect(0);
     let (output, work) = folders(&target, &id);
@@ -221,19 +223,21 @@ fn a_run_that_wrote_nothing_does_not_wait_and_its_outcome_outlasts_keep() {
 #[test]
 #[ignore = "needs Kubernetes"]
 fn files_outlast_a_container_that_is_killed_whole() {
-    let target = by_default();
-    let running = target.start(&["sh", "-c", "echo saved >checkpoint; echo ready; exec sleep 1000"]);
-    running.wait_for("ready", 1);
-    let id = last_id(&target);
-    let agents = processes_with("\0--pod\0");
-    for pid in
-        processes_with(&format!("RUNYARD_POD={}", pod(&id, 0))).into_iter().filter(|pid| agents.contains(pid))
-    {
-        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
+    let folder = "pod_patch={spec: {containers: [{name: main, workingDir: /var/tmp}]}}";
+    let script = "echo saved >checkpoint; until test -e /runyard/code/checkpoint; do sleep 0.2; done; echo ready; exec sleep 1000";
+    for flags in [&[][..], &["--in-place", "-o", folder]] {
+        let target = by_default();
+        let running = target.start(&[flags, &["sh", "-c", script]].concat());
+        running.wait_for("ready", 1);
+        let (id, agents) = (last_id(&target), processes_with("\0--pod\0"));
+        let own = processes_with(&format!("RUNYARD_POD={}", pod(&id, 0)));
+        for pid in own.into_iter().filter(|pid| agents.contains(pid)) {
+            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
+        }
+        running.finish().expect(125);
+        assert_eq!(read(&folders(&target, &id).1, "checkpoint"), "saved\n");
+        target.expect_nothing_left();
     }
-    running.finish().expect(125);
-    assert_eq!(read(&folders(&target, &id).1, "checkpoint"), "saved\n");
-    target.expect_nothing_left();
 }
 
 #[test]

@@ -291,33 +291,74 @@ impl Client {
             output::remove(&own_output)?;
             None
         } else {
-            self.rescue(&record, &own_output)?
+            snapshot::settle(&record, self.reporter.as_ref())?;
+            rescue(&record, &own_output)?
         };
         self.home.remove(&record)?;
         Binary::prune(&crate::binary_cache(&record));
         Ok(Removed { id: record.id().to_owned(), output_dir: (!output).then_some(output_dir), rescued })
     }
+}
 
-    /// Moves what workers wrote to relative paths into the output folder.
-    fn rescue(&self, record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
-        snapshot::settle(record, self.reporter.as_ref())?;
-        let written = snapshot::written(record, Path::new(""));
-        let ((folder, above), parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
-        for file in &above {
-            let target = parent.join(file);
-            std::fs::create_dir_all(target.parent().unwrap_or(&parent))
-                .and_then(|()| std::fs::rename(folder.join(file), &target))
-                .map_err(about(&target))?;
-        }
-        if written.is_empty() || !snapshot::remove_code(record)? {
-            return Ok((!above.is_empty()).then_some(parent));
-        }
-        std::fs::create_dir_all(output_dir).map_err(about(output_dir))?;
-        let names = (1..).map(|number| output_dir.join(format!("{WORKING_FOLDER}-{number}")));
-        let free = [output_dir.join(WORKING_FOLDER)].into_iter().chain(names).find(|folder| !folder.exists());
-        let folder = free.unwrap_or_default();
-        std::fs::rename(normal(&record.code_dir().join(top_of_writes(record, &written))), &folder)
-            .map_err(about(&folder))?;
-        Ok(Some(folder))
+/// Moves what workers wrote to relative paths into the output folder.
+fn rescue(record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
+    let (top, written) = (record.code_dir(), snapshot::written(record, Path::new("")));
+    let ((folder, above), parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
+    let names = (1..).map(|number| output_dir.join(format!("{WORKING_FOLDER}-{number}")));
+    let free = [output_dir.join(WORKING_FOLDER)].into_iter().chain(names).find(|folder| !folder.exists());
+    let (inner, kept) = (normal(&top.join(top_of_writes(record, &written))), free.unwrap_or_default());
+    let files = written.iter().map(|file| top.join(file)).chain(above.iter().map(|file| folder.join(file)));
+    redirect_links(record, output_dir, &Vec::from_iter(files), [(&inner, &kept), (&folder, &parent)])?;
+    for file in &above {
+        let target = parent.join(file);
+        std::fs::create_dir_all(target.parent().unwrap_or(&parent))
+            .and_then(|()| std::fs::rename(folder.join(file), &target))
+            .map_err(about(&target))?;
     }
+    if written.is_empty() || !snapshot::remove_code(record)? {
+        return Ok((!above.is_empty()).then_some(parent));
+    }
+    std::fs::create_dir_all(output_dir).map_err(about(output_dir))?;
+    std::fs::rename(inner, &kept).map_err(about(&kept))?;
+    Ok(Some(kept))
+}
+
+/// A link into the record, such as `best`, must lead to the same when `files` have made their `moves` and the record
+/// has gone.
+fn redirect_links(
+    record: &Record,
+    output_dir: &Path,
+    files: &[PathBuf],
+    moves: [(&Path, &Path); 2],
+) -> Result<()> {
+    let moved = |path: &Path| {
+        let later = moves.iter().find_map(|(from, to)| Some(normal(&to.join(path.strip_prefix(from).ok()?))));
+        later.unwrap_or_else(|| path.to_owned())
+    };
+    let (real_dir, outputs) =
+        (record.dir().canonicalize()?, walkdir::WalkDir::new(output_dir).into_iter().flatten());
+    let as_named =
+        |path: PathBuf| path.strip_prefix(&real_dir).map_or(path.clone(), |inner| record.dir().join(inner));
+    let destination = |link: PathBuf| {
+        let named = normal(&link.parent()?.join(std::fs::read_link(&link).ok()?));
+        let real = as_named(link.canonicalize().ok()?);
+        (as_named(named).starts_with(record.dir()) || link.starts_with(record.dir())).then_some((link, real))
+    };
+    let all = outputs.map(walkdir::DirEntry::into_path).chain(files.iter().cloned());
+    for (link, real) in Vec::from_iter(all.filter_map(destination)) {
+        std::fs::remove_file(&link).map_err(about(&link))?;
+        let text = match real.starts_with(record.dir()) {
+            false => real,
+            true if files.iter().any(|file| file.starts_with(&real)) => {
+                Path::new(".").join(relative(&moved(&real), moved(&link).parent().unwrap_or(output_dir)))
+            }
+            // Code that no worker has changed goes with the record.
+            true => {
+                output::copy(record.dir(), &relative(&real, record.dir()), &link)?;
+                continue;
+            }
+        };
+        std::os::unix::fs::symlink(text, &link).map_err(about(&link))?;
+    }
+    Ok(())
 }

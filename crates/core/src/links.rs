@@ -20,6 +20,9 @@ const MARK: &str = "/..";
 /// input goes on to read it; and nobody can open it to read, not even root.
 pub const UNREADABLE: &str = "/sys/bus/cpu/uevent";
 
+/// At the top of a snapshot that has such links: the size of the file that each stands for, as JSON.
+pub const SIZES_FILE: &str = ".runyard-sizes";
+
 /// What a plan says of its snapshot's links, if that has any.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Links {

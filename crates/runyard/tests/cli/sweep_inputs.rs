@@ -159,3 +159,29 @@ fn a_resumed_point_loads_its_own_checkpoint_wherever_that_is_and_not_anothers() 
     let status = finished.expect(1).says("another point has written").json();
     assert_eq!(sandbox.run(&["logs", status["points"][1]["id"].as_str().unwrap()]).stdout, "");
 }
+
+#[test]
+fn a_point_that_is_ended_at_its_save_is_not_resumed_from_what_it_made_of_the_old_checkpoint() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", TRAIN);
+    sandbox.write("model.pt", "trial");
+    sandbox.write("settings.yaml", "start: model.pt");
+    sandbox
+        .write("go.sh", "set -e; test ! -e best.pt; python3 train.py model.pt best.pt $1; echo $1 >model.pt");
+    sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).says("this point would resume from");
+    let log = first_log(&sandbox, sweep(&sandbox, "--new-code --exclude model.pt --grid x=1 sh go.sh {x}"));
+    assert!(log.ends_with("afresh\n"), "{log}");
+}
+
+#[test]
+fn a_point_reads_no_edit_through_an_absolute_path_but_may_add_to_what_points_write_there() {
+    let sandbox = Sandbox::new();
+    sandbox.write("values.json", "1\n");
+    sandbox.write("table.csv", "x\n");
+    sandbox.write("go.sh", r#"cat "$2/values.json" "$2/table.csv" && echo $1 >>"$2/table.csv""#);
+    sweep(&sandbox, r#"--grid x=1,2 sh go.sh {x} "$PWD""#).expect(0);
+    assert_eq!(sandbox.read("table.csv"), "x\n1\n2\n");
+    sandbox.write("values.json", "2\n");
+    let wider = sweep(&sandbox, r#"--keep-code --grid x=1,2,3 sh go.sh {x} "$PWD""#);
+    wider.expect(1).says("values.json has changed since the sweep was submitted");
+}

@@ -156,6 +156,8 @@ fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output(
         .expect(128 + nix::libc::SIGIO)
         .says("send it with `--include data/meta.pkl`");
     assert_eq!(failed.stdout, "");
+    let sizes = "import os; print(os.path.getsize('data/meta.pkl'), os.lstat('data/train.bin').st_size)";
+    assert_eq!(target.start(&["python3", "-c", sizes]).finish().id(), format!("5 {}", large("t").len()));
     assert_eq!(target.start(&["--include", "data/meta.pkl", "python3", "-c", script]).finish().id(), "small");
 }
 
@@ -425,4 +427,20 @@ fn slurms_folder_of_submission_is_the_snapshot_and_an_inner_repository_has_its_o
     let script = r#"cd "$SLURM_SUBMIT_DIR"; echo x >wrote; git -C inner rev-parse HEAD"#;
     assert_eq!(target.start(&["sh", "-c", script]).finish().id(), commit);
     assert!(!target.sandbox.dir.join("wrote").exists());
+}
+
+#[test]
+fn links_that_a_worker_made_to_its_files_lead_to_the_same_after_rm() {
+    let sandbox = Sandbox::new();
+    sandbox.write("settings", "given\n");
+    let job = r#"mkdir saved; echo model >saved/5; ln -s "$PWD/saved/5" latest; ln -s ../settings saved/used
+        ln -s "$PWD/latest" "$RUNYARD_OUTPUT_DIR/best"; ln -s "$PWD/saved" "$RUNYARD_OUTPUT_DIR/all""#;
+    sandbox.write("job.sh", job);
+    let id =
+        sandbox.run(&["sweep", "--json", "--grid", "x=1", "sh", "job.sh", "{x}"]).expect(0).json()["points"]
+            [0]["id"]
+            .take();
+    let kept = sandbox.run(&["rm", id.as_str().unwrap(), "--json"]).expect(0).json()["output_dir"].take();
+    let read = sandbox.shell(&format!("cd {kept}; cat best all/5 all/used working-folder/latest")).finish();
+    assert_eq!(read.expect(0).stdout, "model\nmodel\ngiven\nmodel\n");
 }

@@ -15,7 +15,8 @@ use libc::dirent64;
 use nix::errno::Errno;
 use runyard_core::links::{self, Links};
 
-use super::calls::{Held, Kind};
+use super::calls::{Held, Intent, Kind};
+use super::detach::Detacher;
 
 const LISTING_BYTES: u64 = 1 << 20;
 
@@ -25,33 +26,35 @@ fn file_behind(links: &Links, link: &Path) -> Option<PathBuf> {
     })
 }
 
-/// For `lstat`, `statx` and `readlink`.
-pub(super) fn inspect(links: &Links, held: &Held<'_>, link: &Path) -> io::Result<bool> {
-    let Some(source) = file_behind(links, link).filter(|_| !held.is_runyard()) else { return Ok(false) };
+/// For the kinds of `stat`, and for `readlink`.
+pub(super) fn inspect(detacher: &Detacher, held: &Held<'_>, link: &Path) -> io::Result<bool> {
+    let Some(source) = file_behind(&detacher.links, link).filter(|_| !held.is_runyard()) else {
+        return Ok(false);
+    };
+    let true_size = (source == Path::new(links::UNREADABLE)).then(|| detacher.size_left_out(link)).flatten();
     let (source, mut facts) =
         (CString::new(source.into_os_string().into_vec())?, [0u8; size_of::<libc::statx>()]);
     let (here, path, buffer) = (libc::AT_FDCWD, source.as_ptr(), facts.as_mut_ptr());
-    let (result, size, address) = match held.kind() {
-        // SAFETY: the path ends with a NUL, and the buffer is as large as the larger of the two answers.
-        Kind::Stat { buffer: place, .. } => unsafe {
-            (
-                libc::syscall(libc::SYS_newfstatat, here, path, buffer, 0),
-                size_of::<libc::stat>(),
-                held.argument(place),
-            )
-        },
-        // SAFETY: as above.
-        Kind::Statx => unsafe {
-            (
-                libc::syscall(libc::SYS_statx, here, path, 0, held.argument(3), buffer),
-                facts.len(),
-                held.argument(4),
-            )
-        },
+    // SAFETY: the path ends with a NUL, and the buffer is as large as the larger of the two answers.
+    let stat = || unsafe { libc::syscall(libc::SYS_newfstatat, here, path, buffer, 0) };
+    let (stat_size, stat_offset) = (size_of::<libc::stat>(), offset_of!(libc::stat, st_size));
+    let (result, size, size_offset, address) = match held.kind() {
+        Kind::Stat { buffer: place, .. } => (stat(), stat_size, stat_offset, held.argument(place)),
+        Kind::Always(Intent::Measure) => (stat(), stat_size, stat_offset, held.argument(1)),
+        Kind::Statx => (
+            // SAFETY: as above.
+            unsafe { libc::syscall(libc::SYS_statx, here, path, 0, held.argument(3), buffer) },
+            facts.len(),
+            offset_of!(libc::statx, stx_size),
+            held.argument(4),
+        ),
         // This is how `readlink` says that it is no link.
         _ => return Err(Errno::EINVAL.into()),
     };
     Errno::result(result)?;
+    if let Some(bytes) = true_size {
+        facts[size_offset..][..8].copy_from_slice(&bytes.to_ne_bytes());
+    }
     held.write(address, &facts[..size])?;
     held.finish(0).map(|()| true)
 }

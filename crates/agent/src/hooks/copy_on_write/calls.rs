@@ -32,6 +32,8 @@ pub(super) enum Intent {
     Replace,
     /// Asks whether something is there, and follows links.
     Look,
+    /// Asks for its size and kind, and follows links.
+    Measure,
     Read,
     /// Opens it to read, unless it is a link.
     ReadNoLink,
@@ -70,8 +72,10 @@ pub(super) enum Holding {
 impl Holding {
     pub fn of(links: &Links) -> Self {
         match () {
-            () if !links.partial.is_empty() || !links.outward.is_empty() => Self::Looks,
-            () if links.are_unreadable || links.may_use_project || links.point.is_some() => Self::Reads,
+            () if links.are_unreadable || !links.partial.is_empty() || !links.outward.is_empty() => {
+                Self::Looks
+            }
+            () if links.may_use_project || links.point.is_some() => Self::Reads,
             () => Self::Changes,
         }
     }
@@ -149,7 +153,7 @@ pub(super) const CALLS: &[Call] = &[
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_lstat, FIRST, Kind::Stat { flags: None, buffer: 1 }),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_stat, FIRST, LOOK),
+    call(libc::SYS_stat, FIRST, Kind::Always(Intent::Measure)),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_access, FIRST, LOOK),
     #[cfg(target_arch = "x86_64")]
@@ -295,8 +299,8 @@ impl<'a> Held<'a> {
                 Kind::Always(intent) => intent,
                 Kind::Move if place == 0 => Intent::Move,
                 Kind::Move => Intent::Replace,
-                Kind::Stat { flags: Some(flags), .. } if self.follows(flags) => Intent::Look,
-                Kind::Statx if self.follows(2) => Intent::Look,
+                Kind::Stat { flags: Some(flags), .. } if self.follows(flags) => Intent::Measure,
+                Kind::Statx if self.follows(2) => Intent::Measure,
                 Kind::Stat { .. } | Kind::Statx => Intent::Inspect,
                 Kind::Open(_) | Kind::OpenHow(_) => intent_of(self.open_flags()?),
             };

@@ -1,6 +1,6 @@
 //! Replaces the links on a path by the run's own files and folders.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use runyard_core::links::{self, Links};
 use runyard_core::paths::normal;
-use runyard_record::sync;
+use runyard_record::{read_json, sync};
 
 use super::calls::Intent;
 
@@ -30,17 +30,25 @@ pub(super) struct Detacher {
     /// Folders whose links have been opened up.
     pub listed: Mutex<HashSet<PathBuf>>,
     pub is_sealed: Mutex<bool>,
+    sizes: HashMap<PathBuf, u64>,
 }
 
 impl Detacher {
     pub fn new(links: &Links) -> Self {
         let top = links.snapshot.canonicalize().unwrap_or_else(|_| links.snapshot.clone());
-        Self { links: links.clone(), top, listed: Mutex::default(), is_sealed: Mutex::default() }
+        let sizes = read_json(&top.join(links::SIZES_FILE)).unwrap_or_default();
+        Self { links: links.clone(), top, sizes, listed: Mutex::default(), is_sealed: Mutex::default() }
     }
 
     /// A path in the snapshot, from its top and going by names alone.
     pub fn inner(&self, path: &Path) -> Option<PathBuf> {
         Some(normal(path).strip_prefix(&self.top).ok()?.to_owned())
+    }
+
+    /// The size of the file that an unreadable link stands for.
+    pub fn size_left_out(&self, link: &Path) -> Option<u64> {
+        let real = link.parent()?.canonicalize().ok()?.join(link.file_name()?);
+        self.sizes.get(&self.inner(&real)?).copied()
     }
 
     /// What the link on the way to that path stands for.

@@ -29,11 +29,22 @@ fn edited_code(detacher: &Detacher, path: &Path) -> Option<PathBuf> {
         "py" | "sh" | "toml" | "yaml" | "yml" => path.to_owned(),
         _ => return None,
     };
-    let source = normal(&source);
-    let copy = detacher.top.join(source.strip_prefix(&detacher.links.root).ok()?);
-    let (file, own) = (source.metadata().ok()?, copy.symlink_metadata().ok().filter(fs::Metadata::is_file)?);
-    let is_edited = time(file.mtime(), file.mtime_nsec()) > detacher.links.taken && own.ino() != file.ino();
-    (is_edited && fs::read(&source).ok() != fs::read(&copy).ok()).then_some(source)
+    Some(normal(&source)).filter(|source| is_edited(detacher, source))
+}
+
+/// The snapshot's copy of one of the project's files.
+pub(super) fn copy_of(detacher: &Detacher, source: &Path) -> Option<PathBuf> {
+    let inner = source.strip_prefix(&detacher.links.root).ok()?;
+    let is_own = |copy: &PathBuf| {
+        copy.symlink_metadata().is_ok_and(|own| own.is_file()) && detacher.source_above(inner).is_none()
+    };
+    Some(detacher.top.join(inner)).filter(is_own)
+}
+
+pub(super) fn is_edited(detacher: &Detacher, source: &Path) -> bool {
+    let is_newer = |file: fs::Metadata| time(file.ctime(), file.ctime_nsec()) > detacher.links.taken;
+    source.metadata().is_ok_and(is_newer)
+        && copy_of(detacher, source).is_some_and(|copy| fs::read(source).ok() != fs::read(copy).ok())
 }
 
 pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Option<String> {
@@ -58,8 +69,8 @@ pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Optio
     if intent == Intent::ReadEntries && links.partial.contains(&inner) {
         return Some(format!("cannot open {shown}/: most of it is left out of the snapshot"));
     }
-    let seeks =
-        intent.reads() || matches!(intent, Intent::Look | Intent::Inspect | Intent::List | Intent::Enter);
+    let looks = matches!(intent, Intent::Look | Intent::Measure);
+    let seeks = looks || intent.reads() || matches!(intent, Intent::Inspect | Intent::List | Intent::Enter);
     // An import looks for these in each folder of its name.
     if !seeks || path.exists() || inner.file_name()?.as_encoded_bytes().starts_with(b"__init__.") {
         return None;
@@ -69,8 +80,8 @@ pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Optio
         return left_out();
     }
     // A walk through the project looks at each link, and needs none.
-    let is_passing = nearest == inner
-        && (intent == Intent::Inspect || (intent == Intent::Look && inner.extension().is_none()));
+    let is_passing =
+        nearest == inner && (intent == Intent::Inspect || (looks && inner.extension().is_none()));
     let link = top.join(nearest);
     let target = fs::read_link(&link)
         .ok()

@@ -100,7 +100,10 @@ fn handle(Server { detacher, points, .. }: &Server, held: &Held<'_>) -> io::Resu
         }
         match intent {
             Intent::SetAttributes if inputs::is_unreadable(&path) => return held.finish(0).map(|()| true),
-            Intent::Read | Intent::Look => {}
+            Intent::Measure if inputs::is_unreadable(&path) => {
+                return as_files::inspect(detacher, held, &path);
+            }
+            Intent::Read | Intent::Look | Intent::Measure => {}
             Intent::ReadNoLink => {
                 // tar opens a folder so, and fails if that changes while it is read.
                 detacher.open_up_entries(&path)?;
@@ -108,7 +111,7 @@ fn handle(Server { detacher, points, .. }: &Server, held: &Held<'_>) -> io::Resu
             }
             Intent::Inspect => {
                 detacher.open_up(&path)?;
-                return as_files::inspect(&detacher.links, held, &path);
+                return as_files::inspect(detacher, held, &path);
             }
             Intent::List => detacher.open_up_entries(&path)?,
             Intent::Enter => {

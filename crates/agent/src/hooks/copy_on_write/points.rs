@@ -1,7 +1,7 @@
 //! Keeps a point of a sweep from a result that is not its own: from data that has changed since the sweep was submitted,
 //! from an earlier training's checkpoint, and from the checkpoints of other points.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
@@ -9,24 +9,32 @@ use std::sync::Mutex;
 
 use runyard_core::checkpoints::{is_checkpoint, is_training_state, series, whole};
 use runyard_core::links::Point;
-use runyard_core::paths::relative;
+use runyard_core::paths::{normal, relative};
 
 use super::calls::Intent;
 use super::detach::{Detacher, shared_hash};
-use super::inputs::time;
+use super::inputs::{copy_of, is_edited, time};
 
 #[derive(Default)]
 pub(super) struct Watch {
     /// The project's checkpoints that workers have read, by their series.
     loaded: Mutex<HashMap<PathBuf, PathBuf>>,
+    /// The checkpoints that they have saved since.
+    derived: Mutex<HashSet<PathBuf>>,
 }
 
 impl Watch {
     pub fn problem(&self, detacher: &Detacher, path: &Path, intent: Intent) -> Option<String> {
         let point = detacher.links.point.as_ref()?;
         let saves = matches!(intent, Intent::Overwrite | Intent::Replace);
+        if let Some(problem) = edited_input(detacher, point, path, intent) {
+            return Some(problem);
+        }
         if !saves && !intent.reads() {
             return None;
+        }
+        if saves && let Some(loaded) = self.note_save(detacher, path) {
+            return Some(resumed(point, &loaded));
         }
         let Some(inner) = detacher.inner(path) else {
             let inner = path
@@ -37,11 +45,7 @@ impl Watch {
         };
         let source = detacher.source_above(&inner);
         if saves {
-            let loaded = is_checkpoint(&inner)
-                .then(|| self.loaded.lock().ok()?.get(&series(&inner)).cloned())
-                .flatten();
-            let shared = || source.is_none().then(|| shared(detacher, point, path, &inner, true)).flatten();
-            return loaded.map(|loaded| resumed(point, &loaded)).or_else(shared);
+            return source.is_none().then(|| shared(detacher, point, path, &inner, true)).flatten();
         }
         let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
         let is_data = source.as_ref().is_some_and(|source| !detacher.links.is_never_copied(source))
@@ -67,6 +71,51 @@ impl Watch {
         }
         None
     }
+
+    /// Returns the project's checkpoint that the point has resumed from, if this save shows that it has.
+    fn note_save(&self, detacher: &Detacher, path: &Path) -> Option<PathBuf> {
+        let (loaded, mut derived) = (self.loaded.lock().ok()?, self.derived.lock().ok()?);
+        let inner = detacher.inner(path);
+        // The output folder lies outside, where the last two names have to tell.
+        let name = || path.strip_prefix(path.ancestors().nth(2)?).ok();
+        if loaded.is_empty() || !is_checkpoint(inner.as_deref().or_else(name)?) {
+            return None;
+        }
+        let Some(origin) = inner.and_then(|inner| loaded.get(&series(&inner))) else {
+            derived.insert(path.to_owned());
+            return None;
+        };
+        // The point may be resumed without that checkpoint, and must then not go on from these.
+        for saved in derived.drain() {
+            if let Err(error) = fs::rename(&saved, saved.with_added_extension("discarded")) {
+                tracing::debug!(%error, "cannot set {} aside", saved.display());
+            }
+        }
+        Some(origin.clone())
+    }
+}
+
+/// An absolute path leads past the snapshot's copy. What points write there themselves is no edit.
+fn edited_input(detacher: &Detacher, point: &Point, path: &Path, intent: Intent) -> Option<String> {
+    let writes = matches!(intent, Intent::Overwrite | Intent::Replace | Intent::Append | Intent::Update);
+    let path = normal(path);
+    if !(writes || intent.reads()) || path.starts_with(&detacher.top) || copy_of(detacher, &path).is_none() {
+        return None;
+    }
+    let mark = point.owners.join(format!("{:016x}.written", shared_hash(&path)));
+    let is_written =
+        mark.metadata().is_ok_and(|mark| time(mark.mtime(), mark.mtime_nsec()) > detacher.links.taken);
+    if !is_written && intent.reads() && is_edited(detacher, &path) {
+        return Some(format!(
+            "{} has changed since the sweep was submitted; give its relative path, which leads to the snapshot's copy, \
+             or use --new-code or --rerun",
+            path.display()
+        ));
+    }
+    if writes && let Err(error) = fs::create_dir_all(&point.owners).and_then(|()| fs::write(&mark, "\n")) {
+        tracing::debug!(%error, "cannot note a write to {}", path.display());
+    }
+    None
 }
 
 fn would_resume(point: &Point, inner: &Path) -> bool {

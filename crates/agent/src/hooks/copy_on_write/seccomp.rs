@@ -33,13 +33,18 @@ fn program(calls: &[Call], holding: Holding) -> Vec<sock_filter> {
         load(offset_of!(seccomp_data, nr)),
     ];
     for call in calls {
-        let hold_if = |argument: usize, flags: i32| {
+        let on_flags = |argument: usize, flags: i32, if_any, if_none| {
             let argument = offset_of!(seccomp_data, args) + 8 * argument;
-            vec![load(argument), test(libc::BPF_JSET, flags as u32, 0, 1), hold, allow]
+            vec![load(argument), test(libc::BPF_JSET, flags as u32, 0, 1), if_any, if_none]
         };
+        let hold_if = |argument, flags| on_flags(argument, flags, hold, allow);
         let body = match call.kind {
+            // This is how some C libraries ask about a file that is open.
+            Kind::Stat { flags: Some(flags), .. } if holding == Holding::Looks => {
+                on_flags(flags, libc::AT_EMPTY_PATH, allow, hold)
+            }
             _ if holding == Holding::Looks => vec![hold],
-            Kind::Always(Intent::Look) => vec![allow],
+            Kind::Always(Intent::Look | Intent::Measure) => vec![allow],
             Kind::Open(flags) if holding == Holding::Changes => hold_if(flags, OPEN_FLAGS),
             Kind::Stat { flags: Some(flags), .. } => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
             Kind::Statx => hold_if(2, libc::AT_SYMLINK_NOFOLLOW),

@@ -99,6 +99,13 @@ impl Snapshot {
             reporter.check_interrupted()?;
             links::make(source, &top.join(link)).map_err(about(&top.join(link)))?;
         }
+        let unreadable = self.links.iter().filter(|(_, source)| *source == Path::new(links::UNREADABLE));
+        let size = |link| Some((link, fs::metadata(self.root().join(link)).ok()?.len()));
+        let sizes: BTreeMap<&PathBuf, u64> = unreadable.filter_map(|(link, _)| size(link)).collect();
+        if !sizes.is_empty() {
+            let path = top.join(links::SIZES_FILE);
+            fs::write(&path, serde_json::to_vec(&sizes).map_err(io::Error::from)?).map_err(about(&path))?;
+        }
         self.add_repository(&top).map_err(about(&top))?;
 
         let mut files = BTreeMap::new();

@@ -66,6 +66,8 @@ pub struct Snapshot {
     environment: Environment,
     taken: Timestamp,
     may_use_project: bool,
+    /// A command or a script has the project's absolute path in it.
+    names_project: bool,
     /// It is worked out once for all the points of a sweep.
     point: std::sync::OnceLock<runyard_core::links::Point>,
     /// What `--include` matches.
@@ -177,7 +179,9 @@ impl Snapshot {
         let is_needed = self.may_use_project
             || !(self.links.is_empty() && self.partial.is_empty())
             || (self.reach.may_lack_files() && !self.outward.is_empty())
-            || point.as_ref().is_some_and(|point| !point.copied.is_empty() || !self.outward.is_empty());
+            || point.as_ref().is_some_and(|point| {
+                self.names_project || !point.copied.is_empty() || !self.outward.is_empty()
+            });
         is_needed.then(|| Links {
             root: self.root().to_owned(),
             partial: self.partial.clone(),

@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use super::ledger::{self, Holder, Ledger};
+use super::ledger::{self, FileLocations, Holder};
 use super::tree;
 use crate::api::cluster::{ApiResult, Cluster, RECONNECT_PAUSE, ask, block_on};
 use crate::api::names;
@@ -78,7 +78,7 @@ pub fn hold(launch: u32) -> Result<()> {
 }
 
 async fn current(store: &ClusterStore) -> ApiResult<Option<Holder>> {
-    Ok(Ledger::of(&ask(store.cluster.api::<ConfigMap>().get(&store.name)).await?).holder)
+    Ok(FileLocations::of(&ask(store.cluster.api::<ConfigMap>().get(&store.name)).await?).holder)
 }
 
 async fn accept(listener: TcpListener, secret: Secret) {

@@ -78,6 +78,14 @@ def test_a_straggler_loses_to_its_second_copy():
         assert list(map(len, values)) == [50_000] * 3 + [200_000]
 
 
+def test_a_broken_executor_does_not_suggest_a_resume():
+    with runyard.Executor(1, time="1s") as pool:
+        error = pool.submit(time.sleep, 1000).exception()
+    assert isinstance(error, runyard.BrokenExecutor)
+    assert "time limit" in str(error)
+    assert "runyard resume" not in str(error)
+
+
 def test_a_run_that_is_cancelled_breaks_its_futures():
     with runyard.Executor(1) as pool:
         futures = [pool.submit(time.sleep, 1000) for _ in range(3)]

@@ -3,6 +3,7 @@
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::stacks::Stack;
 use runyard_core::state::RunState;
+use runyard_record::Record;
 
 use super::{print, tasks};
 use crate::Status;
@@ -39,6 +40,13 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
     let mut lines = vec![format!("  cause: {}", print::plain(&cause.to_string()))];
     lines.extend(cause.stderr.iter().map(|line| format!("    | {line}")));
     lines.extend(failures);
+    // An Executor's calls end with their caller.
+    let plan = Record::at(&status.dir).plan();
+    if plan.is_ok_and(|plan| plan.tasks.is_some_and(|tasks| tasks.takes_calls)) {
+        lines.extend(status.advice.iter().map(|advice| format!("  help: {advice}")));
+        lines.push(format!("  more: runyard logs {}", status.id));
+        return lines;
+    }
     let first_failed = status
         .tasks
         .as_ref()

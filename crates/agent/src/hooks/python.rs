@@ -1,6 +1,7 @@
 //! Carries the Python package to the node, so that `import runyard` works in an image that never installed it.
 
 use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
@@ -8,7 +9,16 @@ use std::path::{Path, PathBuf};
 use super::hook::{Hook, Node, StartOrder};
 use crate::worker::spawn::ProcessSpec;
 
-include!(concat!(env!("OUT_DIR"), "/python.rs"));
+/// Cargo watches each file. A new module comes with an edit of the one that imports it.
+#[derive(rust_embed::Embed)]
+#[folder = "../../python"]
+#[include = "runyard/*.py"]
+#[include = "startup/*.py"]
+struct Sources;
+
+fn files() -> impl Iterator<Item = (String, rust_embed::EmbeddedFile)> {
+    Sources::iter().filter_map(|path| Some((path.to_string(), Sources::get(&path)?)))
+}
 
 const NAME: &str = "python";
 /// Goes first on PYTHONPATH, or a `sitecustomize` of the user's would hide the one in it.
@@ -48,14 +58,16 @@ fn install(scratch: &Path) -> io::Result<PathBuf> {
 
 /// Has `scratch` use a copy in `cache` that outlasts the run, and with it the bytecode that Python writes there.
 pub(crate) fn install_through(cache: &Path, scratch: &Path) -> io::Result<()> {
-    let copy = cache.join(format!("{NAME}-{HASH:016x}"));
+    let mut hasher = DefaultHasher::new();
+    files().for_each(|(path, file)| (path, file.metadata.sha256_hash()).hash(&mut hasher));
+    let copy = cache.join(format!("{NAME}-{:016x}", hasher.finish()));
     if !copy.exists() {
         // Another agent may be first.
         let _ = fs::DirBuilder::new().recursive(true).mode(0o700).create(cache).and_then(|()| write(&copy));
     }
     // A cleaner of caches may have taken some files, and a crash may have left some empty.
-    for (path, text) in FILES {
-        if copy.join(path).metadata()?.len() != text.len() as u64 {
+    for (path, file) in files() {
+        if copy.join(path).metadata()?.len() != file.data.len() as u64 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
@@ -65,14 +77,30 @@ pub(crate) fn install_through(cache: &Path, scratch: &Path) -> io::Result<()> {
 /// The folder appears whole or not at all, since half a package would hide an installed one.
 fn write(folder: &Path) -> io::Result<()> {
     let partial = tempfile::tempdir_in(folder.parent().unwrap_or(folder))?;
-    FOLDERS.iter().try_for_each(|name| fs::create_dir(partial.path().join(name)))?;
-    FILES.iter().try_for_each(|(path, text)| fs::write(partial.path().join(path), text))?;
+    for (path, file) in files() {
+        let path = partial.path().join(path);
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        fs::write(path, file.data)?;
+    }
     fs::rename(&partial, folder)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_module_is_carried_and_nothing_else() {
+        fn modules(folder: &Path) -> usize {
+            let count = |path: PathBuf| match path.extension() {
+                None => modules(&path),
+                Some(suffix) => usize::from(suffix == "py"),
+            };
+            fs::read_dir(folder).unwrap().map(|entry| count(entry.unwrap().path())).sum()
+        }
+        let python = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../python");
+        assert_eq!(files().count(), modules(&python.join("runyard")) + modules(&python.join(STARTUP)));
+    }
 
     #[test]
     fn runs_share_a_cached_copy_and_do_without_a_damaged_one() {

@@ -10,24 +10,24 @@ if TYPE_CHECKING:
     from . import bus as bus
     from . import data as data
     from ._errors import BadInput, Error, RemoteTraceback, RunFailed, TaskFailed
-    from ._executor import Executor
-    from ._future import BrokenExecutor
-    from ._job import Job, Role
-    from ._run import Run, find, runs
-    from ._site import Site, site
-    from ._status import Cause, Status
-    from ._submit import submit
     from ._worker import heartbeat, log
+    from .client._job import Job, Role
+    from .client._run import Run, find, runs
+    from .client._site import Site, site
+    from .client._status import Cause, Status
+    from .client._submit import submit
+    from .executor._executor import Executor
+    from .executor._future import BrokenExecutor
 else:
     _MODULES = {
         "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed", "TaskFailed"),
-        "_executor": ("Executor",),
-        "_future": ("BrokenExecutor",),
-        "_job": ("Job", "Role"),
-        "_run": ("Run", "find", "runs"),
-        "_site": ("Site", "site"),
-        "_status": ("Cause", "Status"),
-        "_submit": ("submit",),
+        "executor._executor": ("Executor",),
+        "executor._future": ("BrokenExecutor",),
+        "client._job": ("Job", "Role"),
+        "client._run": ("Run", "find", "runs"),
+        "client._site": ("Site", "site"),
+        "client._status": ("Cause", "Status"),
+        "client._submit": ("submit",),
         "_worker": ("heartbeat", "log"),
     }
 

@@ -1,17 +1,19 @@
-"""What each worker of a function's run executes. See `_call`."""
+"""What each worker of a function's run executes. Records name this module, so it stays here.
+
+`client/_call.py` is the submitter's side.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-import pickle
 import shutil
 import sys
 import zipfile
 from pathlib import Path
 from typing import Any
 
-from . import _call
+from .client import _call
 
 
 def main() -> int:
@@ -49,7 +51,7 @@ def load_call(module: str) -> Any:
         sys.path[:0] = [path, *(str(Path.cwd() / own) for own in folders if not own.is_absolute())]
         sys.path += [str(other) for other in folders if other.is_absolute()]
         with call.open(_call.PICKLE) as file:
-            return pickle.load(file)
+            return _call.Unpickler(file).load()
 
 
 def ensure_python(wanted: str, module: str) -> None:

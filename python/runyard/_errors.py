@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._status import Status
+    from .client._status import Status
 
 
 class Error(Exception):

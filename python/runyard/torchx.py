@@ -20,8 +20,8 @@ from torchx.workspace import WorkspaceMixin
 
 from . import _binary
 from ._errors import BadInput
-from ._run import Run, runs
-from ._status import Status
+from .client._run import Run, runs
+from .client._status import Status
 
 __all__ = ["create_scheduler"]
 

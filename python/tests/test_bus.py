@@ -202,7 +202,7 @@ def test_mistakes_are_named(workers):
 def test_arrays_and_tensors_stay_out_of_the_pickle(workers, require):
     source = """
     import numpy as np, torch, tracemalloc
-    from runyard._bus_payloads import encode
+    from runyard.bus._payloads import encode
     torch.manual_seed(0)
     grid = np.arange(4_000_000.0).reshape(2000, 2000)
     large = {"c": grid, "f": grid.T, "t": torch.from_numpy(grid)}

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import runyard
-from runyard import _ditask_nng
+from runyard.ditask import _nng
 
 # It needs no barrier to know its peers. A command that others attach to cannot know them ahead.
 GREETER = """
@@ -351,13 +351,13 @@ def test_only_ones_own_process_on_this_machine_is_trusted_with_nng(monkeypatch, 
         ipc.bind(str(tmp_path / "ipc"))
         ipc.listen()
         for address in (f"tcp://127.0.0.1:{tcp.getsockname()[1]}", f"ipc://{tmp_path}/ipc"):
-            _ditask_nng.check(address)
+            _nng.check(address)
             with monkeypatch.context() as other_user:
                 other_user.setattr("os.geteuid", lambda: 54321)
                 with pytest.raises(runyard.Error, match="not your own process"):
-                    _ditask_nng.check(address)
+                    _nng.check(address)
                 other_user.setenv("RUNYARD_DITASK_TRUST_NNG", "1")
-                _ditask_nng.check(address)
+                _nng.check(address)
 
 
 def test_di_engine_may_be_imported_inside_main(ditask, ding):

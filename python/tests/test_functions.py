@@ -173,3 +173,12 @@ def test_another_version_of_python_is_passed_over_or_named(require, project):
     assert run.result() == [sys.prefix]
     with pytest.raises(runyard.RunFailed, match=f"from Python {ours}, and .* is {theirs}; submit"):
         runyard.submit(print, setup=f"export PATH={other.parent}").result()
+
+
+def test_a_result_that_names_the_modules_of_format_1_opens():
+    run = runyard.submit(int)
+    result = Path(run.wait().output_dir, ".results/rank0.value")
+    names = {"_job": "Job", "_run": "Run", "_status": "Status", "_future": "BrokenExecutor"}
+    pickled = "".join(f"crunyard.{module}\n{name}\n" for module, name in names.items())
+    result.write_text(f"({pickled}l.")
+    assert run.result() == [[getattr(runyard, name) for name in names.values()]]

@@ -1,4 +1,4 @@
-//! What a worker and its hub say to each other beside messages, in JSON. `_bus_line.py` is the other end.
+//! What a worker and its hub say to each other beside messages, in JSON. `bus/_connection.py` is the other end.
 
 use serde::{Deserialize, Serialize};
 

@@ -24,7 +24,7 @@ from ._steps import Step
 from ._store import Store, digest, token
 
 if TYPE_CHECKING:
-    from .._executor import Executor
+    from ..executor._executor import Executor
 
 
 class Driver:

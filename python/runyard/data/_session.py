@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     import pandas
     import pyarrow
 
-    from .._executor import Executor
-    from .._run import Run
+    from ..client._run import Run
+    from ..executor._executor import Executor
 
 INSTEAD = {
     "graph": "a frame's explain() shows its plan",

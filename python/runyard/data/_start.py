@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput, Error
-from .._executor import Executor, stays_in_worker
+from ..executor._executor import Executor, stays_in_worker
 from . import _inspection, _options
 from ._store import UNSHARED, Store, digest, make_shared
 
@@ -132,7 +132,7 @@ def _nodes(num_executors: int | None, keys: Mapping[str, Any]) -> dict[str, int]
 
 
 def _place(data_root: Any, backend: str | None, cluster: str | None) -> tuple[Path, str]:
-    from .._site import site
+    from ..client._site import site
 
     here: Any = None if backend and data_root else site(cluster)
     backend = backend or here.backend

@@ -14,7 +14,8 @@ import duckdb
 import numpy as np
 import pytest
 
-from runyard import BadInput, _bus_payloads, _bus_socket
+from runyard import BadInput
+from runyard.bus import _payloads, _socket
 from runyard.data import _csv, _files, _keys, _options, _sql
 
 ROUNDS = int(os.environ.get("RUNYARD_TEST_FUZZ_ROUNDS", 300))
@@ -123,7 +124,7 @@ def test_frames_of_the_bus_arrive_whole_however_they_are_cut():
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("hub")
         listener.listen()
-        with contextlib.closing(_bus_socket.Socket("hub")) as worker, listener.accept()[0] as hub:
+        with contextlib.closing(_socket.Socket("hub")) as worker, listener.accept()[0] as hub:
             for chance in randoms():
                 sent = [payload_of(chance) for _ in range(chance.randint(1, 4))]
                 stream, frames = b"".join(map(frame_of, enumerate(sent))), []
@@ -133,7 +134,7 @@ def test_frames_of_the_bus_arrive_whole_however_they_are_cut():
                     stream = stream[cut:]
                     worker.read(60, frames)
                 assert [sender for _, sender, _, _ in frames] == list(range(len(sent)))
-                received = [_bus_payloads.decode(form, body) for _, _, form, body in frames]
+                received = [_payloads.decode(form, body) for _, _, form, body in frames]
                 assert list(map(repr, received)) == list(map(repr, sent))
 
 
@@ -143,6 +144,6 @@ def payload_of(chance):
 
 
 def frame_of(message):
-    form, parts = _bus_payloads.encode(message[1])
+    form, parts = _payloads.encode(message[1])
     body = b"".join(parts)
-    return _bus_socket.MESSAGE_HEADER.pack(form, 12, len(body), 1, message[0]) + body
+    return _socket.MESSAGE_HEADER.pack(form, 12, len(body), 1, message[0]) + body

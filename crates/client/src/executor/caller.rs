@@ -1,4 +1,4 @@
-//! The connection to a Python caller, and what its broker says on it. `python/runyard/_broker.py` is the other side.
+//! The connection to a Python caller, and what its broker says on it. `python/runyard/executor/_broker.py` is the other side.
 //!
 //! Each message is its body's length, a kind and a key, and then that body.
 

@@ -1,4 +1,4 @@
-//! The long-lived Pythons that make an Executor's calls. `python/runyard/_serve.py` is their side.
+//! The long-lived Pythons that make an Executor's calls. `python/runyard/executor/_worker.py` is their side.
 
 use std::collections::HashMap;
 use std::io;

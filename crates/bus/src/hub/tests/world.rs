@@ -1,4 +1,4 @@
-//! Hubs on a network that drops, repeats and reorders, with workers that keep the rules that `_bus_line.py` keeps.
+//! Hubs on a network that drops, repeats and reorders, with workers that keep the rules that `bus/_connection.py` keeps.
 
 use std::collections::{BTreeMap, VecDeque};
 

@@ -19,7 +19,7 @@ use crate::tasks::runner::pythons::{Answer, CallSpec, Pythons};
 /// Labels what a Python prints before its first call.
 const NO_TASK: &str = "worker";
 
-/// The caller knows this start of a message, as `python/runyard/_serve.py` writes it too.
+/// The caller knows this start of a message, as `python/runyard/executor/_worker.py` writes it too.
 const INITIALIZER_FAILED: &str = "the initializer failed";
 
 /// A Python that exits has not answered its call, whatever its status.

@@ -13,7 +13,7 @@ use runyard_core::{Invalid, Job};
 use runyard_host::program;
 
 const ENTRY_CHECK: &str =
-    include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/runyard/_ditask_entry.py"));
+    include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/runyard/ditask/_entry.py"));
 
 /// Unless workers have the `same_python` and files as this process, they may find a module that is not here.
 pub(super) fn entry_points(layout: &Layout, job: &Job, same_python: bool) -> Result<(), Invalid> {

@@ -6,6 +6,7 @@ nodes then need not have. `_callee` is the worker's side.
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import pickle
@@ -16,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._errors import BadInput, Error, RemoteTraceback, RunFailed
+from .._errors import BadInput, Error, RemoteTraceback, RunFailed
 
 if TYPE_CHECKING:
     from ._status import Status
@@ -26,6 +27,15 @@ COMMAND = ["-m", "runyard._callee"]
 HEADER, PICKLE = "header.json", "call.pickle"
 # In the run's output folder.
 RESULTS = ".results"
+
+
+class Unpickler(pickle.Unpickler):
+    """A record's pickles name a class by its module, which may have moved since."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_public = name.partition(".")[0] in sys.modules["runyard"].__all__
+        is_ours = module.startswith("runyard._")
+        return super().find_class("runyard" if is_ours and is_public else module, name)
 
 
 def value_file(rank: int) -> str:
@@ -50,7 +60,7 @@ def pack(
     try:
         import cloudpickle
 
-        from ._pickling import Pickler
+        from .._pickling import Pickler
     except ImportError:
         raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as call:
@@ -110,7 +120,7 @@ def values(folder: Path, status: Status) -> list[Any]:
 
 def _load(file: Path) -> Any:
     with file.open("rb") as pickled:
-        return pickle.load(pickled)
+        return Unpickler(pickled).load()
 
 
 def exception(file: Path, status: Status) -> BaseException:
@@ -124,7 +134,7 @@ def exception(file: Path, status: Status) -> BaseException:
 def unpack_exception(traceback: str, pickled: bytes, place: str, stand_in: Error) -> BaseException:
     """What the worker raised, or `stand_in` where that cannot be made again here."""
     try:
-        raised = pickle.loads(pickled)
+        raised = Unpickler(io.BytesIO(pickled)).load()
     except Exception:
         raised = None
     # A worker's SystemExit or KeyboardInterrupt is not meant for the caller.

@@ -9,7 +9,7 @@ import struct
 import sys
 from pathlib import Path
 
-from ._errors import Error
+from .._errors import Error
 
 TRUST_VARIABLE = "RUNYARD_DITASK_TRUST_NNG"
 LISTENING = "0A"

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._errors import BadInput, Error
+from .._errors import BadInput, Error
 
 if TYPE_CHECKING:
     from ._session import Session
@@ -63,7 +63,7 @@ class Future(concurrent.futures.Future[T]):
         super().cancel()
 
     def __reduce__(self) -> tuple[Callable[[int], Any], tuple[int]]:
-        from ._serve import input_value
+        from ._worker import input_value
 
         if getattr(pickling, "session", None) is not self._session:
             advice = "pass it as an argument to the Executor that made it, or pass its result()"

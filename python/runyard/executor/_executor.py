@@ -13,17 +13,17 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._errors import BadInput
+from ..client import _call
+from ..client._job import Job, with_options
 from . import _broker as wire
-from . import _call
-from ._errors import BadInput
 from ._future import Future
-from ._job import Job, with_options
 from ._outgoing import Function, Outgoing
 from ._session import Session
 from ._values import Values
 
 if TYPE_CHECKING:
-    from ._run import Run
+    from ..client._run import Run
 
 T = TypeVar("T")
 STAGE = {"calls": {"command": ["-m", "runyard._serve"]}}
@@ -74,7 +74,7 @@ class Executor(concurrent.futures.Executor):
     @property
     def run(self) -> Run:
         """For its status and its logs."""
-        from ._run import Run
+        from ..client._run import Run
 
         return Run(self._session.run_id)
 
@@ -116,7 +116,7 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("chunksize must be at least 1")
         if chunksize == 1:
             return super().map(self._outgoing.function(fn), *iterables, **more)  # type: ignore[arg-type]
-        from ._serve import call_each
+        from ._worker import call_each
 
         items = zip(*iterables)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])

@@ -12,15 +12,15 @@ import threading
 from collections import deque
 from time import monotonic
 
-from ._bus_socket import CLOSED, Socket
-from ._errors import Error
+from .._errors import Error
+from ._socket import CLOSED, Socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from ._bus_socket import Frame
+    from ._socket import Frame
 
 OVERHEAD_BYTES = 128
 REPORT_BYTES = 32 << 10

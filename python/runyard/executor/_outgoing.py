@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from .._errors import BadInput
+from .._pickling import Packer
+from ..client._job import Job
 from . import _broker as wire
-from ._errors import BadInput
 from ._functions import Pickled
 from ._future import Future, Key, pickling
-from ._job import Job
-from ._pickling import Packer
 from ._session import Session
 
 # A larger function is a file, which each node fetches once.

@@ -7,8 +7,8 @@ import importlib.machinery
 import sys
 import threading
 
-from . import bus
-from ._bus_handlers import fail_worker
+from .. import bus
+from ..bus._handlers import fail_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -14,18 +14,18 @@ import os
 import threading
 from time import monotonic
 
-from . import _bus_checks as check
-from ._bus_handlers import Handlers
-from ._bus_line import NEVER, OVERHEAD_BYTES, Line, Subscription
-from ._bus_payloads import BYTES, decode, encode
-from ._errors import BadInput, Error
+from .._errors import BadInput, Error
+from . import _checks as check
+from ._connection import NEVER, OVERHEAD_BYTES, Line, Subscription
+from ._handlers import Handlers
+from ._payloads import BYTES, decode, encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from ._bus_payloads import Part
+    from ._payloads import Part
 
 __all__ = ["MAX_MESSAGE_BYTES", "Bus", "Peer", "connect"]
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import _binary, _call
-from ._errors import BadInput
+from .. import _binary
+from .._errors import BadInput
+from . import _call
 from ._job import Job, with_options
 from ._run import Run
 

@@ -9,7 +9,7 @@ import weakref
 from types import SimpleNamespace
 from typing import Any
 
-from . import _binary
+from .. import _binary
 
 
 class Site(SimpleNamespace):

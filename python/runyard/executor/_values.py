@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._errors import TaskFailed
+from ..client import _call
 from . import _broker as wire
-from . import _call
-from ._errors import TaskFailed
 
 
 class Values:

@@ -10,7 +10,7 @@ from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ._pickling import Watchful
+from .._pickling import Watchful
 
 UNCHANGING = (type(None), bool, int, float, complex, str, bytes, range, type, ModuleType)
 UNSET = object()

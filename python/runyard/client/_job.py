@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, Union
 
-from ._errors import BadInput
+from .._errors import BadInput
 
 Command = Union[str, Sequence[Union[str, "os.PathLike[str]", float]]]
 Self = TypeVar("Self", bound="Keys")
@@ -67,7 +67,7 @@ def with_options(
     """Options go in the job file, where lists and maps need no spelling for -o."""
     if not options:
         return job
-    from . import _binary
+    from .. import _binary
     from ._site import site
 
     by_backend = job.to_dict().get("options", {})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._errors import BadInput
+from .._errors import BadInput
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

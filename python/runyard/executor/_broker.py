@@ -15,7 +15,8 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 
-from . import _binary, _call
+from .. import _binary
+from ..client import _call
 
 HEADER = struct.Struct("<IBI")
 # To the broker. A PUT with no body is in the file of its key.

@@ -12,14 +12,14 @@ import struct
 import threading
 from time import monotonic
 
-from ._bus_payloads import WITH_ARRAYS
-from ._errors import Error
+from .._errors import Error
+from ._payloads import WITH_ARRAYS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ._bus_payloads import Part
+    from ._payloads import Part
 
     # A subscription's number, the sender, the form and the body. Number 0 is a notice, in JSON.
     Frame = tuple[int, int, int, Any]

@@ -6,16 +6,16 @@ import os
 import sys
 import threading
 
-from ._bus_payloads import decode
-from ._errors import Error
+from .._errors import Error
+from ._payloads import decode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any, NoReturn
 
-    from ._bus_line import Line
-    from ._bus_socket import Frame
+    from ._connection import Line
+    from ._socket import Frame
 
 # How long `stop` waits for a handler that is running.
 GRACE = 5.0

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import _binary, _call
-from ._errors import BadInput, Error, RunFailed
+from .. import _binary
+from .._errors import BadInput, Error, RunFailed
+from . import _call
 from ._status import Status
 
 

@@ -13,12 +13,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
+from .._errors import BadInput, Error
 from . import _broker as wire
 from ._broker import Broker, Message
-from ._errors import BadInput, Error
 from ._future import ON_A_NODE, BrokenExecutor, Future, Key
-from ._serve import INITIALIZER_FAILED
 from ._values import Values
+from ._worker import INITIALIZER_FAILED
 
 # The spec, and how many inputs and bytes of the name follow. The arguments come last.
 CALL = struct.Struct("<IIB")

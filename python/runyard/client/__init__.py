@@ -1,0 +1,1 @@
+"""Submits jobs and functions, and follows their runs. `runyard` exports its names."""

@@ -1,0 +1,1 @@
+"""`runyard.Executor`: the side of its caller, and that of its workers."""

@@ -71,7 +71,7 @@ class Packer:
         self._file.write(data)
 
 
-class Watchful(Pickler):
+class TrackingPickler(Pickler):
     """Notes the functions that it pickles by value, since their variables go with them."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -302,7 +302,7 @@ def test_a_chain_does_not_keep_its_past_arguments_and_can_still_be_made_again(tm
                 assert [file.unlink(missing_ok=True) for file in tmp_path.glob("*/large/*")]
             state = pool.submit(step, state, b"\1" * LARGE)
             assert state.exception() is None
-            most = max(most, len(list(pool._session.values.folder.iterdir())))
+            most = max(most, len(list(pool._client.values.folder.iterdir())))
         assert state.result()[0] == 200
     assert most < 70
 

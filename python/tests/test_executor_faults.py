@@ -105,7 +105,7 @@ with runyard.Executor(1) as pool:
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000], daemon=True)
     child.start()
     endless = pool.submit(time.sleep, 1000)
-    print(pool.run.id, worker, child.pid, pool._session.values.folder, flush=True)
+    print(pool.run.id, worker, child.pid, pool._client.values.folder, flush=True)
     endless.result()
 """
 

@@ -16,7 +16,7 @@ from time import monotonic
 
 from .._errors import BadInput, Error
 from . import _checks as check
-from ._connection import NEVER, OVERHEAD_BYTES, Line, Subscription
+from ._connection import NEVER, OVERHEAD_BYTES, Connection, Subscription
 from ._handlers import Handlers
 from ._payloads import BYTES, decode, encode
 
@@ -118,8 +118,8 @@ class Bus:
         self._senders: dict[int, Peer] = {}
         self._nng_addresses: list[str] = []
         self._roles: list[str] | None = None
-        self._line = Line(path, self._on_notice)
-        self._handlers = Handlers(self._line, self._senders, self.off)
+        self._connection = Connection(path, self._on_notice)
+        self._handlers = Handlers(self._connection, self._senders, self.off)
         own = {
             "rank": int(os.environ["RUNYARD_RANK"]),
             "attempt": int(os.environ["RUNYARD_ATTEMPT"]),
@@ -127,18 +127,18 @@ class Bus:
             "secret": os.environ.get("RUNYARD_BUS_SECRET") or None,
         }
         try:
-            self._line.socket.request({**own, **hello})
-            with self._line.lock:
-                self._line.wait(lambda: hasattr(self, "node_id"))
+            self._connection.socket.request({**own, **hello})
+            with self._connection.lock:
+                self._connection.wait(lambda: hasattr(self, "node_id"))
         except BaseException:
-            self._line.socket.close()
+            self._connection.socket.close()
             raise
 
     @property
     def peers(self) -> list[Peer]:
         """Those that this worker can emit to now, by node id."""
-        with self._line.lock:
-            self._line.catch_up()
+        with self._connection.lock:
+            self._connection.catch_up()
             return sorted(self._present.values(), key=lambda peer: peer.node_id)
 
     def emit(
@@ -168,11 +168,11 @@ class Bus:
             raise BadInput(
                 f"a message of {size:,} bytes passes the limit of 2 GiB; send it in parts"
             )
-        line = self._line
-        if line.credit <= 0:
-            line.wait_for_credit(size + OVERHEAD_BYTES)
-        line.credit -= size + OVERHEAD_BYTES
-        line.socket.send(form, head, parts, size)
+        connection = self._connection
+        if connection.credit <= 0:
+            connection.wait_for_credit(size + OVERHEAD_BYTES)
+        connection.credit -= size + OVERHEAD_BYTES
+        connection.socket.send(form, head, parts, size)
 
     def _head(
         self, key: object, topic: str, role: str | None, label: str | None, node: int | None
@@ -220,24 +220,24 @@ class Bus:
         self, topic: str, latest: bool, entry: tuple[Callable[..., object], bool, bool]
     ) -> None:
         check.handler(entry[0])
-        with self._line.lock:
+        with self._connection.lock:
             number = self._subscribe(topic, latest, True).number
             self._handlers.topics[number][1].append(entry)
             self._handlers.start()
 
     def subscribe(self, topic: str, *, latest: bool = False) -> None:
         """Keeps the topic's messages for `receive`, or only the latest."""
-        with self._line.lock:
+        with self._connection.lock:
             self._subscribe(topic, latest, False)
 
     def _subscribe(self, topic: str, latest: bool, has_handlers: bool) -> Subscription:
         subscription = self._subscriptions.get(check.name("topic", topic))
         if subscription is None:
-            subscription = self._line.subscribe(topic, bool(latest), has_handlers)
+            subscription = self._connection.subscribe(topic, bool(latest), has_handlers)
             self._subscriptions[topic] = subscription
             if has_handlers:
                 self._handlers.topics[subscription.number] = (topic, [])
-                self._line.fetch(topic, subscription.number)
+                self._connection.fetch(topic, subscription.number)
         elif (subscription.number in self._handlers.topics) != has_handlers:
             raise BadInput(f"topic {topic!r} can have handlers or be received, but not both")
         elif subscription.latest != bool(latest):
@@ -246,7 +246,7 @@ class Bus:
 
     def off(self, topic: str, handler: Callable[..., object] | None = None) -> None:
         """Removes a handler. Without one, or after the last, it ends the subscription."""
-        with self._line.lock:
+        with self._connection.lock:
             subscription = self._subscriptions.get(topic)
             if subscription is None:
                 return
@@ -255,7 +255,7 @@ class Bus:
             if not entries:
                 del self._subscriptions[topic]
                 self._handlers.topics.pop(subscription.number, None)
-                self._line.unsubscribe(topic, subscription)
+                self._connection.unsubscribe(topic, subscription)
 
     def receive(
         self, topic: str, timeout: float | None = None, *, with_sender: bool = False
@@ -264,18 +264,18 @@ class Bus:
 
         Raises TimeoutError after `timeout` seconds, which may be 0.
         """
-        line, subscription = self._line, self._subscriptions.get(topic)
-        with line.lock:
-            if subscription is None or subscription.queue is line.handled:
+        connection, subscription = self._connection, self._subscriptions.get(topic)
+        with connection.lock:
+            if subscription is None or subscription.queue is connection.handled:
                 subscription = self._subscribe(topic, False, False)
             queue, subscription.consumer = subscription.queue, threading.get_ident()
             if subscription.latest:
-                self._line.fetch(topic, subscription.number)
-                line.catch_up()
-            if not queue and not line.wait(queue.__len__, _deadline(timeout)):
+                self._connection.fetch(topic, subscription.number)
+                connection.catch_up()
+            if not queue and not connection.wait(queue.__len__, _deadline(timeout)):
                 raise TimeoutError(f"no message on topic {topic!r} within {timeout} s")
             frame = queue.popleft()
-        line.consume(frame)
+        connection.consume(frame)
         payload = decode(frame[2], frame[3])
         return (payload, self._senders[frame[1]]) if with_sender else payload
 
@@ -285,30 +285,30 @@ class Bus:
         Then all subscriptions made before it are in force, and this worker's handlers have had
         the messages emitted before it. After a TimeoutError, the next call waits on for the same.
         """
-        line, deadline = self._line, _deadline(timeout)
-        with line.lock:
-            count = line.passed + 1
-            line.socket.request({"barrier": {"count": count}})
-            if not line.stall("barrier()", lambda: line.passed >= count, deadline):
-                awaited = line.ask("explain")
-                if line.passed < count:
-                    line.socket.request("withdraw")
-                    line.catch_up()
-                if line.passed < count:
+        connection, deadline = self._connection, _deadline(timeout)
+        with connection.lock:
+            count = connection.passed + 1
+            connection.socket.request({"barrier": {"count": count}})
+            if not connection.stall("barrier()", lambda: connection.passed >= count, deadline):
+                awaited = connection.ask("explain")
+                if connection.passed < count:
+                    connection.socket.request("withdraw")
+                    connection.catch_up()
+                if connection.passed < count:
                     raise TimeoutError(f"barrier() has waited {timeout} s for {awaited}")
-            if line.handler_thread not in (None, threading.get_ident()):
-                line.stall("barrier()", self._handlers.mark())
+            if connection.handler_thread not in (None, threading.get_ident()):
+                connection.stall("barrier()", self._handlers.mark())
 
     def on_join(self, handler: Callable[[Peer], object]) -> None:
         """Calls `handler(peer)` for each peer that is there, and for each that joins."""
-        with self._line.lock:
+        with self._connection.lock:
             self._watch("joined", handler)
             for peer in self._present.values():
                 self._handlers.enqueue(handler, peer)
 
     def on_leave(self, handler: Callable[[Peer], object]) -> None:
         """Calls `handler(peer)` for each peer that exits or dies, after its last message."""
-        with self._line.lock:
+        with self._connection.lock:
             self._watch("left", handler)
 
     def on_error(self, handler: Callable[[Exception], object]) -> None:
@@ -327,7 +327,7 @@ class Bus:
                 return
             _current = None
             self._handlers.stop()
-            self._line.close()
+            self._connection.close()
 
     def __enter__(self) -> Bus:
         return self
@@ -338,12 +338,14 @@ class Bus:
     def _on_notice(self, kind: str, notice: dict[str, Any]) -> None:
         if kind == "welcome":
             self.role, self.address = notice["role"], notice["address"]
-            self._line.passed = notice["passed"]
+            self._connection.passed = notice["passed"]
             self._roles, self.node_id = notice["roles"], notice["node_id"]
         elif kind == "di-engine":
             self._nng_addresses.append(notice["address"])
             if not self._hello.get("gathers"):
-                self._line.failure = f"{notice['address']} is DI-engine's own, and proves no secret"
+                self._connection.failure = (
+                    f"{notice['address']} is DI-engine's own, and proves no secret"
+                )
         else:
             member = notice.pop("member")
             if kind == "joined":
@@ -368,7 +370,7 @@ def _disown() -> None:
     """A forked child, such as a data loader, must neither use nor hold open its parent's socket."""
     global _connecting, _current
     if _current is not None:
-        _current._line.disown()
+        _current._connection.disown()
     _connecting, _current = threading.RLock(), None
 
 

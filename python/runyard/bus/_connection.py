@@ -27,7 +27,7 @@ REPORT_BYTES = 32 << 10
 NEVER = float("inf")
 # A wait is first suspected of being a deadlock after this many seconds, and then more seldom.
 FIRST_SUSPICION, LONGEST_SLICE = 0.02, 1.0
-COMPLAIN_AFTER = 60.0
+WARN_AFTER = 60.0
 # The handlers' thread is expected back this soon. Taking its place each time would cost every
 # message two more wake-ups.
 HANDLER_TIME = 0.001
@@ -41,7 +41,7 @@ class Subscription:
         self.consumer: int | None = threading.get_ident()
 
 
-class Line:
+class Connection:
     def __init__(self, path: str, on_notice: Callable[[str, dict[str, Any]], None]) -> None:
         self.socket = Socket(path)
         self.lock = threading.RLock()
@@ -127,22 +127,22 @@ class Line:
             if me == self.handler_thread:
                 self._handlers_busy_until = monotonic() + HANDLER_TIME
             if self._sleepers and self._reader is None:
-                for bell, (_, is_brief) in self._sleepers.items():
+                for condition, (_, is_brief) in self._sleepers.items():
                     if not is_brief:
-                        bell.notify()
+                        condition.notify()
 
     def _sleep(self, is_over: Callable[[], object], seconds: float, is_brief: bool) -> None:
-        bell = threading.Condition(self.lock)
-        self._sleepers[bell] = (is_over, is_brief)
+        condition = threading.Condition(self.lock)
+        self._sleepers[condition] = (is_over, is_brief)
         try:
-            bell.wait(seconds)
+            condition.wait(seconds)
         finally:
-            del self._sleepers[bell]
+            del self._sleepers[condition]
 
-    def _ring(self) -> None:
-        for bell, (is_over, _) in self._sleepers.items():
+    def _notify_sleepers(self) -> None:
+        for condition, (is_over, _) in self._sleepers.items():
             if self.failure is not None or is_over():
-                bell.notify()
+                condition.notify()
 
     def _read(self, me: int, seconds: float) -> bool:
         self._reader = me
@@ -164,7 +164,7 @@ class Line:
             else:
                 self._take_notice(*json.loads(frame[3]).popitem())
         if self._sleepers:
-            self._ring()
+            self._notify_sleepers()
             if self.handled and me != self.handler_thread:
                 self._handlers_busy_until = monotonic() + HANDLER_TIME
         return bool(frames)
@@ -198,7 +198,7 @@ class Line:
 
     def wake(self) -> None:
         """Has each waiting thread look again at what it waits for. Call with `lock` held."""
-        self._ring()
+        self._notify_sleepers()
         if self._reader is not None and self.failure is None:
             self.socket.request("echo")
 
@@ -244,7 +244,7 @@ class Line:
     def stall(self, call: str, is_over: Callable[[], object], deadline: float = NEVER) -> bool:
         """Like `wait`, for other workers, which may in turn be waiting for this thread."""
         me, began, pause = threading.get_ident(), monotonic(), FIRST_SUSPICION
-        complain_after = COMPLAIN_AFTER
+        warn_after = WARN_AFTER
         self._stalled[me] = call
         try:
             while not self.wait(is_over, min(deadline, monotonic() + pause)):
@@ -252,9 +252,9 @@ class Line:
                     return False
                 self._report_stall()
                 pause = min(2 * pause, LONGEST_SLICE)
-                if monotonic() - began >= complain_after:
-                    warn(f"{call} has waited {complain_after:.0f} s for {self.ask('explain')}")
-                    complain_after *= 5
+                if monotonic() - began >= warn_after:
+                    warn(f"{call} has waited {warn_after:.0f} s for {self.ask('explain')}")
+                    warn_after *= 5
             return True
         finally:
             self._stalled.pop(me, None)
@@ -290,7 +290,7 @@ class Line:
     def close(self) -> None:
         with self.lock:
             self.failure, self.credit = CLOSED, 0
-            self._ring()
+            self._notify_sleepers()
         self.socket.hang_up()
         with self.lock:
             while self._reader not in (None, threading.get_ident()):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any, NoReturn
 
-    from ._connection import Line
+    from ._connection import Connection
     from ._socket import Frame
 
 # How long `stop` waits for a handler that is running.
@@ -23,10 +23,10 @@ GRACE = 5.0
 
 class Handlers:
     def __init__(
-        self, line: Line, senders: Mapping[int, object], off: Callable[[str], None]
+        self, connection: Connection, senders: Mapping[int, object], off: Callable[[str], None]
     ) -> None:
         """`off` ends the subscription to a topic whose last handler has gone."""
-        self._line, self._senders, self._off = line, senders, off
+        self._connection, self._senders, self._off = connection, senders, off
         # By the subscription's number: its topic, and each handler with `once` and `with_sender`.
         self.topics: dict[int, tuple[str, list[tuple[Callable[..., object], bool, bool]]]] = {}
         self.on_error: Callable[[Exception], object] = fail_worker
@@ -35,19 +35,19 @@ class Handlers:
 
     def enqueue(self, call: Callable[[Any], object], argument: object) -> None:
         """Has the thread make a call, after the messages that have arrived."""
-        self._line.handled.append((0, 0, 0, (call, argument)))
-        self._line.wake()
+        self._connection.handled.append((0, 0, 0, (call, argument)))
+        self._connection.wake()
 
     def start(self) -> None:
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="runyard-bus", daemon=True)
             self._thread.start()
-            self._line.handler_thread = self._thread.ident
+            self._connection.handler_thread = self._thread.ident
 
     def stop(self) -> None:
-        with self._line.lock:
+        with self._connection.lock:
             self._is_closing = True
-            self._line.wake()
+            self._connection.wake()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(GRACE)
 
@@ -58,19 +58,19 @@ class Handlers:
         return reached.__len__
 
     def _announce(self, reached: list[None]) -> None:
-        with self._line.lock:
+        with self._connection.lock:
             reached.append(None)
-            self._line.wake()
+            self._connection.wake()
 
     def _serve(self) -> None:
-        line, queue = self._line, self._line.handled
+        connection, queue = self._connection, self._connection.handled
         try:
             while not self._is_closing:
                 if queue:
                     self._handle(queue.popleft())
                     continue
-                with line.lock:
-                    line.wait(lambda: queue or self._is_closing)
+                with connection.lock:
+                    connection.wait(lambda: queue or self._is_closing)
         except BaseException as error:
             if not (self._is_closing and isinstance(error, Error)):
                 fail_worker(error)
@@ -80,7 +80,7 @@ class Handlers:
         if not number:
             call, argument = body
             return self._guard(call, argument)
-        self._line.consume(frame)
+        self._connection.consume(frame)
         topic, entries = self.topics.get(number, ("", []))
         if not entries:
             return None
@@ -99,9 +99,9 @@ class Handlers:
                     self._guard(handler, payload)
         if number & 1 or not entries:
             # Only now, since a handler of `once` may have registered the next.
-            with self._line.lock:
+            with self._connection.lock:
                 if entries:
-                    self._line.fetch(topic, number)
+                    self._connection.fetch(topic, number)
                 elif number in self.topics:
                     self._off(topic)
         return None

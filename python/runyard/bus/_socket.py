@@ -56,7 +56,7 @@ class Socket:
         # A signal's handler may send, too.
         self.lock = threading.RLock()
         # Why nothing can be sent, if so.
-        self._obstacle: str | None = None
+        self._send_error: str | None = None
         self._is_out_of_step = False
         self._rest = b""
         self._has_emitted = self._answers_are_quick = False
@@ -71,13 +71,13 @@ class Socket:
         if head:
             self._has_emitted = True
         with self.lock:
-            if self._obstacle is not None:
-                raise Error(self._obstacle)
+            if self._send_error is not None:
+                raise Error(self._send_error)
             try:
                 if size <= ATOMIC_BYTES:
                     self._socket.sendall(b"".join([start, head, *parts]))
                     return
-                self._obstacle = TORN
+                self._send_error = TORN
                 small: list[Part] = [start, head]
                 for part in parts:
                     if len(part) <= ATOMIC_BYTES:
@@ -88,7 +88,7 @@ class Socket:
                     small.clear()
                 if any(small):
                     self._socket.sendall(b"".join(small))
-                self._obstacle = None
+                self._send_error = None
             except (BrokenPipeError, ConnectionResetError):
                 raise Error(CLOSED) from None
 
@@ -170,5 +170,5 @@ class Socket:
             closed.poll()
 
     def close(self, reason: str = CLOSED) -> None:
-        self.lock, self._obstacle = threading.RLock(), reason
+        self.lock, self._send_error = threading.RLock(), reason
         self._socket.close()

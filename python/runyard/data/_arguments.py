@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from .._errors import BadInput
-from . import _files, _keys, _options
+from . import _files, _options, _shuffle
 from ._function import Function
 from ._steps import Sql
 from ._udf import UserDefinedFunction
@@ -47,7 +47,7 @@ def partition_count(npartitions: Any) -> int:
 
 def group_keys(keys: Any, *more: Any) -> list[str]:
     listed = key_list("keys", [*key_list("keys", keys), *more])
-    for found in filter(None, map(SEVERAL_GROUPINGS.match, _keys.terms(listed, []))):
+    for found in filter(None, map(SEVERAL_GROUPINGS.match, _shuffle.terms(listed, []))):
         advice = "group by each set of keys, and put the results together with union"
         raise BadInput(f"group_by takes one set of keys, and no {found[1]}\n  help: {advice}")
     return listed

@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 from ._engine import Query
-from ._keys import BUCKET, Route
+from ._shuffle import BUCKET, Route
 from ._sql import identifier
 from ._steps import Built
 from ._store import digest

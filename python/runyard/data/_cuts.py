@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from . import _keys, _sinks
+from . import _shuffle, _sinks
 from ._joins import Concatenate
-from ._leaves import Read, Scan, Stored
+from ._scans import Read, Scan, Stored
 from ._stages import Compute, Stage
 from ._steps import Project, Sql, Step
 from ._syntax import Columns
@@ -117,6 +117,6 @@ def fit(origin: Step, rows: Step) -> Step:
     return fitted.changed(spread=rows) if origin.partitions == 1 else fitted
 
 
-def shuffle(step: Step, route: _keys.Route, *inputs: Step) -> Read:
+def shuffle(step: Step, route: _shuffle.Route, *inputs: Step) -> Read:
     routed = spread(part_of(step, route, *inputs))
     return read(step, Compute(routed, _sinks.Scatter(route.count)), "bucket", route.count)

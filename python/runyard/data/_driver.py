@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 from .._errors import BadInput
 from . import _explain, _graph, _inspection, _opened
 from ._errors import StepFailed
-from ._leaves import Scan, Stored
 from ._progress import Progress
 from ._publish import Publish
-from ._rehearsal import rehearse
 from ._rewrites import Rewrites
+from ._scans import Scan, Stored
 from ._stages import Compute, Stage, Work
 from ._steps import Step
 from ._store import Store, digest, token
+from ._validate import validate
 
 if TYPE_CHECKING:
     from ..executor._executor import Executor
@@ -34,10 +34,10 @@ class Driver:
         store: Store,
         defaults: Mapping[str, Any],
         progress: bool | None,
-        surroundings: str,
+        environment: str,
     ) -> None:
         self.pool, self.store, self.defaults, self.progress = pool, store, defaults, progress
-        self.has_failed, self._surroundings = False, surroundings
+        self.has_failed, self._environment = False, environment
         self._may_have_stale_stages = store.is_named
         # Those of a failed computation may still run.
         self.calls: set[Future[Any]] = set()
@@ -112,7 +112,7 @@ class Driver:
     def _prepare(self, leaves: Sequence[Step], duckdb_version: str) -> list[Stage]:
         """Returns the stages that must run, each with its key."""
         stages = _explain.stages(leaves, lambda stage: stage.result is None)
-        rehearse(stages, duckdb_version)
+        validate(stages, duckdb_version)
         self._drop_stale_stages()
         for stage in (it for it in stages if not it.key):
             stage.key = self._key(stage, duckdb_version) if self.store.is_named else token()
@@ -136,8 +136,8 @@ class Driver:
     def _key(self, stage: Stage, duckdb_version: str) -> str:
         # Another DuckDB may hash keys otherwise, and another runyard may write other files.
         versions = duckdb_version, _inspection.version()
-        surroundings = self._surroundings, _opened.generation(self.store.folder)
-        key = digest(versions, surroundings, type(stage).__name__, stage.content())
+        environment = self._environment, _opened.generation(self.store.folder)
+        key = digest(versions, environment, type(stage).__name__, stage.content())
         # Two stages that are alive never share a folder, since either would remove it.
         while self._alive.setdefault(key, stage) is not stage:
             key = digest(key)
@@ -217,7 +217,7 @@ class Computation:
     def abandon(self, *, is_interrupted: bool) -> None:
         # All at once, since each `cancel()` would wait for its node.
         unfinished: list[Any] = [call for call in self._failures if not call.done()]
-        self._driver.pool._session.cancel(unfinished)
+        self._driver.pool._client.cancel(unfinished)
         for stage, (work, calls) in self._running.items():
             if isinstance(stage, Publish) and not is_interrupted:
                 wait(calls)  # It can take its files back only once no more arrive.

@@ -11,7 +11,7 @@ from .._errors import BadInput
 from . import _graph, _syntax
 from ._apply import Apply
 from ._graph import Group, Join, Table, Union, Write
-from ._leaves import Scan
+from ._scans import Scan
 from ._sources import Duration, ParquetFiles
 from ._steps import Sql, Step
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Sequence
 
-from ._leaves import Stored
 from ._publish import Publish
+from ._scans import Stored
 from ._stages import Compute, Stage
 from ._steps import Step
 

@@ -63,7 +63,7 @@ def fingerprint(value: object, paths: set[str] | None = None) -> str:
 def _fingerprint(value: object, paths: set[str], nearby: set[str]) -> str:
     """A path starts with one of the `nearby` names, so that other text costs no system call."""
     digest = Digest()
-    pickler = Steady(digest, paths, nearby)
+    pickler = StablePickler(digest, paths, nearby)
     try:
         pickler.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
@@ -80,7 +80,7 @@ def _fingerprint(value: object, paths: set[str], nearby: set[str]) -> str:
     return digest.hash.hexdigest()
 
 
-class Steady(Pickler):
+class StablePickler(Pickler):
     def __init__(self, file: Digest, paths: set[str], nearby: set[str]) -> None:
         super().__init__(file)
         self._paths, self._nearby = paths, nearby

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from .._errors import BadInput
-from . import _arrow, _chance, _cuts, _explain, _files, _graph, _joins, _keys, _options, _planner
+from . import _arrow, _chance, _cuts, _explain, _files, _graph, _joins, _options, _planner, _shuffle
 from ._apply import ROWS_AT_ONCE, Apply
 from ._arguments import (
     function_of,
@@ -25,8 +25,8 @@ from ._arguments import (
 )
 from ._groups import Grouping
 from ._keeping import Node, kept_on_the_way
-from ._leaves import Read, Scan, Stored
 from ._publish import MODES, Delivery
+from ._scans import Read, Scan, Stored
 from ._sql import PARTITION, identifier, literal
 from ._steps import Sql, Step
 from ._store import digest, token
@@ -93,9 +93,9 @@ class DataFrame:
             raise BadInput("repartition has both by and hash_by\n  help: leave out one of them")
         step: Step = _graph.Regroup(by_rows)
         if hash_by is not None:
-            step = _graph.Shuffle(_keys.ByHash(count, key_list("hash_by", hash_by)))
+            step = _graph.Shuffle(_shuffle.ByHash(count, key_list("hash_by", hash_by)))
         elif by is not None:
-            step = _graph.Shuffle(_keys.ByValue(count, key_list("by", [by])))
+            step = _graph.Shuffle(_shuffle.ByValue(count, key_list("by", [by])))
         frame = self._then("repartition", step, options, count)
         if column is None or options.get("drop_partition_column"):
             return frame
@@ -183,7 +183,7 @@ class DataFrame:
 
     def partial_sort(self, by: str | Sequence[str], **options: Any) -> DataFrame:
         """Sorts each partition, as by `["a", "b desc"]`."""
-        return self._then("partial_sort", _keys.Order(key_list("by", by)), options)
+        return self._then("partial_sort", _shuffle.Order(key_list("by", by)), options)
 
     def sort(
         self, by: str | Sequence[str], npartitions: int | None = None, **options: Any

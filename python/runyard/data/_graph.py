@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _chance, _engine, _keys, _syntax
+from . import _chance, _engine, _shuffle, _syntax
 from ._groups import Grouping
 from ._joins import RIGHT, Pairing
 from ._steps import Sql, Step
@@ -28,7 +28,7 @@ class Regroup(Step):
 
 
 class Shuffle(Step):
-    def __init__(self, route: _keys.Route) -> None:
+    def __init__(self, route: _shuffle.Route) -> None:
         self.route = route
 
     def summary(self) -> str:
@@ -91,7 +91,7 @@ def in_order(targets: Sequence[Step], *, past_stored: bool = False) -> list[Step
 
 
 def _sql_of(step: Step) -> str:
-    is_sql = isinstance(step, (Sql, Shuffle, Sort, _keys.Order, Join, Group))
+    is_sql = isinstance(step, (Sql, Shuffle, Sort, _shuffle.Order, Join, Group))
     return step.summary() if is_sql else ""
 
 
@@ -107,7 +107,7 @@ def keeps_order(step: Step) -> bool:
     """Whether rows that come in a fixed order leave in one. A sort leaves ties to chance."""
     if isinstance(step, Sql):
         return not _chance.REORDERING_SQL.search(step.text)
-    return not isinstance(step, (Sort, _keys.Order, Join, Group))
+    return not isinstance(step, (Sort, _shuffle.Order, Join, Group))
 
 
 def may_vary(step: Step, *, is_in_order: bool) -> bool:
@@ -139,11 +139,11 @@ def needed_of(step: Step, place: int, wanted: Columns) -> Columns:
             # A column has the suffix only while the left side has one of its name.
             wanted |= {name.removesuffix(pairing.suffix.lower()) for name in wanted}
         keys = pairing.keys[place]
-        return None if wanted is None else together(wanted, _keys.columns_of(keys))
+        return None if wanted is None else together(wanted, _shuffle.columns_of(keys))
     if wanted is None or isinstance(step, (Regroup, Head, Union)):
         return wanted
-    if isinstance(step, (Sort, _keys.Order)):
-        return together(wanted, _keys.columns_of(step.by))
+    if isinstance(step, (Sort, _shuffle.Order)):
+        return together(wanted, _shuffle.columns_of(step.by))
     return None
 
 

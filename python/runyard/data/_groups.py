@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _keys, _means, _syntax
+from . import _means, _shuffle, _syntax
 from ._engine import Query
 from ._key_types import types_of
 from ._sql import column_or_expression, identifier
@@ -62,7 +62,7 @@ class Grouping(NamedTuple):
     def columns(self) -> _syntax.Columns:
         if self.aggregates is None:
             return None
-        return _syntax.together(_keys.columns_of(self.keys), _syntax.columns_of(self.query()))
+        return _syntax.together(_shuffle.columns_of(self.keys), _syntax.columns_of(self.query()))
 
     def needs_all_groups(self) -> bool:
         """As a window over the groups does."""
@@ -105,7 +105,7 @@ class Grouping(NamedTuple):
         if self.aggregates is None:
             return [(identifier(name),) * 2 for name in columns]
         found = []
-        for term in _keys.terms(self.keys, columns):
+        for term in _shuffle.terms(self.keys, columns):
             if term.isdecimal() and term not in columns:  # As in `sort`, it is a column's place.
                 if not 0 < int(term) <= len(columns):
                     raise ValueError(f"the key {term} is not the place of one of {columns}")
@@ -199,7 +199,7 @@ class Variety(OfGroups):
         return f"select count(distinct key) / {self.ROWS} as share from ({first})"
 
 
-class ByGroup(_keys.Route):
+class ByGroup(_shuffle.Route):
     def __init__(self, count: int, grouping: Grouping) -> None:
         super().__init__(count, grouping.keys)
         self.grouping = grouping
@@ -240,7 +240,7 @@ class Partial(OfGroups):
         return _means.part(arguments, kind)
 
 
-class ByPartialKey(_keys.Route):
+class ByPartialKey(_shuffle.Route):
     def __init__(self, count: int, split: Split) -> None:
         super().__init__(count)
         self.split = split

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import _engine
 from ._engine import Query
 from ._key_types import compared_as
-from ._keys import BUCKET, Route, expressions, weighted_sample
+from ._shuffle import BUCKET, Route, expressions, weighted_sample
 from ._sql import checked_cast, identifier, no_rows
 from ._steps import Built, Sql, Step
 

@@ -39,15 +39,15 @@ class JsonFiles(TextFiles):
     record_bytes, size_options = 16 << 20, ("maximum_object_size",)
     advice = "give a schema, or sample_size=-1 to find the types in all rows"
     # Some file has what DuckDB cannot parse, so it reads copies.
-    needs_mending = False
+    needs_repair = False
     # Lists of floats are several times slower as text, which only numbers above 2**53 need.
     has_large_numbers = False
     # Columns whose types, as DuckDB found them, may have changed a value.
     doubtful: Sequence[str] = ()
 
     def learn(self, error: str) -> bool:
-        if not self.needs_mending and re.search("Malformed JSON.*(surrogate|byte order)", error):
-            self.needs_mending = True
+        if not self.needs_repair and re.search("Malformed JSON.*(surrogate|byte order)", error):
+            self.needs_repair = True
             return True
         if not self.has_large_numbers and re.search("which is no .*DOUBLE", error):
             self.has_large_numbers = True
@@ -72,16 +72,16 @@ class JsonFiles(TextFiles):
             place = f" in record {count - is_malformed}"
         return f'{error[: found.start()]}in file "{file.path}"{place}{error[found.end() :]}'
 
-    def _mend(self, file: File, scratch: Path) -> tuple[str, list[BadLine]]:
-        copy = _unpacking.place_of_copy(file.path, scratch / "mended")
-        lines, bad = _unpacking.mend_json(file.path, self._codec(file), copy, skips=self.skips)
+    def _repair(self, file: File, scratch: Path) -> tuple[str, list[BadLine]]:
+        copy = _unpacking.place_of_copy(file.path, scratch / "repaired")
+        lines, bad = _unpacking.repair_json(file.path, self._codec(file), copy, skips=self.skips)
         if lines and self.is_surveyed:
             say(f"{lines} line(s) of {file.path} have half of a surrogate pair, read as U+FFFD")
         return glob.escape(str(copy)), bad
 
     def _readable(self, file: File, scratch: Path) -> tuple[str, str]:
-        if self.needs_mending or self.skips:
-            return self._mend(file, scratch)[0], "uncompressed"
+        if self.needs_repair or self.skips:
+            return self._repair(file, scratch)[0], "uncompressed"
         return super()._readable(file, scratch)
 
     def _call(self, paths: Sequence[str], compression: str, **more: Any) -> str:
@@ -190,7 +190,7 @@ class JsonFiles(TextFiles):
         return [self._select(cursor, run, [paths[it][0] for it in run], how) for how, run in runs]
 
     def _all_cells(self, file: File, cursor: Any, scratch: Path) -> tuple[str, str]:
-        path, bad = self._mend(file, scratch)
+        path, bad = self._repair(file, scratch)
         lines, schema = f"lines_{token()}", {"l": pa.int64(), "r": pa.string(), "w": pa.string()}
         rows = pa.Table.from_pylist([dict(zip(schema, it)) for it in bad], pa.schema(schema))
         cursor.register(lines, _engine.Scannable(rows.schema, lambda: iter(rows.to_batches())))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from . import _chance, _graph
 from ._apply import Apply
-from ._leaves import Stored
+from ._scans import Stored
 from ._steps import Step
 
 

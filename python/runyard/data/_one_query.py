@@ -15,7 +15,7 @@ from ._graph import Group, Join, Write
 from ._groups import Aggregate
 from ._inspection import Node
 from ._joins import Match
-from ._leaves import Scan
+from ._scans import Scan
 from ._sources import ParquetFiles
 from ._steps import Sql, Step
 

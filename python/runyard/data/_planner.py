@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from . import _durations, _graph, _one_query, _options, _sinks, _strategies
 from ._cuts import leaf, part_of, read, regroup, shuffle, spread
 from ._graph import Group, Head, Join, Regroup, Shuffle, Sort, Table, Union, Write, stored
-from ._leaves import Scan, Stored
 from ._one_query import OnlyNode
 from ._publish import Publish, Written
+from ._scans import Scan, Stored
 from ._stages import Compute, Upload
 from ._steps import Limit, Sql, Step
 from ._strategies import Run

@@ -20,7 +20,7 @@ from ._destination import MANIFEST, OUR_DRAFT, OURS, Destination, Entry, Manifes
 from ._engine import Query
 from ._errors import StepFailed
 from ._files import INCOMPLETE, S3
-from ._leaves import Result, Stored
+from ._scans import Result, Stored
 from ._sql import identifier, literal
 from ._stages import Stage, Work
 from ._writers import Layout

@@ -18,7 +18,7 @@ from ._ending import Ending, is_failure
 from ._files import Location
 from ._frame import DataFrame, compute_together
 from ._inspection import Node
-from ._leaves import Scan
+from ._scans import Scan
 from ._steps import Step
 from ._store import Store, digest
 
@@ -50,10 +50,10 @@ class Session:
         inspection: Future[tuple[str, int]],
         defaults: Mapping[str, Any],
         progress: bool | None,
-        surroundings: str,
+        environment: str,
         has_one_node: bool,
     ) -> None:
-        self._driver = Driver(pool, store, defaults, progress, surroundings)
+        self._driver = Driver(pool, store, defaults, progress, environment)
         self._inspection, self._has_one_node = inspection, has_one_node
         self._made: Counter[str] = Counter()
         self._frames: weakref.WeakValueDictionary[int, DataFrame] = weakref.WeakValueDictionary()
@@ -188,9 +188,9 @@ class Session:
         self._ending.close()
         try:
             if driver.calls or (has_failed and not self._inspection.done()):
-                driver.pool._session.abort()
+                driver.pool._client.abort()
             else:
-                driver.pool._session.finish_at_exit()
+                driver.pool._client.finish_at_exit()
         finally:
             driver.store.close(has_failed=has_failed)
 
@@ -242,7 +242,7 @@ class Session:
         if not self._has_one_node or self._driver.store.is_named:
             return None
         _, memory = self._check_nodes()
-        slots = self._driver.pool._session.slots
+        slots = self._driver.pool._client.slots
         return Node(slots, slots * memory)
 
     def _check_nodes(self) -> tuple[str, int]:

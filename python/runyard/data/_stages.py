@@ -15,7 +15,7 @@ import pyarrow as pa
 from . import _arrow, _options, _sinks, _task
 from ._apply import Apply
 from ._errors import StepFailed
-from ._leaves import Read, Result, Stored
+from ._scans import Read, Result, Stored
 from ._steps import Step
 from ._store import digest, remove, token, write_whole
 from ._task import Outcome, Output, Plan

@@ -65,7 +65,7 @@ def init(
     job_name = _setting("job_name", job_name) or keys.pop("name", None)
     job_id, job_time = _setting("job_id", job_id), _setting("job_time", job_time)
     keys = {**_nodes(num_executors, keys), **keys}
-    surroundings = _surroundings(keys)
+    environment = _environment(keys)
     if allocator := _setting("memory_allocator", memory_allocator):
         if allocator not in ALLOCATORS:
             raise BadInput(f"memory_allocator is {allocator!r}\n  help: use one of {ALLOCATORS}")
@@ -89,7 +89,7 @@ def init(
     inspection = pool.submit(_inspection.inspect_node, store.folder)
     from ._session import Session
 
-    session = Session(pool, store, inspection, defaults, progress, surroundings, keys["nodes"] == 1)
+    session = Session(pool, store, inspection, defaults, progress, environment, keys["nodes"] == 1)
     if backend not in ("local", "local_cwd"):
         try:
             session._check_nodes()
@@ -99,7 +99,7 @@ def init(
     return session
 
 
-def _surroundings(keys: Mapping[str, Any]) -> str:
+def _environment(keys: Mapping[str, Any]) -> str:
     """What the job's settings may change in any step's rows."""
     env = keys.get("env")
     variables = sorted(map(repr, env.items())) if isinstance(env, Mapping) else None

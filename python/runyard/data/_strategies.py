@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from . import _chance, _cuts, _engine, _groups, _joins, _keys, _sinks
+from . import _chance, _cuts, _engine, _groups, _joins, _shuffle, _sinks
 from ._cuts import fit, is_plain, keep, part_of, project, read, regroup, shuffle, spread
 from ._graph import Group, Join, Sort, Union, may_have_collation, needed_of
 from ._joins import LEFT, RIGHT
-from ._leaves import Read, Scan, Stored
+from ._scans import Read, Scan, Stored
 from ._stages import Compute, Upload
 from ._steps import Step
 from ._syntax import Columns
@@ -150,7 +150,7 @@ def sort(step: Sort, rows: Step, wanted: Columns) -> Step:
     rows = project(step, rows, needed_of(step, 0, wanted))
     if step.partitions > 1:
         return _sort_in_ranges(step, rows, step.partitions)
-    whole = part_of(step, _keys.Order(step.by), _one(step, rows))
+    whole = part_of(step, _shuffle.Order(step.by), _one(step, rows))
     whole.is_whole = step.is_whole
     if not step.is_whole and (tasks := spread(rows).partitions) > 1:
         whole.spread = _sort_in_ranges(step, rows, tasks)
@@ -162,7 +162,7 @@ def _sort_in_ranges(step: Sort, rows: Step, count: int) -> Step:
     rows = spread(rows)
     rows = rows if is_plain(rows) else keep(rows)
     size = max(SAMPLES * count // rows.partitions, 32)
-    samples = Compute(part_of(step, _keys.Sample(step.by, size), rows), _sinks.Sink())
-    bounds = keep(part_of(step, _keys.Bounds(count), read(step, samples, "files", 1)))
-    ranges = shuffle(step, _keys.ByRange(count, step.by), rows, bounds)
-    return part_of(step, _keys.Order(step.by), ranges)
+    samples = Compute(part_of(step, _shuffle.Sample(step.by, size), rows), _sinks.Sink())
+    bounds = keep(part_of(step, _shuffle.Bounds(count), read(step, samples, "files", 1)))
+    ranges = shuffle(step, _shuffle.ByRange(count, step.by), rows, bounds)
+    return part_of(step, _shuffle.Order(step.by), ranges)

@@ -71,11 +71,11 @@ def unpack(path: str, codec: str | None, copy: Path) -> None:
         shutil.copyfileobj(stream, file, BLOCK_BYTES)
 
 
-def mend_json(
+def repair_json(
     path: str, codec: str | None, copy: Path, *, skips: bool
 ) -> tuple[int, list[BadLine]]:
     """Returns how many lines had half of a surrogate pair, and the lines that it has left out."""
-    mended, bad = 0, []
+    repaired, bad = 0, []
     with opened(path, codec) as stream, copy.open("wb") as file:
         for number, original in enumerate(stream, 1):
             line = original.removeprefix(b"\xef\xbb\xbf")
@@ -90,6 +90,6 @@ def mend_json(
                     bad.append((number, line.decode(errors="replace").rstrip("\r\n"), reason))
                     line = b"\n"
             whole = SURROGATE.sub(lambda found: found[1] or rb"\ufffd", line)
-            mended += whole != line
+            repaired += whole != line
             file.write(whole)
-    return mended, bad
+    return repaired, bad

@@ -124,8 +124,8 @@ class Queue:
                 self._topics.add(topic)
                 self._bus.on(topic, lambda data: self._deliver(topic, data))
                 # nng sends all to everyone, so programs expect a subscription to hold at once.
-                with self._bus._line.lock:
-                    self._bus._line.ask("flush")
+                with self._bus._connection.lock:
+                    self._bus._connection.ask("flush")
 
     def unsubscribe(self, topic: str) -> None:
         from fnmatch import fnmatch

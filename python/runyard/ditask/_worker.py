@@ -39,12 +39,12 @@ def main() -> None:
     del sys.argv[1:]
     try:
         # First, since the module may call connect() as it is imported.
-        connection = _connect(layout, node, worker)
+        joined = _connect(layout, node, worker)
     except (Error, OSError) as error:
         _refuse(str(error))
     function = _load(node["package"], node["module"], node["function"])
     try:
-        _gather(connection, worker)
+        _gather(joined, worker)
     except (Error, TimeoutError) as error:
         _refuse(str(error))
     time.sleep(local_id * (node["startup_interval"] or 0))
@@ -73,10 +73,10 @@ def _connect(layout: dict[str, Any], node: dict[str, Any], worker: dict[str, Any
         hello["redis"] = node["redis"]
     if layout["secret"]:
         hello["secret"] = _read_secret(**layout["secret"]).strip() + layout["salt"]
-    connection = bus._connect(hello)
-    if connection.address:
-        _say(f"node {connection.node_id} listens on {connection.address}")
-    return connection
+    joined = bus._connect(hello)
+    if joined.address:
+        _say(f"node {joined.node_id} listens on {joined.address}")
+    return joined
 
 
 def _read_secret(variable: str | None = None, file: str = "") -> str:
@@ -101,18 +101,18 @@ def _load(package: str, module: str, name: str) -> Callable[[], object]:
     return function
 
 
-def _gather(connection: bus.Bus, worker: dict[str, Any]) -> None:
+def _gather(joined: bus.Bus, worker: dict[str, Any]) -> None:
     # Unless the module has called barrier() as it was imported.
-    if connection._line.passed == 0:
+    if joined._connection.passed == 0:
         dials_out = any("address" in attachment for attachment in worker["attach_to"])
         try:
-            connection.barrier(QUIET_WAIT if dials_out else None)
+            joined.barrier(QUIET_WAIT if dials_out else None)
         except TimeoutError as error:
             awaited = str(error).partition(" s for ")[2]
             hint = "; a command listens only on loopback unless it has --address"
             _say(f"waiting for {awaited}{hint if 'refused' in awaited else ''}")
-            connection.barrier(LONGEST_WAIT)
-    for address in connection._nng_addresses:
+            joined.barrier(LONGEST_WAIT)
+    for address in joined._nng_addresses:
         from ._nng import check
 
         check(address)

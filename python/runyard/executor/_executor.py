@@ -17,9 +17,9 @@ from .._errors import BadInput
 from ..client import _call
 from ..client._job import Job, with_options
 from . import _broker as wire
+from ._broker_client import BrokerClient
 from ._future import Future
 from ._outgoing import Function, Outgoing
-from ._session import Session
 from ._values import Values
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 STAGE = {"calls": {"command": ["-m", "runyard._serve"]}}
 # Those that may still have calls to finish when Python exits, each with its process's id.
-_sessions: dict[Session, int] = {}
+_clients: dict[BrokerClient, int] = {}
 
 
 class Executor(concurrent.futures.Executor):
@@ -61,29 +61,31 @@ class Executor(concurrent.futures.Executor):
         _call.pack(call, initializer, initargs, {})
         chosen = {"backend": backend, "cluster": cluster, "call": call, "folder": values.folder}
         flags = [f"--{name}={value}" for name, value in chosen.items() if value]
-        self._session = Session(wire.Broker(flags, file.encode(errors="surrogateescape")), values)
-        self._outgoing = Outgoing(self._session)
+        self._client = BrokerClient(
+            wire.Broker(flags, file.encode(errors="surrogateescape")), values
+        )
+        self._outgoing = Outgoing(self._client)
         self._options: dict[str, Any] = {}
         self._spec = self._outgoing.spec(self._options)
         # Views from `options` share it, so it is dropped with the last of them.
-        weakref.finalize(self._outgoing, self._session.shutdown, wait=False).atexit = False
-        for ended in [session for session in _sessions if session.has_ended()]:
-            del _sessions[ended]
-        _sessions[self._session] = os.getpid()
+        weakref.finalize(self._outgoing, self._client.shutdown, wait=False).atexit = False
+        for ended in [client for client in _clients if client.has_ended()]:
+            del _clients[ended]
+        _clients[self._client] = os.getpid()
 
     @property
     def run(self) -> Run:
         """For its status and its logs."""
         from ..client._run import Run
 
-        return Run(self._session.run_id)
+        return Run(self._client.run_id)
 
     @property
     def _max_workers(self) -> int:
         """Dask keeps so many calls under way. Twice the slots leave no node waiting for it."""
-        if not self._session.slots:
+        if not self._client.slots:
             self.submit(int).result()
-        return 2 * self._session.slots
+        return 2 * self._client.slots
 
     def options(
         self,
@@ -126,9 +128,9 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Frees the nodes once the calls have ended, and their futures' values are fetched."""
         try:
-            self._session.shutdown(wait=wait, cancel_futures=cancel_futures)
+            self._client.shutdown(wait=wait, cancel_futures=cancel_futures)
         except KeyboardInterrupt:
-            self._session.abort()
+            self._client.abort()
             raise
 
     def __exit__(
@@ -138,7 +140,7 @@ class Executor(concurrent.futures.Executor):
         traceback: TracebackType | None,
     ) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self._session.abort()
+            self._client.abort()
         else:
             self.shutdown()
 
@@ -151,6 +153,6 @@ def stays_in_worker(**keys: Any) -> bool:
 
 @atexit.register
 def _finish_all() -> None:
-    for session, owner in list(_sessions.items()):
+    for client, owner in list(_clients.items()):
         if owner == os.getpid():
-            session.finish_at_exit()
+            client.finish_at_exit()

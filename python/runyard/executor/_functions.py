@@ -10,7 +10,7 @@ from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .._pickling import Watchful
+from .._pickling import TrackingPickler
 
 UNCHANGING = (type(None), bool, int, float, complex, str, bytes, range, type, ModuleType)
 UNSET = object()
@@ -21,7 +21,7 @@ class Pickled:
 
     def __init__(self, function: Callable[..., object]) -> None:
         file = io.BytesIO()
-        pickler = Watchful(file)
+        pickler = TrackingPickler(file)
         pickler.dump(function)
         self.data = file.getvalue()
         self._function = function

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .._errors import BadInput, Error
 
 if TYPE_CHECKING:
-    from ._session import Session
+    from ._broker_client import BrokerClient
 
 T = TypeVar("T")
 # Stands for a large value that is still on its node.
@@ -26,11 +26,11 @@ class BrokenExecutor(Error, concurrent.futures.BrokenExecutor):
 class Key:
     """Keeps something that the broker knows by a number."""
 
-    def __init__(self, session: Session, key: int) -> None:
-        self._session, self._key = session, key
+    def __init__(self, client: BrokerClient, key: int) -> None:
+        self._client, self._key = client, key
 
     def __del__(self) -> None:
-        self._session.broker.release(self._key, now=False)
+        self._client.broker.release(self._key, now=False)
 
 
 class Future(concurrent.futures.Future[T]):
@@ -38,25 +38,25 @@ class Future(concurrent.futures.Future[T]):
 
     _value: Any = ON_A_NODE
 
-    def __init__(self, session: Session, key: int) -> None:
-        self._session, self._key = session, key
+    def __init__(self, client: BrokerClient, key: int) -> None:
+        self._client, self._key = client, key
         super().__init__()
 
     def __del__(self) -> None:
-        self._session.broker.release(self._key, now=self._result is ON_A_NODE)
+        self._client.broker.release(self._key, now=self._result is ON_A_NODE)
 
     def result(self, timeout: float | None = None) -> T:
         value = super().result(timeout)
         if value is not ON_A_NODE:
             return value
         if self._value is ON_A_NODE:
-            self._value = self._session.values.load(self._key)
+            self._value = self._client.values.load(self._key)
         return self._value  # type: ignore[no-any-return]
 
     def cancel(self) -> bool:
         """Asks the node, so it is True only if the call will never start."""
         if not self.done():
-            self._session.cancel([self])
+            self._client.cancel([self])
         return self.cancelled()
 
     def _set_cancelled(self) -> None:
@@ -65,7 +65,7 @@ class Future(concurrent.futures.Future[T]):
     def __reduce__(self) -> tuple[Callable[[int], Any], tuple[int]]:
         from ._worker import input_value
 
-        if getattr(pickling, "session", None) is not self._session:
+        if getattr(pickling, "client", None) is not self._client:
             advice = "pass it as an argument to the Executor that made it, or pass its result()"
             raise BadInput(f"this future cannot be sent\n  help: {advice}")
         # The function is input 0.

@@ -14,9 +14,9 @@ from .._errors import BadInput
 from .._pickling import Packer
 from ..client._job import Job
 from . import _broker as wire
+from ._broker_client import BrokerClient
 from ._functions import Pickled
 from ._future import Future, Key, pickling
-from ._session import Session
 
 # A larger function is a file, which each node fetches once.
 SMALL_FUNCTION_BYTES = 1 << 10
@@ -29,8 +29,8 @@ class Function(Key):
 
 
 class Outgoing:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, client: BrokerClient) -> None:
+        self._client = client
         self._lock = threading.RLock()
         self._by_identity: dict[int, tuple[Pickled, Function]] = {}
         self._by_digest: dict[bytes, Function] = {}
@@ -39,10 +39,10 @@ class Outgoing:
     def spec(self, options: Mapping[str, Any]) -> int:
         text = Job(**options).to_json()
         if text not in self._specs:
-            self._session.check_open()
-            key = next(self._session.keys)
-            if complaint := self._session.ask(wire.SPEC, key, text.encode())[2]:
-                raise BadInput(complaint.decode())
+            self._client.check_open()
+            key = next(self._client.keys)
+            if error := self._client.ask(wire.SPEC, key, text.encode())[2]:
+                raise BadInput(error.decode())
             self._specs[text] = key
         return self._specs[text]
 
@@ -53,11 +53,11 @@ class Outgoing:
         file: list[int] = []
 
         def path() -> str:
-            file.append(next(self._session.keys))
-            return self._session.values.outgoing(file[0])
+            file.append(next(self._client.keys))
+            return self._client.values.outgoing(file[0])
 
         futures: dict[Future[Any], int] = {}
-        pickling.session, pickling.inputs = self._session, futures
+        pickling.client, pickling.inputs = self._client, futures
         if not hasattr(pickling, "packer"):
             pickling.packer = Packer()
         try:
@@ -65,12 +65,12 @@ class Outgoing:
         except UNPICKLABLE as error:
             raise _unsendable("an argument", error) from error
         finally:
-            pickling.session = pickling.inputs = None
+            pickling.client = pickling.inputs = None
         inputs: list[Key | Future[Any]] = [function, *futures]
         if data is None:
-            self._session.broker.send(wire.PUT, file[0])
-            inputs.append(Key(self._session, file[0]))
-        return self._session.submit(function.name, spec, inputs, data or b"")
+            self._client.broker.send(wire.PUT, file[0])
+            inputs.append(Key(self._client, file[0]))
+        return self._client.submit(function.name, spec, inputs, data or b"")
 
     def function(self, fn: Callable[..., object], named_after: object = None) -> Function:
         known = self._by_identity.get(id(fn))
@@ -93,13 +93,13 @@ class Outgoing:
         return function
 
     def _put(self, data: bytes, fn: object) -> Function:
-        self._session.check_open()
-        key = next(self._session.keys)
+        self._client.check_open()
+        key = next(self._client.keys)
         if len(data) > SMALL_FUNCTION_BYTES:
-            Path(self._session.values.outgoing(key)).write_bytes(data)
+            Path(self._client.values.outgoing(key)).write_bytes(data)
             data = b""
-        self._session.broker.send(wire.PUT, key, data)
-        function = Function(self._session, key)
+        self._client.broker.send(wire.PUT, key, data)
+        function = Function(self._client, key)
         name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         function.name = re.sub(r"\W", "", str(name), flags=re.ASCII)[:60].encode() or b"call"
         return function

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 # Its length, the function's key, the attempt and the task's memory. Then come the task's name, the
 # path for a large value, the arguments and each input, as parts.
-ORDER = struct.Struct("<IIIQ")
+REQUEST = struct.Struct("<IIIQ")
 # Whether it is a file's path, and its length.
 PART = struct.Struct("<?I")
 # Its length, and one of the three kinds.
-ANSWER = struct.Struct("<IB")
+RESPONSE = struct.Struct("<IB")
 SMALL, LARGE, RAISED = range(3)
 FUNCTIONS_KEPT = 64
 EXCEPTION_BYTES = 4 << 20
@@ -56,7 +56,7 @@ class Worker:
         self.packer: Packer | None = None
         self.attempt = self.memory = -1
 
-    def obey(self, key: int, attempt: int, memory: int, body: bytes) -> tuple[int, bytes]:
+    def call(self, key: int, attempt: int, memory: int, body: bytes) -> tuple[int, bytes]:
         parts, at = [], 0
         while at < len(body):
             is_file, length = PART.unpack_from(body, at)
@@ -126,15 +126,15 @@ def initialize(initializer: Any, args: Any) -> bytes:
 def main() -> None:
     initializer, args, _ = _callee.load_call("runyard._serve")
     # The runner's socket is stdin, which a function must not read from, nor its children hold.
-    orders, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     refusal = b"" if initializer is None else initialize(initializer, args)
     worker, pid = Worker(), os.getpid()
-    while header := orders.read(ORDER.size):
-        length, key, attempt, memory = ORDER.unpack(header)
-        body = orders.read(length)
-        kind, answer = (RAISED, refusal) if refusal else worker.obey(key, attempt, memory, body)
+    while header := requests.read(REQUEST.size):
+        length, key, attempt, memory = REQUEST.unpack(header)
+        body = requests.read(length)
+        kind, answer = (RAISED, refusal) if refusal else worker.call(key, attempt, memory, body)
         if os.getpid() != pid:  # The function has forked, and its child has returned too.
             os._exit(0)
-        answers.write(ANSWER.pack(len(answer), kind) + answer)
+        answers.write(RESPONSE.pack(len(answer), kind) + answer)
         answers.flush()

@@ -194,7 +194,7 @@ def test_what_smallpond_has_for_ray_says_what_to_use(sp):
 
 
 def test_a_late_mistake_in_sql_is_found_before_a_long_stage(sp, project, monkeypatch):
-    monkeypatch.setattr("runyard.data._rehearsal.LEAST_BYTES", 0)
+    monkeypatch.setattr("runyard.data._validate.LEAST_BYTES", 0)
     pq.write_table(pa.table({"key": [1, 2]}), "in.parquet")
     frame = sp.read_parquet("in.parquet").filter(lambda row: (project / "ran").touch())
     frame = frame.repartition(2, hash_by="key").sort("key")

@@ -16,7 +16,7 @@ import pytest
 
 from runyard import BadInput
 from runyard.bus import _payloads, _socket
-from runyard.data import _csv, _files, _keys, _options, _sql
+from runyard.data import _csv, _files, _options, _shuffle, _sql
 
 ROUNDS = int(os.environ.get("RUNYARD_TEST_FUZZ_ROUNDS", 300))
 SQL = [*"'\"{}()[],;$\\\n\0 .0aé", "--", "/*", "*/", "{0}", "{1}", "{}", "{{", "}}", "$$", "e'"]
@@ -71,7 +71,7 @@ def test_keys_are_split_between_expressions():
         text = text_of(SQL, chance).replace("\0", "")
         forms = [_sql.literal(text), _sql.identifier(text), f"f({_sql.literal(text)}, [1, 2]) desc"]
         keys = chance.choices(forms, k=3)
-        assert _keys.terms([", ".join(keys)], []) == keys
+        assert _shuffle.terms([", ".join(keys)], []) == keys
 
 
 def test_a_size_is_read_or_refused():

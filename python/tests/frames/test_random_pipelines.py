@@ -18,7 +18,7 @@ HERE = Path(__file__).resolve().parent
 def test_a_random_pipeline_gives_duckdbs_rows(sp, project, monkeypatch, seed):
     if seed % 2:  # It plans as it would for large files.
         monkeypatch.setattr("runyard.data._cuts.TASK_BYTES", 1500)
-        monkeypatch.setattr("runyard.data._rehearsal.LEAST_BYTES", 0)
+        monkeypatch.setattr("runyard.data._validate.LEAST_BYTES", 0)
     pipeline = Pipeline(sp, seed, project)
     pipeline.extend(4)
     pipeline.check()

@@ -195,7 +195,7 @@ def test_a_random_query_gives_duckdbs_answer(sp, project, monkeypatch, seed):
         ("_cuts.TASK_BYTES", 1500, 0.7),
         ("_strategies.MOST_BYTES", 0, 0.6),
         ("_strategies.MOST_VARIETY", 0, 0.25),
-        ("_rehearsal.LEAST_BYTES", 0, 0.3),
+        ("_validate.LEAST_BYTES", 0, 0.3),
     ]:
         if tables.dice.random() < chance:
             monkeypatch.setattr(f"runyard.data.{name}", value)

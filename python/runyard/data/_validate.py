@@ -13,8 +13,8 @@ from ._engine import Query
 from ._errors import StepFailed
 from ._files import S3
 from ._joins import Concatenate
-from ._keys import ByRange, Route
-from ._leaves import Scan, Stored
+from ._scans import Scan, Stored
+from ._shuffle import ByRange, Route
 from ._sql import no_rows
 from ._stages import Compute, Stage
 from ._steps import Built, Sql, Step
@@ -23,7 +23,7 @@ from ._steps import Built, Sql, Step
 LEAST_BYTES = 64 << 20
 
 
-def rehearse(stages: Sequence[Stage], duckdb_version: str) -> None:
+def validate(stages: Sequence[Stage], duckdb_version: str) -> None:
     """That version is the nodes'."""
     computed = [stage for stage in stages if isinstance(stage, Compute)]
     steps = [step for stage in computed for step in stage.step.fused()]

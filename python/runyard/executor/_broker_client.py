@@ -26,7 +26,7 @@ BAD_INPUT = 2
 SHUT_DOWN = "cannot schedule new futures after shutdown"
 
 
-class Session:
+class BrokerClient:
     def __init__(self, broker: Broker, values: Values) -> None:
         self.broker, self.values, self.slots = broker, values, 0
         self.keys = itertools.count()
@@ -75,18 +75,18 @@ class Session:
     def cancel(self, futures: Iterable[Future[Any]]) -> None:
         # The last first, so that none starts in the place of one before it.
         chosen = sorted(futures, key=lambda future: -future._key)
-        asked = [(future, self._pose(wire.CANCEL, future._key)) for future in chosen]
+        asked = [(future, self._send_request(wire.CANCEL, future._key)) for future in chosen]
         for future, answers in asked:
             if self._wait_for(answers)[0] == wire.CANCELLED:
                 future._set_cancelled()
 
     def ask(self, kind: int, key: int, body: bytes = b"") -> Message:
-        answer = self._wait_for(self._pose(kind, key, body))
+        answer = self._wait_for(self._send_request(kind, key, body))
         if answer[0] == wire.BROKEN:
             raise BrokenExecutor(self._broken)
         return answer
 
-    def _pose(self, kind: int, key: int, body: bytes = b"") -> queue.SimpleQueue[Message]:
+    def _send_request(self, kind: int, key: int, body: bytes = b"") -> queue.SimpleQueue[Message]:
         answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         with self._lock:
             if self._broken:

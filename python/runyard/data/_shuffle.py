@@ -126,13 +126,13 @@ class ByValue(Route):
 
     def bucket(self, query: Query, views: list[str]) -> str:
         key = column_or_expression(self.keys[0], list(query.types(views[0])))
-        complaint = (
+        error = (
             f"'partition key ' || coalesce({key}::varchar, 'NULL') || "
             f"' is out of range 0-{self.count - 1}'"
         )
         number = f"try_cast({key} as integer)"
         is_valid = f"{number} between 0 and {self.count - 1} and {number} = {key}"
-        return f"case when {is_valid} then {number} else error({complaint}) end"
+        return f"case when {is_valid} then {number} else error({error}) end"
 
 
 class Key(NamedTuple):

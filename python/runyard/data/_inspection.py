@@ -6,7 +6,6 @@ import functools
 import hashlib
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from .._errors import BadInput
 from ._store import LOCK, UNSHARED
@@ -16,13 +15,6 @@ from ._store import LOCK, UNSHARED
 def version() -> str:
     sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-class Node(NamedTuple):
-    """What tasks can have of it."""
-
-    cpus: int
-    memory: int
 
 
 def inspect_node(folder: Path) -> tuple[str, int]:

@@ -7,28 +7,37 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from . import _chance, _cuts, _graph, _options
 from ._files import S3
 from ._graph import Group, Join, Write
 from ._groups import Aggregate
-from ._inspection import Node
 from ._joins import Match
 from ._scans import Scan
 from ._sources import ParquetFiles
 from ._steps import Sql, Step
 
+
+class Capacity(NamedTuple):
+    """What tasks can have of a node."""
+
+    cpus: int
+    memory: int
+
+
 # Gives the session's node, if it has one alone and the plan may depend on that.
-OnlyNode = Callable[[], Optional[Node]]
+OnlyNode = Callable[[], Optional[Capacity]]
 # The node's memory is at least so many times the input files. Beyond that, partitions are safer.
 ROOM = 12
 
 
-def chosen(steps: Sequence[Step], targets: Sequence[Step], only_node: OnlyNode) -> dict[Step, Node]:
+def chosen(
+    steps: Sequence[Step], targets: Sequence[Step], only_node: OnlyNode
+) -> dict[Step, Capacity]:
     """The node of each write that is made so, and of the steps between it and its files."""
     uses = Counter([*targets, *(below for step in steps for below in step.inputs)])
-    found: dict[Step, Node] = {}
+    found: dict[Step, Capacity] = {}
     for write in (it for it in steps if isinstance(it, Write) and not _graph.stored(it)):
         before, layout = _graph.in_order(write.inputs), write.delivery.layout
         parts = [it for it in before if not isinstance(it, Scan)]
@@ -69,6 +78,6 @@ def translate(step: Step, inputs: list[Step]) -> Step:
     return step.changed(inputs=tuple(inputs), is_whole=True)
 
 
-def with_all_of(node: Node, rows: Step) -> Step:
+def with_all_of(node: Capacity, rows: Step) -> Step:
     """Taking the memory keeps other tasks away. Asking for the CPUs would start another Python."""
     return rows.changed(options={**rows.options, "memory": node.memory}, threads=node.cpus)

@@ -17,7 +17,7 @@ from ._driver import Driver
 from ._ending import Ending, is_failure
 from ._files import Location
 from ._frame import DataFrame, compute_together
-from ._inspection import Node
+from ._one_query import Capacity
 from ._scans import Scan
 from ._steps import Step
 from ._store import Store, digest
@@ -237,13 +237,13 @@ class Session:
         if not self._driver.store.is_open():
             raise Error("this session has been shut down\n  help: call init() for a new one")
 
-    def _only_node(self) -> Node | None:
+    def _only_node(self) -> Capacity | None:
         """A named job may go on with other nodes, so its stages must not depend on these."""
         if not self._has_one_node or self._driver.store.is_named:
             return None
         _, memory = self._check_nodes()
         slots = self._driver.pool._client.slots
-        return Node(slots, slots * memory)
+        return Capacity(slots, slots * memory)
 
     def _check_nodes(self) -> tuple[str, int]:
         """Returns their version of DuckDB, and the memory of a task."""

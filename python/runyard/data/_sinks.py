@@ -13,7 +13,6 @@ from . import _arrow, _engine
 from ._arrow import TYPES, UNKNOWN, Stream
 
 if TYPE_CHECKING:
-    from ._steps import Step
     from ._task import Task
 
 # The schema, the number of rows, and the lengths of the batches.
@@ -41,8 +40,8 @@ class Sink:
     def summary(self) -> str:
         return "keep"
 
-    def write(self, task: Task, step: Step, path: Path) -> Written:
-        return write_arrow(path, *step.stream(task, task.index))
+    def write(self, task: Task, path: Path) -> Written:
+        return write_arrow(path, *task.plan.step.stream(task, task.index))
 
 
 class Scatter(Sink):
@@ -54,8 +53,8 @@ class Scatter(Sink):
     def summary(self) -> str:
         return f"shuffle into {self.count} partitions"
 
-    def write(self, task: Task, step: Step, path: Path) -> Written:
-        stream = step.stream(task, task.index)
+    def write(self, task: Task, path: Path) -> Written:
+        stream = task.plan.step.stream(task, task.index)
         if not stream.schema:
             return write_arrow(path, UNKNOWN, [])
         types = json.dumps(json.loads(stream.schema.metadata[TYPES])[:-1])

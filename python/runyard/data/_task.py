@@ -194,7 +194,7 @@ class Task:
         while True:
             try:
                 with self.blame(step.label):
-                    written = self.plan.sink.write(self, step, self.draft / ROWS)
+                    written = self.plan.sink.write(self, self.draft / ROWS)
                     self._check_inputs()
                     return written
             except Restart:

@@ -17,7 +17,6 @@ from ._sql import identifier, literal
 from ._task import Piece
 
 if TYPE_CHECKING:
-    from ._steps import Step
     from ._task import Task
 
 ROW_GROUP_BYTES = 128 << 20
@@ -61,9 +60,9 @@ class Writer(Sink):
         name = self.layout.format
         return f"write {name.title() if name == 'parquet' else name.upper()}"
 
-    def write(self, task: Task, step: Step, path: Path) -> Written:
+    def write(self, task: Task, path: Path) -> Written:
         """One Parquet file is the task's own. Any others are beside an empty one."""
-        layout = self.layout
+        layout, step = self.layout, task.plan.step
         is_cut = bool(layout.partition_by or layout.file_size)
         is_own = layout.format == "parquet" and not is_cut
         task.pieces = []

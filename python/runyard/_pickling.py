@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections import ChainMap
 from types import CodeType, FunctionType
 
@@ -15,7 +16,15 @@ if TYPE_CHECKING:
 
 # A value up to this size travels with messages. A larger one stays where it is until it is needed.
 SMALL_BYTES = 32 << 10
+UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 Base: Any = cloudpickle.CloudPickler
+
+
+def unsendable(what: str, error: Exception) -> Exception:
+    from ._errors import BadInput
+
+    advice = "make files, locks and connections inside the function, or in a class's __init__"
+    return BadInput(f"{what} cannot be sent: {error}\n  help: {advice}")
 
 
 def _reduce_code(code: CodeType) -> object:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._errors import BadInput, Error, RemoteTraceback, RunFailed
+from .._errors import Error, RemoteTraceback, RunFailed
 
 if TYPE_CHECKING:
     from ._status import Status
@@ -60,7 +60,7 @@ def pack(
     try:
         import cloudpickle
 
-        from .._pickling import Pickler
+        from .._pickling import UNPICKLABLE, Pickler, unsendable
     except ImportError:
         raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as call:
@@ -71,10 +71,8 @@ def pack(
         with call.open(PICKLE, "w", force_zip64=True) as file:
             try:
                 Pickler(file).dump((function, args, dict(kwargs)))
-            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-                advice = "make files, locks and connections inside the function"
-                message = f"the function or an argument cannot be sent: {error}\n  help: {advice}"
-                raise BadInput(message) from error
+            except UNPICKLABLE as error:
+                raise unsendable("the function or an argument", error) from error
 
 
 def _sources(package: Any) -> dict[str, bytes]:

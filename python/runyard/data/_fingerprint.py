@@ -23,7 +23,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._pickling import Pickler
+from .._pickling import UNPICKLABLE, Pickler
 from ._store import token
 
 # Bookkeeping, of which some changes from run to run.
@@ -66,7 +66,7 @@ def _fingerprint(value: object, paths: set[str], nearby: set[str]) -> str:
     pickler = StablePickler(digest, paths, nearby)
     try:
         pickler.dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+    except UNPICKLABLE:
         return token()  # Sending it will fail too, and say why.
     versions = _module_versions(pickler.modules, pickler.words)
     # Code that reads a variable has its name somewhere.

@@ -8,8 +8,6 @@ import io
 import pickle
 from typing import Any
 
-from .._errors import BadInput
-
 # So many stay loaded in a worker, each with its model.
 KEPT = 8
 
@@ -37,14 +35,13 @@ class Function:
     def __getstate__(self) -> dict[str, Any]:
         if self._pickled:
             return vars(self)
-        from .._pickling import Pickler
+        from .._pickling import UNPICKLABLE, Pickler, unsendable
 
         file = io.BytesIO()
         try:
             Pickler(file).dump(self._parts)
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            advice = "make files, locks and connections inside it, or in a class's __init__"
-            raise BadInput(f"{self.name} cannot be sent: {error}\n  help: {advice}") from error
+        except UNPICKLABLE as error:
+            raise unsendable(self.name, error) from error
         return {"name": self.name, "paths": self.paths, "_pickled": file.getvalue()}
 
     def load(self) -> Any:

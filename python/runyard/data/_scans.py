@@ -54,17 +54,18 @@ class Scan(Step):
 
     def _parts(self, task: Task, index: int, cursor: Any) -> list[str]:
         source = self.source
-        if not self.by_rows:
-            files = [source.files[n] for n in share(len(source.files), index, self.partitions)]
-            task.inputs += source.check_unchanged(files or source.files[:1])
-            task.files += [(source, file) for file in files]
-            return source.selects(files, cursor, task.scratch)
-        assert isinstance(source, ParquetFiles)
         rows = source.rows or []
-        parts = list(overlaps(rows, share(sum(rows), index, self.partitions)))
-        files, selects = [source.files[place] for place, _, _ in parts], []
+        parts = (
+            list(overlaps(rows, share(sum(rows), index, self.partitions))) if self.by_rows else []
+        )
+        places = share(len(source.files), index, self.partitions)
+        files = [source.files[n] for n in ([it[0] for it in parts] if self.by_rows else places)]
         task.inputs += source.check_unchanged(files or source.files[:1])
         task.files += [(source, file) for file in files]
+        if not self.by_rows:
+            return source.selects(files, cursor, task.scratch)
+        assert isinstance(source, ParquetFiles)
+        selects = []
         for is_whole, run in itertools.groupby(parts, lambda it: it[2] - it[1] == rows[it[0]]):
             if is_whole:
                 whole = [source.files[place] for place, _, _ in run]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import BadInput
-from .._pickling import Packer
+from .._pickling import UNPICKLABLE, Packer, unsendable
 from ..client._job import Job
 from . import _broker as wire
 from ._broker_client import BrokerClient
@@ -21,7 +20,6 @@ from ._future import Future, Key, pickling
 # A larger function is a file, which each node fetches once.
 SMALL_FUNCTION_BYTES = 1 << 10
 FUNCTIONS_KEPT = 64
-UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 
 
 class Function(Key):
@@ -63,7 +61,7 @@ class Outgoing:
         try:
             data = pickling.packer.pack((args, kwargs), path)
         except UNPICKLABLE as error:
-            raise _unsendable("an argument", error) from error
+            raise unsendable("an argument", error) from error
         finally:
             pickling.client = pickling.inputs = None
         inputs: list[Key | Future[Any]] = [function, *futures]
@@ -81,7 +79,7 @@ class Outgoing:
         try:
             pickled = Pickled(fn)
         except UNPICKLABLE as error:
-            raise _unsendable("the function", error) from error
+            raise unsendable("the function", error) from error
         data, pickled.data = pickled.data, b""
         digest = hashlib.sha256(data).digest()
         with self._lock:
@@ -103,8 +101,3 @@ class Outgoing:
         name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         function.name = re.sub(r"\W", "", str(name), flags=re.ASCII)[:60].encode() or b"call"
         return function
-
-
-def _unsendable(what: str, error: Exception) -> BadInput:
-    advice = "make files, locks and connections inside the function"
-    return BadInput(f"{what} cannot be sent: {error}\n  help: {advice}")

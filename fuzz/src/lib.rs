@@ -26,6 +26,9 @@ mod frames;
 #[path = "../../crates/agent/src/telemetry/nvidia_smi.rs"]
 mod nvidia_smi;
 #[allow(dead_code)]
+#[path = "../../crates/backends/src/slurm/options.rs"]
+mod options;
+#[allow(dead_code)]
 #[path = "../../crates/bus/src/peer_messages.rs"]
 mod peer_messages;
 #[allow(dead_code)]

@@ -3,6 +3,7 @@
 use std::io::PipeReader;
 use std::time::Duration;
 
+use runyard_core::Site;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome};
@@ -23,6 +24,14 @@ use crate::{Error, Request, Result};
 /// Every method but `submit` may be called by another process on another day, with the record alone to go by.
 pub trait Backend: Send + Sync {
     fn describe(&self) -> Result<Description>;
+
+    /// Options that follow from the site's other keys. The site's own `options`, the job's and the flags win over them.
+    fn site_defaults(&self, _site: &Site) -> Options {
+        Options::new()
+    }
+
+    /// Changes options that have been resolved, where the site has names of its own for their values.
+    fn apply_site(&self, _site: &Site, _options: &mut Options) {}
 
     /// Whether it can be used here, for `runyard doctor`.
     fn probe(&self, options: &Options) -> Health;

@@ -14,6 +14,11 @@ pub trait Files {
         Folders::on_nodes(plan)
     }
 
+    /// What to tell a user whose job of tasks would have nowhere to keep its journal.
+    fn journal_warning(&self, _plan: &Plan) -> Option<&'static str> {
+        None
+    }
+
     /// Without a shared folder: copies the files that an ended run has left on its nodes to its [`Folders`].
     /// `release` does so too, in silence.
     fn fetch_files(&self, _run: &Launched, _reporter: &dyn Reporter) -> Result<()> {

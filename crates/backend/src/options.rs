@@ -1,9 +1,12 @@
-//! Backends' options: their types, and how flags and job files give them.
+//! Backends' options: how they are declared, and how flags and job files give them.
+
+use std::collections::BTreeMap;
 
 use runyard_core::Invalid;
-use runyard_core::job::Options;
+pub use runyard_core::job::Options;
 use runyard_core::units::{Memory, Span};
 use runyard_core::yaml::Source;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -45,6 +48,10 @@ pub struct OptionSpec {
 impl OptionSpec {
     pub fn new(name: &str, kind: Kind, help: &str) -> Self {
         Self { name: name.to_owned(), kind, help: help.to_owned(), default: None, choices: Vec::new() }
+    }
+
+    pub fn of<T: OptionType>(name: &str, help: &str) -> Self {
+        Self::new(name, T::KIND, help.trim()).choices(T::CHOICES)
     }
 
     pub fn default(mut self, default: &str) -> Self {
@@ -119,19 +126,86 @@ fn as_text(value: &Value) -> Result<String, String> {
     }
 }
 
-/// Options that every remote backend has. The client and the agent act on them.
-pub fn remote() -> Vec<OptionSpec> {
-    vec![
-        OptionSpec::new(
-            "agent",
-            Kind::Text,
-            "Another runyard binary for the nodes, such as a static one for their CPU architecture",
-        ),
-        OptionSpec::new("interface", Kind::Text, "The network interface on which nodes reach each other"),
-        OptionSpec::new("gather_timeout", Kind::Duration, "How long the first node waits for the last")
-            .default("10m"),
-        OptionSpec::new("snapshot_limit", Kind::Size, "The largest code snapshot to take").default("256MiB"),
-    ]
+/// A type that a field of [`declare_options!`](crate::declare_options) may have.
+pub trait OptionType: DeserializeOwned {
+    const KIND: Kind;
+    const CHOICES: &[&str] = &[];
+}
+
+impl<T: OptionType> OptionType for Option<T> {
+    const KIND: Kind = T::KIND;
+    const CHOICES: &[&str] = T::CHOICES;
+}
+
+/// What a shell would split a line into.
+#[derive(Debug, Default, Deserialize)]
+pub struct Words(pub Vec<String>);
+
+macro_rules! option_types {
+    ($($type:ty => $kind:ident),*) => { $(impl OptionType for $type { const KIND: Kind = Kind::$kind; })* };
+}
+
+option_types!(
+    String => Text, bool => Flag, i64 => Integer, Span => Duration, Memory => Size,
+    Vec<String> => List, Words => Words, BTreeMap<String, String> => Map, Value => Yaml
+);
+
+/// Declares a struct with a field for each option. A field's one line of documentation is the option's help, and the
+/// text after `=` is its default, as it would be typed.
+#[macro_export]
+macro_rules! declare_options {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident {
+        $(#[doc = $help:literal] $field:ident: $type:ty $(= $default:literal)?,)*
+    }) => {
+        $(#[$meta])*
+        $vis struct $name { $(#[doc = $help] pub $field: $type,)* }
+
+        impl $name {
+            pub fn specs() -> Vec<$crate::options::OptionSpec> {
+                vec![$($crate::options::OptionSpec::of::<$type>(stringify!($field), $help)$(.default($default))?),*]
+            }
+
+            /// From options that have been resolved, as a plan's have. One that the plan lacks is empty.
+            pub fn of(options: &$crate::options::Options) -> Self {
+                Self { $($field: $crate::options::read(options, stringify!($field)),)* }
+            }
+        }
+    };
+}
+
+/// Declares the values that an option may have, each with its word.
+#[macro_export]
+macro_rules! declare_choices {
+    ($vis:vis enum $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, ::serde::Deserialize)]
+        $vis enum $name { $(#[serde(rename = $word)] $variant),* }
+
+        impl $crate::options::OptionType for $name {
+            const KIND: $crate::options::Kind = $crate::options::Kind::Text;
+            const CHOICES: &[&str] = &[$($word),*];
+        }
+    };
+}
+
+/// An empty text counts as none, so that `-o NAME=` undoes a job file's value.
+#[doc(hidden)]
+pub fn read<T: OptionType + Default>(options: &Options, name: &str) -> T {
+    let value = options.get(name).filter(|value| T::KIND != Kind::Text || *value != "");
+    value.and_then(|value| T::deserialize(value).ok()).unwrap_or_default()
+}
+
+declare_options! {
+    /// Every remote backend has these, and may declare one again with another default. The client and the agent act on them.
+    pub struct RemoteOptions {
+        /// Another runyard binary for the nodes, such as a static one for their CPU architecture
+        agent: Option<String>,
+        /// The network interface on which nodes reach each other
+        interface: Option<String>,
+        /// How long the first node waits for the last
+        gather_timeout: Option<Span> = "10m",
+        /// The largest code snapshot to take
+        snapshot_limit: Option<Memory> = "256MiB",
+    }
 }
 
 /// Checks the given options, and adds the defaults. `node-selector` means `node_selector`.
@@ -152,31 +226,6 @@ pub fn resolve(backend: &str, specs: &[OptionSpec], given: &Options) -> Result<O
         options.insert(name, checked.map_err(|invalid| invalid.at(typed).at(backend).at("options"))?);
     }
     Ok(options)
-}
-
-/// An empty text counts as none, so that `-o NAME=` undoes a job file's value.
-pub fn text<'a>(options: &'a Options, name: &str) -> Option<&'a str> {
-    options.get(name)?.as_str().filter(|text| !text.is_empty())
-}
-
-pub fn flag(options: &Options, name: &str) -> bool {
-    options.get(name).and_then(Value::as_bool).unwrap_or(false)
-}
-
-pub fn integer(options: &Options, name: &str) -> Option<i64> {
-    options.get(name)?.as_i64()
-}
-
-pub fn duration(options: &Options, name: &str) -> Option<Span> {
-    text(options, name)?.parse().ok()
-}
-
-pub fn size(options: &Options, name: &str) -> Option<Memory> {
-    text(options, name)?.parse().ok()
-}
-
-pub fn list<'a>(options: &'a Options, name: &str) -> Vec<&'a str> {
-    options.get(name).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str).collect()
 }
 
 #[cfg(test)]
@@ -213,7 +262,7 @@ mod tests {
         assert_eq!(resolved(Kind::Text, json!(1.1)).unwrap_err().help.unwrap(), "put it in quotes");
         assert_eq!(resolved(Kind::Map, json!("a")).unwrap_err().help.unwrap(), "write it like a=1,b=2");
         let given = Options::from([("interfase".to_owned(), json!("ib0"))]);
-        let invalid = resolve("test", &remote(), &given).unwrap_err();
+        let invalid = resolve("test", &RemoteOptions::specs(), &given).unwrap_err();
         assert_eq!(invalid.help.unwrap(), "did you mean `interface`?");
         assert_eq!(invalid.field, ["options", "test", "interfase"]);
     }

@@ -6,6 +6,7 @@ use runyard_core::Plan;
 use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 
+use crate::options::RemoteOptions;
 use crate::staging::{Binary, Snapshot};
 use crate::{Error, Result};
 
@@ -89,7 +90,7 @@ impl<'a> Request<'a> {
     pub fn agent_command(&self) -> Vec<String> {
         let mut command = self.binary.command_for(self.record);
         command.extend(self.agent_arguments());
-        if let Some(interface) = crate::options::text(&self.plan.options, "interface") {
+        if let Some(interface) = RemoteOptions::of(&self.plan.options).interface {
             command.push(format!("--listen={interface}"));
         }
         if self.stdin {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::snapshot::{self, Digests, Reach, Rules, Scope, normal, relative};
 use runyard_backend::staging::{self, Snapshot};
 use runyard_backend::{Capabilities, Result, options};
@@ -117,7 +118,7 @@ impl Client {
     pub(super) fn scan(&self, scope: Scope, plan: &Plan, reach: Reach) -> Result<Snapshot> {
         let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
         let skipped = ["runs", "output", "binaries", "sweeps", "points", "homes"].map(|name| home.join(name));
-        let limit = options::size(&plan.options, "snapshot_limit").filter(|_| reach != Reach::Local);
+        let limit = RemoteOptions::of(&plan.options).snapshot_limit.filter(|_| reach != Reach::Local);
         let (here, runs) = (scope.here(), OnceCell::new());
         let writer = |time| {
             let runs = runs.get_or_init(|| earlier::runs(&self.home, &here, &plan.roles[0].command));

@@ -9,7 +9,7 @@ use runyard_core::{Invalid, Job};
 use crate::{Client, Submission};
 
 impl Client {
-    /// Checked, with their defaults, and with Slurm's own names for the site's partitions.
+    /// Checked, with their defaults, and with the backend's own names for the site's.
     pub fn options(
         &self,
         job: &Job,
@@ -17,22 +17,28 @@ impl Client {
         entry: &Entry,
         specs: &[OptionSpec],
     ) -> Result<Options> {
-        let mut given = self.site_options(entry, specs).map_err(|invalid| self.site.locate(invalid))?;
+        let (backend, site) = (entry.build(), &self.site.site);
+        let mut given = self
+            .site_options(entry, specs, backend.site_defaults(site))
+            .map_err(|invalid| self.site.locate(invalid))?;
         for (name, value) in self.job_options(job, entry)?.iter().chain(&submission.options) {
             // The last of two spellings wins.
             given.shift_remove(name);
             given.insert(name.clone(), value.clone());
         }
         let mut resolved = options::resolve(&entry.name, specs, &given)?;
-        if let Some(names) = options::text(&resolved, "partition").filter(|_| entry.name == "slurm") {
-            resolved["partition"] = self.site.site.slurm_partitions(names).into();
-        }
+        backend.apply_site(site, &mut resolved);
         Ok(resolved)
     }
 
-    fn site_options(&self, entry: &Entry, specs: &[OptionSpec]) -> std::result::Result<Options, Invalid> {
+    fn site_options(
+        &self,
+        entry: &Entry,
+        specs: &[OptionSpec],
+        mut given: Options,
+    ) -> std::result::Result<Options, Invalid> {
         let site = &self.site.site;
-        let mut given = if entry.name == "slurm" { site.slurm_defaults() } else { Options::new() };
+
         let is_in_use = |name: &str| self.registry.find(Some(name)).map(|named| named.name == entry.name);
         let mut by_backend = Options::new();
         let check = |options: &Options| {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::{Binary, Snapshot, snapshot};
 use runyard_backend::{Backend, Capabilities, Description, Images, Result, options};
 use runyard_backends::Entry;
@@ -63,7 +64,7 @@ impl Client {
             let own: Vec<String> = description.options.iter().map(|spec| spec.name.clone()).collect();
             description
                 .options
-                .extend(options::remote().into_iter().filter(|spec| !own.contains(&spec.name)));
+                .extend(RemoteOptions::specs().into_iter().filter(|spec| !own.contains(&spec.name)));
         }
         Ok(description)
     }
@@ -169,7 +170,7 @@ impl Client {
         let work_dir = if to.takes_snapshot { self.home.record(id).code_dir() } else { here.to_owned() };
         let mut placement = Placement::new(&work_dir, &self.home.output_dir(id))?;
         placement.gather_timeout =
-            options::duration(to.options, "gather_timeout").unwrap_or(placement.gather_timeout);
+            RemoteOptions::of(to.options).gather_timeout.unwrap_or(placement.gather_timeout);
         placement.call = to.has_call.then(|| self.home.record(id).call_file().display().to_string());
         to.backend.place(id, to.options, &mut placement);
 
@@ -278,7 +279,7 @@ impl Client {
             return Ok(Binary::in_place(self.binary()?));
         }
         let Some(path) =
-            options::text(&plan.options, "agent").map(|path| self.environment.absolute(path)).transpose()?
+            RemoteOptions::of(&plan.options).agent.map(|path| self.environment.absolute(path)).transpose()?
         else {
             return Binary::portable(self.binary()?, &self.environment);
         };

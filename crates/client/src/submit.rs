@@ -183,7 +183,7 @@ impl Run {
             return Err(invalid.help("run those commands again").into());
         }
         check_secrets(&plan, &environment)?;
-        client.warn_without_journal(&plan, capabilities.shared_folder);
+        client.warn_without_journal(&plan, backend.as_ref());
         let binary = client.agent_binary(&mut plan, capabilities)?;
         let manifest = if new_code { snapshot::manifest(&record)? } else { None };
         let reach = code::reach(&plan, capabilities);

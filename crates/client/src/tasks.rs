@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use runyard_backend::{Result, options};
+use runyard_backend::{Backend, Result};
 use runyard_core::job::Command;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::template::ItemCommand;
@@ -32,7 +32,7 @@ impl Client {
     pub(super) fn check_tasks(&self, prepared: &Prepared) -> Result<Lists> {
         let (plan, mut lists) = (&prepared.plan, Lists::default());
         let Some(tasks) = &plan.tasks else { return Ok(lists) };
-        self.warn_without_journal(plan, prepared.capabilities.shared_folder);
+        self.warn_without_journal(plan, prepared.backend.as_ref());
         for stage in &tasks.stages {
             check_program(stage, prepared, &self.environment)
                 .map_err(|invalid| stage.blame(invalid.at("command")))?;
@@ -49,16 +49,11 @@ impl Client {
         Ok(lists)
     }
 
-    pub(super) fn warn_without_journal(&self, plan: &Plan, has_shared_folder: bool) {
+    pub(super) fn warn_without_journal(&self, plan: &Plan, backend: &dyn Backend) {
         if plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls)
-            && !has_shared_folder
-            && !plan.keeps_files
-            && options::text(&plan.options, "output_claim").is_none()
+            && let Some(warning) = backend.files().journal_warning(plan)
         {
-            self.reporter.warn(
-                "with no output claim there is no journal, so a resume or the loss of the leader's pod runs every task again; \
-                 keep one with `-o output_claim=NAME`",
-            );
+            self.reporter.warn(warning);
         }
     }
 }

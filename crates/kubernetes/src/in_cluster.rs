@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, ResourceExt};
+use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::Binary;
 use runyard_backend::{Nodes, Quiet, Request, Result, options};
 use runyard_core::Plan;
@@ -27,6 +28,7 @@ pub use crate::api::pods::{has_ended as pod_has_ended, is_running as pod_is_runn
 pub use crate::api::store::{ClusterStore, cancel, data as state_data, state_in, stop_in};
 use crate::observe::diagnosis::Observed;
 pub use crate::observe::latest_news;
+use crate::options::KubernetesOptions;
 use crate::render::bundle::Bundle;
 pub use crate::render::claims::make as make_claim;
 pub use crate::render::manifests::Manifests;
@@ -64,8 +66,8 @@ impl Agent {
         let resolved = resolve(&given)?;
         settings::user(&resolved)?;
         let binary =
-            Binary::portable(options::text(&resolved, "agent").map_or(binary, PathBuf::from), &environment)?;
-        let bundle = Bundle::agent(&binary, options::flag(&resolved, "compress"))?;
+            Binary::portable(RemoteOptions::of(&resolved).agent.map_or(binary, PathBuf::from), &environment)?;
+        let bundle = Bundle::agent(&binary, KubernetesOptions::of(&resolved).compress)?;
         Ok(Self {
             environment,
             binary,
@@ -101,7 +103,7 @@ impl Agent {
         let mut placement =
             Placement::new(Path::new("."), Path::new(&crate::api::names::output_dir(run_id)))?;
         placement.gather_timeout =
-            options::duration(&options, "gather_timeout").unwrap_or(placement.gather_timeout);
+            RemoteOptions::of(&options).gather_timeout.unwrap_or(placement.gather_timeout);
         let mut plan = Plan::new(job, run_id, placement)?;
         plan.options = options;
         Ok(plan)
@@ -183,7 +185,7 @@ fn outline(plan: &Plan) -> Plan {
 }
 
 fn resolve(given: &Options) -> Result<Options> {
-    let specs: Vec<_> = settings::specs().into_iter().chain(options::remote()).collect();
+    let specs = [KubernetesOptions::specs(), RemoteOptions::specs()].concat();
     Ok(options::resolve("kubernetes", &specs, given)?)
 }
 

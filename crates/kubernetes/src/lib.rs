@@ -8,6 +8,7 @@ pub mod files;
 pub mod in_cluster;
 mod logs;
 mod observe;
+mod options;
 pub mod pod;
 mod render;
 pub mod submit;
@@ -51,7 +52,11 @@ impl Backend for Kubernetes {
     fn describe(&self) -> Result<Description> {
         let mut capabilities = Capabilities::remote(Images::Required);
         capabilities.shared_folder = false;
-        Ok(Description::new("Pods of a Kubernetes cluster", capabilities, render::settings::specs()))
+        Ok(Description::new(
+            "Pods of a Kubernetes cluster",
+            capabilities,
+            options::KubernetesOptions::specs(),
+        ))
     }
 
     fn probe(&self, options: &Options) -> Health {
@@ -117,6 +122,13 @@ impl Backend for Kubernetes {
 impl Files for Kubernetes {
     fn folders(&self, plan: &Plan, record: &Record) -> Folders {
         files::folders(plan, record)
+    }
+
+    fn journal_warning(&self, plan: &Plan) -> Option<&'static str> {
+        (!plan.keeps_files && !files::has_claim(plan)).then_some(
+            "with no output claim there is no journal, so a resume or the loss of the leader's pod runs every task again; \
+             keep one with `-o output_claim=NAME`",
+)
     }
 
     fn fetch_files(&self, run: &Launched, reporter: &dyn Reporter) -> Result<()> {

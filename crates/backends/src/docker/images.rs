@@ -12,16 +12,17 @@ use runyard_backend::{Error, Reporter, Request, Result, options};
 use runyard_core::Invalid;
 
 use super::daemon::{Daemon, config_folder, unless_gone, words};
+use super::options::{DockerOptions, Pull};
 
 /// The key under which `docker login` keeps Docker Hub's credentials.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 
 pub(super) async fn provide(daemon: &Daemon, image: &str, request: &Request<'_>) -> Result<()> {
-    let policy = options::text(&request.plan.options, "pull");
+    let policy = DockerOptions::of(&request.plan.options).pull;
     let inspect = async || unless_gone(daemon.api.inspect_image(image).await, &format!("look for {image}"));
     let mut found = inspect().await?;
-    if policy == Some("always") || (found.is_none() && policy != Some("never")) {
+    if policy == Some(Pull::Always) || (found.is_none() && policy != Some(Pull::Never)) {
         pull(daemon, image, request).await?;
         found = inspect().await?;
     }

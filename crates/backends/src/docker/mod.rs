@@ -31,8 +31,11 @@ pub(crate) struct Docker(pub Environment);
 impl Backend for Docker {
     fn describe(&self) -> Result<Description> {
         let capabilities = Capabilities::remote(Images::Required);
-        let mut description =
-            Description::new("A Docker container for each node", capabilities, options::specs());
+        let mut description = Description::new(
+            "A Docker container for each node",
+            capabilities,
+            options::DockerOptions::specs(),
+        );
         description.poll_seconds = 2;
         Ok(description)
     }

@@ -17,6 +17,7 @@ use serde::Serialize;
 
 use super::containers::label;
 use super::gpus::{self, Grant};
+use super::options::DockerOptions;
 
 const MAX_NODES: u32 = 256;
 
@@ -82,7 +83,7 @@ impl Rendered {
                 (format!("{}-{}", name(request), node_name(node)), container(request, machine, role, node))
             }));
         }
-        let network = options::text(&plan.options, "network").is_none().then(|| NetworkCreateRequest {
+        let network = DockerOptions::of(&plan.options).network.is_none().then(|| NetworkCreateRequest {
             name: name(request),
             labels: Some(labels(request)),
             ..Default::default()
@@ -149,7 +150,7 @@ fn labels(request: &Request<'_>) -> HashMap<String, String> {
 }
 
 fn container(request: &Request<'_>, machine: &Machine, role: &RolePlan, node: u32) -> ContainerCreateBody {
-    let (options, gpus) = (&request.plan.options, &machine.gpus[node as usize]);
+    let (options, gpus) = (DockerOptions::of(&request.plan.options), &machine.gpus[node as usize]);
     let mut command = request.agent_command();
     command.extend([
         format!("--node={node}"),
@@ -158,7 +159,7 @@ fn container(request: &Request<'_>, machine: &Machine, role: &RolePlan, node: u3
         // Docker 20.10 can deadlock for good when two containers leave one network at the same moment.
         format!("--linger={}ms", node % 8 * 250),
     ]);
-    let entrypoint = (!options::flag(options, "entrypoint")).then(|| vec![command.remove(0)]);
+    let entrypoint = (!options.entrypoint).then(|| vec![command.remove(0)]);
 
     // Without USER, PyTorch looks the id up in the image's passwd file, and crashes.
     let mut env = vec![format!("USER={}", machine.user_name)];
@@ -168,7 +169,7 @@ fn container(request: &Request<'_>, machine: &Machine, role: &RolePlan, node: u3
 
     let mut labels = labels(request);
     labels.insert(label::NODE.to_owned(), node_name(node));
-    let existing = options::text(options, "network");
+    let existing = options.network.as_deref();
     let alias = EndpointSettings { aliases: Some(vec![node_name(node)]), ..Default::default() };
     ContainerCreateBody {
         image: role.image.clone(),
@@ -190,18 +191,18 @@ fn container(request: &Request<'_>, machine: &Machine, role: &RolePlan, node: u3
             userns_mode: Some("host".to_owned()),
             // Not every driver lets an agent's last words be read back.
             log_config: Some(HostConfigLogConfig { typ: Some("json-file".to_owned()), config: None }),
-            ..resources(request.plan, role, gpus, machine.memory)
+            ..resources(&options, role, gpus, machine.memory)
         }),
         ..Default::default()
     }
 }
 
-fn resources(plan: &Plan, role: &RolePlan, gpus: &Grant, machine_memory: u64) -> HostConfig {
+fn resources(options: &DockerOptions, role: &RolePlan, gpus: &Grant, machine_memory: u64) -> HostConfig {
     let signed = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
     let memory = role.resources.memory.map(|memory| signed(memory.0));
-    let shared_memory = options::size(&plan.options, "shm_size").map(|size| signed(size.0));
+    let shared_memory = options.shm_size.map(|size| signed(size.0));
     let has_gpus = !gpus.devices.is_empty();
-    let mut devices = options::list(&plan.options, "devices");
+    let mut devices = Vec::from_iter(options.devices.iter().map(String::as_str));
     if has_gpus && gpus.amd {
         devices.extend(["/dev/kfd", "/dev/dri"]);
     }
@@ -264,6 +265,7 @@ fn mounts(request: &Request<'_>) -> Vec<Mount> {
 
 #[cfg(test)]
 mod tests {
+    use runyard_core::Plan;
     use runyard_core::plan::Placement;
     use runyard_core::yaml::Source;
     use runyard_host::gpus::Gpus;
@@ -292,7 +294,7 @@ mod tests {
             let placement = Placement::new(Path::new(self.work_dir), Path::new("/output/id"))?;
             let mut plan = Plan::new(&Source::new("job", self.job).parse()?, "id", placement)?;
             let given = serde_json::from_value(self.options).unwrap();
-            plan.options = options::resolve("docker", &super::super::options::specs(), &given)?;
+            plan.options = runyard_backend::options::resolve("docker", &DockerOptions::specs(), &given)?;
             let found = Gpus { variable: "V", devices: (0..self.gpus).map(|gpu| gpu.to_string()).collect() };
             let gpus = gpus::grants(&plan, self.amd, |_| found.clone())?;
             let machine =

@@ -4,37 +4,27 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use runyard_backend::options;
+use runyard_backend::options::OptionType;
 use runyard_backend::request::{Request, shell_line, text};
 use runyard_core::Invalid;
 use runyard_host::Environment;
 
 use super::client;
+use super::options::{ImageTool, SlurmOptions};
 
 /// Slurm's grant of GPUs, and the node's number, which the agent needs inside.
 const PASSED_IN: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_NODEID"];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Runner {
-    Pyxis,
-    Apptainer,
-    Singularity,
-}
-
-impl fmt::Display for Runner {
+impl fmt::Display for ImageTool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Pyxis => "pyxis",
-            Self::Apptainer => "apptainer",
-            Self::Singularity => "singularity",
-        })
+        f.write_str(Self::CHOICES[*self as usize])
     }
 }
 
-impl Runner {
+impl ImageTool {
     /// It looks once, since a sweep asks for each of its points.
     pub fn detect(environment: &Environment) -> Option<Self> {
-        static LAST: Mutex<Option<(Environment, Option<Runner>)>> = Mutex::new(None);
+        static LAST: Mutex<Option<(Environment, Option<ImageTool>)>> = Mutex::new(None);
         let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
         last.take_if(|(asker, _)| asker != environment);
         last.get_or_insert_with(|| (environment.clone(), Self::look(environment))).1
@@ -47,7 +37,7 @@ impl Runner {
         }
         [Self::Apptainer, Self::Singularity]
             .into_iter()
-            .find(|runner| environment.which(&runner.to_string()).is_some())
+            .find(|tool| environment.which(&tool.to_string()).is_some())
     }
 
     /// None where images are to be ignored. A dry run needs no cluster, so there it assumes Apptainer.
@@ -60,15 +50,13 @@ impl Runner {
                 .help("use `-o container=apptainer` if only the nodes have it, or `-o container=none` to run on the host")
                 .at("image")
         };
-        match options::text(&plan.options, "container") {
+        match SlurmOptions::of(&plan.options).container {
             _ if plan.roles.iter().all(|role| role.image.is_none()) => Ok(None),
-            Some("none") => Ok(None),
-            Some("auto") => {
+            Some(Self::Off) => Ok(None),
+            Some(Self::Auto) => {
                 Self::detect(environment).or(dry_run.then_some(Self::Apptainer)).ok_or_else(missing).map(Some)
             }
-            name => Ok([Self::Pyxis, Self::Apptainer, Self::Singularity]
-                .into_iter()
-                .find(|runner| Some(&*runner.to_string()) == name)),
+            chosen => Ok(chosen),
         }
     }
 }
@@ -126,30 +114,30 @@ pub(super) fn pyxis_flags(request: &Request<'_>, image: &str) -> Result<Vec<Stri
         format!("--container-mounts={}", listed.join(",")),
     ];
     flags.extend(
-        options::flag(&request.plan.options, "entrypoint").then(|| "--container-entrypoint".to_owned()),
+        SlurmOptions::of(&request.plan.options).entrypoint.then(|| "--container-entrypoint".to_owned()),
     );
     Ok(flags)
 }
 
 /// Lines of shell that end by running `agent` in the image.
 pub(super) fn apptainer_lines(
-    runner: Runner,
+    tool: ImageTool,
     request: &Request<'_>,
     image: &str,
     has_gpus: bool,
     agent: &[String],
 ) -> Result<Vec<String>, Invalid> {
     let mut lines = Vec::new();
-    let prefix = runner.to_string().to_uppercase();
+    let prefix = tool.to_string().to_uppercase();
     for name in PASSED_IN.into_iter().chain(request.plan.secrets.iter().map(String::as_str)) {
         if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
-            return Err(Invalid::new(format!("{runner} cannot be given a variable called `{name}`"))
+            return Err(Invalid::new(format!("{tool} cannot be given a variable called `{name}`"))
                 .help("use letters, digits and _")
                 .at("secrets"));
         }
         lines.push(format!("[ -z \"${{{name}+set}}\" ] || export {prefix}ENV_{name}=\"${name}\""));
     }
-    let verb = if options::flag(&request.plan.options, "entrypoint") { "run" } else { "exec" };
+    let verb = if SlurmOptions::of(&request.plan.options).entrypoint { "run" } else { "exec" };
     let mut words = Vec::new();
     for (source, target, read_only) in mounts(request) {
         // The value is a line of CSV.
@@ -164,7 +152,7 @@ pub(super) fn apptainer_lines(
     }));
     let drivers = if has_gpus { " $([ -e /dev/kfd ] && echo --rocm || echo --nv)" } else { "" };
     lines.push(format!(
-        "exec {runner} --silent {verb} --cleanenv --no-eval{drivers} {}",
+        "exec {tool} --silent {verb} --cleanenv --no-eval{drivers} {}",
         shell_line(words.iter().chain(agent))
     ));
     Ok(lines)

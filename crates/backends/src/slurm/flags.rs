@@ -8,6 +8,8 @@ use runyard_core::job::Resources;
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
 
+use super::options::{GpuFlag, MemoryFlag, SlurmOptions};
+
 /// By long name, with a value if the flag takes one.
 pub(super) type Flags = IndexMap<String, Option<String>>;
 
@@ -71,7 +73,7 @@ pub(super) fn survives_in_place(plan: &Plan) -> bool {
 
 /// The flags of one part of the job, whose nodes all need `resources`.
 pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Result<Flags, Invalid> {
-    let option = |name| options::text(&plan.options, name);
+    let options = SlurmOptions::of(&plan.options);
     let mut flags = Flags::new();
     let mut set =
         |name: &str, value: &dyn ToString| drop(flags.insert(name.to_owned(), Some(value.to_string())));
@@ -84,11 +86,11 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
             set("ntasks-per-node", &1);
         }
     }
-    for name in ["partition", "account", "qos", "constraint", "exclude"] {
-        option(name).inspect(|value| set(name, value));
+    for (name, value) in options.placement() {
+        value.as_ref().inspect(|value| set(name, value));
     }
     let minutes = |time: Duration| time.as_secs().div_ceil(60).max(1);
-    if let Some(limit) = options::duration(&plan.options, "time") {
+    if let Some(limit) = options.time {
         set("time", &minutes(limit.0));
     } else if let Some(limit) =
         plan.recovery.allocation_time.filter(|limit| plan.time.is_none_or(|time| *limit <= time))
@@ -103,17 +105,17 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
     let cpus = resources.cpus.map(|cpus| cpus.rounded_up());
     cpus.inspect(|cpus| set("cpus-per-task", cpus));
     if let Some(gpus) = resources.gpus.map(|gpus| gpus.rounded_up()).filter(|gpus| *gpus > 0) {
-        let count = option("gpu_type").map_or(gpus.to_string(), |kind| format!("{kind}:{gpus}"));
-        match option("gpu_flag") {
-            Some("gres") => set("gres", &format!("gpu:{count}")),
-            Some("gpus-per-node") => set("gpus-per-node", &count),
+        let count = options.gpu_type.map_or(gpus.to_string(), |kind| format!("{kind}:{gpus}"));
+        match options.gpu_flag {
+            Some(GpuFlag::Gres) => set("gres", &format!("gpu:{count}")),
+            Some(GpuFlag::GpusPerNode) => set("gpus-per-node", &count),
             _ => {}
         }
     }
     if let Some(mebibytes) = resources.memory.map(|memory| memory.0.div_ceil(1 << 20)) {
-        match option("memory_flag") {
-            Some("mem") => set("mem", &format!("{mebibytes}M")),
-            Some("mem-per-cpu") => {
+        match options.memory_flag {
+            Some(MemoryFlag::Mem) => set("mem", &format!("{mebibytes}M")),
+            Some(MemoryFlag::MemPerCpu) => {
                 set("mem-per-cpu", &format!("{}M", mebibytes.div_ceil(cpus.unwrap_or(1).into())))
             }
             _ => {}
@@ -124,8 +126,7 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
         flags.insert("no-kill".to_owned(), None);
     }
 
-    let theirs = parse(&options::list(&plan.options, "flags"))
-        .map_err(|invalid| invalid.at("flags").at("slurm").at("options"))?;
+    let theirs = parse(&options.flags.0).map_err(|invalid| invalid.at("flags").at("slurm").at("options"))?;
     // `--gres=tmpdisk:10G` is no request for GPUs, so it joins runyard's.
     let other_gres = theirs.get("gres").and_then(Option::as_ref).filter(|gres| !names_gpus(gres));
     let gres = other_gres
@@ -148,7 +149,7 @@ fn names_gpus(gres: &str) -> bool {
     gres.split(',').any(|entry| entry.split([':', '/', '=']).find(|word| *word != "gres") == Some("gpu"))
 }
 
-fn parse(words: &[&str]) -> Result<Flags, Invalid> {
+fn parse(words: &[String]) -> Result<Flags, Invalid> {
     let mut flags = Flags::new();
     for word in words {
         let (name, value) = if let Some(long) = word.strip_prefix("--") {

@@ -6,13 +6,15 @@ mod container;
 mod element;
 mod flags;
 mod observe;
+mod options;
 mod replies;
 pub mod requeue;
 mod script;
 mod submit;
 
 use runyard_backend::batch::{self, Batch, Queue};
-use runyard_backend::options::{self, Kind, OptionSpec};
+use runyard_core::Site;
+
 use runyard_backend::{
     Backend, Batches, Capabilities, Description, Health, Images, Launched, Live, Nodes, Request, Result,
     Submitted, Urgency,
@@ -23,6 +25,7 @@ use runyard_core::state::{self, Outcome, Store};
 use runyard_host::Environment;
 use serde::{Deserialize, Serialize};
 
+use self::options::{ImageTool, SlurmOptions};
 use self::script::Script;
 
 #[derive(Clone)]
@@ -41,41 +44,18 @@ struct Handle {
 
 impl Backend for Slurm {
     fn describe(&self) -> Result<Description> {
-        let text = |name, help| OptionSpec::new(name, Kind::Text, help);
-        let options = vec![
-            text("partition", "The partition, or several with commas"),
-            text("account", "The account to charge"),
-            text("qos", "The quality of service"),
-            text("constraint", "Features that the nodes must have"),
-            text("exclude", "Nodes to avoid, such as node[07,12]"),
-            OptionSpec::new(
-                "time",
-                Kind::Duration,
-                "The allocation's time limit, in place of one derived from --time",
-            ),
-            text("gpu_type", "The kind of GPU, such as a100"),
-            text("gpu_flag", "The sbatch flag that asks for --gpus")
-                .choices(&["gres", "gpus-per-node", "none"])
-                .default("gres"),
-            text("memory_flag", "The sbatch flag that asks for --memory")
-                .choices(&["mem", "mem-per-cpu", "none"])
-                .default("mem"),
-            OptionSpec::new("flags", Kind::Words, "Any other sbatch flags. They replace runyard's own"),
-            OptionSpec::new("srun_flags", Kind::Words, "More flags for srun"),
-            text("container", "What runs --image")
-                .choices(&["auto", "pyxis", "apptainer", "singularity", "none"])
-                .default("auto"),
-            OptionSpec::new("entrypoint", Kind::Flag, "Start the agent through the image's entry point")
-                .default("true"),
-            OptionSpec::new(
-                "new_job",
-                Kind::Flag,
-                "Inside an allocation, submit a new job instead of using it",
-            )
-            .default("false"),
-        ];
-        let capabilities = Capabilities::remote(Images::Optional);
+        let (capabilities, options) = (Capabilities::remote(Images::Optional), SlurmOptions::specs());
         Ok(Description::new("A Slurm cluster, with a folder that its nodes share", capabilities, options))
+    }
+
+    fn site_defaults(&self, site: &Site) -> Options {
+        site.slurm_defaults()
+    }
+
+    fn apply_site(&self, site: &Site, options: &mut Options) {
+        if let Some(names) = SlurmOptions::of(options).partition {
+            options["partition"] = site.slurm_partitions(&names).into();
+        }
     }
 
     fn place(&self, _: &str, _: &Options, placement: &mut Placement) {
@@ -93,7 +73,9 @@ impl Backend for Slurm {
             }
         };
         let partitions: Vec<&str> = partitions.split_whitespace().collect();
-        if let Some(unknown) = options::text(options, "partition")
+        if let Some(unknown) = SlurmOptions::of(options)
+            .partition
+            .as_ref()
             .and_then(|wanted| wanted.split(',').find(|name| !partitions.contains(name)))
         {
             return Health::unusable(
@@ -102,7 +84,7 @@ impl Backend for Slurm {
             );
         }
         let version = client::run(&self.0, "sinfo", &["--version"]).unwrap_or_default();
-        let images = container::Runner::detect(&self.0)
+        let images = ImageTool::detect(&self.0)
             .map_or("no Pyxis or Apptainer for images".to_owned(), |runner| {
                 format!("images through {runner}")
             });

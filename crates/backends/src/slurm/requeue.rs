@@ -20,6 +20,7 @@ use runyard_host::Environment;
 use runyard_record::Record;
 
 use super::client::{self, Failure};
+use super::options::SlurmOptions;
 use super::script::step_name;
 use super::{observe, submit};
 
@@ -225,7 +226,7 @@ impl Requeue {
 
     fn requeue(&self) -> std::result::Result<(), Failure> {
         let unhealthy = self.state().map(|state| state.progress.unhealthy).unwrap_or_default();
-        let excluded = options::text(&self.plan.options, "exclude").map(String::from);
+        let excluded = SlurmOptions::of(&self.plan.options).exclude;
         let excluded =
             (!unhealthy.is_empty()).then(|| Vec::from_iter(excluded.into_iter().chain(unhealthy)).join(","));
         // An element of an array is requeued alone only under this name.
@@ -259,9 +260,11 @@ impl Requeue {
         let mut sbatch = submit::submitter(&self.environment, "sbatch");
         sbatch.arg("--parsable").args(excluded.map(|nodes| format!("--exclude={nodes}")));
         // A site's defaults were variables of the first submission.
-        for (theirs, flag) in [("SLURM_JOB_PARTITION", "partition"), ("SLURM_JOB_ACCOUNT", "account")] {
-            let used =
-                self.environment.var(theirs).filter(|_| options::text(&self.plan.options, flag).is_none());
+        let SlurmOptions { partition, account, .. } = SlurmOptions::of(&self.plan.options);
+        for (theirs, flag, own) in
+            [("SLURM_JOB_PARTITION", "partition", partition), ("SLURM_JOB_ACCOUNT", "account", account)]
+        {
+            let used = self.environment.var(theirs).filter(|_| own.is_none());
             sbatch.args(used.map(|value| format!("--{flag}={value}")));
         }
         let reply = client::output(sbatch.arg(self.record.batch_script(&step_name(&header.launch.tag))))?;

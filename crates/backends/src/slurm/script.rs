@@ -9,8 +9,9 @@ use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
 use runyard_host::Environment;
 
-use super::container::{self, Runner};
+use super::container;
 use super::flags::{self, Flags};
+use super::options::{ImageTool, SlurmOptions};
 
 /// Starts the lines by which a node says that it cannot run an agent.
 pub(super) const CANNOT_START: &str = "runyard: cannot start: ";
@@ -40,7 +41,7 @@ pub(super) struct Allocation {
 pub(super) fn allocation(environment: &Environment, options: &Options) -> Option<Allocation> {
     let job = environment
         .var("SLURM_JOB_ID")
-        .filter(|job| job.parse::<u64>().is_ok() && !options::flag(options, "new_job"))?;
+        .filter(|job| job.parse::<u64>().is_ok() && !SlurmOptions::of(options).new_job)?;
     // Within a step, that variable may count the step's nodes only.
     let nodes =
         environment.var("SLURM_JOB_NUM_NODES").filter(|_| environment.var_os("SLURM_STEP_ID").is_none());
@@ -74,7 +75,7 @@ impl Script {
     ) -> Result<Self, Invalid> {
         let plan = request.plan;
         let parts = parts(plan)?;
-        let runner = Runner::choose(request, dry_run)?;
+        let tool = ImageTool::choose(request, dry_run)?;
         let mut lines = vec!["#!/bin/sh".to_owned()];
         match &allocation {
             Some(allocation) => check_allocation(request, allocation, &parts[0].flags)?,
@@ -91,9 +92,8 @@ impl Script {
                 None => Vec::from_iter((parts.len() > 1).then(|| format!("--het-group={number}"))),
             };
             let srun = shell_line(srun(request, part, place, allocation.is_some()));
-            lines.push(
-                start(request, part, runner, &srun, allocation.is_some())? + " &\nsteps=\"$steps $!\"\n",
-            );
+            lines
+                .push(start(request, part, tool, &srun, allocation.is_some())? + " &\nsteps=\"$steps $!\"\n");
         }
         if allocation.is_none() {
             let mut requeue = request.binary.command_for(request.record);
@@ -147,7 +147,7 @@ fn directives(request: &Request<'_>, parts: &[Part<'_>]) -> Result<Vec<String>, 
         return Err(Invalid::new(format!("Slurm cannot write to {log}, which has a backslash"))
             .help("set RUNYARD_HOME to another folder"));
     }
-    let limits = options::duration(&request.plan.options, "time").zip(request.plan.recovery.allocation_time);
+    let limits = SlurmOptions::of(&request.plan.options).time.zip(request.plan.recovery.allocation_time);
     if let Some((slurms, ours)) = limits.filter(|(slurms, ours)| slurms < ours) {
         request.reporter.warn(&format!(
             "Slurm will stop the job after {slurms}, before --allocation-time ({ours}) asks for a checkpoint; leave out `-o time`"
@@ -189,11 +189,10 @@ fn check_allocation(request: &Request<'_>, allocation: &Allocation, flags: &Flag
     request
         .reporter
         .note(&format!("using this allocation ({job}), with which the run ends; `-o new_job=true` would submit a job of its own"));
-    let mut unused: Vec<&str> = ["partition", "account", "qos", "constraint", "exclude"]
-        .into_iter()
-        .filter(|name| flags.contains_key(*name))
-        .collect();
-    unused.extend((!options::list(&request.plan.options, "flags").is_empty()).then_some("flags"));
+    let options = SlurmOptions::of(&request.plan.options);
+    let mut unused = Vec::from(options.placement().map(|(name, _)| name));
+    unused.retain(|name| flags.contains_key(*name));
+    unused.extend((!options.flags.0.is_empty()).then_some("flags"));
     if !unused.is_empty() {
         request
             .reporter
@@ -217,7 +216,7 @@ fn srun(request: &Request<'_>, part: &Part<'_>, place: Vec<String>, borrowed: bo
     srun.extend(
         repeated.iter().filter_map(|name| Some(format!("--{name}={}", part.flags.get(*name)?.as_ref()?))),
     );
-    srun.extend(options::list(&request.plan.options, "srun_flags").into_iter().map(String::from));
+    srun.extend(SlurmOptions::of(&request.plan.options).srun_flags.0);
     srun
 }
 
@@ -225,7 +224,7 @@ fn srun(request: &Request<'_>, part: &Part<'_>, place: Vec<String>, borrowed: bo
 fn start(
     request: &Request<'_>,
     part: &Part<'_>,
-    runner: Option<Runner>,
+    tool: Option<ImageTool>,
     srun: &str,
     borrowed: bool,
 ) -> Result<String, Invalid> {
@@ -233,16 +232,16 @@ fn start(
     agent.extend([format!("--node={}", part.nodes.start), "--node-variable=SLURM_NODEID".to_owned()]);
     // Steps in another's allocation cannot be requeued.
     let queued = |since: &str| if borrowed { String::new() } else { format!(" --queued-since=\"{since}\"") };
-    let exec = match runner.zip(part.role.image.as_deref()) {
-        Some((Runner::Pyxis, image)) => {
+    let exec = match tool.zip(part.role.image.as_deref()) {
+        Some((ImageTool::Pyxis, image)) => {
             return Ok(format!(
                 "{srun} {}{}",
                 shell_line([container::pyxis_flags(request, image)?, agent].concat()),
                 queued("$since")
             ));
         }
-        Some((runner, image)) => container::apptainer_lines(
-            runner,
+        Some((tool, image)) => container::apptainer_lines(
+            tool,
             request,
             image,
             part.role.procs == Procs::Gpu || part.asks_for_gpus(),

@@ -26,6 +26,7 @@ use tokio::task::JoinHandle;
 
 use super::kubeconfig;
 use super::request_log::RequestLog;
+use crate::options::{KubernetesOptions, refuse};
 use crate::render::settings;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -88,8 +89,8 @@ pub struct Server {
 
 impl Address {
     pub fn of(options: &Options) -> Self {
-        let option = |name| options::text(options, name).map(str::to_owned);
-        Self { context: option("context"), namespace: option("namespace"), ..Self::default() }
+        let KubernetesOptions { context, namespace, .. } = KubernetesOptions::of(options);
+        Self { context, namespace, ..Self::default() }
     }
 }
 
@@ -190,9 +191,7 @@ impl Cluster {
         let namespace = namespace.unwrap_or(config.default_namespace.clone());
         if !namespace.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) {
             let problem = format!("cannot be `{namespace}`");
-            return Err(
-                settings::refuse("namespace", &problem, "use lower-case letters, digits and `-`").into()
-            );
+            return Err(refuse("namespace", &problem, "use lower-case letters, digits and `-`").into());
         }
         let authority = hex::encode(
             &Sha256::digest(config.root_cert.iter().flatten().flatten().copied().collect::<Vec<u8>>())[..12],

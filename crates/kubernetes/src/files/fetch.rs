@@ -29,6 +29,7 @@ use crate::api::cluster::{RECONNECT_PAUSE, ask};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
 use crate::logs::Logs;
+use crate::options::KubernetesOptions;
 
 const AT_ONCE: usize = 4;
 const TRIES: u32 = 3;
@@ -209,7 +210,7 @@ async fn was_deleted(run: &ClusterRun) -> Result<bool> {
         state.outcome().and_then(Outcome::cause).is_some_and(|cause| cause.kind == CauseKind::Preempted);
     let age =
         state.ended.and_then(|ended| Duration::try_from(jiff::Timestamp::now().duration_since(ended)).ok());
-    if !is_evicted || age >= options::duration(&run.plan.options, "keep").map(|keep| keep.0) {
+    if !is_evicted || age >= KubernetesOptions::of(&run.plan.options).keep.map(|keep| keep.0) {
         return Ok(false);
     }
     let jobs = run.cluster.list::<Job>(&run.selector()).await?;

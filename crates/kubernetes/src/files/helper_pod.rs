@@ -13,6 +13,7 @@ use tokio::io::AsyncReadExt;
 use crate::api::cluster::{Cluster, ask, block_on};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
+use crate::options::KubernetesOptions;
 use crate::render::template;
 
 /// A run's options are fixed when it is submitted, and the lack of a tool may show only later.
@@ -39,9 +40,9 @@ impl HelperPod {
     }
 
     pub async fn to_claim(run: &ClusterRun) -> Result<Self> {
-        let (cluster, options) = (run.cluster.clone(), &run.plan.options);
+        let (cluster, options) = (run.cluster.clone(), KubernetesOptions::of(&run.plan.options));
         let from_env = run.cluster.environment.non_empty(IMAGE_VARIABLE);
-        let helper_image = from_env.or(options::text(options, "helper_image"));
+        let helper_image = from_env.or(options.helper_image.as_deref());
         let goes_on = run.recorded_state()?.progress.outcome.is_none();
         let running = run.pods().await?.into_iter().find(|pod| goes_on && pods::is_running(pod));
         let job_image = run.plan.roles.first().and_then(|role| role.image.as_deref());

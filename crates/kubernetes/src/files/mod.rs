@@ -26,6 +26,7 @@ use runyard_core::{Invalid, Plan};
 use runyard_record::{Home, Record};
 
 use crate::api::names;
+use crate::options::KubernetesOptions;
 
 /// In an output folder that has come home, or a copy of one: what workers wrote to `../`.
 const PARENT_FOLDER: &str = "parent-folder";
@@ -60,7 +61,7 @@ impl Keeping {
 }
 
 pub(super) fn has_claim(plan: &Plan) -> bool {
-    options::text(&plan.options, "output_claim").is_some()
+    KubernetesOptions::of(&plan.options).output_claim.is_some()
 }
 
 /// Workers start in the image's own working folder.

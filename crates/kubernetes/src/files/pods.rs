@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::holder::{ADDRESS_VARIABLE, HELD_DIR};
 use crate::api::names::{self, BIN_DIR, CONTAINER, INPUT_DIR, ROOT_DIR};
+use crate::options::KubernetesOptions;
 use crate::render::bundle::Bundle;
 use crate::render::template::{self, merge};
 
@@ -35,7 +36,7 @@ pub fn add_sidecar(pod: &mut Value, request: &Request<'_>, first_node: u32) {
     ];
     let words = program(request).into_iter().chain(words);
     // The agent's container may not have joined its own copy of the binary yet, or may fail to.
-    let (command, bin) = match options::text(&request.plan.options, "helper_image") {
+    let (command, bin) = match &KubernetesOptions::of(&request.plan.options).helper_image {
         Some(_) => (template::literal(words), "runyard-bin"),
         None => (template::after_joining(request, words), "runyard-files-bin"),
     };

@@ -26,6 +26,7 @@ use super::{PARENT_FOLDER, is_own};
 use crate::api::cluster::{self, Cluster, ask, block_on};
 use crate::api::names;
 use crate::api::store::{self, ClusterStore};
+use crate::options::KubernetesOptions;
 use crate::pod;
 
 /// Older files are the run's input.
@@ -109,7 +110,7 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
     };
     let store =
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
-    let longest = options::duration(&plan.options, "keep").map_or(Duration::MAX, |keep| keep.0);
+    let longest = KubernetesOptions::of(&plan.options).keep.map_or(Duration::MAX, |keep| keep.0);
     let _beat = cluster::spawn(ledger::beat(store.clone()))?;
     let mut sidecar = Sidecar { plan, store, pod, log, entry, is_removed, began: Instant::now() };
     let mut last_error = String::new();

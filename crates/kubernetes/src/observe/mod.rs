@@ -18,6 +18,7 @@ use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods, store};
 use crate::logs::Logs;
+use crate::options::KubernetesOptions;
 
 /// Every start takes about this long, which needs no explaining.
 const USUAL_START_SECONDS: i64 = 4;
@@ -90,7 +91,7 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
     let (noted_removal, now) = (&|node| run.noted_removal(node), Timestamp::now());
     let age = (now.as_second() - submitted.as_second()).unsigned_abs();
     let may_have_expired =
-        options::duration(&run.plan.options, "keep").is_some_and(|keep| age >= keep.0.as_secs());
+        KubernetesOptions::of(&run.plan.options).keep.is_some_and(|keep| age >= keep.0.as_secs());
     let (plan, seats, jobs, pods, replaced, state) = (&*run.plan, &seats, &jobs, &pods, &replaced, &state);
     let observed =
         Observed { plan, seats, jobs, pods, replaced, state, noted_removal, now, may_have_expired };

@@ -11,6 +11,7 @@ use runyard_core::job::Options;
 use runyard_host::Environment;
 
 use crate::api::cluster::{Address, ApiResult, Cluster, ask};
+use crate::options::KubernetesOptions;
 use crate::render::account;
 
 /// Groups, resources and verbs, as in `deploy/kubernetes/role.yaml`.
@@ -38,7 +39,8 @@ pub async fn examine(options: &Options, environment: &Environment) -> Result<Hea
     let version = ask(cluster.client.apiserver_version()).await?.git_version;
     let context = cluster.context.as_ref().map_or("from within".to_owned(), |name| format!("context {name}"));
     let found = format!("Kubernetes {version}, {context}, namespace {}", cluster.namespace);
-    let has_account = options::text(options, "service_account").is_some_and(|name| name != account::SHARED);
+    let has_account =
+        KubernetesOptions::of(options).service_account.is_some_and(|name| name != account::SHARED);
     let rights = RIGHTS
         .iter()
         .filter(|(_, resource, _)| !(has_account && FOR_ACCOUNTS.contains(resource)))

@@ -30,6 +30,7 @@ use crate::api::store::{self, ClusterStore};
 use crate::files::work::Work;
 use crate::files::{self, Keeping, sidecar, successor};
 use crate::logs::mirror;
+use crate::options::KubernetesOptions;
 use crate::render::bundle;
 
 /// How long a new RoleBinding may take to reach every API server.
@@ -97,7 +98,7 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
     work.enter()?;
     // It is needed until the process ends.
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
-    let keeps_usage = plan.options.get("samples") != Some(&false.into());
+    let keeps_usage = KubernetesOptions::of(&plan.options).samples != Some(false);
     let identity = missing_identity(&plan);
     let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
     let log = SharedLog(Arc::new(Mutex::new(log)));

@@ -23,6 +23,7 @@ use sha2::{Digest, Sha256};
 
 use crate::api::names::INPUT_DIR;
 use crate::files::{self, Keeping};
+use crate::options::KubernetesOptions;
 
 /// A ConfigMap or a Secret holds 1 MiB.
 pub const PIECE_BYTES: usize = 1_000_000;
@@ -154,7 +155,7 @@ impl Bundle {
                 sizes.flat_map(fs::symlink_metadata).filter(fs::Metadata::is_file).map(|file| file.len());
             let bytes: u64 = bytes.sum();
             if let Some(limit) =
-                options::size(&plan.options, "snapshot_limit").filter(|limit| bytes > limit.0)
+                KubernetesOptions::of(&plan.options).snapshot_limit.filter(|limit| bytes > limit.0)
             {
                 let (id, size) = (&plan.run_id, bytesize::ByteSize(bytes));
                 return Err(Invalid::new(format!(
@@ -180,7 +181,7 @@ impl Bundle {
         // An Executor's results come through its tunnel.
         if plan.placement.call.is_some()
             && plan.tasks.is_none()
-            && options::text(&plan.options, "output_claim").is_none()
+            && KubernetesOptions::of(&plan.options).output_claim.is_none()
         {
             return Err(Invalid::new("a function's results would be lost with its pods")
                 .help(r#"name a claim to keep them on: options={"output_claim": NAME}"#)
@@ -188,7 +189,7 @@ impl Bundle {
         }
         let Ok(file) = path.metadata() else { return Ok(None) };
         if let Some(limit) =
-            options::size(&plan.options, "snapshot_limit").filter(|limit| file.len() > limit.0)
+            KubernetesOptions::of(&plan.options).snapshot_limit.filter(|limit| file.len() > limit.0)
         {
             return Err(Invalid::new(format!(
                 "the function and its arguments pass the snapshot's limit of {limit}"

@@ -9,27 +9,29 @@ use serde_json::{Value, json};
 use super::{settings, template};
 use crate::api::cluster::{Cluster, ask};
 use crate::api::names;
+use crate::options::{KubernetesOptions, refuse};
 
 const EXAMPLE: &str =
     "[{metadata: {name: data}, spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}]";
 
 /// A claim with `reuse: false` is labelled with its run, and serves no other.
 pub fn manifests(plan: &Plan) -> std::result::Result<Vec<Value>, Invalid> {
+    let options = KubernetesOptions::of(&plan.options);
     let complete = |claim| {
         let mut claim = Value::Object(claim);
         if !claim["metadata"]["name"].is_string() {
             let help = format!("write it like {EXAMPLE}");
-            return Err(settings::refuse("new_claims", "has a claim with no name", &help));
+            return Err(refuse("new_claims", "has a claim with no name", &help));
         }
         let run = (claim["reuse"] == false).then_some(&plan.run_id);
         let labels = json!({names::MANAGED_BY: "runyard", names::RUN: run});
-        let metadata = json!({"namespace": options::text(&plan.options, "namespace"), "labels": labels});
+        let metadata = json!({"namespace": options.namespace, "labels": labels});
         let own =
             json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "reuse": null});
         template::merge(&mut claim, &own);
         Ok(claim)
     };
-    settings::mappings(&plan.options, "new_claims", EXAMPLE)?.into_iter().map(complete).collect()
+    settings::mappings(&options.new_claims, "new_claims", EXAMPLE)?.into_iter().map(complete).collect()
 }
 
 pub fn name(claim: &Value) -> &str {

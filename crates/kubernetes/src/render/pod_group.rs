@@ -4,17 +4,16 @@ use runyard_core::{Invalid, Plan};
 use serde_json::{Value, json};
 
 use super::{settings, template};
+use crate::options::{KubernetesOptions, refuse};
 
 /// Makes the Jobs' pods members of the group `name`, if the run has one. Returns its API version and its spec.
 pub fn enrol(plan: &Plan, name: &str, jobs: &mut [Value]) -> Result<Option<(&'static str, Value)>, Invalid> {
-    let no_more = json!({});
-    let (scheduler, theirs) = match plan.options.get("pod_group") {
-        None | Some(Value::Null) => return Ok(None),
-        Some(Value::String(scheduler)) => Some((scheduler, &no_more)),
-        Some(Value::Object(keys)) => {
-            keys.iter().next().filter(|(_, spec)| keys.len() == 1 && spec.is_object())
-        }
-        Some(_) => None,
+    let (option, no_more) = (KubernetesOptions::of(&plan.options).pod_group, json!({}));
+    let (scheduler, theirs) = match &option {
+        Value::Null => return Ok(None),
+        Value::String(scheduler) => Some((scheduler, &no_more)),
+        Value::Object(keys) => keys.iter().next().filter(|(_, spec)| keys.len() == 1 && spec.is_object()),
+        _ => None,
     }
     .map_or(("", &no_more), |(scheduler, spec)| (scheduler, spec));
     let pods = plan.roles.iter().map(|role| (role, role.nodes));
@@ -39,7 +38,7 @@ pub fn enrol(plan: &Plan, name: &str, jobs: &mut [Value]) -> Result<Option<(&'st
         }
         _ => {
             let help = "write coscheduling or volcano, or one with its spec, like {volcano: {queue: team}}";
-            return Err(settings::refuse("pod_group", "names no scheduler", help));
+            return Err(refuse("pod_group", "names no scheduler", help));
         }
     };
     template::merge(&mut spec, theirs);

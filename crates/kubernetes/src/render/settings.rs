@@ -1,91 +1,33 @@
-//! The backend's options.
+//! The options that become parts of a pod.
 
 use std::path::Path;
 
 use indexmap::IndexMap;
-use runyard_backend::options::{self, Kind, OptionSpec};
+
 use runyard_core::job::Options;
 use runyard_core::{Invalid, Plan};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::api::names::ROOT_DIR;
-
-pub fn specs() -> Vec<OptionSpec> {
-    let text = |name, help| OptionSpec::new(name, Kind::Text, help);
-    vec![
-        text("context", "The kubeconfig's context, in place of the current one"),
-        text("namespace", "The namespace, in place of the context's"),
-        text(
-            "output_claim",
-            "A PersistentVolumeClaim that holds the files that workers write, and a copy of the logs",
-        ),
-        OptionSpec::new("claims", Kind::List, "More claims to mount, each as NAME:PATH or NAME:PATH:ro"),
-        OptionSpec::new("volumes", Kind::Yaml, "A list of pod volumes, each with a mountPath"),
-        OptionSpec::new("node_selector", Kind::Map, "Labels that nodes must have"),
-        OptionSpec::new("tolerations", Kind::Yaml, "A list of tolerations, as in a pod"),
-        text("service_account", "A service account for the pods, in place of one that is made for the run"),
-        text("priority_class", "The pods' priority class"),
-        OptionSpec::new("pull_secrets", Kind::List, "Secrets with which to pull the image"),
-        text("pull_policy", "When to pull the image").choices(&["always", "missing", "never"]),
-        text("queue", "A Kueue local queue"),
-        text("gpu_resource", "What the cluster calls a GPU").default("nvidia.com/gpu"),
-        text("user", "Who the pods run as: UID, UID:GID, or `image` for the image's own user")
-            .default("1000"),
-        text("helper_image", "An image with sh and the usual tools, for a job whose image has none"),
-        OptionSpec::new("compress", Kind::Flag, "Send the agent compressed, which takes gzip in the image")
-            .default("true"),
-        OptionSpec::new(
-            "samples",
-            Kind::Flag,
-            "Put samples of resource use in the pods' logs, for top and report",
-        )
-        .default("true"),
-        OptionSpec::new("pod_patch", Kind::Yaml, "Merged into the pod template, with lists merged by name"),
-        OptionSpec::new("roles", Kind::Yaml, "By role: its own pod_patch, job_metadata and container name"),
-        OptionSpec::new(
-            "pod_group",
-            Kind::Yaml,
-            "A PodGroup for all pods: coscheduling or volcano, with its spec",
-        ),
-        OptionSpec::new(
-            "new_claims",
-            Kind::Yaml,
-            "A list of claims to make if they are missing. They are kept",
-        ),
-        OptionSpec::new(
-            "keep",
-            Kind::Duration,
-            "How long the cluster keeps the pods and files of an ended run that nobody asks about",
-        )
-        .default("7d"),
-        // The cluster's database holds it.
-        OptionSpec::new("snapshot_limit", Kind::Size, "The largest code snapshot to take").default("32MiB"),
-    ]
-}
-
-pub fn refuse(option: &str, problem: &str, help: &str) -> Invalid {
-    Invalid::new(format!("the kubernetes option `{option}` {problem}"))
-        .help(help)
-        .at(option)
-        .at("kubernetes")
-        .at("options")
-}
+use crate::options::{KubernetesOptions, refuse};
 
 /// The user and group ids, or none for the image's own.
 pub fn user(options: &Options) -> Result<Option<(u32, u32)>, Invalid> {
-    let Some(user) = options::text(options, "user").filter(|user| *user != "image") else { return Ok(None) };
-    let (uid, gid) = user.split_once(':').unwrap_or((user, user));
+    let Some(user) = KubernetesOptions::of(options).user.filter(|user| user != "image") else {
+        return Ok(None);
+    };
+    let (uid, gid) = user.split_once(':').unwrap_or((&user, &user));
     let wrong = || refuse("user", &format!("cannot be `{user}`"), "write UID, UID:GID or `image`");
     uid.parse().ok().zip(gid.parse().ok()).map(Some).ok_or_else(wrong)
 }
 
 /// An option that is a list of mappings. One mapping alone is taken as a list of one.
-pub fn mappings(options: &Options, name: &str, example: &str) -> Result<Vec<Map<String, Value>>, Invalid> {
-    let items = match options.get(name) {
-        None | Some(Value::Null) => &[],
-        Some(Value::Array(items)) => &items[..],
-        Some(item) => std::slice::from_ref(item),
+pub fn mappings(option: &Value, name: &str, example: &str) -> Result<Vec<Map<String, Value>>, Invalid> {
+    let items = match option {
+        Value::Null => &[],
+        Value::Array(items) => &items[..],
+        item => std::slice::from_ref(item),
     };
     let mappings = items.iter().map(|item| item.as_object().cloned()).collect::<Option<_>>();
     mappings.ok_or_else(|| refuse(name, "has the wrong form", &format!("write it like {example}")))
@@ -104,9 +46,9 @@ pub struct RoleSettings {
 
 pub fn role(plan: &Plan, name: &str) -> Result<RoleSettings, Invalid> {
     let example = "write it like {ROLE: {pod_patch: {spec: {schedulerName: volcano}}}}";
-    let mut roles: IndexMap<String, RoleSettings> = match plan.options.get("roles") {
-        None | Some(Value::Null) => IndexMap::new(),
-        Some(roles) => Deserialize::deserialize(roles)
+    let mut roles: IndexMap<String, RoleSettings> = match KubernetesOptions::of(&plan.options).roles {
+        Value::Null => IndexMap::new(),
+        roles => Deserialize::deserialize(roles)
             .map_err(|error| refuse("roles", &format!("has the wrong form: {error}"), example))?,
     };
     let known = || plan.roles.iter().map(|role| role.name.as_str());
@@ -126,14 +68,14 @@ pub struct Volume {
 
 /// The job's mounts, and the `claims` and `volumes` options.
 pub fn volumes(plan: &Plan) -> Result<Vec<Volume>, Invalid> {
-    let mut volumes = Vec::new();
+    let (options, mut volumes) = (KubernetesOptions::of(&plan.options), Vec::new());
     for mount in &plan.mounts {
         volumes.push(Volume {
             source: json!({"hostPath": {"path": mount.source}}),
             mount: json!({"mountPath": mount.target, "readOnly": mount.read_only}),
         });
     }
-    for claim in options::list(&plan.options, "claims") {
+    for claim in &options.claims {
         let mount: runyard_core::job::Mount = claim.parse().map_err(|_| {
             refuse("claims", &format!("cannot hold `{claim}`"), "write NAME:/PATH or NAME:/PATH:ro")
         })?;
@@ -143,7 +85,7 @@ pub fn volumes(plan: &Plan) -> Result<Vec<Volume>, Invalid> {
         });
     }
     let example = "[{mountPath: /data, nfs: {server: files, path: /data}}]";
-    for mut source in mappings(&plan.options, "volumes", example)? {
+    for mut source in mappings(&options.volumes, "volumes", example)? {
         let take = |key| source.remove_entry(key);
         let mount: Value = ["mountPath", "subPath", "readOnly"].into_iter().filter_map(take).collect();
         if !mount["mountPath"].is_string() {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use runyard_backend::options::RemoteOptions;
 use runyard_backend::request::shell_line;
 use runyard_backend::{Request, options};
 use runyard_core::job::Resources;
@@ -13,6 +14,7 @@ use super::bundle::{self, Bundle};
 use super::settings;
 use crate::api::names::{self, BIN_DIR, CLAIM_DIR, CONTAINER, HOME_DIR, INPUT_DIR, ROOT_DIR};
 use crate::files::{self, Keeping};
+use crate::options::{KubernetesOptions, PullPolicy, refuse};
 
 pub const ARCHITECTURE: &str = "kubernetes.io/arch";
 /// What an agent needs, after its workers' grace, to write the end of the run.
@@ -38,7 +40,7 @@ pub fn node(
     first_node: u32,
     bundles: &[Bundle],
 ) -> Result<Value, Invalid> {
-    let (plan, options) = (request.plan, &request.plan.options);
+    let (plan, options) = (request.plan, KubernetesOptions::of(&request.plan.options));
     let name = names::launch(&plan.run_id, request.launch.number);
     let mut pod = base(plan, role.image.as_deref().unwrap_or_default())?;
 
@@ -49,7 +51,7 @@ pub fn node(
     ]);
     let join = join_script(request);
     let agent = agent_command(request, first_node);
-    let command = match options::text(options, "helper_image") {
+    let command = match &options.helper_image {
         Some(image) => {
             let mut unpack = base(plan, image)?["spec"]["containers"][0].take();
             merge(&mut unpack, &json!({"name": "unpack", "command": literal(["sh", "-ec", &join])}));
@@ -96,7 +98,7 @@ pub fn node(
     }
     volumes.into_iter().for_each(|volume| add_volume(&mut pod, volume));
     let settings = settings::role(plan, &role.name)?;
-    let patches = settings::mappings(options, "pod_patch", PATCH_EXAMPLE)?
+    let patches = settings::mappings(&options.pod_patch, "pod_patch", PATCH_EXAMPLE)?
         .into_iter()
         .chain([settings.pod_patch.clone()]);
     let chooses_group =
@@ -142,8 +144,8 @@ pub fn pieces(bundle: &Bundle) -> impl Iterator<Item = Value> {
 /// A pod that asks for almost nothing, has none of the run's volumes, and runs runyard with these arguments.
 pub fn small(request: &Request<'_>, inputs: Vec<Value>, arguments: &[String]) -> Result<Value, Invalid> {
     let plan = request.plan;
-    let image = options::text(&plan.options, "helper_image").or(plan.roles[0].image.as_deref());
-    let mut pod = base(plan, image.unwrap_or_default())?;
+    let image = KubernetesOptions::of(&plan.options).helper_image.or(plan.roles[0].image.clone());
+    let mut pod = base(plan, &image.unwrap_or_default())?;
     // A patch may be what lets pods into this namespace, or names their user.
     patch(&mut pod, plan)?;
     let words = request.binary.command(Path::new(BIN_DIR)).into_iter().chain(arguments.iter().cloned());
@@ -217,16 +219,16 @@ pub fn helper(plan: &Plan, image: &str) -> Result<Value, Invalid> {
 
 /// What all of a run's pods have in common.
 pub fn base(plan: &Plan, image: &str) -> Result<Value, Invalid> {
-    let options = &plan.options;
-    let (user, claim) = (settings::user(options)?, options::text(options, "output_claim"));
+    let options = KubernetesOptions::of(&plan.options);
+    let (user, claim) = (settings::user(&plan.options)?, options.output_claim);
     let is_unprivileged = user.is_some_and(|(uid, _)| uid != 0);
-    let tolerations = settings::mappings(options, "tolerations", "[{key: gpu, operator: Exists}]")?;
-    let pull_secrets: Vec<Value> =
-        options::list(options, "pull_secrets").iter().map(|name| json!({"name": name})).collect();
-    let pull_policy = options::text(options, "pull_policy").map(|policy| match policy {
-        "always" => "Always",
-        "never" => "Never",
-        _ => "IfNotPresent",
+    let tolerations =
+        settings::mappings(&options.tolerations, "tolerations", "[{key: gpu, operator: Exists}]")?;
+    let pull_secrets: Vec<Value> = options.pull_secrets.iter().map(|name| json!({"name": name})).collect();
+    let pull_policy = options.pull_policy.map(|policy| match policy {
+        PullPolicy::Always => "Always",
+        PullPolicy::Never => "Never",
+        PullPolicy::Missing => "IfNotPresent",
     });
     let group = user.filter(|_| claim.is_some() && is_unprivileged).map(|(_, gid)| gid);
     let own = json!({
@@ -240,9 +242,9 @@ pub fn base(plan: &Plan, image: &str) -> Result<Value, Invalid> {
         "spec": {
             "restartPolicy": "Never",
             "enableServiceLinks": false,
-            "serviceAccountName": options::text(options, "service_account"),
-            "priorityClassName": options::text(options, "priority_class"),
-            "nodeSelector": options.get("node_selector"),
+            "serviceAccountName": options.service_account,
+            "priorityClassName": options.priority_class,
+            "nodeSelector": options.node_selector,
             "tolerations": (!tolerations.is_empty()).then_some(tolerations),
             "imagePullSecrets": (!pull_secrets.is_empty()).then_some(pull_secrets),
             "securityContext": {
@@ -346,7 +348,8 @@ fn writes_to_other_volumes(pod: &Value) -> bool {
 }
 
 pub fn patch(pod: &mut Value, plan: &Plan) -> Result<(), Invalid> {
-    let patches = settings::mappings(&plan.options, "pod_patch", PATCH_EXAMPLE)?;
+    let patches =
+        settings::mappings(&KubernetesOptions::of(&plan.options).pod_patch, "pod_patch", PATCH_EXAMPLE)?;
     patches.into_iter().try_for_each(|patch| apply_patch(pod, patch, "pod_patch"))
 }
 
@@ -363,7 +366,7 @@ fn apply_patch(pod: &mut Value, patch: Map<String, Value>, option: &str) -> Resu
         let help = format!(
             "give `metadata` or `spec`, like {PATCH_EXAMPLE}; the agent's container is `{CONTAINER}`"
         );
-        return Err(settings::refuse(option, "does not fit a pod template", &help));
+        return Err(refuse(option, "does not fit a pod template", &help));
     }
     Ok(())
 }
@@ -418,7 +421,7 @@ pub fn after_joining(request: &Request<'_>, words: impl IntoIterator<Item = Stri
 
 fn join_script(request: &Request<'_>) -> String {
     let mut script = String::new();
-    let unpack = if options::flag(&request.plan.options, "compress") { " | gzip -d" } else { "" };
+    let unpack = if KubernetesOptions::of(&request.plan.options).compress { " | gzip -d" } else { "" };
     for (number, (name, _)) in request.binary.files().iter().enumerate() {
         let target = shell_line([format!("{BIN_DIR}/{name}")]);
         script += &format!("cat {INPUT_DIR}/{}.*{unpack} >{target}\n", bundle::agent_file(number));
@@ -436,7 +439,7 @@ fn agent_command(request: &Request<'_>, first_node: u32) -> Vec<String> {
         format!("--node={first_node}"),
         "--node-variable=JOB_COMPLETION_INDEX".to_owned(),
     ]);
-    command.extend(options::text(&request.plan.options, "interface").map(|name| format!("--listen={name}")));
+    command.extend(RemoteOptions::of(&request.plan.options).interface.map(|name| format!("--listen={name}")));
     command.extend(request.stdin.then(|| runyard_backend::Stdin.attach_flag().to_owned()));
     command.extend(request.common_flags());
     command
@@ -476,11 +479,12 @@ pub fn amounts<'a>(plan: &Plan, pods: impl Iterator<Item = (&'a RolePlan, u32)> 
             .filter_map(|(role, count)| Some(amount(&role.resources)?.saturating_mul(count.into())));
         each.reduce(u64::saturating_add)
     };
-    let gpu = options::text(&plan.options, "gpu_resource").unwrap_or("nvidia.com/gpu");
+    let gpu =
+        KubernetesOptions::of(&plan.options).gpu_resource.unwrap_or_else(|| "nvidia.com/gpu".to_owned());
     let amounts = [
         ("cpu", total(|each| Some(each.cpus?.thousandths().into())).map(|cpus| format!("{cpus}m"))),
         ("memory", total(|each| Some(each.memory?.0)).map(|bytes| bytes.to_string())),
-        (gpu, total(|each| Some(each.gpus?.rounded_up().into())).map(|gpus| gpus.to_string())),
+        (&gpu, total(|each| Some(each.gpus?.rounded_up().into())).map(|gpus| gpus.to_string())),
     ];
     amounts.into_iter().filter_map(|(name, amount)| Some((name, amount?))).collect()
 }
@@ -492,7 +496,7 @@ pub fn architecture(request: &Request<'_>) -> Result<&'static str, Invalid> {
         "aarch64" => "arm64",
         other => other,
     };
-    match request.plan.options.get("node_selector").and_then(|labels| labels[ARCHITECTURE].as_str()) {
+    match KubernetesOptions::of(&request.plan.options).node_selector.unwrap_or_default().get(ARCHITECTURE) {
         Some(theirs) if theirs != ours => Err(Invalid::new(request.binary.mismatch(theirs))),
         _ => Ok(ours),
     }

@@ -16,6 +16,7 @@ use super::upload;
 use crate::api::cluster::{Cluster, ask};
 use crate::api::names;
 use crate::api::run::{ClusterRun, address_of};
+use crate::options::KubernetesOptions;
 use crate::render::account::Access;
 use crate::render::bundle::Bundle;
 use crate::render::manifests::{self, Manifests};
@@ -68,12 +69,13 @@ impl Gate {
     fn new(batch: &Batch<'_>, agent: &Bundle) -> Result<Option<Self>> {
         let is_needed = |limit: &u32| !batch.going.is_empty() || batch.requests.len() > *limit as usize;
         let Some(limit) = batch.limit.filter(is_needed) else { return Ok(None) };
-        let (name, options) = (format!("runyard-gate-{}", batch.tag), &batch.requests[0].plan.options);
+        let (name, options) =
+            (format!("runyard-gate-{}", batch.tag), KubernetesOptions::of(&batch.requests[0].plan.options));
         let object = |version: &str, kind: &str, mut body: Value| {
             (body["apiVersion"], body["kind"]) = (version.into(), kind.into());
             let labels = json!({names::MANAGED_BY: "runyard", SWEEP: batch.sweep, names::PART: GATE});
             body["metadata"] = json!({"name": name, "labels": labels});
-            if let Some(namespace) = options::text(options, "namespace") {
+            if let Some(namespace) = options.namespace.as_deref() {
                 body["metadata"]["namespace"] = namespace.into();
             }
             body
@@ -95,7 +97,7 @@ impl Gate {
             sweep: batch.sweep.to_owned(),
             batch: batch.tag.to_owned(),
             limit,
-            queue: options::text(options, "queue").map(String::from),
+            queue: options.queue.clone(),
             is_complete: false,
         };
         Ok(Some(Self {

@@ -15,6 +15,7 @@ use crate::api::cluster::{self, Cluster, ask};
 use crate::api::run::{ClusterRun, address_of};
 use crate::api::{names, store};
 use crate::files;
+use crate::options::{KubernetesOptions, refuse};
 use crate::render::manifests::{Manifests, owned};
 use crate::render::{claims, settings, template};
 
@@ -142,13 +143,13 @@ async fn check_claim(run: &ClusterRun, request: &Request<'_>, manifests: &Manife
     for claim in &manifests.claims {
         claims::check(&run.cluster, claim, run.launch).await?;
     }
-    let Some(name) = options::text(&run.plan.options, "output_claim") else { return Ok(()) };
-    if manifests.claims.iter().any(|claim| claim["metadata"]["name"] == name) {
+    let Some(name) = &KubernetesOptions::of(&run.plan.options).output_claim else { return Ok(()) };
+    if manifests.claims.iter().any(|claim| claim["metadata"]["name"] == *name) {
         return Ok(());
     }
     let Some(claim) = ask(run.cluster.api::<PersistentVolumeClaim>().get_opt(name)).await? else {
         let problem = format!("names `{name}`, which is no claim in the namespace {}", run.cluster.namespace);
-        return Err(settings::refuse("output_claim", &problem, "choose one of `kubectl get pvc`").into());
+        return Err(refuse("output_claim", &problem, "choose one of `kubectl get pvc`").into());
     };
     let modes = claim.spec.and_then(|spec| spec.access_modes).unwrap_or_default();
     if run.plan.nodes() > 1 && !modes.iter().any(|mode| mode == "ReadWriteMany") {

@@ -14,6 +14,7 @@ use runyard_core::state::{Outcome, State};
 use crate::api::names::NodeSlot;
 use crate::api::pods::{self, WaitingReason};
 use crate::files;
+use crate::options::KubernetesOptions;
 use crate::render::template::ARCHITECTURE;
 
 /// Words of a registry that will say the same at every try.
@@ -211,7 +212,7 @@ impl Observed<'_> {
     fn reason(&self) -> Option<String> {
         let suspended =
             self.jobs.iter().find(|job| job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true)));
-        match (suspended, runyard_backend::options::text(&self.plan.options, "queue")) {
+        match (suspended, KubernetesOptions::of(&self.plan.options).queue) {
             (Some(job), _) if job.labels().contains_key(crate::submit::gate::HELD) => {
                 Some("it waits for its turn in the sweep".to_owned())
             }

@@ -11,6 +11,7 @@ use super::bundle::{Bundle, PIECE_BYTES};
 use super::{claims, pod_group, settings, template, variables};
 use crate::api::{names, store};
 use crate::files::{self, Keeping};
+use crate::options::KubernetesOptions;
 
 /// How many new pods a node may be given, for evictions, requeues and lost machines together.
 const REPLACEMENTS: u32 = 200;
@@ -37,7 +38,7 @@ pub struct Manifests {
 impl Manifests {
     pub fn new(request: &Request<'_>) -> Result<Self> {
         let call = Bundle::call(request)?;
-        let bundles = [Bundle::agent(request.binary, options::flag(&request.plan.options, "compress"))?]
+        let bundles = [Bundle::agent(request.binary, KubernetesOptions::of(&request.plan.options).compress)?]
             .into_iter()
             .chain(Bundle::files(request)?)
             .chain(call)
@@ -47,13 +48,14 @@ impl Manifests {
 
     pub fn with_bundles(request: &Request<'_>, bundles: Vec<Bundle>) -> Result<Self> {
         files::check(request)?;
-        let (plan, tag) = (request.plan, &request.launch.tag);
+        let (plan, tag, options) =
+            (request.plan, &request.launch.tag, KubernetesOptions::of(&request.plan.options));
         let name = names::launch(&plan.run_id, request.launch.number);
         let object = |version: &str, kind: &str, name: &str, mut body: Value| {
             (body["apiVersion"], body["kind"]) = (version.into(), kind.into());
             let labels = json!({names::MANAGED_BY: "runyard", names::RUN: plan.run_id, names::TAG: tag});
             body["metadata"] = json!({"name": name, "labels": labels});
-            if let Some(namespace) = options::text(&plan.options, "namespace") {
+            if let Some(namespace) = options.namespace.as_deref() {
                 body["metadata"]["namespace"] = namespace.into();
             }
             body
@@ -76,7 +78,7 @@ impl Manifests {
         let frozen_plan = json!({"immutable": true, "stringData": {names::PLAN_KEY: plan_json}});
         let mut frozen_plan = object("v1", "Secret", &names::plan(&name), frozen_plan);
 
-        let keep = options::duration(&plan.options, "keep").map(|keep| keep.0.as_secs().min(i32::MAX as u64));
+        let keep = options.keep.map(|keep| keep.0.as_secs().min(i32::MAX as u64));
         let mut jobs = Vec::new();
         for (number, (role, nodes)) in plan.node_ranges().enumerate() {
             let mut pod = template::node(request, role, nodes.start, &bundles)?;
@@ -96,7 +98,7 @@ impl Manifests {
             let mut metadata = Value::Object(settings::role(plan, &role.name)?.job_metadata);
             template::merge(&mut metadata, &job["metadata"]);
             job["metadata"] = metadata;
-            if let Some(queue) = options::text(&plan.options, "queue") {
+            if let Some(queue) = options.queue.as_deref() {
                 job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = queue.into();
                 job["spec"]["suspend"] = true.into();
             }

@@ -14,8 +14,11 @@ use crate::render::settings;
 fn render(job: &str, options: &str) -> Result<Manifests> {
     let job: Job = Source::new("job", format!("image: trainer\noutput_dir: none\n{job}")).parse()?;
     let mut plan = Plan::new(&job, "train-abc123", Placement::new(Path::new("."), Path::new("/out"))?)?;
-    plan.options =
-        options::resolve("kubernetes", &settings::specs(), &Source::new("options", options).parse()?)?;
+    plan.options = runyard_backend::options::resolve(
+        "kubernetes",
+        &KubernetesOptions::specs(),
+        &Source::new("options", options).parse()?,
+    )?;
     let (record, launch) = (Record::at("/nowhere"), Launch::new(2, "host".into()));
     let binary = Binary::in_place("runyard".into());
     Manifests::with_bundles(

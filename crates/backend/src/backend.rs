@@ -54,9 +54,14 @@ pub trait Backend: Send + Sync {
         Queue::None
     }
 
-    /// Says where each run's nodes stand, asking the cluster once for all. Without a shared folder, it also copies
-    /// each run's state into its record.
+    /// Says where each run's nodes stand, asking the cluster once for all. It changes nothing, there or in a record.
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
+
+    /// Like [`Self::observe`], and acts on what it finds: it may start a node again, or stop those that wait in vain.
+    /// Without a shared folder, it also copies each run's state into its record.
+    fn reconcile(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        self.observe(runs)
+    }
 
     /// Gives up nodes that are still awaited, and tells the agents to stop: by SIGTERM, or SIGQUIT if urgent.
     /// SIGURG instead makes the leader look in the store at once, where the client has put the request.

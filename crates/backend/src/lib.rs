@@ -18,6 +18,6 @@ pub use crate::backend::{Backend, Capabilities, Description, Health, Images, Lau
 pub use crate::batch::Batches;
 pub use crate::error::{Error, Result};
 pub use crate::files::{Files, Folders};
-pub use crate::live::{Live, Wake, Watch};
+pub use crate::live::{Intent, Live, Wake, Watch};
 pub use crate::request::{Quiet, Reporter, Request};
 pub use crate::stdin::Stdin;

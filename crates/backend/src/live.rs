@@ -3,6 +3,8 @@
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use runyard_core::state::State;
+
 use crate::{Launched, Result};
 
 pub type Wake = Arc<dyn Fn() + Send + Sync>;
@@ -11,6 +13,11 @@ pub type Watch = Box<dyn Send>;
 
 /// With the defaults, the client polls, and connects to nodes directly.
 pub trait Live {
+    /// Without a shared folder: the run's state as its agents have it now. It writes nothing.
+    fn read_state(&self, _run: &Launched) -> Result<Option<State>> {
+        Ok(None)
+    }
+
     /// Has the leader take its workers' stacks, and returns the number of that request. The leader finds it in the store
     /// within ten seconds, or at once if the agents are sent SIGURG.
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
@@ -32,3 +39,12 @@ pub trait Live {
 pub(crate) struct RecordOnly;
 
 impl Live for RecordOnly {}
+
+/// What may be done while looking at a run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    /// Nothing changes, on disk or on the cluster.
+    Read,
+    /// The record and the cluster are brought in line with each other.
+    Reconcile,
+}

@@ -59,7 +59,7 @@ impl Run {
     /// where the copy is.
     pub fn copy(&mut self, path: &Path, destination: &Path) -> Result<PathBuf> {
         // A backend with no shared folder brings an ended run's files here.
-        self.status()?;
+        self.reconcile()?;
         let Launched { header, record, .. } = &self.view.launched;
         let work_dir = header.work_dir.clone().or_else(|| Some(self.plan().ok()?.placement.work_dir.into()));
         let in_work_dir = work_dir.as_ref().and_then(|work_dir| path.strip_prefix(work_dir).ok());

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
 use notify::{RecommendedWatcher, RecursiveMode, Watcher};
-use runyard_backend::Result;
+use runyard_backend::{Intent, Result};
 use runyard_core::streams::Streams;
 use runyard_record::{Reader, Record};
 
@@ -107,7 +107,7 @@ impl Run {
                 return Ok(());
             }
             if Instant::now() >= ask_at {
-                refresh::with(backend.as_ref(), vec![&mut self.view]);
+                refresh::with(backend.as_ref(), vec![&mut self.view], Intent::Reconcile);
                 ask_at = Instant::now() + interval;
             }
             if let Some(reason) = self

@@ -28,7 +28,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use runyard_backend::{Quiet, Reporter, Result};
+use runyard_backend::{Intent, Quiet, Reporter, Result};
 use runyard_backends::Registry;
 use runyard_core::job::Options;
 use runyard_core::state::Store;
@@ -158,8 +158,17 @@ impl Client {
         Ok(Run::open(self.clone(), record)?)
     }
 
-    /// Asks each backend once about all of its runs that have not ended.
+    /// Asks each backend once about all of its runs that have not ended. It changes nothing, on disk or on a cluster.
     pub fn list(&self) -> Result<Listing> {
+        self.list_to(Intent::Read)
+    }
+
+    /// Like [`Self::list`], and writes the ends that it finds, and lets backends start nodes again.
+    pub fn reconcile(&self) -> Result<Listing> {
+        self.list_to(Intent::Reconcile)
+    }
+
+    fn list_to(&self, intent: Intent) -> Result<Listing> {
         let mut listing = Listing::default();
         let mut views = Vec::new();
         for record in self.home.records()? {
@@ -172,7 +181,7 @@ impl Client {
                 Err(error) => listing.unreadable.push(error),
             }
         }
-        refresh::all(&self.registry, &mut views);
+        refresh::all(&self.registry, &mut views, intent);
         listing.runs = views.iter().map(Status::of).collect();
         listing.runs.sort_by(|a, b| (b.submitted, &a.id).cmp(&(a.submitted, &b.id)));
         Ok(listing)

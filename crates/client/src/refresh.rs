@@ -9,7 +9,7 @@ use std::time::Instant;
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::Pid;
-use runyard_backend::{Backend, Launched, Nodes, Result, Urgency};
+use runyard_backend::{Backend, Intent, Launched, Nodes, Result, Urgency};
 use runyard_backends::Registry;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{self, Outcome, State, Store};
@@ -123,22 +123,29 @@ impl View {
         })
     }
 
-    fn apply(&mut self, nodes: Result<Nodes>) {
+    fn apply(&mut self, backend: &dyn Backend, mut nodes: Result<Nodes>, intent: Intent) {
         (self.reason, self.asked) = (None, Some(Instant::now()));
         // An agent may have written the end just before it left, or the backend may have fetched it.
         let asked_about = self.state.launch;
         if self.reload().is_err() || self.state.launch != asked_about {
             return;
         }
+        if intent == Intent::Read && nodes.is_ok() {
+            match backend.live().read_state(&self.launched) {
+                Ok(Some(state)) => self.state = state,
+                Ok(None) => {}
+                Err(error) => nodes = Err(error),
+            }
+        }
         match nodes {
-            Ok(Nodes::Gone(theirs)) => self.close(theirs),
+            Ok(Nodes::Gone(theirs)) => self.close(theirs, intent),
             Ok(Nodes::Pending(reason)) => self.reason = reason,
             Ok(_) => {}
             Err(error) => self.reason = Some(format!("cannot ask {}: {error}", self.launched.header.backend)),
         }
     }
 
-    fn close(&mut self, theirs: Option<Outcome>) {
+    fn close(&mut self, theirs: Option<Outcome>, intent: Intent) {
         let (launch, last_words) = (self.state.launch, backend_log(&self.launched));
         let was_queued = self.is_queued();
         // Agents that met a full disk could leave no last words.
@@ -168,10 +175,10 @@ impl View {
                 cause.stderr.clone_from(&last_words);
             }
         };
-        match state::update(&mut self.launched.record.store(), close) {
-            Ok(state) => self.state = state,
+        match (intent == Intent::Reconcile).then(|| state::update(&mut self.launched.record.store(), close)) {
+            Some(Ok(state)) => self.state = state,
             // The record may be read-only, or its disk full. The run has ended all the same.
-            Err(_) => close(&mut self.state),
+            _ => close(&mut self.state),
         }
         self.gone = self.state.launch == launch;
     }
@@ -204,16 +211,22 @@ fn backend_log(launched: &Launched) -> Vec<String> {
 }
 
 /// Asks one backend about those of these runs that it may know more of.
-pub(super) fn with(backend: &dyn Backend, views: Vec<&mut View>) {
+///
+/// A plain read leaves a view ahead of its record, so it is for a copy that is then dropped.
+pub(super) fn with(backend: &dyn Backend, views: Vec<&mut View>, intent: Intent) {
     let mut views: Vec<&mut View> =
         views.into_iter().filter(|view| view.has_questions() && !view.is_being_submitted()).collect();
     if !views.is_empty() {
-        let answers = backend.observe(&views.iter().map(|view| &view.launched).collect::<Vec<_>>());
-        views.iter_mut().zip(answers).for_each(|(view, nodes)| view.apply(nodes));
+        let runs = Vec::from_iter(views.iter().map(|view| &view.launched));
+        let answers = match intent {
+            Intent::Read => backend.observe(&runs),
+            Intent::Reconcile => backend.reconcile(&runs),
+        };
+        views.iter_mut().zip(answers).for_each(|(view, nodes)| view.apply(backend, nodes, intent));
     }
 }
 
-pub(super) fn all(registry: &Registry, views: &mut [View]) {
+pub(super) fn all(registry: &Registry, views: &mut [View], intent: Intent) {
     let mut by_backend: BTreeMap<(String, bool), Vec<&mut View>> = BTreeMap::new();
     for view in views.iter_mut().filter(|view| view.has_questions()) {
         let header = &view.launched.header;
@@ -221,7 +234,7 @@ pub(super) fn all(registry: &Registry, views: &mut [View]) {
     }
     for ((name, built_in), views) in by_backend {
         match registry.find_again(&name, built_in) {
-            Ok(entry) => with(entry.build().as_ref(), views),
+            Ok(entry) => with(entry.build().as_ref(), views, intent),
             Err(invalid) => views.into_iter().for_each(|view| view.reason = Some(invalid.message.clone())),
         }
     }

@@ -3,7 +3,7 @@
 use std::io::{self, PipeReader};
 use std::sync::Arc;
 
-use runyard_backend::{Backend, Result, Urgency, Watch};
+use runyard_backend::{Backend, Intent, Result, Urgency, Watch};
 use runyard_core::event::Event;
 use runyard_core::streams::Collected;
 use runyard_core::{Invalid, Plan};
@@ -57,10 +57,23 @@ impl Run {
         Status::of(&self.view)
     }
 
-    /// Reads the record, and asks the backend only what the record cannot say.
-    pub fn status(&mut self) -> Result<Status> {
+    fn refresh(&mut self, intent: Intent) -> Result<()> {
         self.view.reload()?;
-        refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view));
+        refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view), intent);
+        Ok(())
+    }
+
+    /// Reads the record, and asks the backend only what the record cannot say. It changes nothing, on disk or on the cluster.
+    pub fn status(&self) -> Result<Status> {
+        let mut copy = self.share();
+        copy.refresh(Intent::Read)?;
+        Ok(copy.last_status())
+    }
+
+    /// Like [`Self::status`], and acts on what it finds. It writes the end of a run whose agents have gone, lets the backend
+    /// start a node again, and has it bring an ended run's files home and clear up.
+    pub fn reconcile(&mut self) -> Result<Status> {
+        self.refresh(Intent::Reconcile)?;
         if !self.view.has_questions() {
             self.release();
             self.view.reload()?;
@@ -83,9 +96,9 @@ impl Run {
         }
     }
 
-    /// Brings the record's logs up to date, where nodes cannot write to it themselves.
+    /// Reconciles, and brings the record's logs up to date where nodes cannot write to it themselves.
     pub fn fetch_logs(&mut self) -> Result<()> {
-        self.status()?;
+        self.reconcile()?;
         if !self.view.released_mark().exists()
             && let Err(error) =
                 self.backend().and_then(|backend| backend.files().fetch_logs(&self.view.launched))
@@ -95,17 +108,15 @@ impl Run {
         Ok(())
     }
 
-    /// All that the agents have told, in order.
-    pub fn events(&mut self) -> Result<Vec<Event>> {
-        self.fetch_logs()?;
+    /// All that the record has of what the agents have told, in order. [`Self::fetch_logs`] brings it up to date.
+    pub fn events(&self) -> Result<Vec<Event>> {
         let mut collected = Collected::default();
         self.record().reader(Filter::default()).read_events(&mut collected)?;
         Ok(collected.events)
     }
 
-    /// What the workers have logged so far: whole series, or the latest values.
-    pub fn metrics(&mut self) -> Result<Metrics> {
-        self.fetch_logs()?;
+    /// What the record has of the workers' metrics: whole series, or the latest values.
+    pub fn metrics(&self) -> Result<Metrics> {
         Ok(self.record().metrics())
     }
 
@@ -120,8 +131,7 @@ impl Run {
     }
 
     pub(super) fn ensure_ended(&mut self, verb: &str) -> Result<()> {
-        self.view.reload()?;
-        refresh::all(&self.client.registry, std::slice::from_mut(&mut self.view));
+        self.refresh(Intent::Reconcile)?;
         let (launch, state) = (self.view.state.launch, self.last_status().state);
         let state = if state.has_ended() {
             self.wait_for_launch(launch)?;

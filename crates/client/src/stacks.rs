@@ -29,12 +29,13 @@ impl Run {
                 .help("`runyard logs --task` shows a task's output, and a time-out ends one that hangs")
                 .into());
         }
-        let state = self.status()?.state;
+        let state = self.reconcile()?.state;
         if state == RunState::Running {
             self.record().ensure_own()?;
             return self.ask_for_stacks();
         }
-        let events = if state.has_ended() { self.events()? } else { Vec::new() };
+        let events =
+            if state.has_ended() { self.fetch_logs().and_then(|()| self.events())? } else { Vec::new() };
         let none = Invalid::new(format!("{} is {state}, so it has no workers to look at", self.id()))
             .help(format!("see `runyard why {}`", self.id()));
         Ok(last_stacks(events, |_| true).ok_or(none)?)

@@ -18,12 +18,13 @@ use std::path::Path;
 
 use runyard_backend::batch::{Batch, Queue, cancel_each};
 use runyard_backend::{
-    Backend, Batches, Capabilities, Description, Files, Folders, Health, Images, Launched, Live, Nodes,
-    Quiet, Reporter, Request, Result, Submitted, Urgency, Wake, Watch,
+    Backend, Batches, Capabilities, Description, Files, Folders, Health, Images, Intent, Launched, Live,
+    Nodes, Quiet, Reporter, Request, Result, Submitted, Urgency, Wake, Watch,
 };
 use runyard_core::Plan;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
+use runyard_core::state::State;
 use runyard_host::Environment;
 use runyard_record::Record;
 
@@ -90,7 +91,11 @@ impl Backend for Kubernetes {
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
-        observe::observe(runs)
+        observe::observe(runs, Intent::Read)
+    }
+
+    fn reconcile(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        observe::observe(runs, Intent::Reconcile)
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
@@ -171,6 +176,10 @@ impl Files for Kubernetes {
 }
 
 impl Live for Kubernetes {
+    fn read_state(&self, run: &Launched) -> Result<Option<State>> {
+        block_on(async { ClusterRun::find_to(run, Intent::Read).await?.latest_state().await }).map(Some)
+    }
+
     fn ask_for_stacks(&self, run: &Launched) -> Result<u32> {
         block_on(ClusterRun::find(run))?.ask_for_stacks()
     }

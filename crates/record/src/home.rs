@@ -34,8 +34,8 @@ pub struct Home {
     root: PathBuf,
     /// The user's own home, which keeps a link to each site's that they have used. Runs are looked for in all.
     own: Option<PathBuf>,
-    /// It is the user's state folder, and no `runs_dir`, which a team may share.
-    is_private: bool,
+    /// The user's state folder. It is private, unlike a `runs_dir`, which a team may share.
+    state: Option<PathBuf>,
     /// A site names it, so colleagues are meant to read it.
     is_a_sites: bool,
 }
@@ -46,7 +46,7 @@ impl Home {
     }
 
     fn alone(root: PathBuf) -> Self {
-        Self { root, own: None, is_private: false, is_a_sites: false }
+        Self { root, own: None, state: None, is_a_sites: false }
     }
 
     /// The home that holds a record.
@@ -65,18 +65,24 @@ impl Home {
         let state = || path("XDG_STATE_HOME").or_else(|| Some(path("HOME")?.join(".local/state")));
         let chosen = path("RUNYARD_HOME");
         let state = state().and_then(|state| environment.absolute(state.join("runyard")).ok());
-        state.iter().for_each(|state| access::make_private(state));
+
         let own = state.clone().filter(|_| chosen.is_none());
         let is_a_sites = chosen.is_none() && runs_dir.is_some();
         let root = chosen.or(runs_dir.map(PathBuf::from)).or(own.clone());
         let root = root.and_then(|root| environment.absolute(root).ok()).ok_or_else(|| {
             Invalid::new("there is no folder to keep runs in").help("set RUNYARD_HOME or HOME")
         })?;
-        Ok(Self { is_private: state.as_ref() == Some(&root), is_a_sites, root, own })
+        Ok(Self { is_a_sites, root, own, state })
+    }
+
+    /// Closes the user's state folder to others, if it was made open.
+    pub fn make_private(&self) {
+        self.state.iter().for_each(|state| access::make_private(state));
     }
 
     fn create_root(&self) -> io::Result<()> {
-        if self.is_private {
+        self.make_private();
+        if self.state.as_ref() == Some(&self.root) {
             access::create_private_dir(&self.root)
         } else {
             access::create_runs_dir(&self.root, self.is_a_sites)

@@ -84,8 +84,17 @@ impl Metrics {
             .try_for_each(|(origin, rest)| self.read(*origin, rest.as_ref(), 0, &mut each).map(drop))
     }
 
-    /// Each metric's last value, from the lowest rank that logs it. Of a long series, only what is new is read.
+    /// Each metric's last value, from the lowest rank that logs it. It writes nothing.
     pub fn latest(&self) -> io::Result<Values> {
+        self.read_latest(false)
+    }
+
+    /// Like [`Self::latest`], and notes in the record how far a long series was read, so that later calls read only what is new.
+    pub fn latest_with_bookmark(&self) -> io::Result<Values> {
+        self.read_latest(true)
+    }
+
+    fn read_latest(&self, bookmarks: bool) -> io::Result<Values> {
         let mut files = Vec::from_iter(self.files()?);
         files.sort_by_key(|(origin, _)| (std::cmp::Reverse(origin.rank), origin.attempt));
         let mut latest = Values::new();
@@ -94,7 +103,7 @@ impl Metrics {
             let Digest { length: known, mut values } = read_json(&path).unwrap_or_default();
             let length = self.read(origin, rest.as_ref(), known, |sample| values.extend(sample.values))?;
             let digest = Digest { length, values };
-            if length - known > NOTED_BYTES && rest.is_none() {
+            if bookmarks && length - known > NOTED_BYTES && rest.is_none() {
                 // The record may be another user's.
                 let _ = replace_json(&path, &digest);
             }
@@ -314,6 +323,8 @@ mod tests {
         let (_dir, record) = record();
         log(&record, 0, 0, "{\"rare\": 1}\n".to_owned() + &"{\"step\": 1}\n".repeat(5_000) + "{\"step\"");
         assert_eq!(json!(record.metrics().latest().unwrap()), json!({"rare": 1, "step": 1}));
+        assert_eq!(fs::read_dir(record.logs_dir()).unwrap().count(), 1);
+        assert_eq!(json!(record.metrics().latest_with_bookmark().unwrap()), json!({"rare": 1, "step": 1}));
         let file =
             File::options().write(true).open(record.logs_dir().join("rank0.attempt0.metrics")).unwrap();
         std::os::unix::fs::FileExt::write_all_at(&file, b"{\"seen\": 2}", 0).unwrap();

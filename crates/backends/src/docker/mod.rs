@@ -16,8 +16,8 @@ use std::os::unix::net::UnixStream;
 
 use runyard_backend::batch::Queue;
 use runyard_backend::{
-    Backend, Capabilities, Description, Health, Images, Launched, Live, Nodes, Request, Result, Submitted,
-    Urgency, Wake, Watch,
+    Backend, Capabilities, Description, Health, Images, Intent, Launched, Live, Nodes, Request, Result,
+    Submitted, Urgency, Wake, Watch,
 };
 use runyard_core::job::Options;
 use runyard_host::Environment;
@@ -59,7 +59,11 @@ impl Backend for Docker {
     }
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
-        observe::all(runs)
+        observe::all(runs, Intent::Read)
+    }
+
+    fn reconcile(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
+        observe::all(runs, Intent::Reconcile)
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {

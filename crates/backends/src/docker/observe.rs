@@ -6,7 +6,7 @@ use bollard::query_parameters::EventsOptions;
 use futures_util::StreamExt;
 use jiff::Timestamp;
 use runyard_backend::request::text;
-use runyard_backend::{Error, Launched, Nodes, Result, Wake, Watch};
+use runyard_backend::{Error, Intent, Launched, Nodes, Result, Wake, Watch};
 use runyard_core::cause::exit;
 use runyard_core::state::Store;
 
@@ -20,7 +20,7 @@ const SLOW_START_SECONDS: i64 = 5;
 const LINGER_SECONDS: i64 = 5;
 
 /// Lists each daemon's containers once.
-pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
+pub(super) fn all(runs: &[&Launched], intent: Intent) -> Vec<Result<Nodes>> {
     let mut listings = BTreeMap::new();
     let observe = |run: &&Launched| {
         blocking(async {
@@ -32,7 +32,7 @@ pub(super) fn all(runs: &[&Launched]) -> Vec<Result<Nodes>> {
                 listings[&address].as_ref().map_err(|error| Error::backend(error.to_string()))?;
             let own: Vec<Container> =
                 all.iter().filter(|container| container.label(label::TAG) == run.tag()).cloned().collect();
-            nodes(daemon, run, &own).await
+            nodes(daemon, run, &own, intent).await
         })
     };
     runs.iter().map(observe).collect()
@@ -44,12 +44,13 @@ async fn list(address: Address) -> Result<(Daemon, Vec<Container>)> {
     Ok((daemon, containers))
 }
 
-async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container]) -> Result<Nodes> {
+async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container], intent: Intent) -> Result<Nodes> {
     // Read after the listing, so that it holds all that a container wrote before it stopped.
     let (state, now) = (run.record.store().load()?.state, Timestamp::now().as_second());
     let running = containers.iter().filter(|container| container.is_running).count();
     if running > 0 && state.progress.started.is_some() {
-        if running < containers.len()
+        if intent == Intent::Reconcile
+            && running < containers.len()
             && state.progress.outcome.is_none()
             && run.record.plan()?.may_lose_a_node()
         {
@@ -70,6 +71,9 @@ async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container]) -> Res
             let reason = "waiting for the image's entry point to run its arguments; `-o entrypoint=false` leaves it out";
             return Ok(Nodes::Pending(is_slow.then(|| reason.to_owned())));
         }
+    }
+    if intent == Intent::Read {
+        return postmortem::outcome(daemon, run, containers).await.map(Nodes::Gone);
     }
     // What still runs is waiting for a node that will never come, or has no agent.
     let outcome = postmortem::examine(daemon, run, containers).await?;

@@ -35,22 +35,31 @@ struct End {
     entry_point: Option<String>,
 }
 
-/// The first client to examine a launch decides, since a later one may find containers that the first has killed.
+/// Like [`outcome`], and keeps it in the record with the containers' logs.
 pub(super) async fn examine(
     daemon: &Daemon,
     run: &Launched,
     containers: &[Container],
 ) -> Result<Option<Outcome>> {
     keep_logs(daemon, run, containers).await;
+    let (outcome, path) =
+        (outcome(daemon, run, containers).await?, run.record.docker_report(run.header.launch.number));
+    // The record may be read-only.
+    let _ = serde_json::to_vec(&outcome).map(|json| write_once(&path, &json));
+    Ok(read_json(&path).unwrap_or(outcome))
+}
+
+/// The first client to examine a launch decides, since a later one may find containers that the first has killed.
+pub(super) async fn outcome(
+    daemon: &Daemon,
+    run: &Launched,
+    containers: &[Container],
+) -> Result<Option<Outcome>> {
     let ends = join_all(containers.iter().map(|container| end_of(daemon, run, container))).await;
     let ends: Vec<End> = ends.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
     let timeout = run.record.plan()?.placement.gather_timeout;
     let outcome = explain(&run.record.store().load()?.state, &ends, timeout).map(Outcome::Failed);
-
-    let path = run.record.docker_report(run.header.launch.number);
-    // The record may be read-only.
-    let _ = serde_json::to_vec(&outcome).map(|json| write_once(&path, &json));
-    Ok(read_json(&path).unwrap_or(outcome))
+    Ok(read_json(&run.record.docker_report(run.header.launch.number)).unwrap_or(outcome))
 }
 
 async fn end_of(daemon: &Daemon, run: &Launched, container: &Container) -> Result<Option<End>> {

@@ -78,10 +78,9 @@ impl Clock<'_> {
 }
 
 impl Run {
-    /// Reads the whole record. The run may still be going.
-    pub fn history(&mut self) -> Result<History> {
-        self.fetch_logs()?;
-        let (record, mut status) = (self.record(), self.last_status());
+    /// Reads the whole record, and changes nothing. The run may still be going.
+    pub fn history(&self) -> Result<History> {
+        let (record, mut status) = (self.record(), self.status()?);
         let plan = record.plan().inspect_err(|error| status.warnings.push(error.to_string())).ok();
         let commands = plan.as_ref().map(|plan| match &plan.tasks {
             Some(tasks) => tasks

@@ -14,7 +14,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::time::{Duration, Instant};
 
-use runyard_backend::{Backend, Batches, Launched, Result, Urgency};
+use runyard_backend::{Backend, Batches, Intent, Launched, Result, Urgency};
 use runyard_core::Invalid;
 use runyard_core::job::Point;
 use runyard_core::state::RunState;
@@ -138,9 +138,13 @@ impl Sweep {
         Ok(())
     }
 
+    fn views(&mut self) -> Vec<&mut View> {
+        self.members.iter_mut().filter_map(|member| member.view.as_mut()).collect()
+    }
+
     /// Asks the backend once about all runs, and lets it clear up after those that have ended.
     fn ask(&mut self, backend: &dyn Backend) -> Result<()> {
-        refresh::with(backend, self.members.iter_mut().filter_map(|member| member.view.as_mut()).collect());
+        refresh::with(backend, self.views(), Intent::Reconcile);
         let keeps_nothing = !backend.needs_cleanup();
         for place in 0..self.members.len() {
             let Some(view) = self.members[place].view.as_ref().filter(|view| view.launched.record.is_own())
@@ -164,8 +168,16 @@ impl Sweep {
         self.ask(self.backend()?.as_ref())
     }
 
-    /// Each point's state and latest metrics.
-    pub fn status(&mut self) -> Result<SweepStatus> {
+    /// Each point's state, and the latest metrics that its record has. It changes nothing, on disk or on the cluster.
+    pub fn status(&self) -> Result<SweepStatus> {
+        let mut copy = Self::new(self.client.clone(), self.header.clone(), self.record.clone());
+        copy.load()?;
+        refresh::with(self.backend()?.as_ref(), copy.views(), Intent::Read);
+        copy.last_status()
+    }
+
+    /// Like [`Self::status`], after doing for each point what [`Run::fetch_logs`] does.
+    pub fn reconcile(&mut self) -> Result<SweepStatus> {
         self.refresh()?;
         let backend = self.backend()?;
         for view in
@@ -175,7 +187,7 @@ impl Sweep {
                 self.client.reporter.warn(&format!("the newest metrics could not be fetched: {error}"));
             }
         }
-        self.last_status()
+        self.summary(Intent::Reconcile)
     }
 
     /// Returns when no point is going, and gives `ended` each that ends meanwhile.
@@ -199,12 +211,12 @@ impl Sweep {
                 }
                 match &member.view {
                     Some(view) if view.has_questions() && !view.is_explanation_overdue() => awaited.push(at),
-                    _ => ended(&PointStatus::of(member)?),
+                    _ => ended(&PointStatus::of(member, Intent::Reconcile)?),
                 }
             }
             if awaited.is_empty() {
                 self.ask(backend.as_ref())?;
-                return self.last_status();
+                return self.summary(Intent::Reconcile);
             }
             std::thread::sleep(POLL + POLL_PER_RUN * awaited.len().min(2_000) as u32);
             self.client.reporter.check_interrupted()?;

@@ -243,7 +243,7 @@ fn see_out(mut run: Run, number: u32) {
             return run.release();
         }
         if asked.elapsed() > description.poll_interval() {
-            let _ = run.status();
+            let _ = run.reconcile();
             asked = Instant::now();
         }
         std::thread::sleep(pause);

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use jiff::Timestamp;
-use runyard_backend::Result;
 use runyard_backend::staging::snapshot;
+use runyard_backend::{Intent, Result};
 use runyard_core::Invalid;
 use runyard_core::cause::exit;
 use runyard_core::job::Point;
 use runyard_core::state::RunState;
-use runyard_record::metrics::{self, Values};
+use runyard_record::metrics::{self, Metrics, Values};
 use serde::{Serialize, Serializer};
 
 use super::{Member, Sweep};
@@ -59,10 +59,11 @@ fn run_or_unsubmitted<S: Serializer>(run: &Option<Status>, to: S) -> std::result
 }
 
 impl PointStatus {
-    pub(super) fn of(member: &Member) -> Result<Self> {
-        let metrics = member.view.as_ref().map(|view| view.launched.record.metrics().latest()).transpose()?;
-        let has_gap =
-            member.view.as_ref().map(|view| view.launched.record.metrics().has_gap()).transpose()?;
+    pub(super) fn of(member: &Member, intent: Intent) -> Result<Self> {
+        let logged = member.view.as_ref().map(|view| view.launched.record.metrics());
+        let latest = if intent == Intent::Read { Metrics::latest } else { Metrics::latest_with_bookmark };
+        let (metrics, has_gap) =
+            (logged.as_ref().map(latest).transpose()?, logged.as_ref().map(Metrics::has_gap).transpose()?);
         let run = member.view.as_ref().map(Status::of);
         let code = member.view.as_ref().and_then(|view| snapshot::version(&view.launched.record));
         Ok(Self {
@@ -83,6 +84,10 @@ impl PointStatus {
 impl Sweep {
     /// The status as last seen, with no one asked.
     pub fn last_status(&self) -> Result<SweepStatus> {
+        self.summary(Intent::Read)
+    }
+
+    pub(super) fn summary(&self, intent: Intent) -> Result<SweepStatus> {
         let any = |state| self.members.iter().any(|member| member.state() == state);
         let (state, exit_code) = if any(Some(RunState::Running)) {
             (RunState::Running, None)
@@ -104,7 +109,11 @@ impl Sweep {
             max_parallel: self.header.max_parallel,
             submitted: self.header.submitted,
             dir: self.record.dir().to_owned(),
-            points: self.members.iter().map(PointStatus::of).collect::<Result<_>>()?,
+            points: self
+                .members
+                .iter()
+                .map(|member| PointStatus::of(member, intent))
+                .collect::<Result<_>>()?,
         })
     }
 }

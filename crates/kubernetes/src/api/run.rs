@@ -8,7 +8,7 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams};
-use runyard_backend::{Error, Launched, Result, Urgency};
+use runyard_backend::{Error, Intent, Launched, Result, Urgency};
 use runyard_core::Plan;
 use runyard_core::cause::Cause;
 use runyard_core::state::{self, State, Store};
@@ -33,6 +33,7 @@ pub struct ClusterRun {
     pub launch: u32,
     pub tag: String,
     pub name: String,
+    pub intent: Intent,
 }
 
 impl ClusterRun {
@@ -44,17 +45,22 @@ impl ClusterRun {
             plan: Arc::new(plan),
             launch: launch.number,
             tag: launch.tag.clone(),
+            intent: Intent::Reconcile,
         }
     }
 
     pub async fn find(run: &Launched) -> Result<Self> {
-        let (found, is_certain) = Self::look_for(run).await?;
+        Self::find_to(run, Intent::Reconcile).await
+    }
+
+    pub async fn find_to(run: &Launched, intent: Intent) -> Result<Self> {
+        let (found, is_certain) = Self::look_for(run, intent).await?;
         if is_certain { Ok(found) } else { Err(found.doubt()) }
     }
 
     /// A user who has been told that this cluster has nothing of the run can insist that it is the right one.
     pub async fn find_to_cancel(run: &Launched, urgency: Urgency) -> Result<Self> {
-        let (found, is_certain) = Self::look_for(run).await?;
+        let (found, is_certain) = Self::look_for(run, Intent::Reconcile).await?;
         if !is_certain {
             let (note, server) = (found.note(DOUBT_NOTE)?, &found.cluster.server);
             if urgency != Urgency::Immediate || read_json(&note).ok().as_ref() != Some(server) {
@@ -67,16 +73,12 @@ impl ClusterRun {
     }
 
     /// Also returns whether the cluster is known to be the run's.
-    async fn look_for(run: &Launched) -> Result<(Self, bool)> {
+    async fn look_for(run: &Launched, intent: Intent) -> Result<(Self, bool)> {
         let plan = run.record.plan()?;
         let known = noted_address(&run.record).or_else(|| run.handle());
         let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
-        let found = Self::new(
-            Cluster::reach(&address, &run.environment).await?,
-            &run.record,
-            plan,
-            &run.header.launch,
-        );
+        let cluster = Cluster::reach(&address, &run.environment).await?;
+        let found = Self { intent, ..Self::new(cluster, &run.record, plan, &run.header.launch) };
         let is_certain = known.is_none() || address.server.is_some() || found.confirm_cluster().await?;
         Ok((found, is_certain))
     }
@@ -124,8 +126,11 @@ impl ClusterRun {
             .filter(|name| !name.is_empty())
     }
 
-    /// The path of a file that this backend keeps in the record.
+    /// The path of a file that this backend is to write in the record. A client that only reads is refused.
     pub fn note(&self, name: &str) -> io::Result<PathBuf> {
+        if self.intent == Intent::Read {
+            return Err(io::Error::other("this is a plain read"));
+        }
         let dir = self.record.kubernetes_dir();
         match std::fs::create_dir(&dir) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(about(&dir)(error)),
@@ -175,38 +180,46 @@ impl ClusterRun {
         }
     }
 
-    /// Copies the cluster's state into the record, unless another client has put a later one there.
+    /// The later of the cluster's state and the record's. Unless this is a plain read, the record gets it.
     pub fn record_state(&self, theirs: &State) -> io::Result<State> {
         let age = |state: &State| {
             // A leader's last write gives up the lease.
             let renewed = state.lease.as_ref().map_or(jiff::Timestamp::MAX, |lease| lease.renewed);
             (state.ended.is_some(), state.epoch, renewed)
         };
-        state::update(&mut self.record.store(), |ours| {
+        let merge = |ours: &mut State| {
             if ours.launch == theirs.launch && ours.ended.is_none() && age(theirs) >= age(ours) {
                 let cancel = ours.cancel || theirs.cancel;
                 *ours = theirs.clone();
                 ours.cancel = cancel;
             }
-        })
+        };
+        if self.intent == Intent::Reconcile {
+            return state::update(&mut self.record.store(), merge);
+        }
+        let mut state = self.recorded_state()?;
+        merge(&mut state);
+        Ok(state)
     }
 
     /// A deleted pod takes the reason with it, so that is noted while it can be seen.
     pub fn note_removal(&self, pod: &Pod) {
         if let (Some(node), Some(cause)) = (pods::node(pod), diagnosis::removal(pod)) {
             // Without the note, the cause is only less exact.
-            if let Err(error) = self.removal_note(node).and_then(|path| replace_json(&path, &cause)) {
+            if let Err(error) =
+                self.note(&self.removal_note(node)).and_then(|path| replace_json(&path, &cause))
+            {
                 tracing::debug!(%error, "cannot note why a pod was removed");
             }
         }
     }
 
     pub fn noted_removal(&self, node: u32) -> Option<Cause> {
-        read_json(&self.removal_note(node).ok()?).ok()
+        read_json(&self.record.kubernetes_dir().join(self.removal_note(node))).ok()
     }
 
-    fn removal_note(&self, node: u32) -> io::Result<PathBuf> {
-        self.note(&format!("launch{}.node{node}.removal", self.launch))
+    fn removal_note(&self, node: u32) -> String {
+        format!("launch{}.node{node}.removal", self.launch)
     }
 
     pub async fn cancel(&self, urgency: Urgency) -> Result<()> {

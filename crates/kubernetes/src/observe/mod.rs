@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Event, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use runyard_backend::{Launched, Nodes, Result, Urgency, options};
+use runyard_backend::{Intent, Launched, Nodes, Result, Urgency, options};
 
 use self::diagnosis::Observed;
 use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};
@@ -29,8 +29,8 @@ struct Objects {
     states: Vec<ConfigMap>,
 }
 
-pub fn observe(launches: &[&Launched]) -> Vec<Result<Nodes>> {
-    let runs: Vec<_> = launches.iter().map(|run| block_on(ClusterRun::find(run))).collect();
+pub fn observe(launches: &[&Launched], intent: Intent) -> Vec<Result<Nodes>> {
+    let runs: Vec<_> = launches.iter().map(|run| block_on(ClusterRun::find_to(run, intent))).collect();
     let mut groups: BTreeMap<Address, Vec<ClusterRun>> = BTreeMap::new();
     for run in runs.iter().flatten() {
         groups.entry(run.cluster.address()).or_default().push(run.clone());
@@ -75,7 +75,10 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
             // The client that cancelled may not have reached the cluster.
             // And without one of its Jobs, a run could only wait.
             let lacks_a_job = jobs.len() < run.plan.roles.len() && state.ended.is_none();
-            if (run.record_state(&state)?.cancel || lacks_a_job) && !state.cancel {
+            if run.intent == Intent::Reconcile
+                && (run.record_state(&state)?.cancel || lacks_a_job)
+                && !state.cancel
+            {
                 run.cancel(Urgency::Graceful).await?;
             }
             state
@@ -102,7 +105,7 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
         {
             return Ok(Nodes::Pending(latest_news(&run.cluster, &laggard).await));
         }
-        (Nodes::Gone(Some(outcome)), _) => {
+        (Nodes::Gone(Some(outcome)), _) if run.intent == Intent::Reconcile => {
             let close = |state: &mut runyard_core::state::State| state.close(outcome.clone());
             if let Some(state) = run.store().stop(Urgency::Immediate, close).await? {
                 // An agent may have written the true end just now.

@@ -142,6 +142,7 @@ impl Context {
     fn client_with(&self, site: LoadedSite) -> Result<Client> {
         let client = Client::at_site(site, self.registry.clone(), Environment::current())?
             .with_runtimes(self.runtimes.clone());
+        client.home().make_private();
         self.used.get_or_init(|| client.clone());
         Ok(client.with_binary(runyard_host::binary::path()?).with_reporter(self.terminal.clone()))
     }

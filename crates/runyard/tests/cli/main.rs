@@ -21,6 +21,7 @@ mod kubernetes_recovery;
 mod limits;
 mod networks;
 mod placeholders;
+mod plain_reads;
 mod plugins;
 mod preload;
 mod processes;

@@ -24,7 +24,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         return Ok(0);
     }
     let mut run = args.subject.find(context)?;
-    let had_ended = run.status()?.state.has_ended();
+    let had_ended = run.reconcile()?.state.has_ended();
     run.cancel(urgency)?;
     let status = run.wait()?;
     print::note(&format!(

@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let mut listing = context.client()?.list()?;
+    let mut listing = context.client()?.reconcile()?;
     listing.runs.truncate(args.limit.unwrap_or(usize::MAX));
     listing.unreadable.iter().for_each(|error| context.terminal.warn(&error.to_string()));
     if args.json {

@@ -20,7 +20,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let history = args.subject.find(context)?.history()?;
+    let mut run = args.subject.find(context)?;
+    run.fetch_logs()?;
+    let history = run.history()?;
     let (text, suffix) = match args.subject.json {
         true => (serde_json::to_string(&history).map_err(io::Error::from)? + "\n", "json"),
         false => (report::page(&history), "html"),

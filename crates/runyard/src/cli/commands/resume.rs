@@ -29,7 +29,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         });
     }
     let mut run = client.find(&args.name)?;
-    run.status()?;
+    run.reconcile()?;
     let mut filter = Filter::default();
     filter.first_attempts = run.record().store().load()?.state.progress.starts;
     filter.skipped_journals = run.record().journals()?;

@@ -22,10 +22,10 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     if let Some(mut sweep) = args.subject.find_sweep(context)? {
-        return show_sweep(args, &sweep.status()?).map(|()| 0);
+        return show_sweep(args, &sweep.reconcile()?).map(|()| 0);
     }
     let mut run = args.subject.find(context)?;
-    let mut status = run.status()?;
+    let mut status = run.reconcile()?;
     status.warnings.extend(run.record().gaps().into_iter().flatten().map(|gap| gap.to_string()));
     if args.csv || args.best.is_some() {
         let help = status.sweep.map_or("leave it out".to_owned(), |sweep| format!("its sweep is {sweep}"));

@@ -37,9 +37,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         return Ok(top::show(client, chosen.map(|run| run.id().to_owned()))?);
     }
     let runs = match chosen {
-        Some(mut run) => vec![run.status()?],
+        Some(mut run) => vec![run.reconcile()?],
         None => {
-            let listing = client.list()?;
+            let listing = client.reconcile()?;
             listing.unreadable.iter().for_each(|error| context.terminal.warn(&error.to_string()));
             listing.runs.into_iter().filter(|run| !run.state.has_ended()).collect()
         }

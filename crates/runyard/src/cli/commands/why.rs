@@ -25,6 +25,7 @@ struct Account {
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut run = args.subject.find(context)?;
+    run.fetch_logs()?;
     let (mut events, status) = (run.events()?, run.last_status());
     // The status has the latest count.
     events.retain(|event| !matches!(event.kind, EventKind::Tasks { .. }));

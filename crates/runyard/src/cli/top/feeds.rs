@@ -65,7 +65,7 @@ fn current(chosen: &Chosen) -> Option<Status> {
 fn list(client: &Client, chosen: &Chosen, to: &Sender<Message>) {
     let (mut fetched, mut fetch_trouble) = (HashMap::<String, Instant>::new(), None);
     loop {
-        let (mut runs, trouble) = match client.list() {
+        let (mut runs, trouble) = match client.reconcile() {
             Ok(listing) => (listing.runs, listing.unreadable.first().map(ToString::to_string)),
             Err(error) => (Vec::new(), Some(error.to_string())),
         };

@@ -18,7 +18,7 @@ fn state(state: RunState) -> String {
 }
 
 pub fn status(run: &mut Run, roles: &[String]) -> Result<()> {
-    let (status, plan) = (run.status()?, run.plan()?);
+    let (status, plan) = (run.reconcile()?, run.plan()?);
     let known = || plan.roles.iter().map(|role| role.name.as_str());
     if let Some(name) = roles.iter().find(|name| !name.is_empty() && known().all(|role| role != *name)) {
         return Err(Invalid::unknown("role", name, known()).into());
@@ -78,7 +78,7 @@ pub fn list(scheduler: Option<&str>, context: &Context) -> Result<()> {
     let backend =
         scheduler.map(|name| client.backend_named(Some(&Scheduler::named(name)?.backend))).transpose()?;
     let runs = client
-        .list()?
+        .reconcile()?
         .runs
         .into_iter()
         .filter(|run| backend.as_ref().is_none_or(|backend| backend.name == run.backend));

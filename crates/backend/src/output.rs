@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use runyard_core::Invalid;
-use runyard_record::{about, remove_tree, sync};
+use runyard_record::{remove_tree, sync, with_path};
 
 use crate::Result;
 
@@ -38,10 +38,10 @@ pub fn copy(output_dir: &Path, path: &Path, destination: &Path) -> Result<()> {
     }
     // A link that is named, such as `latest`, gives what it points to. Links further down stay links.
     for entry in walkdir::WalkDir::new(source.canonicalize()?) {
-        let entry = entry.map_err(io::Error::from).map_err(about(&source))?;
+        let entry = entry.map_err(io::Error::from).map_err(with_path(&source))?;
         let below = entry.path().components().skip(entry.path().components().count() - entry.depth());
         let target = below.fold(destination.to_owned(), |target, name| target.join(name));
-        copy_entry(&entry, &target).map_err(about(&target))?;
+        copy_entry(&entry, &target).map_err(with_path(&target))?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use runyard_backend::staging::snapshot::{self, normal, relative};
 use runyard_backend::{Error, Launched, Result, output};
 use runyard_core::state::{self, Store};
 use runyard_core::{Invalid, links};
-use runyard_record::{Home, Record, about, is_damage};
+use runyard_record::{Home, Record, is_damage, with_path};
 use serde::Serialize;
 
 use crate::{Client, Run};
@@ -86,7 +86,7 @@ impl Run {
         }
         let destination = &self.client.environment.resolve(destination);
         if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            std::fs::create_dir_all(destination).map_err(about(destination))?;
+            fs_err::create_dir_all(destination)?;
         }
         let name = inner.file_name().filter(|_| destination.is_dir());
         let destination = name.map_or(destination.to_owned(), |name| destination.join(name));
@@ -153,7 +153,7 @@ impl Run {
         for file in snapshot::written(record, top) {
             let target = copy.join(relative(&file, top));
             let Some(text) = std::fs::read_link(&target).ok().filter(|_| !target.exists()) else { continue };
-            std::fs::remove_file(&target).map_err(about(&target))?;
+            fs_err::remove_file(&target)?;
             let copied = match record.code_dir().join(&file).canonicalize() {
                 Ok(found) if found.starts_with(record.dir().canonicalize()?) => {
                     Some(output::copy(&record.code_dir(), &file, &target))
@@ -171,9 +171,7 @@ impl Run {
                 _ => None,
             };
             match copied {
-                None | Some(Err(Error::Invalid(_))) => {
-                    std::os::unix::fs::symlink(text, &target).map_err(about(&target))?
-                }
+                None | Some(Err(Error::Invalid(_))) => fs_err::os::unix::fs::symlink(text, &target)?,
                 Some(copied) => copied?,
             }
         }
@@ -244,11 +242,11 @@ fn copy_written(top: &Path, files: &[PathBuf], from: &Path, destination: &Path) 
             top.join(file),
             if file == from { destination.to_owned() } else { destination.join(relative(file, from)) },
         );
-        target.parent().map(std::fs::create_dir_all).transpose().map_err(about(&target))?;
+        target.parent().map(fs_err::create_dir_all).transpose()?;
         match std::fs::read_link(&source) {
             Ok(link) => {
                 let _ = std::fs::remove_file(&target);
-                std::os::unix::fs::symlink(link, &target).map_err(about(&target))?;
+                fs_err::os::unix::fs::symlink(link, &target)?;
             }
             Err(_) => output::copy(top, file, &target)?,
         }
@@ -313,13 +311,13 @@ fn rescue(record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
         let target = parent.join(file);
         std::fs::create_dir_all(target.parent().unwrap_or(&parent))
             .and_then(|()| std::fs::rename(folder.join(file), &target))
-            .map_err(about(&target))?;
+            .map_err(with_path(&target))?;
     }
     if written.is_empty() || !snapshot::remove_code(record)? {
         return Ok((!above.is_empty()).then_some(parent));
     }
-    std::fs::create_dir_all(output_dir).map_err(about(output_dir))?;
-    std::fs::rename(inner, &kept).map_err(about(&kept))?;
+    fs_err::create_dir_all(output_dir)?;
+    fs_err::rename(inner, &kept)?;
     Ok(Some(kept))
 }
 
@@ -346,7 +344,7 @@ fn redirect_links(
     };
     let all = outputs.map(walkdir::DirEntry::into_path).chain(files.iter().cloned());
     for (link, real) in Vec::from_iter(all.filter_map(destination)) {
-        std::fs::remove_file(&link).map_err(about(&link))?;
+        fs_err::remove_file(&link)?;
         let text = match real.starts_with(record.dir()) {
             false => real,
             true if files.iter().any(|file| file.starts_with(&real)) => {
@@ -358,7 +356,7 @@ fn redirect_links(
                 continue;
             }
         };
-        std::os::unix::fs::symlink(text, &link).map_err(about(&link))?;
+        fs_err::os::unix::fs::symlink(text, &link)?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use runyard_backend::{Backend, Error, Launched, Reporter, Result};
 use runyard_backends::Origin;
 use runyard_core::state::Store;
 use runyard_core::{Invalid, Plan};
-use runyard_record::{Header, Home, Launch, Record, about};
+use runyard_record::{Header, Home, Launch, Record, with_path};
 
 use crate::prepare::Prepared;
 use crate::refresh::View;
@@ -96,7 +96,7 @@ pub(super) fn refit(Launched { record, header, .. }: &Launched, has_shared_folde
             .recursive(true)
             .mode(0o755)
             .create(&header.output_dir)
-            .map_err(about(&header.output_dir))?;
+            .map_err(with_path(&header.output_dir))?;
     }
     Ok(())
 }

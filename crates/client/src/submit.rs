@@ -5,7 +5,7 @@ use runyard_backend::{Backend, Capabilities, Error, Launched, Request, Result, S
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{self, Outcome, State};
 use runyard_core::{Invalid, Job, Plan};
-use runyard_record::{Launch, Record, about, enclosing_run, replace};
+use runyard_record::{Launch, Record, enclosing_run, replace, with_path};
 use serde::Serialize;
 
 use crate::launch::{check_snapshot, discard, new_launch, note_submitted, refit, unwritable};
@@ -59,7 +59,7 @@ impl Client {
         header.parent = self.parent(capabilities);
         if let Some(call) = &submission.call {
             let call = &self.environment.resolve(call);
-            replace(&record.call_file(), &std::fs::read(call).map_err(about(call))?).map_err(unwritable)?;
+            replace(&record.call_file(), &fs_err::read(call)?).map_err(unwritable)?;
         }
         let fill = if capabilities.remote { Record::fill } else { Record::fill_unsynced };
         lists.keep_in(&record).and_then(|()| fill(&record, &header, &plan)).map_err(unwritable)?;

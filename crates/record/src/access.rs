@@ -9,7 +9,7 @@ use nix::unistd::{Uid, User, geteuid};
 use runyard_core::Invalid;
 use serde_json::Value;
 
-use crate::{Record, about};
+use crate::{Record, with_path};
 
 /// Before the umask. Whoever can write to a record can change what its job runs, so no umask allows that.
 pub(super) const FILE_MODE: u32 = 0o644;
@@ -49,13 +49,13 @@ pub(super) fn user() -> u32 {
 
 /// Makes a folder that only this user can write to. It must be new, and its parent must exist.
 pub fn create_own_dir(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().mode(DIR_MODE).create(dir).map_err(about(dir))
+    DirBuilder::new().mode(DIR_MODE).create(dir).map_err(with_path(dir))
 }
 
 /// Makes a folder if need be, and lets whoever may write to its parent add entries of their own to it.
 pub fn create_shared_dir(dir: &Path) -> io::Result<()> {
     let parent = dir.parent().unwrap_or(dir);
-    let above = fs::metadata(parent).map_err(about(parent))?;
+    let above = fs_err::metadata(parent)?;
     match create_own_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         created => created?,
@@ -63,7 +63,7 @@ pub fn create_shared_dir(dir: &Path) -> io::Result<()> {
     if above.mode() & (GROUP_WRITES | OTHERS_WRITE) == 0 {
         return Ok(());
     }
-    let (found, wanted) = (fs::symlink_metadata(dir).map_err(about(dir))?, above.mode() & 0o2777 | STICKY);
+    let (found, wanted) = (fs_err::symlink_metadata(dir)?, above.mode() & 0o2777 | STICKY);
     if !found.is_dir() || found.uid() != user() || found.mode() & (wanted & 0o1777) == wanted & 0o1777 {
         return Ok(());
     }
@@ -86,12 +86,12 @@ pub(super) fn create_runs_dir(dir: &Path, is_readable: bool) -> io::Result<()> {
         .recursive(true)
         .mode(if is_readable { DIR_MODE } else { 0o700 })
         .create(dir)
-        .map_err(about(dir))
+        .map_err(with_path(dir))
 }
 
 /// Makes a folder that only this user can enter, as the XDG specification asks.
 pub(super) fn create_private_dir(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(about(dir))?;
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(with_path(dir))?;
     make_private(dir);
     Ok(())
 }

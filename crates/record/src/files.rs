@@ -5,17 +5,19 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use nix::sys::statfs;
+use runyard_core::secret::Secret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::access::FILE_MODE;
 
-/// Adds the path to an error, which the system leaves out.
-pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
+/// Adds the path to the error of a step that is more than one call of `fs_err`.
+pub fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
@@ -70,7 +72,7 @@ pub(super) fn replace_with(path: &Path, bytes: &[u8], mode: u32, wait: Wait) -> 
         draft.persist(path)?;
         Ok(())
     };
-    replace().map_err(about(path))
+    replace().map_err(with_path(path))
 }
 
 /// Like [`replace`].
@@ -85,7 +87,18 @@ pub(super) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Resul
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    parse(path, &fs::read(path).map_err(about(path))?)
+    parse(path, &fs_err::read(path)?)
+}
+
+pub fn read_secret(path: &Path) -> io::Result<Secret> {
+    Secret::new(&fs_err::read_to_string(path)?).map_err(with_path(path))
+}
+
+/// Opens a file to append to, and makes it if need be.
+pub fn open_log(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.create(true).append(true).mode(FILE_MODE);
+    Ok(fs_err::OpenOptions::from_options(options).open(path)?.into())
 }
 
 /// Removes a folder, though workers may have left read-only ones in it, as some caches do.
@@ -102,5 +115,5 @@ pub fn remove_tree(dir: &Path) -> io::Result<()> {
         // What cannot be changed shows in the error below.
         let _ = fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o700));
     }
-    fs::remove_dir_all(dir).map_err(about(dir))
+    fs_err::remove_dir_all(dir)
 }

@@ -10,7 +10,7 @@ use runyard_core::streams::{Origin, Stream};
 use runyard_core::transcript::Entry;
 
 use crate::journal::log_name;
-use crate::{Record, about};
+use crate::{Record, with_path};
 
 /// No line of a transcript is as long.
 const LINE_BYTES: u64 = 1 << 20;
@@ -53,7 +53,7 @@ impl Record {
         mut each: impl FnMut(u32, Entry) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut launches: Vec<u32> = Vec::new();
-        for entry in fs::read_dir(self.dir()).map_err(about(self.dir()))? {
+        for entry in fs_err::read_dir(self.dir())? {
             let name = entry?.file_name();
             let number =
                 |name: &str| name.strip_prefix("backend.")?.strip_suffix(".log")?.parse::<u32>().ok();

@@ -11,7 +11,7 @@ use runyard_core::secret::Secret;
 use runyard_host::Environment;
 
 use crate::access::{self, create_own_dir, create_shared_dir};
-use crate::{Header, Record, about, sync};
+use crate::{Header, Record, sync, with_path};
 
 /// Leaves room for the suffixes that backends add within a 63-character label.
 const SLUG_CHARS: usize = 32;
@@ -98,7 +98,7 @@ impl Home {
     /// What commands on several hosts prove to each other: `RUNYARD_SECRET`, else a file that the first of them makes.
     pub fn shared_secret(&self, environment: &Environment) -> io::Result<Secret> {
         if let Some(text) = environment.var(Secret::VARIABLE) {
-            return Secret::new(text).map_err(about(Path::new(Secret::VARIABLE)));
+            return Secret::new(text).map_err(with_path(Path::new(Secret::VARIABLE)));
         }
         let path = self.shared_secret_file();
         if !path.exists() {
@@ -111,15 +111,15 @@ impl Home {
             };
             match make() {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                made => made.map_err(about(&path))?,
+                made => made.map_err(with_path(&path))?,
             }
         }
         // In a folder that others can write to, one of them may have made it first.
-        if fs::metadata(&path).map_err(about(&path))?.mode() & 0o077 != 0 {
+        if fs_err::metadata(&path)?.mode() & 0o077 != 0 {
             let message = "other users can read or write this secret; remove the file, or set RUNYARD_SECRET";
-            return Err(about(&path)(io::Error::new(io::ErrorKind::PermissionDenied, message)));
+            return Err(with_path(&path)(io::Error::new(io::ErrorKind::PermissionDenied, message)));
         }
-        fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+        crate::read_secret(&path)
     }
 
     /// Each user of a home has their own.
@@ -136,9 +136,8 @@ impl Home {
         let links = own.join(LINKS);
         let link = links.join(Self::new_id(&self.root.file_name().unwrap_or_default().to_string_lossy()));
         access::create_private_dir(own)
-            .and_then(|()| fs::create_dir_all(&links))
-            .and_then(|()| std::os::unix::fs::symlink(&self.root, link))
-            .map_err(about(&links))
+            .and_then(|()| fs_err::create_dir_all(&links))
+            .and_then(|()| fs_err::os::unix::fs::symlink(&self.root, link))
     }
 
     fn remembered(&self) -> Vec<PathBuf> {
@@ -212,9 +211,9 @@ impl Home {
 
     fn own_records(&self) -> io::Result<Vec<Record>> {
         let runs = self.root.join("runs");
-        let entries = match fs::read_dir(&runs) {
+        let entries = match fs_err::read_dir(&runs) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries.map_err(about(&runs))?,
+            entries => entries?,
         };
         let mut records = Vec::new();
         for entry in entries {

@@ -35,7 +35,9 @@ use serde::{Deserialize, Serialize};
 pub use self::access::{create_own_dir, create_shared_dir};
 pub use self::appender::{Appended, Appender, Budget, Syncer};
 use self::files::{Wait, parse};
-pub use self::files::{about, is_damage, read_json, remove_tree, replace, replace_json, sync};
+pub use self::files::{
+    is_damage, open_log, read_json, read_secret, remove_tree, replace, replace_json, sync, with_path,
+};
 pub use self::gaps::Gap;
 pub use self::home::{FindError, Home, enclosing_run};
 pub use self::lists::KeptList;
@@ -192,7 +194,7 @@ impl Record {
 
         let path = self.header_file();
         let advise = |error| self.beyond_repair(error);
-        let bytes = fs::read(&path).map_err(about(&path)).map_err(advise)?;
+        let bytes = fs_err::read(&path).map_err(advise)?;
         match parse::<Format>(&path, &bytes).map_err(advise)?.format {
             ..=FORMAT => parse(&path, &bytes).map_err(advise),
             newer => Err(io::Error::new(
@@ -242,12 +244,11 @@ impl Record {
 
     pub fn sync_plan(&self) -> io::Result<()> {
         let path = self.plan_file();
-        fs::File::open(&path).and_then(|file| sync(&file)).map_err(about(&path))
+        fs::File::open(&path).and_then(|file| sync(&file)).map_err(with_path(&path))
     }
 
     pub fn secret(&self) -> io::Result<Secret> {
-        let path = self.secret_file();
-        fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+        read_secret(&self.secret_file())
     }
 
     /// Replaces a secret that is damaged. Call it while the run has no agents.
@@ -268,7 +269,7 @@ impl Record {
             file.write_all(secret.expose().as_bytes())?;
             files::check_writes(&file)
         };
-        write().map_err(about(&path))
+        write().map_err(with_path(&path))
     }
 
     pub fn store(&self) -> FileStore {
@@ -282,8 +283,7 @@ impl Record {
 
     /// The files of all agents' journals.
     pub fn journals(&self) -> io::Result<Vec<PathBuf>> {
-        let dir = self.agents_dir();
-        fs::read_dir(&dir).map_err(about(&dir))?.map(|entry| Ok(entry?.path())).collect()
+        fs_err::read_dir(self.agents_dir())?.map(|entry| Ok(entry?.path())).collect()
     }
 
     /// For copying one agent's streams from elsewhere, under the name of its journal.

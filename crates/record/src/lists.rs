@@ -6,7 +6,7 @@ use std::{fs, io};
 use runyard_core::plan::StagePlan;
 use sha2::{Digest, Sha256};
 
-use crate::{about, create_own_dir, replace};
+use crate::{create_own_dir, replace};
 
 #[derive(Debug)]
 pub struct KeptList {
@@ -42,10 +42,10 @@ impl KeptList {
         let is_right = |list: &Vec<u8>| wanted.as_ref().is_none_or(|wanted| *wanted == digest(list));
         // A power cut may leave both files empty, or full of zeros.
         let is_blank = |list: &Vec<u8>| wanted.is_none() && list.iter().all(|byte| *byte == 0);
-        match fs::read(&self.path) {
+        match fs_err::read(&self.path) {
             Ok(list) if is_right(&list) && !is_blank(&list) => return Ok(list),
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                return Err(about(&self.path)(error).to_string());
+                return Err(error.to_string());
             }
             _ => {}
         }

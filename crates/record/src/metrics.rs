@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::gaps::Remainder;
 use crate::journal::{log_name, parse_log_name};
-use crate::{Record, about, read_json, replace, replace_json};
+use crate::{Record, read_json, replace, replace_json, with_path};
 
 /// The value of each metric that is named in a line which cannot be read, so that no earlier one passes for the last.
 pub const UNREADABLE: &str = "unreadable";
@@ -143,7 +143,7 @@ impl Metrics {
     /// Each with what only a transcript has of it.
     fn files(&self) -> io::Result<BTreeMap<Origin, Option<Remainder>>> {
         let (dir, mut files) = (self.record.logs_dir(), BTreeMap::new());
-        for entry in fs::read_dir(&dir).map_err(about(&dir))? {
+        for entry in fs_err::read_dir(&dir)? {
             let origin = entry?.file_name().to_str().and_then(parse_log_name);
             files.extend(
                 origin.filter(|origin| origin.stream == Stream::Metrics).map(|origin| (origin, None)),
@@ -206,7 +206,7 @@ impl Metrics {
                 }
             }
         };
-        read().map_err(about(&path))
+        read().map_err(with_path(&path))
     }
 }
 

@@ -13,7 +13,7 @@ use runyard_core::streams::{Origin, Stream, Streams};
 use runyard_core::transcript;
 
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name, parse_log_name};
-use crate::{Record, about};
+use crate::{Record, with_path};
 
 const BLOCK_BYTES: usize = 256 << 10;
 /// Entries held in memory for each journal.
@@ -180,7 +180,7 @@ impl Reader {
         {
             if suffixes.iter().any(|suffix| path.to_string_lossy().ends_with(suffix)) {
                 // Stopping at today's length lets a slow reader return while writers go on.
-                let length = File::open(&path).and_then(|file| file.metadata()).map_err(about(&path))?.len();
+                let length = fs_err::File::open(&path)?.metadata()?.len();
                 journals.entry(path).or_default().length = length;
             }
         }
@@ -237,7 +237,7 @@ impl Reader {
             let path = self.log_path(origin);
             match File::open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-                file => self.open.insert(origin, file.map_err(about(&path))?),
+                file => self.open.insert(origin, file.map_err(with_path(&path))?),
             };
         }
         let delivered = self.delivered.entry(origin).or_default();
@@ -260,7 +260,7 @@ impl Reader {
     fn logs(&self) -> io::Result<Vec<Origin>> {
         let dir = self.record.logs_dir();
         let mut origins = Vec::new();
-        for entry in fs::read_dir(&dir).map_err(about(&dir))? {
+        for entry in fs_err::read_dir(&dir)? {
             origins.extend(entry?.file_name().to_str().and_then(parse_log_name));
         }
         origins.retain(|origin| origin.stream != Stream::Metrics && self.filter.admits(*origin));
@@ -308,7 +308,7 @@ struct Journal {
 impl Journal {
     fn next_time(&mut self, path: &Path) -> io::Result<Option<i64>> {
         if self.entries.is_empty() && self.offset < self.length {
-            self.load(path).map_err(about(path))?;
+            self.load(path).map_err(with_path(path))?;
         }
         Ok(self.entries.front().map(|entry| match entry {
             Entry::Mark(mark) => mark.micros,

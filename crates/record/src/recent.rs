@@ -11,7 +11,7 @@ use runyard_core::usage::Usage;
 use serde::Serialize;
 
 use crate::journal::{INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
-use crate::{Record, about};
+use crate::{Record, with_path};
 
 const INDEX_BYTES: u64 = 512 * Mark::BYTES as u64;
 const LOG_BYTES: u64 = 16 << 10;
@@ -33,7 +33,7 @@ impl Record {
         let mut samples: Vec<Usage> = Vec::new();
         for path in self.journals_ending(USAGE_SUFFIX)? {
             for most in USAGE_BYTES {
-                let (_, bytes) = read_end(&path, most, |length| length).map_err(about(&path))?;
+                let (_, bytes) = read_end(&path, most, |length| length).map_err(with_path(&path))?;
                 let mut lines = bytes.rsplit(|byte| *byte == b'\n');
                 if let Some(usage) = lines.find_map(|line| serde_json::from_slice(line).ok()) {
                     samples.push(usage);
@@ -50,7 +50,7 @@ impl Record {
         let mut marks: HashMap<Origin, Vec<Mark>> = HashMap::new();
         for path in self.journals_ending(INDEX_SUFFIX)? {
             let whole_marks = |length| length - length % Mark::BYTES as u64;
-            let (_, bytes) = read_end(&path, INDEX_BYTES, whole_marks).map_err(about(&path))?;
+            let (_, bytes) = read_end(&path, INDEX_BYTES, whole_marks).map_err(with_path(&path))?;
             for mark in bytes.as_chunks().0.iter().map(Mark::decode).filter(|mark| !mark.closed) {
                 marks.entry(mark.origin).or_default().push(mark);
             }
@@ -65,7 +65,7 @@ impl Record {
             let (mut end, bytes) = match read_end(&path, LOG_BYTES, |length| length.min(indexed)) {
                 // On NFS an index can be ahead of its log.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                read => read.map_err(about(&path))?,
+                read => read.map_err(with_path(&path))?,
             };
             let is_cut = end > 0;
             for (place, line) in bytes.split_inclusive(|byte| *byte == b'\n').enumerate() {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{about, read_json, replace_json, sync};
+use crate::{read_json, replace_json, sync, with_path};
 
 /// The client cannot tell whether the worker reads, so an endless stdin would fill the disk.
 const LIMIT_BYTES: u64 = 64 << 20;
@@ -70,14 +70,14 @@ impl StdinRelay {
     /// The client's side. Returns at the end of `input`.
     pub fn fill_from(&self, input: impl StdinSource) -> io::Result<()> {
         if input.is_terminal() {
-            File::create(self.terminal_mark()).map_err(about(&self.path))?;
+            File::create(self.terminal_mark()).map_err(with_path(&self.path))?;
         }
         let file = File::options()
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(&self.path)
-            .map_err(about(&self.path))?;
+            .map_err(with_path(&self.path))?;
         let (mut length, file) = (0, &file);
         let copied = std::thread::scope(|scope| {
             let (_copying, stopped) = mpsc::channel::<()>();
@@ -106,7 +106,7 @@ impl StdinRelay {
             };
             let taken = count.min((LIMIT_BYTES - *length) as usize);
             // NFS sends a write to its server only when asked.
-            file.write_all(&block[..taken]).and_then(|()| sync(file)).map_err(about(&self.path))?;
+            file.write_all(&block[..taken]).and_then(|()| sync(file)).map_err(with_path(&self.path))?;
             *length += taken as u64;
             if taken < count {
                 return Err(io::Error::other(

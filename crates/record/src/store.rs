@@ -13,7 +13,7 @@ use runyard_core::state::{State, Store, Versioned};
 
 use crate::access::FILE_MODE;
 use crate::appender::SYNC_INTERVAL;
-use crate::files::{about, check_writes, draft_in, is_local, read_json, sync};
+use crate::files::{check_writes, draft_in, is_local, read_json, sync, with_path};
 
 /// Old versions stay a while, so that a reader rarely has to look twice.
 const VERSIONS_KEPT: u64 = 8;
@@ -68,7 +68,7 @@ impl FileStore {
             file.write_all(&[b' '; RESERVE_BYTES])?;
             check_writes(&file)
         };
-        reserve().map_err(about(&path))
+        reserve().map_err(with_path(&path))
     }
 
     fn path(&self, version: u64) -> PathBuf {
@@ -78,7 +78,7 @@ impl FileStore {
     /// Newest first.
     fn versions(&self) -> io::Result<Vec<u64>> {
         let mut versions: Vec<u64> = Vec::new();
-        for entry in fs::read_dir(&self.dir).map_err(about(&self.dir))? {
+        for entry in fs_err::read_dir(&self.dir)? {
             let name = entry?.file_name();
             versions.extend(name.to_str().and_then(|name| name.strip_suffix(".json")?.parse::<u64>().ok()));
         }
@@ -140,7 +140,7 @@ impl Store for FileStore {
 
     fn swap(&mut self, expected: &str, state: &State) -> io::Result<Option<String>> {
         let version = expected.parse::<u64>().unwrap_or(0) + 1;
-        if !self.publish(state, version).map_err(about(&self.dir))? {
+        if !self.publish(state, version).map_err(with_path(&self.dir))? {
             return Ok(None);
         }
         let versions = self.versions()?;

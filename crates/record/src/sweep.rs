@@ -11,7 +11,7 @@ use runyard_core::job::Point;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{self, FILE_MODE, create_own_dir};
-use crate::{Home, Record, about, read_json, replace_json, with_help};
+use crate::{Home, Record, read_json, replace_json, with_help, with_path};
 
 /// `sweep.json`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -107,7 +107,7 @@ impl SweepRecord {
         self.home.create_folder("points")?;
         let path = self.points_dir().join(format!("{}.lock", self.id));
         let created = File::options().append(true).create(true).mode(FILE_MODE).open(&path);
-        created.or_else(|error| File::open(&path).map_err(|_| about(&path)(error)))
+        created.or_else(|error| File::open(&path).map_err(|_| with_path(&path)(error)))
     }
 
     /// Removes what a submitter that was killed has left, such as a copy of the code. For the holder of the turn.
@@ -137,7 +137,7 @@ impl SweepRecord {
             match fs::read_link(&link) {
                 Ok(target) => last = target.file_name().map(|id| self.home.record(&id.to_string_lossy())),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((count, last)),
-                Err(error) => return Err(about(&link)(error)),
+                Err(error) => return Err(with_path(&link)(error)),
             }
             count += 1;
         }
@@ -149,7 +149,7 @@ impl SweepRecord {
         match std::os::unix::fs::symlink(&target, &link) {
             // NFS may repeat a request whose reply was lost.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(fs::read_link(&link)? == target),
-            made => made.map(|()| true).map_err(about(&link)),
+            made => made.map(|()| true).map_err(with_path(&link)),
         }
     }
 

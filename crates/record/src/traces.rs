@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use runyard_core::streams::Origin;
 use runyard_core::usage::Usage;
 
+use crate::Record;
 use crate::journal::{INDEX_SUFFIX, Mark, USAGE_SUFFIX};
-use crate::{Record, about};
 
 impl Record {
     /// The launch that a file of [`Self::journals`] belongs to.
@@ -27,8 +27,8 @@ impl Record {
     /// Gives `each` every sample, agent by agent. A line that cannot be read costs only itself.
     pub fn usage(&self, mut each: impl FnMut(Usage)) -> io::Result<()> {
         for path in self.journals_ending(USAGE_SUFFIX)? {
-            for line in BufReader::new(File::open(&path).map_err(about(&path))?).split(b'\n') {
-                serde_json::from_slice(&line.map_err(about(&path))?).into_iter().for_each(&mut each);
+            for line in BufReader::new(fs_err::File::open(&path)?).split(b'\n') {
+                serde_json::from_slice(&line?).into_iter().for_each(&mut each);
             }
         }
         Ok(())
@@ -37,12 +37,12 @@ impl Record {
     /// Gives `each` every time at which a worker printed, agent by agent, without reading what it printed.
     pub fn output_times(&self, mut each: impl FnMut(Origin, Timestamp)) -> io::Result<()> {
         for path in self.journals_ending(INDEX_SUFFIX)? {
-            let mut file = BufReader::new(File::open(&path).map_err(about(&path))?);
+            let mut file = BufReader::new(fs_err::File::open(&path)?);
             let mut bytes = [0; Mark::BYTES];
             loop {
                 match file.read_exact(&mut bytes) {
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
-                    read => read.map_err(about(&path))?,
+                    read => read?,
                 }
                 let mark = Mark::decode(&bytes);
                 if let (false, Ok(time)) = (mark.closed, Timestamp::from_microsecond(mark.micros)) {

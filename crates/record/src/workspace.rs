@@ -10,7 +10,7 @@ use std::{fs, io};
 use runyard_core::plan::Placement;
 
 use crate::CodeFile::{Top, WorkingFolder};
-use crate::{Record, about};
+use crate::{Record, with_path};
 
 impl Record {
     /// The top of the code snapshot, where the run has one.
@@ -34,7 +34,7 @@ impl Record {
                 && folder.starts_with(self.workspace())
                 && !link.is_symlink()
             {
-                symlink(target, &link).map_err(about(&link))?;
+                fs_err::os::unix::fs::symlink(target, &link)?;
             }
         }
         Ok(())

@@ -15,7 +15,7 @@ use runyard_core::usage::Usage;
 use crate::access::FILE_MODE;
 use crate::files::check_writes;
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
-use crate::{Record, about};
+use crate::{Record, with_path};
 
 /// Marks that wait for a full disk are dropped past this. Later ones cover the same bytes.
 const HELD_MARK_BYTES: usize = 1024 * Mark::BYTES;
@@ -115,7 +115,7 @@ impl Appender {
 
     /// NFS reports a full quota only now.
     fn check(&self) -> io::Result<()> {
-        self.file.iter().try_for_each(check_writes).map_err(about(&self.path))
+        self.file.iter().try_for_each(check_writes).map_err(with_path(&self.path))
     }
 
     fn append_json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
@@ -128,8 +128,8 @@ impl Appender {
         let file = match &mut self.file {
             Some(file) => file,
             None => {
-                let (file, length) = open(&self.path).map_err(about(&self.path))?;
-                self.length = length;
+                let file = crate::open_log(&self.path)?;
+                self.length = file.metadata()?.len();
                 self.file.insert(file)
             }
         };
@@ -138,15 +138,9 @@ impl Appender {
                 // Opening it again finds its true length.
                 self.file = None;
             }
-            return Err(about(&self.path)(error));
+            return Err(with_path(&self.path)(error));
         }
         self.length += bytes.len() as u64;
         Ok(self.length)
     }
-}
-
-fn open(path: &Path) -> io::Result<(File, u64)> {
-    let file = File::options().append(true).create(true).mode(FILE_MODE).open(path)?;
-    let length = file.metadata()?.len();
-    Ok((file, length))
 }

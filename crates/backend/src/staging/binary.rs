@@ -10,7 +10,7 @@ use elf::endian::AnyEndian;
 use elf::{ElfStream, abi};
 use runyard_core::Invalid;
 use runyard_host::Environment;
-use runyard_record::{Record, about, create_own_dir, create_shared_dir, sync};
+use runyard_record::{Record, create_own_dir, create_shared_dir, sync, with_path};
 use sha2::{Digest, Sha256};
 
 use crate::Result;
@@ -116,16 +116,17 @@ impl Binary {
         if !dir.exists() {
             create_own_dir(&dir)?;
         }
-        let owner = fs::metadata(&dir).map_err(about(&dir))?.uid();
+        let owner = fs_err::metadata(&dir)?.uid();
         for (name, source) in &self.files {
-            let (cached, target) = (cache.join(cache_name(source).map_err(about(source))?), dir.join(name));
+            let (cached, target) =
+                (cache.join(cache_name(source).map_err(with_path(source))?), dir.join(name));
             let _ = fs::remove_file(&target);
             // Another user of the home could change a copy of theirs.
             let is_own = fs::symlink_metadata(&cached).is_ok_and(|copy| copy.uid() == owner);
             if !is_own || fs::hard_link(&cached, &target).is_err() {
-                fs::copy(source, &target).map_err(about(&target))?;
+                fs_err::copy(source, &target)?;
                 fs::set_permissions(&target, fs::Permissions::from_mode(0o755))?;
-                File::open(&target).and_then(|copy| sync(&copy)).map_err(about(&target))?;
+                File::open(&target).and_then(|copy| sync(&copy)).map_err(with_path(&target))?;
                 // Only whole copies reach the cache. Another run may have been first.
                 let _ = fs::hard_link(&target, &cached);
             }

@@ -6,7 +6,7 @@ use std::io::{self, BufReader, BufWriter};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use runyard_record::{CodeFile, Record, about, remove_tree, sync};
+use runyard_record::{CodeFile, Record, remove_tree, sync, with_path};
 
 use super::snapshot::{self, Draft, Fingerprint, SHARED_FILES, Snapshot};
 use crate::{Quiet, Reporter, Result};
@@ -38,7 +38,7 @@ impl Packed {
                 archive.append_dir_all(".", source.code_dir())?;
                 sync(&archive.into_inner()?.into_inner()?)
             };
-            write().map_err(about(&path_in(&source)))?;
+            write().map_err(with_path(&path_in(&source)))?;
             remove_tree(&source.code_dir())?;
             // An archive keeps whole seconds.
             manifest.files.values_mut().for_each(|(_, _, nanoseconds)| *nanoseconds = 0);
@@ -64,7 +64,7 @@ impl Packed {
         present.try_for_each(|name| {
             let path = record.code_file(name);
             let _ = fs::remove_file(&path);
-            fs::hard_link(self.source.code_file(name), &path).map_err(about(&path))
+            fs_err::hard_link(self.source.code_file(name), &path)
         })
     }
 
@@ -73,7 +73,7 @@ impl Packed {
         if !path_in(&self.source).exists() {
             return self.link_into(record);
         }
-        let draft = tempfile::tempdir_in(record.dir()).map_err(about(record.dir()))?;
+        let draft = tempfile::tempdir_in(record.dir()).map_err(with_path(record.dir()))?;
         self.link_into(&Record::at(draft.path()))?;
         sync(&File::open(draft.path())?)?;
         snapshot::stage(draft, record, reporter)
@@ -109,7 +109,7 @@ pub(super) fn extract(record: &Record) -> io::Result<()> {
             fs::DirBuilder::new().recursive(true).mode(0o755).create(code.parent().unwrap_or(&code))
         })
         .and_then(|()| fs::rename(&partial, &code))
-        .map_err(about(&archive))
+        .map_err(with_path(&archive))
 }
 
 /// The same for records whose working folders would be the same.

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
 use runyard_host::Environment;
-use runyard_record::about;
+use runyard_record::with_path;
 
 use super::daemon::{Address, Daemon, is_rootless, words};
 use super::render::{self, Machine, Rendered};
@@ -39,7 +39,7 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
             rendered = Rendered::new(request, &machine)?;
         }
         if let Some(home) = machine.home(request.record) {
-            std::fs::create_dir_all(&home).map_err(about(&home))?;
+            fs_err::create_dir_all(&home)?;
         }
         // Each request is seen through: one that was abandoned might make its container after the clearing up.
         for batch in rendered.containers.chunks(BATCH) {

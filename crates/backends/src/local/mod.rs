@@ -23,7 +23,7 @@ use runyard_core::plan::Placement;
 use runyard_core::units::Span;
 use runyard_host::gpus::Gpus;
 use runyard_host::{Environment, processes, program};
-use runyard_record::about;
+use runyard_record::open_log;
 
 use self::agents::{Agents, TAG_VARIABLE};
 
@@ -62,7 +62,7 @@ impl Backend for Local {
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
         let commands = agent_commands(request)?;
         let path = request.record.backend_log(request.launch.number);
-        let log = File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
+        let log = open_log(&path)?;
         tracing::debug!(count = commands.len(), log = %path.display(), "starting agents");
         let (mut children, mut tethers) = (Vec::new(), Vec::new());
         let started = commands.iter().try_for_each(|command| {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use runyard_backend::{Error, Request, Result};
 use runyard_core::state::Store;
 use runyard_host::Environment;
-use runyard_record::about;
+use runyard_record::with_path;
 
 use super::client::{self, Failure};
 use super::script::{Script, step_name};
@@ -46,7 +46,7 @@ pub(super) fn write_script(path: &Path, text: &str) -> Result<()> {
     let file = File::options().write(true).create(true).truncate(true).mode(0o644).open(path);
     // NFS reports a full quota only at the close, and half a script may do anything.
     let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| Ok(nix::unistd::close(file)?));
-    Ok(file.and_then(write).map_err(about(path))?)
+    Ok(file.and_then(write).map_err(with_path(path))?)
 }
 
 pub(super) fn submitter(environment: &Environment, program: &str) -> Command {
@@ -144,7 +144,7 @@ pub(super) fn job_id(reply: &str) -> Result<String> {
 /// Runs the script here, where its sruns take nodes of the allocation. Returns once an agent has started.
 pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
     let path = request.record.backend_log(request.launch.number);
-    let log = File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
+    let log = runyard_record::open_log(&path)?;
     let mut shell = submitter(request.environment, "/bin/sh");
     shell.arg(write(request, script)?).current_dir("/").stdout(log.try_clone()?).stderr(log);
     // SAFETY: one system call, which neither allocates nor locks.

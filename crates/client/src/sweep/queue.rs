@@ -5,11 +5,12 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
+use fs_err::os::unix::fs::OpenOptionsExt;
 use runyard_backend::batch::Queue;
 use runyard_backend::{Backend, Launched, Result};
 use runyard_core::cause::{Cause, CauseKind};
@@ -18,7 +19,7 @@ use runyard_core::state::{self, Outcome};
 use runyard_core::{Invalid, Plan};
 use runyard_host::gpus::Gpus;
 use runyard_host::{Environment, processes};
-use runyard_record::{Record, SweepHeader, about, read_json};
+use runyard_record::{Record, SweepHeader, open_log, read_json, with_path};
 use serde::{Deserialize, Serialize};
 
 use super::Sweep;
@@ -92,13 +93,8 @@ pub(super) struct QueueFile {
 impl QueueFile {
     pub fn create(dir: &Path, tag: &str) -> io::Result<Self> {
         let path = dir.join(format!("queue.{tag}.json"));
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .mode(0o644)
-            .open(&path)
-            .map_err(about(&path))?;
+        let mut options = fs_err::OpenOptions::new();
+        let file = File::from(options.read(true).write(true).create_new(true).mode(0o644).open(&path)?);
         // Where there are no locks, a queue counts as alive.
         let _ = file.try_lock();
         Ok(Self { path, file, is_handed_over: false })
@@ -113,22 +109,15 @@ impl QueueFile {
         let turns = runs.map(|run| (run.record.dir().to_owned(), run.header.launch.number)).collect();
         let limit = sweep.header.max_parallel.unwrap_or(u32::MAX).min(sweep.members.len() as u32);
         let orders = serde_json::to_vec(&Orders { limit, turns }).map_err(io::Error::from)?;
-        self.file.write_all(&orders).map_err(about(&self.path)).map_err(unwritable)?;
-        let log = sweep.record.dir().join("queue.log");
-        let log = File::options()
-            .create(true)
-            .append(true)
-            .mode(0o644)
-            .open(&log)
-            .map_err(about(&log))
-            .map_err(unwritable)?;
+        self.file.write_all(&orders).map_err(with_path(&self.path)).map_err(unwritable)?;
+        let log = open_log(&sweep.record.dir().join("queue.log")).map_err(unwritable)?;
         let binary = sweep.client.binary()?;
         let mut command = sweep.client.environment.command(&binary);
         // The lock goes with the open file, so there is no moment at which nobody holds it.
         command.args(["throttle", "--queue"]).arg(&self.path).stdin(self.file.try_clone()?);
         command.stdout(log.try_clone()?).stderr(log);
         processes::detach(&mut command, true);
-        let mut child = command.spawn().map_err(about(&binary))?;
+        let mut child = command.spawn().map_err(with_path(&binary))?;
         std::thread::spawn(move || child.wait());
         self.is_handed_over = true;
         if backend.queue(&Default::default()) == Queue::None {
@@ -159,12 +148,7 @@ impl Client {
             let path = queue.with_file_name(format!("place.{place}"));
             let (client, turns, done) = (self.clone(), turns.clone(), done.clone());
             std::thread::Builder::new().spawn(move || {
-                let _lock = File::options()
-                    .create(true)
-                    .append(true)
-                    .mode(0o644)
-                    .open(&path)
-                    .inspect(|file| drop(file.lock()));
+                let _lock = open_log(&path).inspect(|file| drop(file.lock()));
                 // The place's last run may have outlived the process that started it.
                 if let Ok((dir, number)) = read_json::<Turn>(&path)
                     && let Ok(run) = Run::open(client.clone(), Record::at(dir))

@@ -12,7 +12,7 @@ use runyard_backend::{Error, Intent, Launched, Result, Urgency};
 use runyard_core::Plan;
 use runyard_core::cause::Cause;
 use runyard_core::state::{self, State, Store};
-use runyard_record::{Launch, Record, about, read_json, replace_json};
+use runyard_record::{Launch, Record, read_json, replace_json};
 
 use super::cluster::{Address, Cluster, ask};
 use super::names::{self, NodeSlot};
@@ -132,8 +132,8 @@ impl ClusterRun {
             return Err(io::Error::other("this is a plain read"));
         }
         let dir = self.record.kubernetes_dir();
-        match std::fs::create_dir(&dir) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(about(&dir)(error)),
+        match fs_err::create_dir(&dir) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
             _ => Ok(dir.join(name)),
         }
     }

@@ -7,7 +7,7 @@ use runyard_backend::staging::packed;
 use runyard_backend::staging::snapshot::normal;
 use runyard_backend::{Reporter, Result, output};
 use runyard_core::{Invalid, Plan};
-use runyard_record::{Record, about};
+use runyard_record::{Record, with_path};
 
 use super::download::{Download, MOST_LINKS, Part};
 use super::helper_pod::HelperPod;
@@ -51,7 +51,7 @@ pub async fn copy(run: &ClusterRun, path: &Path, destination: &Path, reporter: &
         if !found.is_folder {
             return download.file(&found, drafts_in, destination).await;
         }
-        let stage = tempfile::tempdir_in(drafts_in).map_err(about(drafts_in))?;
+        let stage = tempfile::tempdir_in(drafts_in).map_err(with_path(drafts_in))?;
         let copy = stage.path().join("copy");
         download.folder(&found, &copy).await?;
         let mut parts = vec![Part::new(found.source, copy.clone())];

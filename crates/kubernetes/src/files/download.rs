@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use runyard_backend::staging::snapshot::{normal, relative};
 use runyard_backend::{Error, Reporter, Result};
 use runyard_core::Plan;
-use runyard_record::{about, remove_tree};
+use runyard_record::{remove_tree, with_path};
 use walkdir::WalkDir;
 
 use super::helper_pod::HelperPod;
@@ -101,7 +101,7 @@ impl Download<'_> {
         let mut draft = tempfile::Builder::new()
             .permissions(readable)
             .tempfile_in(drafts_in)
-            .map_err(about(drafts_in))?;
+            .map_err(with_path(drafts_in))?;
         let (step, mut done) = (format!("copying {source}"), 0);
         let take = |bytes: &[u8]| {
             done += bytes.len() as u64;
@@ -121,8 +121,8 @@ impl Download<'_> {
 
     pub async fn file(&self, found: &Found, drafts_in: &Path, destination: &Path) -> Result<()> {
         let draft = self.draft(found, drafts_in).await?;
-        runyard_record::sync(draft.as_file()).map_err(about(destination))?;
-        Ok(draft.persist(destination).map(drop).map_err(|failed| about(destination)(failed.error))?)
+        runyard_record::sync(draft.as_file()).map_err(with_path(destination))?;
+        Ok(draft.persist(destination).map(drop).map_err(|failed| with_path(destination)(failed.error))?)
     }
 
     /// `target` is a new folder, in a stage.

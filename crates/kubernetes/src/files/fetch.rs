@@ -16,7 +16,7 @@ use runyard_backend::staging::packed;
 use runyard_backend::{Error, Reporter, Result, options};
 use runyard_core::cause::CauseKind;
 use runyard_core::state::{self, Outcome};
-use runyard_record::{Record, about, remove_tree};
+use runyard_record::{Record, remove_tree, with_path};
 
 use super::helper_pod::HelperPod;
 use super::holder::HELD_DIR;
@@ -64,7 +64,7 @@ pub async fn fetch(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
         return Ok(());
     }
     let lock = run.note("fetch.lock")?;
-    let lock = File::create(&lock).map_err(about(&lock))?;
+    let lock = File::create(&lock).map_err(with_path(&lock))?;
     // Some file systems have no locks.
     if let Err(error) = lock.lock() {
         tracing::debug!(%error, "fetching without a lock");
@@ -153,7 +153,7 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     // Once this exists, every pod's files are here.
     let merged = stage.join("all");
     if !merged.exists() {
-        fs::create_dir_all(&stage).map_err(about(&stage))?;
+        fs_err::create_dir_all(&stage)?;
         let (done, total) = (AtomicU64::new(0), entries.iter().map(|(_, entry)| entry.bytes).sum::<u64>());
         let count = |bytes: u64| {
             reporter.progress(
@@ -170,7 +170,7 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
             stream::iter(&entries).map(&download).buffer_unordered(AT_ONCE).collect().await;
         reporter.progress(STEP, total, total);
         lost.extend(results.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten());
-        fs::create_dir(&merged).map_err(about(&merged))?;
+        fs_err::create_dir(&merged)?;
     }
     for (pod, entry) in entries.iter().filter(|(pod, _)| stage.join(pod).exists()) {
         tree::merge(&stage.join(pod), &merged, Clash::KeepBoth(entry.node))?;
@@ -220,7 +220,7 @@ async fn was_deleted(run: &ClusterRun) -> Result<bool> {
 /// What an earlier launch left was sent to the pods, so a file of the same name is its newer version.
 fn install(run: &ClusterRun, merged: &Path, reporter: &dyn Reporter) -> io::Result<()> {
     let (output_dir, work_dir) = (folders(&run.plan, &run.record).output_dir, run.record.code_dir());
-    fs::create_dir_all(&output_dir).map_err(about(&output_dir))?;
+    fs_err::create_dir_all(&output_dir)?;
     for (part, target, what) in [
         (OUTPUT_PART, &output_dir, "its output folder is"),
         (WORK_PART, &work_dir, "what it wrote to relative paths is"),
@@ -242,7 +242,7 @@ async fn download(run: &ClusterRun, pod: &str, folder: &Path, count: &dyn Fn(u64
         let Some(source) = Source::find(run, pod).await? else { return Ok(false) };
         let (reader, mut writer) = io::pipe()?;
         let target = folder.to_owned();
-        let unpacker = std::thread::spawn(move || tree::unpack(reader, &target).map_err(about(&target)));
+        let unpacker = std::thread::spawn(move || tree::unpack(reader, &target).map_err(with_path(&target)));
         let take = |bytes: &[u8]| writer.write_all(bytes).map(|()| count(bytes.len() as u64));
         let read = source.helper.exec(source.pack, take).await;
         drop(writer);

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use runyard_backend::output;
-use runyard_record::{about, remove_tree};
+use runyard_record::{remove_tree, with_path};
 
 use super::tree::{self, Change, Clash, Moment, Stamps, new_draft, stamps};
 
@@ -85,7 +85,7 @@ impl ImageFolder {
         self.saved.retain(|path, _| {
             self.copies.get(path).is_some_and(|(at, stamp)| present.get(at) == Some(stamp))
         });
-        self.save(self.changes()).map_err(about(&self.store))
+        self.save(self.changes()).map_err(with_path(&self.store))
     }
 
     fn changes(&self) -> Vec<Change> {

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use runyard_backend::{Result, options};
 use runyard_core::Plan;
 use runyard_core::state::Outcome;
-use runyard_record::about;
+use runyard_record::with_path;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use walkdir::DirEntry;
@@ -52,7 +52,7 @@ const ROTATED_BYTES: u64 = 6 << 20;
 /// In the agent. The sidecar takes over when the result is closed.
 pub(crate) fn announce_agent() -> io::Result<File> {
     let draft = Path::new(AGENT_LOCK).with_extension("new");
-    let lock = File::create(&draft).and_then(|file| file.lock().map(|()| file)).map_err(about(&draft))?;
+    let lock = File::create(&draft).and_then(|file| file.lock().map(|()| file)).map_err(with_path(&draft))?;
     fs::rename(draft, AGENT_LOCK).map(|()| lock)
 }
 

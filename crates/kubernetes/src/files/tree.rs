@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use runyard_record::{about, remove_tree};
+use runyard_record::{remove_tree, with_path};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::api::names::OWN_PREFIX;
@@ -131,7 +131,7 @@ pub fn pack(parts: &[(String, Vec<Change>)], to: impl Write) -> io::Result<()> {
             }
             archive.append_path_with_name(&source, &name)
         };
-        append().map_err(about(&source))?;
+        append().map_err(with_path(&source))?;
     }
     let mut end = tar::Header::new_gnu();
     end.set_size(0);
@@ -158,7 +158,7 @@ pub fn sync(folder: &Path) -> io::Result<()> {
         if !entry.path_is_symlink() {
             File::open(entry.path())
                 .map_or(Ok(()), |file| runyard_record::sync(&file))
-                .map_err(about(entry.path()))?;
+                .map_err(with_path(entry.path()))?;
         }
     }
     Ok(())
@@ -182,7 +182,7 @@ pub fn merge(source: &Path, target: &Path, clash: Clash) -> io::Result<()> {
         match move_to_free_name(source, target, &ours) {
             // Another pod has just taken it.
             Err(_) if target.symlink_metadata().is_ok() => return merge(source, target, clash),
-            moved => return moved.map_err(about(target)),
+            moved => return moved.map_err(with_path(target)),
         }
     };
     if ours.is_dir() && theirs.is_dir() {
@@ -196,7 +196,7 @@ pub fn merge(source: &Path, target: &Path, clash: Clash) -> io::Result<()> {
         Clash::Yield => return fs::remove_file(source),
         Clash::Replace if !theirs.is_dir() => {
             ours.is_dir().then(|| fs::remove_file(target)).transpose()?;
-            return fs::rename(source, target).map_err(about(target));
+            return fs_err::rename(source, target);
         }
         Clash::Replace => "new".to_owned(),
         Clash::KeepBoth(_) if are_same((source, &ours), (target, &theirs))? => {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use runyard_core::Plan;
-use runyard_record::{about, read_json, remove_tree, replace_json};
+use runyard_record::{read_json, remove_tree, replace_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -32,7 +32,9 @@ impl Work {
         if keeping == Keeping::OnClaim && !is_in_place(plan) {
             let code =
                 SharedCode { dir: on_claim, output_dir: plan.placement.output_dir.clone().into(), launch };
-            code.unpack().and_then(|()| link(Path::new(CODE_DIR), &code.dir)).map_err(about(&code.dir))?;
+            code.unpack()
+                .and_then(|()| link(Path::new(CODE_DIR), &code.dir))
+                .map_err(with_path(&code.dir))?;
             plan.placement.work_dir = code.dir.to_string_lossy().into_owned();
             plan.placement.links.iter_mut().for_each(|links| links.snapshot.clone_from(&code.dir));
             return Ok(Self::OnClaim(code));
@@ -40,7 +42,7 @@ impl Work {
         let dir = if is_in_place(plan) { std::env::current_dir()? } else { CODE_DIR.into() };
         let names = fs::read_dir("/")?.flatten().map(|entry| entry.file_name());
         let system = names.filter(|_| dir == Path::new("/")).collect();
-        bundle::unpack(CODE_FILE, &dir).map_err(about(&dir))?;
+        bundle::unpack(CODE_FILE, &dir).map_err(with_path(&dir))?;
         bundle::unpack(OUTPUT_FILE, Path::new(&plan.placement.output_dir))?;
         if keeping == Keeping::AtHome {
             move_in(

@@ -12,7 +12,7 @@ use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Streams};
 use runyard_core::transcript;
 use runyard_core::usage::Usage;
-use runyard_record::{FileStreams, Record, about, read_json, replace_json};
+use runyard_record::{FileStreams, Record, open_log, read_json, replace_json, with_path};
 use serde::{Deserialize, Serialize};
 
 /// The last line of an agent that has ended in good order.
@@ -89,8 +89,7 @@ impl Mirror {
             }
             if !strays.is_empty() {
                 let path = self.record.backend_log(self.launch);
-                let log = File::options().create(true).append(true).open(&path);
-                log.and_then(|mut log| log.write_all(&strays)).map_err(about(&path))?;
+                open_log(&path)?.write_all(&strays).map_err(with_path(&path))?;
             }
             Ok(is_whole)
         })
@@ -110,7 +109,8 @@ impl Mirror {
     /// The lock makes whichever client holds it the one writer of this pod's files.
     fn advance<T>(&self, step: impl FnOnce(&mut Cursor, &mut Batch) -> io::Result<T>) -> io::Result<T> {
         let path = self.cursor_path.with_added_extension("lock");
-        let _lock = File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(about(&path))?;
+        let _lock =
+            File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(with_path(&path))?;
         let before = self.cursor()?;
         let mut cursor = before.clone();
         let streams =

@@ -20,7 +20,7 @@ use runyard_core::secret::Secret;
 use runyard_core::state::{State, Store};
 use runyard_core::streams::Streams;
 use runyard_core::transcript::Transcript;
-use runyard_record::{about, read_json};
+use runyard_record::{read_json, with_path};
 use serde_json::json;
 
 use self::whole_lines::WholeLines;
@@ -42,7 +42,7 @@ pub(super) fn plan() -> io::Result<Plan> {
 
 pub(super) fn secret() -> io::Result<Secret> {
     let path = Path::new(names::INPUT_DIR).join(names::SECRET_KEY);
-    fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+    runyard_record::read_secret(&path)
 }
 
 pub(super) fn name() -> String {
@@ -66,9 +66,9 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
     std::mem::forget((Keeping::of(&plan) == Keeping::AtHome).then(sidecar::announce_agent).transpose()?);
     let (input, home) = (Path::new(names::INPUT_DIR), Path::new(names::HOME_DIR));
     if let Some(call) = plan.placement.call.as_deref().map(Path::new) {
-        bundle::unpack_call(input, call).map_err(about(call))?;
+        bundle::unpack_call(input, call).map_err(with_path(call))?;
     }
-    fs::create_dir_all(home).map_err(about(home))?;
+    fs_err::create_dir_all(home)?;
     let copy = open_output(&plan, launch, node).map_err(|error| {
         Error::backend_with_help(
             format!("cannot write to the output claim: {error}"),
@@ -205,7 +205,7 @@ impl Departure {
 /// Makes the output folder. Where files are kept, returns one for a copy of this pod's log.
 fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWriter<File>>> {
     let output = Path::new(&plan.placement.output_dir);
-    fs::create_dir_all(output).map_err(about(output))?;
+    fs_err::create_dir_all(output)?;
     if !plan.keeps_files && !files::has_claim(plan) {
         return Ok(None);
     }

@@ -17,7 +17,7 @@ use flate2::write::GzEncoder;
 use runyard_backend::staging::{Binary, snapshot};
 use runyard_backend::{Request, Result, options};
 use runyard_core::Invalid;
-use runyard_record::about;
+use runyard_record::with_path;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -122,7 +122,7 @@ impl Bundle {
     pub fn agent(binary: &Binary, compress: bool) -> io::Result<Self> {
         let mut files = Vec::new();
         for (number, (_, path)) in binary.files().iter().enumerate() {
-            let file = fs::File::open(path).map_err(about(path))?;
+            let file = fs::File::from(fs_err::File::open(path)?);
             let length = loaded_length(&file).unwrap_or(u64::MAX).min(file.metadata()?.len()) as usize;
             files.push((agent_file(number), Source::File { file, length }));
         }
@@ -197,12 +197,7 @@ impl Bundle {
             .help("pass the paths of large data, or raise the option `snapshot_limit`")
             .into());
         }
-        Ok(Some(Self::of_bytes(
-            CALL_FILE,
-            "the function",
-            fs::read(&path).map_err(about(&path))?,
-            &request.launch.tag,
-        )?))
+        Ok(Some(Self::of_bytes(CALL_FILE, "the function", fs_err::read(&path)?, &request.launch.tag)?))
     }
 
     /// What a piece's object holds. gzip reads joined pieces as one file.
@@ -245,7 +240,7 @@ fn archive(root: &Path, mut paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
     archive.sparse(false);
     for path in paths {
         let source = root.join(&path);
-        archive.append_path_with_name(&source, &path).map_err(about(&source))?;
+        archive.append_path_with_name(&source, &path).map_err(with_path(&source))?;
     }
     archive.into_inner()?.finish()
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Stream, Streams};
-use runyard_record::about;
+use runyard_record::with_path;
 
 use super::console::Console;
 use super::lines::Splitter;
@@ -96,7 +96,7 @@ fn append(console: &Console<RawStdio>, path: &Path, bytes: &[u8]) {
     let write = || File::options().create(true).append(true).open(path)?.write_all(bytes);
     if let Err(error) = write()
         .or_else(|_| path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| write()))
-        .map_err(about(path))
+        .map_err(with_path(path))
     {
         console.warn(&format!("cannot write to {error}; `runyard logs` has the output"));
     }

@@ -13,7 +13,7 @@ use runyard_core::task_counts::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
 use runyard_gang::DispatcherEvent;
-use runyard_record::{KeptList, about};
+use runyard_record::{KeptList, with_path};
 use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{Items, List};
 use runyard_tasks::journal::{self, History, JournalEntry, Mark, Writer};
@@ -108,7 +108,7 @@ impl Stages {
         match &dir {
             Some(dir) => {
                 let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(dir);
-                made.and_then(|()| journal::read(dir, replay)).map_err(about(dir))?
+                made.and_then(|()| journal::read(dir, replay)).map_err(with_path(dir))?
             }
             None if leader.epoch > 1 => leader.tell(DispatcherEvent::Warning(
                 "the run has no journal, since its nodes share no folder, so all its tasks start again"

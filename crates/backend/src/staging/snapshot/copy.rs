@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 
 use runyard_core::links;
-use runyard_record::{CodeFile, Record, about};
+use runyard_record::{CodeFile, Record, with_path};
 use tempfile::TempDir;
 
 use super::working::{self, Manifest};
@@ -23,8 +23,8 @@ pub(crate) struct Draft(pub TempDir);
 impl Draft {
     /// `dir` must be on the records' file system.
     pub fn new(dir: &Path, fingerprint: &Fingerprint) -> io::Result<Self> {
-        let draft = Self(tempfile::tempdir_in(dir).map_err(about(dir))?);
-        fingerprint.write_in(draft.0.path()).map_err(about(dir))?;
+        let draft = Self(tempfile::tempdir_in(dir).map_err(with_path(dir))?);
+        fingerprint.write_in(draft.0.path()).map_err(with_path(dir))?;
         Ok(draft)
     }
 
@@ -34,7 +34,7 @@ impl Draft {
 
     pub fn write_manifest(&self, manifest: &Manifest) -> io::Result<()> {
         let path = self.0.path().join(CodeFile::Manifest.name());
-        fs::write(&path, serde_json::to_vec(manifest)?).map_err(about(&path))
+        fs_err::write(&path, serde_json::to_vec(manifest)?)
     }
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn sync_tree(top: &Path) -> io::Result<()> {
     };
     let sync = |entries: &[walkdir::DirEntry]| {
         let mut real = entries.iter().filter(|entry| !entry.path_is_symlink()).map(walkdir::DirEntry::path);
-        real.try_for_each(|path| File::open(path).and_then(seal).map_err(about(path)))
+        real.try_for_each(|path| File::open(path).and_then(seal).map_err(with_path(path)))
     };
     std::thread::scope(|scope| {
         let shares = entries.chunks(entries.len().div_ceil(SYNC_THREADS));
@@ -78,12 +78,12 @@ impl Snapshot {
     pub(crate) fn write_in(&self, draft: &Draft, reporter: &dyn Reporter) -> Result<Manifest> {
         let top = draft.record().code_dir();
         for folder in &self.folders {
-            self.copy_folder(folder, &top.join(folder)).map_err(about(&top.join(folder)))?;
+            self.copy_folder(folder, &top.join(folder)).map_err(with_path(&top.join(folder)))?;
         }
         let (mut done, total) = (0, self.bytes());
         for (file, size) in &self.files {
             reporter.check_interrupted()?;
-            self.copy_file(file, &top.join(file), 0o755).map_err(about(&self.root().join(file)))?;
+            self.copy_file(file, &top.join(file), 0o755).map_err(with_path(&self.root().join(file)))?;
             done += size;
             reporter.progress("taking a snapshot of the code", done, total);
         }
@@ -92,21 +92,21 @@ impl Snapshot {
             // What git ignores is often private. It is often a log too, which may be gone by now.
             match self.copy_file(file, &top.join(file), 0o700) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                copied => copied.map_err(about(&self.root().join(file)))?,
+                copied => copied.map_err(with_path(&self.root().join(file)))?,
             }
         }
         for (link, source) in &self.links {
             reporter.check_interrupted()?;
-            links::make(source, &top.join(link)).map_err(about(&top.join(link)))?;
+            links::make(source, &top.join(link)).map_err(with_path(&top.join(link)))?;
         }
         let unreadable = self.links.iter().filter(|(_, source)| *source == Path::new(links::UNREADABLE));
         let size = |link| Some((link, fs::metadata(self.root().join(link)).ok()?.len()));
         let sizes: BTreeMap<&PathBuf, u64> = unreadable.filter_map(|(link, _)| size(link)).collect();
         if !sizes.is_empty() {
             let path = top.join(links::SIZES_FILE);
-            fs::write(&path, serde_json::to_vec(&sizes).map_err(io::Error::from)?).map_err(about(&path))?;
+            fs_err::write(&path, serde_json::to_vec(&sizes).map_err(io::Error::from)?)?;
         }
-        self.add_repository(&top).map_err(about(&top))?;
+        self.add_repository(&top).map_err(with_path(&top))?;
 
         let mut files = BTreeMap::new();
         for entry in walkdir::WalkDir::new(&top)

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use runyard_core::checkpoints::is_training_state;
 use runyard_core::paths::has_ending;
-use runyard_record::{CodeFile, Record, about, read_json};
+use runyard_record::{CodeFile, Record, read_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -94,7 +94,7 @@ impl Snapshot {
         let (scope, mut digests) = (&self.scope, Digests::default());
         for path in self.files.keys().chain(&self.large) {
             let whole = self.root().join(path);
-            let digest = digest(&whole, self.files.contains_key(path)).map_err(about(&whole))?;
+            let digest = digest(&whole, self.files.contains_key(path)).map_err(with_path(&whole))?;
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
         let sources = self.files.keys().filter_map(|path| {

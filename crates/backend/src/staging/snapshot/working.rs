@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::links;
-use runyard_record::{CodeFile, Record, about, read_json, remove_tree, sync};
+use runyard_record::{CodeFile, Record, read_json, remove_tree, sync, with_path};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -121,12 +121,12 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
             // It stays if anything is left in it.
             let _ = fs::remove_dir(entry.path());
         } else if manifest.is_ours(&relative(entry.path(), &top), &entry) {
-            fs::remove_file(entry.path()).map_err(about(entry.path()))?;
+            fs_err::remove_file(entry.path())?;
         }
     }
     let archive = record.code_file(CodeFile::Archive);
     if archive.exists() {
-        fs::remove_file(&archive).map_err(about(&archive))?;
+        fs_err::remove_file(&archive)?;
     }
     Ok(top.exists())
 }
@@ -134,7 +134,7 @@ pub fn remove_code(record: &Record) -> io::Result<bool> {
 /// Any client may finish a change of snapshot, and two at once would remove each other's files.
 pub(crate) fn take_turn(record: &Record) -> io::Result<fs::File> {
     let path = record.code_file(CodeFile::Lock);
-    let file = fs::File::options().create(true).append(true).mode(0o644).open(&path).map_err(about(&path))?;
+    let file = runyard_record::open_log(&path)?;
     // Some file systems have no locks.
     let _ = file.lock();
     Ok(file)
@@ -147,7 +147,7 @@ pub(crate) fn stage(draft: TempDir, record: &Record, reporter: &dyn Reporter) ->
     let next = record.code_file(CodeFile::Next);
     fs::rename(draft.path(), &next)
         .and_then(|()| sync(&fs::File::open(record.dir())?))
-        .map_err(about(&next))?;
+        .map_err(with_path(&next))?;
     move_in(record, reporter)?;
     // What a client that was killed has left.
     let entries = fs::read_dir(record.dir())?.flatten();
@@ -181,7 +181,7 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
                 return Ok(());
             }
             step()?;
-            fs::File::create(&mark).and_then(|_| sync(&fs::File::open(next.dir())?)).map_err(about(&mark))
+            fs::File::create(&mark).and_then(|_| sync(&fs::File::open(next.dir())?)).map_err(with_path(&mark))
         };
         once(CodeFile::Pruned, &|| repeat_deletions(record, &next, reporter))?;
         once(CodeFile::Cleared, &|| {
@@ -197,10 +197,10 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
                 .mode(0o755)
                 .create(top.parent().unwrap_or(&top))
                 .and_then(|()| merge(&next.code_dir(), &top))
-                .map_err(about(&top))?;
+                .map_err(with_path(&top))?;
         }
         for name in SHARED_FILES.into_iter().filter(|&name| next.code_file(name).exists()) {
-            fs::rename(next.code_file(name), record.code_file(name)).map_err(about(next.dir()))?;
+            fs_err::rename(next.code_file(name), record.code_file(name))?;
         }
     }
     remove_tree(next.dir())
@@ -229,7 +229,7 @@ fn repeat_deletions(record: &Record, next: &Record, reporter: &dyn Reporter) -> 
         .map(|path| next.code_dir().join(path))
         .filter(|copy| copy.is_symlink() || copy.is_file())
     {
-        fs::remove_file(&copy).map_err(about(&copy))?;
+        fs_err::remove_file(&copy)?;
     }
     Ok(())
 }
@@ -244,7 +244,7 @@ fn make_way(record: &Record, next: &Record, manifest: &Manifest, reporter: &dyn 
         if then.differs_at(&key, &now) {
             let names = (1..).map(|number| own.with_added_extension(format!("before-new-code.{number}")));
             let aside = names.into_iter().find(|aside| !aside.exists()).unwrap_or_default();
-            fs::rename(&own, &aside).map_err(about(&own))?;
+            fs_err::rename(&own, &aside)?;
             let (shown, aside) = (shown.display(), aside.display());
             reporter.warn(&format!(
                 "both you and the run changed {shown}; yours is used, and the run's is now {aside}"

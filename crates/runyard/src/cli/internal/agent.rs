@@ -6,7 +6,7 @@ use runyard_agent::{Access, Config, Listen, Replacement, Stdin};
 use runyard_core::Invalid;
 use runyard_core::secret::Secret;
 use runyard_core::units::Span;
-use runyard_record::{Record, about, read_json};
+use runyard_record::{Record, read_json, with_path};
 
 use crate::Result;
 use crate::cli::commands::key_value;
@@ -167,7 +167,7 @@ impl Args {
 
     fn secret(&self) -> io::Result<Secret> {
         let path = self.secret_file.clone().unwrap_or_default();
-        std::fs::read_to_string(&path).and_then(|text| Secret::new(&text)).map_err(about(&path))
+        runyard_record::read_secret(&path)
     }
 
     fn with_record(&self, record: &Record, number: Option<u32>) -> io::Result<Config> {

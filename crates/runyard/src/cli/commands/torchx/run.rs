@@ -6,7 +6,7 @@ use runyard_compat::torchx::{self, App, Environment, Scheduler, Translation};
 use runyard_core::job::Env;
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
-use runyard_record::{Filter, about};
+use runyard_record::{Filter, with_path};
 use serde::Deserialize;
 
 use super::{component, replicas};
@@ -106,7 +106,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
             let linked = link.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| {
                 std::os::unix::fs::symlink(run.last_status().work_dir.unwrap_or_default(), link)
             });
-            linked.map_err(about(link)).unwrap_or_else(|error| {
+            linked.map_err(with_path(link)).unwrap_or_else(|error| {
                 context.terminal.warn(&format!("the run goes on without its job_dir: {error}"))
             });
         }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -177,13 +178,10 @@ fn tagged(tag: &str) -> Vec<Known> {
 }
 
 fn wait_for_exit(processes: &[Known]) -> bool {
-    let (deadline, mut pause) = (Instant::now() + EXIT_WAIT, Duration::from_micros(100));
-    while processes.iter().any(Known::is_alive) {
-        if Instant::now() >= deadline {
-            return false;
-        }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
-    }
-    true
+    let pauses = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_micros(100))
+        .with_max_delay(Duration::from_millis(50))
+        .with_total_delay(Some(EXIT_WAIT));
+    let have_left = || if processes.iter().any(Known::is_alive) { Err(()) } else { Ok(()) };
+    have_left.retry(pauses.without_max_times()).call().is_ok()
 }

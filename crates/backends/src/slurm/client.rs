@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use runyard_backend::{Error, Result};
 use runyard_host::Environment;
 
@@ -91,15 +92,10 @@ pub(super) fn run(
 
 /// For what must get through, and may be repeated.
 pub(super) fn with_retry<T>(
-    mut ask: impl FnMut() -> std::result::Result<T, Failure>,
+    ask: impl FnMut() -> std::result::Result<T, Failure>,
 ) -> std::result::Result<T, Failure> {
-    for pause in [1, 2, 4, 8] {
-        match ask() {
-            Err(failure) if failure.is_busy() => std::thread::sleep(Duration::from_secs(pause)),
-            answer => return answer,
-        }
-    }
-    ask()
+    let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(4);
+    ask.retry(pauses).when(Failure::is_busy).call()
 }
 
 /// Cancels jobs or steps, or only signals them. One that has just ended is no error.

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use runyard_backend::{Error, Request, Result};
 use runyard_core::state::Store;
 use runyard_host::Environment;
@@ -18,8 +19,10 @@ use super::script::{Script, step_name};
 use super::{element, observe};
 
 const SUBMIT_TIMEOUT: Duration = Duration::from_secs(300);
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(20);
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_secs(1))
+    .with_max_delay(Duration::from_secs(20))
+    .without_max_times();
 const TICK: Duration = Duration::from_millis(20);
 
 /// Sites give defaults through these. Each is kept unless the run sets that flag, since it would win.
@@ -88,9 +91,8 @@ fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> R
         let jobs = observe::jobs_tagged(request.environment, &request.launch.tag)?;
         Ok(Vec::from_iter(jobs.iter().map(|job| element::whole(job).to_owned())))
     };
-    let (deadline, mut pause, mut misses) = (Instant::now() + SUBMIT_TIMEOUT, FIRST_PAUSE, 0);
-    while Instant::now() < deadline && wait(request, pause) {
-        pause = (pause * 2).min(LONGEST_PAUSE);
+    let (deadline, mut misses) = (Instant::now() + SUBMIT_TIMEOUT, 0);
+    for _ in PAUSES.build().take_while(|pause| Instant::now() < deadline && wait(request, *pause)) {
         match ours().map(|jobs| jobs.into_iter().next()) {
             Ok(Some(job)) => return Ok(job),
             Ok(None) => misses += 1,

@@ -10,6 +10,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use runyard_backend::{Error, Result};
 use runyard_compat::torchrun::Rendezvous;
 use runyard_core::Invalid;
@@ -24,7 +25,10 @@ pub use self::client::Joiner;
 pub use self::server::Host;
 use crate::Client;
 
-const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_delay(Duration::from_secs(1))
+    .without_max_times();
 /// A wait this long gets a note.
 const LONG_WAIT: Duration = Duration::from_secs(10);
 /// A peer that acknowledges nothing for this long has gone.
@@ -98,7 +102,7 @@ impl Client {
         } else {
             at.host.parse().ok().filter(IpAddr::is_loopback)
         };
-        let (began, mut pause, mut has_told) = (Instant::now(), PAUSES[0], false);
+        let (began, mut pauses, mut has_told) = (Instant::now(), PAUSES.build(), false);
         loop {
             // A pod's name may appear only after a while.
             let found = loopback.map_or_else(|| resolve(&at.host), |address| Ok(vec![address]));
@@ -150,8 +154,7 @@ impl Client {
             if began.elapsed() > LONG_WAIT && !std::mem::replace(&mut has_told, true) {
                 self.reporter.note(&format!("waiting for {waiting_for}: {obstacle}"));
             }
-            std::thread::sleep(pause);
-            pause = (pause * 2).min(PAUSES[1]);
+            std::thread::sleep(pauses.next().unwrap_or_default());
         }
     }
 

@@ -13,6 +13,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use kube::client::ClientBuilder;
 use kube::config::KubeConfigOptions;
+use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Config, Resource};
 use runyard_backend::{Error, Result, options};
 use runyard_core::job::Options;
@@ -290,33 +291,16 @@ impl Cluster {
 
     /// Each matching object as it is now, and again at each change. It never ends: it connects again.
     pub fn watch<K: Kind>(&self, which: ListParams) -> impl Stream<Item = K> + Send + Unpin + use<K> {
-        let api = self.api::<K>();
-        let connect = move |attempt: u64| {
-            let (api, which) = (api.clone(), which.clone());
-            async move {
-                if attempt > 0 {
-                    tokio::time::sleep(RECONNECT_PAUSE).await;
-                }
-                // A watch that is to begin with the present state fails where etcd is old.
-                let present = ask(api.list(&which)).await.ok()?;
-                let (label_selector, field_selector) = (which.label_selector, which.field_selector);
-                let params = WatchParams { label_selector, field_selector, ..WatchParams::default() };
-                let version = present.metadata.resource_version.unwrap_or_default();
-                let events = stream::iter(ask(api.watch(&params, &version)).await.ok()).flatten();
-                let changes = events.take_while(|event| ready(event.is_ok())).filter_map(|event| {
-                    ready(match event {
-                        Ok(
-                            WatchEvent::Added(object)
-                            | WatchEvent::Modified(object)
-                            | WatchEvent::Deleted(object),
-                        ) => Some(object),
-                        _ => None,
-                    })
-                });
-                Some(stream::iter(present.items).chain(changes))
+        let ListParams { label_selector, field_selector, .. } = which;
+        let config = watcher::Config { label_selector, field_selector, ..watcher::Config::default() };
+        // A pause that grew would keep agents from hearing of a cancel long after an outage.
+        let or_pause = async |object: watcher::Result<K>| {
+            if object.is_err() {
+                tokio::time::sleep(RECONNECT_PAUSE).await;
             }
+            object.ok()
         };
-        stream::iter(0..).filter_map(connect).flatten().boxed()
+        watcher(self.api(), config).touched_objects().filter_map(or_pause).boxed()
     }
 }
 

@@ -102,7 +102,7 @@ impl Client {
     /// Brings a listed run's record up to date where nodes cannot write to it. No scheduler is asked about the run.
     pub fn fetch_logs_of(&self, status: &Status) -> Result<()> {
         let run = Run::open(self.clone(), Record::at(&status.dir))?;
-        if run.view.released_mark().exists() || run.view.is_queued() {
+        if run.view.is_released() || run.view.is_queued() {
             return Ok(());
         }
         run.backend()?.files().fetch_logs(&run.view.launched)

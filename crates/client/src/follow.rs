@@ -71,7 +71,7 @@ impl Run {
 
     /// A release does this too, but only warns if it fails. Whoever has waited for the run counts on its files.
     fn fetch_files(&self) -> Result<()> {
-        if self.view.state.ended.is_none() || self.view.released_mark().exists() {
+        if self.view.state.ended.is_none() || self.view.is_released() {
             return Ok(());
         }
         // The release says so if the backend has been uninstalled.

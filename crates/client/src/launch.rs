@@ -7,6 +7,7 @@ use std::path::Path;
 use runyard_backend::staging::snapshot;
 use runyard_backend::{Backend, Error, Launched, Reporter, Result};
 use runyard_backends::Origin;
+use runyard_core::log_failure;
 use runyard_core::state::Store;
 use runyard_core::{Invalid, Plan};
 use runyard_record::{Header, Home, Launch, Record, with_path};
@@ -118,9 +119,7 @@ pub(super) fn note_submitted(
 /// Removes all of a run that never started.
 pub(super) fn discard(record: &Record) {
     let home = Home::of(record);
-    if let Err(error) = home.remove(record) {
-        tracing::debug!(%error, "cannot remove the record of a run that never started");
-    }
+    log_failure!(home.remove(record), "cannot remove the record of a run that never started");
     let _ = std::fs::remove_dir(home.output_dir(record.id()));
 }
 

@@ -12,6 +12,7 @@ use nix::unistd::Pid;
 use runyard_backend::{Backend, Intent, Launched, Nodes, Result, Urgency};
 use runyard_backends::Registry;
 use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::log_failure;
 use runyard_core::state::{self, Outcome, State, Store};
 use runyard_host::Environment;
 use runyard_record::Record;
@@ -62,14 +63,21 @@ impl View {
         Ok(())
     }
 
-    pub fn released_mark(&self) -> PathBuf {
-        self.launched.record.released_mark(self.state.launch)
+    pub fn is_released(&self) -> bool {
+        self.launched.record.released_mark(self.state.launch).exists()
+    }
+
+    /// Without the mark, the next command only releases the run again.
+    pub fn mark_released(&self) {
+        log_failure!(
+            File::create(self.launched.record.released_mark(self.state.launch)),
+            "cannot note a release"
+        );
     }
 
     /// Whether the backend may know something that the record does not.
     pub fn has_questions(&self) -> bool {
-        !self.gone
-            && (self.state.ended.is_none() || (is_unexplained(&self.state) && !self.released_mark().exists()))
+        !self.gone && (self.state.ended.is_none() || (is_unexplained(&self.state) && !self.is_released()))
     }
 
     /// The backend has had its time to explain an end that the agents could not.
@@ -99,7 +107,7 @@ impl View {
         });
         let has_ended = noted.is_ok_and(|state| is_waiting(&state));
         if has_ended {
-            let _ = File::create(self.released_mark());
+            self.mark_released();
         }
         has_ended
     }

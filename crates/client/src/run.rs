@@ -83,13 +83,12 @@ impl Run {
 
     /// Lets the backend clear up after a run that has ended. What fails is tried again by the next command.
     pub(super) fn release(&self) {
-        let mark = self.view.released_mark();
-        if self.view.state.ended.is_none() || mark.exists() || self.record().ensure_own().is_err() {
+        if self.view.state.ended.is_none() || self.view.is_released() || self.record().ensure_own().is_err() {
             return;
         }
         self.record().stdin(self.view.state.launch).remove();
         match self.backend().and_then(|backend| backend.release(&self.view.launched)) {
-            Ok(()) => drop(std::fs::File::create(mark)),
+            Ok(()) => self.view.mark_released(),
             Err(error) => {
                 self.client.reporter.warn(&format!("could not clear up after {}: {error}", self.id()))
             }
@@ -99,7 +98,7 @@ impl Run {
     /// Reconciles, and brings the record's logs up to date where nodes cannot write to it themselves.
     pub fn fetch_logs(&mut self) -> Result<()> {
         self.reconcile()?;
-        if !self.view.released_mark().exists()
+        if !self.view.is_released()
             && let Err(error) =
                 self.backend().and_then(|backend| backend.files().fetch_logs(&self.view.launched))
         {

@@ -3,6 +3,7 @@
 use runyard_backend::staging::{Binary, packed, snapshot};
 use runyard_backend::{Backend, Capabilities, Error, Launched, Request, Result, Submitted};
 use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::log_failure;
 use runyard_core::state::{self, Outcome, State};
 use runyard_core::{Invalid, Job, Plan};
 use runyard_record::{Launch, Record, enclosing_run, replace, with_path};
@@ -232,9 +233,10 @@ impl Run {
                     Outcome::Failed(Cause::new(CauseKind::Start, format!("it could not be resumed: {error}")))
                 }
             };
-            if let Err(error) = state::update(&mut record.store(), |state| state.close(outcome.clone())) {
-                tracing::debug!(%error, "cannot record that the resume has failed");
-            }
+            log_failure!(
+                state::update(&mut record.store(), |state| state.close(outcome.clone())),
+                "cannot record that the resume has failed"
+            );
         })?;
         Ok(())
     }

@@ -6,6 +6,7 @@ mod advice;
 pub mod cause;
 mod check;
 pub mod checkpoints;
+mod diagnostics;
 pub mod event;
 pub mod invalid;
 pub mod items;

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use nix::unistd::{Uid, User, geteuid};
 use runyard_core::Invalid;
+use runyard_core::log_failure;
 use serde_json::Value;
 
 use crate::{Record, with_path};
@@ -71,7 +72,10 @@ pub fn create_shared_dir(dir: &Path) -> io::Result<()> {
         found.gid() == above.gid() || std::os::unix::fs::chown(dir, None, Some(above.gid())).is_ok();
     // Some file systems have no modes, and then keep nobody out.
     if has_group || above.mode() & OTHERS_WRITE != 0 {
-        let _ = fs::set_permissions(dir, Permissions::from_mode(wanted | 0o700));
+        log_failure!(
+            fs_err::set_permissions(dir, Permissions::from_mode(wanted | 0o700)),
+            "cannot share a folder"
+        );
     }
     Ok(())
 }
@@ -102,7 +106,10 @@ pub(super) fn make_private(dir: &Path) {
         && found.uid() == user()
         && found.mode() & 0o077 != 0
     {
-        let _ = fs::set_permissions(dir, Permissions::from_mode(found.mode() & 0o700));
+        log_failure!(
+            fs_err::set_permissions(dir, Permissions::from_mode(found.mode() & 0o700)),
+            "it stays open to others"
+        );
     }
 }
 

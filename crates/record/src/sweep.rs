@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use runyard_core::Invalid;
 use runyard_core::job::Point;
+use runyard_core::log_failure;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{self, FILE_MODE, create_own_dir};
@@ -116,7 +117,7 @@ impl SweepRecord {
             if entry.file_name().as_encoded_bytes().starts_with(b".tmp")
                 && fs::remove_file(entry.path()).is_err()
             {
-                let _ = crate::remove_tree(&entry.path());
+                log_failure!(crate::remove_tree(&entry.path()), "cannot remove a draft");
             }
         }
     }
@@ -156,7 +157,7 @@ impl SweepRecord {
     /// Takes back a claim whose record still exists. The link stays if an earlier run would take its place.
     pub fn release(&self, key: &str, number: u32) {
         if number.checked_sub(1).is_none_or(|earlier| !self.link(key, earlier).exists()) {
-            let _ = fs::remove_file(self.link(key, number));
+            log_failure!(fs_err::remove_file(self.link(key, number)), "cannot give up a point's claim");
         }
     }
 }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use runyard_backend::request::text;
 use runyard_backend::{Error, Intent, Launched, Nodes, Result, Wake, Watch};
 use runyard_core::cause::exit;
+use runyard_core::log_failure;
 use runyard_core::state::Store;
 
 use super::containers::{Container, label, with_label};
@@ -89,9 +90,10 @@ async fn revive(daemon: &Daemon, containers: &[Container]) {
             inspected.state.and_then(|state| state.exit_code) == Some(exit::KILLED.into())
         }) {
             // If it stays down, the leader gives its node up in time.
-            if let Err(error) = daemon.api.start_container(&container.id, None).await {
-                tracing::debug!(%error, "cannot start a killed container again");
-            }
+            log_failure!(
+                daemon.api.start_container(&container.id, None).await,
+                "cannot start a killed container again"
+            );
         }
     }
 }

@@ -11,9 +11,11 @@ use jiff::Timestamp;
 use runyard_backend::request::{LOG_FLAG, shell_line, text};
 use runyard_backend::{Launched, Result};
 use runyard_core::cause::{Cause, CauseKind, exit};
+use runyard_core::log_failure;
 use runyard_core::state::{Outcome, State, Store};
 use runyard_core::units::{Memory, Span};
 use runyard_record::read_json;
+use serde_json::json;
 
 use super::containers::{Container, label};
 use super::daemon::{Daemon, unless_gone};
@@ -45,7 +47,10 @@ pub(super) async fn examine(
     let (outcome, path) =
         (outcome(daemon, run, containers).await?, run.record.docker_report(run.header.launch.number));
     // The record may be read-only.
-    let _ = serde_json::to_vec(&outcome).map(|json| write_once(&path, &json));
+    log_failure!(
+        write_once(&path, json!(outcome).to_string().as_bytes()),
+        "this client's finding is not kept"
+    );
     Ok(read_json(&path).unwrap_or(outcome))
 }
 

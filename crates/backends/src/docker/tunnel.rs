@@ -8,6 +8,7 @@ use bollard::exec::{CreateExecOptions, StartExecOptions, StartExecResults};
 use futures_util::StreamExt;
 use runyard_backend::staging::Binary;
 use runyard_backend::{Error, Launched, Result};
+use runyard_core::log_failure;
 use tokio::io::AsyncWriteExt;
 
 use super::containers::label;
@@ -22,14 +23,11 @@ pub(super) fn open(run: &Launched, node: u32, port: u16) -> Result<UnixStream> {
         else {
             return Err(Error::backend("the daemon does not attach to the tunnel"));
         };
-        let (mut reader, mut writer) = tokio::net::UnixStream::from_std(ours)?.into_split();
+        let (reader, mut writer) = tokio::net::UnixStream::from_std(ours)?.into_split();
         let _ = answer.send(Ok(()));
         let inward = async {
-            let _ = tokio::io::copy_buf(
-                &mut tokio::io::BufReader::with_capacity(1 << 18, &mut reader),
-                &mut input,
-            )
-            .await;
+            let mut reader = tokio::io::BufReader::with_capacity(1 << 18, reader);
+            log_failure!(tokio::io::copy_buf(&mut reader, &mut input).await, "a tunnel has broken");
         };
         let outward = async {
             while let Some(Ok(LogOutput::StdOut { message })) = output.next().await

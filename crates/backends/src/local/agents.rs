@@ -9,6 +9,7 @@ use nix::unistd::Pid;
 use procfs::process::{Process, Stat};
 use runyard_backend::{Error, Launched, Nodes, Result};
 use runyard_core::cause::{Cause, CauseKind};
+use runyard_core::log_failure;
 use runyard_core::state::{Outcome, Store};
 use runyard_host::processes::{self, Table, stat};
 use runyard_host::scratch::scratch_folders;
@@ -156,9 +157,7 @@ impl Agents {
             }
         }
         for folder in scratch_folders(run.tag(), run.environment.temp_dir()) {
-            if let Err(error) = std::fs::remove_dir_all(folder) {
-                tracing::debug!(%error, "cannot remove a scratch folder");
-            }
+            log_failure!(std::fs::remove_dir_all(folder), "cannot remove a scratch folder");
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ mod submit;
 
 use runyard_backend::batch::{self, Batch, Queue};
 use runyard_core::Site;
+use runyard_core::log_failure;
 
 use runyard_backend::{
     Backend, Batches, Capabilities, Description, Health, Images, Launched, Live, Nodes, Request, Result,
@@ -154,9 +155,7 @@ impl Backend for Slurm {
                     state.close(Outcome::Cancelled);
                 }
             };
-            if let Err(error) = state::update(&mut run.record.store(), close) {
-                tracing::debug!(%error, "cannot record the cancel");
-            }
+            log_failure!(state::update(&mut run.record.store(), close), "cannot record the cancel");
         }
         Ok(())
     }

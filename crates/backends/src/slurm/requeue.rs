@@ -14,6 +14,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
+use runyard_core::log_failure;
 use runyard_core::state::{self, Outcome, State, Store, Wait};
 use runyard_core::streams::Streams;
 use runyard_host::Environment;
@@ -271,9 +272,7 @@ impl Requeue {
         if let Ok(job) = submit::job_id(&reply) {
             header.launch.handle["job"] = job.clone().into();
             header.launch.backend_id = Some(job);
-            if let Err(error) = self.record.write_header(&header) {
-                tracing::debug!(%error, "cannot record the id of the follow-up job");
-            }
+            log_failure!(self.record.write_header(&header), "cannot record the id of the follow-up job");
         }
         Ok(())
     }

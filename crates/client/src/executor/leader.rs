@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use runyard_backend::{Backend, Launched};
+use runyard_core::log_failure;
 use runyard_core::state::{Lease, State, Store};
 use runyard_tasks::calls::{FileName, Reply, Request};
 use runyard_wire::batches::frames;
@@ -128,7 +129,7 @@ async fn serve(run: &Target, epoch: u64, lease: &Lease, events: &Events) -> Resu
         () = reading => {}
         None::<()> = writing => {}
         () = replaced => {}
-        _ = run_errands(run, lease, queue, events) => {}
+        moved = run_errands(run, lease, queue, events) => log_failure!(moved, "cannot move a large value"),
     }
     let _ = events.send(Event::Disconnected);
     Ok(())

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use runyard_backend::Urgency;
+use runyard_core::log_failure;
 use runyard_tasks::Spec;
 use runyard_tasks::calls::{Effect, Failure, FileName, Key, Lineage, NewCall, Reply, Request, Value};
 use runyard_wire::objects::FetchError;
@@ -114,7 +115,7 @@ async fn serve(
                 Event::Broken(explanation) => break 'serving explanation,
                 Event::CallerGone if state.finished.is_none() => {
                     // It may have been killed, and so could not.
-                    let _ = std::fs::remove_dir_all(&state.folder);
+                    log_failure!(fs_err::remove_dir_all(&state.folder), "the caller's values are left");
                     must_cancel = true;
                 }
                 event => state.receive(event),

@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use runyard_backend::{Reporter, Result};
 use runyard_core::cause::exit;
 use runyard_core::event::{Event, EventKind};
+use runyard_core::log_failure;
 use runyard_core::secret::Secret;
 use runyard_core::streams::{Origin, Streams};
 use runyard_core::{Invalid, Plan, transcript};
@@ -89,9 +90,7 @@ impl Line {
         address: Option<IpAddr>,
         reporter: &dyn Reporter,
     ) -> Result<Option<Joiner>> {
-        if let Err(error) = self.runtime.block_on(self.link.sender.send(hello)) {
-            tracing::debug!(%error, "cannot greet the host");
-        }
+        log_failure!(self.runtime.block_on(self.link.sender.send(hello)), "cannot greet the host");
         let welcome = loop {
             match self.runtime.block_on(self.link.receiver.receive()) {
                 Ok(Answer::Welcome { run_id, node, leader_port }) => {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use runyard_backend::Reporter;
 use runyard_core::event::Event;
+use runyard_core::log_failure;
 use runyard_core::state::Store;
 use runyard_core::streams::{Collected, Origin, Streams};
 use runyard_core::transcript;
@@ -198,9 +199,10 @@ impl Table {
                 told += fresh.len();
                 for answer in fresh {
                     // What the joiner has sent must still be read.
-                    if let Err(error) = sender.send(&answer).await {
-                        tracing::debug!(%error, "cannot tell another host how the run has ended");
-                    }
+                    log_failure!(
+                        sender.send(&answer).await,
+                        "cannot tell another host how the run has ended"
+                    );
                 }
                 news.changed().await.ok()?;
             }

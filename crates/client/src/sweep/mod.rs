@@ -153,8 +153,8 @@ impl Sweep {
             };
             if view.gone && keeps_nothing {
                 // A release would ask the cluster again, for each run.
-                let _ = std::fs::File::create(view.released_mark());
-            } else if !view.has_questions() && !view.released_mark().exists() {
+                view.mark_released();
+            } else if !view.has_questions() && !view.is_released() {
                 self.run(view.clone()).release();
                 // A point whose files turn out to be lost has not succeeded.
                 self.members[place].view.as_mut().map(View::reload).transpose()?;
@@ -251,6 +251,7 @@ impl Sweep {
     /// sweep lists is kept.
     pub fn remove(mut self, output: bool, mut removed: impl FnMut(Removed) -> io::Result<()>) -> Result<()> {
         self.record.ensure_own()?;
+        // On a full disk there may be no room for the lock, and removing must still work.
         let _turn = self.take_turn().ok();
         self.refresh()?;
         if self.members.iter().any(|member| member.going().is_some()) {

@@ -15,6 +15,7 @@ use runyard_backend::batch::Queue;
 use runyard_backend::{Backend, Launched, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::job::Procs;
+use runyard_core::log_failure;
 use runyard_core::state::{self, Outcome};
 use runyard_core::{Invalid, Plan};
 use runyard_host::gpus::Gpus;
@@ -156,10 +157,10 @@ impl Client {
                     see_out(run, number);
                 }
                 while let Some(turn) = turns.lock().ok().and_then(|mut turns| turns.next()) {
-                    if let Ok(Err(error)) = serde_json::to_vec(&turn).map(|json| std::fs::write(&path, json))
-                    {
-                        tracing::debug!(%error, "cannot note whose turn it is");
-                    }
+                    log_failure!(
+                        std::fs::write(&path, serde_json::json!(turn).to_string()),
+                        "cannot note whose turn it is"
+                    );
                     if let Some(run) = client.take_turn(&turn, place) {
                         see_out(run, turn.1);
                     }
@@ -227,7 +228,7 @@ fn see_out(mut run: Run, number: u32) {
             return run.release();
         }
         if asked.elapsed() > description.poll_interval() {
-            let _ = run.reconcile();
+            log_failure!(run.reconcile(), "cannot look at a run that has a place");
             asked = Instant::now();
         }
         std::thread::sleep(pause);

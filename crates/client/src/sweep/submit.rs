@@ -11,6 +11,7 @@ use runyard_backend::{
     Backend, Batches, Capabilities, Error, Launched, Reporter, Request, Result, Submitted,
 };
 use runyard_core::Plan;
+use runyard_core::log_failure;
 use runyard_core::state::{self, Outcome, RunState};
 use runyard_record::{Launch, Record};
 
@@ -251,9 +252,10 @@ impl Entry {
         let (record, Member { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
         match &self.earlier {
             Some(outcome) => {
-                if let Err(error) = state::update(&mut record.store(), |state| state.close(outcome.clone())) {
-                    tracing::debug!(%error, "cannot give a point its earlier outcome back");
-                }
+                log_failure!(
+                    state::update(&mut record.store(), |state| state.close(outcome.clone())),
+                    "cannot give a point its earlier outcome back"
+                );
             }
             None => {
                 sweep.record.release(key, *runs);

@@ -11,6 +11,7 @@ use kube::api::{DeleteParams, ListParams};
 use runyard_backend::{Error, Intent, Launched, Result, Urgency};
 use runyard_core::Plan;
 use runyard_core::cause::Cause;
+use runyard_core::log_failure;
 use runyard_core::state::{self, State, Store};
 use runyard_record::{Launch, Record, read_json, replace_json};
 
@@ -88,9 +89,10 @@ impl ClusterRun {
         let state = ask(self.cluster.api::<ConfigMap>().get_metadata_opt(&self.name)).await?;
         if state.is_some_and(|map| map.labels().get(names::TAG) == Some(&self.tag)) {
             // Without the note, the next command only asks again.
-            if let Err(error) = self.note_address(&self.cluster.full_address().await?) {
-                tracing::debug!(%error, "cannot note the cluster's address");
-            }
+            log_failure!(
+                self.note_address(&self.cluster.full_address().await?),
+                "cannot note the cluster's address"
+            );
             return Ok(true);
         }
         Ok(self.recorded_state()?.ended.is_some())
@@ -206,11 +208,10 @@ impl ClusterRun {
     pub fn note_removal(&self, pod: &Pod) {
         if let (Some(node), Some(cause)) = (pods::node(pod), diagnosis::removal(pod)) {
             // Without the note, the cause is only less exact.
-            if let Err(error) =
-                self.note(&self.removal_note(node)).and_then(|path| replace_json(&path, &cause))
-            {
-                tracing::debug!(%error, "cannot note why a pod was removed");
-            }
+            log_failure!(
+                self.note(&self.removal_note(node)).and_then(|path| replace_json(&path, &cause)),
+                "cannot note why a pod was removed"
+            );
         }
     }
 

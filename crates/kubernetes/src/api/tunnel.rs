@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use runyard_backend::{Error, Result};
+use runyard_core::log_failure;
 
 use super::cluster::ask;
 use super::pods;
@@ -21,11 +22,10 @@ pub async fn open(run: &ClusterRun, node: u32, port: u16) -> Result<UnixStream> 
     let mut ours = tokio::net::UnixStream::from_std(ours)?;
     tokio::spawn(async move {
         // Whoever has the other end learns of a fault when it closes.
-        if let Err(error) =
-            tokio::io::copy_bidirectional_with_sizes(&mut ours, &mut remote, 1 << 18, 1 << 18).await
-        {
-            tracing::debug!(%error, "a tunnel has broken");
-        }
+        log_failure!(
+            tokio::io::copy_bidirectional_with_sizes(&mut ours, &mut remote, 1 << 18, 1 << 18).await,
+            "a tunnel has broken"
+        );
         forwarder.abort();
     });
     Ok(theirs)

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{AttachParams, ListParams};
 use runyard_core::event::EventKind;
+use runyard_core::log_failure;
 use runyard_core::streams::Streams;
 use runyard_record::Record;
 use tokio::io::AsyncWriteExt;
@@ -27,10 +28,10 @@ pub async fn carry(run: ClusterRun) {
             && run.recorded_state().is_ok_and(|state| state.ended.is_none())
         {
             let warning = EventKind::warning(format!("stdin cannot reach the worker: {}", error.message));
-            if let Err(error) = run.record.streams(&Record::journal_name(run.launch, 0)).event(&warning.now())
-            {
-                tracing::debug!(%error, "cannot record that stdin is cut off");
-            }
+            log_failure!(
+                run.record.streams(&Record::journal_name(run.launch, 0)).event(&warning.now()),
+                "cannot record that stdin is cut off"
+            );
         }
         return;
     }

@@ -17,7 +17,7 @@ use crate::batch::{Batches, Queue};
 use crate::files::{Files, SharedFolder};
 use crate::live::{Live, RecordOnly, Watch};
 use crate::options::OptionSpec;
-use crate::{Error, Request, Result};
+use crate::{Error, Launched, Request, Result};
 
 /// Supplies nodes. Building one must touch nothing: a dry run needs no cluster.
 ///
@@ -197,31 +197,6 @@ impl Submitted {
     pub fn new(backend_id: impl Into<String>, handle: &impl Serialize) -> Self {
         let handle = serde_json::to_value(handle).unwrap_or_default();
         Self { backend_id: backend_id.into(), handle, tethers: Vec::new(), attachment: None }
-    }
-}
-
-/// A run that was submitted.
-#[derive(Debug, Clone)]
-pub struct Launched {
-    pub record: Record,
-    pub header: Header,
-    /// Of the client that asks, which need not be the one that submitted.
-    pub environment: Environment,
-}
-
-impl Launched {
-    /// What `submit` returned. None if the client died before it was written down: look for the launch's tag.
-    pub fn handle<T: DeserializeOwned>(&self) -> Option<T> {
-        T::deserialize(&self.header.launch.handle).ok()
-    }
-
-    /// For [`Live::ask_for_stacks`], where the record is the run's store.
-    pub fn note_request_for_stacks(&self) -> Result<u32> {
-        Ok(state::update(&mut self.record.store(), |state| state.stacks_asked += 1)?.stacks_asked)
-    }
-
-    pub fn tag(&self) -> &str {
-        &self.header.launch.tag
     }
 }
 

@@ -6,39 +6,15 @@ use runyard_core::Plan;
 use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 
+use crate::Reporter;
 use crate::options::RemoteOptions;
 use crate::staging::{Binary, Snapshot};
-use crate::{Error, Result};
+pub use crate::words::{shell_line, text};
 
 /// The filter of the diagnostic log, which a launch passes on to its agents.
 pub const LOG_VARIABLE: &str = "RUNYARD_LOG";
 /// Starts the argument that gives it to an agent.
 pub const LOG_FLAG: &str = "--log=";
-
-/// Tells the user how a slow step is going.
-pub trait Reporter: Send + Sync {
-    fn note(&self, _message: &str) {}
-
-    fn warn(&self, _message: &str) {}
-
-    /// `done` of `total` bytes. The step is over when they are equal.
-    fn progress(&self, _step: &str, _done: u64, _total: u64) {}
-
-    fn is_interrupted(&self) -> bool {
-        false
-    }
-
-    /// Call it in every loop that may take long.
-    fn check_interrupted(&self) -> Result<()> {
-        if self.is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
-    }
-}
-
-/// Tells nobody.
-#[derive(Debug, Clone, Copy)]
-pub struct Quiet;
-
-impl Reporter for Quiet {}
 
 #[non_exhaustive]
 pub struct Request<'a> {
@@ -148,27 +124,4 @@ impl<'a> Request<'a> {
         let withheld = self.withholds_stdin.then(|| "--stdin=withheld".to_owned());
         withheld.into_iter().chain(filter)
     }
-}
-
-/// Planning has refused a home whose path is not UTF-8.
-pub fn text(path: &Path) -> String {
-    path.to_string_lossy().into_owned()
-}
-
-/// Words as a POSIX shell line that gives them back unchanged. Planning has refused NUL characters.
-pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let quoter = shlex::Quoter::new().allow_nul(true);
-    // shlex quotes every `=`, though a word that starts with a dash cannot be an assignment.
-    let is_plain_flag = |word: &str| {
-        word.starts_with('-')
-            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=:/.,".contains(&byte))
-    };
-    let quote = |word: &str| {
-        if is_plain_flag(word) {
-            word.to_owned()
-        } else {
-            quoter.quote(word).unwrap_or_default().into_owned()
-        }
-    };
-    words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }

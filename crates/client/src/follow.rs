@@ -10,7 +10,8 @@ use runyard_backend::{Intent, Result};
 use runyard_core::streams::Streams;
 use runyard_record::{Reader, Record};
 
-use crate::{Run, Status, refresh};
+use crate::refresh::{self, EXPLANATION};
+use crate::{Run, Status};
 
 /// Closing an inotify instance takes longer than a short run does, so the first moments are polled.
 const UNWATCHED: Duration = Duration::from_millis(300);
@@ -19,8 +20,6 @@ const UNWATCHED_POLL: Duration = Duration::from_millis(20);
 const POLL: Duration = Duration::from_millis(200);
 /// Output is gathered for this long, so that a chatty run does not keep the client busy.
 const GATHER: Duration = Duration::from_millis(5);
-/// How long a backend has to explain an end that the agents could not.
-pub(super) const EXPLANATION: Duration = Duration::from_secs(30);
 /// Lines of a transcript held in memory.
 const BACKLOG: usize = 1_024;
 

@@ -20,6 +20,7 @@ mod runtimes;
 mod site;
 mod stacks;
 mod status;
+mod submission;
 mod submit;
 mod sweep;
 mod tasks;
@@ -41,6 +42,7 @@ pub use self::files::Removed;
 pub use self::run::Run;
 pub use self::site::LoadedSite;
 pub use self::status::Status;
+pub use self::submission::Submission;
 pub use self::submit::DryRun;
 pub use self::sweep::{Code, Goal, PointStatus, Sweep, SweepDryRun, SweepOptions, SweepStatus};
 
@@ -53,24 +55,6 @@ pub struct Client {
     runtimes: runtime::Registry,
     binary: Option<PathBuf>,
     reporter: Arc<dyn Reporter>,
-}
-
-/// Where and how to start a job.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Submission {
-    /// Default: `RUNYARD_BACKEND`, else the site's, else the first in the registry.
-    pub backend: Option<String>,
-    /// These win over the job's own options for that backend.
-    pub options: Options,
-    /// The caller stays to follow the run. A local run is cancelled if its [`Run`] is dropped first.
-    pub foreground: bool,
-    /// In the foreground, a run's only worker gets this process's stdin.
-    pub stdin: bool,
-    /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
-    pub call: Option<PathBuf>,
-    /// Only one of the job's nodes is this machine's to start.
-    pub hosting: Option<rendezvous::Hosting>,
 }
 
 /// All runs, the newest first.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::statvfs::statvfs;
@@ -17,8 +17,8 @@ use runyard_core::state::{self, Outcome, State, Store};
 use runyard_host::Environment;
 use runyard_record::Record;
 
-use crate::follow::EXPLANATION;
-
+/// How long a backend has to explain an end that the agents could not.
+pub(super) const EXPLANATION: Duration = Duration::from_secs(30);
 /// How long a client on another machine may take to submit.
 const SUBMISSION_TIME: SignedDuration = SignedDuration::from_mins(30);
 const BACKEND_LOG_BYTES: u64 = 4 << 10;

@@ -19,7 +19,7 @@ use runyard_kubernetes::in_cluster::{ApiError, Kind, names};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use crate::log;
+use crate::log::log;
 use crate::seen::{Observation, PLAN_PART, STATE_PART};
 use crate::status::STALLED;
 use crate::train_job::{self, LABEL, TrainJob};

@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 use runyard_kubernetes::in_cluster::Cluster;
 use serde_json::json;
 
-use crate::log;
+use crate::log::log;
 use crate::status::Reason;
 use crate::train_job::TrainJob;
 

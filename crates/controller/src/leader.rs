@@ -14,7 +14,7 @@ use runyard_backend::Error;
 use runyard_kubernetes::in_cluster::{ApiResult, Cluster, ask};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::log;
+use crate::log::log;
 use crate::metrics::Metrics;
 
 const NAME: &str = "runyard-controller";

@@ -8,6 +8,7 @@ mod decide;
 mod events;
 mod launch;
 mod leader;
+mod log;
 mod metrics;
 mod reconcile;
 mod seen;
@@ -30,6 +31,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::cache::Cache;
 use self::leader::Election;
+use self::log::log;
 use self::metrics::Metrics;
 use self::reconcile::Context;
 
@@ -128,10 +130,4 @@ async fn lead(settings: &Settings, cluster: Cluster, agent: Agent, metrics: Arc<
         () = passes => {}
         () = sweeps => {}
     }
-}
-
-fn log(message: impl std::fmt::Display) {
-    use std::io::Write;
-    // A closed stderr is no reason to stop.
-    let _ = writeln!(std::io::stderr(), "{:.3} {message}", k8s_openapi::jiff::Timestamp::now());
 }

@@ -20,7 +20,7 @@ use crate::cache::Cache;
 use crate::decide::{Next, decide};
 use crate::events::{self, Level};
 use crate::launch::{AGENT_LABEL, Prepared, Trouble};
-use crate::log;
+use crate::log::log;
 use crate::metrics::Metrics;
 use crate::seen::{Observation, RETIRED};
 use crate::status::{COMPLETE, FAILED, Phase, Reason, STALLED, SUSPENDED, Status};

@@ -10,10 +10,9 @@ use runyard_core::Invalid;
 use runyard_core::log_failure;
 use serde_json::Value;
 
-use crate::{Record, with_path};
+use crate::files::FILE_MODE;
+use crate::with_path;
 
-/// Before the umask. Whoever can write to a record can change what its job runs, so no umask allows that.
-pub(super) const FILE_MODE: u32 = 0o644;
 const DIR_MODE: u32 = 0o755;
 const GROUP_WRITES: u32 = 0o020;
 const OTHERS_WRITE: u32 = 0o002;
@@ -125,22 +124,6 @@ pub(super) fn refuse_other(id: &str, owner: Option<u32>) -> Result<(), Invalid> 
     let name = User::from_uid(Uid::from_raw(owner)).ok().flatten().map(|user| user.name);
     Err(Invalid::new(format!("{id} belongs to another user, and is left as it is"))
         .help(format!("ask {} to do this", name.unwrap_or_else(|| format!("user {owner}")))))
-}
-
-impl Record {
-    fn other_owner(&self) -> Option<u32> {
-        other_owner(self.dir(), || self.header().ok()?.user)
-    }
-
-    /// Whether this user has submitted it.
-    pub fn is_own(&self) -> bool {
-        self.other_owner().is_none()
-    }
-
-    /// Call it before anything that would change the run.
-    pub fn ensure_own(&self) -> Result<(), Invalid> {
-        refuse_other(self.id(), self.other_owner())
-    }
 }
 
 #[cfg(test)]

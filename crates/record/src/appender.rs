@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use crate::access::FILE_MODE;
-use crate::files::{Wait, check_writes, is_local, sync};
+use crate::files::{FILE_MODE, Wait, check_writes, is_local, sync};
 
 pub(super) const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 

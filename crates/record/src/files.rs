@@ -14,7 +14,8 @@ use runyard_core::secret::Secret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::access::FILE_MODE;
+/// Before the umask. Whoever can write to a record can change what its job runs, so no umask allows that.
+pub(super) const FILE_MODE: u32 = 0o644;
 
 /// Adds the path to the error of a step that is more than one call of `fs_err`.
 pub fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error + '_ {

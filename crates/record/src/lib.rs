@@ -7,6 +7,7 @@ mod access;
 mod appender;
 mod files;
 mod gaps;
+mod header;
 mod home;
 mod journal;
 mod lists;
@@ -28,8 +29,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use runyard_core::Plan;
 use runyard_core::secret::Secret;
+use runyard_core::{Invalid, Plan};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{create_own_dir, create_shared_dir};
@@ -39,6 +40,7 @@ pub use self::files::{
     is_damage, open_log, read_json, read_secret, remove_tree, replace, replace_json, sync, with_path,
 };
 pub use self::gaps::Gap;
+pub use self::header::{FORMAT, Header, Launch};
 pub use self::home::{FindError, Home, enclosing_run};
 pub use self::lists::KeptList;
 pub use self::paths::CodeFile;
@@ -49,103 +51,6 @@ pub use self::stdin::{StdinPiece, StdinRelay, StdinSource};
 pub use self::store::FileStore;
 pub use self::sweep::{SweepHeader, SweepRecord};
 pub use self::writer::FileStreams;
-
-/// The format that this version writes, and the newest that it reads.
-pub const FORMAT: u32 = 1;
-
-/// `run.json`: what the client that submitted the run knows.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Header {
-    pub format: u32,
-    pub name: String,
-    pub backend: String,
-    /// Whether `backend` names a built-in one, as against a plugin of that name.
-    pub built_in: bool,
-    pub created: Timestamp,
-    pub output_dir: PathBuf,
-    pub launch: Launch,
-    /// The sweep that last started it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sweep: Option<String>,
-    /// The run whose worker last started it, on that worker's node.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub parent: Option<String>,
-    /// The id of the user who submitted it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub user: Option<u32>,
-    /// What the workers run, as a shell line.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub command: Option<String>,
-    /// The git commit that the project had checked out.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub commit: Option<String>,
-    /// The folder that its snapshot was taken of.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub project: Option<PathBuf>,
-    /// Where this machine finds what workers wrote to relative paths.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub work_dir: Option<PathBuf>,
-}
-
-/// One request for nodes: the first submission of a run, or a resume.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Launch {
-    pub number: u32,
-    /// Random. A backend marks what it creates with this, so it can find it even if the client dies midway.
-    pub tag: String,
-    pub submitted: Timestamp,
-    /// The client's host and process id, while it is still submitting.
-    pub submitter: Option<(String, u32)>,
-    /// A file that is locked while the process that is to submit this launch, in its turn, lives.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub queue: Option<PathBuf>,
-    /// The command that submitted this point of a sweep had input, which no point can be given.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub withholds_stdin: bool,
-    /// What the backend calls this launch.
-    pub backend_id: Option<String>,
-    /// Whatever else the backend needs to find it again.
-    pub handle: serde_json::Value,
-}
-
-impl Launch {
-    pub fn new(number: u32, host: String) -> Self {
-        Self {
-            number,
-            tag: format!("{:016x}", fastrand::u64(..)),
-            submitted: Timestamp::now(),
-            submitter: Some((host, std::process::id())),
-            queue: None,
-            withholds_stdin: false,
-            backend_id: None,
-            handle: serde_json::Value::Null,
-        }
-    }
-}
-
-impl Header {
-    pub fn new(name: &str, backend: &str, output_dir: PathBuf, launch: Launch) -> Self {
-        let (name, backend) = (name.to_owned(), backend.to_owned());
-        Self {
-            format: FORMAT,
-            name,
-            backend,
-            built_in: false,
-            created: launch.submitted,
-            output_dir,
-            launch,
-            sweep: None,
-            parent: None,
-            user: Some(access::user()),
-            command: None,
-            commit: None,
-            project: None,
-            work_dir: None,
-        }
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
@@ -225,7 +130,7 @@ impl Record {
 
     fn write_header_with(&self, header: &Header, wait: Wait) -> io::Result<()> {
         let json = serde_json::to_vec_pretty(header)?;
-        files::replace_with(&self.header_file(), &json, access::FILE_MODE, wait)
+        files::replace_with(&self.header_file(), &json, files::FILE_MODE, wait)
     }
 
     pub fn plan(&self) -> io::Result<Plan> {
@@ -272,8 +177,18 @@ impl Record {
         write().map_err(with_path(&path))
     }
 
-    pub fn store(&self) -> FileStore {
-        FileStore::new(self.state_dir())
+    fn other_owner(&self) -> Option<u32> {
+        access::other_owner(self.dir(), || self.header().ok()?.user)
+    }
+
+    /// Whether this user has submitted it.
+    pub fn is_own(&self) -> bool {
+        self.other_owner().is_none()
+    }
+
+    /// Call it before anything that would change the run.
+    pub fn ensure_own(&self) -> Result<(), Invalid> {
+        access::refuse_other(self.id(), self.other_owner())
     }
 
     /// A name for one agent's journal. A node that is replaced gets another.
@@ -284,19 +199,6 @@ impl Record {
     /// The files of all agents' journals.
     pub fn journals(&self) -> io::Result<Vec<PathBuf>> {
         fs_err::read_dir(self.agents_dir())?.map(|entry| Ok(entry?.path())).collect()
-    }
-
-    /// For copying one agent's streams from elsewhere, under the name of its journal.
-    pub fn streams(&self, name: &str) -> FileStreams {
-        FileStreams::new(self, name)
-    }
-
-    pub fn stdin(&self, launch: u32) -> StdinRelay {
-        StdinRelay::new(self.stdin_file(launch))
-    }
-
-    pub fn reader(&self, filter: Filter) -> Reader {
-        Reader::new(self.clone(), filter)
     }
 }
 

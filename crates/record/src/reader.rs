@@ -63,12 +63,12 @@ pub struct Reader {
     block: Vec<u8>,
 }
 
-impl Reader {
-    pub(super) fn new(record: Record, filter: Filter) -> Self {
+impl Record {
+    pub fn reader(&self, filter: Filter) -> Reader {
         let (journals, delivered, awaited, from_journals, from_transcripts, is_tethered, open) =
             Default::default();
-        let block = vec![0; BLOCK_BYTES];
-        Self {
+        let (record, block) = (self.clone(), vec![0; BLOCK_BYTES]);
+        Reader {
             record,
             filter,
             journals,
@@ -81,7 +81,9 @@ impl Reader {
             block,
         }
     }
+}
 
+impl Reader {
     /// Skips all but the last `lines` lines of each log.
     pub fn keep_last_lines(&mut self, lines: usize) -> io::Result<()> {
         for origin in self.logs()? {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Record;
 use crate::{read_json, replace_json, sync, with_path};
 
 /// The client cannot tell whether the worker reads, so an endless stdin would fill the disk.
@@ -52,6 +53,12 @@ pub struct StdinRelay {
     path: PathBuf,
     /// The file's length and time when the agent last saw them change, and when that was.
     last_sign: Option<(Option<(u64, SystemTime)>, Instant)>,
+}
+
+impl Record {
+    pub fn stdin(&self, launch: u32) -> StdinRelay {
+        StdinRelay::new(self.stdin_file(launch))
+    }
 }
 
 impl StdinRelay {

@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex};
 
 use runyard_core::state::{State, Store, Versioned};
 
-use crate::access::FILE_MODE;
+use crate::Record;
 use crate::appender::SYNC_INTERVAL;
-use crate::files::{check_writes, draft_in, is_local, read_json, sync, with_path};
+use crate::files::{FILE_MODE, check_writes, draft_in, is_local, read_json, sync, with_path};
 
 /// Old versions stay a while, so that a reader rarely has to look twice.
 const VERSIONS_KEPT: u64 = 8;
@@ -25,6 +25,12 @@ pub struct FileStore {
     dir: PathBuf,
     /// While it is set, versions are listed here for a later sync.
     postponed: Arc<Mutex<Option<Vec<File>>>>,
+}
+
+impl Record {
+    pub fn store(&self) -> FileStore {
+        FileStore::new(self.state_dir())
+    }
 }
 
 impl FileStore {

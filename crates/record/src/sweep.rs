@@ -11,7 +11,8 @@ use runyard_core::job::Point;
 use runyard_core::log_failure;
 use serde::{Deserialize, Serialize};
 
-use crate::access::{self, FILE_MODE, create_own_dir};
+use crate::access::{self, create_own_dir};
+use crate::files::FILE_MODE;
 use crate::{Home, Record, read_json, replace_json, with_help, with_path};
 
 /// `sweep.json`.

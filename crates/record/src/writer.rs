@@ -12,8 +12,7 @@ use runyard_core::event::Event;
 use runyard_core::streams::{Origin, Stream, Streams};
 use runyard_core::usage::Usage;
 
-use crate::access::FILE_MODE;
-use crate::files::check_writes;
+use crate::files::{FILE_MODE, check_writes};
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use crate::{Record, with_path};
 
@@ -32,11 +31,12 @@ pub struct FileStreams {
     time: Option<Timestamp>,
 }
 
-impl FileStreams {
-    pub(super) fn new(record: &Record, name: &str) -> Self {
-        let journal = |suffix| Appender::new(record.agents_dir().join(format!("{name}{suffix}")));
-        Self {
-            logs_dir: record.logs_dir(),
+impl Record {
+    /// For copying one agent's streams from elsewhere, under the name of its journal.
+    pub fn streams(&self, name: &str) -> FileStreams {
+        let journal = |suffix| Appender::new(self.agents_dir().join(format!("{name}{suffix}")));
+        FileStreams {
+            logs_dir: self.logs_dir(),
             logs: HashMap::new(),
             index: journal(INDEX_SUFFIX),
             events: journal(EVENTS_SUFFIX),
@@ -45,7 +45,9 @@ impl FileStreams {
             time: None,
         }
     }
+}
 
+impl FileStreams {
     /// Says when the output that follows was printed, for a writer that copies it later.
     pub fn set_time(&mut self, time: Timestamp) {
         self.time = Some(time);

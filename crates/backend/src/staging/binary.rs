@@ -14,7 +14,7 @@ use runyard_record::{Record, create_own_dir, create_shared_dir, sync, with_path}
 use sha2::{Digest, Sha256};
 
 use crate::Result;
-use crate::request::text;
+use crate::words::text;
 
 const EXECUTABLE: &str = "runyard";
 const LOADER: &str = "ld.so";

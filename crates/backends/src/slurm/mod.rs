@@ -5,6 +5,7 @@ mod client;
 mod container;
 mod element;
 mod flags;
+mod handle;
 mod observe;
 mod options;
 mod replies;
@@ -26,22 +27,12 @@ use runyard_core::state::{self, Outcome, Store};
 use runyard_host::Environment;
 use serde::{Deserialize, Serialize};
 
+use self::handle::Handle;
 use self::options::{ImageTool, SlurmOptions};
 use self::script::Script;
 
 #[derive(Clone)]
 pub(crate) struct Slurm(pub Environment);
-
-/// How a launch is found again.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct Handle {
-    job: String,
-    /// The job is the user's own allocation, and only steps in it are the run's.
-    borrowed: bool,
-    user: u32,
-    /// Two clusters may share one home.
-    cluster: Option<String>,
-}
 
 impl Backend for Slurm {
     fn describe(&self) -> Result<Description> {

@@ -1,6 +1,7 @@
 //! What became of a run's time, what went wrong, and how its figures moved.
 
 mod attempt;
+mod clock;
 mod incidents;
 mod liveness;
 mod metrics;
@@ -21,6 +22,7 @@ use runyard_record::{Filter, Header, Line, Record};
 use serde::Serialize;
 
 pub use self::attempt::Attempt;
+use self::clock::{Clock, Launch};
 pub use self::incidents::Incident;
 use self::liveness::Liveness;
 pub use self::metrics::{Axis, Curve, Metric};
@@ -57,24 +59,6 @@ pub struct History {
     pub tasks_ended: Vec<Track>,
     pub events: Vec<Event>,
     pub output: Vec<Line>,
-}
-
-/// One submission or resume.
-struct Launch {
-    began: Timestamp,
-    ended: Timestamp,
-    /// Whether `ended` is more than the last that was heard of it.
-    has_known_end: bool,
-    events: Vec<Event>,
-}
-
-struct Clock<'a>(&'a [Launch]);
-
-impl Clock<'_> {
-    fn seconds(&self, time: Timestamp) -> f64 {
-        let within = |launch: &Launch| time.min(launch.ended).duration_since(launch.began).as_millis().max(0);
-        self.0.iter().map(within).sum::<i128>() as f64 / 1e3
-    }
 }
 
 impl Run {

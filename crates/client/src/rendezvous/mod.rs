@@ -24,6 +24,7 @@ use socket2::{SockRef, TcpKeepalive};
 pub use self::client::Joiner;
 pub use self::server::Host;
 use crate::Client;
+pub use crate::submission::Hosting;
 
 const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(20))
@@ -33,14 +34,6 @@ const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
 const LONG_WAIT: Duration = Duration::from_secs(10);
 /// A peer that acknowledges nothing for this long has gone.
 const SILENCE: Duration = Duration::from_secs(40);
-
-/// What a submission needs in order to start only its own node.
-#[derive(Debug, Clone)]
-pub struct Hosting {
-    pub(super) node: OwnNode,
-    pub(super) join_timeout: Span,
-    pub(super) secret: Secret,
-}
 
 pub enum Side {
     Host(Host),

@@ -2,6 +2,7 @@
 
 mod commands;
 mod console;
+mod context;
 mod diagnostics;
 mod foreground;
 mod hangup;
@@ -31,6 +32,7 @@ use self::commands::{
     backends, cancel, completions, cp, doctor, list, logs, resume, rm, run, schema, site, stacks, status,
     sweep, wait, why,
 };
+use self::context::Context;
 use self::diagnostics::Process;
 use self::internal::{agent, requeue, throttle};
 use self::reporter::Terminal;
@@ -111,41 +113,6 @@ fn parse(words: &[OsString]) -> (Command, Option<String>) {
     let matches = command_line().get_matches_from(words);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     (cli.command, diagnostics::filter_of(&matches))
-}
-
-/// What commands are given.
-struct Context {
-    registry: Registry,
-    runtimes: runtime::Registry,
-    terminal: Arc<Terminal>,
-    /// The first that the command has made.
-    used: OnceLock<Client>,
-}
-
-impl Context {
-    /// For commands on runs that exist. A slip in the team file must not keep anyone from cancelling one.
-    fn client(&self) -> Result<Client> {
-        let site = LoadedSite::load(None, &Environment::current()).unwrap_or_else(|invalid| {
-            self.terminal.warn(&format!("the site is left out: {}; see `runyard site`", invalid.message));
-            LoadedSite::default()
-        });
-        self.client_with(site)
-    }
-
-    /// For commands that need the site: that of `cluster`, else of this machine.
-    fn client_at(&self, cluster: Option<&str>) -> Result<Client> {
-        let site = LoadedSite::load(cluster, &Environment::current())?;
-        site.warnings.iter().for_each(|warning| self.terminal.warn(warning));
-        self.client_with(site)
-    }
-
-    fn client_with(&self, site: LoadedSite) -> Result<Client> {
-        let client = Client::at_site(site, self.registry.clone(), Environment::current())?
-            .with_runtimes(self.runtimes.clone());
-        client.home().make_private();
-        self.used.get_or_init(|| client.clone());
-        Ok(client.with_binary(runyard_host::binary::path()?).with_reporter(self.terminal.clone()))
-    }
 }
 
 /// The whole `runyard` program. One that adds backends or runtimes of its own calls this with them.

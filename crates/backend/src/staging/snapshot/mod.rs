@@ -204,7 +204,7 @@ pub fn linked_sources(plan: &runyard_core::Plan) -> Vec<String> {
     let sources = plan.placement.links.iter().flat_map(|links| &links.mounts);
     sources
         .filter(|source| source.exists() && !is_mounted(source))
-        .map(|source| crate::request::text(source))
+        .map(|source| crate::words::text(source))
         .collect()
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use maud::{Markup, html};
 
-use super::{duration, some_of, text};
+use super::words::{duration, some_of, text};
 use crate::cli::{print, summary};
 use crate::history::Incident;
 

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::plot::{Line, Plot, extent};
 use super::scale::{Scale, number};
-use super::text;
+use super::words::text;
 use crate::history::{Axis, History, Metric, Resource};
 
 /// Positive values get a logarithmic axis if most are below the highest by this ratio, and would lie flat.

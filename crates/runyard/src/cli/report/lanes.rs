@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use maud::{Markup, html};
 
 use super::causes::{self, CARDS_SHOWN, Groups};
+use super::describe;
 use super::scale::{self, Scale};
-use super::{describe, duration, some_of, text};
+use super::words::{duration, some_of, text};
 use crate::history::{History, Incident, Phase, Stretch};
 
 /// Past this many, nodes that fared alike share a lane.

@@ -6,11 +6,13 @@ mod lanes;
 mod plot;
 mod scale;
 mod tasks;
+mod words;
 
 use jiff::{SignedDuration, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use runyard_core::plan::DEFAULT_ROLE;
 
+use self::words::{duration, some_of, text};
 use super::top::rows;
 use super::{print, summary};
 use crate::history::{Attempt, History, Phase};
@@ -20,8 +22,6 @@ const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'";
 const ATTEMPTS_SHOWN: usize = 100;
 const EVENTS_SHOWN: usize = 300;
-const NODES_NAMED: usize = 4;
-const LINE_CHARS: usize = 1_000;
 
 pub(super) fn page(history: &History) -> String {
     let status = &history.status;
@@ -186,25 +186,6 @@ fn output(history: &History) -> Markup {
             }
         }
     }
-}
-
-/// Text from a job or a worker, with no escape codes and of a bounded length.
-fn text(text: &str) -> String {
-    let mut text = print::visible(text);
-    if let Some((end, _)) = text.char_indices().nth(LINE_CHARS) {
-        text.replace_range(end.., "…");
-    }
-    text
-}
-
-fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
-    let more = names.len().saturating_sub(NODES_NAMED);
-    let named = text(&names.take(NODES_NAMED).collect::<Vec<_>>().join(", "));
-    if more == 0 { named } else { format!("{named} and {more} more") }
-}
-
-fn duration(seconds: f64) -> String {
-    print::duration(SignedDuration::from_millis((seconds * 1e3) as i64))
 }
 
 fn percent(share: f64) -> String {

@@ -5,7 +5,7 @@ use runyard_core::task_counts::TaskCounts;
 
 use super::plot::{Line, Plot};
 use super::scale::Scale;
-use super::text;
+use super::words::text;
 use crate::cli::tasks::{self, STAGES};
 use crate::history::History;
 

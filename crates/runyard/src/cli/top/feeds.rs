@@ -6,10 +6,10 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ratatui::crossterm::event::KeyCode;
 use runyard_core::state::RunState;
 use runyard_core::usage::{LONGEST_GAP, Total};
 
-use super::Message;
 use crate::{Activity, Client, Status};
 
 /// Between two listings, each of which asks a backend once about all its runs.
@@ -18,6 +18,17 @@ const READ_PAUSE: Duration = Duration::from_secs(1);
 /// A pause is also this many times as long as the reading before it, which grows with the nodes.
 const THRIFT: u32 = 5;
 const OUTPUT_LINES: usize = 100;
+
+/// What reaches the view's loop.
+pub(super) enum Message {
+    Key(KeyCode),
+    Resized,
+    Suspend,
+    Repaint,
+    Quit(io::Result<u8>),
+    Runs(Runs),
+    Detail(Detail),
+}
 
 #[derive(Default)]
 pub(super) struct Runs {

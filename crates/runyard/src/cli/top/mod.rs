@@ -15,22 +15,12 @@ use ratatui::crossterm::{cursor, execute, terminal};
 use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
-use self::feeds::Feeds;
+use self::feeds::{Feeds, Message};
 use self::view::View;
 use crate::Client;
 
 /// Running times move on even when nothing is heard.
 const REDRAW: Duration = Duration::from_secs(1);
-
-enum Message {
-    Key(KeyCode),
-    Resized,
-    Suspend,
-    Repaint,
-    Quit(io::Result<u8>),
-    Runs(feeds::Runs),
-    Detail(feeds::Detail),
-}
 
 /// The terminal, until it is dropped. ratatui's own `drop` panics on one that has hung up.
 struct Screen(ManuallyDrop<ratatui::Terminal<CrosstermBackend<Stdout>>>);

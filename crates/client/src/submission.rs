@@ -1,0 +1,34 @@
+//! What a caller says about a job, beside the job itself.
+
+use std::path::PathBuf;
+
+use runyard_core::job::Options;
+use runyard_core::plan::OwnNode;
+use runyard_core::secret::Secret;
+use runyard_core::units::Span;
+
+/// Where and how to start a job.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Submission {
+    /// Default: `RUNYARD_BACKEND`, else the site's, else the first in the registry.
+    pub backend: Option<String>,
+    /// These win over the job's own options for that backend.
+    pub options: Options,
+    /// The caller stays to follow the run. A local run is cancelled if its [`Run`] is dropped first.
+    pub foreground: bool,
+    /// In the foreground, a run's only worker gets this process's stdin.
+    pub stdin: bool,
+    /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
+    pub call: Option<PathBuf>,
+    /// Only one of the job's nodes is this machine's to start.
+    pub hosting: Option<Hosting>,
+}
+
+/// What a submission needs in order to start only its own node.
+#[derive(Debug, Clone)]
+pub struct Hosting {
+    pub(super) node: OwnNode,
+    pub(super) join_timeout: Span,
+    pub(super) secret: Secret,
+}

@@ -1,0 +1,42 @@
+//! What commands are given.
+
+use std::sync::{Arc, OnceLock};
+
+use runyard_core::runtime;
+
+use super::reporter::Terminal;
+use crate::{Client, Environment, LoadedSite, Registry, Reporter, Result};
+
+pub(super) struct Context {
+    pub registry: Registry,
+    pub runtimes: runtime::Registry,
+    pub terminal: Arc<Terminal>,
+    /// The first that the command has made.
+    pub used: OnceLock<Client>,
+}
+
+impl Context {
+    /// For commands on runs that exist. A slip in the team file must not keep anyone from cancelling one.
+    pub fn client(&self) -> Result<Client> {
+        let site = LoadedSite::load(None, &Environment::current()).unwrap_or_else(|invalid| {
+            self.terminal.warn(&format!("the site is left out: {}; see `runyard site`", invalid.message));
+            LoadedSite::default()
+        });
+        self.client_with(site)
+    }
+
+    /// For commands that need the site: that of `cluster`, else of this machine.
+    pub fn client_at(&self, cluster: Option<&str>) -> Result<Client> {
+        let site = LoadedSite::load(cluster, &Environment::current())?;
+        site.warnings.iter().for_each(|warning| self.terminal.warn(warning));
+        self.client_with(site)
+    }
+
+    fn client_with(&self, site: LoadedSite) -> Result<Client> {
+        let client = Client::at_site(site, self.registry.clone(), Environment::current())?
+            .with_runtimes(self.runtimes.clone());
+        client.home().make_private();
+        self.used.get_or_init(|| client.clone());
+        Ok(client.with_binary(runyard_host::binary::path()?).with_reporter(self.terminal.clone()))
+    }
+}

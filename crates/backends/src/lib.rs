@@ -6,5 +6,5 @@ mod plugin;
 mod registry;
 mod slurm;
 
-pub use registry::{Entry, Origin, Registry};
+pub use registry::{BackendEntry, Origin, Registry};
 pub use slurm::requeue;

@@ -29,13 +29,13 @@ pub enum Origin {
 }
 
 #[derive(Clone)]
-pub struct Entry {
+pub struct BackendEntry {
     pub name: String,
     pub origin: Origin,
     factory: Arc<dyn Fn() -> Arc<dyn Backend> + Send + Sync>,
 }
 
-impl Entry {
+impl BackendEntry {
     fn new<B: Backend + 'static>(
         name: &str,
         origin: Origin,
@@ -54,8 +54,8 @@ impl Entry {
 #[derive(Clone, Default)]
 pub struct Registry {
     /// PATH is read once, when all are first needed.
-    plugins: Arc<OnceLock<Vec<Entry>>>,
-    registered: Vec<Entry>,
+    plugins: Arc<OnceLock<Vec<BackendEntry>>>,
+    registered: Vec<BackendEntry>,
     environment: Environment,
 }
 
@@ -67,7 +67,7 @@ impl Registry {
         factory: impl Fn() -> B + Send + Sync + 'static,
     ) {
         self.registered.retain(|entry| entry.name != name);
-        self.registered.push(Entry::new(name, Origin::Registered, factory));
+        self.registered.push(BackendEntry::new(name, Origin::Registered, factory));
     }
 
     /// Plugins are found on its PATH, and they and the built-in backends work in it. A client gives it its own.
@@ -75,8 +75,8 @@ impl Registry {
         Self { plugins: Arc::default(), environment, ..self }
     }
 
-    pub fn entries(&self) -> Vec<Entry> {
-        let mut entries: Vec<Entry> = Vec::new();
+    pub fn entries(&self) -> Vec<BackendEntry> {
+        let mut entries: Vec<BackendEntry> = Vec::new();
         for entry in self
             .plugins
             .get_or_init(|| self.discover())
@@ -93,7 +93,7 @@ impl Registry {
     }
 
     /// The backend of that name, or with none the default.
-    pub fn find(&self, name: Option<&str>) -> Result<Entry, Invalid> {
+    pub fn find(&self, name: Option<&str>) -> Result<BackendEntry, Invalid> {
         if let Some(entry) = name.and_then(|name| self.named_exactly(name)) {
             return Ok(entry);
         }
@@ -112,13 +112,13 @@ impl Registry {
         named(name).or_else(aliased).cloned().ok_or_else(unknown)
     }
 
-    fn named_exactly(&self, name: &str) -> Option<Entry> {
+    fn named_exactly(&self, name: &str) -> Option<BackendEntry> {
         let own = || self.registered.iter().cloned().chain(self.built_in()).find(|entry| entry.name == name);
         plugin::find(self.search_path(), name).map(|found| self.plugin(found)).or_else(own)
     }
 
     /// The backend that a run was submitted to, though a plugin of the same name may have appeared since.
-    pub fn find_again(&self, name: &str, built_in_then: bool) -> Result<Entry, Invalid> {
+    pub fn find_again(&self, name: &str, built_in_then: bool) -> Result<BackendEntry, Invalid> {
         let same = self.built_in().into_iter().find(|entry| built_in_then && entry.name == name);
         same.map_or_else(|| self.find(Some(name)), Ok)
     }
@@ -127,18 +127,18 @@ impl Registry {
         self.environment.var_os("PATH").unwrap_or_default()
     }
 
-    fn discover(&self) -> Vec<Entry> {
+    fn discover(&self) -> Vec<BackendEntry> {
         plugin::discover(self.search_path()).into_iter().map(|found| self.plugin(found)).collect()
     }
 
-    fn plugin(&self, (name, path): (String, PathBuf)) -> Entry {
+    fn plugin(&self, (name, path): (String, PathBuf)) -> BackendEntry {
         let plugin = Plugin { path: path.clone(), environment: self.environment.clone() };
-        Entry::new(&name, Origin::Plugin(path), move || plugin.clone())
+        BackendEntry::new(&name, Origin::Plugin(path), move || plugin.clone())
     }
 
-    fn built_in(&self) -> [Entry; 4] {
-        fn entry<B: Backend + Clone + 'static>(name: &str, backend: B) -> Entry {
-            Entry::new(name, Origin::BuiltIn, move || backend.clone())
+    fn built_in(&self) -> [BackendEntry; 4] {
+        fn entry<B: Backend + Clone + 'static>(name: &str, backend: B) -> BackendEntry {
+            BackendEntry::new(name, Origin::BuiltIn, move || backend.clone())
         }
         [
             entry("local", Local(self.environment.clone())),

@@ -10,7 +10,7 @@ use runyard_core::event::{Event, EventKind};
 use runyard_core::state::RunState;
 use runyard_core::streams::Collected;
 use runyard_core::usage::{LONGEST_GAP, Total, Usage};
-use runyard_record::{Filter, Line, Record};
+use runyard_record::{Filter, OutputLine, Record};
 use serde::Serialize;
 
 use crate::{Client, Run, Status};
@@ -26,7 +26,7 @@ pub struct Activity {
     pub nodes: Vec<NodeActivity>,
     /// The role of each range of ranks: the first rank, and the name.
     pub roles: Vec<(u32, String)>,
-    pub output: Vec<Line>,
+    pub output: Vec<OutputLine>,
 }
 
 #[derive(Debug, Clone, Serialize)]

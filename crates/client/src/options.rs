@@ -2,7 +2,7 @@
 
 use runyard_backend::Result;
 use runyard_backend::options::{self, OptionSpec};
-use runyard_backends::{Entry, Origin};
+use runyard_backends::{BackendEntry, Origin};
 use runyard_core::job::Options;
 use runyard_core::{Invalid, Job};
 
@@ -14,7 +14,7 @@ impl Client {
         &self,
         job: &Job,
         submission: &Submission,
-        entry: &Entry,
+        entry: &BackendEntry,
         specs: &[OptionSpec],
     ) -> Result<Options> {
         let (backend, site) = (entry.build(), &self.site.site);
@@ -33,7 +33,7 @@ impl Client {
 
     fn site_options(
         &self,
-        entry: &Entry,
+        entry: &BackendEntry,
         specs: &[OptionSpec],
         mut given: Options,
     ) -> std::result::Result<Options, Invalid> {
@@ -77,7 +77,7 @@ impl Client {
             .any(|theirs| has_option(&theirs.options, name))
     }
 
-    fn job_options(&self, job: &Job, entry: &Entry) -> Result<Options> {
+    fn job_options(&self, job: &Job, entry: &BackendEntry) -> Result<Options> {
         let mut given = Options::new();
         for (name, options) in &job.options {
             match self.registry.find(Some(name)) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::{Binary, Snapshot, snapshot};
 use runyard_backend::{Backend, Capabilities, Description, Images, Result, options};
-use runyard_backends::Entry;
+use runyard_backends::BackendEntry;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::runtime::Runtimes;
@@ -19,7 +19,7 @@ use runyard_record::Home;
 use crate::{Client, Submission, code};
 
 pub(super) struct Prepared {
-    pub entry: Entry,
+    pub entry: BackendEntry,
     pub backend: Arc<dyn Backend>,
     pub capabilities: Capabilities,
     pub plan: Plan,
@@ -47,7 +47,7 @@ struct Destination<'a> {
 
 impl Client {
     /// The backend that a submission goes to.
-    pub fn backend_named(&self, name: Option<&str>) -> Result<Entry> {
+    pub fn backend_named(&self, name: Option<&str>) -> Result<BackendEntry> {
         let from_env = self.environment.non_empty("RUNYARD_BACKEND");
         Ok(match (name.or(from_env), &self.site.site.backend) {
             (None, Some(name)) => {

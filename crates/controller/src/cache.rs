@@ -15,7 +15,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use runyard_backend::Result;
 use runyard_compat::kubeflow::{CLUSTER_RUNTIME, RUNTIME, TRAIN_JOB};
-use runyard_kubernetes::in_cluster::{ApiError, Kind, names};
+use runyard_kubernetes::in_cluster::{ApiError, NamespacedKind, names};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -87,7 +87,7 @@ impl Cache {
     }
 
     pub fn seen(&self, train_job: TrainJob<'_>) -> Result<Observation> {
-        fn of_run<K: Kind>(store: &Store<K>, namespace: &str, run: &String) -> Vec<Arc<K>> {
+        fn of_run<K: NamespacedKind>(store: &Store<K>, namespace: &str, run: &String) -> Vec<Arc<K>> {
             store.state_filter(|object| {
                 object.labels().get(names::RUN) == Some(run)
                     && object.meta().namespace.as_deref() == Some(namespace)
@@ -100,7 +100,7 @@ impl Cache {
     }
 }
 
-async fn keep_children<K: Kind + Sync>(
+async fn keep_children<K: NamespacedKind + Sync>(
     client: &Client,
     namespace: Option<&str>,
     labels: &str,

@@ -127,7 +127,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::seen::Launch;
+    use crate::seen::SeenLaunch;
 
     const MADE: &str = "2030-01-01T00:00:00Z";
 
@@ -146,7 +146,7 @@ mod tests {
         let mut state = State::default();
         outcome.into_iter().for_each(|outcome| state.close(outcome));
         let launch =
-            Launch { name: "a".into(), version: "1".into(), state, is_retired, stop: None, plan: None };
+            SeenLaunch { name: "a".into(), version: "1".into(), state, is_retired, stop: None, plan: None };
         Observation { launch: Some(launch), ..Observation::default() }
     }
 

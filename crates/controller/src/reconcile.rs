@@ -13,7 +13,7 @@ use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 use runyard_backend::Urgency;
 use runyard_core::state::{Outcome, State};
-use runyard_kubernetes::in_cluster::{self, Agent, Cluster, ClusterStore, Kind, ask};
+use runyard_kubernetes::in_cluster::{self, Agent, Cluster, ClusterStore, NamespacedKind, ask};
 use serde_json::json;
 
 use crate::cache::Cache;
@@ -23,7 +23,7 @@ use crate::launch::{AGENT_LABEL, Prepared, Trouble};
 use crate::log::log;
 use crate::metrics::Metrics;
 use crate::seen::{Observation, RETIRED};
-use crate::status::{COMPLETE, FAILED, Phase, Reason, STALLED, SUSPENDED, Status};
+use crate::status::{COMPLETE, FAILED, Reason, STALLED, SUSPENDED, Status, TrainJobPhase};
 use crate::train_job::{self, TrainJob};
 
 /// Some things are only known by the time that has passed, such as that a pod's machine is gone.
@@ -184,7 +184,7 @@ impl Pass<'_> {
                 self.cluster.patch::<ConfigMap>(&launch.name, mark).await?;
             }
             (Next::Drain, _) => {
-                self.suspend(&seen, Phase::Draining).await?;
+                self.suspend(&seen, TrainJobPhase::Draining).await?;
                 // Their pods get SIGTERM, which agents take as a preemption: workers write a checkpoint.
                 self.delete::<Job>(&Vec::from_iter(seen.jobs.iter().map(ResourceExt::name_any))).await?;
             }
@@ -193,7 +193,7 @@ impl Pass<'_> {
                     let prepared = Prepared::new(self.context, self.train_job, self.cluster).await?;
                     self.status.name_jobs(&prepared.translation.steps);
                 }
-                self.suspend(&seen, Phase::Suspended).await?;
+                self.suspend(&seen, TrainJobPhase::Suspended).await?;
                 return Ok(None);
             }
             (Next::End(reason), _) => self.end(&reason, &seen).await?,
@@ -212,9 +212,9 @@ impl Pass<'_> {
         self.status.name_jobs(&prepared.translation.steps);
         self.status.set_phases(|step| {
             if state.progress.finished.iter().any(|role| role == step) {
-                Phase::Succeeded
+                TrainJobPhase::Succeeded
             } else {
-                Phase::Starting
+                TrainJobPhase::Starting
             }
         });
         self.write_status().await?;
@@ -262,12 +262,12 @@ impl Pass<'_> {
         }
     }
 
-    async fn suspend(&mut self, seen: &Observation, phase: Phase) -> Result<(), Trouble> {
+    async fn suspend(&mut self, seen: &Observation, phase: TrainJobPhase) -> Result<(), Trouble> {
         let (reason, is_news) =
             (Reason::new("Suspended", "the TrainJob is suspended"), !self.status.is(SUSPENDED));
         self.status.clear(STALLED);
         self.status.set(SUSPENDED, true, &reason, self.now);
-        self.status.set_phases(|step| if seen.has_finished(step) { Phase::Succeeded } else { phase });
+        self.status.set_phases(|step| if seen.has_finished(step) { TrainJobPhase::Succeeded } else { phase });
         self.write_status().await?;
         if is_news {
             self.emit(Level::Normal, &reason, &self.version).await;
@@ -290,7 +290,11 @@ impl Pass<'_> {
         self.status.clear(STALLED);
         self.status.set(if is_complete { COMPLETE } else { FAILED }, true, reason, self.now);
         self.status.set_phases(|step| {
-            if is_complete || seen.has_finished(step) { Phase::Succeeded } else { Phase::Failed }
+            if is_complete || seen.has_finished(step) {
+                TrainJobPhase::Succeeded
+            } else {
+                TrainJobPhase::Failed
+            }
         });
         self.write_status().await?;
         self.emit(if is_complete { Level::Normal } else { Level::Warning }, reason, "end").await;
@@ -378,7 +382,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn delete<K: Kind>(&self, names: &[String]) -> Result<(), Trouble> {
+    async fn delete<K: NamespacedKind>(&self, names: &[String]) -> Result<(), Trouble> {
         for name in names {
             match ask(self.cluster.api::<K>().delete(name, &DeleteParams::background())).await {
                 Err(error) if !error.is_missing() => return Err(error.into()),

@@ -11,7 +11,7 @@ use runyard_core::Plan;
 use runyard_core::state::State;
 use runyard_kubernetes::in_cluster::{self, Cluster, names};
 
-use crate::status::Phase;
+use crate::status::TrainJobPhase;
 use crate::train_job::TrainJob;
 
 pub const STATE_PART: &str = "state";
@@ -21,7 +21,7 @@ pub const RETIRED: &str = "runyard/retired";
 
 /// The TrainJob's latest launch. Its state is made first, and is the last to go.
 #[derive(Debug, Clone)]
-pub struct Launch {
+pub struct SeenLaunch {
     pub name: String,
     pub version: String,
     pub state: State,
@@ -34,7 +34,7 @@ pub struct Launch {
 
 #[derive(Debug, Clone, Default)]
 pub struct Observation {
-    pub launch: Option<Launch>,
+    pub launch: Option<SeenLaunch>,
     pub jobs: Vec<Job>,
     pub pods: Vec<Pod>,
     /// The names of what is left of earlier launches.
@@ -69,7 +69,7 @@ impl Observation {
         let old_jobs = jobs.iter().filter(is_earlier).map(ResourceExt::name_any).collect();
         jobs.retain(|job| is_current(job.labels()));
         pods.retain(|pod| is_current(pod.labels()));
-        let launch = Launch {
+        let launch = SeenLaunch {
             name: map.name_any(),
             version: map.resource_version().unwrap_or_default(),
             is_retired: map.annotations().contains_key(RETIRED),
@@ -112,11 +112,11 @@ impl Observation {
     }
 
     /// Of a replicated job, while the launch goes on.
-    pub fn phase(&self, step: &str) -> Phase {
+    pub fn phase(&self, step: &str) -> TrainJobPhase {
         let Some((launch, plan)) =
             self.launch.as_ref().and_then(|launch| Some((launch, launch.plan.as_ref()?)))
         else {
-            return Phase::Starting;
+            return TrainJobPhase::Starting;
         };
         // Under MPI, the trainer's role also does the nodes' work.
         let role = plan.roles.iter().find(|role| role.name == step).or(plan.roles.first());
@@ -125,14 +125,14 @@ impl Observation {
         };
         let progress = &launch.state.progress;
         if self.has_finished(step) {
-            Phase::Succeeded
+            TrainJobPhase::Succeeded
         } else if progress.started.is_some()
             && progress.waiting.is_none()
             && role.is_some_and(|role| role.after.iter().all(is_cleared))
         {
-            Phase::Ready
+            TrainJobPhase::Ready
         } else {
-            Phase::Starting
+            TrainJobPhase::Starting
         }
     }
 }

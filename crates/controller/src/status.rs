@@ -36,7 +36,7 @@ pub struct JobStatus {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum TrainJobPhase {
     Starting,
     Ready,
     Succeeded,
@@ -133,14 +133,14 @@ impl Status {
         }
     }
 
-    pub fn set_phases(&mut self, phase_of: impl Fn(&str) -> Phase) {
+    pub fn set_phases(&mut self, phase_of: impl Fn(&str) -> TrainJobPhase) {
         for job in &mut self.jobs_status {
-            let is = |phases: &[Phase]| u8::from(phases.contains(&phase_of(&job.name)));
-            job.active = is(&[Phase::Starting, Phase::Ready, Phase::Draining]);
-            job.ready = is(&[Phase::Ready]);
-            job.succeeded = is(&[Phase::Succeeded]);
-            job.failed = is(&[Phase::Failed]);
-            job.suspended = is(&[Phase::Draining, Phase::Suspended]);
+            let is = |phases: &[TrainJobPhase]| u8::from(phases.contains(&phase_of(&job.name)));
+            job.active = is(&[TrainJobPhase::Starting, TrainJobPhase::Ready, TrainJobPhase::Draining]);
+            job.ready = is(&[TrainJobPhase::Ready]);
+            job.succeeded = is(&[TrainJobPhase::Succeeded]);
+            job.failed = is(&[TrainJobPhase::Failed]);
+            job.suspended = is(&[TrainJobPhase::Draining, TrainJobPhase::Suspended]);
         }
     }
 }

@@ -69,7 +69,8 @@ impl Syncer {
     /// The file is made by its first bytes. Later files are synced first, so open an index before its logs.
     pub fn open(&self, path: PathBuf, budget: &Budget) -> Arc<Appender> {
         let length = fs::metadata(&path).map_or(0, |file| file.len());
-        let state = Mutex::new(State { length, written: length, synced: length, ..State::default() });
+        let state =
+            Mutex::new(AppenderState { length, written: length, synced: length, ..AppenderState::default() });
         let (budget, on_error) = (budget.clone(), self.on_error.clone());
         let appender = Arc::new(Appender { path, budget, on_error, state, syncing: Mutex::new(()) });
         let mut files = lock(&self.files);
@@ -83,13 +84,13 @@ pub struct Appender {
     path: PathBuf,
     budget: Budget,
     on_error: OnError,
-    state: Mutex<State>,
+    state: Mutex<AppenderState>,
     /// The kernel reports a failed write once, so only one thread at a time may ask.
     syncing: Mutex<()>,
 }
 
 #[derive(Default)]
-struct State {
+struct AppenderState {
     file: Option<Arc<File>>,
     /// What the file's length is to be, how much of that is written, and how much is known to have arrived.
     length: u64,
@@ -188,7 +189,7 @@ impl Appender {
         Ok(())
     }
 
-    fn write(&self, state: &mut State) -> io::Result<Arc<File>> {
+    fn write(&self, state: &mut AppenderState) -> io::Result<Arc<File>> {
         let mut write = || {
             let file = match &state.file {
                 Some(file) => file.clone(),
@@ -214,7 +215,7 @@ impl Appender {
         })
     }
 
-    fn open(&self, state: &State) -> io::Result<File> {
+    fn open(&self, state: &AppenderState) -> io::Result<File> {
         let mut options = File::options();
         options.create(true).mode(FILE_MODE);
         if state.refusal.is_none() {
@@ -231,7 +232,7 @@ impl Appender {
         Ok(file)
     }
 
-    fn refuse(&self, state: &mut State, error: io::Error) -> io::Error {
+    fn refuse(&self, state: &mut AppenderState, error: io::Error) -> io::Error {
         if state.refusal.replace(error.kind()).is_none() {
             (self.on_error)(&error);
         }
@@ -239,7 +240,7 @@ impl Appender {
     }
 }
 
-impl State {
+impl AppenderState {
     fn held_from(&self) -> u64 {
         self.length - self.held.len() as u64
     }

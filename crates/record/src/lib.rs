@@ -45,7 +45,7 @@ pub use self::home::{FindError, Home, enclosing_run};
 pub use self::lists::KeptList;
 pub use self::paths::CodeFile;
 pub use self::reader::{Filter, Reader};
-pub use self::recent::Line;
+pub use self::recent::OutputLine;
 pub use self::recorder::Recorder;
 pub use self::stdin::{StdinPiece, StdinRelay, StdinSource};
 pub use self::store::FileStore;

@@ -203,11 +203,11 @@ impl Reader {
         while let Some(Reverse((_, number))) = heap.pop() {
             let (path, journal) = &mut journals[number];
             match journal.entries.pop_front() {
-                Some(Entry::Event(event)) if !self.from_transcripts.contains(&event.time) => {
+                Some(JournalItem::Event(event)) if !self.from_transcripts.contains(&event.time) => {
                     self.from_journals.insert(event.time);
                     to.event(&event)?;
                 }
-                Some(Entry::Mark(mark)) if self.filter.admits(mark.origin) => {
+                Some(JournalItem::Mark(mark)) if self.filter.admits(mark.origin) => {
                     self.deliver_marked(mark, to)?
                 }
                 _ => {}
@@ -294,7 +294,7 @@ fn start_of_last_lines(file: &File, mut lines: usize, block: &mut [u8]) -> io::R
 }
 
 #[derive(Debug)]
-enum Entry {
+enum JournalItem {
     Mark(Mark),
     Event(Box<Event>),
 }
@@ -304,7 +304,7 @@ enum Entry {
 struct Journal {
     offset: u64,
     length: u64,
-    entries: VecDeque<Entry>,
+    entries: VecDeque<JournalItem>,
 }
 
 impl Journal {
@@ -313,8 +313,8 @@ impl Journal {
             self.load(path).map_err(with_path(path))?;
         }
         Ok(self.entries.front().map(|entry| match entry {
-            Entry::Mark(mark) => mark.micros,
-            Entry::Event(event) => event.time.as_microsecond(),
+            JournalItem::Mark(mark) => mark.micros,
+            JournalItem::Event(event) => event.time.as_microsecond(),
         }))
     }
 
@@ -326,7 +326,7 @@ impl Journal {
         let mut bytes = Vec::new();
         if path.to_string_lossy().ends_with(INDEX_SUFFIX) {
             file.take((BATCH * Mark::BYTES) as u64).read_to_end(&mut bytes)?;
-            self.entries.extend(bytes.as_chunks().0.iter().map(|mark| Entry::Mark(Mark::decode(mark))));
+            self.entries.extend(bytes.as_chunks().0.iter().map(|mark| JournalItem::Mark(Mark::decode(mark))));
             self.offset += (self.entries.len() * Mark::BYTES) as u64;
             return Ok(());
         }
@@ -334,7 +334,7 @@ impl Journal {
         {
             self.offset += bytes.len() as u64;
             // A line that this version cannot read costs that event only.
-            self.entries.extend(serde_json::from_slice(&bytes).ok().map(Entry::Event));
+            self.entries.extend(serde_json::from_slice(&bytes).ok().map(JournalItem::Event));
             bytes.clear();
         }
         Ok(())

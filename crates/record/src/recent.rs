@@ -21,7 +21,7 @@ const USAGE_BYTES: [u64; 2] = [8 << 10, 2 << 20];
 /// A line of a worker's, with whatever control characters it had.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Line {
+pub struct OutputLine {
     #[serde(flatten)]
     pub origin: Origin,
     pub text: String,
@@ -46,7 +46,7 @@ impl Record {
     }
 
     /// At most `count` of the lines that were printed last, in order. Of a very long line, the end.
-    pub fn last_lines(&self, count: usize) -> io::Result<Vec<Line>> {
+    pub fn last_lines(&self, count: usize) -> io::Result<Vec<OutputLine>> {
         let mut marks: HashMap<Origin, Vec<Mark>> = HashMap::new();
         for path in self.journals_ending(INDEX_SUFFIX)? {
             let whole_marks = |length| length - length % Mark::BYTES as u64;
@@ -75,13 +75,13 @@ impl Record {
                 }
                 let mark = &marks[marks.partition_point(|mark| mark.length < end).min(marks.len() - 1)];
                 let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line)).into_owned();
-                lines.push((mark.micros, Line { origin, text }));
+                lines.push((mark.micros, OutputLine { origin, text }));
             }
         }
         for (origin, rest) in self.remainders(|stream| stream != Stream::Metrics)? {
             let text = String::from_utf8_lossy(&rest.bytes);
             let last = text.lines().skip(text.lines().count().saturating_sub(count));
-            lines.extend(last.map(|text| (i64::MAX, Line { origin, text: text.to_owned() })));
+            lines.extend(last.map(|text| (i64::MAX, OutputLine { origin, text: text.to_owned() })));
         }
         lines.sort_by_key(|(micros, line)| (*micros, line.origin));
         Ok(lines.drain(lines.len().saturating_sub(count)..).map(|(_, line)| line).collect())

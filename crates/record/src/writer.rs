@@ -23,10 +23,10 @@ const HELD_MARK_BYTES: usize = 1024 * Mark::BYTES;
 #[derive(Debug)]
 pub struct FileStreams {
     logs_dir: PathBuf,
-    logs: HashMap<Origin, Appender>,
-    index: Appender,
-    events: Appender,
-    usage: Appender,
+    logs: HashMap<Origin, WholeWriteFile>,
+    index: WholeWriteFile,
+    events: WholeWriteFile,
+    usage: WholeWriteFile,
     marks: Vec<u8>,
     time: Option<Timestamp>,
 }
@@ -34,7 +34,7 @@ pub struct FileStreams {
 impl Record {
     /// For copying one agent's streams from elsewhere, under the name of its journal.
     pub fn streams(&self, name: &str) -> FileStreams {
-        let journal = |suffix| Appender::new(self.agents_dir().join(format!("{name}{suffix}")));
+        let journal = |suffix| WholeWriteFile::new(self.agents_dir().join(format!("{name}{suffix}")));
         FileStreams {
             logs_dir: self.logs_dir(),
             logs: HashMap::new(),
@@ -67,7 +67,7 @@ impl Streams for FileStreams {
     fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
         let log = match self.logs.entry(origin) {
             Entry::Occupied(log) => log.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Appender::new(self.logs_dir.join(log_name(origin)))),
+            Entry::Vacant(slot) => slot.insert(WholeWriteFile::new(self.logs_dir.join(log_name(origin)))),
         };
         let length = log.append(bytes)?;
         self.mark(origin, length, false);
@@ -90,7 +90,7 @@ impl Streams for FileStreams {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.logs.values().chain([&self.events]).try_for_each(Appender::check)?;
+        self.logs.values().chain([&self.events]).try_for_each(WholeWriteFile::check)?;
         if self.marks.is_empty() {
             return Ok(());
         }
@@ -104,13 +104,13 @@ impl Streams for FileStreams {
 
 /// A file that is created by its first write, and grows by whole writes only.
 #[derive(Debug)]
-struct Appender {
+struct WholeWriteFile {
     path: PathBuf,
     file: Option<File>,
     length: u64,
 }
 
-impl Appender {
+impl WholeWriteFile {
     fn new(path: PathBuf) -> Self {
         Self { path, file: None, length: 0 }
     }

@@ -22,7 +22,7 @@ pub use runyard_core::{Job, Plan, Site};
 /// What a backend of your own needs.
 pub mod backends {
     pub use runyard_backend::*;
-    pub use runyard_backends::{Entry, Origin, Registry};
+    pub use runyard_backends::{BackendEntry, Origin, Registry};
 }
 
 /// Jobs, plans, sites and records.

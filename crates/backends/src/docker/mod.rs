@@ -23,7 +23,7 @@ use runyard_core::job::Options;
 use runyard_host::Environment;
 
 use self::daemon::{Address, Daemon, blocking};
-use self::render::{Machine, Rendered};
+use self::render::{ClientHost, Rendered};
 
 #[derive(Clone)]
 pub(crate) struct Docker(pub Environment);
@@ -46,7 +46,7 @@ impl Backend for Docker {
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
-        let shown = Rendered::new(request, &Machine::this(request)?)?.shown()?;
+        let shown = Rendered::new(request, &ClientHost::this(request)?)?.shown()?;
         Ok(format!("{}\n{}", shown.trim_end(), request.workers_comment()))
     }
 

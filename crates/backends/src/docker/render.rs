@@ -23,7 +23,7 @@ const MAX_NODES: u32 = 256;
 
 /// What rendering needs to know of this machine and its user.
 #[derive(Debug, Clone)]
-pub(super) struct Machine {
+pub(super) struct ClientHost {
     uid: u32,
     gid: u32,
     groups: Vec<u32>,
@@ -33,7 +33,7 @@ pub(super) struct Machine {
     gpus: Vec<Grant>,
 }
 
-impl Machine {
+impl ClientHost {
     pub fn this(Request { plan, environment, .. }: &Request<'_>) -> Result<Self> {
         if plan.nodes() > MAX_NODES {
             let invalid = Invalid::new(format!("one Docker daemon takes at most {MAX_NODES} nodes"));
@@ -73,7 +73,7 @@ pub(super) struct Rendered {
 }
 
 impl Rendered {
-    pub fn new(request: &Request<'_>, machine: &Machine) -> Result<Self> {
+    pub fn new(request: &Request<'_>, machine: &ClientHost) -> Result<Self> {
         let plan = request.plan;
         let mut containers = Vec::new();
         for (role, nodes) in plan.node_ranges() {
@@ -149,7 +149,7 @@ fn labels(request: &Request<'_>) -> HashMap<String, String> {
     .into()
 }
 
-fn container(request: &Request<'_>, machine: &Machine, role: &RolePlan, node: u32) -> ContainerCreateBody {
+fn container(request: &Request<'_>, machine: &ClientHost, role: &RolePlan, node: u32) -> ContainerCreateBody {
     let (options, gpus) = (DockerOptions::of(&request.plan.options), &machine.gpus[node as usize]);
     let mut command = request.agent_command();
     command.extend([
@@ -297,8 +297,14 @@ mod tests {
             plan.options = runyard_backend::options::resolve("docker", &DockerOptions::specs(), &given)?;
             let found = Gpus { variable: "V", devices: (0..self.gpus).map(|gpu| gpu.to_string()).collect() };
             let gpus = gpus::grants(&plan, self.amd, |_| found.clone())?;
-            let machine =
-                Machine { uid: 7, gid: 8, groups: vec![9], user_name: "ada".into(), memory: 8 << 30, gpus };
+            let machine = ClientHost {
+                uid: 7,
+                gid: 8,
+                groups: vec![9],
+                user_name: "ada".into(),
+                memory: 8 << 30,
+                gpus,
+            };
             let (record, launch) = (Record::at("/runs/id"), Launch::new(0, "host".into()));
             let binary = Binary::in_place("runyard".into());
             let environment = Default::default();

@@ -13,14 +13,14 @@ use runyard_host::Environment;
 use runyard_record::with_path;
 
 use super::daemon::{Address, Daemon, is_rootless, words};
-use super::render::{self, Machine, Rendered};
+use super::render::{self, ClientHost, Rendered};
 use super::{images, release};
 
 /// How many containers are made at once.
 const BATCH: usize = 16;
 
 pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
-    let mut machine = Machine::this(request)?;
+    let mut machine = ClientHost::this(request)?;
     let mut rendered = Rendered::new(request, &machine)?;
     let daemon = Daemon::connect(Address::from_environment(request.environment)?).await?;
     refuse_what_podman_ignores(&daemon, &rendered, request).await?;

@@ -24,13 +24,13 @@ const EXIT_WAIT: Duration = Duration::from_secs(3);
 
 /// Where a process id has its meaning.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Machine {
+struct PidNamespace {
     host: String,
     boot: String,
     pid_namespace: String,
 }
 
-impl Machine {
+impl PidNamespace {
     fn this() -> Self {
         let pid_namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default().display().to_string();
         Self {
@@ -67,7 +67,7 @@ impl From<&Stat> for Known {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Agents {
-    machine: Machine,
+    machine: PidNamespace,
     #[serde(rename = "guardians")]
     watchdogs: Vec<Known>,
 }
@@ -75,7 +75,7 @@ pub(super) struct Agents {
 impl Agents {
     pub fn of(pids: impl Iterator<Item = i32>) -> Self {
         Self {
-            machine: Machine::this(),
+            machine: PidNamespace::this(),
             watchdogs: pids.filter_map(stat).map(|stat| Known::from(&stat)).collect(),
         }
     }
@@ -100,7 +100,7 @@ impl Agents {
                 Nodes::Gone(None)
             });
         }
-        let (state, this) = (run.record.store().load()?.state, Machine::this());
+        let (state, this) = (run.record.store().load()?.state, PidNamespace::this());
         let renewed = state.lease.map_or(run.header.launch.submitted, |lease| lease.renewed);
         Ok(if state.ended.is_some() {
             Nodes::Gone(None)

@@ -26,19 +26,19 @@ const BUSY: [&str; 7] = [
 ];
 
 #[derive(Debug, Clone)]
-pub(super) struct Failure {
+pub(super) struct CommandError {
     /// The command's own.
     pub words: String,
 }
 
-impl Failure {
+impl CommandError {
     pub fn is_busy(&self) -> bool {
         BUSY.iter().any(|words| self.words.contains(words))
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<CommandError> for Error {
+    fn from(failure: CommandError) -> Self {
         Error::backend(failure.words)
     }
 }
@@ -57,21 +57,21 @@ pub(super) fn command(environment: &Environment, program: &str) -> Command {
 }
 
 /// Returns stdout. Ctrl-C does not reach the command: a submission that is cut short may or may not have happened.
-pub(super) fn output(command: &mut Command) -> std::result::Result<String, Failure> {
+pub(super) fn output(command: &mut Command) -> std::result::Result<String, CommandError> {
     let program = command.get_program().to_string_lossy().into_owned();
     // The command's own Debug would show its variables.
     tracing::debug!(arguments = ?Vec::from_iter(command.get_args()), "running {program}");
     let began = Instant::now();
     let output = command.process_group(0).output().map_err(|error| {
         tracing::debug!(%error, "cannot run {program}");
-        Failure { words: format!("cannot run {program}: {error}") }
+        CommandError { words: format!("cannot run {program}: {error}") }
     })?;
     let words = String::from_utf8_lossy(&output.stderr).trim().to_owned();
     tracing::debug!(status = %output.status, took = ?began.elapsed(), stderr = words, "{program} has ended");
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
-    Err(Failure {
+    Err(CommandError {
         words: if words.is_empty() { format!("{program} failed with {}", output.status) } else { words },
     })
 }
@@ -80,7 +80,7 @@ pub(super) fn run(
     environment: &Environment,
     program: &str,
     arguments: &[impl AsRef<OsStr>],
-) -> std::result::Result<String, Failure> {
+) -> std::result::Result<String, CommandError> {
     // sacct would cut a long list of an array's elements short.
     output(
         command(environment, program)
@@ -92,10 +92,10 @@ pub(super) fn run(
 
 /// For what must get through, and may be repeated.
 pub(super) fn with_retry<T>(
-    ask: impl FnMut() -> std::result::Result<T, Failure>,
-) -> std::result::Result<T, Failure> {
+    ask: impl FnMut() -> std::result::Result<T, CommandError>,
+) -> std::result::Result<T, CommandError> {
     let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(4);
-    ask.retry(pauses).when(Failure::is_busy).call()
+    ask.retry(pauses).when(CommandError::is_busy).call()
 }
 
 /// Cancels jobs or steps, or only signals them. One that has just ended is no error.

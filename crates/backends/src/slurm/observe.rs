@@ -10,8 +10,8 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, Store};
 use runyard_host::Environment;
 
-use super::client::{self, Failure};
-use super::replies::{self, Job};
+use super::client::{self, CommandError};
+use super::replies::{self, SlurmJob};
 use super::script::{CANNOT_START, step_name, unshared};
 use super::{Handle, element};
 
@@ -20,10 +20,10 @@ const NFS_DELAY_SECONDS: i64 = 60;
 /// Three renewals of the lease.
 const FRESH_SECONDS: i64 = 30;
 
-type Answer<T> = std::result::Result<T, Failure>;
+type Answer<T> = std::result::Result<T, CommandError>;
 
 /// Asking by id would fail outright on one job that Slurm has forgotten, so this asks by user.
-fn queue(environment: &Environment, users: &str) -> Answer<Vec<Job>> {
+fn queue(environment: &Environment, users: &str) -> Answer<Vec<SlurmJob>> {
     let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,PreemptTime:|,ArrayJobID:|,ArrayTaskID:|,Command:";
     let user = format!("--user={users}");
     let reply = client::run(
@@ -35,7 +35,7 @@ fn queue(environment: &Environment, users: &str) -> Answer<Vec<Job>> {
 }
 
 /// Only steps that are running are listed.
-fn steps(environment: &Environment, users: &str) -> Answer<Vec<Job>> {
+fn steps(environment: &Environment, users: &str) -> Answer<Vec<SlurmJob>> {
     let reply = client::run(
         environment,
         "squeue",
@@ -45,7 +45,7 @@ fn steps(environment: &Environment, users: &str) -> Answer<Vec<Job>> {
 }
 
 /// Empty where the cluster keeps no accounts.
-fn accounts(environment: &Environment, ids: &[String]) -> Vec<Job> {
+fn accounts(environment: &Environment, ids: &[String]) -> Vec<SlurmJob> {
     let ids: BTreeSet<&str> = ids.iter().map(|id| element::whole(id)).collect();
     let arguments = [
         "--noheader",
@@ -58,14 +58,14 @@ fn accounts(environment: &Environment, ids: &[String]) -> Vec<Job> {
     replies::accounts(&reply)
 }
 
-fn tagged<'a>(jobs: &'a [Job], tag: &str) -> Vec<&'a Job> {
+fn tagged<'a>(jobs: &'a [SlurmJob], tag: &str) -> Vec<&'a SlurmJob> {
     let name = step_name(tag);
     jobs.iter().filter(|job| job.label.contains(&name)).collect()
 }
 
 /// By the tag in their labels, since a sweep asks about thousands.
-fn by_tag(jobs: Vec<Job>) -> HashMap<String, Vec<Job>> {
-    let mut by_tag = HashMap::<_, Vec<Job>>::new();
+fn by_tag(jobs: Vec<SlurmJob>) -> HashMap<String, Vec<SlurmJob>> {
+    let mut by_tag = HashMap::<_, Vec<SlurmJob>>::new();
     for job in jobs {
         let name = job.label.rsplit_once(&step_name("")).map_or("", |(_, name)| name);
         by_tag.entry(name.chars().take_while(char::is_ascii_hexdigit).collect()).or_default().push(job);
@@ -73,7 +73,7 @@ fn by_tag(jobs: Vec<Job>) -> HashMap<String, Vec<Job>> {
     by_tag
 }
 
-fn ids<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Vec<String> {
+fn ids<'a>(jobs: impl IntoIterator<Item = &'a SlurmJob>) -> Vec<String> {
     let ids: BTreeSet<(usize, &String)> = jobs.into_iter().map(|job| (job.id.len(), &job.id)).collect();
     ids.into_iter().map(|(_, id)| id.clone()).collect()
 }
@@ -178,7 +178,7 @@ fn has_fresh_lease(run: &Launched) -> Result<bool> {
         .is_some_and(|lease| Timestamp::now().duration_since(lease.renewed).as_secs().abs() < FRESH_SECONDS))
 }
 
-fn pending_reason(job: &Job) -> Option<String> {
+fn pending_reason(job: &SlurmJob) -> Option<String> {
     let meaning = match job.reason.as_str() {
         "None" | "" => return None,
         "Resources" => "waiting for nodes to be free",
@@ -196,7 +196,7 @@ fn pending_reason(job: &Job) -> Option<String> {
 }
 
 /// No agent is left. `job` is what Slurm still knows.
-fn ended(run: &Launched, job: Option<&Job>) -> Result<Nodes> {
+fn ended(run: &Launched, job: Option<&SlurmJob>) -> Result<Nodes> {
     let state = run.record.store().load()?.state;
     let heard = job.and_then(|job| job.ended).or(state.lease.as_ref().map(|lease| lease.renewed.as_second()));
     if state.ended.is_none()

@@ -4,7 +4,7 @@
 pub(super) const MOST_ELEMENTS: usize = 4_000_001;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Job {
+pub(super) struct SlurmJob {
     /// Of the whole job, if this is one part of it.
     pub id: String,
     pub state: String,
@@ -14,7 +14,7 @@ pub(super) struct Job {
     pub label: String,
 }
 
-impl Job {
+impl SlurmJob {
     pub fn has_ended(&self) -> bool {
         let ends = [
             "COMPLETED",
@@ -36,14 +36,14 @@ pub(super) fn fields<const N: usize>(reply: &str) -> impl Iterator<Item = [&str;
 }
 
 /// `label_of` names an array's element, given the array's script and its index.
-pub(super) fn queue(reply: &str, label_of: impl Fn(&str, usize) -> Option<String>) -> Vec<Job> {
+pub(super) fn queue(reply: &str, label_of: impl Fn(&str, usize) -> Option<String>) -> Vec<SlurmJob> {
     let job = |[id, whole, state, reason, ended, preempted, array, index, label]: [&str; 9]| {
         // Until an element starts, its own id is the whole array's.
         let element = index.parse().ok().and_then(|index| label_of(label, index));
         let id = if whole.parse::<u64>().is_ok_and(|whole| whole > 0) { whole } else { id };
         // Slurm does not call a job preempted that has ended within its grace time.
         let gave_way = ["COMPLETED", "FAILED"].contains(&state) && preempted.parse::<i64>().is_ok();
-        Job {
+        SlurmJob {
             id: if element.is_some() { format!("{array}_{index}") } else { id.to_owned() },
             state: if gave_way { "PREEMPTED" } else { state }.to_owned(),
             reason: reason.to_owned(),
@@ -54,8 +54,8 @@ pub(super) fn queue(reply: &str, label_of: impl Fn(&str, usize) -> Option<String
     fields(reply).map(job).collect()
 }
 
-pub(super) fn steps(reply: &str) -> Vec<Job> {
-    let step = |[id, label]: [&str; 2]| Job {
+pub(super) fn steps(reply: &str) -> Vec<SlurmJob> {
+    let step = |[id, label]: [&str; 2]| SlurmJob {
         id: id.to_owned(),
         state: "RUNNING".to_owned(),
         reason: String::new(),
@@ -65,8 +65,8 @@ pub(super) fn steps(reply: &str) -> Vec<Job> {
     fields(reply).map(step).collect()
 }
 
-pub(super) fn accounts(reply: &str) -> Vec<Job> {
-    let job = |id: String, state: &str, ended: &str| Job {
+pub(super) fn accounts(reply: &str) -> Vec<SlurmJob> {
+    let job = |id: String, state: &str, ended: &str| SlurmJob {
         id,
         // As in `CANCELLED by 1000`.
         state: state.split(' ').next().unwrap_or(state).to_owned(),

@@ -20,7 +20,7 @@ use runyard_core::streams::Streams;
 use runyard_host::Environment;
 use runyard_record::Record;
 
-use super::client::{self, Failure};
+use super::client::{self, CommandError};
 use super::options::SlurmOptions;
 use super::script::step_name;
 use super::{observe, submit};
@@ -225,7 +225,7 @@ impl Requeue {
         })
     }
 
-    fn requeue(&self) -> std::result::Result<(), Failure> {
+    fn requeue(&self) -> std::result::Result<(), CommandError> {
         let unhealthy = self.state().map(|state| state.progress.unhealthy).unwrap_or_default();
         let excluded = SlurmOptions::of(&self.plan.options).exclude;
         let excluded =
@@ -256,8 +256,8 @@ impl Requeue {
     }
 
     /// The follow-up has the same script, and so the same tag by which clients find it.
-    fn submit_again(&self, excluded: Option<String>) -> std::result::Result<(), Failure> {
-        let mut header = self.record.header().map_err(|error| Failure { words: error.to_string() })?;
+    fn submit_again(&self, excluded: Option<String>) -> std::result::Result<(), CommandError> {
+        let mut header = self.record.header().map_err(|error| CommandError { words: error.to_string() })?;
         let mut sbatch = submit::submitter(&self.environment, "sbatch");
         sbatch.arg("--parsable").args(excluded.map(|nodes| format!("--exclude={nodes}")));
         // A site's defaults were variables of the first submission.

@@ -55,13 +55,13 @@ pub(super) struct Script {
 }
 
 /// Neighbouring roles that need the same of their nodes. Several parts make a heterogeneous job.
-struct Part<'a> {
+struct Component<'a> {
     role: &'a RolePlan,
     nodes: Range<u32>,
     flags: Flags,
 }
 
-impl Part<'_> {
+impl Component<'_> {
     fn asks_for_gpus(&self) -> bool {
         self.flags.keys().any(|name| name == "gres" || name.starts_with("gpus"))
     }
@@ -123,7 +123,7 @@ pub(super) fn step_name(tag: &str) -> String {
     format!("runyard-{tag}")
 }
 
-fn parts(plan: &Plan) -> Result<Vec<Part<'_>>, Invalid> {
+fn parts(plan: &Plan) -> Result<Vec<Component<'_>>, Invalid> {
     let mut groups: Vec<(&RolePlan, Range<u32>)> = Vec::new();
     for (role, nodes) in plan.node_ranges() {
         match groups.last_mut() {
@@ -136,12 +136,12 @@ fn parts(plan: &Plan) -> Result<Vec<Part<'_>>, Invalid> {
     groups
         .into_iter()
         .map(|(role, nodes)| {
-            Ok(Part { flags: flags::for_nodes(plan, nodes.len() as u32, &role.resources)?, role, nodes })
+            Ok(Component { flags: flags::for_nodes(plan, nodes.len() as u32, &role.resources)?, role, nodes })
         })
         .collect()
 }
 
-fn directives(request: &Request<'_>, parts: &[Part<'_>]) -> Result<Vec<String>, Invalid> {
+fn directives(request: &Request<'_>, parts: &[Component<'_>]) -> Result<Vec<String>, Invalid> {
     let log = text(&request.record.backend_log(request.launch.number));
     if log.contains('\\') {
         return Err(Invalid::new(format!("Slurm cannot write to {log}, which has a backslash"))
@@ -201,7 +201,7 @@ fn check_allocation(request: &Request<'_>, allocation: &Allocation, flags: &Flag
     Ok(())
 }
 
-fn srun(request: &Request<'_>, part: &Part<'_>, place: Vec<String>, borrowed: bool) -> Vec<String> {
+fn srun(request: &Request<'_>, part: &Component<'_>, place: Vec<String>, borrowed: bool) -> Vec<String> {
     let count = part.nodes.len();
     let mut srun = vec!["srun".to_owned(), format!("--job-name={}", step_name(&request.launch.tag))];
     srun.extend(place);
@@ -223,7 +223,7 @@ fn srun(request: &Request<'_>, part: &Part<'_>, place: Vec<String>, borrowed: bo
 /// Shell that has `srun` start this part's agents.
 fn start(
     request: &Request<'_>,
-    part: &Part<'_>,
+    part: &Component<'_>,
     tool: Option<ImageTool>,
     srun: &str,
     borrowed: bool,

@@ -14,7 +14,7 @@ use runyard_core::state::Store;
 use runyard_host::Environment;
 use runyard_record::with_path;
 
-use super::client::{self, Failure};
+use super::client::{self, CommandError};
 use super::script::{Script, step_name};
 use super::{element, observe};
 
@@ -85,7 +85,7 @@ pub(super) fn send(request: &Request<'_>, sbatch: &mut Command) -> Result<String
 
 /// A submission that timed out may have gone through, so it is repeated only once the queue, asked twice, has no
 /// such job. Should the first turn up after all, the later one is withdrawn.
-fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: Failure) -> Result<String> {
+fn retry(request: &Request<'_>, sbatch: &mut Command, mut failure: CommandError) -> Result<String> {
     request.reporter.note(&format!("Slurm is busy, so runyard will try again: {}", failure.words));
     let ours = || {
         let jobs = observe::jobs_tagged(request.environment, &request.launch.tag)?;
@@ -129,7 +129,7 @@ fn wait(request: &Request<'_>, time: Duration) -> bool {
     !request.reporter.is_interrupted()
 }
 
-fn refusal(failure: Failure) -> Error {
+fn refusal(failure: CommandError) -> Error {
     Error::backend_with_help(
         failure.words,
         "`runyard doctor slurm` checks the cluster, and --dry-run shows what it was sent",

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::caller_message::decode;
-use super::{Event, Events};
+use super::{BrokerEvent, Events};
 
 const HEADER_BYTES: usize = 9;
 const READ_BYTES: usize = 256 << 10;
@@ -19,7 +19,7 @@ const READ_BYTES: usize = 256 << 10;
 const FETCHED: u8 = 128;
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum ReplyKind {
     Small,
     Large,
     Raised,
@@ -35,7 +35,7 @@ enum Kind {
 /// Tells a caller that its run was not started, with the status that `runyard run` would have.
 pub fn refuse(mut socket: &UnixStream, status: u8, message: &str) -> io::Result<()> {
     let mut bytes = Vec::new();
-    encode(&mut bytes, Kind::Broken as u8, status.into(), &[message.as_bytes()]);
+    encode(&mut bytes, ReplyKind::Broken as u8, status.into(), &[message.as_bytes()]);
     socket.write_all(&bytes)
 }
 
@@ -51,11 +51,11 @@ pub(super) fn connect(
         let mut unread = Vec::with_capacity(READ_BYTES);
         while let Ok(1..) = reader.read_buf(&mut unread).await {
             let mut rest = &unread[..];
-            let _ = events.send(Event::Caller(std::iter::from_fn(|| decode(&mut rest)).collect()));
+            let _ = events.send(BrokerEvent::Caller(std::iter::from_fn(|| decode(&mut rest)).collect()));
             unread.drain(..unread.len() - rest.len());
             unread.reserve(READ_BYTES / 2);
         }
-        let _ = events.send(Event::CallerGone);
+        let _ = events.send(BrokerEvent::CallerGone);
     });
     let (blocks, mut queue) = mpsc::unbounded_channel::<Vec<u8>>();
     let writing = tokio::spawn(async move {
@@ -64,7 +64,7 @@ pub(super) fn connect(
         {}
     });
     let mut outbox = Outbox { unsent: Vec::new(), blocks };
-    outbox.push(Kind::Started, 0, run_id);
+    outbox.push(ReplyKind::Started, 0, run_id);
     outbox.flush();
     Ok((outbox, writing))
 }
@@ -95,23 +95,23 @@ impl Outbox {
     }
 
     pub fn downloaded(&mut self, key: Key) {
-        encode(&mut self.unsent, FETCHED + Kind::Large as u8, key, &[]);
+        encode(&mut self.unsent, FETCHED + ReplyKind::Large as u8, key, &[]);
     }
 
     pub fn uncancelled(&mut self, key: Key) {
-        self.push(Kind::Uncancelled, key, "");
+        self.push(ReplyKind::Uncancelled, key, "");
     }
 
     pub fn spec_read(&mut self, key: Key, error: Option<&String>) {
-        self.push(Kind::SpecRead, key, error.map_or("", String::as_str));
+        self.push(ReplyKind::SpecRead, key, error.map_or("", String::as_str));
     }
 
     pub fn slots(&mut self, slots: u32) {
-        self.push(Kind::Slots, slots, "");
+        self.push(ReplyKind::Slots, slots, "");
     }
 
     pub fn broken(&mut self, explanation: &str) {
-        self.push(Kind::Broken, 0, explanation);
+        self.push(ReplyKind::Broken, 0, explanation);
         self.flush();
     }
 
@@ -122,17 +122,17 @@ impl Outbox {
         }
     }
 
-    fn push(&mut self, kind: Kind, key: Key, text: &str) {
+    fn push(&mut self, kind: ReplyKind, key: Key, text: &str) {
         encode(&mut self.unsent, kind as u8, key, &[text.as_bytes()]);
     }
 
     fn result(&mut self, mark: u8, key: Key, result: &Result<Value, Failure>) {
         let (kind, parts): (_, &[&[u8]]) = match result {
-            Ok(Value::Small(bytes)) => (Kind::Small, &[&bytes.0]),
-            Ok(Value::Large(..)) => (Kind::Large, &[]),
-            Err(Failure::Raised(line, packed)) => (Kind::Raised, &[line.as_bytes(), b"\0", &packed.0]),
-            Err(Failure::Other(line)) => (Kind::Failed, &[line.as_bytes()]),
-            Err(Failure::Cancelled) => (Kind::Cancelled, &[]),
+            Ok(Value::Small(bytes)) => (ReplyKind::Small, &[&bytes.0]),
+            Ok(Value::Large(..)) => (ReplyKind::Large, &[]),
+            Err(Failure::Raised(line, packed)) => (ReplyKind::Raised, &[line.as_bytes(), b"\0", &packed.0]),
+            Err(Failure::Other(line)) => (ReplyKind::Failed, &[line.as_bytes()]),
+            Err(Failure::Cancelled) => (ReplyKind::Cancelled, &[]),
         };
         encode(&mut self.unsent, mark + kind as u8, key, parts);
     }

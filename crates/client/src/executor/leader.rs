@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Event, Events};
+use super::{BrokerEvent, Events};
 
 /// The pause between two looks at the record is this share of the time waited so far, within these bounds.
 const PAUSE_SHARE: u32 = 20;
@@ -32,13 +32,13 @@ const OUT_OF_REACH: Duration = Duration::from_secs(60);
 type Fault = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Clone)]
-pub(super) struct Target {
+pub(super) struct RunAccess {
     pub backend: Arc<dyn Backend>,
     pub launched: Launched,
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum StartKind {
+pub(super) enum Transfer {
     Upload(FileName, PathBuf),
     Download(FileName, SocketAddr, PathBuf),
     Save(FileName, SocketAddr, PathBuf),
@@ -49,7 +49,7 @@ pub(super) struct Connection {
     /// The leader's, as the nodes know it.
     pub address: SocketAddr,
     requests: mpsc::UnboundedSender<Vec<Request>>,
-    errands: mpsc::UnboundedSender<StartKind>,
+    transfers: mpsc::UnboundedSender<Transfer>,
 }
 
 /// A connection that cannot take something reports its own end.
@@ -58,8 +58,8 @@ impl Connection {
         let _ = (!requests.is_empty()).then(|| self.requests.send(requests));
     }
 
-    pub fn send_on(&self, kind: StartKind) {
-        let _ = self.errands.send(kind);
+    pub fn send_on(&self, transfer: Transfer) {
+        let _ = self.transfers.send(transfer);
     }
 }
 
@@ -67,7 +67,7 @@ pub(super) fn state_of(run: &Launched) -> io::Result<State> {
     Ok(run.record.store().load()?.state)
 }
 
-pub(super) async fn keep_connected(run: Target, events: Events) {
+pub(super) async fn keep_connected(run: RunAccess, events: Events) {
     let (mut waiting_since, mut failing) = (Instant::now(), None);
     loop {
         let state = state_of(&run.launched)
@@ -87,7 +87,7 @@ pub(super) async fn keep_connected(run: Target, events: Events) {
                             lease.name,
                             run.launched.record.id()
                         );
-                        return drop(events.send(Event::Broken(message)));
+                        return drop(events.send(BrokerEvent::Broken(message)));
                     }
                 }
             }
@@ -97,16 +97,18 @@ pub(super) async fn keep_connected(run: Target, events: Events) {
 }
 
 /// Fails only if no dispatcher was reached. Otherwise it returns when the connection has ended.
-async fn serve(run: &Target, epoch: u64, lease: &Lease, events: &Events) -> Result<(), Fault> {
+async fn serve(run: &RunAccess, epoch: u64, lease: &Lease, events: &Events) -> Result<(), Fault> {
     let Link { mut receiver, mut sender } = dial(run, lease, Purpose::Calls).await?;
     let welcome: Vec<Reply> = timeout(HANDSHAKE_TIME, receiver.receive_packed()).await??;
-    let ((requests, mut batches), (errands, queue)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let _ = events.send(Event::Connected(Connection { address: lease.addresses[0], requests, errands }));
-    let _ = events.send(Event::Replies(welcome));
+    let ((requests, mut batches), (transfers, queue)) =
+        (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+    let _ =
+        events.send(BrokerEvent::Connected(Connection { address: lease.addresses[0], requests, transfers }));
+    let _ = events.send(BrokerEvent::Replies(welcome));
 
     let reading = async {
         while let Ok(Ok(replies)) = timeout(SILENCE, receiver.receive_packed()).await {
-            let _ = events.send(Event::Replies(replies));
+            let _ = events.send(BrokerEvent::Replies(replies));
         }
     };
     let writing = async {
@@ -129,38 +131,38 @@ async fn serve(run: &Target, epoch: u64, lease: &Lease, events: &Events) -> Resu
         () = reading => {}
         None::<()> = writing => {}
         () = replaced => {}
-        moved = run_errands(run, lease, queue, events) => log_failure!(moved, "cannot move a large value"),
+        moved = run_transfers(run, lease, queue, events) => log_failure!(moved, "cannot move a large value"),
     }
-    let _ = events.send(Event::Disconnected);
+    let _ = events.send(BrokerEvent::Disconnected);
     Ok(())
 }
 
 /// On a connection of their own, which is opened for the first, so that no call waits behind a large value.
-async fn run_errands(
-    run: &Target,
+async fn run_transfers(
+    run: &RunAccess,
     lease: &Lease,
-    mut queue: mpsc::UnboundedReceiver<StartKind>,
+    mut queue: mpsc::UnboundedReceiver<Transfer>,
     events: &Events,
 ) -> Result<(), Fault> {
     let mut next = queue.recv().await;
     let mut object_client = ObjectClient(dial(run, lease, Purpose::Values).await?);
-    while let Some(kind) = next {
-        let done = match kind {
-            StartKind::Upload(file, path) => {
-                Some(Event::Uploaded(file, object_client.put(file, &path).await?))
+    while let Some(transfer) = next {
+        let done = match transfer {
+            Transfer::Upload(file, path) => {
+                Some(BrokerEvent::Uploaded(file, object_client.put(file, &path).await?))
             }
-            StartKind::Download(file, holder, path) => {
-                Some(Event::Downloaded(file, object_client.get(file, Some(holder), &path).await?))
+            Transfer::Download(file, holder, path) => {
+                Some(BrokerEvent::Downloaded(file, object_client.get(file, Some(holder), &path).await?))
             }
-            StartKind::Save(file, holder, path) => {
+            Transfer::Save(file, holder, path) => {
                 let saved = object_client
                     .get(file, Some(holder), &path)
                     .await?
                     .ok()
                     .and_then(|()| path.metadata().ok());
-                Some(Event::Saved(file, saved.map(|saved| saved.len())))
+                Some(BrokerEvent::Saved(file, saved.map(|saved| saved.len())))
             }
-            StartKind::Discard(file, holder) => {
+            Transfer::Discard(file, holder) => {
                 object_client.discard(file, Some(holder)).await.map(|()| None)?
             }
         };
@@ -170,7 +172,7 @@ async fn run_errands(
     Ok(())
 }
 
-async fn dial(run: &Target, lease: &Lease, purpose: Purpose) -> Result<Link, Fault> {
+async fn dial(run: &RunAccess, lease: &Lease, purpose: Purpose) -> Result<Link, Fault> {
     let secret = run.launched.record.secret()?;
     let (own, node, port) =
         (run.clone(), lease.node, lease.addresses.first().ok_or("it has no address")?.port());

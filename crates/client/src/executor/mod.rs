@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 use self::caller::Outbox;
 pub use self::caller::refuse;
 use self::caller_message::CallerMessage;
-use self::leader::{Connection, StartKind, Target};
+use self::leader::{Connection, RunAccess, Transfer};
 use crate::Run;
 
 /// Events that are taken in before anything is sent.
@@ -30,7 +30,7 @@ const ROUND: usize = 256;
 /// How long a run whose caller has finished may take to be reached, so that it ends as succeeded and not as cancelled.
 const LAST_CALL: Duration = Duration::from_secs(2);
 
-enum Event {
+enum BrokerEvent {
     Caller(Vec<CallerMessage>),
     CallerGone,
     Connected(Connection),
@@ -44,7 +44,7 @@ enum Event {
     Broken(String),
 }
 
-type Events = mpsc::UnboundedSender<Event>;
+type Events = mpsc::UnboundedSender<BrokerEvent>;
 
 /// Serves a caller on a thread of its own. Whoever has this must follow the run, which keeps its record up to date.
 pub struct Broker {
@@ -69,12 +69,12 @@ impl Broker {
 
     /// The run has ended. Calls that have not are failed with this explanation.
     pub fn stop(self, explanation: String) -> io::Result<()> {
-        let _ = self.events.send(Event::Broken(explanation));
+        let _ = self.events.send(BrokerEvent::Broken(explanation));
         self.thread.join().map_err(|_| io::Error::other("the broker has failed"))?
     }
 }
 
-struct State {
+struct BrokerState {
     lineage: Lineage,
     folder: PathBuf,
     specs: HashMap<Key, Spec>,
@@ -93,15 +93,15 @@ async fn serve(
     socket: UnixStream,
     folder: PathBuf,
     events: Events,
-    mut inbox: mpsc::UnboundedReceiver<Event>,
+    mut inbox: mpsc::UnboundedReceiver<BrokerEvent>,
 ) -> io::Result<()> {
     let (outbox, writer) = caller::connect(socket, run.id(), events.clone())?;
     let target =
-        Target { backend: run.backend().map_err(io::Error::other)?, launched: run.view.launched.clone() };
+        RunAccess { backend: run.backend().map_err(io::Error::other)?, launched: run.view.launched.clone() };
     tokio::spawn(leader::keep_connected(target, events));
     let (lineage, specs, leader, fetching, fetched, finished, has_told_finish) = Default::default();
     let mut state =
-        State { lineage, folder, specs, outbox, leader, fetching, fetched, finished, has_told_finish };
+        BrokerState { lineage, folder, specs, outbox, leader, fetching, fetched, finished, has_told_finish };
     let (mut round, mut is_cancelled) = (Vec::new(), false);
     let explanation = 'serving: loop {
         let last_call =
@@ -112,8 +112,8 @@ async fn serve(
         };
         for event in round.drain(..) {
             match event {
-                Event::Broken(explanation) => break 'serving explanation,
-                Event::CallerGone if state.finished.is_none() => {
+                BrokerEvent::Broken(explanation) => break 'serving explanation,
+                BrokerEvent::CallerGone if state.finished.is_none() => {
                     // It may have been killed, and so could not.
                     log_failure!(fs_err::remove_dir_all(&state.folder), "the caller's values are left");
                     must_cancel = true;
@@ -147,28 +147,28 @@ fn cancel(run: &mut Run) {
     });
 }
 
-impl State {
-    fn receive(&mut self, event: Event) {
+impl BrokerState {
+    fn receive(&mut self, event: BrokerEvent) {
         match event {
-            Event::Caller(batch) => batch.into_iter().for_each(|said| self.hear(said)),
-            Event::Connected(leader) => {
+            BrokerEvent::Caller(batch) => batch.into_iter().for_each(|said| self.hear(said)),
+            BrokerEvent::Connected(leader) => {
                 (self.leader, self.has_told_finish) = (Some(leader), false);
                 self.lineage.connected();
                 self.fetching.iter().for_each(|key| self.lineage.fetch(*key));
             }
-            Event::Disconnected => {
+            BrokerEvent::Disconnected => {
                 self.leader = None;
                 self.lineage.disconnected();
             }
-            Event::Replies(replies) => replies.into_iter().for_each(|reply| match reply {
+            BrokerEvent::Replies(replies) => replies.into_iter().for_each(|reply| match reply {
                 Reply::Slots(slots) => self.outbox.slots(slots),
                 reply => self.lineage.reply(reply),
             }),
-            Event::Uploaded(file, kept) => {
+            BrokerEvent::Uploaded(file, kept) => {
                 let at = self.leader.as_ref().map(|leader| kept.map(|()| leader.address));
                 at.into_iter().for_each(|at| self.lineage.uploaded(file, at));
             }
-            Event::Downloaded(file @ FileName { key, .. }, result) if self.fetching.contains(&key) => {
+            BrokerEvent::Downloaded(file @ FileName { key, .. }, result) if self.fetching.contains(&key) => {
                 match result {
                     Ok(()) => {
                         self.fetching.remove(&key);
@@ -182,8 +182,8 @@ impl State {
                     Err(FetchError::Unwritable(reason)) => self.located(key, Err(Failure::Other(reason))),
                 }
             }
-            Event::Saved(file, size) => self.lineage.saved(file, size),
-            Event::Downloaded(..) | Event::CallerGone | Event::Broken(_) => {}
+            BrokerEvent::Saved(file, size) => self.lineage.saved(file, size),
+            BrokerEvent::Downloaded(..) | BrokerEvent::CallerGone | BrokerEvent::Broken(_) => {}
         }
     }
 
@@ -223,11 +223,11 @@ impl State {
                 Effect::Ended(key, result) => self.outbox.ended(key, &result),
                 Effect::Uncancelled(key) => self.outbox.uncancelled(key),
                 Effect::Located(key, result) => self.located(key, result),
-                Effect::Upload(file) => self.send_on(StartKind::Upload(file, self.outgoing(file.key))),
+                Effect::Upload(file) => self.send_on(Transfer::Upload(file, self.outgoing(file.key))),
                 Effect::Save(file, holder) => {
-                    self.send_on(StartKind::Save(file, holder, self.outgoing(file.key)))
+                    self.send_on(Transfer::Save(file, holder, self.outgoing(file.key)))
                 }
-                Effect::Discard(file, holder) => self.send_on(StartKind::Discard(file, holder)),
+                Effect::Discard(file, holder) => self.send_on(Transfer::Discard(file, holder)),
                 Effect::Forget(key) => drop(std::fs::remove_file(self.outgoing(key))),
             }
         }
@@ -243,7 +243,7 @@ impl State {
     fn located(&mut self, key: Key, result: Result<Value, Failure>) {
         match result {
             Ok(Value::Large(file, holder)) => {
-                self.send_on(StartKind::Download(file, holder, self.incoming(key)))
+                self.send_on(Transfer::Download(file, holder, self.incoming(key)))
             }
             _ if self.fetching.remove(&key) => self.outbox.fetched(key, &result),
             _ => {}
@@ -251,8 +251,8 @@ impl State {
     }
 
     /// Without a leader, what matters is asked for again when there is one.
-    fn send_on(&self, kind: StartKind) {
-        self.leader.iter().for_each(|leader| leader.send_on(kind.clone()));
+    fn send_on(&self, transfer: Transfer) {
+        self.leader.iter().for_each(|leader| leader.send_on(transfer.clone()));
     }
 
     fn outgoing(&self, key: Key) -> PathBuf {

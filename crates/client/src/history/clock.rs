@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use runyard_core::event::Event;
 
 /// One submission or resume.
-pub(super) struct Launch {
+pub(super) struct LaunchSpan {
     pub began: Timestamp,
     pub ended: Timestamp,
     /// Whether `ended` is more than the last that was heard of it.
@@ -12,11 +12,12 @@ pub(super) struct Launch {
     pub events: Vec<Event>,
 }
 
-pub(super) struct Clock<'a>(pub &'a [Launch]);
+pub(super) struct Clock<'a>(pub &'a [LaunchSpan]);
 
 impl Clock<'_> {
     pub fn seconds(&self, time: Timestamp) -> f64 {
-        let within = |launch: &Launch| time.min(launch.ended).duration_since(launch.began).as_millis().max(0);
+        let within =
+            |launch: &LaunchSpan| time.min(launch.ended).duration_since(launch.began).as_millis().max(0);
         self.0.iter().map(within).sum::<i128>() as f64 / 1e3
     }
 }

@@ -7,38 +7,38 @@ use std::ops::Range;
 use jiff::Timestamp;
 use runyard_record::Record;
 
-struct Seen {
+struct Lifetime {
     first_progress: Option<Timestamp>,
     last: Timestamp,
 }
 
 /// By attempt and rank.
 #[derive(Default)]
-pub(super) struct Liveness(BTreeMap<(u32, u32), Seen>);
+pub(super) struct Liveness(BTreeMap<(u32, u32), Lifetime>);
 
 impl Liveness {
     /// All but those of metrics.
     pub fn read(record: &Record) -> io::Result<Self> {
-        let mut signs = Self::default();
-        record.output_times(|origin, time| signs.note(origin.attempt, origin.rank, time, true))?;
+        let mut liveness = Self::default();
+        record.output_times(|origin, time| liveness.note(origin.attempt, origin.rank, time, true))?;
         record.usage(|usage| {
             usage
                 .workers
                 .iter()
-                .for_each(|worker| signs.note(worker.attempt, worker.rank, usage.time, worker.beats));
+                .for_each(|worker| liveness.note(worker.attempt, worker.rank, usage.time, worker.beats));
         })?;
-        Ok(signs)
+        Ok(liveness)
     }
 
     pub fn note(&mut self, attempt: u32, rank: u32, time: Timestamp, is_progress: bool) {
-        let seen = self.0.entry((attempt, rank)).or_insert(Seen { first_progress: None, last: time });
+        let seen = self.0.entry((attempt, rank)).or_insert(Lifetime { first_progress: None, last: time });
         seen.last = seen.last.max(time);
         if is_progress && seen.first_progress.is_none_or(|first| time < first) {
             seen.first_progress = Some(time);
         }
     }
 
-    fn of(&self, attempt: u32, ranks: &Range<u32>) -> impl Iterator<Item = &Seen> {
+    fn of(&self, attempt: u32, ranks: &Range<u32>) -> impl Iterator<Item = &Lifetime> {
         self.0.range((attempt, ranks.start)..(attempt, ranks.end)).map(|(_, seen)| seen)
     }
 

@@ -85,10 +85,10 @@ pub(super) struct Logged {
     pub has_more: bool,
 }
 
-pub(super) fn read(record: &Record, signs: &mut Liveness) -> io::Result<Logged> {
+pub(super) fn read(record: &Record, liveness: &mut Liveness) -> io::Result<Logged> {
     let mut logged = Logged::default();
     record.metrics().series(|Sample { rank, attempt, time, mut values, .. }| {
-        time.into_iter().for_each(|time| signs.note(attempt, rank, time, true));
+        time.into_iter().for_each(|time| liveness.note(attempt, rank, time, true));
         let step = if values.len() > 1 { values.remove(STEP).and_then(|step| step.as_f64()) } else { None };
         for (name, value) in values {
             let Some(value) = number(&value) else { continue };

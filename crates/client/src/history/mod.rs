@@ -18,11 +18,11 @@ use runyard_backend::Result;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::state::{RunState, Store};
 use runyard_core::streams::Collected;
-use runyard_record::{Filter, Header, Line, Record};
+use runyard_record::{Filter, Header, OutputLine, Record};
 use serde::Serialize;
 
 pub use self::attempt::Attempt;
-use self::clock::{Clock, Launch};
+use self::clock::{Clock, LaunchSpan};
 pub use self::incidents::Incident;
 use self::liveness::Liveness;
 pub use self::metrics::{Axis, Curve, Metric};
@@ -58,7 +58,7 @@ pub struct History {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks_ended: Vec<Track>,
     pub events: Vec<Event>,
-    pub output: Vec<Line>,
+    pub output: Vec<OutputLine>,
 }
 
 impl Run {
@@ -75,13 +75,13 @@ impl Run {
             None => plan.roles.iter().map(|role| (role.name.clone(), role.command.to_string())).collect(),
         });
 
-        let mut signs = Liveness::read(record)?;
-        let logged = metrics::read(record, &mut signs)?;
-        let launches = launches(record, &self.view.launched.header, &status, &signs)?;
+        let mut liveness = Liveness::read(record)?;
+        let logged = metrics::read(record, &mut liveness)?;
+        let launches = launches(record, &self.view.launched.header, &status, &liveness)?;
         let clock = Clock(&launches);
         let seconds = clock.seconds(Timestamp::MAX);
         let timeline::Timeline { run, nodes, attempts } =
-            timeline::draw(&clock, plan.as_ref(), &signs, status.state);
+            timeline::draw(&clock, plan.as_ref(), &liveness, status.state);
         let mut seconds_by_phase = BTreeMap::from(Phase::ALL.map(|phase| (phase, 0.0)));
         for stretch in &run {
             let sum = seconds_by_phase.entry(stretch.phase).or_default();
@@ -110,11 +110,16 @@ impl Run {
 }
 
 /// The record has the submission of the first launch and of the last. Others begin with their first event.
-fn launches(record: &Record, header: &Header, status: &Status, signs: &Liveness) -> io::Result<Vec<Launch>> {
+fn launches(
+    record: &Record,
+    header: &Header,
+    status: &Status,
+    liveness: &Liveness,
+) -> io::Result<Vec<LaunchSpan>> {
     let (journals, last) = (record.journals()?, header.launch.number);
     let number_of = |path: &std::path::Path| Record::launch_of(path).unwrap_or(last).min(last);
     let numbers: BTreeSet<u32> = journals.iter().map(|path| number_of(path)).chain([last]).collect();
-    let mut launches: Vec<Launch> = Vec::new();
+    let mut launches: Vec<LaunchSpan> = Vec::new();
     for number in numbers.into_iter().rev() {
         let (mut filter, mut told) = (Filter::default(), Collected::default());
         filter.skipped_journals = journals.iter().filter(|path| number_of(path) != number).cloned().collect();
@@ -133,9 +138,9 @@ fn launches(record: &Record, header: &Header, status: &Status, signs: &Liveness)
         } else {
             let lease = if number == last { record.store().load()?.state.lease } else { None };
             let heard = [told.events.last().map(|event| event.time), lease.map(|lease| lease.renewed)];
-            heard.into_iter().flatten().chain(signs.last_before(limit)).max().unwrap_or(began).min(limit)
+            heard.into_iter().flatten().chain(liveness.last_before(limit)).max().unwrap_or(began).min(limit)
         };
-        launches.push(Launch { began, ended: ended.max(began), has_known_end, events: told.events });
+        launches.push(LaunchSpan { began, ended: ended.max(began), has_known_end, events: told.events });
     }
     launches.reverse();
     Ok(launches)

@@ -26,7 +26,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Answer, Hello, SILENCE, notice_silence};
+use super::{Answer, JoinRequest, SILENCE, notice_silence};
 
 const BLOCK_BYTES: usize = 64 << 10;
 /// Blocks that may wait for the console, or for the host.
@@ -37,14 +37,14 @@ const REST: Duration = Duration::from_millis(200);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection on which the secret has been proved.
-pub(super) struct Line {
+pub(super) struct HostConnection {
     link: Link,
     host: IpAddr,
     runtime: Runtime,
 }
 
 pub struct Joiner {
-    line: Line,
+    line: HostConnection,
     welcome: std::result::Result<Welcome, Ending>,
     address: Option<IpAddr>,
 }
@@ -69,7 +69,7 @@ enum Heard {
     HostLeft,
 }
 
-impl Line {
+impl HostConnection {
     pub fn dial(targets: &[SocketAddr], secret: &Secret) -> std::result::Result<Self, runyard_wire::Error> {
         let runtime = super::runtime()?;
         let (link, host) = runtime.block_on(async {
@@ -85,7 +85,7 @@ impl Line {
     /// Waits for a node. None if the host goes away first.
     pub fn greet(
         mut self,
-        hello: &Hello,
+        hello: &JoinRequest,
         secret: &Secret,
         address: Option<IpAddr>,
         reporter: &dyn Reporter,
@@ -213,7 +213,7 @@ impl Joiner {
     }
 }
 
-impl Line {
+impl HostConnection {
     /// Returns once the host has all the blocks, or has gone.
     fn carry(self, mut blocks: mpsc::Receiver<String>, hear: blocking::SyncSender<Heard>) {
         let Link { mut receiver, mut sender } = self.link;

@@ -42,7 +42,7 @@ pub enum Side {
 
 /// A joiner's first message. Blocks of its agent's transcript follow.
 #[derive(Debug, Serialize, Deserialize)]
-struct Hello {
+struct JoinRequest {
     name: String,
     terms: String,
     node: Option<u32>,
@@ -84,7 +84,7 @@ impl Client {
         // Ranks then follow Slurm's order of nodes, which keeps neighbours together.
         let by_slurm = || self.environment.var("SLURM_NODEID")?.parse().ok().filter(|node| *node < nodes);
         let node = at.node_rank.or_else(by_slurm);
-        let hello = Hello {
+        let hello = JoinRequest {
             name: runyard_host::host_name(),
             terms: at.terms.clone(),
             node,
@@ -123,19 +123,21 @@ impl Client {
             let targets = found.map(|found| {
                 Vec::from_iter(found.into_iter().map(|address| SocketAddr::new(address, at.port)))
             });
-            let obstacle =
-                match targets.map_err(Into::into).and_then(|targets| client::Line::dial(&targets, &secret)) {
-                    Ok(line) => match line.greet(&hello, &secret, address, self.reporter.as_ref())? {
-                        Some(joiner) => return Ok(Side::Joiner(Box::new(joiner))),
-                        None => "it hung up".to_owned(),
-                    },
-                    Err(runyard_wire::Error::Io(error))
-                        if taken.is_none() || error.kind() == io::ErrorKind::ConnectionRefused =>
-                    {
-                        error.to_string()
-                    }
-                    Err(error) => return Err(self.mismatch(at, &error, taken)),
-                };
+            let obstacle = match targets
+                .map_err(Into::into)
+                .and_then(|targets| client::HostConnection::dial(&targets, &secret))
+            {
+                Ok(line) => match line.greet(&hello, &secret, address, self.reporter.as_ref())? {
+                    Some(joiner) => return Ok(Side::Joiner(Box::new(joiner))),
+                    None => "it hung up".to_owned(),
+                },
+                Err(runyard_wire::Error::Io(error))
+                    if taken.is_none() || error.kind() == io::ErrorKind::ConnectionRefused =>
+                {
+                    error.to_string()
+                }
+                Err(error) => return Err(self.mismatch(at, &error, taken)),
+            };
             let waiting_for = format!("the command at {}:{}", at.host, at.port);
             if began.elapsed() > at.join_timeout.0 {
                 let help = "start it on that host too, and check that this one can reach it; `--rdzv-conf join_timeout=SECONDS` waits longer";

@@ -20,7 +20,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Answer, Hello, Hosting, notice_silence};
+use super::{Answer, Hosting, JoinRequest, notice_silence};
 use crate::{Run, Submission};
 
 const LEADER_POLL: Duration = Duration::from_millis(5);
@@ -30,20 +30,20 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Host {
     listener: std::net::TcpListener,
-    hello: Hello,
+    hello: JoinRequest,
     nodes: u32,
     hosting: Hosting,
 }
 
 /// The host while its run lasts.
 pub struct Serving {
-    table: Arc<Table>,
+    table: Arc<ServerState>,
     ending: oneshot::Sender<Answer>,
     thread: JoinHandle<()>,
 }
 
 /// What the joiners' connections share.
-struct Table {
+struct ServerState {
     record: Record,
     terms: String,
     nodes: u32,
@@ -57,7 +57,12 @@ struct Table {
 }
 
 impl Host {
-    pub(super) fn new(listener: std::net::TcpListener, hello: Hello, nodes: u32, hosting: Hosting) -> Self {
+    pub(super) fn new(
+        listener: std::net::TcpListener,
+        hello: JoinRequest,
+        nodes: u32,
+        hosting: Hosting,
+    ) -> Self {
         Self { listener, hello, nodes, hosting }
     }
 
@@ -67,7 +72,7 @@ impl Host {
 
     pub fn serve(self, run: &Run) -> io::Result<Serving> {
         let Self { listener, hello, nodes, hosting } = self;
-        let table = Arc::new(Table {
+        let table = Arc::new(ServerState {
             record: run.record().clone(),
             terms: hello.terms,
             nodes,
@@ -99,7 +104,7 @@ impl Serving {
     }
 }
 
-impl Table {
+impl ServerState {
     async fn serve(self: Arc<Self>, listener: TcpListener, mut end: oneshot::Receiver<Answer>) {
         let (mut joiners, mut reader) = (JoinSet::new(), self.record.reader(Filter::default()));
         let mut relay_events = || {
@@ -139,7 +144,7 @@ impl Table {
         }
         let (_, keys) = authenticated.ok().filter(|(purpose, _)| *purpose == Purpose::Rendezvous)?;
         let Link { mut receiver, mut sender } = Link::authenticated(stream, keys);
-        let hello: Hello = timeout(HANDSHAKE_TIME, receiver.receive()).await.ok()?.ok()?;
+        let hello: JoinRequest = timeout(HANDSHAKE_TIME, receiver.receive()).await.ok()?.ok()?;
         if hello.terms != self.terms {
             let differing =
                 hello.terms.split(" --").zip(self.terms.split(" --")).filter(|(theirs, ours)| theirs != ours);
@@ -228,7 +233,7 @@ impl Table {
     }
 
     /// Takes a node for the joiner, or says why it must wait.
-    fn seat(&self, hello: &Hello) -> Result<u32, String> {
+    fn seat(&self, hello: &JoinRequest) -> Result<u32, String> {
         let mut seats = self.seats.lock().unwrap_or_else(PoisonError::into_inner);
         let others = (0..self.nodes).filter(|_| !hello.insists);
         let node =
@@ -246,7 +251,7 @@ impl Table {
 /// A joiner's streams, on their way into the record.
 struct Copy<'a> {
     streams: Recorder,
-    table: &'a Table,
+    table: &'a ServerState,
 }
 
 impl Streams for Copy<'_> {

@@ -110,8 +110,11 @@ impl Client {
             Err(_) if is_dry_run => None,
             cluster => cluster?,
         };
-        let place =
-            identity::Place { project: here, site: &self.site.site.cluster, cluster: cluster.as_deref() };
+        let place = identity::PointOrigin {
+            project: here,
+            site: &self.site.site.cluster,
+            cluster: cluster.as_deref(),
+        };
 
         let reruns = self.reruns();
         let (mut points, mut keyed, mut lists) = (Vec::new(), Vec::new(), Lists::default());
@@ -185,7 +188,7 @@ impl Client {
     }
 
     /// Stored sweeps may know a point by its job alone. Its record then says where it ran.
-    fn is_same_point(&self, job_key: &str, place: &identity::Place<'_>) -> bool {
+    fn is_same_point(&self, job_key: &str, place: &identity::PointOrigin<'_>) -> bool {
         let stored = || {
             let record = self.home.sweep("").runs_of(job_key).ok()?.1?;
             let plan = record.plan().ok()?;

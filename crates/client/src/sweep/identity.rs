@@ -15,7 +15,7 @@ fn sorted(map: &Env) -> Vec<(&String, &String)> {
 }
 
 /// Where a point is from, and where it runs.
-pub(super) struct Place<'a> {
+pub(super) struct PointOrigin<'a> {
     pub project: &'a Path,
     pub site: &'a str,
     pub cluster: Option<&'a str>,
@@ -24,7 +24,7 @@ pub(super) struct Place<'a> {
 /// `items` are the digests of its stages' lists. The code is no part of it, so that an edit can be asked about.
 pub(super) fn point_key<'a>(
     job_key: &str,
-    place: &Place<'_>,
+    place: &PointOrigin<'_>,
     items: impl Iterator<Item = &'a str>,
 ) -> String {
     let all =

@@ -79,7 +79,7 @@ pub(super) fn limit(
 type Turn = (PathBuf, u32);
 
 #[derive(Serialize, Deserialize)]
-struct Orders {
+struct QueueSpec {
     limit: u32,
     turns: Vec<Turn>,
 }
@@ -109,7 +109,7 @@ impl QueueFile {
     ) -> Result<()> {
         let turns = runs.map(|run| (run.record.dir().to_owned(), run.header.launch.number)).collect();
         let limit = sweep.header.max_parallel.unwrap_or(u32::MAX).min(sweep.members.len() as u32);
-        let orders = serde_json::to_vec(&Orders { limit, turns }).map_err(io::Error::from)?;
+        let orders = serde_json::to_vec(&QueueSpec { limit, turns }).map_err(io::Error::from)?;
         self.file.write_all(&orders).map_err(with_path(&self.path)).map_err(unwritable)?;
         let log = open_log(&sweep.record.dir().join("queue.log")).map_err(unwritable)?;
         let binary = sweep.client.binary()?;
@@ -142,7 +142,7 @@ impl Drop for QueueFile {
 impl Client {
     /// Starts the runs of a sweep's queue, each in its turn, and returns when all have ended.
     pub fn throttle(&self, queue: &Path) -> Result<()> {
-        let Orders { limit, turns } = read_json(queue)?;
+        let QueueSpec { limit, turns } = read_json(queue)?;
         let (count, turns) = (turns.len(), Arc::new(Mutex::new(turns.into_iter())));
         let (done, ended) = mpsc::channel();
         for place in 0..limit as usize {

@@ -37,10 +37,10 @@ pub(super) struct BatchSubmission {
     pub withholds_stdin: bool,
     /// Where the backend cannot hold runs back itself.
     queue: Option<QueueFile>,
-    entries: Vec<Entry>,
+    entries: Vec<PendingPoint>,
 }
 
-struct Entry {
+struct PendingPoint {
     /// Among the sweep's points.
     place: usize,
     launched: Launched,
@@ -106,7 +106,7 @@ impl BatchSubmission {
             // The output folder is the cluster's.
             let _ = std::fs::remove_dir(home.output_dir(record.id()));
         }
-        self.entries.push(Entry {
+        self.entries.push(PendingPoint {
             place,
             launched: Launched { record, header, environment: sweep.client.environment.clone() },
             plan: plan.clone(),
@@ -148,7 +148,7 @@ impl BatchSubmission {
             .write_plan(&plan)
             .map_err(unwritable)
             .and_then(|()| refit(&launched, self.capabilities.shared_folder));
-        self.entries.push(Entry { place, launched, plan, earlier: view.state.outcome().cloned() });
+        self.entries.push(PendingPoint { place, launched, plan, earlier: view.state.outcome().cloned() });
         written?;
         Ok(code.map_or(Ok(()), |code| code.replace_in(&record, reporter))?)
     }
@@ -228,7 +228,7 @@ impl BatchSubmission {
             return Ok(());
         }
         let (reporter, mut requests) = (Once::new(sweep.client.reporter.as_ref()), Vec::new());
-        for Entry { launched: Launched { record, header, environment }, plan, .. } in &self.entries {
+        for PendingPoint { launched: Launched { record, header, environment }, plan, .. } in &self.entries {
             if self.capabilities.remote && self.capabilities.shared_folder {
                 self.binary.stage(record, &binary_cache(record))?;
             }
@@ -247,7 +247,7 @@ impl BatchSubmission {
     }
 }
 
-impl Entry {
+impl PendingPoint {
     fn take_back(&self, sweep: &Sweep) {
         let (record, Member { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
         match &self.earlier {

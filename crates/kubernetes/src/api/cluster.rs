@@ -211,15 +211,15 @@ impl Cluster {
         }
     }
 
-    pub fn api<K: Kind>(&self) -> Api<K> {
+    pub fn api<K: NamespacedKind>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    pub async fn list<K: Kind>(&self, labels: &str) -> ApiResult<Vec<K>> {
+    pub async fn list<K: NamespacedKind>(&self, labels: &str) -> ApiResult<Vec<K>> {
         Ok(ask(self.api().list(&ListParams::default().labels(labels))).await?.items)
     }
 
-    pub async fn patch<K: Kind>(&self, name: &str, patch: Value) -> ApiResult<K> {
+    pub async fn patch<K: NamespacedKind>(&self, name: &str, patch: Value) -> ApiResult<K> {
         ask(self.api().patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await
     }
 
@@ -290,7 +290,10 @@ impl Cluster {
     }
 
     /// Each matching object as it is now, and again at each change. It never ends: it connects again.
-    pub fn watch<K: Kind>(&self, which: ListParams) -> impl Stream<Item = K> + Send + Unpin + use<K> {
+    pub fn watch<K: NamespacedKind>(
+        &self,
+        which: ListParams,
+    ) -> impl Stream<Item = K> + Send + Unpin + use<K> {
         let ListParams { label_selector, field_selector, .. } = which;
         let config = watcher::Config { label_selector, field_selector, ..watcher::Config::default() };
         // A pause that grew would keep agents from hearing of a cancel long after an outage.
@@ -305,12 +308,12 @@ impl Cluster {
 }
 
 /// A kind of object that lives in a namespace.
-pub trait Kind:
+pub trait NamespacedKind:
     Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
 {
 }
 
-impl<K> Kind for K where
+impl<K> NamespacedKind for K where
     K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
         + Clone
         + Debug

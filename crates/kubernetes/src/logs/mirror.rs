@@ -107,7 +107,7 @@ impl Mirror {
     }
 
     /// The lock makes whichever client holds it the one writer of this pod's files.
-    fn advance<T>(&self, step: impl FnOnce(&mut Cursor, &mut Batch) -> io::Result<T>) -> io::Result<T> {
+    fn advance<T>(&self, step: impl FnOnce(&mut Cursor, &mut LineWriter) -> io::Result<T>) -> io::Result<T> {
         let path = self.cursor_path.with_added_extension("lock");
         let _lock =
             File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(with_path(&path))?;
@@ -115,7 +115,7 @@ impl Mirror {
         let mut cursor = before.clone();
         let streams =
             self.record.streams(&(crate::api::names::log_prefix(self.launch, self.node) + &self.pod));
-        let mut batch = Batch { streams, time: Timestamp::now(), held: None };
+        let mut batch = LineWriter { streams, time: Timestamp::now(), held: None };
         let result = step(&mut cursor, &mut batch)?;
         batch.flush()?;
         if cursor != before {
@@ -136,7 +136,7 @@ fn is_transcript(text: &[u8]) -> bool {
 }
 
 /// Joins a worker's consecutive lines into one write, and gives everything the time that the pod's log gave it.
-struct Batch {
+struct LineWriter {
     streams: FileStreams,
     time: Timestamp,
     held: Option<(Origin, Timestamp, Vec<u8>)>,
@@ -145,7 +145,7 @@ struct Batch {
 /// Lines further apart than this are written apart, so that other nodes' lines can come between them.
 const JOINED: jiff::SignedDuration = jiff::SignedDuration::from_millis(5);
 
-impl Batch {
+impl LineWriter {
     fn warn(&mut self, message: String) -> io::Result<()> {
         self.event(&EventKind::warning(message).now())
     }
@@ -157,7 +157,7 @@ impl Batch {
     }
 }
 
-impl Streams for Batch {
+impl Streams for LineWriter {
     fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
         match &mut self.held {
             Some((from, since, held)) if *from == origin && self.time.duration_since(*since) < JOINED => {

@@ -54,16 +54,16 @@ pub struct Piece {
     pub key: String,
     pub length: usize,
     offset: usize,
-    source: Arc<Source>,
+    source: Arc<Content>,
 }
 
 /// A file is kept open and read by the piece, so a controller does not hold its own binary in memory.
-enum Source {
+enum Content {
     Bytes(Vec<u8>),
     File { file: fs::File, length: usize },
 }
 
-impl Source {
+impl Content {
     fn len(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),
@@ -76,8 +76,8 @@ impl Piece {
     fn read(&self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.length];
         match &*self.source {
-            Source::Bytes(all) => bytes.copy_from_slice(&all[self.offset..][..self.length]),
-            Source::File { file, .. } => file.read_exact_at(&mut bytes, self.offset as u64)?,
+            Content::Bytes(all) => bytes.copy_from_slice(&all[self.offset..][..self.length]),
+            Content::File { file, .. } => file.read_exact_at(&mut bytes, self.offset as u64)?,
         }
         Ok(bytes)
     }
@@ -93,7 +93,7 @@ impl Bundle {
     fn new(
         kind: &str,
         what: &'static str,
-        files: Vec<(String, Source)>,
+        files: Vec<(String, Content)>,
         compress: bool,
         tag: Option<&str>,
     ) -> io::Result<Self> {
@@ -116,7 +116,7 @@ impl Bundle {
     }
 
     fn of_bytes(file: &str, what: &'static str, bytes: Vec<u8>, tag: &str) -> io::Result<Self> {
-        Self::new(file, what, vec![(file.to_owned(), Source::Bytes(bytes))], false, Some(tag))
+        Self::new(file, what, vec![(file.to_owned(), Content::Bytes(bytes))], false, Some(tag))
     }
 
     pub fn agent(binary: &Binary, compress: bool) -> io::Result<Self> {
@@ -124,7 +124,7 @@ impl Bundle {
         for (number, (_, path)) in binary.files().iter().enumerate() {
             let file = fs::File::from(fs_err::File::open(path)?);
             let length = loaded_length(&file).unwrap_or(u64::MAX).min(file.metadata()?.len()) as usize;
-            files.push((agent_file(number), Source::File { file, length }));
+            files.push((agent_file(number), Content::File { file, length }));
         }
         Self::new("agent", "the agent", files, compress, None)
     }

@@ -11,7 +11,7 @@ use runyard_backend::staging::packed;
 use runyard_backend::{Launched, Result, Submitted, options};
 use serde_json::{Value, json};
 
-use super::gate::{self, Orders, SWEEP};
+use super::gate::{self, GateSpec, SWEEP};
 use super::upload;
 use crate::api::cluster::{Cluster, ask};
 use crate::api::names;
@@ -56,16 +56,16 @@ impl Maker<'_> {
     }
 }
 
-struct Gate {
+struct GateObjects {
     name: String,
-    orders: Orders,
+    orders: GateSpec,
     /// Holds the orders. It owns all else but the Job, which owns it.
     map: Value,
     access: Access,
     job: Value,
 }
 
-impl Gate {
+impl GateObjects {
     fn new(batch: &Batch<'_>, agent: &Bundle) -> Result<Option<Self>> {
         let is_needed = |limit: &u32| !batch.going.is_empty() || batch.requests.len() > *limit as usize;
         let Some(limit) = batch.limit.filter(is_needed) else { return Ok(None) };
@@ -93,7 +93,7 @@ impl Gate {
         let access = Access::new(&name, rules, [&mut pod], object);
         // It keeps no state, so a pod that is evicted is simply replaced.
         let spec = json!({"backoffLimit": i32::MAX, "ttlSecondsAfterFinished": 0, "template": pod});
-        let orders = Orders {
+        let orders = GateSpec {
             sweep: batch.sweep.to_owned(),
             batch: batch.tag.to_owned(),
             limit,
@@ -131,7 +131,8 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
     for place in 0..batch.requests.len() {
         let manifests = maker.make(place)?;
         if place == 0
-            && let Some(Gate { map, access, job, .. }) = Gate::new(batch, &manifests.bundles[0])?
+            && let Some(GateObjects { map, access, job, .. }) =
+                GateObjects::new(batch, &manifests.bundles[0])?
         {
             yaml += &manifests::documents([&map].into_iter().chain(access.objects()).chain([&job]))?;
         }
@@ -150,7 +151,7 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
             let manifests = maker.make(place)?;
             // The gate comes first, so that a client that is killed leaves no Job held for ever.
             if place == 0
-                && let Some(new) = Gate::new(batch, &manifests.bundles[0])?
+                && let Some(new) = GateObjects::new(batch, &manifests.bundles[0])?
             {
                 gate.insert(new).create(&cluster, &manifests.bundles[0], batch).await?;
             }
@@ -161,7 +162,7 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
     };
     let result = all.await;
     // If this fails too, the gate leaves by itself in the end.
-    if let Some(Gate { name, orders, .. }) = gate {
+    if let Some(GateObjects { name, orders, .. }) = gate {
         if accepted == 0 {
             if delete_gates(&cluster, ListParams::default().fields(&format!("metadata.name={name}")))
                 .await
@@ -170,7 +171,7 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
                 tracing::debug!("cannot delete the gate");
             }
         } else {
-            let data = Orders { is_complete: true, ..orders }.data();
+            let data = GateSpec { is_complete: true, ..orders }.data();
             if cluster.patch::<ConfigMap>(&name, json!({"data": data})).await.is_err() {
                 tracing::debug!("cannot tell the gate that the batch is complete");
             }

@@ -28,7 +28,7 @@ const ABANDONED: Duration = Duration::from_secs(1_800);
 
 /// What a gate reads from its ConfigMap.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Orders {
+pub(crate) struct GateSpec {
     pub sweep: String,
     /// Starts the tags of the runs that this gate may start. It counts those of the sweep's other batches too.
     pub batch: String,
@@ -39,7 +39,7 @@ pub(crate) struct Orders {
     pub is_complete: bool,
 }
 
-impl Orders {
+impl GateSpec {
     pub fn data(&self) -> Value {
         json!({ORDERS_KEY: json!(self).to_string()})
     }
@@ -88,10 +88,10 @@ struct Turn {
 }
 
 impl Gate {
-    async fn poll(&mut self, name: &str) -> Result<Orders> {
+    async fn poll(&mut self, name: &str) -> Result<GateSpec> {
         // Read first, so that complete orders mean a complete list.
         let map: ConfigMap = ask(self.cluster.api().get(name)).await?;
-        let orders: Orders =
+        let orders: GateSpec =
             serde_json::from_str(map.data.unwrap_or_default().entry(ORDERS_KEY.into()).or_default())
                 .map_err(|error| Error::backend(format!("the ConfigMap {name} is damaged: {error}")))?;
         // While every place is taken, a long list need not be read.
@@ -152,7 +152,7 @@ impl Gate {
         Ok(true)
     }
 
-    async fn let_start(&self, job: &str, orders: &Orders) -> Result<()> {
+    async fn let_start(&self, job: &str, orders: &GateSpec) -> Result<()> {
         let patch = match &orders.queue {
             Some(queue) => json!({"metadata": {"labels": {HELD: null, KUEUE: queue}}}),
             None => json!({"metadata": {"labels": {HELD: null}}, "spec": {"suspend": false}}),

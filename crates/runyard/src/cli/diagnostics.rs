@@ -77,7 +77,7 @@ pub(super) unsafe fn start(process: Process, flag: Option<String>) -> Result<(),
     let is_for_stderr =
         move |line: &tracing::Metadata<'_>| process != Process::AgentInPod || *line.level() <= Level::WARN;
     let writer = io::stderr.with_filter(is_for_stderr).or_else(io::stdout);
-    let lines = tracing_subscriber::fmt::layer().event_format(Line).with_writer(writer);
+    let lines = tracing_subscriber::fmt::layer().event_format(LogFormat).with_writer(writer);
     // A program that has a subscriber of its own keeps it.
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(targets));
     Ok(())
@@ -97,9 +97,9 @@ fn targets(filter: &str) -> Result<Targets, Invalid> {
     Ok(levels.into_iter().map(|(target, level)| (target, level.max(LevelFilter::WARN))).collect())
 }
 
-struct Line;
+struct LogFormat;
 
-impl<S, N> FormatEvent<S, N> for Line
+impl<S, N> FormatEvent<S, N> for LogFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,

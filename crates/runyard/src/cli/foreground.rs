@@ -15,7 +15,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::console::{Console, Style};
 use super::hangup::Hangup;
-use super::raw_stdio::{Activity, RawStdio};
+use super::raw_stdio::{RawStdio, WriteCounter};
 use super::reporter::Terminal;
 use super::tasks::{Format, Selection, TaskLines, WithProgress};
 use super::{Context, print, summary};
@@ -56,7 +56,7 @@ impl FollowArgs {
         filter: Filter,
         start: impl FnOnce() -> Result<Run>,
     ) -> Result<u8> {
-        self.attend_as(
+        self.follow_as(
             context,
             |run| run.id().to_owned(),
             start,
@@ -80,7 +80,7 @@ impl FollowArgs {
     }
 
     /// `name` gives what is printed on detaching. `show` follows the run to its end, with stdout and stderr.
-    pub fn attend_as(
+    pub fn follow_as(
         &self,
         context: &Context,
         name: impl FnOnce(&Run) -> String,
@@ -138,7 +138,10 @@ pub(super) fn insists(repeated: i32) -> bool {
 }
 
 /// Signals are handled on a thread of their own, since the main one may be stuck writing to the console.
-fn cancel_on_signals(terminal: Arc<Terminal>, activity: Activity) -> io::Result<mpsc::Sender<Option<Run>>> {
+fn cancel_on_signals(
+    terminal: Arc<Terminal>,
+    activity: WriteCounter,
+) -> io::Result<mpsc::Sender<Option<Run>>> {
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(CANCEL_SIGNALS)?;
     let (sender, submitted) = mpsc::channel::<Option<Run>>();
     std::thread::spawn(move || {
@@ -184,7 +187,7 @@ fn cancel(run: &mut Run, urgency: Urgency) {
     std::thread::spawn(move || print::note(&message));
 }
 
-fn leave_when_stalled(mut run: Run, activity: &Activity) {
+fn leave_when_stalled(mut run: Run, activity: &WriteCounter) {
     while !activity.stalls_for(STALLED_CONSOLE) {}
     let code = run.wait().ok().and_then(|status| status.exit_code);
     std::process::exit(code.unwrap_or(exit::CANCELLED).into());

@@ -95,14 +95,14 @@ impl JsonLines {
 
     fn print(&mut self, origin: Origin, line: &[u8]) -> io::Result<()> {
         #[derive(Serialize)]
-        struct Line<'a> {
+        struct JsonLine<'a> {
             #[serde(flatten)]
             origin: Origin,
             text: &'a str,
         }
 
         let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line));
-        serde_json::to_writer(&mut self.out, &Line { origin, text: &text })?;
+        serde_json::to_writer(&mut self.out, &JsonLine { origin, text: &text })?;
         self.out.write_all(b"\n")
     }
 

@@ -10,9 +10,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// Counts the starts and ends of writes, so it is odd during one.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Activity(Arc<AtomicU64>);
+pub(super) struct WriteCounter(Arc<AtomicU64>);
 
-impl Activity {
+impl WriteCounter {
     /// Waits for `time`, and says whether one write took all of it.
     pub fn stalls_for(&self, time: Duration) -> bool {
         let before = self.0.load(Ordering::Relaxed);
@@ -23,12 +23,12 @@ impl Activity {
 
 pub(super) struct RawStdio {
     fd: OwnedFd,
-    activity: Activity,
+    activity: WriteCounter,
 }
 
 impl RawStdio {
-    pub fn standard() -> io::Result<([Self; 2], Activity)> {
-        let activity = Activity::default();
+    pub fn standard() -> io::Result<([Self; 2], WriteCounter)> {
+        let activity = WriteCounter::default();
         let fds = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?];
         Ok((fds.map(|fd| Self { fd, activity: activity.clone() }), activity))
     }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::attempt::Attempt;
 use super::liveness::Liveness;
 use super::phases::{Phase, Stretch, flatten};
-use super::{Clock, Launch};
+use super::{Clock, LaunchSpan};
 
 /// The longest that other nodes run on before they notice that one is lost.
 const SECONDS_TO_NOTICE: f64 = 60.0;
@@ -33,11 +33,11 @@ pub(super) struct Timeline {
     pub attempts: Vec<Attempt>,
 }
 
-struct Draft<'a> {
+struct TimelineBuilder<'a> {
     clock: &'a Clock<'a>,
     roles: &'a [RolePlan],
     has_tasks: bool,
-    signs: &'a Liveness,
+    liveness: &'a Liveness,
     attempts: Vec<Attempt>,
     /// Those before this one were on nodes that have been given up.
     current: usize,
@@ -51,14 +51,14 @@ struct Draft<'a> {
     quiet_since: Option<f64>,
 }
 
-pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, signs: &Liveness, state: RunState) -> Timeline {
+pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, liveness: &Liveness, state: RunState) -> Timeline {
     let (roles, has_tasks) = plan.map_or((&[][..], false), |plan| (&plan.roles, plan.tasks.is_some()));
     let (attempts, current, waits, waiting, names, gathered, quiet_since) = Default::default();
-    let mut draft = Draft {
+    let mut draft = TimelineBuilder {
         clock,
         roles,
         has_tasks,
-        signs,
+        liveness,
         attempts,
         current,
         waits,
@@ -68,7 +68,7 @@ pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, signs: &Liveness, sta
         quiet_since,
     };
     clock.0.iter().for_each(|launch| draft.add_launch(launch, state));
-    let Draft { attempts, mut waits, names, .. } = draft;
+    let TimelineBuilder { attempts, mut waits, names, .. } = draft;
 
     let end = clock.seconds(jiff::Timestamp::MAX);
     waits.push(Stretch { phase: Phase::Stopping, from: 0.0, to: end });
@@ -89,8 +89,8 @@ pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, signs: &Liveness, sta
     Timeline { run: flatten(&waits), nodes: order.into_iter().map(lane).collect(), attempts }
 }
 
-impl Draft<'_> {
-    fn add_launch(&mut self, launch: &Launch, state: RunState) {
+impl TimelineBuilder<'_> {
+    fn add_launch(&mut self, launch: &LaunchSpan, state: RunState) {
         self.waiting = Some((Phase::Queued, self.clock.seconds(launch.began)));
         for event in &launch.events {
             self.add_event(self.clock.seconds(event.time.max(launch.began).min(launch.ended)), &event.kind);
@@ -176,7 +176,7 @@ impl Draft<'_> {
         self.attempts.push(Attempt {
             number,
             role: role.to_owned(),
-            first_progress: self.signs.first_progress(number, &ranks).map(|time| self.clock.seconds(time)),
+            first_progress: self.liveness.first_progress(number, &ranks).map(|time| self.clock.seconds(time)),
             ranks,
             nodes,
             started: at,
@@ -273,7 +273,7 @@ impl Draft<'_> {
     }
 
     fn last_sign(&self, attempt: &Attempt, ranks: &Range<u32>) -> f64 {
-        self.signs
+        self.liveness
             .last(attempt.number, ranks)
             .map_or(0.0, |time| self.clock.seconds(time))
             .max(attempt.started)

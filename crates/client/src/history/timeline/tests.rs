@@ -24,19 +24,19 @@ fn caused(event: &str, kind: &str, rank: Option<u32>, node: Option<&str>) -> Val
     json!({"event": event, "cause": cause, "consequence": false, "reason": ""})
 }
 
-fn launch(seconds: Range<i64>, events: Vec<(i64, Value)>) -> Launch {
+fn launch(seconds: Range<i64>, events: Vec<(i64, Value)>) -> LaunchSpan {
     let event = |(second, kind)| Event { time: at(second), kind: serde_json::from_value(kind).unwrap() };
     let events = events.into_iter().map(event).collect();
-    Launch { began: at(seconds.start), ended: at(seconds.end), has_known_end: true, events }
+    LaunchSpan { began: at(seconds.start), ended: at(seconds.end), has_known_end: true, events }
 }
 
 /// The run's line and then each node's. `output` has the attempt, the rank and the second.
-fn drawn(job: Value, launches: &[Launch], output: &[(u32, u32, i64)]) -> Vec<String> {
+fn drawn(job: Value, launches: &[LaunchSpan], output: &[(u32, u32, i64)]) -> Vec<String> {
     let job: Job = serde_json::from_value(job).unwrap();
     let plan = Plan::new(&job, "id", Placement::new("/".as_ref(), "/".as_ref()).unwrap()).unwrap();
-    let mut signs = Liveness::default();
-    output.iter().for_each(|(attempt, rank, second)| signs.note(*attempt, *rank, at(*second), true));
-    let Timeline { run, nodes, .. } = draw(&Clock(launches), Some(&plan), &signs, RunState::Failed);
+    let mut liveness = Liveness::default();
+    output.iter().for_each(|(attempt, rank, second)| liveness.note(*attempt, *rank, at(*second), true));
+    let Timeline { run, nodes, .. } = draw(&Clock(launches), Some(&plan), &liveness, RunState::Failed);
     let words = |stretch: &Stretch| format!("{:?} {}-{}", stretch.phase, stretch.from, stretch.to);
     let lanes = [run].into_iter().chain(nodes.into_iter().map(|lane| lane.timeline));
     lanes.map(|lane| Vec::from_iter(lane.iter().map(words)).join(", ")).collect()

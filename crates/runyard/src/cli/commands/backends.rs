@@ -1,6 +1,6 @@
 use runyard_backend::Description;
 use runyard_backend::options::OptionSpec;
-use runyard_backends::{Entry, Origin};
+use runyard_backends::{BackendEntry, Origin};
 use serde::Serialize;
 
 use crate::Result;
@@ -66,7 +66,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     Ok(0)
 }
 
-fn show(entry: &Entry, description: &Description) -> std::io::Result<()> {
+fn show(entry: &BackendEntry, description: &Description) -> std::io::Result<()> {
     print::out(&format!("{}: {}\n", entry.name, description.summary))?;
     if description.options.is_empty() {
         return print::out("It has no options.");

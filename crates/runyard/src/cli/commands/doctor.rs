@@ -1,5 +1,5 @@
 use runyard_backend::Health;
-use runyard_backends::Entry;
+use runyard_backends::BackendEntry;
 use runyard_core::Job;
 use runyard_core::job::Options;
 use serde::Serialize;
@@ -56,7 +56,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     Ok(u8::from(args.name.is_some() && findings.iter().any(|finding| !finding.health.usable)))
 }
 
-fn probe(client: &Client, entry: &Entry, given: &Options) -> Result<Finding> {
+fn probe(client: &Client, entry: &BackendEntry, given: &Options) -> Result<Finding> {
     let backend = entry.build();
     let health = match client.describe(backend.as_ref()) {
         Ok(description) => {

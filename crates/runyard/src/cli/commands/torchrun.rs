@@ -93,7 +93,7 @@ impl Command<'_> {
     fn submit(&self, job: &Job, mut submission: Submission, host: Option<Host>) -> Result<u8> {
         host.iter().for_each(|host| host.prepare(&mut submission));
         let start = || self.client.submit(job, &submission);
-        self.own.run.following.attend_as(
+        self.own.run.following.follow_as(
             self.context,
             |run| run.id().to_owned(),
             start,

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::plot::{Line, Plot, extent};
+use super::plot::{Plot, Polyline, extent};
 use super::scale::{Scale, number};
 use super::words::text;
 use crate::history::{Axis, History, Metric, Resource};
@@ -26,8 +26,8 @@ pub(super) fn metrics(history: &History) -> Markup {
 }
 
 fn metric(metric: &Metric) -> Markup {
-    let lines: Vec<Line<'_>> = (metric.curves.iter())
-        .map(|curve| Line {
+    let lines: Vec<Polyline<'_>> = (metric.curves.iter())
+        .map(|curve| Polyline {
             label: match curve.rank {
                 0 => format!("attempt {}", curve.attempt),
                 rank => format!("attempt {}, rank {rank}", curve.attempt),
@@ -86,7 +86,7 @@ fn resource(resource: &Resource, seconds: f64) -> Markup {
         |piece: &Vec<[f64; 2]>| Vec::from_iter(piece.iter().map(|[time, value]| [*time, value / divisor]));
     let tracks =
         Vec::from_iter(resource.tracks.iter().map(|track| Vec::from_iter(track.pieces.iter().map(in_unit))));
-    let lines = resource.tracks.iter().zip(&tracks).enumerate().map(|(colour, (track, pieces))| Line {
+    let lines = resource.tracks.iter().zip(&tracks).enumerate().map(|(colour, (track, pieces))| Polyline {
         label: text(&track.name),
         colour,
         pieces: pieces.iter().map(Vec::as_slice).collect(),

@@ -10,7 +10,7 @@ use super::scale::{self, Scale};
 const COLOURS: usize = 6;
 const SIDE: f64 = 1_000.0;
 
-pub(super) struct Line<'a> {
+pub(super) struct Polyline<'a> {
     pub label: String,
     pub colour: usize,
     pub pieces: Vec<&'a [[f64; 2]]>,
@@ -22,11 +22,11 @@ pub(super) struct Plot<'a> {
     pub across: Scale,
     pub across_name: &'a str,
     pub up: Scale,
-    pub lines: Vec<Line<'a>>,
+    pub lines: Vec<Polyline<'a>>,
 }
 
 /// The lowest and the highest of one coordinate.
-pub(super) fn extent(lines: &[Line<'_>], coordinate: usize) -> (f64, f64) {
+pub(super) fn extent(lines: &[Polyline<'_>], coordinate: usize) -> (f64, f64) {
     let values =
         || lines.iter().flat_map(|line| &line.pieces).copied().flatten().map(|point| point[coordinate]);
     (values().reduce(f64::min).unwrap_or(0.0), values().reduce(f64::max).unwrap_or(0.0))
@@ -34,7 +34,7 @@ pub(super) fn extent(lines: &[Line<'_>], coordinate: usize) -> (f64, f64) {
 
 impl Plot<'_> {
     pub fn draw(&self) -> Markup {
-        let class = |line: &Line<'_>| format!("colour{}", line.colour % COLOURS);
+        let class = |line: &Polyline<'_>| format!("colour{}", line.colour % COLOURS);
         let grid: String =
             self.up.ticks.iter().map(|(value, _)| format!("M0 {}H{SIDE}", self.down(*value))).collect();
         let widest = self.up.ticks.iter().map(|(_, label)| label.len()).max().unwrap_or(0);

@@ -3,14 +3,14 @@
 use maud::{Markup, html};
 use runyard_core::task_counts::TaskCounts;
 
-use super::plot::{Line, Plot};
+use super::plot::{Plot, Polyline};
 use super::scale::Scale;
 use super::words::text;
 use crate::cli::tasks::{self, STAGES};
 use crate::history::History;
 
 pub(super) fn draw(task_counts: &TaskCounts, history: &History) -> Markup {
-    let lines = history.tasks_ended.iter().enumerate().map(|(colour, track)| Line {
+    let lines = history.tasks_ended.iter().enumerate().map(|(colour, track)| Polyline {
         label: text(&track.name),
         colour,
         pieces: track.pieces.iter().map(Vec::as_slice).collect(),

@@ -2,7 +2,7 @@
 
 use runyard_core::plan::DEFAULT_ROLE;
 use runyard_core::usage::{NodeUsage, Total, Usage, WorkerUsage};
-use runyard_record::Line;
+use runyard_record::OutputLine;
 
 use crate::cli::print::{self, mebibytes};
 use crate::{Activity, NodeActivity, Status};
@@ -82,6 +82,6 @@ fn figures(total: Total) -> [String; 4] {
     [percent(total.cpu), mebibytes(total.mib), gpu.unwrap_or_default(), gpu_memory.unwrap_or_default()]
 }
 
-pub fn output(line: &Line) -> String {
+pub fn output(line: &OutputLine) -> String {
     format!("[{}] {}", line.origin.rank, print::visible(&line.text))
 }

@@ -115,7 +115,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     };
     let following = &own.run.following;
     let name = |run: &Run| torchx::handle(&asked.scheduler.name, run.id());
-    let code = following.attend_as(context, name, start, |run, [_, stderr]| {
+    let code = following.follow_as(context, name, start, |run, [_, stderr]| {
         print::out(&name(run))?;
         show(run, stderr, log_dir, context)
     })?;

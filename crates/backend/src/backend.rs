@@ -6,10 +6,8 @@ use std::time::Duration;
 use runyard_core::Site;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
-use runyard_core::state::{self, Outcome};
-use runyard_host::Environment;
+use runyard_core::state::Outcome;
 use runyard_proto::control::Urgency;
-use runyard_record::{Header, Record};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

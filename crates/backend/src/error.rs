@@ -4,7 +4,7 @@ use runyard_core::Invalid;
 use runyard_core::cause::exit;
 use runyard_record::FindError;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

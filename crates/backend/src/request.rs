@@ -118,6 +118,14 @@ impl<'a> Request<'a> {
         own.map(String::from).into_iter().chain(replace).chain(self.common_flags()).collect()
     }
 
+    /// The folders that a container must see at the paths that the client does.
+    pub fn shared_folders(&self) -> Vec<String> {
+        let (record, placement) = (self.record.dir(), &self.plan.placement);
+        let work_dir =
+            (!Path::new(&placement.work_dir).starts_with(record)).then(|| placement.work_dir.clone());
+        [text(record), placement.output_dir.clone()].into_iter().chain(work_dir).collect()
+    }
+
     /// What an agent takes wherever it finds its plan.
     pub fn common_flags(&self) -> impl Iterator<Item = String> + use<> {
         let filter = self.environment.non_empty(LOG_VARIABLE).map(|filter| format!("{LOG_FLAG}{filter}"));

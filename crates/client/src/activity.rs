@@ -101,7 +101,7 @@ impl Activity {
 impl Client {
     /// Brings a listed run's record up to date where nodes cannot write to it. No scheduler is asked about the run.
     pub fn fetch_logs_of(&self, status: &Status) -> Result<()> {
-        let run = Run::open(self.clone(), Record::at(&status.dir))?;
+        let run = Run::open(self, Record::at(&status.dir))?;
         if run.view.is_released() || run.view.is_queued() {
             return Ok(());
         }

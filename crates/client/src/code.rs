@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::snapshot::{self, Digests, Reach, Rules, Scope, normal, relative};
 use runyard_backend::staging::{self, Snapshot};
-use runyard_backend::{Capabilities, Result, options};
+use runyard_backend::{Capabilities, Result};
 use runyard_core::job::Command;
 use runyard_core::links::Origin;
 use runyard_core::units::Memory;

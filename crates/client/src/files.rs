@@ -263,7 +263,7 @@ impl Client {
     pub(super) fn remove_record(&self, record: Record, output: bool) -> Result<Removed> {
         record.ensure_own()?;
         let own_output = Home::of(&record).output_dir(record.id());
-        let output_dir = match Run::open(self.clone(), record.clone()) {
+        let output_dir = match Run::open(self, record.clone()) {
             Ok(mut run) => {
                 run.ensure_ended("removed")?;
                 run.claim_for_removal()?;

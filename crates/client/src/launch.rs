@@ -8,7 +8,7 @@ use runyard_backend::staging::snapshot;
 use runyard_backend::{Backend, Error, Launched, Reporter, Result};
 use runyard_backends::Origin;
 use runyard_core::log_failure;
-use runyard_core::state::Store;
+use runyard_core::state::{self, Outcome, State, Store};
 use runyard_core::{Invalid, Plan};
 use runyard_record::{Header, Home, Launch, Record, with_path};
 
@@ -114,6 +114,16 @@ pub(super) fn note_submitted(
     if let Err(error) = record.write_header(header) {
         reporter.warn(&format!("the run was submitted, but its record lacks the backend's id: {error}"));
     }
+}
+
+/// Ends a launch that no backend has taken.
+pub(super) fn end_unstarted(record: &Record, launch: u32, outcome: &Outcome) {
+    let close = |state: &mut State| {
+        if state.launch == launch {
+            state.close(outcome.clone());
+        }
+    };
+    log_failure!(state::update(&mut record.store(), close), "cannot end a launch that never started");
 }
 
 /// Removes all of a run that never started.

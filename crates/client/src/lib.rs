@@ -31,7 +31,6 @@ use std::sync::Arc;
 
 use runyard_backend::{Intent, Quiet, Reporter, Result};
 use runyard_backends::Registry;
-use runyard_core::job::Options;
 use runyard_core::state::Store;
 use runyard_core::{Invalid, runtime};
 use runyard_host::Environment;
@@ -139,7 +138,7 @@ impl Client {
                     .into(),
                 _ => runyard_backend::Error::from(unknown),
             })?;
-        Ok(Run::open(self.clone(), record)?)
+        Ok(Run::open(self, record)?)
     }
 
     /// Asks each backend once about all of its runs that have not ended. It changes nothing, on disk or on a cluster.

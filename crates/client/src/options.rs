@@ -36,7 +36,7 @@ impl Client {
         entry: &BackendEntry,
         specs: &[OptionSpec],
         mut given: Options,
-    ) -> std::result::Result<Options, Invalid> {
+    ) -> Result<Options, Invalid> {
         let site = &self.site.site;
 
         let is_in_use = |name: &str| self.registry.find(Some(name)).map(|named| named.name == entry.name);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::{Binary, Snapshot, snapshot};
-use runyard_backend::{Backend, Capabilities, Description, Images, Result, options};
+use runyard_backend::{Backend, Capabilities, Description, Images, Result};
 use runyard_backends::BackendEntry;
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
@@ -69,21 +69,8 @@ impl Client {
         Ok(description)
     }
 
-    pub(super) fn prepare(&self, job: &Job, submission: &Submission) -> Result<Prepared> {
-        self.prepare_with(job, submission, None)
-    }
-
-    /// For the first point. `words` are those of all points, whose one snapshot must serve each.
-    pub(super) fn prepare_sweep(
-        &self,
-        job: &Job,
-        submission: &Submission,
-        words: &BTreeSet<String>,
-    ) -> Result<Prepared> {
-        self.prepare_with(job, submission, Some(words))
-    }
-
-    fn prepare_with(
+    /// For a sweep, `job` is the first point's, and `sweep` has the words of all points, whose one snapshot must serve each.
+    pub(super) fn prepare(
         &self,
         job: &Job,
         submission: &Submission,

@@ -21,13 +21,12 @@ pub struct Run {
 }
 
 impl Run {
-    pub(super) fn open(client: Client, record: Record) -> io::Result<Self> {
-        Ok(Self {
-            view: View::load(record, &client.environment)?,
-            client,
-            tethers: Vec::new(),
-            _attachment: None,
-        })
+    pub(super) fn new(client: &Client, view: View) -> Self {
+        Self { client: client.clone(), view, tethers: Vec::new(), _attachment: None }
+    }
+
+    pub(super) fn open(client: &Client, record: Record) -> io::Result<Self> {
+        Ok(Self::new(client, View::load(record, &client.environment)?))
     }
 
     pub fn id(&self) -> &str {
@@ -44,7 +43,7 @@ impl Run {
 
     /// A second handle, such as for another thread to cancel with.
     pub fn share(&self) -> Self {
-        Self { client: self.client.clone(), view: self.view.clone(), tethers: Vec::new(), _attachment: None }
+        Self::new(&self.client, self.view.clone())
     }
 
     pub(super) fn backend(&self) -> Result<Arc<dyn Backend>> {

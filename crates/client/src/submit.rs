@@ -3,13 +3,12 @@
 use runyard_backend::staging::{Binary, packed, snapshot};
 use runyard_backend::{Backend, Capabilities, Error, Launched, Request, Result, Submitted};
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::log_failure;
-use runyard_core::state::{self, Outcome, State};
+use runyard_core::state::{Outcome, State};
 use runyard_core::{Invalid, Job, Plan};
-use runyard_record::{Launch, Record, enclosing_run, replace, with_path};
+use runyard_record::{Launch, Record, enclosing_run, replace};
 use serde::Serialize;
 
-use crate::launch::{check_snapshot, discard, new_launch, note_submitted, refit, unwritable};
+use crate::launch::{check_snapshot, discard, end_unstarted, new_launch, note_submitted, refit, unwritable};
 use crate::prepare::{Prepared, check_secrets};
 use crate::refresh::View;
 use crate::{Client, Run, Submission, code};
@@ -27,7 +26,7 @@ pub struct DryRun {
 impl Client {
     /// Plans and renders a job. It needs no cluster, and writes nothing.
     pub fn dry_run(&self, job: &Job, submission: &Submission) -> Result<DryRun> {
-        let prepared = self.prepare(job, submission)?;
+        let prepared = self.prepare(job, submission, None)?;
         self.check_tasks(&prepared)?;
         let Prepared { entry, backend, plan, binary, snapshot, .. } = prepared;
         let (record, launch) = (self.home.record(&plan.run_id), new_launch(0));
@@ -39,7 +38,7 @@ impl Client {
     /// Starts a job. If that fails, nothing of it is left.
     pub fn submit(&self, job: &Job, submission: &Submission) -> Result<Run> {
         let (prepared, record) = loop {
-            let prepared = self.prepare(job, submission)?;
+            let prepared = self.prepare(job, submission, None)?;
             if let Some(record) = self.home.claim(&prepared.plan.run_id).map_err(unwritable)? {
                 break (prepared, record);
             }
@@ -209,6 +208,7 @@ impl Run {
                 .help("see `runyard status`")
                 .into());
         }
+        let number = header.launch.number;
         let launch = || {
             let mut launched = Launched { record: record.clone(), header, environment };
             refit(&launched, capabilities.shared_folder)?;
@@ -233,10 +233,7 @@ impl Run {
                     Outcome::Failed(Cause::new(CauseKind::Start, format!("it could not be resumed: {error}")))
                 }
             };
-            log_failure!(
-                state::update(&mut record.store(), |state| state.close(outcome.clone())),
-                "cannot record that the resume has failed"
-            );
+            end_unstarted(&record, number, &outcome);
         })?;
         Ok(())
     }

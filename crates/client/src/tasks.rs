@@ -65,11 +65,7 @@ fn padded_item(list: &[u8]) -> Option<String> {
 }
 
 /// As with roles: on another machine, only a relative path can be checked.
-fn check_program(
-    stage: &StagePlan,
-    prepared: &Prepared,
-    environment: &Environment,
-) -> std::result::Result<(), Invalid> {
+fn check_program(stage: &StagePlan, prepared: &Prepared, environment: &Environment) -> Result<(), Invalid> {
     let (Command::Words(words), role) = (&stage.command, &prepared.plan.roles[0]) else { return Ok(()) };
     let (name, here) = (&words[0], environment.folder()?);
     let is_checked = if prepared.capabilities.remote {
@@ -90,7 +86,7 @@ fn first_list(
     stage: &StagePlan,
     prepared: &Prepared,
     environment: &Environment,
-) -> std::result::Result<Option<Vec<u8>>, Invalid> {
+) -> Result<Option<Vec<u8>>, Invalid> {
     let (Prepared { plan, capabilities, snapshot, .. }, here) = (prepared, environment.folder()?);
     let (key, path) = match &stage.items {
         ItemSource::Lines(path) => ("lines", Path::new(path)),

@@ -9,8 +9,8 @@ use runyard_core::state::{Shortfall, Store};
 use runyard_core::streams::{Origin, Stream};
 use runyard_core::transcript::Entry;
 
+use crate::Record;
 use crate::journal::log_name;
-use crate::{Record, with_path};
 
 /// No line of a transcript is as long.
 const LINE_BYTES: u64 = 1 << 20;

@@ -11,7 +11,7 @@ use crate::access;
 pub const FORMAT: u32 = 1;
 
 /// `run.json`: what the client that submitted the run knows.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Header {
     pub format: u32,
@@ -47,28 +47,22 @@ pub struct Header {
 
 impl Header {
     pub fn new(name: &str, backend: &str, output_dir: PathBuf, launch: Launch) -> Self {
-        let (name, backend) = (name.to_owned(), backend.to_owned());
+        let (name, backend, user) = (name.to_owned(), backend.to_owned(), Some(access::user()));
         Self {
             format: FORMAT,
             name,
             backend,
-            built_in: false,
             created: launch.submitted,
             output_dir,
             launch,
-            sweep: None,
-            parent: None,
-            user: Some(access::user()),
-            command: None,
-            commit: None,
-            project: None,
-            work_dir: None,
+            user,
+            ..Self::default()
         }
     }
 }
 
 /// One request for nodes: the first submission of a run, or a resume.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Launch {
     pub number: u32,
@@ -96,10 +90,7 @@ impl Launch {
             tag: format!("{:016x}", fastrand::u64(..)),
             submitted: Timestamp::now(),
             submitter: Some((host, std::process::id())),
-            queue: None,
-            withholds_stdin: false,
-            backend_id: None,
-            handle: serde_json::Value::Null,
+            ..Self::default()
         }
     }
 }

@@ -28,10 +28,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
 use runyard_core::secret::Secret;
 use runyard_core::{Invalid, Plan};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 pub use self::access::{create_own_dir, create_shared_dir};
 pub use self::appender::{Appended, Appender, Budget, Syncer};

@@ -1,6 +1,5 @@
 //! Reads the whole of what agents noted beside events: when workers printed, and what they used.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 

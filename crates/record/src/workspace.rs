@@ -3,14 +3,13 @@
 //! Workers that share the record's file system write to `../` too. So their snapshot lies below `workspace`, as deep as
 //! the project lies below `/`, and no relative path leads to the record's own files or to another run.
 
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::plan::Placement;
 
 use crate::CodeFile::{Top, WorkingFolder};
-use crate::{Record, with_path};
+use crate::Record;
 
 impl Record {
     /// The top of the code snapshot, where the run has one.

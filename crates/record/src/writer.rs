@@ -4,15 +4,14 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use runyard_core::event::Event;
 use runyard_core::streams::{Origin, Stream, Streams};
 use runyard_core::usage::Usage;
 
-use crate::files::{FILE_MODE, check_writes};
+use crate::files::check_writes;
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use crate::{Record, with_path};
 

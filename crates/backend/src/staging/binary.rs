@@ -155,10 +155,7 @@ fn cache_name(path: &Path) -> io::Result<String> {
 }
 
 /// Asks the loader, as `ldd` does.
-fn libraries(
-    executable: &Path,
-    environment: &Environment,
-) -> std::result::Result<Vec<(String, PathBuf)>, String> {
+fn libraries(executable: &Path, environment: &Environment) -> Result<Vec<(String, PathBuf)>, String> {
     let traced = environment
         .command(executable)
         .arg("--version")

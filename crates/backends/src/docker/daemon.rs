@@ -76,7 +76,7 @@ impl Address {
         Ok(Self { host: host.ok_or_else(missing)?, certificates })
     }
 
-    fn client(&self) -> std::result::Result<Docker, ApiError> {
+    fn client(&self) -> Result<Docker, ApiError> {
         let (host, version) = (self.host.as_str(), API_DEFAULT_VERSION);
         match (host.split_once("://").map(|(scheme, _)| scheme), &self.certificates) {
             (Some("unix"), _) => Docker::connect_with_unix(host, REQUEST_SECONDS, version),
@@ -212,7 +212,7 @@ pub(super) fn status_of(error: &ApiError) -> Option<u16> {
 }
 
 /// None if the object has gone (404), or has stopped or is being removed (409).
-pub(super) fn unless_gone<T>(result: std::result::Result<T, ApiError>, action: &str) -> Result<Option<T>> {
+pub(super) fn unless_gone<T>(result: Result<T, ApiError>, action: &str) -> Result<Option<T>> {
     match result {
         Err(error) if matches!(status_of(&error), Some(404 | 409)) => Ok(None),
         result => result.map(Some).map_err(refused(action)),

@@ -9,9 +9,9 @@ use bollard::models::{
 };
 use nix::unistd::{Gid, Uid, getgroups};
 use runyard_backend::request::text;
-use runyard_backend::{Request, Result, options};
+use runyard_backend::{Request, Result};
+use runyard_core::Invalid;
 use runyard_core::plan::RolePlan;
-use runyard_core::{Invalid, Plan};
 use runyard_record::Record;
 use serde::Serialize;
 
@@ -117,7 +117,7 @@ fn sorted_json(body: &impl Serialize) -> std::io::Result<String> {
 }
 
 /// The name becomes part of a URL. The daemon checks the rest of its grammar.
-fn check_image(image: &str) -> std::result::Result<(), Invalid> {
+fn check_image(image: &str) -> Result<(), Invalid> {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-:@[]".contains(c))
@@ -229,17 +229,6 @@ fn resources(options: &DockerOptions, role: &RolePlan, gpus: &Grant, machine_mem
     }
 }
 
-/// The folders that containers must see at the paths that the client does.
-pub(super) fn shared_folders(request: &Request<'_>) -> Vec<String> {
-    let placement = &request.plan.placement;
-    let mut folders = vec![text(request.record.dir()), placement.output_dir.clone()];
-    folders.extend(
-        (!Path::new(&placement.work_dir).starts_with(request.record.dir()))
-            .then(|| placement.work_dir.clone()),
-    );
-    folders
-}
-
 /// Unlike `Binds`, these take any path, and the daemon refuses a source that it cannot see.
 fn mounts(request: &Request<'_>) -> Vec<Mount> {
     let bind = |source: &str, target: &str, read_only: bool| Mount {
@@ -250,7 +239,8 @@ fn mounts(request: &Request<'_>) -> Vec<Mount> {
         ..Default::default()
     };
     let theirs = &request.plan.mounts;
-    shared_folders(request)
+    request
+        .shared_folders()
         .iter()
         .filter(|folder| theirs.iter().all(|mount| Path::new(&mount.target) != Path::new(folder)))
         .map(|folder| bind(folder, folder, false))

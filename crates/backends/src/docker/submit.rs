@@ -10,7 +10,6 @@ use futures_util::future::join_all;
 use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
 use runyard_host::Environment;
-use runyard_record::with_path;
 
 use super::daemon::{Address, Daemon, is_rootless, words};
 use super::render::{self, ClientHost, Rendered};
@@ -119,7 +118,7 @@ async fn start(
 
 fn refusal(words: &str, address: &Address, request: &Request<'_>) -> Error {
     let is_about_mount = words.contains("bind source path does not exist") || words.contains("is not shared");
-    let is_ours = render::shared_folders(request).iter().any(|folder| words.contains(folder))
+    let is_ours = request.shared_folders().iter().any(|folder| words.contains(folder))
         && !request.plan.mounts.iter().any(|mount| words.ends_with(&mount.source));
     let help = if is_about_mount && is_ours {
         Some(format!(

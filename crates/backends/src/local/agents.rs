@@ -1,6 +1,6 @@
 //! Finds a local run's agents again, without ever mistaking another process for one.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use backon::{BlockingRetryable, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};

@@ -57,7 +57,7 @@ pub(super) fn command(environment: &Environment, program: &str) -> Command {
 }
 
 /// Returns stdout. Ctrl-C does not reach the command: a submission that is cut short may or may not have happened.
-pub(super) fn output(command: &mut Command) -> std::result::Result<String, CommandError> {
+pub(super) fn output(command: &mut Command) -> Result<String, CommandError> {
     let program = command.get_program().to_string_lossy().into_owned();
     // The command's own Debug would show its variables.
     tracing::debug!(arguments = ?Vec::from_iter(command.get_args()), "running {program}");
@@ -80,7 +80,7 @@ pub(super) fn run(
     environment: &Environment,
     program: &str,
     arguments: &[impl AsRef<OsStr>],
-) -> std::result::Result<String, CommandError> {
+) -> Result<String, CommandError> {
     // sacct would cut a long list of an array's elements short.
     output(
         command(environment, program)
@@ -91,9 +91,7 @@ pub(super) fn run(
 }
 
 /// For what must get through, and may be repeated.
-pub(super) fn with_retry<T>(
-    ask: impl FnMut() -> std::result::Result<T, CommandError>,
-) -> std::result::Result<T, CommandError> {
+pub(super) fn with_retry<T>(ask: impl FnMut() -> Result<T, CommandError>) -> Result<T, CommandError> {
     let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(4);
     ask.retry(pauses).when(CommandError::is_busy).call()
 }

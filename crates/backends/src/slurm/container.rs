@@ -63,12 +63,7 @@ impl ImageTool {
 
 /// Each as a source, a target, and whether it is read-only.
 fn mounts(request: &Request<'_>) -> Vec<(String, String, bool)> {
-    let placement = &request.plan.placement;
-    let mut own = vec![text(request.record.dir()), placement.output_dir.clone()];
-    own.extend(
-        (!Path::new(&placement.work_dir).starts_with(request.record.dir()))
-            .then(|| placement.work_dir.clone()),
-    );
+    let own = request.shared_folders();
     let theirs =
         request.plan.mounts.iter().map(|mount| (mount.source.clone(), mount.target.clone(), mount.read_only));
     let linked = runyard_backend::staging::linked_sources(request.plan)

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use runyard_backend::options;
 use runyard_core::job::Resources;
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
@@ -66,11 +65,6 @@ pub(super) fn flexible_role(plan: &Plan) -> Option<&RolePlan> {
     plan.roles.first().filter(|role| role.min_nodes.is_some() && plan.roles.len() == 1)
 }
 
-/// Otherwise a failed node may as well end the job, which Slurm then requeues.
-pub(super) fn survives_in_place(plan: &Plan) -> bool {
-    plan.can_spare_a_node()
-}
-
 /// The flags of one part of the job, whose nodes all need `resources`.
 pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Result<Flags, Invalid> {
     let options = SlurmOptions::of(&plan.options);
@@ -122,7 +116,8 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
         }
     }
     flags.insert("requeue".to_owned(), None);
-    if survives_in_place(plan) {
+    // Otherwise a failed node may as well end the job, which Slurm then requeues.
+    if plan.can_spare_a_node() {
         flags.insert("no-kill".to_owned(), None);
     }
 
@@ -152,6 +147,8 @@ fn names_gpus(gres: &str) -> bool {
 fn parse(words: &[String]) -> Result<Flags, Invalid> {
     let mut flags = Flags::new();
     for word in words {
+        let unknown =
+            || Invalid::new(format!("`{word}` is not an sbatch flag")).help("write it like --mem-per-cpu=4G");
         let (name, value) = if let Some(long) = word.strip_prefix("--") {
             long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)))
         } else if let Some(short) = word.strip_prefix('-') {
@@ -165,13 +162,11 @@ fn parse(words: &[String]) -> Result<Flags, Invalid> {
             *value = Some((*word).to_owned());
             continue;
         } else {
-            return Err(Invalid::new(format!("`{word}` is not an sbatch flag"))
-                .help("write it like --mem-per-cpu=4G"));
+            return Err(unknown());
         };
         if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         {
-            return Err(Invalid::new(format!("`{word}` is not an sbatch flag"))
-                .help("write it like --mem-per-cpu=4G"));
+            return Err(unknown());
         }
         if let Some((_, help)) = RESERVED.iter().find(|(names, _)| names.contains(&name)) {
             return Err(

@@ -18,14 +18,13 @@ use runyard_core::Site;
 use runyard_core::log_failure;
 
 use runyard_backend::{
-    Backend, Batches, Capabilities, Description, Health, Images, Launched, Live, Nodes, Request, Result,
-    Submitted, Urgency,
+    Backend, Batches, Capabilities, Description, Error, Health, Images, Launched, Live, Nodes, Request,
+    Result, Submitted, Urgency,
 };
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::{self, Outcome, Store};
 use runyard_host::Environment;
-use serde::{Deserialize, Serialize};
 
 use self::handle::Handle;
 use self::options::{ImageTool, SlurmOptions};
@@ -84,13 +83,10 @@ impl Backend for Slurm {
     }
 
     fn cluster(&self, _: &Options) -> Result<Option<String>> {
-        let name = client::cluster(&self.0).ok_or_else(|| {
-            runyard_backend::Error::backend_with_help(
-                "`scontrol show config` gives no ClusterName",
-                "see `runyard doctor`",
-            )
-        });
-        name.map(Some)
+        let unnamed = || {
+            Error::backend_with_help("`scontrol show config` gives no ClusterName", "see `runyard doctor`")
+        };
+        client::cluster(&self.0).ok_or_else(unnamed).map(Some)
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {

@@ -20,7 +20,7 @@ const NFS_DELAY_SECONDS: i64 = 60;
 /// Three renewals of the lease.
 const FRESH_SECONDS: i64 = 30;
 
-type Answer<T> = std::result::Result<T, CommandError>;
+type Answer<T> = Result<T, CommandError>;
 
 /// Asking by id would fail outright on one job that Slurm has forgotten, so this asks by user.
 fn queue(environment: &Environment, users: &str) -> Answer<Vec<SlurmJob>> {
@@ -126,7 +126,7 @@ pub(super) fn all(environment: &Environment, runs: &[&Launched]) -> Vec<Result<N
     let listed = |run: &Launched| {
         let jobs = if is_borrowed(run) { &*steps } else { &*queue };
         let jobs = jobs.as_ref().map_err(|failure| Error::from(failure.clone()))?;
-        Result::Ok(jobs.get(run.tag()).map_or(&[][..], Vec::as_slice))
+        Ok::<_, Error>(jobs.get(run.tag()).map_or(&[][..], Vec::as_slice))
     };
     let cluster = LazyCell::new(|| client::cluster(environment));
     let accounts = LazyCell::new(|| {

@@ -3,7 +3,7 @@
 /// Slurm's largest `MaxArraySize`.
 pub(super) const MOST_ELEMENTS: usize = 4_000_001;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct SlurmJob {
     /// Of the whole job, if this is one part of it.
     pub id: String,
@@ -58,9 +58,8 @@ pub(super) fn steps(reply: &str) -> Vec<SlurmJob> {
     let step = |[id, label]: [&str; 2]| SlurmJob {
         id: id.to_owned(),
         state: "RUNNING".to_owned(),
-        reason: String::new(),
-        ended: None,
         label: label.to_owned(),
+        ..Default::default()
     };
     fields(reply).map(step).collect()
 }
@@ -70,9 +69,8 @@ pub(super) fn accounts(reply: &str) -> Vec<SlurmJob> {
         id,
         // As in `CANCELLED by 1000`.
         state: state.split(' ').next().unwrap_or(state).to_owned(),
-        reason: String::new(),
         ended: ended.parse().ok(),
-        label: String::new(),
+        ..Default::default()
     };
     let jobs = |[raw, shown, state, ended]: [&str; 4]| {
         let ids = if shown.contains('_') { expand(shown) } else { vec![raw.to_owned()] };

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
-use runyard_backend::{Result, options};
+use runyard_backend::Result;
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
@@ -225,7 +225,7 @@ impl Requeue {
         })
     }
 
-    fn requeue(&self) -> std::result::Result<(), CommandError> {
+    fn requeue(&self) -> Result<(), CommandError> {
         let unhealthy = self.state().map(|state| state.progress.unhealthy).unwrap_or_default();
         let excluded = SlurmOptions::of(&self.plan.options).exclude;
         let excluded =
@@ -256,7 +256,7 @@ impl Requeue {
     }
 
     /// The follow-up has the same script, and so the same tag by which clients find it.
-    fn submit_again(&self, excluded: Option<String>) -> std::result::Result<(), CommandError> {
+    fn submit_again(&self, excluded: Option<String>) -> Result<(), CommandError> {
         let mut header = self.record.header().map_err(|error| CommandError { words: error.to_string() })?;
         let mut sbatch = submit::submitter(&self.environment, "sbatch");
         sbatch.arg("--parsable").args(excluded.map(|nodes| format!("--exclude={nodes}")));

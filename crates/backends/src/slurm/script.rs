@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use runyard_backend::options;
 use runyard_backend::request::{Request, shell_line, text};
 use runyard_core::job::{Options, Procs};
 use runyard_core::plan::RolePlan;
@@ -209,7 +208,7 @@ fn srun(request: &Request<'_>, part: &Component<'_>, place: Vec<String>, borrowe
         srun.extend([format!("--nodes={count}"), format!("--ntasks={count}")]);
     }
     srun.extend(SRUN.map(String::from));
-    srun.extend(flags::survives_in_place(request.plan).then(|| "--no-kill".to_owned()));
+    srun.extend(request.plan.can_spare_a_node().then(|| "--no-kill".to_owned()));
     // srun has not inherited the CPU count since 22.05, and in another's allocation it inherits no request.
     let repeated: &[&str] =
         if borrowed { &["cpus-per-task", "gres", "gpus-per-node"] } else { &["cpus-per-task"] };

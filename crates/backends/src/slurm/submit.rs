@@ -9,6 +9,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use nix::sys::signal::{SIGTERM, killpg};
+use nix::unistd::Pid;
 use runyard_backend::{Error, Request, Result};
 use runyard_core::state::Store;
 use runyard_host::Environment;
@@ -163,10 +165,7 @@ pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
         }
         if has_left || Instant::now() > deadline || !wait(request, TICK) {
             if !has_left {
-                let _ = nix::sys::signal::killpg(
-                    nix::unistd::Pid::from_raw(child.id() as i32),
-                    nix::sys::signal::SIGTERM,
-                );
+                let _ = killpg(Pid::from_raw(child.id() as i32), SIGTERM);
                 let _ = child.wait();
             }
             request.reporter.check_interrupted()?;

@@ -45,7 +45,7 @@ pub(super) struct HostConnection {
 
 pub struct Joiner {
     line: HostConnection,
-    welcome: std::result::Result<Welcome, Ending>,
+    welcome: Result<Welcome, Ending>,
     address: Option<IpAddr>,
 }
 
@@ -70,7 +70,7 @@ enum Heard {
 }
 
 impl HostConnection {
-    pub fn dial(targets: &[SocketAddr], secret: &Secret) -> std::result::Result<Self, runyard_wire::Error> {
+    pub fn dial(targets: &[SocketAddr], secret: &Secret) -> Result<Self, runyard_wire::Error> {
         let runtime = super::runtime()?;
         let (link, host) = runtime.block_on(async {
             let stream =

@@ -17,7 +17,6 @@ use runyard_core::Invalid;
 use runyard_core::event::Event;
 use runyard_core::plan::OwnNode;
 use runyard_core::secret::Secret;
-use runyard_core::units::Span;
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 

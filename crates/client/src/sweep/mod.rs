@@ -115,10 +115,6 @@ impl Sweep {
         Ok(self.client.registry.find_again(&self.header.backend, self.header.built_in)?.build())
     }
 
-    fn run(&self, view: View) -> Run {
-        Run { client: self.client.clone(), view, tethers: Vec::new(), _attachment: None }
-    }
-
     /// Finds each point's run, and reads its record. A point whose record is damaged has no run.
     fn load(&mut self) -> Result<()> {
         for member in &mut self.members {
@@ -155,7 +151,7 @@ impl Sweep {
                 // A release would ask the cluster again, for each run.
                 view.mark_released();
             } else if !view.has_questions() && !view.is_released() {
-                self.run(view.clone()).release();
+                Run::new(&self.client, view.clone()).release();
                 // A point whose files turn out to be lost has not succeeded.
                 self.members[place].view.as_mut().map(View::reload).transpose()?;
             }

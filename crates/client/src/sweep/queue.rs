@@ -16,7 +16,7 @@ use runyard_backend::{Backend, Launched, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::job::Procs;
 use runyard_core::log_failure;
-use runyard_core::state::{self, Outcome};
+use runyard_core::state::Outcome;
 use runyard_core::{Invalid, Plan};
 use runyard_host::gpus::Gpus;
 use runyard_host::{Environment, processes};
@@ -24,7 +24,7 @@ use runyard_record::{Record, SweepHeader, open_log, read_json, with_path};
 use serde::{Deserialize, Serialize};
 
 use super::Sweep;
-use crate::launch::unwritable;
+use crate::launch::{end_unstarted, unwritable};
 use crate::prepare::Prepared;
 use crate::{Client, Run, Submission};
 
@@ -152,7 +152,7 @@ impl Client {
                 let _lock = open_log(&path).inspect(|file| drop(file.lock()));
                 // The place's last run may have outlived the process that started it.
                 if let Ok((dir, number)) = read_json::<Turn>(&path)
-                    && let Ok(run) = Run::open(client.clone(), Record::at(dir))
+                    && let Ok(run) = Run::open(&client, Record::at(dir))
                 {
                     see_out(run, number);
                 }
@@ -179,7 +179,7 @@ impl Client {
     fn take_turn(&self, (dir, number): &Turn, place: usize) -> Option<Run> {
         let record = Record::at(dir);
         let launch = || {
-            let run = Run::open(self.clone(), record.clone())?;
+            let run = Run::open(self, record.clone())?;
             if run.view.state.ended.is_some() || run.view.state.launch != *number {
                 return Ok(None);
             }
@@ -207,13 +207,7 @@ impl Client {
         };
         launch().unwrap_or_else(|error| {
             let cause = Cause::new(CauseKind::Start, format!("it could not be started: {error}"));
-            if let Err(error) = state::update(&mut record.store(), |state| {
-                if state.launch == *number {
-                    state.close(Outcome::Failed(cause.clone()));
-                }
-            }) {
-                tracing::debug!(%error, "cannot record that a run could not be started");
-            }
+            end_unstarted(&record, *number, &Outcome::Failed(cause));
             None
         })
     }

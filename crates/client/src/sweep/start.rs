@@ -17,7 +17,7 @@ use super::{Member, Sweep, queue};
 use crate::launch::unwritable;
 use crate::prepare::Prepared;
 use crate::refresh::View;
-use crate::{Client, Submission, code};
+use crate::{Client, Run, Submission, code};
 
 const EDITS_NAMED: usize = 10;
 
@@ -241,7 +241,7 @@ impl Sweep {
         for place in 0..self.members.len() {
             let lingers = |view: &&View| view.state.ended.is_some() && view.has_questions();
             if let Some(view) = self.members[place].view.as_ref().filter(lingers) {
-                let mut run = self.run(view.clone());
+                let mut run = Run::new(&self.client, view.clone());
                 run.wait()?;
                 self.members[place].view = Some(run.view);
             }

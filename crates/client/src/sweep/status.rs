@@ -51,7 +51,7 @@ pub struct PointStatus {
     pub run: Option<Status>,
 }
 
-fn run_or_unsubmitted<S: Serializer>(run: &Option<Status>, to: S) -> std::result::Result<S::Ok, S::Error> {
+fn run_or_unsubmitted<S: Serializer>(run: &Option<Status>, to: S) -> Result<S::Ok, S::Error> {
     match run {
         Some(run) => run.serialize(to),
         None => to.collect_map([("id", None), ("state", Some(UNSUBMITTED))]),
@@ -128,7 +128,7 @@ pub struct Goal {
 impl FromStr for Goal {
     type Err = &'static str;
 
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.rsplit_once(':') {
             Some((metric, end @ ("min" | "max"))) if !metric.is_empty() => {
                 Ok(Self { metric: metric.to_owned(), highest: end == "max" })

@@ -11,14 +11,15 @@ use runyard_backend::{
     Backend, Batches, Capabilities, Error, Launched, Reporter, Request, Result, Submitted,
 };
 use runyard_core::Plan;
-use runyard_core::log_failure;
-use runyard_core::state::{self, Outcome, RunState};
+use runyard_core::state::{Outcome, RunState};
 use runyard_record::{Launch, Record};
 
 use super::queue::{self, QueueFile};
 use super::{Member, Sweep};
 use crate::binary_cache;
-use crate::launch::{check_snapshot, describe, discard, new_launch, note_submitted, refit, unwritable};
+use crate::launch::{
+    check_snapshot, describe, discard, end_unstarted, new_launch, note_submitted, refit, unwritable,
+};
 use crate::prepare::Prepared;
 
 pub(super) fn launch(number: u32, batch: &str, place: usize) -> Launch {
@@ -251,12 +252,7 @@ impl PendingPoint {
     fn take_back(&self, sweep: &Sweep) {
         let (record, Member { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
         match &self.earlier {
-            Some(outcome) => {
-                log_failure!(
-                    state::update(&mut record.store(), |state| state.close(outcome.clone())),
-                    "cannot give a point its earlier outcome back"
-                );
-            }
+            Some(outcome) => end_unstarted(record, self.launched.header.launch.number, outcome),
             None => {
                 sweep.record.release(key, *runs);
                 discard(record);

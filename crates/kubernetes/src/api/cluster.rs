@@ -2,20 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::future::ready;
 use std::io;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
+use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams};
 use kube::client::ClientBuilder;
 use kube::config::KubeConfigOptions;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Config, Resource};
-use runyard_backend::{Error, Result, options};
+use runyard_backend::{Error, Result};
 use runyard_core::job::Options;
 use runyard_host::Environment;
 use serde::de::DeserializeOwned;
@@ -28,7 +27,6 @@ use tokio::task::JoinHandle;
 use super::kubeconfig;
 use super::request_log::RequestLog;
 use crate::options::{KubernetesOptions, refuse};
-use crate::render::settings;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(60);
@@ -323,7 +321,7 @@ impl<K> NamespacedKind for K where
 {
 }
 
-pub type ApiResult<T> = std::result::Result<T, ApiError>;
+pub type ApiResult<T> = Result<T, ApiError>;
 
 #[derive(Debug, Clone)]
 pub struct ApiError {

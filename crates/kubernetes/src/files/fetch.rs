@@ -1,7 +1,7 @@
 //! Brings the files of a run that has no claim to the client's machine.
 
 use std::cmp::Reverse;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use runyard_backend::staging::packed;
-use runyard_backend::{Error, Reporter, Result, options};
+use runyard_backend::{Error, Reporter, Result};
 use runyard_core::cause::CauseKind;
 use runyard_core::state::{self, Outcome};
 use runyard_record::{Record, remove_tree, with_path};

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{AttachParams, DeleteParams, ListParams};
-use runyard_backend::{Error, Result, options};
+use runyard_backend::{Error, Result};
 use tokio::io::AsyncReadExt;
 
 use crate::api::cluster::{Cluster, ask, block_on};

@@ -20,7 +20,7 @@ pub(super) mod work;
 
 use std::path::Path;
 
-use runyard_backend::{Folders, Request, options};
+use runyard_backend::{Folders, Request};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::{Invalid, Plan};
 use runyard_record::{Home, Record};

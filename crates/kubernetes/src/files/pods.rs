@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use runyard_backend::{Request, options};
+use runyard_backend::Request;
 use runyard_core::Invalid;
 use serde_json::{Value, json};
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::ConfigMap;
-use runyard_backend::{Result, options};
+use runyard_backend::Result;
 use runyard_core::Plan;
 use runyard_core::state::Outcome;
 use runyard_record::with_path;

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Event, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use runyard_backend::{Intent, Launched, Nodes, Result, Urgency, options};
+use runyard_backend::{Intent, Launched, Nodes, Result, Urgency};
 
 use self::diagnosis::Observed;
 use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};

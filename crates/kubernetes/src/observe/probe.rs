@@ -6,7 +6,7 @@ use k8s_openapi::api::authorization::v1::{
 };
 use kube::Api;
 use kube::api::PostParams;
-use runyard_backend::{Health, Result, options};
+use runyard_backend::{Health, Result};
 use runyard_core::job::Options;
 use runyard_host::Environment;
 

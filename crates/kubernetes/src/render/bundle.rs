@@ -15,7 +15,7 @@ use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use runyard_backend::staging::{Binary, snapshot};
-use runyard_backend::{Request, Result, options};
+use runyard_backend::{Request, Result};
 use runyard_core::Invalid;
 use runyard_record::with_path;
 use serde_json::Value;

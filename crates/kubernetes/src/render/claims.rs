@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
-use runyard_backend::{Result, options};
+use runyard_backend::Result;
 use runyard_core::{Invalid, Plan};
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ const EXAMPLE: &str =
     "[{metadata: {name: data}, spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}]";
 
 /// A claim with `reuse: false` is labelled with its run, and serves no other.
-pub fn manifests(plan: &Plan) -> std::result::Result<Vec<Value>, Invalid> {
+pub fn manifests(plan: &Plan) -> Result<Vec<Value>, Invalid> {
     let options = KubernetesOptions::of(&plan.options);
     let complete = |claim| {
         let mut claim = Value::Object(claim);

@@ -3,7 +3,7 @@
 use runyard_core::{Invalid, Plan};
 use serde_json::{Value, json};
 
-use super::{settings, template};
+use super::template;
 use crate::options::{KubernetesOptions, refuse};
 
 /// Makes the Jobs' pods members of the group `name`, if the run has one. Returns its API version and its spec.

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use runyard_backend::Request;
 use runyard_backend::options::RemoteOptions;
 use runyard_backend::request::shell_line;
-use runyard_backend::{Request, options};
 use runyard_core::job::Resources;
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams};
 use runyard_backend::batch::Batch;
 use runyard_backend::staging::packed;
-use runyard_backend::{Launched, Result, Submitted, options};
+use runyard_backend::{Launched, Result, Submitted};
 use serde_json::{Value, json};
 
 use super::gate::{self, GateSpec, SWEEP};
@@ -71,14 +71,9 @@ impl GateObjects {
         let Some(limit) = batch.limit.filter(is_needed) else { return Ok(None) };
         let (name, options) =
             (format!("runyard-gate-{}", batch.tag), KubernetesOptions::of(&batch.requests[0].plan.options));
-        let object = |version: &str, kind: &str, mut body: Value| {
-            (body["apiVersion"], body["kind"]) = (version.into(), kind.into());
-            let labels = json!({names::MANAGED_BY: "runyard", SWEEP: batch.sweep, names::PART: GATE});
-            body["metadata"] = json!({"name": name, "labels": labels});
-            if let Some(namespace) = options.namespace.as_deref() {
-                body["metadata"]["namespace"] = namespace.into();
-            }
-            body
+        let labels = json!({names::MANAGED_BY: "runyard", SWEEP: batch.sweep, names::PART: GATE});
+        let object = |version: &str, kind: &str, body| {
+            manifests::object(version, kind, &name, &labels, &options, body)
         };
         let jobs = batch.requests.iter().flat_map(|request| {
             let launch = names::launch(&request.plan.run_id, request.launch.number);
@@ -163,18 +158,15 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
     let result = all.await;
     // If this fails too, the gate leaves by itself in the end.
     if let Some(GateObjects { name, orders, .. }) = gate {
-        if accepted == 0 {
-            if delete_gates(&cluster, ListParams::default().fields(&format!("metadata.name={name}")))
-                .await
-                .is_err()
-            {
-                tracing::debug!("cannot delete the gate");
-            }
-        } else {
-            let data = GateSpec { is_complete: true, ..orders }.data();
-            if cluster.patch::<ConfigMap>(&name, json!({"data": data})).await.is_err() {
-                tracing::debug!("cannot tell the gate that the batch is complete");
-            }
+        let (own, data) = (
+            ListParams::default().fields(&format!("metadata.name={name}")),
+            GateSpec { is_complete: true, ..orders }.data(),
+        );
+        if accepted == 0 && delete_gates(&cluster, own).await.is_err() {
+            tracing::debug!("cannot delete the gate");
+        }
+        if accepted > 0 && cluster.patch::<ConfigMap>(&name, json!({"data": data})).await.is_err() {
+            tracing::debug!("cannot tell the gate that the batch is complete");
         }
     }
     result

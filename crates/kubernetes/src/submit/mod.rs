@@ -7,7 +7,7 @@ pub(crate) mod upload;
 
 use futures_util::future::{join, join_all, join3};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use runyard_backend::{Error, Request, Result, Submitted, options};
+use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ use crate::api::{names, store};
 use crate::files;
 use crate::options::{KubernetesOptions, refuse};
 use crate::render::manifests::{Manifests, owned};
-use crate::render::{claims, settings, template};
+use crate::render::{claims, template};
 
 pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Submitted> {
     let cluster = Cluster::reach(&address_of(request.record, request.plan), request.environment).await?;
@@ -61,13 +61,8 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
     let secret = with_values(&manifests.secret, request)?;
     let supports = async {
         // All are waited for, so that none is made after a clear-up.
-        for made in
-            join_all([&secret, &manifests.outcome].into_iter().chain(&manifests.supports).map(&create_owned))
-                .await
-        {
-            made?;
-        }
-        Ok(())
+        let objects = [&secret, &manifests.outcome].into_iter().chain(&manifests.supports);
+        join_all(objects.map(&create_owned)).await.into_iter().try_for_each(|made| Ok(made.map(drop)?))
     };
     let bundles =
         manifests.bundles.iter().map(|bundle| upload::upload(cluster, bundle, &owner, request.reporter));
@@ -115,19 +110,17 @@ async fn dry_run(cluster: &Cluster, job: &Value) -> Result<()> {
     pod["metadata"]["name"] = job["metadata"]["name"].clone();
     let Err(refusal) = cluster.dry_run(&pod).await else { return Ok(()) };
     let says = |words| refusal.message.contains(words);
+    let refused =
+        |help| Err(Error::backend_with_help(format!("Kubernetes refused: {}", refusal.message), help));
     if says("violates PodSecurity") {
-        return Err(Error::backend_with_help(
-            format!("Kubernetes refused: {}", refusal.message),
+        return refused(
             "this namespace allows no host folders and no root: use `-o claims=NAME:PATH`, and a user such as `-o user=1000`",
-        ));
+        );
+    }
+    if says("security context constraint") {
+        return refused("this namespace chooses its pods' user: give `-o user=image`");
     }
     // A full quota empties, and a policy may forbid only pods that have no Job.
-    if says("security context constraint") {
-        return Err(Error::backend_with_help(
-            format!("Kubernetes refused: {}", refusal.message),
-            "this namespace chooses its pods' user: give `-o user=image`",
-        ));
-    }
     let limit_range = [" usage per ", " limit to request ratio per "];
     if ["error looking up service account", "no PriorityClass", "must specify"]
         .into_iter()

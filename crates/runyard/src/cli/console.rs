@@ -223,10 +223,7 @@ impl<W: Write> Console<W> {
 
     /// Leaves stderr at the start of a line, for runyard's own words.
     pub fn finish(&mut self) -> io::Result<()> {
-        self.unfinished
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
+        Vec::from_iter(self.unfinished.keys().copied())
             .into_iter()
             .try_for_each(|origin| self.close(origin))?;
         if !self.style.raw {

@@ -2,8 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
+use runyard_core::Plan;
 use runyard_core::runtime;
 
+use super::console::{Console, Style};
+use super::raw_stdio::RawStdio;
 use super::reporter::Terminal;
 use crate::{Client, Environment, LoadedSite, Registry, Reporter, Result};
 
@@ -30,6 +33,10 @@ impl Context {
         let site = LoadedSite::load(cluster, &Environment::current())?;
         site.warnings.iter().for_each(|warning| self.terminal.warn(warning));
         self.client_with(site)
+    }
+
+    pub fn console(&self, plan: &Plan, style: Style, outlets: [RawStdio; 2]) -> Console<RawStdio> {
+        Console::standard(plan, style, self.terminal.clone(), outlets)
     }
 
     fn client_with(&self, site: LoadedSite) -> Result<Client> {

@@ -13,7 +13,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::console::{Console, Style};
+use super::console::Style;
 use super::hangup::Hangup;
 use super::raw_stdio::{RawStdio, WriteCounter};
 use super::reporter::Terminal;
@@ -62,8 +62,7 @@ impl FollowArgs {
             start,
             |run, outlets| {
                 let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
-                let mut console =
-                    Console::standard(&plan, Style::FOREGROUND, context.terminal.clone(), outlets);
+                let mut console = context.console(&plan, Style::FOREGROUND, outlets);
                 let status = if plan.tasks.is_some() {
                     let mut screen = WithProgress::new(&mut console);
                     run.follow(

@@ -107,11 +107,7 @@ impl JsonLines {
     }
 
     pub fn finish(&mut self) -> io::Result<()> {
-        self.splitter
-            .0
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
+        Vec::from_iter(self.splitter.0.keys().copied())
             .into_iter()
             .try_for_each(|origin| self.close(origin))?;
         self.flush()

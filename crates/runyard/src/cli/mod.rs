@@ -35,8 +35,7 @@ use self::commands::{
 use self::context::Context;
 use self::diagnostics::Process;
 use self::internal::{agent, requeue, throttle};
-use self::reporter::Terminal;
-use crate::{Client, Environment, Error, LoadedSite, Registry, Reporter, Result};
+use crate::{Error, Registry};
 
 /// Runs one distributed ML job, unchanged, on a laptop or a cluster, and says why when it fails
 #[derive(Parser)]

@@ -1,7 +1,7 @@
 //! The objects of one launch. Making them needs no cluster.
 
 use bytesize::ByteSize;
-use runyard_backend::{Error, Request, Result, options};
+use runyard_backend::{Error, Request, Result};
 use runyard_core::Invalid;
 use runyard_core::state::State;
 use serde_json::{Value, json};
@@ -51,14 +51,9 @@ impl Manifests {
         let (plan, tag, options) =
             (request.plan, &request.launch.tag, KubernetesOptions::of(&request.plan.options));
         let name = names::launch(&plan.run_id, request.launch.number);
-        let object = |version: &str, kind: &str, name: &str, mut body: Value| {
-            (body["apiVersion"], body["kind"]) = (version.into(), kind.into());
-            let labels = json!({names::MANAGED_BY: "runyard", names::RUN: plan.run_id, names::TAG: tag});
-            body["metadata"] = json!({"name": name, "labels": labels});
-            if let Some(namespace) = options.namespace.as_deref() {
-                body["metadata"]["namespace"] = namespace.into();
-            }
-            body
+        let labels = json!({names::MANAGED_BY: "runyard", names::RUN: plan.run_id, names::TAG: tag});
+        let object = |version: &str, kind: &str, name: &str, body| {
+            object(version, kind, name, &labels, &options, body)
         };
 
         let mut state = object("v1", "ConfigMap", &name, json!({"data": store::data(&State::default())?}));
@@ -145,6 +140,20 @@ impl Manifests {
         let first = [&self.state, &self.outcome, &self.secret].into_iter().chain(self.access.objects());
         Ok(yaml + &documents(first.chain(&self.supports).chain(&self.claims).chain(&self.jobs))?)
     }
+}
+
+/// Completes `body` as an object in the options' namespace.
+pub fn object(
+    version: &str,
+    kind: &str,
+    name: &str,
+    labels: &Value,
+    options: &KubernetesOptions,
+    mut body: Value,
+) -> Value {
+    let metadata = json!({"name": name, "namespace": options.namespace, "labels": labels});
+    template::merge(&mut body, &json!({"apiVersion": version, "kind": kind, "metadata": metadata}));
+    body
 }
 
 /// The cluster removes the result when it removes the owner.

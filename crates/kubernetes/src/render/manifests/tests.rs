@@ -8,7 +8,6 @@ use runyard_core::{Job, Plan};
 use runyard_record::{Launch, Record};
 
 use super::*;
-use crate::render::settings;
 
 /// `job` is a job file with no image, and `options` a YAML mapping.
 fn render(job: &str, options: &str) -> Result<Manifests> {

@@ -20,7 +20,7 @@ pub struct Args {
     json: bool,
 }
 
-fn run_and_path(text: &str) -> std::result::Result<(String, PathBuf), &'static str> {
+fn run_and_path(text: &str) -> Result<(String, PathBuf), &'static str> {
     let (run, path) = text.split_once(':').ok_or("write it as RUN:PATH, such as last:checkpoint.pt")?;
     Ok((run.to_owned(), path.into()))
 }

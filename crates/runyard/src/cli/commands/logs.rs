@@ -5,7 +5,7 @@ use runyard_record::Filter;
 
 use super::Subject;
 use crate::cli::Context;
-use crate::cli::console::{Console, Style};
+use crate::cli::console::Style;
 use crate::cli::lines::{JsonLines, Tail};
 use crate::cli::raw_stdio::RawStdio;
 use crate::cli::tasks::{Format, Selection, TaskLines};
@@ -55,7 +55,7 @@ pub fn run(args: Args, context: &Context) -> Result<u8> {
         lines.finish()?;
     } else {
         let style = Style { raw: args.raw, one_rank: args.ranks.len() == 1, outlives_reader: false };
-        let mut console = Console::standard(&plan, style, context.terminal.clone(), RawStdio::standard()?.0);
+        let mut console = context.console(&plan, style, RawStdio::standard()?.0);
         args.deliver(&mut run, selection, &mut console)?;
         console.finish()?;
     }

@@ -53,7 +53,7 @@ impl Subject {
     }
 }
 
-pub(super) fn key_value(text: &str) -> std::result::Result<(String, String), String> {
+pub(super) fn key_value(text: &str) -> Result<(String, String), String> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
         _ => Err("write it as KEY=VALUE".to_owned()),

@@ -177,8 +177,7 @@ impl Args {
         context: &Context,
         start: impl FnOnce(Job) -> Result<u8>,
     ) -> Result<u8> {
-        let mut sources =
-            self.file.iter().map(|path| Source::read(path)).collect::<std::result::Result<Vec<_>, _>>()?;
+        let mut sources = self.file.iter().map(|path| Source::read(path)).collect::<Result<Vec<_>, _>>()?;
         if sources.len() > 1 || sources.iter().any(Manifests::are_in) {
             let mut flags = Job::default();
             drop(self.apply_to(&mut flags)?);

@@ -11,7 +11,7 @@ use runyard_record::Filter;
 use signal_hook::iterator::Signals;
 
 use super::run::compat_flags::{CompatFlags, Help};
-use crate::cli::console::{Console, Style};
+use crate::cli::console::Style;
 use crate::cli::foreground::stop_signals;
 use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Place, Route, Router, Test};
@@ -105,8 +105,7 @@ impl Command<'_> {
                 {
                     pass_on(checkpoint_signals(&plan), agent);
                 }
-                let console =
-                    Console::standard(&plan, Style::FOREGROUND, self.context.terminal.clone(), outlets);
+                let console = self.context.console(&plan, Style::FOREGROUND, outlets);
                 let mut router = Router::new(console, |origin, place| match &serving {
                     Some(serving) if serving.is_foreign(origin) => Route::default(),
                     _ => self.route(&plan.run_id, plan.nodes() > 1, origin, place),
@@ -126,12 +125,7 @@ impl Command<'_> {
             print::note(&format!("this host is node {node} of {run_id}"));
             run_id.to_owned()
         });
-        let console = Console::standard(
-            plan,
-            Style::FOREGROUND,
-            self.context.terminal.clone(),
-            RawStdio::standard()?.0,
-        );
+        let console = self.context.console(plan, Style::FOREGROUND, RawStdio::standard()?.0);
         let mut router = Router::new(console, |origin, place| self.route(&run_id, true, origin, place));
         let stops = stop_signals();
         let on_start = |agent| pass_on(stops.chain(checkpoint_signals(plan)), agent);

@@ -6,7 +6,7 @@ use runyard_agent::{Access, Config, Listen, Replacement, Stdin};
 use runyard_core::Invalid;
 use runyard_core::secret::Secret;
 use runyard_core::units::Span;
-use runyard_record::{Record, read_json, with_path};
+use runyard_record::{Record, read_json};
 
 use crate::Result;
 use crate::cli::commands::key_value;

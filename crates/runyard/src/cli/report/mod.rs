@@ -8,7 +8,7 @@ mod scale;
 mod tasks;
 mod words;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use runyard_core::plan::DEFAULT_ROLE;
 

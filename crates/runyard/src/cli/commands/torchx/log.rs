@@ -8,7 +8,7 @@ use runyard_record::Filter;
 use super::replicas;
 use crate::Result;
 use crate::cli::Context;
-use crate::cli::console::{Console, Style};
+use crate::cli::console::Style;
 use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Route, Router, Test};
 
@@ -46,8 +46,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let plan = run.plan()?;
     let replicas = replicas::select(&args.identifier, &plan)?;
     let [stdout, _] = RawStdio::standard()?.0;
-    let console =
-        Console::standard(&plan, Style::default(), context.terminal.clone(), stdout.twice()?).without_news();
+    let console = context.console(&plan, Style::default(), stdout.twice()?).without_news();
     let mut router = Router::new(console, |origin, place| {
         let is_wanted = !matches!(
             (args.streams, origin.stream),

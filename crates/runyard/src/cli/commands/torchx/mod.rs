@@ -138,7 +138,5 @@ fn config() -> Result<Config> {
         folders.map(|folder| folder.join(".torchxconfig")).filter(|file| file.exists()).collect()
     };
     let files: Vec<PathBuf> = std::env::var_os("TORCHXCONFIG").map_or_else(usual, |file| vec![file.into()]);
-    Ok(Config::parse(
-        &files.iter().map(|file| Source::read(file)).collect::<std::result::Result<Vec<_>, _>>()?,
-    )?)
+    Ok(Config::parse(&files.iter().map(|file| Source::read(file)).collect::<Result<Vec<_>, _>>()?)?)
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{component, replicas};
 use crate::cli::commands::run::compat_flags::{CompatFlags, Help};
-use crate::cli::console::{Console, Style};
+use crate::cli::console::Style;
 use crate::cli::raw_stdio::RawStdio;
 use crate::cli::routes::{Route, Router};
 use crate::cli::{Context, print, summary};
@@ -160,7 +160,7 @@ fn enter_workspace(asked: &torchx::Run, job: &mut Job, has_image: bool, here: &P
 fn show(run: &mut Run, stderr: RawStdio, log_dir: Option<PathBuf>, context: &Context) -> Result<Status> {
     let plan = run.plan()?;
     let replicas = replicas::of(&plan).unwrap_or_default();
-    let console = Console::standard(&plan, Style::FOREGROUND, context.terminal.clone(), stderr.twice()?);
+    let console = context.console(&plan, Style::FOREGROUND, stderr.twice()?);
     let mut router = Router::new(console, |origin, place| {
         let Some(replica) = replicas.iter().find(|replica| replica.ranks.contains(&origin.rank)) else {
             return Route { is_shown: true, ..Route::default() };

@@ -44,15 +44,24 @@ fn limit_time() -> mpsc::Sender<()> {
 }
 
 /// Waits until `probe` gives a value.
-pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let (deadline, mut pause) = (Instant::now() + TIMEOUT, Duration::from_millis(5));
+pub fn eventually<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+poll(what, Duration::from_millis(400), probe)
+}
+
+/// The same, for a probe that costs nothing.
+fn soon<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+poll(what, Duration::from_millis(10), probe)
+}
+
+fn poll<T>(what: &str, longest_pause: Duration, mut probe: impl FnMut() -> Option<T>) -> T {
+    let (deadline, mut pause) = (Instant::now() + TIMEOUT, Duration::from_millis(1).max(longest_pause / 80));
     loop {
         if let Some(value) = probe() {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(400));
+        pause = (pause * 2).min(longest_pause);
     }
 }
 
@@ -80,7 +89,14 @@ impl Sandbox {
         self.env.push((name.to_owned(), value.to_owned()));
     }
 
-    /// Writes a file in the project. One that starts with `#!` is executable.
+    /// For a test that waits until a silent node is given up.
+pub fn shorten_node_timeout(&self) {
+let teams = self.home.join("config/runyard/teams");
+std::fs::create_dir_all(&teams).unwrap();
+std::fs::write(teams.join("default.yaml"), "default: {node_timeout: 12s}").unwrap();
+}
+
+/// Writes a file in the project. One that starts with `#!` is executable.
     pub fn write(&self, name: &str, text: &str) -> PathBuf {
         let path = self.dir.join(name);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -224,7 +240,7 @@ impl Running {
 
     /// Waits until stdout and stderr hold `text` that many times, and returns stdout.
     pub fn wait_for(&self, text: &str, times: usize) -> String {
-        eventually(&format!("{text:?}"), || {
+        poll(&format!("{text:?}"), Duration::from_millis(50), || {
             let had_ended = self.readers.iter().all(JoinHandle::is_finished);
             let (stdout, stderr) = (self.text(0), self.text(1));
             let found = stdout.matches(text).count() + stderr.matches(text).count() >= times;
@@ -242,8 +258,8 @@ impl Running {
     }
 
     pub fn finish(mut self) -> Finished {
-        let status = eventually("the command to end", || self.child.try_wait().unwrap());
-        eventually("its output to end", || self.readers.iter().all(JoinHandle::is_finished).then_some(()));
+        let status = soon("the command to end", || self.child.try_wait().unwrap());
+        soon("its output to end", || self.readers.iter().all(JoinHandle::is_finished).then_some(()));
         let bytes = self.output[0].lock().unwrap().clone();
         let finished = Finished { code: status.code(), stdout: self.text(0), stderr: self.text(1), bytes };
         assert!(!finished.stderr.contains("panicked at"), "{}", finished.stderr);

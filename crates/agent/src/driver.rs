@@ -14,6 +14,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job;
 use runyard_core::secret::Secret;
 use runyard_core::usage::Usage;
+use runyard_gang::timing::Timing;
 use runyard_gang::{
     Action, Connection, DialError, Disconnect, Discovery, DispatcherCommand, Gang, Input, Replacement, Route,
 };
@@ -156,9 +157,12 @@ impl Driver {
                 tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, members, callers));
                 tracing::debug!(?addresses, "listening");
                 port = addresses[0].port();
+                let (deleted_after, errors) =
+                    (Timing::of(&plan).lease / 2, messages.with(Message::StoreTrouble));
+                let store_client = StoreClient::start(store, deleted_after, inputs.clone(), errors)?;
                 (
                     Discovery::Store { plan, launch, addresses, replacement: config.replacement },
-                    Some(StoreClient::start(store, inputs.clone(), messages.with(Message::StoreTrouble))?),
+                    Some(store_client),
                 )
             }
         };

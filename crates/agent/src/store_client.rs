@@ -10,14 +10,13 @@ use runyard_proto::control::Urgency;
 
 use crate::sender::Sender;
 
-/// A store that is not found for this long was deleted, and nobody could see or cancel the run again.
-const DELETED_AFTER: Duration = Duration::from_secs(15);
-
 pub(crate) struct StoreClient(mpsc::Sender<Option<Box<Versioned>>>);
 
 impl StoreClient {
+    /// A store that is not found for `deleted_after` was deleted, and nobody could see or cancel the run again.
     pub fn start(
         mut store: Box<dyn Store>,
+        deleted_after: Duration,
         inputs: Sender<Input>,
         errors: Sender<io::Error>,
     ) -> io::Result<Self> {
@@ -28,7 +27,7 @@ impl StoreClient {
                 let answer = answer(store.as_mut(), request);
                 let is_missing = answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
                 missing_since = is_missing.then(|| missing_since.unwrap_or_else(Instant::now));
-                if missing_since.is_some_and(|since| since.elapsed() > DELETED_AFTER) {
+                if missing_since.is_some_and(|since| since.elapsed() > deleted_after) {
                     inputs.send(Input::Cancel(Urgency::Graceful));
                 }
                 let reply = answer.unwrap_or_else(|error| {

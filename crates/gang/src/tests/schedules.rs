@@ -53,7 +53,9 @@ fn random_world(seed: u64, jobs: &[&str], timeout: NodeTimeout) -> World {
     let scale = timeout.get().div_duration_f64(NodeTimeout::default().get());
     let mut rng = fastrand::Rng::with_seed(seed);
     let replacement = [Replacement::None, Replacement::PerNode, QUEUED][rng.usize(..3)];
-    let job = jobs[rng.usize(..jobs.len())];
+    // An allocation stays long enough for the work.
+    let job =
+        &jobs[rng.usize(..jobs.len())].replace("150s", &format!("{}s", 90 + 2 * timeout.get().as_secs()));
     let mut world = World::with_timeout(job, replacement, seed, 2 * timeout.get(), timeout);
     let mut time = Duration::ZERO;
     for _ in 0..rng.usize(1..5) {

@@ -58,7 +58,8 @@ fn start_up_has_its_own_allowance_and_silent_heartbeats_are_progress() {
 fn a_service_neither_hides_a_hang_nor_is_blamed_for_it() {
     let sandbox = Sandbox::new();
     let board = json!({"command": "while :; do echo tick; sleep 0.1; done", "service": true});
-    let learn = json!({"command": "echo ready; exec sleep 1000", "procs": 2});
+    // A later start of the service would grant the time for start-up again.
+    let learn = json!({"command": "echo ready; exec sleep 1000", "procs": 2, "after": ["board"]});
     sandbox.write(
         "job.json",
         &json!({"roles": {"board": board, "learn": learn}, "hang_timeout": "1s"}).to_string(),

@@ -45,12 +45,12 @@ fn limit_time() -> mpsc::Sender<()> {
 
 /// Waits until `probe` gives a value.
 pub fn eventually<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-poll(what, Duration::from_millis(400), probe)
+    poll(what, Duration::from_millis(400), probe)
 }
 
 /// The same, for a probe that costs nothing.
 fn soon<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-poll(what, Duration::from_millis(10), probe)
+    poll(what, Duration::from_millis(10), probe)
 }
 
 fn poll<T>(what: &str, longest_pause: Duration, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -90,13 +90,13 @@ impl Sandbox {
     }
 
     /// For a test that waits until a silent node is given up.
-pub fn shorten_node_timeout(&self) {
-let teams = self.home.join("config/runyard/teams");
-std::fs::create_dir_all(&teams).unwrap();
-std::fs::write(teams.join("default.yaml"), "default: {node_timeout: 12s}").unwrap();
-}
+    pub fn shorten_node_timeout(&self) {
+        let teams = self.home.join("config/runyard/teams");
+        std::fs::create_dir_all(&teams).unwrap();
+        std::fs::write(teams.join("default.yaml"), "default: {node_timeout: 12s}").unwrap();
+    }
 
-/// Writes a file in the project. One that starts with `#!` is executable.
+    /// Writes a file in the project. One that starts with `#!` is executable.
     pub fn write(&self, name: &str, text: &str) -> PathBuf {
         let path = self.dir.join(name);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -43,8 +43,8 @@ fn the_log_of_a_pod_that_came_and_went_unseen_is_on_the_claim_or_marked_as_missi
 #[test]
 #[ignore = "needs Kubernetes"]
 fn a_pod_that_stays_terminating_is_replaced_once_it_is_fenced() {
-let target = target();
-target.sandbox.shorten_node_timeout();
+    let target = target();
+    target.sandbox.shorten_node_timeout();
     let flags = ["-j", "2x1", "--restarts", "1", "--grace", "1h"];
     let id = survivor(&target.sandbox, &target.arguments(&flags), 2, 1);
     let name = pod(&id, 1 - lease(&target.sandbox, &id).node);

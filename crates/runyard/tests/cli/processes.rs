@@ -238,6 +238,7 @@ fn a_worker_that_survives_sigkill_is_named_and_left() {
 #[test]
 fn after_the_record_is_deleted() {
     let sandbox = littered();
+    sandbox.shorten_node_timeout();
     let id = sandbox.run(&["run", "-d", "--grace", "1s", "./litter.sh", "sleep", "1000"]).id();
     sandbox.wait_for_log(&id, "ready", 1);
     std::fs::remove_dir_all(&sandbox.home).unwrap();

@@ -255,6 +255,21 @@ fn slurm_is_detected_by_its_name_and_runs_in_the_sites_partition() {
 }
 
 #[test]
+fn a_node_timeout_is_shown_and_kept_in_the_plan_or_refused_with_its_range() {
+    let sandbox = Sandbox::new();
+    sandbox.write(TEAM_FILE, "default: {node_timeout: 120s}");
+    assert_eq!(site(&sandbox, "", "")["node_timeout"], "2m");
+    sandbox.run(&["run", "true"]).expect(0);
+    let plan =
+        runyard::core::record::Record::at(sandbox.status("last")["dir"].as_str().unwrap()).plan().unwrap();
+    assert_eq!(plan.recovery.node_timeout.get().as_secs(), 120);
+    for (value, refusal) in [("11s", "from 12s to 5m"), ("301s", "from 12s to 5m"), ("30", "has no unit")] {
+        sandbox.write(TEAM_FILE, &format!("default:\n  node_timeout: {value}"));
+        sandbox.run(&["run", "true"]).expect(2).says(refusal).says("default.yaml:2");
+    }
+}
+
+#[test]
 fn a_cluster_that_cannot_be_detected_is_not_guessed() {
     let mut sandbox = Sandbox::new();
     sandbox.write(TEAM_FILE, "default: {}\nours: {detect: {slurm_cluster: ours}}");

@@ -202,6 +202,7 @@ impl Drop for Cut {
 #[ignore = "needs Slurm"]
 fn a_node_that_is_cut_off_stops_its_workers_and_is_taken_back() {
     let target = target();
+    target.sandbox.shorten_node_timeout();
     let _nodes = FragileNodes::take();
     let id = survivor(&target.sandbox, &target.arguments(&[&FRAGILE[..], &["-j", "2:3x1"]].concat()), 3, 2);
     let cut = Cut(if lease(&target.sandbox, &id).name == "node5" { "node6" } else { "node5" });

@@ -8,6 +8,7 @@ use std::path::Path;
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::Deserialize;
 use serde::de::{self, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{
     Error, Location, MergeKeyPolicy, Options, RenderOptions, SnippetMode, Spanned, UserMessageFormatter,
@@ -154,13 +155,23 @@ impl Source {
     /// Adds the line that holds the error's field, or the nearest key above it that this file has. A list's keys
     /// are the numbers of its items.
     pub fn locate(&self, mut invalid: Invalid) -> Invalid {
-        let Ok(root) = serde_saphyr::from_str_with_options::<Keys>(&self.text, options()) else {
+        let Ok(root) = serde_saphyr::from_str_with_options::<Raw>(&self.text, options()) else {
             return invalid;
         };
-        let (mut keys, mut location) = (&root, None);
+        let (mut value, mut location) = (&root, None);
         for name in &invalid.field {
-            let Some((_, place, below)) = keys.0.iter().find(|(key, ..)| key == name) else { break };
-            (keys, location) = (below, Some(*place));
+            let found = match value {
+                Raw::Map(entries) => entries
+                    .iter()
+                    .find(|(key, _)| key.value == *name)
+                    .map(|(key, below)| (key.referenced, below)),
+                Raw::List(items) => {
+                    name.parse().ok().and_then(|at: usize| items.get(at)).map(|item| (item.referenced, item))
+                }
+                Raw::Scalar(_) => None,
+            };
+            let Some((place, below)) = found else { break };
+            (value, location) = (&below.value, Some(place));
         }
         invalid.excerpt = invalid.excerpt.or_else(|| self.excerpt(location?));
         invalid
@@ -256,49 +267,47 @@ fn explain(error: &Error) -> Invalid {
     }
 }
 
-/// Where a document's keys are.
-#[derive(Default)]
-struct Keys(Vec<(String, Location, Keys)>);
+pub(crate) type Entries = Vec<(Spanned<String>, Spanned<Raw>)>;
 
-impl<'de> Deserialize<'de> for Keys {
+/// Any value, with the place of each part.
+pub(crate) enum Raw {
+    Scalar(Value),
+    List(Vec<Spanned<Raw>>),
+    Map(Entries),
+}
+
+impl<'de> Deserialize<'de> for Raw {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self::default())
+        deserializer.deserialize_any(AnyValue)
     }
 }
 
-macro_rules! no_keys_in {
-    ($($visit:ident($($value:ty)?)),*) => {
-        $(fn $visit<E: de::Error>(self $(, _: $value)?) -> Result<Self, E> { Ok(self) })*
+struct AnyValue;
+
+macro_rules! scalars {
+    ($($visit:ident($value:ty)),*) => {
+        $(fn $visit<E: de::Error>(self, value: $value) -> Result<Raw, E> { Ok(Raw::Scalar(value.into())) })*
     };
 }
 
-impl<'de> Visitor<'de> for Keys {
-    type Value = Self;
+impl<'de> Visitor<'de> for AnyValue {
+    type Value = Raw;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("any value")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((key, below)) = map.next_entry::<Spanned<String>, _>()? {
-            self.0.push((key.value, key.referenced, below));
-        }
-        Ok(self)
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Raw, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Raw::Map)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        while let Some(item) = list.next_element::<Spanned<Self>>()? {
-            self.0.push((self.0.len().to_string(), item.referenced, item.value));
-        }
-        Ok(self)
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Raw, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Raw::List)
     }
 
-    no_keys_in!(
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str),
-        visit_unit()
-    );
+    fn visit_unit<E: de::Error>(self) -> Result<Raw, E> {
+        Ok(Raw::Scalar(Value::Null))
+    }
+
+    scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
 }

@@ -1,15 +1,11 @@
 //! A YAML document whose values know their lines, and keep the text that they were typed as.
 
-use std::fmt;
-
 use indexmap::IndexMap;
-use serde::Deserialize;
-use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::{Location, Spanned};
 
 use crate::Invalid;
-use crate::yaml::Source;
+use crate::yaml::{Entries, Raw, Source};
 
 const MERGE_KEY: &str = "<<";
 
@@ -133,48 +129,4 @@ impl Node {
 /// `Runs-Dir` means `runs_dir`.
 pub(super) fn normal(key: &str) -> String {
     key.trim().to_lowercase().replace('-', "_")
-}
-
-type Entries = Vec<(Spanned<String>, Spanned<Raw>)>;
-
-enum Raw {
-    Scalar(Value),
-    List(Vec<Spanned<Raw>>),
-    Map(Entries),
-}
-
-impl<'de> Deserialize<'de> for Raw {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(AnyValue)
-    }
-}
-
-struct AnyValue;
-
-macro_rules! scalars {
-    ($($visit:ident($value:ty)),*) => {
-        $(fn $visit<E: de::Error>(self, value: $value) -> Result<Raw, E> { Ok(Raw::Scalar(value.into())) })*
-    };
-}
-
-impl<'de> Visitor<'de> for AnyValue {
-    type Value = Raw;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("any value")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Raw::Map)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Raw, A::Error> {
-        Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Raw::List)
-    }
-
-    fn visit_unit<E: de::Error>(self) -> Result<Raw, E> {
-        Ok(Raw::Scalar(Value::Null))
-    }
-
-    scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
 }

@@ -2,13 +2,13 @@
 //! run writes to its working folder.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::io::{self, BufWriter};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use runyard_record::{CodeFile, Record, remove_tree, sync, with_path};
 
-use super::snapshot::{self, Draft, Fingerprint, SHARED_FILES, Snapshot};
+use super::snapshot::{self, Draft, Fingerprint, SHARED_FILES, Snapshot, extract, is_packed};
 use crate::{Quiet, Reporter, Result};
 
 /// Code for many runs. Once this is dropped, its files last as long as a record links to them.
@@ -89,27 +89,6 @@ pub fn unpack(record: &Record) -> io::Result<()> {
     snapshot::settle(record, &Quiet)?;
     let _turn = is_packed(record).then(|| snapshot::take_turn(record)).transpose()?;
     extract(record)
-}
-
-fn is_packed(record: &Record) -> bool {
-    !record.code_dir().exists() && path_in(record).exists()
-}
-
-pub(super) fn extract(record: &Record) -> io::Result<()> {
-    let (archive, code) = (path_in(record), record.code_dir());
-    if !is_packed(record) {
-        return Ok(());
-    }
-    let partial = record.code_file(CodeFile::Partial);
-    let _ = remove_tree(&partial);
-    File::open(&archive)
-        .and_then(|file| tar::Archive::new(BufReader::new(file)).unpack(&partial))
-        .and_then(|()| snapshot::sync_tree(&partial))
-        .and_then(|()| {
-            fs::DirBuilder::new().recursive(true).mode(0o755).create(code.parent().unwrap_or(&code))
-        })
-        .and_then(|()| fs::rename(&partial, &code))
-        .map_err(with_path(&archive))
 }
 
 /// The same for records whose working folders would be the same.

@@ -1,5 +1,6 @@
 //! The agent's side: what it does in a pod before it joins its run, and after.
 
+mod input;
 pub(crate) mod whole_lines;
 
 use std::fs::{self, File};
@@ -20,9 +21,10 @@ use runyard_core::secret::Secret;
 use runyard_core::state::{State, Store};
 use runyard_core::streams::Streams;
 use runyard_core::transcript::Transcript;
-use runyard_record::{read_json, with_path};
+use runyard_record::with_path;
 use serde_json::json;
 
+pub(crate) use self::input::{name, plan, secret};
 use self::whole_lines::WholeLines;
 use crate::api::cluster::{self, Cluster, ask, block_on};
 use crate::api::names::{self, NodeSlot};
@@ -35,19 +37,6 @@ use crate::render::bundle;
 
 /// How long a new RoleBinding may take to reach every API server.
 const RIGHTS_TIME: Duration = Duration::from_secs(15);
-
-pub(super) fn plan() -> io::Result<Plan> {
-    read_json(&Path::new(names::INPUT_DIR).join(names::PLAN_KEY))
-}
-
-pub(super) fn secret() -> io::Result<Secret> {
-    let path = Path::new(names::INPUT_DIR).join(names::SECRET_KEY);
-    runyard_record::read_secret(&path)
-}
-
-pub(super) fn name() -> String {
-    std::env::var(names::POD_VARIABLE).unwrap_or_default()
-}
 
 /// What the pod's agent is started with.
 pub struct AgentInput {

@@ -3,19 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use runyard_core::links;
 use runyard_record::{CodeFile, Record, with_path};
 use tempfile::TempDir;
 
+use super::archive::sync_tree;
 use super::working::{self, Manifest};
 use super::{Fingerprint, Reach, Snapshot, git, relative};
 use crate::{Reporter, Result};
-
-/// Syncs that wait together share one commit of the file system's journal, or overlap their round trips.
-const SYNC_THREADS: usize = 16;
 
 /// The files of a snapshot, laid out as in a record.
 pub(crate) struct Draft(pub TempDir);
@@ -36,31 +34,6 @@ impl Draft {
         let path = self.0.path().join(CodeFile::Manifest.name());
         fs_err::write(&path, serde_json::to_vec(manifest)?)
     }
-}
-
-/// After a power cut, or past a quota on NFS, files that were not synced may be empty. It also takes away the right
-/// to write from others, which a umask may have given to what git and runyard have added.
-pub(crate) fn sync_tree(top: &Path) -> io::Result<()> {
-    let entries = walkdir::WalkDir::new(top).into_iter().collect::<walkdir::Result<Vec<_>>>()?;
-    let seal = |file: File| {
-        let mode = file.metadata()?.mode();
-        if mode & 0o022 != 0 {
-            // Some file systems have no modes.
-            let _ = file.set_permissions(fs::Permissions::from_mode(mode & 0o7755));
-        }
-        runyard_record::sync(&file)
-    };
-    let sync = |entries: &[walkdir::DirEntry]| {
-        let mut real = entries.iter().filter(|entry| !entry.path_is_symlink()).map(walkdir::DirEntry::path);
-        real.try_for_each(|path| File::open(path).and_then(seal).map_err(with_path(path)))
-    };
-    std::thread::scope(|scope| {
-        let shares = entries.chunks(entries.len().div_ceil(SYNC_THREADS));
-        let threads =
-            shares.map(|share| std::thread::Builder::new().spawn_scoped(scope, move || sync(share)));
-        let threads = threads.collect::<io::Result<Vec<_>>>()?;
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or(Ok(())))
-    })
 }
 
 impl Snapshot {

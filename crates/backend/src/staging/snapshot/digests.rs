@@ -13,8 +13,8 @@ use runyard_record::{CodeFile, Record, read_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::scan::is_output_folder;
-use super::{Snapshot, mentions, normal};
+use super::kinds::is_output_folder;
+use super::{Snapshot, Variables, mentions, normal};
 
 /// A larger file that is not copied is told by its size and its time of change.
 const HASHED_BYTES: u64 = 16 << 20;
@@ -33,13 +33,6 @@ pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
 pub struct Fingerprint {
     pub digests: Digests,
     pub version: String,
-}
-
-/// What workers inherit from the submitter's environment. One that the code or a command mentions is compared.
-#[derive(Debug, Clone, Default)]
-pub struct Variables {
-    pub inherited: BTreeMap<String, String>,
-    pub commands: String,
 }
 
 impl Variables {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use runyard_core::paths::has_ending;
 use runyard_host::Environment;
 
-use super::scan::{is_environment, is_library};
+use super::kinds::{is_environment, is_library};
 use super::{git, normal, relative};
 
 const SOURCES: [&str; 6] = ["py", "sh", "bash", "yaml", "yml", "gin"];

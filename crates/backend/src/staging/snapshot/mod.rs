@@ -4,10 +4,12 @@
 //! [link](runyard_core::links). The result is also the workers' working folder, and its manifest tells their writes
 //! from the rest.
 
+mod archive;
 mod copy;
 mod credentials;
 mod digests;
 mod git;
+mod kinds;
 mod mentions;
 mod point;
 mod scan;
@@ -23,11 +25,12 @@ pub use runyard_core::paths::{normal, relative};
 use runyard_host::Environment;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::copy::{Draft, sync_tree};
-pub use self::digests::{Digests, Fingerprint, Variables, is_variable, version};
+pub(super) use self::archive::{extract, is_packed, sync_tree};
+pub(super) use self::copy::Draft;
+pub use self::digests::{Digests, Fingerprint, is_variable, version};
 pub use self::git::{commit, repository_of};
 pub use self::mentions::paths_above;
-pub use self::scan::{Reach, Rules, Writer};
+pub use self::scan::{Rules, Writer};
 pub use self::working::{Manifest, is_missing, manifest, remove_code, settle, written, written_above};
 pub(super) use self::working::{SHARED_FILES, stage, take_turn};
 
@@ -52,6 +55,31 @@ impl Scope {
     pub fn here(&self) -> PathBuf {
         normal(&self.root.join(&self.folder))
     }
+}
+
+/// How much of the submitter's files the nodes can see.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Reach {
+    /// They are this machine.
+    #[default]
+    Local,
+    SharedFolder,
+    /// What is mounted, of a shared folder.
+    Container,
+    Nothing,
+}
+
+impl Reach {
+    fn may_lack_files(self) -> bool {
+        matches!(self, Self::Container | Self::Nothing)
+    }
+}
+
+/// What workers inherit from the submitter's environment. One that the code or a command mentions is compared.
+#[derive(Debug, Clone, Default)]
+pub struct Variables {
+    pub inherited: BTreeMap<String, String>,
+    pub commands: String,
 }
 
 /// What to copy, and what to link.
@@ -147,7 +175,7 @@ impl Snapshot {
     /// Whether Python should import from the snapshot's copy of a folder. An editable install may have built there.
     pub fn has_modules_at(&self, folder: &Path) -> bool {
         let mut below = self.inputs.range(folder.to_owned()..).take_while(|file| file.starts_with(folder));
-        self.has_code_at(folder) || below.any(|file| is_module(file))
+        self.has_code_at(folder) || below.any(|file| kinds::is_module(file))
     }
 
     /// Whether workers can read a path that is relative to the submitter's folder.
@@ -206,11 +234,6 @@ pub fn linked_sources(plan: &runyard_core::Plan) -> Vec<String> {
         .filter(|source| source.exists() && !is_mounted(source))
         .map(|source| crate::words::text(source))
         .collect()
-}
-
-/// Whether Python would import it.
-fn is_module(path: &Path) -> bool {
-    path.extension().is_some_and(|kind| kind == "py" || kind == "so")
 }
 
 /// Lines that name the largest of these files.

@@ -10,9 +10,8 @@ use runyard_record::{CodeFile, Record, read_json, remove_tree, sync, with_path};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{Digests, Scope, mentions, relative};
+use super::{Digests, Scope, archive, mentions, relative};
 use crate::Reporter;
-use crate::staging::packed;
 
 /// What records with the same snapshot can link to. With the last, a snapshot is whole.
 pub(crate) const SHARED_FILES: [CodeFile; 4] =
@@ -188,7 +187,7 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
             remove_code(record).and_then(|_| make_way(record, &next, &manifest, reporter))
         })?;
         if record.code_dir().exists() {
-            packed::extract(&next)?;
+            archive::extract(&next)?;
         }
         if next.code_dir().exists() {
             let top = record.code_dir();
@@ -221,7 +220,7 @@ fn repeat_deletions(record: &Record, next: &Record, reporter: &dyn Reporter) -> 
     };
     let deleted = Vec::from_iter(old.files.keys().filter(|_| top.exists()).filter(is_deleted));
     let Some(first) = deleted.first() else { return Ok(()) };
-    packed::extract(next)?;
+    archive::extract(next)?;
     let (count, first) = (deleted.len(), relative(first, &old.scope.folder));
     reporter.note(&format!("{count} file(s) that the run deleted stay deleted, such as {}", first.display()));
     for copy in deleted

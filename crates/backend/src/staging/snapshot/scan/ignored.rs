@@ -6,28 +6,13 @@ use std::path::{Path, PathBuf};
 use runyard_core::checkpoints::is_checkpoint;
 use runyard_core::links::UNREADABLE;
 
-use super::{INPUT_ENTRIES, Reach, SMALL_FILE_BYTES, Scan, Snapshot, is_module, relative, spend};
+use super::{
+    INPUT_ENTRIES, Reach, SMALL_FILE_BYTES, Scan, Snapshot, is_module, is_output_folder, relative, spend,
+};
 use crate::Result;
 
 /// How many links stand for the files of one ignored folder that nodes cannot reach.
 const UNREADABLE_PER_FOLDER: usize = 500;
-/// Tools list these to write there, and a job gives the same result without what is in them.
-const OUTPUT_FOLDERS: [&str; 13] = [
-    "build",
-    "dist",
-    "lightning_logs",
-    "logs",
-    "mlruns",
-    "multirun",
-    "node_modules",
-    "outputs",
-    "results",
-    "runs",
-    "target",
-    "tensorboard",
-    "wandb",
-];
-
 /// An earlier run of the job's script, in the project itself, that wrote a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Writer {
@@ -35,12 +20,6 @@ pub enum Writer {
     OtherArguments,
     /// Its arguments differ only in numbers.
     Trial,
-}
-
-pub(in super::super) fn is_output_folder(path: &Path) -> bool {
-    path.iter().any(|part| {
-        OUTPUT_FOLDERS.iter().any(|name| part == *name) || part.as_encoded_bytes().starts_with(b".")
-    })
 }
 
 impl Scan<'_> {

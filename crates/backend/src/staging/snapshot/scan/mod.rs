@@ -16,9 +16,8 @@ use runyard_core::{Invalid, links};
 use runyard_host::Environment;
 
 pub use self::ignored::Writer;
-pub(super) use self::ignored::is_output_folder;
-pub(super) use self::neighbours::is_library;
-use super::{Scope, Snapshot, Variables, biggest, credentials, git, is_module, mentions, relative};
+use super::kinds::{is_environment, is_library, is_module, is_output_folder};
+use super::{Reach, Scope, Snapshot, Variables, biggest, credentials, git, mentions, relative};
 use crate::{Reporter, Result};
 
 const MAX_FILES: usize = 100_000;
@@ -36,24 +35,6 @@ const CODE_BYTES: u64 = 64 << 20;
 const INPUT_ENTRIES: usize = 2_000;
 /// With more files than this and no Python among them, a folder is data.
 const DATA_FOLDER_FILES: usize = 2_000;
-
-/// How much of the submitter's files the nodes can see.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Reach {
-    /// They are this machine.
-    #[default]
-    Local,
-    SharedFolder,
-    /// What is mounted, of a shared folder.
-    Container,
-    Nothing,
-}
-
-impl Reach {
-    pub(super) fn may_lack_files(self) -> bool {
-        matches!(self, Self::Container | Self::Nothing)
-    }
-}
 
 /// What a job and its backend say of any snapshot of it.
 pub struct Rules<'a> {
@@ -99,10 +80,6 @@ fn patterns(root: &Path, lines: &[String]) -> std::result::Result<Gitignore, Inv
 
 fn bad_pattern(pattern: &str, problem: &str) -> Invalid {
     Invalid::new(format!("`{pattern}` {problem}")).help("write it as in .gitignore, like data/*.json")
-}
-
-pub(super) fn is_environment(folder: &Path) -> bool {
-    ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
 }
 
 fn holds(set: &BTreeSet<PathBuf>, path: &Path) -> bool {

@@ -4,23 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use super::{Reach, SMALL_FILE_BYTES, Scan, holds, is_environment, is_module};
+use super::{Reach, SMALL_FILE_BYTES, Scan, holds};
 use crate::Result;
 
 /// A folder above the submitter's that has more entries shows only those that the job names.
 const NEIGHBOURS: usize = 500;
-/// A folder with more is treated as data is, or an installed package.
-const LIBRARY_ENTRIES: usize = 2_000;
-
-/// Whether it is a folder of Python code that a job may import from.
-pub(in super::super) fn is_library(folder: &Path) -> bool {
-    if !folder.is_dir() || folder.is_symlink() || is_environment(folder) {
-        return false;
-    }
-    let entries = ignore::WalkBuilder::new(folder).require_git(false).parents(false).build().flatten();
-    let entries = Vec::from_iter(entries.take(LIBRARY_ENTRIES + 1));
-    entries.len() <= LIBRARY_ENTRIES && entries.iter().any(|entry| is_module(entry.path()))
-}
 
 impl Scan<'_> {
     /// Above the submitter's folder, only what the job names is copied.

@@ -8,7 +8,6 @@ use runyard_core::job::Options;
 use runyard_core::plan::Placement;
 use runyard_core::state::Outcome;
 use runyard_proto::control::Urgency;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Batches, Queue};

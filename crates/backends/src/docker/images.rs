@@ -8,7 +8,7 @@ use bollard::models::{CreateImageInfo, ImageInspect};
 use bollard::query_parameters::CreateImageOptions;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::StreamExt;
-use runyard_backend::{Error, Reporter, Request, Result};
+use runyard_backend::{Error, Request, Result};
 use runyard_core::Invalid;
 
 use super::daemon::{Daemon, config_folder, unless_gone, words};

@@ -18,6 +18,8 @@ from runyard import _binary
 
 # In the background it is ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Many images set it. Each of a thousand workers would then compile the agent's copy of the package.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(autouse=True)

@@ -40,6 +40,10 @@ REPLACE_OR_ADD = (
 )
 
 
+class Overtaken(OSError):
+    """Another job has begun to write to the same folder."""
+
+
 class Delivery:
     """One call of a `write_` method."""
 
@@ -153,6 +157,11 @@ class Publish(Stage):
             place = self.destination.location
             raise StepFailed(f"{self.label} cannot write to {place}: {error}") from error
 
+    def _check_alone(self, expected: Manifest) -> None:
+        """No lock keeps out a job on another host, which takes unfinished files for remains."""
+        if self.destination.manifest() != expected:
+            raise Overtaken("another job is writing there\n  help: write again when it has ended")
+
     def _publish(self, submit: Submit) -> Work:
         made, folder, delivery = self._inputs[0].result, self.destination, self.delivery
         assert made
@@ -186,10 +195,12 @@ class Publish(Stage):
         listed = {name: size for entry in old.writes.values() for name, size in entry.files.items()}
         arriving = {name: size for name, size in new.items() if name not in listed}
         calls: list[Future[Any]] = []
+        begun = Manifest(old.writes, {**old.discarded, **arriving})
         try:
             for marker in markers:
                 folder.write(marker, NOTICE)
-            folder.record(Manifest(old.writes, {**old.discarded, **arriving}))
+            self._check_alone(old)
+            folder.record(begun)
             to_copy = {
                 name
                 for name, output in parts.items()
@@ -200,14 +211,17 @@ class Publish(Stage):
                     failure = f"{self.label} failed on file {index} of {len(parts)}"
                     calls.append(submit(copy, (output.path, folder.location, name), {}, failure))
             yield calls
-        except (OSError, GeneratorExit):
+            folder.sync(new)
+            self._check_alone(begun)
+        except (OSError, GeneratorExit) as error:
+            if isinstance(error, Overtaken):
+                markers = set()  # They are the other job's now.
             if all(map(_has_stopped, calls)):
                 with contextlib.suppress(OSError):  # The markers then stay, as they should.
                     added = folder.sizes().keys() - present.keys()
                     for name in (it for it in (*new, *markers) if it in added):
                         folder.delete(name)
             raise
-        folder.sync(new)
         keys = dict(key for _, piece in pieces for key in piece.keys)
         entry = Entry(delivery.job, delivery.layout.kind(), new, self.origin(), keys)
         writes = {**kept, delivery.key: entry}

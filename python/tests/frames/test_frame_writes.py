@@ -442,3 +442,23 @@ def test_the_step_before_a_write_says_how_though_it_is_kept(sp):
     frame.write_parquet("out")
     footer = pq.read_metadata(next(Path("out").glob("part-*")))
     assert footer.row_group(0).column(0).compression == "GZIP"
+
+
+def test_a_write_that_another_host_overtakes_fails_and_leaves_no_rows(sp, monkeypatch):
+    from runyard.data._destination import Destination
+
+    link = Destination.link
+
+    def link_and_be_overtaken(*arguments):
+        monkeypatch.setattr(Destination, "link", link)
+        link(*arguments)
+        with init(max_workers=1) as other:
+            other.from_items([9]).write_parquet("out", mode="append")
+        return True
+
+    sp.from_items([0]).write_parquet("out")
+    monkeypatch.setattr(Destination, "locked", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(Destination, "link", link_and_be_overtaken)
+    with pytest.raises(StepFailed, match="another job is writing there"):
+        sp.from_items([1, 2]).repartition(2).write_parquet("out")
+    assert written() == [0, 9]

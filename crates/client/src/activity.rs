@@ -8,7 +8,6 @@ use runyard_backend::Result;
 use runyard_core::cause::CauseKind;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::state::RunState;
-use runyard_core::streams::Collected;
 use runyard_core::usage::{LONGEST_GAP, Total, Usage};
 use runyard_record::{Filter, OutputLine, Record};
 use serde::Serialize;
@@ -50,11 +49,10 @@ impl Activity {
         if status.state != RunState::Running {
             return Ok(activity);
         }
-        let mut told = Collected::default();
-        record.reader(Filter::default()).read_events(&mut told)?;
+
         let (mut names, mut gathered) = (Vec::new(), Timestamp::MIN);
         let (mut losses, mut attempts) = (HashMap::new(), Vec::new());
-        for Event { time, kind } in told.events {
+        for Event { time, kind } in record.reader(Filter::default()).events()? {
             match kind {
                 EventKind::Gathered { nodes, .. } => (names, gathered) = (nodes, time),
                 EventKind::Failed { cause, .. } if cause.kind == CauseKind::NodeLost => {

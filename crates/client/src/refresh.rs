@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
@@ -14,7 +14,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::log_failure;
 use runyard_core::state::{self, Outcome, State, Store};
 use runyard_host::Environment;
-use runyard_record::Record;
+use runyard_record::{Record, read_end};
 
 /// How long a backend has to explain an end that the agents could not.
 pub(super) const EXPLANATION: Duration = Duration::from_secs(30);
@@ -205,13 +205,8 @@ fn is_unexplained(state: &State) -> bool {
 
 /// The end of what the nodes printed outside of any worker.
 fn backend_log(launched: &Launched) -> Vec<String> {
-    let mut bytes = Vec::new();
-    if let Ok(mut file) = File::open(launched.record.backend_log(launched.header.launch.number)) {
-        let length = file.metadata().map_or(0, |metadata| metadata.len());
-        let _ = file
-            .seek(SeekFrom::Start(length.saturating_sub(BACKEND_LOG_BYTES)))
-            .and_then(|_| file.read_to_end(&mut bytes));
-    }
+    let path = launched.record.backend_log(launched.header.launch.number);
+    let (_, bytes) = read_end(&path, BACKEND_LOG_BYTES, |length| length).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
     lines[lines.len().saturating_sub(BACKEND_LOG_LINES)..].iter().map(ToString::to_string).collect()

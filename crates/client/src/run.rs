@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use runyard_backend::{Backend, Intent, Result, Urgency, Watch};
 use runyard_core::event::Event;
-use runyard_core::streams::Collected;
 use runyard_core::{Invalid, Plan};
 use runyard_record::metrics::Metrics;
 use runyard_record::{Filter, Record};
@@ -108,9 +107,7 @@ impl Run {
 
     /// All that the record has of what the agents have told, in order. [`Self::fetch_logs`] brings it up to date.
     pub fn events(&self) -> Result<Vec<Event>> {
-        let mut collected = Collected::default();
-        self.record().reader(Filter::default()).read_events(&mut collected)?;
-        Ok(collected.events)
+        Ok(self.record().reader(Filter::default()).events()?)
     }
 
     /// What the record has of the workers' metrics: whole series, or the latest values.

@@ -8,7 +8,6 @@ use runyard_core::Invalid;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::stacks::Stack;
 use runyard_core::state::RunState;
-use runyard_core::streams::Collected;
 use runyard_record::Filter;
 
 use crate::Run;
@@ -46,15 +45,14 @@ impl Run {
         self.fetch_logs()?;
         // Requests are numbered afresh after a resume, so earlier answers are read past.
         let mut reader = self.record().reader(Filter::default());
-        reader.read_events(&mut Collected::default())?;
+        reader.events()?;
         let _watch = backend.live().watch(&self.view.launched, std::sync::Arc::new(|| ()))?;
         let (ours, deadline) =
             (backend.live().ask_for_stacks(&self.view.launched)?, Instant::now() + ANSWER_TIMEOUT);
         while Instant::now() < deadline {
             self.view.reload()?;
-            let mut new = Collected::default();
-            reader.read_events(&mut new)?;
-            match last_stacks(new.events, |request| request >= Some(ours)) {
+
+            match last_stacks(reader.events()?, |request| request >= Some(ours)) {
                 Some(groups) => return Ok(groups),
                 None if self.view.state.run_state() != RunState::Running => return Ok(Vec::new()),
                 None => std::thread::sleep(POLL),

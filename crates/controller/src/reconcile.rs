@@ -13,7 +13,7 @@ use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 use runyard_backend::Urgency;
 use runyard_core::state::{Outcome, State};
-use runyard_kubernetes::in_cluster::{self, Agent, Cluster, ClusterStore, NamespacedKind, ask};
+use runyard_kubernetes::in_cluster::{self, Agent, Cluster, ClusterStore, NamespacedKind, ask, is_finished};
 use serde_json::json;
 
 use crate::cache::Cache;
@@ -399,9 +399,4 @@ impl Pass<'_> {
     async fn emit(&self, level: Level, reason: &Reason, occasion: &str) {
         events::emit(self.cluster, self.train_job, level, reason, occasion).await;
     }
-}
-
-fn is_finished(job: &Job) -> bool {
-    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| [COMPLETE, FAILED].contains(&&*condition.type_) && condition.status == "True")
 }

@@ -24,7 +24,7 @@ use serde_json::json;
 pub use crate::api::cluster::{Address, ApiError, ApiResult, Cluster, NamespacedKind, ask};
 use crate::api::names::NodeSlot;
 use crate::api::pods;
-pub use crate::api::pods::{has_ended as pod_has_ended, is_running as pod_is_running};
+pub use crate::api::pods::{has_ended as pod_has_ended, is_finished, is_running as pod_is_running};
 pub use crate::api::store::{ClusterStore, cancel, data as state_data, state_in, stop_in};
 use crate::observe::diagnosis::Observed;
 pub use crate::observe::latest_news;
@@ -111,7 +111,7 @@ impl Agent {
 
     /// Among the supports is a ConfigMap with the plan's [`outline`].
     pub fn manifests(&self, plan: &Plan, number: u32, tag: &str) -> Result<Manifests> {
-        let (nowhere, mut launch) = (Record::at(PathBuf::new()), Launch::new(number, String::new()));
+        let (nowhere, mut launch) = (Record::default(), Launch::new(number, String::new()));
         launch.tag = tag.to_owned();
         let request = Request::new(plan, &nowhere, &launch, &self.binary, &self.environment, &Quiet);
         let mut manifests = Manifests::with_bundles(&request, vec![self.bundle.clone()])?;

@@ -9,6 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use fs_err::os::unix::fs::FileExt;
 use nix::sys::statfs;
 use runyard_core::secret::Secret;
 use serde::Serialize;
@@ -93,6 +94,16 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 
 pub fn read_secret(path: &Path) -> io::Result<Secret> {
     Secret::new(&fs_err::read_to_string(path)?).map_err(with_path(path))
+}
+
+/// At most `most` bytes before the place that `end` makes of the file's length, and where they start.
+pub fn read_end(path: &Path, most: u64, end: impl Fn(u64) -> u64) -> io::Result<(u64, Vec<u8>)> {
+    let file = fs_err::File::open(path)?;
+    let end = end(file.metadata()?.len());
+    let mut bytes = vec![0; end.min(most) as usize];
+    let start = end - bytes.len() as u64;
+    file.read_exact_at(&mut bytes, start)?;
+    Ok((start, bytes))
 }
 
 /// Opens a file to append to, and makes it if need be.

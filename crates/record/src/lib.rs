@@ -36,7 +36,8 @@ pub use self::access::{create_own_dir, create_shared_dir};
 pub use self::appender::{Appended, Appender, Budget, Syncer};
 use self::files::{Wait, parse};
 pub use self::files::{
-    is_damage, open_log, read_json, read_secret, remove_tree, replace, replace_json, sync, with_path,
+    is_damage, open_log, read_end, read_json, read_secret, remove_tree, replace, replace_json, sync,
+    with_path,
 };
 pub use self::gaps::Gap;
 pub use self::header::{FORMAT, Header, Launch};
@@ -51,7 +52,8 @@ pub use self::store::FileStore;
 pub use self::sweep::{SweepHeader, SweepRecord};
 pub use self::writer::FileStreams;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// The default is nowhere, for a run that has no record.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Record {
     dir: PathBuf,
 }

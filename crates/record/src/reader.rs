@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use runyard_core::event::{Event, EventKind};
-use runyard_core::streams::{Origin, Stream, Streams};
+use runyard_core::streams::{Collected, Origin, Stream, Streams};
 use runyard_core::transcript;
 
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name, parse_log_name};
@@ -45,7 +45,7 @@ impl Filter {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Reader {
     record: Record,
     filter: Filter,
@@ -65,21 +65,7 @@ pub struct Reader {
 
 impl Record {
     pub fn reader(&self, filter: Filter) -> Reader {
-        let (journals, delivered, awaited, from_journals, from_transcripts, is_tethered, open) =
-            Default::default();
-        let (record, block) = (self.clone(), vec![0; BLOCK_BYTES]);
-        Reader {
-            record,
-            filter,
-            journals,
-            delivered,
-            awaited,
-            from_journals,
-            from_transcripts,
-            is_tethered,
-            open,
-            block,
-        }
+        Reader { record: self.clone(), filter, block: vec![0; BLOCK_BYTES], ..Reader::default() }
     }
 }
 
@@ -124,11 +110,13 @@ impl Reader {
         self.mark_gaps(to)
     }
 
-    /// Delivers new events, and no output.
-    pub fn read_events(&mut self, to: &mut dyn Streams) -> io::Result<()> {
-        self.merge(&[EVENTS_SUFFIX], to)?;
-        self.read_transcripts(false, to)?;
-        self.mark_gaps(to)
+    /// The events that are new since the last call.
+    pub fn events(&mut self) -> io::Result<Vec<Event>> {
+        let mut new = Collected::default();
+        self.merge(&[EVENTS_SUFFIX], &mut new)?;
+        self.read_transcripts(false, &mut new)?;
+        self.mark_gaps(&mut new)?;
+        Ok(new.events)
     }
 
     fn read_transcripts(&mut self, with_output: bool, to: &mut dyn Streams) -> io::Result<()> {

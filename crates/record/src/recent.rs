@@ -1,17 +1,14 @@
 //! Reads the newest of a record from the ends of its files, at a cost that does not grow with the run's age.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use runyard_core::streams::{Origin, Stream};
 use runyard_core::usage::Usage;
 use serde::Serialize;
 
 use crate::journal::{INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
-use crate::{Record, with_path};
+use crate::{Record, read_end};
 
 const INDEX_BYTES: u64 = 512 * Mark::BYTES as u64;
 const LOG_BYTES: u64 = 16 << 10;
@@ -33,7 +30,7 @@ impl Record {
         let mut samples: Vec<Usage> = Vec::new();
         for path in self.journals_ending(USAGE_SUFFIX)? {
             for most in USAGE_BYTES {
-                let (_, bytes) = read_end(&path, most, |length| length).map_err(with_path(&path))?;
+                let (_, bytes) = read_end(&path, most, |length| length)?;
                 let mut lines = bytes.rsplit(|byte| *byte == b'\n');
                 if let Some(usage) = lines.find_map(|line| serde_json::from_slice(line).ok()) {
                     samples.push(usage);
@@ -50,7 +47,7 @@ impl Record {
         let mut marks: HashMap<Origin, Vec<Mark>> = HashMap::new();
         for path in self.journals_ending(INDEX_SUFFIX)? {
             let whole_marks = |length| length - length % Mark::BYTES as u64;
-            let (_, bytes) = read_end(&path, INDEX_BYTES, whole_marks).map_err(with_path(&path))?;
+            let (_, bytes) = read_end(&path, INDEX_BYTES, whole_marks)?;
             for mark in bytes.as_chunks().0.iter().map(Mark::decode).filter(|mark| !mark.closed) {
                 marks.entry(mark.origin).or_default().push(mark);
             }
@@ -65,7 +62,7 @@ impl Record {
             let (mut end, bytes) = match read_end(&path, LOG_BYTES, |length| length.min(indexed)) {
                 // On NFS an index can be ahead of its log.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                read => read.map_err(with_path(&path))?,
+                read => read?,
             };
             let is_cut = end > 0;
             for (place, line) in bytes.split_inclusive(|byte| *byte == b'\n').enumerate() {
@@ -86,16 +83,6 @@ impl Record {
         lines.sort_by_key(|(micros, line)| (*micros, line.origin));
         Ok(lines.drain(lines.len().saturating_sub(count)..).map(|(_, line)| line).collect())
     }
-}
-
-/// At most `most` bytes before the place that `end` makes of the file's length, and where they start.
-fn read_end(path: &Path, most: u64, end: impl Fn(u64) -> u64) -> io::Result<(u64, Vec<u8>)> {
-    let file = File::open(path)?;
-    let end = end(file.metadata()?.len());
-    let mut bytes = vec![0; end.min(most) as usize];
-    let start = end - bytes.len() as u64;
-    file.read_exact_at(&mut bytes, start)?;
-    Ok((start, bytes))
 }
 
 #[cfg(test)]

@@ -143,6 +143,7 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         Vec::from_iter(self.open.keys().copied()).into_iter().for_each(|origin| self.close(origin));
+        // A refusal has been reported through `on_error`.
         let _ = self.settle();
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -12,8 +11,7 @@ use runyard_core::log_failure;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{self, create_own_dir};
-use crate::files::FILE_MODE;
-use crate::{Home, Record, read_json, replace_json, with_help, with_path};
+use crate::{Home, Record, open_log, read_json, replace_json, with_help, with_path};
 
 /// `sweep.json`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -108,8 +106,7 @@ impl SweepRecord {
     pub fn turn(&self) -> io::Result<File> {
         self.home.create_folder("points")?;
         let path = self.points_dir().join(format!("{}.lock", self.id));
-        let created = File::options().append(true).create(true).mode(FILE_MODE).open(&path);
-        created.or_else(|error| File::open(&path).map_err(|_| with_path(&path)(error)))
+        open_log(&path).or_else(|error| File::open(&path).map_err(|_| error))
     }
 
     /// Removes what a submitter that was killed has left, such as a copy of the code. For the holder of the turn.

@@ -216,18 +216,23 @@ fn send_what_fits(
 pub(super) fn withdraw<'a>(environment: &Environment, runs: &[&'a Launched]) -> Result<Vec<&'a Launched>> {
     let (mut waiting, mut begun) = (Vec::new(), Vec::new());
     for run in runs {
-        let has_begun = |state: &State| state.lease.is_some() || state.launch != run.header.launch.number;
-        // An agent that starts now sees the end, and leaves.
-        let close = |state: &mut State| {
-            if !has_begun(state) {
-                state.close(Outcome::Cancelled);
-            }
-        };
-        let mut store = run.record.store();
-        let state = state::update(&mut store, close).or_else(|_| store.load().map(|latest| latest.state))?;
-        if has_begun(&state) { &mut begun } else { &mut waiting }.push(*run);
+        if end_unless_begun(run)? { &mut waiting } else { &mut begun }.push(*run);
     }
     let ids = element::condense(observe::live_jobs(environment, &waiting)?);
     ids.chunks(AT_ONCE / 10).try_for_each(|ids| client::cancel(environment, ids, None))?;
     Ok(begun)
+}
+
+/// Records the cancel of a run that no agent has begun, since none will. One that starts now sees the end, and leaves.
+pub(super) fn end_unless_begun(run: &Launched) -> Result<bool> {
+    let is_waiting = |state: &State| state.lease.is_none() && state.launch == run.header.launch.number;
+    let close = |state: &mut State| {
+        if is_waiting(state) {
+            state.close(Outcome::Cancelled);
+        }
+    };
+    let mut store = run.record.store();
+    let closed = state::update(&mut store, close)
+        .inspect_err(|error| tracing::debug!(%error, "cannot record the cancel"));
+    Ok(is_waiting(&closed.or_else(|_| store.load().map(|latest| latest.state))?))
 }

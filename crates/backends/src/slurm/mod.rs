@@ -15,7 +15,6 @@ mod submit;
 
 use runyard_backend::batch::{self, Batch, Queue};
 use runyard_core::Site;
-use runyard_core::log_failure;
 
 use runyard_backend::{
     Backend, Batches, Capabilities, Description, Error, Health, Images, Launched, Live, Nodes, Request,
@@ -23,7 +22,7 @@ use runyard_backend::{
 };
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
-use runyard_core::state::{self, Outcome, Store};
+use runyard_core::state::{Outcome, Store};
 use runyard_host::Environment;
 
 use self::handle::Handle;
@@ -136,13 +135,7 @@ impl Backend for Slurm {
             client::cancel(&self.0, &ids, None)?;
         }
         if state.lease.is_none() && !ids.is_empty() {
-            // No agent has begun, so none will write the end, and one that starts now leaves when it sees it.
-            let close = |state: &mut state::State| {
-                if state.lease.is_none() && state.launch == run.header.launch.number {
-                    state.close(Outcome::Cancelled);
-                }
-            };
-            log_failure!(state::update(&mut run.record.store(), close), "cannot record the cancel");
+            array::end_unless_begun(run)?;
         }
         Ok(())
     }

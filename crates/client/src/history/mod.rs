@@ -17,7 +17,6 @@ use jiff::Timestamp;
 use runyard_backend::Result;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::state::{RunState, Store};
-use runyard_core::streams::Collected;
 use runyard_record::{Filter, Header, OutputLine, Record};
 use serde::Serialize;
 
@@ -121,10 +120,10 @@ fn launches(
     let numbers: BTreeSet<u32> = journals.iter().map(|path| number_of(path)).chain([last]).collect();
     let mut launches: Vec<LaunchSpan> = Vec::new();
     for number in numbers.into_iter().rev() {
-        let (mut filter, mut told) = (Filter::default(), Collected::default());
+        let mut filter = Filter::default();
         filter.skipped_journals = journals.iter().filter(|path| number_of(path) != number).cloned().collect();
-        record.reader(filter).read_events(&mut told)?;
-        let began = match (number, told.events.first()) {
+        let events = record.reader(filter).events()?;
+        let began = match (number, events.first()) {
             _ if number == last => header.launch.submitted,
             (0, _) => header.created,
             (_, Some(first)) => first.time,
@@ -137,10 +136,10 @@ fn launches(
             limit
         } else {
             let lease = if number == last { record.store().load()?.state.lease } else { None };
-            let heard = [told.events.last().map(|event| event.time), lease.map(|lease| lease.renewed)];
+            let heard = [events.last().map(|event| event.time), lease.map(|lease| lease.renewed)];
             heard.into_iter().flatten().chain(liveness.last_before(limit)).max().unwrap_or(began).min(limit)
         };
-        launches.push(LaunchSpan { began, ended: ended.max(began), has_known_end, events: told.events });
+        launches.push(LaunchSpan { began, ended: ended.max(began), has_known_end, events });
     }
     launches.reverse();
     Ok(launches)

@@ -10,7 +10,7 @@ use runyard_backend::Reporter;
 use runyard_core::event::Event;
 use runyard_core::log_failure;
 use runyard_core::state::Store;
-use runyard_core::streams::{Collected, Origin, Streams};
+use runyard_core::streams::{Origin, Streams};
 use runyard_core::transcript;
 use runyard_core::usage::Usage;
 use runyard_record::{Filter, Record, Recorder};
@@ -108,11 +108,10 @@ impl ServerState {
     async fn serve(self: Arc<Self>, listener: TcpListener, mut end: oneshot::Receiver<Answer>) {
         let (mut joiners, mut reader) = (JoinSet::new(), self.record.reader(Filter::default()));
         let mut relay_events = || {
-            let mut new = Collected::default();
-            if reader.read_events(&mut new).is_ok() && !new.events.is_empty() {
-                self.news.send_modify(|news| {
-                    news.extend(new.events.into_iter().map(|event| Answer::Event(Box::new(event))))
-                });
+            if let Ok(new) = reader.events()
+                && !new.is_empty()
+            {
+                self.news.send_modify(|news| news.extend(new.into_iter().map(Box::new).map(Answer::Event)));
             }
         };
         let mut ticks = tokio::time::interval(POLL);

@@ -1,7 +1,8 @@
-//! What a pod's status says.
+//! What a pod's status says, or its Job's.
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodCondition};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -124,4 +125,10 @@ pub fn obstacle(pod: &Pod) -> Option<WaitingReason> {
 pub fn is_intact(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_none()
         && pod.status.as_ref().is_some_and(|status| status.reason.is_none())
+}
+
+pub fn is_finished(job: &Job) -> bool {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions
+        .any(|condition| ["Complete", "Failed"].contains(&&*condition.type_) && condition.status == "True")
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::cluster::{Cluster, ask, block_on};
-use crate::api::names;
+use crate::api::{names, pods};
 
 pub(crate) const SWEEP: &str = "runyard/sweep";
 /// On a Job that waits for its turn.
@@ -140,11 +140,7 @@ impl Gate {
 
     async fn has_ended(&self, turn: &Turn) -> Result<bool> {
         for name in &turn.jobs {
-            let Some(job) = ask(self.cluster.api::<Job>().get_opt(name)).await? else { continue };
-            let conditions = job.status.and_then(|status| status.conditions).unwrap_or_default();
-            if !conditions
-                .iter()
-                .any(|it| ["Complete", "Failed"].contains(&&*it.type_) && it.status == "True")
+            if ask(self.cluster.api::<Job>().get_opt(name)).await?.is_some_and(|job| !pods::is_finished(&job))
             {
                 return Ok(false);
             }

@@ -56,10 +56,11 @@ impl Backend for Children {
     }
 }
 
-/// A client with a project, a home and a PATH of its own, on which git, sbatch and a plugin say what they were given.
+/// A client with a project, a home and a PATH of its own, on which each program says what it was given.
 fn client_called(who: &str, project: &Path) -> Client {
     let programs = [
         ("git", "echo \"$WHO ${OURS-alone}\""),
+        ("login", "echo \"$WHO ${OURS-alone}\" >\"$0.said\"; exit 1"),
         ("sbatch", "echo \"$WHO ${OURS-alone} $(pwd)\" >&2; exit 1"),
         ("runyard-backend-echo", "echo \"$WHO ${OURS-alone} $(pwd)\" >&2; exit 1"),
     ];
@@ -78,6 +79,7 @@ fn client_called(who: &str, project: &Path) -> Client {
     .unwrap();
     let path = format!("{}/bin:/usr/bin:/bin", project.display());
     let variables = [
+        ("KUBECONFIG", "kubeconfig"),
         ("WHO", who),
         ("PATH", &path),
         ("RUNYARD_HOME", "home"),
@@ -108,6 +110,17 @@ fn keeps_to_its_environment(who: &str, client: &Client) {
         let refusal = client.submit(&job, &submission).err().unwrap().to_string();
         assert!(refusal.contains(&given), "{refusal}");
     }
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let kubeconfig = serde_json::json!({
+        "current-context": "it",
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": {"server": format!("http://{}", server.local_addr().unwrap())}}],
+        "users": [{"name": "it", "user": {"exec": {"command": "login"}}}],
+    });
+    std::fs::write(project.join("kubeconfig"), kubeconfig.to_string()).unwrap();
+    assert!(!client.registry().find(Some("kubernetes")).unwrap().build().probe(&Options::new()).usable);
+    assert_eq!(std::fs::read_to_string(project.join("bin/login.said")).unwrap(), format!("{who} alone\n"));
+
     job.secrets.push("OURS".to_owned());
     let refusal = client.dry_run(&job, &Submission::default()).unwrap_err().to_string();
     assert!(refusal.contains("the secret OURS is not set"), "{refusal}");

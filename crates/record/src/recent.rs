@@ -87,6 +87,7 @@ impl Record {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
     use std::io::Write;
 
     use jiff::Timestamp;

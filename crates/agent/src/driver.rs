@@ -252,10 +252,10 @@ impl Driver {
                 message.map_or_else(Input::LeaderClosed, Input::FromLeader)
             }
             Message::StoreTrouble(error) => {
-                return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.warn(&error));
+                return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.warn(&error));
             }
             Message::Sampled(usage) => {
-                return self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.usage(&usage));
+                return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.usage(&usage));
             }
             Message::Wake => return self.workers.poll(),
             Message::FromLeader(..) | Message::WatchdogDied => return,
@@ -346,7 +346,7 @@ impl Driver {
 
     fn record(&self, kind: EventKind) {
         // Stamped on the log forwarder's thread, so that it follows the output that led to it.
-        self.workers.node.log_forwarder.queue(move |pipes| pipes.fallback_sink.event(&kind.now()));
+        self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.event(&kind.now()));
     }
 }
 

@@ -9,6 +9,7 @@ mod hooks;
 mod network;
 pub mod objects;
 mod output;
+mod pipe;
 mod sender;
 mod store_client;
 mod supervise;

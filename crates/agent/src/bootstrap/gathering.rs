@@ -14,7 +14,7 @@ use crate::network;
 pub(super) struct Gathering {
     /// In the order of their ranks.
     pub workers: Vec<(WorkerInfo, BootstrapLink)>,
-    pub daemon_launchers: HashMap<MpiHost, BootstrapLink>,
+    pub launchers: HashMap<MpiHost, BootstrapLink>,
     pub arrivals: mpsc::UnboundedReceiver<(Arrival, BootstrapLink)>,
     endpoint: JoinHandle<()>,
 }
@@ -34,11 +34,10 @@ impl Gathering {
                 });
             }
         });
-        let mut gathering =
-            Self { workers: Vec::new(), daemon_launchers: HashMap::new(), arrivals, endpoint };
+        let mut gathering = Self { workers: Vec::new(), launchers: HashMap::new(), arrivals, endpoint };
         let spec = &context.spec;
-        let daemon_launchers = if spec.is_for_mpi() { spec.nodes - 1 } else { 0 };
-        for _ in 0..spec.world_size + daemon_launchers {
+        let launchers = if spec.is_for_mpi() { spec.nodes - 1 } else { 0 };
+        for _ in 0..spec.world_size + launchers {
             match gathering.arrivals.recv().await {
                 Some((Arrival::Worker(worker), link)) => {
                     tracing::debug!(rank = worker.rank, address = %worker.mpi_host.address, "a worker has come");
@@ -46,7 +45,7 @@ impl Gathering {
                 }
                 Some((Arrival::DaemonLauncher(mpi_host), link)) => {
                     tracing::debug!(address = %mpi_host.address, "a daemon launcher has come");
-                    gathering.daemon_launchers.insert(mpi_host, link);
+                    gathering.launchers.insert(mpi_host, link);
                 }
                 _ => tracing::debug!("a rank has come before mpirun was started"),
             }

@@ -46,17 +46,16 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
     };
     std::fs::write(context.file("hostfile"), String::from_iter(hosts.values().map(line)))?;
 
-    let daemon_launcher = |(mpi_host, (name, _)): (_, &(String, _))| {
-        Some((name.clone(), gathering.daemon_launchers.remove(mpi_host)?))
+    let launcher = |(mpi_host, (name, _)): (_, &(String, _))| {
+        Some((name.clone(), gathering.launchers.remove(mpi_host)?))
     };
-    let daemon_launchers =
-        hosts.iter().filter_map(daemon_launcher).map(|(name, link)| (name, Mutex::new(link))).collect();
+    let launchers = hosts.iter().filter_map(launcher).map(|(name, link)| (name, Mutex::new(link))).collect();
     // An earlier attempt may have had the same port.
     let _ = std::fs::remove_file(context.file(SOCKET));
     tokio::spawn(relay_launches(
         context.clone(),
         UnixListener::bind(context.file(SOCKET))?,
-        Arc::new(daemon_launchers),
+        Arc::new(launchers),
     ));
 
     let settings = settings(context)?;
@@ -121,10 +120,10 @@ pub(super) fn segment_settings(context: &Context) -> Vec<(&'static str, PathBuf)
 async fn relay_launches(
     context: Context,
     listener: UnixListener,
-    daemon_launchers: Arc<HashMap<String, Mutex<BootstrapLink>>>,
+    launchers: Arc<HashMap<String, Mutex<BootstrapLink>>>,
 ) {
     while let Ok((stream, _)) = listener.accept().await {
-        let (secret, daemon_launchers) = (context.secret.clone(), daemon_launchers.clone());
+        let (secret, launchers) = (context.secret.clone(), launchers.clone());
         tokio::spawn(async move {
             let mut asker = BootstrapLink::accept(stream, &secret).await?;
             let launch: DaemonCommand = asker.receive().await.ok()?;
@@ -132,10 +131,9 @@ async fn relay_launches(
             let relay = async || {
                 let unknown = || io::Error::other(format!("`{}` is not in RUNYARD_HOSTFILE", launch.host));
                 // A node has one daemon at a time, so a second mpirun waits for the first.
-                let mut daemon_launcher =
-                    daemon_launchers.get(&launch.host).ok_or_else(unknown)?.lock().await;
-                daemon_launcher.send(&launch).await?;
-                daemon_launcher.receive::<u8>().await
+                let mut launcher = launchers.get(&launch.host).ok_or_else(unknown)?.lock().await;
+                launcher.send(&launch).await?;
+                launcher.receive::<u8>().await
             };
             asker.send(&relay().await.map_err(|error| error.to_string())).await.ok()
         });

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -13,12 +12,11 @@ use runyard_host::processes;
 use runyard_proto::control::{AgentMessage, StartKind};
 
 use super::hook::{Hook, Node, StartOrder};
-use crate::worker::postmortem::{self, Death};
+use crate::worker::postmortem;
 use crate::worker::spawn::ProcessSpec;
 
 /// On a node with a broken GPU, `nvidia-smi` often never returns.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
-const TAIL_BYTES: u64 = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Health(Option<Check>);
@@ -79,13 +77,7 @@ impl Check {
     /// Without a status, it has passed its deadline.
     fn finish(self, status: Option<ExitStatus>) -> AgentMessage {
         let error = match status {
-            Some(status) => {
-                let mut tail = vec![0; TAIL_BYTES as usize];
-                let length = self.output.metadata().map_or(0, |file| file.len());
-                let count = self.output.read_at(&mut tail, length.saturating_sub(TAIL_BYTES)).unwrap_or(0);
-                let death = Death { status, stderr: &tail[..count], out_of_memory: false, listened_on: None };
-                postmortem::examine(&death).map(|failure| failure.cause.message)
-            }
+            Some(status) => postmortem::examine_output(status, &self.output).map(|cause| cause.message),
             None => Some(format!("it did not finish within {}", Span(TIME_LIMIT))),
         };
         AgentMessage::Checked { request_id: self.request_id, error }

@@ -20,7 +20,7 @@ use runyard_core::streams::{Origin, Stream};
 use runyard_proto::control::{NodeCommand, Start, Stop};
 
 use super::hook::{Hook, Node, StartOrder};
-use crate::worker::postmortem::{self, Death};
+use crate::worker::postmortem;
 use crate::worker::spawn::{self, Changes};
 
 /// `module` is a shell function, which no srun or container passes on. A login shell would define it, but would also
@@ -88,12 +88,9 @@ impl Hook for Setup {
 
     fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
         let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return };
-        let outcome = match shell.outcome(status) {
-            Ok(outcome) => outcome,
-            Err(error) => {
-                Err(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")))
-            }
-        };
+        let unreadable =
+            |error| Err(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")));
+        let outcome = shell.outcome(status).unwrap_or_else(unreadable);
         self.log_output(node, |_| true, outcome.is_err());
         (self.shell, self.outcome) = (None, Some(outcome));
     }
@@ -115,13 +112,13 @@ impl Setup {
             for offset in (start..end).step_by(BLOCK_BYTES) {
                 let mut block = vec![0; BLOCK_BYTES.min((end - offset) as usize)];
                 if output.read_exact_at(&mut block, offset).is_ok() {
-                    pipes.fallback_sink.output(origin, &block);
+                    pipes.sink.output(origin, &block);
                 }
             }
             if is_last {
-                pipes.fallback_sink.close(origin);
+                pipes.sink.close(origin);
             }
-            pipes.fallback_sink.flush();
+            pipes.sink.flush();
         });
     }
 }
@@ -168,18 +165,10 @@ impl Shell {
             return Ok(Ok(changes(parts[0], parts[begun])));
         }
 
-        let mut tail = vec![0; BLOCK_BYTES];
-        let count = self
-            .output
-            .read_at(&mut tail, self.output.metadata()?.len().saturating_sub(BLOCK_BYTES as u64))?;
-        let death = Death { status, stderr: &tail[..count], out_of_memory: false, listened_on: None };
-        let mut cause = postmortem::examine(&death).map_or_else(
-            || {
-                Cause::new(CauseKind::Start, "ended the shell; leave out `exit` and `exec`")
-                    .exit_code(exit::BROKEN)
-            },
-            |failure| failure.cause,
-        );
+        let mut cause = postmortem::examine_output(status, &self.output).unwrap_or_else(|| {
+            Cause::new(CauseKind::Start, "ended the shell; leave out `exit` and `exec`")
+                .exit_code(exit::BROKEN)
+        });
         let subject = match begun.checked_sub(1).and_then(|index| self.lines.get(index)) {
             Some(line) => format!("the setup line `{}`", postmortem::clip(&line.trim().replace('\n', "; "))),
             None => "the setup's shell".to_owned(),

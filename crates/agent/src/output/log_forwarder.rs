@@ -35,13 +35,13 @@ pub(crate) struct LogForwarder {
 }
 
 impl LogForwarder {
-    pub fn start(fallback_sink: FallbackSink) -> io::Result<Self> {
+    pub fn start(sink: FallbackSink) -> io::Result<Self> {
         let (tasks, queued) = mpsc::channel();
         let (doorbell, bell) = UnixStream::pair()?;
         doorbell.set_nonblocking(true)?;
         let last_output = Arc::new(Mutex::new(None));
         let pipes = Pipes {
-            fallback_sink,
+            sink,
             pipes: BTreeMap::new(),
             block: vec![0; BLOCK_BYTES],
             last_output: last_output.clone(),
@@ -80,7 +80,7 @@ struct Pipe {
 }
 
 pub(crate) struct Pipes {
-    pub fallback_sink: FallbackSink,
+    pub sink: FallbackSink,
     pipes: BTreeMap<(u32, Stream), Pipe>,
     block: Vec<u8>,
     last_output: Arc<Mutex<Option<Instant>>>,
@@ -102,7 +102,7 @@ impl Pipes {
         for stream in Stream::ALL {
             (0..DRAIN_BLOCKS).find(|_| self.read((rank, stream)) == 0);
         }
-        self.fallback_sink.flush();
+        self.sink.flush();
         self.pipes
             .get(&(rank, Stream::Stderr))
             .map(|pipe| pipe.tail.iter().copied().collect())
@@ -113,14 +113,14 @@ impl Pipes {
         self.drain(rank);
         for stream in Stream::ALL {
             if let Some(Pipe { origin, file: Some(_), .. }) = self.pipes.remove(&(rank, stream)) {
-                self.fallback_sink.close(origin);
+                self.sink.close(origin);
             }
         }
     }
 
     /// Call after [`Self::remove`]. Returns what the record lacks of the workers that have gone.
     pub fn settle(&mut self) -> Vec<Shortfall> {
-        self.fallback_sink.settle(self.pipes.is_empty())
+        self.sink.settle(self.pipes.is_empty())
     }
 
     fn run(mut self, tasks: &mpsc::Receiver<Task>, mut bell: &UnixStream) {
@@ -137,9 +137,9 @@ impl Pipes {
             if finished {
                 let ranks: Vec<u32> = self.pipes.keys().map(|(rank, _)| *rank).collect();
                 ranks.into_iter().for_each(|rank| self.remove(rank));
-                return self.fallback_sink.flush();
+                return self.sink.flush();
             }
-            self.fallback_sink.flush();
+            self.sink.flush();
         }
     }
 
@@ -165,11 +165,11 @@ impl Pipes {
         match file.as_mut().map(|file| file.read(&mut self.block)) {
             Some(Ok(0)) => {
                 *file = None;
-                self.fallback_sink.close(*origin);
+                self.sink.close(*origin);
                 0
             }
             Some(Ok(count)) => {
-                self.fallback_sink.output(*origin, &self.block[..count]);
+                self.sink.output(*origin, &self.block[..count]);
                 if origin.stream == Stream::Stderr {
                     let last = &self.block[count.saturating_sub(STDERR_TAIL_BYTES)..count];
                     tail.drain(..(tail.len() + last.len()).saturating_sub(STDERR_TAIL_BYTES));

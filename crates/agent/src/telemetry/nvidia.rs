@@ -1,14 +1,11 @@
 //! Asks nvidia-smi, on one more thread: it hangs when a GPU is in trouble, and nothing else may wait for it.
 
-use std::io::Read;
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
 use runyard_host::processes;
@@ -22,7 +19,6 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const THRIFT: u32 = 100;
 const LONGEST_REST: Duration = Duration::from_secs(60);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(300);
-const ANSWER_BYTES: usize = 1 << 20;
 
 /// The process group of the last nvidia-smi.
 static GROUP: AtomicI32 = AtomicI32::new(-1);
@@ -83,19 +79,10 @@ fn query(fields: &str) -> Option<String> {
     let tool = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
     let (group, mut pipe, deadline) = (tool.id() as i32, tool.stdout?, Instant::now() + QUERY_TIMEOUT);
     GROUP.store(group, Ordering::Relaxed);
-    let (mut answer, mut block) = (Vec::new(), [0; 4096]);
-    while answer.len() < ANSWER_BYTES {
-        let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now())).ok()?;
-        match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left) {
-            Ok(0) => break,
-            Err(_) => continue,
-            Ok(_) => {}
-        }
-        match pipe.read(&mut block) {
-            Ok(count @ 1..) => answer.extend(&block[..count]),
-            _ => return Some(String::from_utf8_lossy(&answer).into_owned()),
-        }
+    if let Some(answer) = crate::pipe::read_by(&mut pipe, deadline) {
+        return Some(String::from_utf8_lossy(&answer).into_owned());
     }
+    tracing::debug!("nvidia-smi does not finish, and is killed");
     processes::signal(-group, Signal::SIGKILL);
     let _ = std::io::copy(&mut pipe, &mut std::io::sink());
     None

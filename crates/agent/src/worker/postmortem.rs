@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
@@ -14,6 +15,7 @@ use runyard_proto::control::{Blame, Failure};
 
 const LINES_KEPT: usize = 15;
 const LINE_BYTES: usize = 400;
+const TAIL_BYTES: usize = 64 << 10;
 const ERROR_FILE_BYTES: u64 = 1 << 20;
 
 /// What gloo, NCCL, torch's store and plain sockets say when the other end has died, in lower case.
@@ -86,6 +88,14 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
     cause.stderr = lines[lines.len().saturating_sub(LINES_KEPT)..].iter().map(|line| clip(line)).collect();
     let blame = blame(&last_words.unwrap_or_default().to_lowercase(), death);
     Some(Failure { cause, blame })
+}
+
+/// For a helper process whose stdout and stderr are in a file.
+pub(crate) fn examine_output(status: ExitStatus, output: &File) -> Option<Cause> {
+    let (mut tail, length) = (vec![0; TAIL_BYTES], output.metadata().map_or(0, |file| file.len()));
+    let count = output.read_at(&mut tail, length.saturating_sub(TAIL_BYTES as u64)).unwrap_or(0);
+    let death = Death { status, stderr: &tail[..count], out_of_memory: false, listened_on: None };
+    examine(&death).map(|failure| failure.cause)
 }
 
 /// What torch's `@record` has written to a worker's error file, which no later output can bury.

@@ -5,12 +5,10 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::Signal;
 use procfs::process::{FDTarget, Process, Stat};
 use runyard_core::stacks::{self, Condition, Frame, Stack};
@@ -42,20 +40,19 @@ struct PendingDump {
 /// It blocks for up to 12 seconds. py-spy is looked for on `search_path`, if there is one.
 pub(crate) fn stacks(targets: Vec<Target>, search_path: Option<String>) -> Vec<Stack> {
     let table = Table::read();
-    let mut pending_dumps: Vec<PendingDump> =
+    let mut pending: Vec<PendingDump> =
         targets.into_iter().filter_map(|target| ask(&table, target)).collect();
     let (deadline, mut pause) = (Instant::now() + ANSWER_TIME, Duration::from_millis(1));
-    while pending_dumps.iter().any(|pending_dump| pending_dump.dump.is_some()) && Instant::now() < deadline {
+    while pending.iter().any(|it| it.dump.is_some()) && Instant::now() < deadline {
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
-        pending_dumps.iter_mut().for_each(PendingDump::read_on);
+        pending.iter_mut().for_each(PendingDump::read_on);
     }
-    let mut groups = stacks::group(pending_dumps.iter().map(PendingDump::finish));
+    let mut groups = stacks::group(pending.iter().map(PendingDump::finish));
     if let Ok(spy) = which::which_in("py-spy", search_path, "/") {
         let deadline = Instant::now() + SPY_TIME;
         for group in &mut groups {
-            let first =
-                pending_dumps.iter().find(|pending_dump| pending_dump.stack.ranks[0] == group.ranks[0]);
+            let first = pending.iter().find(|it| it.stack.ranks[0] == group.ranks[0]);
             first.inspect(|first| spy_on(&spy, first.pid, group, deadline));
         }
     }
@@ -164,18 +161,10 @@ fn spy_on(spy: &Path, pid: i32, stack: &mut Stack, deadline: Instant) {
 
 /// The main thread collects the child's status, as it does every child's.
 fn output_of(command: &mut Command, deadline: Instant) -> Option<Vec<u8>> {
-    let time_left = || u16::try_from(deadline.checked_duration_since(Instant::now())?.as_millis()).ok();
-    time_left()?;
+    deadline.checked_duration_since(Instant::now())?;
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
-    let (mut stdout, mut output, mut block) = (child.stdout.take()?, Vec::new(), [0; 4_096]);
-    while let Some(time) = time_left() {
-        if poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::POLLIN)], time) == Ok(1) {
-            match stdout.read(&mut block).ok()? {
-                0 => return Some(output),
-                count => output.extend(&block[..count]),
-            }
-        }
-    }
-    processes::signal(child.id() as i32, Signal::SIGKILL);
-    None
+    crate::pipe::read_by(child.stdout.as_mut()?, deadline).or_else(|| {
+        processes::signal(child.id() as i32, Signal::SIGKILL);
+        None
+    })
 }

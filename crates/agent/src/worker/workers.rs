@@ -325,9 +325,7 @@ impl Workers {
 
         // A node's workers mostly leave the same.
         if let Some(note) = notes.into_iter().next() {
-            self.node
-                .log_forwarder
-                .queue(move |pipes| pipes.fallback_sink.event(&EventKind::note(note).now()));
+            self.node.log_forwarder.queue(move |pipes| pipes.sink.event(&EventKind::note(note).now()));
         }
         if !cleared.is_empty() {
             let to_leader = self.node.to_leader.clone();

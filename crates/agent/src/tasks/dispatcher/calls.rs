@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use runyard_core::state::Outcome;
 use runyard_core::task_counts::{Counts, StageCounts, TaskCounts};
-use runyard_gang::DispatcherEvent;
 use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
 use runyard_tasks::journal::{JournalEntry, Mark};
 use runyard_tasks::protocol::Ended;
@@ -130,9 +129,7 @@ impl Calls {
     /// A call that fails is for its caller to judge.
     pub fn outcome(&self, now: Instant) -> Option<Outcome> {
         if now >= self.give_up_at && !self.is_finished {
-            self.leader.tell(DispatcherEvent::Warning(
-                "the Executor's caller has gone, so its nodes are given up".to_owned(),
-            ));
+            self.leader.warn("the Executor's caller has gone, so its nodes are given up");
             return Some(Outcome::Cancelled);
         }
         self.is_finished.then_some(Outcome::Succeeded)

@@ -40,6 +40,10 @@ impl Leader {
         self.events.send(event);
     }
 
+    pub fn warn(&self, message: impl Into<String>) {
+        self.tell(DispatcherEvent::Warning(message.into()));
+    }
+
     pub fn event(&self, event: EventKind) {
         self.tell(DispatcherEvent::Event(Box::new(event)));
     }

@@ -245,9 +245,7 @@ impl DispatcherState {
         while let Some(notice) = self.scheduler.next_notice() {
             if let Notice::SetAside(node) = notice {
                 let name = self.links.name(node);
-                self.leader.tell(DispatcherEvent::Warning(format!(
-                    "{name} fails task after task, so it is set aside for a while"
-                )));
+                self.leader.warn(format!("{name} fails task after task, so it is set aside for a while"));
             }
             self.source.on_notice(notice, ended, &self.links, &mut self.scheduler);
         }

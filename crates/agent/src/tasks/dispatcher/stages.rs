@@ -12,7 +12,6 @@ use runyard_core::state::Outcome;
 use runyard_core::task_counts::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
-use runyard_gang::DispatcherEvent;
 use runyard_record::{KeptList, with_path};
 use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{Items, List};
@@ -110,10 +109,9 @@ impl Stages {
                 let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(dir);
                 made.and_then(|()| journal::read(dir, replay)).map_err(with_path(dir))?
             }
-            None if leader.epoch > 1 => leader.tell(DispatcherEvent::Warning(
-                "the run has no journal, since its nodes share no folder, so all its tasks start again"
-                    .to_owned(),
-            )),
+            None if leader.epoch > 1 => leader.warn(
+                "the run has no journal, since its nodes share no folder, so all its tasks start again",
+            ),
             None => {}
         }
         // A journal that cannot be written stops no task.
@@ -122,7 +120,7 @@ impl Stages {
             let message = format!(
                 "the tasks' journal cannot be written ({error}); until it can, a resume would repeat more"
             );
-            warned.call_once(|| to_leader.tell(DispatcherEvent::Warning(message)));
+            warned.call_once(|| to_leader.warn(message));
         };
         Ok(Self {
             flow: Flow::new(plans.iter().map(outline).collect(), history, launch, scheduler),

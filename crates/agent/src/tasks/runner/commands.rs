@@ -55,12 +55,12 @@ struct Process {
 
 pub(super) struct Commands {
     pub output: Output,
-    runner_config: RunnerConfig,
+    config: RunnerConfig,
     gpus: Gpus,
     node_memory: u64,
     exec: Exec,
     /// Made for a stage's first task, by when the stages before it may have built its program.
-    process_specs: HashMap<StageId, ProcessSpec>,
+    specs: HashMap<StageId, ProcessSpec>,
     /// By the id of the main process, which is also that of the group.
     processes: HashMap<i32, Process>,
     ended: VecDeque<Ended>,
@@ -73,16 +73,16 @@ pub(super) struct Commands {
 }
 
 impl Commands {
-    pub fn new(runner_config: RunnerConfig, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
-        let (process_specs, processes, ended, next_watch, stop) = Default::default();
+    pub fn new(config: RunnerConfig, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
+        let (specs, processes, ended, next_watch, stop) = Default::default();
         let (output, exec, oom_kills) = (Output::new()?, Exec::new(), runyard_host::memory::oom_kills());
         Ok(Self {
             output,
-            runner_config,
+            config,
             gpus,
             node_memory,
             exec,
-            process_specs,
+            specs,
             processes,
             ended,
             next_watch,
@@ -153,16 +153,14 @@ impl Commands {
         task: &Task<'_>,
         stdin: Option<BorrowedFd<'_>>,
     ) -> Result<i32, String> {
-        if !self.process_specs.contains_key(&stage) {
-            let plan =
-                self.runner_config.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
-            self.process_specs
-                .insert(stage, ProcessSpec::new(plan, &self.runner_config.declared, &self.gpus)?);
+        if !self.specs.contains_key(&stage) {
+            let plan = self.config.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
+            self.specs.insert(stage, ProcessSpec::new(plan, &self.config.declared, &self.gpus)?);
         }
-        let process_spec = &self.process_specs[&stage];
-        let invocation = process_spec.invocation(task, &self.gpus)?;
+        let spec = &self.specs[&stage];
+        let invocation = spec.invocation(task, &self.gpus)?;
         let spawned = self.output.open(id, task.name, task.attempt).and_then(|[stdout, stderr]| {
-            let env = process_spec.inherited().iter().chain(&invocation.env);
+            let env = spec.inherited().iter().chain(&invocation.env);
             self.exec.spawn(
                 &invocation.path,
                 &invocation.arguments,
@@ -193,7 +191,7 @@ impl Commands {
 
     fn condemn(&mut self, pid: i32, verdict: Verdict, signal: Signal) {
         let Some(process) = self.processes.get_mut(&pid) else { return };
-        process.sentence.get_or_insert((verdict, Instant::now() + self.runner_config.grace));
+        process.sentence.get_or_insert((verdict, Instant::now() + self.config.grace));
         processes::signal(-pid, signal);
     }
 
@@ -215,7 +213,7 @@ impl Commands {
                 && pipes.is_none()
                 && processes::group_exists(pid) =>
             {
-                process.leftovers = Some(Leftovers::new(std::time::Instant::now(), self.runner_config.grace));
+                process.leftovers = Some(Leftovers::new(std::time::Instant::now(), self.config.grace));
             }
             None => self.finish(pid),
         }

@@ -63,19 +63,19 @@ mod tests {
 
     #[test]
     fn an_end_waits_a_tenth_of_its_time_up_to_half_a_second_and_holds_up_no_other() {
-        let (mut exit_debounce, now) = (ExitDebounce::new(true), Instant::now());
-        [60_000, 1_000, 5].into_iter().for_each(|took| exit_debounce.hold(after(took), now));
+        let (mut debounce, now) = (ExitDebounce::new(true), Instant::now());
+        [60_000, 1_000, 5].into_iter().for_each(|took| debounce.hold(after(took), now));
         for (wait, took) in [(0, 5), (100, 1_000), (500, 60_000)] {
             let due = now + Duration::from_millis(wait);
-            assert_eq!(exit_debounce.deadline(), Some(due));
-            assert_eq!([exit_debounce.next_due(due), exit_debounce.next_due(due)], [Some(after(took)), None]);
+            assert_eq!(debounce.deadline(), Some(due));
+            assert_eq!([debounce.next_due(due), debounce.next_due(due)], [Some(after(took)), None]);
         }
     }
 
     #[test]
     fn no_end_waits_where_only_the_runner_signals_tasks() {
-        let (mut exit_debounce, now) = (ExitDebounce::new(false), Instant::now());
-        exit_debounce.hold(after(60_000), now);
-        assert_eq!(exit_debounce.next_due(now), Some(after(60_000)));
+        let (mut debounce, now) = (ExitDebounce::new(false), Instant::now());
+        debounce.hold(after(60_000), now);
+        assert_eq!(debounce.next_due(now), Some(after(60_000)));
     }
 }

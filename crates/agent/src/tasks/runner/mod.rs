@@ -61,15 +61,15 @@ pub fn run() -> io::Result<u8> {
 }
 
 async fn serve(
-    Handover { runner_config, secret, values_dir, port, are_signalled }: Handover,
+    Handover { runner_config: config, secret, values_dir, port, are_signalled }: Handover,
     signals: SignalFd,
 ) -> io::Result<u8> {
     let secret = &Secret::new(&secret)?;
     let gpus = Gpus::discover(|name| runyard_host::variable(&[], name));
-    let capacity = capacity(&runner_config, &gpus);
-    let hello = RunnerHello { node: runner_config.node, attempt: runner_config.attempt, capacity };
+    let capacity = capacity(&config, &gpus);
+    let hello = RunnerHello { node: config.node, attempt: config.attempt, capacity };
     let connecting = async {
-        let stream = connect_tcp(runner_config.leader).await?;
+        let stream = connect_tcp(config.leader).await?;
         // Long tasks leave it idle for longer than a firewall remembers it.
         SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
         let own = (stream.local_addr()?.ip().to_canonical(), port).into();
@@ -77,7 +77,7 @@ async fn serve(
         link.sender.send(&hello).await.map(|()| (link, own))
     };
     let (Link { mut receiver, mut sender }, own) = connecting.await.map_err(|error| {
-        io::Error::other(format!("cannot reach the leader at {}: {error}", runner_config.leader))
+        io::Error::other(format!("cannot reach the leader at {}: {error}", config.leader))
     })?;
     let (inbound, mut batches) = mpsc::unbounded_channel::<Vec<ToRunner>>();
     tokio::spawn(async move {
@@ -85,18 +85,18 @@ async fn serve(
     });
 
     let (signalled, mut alarm) = (output::watch(&signals)?, Alarm::new());
-    let local_store = LocalStore {
+    let store = LocalStore {
         folder: values_dir,
         own,
-        leader: runner_config.leader,
+        leader: config.leader,
         secret: secret.clone(),
         turns: Default::default(),
     };
-    let (takes_calls, (answer, mut answers)) = (runner_config.tasks.takes_calls, mpsc::unbounded_channel());
+    let (takes_calls, (answer, mut answers)) = (config.tasks.takes_calls, mpsc::unbounded_channel());
     let mut runner = Runner {
         admission: Admission::new(capacity),
-        commands: Commands::new(runner_config, gpus, capacity.memory)?,
-        exit_debounce: ExitDebounce::new(are_signalled),
+        commands: Commands::new(config, gpus, capacity.memory)?,
+        debounce: ExitDebounce::new(are_signalled),
         reports: Vec::new(),
         send_at: None,
         is_stopping: false,
@@ -104,10 +104,10 @@ async fn serve(
     if takes_calls {
         let usual = Grant { cpus: capacity.usual_cpus, ..Grant::default() };
         let most_idle = (2 * capacity.cpus.div_ceil(WHOLE).max(1)).min(room_for_files(true)) as usize;
-        runner.commands.serve_calls(Pythons::new(local_store, most_idle, answer), &usual);
+        runner.commands.serve_calls(Pythons::new(store, most_idle, answer), &usual);
     }
     loop {
-        let deadline = [runner.send_at, runner.commands.deadline(), runner.exit_debounce.deadline()]
+        let deadline = [runner.send_at, runner.commands.deadline(), runner.debounce.deadline()]
             .into_iter()
             .flatten()
             .min();
@@ -174,7 +174,7 @@ fn room_for_files(takes_calls: bool) -> u32 {
 struct Runner {
     admission: Admission<Assignment>,
     commands: Commands,
-    exit_debounce: ExitDebounce,
+    debounce: ExitDebounce,
     reports: Vec<FromRunner>,
     send_at: Option<Instant>,
     is_stopping: bool,
@@ -205,7 +205,7 @@ impl Runner {
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             if signal != Signal::SIGCHLD && !std::mem::replace(&mut self.is_stopping, true) {
                 self.commands.stop_all(signal);
-                self.exit_debounce.revoke();
+                self.debounce.revoke();
             }
         }
         processes::reap(|pid, status| self.commands.on_exit(pid, status));
@@ -220,7 +220,7 @@ impl Runner {
         loop {
             if let Some(ended) = self.commands.next_ended() {
                 self.admission.release(ended.task);
-                self.exit_debounce.hold(ended, Instant::now());
+                self.debounce.hold(ended, Instant::now());
             } else if !self.is_stopping
                 && let Some((_, grant, assignment)) = self.admission.admit()
             {
@@ -229,7 +229,7 @@ impl Runner {
                 break;
             }
         }
-        while let Some(ended) = self.exit_debounce.next_due(Instant::now()) {
+        while let Some(ended) = self.debounce.next_due(Instant::now()) {
             self.report(FromRunner::Ended(ended));
         }
         // A task's output is in the record before its end is.

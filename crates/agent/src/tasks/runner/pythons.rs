@@ -59,7 +59,7 @@ struct Python {
 }
 
 pub(super) struct Pythons {
-    pub local_store: Arc<LocalStore>,
+    pub store: Arc<LocalStore>,
     answers: mpsc::UnboundedSender<Answer>,
     all: HashMap<i32, (Python, TaskId)>,
     /// The one that has waited longest is first.
@@ -69,16 +69,9 @@ pub(super) struct Pythons {
 }
 
 impl Pythons {
-    pub fn new(local_store: LocalStore, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
-        runyard_host::scratch::link_to_tmpdir(&local_store.folder);
-        Self {
-            local_store: Arc::new(local_store),
-            answers,
-            all: HashMap::new(),
-            idle: Vec::new(),
-            most_idle,
-            started: 0,
-        }
+    pub fn new(store: LocalStore, most_idle: usize, answers: mpsc::UnboundedSender<Answer>) -> Self {
+        runyard_host::scratch::link_to_tmpdir(&store.folder);
+        Self { store: Arc::new(store), answers, all: HashMap::new(), idle: Vec::new(), most_idle, started: 0 }
     }
 
     /// The one that was used last, whose caches are warmest.
@@ -103,7 +96,7 @@ impl Pythons {
 
     pub fn adopt(&mut self, pid: i32, pipes: TaskId, grant: &Grant, socket: UnixStream) {
         let (calls, queue) = mpsc::unbounded_channel();
-        tokio::spawn(converse(pid, socket, queue, self.local_store.clone(), self.answers.clone()));
+        tokio::spawn(converse(pid, socket, queue, self.store.clone(), self.answers.clone()));
         self.all.insert(pid, (Python { setting: grant.into(), calls }, pipes));
     }
 
@@ -130,18 +123,18 @@ async fn converse(
     pid: i32,
     socket: UnixStream,
     mut calls: mpsc::UnboundedReceiver<CallSpec>,
-    local_store: Arc<LocalStore>,
+    store: Arc<LocalStore>,
     answers: mpsc::UnboundedSender<Answer>,
 ) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
     while let Some(call) = calls.recv().await {
-        let ending = match local_store.gather(&call.work).await {
+        let ending = match store.gather(&call.work).await {
             Ok(()) => {
-                socket.write_all(&encode(&call, &local_store)).await?;
+                socket.write_all(&encode(&call, &store)).await?;
                 let (length, kind) = (socket.read_u32_le().await?, socket.read_u8().await?);
                 let mut body = vec![0; length as usize];
                 socket.read_exact(&mut body).await?;
-                decode(kind, body, Value::Large(call.work.file, local_store.own))
+                decode(kind, body, Value::Large(call.work.file, store.own))
             }
             Err(ending) => ending,
         };
@@ -150,7 +143,7 @@ async fn converse(
     Ok(())
 }
 
-fn encode(CallSpec { work, attempt, memory }: &CallSpec, local_store: &LocalStore) -> Vec<u8> {
+fn encode(CallSpec { work, attempt, memory }: &CallSpec, store: &LocalStore) -> Vec<u8> {
     let mut call = Vec::with_capacity(work.bytes() + 256);
     call.extend([0, work.function, *attempt].into_iter().flat_map(u32::to_le_bytes));
     call.extend(memory.to_le_bytes());
@@ -161,12 +154,12 @@ fn encode(CallSpec { work, attempt, memory }: &CallSpec, local_store: &LocalStor
         call.extend(bytes);
     };
     part(false, work.name.as_bytes());
-    part(true, local_store.path(work.file).as_os_str().as_bytes());
+    part(true, store.path(work.file).as_os_str().as_bytes());
     part(false, &work.arguments.0);
     for input in &work.inputs {
         match input {
             Input::Known(Value::Small(bytes)) => part(false, &bytes.0),
-            Input::Known(Value::Large(file, _)) => part(true, local_store.path(*file).as_os_str().as_bytes()),
+            Input::Known(Value::Large(file, _)) => part(true, store.path(*file).as_os_str().as_bytes()),
             Input::Of(_) => unreachable!("a task is assigned once its inputs are known"),
         }
     }

@@ -105,7 +105,7 @@ impl Commands {
     }
 
     fn call_payload(&mut self, ending: Ending) -> Vec<u8> {
-        postcard::to_stdvec(&(ending, self.pythons().local_store.own)).unwrap_or_default()
+        postcard::to_stdvec(&(ending, self.pythons().store.own)).unwrap_or_default()
     }
 
     fn pythons(&mut self) -> &mut Pythons {

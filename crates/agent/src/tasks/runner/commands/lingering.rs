@@ -40,7 +40,7 @@ impl Commands {
                     let remark = format!(
                         "what this task left running was cut short; if its work matters, wait for it in the task, or \
                          raise --grace from {}",
-                        Span(self.runner_config.grace)
+                        Span(self.config.grace)
                     );
                     self.output.remark(&process.name, process.attempt, &remark);
                 }

@@ -88,9 +88,8 @@ impl Hook for Setup {
 
     fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
         let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return };
-        let unreadable =
-            |error| Err(Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}")));
-        let outcome = shell.outcome(status).unwrap_or_else(unreadable);
+        let unreadable = |error| Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}"));
+let outcome = shell.outcome(status).map_err(unreadable).flatten();
         self.log_output(node, |_| true, outcome.is_err());
         (self.shell, self.outcome) = (None, Some(outcome));
     }

@@ -88,8 +88,9 @@ impl Hook for Setup {
 
     fn on_exit(&mut self, node: &Node, pid: i32, status: ExitStatus) {
         let Some(shell) = self.shell.as_mut().filter(|shell| shell.pid == pid) else { return };
-        let unreadable = |error| Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}"));
-let outcome = shell.outcome(status).map_err(unreadable).flatten();
+        let unreadable =
+            |error| Cause::new(CauseKind::Start, format!("cannot read what the setup did: {error}"));
+        let outcome = shell.outcome(status).map_err(unreadable).flatten();
         self.log_output(node, |_| true, outcome.is_err());
         (self.shell, self.outcome) = (None, Some(outcome));
     }

@@ -2,16 +2,16 @@
 
 use bytes::Buf;
 
-use crate::address::Address;
-use crate::frames::{Decoder, WriteQueue};
+use crate::address::SocketAddress;
+use crate::frames::{FrameDecoder, WriteQueue};
 use crate::links::packed;
 use crate::peer_messages::{Envelope, PeerMessage};
-use crate::requests::{Request, WorkerHello};
+use crate::requests::{WorkerHello, WorkerRequest};
 use crate::session::{Packet, Session};
 
 pub fn bus(input: &[u8]) {
     // However the bytes are cut, the frames that come out make up the same bytes.
-    let (mut decoder, mut write_queue) = (Decoder::default(), WriteQueue::default());
+    let (mut decoder, mut write_queue) = (FrameDecoder::default(), WriteQueue::default());
     for piece in input.chunks(input.last().map_or(1, |size| usize::from(*size) + 1)) {
         decoder.buffer().extend_from_slice(piece);
         while let Some(frame) = decoder.next() {
@@ -20,12 +20,12 @@ pub fn bus(input: &[u8]) {
     }
     assert!(input.starts_with(&write_queue.copy_to_bytes(write_queue.remaining())));
 
-    if let Err(message) = String::from_utf8_lossy(input).parse::<Address>() {
+    if let Err(message) = String::from_utf8_lossy(input).parse::<SocketAddress>() {
         assert!(message.contains("tcp://HOST:PORT"));
     }
     packed::<PeerMessage>(input);
     let _ = postcard::from_bytes::<Envelope<'_>>(input);
-    let _ = (serde_json::from_slice::<WorkerHello>(input), serde_json::from_slice::<Request>(input));
+    let _ = (serde_json::from_slice::<WorkerHello>(input), serde_json::from_slice::<WorkerRequest>(input));
 
     let (mut session, mut rest) = (Session::new(0), input);
     while let Ok((packet, after)) = postcard::take_from_bytes::<Packet>(rest) {

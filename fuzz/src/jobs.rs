@@ -4,7 +4,7 @@ use std::fmt::{Debug, Display};
 use std::path::Path;
 use std::str::FromStr;
 
-use runyard_compat::kubeflow::{self, Manifests, Target};
+use runyard_compat::kubeflow::{self, KubeflowManifests, NodeKind};
 use runyard_core::job::{
     Batch, Boost, ItemRange, Mount, Nodes, NumaBinding, Procs, RestartScope, Restarts, Retries, Shape,
     Signal, Spares, Status, parse_axis,
@@ -122,10 +122,10 @@ pub fn kubeflow(input: &[u8]) {
     let source = Source::new("manifest.yaml", text);
     let flags = Source::new("flags", flags).parse().unwrap_or_default();
     let translate = || {
-        let manifests = Manifests::read(std::slice::from_ref(&source))?;
+        let manifests = KubeflowManifests::read(std::slice::from_ref(&source))?;
         let wanted = manifests.train_job.runtime_ref()?;
         let runtime = manifests.runtime(&wanted).map_or_else(|| manifests.stock_runtime(&wanted), Ok)?;
-        for target in [Target::Controller, Target::Pods, Target::Containers, Target::Hosts] {
+        for target in [NodeKind::Controller, NodeKind::Pods, NodeKind::Containers, NodeKind::Hosts] {
             let translated = kubeflow::translate(&manifests.train_job, &runtime, target, &flags);
             accepted(translated.and_then(|translation| plan(&translation.job)));
         }

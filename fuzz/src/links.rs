@@ -22,7 +22,7 @@ pub fn wire(input: &[u8]) {
     json::<LeaderMessage>(input);
     packed::<Vec<protocol::ToRunner>>(input);
     packed::<Vec<protocol::FromRunner>>(input);
-    packed::<Vec<calls::Request>>(input);
+    packed::<Vec<calls::CallerRequest>>(input);
     packed::<Vec<calls::Reply>>(input);
 }
 

@@ -9,7 +9,7 @@ use runyard_core::streams::{Collected, Origin, Stream, Streams};
 use runyard_core::task_log::Line;
 use runyard_core::transcript::{self, Transcript};
 use runyard_record::{Filter, Record};
-use runyard_tasks::journal::{self, History};
+use runyard_tasks::journal::{self, JournalHistory};
 
 use crate::{postmortem, replies};
 
@@ -58,7 +58,7 @@ pub fn record(input: &[u8]) {
     assert!(record.metrics().latest().unwrap().keys().eq(&logged));
     record.latest_usage().unwrap();
     record.output_times(|_, _| ()).unwrap();
-    let mut history = History::new(0);
+    let mut history = JournalHistory::new(0);
     journal::read(&record.tasks_dir(), |entry| _ = history.note(&entry)).unwrap();
 }
 

@@ -21,7 +21,7 @@ use runyard_gang::{
 use runyard_host::gpus::Gpus;
 use runyard_host::ports::{self, Reservation};
 use runyard_host::processes::{self, DEATH_WAIT};
-use runyard_proto::control::{Activity, AgentMessage, LeaderMessage, NodeCommand, NodeFacts, Urgency};
+use runyard_proto::control::{AgentMessage, LeaderMessage, NodeCommand, NodeFacts, ProgressAges, Urgency};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -31,13 +31,13 @@ use crate::hooks::hook::Node;
 use crate::network::{self, ControlLink, Outbox};
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::log_forwarder::LogForwarder;
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 use crate::store_client::StoreClient;
 use crate::supervise::watchdog::Guarded;
 use crate::tasks::dispatcher::{Caller, Dispatcher};
 use crate::telemetry::Sampler;
 use crate::worker::spawn::Spawner;
-use crate::worker::stdin::{Outlook, Stdin, Supplier};
+use crate::worker::stdin::{AgentStdin, Outlook, Supplier};
 use crate::worker::workers::Workers;
 use crate::{Access, Config};
 
@@ -46,7 +46,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// The least time between two signs of life to the watchdog.
 const PULSE: Duration = Duration::from_millis(500);
 
-enum Message {
+enum DriverMessage {
     Input(Input),
     Accepted(Box<ControlLink>),
     /// A connection for the dispatcher.
@@ -63,8 +63,8 @@ enum Message {
 struct Driver {
     gang: Gang,
     clock: Clock,
-    messages: Sender<Message>,
-    inputs: Sender<Input>,
+    messages: QueueSender<DriverMessage>,
+    inputs: QueueSender<Input>,
     secret: Secret,
     store_client: Option<StoreClient>,
     workers: Workers,
@@ -84,15 +84,15 @@ pub(crate) async fn drive(
 ) -> io::Result<u8> {
     let (sender, mut queue) = mpsc::unbounded_channel();
     // It fails once the loop has ended, and the process is about to.
-    let messages = Sender::new(move |message: Message| _ = sender.send(message));
+    let messages = QueueSender::new(move |message: DriverMessage| _ = sender.send(message));
     forward_signals(&messages, config.replacement)?;
     watch_lifelines(lifeline.try_clone()?, config.tethered, config.replacement, messages.clone())?;
     let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), messages)?;
     let mut last_pulse: Option<Instant> = None;
 
-    let mut message = Message::Input(Input::Tick);
+    let mut message = DriverMessage::Input(Input::Tick);
     let (code, kill_timeout) = loop {
-        if matches!(message, Message::WatchdogDied) {
+        if matches!(message, DriverMessage::WatchdogDied) {
             tracing::debug!("the watchdog has died");
             break (exit::BROKEN, DEATH_WAIT);
         }
@@ -125,7 +125,7 @@ impl Driver {
         agent: u64,
         is_replacement: bool,
         scratch: Option<PathBuf>,
-        messages: Sender<Message>,
+        messages: QueueSender<DriverMessage>,
     ) -> io::Result<Self> {
         let mut layers = vec![&config.env];
         if let (Access::Store { plan, .. }, Some(number)) = (&config.access, config.number) {
@@ -134,7 +134,8 @@ impl Driver {
             );
         }
         let gpus = Gpus::discover(|name| runyard_host::variable(&layers, name)).devices;
-        let sampler = Sampler::start(config.name.clone(), gpus.clone(), messages.with(Message::Sampled));
+        let sampler =
+            Sampler::start(config.name.clone(), gpus.clone(), messages.with(DriverMessage::Sampled));
         let gpus = gpus.len() as u32;
         let Config { number, name, address, command_override, .. } = config;
         tracing::debug!(node = number, name, agent, gpus, is_replacement, "the agent starts");
@@ -142,10 +143,10 @@ impl Driver {
             NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, command_override };
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
-        let (inputs, wake) = (messages.with(Message::Input), messages.with(|()| Message::Wake));
+        let (inputs, wake) = (messages.with(DriverMessage::Input), messages.with(|()| DriverMessage::Wake));
         let (to_leader, on_shortage) = (inputs.with(Input::Local), wake.clone());
         let supply = |stdin| Supplier::new(stdin, &outlook, move || on_shortage.send(()));
-        let shares_stdin = config.stdin.as_ref().is_some_and(Stdin::is_withheld);
+        let shares_stdin = config.stdin.as_ref().is_some_and(AgentStdin::is_withheld);
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
@@ -153,12 +154,13 @@ impl Driver {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
             Access::Store { store, plan, launch, listen } => {
                 let (listener, addresses) = network::listen(&listen)?;
-                let (members, callers) = (messages.with(Message::Accepted), messages.with(Message::Called));
+                let (members, callers) =
+                    (messages.with(DriverMessage::Accepted), messages.with(DriverMessage::Called));
                 tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, members, callers));
                 tracing::debug!(?addresses, "listening");
                 port = addresses[0].port();
                 let (deleted_after, errors) =
-                    (Timing::of(&plan).lease / 2, messages.with(Message::StoreTrouble));
+                    (Timing::of(&plan).lease / 2, messages.with(DriverMessage::StoreTrouble));
                 let store_client = StoreClient::start(store, deleted_after, inputs.clone(), errors)?;
                 (
                     Discovery::Store { plan, launch, addresses, replacement: config.replacement },
@@ -200,24 +202,24 @@ impl Driver {
         })
     }
 
-    async fn next(&mut self, queue: &mut mpsc::UnboundedReceiver<Message>) -> Message {
+    async fn next(&mut self, queue: &mut mpsc::UnboundedReceiver<DriverMessage>) -> DriverMessage {
         let tick = self.clock.instant(self.gang.deadline().unwrap_or(Duration::MAX), self.gang.timing().ping);
         loop {
             let sweep = self.workers.deadline();
             tokio::select! {
                 biased;
                 Some(message) = queue.recv() => return message,
-                () = tokio::time::sleep_until(tick.into()) => return Message::Input(Input::Tick),
-                () = tokio::time::sleep_until(sweep.unwrap_or(tick).into()), if sweep.is_some() => return Message::Wake,
+                () = tokio::time::sleep_until(tick.into()) => return DriverMessage::Input(Input::Tick),
+                () = tokio::time::sleep_until(sweep.unwrap_or(tick).into()), if sweep.is_some() => return DriverMessage::Wake,
                 () = tokio::task::yield_now(), if self.workers.has_queue() => self.workers.spawn_next(),
             }
         }
     }
 
-    fn receive(&mut self, message: Message) {
+    fn receive(&mut self, message: DriverMessage) {
         let input = match message {
-            Message::Input(input) => input,
-            Message::Accepted(control) => {
+            DriverMessage::Input(input) => input,
+            DriverMessage::Accepted(control) => {
                 self.connections += 1;
                 let connection = self.connections;
                 let arrivals = self.inputs.with(move |arrival| match arrival {
@@ -227,11 +229,11 @@ impl Driver {
                 self.members.insert(connection, network::carry(*control, arrivals, &mut self.carriers));
                 return;
             }
-            Message::Called(caller) => {
+            DriverMessage::Called(caller) => {
                 return self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.accept(caller));
             }
             // It goes on trying, since the last run at that endpoint may be about to give way to its own.
-            Message::Dialled(Err(error))
+            DriverMessage::Dialled(Err(error))
                 if error.wrong_secret && self.store_client.is_none() && !self.has_doubted_secret =>
             {
                 self.has_doubted_secret = true;
@@ -239,26 +241,27 @@ impl Driver {
                 tracing::warn!("the agent on {host} cannot join, and keeps trying: {}", error.message);
                 Input::Dialled(Err(error))
             }
-            Message::Dialled(dialled) => Input::Dialled(dialled.map(|(route, control)| {
+            DriverMessage::Dialled(dialled) => Input::Dialled(dialled.map(|(route, control)| {
                 self.connections += 1;
                 let connection = self.connections;
-                let arrivals = self.messages.with(move |message| Message::FromLeader(connection, message));
+                let arrivals =
+                    self.messages.with(move |message| DriverMessage::FromLeader(connection, message));
                 self.leader = Some((connection, network::carry(*control, arrivals, &mut self.carriers)));
                 route
             })),
-            Message::FromLeader(connection, message)
+            DriverMessage::FromLeader(connection, message)
                 if self.leader.as_ref().is_some_and(|leader| leader.0 == connection) =>
             {
                 message.map_or_else(Input::LeaderClosed, Input::FromLeader)
             }
-            Message::StoreTrouble(error) => {
+            DriverMessage::StoreTrouble(error) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.warn(&error));
             }
-            Message::Sampled(usage) => {
+            DriverMessage::Sampled(usage) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.usage(&usage));
             }
-            Message::Wake => return self.workers.poll(),
-            Message::FromLeader(..) | Message::WatchdogDied => return,
+            DriverMessage::Wake => return self.workers.poll(),
+            DriverMessage::FromLeader(..) | DriverMessage::WatchdogDied => return,
         };
         if let Input::Closed(connection, _) = &input {
             self.members.remove(connection);
@@ -281,7 +284,7 @@ impl Driver {
                 Action::Dial(targets) => {
                     let (secret, messages) = (self.secret.clone(), self.messages.clone());
                     tokio::spawn(async move {
-                        messages.send(Message::Dialled(network::dial(targets, secret).await))
+                        messages.send(DriverMessage::Dialled(network::dial(targets, secret).await))
                     });
                 }
                 // A connection that cannot take a message reports its own end.
@@ -337,11 +340,11 @@ impl Driver {
         }
     }
 
-    fn activity(&self) -> Activity {
+    fn activity(&self) -> ProgressAges {
         let output = self.workers.node.log_forwarder.last_output().map(|time| time.elapsed());
         let heartbeat = self.workers.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
         let [output, heartbeat] = [output, heartbeat].map(|age| age.map(|age| self.clock.discount(age)));
-        Activity { output, heartbeat }
+        ProgressAges { output, heartbeat }
     }
 
     fn record(&self, kind: EventKind) {
@@ -360,7 +363,7 @@ fn on_terminate(replacement: Replacement) -> Input {
     if replacement.requeues() { Input::Leave } else { Input::Cancel(Urgency::Graceful) }
 }
 
-fn forward_signals(messages: &Sender<Message>, replacement: Replacement) -> io::Result<()> {
+fn forward_signals(messages: &QueueSender<DriverMessage>, replacement: Replacement) -> io::Result<()> {
     let (local, cancel) = (|message| Some(Input::Local(message)), |urgency| Some(Input::Cancel(urgency)));
     let mut inputs = vec![
         (Signal::SIGCHLD, None),
@@ -379,7 +382,7 @@ fn forward_signals(messages: &Sender<Message>, replacement: Replacement) -> io::
         let (mut signals, messages) = (signal(SignalKind::from_raw(kind as i32))?, messages.clone());
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                messages.send(input.clone().map_or(Message::Wake, Message::Input));
+                messages.send(input.clone().map_or(DriverMessage::Wake, DriverMessage::Input));
             }
         });
     }
@@ -393,7 +396,7 @@ fn watch_lifelines(
     lifeline: UnixStream,
     mut tethered: bool,
     replacement: Replacement,
-    messages: Sender<Message>,
+    messages: QueueSender<DriverMessage>,
 ) -> io::Result<()> {
     let watch = move || {
         let stdout = io::stdout();
@@ -401,10 +404,10 @@ fn watch_lifelines(
             let mut fds = [lifeline.as_fd(), stdout.as_fd()].map(|fd| PollFd::new(fd, PollFlags::empty()));
             let _ = poll(&mut fds[..if tethered { 2 } else { 1 }], PollTimeout::NONE);
             match fds.map(|fd| fd.any() == Some(true)) {
-                [true, _] => return messages.send(Message::WatchdogDied),
+                [true, _] => return messages.send(DriverMessage::WatchdogDied),
                 [_, true] => {
                     tethered = false;
-                    messages.send(Message::Input(on_terminate(replacement)));
+                    messages.send(DriverMessage::Input(on_terminate(replacement)));
                 }
                 _ => {}
             }

@@ -30,7 +30,7 @@ use runyard_record::Record;
 
 pub use crate::network::Listen;
 pub use crate::supervise::watchdog::{Guarded, guard, guard_and_replace, use_built_in_name_lookups};
-pub use crate::worker::stdin::Stdin;
+pub use crate::worker::stdin::AgentStdin;
 pub use runyard_gang::Replacement;
 
 /// How an agent finds its leader.
@@ -59,7 +59,7 @@ pub struct Config {
     /// What the backend does when agents leave. Unless that is nothing, SIGTERM means preemption and not a cancel.
     pub replacement: Replacement,
     /// The stdin of a run's only worker.
-    pub stdin: Option<Stdin>,
+    pub stdin: Option<AgentStdin>,
     /// Where a leader keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
     /// Where others reach this node's workers, if not where they reach the agent.

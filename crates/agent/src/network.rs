@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::objects;
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 use crate::tasks::dispatcher::Caller;
 
 /// The head start of each of the leader's addresses over the next.
@@ -103,8 +103,8 @@ pub(crate) async fn accept(
     listener: TcpListener,
     secret: Secret,
     values_dir: PathBuf,
-    members: Sender<Box<ControlLink>>,
-    callers: Sender<Box<Caller>>,
+    members: QueueSender<Box<ControlLink>>,
+    callers: QueueSender<Box<Caller>>,
 ) {
     loop {
         let (mut stream, peer) = next_connection(&listener).await;
@@ -176,7 +176,7 @@ pub(crate) type Outbox<T> = mpsc::UnboundedSender<T>;
 /// `arrivals` gets each message that arrives, and then how the connection has ended.
 pub(crate) fn carry<In, Out>(
     ControlLink { link: Link { mut receiver, mut sender }, is_local }: ControlLink,
-    arrivals: Sender<Result<In, Disconnect>>,
+    arrivals: QueueSender<Result<In, Disconnect>>,
     tasks: &mut JoinSet<()>,
 ) -> Outbox<Out>
 where

@@ -9,7 +9,7 @@ use runyard_core::secret::Secret;
 use runyard_host::scratch;
 use runyard_tasks::calls::FileName;
 use runyard_wire::objects::{
-    Ask, FetchError, ObjectClient, Piece, SILENCE, next_piece, receive_file, send_file,
+    Ask, FetchError, ObjectChunk, ObjectClient, SILENCE, next_piece, receive_file, send_file,
 };
 use runyard_wire::{Error, Keys, Link};
 use tokio::net::TcpStream;
@@ -53,7 +53,7 @@ async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Re
             scratch::link_to_tmpdir(folder);
             let kept = receive_file(link, &folder.join(file.to_string()), 2 * SILENCE).await?;
             let kept = kept.map_err(|(FetchError::Lost(reason) | FetchError::Unwritable(reason))| reason);
-            link.sender.send_packed(&Piece::Last(kept)).await
+            link.sender.send_packed(&ObjectChunk::Last(kept)).await
         }
         Ask::Discard(file, None) => paths(file).iter().try_for_each(|path| fs::remove_file(path).or(Ok(()))),
         Ask::Discard(file, Some(holder)) => {
@@ -66,7 +66,8 @@ async fn answer(link: &mut Link, ask: Ask, folder: &Path, secret: &Secret) -> Re
 }
 
 async fn relay(link: &mut Link, file: FileName, holder: SocketAddr, secret: &Secret) -> Result<(), Error> {
-    let lost = |error: Error| Piece::Last(Err(format!("the agent at {holder} does not give it: {error}")));
+    let lost =
+        |error: Error| ObjectChunk::Last(Err(format!("the agent at {holder} does not give it: {error}")));
     let ask = async {
         let ObjectClient(mut source) = ObjectClient::to(holder, secret).await?;
         source.sender.send_packed(&Ask::Get(file, None)).await.map(|()| source)
@@ -78,7 +79,7 @@ async fn relay(link: &mut Link, file: FileName, holder: SocketAddr, secret: &Sec
     loop {
         let piece = next_piece(&mut source, SILENCE).await.unwrap_or_else(lost);
         link.sender.send_packed(&piece).await?;
-        if matches!(piece, Piece::Last(_)) {
+        if matches!(piece, ObjectChunk::Last(_)) {
             return Ok(());
         }
     }

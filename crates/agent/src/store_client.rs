@@ -8,7 +8,7 @@ use runyard_core::state::{Store, Versioned};
 use runyard_gang::{Input, StoreReply};
 use runyard_proto::control::Urgency;
 
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 
 pub(crate) struct StoreClient(mpsc::Sender<Option<Box<Versioned>>>);
 
@@ -17,8 +17,8 @@ impl StoreClient {
     pub fn start(
         mut store: Box<dyn Store>,
         deleted_after: Duration,
-        inputs: Sender<Input>,
-        errors: Sender<io::Error>,
+        inputs: QueueSender<Input>,
+        errors: QueueSender<io::Error>,
     ) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel();
         std::thread::Builder::new().name("store".into()).spawn(move || {

@@ -14,7 +14,7 @@ const SHARED_BYTES: usize = 16 << 10;
 
 /// One with no head is a request or a record. One with a head is a message, and the head says where it goes.
 #[derive(Debug)]
-pub struct Frame {
+pub struct BusFrame {
     /// How Python reads the body. No hub looks into one.
     pub form: u16,
     pub head: Bytes,
@@ -22,9 +22,9 @@ pub struct Frame {
 }
 
 #[derive(Debug, Default)]
-pub struct Decoder(BytesMut);
+pub struct FrameDecoder(BytesMut);
 
-impl Decoder {
+impl FrameDecoder {
     /// Where to put the next bytes. A large frame gets its room in one piece.
     pub fn buffer(&mut self) -> &mut BytesMut {
         match self.lengths().map(|(head, body)| HEADER_BYTES + head + body.min(MESSAGE_BYTES)) {
@@ -35,13 +35,13 @@ impl Decoder {
         &mut self.0
     }
 
-    pub fn next(&mut self) -> Option<Frame> {
+    pub fn next(&mut self) -> Option<BusFrame> {
         let (head, body) =
             self.lengths().filter(|(head, body)| self.0.len() >= HEADER_BYTES + head + body)?;
         let form = u16::from_le_bytes([self.0[0], self.0[1]]);
         self.0.advance(HEADER_BYTES);
         let frame =
-            Frame { form, head: self.0.split_to(head).freeze(), body: self.0.split_to(body).freeze() };
+            BusFrame { form, head: self.0.split_to(head).freeze(), body: self.0.split_to(body).freeze() };
         if body > READ_BYTES {
             // What is left would keep that body's memory.
             self.0 = BytesMut::from(&self.0[..]);

@@ -57,7 +57,7 @@ pub struct Destination {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Request {
+pub enum WorkerRequest {
     /// A message's head will have that number and its sender.
     Subscribe {
         topic: String,
@@ -76,7 +76,7 @@ pub enum Request {
         from: MemberId,
         bytes: u64,
     },
-    /// Answered with [`Notice::Credit`] once its receivers have caught up.
+    /// Answered with [`WorkerNotice::Credit`] once its receivers have caught up.
     Credit,
     Barrier {
         count: u64,
@@ -102,7 +102,7 @@ pub enum Request {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Notice {
+pub enum WorkerNotice {
     /// `passed` barriers are behind it already. Its peers can have only those `roles`, unless they may be of other runs.
     Welcome {
         node_id: i64,

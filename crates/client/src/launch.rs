@@ -13,7 +13,7 @@ use runyard_core::{Invalid, Plan};
 use runyard_record::{Header, Home, Launch, Record, with_path};
 
 use crate::prepare::Prepared;
-use crate::refresh::View;
+use crate::refresh::RunView;
 
 pub(super) fn new_launch(number: u32) -> Launch {
     Launch::new(number, runyard_host::host_name())
@@ -62,7 +62,7 @@ pub(super) fn check_snapshot(Launched { record, header, .. }: &Launched, plan: &
     Ok(())
 }
 
-impl View {
+impl RunView {
     /// A state that was damaged may be behind the header.
     pub fn next_launch(&self) -> u32 {
         self.state.launch.max(self.launched.header.launch.number) + 1

@@ -155,7 +155,7 @@ impl Client {
         let mut listing = Listing::default();
         let mut views = Vec::new();
         for record in self.home.records()? {
-            match refresh::View::load(record.clone(), &self.environment) {
+            match refresh::RunView::load(record.clone(), &self.environment) {
                 Ok(view) => views.push(view),
                 // With no state either, it is being made or removed.
                 Err(error)

@@ -34,7 +34,7 @@ pub(super) struct Prepared {
 }
 
 /// What all points of a sweep have in common.
-struct Destination<'a> {
+struct SubmitTarget<'a> {
     name: &'a str,
     backend: &'a dyn Backend,
     capabilities: Capabilities,
@@ -83,7 +83,7 @@ impl Client {
         let runtimes = self.runtimes_for(job)?;
         // Points that shared the live folder would overwrite each other's files.
         let takes_snapshot = (capabilities.remote || sweep.is_some()) && !job.in_place;
-        let destination = Destination {
+        let destination = SubmitTarget {
             name: &entry.name,
             backend: backend.as_ref(),
             capabilities,
@@ -137,7 +137,7 @@ impl Client {
         id: &str,
         paths: &PathMap<'_>,
     ) -> Result<Plan> {
-        let destination = Destination {
+        let destination = SubmitTarget {
             name: &like.entry.name,
             backend: like.backend.as_ref(),
             capabilities: like.capabilities,
@@ -150,7 +150,7 @@ impl Client {
         self.use_snapshot(self.plan(job, id, &destination)?, job, like)
     }
 
-    fn plan(&self, job: &Job, id: &str, to: &Destination<'_>) -> Result<Plan> {
+    fn plan(&self, job: &Job, id: &str, to: &SubmitTarget<'_>) -> Result<Plan> {
         let applied = to.runtimes.apply(job, to.capabilities.images != Images::Never);
         let job = &applied.map_err(|invalid| self.locate_runtime(invalid, job))?;
         let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, self.environment.folder()?);

@@ -24,7 +24,7 @@ const BACKEND_LOG_BYTES: u64 = 4 << 10;
 const BACKEND_LOG_LINES: usize = 15;
 
 #[derive(Debug, Clone)]
-pub(super) struct View {
+pub(super) struct RunView {
     pub launched: Launched,
     pub state: State,
     pub reason: Option<String>,
@@ -34,7 +34,7 @@ pub(super) struct View {
     pub asked: Option<Instant>,
 }
 
-impl View {
+impl RunView {
     pub fn new(launched: Launched, state: State) -> Self {
         Self { launched, state, reason: None, gone: false, asked: None }
     }
@@ -215,8 +215,8 @@ fn backend_log(launched: &Launched) -> Vec<String> {
 /// Asks one backend about those of these runs that it may know more of.
 ///
 /// A plain read leaves a view ahead of its record, so it is for a copy that is then dropped.
-pub(super) fn with(backend: &dyn Backend, views: Vec<&mut View>, intent: Intent) {
-    let mut views: Vec<&mut View> =
+pub(super) fn with(backend: &dyn Backend, views: Vec<&mut RunView>, intent: Intent) {
+    let mut views: Vec<&mut RunView> =
         views.into_iter().filter(|view| view.has_questions() && !view.is_being_submitted()).collect();
     if !views.is_empty() {
         let runs = Vec::from_iter(views.iter().map(|view| &view.launched));
@@ -228,8 +228,8 @@ pub(super) fn with(backend: &dyn Backend, views: Vec<&mut View>, intent: Intent)
     }
 }
 
-pub(super) fn all(registry: &Registry, views: &mut [View], intent: Intent) {
-    let mut by_backend: BTreeMap<(String, bool), Vec<&mut View>> = BTreeMap::new();
+pub(super) fn all(registry: &Registry, views: &mut [RunView], intent: Intent) {
+    let mut by_backend: BTreeMap<(String, bool), Vec<&mut RunView>> = BTreeMap::new();
     for view in views.iter_mut().filter(|view| view.has_questions()) {
         let header = &view.launched.header;
         by_backend.entry((header.backend.clone(), header.built_in)).or_default().push(view);

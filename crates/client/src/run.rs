@@ -9,23 +9,23 @@ use runyard_core::{Invalid, Plan};
 use runyard_record::metrics::Metrics;
 use runyard_record::{Filter, Record};
 
-use crate::refresh::{self, View};
+use crate::refresh::{self, RunView};
 use crate::{Client, Status};
 
 pub struct Run {
     pub(super) client: Client,
-    pub(super) view: View,
+    pub(super) view: RunView,
     pub(super) tethers: Vec<PipeReader>,
     pub(super) _attachment: Option<Watch>,
 }
 
 impl Run {
-    pub(super) fn new(client: &Client, view: View) -> Self {
+    pub(super) fn new(client: &Client, view: RunView) -> Self {
         Self { client: client.clone(), view, tethers: Vec::new(), _attachment: None }
     }
 
     pub(super) fn open(client: &Client, record: Record) -> io::Result<Self> {
-        Ok(Self::new(client, View::load(record, &client.environment)?))
+        Ok(Self::new(client, RunView::load(record, &client.environment)?))
     }
 
     pub fn id(&self) -> &str {

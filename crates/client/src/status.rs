@@ -9,7 +9,7 @@ use runyard_core::task_counts::TaskCounts;
 use serde::Serialize;
 
 use crate::left_out;
-use crate::refresh::View;
+use crate::refresh::RunView;
 
 const UNASKED: &str = "it was stopped from outside, as by scancel, the deletion of its Job, or the end of a borrowed allocation or of a local client";
 
@@ -61,8 +61,8 @@ fn waiting(wait: &Wait) -> String {
 }
 
 impl Status {
-    pub(super) fn of(view: &View) -> Self {
-        let View { launched, state, reason, .. } = view;
+    pub(super) fn of(view: &RunView) -> Self {
+        let RunView { launched, state, reason, .. } = view;
         let header = &launched.header;
         Self {
             id: launched.record.id().to_owned(),

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::launch::{check_snapshot, discard, end_unstarted, new_launch, note_submitted, refit, unwritable};
 use crate::prepare::{Prepared, check_secrets};
-use crate::refresh::View;
+use crate::refresh::RunView;
 use crate::{Client, Run, Submission, code};
 
 /// What a submission would do.
@@ -129,7 +129,7 @@ impl Client {
         }
         let mut state = State::default();
         state.launch = launched.header.launch.number;
-        let view = View::new(launched, state);
+        let view = RunView::new(launched, state);
         Ok(Run { client: self.clone(), view, tethers, _attachment: attachment })
     }
 

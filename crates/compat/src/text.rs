@@ -7,7 +7,7 @@ const PLACEHOLDERS: [&str; 2] = [RUN_ID, "{output_dir}"];
 const RUN_ID: &str = "{run_id}";
 
 #[derive(Debug, Clone, PartialEq)]
-enum Part {
+enum TextPart {
     Literal(String),
     /// Known only on the node. If it is not set there, the reference stays as it was written.
     Variable(String),
@@ -15,19 +15,19 @@ enum Part {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Text(Vec<Part>);
+pub struct Text(Vec<TextPart>);
 
 impl Text {
     pub fn literal(text: impl Into<String>) -> Self {
-        Self(vec![Part::Literal(text.into())])
+        Self(vec![TextPart::Literal(text.into())])
     }
 
     pub fn variable(name: &str) -> Self {
-        Self(vec![Part::Variable(name.to_owned())])
+        Self(vec![TextPart::Variable(name.to_owned())])
     }
 
     pub fn run_id() -> Self {
-        Self(vec![Part::RunId])
+        Self(vec![TextPart::RunId])
     }
 
     /// As Python's `string.Template.safe_substitute` does: `$$` is a `$`, and an unknown `$name` is left alone.
@@ -61,7 +61,7 @@ impl Text {
     pub fn replace(&self, mark: &str, value: &Self) -> Self {
         let mut replaced = Self::default();
         for part in &self.0 {
-            let Part::Literal(text) = part else {
+            let TextPart::Literal(text) = part else {
                 replaced.0.push(part.clone());
                 continue;
             };
@@ -98,25 +98,25 @@ impl Text {
 
     fn push_str(&mut self, text: &str) {
         match self.0.last_mut() {
-            Some(Part::Literal(last)) => last.push_str(text),
+            Some(TextPart::Literal(last)) => last.push_str(text),
             _ if text.is_empty() => {}
-            _ => self.0.push(Part::Literal(text.to_owned())),
+            _ => self.0.push(TextPart::Literal(text.to_owned())),
         }
     }
 
     pub fn append(&mut self, other: Self) {
         for part in other.0 {
             match part {
-                Part::Literal(text) => self.push_str(&text),
+                TextPart::Literal(text) => self.push_str(&text),
                 variable => self.0.push(variable),
             }
         }
     }
 
     pub fn bytes(&self) -> usize {
-        let bytes = |part: &Part| match part {
-            Part::Literal(text) | Part::Variable(text) => text.len(),
-            Part::RunId => RUN_ID.len(),
+        let bytes = |part: &TextPart| match part {
+            TextPart::Literal(text) | TextPart::Variable(text) => text.len(),
+            TextPart::RunId => RUN_ID.len(),
         };
         self.0.iter().map(bytes).sum()
     }
@@ -124,19 +124,19 @@ impl Text {
     /// For a job's list of words or its `env`. None if it depends on the node.
     pub fn known(&self) -> Option<String> {
         self.0.iter().try_fold(String::new(), |before, part| match part {
-            Part::Literal(text) => Some(before + &escape(text)),
+            TextPart::Literal(text) => Some(before + &escape(text)),
             // After these, it would not be taken for a placeholder.
-            Part::RunId if !before.ends_with(['$', '{']) => Some(before + RUN_ID),
+            TextPart::RunId if !before.ends_with(['$', '{']) => Some(before + RUN_ID),
             _ => None,
         })
     }
 
     /// One word of a shell line. No part of it is ever read as code.
     pub fn quoted(&self) -> String {
-        let quote = |part: &Part| match part {
-            Part::Literal(text) => format!("'{}'", escape(text).replace('\'', r"'\''")),
-            Part::Variable(name) => format!(r#""${{{name}-\$({name})}}""#),
-            Part::RunId => r#""$RUNYARD_RUN_ID""#.to_owned(),
+        let quote = |part: &TextPart| match part {
+            TextPart::Literal(text) => format!("'{}'", escape(text).replace('\'', r"'\''")),
+            TextPart::Variable(name) => format!(r#""${{{name}-\$({name})}}""#),
+            TextPart::RunId => r#""$RUNYARD_RUN_ID""#.to_owned(),
         };
         if self.0.is_empty() { "''".to_owned() } else { self.0.iter().map(quote).collect() }
     }
@@ -146,9 +146,9 @@ impl Text {
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|part| match part {
-            Part::Literal(text) => f.write_str(text),
-            Part::Variable(name) => write!(f, "$({name})"),
-            Part::RunId => f.write_str(RUN_ID),
+            TextPart::Literal(text) => f.write_str(text),
+            TextPart::Variable(name) => write!(f, "$({name})"),
+            TextPart::RunId => f.write_str(RUN_ID),
         })
     }
 }

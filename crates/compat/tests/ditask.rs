@@ -1,28 +1,28 @@
 //! What ditask's flags mean. `python/tests/test_ditask.py` also compares the platforms with DI-engine's own parsers.
 
-use runyard_compat::ditask::{Attachment, Ditask, Flags, Layout, Platform, Scope, Spec};
+use runyard_compat::ditask::{AttachmentSpec, Ditask, DitaskSpec, Flags, LaunchScope, Layout, Platform};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
 
-const HERE: Scope = Scope::All { nodes: None, is_remote: false };
-const REMOTE: Scope = Scope::All { nodes: None, is_remote: true };
+const HERE: LaunchScope = LaunchScope::All { nodes: None, is_remote: false };
+const REMOTE: LaunchScope = LaunchScope::All { nodes: None, is_remote: true };
 
 fn layout(
     flags: &str,
     spec: Option<&str>,
     platform: Option<Platform>,
-    scope: Scope,
+    scope: LaunchScope,
 ) -> Result<Layout, Invalid> {
     let flags: Flags = Source::new("flags", flags).parse()?;
-    let spec = spec.map(|spec| Spec::parse(&Source::new("spec", spec))).transpose()?;
+    let spec = spec.map(|spec| DitaskSpec::parse(&Source::new("spec", spec))).transpose()?;
     Ditask { flags, platform, spec, scope, here: "/home/me/pong".into(), has_redis_url: false }.layout()
 }
 
 /// One line for each worker: its id, where it listens, and what it attaches to.
 fn workers(layout: Result<Layout, Invalid>) -> Vec<String> {
-    let shown = |attachment: &Attachment| match attachment {
-        Attachment::Ranks(first, end) => format!(" {first}..{end}"),
-        Attachment::Address(address) => format!(" {address}"),
+    let shown = |attachment: &AttachmentSpec| match attachment {
+        AttachmentSpec::Ranks(first, end) => format!(" {first}..{end}"),
+        AttachmentSpec::Address(address) => format!(" {address}"),
     };
     let all = layout.unwrap().nodes.into_iter().flat_map(|node| node.workers);
     all.map(|it| {
@@ -32,9 +32,9 @@ fn workers(layout: Result<Layout, Invalid>) -> Vec<String> {
     .collect()
 }
 
-fn task_of(platform: Platform, variables: &str) -> Result<Scope, Invalid> {
+fn task_of(platform: Platform, variables: &str) -> Result<LaunchScope, Invalid> {
     let variable = |name: &str| variables.split(' ').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
-    platform.position(|name| variable(name).map(Into::into)).map(Scope::Task)
+    platform.position(|name| variable(name).map(Into::into)).map(LaunchScope::Task)
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn bad_flags_and_specs_are_named() {
         let error = layout(flags, spec, None, HERE).unwrap_err();
         assert!(error.message.contains(message) && error.help.is_some(), "{flags}: {error}");
     }
-    let three = Scope::All { nodes: Some(3), is_remote: true };
+    let three = LaunchScope::All { nodes: Some(3), is_remote: true };
     let error = layout("{}", Some(r#"{"tasks": [{}]}"#), None, three).unwrap_err();
     assert_eq!(error.message, "the spec has 1 task(s), and 3 are being started");
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use runyard_compat::kubeflow::{Manifests, Target, translate};
+use runyard_compat::kubeflow::{KubeflowManifests, NodeKind, translate};
 use runyard_core::job::{Command, Procs};
 use runyard_core::plan::{Placement, RolePlan};
 use runyard_core::yaml::Source;
@@ -59,8 +59,8 @@ impl Planned {
     }
 }
 
-fn with_flags(text: &str, target: Target, flags: &str) -> Result<Planned, Invalid> {
-    let manifests = Manifests::read(&[Source::new("job.yaml", text)])?;
+fn with_flags(text: &str, target: NodeKind, flags: &str) -> Result<Planned, Invalid> {
+    let manifests = KubeflowManifests::read(&[Source::new("job.yaml", text)])?;
     let wanted = manifests.train_job.runtime_ref()?;
     let runtime = manifests.runtime(&wanted).map_or_else(|| manifests.stock_runtime(&wanted), Ok)?;
     let flags: Job = Source::new("flags", flags).parse()?;
@@ -74,12 +74,12 @@ fn with_flags(text: &str, target: Target, flags: &str) -> Result<Planned, Invali
 }
 
 #[track_caller]
-fn planned(text: &str, target: Target) -> Planned {
+fn planned(text: &str, target: NodeKind) -> Planned {
     with_flags(text, target, "{}").unwrap_or_else(|invalid| panic!("{invalid}"))
 }
 
 #[track_caller]
-fn refused(text: &str, target: Target, words: &str) {
+fn refused(text: &str, target: NodeKind, words: &str) {
     let error =
         with_flags(text, target, "{}").err().unwrap_or_else(|| panic!("it was taken:\n{text}")).to_string();
     // The excerpt would echo the input.
@@ -89,7 +89,7 @@ fn refused(text: &str, target: Target, words: &str) {
 
 #[test]
 fn in_torchruns_place_each_worker_gets_its_own_local_rank() {
-    let job = planned(&torch("command: [torchrun, train.py, 'out/${local_rank}']"), Target::Pods);
+    let job = planned(&torch("command: [torchrun, train.py, 'out/${local_rank}']"), NodeKind::Pods);
     let command = job.trainer().command.to_string();
     assert!(command.contains("LOCAL_RANK") && !command.contains("local_rank"), "{command}");
 }
@@ -108,14 +108,14 @@ fn workers_per_node_follow_trainers_rules() {
     ] {
         let text =
             train_job(&format!("{runtime}-distributed"), &format!("trainer: {{command: [a], {trainer}}}"));
-        assert_eq!(planned(&text, Target::Pods).trainer().procs, Procs::Count(procs), "{text}");
+        assert_eq!(planned(&text, NodeKind::Pods).trainer().procs, Procs::Count(procs), "{text}");
     }
 }
 
 #[test]
 fn a_flags_gpus_are_of_the_manifests_kind() {
     let text = torch("command: [a], resourcesPerNode: {limits: {amd.com/gpu: 4}}");
-    let job = with_flags(&text, Target::Pods, "resources: {gpus: 2}").unwrap();
+    let job = with_flags(&text, NodeKind::Pods, "resources: {gpus: 2}").unwrap();
     assert_eq!((job.trainer().procs, &job.options["gpu_resource"]), (Procs::Count(2), &json!("amd.com/gpu")));
     assert_eq!(job.pod("node")["containers"][0]["resources"]["limits"], json!({}));
 }
@@ -142,7 +142,7 @@ fn mpis_launcher_and_nodes_become_one_role() {
     for (as_node, pool) in [(true, "cpu"), (false, "gpu")] {
         let text = runtime(&format!("numNodes: 3, mpi: {{runLauncherAsNode: {as_node}}}"), &set)
             + &train_job("own", "trainer: {command: [mpirun]}");
-        let job = planned(&text, Target::Pods);
+        let job = planned(&text, NodeKind::Pods);
         let [role] = &job.plan.roles[..] else { panic!("{:?}", job.plan.roles) };
         assert_eq!(
             (&*role.name, role.nodes, role.procs, &*role.env["A"]),
@@ -159,7 +159,7 @@ fn mpis_launcher_and_nodes_become_one_role() {
 
 #[test]
 fn torchrun_is_replaced_only_where_nothing_is_lost() {
-    let command = |words: &str| planned(&torch(&format!("numNodes: 2, command: [{words}]")), Target::Pods);
+    let command = |words: &str| planned(&torch(&format!("numNodes: 2, command: [{words}]")), NodeKind::Pods);
     let native = command(
         "torchrun, --nnodes=$(PET_NNODES), --nproc_per_node=4, --max-restarts=3, --master-addr=fit-node-0-0.fit, a.py",
     );
@@ -185,7 +185,7 @@ fn references_are_expanded_as_by_the_kubelet_and_braces_stay() {
     let env =
         "env: [{name: A, value: one}, {name: B, value: '$(A)$(C)'}, {name: C, value: '{run_id}'}, {name: D}]";
     let args = r#"args: ['$(B) $$(A) $(date) $$$$ $A $(', 'f"{output_dir}/{{run_id}}" ${run_id}']"#;
-    let job = planned(&torch(&format!("command: [echo], {args}, {env}")), Target::Hosts);
+    let job = planned(&torch(&format!("command: [echo], {args}, {env}")), NodeKind::Hosts);
     let words = ["echo", "one$(C) $(A) $(date) $$ $A $(", r#"f"{output_dir}/{{run_id}}" ${run_id}"#];
     assert_eq!(job.trainer().command, Command::Words(words.map(String::from).into()));
     assert_eq!(json!(job.trainer().env), json!({"A": "one", "B": "one$(C)", "C": "{run_id}", "D": ""}));
@@ -196,7 +196,7 @@ fn references_are_expanded_as_by_the_kubelet_and_braces_stay() {
         .join(", ");
     refused(
         &torch(&format!("command: [a], env: [{{name: V0, value: x}}, {doubling}]")),
-        Target::Hosts,
+        NodeKind::Hosts,
         "128 KiB",
     );
 }
@@ -222,7 +222,7 @@ fn patches_apply_in_order_and_the_train_job_last() {
         "args: [old], env: [{name: A, value: old}, {name: B, value: kept}], resources: {limits: {memory: 1Gi}}",
         &format!("{trainer}, runtimePatches: [{first}, {second}]"),
     );
-    let job = planned(&text, Target::Pods);
+    let job = planned(&text, NodeKind::Pods);
     let (pod, role) = (job.pod("node"), job.trainer());
     assert_eq!(
         (&pod["nodeSelector"], &pod["tolerations"]),
@@ -239,7 +239,7 @@ fn patches_apply_in_order_and_the_train_job_last() {
 
     let flags =
         "{nodes: 3, resources: {cpus: 5}, image: flagged, options: {kubernetes: {service-account: mine}}}";
-    let flagged = with_flags(&text, Target::Pods, flags).unwrap();
+    let flagged = with_flags(&text, NodeKind::Pods, flags).unwrap();
     assert_eq!((flagged.trainer().nodes, flagged.trainer().image.as_deref()), (3, Some("flagged")));
     assert_eq!(
         (&pod["serviceAccountName"], &flagged.pod("node")["serviceAccountName"]),
@@ -253,7 +253,7 @@ fn patches_apply_in_order_and_the_train_job_last() {
         ("containers: [{name: node, image: other}]", "containers[0].image: a patch cannot set this"),
         ("hostNetwork: true", "unknown key for a patch `hostNetwork`"),
     ] {
-        refused(&one_node("", "", &format!("runtimePatches: [{}]", patch("a", pod))), Target::Pods, words);
+        refused(&one_node("", "", &format!("runtimePatches: [{}]", patch("a", pod))), NodeKind::Pods, words);
     }
 }
 
@@ -269,7 +269,7 @@ fn steps_keep_their_order_and_those_that_decide_nothing_are_services() {
     };
     let job = planned(
         &set("successPolicy: {operator: All, targetReplicatedJobs: [node]}, failurePolicy: {maxRestarts: 4}"),
-        Target::Pods,
+        NodeKind::Pods,
     );
     let roles: Vec<_> =
         job.plan.roles.iter().map(|role| (&*role.name, role.after.join(" "), role.service)).collect();
@@ -282,12 +282,12 @@ fn steps_keep_their_order_and_those_that_decide_nothing_are_services() {
         ]
     );
     assert!(job.warnings.contains("does not wait for its readinessProbe") && job.plan.restarts == 4);
-    assert!(planned(&set(""), Target::Pods).warnings.contains("node starts together with cache"));
-    refused(&set("successPolicy: {operator: Any}"), Target::Pods, "any one of several");
-    refused(&set("startupPolicy: {startupPolicyOrder: InOrder}"), Target::Pods, "cannot be combined");
+    assert!(planned(&set(""), NodeKind::Pods).warnings.contains("node starts together with cache"));
+    refused(&set("successPolicy: {operator: Any}"), NodeKind::Pods, "any one of several");
+    refused(&set("startupPolicy: {startupPolicyOrder: InOrder}"), NodeKind::Pods, "cannot be combined");
     let backwards =
         runtime("", &format!("replicatedJobs: [{}, {}]", steps[2], steps[0])) + &train_job("own", "");
-    refused(&backwards, Target::Pods, "no replicated job before this one is called `fetch`");
+    refused(&backwards, NodeKind::Pods, "no replicated job before this one is called `fetch`");
 }
 
 #[test]
@@ -301,7 +301,7 @@ fn torchtune_gets_its_recipe_and_its_initializers() {
     };
     let job = planned(
         &tune("args: ['model.lora_attn_modules=[q]'], resourcesPerNode: {limits: {nvidia.com/gpu: 1}}"),
-        Target::Pods,
+        NodeKind::Pods,
     );
     let command = job.trainer().command.words().join(" ");
     assert!(
@@ -320,15 +320,15 @@ fn torchtune_gets_its_recipe_and_its_initializers() {
     assert_eq!(pod["volumes"][0]["persistentVolumeClaim"]["claimName"], "initializer-fit");
     assert!(pod["affinity"]["podAffinity"].is_object() && job.pod("node")["affinity"].is_null());
 
-    let distributed = planned(&tune(""), Target::Pods).trainer().command.to_string();
+    let distributed = planned(&tune(""), NodeKind::Pods).trainer().command.to_string();
     assert!(
         distributed.contains("--rdzv_endpoint='\"${PET_MASTER_ADDR")
             && distributed.contains("'llama3_2/1B_full'"),
         "{distributed}"
     );
-    refused(&tune("numNodes: 2"), Target::Pods, "set numNodes to 1");
-    refused(&tune("args: [output_dir=/x]"), Target::Pods, "the runtime decides");
-    refused(&tune("args: [model.quantize_base=True]"), Target::Pods, "ask for one GPU");
+    refused(&tune("numNodes: 2"), NodeKind::Pods, "set numNodes to 1");
+    refused(&tune("args: [output_dir=/x]"), NodeKind::Pods, "the runtime decides");
+    refused(&tune("args: [model.quantize_base=True]"), NodeKind::Pods, "ask for one GPU");
 }
 
 #[test]
@@ -390,7 +390,7 @@ fn what_trainer_refuses_is_refused() {
         (one_node("", "volumeMounts: [{name: data, mountPath: /data}]", ""), "unknown volume `data`"),
         (one_node("automountServiceAccountToken: false", "", ""), "their agents need one"),
     ] {
-        refused(&text, Target::Pods, words);
+        refused(&text, NodeKind::Pods, words);
     }
 }
 
@@ -401,7 +401,8 @@ fn off_kubernetes_each_field_is_honoured_named_or_refused() {
         "ports: [{containerPort: 1}], workingDir: /app, resources: {requests: {memory: 1G}, limits: {memory: 2G}}",
         "",
     );
-    let (on_host, in_docker) = (planned(&harmless, Target::Hosts), planned(&harmless, Target::Containers));
+    let (on_host, in_docker) =
+        (planned(&harmless, NodeKind::Hosts), planned(&harmless, NodeKind::Containers));
     assert!(
         on_host.warnings.contains("nodeSelector, ports, workingDir")
             && on_host.warnings.contains("the image base is not used")
@@ -411,8 +412,10 @@ fn off_kubernetes_each_field_is_honoured_named_or_refused() {
     assert_eq!(in_docker.trainer().resources.memory.unwrap().0, 2_000_000_000);
 
     let mount = "volumeMounts: [{name: data, mountPath: /data, readOnly: true}]";
-    let host_path =
-        planned(&one_node("volumes: [{name: data, hostPath: {path: /mnt}}]", mount, ""), Target::Containers);
+    let host_path = planned(
+        &one_node("volumes: [{name: data, hostPath: {path: /mnt}}]", mount, ""),
+        NodeKind::Containers,
+    );
     assert_eq!(host_path.plan.mounts[0].to_string(), "/mnt:/data:ro");
     for (pod, container, words, flags) in [
         (
@@ -440,8 +443,8 @@ fn off_kubernetes_each_field_is_honoured_named_or_refused() {
         ("nodeSelecter: {}", "", "did you mean `nodeSelector`?", None),
     ] {
         let text = one_node(pod, container, "");
-        refused(&text, Target::Containers, words);
-        assert!(flags.is_none_or(|flags| with_flags(&text, Target::Containers, flags).is_ok()), "{text}");
+        refused(&text, NodeKind::Containers, words);
+        assert!(flags.is_none_or(|flags| with_flags(&text, NodeKind::Containers, flags).is_ok()), "{text}");
     }
 }
 
@@ -459,7 +462,7 @@ fn the_form_of_a_file_does_not_change_the_plan() {
             + "status: {conditions: []}\n",
         json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
     ] {
-        assert_eq!(planned(&text, Target::Pods).plan, planned(&clean, Target::Pods).plan, "{text}");
+        assert_eq!(planned(&text, NodeKind::Pods).plan, planned(&clean, NodeKind::Pods).plan, "{text}");
     }
 }
 
@@ -482,7 +485,7 @@ fn public_files_of_kubeflow_translate() {
             std::fs::read_to_string(Path::new(&data).join(format!("kubeflow/runtimes/{file}.yaml"))).unwrap();
         let job =
             train_job(name, if name.contains("tune") { "" } else { "trainer: {command: [a], numNodes: 3}" });
-        let (ours, theirs) = (planned(&job, Target::Pods), planned(&(theirs + &job), Target::Pods));
+        let (ours, theirs) = (planned(&job, NodeKind::Pods), planned(&(theirs + &job), NodeKind::Pods));
         assert_eq!(
             (ours.plan, ours.options, ours.warnings),
             (theirs.plan, theirs.options, theirs.warnings),

@@ -3,13 +3,13 @@
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::ConfigMap;
 use runyard_backend::Error;
-use runyard_compat::kubeflow::{Manifest, Target, Translation, translate};
+use runyard_compat::kubeflow::{KubeflowManifest, KubeflowTranslation, NodeKind, translate};
 use runyard_core::state::State;
 use runyard_core::{Invalid, Job, Plan};
 use runyard_kubernetes::in_cluster::{self, ApiError, Cluster, Manifests, ask, names};
 use serde_json::{Value, json};
 
-use crate::reconcile::Context;
+use crate::reconcile::ReconcileContext;
 use crate::seen::PLAN_PART;
 use crate::status::Reason;
 use crate::train_job::{LABEL, TrainJob};
@@ -20,7 +20,7 @@ pub const AGENT_LABEL: &str = "runyard/agent";
 
 /// Why a pass could not do its work.
 #[derive(Debug)]
-pub enum Trouble {
+pub enum ReconcileError {
     /// No retry would change it, so the TrainJob fails.
     Final(Reason),
     /// It may pass, so the TrainJob is stalled.
@@ -29,7 +29,7 @@ pub enum Trouble {
     Stale,
 }
 
-impl From<ApiError> for Trouble {
+impl From<ApiError> for ReconcileError {
     fn from(ApiError { code, message }: ApiError) -> Self {
         match code {
             Some(409) => Self::Stale,
@@ -41,7 +41,7 @@ impl From<ApiError> for Trouble {
     }
 }
 
-impl From<Error> for Trouble {
+impl From<Error> for ReconcileError {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(invalid) => invalid.into(),
@@ -51,7 +51,7 @@ impl From<Error> for Trouble {
     }
 }
 
-impl From<Invalid> for Trouble {
+impl From<Invalid> for ReconcileError {
     fn from(Invalid { message, help, .. }: Invalid) -> Self {
         Self::Final(Reason::new(
             "InvalidSpec",
@@ -61,21 +61,21 @@ impl From<Invalid> for Trouble {
 }
 
 /// A TrainJob's next launch, worked out and not yet made.
-pub struct Prepared<'a> {
-    context: &'a Context,
+pub struct PreparedLaunch<'a> {
+    context: &'a ReconcileContext,
     train_job: TrainJob<'a>,
     cluster: &'a Cluster,
-    pub translation: Translation,
+    pub translation: KubeflowTranslation,
     pub plan: Plan,
 }
 
-impl<'a> Prepared<'a> {
+impl<'a> PreparedLaunch<'a> {
     /// The first call keeps a copy of the runtime, and all later ones use that.
     pub async fn new(
-        context: &'a Context,
+        context: &'a ReconcileContext,
         train_job: TrainJob<'a>,
         cluster: &'a Cluster,
-    ) -> Result<Self, Trouble> {
+    ) -> Result<Self, ReconcileError> {
         // A TrainJob with no status seldom has a copy yet, and looking for one first would cost each a request.
         let is_new = train_job.status().jobs_status.is_empty();
         let tried = if is_new { Some(Self::freezing(context, train_job, cluster).await) } else { None };
@@ -92,15 +92,15 @@ impl<'a> Prepared<'a> {
 
     /// From the cluster's runtime, of which it keeps a copy. It is stale if there is one.
     async fn freezing(
-        context: &'a Context,
+        context: &'a ReconcileContext,
         train_job: TrainJob<'a>,
         cluster: &'a Cluster,
-    ) -> Result<Self, Trouble> {
+    ) -> Result<Self, ReconcileError> {
         let wanted = train_job.manifest().runtime_ref()?;
         let Some(found) = cluster.fetch(&wanted.api_path(&cluster.namespace)).await? else {
             let message =
                 format!("there is no {} `{}`; the TrainJob starts when there is", wanted.kind(), wanted.name);
-            return Err(Trouble::Passing(Reason::new("RuntimeNotFound", message)));
+            return Err(ReconcileError::Passing(Reason::new("RuntimeNotFound", message)));
         };
         let mut annotations = found["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
         annotations.retain(|key, _| key.starts_with("runyard/"));
@@ -116,13 +116,13 @@ impl<'a> Prepared<'a> {
     }
 
     fn with_runtime(
-        context: &'a Context,
+        context: &'a ReconcileContext,
         train_job: TrainJob<'a>,
         cluster: &'a Cluster,
         runtime: Value,
-    ) -> Result<Self, Trouble> {
-        let (manifest, runtime) = (train_job.manifest(), Manifest::new(runtime));
-        let mut translation = translate(&manifest, &runtime, Target::Controller, &Job::default())?;
+    ) -> Result<Self, ReconcileError> {
+        let (manifest, runtime) = (train_job.manifest(), KubeflowManifest::new(runtime));
+        let mut translation = translate(&manifest, &runtime, NodeKind::Controller, &Job::default())?;
         let (job, defaults) = (&mut translation.job, &context.defaults);
         (job.restarts, job.hang_timeout) =
             (job.restarts.or(defaults.restarts), job.hang_timeout.or(defaults.hang_timeout));
@@ -130,19 +130,24 @@ impl<'a> Prepared<'a> {
         Ok(Self { context, train_job, cluster, translation, plan })
     }
 
-    pub fn manifests(&self, launch: u32) -> Result<Manifests, Trouble> {
+    pub fn manifests(&self, launch: u32) -> Result<Manifests, ReconcileError> {
         Ok(self.context.agent.manifests(&self.plan, launch, &self.train_job.tag(launch))?)
     }
 
     /// Returns an owner reference to the launch's state, whether or not it was there.
-    pub async fn make_state(&self, manifests: &Manifests, state: &State) -> Result<Value, Trouble> {
+    pub async fn make_state(&self, manifests: &Manifests, state: &State) -> Result<Value, ReconcileError> {
         let mut map = self.owned(manifests.state.clone());
         map["data"] = in_cluster::state_data(state).map_err(Error::from)?;
         Ok(self.cluster.create_or_find(&map).await?)
     }
 
     /// The Jobs come last, so a launch that has them all lacks nothing.
-    pub async fn make_rest(&self, manifests: &Manifests, state: &Value, launch: u32) -> Result<(), Trouble> {
+    pub async fn make_rest(
+        &self,
+        manifests: &Manifests,
+        state: &Value,
+        launch: u32,
+    ) -> Result<(), ReconcileError> {
         let of_launch = |object: &Value| {
             let mut object = self.owned(object.clone());
             object["metadata"]["ownerReferences"] = json!([state]);
@@ -164,7 +169,9 @@ impl<'a> Prepared<'a> {
             // One that an earlier TrainJob of this name had may be on its way out.
             in_cluster::make_claim(self.cluster, &claim, launch).await.map_err(|error| {
                 match error.into() {
-                    Trouble::Final(reason) => Trouble::Passing(Reason::new("RequestFailed", reason.message)),
+                    ReconcileError::Final(reason) => {
+                        ReconcileError::Passing(Reason::new("RequestFailed", reason.message))
+                    }
                     other => other,
                 }
             })?;

@@ -15,7 +15,7 @@ use runyard_kubernetes::in_cluster::{ApiResult, Cluster, ask};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::log::log;
-use crate::metrics::Metrics;
+use crate::metrics::ControllerMetrics;
 
 const NAME: &str = "runyard-controller";
 const TRY_EVERY: Duration = Duration::from_secs(2);
@@ -27,14 +27,14 @@ const LEASE: Duration = Duration::from_secs(25);
 pub struct Election {
     api: Api<Lease>,
     identity: String,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ControllerMetrics>,
     /// The lease as it was last seen, and since when it has been so.
     seen: Option<(LeaseSpec, Instant)>,
     renewed: Option<Instant>,
 }
 
 impl Election {
-    pub fn new(cluster: &Cluster, identity: &str, metrics: Arc<Metrics>) -> Self {
+    pub fn new(cluster: &Cluster, identity: &str, metrics: Arc<ControllerMetrics>) -> Self {
         Self { api: cluster.api(), identity: identity.to_owned(), metrics, seen: None, renewed: None }
     }
 

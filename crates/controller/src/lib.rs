@@ -26,14 +26,14 @@ use kube::runtime::controller::{self, Action, Controller};
 use runyard_backend::{Environment, Error, Result};
 use runyard_compat::kubeflow::{GROUP, VERSION};
 use runyard_core::Job;
-use runyard_kubernetes::in_cluster::{Address, Agent, Cluster};
+use runyard_kubernetes::in_cluster::{Agent, Cluster, ClusterAddress};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::cache::Cache;
 use self::leader::Election;
 use self::log::log;
-use self::metrics::Metrics;
-use self::reconcile::Context;
+use self::metrics::ControllerMetrics;
+use self::reconcile::ReconcileContext;
 
 /// How many TrainJobs are looked at together.
 const AT_ONCE: u16 = 16;
@@ -73,9 +73,9 @@ async fn serve(settings: Settings) -> Result<()> {
         &settings.defaults.options.get("kubernetes").cloned().unwrap_or_default(),
         settings.environment.clone(),
     )?;
-    let own = Address::of(agent.options());
+    let own = ClusterAddress::of(agent.options());
     let cluster = Cluster::connect(
-        &Address { namespace: settings.namespace.clone().or(own.namespace), ..own },
+        &ClusterAddress { namespace: settings.namespace.clone().or(own.namespace), ..own },
         &settings.environment,
     )
     .await?;
@@ -85,7 +85,7 @@ async fn serve(settings: Settings) -> Result<()> {
             "install Kubeflow Trainer's three CRDs with `kubectl apply --server-side`",
         ));
     }
-    let metrics = Arc::new(Metrics::new());
+    let metrics = Arc::new(ControllerMetrics::new());
     let address = server::start(settings.listen, metrics.clone()).await?;
     log(format!("health and metrics are at http://{address}"));
 
@@ -106,7 +106,7 @@ async fn serve(settings: Settings) -> Result<()> {
     Ok(())
 }
 
-async fn lead(settings: &Settings, cluster: Cluster, agent: Agent, metrics: Arc<Metrics>) {
+async fn lead(settings: &Settings, cluster: Cluster, agent: Agent, metrics: Arc<ControllerMetrics>) {
     metrics.set_ready(false);
     let (cache, changes) = Cache::start(&cluster.client, settings.namespace.as_deref()).await;
     metrics.count_from(cache.train_jobs.clone());
@@ -114,7 +114,7 @@ async fn lead(settings: &Settings, cluster: Cluster, agent: Agent, metrics: Arc<
     log(format!("watching TrainJobs in {}", settings.namespace.as_deref().unwrap_or("all namespaces")));
 
     let store = cache.train_jobs.clone();
-    let context = Arc::new(Context::new(cluster, cache, agent, settings.defaults.clone(), metrics));
+    let context = Arc::new(ReconcileContext::new(cluster, cache, agent, settings.defaults.clone(), metrics));
     let passes = Controller::for_stream_with(stream::pending(), store, train_job::resource())
         .with_config(controller::Config::default().concurrency(AT_ONCE).debounce(DEBOUNCE))
         .reconcile_on(changes)

@@ -21,7 +21,7 @@ const ACTIVE: &str = "Active";
 
 type Label = [(&'static str, &'static str); 1];
 
-pub struct Metrics {
+pub struct ControllerMetrics {
     registry: Registry,
     pub leader: Gauge,
     pub launches: Counter,
@@ -32,7 +32,7 @@ pub struct Metrics {
     is_ready: AtomicBool,
 }
 
-impl Metrics {
+impl ControllerMetrics {
     pub fn new() -> Self {
         let mut metrics = Self {
             registry: Registry::with_prefix("runyard_controller"),

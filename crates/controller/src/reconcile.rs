@@ -19,11 +19,11 @@ use serde_json::json;
 use crate::cache::Cache;
 use crate::decide::{Next, decide};
 use crate::events::{self, Level};
-use crate::launch::{AGENT_LABEL, Prepared, Trouble};
+use crate::launch::{AGENT_LABEL, PreparedLaunch, ReconcileError};
 use crate::log::log;
-use crate::metrics::Metrics;
+use crate::metrics::ControllerMetrics;
 use crate::seen::{Observation, RETIRED};
-use crate::status::{COMPLETE, FAILED, Reason, STALLED, SUSPENDED, Status, TrainJobPhase};
+use crate::status::{COMPLETE, FAILED, Reason, STALLED, SUSPENDED, TrainJobPhase, TrainJobStatus};
 use crate::train_job::{self, TrainJob};
 
 /// Some things are only known by the time that has passed, such as that a pod's machine is gone.
@@ -35,12 +35,12 @@ const CACHE_LAG: Duration = Duration::from_secs(10);
 const SOON: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
-pub struct Context {
+pub struct ReconcileContext {
     cluster: Cluster,
     cache: Cache,
     pub agent: Agent,
     pub defaults: runyard_core::Job,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ControllerMetrics>,
     /// By a TrainJob's uid.
     notes: Mutex<HashMap<String, Notes>>,
 }
@@ -56,13 +56,13 @@ struct Notes {
     restarts: (u32, u32),
 }
 
-impl Context {
+impl ReconcileContext {
     pub fn new(
         cluster: Cluster,
         cache: Cache,
         agent: Agent,
         defaults: runyard_core::Job,
-        metrics: Arc<Metrics>,
+        metrics: Arc<ControllerMetrics>,
     ) -> Self {
         Self { cluster, cache, agent, defaults, metrics, notes: Mutex::default() }
     }
@@ -86,7 +86,10 @@ impl Context {
 }
 
 /// Trouble with one TrainJob goes into its status, and holds up no other.
-pub async fn reconcile(object: Arc<DynamicObject>, context: Arc<Context>) -> Result<Action, Infallible> {
+pub async fn reconcile(
+    object: Arc<DynamicObject>,
+    context: Arc<ReconcileContext>,
+) -> Result<Action, Infallible> {
     let train_job = TrainJob(&object);
     let version = object.resource_version().unwrap_or_default();
     let all_notes = || context.notes.lock().unwrap_or_else(PoisonError::into_inner);
@@ -115,7 +118,7 @@ pub async fn reconcile(object: Arc<DynamicObject>, context: Arc<Context>) -> Res
             pass.notes.failures = 0;
             ("ok", wait)
         }
-        Err(Trouble::Stale) => ("stale", Some(SOON)),
+        Err(ReconcileError::Stale) => ("stale", Some(SOON)),
         Err(trouble) => {
             pass.report(trouble).await;
             pass.notes.failures += 1;
@@ -131,14 +134,14 @@ pub async fn reconcile(object: Arc<DynamicObject>, context: Arc<Context>) -> Res
 }
 
 struct Pass<'a> {
-    context: &'a Context,
+    context: &'a ReconcileContext,
     train_job: TrainJob<'a>,
     /// In the TrainJob's namespace.
     cluster: &'a Cluster,
     /// As the pass wants it.
-    status: Status,
+    status: TrainJobStatus,
     /// As the cluster has it, at `version`.
-    written: Status,
+    written: TrainJobStatus,
     version: String,
     notes: Notes,
     now: Timestamp,
@@ -146,7 +149,7 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     /// Returns when to look again, if nothing changes before.
-    async fn advance(&mut self) -> Result<Option<Duration>, Trouble> {
+    async fn advance(&mut self) -> Result<Option<Duration>, ReconcileError> {
         let mut seen = self.context.cache.seen(self.train_job)?;
         if self.status.has_ended() {
             return Ok(self.stop_remains(&seen).await?.then_some(LOOK_AGAIN));
@@ -190,7 +193,7 @@ impl Pass<'_> {
             }
             (Next::Hold, _) => {
                 if self.status.jobs_status.is_empty() {
-                    let prepared = Prepared::new(self.context, self.train_job, self.cluster).await?;
+                    let prepared = PreparedLaunch::new(self.context, self.train_job, self.cluster).await?;
                     self.status.name_jobs(&prepared.translation.steps);
                 }
                 self.suspend(&seen, TrainJobPhase::Suspended).await?;
@@ -202,8 +205,8 @@ impl Pass<'_> {
         Ok(Some(LOOK_AGAIN))
     }
 
-    async fn launch(&mut self, state: &State) -> Result<(), Trouble> {
-        let prepared = Prepared::new(self.context, self.train_job, self.cluster).await?;
+    async fn launch(&mut self, state: &State) -> Result<(), ReconcileError> {
+        let prepared = PreparedLaunch::new(self.context, self.train_job, self.cluster).await?;
         let (manifests, occasion) = (prepared.manifests(state.launch)?, state.launch.to_string());
         let owner = prepared.make_state(&manifests, state).await?;
 
@@ -236,7 +239,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn watch(&mut self, seen: &Observation, reason: Option<String>) -> Result<(), Trouble> {
+    async fn watch(&mut self, seen: &Observation, reason: Option<String>) -> Result<(), ReconcileError> {
         self.status.set_phases(|step| seen.phase(step));
         let is_overdue = |job: &Job| {
             job.creation_timestamp().is_some_and(|made| self.now.duration_since(made.0) > SETTLE_TIME)
@@ -262,7 +265,7 @@ impl Pass<'_> {
         }
     }
 
-    async fn suspend(&mut self, seen: &Observation, phase: TrainJobPhase) -> Result<(), Trouble> {
+    async fn suspend(&mut self, seen: &Observation, phase: TrainJobPhase) -> Result<(), ReconcileError> {
         let (reason, is_news) =
             (Reason::new("Suspended", "the TrainJob is suspended"), !self.status.is(SUSPENDED));
         self.status.clear(STALLED);
@@ -275,7 +278,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn stall(&mut self, reason: Reason) -> Result<(), Trouble> {
+    async fn stall(&mut self, reason: Reason) -> Result<(), ReconcileError> {
         let is_news = self.written.condition(STALLED).is_none_or(|before| before.reason != reason.name);
         self.status.set(STALLED, true, &reason, self.now);
         self.write_status().await?;
@@ -285,7 +288,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn end(&mut self, reason: &Reason, seen: &Observation) -> Result<(), Trouble> {
+    async fn end(&mut self, reason: &Reason, seen: &Observation) -> Result<(), ReconcileError> {
         let is_complete = reason.name == Reason::COMPLETED;
         self.status.clear(STALLED);
         self.status.set(if is_complete { COMPLETE } else { FAILED }, true, reason, self.now);
@@ -302,7 +305,7 @@ impl Pass<'_> {
     }
 
     /// An ended TrainJob keeps its ended pods, for their logs, and holds no machine. Returns whether it may still hold one.
-    async fn stop_remains(&mut self, seen: &Observation) -> Result<bool, Trouble> {
+    async fn stop_remains(&mut self, seen: &Observation) -> Result<bool, ReconcileError> {
         if let Some(launch) =
             seen.launch.as_ref().filter(|launch| launch.state.ended.is_none() && launch.stop.is_none())
         {
@@ -345,22 +348,22 @@ impl Pass<'_> {
         }
     }
 
-    async fn report(&mut self, trouble: Trouble) {
+    async fn report(&mut self, trouble: ReconcileError) {
         self.status = self.written.clone();
         let reported = match trouble {
-            Trouble::Final(reason) if !self.status.has_ended() => {
+            ReconcileError::Final(reason) if !self.status.has_ended() => {
                 self.end(&reason, &Observation::default()).await
             }
-            Trouble::Passing(reason) if !self.status.has_ended() => self.stall(reason).await,
+            ReconcileError::Passing(reason) if !self.status.has_ended() => self.stall(reason).await,
             other => Err(other),
         };
-        if let Err(Trouble::Final(reason) | Trouble::Passing(reason)) = reported {
+        if let Err(ReconcileError::Final(reason) | ReconcileError::Passing(reason)) = reported {
             log(format!("{}/{}: {}", self.train_job.namespace(), self.train_job.name(), reason.message));
         }
     }
 
     /// Fails as stale if the TrainJob is not the one that the pass has seen.
-    async fn write_status(&mut self) -> Result<(), Trouble> {
+    async fn write_status(&mut self) -> Result<(), ReconcileError> {
         if self.status == self.written {
             return Ok(());
         }
@@ -373,7 +376,7 @@ impl Pass<'_> {
             Patch::Merge(json!({"metadata": {"resourceVersion": self.version}, "status": self.status}));
         let patched = ask(api.patch_status(self.train_job.name(), &PatchParams::default(), &patch)).await;
         let patched =
-            patched.map_err(|error| if error.is_missing() { Trouble::Stale } else { error.into() })?;
+            patched.map_err(|error| if error.is_missing() { ReconcileError::Stale } else { error.into() })?;
         let version = patched.resource_version().unwrap_or_default();
         if version != self.version {
             self.notes.superseded.push(std::mem::replace(&mut self.version, version));
@@ -382,7 +385,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn delete<K: NamespacedKind>(&self, names: &[String]) -> Result<(), Trouble> {
+    async fn delete<K: NamespacedKind>(&self, names: &[String]) -> Result<(), ReconcileError> {
         for name in names {
             match ask(self.cluster.api::<K>().delete(name, &DeleteParams::background())).await {
                 Err(error) if !error.is_missing() => return Err(error.into()),

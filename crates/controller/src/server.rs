@@ -13,13 +13,13 @@ use hyper_util::rt::TokioIo;
 use runyard_backend::{Error, Result};
 use tokio::net::TcpListener;
 
-use crate::metrics::Metrics;
+use crate::metrics::ControllerMetrics;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
 /// Returns the address that it listens on.
-pub async fn start(address: SocketAddr, metrics: Arc<Metrics>) -> Result<SocketAddr> {
+pub async fn start(address: SocketAddr, metrics: Arc<ControllerMetrics>) -> Result<SocketAddr> {
     let listener = TcpListener::bind(address).await.map_err(|error| {
         Error::backend_with_help(
             format!("cannot listen on {address}: {error}"),
@@ -46,7 +46,7 @@ pub async fn start(address: SocketAddr, metrics: Arc<Metrics>) -> Result<SocketA
     Ok(address)
 }
 
-fn answer(path: &str, metrics: &Metrics) -> Response<String> {
+fn answer(path: &str, metrics: &ControllerMetrics) -> Response<String> {
     let (status, kind, body) = match path {
         "/metrics" => (StatusCode::OK, OPEN_METRICS, metrics.encode()),
         "/readyz" if !metrics.is_ready() => {

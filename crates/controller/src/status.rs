@@ -18,7 +18,7 @@ const MESSAGE_BYTES: usize = 8_192;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
+pub struct TrainJobStatus {
     pub conditions: Vec<Condition>,
     pub jobs_status: Vec<JobStatus>,
 }
@@ -84,7 +84,7 @@ impl Reason {
     }
 }
 
-impl Status {
+impl TrainJobStatus {
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.type_ == kind)
     }

@@ -3,11 +3,11 @@
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use runyard_compat::kubeflow::{DEFAULT_MANAGER, GROUP, Manifest, TRAIN_JOB, VERSION};
+use runyard_compat::kubeflow::{DEFAULT_MANAGER, GROUP, KubeflowManifest, TRAIN_JOB, VERSION};
 use runyard_record::Home;
 use serde_json::{Value, json};
 
-use crate::status::{self, Status};
+use crate::status::{self, TrainJobStatus};
 
 /// On each of a TrainJob's objects: its name.
 pub const LABEL: &str = "runyard/train-job";
@@ -59,7 +59,7 @@ impl<'a> TrainJob<'a> {
         self.0.data["spec"]["runtimeRef"]["name"].as_str()
     }
 
-    pub fn status(self) -> Status {
+    pub fn status(self) -> TrainJobStatus {
         serde::Deserialize::deserialize(&self.0.data["status"]).unwrap_or_default()
     }
 
@@ -77,8 +77,10 @@ impl<'a> TrainJob<'a> {
         self.active_since()?.checked_add(SignedDuration::from_secs(seconds)).ok()
     }
 
-    pub fn manifest(self) -> Manifest {
-        Manifest::new(json!({"kind": TRAIN_JOB, "metadata": self.0.metadata, "spec": self.0.data["spec"]}))
+    pub fn manifest(self) -> KubeflowManifest {
+        KubeflowManifest::new(
+            json!({"kind": TRAIN_JOB, "metadata": self.0.metadata, "spec": self.0.data["spec"]}),
+        )
     }
 
     pub fn reference(self) -> Value {

@@ -10,7 +10,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use crate::Invalid;
 
 /// One for each name between slashes.
-enum Part {
+enum PatternPart {
     Literal(String),
     /// Only a dot in the pattern matches a leading dot.
     Name {
@@ -23,7 +23,7 @@ enum Part {
 
 pub(crate) struct Pattern {
     root: PathBuf,
-    parts: Vec<Part>,
+    parts: Vec<PatternPart>,
 }
 
 type Found<'a> = &'a mut dyn FnMut(PathBuf) -> Result<(), Invalid>;
@@ -31,12 +31,12 @@ type Found<'a> = &'a mut dyn FnMut(PathBuf) -> Result<(), Invalid>;
 impl Pattern {
     pub fn new(pattern: &str) -> Result<Self, Invalid> {
         let part = |name: &str| match name {
-            "**" => Ok(Part::Folders),
-            _ if !name.contains(['*', '?', '[', '{', '\\']) => Ok(Part::Literal(name.to_owned())),
-            _ => GlobBuilder::new(name)
-                .empty_alternates(true)
-                .build()
-                .map(|glob| Part::Name { matcher: glob.compile_matcher(), has_dot: name.starts_with('.') }),
+            "**" => Ok(PatternPart::Folders),
+            _ if !name.contains(['*', '?', '[', '{', '\\']) => Ok(PatternPart::Literal(name.to_owned())),
+            _ => GlobBuilder::new(name).empty_alternates(true).build().map(|glob| PatternPart::Name {
+                matcher: glob.compile_matcher(),
+                has_dot: name.starts_with('.'),
+            }),
         };
         let names = pattern.trim_start_matches('/').split('/').chain(pattern.ends_with("/**").then_some("*"));
         let parts = names.map(part).collect::<Result<_, _>>().map_err(|error| {
@@ -52,12 +52,14 @@ impl Pattern {
     }
 }
 
-fn walk(base: &Path, path: PathBuf, parts: &[Part], found: Found<'_>) -> Result<(), Invalid> {
+fn walk(base: &Path, path: PathBuf, parts: &[PatternPart], found: Found<'_>) -> Result<(), Invalid> {
     let (part, rest) = match parts {
         [] if path.as_os_str().is_empty() => return Ok(()),
         [] => return found(path),
-        [Part::Literal(name)] if base.join(&path).join(name).symlink_metadata().is_err() => return Ok(()),
-        [Part::Literal(name), rest @ ..] => return walk(base, path.join(name), rest, found),
+        [PatternPart::Literal(name)] if base.join(&path).join(name).symlink_metadata().is_err() => {
+            return Ok(());
+        }
+        [PatternPart::Literal(name), rest @ ..] => return walk(base, path.join(name), rest, found),
         [part, rest @ ..] => (part, rest),
     };
     let unreadable = |error| {
@@ -73,14 +75,14 @@ fn walk(base: &Path, path: PathBuf, parts: &[Part], found: Found<'_>) -> Result<
         let name = entry.file_name();
         let is_hidden = name.as_encoded_bytes().starts_with(b".");
         match part {
-            Part::Name { matcher, has_dot } if (*has_dot || !is_hidden) && matcher.is_match(&name) => {
+            PatternPart::Name { matcher, has_dot } if (*has_dot || !is_hidden) && matcher.is_match(&name) => {
                 walk(base, path.join(name), rest, found)?
             }
-            Part::Folders if !is_hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()) => {
+            PatternPart::Folders if !is_hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()) => {
                 walk(base, path.join(name), parts, found)?
             }
             _ => {}
         }
     }
-    if matches!(part, Part::Folders) { walk(base, path, rest, found) } else { Ok(()) }
+    if matches!(part, PatternPart::Folders) { walk(base, path, rest, found) } else { Ok(()) }
 }

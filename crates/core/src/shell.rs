@@ -35,7 +35,7 @@ pub(crate) enum Reading {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Place {
+pub(crate) struct ShellPosition {
     pub reading: Reading,
     /// The quotes that it stands in.
     pub quote: Quote,
@@ -50,12 +50,12 @@ pub(crate) struct Place {
 /// One word of a command.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Places {
-    pub places: Vec<Place>,
+    pub places: Vec<ShellPosition>,
     /// It is a shell's script, and that shell has the worker's variables.
     pub is_script: bool,
 }
 
-impl Place {
+impl ShellPosition {
     fn new(reading: Reading, argument: Option<Range<usize>>) -> Self {
         Self { reading, quote: Quote::None, is_joined: false, delimiter: None, argument }
     }
@@ -68,7 +68,7 @@ impl Place {
     }
 
     /// What stands here becomes part of another script, at `inner`.
-    fn nest(&mut self, inner: Place) {
+    fn nest(&mut self, inner: ShellPosition) {
         self.evaluate();
         if inner.reading == Reading::Arithmetic {
             self.reading = inner.reading;
@@ -93,19 +93,19 @@ pub fn marks_code(words: &[String]) -> bool {
     read(words).iter().flat_map(|word| &word.places).any(|place| place.reading != Reading::Argument)
 }
 
-pub(crate) fn read_script(script: &str) -> Vec<Place> {
+pub(crate) fn read_script(script: &str) -> Vec<ShellPosition> {
     script::read(script, 0).places
 }
 
 /// The places of each word of a command that is executed with no shell in between.
 pub(crate) fn read(words: &[String]) -> Vec<Places> {
     let texts = Vec::from_iter(words.iter().map(String::as_str));
-    let all = |word: &str, place: Place| Places {
+    let all = |word: &str, place: ShellPosition| Places {
         places: vec![place; word.matches(MARK).count()],
         is_script: false,
     };
     let mut read = Vec::from_iter(
-        words.iter().map(|word| all(word, Place::new(Reading::Argument, Some(0..word.len())))),
+        words.iter().map(|word| all(word, ShellPosition::new(Reading::Argument, Some(0..word.len())))),
     );
     for found in programs::uses(&texts) {
         match found {
@@ -116,12 +116,12 @@ pub(crate) fn read(words: &[String]) -> Vec<Places> {
             Use::Script { at, shell } => {
                 let script::Script { mut places, evaluates_variables } = script::read(&words[at], 0);
                 let is_script = programs::keeps_variables(&texts[..shell]);
-                places.iter_mut().filter(|_| !is_script).for_each(Place::evaluate);
+                places.iter_mut().filter(|_| !is_script).for_each(ShellPosition::evaluate);
                 read[at] = Places { places, is_script };
                 let arguments = read[at + 1..].iter_mut().flat_map(|word| &mut word.places);
-                arguments.filter(|_| evaluates_variables).for_each(Place::evaluate);
+                arguments.filter(|_| evaluates_variables).for_each(ShellPosition::evaluate);
             }
-            Use::Code { at } => read[at] = all(&words[at], Place::new(Reading::Code, None)),
+            Use::Code { at } => read[at] = all(&words[at], ShellPosition::new(Reading::Code, None)),
             Use::Line { from } => {
                 let inner = script::read(&words[from..].join(" "), 0).places;
                 let places = read[from..].iter_mut().flat_map(|word| &mut word.places);

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 pub use self::items::{Filled, ITEM_VARIABLE, ItemCommand};
 use crate::Invalid;
 use crate::job::Command;
-use crate::shell::{self, MARK, Place, Quote, Reading};
+use crate::shell::{self, MARK, Quote, Reading, ShellPosition};
 
 /// Those that planning fills in.
 pub(crate) const OWN: [&str; 2] = ["run_id", "output_dir"];
@@ -158,7 +158,7 @@ impl Filler<'_> {
         Template::parse(text, &Vec::from_iter(names))
     }
 
-    fn render(&self, template: &Template, places: &[Place]) -> Result<String, Invalid> {
+    fn render(&self, template: &Template, places: &[ShellPosition]) -> Result<String, Invalid> {
         let (mut left, mut piece) =
             (Template { pieces: Vec::new(), holes: Vec::new() }, template.pieces[0].clone());
         for (number, (hole, next)) in template.holes.iter().zip(&template.pieces[1..]).enumerate() {
@@ -191,7 +191,12 @@ impl Filler<'_> {
 /// What stands for a value in a script or other code, after `before`. None if it could not stay text there.
 ///
 /// `value` is None where it is not UTF-8.
-fn in_code<'a>(place: &Place, value: Option<&'a str>, variable: &str, before: &[u8]) -> Option<Cow<'a, str>> {
+fn in_code<'a>(
+    place: &ShellPosition,
+    value: Option<&'a str>,
+    variable: &str,
+    before: &[u8],
+) -> Option<Cow<'a, str>> {
     let pasted = value.filter(|value| place.takes(value));
     match place.reading {
         Reading::Argument => value.map(Cow::from),
@@ -225,7 +230,7 @@ fn reference(variable: &str, quote: Quote) -> String {
 }
 
 /// `value` is None where it is not known yet.
-fn refusal(place: &Place, name: &str, value: Option<&str>, variable: &str) -> Invalid {
+fn refusal(place: &ShellPosition, name: &str, value: Option<&str>, variable: &str) -> Invalid {
     let subject = match value {
         Some(value) => format!("its value {value:?}"),
         None => "its value, which is not known yet,".to_owned(),

@@ -17,7 +17,7 @@ use crate::membership::Membership;
 
 /// A node that has ranks.
 #[derive(Debug, Clone)]
-pub(super) struct Place {
+pub(super) struct RankedNode {
     pub node: u32,
     pub join: Join,
     pub role: usize,
@@ -25,18 +25,18 @@ pub(super) struct Place {
 }
 
 #[derive(Debug)]
-struct Layout {
+struct RoleRanks {
     /// Set aside for the role, so that no other role's ranks move when it shrinks.
     room: Range<u32>,
     /// The most workers on one node.
     widest: u32,
-    places: Vec<Place>,
+    places: Vec<RankedNode>,
 }
 
 /// Ranks follow the backend's node order, whatever the nodes' names or the order that they joined in.
 #[derive(Debug)]
 pub(super) struct Ranks {
-    roles: Vec<Layout>,
+    roles: Vec<RoleRanks>,
     /// A role, and a place in it.
     by_node: Vec<Option<(usize, usize)>>,
     by_rank: Vec<(usize, usize)>,
@@ -61,7 +61,7 @@ impl Ranks {
                 return Err(refusal(message).into());
             }
             ranks.by_rank.resize(room.end as usize, (number, 0));
-            ranks.roles.push(Layout { room, widest, places: Vec::new() });
+            ranks.roles.push(RoleRanks { room, widest, places: Vec::new() });
         }
         Ok(ranks)
     }
@@ -77,7 +77,7 @@ impl Ranks {
             first = ranks.end;
             self.by_node[node as usize] = Some(at);
             self.by_rank[ranks.start as usize..ranks.end as usize].fill(at);
-            layout.places.push(Place { node, join, role, ranks });
+            layout.places.push(RankedNode { node, join, role, ranks });
         }
     }
 
@@ -90,11 +90,11 @@ impl Ranks {
         self.roles[role].room.clone()
     }
 
-    pub fn places(&self, role: usize) -> &[Place] {
+    pub fn places(&self, role: usize) -> &[RankedNode] {
         &self.roles[role].places
     }
 
-    pub fn all_places(&self) -> impl Iterator<Item = &Place> {
+    pub fn all_places(&self) -> impl Iterator<Item = &RankedNode> {
         self.roles.iter().flat_map(|layout| &layout.places)
     }
 
@@ -102,12 +102,12 @@ impl Ranks {
         self.place(node).map(|place| place.ranks.clone()).unwrap_or_default()
     }
 
-    pub fn place(&self, node: u32) -> Option<&Place> {
+    pub fn place(&self, node: u32) -> Option<&RankedNode> {
         self.by_node[node as usize].map(|(role, place)| &self.roles[role].places[place])
     }
 
     /// For a rank that is in use.
-    pub fn place_of(&self, rank: u32) -> &Place {
+    pub fn place_of(&self, rank: u32) -> &RankedNode {
         let (role, place) = self.by_rank[rank as usize];
         &self.roles[role].places[place]
     }
@@ -121,19 +121,26 @@ impl Ranks {
     }
 
     pub fn of_role(&self, role: usize) -> Range<u32> {
-        let Layout { room, places, .. } = &self.roles[role];
+        let RoleRanks { room, places, .. } = &self.roles[role];
         room.start..places.last().map_or(room.start, |place| place.ranks.end)
     }
 
     /// Splits ranks, given in order, by their nodes.
-    pub fn by_node<'a>(&self, ranks: &'a [u32]) -> impl Iterator<Item = (&Place, &'a [u32])> {
+    pub fn by_node<'a>(&self, ranks: &'a [u32]) -> impl Iterator<Item = (&RankedNode, &'a [u32])> {
         ranks
             .chunk_by(|a, b| self.by_rank[*a as usize] == self.by_rank[*b as usize])
             .map(|ranks| (self.place_of(ranks[0]), ranks))
     }
 
     /// The order to start some of one node's ranks. Their starts have been counted already.
-    pub fn start(&self, plan: &Plan, progress: &Progress, place: &Place, ranks: &[u32], port: u16) -> Start {
+    pub fn start(
+        &self,
+        plan: &Plan,
+        progress: &Progress,
+        place: &RankedNode,
+        ranks: &[u32],
+        port: u16,
+    ) -> Start {
         let (role, all) = (&plan.roles[place.role], self.of_role(place.role));
         let nodes = self.places(place.role).len() as u32;
         let runtime = &role.runtime;
@@ -186,7 +193,7 @@ impl Ranks {
         &self,
         plan: &Plan,
         progress: &Progress,
-        place: &Place,
+        place: &RankedNode,
         health: &Command,
         request_id: u64,
     ) -> Start {
@@ -204,7 +211,7 @@ impl Ranks {
 
     /// The order for a spare to get ready for the ranks of any node of its role.
     pub fn warm_up(&self, plan: &Plan, progress: &Progress, role: usize, spare: Join) -> Start {
-        let model = Place { join: spare, ..self.places(role)[0].clone() };
+        let model = RankedNode { join: spare, ..self.places(role)[0].clone() };
         Start { kind: StartKind::WarmUp, ..self.start(plan, progress, &model, &[model.ranks.start], 0) }
     }
 }

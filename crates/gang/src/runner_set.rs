@@ -18,7 +18,7 @@ use runyard_proto::control::{AgentMessage, Failure, NodeCommand, RunnerConfig, S
 
 use crate::state_cache::{Revision, StateCache};
 use crate::timing::LAST_SAVE;
-use crate::work::{Context, Effect, Verdict, Workload};
+use crate::work::{Effect, LeaderAction, WorkContext, Workload};
 use crate::{DispatcherCommand, DispatcherEvent, Now, OWN, budget, ranks};
 
 /// A runner that has ended by itself is replaced after this long. By then a signal to the whole job has explained it.
@@ -76,11 +76,11 @@ pub(super) struct RunnerSet {
     is_finished: bool,
     is_killing: bool,
     effects: Vec<Effect>,
-    verdict: Option<Verdict>,
+    verdict: Option<LeaderAction>,
 }
 
 impl RunnerSet {
-    pub fn new(plan: Arc<Plan>, cx: &mut Context<'_>) -> Self {
+    pub fn new(plan: Arc<Plan>, cx: &mut WorkContext<'_>) -> Self {
         cx.cache.progress_mut().starts.resize(plan.nodes() as usize, 0);
         cx.cache.progress_mut().waiting = None;
         let (launch, epoch) = (cx.cache.state().launch, cx.cache.state().epoch);
@@ -105,7 +105,7 @@ impl RunnerSet {
         }
     }
 
-    fn book_vacancies(&mut self, cx: &mut Context<'_>) {
+    fn book_vacancies(&mut self, cx: &mut WorkContext<'_>) {
         let before = self.booked.len();
         while let Some(&(_, node)) = self.vacancies.first().filter(|(due, _)| cx.now.clock >= *due) {
             self.vacancies.pop_first();
@@ -128,7 +128,7 @@ impl RunnerSet {
         }
     }
 
-    fn start_booked(&mut self, cx: &Context<'_>) {
+    fn start_booked(&mut self, cx: &WorkContext<'_>) {
         if self.roster.take_if(|(revision, _)| cx.cache.has_saved(*revision)).is_some() {
             std::mem::take(&mut self.booked).into_iter().for_each(|node| self.start(cx, node));
         } else if self.roster.take_if(|(_, until)| cx.now.clock >= *until).is_some() {
@@ -139,7 +139,7 @@ impl RunnerSet {
         }
     }
 
-    fn start(&mut self, cx: &Context<'_>, node: u32) {
+    fn start(&mut self, cx: &WorkContext<'_>, node: u32) {
         let listener = cx.cache.state().lease.as_ref().and_then(|lease| lease.addresses.first().copied());
         let (RunnerState::Booked, Some(entry), Some(listener), Some(tasks)) =
             (self.slots[node as usize].runner, cx.membership.entry(node), listener, self.plan.tasks.clone())
@@ -190,7 +190,7 @@ impl RunnerSet {
         }
     }
 
-    fn on_exit(&mut self, cx: &Context<'_>, node: u32, failure: Option<Box<Failure>>) {
+    fn on_exit(&mut self, cx: &WorkContext<'_>, node: u32, failure: Option<Box<Failure>>) {
         let (slot, entry) = (&mut self.slots[node as usize], cx.membership.entry(node));
         let Some(name) = entry.filter(|_| slot.runner == RunnerState::Running).map(|at| &at.join.node.name)
         else {
@@ -225,7 +225,7 @@ impl RunnerSet {
     }
 
     /// A loss is free, but a task that brings down every node it is given must not go on for ever.
-    fn pay_for(&mut self, cx: &mut Context<'_>, mut cause: Cause, sequel: &str) {
+    fn pay_for(&mut self, cx: &mut WorkContext<'_>, mut cause: Cause, sequel: &str) {
         self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
         let event = if budget::is_free_loss(cx.now, &self.plan, cx.cache) {
             Some(EventKind::Interrupted { reason: sequel.to_owned(), cause: Some(cause.clone()) })
@@ -253,12 +253,12 @@ impl RunnerSet {
     }
 
     fn fail(&mut self, cause: Cause) {
-        self.verdict.get_or_insert(Verdict::End(Outcome::Failed(cause)));
+        self.verdict.get_or_insert(LeaderAction::End(Outcome::Failed(cause)));
     }
 }
 
 impl Workload for RunnerSet {
-    fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
+    fn advance(&mut self, cx: &mut WorkContext<'_>) -> Option<LeaderAction> {
         self.write_counts(cx.now, cx.cache);
         match self.phase {
             SetPhase::Working => {
@@ -305,7 +305,7 @@ impl Workload for RunnerSet {
         matches!(self.slots[node as usize].runner, RunnerState::Running | RunnerState::Stopping)
     }
 
-    fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
+    fn on_message(&mut self, cx: &mut WorkContext<'_>, node: u32, message: AgentMessage) {
         match message {
             AgentMessage::Exited { failure, .. } => self.on_exit(cx, node, failure),
             AgentMessage::Cleared { .. } => self.on_cleared(cx.now, node),
@@ -313,12 +313,12 @@ impl Workload for RunnerSet {
         }
     }
 
-    fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32) {
+    fn on_node_joined(&mut self, cx: &mut WorkContext<'_>, node: u32) {
         (self.slots[node as usize].is_unfit, self.slots[node as usize].mishap) = (false, None);
         self.vacancies.insert((cx.now.clock, node));
     }
 
-    fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+    fn on_node_lost(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause) {
         self.stop(node, Duration::ZERO, None);
         if self.phase != SetPhase::Working {
             return self.tell(EventKind::warning(cause.message));
@@ -329,18 +329,18 @@ impl Workload for RunnerSet {
         self.pay_for(cx, cause, "its tasks go to other nodes");
     }
 
-    fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
+    fn on_node_fenced(&mut self, cx: &mut WorkContext<'_>, node: u32) {
         self.on_cleared(cx.now, node);
     }
 
-    fn on_node_leaving(&mut self, _: &mut Context<'_>, node: u32, cause: Cause) {
+    fn on_node_leaving(&mut self, _: &mut WorkContext<'_>, node: u32, cause: Cause) {
         if self.phase == SetPhase::Working {
             self.tell(EventKind::note(format!("{}; its tasks go to other nodes", cause.message)));
             self.stop(node, self.plan.grace.0, Some(self.plan.recovery.signal));
         }
     }
 
-    fn interrupt(&mut self, _: &mut Context<'_>, cause: Cause) {
+    fn interrupt(&mut self, _: &mut WorkContext<'_>, cause: Cause) {
         if self.phase != SetPhase::Working {
             return;
         }
@@ -352,7 +352,7 @@ impl Workload for RunnerSet {
         }
     }
 
-    fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+    fn shut_down(&mut self, cx: &mut WorkContext<'_>, checkpoint: Option<Signal>) {
         if self.phase == SetPhase::Working {
             self.phase = SetPhase::Ending(cx.now.clock);
             (0..self.plan.nodes()).for_each(|node| self.stop(node, self.plan.grace.0, checkpoint));
@@ -376,7 +376,7 @@ impl Workload for RunnerSet {
         self.effects.push(Effect::Dispatcher(DispatcherCommand::AllocationLeft(left)));
     }
 
-    fn on_dispatcher(&mut self, cx: &mut Context<'_>, event: DispatcherEvent) {
+    fn on_dispatcher(&mut self, cx: &mut WorkContext<'_>, event: DispatcherEvent) {
         match event {
             DispatcherEvent::TaskCounts(task_counts) => {
                 self.tell(EventKind::Tasks { stages: task_counts.stages.clone() });
@@ -391,11 +391,12 @@ impl Workload for RunnerSet {
             DispatcherEvent::End(outcome) => {
                 self.tell(EventKind::Finished { role: self.plan.roles[0].name.clone() });
                 self.is_finished = self.plan.tasks.as_ref().is_some_and(|tasks| !tasks.takes_calls);
-                self.verdict.get_or_insert(Verdict::End(*outcome));
+                self.verdict.get_or_insert(LeaderAction::End(*outcome));
             }
             DispatcherEvent::OutOfTime => {
                 let message = "the tasks that are left could outlast this allocation";
-                self.verdict.get_or_insert(Verdict::EndAllocation(Cause::new(CauseKind::Timeout, message)));
+                self.verdict
+                    .get_or_insert(LeaderAction::EndAllocation(Cause::new(CauseKind::Timeout, message)));
             }
             DispatcherEvent::Closed => self.is_closed = true,
         }

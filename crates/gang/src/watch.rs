@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use runyard_core::plan::Recovery;
 use runyard_core::units::Span;
-use runyard_proto::control::Activity;
+use runyard_proto::control::ProgressAges;
 
 #[derive(Debug)]
-pub(super) struct Watch {
+pub(super) struct HangDetector {
     timeout: Option<Duration>,
     startup: Option<Duration>,
     /// When workers were last started or stopped.
@@ -32,7 +32,7 @@ pub(super) struct Hang {
     pub symptom: String,
 }
 
-impl Watch {
+impl HangDetector {
     pub fn new(recovery: &Recovery) -> Self {
         let [timeout, startup] = [recovery.hang_timeout, recovery.startup_timeout].map(|time| Some(time?.0));
         Self { timeout, startup, began: Duration::ZERO, next_round: None, round: None }
@@ -53,7 +53,7 @@ impl Watch {
         self.round = Some(Round { request_id, sent: now, awaited: nodes, output: None, heartbeat: None });
     }
 
-    pub fn on_activity(&mut self, now: Duration, request_id: u64, activity: Activity) -> Option<Hang> {
+    pub fn on_activity(&mut self, now: Duration, request_id: u64, activity: ProgressAges) -> Option<Hang> {
         let round = self.round.as_mut().filter(|round| round.request_id == request_id)?;
         let when = |age: Option<Duration>| age.map(|age| now.saturating_sub(age));
         round.output = round.output.max(when(activity.output));
@@ -90,11 +90,11 @@ mod tests {
         let mut recovery = Recovery::default();
         (recovery.hang_timeout, recovery.startup_timeout) =
             (Some(Span(seconds(10))), Some(Span(seconds(60))));
-        let mut watch = Watch::new(&recovery);
+        let mut watch = HangDetector::new(&recovery);
         watch.reset(seconds(100));
         watch.open_round(seconds(time), 1, 2);
         let answer = |(output, heartbeat): (Option<u64>, Option<u64>)| {
-            let activity = Activity { output: output.map(seconds), heartbeat: heartbeat.map(seconds) };
+            let activity = ProgressAges { output: output.map(seconds), heartbeat: heartbeat.map(seconds) };
             watch.on_activity(seconds(time), 1, activity)
         };
         let hang = nodes.into_iter().find_map(answer);

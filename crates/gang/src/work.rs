@@ -15,7 +15,7 @@ use crate::{DispatcherCommand, DispatcherEvent, Now};
 use crate::state_cache::StateCache;
 
 /// The rest of the leader, as its work sees it.
-pub(super) struct Context<'a> {
+pub(super) struct WorkContext<'a> {
     pub now: Now,
     pub cache: &'a mut StateCache,
     pub membership: &'a Membership,
@@ -30,7 +30,7 @@ pub(super) enum Effect {
 
 /// What only the leader can carry out.
 #[derive(Debug)]
-pub(super) enum Verdict {
+pub(super) enum LeaderAction {
     End(Outcome),
     Requeue(Cause),
     /// Nothing more can be done in what is left of the allocation.
@@ -38,7 +38,7 @@ pub(super) enum Verdict {
 }
 
 pub(super) trait Workload: Debug {
-    fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict>;
+    fn advance(&mut self, cx: &mut WorkContext<'_>) -> Option<LeaderAction>;
 
     fn take_effects(&mut self) -> Vec<Effect>;
 
@@ -52,24 +52,24 @@ pub(super) trait Workload: Debug {
     fn has_workers_on(&self, node: u32) -> bool;
 
     /// A node's report about its workers.
-    fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage);
+    fn on_message(&mut self, cx: &mut WorkContext<'_>, node: u32, message: AgentMessage);
 
-    fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32);
+    fn on_node_joined(&mut self, cx: &mut WorkContext<'_>, node: u32);
 
     /// Its workers may live on until [`Self::on_node_fenced`].
-    fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause);
+    fn on_node_lost(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause);
 
     /// Nothing that a lost node's agent started is running any more.
-    fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32);
+    fn on_node_fenced(&mut self, cx: &mut WorkContext<'_>, node: u32);
 
     /// The backend is taking a node away, and will supply another.
-    fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause);
+    fn on_node_leaving(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause);
 
     /// Has all workers write a checkpoint and start again where they are.
-    fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause);
+    fn interrupt(&mut self, cx: &mut WorkContext<'_>, cause: Cause);
 
     /// Stops everything for good, as far as this leader goes.
-    fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>);
+    fn shut_down(&mut self, cx: &mut WorkContext<'_>, checkpoint: Option<Signal>);
 
     /// Cuts short the grace of workers that are stopping.
     fn kill_all(&mut self);
@@ -79,5 +79,5 @@ pub(super) trait Workload: Debug {
     /// Workers will be stopped after that long.
     fn on_allocation(&mut self, _left: Duration) {}
 
-    fn on_dispatcher(&mut self, _cx: &mut Context<'_>, _news: DispatcherEvent) {}
+    fn on_dispatcher(&mut self, _cx: &mut WorkContext<'_>, _news: DispatcherEvent) {}
 }

@@ -21,7 +21,7 @@ use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 use serde_json::json;
 
-pub use crate::api::cluster::{Address, ApiError, ApiResult, Cluster, NamespacedKind, ask};
+pub use crate::api::cluster::{ApiError, ApiResult, Cluster, ClusterAddress, NamespacedKind, ask};
 use crate::api::names::NodeSlot;
 use crate::api::pods;
 pub use crate::api::pods::{has_ended as pod_has_ended, is_finished, is_running as pod_is_running};

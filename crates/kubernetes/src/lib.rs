@@ -28,7 +28,7 @@ use runyard_core::state::State;
 use runyard_host::Environment;
 use runyard_record::Record;
 
-use self::api::cluster::{Address, Cluster, block_on};
+use self::api::cluster::{Cluster, ClusterAddress, block_on};
 use self::api::run::ClusterRun;
 use self::files::Keeping;
 use self::logs::Logs;
@@ -41,7 +41,7 @@ pub fn fetch_object(
     path: impl FnOnce(&str) -> String,
 ) -> Result<Option<serde_json::Value>> {
     block_on(async {
-        let cluster = Cluster::connect(&Address::of(options), environment).await?;
+        let cluster = Cluster::connect(&ClusterAddress::of(options), environment).await?;
         Ok(cluster.fetch(&path(&cluster.namespace)).await?)
     })
 }
@@ -74,7 +74,7 @@ impl Backend for Kubernetes {
 
     fn cluster(&self, options: &Options) -> Result<Option<String>> {
         // With no kubeconfig, a dry run still works, and a submission says what is wrong.
-        Ok(block_on(api::cluster::identity(&Address::of(options), &self.0)).ok())
+        Ok(block_on(api::cluster::identity(&ClusterAddress::of(options), &self.0)).ok())
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
@@ -206,6 +206,6 @@ impl Batches for Kubernetes {
     fn cancel_all(&self, runs: &[&Launched], urgency: Urgency) -> Result<()> {
         // The last first, so that none starts in the place of one before it.
         cancel_each(self, &Vec::from_iter(runs.iter().rev().copied()), urgency)?;
-        block_on(submit::batch::close_gates(runs))
+        block_on(submit::batch::close_throttles(runs))
     }
 }

@@ -66,7 +66,7 @@ pub enum AgentMessage {
     },
     Activity {
         request_id: u64,
-        activity: Activity,
+        activity: ProgressAges,
     },
     Stacks {
         request_id: u64,
@@ -124,7 +124,7 @@ pub struct CommandOverride {
 
 /// How long ago any of a node's workers last gave each sign of progress.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Activity {
+pub struct ProgressAges {
     pub output: Option<Duration>,
     pub heartbeat: Option<Duration>,
 }

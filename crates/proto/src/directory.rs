@@ -22,12 +22,12 @@ pub struct RoleEntry {
     pub is_due: bool,
     pub first_rank: u32,
     /// Empty until the role is first given nodes.
-    pub workers: Vec<Standing>,
+    pub workers: Vec<RankState>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Standing {
+pub enum RankState {
     /// In this attempt.
     Running(u32),
     /// Its next attempt has at least this number.
@@ -44,7 +44,7 @@ pub struct Endpoint {
 }
 
 impl Directory {
-    pub fn find(&self, rank: u32) -> Option<(&RoleEntry, Standing)> {
+    pub fn find(&self, rank: u32) -> Option<(&RoleEntry, RankState)> {
         (self.roles.iter())
             .find_map(|role| Some((role, *role.workers.get(rank.checked_sub(role.first_rank)? as usize)?)))
     }

@@ -43,7 +43,7 @@ pub enum StdinPiece {
 }
 
 #[derive(Serialize, Deserialize)]
-struct End {
+struct StdinEnd {
     length: u64,
     cut: Option<String>,
 }
@@ -99,7 +99,10 @@ impl StdinRelay {
         if !self.path.exists() {
             return Ok(());
         }
-        replace_json(&self.end_mark(), &End { length, cut: copied.as_ref().err().map(ToString::to_string) })?;
+        replace_json(
+            &self.end_mark(),
+            &StdinEnd { length, cut: copied.as_ref().err().map(ToString::to_string) },
+        )?;
         copied.map_err(|error| io::Error::other(format!("the run fails if it reads all of stdin: {error}")))
     }
 
@@ -144,8 +147,8 @@ impl StdinRelay {
             block.truncate(count);
             return StdinPiece::Bytes(block);
         }
-        if let Some(End { cut, .. }) =
-            read_json(&self.end_mark()).ok().filter(|end: &End| offset >= end.length)
+        if let Some(StdinEnd { cut, .. }) =
+            read_json(&self.end_mark()).ok().filter(|end: &StdinEnd| offset >= end.length)
         {
             return cut.map_or(StdinPiece::End, StdinPiece::Cut);
         }

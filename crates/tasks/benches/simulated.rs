@@ -8,8 +8,8 @@ use std::collections::BinaryHeap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use runyard_tasks::protocol::{Ended, FromRunner, ToRunner, Verdict};
-use runyard_tasks::{Admission, Capacity, NewTask, Notice, Scheduler, Spec, StageSpec, TaskId, WHOLE};
+use runyard_tasks::protocol::{AttemptResult, Ended, FromRunner, ToRunner};
+use runyard_tasks::{Admission, Capacity, NewTask, Notice, Scheduler, StageSpec, TaskId, TaskSpec, WHOLE};
 
 const NODES: u32 = 1_000;
 const NODE: Capacity =
@@ -43,10 +43,10 @@ fn graph(tasks: u32) -> Scheduler {
     let mut scheduler = Scheduler::new();
     let [first, second] = [(); 2].map(|()| scheduler.add_stage(&StageSpec::default()));
     for _ in 0..tasks / 2 {
-        scheduler.add(NewTask::new(first, Spec::default()));
+        scheduler.add(NewTask::new(first, TaskSpec::default()));
     }
     for earlier in 0..tasks / 2 {
-        scheduler.add(NewTask { after: &[TaskId(earlier)], ..NewTask::new(second, Spec::default()) });
+        scheduler.add(NewTask { after: &[TaskId(earlier)], ..NewTask::new(second, TaskSpec::default()) });
     }
     scheduler
 }
@@ -78,7 +78,7 @@ fn simulate(tasks: u32) -> (f64, f64) {
         {
             ends.pop();
             nodes[node as usize].release(task);
-            let ended = Ended { task, verdict: Verdict::Succeeded, took, payload: Vec::new() };
+            let ended = Ended { task, verdict: AttemptResult::Succeeded, took, payload: Vec::new() };
             reports.push((node, FromRunner::Ended(ended)));
             batches.push((node, Vec::new()));
         }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::items::{Items, List};
-use crate::journal::{History, JournalEntry, Mark};
-use crate::protocol::Verdict;
-use crate::{End, NewTask, Notice, Scheduler, Spec, StageId, StageSpec, TaskId};
+use crate::journal::{JournalEntry, JournalHistory, TaskMark};
+use crate::protocol::AttemptResult;
+use crate::{NewTask, Notice, Scheduler, StageId, StageSpec, TaskEnd, TaskId, TaskSpec};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum StageInput {
@@ -25,14 +25,14 @@ pub struct Outline {
     pub source: StageInput,
     /// Items for each task.
     pub batch: u32,
-    pub spec: Spec,
+    pub spec: TaskSpec,
     pub order: StageSpec,
     /// Each item waits for the item with its number in these.
     pub after_each: Vec<StageId>,
 }
 
 #[derive(Debug)]
-struct Stage {
+struct FlowStage {
     outline: Outline,
     is_open: bool,
     /// Set when its tasks are added. Their ids follow on from this one.
@@ -42,7 +42,7 @@ struct Stage {
     problem: Option<String>,
 }
 
-impl Stage {
+impl FlowStage {
     fn items(&self) -> Option<&Items> {
         match &self.outline.source {
             StageInput::Known(items) => Some(items),
@@ -71,17 +71,22 @@ impl Stage {
 /// It has the scheduler's first stages.
 #[derive(Debug)]
 pub struct Flow {
-    stages: Vec<Stage>,
-    history: History,
+    stages: Vec<FlowStage>,
+    history: JournalHistory,
     launch: u32,
 }
 
 impl Flow {
     /// `scheduler` must have no stage yet.
-    pub fn new(outlines: Vec<Outline>, history: History, launch: u32, scheduler: &mut Scheduler) -> Self {
+    pub fn new(
+        outlines: Vec<Outline>,
+        history: JournalHistory,
+        launch: u32,
+        scheduler: &mut Scheduler,
+    ) -> Self {
         let stage = |outline: Outline| {
             scheduler.add_stage(&outline.order);
-            Stage { outline, is_open: false, first_task: None, succeeded: None, problem: None }
+            FlowStage { outline, is_open: false, first_task: None, succeeded: None, problem: None }
         };
         let mut flow = Self { stages: outlines.into_iter().map(stage).collect(), history, launch };
         flow.expand(scheduler);
@@ -90,7 +95,7 @@ impl Flow {
 
     /// A stage whose items are to be read now, and given to [`Self::supply`].
     pub fn wanted(&self) -> Option<StageId> {
-        let is_wanted = |stage: &Stage| {
+        let is_wanted = |stage: &FlowStage| {
             stage.outline.source == StageInput::Read
                 && stage.is_open
                 && stage.awaits_tasks()
@@ -114,11 +119,13 @@ impl Flow {
     /// Give it every notice. Returns what the journal is to have of that one, but for what only the driver knows.
     pub fn on_notice(&mut self, notice: Notice, scheduler: &mut Scheduler) -> Option<JournalEntry> {
         let (task, state) = match notice {
-            Notice::Ended { task, end: End::Succeeded, .. } => (task, Mark::Succeeded),
-            Notice::Ended { task, end: End::Failed(_) | End::Refused, .. } => (task, Mark::Failed),
-            Notice::Ended { task, .. } => (task, Mark::HeldBack),
-            Notice::Retrying { task, uses_retry: true, .. } => (task, Mark::Retried),
-            Notice::Retrying { task, .. } => (task, Mark::Enlarged),
+            Notice::Ended { task, end: TaskEnd::Succeeded, .. } => (task, TaskMark::Succeeded),
+            Notice::Ended { task, end: TaskEnd::Failed(_) | TaskEnd::Refused, .. } => {
+                (task, TaskMark::Failed)
+            }
+            Notice::Ended { task, .. } => (task, TaskMark::HeldBack),
+            Notice::Retrying { task, uses_retry: true, .. } => (task, TaskMark::Retried),
+            Notice::Retrying { task, .. } => (task, TaskMark::Enlarged),
             Notice::StageOpened(stage) => {
                 self.stages[stage.0 as usize].is_open = true;
                 return None;
@@ -170,7 +177,7 @@ impl Flow {
         stage.batch_from(stage.numbers().start + u64::from(place) * u64::from(stage.outline.batch))
     }
 
-    fn followed_by(&self, stage: &Stage) -> impl Iterator<Item = &Stage> {
+    fn followed_by(&self, stage: &FlowStage) -> impl Iterator<Item = &FlowStage> {
         stage.outline.after_each.iter().map(|earlier| &self.stages[earlier.0 as usize])
     }
 
@@ -190,7 +197,7 @@ impl Flow {
                 continue;
             }
             if stage.outline.source == StageInput::Inherited {
-                let items = self.followed_by(stage).next().and_then(Stage::items).cloned();
+                let items = self.followed_by(stage).next().and_then(FlowStage::items).cloned();
                 self.stages[place].outline.source = StageInput::Known(items.unwrap_or(Items::None));
             }
             match self.unmatched(&self.stages[place]) {
@@ -201,7 +208,7 @@ impl Flow {
         }
     }
 
-    fn unmatched(&self, stage: &Stage) -> Option<String> {
+    fn unmatched(&self, stage: &FlowStage) -> Option<String> {
         let own = Some(stage.numbers()).filter(|numbers| !numbers.is_empty())?;
         self.followed_by(stage).find_map(|earlier| {
             let missing =
@@ -231,9 +238,9 @@ impl Flow {
             let new =
                 NewTask { after: &after, attempts, retries_used, ..NewTask::new(id, stage.outline.spec) };
             match past.end {
-                Some(Mark::Succeeded) => scheduler.add_ended(new, End::Succeeded),
-                Some(Mark::Failed) => scheduler.add_ended(new, End::Failed(Verdict::Failed)),
-                Some(_) => scheduler.add_ended(new, End::HeldBack(None)),
+                Some(TaskMark::Succeeded) => scheduler.add_ended(new, TaskEnd::Succeeded),
+                Some(TaskMark::Failed) => scheduler.add_ended(new, TaskEnd::Failed(AttemptResult::Failed)),
+                Some(_) => scheduler.add_ended(new, TaskEnd::HeldBack(None)),
                 None => scheduler.add(new),
             };
         }

@@ -16,7 +16,7 @@ const REFUSED_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Mark {
+pub enum TaskMark {
     Succeeded,
     Failed,
     HeldBack,
@@ -30,7 +30,7 @@ pub enum Mark {
 pub struct JournalEntry {
     /// Such as `encode/17`.
     pub task: String,
-    pub state: Mark,
+    pub state: TaskMark,
     /// A resume gives the tasks that did not succeed in earlier launches a new start.
     pub launch: u32,
     /// How often it has been started.
@@ -47,7 +47,7 @@ pub struct JournalEntry {
 }
 
 impl JournalEntry {
-    pub fn new(task: String, state: Mark, launch: u32, attempts: u32) -> Self {
+    pub fn new(task: String, state: TaskMark, launch: u32, attempts: u32) -> Self {
         Self { task, state, launch, attempts, node: None, seconds: None, message: None, pattern: None }
     }
 }
@@ -55,19 +55,19 @@ impl JournalEntry {
 /// What the journal says of one task.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Past {
-    pub end: Option<Mark>,
+    pub end: Option<TaskMark>,
     pub attempts: u32,
     pub retries_used: u16,
 }
 
 /// What the journal says to a leader of one launch.
 #[derive(Debug, Default)]
-pub struct History {
+pub struct JournalHistory {
     launch: u32,
     stages: FxHashMap<String, FxHashMap<u64, Past>>,
 }
 
-impl History {
+impl JournalHistory {
     pub fn new(launch: u32) -> Self {
         Self { launch, stages: FxHashMap::default() }
     }
@@ -80,11 +80,11 @@ impl History {
         past.attempts = past.attempts.max(entry.attempts);
         match entry.state {
             _ if past.end.is_some() => return false,
-            Mark::Succeeded => past.end = Some(Mark::Succeeded),
+            TaskMark::Succeeded => past.end = Some(TaskMark::Succeeded),
             _ if entry.launch != self.launch => return false,
-            Mark::Retried => past.retries_used = past.retries_used.saturating_add(1),
-            Mark::Enlarged => {}
-            end @ (Mark::Failed | Mark::HeldBack) => past.end = Some(end),
+            TaskMark::Retried => past.retries_used = past.retries_used.saturating_add(1),
+            TaskMark::Enlarged => {}
+            end @ (TaskMark::Failed | TaskMark::HeldBack) => past.end = Some(end),
         }
         true
     }
@@ -115,13 +115,13 @@ pub fn read(dir: &Path, mut visit: impl FnMut(JournalEntry)) -> io::Result<()> {
 }
 
 /// One leader's file. It is synced about once a second, and what a full disk refuses is written when there is room.
-pub struct Writer {
+pub struct JournalWriter {
     file: Arc<Appender>,
     unwritten: Vec<u8>,
     _syncer: Syncer,
 }
 
-impl Writer {
+impl JournalWriter {
     /// `epoch` is that of the leader's lease. The file is made by the first entry. `on_error` is called, on any thread,
     /// when the disk starts to refuse it.
     pub fn new(
@@ -149,7 +149,7 @@ impl Writer {
     }
 }
 
-impl Drop for Writer {
+impl Drop for JournalWriter {
     fn drop(&mut self) {
         // `on_error` has been told.
         let _ = self.file.sync();
@@ -160,7 +160,7 @@ impl Drop for Writer {
 mod tests {
     use super::*;
 
-    fn entry(task: &str, state: Mark, launch: u32) -> JournalEntry {
+    fn entry(task: &str, state: TaskMark, launch: u32) -> JournalEntry {
         JournalEntry::new(task.into(), state, launch, 1)
     }
 
@@ -168,8 +168,8 @@ mod tests {
     fn files_are_read_in_the_order_of_their_leads_without_torn_lines() {
         let dir = tempfile::tempdir().unwrap();
         for epoch in [10, 9] {
-            let mut writer = Writer::new(dir.path(), epoch, |_| ()).unwrap();
-            writer.push(&entry(&format!("a/{epoch}"), Mark::Succeeded, 0));
+            let mut writer = JournalWriter::new(dir.path(), epoch, |_| ()).unwrap();
+            writer.push(&entry(&format!("a/{epoch}"), TaskMark::Succeeded, 0));
             writer.unwritten.extend(br#"{"task":"a/1","sta"#);
             writer.flush();
         }
@@ -180,14 +180,14 @@ mod tests {
 
     #[test]
     fn a_resume_keeps_successes_only() {
-        let entries = [("a/0", Mark::Succeeded), ("a/1", Mark::Retried), ("a/1", Mark::Failed)];
+        let entries = [("a/0", TaskMark::Succeeded), ("a/1", TaskMark::Retried), ("a/1", TaskMark::Failed)];
         let pasts = [0, 1].map(|launch| {
-            let mut history = History::new(launch);
+            let mut history = JournalHistory::new(launch);
             entries.iter().for_each(|(task, state)| _ = history.note(&entry(task, *state, 0)));
             let stage = history.take_stage("a");
             [0, 1].map(|number| (stage[&number].end, stage[&number].retries_used))
         });
-        assert_eq!(pasts[0], [(Some(Mark::Succeeded), 0), (Some(Mark::Failed), 1)]);
-        assert_eq!(pasts[1], [(Some(Mark::Succeeded), 0), (None, 0)]);
+        assert_eq!(pasts[0], [(Some(TaskMark::Succeeded), 0), (Some(TaskMark::Failed), 1)]);
+        assert_eq!(pasts[1], [(Some(TaskMark::Succeeded), 0), (None, 0)]);
     }
 }

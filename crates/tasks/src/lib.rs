@@ -16,7 +16,9 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::admission::Admission;
 pub use crate::resources::{Capacity, Grant, MOST_GPUS, ResourceRequest, WHOLE};
-pub use crate::scheduler::{Cancellation, Counts, End, NewTask, Notice, Scheduler, Spec, StageSpec};
+pub use crate::scheduler::{
+    Cancellation, NewTask, Notice, Scheduler, StageSpec, StageTotals, TaskEnd, TaskSpec,
+};
 
 /// Tasks are numbered from 0, in the order that they were added.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -8,15 +8,15 @@ use crate::{ResourceRequest, StageId, TaskId};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToRunner {
-    Assign(Assignment),
+    Assign(TaskAssignment),
     /// Always answered, by [`FromRunner::Returned`] or [`FromRunner::Kept`].
     Recall(TaskId),
-    /// Another copy has won. If the node still has the task, it ends as [`Verdict::Interrupted`].
+    /// Another copy has won. If the node still has the task, it ends as [`AttemptResult::Interrupted`].
     Kill(TaskId),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct TaskAssignment {
     pub task: TaskId,
     pub stage: StageId,
     /// How often the task has been started before.
@@ -41,7 +41,7 @@ pub enum FromRunner {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ended {
     pub task: TaskId,
-    pub verdict: Verdict,
+    pub verdict: AttemptResult,
     pub took: Duration,
     /// What came of it. The scheduler does not read it.
     #[serde(with = "serde_bytes")]
@@ -50,7 +50,7 @@ pub struct Ended {
 
 /// How one attempt ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum AttemptResult {
     Succeeded,
     Failed,
     TimedOut,

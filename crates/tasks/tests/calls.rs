@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use runyard_seeds::{are_usual, seeds};
 use runyard_tasks::calls::{
-    Bytes, Effect, Ending, Exchange, Failure, FileName, Input, Key, Lineage, NewCall, Reply, Request, Value,
-    Work,
+    Bytes, CallEnd, CallFailure, CallInput, CallWork, CallerRequest, Exchange, FileName, Key, Lineage,
+    LineageEffect, NewCall, Reply, Value,
 };
-use runyard_tasks::protocol::{Ended, FromRunner, ToRunner, Verdict};
-use runyard_tasks::{Admission, Capacity, Scheduler, Spec, TaskId, WHOLE};
+use runyard_tasks::protocol::{AttemptResult, Ended, FromRunner, ToRunner};
+use runyard_tasks::{Admission, Capacity, Scheduler, TaskId, TaskSpec, WHOLE};
 
 const NODES: u32 = 3;
 const NODE: Capacity = Capacity { cpus: 2 * WHOLE, gpus: 0, memory: 1 << 30, slots: 2, usual_cpus: WHOLE };
@@ -36,7 +36,7 @@ fn number(bytes: &Bytes) -> u64 {
 struct Leader {
     scheduler: Scheduler,
     exchange: Exchange,
-    nodes: Vec<Admission<Work>>,
+    nodes: Vec<Admission<CallWork>>,
 }
 
 impl Leader {
@@ -79,7 +79,7 @@ struct World {
     random: fastrand::Rng,
     lineage: Lineage,
     leader: Leader,
-    requests: VecDeque<Vec<Request>>,
+    requests: VecDeque<Vec<CallerRequest>>,
     replies: VecDeque<Vec<Reply>>,
     files: BTreeMap<(SocketAddr, Key, u32), u64>,
     /// The caller's, and the checkpoints that are on their way to it.
@@ -148,7 +148,8 @@ impl World {
         let sum: Option<u64> = inputs.iter().map(|input| self.truth[*input as usize]).sum();
         self.truth.push(sum.map(|sum| (sum + u64::from(key)) % 1_000_003));
         let (name, arguments) = ("step".into(), Arc::new(Bytes(vec![LARGE])));
-        self.lineage.call(key, NewCall { name, spec: Spec::default(), inputs: inputs.clone(), arguments });
+        self.lineage
+            .call(key, NewCall { name, spec: TaskSpec::default(), inputs: inputs.clone(), arguments });
         inputs.iter().for_each(|input| self.lineage.release(*input));
         self.inputs.extend([Vec::new(), inputs]);
         self.awaited.insert(key);
@@ -169,7 +170,7 @@ impl World {
             let arguments = Arc::new(Bytes(vec![kind]));
             self.lineage.call(
                 key,
-                NewCall { name: "f".into(), spec: Spec::default(), inputs: inputs.clone(), arguments },
+                NewCall { name: "f".into(), spec: TaskSpec::default(), inputs: inputs.clone(), arguments },
             );
             self.awaited.insert(key);
         }
@@ -193,22 +194,24 @@ impl World {
         let Some(task): Option<TaskId> = queue.running().map(|(task, ..)| task).min() else { return };
         let (_, work) = queue.release(task).unwrap();
         while queue.admit().is_some() {}
-        let read = |input: &Input| match input {
-            Input::Known(value) => self.read(value, Some(address(node))),
-            Input::Of(_) => panic!("a task started before its input"),
+        let read = |input: &CallInput| match input {
+            CallInput::Known(value) => self.read(value, Some(address(node))),
+            CallInput::Of(_) => panic!("a task started before its input"),
         };
         let sum: Result<u64, _> = work.inputs.iter().map(read).sum();
         *self.runs.entry(work.file.key).or_default() += u32::from(sum.is_ok());
         let (verdict, ending) =
             match (sum.map(|sum| (sum + u64::from(work.file.key)) % 1_000_003), work.arguments.0[0]) {
-                (Err(file), _) => (Verdict::Interrupted, Ending::InputLost(file, "gone".into())),
-                (Ok(_), RAISE) => (Verdict::Failed, Ending::Failed(Failure::Other("raised".into()))),
+                (Err(file), _) => (AttemptResult::Interrupted, CallEnd::InputLost(file, "gone".into())),
+                (Ok(_), RAISE) => {
+                    (AttemptResult::Failed, CallEnd::Failed(CallFailure::Other("raised".into())))
+                }
                 (Ok(sum), SMALL) => {
-                    (Verdict::Succeeded, Ending::Returned(Value::Small(Arc::new(bytes(sum)))))
+                    (AttemptResult::Succeeded, CallEnd::Returned(Value::Small(Arc::new(bytes(sum)))))
                 }
                 (Ok(sum), _) => {
                     self.files.insert((address(node), work.file.key, work.file.version), sum);
-                    (Verdict::Succeeded, Ending::Returned(Value::Large(work.file, address(node))))
+                    (AttemptResult::Succeeded, CallEnd::Returned(Value::Large(work.file, address(node))))
                 }
             };
         let Leader { scheduler, exchange, .. } = &mut self.leader;
@@ -225,7 +228,7 @@ impl World {
         self.cancelled.contains(&key) || !self.cancelled.is_disjoint(&seen)
     }
 
-    fn judge(&mut self, key: Key, result: &Result<Value, Failure>) -> Result<(), FileName> {
+    fn judge(&mut self, key: Key, result: &Result<Value, CallFailure>) -> Result<(), FileName> {
         let found = result.as_ref().ok().map(|value| self.read(value, None)).transpose()?;
         assert!(
             found == self.truth[key as usize] || (found.is_none() && self.follows_a_cancel(key)),
@@ -238,31 +241,31 @@ impl World {
         self.requests.push_back(self.lineage.take_requests());
         while let Some(effect) = self.lineage.next_effect() {
             match effect {
-                Effect::Ended(key, result) => {
+                LineageEffect::Ended(key, result) => {
                     assert!(self.awaited.remove(&key), "{key} ended twice");
-                    self.cancelled.extend((result == Err(Failure::Cancelled)).then_some(key));
+                    self.cancelled.extend((result == Err(CallFailure::Cancelled)).then_some(key));
                     let _ = self.judge(key, &result);
                 }
-                Effect::Located(key, result) => match self.judge(key, &result) {
+                LineageEffect::Located(key, result) => match self.judge(key, &result) {
                     Ok(()) => drop(self.sought.remove(&key)),
                     Err(file) => {
                         self.lineage.lose(file, "gone");
                         self.lineage.fetch(key);
                     }
                 },
-                Effect::Upload(file) => {
+                LineageEffect::Upload(file) => {
                     self.files.insert((address(0), file.key, file.version), self.own_files[&file.key]);
                     self.lineage.uploaded(file, Ok(address(0)));
                 }
-                Effect::Discard(file, at) => {
+                LineageEffect::Discard(file, at) => {
                     let is_needed =
                         self.awaited.iter().any(|call| self.inputs[*call as usize].contains(&file.key));
                     assert!(!is_needed, "{file} is removed under a call that is under way");
                     self.files.remove(&(at, file.key, file.version));
                 }
-                Effect::Save(file, holder) => self.saves.push_back((file, holder)),
-                Effect::Forget(key) => drop(self.own_files.remove(&key)),
-                Effect::Uncancelled(_) => {}
+                LineageEffect::Save(file, holder) => self.saves.push_back((file, holder)),
+                LineageEffect::Forget(key) => drop(self.own_files.remove(&key)),
+                LineageEffect::Uncancelled(_) => {}
             }
         }
     }
@@ -392,17 +395,17 @@ fn a_value_that_can_never_be_fetched_fails_in_the_end() {
         lineage.fetch(0);
         lineage.take_requests();
         match lineage.next_effect()? {
-            Effect::Upload(file) => {
+            LineageEffect::Upload(file) => {
                 lineage.uploaded(file, Ok(address(0)));
                 lineage.lose(file, "no route");
                 std::iter::from_fn(|| lineage.next_effect()).last().and(None)
             }
-            Effect::Located(_, result) => result.err(),
+            LineageEffect::Located(_, result) => result.err(),
             other => panic!("{other:?}"),
         }
     });
     assert!(
-        matches!(&failure, Some(Failure::Other(message)) if message.ends_with("no route")),
+        matches!(&failure, Some(CallFailure::Other(message)) if message.ends_with("no route")),
         "{failure:?}"
     );
 }

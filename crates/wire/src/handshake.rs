@@ -50,7 +50,7 @@ pub async fn connect(
         stream.write_all(&ours).await?;
         let theirs = read_greeting(&mut stream).await?;
         check_version(&theirs)?;
-        let session = Session::new(secret, &ours, &theirs);
+        let session = HandshakeSecret::new(secret, &ours, &theirs);
         stream.write_all(&session.sign(b"dialler").finalize().into_bytes()).await?;
         session.verify(b"listener", &mut stream).await.map_err(|error| match error {
             // The listener hangs up on a wrong proof.
@@ -88,7 +88,7 @@ pub async fn authenticate(
         let ours = greeting(0)?;
         stream.write_all(&ours).await?;
         check_version(&theirs)?;
-        let session = Session::new(secret, &theirs, &ours);
+        let session = HandshakeSecret::new(secret, &theirs, &ours);
         session.verify(b"dialler", &mut stream).await?;
         let number = u16::from_be_bytes([theirs[10], theirs[11]]);
         let purpose = Purpose::from_repr(number).ok_or(Error::Purpose(number))?;
@@ -138,9 +138,9 @@ fn check_version(greeting: &Greeting) -> Result<(), Error> {
 }
 
 /// The secret, bound to one connection's two greetings.
-struct Session(Signer);
+struct HandshakeSecret(Signer);
 
-impl Session {
+impl HandshakeSecret {
     fn new(secret: &Secret, dialler: &Greeting, listener: &Greeting) -> Self {
         Self(signer(secret.expose().as_bytes()).chain_update(dialler).chain_update(listener))
     }

@@ -28,7 +28,7 @@ pub enum Ask {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Piece {
+pub enum ObjectChunk {
     Data(Bytes),
     /// With why the file is not whole.
     Last(Result<(), String>),
@@ -67,8 +67,8 @@ impl ObjectClient {
         self.0.sender.send_packed(&Ask::Put(file)).await?;
         send_file(&mut self.0, File::open(path)).await?;
         match next_piece(&mut self.0, 2 * SILENCE).await? {
-            Piece::Last(kept) => Ok(kept),
-            Piece::Data(_) => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
+            ObjectChunk::Last(kept) => Ok(kept),
+            ObjectChunk::Data(_) => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
         }
     }
 
@@ -84,8 +84,8 @@ pub async fn send_file(link: &mut Link, file: io::Result<File>) -> Result<(), Er
     };
     loop {
         match file.as_ref().map_err(ToString::to_string).and_then(read) {
-            Ok(data) if !data.is_empty() => link.sender.send_packed(&Piece::Data(Bytes(data))).await?,
-            end => return link.sender.send_packed(&Piece::Last(end.map(drop))).await,
+            Ok(data) if !data.is_empty() => link.sender.send_packed(&ObjectChunk::Data(Bytes(data))).await?,
+            end => return link.sender.send_packed(&ObjectChunk::Last(end.map(drop))).await,
         }
     }
 }
@@ -99,11 +99,11 @@ pub async fn receive_file(
     loop {
         match next_piece(link, limit).await? {
             // The rest is read even if it cannot be kept, so that the connection stays in step.
-            Piece::Data(Bytes(data)) => {
+            ObjectChunk::Data(Bytes(data)) => {
                 draft = draft.and_then(|mut draft| draft.write_all(&data).map(|()| draft))
             }
-            Piece::Last(Err(reason)) => return Ok(Err(FetchError::Lost(reason))),
-            Piece::Last(Ok(())) => {
+            ObjectChunk::Last(Err(reason)) => return Ok(Err(FetchError::Lost(reason))),
+            ObjectChunk::Last(Ok(())) => {
                 let kept = draft.and_then(|draft| Ok(draft.persist(path).map(drop)?));
                 let advice = "give TMPDIR a folder with more room";
                 return Ok(kept.map_err(|error| {
@@ -123,6 +123,6 @@ fn real(path: &Path) -> PathBuf {
     folder.zip(path.file_name()).map_or_else(|| path.to_owned(), |(folder, name)| folder.join(name))
 }
 
-pub async fn next_piece(link: &mut Link, limit: Duration) -> Result<Piece, Error> {
+pub async fn next_piece(link: &mut Link, limit: Duration) -> Result<ObjectChunk, Error> {
     timeout(limit, link.receiver.receive_packed()).await.map_err(io::Error::from)?
 }

@@ -12,7 +12,7 @@ use nix::unistd::{ForkResult, Pid, fork, getppid};
 use runyard_core::runtime::Bootstrap;
 use runyard_host::ports;
 
-use super::context::{Context, block_on, report};
+use super::context::{BootstrapContext, block_on, report};
 use super::link::{Arrival, BootstrapLink, Verdict, WorkerInfo};
 use super::{daemon_launcher, mpi, server};
 use crate::supervise::watchdog::use_built_in_name_lookups;
@@ -26,7 +26,7 @@ use crate::worker::postmortem;
 pub unsafe fn join(path: &OsString, arguments: &[OsString]) -> u8 {
     use_built_in_name_lookups();
     let work = || {
-        let context = Context::from_env()?;
+        let context = BootstrapContext::from_env()?;
         let spec = &context.spec;
         tracing::debug!(kind = ?spec.kind, rank = spec.rank, world_size = spec.world_size, "the bootstrap begins");
         if spec.rank == 0 {
@@ -44,7 +44,7 @@ pub unsafe fn join(path: &OsString, arguments: &[OsString]) -> u8 {
     report(work())
 }
 
-async fn meet(context: &Context, path: &OsString, arguments: &[OsString]) -> io::Result<u8> {
+async fn meet(context: &BootstrapContext, path: &OsString, arguments: &[OsString]) -> io::Result<u8> {
     let spec = &context.spec;
     let reserve =
         || ports::reserve().map_err(io::Error::other).and_then(ports::Reservation::keep_across_exec);

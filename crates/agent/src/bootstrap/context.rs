@@ -18,13 +18,13 @@ const SECRET_FILE: &str = "secret";
 
 /// What each process of the bootstrap starts with.
 #[derive(Clone)]
-pub(super) struct Context {
+pub(super) struct BootstrapContext {
     pub spec: BootstrapSpec,
     pub folder: PathBuf,
     pub secret: Secret,
 }
 
-impl Context {
+impl BootstrapContext {
     pub fn from_env() -> io::Result<Self> {
         let variable =
             |name| std::env::var(name).map_err(|_| io::Error::other("only an agent can start this command"));

@@ -9,13 +9,13 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
-use super::context::Context;
+use super::context::BootstrapContext;
 use super::link::{Arrival, BootstrapLink, DaemonCommand};
 
 /// As ssh has for its own failures.
 const CANNOT_START: u8 = 255;
 
-pub(super) async fn serve(context: &Context) -> io::Result<()> {
+pub(super) async fn serve(context: &BootstrapContext) -> io::Result<()> {
     let (mut server, mpi_host) = BootstrapLink::to_server(context, false).await;
     server.send(&Arrival::DaemonLauncher(mpi_host)).await?;
     while let Ok(DaemonCommand { line, .. }) = server.receive().await {
@@ -32,7 +32,7 @@ pub(super) async fn serve(context: &Context) -> io::Result<()> {
 ///
 /// Its output reaches the worker's stderr through this process. So what it says of being stopped, once the agent has
 /// ended this process, reaches nobody.
-pub(super) async fn run(command: &mut Command, context: &Context) -> io::Result<u8> {
+pub(super) async fn run(command: &mut Command, context: &BootstrapContext) -> io::Result<u8> {
     if context.spec.kind == Bootstrap::Mpi {
         // Its session folder then goes with the agent's, however it ends.
         command.env("TMPDIR", &context.folder);

@@ -7,7 +7,7 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::context::Context;
+use super::context::BootstrapContext;
 use super::link::{Arrival, BootstrapLink, MpiHost, Verdict, WorkerInfo};
 use crate::network;
 
@@ -21,7 +21,7 @@ pub(super) struct Gathering {
 
 impl Gathering {
     /// Returns once every worker has come, and for MPI the daemon launcher of every other node.
-    pub async fn open(context: &Context, listener: TcpListener) -> Self {
+    pub async fn open(context: &BootstrapContext, listener: TcpListener) -> Self {
         let (announce, arrivals) = mpsc::unbounded_channel();
         let secret = context.secret.clone();
         let endpoint = tokio::spawn(async move {

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::context::Context;
+use super::context::BootstrapContext;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -75,7 +75,7 @@ impl BootstrapLink {
     }
 
     /// Tries until the server listens. Its node may still be in its setup lines, and if it fails the agents say so.
-    pub async fn to_server(context: &Context, outlasts_exec: bool) -> (Self, MpiHost) {
+    pub async fn to_server(context: &BootstrapContext, outlasts_exec: bool) -> (Self, MpiHost) {
         let once = || async {
             let stream = connect_tcp(context.spec.server).await?;
             if outlasts_exec {

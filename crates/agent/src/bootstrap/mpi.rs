@@ -18,7 +18,7 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::context::{Context, FOLDER_VARIABLE};
+use super::context::{BootstrapContext, FOLDER_VARIABLE};
 use super::daemon_launcher;
 use super::gathering::Gathering;
 use super::link::{Arrival, BootstrapLink, DaemonCommand, MpiHost};
@@ -31,7 +31,7 @@ const LINGER: Duration = Duration::from_secs(2);
 /// Each host's name in the hostfile, and its workers' places in the gathering. The first is the server's own.
 type Hosts = IndexMap<MpiHost, (String, Vec<usize>)>;
 
-pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Result<()> {
+pub(super) async fn host(context: &BootstrapContext, gathering: &mut Gathering) -> io::Result<()> {
     let mut hosts = Hosts::new();
     for (place, (worker, _)) in gathering.workers.iter().enumerate() {
         // Never a real name or address, which mpirun might take for its own host's.
@@ -67,7 +67,7 @@ pub(super) async fn host(context: &Context, gathering: &mut Gathering) -> io::Re
 }
 
 /// What makes mpirun use the server. Open MPI 5 reads the `PRTE_` names, and earlier ones the `OMPI_` names.
-fn settings(context: &Context) -> io::Result<Env> {
+fn settings(context: &BootstrapContext) -> io::Result<Env> {
     let hostfile = context.file("hostfile").to_string_lossy().into_owned();
     // Open MPI 4's daemons insist that the first word exists on their own nodes too.
     let agent = format!("env {}/runyard meet ssh", binary::offer(&context.folder)?.display());
@@ -109,7 +109,7 @@ fn settings(context: &Context) -> io::Result<Env> {
 }
 
 /// A rank that is killed leaves its segment of shared memory, so that goes where the agent will remove it.
-pub(super) fn segment_settings(context: &Context) -> Vec<(&'static str, PathBuf)> {
+pub(super) fn segment_settings(context: &BootstrapContext) -> Vec<(&'static str, PathBuf)> {
     let names = ["OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory"];
     let is_unset = names.iter().all(|name| std::env::var_os(name).is_none());
     let folder = is_unset.then(|| scratch::in_memory(&context.folder)).flatten();
@@ -118,7 +118,7 @@ pub(super) fn segment_settings(context: &Context) -> Vec<(&'static str, PathBuf)
 
 /// Passes each request of `runyard meet ssh` to a daemon launcher, and its daemon's exit status back.
 async fn relay_launches(
-    context: Context,
+    context: BootstrapContext,
     listener: UnixListener,
     launchers: Arc<HashMap<String, Mutex<BootstrapLink>>>,
 ) {
@@ -141,7 +141,7 @@ async fn relay_launches(
 }
 
 async fn run_ranks(
-    context: &Context,
+    context: &BootstrapContext,
     gathering: &mut Gathering,
     hosts: &Hosts,
     settings: Env,

@@ -8,7 +8,7 @@ use runyard_core::runtime::{Bootstrap, env};
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use super::context::Context;
+use super::context::BootstrapContext;
 use super::gathering::Gathering;
 use super::link::WorkerInfo;
 use super::{mpi, tracker};
@@ -23,7 +23,11 @@ pub(super) fn listen(server: SocketAddr) -> io::Result<net::TcpListener> {
 }
 
 /// `program` is the first worker's.
-pub(super) async fn host(context: &Context, listener: net::TcpListener, program: &OsStr) -> io::Result<()> {
+pub(super) async fn host(
+    context: &BootstrapContext,
+    listener: net::TcpListener,
+    program: &OsStr,
+) -> io::Result<()> {
     let mut gathering = Gathering::open(context, TcpListener::from_std(listener)?).await;
     let served = match context.spec.kind {
         Bootstrap::Tracker => tracker::host(context, &mut gathering, program).await,

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use tokio::net::UnixStream;
 
-use super::context::{Context, block_on, report};
+use super::context::{BootstrapContext, block_on, report};
 use super::link::{Arrival, BootstrapLink, DaemonCommand};
 use super::mpi;
 
@@ -19,7 +19,7 @@ pub fn launch_daemon(host: String, words: &[String]) -> u8 {
             // The daemon launcher has sh. mpirun writes the same for bash, but for reading a .profile first.
             return writeln!(io::stdout(), "/bin/bash").map(|()| 0);
         }
-        let context = Context::from_env()?;
+        let context = BootstrapContext::from_env()?;
         let mut server =
             BootstrapLink::connect(UnixStream::connect(context.file(mpi::SOCKET)).await?, &context.secret)
                 .await?;
@@ -38,7 +38,7 @@ pub fn stand_in_for_rank() -> u8 {
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let env =
             text.filter(|(name, _)| RANK_PREFIXES.iter().any(|prefix| name.starts_with(prefix))).collect();
-        let (mut server, _) = BootstrapLink::to_server(&Context::from_env()?, false).await;
+        let (mut server, _) = BootstrapLink::to_server(&BootstrapContext::from_env()?, false).await;
         server.send(&Arrival::Rank { rank, env }).await?;
         server.closed().await;
         Ok(0)

@@ -9,11 +9,15 @@ use std::process::Command;
 
 use runyard_core::runtime::env;
 
-use super::context::Context;
+use super::context::BootstrapContext;
 use super::gathering::Gathering;
 
 /// Leaves the tracker running in the first worker's session, with that worker's stdout and stderr.
-pub(super) async fn host(context: &Context, gathering: &mut Gathering, program: &OsStr) -> io::Result<()> {
+pub(super) async fn host(
+    context: &BootstrapContext,
+    gathering: &mut Gathering,
+    program: &OsStr,
+) -> io::Result<()> {
     let (workers, address) = (context.spec.world_size, context.spec.server.ip());
     let is_python =
         Path::new(program).file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));

@@ -19,9 +19,9 @@ use crate::worker::spawn::ProcessSpec;
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
-pub(super) struct Health(Option<Check>);
+pub(super) struct HealthChecker(Option<Check>);
 
-impl Hook for Health {
+impl Hook for HealthChecker {
     fn prepare(&mut self, node: &Node, StartOrder { start, changes }: &StartOrder, spec: &mut ProcessSpec) {
         let StartKind::Check { request_id } = start.kind else { return };
         let started = spec.command(None).map_err(|cause| cause.message).and_then(|mut command| {

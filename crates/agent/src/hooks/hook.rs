@@ -11,7 +11,7 @@ use runyard_core::streams::Stream;
 use runyard_proto::control::{AgentMessage, Assignment, NodeCommand, Start};
 
 use crate::output::log_forwarder::LogForwarder;
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 use crate::worker::spawn::{Changes, ProcessSpec, Spawned, Spawner};
 
 /// The first four methods are the steps from an order to its workers. All run on the main loop, and must not block.
@@ -53,9 +53,9 @@ pub(crate) struct Node {
     pub spawner: Spawner,
     pub log_forwarder: LogForwarder,
 
-    pub to_leader: Sender<AgentMessage>,
+    pub to_leader: QueueSender<AgentMessage>,
     /// For a thread that has finished what workers wait for.
-    pub wake: Sender<()>,
+    pub wake: QueueSender<()>,
 }
 
 pub(crate) struct StartOrder {

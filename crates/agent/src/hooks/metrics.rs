@@ -14,9 +14,9 @@ use runyard_core::streams::Stream;
 use super::hook::{Hook, NewWorker, Node};
 use crate::worker::spawn::ProcessSpec;
 
-pub(super) struct Metrics;
+pub(super) struct MetricsPipe;
 
-impl Hook for Metrics {
+impl Hook for MetricsPipe {
     fn before_spawn(
         &mut self,
         node: &Node,

@@ -20,8 +20,8 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
         Box::new(setup::Setup::default()),
         Box::new(bus::Bus::offer(node)),
         Box::new(python::Package),
-        Box::new(metrics::Metrics),
-        Box::new(health::Health::default()),
+        Box::new(metrics::MetricsPipe),
+        Box::new(health::HealthChecker::default()),
         Box::new(fork_server::ForkServer::default()),
         Box::new(numa::Numa),
     ]

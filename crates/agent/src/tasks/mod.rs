@@ -24,7 +24,7 @@ struct RunnerHello {
 
 /// The payload of a command's result, if it has failed.
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Trouble {
+struct FailurePayload {
     message: String,
     /// The message with `{}` for the task's item, if it has that.
     pattern: Option<String>,

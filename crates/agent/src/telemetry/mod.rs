@@ -18,7 +18,7 @@ use self::downsample::Downsampler;
 use self::nvidia::Nvidia;
 pub(crate) use self::nvidia::owns;
 use self::proc_stats::ProcStats;
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 
 /// The pause after a worker has started. It doubles up to [`PAUSE`].
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ pub(crate) struct Sampler(mpsc::Sender<Watched>);
 
 impl Sampler {
     /// `gpus` are the numbers or UUIDs of those that the run may use.
-    pub fn start(node: String, gpus: Vec<String>, samples: Sender<Usage>) -> Self {
+    pub fn start(node: String, gpus: Vec<String>, samples: QueueSender<Usage>) -> Self {
         let (workers, arrivals) = mpsc::channel();
         // A run can do without samples.
         if let Err(error) = std::thread::Builder::new()
@@ -55,7 +55,7 @@ impl Sampler {
     }
 }
 
-fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, samples: &Sender<Usage>) {
+fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, samples: &QueueSender<Usage>) {
     let (began, mut proc_stats, mut downsampler) = (Instant::now(), ProcStats::new(), Downsampler::default());
     let (mut nvidia, mut pause, mut due) = (Nvidia::new(gpus), FIRST_PAUSE, began + FIRST_PAUSE);
     loop {

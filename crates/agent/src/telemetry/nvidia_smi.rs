@@ -8,12 +8,12 @@ pub(super) const HOLDINGS: &str = "--query-compute-apps=pid,gpu_uuid,used_memory
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct GpuReadings {
     pub gpus: Vec<Gpu>,
-    pub holdings: Vec<Holding>,
+    pub holdings: Vec<GpuProcess>,
 }
 
 /// A process on a GPU. In a container, its id may be the host's, and so no worker's.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Holding {
+pub(super) struct GpuProcess {
     pub pid: i32,
     pub gpu: u32,
     pub mib: Option<u32>,
@@ -37,7 +37,7 @@ pub(super) fn parse(devices: &[String], gpus: &str, holdings: &str) -> GpuReadin
     }
     readings.holdings.extend(rows(holdings).filter_map(|[pid, uuid, used]| {
         let gpu = uuids.iter().find(|(known, _)| *known == uuid)?.1;
-        Some(Holding { pid: pid.parse().ok()?, gpu, mib: used.parse().ok() })
+        Some(GpuProcess { pid: pid.parse().ok()?, gpu, mib: used.parse().ok() })
     }));
     readings
 }
@@ -58,7 +58,8 @@ mod tests {
             Gpu { index: 3, busy: None, mib: None, total_mib: Some(40_960) },
         ];
         assert_eq!(readings.gpus, expected);
-        let held = [Holding { pid: 71, gpu: 0, mib: Some(39_000) }, Holding { pid: 73, gpu: 3, mib: None }];
+        let held =
+            [GpuProcess { pid: 71, gpu: 0, mib: Some(39_000) }, GpuProcess { pid: 73, gpu: 3, mib: None }];
         assert_eq!(readings.holdings, held);
     }
 }

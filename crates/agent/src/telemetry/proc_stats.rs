@@ -13,14 +13,14 @@ use runyard_host::processes::{self, family_of, stat};
 use super::Watched;
 use super::nvidia_smi::GpuReadings;
 
-struct Account {
+struct WorkerCounters {
     worker: Watched,
     ticks: u64,
     read: Instant,
 }
 
 pub(super) struct ProcStats {
-    accounts: BTreeMap<u32, Account>,
+    accounts: BTreeMap<u32, WorkerCounters>,
     /// The machine's busy ticks, and all of them.
     ticks: (u64, u64),
 }
@@ -31,7 +31,7 @@ impl ProcStats {
     }
 
     pub fn watch(&mut self, worker: Watched) {
-        self.accounts.insert(worker.rank, Account { worker, ticks: 0, read: Instant::now() });
+        self.accounts.insert(worker.rank, WorkerCounters { worker, ticks: 0, read: Instant::now() });
     }
 
     pub fn machine(&mut self) -> NodeUsage {
@@ -60,7 +60,7 @@ impl ProcStats {
     }
 }
 
-impl Account {
+impl WorkerCounters {
     fn read(&mut self, family: &[Stat], readings: &GpuReadings) -> WorkerUsage {
         // The time of a child that has ended has passed to its parent.
         let ticks =

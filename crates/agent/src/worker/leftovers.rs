@@ -25,7 +25,7 @@ pub(crate) struct Leftovers {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum LeftoverAction {
     /// With a note for the user, once.
     Wait(Option<String>),
     /// With a note for the user, if it is any of their business.
@@ -47,9 +47,9 @@ impl Leftovers {
         session: i32,
         family: &[&Stat],
         must_end: bool,
-    ) -> Verdict {
+    ) -> LeftoverAction {
         let theirs = users_processes(family);
-        let Some(first) = theirs.first() else { return Verdict::Idle(None) };
+        let Some(first) = theirs.first() else { return LeftoverAction::Idle(None) };
         let (readers, others): (Vec<&Stat>, Vec<&Stat>) =
             theirs.iter().partition(|process| reads_a_pipe(process));
         let name = processes::describe(others.first().unwrap_or(first));
@@ -59,20 +59,20 @@ impl Leftovers {
             self.idle.take_if(|(before, _)| *before != used);
             if now >= self.idle.get_or_insert((used, now)).1 + IDLE {
                 let note = format!("{name}, a server that rank {rank} left running, is idle and is stopped");
-                return Verdict::Idle((!others.is_empty()).then_some(note));
+                return LeftoverAction::Idle((!others.is_empty()).then_some(note));
             }
         } else {
             self.idle = None;
         }
         let grace = runyard_core::units::Span(self.grace);
         if must_end || now >= self.began + self.grace {
-            return Verdict::CutShort(format!(
+            return LeftoverAction::CutShort(format!(
                 "{name}, which rank {rank} left running when it succeeded, was cut short; if its work matters, wait \
                  for it in the worker, or raise --grace from {grace}"
             ));
         }
         let explains = now >= self.began + EXPLAIN_AFTER && !std::mem::replace(&mut self.has_explained, true);
-        Verdict::Wait(
+        LeftoverAction::Wait(
             explains.then(|| format!("waiting up to {grace} for {name}, which rank {rank} left running")),
         )
     }

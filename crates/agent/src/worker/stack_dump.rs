@@ -22,7 +22,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(2);
 const SPY_TIME: Duration = Duration::from_secs(10);
 const FRAMES_KEPT: usize = 64;
 
-pub(crate) struct Target {
+pub(crate) struct DumpTarget {
     pub rank: u32,
     pub pid: i32,
     /// Where its Python writes a stack.
@@ -38,7 +38,7 @@ struct PendingDump {
 }
 
 /// It blocks for up to 12 seconds. py-spy is looked for on `search_path`, if there is one.
-pub(crate) fn stacks(targets: Vec<Target>, search_path: Option<String>) -> Vec<Stack> {
+pub(crate) fn stacks(targets: Vec<DumpTarget>, search_path: Option<String>) -> Vec<Stack> {
     let table = Table::read();
     let mut pending: Vec<PendingDump> =
         targets.into_iter().filter_map(|target| ask(&table, target)).collect();
@@ -60,7 +60,7 @@ pub(crate) fn stacks(targets: Vec<Target>, search_path: Option<String>) -> Vec<S
 }
 
 /// The worker's main process may be a shell, so this asks the topmost that can answer.
-fn ask(table: &Table, Target { rank, pid, dump }: Target) -> Option<PendingDump> {
+fn ask(table: &Table, DumpTarget { rank, pid, dump }: DumpTarget) -> Option<PendingDump> {
     let main = table.children(processes::own_pid()).iter().find(|child| child.pid == pid)?;
     let family = table.family(main);
     let python = family.iter().find(|process| dump.as_deref().is_some_and(|dump| can_answer(process, dump)));

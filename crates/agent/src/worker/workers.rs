@@ -18,11 +18,11 @@ use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, NodeComma
 
 use crate::hooks::hook::Node;
 use crate::telemetry::{self, Sampler, Watched};
-use crate::worker::leftovers::{Leftovers, Verdict};
+use crate::worker::leftovers::{LeftoverAction, Leftovers};
 use crate::worker::postmortem::{self, Death};
 use crate::worker::prestart::Prestart;
 
-use crate::worker::stack_dump::{self, Target};
+use crate::worker::stack_dump::{self, DumpTarget};
 use crate::worker::stdin::Supplier;
 
 /// The time from SIGTERM to SIGKILL for children that a worker left behind when it ended by itself.
@@ -98,7 +98,7 @@ impl Workers {
     pub fn take_stacks(&self, request_id: u64, native: bool) {
         let target = |(rank, worker): (&u32, &WorkerProcess)| {
             let dump = self.node.spawner.scratch_file(*rank, worker.attempt, STACKS_VARIABLE);
-            Some(Target { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
+            Some(DumpTarget { rank: *rank, pid: worker.pid.filter(|_| worker.alive)?, dump })
         };
         let targets = self.workers.iter().filter_map(target).collect();
         let (to_leader, search_path) =
@@ -279,12 +279,12 @@ impl Workers {
             }
             if let Some(leftovers) = &mut worker.leftovers {
                 match leftovers.judge(now, *rank, worker.pid.unwrap_or(0), &family, now >= kill_at) {
-                    Verdict::Wait(note) => {
+                    LeftoverAction::Wait(note) => {
                         notes.extend(note);
                         return true;
                     }
-                    Verdict::Idle(note) => notes.extend(note),
-                    Verdict::CutShort(message) => self.node.to_leader.send(AgentMessage::Warning { message }),
+                    LeftoverAction::Idle(note) => notes.extend(note),
+                    LeftoverAction::CutShort(message) => self.node.to_leader.send(AgentMessage::Warning { message }),
                 }
                 (worker.leftovers, worker.kill_at) = (None, Some(kill_at.min(now + LEFTOVER_GRACE)));
             }

@@ -29,13 +29,13 @@ pub(super) fn blocking<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 
 /// A run's handle: a new shell may have another DOCKER_HOST.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Address {
+pub(super) struct DaemonAddress {
     pub host: String,
     /// The folder with `ca.pem`, `cert.pem` and `key.pem`, if the daemon speaks TLS.
     certificates: Option<PathBuf>,
 }
 
-impl Address {
+impl DaemonAddress {
     pub fn of(run: &Launched) -> Result<Self> {
         run.handle().map_or_else(|| Self::from_environment(&run.environment), Ok)
     }
@@ -121,17 +121,17 @@ fn text_in(file: &Path, pointer: &str) -> Option<String> {
 }
 
 pub(super) struct Daemon {
-    pub address: Address,
+    pub address: DaemonAddress,
     pub api: Docker,
 }
 
 impl Daemon {
     pub async fn of(run: &Launched) -> Result<Self> {
-        Self::connect(Address::of(run)?).await
+        Self::connect(DaemonAddress::of(run)?).await
     }
 
     /// Agrees on the newest version of the API that both sides speak.
-    pub async fn connect(address: Address) -> Result<Self> {
+    pub async fn connect(address: DaemonAddress) -> Result<Self> {
         tracing::debug!("GET /version");
         let greeting =
             tokio::time::timeout(GREETING_TIME, async { address.client()?.negotiate_version().await });

@@ -11,13 +11,13 @@ use crate::local::gpus::share;
 
 /// One node's GPUs, as this machine names them.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Grant {
+pub(super) struct NodeGpus {
     pub variable: &'static str,
     pub devices: Vec<String>,
     pub amd: bool,
 }
 
-impl Grant {
+impl NodeGpus {
     /// The agent's `--env`. NVIDIA's runtime shows only the granted devices, and numbers them from 0.
     pub fn visible(&self) -> String {
         let renumbered = (0..self.devices.len()).map(|number| number.to_string()).collect();
@@ -25,12 +25,16 @@ impl Grant {
     }
 }
 
-pub(super) fn of_this_machine(plan: &Plan, environment: &Environment) -> Result<Vec<Grant>, Invalid> {
+pub(super) fn of_this_machine(plan: &Plan, environment: &Environment) -> Result<Vec<NodeGpus>, Invalid> {
     let amd = Path::new("/dev/kfd").exists() && !Path::new("/dev/nvidiactl").exists();
     grants(plan, amd, |env| Gpus::discover(|name| environment.under(&[env], name)))
 }
 
-pub(super) fn grants(plan: &Plan, amd: bool, discover: impl Fn(&Env) -> Gpus) -> Result<Vec<Grant>, Invalid> {
+pub(super) fn grants(
+    plan: &Plan,
+    amd: bool,
+    discover: impl Fn(&Env) -> Gpus,
+) -> Result<Vec<NodeGpus>, Invalid> {
     let asked: u32 = plan
         .roles
         .iter()
@@ -49,7 +53,7 @@ pub(super) fn grants(plan: &Plan, amd: bool, discover: impl Fn(&Env) -> Gpus) ->
     let grant = |(env, share): (&Env, Option<String>)| {
         let Gpus { variable, devices } = available(env);
         let own = |(_, list): (&str, &str)| list.split_terminator(',').map(str::to_owned).collect();
-        Grant {
+        NodeGpus {
             variable,
             devices: share.as_deref().and_then(|share| share.split_once('=')).map_or(devices, own),
             amd,

@@ -22,7 +22,7 @@ use runyard_backend::{
 use runyard_core::job::Options;
 use runyard_host::Environment;
 
-use self::daemon::{Address, Daemon, blocking};
+use self::daemon::{Daemon, DaemonAddress, blocking};
 use self::render::{ClientHost, Rendered};
 
 #[derive(Clone)]
@@ -41,7 +41,7 @@ impl Backend for Docker {
     }
 
     fn probe(&self, _: &Options) -> Health {
-        blocking(async { Daemon::connect(Address::from_environment(&self.0)?).await?.health().await })
+        blocking(async { Daemon::connect(DaemonAddress::from_environment(&self.0)?).await?.health().await })
             .unwrap_or_else(Health::from)
     }
 

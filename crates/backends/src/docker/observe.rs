@@ -12,7 +12,7 @@ use runyard_core::log_failure;
 use runyard_core::state::Store;
 
 use super::containers::{Container, label, with_label};
-use super::daemon::{Address, Daemon, blocking};
+use super::daemon::{Daemon, DaemonAddress, blocking};
 use super::postmortem;
 
 /// An entry point that takes longer than this is mentioned.
@@ -25,7 +25,7 @@ pub(super) fn all(runs: &[&Launched], intent: Intent) -> Vec<Result<Nodes>> {
     let mut listings = BTreeMap::new();
     let observe = |run: &&Launched| {
         blocking(async {
-            let address = Address::of(run)?;
+            let address = DaemonAddress::of(run)?;
             if !listings.contains_key(&address) {
                 listings.insert(address.clone(), list(address.clone()).await);
             }
@@ -39,7 +39,7 @@ pub(super) fn all(runs: &[&Launched], intent: Intent) -> Vec<Result<Nodes>> {
     runs.iter().map(observe).collect()
 }
 
-async fn list(address: Address) -> Result<(Daemon, Vec<Container>)> {
+async fn list(address: DaemonAddress) -> Result<(Daemon, Vec<Container>)> {
     let daemon = Daemon::connect(address).await?;
     let containers = daemon.containers(label::TAG).await?;
     Ok((daemon, containers))

@@ -25,7 +25,7 @@ const DROP_ENTRY_POINT: &str = "if it does not run its arguments, leave it out w
 
 /// How one container stands.
 #[derive(Debug, Default)]
-struct End {
+struct ContainerEnd {
     node: String,
     is_running: bool,
     /// None if it runs, or was never started.
@@ -61,13 +61,13 @@ pub(super) async fn outcome(
     containers: &[Container],
 ) -> Result<Option<Outcome>> {
     let ends = join_all(containers.iter().map(|container| end_of(daemon, run, container))).await;
-    let ends: Vec<End> = ends.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
+    let ends: Vec<ContainerEnd> = ends.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
     let timeout = run.record.plan()?.placement.gather_timeout;
     let outcome = explain(&run.record.store().load()?.state, &ends, timeout).map(Outcome::Failed);
     Ok(read_json(&run.record.docker_report(run.header.launch.number)).unwrap_or(outcome))
 }
 
-async fn end_of(daemon: &Daemon, run: &Launched, container: &Container) -> Result<Option<End>> {
+async fn end_of(daemon: &Daemon, run: &Launched, container: &Container) -> Result<Option<ContainerEnd>> {
     let inspected =
         unless_gone(daemon.api.inspect_container(&container.id, None).await, "inspect a container")?;
     Ok(inspected.map(|inspected| {
@@ -77,7 +77,7 @@ async fn end_of(daemon: &Daemon, run: &Launched, container: &Container) -> Resul
         let is_the_images = |words: &Vec<String>| {
             words.first().is_some_and(|program| !program.starts_with(&text(run.record.dir())))
         };
-        End {
+        ContainerEnd {
             node: container.label(label::NODE).to_owned(),
             is_running,
             // Docker writes "never" as the year 1.
@@ -97,7 +97,7 @@ async fn end_of(daemon: &Daemon, run: &Launched, container: &Container) -> Resul
     }))
 }
 
-fn explain(state: &State, ends: &[End], timeout: Span) -> Option<Cause> {
+fn explain(state: &State, ends: &[ContainerEnd], timeout: Span) -> Option<Cause> {
     if let Some(end) = ends.iter().find(|end| end.out_of_memory && end.status == i64::from(exit::KILLED)) {
         let advice = end.memory_limit.map(|limit| format!(" at its limit of {limit}; raise --memory"));
         let message =
@@ -108,7 +108,8 @@ fn explain(state: &State, ends: &[End], timeout: Span) -> Option<Cause> {
     {
         return None;
     }
-    let failed = |end: &End, message: String| Some(Cause::new(CauseKind::Start, message).on(&end.node));
+    let failed =
+        |end: &ContainerEnd, message: String| Some(Cause::new(CauseKind::Start, message).on(&end.node));
     if let Some(end) = ends.iter().find(|end| !end.is_running && end.finished.is_none()) {
         return failed(end, format!("the submission was cut short before {} was started", end.node));
     }
@@ -123,7 +124,7 @@ fn explain(state: &State, ends: &[End], timeout: Span) -> Option<Cause> {
             format!("the container of {node} exited with status {status} before the run began{advice}"),
         );
     }
-    let leads = |end: &End| state.lease.as_ref().is_some_and(|lease| lease.name == end.node);
+    let leads = |end: &ContainerEnd| state.lease.as_ref().is_some_and(|lease| lease.name == end.node);
     let (end, line) = ends
         .iter()
         .filter(|end| end.is_running && !leads(end))
@@ -178,11 +179,16 @@ mod tests {
 
     use super::*;
 
-    fn stopped(node: &str, second: i64, status: i64) -> End {
-        End { node: node.into(), finished: Timestamp::from_second(second).ok(), status, ..End::default() }
+    fn stopped(node: &str, second: i64, status: i64) -> ContainerEnd {
+        ContainerEnd {
+            node: node.into(),
+            finished: Timestamp::from_second(second).ok(),
+            status,
+            ..ContainerEnd::default()
+        }
     }
 
-    fn explained(started: bool, ends: &[End]) -> Option<(CauseKind, String)> {
+    fn explained(started: bool, ends: &[ContainerEnd]) -> Option<(CauseKind, String)> {
         let mut state = State::default();
         state.progress.started = started.then_some(Timestamp::UNIX_EPOCH);
         explain(&state, ends, Span(Duration::from_secs(9))).map(|cause| (cause.kind, cause.node.unwrap()))
@@ -190,7 +196,7 @@ mod tests {
 
     #[test]
     fn memory_is_blamed_only_for_a_container_that_it_killed() {
-        let greedy = |status| End { out_of_memory: true, ..stopped("b", 2, status) };
+        let greedy = |status| ContainerEnd { out_of_memory: true, ..stopped("b", 2, status) };
         assert_eq!(explained(true, &[stopped("a", 1, 125), greedy(137)]), Some((CauseKind::Oom, "b".into())));
         assert_eq!(explained(true, &[greedy(125)]), None);
         assert_eq!(explained(true, &[stopped("a", 1, 137)]), None);
@@ -198,8 +204,12 @@ mod tests {
 
     #[test]
     fn before_the_run_begins_the_first_to_stop_is_blamed() {
-        let waiting =
-            End { node: "c".into(), is_running: true, entry_point: Some("init".into()), ..End::default() };
+        let waiting = ContainerEnd {
+            node: "c".into(),
+            is_running: true,
+            entry_point: Some("init".into()),
+            ..ContainerEnd::default()
+        };
         let ends = [waiting, stopped("a", 2, 1), stopped("b", 1, 0)];
         assert_eq!(explained(false, &ends), Some((CauseKind::Start, "b".into())));
         assert_eq!(explained(false, &ends[..1]), Some((CauseKind::Start, "c".into())));

@@ -16,7 +16,7 @@ use runyard_record::Record;
 use serde::Serialize;
 
 use super::containers::label;
-use super::gpus::{self, Grant};
+use super::gpus::{self, NodeGpus};
 use super::options::DockerOptions;
 
 const MAX_NODES: u32 = 256;
@@ -30,7 +30,7 @@ pub(super) struct ClientHost {
     user_name: String,
     memory: u64,
     /// One for each node.
-    gpus: Vec<Grant>,
+    gpus: Vec<NodeGpus>,
 }
 
 impl ClientHost {
@@ -197,7 +197,7 @@ fn container(request: &Request<'_>, machine: &ClientHost, role: &RolePlan, node:
     }
 }
 
-fn resources(options: &DockerOptions, role: &RolePlan, gpus: &Grant, machine_memory: u64) -> HostConfig {
+fn resources(options: &DockerOptions, role: &RolePlan, gpus: &NodeGpus, machine_memory: u64) -> HostConfig {
     let signed = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
     let memory = role.resources.memory.map(|memory| signed(memory.0));
     let shared_memory = options.shm_size.map(|size| signed(size.0));

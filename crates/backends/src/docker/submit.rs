@@ -11,7 +11,7 @@ use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
 use runyard_host::Environment;
 
-use super::daemon::{Address, Daemon, is_rootless, words};
+use super::daemon::{Daemon, DaemonAddress, is_rootless, words};
 use super::render::{self, ClientHost, Rendered};
 use super::{images, release};
 
@@ -21,7 +21,7 @@ const BATCH: usize = 16;
 pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
     let mut machine = ClientHost::this(request)?;
     let mut rendered = Rendered::new(request, &machine)?;
-    let daemon = Daemon::connect(Address::from_environment(request.environment)?).await?;
+    let daemon = Daemon::connect(DaemonAddress::from_environment(request.environment)?).await?;
     refuse_what_podman_ignores(&daemon, &rendered, request).await?;
     let images: BTreeSet<&str> = request.plan.roles.iter().filter_map(|role| role.image.as_deref()).collect();
     for image in images {
@@ -116,7 +116,7 @@ async fn start(
     daemon.api.start_container(&created.id, None).await.map_err(refusal)
 }
 
-fn refusal(words: &str, address: &Address, request: &Request<'_>) -> Error {
+fn refusal(words: &str, address: &DaemonAddress, request: &Request<'_>) -> Error {
     let is_about_mount = words.contains("bind source path does not exist") || words.contains("is not shared");
     let is_ours = request.shared_folders().iter().any(|folder| words.contains(folder))
         && !request.plan.mounts.iter().any(|mount| words.ends_with(&mount.source));

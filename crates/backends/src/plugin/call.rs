@@ -17,7 +17,7 @@ use runyard_host::Environment;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::protocol::{Operation, Reply, VERSION};
+use super::protocol::{Operation, PluginReply, VERSION};
 
 const TIMEOUT_VARIABLE: &str = "RUNYARD_PLUGIN_TIMEOUT";
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,21 +30,21 @@ const STDERR_SHOWN: u64 = 2 << 10;
 const GARBAGE_SHOWN: usize = 200;
 
 /// One run of a plugin. Its streams are nameless files: a child that it leaves running would hold a pipe open.
-pub(super) struct Call<'a> {
+pub(super) struct PluginCall<'a> {
     plugin: &'a Path,
     operation: String,
     stdout: File,
     stderr: File,
 }
 
-impl<'a> Call<'a> {
+impl<'a> PluginCall<'a> {
     /// Fails unless the plugin gives a proper reply, which may be a refusal.
     pub fn make(
         plugin: &'a Path,
         environment: &Environment,
         operation: &Operation<'_>,
         reporter: &dyn Reporter,
-    ) -> Result<(Self, Reply)> {
+    ) -> Result<(Self, PluginReply)> {
         let mut request = serde_json::to_value(operation).map_err(io::Error::from)?;
         request["protocol"] = VERSION.into();
         let mut stdin = scratch_file(environment)?;
@@ -100,7 +100,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn reply(&self, status: ExitStatus) -> Result<Reply> {
+    fn reply(&self, status: ExitStatus) -> Result<PluginReply> {
         let text = tail(&self.stdout, MAX_OUTPUT_MIB << 20);
         let value: Value = serde_json::from_str(&text).unwrap_or_default();
         match value["protocol"].as_u64() {

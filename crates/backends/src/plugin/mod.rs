@@ -14,9 +14,9 @@ use runyard_core::job::Options;
 use runyard_host::Environment;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use self::call::Call;
+use self::call::PluginCall;
 pub(crate) use self::discover::{discover, find};
-use self::protocol::{Accepted, Observation, Operation, Run};
+use self::protocol::{Accepted, Operation, PluginObservation, PluginRun};
 
 #[derive(Clone)]
 pub(crate) struct Plugin {
@@ -31,7 +31,7 @@ impl Plugin {
         operation: &Operation<'_>,
         reporter: &dyn Reporter,
     ) -> Result<Result<T>> {
-        let (call, reply) = Call::make(&self.path, &self.environment, operation, reporter)?;
+        let (call, reply) = PluginCall::make(&self.path, &self.environment, operation, reporter)?;
         match reply.error {
             Some(refusal) => Ok(Err(refusal.into())),
             None => call.parse(reply.result).map(Ok),
@@ -42,9 +42,9 @@ impl Plugin {
         self.try_ask(operation, &Quiet)?
     }
 
-    fn observe_all(&self, runs: &[&Launched]) -> Result<Vec<Observation>> {
-        let asked = runs.iter().map(|run| Run::of(run)).collect::<Result<_>>()?;
-        let answers: Vec<Observation> = self.ask(&Operation::Observe { runs: asked })?;
+    fn observe_all(&self, runs: &[&Launched]) -> Result<Vec<PluginObservation>> {
+        let asked = runs.iter().map(|run| PluginRun::of(run)).collect::<Result<_>>()?;
+        let answers: Vec<PluginObservation> = self.ask(&Operation::Observe { runs: asked })?;
         if answers.len() == runs.len() {
             return Ok(answers);
         }
@@ -91,20 +91,20 @@ impl Backend for Plugin {
 
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
         match self.observe_all(runs) {
-            Ok(answers) => answers.into_iter().map(Observation::into_nodes).collect(),
+            Ok(answers) => answers.into_iter().map(PluginObservation::into_nodes).collect(),
             Err(error) => runs.iter().map(|_| Err(Error::backend(error.to_string()))).collect(),
         }
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
         self.ask::<IgnoredAny>(&Operation::Cancel {
-            run: Run::of(run)?,
+            run: PluginRun::of(run)?,
             urgent: urgency == Urgency::Immediate,
         })
         .map(drop)
     }
 
     fn release(&self, run: &Launched) -> Result<()> {
-        self.ask::<IgnoredAny>(&Operation::Release { run: Run::of(run)? }).map(drop)
+        self.ask::<IgnoredAny>(&Operation::Release { run: PluginRun::of(run)? }).map(drop)
     }
 }

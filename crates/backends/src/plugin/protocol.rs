@@ -18,15 +18,15 @@ pub(super) const VERSION: u64 = 1;
 pub(super) enum Operation<'a> {
     Describe,
     Probe { options: &'a Options },
-    Render(Submission<'a>),
-    Submit(Submission<'a>),
-    Observe { runs: Vec<Run<'a>> },
-    Cancel { run: Run<'a>, urgent: bool },
-    Release { run: Run<'a> },
+    Render(PluginSubmission<'a>),
+    Submit(PluginSubmission<'a>),
+    Observe { runs: Vec<PluginRun<'a>> },
+    Cancel { run: PluginRun<'a>, urgent: bool },
+    Release { run: PluginRun<'a> },
 }
 
 #[derive(Serialize)]
-pub(super) struct Submission<'a> {
+pub(super) struct PluginSubmission<'a> {
     plan: &'a Plan,
     nodes: u32,
     tag: &'a str,
@@ -36,7 +36,7 @@ pub(super) struct Submission<'a> {
     architecture: &'a str,
 }
 
-impl<'a> From<&Request<'a>> for Submission<'a> {
+impl<'a> From<&Request<'a>> for PluginSubmission<'a> {
     fn from(request: &Request<'a>) -> Self {
         Self {
             plan: request.plan,
@@ -51,7 +51,7 @@ impl<'a> From<&Request<'a>> for Submission<'a> {
 }
 
 #[derive(Serialize)]
-pub(super) struct Run<'a> {
+pub(super) struct PluginRun<'a> {
     id: &'a str,
     tag: &'a str,
     record: &'a Path,
@@ -61,7 +61,7 @@ pub(super) struct Run<'a> {
     started: bool,
 }
 
-impl<'a> Run<'a> {
+impl<'a> PluginRun<'a> {
     pub fn of(run: &'a Launched) -> Result<Self> {
         let plan = run.record.plan()?;
         Ok(Self {
@@ -77,7 +77,7 @@ impl<'a> Run<'a> {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Reply {
+pub(super) struct PluginReply {
     #[serde(default)]
     pub result: Value,
     pub error: Option<Refusal>,
@@ -113,7 +113,7 @@ pub(super) struct Accepted {
 
 #[derive(Deserialize)]
 #[serde(tag = "nodes", rename_all = "lowercase")]
-pub(super) enum Observation {
+pub(super) enum PluginObservation {
     Pending { reason: Option<String> },
     Alive,
     Gone { cause: Option<Explanation> },
@@ -127,7 +127,7 @@ pub(super) struct Explanation {
     node: Option<String>,
 }
 
-impl Observation {
+impl PluginObservation {
     pub fn into_nodes(self) -> Result<Nodes> {
         let outcome = |Explanation { kind, message, node }| {
             let mut cause = Cause::new(kind, message);

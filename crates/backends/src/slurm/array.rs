@@ -11,7 +11,7 @@ use runyard_core::state::{self, Outcome, State, Store};
 use runyard_host::Environment;
 use runyard_record::CodeFile;
 
-use super::script::{Script, step_name};
+use super::script::{BatchScript, step_name};
 use super::{Handle, client, element, flags, observe, submit};
 
 /// Keeps a command line, and sbatch's script, well within their limits.
@@ -21,7 +21,7 @@ struct Element<'a> {
     /// In the batch.
     place: usize,
     request: &'a Request<'a>,
-    script: Script,
+    script: BatchScript,
     /// Those that are not about this run alone. An array's elements have them in common.
     directives: Vec<String>,
 }
@@ -29,7 +29,7 @@ struct Element<'a> {
 impl<'a> Element<'a> {
     fn all(batch: &Batch<'a>, dry_run: bool) -> Result<Vec<Self>> {
         let element = |(place, request): (usize, &'a Request<'a>)| {
-            let script = Script::new(request, None, dry_run)?;
+            let script = BatchScript::new(request, None, dry_run)?;
             let name = flags::directive("job-name", Some(&request.plan.run_id))?;
             let all = script.text.lines().skip(1).take_while(|line| line.starts_with("#SBATCH "));
             let common = all.filter(|line| *line != name && !line.starts_with("#SBATCH --output="));

@@ -27,7 +27,7 @@ use runyard_host::Environment;
 
 use self::handle::Handle;
 use self::options::{ImageTool, SlurmOptions};
-use self::script::Script;
+use self::script::BatchScript;
 
 #[derive(Clone)]
 pub(crate) struct Slurm(pub Environment);
@@ -89,12 +89,12 @@ impl Backend for Slurm {
     }
 
     fn render(&self, request: &Request<'_>) -> Result<String> {
-        Ok(Script::new(request, script::allocation(&self.0, &request.plan.options), true)?.text)
+        Ok(BatchScript::new(request, script::allocation(&self.0, &request.plan.options), true)?.text)
     }
 
     fn submit(&self, request: &Request<'_>) -> Result<Submitted> {
         let allocation = script::allocation(&self.0, &request.plan.options);
-        let script = Script::new(request, allocation.clone(), false)?;
+        let script = BatchScript::new(request, allocation.clone(), false)?;
         let job = match &allocation {
             Some(allocation) => submit::as_steps(request, &script).map(|()| allocation.job.clone()),
             None => submit::as_job(request, &script),

@@ -35,7 +35,7 @@ enum Notification {
 
 /// What Slurm says of this job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum SlurmJobState {
     Running,
     /// It has been chosen to give way, and runs on for its grace time.
     Warned,
@@ -91,8 +91,9 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
             Ok(Notification::StepsEnded(status)) => break status,
             // Slurm may kill this process before the workers have finished their checkpoint.
             Ok(Notification::Terminated) if !has_requeued => {
-                let standing =
-                    requeue.ask().filter(|it| matches!(it, Standing::Preempted | Standing::OutOfTime));
+                let standing = requeue
+                    .ask()
+                    .filter(|it| matches!(it, SlurmJobState::Preempted | SlurmJobState::OutOfTime));
                 has_requeued = standing.is_some()
                     && requeue
                         .state()
@@ -127,7 +128,7 @@ impl Requeue {
         Ok(self.record.store().load()?.state)
     }
 
-    fn decide(&self, state: &State, standing: Option<Standing>) -> Decision {
+    fn decide(&self, state: &State, standing: Option<SlurmJobState>) -> Decision {
         let progress = &state.progress;
         let has_asked = progress.requeues > self.requeues;
         let has_run = has_asked || progress.allocated.is_some();
@@ -135,19 +136,19 @@ impl Requeue {
         match standing {
             _ if state.ended.is_some() || state.launch != self.launch => Decision::Nothing,
             _ if state.cancel => Decision::End(Outcome::Cancelled),
-            Some(Standing::Requeued) => Decision::Wait,
+            Some(SlurmJobState::Requeued) => Decision::Wait,
             // The leader had decided the end, and could not finish.
             _ if progress.outcome.is_some() => Decision::Nothing,
-            Some(Standing::Warned | Standing::Preempted) => Decision::Requeue,
-            Some(Standing::OutOfTime) if self.plan.recovery.allocation_time.is_some() && has_run => {
+            Some(SlurmJobState::Warned | SlurmJobState::Preempted) => Decision::Requeue,
+            Some(SlurmJobState::OutOfTime) if self.plan.recovery.allocation_time.is_some() && has_run => {
                 Decision::Requeue
             }
-            Some(Standing::OutOfTime) => Decision::End(Outcome::Failed(observe::out_of_time())),
+            Some(SlurmJobState::OutOfTime) => Decision::End(Outcome::Failed(observe::out_of_time())),
             // A node that cannot run an agent cancels the job, and has said why.
-            Some(Standing::Cancelled) if progress.started.is_none() => Decision::Nothing,
-            Some(Standing::Cancelled) => Decision::End(Outcome::Cancelled),
+            Some(SlurmJobState::Cancelled) if progress.started.is_none() => Decision::Nothing,
+            Some(SlurmJobState::Cancelled) => Decision::End(Outcome::Cancelled),
             // Someone has signalled the agents by hand.
-            Some(Standing::Running) if has_asked && was_signalled => Decision::End(Outcome::Cancelled),
+            Some(SlurmJobState::Running) if has_asked && was_signalled => Decision::End(Outcome::Cancelled),
             None if was_signalled => Decision::Nothing,
             _ if has_asked => Decision::Requeue,
             _ if progress.started.is_some() && progress.restarts < self.plan.restarts => Decision::Restart,
@@ -160,7 +161,8 @@ impl Requeue {
         if state.ended.is_some() {
             return Ok(());
         }
-        let decision = self.decide(&state, if has_requeued { Some(Standing::Requeued) } else { self.ask() });
+        let decision =
+            self.decide(&state, if has_requeued { Some(SlurmJobState::Requeued) } else { self.ask() });
         let cause = match (&state.progress.waiting, &decision) {
             (_, Decision::Nothing) => return Ok(()),
             (_, Decision::End(outcome)) => return self.change(|state| state.close(outcome.clone())),
@@ -200,7 +202,7 @@ impl Requeue {
         Ok(cause)
     }
 
-    fn ask(&self) -> Option<Standing> {
+    fn ask(&self) -> Option<SlurmJobState> {
         let arguments = [
             "--noheader",
             "--states=all",
@@ -215,13 +217,13 @@ impl Requeue {
             self.environment.var("SLURM_RESTART_COUNT").and_then(|count| count.parse().ok()).unwrap_or(0);
         let is_preempted = preempted.parse::<i64>().is_ok();
         Some(match state {
-            _ if restarts.parse::<u32>().is_ok_and(|restarts| restarts > before) => Standing::Requeued,
-            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => Standing::Requeued,
-            "RUNNING" if is_preempted => Standing::Warned,
-            "RUNNING" => Standing::Running,
-            _ if is_preempted || state == "PREEMPTED" => Standing::Preempted,
-            _ if reason == "TimeLimit" || state == "TIMEOUT" => Standing::OutOfTime,
-            _ => Standing::Cancelled,
+            _ if restarts.parse::<u32>().is_ok_and(|restarts| restarts > before) => SlurmJobState::Requeued,
+            "PENDING" | "REQUEUED" | "REQUEUE_HOLD" => SlurmJobState::Requeued,
+            "RUNNING" if is_preempted => SlurmJobState::Warned,
+            "RUNNING" => SlurmJobState::Running,
+            _ if is_preempted || state == "PREEMPTED" => SlurmJobState::Preempted,
+            _ if reason == "TimeLimit" || state == "TIMEOUT" => SlurmJobState::OutOfTime,
+            _ => SlurmJobState::Cancelled,
         })
     }
 
@@ -239,7 +241,7 @@ impl Requeue {
         };
         if client::with_retry(|| client::run(&self.environment, "scontrol", &["requeue", &job])).is_err() {
             // A request that seemed to fail may have gone through.
-            if self.ask() == Some(Standing::Requeued) {
+            if self.ask() == Some(SlurmJobState::Requeued) {
                 return Ok(());
             }
             return self.submit_again(excluded);

@@ -47,7 +47,7 @@ pub(super) fn allocation(environment: &Environment, options: &Options) -> Option
     Some(Allocation { job: job.to_owned(), nodes: nodes.and_then(|nodes| nodes.parse().ok()) })
 }
 
-pub(super) struct Script {
+pub(super) struct BatchScript {
     pub text: String,
     /// Those of the job's first part.
     pub flags: Flags,
@@ -66,7 +66,7 @@ impl Component<'_> {
     }
 }
 
-impl Script {
+impl BatchScript {
     pub fn new(
         request: &Request<'_>,
         allocation: Option<Allocation>,

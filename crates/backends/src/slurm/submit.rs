@@ -17,7 +17,7 @@ use runyard_host::Environment;
 use runyard_record::with_path;
 
 use super::client::{self, CommandError};
-use super::script::{Script, step_name};
+use super::script::{BatchScript, step_name};
 use super::{element, observe};
 
 const SUBMIT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -40,7 +40,7 @@ const SITE_DEFAULTS: [(&str, &str); 6] = [
 const DEVICE_LISTS: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
-pub(super) fn write(request: &Request<'_>, script: &Script) -> Result<PathBuf> {
+pub(super) fn write(request: &Request<'_>, script: &BatchScript) -> Result<PathBuf> {
     let path = request.record.batch_script(&step_name(&request.launch.tag));
     write_script(&path, &script.text)?;
     Ok(path)
@@ -63,11 +63,11 @@ pub(super) fn submitter(environment: &Environment, program: &str) -> Command {
 }
 
 /// Returns the job's id.
-pub(super) fn as_job(request: &Request<'_>, script: &Script) -> Result<String> {
+pub(super) fn as_job(request: &Request<'_>, script: &BatchScript) -> Result<String> {
     send(request, &mut sbatch(request, &write(request, script)?, script, &[]))
 }
 
-pub(super) fn sbatch(request: &Request<'_>, path: &Path, script: &Script, flags: &[String]) -> Command {
+pub(super) fn sbatch(request: &Request<'_>, path: &Path, script: &BatchScript, flags: &[String]) -> Command {
     let mut sbatch = submitter(request.environment, "sbatch");
     sbatch.arg("--parsable").args(flags).arg(path);
     for (variable, _) in SITE_DEFAULTS.iter().filter(|(_, flag)| !script.flags.contains_key(*flag)) {
@@ -146,7 +146,7 @@ pub(super) fn job_id(reply: &str) -> Result<String> {
 }
 
 /// Runs the script here, where its sruns take nodes of the allocation. Returns once an agent has started.
-pub(super) fn as_steps(request: &Request<'_>, script: &Script) -> Result<()> {
+pub(super) fn as_steps(request: &Request<'_>, script: &BatchScript) -> Result<()> {
     let path = request.record.backend_log(request.launch.number);
     let log = runyard_record::open_log(&path)?;
     let mut shell = submitter(request.environment, "/bin/sh");

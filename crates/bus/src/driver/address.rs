@@ -12,12 +12,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 pub(super) type Stream = Box<dyn Duplex>;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Address {
+pub(super) enum SocketAddress {
     Tcp(String, u16),
     Ipc(PathBuf),
 }
 
-impl FromStr for Address {
+impl FromStr for SocketAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -34,7 +34,7 @@ impl FromStr for Address {
     }
 }
 
-impl Address {
+impl SocketAddress {
     pub async fn connect(&self) -> io::Result<Stream> {
         match self {
             Self::Tcp(host, port) => promptly(TcpStream::connect((host.as_str(), *port)).await?),

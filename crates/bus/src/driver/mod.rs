@@ -26,7 +26,7 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::hub::{Hub, TICK};
-use crate::requests::Notice;
+use crate::requests::WorkerNotice;
 use crate::session::Packet;
 use crate::{HubId, MemberId};
 
@@ -60,7 +60,7 @@ impl Service {
                 keep_freed_memory();
                 let id = getrandom::u64().map_err(io::Error::other)?;
                 let state = RefCell::new(DriverState { hub: Hub::new(id), ..DriverState::default() });
-                let driver = Driver {
+                let driver = HubDriver {
                     id,
                     folder,
                     secret,
@@ -87,7 +87,7 @@ impl Service {
 
 type Carrier = mpsc::UnboundedSender<Packet>;
 
-struct Driver {
+struct HubDriver {
     id: HubId,
     folder: PathBuf,
     secret: Secret,
@@ -121,7 +121,7 @@ enum Transport {
     Redis(String),
 }
 
-impl Driver {
+impl HubDriver {
     async fn run(
         self: Rc<Self>,
         listener: net::UnixListener,
@@ -173,7 +173,7 @@ impl Driver {
             if let Err(error) = state.hub.on_packet(packet) {
                 let message =
                     format!("the bus cannot read another node ({error}); use one runyard on all nodes");
-                state.hub.tell_all(&Notice::Failed { message });
+                state.hub.tell_all(&WorkerNotice::Failed { message });
             }
         });
     }
@@ -190,7 +190,7 @@ impl Driver {
 
     fn follow_directory(self: &Rc<Self>) {
         if let Err(message) = self.meet_other_nodes() {
-            self.with(|state| state.hub.tell_all(&Notice::Failed { message }));
+            self.with(|state| state.hub.tell_all(&WorkerNotice::Failed { message }));
         }
     }
 

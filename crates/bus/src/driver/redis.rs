@@ -17,9 +17,9 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, interval, sleep, timeout};
 
-use super::{Driver, backoff};
+use super::{HubDriver, backoff};
 use crate::HubId;
-use crate::requests::Notice;
+use crate::requests::WorkerNotice;
 use crate::session::Packet;
 
 /// A hub hears its own roll call, so one that hears nothing for three of them has lost its subscription.
@@ -35,7 +35,7 @@ enum RedisMessage {
     Packet(Packet),
 }
 
-struct Server {
+struct RedisServer {
     client: Client,
     secret: Secret,
     /// For roll calls. Each hub's own adds its id.
@@ -48,7 +48,7 @@ struct Publisher {
     sealer: Sealer,
 }
 
-impl Server {
+impl RedisServer {
     fn new(client: Client, secret: &Secret) -> Self {
         Self { client, secret: secret.clone(), channel: format!("runyard:{}", posts::channel(secret)) }
     }
@@ -90,13 +90,13 @@ impl Server {
     }
 }
 
-impl Driver {
+impl HubDriver {
     pub(super) fn start_redis(self: &Rc<Self>, url: &str, secret: &Secret) -> Result<(), String> {
-        spawn_local(self.clone().keep_redis(Server::new(super::redis_url::client(url)?, secret)));
+        spawn_local(self.clone().keep_redis(RedisServer::new(super::redis_url::client(url)?, secret)));
         Ok(())
     }
 
-    async fn keep_redis(self: Rc<Self>, server: Server) {
+    async fn keep_redis(self: Rc<Self>, server: RedisServer) {
         let name = server.client.get_connection_info().addr().to_string();
         let (mut pauses, mut lost_at, mut has_warned) = (backoff(), Instant::now(), false);
         loop {
@@ -112,9 +112,9 @@ impl Driver {
                     has_warned = true;
                     let trouble = format!("the bus cannot use Redis at {name}: {error}");
                     self.with(|state| {
-                        state
-                            .hub
-                            .tell_all(&Notice::Warning { message: format!("{trouble}; it keeps trying") });
+                        state.hub.tell_all(&WorkerNotice::Warning {
+                            message: format!("{trouble}; it keeps trying"),
+                        });
                         state.redis_start.get_or_insert(Err(trouble));
                     });
                 }
@@ -126,7 +126,7 @@ impl Driver {
     /// Fails if the connection was never of use, and otherwise returns when it is lost.
     async fn carry_posts(
         self: &Rc<Self>,
-        server: &Server,
+        server: &RedisServer,
         mut publisher: Publisher,
         mut posts: PubSubStream,
     ) -> RedisResult<()> {

@@ -15,10 +15,10 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::address::{Address, Listener, Stream};
-use super::{Driver, backoff, with_retry};
+use super::address::{Listener, SocketAddress, Stream};
+use super::{HubDriver, backoff, with_retry};
 use crate::HubId;
-use crate::hub::Reach;
+use crate::hub::AttachPeer;
 use crate::session::Packet;
 
 /// An idle connection says that it is there this often, and is replaced after four times that.
@@ -34,7 +34,7 @@ struct Introduction {
     rank: Option<u32>,
 }
 
-impl Driver {
+impl HubDriver {
     /// Listens for the run's other nodes.
     pub(super) fn open_endpoint(self: &Rc<Self>, address: IpAddr) -> io::Result<(SocketAddr, PathBuf)> {
         let tcp = std::net::TcpListener::bind((address, 0))?;
@@ -72,10 +72,10 @@ impl Driver {
         Ok(address)
     }
 
-    async fn bind(&self, rank: u32, wanted: Address) -> io::Result<(Listener, String)> {
+    async fn bind(&self, rank: u32, wanted: SocketAddress) -> io::Result<(Listener, String)> {
         let (host, port) = match wanted {
-            Address::Tcp(host, port) => (host, port),
-            Address::Ipc(path) => {
+            SocketAddress::Tcp(host, port) => (host, port),
+            SocketAddress::Ipc(path) => {
                 let is_open = path.as_os_str().is_empty();
                 let path = if is_open { self.folder.join(format!("node.{rank}")) } else { path };
                 return Ok((Listener::Ipc(UnixListener::bind(&path)?), format!("ipc://{}", path.display())));
@@ -125,45 +125,45 @@ impl Driver {
     }
 
     /// Containers may share an address and no folder, so TCP is always the last.
-    fn ways_to(&self, hub: HubId) -> Option<Vec<Address>> {
+    fn ways_to(&self, hub: HubId) -> Option<Vec<SocketAddress>> {
         let state = self.state.borrow();
         let (tcp, path) =
             state.hub.directory().endpoints.iter().find(|endpoint| endpoint.hub == hub)?.sockets.clone()?;
-        let on_this_host = (state.address == Some(tcp.ip())).then_some(Address::Ipc(path));
-        Some(on_this_host.into_iter().chain([Address::Tcp(tcp.ip().to_string(), tcp.port())]).collect())
+        let on_this_host = (state.address == Some(tcp.ip())).then_some(SocketAddress::Ipc(path));
+        Some(on_this_host.into_iter().chain([SocketAddress::Tcp(tcp.ip().to_string(), tcp.port())]).collect())
     }
 
     /// Stays connected to whatever worker listens at an address.
-    pub(super) async fn attach(self: Rc<Self>, text: String, address: Address, secret: Secret) {
+    pub(super) async fn attach(self: Rc<Self>, text: String, address: SocketAddress, secret: Secret) {
         let mut pauses = backoff();
         let report = |reach| self.with(|state| state.hub.on_reach(&text, reach));
         loop {
             report(match self.dial(&address, &secret).await {
                 Ok((link, Introduction { hub, rank: Some(rank) })) => {
-                    report(Reach::Worker(hub, rank));
+                    report(AttachPeer::Worker(hub, rank));
                     self.carry(link, hub).await;
                     pauses = backoff();
-                    Reach::Nothing("it has hung up".to_owned())
+                    AttachPeer::Nothing("it has hung up".to_owned())
                 }
-                Ok(_) => Reach::Refusal(format!("no worker listens at {text}")),
-                Err(Error::WrongSecret) => Reach::Refusal(format!(
+                Ok(_) => AttachPeer::Refusal(format!("no worker listens at {text}")),
+                Err(Error::WrongSecret) => AttachPeer::Refusal(format!(
                     "{text} does not share this run's secret; give both the same RUNYARD_BUS_SECRET"
                 )),
-                Err(error @ Error::Version(_)) => Reach::Refusal(format!("{text}: {error}")),
+                Err(error @ Error::Version(_)) => AttachPeer::Refusal(format!("{text}: {error}")),
                 Err(_)
                     if timeout(HANDSHAKE_TIME, speaks_nng(&address))
                         .await
                         .is_ok_and(|it| it.unwrap_or(false)) =>
                 {
-                    return report(Reach::Nng);
+                    return report(AttachPeer::Nng);
                 }
-                Err(error) => Reach::Nothing(error.to_string()),
+                Err(error) => AttachPeer::Nothing(error.to_string()),
             });
             sleep(pauses.next().unwrap_or_default()).await;
         }
     }
 
-    async fn dial(&self, address: &Address, secret: &Secret) -> Result<(Link, Introduction), Error> {
+    async fn dial(&self, address: &SocketAddress, secret: &Secret) -> Result<(Link, Introduction), Error> {
         let connected = timeout(HANDSHAKE_TIME, address.connect()).await.map_err(io::Error::from).flatten();
         let stream: Stream =
             connected.inspect_err(|error| tracing::debug!(%error, "cannot reach another hub"))?;
@@ -210,7 +210,7 @@ impl Driver {
 }
 
 /// A hub says nothing before it has been greeted in full, and nng greets at once.
-async fn speaks_nng(address: &Address) -> io::Result<bool> {
+async fn speaks_nng(address: &SocketAddress) -> io::Result<bool> {
     let (mut stream, mut greeting) = (address.connect().await?, [0; 8]);
     stream.write_all(NNG_GREETING).await?;
     stream.shutdown().await?;

@@ -9,16 +9,16 @@ use tokio::net::UnixStream;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
 
-use super::address::Address;
+use super::address::SocketAddress;
 use super::worker_socket::WorkerSocket;
-use super::{Driver, MIXED_TRANSPORTS, Transport};
+use super::{HubDriver, MIXED_TRANSPORTS, Transport};
 use crate::MemberId;
-use crate::frames::{Decoder, WriteQueue};
-use crate::requests::{Attachment, Notice, WorkerHello};
+use crate::frames::{FrameDecoder, WriteQueue};
+use crate::requests::{Attachment, WorkerHello, WorkerNotice};
 
-impl Driver {
+impl HubDriver {
     pub(super) async fn serve_worker(self: Rc<Self>, stream: UnixStream) -> io::Result<()> {
-        let (socket, mut decoder) = (WorkerSocket::new(stream)?, Decoder::default());
+        let (socket, mut decoder) = (WorkerSocket::new(stream)?, FrameDecoder::default());
         let hello = loop {
             match decoder.next() {
                 Some(frame) => break serde_json::from_slice(&frame.body),
@@ -34,7 +34,11 @@ impl Driver {
             Ok(member) => member,
             Err(message) => {
                 let mut last_words = WriteQueue::default();
-                last_words.push_frame(0, &[], &Bytes::from(serde_json::to_vec(&Notice::Failed { message })?));
+                last_words.push_frame(
+                    0,
+                    &[],
+                    &Bytes::from(serde_json::to_vec(&WorkerNotice::Failed { message })?),
+                );
                 return socket.try_write(&mut last_words);
             }
         };
@@ -64,7 +68,7 @@ impl Driver {
             Attachment::Address(text) => Some(text.parse().map(|address| (text.clone(), address))),
             _ => None,
         });
-        let addresses: Vec<(String, Address)> = addresses.collect::<Result<_, _>>()?;
+        let addresses: Vec<(String, SocketAddress)> = addresses.collect::<Result<_, _>>()?;
         self.choose_transport(hello.redis.clone(), &secret).await?;
 
         // Each time, because the leader may be a new one.
@@ -96,13 +100,13 @@ impl Driver {
     }
 
     /// Until the worker has closed its end, or died.
-    async fn read(&self, member: MemberId, socket: &WorkerSocket, mut decoder: Decoder) {
+    async fn read(&self, member: MemberId, socket: &WorkerSocket, mut decoder: FrameDecoder) {
         while let Ok(1..) = socket.read(decoder.buffer()).await {
             let Some(first) = decoder.next() else { continue };
             self.with(|state| {
                 for frame in [first].into_iter().chain(std::iter::from_fn(|| decoder.next())) {
                     if let Err(error) = state.hub.on_frame(member, frame) {
-                        state.hub.tell(member, &Notice::Failed { message: unreadable(&error) });
+                        state.hub.tell(member, &WorkerNotice::Failed { message: unreadable(&error) });
                     }
                 }
             });

@@ -3,21 +3,21 @@
 //! A worker arrives only once all others are on the bus and their hubs have its subscriptions. So whoever passes knows
 //! that everybody's subscriptions are in force everywhere, even at a hub whose workers have yet to pass.
 
-use runyard_proto::directory::{RoleEntry, Standing};
+use runyard_proto::directory::{RankState, RoleEntry};
 
-use super::{Hub, Marks, Reach};
+use super::{AttachPeer, Hub, Marks};
 use crate::MemberId;
 use crate::peer_messages::PeerMessage;
-use crate::requests::Notice;
+use crate::requests::WorkerNotice;
 
 #[derive(Debug)]
 pub(super) struct Barrier {
     pub count: u64,
-    stage: Stage,
+    stage: BarrierPhase,
 }
 
 #[derive(Debug)]
-enum Stage {
+enum BarrierPhase {
     Gathering,
     Flushing(Marks),
     Arrived,
@@ -25,7 +25,7 @@ enum Stage {
 
 impl Barrier {
     pub fn new(count: u64) -> Self {
-        Self { count, stage: Stage::Gathering }
+        Self { count, stage: BarrierPhase::Gathering }
     }
 }
 
@@ -46,15 +46,15 @@ impl Hub {
     fn advance_barrier(&mut self, member: MemberId, is_stirred: bool) {
         let Some(Barrier { count, ref stage }) = self.locals[&member].barrier else { return };
         let stage = match stage {
-            Stage::Gathering if is_stirred && self.missing(member, 0).next().is_none() => {
-                Some(Stage::Flushing(Marks::of(&mut self.links, &mut self.busy)))
+            BarrierPhase::Gathering if is_stirred && self.missing(member, 0).next().is_none() => {
+                Some(BarrierPhase::Flushing(Marks::of(&mut self.links, &mut self.busy)))
             }
-            Stage::Flushing(marks) if marks.are_reached(&self.links) => {
+            BarrierPhase::Flushing(marks) if marks.are_reached(&self.links) => {
                 self.publish(PeerMessage::Arrived { member, count });
-                Some(Stage::Arrived)
+                Some(BarrierPhase::Arrived)
             }
-            Stage::Arrived if is_stirred && self.missing(member, count).next().is_none() => {
-                self.tell(member, &Notice::Passed { count });
+            BarrierPhase::Arrived if is_stirred && self.missing(member, count).next().is_none() => {
+                self.tell(member, &WorkerNotice::Passed { count });
                 self.unstall(member);
                 None
             }
@@ -80,12 +80,12 @@ impl Hub {
     pub(super) fn missing(&self, member: MemberId, count: u64) -> impl Iterator<Item = String> {
         let (local, own) = (&self.locals[&member], &self.members[&member].info);
         // Workers that are being stopped may still meet, to write a checkpoint.
-        let is_stopping = !matches!(self.directory.find(own.rank), Some((_, Standing::Running(_))));
-        let lacks = move |role: &RoleEntry, rank: u32, standing: &Standing| {
+        let is_stopping = !matches!(self.directory.find(own.rank), Some((_, RankState::Running(_))));
+        let lacks = move |role: &RoleEntry, rank: u32, standing: &RankState| {
             let attempt = match *standing {
-                Standing::Running(attempt) => attempt,
-                Standing::Coming(attempt) => attempt.saturating_sub(is_stopping.into()),
-                Standing::Succeeded => return None,
+                RankState::Running(attempt) => attempt,
+                RankState::Coming(attempt) => attempt.saturating_sub(is_stopping.into()),
+                RankState::Succeeded => return None,
             };
             match self.arrivals.get(&rank).filter(|(of, _)| *of >= attempt) {
                 None => Some(format!("rank {rank} of role {} to connect", role.name)),
@@ -104,7 +104,7 @@ impl Hub {
                 workers.filter_map(move |(rank, standing)| lacks(role, rank, standing)).chain(unborn)
             });
         let unmet = local.unmet.iter().map(|address| match self.reaches.get(address) {
-            Some(Reach::Nothing(obstacle)) => format!("{address} to answer ({obstacle})"),
+            Some(AttachPeer::Nothing(obstacle)) => format!("{address} to answer ({obstacle})"),
             _ => format!("{address} to answer"),
         });
         let peers = local.peers.iter().map(|peer| &self.members[peer]);

@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Hub, Local, Member};
+use super::{BusMember, Hub, LocalMember};
 use crate::MemberId;
 use crate::frames::MESSAGE_BYTES;
 use crate::peer_messages::{PeerMessage, Stall};
-use crate::requests::Notice;
+use crate::requests::WorkerNotice;
 
 /// Shared out among a worker's peers, so that a learner with many actors does not hold the most from each.
 const ALL_BUDGETS: u64 = 256 << 20;
@@ -15,7 +15,7 @@ pub(super) const LARGEST_BUDGET: u64 = 4 << 20;
 const SMALLEST_BUDGET: u64 = 256 << 10;
 const OVERDRAFT_LIMIT: u64 = 2 * MESSAGE_BYTES as u64;
 
-impl Local {
+impl LocalMember {
     fn budget(&self) -> u64 {
         (ALL_BUDGETS / self.peers.len().max(1) as u64).clamp(SMALLEST_BUDGET, LARGEST_BUDGET)
     }
@@ -37,7 +37,7 @@ impl Hub {
             let backlog = local.worst_backlog();
             if !local.is_too_much(backlog) {
                 local.wants_credit = false;
-                local.tell(&Notice::Credit { bytes: local.budget() - backlog });
+                local.tell(&WorkerNotice::Credit { bytes: local.budget() - backlog });
                 served.push(*member);
             }
         }
@@ -68,7 +68,7 @@ impl Hub {
         // Growing steps, since it takes the worker a moment to notice each stall.
         let backlog = local.worst_backlog();
         let bytes = (backlog < OVERDRAFT_LIMIT).then(|| local.budget().max(backlog / 2));
-        self.tell(member, &Notice::Overdraft { bytes });
+        self.tell(member, &WorkerNotice::Overdraft { bytes });
         self.unstall(member);
     }
 
@@ -89,7 +89,7 @@ impl Hub {
     }
 }
 
-impl Member {
+impl BusMember {
     /// Whether it cannot go on before `other`, which is stalled too.
     fn waits_for(&self, other: &Self) -> bool {
         let (Some(own), Some(theirs)) = (&self.stall, &other.stall) else { return false };

@@ -8,9 +8,9 @@ use runyard_proto::directory::Directory;
 use super::peer::{Marks, Peer};
 use super::{Hub, listed};
 use crate::HubId;
-use crate::frames::Decoder;
+use crate::frames::FrameDecoder;
 use crate::peer_messages::{Envelope, PeerMessage};
-use crate::requests::Notice;
+use crate::requests::WorkerNotice;
 use crate::session::{Packet, Session};
 
 /// Silence is counted in these, so that a job that was suspended does not wake up to find all others gone.
@@ -127,7 +127,7 @@ impl Hub {
                     (TICK * TIMEOUT_TICKS_IN_RUN).as_secs() / 60,
                     "the nodes must be able to connect to each other, or all to Redis"
                 );
-                self.tell_all(&Notice::Failed { message });
+                self.tell_all(&WorkerNotice::Failed { message });
             } else {
                 self.warn_of_loss(hub);
             }
@@ -143,7 +143,7 @@ impl Hub {
             if !nodes.is_empty() {
                 let message =
                     format!("the bus has lost {nodes}, of another run, and the messages that were under way");
-                local.tell(&Notice::Warning { message });
+                local.tell(&WorkerNotice::Warning { message });
             }
         }
     }
@@ -154,7 +154,7 @@ impl Hub {
         self.links.entry(hub).or_insert_with(|| {
             let session = Session::new(self.generations.remove(&hub).unwrap_or(0));
             let mut link =
-                Peer { session, members: 0, decoder: Decoder::default(), silence: 0, has_spoken: false };
+                Peer { session, members: 0, decoder: FrameDecoder::default(), silence: 0, has_spoken: false };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
                 link.push_message(&PeerMessage::MemberInfo(known.info.clone()));
                 for topic in &known.topics {

@@ -1,19 +1,19 @@
 //! Workers that join and leave, and which of them are peers.
 
-use runyard_proto::directory::Standing;
+use runyard_proto::directory::RankState;
 
-use super::{Hub, Local, Marks, Member, Reach};
+use super::{AttachPeer, BusMember, Hub, LocalMember, Marks};
 use crate::MemberId;
 use crate::peer_messages::{MemberInfo, PeerMessage};
-use crate::requests::{Attachment, Notice, WorkerHello};
+use crate::requests::{Attachment, WorkerHello, WorkerNotice};
 
 impl Hub {
     /// Whether the directory is as new as this worker. An older one could let it through a barrier.
     pub fn expects(&self, rank: u32, attempt: u32) -> bool {
         self.directory.find(rank).is_some_and(|(_, standing)| match standing {
-            Standing::Running(running) => running >= attempt,
-            Standing::Coming(next) => next > attempt,
-            Standing::Succeeded => false,
+            RankState::Running(running) => running >= attempt,
+            RankState::Coming(next) => next > attempt,
+            RankState::Succeeded => false,
         })
     }
 
@@ -28,10 +28,11 @@ impl Hub {
             self.arrivals.get(&rank).filter(|(of, _)| *of == attempt).map_or(0, |(_, count)| *count);
         let passed = earlier.max((!hello.gathers).into());
 
-        let mut local = Local { roles, unmet: addresses(&attach_to).cloned().collect(), ..Local::default() };
+        let mut local =
+            LocalMember { roles, unmet: addresses(&attach_to).cloned().collect(), ..LocalMember::default() };
         let is_closed = address.is_none() && hello.redis.is_none() && local.unmet.is_empty();
         let roles = is_closed.then(|| self.directory.roles.iter().map(|role| role.name.clone()).collect());
-        local.tell(&Notice::Welcome { node_id, role: role.clone(), address, passed, roles });
+        local.tell(&WorkerNotice::Welcome { node_id, role: role.clone(), address, passed, roles });
         self.locals.insert(member, local);
         let mut info = MemberInfo {
             member,
@@ -79,7 +80,7 @@ impl Hub {
         Marks::of(&mut self.links, &mut self.busy)
     }
 
-    pub fn on_reach(&mut self, address: &str, reach: Reach) {
+    pub fn on_reach(&mut self, address: &str, reach: AttachPeer) {
         self.reaches.insert(address.to_owned(), reach);
         for member in Vec::from_iter(self.locals.keys().copied()) {
             let mut info = self.members[&member].info.clone();
@@ -94,7 +95,7 @@ impl Hub {
     fn add_reached(&self, info: &mut MemberInfo) -> bool {
         let before = info.reached.len();
         for address in addresses(&info.attach_to) {
-            if let Some(&Reach::Worker(hub, rank)) = self.reaches.get(address)
+            if let Some(&AttachPeer::Worker(hub, rank)) = self.reaches.get(address)
                 && !info.reached.contains(&(hub, rank))
             {
                 info.reached.push((hub, rank));
@@ -108,7 +109,7 @@ impl Hub {
         if let Some(link) = self.links.get_mut(&info.hub) {
             link.members += usize::from(!self.members.contains_key(&id));
         }
-        let new = || Member { info: info.clone(), topics: Default::default(), arrived: 0, stall: None };
+        let new = || BusMember { info: info.clone(), topics: Default::default(), arrived: 0, stall: None };
         self.members.entry(id).or_insert_with(new).info = info.clone();
         for (member, local) in &mut self.locals {
             let own = &self.members[member].info;
@@ -129,7 +130,7 @@ impl Hub {
         for local in self.locals.values_mut() {
             local.backlog.remove(&member);
             if local.peers.remove(&member) {
-                local.tell(&Notice::Left { member });
+                local.tell(&WorkerNotice::Left { member });
             }
         }
         self.forget_routes();
@@ -141,9 +142,12 @@ impl Hub {
             for address in std::mem::take(&mut local.unmet) {
                 let mut infos = self.members.values().map(|member| &member.info);
                 match self.reaches.get(&address) {
-                    Some(&Reach::Worker(hub, rank)) if infos.any(|at| (at.hub, at.rank) == (hub, rank)) => {}
-                    Some(Reach::Nng) => local.tell(&Notice::DiEngine { address }),
-                    Some(Reach::Refusal(message)) => local.tell(&Notice::Failed { message: message.clone() }),
+                    Some(&AttachPeer::Worker(hub, rank))
+                        if infos.any(|at| (at.hub, at.rank) == (hub, rank)) => {}
+                    Some(AttachPeer::Nng) => local.tell(&WorkerNotice::DiEngine { address }),
+                    Some(AttachPeer::Refusal(message)) => {
+                        local.tell(&WorkerNotice::Failed { message: message.clone() })
+                    }
                     _ => local.unmet.push(address),
                 }
             }
@@ -152,11 +156,11 @@ impl Hub {
     }
 }
 
-impl Local {
+impl LocalMember {
     fn consider(&mut self, own: &MemberInfo, other: &MemberInfo) {
         if own.is_peer_of(other) && self.peers.insert(other.member) {
             let MemberInfo { member, node_id, role, labels, attempt, .. } = other.clone();
-            self.tell(&Notice::Joined { member, node_id, role, labels, attempt });
+            self.tell(&WorkerNotice::Joined { member, node_id, role, labels, attempt });
         }
     }
 }

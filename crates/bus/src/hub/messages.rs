@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Hub;
-use crate::frames::{Frame, WriteQueue};
+use crate::frames::{BusFrame, WriteQueue};
 use crate::peer_messages::{Envelope, PeerMessage};
 use crate::requests::{Destination, OVERHEAD_BYTES};
 use crate::{HubId, MemberId};
@@ -15,7 +15,7 @@ use crate::{HubId, MemberId};
 const ROUTES: usize = 1_024;
 
 #[derive(Debug)]
-pub(super) struct Route {
+pub(super) struct TopicRoute {
     topic: String,
     receivers: Vec<MemberId>,
     /// Those of them on this node.
@@ -51,7 +51,7 @@ impl Subscription {
     }
 
     /// Returns whether the worker will say when it has consumed the message.
-    fn offer(&mut self, from: MemberId, frame: &Frame, outbox: &mut WriteQueue) -> bool {
+    fn offer(&mut self, from: MemberId, frame: &BusFrame, outbox: &mut WriteQueue) -> bool {
         match &mut self.latest {
             Some(slot) if !slot.is_wanted => slot.message = Some((from, frame.form, frame.body.clone())),
             latest => {
@@ -71,7 +71,7 @@ impl Subscription {
 }
 
 impl Hub {
-    pub(super) fn emit(&mut self, from: MemberId, frame: Frame) -> serde_json::Result<()> {
+    pub(super) fn emit(&mut self, from: MemberId, frame: BusFrame) -> serde_json::Result<()> {
         let known = self.locals.get(&from).and_then(|local| local.routes.get(&frame.head[..])).cloned();
         let route = match known {
             Some(route) => route,
@@ -91,7 +91,7 @@ impl Hub {
         Ok(())
     }
 
-    fn find_route(&mut self, from: MemberId, head: &[u8]) -> serde_json::Result<Rc<Route>> {
+    fn find_route(&mut self, from: MemberId, head: &[u8]) -> serde_json::Result<Rc<TopicRoute>> {
         let Destination { topic, role, label, node } = serde_json::from_slice(head)?;
         let peers = self.locals.get(&from).into_iter().flat_map(|local| &local.peers);
         let mut by_hub: BTreeMap<HubId, Vec<MemberId>> = BTreeMap::new();
@@ -107,7 +107,7 @@ impl Hub {
         let near = by_hub.remove(&self.id).unwrap_or_default();
         let pack = |to| postcard::to_stdvec(&Envelope { from, topic: &topic, to }).unwrap_or_default();
         let far = by_hub.into_iter().map(|(hub, to)| (hub, pack(to))).collect();
-        let route = Rc::new(Route { topic, receivers, near, far });
+        let route = Rc::new(TopicRoute { topic, receivers, near, far });
         if let Some(local) = self.locals.get_mut(&from) {
             if local.routes.len() >= ROUTES {
                 local.routes.clear();
@@ -117,7 +117,7 @@ impl Hub {
         Ok(route)
     }
 
-    pub(super) fn deliver(&mut self, from: MemberId, topic: &str, to: &[MemberId], frame: &Frame) {
+    pub(super) fn deliver(&mut self, from: MemberId, topic: &str, to: &[MemberId], frame: &BusFrame) {
         for receiver in to {
             let Some(local) = self.locals.get_mut(receiver) else { continue };
             let subscription = local.subscriptions.get_mut(topic);
@@ -140,6 +140,6 @@ impl Hub {
     }
 }
 
-fn cost(frame: &Frame) -> u64 {
+fn cost(frame: &BusFrame) -> u64 {
     frame.body.len() as u64 + OVERHEAD_BYTES
 }

@@ -21,17 +21,17 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::barriers::Barrier;
 pub use self::links::TICK;
-use self::messages::{Route, Subscription};
+use self::messages::{Subscription, TopicRoute};
 pub use self::peer::Marks;
 use self::peer::Peer;
-use crate::frames::{Frame, WriteQueue};
+use crate::frames::{BusFrame, WriteQueue};
 use crate::peer_messages::{MemberInfo, PeerMessage, Stall};
-use crate::requests::{Notice, Request};
+use crate::requests::{WorkerNotice, WorkerRequest};
 use crate::{HubId, MemberId};
 
 /// What is at an address that a worker attaches to.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Reach {
+pub enum AttachPeer {
     /// With what the last try met.
     Nothing(String),
     Worker(HubId, u32),
@@ -42,7 +42,7 @@ pub enum Reach {
 
 /// What every hub knows of a worker.
 #[derive(Debug)]
-struct Member {
+struct BusMember {
     info: MemberInfo,
     topics: FxHashSet<String>,
     arrived: u64,
@@ -51,12 +51,12 @@ struct Member {
 
 /// What only its own hub knows.
 #[derive(Debug, Default)]
-struct Local {
+struct LocalMember {
     outbox: WriteQueue,
     peers: BTreeSet<MemberId>,
     subscriptions: FxHashMap<String, Subscription>,
     /// By the heads that it has sent, until any member or subscription changes.
-    routes: FxHashMap<Vec<u8>, Rc<Route>>,
+    routes: FxHashMap<Vec<u8>, Rc<TopicRoute>>,
     /// The bytes of its messages that each receiver has yet to consume.
     backlog: FxHashMap<MemberId, u64>,
     wants_credit: bool,
@@ -72,11 +72,11 @@ pub struct Hub {
     id: HubId,
     directory: Directory,
     joins: u64,
-    members: BTreeMap<MemberId, Member>,
-    locals: BTreeMap<MemberId, Local>,
+    members: BTreeMap<MemberId, BusMember>,
+    locals: BTreeMap<MemberId, LocalMember>,
     /// For each rank of this run, its newest attempt and the last barrier of that. It outlives the member.
     arrivals: FxHashMap<u32, (u32, u64)>,
-    reaches: FxHashMap<String, Reach>,
+    reaches: FxHashMap<String, AttachPeer>,
     links: BTreeMap<HubId, Peer>,
     /// Of the next session with each hub that has been given up on.
     generations: FxHashMap<HubId, u32>,
@@ -86,8 +86,8 @@ pub struct Hub {
     is_stirred: bool,
 }
 
-impl Local {
-    fn tell(&mut self, notice: &Notice) {
+impl LocalMember {
+    fn tell(&mut self, notice: &WorkerNotice) {
         self.outbox.push_frame(0, &[], &Bytes::from(serde_json::to_vec(notice).unwrap_or_default()));
     }
 }
@@ -97,7 +97,7 @@ impl Hub {
         Self { id, ..Self::default() }
     }
 
-    pub fn on_frame(&mut self, member: MemberId, frame: Frame) -> serde_json::Result<()> {
+    pub fn on_frame(&mut self, member: MemberId, frame: BusFrame) -> serde_json::Result<()> {
         if frame.head.is_empty() {
             self.on_request(member, serde_json::from_slice(&frame.body)?);
             return Ok(());
@@ -112,7 +112,7 @@ impl Hub {
         for local in self.locals.values_mut().filter(|local| !local.flushes.is_empty()) {
             let done = local.flushes.extract_if(.., |(_, marks)| marks.are_reached(&self.links));
             for (request_id, _) in Vec::from_iter(done) {
-                local.tell(&Notice::Answer { request_id, text: String::new() });
+                local.tell(&WorkerNotice::Answer { request_id, text: String::new() });
             }
         }
     }
@@ -126,40 +126,40 @@ impl Hub {
         Some(&mut self.locals.get_mut(&member)?.outbox)
     }
 
-    pub fn tell_all(&mut self, notice: &Notice) {
+    pub fn tell_all(&mut self, notice: &WorkerNotice) {
         self.locals.values_mut().for_each(|local| local.tell(notice));
     }
 
-    fn on_request(&mut self, member: MemberId, request: Request) {
+    fn on_request(&mut self, member: MemberId, request: WorkerRequest) {
         let Some(local) = self.locals.get_mut(&member) else { return };
         match request {
-            Request::Subscribe { topic, number, latest } => {
+            WorkerRequest::Subscribe { topic, number, latest } => {
                 local.subscriptions.insert(topic.clone(), Subscription::new(number, latest));
                 self.publish(PeerMessage::Topic { member, topic, is_on: true });
             }
-            Request::Unsubscribe { topic } => {
+            WorkerRequest::Unsubscribe { topic } => {
                 local.subscriptions.remove(&topic);
                 self.publish(PeerMessage::Topic { member, topic, is_on: false });
             }
-            Request::Fetch { topic } => {
+            WorkerRequest::Fetch { topic } => {
                 if let Some(subscription) = local.subscriptions.get_mut(&topic) {
                     subscription.fetch(&mut local.outbox);
                 }
             }
-            Request::Consumed { from, bytes } => self.consume(member, from, bytes),
-            Request::Credit => local.wants_credit = true,
-            Request::Barrier { count } => {
+            WorkerRequest::Consumed { from, bytes } => self.consume(member, from, bytes),
+            WorkerRequest::Credit => local.wants_credit = true,
+            WorkerRequest::Barrier { count } => {
                 local.barrier = Some(Barrier::new(count));
                 self.is_stirred = true;
             }
-            Request::Withdraw => local.barrier = None,
-            Request::Echo => local.tell(&Notice::Echo { member }),
-            Request::Stalled { held, in_emit } => self.stall(member, held, in_emit),
-            Request::Explain { request_id } => {
+            WorkerRequest::Withdraw => local.barrier = None,
+            WorkerRequest::Echo => local.tell(&WorkerNotice::Echo { member }),
+            WorkerRequest::Stalled { held, in_emit } => self.stall(member, held, in_emit),
+            WorkerRequest::Explain { request_id } => {
                 let text = self.explain(member);
-                self.tell(member, &Notice::Answer { request_id, text });
+                self.tell(member, &WorkerNotice::Answer { request_id, text });
             }
-            Request::Flush { request_id } => {
+            WorkerRequest::Flush { request_id } => {
                 local.flushes.push((request_id, Marks::of(&mut self.links, &mut self.busy)))
             }
         }
@@ -176,7 +176,7 @@ impl Hub {
         match record {
             PeerMessage::MemberInfo(info) => self.on_member_info(info),
             PeerMessage::Topic { member, topic, is_on } => {
-                let Some(Member { topics, .. }) = self.members.get_mut(&member) else { return };
+                let Some(BusMember { topics, .. }) = self.members.get_mut(&member) else { return };
                 _ = if is_on { topics.insert(topic) } else { topics.remove(&topic) };
                 self.forget_routes();
             }
@@ -200,7 +200,7 @@ impl Hub {
         self.locals.values_mut().for_each(|local| local.routes.clear());
     }
 
-    pub fn tell(&mut self, member: MemberId, notice: &Notice) {
+    pub fn tell(&mut self, member: MemberId, notice: &WorkerNotice) {
         if let Some(local) = self.locals.get_mut(&member) {
             local.tell(notice);
         }

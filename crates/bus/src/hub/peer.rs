@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use crate::HubId;
-use crate::frames::Decoder;
+use crate::frames::FrameDecoder;
 use crate::peer_messages::PeerMessage;
 use crate::session::Session;
 
@@ -14,7 +14,7 @@ pub(super) struct Peer {
     pub session: Session,
     /// How many of that hub's workers are on the bus.
     pub members: usize,
-    pub decoder: Decoder,
+    pub decoder: FrameDecoder,
     /// Ticks since its last packet.
     pub silence: u32,
     pub has_spoken: bool,

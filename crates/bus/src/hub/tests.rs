@@ -3,15 +3,15 @@ mod world;
 use std::iter::repeat_n;
 
 use bytes::Bytes;
-use runyard_proto::directory::{RoleEntry, Standing};
+use runyard_proto::directory::{RankState, RoleEntry};
 
 use self::world::Step::{self, Barrier, Consume, Emit, Fetch, Subscribe};
 use self::world::{World, id_of, request};
-use super::Reach;
+use super::AttachPeer;
 use super::credit::LARGEST_BUDGET;
 use super::links::{TIMEOUT_TICKS, TIMEOUT_TICKS_IN_RUN};
-use crate::frames::{Frame, MESSAGE_BYTES};
-use crate::requests::{Attachment, Notice, Request, Topology, WorkerHello};
+use crate::frames::{BusFrame, MESSAGE_BYTES};
+use crate::requests::{Attachment, Topology, WorkerHello, WorkerNotice, WorkerRequest};
 
 const ALL: Step = Subscribe { latest: false };
 const LARGE: usize = 400_000;
@@ -49,12 +49,12 @@ fn assert_bounded(world: &World) {
     assert!(most.unwrap_or(0) <= LARGEST_BUDGET + LARGE as u64 + 128, "{most:?}");
 }
 
-fn is_overdraft(notice: &Notice) -> bool {
-    matches!(notice, Notice::Overdraft { .. })
+fn is_overdraft(notice: &WorkerNotice) -> bool {
+    matches!(notice, WorkerNotice::Overdraft { .. })
 }
 
 fn has_passed(world: &World, rank: usize) -> bool {
-    world.workers[rank].count(|notice| matches!(notice, Notice::Passed { .. })) > 0
+    world.workers[rank].count(|notice| matches!(notice, WorkerNotice::Passed { .. })) > 0
 }
 
 #[test]
@@ -139,11 +139,11 @@ fn an_overdraft_has_a_limit() {
     world.run(|_| {});
     let (hub, body) = (&mut world.hubs[0], Bytes::from(vec![0; MESSAGE_BYTES / 64]));
     for (from, other) in [(members[0], members[1]), (members[1], members[0])] {
-        let message = || Frame { form: 0, head: r#"{"topic":"data"}"#.into(), body: body.clone() };
+        let message = || BusFrame { form: 0, head: r#"{"topic":"data"}"#.into(), body: body.clone() };
         (0..128).for_each(|_| hub.on_frame(from, message()).unwrap());
-        hub.on_frame(from, request(&Request::Credit)).unwrap();
+        hub.on_frame(from, request(&WorkerRequest::Credit)).unwrap();
         *hub.outbox(from).unwrap() = Default::default();
-        hub.on_frame(from, request(&Request::Stalled { held: vec![(other, 1 << 32)], in_emit: true }))
+        hub.on_frame(from, request(&WorkerRequest::Stalled { held: vec![(other, 1 << 32)], in_emit: true }))
             .unwrap();
     }
     let outbox = hub.outbox(members[0]).unwrap();
@@ -168,8 +168,9 @@ fn a_restarted_worker_rejoins_and_its_peers_are_told_after_its_last_message() {
         let steps = [ALL, Consume, Barrier].into_iter().chain(flood(&mut world, 10));
         let new = world.connect(0, WorkerHello::default(), steps);
         world.run(|world| {
-            for worker in
-                world.workers[1..].iter().filter(|it| it.notices.contains(&Notice::Left { member: old }))
+            for worker in world.workers[1..]
+                .iter()
+                .filter(|it| it.notices.contains(&WorkerNotice::Left { member: old }))
             {
                 let queued = worker.queue.iter().filter(|(from, _)| *from == old).count();
                 assert_eq!(
@@ -181,8 +182,12 @@ fn a_restarted_worker_rejoins_and_its_peers_are_told_after_its_last_message() {
         });
         for worker in &world.workers[1..] {
             assert!(worker.steps.is_empty(), "seed {seed}");
-            assert_eq!(worker.count(|notice| *notice == Notice::Left { member: old }), 1, "seed {seed}");
-            assert_eq!(worker.count(|notice| matches!(notice, Notice::Joined { node_id: 0, .. })), 2);
+            assert_eq!(
+                worker.count(|notice| *notice == WorkerNotice::Left { member: old }),
+                1,
+                "seed {seed}"
+            );
+            assert_eq!(worker.count(|notice| matches!(notice, WorkerNotice::Joined { node_id: 0, .. })), 2);
             assert_eq!(worker.taken[&new], Vec::from_iter(0..10), "seed {seed}");
         }
     }
@@ -203,7 +208,7 @@ fn an_earlier_attempt_lets_nobody_through_a_barrier() {
     assert_eq!(world.hubs[0].explain(member), "rank 1 to call barrier()");
     assert!(!has_passed(&world, 0));
 
-    world.directory.roles[0].workers[1] = Standing::Succeeded;
+    world.directory.roles[0].workers[1] = RankState::Succeeded;
     world.publish_directory();
     world.run(|_| {});
     assert!(has_passed(&world, 0));
@@ -252,7 +257,7 @@ fn workers_are_peers_if_either_attaches_to_the_other() {
         world.run(|_| {});
         assert!((0..4).all(|rank| has_passed(&world, rank)));
         Vec::from_iter(
-            world.workers.iter().map(|it| it.count(|notice| matches!(notice, Notice::Joined { .. }))),
+            world.workers.iter().map(|it| it.count(|notice| matches!(notice, WorkerNotice::Joined { .. }))),
         )
     };
     assert_eq!(peers(Topology::Mesh, &[]), [3, 3, 3, 3]);
@@ -276,7 +281,7 @@ fn a_silent_hub_of_the_run_is_waited_for_and_then_fails_the_workers() {
 
     world.partition(TIMEOUT_TICKS_IN_RUN + 1, &[0]);
     world.step();
-    assert_eq!(world.workers[0].count(|notice| matches!(notice, Notice::Failed { .. })), 1);
+    assert_eq!(world.workers[0].count(|notice| matches!(notice, WorkerNotice::Failed { .. })), 1);
 }
 
 #[test]
@@ -296,7 +301,7 @@ fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
     world.connect(1, WorkerHello::default(), [ALL, Consume]);
     world.run(|_| {});
     assert_eq!(world.hubs[0].explain(sender), "tcp://other:1 to answer");
-    world.hubs[0].on_reach("tcp://other:1", Reach::Worker(id_of(1), 1));
+    world.hubs[0].on_reach("tcp://other:1", AttachPeer::Worker(id_of(1), 1));
     world.hubs[0].on_carrier(id_of(1));
     world.run(|_| {});
     assert_eq!(world.hubs[0].explain(sender), "node 1 of run theirs to call barrier()");
@@ -309,10 +314,10 @@ fn a_hub_of_another_run_is_given_up_on_aloud_and_can_come_back() {
     world.workers[0].steps.extend(large(2, 1));
     world.run(|_| {});
     assert_eq!(world.workers[1].taken[&sender], [0, 1, 2, 3]);
-    assert_eq!(world.workers[0].count(|notice| matches!(notice, Notice::Warning { .. })), 1);
+    assert_eq!(world.workers[0].count(|notice| matches!(notice, WorkerNotice::Warning { .. })), 1);
     for worker in &world.workers {
-        assert_eq!(worker.count(|notice| matches!(notice, Notice::Left { .. })), 1);
-        assert_eq!(worker.count(|notice| matches!(notice, Notice::Joined { .. })), 2);
+        assert_eq!(worker.count(|notice| matches!(notice, WorkerNotice::Left { .. })), 1);
+        assert_eq!(worker.count(|notice| matches!(notice, WorkerNotice::Joined { .. })), 2);
     }
 }
 

@@ -5,7 +5,7 @@
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 
-use runyard_tasks::calls::{Failure, Key, Value};
+use runyard_tasks::calls::{CallFailure, Key, Value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -85,12 +85,12 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn ended(&mut self, key: Key, result: &Result<Value, Failure>) {
+    pub fn ended(&mut self, key: Key, result: &Result<Value, CallFailure>) {
         self.result(0, key, result);
     }
 
     /// For a value that needs no download.
-    pub fn fetched(&mut self, key: Key, result: &Result<Value, Failure>) {
+    pub fn fetched(&mut self, key: Key, result: &Result<Value, CallFailure>) {
         self.result(FETCHED, key, result);
     }
 
@@ -126,13 +126,15 @@ impl Outbox {
         encode(&mut self.unsent, kind as u8, key, &[text.as_bytes()]);
     }
 
-    fn result(&mut self, mark: u8, key: Key, result: &Result<Value, Failure>) {
+    fn result(&mut self, mark: u8, key: Key, result: &Result<Value, CallFailure>) {
         let (kind, parts): (_, &[&[u8]]) = match result {
             Ok(Value::Small(bytes)) => (ReplyKind::Small, &[&bytes.0]),
             Ok(Value::Large(..)) => (ReplyKind::Large, &[]),
-            Err(Failure::Raised(line, packed)) => (ReplyKind::Raised, &[line.as_bytes(), b"\0", &packed.0]),
-            Err(Failure::Other(line)) => (ReplyKind::Failed, &[line.as_bytes()]),
-            Err(Failure::Cancelled) => (ReplyKind::Cancelled, &[]),
+            Err(CallFailure::Raised(line, packed)) => {
+                (ReplyKind::Raised, &[line.as_bytes(), b"\0", &packed.0])
+            }
+            Err(CallFailure::Other(line)) => (ReplyKind::Failed, &[line.as_bytes()]),
+            Err(CallFailure::Cancelled) => (ReplyKind::Cancelled, &[]),
         };
         encode(&mut self.unsent, mark + kind as u8, key, parts);
     }

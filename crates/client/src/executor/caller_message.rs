@@ -3,7 +3,7 @@
 use runyard_core::job::Retries;
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_tasks::calls::{Bytes, Key};
-use runyard_tasks::{ResourceRequest, Spec, WHOLE};
+use runyard_tasks::{ResourceRequest, TaskSpec, WHOLE};
 use serde::Deserialize;
 
 pub(super) enum CallerMessage {
@@ -19,7 +19,7 @@ pub(super) enum CallerMessage {
     Release(Vec<Key>),
     Cancel(Key),
     Fetch(Key),
-    Spec(Key, Result<Spec, String>),
+    Spec(Key, Result<TaskSpec, String>),
     Finish,
 }
 
@@ -68,7 +68,7 @@ fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
     Some(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?))
 }
 
-fn spec(json: &[u8]) -> Result<Spec, String> {
+fn spec(json: &[u8]) -> Result<TaskSpec, String> {
     // Read from a value, an error names no line of a file that the user has never seen.
     let value: serde_json::Value = serde_json::from_slice(json).map_err(|error| error.to_string())?;
     let Options { cpus, gpus, memory, retries, timeout, speculate } =
@@ -87,11 +87,11 @@ fn spec(json: &[u8]) -> Result<Spec, String> {
         gpus: gpus.map_or(0, Amount::thousandths),
         memory: memory.map(|memory| memory.0),
     };
-    Ok(Spec {
+    Ok(TaskSpec {
         need,
         retries: retries.map_or(0, |retries| retries.0),
         timeout: timeout.map(|timeout| timeout.0),
         speculate,
-        ..Spec::default()
+        ..TaskSpec::default()
     })
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use runyard_backend::{Backend, Launched};
 use runyard_core::log_failure;
 use runyard_core::state::{Lease, State, Store};
-use runyard_tasks::calls::{FileName, Reply, Request};
+use runyard_tasks::calls::{CallerRequest, FileName, Reply};
 use runyard_wire::batches::frames;
 use runyard_wire::objects::ObjectClient;
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
@@ -48,13 +48,13 @@ pub(super) enum Transfer {
 pub(super) struct Connection {
     /// The leader's, as the nodes know it.
     pub address: SocketAddr,
-    requests: mpsc::UnboundedSender<Vec<Request>>,
+    requests: mpsc::UnboundedSender<Vec<CallerRequest>>,
     transfers: mpsc::UnboundedSender<Transfer>,
 }
 
 /// A connection that cannot take something reports its own end.
 impl Connection {
-    pub fn request(&self, requests: Vec<Request>) {
+    pub fn request(&self, requests: Vec<CallerRequest>) {
         let _ = (!requests.is_empty()).then(|| self.requests.send(requests));
     }
 
@@ -115,10 +115,10 @@ async fn serve(run: &RunAccess, epoch: u64, lease: &Lease, events: &Events) -> R
         let mut pings = tokio::time::interval(PING);
         loop {
             tokio::select! {
-                Some(batch) = batches.recv() => for frame in frames(&batch, Request::bytes) {
+                Some(batch) = batches.recv() => for frame in frames(&batch, CallerRequest::bytes) {
                     sender.send_packed(&frame).await.ok()?;
                 },
-                _ = pings.tick() => sender.send_packed(&Vec::<Request>::new()).await.ok()?,
+                _ = pings.tick() => sender.send_packed(&Vec::<CallerRequest>::new()).await.ok()?,
             }
         }
     };

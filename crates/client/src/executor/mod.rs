@@ -13,8 +13,10 @@ use std::time::Duration;
 
 use runyard_backend::Urgency;
 use runyard_core::log_failure;
-use runyard_tasks::Spec;
-use runyard_tasks::calls::{Effect, Failure, FileName, Key, Lineage, NewCall, Reply, Request, Value};
+use runyard_tasks::TaskSpec;
+use runyard_tasks::calls::{
+    CallFailure, CallerRequest, FileName, Key, Lineage, LineageEffect, NewCall, Reply, Value,
+};
 use runyard_wire::objects::FetchError;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -77,7 +79,7 @@ impl Broker {
 struct BrokerState {
     lineage: Lineage,
     folder: PathBuf,
-    specs: HashMap<Key, Spec>,
+    specs: HashMap<Key, TaskSpec>,
     outbox: Outbox,
     leader: Option<Connection>,
     /// Keys whose values the caller waits for, and those that it has files of.
@@ -179,7 +181,7 @@ impl BrokerState {
                         self.lineage.lose(file, &reason);
                         self.lineage.fetch(key);
                     }
-                    Err(FetchError::Unwritable(reason)) => self.located(key, Err(Failure::Other(reason))),
+                    Err(FetchError::Unwritable(reason)) => self.located(key, Err(CallFailure::Other(reason))),
                 }
             }
             BrokerEvent::Saved(file, size) => self.lineage.saved(file, size),
@@ -220,27 +222,27 @@ impl BrokerState {
         let mut requests = self.lineage.take_requests();
         while let Some(effect) = self.lineage.next_effect() {
             match effect {
-                Effect::Ended(key, result) => self.outbox.ended(key, &result),
-                Effect::Uncancelled(key) => self.outbox.uncancelled(key),
-                Effect::Located(key, result) => self.located(key, result),
-                Effect::Upload(file) => self.send_on(Transfer::Upload(file, self.outgoing(file.key))),
-                Effect::Save(file, holder) => {
+                LineageEffect::Ended(key, result) => self.outbox.ended(key, &result),
+                LineageEffect::Uncancelled(key) => self.outbox.uncancelled(key),
+                LineageEffect::Located(key, result) => self.located(key, result),
+                LineageEffect::Upload(file) => self.send_on(Transfer::Upload(file, self.outgoing(file.key))),
+                LineageEffect::Save(file, holder) => {
                     self.send_on(Transfer::Save(file, holder, self.outgoing(file.key)))
                 }
-                Effect::Discard(file, holder) => self.send_on(Transfer::Discard(file, holder)),
-                Effect::Forget(key) => drop(std::fs::remove_file(self.outgoing(key))),
+                LineageEffect::Discard(file, holder) => self.send_on(Transfer::Discard(file, holder)),
+                LineageEffect::Forget(key) => drop(std::fs::remove_file(self.outgoing(key))),
             }
         }
         if let Some(leader) = &self.leader {
             if self.finished.is_some() && !std::mem::replace(&mut self.has_told_finish, true) {
-                requests.push(Request::Finish);
+                requests.push(CallerRequest::Finish);
             }
             leader.request(requests);
         }
         self.outbox.flush();
     }
 
-    fn located(&mut self, key: Key, result: Result<Value, Failure>) {
+    fn located(&mut self, key: Key, result: Result<Value, CallFailure>) {
         match result {
             Ok(Value::Large(file, holder)) => {
                 self.send_on(Transfer::Download(file, holder, self.incoming(key)))

@@ -12,9 +12,9 @@ pub(super) struct LaunchSpan {
     pub events: Vec<Event>,
 }
 
-pub(super) struct Clock<'a>(pub &'a [LaunchSpan]);
+pub(super) struct HistoryClock<'a>(pub &'a [LaunchSpan]);
 
-impl Clock<'_> {
+impl HistoryClock<'_> {
     pub fn seconds(&self, time: Timestamp) -> f64 {
         let within =
             |launch: &LaunchSpan| time.min(launch.ended).duration_since(launch.began).as_millis().max(0);

@@ -6,7 +6,7 @@ use runyard_core::event::EventKind;
 use runyard_core::stacks::Stack;
 use serde::Serialize;
 
-use super::Clock;
+use super::HistoryClock;
 use crate::Status;
 
 #[derive(Debug, Clone, Serialize)]
@@ -25,7 +25,7 @@ pub struct Incident {
     pub stacks: Vec<Stack>,
 }
 
-pub(super) fn list(clock: &Clock<'_>, status: &Status) -> Vec<Incident> {
+pub(super) fn list(clock: &HistoryClock<'_>, status: &Status) -> Vec<Incident> {
     let new = |time, cause: &Cause, is_failure| Incident {
         time,
         seconds: clock.seconds(time),

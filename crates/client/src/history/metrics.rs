@@ -8,7 +8,7 @@ use runyard_record::Record;
 use runyard_record::metrics::{Sample, number};
 use serde::Serialize;
 
-use super::Clock;
+use super::HistoryClock;
 use super::liveness::Liveness;
 
 const MOST_METRICS: usize = 100;
@@ -50,7 +50,7 @@ pub struct Curve {
 }
 
 #[derive(Clone, Copy)]
-struct Point {
+struct SeriesPoint {
     place: u64,
     step: Option<f64>,
     time: Option<Timestamp>,
@@ -60,9 +60,9 @@ struct Point {
 struct Thinned {
     attempt: u32,
     rank: u32,
-    ends: [Point; 2],
+    ends: [SeriesPoint; 2],
     /// The lowest and the highest of each.
-    buckets: Vec<[Point; 2]>,
+    buckets: Vec<[SeriesPoint; 2]>,
 }
 
 #[derive(Default)]
@@ -97,14 +97,14 @@ pub(super) fn read(record: &Record, liveness: &mut Liveness) -> io::Result<Logge
                 continue;
             }
             let series = logged.series.entry(name).or_default();
-            series.add(attempt, rank, Point { place: series.count, step, time, value });
+            series.add(attempt, rank, SeriesPoint { place: series.count, step, time, value });
         }
     })?;
     Ok(logged)
 }
 
 impl Series {
-    fn add(&mut self, attempt: u32, rank: u32, point: Point) {
+    fn add(&mut self, attempt: u32, rank: u32, point: SeriesPoint) {
         self.source.take_if(|source| source.0 != attempt);
         if *self.source.get_or_insert((attempt, rank)) != (attempt, rank) {
             return;
@@ -134,7 +134,7 @@ impl Series {
     }
 }
 
-fn put(buckets: &mut Vec<[Point; 2]>, point: Point, halvings: u32) {
+fn put(buckets: &mut Vec<[SeriesPoint; 2]>, point: SeriesPoint, halvings: u32) {
     match buckets.last_mut().filter(|[low, _]| low.place >> halvings == point.place >> halvings) {
         Some([low, _]) if point.value < low.value => *low = point,
         Some([_, high]) if point.value > high.value => *high = point,
@@ -144,7 +144,7 @@ fn put(buckets: &mut Vec<[Point; 2]>, point: Point, halvings: u32) {
 }
 
 impl Logged {
-    pub fn into_metrics(self, clock: &Clock<'_>) -> Vec<Metric> {
+    pub fn into_metrics(self, clock: &HistoryClock<'_>) -> Vec<Metric> {
         let metric = |(name, series): (String, Series)| {
             let Series { count, not_finite, last, .. } = series;
             let axis = match (series.lacks_step, series.lacks_time) {
@@ -152,7 +152,7 @@ impl Logged {
                 (_, false) => Axis::Seconds,
                 _ => Axis::Count,
             };
-            let place = |point: &Point| match (axis, point.step, point.time) {
+            let place = |point: &SeriesPoint| match (axis, point.step, point.time) {
                 (Axis::Step, Some(step), _) => [step, point.value],
                 (Axis::Seconds, _, Some(time)) => [clock.seconds(time), point.value],
                 _ => [point.place as f64, point.value],
@@ -188,11 +188,11 @@ mod tests {
             series.add(
                 place as u32 / 500_000,
                 0,
-                Point { place, step: Some(place as f64), time: None, value },
+                SeriesPoint { place, step: Some(place as f64), time: None, value },
             );
         }
         let logged = Logged { series: BTreeMap::from([("loss".into(), series)]), has_more: false };
-        let curves = logged.into_metrics(&Clock(&[])).remove(0).curves;
+        let curves = logged.into_metrics(&HistoryClock(&[])).remove(0).curves;
         let points = [&curves[0].points[..], &curves[1].points].concat();
         assert!((BUCKETS..=2 * BUCKETS + 8).contains(&points.len()), "{}", points.len());
         assert!(points.contains(&[654_321.0, 99.0]) && points.is_sorted_by_key(|point| point[0]));

@@ -21,7 +21,7 @@ use runyard_record::{Filter, Header, OutputLine, Record};
 use serde::Serialize;
 
 pub use self::attempt::Attempt;
-use self::clock::{Clock, LaunchSpan};
+use self::clock::{HistoryClock, LaunchSpan};
 pub use self::incidents::Incident;
 use self::liveness::Liveness;
 pub use self::metrics::{Axis, Curve, Metric};
@@ -77,7 +77,7 @@ impl Run {
         let mut liveness = Liveness::read(record)?;
         let logged = metrics::read(record, &mut liveness)?;
         let launches = launches(record, &self.view.launched.header, &status, &liveness)?;
-        let clock = Clock(&launches);
+        let clock = HistoryClock(&launches);
         let seconds = clock.seconds(Timestamp::MAX);
         let timeline::Timeline { run, nodes, attempts } =
             timeline::draw(&clock, plan.as_ref(), &liveness, status.state);

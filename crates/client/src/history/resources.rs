@@ -8,7 +8,7 @@ use runyard_core::usage::{LONGEST_GAP, Total};
 use runyard_record::Record;
 use serde::Serialize;
 
-use super::{Clock, Lane};
+use super::{HistoryClock, Lane};
 
 const PARTS: usize = 300;
 /// More nodes than this are summed up as the highest, the mean and the lowest.
@@ -35,7 +35,7 @@ pub struct Track {
 /// The sum or the peak, and the number of samples in it.
 type Parts = Vec<(f32, u32)>;
 
-pub(super) fn read(record: &Record, clock: &Clock<'_>, lanes: &[Lane]) -> io::Result<Vec<Resource>> {
+pub(super) fn read(record: &Record, clock: &HistoryClock<'_>, lanes: &[Lane]) -> io::Result<Vec<Resource>> {
     let width = (clock.seconds(Timestamp::MAX) / PARTS as f64).max(0.1);
     let mut nodes: HashMap<String, [Parts; 4]> = HashMap::new();
     record.usage(|usage| {

@@ -2,12 +2,12 @@
 
 use runyard_core::event::EventKind;
 
-use super::{Clock, Track};
+use super::{HistoryClock, Track};
 
 const MOST_POINTS: usize = 400;
 
 /// For each stage, how many tasks had ended at what time. Each launch is a piece of its own.
-pub(super) fn ended(clock: &Clock<'_>) -> Vec<Track> {
+pub(super) fn ended(clock: &HistoryClock<'_>) -> Vec<Track> {
     let mut tracks: Vec<Track> = Vec::new();
     for launch in clock.0 {
         let tallies = launch.events.iter().filter_map(|event| match &event.kind {

@@ -36,7 +36,7 @@ pub struct SweepDryRun {
 }
 
 /// A sweep whose every point has been checked.
-pub(super) struct Draft {
+pub(super) struct SweepDraft {
     pub sweep: Sweep,
     pub prepared: Prepared,
     pub points: Vec<Planned>,
@@ -51,28 +51,28 @@ pub(super) struct Planned {
     pub job: Job,
     pub plan: Plan,
     /// The items that its key was made from, for its record.
-    pub lists: Vec<(StagePlan, Rc<List>)>,
+    pub lists: Vec<(StagePlan, Rc<SweepList>)>,
 }
 
-pub(super) struct List {
+pub(super) struct SweepList {
     pub items: Vec<u8>,
     digest: String,
 }
 
 /// Each source is read once, however many points have it. One may be stdin.
 #[derive(Default)]
-struct Lists(HashMap<String, Option<Rc<List>>>);
+struct SweepLists(HashMap<String, Option<Rc<SweepList>>>);
 
-impl Lists {
+impl SweepLists {
     /// A list that cannot be read here is the nodes' to find.
-    fn of(&mut self, plan: &Plan, here: &Path) -> Vec<(StagePlan, Rc<List>)> {
+    fn of(&mut self, plan: &Plan, here: &Path) -> Vec<(StagePlan, Rc<SweepList>)> {
         let stages = plan.tasks.iter().flat_map(|tasks| &tasks.stages);
         let listed = stages.filter(|stage| {
             stage.is_first() && matches!(stage.items, ItemSource::Lines(_) | ItemSource::Glob(_))
         });
         let read = |stage: &StagePlan| {
             let items = items::read(stage, here).ok()?;
-            Some(Rc::new(List { digest: hex::encode(Sha256::digest(&items)), items }))
+            Some(Rc::new(SweepList { digest: hex::encode(Sha256::digest(&items)), items }))
         };
         let list = |stage: &StagePlan| {
             Some((
@@ -91,7 +91,7 @@ impl Client {
         submission: &Submission,
         options: &SweepOptions,
         is_dry_run: bool,
-    ) -> Result<Draft> {
+    ) -> Result<SweepDraft> {
         if submission.call.is_some() {
             return Err(Invalid::new("a Python function cannot be swept").help("put it in a script").into());
         }
@@ -117,7 +117,7 @@ impl Client {
         };
 
         let reruns = self.reruns();
-        let (mut points, mut keyed, mut lists) = (Vec::new(), Vec::new(), Lists::default());
+        let (mut points, mut keyed, mut lists) = (Vec::new(), Vec::new(), SweepLists::default());
         for (job, point) in jobs.into_iter().zip(values) {
             self.reporter.check_interrupted()?;
             let plan = self.plan_like(&prepared, &job, &Home::new_id(&name_of(&job)), &paths)?;
@@ -172,7 +172,7 @@ impl Client {
         };
         let names_the_project = words.iter().any(|word| word.contains(&*here.to_string_lossy()));
         let (sweep, foreground) = (Sweep::new(self.clone(), header, record), submission.foreground);
-        Ok(Draft { sweep, prepared, points, scope, names_the_project, foreground })
+        Ok(SweepDraft { sweep, prepared, points, scope, names_the_project, foreground })
     }
 
     /// For each point that a sweep lists, how often it has been rerun.
@@ -208,7 +208,7 @@ impl Client {
 
     pub(super) fn render_all(
         &self,
-        Draft { sweep, prepared, points, foreground, .. }: &Draft,
+        SweepDraft { sweep, prepared, points, foreground, .. }: &SweepDraft,
     ) -> Result<String> {
         let tag = batch::new_tag();
         let launch = |(place, point): (usize, &Planned)| {

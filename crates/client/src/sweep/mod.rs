@@ -23,7 +23,7 @@ use runyard_record::{SweepHeader, SweepRecord, is_damage, remove_tree};
 pub use self::draft::SweepDryRun;
 pub use self::start::{Code, SweepOptions};
 pub use self::status::{Goal, PointStatus, SweepStatus};
-use crate::refresh::{self, View};
+use crate::refresh::{self, RunView};
 use crate::{Client, Removed, Run};
 
 /// Records are read this often while a sweep is waited for, and less often if it is large.
@@ -34,7 +34,7 @@ pub struct Sweep {
     client: Client,
     record: SweepRecord,
     header: SweepHeader,
-    members: Vec<Member>,
+    members: Vec<PointRun>,
     /// The runs that this handle has started or resumed.
     started: HashSet<String>,
     /// The records that it has warned of.
@@ -42,20 +42,20 @@ pub struct Sweep {
 }
 
 /// A point, and its run.
-struct Member {
+struct PointRun {
     key: String,
     values: Point,
     /// How many runs it has had.
     runs: u32,
-    view: Option<View>,
+    view: Option<RunView>,
 }
 
-impl Member {
+impl PointRun {
     fn state(&self) -> Option<RunState> {
         self.view.as_ref().map(|view| view.state.run_state())
     }
 
-    fn going(&self) -> Option<&View> {
+    fn going(&self) -> Option<&RunView> {
         self.view.as_ref().filter(|view| view.state.ended.is_none())
     }
 }
@@ -98,7 +98,7 @@ impl Client {
 
 impl Sweep {
     fn new(client: Client, header: SweepHeader, record: SweepRecord) -> Self {
-        let member = |(key, values): (String, Point)| Member { key, values, runs: 0, view: None };
+        let member = |(key, values): (String, Point)| PointRun { key, values, runs: 0, view: None };
         let members = header.points.iter().cloned().map(member).collect();
         Self { client, record, header, members, started: HashSet::new(), damaged: HashSet::new() }
     }
@@ -122,7 +122,7 @@ impl Sweep {
             member.runs = runs;
             member.view = None;
             let Some(record) = record else { continue };
-            match View::load(record.clone(), &self.client.environment) {
+            match RunView::load(record.clone(), &self.client.environment) {
                 Err(error) if is_damage(&error) => {
                     if record.dir().exists() && self.damaged.insert(record.id().to_owned()) {
                         self.client.reporter.warn(&format!("a point counts as not submitted: {error}"));
@@ -134,7 +134,7 @@ impl Sweep {
         Ok(())
     }
 
-    fn views(&mut self) -> Vec<&mut View> {
+    fn views(&mut self) -> Vec<&mut RunView> {
         self.members.iter_mut().filter_map(|member| member.view.as_mut()).collect()
     }
 
@@ -153,7 +153,7 @@ impl Sweep {
             } else if !view.has_questions() && !view.is_released() {
                 Run::new(&self.client, view.clone()).release();
                 // A point whose files turn out to be lost has not succeeded.
-                self.members[place].view.as_mut().map(View::reload).transpose()?;
+                self.members[place].view.as_mut().map(RunView::reload).transpose()?;
             }
         }
         Ok(())
@@ -176,8 +176,11 @@ impl Sweep {
     pub fn reconcile(&mut self) -> Result<SweepStatus> {
         self.refresh()?;
         let backend = self.backend()?;
-        for view in
-            self.members.iter().filter_map(Member::going).filter(|view| view.state.progress.started.is_some())
+        for view in self
+            .members
+            .iter()
+            .filter_map(PointRun::going)
+            .filter(|view| view.state.progress.started.is_some())
         {
             if let Err(error) = backend.files().fetch_logs(&view.launched) {
                 self.client.reporter.warn(&format!("the newest metrics could not be fetched: {error}"));
@@ -201,7 +204,7 @@ impl Sweep {
             }
             for at in std::mem::take(&mut awaited) {
                 let member = &mut self.members[at];
-                match member.view.as_mut().map(View::reload) {
+                match member.view.as_mut().map(RunView::reload) {
                     Some(Err(error)) if is_damage(&error) => member.view = None,
                     reloaded => reloaded.unwrap_or(Ok(()))?,
                 }
@@ -226,9 +229,10 @@ impl Sweep {
         // Another user may have started some of the same points.
         self.members
             .retain(|member| member.going().is_none_or(|view| view.launched.record.ensure_own().is_ok()));
-        let going: Vec<&View> = self.members.iter().filter_map(Member::going).collect();
+        let going: Vec<&RunView> = self.members.iter().filter_map(PointRun::going).collect();
         // Those that wait go first, or they would start in the places that the others free.
-        let (queued, launched): (Vec<&View>, Vec<&View>) = going.iter().partition(|view| view.is_queued());
+        let (queued, launched): (Vec<&RunView>, Vec<&RunView>) =
+            going.iter().partition(|view| view.is_queued());
         let rest = queued.into_iter().chain(launched).filter(|view| !view.note_cancel(urgency));
         let rest: Vec<&Launched> = rest.map(|view| &view.launched).collect();
         if !rest.is_empty() {
@@ -239,7 +243,7 @@ impl Sweep {
 
     /// Leaves out the points that this handle did not start, as for a Ctrl-C that must spare other people's.
     pub fn keep_only_started(&mut self) {
-        let is_ours = |view: &View| self.started.contains(view.launched.record.id());
+        let is_ours = |view: &RunView| self.started.contains(view.launched.record.id());
         self.members.retain(|member| member.view.as_ref().is_some_and(is_ours));
     }
 

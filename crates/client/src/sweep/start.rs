@@ -10,13 +10,13 @@ use runyard_core::state::RunState;
 use runyard_core::{Invalid, Job, Plan};
 use runyard_record::{Home, KeptList, Record};
 
-use super::draft::{Draft, Planned};
+use super::draft::{Planned, SweepDraft};
 use super::edits::Comparison;
 use super::submit::BatchSubmission;
-use super::{Member, Sweep, queue};
+use super::{PointRun, Sweep, queue};
 use crate::launch::unwritable;
 use crate::prepare::Prepared;
-use crate::refresh::View;
+use crate::refresh::RunView;
 use crate::{Client, Run, Submission, code};
 
 const EDITS_NAMED: usize = 10;
@@ -54,7 +54,7 @@ impl Client {
             // Nobody will be there to hear a refusal later.
             self.render_all(&draft)?;
         }
-        let Draft { mut sweep, prepared, points, scope, names_the_project, .. } = draft;
+        let SweepDraft { mut sweep, prepared, points, scope, names_the_project, .. } = draft;
         let now = match &prepared.snapshot {
             Some(snapshot) => snapshot.fingerprint()?,
             None => self.scan_in_place(scope.clone(), &prepared.plan)?.fingerprint()?,
@@ -90,9 +90,9 @@ impl Sweep {
     /// Returns the first code, if that is what points are to get.
     fn choose_code(&mut self, comparison: &Comparison, choice: Code) -> Result<Option<FirstCode>> {
         let is_outdated =
-            |member: &&Member| member.record().is_some_and(|record| comparison.is_outdated(record));
+            |member: &&PointRun| member.record().is_some_and(|record| comparison.is_outdated(record));
         let is_accepted = self.header.code.as_ref() == Some(&comparison.now.version)
-            && !self.members.iter().filter(is_outdated).any(Member::can_resume);
+            && !self.members.iter().filter(is_outdated).any(PointRun::can_resume);
         match choice {
             _ if comparison.edits.is_empty() => Ok(None),
             Code::Same if !is_accepted => Err(refusal(comparison).into()),
@@ -119,7 +119,7 @@ impl Sweep {
             }
             Code::New => {
                 self.header.code = Some(comparison.now.version.clone());
-                let going = self.members.iter().filter(is_outdated).filter_map(Member::going).count();
+                let going = self.members.iter().filter(is_outdated).filter_map(PointRun::going).count();
                 if going > 0 {
                     let id = self.id();
                     self.client.reporter.note(&format!(
@@ -239,7 +239,7 @@ impl Sweep {
     pub(super) fn settle(&mut self) -> Result<()> {
         self.refresh()?;
         for place in 0..self.members.len() {
-            let lingers = |view: &&View| view.state.ended.is_some() && view.has_questions();
+            let lingers = |view: &&RunView| view.state.ended.is_some() && view.has_questions();
             if let Some(view) = self.members[place].view.as_ref().filter(lingers) {
                 let mut run = Run::new(&self.client, view.clone());
                 run.wait()?;
@@ -261,7 +261,7 @@ fn refusal(comparison: &Comparison) -> Invalid {
     )
 }
 
-impl Member {
+impl PointRun {
     fn record(&self) -> Option<&Record> {
         self.view.as_ref().map(|view| &view.launched.record)
     }

@@ -14,7 +14,7 @@ use runyard_core::state::RunState;
 use runyard_record::metrics::{self, Metrics, Values};
 use serde::{Serialize, Serializer};
 
-use super::{Member, Sweep};
+use super::{PointRun, Sweep};
 use crate::Status;
 
 const UNSUBMITTED: &str = "unsubmitted";
@@ -59,7 +59,7 @@ fn run_or_unsubmitted<S: Serializer>(run: &Option<Status>, to: S) -> Result<S::O
 }
 
 impl PointStatus {
-    pub(super) fn of(member: &Member, intent: Intent) -> Result<Self> {
+    pub(super) fn of(member: &PointRun, intent: Intent) -> Result<Self> {
         let logged = member.view.as_ref().map(|view| view.launched.record.metrics());
         let latest = if intent == Intent::Read { Metrics::latest } else { Metrics::latest_with_bookmark };
         let (metrics, has_gap) =

@@ -15,7 +15,7 @@ use runyard_core::state::{Outcome, RunState};
 use runyard_record::{Launch, Record};
 
 use super::queue::{self, QueueFile};
-use super::{Member, Sweep};
+use super::{PointRun, Sweep};
 use crate::binary_cache;
 use crate::launch::{
     check_snapshot, describe, discard, end_unstarted, new_launch, note_submitted, refit, unwritable,
@@ -91,7 +91,7 @@ impl BatchSubmission {
         commit: Option<String>,
         add_code: &dyn Fn(&Record) -> io::Result<()>,
     ) -> Result<bool> {
-        let (home, Member { key, runs, .. }) = (sweep.record.home(), &sweep.members[place]);
+        let (home, PointRun { key, runs, .. }) = (sweep.record.home(), &sweep.members[place]);
         let Some(record) = home.claim(&plan.run_id).map_err(unwritable)? else { return Ok(false) };
         let mut header = prepared.header(plan, &record, self.launch(0));
         (header.commit, header.sweep) = (commit, Some(sweep.id().to_owned()));
@@ -187,7 +187,7 @@ impl BatchSubmission {
             }
         }
         let resumed = taken.iter().filter(|entry| entry.earlier.is_some()).count();
-        let is_skipped = |(place, member): &(usize, &Member)| {
+        let is_skipped = |(place, member): &(usize, &PointRun)| {
             member.state() == Some(RunState::Succeeded)
                 && self.entries.binary_search_by_key(place, |entry| entry.place).is_err()
         };
@@ -250,7 +250,7 @@ impl BatchSubmission {
 
 impl PendingPoint {
     fn take_back(&self, sweep: &Sweep) {
-        let (record, Member { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
+        let (record, PointRun { key, runs, .. }) = (&self.launched.record, &sweep.members[self.place]);
         match &self.earlier {
             Some(outcome) => end_unstarted(record, self.launched.header.launch.number, outcome),
             None => {

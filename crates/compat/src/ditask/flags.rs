@@ -9,9 +9,9 @@ use serde_json::Value;
 
 /// A value as it is typed on the command line. A spec may also have a number or a list.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Text(pub String);
+pub struct FlagValue(pub String);
 
-impl<'de> Deserialize<'de> for Text {
+impl<'de> Deserialize<'de> for FlagValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let word = |value: &Value| match value {
             Value::String(text) => Ok(text.clone()),
@@ -25,7 +25,7 @@ impl<'de> Deserialize<'de> for Text {
     }
 }
 
-impl Text {
+impl FlagValue {
     pub(super) fn items(&self) -> impl Iterator<Item = &str> {
         self.0.split(',').map(str::trim).filter(|item| !item.is_empty())
     }
@@ -49,15 +49,15 @@ pub struct Flags {
     pub main: Option<String>,
     pub parallel_workers: Option<u32>,
     pub protocol: Option<String>,
-    pub ports: Option<Text>,
-    pub attach_to: Option<Text>,
+    pub ports: Option<FlagValue>,
+    pub attach_to: Option<FlagValue>,
     pub address: Option<String>,
-    pub labels: Option<Text>,
-    pub node_ids: Option<Text>,
+    pub labels: Option<FlagValue>,
+    pub node_ids: Option<FlagValue>,
     pub topology: Option<String>,
     pub mq_type: Option<String>,
     pub redis_host: Option<String>,
-    pub redis_port: Option<Text>,
+    pub redis_port: Option<FlagValue>,
     pub startup_interval: Option<f64>,
     /// ditask takes it from torch's old launcher, and does nothing with it.
     pub local_rank: Option<i64>,
@@ -79,11 +79,11 @@ impl Flags {
 /// One task for each command that a platform starts, or each node that a backend supplies.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(expecting = r#"a spec such as {"tasks": [{"labels": "learn"}]}"#)]
-pub struct Spec {
+pub struct DitaskSpec {
     pub(super) tasks: Vec<Flags>,
 }
 
-impl Spec {
+impl DitaskSpec {
     pub fn parse(source: &Source) -> Result<Self, Invalid> {
         let spec: Self = source.parse()?;
         if spec.tasks.is_empty() {

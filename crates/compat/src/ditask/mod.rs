@@ -12,9 +12,9 @@ use runyard_core::{Invalid, Job, limits};
 use serde::Serialize;
 
 use self::flags::choice;
-pub use self::flags::{Flags, Spec, Text};
-pub use self::platform::{Platform, Position};
-use self::tasks::{Target, Task, authority, tcp};
+pub use self::flags::{DitaskSpec, FlagValue, Flags};
+pub use self::platform::{Platform, PlatformPosition};
+use self::tasks::{AttachTarget, DitaskTask, authority, tcp};
 
 /// Holds the [`Layout`], as JSON.
 const VARIABLE: &str = "RUNYARD_DITASK";
@@ -26,8 +26,8 @@ const REDIS_PORT: u16 = 6_379;
 pub struct Ditask {
     pub flags: Flags,
     pub platform: Option<Platform>,
-    pub spec: Option<Spec>,
-    pub scope: Scope,
+    pub spec: Option<DitaskSpec>,
+    pub scope: LaunchScope,
     /// The current folder.
     pub here: PathBuf,
     /// [`REDIS_VARIABLE`] is set.
@@ -36,17 +36,17 @@ pub struct Ditask {
 
 /// What one command starts.
 #[derive(Debug, Clone)]
-pub enum Scope {
+pub enum LaunchScope {
     /// A node for each task. Without `nodes`, the spec says how many, or there is one.
     All { nodes: Option<u32>, is_remote: bool },
     /// One of a platform's tasks.
-    Task(Position),
+    Task(PlatformPosition),
 }
 
 /// All that the workers are told.
 #[derive(Debug, Serialize)]
 pub struct Layout {
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<DitaskNode>,
     /// What separate commands share, unless [`SECRET_VARIABLE`] is set.
     pub secret: Option<SecretIn>,
     /// Added to that, where all who have the secret would hear each other.
@@ -63,7 +63,7 @@ pub enum SecretIn {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Node {
+pub struct DitaskNode {
     /// Relative, if it is in the current folder, so that it leads into a snapshot.
     pub package: PathBuf,
     pub module: String,
@@ -79,7 +79,7 @@ pub struct Node {
 pub struct DitaskWorker {
     pub id: i64,
     pub listen: Option<String>,
-    pub attach_to: Vec<Attachment>,
+    pub attach_to: Vec<AttachmentSpec>,
     /// How many addresses ditask would have had it dial. DI-engine's `Barrier` counts on that.
     pub dials: usize,
 }
@@ -87,7 +87,7 @@ pub struct DitaskWorker {
 /// As the bus's hub reads it.
 #[derive(Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Attachment {
+pub enum AttachmentSpec {
     Ranks(usize, usize),
     Address(String),
 }
@@ -104,10 +104,11 @@ impl Ditask {
         let targets: Vec<_> =
             (0..tasks.len()).map(|task| self.targets(&tasks, task)).collect::<Result<_, _>>()?;
         let (own, job) = match &self.scope {
-            Scope::All { .. } => (0..tasks.len(), ""),
-            Scope::Task(position) => (position.task..position.task + 1, position.job.as_str()),
+            LaunchScope::All { .. } => (0..tasks.len(), ""),
+            LaunchScope::Task(position) => (position.task..position.task + 1, position.job.as_str()),
         };
-        let nodes: Vec<Node> = own.map(|task| self.node(&tasks, &targets, task)).collect::<Result<_, _>>()?;
+        let nodes: Vec<DitaskNode> =
+            own.map(|task| self.node(&tasks, &targets, task)).collect::<Result<_, _>>()?;
         let salt = if nodes[0].redis.is_some() { job.to_owned() } else { String::new() };
         Ok(Layout { warnings: self.warnings(&tasks), nodes, secret: None, salt })
     }
@@ -117,7 +118,7 @@ impl Ditask {
     }
 
     fn starts_all(&self) -> bool {
-        matches!(self.scope, Scope::All { .. })
+        matches!(self.scope, LaunchScope::All { .. })
     }
 
     /// A task's own value, or else the command's.
@@ -134,7 +135,12 @@ impl Ditask {
         Ok(protocol == "tcp" && !self.uses_redis(own)?)
     }
 
-    fn node(&self, tasks: &[Task], targets: &[Vec<Target>], task: usize) -> Result<Node, Invalid> {
+    fn node(
+        &self,
+        tasks: &[DitaskTask],
+        targets: &[Vec<AttachTarget>],
+        task: usize,
+    ) -> Result<DitaskNode, Invalid> {
         let own = &tasks[task].flags;
         let package = normal(&self.here.join(self.setting(own, |it| it.package.as_deref()).unwrap_or(".")));
         let named = package.file_stem().unwrap_or_default().to_string_lossy();
@@ -160,7 +166,7 @@ impl Ditask {
             }
             None => self.worker(tasks, targets, task, place),
         };
-        Ok(Node {
+        Ok(DitaskNode {
             module: module.to_owned(),
             function: function.to_owned(),
             package: package
@@ -170,7 +176,7 @@ impl Ditask {
             labels: self
                 .setting(own, |it| it.labels.as_ref())
                 .into_iter()
-                .flat_map(Text::items)
+                .flat_map(FlagValue::items)
                 .map(Into::into)
                 .collect(),
             workers: (0..self.procs()).map(worker).collect::<Result<_, _>>()?,
@@ -195,33 +201,34 @@ impl Ditask {
 
     fn worker(
         &self,
-        tasks: &[Task],
-        targets: &[Vec<Target>],
+        tasks: &[DitaskTask],
+        targets: &[Vec<AttachTarget>],
         task: usize,
         place: usize,
     ) -> Result<DitaskWorker, Invalid> {
         let (procs, first) = (self.procs(), task * self.procs());
         let mut all = Vec::from_iter(self.earlier(first, place, 1).into_iter().chain(targets[task].clone()));
-        let size = |target: &Target| if let Target::Workers(workers) = target { workers.len() } else { 1 };
+        let size = |target: &AttachTarget| {
+            if let AttachTarget::Workers(workers) = target { workers.len() } else { 1 }
+        };
         let dials = all.iter().map(size).sum();
         let own = if self.starts_all() { 0..tasks.len() * procs } else { first..first + procs };
         if !self.starts_all() {
             // It also dials those that dial it, and so waits for them before `main`.
-            let is_here =
-                |target: &Target| matches!(target, Target::Workers(it) if it.contains(&(first + place)));
+            let is_here = |target: &AttachTarget| matches!(target, AttachTarget::Workers(it) if it.contains(&(first + place)));
             let callers =
                 (0..tasks.len()).filter(|other| *other != task && targets[*other].iter().any(is_here));
-            all.extend(callers.map(|other| Target::Workers(other * procs..(other + 1) * procs)));
+            all.extend(callers.map(|other| AttachTarget::Workers(other * procs..(other + 1) * procs)));
         }
 
         let mut attach_to = Vec::new();
         for target in all {
             match target {
-                Target::Address(address) => attach_to.push(Attachment::Address(address)),
-                Target::Workers(workers) if own.start <= workers.start && workers.end <= own.end => {
-                    attach_to.push(Attachment::Ranks(workers.start - own.start, workers.end - own.start));
+                AttachTarget::Address(address) => attach_to.push(AttachmentSpec::Address(address)),
+                AttachTarget::Workers(workers) if own.start <= workers.start && workers.end <= own.end => {
+                    attach_to.push(AttachmentSpec::Ranks(workers.start - own.start, workers.end - own.start));
                 }
-                Target::Workers(workers) => {
+                AttachTarget::Workers(workers) => {
                     for worker in workers {
                         let address = self
                             .address_of(tasks, worker)
@@ -230,7 +237,7 @@ impl Ditask {
                                 Invalid::new("a platform's tasks reach each other at known TCP ports")
                                     .help("leave out --protocol ipc and --ports 0")
                             })?;
-                        attach_to.push(Attachment::Address(address));
+                        attach_to.push(AttachmentSpec::Address(address));
                     }
                 }
             }
@@ -243,26 +250,35 @@ impl Ditask {
         })
     }
 
-    fn listen(&self, task: &Task, place: usize) -> Result<Option<String>, Invalid> {
+    fn listen(&self, task: &DitaskTask, place: usize) -> Result<Option<String>, Invalid> {
         if !self.uses_ports(&task.flags)? {
             return Ok(Some("ipc://".to_owned()));
         }
         let host = match (&self.scope, &task.host, &self.flags.address) {
-            (Scope::All { is_remote: true, .. }, ..) => "",
-            (Scope::All { .. }, own, flagged) => own.as_ref().or(flagged.as_ref()).map_or("", String::as_str),
-            (Scope::Task(_), _, Some(flagged)) if self.platform == Some(Platform::Kubernetes) => flagged,
-            (Scope::Task(_), Some(host), _) if host == "localhost" || host.parse::<IpAddr>().is_ok() => host,
+            (LaunchScope::All { is_remote: true, .. }, ..) => "",
+            (LaunchScope::All { .. }, own, flagged) => {
+                own.as_ref().or(flagged.as_ref()).map_or("", String::as_str)
+            }
+            (LaunchScope::Task(_), _, Some(flagged)) if self.platform == Some(Platform::Kubernetes) => {
+                flagged
+            }
+            (LaunchScope::Task(_), Some(host), _)
+                if host == "localhost" || host.parse::<IpAddr>().is_ok() =>
+            {
+                host
+            }
             // A node's own name often leads to its loopback.
-            (Scope::Task(_), ..) => "*",
+            (LaunchScope::Task(_), ..) => "*",
         };
         Ok(task.ports.as_ref().map(|ports| tcp(host, ports[place])))
     }
 
-    fn warnings(&self, tasks: &[Task]) -> Vec<String> {
+    fn warnings(&self, tasks: &[DitaskTask]) -> Vec<String> {
         let Flags { address, node_ids, attach_to, .. } = &self.flags;
         let on_slurm = !self.starts_all() && self.platform == Some(Platform::Slurm);
         let has_address = address.is_some() || tasks.iter().any(|task| task.host.is_some());
-        let overrides = |task: &Task| task.flags.topology.is_some() || task.flags.parallel_workers.is_some();
+        let overrides =
+            |task: &DitaskTask| task.flags.topology.is_some() || task.flags.parallel_workers.is_some();
         [
             (
                 on_slurm && (address.is_some() || node_ids.is_some() || attach_to.is_some()),
@@ -270,7 +286,7 @@ impl Ditask {
             ),
             (tasks.iter().any(overrides), "as in ditask, a task's own `topology` and `parallel_workers` are not used"),
             (
-                has_address && matches!(self.scope, Scope::All { is_remote: true, .. }),
+                has_address && matches!(self.scope, LaunchScope::All { is_remote: true, .. }),
                 "the backend chooses the nodes, so each listens on its own address and not on the one given",
             ),
         ]
@@ -284,7 +300,7 @@ impl Ditask {
 impl Layout {
     /// Completes a job that has runyard's own flags.
     pub fn apply_to(&self, job: &mut Job) -> Result<(), Invalid> {
-        let Node { package, module, function, workers, .. } = &self.nodes[0];
+        let DitaskNode { package, module, function, workers, .. } = &self.nodes[0];
         let layout = serde_json::to_string(self).map_err(|error| Invalid::new(error.to_string()))?;
         if layout.len() > limits::ARGUMENT_BYTES - 100 {
             return Err(Invalid::new("the workers' ids and attachments pass the limit of 128 KiB")
@@ -318,6 +334,6 @@ fn normal(path: &Path) -> PathBuf {
 impl DitaskWorker {
     /// Whether it attaches to another command.
     pub fn dials_out(&self) -> bool {
-        self.attach_to.iter().any(|attachment| matches!(attachment, Attachment::Address(_)))
+        self.attach_to.iter().any(|attachment| matches!(attachment, AttachmentSpec::Address(_)))
     }
 }

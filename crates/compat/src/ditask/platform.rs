@@ -16,7 +16,7 @@ pub enum Platform {
 
 /// This command's place among those that a platform has started.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Position {
+pub struct PlatformPosition {
     pub(super) task: usize,
     /// Of each task.
     pub(super) hosts: Vec<String>,
@@ -33,7 +33,7 @@ impl Platform {
         })
     }
 
-    pub fn position(self, variable: impl Fn(&str) -> Option<String>) -> Result<Position, Invalid> {
+    pub fn position(self, variable: impl Fn(&str) -> Option<String>) -> Result<PlatformPosition, Invalid> {
         let help = match self {
             Self::Slurm => "start this command with srun, or add `-b slurm` to have it start all nodes",
             Self::Kubernetes => {
@@ -49,7 +49,11 @@ impl Platform {
             let (task, job) = (number("DI_RANK")?, text("DI_NODES")?);
             (
                 "DI_RANK",
-                Position { task, hosts: job.split(',').map(|host| host.trim().to_owned()).collect(), job },
+                PlatformPosition {
+                    task,
+                    hosts: job.split(',').map(|host| host.trim().to_owned()).collect(),
+                    job,
+                },
             )
         } else {
             let (task, tasks) = (number("SLURM_PROCID")?, number("SLURM_NTASKS")?);
@@ -70,7 +74,7 @@ impl Platform {
             }
             let job =
                 ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variable(name).unwrap_or_default()).join(".");
-            ("SLURM_PROCID", Position { task, hosts, job })
+            ("SLURM_PROCID", PlatformPosition { task, hosts, job })
         };
         if position.task >= position.hosts.len() {
             let (task, count) = (position.task, position.hosts.len());

@@ -6,21 +6,21 @@ use std::ops::Range;
 
 use runyard_core::{Invalid, limits};
 
-use super::flags::{Flags, Text};
-use super::{Ditask, Platform, Scope};
+use super::flags::{FlagValue, Flags};
+use super::{Ditask, LaunchScope, Platform};
 
 const PORT: u16 = 50_515;
 const SLURM_PORT: u16 = 15_151;
 
 /// Workers are numbered through all tasks.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Target {
+pub(super) enum AttachTarget {
     Workers(Range<usize>),
     Address(String),
 }
 
 #[derive(Debug)]
-pub(super) struct Task {
+pub(super) struct DitaskTask {
     /// Its own, from the spec.
     pub flags: Flags,
     pub ids: Vec<i64>,
@@ -31,10 +31,12 @@ pub(super) struct Task {
 }
 
 impl Ditask {
-    pub(super) fn tasks(&self) -> Result<Vec<Task>, Invalid> {
+    pub(super) fn tasks(&self) -> Result<Vec<DitaskTask>, Invalid> {
         let count = match &self.scope {
-            Scope::Task(position) => position.hosts.len(),
-            Scope::All { nodes, .. } => nodes.map(|nodes| nodes as usize).or(self.spec_length()).unwrap_or(1),
+            LaunchScope::Task(position) => position.hosts.len(),
+            LaunchScope::All { nodes, .. } => {
+                nodes.map(|nodes| nodes as usize).or(self.spec_length()).unwrap_or(1)
+            }
         };
         if let Some(given) =
             self.spec_length().filter(|given| *given < count || (*given > count && self.starts_all()))
@@ -48,12 +50,13 @@ impl Ditask {
             return Err(Invalid::new(format!("{workers} workers pass the limit of {limit} in a run"))
                 .help("use fewer nodes, or fewer parallel workers"));
         }
-        let tasks: Vec<Task> = (0..count).map(|task| self.task(task, count)).collect::<Result<_, _>>()?;
+        let tasks: Vec<DitaskTask> =
+            (0..count).map(|task| self.task(task, count)).collect::<Result<_, _>>()?;
         // Under k8s, ditask gives every task the flag's ids.
         if self.starts_all() || self.flags.node_ids.is_none() {
             ensure_distinct("node id", "--node-ids", tasks.iter().flat_map(|task| &task.ids))?;
         }
-        if matches!(self.scope, Scope::All { is_remote: false, .. }) {
+        if matches!(self.scope, LaunchScope::All { is_remote: false, .. }) {
             let ports = tasks.iter().flat_map(|task| task.ports.iter().flatten());
             ensure_distinct("port", "--ports", ports.filter(|port| **port != 0))?;
         }
@@ -64,7 +67,7 @@ impl Ditask {
         self.spec.as_ref().map(|spec| spec.tasks.len())
     }
 
-    fn task(&self, task: usize, count: usize) -> Result<Task, Invalid> {
+    fn task(&self, task: usize, count: usize) -> Result<DitaskTask, Invalid> {
         let own = self.spec.as_ref().map(|spec| spec.tasks[task].clone()).unwrap_or_default();
         let (procs, is_slurm) = (self.procs(), self.platform == Some(Platform::Slurm));
         let in_spec = |key| move |invalid: Invalid| invalid.at(key).at(&task.to_string()).at("tasks");
@@ -73,57 +76,63 @@ impl Ditask {
 
         let ids = match (&own.node_ids, &self.flags.node_ids, &self.scope) {
             (Some(ids), ..) => ids_from(ids, share(0, 1)).map_err(in_spec("node_ids"))?,
-            (None, Some(ids), Scope::All { .. }) => ids_from(ids, share(task, count))?,
-            (None, Some(ids), Scope::Task(_)) if !is_slurm => ids_from(ids, share(0, 1))?,
+            (None, Some(ids), LaunchScope::All { .. }) => ids_from(ids, share(task, count))?,
+            (None, Some(ids), LaunchScope::Task(_)) if !is_slurm => ids_from(ids, share(0, 1))?,
             _ => share(task, count).0.map(|id| id as i64).collect(),
         };
-        let default = Text(if is_slurm { SLURM_PORT } else { PORT }.to_string());
+        let default = FlagValue(if is_slurm { SLURM_PORT } else { PORT }.to_string());
         let flagged = self.flags.ports.as_ref().unwrap_or(&default);
         let ports = match (&own.ports, &self.scope) {
             _ if !self.uses_ports(&own)? => None,
             (Some(ports), _) => Some(ports_from(ports, share(0, 1)).map_err(in_spec("ports"))?),
             // Only other commands need a port, and runs that share a node would fight for the default.
-            (None, Scope::All { is_remote: true, .. }) if self.flags.ports.is_none() => None,
-            (None, Scope::All { is_remote: false, .. }) => Some(ports_from(flagged, share(task, count))?),
-            (None, Scope::Task(position)) if is_slurm => {
+            (None, LaunchScope::All { is_remote: true, .. }) if self.flags.ports.is_none() => None,
+            (None, LaunchScope::All { is_remote: false, .. }) => {
+                Some(ports_from(flagged, share(task, count))?)
+            }
+            (None, LaunchScope::Task(position)) if is_slurm => {
                 let beside =
                     |hosts: &[String]| hosts.iter().filter(|host| **host == position.hosts[task]).count();
                 Some(ports_from(flagged, share(beside(&position.hosts[..task]), beside(&position.hosts)))?)
             }
             _ => Some(ports_from(flagged, share(0, 1))?),
         };
-        let derived =
-            if let Scope::Task(position) = &self.scope { Some(position.hosts[task].clone()) } else { None };
-        Ok(Task { host: own.address.clone().or(derived), flags: own, ids, ports })
+        let derived = if let LaunchScope::Task(position) = &self.scope {
+            Some(position.hosts[task].clone())
+        } else {
+            None
+        };
+        Ok(DitaskTask { host: own.address.clone().or(derived), flags: own, ids, ports })
     }
 
     /// What all workers of one task attach to, outside it.
-    pub(super) fn targets(&self, tasks: &[Task], task: usize) -> Result<Vec<Target>, Invalid> {
-        let parse =
-            |list: &Text| list.items().map(|item| self.target(tasks, item)).collect::<Result<Vec<_>, _>>();
+    pub(super) fn targets(&self, tasks: &[DitaskTask], task: usize) -> Result<Vec<AttachTarget>, Invalid> {
+        let parse = |list: &FlagValue| {
+            list.items().map(|item| self.target(tasks, item)).collect::<Result<Vec<_>, _>>()
+        };
         let flagged = self.flags.attach_to.as_ref().map(parse).transpose()?;
         let own = tasks[task].flags.attach_to.as_ref().map(parse).transpose();
         let own = own.map_err(|invalid| invalid.at("attach_to").at(&task.to_string()).at("tasks"))?;
         let own = own.unwrap_or_else(|| self.earlier(0, task, self.procs()).into_iter().collect());
         Ok(match (flagged, &self.scope) {
-            (Some(flagged), Scope::All { .. }) => [own, flagged].concat(),
+            (Some(flagged), LaunchScope::All { .. }) => [own, flagged].concat(),
             (Some(flagged), _) if self.platform == Some(Platform::Kubernetes) => flagged,
             _ => own,
         })
     }
 
     /// Those that the topology attaches one of a row of groups to. Each group has `size` workers.
-    pub(super) fn earlier(&self, first: usize, place: usize, size: usize) -> Option<Target> {
+    pub(super) fn earlier(&self, first: usize, place: usize, size: usize) -> Option<AttachTarget> {
         let groups = match self.flags.topology.as_deref() {
             Some("mesh") => place,
             Some("star") => place.min(1),
             _ => 0,
         };
-        (groups > 0).then(|| Target::Workers(first..first + groups * size))
+        (groups > 0).then(|| AttachTarget::Workers(first..first + groups * size))
     }
 
-    fn target(&self, tasks: &[Task], text: &str) -> Result<Target, Invalid> {
-        let worker = |found: usize| Target::Workers(found..found + 1);
+    fn target(&self, tasks: &[DitaskTask], text: &str) -> Result<AttachTarget, Invalid> {
+        let worker = |found: usize| AttachTarget::Workers(found..found + 1);
         if let Some(id) = text.strip_prefix("$node.") {
             let ids = || tasks.iter().flat_map(|task| &task.ids);
             return ids().position(|known| known.to_string() == id).map(worker).ok_or_else(|| {
@@ -142,10 +151,12 @@ impl Ditask {
                 .help("write tcp://HOST:PORT or ipc://PATH, or in a spec $node.ID"));
         }
         let is_theirs = |worker: &usize| self.address_of(tasks, *worker).as_deref() == Some(text);
-        Ok((0..tasks.len() * self.procs()).find(is_theirs).map_or(Target::Address(text.to_owned()), worker))
+        Ok((0..tasks.len() * self.procs())
+            .find(is_theirs)
+            .map_or(AttachTarget::Address(text.to_owned()), worker))
     }
 
-    pub(super) fn address_of(&self, tasks: &[Task], worker: usize) -> Option<String> {
+    pub(super) fn address_of(&self, tasks: &[DitaskTask], worker: usize) -> Option<String> {
         let task = &tasks[worker / self.procs()];
         Some(tcp(task.host.as_ref()?, task.ports.as_ref()?[worker % self.procs()]))
     }
@@ -173,11 +184,11 @@ fn pick(numbers: &[i64], (places, total): (Range<usize>, usize), what: &str) -> 
     }
 }
 
-fn ids_from(list: &Text, share: (Range<usize>, usize)) -> Result<Vec<i64>, Invalid> {
+fn ids_from(list: &FlagValue, share: (Range<usize>, usize)) -> Result<Vec<i64>, Invalid> {
     pick(&list.numbers("a node id")?, share, "node ids")
 }
 
-fn ports_from(list: &Text, share: (Range<usize>, usize)) -> Result<Vec<u16>, Invalid> {
+fn ports_from(list: &FlagValue, share: (Range<usize>, usize)) -> Result<Vec<u16>, Invalid> {
     let numbers = Vec::from_iter(list.numbers::<u16>("a port")?.into_iter().map(i64::from));
     if numbers == [0] {
         return Ok(vec![0; share.0.len()]);

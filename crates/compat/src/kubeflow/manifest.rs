@@ -28,14 +28,14 @@ const RETIRED: [&str; 2] = ["podTemplateOverrides", "podSpecOverrides"];
 
 /// One object, from a file or a cluster.
 #[derive(Debug, Clone)]
-pub struct Manifest {
+pub struct KubeflowManifest {
     object: Value,
     source: Option<Source>,
     /// The keys that lead to it in its document.
     place: Vec<String>,
 }
 
-impl Manifest {
+impl KubeflowManifest {
     pub fn new(object: Value) -> Self {
         Self { object, source: None, place: Vec::new() }
     }
@@ -141,14 +141,14 @@ fn explain(error: &str) -> Invalid {
 
 /// What the files of one `runyard run` hold.
 #[derive(Debug, Clone)]
-pub struct Manifests {
-    pub train_job: Manifest,
-    runtimes: Vec<Manifest>,
+pub struct KubeflowManifests {
+    pub train_job: KubeflowManifest,
+    runtimes: Vec<KubeflowManifest>,
     /// Objects of other kinds, each as `KIND NAME`.
     pub others: Vec<String>,
 }
 
-impl Manifests {
+impl KubeflowManifests {
     /// Whether a file holds Kubernetes objects, and not a job.
     pub fn are_in(source: &Source) -> bool {
         let is_object = |object: Value| object.get("apiVersion").or(object.get("kind")).is_some();
@@ -158,12 +158,13 @@ impl Manifests {
     }
 
     pub fn read(sources: &[Source]) -> Result<Self, Invalid> {
-        let (mut train_jobs, mut runtimes, mut others) = (Vec::new(), Vec::<Manifest>::new(), Vec::new());
+        let (mut train_jobs, mut runtimes, mut others) =
+            (Vec::new(), Vec::<KubeflowManifest>::new(), Vec::new());
         for manifest in objects(sources)? {
             let refuse = |invalid: Invalid, key| Err(manifest.blame(invalid.at(key)));
             let (version, ours) = (manifest.object["apiVersion"].as_str(), format!("{GROUP}/{VERSION}"));
             let kinds = [TRAIN_JOB, RUNTIME, CLUSTER_RUNTIME];
-            let is_same = |other: &Manifest| {
+            let is_same = |other: &KubeflowManifest| {
                 (other.kind(), other.name(), other.namespace())
                     == (manifest.kind(), manifest.name(), manifest.namespace())
             };
@@ -195,7 +196,7 @@ impl Manifests {
                 }
             }
         }
-        let names: Vec<&str> = train_jobs.iter().map(Manifest::name).collect();
+        let names: Vec<&str> = train_jobs.iter().map(KubeflowManifest::name).collect();
         if names.len() > 1 {
             return Err(Invalid::new(format!("there are {} TrainJobs: {}", names.len(), names.join(", ")))
                 .help("give one to each `runyard run`"));
@@ -209,8 +210,8 @@ impl Manifests {
     }
 
     /// The TrainJob's runtime, if the files have it.
-    pub fn runtime(&self, wanted: &RuntimeRef) -> Option<Manifest> {
-        let is_visible = |runtime: &Manifest| {
+    pub fn runtime(&self, wanted: &RuntimeRef) -> Option<KubeflowManifest> {
+        let is_visible = |runtime: &KubeflowManifest| {
             let namespaces = runtime.namespace().zip(self.train_job.namespace());
             runtime.kind() == CLUSTER_RUNTIME || namespaces.is_none_or(|(theirs, ours)| theirs == ours)
         };
@@ -219,7 +220,7 @@ impl Manifests {
     }
 
     /// The stock runtime of that name, for when nothing else has one.
-    pub fn stock_runtime(&self, wanted: &RuntimeRef) -> Result<Manifest, Invalid> {
+    pub fn stock_runtime(&self, wanted: &RuntimeRef) -> Result<KubeflowManifest, Invalid> {
         let (kind, name) = (wanted.kind(), &wanted.name);
         let namesake = self.runtimes.iter().find(|runtime| runtime.name() == name);
         let stock = stock::runtime(name);
@@ -228,10 +229,10 @@ impl Manifests {
                 format!("write `kind: {}` in runtimeRef", other.kind())
             }
             (Some(_), _) => "put the runtime in the TrainJob's namespace".to_owned(),
-            (None, Some(object)) if kind == CLUSTER_RUNTIME => return Ok(Manifest::new(object)),
+            (None, Some(object)) if kind == CLUSTER_RUNTIME => return Ok(KubeflowManifest::new(object)),
             (None, Some(_)) => format!("the stock runtime of that name is a {CLUSTER_RUNTIME}"),
             (None, None) => {
-                let known = self.runtimes.iter().map(Manifest::name).chain(stock::NAMES);
+                let known = self.runtimes.iter().map(KubeflowManifest::name).chain(stock::NAMES);
                 let choice = Invalid::unknown("runtime", name, known).help.unwrap_or_default();
                 format!("give its file with another -f; otherwise, {choice}")
             }
@@ -241,7 +242,7 @@ impl Manifests {
     }
 }
 
-fn objects(sources: &[Source]) -> Result<Vec<Manifest>, Invalid> {
+fn objects(sources: &[Source]) -> Result<Vec<KubeflowManifest>, Invalid> {
     let too_many = || {
         Invalid::new(format!("the files pass the limit of {DOCUMENTS} objects"))
             .help("give one TrainJob and its runtime")
@@ -249,7 +250,7 @@ fn objects(sources: &[Source]) -> Result<Vec<Manifest>, Invalid> {
     let mut objects = Vec::new();
     for document in sources.iter().flat_map(Source::documents) {
         let object: Value = document.parse_manifest()?;
-        let found = |object: &Value, place| Manifest {
+        let found = |object: &Value, place| KubeflowManifest {
             object: object.clone(),
             source: Some(document.clone()),
             place,

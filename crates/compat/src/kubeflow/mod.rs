@@ -19,8 +19,8 @@ mod torchtune;
 mod translate;
 
 pub use self::api::RuntimeRef;
-pub use self::manifest::{Manifest, Manifests};
+pub use self::manifest::{KubeflowManifest, KubeflowManifests};
 pub use self::names::{
     CLUSTER_RUNTIME, DEFAULT_MANAGER, GROUP, NAME_LABEL, RUNTIME, STEP_LABEL, TRAIN_JOB, VERSION,
 };
-pub use self::translate::{Target, Translation, translate};
+pub use self::translate::{KubeflowTranslation, NodeKind, translate};

@@ -14,7 +14,7 @@ use super::frameworks::{self, Framework};
 use super::off_cluster::StepAdapter;
 use super::pods::Pods;
 use super::step::{DATASET, MODEL, Step, TRAINER, merge_metadata};
-use super::{DEFAULT_MANAGER, Manifest, annotations, order, rules, torchtune};
+use super::{DEFAULT_MANAGER, KubeflowManifest, annotations, order, rules, torchtune};
 use crate::process::Process;
 
 const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
@@ -36,7 +36,7 @@ const UNUSED_IN_JOB: [&str; 11] = [
 
 /// What the job's nodes will be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Target {
+pub enum NodeKind {
     /// Pods, which the controller makes. `suspend`, `managedBy` and queues are its business.
     Controller,
     /// Pods, for a run that a user submits.
@@ -48,7 +48,7 @@ pub enum Target {
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Translation {
+pub struct KubeflowTranslation {
     /// Its first role is the trainer.
     pub job: Job,
     /// What the job does not honour.
@@ -62,12 +62,12 @@ pub struct Translation {
 /// `flags` is what the command line gives. Its command, shape, resources, image and runtime are for the trainer, and are
 /// applied here. The rest only stands in for what a cluster would have supplied, and the caller applies it.
 pub fn translate(
-    train_job: &Manifest,
-    runtime: &Manifest,
-    target: Target,
+    train_job: &KubeflowManifest,
+    runtime: &KubeflowManifest,
+    target: NodeKind,
     flags: &Job,
-) -> Result<Translation, Invalid> {
-    let mut translator = Translator {
+) -> Result<KubeflowTranslation, Invalid> {
+    let mut translator = KubeflowTranslator {
         name: train_job.name(),
         train_job: train_job.train_job()?,
         runtime: runtime.runtime()?,
@@ -90,12 +90,12 @@ pub fn translate(
     }
     let retained_claims = translator.pods(&steps).map_err(about_train_job)?;
 
-    let Translator { mut job, warnings, train_job: ours, runtime: theirs, .. } = translator;
+    let KubeflowTranslator { mut job, warnings, train_job: ours, runtime: theirs, .. } = translator;
     annotations::apply(&theirs.metadata.annotations, &mut job).map_err(|invalid| runtime.blame(invalid))?;
     annotations::apply(&ours.metadata.annotations, &mut job).map_err(about_train_job)?;
     let names = theirs.spec.template.spec.replicated_jobs.into_iter().map(|job| job.name).collect();
     job.roles = steps.into_iter().map(|step| (step.name, step.role)).collect();
-    Ok(Translation { job, warnings, steps: names, retained_claims })
+    Ok(KubeflowTranslation { job, warnings, steps: names, retained_claims })
 }
 
 /// By now a step's fields may have come from the runtime, a patch or the TrainJob, so no line is shown.
@@ -108,19 +108,19 @@ fn seconds(count: u32) -> Span {
     Span(Duration::from_secs(count.into()))
 }
 
-struct Translator<'a> {
+struct KubeflowTranslator<'a> {
     name: &'a str,
     train_job: TrainJob,
     runtime: Runtime,
-    target: Target,
+    target: NodeKind,
     flags: &'a Job,
     job: Job,
     warnings: Vec<String>,
 }
 
-impl Translator<'_> {
+impl KubeflowTranslator<'_> {
     fn has_pods(&self) -> bool {
-        matches!(self.target, Target::Controller | Target::Pods)
+        matches!(self.target, NodeKind::Controller | NodeKind::Pods)
     }
 
     fn allow_restarts(&mut self, restarts: Option<u32>) {
@@ -139,7 +139,7 @@ impl Translator<'_> {
         );
         let (TrainJob { metadata, spec }, theirs) = (&self.train_job, &self.runtime.spec);
         let (set, is_submitted, lacks_pods) =
-            (&theirs.template.spec, self.target != Target::Controller, !self.has_pods());
+            (&theirs.template.spec, self.target != NodeKind::Controller, !self.has_pods());
         let queue = metadata.labels.get(QUEUE_LABEL).filter(|_| is_submitted);
         if spec.suspend && is_submitted && queue.is_none() {
             let invalid = Invalid::new("the TrainJob is suspended, and nothing would resume it")
@@ -172,7 +172,7 @@ impl Translator<'_> {
         self.job.name = Some(self.name.to_owned());
         self.job.time = spec.active_deadline_seconds.map(seconds);
         match self.target {
-            Target::Controller | Target::Pods => {
+            NodeKind::Controller | NodeKind::Pods => {
                 // The code is the image's, unless the command line points at some of the user's.
                 self.job.in_place = self.flags.command.is_none() && self.flags.include.is_empty();
                 // As under Trainer, a TrainJob keeps what it writes to its own volumes.
@@ -184,12 +184,12 @@ impl Translator<'_> {
                 self.job.options.insert("kubernetes".to_owned(), given.collect());
             }
             // A container's command replaces the entry point.
-            Target::Containers => drop(
+            NodeKind::Containers => drop(
                 self.job
                     .options
                     .insert("docker".to_owned(), [("entrypoint".to_owned(), false.into())].into()),
             ),
-            Target::Hosts => {}
+            NodeKind::Hosts => {}
         }
         Ok(())
     }
@@ -259,7 +259,7 @@ impl Translator<'_> {
     fn role(&mut self, step: &mut Step, is_alone: bool) -> Result<(), Invalid> {
         let mut framework = if step.is(TRAINER) { self.trainer(step)? } else { Framework::plain() };
         self.job_fields(step, is_alone)?;
-        let has_image = self.target != Target::Hosts || (step.is(TRAINER) && self.flags.image.is_some());
+        let has_image = self.target != NodeKind::Hosts || (step.is(TRAINER) && self.flags.image.is_some());
         ensure_command(step, has_image)?;
         let mut folder = None;
         if self.has_pods() {

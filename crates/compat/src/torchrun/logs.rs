@@ -11,7 +11,7 @@ use crate::text::Text;
 
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
-pub struct Logs {
+pub struct TorchrunLogs {
     /// The start of the path of this launch's folder in `--log-dir`.
     pub folder: Option<PathBuf>,
     redirects: Choice,
@@ -69,7 +69,7 @@ impl Choice {
     }
 }
 
-impl Logs {
+impl TorchrunLogs {
     pub(super) fn of(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self, Invalid> {
         let given = |flag: &str| flags.get(flag).map(String::as_str).filter(|value| !value.is_empty());
         let ranks = given("local-ranks-filter").into_iter().flat_map(|list| list.split(','));

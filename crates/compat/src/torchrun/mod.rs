@@ -12,7 +12,7 @@ use runyard_core::units::Span;
 use runyard_core::{Invalid, Job};
 
 pub use self::arguments::Arguments;
-pub use self::logs::{Logs, StreamRoute};
+pub use self::logs::{StreamRoute, TorchrunLogs};
 pub use self::rendezvous::Rendezvous;
 use crate::argparse::{Flags, Whole, value};
 use crate::process::Process;
@@ -46,7 +46,7 @@ CUDA_VISIBLE_DEVICES=$own LOCAL_RANK=0 exec "$@""#;
 
 /// Who starts the nodes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Starter {
+pub enum NodeLauncher {
     /// The user runs the command on each.
     User,
     Backend,
@@ -58,7 +58,7 @@ pub struct Translated {
     pub job: Job,
     /// How the commands on several hosts find each other.
     pub rendezvous: Option<Rendezvous>,
-    pub logs: Logs,
+    pub logs: TorchrunLogs,
     /// Each flag that has no effect, with the reason.
     pub notes: Vec<String>,
 }
@@ -66,7 +66,7 @@ pub struct Translated {
 /// `variable` reads the command's own environment.
 pub fn translate(
     arguments: &Arguments<'_, String>,
-    starter: Starter,
+    launcher: NodeLauncher,
     variable: &dyn Fn(&str) -> Option<String>,
 ) -> Result<Translated, Invalid> {
     let (flags, mut job, mut notes) = (&arguments.flags, Job::default(), Vec::new());
@@ -90,7 +90,7 @@ pub fn translate(
                 .map(|_| format!("--{flag} has no effect: {reason}")),
         );
     }
-    let rendezvous = Rendezvous::of(flags, nodes, starter, &mut notes)?;
+    let rendezvous = Rendezvous::of(flags, nodes, launcher, &mut notes)?;
 
     let mut variables = named_variables(flags)?;
     if rendezvous.is_none() {
@@ -108,7 +108,7 @@ pub fn translate(
     let name = if flags.contains_key("module") { program.file_name() } else { program.file_stem() };
     job.name =
         name.map(|name| name.to_string_lossy().chars().take(runyard_core::limits::NAME_CHARS).collect());
-    Ok(Translated { job, rendezvous, logs: Logs::of(flags, variable)?, notes })
+    Ok(Translated { job, rendezvous, logs: TorchrunLogs::of(flags, variable)?, notes })
 }
 
 /// If these words run torchrun: its workers' Python, and how many words come before its arguments.

@@ -6,7 +6,7 @@ use runyard_core::Invalid;
 use runyard_core::job::Nodes;
 use runyard_core::units::Span;
 
-use super::{RENDEZVOUS_FLAGS, Starter};
+use super::{NodeLauncher, RENDEZVOUS_FLAGS};
 use crate::argparse::{Flags, Whole, boolean, value};
 
 const STATIC_PORT: u16 = 29_500;
@@ -45,7 +45,7 @@ impl Rendezvous {
     pub(super) fn of(
         flags: &Flags,
         nodes: Nodes,
-        starter: Starter,
+        launcher: NodeLauncher,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>, Invalid> {
         let given = |flag: &str| flags.get(flag).map(|value| value.trim()).filter(|value| !value.is_empty());
@@ -67,7 +67,7 @@ impl Rendezvous {
             .help("count nodes from 0, and give --nnodes"));
         }
 
-        if starter == Starter::Backend {
+        if launcher == NodeLauncher::Backend {
             if node_rank > 0 {
                 return Err(Invalid::new("with -b, one command starts every node")
                     .help("run it once, without --node-rank"));

@@ -12,7 +12,7 @@ pub(super) const DEFAULT_IMAGE: &str = "ghcr.io/pytorch/torchx:0.7.0";
 #[serde(default)]
 pub struct App {
     pub(super) name: String,
-    pub(super) roles: Vec<Role>,
+    pub(super) roles: Vec<AppRole>,
     /// Of a built-in component's flags that have no effect.
     #[serde(skip)]
     pub(super) warnings: Vec<String>,
@@ -23,7 +23,7 @@ pub struct App {
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub(super) struct Role {
+pub(super) struct AppRole {
     pub name: String,
     pub image: String,
     pub entrypoint: String,
@@ -33,10 +33,10 @@ pub(super) struct Role {
     pub min_replicas: Option<i64>,
     pub max_retries: u32,
     pub retry_policy: RetryPolicy,
-    pub resource: Resource,
+    pub resource: AppResource,
     /// A run's nodes reach each other on every port, and TorchX publishes none beyond them.
     pub port_map: IndexMap<String, u16>,
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<AppMount>,
     #[serde(flatten)]
     pub others: IndexMap<String, Value>,
 }
@@ -54,7 +54,7 @@ pub(super) enum RetryPolicy {
 /// An amount that is not above zero is not asked for.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub(super) struct Resource {
+pub(super) struct AppResource {
     pub cpu: f64,
     pub gpu: f64,
     #[serde(rename = "memMB")]
@@ -63,7 +63,7 @@ pub(super) struct Resource {
     pub devices: IndexMap<String, u32>,
 }
 
-impl Resource {
+impl AppResource {
     pub fn new(cpu: u32, gpu: u32, mebibytes: u32) -> Self {
         Self { cpu: cpu.into(), gpu: gpu.into(), mebibytes: mebibytes.into(), ..Self::default() }
     }
@@ -71,7 +71,7 @@ impl Resource {
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Mount {
+pub(super) enum AppMount {
     Device { src_path: String, dst_path: String, permissions: String },
     Bind { src_path: String, dst_path: String, read_only: bool },
     Volume { src: String, dst_path: String, read_only: bool },

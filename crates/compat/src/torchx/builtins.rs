@@ -5,8 +5,8 @@ use std::path::Path;
 use runyard_core::Invalid;
 use runyard_core::job::{Env, Nodes};
 
-use super::app::{App, DEFAULT_IMAGE, Resource, Role};
-use super::{Config, named_resources, syntax};
+use super::app::{App, AppResource, AppRole, DEFAULT_IMAGE};
+use super::{TorchxConfig, named_resources, syntax};
 use crate::argparse::{Flags, Grammar, Parsed, Whole, boolean, value};
 
 /// Where the first replica's torchrun listens, in TorchX's macros. The port follows.
@@ -34,17 +34,17 @@ const MOUNTS: Parameter = ("mounts", None, "Such as type=bind,src=/data,dst=/dat
 const DEBUG: Parameter = ("debug", Some("False"), "Set torch's and NCCL's variables for debugging");
 const REPLICAS: Parameter = ("num_replicas", Some("1"), "Replicas");
 
-pub struct BuiltIn {
+pub struct BuiltInComponent {
     pub name: &'static str,
     pub summary: &'static str,
     pub parameters: &'static [Parameter],
     /// The name of the parameter that takes the remaining words.
     rest: Option<&'static str>,
-    build: fn(&Call<'_>) -> Result<App, Invalid>,
+    build: fn(&ComponentCall<'_>) -> Result<App, Invalid>,
 }
 
-pub const BUILT_INS: [BuiltIn; 7] = [
-    BuiltIn {
+pub const BUILT_INS: [BuiltInComponent; 7] = [
+    BuiltInComponent {
         name: "dist.ddp",
         summary: "Run a script as torchrun would",
         parameters: &[
@@ -68,7 +68,7 @@ pub const BUILT_INS: [BuiltIn; 7] = [
         rest: Some("script_args"),
         build: ddp,
     },
-    BuiltIn {
+    BuiltInComponent {
         name: "dist.spmd",
         summary: "Like dist.ddp, sized by a named resource",
         parameters: &[
@@ -86,7 +86,7 @@ pub const BUILT_INS: [BuiltIn; 7] = [
         rest: Some("args"),
         build: spmd,
     },
-    BuiltIn {
+    BuiltInComponent {
         name: "utils.binary",
         summary: "Run a program",
         parameters: &[
@@ -100,21 +100,21 @@ pub const BUILT_INS: [BuiltIn; 7] = [
         ],
         rest: Some("args"),
         build: |call| {
-            let role = Role {
+            let role = AppRole {
                 image: "<NONE>".to_owned(),
                 ..call.role("binary", call.required("entrypoint")?, call.rest.clone())?
             };
             Ok(app(call.required("name")?, role))
         },
     },
-    BuiltIn {
+    BuiltInComponent {
         name: "utils.echo",
         summary: "Print a message",
         parameters: &[("msg", Some("hello world"), "The message"), IMAGE, REPLICAS],
         rest: None,
         build: |call| Ok(app("echo", call.role("echo", "echo", vec![call.required("msg")?.to_owned()])?)),
     },
-    BuiltIn {
+    BuiltInComponent {
         name: "utils.python",
         summary: "Run Python",
         parameters: &[
@@ -132,7 +132,7 @@ pub const BUILT_INS: [BuiltIn; 7] = [
         rest: Some("args"),
         build: python,
     },
-    BuiltIn {
+    BuiltInComponent {
         name: "utils.sh",
         summary: "Run a command through sh",
         parameters: &[IMAGE, REPLICAS, CPU, GPU, MEMORY, HOST, ENV, RETRIES, MOUNTS],
@@ -147,7 +147,7 @@ pub const BUILT_INS: [BuiltIn; 7] = [
             Ok(app("sh", role))
         },
     },
-    BuiltIn {
+    BuiltInComponent {
         name: "utils.touch",
         summary: "Touch a file",
         parameters: &[("file", None, "Its path"), IMAGE],
@@ -163,12 +163,12 @@ pub enum Evaluated {
     NeedsTorchx(Invalid),
 }
 
-impl BuiltIn {
+impl BuiltInComponent {
     /// `variable` reads the command's own environment.
     pub fn evaluate(
         &self,
         words: &[String],
-        config: &Config,
+        config: &TorchxConfig,
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Evaluated, Invalid> {
         let names = Vec::from_iter(self.parameters.iter().map(|parameter| parameter.0));
@@ -233,7 +233,7 @@ impl BuiltIn {
                 Some(format!("--{name} has no effect{}", help.strip_prefix("No effect")?))
             })
             .collect();
-        let app = (self.build)(&Call { component: self.name, flags, rest, variable })?;
+        let app = (self.build)(&ComponentCall { component: self.name, flags, rest, variable })?;
         Ok(Evaluated::App(App { warnings, ..app }))
     }
 
@@ -252,14 +252,14 @@ impl BuiltIn {
     }
 }
 
-struct Call<'a> {
+struct ComponentCall<'a> {
     component: &'a str,
     flags: Flags,
     rest: Vec<String>,
     variable: &'a dyn Fn(&str) -> Option<String>,
 }
 
-impl Call<'_> {
+impl ComponentCall<'_> {
     fn text(&self, name: &str) -> Option<&str> {
         self.flags.get(name).map(String::as_str)
     }
@@ -287,16 +287,18 @@ impl Call<'_> {
     }
 
     /// With what the parameters that many components share say.
-    fn role(&self, name: &str, entrypoint: &str, args: Vec<String>) -> Result<Role, Invalid> {
+    fn role(&self, name: &str, entrypoint: &str, args: Vec<String>) -> Result<AppRole, Invalid> {
         // TorchX takes a zero for "the usual".
         let amount = |name, zero, unset| {
             Ok::<_, Invalid>(self.number(name)?.map_or(unset, |count| if count == 0 { zero } else { count }))
         };
         let resource = match self.text("h").and_then(named_resources::find) {
             Some(named) => named,
-            None => Resource::new(amount("cpu", 2, 1)?, amount("gpu", 0, 0)?, amount("memMB", 1024, 1024)?),
+            None => {
+                AppResource::new(amount("cpu", 2, 1)?, amount("gpu", 0, 0)?, amount("memMB", 1024, 1024)?)
+            }
         };
-        Ok(Role {
+        Ok(AppRole {
             name: name.to_owned(),
             image: self.text("image").unwrap_or_default().to_owned(),
             entrypoint: entrypoint.to_owned(),
@@ -309,7 +311,7 @@ impl Call<'_> {
                 self.text("mounts").unwrap_or_default(),
                 (self.variable)("HOME").as_deref(),
             )?,
-            ..Role::default()
+            ..AppRole::default()
         })
     }
 
@@ -319,11 +321,11 @@ impl Call<'_> {
     }
 }
 
-fn app(name: &str, role: Role) -> App {
+fn app(name: &str, role: AppRole) -> App {
     App { name: name.to_owned(), roles: vec![role], ..App::default() }
 }
 
-fn python(call: &Call<'_>) -> Result<App, Invalid> {
+fn python(call: &ComponentCall<'_>) -> Result<App, Invalid> {
     let (flag, program) = call.one_of(&["script", "m", "c"])?;
     let words = (flag != "script").then(|| format!("-{flag}")).into_iter().chain([program.to_owned()]);
     let mut role = call.role("python", "python", words.chain(call.rest.clone()).collect())?;
@@ -331,13 +333,13 @@ fn python(call: &Call<'_>) -> Result<App, Invalid> {
     Ok(app(call.required("name")?, role))
 }
 
-fn ddp(call: &Call<'_>) -> Result<App, Invalid> {
+fn ddp(call: &ComponentCall<'_>) -> Result<App, Invalid> {
     let shape = call.required("j")?.to_lowercase();
     let (nodes, procs) = shape.split_once('x').unwrap_or(("1", &shape));
     distributed(call, nodes, procs)
 }
 
-fn spmd(call: &Call<'_>) -> Result<App, Invalid> {
+fn spmd(call: &ComponentCall<'_>) -> Result<App, Invalid> {
     let (shape, host) = (call.required("j")?.to_lowercase(), call.required("h")?);
     match (shape.split_once('x'), named_resources::find(host).unwrap_or_default().gpu) {
         (Some((nodes, procs)), _) => distributed(call, nodes, procs),
@@ -347,7 +349,7 @@ fn spmd(call: &Call<'_>) -> Result<App, Invalid> {
     }
 }
 
-fn distributed(call: &Call<'_>, nodes: &str, procs: &str) -> Result<App, Invalid> {
+fn distributed(call: &ComponentCall<'_>, nodes: &str, procs: &str) -> Result<App, Invalid> {
     let bad_shape =
         |help| Invalid::new(format!("-j cannot be `{}`", call.text("j").unwrap_or_default())).help(help);
     let range: Nodes = nodes.parse().map_err(bad_shape)?;

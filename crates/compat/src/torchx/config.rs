@@ -14,9 +14,9 @@ const NO_SECTION: &str = "\0";
 pub(super) type Section = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Default)]
-pub struct Config(BTreeMap<String, Section>);
+pub struct TorchxConfig(BTreeMap<String, Section>);
 
-impl Config {
+impl TorchxConfig {
     /// Where two files give one key, the first wins.
     pub fn parse(files: &[Source]) -> Result<Self, Invalid> {
         let mut config = Self::default();

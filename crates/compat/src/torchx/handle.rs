@@ -11,13 +11,13 @@ pub fn handle(scheduler: &str, id: &str) -> String {
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Handle {
+pub struct AppHandle {
     pub run: String,
     pub role: Option<String>,
     pub replicas: Vec<u32>,
 }
 
-impl FromStr for Handle {
+impl FromStr for AppHandle {
     type Err = &'static str;
 
     /// A run's id alone will do, as will `last`.
@@ -43,8 +43,8 @@ mod tests {
 
     #[test]
     fn an_empty_part_is_not_filled_by_the_next() {
-        assert!("slurm://torchx//train".parse::<Handle>().is_err());
-        let Handle { run, role, replicas } = "slurm://torchx/id//1".parse().unwrap();
+        assert!("slurm://torchx//train".parse::<AppHandle>().is_err());
+        let AppHandle { run, role, replicas } = "slurm://torchx/id//1".parse().unwrap();
         assert_eq!((run.as_str(), role, replicas), ("id", None, vec![1]));
     }
 }

@@ -13,10 +13,10 @@ mod syntax;
 mod translate;
 
 pub use self::app::App;
-pub use self::builtins::{BUILT_INS, BuiltIn, Evaluated};
-pub use self::config::Config;
-pub use self::handle::{Handle, SESSION, handle};
+pub use self::builtins::{BUILT_INS, BuiltInComponent, Evaluated};
+pub use self::config::TorchxConfig;
+pub use self::handle::{AppHandle, SESSION, handle};
 pub use self::ignore::exclusions;
-pub use self::run::Run;
-pub use self::schedulers::{RunOption, SCHEDULERS, Scheduler, Settings};
-pub use self::translate::{Environment, Translation, translate};
+pub use self::run::TorchxRun;
+pub use self::schedulers::{RunOption, SCHEDULERS, SchedulerSettings, TorchxScheduler};
+pub use self::translate::{TorchxEnvironment, TorchxTranslation, translate};

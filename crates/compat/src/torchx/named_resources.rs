@@ -1,6 +1,6 @@
 //! The machine sizes that TorchX has names for.
 
-use super::app::Resource;
+use super::app::AppResource;
 
 pub(super) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 const EFA: &str = "vpc.amazonaws.com/efa";
@@ -55,18 +55,18 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
     GENERIC.iter().map(|entry| entry.0).chain(AWS.iter().map(|entry| entry.0))
 }
 
-pub(super) fn find(name: &str) -> Option<Resource> {
+pub(super) fn find(name: &str) -> Option<AppResource> {
     if ["NULL", "MISSING"].contains(&name) {
-        return Some(Resource::default());
+        return Some(AppResource::default());
     }
     if let Some((_, cpus, gpus, mebibytes)) = GENERIC.into_iter().find(|entry| entry.0 == name) {
-        return Some(Resource::new(cpus, gpus, mebibytes));
+        return Some(AppResource::new(cpus, gpus, mebibytes));
     }
     let (_, [cpus, gpus, gibibytes, adapters, trainium]) = AWS.into_iter().find(|entry| entry.0 == name)?;
     let devices = [(EFA, adapters), (NEURON, trainium)].into_iter().filter(|(_, count)| *count > 0);
-    Some(Resource {
+    Some(AppResource {
         capabilities: [(INSTANCE_TYPE.to_owned(), name.trim_start_matches("aws_").into())].into(),
         devices: devices.map(|(name, count)| (name.to_owned(), count)).collect(),
-        ..Resource::new(cpus, gpus, gibibytes * USABLE_MIB)
+        ..AppResource::new(cpus, gpus, gibibytes * USABLE_MIB)
     })
 }

@@ -3,7 +3,7 @@
 use runyard_core::job::{Env, Nodes, Procs, Restarts};
 use runyard_core::{Invalid, shell};
 
-use super::app::Role;
+use super::app::AppRole;
 use super::builtins::FIRST_HOST;
 use super::syntax;
 use crate::argparse::value;
@@ -17,20 +17,20 @@ pub(super) const REPLICA_VARIABLE: &str = "RUNYARD_REPLICA";
 const TRANSLATED: [&str; 9] =
     ["nnodes", "nproc-per-node", "max-restarts", "rdzv-id", "role", "tee", "module", "no-python", "run-path"];
 
-pub(super) struct Work {
+pub(super) struct RoleWork {
     pub process: Process,
     /// Where runyard starts the workers in torchrun's place.
-    pub workers: Option<Workers>,
+    pub workers: Option<TorchrunWorkers>,
 }
 
-pub(super) struct Workers {
+pub(super) struct TorchrunWorkers {
     pub procs: Procs,
     pub restarts: u32,
     pub variables: Env,
 }
 
 /// `image_root` is what `${img_root}` stands for.
-pub(super) fn work(role: &Role, nodes: Nodes, image_root: &str) -> Result<Work, Invalid> {
+pub(super) fn work(role: &AppRole, nodes: Nodes, image_root: &str) -> Result<RoleWork, Invalid> {
     let fill = |text: &String| fill_macros(text, image_root);
     let env = role.env.iter().map(|(name, value)| (name.clone(), fill(value))).collect();
     let has_own_settings = role.env.keys().any(|name| name.starts_with("PET_"));
@@ -50,7 +50,7 @@ pub(super) fn work(role: &Role, nodes: Nodes, image_root: &str) -> Result<Work, 
             ([Text::literal(&role.entrypoint)].into_iter().chain(role.args.iter().map(fill)).collect(), None)
         }
     };
-    Ok(Work { process: Process { words, env, folder: None }, workers })
+    Ok(RoleWork { process: Process { words, env, folder: None }, workers })
 }
 
 fn fill_macros(text: &str, image_root: &str) -> Text {
@@ -64,7 +64,7 @@ fn fill_macros(text: &str, image_root: &str) -> Text {
 }
 
 /// The other macros' values are always plain.
-fn check_image_root(role: &Role, image_root: &str) -> Result<(), Invalid> {
+fn check_image_root(role: &AppRole, image_root: &str) -> Result<(), Invalid> {
     let marked = role.args.iter().map(|word| fill_macros(word, &shell::MARK.to_string()).to_string());
     let words = Vec::from_iter([role.entrypoint.clone()].into_iter().chain(marked));
     if image_root.is_empty() || shell::is_plain(image_root) || !shell::marks_code(&words) {
@@ -75,7 +75,7 @@ fn check_image_root(role: &Role, image_root: &str) -> Result<(), Invalid> {
 }
 
 /// What follows `torchrun`, in a role that runs nothing else.
-fn torchrun_words(role: &Role) -> Option<Vec<String>> {
+fn torchrun_words(role: &AppRole) -> Option<Vec<String>> {
     let words = match (role.entrypoint.as_str(), &role.args[..]) {
         ("bash" | "sh", [flag, line]) if flag == "-c" => {
             // Only a line that quoting made is sure to hold nothing for the shell to do.
@@ -90,7 +90,7 @@ fn torchrun_words(role: &Role) -> Option<Vec<String>> {
 }
 
 /// None unless the replicas form one group, and nothing is lost without torchrun.
-fn workers(arguments: &Arguments<'_, String>, nodes: Nodes) -> Option<Workers> {
+fn workers(arguments: &Arguments<'_, String>, nodes: Nodes) -> Option<TorchrunWorkers> {
     let mut flags = arguments.flags.clone();
     flags.retain(|name, value| *name != "rdzv-id" || value != "${app_id}");
     let (theirs, procs) = torchrun::shape(&flags).ok()?;
@@ -99,5 +99,5 @@ fn workers(arguments: &Arguments<'_, String>, nodes: Nodes) -> Option<Workers> {
         .ok()
         .filter(|variables| variables.values().all(|value| !value.contains('$')))?;
     let restarts = value::<Restarts>(&flags, "max-restarts").ok()?.map_or(0, |restarts| restarts.0);
-    (is_translated && theirs.get() == nodes.get()).then_some(Workers { procs, restarts, variables })
+    (is_translated && theirs.get() == nodes.get()).then_some(TorchrunWorkers { procs, restarts, variables })
 }

@@ -2,8 +2,8 @@
 
 use runyard_core::Invalid;
 
-use super::Config;
-use super::schedulers::{Scheduler, Settings};
+use super::TorchxConfig;
+use super::schedulers::{SchedulerSettings, TorchxScheduler};
 use crate::argparse::{Grammar, OwnFlags, Parsed};
 
 const GRAMMAR: Grammar<'_> = Grammar {
@@ -21,9 +21,9 @@ const CONFIG_KEYS: [&str; 3] = ["scheduler", "workspace", "component"];
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Run {
-    pub scheduler: Scheduler,
-    pub settings: Settings,
+pub struct TorchxRun {
+    pub scheduler: TorchxScheduler,
+    pub settings: SchedulerSettings,
     pub dry_run: bool,
     pub wait: bool,
     pub log: bool,
@@ -36,15 +36,15 @@ pub struct Run {
     pub arguments: Vec<String>,
 }
 
-impl Run {
-    pub fn parse(words: &[String], config: &Config, own: OwnFlags<'_>) -> Result<Self, Invalid> {
+impl TorchxRun {
+    pub fn parse(words: &[String], config: &TorchxConfig, own: OwnFlags<'_>) -> Result<Self, Invalid> {
         let Parsed { flags, own, mut rest } = GRAMMAR.parse(words, own)?;
         let defaults = config.section("cli:run");
         if let Some(key) = defaults.keys().find(|key| !CONFIG_KEYS.contains(&key.as_str())) {
             return Err(Invalid::unknown("key of [cli:run] in .torchxconfig", key, CONFIG_KEYS));
         }
         let given = |name: &str| flags.get(name).or(defaults.get(name)).cloned();
-        let scheduler = Scheduler::named(given("scheduler").as_deref().unwrap_or("local_docker"))?;
+        let scheduler = TorchxScheduler::named(given("scheduler").as_deref().unwrap_or("local_docker"))?;
         let workspace = flags.get("buck-target").cloned().or_else(|| given("workspace"));
         let workspace = workspace.map(|url| url.trim_start_matches("file://").to_owned());
         if let Some(url) = workspace.as_ref().filter(|url| url.contains("://")) {
@@ -54,7 +54,7 @@ impl Run {
         let has_name = rest.first().is_some_and(|word| !word.starts_with('-'));
         let component = if has_name { rest.split_off_first() } else { defaults.get("component") };
         Ok(Self {
-            settings: Settings::of(
+            settings: SchedulerSettings::of(
                 flags.get("scheduler_args").map_or("", String::as_str),
                 config,
                 &scheduler,

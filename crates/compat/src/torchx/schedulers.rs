@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use runyard_core::Invalid;
 use serde::Serialize;
 
-use super::{Config, syntax};
+use super::{TorchxConfig, syntax};
 use crate::argparse::boolean;
 
 /// Each with the backend that stands for it.
@@ -73,13 +73,13 @@ const OPTIONS: [RunOption; 21] = [
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Scheduler {
+pub struct TorchxScheduler {
     /// As in a handle.
     pub name: String,
     pub backend: String,
 }
 
-impl Scheduler {
+impl TorchxScheduler {
     /// By TorchX's name or the backend's. Any other may be a plugin's.
     pub fn named(typed: &str) -> Result<Self, Invalid> {
         let typed = typed.trim().to_lowercase();
@@ -113,10 +113,14 @@ impl Scheduler {
 
 /// A scheduler's options: those of `-cfg`, over those of its section in `.torchxconfig`.
 #[derive(Debug, Clone, Default)]
-pub struct Settings(pub IndexMap<String, String>);
+pub struct SchedulerSettings(pub IndexMap<String, String>);
 
-impl Settings {
-    pub(super) fn of(typed: &str, config: &Config, scheduler: &Scheduler) -> Result<Self, Invalid> {
+impl SchedulerSettings {
+    pub(super) fn of(
+        typed: &str,
+        config: &TorchxConfig,
+        scheduler: &TorchxScheduler,
+    ) -> Result<Self, Invalid> {
         // `torchx configure` writes these for what is not set.
         let is_set = |(_, value): &(String, String)| value != "None" && !value.starts_with("#FIXME");
         Ok(Self(

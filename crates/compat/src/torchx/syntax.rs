@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use runyard_core::Invalid;
 
-use super::app::Mount;
+use super::app::AppMount;
 
 /// `A=1,B=2`. A value may itself be a list: a pair ends at the last comma or semicolon before the next `=`.
 pub(super) fn pairs(typed: &str) -> Result<IndexMap<String, String>, Invalid> {
@@ -31,7 +31,7 @@ pub(super) fn list(typed: &str) -> impl Iterator<Item = &str> {
 }
 
 /// `type=bind,src=/a,dst=/b,readonly,type=volume,…`, in which each `type` starts another.
-pub(super) fn mounts(typed: &str, home: Option<&str>) -> Result<Vec<Mount>, Invalid> {
+pub(super) fn mounts(typed: &str, home: Option<&str>) -> Result<Vec<AppMount>, Invalid> {
     let invalid = |problem: &str| {
         Invalid::new(format!("a mount in `{typed}` {problem}"))
             .help("write it like type=bind,src=/data,dst=/data,readonly")
@@ -58,10 +58,10 @@ pub(super) fn mounts(typed: &str, home: Option<&str>) -> Result<Vec<Mount>, Inva
                 let in_home =
                     src.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')).zip(home);
                 let src_path = in_home.map_or(src.clone(), |(rest, home)| format!("{home}{rest}"));
-                Mount::Bind { src_path, dst_path: field("dst")?, read_only }
+                AppMount::Bind { src_path, dst_path: field("dst")?, read_only }
             }
-            "volume" => Mount::Volume { src, dst_path: field("dst")?, read_only },
-            "device" => Mount::Device {
+            "volume" => AppMount::Volume { src, dst_path: field("dst")?, read_only },
+            "device" => AppMount::Device {
                 dst_path: field("dst").unwrap_or(src.clone()),
                 src_path: src,
                 permissions: field("perm").unwrap_or("rwm".into()),

@@ -5,19 +5,19 @@ use runyard_core::units::{Amount, Memory};
 use runyard_core::{Invalid, Job};
 use serde_json::{Value, json};
 
-use super::app::{App, DEFAULT_IMAGE, Mount, Resource, RetryPolicy, Role};
+use super::app::{App, AppMount, AppResource, AppRole, DEFAULT_IMAGE, RetryPolicy};
 use super::config::TRACKERS;
 use super::named_resources::INSTANCE_TYPE;
-use super::role::{self, FIRST_HOST_VARIABLE, REPLICA_VARIABLE, Work};
-use super::{Config, Run, handle, syntax};
+use super::role::{self, FIRST_HOST_VARIABLE, REPLICA_VARIABLE, RoleWork};
+use super::{TorchxConfig, TorchxRun, handle, syntax};
 use crate::text::Text;
 use crate::torchrun::definition;
 
 const RUNTIME: &str = "torchx";
 
 /// What the command finds where it runs.
-pub struct Environment<'a> {
-    pub config: &'a Config,
+pub struct TorchxEnvironment<'a> {
+    pub config: &'a TorchxConfig,
     pub variables: &'a Env,
     pub folder: &'a str,
     /// It then takes the place of TorchX's default one.
@@ -26,7 +26,7 @@ pub struct Environment<'a> {
 
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
-pub struct Translation {
+pub struct TorchxTranslation {
     pub job: Job,
     /// Each field or option that has no effect.
     pub warnings: Vec<String>,
@@ -35,16 +35,20 @@ pub struct Translation {
     pub job_dir: Option<String>,
 }
 
-struct Translator<'a> {
-    run: &'a Run,
-    here: &'a Environment<'a>,
-    done: Translation,
+struct TorchxTranslator<'a> {
+    run: &'a TorchxRun,
+    here: &'a TorchxEnvironment<'a>,
+    done: TorchxTranslation,
     options: Options,
     prepends_folder: bool,
     shares_out_gpus: bool,
 }
 
-pub fn translate(app: &App, run: &Run, here: &Environment<'_>) -> Result<Translation, Invalid> {
+pub fn translate(
+    app: &App,
+    run: &TorchxRun,
+    here: &TorchxEnvironment<'_>,
+) -> Result<TorchxTranslation, Invalid> {
     if app.roles.is_empty() {
         return Err(
             Invalid::new(format!("the application {} has no roles", app.name)).help("give its AppDef one")
@@ -52,7 +56,7 @@ pub fn translate(app: &App, run: &Run, here: &Environment<'_>) -> Result<Transla
     }
     let (done, options) = Default::default();
     let mut translator =
-        Translator { run, here, done, options, prepends_folder: false, shares_out_gpus: true };
+        TorchxTranslator { run, here, done, options, prepends_folder: false, shares_out_gpus: true };
     translator.done.warnings.clone_from(&app.warnings);
     translator.settings()?;
     translator.tracking();
@@ -68,7 +72,7 @@ pub fn translate(app: &App, run: &Run, here: &Environment<'_>) -> Result<Transla
         }
     }
 
-    let Translator { mut done, options, .. } = translator;
+    let TorchxTranslator { mut done, options, .. } = translator;
     let first_host = if run.scheduler.backend == "local" { "localhost" } else { "{first_addr}" };
     let variables = [(FIRST_HOST_VARIABLE, first_host), (REPLICA_VARIABLE, "{node_rank}")];
     let variables = variables.map(|(name, value)| (name.to_owned(), value.to_owned()));
@@ -80,7 +84,7 @@ pub fn translate(app: &App, run: &Run, here: &Environment<'_>) -> Result<Transla
     Ok(done)
 }
 
-impl Translator<'_> {
+impl TorchxTranslator<'_> {
     fn settings(&mut self) -> Result<(), Invalid> {
         let (mut settings, job) = (self.run.settings.clone(), &mut self.done.job);
         let has_workspace = self.run.workspace.as_deref() != Some("");
@@ -164,7 +168,7 @@ impl Translator<'_> {
 
     /// What `torchx.tracker` reads in a worker.
     fn tracking(&mut self) {
-        let Environment { config, variables, .. } = self.here;
+        let TorchxEnvironment { config, variables, .. } = self.here;
         let given = |name: &str, otherwise: Option<String>| {
             Some((name.to_owned(), variables.get(name).cloned().or(otherwise)?))
         };
@@ -183,7 +187,7 @@ impl Translator<'_> {
         self.done.job.env.insert("TORCHX_JOB_ID".to_owned(), handle(&self.run.scheduler.name, "{run_id}"));
     }
 
-    fn role(&mut self, number: usize, role: &Role) -> Result<job::Role, Invalid> {
+    fn role(&mut self, number: usize, role: &AppRole) -> Result<job::Role, Invalid> {
         let (fewest, most) = (role.min_replicas.unwrap_or(role.num_replicas), role.num_replicas);
         let nodes: Nodes = format!("{fewest}:{most}")
             .parse()
@@ -194,7 +198,7 @@ impl Translator<'_> {
             "slurm" => ".",
             _ => "",
         };
-        let Work { mut process, workers } = role::work(role, nodes, image_root)?;
+        let RoleWork { mut process, workers } = role::work(role, nodes, image_root)?;
         let needs_shell = process.words.iter().chain(process.env.values()).any(|text| text.known().is_none());
         if backend == "local" && (needs_shell || self.prepends_folder || process.env.contains_key("PATH")) {
             let mut folders = [process.env.shift_remove("PATH"), Some(Text::literal(self.here.folder))];
@@ -244,7 +248,7 @@ impl Translator<'_> {
         Ok(translated)
     }
 
-    fn image(&mut self, role: &Role) -> Option<String> {
+    fn image(&mut self, role: &AppRole) -> Option<String> {
         let is_default = role.image.starts_with(DEFAULT_IMAGE.trim_end_matches(|c| c != ':'));
         if ["", "<NONE>"].contains(&&*role.image) || (is_default && self.here.site_has_image) {
             return None;
@@ -255,8 +259,8 @@ impl Translator<'_> {
         self.run.scheduler.has_containers().then(|| role.image.clone())
     }
 
-    fn resources(&mut self, role: &Role) -> Result<Resources, Invalid> {
-        let Resource { cpu, gpu, mebibytes, capabilities, devices } = &role.resource;
+    fn resources(&mut self, role: &AppRole) -> Result<Resources, Invalid> {
+        let AppResource { cpu, gpu, mebibytes, capabilities, devices } = &role.resource;
         let amount = |count: f64| {
             (count > 0.0).then(|| count.to_string().parse::<Amount>().map_err(Invalid::new)).transpose()
         };
@@ -291,10 +295,10 @@ impl Translator<'_> {
     }
 
     /// Every role gets every mount.
-    fn mount(&mut self, mount: &Mount) -> Result<(), Invalid> {
-        let (Mount::Bind { dst_path: target, .. }
-        | Mount::Volume { dst_path: target, .. }
-        | Mount::Device { dst_path: target, .. }) = mount;
+    fn mount(&mut self, mount: &AppMount) -> Result<(), Invalid> {
+        let (AppMount::Bind { dst_path: target, .. }
+        | AppMount::Volume { dst_path: target, .. }
+        | AppMount::Device { dst_path: target, .. }) = mount;
         let mode = |read_only: &bool| if *read_only { ":ro" } else { "" };
         let refuse = |what: &str, help: &str| {
             Err(Invalid::new(format!("{what} cannot be mounted at {target} on {}", self.run.scheduler.name))
@@ -306,7 +310,7 @@ impl Translator<'_> {
                     .warnings
                     .push(format!("as in TorchX, {} mounts nothing at {target}", self.run.scheduler.name));
             }
-            (Mount::Bind { src_path, read_only, .. }, _) => {
+            (AppMount::Bind { src_path, read_only, .. }, _) => {
                 let mount: job::Mount =
                     format!("{src_path}:{target}{}", mode(read_only)).parse().map_err(Invalid::new)?;
                 match self.done.job.mounts.iter().find(|other| other.target == mount.target) {
@@ -320,24 +324,24 @@ impl Translator<'_> {
                     }
                 }
             }
-            (Mount::Volume { src, read_only, .. }, "kubernetes") => {
+            (AppMount::Volume { src, read_only, .. }, "kubernetes") => {
                 self.add_to("claims", format!("{src}:{target}{}", mode(read_only)))
             }
-            (Mount::Volume { src, .. }, _) => {
+            (AppMount::Volume { src, .. }, _) => {
                 return refuse(
                     &format!("the volume {src}"),
                     "bind its folder, which `docker volume inspect` names",
                 );
             }
-            (Mount::Device { src_path, permissions, .. }, "docker")
+            (AppMount::Device { src_path, permissions, .. }, "docker")
                 if src_path == target && permissions.contains('r') && permissions.contains('w') =>
             {
                 self.add_to("devices", src_path.clone());
             }
-            (Mount::Device { .. }, "docker") => {
+            (AppMount::Device { .. }, "docker") => {
                 return refuse("a renamed or restricted device", "leave out its dst and perm");
             }
-            (Mount::Device { .. }, _) => {
+            (AppMount::Device { .. }, _) => {
                 return refuse(
                     "a device",
                     "it would take a privileged pod; ask for it in the Resource's `devices`",

@@ -6,7 +6,7 @@ mod words;
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{MARK, OUTPUT, Place, Quote, Reading, VARIABLE, is_in_name, is_name};
+use super::{MARK, OUTPUT, Quote, Reading, ShellPosition, VARIABLE, is_in_name, is_name};
 
 /// Of brackets and of scripts within scripts.
 const DEEPEST: usize = 32;
@@ -16,13 +16,13 @@ const EVALUATED: [&str; 7] = ["RANDOM", "SRANDOM", "OPTIND", "SECONDS", "HISTCMD
 
 pub(super) struct Script {
     /// One for each [`MARK`].
-    pub places: Vec<Place>,
+    pub places: Vec<ShellPosition>,
     /// It reads a variable's value as code, as in `eval "$x"`.
     pub evaluates_variables: bool,
 }
 
 #[derive(Default)]
-struct Word {
+struct ScriptWord {
     /// With its quotes taken off.
     text: String,
     span: Range<usize>,
@@ -47,7 +47,7 @@ struct Parser<'a> {
     text: &'a str,
     at: usize,
     depth: usize,
-    places: Vec<Place>,
+    places: Vec<ShellPosition>,
     here_documents: Vec<HereDocument>,
     /// Files that the script writes, and so may run.
     written: HashSet<String>,
@@ -75,10 +75,10 @@ pub(super) fn read(text: &str, depth: usize) -> Script {
     places
         .iter_mut()
         .filter(|_| is_unclear || (evaluates_variables && reads_input))
-        .for_each(Place::evaluate);
+        .for_each(ShellPosition::evaluate);
     let marks = text.matches(MARK).count();
     if places.len() != marks {
-        places = vec![Place::new(Reading::Code, None); marks];
+        places = vec![ShellPosition::new(Reading::Code, None); marks];
     }
     Script { places, evaluates_variables }
 }
@@ -133,7 +133,7 @@ impl<'a> Parser<'a> {
     fn skip_to(&mut self, end: usize, reading: Reading) {
         for (offset, _) in self.text[self.at..end].match_indices(MARK) {
             let at = self.at + offset;
-            self.places.push(Place::new(reading, Some(at..at + 1)));
+            self.places.push(ShellPosition::new(reading, Some(at..at + 1)));
         }
         self.at = end;
     }
@@ -149,10 +149,10 @@ impl<'a> Parser<'a> {
             _ => before.ends_with('$'),
         };
         let quote = if let Reading::Word(quote) = reading { quote } else { Quote::None };
-        self.places.push(Place {
+        self.places.push(ShellPosition {
             is_joined: is_joined || follows_joined,
             quote,
-            ..Place::new(reading, None)
+            ..ShellPosition::new(reading, None)
         });
         self.places.len() - 1
     }
@@ -164,6 +164,6 @@ impl<'a> Parser<'a> {
     }
 
     fn evaluate(&mut self, places: Range<usize>) {
-        self.places[places].iter_mut().for_each(Place::evaluate);
+        self.places[places].iter_mut().for_each(ShellPosition::evaluate);
     }
 }

@@ -1,21 +1,21 @@
 //! Tells which of a team's clusters a machine belongs to.
 
 use super::Machine;
-use super::python_re::Pattern;
-use super::tree::{Content, Node, normal};
+use super::python_re::PythonRegex;
+use super::tree::{Content, YamlNode, normal};
 use crate::Invalid;
 
 const CONDITIONS: [&str; 4] = ["hostname", "variable", "path", "slurm_cluster"];
 
 /// Whether any of these rules has all of its conditions met.
-pub(super) fn matches(rules: &Node, machine: &dyn Machine) -> Result<bool, Invalid> {
+pub(super) fn matches(rules: &YamlNode, machine: &dyn Machine) -> Result<bool, Invalid> {
     for (index, rule) in rules.items().iter().enumerate() {
         let is_listed = matches!(rules.content, Content::List(_));
         let place = |invalid: Invalid| if is_listed { invalid.at(&index.to_string()) } else { invalid };
         let conditions = rule.entries().map_err(|invalid| place(invalid.help(EXAMPLE)))?;
         let mut holds = !conditions.is_empty();
         for (key, value) in conditions {
-            let condition = Condition::read(key, value).map_err(|invalid| place(invalid.at(key)))?;
+            let condition = DetectRule::read(key, value).map_err(|invalid| place(invalid.at(key)))?;
             holds = holds && condition.holds(machine).map_err(|invalid| place(invalid.at(key)))?;
         }
         if holds {
@@ -27,22 +27,22 @@ pub(super) fn matches(rules: &Node, machine: &dyn Machine) -> Result<bool, Inval
 
 const EXAMPLE: &str = r"write a rule like {hostname: '\.hpc\.example\.org$'}";
 
-enum Condition<'a> {
-    HostName(Box<Pattern>),
+enum DetectRule<'a> {
+    HostName(Box<PythonRegex>),
     /// `NAME` or `NAME=VALUE`.
     Variable(&'a str),
     Path(&'a str),
     SlurmCluster(&'a str),
 }
 
-impl<'a> Condition<'a> {
-    fn read(key: &str, value: &'a Node) -> Result<Self, Invalid> {
+impl<'a> DetectRule<'a> {
+    fn read(key: &str, value: &'a YamlNode) -> Result<Self, Invalid> {
         let text = || match value.text()? {
             "" => Err(Invalid::new("this condition is empty").help(EXAMPLE)),
             text => Ok(text),
         };
         Ok(match normal(key).as_str() {
-            "hostname" => Self::HostName(Box::new(Pattern::new(text()?)?)),
+            "hostname" => Self::HostName(Box::new(PythonRegex::new(text()?)?)),
             "variable" | "env" => Self::Variable(text()?),
             "path" => Self::Path(text()?),
             "slurm_cluster" => Self::SlurmCluster(text()?),

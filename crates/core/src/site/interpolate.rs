@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 
 use super::Machine;
-use super::tree::{Content, Node};
+use super::tree::{Content, YamlNode};
 use crate::{Invalid, limits};
 
 /// The keys that leader from the top of the file to a value.
 type Place = Vec<String>;
 
 pub(super) struct Interpolator<'a> {
-    root: &'a Node,
+    root: &'a YamlNode,
     machine: &'a dyn Machine,
     /// The values that are being resolved, the outermost first.
     chain: Vec<Place>,
@@ -23,12 +23,12 @@ pub(super) struct Interpolator<'a> {
 }
 
 impl<'a> Interpolator<'a> {
-    pub fn new(root: &'a Node, machine: &'a dyn Machine) -> Self {
+    pub fn new(root: &'a YamlNode, machine: &'a dyn Machine) -> Self {
         Self { root, machine, chain: Vec::new(), depth: 0, values: 0, bytes: 0, referenced: HashSet::new() }
     }
 
     /// Resolves `node`, which is at `place`, and all below it. An error's field starts at the top of the file.
-    pub fn resolve(&mut self, node: &Node, place: &[String]) -> Result<Node, Invalid> {
+    pub fn resolve(&mut self, node: &YamlNode, place: &[String]) -> Result<YamlNode, Invalid> {
         let below = |key: &str| [place, &[key.to_owned()]].concat();
         let content = match &node.content {
             Content::Text(text) => self.resolve_text(text, place).map_err(|mut invalid| {
@@ -49,7 +49,7 @@ impl<'a> Interpolator<'a> {
             other => other.clone(),
         };
         self.values += 1;
-        Ok(Node { content, location: node.location })
+        Ok(YamlNode { content, location: node.location })
     }
 
     fn resolve_text(&mut self, mut text: &str, place: &[String]) -> Result<Content, Invalid> {
@@ -75,7 +75,8 @@ impl<'a> Interpolator<'a> {
             let slashes = rest.len() - after_slashes.len();
             if let Some(inner) = rest.strip_prefix("${") {
                 *rest = inner;
-                let value = Node { content: self.interpolation(rest, place)?, location: self.root.location };
+                let value =
+                    YamlNode { content: self.interpolation(rest, place)?, location: self.root.location };
                 if joined.is_empty() && mode.is_end(rest) {
                     return Ok(value.content);
                 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use super::Site;
-use super::python_re::{Pattern, Substitution};
+use super::python_re::{PythonRegex, Substitution};
 use crate::Invalid;
 use crate::shell::{self, MARK, Quote, Reading};
 
@@ -73,7 +73,7 @@ impl<'a> PathMap<'a> {
         if self.mappers.is_empty() && !line.contains(REFERENCE) {
             return Ok(line.to_owned());
         }
-        let found = Pattern::new(PATH_IN_SHELL)?.first_groups(line)?;
+        let found = PythonRegex::new(PATH_IN_SHELL)?.first_groups(line)?;
         let mut ends = Vec::from_iter(found.iter().map(|(_, path)| path.start));
         ends.push(line.len());
         let pieces = std::iter::once(0).chain(ends.clone()).zip(ends).map(|(start, end)| &line[start..end]);

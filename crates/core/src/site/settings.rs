@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::python_re::Substitution;
-use super::tree::{Content, Node, normal};
+use super::tree::{Content, YamlNode, normal};
 use super::{Machine, Site};
 use crate::Invalid;
 use crate::check;
@@ -35,9 +35,9 @@ pub(super) const KEYS: [&str; 17] = [
 
 impl Site {
     /// `key` is one of [`KEYS`]. An error's field starts below it.
-    pub(super) fn set(&mut self, key: &str, node: &Node, machine: &dyn Machine) -> Result<(), Invalid> {
+    pub(super) fn set(&mut self, key: &str, node: &YamlNode, machine: &dyn Machine) -> Result<(), Invalid> {
         let text = || Ok::<_, Invalid>(Some(node.text()?.trim().to_owned()).filter(|text| !text.is_empty()));
-        let owned = |node: &Node| node.text().map(str::to_owned);
+        let owned = |node: &YamlNode| node.text().map(str::to_owned);
         match key {
             "backend" => self.backend = text()?,
             "runs_dir" => self.runs_dir = text()?.map(|path| folder(&path, machine)).transpose()?,
@@ -79,20 +79,20 @@ impl Site {
 }
 
 fn map<T>(
-    node: &Node,
-    read: impl Fn(&str, &Node) -> Result<T, Invalid>,
+    node: &YamlNode,
+    read: impl Fn(&str, &YamlNode) -> Result<T, Invalid>,
 ) -> Result<IndexMap<String, T>, Invalid> {
     let entry = |(key, value): (&str, _)| Ok((key.to_owned(), read(key, value).map_err(|bad| bad.at(key))?));
     node.entries()?.into_iter().map(entry).collect()
 }
 
-fn list<T>(node: &Node, read: impl Fn(&Node) -> Result<T, Invalid>) -> Result<Vec<T>, Invalid> {
+fn list<T>(node: &YamlNode, read: impl Fn(&YamlNode) -> Result<T, Invalid>) -> Result<Vec<T>, Invalid> {
     let items = node.items().iter().enumerate().filter(|(_, item)| !matches!(item.content, Content::Null));
     items.map(|(index, item)| read(item).map_err(|invalid| invalid.at(&index.to_string()))).collect()
 }
 
 /// Slurm's form of a list.
-fn commas(node: &Node) -> Result<String, Invalid> {
+fn commas(node: &YamlNode) -> Result<String, Invalid> {
     Ok(list(node, |item| Ok(item.text()?.trim().to_owned()))?.join(","))
 }
 
@@ -105,9 +105,9 @@ fn folder(path: &str, machine: &dyn Machine) -> Result<String, Invalid> {
     Ok(below_home.zip(machine.variable("HOME")).map_or_else(|| path.to_owned(), |(rest, home)| home + rest))
 }
 
-fn runtime(name: &str, node: &Node) -> Result<Definition, Invalid> {
+fn runtime(name: &str, node: &YamlNode) -> Result<Definition, Invalid> {
     let example = "name each runtime, like `runtimes: {speech: {depends: [torch], env: {NCCL_DEBUG: WARN}}}`";
-    let owned = |node: &Node| node.text().map(str::to_owned);
+    let owned = |node: &YamlNode| node.text().map(str::to_owned);
     let mut definition = Definition::default();
     for (key, value) in node.entries().map_err(|invalid| invalid.help(example))? {
         match normal(key).as_str() {
@@ -124,7 +124,7 @@ fn runtime(name: &str, node: &Node) -> Result<Definition, Invalid> {
     definition.check(name).map(|()| definition)
 }
 
-fn resources(node: &Node) -> Result<Resources, Invalid> {
+fn resources(node: &YamlNode) -> Result<Resources, Invalid> {
     let example = "name each size, like `resources: {big: {cpus: 64, gpus: 8, memory: 500G}}`";
     let mut resources = Resources::default();
     for (key, value) in node.entries().map_err(|invalid| invalid.help(example))? {

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::interpolate::Interpolator;
 use super::settings::{KEYS, RUNTIMES};
-use super::tree::{Content, Node, normal};
+use super::tree::{Content, YamlNode, normal};
 use super::{DEFAULT, Machine, Site, detect};
 use crate::Invalid;
 use crate::yaml::Source;
@@ -15,12 +15,12 @@ pub type Origins = IndexMap<String, String>;
 #[derive(Debug, Clone)]
 pub struct Team {
     source: Source,
-    root: Node,
+    root: YamlNode,
 }
 
 impl Team {
     pub fn parse(source: Source) -> Result<Self, Invalid> {
-        let team = Self { root: Node::parse(&source)?, source };
+        let team = Self { root: YamlNode::parse(&source)?, source };
         let is_setting = |key: &str| KEYS.contains(&normal(key).as_str());
         let clusters = team.clusters();
         let needs_none = matches!(team.root.content, Content::Null)
@@ -150,7 +150,7 @@ impl Team {
     }
 
     /// Other tools read the same file, so only what looks like a slip is an error.
-    fn judge_unknown(&self, cluster: &str, key: &str, node: &Node) -> Result<String, Invalid> {
+    fn judge_unknown(&self, cluster: &str, key: &str, node: &YamlNode) -> Result<String, Invalid> {
         let is_meant = |known: &&str| strsim::damerau_levenshtein(known, &normal(key)) <= 1 + known.len() / 8;
         match KEYS.into_iter().find(is_meant) {
             Some(meant) => Err(self.locate(Invalid::unknown("key", key, [meant]).at(key).at(cluster))),
@@ -189,7 +189,7 @@ impl Team {
         invalid
     }
 
-    fn line_of(&self, node: &Node) -> String {
+    fn line_of(&self, node: &YamlNode) -> String {
         format!("{}:{}", self.source.name(), node.location.line())
     }
 }

@@ -10,7 +10,7 @@ use crate::yaml::{Entries, Raw, Source};
 const MERGE_KEY: &str = "<<";
 
 #[derive(Debug, Clone)]
-pub(super) struct Node {
+pub(super) struct YamlNode {
     pub content: Content,
     /// Of its key, if it has one.
     pub location: Location,
@@ -22,11 +22,11 @@ pub(super) enum Content {
     Text(String),
     /// A number or a boolean, with its spelling: `1.10` and `no` are often meant as text.
     Typed(Value, String),
-    List(Vec<Node>),
-    Map(IndexMap<String, Node>),
+    List(Vec<YamlNode>),
+    Map(IndexMap<String, YamlNode>),
 }
 
-impl Node {
+impl YamlNode {
     pub fn parse(source: &Source) -> Result<Self, Invalid> {
         Self::build(source.parse_unmerged()?, source)
     }

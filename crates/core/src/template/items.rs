@@ -16,7 +16,7 @@ const EXEC_BYTES: usize = (2 << 20) - (128 << 10);
 /// Leaves room for a variable's name.
 const PIECE_BYTES: usize = limits::ARGUMENT_BYTES - 64;
 
-struct Word {
+struct TemplateWord {
     template: Template,
     marked: String,
     read: Places,
@@ -26,7 +26,7 @@ struct Word {
 
 /// What all of a stage's tasks have in common.
 pub struct ItemCommand {
-    words: Vec<Word>,
+    words: Vec<TemplateWord>,
     env: Vec<(String, Template)>,
     is_batched: bool,
 }
@@ -70,7 +70,7 @@ impl ItemCommand {
             let whole_scripts = places.filter(|it| it.reading == Reading::Argument && it.argument.is_none());
             whole_scripts.for_each(|place| place.reading = Reading::Code);
         }
-        let word = |((template, marked), read): ((Template, String), Places)| Word {
+        let word = |((template, marked), read): ((Template, String), Places)| TemplateWord {
             names_variable: marked.contains(ITEM_VARIABLE),
             template,
             marked,
@@ -110,7 +110,7 @@ impl ItemCommand {
                     "pass {{}} as an argument, or read the items from {ITEM_VARIABLE}, one a line"
                 )));
             }
-            let is_whole = |place: &shell::Place| place.argument == Some(0..word.marked.len());
+            let is_whole = |place: &shell::ShellPosition| place.argument == Some(0..word.marked.len());
             if word.template.has_holes() && (!self.is_batched || word.read.places.iter().all(is_whole)) {
                 for item in items {
                     let mut argument = Vec::new();
@@ -165,7 +165,7 @@ impl Filled {
     }
 }
 
-impl Word {
+impl TemplateWord {
     /// Appends that part of the word, for one item.
     fn fill(&self, part: Range<usize>, item: &[u8], variable: &str, to: &mut Vec<u8>) -> Result<(), Invalid> {
         let first = self.marked[..part.start].matches(MARK).count();

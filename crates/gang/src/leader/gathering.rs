@@ -12,7 +12,7 @@ use crate::ranks::{self, Ranks};
 use crate::roles::Roles;
 use crate::runner_set::RunnerSet;
 use crate::timing::SETTLE;
-use crate::work::Context;
+use crate::work::WorkContext;
 use crate::{Now, Replacement, budget};
 
 const NODES_NAMED: usize = 8;
@@ -64,8 +64,10 @@ impl Leader {
         ranks::shortfall(&self.plan, &self.membership)
             .into_iter()
             .for_each(|message| self.tell(EventKind::warning(message)));
-        let (plan, cx) =
-            (self.plan.clone(), &mut Context { now, cache: &mut self.cache, membership: &self.membership });
+        let (plan, cx) = (
+            self.plan.clone(),
+            &mut WorkContext { now, cache: &mut self.cache, membership: &self.membership },
+        );
         self.work = Some(match plan.tasks {
             Some(_) => Box::new(RunnerSet::new(plan, cx)),
             None => Box::new(Roles::new(plan, self.replacement, ranks, cx.cache)),

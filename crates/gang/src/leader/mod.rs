@@ -20,7 +20,7 @@ use crate::member::LeaseGrant;
 use crate::membership::Membership;
 use crate::state_cache::{Revision, StateCache};
 use crate::timing::Timing;
-use crate::work::{Context, Effect, Verdict, Workload};
+use crate::work::{Effect, LeaderAction, WorkContext, Workload};
 use crate::{Action, Connection, Disconnect, DispatcherEvent, Now, Replacement, StoreReply, failover};
 
 #[derive(Debug)]
@@ -208,9 +208,9 @@ impl Leader {
         let mut verdict = None;
         self.with_work(now, |work, cx| verdict = work.advance(cx));
         match verdict {
-            Some(Verdict::End(outcome)) => self.conclude(now, outcome),
-            Some(Verdict::Requeue(cause)) => self.depart(now, Departure::All, cause, false),
-            Some(Verdict::EndAllocation(cause)) => self.end_allocation(now, cause),
+            Some(LeaderAction::End(outcome)) => self.conclude(now, outcome),
+            Some(LeaderAction::Requeue(cause)) => self.depart(now, Departure::All, cause, false),
+            Some(LeaderAction::EndAllocation(cause)) => self.end_allocation(now, cause),
             None => {}
         }
         self.finish(now);
@@ -271,9 +271,9 @@ impl Leader {
     }
 
     /// Does nothing while nodes are being gathered.
-    fn with_work(&mut self, now: Now, step: impl FnOnce(&mut dyn Workload, &mut Context<'_>)) {
+    fn with_work(&mut self, now: Now, step: impl FnOnce(&mut dyn Workload, &mut WorkContext<'_>)) {
         let Some(work) = &mut self.work else { return };
-        step(work.as_mut(), &mut Context { now, cache: &mut self.cache, membership: &self.membership });
+        step(work.as_mut(), &mut WorkContext { now, cache: &mut self.cache, membership: &self.membership });
         for effect in work.take_effects() {
             match effect {
                 Effect::Dispatcher(command) => self.pending.push(Action::Dispatcher(command)),

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use runyard_proto::control::NodeCommand;
-use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
+use runyard_proto::directory::{Directory, Endpoint, RankState, RoleEntry};
 
-use super::{Context, Effect, RolePhase, Roles, WorkerState};
+use super::{Effect, RolePhase, Roles, WorkContext, WorkerState};
 
 /// Each reader adds this to the pause between two rounds, so that many workers' exits do not swamp the leader.
 const PAUSE_PER_READER: Duration = Duration::from_millis(1);
@@ -38,7 +38,7 @@ impl Readers {
 }
 
 impl Roles {
-    pub(super) fn publish_directory(&mut self, cx: &Context<'_>) {
+    pub(super) fn publish_directory(&mut self, cx: &WorkContext<'_>) {
         if self.readers.deadline().is_none_or(|time| cx.now.clock < time) {
             return;
         }
@@ -52,16 +52,16 @@ impl Roles {
         }
     }
 
-    fn directory(&self, cx: &Context<'_>) -> Directory {
+    fn directory(&self, cx: &WorkContext<'_>) -> Directory {
         let failed: HashSet<u32> = self.failures.iter().map(|(rank, _)| *rank).collect();
         let entry = |role: usize| {
             let booked: HashSet<&u32> = self.roles[role].booked.iter().collect();
             let standing = |rank: u32| {
                 let starts = cx.cache.progress().starts[rank as usize];
                 match self.workers[rank as usize] {
-                    WorkerState::Running => Standing::Running(starts - 1),
-                    WorkerState::Exited if !failed.contains(&rank) => Standing::Succeeded,
-                    _ => Standing::Coming(starts - u32::from(booked.contains(&rank))),
+                    WorkerState::Running => RankState::Running(starts - 1),
+                    WorkerState::Exited if !failed.contains(&rank) => RankState::Succeeded,
+                    _ => RankState::Coming(starts - u32::from(booked.contains(&rank))),
                 }
             };
             RoleEntry {

@@ -9,7 +9,7 @@ use runyard_core::job::RestartScope;
 use runyard_core::units::Span;
 use runyard_proto::control::{Blame, Failure, NodeCommand};
 
-use super::{Context, Role, RolePhase, Roles, Scope, WorkerState};
+use super::{RestartGroup, RolePhase, RoleProgress, Roles, WorkContext, WorkerState};
 use crate::timing::{LATE, ROOT_CAUSE_WAIT, SIGNAL_RACE};
 use crate::{Now, budget};
 
@@ -19,7 +19,7 @@ const FREE_CLASHES: u32 = 5;
 const RECHECK: Duration = Duration::from_secs(1);
 
 impl Roles {
-    pub fn on_exit(&mut self, cx: &mut Context<'_>, rank: u32, failure: Option<Box<Failure>>) {
+    pub fn on_exit(&mut self, cx: &mut WorkContext<'_>, rank: u32, failure: Option<Box<Failure>>) {
         if self.workers.get(rank as usize) != Some(&WorkerState::Running) {
             return;
         }
@@ -40,7 +40,7 @@ impl Roles {
         self.failures.push((rank, *failure));
     }
 
-    pub(super) fn attribute(&self, cx: &Context<'_>, rank: u32, cause: &mut Cause) {
+    pub(super) fn attribute(&self, cx: &WorkContext<'_>, rank: u32, cause: &mut Cause) {
         let place = self.ranks.place_of(rank);
         cause.rank = Some(rank);
         cause.role = Some(self.plan.roles[place.role].name.clone());
@@ -62,7 +62,7 @@ impl Roles {
     }
 
     /// Restarts what the failures in hand call for, or ends the run.
-    pub(super) fn judge(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn judge(&mut self, cx: &mut WorkContext<'_>) {
         let nobody_left_to_blame = self.running == 0
             && !self.has_root_cause
             && self.roles.iter().all(|role| role.finish_at.is_none());
@@ -99,9 +99,9 @@ impl Roles {
                 self.roles[role].pool.blame(self.ranks.place_of(rank).node, &cause);
             }
             let scope = match self.plan.roles[role].restart_scope {
-                RestartScope::Job => Scope::Job,
-                RestartScope::Role => Scope::Role(role),
-                RestartScope::Worker => Scope::Worker(rank),
+                RestartScope::Job => RestartGroup::Job,
+                RestartScope::Role => RestartGroup::Role(role),
+                RestartScope::Worker => RestartGroup::Worker(rank),
             };
             is_fatal = self.is_final(cx, &cause) || !self.restart(cx, scope, rank, &cause, self.plan.grace.0);
         }
@@ -111,7 +111,7 @@ impl Roles {
     }
 
     /// A cut-off node is given up long after its peers have died of it, and may hold the root cause.
-    fn may_hear_of_a_better_cause(&mut self, cx: &Context<'_>) -> bool {
+    fn may_hear_of_a_better_cause(&mut self, cx: &WorkContext<'_>) -> bool {
         if !self.has_root_cause && self.roll_call.is_none() {
             let request_id = self.request_id();
             self.roll_call =
@@ -134,7 +134,7 @@ impl Roles {
         }
     }
 
-    pub(super) fn is_final(&mut self, cx: &mut Context<'_>, cause: &Cause) -> bool {
+    pub(super) fn is_final(&mut self, cx: &mut WorkContext<'_>, cause: &Cause) -> bool {
         let is_listed = self.plan.recovery.final_statuses.contains(&cause.exit_code);
         if is_listed && cx.cache.progress().restarts < self.plan.restarts {
             cx.cache
@@ -147,8 +147,8 @@ impl Roles {
     /// Uses a restart on `scope`, whose `rank` has failed. Returns false if none is left.
     pub(super) fn restart(
         &mut self,
-        cx: &mut Context<'_>,
-        scope: Scope,
+        cx: &mut WorkContext<'_>,
+        scope: RestartGroup,
         rank: u32,
         cause: &Cause,
         grace: Duration,
@@ -172,15 +172,15 @@ impl Roles {
         true
     }
 
-    pub(super) fn hold(&mut self, cx: &Context<'_>, scope: Scope, pause: Duration) {
+    pub(super) fn hold(&mut self, cx: &WorkContext<'_>, scope: RestartGroup, pause: Duration) {
         if pause.is_zero() {
             return;
         }
         self.tell(EventKind::note(format!("attempts keep dying young, so the next waits {}", Span(pause))));
         let roles = match scope {
-            Scope::Job => &mut self.roles[..],
-            Scope::Role(role) => &mut self.roles[role..=role],
-            Scope::Worker(rank) => std::slice::from_mut(&mut self.roles[self.ranks.role_of(rank)]),
+            RestartGroup::Job => &mut self.roles[..],
+            RestartGroup::Role(role) => &mut self.roles[role..=role],
+            RestartGroup::Worker(rank) => std::slice::from_mut(&mut self.roles[self.ranks.role_of(rank)]),
         };
         // The first hold stands, or workers that fail in turn would keep each other waiting.
         roles.iter_mut().for_each(|role| _ = role.held_until.get_or_insert(cx.now.clock + pause));
@@ -208,13 +208,15 @@ impl Roles {
         self.tell(EventKind::Failed { cause, consequence: true });
     }
 
-    fn retry_clash(&mut self, cx: &mut Context<'_>, role: usize) -> bool {
-        let Role { phase: RolePhase::Active { port }, clashes: ..FREE_CLASHES, .. } = self.roles[role] else {
+    fn retry_clash(&mut self, cx: &mut WorkContext<'_>, role: usize) -> bool {
+        let RoleProgress { phase: RolePhase::Active { port }, clashes: ..FREE_CLASHES, .. } =
+            self.roles[role]
+        else {
             return false;
         };
         self.roles[role].clashes += 1;
         self.tell(EventKind::PortClash { role: self.plan.roles[role].name.clone(), port });
-        self.stop_scope(cx, Scope::Role(role), self.plan.grace.0, None);
+        self.stop_scope(cx, RestartGroup::Role(role), self.plan.grace.0, None);
         true
     }
 }

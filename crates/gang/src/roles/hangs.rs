@@ -7,9 +7,9 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
-use runyard_proto::control::{Activity, NodeCommand};
+use runyard_proto::control::{NodeCommand, ProgressAges};
 
-use super::{Context, Effect, Roles, Scope, WorkerState};
+use super::{Effect, RestartGroup, Roles, WorkContext, WorkerState};
 use crate::Now;
 use crate::timing::STACKS;
 use crate::watch::Hang;
@@ -50,7 +50,7 @@ impl Roles {
         nodes
     }
 
-    pub(super) fn probe(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn probe(&mut self, cx: &mut WorkContext<'_>) {
         if self.watch.deadline().is_none_or(|at| cx.now.clock < at) {
             return;
         }
@@ -67,7 +67,7 @@ impl Roles {
         self.watch.open_round(cx.now.clock, request_id, nodes.len());
     }
 
-    pub fn on_activity(&mut self, now: Now, node: u32, request_id: u64, activity: Activity) {
+    pub fn on_activity(&mut self, now: Now, node: u32, request_id: u64, activity: ProgressAges) {
         self.on_roll_call(now, node, request_id);
         if let Some(hang) = self.watch.on_activity(now.clock, request_id, activity) {
             self.collect_stacks(now, None, Some(hang));
@@ -97,7 +97,7 @@ impl Roles {
         }
     }
 
-    pub(super) fn close_stack_collections(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn close_stack_collections(&mut self, cx: &mut WorkContext<'_>) {
         let now = cx.now.clock;
         while let Some(done) = self
             .stack_collections
@@ -128,7 +128,7 @@ impl Roles {
         }
     }
 
-    fn on_hang(&mut self, cx: &mut Context<'_>, hang: &Hang, groups: &[Stack]) {
+    fn on_hang(&mut self, cx: &mut WorkContext<'_>, hang: &Hang, groups: &[Stack]) {
         let Some(any) =
             (0..self.ranks.room()).find(|rank| self.workers[*rank as usize] == WorkerState::Running)
         else {
@@ -144,9 +144,9 @@ impl Roles {
         self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
         // A hung gang can write no checkpoint, and Python runs no handler inside a C call: a grace would be lost time.
         if self.is_final(cx, &cause)
-            || !self.restart(cx, Scope::Job, cause.rank.unwrap_or(any), &cause, Duration::ZERO)
+            || !self.restart(cx, RestartGroup::Job, cause.rank.unwrap_or(any), &cause, Duration::ZERO)
         {
-            self.stop_scope(cx, Scope::Job, Duration::ZERO, None);
+            self.stop_scope(cx, RestartGroup::Job, Duration::ZERO, None);
             self.fail(cause);
         }
     }

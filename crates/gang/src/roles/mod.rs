@@ -25,8 +25,8 @@ use crate::pool::Pool;
 use crate::ranks::Ranks;
 use crate::state_cache::{Revision, StateCache};
 use crate::timing::SIGNAL_RACE;
-use crate::watch::Watch;
-use crate::work::{Context, Effect, Verdict, Workload};
+use crate::watch::HangDetector;
+use crate::work::{Effect, LeaderAction, WorkContext, Workload};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum WorkerState {
@@ -49,24 +49,24 @@ enum RolePhase {
 
 /// What one failure restarts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Scope {
+enum RestartGroup {
     Job,
     Role(usize),
     Worker(u32),
 }
 
-impl From<Scope> for RestartScope {
-    fn from(scope: Scope) -> Self {
+impl From<RestartGroup> for RestartScope {
+    fn from(scope: RestartGroup) -> Self {
         match scope {
-            Scope::Job => Self::Job,
-            Scope::Role(_) => Self::Role,
-            Scope::Worker(_) => Self::Worker,
+            RestartGroup::Job => Self::Job,
+            RestartGroup::Role(_) => Self::Role,
+            RestartGroup::Worker(_) => Self::Worker,
         }
     }
 }
 
 #[derive(Debug)]
-struct Role {
+struct RoleProgress {
     phase: RolePhase,
     after: Vec<usize>,
     /// Others came after it, so once finished it is never run again.
@@ -94,7 +94,7 @@ pub(super) struct Roles {
     plan: Arc<Plan>,
     replacement: Replacement,
     ranks: Ranks,
-    roles: Vec<Role>,
+    roles: Vec<RoleProgress>,
     workers: Vec<WorkerState>,
     /// When each rank was last started.
     launched: Vec<Duration>,
@@ -108,8 +108,8 @@ pub(super) struct Roles {
     has_root_cause: bool,
     /// The nodes that have yet to answer before a worker that only lost a peer is blamed.
     roll_call: Option<(u64, BTreeSet<u32>)>,
-    crash_loops: HashMap<Scope, CrashLoop>,
-    watch: Watch,
+    crash_loops: HashMap<RestartGroup, CrashLoop>,
+    watch: HangDetector,
     stack_collections: Vec<StackCollection>,
     readers: Readers,
     /// The whole job is restarting: nothing starts until all has stopped.
@@ -118,7 +118,7 @@ pub(super) struct Roles {
     killing: bool,
     request_ids: u64,
     effects: Vec<Effect>,
-    verdict: Option<Verdict>,
+    verdict: Option<LeaderAction>,
 }
 
 impl Roles {
@@ -128,7 +128,7 @@ impl Roles {
             // On nodes of another size: no rank may reuse an attempt's logs.
             progress.starts = vec![progress.starts.iter().copied().max().unwrap_or(0); room];
         }
-        let roles = plan.node_ranges().map(|(role, nodes)| Role {
+        let roles = plan.node_ranges().map(|(role, nodes)| RoleProgress {
             phase: if progress.finished.contains(&role.name) {
                 RolePhase::Finished
             } else {
@@ -161,7 +161,7 @@ impl Roles {
             has_root_cause: false,
             roll_call: None,
             crash_loops: HashMap::new(),
-            watch: Watch::new(&plan.recovery),
+            watch: HangDetector::new(&plan.recovery),
             stack_collections: Vec::new(),
             readers: Readers::default(),
             draining: false,
@@ -176,7 +176,13 @@ impl Roles {
         }
     }
 
-    pub fn on_port(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, port: Result<u16, String>) {
+    pub fn on_port(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        node: u32,
+        request_id: u64,
+        port: Result<u16, String>,
+    ) {
         let role = cx.membership.role_of(node);
         if self.roles[role].phase != (RolePhase::Picking { request_id }) {
             return;
@@ -199,7 +205,7 @@ impl Roles {
         }
     }
 
-    fn on_success(&mut self, cx: &Context<'_>, role: usize) {
+    fn on_success(&mut self, cx: &WorkContext<'_>, role: usize) {
         self.roles[role].unfinished -= 1;
         if self.roles[role].unfinished == 0 {
             let wait = if self.replacement.signals_workers() { SIGNAL_RACE } else { Duration::ZERO };
@@ -207,7 +213,7 @@ impl Roles {
         }
     }
 
-    fn finish_if_due(&mut self, cx: &mut Context<'_>, role: usize) {
+    fn finish_if_due(&mut self, cx: &mut WorkContext<'_>, role: usize) {
         if self.roles[role].finish_at.is_some_and(|at| cx.now.clock >= at) {
             let name = self.plan.roles[role].name.clone();
             if self.roles[role].runs_once {
@@ -230,7 +236,7 @@ impl Roles {
         }
     }
 
-    pub fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
+    pub fn advance(&mut self, cx: &mut WorkContext<'_>) -> Option<LeaderAction> {
         self.close_stack_collections(cx);
         if self.ending {
             return None;
@@ -239,7 +245,7 @@ impl Roles {
         // Before judging: a service that fails because its peers have finished is no failure.
         let mut roles = self.roles.iter().zip(&self.plan.roles);
         if roles.all(|(role, plan)| plan.service || role.phase == RolePhase::Finished) {
-            return Some(Verdict::End(Outcome::Succeeded));
+            return Some(LeaderAction::End(Outcome::Succeeded));
         }
         for step in [Self::judge, Self::poll_nodes, Self::probe, Self::start_roles] {
             if self.verdict.is_none() {
@@ -249,7 +255,7 @@ impl Roles {
         self.verdict.take()
     }
 
-    fn start_roles(&mut self, cx: &mut Context<'_>) {
+    fn start_roles(&mut self, cx: &mut WorkContext<'_>) {
         self.unsaved_roster.take_if(|(revision, _)| cx.cache.has_saved(*revision));
         if self.unsaved_roster.is_some_and(|(_, until)| cx.now.clock >= until) {
             let message = "workers cannot start on new nodes while the run's record cannot be written";
@@ -272,8 +278,8 @@ impl Roles {
 
     fn is_ready(&self, role: usize) -> bool {
         let has_passed = |other: &usize| match &self.roles[*other] {
-            Role { phase: RolePhase::Finished, busy, .. } => *busy == 0,
-            Role { phase: RolePhase::Active { .. }, booked, .. } => {
+            RoleProgress { phase: RolePhase::Finished, busy, .. } => *busy == 0,
+            RoleProgress { phase: RolePhase::Active { .. }, booked, .. } => {
                 self.plan.roles[*other].service && booked.is_empty()
             }
             _ => false,
@@ -297,8 +303,9 @@ impl Roles {
         role.booked_at = cache.revision();
     }
 
-    fn launch_booked(&mut self, cx: &Context<'_>, role: usize) {
-        let Role { phase: RolePhase::Active { port }, booked_at, held_until: None, .. } = self.roles[role]
+    fn launch_booked(&mut self, cx: &WorkContext<'_>, role: usize) {
+        let RoleProgress { phase: RolePhase::Active { port }, booked_at, held_until: None, .. } =
+            self.roles[role]
         else {
             return;
         };
@@ -341,21 +348,21 @@ impl Roles {
     /// Stops workers so that they start again.
     fn stop_scope(
         &mut self,
-        cx: &mut Context<'_>,
-        scope: Scope,
+        cx: &mut WorkContext<'_>,
+        scope: RestartGroup,
         grace: Duration,
         checkpoint: Option<Signal>,
     ) {
         match scope {
-            Scope::Worker(rank) if self.ranks.of_role(self.ranks.role_of(rank)).len() > 1 => {
+            RestartGroup::Worker(rank) if self.ranks.of_role(self.ranks.role_of(rank)).len() > 1 => {
                 self.order_stop(&[rank], grace, checkpoint)
             }
             // A role's only worker gets a fresh rendezvous too.
-            Scope::Worker(rank) => {
+            RestartGroup::Worker(rank) => {
                 self.stop_role(cx, self.ranks.role_of(rank), RolePhase::Waiting, grace, checkpoint)
             }
-            Scope::Role(role) => self.stop_role(cx, role, RolePhase::Waiting, grace, checkpoint),
-            Scope::Job => {
+            RestartGroup::Role(role) => self.stop_role(cx, role, RolePhase::Waiting, grace, checkpoint),
+            RestartGroup::Job => {
                 self.draining = true;
                 for role in 0..self.roles.len() {
                     if !(self.roles[role].runs_once && self.roles[role].phase == RolePhase::Finished) {
@@ -368,7 +375,7 @@ impl Roles {
 
     fn stop_role(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut WorkContext<'_>,
         role: usize,
         then: RolePhase,
         grace: Duration,
@@ -419,6 +426,6 @@ impl Roles {
 
     /// The first verdict stands.
     fn fail(&mut self, cause: Cause) {
-        self.verdict.get_or_insert(Verdict::End(Outcome::Failed(cause)));
+        self.verdict.get_or_insert(LeaderAction::End(Outcome::Failed(cause)));
     }
 }

@@ -9,7 +9,7 @@ use runyard_core::state::Wait;
 use runyard_core::units::Span;
 use runyard_proto::control::NodeCommand;
 
-use super::{Context, Effect, RolePhase, Roles, Scope, Verdict, WorkerState};
+use super::{Effect, LeaderAction, RestartGroup, RolePhase, Roles, WorkContext, WorkerState};
 use crate::timing::SETTLE;
 use crate::{budget, ranks};
 
@@ -21,7 +21,7 @@ pub(super) struct Shortage {
 }
 
 impl Roles {
-    fn choose(&self, cx: &Context<'_>, role: usize) -> Option<Vec<u32>> {
+    fn choose(&self, cx: &WorkContext<'_>, role: usize) -> Option<Vec<u32>> {
         let plan = &self.plan.roles[role];
         if cx.membership.present(role) < plan.fewest_nodes() {
             return None;
@@ -39,12 +39,16 @@ impl Roles {
     }
 
     /// Ranks move between the nodes of a role, so less than a role cannot restart.
-    fn scope_of(&self, role: usize) -> Scope {
-        if self.plan.roles[role].restart_scope == RestartScope::Job { Scope::Job } else { Scope::Role(role) }
+    fn scope_of(&self, role: usize) -> RestartGroup {
+        if self.plan.roles[role].restart_scope == RestartScope::Job {
+            RestartGroup::Job
+        } else {
+            RestartGroup::Role(role)
+        }
     }
 
     /// Begins an attempt of a role that is ready for one.
-    pub(super) fn line_up(&mut self, cx: &mut Context<'_>, role: usize) {
+    pub(super) fn line_up(&mut self, cx: &mut WorkContext<'_>, role: usize) {
         let Some(nodes) = self.choose(cx, role) else {
             let unknown = || Cause::new(CauseKind::NodeLost, "too few nodes are left");
             return self.fall_short(cx, role, self.roles[role].last_loss.clone().unwrap_or_else(unknown));
@@ -72,7 +76,7 @@ impl Roles {
         }
     }
 
-    fn describe_lineup(&mut self, cx: &Context<'_>, role: usize, before: &[ranks::Place]) {
+    fn describe_lineup(&mut self, cx: &WorkContext<'_>, role: usize, before: &[ranks::RankedNode]) {
         let (plan, now) = (&self.plan.roles[role], self.ranks.places(role));
         let mut notes = Vec::new();
         for old in before.iter().filter(|old| self.ranks.place(old.node).is_none()) {
@@ -97,7 +101,13 @@ impl Roles {
         if self.roles.len() == 1 { "the job".to_owned() } else { self.plan.roles[role].name.clone() }
     }
 
-    pub fn on_checked(&mut self, cx: &mut Context<'_>, node: u32, request_id: u64, error: Option<String>) {
+    pub fn on_checked(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        node: u32,
+        request_id: u64,
+        error: Option<String>,
+    ) {
         let role = cx.membership.role_of(node);
         let RolePhase::Checking { request_id: asked, awaited } = &mut self.roles[role].phase else { return };
         let Some(place) = self.ranks.place(node).filter(|_| *asked == request_id) else { return };
@@ -130,7 +140,7 @@ impl Roles {
         };
         self.tell(restarting);
         if self.replacement.requeues() {
-            self.verdict.get_or_insert(Verdict::Requeue(cause));
+            self.verdict.get_or_insert(LeaderAction::Requeue(cause));
         } else {
             // There are no other nodes to be had, and these may recover.
             self.roles[role].pool.unfit.clear();
@@ -138,7 +148,7 @@ impl Roles {
         }
     }
 
-    pub fn on_node_joined(&mut self, cx: &Context<'_>, node: u32) {
+    pub fn on_node_joined(&mut self, cx: &WorkContext<'_>, node: u32) {
         let number = cx.membership.role_of(node);
         let could_grow = self.ranks.places(number).len() < self.plan.roles[number].working_nodes() as usize;
         let role = &mut self.roles[number];
@@ -152,7 +162,7 @@ impl Roles {
     }
 
     /// Has a node that stands by get ready, once its role has started.
-    pub(super) fn warm_up(&mut self, cx: &Context<'_>, node: u32) {
+    pub(super) fn warm_up(&mut self, cx: &WorkContext<'_>, node: u32) {
         let stands_by = !self.plan.recovery.preload.is_empty() && self.ranks.place(node).is_none();
         if let Some(spare) = cx.membership.join(node).filter(|_| stands_by) {
             let order =
@@ -162,7 +172,7 @@ impl Roles {
     }
 
     /// Its ranks stay busy until it is fenced.
-    pub fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+    pub fn on_node_lost(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause) {
         let role = cx.membership.role_of(node);
         let ranks = self.ranks.on_node(node);
         let had_workers = ranks.clone().any(|rank| self.is_live(rank));
@@ -198,7 +208,7 @@ impl Roles {
     }
 
     /// The backend is taking a node away, and will supply another.
-    pub fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+    pub fn on_node_leaving(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause) {
         let role = cx.membership.role_of(node);
         self.roles[role].last_loss = Some(cause.clone());
         let phase = self.roles[role].phase;
@@ -220,8 +230,8 @@ impl Roles {
 
     pub(super) fn interrupt_scope(
         &mut self,
-        cx: &mut Context<'_>,
-        scope: Scope,
+        cx: &mut WorkContext<'_>,
+        scope: RestartGroup,
         cause: Option<Cause>,
         preface: &str,
     ) {
@@ -234,7 +244,7 @@ impl Roles {
     }
 
     /// Uses a restart in order to wait for nodes, unless the role is waiting already.
-    fn fall_short(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
+    fn fall_short(&mut self, cx: &mut WorkContext<'_>, role: usize, cause: Cause) {
         if self.roles[role].shortage.is_some() {
             return;
         }
@@ -247,13 +257,13 @@ impl Roles {
         self.await_nodes(cx, role, cause);
     }
 
-    fn await_nodes(&mut self, cx: &mut Context<'_>, role: usize, cause: Cause) {
+    fn await_nodes(&mut self, cx: &mut WorkContext<'_>, role: usize, cause: Cause) {
         cx.cache.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
         let until = cx.now.clock + self.replacement.rejoin_timeout(&self.plan);
         self.roles[role].shortage = Some(Shortage { cause, until });
     }
 
-    pub(super) fn poll_nodes(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn poll_nodes(&mut self, cx: &mut WorkContext<'_>) {
         let now = cx.now.clock;
         for role in 0..self.roles.len() {
             if self.roles[role].grow_at.take_if(|at| now >= *at).is_some() {
@@ -269,7 +279,7 @@ impl Roles {
                 continue;
             }
             if self.replacement.requeues() {
-                self.verdict.get_or_insert(Verdict::Requeue(cause));
+                self.verdict.get_or_insert(LeaderAction::Requeue(cause));
             } else {
                 cause.message += &format!(
                     "; no node took its place within {}",
@@ -280,7 +290,7 @@ impl Roles {
         }
     }
 
-    fn grow(&mut self, cx: &mut Context<'_>, role: usize) {
+    fn grow(&mut self, cx: &mut WorkContext<'_>, role: usize) {
         // A role that is not yet active looks again once it is. One whose workers have begun to finish is left alone.
         match self.roles[role].phase {
             RolePhase::Checking { .. } | RolePhase::Picking { .. } => {

@@ -7,12 +7,12 @@ use runyard_core::job::Signal;
 use runyard_core::state::Outcome;
 use runyard_proto::control::AgentMessage;
 
-use super::{RolePhase, Roles, Scope, WorkerState};
+use super::{RestartGroup, RolePhase, Roles, WorkerState};
 use crate::Now;
-use crate::work::{Context, Effect, Verdict, Workload};
+use crate::work::{Effect, LeaderAction, WorkContext, Workload};
 
 impl Workload for Roles {
-    fn advance(&mut self, cx: &mut Context<'_>) -> Option<Verdict> {
+    fn advance(&mut self, cx: &mut WorkContext<'_>) -> Option<LeaderAction> {
         let verdict = self.advance(cx);
         self.publish_directory(cx);
         verdict
@@ -51,7 +51,7 @@ impl Workload for Roles {
         ranks.any(|rank| self.workers[rank as usize] != WorkerState::Idle)
     }
 
-    fn on_message(&mut self, cx: &mut Context<'_>, node: u32, message: AgentMessage) {
+    fn on_message(&mut self, cx: &mut WorkContext<'_>, node: u32, message: AgentMessage) {
         match message {
             AgentMessage::Port { request_id, port } => self.on_port(cx, node, request_id, port),
             AgentMessage::Exited { rank, failure } => self.on_exit(cx, rank, failure),
@@ -66,30 +66,30 @@ impl Workload for Roles {
         }
     }
 
-    fn on_node_joined(&mut self, cx: &mut Context<'_>, node: u32) {
+    fn on_node_joined(&mut self, cx: &mut WorkContext<'_>, node: u32) {
         Self::on_node_joined(self, cx, node);
     }
 
-    fn on_node_lost(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+    fn on_node_lost(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause) {
         self.readers.remove(node);
         self.on_node_lost(cx, node, cause);
     }
 
-    fn on_node_fenced(&mut self, cx: &mut Context<'_>, node: u32) {
+    fn on_node_fenced(&mut self, cx: &mut WorkContext<'_>, node: u32) {
         self.on_cleared(self.ranks.on_node(node), cx.cache);
     }
 
-    fn on_node_leaving(&mut self, cx: &mut Context<'_>, node: u32, cause: Cause) {
+    fn on_node_leaving(&mut self, cx: &mut WorkContext<'_>, node: u32, cause: Cause) {
         self.on_node_leaving(cx, node, cause);
     }
 
-    fn interrupt(&mut self, cx: &mut Context<'_>, cause: Cause) {
+    fn interrupt(&mut self, cx: &mut WorkContext<'_>, cause: Cause) {
         if !self.ending {
-            self.interrupt_scope(cx, Scope::Job, Some(cause), "");
+            self.interrupt_scope(cx, RestartGroup::Job, Some(cause), "");
         }
     }
 
-    fn shut_down(&mut self, cx: &mut Context<'_>, checkpoint: Option<Signal>) {
+    fn shut_down(&mut self, cx: &mut WorkContext<'_>, checkpoint: Option<Signal>) {
         self.ending = true;
         for role in 0..self.roles.len() {
             self.stop_role(cx, role, RolePhase::Waiting, self.plan.grace.0, checkpoint);

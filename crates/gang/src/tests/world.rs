@@ -14,7 +14,7 @@ use runyard_core::stacks::{Condition, Frame, Stack};
 use runyard_core::state::{Outcome, State, Versioned};
 use runyard_core::yaml::Source;
 use runyard_proto::control::{
-    Activity, AgentMessage, Assignment, Blame, Failure, NodeCommand, NodeFacts, StartKind, Stop,
+    AgentMessage, Assignment, Blame, Failure, NodeCommand, NodeFacts, ProgressAges, StartKind, Stop,
 };
 
 use super::dispatchers::Dispatchers;
@@ -390,7 +390,7 @@ impl World {
                 let age =
                     |worker: &Worker| worker.hung.map_or(Duration::ZERO, |(since, _)| self.time - since);
                 let output = own().map(|(_, worker)| age(worker)).min();
-                AgentMessage::Activity { request_id, activity: Activity { output, heartbeat: None } }
+                AgentMessage::Activity { request_id, activity: ProgressAges { output, heartbeat: None } }
             }
             Action::Node(NodeCommand::TakeStacks { request_id, .. }) => {
                 let stack = |(rank, worker): (&u32, &Worker)| {

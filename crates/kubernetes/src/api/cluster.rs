@@ -67,26 +67,26 @@ impl Drop for Background {
 
 /// Where a launch is. This is the backend's handle.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Address {
+pub struct ClusterAddress {
     /// None for the current one, or within a cluster.
     pub context: Option<String>,
     pub namespace: Option<String>,
     /// A context's name means something only in one kubeconfig. None for a run that an older runyard submitted.
     #[serde(default)]
-    pub server: Option<Server>,
+    pub server: Option<ApiServer>,
     /// The uid of an object that the cluster makes with the namespace. It stays when the server's URL changes.
     #[serde(default)]
     pub landmark: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Server {
+pub struct ApiServer {
     pub url: String,
     /// A digest of its certificate authority, since tunnels to different clusters may have one URL.
     authority: String,
 }
 
-impl Address {
+impl ClusterAddress {
     pub fn of(options: &Options) -> Self {
         let KubernetesOptions { context, namespace, .. } = KubernetesOptions::of(options);
         Self { context, namespace, ..Self::default() }
@@ -94,7 +94,7 @@ impl Address {
 }
 
 /// The server's URL and the namespace, from the kubeconfig alone.
-pub async fn identity(address: &Address, environment: &Environment) -> Result<String> {
+pub async fn identity(address: &ClusterAddress, environment: &Environment) -> Result<String> {
     let (config, _) = Cluster::configure(address, environment).await?;
     Ok(format!("{} {}", config.cluster_url, address.namespace.as_ref().unwrap_or(&config.default_namespace)))
 }
@@ -104,13 +104,13 @@ pub struct Cluster {
     pub client: Client,
     pub context: Option<String>,
     pub namespace: String,
-    pub server: Server,
+    pub server: ApiServer,
     pub environment: Environment,
 }
 
 impl Cluster {
     /// Like [`Self::connect`], and fails if the kubeconfig now leads to another cluster than the address is of.
-    pub async fn reach(address: &Address, environment: &Environment) -> Result<Self> {
+    pub async fn reach(address: &ClusterAddress, environment: &Environment) -> Result<Self> {
         let cluster = Self::connect(address, environment).await?;
         let Some(server) = address.server.as_ref().filter(|server| **server != cluster.server) else {
             return Ok(cluster);
@@ -130,18 +130,22 @@ impl Cluster {
     }
 
     /// An address by which [`Self::reach`] knows this cluster again.
-    pub async fn full_address(&self) -> ApiResult<Address> {
-        Ok(Address { server: Some(self.server.clone()), landmark: self.landmark().await?, ..self.address() })
+    pub async fn full_address(&self) -> ApiResult<ClusterAddress> {
+        Ok(ClusterAddress {
+            server: Some(self.server.clone()),
+            landmark: self.landmark().await?,
+            ..self.address()
+        })
     }
 
     /// Connections are kept, since a kubeconfig may run a slow program for its credentials.
-    pub async fn connect(address: &Address, environment: &Environment) -> Result<Self> {
-        static KNOWN: Mutex<BTreeMap<(Address, Environment), Cluster>> = Mutex::new(BTreeMap::new());
+    pub async fn connect(address: &ClusterAddress, environment: &Environment) -> Result<Self> {
+        static KNOWN: Mutex<BTreeMap<(ClusterAddress, Environment), Cluster>> = Mutex::new(BTreeMap::new());
         let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         let is_valid = |cluster: &&Self| {
             cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
         };
-        let key = (Address { server: None, landmark: None, ..address.clone() }, environment.clone());
+        let key = (ClusterAddress { server: None, landmark: None, ..address.clone() }, environment.clone());
         if let Some(cluster) = known().get(&key).filter(is_valid) {
             return Ok(cluster.clone());
         }
@@ -152,7 +156,10 @@ impl Cluster {
     }
 
     /// Also returns the context's name.
-    async fn configure(address: &Address, environment: &Environment) -> Result<(Config, Option<String>)> {
+    async fn configure(
+        address: &ClusterAddress,
+        environment: &Environment,
+    ) -> Result<(Config, Option<String>)> {
         let unusable = |error: &dyn std::error::Error| {
             Error::backend_with_help(
                 format!("there is no usable kubeconfig: {error}"),
@@ -195,17 +202,17 @@ impl Cluster {
         let authority = hex::encode(
             &Sha256::digest(config.root_cert.iter().flatten().flatten().copied().collect::<Vec<u8>>())[..12],
         );
-        let server = Server { url: config.cluster_url.to_string(), authority };
+        let server = ApiServer { url: config.cluster_url.to_string(), authority };
         let builder = ClientBuilder::try_from(config).map_err(ApiError::from)?;
         let client = builder.with_layer(&tower::layer::layer_fn(RequestLog)).build();
         Ok(Self { client, context, namespace, server, environment })
     }
 
-    pub fn address(&self) -> Address {
-        Address {
+    pub fn address(&self) -> ClusterAddress {
+        ClusterAddress {
             context: self.context.clone(),
             namespace: Some(self.namespace.clone()),
-            ..Address::default()
+            ..ClusterAddress::default()
         }
     }
 

@@ -15,7 +15,7 @@ use runyard_core::log_failure;
 use runyard_core::state::{self, State, Store};
 use runyard_record::{Launch, Record, read_json, replace_json};
 
-use super::cluster::{Address, Cluster, ask};
+use super::cluster::{Cluster, ClusterAddress, ask};
 use super::names::{self, NodeSlot};
 use super::pods;
 use super::store::{self, ClusterStore};
@@ -77,7 +77,7 @@ impl ClusterRun {
     async fn look_for(run: &Launched, intent: Intent) -> Result<(Self, bool)> {
         let plan = run.record.plan()?;
         let known = noted_address(&run.record).or_else(|| run.handle());
-        let address = known.clone().unwrap_or_else(|| Address::of(&plan.options));
+        let address = known.clone().unwrap_or_else(|| ClusterAddress::of(&plan.options));
         let cluster = Cluster::reach(&address, &run.environment).await?;
         let found = Self { intent, ..Self::new(cluster, &run.record, plan, &run.header.launch) };
         let is_certain = known.is_none() || address.server.is_some() || found.confirm_cluster().await?;
@@ -114,7 +114,7 @@ impl ClusterRun {
     }
 
     /// Written before anything is made, so that the run is found though its client dies and the context changes.
-    pub fn note_address(&self, address: &Address) -> io::Result<()> {
+    pub fn note_address(&self, address: &ClusterAddress) -> io::Result<()> {
         replace_json(&self.note(ADDRESS_NOTE)?, address)
     }
 
@@ -247,10 +247,10 @@ impl ClusterRun {
 }
 
 /// A resumed run goes where it went before, since its output is there.
-pub fn address_of(record: &Record, plan: &Plan) -> Address {
-    noted_address(record).unwrap_or_else(|| Address::of(&plan.options))
+pub fn address_of(record: &Record, plan: &Plan) -> ClusterAddress {
+    noted_address(record).unwrap_or_else(|| ClusterAddress::of(&plan.options))
 }
 
-fn noted_address(record: &Record) -> Option<Address> {
+fn noted_address(record: &Record) -> Option<ClusterAddress> {
     read_json(&record.kubernetes_dir().join(ADDRESS_NOTE)).ok()
 }

@@ -9,7 +9,7 @@ use runyard_backend::{Reporter, Result, output};
 use runyard_core::{Invalid, Plan};
 use runyard_record::{Record, with_path};
 
-use super::download::{Download, MOST_LINKS, Part};
+use super::download::{Download, MOST_LINKS, PodFolder};
 use super::helper_pod::HelperPod;
 use super::{Keeping, PARENT_FOLDER, fetch, folders, has_claim, links};
 use crate::api::run::ClusterRun;
@@ -54,7 +54,7 @@ pub async fn copy(run: &ClusterRun, path: &Path, destination: &Path, reporter: &
         let stage = tempfile::tempdir_in(drafts_in).map_err(with_path(drafts_in))?;
         let copy = stage.path().join("copy");
         download.folder(&found, &copy).await?;
-        let mut parts = vec![Part::new(found.source, copy.clone())];
+        let mut parts = vec![PodFolder::new(found.source, copy.clone())];
         // The whole of an ended run includes what it wrote to relative paths.
         if has_ended && path.as_os_str().is_empty() && Keeping::of(plan) == Keeping::OnClaim {
             parts.extend(download.work(stage.path()).await?);
@@ -84,7 +84,7 @@ fn names_work_dir(path: &Path) -> bool {
 /// For files that have been fetched. The client looks in the record's working folder by itself.
 pub fn from_home(plan: &Plan, record: &Record, path: &Path, destination: &Path) -> Result<()> {
     let output_dir = folders(plan, record).output_dir;
-    let home = Home { in_pod: Path::new(&plan.placement.output_dir), output_dir, record };
+    let home = LinkRewriter { in_pod: Path::new(&plan.placement.output_dir), output_dir, record };
     let inner = normal(path);
     let (root, inner) = match inner.strip_prefix("..") {
         Ok(above) => (home.output_dir.join(PARENT_FOLDER), above),
@@ -114,22 +114,22 @@ pub fn from_home(plan: &Plan, record: &Record, path: &Path, destination: &Path) 
 }
 
 /// Fetched links still name the pod's folders, since a resume sends them back there.
-struct Home<'a> {
+struct LinkRewriter<'a> {
     /// The output folder.
     in_pod: &'a Path,
     output_dir: PathBuf,
     record: &'a Record,
 }
 
-impl Home<'_> {
+impl LinkRewriter<'_> {
     /// Which of the run's files such a link stands for.
     fn follow(&self, link: &Path) -> Result<Option<PathBuf>> {
         packed::unpack(self.record)?;
         let (code, above) = (Path::new(names::CODE_DIR), self.output_dir.join(PARENT_FOLDER));
         let folders = [
-            Part::new(code.into(), self.record.code_dir()),
-            Part::new(self.in_pod.into(), self.output_dir.clone()),
-            Part::new(names::ROOT_DIR.into(), above),
+            PodFolder::new(code.into(), self.record.code_dir()),
+            PodFolder::new(self.in_pod.into(), self.output_dir.clone()),
+            PodFolder::new(names::ROOT_DIR.into(), above),
         ];
         let follow = |link: &PathBuf| {
             let place = folders

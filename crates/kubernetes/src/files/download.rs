@@ -29,12 +29,12 @@ const WORKING_FOLDER: &str = "working-folder";
 pub const MOST_LINKS: usize = 8;
 
 /// A pod's folder, and where its files are on this machine.
-pub struct Part {
+pub struct PodFolder {
     pub in_pod: PathBuf,
     pub here: PathBuf,
 }
 
-impl Part {
+impl PodFolder {
     pub fn new(in_pod: PathBuf, here: PathBuf) -> Self {
         Self { in_pod, here }
     }
@@ -133,7 +133,7 @@ impl Download<'_> {
     }
 
     /// Brings the claim's working folder, and what workers wrote above it, as two parts.
-    pub async fn work(&self, stage: &Path) -> Result<Vec<Part>> {
+    pub async fn work(&self, stage: &Path) -> Result<Vec<PodFolder>> {
         let root = PathBuf::from(names::work_root(&self.plan.run_id));
         let Some(found) = self.look(&root, &mut Vec::new()).await? else { return Ok(Vec::new()) };
         let (work, above) = (stage.join(WORKING_FOLDER), stage.join(PARENT_FOLDER));
@@ -150,12 +150,12 @@ impl Download<'_> {
                 fs::remove_file(&path).or_else(|_| remove_tree(&path))?;
             }
         }
-        Ok(vec![Part::new(self.code_dir(), work), Part::new(root, above)])
+        Ok(vec![PodFolder::new(self.code_dir(), work), PodFolder::new(root, above)])
     }
 
     /// Moves the other parts into `copy`. A link to something in the copy then leads there, and a link to another of
     /// the run's files is replaced by that file.
-    pub async fn join(&self, mut parts: Vec<Part>, copy: &Path) -> Result<()> {
+    pub async fn join(&self, mut parts: Vec<PodFolder>, copy: &Path) -> Result<()> {
         let code = self.code_dir();
         let all_links = Vec::from_iter(parts.iter().map(|part| links::below(&part.here)));
         for part in parts.iter_mut().filter(|part| part.here != copy) {

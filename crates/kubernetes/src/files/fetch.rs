@@ -20,7 +20,7 @@ use runyard_record::{Record, remove_tree, with_path};
 
 use super::helper_pod::HelperPod;
 use super::holder::HELD_DIR;
-use super::ledger::{self, Entry, FileLocations, Place};
+use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
 use super::pods::{PROGRAM, SIDECAR};
 use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
@@ -128,7 +128,7 @@ async fn read_ledger(run: &ClusterRun) -> Result<Option<FileLocations>> {
 
 async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     let is_ready = |pod: &Pod, ledger: &FileLocations| {
-        ledger.entries.get(&pod.name_any()).is_some_and(|entry| entry.place != Place::InUse)
+        ledger.entries.get(&pod.name_any()).is_some_and(|entry| entry.place != FilesLocation::InUse)
     };
     let ledger = await_pods(run, is_ready).await?;
     let mut warnings = Vec::from_iter(ledger.is_none().then(|| {
@@ -137,8 +137,8 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     }));
     let entries = ledger.into_iter().flat_map(|ledger| ledger.entries);
     let (lost, mut entries): (Vec<_>, Vec<_>) = entries
-        .filter(|(_, entry)| entry.place != Place::Nowhere)
-        .partition(|(_, entry)| entry.place == Place::InUse);
+        .filter(|(_, entry)| entry.place != FilesLocation::Nowhere)
+        .partition(|(_, entry)| entry.place == FilesLocation::InUse);
     let mut lost = Vec::from_iter(lost.into_iter().map(|(pod, _)| pod));
     // The first to be merged keeps the plain names.
     entries.sort_by_key(|(_, entry)| (entry.node, Reverse(entry.made)));
@@ -162,7 +162,7 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
                 total,
             )
         };
-        let download = async |(pod, _): &(String, Entry)| {
+        let download = async |(pod, _): &(String, LedgerEntry)| {
             let has_come = download(run, pod, &stage.join(pod), &count).await?;
             Ok((!has_come).then(|| pod.clone()))
         };
@@ -195,7 +195,8 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     let _ = remove_tree(&stage);
     if !entries.is_empty() {
         // Without this, the sidecars leave when their pods are deleted.
-        let fetched = entries.iter().map(|(pod, entry)| (pod, Entry { place: Place::Home, ..*entry }));
+        let fetched =
+            entries.iter().map(|(pod, entry)| (pod, LedgerEntry { place: FilesLocation::Home, ..*entry }));
         if ledger::write(&run.store(), fetched).await.is_err() {
             tracing::debug!("cannot tell the sidecars that their files are fetched");
         }
@@ -239,7 +240,7 @@ fn install(run: &ClusterRun, merged: &Path, reporter: &dyn Reporter) -> io::Resu
 async fn download(run: &ClusterRun, pod: &str, folder: &Path, count: &dyn Fn(u64)) -> Result<bool> {
     let mut tries = 0;
     while !folder.exists() {
-        let Some(source) = Source::find(run, pod).await? else { return Ok(false) };
+        let Some(source) = SourceContainer::find(run, pod).await? else { return Ok(false) };
         let (reader, mut writer) = io::pipe()?;
         let target = folder.to_owned();
         let unpacker = std::thread::spawn(move || tree::unpack(reader, &target).map_err(with_path(&target)));
@@ -265,14 +266,14 @@ async fn download(run: &ClusterRun, pod: &str, folder: &Path, count: &dyn Fn(u64
 }
 
 /// The container that has one pod's files.
-pub struct Source {
+pub struct SourceContainer {
     pub helper: HelperPod,
     is_holder: bool,
     /// The command that prints their archive.
     pack: Vec<String>,
 }
 
-impl Source {
+impl SourceContainer {
     pub async fn find(run: &ClusterRun, pod: &str) -> Result<Option<Self>> {
         let living = async |name: &str| {
             Ok::<_, Error>(
@@ -282,7 +283,7 @@ impl Source {
         // In this order, a pod that has ended has made its last entry.
         let own = living(pod).await?;
         let Some(ledger) = read_ledger(run).await? else { return Ok(None) };
-        let is_held = ledger.entries.get(pod).is_some_and(|entry| entry.place == Place::Holder);
+        let is_held = ledger.entries.get(pod).is_some_and(|entry| entry.place == FilesLocation::Holder);
         let (found, container) = match ledger.holder.filter(|_| is_held) {
             Some(holder) => match living(&holder.pod).await? {
                 // It ends only when the ledger names its replacement.

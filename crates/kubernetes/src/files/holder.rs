@@ -38,7 +38,7 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Names a file, whose blocks and an empty block then follow.
 #[derive(Serialize, Deserialize)]
-enum Transfer {
+enum FileHeader {
     /// The holder answers when all of it is there.
     Put(String),
     /// The holder first answers whether it has it.
@@ -113,10 +113,10 @@ fn close() -> io::Result<Vec<String>> {
 
 fn inherit(address: SocketAddr, secret: &Secret) -> io::Result<()> {
     let mut link = connect(address, secret)?;
-    wait(link.sender.send(&Transfer::List))?;
+    wait(link.sender.send(&FileHeader::List))?;
     for name in wait(link.receiver.receive::<Vec<String>>())? {
         let mut draft = tempfile::NamedTempFile::new_in(HELD_DIR)?;
-        io::copy(&mut Download::of(address, secret, &name)?, &mut draft)?;
+        io::copy(&mut HolderReader::of(address, secret, &name)?, &mut draft)?;
         draft.persist(Path::new(HELD_DIR).join(name))?;
     }
     Ok(())
@@ -127,9 +127,9 @@ async fn serve(stream: TcpStream, secret: Secret) -> std::result::Result<(), run
     let held = |name: &str| Path::new(HELD_DIR).join(Path::new(name).file_name().unwrap_or_default());
     loop {
         match link.receiver.receive().await? {
-            Transfer::Put(name) => receive(&mut link, &held(&name)).await?,
-            Transfer::Get(name) => send(&mut link, &held(&name)).await?,
-            Transfer::List => link.sender.send(&close()?).await?,
+            FileHeader::Put(name) => receive(&mut link, &held(&name)).await?,
+            FileHeader::Get(name) => send(&mut link, &held(&name)).await?,
+            FileHeader::List => link.sender.send(&close()?).await?,
         }
     }
 }
@@ -183,7 +183,7 @@ impl Upload {
         name: &str,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
-        wait(self.0.sender.send(&Transfer::Put(name.to_owned())))?;
+        wait(self.0.sender.send(&FileHeader::Put(name.to_owned())))?;
         let mut blocks = BufWriter::with_capacity(BLOCK_BYTES, &mut *self);
         fill(&mut blocks).and_then(|()| blocks.flush())?;
         drop(blocks);
@@ -208,19 +208,19 @@ impl Write for Upload {
 
 /// For a pod's successor: unpacks that pod's files as a new folder. They are `NotFound` if they ended with a holder.
 pub(super) fn download(address: SocketAddr, secret: &Secret, pod: &str, folder: &Path) -> io::Result<()> {
-    tree::unpack(Download::of(address, secret, &format!("{pod}.tar"))?, folder)
+    tree::unpack(HolderReader::of(address, secret, &format!("{pod}.tar"))?, folder)
 }
 
-struct Download {
+struct HolderReader {
     link: Link,
     block: io::Cursor<Vec<u8>>,
     has_ended: bool,
 }
 
-impl Download {
+impl HolderReader {
     fn of(address: SocketAddr, secret: &Secret, name: &str) -> io::Result<Self> {
         let mut link = connect(address, secret)?;
-        wait(link.sender.send(&Transfer::Get(name.to_owned())))?;
+        wait(link.sender.send(&FileHeader::Get(name.to_owned())))?;
         if !wait(link.receiver.receive::<bool>())? {
             return Err(io::Error::new(io::ErrorKind::NotFound, "the pod that held them was lost"));
         }
@@ -228,7 +228,7 @@ impl Download {
     }
 }
 
-impl Read for Download {
+impl Read for HolderReader {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         if !self.has_ended && self.block.position() == self.block.get_ref().len() as u64 {
             self.block = io::Cursor::new(wait(self.link.receiver.receive_packed())?);

@@ -19,7 +19,7 @@ const BEAT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Place {
+pub enum FilesLocation {
     /// Workers may still write them.
     InUse,
     /// The pod has written none.
@@ -31,8 +31,8 @@ pub enum Place {
 
 /// An agent makes its pod's entry before any worker starts there, and the sidecar changes it when the agent has gone.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Entry {
-    pub place: Place,
+pub struct LedgerEntry {
+    pub place: FilesLocation,
     pub node: u32,
     pub bytes: u64,
     /// Later than that of the node's earlier pods.
@@ -47,7 +47,7 @@ pub struct Holder {
 
 pub struct FileLocations {
     /// By the pod's name.
-    pub entries: BTreeMap<String, Entry>,
+    pub entries: BTreeMap<String, LedgerEntry>,
     pub holder: Option<Holder>,
 }
 
@@ -65,7 +65,7 @@ impl FileLocations {
 
 pub async fn write<'a>(
     store: &ClusterStore,
-    entries: impl IntoIterator<Item = (&'a String, Entry)>,
+    entries: impl IntoIterator<Item = (&'a String, LedgerEntry)>,
 ) -> ApiResult<()> {
     let data: Value = entries
         .into_iter()

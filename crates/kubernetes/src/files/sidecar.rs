@@ -20,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use walkdir::DirEntry;
 
 use super::holder::Upload;
-use super::ledger::{self, Entry, FileLocations, Place};
+use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
 use super::tree::{self, Change, Moment};
 use super::{PARENT_FOLDER, is_own};
 use crate::api::cluster::{self, Cluster, ask, block_on};
@@ -102,8 +102,8 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
     let parts = written(&plan);
     let has_any = parts.iter().any(|(_, changes)| !changes.is_empty())
         || log.metadata().is_ok_and(|log| log.len() > ROTATED_BYTES);
-    let entry = Entry {
-        place: if has_any { Place::Pod } else { Place::Nowhere },
+    let entry = LedgerEntry {
+        place: if has_any { FilesLocation::Pod } else { FilesLocation::Nowhere },
         node,
         bytes: parts.iter().flat_map(|(_, changes)| changes).map(|change| change.bytes).sum(),
         made: Timestamp::now(),
@@ -139,7 +139,7 @@ struct Sidecar {
     pod: String,
     /// The agent's copy of the pod's log.
     log: PathBuf,
-    entry: Entry,
+    entry: LedgerEntry,
     /// The pod is being deleted, and has only its grace period left.
     is_removed: Arc<AtomicBool>,
     /// When the agent left.
@@ -150,7 +150,7 @@ impl Sidecar {
     /// Returns whether the pod may end.
     fn step(&mut self) -> Result<bool> {
         let is_removed = self.is_removed.load(Ordering::Relaxed);
-        let has_no_reason_to_stay = is_removed || self.entry.place == Place::Nowhere;
+        let has_no_reason_to_stay = is_removed || self.entry.place == FilesLocation::Nowhere;
         let map: ConfigMap = match block_on(async {
             Ok(ask(self.store.cluster.api().get(&self.store.name)).await)
         })? {
@@ -164,11 +164,11 @@ impl Sidecar {
         };
         let (state, mut ledger) = (store::state_in(&map)?, FileLocations::of(&map));
         let known = ledger.entries.get(&self.pod);
-        if known.is_none_or(|entry| entry.place == Place::InUse) {
+        if known.is_none_or(|entry| entry.place == FilesLocation::InUse) {
             match known {
                 Some(entry) => self.entry.made = entry.made,
                 // No worker has run here, and what is here may be only a part of the last pod's files.
-                None => self.entry.place = Place::Nowhere,
+                None => self.entry.place = FilesLocation::Nowhere,
             }
             self.record(self.entry.place)?;
             ledger.entries.insert(self.pod.clone(), self.entry);
@@ -176,7 +176,7 @@ impl Sidecar {
         // A run that goes on needs this pod's place for the next.
         let is_urgent = is_removed || state.ended.is_none();
         let waited = self.began.elapsed();
-        if ledger.entries[&self.pod].place == Place::Pod {
+        if ledger.entries[&self.pod].place == FilesLocation::Pod {
             let is_being_fetched = File::create(FETCH_LOCK)?.try_lock().is_err();
             if is_urgent || (waited > CLIENT_TIME && !is_being_fetched) {
                 self.hand_over(&ledger)?;
@@ -184,8 +184,8 @@ impl Sidecar {
             return Ok(false);
         }
         // A pod that fails is replaced, and enough failures have the Job delete the pods that still hold files.
-        let holds_files = |entry: &Entry| {
-            entry.place == Place::Pod || (entry.place == Place::InUse && waited < CLIENT_TIME)
+        let holds_files = |entry: &LedgerEntry| {
+            entry.place == FilesLocation::Pod || (entry.place == FilesLocation::InUse && waited < CLIENT_TIME)
         };
         let others_hold_files = ledger.entries.values().any(holds_files);
         Ok(is_urgent
@@ -205,12 +205,12 @@ impl Sidecar {
         if let Ok(mut log) = File::open(&self.log) {
             upload.file(&format!("{}.log", self.pod), |to| io::copy(&mut log, to).map(drop))?;
         }
-        self.record(Place::Holder)
+        self.record(FilesLocation::Holder)
     }
 
-    fn record(&self, place: Place) -> Result<()> {
+    fn record(&self, place: FilesLocation) -> Result<()> {
         block_on(async {
-            Ok(ledger::write(&self.store, [(&self.pod, Entry { place, ..self.entry })]).await?)
+            Ok(ledger::write(&self.store, [(&self.pod, LedgerEntry { place, ..self.entry })]).await?)
         })
     }
 }

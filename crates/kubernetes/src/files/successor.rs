@@ -11,8 +11,8 @@ use runyard_backend::Result;
 use runyard_core::Plan;
 use runyard_core::state::{self, Outcome};
 
-use super::ledger::{self, Entry, FileLocations, Place};
-use super::work::Work;
+use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
+use super::work::WorkFolder;
 use super::{holder, is_handed_on, loss};
 use crate::api::cluster::{RECONNECT_PAUSE, ask, block_on};
 use crate::api::store::{self, ClusterStore};
@@ -23,7 +23,7 @@ const STAGE: &str = "/runyard/.runyard-inherited";
 const SILENCE: Duration = Duration::from_secs(60);
 
 /// Returns when workers may start in this pod, or the run has ended. It ends a run whose files cannot be had.
-pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) -> Result<()> {
+pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFolder) -> Result<()> {
     let (own_name, mut version, mut heard) = (pod::name(), None, Instant::now());
     let mut inherited = None;
     for _ in (0..).inspect(|tries| std::thread::sleep(RECONNECT_PAUSE * (*tries).min(1))) {
@@ -44,13 +44,14 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) 
             break;
         }
         let earlier = ledger.entries.iter().filter(|(pod, entry)| entry.node == node && **pod != own_name);
-        let last =
-            earlier.filter(|(_, entry)| entry.place != Place::Nowhere).max_by_key(|(_, entry)| entry.made);
+        let last = earlier
+            .filter(|(_, entry)| entry.place != FilesLocation::Nowhere)
+            .max_by_key(|(_, entry)| entry.made);
         let has_begun = state.progress.started.is_some();
         let is_wanted =
             |(pod, _): &(&String, _)| has_begun && is_handed_on(plan) && inherited.as_ref() != Some(*pod);
         if let Some((pod, entry)) = last.filter(is_wanted) {
-            let download = match ledger.holder.as_ref().filter(|_| entry.place == Place::Holder) {
+            let download = match ledger.holder.as_ref().filter(|_| entry.place == FilesLocation::Holder) {
                 Some(holder) => holder::download(holder.address, &pod::secret()?, pod, Path::new(STAGE)),
                 None => Err(io::Error::other("the pod went without handing them over")),
             };
@@ -69,15 +70,16 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut Work) 
         }
         // The machines' clocks may differ.
         let after = last.map(|(_, entry)| entry.made + SignedDuration::from_secs(1));
-        let own = Entry {
-            place: Place::InUse,
+        let own = LedgerEntry {
+            place: FilesLocation::InUse,
             node,
             bytes: 0,
             made: Timestamp::now().max(after.unwrap_or_default()),
         };
         // No worker has run in a pod that went before the run began.
-        let unused = last.filter(|(_, entry)| !has_begun && entry.place == Place::InUse);
-        let unused = unused.map(|(pod, entry)| (pod, Entry { place: Place::Nowhere, ..*entry }));
+        let unused = last.filter(|(_, entry)| !has_begun && entry.place == FilesLocation::InUse);
+        let unused =
+            unused.map(|(pod, entry)| (pod, LedgerEntry { place: FilesLocation::Nowhere, ..*entry }));
         if block_on(async { Ok(ledger::write(store, unused.into_iter().chain([(&own_name, own)])).await) })?
             .is_ok()
         {

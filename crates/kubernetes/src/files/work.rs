@@ -18,14 +18,14 @@ use super::{Keeping, PARENT_FOLDER, is_in_place, links, sidecar};
 use crate::api::names::{self, CODE_DIR};
 use crate::render::bundle::{self, CODE_FILE, OUTPUT_FILE};
 
-pub enum Work {
+pub enum WorkFolder {
     /// The pod's own copy of the snapshot, or a folder of which nothing is kept.
     InPod,
     OnClaim(SharedCode),
     InImage(Arc<Mutex<ImageFolder>>),
 }
 
-impl Work {
+impl WorkFolder {
     /// Unpacks the code and what earlier launches wrote. The plan then names the folder in which workers start.
     pub fn prepare(plan: &mut Plan, launch: u32, node: u32) -> io::Result<Self> {
         let (keeping, on_claim) = (Keeping::of(plan), names::work_dir(&plan.run_id));

@@ -18,7 +18,7 @@ use self::mirror::{Gaps, Mirror};
 use crate::api::cluster::{RECONNECT_PAUSE, ask};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
-use crate::files::fetch::Source;
+use crate::files::fetch::SourceContainer;
 use crate::files::helper_pod::HelperPod;
 use crate::files::{self, Keeping};
 
@@ -228,7 +228,7 @@ impl<'a> Logs<'a> {
         let mut path = names::log_copy(&self.run.plan.run_id, mirror.launch, mirror.node, &mirror.pod);
         let mut source = None;
         if Keeping::of(&self.run.plan) == Keeping::AtHome {
-            source = Source::find(self.run, &mirror.pod).await.ok().flatten();
+            source = SourceContainer::find(self.run, &mirror.pod).await.ok().flatten();
             path = source.iter().fold(path, |path, source| source.log(&mirror.pod, path));
         }
         let helper = source.as_ref().map(|source| &source.helper).or(self.helper().await);

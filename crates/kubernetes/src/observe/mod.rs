@@ -14,7 +14,7 @@ use kube::api::ListParams;
 use runyard_backend::{Intent, Launched, Nodes, Result, Urgency};
 
 use self::diagnosis::Observed;
-use crate::api::cluster::{Address, ApiResult, Cluster, ask, block_on};
+use crate::api::cluster::{ApiResult, Cluster, ClusterAddress, ask, block_on};
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods, store};
 use crate::logs::Logs;
@@ -31,11 +31,11 @@ struct Objects {
 
 pub fn observe(launches: &[&Launched], intent: Intent) -> Vec<Result<Nodes>> {
     let runs: Vec<_> = launches.iter().map(|run| block_on(ClusterRun::find_to(run, intent))).collect();
-    let mut groups: BTreeMap<Address, Vec<ClusterRun>> = BTreeMap::new();
+    let mut groups: BTreeMap<ClusterAddress, Vec<ClusterRun>> = BTreeMap::new();
     for run in runs.iter().flatten() {
         groups.entry(run.cluster.address()).or_default().push(run.clone());
     }
-    let mut listed: BTreeMap<Address, ApiResult<Objects>> = BTreeMap::new();
+    let mut listed: BTreeMap<ClusterAddress, ApiResult<Objects>> = BTreeMap::new();
     let observe = |(run, launched): (Result<ClusterRun>, &&Launched)| {
         block_on(async {
             let run = run?;

@@ -10,7 +10,7 @@ use runyard_backend::{Health, Result};
 use runyard_core::job::Options;
 use runyard_host::Environment;
 
-use crate::api::cluster::{Address, ApiResult, Cluster, ask};
+use crate::api::cluster::{ApiResult, Cluster, ClusterAddress, ask};
 use crate::options::KubernetesOptions;
 use crate::render::account;
 
@@ -35,7 +35,7 @@ const RIGHTS: [(&str, &str, &str); 14] = [
 const FOR_ACCOUNTS: [&str; 3] = ["serviceaccounts", "roles", "rolebindings"];
 
 pub async fn examine(options: &Options, environment: &Environment) -> Result<Health> {
-    let cluster = Cluster::connect(&Address::of(options), environment).await?;
+    let cluster = Cluster::connect(&ClusterAddress::of(options), environment).await?;
     let version = ask(cluster.client.apiserver_version()).await?.git_version;
     let context = cluster.context.as_ref().map_or("from within".to_owned(), |name| format!("context {name}"));
     let found = format!("Kubernetes {version}, {context}, namespace {}", cluster.namespace);

@@ -29,7 +29,7 @@ use self::whole_lines::WholeLines;
 use crate::api::cluster::{self, Cluster, ask, block_on};
 use crate::api::names::{self, NodeSlot};
 use crate::api::store::{self, ClusterStore};
-use crate::files::work::Work;
+use crate::files::work::WorkFolder;
 use crate::files::{self, Keeping, sidecar, successor};
 use crate::logs::mirror;
 use crate::options::KubernetesOptions;
@@ -49,7 +49,7 @@ pub struct AgentInput {
 }
 
 /// Unpacks the code, makes the folders and connects to the run's store. It starts threads.
-pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
+pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, PodCleanup)> {
     let (mut plan, secret) = (plan()?, secret()?);
     // It must stay locked until the process ends.
     std::mem::forget((Keeping::of(&plan) == Keeping::AtHome).then(sidecar::announce_agent).transpose()?);
@@ -64,7 +64,7 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
             "run as a user who can, with `-o user=UID:GID`; for a new volume beside other writable claims, mount those `:ro` for one run",
         )
     })?;
-    let mut work = Work::prepare(&mut plan, launch, node).map_err(|error| {
+    let mut work = WorkFolder::prepare(&mut plan, launch, node).map_err(|error| {
         Error::backend_with_help(
             format!("cannot make the working folder: {error}"),
             "if the output claim cannot hold it, `--output-dir none` leaves it in the pod",
@@ -91,7 +91,7 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, Departure)> {
     let identity = missing_identity(&plan);
     let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
     let log = SharedLog(Arc::new(Mutex::new(log)));
-    let departure = Departure {
+    let departure = PodCleanup {
         _log: log.clone(),
         store: store.clone(),
         seat: NodeSlot::all(&store.name, &plan).into_iter().nth(node as usize),
@@ -135,15 +135,15 @@ fn missing_identity(plan: &Plan) -> Vec<(String, String)> {
 }
 
 /// What is left to do when the agent has run.
-pub struct Departure {
+pub struct PodCleanup {
     store: ClusterStore,
     seat: Option<NodeSlot>,
-    work: Work,
+    work: WorkFolder,
     /// A client deletes the run's objects once the log has ended, so it ends only after the departure.
     _log: SharedLog,
 }
 
-impl Departure {
+impl PodCleanup {
     /// `status` is the one that the agent is to exit with.
     pub fn leave(self, status: u8) -> io::Result<()> {
         let ClusterStore { cluster, name } = &self.store;

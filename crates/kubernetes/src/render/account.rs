@@ -13,14 +13,14 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 /// Every pod that names no other has it, so it is given nothing.
 pub const SHARED: &str = "default";
 
-pub struct Access {
+pub struct AccountObjects {
     /// None if all pods name an account that is there already.
     pub account: Option<Value>,
     pub role: Value,
     pub binding: Value,
 }
 
-impl Access {
+impl AccountObjects {
     /// Gives the pods that name no account one called `name`. `object` makes an object of that name from its API
     /// version, its kind and its body.
     pub fn new<'a>(

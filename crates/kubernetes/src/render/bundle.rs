@@ -38,7 +38,7 @@ pub struct Bundle {
     pub name: String,
     /// For people: such as `the agent` or `the code`.
     pub what: &'static str,
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<BundlePiece>,
     pub is_secret: bool,
     /// The owner that its pieces had when this process last sent them all.
     pub sent_under: Arc<Mutex<Value>>,
@@ -47,23 +47,23 @@ pub struct Bundle {
 }
 
 #[derive(Clone)]
-pub struct Piece {
+pub struct BundlePiece {
     /// Of its object.
     pub name: String,
     /// Of its file in a pod. Those of one file sort in their order.
     pub key: String,
     pub length: usize,
     offset: usize,
-    source: Arc<Content>,
+    source: Arc<BundleContent>,
 }
 
 /// A file is kept open and read by the piece, so a controller does not hold its own binary in memory.
-enum Content {
+enum BundleContent {
     Bytes(Vec<u8>),
     File { file: fs::File, length: usize },
 }
 
-impl Content {
+impl BundleContent {
     fn len(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),
@@ -72,12 +72,12 @@ impl Content {
     }
 }
 
-impl Piece {
+impl BundlePiece {
     fn read(&self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.length];
         match &*self.source {
-            Content::Bytes(all) => bytes.copy_from_slice(&all[self.offset..][..self.length]),
-            Content::File { file, .. } => file.read_exact_at(&mut bytes, self.offset as u64)?,
+            BundleContent::Bytes(all) => bytes.copy_from_slice(&all[self.offset..][..self.length]),
+            BundleContent::File { file, .. } => file.read_exact_at(&mut bytes, self.offset as u64)?,
         }
         Ok(bytes)
     }
@@ -93,7 +93,7 @@ impl Bundle {
     fn new(
         kind: &str,
         what: &'static str,
-        files: Vec<(String, Content)>,
+        files: Vec<(String, BundleContent)>,
         compress: bool,
         tag: Option<&str>,
     ) -> io::Result<Self> {
@@ -105,7 +105,7 @@ impl Bundle {
             for offset in (0..source.len()).step_by(PIECE_BYTES) {
                 let (key, length) =
                     (format!("{file}.{:05}", pieces.len()), PIECE_BYTES.min(source.len() - offset));
-                let piece = Piece { name: String::new(), key, length, offset, source: source.clone() };
+                let piece = BundlePiece { name: String::new(), key, length, offset, source: source.clone() };
                 digest.update(piece.read()?);
                 pieces.push(piece);
             }
@@ -116,7 +116,7 @@ impl Bundle {
     }
 
     fn of_bytes(file: &str, what: &'static str, bytes: Vec<u8>, tag: &str) -> io::Result<Self> {
-        Self::new(file, what, vec![(file.to_owned(), Content::Bytes(bytes))], false, Some(tag))
+        Self::new(file, what, vec![(file.to_owned(), BundleContent::Bytes(bytes))], false, Some(tag))
     }
 
     pub fn agent(binary: &Binary, compress: bool) -> io::Result<Self> {
@@ -124,7 +124,7 @@ impl Bundle {
         for (number, (_, path)) in binary.files().iter().enumerate() {
             let file = fs::File::from(fs_err::File::open(path)?);
             let length = loaded_length(&file).unwrap_or(u64::MAX).min(file.metadata()?.len()) as usize;
-            files.push((agent_file(number), Content::File { file, length }));
+            files.push((agent_file(number), BundleContent::File { file, length }));
         }
         Self::new("agent", "the agent", files, compress, None)
     }
@@ -201,7 +201,7 @@ impl Bundle {
     }
 
     /// What a piece's object holds. gzip reads joined pieces as one file.
-    pub async fn content(&self, piece: &Piece) -> io::Result<Vec<u8>> {
+    pub async fn content(&self, piece: &BundlePiece) -> io::Result<Vec<u8>> {
         if !self.compress {
             return piece.read();
         }

@@ -26,14 +26,14 @@ fn hidden(mut variable: Value, secret: &mut Value) -> Vec<Value> {
         secret["stringData"][&key] = text.into();
         (number, json!({"secretKeyRef": {"name": secret["metadata"]["name"], "key": key}}))
     };
-    if let [Part::Text(text)] = &parts[..] {
+    if let [ValuePart::Text(text)] = &parts[..] {
         merge(&mut variable, &json!({"value": null, "valueFrom": keep(text).1}));
         return vec![variable];
     }
     let mut variables = Vec::new();
     let references = parts.iter().map(|part| match part {
-        Part::Reference(name) => format!("$({name})"),
-        Part::Text(text) => {
+        ValuePart::Reference(name) => format!("$({name})"),
+        ValuePart::Text(text) => {
             let (number, source) = keep(text);
             variables.push(json!({"name": format!("RUNYARD_PART_{number}"), "valueFrom": source}));
             format!("$(RUNYARD_PART_{number})")
@@ -44,24 +44,24 @@ fn hidden(mut variable: Value, secret: &mut Value) -> Vec<Value> {
     variables
 }
 
-enum Part {
+enum ValuePart {
     Text(String),
     Reference(String),
 }
 
 /// Reads a value as the kubelet does: `$$` is a `$`, and any other `$` that starts no reference is text.
-fn parts(mut value: &str) -> Vec<Part> {
+fn parts(mut value: &str) -> Vec<ValuePart> {
     let mut parts = Vec::new();
     while let Some(first) = value.chars().next() {
         if let Some((name, rest)) = value.strip_prefix("$(").and_then(|rest| rest.split_once(')')) {
-            parts.push(Part::Reference(name.into()));
+            parts.push(ValuePart::Reference(name.into()));
             value = rest;
             continue;
         }
         value = value.strip_prefix("$$").unwrap_or(&value[first.len_utf8()..]);
         match parts.last_mut() {
-            Some(Part::Text(text)) => text.push(first),
-            _ => parts.push(Part::Text(first.into())),
+            Some(ValuePart::Text(text)) => text.push(first),
+            _ => parts.push(ValuePart::Text(first.into())),
         }
     }
     parts

@@ -1,4 +1,4 @@
-//! Submits a sweep's runs, and under a limit the [gate](super::gate) that holds them back.
+//! Submits a sweep's runs, and under a limit the [throttle](super::throttle) that holds them back.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -11,19 +11,20 @@ use runyard_backend::staging::packed;
 use runyard_backend::{Launched, Result, Submitted};
 use serde_json::{Value, json};
 
-use super::gate::{self, GateSpec, SWEEP};
+use super::throttle::{self, SWEEP, ThrottleSpec};
 use super::upload;
 use crate::api::cluster::{Cluster, ask};
 use crate::api::names;
 use crate::api::run::{ClusterRun, address_of};
 use crate::options::KubernetesOptions;
-use crate::render::account::Access;
+use crate::render::account::AccountObjects;
 use crate::render::bundle::Bundle;
 use crate::render::manifests::{self, Manifests};
 use crate::render::template;
 use crate::submit;
 
-const GATE: &str = "gate";
+/// Its objects, label and flag say `gate`, which clusters and released agents know it by.
+const THROTTLE: &str = "gate";
 
 /// Gives each run's manifests in turn. Runs that share their code share one bundle of it.
 struct Maker<'a> {
@@ -49,29 +50,29 @@ impl Maker<'_> {
         for job in &mut manifests.jobs {
             job["metadata"]["labels"][SWEEP] = sweep.into();
             if limit.is_some_and(|limit| !going.is_empty() || place >= limit as usize) {
-                gate::hold(job);
+                throttle::hold(job);
             }
         }
         Ok(&self.last.insert((code, manifests)).1)
     }
 }
 
-struct GateObjects {
+struct ThrottleObjects {
     name: String,
-    orders: GateSpec,
+    orders: ThrottleSpec,
     /// Holds the orders. It owns all else but the Job, which owns it.
     map: Value,
-    access: Access,
+    access: AccountObjects,
     job: Value,
 }
 
-impl GateObjects {
+impl ThrottleObjects {
     fn new(batch: &Batch<'_>, agent: &Bundle) -> Result<Option<Self>> {
         let is_needed = |limit: &u32| !batch.going.is_empty() || batch.requests.len() > *limit as usize;
         let Some(limit) = batch.limit.filter(is_needed) else { return Ok(None) };
         let (name, options) =
             (format!("runyard-gate-{}", batch.tag), KubernetesOptions::of(&batch.requests[0].plan.options));
-        let labels = json!({names::MANAGED_BY: "runyard", SWEEP: batch.sweep, names::PART: GATE});
+        let labels = json!({names::MANAGED_BY: "runyard", SWEEP: batch.sweep, names::PART: THROTTLE});
         let object = |version: &str, kind: &str, body| {
             manifests::object(version, kind, &name, &labels, &options, body)
         };
@@ -85,10 +86,10 @@ impl GateObjects {
             {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": Vec::from_iter(jobs), "verbs": ["patch"]},
         ]);
         let mut pod = pod(batch, &name, agent)?;
-        let access = Access::new(&name, rules, [&mut pod], object);
+        let access = AccountObjects::new(&name, rules, [&mut pod], object);
         // It keeps no state, so a pod that is evicted is simply replaced.
         let spec = json!({"backoffLimit": i32::MAX, "ttlSecondsAfterFinished": 0, "template": pod});
-        let orders = GateSpec {
+        let orders = ThrottleSpec {
             sweep: batch.sweep.to_owned(),
             batch: batch.tag.to_owned(),
             limit,
@@ -116,7 +117,7 @@ impl GateObjects {
 fn pod(batch: &Batch<'_>, name: &str, agent: &Bundle) -> Result<Value> {
     let arguments = ["throttle".into(), format!("--gate={name}")];
     let mut pod = template::small(&batch.requests[0], template::pieces(agent).collect(), &arguments)?;
-    let own = json!({"metadata": {"labels": {names::RUN: null, SWEEP: batch.sweep, names::PART: GATE}}});
+    let own = json!({"metadata": {"labels": {names::RUN: null, SWEEP: batch.sweep, names::PART: THROTTLE}}});
     template::merge(&mut pod, &own);
     Ok(pod)
 }
@@ -126,8 +127,8 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
     for place in 0..batch.requests.len() {
         let manifests = maker.make(place)?;
         if place == 0
-            && let Some(GateObjects { map, access, job, .. }) =
-                GateObjects::new(batch, &manifests.bundles[0])?
+            && let Some(ThrottleObjects { map, access, job, .. }) =
+                ThrottleObjects::new(batch, &manifests.bundles[0])?
         {
             yaml += &manifests::documents([&map].into_iter().chain(access.objects()).chain([&job]))?;
         }
@@ -139,16 +140,16 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
 pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Result<()> {
     let Some(first) = batch.requests.first() else { return Ok(()) };
     let cluster = Cluster::reach(&address_of(first.record, first.plan), first.environment).await?;
-    let (mut maker, mut gate, mut accepted) = (Maker { batch, last: None }, None, 0);
+    let (mut maker, mut throttle, mut accepted) = (Maker { batch, last: None }, None, 0);
     let all = async {
         for (place, request) in batch.requests.iter().enumerate() {
             request.reporter.check_interrupted()?;
             let manifests = maker.make(place)?;
-            // The gate comes first, so that a client that is killed leaves no Job held for ever.
+            // The throttle comes first, so that a client that is killed leaves no Job held for ever.
             if place == 0
-                && let Some(new) = GateObjects::new(batch, &manifests.bundles[0])?
+                && let Some(new) = ThrottleObjects::new(batch, &manifests.bundles[0])?
             {
-                gate.insert(new).create(&cluster, &manifests.bundles[0], batch).await?;
+                throttle.insert(new).create(&cluster, &manifests.bundles[0], batch).await?;
             }
             accept(submit::submit(request, manifests).await?);
             accepted += 1;
@@ -156,39 +157,39 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
         Ok(())
     };
     let result = all.await;
-    // If this fails too, the gate leaves by itself in the end.
-    if let Some(GateObjects { name, orders, .. }) = gate {
+    // If this fails too, the throttle leaves by itself in the end.
+    if let Some(ThrottleObjects { name, orders, .. }) = throttle {
         let (own, data) = (
             ListParams::default().fields(&format!("metadata.name={name}")),
-            GateSpec { is_complete: true, ..orders }.data(),
+            ThrottleSpec { is_complete: true, ..orders }.data(),
         );
-        if accepted == 0 && delete_gates(&cluster, own).await.is_err() {
-            tracing::debug!("cannot delete the gate");
+        if accepted == 0 && delete_throttles(&cluster, own).await.is_err() {
+            tracing::debug!("cannot delete the throttle");
         }
         if accepted > 0 && cluster.patch::<ConfigMap>(&name, json!({"data": data})).await.is_err() {
-            tracing::debug!("cannot tell the gate that the batch is complete");
+            tracing::debug!("cannot tell the throttle that the batch is complete");
         }
     }
     result
 }
 
-/// A gate whose own pod cannot start would otherwise outlast a sweep that is cancelled.
-pub async fn close_gates(cancelled: &[&Launched]) -> Result<()> {
+/// A throttle whose own pod cannot start would otherwise outlast a sweep that is cancelled.
+pub async fn close_throttles(cancelled: &[&Launched]) -> Result<()> {
     let tags: HashSet<&str> = cancelled.iter().map(|run| run.tag()).collect();
     let sweeps: BTreeMap<_, _> =
         cancelled.iter().filter_map(|run| Some((run.header.sweep.as_ref()?, run))).collect();
     for (sweep, run) in sweeps {
         let cluster = ClusterRun::find(run).await?.cluster;
         let with = |label: &str| ListParams::default().labels(&format!("{SWEEP}={sweep},{label}"));
-        let held = ask(cluster.api::<Job>().list_metadata(&with(gate::HELD))).await?;
+        let held = ask(cluster.api::<Job>().list_metadata(&with(throttle::HELD))).await?;
         if held.iter().flat_map(|job| job.labels().get(names::TAG)).all(|tag| tags.contains(tag.as_str())) {
-            delete_gates(&cluster, with(&format!("{}={GATE}", names::PART))).await?;
+            delete_throttles(&cluster, with(&format!("{}={THROTTLE}", names::PART))).await?;
         }
     }
     Ok(())
 }
 
-async fn delete_gates(cluster: &Cluster, which: ListParams) -> Result<()> {
+async fn delete_throttles(cluster: &Cluster, which: ListParams) -> Result<()> {
     ask(cluster.api::<Job>().delete_collection(&DeleteParams::background(), &which)).await?;
     ask(cluster.api::<ConfigMap>().delete_collection(&DeleteParams::background(), &which)).await?;
     Ok(())

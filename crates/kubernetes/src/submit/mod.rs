@@ -1,8 +1,8 @@
 //! Makes a launch's objects, or none of them.
 
 pub(crate) mod batch;
-pub mod gate;
 pub(crate) mod stdin;
+pub mod throttle;
 pub(crate) mod upload;
 
 use futures_util::future::{join, join_all, join3};

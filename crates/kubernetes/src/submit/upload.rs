@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::api::cluster::{ApiResult, Cluster, ask};
 use crate::api::names;
-use crate::render::bundle::{Bundle, Piece};
+use crate::render::bundle::{Bundle, BundlePiece};
 
 const AT_ONCE: usize = 4;
 /// How long the agent stays after the last submission, so that the next one need not send it.
@@ -36,7 +36,8 @@ pub async fn upload(
         true => HashSet::new(),
         false => pieces_held(cluster, bundle, &head).await?,
     };
-    let missing: Vec<&Piece> = bundle.pieces.iter().filter(|piece| !held.contains(&piece.name)).collect();
+    let missing: Vec<&BundlePiece> =
+        bundle.pieces.iter().filter(|piece| !held.contains(&piece.name)).collect();
 
     let (mut done, total) = (0, missing.iter().map(|piece| piece.length as u64).sum());
     let sends: Vec<_> = missing.into_iter().map(|piece| send(cluster, bundle, piece, &head)).collect();
@@ -61,7 +62,7 @@ async fn pieces_held(cluster: &Cluster, bundle: &Bundle, head: &Value) -> ApiRes
 }
 
 /// Returns the piece's size.
-async fn send(cluster: &Cluster, bundle: &Bundle, piece: &Piece, head: &Value) -> Result<u64> {
+async fn send(cluster: &Cluster, bundle: &Bundle, piece: &BundlePiece, head: &Value) -> Result<u64> {
     let mut object = config_map(bundle, &piece.name, head);
     let content = json!({&piece.key: ByteString(bundle.content(piece).await?)});
     if bundle.is_secret {

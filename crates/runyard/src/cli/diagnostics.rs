@@ -49,7 +49,7 @@ pub(super) fn filter_of(matches: &ArgMatches) -> Option<String> {
 
 /// Whose log it is.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Process {
+pub(super) enum LogOwner {
     Client,
     Agent,
     /// A pod's log joins both streams, so a line on stderr could land within a long line of the transcript.
@@ -63,19 +63,19 @@ pub(super) enum Process {
 /// # Safety
 ///
 /// The process must have one thread.
-pub(super) unsafe fn start(process: Process, flag: Option<String>) -> Result<(), Invalid> {
-    let filter = flag.or_else(|| std::env::var(LOG_VARIABLE).ok()).filter(|_| process != Process::Worker);
+pub(super) unsafe fn start(process: LogOwner, flag: Option<String>) -> Result<(), Invalid> {
+    let filter = flag.or_else(|| std::env::var(LOG_VARIABLE).ok()).filter(|_| process != LogOwner::Worker);
     let filter = filter.filter(|filter| !filter.is_empty());
     let targets = targets(filter.as_deref().unwrap_or("warn"))?;
     match (process, filter) {
         // SAFETY: the caller promises one thread. From there it reaches launches, and runyard's own children.
-        (Process::Client, Some(filter)) => unsafe { std::env::set_var(LOG_VARIABLE, filter) },
+        (LogOwner::Client, Some(filter)) => unsafe { std::env::set_var(LOG_VARIABLE, filter) },
         // SAFETY: the same. Workers would inherit it.
-        (Process::Agent | Process::AgentInPod, _) => unsafe { std::env::remove_var(LOG_VARIABLE) },
+        (LogOwner::Agent | LogOwner::AgentInPod, _) => unsafe { std::env::remove_var(LOG_VARIABLE) },
         _ => {}
     }
     let is_for_stderr =
-        move |line: &tracing::Metadata<'_>| process != Process::AgentInPod || *line.level() <= Level::WARN;
+        move |line: &tracing::Metadata<'_>| process != LogOwner::AgentInPod || *line.level() <= Level::WARN;
     let writer = io::stderr.with_filter(is_for_stderr).or_else(io::stdout);
     let lines = tracing_subscriber::fmt::layer().event_format(LogFormat).with_writer(writer);
     // A program that has a subscriber of its own keeps it.

@@ -17,7 +17,7 @@ use super::console::Style;
 use super::hangup::Hangup;
 use super::raw_stdio::{RawStdio, WriteCounter};
 use super::reporter::Terminal;
-use super::tasks::{Format, Selection, TaskLines, WithProgress};
+use super::tasks::{LineFormat, Selection, TaskLines, WithProgress};
 use super::{Context, print, summary};
 use crate::{Result, Run, Status, Submission, Urgency};
 
@@ -67,7 +67,7 @@ impl FollowArgs {
                     let mut screen = WithProgress::new(&mut console);
                     run.follow(
                         &mut reader,
-                        &mut TaskLines::new(&mut screen, Format::Named, Selection::default()),
+                        &mut TaskLines::new(&mut screen, LineFormat::Named, Selection::default()),
                     )?
                 } else {
                     run.follow(&mut reader, &mut console)?

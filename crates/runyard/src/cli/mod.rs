@@ -33,7 +33,7 @@ use self::commands::{
     sweep, wait, why,
 };
 use self::context::Context;
-use self::diagnostics::Process;
+use self::diagnostics::LogOwner;
 use self::internal::{agent, requeue, throttle};
 use crate::{Error, Registry};
 
@@ -42,11 +42,11 @@ use crate::{Error, Registry};
 #[command(name = "runyard", version, after_help = "Example:\n  runyard run -j 2x4 train.py --lr 0.1")]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     Run(Box<run::Args>),
     Map(Box<commands::map::Args>),
     Sweep(Box<sweep::Args>),
@@ -75,9 +75,9 @@ enum Command {
     #[command(hide = true)]
     Agent(Box<agent::Args>),
     #[command(hide = true, subcommand)]
-    Meet(internal::meet::Part),
+    Meet(internal::meet::MeetCommand),
     #[command(hide = true, subcommand)]
-    Files(internal::files::Part),
+    Files(internal::files::FilesCommand),
     #[command(hide = true)]
     Throttle(throttle::Args),
     #[command(hide = true)]
@@ -102,12 +102,12 @@ fn command_line() -> clap::Command {
 }
 
 /// Also returns the filter that the flags give for the diagnostic log.
-fn parse(words: &[OsString]) -> (Command, Option<String>) {
+fn parse(words: &[OsString]) -> (CliCommand, Option<String>) {
     // Describing every other command would cost each agent time at its start, and memory for as long as it lives.
     if words.get(1).is_some_and(|command| command == "agent") {
         let args = AgentAlone::parse_from(&words[1..]).args;
         let filter = args.log.clone();
-        return (Command::Agent(args), filter);
+        return (CliCommand::Agent(args), filter);
     }
     let matches = command_line().get_matches_from(words);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
@@ -127,52 +127,52 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
     let context = Context { registry, runtimes, terminal: Arc::default(), used: OnceLock::new() };
     let (command, filter) = parse(&links::arguments(Cli::command));
     let process = match &command {
-        Command::Agent(args) if args.pod => Process::AgentInPod,
-        Command::Agent(_) => Process::Agent,
-        Command::Runner(_) | Command::Meet(_) => Process::Worker,
-        _ => Process::Client,
+        CliCommand::Agent(args) if args.pod => LogOwner::AgentInPod,
+        CliCommand::Agent(_) => LogOwner::Agent,
+        CliCommand::Runner(_) | CliCommand::Meet(_) => LogOwner::Worker,
+        _ => LogOwner::Client,
     };
     // SAFETY: the caller promises one thread, and none has been started since.
     if let Err(invalid) = unsafe { diagnostics::start(process, filter) } {
         return ExitCode::from(report_error(&invalid.into()));
     }
     let status = match command {
-        Command::Run(args) => run::run(&args, &context),
-        Command::Map(args) => commands::map::run(&args, &context),
-        Command::Runner(_) => internal::runner::run(),
-        Command::Sweep(args) => sweep::run(&args, &context),
-        Command::Files(part) => internal::files::run(&part),
-        Command::Throttle(args) => throttle::run(&args, &context),
-        Command::List(args) => list::run(&args, &context),
-        Command::Status(args) => status::run(&args, &context),
-        Command::Wait(args) => wait::run(&args, &context),
-        Command::Logs(args) => logs::run(args, &context),
-        Command::Why(args) => why::run(&args, &context),
-        Command::Stacks(args) => stacks::run(&args, &context),
-        Command::Top(args) => commands::top::run(&args, &context),
-        Command::Report(args) => commands::report::run(&args, &context),
-        Command::Executor(args) => internal::executor::run(&args, &context),
-        Command::Relay(args) => internal::relay::run(&args),
-        Command::Requeue(args) => requeue::run(args),
-        Command::Cancel(args) => cancel::run(&args, &context),
-        Command::Resume(args) => resume::run(&args, &context),
-        Command::Rm(args) => rm::run(&args, &context),
-        Command::Cp(args) => cp::run(&args, &context),
-        Command::Backends(args) => backends::run(&args, &context),
-        Command::Runtimes(args) => commands::runtimes::run(&args, &context),
-        Command::Site(args) => site::run(&args, &context),
-        Command::Doctor(args) => doctor::run(&args, &context),
-        Command::Controller(args) => commands::controller::run(args, &context),
-        Command::Torchx(args) => commands::torchx::run(&args, &context),
-        Command::Ditask(args) => commands::ditask::run(*args, &context),
-        Command::Schema(_) => schema::run(),
-        Command::Completions(args) => completions::run(&args),
+        CliCommand::Run(args) => run::run(&args, &context),
+        CliCommand::Map(args) => commands::map::run(&args, &context),
+        CliCommand::Runner(_) => internal::runner::run(),
+        CliCommand::Sweep(args) => sweep::run(&args, &context),
+        CliCommand::Files(part) => internal::files::run(&part),
+        CliCommand::Throttle(args) => throttle::run(&args, &context),
+        CliCommand::List(args) => list::run(&args, &context),
+        CliCommand::Status(args) => status::run(&args, &context),
+        CliCommand::Wait(args) => wait::run(&args, &context),
+        CliCommand::Logs(args) => logs::run(args, &context),
+        CliCommand::Why(args) => why::run(&args, &context),
+        CliCommand::Stacks(args) => stacks::run(&args, &context),
+        CliCommand::Top(args) => commands::top::run(&args, &context),
+        CliCommand::Report(args) => commands::report::run(&args, &context),
+        CliCommand::Executor(args) => internal::executor::run(&args, &context),
+        CliCommand::Relay(args) => internal::relay::run(&args),
+        CliCommand::Requeue(args) => requeue::run(args),
+        CliCommand::Cancel(args) => cancel::run(&args, &context),
+        CliCommand::Resume(args) => resume::run(&args, &context),
+        CliCommand::Rm(args) => rm::run(&args, &context),
+        CliCommand::Cp(args) => cp::run(&args, &context),
+        CliCommand::Backends(args) => backends::run(&args, &context),
+        CliCommand::Runtimes(args) => commands::runtimes::run(&args, &context),
+        CliCommand::Site(args) => site::run(&args, &context),
+        CliCommand::Doctor(args) => doctor::run(&args, &context),
+        CliCommand::Controller(args) => commands::controller::run(args, &context),
+        CliCommand::Torchx(args) => commands::torchx::run(&args, &context),
+        CliCommand::Ditask(args) => commands::ditask::run(*args, &context),
+        CliCommand::Schema(_) => schema::run(),
+        CliCommand::Completions(args) => completions::run(&args),
         // SAFETY: the caller promises one thread, and none has been started since.
-        Command::Agent(args) => unsafe { agent::run(*args) },
+        CliCommand::Agent(args) => unsafe { agent::run(*args) },
         // SAFETY: the same.
-        Command::Torchrun(args) => unsafe { commands::torchrun::run(&args, &context) },
+        CliCommand::Torchrun(args) => unsafe { commands::torchrun::run(&args, &context) },
         // SAFETY: the same.
-        Command::Meet(part) => Ok(unsafe { internal::meet::run(part) }),
+        CliCommand::Meet(part) => Ok(unsafe { internal::meet::run(part) }),
     };
     let status = match status {
         Ok(status) => status,

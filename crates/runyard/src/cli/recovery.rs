@@ -5,7 +5,7 @@ use runyard_core::job::{Command, Signal, Spares, Status};
 use runyard_core::units::Span;
 
 #[derive(clap::Args)]
-pub(super) struct Recovery {
+pub(super) struct RecoveryArgs {
     /// Idle nodes that take the ranks of a lost one [default: 0]
     #[arg(long, value_name = "N", help_heading = "Recovery")]
     spares: Option<Spares>,
@@ -39,7 +39,7 @@ pub(super) struct Recovery {
     health: Option<String>,
 }
 
-impl Recovery {
+impl RecoveryArgs {
     pub fn apply_to(&self, job: &mut Job) {
         if self.spares.is_some() {
             job.roles.values_mut().for_each(|role| role.spares = None);

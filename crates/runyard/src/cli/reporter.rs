@@ -20,11 +20,11 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 pub(super) struct Terminal {
     pub interrupted: AtomicBool,
     pub saw_ctrl_c: AtomicBool,
-    step: Mutex<Option<Step>>,
+    step: Mutex<Option<ProgressStep>>,
     warned: Mutex<HashSet<String>>,
 }
 
-struct Step {
+struct ProgressStep {
     name: String,
     show_at: Instant,
     bar: Option<ProgressBar>,
@@ -55,7 +55,7 @@ impl Reporter for Terminal {
         if done >= total {
             return;
         }
-        let step = current.get_or_insert_with(|| Step {
+        let step = current.get_or_insert_with(|| ProgressStep {
             name: name.to_owned(),
             show_at: Instant::now() + QUIET_FOR,
             bar: None,

@@ -17,17 +17,17 @@ use super::raw_stdio::RawStdio;
 const EARLY_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Place {
+pub(super) struct WorkerLocation {
     pub node: String,
     pub local_rank: u32,
 }
 
 pub(super) type Test<'a> = Box<dyn Fn(&[u8]) -> bool + 'a>;
-type Rule<'a> = Box<dyn Fn(Origin, &Place) -> Route<'a> + 'a>;
+type Rule<'a> = Box<dyn Fn(Origin, &WorkerLocation) -> OutputRoute<'a> + 'a>;
 
 /// Where one stream of one worker goes.
 #[derive(Default)]
-pub(super) struct Route<'a> {
+pub(super) struct OutputRoute<'a> {
     pub is_shown: bool,
     /// In place of the console's own.
     pub prefix: Option<String>,
@@ -41,15 +41,18 @@ pub(super) struct Route<'a> {
 pub(super) struct Router<'a> {
     console: Console<RawStdio>,
     route: Rule<'a>,
-    routes: BTreeMap<Origin, Route<'a>>,
-    places: HashMap<u32, Place>,
+    routes: BTreeMap<Origin, OutputRoute<'a>>,
+    places: HashMap<u32, WorkerLocation>,
     early: Vec<(Origin, Vec<u8>)>,
     early_bytes: usize,
     splitter: Splitter,
 }
 
 impl<'a> Router<'a> {
-    pub fn new(console: Console<RawStdio>, route: impl Fn(Origin, &Place) -> Route<'a> + 'a) -> Self {
+    pub fn new(
+        console: Console<RawStdio>,
+        route: impl Fn(Origin, &WorkerLocation) -> OutputRoute<'a> + 'a,
+    ) -> Self {
         let (routes, places, early, early_bytes, splitter) = Default::default();
         Self { console, route: Box::new(route), routes, places, early, early_bytes, splitter }
     }
@@ -66,7 +69,7 @@ impl<'a> Router<'a> {
             if must {
                 self.places
                     .entry(origin.rank)
-                    .or_insert(Place { local_rank: origin.rank, ..Place::default() });
+                    .or_insert(WorkerLocation { local_rank: origin.rank, ..WorkerLocation::default() });
             }
             self.output(origin, &bytes)?;
         }
@@ -141,7 +144,7 @@ impl Streams for Router<'_> {
             && (*workers > 1 || !self.places.contains_key(first_rank))
         {
             let places = nodes.iter().flat_map(|(node, count)| {
-                (0..*count).map(|local_rank| Place { node: node.clone(), local_rank })
+                (0..*count).map(|local_rank| WorkerLocation { node: node.clone(), local_rank })
             });
             self.places.extend((*first_rank..).zip(places));
             self.release_early(false)?;

@@ -343,19 +343,19 @@ fn a_pull_secret_opens_a_private_registry() {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn a_sweep_goes_on_with_no_client_and_after_its_gate_is_evicted() {
+fn a_sweep_goes_on_with_no_client_and_after_its_throttle_is_evicted() {
     let target = target();
     let name = format!("gated{}", std::process::id());
     let script = r#"until test -e "$RUNYARD_OUTPUT_DIR/../$0"; do sleep 0.2; done; echo '{"x": {x}}' >>"$RUNYARD_METRICS""#;
     let flags = ["-d", "--json", "--name", &name, "--max-parallel", "1", "--grid", "x=1,2,3"];
     let status = target.sweep(&[&flags[..], &["sh", "-c", script, &name]].concat()).finish().expect(0).json();
     let (id, first) = (status["id"].as_str().unwrap(), status["points"][0]["id"].as_str().unwrap());
-    let (ours, gate) = (format!("runyard/sweep={id}"), format!("runyard/sweep={id},runyard/part=gate"));
+    let (ours, throttle) = (format!("runyard/sweep={id}"), format!("runyard/sweep={id},runyard/part=gate"));
     let running = |selector: &str| {
         let pods = ["get", "pods", "-o", "name", "--field-selector=status.phase=Running", "-l", selector];
         eventually("a pod", || Some(kubectl(&pods, "").trim().to_owned()).filter(|pod| !pod.is_empty()))
     };
-    kubectl(&["delete", &running(&gate)], "");
+    kubectl(&["delete", &running(&throttle)], "");
     kubectl(
         &[
             "exec",
@@ -367,7 +367,7 @@ fn a_sweep_goes_on_with_no_client_and_after_its_gate_is_evicted() {
         "",
     );
 
-    eventually("the gate to go", || objects_of(&gate).is_empty().then_some(()));
+    eventually("the throttle to go", || objects_of(&throttle).is_empty().then_some(()));
     kubectl(&["wait", "--for=condition=Complete", "--timeout=200s", "jobs", "-l", &ours], "");
     let status = target.sandbox.status(id);
     assert_eq!((column(&status, "/metrics/x"), most_at_once(&status)), (json!([1, 2, 3]), 1));

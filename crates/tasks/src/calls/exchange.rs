@@ -5,16 +5,16 @@ use std::net::SocketAddr;
 
 use rustc_hash::FxHashMap;
 
-use super::{Ending, Failure, Input, Reply, Request, Value, Work};
-use crate::{Cancellation, End, NewTask, Notice, Scheduler, StageId, StageSpec, TaskId};
+use super::{CallEnd, CallFailure, CallInput, CallWork, CallerRequest, Reply, Value};
+use crate::{Cancellation, NewTask, Notice, Scheduler, StageId, StageSpec, TaskEnd, TaskId};
 
 #[derive(Debug)]
-struct Call {
-    work: Work,
+struct PendingCall {
+    work: CallWork,
     /// The calls that wait for its value, each with its place among their inputs.
     takers: Vec<(TaskId, usize)>,
     /// How its last attempt ended, and where.
-    attempt: Option<(Ending, Option<SocketAddr>)>,
+    attempt: Option<(CallEnd, Option<SocketAddr>)>,
 }
 
 /// It serves one caller's connection. After another has connected, earlier tasks run out unheard.
@@ -23,7 +23,7 @@ pub struct Exchange {
     stage: StageId,
     /// What the caller calls task 0.
     first: u32,
-    calls: FxHashMap<TaskId, Call>,
+    calls: FxHashMap<TaskId, PendingCall>,
     /// Values that the caller may still name by their tasks, and all the ends that it has yet to hear of.
     unheard: FxHashMap<TaskId, Value>,
     unheard_ends: VecDeque<TaskId>,
@@ -47,38 +47,38 @@ impl Exchange {
         (self.unheard, self.unheard_ends, self.replies) = Default::default();
     }
 
-    pub fn request(&mut self, request: Request, scheduler: &mut Scheduler) {
+    pub fn request(&mut self, request: CallerRequest, scheduler: &mut Scheduler) {
         match request {
-            Request::Call(spec, mut work) => {
+            CallerRequest::Call(spec, mut work) => {
                 let (task, mut after) = (scheduler.next_id(), Vec::new());
                 for (place, input) in work.inputs.iter_mut().enumerate() {
-                    let Input::Of(giver) = *input else { continue };
+                    let CallInput::Of(giver) = *input else { continue };
                     let giver = TaskId(self.first + giver.0);
                     if let Some(value) = self.unheard.get(&giver) {
-                        *input = Input::Known(value.clone());
+                        *input = CallInput::Known(value.clone());
                     } else {
                         self.calls.entry(giver).and_modify(|giver| giver.takers.push((task, place)));
                         after.push(giver);
                     }
                 }
-                self.calls.insert(task, Call { work, takers: Vec::new(), attempt: None });
+                self.calls.insert(task, PendingCall { work, takers: Vec::new(), attempt: None });
                 scheduler.add(NewTask { after: &after, ..NewTask::new(self.stage, spec) });
             }
-            Request::Cancel(task) => {
+            CallerRequest::Cancel(task) => {
                 if scheduler.cancel(TaskId(self.first + task.0)) == Cancellation::TooLate {
                     self.replies.push(Reply::Uncancelled(task));
                 }
             }
-            Request::Heard(count) => {
+            CallerRequest::Heard(count) => {
                 let newly = (count - std::mem::replace(&mut self.heard, count)) as usize;
                 self.unheard_ends.drain(..newly).for_each(|task| drop(self.unheard.remove(&task)));
             }
-            Request::Finish => {}
+            CallerRequest::Finish => {}
         }
     }
 
     /// All its inputs are known once the scheduler has assigned it.
-    pub fn work(&self, task: TaskId) -> Option<&Work> {
+    pub fn work(&self, task: TaskId) -> Option<&CallWork> {
         Some(&self.calls.get(&task)?.work)
     }
 
@@ -86,13 +86,13 @@ impl Exchange {
     pub fn attempt_ended(
         &mut self,
         task: TaskId,
-        ending: Ending,
+        ending: CallEnd,
         at: Option<SocketAddr>,
         scheduler: &mut Scheduler,
     ) {
         let Some(call) = self.calls.get_mut(&task) else { return };
         // Only the caller can make that value again.
-        if matches!(ending, Ending::InputLost(..)) {
+        if matches!(ending, CallEnd::InputLost(..)) {
             scheduler.cancel(task);
         }
         call.attempt = Some((ending, at));
@@ -108,28 +108,28 @@ impl Exchange {
             }
             _ => return None,
         };
-        let Call { work, takers, attempt } = self.calls.remove(&task)?;
+        let PendingCall { work, takers, attempt } = self.calls.remove(&task)?;
         let (mut ending, at) = match (end, attempt) {
-            (End::Succeeded | End::Failed(_), Some(attempt)) => attempt,
-            (End::Cancelled, Some(attempt @ (Ending::InputLost(..), _))) => attempt,
-            (End::Cancelled, _) => (Ending::Cancelled, None),
-            (End::HeldBack(_), _) => (Ending::HeldBack, None),
+            (TaskEnd::Succeeded | TaskEnd::Failed(_), Some(attempt)) => attempt,
+            (TaskEnd::Cancelled, Some(attempt @ (CallEnd::InputLost(..), _))) => attempt,
+            (TaskEnd::Cancelled, _) => (CallEnd::Cancelled, None),
+            (TaskEnd::HeldBack(_), _) => (CallEnd::HeldBack, None),
             _ => {
                 let message = "it can never fit, since it needs more than any node has".to_owned();
-                (Ending::Failed(Failure::Other(message)), None)
+                (CallEnd::Failed(CallFailure::Other(message)), None)
             }
         };
-        if let Ending::Returned(value) = &ending {
+        if let CallEnd::Returned(value) = &ending {
             for (taker, place) in takers {
                 self.calls
                     .entry(taker)
-                    .and_modify(|taker| taker.work.inputs[place] = Input::Known(value.clone()));
+                    .and_modify(|taker| taker.work.inputs[place] = CallInput::Known(value.clone()));
             }
         }
         let called = self.as_called(task)?;
         let failure = match &mut ending {
-            Ending::Returned(value) => self.unheard.insert(task, value.clone()).and(None),
-            Ending::Failed(Failure::Raised(line, _) | Failure::Other(line)) => {
+            CallEnd::Returned(value) => self.unheard.insert(task, value.clone()).and(None),
+            CallEnd::Failed(CallFailure::Raised(line, _) | CallFailure::Other(line)) => {
                 // The caller may meet it in a later call, which took this one's value.
                 let placed = format!(
                     "{}{}: {line}",

@@ -10,9 +10,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::checkpoints::Chain;
 use super::{
-    Bytes, Ending, Failure, FileName, Input, Key, MOST_WORK_BYTES, Reply, Request, TOO_MUCH_WORK, Value, Work,
+    Bytes, CallEnd, CallFailure, CallInput, CallWork, CallerRequest, FileName, Key, MOST_WORK_BYTES, Reply,
+    TOO_MUCH_WORK, Value,
 };
-use crate::{Spec, TaskId};
+use crate::{TaskId, TaskSpec};
 
 /// A value that is lost more often than this is out of reach, as behind a firewall between nodes.
 const MOST_LOSSES: u8 = 8;
@@ -23,20 +24,20 @@ const HEARD_EVERY: u64 = 256;
 pub struct NewCall {
     /// The function's. The call's own name adds its number, counted from 0.
     pub name: String,
-    pub spec: Spec,
+    pub spec: TaskSpec,
     /// Earlier keys that have not been released. The first is the function.
     pub inputs: Vec<Key>,
     pub arguments: Arc<Bytes>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Effect {
+pub enum LineageEffect {
     /// Given once for each call.
-    Ended(Key, Result<Value, Failure>),
-    /// Answers a [`Lineage::cancel`] of a call that has started or ended. Otherwise [`Effect::Ended`] does.
+    Ended(Key, Result<Value, CallFailure>),
+    /// Answers a [`Lineage::cancel`] of a call that has started or ended. Otherwise [`LineageEffect::Ended`] does.
     Uncancelled(Key),
     /// Answers a [`Lineage::fetch`].
-    Located(Key, Result<Value, Failure>),
+    Located(Key, Result<Value, CallFailure>),
     /// Send the caller's file of that key to the leader, under this name. [`Lineage::uploaded`] goes on.
     Upload(FileName),
     /// Fetch it from that agent, as the caller's file of that key. [`Lineage::saved`] goes on.
@@ -65,7 +66,7 @@ enum ValueState {
     Dormant,
     Queued,
     Sent(TaskId),
-    Ended(Result<Value, Failure>),
+    Ended(Result<Value, CallFailure>),
 }
 
 #[derive(Debug)]
@@ -102,8 +103,8 @@ pub struct Lineage {
     saving: FxHashSet<Key>,
     /// Ends on this connection, and how many of them the leader knows to have been heard.
     heard: [u64; 2],
-    requests: Vec<Request>,
-    effects: VecDeque<Effect>,
+    requests: Vec<CallerRequest>,
+    effects: VecDeque<LineageEffect>,
 }
 
 impl Lineage {
@@ -142,17 +143,17 @@ impl Lineage {
         match self.entries.get_mut(&key).filter(|entry| entry.is_awaited) {
             Some(ValueEntry { state: ValueState::Sent(task), is_cancelling, .. }) => {
                 *is_cancelling = true;
-                self.requests.push(Request::Cancel(*task));
+                self.requests.push(CallerRequest::Cancel(*task));
             }
-            Some(_) => self.end(key, Err(Failure::Cancelled)),
-            None => self.effects.push_back(Effect::Uncancelled(key)),
+            Some(_) => self.end(key, Err(CallFailure::Cancelled)),
+            None => self.effects.push_back(LineageEffect::Uncancelled(key)),
         }
     }
 
     /// Finds the value of a key that the caller holds, and makes it again if it must.
     pub fn fetch(&mut self, key: Key) {
         if let ValueState::Ended(result) = self.entry(key).state.clone() {
-            return self.effects.push_back(Effect::Located(key, result));
+            return self.effects.push_back(LineageEffect::Located(key, result));
         }
         self.entry(key).is_sought = true;
         self.want(key);
@@ -168,7 +169,7 @@ impl Lineage {
         if is_hopeless {
             let message =
                 format!("a value was made {MOST_LOSSES} times over, and still cannot be fetched: {reason}");
-            self.entry(file.key).state = ValueState::Ended(Err(Failure::Other(message)));
+            self.entry(file.key).state = ValueState::Ended(Err(CallFailure::Other(message)));
         }
     }
 
@@ -179,7 +180,7 @@ impl Lineage {
             .take_if(|key| *key == file.key && self.entries[key].version == file.version)
             .is_some()
         {
-            self.end(file.key, at.map(|at| Value::Large(file, at)).map_err(Failure::Other));
+            self.end(file.key, at.map(|at| Value::Large(file, at)).map_err(CallFailure::Other));
         }
     }
 
@@ -204,12 +205,12 @@ impl Lineage {
                 let Some(key) = self.sent.remove(&task) else { return };
                 at.into_iter().for_each(|at| self.note_copies(key, at));
                 match ending {
-                    Ending::Returned(value) => self.end(key, Ok(value)),
-                    Ending::Failed(failure) => self.end(key, Err(failure)),
-                    Ending::Cancelled => self.end(key, Err(Failure::Cancelled)),
+                    CallEnd::Returned(value) => self.end(key, Ok(value)),
+                    CallEnd::Failed(failure) => self.end(key, Err(failure)),
+                    CallEnd::Cancelled => self.end(key, Err(CallFailure::Cancelled)),
                     // Whether that input has failed for good is seen when this call's turn comes.
-                    Ending::HeldBack => self.requeue(key),
-                    Ending::InputLost(file, reason) => {
+                    CallEnd::HeldBack => self.requeue(key),
+                    CallEnd::InputLost(file, reason) => {
                         self.lose(file, &reason);
                         self.requeue(key);
                     }
@@ -218,27 +219,27 @@ impl Lineage {
             Reply::Uncancelled(task) => {
                 if let Some(&key) = self.sent.get(&task) {
                     self.entry(key).is_cancelling = false;
-                    self.effects.push_back(Effect::Uncancelled(key));
+                    self.effects.push_back(LineageEffect::Uncancelled(key));
                 }
             }
             Reply::Slots(_) => {}
         }
     }
 
-    pub fn take_requests(&mut self) -> Vec<Request> {
+    pub fn take_requests(&mut self) -> Vec<CallerRequest> {
         while let (Some(&key), Some(task), None) = (self.queue.first(), self.next_task, self.uploading) {
             self.send(key, TaskId(task));
         }
         let [heard, told] = self.heard;
         if heard > told && (!self.requests.is_empty() || self.sent.is_empty() || heard - told >= HEARD_EVERY)
         {
-            self.requests.push(Request::Heard(heard));
+            self.requests.push(CallerRequest::Heard(heard));
             self.heard[1] = heard;
         }
         std::mem::take(&mut self.requests)
     }
 
-    pub fn next_effect(&mut self) -> Option<Effect> {
+    pub fn next_effect(&mut self) -> Option<LineageEffect> {
         self.effects.pop_front()
     }
 
@@ -247,18 +248,18 @@ impl Lineage {
         let ValueSource::Call(call) = &self.entries[&key].source else {
             self.uploading = Some(key);
             let file = self.next_file(key);
-            return self.effects.push_back(Effect::Upload(file));
+            return self.effects.push_back(LineageEffect::Upload(file));
         };
         let (mut inputs, mut missing) = (Vec::with_capacity(call.inputs.len()), Vec::new());
         for input in &call.inputs {
             match &self.entries[input].state {
-                ValueState::Ended(Ok(value)) => inputs.push(Input::Known(value.clone())),
-                ValueState::Sent(giver) => inputs.push(Input::Of(*giver)),
+                ValueState::Ended(Ok(value)) => inputs.push(CallInput::Known(value.clone())),
+                ValueState::Sent(giver) => inputs.push(CallInput::Of(*giver)),
                 ValueState::Dormant | ValueState::Queued => missing.push(*input),
-                ValueState::Ended(Err(Failure::Cancelled)) => {
+                ValueState::Ended(Err(CallFailure::Cancelled)) => {
                     let message =
                         format!("{} did not run, because one of its arguments was cancelled", call.name);
-                    return self.end(key, Err(Failure::Other(message)));
+                    return self.end(key, Err(CallFailure::Other(message)));
                 }
                 ValueState::Ended(Err(failure)) => return self.end(key, Err(failure.clone())),
             }
@@ -268,11 +269,11 @@ impl Lineage {
         }
         let (name, function) = (call.name.clone(), call.inputs[0]);
         let (spec, arguments) = (call.spec, call.arguments.clone());
-        let work = Work { name, file: self.next_file(key), function, inputs, arguments };
+        let work = CallWork { name, file: self.next_file(key), function, inputs, arguments };
         if work.bytes() > MOST_WORK_BYTES {
-            return self.end(key, Err(Failure::Other(format!("{}: {TOO_MUCH_WORK}", work.name))));
+            return self.end(key, Err(CallFailure::Other(format!("{}: {TOO_MUCH_WORK}", work.name))));
         }
-        self.requests.push(Request::Call(spec, work));
+        self.requests.push(CallerRequest::Call(spec, work));
         self.queue.remove(&key);
         self.entry(key).state = ValueState::Sent(task);
         self.sent.insert(task, key);
@@ -326,7 +327,7 @@ impl Lineage {
         self.entry(key).state = ValueState::Queued;
         self.queue.insert(key);
         if self.entry(key).is_cancelling {
-            self.end(key, Err(Failure::Cancelled));
+            self.end(key, Err(CallFailure::Cancelled));
         }
     }
 
@@ -342,7 +343,7 @@ impl Lineage {
         }
     }
 
-    fn end(&mut self, key: Key, result: Result<Value, Failure>) {
+    fn end(&mut self, key: Key, result: Result<Value, CallFailure>) {
         if matches!(result, Ok(Value::Large(..))) {
             self.extend_chain(key);
         }
@@ -356,8 +357,8 @@ impl Lineage {
         if !matches!(result, Ok(Value::Large(..))) {
             self.spend(key);
         }
-        self.effects.extend(is_sought.then(|| Effect::Located(key, result.clone())));
-        self.effects.extend(is_awaited.then_some(Effect::Ended(key, result)));
+        self.effects.extend(is_sought.then(|| LineageEffect::Located(key, result.clone())));
+        self.effects.extend(is_awaited.then_some(LineageEffect::Ended(key, result)));
         touched.push(key);
         self.tidy(touched);
     }
@@ -369,7 +370,7 @@ impl Lineage {
                 inputs.iter().for_each(|input| self.entry(*input).mentions -= 1);
                 return inputs;
             }
-            ValueSource::File { .. } => self.effects.push_back(Effect::Forget(key)),
+            ValueSource::File { .. } => self.effects.push_back(LineageEffect::Forget(key)),
             ValueSource::Spent => {}
         }
         Vec::new()
@@ -393,7 +394,7 @@ impl Lineage {
             let Some(&ValueEntry { mentions, .. }) = self.entries.get(&key).filter(is_idle) else { continue };
             self.forget_value(key);
             let files = std::mem::take(&mut self.entry(key).files);
-            self.effects.extend(files.into_iter().map(|(file, at)| Effect::Discard(file, at)));
+            self.effects.extend(files.into_iter().map(|(file, at)| LineageEffect::Discard(file, at)));
             if mentions == 0 {
                 keys.extend(self.spend(key));
                 self.entries.remove(&key);

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::exchange::Exchange;
-pub use self::lineage::{Effect, Lineage, NewCall};
-use crate::{Spec, TaskId};
+pub use self::lineage::{Lineage, LineageEffect, NewCall};
+use crate::{TaskId, TaskSpec};
 
 /// What a call's arguments and small inputs may add up to.
 pub const MOST_WORK_BYTES: usize = 1 << 30;
@@ -47,7 +47,7 @@ pub enum Value {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Input {
+pub enum CallInput {
     Known(Value),
     /// What that task returns. The sender had not heard of its end.
     Of(TaskId),
@@ -55,21 +55,21 @@ pub enum Input {
 
 /// What a node is to do for one task.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Work {
+pub struct CallWork {
     /// Such as `embed/17`.
     pub name: String,
     /// For its value, if that is large.
     pub file: FileName,
     /// The key of the first input, by which a worker keeps it.
     pub function: Key,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<CallInput>,
     pub arguments: Arc<Bytes>,
 }
 
 /// From the caller to the leader. Tasks are numbered from 0 on each connection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Request {
-    Call(Spec, Work),
+pub enum CallerRequest {
+    Call(TaskSpec, CallWork),
     /// Answered by the task's end, or by [`Reply::Uncancelled`].
     Cancel(TaskId),
     /// The sender has taken in this many ends, and names none of those tasks from now on.
@@ -81,16 +81,16 @@ pub enum Request {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     /// With the agent of the node where it last ran, which has copies of its large inputs.
-    Ended(TaskId, Ending, Option<SocketAddr>),
+    Ended(TaskId, CallEnd, Option<SocketAddr>),
     Uncancelled(TaskId),
     /// How many tasks of the usual size the nodes run at once.
     Slots(u32),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
+pub enum CallEnd {
     Returned(Value),
-    Failed(Failure),
+    Failed(CallFailure),
     /// It did not run, because an input has no value.
     HeldBack,
     /// It did not run, because that file could not be fetched for this reason.
@@ -99,7 +99,7 @@ pub enum Ending {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Failure {
+pub enum CallFailure {
     /// One line for people, and the exception as Python packs it.
     Raised(String, Arc<Bytes>),
     /// It has no exception, as after a segfault.
@@ -108,16 +108,16 @@ pub enum Failure {
 }
 
 /// About what each takes on the wire.
-impl Work {
+impl CallWork {
     pub fn bytes(&self) -> usize {
-        let bytes = |input: &Input| {
-            if let Input::Known(Value::Small(bytes)) = input { bytes.0.len() + 16 } else { 64 }
+        let bytes = |input: &CallInput| {
+            if let CallInput::Known(Value::Small(bytes)) = input { bytes.0.len() + 16 } else { 64 }
         };
         self.arguments.0.len() + self.inputs.iter().map(bytes).sum::<usize>()
     }
 }
 
-impl Request {
+impl CallerRequest {
     pub fn bytes(&self) -> usize {
         if let Self::Call(_, work) = self { work.bytes() } else { 0 }
     }
@@ -128,7 +128,7 @@ impl Reply {
         match self {
             Self::Ended(
                 _,
-                Ending::Returned(Value::Small(bytes)) | Ending::Failed(Failure::Raised(_, bytes)),
+                CallEnd::Returned(Value::Small(bytes)) | CallEnd::Failed(CallFailure::Raised(_, bytes)),
                 _,
             ) => bytes.0.len(),
             _ => 0,
@@ -136,5 +136,5 @@ impl Reply {
     }
 }
 
-/// Why a call fails whose [`Work`] passes [`MOST_WORK_BYTES`].
+/// Why a call fails whose [`CallWork`] passes [`MOST_WORK_BYTES`].
 pub const TOO_MUCH_WORK: &str = "its small arguments add up to over 1 GiB; reduce them in steps";

@@ -6,7 +6,7 @@ use super::LaneId;
 use super::Scheduler;
 use super::graph::{NONE, Recall, TaskState};
 use super::nodes::{FULL_QUEUE, Placed};
-use crate::protocol::{Assignment, ToRunner};
+use crate::protocol::{TaskAssignment, ToRunner};
 use crate::{NodeId, ResourceRequest, StageId, TaskId};
 
 /// A node's queue holds about this much work, which outlasts a round trip.
@@ -95,7 +95,7 @@ impl Scheduler {
         entry.copies[usize::from(entry.copies[0] != NONE)] = id;
         entry.attempts += 1;
         self.set_state(task, TaskState::Assigned);
-        let assignment = Assignment { task, stage, attempt, need, timeout, payload: Vec::new() };
+        let assignment = TaskAssignment { task, stage, attempt, need, timeout, payload: Vec::new() };
         self.nodes.order(id, ToRunner::Assign(assignment));
         self.follow_admissions(now, id);
         self.nodes.reindex();

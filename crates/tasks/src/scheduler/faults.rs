@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::graph::{NONE, Recall, TaskState};
-use super::nodes::{Placed, Standing};
-use super::{End, Notice, Scheduler, Spec};
-use crate::protocol::{Ended, FromRunner, ToRunner, Verdict};
+use super::nodes::{Placed, QuarantineState};
+use super::{Notice, Scheduler, TaskEnd, TaskSpec};
+use crate::protocol::{AttemptResult, Ended, FromRunner, ToRunner};
 use crate::{NodeId, ResourceRequest, TaskId};
 
 impl Scheduler {
@@ -36,7 +36,7 @@ impl Scheduler {
 
     /// The node is going, or is out of reach. It gets no more tasks, and keeps those that it has.
     pub fn drain(&mut self, node: NodeId) {
-        self.nodes.set_standing(node, Standing::Draining);
+        self.nodes.set_standing(node, QuarantineState::Draining);
     }
 
     /// Nothing runs on the node any more. Its tasks go elsewhere, and use no retry.
@@ -60,20 +60,20 @@ impl Scheduler {
         match verdict {
             // Another copy has won.
             _ if entry.state != TaskState::Assigned => self.put_back(task),
-            Verdict::Succeeded => {
+            AttemptResult::Succeeded => {
                 self.ready.lane_mut(lane).note_time(took);
                 self.credit(node);
                 twin.into_iter().for_each(|twin| self.nodes.order(twin, ToRunner::Kill(task)));
-                self.end(task, End::Succeeded, Some(node));
+                self.end(task, TaskEnd::Succeeded, Some(node));
             }
-            Verdict::Interrupted => self.put_back(task),
-            Verdict::OutOfMemory if twin.is_some() => {}
-            Verdict::OutOfMemory if self.enlarge(task, placed.memory) => {
+            AttemptResult::Interrupted => self.put_back(task),
+            AttemptResult::OutOfMemory if twin.is_some() => {}
+            AttemptResult::OutOfMemory if self.enlarge(task, placed.memory) => {
                 self.notices.push_back(Notice::Retrying { task, node, uses_retry: false });
                 self.put_back(task);
             }
-            Verdict::OutOfMemory => self.retry_or_fail(task, node, verdict),
-            Verdict::Failed | Verdict::TimedOut => {
+            AttemptResult::OutOfMemory => self.retry_or_fail(task, node, verdict),
+            AttemptResult::Failed | AttemptResult::TimedOut => {
                 self.strike(now, node);
                 if twin.is_none() {
                     self.retry_or_fail(task, node, verdict);
@@ -82,10 +82,10 @@ impl Scheduler {
         }
     }
 
-    fn retry_or_fail(&mut self, task: TaskId, node: NodeId, verdict: Verdict) {
+    fn retry_or_fail(&mut self, task: TaskId, node: NodeId, verdict: AttemptResult) {
         let entry = &mut self.tasks[task.0 as usize];
         if entry.retries_used >= self.ready.lane(entry.lane).spec.retries {
-            return self.end(task, End::Failed(verdict), Some(node));
+            return self.end(task, TaskEnd::Failed(verdict), Some(node));
         }
         (entry.retries_used, entry.failed_on) = (entry.retries_used + 1, node);
         self.notices.push_back(Notice::Retrying { task, node, uses_retry: true });
@@ -99,7 +99,7 @@ impl Scheduler {
         let more = had.saturating_mul(2).min(self.nodes.most_memory(spec.need));
         if more > had {
             let need = ResourceRequest { memory: Some(more), ..spec.need };
-            entry.lane = self.ready.lane_for(stage, Spec { need, ..spec });
+            entry.lane = self.ready.lane_for(stage, TaskSpec { need, ..spec });
         }
         more > had
     }

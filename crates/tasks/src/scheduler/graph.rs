@@ -1,6 +1,6 @@
 //! Tasks, and what their ends mean for those that depend on them.
 
-use super::{Cancellation, Counts, End, LaneId, NewTask, Notice, Scheduler};
+use super::{Cancellation, LaneId, NewTask, Notice, Scheduler, StageTotals, TaskEnd};
 use crate::{NodeId, StageId, TaskId};
 
 /// In place of an `Option`, which would double these fields of every task.
@@ -12,7 +12,7 @@ pub(super) enum TaskState {
     /// In its lane, though its stage may not be open.
     Ready,
     Assigned,
-    Ended(End),
+    Ended(TaskEnd),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,9 +67,9 @@ impl Scheduler {
         for dependency in new.after {
             let earlier = &mut self.tasks[dependency.0 as usize];
             match earlier.state {
-                TaskState::Ended(End::Succeeded) => {}
+                TaskState::Ended(TaskEnd::Succeeded) => {}
                 TaskState::Ended(_) => {
-                    self.end(task, End::HeldBack(Some(*dependency)), None);
+                    self.end(task, TaskEnd::HeldBack(Some(*dependency)), None);
                     return task;
                 }
                 _ => {
@@ -84,7 +84,7 @@ impl Scheduler {
     }
 
     /// A task that ended under an earlier leader. It is not run, and no notice is given of it.
-    pub fn add_ended(&mut self, new: NewTask<'_>, end: End) -> TaskId {
+    pub fn add_ended(&mut self, new: NewTask<'_>, end: TaskEnd) -> TaskId {
         let task = self.append(new);
         self.set_state(task, TaskState::Ended(end));
         task
@@ -121,7 +121,7 @@ impl Scheduler {
         let entry = &mut self.tasks[task.0 as usize];
         match entry.state {
             TaskState::Blocked | TaskState::Ready => {
-                self.end(task, End::Cancelled, None);
+                self.end(task, TaskEnd::Cancelled, None);
                 Cancellation::Done
             }
             TaskState::Assigned if entry.admitted == 0 && entry.recall != Recall::Refused => {
@@ -142,11 +142,11 @@ impl Scheduler {
         }
         let lane = self.ready.lane(entry.lane);
         if entry.is_cancelling {
-            self.end(task, End::Cancelled, None);
+            self.end(task, TaskEnd::Cancelled, None);
         } else if self.stages[lane.stage.0 as usize].is_held_back() {
-            self.end(task, End::HeldBack(None), None);
+            self.end(task, TaskEnd::HeldBack(None), None);
         } else if self.is_settled && !self.could_hold(lane.spec.need) {
-            self.end(task, End::Refused, None);
+            self.end(task, TaskEnd::Refused, None);
         } else if entry.blockers > 0 {
             self.set_state(task, TaskState::Blocked);
         } else {
@@ -164,14 +164,14 @@ impl Scheduler {
         for task in (0..self.tasks.len() as u32).map(TaskId) {
             let need = self.ready.lane(self.tasks[task.0 as usize].lane).spec.need;
             if self.end_of(task).is_none() && !self.could_hold(need) {
-                self.end(task, End::Refused, None);
+                self.end(task, TaskEnd::Refused, None);
             }
         }
     }
 
-    pub(super) fn end(&mut self, task: TaskId, end: End, node: Option<NodeId>) {
+    pub(super) fn end(&mut self, task: TaskId, end: TaskEnd, node: Option<NodeId>) {
         self.note_end(task, end, node);
-        if end == End::Succeeded {
+        if end == TaskEnd::Succeeded {
             self.for_dependents(task, |scheduler, dependent| {
                 let entry = &mut scheduler.tasks[dependent.0 as usize];
                 entry.blockers -= 1;
@@ -185,7 +185,7 @@ impl Scheduler {
             while let Some(spoiler) = spoilers.pop() {
                 self.for_dependents(spoiler, |scheduler, dependent| {
                     if scheduler.end_of(dependent).is_none() {
-                        scheduler.note_end(dependent, End::HeldBack(Some(spoiler)), None);
+                        scheduler.note_end(dependent, TaskEnd::HeldBack(Some(spoiler)), None);
                         spoilers.push(dependent);
                     }
                 });
@@ -195,7 +195,7 @@ impl Scheduler {
         self.conclude_stage(self.stage_of(task));
     }
 
-    fn note_end(&mut self, task: TaskId, end: End, node: Option<NodeId>) {
+    fn note_end(&mut self, task: TaskId, end: TaskEnd, node: Option<NodeId>) {
         self.tasks[task.0 as usize].is_cancelling = false;
         self.set_state(task, TaskState::Ended(end));
         self.notices.push_back(Notice::Ended { task, end, node });
@@ -231,11 +231,11 @@ impl Scheduler {
     }
 }
 
-fn counter(counts: &mut Counts, end: End) -> &mut u32 {
+fn counter(counts: &mut StageTotals, end: TaskEnd) -> &mut u32 {
     match end {
-        End::Succeeded => &mut counts.succeeded,
-        End::Failed(_) | End::Refused => &mut counts.failed,
-        End::HeldBack(_) => &mut counts.held_back,
-        End::Cancelled => &mut counts.cancelled,
+        TaskEnd::Succeeded => &mut counts.succeeded,
+        TaskEnd::Failed(_) | TaskEnd::Refused => &mut counts.failed,
+        TaskEnd::HeldBack(_) => &mut counts.held_back,
+        TaskEnd::Cancelled => &mut counts.cancelled,
     }
 }

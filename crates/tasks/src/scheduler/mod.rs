@@ -18,17 +18,17 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::graph::{Edge, Task, TaskState};
-use self::nodes::Nodes;
+use self::nodes::NodePool;
 use self::ready::Ready;
-use self::stages::Stage;
-use crate::protocol::{ToRunner, Verdict};
+use self::stages::StageState;
+use crate::protocol::{AttemptResult, ToRunner};
 use crate::{Capacity, NodeId, ResourceRequest, StageId, TaskId};
 
 type LaneId = u32;
 
 /// How a task is to be run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Spec {
+pub struct TaskSpec {
     pub need: ResourceRequest,
     pub retries: u16,
     pub timeout: Option<Duration>,
@@ -50,7 +50,7 @@ pub struct StageSpec {
 #[derive(Debug, Clone, Copy)]
 pub struct NewTask<'a> {
     pub stage: StageId,
-    pub spec: Spec,
+    pub spec: TaskSpec,
     /// Earlier tasks that must have succeeded. They may have ended already.
     pub after: &'a [TaskId],
     /// How often it was started under earlier leaders, and how many of its retries that used.
@@ -59,16 +59,16 @@ pub struct NewTask<'a> {
 }
 
 impl NewTask<'_> {
-    pub fn new(stage: StageId, spec: Spec) -> Self {
+    pub fn new(stage: StageId, spec: TaskSpec) -> Self {
         Self { stage, spec, after: &[], attempts: 0, retries_used: 0 }
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum End {
+pub enum TaskEnd {
     Succeeded,
     /// With how its last attempt ended.
-    Failed(Verdict),
+    Failed(AttemptResult),
     /// No node is large enough.
     Refused,
     /// By that dependency, or by a stage that its own comes after.
@@ -79,7 +79,7 @@ pub enum End {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Notice {
     /// Given once for each task. `node` is where it ran to this end.
-    Ended { task: TaskId, end: End, node: Option<NodeId> },
+    Ended { task: TaskId, end: TaskEnd, node: Option<NodeId> },
     /// An attempt has failed, and the task will be tried again.
     Retrying { task: TaskId, node: NodeId, uses_retry: bool },
     /// It had started before it could be cancelled.
@@ -102,7 +102,7 @@ pub enum Cancellation {
 
 /// A stage's tasks. Those in nodes' queues are waiting.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct StageTotals {
     pub total: u32,
     pub running: u32,
     pub succeeded: u32,
@@ -112,7 +112,7 @@ pub struct Counts {
     pub cancelled: u32,
 }
 
-impl Counts {
+impl StageTotals {
     pub fn ended(&self) -> u32 {
         self.succeeded + self.failed + self.held_back + self.cancelled
     }
@@ -122,9 +122,9 @@ impl Counts {
 pub struct Scheduler {
     tasks: Vec<Task>,
     edges: Vec<Edge>,
-    stages: Vec<Stage>,
+    stages: Vec<StageState>,
     ready: Ready,
-    nodes: Nodes,
+    nodes: NodePool,
     /// Tasks that have not ended, and those of them that run.
     unfinished: u32,
     running: u32,
@@ -173,7 +173,7 @@ impl Scheduler {
         [self.next_cutoff, self.next_straggler_check, self.nodes.next_parole()].into_iter().flatten().min()
     }
 
-    pub fn end_of(&self, task: TaskId) -> Option<End> {
+    pub fn end_of(&self, task: TaskId) -> Option<TaskEnd> {
         match self.tasks[task.0 as usize].state {
             TaskState::Ended(end) => Some(end),
             _ => None,
@@ -189,7 +189,7 @@ impl Scheduler {
         self.ready.lane(self.tasks[task.0 as usize].lane).stage
     }
 
-    pub fn counts(&self, stage: StageId) -> Counts {
+    pub fn counts(&self, stage: StageId) -> StageTotals {
         self.stages[stage.0 as usize].counts
     }
 

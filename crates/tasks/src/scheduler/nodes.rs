@@ -24,7 +24,7 @@ pub(super) struct Placed {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum QuarantineState {
     InUse,
     /// `is_told` once another node has shown that tasks can succeed.
     Aside {
@@ -36,10 +36,10 @@ pub(super) enum Standing {
 }
 
 #[derive(Debug)]
-pub(super) struct Node {
+pub(super) struct NodeState {
     pub admission: Admission<Placed>,
     pub backlog: u32,
-    pub standing: Standing,
+    pub standing: QuarantineState,
     /// Failures since its last success.
     pub strikes: u32,
     pub has_succeeded: bool,
@@ -52,7 +52,7 @@ pub(super) struct Node {
     is_changed: bool,
 }
 
-impl Node {
+impl NodeState {
     /// The greatest part that is in use of any resource, if it could start another task.
     fn load(&self) -> Option<u32> {
         let (all, free) = (self.admission.capacity(), self.admission.room());
@@ -71,8 +71,8 @@ impl Node {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Nodes {
-    nodes: Vec<Option<Node>>,
+pub(super) struct NodePool {
+    nodes: Vec<Option<NodeState>>,
     /// Nodes in use that are not full, by load.
     by_load: BTreeSet<(u32, NodeId)>,
     /// Nodes in use, by the weight of their queues.
@@ -85,16 +85,16 @@ pub(super) struct Nodes {
     pub aside: BTreeSet<NodeId>,
 }
 
-impl Nodes {
+impl NodePool {
     pub fn join(&mut self, node: NodeId, capacity: Capacity) {
         if !self.sizes.contains(&capacity) {
             self.sizes.push(capacity);
         }
         self.nodes.resize_with(self.nodes.len().max(node as usize + 1), || None);
-        self.nodes[node as usize] = Some(Node {
+        self.nodes[node as usize] = Some(NodeState {
             admission: Admission::new(capacity),
             backlog: 0,
-            standing: Standing::InUse,
+            standing: QuarantineState::InUse,
             strikes: 0,
             has_succeeded: false,
             times_aside: 0,
@@ -106,16 +106,16 @@ impl Nodes {
         self.changed.push(node);
     }
 
-    pub fn remove(&mut self, node: NodeId) -> Option<Node> {
-        self.set_standing(node, Standing::Draining);
+    pub fn remove(&mut self, node: NodeId) -> Option<NodeState> {
+        self.set_standing(node, QuarantineState::Draining);
         self.nodes.get_mut(node as usize)?.take()
     }
 
-    pub fn get(&self, node: NodeId) -> Option<&Node> {
+    pub fn get(&self, node: NodeId) -> Option<&NodeState> {
         self.nodes.get(node as usize)?.as_ref()
     }
 
-    pub fn get_mut(&mut self, id: NodeId) -> Option<&mut Node> {
+    pub fn get_mut(&mut self, id: NodeId) -> Option<&mut NodeState> {
         let node = self.nodes.get_mut(id as usize)?.as_mut()?;
         if !std::mem::replace(&mut node.is_changed, true) {
             self.changed.push(id);
@@ -123,23 +123,23 @@ impl Nodes {
         Some(node)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+    pub fn all(&self) -> impl Iterator<Item = (NodeId, &NodeState)> {
         (0..).zip(&self.nodes).filter_map(|(id, node)| Some((id, node.as_ref()?)))
     }
 
-    pub fn in_use(&self) -> impl Iterator<Item = (NodeId, &Node)> {
-        self.all().filter(|(_, node)| node.standing == Standing::InUse)
+    pub fn in_use(&self) -> impl Iterator<Item = (NodeId, &NodeState)> {
+        self.all().filter(|(_, node)| node.standing == QuarantineState::InUse)
     }
 
     pub fn count_in_use(&self) -> u32 {
         self.by_backlog.len() as u32
     }
 
-    pub fn set_standing(&mut self, id: NodeId, standing: Standing) {
+    pub fn set_standing(&mut self, id: NodeId, standing: QuarantineState) {
         let Some(node) = self.get_mut(id) else { return };
         node.standing = standing;
         match standing {
-            Standing::Aside { .. } => self.aside.insert(id),
+            QuarantineState::Aside { .. } => self.aside.insert(id),
             _ => self.aside.remove(&id),
         };
         self.reindex();
@@ -147,7 +147,7 @@ impl Nodes {
 
     pub fn next_parole(&self) -> Option<Duration> {
         let until = |node: &NodeId| match self.get(*node)?.standing {
-            Standing::Aside { until, .. } => Some(until),
+            QuarantineState::Aside { until, .. } => Some(until),
             _ => None,
         };
         self.aside.iter().filter_map(until).min()
@@ -172,7 +172,7 @@ impl Nodes {
         while let Some(id) = self.changed.pop() {
             let Some(node) = &mut self.nodes[id as usize] else { continue };
             let keys = [node.load(), Some(node.backlog)];
-            let keys = keys.map(|key| key.filter(|_| node.standing == Standing::InUse));
+            let keys = keys.map(|key| key.filter(|_| node.standing == QuarantineState::InUse));
             let old = std::mem::replace(&mut node.keys, keys);
             node.is_changed = false;
             for (place, index) in [&mut self.by_load, &mut self.by_backlog].into_iter().enumerate() {
@@ -207,7 +207,7 @@ impl Nodes {
     }
 
     /// The longest queue first.
-    pub fn with_backlog(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+    pub fn with_backlog(&self) -> impl Iterator<Item = (NodeId, &NodeState)> {
         let nodes = self.by_backlog.iter().rev().take_while(|(backlog, _)| *backlog > 0);
         nodes.filter_map(|(_, node)| Some((*node, self.get(*node)?)))
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::nodes::Standing;
+use super::nodes::QuarantineState;
 use super::{Notice, Scheduler};
 use crate::{NodeId, ResourceRequest, TaskId};
 
@@ -21,7 +21,7 @@ impl Scheduler {
         }
         self.restore(id);
         for other in self.nodes.aside.clone() {
-            if let Some(Standing::Aside { is_told, .. }) =
+            if let Some(QuarantineState::Aside { is_told, .. }) =
                 self.nodes.get_mut(other).map(|node| &mut node.standing)
                 && !std::mem::replace(is_told, true)
             {
@@ -33,7 +33,8 @@ impl Scheduler {
     pub(super) fn strike(&mut self, now: Duration, id: NodeId) {
         let Some(node) = self.nodes.get_mut(id) else { return };
         node.strikes += 1;
-        if node.standing != Standing::InUse || node.strikes < STRIKES[usize::from(node.has_succeeded)] {
+        if node.standing != QuarantineState::InUse || node.strikes < STRIKES[usize::from(node.has_succeeded)]
+        {
             return;
         }
         let until = now + FIRST_QUARANTINE * (1 << node.times_aside.min(MOST_DOUBLINGS));
@@ -43,7 +44,7 @@ impl Scheduler {
             return self.nodes.aside.clone().into_iter().for_each(|node| self.restore(node));
         }
         self.nodes.get_mut(id).into_iter().for_each(|node| node.times_aside += 1);
-        self.nodes.set_standing(id, Standing::Aside { until, is_told: false });
+        self.nodes.set_standing(id, QuarantineState::Aside { until, is_told: false });
         self.recall_queue(id);
     }
 
@@ -60,7 +61,7 @@ impl Scheduler {
     pub(super) fn parole(&mut self, now: Duration) {
         for node in self.nodes.aside.clone() {
             let standing = self.nodes.get(node).map(|node| node.standing);
-            let is_due = matches!(standing, Some(Standing::Aside { until, .. }) if now >= until);
+            let is_due = matches!(standing, Some(QuarantineState::Aside { until, .. }) if now >= until);
             if is_due || self.nodes.in_use().next().is_none() {
                 self.restore(node);
             }
@@ -78,7 +79,7 @@ impl Scheduler {
 
     fn restore(&mut self, node: NodeId) {
         if self.nodes.aside.contains(&node) {
-            self.nodes.set_standing(node, Standing::InUse);
+            self.nodes.set_standing(node, QuarantineState::InUse);
         }
     }
 }

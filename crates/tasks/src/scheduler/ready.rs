@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{LaneId, Spec};
+use super::{LaneId, TaskSpec};
 use crate::{StageId, TaskId};
 
 /// A task's place in its stage: whether it is of the kind that goes later, then its id.
 pub(super) type Place = (bool, TaskId);
 
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct ReadyLane {
     pub stage: StageId,
-    pub spec: Spec,
+    pub spec: TaskSpec,
     /// A running mean of the time that its tasks have taken to succeed.
     pub usual_time: Option<Duration>,
     /// The dispatch in which no node had room to start its tasks.
@@ -28,7 +28,7 @@ pub(super) struct Lane {
     others: BinaryHeap<Reverse<Place>>,
 }
 
-impl Lane {
+impl ReadyLane {
     fn first(&self) -> Option<Place> {
         self.in_order.front().copied().into_iter().chain(self.others.peek().map(|place| place.0)).min()
     }
@@ -51,8 +51,8 @@ struct RequestQueue {
 /// It may hold tasks that have since been cancelled or blocked. Whoever takes one checks that.
 #[derive(Debug, Default)]
 pub(super) struct Ready {
-    lanes: Vec<Lane>,
-    by_spec: FxHashMap<(StageId, Spec), LaneId>,
+    lanes: Vec<ReadyLane>,
+    by_spec: FxHashMap<(StageId, TaskSpec), LaneId>,
     lines: Vec<RequestQueue>,
     /// Open stages with ready tasks. The one that has waited longest is first.
     turns: VecDeque<StageId>,
@@ -69,24 +69,24 @@ impl Ready {
         self.line_up(stage);
     }
 
-    pub fn lane_for(&mut self, stage: StageId, spec: Spec) -> LaneId {
+    pub fn lane_for(&mut self, stage: StageId, spec: TaskSpec) -> LaneId {
         self.has_speculation |= spec.speculate;
         *self.by_spec.entry((stage, spec)).or_insert_with(|| {
             let (in_order, others) = Default::default();
-            self.lanes.push(Lane { stage, spec, usual_time: None, full_in: 0, in_order, others });
+            self.lanes.push(ReadyLane { stage, spec, usual_time: None, full_in: 0, in_order, others });
             self.lanes.len() as LaneId - 1
         })
     }
 
-    pub fn lane(&self, lane: LaneId) -> &Lane {
+    pub fn lane(&self, lane: LaneId) -> &ReadyLane {
         &self.lanes[lane as usize]
     }
 
-    pub fn lane_mut(&mut self, lane: LaneId) -> &mut Lane {
+    pub fn lane_mut(&mut self, lane: LaneId) -> &mut ReadyLane {
         &mut self.lanes[lane as usize]
     }
 
-    pub fn lanes(&self) -> impl Iterator<Item = &Lane> {
+    pub fn lanes(&self) -> impl Iterator<Item = &ReadyLane> {
         self.lanes.iter()
     }
 
@@ -147,7 +147,7 @@ impl Ready {
         }
     }
 
-    fn edit(&mut self, id: LaneId, edit: impl FnOnce(&mut Lane)) {
+    fn edit(&mut self, id: LaneId, edit: impl FnOnce(&mut ReadyLane)) {
         let lane = &mut self.lanes[id as usize];
         let before = lane.first();
         edit(lane);

@@ -2,21 +2,21 @@
 
 use std::ops::Range;
 
-use super::{Counts, End, Notice, Scheduler, StageSpec};
+use super::{Notice, Scheduler, StageSpec, StageTotals, TaskEnd};
 use crate::{StageId, TaskId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Gate {
+enum Readiness {
     /// With the number of stages that it still waits for.
-    Closed(usize),
+    Waiting(usize),
     Open,
     HeldBack,
 }
 
 #[derive(Debug)]
-pub(super) struct Stage {
-    pub counts: Counts,
-    gate: Gate,
+pub(super) struct StageState {
+    pub counts: StageTotals,
+    readiness: Readiness,
     is_sealed: bool,
     /// Set when it has ended.
     succeeded: Option<bool>,
@@ -26,28 +26,28 @@ pub(super) struct Stage {
     waiting: Vec<Range<u32>>,
 }
 
-impl Stage {
+impl StageState {
     pub fn enrol(&mut self, TaskId(task): TaskId) {
         self.counts.total += 1;
         match self.waiting.last_mut() {
-            _ if self.gate == Gate::Open => {}
+            _ if self.readiness == Readiness::Open => {}
             Some(last) if last.end == task => last.end += 1,
             _ => self.waiting.push(task..task + 1),
         }
     }
 
     pub fn is_held_back(&self) -> bool {
-        self.gate == Gate::HeldBack
+        self.readiness == Readiness::HeldBack
     }
 }
 
 impl Scheduler {
     pub fn add_stage(&mut self, spec: &StageSpec) -> StageId {
         let stage = StageId(self.stages.len() as u32);
-        self.stages.push(Stage {
-            counts: Counts::default(),
-            // One more, so that it stays closed until all have been counted.
-            gate: Gate::Closed(spec.after.len() + spec.after_any.len() + 1),
+        self.stages.push(StageState {
+            counts: StageTotals::default(),
+            // One more, so that it waits until all have been counted.
+            readiness: Readiness::Waiting(spec.after.len() + spec.after_any.len() + 1),
             is_sealed: false,
             succeeded: None,
             followers: Vec::new(),
@@ -57,12 +57,12 @@ impl Scheduler {
         for (earlier, is_strict) in [(&spec.after, true), (&spec.after_any, false)] {
             for StageId(earlier) in earlier {
                 match self.stages[*earlier as usize].succeeded {
-                    Some(succeeded) => self.pass_gate(stage, succeeded || !is_strict),
+                    Some(succeeded) => self.count_dependency(stage, succeeded || !is_strict),
                     None => self.stages[*earlier as usize].followers.push((stage, is_strict)),
                 }
             }
         }
-        self.pass_gate(stage, true);
+        self.count_dependency(stage, true);
         stage
     }
 
@@ -75,23 +75,23 @@ impl Scheduler {
     /// Gives up a stage none of whose tasks has started. It ends without success.
     pub fn hold_back(&mut self, stage: StageId) {
         let entry = &mut self.stages[stage.0 as usize];
-        entry.gate = Gate::HeldBack;
+        entry.readiness = Readiness::HeldBack;
         for task in std::mem::take(&mut entry.waiting).into_iter().flatten().map(TaskId) {
             if self.end_of(task).is_none() {
-                self.end(task, End::HeldBack(None), None);
+                self.end(task, TaskEnd::HeldBack(None), None);
             }
         }
         self.conclude_stage(stage);
     }
 
-    fn pass_gate(&mut self, stage: StageId, may_go_on: bool) {
+    fn count_dependency(&mut self, stage: StageId, may_go_on: bool) {
         let entry = &mut self.stages[stage.0 as usize];
-        match entry.gate {
-            Gate::Open | Gate::HeldBack => {}
-            Gate::Closed(_) if !may_go_on => self.hold_back(stage),
-            Gate::Closed(awaited @ 2..) => entry.gate = Gate::Closed(awaited - 1),
-            Gate::Closed(_) => {
-                (entry.gate, entry.waiting) = (Gate::Open, Vec::new());
+        match entry.readiness {
+            Readiness::Open | Readiness::HeldBack => {}
+            Readiness::Waiting(_) if !may_go_on => self.hold_back(stage),
+            Readiness::Waiting(awaited @ 2..) => entry.readiness = Readiness::Waiting(awaited - 1),
+            Readiness::Waiting(_) => {
+                (entry.readiness, entry.waiting) = (Readiness::Open, Vec::new());
                 self.ready.open(stage);
                 self.notices.push_back(Notice::StageOpened(stage));
                 self.conclude_stage(stage);
@@ -102,7 +102,7 @@ impl Scheduler {
     /// Ends the stage, if nothing is left of it.
     pub(super) fn conclude_stage(&mut self, stage: StageId) {
         let entry = &mut self.stages[stage.0 as usize];
-        let is_complete = entry.is_held_back() || (entry.is_sealed && entry.gate == Gate::Open);
+        let is_complete = entry.is_held_back() || (entry.is_sealed && entry.readiness == Readiness::Open);
         if !is_complete || entry.succeeded.is_some() || entry.counts.ended() < entry.counts.total {
             return;
         }
@@ -110,7 +110,7 @@ impl Scheduler {
         entry.succeeded = Some(succeeded);
         self.notices.push_back(Notice::StageEnded { stage, succeeded });
         for (follower, is_strict) in std::mem::take(&mut entry.followers) {
-            self.pass_gate(follower, succeeded || !is_strict);
+            self.count_dependency(follower, succeeded || !is_strict);
         }
     }
 }

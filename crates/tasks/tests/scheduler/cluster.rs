@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use runyard_tasks::protocol::{Assignment, Ended, FromRunner, ToRunner, Verdict};
+use runyard_tasks::protocol::{AttemptResult, Ended, FromRunner, TaskAssignment, ToRunner};
 use runyard_tasks::{
-    Admission, Capacity, End, Grant, NewTask, NodeId, Notice, ResourceRequest, Scheduler, Spec, StageId,
-    StageSpec, TaskId, WHOLE,
+    Admission, Capacity, Grant, NewTask, NodeId, Notice, ResourceRequest, Scheduler, StageId, StageSpec,
+    TaskEnd, TaskId, TaskSpec, WHOLE,
 };
 
 pub const GIB: u64 = 1 << 30;
@@ -22,16 +22,16 @@ pub fn node(cpus: u32) -> Capacity {
     }
 }
 
-pub fn cpus(cpus: u32) -> Spec {
+pub fn cpus(cpus: u32) -> TaskSpec {
     needing(ResourceRequest { cpus: Some(cpus * WHOLE), ..ResourceRequest::default() })
 }
 
-pub fn needing(need: ResourceRequest) -> Spec {
-    Spec { need, ..Spec::default() }
+pub fn needing(need: ResourceRequest) -> TaskSpec {
+    TaskSpec { need, ..TaskSpec::default() }
 }
 
 /// A node's answer to an order.
-pub fn obey(node: &mut Admission<Assignment>, order: ToRunner) -> Option<FromRunner> {
+pub fn obey(node: &mut Admission<TaskAssignment>, order: ToRunner) -> Option<FromRunner> {
     match order {
         ToRunner::Assign(assignment) => {
             let mut present =
@@ -46,11 +46,11 @@ pub fn obey(node: &mut Admission<Assignment>, order: ToRunner) -> Option<FromRun
             Some(node.recall(task).map_or(FromRunner::Kept(task), |_| FromRunner::Returned(task)))
         }
         ToRunner::Kill(task) => (node.release(task).is_some() || node.recall(task).is_some())
-            .then(|| ended(task, Verdict::Interrupted, Duration::ZERO)),
+            .then(|| ended(task, AttemptResult::Interrupted, Duration::ZERO)),
     }
 }
 
-pub fn ended(task: TaskId, verdict: Verdict, took: Duration) -> FromRunner {
+pub fn ended(task: TaskId, verdict: AttemptResult, took: Duration) -> FromRunner {
     FromRunner::Ended(Ended { task, verdict, took, payload: Vec::new() })
 }
 
@@ -66,7 +66,7 @@ pub struct Start {
 #[derive(Default)]
 pub struct Cluster {
     pub scheduler: Scheduler,
-    pub nodes: BTreeMap<NodeId, Admission<Assignment>>,
+    pub nodes: BTreeMap<NodeId, Admission<TaskAssignment>>,
     pub now: Duration,
     pub starts: Vec<Start>,
     pub notices: Vec<Notice>,
@@ -93,11 +93,11 @@ impl Cluster {
     }
 
     /// A new stage with that many tasks.
-    pub fn stage(&mut self, count: u32, spec: Spec) -> StageId {
+    pub fn stage(&mut self, count: u32, spec: TaskSpec) -> StageId {
         self.stage_with(&StageSpec::default(), count, spec)
     }
 
-    pub fn stage_with(&mut self, order: &StageSpec, count: u32, spec: Spec) -> StageId {
+    pub fn stage_with(&mut self, order: &StageSpec, count: u32, spec: TaskSpec) -> StageId {
         let stage = self.scheduler.add_stage(order);
         (0..count).for_each(|_| _ = self.scheduler.add(NewTask::new(stage, spec)));
         stage
@@ -105,7 +105,7 @@ impl Cluster {
 
     pub fn add_after(&mut self, stage: StageId, after: &[u32]) -> u32 {
         let after: Vec<TaskId> = after.iter().copied().map(TaskId).collect();
-        self.scheduler.add(NewTask { after: &after, ..NewTask::new(stage, Spec::default()) }).0
+        self.scheduler.add(NewTask { after: &after, ..NewTask::new(stage, TaskSpec::default()) }).0
     }
 
     /// Until the scheduler has no more to say.
@@ -140,24 +140,24 @@ impl Cluster {
     }
 
     /// Ends the copy that started last, and tells the scheduler without a dispatch.
-    pub fn report(&mut self, task: u32, verdict: Verdict) {
+    pub fn report(&mut self, task: u32, verdict: AttemptResult) {
         let Start { node, time, .. } = self.start_of(task);
         self.nodes.get_mut(&node).unwrap().release(TaskId(task)).expect("it is not running");
         self.admit(node);
         self.scheduler.report(self.now, node, &ended(TaskId(task), verdict, self.now - time));
     }
 
-    pub fn end(&mut self, task: u32, verdict: Verdict) {
+    pub fn end(&mut self, task: u32, verdict: AttemptResult) {
         self.report(task, verdict);
         self.dispatch();
     }
 
     pub fn succeed(&mut self, task: u32) {
-        self.end(task, Verdict::Succeeded);
+        self.end(task, AttemptResult::Succeeded);
     }
 
     /// Ends the task that has run longest, again and again, until none runs.
-    pub fn run(&mut self, mut verdict: impl FnMut(&Start) -> Verdict) {
+    pub fn run(&mut self, mut verdict: impl FnMut(&Start) -> AttemptResult) {
         self.dispatch();
         while let Some(start) = self.oldest() {
             self.end(start.task, verdict(&start));
@@ -184,7 +184,7 @@ impl Cluster {
         self.starts.iter().map(|start| start.task).collect()
     }
 
-    pub fn end_of(&self, task: u32) -> Option<End> {
+    pub fn end_of(&self, task: u32) -> Option<TaskEnd> {
         self.scheduler.end_of(TaskId(task))
     }
 }

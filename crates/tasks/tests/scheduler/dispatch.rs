@@ -2,26 +2,26 @@
 
 use std::time::Duration;
 
-use runyard_tasks::protocol::Verdict;
-use runyard_tasks::{Capacity, End, NewTask, ResourceRequest, Spec, StageSpec, WHOLE};
+use runyard_tasks::protocol::AttemptResult;
+use runyard_tasks::{Capacity, NewTask, ResourceRequest, StageSpec, TaskEnd, TaskSpec, WHOLE};
 
 use crate::cluster::{Cluster, GIB, cpus, needing, node};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn gpus(thousandths: u32) -> Spec {
+fn gpus(thousandths: u32) -> TaskSpec {
     needing(ResourceRequest { gpus: thousandths, ..ResourceRequest::default() })
 }
 
-fn memory(bytes: u64) -> Spec {
+fn memory(bytes: u64) -> TaskSpec {
     needing(ResourceRequest { memory: Some(bytes), ..ResourceRequest::default() })
 }
 
 #[test]
 fn stages_are_served_in_turn() {
     let mut cluster = Cluster::of(&[node(1)]);
-    [4, 2, 1].into_iter().for_each(|count| _ = cluster.stage(count, Spec::default()));
-    cluster.run(|_| Verdict::Succeeded);
+    [4, 2, 1].into_iter().for_each(|count| _ = cluster.stage(count, TaskSpec::default()));
+    cluster.run(|_| AttemptResult::Succeeded);
     assert_eq!(cluster.order(), [0, 4, 6, 1, 5, 2, 3]);
 }
 
@@ -30,11 +30,11 @@ fn order_when_the_first_fails_once(prioritize_retry: bool) -> Vec<u32> {
     cluster.stage_with(
         &StageSpec { prioritize_retry, ..StageSpec::default() },
         5,
-        Spec { retries: 1, ..cpus(1) },
+        TaskSpec { retries: 1, ..cpus(1) },
     );
-    cluster.run(
-        |start| if (start.task, start.attempt) == (0, 0) { Verdict::Failed } else { Verdict::Succeeded },
-    );
+    cluster.run(|start| {
+        if (start.task, start.attempt) == (0, 0) { AttemptResult::Failed } else { AttemptResult::Succeeded }
+    });
     cluster.order()
 }
 
@@ -52,10 +52,10 @@ fn retries_go_first_when_prioritized() {
 #[test]
 fn tasks_go_by_id_whatever_the_order_in_which_they_became_ready() {
     let mut cluster = Cluster::of(&[node(3)]);
-    let stage = cluster.stage(3, Spec::default());
+    let stage = cluster.stage(3, TaskSpec::default());
     [2, 0, 1].into_iter().for_each(|earlier| _ = cluster.add_after(stage, &[earlier]));
     cluster.dispatch();
-    (0..3).for_each(|task| cluster.report(task, Verdict::Succeeded));
+    (0..3).for_each(|task| cluster.report(task, AttemptResult::Succeeded));
     cluster.dispatch();
     assert_eq!(cluster.order()[3..], [3, 4, 5]);
 }
@@ -63,7 +63,7 @@ fn tasks_go_by_id_whatever_the_order_in_which_they_became_ready() {
 #[test]
 fn a_task_goes_to_the_least_loaded_node() {
     let mut cluster = Cluster::of(&[node(2), node(8)]);
-    cluster.stage(6, Spec::default());
+    cluster.stage(6, TaskSpec::default());
     cluster.dispatch();
     // The small node is half full after one task, and the large one after four.
     assert_eq!([0, 1, 2, 3, 4, 5].map(|task| cluster.start_of(task).node), [0, 1, 1, 1, 1, 0]);
@@ -83,7 +83,7 @@ fn a_task_goes_only_where_its_cpus_gpus_and_memory_fit() {
 #[test]
 fn a_node_keeps_to_its_cap_on_running_tasks() {
     let mut cluster = Cluster::of(&[Capacity { slots: 2, ..node(16) }]);
-    cluster.stage(9, Spec::default());
+    cluster.stage(9, TaskSpec::default());
     cluster.dispatch();
     assert_eq!(cluster.running(), [0, 1]);
 }
@@ -91,11 +91,11 @@ fn a_node_keeps_to_its_cap_on_running_tasks() {
 #[test]
 fn fractions_of_a_gpu_pack_onto_one_device() {
     let mut cluster = Cluster::of(&[Capacity { gpus: 4, ..node(16) }]);
-    let stage = cluster.stage(0, Spec::default());
+    let stage = cluster.stage(0, TaskSpec::default());
     for part in [500, 600, 400, 500, 2 * WHOLE] {
         cluster.scheduler.add(NewTask::new(stage, gpus(part)));
     }
-    cluster.stage(1, Spec::default());
+    cluster.stage(1, TaskSpec::default());
     cluster.dispatch();
     let devices = [0, 1, 2, 3, 4, 5].map(|task| Vec::from_iter(cluster.start_of(task).grant.device_places()));
     assert_eq!(devices, [vec![0], vec![1], vec![1], vec![0], vec![2, 3], vec![]]);
@@ -144,7 +144,7 @@ fn smaller_tasks_cannot_starve_a_large_one() {
 #[test]
 fn a_large_task_is_not_starved_by_a_stream_of_short_ones() {
     let mut cluster = Cluster::of(&[node(4), node(4)]);
-    cluster.stage(5_000, Spec::default());
+    cluster.stage(5_000, TaskSpec::default());
     cluster.dispatch();
     (0..20).for_each(|_| cluster.succeed(cluster.oldest().unwrap().task));
     cluster.stage(1, cpus(4));
@@ -165,17 +165,17 @@ fn a_task_that_can_never_fit_is_refused() {
     assert_eq!(cluster.end_of(0), None, "a larger node may still come");
     cluster.scheduler.settle();
     cluster.stage(1, cpus(9));
-    assert_eq!([0, 2].map(|task| cluster.end_of(task)), [Some(End::Refused); 2]);
-    assert!(matches!(cluster.end_of(1), Some(End::HeldBack(_))));
+    assert_eq!([0, 2].map(|task| cluster.end_of(task)), [Some(TaskEnd::Refused); 2]);
+    assert!(matches!(cluster.end_of(1), Some(TaskEnd::HeldBack(_))));
 }
 
 #[test]
 fn a_task_that_has_succeeded_is_skipped_and_releases_its_dependents() {
     let mut cluster = Cluster::of(&[node(4)]);
-    let first = cluster.stage(0, Spec::default());
+    let first = cluster.stage(0, TaskSpec::default());
     let second =
-        cluster.stage_with(&StageSpec { after: vec![first], ..StageSpec::default() }, 0, Spec::default());
-    cluster.scheduler.add_ended(NewTask::new(first, Spec::default()), End::Succeeded);
+        cluster.stage_with(&StageSpec { after: vec![first], ..StageSpec::default() }, 0, TaskSpec::default());
+    cluster.scheduler.add_ended(NewTask::new(first, TaskSpec::default()), TaskEnd::Succeeded);
     cluster.add_after(second, &[0]);
     cluster.scheduler.seal(first);
     cluster.dispatch();
@@ -185,7 +185,7 @@ fn a_task_that_has_succeeded_is_skipped_and_releases_its_dependents() {
 /// Tasks 0 and 1 succeed after a second, and task 2 goes on.
 fn straggler(nodes: &[Capacity], speculate: bool) -> Cluster {
     let mut cluster = Cluster::of(nodes);
-    cluster.stage(3, Spec { speculate, ..Spec::default() });
+    cluster.stage(3, TaskSpec { speculate, ..TaskSpec::default() });
     cluster.dispatch();
     cluster.wait(SECOND);
     (0..2).for_each(|task| cluster.succeed(task));
@@ -203,14 +203,14 @@ fn a_straggler_gets_a_second_copy_elsewhere_and_the_first_to_finish_wins() {
     assert_eq!(cluster.running(), [2, 2]);
     assert_ne!(cluster.start_of(2).node, first);
     cluster.succeed(2);
-    assert_eq!((cluster.running(), cluster.end_of(2)), (vec![], Some(End::Succeeded)));
+    assert_eq!((cluster.running(), cluster.end_of(2)), (vec![], Some(TaskEnd::Succeeded)));
 }
 
 #[test]
 fn a_copy_that_fails_leaves_the_task_to_the_other() {
     let mut cluster = straggler(&[node(4), node(4)], true);
     cluster.wait(9 * SECOND);
-    cluster.end(2, Verdict::Failed);
+    cluster.end(2, AttemptResult::Failed);
     assert_eq!((cluster.running(), cluster.end_of(2)), (vec![2], None));
 }
 
@@ -225,7 +225,7 @@ fn a_task_never_runs_twice_on_one_node() {
 fn only_marked_tasks_in_the_final_phase_get_a_second_copy() {
     let mut unmarked = straggler(&[node(4), node(4)], false);
     let mut early = straggler(&[node(4), node(4)], true);
-    let stage = early.stage(0, Spec::default());
+    let stage = early.stage(0, TaskSpec::default());
     (0..5).for_each(|_| _ = early.add_after(stage, &[2]));
     for cluster in [&mut unmarked, &mut early] {
         cluster.wait(99 * SECOND);
@@ -238,9 +238,9 @@ fn boosted_tasks_get_idle_cpus_and_memory_up_to_their_factor() {
     let need = ResourceRequest { memory: Some(GIB), ..cpus(1).need };
     for (boost, blocked, expected) in [(Some(4), 1, 4), (Some(99), 1, 16), (None, 1, 1), (Some(4), 2, 1)] {
         let mut cluster = Cluster::of(&[Capacity { memory: 16 * GIB, ..node(16) }]);
-        cluster.stage(1, Spec { boost, ..needing(need) });
+        cluster.stage(1, TaskSpec { boost, ..needing(need) });
         // With the task itself, more than twice the nodes is no final phase.
-        let later = cluster.stage(0, Spec::default());
+        let later = cluster.stage(0, TaskSpec::default());
         (0..blocked).for_each(|_| _ = cluster.add_after(later, &[0]));
         cluster.dispatch();
         let grant = cluster.start_of(0).grant;
@@ -255,7 +255,7 @@ fn boosted_tasks_get_idle_cpus_and_memory_up_to_their_factor() {
 #[test]
 fn boosted_tasks_share_what_is_idle() {
     let mut cluster = Cluster::of(&[node(8)]);
-    cluster.stage(2, Spec { boost: Some(99), ..Spec::default() });
+    cluster.stage(2, TaskSpec { boost: Some(99), ..TaskSpec::default() });
     cluster.dispatch();
     assert_eq!([0, 1].map(|task| cluster.start_of(task).grant.cpus), [4 * WHOLE; 2]);
 }
@@ -263,10 +263,10 @@ fn boosted_tasks_share_what_is_idle() {
 #[test]
 fn a_node_starts_its_next_task_without_a_round_trip() {
     let mut cluster = Cluster::of(&[node(2)]);
-    cluster.stage(9, Spec::default());
+    cluster.stage(9, TaskSpec::default());
     cluster.dispatch();
     assert_eq!((cluster.running(), &cluster.batches), (vec![0, 1], &vec![3]), "queued tasks hold nothing");
-    cluster.report(0, Verdict::Succeeded);
+    cluster.report(0, AttemptResult::Succeeded);
     assert_eq!(cluster.running(), [1, 2]);
 }
 
@@ -274,7 +274,7 @@ fn a_node_starts_its_next_task_without_a_round_trip() {
 fn queues_are_deep_for_short_tasks_only() {
     let depths = [Duration::from_micros(50), Duration::from_millis(5), SECOND].map(|took| {
         let mut cluster = Cluster::of(&[node(2)]);
-        cluster.stage(9_999, Spec::default());
+        cluster.stage(9_999, TaskSpec::default());
         cluster.dispatch();
         cluster.wait(took);
         (0..2).for_each(|task| cluster.succeed(task));
@@ -286,7 +286,7 @@ fn queues_are_deep_for_short_tasks_only() {
 #[test]
 fn a_queued_task_is_taken_back_for_an_idle_node() {
     let mut cluster = Cluster::of(&[node(1), node(1)]);
-    cluster.stage(3, Spec::default());
+    cluster.stage(3, TaskSpec::default());
     cluster.dispatch();
     assert_eq!(cluster.nodes[&0].queued().len(), 1);
     cluster.succeed(1);

@@ -2,25 +2,25 @@
 
 use std::time::Duration;
 
-use runyard_tasks::protocol::Verdict;
-use runyard_tasks::{Capacity, End, Notice, ResourceRequest, Spec, StageSpec, TaskId, WHOLE};
+use runyard_tasks::protocol::AttemptResult;
+use runyard_tasks::{Capacity, Notice, ResourceRequest, StageSpec, TaskEnd, TaskId, TaskSpec, WHOLE};
 
 use crate::cluster::{Cluster, GIB, needing, node};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn retries(retries: u16) -> Spec {
-    Spec { retries, ..Spec::default() }
+fn retries(retries: u16) -> TaskSpec {
+    TaskSpec { retries, ..TaskSpec::default() }
 }
 
 #[test]
 fn failures_and_time_outs_use_retries() {
-    for verdict in [Verdict::Failed, Verdict::TimedOut] {
+    for verdict in [AttemptResult::Failed, AttemptResult::TimedOut] {
         let mut cluster = Cluster::of(&[node(1)]);
         cluster.stage(1, retries(2));
         cluster.run(|_| verdict);
         assert_eq!(Vec::from_iter(cluster.starts.iter().map(|start| start.attempt)), [0, 1, 2]);
-        assert_eq!(cluster.end_of(0), Some(End::Failed(verdict)));
+        assert_eq!(cluster.end_of(0), Some(TaskEnd::Failed(verdict)));
     }
 }
 
@@ -28,9 +28,9 @@ fn failures_and_time_outs_use_retries() {
 fn a_task_killed_for_memory_gets_more_until_it_has_had_a_whole_node() {
     let mut cluster = Cluster::of(&[node(2)]);
     cluster.stage(1, needing(ResourceRequest { memory: Some(3 * GIB), ..ResourceRequest::default() }));
-    cluster.run(|_| Verdict::OutOfMemory);
+    cluster.run(|_| AttemptResult::OutOfMemory);
     assert_eq!(Vec::from_iter(cluster.starts.iter().map(|start| start.grant.memory / GIB)), [3, 6, 8]);
-    assert_eq!(cluster.end_of(0), Some(End::Failed(Verdict::OutOfMemory)));
+    assert_eq!(cluster.end_of(0), Some(TaskEnd::Failed(AttemptResult::OutOfMemory)));
 }
 
 #[test]
@@ -43,14 +43,14 @@ fn a_lost_nodes_tasks_go_elsewhere_without_using_retries() {
     cluster.succeed(3);
     assert_eq!(cluster.running(), [0], "while it may still run there, it starts nowhere else");
     cluster.lose(0);
-    cluster.run(|_| Verdict::Succeeded);
+    cluster.run(|_| AttemptResult::Succeeded);
     assert_eq!((cluster.order(), cluster.scheduler.counts(stage).succeeded), (vec![0, 1, 3, 0, 2], 4));
 }
 
 #[test]
 fn a_node_may_join_late() {
     let mut cluster = Cluster::of(&[node(1)]);
-    cluster.stage(2, Spec::default());
+    cluster.stage(2, TaskSpec::default());
     cluster.dispatch();
     cluster.join(7, node(1));
     cluster.dispatch();
@@ -61,13 +61,13 @@ fn a_node_may_join_late() {
 fn a_node_that_fails_everything_is_set_aside_and_tried_again_later() {
     let mut cluster = Cluster::of(&[node(1), node(1)]);
     let stage = cluster.stage(100, retries(1));
-    cluster.run(|start| if start.node == 0 { Verdict::Failed } else { Verdict::Succeeded });
+    cluster.run(|start| if start.node == 0 { AttemptResult::Failed } else { AttemptResult::Succeeded });
     assert_eq!(cluster.scheduler.counts(stage).succeeded, 100);
     assert_eq!(cluster.starts.iter().filter(|start| start.node == 0).count(), 5);
     assert!(cluster.notices.contains(&Notice::SetAside(0)));
 
     assert_eq!(cluster.scheduler.deadline(), Some(MINUTE));
-    cluster.stage(2, Spec::default());
+    cluster.stage(2, TaskSpec::default());
     cluster.wait(MINUTE);
     assert_eq!(cluster.start_of(100).node, 0);
 }
@@ -76,7 +76,7 @@ fn a_node_that_fails_everything_is_set_aside_and_tried_again_later() {
 fn no_node_is_set_aside_when_it_is_the_tasks_that_fail() {
     let mut cluster = Cluster::of(&[node(1), node(1)]);
     cluster.stage(100, retries(0));
-    cluster.run(|_| Verdict::Failed);
+    cluster.run(|_| AttemptResult::Failed);
     assert_eq!(cluster.starts.iter().filter(|start| start.node == 0).count(), 50);
     assert!(!cluster.notices.iter().any(|notice| matches!(notice, Notice::SetAside(_))));
 }
@@ -85,7 +85,7 @@ fn no_node_is_set_aside_when_it_is_the_tasks_that_fail() {
 fn a_node_that_is_set_aside_still_gets_what_only_it_can_run() {
     let mut cluster = Cluster::of(&[Capacity { gpus: 1, ..node(1) }, node(1)]);
     let stage = cluster.stage(20, needing(ResourceRequest { gpus: WHOLE, ..ResourceRequest::default() }));
-    cluster.run(|_| Verdict::Failed);
+    cluster.run(|_| AttemptResult::Failed);
     assert_eq!(cluster.scheduler.counts(stage).failed, 20);
 }
 
@@ -93,17 +93,17 @@ fn a_node_that_is_set_aside_still_gets_what_only_it_can_run() {
 fn a_task_with_a_time_limit_does_not_start_when_the_allocation_would_end_first() {
     let mut cluster = Cluster::of(&[node(1)]);
     cluster.scheduler.set_allocation_end(Some(10 * MINUTE));
-    cluster.stage(3, Spec { timeout: Some(6 * MINUTE), ..Spec::default() });
+    cluster.stage(3, TaskSpec { timeout: Some(6 * MINUTE), ..TaskSpec::default() });
     cluster.dispatch();
     assert_eq!((cluster.nodes[&0].queued().len(), cluster.scheduler.deadline()), (1, Some(4 * MINUTE)));
     cluster.wait(4 * MINUTE);
-    cluster.stage(1, Spec::default());
-    cluster.run(|_| Verdict::Succeeded);
+    cluster.stage(1, TaskSpec::default());
+    cluster.run(|_| AttemptResult::Succeeded);
     assert_eq!(cluster.order(), [0, 3]);
     assert!(cluster.scheduler.is_stalled());
 
     cluster.scheduler.set_allocation_end(Some(20 * MINUTE));
-    cluster.run(|_| Verdict::Succeeded);
+    cluster.run(|_| AttemptResult::Succeeded);
     assert_eq!(cluster.order(), [0, 3, 1, 2]);
     assert!(!cluster.scheduler.is_stalled());
 }
@@ -111,32 +111,35 @@ fn a_task_with_a_time_limit_does_not_start_when_the_allocation_would_end_first()
 #[test]
 fn a_failed_task_holds_back_only_its_dependents() {
     let mut cluster = Cluster::of(&[node(1)]);
-    let stage = cluster.stage(2, Spec::default());
+    let stage = cluster.stage(2, TaskSpec::default());
     [0, 1, 2].into_iter().for_each(|earlier| _ = cluster.add_after(stage, &[earlier]));
-    cluster.run(|start| if start.task == 0 { Verdict::Failed } else { Verdict::Succeeded });
-    let held_by = |task| Some(End::HeldBack(Some(TaskId(task))));
-    assert_eq!([2, 3, 4].map(|task| cluster.end_of(task)), [held_by(0), Some(End::Succeeded), held_by(2)]);
+    cluster.run(|start| if start.task == 0 { AttemptResult::Failed } else { AttemptResult::Succeeded });
+    let held_by = |task| Some(TaskEnd::HeldBack(Some(TaskId(task))));
+    assert_eq!(
+        [2, 3, 4].map(|task| cluster.end_of(task)),
+        [held_by(0), Some(TaskEnd::Succeeded), held_by(2)]
+    );
 }
 
 #[test]
 fn a_failure_holds_back_a_chain_of_any_length() {
     let mut cluster = Cluster::of(&[node(1)]);
-    let stage = cluster.stage(1, Spec::default());
+    let stage = cluster.stage(1, TaskSpec::default());
     (0..200_000).for_each(|earlier| _ = cluster.add_after(stage, &[earlier]));
-    cluster.run(|_| Verdict::Failed);
+    cluster.run(|_| AttemptResult::Failed);
     assert_eq!(cluster.scheduler.counts(stage).held_back, 200_000);
 }
 
 #[test]
 fn after_needs_a_stage_to_succeed_and_after_any_only_to_end() {
     let mut cluster = Cluster::of(&[node(4)]);
-    let first = cluster.stage(2, Spec::default());
+    let first = cluster.stage(2, TaskSpec::default());
     cluster.scheduler.seal(first);
-    cluster.stage_with(&StageSpec { after: vec![first], ..StageSpec::default() }, 1, Spec::default());
-    cluster.stage_with(&StageSpec { after_any: vec![first], ..StageSpec::default() }, 1, Spec::default());
+    cluster.stage_with(&StageSpec { after: vec![first], ..StageSpec::default() }, 1, TaskSpec::default());
+    cluster.stage_with(&StageSpec { after_any: vec![first], ..StageSpec::default() }, 1, TaskSpec::default());
     cluster.dispatch();
-    cluster.end(0, Verdict::Failed);
+    cluster.end(0, AttemptResult::Failed);
     assert_eq!(cluster.running(), [1]);
     cluster.succeed(1);
-    assert_eq!((cluster.running(), cluster.end_of(2)), (vec![3], Some(End::HeldBack(None))));
+    assert_eq!((cluster.running(), cluster.end_of(2)), (vec![3], Some(TaskEnd::HeldBack(None))));
 }

@@ -8,10 +8,10 @@ use fastrand::Rng;
 use runyard_seeds::{are_usual, seeds};
 use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{self, Items, List};
-use runyard_tasks::journal::{History, JournalEntry, Mark};
-use runyard_tasks::protocol::{Assignment, FromRunner, ToRunner, Verdict};
+use runyard_tasks::journal::{JournalEntry, JournalHistory, TaskMark};
+use runyard_tasks::protocol::{AttemptResult, FromRunner, TaskAssignment, ToRunner};
 use runyard_tasks::{
-    Admission, Capacity, NodeId, ResourceRequest, Scheduler, Spec, StageId, StageSpec, TaskId, WHOLE,
+    Admission, Capacity, NodeId, ResourceRequest, Scheduler, StageId, StageSpec, TaskId, TaskSpec, WHOLE,
 };
 
 use crate::cluster::{GIB, ended, node, obey};
@@ -20,7 +20,7 @@ const SEEDS: u64 = 1_000;
 const STEPS: u32 = 200_000;
 
 struct Node {
-    admission: Admission<Assignment>,
+    admission: Admission<TaskAssignment>,
     inbound: VecDeque<Vec<ToRunner>>,
     outbound: VecDeque<FromRunner>,
 }
@@ -58,7 +58,7 @@ fn outline(rng: &mut Rng, place: u32, numbers: &Range<u64>) -> Outline {
             _ => StageInput::Known(Items::Numbers(numbers.clone(), 0)),
         },
         batch: rng.choice([1, 1, 2, 5]).unwrap(),
-        spec: Spec {
+        spec: TaskSpec {
             need,
             retries: rng.u16(..3),
             timeout: None,
@@ -83,7 +83,7 @@ impl World {
             ..node(rng.u32(1..7))
         }));
         let mut scheduler = Scheduler::new();
-        let flow = Flow::new(Vec::new(), History::new(0), 0, &mut scheduler);
+        let flow = Flow::new(Vec::new(), JournalHistory::new(0), 0, &mut scheduler);
         let (nodes, journal, now, faults_left) = (BTreeMap::new(), Vec::new(), Duration::ZERO, rng.u32(..12));
         let mut world = Self {
             rng,
@@ -105,7 +105,7 @@ impl World {
 
     /// Tasks die with their leader, and the next has only the journal.
     fn take_the_lead(&mut self) {
-        let mut history = History::new(self.launch);
+        let mut history = JournalHistory::new(self.launch);
         self.journal.iter().for_each(|entry| _ = history.note(entry));
         (self.scheduler, self.nodes, self.written) = (Scheduler::new(), BTreeMap::new(), self.journal.len());
         self.flow = Flow::new(self.outlines.clone(), history, self.launch, &mut self.scheduler);
@@ -164,10 +164,10 @@ impl World {
                 running.sort_unstable();
                 let Some(task) = self.rng.choice(running) else { return };
                 let verdict = match self.rng.u8(..30) {
-                    _ if self.launch > 0 => Verdict::Succeeded,
-                    0..=2 => Verdict::Failed,
-                    3 => Verdict::OutOfMemory,
-                    _ => Verdict::Succeeded,
+                    _ if self.launch > 0 => AttemptResult::Succeeded,
+                    0..=2 => AttemptResult::Failed,
+                    3 => AttemptResult::OutOfMemory,
+                    _ => AttemptResult::Succeeded,
                 };
                 node.admission.release(task);
                 node.outbound.push_back(ended(task, verdict, Duration::from_micros(1 << self.rng.u8(..20))));
@@ -199,7 +199,7 @@ impl World {
                 grants().filter(|grant| grant.devices >> device & 1 == 1).map(|grant| grant.gpu_share).sum();
             assert!(used <= if device < all.gpus { WHOLE } else { 0 });
         }
-        for (_, grant, Assignment { need, .. }) in node.running() {
+        for (_, grant, TaskAssignment { need, .. }) in node.running() {
             assert!(grant.cpus >= need.cpus.unwrap_or(WHOLE) && grant.memory >= need.memory.unwrap_or(0));
             assert!(grant.gpu_share * grant.devices.count_ones() >= need.gpus);
         }
@@ -214,9 +214,9 @@ impl World {
     /// The ends that stand in this launch.
     fn ends(&self, entries: usize) -> impl Iterator<Item = &JournalEntry> {
         self.journal[..entries].iter().filter(|entry| match entry.state {
-            Mark::Succeeded => true,
-            Mark::Failed | Mark::HeldBack => entry.launch == self.launch,
-            Mark::Retried | Mark::Enlarged => false,
+            TaskMark::Succeeded => true,
+            TaskMark::Failed | TaskMark::HeldBack => entry.launch == self.launch,
+            TaskMark::Retried | TaskMark::Enlarged => false,
         })
     }
 
@@ -232,7 +232,7 @@ impl World {
     }
 
     fn check_dependencies(&self, stage: StageId, task: TaskId) {
-        let ends: HashMap<&str, Mark> =
+        let ends: HashMap<&str, TaskMark> =
             self.ends(self.written).map(|entry| (&*entry.task, entry.state)).collect();
         let uncounted = |name: &str| !self.flow.is_counted(StageId(name[1..2].parse().unwrap()));
         for item in items::split(&self.flow.items(stage, task)) {
@@ -240,7 +240,7 @@ impl World {
             {
                 let end = ends.get(&*name);
                 assert!(
-                    end == Some(&Mark::Succeeded) || (!is_strict && (end.is_some() || uncounted(&name))),
+                    end == Some(&TaskMark::Succeeded) || (!is_strict && (end.is_some() || uncounted(&name))),
                     "{name}"
                 );
             }
@@ -264,12 +264,12 @@ impl World {
             for number in self.numbers.clone() {
                 let mut strict =
                     self.dependencies(stage, number).into_iter().filter(|(_, is_strict)| *is_strict);
-                let is_spoilt = strict.any(|(name, _)| ends.get(&name) != Some(&Mark::Succeeded));
+                let is_spoilt = strict.any(|(name, _)| ends.get(&name) != Some(&TaskMark::Succeeded));
                 spoilt.extend(is_spoilt.then(|| self.name(stage, number)));
                 names.insert(self.name(stage, number));
             }
             for name in self.numbers.clone().map(|number| self.name(stage, number)) {
-                assert_eq!(ends.get(&name) == Some(&Mark::HeldBack), spoilt.contains(&name), "{name}");
+                assert_eq!(ends.get(&name) == Some(&TaskMark::HeldBack), spoilt.contains(&name), "{name}");
             }
         }
         assert_eq!(names, ends.into_keys().collect(), "every task has an end");

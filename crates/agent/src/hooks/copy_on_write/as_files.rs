@@ -15,7 +15,7 @@ use libc::dirent64;
 use nix::errno::Errno;
 use runyard_core::links::{self, Links};
 
-use super::calls::{Held, Intent, Kind};
+use super::calls::{HeldSyscall, PathIntent, SyscallKind};
 use super::detach::Detacher;
 
 const LISTING_BYTES: u64 = 1 << 20;
@@ -27,7 +27,7 @@ fn file_behind(links: &Links, link: &Path) -> Option<PathBuf> {
 }
 
 /// For the kinds of `stat`, and for `readlink`.
-pub(super) fn inspect(detacher: &Detacher, held: &Held<'_>, link: &Path) -> io::Result<bool> {
+pub(super) fn inspect(detacher: &Detacher, held: &HeldSyscall<'_>, link: &Path) -> io::Result<bool> {
     let Some(source) = file_behind(&detacher.links, link).filter(|_| !held.is_runyard()) else {
         return Ok(false);
     };
@@ -39,9 +39,9 @@ pub(super) fn inspect(detacher: &Detacher, held: &Held<'_>, link: &Path) -> io::
     let stat = || unsafe { libc::syscall(libc::SYS_newfstatat, here, path, buffer, 0) };
     let (stat_size, stat_offset) = (size_of::<libc::stat>(), offset_of!(libc::stat, st_size));
     let (result, size, size_offset, address) = match held.kind() {
-        Kind::Stat { buffer: place, .. } => (stat(), stat_size, stat_offset, held.argument(place)),
-        Kind::Always(Intent::Measure) => (stat(), stat_size, stat_offset, held.argument(1)),
-        Kind::Statx => (
+        SyscallKind::Stat { buffer: place, .. } => (stat(), stat_size, stat_offset, held.argument(place)),
+        SyscallKind::Always(PathIntent::Measure) => (stat(), stat_size, stat_offset, held.argument(1)),
+        SyscallKind::Statx => (
             // SAFETY: as above.
             unsafe { libc::syscall(libc::SYS_statx, here, path, 0, held.argument(3), buffer) },
             facts.len(),
@@ -60,7 +60,7 @@ pub(super) fn inspect(detacher: &Detacher, held: &Held<'_>, link: &Path) -> io::
 }
 
 /// For an `open` that refuses to follow a link.
-pub(super) fn open(links: &Links, held: &Held<'_>, link: &Path) -> io::Result<bool> {
+pub(super) fn open(links: &Links, held: &HeldSyscall<'_>, link: &Path) -> io::Result<bool> {
     let Some(source) = file_behind(links, link).filter(|_| !held.is_runyard()) else { return Ok(false) };
     let descriptor = held.give(&File::open(source)?, None, held.open_flags().unwrap_or_default())?;
     held.finish(descriptor.into()).map(|()| true)
@@ -68,7 +68,7 @@ pub(super) fn open(links: &Links, held: &Held<'_>, link: &Path) -> io::Result<bo
 
 /// For `getdents64`, whose entries have types. The agent reads on from the caller's place in the folder, and its own
 /// descriptor then replaces the caller's.
-pub(super) fn list(links: &Links, held: &Held<'_>, folder: &Path) -> io::Result<bool> {
+pub(super) fn list(links: &Links, held: &HeldSyscall<'_>, folder: &Path) -> io::Result<bool> {
     // A call that a signal has interrupted is made again, and must find its place as it was.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use runyard_core::links;
 
-use super::calls::Intent;
+use super::calls::PathIntent;
 use super::detach::Detacher;
 
 impl Detacher {
@@ -25,7 +25,7 @@ impl Detacher {
                 && is_in_snapshot()
         };
         let Some(source) = links::source_of(link).filter(is_wanted) else { return Ok(()) };
-        match self.detach(link, &source, Intent::Entry) {
+        match self.detach(link, &source, PathIntent::Entry) {
             // What cannot be read is the worker's to find out about.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
             opened => opened,

@@ -23,7 +23,7 @@ const MOST_ARGUMENTS: u64 = 1_000;
 
 /// What a call does with the last name on its path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Intent {
+pub(super) enum PathIntent {
     /// Makes, renames or removes the name, and follows no link there.
     Entry,
     /// Gives what is there another name.
@@ -55,7 +55,7 @@ pub(super) enum Intent {
     Enter,
 }
 
-impl Intent {
+impl PathIntent {
     pub fn reads(self) -> bool {
         matches!(self, Self::Read | Self::ReadNoLink | Self::Update)
     }
@@ -81,15 +81,15 @@ impl Holding {
     }
 }
 
-pub(super) struct Call {
+pub(super) struct Syscall {
     pub number: libc::c_long,
     /// For each path: the argument that holds its folder's descriptor, if any, and its own.
     paths: &'static [(Option<usize>, usize)],
-    pub kind: Kind,
+    pub kind: SyscallKind,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum SyscallKind {
     /// With the argument that holds its flags.
     Open(usize),
     /// With the argument that points to its flags.
@@ -102,29 +102,29 @@ pub(super) enum Kind {
     Statx,
     /// Its first path is moved to its second.
     Move,
-    Always(Intent),
+    Always(PathIntent),
 }
 
-const fn call(number: libc::c_long, paths: &'static [(Option<usize>, usize)], kind: Kind) -> Call {
-    Call { number, paths, kind }
+const fn call(number: libc::c_long, paths: &'static [(Option<usize>, usize)], kind: SyscallKind) -> Syscall {
+    Syscall { number, paths, kind }
 }
 
-const ENTRY: Kind = Kind::Always(Intent::Entry);
-const ATTRIBUTES: Kind = Kind::Always(Intent::SetAttributes);
-const LOOK: Kind = Kind::Always(Intent::Look);
+const ENTRY: SyscallKind = SyscallKind::Always(PathIntent::Entry);
+const ATTRIBUTES: SyscallKind = SyscallKind::Always(PathIntent::SetAttributes);
+const LOOK: SyscallKind = SyscallKind::Always(PathIntent::Look);
 const AT: &[(Option<usize>, usize)] = &[(Some(0), 1)];
 const BOTH_AT: &[(Option<usize>, usize)] = &[(Some(0), 1), (Some(2), 3)];
 const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
 
-pub(super) const CALLS: &[Call] = &[
-    call(libc::SYS_openat, AT, Kind::Open(2)),
-    call(libc::SYS_openat2, AT, Kind::OpenHow(2)),
-    call(libc::SYS_newfstatat, AT, Kind::Stat { flags: Some(3), buffer: 2 }),
-    call(libc::SYS_statx, AT, Kind::Statx),
-    call(libc::SYS_execve, FIRST, Kind::Always(Intent::Execute)),
-    call(libc::SYS_truncate, FIRST, Kind::Always(Intent::Update)),
-    call(libc::SYS_chdir, FIRST, Kind::Always(Intent::Enter)),
-    call(libc::SYS_getdents64, &[], Kind::Always(Intent::ReadEntries)),
+pub(super) const CALLS: &[Syscall] = &[
+    call(libc::SYS_openat, AT, SyscallKind::Open(2)),
+    call(libc::SYS_openat2, AT, SyscallKind::OpenHow(2)),
+    call(libc::SYS_newfstatat, AT, SyscallKind::Stat { flags: Some(3), buffer: 2 }),
+    call(libc::SYS_statx, AT, SyscallKind::Statx),
+    call(libc::SYS_execve, FIRST, SyscallKind::Always(PathIntent::Execute)),
+    call(libc::SYS_truncate, FIRST, SyscallKind::Always(PathIntent::Update)),
+    call(libc::SYS_chdir, FIRST, SyscallKind::Always(PathIntent::Enter)),
+    call(libc::SYS_getdents64, &[], SyscallKind::Always(PathIntent::ReadEntries)),
     call(libc::SYS_faccessat, AT, LOOK),
     call(libc::SYS_faccessat2, AT, LOOK),
     call(libc::SYS_fchmod, &[], ATTRIBUTES),
@@ -138,22 +138,22 @@ pub(super) const CALLS: &[Call] = &[
     call(libc::SYS_mkdirat, AT, ENTRY),
     call(libc::SYS_mknodat, AT, ENTRY),
     call(libc::SYS_unlinkat, AT, ENTRY),
-    call(libc::SYS_renameat2, BOTH_AT, Kind::Move),
-    call(libc::SYS_linkat, BOTH_AT, Kind::Move),
+    call(libc::SYS_renameat2, BOTH_AT, SyscallKind::Move),
+    call(libc::SYS_linkat, BOTH_AT, SyscallKind::Move),
     call(libc::SYS_symlinkat, &[(Some(1), 2)], ENTRY),
-    call(libc::SYS_readlinkat, AT, Kind::Always(Intent::Inspect)),
+    call(libc::SYS_readlinkat, AT, SyscallKind::Always(PathIntent::Inspect)),
     #[cfg(target_arch = "aarch64")]
-    call(38, BOTH_AT, Kind::Move), // renameat, which the libc crate leaves out here.
+    call(38, BOTH_AT, SyscallKind::Move), // renameat, which the libc crate leaves out here.
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_renameat, BOTH_AT, Kind::Move),
+    call(libc::SYS_renameat, BOTH_AT, SyscallKind::Move),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_open, FIRST, Kind::Open(1)),
+    call(libc::SYS_open, FIRST, SyscallKind::Open(1)),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_creat, FIRST, Kind::Always(Intent::Overwrite)),
+    call(libc::SYS_creat, FIRST, SyscallKind::Always(PathIntent::Overwrite)),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_lstat, FIRST, Kind::Stat { flags: None, buffer: 1 }),
+    call(libc::SYS_lstat, FIRST, SyscallKind::Stat { flags: None, buffer: 1 }),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_stat, FIRST, Kind::Always(Intent::Measure)),
+    call(libc::SYS_stat, FIRST, SyscallKind::Always(PathIntent::Measure)),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_access, FIRST, LOOK),
     #[cfg(target_arch = "x86_64")]
@@ -169,39 +169,41 @@ pub(super) const CALLS: &[Call] = &[
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_unlink, FIRST, ENTRY),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_rename, &[(None, 0), (None, 1)], Kind::Move),
+    call(libc::SYS_rename, &[(None, 0), (None, 1)], SyscallKind::Move),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_link, &[(None, 0), (None, 1)], Kind::Move),
+    call(libc::SYS_link, &[(None, 0), (None, 1)], SyscallKind::Move),
     #[cfg(target_arch = "x86_64")]
     call(libc::SYS_symlink, &[(None, 1)], ENTRY),
     #[cfg(target_arch = "x86_64")]
-    call(libc::SYS_readlink, FIRST, Kind::Always(Intent::Inspect)),
+    call(libc::SYS_readlink, FIRST, SyscallKind::Always(PathIntent::Inspect)),
 ];
 
-fn intent_of(flags: i32) -> Intent {
+fn intent_of(flags: i32) -> PathIntent {
     let has = |flag| flags & flag == flag;
     match () {
-        () if flags & !libc::O_LARGEFILE == LISTING_FLAGS => Intent::List,
-        () if flags & WRITE_FLAGS == 0 && has(libc::O_DIRECTORY) => Intent::Enter,
-        () if flags & WRITE_FLAGS == 0 && has(libc::O_NOFOLLOW) && !has(libc::O_PATH) => Intent::ReadNoLink,
-        () if flags & WRITE_FLAGS == 0 => Intent::Read,
-        () if has(libc::O_TMPFILE) => Intent::Enter,
-        () if has(libc::O_CREAT | libc::O_EXCL) => Intent::Entry,
-        () if has(libc::O_TRUNC) => Intent::Overwrite,
-        () if has(libc::O_WRONLY) => Intent::Append,
-        () => Intent::Update,
+        () if flags & !libc::O_LARGEFILE == LISTING_FLAGS => PathIntent::List,
+        () if flags & WRITE_FLAGS == 0 && has(libc::O_DIRECTORY) => PathIntent::Enter,
+        () if flags & WRITE_FLAGS == 0 && has(libc::O_NOFOLLOW) && !has(libc::O_PATH) => {
+            PathIntent::ReadNoLink
+        }
+        () if flags & WRITE_FLAGS == 0 => PathIntent::Read,
+        () if has(libc::O_TMPFILE) => PathIntent::Enter,
+        () if has(libc::O_CREAT | libc::O_EXCL) => PathIntent::Entry,
+        () if has(libc::O_TRUNC) => PathIntent::Overwrite,
+        () if has(libc::O_WRONLY) => PathIntent::Append,
+        () => PathIntent::Update,
     }
 }
 
 /// A call that the kernel holds, and its caller.
-pub(super) struct Held<'a> {
+pub(super) struct HeldSyscall<'a> {
     listener: &'a OwnedFd,
     notice: &'a libc::seccomp_notif,
-    call: &'static Call,
+    call: &'static Syscall,
     memory: File,
 }
 
-impl<'a> Held<'a> {
+impl<'a> HeldSyscall<'a> {
     /// None if the caller has gone, or hides its memory.
     pub fn open(listener: &'a OwnedFd, notice: &'a libc::seccomp_notif) -> Option<Self> {
         let call = CALLS.iter().find(|call| call.number == libc::c_long::from(notice.data.nr))?;
@@ -217,7 +219,7 @@ impl<'a> Held<'a> {
         format!("/proc/{}", self.pid()).into()
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> SyscallKind {
         self.call.kind
     }
 
@@ -252,8 +254,8 @@ impl<'a> Held<'a> {
 
     pub fn open_flags(&self) -> Option<i32> {
         match self.kind() {
-            Kind::Open(flags) => Some(self.argument(flags) as i32),
-            Kind::OpenHow(how) => Some(self.read_word(self.argument(how))? as i32),
+            SyscallKind::Open(flags) => Some(self.argument(flags) as i32),
+            SyscallKind::OpenHow(how) => Some(self.read_word(self.argument(how))? as i32),
             _ => None,
         }
     }
@@ -265,11 +267,11 @@ impl<'a> Held<'a> {
     /// A file that the caller has open only to read, and now changes by its descriptor.
     pub fn changed_input(&self) -> Option<PathBuf> {
         let descriptor = match (self.kind(), self.call.paths) {
-            (Kind::Always(Intent::SetAttributes), []) => self.argument(0),
-            (Kind::Always(Intent::SetAttributes), [(Some(0), 1)]) if self.argument(1) == 0 => {
+            (SyscallKind::Always(PathIntent::SetAttributes), []) => self.argument(0),
+            (SyscallKind::Always(PathIntent::SetAttributes), [(Some(0), 1)]) if self.argument(1) == 0 => {
                 self.argument(0)
             }
-            (Kind::Open(_), [(_, path)]) if self.open_flags()? & WRITE_FLAGS != 0 => {
+            (SyscallKind::Open(_), [(_, path)]) if self.open_flags()? & WRITE_FLAGS != 0 => {
                 let path = self.read_path(self.argument(*path))?;
                 let number =
                     ["/dev/fd", "/proc/self/fd"].iter().find_map(|folder| path.strip_prefix(folder).ok());
@@ -285,27 +287,27 @@ impl<'a> Held<'a> {
     }
 
     /// Absolute paths. One that cannot be read is left to the kernel, which will refuse it.
-    pub fn paths(&self) -> Vec<(PathBuf, Intent)> {
+    pub fn paths(&self) -> Vec<(PathBuf, PathIntent)> {
         let folder_at =
             |place: Option<usize>| match place.map_or(libc::AT_FDCWD, |place| self.argument(place) as i32) {
                 libc::AT_FDCWD => fs::read_link(self.process().join("cwd")).ok(),
                 descriptor => fs::read_link(self.process().join(format!("fd/{descriptor}"))).ok(),
             };
-        if let Kind::Always(Intent::ReadEntries) = self.kind() {
-            return Vec::from_iter(folder_at(Some(0)).map(|folder| (folder, Intent::ReadEntries)));
+        if let SyscallKind::Always(PathIntent::ReadEntries) = self.kind() {
+            return Vec::from_iter(folder_at(Some(0)).map(|folder| (folder, PathIntent::ReadEntries)));
         }
         let path = |(place, (folder, path)): (usize, &(Option<usize>, usize))| {
             let intent = match self.kind() {
-                Kind::Always(intent) => intent,
-                Kind::Move if place == 0 => Intent::Move,
-                Kind::Move => Intent::Replace,
-                Kind::Stat { flags: Some(flags), .. } if self.follows(flags) => Intent::Measure,
-                Kind::Statx if self.follows(2) => Intent::Measure,
-                Kind::Stat { .. } | Kind::Statx => Intent::Inspect,
-                Kind::Open(_) | Kind::OpenHow(_) => intent_of(self.open_flags()?),
+                SyscallKind::Always(intent) => intent,
+                SyscallKind::Move if place == 0 => PathIntent::Move,
+                SyscallKind::Move => PathIntent::Replace,
+                SyscallKind::Stat { flags: Some(flags), .. } if self.follows(flags) => PathIntent::Measure,
+                SyscallKind::Statx if self.follows(2) => PathIntent::Measure,
+                SyscallKind::Stat { .. } | SyscallKind::Statx => PathIntent::Inspect,
+                SyscallKind::Open(_) | SyscallKind::OpenHow(_) => intent_of(self.open_flags()?),
             };
             let path = self.read_path(self.argument(*path))?;
-            if matches!(intent, Intent::List | Intent::Enter)
+            if matches!(intent, PathIntent::List | PathIntent::Enter)
                 && path.as_os_str().as_bytes().ends_with(NAMES_ONLY)
             {
                 return None;

@@ -13,7 +13,7 @@ use runyard_core::links::{self, Links};
 use runyard_core::paths::normal;
 use runyard_record::{read_json, sync};
 
-use super::calls::Intent;
+use super::calls::PathIntent;
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
@@ -64,11 +64,11 @@ impl Detacher {
     }
 
     /// Walks the path as the kernel is about to.
-    pub fn prepare(&self, path: &Path, intent: Intent) -> io::Result<()> {
-        if intent == Intent::Move {
-            self.prepare(path, Intent::Entry)?;
+    pub fn prepare(&self, path: &Path, intent: PathIntent) -> io::Result<()> {
+        if intent == PathIntent::Move {
+            self.prepare(path, PathIntent::Entry)?;
             let source = links::source_of(path).filter(|source| source.is_file());
-            return source.map_or(Ok(()), |source| self.detach(path, &source, Intent::Update));
+            return source.map_or(Ok(()), |source| self.detach(path, &source, PathIntent::Update));
         }
         let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
         let (mut rest, mut real, mut followed) = (names(path), PathBuf::new(), 0);
@@ -83,12 +83,14 @@ impl Detacher {
                 return Ok(());
             }
             let is_last = rest.is_empty();
-            let Some(target) = fs::read_link(&real).ok().filter(|_| !is_last || intent != Intent::Entry)
+            let Some(target) = fs::read_link(&real).ok().filter(|_| !is_last || intent != PathIntent::Entry)
             else {
                 continue;
             };
             match links::source_in(&target) {
-                Some(source) => self.detach(&real, source, if is_last { intent } else { Intent::Entry })?,
+                Some(source) => {
+                    self.detach(&real, source, if is_last { intent } else { PathIntent::Entry })?
+                }
                 None => {
                     real.pop();
                     rest.extend(names(&target));
@@ -99,11 +101,11 @@ impl Detacher {
         Ok(())
     }
 
-    pub(super) fn detach(&self, link: &Path, source: &Path, intent: Intent) -> io::Result<()> {
+    pub(super) fn detach(&self, link: &Path, source: &Path, intent: PathIntent) -> io::Result<()> {
         let (is_unreadable, folder) = (source == Path::new(links::UNREADABLE), link.parent().unwrap_or(link));
         if !source.is_dir()
-            && (intent == Intent::Entry
-                || (is_unreadable && matches!(intent, Intent::Update | Intent::SetAttributes)))
+            && (intent == PathIntent::Entry
+                || (is_unreadable && matches!(intent, PathIntent::Update | PathIntent::SetAttributes)))
         {
             return Ok(());
         }
@@ -124,7 +126,7 @@ impl Detacher {
         }
         if is_unreadable || !source.is_file() {
             File::create(&draft)?;
-        } else if intent == Intent::Overwrite {
+        } else if intent == PathIntent::Overwrite {
             File::create(&draft)?.set_permissions(source.metadata()?.permissions())?;
         } else {
             fs::copy(source, &draft)?;

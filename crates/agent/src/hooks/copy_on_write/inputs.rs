@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use runyard_core::links;
 use runyard_core::paths::normal;
 
-use super::calls::Intent;
+use super::calls::PathIntent;
 use super::detach::Detacher;
 
 pub(super) fn is_unreadable(path: &Path) -> bool {
@@ -47,7 +47,7 @@ pub(super) fn is_edited(detacher: &Detacher, source: &Path) -> bool {
         && copy_of(detacher, source).is_some_and(|copy| fs::read(source).ok() != fs::read(copy).ok())
 }
 
-pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Option<String> {
+pub(super) fn problem(detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
     let (links, top, shown) = (&detacher.links, &detacher.top, path.display());
     let left_out = || Some(format!("cannot open {shown}: it is left out of the snapshot"));
     if intent.reads() && is_unreadable(path) {
@@ -66,11 +66,13 @@ pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Optio
         return None;
     }
     let inner = detacher.inner(path)?;
-    if intent == Intent::ReadEntries && links.partial.contains(&inner) {
+    if intent == PathIntent::ReadEntries && links.partial.contains(&inner) {
         return Some(format!("cannot open {shown}/: most of it is left out of the snapshot"));
     }
-    let looks = matches!(intent, Intent::Look | Intent::Measure);
-    let seeks = looks || intent.reads() || matches!(intent, Intent::Inspect | Intent::List | Intent::Enter);
+    let looks = matches!(intent, PathIntent::Look | PathIntent::Measure);
+    let seeks = looks
+        || intent.reads()
+        || matches!(intent, PathIntent::Inspect | PathIntent::List | PathIntent::Enter);
     // An import looks for these in each folder of its name.
     if !seeks || path.exists() || inner.file_name()?.as_encoded_bytes().starts_with(b"__init__.") {
         return None;
@@ -81,7 +83,7 @@ pub(super) fn problem(detacher: &Detacher, path: &Path, intent: Intent) -> Optio
     }
     // A walk through the project looks at each link, and needs none.
     let is_passing =
-        nearest == inner && (intent == Intent::Inspect || (looks && inner.extension().is_none()));
+        nearest == inner && (intent == PathIntent::Inspect || (looks && inner.extension().is_none()));
     let link = top.join(nearest);
     let target = fs::read_link(&link)
         .ok()

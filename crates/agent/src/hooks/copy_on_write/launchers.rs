@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use runyard_core::links;
 
-use super::calls::{Held, Intent};
+use super::calls::{HeldSyscall, PathIntent};
 use super::detach::Detacher;
 
 /// What these start has the working folder.
@@ -20,7 +20,7 @@ const COPIED_BYTES: u64 = 1 << 30;
 const REPLACED_LINKS: usize = 50_000;
 
 impl Detacher {
-    pub(super) fn before_start_of(&self, program: &Path, held: &Held<'_>) -> io::Result<()> {
+    pub(super) fn before_start_of(&self, program: &Path, held: &HeldSyscall<'_>) -> io::Result<()> {
         let is_one_of = |names: &[&str]| names.iter().any(|name| program.ends_with(name));
         let signs = [&self.top, &self.links.snapshot].map(|top| top.to_string_lossy());
         let leads_here = |argument: PathBuf| {
@@ -58,7 +58,7 @@ impl Detacher {
                         Some(file) if bytes + file.len() > COPIED_BYTES => {}
                         Some(file) => {
                             bytes += file.len();
-                            self.detach(&path, &source, Intent::Update)?;
+                            self.detach(&path, &source, PathIntent::Update)?;
                         }
                         None => self.open_up(&path)?,
                     }

@@ -24,16 +24,16 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use runyard_core::links::{self, Links};
 
-use self::calls::{Held, Intent};
+use self::calls::{HeldSyscall, PathIntent};
 use self::detach::Detacher;
 
 /// Tells a worker's Python that its snapshot has links.
 pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
 
-struct Server {
+struct SyscallServer {
     listener: OwnedFd,
     detacher: Detacher,
-    points: points::Watch,
+    points: points::ReadChecker,
     idle_threads: AtomicUsize,
 }
 
@@ -45,7 +45,7 @@ pub(crate) fn start(links: &Links) -> io::Result<()> {
     std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
-            serve(&Arc::new(Server {
+            serve(&Arc::new(SyscallServer {
                 listener,
                 detacher,
                 points: Default::default(),
@@ -68,7 +68,7 @@ pub(crate) fn start(links: &Links) -> io::Result<()> {
     }
 }
 
-fn serve(server: &Arc<Server>) {
+fn serve(server: &Arc<SyscallServer>) {
     while let Ok(call) = seccomp::receive(&server.listener) {
         // A copy may take minutes, which other calls must not wait for.
         if server.idle_threads.fetch_sub(1, Ordering::SeqCst) == 1 {
@@ -78,7 +78,8 @@ fn serve(server: &Arc<Server>) {
                 server.idle_threads.fetch_sub(1, Ordering::SeqCst);
             }
         }
-        let result = Held::open(&server.listener, &call).map_or(Ok(false), |held| handle(server, &held));
+        let result =
+            HeldSyscall::open(&server.listener, &call).map_or(Ok(false), |held| handle(server, &held));
         server.idle_threads.fetch_add(1, Ordering::SeqCst);
         if !matches!(result, Ok(true)) {
             seccomp::release(&server.listener, &call, result.map(drop));
@@ -87,7 +88,10 @@ fn serve(server: &Arc<Server>) {
 }
 
 /// Returns whether it has answered in the kernel's place.
-fn handle(Server { detacher, points, .. }: &Server, held: &Held<'_>) -> io::Result<bool> {
+fn handle(
+    SyscallServer { detacher, points, .. }: &SyscallServer,
+    held: &HeldSyscall<'_>,
+) -> io::Result<bool> {
     if held.changed_input().is_some_and(|real| detacher.is_linked(&real)) {
         return Err(io::Error::from_raw_os_error(libc::EROFS));
     }
@@ -99,39 +103,41 @@ fn handle(Server { detacher, points, .. }: &Server, held: &Held<'_>) -> io::Resu
             return Err(io::Error::from_raw_os_error(libc::EACCES));
         }
         match intent {
-            Intent::SetAttributes if inputs::is_unreadable(&path) => return held.finish(0).map(|()| true),
-            Intent::Measure if inputs::is_unreadable(&path) => {
+            PathIntent::SetAttributes if inputs::is_unreadable(&path) => {
+                return held.finish(0).map(|()| true);
+            }
+            PathIntent::Measure if inputs::is_unreadable(&path) => {
                 return as_files::inspect(detacher, held, &path);
             }
-            Intent::Read | Intent::Look | Intent::Measure => {}
-            Intent::ReadNoLink => {
+            PathIntent::Read | PathIntent::Look | PathIntent::Measure => {}
+            PathIntent::ReadNoLink => {
                 // tar opens a folder so, and fails if that changes while it is read.
                 detacher.open_up_entries(&path)?;
                 return as_files::open(&detacher.links, held, &path);
             }
-            Intent::Inspect => {
+            PathIntent::Inspect => {
                 detacher.open_up(&path)?;
                 return as_files::inspect(detacher, held, &path);
             }
-            Intent::List => detacher.open_up_entries(&path)?,
-            Intent::Enter => {
-                detacher.prepare(&path.join("any"), Intent::Entry)?;
+            PathIntent::List => detacher.open_up_entries(&path)?,
+            PathIntent::Enter => {
+                detacher.prepare(&path.join("any"), PathIntent::Entry)?;
                 if held.open_flags().is_some() {
                     detacher.open_up_entries(&path)?;
                 }
             }
-            Intent::ReadEntries if path.starts_with(&detacher.top) => {
+            PathIntent::ReadEntries if path.starts_with(&detacher.top) => {
                 return as_files::list(&detacher.links, held, &path);
             }
-            Intent::ReadEntries => {}
-            Intent::Execute => detacher.before_start_of(&path, held)?,
-            Intent::Replace => detacher.prepare(&path, Intent::Entry)?,
-            Intent::Entry
-            | Intent::Move
-            | Intent::Overwrite
-            | Intent::Append
-            | Intent::Update
-            | Intent::SetAttributes => {
+            PathIntent::ReadEntries => {}
+            PathIntent::Execute => detacher.before_start_of(&path, held)?,
+            PathIntent::Replace => detacher.prepare(&path, PathIntent::Entry)?,
+            PathIntent::Entry
+            | PathIntent::Move
+            | PathIntent::Overwrite
+            | PathIntent::Append
+            | PathIntent::Update
+            | PathIntent::SetAttributes => {
                 detacher.prepare(&path, intent)?;
             }
         }

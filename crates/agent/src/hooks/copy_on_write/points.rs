@@ -11,22 +11,22 @@ use runyard_core::checkpoints::{is_checkpoint, is_training_state, series, whole}
 use runyard_core::links::Point;
 use runyard_core::paths::{normal, relative};
 
-use super::calls::Intent;
+use super::calls::PathIntent;
 use super::detach::{Detacher, shared_hash};
 use super::inputs::{copy_of, is_edited, time};
 
 #[derive(Default)]
-pub(super) struct Watch {
+pub(super) struct ReadChecker {
     /// The project's checkpoints that workers have read, by their series.
     loaded: Mutex<HashMap<PathBuf, PathBuf>>,
     /// The checkpoints that they have saved since.
     derived: Mutex<HashSet<PathBuf>>,
 }
 
-impl Watch {
-    pub fn problem(&self, detacher: &Detacher, path: &Path, intent: Intent) -> Option<String> {
+impl ReadChecker {
+    pub fn problem(&self, detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
         let point = detacher.links.point.as_ref()?;
-        let saves = matches!(intent, Intent::Overwrite | Intent::Replace);
+        let saves = matches!(intent, PathIntent::Overwrite | PathIntent::Replace);
         if let Some(problem) = edited_input(detacher, point, path, intent) {
             return Some(problem);
         }
@@ -96,8 +96,11 @@ impl Watch {
 }
 
 /// An absolute path leads past the snapshot's copy. What points write there themselves is no edit.
-fn edited_input(detacher: &Detacher, point: &Point, path: &Path, intent: Intent) -> Option<String> {
-    let writes = matches!(intent, Intent::Overwrite | Intent::Replace | Intent::Append | Intent::Update);
+fn edited_input(detacher: &Detacher, point: &Point, path: &Path, intent: PathIntent) -> Option<String> {
+    let writes = matches!(
+        intent,
+        PathIntent::Overwrite | PathIntent::Replace | PathIntent::Append | PathIntent::Update
+    );
     let path = normal(path);
     if !(writes || intent.reads()) || path.starts_with(&detacher.top) || copy_of(detacher, &path).is_none() {
         return None;

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_addfd, seccomp_notif_resp, sock_filter};
 use nix::errno::Errno;
 
-use super::calls::{Call, Holding, Intent, Kind, OPEN_FLAGS};
+use super::calls::{Holding, OPEN_FLAGS, PathIntent, Syscall, SyscallKind};
 
 /// `AUDIT_ARCH_*`. On any other machine it matches no call, so the check of support refuses it.
 const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
@@ -18,7 +18,7 @@ fn send(listener: &OwnedFd, mut answer: seccomp_notif_resp) -> nix::Result<i32> 
     Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) })
 }
 
-fn program(calls: &[Call], holding: Holding) -> Vec<sock_filter> {
+fn program(calls: &[Syscall], holding: Holding) -> Vec<sock_filter> {
     let step = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0);
     let test = |test, value, skip_if_true, skip_if_false| {
@@ -40,14 +40,14 @@ fn program(calls: &[Call], holding: Holding) -> Vec<sock_filter> {
         let hold_if = |argument, flags| on_flags(argument, flags, hold, allow);
         let body = match call.kind {
             // This is how some C libraries ask about a file that is open.
-            Kind::Stat { flags: Some(flags), .. } if holding == Holding::Looks => {
+            SyscallKind::Stat { flags: Some(flags), .. } if holding == Holding::Looks => {
                 on_flags(flags, libc::AT_EMPTY_PATH, allow, hold)
             }
             _ if holding == Holding::Looks => vec![hold],
-            Kind::Always(Intent::Look | Intent::Measure) => vec![allow],
-            Kind::Open(flags) if holding == Holding::Changes => hold_if(flags, OPEN_FLAGS),
-            Kind::Stat { flags: Some(flags), .. } => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
-            Kind::Statx => hold_if(2, libc::AT_SYMLINK_NOFOLLOW),
+            SyscallKind::Always(PathIntent::Look | PathIntent::Measure) => vec![allow],
+            SyscallKind::Open(flags) if holding == Holding::Changes => hold_if(flags, OPEN_FLAGS),
+            SyscallKind::Stat { flags: Some(flags), .. } => hold_if(flags, libc::AT_SYMLINK_NOFOLLOW),
+            SyscallKind::Statx => hold_if(2, libc::AT_SYMLINK_NOFOLLOW),
             _ => vec![hold],
         };
         program.push(test(libc::BPF_JEQ, call.number as u32, 0, body.len() as u8));
@@ -58,7 +58,7 @@ fn program(calls: &[Call], holding: Holding) -> Vec<sock_filter> {
 }
 
 /// Filters the calling thread, and returns the descriptor on which its calls arrive.
-pub(super) fn install(calls: &[Call], holding: Holding) -> io::Result<OwnedFd> {
+pub(super) fn install(calls: &[Syscall], holding: Holding) -> io::Result<OwnedFd> {
     let mut steps = program(calls, holding);
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // Without SPEC_ALLOW, older kernels turn on a mitigation that slows all computing.

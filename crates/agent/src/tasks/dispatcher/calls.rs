@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use runyard_core::state::Outcome;
 use runyard_core::task_counts::{Counts, StageCounts, TaskCounts};
-use runyard_tasks::calls::{Exchange, MOST_WORK_BYTES, Reply, Request};
-use runyard_tasks::journal::{JournalEntry, Mark};
+use runyard_tasks::calls::{CallerRequest, Exchange, MOST_WORK_BYTES, Reply};
+use runyard_tasks::journal::{JournalEntry, TaskMark};
 use runyard_tasks::protocol::Ended;
-use runyard_tasks::{Capacity, End, NodeId, Notice, Scheduler, StageId, TaskId};
+use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId, TaskEnd, TaskId};
 
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::failures::Failures;
-use super::links::{Caller, Links, carry};
-use super::mailbox::{Leader, Mailbox, Message};
+use super::links::{Caller, RunnerLinks, carry};
+use super::mailbox::{DispatcherMessage, LeaderHandle, Mailbox};
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(90);
@@ -31,11 +31,11 @@ pub(super) struct Calls {
     retried: u32,
     seconds: f64,
     failures: Failures,
-    leader: Leader,
+    leader: LeaderHandle,
 }
 
 impl Calls {
-    pub fn new(name: String, leader: Leader, scheduler: &mut Scheduler) -> Self {
+    pub fn new(name: String, leader: LeaderHandle, scheduler: &mut Scheduler) -> Self {
         let (caller, is_finished, slots, retried, seconds, failures) = Default::default();
         let (exchange, give_up_at) = (Exchange::new(scheduler), Instant::now() + CALLER_TIMEOUT);
         Self { exchange, name, caller, give_up_at, is_finished, slots, retried, seconds, failures, leader }
@@ -50,7 +50,7 @@ impl Calls {
         // The first reply tells the caller that it has reached a dispatcher.
         self.tell_slots();
         tokio::spawn(async move {
-            let wrap = |requests| Message::Requests(number, requests);
+            let wrap = |requests| DispatcherMessage::Requests(number, requests);
             carry(caller.into_link()?, batches, Reply::bytes, &mailbox, wrap).await;
             tracing::debug!(number, "a caller's connection has ended");
             Some(())
@@ -61,7 +61,7 @@ impl Calls {
         &mut self,
         now: Instant,
         connection: u64,
-        requests: Vec<Request>,
+        requests: Vec<CallerRequest>,
         scheduler: &mut Scheduler,
     ) {
         if self.caller.as_ref().is_none_or(|(newest, _)| *newest != connection) {
@@ -72,7 +72,7 @@ impl Calls {
             self.tell_slots();
         }
         for request in requests {
-            self.is_finished |= request == Request::Finish;
+            self.is_finished |= request == CallerRequest::Finish;
             self.exchange.request(request, scheduler);
         }
     }
@@ -104,10 +104,10 @@ impl Calls {
         }
     }
 
-    pub fn on_notice(&mut self, notice: Notice, ended: Option<&Ended>, links: &Links) {
+    pub fn on_notice(&mut self, notice: Notice, ended: Option<&Ended>, links: &RunnerLinks) {
         match notice {
             Notice::Retrying { .. } => self.retried += 1,
-            Notice::Ended { end: End::Succeeded, .. } => {
+            Notice::Ended { end: TaskEnd::Succeeded, .. } => {
                 self.seconds += ended.map_or(0.0, |ended| ended.took.as_secs_f64())
             }
             _ => {}
@@ -117,7 +117,7 @@ impl Calls {
         if let Some((name, message)) = self.exchange.on_notice(notice, node) {
             let (message, node) = (Some(message), node.map(str::to_owned));
             self.failures
-                .add(&JournalEntry { message, node, ..JournalEntry::new(name, Mark::Failed, 0, 0) }, &[]);
+                .add(&JournalEntry { message, node, ..JournalEntry::new(name, TaskMark::Failed, 0, 0) }, &[]);
         }
     }
 
@@ -136,7 +136,7 @@ impl Calls {
     }
 
     pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
-        let all @ runyard_tasks::Counts { running, succeeded, failed, held_back, .. } =
+        let all @ runyard_tasks::StageTotals { running, succeeded, failed, held_back, .. } =
             scheduler.counts(StageId(0));
         let (total, waiting) = (all.total - all.cancelled, all.total - all.ended() - running);
         let counts = Counts { total, waiting, running, succeeded, failed, held_back, retried: self.retried };

@@ -95,7 +95,7 @@ impl Failures {
 
 #[cfg(test)]
 mod tests {
-    use runyard_tasks::journal::Mark;
+    use runyard_tasks::journal::TaskMark;
 
     use super::*;
 
@@ -104,7 +104,7 @@ mod tests {
         let mut failures = Failures::default();
         for number in 1..=3_000 {
             let message = if number % 300 == 0 { "disk full".to_owned() } else { format!("odd {number}") };
-            let entry = JournalEntry::new(format!("map/{number}"), Mark::Failed, 0, 0);
+            let entry = JournalEntry::new(format!("map/{number}"), TaskMark::Failed, 0, 0);
             failures.add(&JournalEntry { message: Some(message), ..entry }, &[]);
         }
         let commonest = &failures.largest()[0];

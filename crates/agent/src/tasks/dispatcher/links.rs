@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::mailbox::{Mailbox, Message};
+use super::mailbox::{DispatcherMessage, Mailbox};
 use crate::tasks::RunnerHello;
 
 /// How long a runner that is known to be gone may take to be read to its end.
@@ -40,12 +40,15 @@ impl Caller {
             let hello @ RunnerHello { node, attempt, .. } = link.receiver.receive().await.ok()?;
             tracing::debug!(node, attempt, "a runner has connected");
             let (outbox, batches) = mpsc::unbounded_channel();
-            mailbox.send(Message::Greeted(hello, outbox)).ok()?;
+            mailbox.send(DispatcherMessage::Greeted(hello, outbox)).ok()?;
             let payload =
                 |order: &ToRunner| if let ToRunner::Assign(it) = order { it.payload.len() } else { 0 };
-            carry(link, batches, payload, &mailbox, |reports| Message::Reports(node, attempt, reports)).await;
+            carry(link, batches, payload, &mailbox, |reports| {
+                DispatcherMessage::Reports(node, attempt, reports)
+            })
+            .await;
             tracing::debug!(node, attempt, "a runner's connection has ended");
-            mailbox.send(Message::HungUp(node, attempt)).ok()
+            mailbox.send(DispatcherMessage::HungUp(node, attempt)).ok()
         });
     }
 }
@@ -56,7 +59,7 @@ pub(super) async fn carry<In: DeserializeOwned, Out: Serialize>(
     mut batches: mpsc::UnboundedReceiver<Vec<Out>>,
     payload: fn(&Out) -> usize,
     mailbox: &Mailbox,
-    wrap: impl Fn(Vec<In>) -> Message,
+    wrap: impl Fn(Vec<In>) -> DispatcherMessage,
 ) {
     let reading = async {
         while receiver.receive_packed().await.is_ok_and(|batch| mailbox.send(wrap(batch)).is_ok()) {}
@@ -84,12 +87,12 @@ struct ConnectedRunner {
 }
 
 #[derive(Default)]
-pub(super) struct Links {
+pub(super) struct RunnerLinks {
     runners: HashMap<NodeId, ConnectedRunner>,
     losses: BTreeSet<(Instant, NodeId)>,
 }
 
-impl Links {
+impl RunnerLinks {
     pub fn admit(&mut self, node: NodeId, attempt: u32, name: String) {
         self.losses.retain(|(_, lost)| *lost != node);
         self.runners

@@ -6,36 +6,36 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
 use runyard_gang::{DispatcherCommand, DispatcherEvent};
-use runyard_tasks::calls::Request;
+use runyard_tasks::calls::CallerRequest;
 use runyard_tasks::protocol::FromRunner;
 use runyard_tasks::{NodeId, StageId};
 use tokio::sync::mpsc;
 
 use super::links::{Caller, RunnerSender};
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 use crate::tasks::RunnerHello;
 
-pub(super) enum Message {
+pub(super) enum DispatcherMessage {
     DispatcherCommand(DispatcherCommand),
     Called(Box<Caller>),
     Greeted(RunnerHello, RunnerSender),
     Reports(NodeId, u32, Vec<FromRunner>),
     HungUp(NodeId, u32),
     /// From an Executor's caller, on its connection of that number.
-    Requests(u64, Vec<Request>),
+    Requests(u64, Vec<CallerRequest>),
     Listed(StageId, Result<Vec<u8>, String>),
 }
 
-pub(super) type Mailbox = mpsc::UnboundedSender<Message>;
+pub(super) type Mailbox = mpsc::UnboundedSender<DispatcherMessage>;
 
 /// The way to the leader that began this dispatcher, and to no later one.
 #[derive(Clone)]
-pub(super) struct Leader {
-    pub events: Sender<DispatcherEvent>,
+pub(super) struct LeaderHandle {
+    pub events: QueueSender<DispatcherEvent>,
     pub epoch: u64,
 }
 
-impl Leader {
+impl LeaderHandle {
     pub fn tell(&self, event: DispatcherEvent) {
         self.events.send(event);
     }

@@ -23,12 +23,12 @@ use tokio::time::Instant;
 
 use self::calls::Calls;
 pub(crate) use self::links::Caller;
-use self::links::Links;
-use self::mailbox::{Leader, Mailbox, Message};
+use self::links::RunnerLinks;
+use self::mailbox::{DispatcherMessage, LeaderHandle, Mailbox};
 use self::source::TaskSource;
 use self::stages::Stages;
 use super::Alarm;
-use crate::sender::Sender;
+use crate::sender::QueueSender;
 
 /// Messages that are taken in before the next dispatch.
 const ROUND: usize = 1_024;
@@ -47,11 +47,11 @@ impl Dispatcher {
         launch: u32,
         epoch: u64,
         dir: Option<PathBuf>,
-        events: Sender<DispatcherEvent>,
+        events: QueueSender<DispatcherEvent>,
     ) -> Option<Self> {
-        let ((mailbox, messages), leader) = (mpsc::unbounded_channel(), Leader { events, epoch });
+        let ((mailbox, messages), leader) = (mpsc::unbounded_channel(), LeaderHandle { events, epoch });
         let (own, to_leader) = (mailbox.clone(), leader.clone());
-        let work = move |leader: Leader| {
+        let work = move |leader: LeaderHandle| {
             let mut scheduler = Scheduler::new();
             let source = match plan.tasks.as_ref().filter(|tasks| tasks.takes_calls) {
                 Some(tasks) => TaskSource::Calls(
@@ -72,11 +72,11 @@ impl Dispatcher {
 
     /// A dispatcher that has ended has said so, and needs no more.
     pub fn send(&self, command: DispatcherCommand) {
-        let _ = self.0.send(Message::DispatcherCommand(command));
+        let _ = self.0.send(DispatcherMessage::DispatcherCommand(command));
     }
 
     pub fn accept(&self, caller: Box<Caller>) {
-        let _ = self.0.send(Message::Called(caller));
+        let _ = self.0.send(DispatcherMessage::Called(caller));
     }
 }
 
@@ -95,8 +95,8 @@ struct DispatcherState {
     plan: Arc<Plan>,
     scheduler: Scheduler,
     source: TaskSource,
-    links: Links,
-    leader: Leader,
+    links: RunnerLinks,
+    leader: LeaderHandle,
     mailbox: Mailbox,
     phase: DispatcherPhase,
     /// The scheduler's clock starts here.
@@ -115,7 +115,7 @@ impl DispatcherState {
         plan: Arc<Plan>,
         scheduler: Scheduler,
         source: TaskSource,
-        leader: Leader,
+        leader: LeaderHandle,
         mailbox: Mailbox,
     ) -> Self {
         let began = Instant::now();
@@ -123,7 +123,7 @@ impl DispatcherState {
             plan,
             scheduler,
             source,
-            links: Links::default(),
+            links: RunnerLinks::default(),
             leader,
             mailbox,
             phase: DispatcherPhase::Mustering(None),
@@ -136,7 +136,7 @@ impl DispatcherState {
         }
     }
 
-    async fn work(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
+    async fn work(mut self, mut messages: mpsc::UnboundedReceiver<DispatcherMessage>) {
         let (mut alarm, mut round) = (Alarm::new(), Vec::new());
         loop {
             let now = Instant::now();
@@ -171,22 +171,24 @@ impl DispatcherState {
             .min()
     }
 
-    fn receive(&mut self, now: Instant, message: Message) {
+    fn receive(&mut self, now: Instant, message: DispatcherMessage) {
         match message {
-            Message::DispatcherCommand(command) => self.obey(now, command),
-            Message::Called(caller) if caller.purpose == Purpose::Tasks => caller.greet(self.mailbox.clone()),
-            Message::Called(caller) => {
+            DispatcherMessage::DispatcherCommand(command) => self.obey(now, command),
+            DispatcherMessage::Called(caller) if caller.purpose == Purpose::Tasks => {
+                caller.greet(self.mailbox.clone())
+            }
+            DispatcherMessage::Called(caller) => {
                 if let Some(calls) = self.source.calls() {
                     calls.connect(caller, self.mailbox.clone(), &mut self.scheduler);
                 }
             }
-            Message::Requests(connection, requests) => {
+            DispatcherMessage::Requests(connection, requests) => {
                 if let Some(calls) = self.source.calls() {
                     calls.on_requests(now, connection, requests, &mut self.scheduler);
                 }
                 self.take_notices(None);
             }
-            Message::Greeted(hello, link) => {
+            DispatcherMessage::Greeted(hello, link) => {
                 if self.links.connect(&hello, link) {
                     self.scheduler.join(hello.node, hello.capacity);
                     self.last_size = Some(hello.capacity);
@@ -196,7 +198,7 @@ impl DispatcherState {
                         .for_each(|calls| calls.on_join(hello.node, hello.capacity));
                 }
             }
-            Message::Reports(node, attempt, reports) if self.links.is_current(node, attempt) => {
+            DispatcherMessage::Reports(node, attempt, reports) if self.links.is_current(node, attempt) => {
                 for report in &reports {
                     self.scheduler.report(now - self.began, node, report);
                     let ended = if let FromRunner::Ended(ended) = report { Some(ended) } else { None };
@@ -206,12 +208,12 @@ impl DispatcherState {
                     self.take_notices(ended);
                 }
             }
-            Message::HungUp(node, attempt) if self.links.is_current(node, attempt) => {
+            DispatcherMessage::HungUp(node, attempt) if self.links.is_current(node, attempt) => {
                 self.links.hang_up(node, now);
                 self.scheduler.drain(node);
             }
-            Message::Reports(..) | Message::HungUp(..) => {}
-            Message::Listed(stage, list) => {
+            DispatcherMessage::Reports(..) | DispatcherMessage::HungUp(..) => {}
+            DispatcherMessage::Listed(stage, list) => {
                 if let Some(stages) = self.source.stages() {
                     stages.supply(stage, list, &mut self.scheduler);
                 }

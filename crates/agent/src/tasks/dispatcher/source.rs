@@ -3,12 +3,12 @@
 use runyard_core::cause::Cause;
 use runyard_core::state::Outcome;
 use runyard_core::task_counts::TaskCounts;
-use runyard_tasks::protocol::{Assignment, Ended};
+use runyard_tasks::protocol::{Ended, TaskAssignment};
 use runyard_tasks::{Capacity, Notice, Scheduler};
 use tokio::time::Instant;
 
 use super::calls::Calls;
-use super::links::Links;
+use super::links::RunnerLinks;
 use super::stages::Stages;
 
 pub(super) enum TaskSource {
@@ -30,7 +30,7 @@ impl TaskSource {
         self.stages()?.misfit(scheduler, size)
     }
 
-    pub fn payload(&self, assignment: &Assignment) -> Vec<u8> {
+    pub fn payload(&self, assignment: &TaskAssignment) -> Vec<u8> {
         match self {
             Self::Stages(stages) => stages.payload(assignment),
             Self::Calls(calls) => calls.payload(assignment.task),
@@ -41,7 +41,7 @@ impl TaskSource {
         &mut self,
         notice: Notice,
         ended: Option<&Ended>,
-        links: &Links,
+        links: &RunnerLinks,
         scheduler: &mut Scheduler,
     ) {
         match self {

@@ -15,14 +15,14 @@ use runyard_core::{Plan, items};
 use runyard_record::{KeptList, with_path};
 use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{Items, List};
-use runyard_tasks::journal::{self, History, JournalEntry, Mark, Writer};
-use runyard_tasks::protocol::{Assignment, Ended};
-use runyard_tasks::{Capacity, Notice, Scheduler, Spec, StageId, StageSpec, WHOLE};
+use runyard_tasks::journal::{self, JournalEntry, JournalHistory, JournalWriter, TaskMark};
+use runyard_tasks::protocol::{Ended, TaskAssignment};
+use runyard_tasks::{Capacity, Notice, Scheduler, StageId, StageSpec, TaskSpec, WHOLE};
 
 use super::failures::Failures;
-use super::links::Links;
-use super::mailbox::{Leader, Mailbox, Message};
-use crate::tasks::{Trouble, need_of};
+use super::links::RunnerLinks;
+use super::mailbox::{DispatcherMessage, LeaderHandle, Mailbox};
+use crate::tasks::{FailurePayload, need_of};
 
 /// What the scheduler does not count.
 #[derive(Default)]
@@ -35,10 +35,10 @@ struct Totals {
 impl Totals {
     fn add(&mut self, stage: usize, entry: &JournalEntry, stderr: &[String]) {
         match entry.state {
-            Mark::Succeeded => self.stages[stage].1 += f64::from(entry.seconds.unwrap_or(0.0)),
-            Mark::Retried | Mark::Enlarged => self.stages[stage].0 += 1,
-            Mark::Failed => self.failures.add(entry, stderr),
-            Mark::HeldBack => {}
+            TaskMark::Succeeded => self.stages[stage].1 += f64::from(entry.seconds.unwrap_or(0.0)),
+            TaskMark::Retried | TaskMark::Enlarged => self.stages[stage].0 += 1,
+            TaskMark::Failed => self.failures.add(entry, stderr),
+            TaskMark::HeldBack => {}
         }
     }
 }
@@ -48,12 +48,12 @@ pub(super) struct Stages {
     flow: Flow,
     work_dir: PathBuf,
     dir: Option<PathBuf>,
-    journal: Option<Writer>,
+    journal: Option<JournalWriter>,
     totals: Totals,
     /// Stages may have opened since the last look for lists to read.
     may_want_a_list: bool,
     is_reading: bool,
-    leader: Leader,
+    leader: LeaderHandle,
 }
 
 fn outline(stage: &StagePlan) -> Outline {
@@ -69,7 +69,7 @@ fn outline(stage: &StagePlan) -> Outline {
             ItemSource::Inherited => StageInput::Inherited,
         },
         batch: stage.batch.into(),
-        spec: Spec {
+        spec: TaskSpec {
             need: need_of(stage),
             retries: stage.retries,
             timeout: stage.timeout.map(|timeout| timeout.0),
@@ -91,12 +91,14 @@ impl Stages {
         plan: &Plan,
         launch: u32,
         dir: Option<PathBuf>,
-        leader: &Leader,
+        leader: &LeaderHandle,
         scheduler: &mut Scheduler,
     ) -> io::Result<Self> {
         let plans = plan.tasks.as_ref().map(|tasks| tasks.stages.clone()).unwrap_or_default();
-        let (mut history, mut totals) =
-            (History::new(launch), Totals { stages: vec![(0, 0.0); plans.len()], ..Totals::default() });
+        let (mut history, mut totals) = (
+            JournalHistory::new(launch),
+            Totals { stages: vec![(0, 0.0); plans.len()], ..Totals::default() },
+        );
         let replay = |entry: JournalEntry| {
             let stage = plans.iter().position(|stage| entry.task.split('/').next() == Some(&stage.name));
             stage
@@ -125,7 +127,7 @@ impl Stages {
         Ok(Self {
             flow: Flow::new(plans.iter().map(outline).collect(), history, launch, scheduler),
             work_dir: std::path::absolute(&plan.placement.work_dir)?,
-            journal: dir.as_deref().map(|dir| Writer::new(dir, leader.epoch, warn)).transpose()?,
+            journal: dir.as_deref().map(|dir| JournalWriter::new(dir, leader.epoch, warn)).transpose()?,
             may_want_a_list: true,
             is_reading: false,
             leader: leader.clone(),
@@ -157,7 +159,7 @@ impl Stages {
         let (dir, work_dir) = (self.dir.clone(), self.work_dir.clone());
         self.is_reading = true;
         tokio::task::spawn_blocking(move || {
-            drop(mailbox.send(Message::Listed(id, list(&stage, dir.as_deref(), &work_dir))))
+            drop(mailbox.send(DispatcherMessage::Listed(id, list(&stage, dir.as_deref(), &work_dir))))
         });
     }
 
@@ -171,7 +173,7 @@ impl Stages {
     }
 
     /// The task's name and then its items, each ended by a NUL.
-    pub fn payload(&self, &Assignment { stage, task, .. }: &Assignment) -> Vec<u8> {
+    pub fn payload(&self, &TaskAssignment { stage, task, .. }: &TaskAssignment) -> Vec<u8> {
         [self.flow.name(stage, task).as_bytes(), b"\0", &self.flow.items(stage, task)].concat()
     }
 
@@ -179,7 +181,7 @@ impl Stages {
         &mut self,
         notice: Notice,
         ended: Option<&Ended>,
-        links: &Links,
+        links: &RunnerLinks,
         scheduler: &mut Scheduler,
     ) {
         let entry = self.flow.on_notice(notice, scheduler);
@@ -193,7 +195,7 @@ impl Stages {
             (entry.node, entry.seconds) =
                 (Some(links.name(node).to_owned()), Some(ended.took.as_micros() as f32 / 1e6));
             if let Some(Ok(trouble)) =
-                (!ended.payload.is_empty()).then(|| serde_json::from_slice::<Trouble>(&ended.payload))
+                (!ended.payload.is_empty()).then(|| serde_json::from_slice::<FailurePayload>(&ended.payload))
             {
                 (entry.message, entry.pattern, stderr) =
                     (Some(trouble.message), trouble.pattern, trouble.stderr);
@@ -204,7 +206,7 @@ impl Stages {
     }
 
     pub fn flush(&mut self) {
-        self.journal.iter_mut().for_each(Writer::flush);
+        self.journal.iter_mut().for_each(JournalWriter::flush);
     }
 
     /// Once every stage has ended.
@@ -228,7 +230,7 @@ impl Stages {
 
     pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
         let stage = |(id, (stage, (retried, seconds))): (u32, (&StagePlan, &(u32, f64)))| {
-            let counts @ runyard_tasks::Counts { total, running, succeeded, failed, held_back, .. } =
+            let counts @ runyard_tasks::StageTotals { total, running, succeeded, failed, held_back, .. } =
                 scheduler.counts(StageId(id));
             let waiting = total - counts.ended() - running;
             StageCounts {

@@ -17,16 +17,16 @@ use runyard_gang::timing::SIGNAL_RACE;
 use runyard_host::gpus::Gpus;
 use runyard_host::processes;
 use runyard_proto::control::RunnerConfig;
-use runyard_tasks::protocol::{Assignment, Ended, Verdict};
+use runyard_tasks::protocol::{AttemptResult, Ended, TaskAssignment};
 use runyard_tasks::{Grant, StageId, TaskId, items};
 use tokio::time::Instant;
 
 use super::exec::Exec;
-use super::memory::{self, Holder};
+use super::memory::{self, MemoryUser};
 use super::output::Output;
-use super::process_spec::{ProcessSpec, Task};
+use super::process_spec::{StageProcessSpec, TaskAttempt};
 use super::pythons::Pythons;
-use crate::tasks::Trouble;
+use crate::tasks::FailurePayload;
 use crate::worker::leftovers::Leftovers;
 use crate::worker::postmortem::{self, Death};
 
@@ -34,7 +34,7 @@ use crate::worker::postmortem::{self, Death};
 const WATCH: Duration = Duration::from_millis(100);
 const THRIFT: u32 = 50;
 
-struct Process {
+struct TaskProcess {
     task: TaskId,
     /// What [`Output`] calls its pipes.
     pipes: TaskId,
@@ -46,7 +46,7 @@ struct Process {
     memory: u64,
     asked_for_memory: bool,
     /// Why the runner is ending it, and when its grace is over.
-    sentence: Option<(Verdict, Instant)>,
+    sentence: Option<(AttemptResult, Instant)>,
     /// How and when its main process ended, while that is not yet acted on.
     exit: Option<(ExitStatus, Instant)>,
     /// Set while what it left running when it succeeded is waited for.
@@ -60,9 +60,9 @@ pub(super) struct Commands {
     node_memory: u64,
     exec: Exec,
     /// Made for a stage's first task, by when the stages before it may have built its program.
-    specs: HashMap<StageId, ProcessSpec>,
+    specs: HashMap<StageId, StageProcessSpec>,
     /// By the id of the main process, which is also that of the group.
-    processes: HashMap<i32, Process>,
+    processes: HashMap<i32, TaskProcess>,
     ended: VecDeque<Ended>,
     next_watch: Option<Instant>,
     /// The kernel's kills for memory that have been put down to a task, or came before any.
@@ -105,14 +105,15 @@ impl Commands {
     }
 
     /// One that cannot start has ended at once.
-    pub fn start(&mut self, assignment: &Assignment, grant: &Grant) {
+    pub fn start(&mut self, assignment: &TaskAssignment, grant: &Grant) {
         let started = Instant::now();
         let (first_item, (name, spawned)) = match self.pythons {
             Some(_) => (Vec::new(), self.start_call(assignment, grant)),
             None => {
                 let mut parts = items::split(&assignment.payload);
                 let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
-                let task = Task { name: &name, attempt: assignment.attempt, items: parts.collect(), grant };
+                let task =
+                    TaskAttempt { name: &name, attempt: assignment.attempt, items: parts.collect(), grant };
                 let spawned = self.spawn(assignment.task, assignment.stage, &task, None);
                 (
                     task.items.first().copied().unwrap_or_default().to_vec(),
@@ -120,7 +121,7 @@ impl Commands {
                 )
             }
         };
-        let process = Process {
+        let process = TaskProcess {
             task: assignment.task,
             pipes: spawned.as_ref().map_or(assignment.task, |(_, pipes)| *pipes),
             first_item,
@@ -141,7 +142,7 @@ impl Commands {
             }
             Err(message) => {
                 self.output.remark(&process.name, process.attempt, &message);
-                self.fail(&process, Verdict::Failed, Duration::ZERO, message, Vec::new());
+                self.fail(&process, AttemptResult::Failed, Duration::ZERO, message, Vec::new());
             }
         }
     }
@@ -150,12 +151,12 @@ impl Commands {
         &mut self,
         id: TaskId,
         stage: StageId,
-        task: &Task<'_>,
+        task: &TaskAttempt<'_>,
         stdin: Option<BorrowedFd<'_>>,
     ) -> Result<i32, String> {
         if !self.specs.contains_key(&stage) {
             let plan = self.config.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
-            self.specs.insert(stage, ProcessSpec::new(plan, &self.config.declared, &self.gpus)?);
+            self.specs.insert(stage, StageProcessSpec::new(plan, &self.config.declared, &self.gpus)?);
         }
         let spec = &self.specs[&stage];
         let invocation = spec.invocation(task, &self.gpus)?;
@@ -177,7 +178,7 @@ impl Commands {
     /// Another copy has won.
     pub fn kill(&mut self, task: TaskId) {
         let pid = self.processes.iter().find(|(_, process)| process.task == task).map(|(pid, _)| *pid);
-        pid.into_iter().for_each(|pid| self.condemn(pid, Verdict::Interrupted, Signal::SIGKILL));
+        pid.into_iter().for_each(|pid| self.condemn(pid, AttemptResult::Interrupted, Signal::SIGKILL));
     }
 
     /// Only main processes get the signal at first, as with workers. However a task then exits, it has not ended.
@@ -189,7 +190,7 @@ impl Commands {
         }
     }
 
-    fn condemn(&mut self, pid: i32, verdict: Verdict, signal: Signal) {
+    fn condemn(&mut self, pid: i32, verdict: AttemptResult, signal: Signal) {
         let Some(process) = self.processes.get_mut(&pid) else { return };
         process.sentence.get_or_insert((verdict, Instant::now() + self.config.grace));
         processes::signal(-pid, signal);
@@ -241,31 +242,35 @@ impl Commands {
         self.judge_leftovers();
         for pid in Vec::from_iter(self.processes.keys().copied()) {
             match self.processes[&pid] {
-                Process { leftovers: Some(_), .. } => {}
-                Process { exit: Some((_, time)), .. } if now >= time + SIGNAL_RACE => self.finish(pid),
-                Process { exit: Some(_), .. } => {}
-                Process { sentence: Some((_, time)), .. } if now >= time => {
+                TaskProcess { leftovers: Some(_), .. } => {}
+                TaskProcess { exit: Some((_, time)), .. } if now >= time + SIGNAL_RACE => self.finish(pid),
+                TaskProcess { exit: Some(_), .. } => {}
+                TaskProcess { sentence: Some((_, time)), .. } if now >= time => {
                     processes::signal(-pid, Signal::SIGKILL)
                 }
-                Process { sentence: None, timeout: Some(timeout), started, .. }
+                TaskProcess { sentence: None, timeout: Some(timeout), started, .. }
                     if now >= started + timeout =>
                 {
-                    self.condemn(pid, Verdict::TimedOut, Signal::SIGTERM)
+                    self.condemn(pid, AttemptResult::TimedOut, Signal::SIGTERM)
                 }
                 _ => {}
             }
         }
         let watched =
             self.processes.iter().filter(|(_, it)| it.sentence.is_none() && now >= it.started + WATCH / 2);
-        let holders =
-            watched.map(|(pid, it)| Holder { pid: *pid, granted: it.memory, is_strict: it.asked_for_memory });
+        let holders = watched.map(|(pid, it)| MemoryUser {
+            pid: *pid,
+            granted: it.memory,
+            is_strict: it.asked_for_memory,
+        });
         for pid in memory::greedy(holders, self.node_memory) {
-            self.condemn(pid, Verdict::OutOfMemory, Signal::SIGKILL);
+            self.condemn(pid, AttemptResult::OutOfMemory, Signal::SIGKILL);
         }
     }
 
     fn finish(&mut self, pid: i32) {
-        let Some(process @ Process { exit: Some((status, ended)), .. }) = self.processes.remove(&pid) else {
+        let Some(process @ TaskProcess { exit: Some((status, ended)), .. }) = self.processes.remove(&pid)
+        else {
             return;
         };
         // What it has left behind would use resources that are now another's.
@@ -280,18 +285,20 @@ impl Commands {
             postmortem::examine(&Death { status, stderr: &stderr, out_of_memory, listened_on: None });
         let cause = failure.map(|failure| failure.cause);
         let cause = if self.pythons.is_some() { Some(calls::cause_of_exit(pid, cause)) } else { cause };
-        let Some(cause) = cause.filter(|_| sentence != Some(Verdict::Interrupted)) else {
-            let verdict = sentence.unwrap_or(Verdict::Succeeded);
+        let Some(cause) = cause.filter(|_| sentence != Some(AttemptResult::Interrupted)) else {
+            let verdict = sentence.unwrap_or(AttemptResult::Succeeded);
             return self.ended.push_back(Ended { task: process.task, verdict, took, payload: Vec::new() });
         };
         let verdict = sentence.unwrap_or(if cause.kind == CauseKind::Oom {
-            Verdict::OutOfMemory
+            AttemptResult::OutOfMemory
         } else {
-            Verdict::Failed
+            AttemptResult::Failed
         });
         let message = match verdict {
-            Verdict::TimedOut => format!("timed out after {}", Span(process.timeout.unwrap_or_default())),
-            Verdict::OutOfMemory => {
+            AttemptResult::TimedOut => {
+                format!("timed out after {}", Span(process.timeout.unwrap_or_default()))
+            }
+            AttemptResult::OutOfMemory => {
                 format!("ran out of memory with {}", Memory(process.memory.next_multiple_of(1 << 20)))
             }
             _ => cause.message,
@@ -310,17 +317,17 @@ impl Commands {
 
     fn fail(
         &mut self,
-        process: &Process,
-        verdict: Verdict,
+        process: &TaskProcess,
+        verdict: AttemptResult,
         took: Duration,
         message: String,
         stderr: Vec<String>,
     ) {
         let pattern = pattern(&message, &String::from_utf8_lossy(&process.first_item))
-            .filter(|_| verdict == Verdict::Failed);
+            .filter(|_| verdict == AttemptResult::Failed);
         let payload = match self.pythons {
             Some(_) => self.failed_call(message),
-            None => serde_json::to_vec(&Trouble { message, pattern, stderr }).unwrap_or_default(),
+            None => serde_json::to_vec(&FailurePayload { message, pattern, stderr }).unwrap_or_default(),
         };
         self.ended.push_back(Ended { task: process.task, verdict, took, payload });
     }

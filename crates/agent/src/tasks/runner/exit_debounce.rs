@@ -52,13 +52,13 @@ impl ExitDebounce {
 #[cfg(test)]
 mod tests {
     use runyard_tasks::TaskId;
-    use runyard_tasks::protocol::Verdict;
+    use runyard_tasks::protocol::AttemptResult;
 
     use super::*;
 
     fn after(millis: u64) -> Ended {
         let took = Duration::from_millis(millis);
-        Ended { task: TaskId(0), verdict: Verdict::Succeeded, took, payload: Vec::new() }
+        Ended { task: TaskId(0), verdict: AttemptResult::Succeeded, took, payload: Vec::new() }
     }
 
     #[test]

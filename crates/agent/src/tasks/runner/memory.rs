@@ -8,7 +8,7 @@ use runyard_host::processes;
 /// Tasks that asked for no memory are held to their share once all together use this much of the node's, in percent.
 const PRESSURE: u64 = 90;
 
-pub(super) struct Holder {
+pub(super) struct MemoryUser {
     pub pid: i32,
     pub granted: u64,
     /// It asked for its memory.
@@ -16,9 +16,9 @@ pub(super) struct Holder {
 }
 
 /// The main processes of the tasks to kill.
-pub(super) fn greedy(holders: impl Iterator<Item = Holder>, node_memory: u64) -> Vec<i32> {
+pub(super) fn greedy(holders: impl Iterator<Item = MemoryUser>, node_memory: u64) -> Vec<i32> {
     let table = OnceCell::new();
-    let families: Vec<(Holder, Vec<Stat>)> = holders
+    let families: Vec<(MemoryUser, Vec<Stat>)> = holders
         .filter_map(|holder| Some((processes::family_of(processes::stat(holder.pid)?, &table), holder)))
         .map(|(family, holder)| (holder, family))
         .collect();
@@ -30,7 +30,7 @@ pub(super) fn greedy(holders: impl Iterator<Item = Holder>, node_memory: u64) ->
     let targets = families
         .iter()
         .filter(|(holder, family)| may_be_pressed || (holder.is_strict && resident(family) > holder.granted));
-    let used: Vec<(&Holder, u64)> =
+    let used: Vec<(&MemoryUser, u64)> =
         targets.map(|(holder, family)| (holder, family.iter().map(own_memory).sum())).collect();
     let over = || used.iter().filter(|(holder, used)| *used > holder.granted);
     let mut greedy: Vec<i32> =

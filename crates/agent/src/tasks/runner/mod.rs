@@ -24,7 +24,7 @@ use runyard_core::secret::Secret;
 use runyard_host::gpus::Gpus;
 use runyard_host::processes;
 use runyard_proto::control::RunnerConfig;
-use runyard_tasks::protocol::{Assignment, Ended, FromRunner, ToRunner, Verdict};
+use runyard_tasks::protocol::{AttemptResult, Ended, FromRunner, TaskAssignment, ToRunner};
 use runyard_tasks::{Admission, Capacity, Grant, WHOLE};
 
 use runyard_wire::{Link, Purpose, connect_tcp};
@@ -172,7 +172,7 @@ fn room_for_files(takes_calls: bool) -> u32 {
 }
 
 struct Runner {
-    admission: Admission<Assignment>,
+    admission: Admission<TaskAssignment>,
     commands: Commands,
     debounce: ExitDebounce,
     reports: Vec<FromRunner>,
@@ -192,7 +192,7 @@ impl Runner {
                 self.report(answer);
             }
             ToRunner::Kill(task) if self.admission.recall(task).is_some() => {
-                let (verdict, took) = (Verdict::Interrupted, Duration::ZERO);
+                let (verdict, took) = (AttemptResult::Interrupted, Duration::ZERO);
                 self.report(FromRunner::Ended(Ended { task, verdict, took, payload: Vec::new() }));
             }
             ToRunner::Kill(task) => self.commands.kill(task),
@@ -240,7 +240,7 @@ impl Runner {
     }
 
     fn report(&mut self, report: FromRunner) {
-        let can_wait = matches!(report, FromRunner::Ended(Ended { verdict: Verdict::Succeeded, .. }));
+        let can_wait = matches!(report, FromRunner::Ended(Ended { verdict: AttemptResult::Succeeded, .. }));
         let now = Instant::now();
         self.send_at = Some(if can_wait { self.send_at.unwrap_or(now + GATHER) } else { now });
         self.reports.push(report);

@@ -24,7 +24,7 @@ pub(super) fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-struct Pipes {
+struct TaskPipes {
     name: String,
     attempt: u32,
     readers: [PipeReader; 2],
@@ -37,7 +37,7 @@ struct Pipes {
 pub(super) struct Output {
     poller: Epoll,
     has_output: AsyncFd<OwnedFd>,
-    tasks: HashMap<TaskId, Pipes>,
+    tasks: HashMap<TaskId, TaskPipes>,
     block: Vec<u8>,
     /// For stdout and stderr.
     lines: [Vec<u8>; 2],
@@ -65,7 +65,7 @@ impl Output {
         }
         let (readers, writers, (unfinished, stderr_tail)) =
             ([stdout, stderr], [to_stdout, to_stderr], Default::default());
-        let pipes = Pipes { name: name.to_owned(), attempt, readers, writers, unfinished, stderr_tail };
+        let pipes = TaskPipes { name: name.to_owned(), attempt, readers, writers, unfinished, stderr_tail };
         Ok(&self.tasks.entry(task).insert_entry(pipes).into_mut().writers)
     }
 
@@ -103,7 +103,7 @@ impl Output {
         for stream in 0..2 {
             (0..DRAIN_BLOCKS).find(|_| self.take(task, stream) == 0);
         }
-        let Some(Pipes { name, attempt, unfinished, stderr_tail, .. }) = self.tasks.get_mut(&task) else {
+        let Some(TaskPipes { name, attempt, unfinished, stderr_tail, .. }) = self.tasks.get_mut(&task) else {
             return Vec::new();
         };
         for (text, lines) in unfinished.iter_mut().zip(&mut self.lines).filter(|(text, _)| !text.is_empty()) {
@@ -129,7 +129,8 @@ impl Output {
     }
 
     fn take(&mut self, task: TaskId, stream: usize) -> usize {
-        let Some(Pipes { name, attempt, readers, unfinished, stderr_tail, .. }) = self.tasks.get_mut(&task)
+        let Some(TaskPipes { name, attempt, readers, unfinished, stderr_tail, .. }) =
+            self.tasks.get_mut(&task)
         else {
             return 0;
         };

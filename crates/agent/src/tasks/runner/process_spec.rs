@@ -24,7 +24,7 @@ const OWN_VARIABLES: [&str; 5] =
     ["RUNYARD_TASK", ITEM_VARIABLE, "RUNYARD_ATTEMPT", "RUNYARD_TASK_CPUS", "RUNYARD_TASK_MEMORY"];
 
 /// What all of a stage's tasks have in common.
-pub(super) struct ProcessSpec {
+pub(super) struct StageProcessSpec {
     /// None if the program is an item.
     path: Option<CString>,
     command: ItemCommand,
@@ -33,7 +33,7 @@ pub(super) struct ProcessSpec {
     search_path: Option<String>,
 }
 
-pub(super) struct Task<'a> {
+pub(super) struct TaskAttempt<'a> {
     pub name: &'a str,
     pub attempt: u32,
     pub items: Vec<&'a [u8]>,
@@ -43,7 +43,7 @@ pub(super) struct Task<'a> {
 pub(super) struct Invocation {
     pub path: CString,
     pub arguments: Vec<CString>,
-    /// Beside [`ProcessSpec::inherited`].
+    /// Beside [`StageProcessSpec::inherited`].
     pub env: Vec<CString>,
 }
 
@@ -68,7 +68,7 @@ fn is_ours(name: &str, gpus: &Gpus) -> bool {
     OWN_VARIABLES.contains(&name) || name == gpus.variable
 }
 
-impl ProcessSpec {
+impl StageProcessSpec {
     /// `job_variables` are the names that the job declares.
     pub fn new(stage: &StagePlan, job_variables: &[String], gpus: &Gpus) -> Result<Self, String> {
         let search_path = runyard_host::variable(&[&stage.env], "PATH");
@@ -106,7 +106,7 @@ impl ProcessSpec {
         &self.inherited
     }
 
-    pub fn invocation(&self, task: &Task<'_>, gpus: &Gpus) -> Result<Invocation, String> {
+    pub fn invocation(&self, task: &TaskAttempt<'_>, gpus: &Gpus) -> Result<Invocation, String> {
         let Filled { arguments, variables } = self
             .command
             .fill(&task.items)
@@ -124,7 +124,11 @@ impl ProcessSpec {
         Ok(Invocation { path, arguments, env })
     }
 
-    fn variables(&self, Task { name, attempt, grant, .. }: &Task<'_>, gpus: &Gpus) -> Vec<CString> {
+    fn variables(
+        &self,
+        TaskAttempt { name, attempt, grant, .. }: &TaskAttempt<'_>,
+        gpus: &Gpus,
+    ) -> Vec<CString> {
         let threads = (grant.cpus / WHOLE).max(1).to_string();
         let devices: Vec<&str> =
             grant.device_places().filter_map(|place| gpus.devices.get(place)).map(String::as_str).collect();

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use runyard_core::secret::Secret;
-use runyard_tasks::calls::{Bytes, Ending, Failure, FileName, Input, Value, Work};
+use runyard_tasks::calls::{Bytes, CallEnd, CallFailure, CallInput, CallWork, FileName, Value};
 use runyard_tasks::{Grant, TaskId, WHOLE};
 use runyard_wire::objects::{FetchError, ObjectClient};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,7 +20,7 @@ const SMALL: u8 = 0;
 const LARGE: u8 = 1;
 
 /// A Python's process id, and how its call has ended.
-pub(super) type Answer = (i32, Ending);
+pub(super) type Answer = (i32, CallEnd);
 
 /// Where large values are on this node, and how it gets others.
 pub(super) struct LocalStore {
@@ -35,12 +35,12 @@ pub(super) struct LocalStore {
 
 /// What libraries read once, when they are imported. A Python serves only calls that were granted the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Setting {
+struct ImportSettings {
     threads: u32,
     devices: u64,
 }
 
-impl From<&Grant> for Setting {
+impl From<&Grant> for ImportSettings {
     fn from(grant: &Grant) -> Self {
         Self { threads: (grant.cpus / WHOLE).max(1), devices: grant.devices }
     }
@@ -48,13 +48,13 @@ impl From<&Grant> for Setting {
 
 /// A call, with what a Python's variables must say of it.
 pub(super) struct CallSpec {
-    pub work: Work,
+    pub work: CallWork,
     pub attempt: u32,
     pub memory: u64,
 }
 
 struct Python {
-    setting: Setting,
+    setting: ImportSettings,
     calls: mpsc::UnboundedSender<CallSpec>,
 }
 
@@ -158,9 +158,9 @@ fn encode(CallSpec { work, attempt, memory }: &CallSpec, store: &LocalStore) -> 
     part(false, &work.arguments.0);
     for input in &work.inputs {
         match input {
-            Input::Known(Value::Small(bytes)) => part(false, &bytes.0),
-            Input::Known(Value::Large(file, _)) => part(true, store.path(*file).as_os_str().as_bytes()),
-            Input::Of(_) => unreachable!("a task is assigned once its inputs are known"),
+            CallInput::Known(Value::Small(bytes)) => part(false, &bytes.0),
+            CallInput::Known(Value::Large(file, _)) => part(true, store.path(*file).as_os_str().as_bytes()),
+            CallInput::Of(_) => unreachable!("a task is assigned once its inputs are known"),
         }
     }
     let length = (call.len() - header) as u32;
@@ -168,15 +168,15 @@ fn encode(CallSpec { work, attempt, memory }: &CallSpec, store: &LocalStore) -> 
     call
 }
 
-fn decode(kind: u8, mut body: Vec<u8>, large: Value) -> Ending {
+fn decode(kind: u8, mut body: Vec<u8>, large: Value) -> CallEnd {
     match kind {
-        SMALL => Ending::Returned(Value::Small(Arc::new(Bytes(body)))),
-        LARGE => Ending::Returned(large),
+        SMALL => CallEnd::Returned(Value::Small(Arc::new(Bytes(body)))),
+        LARGE => CallEnd::Returned(large),
         _ => {
             let line: Vec<u8> =
                 body.drain(..body.iter().position(|byte| *byte == 0).map_or(0, |end| end + 1)).collect();
             let line = String::from_utf8_lossy(&line).trim_end_matches('\0').to_owned();
-            Ending::Failed(Failure::Raised(line, Arc::new(Bytes(body))))
+            CallEnd::Failed(CallFailure::Raised(line, Arc::new(Bytes(body))))
         }
     }
 }
@@ -187,9 +187,9 @@ impl LocalStore {
     }
 
     /// Fetches the large inputs that this node lacks.
-    async fn gather(&self, work: &Work) -> Result<(), Ending> {
+    async fn gather(&self, work: &CallWork) -> Result<(), CallEnd> {
         for input in &work.inputs {
-            let &Input::Known(Value::Large(file, holder)) = input else { continue };
+            let &CallInput::Known(Value::Large(file, holder)) = input else { continue };
             if self.path(file).exists() {
                 continue;
             }
@@ -197,8 +197,10 @@ impl LocalStore {
             let _turn = turn.lock().await;
             match if self.path(file).exists() { Ok(()) } else { self.fetch(file, holder).await } {
                 Ok(()) => {}
-                Err(FetchError::Lost(reason)) => return Err(Ending::InputLost(file, reason)),
-                Err(FetchError::Unwritable(reason)) => return Err(Ending::Failed(Failure::Other(reason))),
+                Err(FetchError::Lost(reason)) => return Err(CallEnd::InputLost(file, reason)),
+                Err(FetchError::Unwritable(reason)) => {
+                    return Err(CallEnd::Failed(CallFailure::Other(reason)));
+                }
             }
         }
         Ok(())

@@ -12,19 +12,19 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 use runyard_record::{StdinPiece, StdinRelay};
 
-use super::stream::Stream;
+use super::stream::StdinStream;
 
 /// The longest that the thread goes without noticing a new attempt.
 pub(super) const POLL_MILLIS: u8 = 200;
 
-pub(super) enum Source {
-    Stream(Stream),
+pub(super) enum FeederSource {
+    Stream(StdinStream),
     Relay(StdinRelay),
     /// None of it can be given, for this reason.
     Missing(&'static str),
 }
 
-impl Source {
+impl FeederSource {
     fn read_at(&mut self, offset: u64) -> StdinPiece {
         match self {
             Self::Stream(stream) => stream.read_at(offset),
@@ -36,12 +36,12 @@ impl Source {
 
 pub(crate) struct Feeder {
     reader: File,
-    state: Mutex<State>,
+    state: Mutex<FeederState>,
     rewound: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct FeederState {
     has_started: bool,
     /// How often it has been rewound.
     round: u32,
@@ -55,11 +55,11 @@ struct State {
 impl Feeder {
     /// Also returns the end for workers to read.
     pub(super) fn start(
-        mut source: Source,
+        mut source: FeederSource,
         on_shortage: impl Fn() + Send + 'static,
     ) -> io::Result<(Arc<Self>, OwnedFd)> {
         let reader = File::from(OwnedFd::from(io::pipe()?.0));
-        let state = Mutex::new(State { writer: Some(open_writer(&reader)?), ..State::default() });
+        let state = Mutex::new(FeederState { writer: Some(open_writer(&reader)?), ..FeederState::default() });
         let (theirs, feeder) =
             (reader.try_clone()?, Arc::new(Self { reader, state, rewound: Condvar::new() }));
         let own = feeder.clone();
@@ -90,28 +90,28 @@ impl Feeder {
         self.state().cut.clone().filter(|_| self.unread() == 0)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, FeederState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// None if that round is over.
-    fn state_in(&self, round: u32) -> Option<MutexGuard<'_, State>> {
+    fn state_in(&self, round: u32) -> Option<MutexGuard<'_, FeederState>> {
         Some(self.state()).filter(|state| state.round == round)
     }
 
     /// Returns early, with None, when the round is over.
-    fn feed(&self, source: &mut Source, round: u32, on_shortage: &dyn Fn()) -> Option<()> {
+    fn feed(&self, source: &mut FeederSource, round: u32, on_shortage: &dyn Fn()) -> Option<()> {
         let mut offset = 0;
         let reason = loop {
             match source.read_at(offset) {
                 StdinPiece::Bytes(bytes) => {
-                    if let (Source::Relay(relay), 0) = (&source, offset) {
+                    if let (FeederSource::Relay(relay), 0) = (&source, offset) {
                         let is_terminal = relay.is_terminal();
                         self.state_in(round)?.is_terminal = is_terminal;
                     }
                     self.write(&bytes, round)?;
                     offset += bytes.len() as u64;
-                    if matches!(source, Source::Stream(stream) if stream.is_untouched()) {
+                    if matches!(source, FeederSource::Stream(stream) if stream.is_untouched()) {
                         self.wait_for_fewer_than(offset, round)?;
                     }
                 }

@@ -14,17 +14,17 @@ use std::sync::Arc;
 
 use runyard_record::StdinRelay;
 
-use self::feeder::{Feeder, Source};
-use self::stream::Stream;
+use self::feeder::{Feeder, FeederSource};
+use self::stream::StdinStream;
 
 const SPENT: &str = "an agent that was killed may have read some; give it a file with <";
 const WITHHELD: &str = "only a run's one worker gets that, in the foreground; pass the input as a file's path, or give \
                         --no-stdin for an empty one";
 
 /// Where it comes from.
-pub struct Stdin(Kind);
+pub struct AgentStdin(StdinOrigin);
 
-enum Kind {
+enum StdinOrigin {
     /// A terminal or a device, which every attempt simply reads on.
     Device(File),
     /// With the offset at which the input starts.
@@ -39,42 +39,42 @@ fn own() -> io::Result<File> {
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
-impl Stdin {
+impl AgentStdin {
     /// This process's own. Call it before any agent could have read from that.
     pub fn inherited() -> io::Result<Self> {
         let mut file = own()?;
         let kind = file.metadata()?.file_type();
         Ok(Self(if kind.is_file() {
             let start = file.stream_position()?;
-            Kind::File(file, start)
+            StdinOrigin::File(file, start)
         } else if kind.is_fifo() || kind.is_socket() {
-            Kind::Pipe(file)
+            StdinOrigin::Pipe(file)
         } else {
-            Kind::Device(file)
+            StdinOrigin::Device(file)
         }))
     }
 
     /// This process's own, which carries what a person types.
     pub fn terminal() -> io::Result<Self> {
-        Ok(Self(Kind::Device(own()?)))
+        Ok(Self(StdinOrigin::Device(own()?)))
     }
 
     /// This process's own, which carries what a [`Framed`] gives.
     pub fn framed() -> io::Result<Self> {
-        Ok(Self(Kind::Framed(own()?)))
+        Ok(Self(StdinOrigin::Framed(own()?)))
     }
 
     pub fn relayed(relay: StdinRelay) -> Self {
-        Self(Kind::Relay(relay))
+        Self(StdinOrigin::Relay(relay))
     }
 
     /// The client has input that no worker gets. An end of file would pass for all of it.
     pub fn withheld() -> Self {
-        Self(Kind::Withheld)
+        Self(StdinOrigin::Withheld)
     }
 
     pub(crate) fn is_withheld(&self) -> bool {
-        matches!(self.0, Kind::Withheld)
+        matches!(self.0, StdinOrigin::Withheld)
     }
 }
 
@@ -101,20 +101,22 @@ pub(crate) enum Supplier {
 impl Supplier {
     /// Also returns what workers get. `on_shortage` is called, on another thread, when [`Self::shortage`] has news.
     pub fn new(
-        Stdin(kind): Stdin,
+        AgentStdin(kind): AgentStdin,
         outlook: &Outlook,
         on_shortage: impl Fn() + Send + 'static,
     ) -> io::Result<(Self, OwnedFd)> {
         let source = match kind {
-            Kind::Device(file) => return Ok((Self::Nothing, file.into())),
-            Kind::File(file, start) => return Ok((Self::File(file.try_clone()?, start), file.into())),
-            Kind::Pipe(_) | Kind::Framed(_) if outlook.is_replacement => Source::Missing(SPENT),
-            Kind::Pipe(file) if !outlook.may_restart => return Ok((Self::Pipe(0), file.into())),
-            Kind::Pipe(file) => Source::Stream(Stream::plain(file)),
-            Kind::Framed(file) => Source::Stream(Stream::framed(file)),
-            Kind::Relay(relay) => Source::Relay(relay),
-            Kind::Withheld => {
-                let (feeder, pipe) = Feeder::start(Source::Missing(WITHHELD), on_shortage)?;
+            StdinOrigin::Device(file) => return Ok((Self::Nothing, file.into())),
+            StdinOrigin::File(file, start) => return Ok((Self::File(file.try_clone()?, start), file.into())),
+            StdinOrigin::Pipe(_) | StdinOrigin::Framed(_) if outlook.is_replacement => {
+                FeederSource::Missing(SPENT)
+            }
+            StdinOrigin::Pipe(file) if !outlook.may_restart => return Ok((Self::Pipe(0), file.into())),
+            StdinOrigin::Pipe(file) => FeederSource::Stream(StdinStream::plain(file)),
+            StdinOrigin::Framed(file) => FeederSource::Stream(StdinStream::framed(file)),
+            StdinOrigin::Relay(relay) => FeederSource::Relay(relay),
+            StdinOrigin::Withheld => {
+                let (feeder, pipe) = Feeder::start(FeederSource::Missing(WITHHELD), on_shortage)?;
                 return Ok((Self::Withheld(feeder), pipe));
             }
         };

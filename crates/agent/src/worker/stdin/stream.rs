@@ -18,7 +18,7 @@ const KEPT_BYTES: usize = 16 << 20;
 /// How long a client has to attach to its pod.
 const ATTACH_TIME: Duration = Duration::from_secs(60);
 
-pub(super) struct Stream {
+pub(super) struct StdinStream {
     file: File,
     decoder: Option<Decoder>,
     opened: Instant,
@@ -29,7 +29,7 @@ pub(super) struct Stream {
     end: Option<StdinPiece>,
 }
 
-impl Stream {
+impl StdinStream {
     pub fn plain(file: File) -> Self {
         Self { file, decoder: None, opened: Instant::now(), kept: Vec::new(), kept_from: 0, end: None }
     }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{Buf, BufMut, Bytes};
-use runyard_proto::directory::{Directory, Endpoint, RoleEntry, Standing};
+use runyard_proto::directory::{Directory, Endpoint, RankState, RoleEntry};
 
 use crate::MemberId;
-use crate::frames::{Decoder, Frame};
+use crate::frames::{BusFrame, FrameDecoder};
 use crate::hub::Hub;
-use crate::requests::{Destination, Notice, OVERHEAD_BYTES, Request, WorkerHello};
+use crate::requests::{Destination, OVERHEAD_BYTES, WorkerHello, WorkerNotice, WorkerRequest};
 use crate::session::Packet;
 
 const REPORT_BYTES: u64 = 32 << 10;
@@ -38,9 +38,9 @@ pub struct Worker {
     /// By sender, the numbers of the messages that it has taken.
     pub taken: BTreeMap<MemberId, Vec<u64>>,
     pub queue: VecDeque<(MemberId, Bytes)>,
-    pub notices: Vec<Notice>,
+    pub notices: Vec<WorkerNotice>,
     pub emitted: u64,
-    decoder: Decoder,
+    decoder: FrameDecoder,
     consumes: bool,
     unreported: BTreeMap<MemberId, u64>,
     credit: i64,
@@ -58,7 +58,7 @@ impl Worker {
         bytes
     }
 
-    pub fn count(&self, is_it: impl Fn(&Notice) -> bool) -> usize {
+    pub fn count(&self, is_it: impl Fn(&WorkerNotice) -> bool) -> usize {
         self.notices.iter().filter(|notice| is_it(notice)).count()
     }
 }
@@ -78,7 +78,7 @@ impl World {
     /// Each rank on the hub of that number. No worker has connected yet.
     pub fn new(seed: u64, places: &[usize]) -> Self {
         let hubs = Vec::from_iter((0..=*places.iter().max().unwrap()).map(|hub| Hub::new(id_of(hub))));
-        let workers = vec![Standing::Running(0); places.len()];
+        let workers = vec![RankState::Running(0); places.len()];
         let directory = Directory {
             run: "run".into(),
             nodes: hubs.len() as u32,
@@ -115,7 +115,7 @@ impl World {
         let Worker { hub, attempt, member, .. } = self.workers[rank];
         self.hubs[hub].leave(member.unwrap());
         self.workers[rank] = Worker { hub, attempt: attempt + 1, ..Worker::default() };
-        self.directory.roles[0].workers[rank] = Standing::Running(attempt + 1);
+        self.directory.roles[0].workers[rank] = RankState::Running(attempt + 1);
         self.publish_directory();
     }
 
@@ -196,16 +196,19 @@ impl Worker {
             }
             let notice = serde_json::from_slice(&frame.body).unwrap();
             match notice {
-                Notice::Credit { bytes } => {
+                WorkerNotice::Credit { bytes } => {
                     (self.credit, self.overdraft, self.wants_credit) = (bytes as i64, 0, false)
                 }
-                Notice::Overdraft { bytes } => self.overdraft = bytes.unwrap() as i64,
-                Notice::Passed { count } => {
+                WorkerNotice::Overdraft { bytes } => self.overdraft = bytes.unwrap() as i64,
+                WorkerNotice::Passed { count } => {
                     (self.passed, self.is_in_barrier, _) = (count, false, self.steps.pop_front())
                 }
                 _ => {}
             }
-            if matches!(notice, Notice::Credit { .. } | Notice::Overdraft { .. } | Notice::Passed { .. }) {
+            if matches!(
+                notice,
+                WorkerNotice::Credit { .. } | WorkerNotice::Overdraft { .. } | WorkerNotice::Passed { .. }
+            ) {
                 self.held.clear();
             }
             self.notices.push(notice);
@@ -213,7 +216,7 @@ impl Worker {
         has_news
     }
 
-    fn take(&mut self, frames: &mut Vec<Frame>) -> bool {
+    fn take(&mut self, frames: &mut Vec<BusFrame>) -> bool {
         let Some((from, body)) = self.queue.pop_front_if(|_| self.consumes) else { return false };
         let number = (&body[..]).get_u64_le();
         assert_eq!(body.last(), Some(&(number as u8)), "a body is torn");
@@ -221,47 +224,55 @@ impl Worker {
         let bytes = self.unreported.entry(from).or_default();
         *bytes += cost(&body);
         if *bytes >= REPORT_BYTES {
-            frames.push(request(&Request::Consumed { from, bytes: std::mem::take(bytes) }));
+            frames.push(request(&WorkerRequest::Consumed { from, bytes: std::mem::take(bytes) }));
         }
         true
     }
 
-    fn go_on(&mut self, frames: &mut Vec<Frame>) -> bool {
+    fn go_on(&mut self, frames: &mut Vec<BusFrame>) -> bool {
         match self.steps.front().cloned() {
             None => return false,
-            Some(Step::Barrier) => return self.wait(&Request::Barrier { count: self.passed + 1 }, frames),
+            Some(Step::Barrier) => {
+                return self.wait(&WorkerRequest::Barrier { count: self.passed + 1 }, frames);
+            }
             Some(Step::Emit { .. }) if self.credit <= 0 && self.overdraft <= 0 => {
-                return self.wait(&Request::Credit, frames);
+                return self.wait(&WorkerRequest::Credit, frames);
             }
             Some(Step::Emit { bytes, node }) => {
                 let mut body = vec![self.emitted as u8; bytes];
                 body[..8].copy_from_slice(&self.emitted.to_le_bytes());
                 let head =
                     serde_json::to_vec(&Destination { topic: TOPIC.into(), node, ..Destination::default() });
-                let frame = Frame { form: 0, head: head.unwrap().into(), body: body.into() };
+                let frame = BusFrame { form: 0, head: head.unwrap().into(), body: body.into() };
                 self.emitted += 1;
                 self.credit -= cost(&frame.body) as i64;
                 self.overdraft -= cost(&frame.body) as i64;
                 frames.push(frame);
             }
             Some(Step::Subscribe { latest }) => {
-                frames.push(request(&Request::Subscribe { topic: TOPIC.into(), number: 2, latest }))
+                frames.push(request(&WorkerRequest::Subscribe { topic: TOPIC.into(), number: 2, latest }))
             }
-            Some(Step::Fetch) => frames.push(request(&Request::Fetch { topic: TOPIC.into() })),
+            Some(Step::Fetch) => frames.push(request(&WorkerRequest::Fetch { topic: TOPIC.into() })),
             Some(Step::Consume) => self.consumes = true,
         }
         self.steps.pop_front().is_some()
     }
 
-    fn wait(&mut self, asked: &Request, frames: &mut Vec<Frame>) -> bool {
+    fn wait(&mut self, asked: &WorkerRequest, frames: &mut Vec<BusFrame>) -> bool {
         let held = if self.consumes { Vec::new() } else { self.queued_bytes().into_iter().collect() };
-        let has_asked =
-            if matches!(asked, Request::Credit) { &mut self.wants_credit } else { &mut self.is_in_barrier };
+        let has_asked = if matches!(asked, WorkerRequest::Credit) {
+            &mut self.wants_credit
+        } else {
+            &mut self.is_in_barrier
+        };
         if !std::mem::replace(has_asked, true) {
             frames.push(request(asked));
         } else if held != self.held {
             self.held.clone_from(&held);
-            frames.push(request(&Request::Stalled { held, in_emit: matches!(asked, Request::Credit) }));
+            frames.push(request(&WorkerRequest::Stalled {
+                held,
+                in_emit: matches!(asked, WorkerRequest::Credit),
+            }));
         } else {
             return false;
         }
@@ -273,8 +284,8 @@ pub fn id_of(hub: usize) -> u64 {
     (hub as u64 + 1) << 32
 }
 
-pub fn request(request: &Request) -> Frame {
-    Frame { form: 0, head: Bytes::new(), body: serde_json::to_vec(request).unwrap().into() }
+pub fn request(request: &WorkerRequest) -> BusFrame {
+    BusFrame { form: 0, head: Bytes::new(), body: serde_json::to_vec(request).unwrap().into() }
 }
 
 fn cost(body: &Bytes) -> u64 {

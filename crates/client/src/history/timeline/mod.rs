@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::attempt::Attempt;
 use super::liveness::Liveness;
 use super::phases::{Phase, Stretch, flatten};
-use super::{Clock, LaunchSpan};
+use super::{HistoryClock, LaunchSpan};
 
 /// The longest that other nodes run on before they notice that one is lost.
 const SECONDS_TO_NOTICE: f64 = 60.0;
@@ -34,7 +34,7 @@ pub(super) struct Timeline {
 }
 
 struct TimelineBuilder<'a> {
-    clock: &'a Clock<'a>,
+    clock: &'a HistoryClock<'a>,
     roles: &'a [RolePlan],
     has_tasks: bool,
     liveness: &'a Liveness,
@@ -51,7 +51,12 @@ struct TimelineBuilder<'a> {
     quiet_since: Option<f64>,
 }
 
-pub(super) fn draw(clock: &Clock<'_>, plan: Option<&Plan>, liveness: &Liveness, state: RunState) -> Timeline {
+pub(super) fn draw(
+    clock: &HistoryClock<'_>,
+    plan: Option<&Plan>,
+    liveness: &Liveness,
+    state: RunState,
+) -> Timeline {
     let (roles, has_tasks) = plan.map_or((&[][..], false), |plan| (&plan.roles, plan.tasks.is_some()));
     let (attempts, current, waits, waiting, names, gathered, quiet_since) = Default::default();
     let mut draft = TimelineBuilder {

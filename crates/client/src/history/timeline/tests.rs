@@ -36,7 +36,7 @@ fn drawn(job: Value, launches: &[LaunchSpan], output: &[(u32, u32, i64)]) -> Vec
     let plan = Plan::new(&job, "id", Placement::new("/".as_ref(), "/".as_ref()).unwrap()).unwrap();
     let mut liveness = Liveness::default();
     output.iter().for_each(|(attempt, rank, second)| liveness.note(*attempt, *rank, at(*second), true));
-    let Timeline { run, nodes, .. } = draw(&Clock(launches), Some(&plan), &liveness, RunState::Failed);
+    let Timeline { run, nodes, .. } = draw(&HistoryClock(launches), Some(&plan), &liveness, RunState::Failed);
     let words = |stretch: &Stretch| format!("{:?} {}-{}", stretch.phase, stretch.from, stretch.to);
     let lanes = [run].into_iter().chain(nodes.into_iter().map(|lane| lane.timeline));
     lanes.map(|lane| Vec::from_iter(lane.iter().map(words)).join(", ")).collect()

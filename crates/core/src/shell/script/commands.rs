@@ -1,6 +1,6 @@
 //! Splits a script into simple commands, and finds what each does with its words.
 
-use super::{HereDocument, Parser, VARIABLE, Word};
+use super::{HereDocument, Parser, ScriptWord, VARIABLE};
 use crate::shell::programs::{self, Use};
 use crate::shell::{MARK, Quote, Reading, is_mark, is_name};
 
@@ -14,18 +14,19 @@ const DECLARING: &[&str] = &["export", "readonly", "local", "declare", "typeset"
 const COMPARISONS: &[&str] = &["-eq", "-ne", "-lt", "-le", "-gt", "-ge"];
 
 #[derive(Default)]
-struct Command {
-    words: Vec<Word>,
+struct SimpleCommand {
+    words: Vec<ScriptWord>,
     /// What `<` and `<<<` give it.
-    inputs: Vec<Word>,
+    inputs: Vec<ScriptWord>,
     /// How many places there were at the `|` before it.
     piped: Option<usize>,
 }
 
-impl Command {
+impl SimpleCommand {
     /// From its name on.
-    fn named(&self) -> &[Word] {
-        let is_prefix = |word: &&Word| KEYWORDS.contains(&word.text.as_str()) || assigned(word).is_some();
+    fn named(&self) -> &[ScriptWord] {
+        let is_prefix =
+            |word: &&ScriptWord| KEYWORDS.contains(&word.text.as_str()) || assigned(word).is_some();
         let skipped = match self.words.first() {
             Some(first) if first.text == "function" => 2.min(self.words.len()),
             _ => 0,
@@ -35,14 +36,14 @@ impl Command {
 }
 
 /// The variable that the word gives a value.
-fn assigned(word: &Word) -> Option<&str> {
+fn assigned(word: &ScriptWord) -> Option<&str> {
     word.text.split_once('=').map(|(name, _)| name.trim_end_matches('+')).filter(|name| is_name(name))
 }
 
 impl Parser<'_> {
     /// Reads to the end or, in brackets, past the closing one.
     pub(super) fn commands(&mut self, is_in_brackets: bool) {
-        let (mut command, mut cases) = (Command::default(), 0_usize);
+        let (mut command, mut cases) = (SimpleCommand::default(), 0_usize);
         while let Some(c) = self.peek() {
             if self.take(" ") || self.take("\t") || self.take("\\\n") {
             } else if c == '#' {
@@ -83,7 +84,7 @@ impl Parser<'_> {
         self.is_unclear |= is_in_brackets;
     }
 
-    fn redirection(&mut self, command: &mut Command) {
+    fn redirection(&mut self, command: &mut SimpleCommand) {
         let operators = ["<<<", "<<-", "<<", "<&", "<>", "<", ">>", ">&", ">|", ">"];
         let operator = operators.into_iter().find(|operator| self.take(operator)).unwrap_or_default();
         while self.take(" ") || self.take("\t") {}
@@ -106,7 +107,7 @@ impl Parser<'_> {
         }
     }
 
-    fn finish(&mut self, command: &Command, cases: &mut usize) {
+    fn finish(&mut self, command: &SimpleCommand, cases: &mut usize) {
         for word in &command.words {
             assigned(word).into_iter().for_each(|name| self.store(name, std::slice::from_ref(word)));
         }
@@ -160,12 +161,12 @@ impl Parser<'_> {
         uses.into_iter().for_each(|found| self.apply(found, words, command));
     }
 
-    fn store(&mut self, name: &str, words: &[Word]) {
+    fn store(&mut self, name: &str, words: &[ScriptWord]) {
         self.stored.extend(words.iter().flat_map(|word| &word.own).map(|place| (name.to_owned(), *place)));
     }
 
     /// `[[ A -eq B ]]` evaluates both sides, and `-v NAME` a subscript.
-    fn operands_of_tests(&mut self, words: &[Word]) {
+    fn operands_of_tests(&mut self, words: &[ScriptWord]) {
         let takes_names = self.is_in_test || ["test", "[", "printf"].contains(&words[0].text.as_str());
         for (at, word) in words.iter().enumerate() {
             if self.is_in_test && COMPARISONS.contains(&word.text.as_str()) {
@@ -181,7 +182,7 @@ impl Parser<'_> {
         }
     }
 
-    fn apply(&mut self, found: Use, words: &[Word], command: &Command) {
+    fn apply(&mut self, found: Use, words: &[ScriptWord], command: &SimpleCommand) {
         match found {
             Use::Script { at, .. } | Use::Code { at } => {
                 let word = &words[at];
@@ -217,17 +218,17 @@ impl Parser<'_> {
         }
     }
 
-    fn was_written(&self, path: &Word) -> bool {
+    fn was_written(&self, path: &ScriptWord) -> bool {
         self.written.contains(path.text.trim_start_matches("./"))
     }
 
-    fn as_code(&mut self, word: &Word) {
+    fn as_code(&mut self, word: &ScriptWord) {
         self.evaluates_variables |= word.text.contains(VARIABLE);
         self.evaluate(word.places.clone());
     }
 
     /// The words, with their quotes taken off, are another script.
-    fn nest(&mut self, words: &[Word]) {
+    fn nest(&mut self, words: &[ScriptWord]) {
         words.iter().for_each(|word| self.as_code(word));
         let text = Vec::from_iter(words.iter().map(|word| word.text.as_str())).join(" ");
         // Each level reads all that is in it, so only a script with something to find is worth that.

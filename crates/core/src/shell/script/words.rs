@@ -1,11 +1,11 @@
 //! One word of a script: its quotes and its expansions.
 
-use super::{HereDocument, OUTPUT, Parser, VARIABLE, Word};
-use crate::shell::{MARK, Place, Quote, Reading, is_in_name};
+use super::{HereDocument, OUTPUT, Parser, ScriptWord, VARIABLE};
+use crate::shell::{MARK, Quote, Reading, ShellPosition, is_in_name};
 
 impl Parser<'_> {
-    pub(super) fn word(&mut self) -> Word {
-        let (start, first, mut word) = (self.at, self.places.len(), Word::default());
+    pub(super) fn word(&mut self) -> ScriptWord {
+        let (start, first, mut word) = (self.at, self.places.len(), ScriptWord::default());
         let mut is_in_brackets = false;
         loop {
             if self.take("<(") || self.take(">(") {
@@ -32,13 +32,13 @@ impl Parser<'_> {
         word
     }
 
-    fn own_place(&mut self, reading: Reading, word: &mut Word) {
+    fn own_place(&mut self, reading: Reading, word: &mut ScriptWord) {
         word.own.push(self.place(reading));
         word.text.push(MARK);
     }
 
     /// What means the same with double quotes and without.
-    fn common(&mut self, c: char, quote: Quote, word: &mut Word) {
+    fn common(&mut self, c: char, quote: Quote, word: &mut ScriptWord) {
         match c {
             MARK => self.own_place(Reading::Word(quote), word),
             '\\' => self.escaped(quote, word),
@@ -48,13 +48,14 @@ impl Parser<'_> {
         }
     }
 
-    fn escaped(&mut self, quote: Quote, word: &mut Word) {
+    fn escaped(&mut self, quote: Quote, word: &mut ScriptWord) {
         match self.next() {
             Some('\n') => return,
             Some(MARK) => {
                 word.own.push(self.places.len());
                 word.text.push(MARK);
-                self.places.push(Place { is_joined: true, ..Place::new(Reading::Code, None) });
+                self.places
+                    .push(ShellPosition { is_joined: true, ..ShellPosition::new(Reading::Code, None) });
             }
             Some(c) if quote == Quote::None || "$`\"\\".contains(c) => word.text.push(c),
             other => word.text.extend(['\\'].into_iter().chain(other)),
@@ -62,7 +63,7 @@ impl Parser<'_> {
         word.is_quoted = true;
     }
 
-    fn single_quoted(&mut self, word: &mut Word) {
+    fn single_quoted(&mut self, word: &mut ScriptWord) {
         word.is_quoted = true;
         while let Some(c) = self.peek().filter(|c| *c != '\'') {
             self.next();
@@ -72,7 +73,7 @@ impl Parser<'_> {
     }
 
     /// Bash's `$'...'`, which is a dollar and ordinary quotes to dash.
-    fn c_quoted(&mut self, word: &mut Word) {
+    fn c_quoted(&mut self, word: &mut ScriptWord) {
         let (start, first) = (self.at, self.places.len());
         self.single_quoted(word);
         let quoted = &self.text[start..self.at];
@@ -82,7 +83,7 @@ impl Parser<'_> {
         self.evaluate(first..self.places.len());
     }
 
-    fn double_quoted(&mut self, word: &mut Word) {
+    fn double_quoted(&mut self, word: &mut ScriptWord) {
         word.is_quoted = true;
         while let Some(c) = self.peek().filter(|c| *c != '"') {
             self.next();
@@ -92,7 +93,7 @@ impl Parser<'_> {
     }
 
     /// Call after a `$`.
-    fn expansion(&mut self, quote: Quote, word: &mut Word) {
+    fn expansion(&mut self, quote: Quote, word: &mut ScriptWord) {
         if self.take("((") {
             self.arithmetic('(', "))");
         } else if self.take("[") {
@@ -116,7 +117,7 @@ impl Parser<'_> {
 
     /// The inside of `${...}`.
     fn parameter(&mut self, quote: Quote) {
-        let (start, mut inside) = (self.at, Word::default());
+        let (start, mut inside) = (self.at, ScriptWord::default());
         while let Some(c) = self.peek().filter(|c| *c != '}') {
             self.next();
             match c {
@@ -142,7 +143,7 @@ impl Parser<'_> {
 
     /// Call after the opening brackets.
     pub(super) fn arithmetic(&mut self, opener: char, end: &str) {
-        let (start, mut inside, mut open) = (self.at, Word::default(), 0);
+        let (start, mut inside, mut open) = (self.at, ScriptWord::default(), 0);
         let places = self.nested(|parser| {
             while let Some(c) = parser.peek().filter(|c| open > 0 || !end.starts_with(*c)) {
                 parser.next();
@@ -158,7 +159,7 @@ impl Parser<'_> {
         self.expect(end);
     }
 
-    fn backquoted(&mut self, word: &mut Word) {
+    fn backquoted(&mut self, word: &mut ScriptWord) {
         let mut is_escaped = false;
         let length = self.rest().find(|c| {
             let is_end = c == '`' && !is_escaped;
@@ -190,13 +191,13 @@ impl Parser<'_> {
         let end = self.at + body.iter().map(|line| line.len()).sum::<usize>();
         // Such a line goes on in the next, which then ends nothing.
         self.is_unclear |= !document.is_literal && body.last().is_some_and(|line| line.ends_with("\\\n"));
-        let mut inside = Word::default();
+        let mut inside = ScriptWord::default();
         let places = self.within(end, |parser| {
             while let Some(c) = parser.next() {
                 match c {
                     MARK if document.is_literal => {
                         inside.own.push(parser.places.len());
-                        parser.places.push(Place::new(Reading::Code, None));
+                        parser.places.push(ShellPosition::new(Reading::Code, None));
                     }
                     _ if document.is_literal => {}
                     _ => parser.common(c, Quote::Double, &mut inside),

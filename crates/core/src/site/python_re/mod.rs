@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use fancy_regex::{Captures, Regex, RegexBuilder};
 
-use self::syntax::{Alphabet, Piece, Translation};
+use self::syntax::{Alphabet, RegexTranslation, ReplacementPart};
 use crate::{Invalid, limits};
 
-pub(super) struct Pattern {
+pub(super) struct PythonRegex {
     typed: String,
     /// The same for ASCII text, which most paths are, and many times cheaper to compile and to run.
     for_ascii: Compiled,
@@ -18,7 +18,7 @@ pub(super) struct Pattern {
 }
 
 struct Compiled {
-    translation: Translation,
+    translation: RegexTranslation,
     regex: Regex,
     /// Matches only where the search starts, and never nothing.
     advancing: OnceCell<Option<Regex>>,
@@ -49,7 +49,7 @@ impl Compiled {
     }
 }
 
-impl Pattern {
+impl PythonRegex {
     pub fn new(typed: &str) -> Result<Self, Invalid> {
         let for_ascii = Compiled::new(typed, Alphabet::AsciiText)?;
         Ok(Self { typed: typed.to_owned(), for_ascii, for_unicode: OnceCell::new() })
@@ -110,13 +110,13 @@ impl Pattern {
 }
 
 pub(super) struct Substitution {
-    pattern: Pattern,
-    replacement: Vec<Piece>,
+    pattern: PythonRegex,
+    replacement: Vec<ReplacementPart>,
 }
 
 impl Substitution {
     pub fn new(pattern: &str, replacement: &str) -> Result<Self, Invalid> {
-        let pattern = Pattern::new(pattern)?;
+        let pattern = PythonRegex::new(pattern)?;
         let pieces =
             syntax::replacement(replacement, &pattern.for_ascii.translation.groups).map_err(|problem| {
                 Invalid::new(format!("`{replacement}` is not a replacement: {problem}"))
@@ -134,8 +134,8 @@ impl Substitution {
             copied = whole.end;
             for piece in &self.replacement {
                 replaced.push_str(match piece {
-                    Piece::Text(text) => text,
-                    Piece::Group(number) => groups.get(*number).map_or("", |group| group.as_str()),
+                    ReplacementPart::Text(text) => text,
+                    ReplacementPart::Group(number) => groups.get(*number).map_or("", |group| group.as_str()),
                 });
                 if replaced.len() > limits::ARGUMENT_BYTES {
                     let pattern = &self.pattern.typed;

@@ -12,26 +12,27 @@ pub(super) enum Alphabet {
     AsciiFlag,
 }
 
-pub(super) struct Translation {
+pub(super) struct RegexTranslation {
     pub pattern: String,
     /// The names of groups 1 and up. The engine refuses `\1` beside named groups, so it is told of no names.
     pub groups: Vec<Option<String>>,
 }
 
-pub(super) enum Piece {
+pub(super) enum ReplacementPart {
     Text(String),
     Group(usize),
 }
 
-struct Translator<'a> {
+struct RegexTranslator<'a> {
     rest: Chars<'a>,
     groups: Vec<Option<String>>,
     alphabet: Alphabet,
     verbose: bool,
 }
 
-pub(super) fn pattern(typed: &str, alphabet: Alphabet) -> Result<Translation, String> {
-    let mut translator = Translator { rest: typed.chars(), groups: Vec::new(), alphabet, verbose: false };
+pub(super) fn pattern(typed: &str, alphabet: Alphabet) -> Result<RegexTranslation, String> {
+    let mut translator =
+        RegexTranslator { rest: typed.chars(), groups: Vec::new(), alphabet, verbose: false };
     let mut pattern = String::new();
     while let Some(next) = translator.rest.next() {
         pattern += &match next {
@@ -49,10 +50,10 @@ pub(super) fn pattern(typed: &str, alphabet: Alphabet) -> Result<Translation, St
             _ => next.to_string(),
         };
     }
-    Ok(Translation { pattern, groups: translator.groups })
+    Ok(RegexTranslation { pattern, groups: translator.groups })
 }
 
-impl Translator<'_> {
+impl RegexTranslator<'_> {
     /// After a backslash.
     fn escape(&mut self, in_class: bool) -> Result<String, String> {
         if let Some(character) = octal(&mut self.rest, in_class)? {
@@ -191,21 +192,21 @@ impl Translator<'_> {
     }
 }
 
-pub(super) fn replacement(typed: &str, groups: &[Option<String>]) -> Result<Vec<Piece>, String> {
+pub(super) fn replacement(typed: &str, groups: &[Option<String>]) -> Result<Vec<ReplacementPart>, String> {
     let (mut rest, mut pieces) = (typed.chars(), Vec::new());
     loop {
-        pieces.push(Piece::Text(take_while(&mut rest, usize::MAX, |c| c != '\\')));
+        pieces.push(ReplacementPart::Text(take_while(&mut rest, usize::MAX, |c| c != '\\')));
         if rest.next().is_none() {
             return Ok(pieces);
         }
         pieces.push(if let Some(character) = octal(&mut rest, false)? {
-            Piece::Text(character.into())
+            ReplacementPart::Text(character.into())
         } else if let Some(number) = group_number(&mut rest) {
-            Piece::Group(group(&number, groups)?)
+            ReplacementPart::Group(group(&number, groups)?)
         } else if take(&mut rest, "g<") {
-            Piece::Group(group(&until(&mut rest, '>')?, groups)?)
+            ReplacementPart::Group(group(&until(&mut rest, '>')?, groups)?)
         } else {
-            Piece::Text(match rest.next().ok_or("it ends in a backslash")? {
+            ReplacementPart::Text(match rest.next().ok_or("it ends in a backslash")? {
                 '\\' => r"\".to_owned(),
                 next if next.is_ascii_alphabetic() => {
                     control(next).ok_or(format!(r"bad escape \{next}"))?.into()

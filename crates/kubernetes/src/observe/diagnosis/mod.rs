@@ -213,7 +213,7 @@ impl Observed<'_> {
         let suspended =
             self.jobs.iter().find(|job| job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true)));
         match (suspended, KubernetesOptions::of(&self.plan.options).queue) {
-            (Some(job), _) if job.labels().contains_key(crate::submit::gate::HELD) => {
+            (Some(job), _) if job.labels().contains_key(crate::submit::throttle::HELD) => {
                 Some("it waits for its turn in the sweep".to_owned())
             }
             (Some(job), Some(queue)) => {

@@ -6,7 +6,7 @@ use runyard_core::Invalid;
 use runyard_core::state::State;
 use serde_json::{Value, json};
 
-use super::account::Access;
+use super::account::AccountObjects;
 use super::bundle::{Bundle, PIECE_BYTES};
 use super::{claims, pod_group, settings, template, variables};
 use crate::api::{names, store};
@@ -24,7 +24,7 @@ pub struct Manifests {
     pub secret: Value,
     /// What else must exist before pods start.
     pub supports: Vec<Value>,
-    pub access: Access,
+    pub access: AccountObjects,
     /// An agent puts the run's last state in it and takes its owner away, so that it does not expire.
     pub outcome: Value,
     /// Made if they are missing. They are no part of the launch, and outlast it.
@@ -122,7 +122,7 @@ impl Manifests {
         ]);
         let pods = jobs.iter_mut().chain(&mut holder).map(|job| &mut job["spec"]["template"]);
         let access =
-            Access::new(&name, rules, pods, |version, kind, body| object(version, kind, &name, body));
+            AccountObjects::new(&name, rules, pods, |version, kind, body| object(version, kind, &name, body));
         supports.extend(holder);
         Ok(Self { state, secret, supports, access, outcome, claims: claims::manifests(plan)?, jobs, bundles })
     }

@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Listed<'a> {
+struct ListedBackend<'a> {
     name: &'a str,
     #[serde(flatten)]
     origin: &'a Origin,
@@ -37,7 +37,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         let entry = client.registry().find(Some(name))?;
         let description = client.describe(entry.build().as_ref())?;
         if args.json {
-            print::json(&Listed {
+            print::json(&ListedBackend {
                 name: &entry.name,
                 origin: &entry.origin,
                 description: Some(description),
@@ -53,12 +53,12 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let listed = entries.iter().map(|entry| {
         let description = (!matches!(entry.origin, Origin::Plugin(_)))
             .then(|| client.describe(entry.build().as_ref()).ok());
-        Listed { name: &entry.name, origin: &entry.origin, description: description.flatten() }
+        ListedBackend { name: &entry.name, origin: &entry.origin, description: description.flatten() }
     });
     if args.json {
         print::json(&listed.collect::<Vec<_>>())?;
     } else if !entries.is_empty() {
-        print::table(listed.map(|Listed { name, origin, description }| match origin {
+        print::table(listed.map(|ListedBackend { name, origin, description }| match origin {
             Origin::Plugin(path) => [name.to_owned(), format!("A plugin: {}", path.display())],
             _ => [name.to_owned(), description.map(|description| description.summary).unwrap_or_default()],
         }))?;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::Resettable;
 use runyard_compat::ditask::{
-    Ditask, Flags, Layout, Platform, REDIS_VARIABLE, SECRET_VARIABLE, Scope, SecretIn, Spec, Text,
+    Ditask, DitaskSpec, FlagValue, Flags, LaunchScope, Layout, Platform, REDIS_VARIABLE, SECRET_VARIABLE,
+    SecretIn,
 };
 use runyard_core::job::{Nodes, Procs, RestartScope};
 use runyard_core::secret::Secret;
@@ -198,8 +199,8 @@ impl Args {
                     .help(help)
                     .into());
             }
-            Some(platform) => Scope::Task(platform.position(|name| std::env::var(name).ok())?),
-            None => Scope::All { nodes: job.nodes.map(Nodes::get), is_remote },
+            Some(platform) => LaunchScope::Task(platform.position(|name| std::env::var(name).ok())?),
+            None => LaunchScope::All { nodes: job.nodes.map(Nodes::get), is_remote },
         };
         let source = match self.platform_spec.as_deref().map(str::trim).filter(|spec| !spec.is_empty()) {
             Some(text) if text.starts_with(['{', '[']) => Some(Source::new("--platform-spec", text)),
@@ -210,7 +211,7 @@ impl Args {
         };
         let ditask = Ditask {
             flags: self.flags(job.procs)?,
-            spec: source.as_ref().map(Spec::parse).transpose()?,
+            spec: source.as_ref().map(DitaskSpec::parse).transpose()?,
             here: std::env::current_dir()?,
             has_redis_url: is_set(REDIS_VARIABLE),
             platform,
@@ -230,7 +231,7 @@ impl Args {
                 return Err(Invalid::new("-j must give the number of --parallel-workers").help(help).into());
             }
         };
-        let list = |text: &Option<String>| text.clone().map(Text);
+        let list = |text: &Option<String>| text.clone().map(FlagValue);
         Ok(Flags {
             package: self.package.clone(),
             main: self.main.clone(),

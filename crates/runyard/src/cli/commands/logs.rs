@@ -8,7 +8,7 @@ use crate::cli::Context;
 use crate::cli::console::Style;
 use crate::cli::lines::{JsonLines, Tail};
 use crate::cli::raw_stdio::RawStdio;
-use crate::cli::tasks::{Format, Selection, TaskLines};
+use crate::cli::tasks::{LineFormat, Selection, TaskLines};
 use crate::{Result, Run};
 
 /// Show the workers' output, in the order that it came
@@ -127,9 +127,9 @@ impl Args {
         read: impl FnOnce(&mut dyn Streams) -> T,
     ) -> T {
         let format = match (self.subject.json, self.raw) {
-            (true, _) => Format::Json,
-            (_, true) => Format::Raw,
-            _ => Format::Named,
+            (true, _) => LineFormat::Json,
+            (_, true) => LineFormat::Raw,
+            _ => LineFormat::Named,
         };
         match selection {
             Some(selection) => read(&mut TaskLines::new(to, format, selection.clone())),

@@ -4,7 +4,7 @@ mod kubeflow;
 use std::path::PathBuf;
 
 use runyard_backend::Images;
-use runyard_compat::kubeflow::Manifests;
+use runyard_compat::kubeflow::KubeflowManifests;
 use runyard_core::job::{Command, Mount, NumaBinding, OutputDir, Resources, Restarts, Shape};
 use runyard_core::units::{Amount, Memory, Span};
 use runyard_core::yaml::Source;
@@ -13,7 +13,7 @@ use runyard_record::Filter;
 
 use super::key_value;
 use crate::cli::foreground::FollowArgs;
-use crate::cli::recovery::Recovery;
+use crate::cli::recovery::RecoveryArgs;
 use crate::cli::{Context, print};
 use crate::{Client, DryRun, Error, Result, Submission};
 
@@ -140,7 +140,7 @@ pub struct Args {
     grace: Option<Span>,
 
     #[command(flatten)]
-    recovery: Recovery,
+    recovery: RecoveryArgs,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
@@ -178,7 +178,7 @@ impl Args {
         start: impl FnOnce(Job) -> Result<u8>,
     ) -> Result<u8> {
         let mut sources = self.file.iter().map(|path| Source::read(path)).collect::<Result<Vec<_>, _>>()?;
-        if sources.len() > 1 || sources.iter().any(Manifests::are_in) {
+        if sources.len() > 1 || sources.iter().any(KubeflowManifests::are_in) {
             let mut flags = Job::default();
             drop(self.apply_to(&mut flags)?);
             let (client, submission) = self.destination(context)?;

@@ -16,7 +16,7 @@ use crate::{Client, LoadedSite, Result};
 #[command(after_help = "Examples:\n  runyard site --cluster campus\n  runyard site path //reference/speech")]
 pub struct Args {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<SiteCommand>,
 
     /// The site to use [default: RUNYARD_CLUSTER, else the detected one]
     #[arg(long, value_name = "NAME", global = true)]
@@ -28,7 +28,7 @@ pub struct Args {
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum SiteCommand {
     /// Print paths with //reference and the dataset mappers applied
     #[command(after_help = "Example:\n  runyard site path - < manifest.txt")]
     Path {
@@ -46,7 +46,7 @@ struct Shown {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let Some(Command::Path { paths }) = &args.command else {
+    let Some(SiteCommand::Path { paths }) = &args.command else {
         let shown = in_effect(&context.client_at(args.cluster.as_deref())?)?;
         if args.json { print::json(&shown) } else { show(&shown) }?;
         return Ok(0);

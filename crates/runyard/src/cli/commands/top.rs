@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Snapshot {
+struct RunSample {
     #[serde(flatten)]
     status: Status,
     #[serde(flatten)]
@@ -49,9 +49,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         client.fetch_logs_of(&status).unwrap_or_else(|error| warn(&error));
         let activity =
             Activity::of(&status, SNAPSHOT_LINES).inspect_err(|error| warn(error)).unwrap_or_default();
-        Snapshot { status, activity }
+        RunSample { status, activity }
     };
-    let snapshots: Vec<Snapshot> = runs.into_iter().map(snapshot).collect();
+    let snapshots: Vec<RunSample> = runs.into_iter().map(snapshot).collect();
     if args.json {
         print::json(&snapshots)?;
     } else if snapshots.is_empty() {
@@ -62,10 +62,10 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     Ok(0)
 }
 
-fn print_tables(snapshots: &[Snapshot]) -> io::Result<()> {
+fn print_tables(snapshots: &[RunSample]) -> io::Result<()> {
     let runs = snapshots.iter().map(|run| rows::run(&run.status, run.activity.total));
     print::table([rows::RUNS.map(String::from)].into_iter().chain(runs))?;
-    for Snapshot { status, activity } in snapshots {
+    for RunSample { status, activity } in snapshots {
         if !activity.nodes.is_empty() || !activity.output.is_empty() || status.tasks.is_some() {
             print::out(&format!("\n{}", status.id))?;
         }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use runyard_client::rendezvous::{Host, Joiner, Side};
-use runyard_compat::torchrun::{self, Arguments, Logs, Starter, Translated};
+use runyard_compat::torchrun::{self, Arguments, NodeLauncher, TorchrunLogs, Translated};
 use runyard_core::secret::Secret;
 use runyard_core::streams::Origin;
 use runyard_core::{Invalid, Job, Plan};
@@ -14,7 +14,7 @@ use super::run::compat_flags::{CompatFlags, Help};
 use crate::cli::console::Style;
 use crate::cli::foreground::stop_signals;
 use crate::cli::raw_stdio::RawStdio;
-use crate::cli::routes::{Place, Route, Router, Test};
+use crate::cli::routes::{OutputRoute, Router, Test, WorkerLocation};
 use crate::cli::{Context, print, summary};
 use crate::{Client, Environment, Reporter, Result, Submission};
 
@@ -42,9 +42,9 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     })?;
     let mut own = CompatFlags::of(&arguments.own, &HELP);
     let variable = |name: &str| std::env::var(name).ok();
-    let starter = if own.backend().is_some() { Starter::Backend } else { Starter::User };
+    let launcher = if own.backend().is_some() { NodeLauncher::Backend } else { NodeLauncher::User };
     let Translated { mut job, rendezvous, logs, notes, .. } =
-        torchrun::translate(&arguments.with_variables(&variable)?, starter, &variable)?;
+        torchrun::translate(&arguments.with_variables(&variable)?, launcher, &variable)?;
     notes.iter().for_each(|note| context.terminal.note(note));
     if own.run.following.detach && (rendezvous.is_some() || logs.folder.is_some()) {
         let reason = if logs.folder.is_some() {
@@ -66,7 +66,7 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
             Invalid::new(format!("cannot make {}: {error}", folder.display())).help("give another --log-dir")
         })?;
     }
-    let mut command = Command { own, logs, starter, client, context };
+    let mut command = TorchrunCommand { own, logs, launcher, client, context };
     let Some(at) = rendezvous else { return command.submit(&job, submission, None) };
 
     // Before anyone waits for this host.
@@ -81,15 +81,15 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     }
 }
 
-struct Command<'a> {
+struct TorchrunCommand<'a> {
     own: CompatFlags,
-    logs: Logs,
-    starter: Starter,
+    logs: TorchrunLogs,
+    launcher: NodeLauncher,
     client: Client,
     context: &'a Context,
 }
 
-impl Command<'_> {
+impl TorchrunCommand<'_> {
     fn submit(&self, job: &Job, mut submission: Submission, host: Option<Host>) -> Result<u8> {
         host.iter().for_each(|host| host.prepare(&mut submission));
         let start = || self.client.submit(job, &submission);
@@ -107,7 +107,7 @@ impl Command<'_> {
                 }
                 let console = self.context.console(&plan, Style::FOREGROUND, outlets);
                 let mut router = Router::new(console, |origin, place| match &serving {
-                    Some(serving) if serving.is_foreign(origin) => Route::default(),
+                    Some(serving) if serving.is_foreign(origin) => OutputRoute::default(),
                     _ => self.route(&plan.run_id, plan.nodes() > 1, origin, place),
                 });
                 let status = run.follow(&mut run.record().reader(Filter::default()), &mut router)?;
@@ -141,7 +141,13 @@ impl Command<'_> {
         Ok(ending.code)
     }
 
-    fn route(&self, run_id: &str, has_nodes: bool, origin: Origin, place: &Place) -> Route<'static> {
+    fn route(
+        &self,
+        run_id: &str,
+        has_nodes: bool,
+        origin: Origin,
+        place: &WorkerLocation,
+    ) -> OutputRoute<'static> {
         let route = self.logs.route(origin.rank, place.local_rank, origin.stream);
         let attempt = self.logs.folder.clone().map(|start| {
             let mut folder = start.into_os_string();
@@ -153,10 +159,10 @@ impl Command<'_> {
         let test: Test<'_> = Box::new(move |line| {
             route.filters.iter().any(|word| memchr::memmem::find(line, word.as_bytes()).is_some())
         });
-        Route {
+        OutputRoute {
             is_shown: route.is_shown,
             // Where one console has several nodes, it says whose each line is.
-            prefix: route.prefix.or((self.starter == Starter::User).then(String::new)),
+            prefix: route.prefix.or((self.launcher == NodeLauncher::User).then(String::new)),
             shown_if: None,
             files: Vec::from_iter(file(format!("{}/", place.local_rank)).filter(|_| route.is_filed)),
             excerpt: file("filtered_".to_owned()).filter(|_| has_filters).map(|file| (test, file)),

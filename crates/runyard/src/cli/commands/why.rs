@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Account {
+struct WhyOutput {
     #[serde(flatten)]
     status: Status,
     events: Vec<Event>,
@@ -30,7 +30,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     // The status has the latest count.
     events.retain(|event| !matches!(event.kind, EventKind::Tasks { .. }));
     if args.subject.json {
-        print::json(&Account { status, events })?;
+        print::json(&WhyOutput { status, events })?;
         return Ok(0);
     }
     let mut lines = vec![summary::headline(&status)];

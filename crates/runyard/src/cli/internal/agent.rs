@@ -2,7 +2,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use runyard_agent::{Access, Config, Listen, Replacement, Stdin};
+use runyard_agent::{Access, AgentStdin, Config, Listen, Replacement};
 use runyard_core::Invalid;
 use runyard_core::secret::Secret;
 use runyard_core::units::Span;
@@ -181,15 +181,15 @@ impl Args {
         Ok(config)
     }
 
-    fn stdin(&self) -> io::Result<Option<Stdin>> {
+    fn stdin(&self) -> io::Result<Option<AgentStdin>> {
         match self.stdin {
-            Some(StdinKind::Inherit) => Stdin::inherited().map(Some),
-            Some(StdinKind::Terminal) => Stdin::terminal().map(Some),
-            Some(StdinKind::Framed) => Stdin::framed().map(Some),
+            Some(StdinKind::Inherit) => AgentStdin::inherited().map(Some),
+            Some(StdinKind::Terminal) => AgentStdin::terminal().map(Some),
+            Some(StdinKind::Framed) => AgentStdin::framed().map(Some),
             Some(StdinKind::Record) => {
-                Ok(self.record.as_ref().map(|dir| Stdin::relayed(Record::at(dir).stdin(self.launch))))
+                Ok(self.record.as_ref().map(|dir| AgentStdin::relayed(Record::at(dir).stdin(self.launch))))
             }
-            Some(StdinKind::Withheld) => Ok(Some(Stdin::withheld())),
+            Some(StdinKind::Withheld) => Ok(Some(AgentStdin::withheld())),
             None => Ok(None),
         }
     }

@@ -9,7 +9,7 @@ use runyard_record::Filter;
 use crate::cli::commands::run;
 use crate::cli::console::Style;
 use crate::cli::raw_stdio::RawStdio;
-use crate::cli::tasks::{Format, Selection, TaskLines};
+use crate::cli::tasks::{LineFormat, Selection, TaskLines};
 use crate::cli::{Context, summary};
 use crate::{Result, Run, Status};
 
@@ -54,7 +54,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 /// What calls print reaches the caller's console, as with the standard executors.
 fn show(run: &mut Run, context: &Context) -> Result<Status> {
     let mut console = context.console(&run.plan()?, Style::FOREGROUND, RawStdio::standard()?.0);
-    let mut lines = TaskLines::new(&mut console, Format::Named, Selection::default());
+    let mut lines = TaskLines::new(&mut console, LineFormat::Named, Selection::default());
     let status = run.follow(&mut run.record().reader(Filter::default()), &mut lines)?;
     console.finish()?;
     Ok(status)

@@ -7,7 +7,7 @@ const INDEX_VARIABLE: &str = "JOB_COMPLETION_INDEX";
 
 /// Keep the files of a Kubernetes run that has no claim. Its pods start this
 #[derive(clap::Subcommand)]
-pub enum Part {
+pub enum FilesCommand {
     /// Keep this pod alive, once its agent has gone, until its files are elsewhere
     Keep {
         /// The launch that this pod belongs to
@@ -32,16 +32,16 @@ pub enum Part {
     },
 }
 
-pub fn run(part: &Part) -> Result<u8> {
+pub fn run(part: &FilesCommand) -> Result<u8> {
     match part {
-        Part::Keep { launch, first_node } => {
+        FilesCommand::Keep { launch, first_node } => {
             let index = std::env::var(INDEX_VARIABLE).ok().and_then(|index| index.parse::<u32>().ok());
             let index = index.ok_or_else(|| Invalid::new(format!("{INDEX_VARIABLE} is not set")))?;
             sidecar::keep(*launch, first_node.saturating_add(index))
         }
-        Part::Hold { launch } => holder::hold(*launch),
-        Part::Pack { held: Some(pod) } => holder::pack(pod),
-        Part::Pack { held: None } => sidecar::pack(),
+        FilesCommand::Hold { launch } => holder::hold(*launch),
+        FilesCommand::Pack { held: Some(pod) } => holder::pack(pod),
+        FilesCommand::Pack { held: None } => sidecar::pack(),
     }?;
     Ok(0)
 }

@@ -4,7 +4,7 @@ use runyard_agent::bootstrap;
 
 /// Take part in the workers' bootstrap. Agents and mpirun start this
 #[derive(clap::Subcommand)]
-pub enum Part {
+pub enum MeetCommand {
     /// Get a worker's variables, and become its program
     Worker { path: OsString, arguments: Vec<OsString> },
     /// Run a shell line on another node, for mpirun
@@ -20,11 +20,11 @@ pub enum Part {
 /// # Safety
 ///
 /// The process must have one thread.
-pub unsafe fn run(part: Part) -> u8 {
+pub unsafe fn run(part: MeetCommand) -> u8 {
     match part {
         // SAFETY: the caller promises that.
-        Part::Worker { path, arguments } => unsafe { bootstrap::join(&path, &arguments) },
-        Part::Ssh { host, words } => bootstrap::launch_daemon(host, &words),
-        Part::Rank => bootstrap::stand_in_for_rank(),
+        MeetCommand::Worker { path, arguments } => unsafe { bootstrap::join(&path, &arguments) },
+        MeetCommand::Ssh { host, words } => bootstrap::launch_daemon(host, &words),
+        MeetCommand::Rank => bootstrap::stand_in_for_rank(),
     }
 }

@@ -19,7 +19,7 @@ pub struct Args {
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     match &args.queue {
         Some(queue) => context.client()?.throttle(queue),
-        None => runyard_kubernetes::submit::gate::keep(args.gate.as_deref().unwrap_or_default()),
+        None => runyard_kubernetes::submit::throttle::keep(args.gate.as_deref().unwrap_or_default()),
     }?;
     Ok(0)
 }

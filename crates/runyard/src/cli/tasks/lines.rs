@@ -10,7 +10,7 @@ use runyard_core::streams::{Origin, Stream, Streams};
 use runyard_core::task_log::Line;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub enum LineFormat {
     /// Each line starts with `[TASK] `.
     Named,
     Raw,
@@ -70,13 +70,13 @@ impl Selection {
 /// Gives `to` finished text, as the output of one worker.
 pub struct TaskLines<'a> {
     to: &'a mut dyn Streams,
-    format: Format,
+    format: LineFormat,
     selection: Selection,
     unfinished: BTreeMap<Origin, Vec<u8>>,
 }
 
 impl<'a> TaskLines<'a> {
-    pub fn new(to: &'a mut dyn Streams, format: Format, selection: Selection) -> Self {
+    pub fn new(to: &'a mut dyn Streams, format: LineFormat, selection: Selection) -> Self {
         Self { to, format, selection, unfinished: BTreeMap::new() }
     }
 
@@ -88,16 +88,16 @@ impl<'a> TaskLines<'a> {
         let text = line.map_or(bytes, |line| line.text);
         let bare = text.strip_suffix(b"\n").unwrap_or(text);
         match (self.format, line) {
-            (Format::Raw, _) => into.extend(text),
-            (Format::Named, Some(line)) => {
+            (LineFormat::Raw, _) => into.extend(text),
+            (LineFormat::Named, Some(line)) => {
                 // A progress bar's carriage return would wipe out a name that stood only at the start.
                 let whole = [bare.strip_suffix(b"\r").unwrap_or(bare), b"\n"].concat();
                 for drawing in whole.split_inclusive(|byte| *byte == b'\r') {
                     into.extend([b"[", line.task.as_bytes(), b"] ", drawing].concat());
                 }
             }
-            (Format::Named, None) => into.extend([bare, b"\n"].concat()),
-            (Format::Json, _) => {
+            (LineFormat::Named, None) => into.extend([bare, b"\n"].concat()),
+            (LineFormat::Json, _) => {
                 let (task, attempt) = line.map(|line| (line.task, line.attempt)).unzip();
                 let (text, Origin { rank, stream, .. }) = (String::from_utf8_lossy(bare), origin);
                 let line = serde_json::json!({"task": task, "attempt": attempt, "rank": rank, "stream": stream, "text": text});
@@ -113,7 +113,7 @@ impl<'a> TaskLines<'a> {
         lines
             .split_inclusive(|byte| *byte == b'\n')
             .try_for_each(|line| self.render(origin, line, &mut text))?;
-        let stream = if self.format == Format::Json { Stream::Stdout } else { origin.stream };
+        let stream = if self.format == LineFormat::Json { Stream::Stdout } else { origin.stream };
         if text.is_empty() { Ok(()) } else { self.to.output(Origin { attempt: 0, rank: 0, stream }, &text) }
     }
 }
@@ -137,7 +137,7 @@ impl Streams for TaskLines<'_> {
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
         // That would make the console put ranks before the lines.
-        let is_shown = !matches!(event.kind, EventKind::Gathered { .. }) && self.format != Format::Json;
+        let is_shown = !matches!(event.kind, EventKind::Gathered { .. }) && self.format != LineFormat::Json;
         if is_shown && self.selection.is_everything() { self.to.event(event) } else { Ok(()) }
     }
 

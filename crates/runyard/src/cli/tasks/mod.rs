@@ -8,7 +8,7 @@ use std::time::Duration;
 use runyard_core::task_counts::{Counts, FailureGroup, StageCounts, TaskCounts};
 use runyard_core::units::Span;
 
-pub(super) use self::lines::{Format, Selection, TaskLines};
+pub(super) use self::lines::{LineFormat, Selection, TaskLines};
 pub(super) use self::progress::WithProgress;
 use super::print;
 

@@ -20,7 +20,7 @@ const THRIFT: u32 = 5;
 const OUTPUT_LINES: usize = 100;
 
 /// What reaches the view's loop.
-pub(super) enum Message {
+pub(super) enum ViewMessage {
     Key(KeyCode),
     Resized,
     Suspend,
@@ -50,7 +50,7 @@ pub(super) struct Feeds {
 }
 
 impl Feeds {
-    pub fn start(client: Client, to: &Sender<Message>) -> Self {
+    pub fn start(client: Client, to: &Sender<ViewMessage>) -> Self {
         let (changes, changed) = mpsc::channel();
         let feeds = Self { chosen: Chosen::default(), changes };
         let [(chosen, sender), (same, another)] = [(); 2].map(|()| (feeds.chosen.clone(), to.clone()));
@@ -73,7 +73,7 @@ fn current(chosen: &Chosen) -> Option<Status> {
     chosen.lock().ok()?.clone()
 }
 
-fn list(client: &Client, chosen: &Chosen, to: &Sender<Message>) {
+fn list(client: &Client, chosen: &Chosen, to: &Sender<ViewMessage>) {
     let (mut fetched, mut fetch_trouble) = (HashMap::<String, Instant>::new(), None);
     loop {
         let (mut runs, trouble) = match client.reconcile() {
@@ -91,7 +91,7 @@ fn list(client: &Client, chosen: &Chosen, to: &Sender<Message>) {
             runs: runs.into_iter().map(with_total).collect(),
             trouble: fetch_trouble.take().or(trouble),
         };
-        if to.send(Message::Runs(runs)).is_err() {
+        if to.send(ViewMessage::Runs(runs)).is_err() {
             return;
         }
         let listed = Instant::now();
@@ -109,7 +109,7 @@ fn list(client: &Client, chosen: &Chosen, to: &Sender<Message>) {
     }
 }
 
-fn read(chosen: &Chosen, changed: &Receiver<()>, to: &Sender<Message>) {
+fn read(chosen: &Chosen, changed: &Receiver<()>, to: &Sender<ViewMessage>) {
     let mut pause = READ_PAUSE;
     while changed.recv_timeout(pause) != Err(RecvTimeoutError::Disconnected) {
         changed.try_iter().for_each(drop);
@@ -117,6 +117,6 @@ fn read(chosen: &Chosen, changed: &Receiver<()>, to: &Sender<Message>) {
         let began = Instant::now();
         let activity = Activity::of(&run, OUTPUT_LINES);
         pause = READ_PAUSE.max(began.elapsed() * THRIFT);
-        let _ = to.send(Message::Detail(Detail { id: run.id, activity }));
+        let _ = to.send(ViewMessage::Detail(Detail { id: run.id, activity }));
     }
 }

@@ -15,7 +15,7 @@ use ratatui::crossterm::{cursor, execute, terminal};
 use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
-use self::feeds::{Feeds, Message};
+use self::feeds::{Feeds, ViewMessage};
 use self::view::View;
 use crate::Client;
 
@@ -70,14 +70,14 @@ pub(super) fn show(client: Client, chosen: Option<String>) -> io::Result<u8> {
         };
         for message in first.into_iter().chain(messages.try_iter()) {
             match message {
-                Message::Runs(runs) => view.take_runs(runs),
-                Message::Detail(detail) => view.take_detail(detail),
-                Message::Key(key) => view.press(key),
-                Message::Resized => {}
-                Message::Quit(result) => return result,
-                Message::Suspend | Message::Repaint => {
+                ViewMessage::Runs(runs) => view.take_runs(runs),
+                ViewMessage::Detail(detail) => view.take_detail(detail),
+                ViewMessage::Key(key) => view.press(key),
+                ViewMessage::Resized => {}
+                ViewMessage::Quit(result) => return result,
+                ViewMessage::Suspend | ViewMessage::Repaint => {
                     drop(screen.take());
-                    if matches!(message, Message::Suspend) {
+                    if matches!(message, ViewMessage::Suspend) {
                         signal_hook::low_level::raise(SIGSTOP)?;
                     }
                     screen = Some(Screen::take()?);
@@ -88,25 +88,25 @@ pub(super) fn show(client: Client, chosen: Option<String>) -> io::Result<u8> {
     }
 }
 
-fn read_input() -> Message {
+fn read_input() -> ViewMessage {
     match event::read() {
         Ok(Event::Key(key)) => match (key.code, key.modifiers.contains(KeyModifiers::CONTROL)) {
-            (KeyCode::Char('q') | KeyCode::Esc, _) | (KeyCode::Char('c'), true) => Message::Quit(Ok(0)),
-            (KeyCode::Char('z'), true) => Message::Suspend,
-            (KeyCode::Char('l'), true) => Message::Repaint,
-            (code, _) => Message::Key(code),
+            (KeyCode::Char('q') | KeyCode::Esc, _) | (KeyCode::Char('c'), true) => ViewMessage::Quit(Ok(0)),
+            (KeyCode::Char('z'), true) => ViewMessage::Suspend,
+            (KeyCode::Char('l'), true) => ViewMessage::Repaint,
+            (code, _) => ViewMessage::Key(code),
         },
-        Ok(_) => Message::Resized,
-        Err(error) => Message::Quit(Err(error)),
+        Ok(_) => ViewMessage::Resized,
+        Err(error) => ViewMessage::Quit(Err(error)),
     }
 }
 
-fn forward_signals(sender: Sender<Message>) -> io::Result<()> {
+fn forward_signals(sender: Sender<ViewMessage>) -> io::Result<()> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT])?;
     let message = |signal| match signal {
-        SIGTSTP => Message::Suspend,
-        SIGCONT => Message::Repaint,
-        _ => Message::Quit(Ok(128 + signal as u8)),
+        SIGTSTP => ViewMessage::Suspend,
+        SIGCONT => ViewMessage::Repaint,
+        _ => ViewMessage::Quit(Ok(128 + signal as u8)),
     };
     std::thread::spawn(move || signals.forever().all(|signal| sender.send(message(signal)).is_ok()));
     Ok(())

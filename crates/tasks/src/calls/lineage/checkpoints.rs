@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Effect, Lineage, ValueSource, ValueState};
+use super::{Lineage, LineageEffect, ValueSource, ValueState};
 use crate::calls::{FileName, Key, Value};
 
 /// Values with fewer calls in a row behind them stay on their nodes, however large their arguments were.
@@ -37,13 +37,13 @@ impl Lineage {
                 touched.extend(self.spend(file.key));
                 self.entry(file.key).source = ValueSource::File { size, is_checkpoint: true };
             }
-            _ => self.effects.push_back(Effect::Forget(file.key)),
+            _ => self.effects.push_back(LineageEffect::Forget(file.key)),
         }
         self.tidy(touched);
     }
 
     pub(super) fn give_up_saving(&mut self) {
-        self.effects.retain(|effect| !matches!(effect, Effect::Save(..)));
+        self.effects.retain(|effect| !matches!(effect, LineageEffect::Save(..)));
         let keys = Vec::from_iter(self.saving.drain());
         keys.iter().for_each(|key| self.entry(*key).holds -= 1);
         self.tidy(keys);
@@ -75,7 +75,7 @@ impl Lineage {
             let entry = self.entry(key);
             (entry.holds, entry.chain) = (entry.holds + 1, Chain::default());
             self.saving.insert(key);
-            self.effects.push_back(Effect::Save(file, holder));
+            self.effects.push_back(LineageEffect::Save(file, holder));
         } else {
             self.entry(key).chain.weigh_at = length + length / 2;
         }

@@ -8,12 +8,12 @@ use nix::sys::signal::Signal;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::runtime::HEARTBEAT_VARIABLE;
 use runyard_host::processes;
-use runyard_tasks::calls::{Ending, Failure, TOO_MUCH_WORK, Work};
-use runyard_tasks::protocol::{Assignment, Ended, Verdict};
+use runyard_tasks::calls::{CallEnd, CallFailure, CallWork, TOO_MUCH_WORK};
+use runyard_tasks::protocol::{AttemptResult, Ended, TaskAssignment};
 use runyard_tasks::{Grant, StageId, TaskId};
 
 use super::Commands;
-use crate::tasks::runner::process_spec::Task;
+use crate::tasks::runner::process_spec::TaskAttempt;
 use crate::tasks::runner::pythons::{Answer, CallSpec, Pythons};
 
 /// Labels what a Python prints before its first call.
@@ -47,10 +47,10 @@ impl Commands {
     /// Returns the task's name, and the process and pipes that it has.
     pub(super) fn start_call(
         &mut self,
-        assignment: &Assignment,
+        assignment: &TaskAssignment,
         grant: &Grant,
     ) -> (String, Result<(i32, TaskId), String>) {
-        let Ok(work) = postcard::from_bytes::<Work>(&assignment.payload) else {
+        let Ok(work) = postcard::from_bytes::<CallWork>(&assignment.payload) else {
             return (NO_TASK.to_owned(), Err(TOO_MUCH_WORK.to_owned()));
         };
         let name = work.name.clone();
@@ -75,8 +75,10 @@ impl Commands {
             std::io::Result::Ok((tokio::net::UnixStream::from_std(ours)?, theirs))
         };
         let (ours, theirs) = connect().map_err(|error| format!("cannot start a Python: {error}"))?;
-        let (pipes, task) =
-            (self.pythons().next_pipes(), Task { name: NO_TASK, attempt: 0, items: Vec::new(), grant });
+        let (pipes, task) = (
+            self.pythons().next_pipes(),
+            TaskAttempt { name: NO_TASK, attempt: 0, items: Vec::new(), grant },
+        );
         let pid = self.spawn(pipes, StageId(0), &task, Some(theirs.as_fd()))?;
         self.pythons().adopt(pid, pipes, grant, ours);
         Ok(pid)
@@ -84,7 +86,7 @@ impl Commands {
 
     pub fn on_answer(&mut self, (pid, ending): Answer) {
         // One that is being ended has no say.
-        let is_sound = |process: &super::Process| process.sentence.is_none() && process.exit.is_none();
+        let is_sound = |process: &super::TaskProcess| process.sentence.is_none() && process.exit.is_none();
         if self.stop.is_some() || !self.processes.get(&pid).is_some_and(is_sound) {
             return;
         }
@@ -92,19 +94,19 @@ impl Commands {
         self.output.drain(process.pipes);
         self.pythons().rest(pid);
         let verdict = match ending {
-            Ending::Returned(_) => Verdict::Succeeded,
-            Ending::InputLost(..) => Verdict::Interrupted,
-            _ => Verdict::Failed,
+            CallEnd::Returned(_) => AttemptResult::Succeeded,
+            CallEnd::InputLost(..) => AttemptResult::Interrupted,
+            _ => AttemptResult::Failed,
         };
         let payload = self.call_payload(ending);
         self.ended.push_back(Ended { task: process.task, verdict, took: process.started.elapsed(), payload });
     }
 
     pub(super) fn failed_call(&mut self, message: String) -> Vec<u8> {
-        self.call_payload(Ending::Failed(Failure::Other(message)))
+        self.call_payload(CallEnd::Failed(CallFailure::Other(message)))
     }
 
-    fn call_payload(&mut self, ending: Ending) -> Vec<u8> {
+    fn call_payload(&mut self, ending: CallEnd) -> Vec<u8> {
         postcard::to_stdvec(&(ending, self.pythons().store.own)).unwrap_or_default()
     }
 

@@ -6,7 +6,7 @@ use runyard_core::units::Span;
 use runyard_host::processes::{self, Table};
 
 use super::Commands;
-use crate::worker::leftovers::Verdict;
+use crate::worker::leftovers::LeftoverAction;
 
 impl Commands {
     fn lingering(&self) -> Vec<i32> {
@@ -35,8 +35,8 @@ impl Commands {
             let verdict =
                 process.leftovers.as_mut().map(|it| it.judge(Instant::now(), 0, session, &group, false));
             match verdict {
-                Some(Verdict::Wait(_)) => continue,
-                Some(Verdict::CutShort(_)) => {
+                Some(LeftoverAction::Wait(_)) => continue,
+                Some(LeftoverAction::CutShort(_)) => {
                     let remark = format!(
                         "what this task left running was cut short; if its work matters, wait for it in the task, or \
                          raise --grace from {}",

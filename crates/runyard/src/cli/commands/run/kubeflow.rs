@@ -1,7 +1,7 @@
 //! Kubeflow's manifests as the job for the backend in use.
 
 use runyard_backend::Images;
-use runyard_compat::kubeflow::{Manifest, Manifests, Target, translate};
+use runyard_compat::kubeflow::{KubeflowManifest, KubeflowManifests, NodeKind, translate};
 use runyard_core::Job;
 use runyard_core::yaml::Source;
 
@@ -17,20 +17,20 @@ pub fn job(
     submission: &Submission,
     reporter: &dyn Reporter,
 ) -> Result<Job> {
-    let manifests = Manifests::read(sources)?;
+    let manifests = KubeflowManifests::read(sources)?;
     let (train_job, entry) = (&manifests.train_job, client.backend_named(submission.backend.as_deref())?);
     let description = client.describe(entry.build().as_ref())?;
     let target = match description.capabilities.images {
-        _ if entry.name == KUBERNETES => Target::Pods,
-        Images::Required => Target::Containers,
-        Images::Optional | Images::Never => Target::Hosts,
+        _ if entry.name == KUBERNETES => NodeKind::Pods,
+        Images::Required => NodeKind::Containers,
+        Images::Optional | Images::Never => NodeKind::Hosts,
     };
     flags.options.insert(entry.name.clone(), submission.options.clone());
 
     let wanted = train_job.runtime_ref()?;
     let runtime = match manifests.runtime(&wanted) {
         Some(runtime) => runtime,
-        None if target != Target::Pods => manifests.stock_runtime(&wanted)?,
+        None if target != NodeKind::Pods => manifests.stock_runtime(&wanted)?,
         None => {
             let mut place = Job::default();
             let namespace = train_job.namespace().map(|name| ("namespace".to_owned(), name.into()));
@@ -40,7 +40,7 @@ pub fn job(
                 wanted.api_path(namespace)
             });
             match (found, manifests.stock_runtime(&wanted)) {
-                (Ok(Some(object)), _) => Manifest::new(object),
+                (Ok(Some(object)), _) => KubeflowManifest::new(object),
                 (Ok(None), stock) => stock?,
                 (Err(error), stock) => {
                     let problem = error.to_string().lines().next().unwrap_or_default().to_owned();

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use runyard_compat::torchx::{App, BUILT_INS, Config, Evaluated};
+use runyard_compat::torchx::{App, BUILT_INS, Evaluated, TorchxConfig};
 use runyard_core::Invalid;
 use runyard_record::read_json;
 
@@ -14,7 +14,7 @@ use crate::cli::print;
 const NO_TORCHX: i32 = 3;
 
 /// None if only its help was asked for, and has been printed.
-pub fn evaluate(name: &str, arguments: &[String], config: &Config) -> Result<Option<App>> {
+pub fn evaluate(name: &str, arguments: &[String], config: &TorchxConfig) -> Result<Option<App>> {
     let without_torchx = match BUILT_INS.iter().find(|built_in| built_in.name == name) {
         Some(built_in) => match built_in.evaluate(arguments, config, &|name| std::env::var(name).ok())? {
             Evaluated::App(app) => return Ok(Some(app)),

@@ -1,7 +1,7 @@
 //! `torchx log`.
 
 use fancy_regex::Regex;
-use runyard_compat::torchx::Handle;
+use runyard_compat::torchx::AppHandle;
 use runyard_core::streams::Stream;
 use runyard_record::Filter;
 
@@ -10,12 +10,12 @@ use crate::Result;
 use crate::cli::Context;
 use crate::cli::console::Style;
 use crate::cli::raw_stdio::RawStdio;
-use crate::cli::routes::{Route, Router, Test};
+use crate::cli::routes::{OutputRoute, Router, Test};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// SCHEDULER://SESSION/ID[/ROLE[/REPLICA,...]]
-    identifier: Handle,
+    identifier: AppHandle,
 
     /// Only lines in which this is found
     #[arg(long)]
@@ -26,7 +26,7 @@ pub struct Args {
     tail: bool,
 
     #[arg(long, default_value = "combined")]
-    streams: Streams,
+    streams: StreamChoice,
 
     /// Leave out the role and the replica before each line
     #[arg(long)]
@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Streams {
+enum StreamChoice {
     Stdout,
     Stderr,
     Combined,
@@ -50,11 +50,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let mut router = Router::new(console, |origin, place| {
         let is_wanted = !matches!(
             (args.streams, origin.stream),
-            (Streams::Stdout, Stream::Stderr) | (Streams::Stderr, Stream::Stdout)
+            (StreamChoice::Stdout, Stream::Stderr) | (StreamChoice::Stderr, Stream::Stdout)
         );
         let Some(replica) = replicas.iter().find(|replica| is_wanted && replica.ranks.contains(&origin.rank))
         else {
-            return Route::default();
+            return OutputRoute::default();
         };
         let prefix = replica.prefix(place.local_rank);
         let prefix = if args.raw { prefix.rsplit(' ').next().unwrap_or_default().to_owned() } else { prefix };
@@ -63,7 +63,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
                 regex.is_match(String::from_utf8_lossy(line).trim_end_matches('\n')).unwrap_or(false)
             })
         });
-        Route { is_shown: true, prefix: Some(prefix), shown_if, ..Route::default() }
+        OutputRoute { is_shown: true, prefix: Some(prefix), shown_if, ..OutputRoute::default() }
     });
     let mut reader = run.record().reader(Filter::default());
     if args.tail || run.last_status().state.has_ended() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use runyard_compat::torchx::Handle;
+use runyard_compat::torchx::AppHandle;
 use runyard_core::job::Procs;
 use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
@@ -42,7 +42,7 @@ pub fn of(plan: &Plan) -> Result<Vec<Replica<'_>>> {
     Ok(all)
 }
 
-pub fn select<'a>(handle: &Handle, plan: &'a Plan) -> Result<Vec<Replica<'a>>> {
+pub fn select<'a>(handle: &AppHandle, plan: &'a Plan) -> Result<Vec<Replica<'a>>> {
     let mut chosen = of(plan)?;
     if let Some(name) = &handle.role {
         chosen.retain(|replica| replica.role.name == *name);

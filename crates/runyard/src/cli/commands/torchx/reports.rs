@@ -1,7 +1,7 @@
 //! The commands that only print.
 
 use runyard_backend::options::{Kind, OptionSpec};
-use runyard_compat::torchx::{self, BUILT_INS, SCHEDULERS, Scheduler};
+use runyard_compat::torchx::{self, BUILT_INS, SCHEDULERS, TorchxScheduler};
 use runyard_core::Invalid;
 use runyard_core::job::Command;
 use runyard_core::plan::RolePlan;
@@ -75,15 +75,17 @@ pub fn describe(run: &Run) -> Result<()> {
 
 pub fn list(scheduler: Option<&str>, context: &Context) -> Result<()> {
     let client = context.client()?;
-    let backend =
-        scheduler.map(|name| client.backend_named(Some(&Scheduler::named(name)?.backend))).transpose()?;
+    let backend = scheduler
+        .map(|name| client.backend_named(Some(&TorchxScheduler::named(name)?.backend)))
+        .transpose()?;
     let runs = client
         .reconcile()?
         .runs
         .into_iter()
         .filter(|run| backend.as_ref().is_none_or(|backend| backend.name == run.backend));
-    let rows = runs
-        .map(|run| [torchx::handle(&Scheduler::of_backend(&run.backend).name, &run.id), state(run.state)]);
+    let rows = runs.map(|run| {
+        [torchx::handle(&TorchxScheduler::of_backend(&run.backend).name, &run.id), state(run.state)]
+    });
     let head = [["APP HANDLE", "APP STATUS"], ["----------", "----------"]].map(|row| row.map(String::from));
     Ok(print::table(head.into_iter().chain(rows))?)
 }
@@ -101,7 +103,7 @@ pub fn options(only: Option<&str>, as_json: bool, context: &Context) -> Result<(
     let client = context.client()?;
     let mut all = serde_json::Map::new();
     for name in only.map_or(SCHEDULERS.map(|(name, _)| name).to_vec(), |name| vec![name]) {
-        let scheduler = Scheduler::named(name)?;
+        let scheduler = TorchxScheduler::named(name)?;
         let own = client.describe(client.backend_named(Some(&scheduler.backend))?.build().as_ref())?.options;
         let own = own.iter().filter(|spec| scheduler.options().all(|option| option.name != spec.name));
         let theirs =

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use runyard_compat::torchx::{self, App, Environment, Scheduler, Translation};
+use runyard_compat::torchx::{self, App, TorchxEnvironment, TorchxScheduler, TorchxTranslation};
 use runyard_core::job::Env;
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
@@ -13,7 +13,7 @@ use super::{component, replicas};
 use crate::cli::commands::run::compat_flags::{CompatFlags, Help};
 use crate::cli::console::Style;
 use crate::cli::raw_stdio::RawStdio;
-use crate::cli::routes::{Route, Router};
+use crate::cli::routes::{OutputRoute, Router};
 use crate::cli::{Context, print, summary};
 use crate::{Reporter, Result, Run, Status};
 
@@ -26,21 +26,22 @@ const HELP: Help = Help {
 
 /// What `runyard.torchx` sends in place of a component.
 #[derive(Deserialize)]
-struct Evaluated {
+struct EvaluatedApp {
     app: App,
     settings: Env,
 }
 
 pub fn run(words: &[String], context: &Context) -> Result<u8> {
     let config = super::config()?;
-    let mut asked = torchx::Run::parse(words, &config, &CompatFlags::flags())?;
+    let mut asked = torchx::TorchxRun::parse(words, &config, &CompatFlags::flags())?;
     let mut own = CompatFlags::of(&asked.own, &HELP);
     let app = match (&own.app, &asked.component) {
         (Some(file), _) => {
-            let Evaluated { app, settings } = component::read(file)?;
+            let EvaluatedApp { app, settings } = component::read(file)?;
             asked.settings.0.extend(settings);
             if asked.scheduler.backend.is_empty() {
-                asked.scheduler = Scheduler::of_backend(&context.client_at(None)?.backend_named(None)?.name);
+                asked.scheduler =
+                    TorchxScheduler::of_backend(&context.client_at(None)?.backend_named(None)?.name);
             }
             app
         }
@@ -64,13 +65,13 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     let variables =
         Env::from_iter(client.environment().text_vars().map(|(name, value)| (name.into(), value.into())));
     let site_has_image = client.site().site.image.is_some();
-    let environment = Environment {
+    let environment = TorchxEnvironment {
         config: &config,
         variables: &variables,
         folder: &here.to_string_lossy(),
         site_has_image,
     };
-    let Translation { mut job, warnings, log_dir, job_dir, .. } =
+    let TorchxTranslation { mut job, warnings, log_dir, job_dir, .. } =
         torchx::translate(&app, &asked, &environment)?;
     warnings.iter().for_each(|warning| context.terminal.warn(warning));
     let [log_dir, job_dir] = [log_dir, job_dir].map(|path| path.map(|path| here.join(path)));
@@ -128,7 +129,7 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
 }
 
 /// The snapshot is of the current folder.
-fn enter_workspace(asked: &torchx::Run, job: &mut Job, has_image: bool, here: &Path) -> Result<()> {
+fn enter_workspace(asked: &torchx::TorchxRun, job: &mut Job, has_image: bool, here: &Path) -> Result<()> {
     if let Some(folder) = &asked.workspace {
         job.mounts
             .iter_mut()
@@ -163,7 +164,7 @@ fn show(run: &mut Run, stderr: RawStdio, log_dir: Option<PathBuf>, context: &Con
     let console = context.console(&plan, Style::FOREGROUND, stderr.twice()?);
     let mut router = Router::new(console, |origin, place| {
         let Some(replica) = replicas.iter().find(|replica| replica.ranks.contains(&origin.rank)) else {
-            return Route { is_shown: true, ..Route::default() };
+            return OutputRoute { is_shown: true, ..OutputRoute::default() };
         };
         let folder = log_dir.iter().map(|dir| {
             dir.join(format!(
@@ -177,11 +178,11 @@ fn show(run: &mut Run, stderr: RawStdio, log_dir: Option<PathBuf>, context: &Con
         let files = folder.flat_map(|folder| {
             [origin.stream.name(), "combined"].map(|name| folder.join(format!("{name}.log")))
         });
-        Route {
+        OutputRoute {
             is_shown: true,
             prefix: Some(replica.prefix(place.local_rank)),
             files: files.collect(),
-            ..Route::default()
+            ..OutputRoute::default()
         }
     });
     let status = run.follow(&mut run.record().reader(Filter::default()), &mut router)?;

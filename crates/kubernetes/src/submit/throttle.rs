@@ -1,6 +1,6 @@
 //! Holds a sweep's Jobs back until it is their turn, with no client.
 //!
-//! Kubernetes has no limit that spans Jobs. So they are made suspended, and one small pod, the gate, lets them start.
+//! Kubernetes has no limit that spans Jobs. So they are made suspended, and one small pod, the throttle, lets them start.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
@@ -26,11 +26,11 @@ const POLL: Duration = Duration::from_secs(2);
 /// A client that has added nothing for this long has died.
 const ABANDONED: Duration = Duration::from_secs(1_800);
 
-/// What a gate reads from its ConfigMap.
+/// What a throttle reads from its ConfigMap.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct GateSpec {
+pub(crate) struct ThrottleSpec {
     pub sweep: String,
-    /// Starts the tags of the runs that this gate may start. It counts those of the sweep's other batches too.
+    /// Starts the tags of the runs that this throttle may start. It counts those of the sweep's other batches too.
     pub batch: String,
     pub limit: u32,
     /// The Kueue queue, which a Job joins only in its turn.
@@ -39,7 +39,7 @@ pub(crate) struct GateSpec {
     pub is_complete: bool,
 }
 
-impl GateSpec {
+impl ThrottleSpec {
     pub fn data(&self) -> Value {
         json!({ORDERS_KEY: json!(self).to_string()})
     }
@@ -51,15 +51,15 @@ pub(crate) fn hold(job: &mut Value) {
     job["metadata"]["labels"].as_object_mut().and_then(|labels| labels.remove(KUEUE));
 }
 
-/// In the gate's pod. Returns when none of its Jobs is held, and no more will come.
+/// In the throttle's pod. Returns when none of its Jobs is held, and no more will come.
 pub fn keep(name: &str) -> Result<()> {
     block_on(async {
-        let mut gate =
-            Gate { cluster: Cluster::own().await?, ended: HashSet::new(), running: Vec::new(), held: 0 };
+        let mut throttle =
+            Throttle { cluster: Cluster::own().await?, ended: HashSet::new(), running: Vec::new(), held: 0 };
         let mut last_held = Instant::now();
         loop {
-            match gate.poll(name).await {
-                Ok(_) if gate.held > 0 => last_held = Instant::now(),
+            match throttle.poll(name).await {
+                Ok(_) if throttle.held > 0 => last_held = Instant::now(),
                 Ok(orders) if orders.is_complete || last_held.elapsed() > ABANDONED => return Ok(()),
                 Ok(_) => {}
                 Err(error) => drop(writeln!(std::io::stderr(), "runyard: {error}")),
@@ -69,7 +69,7 @@ pub fn keep(name: &str) -> Result<()> {
     })
 }
 
-struct Gate {
+struct Throttle {
     cluster: Cluster,
     /// Tags.
     ended: HashSet<String>,
@@ -87,11 +87,11 @@ struct Turn {
     made: Option<k8s_openapi::jiff::Timestamp>,
 }
 
-impl Gate {
-    async fn poll(&mut self, name: &str) -> Result<GateSpec> {
+impl Throttle {
+    async fn poll(&mut self, name: &str) -> Result<ThrottleSpec> {
         // Read first, so that complete orders mean a complete list.
         let map: ConfigMap = ask(self.cluster.api().get(name)).await?;
-        let orders: GateSpec =
+        let orders: ThrottleSpec =
             serde_json::from_str(map.data.unwrap_or_default().entry(ORDERS_KEY.into()).or_default())
                 .map_err(|error| Error::backend(format!("the ConfigMap {name} is damaged: {error}")))?;
         // While every place is taken, a long list need not be read.
@@ -122,7 +122,7 @@ impl Gate {
         Ok(orders)
     }
 
-    /// Those that have begun, and then the oldest first. All of a sweep's gates agree on this order.
+    /// Those that have begun, and then the oldest first. All of a sweep's throttles agree on this order.
     async fn turns(&self, sweep: &str) -> Result<Vec<Turn>> {
         let which = ListParams::default().labels(&format!("{SWEEP}={sweep},{}", names::TAG));
         let mut turns = BTreeMap::<String, Turn>::new();
@@ -148,7 +148,7 @@ impl Gate {
         Ok(true)
     }
 
-    async fn let_start(&self, job: &str, orders: &GateSpec) -> Result<()> {
+    async fn let_start(&self, job: &str, orders: &ThrottleSpec) -> Result<()> {
         let patch = match &orders.queue {
             Some(queue) => json!({"metadata": {"labels": {HELD: null, KUEUE: queue}}}),
             None => json!({"metadata": {"labels": {HELD: null}}, "spec": {"suspend": false}}),

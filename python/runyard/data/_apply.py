@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 # Rows as dicts take many times their memory in Arrow.
 ROWS_AT_ONCE = 8192
+# A function whose rows are computed so often, and widen each time, draws its columns by chance.
+MOST_ROUNDS = 4
+UNSETTLED = (
+    "it gives other columns or types each time it is called for the same rows\n  help: give it a "
+    "schema=, with a map or JSON text for keys that vary"
+)
 
 
 class Apply(Step):
@@ -39,15 +45,12 @@ class Apply(Step):
     def functions(self) -> list[Function]:
         return [self.function]
 
-    def freeze(self) -> None:
-        self.function = self.function.frozen()
-
     def is_arrow(self) -> bool:
         return self.method != "filter" or self.inputs[0].is_arrow()
 
     def stream(self, task: Task, index: int) -> Stream:
         source = self.inputs[0].stream(task, index)
-        tables = task.blamed(self._results(source), self.label)
+        tables = task.blamed(self._results(task, source), self.label)
         if self.method == "filter":
             return Stream(source.schema, (it for table in tables for it in table.to_batches()))
         if self.schema is not None:
@@ -73,19 +76,25 @@ class Apply(Step):
             raise TypeError(f"its rows differ in their types: {error}") from None
 
     def _conformed(self, task: Task, tables: Iterator[Any], schema: Any) -> Iterator[Any]:
-        for table in tables:
+        for place, table in enumerate(tables):
             if self.schema is not None:
                 table = table.select(schema.names)
             elif table.schema != schema and (wider := self.widened(schema, table.schema)) != schema:
                 task.inferred[self.identity] = wider
+                task.widenings[self.identity, place] += 1
+                if task.widenings[self.identity, place] > MOST_ROUNDS:
+                    raise TypeError(UNSETTLED)
                 raise task.restart()
             yield from _arrow.conform(table, schema).to_batches()
 
-    def _results(self, source: Stream) -> Iterator[Any]:
+    def _results(self, task: Task, source: Stream) -> Iterator[Any]:
         """Loads the function only if there are rows for it."""
         plain = Stream(source.schema.remove_metadata(), source.batches)
+        function = None
         for table in _arrow.rebatch(plain, self.batch_size):
-            result = self._call(self.function.load(), table)
+            if function is None:
+                function = self.function.load(task.plan.token, self.identity, task.index)
+            result = self._call(function, table)
             if result.num_columns:
                 yield result
 

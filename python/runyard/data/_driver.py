@@ -103,8 +103,6 @@ class Driver:
         """A frame keeps it, and may come back for the partitions that are not computed yet."""
         for stage in _explain.stages([leaf], lambda stage: stage.result is None):
             stage.is_retained = True
-            for step in stage.step.fused() if isinstance(stage, Compute) else ():
-                step.freeze()
         if self.store.is_named and isinstance(leaf, Stored):
             # Only the next computation shows that it was not a failure that dropped the frame.
             self._retained.append((weakref.ref(leaf), leaf.stage))

@@ -2,53 +2,177 @@
 
 from __future__ import annotations
 
-import copy
-import functools
+import contextlib
+import dis
 import io
 import pickle
-from typing import Any
+import re
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from .._pickling import UNPICKLABLE, TrackingPickler, unsendable
 
 # So many stay loaded in a worker, each with its model.
 KEPT = 8
+CLASS_ID = re.compile("[0-9a-f]{32}")
+# A function, and the name of one of its variables.
+Variable = tuple[FunctionType, str]
+
+
+class Part:
+    """Some bytes of a pickle. Steps that use the same large object share its parts."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
+_parts: weakref.WeakValueDictionary[bytes, Part] = weakref.WeakValueDictionary()
+
+
+class Pickle(list[Part]):
+    def write(self, chunk: Any) -> None:
+        data = bytes(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
+        self.append(_parts.setdefault(data, Part(data)))
+
+
+class SeparatePickler(TrackingPickler):
+    """Without cloudpickle's id of a class, by which two steps would share it and its variables."""
+
+    def reducer_override(self, value: object) -> object:
+        reduced = super().reducer_override(value)
+        if not (isinstance(value, type) and isinstance(reduced, tuple)):
+            return reduced
+        build, arguments, *rest = reduced
+        kept = (None if isinstance(it, str) and CLASS_ID.fullmatch(it) else it for it in arguments)
+        return build, tuple(kept), *rest
+
+
+class Loaded(NamedTuple):
+    pickled: list[list[bytes]]
+    target: Any
+    # The partitions whose rows it has been given.
+    seen: set[int]
+
+
+# By the token of its plan and the identity of its step, with the last that was used at the end.
+_loaded: dict[tuple[str, str], Loaded] = {}
 
 
 class Function:
-    """It travels with the variables that it uses, as they are when a frame is computed."""
+    """It travels with the variables that it uses, as they are when its step is made.
 
-    _pickled = b""
+    One that the script defines only later is added when the frame is computed.
+    """
 
     def __init__(self, target: Any, arguments: Any = None) -> None:
         """With `arguments`, the target is a class, and each worker makes one instance of it."""
-        self._parts = target, arguments
+        self._given = target, arguments
         self.name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
-        # The files and folders that it names, as `fingerprint` has found them.
+        # The files and folders that it names, as its fingerprint has found them.
         self.paths: set[str] = set()
+        self._pickles: list[Pickle] = []
+        self._fingerprints: list[str] = []
+        # In the order of the pickles. Each is None once it has been added.
+        self._undefined: list[Variable | None] = []
 
-    def fingerprint(self) -> str:
-        from ._fingerprint import fingerprint
+    def capture(self, *, with_fingerprint: bool) -> None:
+        self._with_fingerprint = with_fingerprint
+        self._add(self._given)
+        del self._given
 
-        return fingerprint(self._parts, self.paths)
-
-    def frozen(self) -> Function:
-        return copy.copy(self)  # By way of `__getstate__`.
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._pickled:
-            return vars(self)
-        from .._pickling import UNPICKLABLE, Pickler, unsendable
-
-        file = io.BytesIO()
+    def _add(self, value: object) -> None:
+        pickled = Pickle()
+        pickler = SeparatePickler(pickled)  # type: ignore[arg-type]
         try:
-            Pickler(file).dump(self._parts)
+            pickler.dump(value)
+            undefined = [(it, name) for it in pickler.by_value for name in _undefined(it)]
+            pickler.dump(undefined)  # By way of the memo, these are the same functions.
         except UNPICKLABLE as error:
             raise unsendable(self.name, error) from error
-        return {"name": self.name, "paths": self.paths, "_pickled": file.getvalue()}
+        self._pickles.append(pickled)
+        self._undefined += undefined
+        if self._with_fingerprint:
+            from ._fingerprint import fingerprint
 
-    def load(self) -> Any:
-        return _load(self._pickled)
+            self._fingerprints.append(fingerprint(value, self.paths))
+
+    def _add_late_variables(self) -> None:
+        values = {}
+        for place, variable in enumerate(self._undefined):
+            with contextlib.suppress(KeyError, ValueError):
+                if variable:
+                    values[place] = _value(*variable)
+        if values:
+            self._add(values)
+            for place in values:
+                self._undefined[place] = None
+
+    def fingerprint(self) -> list[str]:
+        self._add_late_variables()
+        return self._fingerprints
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._add_late_variables()
+        return {**vars(self), "_undefined": []}
+
+    def pickled(self) -> list[list[bytes]]:
+        return [[part.data for part in it] for it in self._pickles]
+
+    def load(self, plan: str, step: str, partition: int) -> Any:
+        """It may remember rows, so no copy serves two steps, or sees a partition twice."""
+        key, pickled = (plan, step), self.pickled()
+        loaded = _loaded.pop(key, None)
+        if loaded is None or partition in loaded.seen:
+            del loaded  # A GPU may have room for one copy of a model.
+            for old in [k for k, it in _loaded.items() if k[0] != plan and it.pickled == pickled]:
+                del _loaded[old]
+            loaded = Loaded(pickled, _unpickled(pickled), set())
+        loaded.seen.add(partition)
+        _loaded[key] = loaded
+        for old in list(_loaded)[:-KEPT]:
+            del _loaded[old]
+        return loaded.target
 
 
-@functools.lru_cache(maxsize=KEPT)
-def _load(pickled: bytes) -> Any:
-    target, arguments = pickle.loads(pickled)
+def _globals(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals(constant)
+
+
+def _cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def _value(function: FunctionType, name: str) -> Any:
+    cells = _cells(function)
+    return cells[name].cell_contents if name in cells else function.__globals__[name]
+
+
+def _undefined(function: FunctionType) -> Iterator[str]:
+    for name in dict.fromkeys([*_globals(function.__code__), *_cells(function)]):
+        try:
+            _value(function, name)
+        except (KeyError, ValueError):
+            yield name
+
+
+def _unpickled(pickled: list[list[bytes]]) -> Any:
+    values, variables = [], []
+    for parts in pickled:
+        unpickler = pickle.Unpickler(io.BytesIO(b"".join(parts)))
+        values.append(unpickler.load())
+        variables += unpickler.load()
+    (target, arguments), *late = values
+    for place, value in (item for it in late for item in it.items()):
+        function, name = variables[place]
+        if name in (cells := _cells(function)):
+            cells[name].cell_contents = value
+        else:
+            function.__globals__[name] = value
     return target if arguments is None else target(*arguments[0], **arguments[1])

@@ -211,6 +211,8 @@ class Session:
         options: Mapping[str, Any] | None = None,
     ) -> DataFrame:
         step.options = _options.read(method, options or {})
+        for function in step.functions():
+            function.capture(with_fingerprint=self._driver.store.is_named)
         step.label, step.partitions = f"{method}{_call_site()}", partitions
         step.inputs = tuple(frame._step for frame in inputs)
         # Two calls that look alike, as of random_shuffle, must not share a result.

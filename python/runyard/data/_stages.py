@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from . import _arrow, _options, _sinks, _task
-from ._apply import Apply
+from ._apply import MOST_ROUNDS, UNSETTLED, Apply
 from ._errors import StepFailed
 from ._scans import Read, Result, Stored
 from ._steps import Step
@@ -171,6 +172,7 @@ class Compute(Stage):
     def _compute(self, submit: Submit, wanted: int, *, is_preview: bool = False) -> Work:
         """Sets `so_far` to at least so many partitions. Those of a preview never change again."""
         outcomes: dict[int, Outcome] = {}
+        rounds: Counter[int] = Counter()
         while True:
             for below in self.on_demand:
                 before = below.so_far
@@ -183,6 +185,8 @@ class Compute(Stage):
             wanted, inferred = max(wanted, len(seen)), self._unified(outcomes)
             stale = [n for n in range(len(seen), wanted) if not _agrees(outcomes.get(n), inferred)]
             if stale:
+                rounds[wanted] += 1
+                self._check_rounds(rounds[wanted])
                 yield from self._run(submit, stale, inferred, outcomes)
             elif wanted < self.tasks and not self._has_enough(outcomes):
                 wanted = min(wanted * WAVE_GROWTH, self.tasks)
@@ -195,6 +199,12 @@ class Compute(Stage):
         self.so_far = Result(outputs, self._schema(outputs))
         if is_preview:
             write_whole(self.folder / SEEN, pickle.dumps((self._input_tokens(), outcomes)))
+
+    def _check_rounds(self, rounds: int) -> None:
+        """Each round settles the types of one more function, unless they are left to chance."""
+        labels = [step.label for step in self.step.fused() if isinstance(step, Apply)]
+        if rounds > len(labels) + MOST_ROUNDS:
+            raise StepFailed(f"{' or '.join(dict.fromkeys(labels))} failed: {UNSETTLED}")
 
     def _input_tokens(self) -> list[str]:
         """Inputs that were made again may have other rows in each partition than they had."""
@@ -226,7 +236,8 @@ class Compute(Stage):
         generation = digest(self._input_tokens(), types)[:12]
         present = {path.name for path in self.folder.glob(f"{generation}-*")}
         plan = self.folder / f"plan-{token()}"
-        contents = Plan(self.step, self.sink, inferred, self.job_began, bool(self.on_demand))
+        is_partial = bool(self.on_demand)
+        contents = Plan(plan.name, self.step, self.sink, inferred, self.job_began, is_partial)
         plan.write_bytes(pickle.dumps(contents))
         labels = [step.label for step in self.step.fused() if step.inputs] or [self.label]
         who, needs, calls = " or ".join(dict.fromkeys(labels)), self.needs(), {}

@@ -64,9 +64,6 @@ class Step:
     def functions(self) -> list[Function]:
         return []
 
-    def freeze(self) -> None:
-        """From now on its functions travel with their variables as they are at this moment."""
-
     def view(self, task: Task, query: Query, index: int) -> str:
         stream = self.stream(task, index)
         was_read = False
@@ -177,9 +174,6 @@ class Sql(Built):
     def functions(self) -> list[Function]:
         return self.udfs
 
-    def freeze(self) -> None:
-        self.udfs = [udf.frozen() for udf in self.udfs]
-
     def keeps_columns(self) -> bool:
         return self.is_filter
 
@@ -199,11 +193,12 @@ class Sql(Built):
         self._check_keys(task, query, index)
         for path in self.extensions:
             query.cursor.load_extension(path)
-        for udf in (function.load() for function in self.udfs):
-            if task.udfs.get(udf.name, udf) is not udf:
+        for place, function in enumerate(self.udfs):
+            udf = function.load(task.plan.token, f"{self.identity} {place}", task.index)
+            if task.udfs.get(udf.name, function.pickled()) != function.pickled():
                 raise ValueError(f"another step of this task has another udf named {udf.name}")
             if udf.name not in task.udfs:
-                task.udfs[udf.name] = udf
+                task.udfs[udf.name] = function.pickled()
                 kind = "arrow" if udf.use_arrow_type else "native"
                 # A function belongs to the connection that made it, and this one outlives cursors.
                 task.database().create_function(

@@ -8,6 +8,7 @@ import pickle
 import re
 import shutil
 import socket
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,6 +79,7 @@ class Outcome(NamedTuple):
 
 
 class Plan(NamedTuple):
+    token: str
     step: Step
     sink: Sink
     # What functions' rows are known to need, from other partitions.
@@ -96,6 +98,8 @@ class Task:
     def __init__(self, plan: Plan, index: int, draft: Path) -> None:
         self.plan, self.index, self.draft = plan, index, draft
         self.inferred = dict(plan.inferred)
+        # How often each batch of each function has needed wider types.
+        self.widenings: Counter[tuple[str, int]] = Counter()
         # DuckDB has tried to read a stream twice, so streams are first put in tables.
         self.keeps_streams = False
         self.hashed: Hashed | None = None

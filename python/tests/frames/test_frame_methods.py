@@ -195,9 +195,8 @@ def test_a_class_is_made_once_in_each_worker(sp, project):
             return pd.DataFrame({"item": table["item"].to_numpy() * self.factor})
 
     made = {"fn_constructor_args": [project / "log"], "fn_constructor_kwargs": {"factor": 2}}
-    for _ in range(2):
-        frame = numbers(sp, 40, 8).map_batches(Model, batch_size=2, **made)
-        assert items(frame) == list(range(0, 80, 2))
+    frame = numbers(sp, 40, 8).map_batches(Model, batch_size=2, **made)
+    assert items(frame) == list(range(0, 80, 2))
     workers = Path("log").read_text().split()
     assert len(workers) == len(set(workers)) <= 2
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _arrow, _objects
+from . import _arrow, _objects, _opened
 from ._arrow import UNKNOWN, Stream
 from ._function import Function
 from ._steps import Step
@@ -31,6 +31,9 @@ UNSETTLED = (
 
 
 class Apply(Step):
+    # Arrow's type of each column that DuckDB gives as a count.
+    durations: dict[str, Any] = {}  # noqa: RUF012
+
     def __init__(self, method: str, function: Function, schema: Any, batch_size: int) -> None:
         self.method, self.function, self.schema = method, function, schema
         self.batch_size, self.is_by_row = batch_size, method != "map_batches"
@@ -92,6 +95,7 @@ class Apply(Step):
         plain = Stream(source.schema.remove_metadata(), source.batches)
         function = None
         for table in _arrow.rebatch(plain, self.batch_size):
+            _opened.watch_paths_in(table)
             if function is None:
                 function = self.function.load(task.plan.token, self.identity, task.index)
             result = self._call(function, table)
@@ -99,11 +103,12 @@ class Apply(Step):
                 yield result
 
     def _call(self, function: Any, table: Any) -> Any:
+        rows = _arrow.with_units(table, self.durations)
         if self.method == "map_batches":
-            return _arrow.as_table(function(table.combine_chunks()))
-        given: Iterator[Any] = (function(row) for row in _arrow.to_rows(table))
+            return _arrow.as_table(function(rows.combine_chunks()))
+        given: Iterator[Any] = (function(row) for row in _arrow.to_rows(rows))
         if self.method == "filter":
             return table.filter([bool(result) for result in given])
         if self.method == "flat_map":
             given = itertools.chain.from_iterable(given)
-        return _arrow.from_rows(list(map(_objects.copied, given)), self.schema, table.schema)
+        return _arrow.from_rows(list(map(_objects.copied, given)), self.schema, rows.schema)

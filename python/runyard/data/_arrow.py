@@ -6,7 +6,7 @@ import contextlib
 import datetime
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -103,6 +103,16 @@ def in_microseconds(schema: Any, is_cut: Callable[[Any], bool]) -> Any:
         return pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
 
     return _with(schema, coarser)
+
+
+def with_units(rows: Any, durations: Mapping[str, Any]) -> Any:
+    """DuckDB has made counts of the columns whose names, in lower case, have those types."""
+    for place, name in enumerate(rows.schema.names):
+        if (kind := durations.get(name.lower())) is not None:
+            column = rows.column(place)
+            column = column.cast(pa.int64()) if pa.types.is_decimal(column.type) else column
+            rows = rows.set_column(place, name, column.cast(kind))
+    return rows
 
 
 def check_microseconds(rows: Any, coarse: Any, reader: str) -> None:

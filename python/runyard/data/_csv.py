@@ -12,7 +12,7 @@ from typing import Any
 from .._errors import BadInput
 from . import _csv_cells, _csv_header, _csv_layout, _engine, _hive, _unpacking
 from ._csv_layout import Layout
-from ._destination import OURS
+from ._destination import OURS, Destination
 from ._files import FILES_AT_ONCE, File
 from ._hive import FILE
 from ._sources import BY_NAME
@@ -42,8 +42,23 @@ class CsvFiles(TextFiles):
 
     def _settings(self, file: File) -> dict[str, Any]:
         """In a file of `write_csv`, an empty row is one of nulls, and every quote is meant."""
-        known = {"skip_empty_rows": False, "quote": '"', "skip": 0}
-        return {**known, **self.given} if _is_ours(file) else self.given
+        known: dict[str, Any] = {"skip_empty_rows": False, "quote": '"', "skip": 0}
+        known = {**known, **self.dialects[file]} if file in self.dialects else {}
+        if self.given.get("skip"):
+            known.pop("header", None)
+        return {**({"delim": ","} if "columns" in self.given else {}), **known, **self.given}
+
+    def _find_dialects(self, files: list[File]) -> None:
+        """Those that `write_csv` has noted need no guess."""
+        self.dialects: dict[File, dict[str, Any]] = {}
+        noted: dict[tuple[str, int], dict[str, Any]] = {}
+        searched = set()
+        for file in filter(_is_ours, files):
+            folder, _, name = file.path.rpartition("/")
+            if (name, file.size) not in noted and folder not in searched:
+                searched.add(folder)
+                noted |= Destination(folder).dialects()
+            self.dialects[file] = noted.get((name, file.size), {})
 
     def corrected(self, error: str) -> str:
         """Without DuckDB's list of all its settings."""
@@ -87,6 +102,7 @@ class CsvFiles(TextFiles):
         # For each file, how it is read, and each column's type as DuckDB would guess it.
         self.found: dict[File, tuple[Layout, dict[str, str]]] = {}
         self.formats: dict[str, str] = {}
+        self._find_dialects(files)
         has_schema = "columns" in self.given
         has_dates = any(it.lower().startswith(("date", "timestamp")) for it in self.types.values())
         if not files or (has_schema and not has_dates):
@@ -143,14 +159,18 @@ class CsvFiles(TextFiles):
             options["header"] = True
         sniffed = self._sniff(file, cursor, scratch, options)
         layout["header"] = sniffed["HasHeader"]
-        if is_open and not layout["header"] and _csv_header.may_have_numbers_for_names(rows):
+        if is_open and _csv_header.is_doubtful(rows, is_header=layout["header"]):
             advice = "give header=True or header=False"
             raise BadInput(f"{file.path}:{rows[0][0]} may be a header or a row\n  help: {advice}")
         # To DuckDB, an infinity among numbers is text.
         infinite = {n for _, cells in rows[1:] for n, it in enumerate(cells) if it in INFINITIES}
         infinite = set() if self.given.get("all_varchar") else infinite
-        columns = enumerate(sniffed["Columns"])
-        return layout, {it["name"]: "DOUBLE" if n in infinite else it["type"] for n, it in columns}
+        names = [it["name"] for it in sniffed["Columns"]]
+        is_renamed = "names" in self.given or self.given.get("normalize_names")
+        if self.dialects.get(file) and layout["header"] and not (is_renamed or layout["skip"]):
+            names = _csv_header.as_written(start, layout, names)
+        columns = enumerate(zip(names, sniffed["Columns"]))
+        return layout, {k: "DOUBLE" if n in infinite else it["type"] for n, (k, it) in columns}
 
     def _choose_formats(self, database: Any, scratch: Path) -> None:
         """All files have the same order of day and month, which some date must tell."""
@@ -185,7 +205,9 @@ class CsvFiles(TextFiles):
 
     def _by_schema(self, file: File, cursor: Any, scratch: Path) -> tuple[Layout, list[str]]:
         layout, start = self._dialect(file, cursor, scratch)
-        return _csv_header.by_schema(file.path, start, layout, list(self.types))
+        keys = _hive.values(file.path) if self.given.get("hive_partitioning", True) else {}
+        names = _csv_header.in_file(start, layout, list(self.types), set(map(str.lower, keys)))
+        return _csv_header.by_schema(file.path, start, layout, names)
 
     def _has_only_ours(self) -> bool:
         return all(map(_is_ours, self.files))

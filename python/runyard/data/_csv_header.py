@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 
 from .._errors import BadInput
@@ -20,7 +22,26 @@ def has_only_names(rows: list[Row]) -> bool:
     return bool(words) and all(map(NAME.fullmatch, words))
 
 
-def may_have_numbers_for_names(rows: list[Row]) -> bool:
+def as_written(start: str, layout: Layout, names: list[str]) -> list[str]:
+    """DuckDB's `names` have lost the spaces around them."""
+    delimiter = layout["delim"].replace("\\t", "\t")
+    cells = next(csv.reader(io.StringIO(start, newline=""), delimiter=delimiter[0]), [])
+    return cells if len(cells) == len(names) == len(set(filter(None, cells))) else names
+
+
+def is_doubtful(rows: list[Row], *, is_header: bool) -> bool:
+    """Of DuckDB's guess. One word above numbers makes a header to it, and numbers make a row."""
+    first = rows[0][1]
+    if is_header:
+        starts = [cells[0] for _, cells in rows]
+        return len(rows) > 1 and all(map(NUMBER.fullmatch, starts)) and not YEAR.match(first[0])
+    # As pandas writes a table with an index, and a pivot.
+    is_counted = any(first[1:] == [str(n + it) for n in range(len(first) - 1)] for it in (0, 1))
+    is_labelled = not NUMBER.fullmatch(first[0]) and len(first) > (3 if first[0] else 2)
+    return (is_counted and is_labelled) or _may_have_numbers_for_names(rows)
+
+
+def _may_have_numbers_for_names(rows: list[Row]) -> bool:
     """Whether the first row's numbers are years, or the columns' places, and later ones are not."""
     first, below = rows[0][1], [cells for _, cells in rows[1:] if len(cells) == len(rows[0][1])]
     places = [place for place, cell in enumerate(first) if NUMBER.fullmatch(cell)]
@@ -29,6 +50,15 @@ def may_have_numbers_for_names(rows: list[Row]) -> bool:
         return any("." in it for it in values)
     are_years = bool(values) and all(map(YEAR.fullmatch, numbers))
     return are_years and 2 * sum(bool(YEAR.fullmatch(it)) for it in values) < len(values)
+
+
+def in_file(start: str, layout: Layout, schema: list[str], keys: set[str]) -> list[str]:
+    """The schema's names, without those `keys` of its folders that the file lacks."""
+    rows = _csv_layout.head(start, layout) if keys else []
+    words = [cell.lower() for cell in rows[0][1]] if rows else []
+    own = [name for name in schema if name.lower() in words or name.lower() not in keys]
+    is_enough = len(own) == len(words) or all(name.lower() in words for name in own)
+    return own if own and is_enough else schema
 
 
 def by_schema(path: str, start: str, layout: Layout, schema: list[str]) -> tuple[Layout, list[str]]:

@@ -11,7 +11,7 @@ import shutil
 import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._errors import BadInput
 from . import _files
@@ -39,6 +39,8 @@ class Entry(NamedTuple):
     origin: str = ""
     # DuckDB's type of each column of `partition_by`, which a folder's name cannot tell.
     keys: dict[str, str] = {}  # noqa: RUF012
+    # Of CSV: `delim` and `header`.
+    dialect: dict[str, Any] = {}  # noqa: RUF012
 
 
 class Manifest(NamedTuple):
@@ -103,12 +105,23 @@ class Destination:
                     ours(it["files"]),
                     it.get("origin", ""),
                     dict(it.get("keys", {})),
+                    {k: it["dialect"][k] for k in ("delim", "header") if it.get("dialect")},
                 )
                 for key, it in listed["writes"].items()
             }
             return Manifest(entries, ours(listed["discarded"]))
         except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
             return Manifest({}, {})
+
+    def dialects(self) -> dict[tuple[str, int], dict[str, Any]]:
+        """Of the CSV files that runyard has written here or above, by their names and sizes."""
+        found = {}
+        for place in (self.location, *self._above()):
+            with contextlib.suppress(OSError):  # A user may have rights to one partition alone.
+                for entry in Destination(place).manifest().writes.values():
+                    for name, size in entry.files.items():
+                        found[name.rpartition("/")[2], size] = entry.dialect
+        return found
 
     def holds(self, other: Destination) -> bool:
         """Whether that is this folder, or one of its folders named KEY=VALUE."""

@@ -80,9 +80,9 @@ class Driver:
                     raise BadInput(f"two frames are written to {place}\n  help: {advice}")
             delivery.folder.check()
             try:
-                delivery.check({it.key for it in deliveries})
                 if self.store.is_named:
                     self._rewrites.admit(delivery)
+                delivery.check({it.key for it in deliveries})
             except OSError as error:
                 raise BadInput(f"cannot write to {place}: {error}") from None
 

@@ -1,6 +1,7 @@
 """Follows the durations of Parquet files, which DuckDB reads as counts with no unit.
 
-A column is one for as long as steps pass it on as it is. What a step computes from it is a number.
+A column is one for as long as steps pass it on as it is. So is its sum, or one of its values
+that an aggregate picks. Anything else that a step computes from it is a number.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from ._steps import Sql, Step
 # A frame's columns, in lower case, as far as they are known. OTHERS is there if it may have more.
 Columns = dict[str, Optional[Duration]]
 OTHERS = "*"
+WITH_UNIT = ("sum", "min", "max", "first", "last", "any_value", "mode", "arg_min", "arg_max")
 
 
 def check_units(step: Union | Join) -> None:
@@ -32,6 +34,11 @@ def check_units(step: Union | Join) -> None:
     seen: dict[str, Duration] = {}
     for name, own in (item for side in sides for item in side.items()):
         own.check_like(seen.setdefault(name, own))
+
+
+def kinds(step: Step) -> dict[str, Any]:
+    """Arrow's type of each."""
+    return {name: own.kind for name, own in _durations(step).items()}
 
 
 def written(write: Write) -> dict[str, Any]:
@@ -71,7 +78,7 @@ def _columns(step: Step, inputs: list[Columns]) -> Columns:
         return _selected(query, inputs[0]) if query else {OTHERS: None}
     if isinstance(step, Group) and step.grouping.aggregates:
         keys = {key.lower(): inputs[0].get(key.lower()) for key in step.grouping.keys}
-        return {**_selected(step.grouping.query(), {}), **keys}
+        return {**_selected(step.grouping.query(), inputs[0]), **keys}
     if isinstance(step, Join) and not step.pairing.only_filters():
         left, right = inputs
         suffix = step.pairing.suffix.lower()
@@ -85,6 +92,13 @@ def _columns(step: Step, inputs: list[Columns]) -> Columns:
     return inputs[0]
 
 
+def _argument(call: dict[str, Any]) -> str:
+    """The column that is its first one, if any is."""
+    first = (call.get("children") or call.get("arguments") or [{}])[0]
+    names = first.get("expression", first).get("column_names", [])
+    return str(names[0]).lower() if len(names) == 1 else ""
+
+
 def _selected(query: str, columns: Columns) -> Columns:
     select = _syntax.parse(query)
     if not select or not _syntax.is_of_one_table(select):
@@ -92,7 +106,10 @@ def _selected(query: str, columns: Columns) -> Columns:
     found: Columns = {}
     for item in select["select_list"]:
         own: Columns = {item["alias"].lower(): None}
-        if item["class"] == "COLUMN_REF":
+        if _syntax.function_of(item) in WITH_UNIT and (inner := _argument(item)):
+            named = {**select, "select_list": [item]}
+            own = {_syntax.output_names(named)[0].lower(): columns.get(inner)}
+        elif item["class"] == "COLUMN_REF":
             name = item["column_names"][-1].lower()
             is_column = item["column_names"][:-1] in ([], [_syntax.TABLE])
             own = {item["alias"].lower() or name: columns.get(name) if is_column else None}

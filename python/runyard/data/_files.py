@@ -33,6 +33,10 @@ OF_TOOLS = re.compile(
 # A folder named _KEY=VALUE has rows.
 HIDDEN = re.compile(r"/(\.|_(?![^/]*=[^/]*/))")
 WILDCARD = re.compile(r"[*?[]")
+# SQL that reads files, whose names it may compute.
+READER = re.compile(
+    r"\b(read_\w+|\w+_scan|query|query_table)\s*\(|\b(attach|copy)\s", re.IGNORECASE
+)
 
 
 class File(NamedTuple):
@@ -115,10 +119,13 @@ def as_they_are_now(files: Sequence[File]) -> list[File | None]:
 def named_in(query: str) -> list[File]:
     """Those that it may read by itself, as in `join 'labels.parquet'`."""
     files = []
-    for text in re.findall(r"'((?:[^']|'')*)'", query):
+    strings = [it.replace("''", "'") for it in re.findall(r"'((?:[^']|'')*)'", query)]
+    # DuckDB also takes a table's name for a file's, with quotes or without.
+    names = [*re.findall(r'"([^"]*)"', query), *re.findall(r"\w+(?:\.\w+)+", query)]
+    for text in dict.fromkeys([*strings, *names]):
         if _is_data(text, (*FORMATS, ".txt", ".db", ".duckdb")):
             with contextlib.suppress(BadInput):
-                files += find([absolute(text.replace("''", "'"))], FORMATS, recursive=True)
+                files += find([absolute(text)], FORMATS, recursive=True)
     return files
 
 

@@ -24,6 +24,7 @@ from typing import Any
 import pyarrow as pa
 
 from .._pickling import UNPICKLABLE, Pickler
+from ._opened import paths_in
 from ._store import token
 
 # Bookkeeping, of which some changes from run to run.
@@ -90,6 +91,7 @@ class StablePickler(Pickler):
         self._classes: dict[type, int] = {}
 
     def note_path(self, text: str) -> None:
+        self._paths.update(paths_in(text))
         first = text.removeprefix("./").partition("/")[0]
         if first in self._nearby and text.strip("./~"):
             path = os.path.expanduser(text) if first == "~" else text  # noqa: PTH111
@@ -173,7 +175,7 @@ def _spec(name: str) -> Any:
 
 
 def _version(name: str) -> tuple[str, list[str], set[str]]:
-    spec = _spec(name)
+    spec = None if name.partition(".")[0] == "runyard" else _spec(name)  # Keys have its version.
     if not spec or not spec.has_location or not (path := Path(spec.origin)).is_file():
         return "", [], set()
     is_installed = bool({"site-packages", "dist-packages"}.intersection(path.parts))

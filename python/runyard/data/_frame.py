@@ -5,13 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from .._errors import BadInput
-from . import _arrow, _chance, _cuts, _explain, _files, _graph, _joins, _options, _planner, _shuffle
+from . import (
+    _arrow,
+    _chance,
+    _cuts,
+    _durations,
+    _explain,
+    _files,
+    _graph,
+    _joins,
+    _options,
+    _planner,
+    _shuffle,
+)
 from ._apply import ROWS_AT_ONCE, Apply
 from ._arguments import (
     function_of,
@@ -27,7 +39,7 @@ from ._groups import Grouping
 from ._keeping import Node, kept_on_the_way
 from ._publish import MODES, Delivery
 from ._scans import Read, Scan, Stored
-from ._sql import PARTITION, identifier, literal
+from ._sql import PARTITION, identifier
 from ._steps import Sql, Step
 from ._store import digest, token
 from ._strategies import Run
@@ -314,7 +326,7 @@ class DataFrame:
         if not isinstance(delim, str) or (len(delim) != 1 and delim != r"\t") or delim in '"\r\n':
             raise BadInput(f"delim is {delim!r}\n  help: give one character, such as ';'")
         layout = layout_of("csv", partition_by, file_size, compression)
-        layout = layout._replace(csv_options=f", delim {literal(delim)}, header {bool(header)}")
+        layout = layout._replace(dialect={"delim": delim, "header": bool(header)})
         written = self._write("write_csv", path, mode, layout, options)
         del self
         written.compute()
@@ -367,18 +379,22 @@ class DataFrame:
         first = self if is_at_hand else self.limit(rows)
         del self  # A frame that only this call refers to need not be kept.
         batches = _arrow.head(first._read().all_batches(), rows)
-        return [row for batch in batches for row in _arrow.to_rows(batch)]
+        return first._rows(batches)
 
     def take_all(self) -> list[Row]:
-        return [row for batch in self._read().all_batches() for row in _arrow.to_rows(batch)]
+        return self._rows(self._read().all_batches())
 
     def to_arrow(self) -> pa.Table:
         read = self._read()
         table = pa.Table.from_batches(read.all_batches(), read.result.schema)
-        return table.replace_schema_metadata()
+        return _arrow.with_units(table.replace_schema_metadata(), _durations.kinds(self._step))
 
     def to_pandas(self) -> pandas.DataFrame:
         return _arrow.to_pandas(self.to_arrow())
+
+    def _rows(self, batches: Iterable[Any]) -> list[Row]:
+        kinds = _durations.kinds(self._step)
+        return [row for it in batches for row in _arrow.to_rows(_arrow.with_units(it, kinds))]
 
     def _then(
         self, method: str, step: Step, options: Mapping[str, Any], partitions: int | None = None

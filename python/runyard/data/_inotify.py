@@ -1,58 +1,82 @@
-"""Which of some files are opened, by native code too. Linux tells that to any user."""
+"""Which files below some folders are opened, by native code too. Linux tells that to any user."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import struct
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 
 MODIFY, OPEN, OVERFLOW = 0x2, 0x20, 0x4000
 # The watch, what happened, a cookie, and the length of the name that follows.
 EVENT = struct.Struct("iIII")
+# Each task pays for these anew, and all of a user's tasks share the kernel's watches.
+MOST_WATCHES, MOST_ENTRIES = 2000, 50_000
 
 
-@contextlib.contextmanager
-def reads_of(paths: Collection[str]) -> Iterator[set[str]]:
-    """By its end, the set has those of the files, and of the folders' files, that were only read.
+class Watch:
+    def __init__(self, is_left_out: Callable[[str], bool]) -> None:
+        """`is_left_out` says so of a folder below one that is added."""
+        import ctypes
 
-    It has all of a path where the kernel has no room to watch it.
-    """
-    read: set[str] = set()
-    if not paths:
-        yield read
-        return
-    import ctypes
+        self._libc, self._is_left_out = ctypes.CDLL(None), is_left_out
+        self._queue = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._watches: dict[str, int] = {}
+        self._entries = 0
+        # Anything at or below these may have been read unseen.
+        self.unwatched: set[str] = set()
 
-    libc = ctypes.CDLL(None)
-    queue = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-    try:
-        watches = {
-            it: libc.inotify_add_watch(queue, os.fsencode(it), OPEN | MODIFY) for it in paths
+    def __contains__(self, path: str) -> bool:
+        return path in self._watches or path in self.unwatched
+
+    def add(self, paths: Iterable[str]) -> None:
+        """With the folders and links below them, the nearest first."""
+        waiting = deque(paths)
+        while waiting:
+            if (path := waiting.popleft()) in self or not os.access(path, os.R_OK):
+                continue
+            watch = -1
+            if len(self._watches) < MOST_WATCHES:
+                watch = self._libc.inotify_add_watch(self._queue, os.fsencode(path), OPEN | MODIFY)
+            if watch < 0:
+                self.unwatched.add(path)
+            else:
+                self._watches[path] = watch
+                waiting += self._below(path)
+
+    def _below(self, folder: str) -> Iterator[str]:
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                self._entries += 1
+                if self._entries > MOST_ENTRIES:
+                    self.unwatched.add(folder)
+                    return
+                if (entry.is_symlink() or entry.is_dir()) and not self._is_left_out(entry.path):
+                    yield entry.path
+
+    def reads(self) -> set[str]:
+        """A file that changes meanwhile is somebody's output, such as a log."""
+        names: dict[tuple[int, int], set[str]] = defaultdict(set)
+        for watch, kind, name in self._events():
+            names[watch, kind].add(name)
+            if kind & OVERFLOW:
+                self.unwatched.update(self._watches)
+        return {
+            f"{path}/{name}" if name else path
+            for path, watch in self._watches.items()
+            for name in names[watch, OPEN] - (names[watch, MODIFY] - {""})
         }
-        yield read
-        events = set(_events(queue))
-    finally:
-        if queue >= 0:
-            os.close(queue)
-    has_gaps = any(kind & OVERFLOW for _, kind, _ in events)
-    for path, watch in watches.items():
-        opened, changed = (
-            {name for at, kind, name in events if at == watch and kind == wanted}
-            for wanted in (OPEN, MODIFY)
-        )
-        if watch < 0 or has_gaps:
-            opened = {"", *(it.name for it in Path(path).glob("*"))}
-        # A file of a folder that changes meanwhile is somebody's output, such as a log.
-        read.update(str(Path(path, name)) for name in opened if not name or name not in changed)
 
+    def close(self) -> None:
+        if self._queue >= 0:
+            os.close(self._queue)
 
-def _events(queue: int) -> Iterator[tuple[int, int, str]]:
-    with contextlib.suppress(OSError):  # There are no more.
-        while data := os.read(queue, 1 << 16):
-            at = 0
-            while at < len(data):
-                watch, kind, _, length = EVENT.unpack_from(data, at)
-                at += EVENT.size + length
-                yield watch, kind, os.fsdecode(data[at - length : at].rstrip(b"\0"))
+    def _events(self) -> Iterator[tuple[int, int, str]]:
+        with contextlib.suppress(OSError):  # There are no more.
+            while data := os.read(self._queue, 1 << 16):
+                at = 0
+                while at < len(data):
+                    watch, kind, _, length = EVENT.unpack_from(data, at)
+                    at += EVENT.size + length
+                    yield watch, kind, os.fsdecode(data[at - length : at].rstrip(b"\0"))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from . import _durations, _graph, _one_query, _options, _sinks, _strategies
+from ._apply import Apply
 from ._cuts import leaf, part_of, read, regroup, shuffle, spread
 from ._graph import Group, Head, Join, Regroup, Shuffle, Sort, Table, Union, Write, stored
 from ._one_query import OnlyNode
@@ -73,6 +74,8 @@ def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Ste
         return leaf(step.changed(inputs=tuple(map(leaf, inputs))))
     # What goes to every partition is computed once.
     inputs = [leaf(it) if it.partitions < step.partitions else it for it in inputs]
+    if isinstance(step, Apply):
+        return step.changed(inputs=tuple(inputs), durations=_durations.kinds(step.inputs[0]))
     return step.changed(inputs=tuple(inputs))
 
 

@@ -223,7 +223,8 @@ class Publish(Stage):
                         folder.delete(name)
             raise
         keys = dict(key for _, piece in pieces for key in piece.keys)
-        entry = Entry(delivery.job, delivery.layout.kind(), new, self.origin(), keys)
+        layout = delivery.layout
+        entry = Entry(delivery.job, layout.kind(), new, self.origin(), keys, layout.dialect)
         writes = {**kept, delivery.key: entry}
         leaving = {**old.discarded, **listed, **delivery.replaced(present)}
         leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}

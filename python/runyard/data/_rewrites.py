@@ -40,7 +40,8 @@ class Rewrites:
                 is_repeated = bool(names & self._names)
             else:
                 own = delivery.folder.manifest().writes.get(delivery.key)
-                is_repeated = location == place and own is not None and not own.files
+                is_repeated = not own.files if own else bool(names & self._names)
+                is_repeated = is_repeated and location == place
             if is_repeated:
                 raise BadInput(
                     f"an earlier run of this job has read {location} and then written to it, so "

@@ -52,6 +52,9 @@ class Scan(Step):
         files = f"{len(self.source.files)} file(s) of {', '.join(self.source.patterns[:3])}"
         return files + (f", split by {'rows' if self.by_rows else 'files'}") * (self.partitions > 1)
 
+    def may_read_files(self) -> bool:
+        return False
+
     def _parts(self, task: Task, index: int, cursor: Any) -> list[str]:
         source = self.source
         rows = source.rows or []

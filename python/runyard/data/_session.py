@@ -96,7 +96,7 @@ class Session:
         """
         from ._csv import CsvFiles
 
-        if delim is not None or (schema is not None and "sep" not in options):
+        if delim is not None:
             options["delim"] = delim or ","
         return self._frame("read_csv", Scan(CsvFiles(paths, schema, options)))
 

@@ -7,6 +7,7 @@ import glob
 import itertools
 import re
 import socket
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ from ._sql import call, checked_cast, column_or_expression, identifier, no_rows
 CLOCK_STEP = 10**9
 DURATION = re.compile(r"duration\[\w+\]")
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
+
+_surveying = threading.Lock()
 
 
 class Duration(NamedTuple):
@@ -91,8 +94,11 @@ class Source:
         return self.function, self.files, self.given
 
     def survey(self) -> None:
-        if self.is_surveyed:
-            return
+        with _surveying:  # Frames of two threads may share it.
+            if not self.is_surveyed:
+                self._survey()
+
+    def _survey(self) -> None:
         self.parts = len(self.files)
         self._look_inside()
         # Left to itself, DuckDB would find other types in each partition's paths.

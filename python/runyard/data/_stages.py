@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _arrow, _options, _sinks, _task
+from . import _arrow, _files, _options, _sinks, _task
 from ._apply import MOST_ROUNDS, UNSETTLED, Apply
 from ._errors import StepFailed
 from ._scans import Read, Result, Stored
-from ._steps import Step
+from ._steps import Built, Step
 from ._store import digest, remove, token, write_whole
 from ._task import Outcome, Output, Plan
 
@@ -147,7 +147,9 @@ class Compute(Stage):
             (type(it).__name__, it.identity, it.partitions, len(it.inputs), it.content())
             for it in self.step.fused()
         ]
-        return steps, type(self.sink).__name__, vars(self.sink), self.enough
+        queries = (it.summary() for it in self.step.fused() if isinstance(it, Built))
+        files = [file for query in queries for file in _files.named_in(query)]
+        return steps, files, type(self.sink).__name__, vars(self.sink), self.enough
 
     def needs(self) -> dict[str, Any]:
         return _options.needs(step.options for step in self.step.fused())

@@ -64,6 +64,10 @@ class Step:
     def functions(self) -> list[Function]:
         return []
 
+    def may_read_files(self) -> bool:
+        """Other than the job's inputs."""
+        return bool(self.functions() or _files.READER.search(self.summary()))
+
     def view(self, task: Task, query: Query, index: int) -> str:
         stream = self.stream(task, index)
         was_read = False
@@ -166,7 +170,7 @@ class Sql(Built):
 
     def content(self) -> object:
         functions = [udf.fingerprint() for udf in self.udfs]
-        return self.text, self.extensions, functions, _files.named_in(self.text)
+        return self.text, self.extensions, functions
 
     def summary(self) -> str:
         return " ".join(self.text.split())

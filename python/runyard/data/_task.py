@@ -17,6 +17,7 @@ from .._errors import BadInput
 from . import _arrow, _engine, _files, _opened
 from ._errors import StepFailed
 from ._files import S3, File
+from ._scans import Scan
 from ._store import UNSHARED, sync, token
 
 if TYPE_CHECKING:
@@ -267,6 +268,16 @@ def commit(
     return outcome
 
 
+def _noting(plan: Plan, job: Path) -> contextlib.AbstractContextManager[None]:
+    steps = plan.step.fused()
+    if not plan.job_began or not any(step.may_read_files() for step in steps):
+        return contextlib.nullcontext()
+    named = {path for step in steps for it in step.functions() for path in it.paths}
+    named.update(_opened.paths_in(" ".join(it.summary() for it in steps if it.may_read_files())))
+    inputs = {file.path for it in steps if isinstance(it, Scan) for file in it.source.files}
+    return _opened.noted_in(job, plan.job_began, named, inputs)
+
+
 def run(plan_path: str, index: int, name: str) -> Outcome:
     plan, folder = _plan(plan_path), Path(plan_path).with_name(name)
     if outcome := finished(folder):
@@ -274,17 +285,14 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
     task = Task(plan, index, folder.with_name(f"draft-{token()}"))
     task.draft.mkdir()
     try:
-        began = plan.job_began
-        named = {path for step in plan.step.fused() for it in step.functions() for path in it.paths}
-        noting = _opened.noted_in(folder.parents[1], began, named) if began else None
-        with noting or contextlib.nullcontext():
+        with _noting(plan, folder.parents[1]):
             written = task.write()
         return commit(
             task.draft,
             folder,
             written,
             task.inferred,
-            is_kept=bool(began),
+            is_kept=bool(plan.job_began),
             hashed=plan.step.hashed(task),
             pieces=task.pieces,
         )

@@ -25,8 +25,8 @@ def _in_parquet(value: str, kind: Any) -> list[str]:
 
 
 def _in_json(value: str, kind: Any) -> list[str]:
-    if str(kind) == "JSON":
-        outside_strings = rf"""regexp_replace({value}, '"(\\.|[^"\\])*"', '', 'g')"""
+    if str(kind) in ("JSON", "VARIANT"):
+        outside_strings = rf"""regexp_replace({value}::json, '"(\\.|[^"\\])*"', '', 'g')"""
         return [f"regexp_matches({outside_strings}, '(?i)nan|inf')"]
     return [f"not isfinite({value})"] if kind.id in ("float", "double") else []
 

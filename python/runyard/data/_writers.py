@@ -35,7 +35,8 @@ class Layout(NamedTuple):
     file_size: int | None = None
     # Of JSON and CSV.
     compression: str | None = None
-    csv_options: str = ""
+    # Of CSV: the options that write it, and that read it again.
+    dialect: dict[str, Any] = {}  # noqa: RUF012
 
     def suffix(self) -> str:
         return SUFFIXES[self.format] + COMPRESSIONS[self.compression]
@@ -87,14 +88,25 @@ class Writer(Sink):
         layout = self.layout
         view = _unwritable.checked(query, view, layout.format)
         select = f"from {view}"
-        how = f"compression '{layout.compression or 'none'}'{layout.csv_options}"
+        how = f"compression '{layout.compression or 'none'}'"
+        how += "".join(f", {name} {literal(it)}" for name, it in layout.dialect.items())
         if layout.format == "parquet":
+            view = self._with_counts(query, view)
             select = query.carried(view, _engine.IN_PARQUET)
             level = "" if self.level is None else f", compression_level {self.level}"
             how = f"compression '{self.codec}'{level}, row_group_size {self.group_rows}"
             how += self._units(query, view)
         copy = f"copy ({select}) to {literal(path)} (format {layout.format}, {how})"
         return int(query.cursor.execute(copy).fetchall()[0][0])
+
+    def _with_counts(self, query: Query, view: str) -> str:
+        """A sum of durations has 128 bits, and a duration has 64."""
+        types, kinds = query.types(view), dict(self.durations)
+        sums = [
+            identifier(k) for k, it in types.items() if k.lower() in kinds and it.id == "hugeint"
+        ]
+        casts = ", ".join(f"{it}::bigint as {it}" for it in sums)
+        return query.view(f"select * replace ({casts}) from {view}") if sums else view
 
     def _units(self, query: Query, view: str) -> str:
         """Parquet has no durations. Arrow notes them in a schema, whose nulls change no column."""

@@ -48,5 +48,6 @@ def test_embed(require, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(python).resolve().parents[1] / "lib"))
     lines = example("embed.py", python=python).splitlines()
     assert lines[-3].endswith("The cat naps on the windowsill all afternoon.")
-    assert 1 <= sum("loaded" in line for line in lines) <= len(os.sched_getaffinity(0))
+    # Once in each worker for the texts, and once for the query.
+    assert 2 <= sum("loaded" in line for line in lines) <= len(os.sched_getaffinity(0)) + 1
     assert pq.read_table("embeddings").schema.field("embedding").type.list_size == 384

@@ -164,6 +164,7 @@ def test_the_first_attempt_to_finish_is_the_only_one(project):
     assert Path(outcomes[1].output.path).read_text() == "first PAR1"
 
 
+# The switch for a crash is named like code, so it is no input of the function that looks for it.
 NAMED = """
 import os, signal, sys
 from pathlib import Path
@@ -182,9 +183,9 @@ class First:
         return table if WORDS else None
 
 def second(table):
-    if Path("crash").exists() and Path("calls").read_text().count("second") == 2:
+    if Path("crash.py").exists() and Path("calls").read_text().count("second") == 2:
         caller = int(Path("caller").read_text())
-        os.kill(caller, signal.SIGKILL) if Path("crash").read_text() == "kill" else 1 / 0
+        os.kill(caller, signal.SIGKILL) if Path("crash.py").read_text() == "kill" else 1 / 0
         signal.pause()
     note("second")
     return helper.same(table)
@@ -204,9 +205,9 @@ class Job:
         pq.write_table(pa.table({"item": range(200)}), "in.parquet")
         Path("helper.py").write_text("import deeper\ndef same(table): return table")
         Path("deeper.py").write_text("")
-        Path("crash").write_text(how)
+        Path("crash.py").write_text(how)
         assert self.run(NAMED, has_failed=True) == {"first": 4, "second": 2}
-        Path("crash").unlink()
+        Path("crash.py").unlink()
 
     def run(self, source, *, has_failed=False):
         Path("main.py").write_text(source)
@@ -260,7 +261,7 @@ from pathlib import Path
 import runyard.data as smallpond
 
 def scale(row):
-    assert row["item"] < 3 or not Path("crash").exists()
+    assert row["item"] < 3 or not Path("crash.py").exists()
     weight = int(Path("weight").read_text())
     return {"item": weight * int(os.environ["INHERITED"]) * int(os.environ["DECL" + name])}
 
@@ -279,9 +280,9 @@ def test_a_changed_variable_or_model_mixes_no_partitions(change):
 
     Path("main.py").write_text(SCALED)
     Path("weight").write_text("1")
-    Path("crash").touch()
+    Path("crash.py").touch()
     assert run(1, 1) == 1
-    Path("crash").unlink()
+    Path("crash.py").unlink()
     if change == "file":
         Path("weight").write_text("2")
     assert run(1 + (change == "inherited"), 1 + (change == "declared")) == 0

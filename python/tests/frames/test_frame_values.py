@@ -1,6 +1,7 @@
 """Values keep their meaning through functions, files and shuffles, or are refused."""
 
 import datetime as dt
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import duckdb
@@ -138,3 +139,35 @@ def test_a_line_with_two_readings_is_refused(sp, text, schema, message, advice, 
     with pytest.raises((BadInput, StepFailed), match=message):
         sp.read_csv("a.csv", schema).count()
     assert sp.read_csv("a.csv", schema, **advice).count() == rows
+
+
+def test_a_duration_keeps_its_unit_in_python_and_through_aggregates(sp):
+    table = pa.table({"k": [1, 1], "t": pa.array([1500, 500], pa.duration("ms"))})
+    pq.write_table(table, "in.parquet")
+    frame = sp.read_parquet("in.parquet")
+    assert frame.to_arrow() == frame.map_batches(lambda it: it).to_arrow() == table
+    assert frame.map(dict).take_all() == frame.take(2) == table.to_pylist()
+    assert frame.filter(lambda row: row["t"].seconds).take_all() == table.to_pylist()[:1]
+    totals = frame.group_by("k").agg("max(t), sum(t) as total")
+    totals.write_parquet("out")
+    expected = {"k": 1, "max(t)": dt.timedelta(seconds=1.5), "total": dt.timedelta(seconds=2)}
+    assert totals.take_all() == pq.read_table("out").to_pylist() == [expected]
+    with pytest.raises(BadInput, match="counts with no unit"):
+        totals.write_json("text")
+
+
+def test_threads_may_share_input_files(sp):
+    pq.write_table(pa.table({"id": range(10)}), "in.parquet")
+    frame = sp.read_parquet("in.parquet").repartition(2, by_rows=True).filter("id % 2 = 0")
+    with ThreadPoolExecutor() as threads:
+        results = [threads.submit(frame.take_all) for _ in range(2)]
+    assert [len(it.result()) for it in results] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "text", ["store,1,2,3\nA,7,8,9\n", ",0,1\n0,5,6\n", "1,Al,n/a\n2,Bo,5\n3,Cy,6\n"]
+)
+def test_a_first_line_that_duckdb_would_misjudge_is_refused(sp, text):
+    Path("in.csv").write_text(text)
+    with pytest.raises(BadInput, match="may be a header or a row"):
+        sp.read_csv("in.csv").count()

@@ -462,3 +462,43 @@ def test_a_write_that_another_host_overtakes_fails_and_leaves_no_rows(sp, monkey
     with pytest.raises(StepFailed, match="another job is writing there"):
         sp.from_items([1, 2]).repartition(2).write_parquet("out")
     assert written() == [0, 9]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"0": 1, "1": 2},
+        {"store": "A", "0.5": 1.5},
+        {"x;y": "a;b"},
+        {"t": "a|b"},
+        {" a": 1, "b ": 2},
+    ],
+)
+def test_csv_is_read_back_with_the_dialect_that_wrote_it(sp, row):
+    sp.from_items([row, row]).write_csv("out")
+    assert sp.read_csv("out").take_all() == [row, row]
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_schema_may_name_the_column_of_the_folders(sp, header):
+    rows = [{"k": 1, "v": "v"}, {"k": 2, "v": "007"}]
+    sp.from_items(rows).write_csv("out", partition_by="k", delim=";", header=header)
+    assert sp.read_csv("out", {"k": "int", "v": "varchar"}, recursive=True).take_all() == rows
+
+
+@pytest.mark.skipif(duckdb.__version__.startswith("1.4"), reason="it cannot write a VARIANT")
+def test_json_has_no_word_for_a_nan_in_a_variant(sp):
+    with pytest.raises(StepFailed, match="'v' has a NaN"):
+        sp.partial_sql("select 'nan'::double::variant as v").write_json("out")
+
+
+def test_a_resumed_job_does_not_append_to_its_input_twice():
+    def grow(session):
+        session.from_items([1]).write_parquet("out")
+        session.read_parquet("out").map("item + 1 as item").write_parquet("out", mode="append")
+
+    with pytest.raises(KeyError):
+        failing(grow)
+    with pytest.raises(BadInput, match="may apply its steps twice"):
+        failing(grow)
+    assert written() == [1, 2]

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::snapshot::{self, Digests, Reach, Rules, Scope, normal, relative};
 use runyard_backend::staging::{self, Snapshot};
-use runyard_backend::{Capabilities, Result};
+use runyard_backend::{Capabilities, Images, Result};
 use runyard_core::job::Command;
 use runyard_core::links::Origin;
 use runyard_core::units::Memory;
@@ -288,6 +288,39 @@ pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot, environment: &Env
         snapshot.files().any(is_package),
         environment,
     )
+}
+
+/// A container would make such a folder in its own layer, and what is written there would end with it.
+pub(super) fn check_project_paths(
+    plan: &Plan,
+    snapshot: &Snapshot,
+    capabilities: Capabilities,
+) -> Result<()> {
+    let (here, options) = (snapshot.scope().here(), serde_json::to_string(&plan.options).unwrap_or_default());
+    if capabilities.images != Images::Required || !plan.keeps_files || here.parent().is_none() {
+        return Ok(());
+    }
+    let is_mounted = |above: &Path| {
+        let in_options =
+            ["\"", ",", ":"].iter().any(|end| options.contains(&format!("{}{end}", above.display())));
+        (above.parent().is_some() && in_options)
+            || plan.mounts.iter().any(|mount| above == Path::new(&mount.target))
+            || above == Path::new(&plan.placement.output_dir)
+    };
+    for role in &plan.roles {
+        for word in role.command.words() {
+            let path = Path::new(word.rsplit_once('=').map_or(&*word, |(_, value)| value));
+            if path.starts_with(&here) && !path.is_file() && !path.ancestors().any(is_mounted) {
+                let (shown, own) = (path.display(), Path::new(".").join(relative(path, &here)));
+                let invalid = Invalid::new(format!(
+                    "{shown} is not in the container, so files written there would be lost"
+                ))
+                .help(format!("write it as {}, use {{output_dir}}, or mount it", own.display()));
+                return Err(plan.blame(role, invalid.at("command")).into());
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A program that can only be in the snapshot, and is not, would fail after the wait for nodes.

@@ -147,17 +147,21 @@ impl Run {
         Ok(destination)
     }
 
-    /// In a `copy` of what workers wrote below `top`: a link to a file of the run that is not there becomes that file.
+    /// In a `copy` of what workers wrote below `top`: a link that leads to the run, or nowhere, becomes the run's file.
     fn replace_dangling_links(&self, top: &Path, copy: &Path) -> Result<()> {
         let (record, backend) = (self.record(), self.backend()?);
         for file in snapshot::written(record, top) {
             let target = copy.join(relative(&file, top));
-            let Some(text) = std::fs::read_link(&target).ok().filter(|_| !target.exists()) else { continue };
+            let is_the_runs = |real: &PathBuf| {
+                [record.dir(), &self.view.launched.header.output_dir]
+                    .iter()
+                    .any(|folder| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
+            };
+            let needs_run = |_: &PathBuf| target.canonicalize().ok().is_none_or(|real| is_the_runs(&real));
+            let Some(text) = std::fs::read_link(&target).ok().filter(needs_run) else { continue };
             fs_err::remove_file(&target)?;
             let copied = match record.code_dir().join(&file).canonicalize() {
-                Ok(found) if found.starts_with(record.dir().canonicalize()?) => {
-                    Some(output::copy(&record.code_dir(), &file, &target))
-                }
+                Ok(found) if is_the_runs(&found) => Some(output::copy(&record.code_dir(), &file, &target)),
                 // It names a folder as the nodes had it.
                 Err(_) if !backend.describe()?.capabilities.shared_folder => {
                     let path = Path::new(".").join(relative(&file, &folder_in(record)));

@@ -1,7 +1,7 @@
 //! A backend's options. Flags beat the job's, which beat the site's.
 
 use runyard_backend::Result;
-use runyard_backend::options::{self, OptionSpec};
+use runyard_backend::options::{self, Kind, OptionSpec};
 use runyard_backends::{BackendEntry, Origin};
 use runyard_core::job::Options;
 use runyard_core::{Invalid, Job};
@@ -25,6 +25,18 @@ impl Client {
             // The last of two spellings wins.
             given.shift_remove(name);
             given.insert(name.clone(), value.clone());
+        }
+        let is_plural = |spec: &&OptionSpec| matches!(spec.kind, Kind::List | Kind::Words | Kind::Map);
+        let is_repeated = |spec: &&OptionSpec| {
+            submission.repeated_options.iter().any(|name| has_option(std::slice::from_ref(*spec), name))
+        };
+        if let Some(OptionSpec { name, kind, .. }) = specs.iter().filter(is_plural).find(is_repeated) {
+            let between = if *kind == Kind::Words { "spaces" } else { "commas" };
+            let invalid =
+                Invalid::new(format!("the option `{name}` is given twice, so the first would be dropped"));
+            return Err(invalid
+                .help(format!("give all its values in one `-o {name}=...`, with {between} between them"))
+                .into());
         }
         let mut resolved = options::resolve(&entry.name, specs, &given)?;
         backend.apply_site(site, &mut resolved);

@@ -182,6 +182,7 @@ impl Client {
             prepared.capabilities,
             prepared.is_sweep,
         );
+        code::check_project_paths(&plan, snapshot, prepared.capabilities)?;
         // The job's own setup lines may build the program.
         if job.setup.is_empty() {
             code::check_programs(&plan, snapshot, &self.environment)?;

@@ -15,6 +15,8 @@ pub struct Submission {
     pub backend: Option<String>,
     /// These win over the job's own options for that backend.
     pub options: Options,
+    /// The names of those that were given an earlier value too.
+    pub repeated_options: Vec<String>,
     /// The caller stays to follow the run. A local run is cancelled if its [`Run`] is dropped first.
     pub foreground: bool,
     /// In the foreground, a run's only worker gets this process's stdin.

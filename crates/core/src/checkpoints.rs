@@ -6,8 +6,11 @@ use crate::paths::has_ending;
 
 const WEIGHTS: [&str; 7] = ["ckpt", "pt", "pth", "safetensors", "h5", "keras", "msgpack"];
 /// Data has these endings too, or none, so the name decides.
-const OTHERS: [&str; 9] = ["bin", "distcp", "index", "joblib", "json", "npz", "pickle", "pkl", "tar"];
-const STEMS: [&str; 6] = ["best", "last", "latest", "model", "state", "weights"];
+const OTHERS: [&str; 10] = ["bin", "distcp", "index", "joblib", "json", "npz", "pickle", "pkl", "tar", "zip"];
+const STEMS: [&str; 8] = ["agent", "best", "last", "latest", "model", "policy", "state", "weights"];
+/// In a folder of output, a script that finds one of these may take its work for done.
+const RESULTS: [&str; 4] = ["done", "metrics", "result", "results"];
+const OUTPUTS: [&str; 6] = ["out", "output", "outputs", "results", "runs", "saved"];
 const PROGRESS: [&str; 6] = ["best", "epoch", "last", "latest", "state", "step"];
 const SERIES: [&str; 3] = ["ckpt", "checkpoint", "snapshot"];
 
@@ -16,13 +19,21 @@ fn is_of_a_series(path: &Path) -> bool {
     SERIES.iter().any(|word| text.contains(word))
 }
 
+/// Whether it lies below a folder such as `out` or `saved_models`.
+fn is_output(path: &Path) -> bool {
+    let folders = path.parent().unwrap_or(Path::new("")).to_string_lossy().to_lowercase();
+    folders.split('/').any(|name| {
+        name.split(|c: char| !c.is_alphabetic()).next().is_some_and(|word| OUTPUTS.contains(&word))
+    })
+}
+
 /// `path` starts at the project, since the folders above that say nothing about it.
 pub fn is_checkpoint(path: &Path) -> bool {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_named_so = stem
         .rsplit(|c: char| !c.is_alphabetic())
         .find(|word| !word.is_empty())
-        .is_some_and(|word| STEMS.contains(&word));
+        .is_some_and(|word| STEMS.contains(&word) || (RESULTS.contains(&word) && is_output(path)));
     let is_hidden = path.iter().any(|part| part != ".." && part.as_encoded_bytes().starts_with(b"."));
     !is_hidden
         && (has_ending(path, &WEIGHTS)
@@ -34,10 +45,30 @@ pub fn is_checkpoint(path: &Path) -> bool {
 pub fn is_training_state(path: &Path) -> bool {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_progress = |word: &str| SERIES.contains(&word) || PROGRESS.contains(&word);
-    let is_model =
-        stem == "model" && path.extension().is_none_or(|kind| kind != "safetensors" && kind != "json");
+    // One that lies deeper, such as `models/vae/model.ckpt`, is a part that is only read.
+    let is_model = ["model", "weights"].contains(&&*stem)
+        && path.iter().count() <= 2
+        && path.extension().is_none_or(|kind| kind != "safetensors" && kind != "json");
+    let is_left_there =
+        is_output(path) && (!has_ending(path, &["json"]) || RESULTS.iter().any(|word| stem.ends_with(word)));
     is_checkpoint(path)
-        && (is_model || stem.split(|c: char| !c.is_alphabetic()).any(is_progress) || whole(path) != path)
+        && (is_model
+            || is_left_there
+            || stem.split(|c: char| !c.is_alphabetic()).any(is_progress)
+            || whole(path) != path)
+}
+
+/// The same for an absolute path outside the project, where the system's files, caches and data sets are.
+pub fn is_foreign_training_state(path: &Path) -> bool {
+    let is_installed = path.iter().any(|part| {
+        let part = part.as_encoded_bytes();
+        part.starts_with(b".") || part.ends_with(b"-packages")
+    });
+    let name = Path::new(path.file_name().unwrap_or_default());
+    let is_numbered =
+        path.parent().and_then(Path::file_name).is_some_and(|folder| series(folder.as_ref()) != folder);
+    let is_named_so = is_training_state(name) && (has_ending(name, &WEIGHTS) || is_of_a_series(name));
+    !is_installed && (is_named_so || (is_numbered && is_checkpoint(&Path::new("checkpoint").join(name))))
 }
 
 /// The numbered folder, such as `checkpoint-500`, that a file is part of. Otherwise it is the file.
@@ -79,7 +110,25 @@ mod tests {
         {
             assert!(is_training_state(name.as_ref()), "{name}");
         }
-        for name in ["processed/data.pt", "bert/model.safetensors", "checkpoints/sam_vit_h.pth"] {
+        for name in ["out/net.pth", "saved_models/policy.zip", "out/metrics.json", "weights.bin"] {
+            assert!(is_training_state(name.as_ref()), "{name}");
+        }
+        for (name, is_state) in [
+            ("/scratch/exp/ckpt.pt", true),
+            ("/scratch/checkpoint-5/trainer_state.json", true),
+            ("/sys/power/state", false),
+            ("/data/set/state.json", false),
+            ("/home/a/.cache/last.ckpt", false),
+            ("/work/bert/model.safetensors", false),
+        ] {
+            assert_eq!(is_foreign_training_state(name.as_ref()), is_state, "{name}");
+        }
+        for name in [
+            "checkpoints/vae/model.ckpt",
+            "processed/data.pt",
+            "bert/model.safetensors",
+            "checkpoints/sam_vit_h.pth",
+        ] {
             assert!(!is_training_state(name.as_ref()), "{name}");
         }
         assert_eq!(series("checkpoint-5/m.pt".as_ref()), series("checkpoint-10/m.pt".as_ref()));

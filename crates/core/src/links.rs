@@ -49,7 +49,7 @@ pub struct Links {
     pub point: Option<Point>,
 }
 
-/// What keeps a point of a sweep from getting another's result.
+/// What keeps a run, and above all a point of a sweep, from getting another's result.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Point {
     /// The working folder. This and the next paths start at the snapshot's top.
@@ -62,8 +62,9 @@ pub struct Point {
     pub named: BTreeSet<PathBuf>,
     /// The checkpoints that the user has chosen to start from.
     pub chosen: BTreeSet<PathBuf>,
-    /// Says which point has written each checkpoint that all of them can reach.
-    pub owners: PathBuf,
+    /// Says which point has written each checkpoint that all of them can reach. None for a single run, which
+    /// is only kept from the checkpoints that git ignores.
+    pub owners: Option<PathBuf>,
 }
 
 impl Links {

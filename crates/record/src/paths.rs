@@ -14,6 +14,8 @@ pub enum CodeFile {
     Archive,
     Digests,
     Version,
+    /// The versions whose work the run went on from, one a line.
+    EarlierVersions,
     Manifest,
     /// A whole snapshot that is to take the place of the record's.
     Next,
@@ -35,6 +37,7 @@ impl CodeFile {
             Self::Archive => "code.tar",
             Self::Digests => "code.digests",
             Self::Version => "code.version",
+            Self::EarlierVersions => "code.earlier",
             Self::Manifest => "code.json",
             Self::Next => "code.next",
             Self::Pruned => "pruned",

@@ -1,6 +1,7 @@
 //! Tells the user's edits from the other changes in a project's folder.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -37,6 +38,7 @@ impl Comparison {
 struct Judge<'a> {
     scope: &'a Scope,
     exports: Exports,
+    mentioned: BTreeSet<OsString>,
     /// When points were running.
     spans: Vec<RangeInclusive<Timestamp>>,
     /// They run in the project, or are told its path.
@@ -61,7 +63,12 @@ impl Judge<'_> {
             is_new || ((self.can_write || (path.is_absolute() && !is_named)) && kind != "json");
         let is_output =
             could_be_output && changed.is_some_and(|time| self.spans.iter().any(|span| span.contains(&time)));
-        !is_output && (is_named || !(is_litter || self.exports.cover(&whole, changed)))
+        // A file that the code mentions, and that was there before, is an input, whoever has written it.
+        let is_input = is_named
+            || (!is_new
+                && path.file_name().is_some_and(|name| self.mentioned.contains(name))
+                && kind != "log");
+        !is_output && (is_input || !(is_litter || self.exports.cover(&whole, changed)))
     }
 }
 
@@ -71,6 +78,7 @@ impl Sweep {
         let judge = Judge {
             scope,
             exports: Exports::of(&self.client.home),
+            mentioned: std::mem::take(&mut now.mentioned),
             spans: views().filter_map(|view| earlier::span(&view.launched.header, &view.state)).collect(),
             can_write,
         };

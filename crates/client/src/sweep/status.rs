@@ -46,6 +46,9 @@ pub struct PointStatus {
     pub metrics_incomplete: bool,
     /// The version of the code that it has. Points with the same version have the same code.
     pub code: Option<String>,
+    /// The versions that wrote files before it was resumed with new code.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub earlier_code: Vec<String>,
     /// None if it did not fit in the queue, or its record was removed.
     #[serde(flatten, serialize_with = "run_or_unsubmitted")]
     pub run: Option<Status>,
@@ -71,8 +74,18 @@ impl PointStatus {
             metrics: metrics.unwrap_or_default(),
             metrics_incomplete: has_gap == Some(true),
             code,
+            earlier_code: member
+                .view
+                .iter()
+                .flat_map(|view| snapshot::earlier_versions(&view.launched.record))
+                .collect(),
             run,
         })
+    }
+
+    /// Its versions in their order, as in `3f9a1c2+b7e04d1`.
+    pub fn versions(&self) -> String {
+        Vec::from_iter(self.earlier_code.iter().chain(&self.code).map(String::as_str)).join("+")
     }
 
     /// Its run's state, or `unsubmitted`.
@@ -141,7 +154,9 @@ impl FromStr for Goal {
 impl SweepStatus {
     /// Whether its points have not all run the same code.
     pub fn mixes_code(&self) -> bool {
-        BTreeSet::from_iter(self.points.iter().flat_map(|point| &point.code)).len() > 1
+        BTreeSet::from_iter(self.points.iter().flat_map(|point| point.earlier_code.iter().chain(&point.code)))
+            .len()
+            > 1
     }
 
     /// The names that any point has logged.

@@ -36,7 +36,12 @@ impl WorkFolder {
                 .and_then(|()| link(Path::new(CODE_DIR), &code.dir))
                 .map_err(with_path(&code.dir))?;
             plan.placement.work_dir = code.dir.to_string_lossy().into_owned();
-            plan.placement.links.iter_mut().for_each(|links| links.snapshot.clone_from(&code.dir));
+            if let Some(links) = &mut plan.placement.links {
+                links.snapshot.clone_from(&code.dir);
+                // The claim is what all points share.
+                let owners = links.point.iter_mut().flat_map(|point| &mut point.owners);
+                owners.for_each(|owners| *owners = Path::new(names::CLAIM_DIR).join(".owners"));
+            }
             return Ok(Self::OnClaim(code));
         }
         let dir = if is_in_place(plan) { std::env::current_dir()? } else { CODE_DIR.into() };

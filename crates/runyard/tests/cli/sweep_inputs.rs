@@ -185,3 +185,72 @@ fn a_point_reads_no_edit_through_an_absolute_path_but_may_add_to_what_points_wri
     let wider = sweep(&sandbox, r#"--keep-code --grid x=1,2,3 sh go.sh {x} "$PWD""#);
     wider.expect(1).says("values.json has changed since the sweep was submitted");
 }
+
+#[test]
+fn no_point_resumes_another_training_wherever_its_checkpoint_is() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", TRAIN);
+    sandbox.write("go.sh", "python3 train.py $1/ckpt.pt $1/ckpt.pt $2");
+    ["old/ckpt.pt", "../scratch/ckpt.pt"].iter().for_each(|trial| drop(sandbox.write(trial, "trial")));
+    sandbox.shell(r#"ln -s "$(realpath ../scratch)" linked"#).finish().expect(0);
+    for folder in [r#""$PWD/old""#, "linked", r#""$(realpath ../scratch)""#] {
+        sweep(&sandbox, &format!("--grid x=1 sh go.sh {folder} {{x}}"))
+            .expect(1)
+            .says("an earlier training has written");
+    }
+    assert_eq!(sandbox.read("old/ckpt.pt") + &sandbox.read("linked/ckpt.pt"), "trialtrial");
+    let outside = r#"sh go.sh "$(realpath ..)/fresh"#;
+    sweep(&sandbox, &format!(r#"--grid x=1,2 {outside}" {{x}}"#)).expect(1).says("another point has written");
+    let apart = format!(r#"--grid x=1,2 {outside}{{x}}" {{x}}"#);
+    sweep(&sandbox, &apart).expect(0);
+    sandbox.run(&["rm", "last"]).expect(0);
+    sweep(&sandbox, &apart).expect(1).says("an earlier training has written");
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_run_does_not_resume_a_trial_that_was_made_without_runyard() {
+    let target = crate::slurm::target();
+    target.sandbox.write(".gitignore", "out\n");
+    target.sandbox.write("train.py", TRAIN);
+    target.sandbox.write("go.sh", "python3 train.py out/net.pth out/net.pth new");
+    target.sandbox.write("out/net.pth", "trial");
+    target
+        .start(&["sh", "go.sh"])
+        .finish()
+        .expect(128 + nix::libc::SIGIO)
+        .says("this run would resume from out/net.pth");
+    for (flag, start) in [("--exclude", "afresh"), ("--include", "trial")] {
+        assert_eq!(target.start(&[flag, "out/net.pth", "sh", "go.sh"]).finish().id(), start);
+    }
+}
+
+#[test]
+fn an_input_that_runyard_wrote_or_that_lies_behind_a_link_is_compared_too() {
+    let sandbox = Sandbox::new();
+    sandbox.write("go.sh", "cat start.out data/part");
+    sandbox.write("../store/part", "1");
+    let make = |text: &str| {
+        drop(sandbox.shell(&format!(r#""$RUNYARD" run echo {text} >start.out"#)).finish().expect(0))
+    };
+    make("a");
+    sandbox.shell(r#"ln -s "$(realpath ../store)" data"#).finish().expect(0);
+    sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(0);
+    make("b");
+    sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(2).says("start.out");
+    make("a");
+    sandbox.write("../store/part", "22");
+    sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(2).says("data");
+}
+
+#[test]
+fn a_point_that_goes_on_with_new_code_shows_both_versions() {
+    let sandbox = Sandbox::new();
+    sandbox.write("go.sh", "echo half >progress; exit 1");
+    let old = sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).json()["points"][0]["code"].take();
+    sandbox.write("go.sh", "cat progress");
+    let new =
+        sweep(&sandbox, "--new-code --grid x=1 sh go.sh {x}").expect(0).json()["points"][0]["code"].take();
+    let table = sandbox.run(&["status", "last"]).stdout;
+    assert!(table.contains(&format!("{}+{}", old.as_str().unwrap(), new.as_str().unwrap())), "{table}");
+}

@@ -444,3 +444,29 @@ fn links_that_a_worker_made_to_its_files_lead_to_the_same_after_rm() {
     let read = sandbox.shell(&format!("cd {kept}; cat best all/5 all/used working-folder/latest")).finish();
     assert_eq!(read.expect(0).stdout, "model\nmodel\ngiven\nmodel\n");
 }
+
+#[test]
+fn a_copy_with_links_in_it_needs_nothing_of_the_run() {
+    let sandbox = Sandbox::new();
+    let job = r#"echo w >w; ln -s "$PWD/w" to-w; work=$PWD; cd "$RUNYARD_OUTPUT_DIR"; mkdir ck export; echo m >ck/5
+        ln -s "$PWD/ck/5" export/best; ln -s ../ck/5 export/last; ln -s "$work/w" export/w"#;
+    sandbox.write("job.sh", job);
+    let sweep = sandbox.run(&["sweep", "--json", "--grid", "x=1", "sh", "job.sh", "{x}"]).expect(0).json();
+    let id = sweep["points"][0]["id"].as_str().unwrap();
+    sandbox.run(&["cp", &format!("{id}:export"), "a"]).expect(0);
+    sandbox.run(&["cp", &format!("{id}:"), "b"]).expect(0);
+    sandbox.run(&["rm", "--output", id]).expect(0);
+    let read = sandbox.shell("cat a/* b/export/* b/working-folder/to-w | tr -d '\\n'").finish();
+    assert_eq!(read.stdout, "mmwmmww");
+}
+
+#[test]
+fn what_would_be_dropped_or_lost_in_a_container_is_refused() {
+    let sandbox = Sandbox::new();
+    let run = |rest: &str| {
+        sandbox.shell(&format!(r#""$RUNYARD" run --dry-run -b docker --image i {rest}"#)).finish()
+    };
+    run(r#"true --out "$PWD/out""#).expect(2).says("write it as ./out");
+    run(r#"--mount "$PWD:$PWD" true --out "$PWD/out""#).expect(0);
+    run("-o devices=/dev/null -o devices=/dev/zero true").expect(2).says("`devices` is given twice");
+}

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use runyard_core::checkpoints::{is_checkpoint, is_training_state, series, whole};
+use runyard_core::checkpoints::{is_checkpoint, is_foreign_training_state, is_training_state, series, whole};
 use runyard_core::links::Point;
 use runyard_core::paths::{normal, relative};
 
@@ -36,37 +36,32 @@ impl ReadChecker {
         if saves && let Some(loaded) = self.note_save(detacher, path) {
             return Some(resumed(point, &loaded));
         }
-        let Some(inner) = detacher.inner(path) else {
-            let inner = path
-                .strip_prefix(&detacher.links.root)
-                .ok()
-                .filter(|_| path.starts_with(&detacher.links.project))?;
-            return shared(detacher, point, path, inner, saves);
-        };
+        let Some(inner) = detacher.inner(path) else { return shared(detacher, point, path, saves) };
         let source = detacher.source_above(&inner);
         if saves {
-            return source.is_none().then(|| shared(detacher, point, path, &inner, true)).flatten();
+            return source.is_none().then(|| shared(detacher, point, path, true)).flatten();
         }
         let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
         let is_data = source.as_ref().is_some_and(|source| !detacher.links.is_never_copied(source))
             && inner.extension().is_none_or(|kind| kind != "pyc");
-        if is_data && time(file.ctime(), file.ctime_nsec()) > detacher.links.taken {
+        if point.owners.is_some() && is_data && time(file.ctime(), file.ctime_nsec()) > detacher.links.taken {
             return Some(format!(
                 "{} has changed since the sweep was submitted, and was too large to copy; use --new-code or --rerun",
                 relative(&inner, &point.folder).display()
             ));
         }
-        if !is_checkpoint(&inner) || inner.ancestors().any(|above| point.chosen.contains(above)) {
+        if !is_checkpoint(&inner) || is_chosen(point, &inner) || is_data_set(path) {
             return None;
         }
         if source.is_none() && point.copied.get(&inner) != Some(&(file.len(), file.mtime())) {
-            return shared(detacher, point, path, &inner, false);
+            return shared(detacher, point, path, false);
         }
         // A training that has nothing left to do saves nothing, so it cannot be caught later.
-        if would_resume(point, &inner) {
+        if point.may_train && is_training_state(&inner) && !point.named.contains(&inner) {
             return Some(resumed(point, &inner));
         }
-        if is_training_state(&inner) {
+        // A single run that names a checkpoint is meant to go on from it.
+        if point.owners.is_some() || !point.named.contains(&inner) {
             self.loaded.lock().ok()?.insert(series(&inner), inner);
         }
         None
@@ -101,11 +96,11 @@ fn edited_input(detacher: &Detacher, point: &Point, path: &Path, intent: PathInt
         intent,
         PathIntent::Overwrite | PathIntent::Replace | PathIntent::Append | PathIntent::Update
     );
-    let path = normal(path);
+    let (path, owners) = (normal(path), point.owners.as_ref()?);
     if !(writes || intent.reads()) || path.starts_with(&detacher.top) || copy_of(detacher, &path).is_none() {
         return None;
     }
-    let mark = point.owners.join(format!("{:016x}.written", shared_hash(&path)));
+    let mark = owners.join(format!("{:016x}.written", shared_hash(&path)));
     let is_written =
         mark.metadata().is_ok_and(|mark| time(mark.mtime(), mark.mtime_nsec()) > detacher.links.taken);
     if !is_written && intent.reads() && is_edited(detacher, &path) {
@@ -115,59 +110,88 @@ fn edited_input(detacher: &Detacher, point: &Point, path: &Path, intent: PathInt
             path.display()
         ));
     }
-    if writes && let Err(error) = fs::create_dir_all(&point.owners).and_then(|()| fs::write(&mark, "\n")) {
+    if writes && let Err(error) = fs::create_dir_all(owners).and_then(|()| fs::write(&mark, "\n")) {
         tracing::debug!(%error, "cannot note a write to {}", path.display());
     }
     None
 }
 
-fn would_resume(point: &Point, inner: &Path) -> bool {
-    point.may_train && is_training_state(inner) && !point.named.contains(inner)
+fn is_chosen(point: &Point, name: &Path) -> bool {
+    name.ancestors().any(|above| point.chosen.contains(above))
+}
+
+/// Hugging Face's `datasets` keeps a `state.json` too.
+fn is_data_set(path: &Path) -> bool {
+    path.with_file_name("dataset_info.json").exists()
 }
 
 fn resumed(point: &Point, loaded: &Path) -> String {
     let name = relative(whole(loaded), &point.folder).to_string_lossy().into_owned();
     let mut pattern = Vec::from_iter(name.chars().map(|c| if c.is_ascii_digit() { '*' } else { c }));
     pattern.dedup_by(|next, last| (*next, *last) == ('*', '*'));
+    let (pattern, run) = (String::from_iter(pattern), if point.owners.is_some() { "point" } else { "run" });
+    let again = if point.owners.is_some() { "--new-code " } else { "" };
     format!(
-        "this point would resume from {name}, which an earlier training left in the project; add `--new-code --exclude '{}'` \
-         to start afresh, or `--new-code --include {name}` to start each point from it",
-        String::from_iter(pattern)
+        "this {run} would resume from {name}, which an earlier training left in the project; add `{again}--exclude \
+         '{pattern}'` to start afresh, or `{again}--include {name}` to start from it"
     )
 }
 
 /// A link of the user's, or an absolute path, leads every point to the same file. The first to write it keeps it.
-fn shared(detacher: &Detacher, point: &Point, path: &Path, inner: &Path, saves: bool) -> Option<String> {
-    if !is_training_state(inner) || !(saves || point.may_train) {
+fn shared(detacher: &Detacher, point: &Point, path: &Path, saves: bool) -> Option<String> {
+    let (links, owners, path) = (&detacher.links, point.owners.as_ref()?, normal(path));
+    let in_project = path.strip_prefix(&links.root).ok().filter(|_| path.starts_with(&links.project));
+    let inner = detacher.inner(&path).or(in_project.map(Path::to_owned));
+    let is_state = inner.as_deref().map_or_else(|| is_foreign_training_state(&path), is_training_state);
+    if !is_state || !(saves || point.may_train) || is_data_set(&path) {
         return None;
     }
     let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
-    // runyard's home may lie in the project.
-    if real.starts_with(&detacher.top)
-        || point.owners.ancestors().nth(2).is_some_and(|home| real.starts_with(home))
-    {
+    // A run's id is on the path to its snapshot, and names its output folder.
+    let is_own = |folder: &Path| {
+        folder.parent().is_some_and(|all| all.ends_with("output"))
+            && detacher.top.iter().any(|part| folder.file_name() == Some(part))
+    };
+    if real.starts_with(&detacher.top) || real.ancestors().any(is_own) {
         return None;
     }
-    let claim = point.owners.join(format!("{:016x}", shared_hash(&real)));
-    let take = || fs::create_dir_all(&point.owners).and_then(|()| symlink(&detacher.top, &claim));
-    if saves && take().is_ok() {
+    let claim_of = |path: &Path| owners.join(format!("{:016x}", shared_hash(path)));
+    // A folder that was written under another name is claimed as a whole.
+    let claim = real.ancestors().take(2).map(claim_of).find(|claim| claim.is_symlink());
+    let owner = claim.as_ref().and_then(|claim| fs::read_link(claim).ok());
+    if owner.as_ref() == Some(&detacher.top) {
         return None;
     }
-    let (owner, entry) = (fs::read_link(&claim).ok()?, claim.symlink_metadata().ok()?);
-    let is_of_this_sweep = time(entry.mtime(), entry.mtime_nsec()) > detacher.links.taken;
-    // An earlier sweep's checkpoint may be named as the one to start from.
-    if owner == detacher.top || !(saves || is_of_this_sweep || would_resume(point, inner)) {
-        return None;
-    }
-    if owner.exists() && (real.exists() || (saves && is_of_this_sweep)) {
-        let fix =
-            if is_of_this_sweep { "or put the point's values in the path" } else { "or move that file away" };
+    let is_new = |file: fs::Metadata| time(file.mtime(), file.mtime_nsec()) > links.taken;
+    let is_of_this_sweep = claim.is_some_and(|claim| claim.symlink_metadata().is_ok_and(is_new));
+    let name = inner.as_deref().unwrap_or(&path);
+    let is_meant = [name, &path].iter().any(|name| point.named.contains(*name) || is_chosen(point, name));
+    let is_anothers = match owner {
+        _ if !real.exists() => false,
+        Some(owner) if saves => owner.exists(),
+        Some(_) => is_of_this_sweep || !is_meant,
+        None => !saves && !is_meant && !real.metadata().is_ok_and(is_new),
+    };
+    if is_anothers {
+        let (writer, fix) = match is_of_this_sweep {
+            true => ("another point", "or put the point's values in the path"),
+            false => {
+                ("an earlier training", "move that file away, or name it in the command to start from it")
+            }
+        };
         return Some(format!(
-            "another point has written {}; save under $RUNYARD_OUTPUT_DIR, {fix}",
+            "{writer} has written {}; save under $RUNYARD_OUTPUT_DIR, {fix}",
             real.display()
         ));
     }
-    if saves && let Err(error) = fs::remove_file(&claim).and_then(|()| take()) {
+    let take = |draft: &Path| symlink(&detacher.top, draft);
+    let claimed = saves.then(|| {
+        fs::create_dir_all(owners)?;
+        Ok::<_, std::io::Error>(
+            tempfile::Builder::new().make_in(owners, take)?.into_temp_path().persist(claim_of(&real))?,
+        )
+    });
+    if let Some(Err(error)) = claimed {
         tracing::debug!("cannot claim {}: {error}", real.display());
     }
     None

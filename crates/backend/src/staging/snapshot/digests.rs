@@ -33,6 +33,8 @@ pub struct Digests(BTreeMap<PathBuf, (u64, Option<String>)>);
 pub struct Fingerprint {
     pub digests: Digests,
     pub version: String,
+    /// The words of its scripts and commands that may be names of files.
+    pub mentioned: BTreeSet<OsString>,
 }
 
 impl Variables {
@@ -127,8 +129,20 @@ impl Snapshot {
                 .filter(|own| is_mentioned && own.is_relative() && !is_training_state(own));
             digests.0.extend(digest.map(|digest| (own.map_or(whole, Path::to_owned), digest)));
         }
+        // Another folder outside may be where points write.
+        let is_data = |path: &&PathBuf| {
+            let name = path.file_name().unwrap_or_default();
+            name.to_string_lossy().to_lowercase().contains("data") && names.contains(name)
+        };
+        for path in
+            self.outward.iter().chain(scope.named.iter().filter(|path| path.is_absolute())).filter(is_data)
+        {
+            if let Some(real) = self.root().join(path).canonicalize().ok().filter(|real| real.is_dir()) {
+                digests.0.insert(self.root().join(path), by_entries(&real));
+            }
+        }
         let version = digests.version();
-        Ok(Fingerprint { digests, version })
+        Ok(Fingerprint { digests, version, mentioned: names })
     }
 }
 

@@ -41,6 +41,13 @@ pub(super) fn file_names(text: &str, is_python: bool) -> impl Iterator<Item = &s
     starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c) && !".-".contains(c)).next())
 }
 
+/// The system's own folders hold no results.
+pub(super) fn has_absolute_path(text: &str) -> bool {
+    let words = text.split(|c: char| c.is_whitespace() || "=\"'".contains(c));
+    let mut tops = words.filter_map(|word| Some(word.strip_prefix('/')?.split_once('/')?.0));
+    tops.any(|top| top.starts_with(is_name) && !["bin", "dev", "etc", "proc", "sys", "usr"].contains(&top))
+}
+
 /// Whether a script goes to the project's own folder, or starts a Python that finds an editable install there.
 pub(super) fn leaves_snapshot(text: &str, here: &Path) -> bool {
     let drops_our_path = |line: &str| {

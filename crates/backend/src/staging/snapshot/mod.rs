@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use jiff::Timestamp;
+use runyard_core::checkpoints::{is_checkpoint, is_training_state};
 use runyard_core::links::{Links, UNREADABLE};
 pub use runyard_core::paths::{normal, relative};
 use runyard_host::Environment;
@@ -31,7 +32,9 @@ pub use self::digests::{Digests, Fingerprint, is_variable, version};
 pub use self::git::{commit, repository_of};
 pub use self::mentions::paths_above;
 pub use self::scan::{Rules, Writer};
-pub use self::working::{Manifest, is_missing, manifest, remove_code, settle, written, written_above};
+pub use self::working::{
+    Manifest, earlier_versions, is_missing, manifest, remove_code, settle, written, written_above,
+};
 pub(super) use self::working::{SHARED_FILES, stage, take_turn};
 
 const BIGGEST_NAMED: usize = 5;
@@ -94,8 +97,8 @@ pub struct Snapshot {
     environment: Environment,
     taken: Timestamp,
     may_use_project: bool,
-    /// A command or a script has the project's absolute path in it.
-    names_project: bool,
+    /// A command or a script has one, which may lead all points to the same files.
+    has_absolute_path: bool,
     /// It is worked out once for all the points of a sweep.
     point: std::sync::OnceLock<runyard_core::links::Point>,
     /// What `--include` matches.
@@ -203,13 +206,15 @@ impl Snapshot {
             self.root().join(PathBuf::from_iter(link.iter().take(shared + 1)))
         };
         let is_mounted = |link: &&PathBuf| self.reach == Reach::Container && !self.left_out.contains(*link);
-        let point = owners.map(|owners| self.point(owners));
+        let has_ignored_state = self.inputs.iter().chain(self.links.keys()).any(|path| is_checkpoint(path));
+        let point = (owners.is_some() || has_ignored_state).then(|| self.point(owners));
         let is_needed = self.may_use_project
             || !(self.links.is_empty() && self.partial.is_empty())
             || (self.reach.may_lack_files() && !self.outward.is_empty())
             || point.as_ref().is_some_and(|point| {
-                self.names_project || !point.copied.is_empty() || !self.outward.is_empty()
-            });
+                point.copied.keys().any(|path| owners.is_some() || is_training_state(path))
+            })
+            || (owners.is_some() && (self.has_absolute_path || !self.outward.is_empty()));
         is_needed.then(|| Links {
             root: self.root().to_owned(),
             partial: self.partial.clone(),

@@ -15,11 +15,11 @@ const TRAINING_CALLS: [&str; 7] =
     [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
 
 impl Snapshot {
-    pub(super) fn point(&self, owners: &Path) -> Point {
+    pub(super) fn point(&self, owners: Option<&Path>) -> Point {
         self.point.get_or_init(|| self.find_point(owners)).clone()
     }
 
-    fn find_point(&self, owners: &Path) -> Point {
+    fn find_point(&self, owners: Option<&Path>) -> Point {
         let (scope, text) = (&self.scope, |path: &PathBuf| mentions::source_text(&self.root().join(path)));
         let scripts =
             Vec::from_iter(scope.named.difference(&scope.mentioned).filter(|path| has_ending(path, &["py"])));
@@ -31,7 +31,13 @@ impl Snapshot {
             let file = self.root().join(path).symlink_metadata().ok()?;
             Some((path.clone(), (file.len(), file.mtime())))
         };
-        let copies = || self.files.keys().chain(&self.inputs).filter(|path| is_checkpoint(path));
+        let copies = || {
+            self.files
+                .keys()
+                .filter(|_| owners.is_some())
+                .chain(&self.inputs)
+                .filter(|path| is_checkpoint(path))
+        };
         let configurations = self.files.keys().filter(|path| has_ending(path, &["yaml", "yml", "gin"]));
         let mut words = BTreeSet::new();
         for text in configurations.filter_map(text) {
@@ -40,7 +46,15 @@ impl Snapshot {
         }
         let configured = copies().chain(self.links.keys().filter(|path| is_checkpoint(path)));
         let configured = configured.filter(|path| path.file_name().is_some_and(|name| words.contains(name)));
-        let named = BTreeSet::from_iter(scope.named.iter().chain(configured).cloned());
+        let mut named = BTreeSet::from_iter(scope.named.iter().chain(configured).cloned());
+        for text in self.files.keys().filter(|_| owners.is_some()).filter_map(text) {
+            let words = text.split(|c: char| c.is_whitespace() || "=\"',[]()".contains(c)).map(Path::new);
+            named.extend(
+                words
+                    .filter(|path| path.is_absolute() && is_checkpoint(path) && path.exists())
+                    .map(Path::to_owned),
+            );
+        }
         // Later checkpoints get other numbers, so one that is named with its number was meant.
         let numbered = named.iter().filter(|path| series(path) != **path);
         Point {
@@ -55,7 +69,7 @@ impl Snapshot {
                 .cloned()
                 .collect(),
             named,
-            owners: owners.to_owned(),
+            owners: owners.map(Path::to_owned),
         }
     }
 }

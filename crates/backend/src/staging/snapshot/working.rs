@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::links;
-use runyard_record::{CodeFile, Record, read_json, remove_tree, sync, with_path};
+use runyard_record::{CodeFile, Home, Record, read_json, remove_tree, sync, with_path};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{Digests, Scope, archive, mentions, relative};
+use super::{Digests, Scope, archive, mentions, relative, version};
 use crate::Reporter;
 
 /// What records with the same snapshot can link to. With the last, a snapshot is whole.
@@ -184,6 +184,7 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
         };
         once(CodeFile::Pruned, &|| repeat_deletions(record, &next, reporter))?;
         once(CodeFile::Cleared, &|| {
+            note_version(record, &next)?;
             remove_code(record).and_then(|_| make_way(record, &next, &manifest, reporter))
         })?;
         if record.code_dir().exists() {
@@ -203,6 +204,27 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
         }
     }
     remove_tree(next.dir())
+}
+
+/// The versions of the code that left files for a later version to go on from.
+pub fn earlier_versions(record: &Record) -> Vec<String> {
+    let text = fs::read_to_string(record.code_file(CodeFile::EarlierVersions)).unwrap_or_default();
+    text.lines().filter(|line| line.bytes().all(|byte| byte.is_ascii_hexdigit())).map(String::from).collect()
+}
+
+fn note_version(record: &Record, next: &Record) -> io::Result<()> {
+    let (mut versions, output_dir) = (earlier_versions(record), Home::of(record).output_dir(record.id()));
+    let has_files = || {
+        !written(record, Path::new("")).is_empty()
+            || fs::read_dir(output_dir).is_ok_and(|mut files| files.next().is_some())
+    };
+    match version(record) {
+        Some(old) if Some(&old) != version(next).as_ref() && !versions.contains(&old) && has_files() => {
+            versions.push(old);
+            fs_err::write(record.code_file(CodeFile::EarlierVersions), versions.join("\n"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A job that moves `todo/a` to `done/a` must not find it again. Code comes back, since that repairs a snapshot.

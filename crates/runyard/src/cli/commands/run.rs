@@ -204,6 +204,8 @@ impl Args {
         let mut submission = self.following.submission();
         submission.backend.clone_from(&self.backend);
         submission.options = super::options(&self.options);
+        let dropped = self.options.iter().filter(|(name, value)| submission.options[name] != **value);
+        submission.repeated_options = dropped.map(|(name, _)| name.clone()).collect();
         submission.call.clone_from(&self.call);
         if self.image.is_some() {
             ensure_images(&client, self.backend.as_deref())?;

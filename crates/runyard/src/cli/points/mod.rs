@@ -123,7 +123,7 @@ pub(super) fn best(status: &SweepStatus, goal: &Goal, json: bool) -> Result<()> 
     let score = point.metrics.get(&goal.metric).map(table::in_full).unwrap_or_default();
     let written =
         run.work_dir.as_ref().map(|folder| ["working folder".to_owned(), folder.display().to_string()]);
-    let code = point.code.clone().filter(|_| status.mixes_code()).map(|code| ["code".to_owned(), code]);
+    let code = status.mixes_code().then(|| ["code".to_owned(), point.versions()]);
     let rows = [
         ["run".to_owned(), run.id.clone()],
         ["values".to_owned(), values(point)],

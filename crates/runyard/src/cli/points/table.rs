@@ -53,7 +53,7 @@ pub(in crate::cli) fn table(status: &SweepStatus) -> io::Result<()> {
             point.state(),
             run.and_then(|run| run.elapsed()).map(print::duration).unwrap_or_default(),
         ]);
-        row.extend(mixes_code.then(|| point.code.clone().unwrap_or_default()));
+        row.extend(mixes_code.then(|| point.versions()));
         row.extend(metrics.iter().map(|name| point.metrics.get(*name).map(in_brief).unwrap_or_default()));
         row.extend(cause(point).map(String::from));
         row.iter().map(|cell| cell.chars().take(CELL_CHARS).collect()).collect()
@@ -90,7 +90,7 @@ pub(in crate::cli) fn csv(status: &SweepStatus) -> io::Result<()> {
         let logged = metrics.iter().map(|name| point.metrics.get(*name).map(in_full).unwrap_or_default());
         own.map(Option::unwrap_or_default)
             .into_iter()
-            .chain(mixes_code.then(|| point.code.clone().unwrap_or_default()))
+            .chain(mixes_code.then(|| point.versions()))
             .chain(has_gaps.then(|| point.metrics_incomplete.to_string()))
             .chain(point.values.values().cloned())
             .chain(logged)

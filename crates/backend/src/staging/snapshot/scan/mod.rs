@@ -115,16 +115,15 @@ impl Snapshot {
         let (commit, variables) =
             (repository.and_then(|top| git::commit(rules.environment, top)), rules.variables.clone());
         let sources = snapshot.files.keys().filter_map(|path| mentions::source_text(&scope.root.join(path)));
-        let (mut may_use_project, mut names_project) = (false, false);
-        for text in sources.chain([variables.commands.clone()]).take_while(|_| !rules.reach.may_lack_files())
-        {
-            may_use_project |= mentions::leaves_snapshot(&text, &here);
-            names_project |= text.contains(&*repository.unwrap_or(&here).to_string_lossy());
+        let (mut may_use_project, mut has_absolute_path) = (false, false);
+        for text in sources.chain([variables.commands.clone()]) {
+            may_use_project |= !rules.reach.may_lack_files() && mentions::leaves_snapshot(&text, &here);
+            has_absolute_path |= mentions::has_absolute_path(&text);
         }
         Ok(Self {
             may_use_project,
             environment: rules.environment.clone(),
-            names_project,
+            has_absolute_path,
             repository: repository.map(Path::to_owned),
             commit,
             variables,

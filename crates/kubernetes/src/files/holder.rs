@@ -31,7 +31,7 @@ use crate::pod;
 pub(super) const HELD_DIR: &str = "/runyard/held";
 /// Holds the pod's own address.
 pub(super) const ADDRESS_VARIABLE: &str = "RUNYARD_POD_ADDRESS";
-const INHERIT_TRIES: usize = 5;
+const INHERIT_TRIES: usize = 3;
 const BLOCK_BYTES: usize = 1 << 20;
 /// How long the other end may take over one block.
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);

@@ -190,7 +190,7 @@ fn a_point_reads_no_edit_through_an_absolute_path_but_may_add_to_what_points_wri
 fn no_point_resumes_another_training_wherever_its_checkpoint_is() {
     let sandbox = Sandbox::new();
     sandbox.write("train.py", TRAIN);
-    sandbox.write("go.sh", "python3 train.py $1/ckpt.pt $1/ckpt.pt $2");
+    sandbox.write("go.sh", r#"python3 train.py "$1/ckpt.pt" "$1/ckpt.pt" $2"#);
     ["old/ckpt.pt", "../scratch/ckpt.pt"].iter().for_each(|trial| drop(sandbox.write(trial, "trial")));
     sandbox.shell(r#"ln -s "$(realpath ../scratch)" linked"#).finish().expect(0);
     for folder in [r#""$PWD/old""#, "linked", r#""$(realpath ../scratch)""#] {

@@ -62,7 +62,10 @@ fn a_successor_that_cannot_have_the_files_starts_no_worker() {
     // The pod hands its files over, and the pod that then holds them is lost before a successor comes.
     suspend(true);
     kubectl(&["wait", "--for=delete", "--timeout=200s", &format!("pod/{name}")], "");
-    kubectl(&["delete", "pod", "-l", &format!("job-name={id}-files")], "");
+    let holders = processes_with("\0files\0hold\0");
+    let own =
+        processes_with(&format!("RUNYARD_POD={id}-files")).into_iter().find(|pid| holders.contains(pid));
+    kill(Pid::from_raw(own.unwrap()), Signal::SIGKILL).unwrap();
     suspend(false);
     target.sandbox.run(&["wait", &id]).expect(125).says("-o output_claim=NAME");
     expect_cause(&target, "node-lost", &format!("the files of the pod {name} are lost"));

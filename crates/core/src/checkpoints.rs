@@ -10,6 +10,7 @@ const OTHERS: [&str; 10] = ["bin", "distcp", "index", "joblib", "json", "npz", "
 const STEMS: [&str; 8] = ["agent", "best", "last", "latest", "model", "policy", "state", "weights"];
 /// In a folder of output, a script that finds one of these may take its work for done.
 const RESULTS: [&str; 4] = ["done", "metrics", "result", "results"];
+const DATA: [&str; 6] = ["cache", "data", "embed", "feature", "token", "vocab"];
 const OUTPUTS: [&str; 6] = ["out", "output", "outputs", "results", "runs", "saved"];
 const PROGRESS: [&str; 6] = ["best", "epoch", "last", "latest", "state", "step"];
 const SERIES: [&str; 3] = ["ckpt", "checkpoint", "snapshot"];
@@ -49,8 +50,9 @@ pub fn is_training_state(path: &Path) -> bool {
     let is_model = ["model", "weights"].contains(&&*stem)
         && path.iter().count() <= 2
         && path.extension().is_none_or(|kind| kind != "safetensors" && kind != "json");
-    let is_left_there =
-        is_output(path) && (!has_ending(path, &["json"]) || RESULTS.iter().any(|word| stem.ends_with(word)));
+    let is_left_there = is_output(path)
+        && !DATA.iter().any(|word| stem.contains(word))
+        && (!has_ending(path, &["json"]) || RESULTS.iter().any(|word| stem.ends_with(word)));
     is_checkpoint(path)
         && (is_model
             || is_left_there
@@ -124,6 +126,7 @@ mod tests {
             assert_eq!(is_foreign_training_state(name.as_ref()), is_state, "{name}");
         }
         for name in [
+            "out/embeddings.pt",
             "checkpoints/vae/model.ckpt",
             "processed/data.pt",
             "bert/model.safetensors",

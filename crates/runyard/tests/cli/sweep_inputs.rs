@@ -254,3 +254,21 @@ fn a_point_that_goes_on_with_new_code_shows_both_versions() {
     let table = sandbox.run(&["status", "last"]).stdout;
     assert!(table.contains(&format!("{}+{}", old.as_str().unwrap(), new.as_str().unwrap())), "{table}");
 }
+
+#[test]
+fn a_point_may_remove_its_old_checkpoints_and_start_from_a_folder_that_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.write("out/teacher/model.safetensors", "weights");
+    sandbox.write(
+        "train.py",
+        "import os, shutil, sys
+open(sys.argv[2] + '/model.safetensors').read()
+own = sys.argv[3] + '/checkpoint-4'
+if os.path.exists(own): shutil.rmtree(own)
+else: os.makedirs(own); open(own + '/model.pt', 'w').close(); sys.exit(1)",
+    );
+    let job = r#"--grid x=1 train.py --init out/teacher "$(realpath ..)/scratch{x}""#;
+    sweep(&sandbox, job).expect(1);
+    sandbox.write("edit.py", "");
+    sweep(&sandbox, &format!("--new-code {job}")).expect(0);
+}

@@ -167,7 +167,8 @@ fn shared(detacher: &Detacher, point: &Point, path: &Path, saves: bool) -> Optio
     let name = inner.as_deref().unwrap_or(&path);
     let is_meant = [name, &path].iter().any(|name| point.named.contains(*name) || is_chosen(point, name));
     let is_anothers = match owner {
-        _ if !real.exists() => false,
+        // A folder is opened to be listed or removed.
+        _ if !real.exists() || (!saves && real.is_dir()) => false,
         Some(owner) if saves => owner.exists(),
         Some(_) => is_of_this_sweep || !is_meant,
         None => !saves && !is_meant && !real.metadata().is_ok_and(is_new),

@@ -9,14 +9,26 @@ use runyard_core::checkpoints::{is_checkpoint, series};
 use runyard_core::links::Point;
 use runyard_core::paths::has_ending;
 
-use super::{Snapshot, mentions};
+use super::{Snapshot, mentions, normal, relative};
 
 const TRAINING_CALLS: [&str; 7] =
     [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
+const STARTING_OPTIONS: [&str; 5] = ["base_model", "init", "name_or_path", "pretrained", "teacher"];
 
 impl Snapshot {
     pub(super) fn point(&self, owners: Option<&Path>) -> Point {
         self.point.get_or_init(|| self.find_point(owners)).clone()
+    }
+
+    /// The folders that the command gives as a model to start from, as `--init out/teacher` does.
+    fn starting_folders(&self) -> Vec<PathBuf> {
+        let words = Vec::from_iter(self.variables.commands.split(|c: char| c.is_whitespace() || c == '='));
+        let pairs =
+            words.windows(2).filter(|pair| STARTING_OPTIONS.iter().any(|name| pair[0].contains(name)));
+        let folders =
+            pairs.filter(|pair| !pair[1].is_empty()).map(|pair| normal(&self.scope.here().join(pair[1])));
+        let folders = folders.filter(|folder| folder.is_dir() && !self.scope.here().starts_with(folder));
+        folders.flat_map(|folder| [relative(&folder, self.root()), folder]).collect()
     }
 
     fn find_point(&self, owners: Option<&Path>) -> Point {
@@ -55,6 +67,8 @@ impl Snapshot {
                     .map(Path::to_owned),
             );
         }
+        let inherited = self.variables.inherited.values().map(PathBuf::from);
+        named.extend(inherited.filter(|path| path.is_absolute() && is_checkpoint(path) && path.is_file()));
         // Later checkpoints get other numbers, so one that is named with its number was meant.
         let numbered = named.iter().filter(|path| series(path) != **path);
         Point {
@@ -67,6 +81,7 @@ impl Snapshot {
                 .filter(|path| is_checkpoint(path))
                 .chain(numbered)
                 .cloned()
+                .chain(self.starting_folders())
                 .collect(),
             named,
             owners: owners.map(Path::to_owned),

@@ -67,10 +67,11 @@ fn the_submitters_variables_arrive_and_are_in_no_command_line() {
 #[test]
 #[ignore = "needs ssh hosts"]
 fn an_unreachable_host_leaves_nothing_on_the_others() {
-    let target = target();
+    let mut target = target();
     let hosts = hosts_with_second("ssh://127.0.0.1:1");
+    let reachable = std::mem::replace(&mut target.flags[5], hosts.clone());
     target
-        .start(&["-o", &hosts, "-j", "2x1", "true"])
+        .start(&["-j", "2x1", "true"])
         .finish()
         .expect(125)
         .says("cannot reach ssh://127.0.0.1:1")
@@ -78,7 +79,7 @@ fn an_unreachable_host_leaves_nothing_on_the_others() {
     expect_no_trace(&target.sandbox);
     let doctor = |hosts: &str| target.sandbox.run(&["doctor", "ssh", "-o", &target.flags[3], "-o", hosts]);
     assert!(doctor(&hosts).expect(1).stdout.contains("work with no prompt"));
-    assert!(doctor(&target.flags[5]).expect(0).stdout.contains("host(s) answer"));
+    assert!(doctor(&reachable).expect(0).stdout.contains("host(s) answer"));
 }
 
 #[test]

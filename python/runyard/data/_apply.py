@@ -48,6 +48,9 @@ class Apply(Step):
     def functions(self) -> list[Function]:
         return [self.function]
 
+    def may_widen(self) -> bool:
+        return self.method != "filter" and self.schema is None
+
     def is_arrow(self) -> bool:
         return self.method != "filter" or self.inputs[0].is_arrow()
 
@@ -65,7 +68,8 @@ class Apply(Step):
                 with task.blame(self.label):
                     schema = task.inferred[self.identity] = self.widened(schema, first[0].schema)
             tables = itertools.chain(first, tables)
-        return Stream(schema, task.blamed(self._conformed(task, tables, schema), self.label))
+        batches = task.blamed(self._conformed(task, tables, schema), self.label)
+        return Stream(schema, task.to_its_end(batches) if self.may_widen() else batches)
 
     def widened(self, schema: Any, other: Any) -> Any:
         other = _arrow.bare(other)

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 from .._errors import BadInput
 from . import _files
 from ._files import INCOMPLETE, S3
-from ._store import draft_of, sync, write_whole
+from ._store import draft_of, sync, token, write_whole
 
 MANIFEST = ".runyard-files.json"
+CLAIM = ".runyard-writer-"
 S3_KEY_BYTES = 1024
 # No other name is deleted, whatever a manifest says.
 NAME = r"part-(\d+)-[0-9a-f]{16}\.(?:parquet|jsonl|csv)(?:\.gz|\.zst)?"
@@ -178,6 +179,32 @@ class Destination:
                 with contextlib.suppress(OSError):
                     fcntl.flock(folder, fcntl.LOCK_EX)
             yield
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[str]:
+        """No lock keeps out a job on another host, so the later one takes the earlier's claim.
+
+        It reads the manifest only then, and so sees all that was recorded under that claim.
+        """
+        claim = CLAIM + token()
+        self.write(claim, b"")
+        try:
+            for name in self.sizes():
+                if name.startswith(CLAIM) and name != claim:
+                    self.delete(name)
+            yield claim
+        finally:
+            with contextlib.suppress(OSError):
+                self.delete(claim)
+
+    def has(self, name: str) -> bool:
+        """It opens the file, since NFS may answer other questions from its cache."""
+        system, path = _files.file_system(f"{self.location}/{name}")
+        try:
+            system.open_input_file(path).close()
+        except FileNotFoundError:
+            return False
+        return True
 
     def write(self, name: str, data: bytes) -> None:
         if self.is_local:

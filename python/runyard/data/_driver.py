@@ -12,14 +12,14 @@ from concurrent.futures import BrokenExecutor, Future, wait
 from typing import TYPE_CHECKING, Any
 
 from .._errors import BadInput
-from . import _explain, _graph, _inspection, _opened
+from . import _explain, _files, _graph, _inspection, _opened
 from ._errors import StepFailed
 from ._progress import Progress
 from ._publish import Publish
 from ._rewrites import Rewrites
 from ._scans import Scan, Stored
 from ._stages import Compute, Stage, Work
-from ._steps import Step
+from ._steps import Sql, Step
 from ._store import Store, digest, token
 from ._validate import validate
 
@@ -59,12 +59,17 @@ class Driver:
     def check_writes(self, targets: Sequence[Step]) -> None:
         """Before any work is done for them."""
         steps = _graph.in_order(targets)
-        for scan in (it for it in steps if isinstance(it, Scan) and self.store.is_named):
-            self._rewrites.note_read(scan.source.files)
         writes = [it for it in steps if isinstance(it, _graph.Write) and not _graph.stored(it)]
         for write in (it for it in writes if not it.delivery.key):
+            if self.store.is_named and write.delivery.mode != "overwrite":
+                self._restore_input(write)
             lineage = _lineage(write) if self.store.is_named else None
             write.delivery.key = self.numbered(write.delivery.folder.real_location(), lineage)
+        for step in steps if self.store.is_named else ():
+            if isinstance(step, Scan):
+                self._rewrites.note_read(step.source.files)
+            elif isinstance(step, Sql):
+                self._rewrites.note_read(_files.named_in(step.text))
         deliveries = [write.delivery for write in writes]
         for delivery in deliveries:
             place = delivery.folder.real_location()
@@ -85,6 +90,21 @@ class Driver:
                 delivery.check({it.key for it in deliveries})
             except OSError as error:
                 raise BadInput(f"cannot write to {place}: {error}") from None
+
+    def _restore_input(self, write: _graph.Write) -> None:
+        """If an earlier run has made this write, what it and later ones added is not its input."""
+        added, folder = self._rewrites.names_ahead(self.written), write.delivery.folder
+        scans = (it for it in _graph.in_order([write]) if isinstance(it, Scan))
+        sources = {it: it.source for it in scans if added and not _graph.stored(it)}
+        for scan, source in sources.items():
+            if 0 < len((earlier := source.without(added)).files) < len(source.files):
+                scan.source = earlier
+        if sources:
+            likeness = digest((folder.real_location(), _lineage(write)))
+            key = digest(self.store.job, likeness, self._counts[likeness] + 1)
+            if key not in folder.manifest().writes:
+                for scan, source in sources.items():
+                    scan.source = source
 
     def run(self, leaves: Sequence[Step], duckdb_version: str) -> None:
         if not sys.exc_info()[1]:

@@ -6,34 +6,27 @@ that an aggregate picks. Anything else that a step computes from it is a number.
 
 from __future__ import annotations
 
-from typing import Any, Optional
+from collections.abc import Sequence
+from typing import Any
 
-from .._errors import BadInput
-from . import _graph, _syntax
+from . import _graph, _syntax, _units
 from ._apply import Apply
 from ._graph import Group, Join, Table, Union, Write
 from ._scans import Scan
 from ._sources import Duration, ParquetFiles
+from ._sql import VARIABLES, identifier
 from ._steps import Sql, Step
-
-# A frame's columns, in lower case, as far as they are known. OTHERS is there if it may have more.
-Columns = dict[str, Optional[Duration]]
-OTHERS = "*"
-WITH_UNIT = ("sum", "min", "max", "first", "last", "any_value", "mode", "arg_min", "arg_max")
+from ._units import OTHERS, Columns
 
 
-def check_units(step: Union | Join) -> None:
-    """Counts must have one unit where two frames meet."""
-    sides = [_durations(it) for it in step.inputs]
-    if isinstance(step, Join):
-        for keys in zip(*step.pairing.keys):
-            left, right = (side.get(key.strip('"').lower()) for side, key in zip(sides, keys))
-            if left and right:
-                right.check_like(left)
-        return
-    seen: dict[str, Duration] = {}
-    for name, own in (item for side in sides for item in side.items()):
-        own.check_like(seen.setdefault(name, own))
+def followed(targets: Sequence[Step]) -> dict[Step, Columns]:
+    """Raises where counts of two units would meet, or a step would lose their unit."""
+    steps = _graph.in_order(targets, past_stored=True)
+    columns: dict[Step, Columns] = {}
+    if any(getattr(it.source, "durations", None) for it in steps if isinstance(it, Scan)):
+        for step in steps:
+            columns[step] = _columns(step, [columns[it] for it in step.inputs])
+    return columns
 
 
 def kinds(step: Step) -> dict[str, Any]:
@@ -46,78 +39,69 @@ def written(write: Write) -> dict[str, Any]:
     layout, found = write.delivery.layout, _durations(write.inputs[0])
     for name, own in found.items():
         if layout.format != "parquet" or name in map(str.lower, layout.partition_by):
-            raise BadInput(
-                f"the column {name!r} is {own.kind} in {own.path}, and {write.label} would write "
-                "counts with no unit\n  help: say what they are with map, as in "
-                f'"* replace ({name}::bigint as {name})" for the counts, or with a function such '
-                f"as to_microseconds({name}) for an interval"
-            )
+            raise own.lost(name, f"{write.label} would write")
     return {name: own.kind for name, own in found.items()}
 
 
 def _durations(last: Step) -> dict[str, Duration]:
-    steps = _graph.in_order([last], past_stored=True)
-    if not any(getattr(it.source, "durations", None) for it in steps if isinstance(it, Scan)):
-        return {}
-    columns: dict[Step, Columns] = {}
-    for step in steps:
-        columns[step] = _columns(step, [columns[it] for it in step.inputs])
-    return {name: it for name, it in columns[last].items() if it}
+    found = {name: it for name, it in followed([last]).get(last, {}).items() if it}
+    for own in (it for it in found.values() if it.doubted_by):
+        how = f"{own.doubted_by} puts it after columns whose names are unknown, so it would give"
+        raise own.lost(own.name, how)
+    return found
 
 
 def _columns(step: Step, inputs: list[Columns]) -> Columns:
-    if isinstance(step, Scan) and isinstance(step.source, ParquetFiles) and step.source.is_surveyed:
-        source = step.source
-        names = [*(it for own in source.names for it in own), *map(str.lower, source.hive)]
-        own: Columns = {name: source.durations.get(name) for name in names}
-        return _selected(f"select {source.projection(names)} from {_syntax.TABLE}", own)
+    if isinstance(step, Scan):
+        return _read(step)
     if isinstance(step, Table):
         return dict.fromkeys(map(str.lower, step.table.column_names))
-    if isinstance(step, Sql) and not step.is_filter:
-        query = step.plain_query()
-        return _selected(query, inputs[0]) if query else {OTHERS: None}
+    if isinstance(step, Sql):
+        tables = {f"{_syntax.TABLE}{place}": it for place, it in enumerate(inputs)}
+        query = step.template.fill(list(tables), dict.fromkeys(VARIABLES, 0))
+        return _units.selected(query, tables, step.label, step.udf_names)
     if isinstance(step, Group) and step.grouping.aggregates:
-        keys = {key.lower(): inputs[0].get(key.lower()) for key in step.grouping.keys}
-        return {**_selected(step.grouping.query(), inputs[0]), **keys}
-    if isinstance(step, Join) and not step.pairing.only_filters():
-        left, right = inputs
-        suffix = step.pairing.suffix.lower()
-        # Where the left's names are unknown, so are those that the right's columns get.
-        added = {k + suffix * (k in left): it for k, it in right.items() if OTHERS not in left}
-        return {**added, **left}
+        places = {str(place): name for place, name in enumerate(inputs[0], 1)}
+        keys = (places.get(it.strip(), it) for it in step.grouping.keys)
+        items = [identifier(it) if it.lower() in inputs[0] else it for it in keys]
+        listed = "\n, ".join([*items, step.grouping.aggregates])
+        query = f"select {listed}\nfrom {_syntax.TABLE}"
+        return _units.selected(query, {_syntax.TABLE: inputs[0]}, step.label)
+    if isinstance(step, Join):
+        return _joined(step, *inputs)
     if isinstance(step, Union):
-        return {k: next((it[k] for it in inputs if it.get(k)), None) for own in inputs for k in own}
-    if not inputs or (isinstance(step, Apply) and step.method != "filter"):
-        return {OTHERS: None}
+        return _units.united(inputs)
+    if isinstance(step, Apply) and step.method != "filter":
+        return dict.fromkeys([OTHERS] if step.schema is None else map(str.lower, step.schema.names))
     return inputs[0]
 
 
-def _argument(call: dict[str, Any]) -> str:
-    """The column that is its first one, if any is."""
-    first = (call.get("children") or call.get("arguments") or [{}])[0]
-    names = first.get("expression", first).get("column_names", [])
-    return str(names[0]).lower() if len(names) == 1 else ""
+def _read(scan: Scan) -> Columns:
+    from ._text import TextFiles
+
+    source = scan.source
+    if isinstance(source, ParquetFiles) and source.is_surveyed:
+        names = [*(it for own in source.names for it in own), *map(str.lower, source.hive)]
+        own: Columns = {name: source.durations.get(name) for name in names}
+        query = f"select {source.projection(names)} from {_syntax.TABLE}"
+        return _units.selected(query, {_syntax.TABLE: own}, scan.label)
+    if isinstance(source, TextFiles) and source.is_surveyed and not source.gives_skipped:
+        return dict.fromkeys(map(str.lower, [*source.types, *source.hive, *source.file_column()]))
+    return {OTHERS: None}
 
 
-def _selected(query: str, columns: Columns) -> Columns:
-    select = _syntax.parse(query)
-    if not select or not _syntax.is_of_one_table(select):
-        return {OTHERS: None}
-    found: Columns = {}
-    for item in select["select_list"]:
-        own: Columns = {item["alias"].lower(): None}
-        if _syntax.function_of(item) in WITH_UNIT and (inner := _argument(item)):
-            named = {**select, "select_list": [item]}
-            own = {_syntax.output_names(named)[0].lower(): columns.get(inner)}
-        elif item["class"] == "COLUMN_REF":
-            name = item["column_names"][-1].lower()
-            is_column = item["column_names"][:-1] in ([], [_syntax.TABLE])
-            own = {item["alias"].lower() or name: columns.get(name) if is_column else None}
-        elif item["class"] == "STAR" and not any(map(item.get, ("columns", "rename_list", "expr"))):
-            left_out = {str(it).lower() for it in item["exclude_list"]}
-            own = {name: it for name, it in columns.items() if name not in left_out}
-            own |= dict.fromkeys(it["key"].lower() for it in item["replace_list"])
-        elif not item["alias"]:
-            own = {OTHERS: None}
-        found = {**own, **found}
-    return found
+def _joined(join: Join, left: Columns, right: Columns) -> Columns:
+    pairing = join.pairing
+    keys = [[key.strip('"').lower() for key in side] for side in pairing.keys]
+    for ours, theirs in zip(*keys):
+        if (first := left.get(ours)) and (second := right.get(theirs)):
+            second.check_like(first)
+    found = dict(left)
+    for name, own in () if pairing.only_filters() else right.items():
+        if pairing.is_shared and name in keys[0]:
+            found[name] = left.get(name) or own
+        elif name in left and name != OTHERS:
+            found[name + pairing.suffix.lower()] = own
+        else:
+            found[name] = own._replace(doubted_by=join.label) if own and OTHERS in left else own
+    return dict(sorted(found.items(), key=lambda item: item[0] == OTHERS))

@@ -18,12 +18,13 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import pyarrow as pa
 
 from .._pickling import UNPICKLABLE, Pickler
+from ._lookups import is_only_looked_up
 from ._opened import paths_in
 from ._store import token
 
@@ -97,6 +98,26 @@ class StablePickler(Pickler):
             path = os.path.expanduser(text) if first == "~" else text  # noqa: PTH111
             if os.path.lexists(path):
                 self._paths.add(path)
+
+    def reducer_override(self, value: object) -> object:
+        """A dict that was made from a set has another order in each run."""
+        reduced = super().reducer_override(value)
+        if not (isinstance(value, FunctionType) and isinstance(reduced, tuple)):
+            return reduced
+        code, slots = value.__code__, reduced[2][1]
+
+        def stable(name: str, it: Any) -> Any:
+            if type(it) is dict and is_only_looked_up(name, code):
+                return sorted(it.items(), key=lambda item: repr(item[0]))
+            return it
+
+        slots["__globals__"] = {k: stable(k, it) for k, it in slots["__globals__"].items()}
+        cells = dict(zip(code.co_freevars, slots["__closure__"] or ()))
+        for name, cell in cells.items():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                cells[name] = stable(name, cell.cell_contents)
+        slots["__closure__"] = cells
+        return reduced
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)

@@ -9,10 +9,11 @@ import pickle
 import re
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._pickling import UNPICKLABLE, TrackingPickler, unsendable
+from ._isolation import may_remember
 
 # So many stay loaded in a worker, each with its model.
 KEPT = 8
@@ -40,8 +41,17 @@ class Pickle(list[Part]):
 class SeparatePickler(TrackingPickler):
     """Without cloudpickle's id of a class, by which two steps would share it and its variables."""
 
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        # Those that it refers to by name.
+        self.modules: set[str] = set()
+
     def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif reduced is NotImplemented and callable(value):
+            self.modules.add(str(getattr(value, "__module__", None) or "builtins"))
         if not (isinstance(value, type) and isinstance(reduced, tuple)):
             return reduced
         build, arguments, *rest = reduced
@@ -72,6 +82,8 @@ class Function:
         self.name = getattr(getattr(target, "func", target), "__name__", type(target).__name__)
         # The files and folders that it names, as its fingerprint has found them.
         self.paths: set[str] = set()
+        # Whether it uses one that may remember rows.
+        self.uses_modules = False
         self._pickles: list[Pickle] = []
         self._fingerprints: list[str] = []
         # In the order of the pickles. Each is None once it has been added.
@@ -84,7 +96,7 @@ class Function:
 
     def _add(self, value: object) -> None:
         pickled = Pickle()
-        pickler = SeparatePickler(pickled)  # type: ignore[arg-type]
+        pickler = SeparatePickler(pickled)
         try:
             pickler.dump(value)
             undefined = [(it, name) for it in pickler.by_value for name in _undefined(it)]
@@ -92,6 +104,8 @@ class Function:
         except UNPICKLABLE as error:
             raise unsendable(self.name, error) from error
         self._pickles.append(pickled)
+        imported = (name for it in pickler.by_value for name in _names(it.__code__, "IMPORT_NAME"))
+        self.uses_modules |= any(map(may_remember, {*pickler.modules, *imported} - {"__main__"}))
         self._undefined += undefined
         if self._with_fingerprint:
             from ._fingerprint import fingerprint
@@ -136,13 +150,18 @@ class Function:
         return loaded.target
 
 
-def _globals(code: CodeType) -> Iterator[str]:
+def forget(plan: str) -> None:
+    for key in [it for it in _loaded if it[0] == plan]:
+        del _loaded[key]
+
+
+def _names(code: CodeType, operation: str) -> Iterator[str]:
     for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
+        if instruction.opname == operation:
             yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _globals(constant)
+            yield from _names(constant, operation)
 
 
 def _cells(function: FunctionType) -> dict[str, Any]:
@@ -155,7 +174,7 @@ def _value(function: FunctionType, name: str) -> Any:
 
 
 def _undefined(function: FunctionType) -> Iterator[str]:
-    for name in dict.fromkeys([*_globals(function.__code__), *_cells(function)]):
+    for name in dict.fromkeys([*_names(function.__code__, "LOAD_GLOBAL"), *_cells(function)]):
         try:
             _value(function, name)
         except (KeyError, ValueError):

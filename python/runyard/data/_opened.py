@@ -32,6 +32,7 @@ SYSTEM = re.compile(r"/(dev(?!/shm/)|etc|proc|run|sys)/")
 NO_DATA = re.compile(r"/(\.[^/]*|__pycache__|node_modules|(site|dist)-packages)$")
 # A path within a command or a query, up to any wildcard.
 PATH_IN_TEXT = re.compile(r"(?:(?<![\w/.:*}])|(?<=file://))(?:~|\.\.)?/[\w.][\w./=@+-]*")
+FOLDER_IN_VALUE = re.compile(r"^(?:file://)?(?P<folder>(?:\.\.)?/[^\n\x00]+)/")
 # How a path was used. TREE is for all below it, and ALIKE for all with its suffix beside it.
 READ, WRITTEN, ASKED, TREE, ALIKE = "read", "written", "asked", "tree", "alike"
 MISSING = -1
@@ -41,6 +42,7 @@ _uses: set[tuple[str, str]] = set()
 _watch: Watch | None = None
 # The thread that is adding to it, whose own looking around is no use of a file.
 _adding = 0
+_turn = threading.Lock()
 
 
 def _note(path: Any, use: str) -> None:
@@ -109,19 +111,39 @@ def watch_paths_in(rows: Any) -> None:
         elif hasattr(column.type, "value_field"):
             columns.append(column.values)
         elif column.type in (pa.string(), pa.large_string()):
-            found = pc.extract_regex(column, r"^(?:file://)?(?P<folder>(?:\.\.)?/[^\n\x00]+)/")
+            found = pc.extract_regex(column, FOLDER_IN_VALUE.pattern)
             _add(pc.unique(found.flatten()[0]).drop_null().to_pylist())
+
+
+def watching(udf: Callable[..., Any]) -> Callable[..., Any]:
+    """Its arguments may name the files that it reads."""
+
+    @functools.wraps(udf)
+    def watched(*arguments: Any) -> Any:
+        values = list(arguments)
+        while values:
+            if isinstance(value := values.pop(), str):
+                if found := FOLDER_IN_VALUE.match(value):
+                    _add([found["folder"]])
+            elif isinstance(value, (list, tuple, dict)):
+                values += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, (pa.Array, pa.ChunkedArray)):
+                watch_paths_in(pa.table({"": value}))
+        return udf(*arguments)
+
+    return watched if _watch else udf
 
 
 def _add(paths: Collection[str]) -> None:
     global _adding
     assert _watch
-    _adding = threading.get_ident()
-    try:
-        new = (it for it in map(os.path.abspath, paths) if it not in _watch)
-        _watch.add(it for it in new if not _is_the_systems(it))
-    finally:
-        _adding = 0
+    with _turn:
+        _adding = threading.get_ident()
+        try:
+            new = (it for it in map(os.path.abspath, paths) if it not in _watch)
+            _watch.add(it for it in new if not _is_the_systems(it))
+        finally:
+            _adding = 0
 
 
 def _is_the_systems(path: str) -> bool:

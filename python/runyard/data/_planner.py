@@ -29,8 +29,7 @@ def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[
     needed = _graph.needed_columns(steps, targets)
     for scan in (it for it in steps if isinstance(it, Scan) and not stored(it)):
         scan.source.survey()
-    for meeting in (it for it in steps if isinstance(it, (Union, Join)) and not stored(it)):
-        _durations.check_units(meeting)
+    _durations.followed(targets)
     nodes = _one_query.chosen(steps, targets, only_node)
     planned: dict[Step, Step] = {}
     for step in steps:
@@ -96,4 +95,5 @@ def _head(step: Head, rows: Step) -> Step:
     limited = part_of(step, Limit(step.rows), rows)
     if rows.partitions == 1:
         return limited
-    return read(step, Compute(limited, _sinks.Sink(), step.rows), "rows", 1, step.rows)
+    enough = None if any(it.may_widen() for it in rows.fused()) else step.rows
+    return read(step, Compute(limited, _sinks.Sink(), enough), "rows", 1, step.rows)

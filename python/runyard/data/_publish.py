@@ -149,20 +149,20 @@ class Publish(Stage):
 
     def work(self, submit: Submit) -> Work:
         try:
-            with self.destination.locked():
+            with self.destination.locked(), self.destination.claimed() as claim:
                 # Another job may have written there meanwhile.
                 self.delivery.check(set(self.destination.manifest().writes))
-                yield from self._publish(submit)
+                yield from self._publish(submit, claim)
         except OSError as error:
             place = self.destination.location
             raise StepFailed(f"{self.label} cannot write to {place}: {error}") from error
 
-    def _check_alone(self, expected: Manifest) -> None:
-        """No lock keeps out a job on another host, which takes unfinished files for remains."""
-        if self.destination.manifest() != expected:
+    def _check_alone(self, claim: str) -> None:
+        """A job that has taken it takes unfinished files for remains."""
+        if not self.destination.has(claim):
             raise Overtaken("another job is writing there\n  help: write again when it has ended")
 
-    def _publish(self, submit: Submit) -> Work:
+    def _publish(self, submit: Submit, claim: str) -> Work:
         made, folder, delivery = self._inputs[0].result, self.destination, self.delivery
         assert made
         old, present = folder.manifest(), folder.sizes()
@@ -194,13 +194,19 @@ class Publish(Stage):
         folder.check_names(new)
         listed = {name: size for entry in old.writes.values() for name, size in entry.files.items()}
         arriving = {name: size for name, size in new.items() if name not in listed}
+        keys = dict(key for _, piece in pieces for key in piece.keys)
+        layout = delivery.layout
+        entry = Entry(delivery.job, layout.kind(), new, self.origin(), keys, layout.dialect)
+        writes = {**kept, delivery.key: entry}
+        leaving = {**old.discarded, **listed, **delivery.replaced(present)}
+        leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}
         calls: list[Future[Any]] = []
-        begun = Manifest(old.writes, {**old.discarded, **arriving})
+        has_replaced = False
         try:
+            self._check_alone(claim)
             for marker in markers:
                 folder.write(marker, NOTICE)
-            self._check_alone(old)
-            folder.record(begun)
+            folder.record(Manifest(old.writes, {**old.discarded, **arriving}))
             to_copy = {
                 name
                 for name, output in parts.items()
@@ -212,28 +218,28 @@ class Publish(Stage):
                     calls.append(submit(copy, (output.path, folder.location, name), {}, failure))
             yield calls
             folder.sync(new)
-            self._check_alone(begun)
+            self._check_alone(claim)
+            has_replaced = delivery.mode == "overwrite"
+            folder.record(Manifest(writes, leaving))
+            self._check_alone(claim)
         except (OSError, GeneratorExit) as error:
             if isinstance(error, Overtaken):
                 markers = set()  # They are the other job's now.
-            if all(map(_has_stopped, calls)):
+            if not has_replaced and all(map(_has_stopped, calls)):
                 with contextlib.suppress(OSError):  # The markers then stay, as they should.
                     added = folder.sizes().keys() - present.keys()
                     for name in (it for it in (*new, *markers) if it in added):
                         folder.delete(name)
             raise
-        keys = dict(key for _, piece in pieces for key in piece.keys)
-        layout = delivery.layout
-        entry = Entry(delivery.job, layout.kind(), new, self.origin(), keys, layout.dialect)
-        writes = {**kept, delivery.key: entry}
-        leaving = {**old.discarded, **listed, **delivery.replaced(present)}
-        leaving = {it: size for it, size in leaving.items() if it not in new and it not in staying}
-        if leaving:
-            folder.record(Manifest(writes, leaving))
         for name, size in present.items():
             if leaving.get(name) == size or OUR_DRAFT.fullmatch(name):
                 folder.delete(name)
-        folder.record(Manifest(writes, {}))
+        outputs = [it._replace(path=f"{folder.location}/{name}") for name, it in parts.items()]
+        self.result = Result(outputs, made.schema)
+        if not folder.has(claim):  # The job that has it does the rest.
+            return
+        if leaving:
+            folder.record(Manifest(writes, {}))
         markers.update(name for name in present if name.startswith(MARKER))
         if delivery.mode == "overwrite":
             markers.update(
@@ -241,8 +247,6 @@ class Publish(Stage):
             )
         for marker in sorted(markers, key=lambda name: name == INCOMPLETE):
             folder.delete(marker)
-        outputs = [it._replace(path=f"{folder.location}/{name}") for name, it in parts.items()]
-        self.result = Result(outputs, made.schema)
 
 
 def _has_stopped(call: Future[Any]) -> bool:

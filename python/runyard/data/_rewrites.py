@@ -52,6 +52,9 @@ class Rewrites:
             write_whole(self._folder / f"{PREFIX}{delivery.key}", os.fsencode(place))
             sync(self._folder)
 
+    def names_ahead(self, made: set[str]) -> set[str]:
+        return {name for _, names in self._ahead(made) for name in names}
+
     def _ahead(self, made: set[str]) -> Iterator[tuple[str, set[str]]]:
         """The folder and the files' names of each finished one that this run has not come to."""
         for note in self._folder.glob(f"{PREFIX}*"):

@@ -216,7 +216,8 @@ class Session:
         step.label, step.partitions = f"{method}{_call_site()}", partitions
         step.inputs = tuple(frame._step for frame in inputs)
         # Two calls that look alike, as of random_shuffle, must not share a result.
-        likeness = digest(method, step.summary(), [below.identity for below in step.inputs])
+        said = step.source.patterns if isinstance(step, Scan) else step.summary()
+        likeness = digest(method, said, [below.identity for below in step.inputs])
         if isinstance(step, _graph.Table) and self._driver.store.is_named:
             from ._fingerprint import of_table
 

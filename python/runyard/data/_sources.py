@@ -9,7 +9,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,16 @@ class Duration(NamedTuple):
     name: str
     kind: Any
     path: str
+    # The step after which its name may be that of another frame's column.
+    doubted_by: str = ""
+
+    def lost(self, name: str, how: str) -> BadInput:
+        return BadInput(
+            f"the column {name!r} is {self.kind} in {self.path}, and {how} counts with no unit\n"
+            "  help: first say what they are with map, as in "
+            f'"* replace ({name}::bigint as {name})" for the counts, or with a function such as '
+            f"to_microseconds({name}) for an interval"
+        )
 
     def check_like(self, other: Duration) -> None:
         if DURATION.findall(str(self.kind)) != DURATION.findall(str(other.kind)):
@@ -70,6 +80,12 @@ class Source:
     def listed_again(self) -> Source:
         other = copy.copy(self)
         other._list()
+        return other
+
+    def without(self, names: Collection[str]) -> Source:
+        other = copy.copy(self)
+        other.files = [it for it in self.files if it.path.rpartition("/")[2] not in names]
+        other.is_surveyed = False
         return other
 
     def _list(self) -> None:

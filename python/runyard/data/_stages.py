@@ -158,13 +158,14 @@ class Compute(Stage):
         self.step, self.on_demand = Step(), ()
 
     def aligned_inputs(self) -> list[Compute]:
-        """The unfinished ones of which each task reads only the partition with its own number."""
+        """The unfinished ones of which each task needs only the partition with its own number."""
         reads = (it for it in self.step.fused() if isinstance(it, Read) and it.by == "files")
         return [
             it.stage
             for it in reads
             if isinstance(it.stage, Compute) and not it.stage.result and it.stage.enough is None
             if it.partitions == it.stage.tasks == self.tasks > 1
+            if not any(step.may_widen() for step in it.stage.step.fused())
         ]
 
     def work(self, submit: Submit) -> Work:
@@ -177,11 +178,8 @@ class Compute(Stage):
         rounds: Counter[int] = Counter()
         while True:
             for below in self.on_demand:
-                before = below.so_far
-                if not before or len(before.outputs) < wanted:
+                if not below.so_far or len(below.so_far.outputs) < wanted:
                     yield from below._compute(submit, wanted, is_preview=True)
-                    if before and below.so_far and before.schema != below.so_far.schema:
-                        outcomes.clear()
             seen = self._seen()
             outcomes |= seen
             wanted, inferred = max(wanted, len(seen)), self._unified(outcomes)
@@ -238,8 +236,7 @@ class Compute(Stage):
         generation = digest(self._input_tokens(), types)[:12]
         present = {path.name for path in self.folder.glob(f"{generation}-*")}
         plan = self.folder / f"plan-{token()}"
-        is_partial = bool(self.on_demand)
-        contents = Plan(plan.name, self.step, self.sink, inferred, self.job_began, is_partial)
+        contents = Plan(plan.name, self.step, self.sink, inferred, self.job_began)
         plan.write_bytes(pickle.dumps(contents))
         labels = [step.label for step in self.step.fused() if step.inputs] or [self.label]
         who, needs, calls = " or ".join(dict.fromkeys(labels)), self.needs(), {}
@@ -268,6 +265,7 @@ class Compute(Stage):
                 arguments = (str(plan), index, f"{generation}-{index}")
                 failure = f"{error}\n  with twice the memory"
                 calls[index] = submit(function, arguments, {**needs, "memory": memory}, failure)
+        plan.unlink()
 
     def _unified(self, outcomes: dict[int, Outcome]) -> dict[str, Any]:
         unified: dict[str, Any] = {}

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _arrow, _engine, _files, _key_types, _syntax
+from . import _arrow, _engine, _files, _key_types, _opened, _syntax
 from ._arrow import Stream
 from ._engine import Query
 from ._function import Function
@@ -63,6 +63,10 @@ class Step:
 
     def functions(self) -> list[Function]:
         return []
+
+    def may_widen(self) -> bool:
+        """Whether later rows or partitions may give it more columns, or wider types."""
+        return False
 
     def may_read_files(self) -> bool:
         """Other than the job's inputs."""
@@ -156,6 +160,7 @@ class Sql(Built):
         self.template = Template(text, is_as_typed=method != "partial_sql")
         self.extensions = [path for path in udfs if isinstance(path, str)]
         self.udfs = [Function(udf) for udf in udfs if not isinstance(udf, str)]
+        self.udf_names = [udf.name for udf in udfs if not isinstance(udf, str)]
 
     def plain_query(self) -> str | None:
         """Its text for the parser, if it reads one frame once and is the same in every task."""
@@ -177,6 +182,11 @@ class Sql(Built):
 
     def functions(self) -> list[Function]:
         return self.udfs
+
+    def may_widen(self) -> bool:
+        # In quotes, the partition's number may name another file in each.
+        names_files = self.template.has_variables() and "'" in self.text
+        return names_files or bool(re.search(r"\bpivot", self.text, re.IGNORECASE))
 
     def keeps_columns(self) -> bool:
         return self.is_filter
@@ -206,7 +216,7 @@ class Sql(Built):
                 kind = "arrow" if udf.use_arrow_type else "native"
                 # A function belongs to the connection that made it, and this one outlives cursors.
                 task.database().create_function(
-                    udf.name, udf.func, udf.params, udf.return_type, type=kind
+                    udf.name, _opened.watching(udf.func), udf.params, udf.return_type, type=kind
                 )
         variables = {
             PARTITION: index,

@@ -37,11 +37,20 @@ def _call(function: str, text: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
+def tree(query: str) -> dict[str, Any] | None:
+    """That of one query, or None for anything else."""
+    statements = json.loads(_call("json_serialize_sql", query)).get("statements", [])
+    return statements[0]["node"] if len(statements) == 1 else None
+
+
+def is_malformed(query: str) -> bool:
+    return bool(json.loads(_call("json_serialize_sql", query)).get("error_type") == "parser")
+
+
 def parse(query: str) -> dict[str, Any] | None:
     """The tree of one plain SELECT, or None for anything else."""
-    statements = json.loads(_call("json_serialize_sql", query)).get("statements", [])
-    node = statements[0]["node"] if len(statements) == 1 else {}
-    return node if node.get("type") == "SELECT_NODE" else None
+    node = tree(query)
+    return node if node and node["type"] == "SELECT_NODE" else None
 
 
 def output_names(select: dict[str, Any]) -> list[str]:

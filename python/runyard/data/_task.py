@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import pickle
 import re
 import shutil
 import socket
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import BadInput
-from . import _arrow, _engine, _files, _opened
+from . import _arrow, _engine, _files, _function, _isolation, _opened
 from ._errors import StepFailed
 from ._files import S3, File
 from ._scans import Scan
@@ -87,8 +89,6 @@ class Plan(NamedTuple):
     inferred: dict[str, Any]
     # As a stage has it.
     job_began: int | None = None
-    # Later partitions of its inputs, which are not computed yet, may have more columns.
-    has_partial_inputs: bool = False
 
 
 class Restart(Exception):
@@ -115,6 +115,7 @@ class Task:
         self.files: list[tuple[Source, File]] = []
         # Each as it was just before it was read.
         self.inputs: list[File] = []
+        self._unfinished: list[Iterator[Any]] = []
         # DuckDB keeps only the text of an exception that passes through it.
         self._raised: BaseException | None = None
 
@@ -159,6 +160,21 @@ class Task:
                 return
             yield batch
 
+    def to_its_end(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """What a `limit` leaves of them is read afterwards, since it may need wider types."""
+        turn = threading.Lock()  # A thread of DuckDB's may still be reading ahead.
+
+        def in_turn() -> Iterator[Any]:
+            while True:
+                with turn:
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
+
+        self._unfinished.append(in_turn())
+        return in_turn()
+
     def _describe(self, labels: tuple[str, ...], error: BaseException, note: str) -> str:
         is_duckdbs = isinstance(error, _engine.duckdb.Error)
         said = _engine.brief(error) if "CSV Error" in str(error) else str(error)
@@ -195,20 +211,20 @@ class Task:
                 raise OSError(f"{file.path} has changed while it was read\n  help: read it again")
 
     def write(self) -> tuple[Any, int, list[int]]:
-        step = self.plan.step
-        while True:
-            try:
-                with self.blame(step.label):
-                    written = self.plan.sink.write(self, self.draft / ROWS)
-                    self._check_inputs()
-                    return written
-            except Restart:
-                continue
-            finally:
-                if self._database is not None:
-                    self._database.close()
-                shutil.rmtree(self.scratch, ignore_errors=True)
-                self._reset()
+        try:
+            with self.blame(self.plan.step.label):
+                written = self.plan.sink.write(self, self.draft / ROWS)
+                for _ in itertools.chain(*reversed(self._unfinished)):
+                    pass
+                if self._raised:
+                    raise self._raised
+                self._check_inputs()
+                return written
+        finally:
+            if self._database is not None:
+                self._database.close()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self._reset()
 
 
 @functools.lru_cache(maxsize=4)
@@ -279,11 +295,38 @@ def _noting(plan: Plan, job: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def run(plan_path: str, index: int, name: str) -> Outcome:
+    _isolation.end_finished()
     plan, folder = _plan(plan_path), Path(plan_path).with_name(name)
     if outcome := finished(folder):
         return outcome
-    task = Task(plan, index, folder.with_name(f"draft-{token()}"))
-    task.draft.mkdir()
+    is_apart = any(it.uses_modules for step in plan.step.fused() for it in step.functions())
+    draft = folder.with_name(f"draft-{token()}")
+    draft.mkdir()
+    result: Outcome | Task | None = None
+    try:
+        while not isinstance(result, Outcome):
+            arguments = plan_path, index, draft, folder, result
+            try:
+                if is_apart:
+                    result = _isolation.process_for(plan_path).call(_attempt, *arguments)
+                else:
+                    result = _attempt(*arguments)
+            finally:
+                # Its functions must not remember rows that are in no output.
+                if draft.exists():
+                    _function.forget(plan.token)
+                    _isolation.end(plan_path)
+        return result
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _attempt(
+    plan_path: str, index: int, draft: Path, folder: Path, earlier: Task | None
+) -> Outcome | Task:
+    """Returns the task if it must start again, with what it has learned."""
+    task = earlier or Task(_plan(plan_path), index, draft)
+    plan = task.plan
     try:
         with _noting(plan, folder.parents[1]):
             written = task.write()
@@ -296,6 +339,8 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
             hashed=plan.step.hashed(task),
             pieces=task.pieces,
         )
+    except Restart:
+        return task
     except StepFailed as error:
         if isinstance(error.__cause__, (_engine.duckdb.Error, OSError)) and OUT_OF_MEMORY in str(
             error
@@ -305,8 +350,6 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
         # A function may give the missing column, or a wider type, in another partition.
         is_unbound = isinstance(error.__cause__, _engine.duckdb.BinderException)
         may_widen = any(is_unbound or _arrow.is_vague(it) for it in task.inferred.values())
-        if is_sqls and (may_widen or plan.has_partial_inputs):
+        if is_sqls and may_widen:
             return Outcome(None, task.inferred, str(error))
         raise
-    finally:
-        shutil.rmtree(task.draft, ignore_errors=True)

@@ -196,14 +196,14 @@ class TextFiles(Source):
                 agreed = _hive.agreed(name, f"({columns[name]})", text)
                 value = f"coalesce(if(({columns[name]}) is not null, {agreed}, null), {value})"
             columns[name] = value
-        columns |= dict.fromkeys(self._file_column(), FILE)
+        columns |= dict.fromkeys(self.file_column(), FILE)
         listed = ", ".join(f"{value} as {identifier(name)}" for name, value in columns.items())
         return [f"select {listed} from (select *, {values} from ({union([absent, *cells])}))"]
 
     def _named(self, key: str) -> str:
         return next((name for name in self.types if name.lower() == key.lower()), key)
 
-    def _file_column(self) -> list[str]:
+    def file_column(self) -> list[str]:
         name = self.given.get("filename")
         return [name if isinstance(name, str) else "filename"] if name else []
 
@@ -244,7 +244,7 @@ class TextFiles(Source):
         if self.gives_skipped:
             return no_rows(SKIPPED)
         hive = {key: kind for key, kind in self.hive.items() if self._named(key) not in self.types}
-        return no_rows({**self.types, **hive, **dict.fromkeys(self._file_column(), "VARCHAR")})
+        return no_rows({**self.types, **hive, **dict.fromkeys(self.file_column(), "VARCHAR")})
 
 
 def types_to_try(guesses: Sequence[str]) -> list[str]:

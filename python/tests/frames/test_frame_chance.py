@@ -8,6 +8,7 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from runyard.data import StepFailed, init, udf
@@ -129,23 +130,25 @@ def test_rows_that_nothing_can_ask_for_again_are_not_kept(sp, frame):
 def test_the_first_rows_stay_when_the_rest_are_computed(sp, project):
     scale = [1]
 
-    def widening(row):
+    def drawn(row):
         (project / f"seen {row['item'] // 10}").touch()
         late = {"late": 0.5} if row["item"] > 150 else {}
         return {"item": row["item"] * scale[0], "n": hash(tempfile.mktemp()), **late}
 
-    first = sp.from_items(range(200)).repartition(20, by_rows=True).map(widening)
-    second = first.map(lambda row: {**row, "m": hash(tempfile.mktemp())})
+    fields = [("item", pa.int64()), ("n", pa.int64()), ("late", pa.float64()), ("m", pa.int64())]
+    first = sp.from_items(range(200)).repartition(20, by_rows=True)
+    first = first.map(drawn, schema=pa.schema(fields[:3]))
+    second = first.map(lambda row: {**row, "m": hash(tempfile.mktemp())}, schema=pa.schema(fields))
     seen = second.filter("item > 0").take(2)
     assert [file.name for file in project.iterdir()] == ["seen 0"]
     assert not second.is_computed()
     scale[0] = 2
     with pytest.raises(StepFailed, match="KeyError"):
-        second.map(lambda row: row["absent"]).limit(50).count()
+        second.filter(lambda row: row["absent"]).limit(50).count()
     assert second.filter("late > 0").take(1)[0]["item"] == 151
     rows = second.take_all()
     assert [row["item"] for row in rows] == list(range(200))
-    assert rows[1:3] == [{**row, "late": None} for row in seen]
+    assert rows[1:3] == seen
     assert [row["n"] for row in first.take_all()] == [row["n"] for row in rows]
 
 

@@ -1,12 +1,16 @@
 """A function has the variables of the moment of its step, and no memory of other computations."""
 
+import importlib
+import os
+import sys
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from runyard.data import StepFailed, udf
+from runyard.data import StepFailed, init, udf
 from runyard.data._function import Function
 
 
@@ -88,3 +92,102 @@ def test_columns_that_never_settle_are_refused(sp, partitions):
 def test_each_batch_may_add_a_column(sp):
     frame = sp.from_items(range(12)).map(lambda row: {f"k{row['item']}": 1}, streaming_batch_size=1)
     assert frame.to_arrow().shape == (12, 12)
+
+
+@pytest.mark.parametrize("partitions", [1, 4])
+def test_the_first_rows_have_the_types_of_all(sp, partitions):
+    def widening():
+        def late(row):
+            return {"v": 0.5, "w": "x"} if row["item"] == 39 else {"v": row["item"]}
+
+        return sp.from_items(range(40)).repartition(partitions).map(late, streaming_batch_size=4)
+
+    held, first = widening(), {"v": "0.0", "w": None}
+    assert held.map("v::varchar as v, w").take(1) == [first]
+    assert widening().map("v::varchar as v, w").take(1) == [first]
+    assert widening().limit(2).to_arrow() == held.to_arrow().slice(0, 2)
+    assert widening().limit(0).to_arrow().schema == held.to_arrow().schema
+    cut = sp.partial_sql("select typeof(v) as v from {0} limit 1", widening())
+    assert cut.take_all() == [{"v": "DOUBLE"}] * partitions
+
+
+def test_the_first_rows_of_a_pivot_have_all_its_columns(sp):
+    frame = sp.from_items([{"k": 1, "c": c} for c in "ab"]).repartition(2)
+    pivot = sp.partial_sql("pivot {0} on c using count(*) group by k", frame)
+    assert pivot.take(1) == [{"k": 1, "a": 1, "b": None}]
+
+
+REMEMBERING = """
+seen, factor = set(), 1
+def unseen(row):
+    return row["item"] not in seen and not seen.add(row["item"])
+def scale(by):
+    global factor
+    factor = by
+"""
+
+
+@pytest.fixture
+def remembering(project, monkeypatch):
+    Path("remembering.py").write_text(REMEMBERING)
+    monkeypatch.syspath_prepend(project)
+    yield importlib.import_module("remembering")
+    del sys.modules["remembering"]
+
+
+def test_a_module_remembers_no_rows_that_are_computed_again(remembering, project):
+    def imports(row):
+        import remembering
+
+        return remembering.unseen(row)
+
+    def late(row):
+        return {"item": row["item"] * remembering.factor, "w": "x" if row["item"] > 6 else None}
+
+    def fails_once(row):
+        if row["item"] == 6 and not (project / "failed").exists():
+            (project / "failed").touch()
+            raise KeyError
+        return True
+
+    with init(max_workers=1, retries=1, initializer=remembering.scale, initargs=[2]) as sp:
+        frame = sp.from_items([*range(8)] * 2).repartition(2)
+        assert frame.filter(remembering.unseen).take(1) == [{"item": 0}]
+        assert frame.filter(imports).filter(fails_once).count() == 8
+        rows = frame.filter(remembering.unseen).map(late, streaming_batch_size=4).take_all()
+        assert [row["item"] for row in rows[:8]] == list(range(0, 16, 2))
+
+
+def test_a_function_that_uses_a_module_fails_as_any_other(remembering):
+    with init(max_workers=1) as sp:
+        frame = sp.from_items([{"other": 1}])
+        with pytest.raises(StepFailed, match=r"filter at .* KeyError: 'item'") as failure:
+            frame.filter(remembering.unseen).count()
+        assert "remembering.py" in str(failure.value.__cause__)
+        with pytest.raises(StepFailed, match="SIGTERM"):
+            frame.filter(lambda _: os.kill(os.getpid(), 15 * remembering.factor)).count()
+
+
+def test_rows_of_a_failed_attempt_are_not_remembered(project):
+    test = unseen()
+
+    def fails_once(row):
+        is_new = test(row)
+        if not (project / str(row["part"])).exists():
+            (project / str(row["part"])).touch()
+            raise KeyError
+        return is_new
+
+    with init(max_workers=1, retries=1) as sp:
+        frame = sp.from_items([{"item": 0, "part": part} for part in range(3)]).repartition(3)
+        assert frame.filter(fails_once).count() >= 1
+
+
+@pytest.mark.parametrize(
+    ("function", "is_apart"),
+    [(lambda row: np.sqrt(uuid.uuid4().int), False), (pa.table, False), (pytest.approx, True)],
+)
+def test_only_modules_that_may_remember_cost_a_process(function, is_apart):
+    function = Function(function)
+    function.capture(with_fingerprint=False)
+    assert function.uses_modules == is_apart

@@ -310,7 +310,7 @@ def test_a_limit_computes_only_the_partitions_that_it_needs(sp, project):
         (project / f"seen {row['item'] // 10}").touch()
         return row
 
-    frame = numbers(sp, 200, 20).map(note)
+    frame = numbers(sp, 200, 20).map(note, schema=pa.schema([("item", pa.int64())]))
     assert frame.take(3) == [{"item": 0}, {"item": 1}, {"item": 2}]
     assert [file.name for file in project.iterdir()] == ["seen 0"]
     assert items(frame.limit(15)) == list(range(15))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from runyard.data import _inotify, _opened, init
+from runyard.data import _inotify, _opened, init, udf
 from runyard.data._files import named_in
 from runyard.data._fingerprint import fingerprint
 
@@ -77,13 +77,24 @@ def test_a_query_names_a_file_in_any_way(table):
     assert [Path(it.path).name for it in named_in(f"from {{0}}, {table}")] == ["m.parquet"]
 
 
-def test_a_resumed_job_sees_a_change_to_a_file_that_a_row_names(tmp_path, capsys):
+@pytest.mark.parametrize("through", ["map", "udf", "arrow udf"])
+def test_a_resumed_job_sees_a_change_to_a_file_that_a_row_names(tmp_path, capsys, through):
+    @udf(["varchar"], "bigint", use_arrow_type=through == "arrow udf")
+    def load(paths):
+        if isinstance(paths, str):
+            return pq.read_table(paths)["item"][0].as_py()
+        return pq.read_table(paths[0].as_py())["item"]
+
     path = str(tmp_path / "far/en.parquet")
     for item, is_reused in [(1, False), (1, True), (2, False)]:
         if not is_reused:
             save(path, item)
         with pytest.raises(KeyError), init(job_name="j", data_root="root", max_workers=1) as sp:
-            frame = sp.from_items([path]).map(lambda row: pq.read_table(row["item"]).to_pylist()[0])
+            frame = sp.from_items([path])
+            if through == "map":
+                frame = frame.map(lambda row: {"item": load(row["item"])})
+            else:
+                frame = frame.map("load(item) as item", udfs=[load])
             rows = frame.take_all()
             raise KeyError
         assert rows == [{"item": item}]
@@ -94,3 +105,27 @@ def test_neither_text_nor_a_link_leads_to_the_whole_file_system():
     Path("everything").symlink_to("/")
     job = after_a_task(lambda: "/. /proc/self /etc/..")
     assert not list(job.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("use", "does_order_count"),
+    [
+        ("table[row['k'].lower()]", False),
+        ("row in table and table.get(row)", False),
+        ("[table[it] for it in row]", False),
+        ("list(table)[0]", True),
+        ("table[row] + next(iter(table.values()))", True),
+        ("[it for it in table][0]", True),
+        ("row[table]", True),
+        ("(table | row)[0]", True),
+        ("table", True),
+    ],
+)
+def test_the_order_of_a_dict_counts_where_a_function_can_see_it(use, does_order_count):
+    for source in (f"lambda row: {use}", f"(lambda table: lambda row: {use})(table)"):
+        first, reordered, other = (
+            fingerprint(eval(source, {"table": table}))
+            for table in ({"a": 1, "b": 2}, {"b": 2, "a": 1}, {"a": 2, "b": 1})
+        )
+        assert (first != reordered) == does_order_count
+        assert first != other

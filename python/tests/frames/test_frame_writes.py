@@ -1,6 +1,7 @@
 """Writes add up within a job, and mix with no other job's unasked."""
 
 import contextlib
+import itertools
 import json
 import sqlite3
 import subprocess
@@ -444,24 +445,28 @@ def test_the_step_before_a_write_says_how_though_it_is_kept(sp):
     assert footer.row_group(0).column(0).compression == "GZIP"
 
 
-def test_a_write_that_another_host_overtakes_fails_and_leaves_no_rows(sp, monkeypatch):
+@pytest.mark.parametrize(("call", "number"), [("record", 1), ("link", 2), ("record", 2)])
+def test_a_write_that_another_host_overtakes_fails_and_leaves_no_rows(
+    sp, monkeypatch, call, number
+):
     from runyard.data._destination import Destination
 
-    link = Destination.link
+    original, calls = getattr(Destination, call), itertools.count(1)
 
-    def link_and_be_overtaken(*arguments):
-        monkeypatch.setattr(Destination, "link", link)
-        link(*arguments)
-        with init(max_workers=1) as other:
-            other.from_items([9]).write_parquet("out", mode="append")
-        return True
+    def overtaken(*arguments):
+        if next(calls) == number:
+            with init(max_workers=1) as other:
+                other.from_items([9]).write_parquet("out", mode="append")
+        return original(*arguments)
 
     sp.from_items([0]).write_parquet("out")
     monkeypatch.setattr(Destination, "locked", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(Destination, "link", link_and_be_overtaken)
+    monkeypatch.setattr(Destination, call, overtaken)
     with pytest.raises(StepFailed, match="another job is writing there"):
         sp.from_items([1, 2]).repartition(2).write_parquet("out")
     assert written() == [0, 9]
+    sp.from_items([1, 2]).repartition(2).write_parquet("out", mode="append")
+    assert sorted(written()) == [0, 1, 2, 9]
 
 
 @pytest.mark.parametrize(
@@ -493,12 +498,31 @@ def test_json_has_no_word_for_a_nan_in_a_variant(sp):
 
 
 def test_a_resumed_job_does_not_append_to_its_input_twice():
-    def grow(session):
+    def grow(session, rounds, step=1):
         session.from_items([1]).write_parquet("out")
-        session.read_parquet("out").map("item + 1 as item").write_parquet("out", mode="append")
+        for _ in range(rounds):
+            frame = session.read_parquet("out").map(f"item + {step} as item")
+            frame.write_parquet("out", mode="append")
 
-    with pytest.raises(KeyError):
-        failing(grow)
+    for rounds, expected in [(2, [1, 2, 2, 3]), (3, [1, 2, 2, 3, 2, 3, 3, 4])]:
+        with pytest.raises(KeyError):
+            failing(lambda session: grow(session, rounds))  # noqa: B023
+        assert written() == expected
     with pytest.raises(BadInput, match="may apply its steps twice"):
-        failing(grow)
-    assert written() == [1, 2]
+        failing(lambda session: grow(session, 1, step=5))
+    with pytest.raises(KeyError):
+        failing(lambda session: session.read_parquet("out").write_parquet("copy"))
+    assert written("copy/*.parquet") == written() == expected
+
+
+def test_a_resumed_job_does_not_rewrite_what_its_query_reads_twice(sp):
+    def scale(session):
+        query = f"select item * 10 as item from '{Path.cwd()}/out/*.parquet'"
+        session.partial_sql(query).write_parquet("out", mode="overwrite")
+
+    sp.from_items([1]).write_parquet("out")
+    with pytest.raises(KeyError):
+        failing(scale)
+    with pytest.raises(BadInput, match="may apply its steps twice"):
+        failing(scale)
+    assert written() == [10]

@@ -12,13 +12,14 @@ use kube::Api;
 use kube::api::PostParams;
 use runyard_backend::Error;
 use runyard_kubernetes::in_cluster::{ApiResult, Cluster, ask};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::log::log;
 use crate::metrics::ControllerMetrics;
 
 const NAME: &str = "runyard-controller";
 const TRY_EVERY: Duration = Duration::from_secs(2);
+const RELEASE_PAUSE: Duration = Duration::from_millis(250);
 /// A leader stops this long after the start of its last renewal.
 const RENEW_WITHIN: Duration = Duration::from_secs(20);
 /// Another takes a lease that it has watched stay the same this long.
@@ -70,29 +71,43 @@ impl Election {
             match timeout_at(limit, renewal).await {
                 Ok(Ok(None)) => {}
                 Ok(Ok(Some(leader))) => return Error::backend(format!("{leader} has taken the lease")),
-                Ok(Err(error)) => problem = error.message,
+                Ok(Err(error)) if error.message == problem => {}
+                Ok(Err(error)) => {
+                    problem = error.message;
+                    log(format!("cannot renew the lease: {problem}"));
+                }
                 Err(_) => return Error::backend(format!("the lease could not be renewed: {problem}")),
             }
         }
     }
 
-    /// So that the next leader need not wait.
+    /// So that the next leader need not wait. It tries for as long as it would to renew.
     pub async fn resign(&self) {
-        let release = async {
-            let mut lease = ask(self.api.get(NAME)).await?;
-            if lease
-                .spec
-                .get_or_insert_default()
-                .holder_identity
-                .take_if(|holder| *holder == self.identity)
-                .is_some()
-            {
-                ask(self.api.replace(NAME, &PostParams::default(), &lease)).await?;
+        let tries = async {
+            let mut said = String::new();
+            // A renewal that was under way may still arrive, and cause a conflict.
+            while let Err(error) = self.release().await {
+                if error.message != said {
+                    log(format!("cannot release the lease: {}", error.message));
+                    said = error.message;
+                }
+                sleep(RELEASE_PAUSE).await;
             }
-            ApiResult::Ok(())
         };
-        // Otherwise it expires.
-        let _ = timeout(TRY_EVERY, release).await;
+        // A replica that has never led may still have had a request to lead on its way.
+        let limit = self.renewed.map_or(Instant::now() + TRY_EVERY, |renewed| renewed + RENEW_WITHIN);
+        if timeout_at(limit, tries).await.is_err() && self.renewed.is_some() {
+            log("the lease is left to expire");
+        }
+    }
+
+    async fn release(&self) -> ApiResult<()> {
+        let Some(mut lease) = ask(self.api.get_opt(NAME)).await? else { return Ok(()) };
+        let holder = &mut lease.spec.get_or_insert_default().holder_identity;
+        if holder.take_if(|holder| *holder == self.identity).is_some() {
+            ask(self.api.replace(NAME, &PostParams::default(), &lease)).await?;
+        }
+        Ok(())
     }
 
     /// Takes or renews the lease. Returns its holder, if that is another.

@@ -1,7 +1,7 @@
 //! `runyard controller` on a real cluster, with only the rights that it ships with.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
@@ -54,12 +54,17 @@ impl Stage {
 
     /// Returns it with the port of its health and metrics.
     fn replica(&self, identity: &str) -> (Running, u16) {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let listen = format!("--listen=127.0.0.1:{port}");
-        (
-            self.sandbox.start(&["controller", "-n", &self.namespace.name, "--identity", identity, &listen]),
-            port,
-        )
+        let namespace = &self.namespace.name;
+        let replica = self.sandbox.start(&[
+            "controller",
+            "-n",
+            namespace,
+            "--identity",
+            identity,
+            "--listen=127.0.0.1:0",
+        ]);
+        let port = replica.rest_of_line("metrics are at http://127.0.0.1:").parse().unwrap();
+        (replica, port)
     }
 
     /// Dropping it is `kill -9`.
@@ -363,7 +368,7 @@ fn killed_at_any_point_it_runs_no_job_twice() {
         stage.namespace.kubectl(&["delete", "quota", "--all"]);
         stage.namespace.kubectl(&["create", "quota", "stop", &format!("--hard=count/{resource}={count}")]);
     };
-    stage.namespace.kubectl(&["wait", "--for=create", "configmap/kube-root-ca.crt"]);
+    stage.namespace.kubectl(&["wait", "--for=create", "--timeout=200s", "configmap/kube-root-ca.crt"]);
     stage.namespace.apply(stage.job("halted", "until test -e go; do sleep 0.1; done"));
     for (resource, count, words) in [
         ("configmaps", 1, "-runtime\" is forbidden: exceeded"),
@@ -436,7 +441,16 @@ fn one_replica_leads_and_another_takes_over() {
     first.signal(Signal::SIGCONT);
     first.finish().expect(125).says("lease");
 
+    // Its first try to give the lease up fails.
+    let mut role = stage.namespace.get(&["role", "runyard-controller-election"]);
+    let rules = json!({"rules": role["rules"].take()}).to_string();
+    let set_rules =
+        |rules| stage.namespace.kubectl(&["patch", "role", "runyard-controller-election", "-p", rules]);
+    set_rules(r#"{"rules": []}"#);
+    second.wait_for("cannot renew the lease", 1);
     second.signal(Signal::SIGTERM);
+    second.wait_for("cannot release the lease", 1);
+    set_rules(&rules);
     second.finish().expect(0);
     assert!(stage.namespace.get(&["lease", "runyard-controller"])["spec"]["holderIdentity"].is_null());
 }

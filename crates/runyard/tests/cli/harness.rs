@@ -56,11 +56,13 @@ fn soon<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 fn poll<T>(what: &str, longest_pause: Duration, mut probe: impl FnMut() -> Option<T>) -> T {
     let (deadline, mut pause) = (Instant::now() + TIMEOUT, Duration::from_millis(1).max(longest_pause / 80));
     loop {
+        let began = Instant::now();
         if let Some(value) = probe() {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(pause);
+        // A probe that starts a program must leave most of a busy machine to what it waits for.
+        std::thread::sleep(pause.max((3 * began.elapsed()).min(5 * pause)));
         pause = (pause * 2).min(longest_pause);
     }
 }
@@ -128,6 +130,7 @@ impl Sandbox {
             "HIP_VISIBLE_DEVICES",
             "ROCR_VISIBLE_DEVICES",
             "OMP_NUM_THREADS",
+            "PYTHONDONTWRITEBYTECODE",
             "PYTHONUNBUFFERED",
         ] {
             command.env_remove(name);
@@ -247,6 +250,12 @@ impl Running {
             assert!(found || !had_ended, "it ended without {text:?}:\n{stdout}\n{stderr}");
             found.then_some(stdout)
         })
+    }
+
+    /// Waits for a line of stderr that holds `text`, and returns what follows that.
+    pub fn rest_of_line(&self, text: &str) -> String {
+        self.wait_for(text, 1);
+        soon("the line to end", || Some(self.text(1).split_once(text)?.1.split_once('\n')?.0.to_owned()))
     }
 
     pub fn has_said(&self, text: &str) -> bool {

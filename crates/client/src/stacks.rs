@@ -12,8 +12,8 @@ use runyard_record::Filter;
 
 use crate::Run;
 
-/// The leader may take one renewal to see the question and 20 s to answer it, and NFS a minute to show that.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(100);
+/// The leader may take one renewal to see the question and 35 s to answer it, and NFS a minute to show that.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(115);
 const POLL: Duration = Duration::from_millis(50);
 
 impl Run {

@@ -79,6 +79,6 @@ pub const SIGNAL_RACE: Duration = Duration::from_millis(500);
 /// Nodes come in bunches, so a role that could start or grow waits this long for more.
 pub const SETTLE: Duration = seconds(5);
 /// How long nodes have to send their workers' stacks.
-pub const STACKS: Duration = seconds(20);
+pub const STACKS: Duration = seconds(35);
 /// After this long without a lost node, earlier losses are forgotten.
 pub const LOSS_RESET_AFTER: Duration = seconds(600);

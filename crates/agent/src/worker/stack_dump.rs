@@ -12,14 +12,16 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use procfs::process::{FDTarget, Process, Stat};
 use runyard_core::stacks::{self, Condition, Frame, Stack};
+use runyard_gang::timing::STACKS;
 use runyard_host::processes::{self, Table};
 use serde::Deserialize;
 
 /// A program that has no handler for it ignores it, and a worker has no terminal that could send it.
 const SIGNAL: i32 = libc::SIGWINCH;
 const ANSWER_TIME: Duration = Duration::from_secs(2);
-/// For all of a node's calls of py-spy together.
-const SPY_TIME: Duration = Duration::from_secs(10);
+/// For all of a node's calls of py-spy together. One takes a second of CPU for PyTorch's symbols, and hung ranks may be
+/// spinning on every core. The rest of the leader's wait is for the answer to reach it.
+const SPY_TIME: Duration = STACKS.saturating_sub(ANSWER_TIME).saturating_sub(Duration::from_secs(6));
 const FRAMES_KEPT: usize = 64;
 
 pub(crate) struct DumpTarget {
@@ -37,7 +39,7 @@ struct PendingDump {
     text: Vec<u8>,
 }
 
-/// It blocks for up to 12 seconds. py-spy is looked for on `search_path`, if there is one.
+/// It blocks. py-spy is looked for on `search_path`, if there is one.
 pub(crate) fn stacks(targets: Vec<DumpTarget>, search_path: Option<String>) -> Vec<Stack> {
     let table = Table::read();
     let mut pending: Vec<PendingDump> =

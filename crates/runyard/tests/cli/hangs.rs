@@ -132,12 +132,12 @@ dist.all_reduce(torch.ones(1))
     );
     let id = sandbox.run(&["run", "-d", "-j", "2", "miss.py"]).id();
     let logs = sandbox.wait_for_log(&id, " is ", 2);
-    let groups = crate::harness::eventually("rank 0 to be waiting", || {
+    let groups = crate::harness::eventually("py-spy to see rank 0 waiting", || {
         let groups = sandbox.run(&["stacks", &id, "--json"]).expect(0).json();
-        (groups[1]["frames"][0]["function"] == "all_reduce").then_some(groups)
+        let is_in_c10d = groups[1]["native"].to_string().contains("c10d");
+        (groups[1]["frames"][0]["function"] == "all_reduce" && is_in_c10d).then_some(groups)
     });
     assert_eq!((&groups[0]["ranks"], &groups[0]["frames"][0]["line"]), (&json!([1]), &json!(7)));
-    assert!(groups[1]["native"].to_string().contains("c10d"), "is py-spy beside that Python? {groups}");
 
     // py-spy can also read a process that cannot answer.
     let pid = logs.lines().find_map(|line| line.strip_prefix("[0] ")?.strip_suffix(" is 0")?.parse().ok());

@@ -11,35 +11,37 @@ TORCHX=torchx==0.7.0
 DING_NEEDS=('numpy<2' 'setuptools<80' gym==0.25.1 gymnasium treevalue hbutils tensorboardX easydict pyyaml cloudpickle tabulate click
   pynng sniffio redis mpire einops rich requests flask responses urlobject hickle matplotlib trueskill yapf wandb)
 
+# The tests import few of the modules that pip installs, so it compiles none.
 install_tools() {
   mkdir -p "$TOOLS"
   if ! command -v chromium >/dev/null || ! command -v redis-server >/dev/null || ! command -v jq >/dev/null; then
     apt-get update --quiet
     DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet --no-install-recommends chromium jq redis-server
   fi
+  [[ -x $TOOLS/plain/bin/python3 ]] || python3 -m venv --without-pip "$TOOLS/plain"
   [[ -x $TOOLS/linters/bin/pip ]] || python3 -m venv "$TOOLS/linters"
-  "$TOOLS/linters/bin/pip" install --quiet "${PYTHON_TOOLS[@]}"
+  "$TOOLS/linters/bin/pip" install --quiet --no-compile "${PYTHON_TOOLS[@]}"
   if ! "$TOOLS/torch/bin/python" -c 'import torch' 2>/dev/null; then
     rm -rf "$TOOLS/torch"
     micromamba create --yes --quiet --prefix "$TOOLS/torch" -c conda-forge python=3.12 pytorch-cpu numpy
   fi
-  "$TOOLS/torch/bin/python" -m pip install --quiet --root-user-action=ignore py-spy accelerate lightning
+  "$TOOLS/torch/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore py-spy accelerate lightning
   [[ -x $TOOLS/torchx/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/torchx"
-  "$TOOLS/torchx/bin/pip" install --quiet "$TORCHX"
+  "$TOOLS/torchx/bin/pip" install --quiet --no-compile "$TORCHX"
   [[ -x $TOOLS/ding/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/ding"
   "$TOOLS/ding/bin/pip" install --quiet --no-compile "${DING_NEEDS[@]}"
   "$TOOLS/ding/bin/pip" install --quiet --no-compile --no-deps DI-engine==0.5.3 DI-treetensor DI-toolkit
   [[ -x $TOOLS/embedding/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/embedding"
-  "$TOOLS/embedding/bin/pip" install --quiet transformers duckdb pyarrow fsspec cloudpickle
+  "$TOOLS/embedding/bin/pip" install --quiet --no-compile transformers duckdb pyarrow fsspec cloudpickle
   if [[ ! -x $TOOLS/s3/bin/weed ]]; then
     rm -rf "$TOOLS/s3"
     micromamba create --yes --quiet --prefix "$TOOLS/s3" -c conda-forge seaweedfs
   fi
   install_mpi frameworks 5
   install_mpi old-mpi 4
-  "$TOOLS/frameworks/bin/python" -m pip install --quiet --root-user-action=ignore jax xgboost-cpu
+  "$TOOLS/frameworks/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore jax xgboost-cpu
   [[ -x $TOOLS/kubeflow/bin/pip ]] || python3 -m venv "$TOOLS/kubeflow"
-  "$TOOLS/kubeflow/bin/pip" install --quiet kubeflow==0.5.0
+  "$TOOLS/kubeflow/bin/pip" install --quiet --no-compile kubeflow==0.5.0
   if [[ ! -e $TOOLS/oldest/lmod/lmod ]]; then
     rm -rf "$TOOLS/oldest"
     micromamba create --yes --quiet --prefix "$TOOLS/oldest" -c conda-forge python=3.9 lmod

@@ -58,7 +58,7 @@ impl Namespace {
             assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
         });
         namespace.kubectl(&["create", "namespace", &namespace.name]);
-        namespace.kubectl(&["wait", "--for=create", "serviceaccount/default"]);
+        namespace.kubectl(&["wait", "--for=create", "--timeout=200s", "serviceaccount/default"]);
         namespace
     }
 

@@ -53,8 +53,9 @@ fn kubeconfig() -> String {
 "#
     );
     let role = std::fs::read_to_string(repository().join("deploy/kubernetes/role.yaml")).unwrap();
-    kubectl(&["apply", "-f", "-"], &format!("---{objects}{role}"));
-    kubectl(&["wait", "--for=create", "serviceaccount/default"], "");
+    // Another process of these tests may be making them too.
+    kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], &format!("---{objects}{role}"));
+    kubectl(&["wait", "--for=create", "--timeout=200s", "serviceaccount/default"], "");
     let mut config: Value =
         serde_json::from_str(&kubectl(&["config", "view", "--raw", "--minify", "-o", "json"], "")).unwrap();
     let cluster = config["clusters"][0]["name"].clone();

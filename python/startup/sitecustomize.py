@@ -1,7 +1,46 @@
-"""Each worker's Python imports this as it starts, for stacks, `--preload`, JAX and snapshots."""
+"""Each worker's Python imports this as it starts, for stacks, steps, `--preload` and snapshots."""
 
 import os
 import sys
+
+TYPE_CHECKING = False  # Importing typing would delay every worker.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+class _AfterImport:
+    """Acts on a module once the program has imported it, as an import here could change it."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, Callable[[Any], None]] = {}
+
+    def add(self, name: str, action: "Callable[[Any], None]") -> None:
+        if name in sys.modules:
+            action(sys.modules[name])
+            return
+        if not self.actions:
+            sys.meta_path.insert(0, self)
+        self.actions[name] = action
+
+    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
+        if name not in self.actions:
+            return None
+        later = [
+            it for it in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(it, "find_spec")
+        ]
+        spec: Any = next(filter(None, (it.find_spec(name, path, target) for it in later)), None)
+        # Other kinds of loader serve many modules.
+        if spec and getattr(spec.loader, "name", None) == name:
+            loader = spec.loader
+
+            def exec_module(module: "Any") -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                self.actions.pop(name, lambda _: None)(module)
+
+            loader.exec_module = exec_module
+        return spec
 
 
 def _answer_with_stacks() -> None:
@@ -16,6 +55,34 @@ def _answer_with_stacks() -> None:
     except OSError:  # The worker has passed its variables to another machine or container.
         return
     faulthandler.register(sigwinch, dump, all_threads=False)
+
+
+def _report_deaths(threading: "Any") -> None:
+    """Python calls `_shutdown` when the main thread has ended, to wait for the others."""
+    shutdown, pid = threading._shutdown, os.getpid()
+
+    def report_and_shut_down() -> None:
+        # A prompt and pytest leave the last error there too, with frames that start further in.
+        error = getattr(sys, "last_value", None)
+        top = getattr(getattr(error, "__traceback__", None), "tb_frame", None)
+        is_uncaught = top and top.f_back is None and not sys.flags.interactive
+        if is_uncaught and isinstance(error, Exception) and os.getpid() == pid:
+            try:  # noqa: SIM105
+                _own_module("_runyard_exit").report(error)
+            except Exception:
+                pass
+        shutdown()
+
+    threading._shutdown = report_and_shut_down
+
+
+def _own_module(name: str) -> "Any":
+    path = sys.path[:]
+    sys.path.append(_FOLDER)  # The program may have replaced the path by now.
+    try:
+        return __import__(name)
+    finally:
+        sys.path[:] = path
 
 
 def _mark_plain_listings() -> None:
@@ -67,7 +134,7 @@ def _import_from_the_snapshot(project: str, snapshot: str) -> None:
 def _make_way() -> None:
     """Runs the sitecustomize that this one hides, as Python would have."""
     path, ours = sys.path[:], sys.modules.pop(__name__)
-    sys.path[:] = [folder for folder in path if folder != os.path.dirname(__file__)]
+    sys.path[:] = [folder for folder in path if folder != _FOLDER]
     hidden = [(place, folder) for place, folder in enumerate(path) if folder not in sys.path]
     try:
         __import__(__name__)
@@ -80,15 +147,14 @@ def _make_way() -> None:
             sys.path.insert(place, folder)
 
 
+_FOLDER, _after_import = os.path.dirname(__file__), _AfterImport()
 if "RUNYARD_SNAPSHOT" in os.environ:
     _import_from_the_snapshot(*os.environ["RUNYARD_SNAPSHOT"].split("\n", 1))
 if "RUNYARD_LINKS" in os.environ:
     _mark_plain_listings()
 _make_way()
 if os.environ.get("RUNYARD_ADAPT_JAX") == "1":
-    import _runyard_jax
-
-    _runyard_jax.adapt_on_import()
+    _after_import.add("jax.distributed", __import__("_runyard_jax").adapt)
 if "RUNYARD_PRELOAD" in os.environ:
     try:
         import _runyard_preload
@@ -96,3 +162,6 @@ if "RUNYARD_PRELOAD" in os.environ:
         os._exit(1)
     _runyard_preload.serve()
 _answer_with_stacks()
+if os.environ.get("RUNYARD_PROBE"):
+    _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
+    _after_import.add("threading", _report_deaths)

@@ -27,7 +27,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::clock::Clock;
-use crate::hooks::hook::Node;
+use crate::folders;
+use crate::hooks::hook::{Node, ProbeAnswer};
 use crate::network::{self, ControlLink, Outbox};
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::log_forwarder::LogForwarder;
@@ -331,20 +332,29 @@ impl Driver {
             }
             NodeCommand::Start(start) => self.workers.start(*start),
             NodeCommand::Stop(stop) => self.workers.stop(stop),
-            NodeCommand::Probe { request_id } => {
-                to_leader.send(AgentMessage::Activity { request_id, activity: self.activity() })
-            }
+            NodeCommand::Probe { request_id } => self.answer_probe(request_id),
             NodeCommand::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
             // The hook of the bus has taken it.
             NodeCommand::Directory(..) => {}
         }
     }
 
-    fn activity(&self) -> ProgressAges {
-        let output = self.workers.node.log_forwarder.last_output().map(|time| time.elapsed());
-        let heartbeat = self.workers.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
-        let [output, heartbeat] = [output, heartbeat].map(|age| age.map(|age| self.clock.discount(age)));
-        ProgressAges { output, heartbeat }
+    fn answer_probe(&mut self, request_id: u64) {
+        let ProbeAnswer { ages: mut activity, folder } = self.workers.probe();
+        for age in [&mut activity.output, &mut activity.heartbeat, &mut activity.step] {
+            *age = age.map(|age| self.clock.discount(age));
+        }
+        let to_leader = self.workers.node.to_leader.clone();
+        let answer = move |write| {
+            to_leader
+                .send(AgentMessage::Activity { request_id, activity: ProgressAges { write, ..activity } })
+        };
+        let later = answer.clone();
+        let looking = folder
+            .map(|folder| std::thread::Builder::new().spawn(move || later(folders::last_write(folder))));
+        if !matches!(looking, Some(Ok(_))) {
+            answer(None);
+        }
     }
 
     fn record(&self, kind: EventKind) {

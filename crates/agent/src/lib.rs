@@ -5,6 +5,7 @@
 pub mod bootstrap;
 mod clock;
 mod driver;
+mod folders;
 mod hooks;
 mod network;
 pub mod objects;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use jiff::{SignedDuration, Timestamp};
 use runyard_core::cause::Cause;
 use runyard_core::state::{Outcome, RunState, Wait};
+use runyard_core::steps::{Stall, Straggler};
 use runyard_core::task_counts::TaskCounts;
 use serde::Serialize;
 
@@ -51,6 +52,14 @@ pub struct Status {
     /// In a job of tasks, once its leader has counted them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tasks: Option<TaskCounts>,
+    /// The latest step, and the usual time of one. None where no steps are seen.
+    pub step: Option<u64>,
+    pub step_seconds: Option<f64>,
+    /// It is running, and no worker makes steps or is seen to work.
+    pub stalled: bool,
+    pub stall: Option<Stall>,
+    /// The ranks that hold the others up.
+    pub stragglers: Vec<Straggler>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
@@ -63,7 +72,10 @@ fn waiting(wait: &Wait) -> String {
 impl Status {
     pub(super) fn of(view: &RunView) -> Self {
         let RunView { launched, state, reason, .. } = view;
-        let header = &launched.header;
+        let (header, steps) = (&launched.header, state.progress.steps.as_ref());
+        let series = steps.and_then(|steps| steps.latest.best());
+        let stall =
+            steps.and_then(|steps| steps.stall.clone()).filter(|_| state.run_state() == RunState::Running);
         Self {
             id: launched.record.id().to_owned(),
             name: header.name.clone(),
@@ -98,6 +110,11 @@ impl Status {
             tasks: state.progress.tasks.clone().map(|task_counts| {
                 if state.run_state() == RunState::Running { task_counts } else { task_counts.at_rest() }
             }),
+            step: series.map(|series| series.step),
+            step_seconds: series.and_then(|series| series.seconds),
+            stalled: stall.is_some(),
+            stall,
+            stragglers: steps.map(|steps| steps.stragglers.clone()).unwrap_or_default(),
             submitted: header.launch.submitted,
             started: state.progress.started,
             ended: state.ended,

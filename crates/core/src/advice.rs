@@ -1,6 +1,6 @@
 //! Failures that many runs meet, and what to do about each.
 
-use crate::cause::{Cause, CauseKind};
+use crate::cause::{Cause, CauseKind, NOTHING_KEPT};
 
 /// Words in a failure, in lower case, and the advice that they call for. The first that fits is given.
 const KNOWN: [(&[&str], &str); 7] = [
@@ -57,6 +57,10 @@ impl Cause {
         };
         match self.kind {
             CauseKind::Oom => Some(OUT_OF_MEMORY),
+            CauseKind::Timeout if self.message.starts_with(NOTHING_KEPT) => Some(
+                "have the program save a checkpoint under $RUNYARD_OUTPUT_DIR more often than an allocation ends, or \
+                 when it gets --signal, and load it when it starts; or give an --allocation-time that holds the whole run",
+            ),
             // An exception's line is the whole story. Other deaths leave theirs in the last lines.
             CauseKind::Exit if !self.message.starts_with("exited with status") => known(&self.message),
             CauseKind::Exit | CauseKind::Signal | CauseKind::Start => {

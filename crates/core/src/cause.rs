@@ -39,6 +39,9 @@ pub struct Cause {
     pub stderr: Vec<String>,
 }
 
+/// How the message starts of a run that was ended for making no headway from one allocation to the next.
+pub const NOTHING_KEPT: &str = "nothing was kept of";
+
 /// Exit statuses that are not a worker's own.
 pub mod exit {
     pub const TASKS_FAILED: u8 = 1;

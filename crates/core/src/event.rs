@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::cause::Cause;
 use crate::job::RestartScope;
 use crate::stacks::{self, Stack};
+use crate::steps::{Mark, Stall, Straggler};
 use crate::task_counts::{Counts, StageCounts};
 use crate::units::Span;
 
@@ -71,6 +72,29 @@ pub enum EventKind {
     Tasks {
         stages: Vec<StageCounts>,
     },
+    /// How far a role's training has come.
+    Steps {
+        role: String,
+        #[serde(flatten)]
+        mark: Mark,
+    },
+    /// An attempt does steps again that an earlier one had done.
+    WentBack {
+        attempt: u32,
+        from: u64,
+        to: u64,
+    },
+    Stalled {
+        #[serde(flatten)]
+        stall: Stall,
+        groups: Vec<Stack>,
+    },
+    /// The workers have come out of a stall by themselves.
+    Recovered,
+    Straggling {
+        #[serde(flatten)]
+        straggler: Straggler,
+    },
     /// Something that recovery did, such as to wait or to use a spare.
     Note {
         message: String,
@@ -101,6 +125,11 @@ impl EventKind {
         Event { time: Timestamp::now(), kind: self }
     }
 
+    /// Whether it only gives the latest of figures that the status has too.
+    pub fn is_count(&self) -> bool {
+        matches!(self, Self::Tasks { .. } | Self::Steps { .. })
+    }
+
     /// Whether someone who is watching the workers' output should be told.
     pub fn is_news(&self) -> bool {
         !matches!(
@@ -110,6 +139,7 @@ impl EventKind {
                 | Self::Failed { .. }
                 | Self::Stacks { .. }
                 | Self::Tasks { .. }
+                | Self::Steps { .. }
                 | Self::Finished { .. }
         )
     }
@@ -144,6 +174,13 @@ impl fmt::Display for EventKind {
                 stacks::odd_one(groups).iter().try_for_each(|odd| write!(f, ": {}", odd.sentence()))
             }
             Self::Tasks { stages } => write!(f, "tasks: {}", Counts::of(stages)),
+            Self::Steps { mark, .. } => write!(f, "step {}", mark.best().map_or(0, |series| series.step)),
+            Self::WentBack { attempt, from, to } => {
+                write!(f, "attempt {attempt} went back from step {from} to step {to}")
+            }
+            Self::Stalled { stall, .. } => write!(f, "the run has stalled: {}", stall.message),
+            Self::Recovered => f.write_str("the run is making progress again"),
+            Self::Straggling { straggler } => straggler.fmt(f),
             Self::Note { message } => f.write_str(message),
             Self::PortClash { role, port } => {
                 write!(f, "another program took port {port}; starting {role} again on a new port")

@@ -23,6 +23,7 @@ pub mod shell;
 pub mod site;
 pub mod stacks;
 pub mod state;
+pub mod steps;
 pub mod streams;
 pub mod task_counts;
 pub mod task_log;

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::cause::{Cause, exit};
+use crate::steps::StepProgress;
 use crate::streams::{Origin, Stream};
 use crate::task_counts::TaskCounts;
 
@@ -86,6 +87,9 @@ pub struct Progress {
     /// In a job of tasks, as the leader last counted them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tasks: Option<TaskCounts>,
+    /// Once a worker has made steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps: Option<StepProgress>,
     /// Decided at once, while workers may still be stopping.
     pub outcome: Option<Outcome>,
     /// What could not be written as an event, such as that the disk was full.
@@ -219,7 +223,10 @@ impl State {
         let from_scratch = self.progress.outcome == Some(Outcome::Succeeded);
         let finished = if from_scratch { Vec::new() } else { self.progress.finished.clone() };
         let (starts, shortfalls) = (self.progress.starts.clone(), self.progress.shortfalls.clone());
-        let progress = Progress { starts, finished, shortfalls, ..Progress::default() };
+        let steps = self.progress.steps.clone();
+        let steps =
+            steps.map(|steps| StepProgress { fruitless: 0, stall: None, stragglers: Vec::new(), ..steps });
+        let progress = Progress { starts, finished, shortfalls, steps, ..Progress::default() };
         Self { launch: self.launch + 1, epoch: self.epoch, progress, ..Self::default() }
     }
 }

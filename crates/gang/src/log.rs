@@ -30,7 +30,7 @@ pub(crate) fn input(input: &Input) {
 
 fn report(connection: u64, report: &AgentMessage) {
     match report {
-        AgentMessage::Ping { .. } | AgentMessage::Activity { .. } => {
+        AgentMessage::Ping { .. } | AgentMessage::Activity { .. } | AgentMessage::Steps(_) => {
             trace!(connection, "got {}", variant(report))
         }
         AgentMessage::Join(join) => {
@@ -75,7 +75,7 @@ pub(crate) fn action(action: &Action) {
         Action::Node(command) => debug!("{}", variant(command)),
         Action::Pause(is_paused) => debug!(is_paused, "pausing or continuing workers"),
         Action::Dispatcher(command) => debug!("telling the dispatcher {}", variant(command)),
-        Action::Event(EventKind::Tasks { .. }) => trace!("event Tasks"),
+        Action::Event(event) if event.is_count() => trace!("event {}", variant(event)),
         Action::Event(
             event @ (EventKind::Failed { cause, .. }
             | EventKind::Restarting { cause, .. }

@@ -2,16 +2,19 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::time::UNIX_EPOCH;
 
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job::{Command, Env, Procs};
 use runyard_core::plan::RolePlan;
-use runyard_core::runtime::{Position, env};
+use runyard_core::runtime::{PROBE_VARIABLE, Position, STACKS_VARIABLE, env};
 use runyard_core::state::Progress;
 use runyard_core::units::Amount;
 use runyard_core::{Plan, limits};
 use runyard_proto::bootstrap::BootstrapSpec;
-use runyard_proto::control::{Assignment, Join, NodeFacts, RunnerConfig, Start, StartKind};
+use runyard_proto::control::{
+    Assignment, EarlierAttempts, Join, Monitor, NodeFacts, RunnerConfig, Start, StartKind,
+};
 
 use crate::membership::Membership;
 
@@ -182,6 +185,11 @@ impl Ranks {
             numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
             ..order(plan, role, procs, ranks.iter().map(assign).collect())
         };
+        let earlier = progress.steps.as_ref().filter(|steps| steps.role == role.name);
+        start.monitor.earlier = earlier.map(|steps| EarlierAttempts {
+            since: UNIX_EPOCH + steps.since.as_duration().unsigned_abs(),
+            first_reported: steps.first_reported,
+        });
         if let Some(own) = &place.join.node.command_override {
             (start.command, start.work_dir) = (own.command.clone(), own.work_dir.clone());
         }
@@ -226,6 +234,9 @@ pub(super) fn start_runner(plan: &Plan, runner_config: RunnerConfig) -> Start {
 }
 
 fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> Start {
+    let recovery = &plan.recovery;
+    let probe = plan.tasks.is_none().then_some(PROBE_VARIABLE);
+    let is_wanted = |name: &&str| !recovery.no_probe || ![PROBE_VARIABLE, STACKS_VARIABLE].contains(name);
     Start {
         command: role.command.clone(),
         work_dir: plan.placement.work_dir.clone(),
@@ -233,7 +244,13 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         env: role.env.clone(),
         hidden: role.runtime.hidden.clone(),
         bootstrap: role.runtime.bootstrap,
-        scratch_files: role.runtime.all_scratch_files().map(str::to_owned).collect(),
+        scratch_files: role
+            .runtime
+            .all_scratch_files()
+            .chain(probe)
+            .filter(is_wanted)
+            .map(str::to_owned)
+            .collect(),
         shared_address: None,
         import_paths: plan.placement.import_paths.clone(),
         setup: plan.setup_of(role),
@@ -241,6 +258,14 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         alone: false,
         movable: plan.may_lose_a_node(),
         preload: plan.recovery.preload.clone(),
+        monitor: Monitor {
+            no_probe: recovery.no_probe,
+            ignores_hangs: recovery.ignores_hangs,
+            hang_timeout: recovery.hang_timeout.map(|time| time.0),
+            grace: plan.grace.0,
+            output_dir: plan.placement.output_dir.clone(),
+            earlier: None,
+        },
         numa_binding: None,
         kind: StartKind::Work,
         workers,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use runyard_core::state::{Progress, State, Versioned};
+use runyard_core::steps::StepProgress;
 use runyard_core::task_counts::TaskCounts;
 
 use crate::{Action, Now, StoreReply};
@@ -90,6 +91,11 @@ impl StateCache {
     /// It goes to the store with the next write, and calls for none.
     pub fn note_counts(&mut self, task_counts: TaskCounts) {
         self.latest.state.progress.tasks = Some(task_counts);
+    }
+
+    /// A change goes to the store with the next write, and calls for none.
+    pub fn steps_mut(&mut self) -> &mut Option<StepProgress> {
+        &mut self.latest.state.progress.steps
     }
 
     pub fn start_clock(&mut self, now: Now) {

@@ -4,7 +4,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use runyard_core::Site;
 use runyard_core::cause::Cause;
@@ -14,6 +14,7 @@ use runyard_core::plan::TasksPlan;
 use runyard_core::runtime::Bootstrap;
 use runyard_core::stacks::Stack;
 use runyard_core::state::Shortfall;
+use runyard_core::steps::Mark;
 use serde::{Deserialize, Serialize};
 
 use crate::directory::{Directory, Endpoint};
@@ -72,13 +73,19 @@ pub enum AgentMessage {
         request_id: u64,
         stacks: Vec<Stack>,
     },
+    /// Of each worker that has made steps. It comes when they change, and before a worker's end is told.
+    Steps(Vec<WorkerSteps>),
     /// A worker of this node uses the bus, so the node wants a [`NodeCommand::Directory`] at each change.
     Bus {
         endpoint: Option<Endpoint>,
     },
     /// A client has changed the store.
     Refresh,
-    /// For the record's events, once however many nodes say it.
+    /// For the record's events.
+    Note {
+        message: String,
+    },
+    /// A warning for the record's events, once however many nodes say it.
     Notice {
         message: String,
     },
@@ -127,6 +134,59 @@ pub struct CommandOverride {
 pub struct ProgressAges {
     pub output: Option<Duration>,
     pub heartbeat: Option<Duration>,
+    pub step: Option<Duration>,
+    /// To the output folder. It is looked for only when steps have stopped.
+    pub write: Option<Duration>,
+    /// The steps come often enough for the hang time-out to go by them.
+    pub has_regular_steps: bool,
+    pub startup: Startup,
+}
+
+/// How far a node's workers have come on the way to their first step.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Startup {
+    #[default]
+    Begun,
+    /// On stdout, and so more than a warning.
+    Printed,
+    ImportedTorch,
+    /// One has built an optimizer, or an earlier attempt made steps.
+    ExpectsSteps,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkerSteps {
+    pub mark: Mark,
+    pub first_reported: Option<u64>,
+    /// Since it last made a step or was seen to work.
+    pub quiet_for: Duration,
+    pub pause: Pause,
+    /// In a process group, once it has made enough steps.
+    pub share: Option<StepShare>,
+}
+
+/// What a worker does that is between steps for longer than usual.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    /// In a process group, it has done nothing for longer than a step.
+    pub is_waiting: bool,
+    pub is_stalled: bool,
+    /// By a signal, and not by a debugger.
+    pub is_stopped: bool,
+    pub is_debugged: bool,
+    /// The process that made the steps has gone, and the worker goes on with something else.
+    pub is_over: bool,
+}
+
+/// A rank's usual seconds in a step.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepShare {
+    pub whole: f64,
+    /// All but those in which it waits for its peers.
+    pub own: f64,
+    /// Of its own, those in which it waits for data.
+    pub data: f64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -249,12 +309,31 @@ pub struct Start {
     pub movable: bool,
     /// Modules to import once, ahead of the workers.
     pub preload: Vec<String>,
+    pub monitor: Monitor,
     /// With all of this node's ranks, which share its CPUs.
     pub numa_binding: Option<(NumaBinding, Range<u32>)>,
     pub kind: StartKind,
     pub workers: Vec<Assignment>,
     /// In a job of tasks, whose one worker on a node is their runner.
     pub runner_config: Option<RunnerConfig>,
+}
+
+/// How a node watches the progress of an order's workers.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Monitor {
+    pub no_probe: bool,
+    pub ignores_hangs: bool,
+    pub hang_timeout: Option<Duration>,
+    pub grace: Duration,
+    pub output_dir: String,
+    /// If these workers' role has made steps before.
+    pub earlier: Option<EarlierAttempts>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct EarlierAttempts {
+    pub since: SystemTime,
+    pub first_reported: Option<u64>,
 }
 
 /// All that a runner of tasks is told, but for the secret.

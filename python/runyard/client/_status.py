@@ -35,6 +35,10 @@ class Status(SimpleNamespace):
     command: str | None
     commit: str | None
     cause: Cause | None
+    step: int | None
+    step_seconds: float | None
+    stalled: bool
+    stragglers: list[dict[str, Any]]
     tasks: dict[str, Any] | None
 
     @classmethod

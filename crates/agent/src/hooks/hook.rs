@@ -1,6 +1,7 @@
 //! The trait of hooks, and what they are given.
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use procfs::process::Stat;
 use runyard_core::cause::Cause;
 use runyard_core::stacks::Condition;
 use runyard_core::streams::Stream;
-use runyard_proto::control::{AgentMessage, Assignment, NodeCommand, Start};
+use runyard_proto::control::{AgentMessage, Assignment, NodeCommand, ProgressAges, Start};
 
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::QueueSender;
@@ -30,6 +31,14 @@ pub(crate) trait Hook {
     }
 
     fn before_spawn(&mut self, _node: &Node, _spec: &ProcessSpec, _worker: &mut NewWorker) {}
+
+    fn on_spawn(&mut self, _node: &Node, _rank: u32, _pid: i32) {}
+
+    /// A worker's main process has ended. The leader hears of it after all that the hook queues for the log forwarder.
+    fn on_worker_exit(&mut self, _node: &Node, _rank: u32, _ending: &mut Ending) {}
+
+    /// Adds what it knows of the workers' progress, for the hang time-out.
+    fn on_probe(&mut self, _node: &Node, _answer: &mut ProbeAnswer) {}
 
     /// Sees each command to this node before it is carried out.
     fn on_command(&mut self, _node: &Node, _command: &NodeCommand) {}
@@ -70,4 +79,17 @@ pub(crate) struct NewWorker {
     pub pipes: Vec<(Stream, OwnedFd)>,
     /// Set by a hook that starts the process itself.
     pub process: Option<Spawned>,
+}
+
+pub(crate) struct Ending {
+    pub status: ExitStatus,
+    /// Of the exception that its main thread has died of, which later output may have buried.
+    pub traceback: Option<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct ProbeAnswer {
+    pub ages: ProgressAges,
+    /// A folder whose last write is progress too. It may be on a file server that hangs, so a thread looks at it.
+    pub folder: Option<PathBuf>,
 }

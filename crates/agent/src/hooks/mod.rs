@@ -10,6 +10,8 @@ mod numa;
 pub(crate) mod python;
 mod setup;
 pub(crate) mod snapshot;
+mod steps;
+mod uncaught;
 
 use self::hook::{Hook, Node};
 
@@ -21,6 +23,8 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
         Box::new(bus::Bus::offer(node)),
         Box::new(python::Package),
         Box::new(metrics::MetricsPipe),
+        Box::new(steps::Steps::default()),
+        Box::new(uncaught::Uncaught::default()),
         Box::new(health::HealthChecker::default()),
         Box::new(fork_server::ForkServer::default()),
         Box::new(numa::Numa),

@@ -36,7 +36,13 @@ impl Hook for Package {
         });
         let theirs = spawner.variable(start, changes, "PYTHONPATH").filter(|paths| !paths.is_empty());
         let ours = carried.map(|folder| folder.to_string_lossy().into_owned());
-        let startup = ours.iter().map(|folder| format!("{folder}/{STARTUP}"));
+        // Without these, a program would run other code than its snapshot's, or would not start.
+        let is_needed = !start.preload.is_empty()
+            || ["RUNYARD_SNAPSHOT", "RUNYARD_ADAPT_JAX"].iter().any(|name| spec.env.contains_key(*name));
+        let startup = ours
+            .iter()
+            .filter(|_| is_needed || !start.monitor.no_probe)
+            .map(|folder| format!("{folder}/{STARTUP}"));
         let paths: Vec<String> =
             startup.chain(start.import_paths.iter().cloned()).chain(theirs).chain(ours.clone()).collect();
         if !paths.is_empty() {

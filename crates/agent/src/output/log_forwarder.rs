@@ -1,11 +1,11 @@
 //! Moves workers' output from their pipes to the record, on a thread of its own: a slow disk delays no heartbeat.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -15,6 +15,7 @@ use runyard_core::state::Shortfall;
 use runyard_core::streams::{Origin, Stream};
 
 use crate::output::fallback_sink::FallbackSink;
+use crate::output::reported_steps::ReportedSteps;
 
 /// A pipe's usual capacity.
 const BLOCK_BYTES: usize = 64 << 10;
@@ -27,11 +28,24 @@ const PAUSE_MILLIS: u8 = 1;
 
 type Task = Box<dyn FnOnce(&mut Pipes) + Send>;
 
+/// What the workers' output shows of their progress.
+#[derive(Default)]
+pub(crate) struct Signs {
+    pub last_output: Option<Instant>,
+    /// The ranks that have written to stdout.
+    pub printed: HashSet<u32>,
+    pub steps: HashMap<u32, ReportedSteps>,
+}
+
+fn lock(signs: &Mutex<Signs>) -> MutexGuard<'_, Signs> {
+    signs.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub(crate) struct LogForwarder {
     tasks: mpsc::Sender<Task>,
     doorbell: UnixStream,
     thread: JoinHandle<()>,
-    last_output: Arc<Mutex<Option<Instant>>>,
+    signs: Arc<Mutex<Signs>>,
 }
 
 impl LogForwarder {
@@ -39,21 +53,16 @@ impl LogForwarder {
         let (tasks, queued) = mpsc::channel();
         let (doorbell, bell) = UnixStream::pair()?;
         doorbell.set_nonblocking(true)?;
-        let last_output = Arc::new(Mutex::new(None));
-        let pipes = Pipes {
-            sink,
-            pipes: BTreeMap::new(),
-            block: vec![0; BLOCK_BYTES],
-            last_output: last_output.clone(),
-        };
+        let signs = Arc::new(Mutex::new(Signs::default()));
+        let pipes = Pipes { sink, pipes: BTreeMap::new(), block: vec![0; BLOCK_BYTES], signs: signs.clone() };
         let thread = std::thread::Builder::new()
             .name("log-forwarder".into())
             .spawn(move || pipes.run(&queued, &bell))?;
-        Ok(Self { tasks, doorbell, thread, last_output })
+        Ok(Self { tasks, doorbell, thread, signs })
     }
 
-    pub fn last_output(&self) -> Option<Instant> {
-        self.last_output.lock().map_or(None, |time| *time)
+    pub fn signs(&self) -> MutexGuard<'_, Signs> {
+        lock(&self.signs)
     }
 
     /// Runs `task` on the log forwarder's thread, after all earlier tasks.
@@ -83,10 +92,14 @@ pub(crate) struct Pipes {
     pub sink: FallbackSink,
     pipes: BTreeMap<(u32, Stream), Pipe>,
     block: Vec<u8>,
-    last_output: Arc<Mutex<Option<Instant>>>,
+    signs: Arc<Mutex<Signs>>,
 }
 
 impl Pipes {
+    pub fn signs(&self) -> MutexGuard<'_, Signs> {
+        lock(&self.signs)
+    }
+
     pub fn add(&mut self, origin: Origin, pipe: OwnedFd) {
         if let Err(error) = fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)) {
             tracing::debug!(%error, ?origin, "reads of a worker's pipe may block");
@@ -111,6 +124,8 @@ impl Pipes {
 
     pub fn remove(&mut self, rank: u32) {
         self.drain(rank);
+        self.signs().printed.remove(&rank);
+        self.signs().steps.remove(&rank);
         for stream in Stream::ALL {
             if let Some(Pipe { origin, file: Some(_), .. }) = self.pipes.remove(&(rank, stream)) {
                 self.sink.close(origin);
@@ -128,8 +143,8 @@ impl Pipes {
         loop {
             let (rung, ready) = self.wait(bell, pause);
             let largest = ready.into_iter().map(|key| self.read(key)).max().unwrap_or(0);
-            if let (1.., Ok(mut time)) = (largest, self.last_output.lock()) {
-                *time = Some(Instant::now());
+            if largest > 0 {
+                self.signs().last_output = Some(Instant::now());
             }
             pause = (1..BLOCK_BYTES / 2).contains(&largest);
             let finished = rung && matches!(bell.read(&mut [0; 256]), Ok(0));
@@ -170,10 +185,16 @@ impl Pipes {
             }
             Some(Ok(count)) => {
                 self.sink.output(*origin, &self.block[..count]);
-                if origin.stream == Stream::Stderr {
-                    let last = &self.block[count.saturating_sub(STDERR_TAIL_BYTES)..count];
-                    tail.drain(..(tail.len() + last.len()).saturating_sub(STDERR_TAIL_BYTES));
-                    tail.extend(last);
+                match origin.stream {
+                    Stream::Stdout => _ = lock(&self.signs).printed.insert(origin.rank),
+                    Stream::Stderr => {
+                        let last = &self.block[count.saturating_sub(STDERR_TAIL_BYTES)..count];
+                        tail.drain(..(tail.len() + last.len()).saturating_sub(STDERR_TAIL_BYTES));
+                        tail.extend(last);
+                    }
+                    Stream::Metrics => {
+                        lock(&self.signs).steps.entry(origin.rank).or_default().read(&self.block[..count])
+                    }
                 }
                 count
             }

@@ -2,3 +2,4 @@
 
 pub(crate) mod fallback_sink;
 pub(crate) mod log_forwarder;
+pub(crate) mod reported_steps;

@@ -107,6 +107,14 @@ pub(crate) fn recorded_traceback(file: &Path) -> Option<Vec<u8>> {
     places.into_iter().find_map(|text| text.as_str()).map(Vec::from)
 }
 
+/// `stderr`, unless other threads or processes have printed so much since that `traceback` is not its last.
+pub(crate) fn with_traceback(stderr: Vec<u8>, traceback: Option<String>) -> Vec<u8> {
+    let exception =
+        |text: &str| python_exception(&Vec::from_iter(text.lines())).map(|found| found.0.to_owned());
+    let is_buried = |traceback: &String| exception(traceback) != exception(&String::from_utf8_lossy(&stderr));
+    traceback.filter(is_buried).map_or(stderr, String::into_bytes)
+}
+
 /// What to tell of a worker that was asked for a checkpoint, if it ended in a way that shows a fault.
 pub(crate) fn failed_checkpoint(
     rank: u32,

@@ -22,6 +22,8 @@ const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// For all of a node's calls of py-spy together. One takes a second of CPU for PyTorch's symbols, and hung ranks may be
 /// spinning on every core. The rest of the leader's wait is for the answer to reach it.
 const SPY_TIME: Duration = STACKS.saturating_sub(ANSWER_TIME).saturating_sub(Duration::from_secs(6));
+/// Those of the probe, which wraps a few of torch's functions.
+const OWN_FILES: &str = "/startup/_runyard_";
 const FRAMES_KEPT: usize = 64;
 
 pub(crate) struct DumpTarget {
@@ -111,8 +113,9 @@ impl PendingDump {
     }
 
     fn finish(&self) -> Stack {
-        let frames: Vec<Frame> =
-            stacks::frames_in(&String::from_utf8_lossy(&self.text)).take(FRAMES_KEPT).collect();
+        let text = String::from_utf8_lossy(&self.text);
+        let frames = stacks::frames_in(&text).filter(|frame| !frame.file.contains(OWN_FILES));
+        let frames: Vec<Frame> = frames.take(FRAMES_KEPT).collect();
         // One that has answered was only passing through the kernel.
         let is_alive = self.stack.condition == Condition::InKernel && !frames.is_empty();
         Stack {

@@ -14,9 +14,9 @@ use runyard_core::stacks::Stack;
 
 use runyard_host::memory;
 use runyard_host::processes::{self, DEATH_WAIT, Table};
-use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, NodeCommand, Start, Stop};
+use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, NodeCommand, Start, Startup, Stop};
 
-use crate::hooks::hook::Node;
+use crate::hooks::hook::{Ending, Node, ProbeAnswer};
 use crate::telemetry::{self, Sampler, Watched};
 use crate::worker::leftovers::{LeftoverAction, Leftovers};
 use crate::worker::postmortem::{self, Death};
@@ -88,7 +88,21 @@ impl Workers {
         });
     }
 
-    pub fn last_heartbeat(&self) -> Option<SystemTime> {
+    pub fn probe(&mut self) -> ProbeAnswer {
+        let mut answer = ProbeAnswer::default();
+        {
+            let signs = self.node.log_forwarder.signs();
+            answer.ages.output = signs.last_output.map(|time| time.elapsed());
+            if self.workers.keys().any(|rank| signs.printed.contains(rank)) {
+                answer.ages.startup = Startup::Printed;
+            }
+        }
+        answer.ages.heartbeat = self.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
+        self.prestart.hooks.iter_mut().for_each(|hook| hook.on_probe(&self.node, &mut answer));
+        answer
+    }
+
+    fn last_heartbeat(&self) -> Option<SystemTime> {
         let file = |(rank, worker): (&u32, &WorkerProcess)| {
             self.node.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
         };
@@ -146,6 +160,7 @@ impl Workers {
                 let heartbeat = self.node.spawner.scratch_file(rank, worker.attempt, HEARTBEAT_VARIABLE);
                 self.sampler.watch(Watched { rank, attempt: worker.attempt, pid, heartbeat });
                 self.ranks_by_pid.insert(pid, rank);
+                self.prestart.hooks.iter_mut().for_each(|hook| hook.on_spawn(&self.node, rank, pid));
                 self.stop_if_short_of_stdin();
                 if self.ranks_by_pid.len() == 1 {
                     self.node.to_leader.send(AgentMessage::Spawned);
@@ -213,6 +228,9 @@ impl Workers {
         let Some(rank) = self.ranks_by_pid.remove(&pid) else {
             return self.prestart.hooks.iter_mut().for_each(|hook| hook.on_exit(&self.node, pid, status));
         };
+        let mut ending = Ending { status, traceback: None };
+        self.prestart.hooks.iter_mut().for_each(|hook| hook.on_worker_exit(&self.node, rank, &mut ending));
+        let Ending { status, traceback } = ending;
         let Some(worker) = self.workers.get_mut(&rank) else { return };
         tracing::debug!(rank, pid, %status, "a worker has ended");
         worker.alive = false;
@@ -246,7 +264,7 @@ impl Workers {
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
         let error_file = self.node.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
         self.node.log_forwarder.queue(move |pipes| {
-            let printed = pipes.drain(rank);
+            let printed = postmortem::with_traceback(pipes.drain(rank), traceback);
             let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
             let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
             let failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });

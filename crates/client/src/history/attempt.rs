@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::phases::{Phase, Stretch};
+use super::phases::{Phase, Stretch, flatten};
+use super::steps::AttemptSteps;
 
 /// One start of a role's workers, or of those of them that also ended together.
 #[derive(Debug, Clone, Serialize)]
@@ -22,6 +23,13 @@ pub struct Attempt {
     /// When it finished or was told to stop. None while it runs.
     pub stopped: Option<f64>,
     pub ending: String,
+    /// None if none were seen.
+    pub steps: Option<AttemptSteps>,
+    /// What its time after the first sign of progress counts as, if it made no steps.
+    #[serde(skip)]
+    pub(super) without_steps: Phase,
+    #[serde(skip)]
+    pub(super) has_hung: bool,
     /// When its ranks next started, or the nodes were given up.
     #[serde(skip)]
     pub(super) replaced: Option<f64>,
@@ -30,20 +38,40 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// `end` is that of the whole timeline.
-    pub fn stretches(&self, end: f64) -> [Stretch; 4] {
+    /// They do not overlap. `end` is that of the whole timeline.
+    pub fn stretches(&self, end: f64) -> Vec<Stretch> {
         let stopped = self.stopped.unwrap_or(end).max(self.started);
         let silent = self.silent.unwrap_or(stopped).clamp(self.started, stopped);
+        let replaced = if self.has_finished { stopped } else { self.replaced.unwrap_or(end) };
+        let mut stretches = vec![Stretch { phase: Phase::Stopping, from: stopped, to: replaced }];
+        let mut add =
+            |phase, from: f64, to| stretches.push(Stretch { phase, from: from.max(self.started), to });
+        if let Some(steps) = &self.steps {
+            add(Phase::Starting, self.started, steps.began);
+            add(Phase::Productive, steps.began, steps.kept_until);
+            add(Phase::Redone, steps.kept_until, steps.ended);
+            steps.stalls.iter().for_each(|(from, to)| add(Phase::Stalled, *from, to.unwrap_or(stopped)));
+            match self.stopped {
+                Some(_) if self.has_hung => add(Phase::Stalled, steps.ended, stopped),
+                Some(_) if self.silent.is_some() => add(Phase::Silent, steps.ended, stopped),
+                Some(_) => add(Phase::Other, steps.ended, stopped),
+                // Its latest steps are not written down yet.
+                None => add(Phase::Productive, steps.ended, stopped),
+            }
+            return flatten(&stretches);
+        }
         // Nothing tells start-up from work in a program that succeeds without a word.
         let wordless = if self.has_finished { self.started } else { silent };
         let working = self.first_progress.unwrap_or(wordless).clamp(self.started, silent);
-        let replaced = if self.has_finished { stopped } else { self.replaced.unwrap_or(end) };
-        [
-            Stretch { phase: Phase::Starting, from: self.started, to: working },
-            Stretch { phase: Phase::Productive, from: working, to: silent },
-            Stretch { phase: Phase::Silent, from: silent, to: stopped },
-            Stretch { phase: Phase::Stopping, from: stopped, to: replaced },
-        ]
+        let work = self.without_steps;
+        add(if work == Phase::Other { work } else { Phase::Starting }, self.started, working);
+        add(work, working, silent);
+        add(Phase::Silent, silent, stopped);
+        flatten(&stretches)
+    }
+
+    pub fn seconds_in(&self, phase: Phase, end: f64) -> f64 {
+        self.stretches(end).iter().filter(|it| it.phase == phase).fold(0.0, |sum, it| sum + it.to - it.from)
     }
 
     pub(super) fn ranks_on(&self, node: &str) -> Option<Range<u32>> {

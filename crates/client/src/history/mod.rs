@@ -7,6 +7,7 @@ mod liveness;
 mod metrics;
 mod phases;
 mod resources;
+mod steps;
 mod tasks;
 mod timeline;
 
@@ -15,7 +16,7 @@ use std::io;
 
 use jiff::Timestamp;
 use runyard_backend::Result;
-use runyard_core::event::{Event, EventKind};
+use runyard_core::event::Event;
 use runyard_core::state::{RunState, Store};
 use runyard_record::{Filter, Header, OutputLine, Record};
 use serde::Serialize;
@@ -27,6 +28,7 @@ use self::liveness::Liveness;
 pub use self::metrics::{Axis, Curve, Metric};
 pub use self::phases::{Phase, Stretch};
 pub use self::resources::{Resource, Track};
+pub use self::steps::AttemptSteps;
 pub use self::timeline::Lane;
 use crate::{Run, Status};
 
@@ -42,8 +44,9 @@ pub struct History {
     /// Each role's or stage's command. Empty if the plan cannot be read.
     pub commands: Vec<(String, String)>,
     pub seconds: f64,
-    /// From 0 to 1.
-    pub productive_share: f64,
+    /// The time in steps that were kept, or in tasks, over the whole. None where that cannot be known.
+    pub productive_share: Option<f64>,
+    pub redone_steps: Option<u64>,
     pub seconds_by_phase: BTreeMap<Phase, f64>,
     pub timeline: Vec<Stretch>,
     pub nodes: Vec<Lane>,
@@ -79,17 +82,20 @@ impl Run {
         let launches = launches(record, &self.view.launched.header, &status, &liveness)?;
         let clock = HistoryClock(&launches);
         let seconds = clock.seconds(Timestamp::MAX);
-        let timeline::Timeline { run, nodes, attempts } =
+        let timeline::Timeline { run, nodes, attempts, redone_steps } =
             timeline::draw(&clock, plan.as_ref(), &liveness, status.state);
         let mut seconds_by_phase = BTreeMap::from(Phase::ALL.map(|phase| (phase, 0.0)));
         for stretch in &run {
             let sum = seconds_by_phase.entry(stretch.phase).or_default();
             *sum = ((*sum + stretch.to - stretch.from) * 1e3).round() / 1e3;
         }
+        let is_known = redone_steps.is_some() || plan.as_ref().is_some_and(|plan| plan.tasks.is_some());
         Ok(History {
             commands: commands.unwrap_or_default(),
             seconds,
-            productive_share: seconds_by_phase[&Phase::Productive] / seconds.max(f64::MIN_POSITIVE),
+            productive_share: is_known
+                .then(|| seconds_by_phase[&Phase::Productive] / seconds.max(f64::MIN_POSITIVE)),
+            redone_steps,
             seconds_by_phase,
             timeline: run,
             resources: resources::read(record, &clock, &nodes)?,
@@ -101,7 +107,7 @@ impl Run {
             output: record.last_lines(OUTPUT_LINES)?,
             tasks_ended: tasks::ended(&clock),
             events: (launches.into_iter().flat_map(|launch| launch.events))
-                .filter(|event| !matches!(event.kind, EventKind::Tasks { .. }))
+                .filter(|event| !event.kind.is_count())
                 .collect(),
             status,
         })

@@ -8,13 +8,25 @@ use serde::Serialize;
 pub enum Phase {
     Stopping,
     Queued,
+    Other,
     Starting,
     Silent,
+    Redone,
     Productive,
+    Stalled,
 }
 
 impl Phase {
-    pub const ALL: [Self; 5] = [Self::Productive, Self::Queued, Self::Starting, Self::Silent, Self::Stopping];
+    pub const ALL: [Self; 8] = [
+        Self::Productive,
+        Self::Redone,
+        Self::Stalled,
+        Self::Queued,
+        Self::Starting,
+        Self::Silent,
+        Self::Stopping,
+        Self::Other,
+    ];
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]

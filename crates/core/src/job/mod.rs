@@ -4,6 +4,7 @@ pub(crate) mod command;
 mod counts;
 mod file;
 mod grid;
+mod hang_timeout;
 mod mount;
 mod numa;
 mod output;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::command::{Command, Env};
 pub use self::counts::{Batch, Restarts, Retries, Spares, Status};
 pub use self::grid::{Grid, Point, parse_axis};
+pub use self::hang_timeout::HangTimeout;
 pub use self::mount::Mount;
 pub use self::numa::NumaBinding;
 pub use self::output::OutputDir;
@@ -102,10 +104,13 @@ pub struct Job {
     pub allocation_time: Option<Span>,
     /// What asks workers for a checkpoint before they are stopped through no fault of theirs. Default TERM.
     pub signal: Option<Signal>,
-    /// The gang is hung after this long with no heartbeat or, if no worker sends any, no output.
-    pub hang_timeout: Option<Span>,
-    /// How long the first output or heartbeat may take. Default: five times `hang_timeout`, and at least 1m.
+    /// How long the gang may go without progress. With `auto`, the default, a stall is reported, and ended only on proof of a hang.
+    pub hang_timeout: Option<HangTimeout>,
+    /// How long the first step or heartbeat may take. Default: five times `hang_timeout`, and at least 1m.
     pub startup_timeout: Option<Span>,
+    /// Add nothing to the workers' Python, so that neither its steps nor its stacks are seen.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_probe: bool,
     /// Python modules to import once on each node, so that workers start without waiting for them.
     #[serde(deserialize_with = "command::one_or_many")]
     #[schemars(with = "command::Names")]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Command, Job, Signal};
+use crate::job::{Command, HangTimeout, Job, Signal};
 use crate::node_timeout::NodeTimeout;
 use crate::template::Filler;
 use crate::units::Span;
@@ -20,6 +20,11 @@ const SHORTEST_STARTUP: Duration = Duration::from_secs(60);
 pub struct Recovery {
     pub hang_timeout: Option<Span>,
     pub startup_timeout: Option<Span>,
+    /// As against derived from `hang_timeout`.
+    pub has_own_startup_timeout: bool,
+    /// Nothing is reported as a stall, or ended as a hang.
+    pub ignores_hangs: bool,
+    pub no_probe: bool,
     pub allocation_time: Option<Span>,
     pub signal: Signal,
     pub preload: Vec<String>,
@@ -31,7 +36,8 @@ pub struct Recovery {
 
 impl Recovery {
     pub(super) fn of(job: &Job, site: &Site, grace: Span, filler: Filler<'_>) -> Result<Self, Invalid> {
-        let timeouts = [("hang_timeout", job.hang_timeout), ("startup_timeout", job.startup_timeout)];
+        let hang_timeout = job.hang_timeout.and_then(HangTimeout::span);
+        let timeouts = [("hang_timeout", hang_timeout), ("startup_timeout", job.startup_timeout)];
         if let Some((key, _)) = timeouts.iter().find(|(_, time)| time.is_some_and(|time| time.0.is_zero())) {
             return Err(Invalid::new("with a time-out of zero, every run is hung")
                 .help("leave it out to wait without a limit")
@@ -64,8 +70,11 @@ impl Recovery {
         let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));
         let health = job.health.as_ref().map(|health| filler.command(health));
         Ok(Self {
-            hang_timeout: job.hang_timeout,
-            startup_timeout: job.startup_timeout.or(job.hang_timeout.map(usual_startup)),
+            hang_timeout,
+            startup_timeout: job.startup_timeout.or(hang_timeout.map(usual_startup)),
+            has_own_startup_timeout: job.startup_timeout.is_some(),
+            ignores_hangs: job.hang_timeout == Some(HangTimeout::Off),
+            no_probe: job.no_probe,
             node_timeout: site.node_timeout.unwrap_or_default(),
             allocation_time: job.allocation_time,
             signal: job.signal.unwrap_or_default(),

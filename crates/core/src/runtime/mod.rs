@@ -25,6 +25,8 @@ pub const METRICS_VARIABLE: &str = "RUNYARD_METRICS";
 pub const HEARTBEAT_VARIABLE: &str = "RUNYARD_HEARTBEAT";
 /// Names the file to which a worker's Python writes its stack when asked.
 pub const STACKS_VARIABLE: &str = "RUNYARD_STACKS";
+/// The file through which a worker's Python tells of its steps.
+pub const PROBE_VARIABLE: &str = "RUNYARD_PROBE";
 /// Names the file to which torch's `@record` writes an exception.
 pub const ERROR_FILE_VARIABLE: &str = "TORCHELASTIC_ERROR_FILE";
 

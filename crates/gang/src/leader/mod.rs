@@ -178,6 +178,7 @@ impl Leader {
                     self.tell(EventKind::warning(message));
                 }
             }
+            AgentMessage::Note { message } => self.tell(EventKind::note(message)),
             AgentMessage::Shortfalls(shortfalls) => self.cache.progress_mut().note_shortfalls(shortfalls),
             AgentMessage::Warning { message } => self.cache.warn(message),
             about_workers => self.with_work(now, |work, cx| work.on_message(cx, node, about_workers)),
@@ -250,6 +251,9 @@ impl Leader {
     }
 
     fn end_allocation(&mut self, now: Now, cause: Cause) {
+        if let Some(steps) = self.cache.steps_mut() {
+            steps.timed_out = Some(steps.latest.attempt);
+        }
         if self.replacement.requeues() {
             return self.depart(now, Departure::All, cause, true);
         }

@@ -23,16 +23,26 @@ pub(super) struct StackCollection {
     pub until: Duration,
     awaited: BTreeSet<u32>,
     stacks: Vec<Stack>,
-    /// What a client called its request.
-    request: Option<u32>,
-    hang: Option<Hang>,
+    pub purpose: Purpose,
+}
+
+#[derive(Debug)]
+pub(super) enum Purpose {
+    /// With what a client called it.
+    Request(u32),
+    /// The hang time-out has passed.
+    Hang(Hang),
+    /// It is a hang if a rank is still stopped.
+    Stopped(Hang),
+    /// With how long the workers had been quiet.
+    Stall(Duration),
 }
 
 impl Roles {
     /// Workers have been started or stopped, so what was known of their progress is void.
     pub(super) fn reset_watch(&mut self, now: Now) {
         self.watch.reset(now.clock);
-        self.stack_collections.retain(|collection| collection.hang.is_none());
+        self.stack_collections.retain(|collection| matches!(collection.purpose, Purpose::Request(_)));
     }
 
     pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
@@ -70,21 +80,24 @@ impl Roles {
     pub fn on_activity(&mut self, now: Now, node: u32, request_id: u64, activity: ProgressAges) {
         self.on_roll_call(now, node, request_id);
         if let Some(hang) = self.watch.on_activity(now.clock, request_id, activity) {
-            self.collect_stacks(now, None, Some(hang));
+            self.collect_stacks(now, Purpose::Hang(hang));
         }
     }
 
-    pub(super) fn collect_stacks(&mut self, now: Now, request: Option<u32>, hang: Option<Hang>) {
+    pub(super) fn collect_stacks(&mut self, now: Now, purpose: Purpose) {
         let (request_id, until) = (self.request_id(), now.clock + STACKS);
-        let native = hang.as_ref().is_none_or(|hang| hang.quiet_for >= WORTH_NATIVE_FRAMES);
-        let awaited = self.ask_working_nodes(&NodeCommand::TakeStacks { request_id, native }, hang.is_none());
+        let (native, services_too) = match &purpose {
+            Purpose::Request(_) => (true, true),
+            Purpose::Hang(hang) => (hang.quiet_for >= WORTH_NATIVE_FRAMES, false),
+            Purpose::Stopped(_) | Purpose::Stall(_) => (false, false),
+        };
+        let awaited = self.ask_working_nodes(&NodeCommand::TakeStacks { request_id, native }, services_too);
         self.stack_collections.push(StackCollection {
             request_id,
             until,
             awaited,
             stacks: Vec::new(),
-            request,
-            hang,
+            purpose,
         });
     }
 
@@ -104,8 +117,7 @@ impl Roles {
             .iter()
             .position(|collection| collection.awaited.is_empty() || now >= collection.until)
         {
-            let StackCollection { awaited, mut stacks, request, hang, .. } =
-                self.stack_collections.remove(done);
+            let StackCollection { awaited, mut stacks, purpose, .. } = self.stack_collections.remove(done);
             let unheard = awaited.iter().flat_map(|node| self.running_on(*node)).collect();
             stacks.push(Stack {
                 ranks: unheard,
@@ -114,16 +126,22 @@ impl Roles {
                 native: vec![],
             });
             let groups = stacks::group(stacks);
-            let quiet_for =
-                hang.as_ref().map(|hang| Span(Duration::from_millis(hang.quiet_for.as_millis() as u64)));
-            self.tell(EventKind::Stacks { groups: groups.clone(), quiet_for, request });
-            match hang {
-                // A worker that has failed, or a node that may be lost, explains the silence better.
-                Some(_) if self.ending || !self.failures.is_empty() || !awaited.is_empty() => {
-                    self.watch.reset(now)
+            match purpose {
+                Purpose::Request(request) => {
+                    self.tell(EventKind::Stacks { groups, quiet_for: None, request: Some(request) })
                 }
-                Some(hang) => self.on_hang(cx, &hang, &groups),
-                None => {}
+                Purpose::Stall(quiet_for) => self.on_stall(cx, quiet_for, groups),
+                Purpose::Stopped(_) if self.stopped_rank(cx).is_none() => {}
+                Purpose::Hang(hang) | Purpose::Stopped(hang) => {
+                    let quiet_for = Some(Span(Duration::from_millis(hang.quiet_for.as_millis() as u64)));
+                    self.tell(EventKind::Stacks { groups: groups.clone(), quiet_for, request: None });
+                    // A worker that has failed, or a node that may be lost, explains the silence better.
+                    if self.ending || !self.failures.is_empty() || !awaited.is_empty() {
+                        self.watch.reset(now);
+                    } else {
+                        self.on_hang(cx, &hang, &groups);
+                    }
+                }
             }
         }
     }

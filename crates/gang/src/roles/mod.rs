@@ -4,6 +4,9 @@ mod directory;
 mod failures;
 mod hangs;
 mod nodes;
+mod stalls;
+mod steps;
+mod stragglers;
 mod work;
 
 use std::collections::{BTreeSet, HashMap};
@@ -19,6 +22,7 @@ use runyard_proto::control::{Failure, NodeCommand, Stop};
 
 use self::directory::Readers;
 use self::hangs::StackCollection;
+use self::steps::Steps;
 use crate::Replacement;
 use crate::crash_loop::CrashLoop;
 use crate::pool::Pool;
@@ -110,6 +114,7 @@ pub(super) struct Roles {
     roll_call: Option<(u64, BTreeSet<u32>)>,
     crash_loops: HashMap<RestartGroup, CrashLoop>,
     watch: HangDetector,
+    steps: Steps,
     stack_collections: Vec<StackCollection>,
     readers: Readers,
     /// The whole job is restarting: nothing starts until all has stopped.
@@ -162,6 +167,7 @@ impl Roles {
             roll_call: None,
             crash_loops: HashMap::new(),
             watch: HangDetector::new(&plan.recovery),
+            steps: Steps::default(),
             stack_collections: Vec::new(),
             readers: Readers::default(),
             draining: false,
@@ -238,6 +244,7 @@ impl Roles {
 
     pub fn advance(&mut self, cx: &mut WorkContext<'_>) -> Option<LeaderAction> {
         self.close_stack_collections(cx);
+        self.judge_steps(cx);
         if self.ending {
             return None;
         }
@@ -339,6 +346,7 @@ impl Roles {
             self.roles[role].pool.nodes().for_each(|node| self.warm_up(cx, node));
         }
         for rank in booked {
+            self.steps.on_start(role, rank, cx.now);
             self.launched[rank as usize] = cx.now.clock;
             self.set(rank, WorkerState::Running);
         }
@@ -409,6 +417,7 @@ impl Roles {
     fn set(&mut self, rank: u32, new: WorkerState) {
         let old = std::mem::replace(&mut self.workers[rank as usize], new);
         self.readers.note_change();
+        self.steps.has_news = true;
         let role = &mut self.roles[self.ranks.role_of(rank)];
         role.busy = role.busy + u32::from(new != WorkerState::Idle) - u32::from(old != WorkerState::Idle);
         self.running =

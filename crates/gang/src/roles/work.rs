@@ -7,6 +7,7 @@ use runyard_core::job::Signal;
 use runyard_core::state::Outcome;
 use runyard_proto::control::AgentMessage;
 
+use super::hangs::Purpose;
 use super::{RestartGroup, RolePhase, Roles, WorkerState};
 use crate::Now;
 use crate::work::{Effect, LeaderAction, WorkContext, Workload};
@@ -27,7 +28,12 @@ impl Workload for Roles {
             let shortage = role.shortage.as_ref().map(|shortage| shortage.until);
             [role.finish_at, role.held_until, role.grow_at, shortage]
         });
-        let own = [self.judge_at, self.watch.deadline(), self.unsaved_roster.map(|(_, until)| until)];
+        let own = [
+            self.judge_at,
+            self.steps.deadline(),
+            self.watch.deadline(),
+            self.unsaved_roster.map(|(_, until)| until),
+        ];
         let stack_collections = self.stack_collections.iter().map(|collection| collection.until);
         roles
             .chain(own)
@@ -61,6 +67,7 @@ impl Workload for Roles {
                 self.on_activity(cx.now, node, request_id, activity)
             }
             AgentMessage::Stacks { request_id, stacks } => self.on_stacks(node, request_id, stacks),
+            AgentMessage::Steps(workers) => self.on_steps(cx, workers),
             AgentMessage::Bus { endpoint } => self.readers.add(node, endpoint),
             _ => {}
         }
@@ -107,6 +114,6 @@ impl Workload for Roles {
     }
 
     fn take_stacks(&mut self, now: Now, request: u32) {
-        self.collect_stacks(now, Some(request), None);
+        self.collect_stacks(now, Purpose::Request(request));
     }
 }

@@ -390,7 +390,10 @@ impl World {
                 let age =
                     |worker: &Worker| worker.hung.map_or(Duration::ZERO, |(since, _)| self.time - since);
                 let output = own().map(|(_, worker)| age(worker)).min();
-                AgentMessage::Activity { request_id, activity: ProgressAges { output, heartbeat: None } }
+                AgentMessage::Activity {
+                    request_id,
+                    activity: ProgressAges { output, ..ProgressAges::default() },
+                }
             }
             Action::Node(NodeCommand::TakeStacks { request_id, .. }) => {
                 let stack = |(rank, worker): (&u32, &Worker)| {

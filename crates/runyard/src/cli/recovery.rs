@@ -1,7 +1,7 @@
 //! The options that say how a run is kept alive.
 
 use runyard_core::Job;
-use runyard_core::job::{Command, Signal, Spares, Status};
+use runyard_core::job::{Command, HangTimeout, Signal, Spares, Status};
 use runyard_core::units::Span;
 
 #[derive(clap::Args)]
@@ -10,13 +10,17 @@ pub(super) struct RecoveryArgs {
     #[arg(long, value_name = "N", help_heading = "Recovery")]
     spares: Option<Spares>,
 
-    /// The run is hung after this long with no heartbeat or, if no worker sends any, no output
-    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
-    hang_timeout: Option<Span>,
+    /// End an attempt after this long with no progress. With auto, the default, only on proof of a hang; with off, never
+    #[arg(long, value_name = "DURATION|auto|off", help_heading = "Recovery")]
+    hang_timeout: Option<HangTimeout>,
 
-    /// How long the first output or heartbeat may take [default: five times --hang-timeout, and at least 1m]
+    /// How long the first step or heartbeat may take [default: five times --hang-timeout, and at least 1m]
     #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
     startup_timeout: Option<Span>,
+
+    /// Add nothing to the workers' Python, so that neither its steps nor its stacks are seen
+    #[arg(long, help_heading = "Recovery")]
+    no_probe: bool,
 
     /// Python modules to import once on each node, so that restarts do not wait for them
     #[arg(long, value_name = "MODULE,...", value_delimiter = ',', help_heading = "Recovery")]
@@ -47,6 +51,7 @@ impl RecoveryArgs {
         job.spares = self.spares.or(job.spares);
         job.hang_timeout = self.hang_timeout.or(job.hang_timeout);
         job.startup_timeout = self.startup_timeout.or(job.startup_timeout);
+        job.no_probe |= self.no_probe;
         job.allocation_time = self.allocation_time.or(job.allocation_time);
         job.signal = self.signal.or(job.signal);
         job.health = self.health.clone().map(Command::Shell).or(job.health.take());

@@ -3,6 +3,7 @@
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::stacks::Stack;
 use runyard_core::state::RunState;
+use runyard_core::steps::step_time;
 use runyard_record::Record;
 
 use super::{print, tasks};
@@ -31,6 +32,18 @@ pub(super) fn headline(status: &Status) -> String {
         line += &format!("; tasks: {}", task_counts.counts);
     }
     line
+}
+
+/// How its training stands, as names and values.
+pub(super) fn training(status: &Status) -> Vec<(&'static str, String)> {
+    let pace = status.step_seconds.map(|seconds| format!(", at {} a step", step_time(seconds)));
+    let step = status.step.map(|step| ("step", format!("{step}{}", pace.unwrap_or_default())));
+    let stall = status.stall.iter().map(|stall| {
+        let time = print::duration(jiff::Timestamp::now().duration_since(stall.since));
+        ("stalled", format!("for {time}: {}", print::plain(&stall.message)))
+    });
+    let stragglers = status.stragglers.iter().map(|straggler| ("straggler", straggler.to_string()));
+    step.into_iter().chain(stall).chain(stragglers).collect()
 }
 
 /// The cause, the end of the worker's stderr, and where to read on.

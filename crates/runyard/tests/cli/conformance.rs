@@ -105,7 +105,8 @@ impl Target {
         });
         let history = self.sandbox.run(&["report", &id, "--json"]).expect(0).json();
         assert_eq!(history["resources"][1]["tracks"].as_array().unwrap().len(), 2, "{history}");
-        assert!(history["productive_share"].as_f64() > Some(0.0), "{history}");
+        assert!(history["seconds_by_phase"]["productive"].as_f64() > Some(0.0), "{history}");
+        assert!(history["productive_share"].is_null(), "{history}");
         assert_eq!(self.sandbox.run(&["logs", &id]).expect(0).sorted_lines(), ["[0] ready", "[1] ready"]);
         self.sandbox.run(&["cancel", &id]).expect(0);
         self.sandbox.run(&["wait", &id]).expect(130);

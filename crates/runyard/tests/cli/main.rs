@@ -37,6 +37,7 @@ mod slurm_sweeps;
 mod snapshot;
 mod ssh;
 mod stdin;
+mod steps;
 mod survival;
 mod sweep_identity;
 mod sweep_inputs;

@@ -48,12 +48,13 @@ if attempt == 0:
     sandbox.run(&["run", "--restarts", "1", "--hang-timeout", "6s", "train.py"]).expect(0);
     let history = history(&sandbox, "last");
     let timeline = phases(&history["timeline"]);
-    assert_eq!(timeline[..4], ["queued", "starting", "productive", "silent"]);
+    assert_eq!(timeline[..4], ["queued", "starting", "productive", "redone"]);
+    assert_eq!((timeline[4], &history["redone_steps"]), ("stalled", &json!(5)));
     assert_eq!(timeline.iter().filter(|phase| **phase == "productive").count(), 2);
     let seconds = |phase: &str| history["seconds_by_phase"][phase].as_f64().unwrap();
-    let sum: f64 = ["productive", "queued", "starting", "silent", "stopping"].map(seconds).iter().sum();
+    let sum: f64 = history["seconds_by_phase"].as_object().unwrap().keys().map(|phase| seconds(phase)).sum();
     assert!(
-        (sum - history["seconds"].as_f64().unwrap()).abs() < 0.01 && seconds("silent") >= 5.99,
+        (sum - history["seconds"].as_f64().unwrap()).abs() < 0.01 && seconds("stalled") >= 5.99,
         "{history}"
     );
     assert_eq!(history["incidents"][0]["stacks"][0]["frames"][0]["function"], "stuck_here");

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::attempt::Attempt;
 use super::liveness::Liveness;
 use super::phases::{Phase, Stretch, flatten};
-use super::{HistoryClock, LaunchSpan};
+use super::{HistoryClock, LaunchSpan, steps};
 
 /// The longest that other nodes run on before they notice that one is lost.
 const SECONDS_TO_NOTICE: f64 = 60.0;
@@ -31,6 +31,7 @@ pub(super) struct Timeline {
     pub run: Vec<Stretch>,
     pub nodes: Vec<Lane>,
     pub attempts: Vec<Attempt>,
+    pub redone_steps: Option<u64>,
 }
 
 struct TimelineBuilder<'a> {
@@ -73,7 +74,8 @@ pub(super) fn draw(
         quiet_since,
     };
     clock.0.iter().for_each(|launch| draft.add_launch(launch, state));
-    let TimelineBuilder { attempts, mut waits, names, .. } = draft;
+    let TimelineBuilder { mut attempts, mut waits, names, .. } = draft;
+    let redone_steps = steps::account(clock, &mut attempts);
 
     let end = clock.seconds(jiff::Timestamp::MAX);
     waits.push(Stretch { phase: Phase::Stopping, from: 0.0, to: end });
@@ -88,10 +90,10 @@ pub(super) fn draw(
     for attempt in &attempts {
         let stretches = attempt.stretches(end);
         waits.extend(stretches.iter().filter(|_| !is_service(attempt)));
-        attempt.nodes.iter().for_each(|(name, _)| by_node.entry(name).or_default().extend(stretches));
+        attempt.nodes.iter().for_each(|(name, _)| by_node.entry(name).or_default().extend(&stretches));
     }
     let lane = |name: &String| Lane { name: name.clone(), timeline: flatten(&by_node[name.as_str()]) };
-    Timeline { run: flatten(&waits), nodes: order.into_iter().map(lane).collect(), attempts }
+    Timeline { run: flatten(&waits), nodes: order.into_iter().map(lane).collect(), attempts, redone_steps }
 }
 
 impl TimelineBuilder<'_> {
@@ -188,6 +190,9 @@ impl TimelineBuilder<'_> {
             silent: None,
             stopped: None,
             ending: "running".to_owned(),
+            steps: None,
+            without_steps: Phase::Productive,
+            has_hung: false,
             replaced: None,
             has_finished: false,
         });
@@ -240,6 +245,7 @@ impl TimelineBuilder<'_> {
         }
         for place in was_running {
             self.attempts[place].silent = self.attempts[place].stopped.and(silent);
+            self.attempts[place].has_hung = cause.kind == CauseKind::Hang;
         }
     }
 

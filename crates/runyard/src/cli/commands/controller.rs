@@ -41,7 +41,7 @@ pub struct Args {
 pub fn run(args: Args, _: &Context) -> Result<u8> {
     let mut defaults = Job::default();
     (defaults.restarts, defaults.hang_timeout) =
-        (args.restarts, args.hang_timeout.filter(|time| !time.0.is_zero()));
+        (args.restarts, args.hang_timeout.filter(|time| !time.0.is_zero()).map(Into::into));
     defaults.options.insert("kubernetes".to_owned(), super::options(&args.options));
     let own_name = || format!("{}-{}", runyard_host::host_name(), std::process::id());
     runyard_controller::run(Settings {

@@ -10,12 +10,13 @@ use crate::Result;
 use crate::cli::Context;
 
 /// The options of `run` that a job of tasks has no use for.
-const NOT_FOR_TASKS: [&str; 10] = [
+const NOT_FOR_TASKS: [&str; 11] = [
     "file",
     "no_stdin",
     "spares",
     "hang_timeout",
     "startup_timeout",
+    "no_probe",
     "preload",
     "final_statuses",
     "health",

@@ -1,7 +1,8 @@
 use runyard_core::Invalid;
+use runyard_core::event::EventKind;
 
 use super::Subject;
-use crate::cli::{Context, points, print, tasks};
+use crate::cli::{Context, points, print, summary, tasks};
 use crate::{Goal, Result, SweepStatus};
 
 /// Show how a run or a sweep stands
@@ -36,7 +37,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         print::json(&status)?;
         return Ok(0);
     }
-    let fields = [
+    let state = [
         ("id", Some(status.id.clone())),
         ("name", Some(status.name.clone())),
         ("sweep", status.sweep.clone()),
@@ -45,6 +46,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         ("exit status", status.exit_code.map(|code| code.to_string())),
         ("cause", status.cause.as_ref().map(ToString::to_string)),
         ("tasks", status.tasks.as_ref().map(|task_counts| task_counts.counts.to_string())),
+    ];
+    let training = summary::training(&status).into_iter().map(|(name, text)| (name, Some(text)));
+    let details = [
         ("restarts", Some(status.restarts.to_string())),
         ("backend", Some(status.backend.clone())),
         ("backend id", status.backend_id.clone()),
@@ -58,8 +62,21 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     ];
     let warnings = status.warnings.iter().map(|warning| ("warning", Some(warning.clone())));
     print::table(
-        fields.into_iter().chain(warnings).filter_map(|(name, value)| Some([name.to_owned(), value?])),
+        state
+            .into_iter()
+            .chain(training)
+            .chain(details)
+            .chain(warnings)
+            .filter_map(|(name, value)| Some([name.to_owned(), value?])),
     )?;
+    if status.stalled {
+        run.fetch_logs()?;
+        let stacks = run.events()?.into_iter().rev().find_map(|event| match event.kind {
+            EventKind::Stalled { groups, .. } => Some(summary::stacks(&groups)),
+            _ => None,
+        });
+        print::out(&format!("\n{}", stacks.unwrap_or_default().join("\n")))?;
+    }
     if let Some(task_counts) = &status.tasks {
         print::out("")?;
         tasks::print_stages(task_counts)?;

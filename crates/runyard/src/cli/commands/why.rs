@@ -28,20 +28,22 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     run.fetch_logs()?;
     let (mut events, status) = (run.events()?, run.last_status());
     // The status has the latest count.
-    events.retain(|event| !matches!(event.kind, EventKind::Tasks { .. }));
+    events.retain(|event| !event.kind.is_count());
     if args.subject.json {
         print::json(&WhyOutput { status, events })?;
         return Ok(0);
     }
     let mut lines = vec![summary::headline(&status)];
     lines.extend(summary::explanation(&status));
+    lines.extend(summary::training(&status).into_iter().map(|(name, text)| format!("  {name}: {text}")));
     lines.extend(status.warnings.iter().map(|warning| format!("  warning: {warning}")));
     let last_hang = events.iter().rev().find_map(|event| match &event.kind {
-        EventKind::Stacks { groups, quiet_for: Some(_), .. } => Some(groups),
+        EventKind::Stacks { groups, quiet_for: Some(_), .. } => Some(("hang", groups)),
+        EventKind::Stalled { groups, .. } => Some(("stall", groups)),
         _ => None,
     });
-    if let Some(groups) = last_hang {
-        lines.push("\nThe stacks at the last hang:".to_owned());
+    if let Some((what, groups)) = last_hang {
+        lines.push(format!("\nThe stacks at the last {what}:"));
         lines.extend(summary::stacks(groups).iter().map(|line| format!("  {line}")));
     }
     let skipped = events.len().saturating_sub(EVENTS_SHOWN);

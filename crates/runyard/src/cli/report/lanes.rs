@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use maud::{Markup, html};
 
 use super::causes::{self, CARDS_SHOWN, Groups};
-use super::describe;
 use super::scale::{self, Scale};
 use super::words::{duration, some_of, text};
-use crate::history::{History, Incident, Phase, Stretch};
+use super::{describe, phases};
+use crate::history::{History, Incident, Stretch};
 
 /// Past this many, nodes that fared alike share a lane.
 const SEPARATE_NODES: usize = 16;
@@ -57,18 +57,18 @@ pub(super) fn draw(history: &History, groups: &Groups<'_>) -> Markup {
     html! {
         div.timeline {
             b.name { "Whole run" }
-            (lane(&history.timeline, &marks.remove(&None).unwrap_or_default(), &scale, first_card))
+            (lane(history, &history.timeline, &marks.remove(&None).unwrap_or_default(), &scale, first_card))
             @for row in rows.iter().take(LANES_SHOWN) {
                 span.name title=(some_of(row.names.iter().copied())) {
                     @if row.names.len() > 1 { (row.names.len()) " nodes like " } (text(row.names[0]))
                 }
-                (lane(row.timeline, &row.marks, &scale, first_card))
+                (lane(history, row.timeline, &row.marks, &scale, first_card))
             }
             span {}
             (scale.labels_across())
         }
         p.legend {
-            @for (class, name, _) in Phase::ALL.map(describe) { span { i class={ "key " (class) } {} (name) } }
+            @for (class, name, _) in phases(history).map(|phase| describe(history, phase)) { span { i class={ "key " (class) } {} (name) } }
             span { i.key.idle {} "No workers" }
             span { i.key.mark.failure {} "Failure" }
             span { i.key.mark.interruption {} "Interruption" }
@@ -77,7 +77,13 @@ pub(super) fn draw(history: &History, groups: &Groups<'_>) -> Markup {
     }
 }
 
-fn lane(timeline: &[Stretch], marks: &[Mark<'_>], scale: &Scale, first_card: usize) -> Markup {
+fn lane(
+    history: &History,
+    timeline: &[Stretch],
+    marks: &[Mark<'_>],
+    scale: &Scale,
+    first_card: usize,
+) -> Markup {
     let place = |mark: &Mark<'_>| (scale.share(mark.1.seconds) * MARK_PLACES) as u32;
     let marks: BTreeMap<u32, &Mark<'_>> = marks.iter().map(|mark| (place(mark), mark)).collect();
     let is_titled = timeline.len() <= TITLED_STRETCHES;
@@ -85,7 +91,7 @@ fn lane(timeline: &[Stretch], marks: &[Mark<'_>], scale: &Scale, first_card: usi
     html! {
         div.lane {
             @for Stretch { phase, from, to } in stretches {
-                @let (class, name, _) = describe(phase);
+                @let (class, name, _) = describe(history, phase);
                 @let (left, right) = (scale.share(from), scale.share(to));
                 i class=(class) style={ "left:" (scale::percent(left)) ";width:" (scale::percent(right - left)) }
                     title=[is_titled.then(|| format!("{name} for {}, from {}", duration(to - from), duration(from)))] {}

@@ -72,7 +72,7 @@ fn heading(history: &History) -> Markup {
                 p.quiet { @if role != DEFAULT_ROLE { (role) ": " } code { (text(command)) } }
             }
             dl.facts {
-                div { dt { "Productive" } dd { (percent(history.productive_share)) } }
+                div { dt { "Productive" } dd { (history.productive_share.map_or("not known".to_owned(), percent)) } }
                 div { dt { "Whole time" } dd { (duration(history.seconds)) } }
                 div { dt { "Attempts" } dd { (attempts.max().map_or(0, |last| last + 1)) } }
                 div { dt { "Failures" } dd { (failures) } }
@@ -84,17 +84,34 @@ fn heading(history: &History) -> Markup {
 }
 
 /// Its class, its name, and its definition.
-fn describe(phase: Phase) -> (&'static str, &'static str, &'static str) {
+fn describe(history: &History, phase: Phase) -> (&'static str, &'static str, &'static str) {
     match phase {
-        Phase::Productive => (
+        Phase::Productive if history.redone_steps.is_some() => (
             "productive",
             "Productive",
-            "From an attempt's first output, metric or heartbeat until it finished, fell silent or was stopped.",
+            "In steps that were kept, with the evaluations and saves between them.",
         ),
-        Phase::Queued => ("queued", "Queued", "Waiting for nodes, after a submission or a requeue."),
-        Phase::Starting => {
-            ("starting", "Start-up", "From the start of workers until that first sign of progress.")
+        Phase::Productive if history.productive_share.is_some() => (
+            "productive",
+            "Productive",
+            "From the first task until the last, or until the nodes were stopped.",
+        ),
+        Phase::Productive => (
+            "productive",
+            "Running",
+            "From an attempt's first sign of progress until its end. How much of it was kept is not known.",
+        ),
+        Phase::Redone => ("redone", "Redone", "In steps that a later attempt did again."),
+        Phase::Stalled => {
+            ("stalled", "Stalled", "From the last progress of a training until it went on or was stopped.")
         }
+        Phase::Other => ("other", "Other", "After an attempt's last step, and in roles that make no steps."),
+        Phase::Queued => ("queued", "Queued", "Waiting for nodes, after a submission or a requeue."),
+        Phase::Starting => (
+            "starting",
+            "Start-up",
+            "From the start of workers until their first step or, without steps, their first output.",
+        ),
         Phase::Silent => {
             ("silent", "Silent", "From the last sign of life until a hang or a lost node was noticed.")
         }
@@ -106,14 +123,22 @@ fn describe(phase: Phase) -> (&'static str, &'static str, &'static str) {
     }
 }
 
+/// Those that only steps can show are left out of a run that has none.
+fn phases(history: &History) -> impl Iterator<Item = Phase> {
+    let has_steps = history.attempts.iter().any(|attempt| attempt.steps.is_some());
+    Phase::ALL
+        .into_iter()
+        .filter(move |phase| has_steps || ![Phase::Redone, Phase::Stalled, Phase::Other].contains(phase))
+}
+
 fn shares(history: &History) -> Markup {
-    let phases = Phase::ALL.map(|phase| {
+    let phases = Vec::from_iter(phases(history).map(|phase| {
         let seconds = history.seconds_by_phase[&phase];
-        (describe(phase), seconds, seconds / history.seconds.max(f64::MIN_POSITIVE))
-    });
+        (describe(history, phase), seconds, seconds / history.seconds.max(f64::MIN_POSITIVE))
+    }));
     html! {
         div.shares aria-hidden="true" {
-            @for ((class, ..), _, share) in phases { i class=(class) style={ "width:" (scale::percent(share)) } {} }
+            @for ((class, ..), _, share) in &phases { i class=(class) style={ "width:" (scale::percent(*share)) } {} }
         }
         table.phases {
             @for ((class, name, definition), seconds, share) in phases {
@@ -126,9 +151,7 @@ fn shares(history: &History) -> Markup {
             }
         }
         p.quiet {
-            "The whole is the time since submission, less any between an end and a resume. Work that is done again "
-            "from a checkpoint counts as productive, as does an attempt on fewer nodes, and the whole of one that "
-            "succeeds without a word. Service roles do not count."
+            "The whole is the time since submission, less any between an end and a resume. Service roles do not count."
         }
     }
 }
@@ -143,11 +166,11 @@ fn attempts(history: &History) -> Markup {
                 summary { "Attempts" @if skipped > 0 { " (the last " (ATTEMPTS_SHOWN) ")" } }
                 div.scroll { table.attempts {
                     tr {
-                        th { "Attempt" } th.number { "Began at" } th.number { "Start-up" } th.number { "Productive" }
-                        th { "Nodes" } th { "End" }
+                        th { "Attempt" } th.number { "Began at" } th.number { "Start-up" } th.number { (describe(history, Phase::Productive).1) }
+                        th.number { "Steps" } th { "Nodes" } th { "End" }
                     }
                     @for attempt in &history.attempts[skipped..] {
-                        @let [starting, productive, ..] = attempt.stretches(history.seconds);
+                        @let seconds = |phase| duration(attempt.seconds_in(phase, history.seconds));
                         tr {
                             td {
                                 (attempt.number)
@@ -155,8 +178,13 @@ fn attempts(history: &History) -> Markup {
                                 @if has_roles && attempt.ranks.len() == 1 { ", rank\u{a0}" (attempt.ranks.start) }
                             }
                             td.number { (duration(attempt.started)) }
-                            td.number { (duration(starting.to - starting.from)) }
-                            td.number { (duration(productive.to - productive.from)) }
+                            td.number { (seconds(Phase::Starting)) }
+                            td.number { (seconds(Phase::Productive)) }
+                            td.number {
+                                @if let Some(steps) = &attempt.steps {
+                                    @if let Some(from) = steps.from { (from) " to " } (steps.to)
+                                }
+                            }
                             td { (nodes(attempt)) }
                             td { (text(&attempt.ending)) }
                         }

@@ -1,30 +1,47 @@
 //! The cells of `top`'s tables, live or in a snapshot.
 
 use runyard_core::plan::DEFAULT_ROLE;
+use runyard_core::steps::step_time;
 use runyard_core::usage::{NodeUsage, Total, Usage, WorkerUsage};
 use runyard_record::OutputLine;
 
 use crate::cli::print::{self, mebibytes};
 use crate::{Activity, NodeActivity, Status};
 
-pub const RUNS: [&str; 11] =
-    ["RUN", "STATE", "TIME", "TASKS", "CPU", "MEMORY", "GPU", "GPU MEMORY", "RESTARTS", "BACKEND", "CAUSE"];
+pub const RUNS: [&str; 13] = [
+    "RUN",
+    "STATE",
+    "TIME",
+    "TASKS",
+    "STEP",
+    "STEP TIME",
+    "CPU",
+    "MEMORY",
+    "GPU",
+    "GPU MEMORY",
+    "RESTARTS",
+    "BACKEND",
+    "CAUSE",
+];
 pub const NODES: [&str; 7] = ["NODE", "ATTEMPT", "CPU", "MEMORY", "GPU", "GPU MEMORY", "WHOLE MACHINE"];
 /// What a worker's first cell starts with.
 pub const INDENT: &str = "  ";
 
-pub fn run(status: &Status, total: Option<Total>) -> [String; 11] {
+pub fn run(status: &Status, total: Option<Total>) -> [String; 13] {
     let [cpu, memory, gpu, gpu_memory] = total.map(figures).unwrap_or_default();
     let cause = status.cause.as_ref().map(|cause| &cause.message).or(status.reason.as_ref());
+    let cause = cause.or(status.stall.as_ref().map(|stall| &stall.message));
     let tasks = status
         .tasks
         .as_ref()
         .map(|task_counts| format!("{}/{}", task_counts.counts.ended(), task_counts.counts.total));
     [
         status.id.clone(),
-        status.state.to_string(),
+        if status.stalled { "stalled".to_owned() } else { status.state.to_string() },
         status.elapsed().map(print::duration).unwrap_or_default(),
         tasks.unwrap_or_default(),
+        status.step.map(|step| step.to_string()).unwrap_or_default(),
+        status.step_seconds.map(step_time).unwrap_or_default(),
         cpu,
         memory,
         gpu,

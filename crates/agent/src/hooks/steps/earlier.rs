@@ -1,0 +1,151 @@
+//! Finds out whether an attempt begins from nothing, and holds it until earlier checkpoints are copied if it does.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::time::{Duration, Instant, SystemTime};
+
+use runyard_proto::control::{AgentMessage, Start};
+
+use super::checkpoints::{self, Saved};
+use super::probe::Slot;
+use super::worker::{Evidence, WorkerWatch};
+use crate::hooks::hook::Node;
+
+/// A file server that hangs does not keep workers from starting.
+const LONGEST_LOOK: Duration = Duration::from_secs(4);
+
+enum Stage {
+    Looking(Receiver<io::Result<Saved>>, Instant),
+    Watching(Saved),
+    /// The channel closes when the copies are made.
+    Copying(Receiver<()>),
+    Done,
+}
+
+pub(super) struct Earlier {
+    pub attempt: u32,
+    ranks: Range<u32>,
+    output_dir: PathBuf,
+    stage: Stage,
+}
+
+impl Earlier {
+    pub fn look(node: &Node, start: &Start, attempt: u32, since: SystemTime) -> Self {
+        let output_dir = PathBuf::from(&start.monitor.output_dir);
+        let (sender, receiver) = mpsc::channel();
+        let (wake, places) = (node.wake.clone(), places(start, &output_dir));
+        let look = move || {
+            let mut roots = Vec::new();
+            for place in places.iter().filter_map(|place| place.canonicalize().ok()) {
+                roots.extend((place.is_dir() && !roots.contains(&place)).then_some(place));
+            }
+            let _ = sender.send(Saved::watch(&roots, since));
+            wake.send(());
+        };
+        // Without the thread the channel closes, and nothing is known.
+        let _ = std::thread::Builder::new().name("checkpoints".into()).spawn(look);
+        let ranks = start.workers.iter().map(|worker| worker.rank);
+        let ranks = ranks.clone().min().unwrap_or(0)..ranks.max().map_or(0, |last| last + 1);
+        Self { attempt, ranks, output_dir, stage: Stage::Looking(receiver, Instant::now() + LONGEST_LOOK) }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Stage::Looking(_, until) = self.stage { Some(until) } else { None }
+    }
+
+    pub fn has_looked(&mut self) -> bool {
+        if let Stage::Looking(receiver, until) = &self.stage {
+            self.stage = match receiver.try_recv() {
+                Err(TryRecvError::Empty) if Instant::now() < *until => return false,
+                Ok(Ok(saved)) => Stage::Watching(saved),
+                unknown => {
+                    tracing::debug!(error = ?unknown.map(|looked| looked.err()), "cannot watch earlier checkpoints");
+                    Stage::Done
+                }
+            };
+        }
+        true
+    }
+
+    pub fn holds_workers(&self) -> bool {
+        matches!(&self.stage, Stage::Copying(_))
+            || matches!(&self.stage, Stage::Watching(it) if !it.newest.is_empty())
+    }
+
+    pub fn hold(&self, watch: &mut WorkerWatch) {
+        if self.holds_workers() && self.has(watch) {
+            watch.probe.hold(true).unwrap_or_else(|error| tracing::debug!(%error, "cannot hold a worker"));
+        }
+    }
+
+    fn has(&self, watch: &WorkerWatch) -> bool {
+        self.ranks.contains(&watch.rank) && watch.attempt == self.attempt
+    }
+
+    /// Call after each look at the workers.
+    pub fn judge(&mut self, node: &Node, workers: &mut BTreeMap<u32, WorkerWatch>) {
+        self.has_looked();
+        let mut workers = Vec::from_iter(workers.values_mut().filter(|watch| self.has(watch)));
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Done) {
+            Stage::Watching(saved) => self.judge_reads(node, saved, &mut workers),
+            Stage::Copying(done) if done.try_recv() == Err(TryRecvError::Disconnected) => Stage::Done,
+            Stage::Done => return,
+            other => other,
+        };
+        if matches!(self.stage, Stage::Done) {
+            for watch in workers {
+                watch
+                    .probe
+                    .hold(false)
+                    .unwrap_or_else(|error| tracing::debug!(%error, "cannot let a worker go on"));
+            }
+        }
+    }
+
+    fn judge_reads(&self, node: &Node, mut saved: Saved, workers: &mut [&mut WorkerWatch]) -> Stage {
+        let any = |test: fn(&WorkerWatch) -> bool| workers.iter().any(|watch| test(watch));
+        let has_resumed =
+            any(|watch| watch.probe.is(Slot::Base) || watch.reports_from_the_start() == Some(false));
+        if has_resumed || saved.was_read() {
+            return Stage::Done;
+        }
+        if !any(|watch| watch.has_steps() || watch.probe.is(Slot::WaitsForCopies)) {
+            return Stage::Watching(saved);
+        }
+        let has_checkpoints = !saved.newest.is_empty();
+        workers.iter_mut().for_each(|watch| watch.evidence = Evidence::Unread { has_checkpoints });
+        let (sender, done) = mpsc::channel();
+        let (to_leader, output_dir, attempt) =
+            (node.to_leader.clone(), self.output_dir.clone(), self.attempt);
+        let copy = move || {
+            let begins =
+                format!("attempt {attempt} begins without the checkpoints that were saved before it");
+            match checkpoints::preserve(&saved.newest, &output_dir, attempt) {
+                Ok(None) => {}
+                Ok(Some(folder)) => {
+                    let message =
+                        format!("{begins}, and may overwrite them; copies are in {}", folder.display());
+                    to_leader.send(AgentMessage::Note { message });
+                }
+                Err(error) => {
+                    let message = format!("{begins}, and they could not be copied: {error}");
+                    to_leader.send(AgentMessage::Warning { message });
+                }
+            }
+            drop(sender);
+        };
+        let _ = std::thread::Builder::new().name("checkpoints".into()).spawn(copy);
+        Stage::Copying(done)
+    }
+}
+
+/// Where a program may save: in the output folder, the working folder, and a folder that its command names.
+fn places(start: &Start, output_dir: &Path) -> Vec<PathBuf> {
+    let words = start.command.words();
+    let values = words.iter().skip(1).chain(start.env.values()).filter_map(|word| word.rsplit('=').next());
+    let named = values.filter(|value| value.len() > 1).map(|value| Path::new(&start.work_dir).join(value));
+    [output_dir.to_owned(), start.work_dir.clone().into()].into_iter().chain(named).collect()
+}

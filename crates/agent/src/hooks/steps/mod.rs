@@ -1,0 +1,133 @@
+//! Watches the steps of this node's workers, and tells the leader of them.
+
+mod checkpoints;
+mod earlier;
+mod probe;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use runyard_core::runtime::{HEARTBEAT_VARIABLE, PROBE_VARIABLE};
+use runyard_proto::control::{AgentMessage, Monitor, StartKind, Startup};
+
+use self::earlier::Earlier;
+use self::probe::{Probe, Slot};
+use self::worker::WorkerWatch;
+use super::hook::{Ending, Hook, NewWorker, Node, ProbeAnswer, StartOrder};
+use crate::worker::spawn::ProcessSpec;
+
+const LOOK: Duration = Duration::from_millis(500);
+/// While workers may be waiting for the agent.
+const QUICK_LOOK: Duration = Duration::from_millis(50);
+/// A node with very many workers looks less often.
+const LOOK_PER_WORKER: Duration = Duration::from_millis(5);
+const REPORT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Steps {
+    /// For workers that are about to start, by rank.
+    monitors: BTreeMap<u32, Monitor>,
+    workers: BTreeMap<u32, WorkerWatch>,
+    earlier: Option<Earlier>,
+    looked: Option<Instant>,
+    told: Option<Instant>,
+}
+
+impl Hook for Steps {
+    /// The node of a role's first rank watches its checkpoints, which must begin before a worker can open one.
+    fn admit(&mut self, node: &Node, StartOrder { start, .. }: &mut StartOrder) -> bool {
+        let first = start.own_workers().iter().find(|worker| worker.listens_on.is_some());
+        let Some((first, earlier)) = first.zip(start.monitor.earlier) else { return true };
+        self.earlier.take_if(|known| known.attempt != first.attempt);
+        self.earlier
+            .get_or_insert_with(|| Earlier::look(node, start, first.attempt, earlier.since))
+            .has_looked()
+    }
+
+    fn prepare(&mut self, _: &Node, StartOrder { start, .. }: &StartOrder, _: &mut ProcessSpec) {
+        if start.kind == StartKind::Work && start.runner_config.is_none() {
+            self.monitors.extend(start.workers.iter().map(|worker| (worker.rank, start.monitor.clone())));
+        }
+    }
+
+    fn before_spawn(&mut self, Node { spawner, .. }: &Node, _: &ProcessSpec, worker: &mut NewWorker) {
+        let (rank, attempt) = (worker.assignment.rank, worker.assignment.attempt);
+        let Some(monitor) = self.monitors.remove(&rank) else { return };
+        let probe =
+            Probe::new(spawner.scratch_file(rank, attempt, PROBE_VARIABLE).filter(|_| !monitor.no_probe));
+        let heartbeat = spawner.scratch_file(rank, attempt, HEARTBEAT_VARIABLE);
+        let mut watch = WorkerWatch::new(rank, attempt, monitor, probe, heartbeat);
+        self.earlier.iter_mut().for_each(|earlier| earlier.hold(&mut watch));
+        self.workers.insert(rank, watch);
+        self.looked.get_or_insert_with(Instant::now);
+    }
+
+    fn on_worker_exit(&mut self, node: &Node, rank: u32, _: &mut Ending) {
+        if let Some(watch) = self.workers.get_mut(&rank) {
+            watch.look(Duration::ZERO, node.log_forwarder.signs().steps.get(&rank));
+        }
+        self.judge_earlier(node);
+        let Some(mut watch) = self.workers.remove(&rank) else { return };
+        self.looked.take_if(|_| self.workers.is_empty());
+        let to_leader = node.to_leader.clone();
+        node.log_forwarder.queue(move |pipes| {
+            pipes.drain(rank);
+            watch.look(Duration::ZERO, pipes.signs().steps.get(&rank));
+            watch.steps().into_iter().for_each(|steps| to_leader.send(AgentMessage::Steps(vec![steps])));
+        });
+    }
+
+    fn on_probe(&mut self, node: &Node, ProbeAnswer { ages, folder }: &mut ProbeAnswer) {
+        self.on_deadline(node);
+        for watch in self.workers.values() {
+            if watch.probe.is(Slot::HasOptimizer) || watch.monitor.earlier.is_some() {
+                ages.startup = Startup::ExpectsSteps;
+            } else if watch.probe.is(Slot::UsesTorch) {
+                ages.startup = ages.startup.max(Startup::ImportedTorch);
+            }
+            if let Some((age, is_regular)) = watch.last_step() {
+                ages.step = Some(ages.step.map_or(age, |other| other.min(age)));
+                ages.has_regular_steps |= is_regular;
+            }
+        }
+        let monitor = self.workers.values().next().map(|watch| &watch.monitor);
+        let is_late =
+            |it: &&Monitor| ages.step.zip(it.hang_timeout).is_some_and(|(age, limit)| age * 2 >= limit);
+        *folder = monitor.filter(is_late).map(|monitor| monitor.output_dir.clone().into());
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let look = self.looked.map(|time| time + self.gap());
+        look.into_iter().chain(self.earlier.as_ref().and_then(Earlier::deadline)).min()
+    }
+
+    fn on_deadline(&mut self, node: &Node) {
+        let Some(looked) = self.looked.as_mut().map(|time| std::mem::replace(time, Instant::now())) else {
+            return;
+        };
+        let (gap, mut has_changed) = (looked.elapsed().min(2 * self.gap()), false);
+        for (rank, watch) in &mut self.workers {
+            has_changed |= watch.look(gap, node.log_forwarder.signs().steps.get(rank));
+        }
+        self.judge_earlier(node);
+        if has_changed || self.told.is_none_or(|time| time.elapsed() >= REPORT) {
+            let steps = Vec::from_iter(self.workers.values().filter_map(WorkerWatch::steps));
+            if !steps.is_empty() {
+                self.told = Some(Instant::now());
+                node.to_leader.send(AgentMessage::Steps(steps));
+            }
+        }
+    }
+}
+
+impl Steps {
+    fn gap(&self) -> Duration {
+        let is_waited_for = self.earlier.as_ref().is_some_and(Earlier::holds_workers);
+        (LOOK_PER_WORKER * self.workers.len() as u32).max(if is_waited_for { QUICK_LOOK } else { LOOK })
+    }
+
+    fn judge_earlier(&mut self, node: &Node) {
+        self.earlier.iter_mut().for_each(|earlier| earlier.judge(node, &mut self.workers));
+    }
+}

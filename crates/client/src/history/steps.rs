@@ -1,0 +1,130 @@
+//! Which of each attempt's steps were kept, and which were done again.
+
+use runyard_core::event::EventKind;
+use runyard_core::steps::{Mark, Source};
+use serde::Serialize;
+
+use super::attempt::Attempt;
+use super::clock::HistoryClock;
+use super::phases::Phase;
+
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct AttemptSteps {
+    /// The step that it went on from, where that is proven, and its last.
+    pub from: Option<u64>,
+    pub to: u64,
+    /// When its first step began, when the last that was kept ended, and when its last did.
+    pub began: f64,
+    pub kept_until: f64,
+    pub ended: f64,
+    /// The start of each, and its end unless the attempt ended in it.
+    #[serde(skip)]
+    pub(super) stalls: Vec<(f64, Option<f64>)>,
+}
+
+/// The marks of one attempt, in order.
+struct Trace<'a> {
+    attempt: usize,
+    marks: Vec<&'a Mark>,
+    stalls: Vec<(f64, Option<f64>)>,
+}
+
+impl Trace<'_> {
+    fn last(&self) -> &Mark {
+        self.marks[self.marks.len() - 1]
+    }
+
+    /// When `step` ended, judging by the marks around it.
+    fn time_of(&self, clock: &HistoryClock<'_>, source: Source, step: u64) -> Option<f64> {
+        let last = self.last().series(source)?;
+        let mut before = (last.from?, clock.seconds(last.began));
+        for series in self.marks.iter().filter_map(|mark| mark.series(source)) {
+            let after = (series.step, clock.seconds(series.at));
+            if step <= before.0 {
+                break;
+            } else if step < after.0 {
+                return Some(
+                    before.1 + (after.1 - before.1) * (step - before.0) as f64 / (after.0 - before.0) as f64,
+                );
+            }
+            before = after;
+        }
+        Some(before.1)
+    }
+}
+
+/// Gives the attempts their steps. Returns how many were done again, or None if there were no steps or it is not known.
+pub(super) fn account(clock: &HistoryClock<'_>, attempts: &mut [Attempt]) -> Option<u64> {
+    let traces = traces(clock, attempts);
+    let mut roles = Vec::from_iter(traces.iter().map(|trace| attempts[trace.attempt].role.clone()));
+    roles.sort();
+    roles.dedup();
+    if roles.is_empty() {
+        return None;
+    }
+    for attempt in attempts.iter_mut() {
+        attempt.without_steps = if roles.contains(&attempt.role) { Phase::Starting } else { Phase::Other };
+    }
+    let of_each = roles.iter().map(|role| {
+        let own = Vec::from_iter(traces.iter().filter(|trace| attempts[trace.attempt].role == *role));
+        account_for_role(clock, &own, attempts)
+    });
+    Vec::from_iter(of_each).into_iter().sum()
+}
+
+fn account_for_role(
+    clock: &HistoryClock<'_>,
+    traces: &[&Trace<'_>],
+    attempts: &mut [Attempt],
+) -> Option<u64> {
+    let is_proven = |source: &Source| {
+        traces[0].last().series(*source).is_some()
+            && traces.windows(2).all(|pair| pair[1].last().follows(pair[0].last(), *source).is_some())
+    };
+    let source = Source::ALL.into_iter().find(is_proven);
+    // The lowest step that any later attempt went on from.
+    let (mut kept, mut redone) = (u64::MAX, 0);
+    for trace in traces.iter().rev() {
+        let Some(series) = source.map_or(trace.last().best(), |source| trace.last().series(source)) else {
+            continue;
+        };
+        let (began, ended) = (clock.seconds(series.began), clock.seconds(series.at));
+        let mut kept_until = ended;
+        if let Some(source) = source.filter(|_| kept < series.step) {
+            kept_until = trace.time_of(clock, source, kept).unwrap_or(began).clamp(began.min(ended), ended);
+            redone += series.step.saturating_sub(kept.max(series.from.unwrap_or(0)));
+        }
+        kept = kept.min(series.from.unwrap_or(u64::MAX));
+        let stalls = trace.stalls.clone();
+        attempts[trace.attempt].steps =
+            Some(AttemptSteps { from: series.from, to: series.step, began, kept_until, ended, stalls });
+    }
+    source.map(|_| redone)
+}
+
+fn traces<'a>(clock: &HistoryClock<'a>, attempts: &[Attempt]) -> Vec<Trace<'a>> {
+    let mut traces: Vec<Trace<'_>> = Vec::new();
+    for event in clock.0.iter().flat_map(|launch| &launch.events) {
+        match (&event.kind, traces.last_mut()) {
+            (EventKind::Steps { mark, .. }, last) => {
+                let is_its = |it: &Attempt| it.number == mark.attempt && it.ranks.contains(&mark.rank);
+                let Some(attempt) = attempts.iter().rposition(is_its) else { continue };
+                match last.filter(|last| last.attempt == attempt) {
+                    Some(last) => last.marks.push(mark),
+                    None => traces.push(Trace { attempt, marks: vec![mark], stalls: Vec::new() }),
+                }
+            }
+            (EventKind::Stalled { stall, .. }, Some(last)) => {
+                last.stalls.push((clock.seconds(stall.since), None))
+            }
+            (EventKind::Recovered, Some(last)) => last
+                .stalls
+                .last_mut()
+                .into_iter()
+                .for_each(|stall| _ = stall.1.get_or_insert(clock.seconds(event.time))),
+            _ => {}
+        }
+    }
+    traces
+}

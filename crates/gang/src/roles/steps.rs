@@ -1,0 +1,158 @@
+//! Keeps the account of a training's steps: how far it has come, and what each restart has cost.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use runyard_core::cause::{Cause, CauseKind, NOTHING_KEPT};
+use runyard_core::event::EventKind;
+use runyard_core::steps::{Source, StepProgress};
+use runyard_proto::control::WorkerSteps;
+
+use super::{Roles, WorkContext, WorkerState};
+use crate::Now;
+
+/// Marks are this fraction of the attempt's age apart, so one that is lost costs the account no more.
+const AGE_PER_MARK: u32 = 100;
+const SHORTEST_GAP: Duration = Duration::from_millis(1_500);
+/// Judging looks at every rank, so a large gang's reports are judged together.
+const JUDGING_GAP: Duration = Duration::from_millis(100);
+const FRUITLESS_ALLOCATIONS: u32 = 3;
+
+#[derive(Debug, Default)]
+pub(super) struct Steps {
+    /// The last report of each rank in its present attempt.
+    pub workers: BTreeMap<u32, WorkerSteps>,
+    first_starts: HashMap<usize, Timestamp>,
+    pub has_news: bool,
+    next_judging: Duration,
+    next_mark: Duration,
+    /// The latest steps are in no event yet.
+    is_unmarked: bool,
+    /// Stragglers that an event has named.
+    pub named: Vec<u32>,
+}
+
+impl Steps {
+    pub fn on_start(&mut self, role: usize, rank: u32, now: Now) {
+        self.first_starts.entry(role).or_insert(now.wall);
+        self.workers.remove(&rank);
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        (self.has_news && !self.workers.is_empty()).then_some(self.next_judging)
+    }
+}
+
+impl Roles {
+    pub(super) fn on_steps(&mut self, cx: &mut WorkContext<'_>, workers: Vec<WorkerSteps>) {
+        for worker in workers {
+            let rank = worker.mark.rank;
+            let is_current = self.workers.get(rank as usize).is_some_and(|state| *state != WorkerState::Idle)
+                && cx.cache.progress().starts[rank as usize] == worker.mark.attempt + 1;
+            if is_current && !self.plan.roles[self.ranks.role_of(rank)].service {
+                self.note_steps(cx, &worker);
+                self.steps.workers.insert(rank, worker);
+                self.steps.has_news = true;
+            }
+        }
+    }
+
+    fn note_steps(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        WorkerSteps { mark, first_reported, pause, .. }: &WorkerSteps,
+    ) {
+        let role = self.ranks.role_of(mark.rank);
+        let name = self.plan.roles[role].name.clone();
+        match &cx.cache.progress().steps {
+            Some(steps) if steps.role == name && mark.rank > steps.latest.rank => return,
+            Some(steps) if steps.role == name => {}
+            // Of roles that train at once, the first stands for the run.
+            Some(steps) if mark.rank > steps.latest.rank && self.is_running(steps.latest.rank) => return,
+            _ => {
+                let since = self.steps.first_starts.get(&role).copied().unwrap_or(cx.now.wall);
+                let latest = mark.clone();
+                *cx.cache.steps_mut() =
+                    Some(StepProgress { role: name, since, latest, ..StepProgress::default() });
+                (self.steps.next_mark, self.steps.is_unmarked) = (Duration::ZERO, true);
+            }
+        }
+        let Some(steps) = cx.cache.steps_mut() else { return };
+        let earlier = std::mem::replace(&mut steps.latest, mark.clone());
+        self.steps.is_unmarked |= earlier != *mark;
+        steps.first_reported = steps.first_reported.or(*first_reported);
+        if earlier.attempt != mark.attempt && earlier.rank == mark.rank {
+            (steps.previous, self.steps.next_mark) = (Some(earlier), Duration::ZERO);
+        }
+        if pause.is_over || cx.now.clock >= self.steps.next_mark {
+            self.mark_steps(cx);
+        }
+        self.compare_attempts(cx);
+    }
+
+    fn is_running(&self, rank: u32) -> bool {
+        self.workers.get(rank as usize) == Some(&WorkerState::Running)
+    }
+
+    /// Writes the latest steps down, unless they have been.
+    pub(super) fn mark_steps(&mut self, cx: &mut WorkContext<'_>) {
+        let Some(steps) = cx.cache.progress().steps.as_ref().filter(|_| self.steps.is_unmarked) else {
+            return;
+        };
+        let age =
+            cx.now.clock - self.launched.get(steps.latest.rank as usize).copied().unwrap_or(cx.now.clock);
+        self.steps.next_mark = cx.now.clock + (age / AGE_PER_MARK).max(SHORTEST_GAP);
+        self.steps.is_unmarked = false;
+        self.tell(EventKind::Steps { role: steps.role.clone(), mark: steps.latest.clone() });
+        cx.cache.write_now(cx.now);
+    }
+
+    /// Once there is proof of where an attempt went on from, says what was lost, and ends a run that gets nowhere.
+    fn compare_attempts(&mut self, cx: &mut WorkContext<'_>) {
+        let Some(steps) = cx.cache.steps_mut() else { return };
+        let Some(previous) = &steps.previous else { return };
+        let follows = |source| steps.latest.follows(previous, source);
+        let Some(transition) = Source::ALL.into_iter().find_map(follows) else { return };
+        if transition.began.is_none_or(|began| transition.kept > began) {
+            steps.fruitless = 0;
+        } else if steps.timed_out == Some(previous.attempt) {
+            steps.fruitless += 1;
+        }
+        steps.previous = None;
+        let (attempt, from, to) = (steps.latest.attempt, transition.reached, transition.kept);
+        if to < from {
+            self.tell(EventKind::WentBack { attempt, from, to });
+        }
+        if steps.fruitless >= FRUITLESS_ALLOCATIONS && !self.ending {
+            let message = format!(
+                "{NOTHING_KEPT} {FRUITLESS_ALLOCATIONS} allocations in a row: each time, the program began again from step {to}"
+            );
+            let cause = Cause::new(CauseKind::Timeout, message);
+            self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
+            self.fail(cause);
+        }
+        cx.cache.write_now(cx.now);
+    }
+
+    pub(super) fn judge_steps(&mut self, cx: &mut WorkContext<'_>) {
+        let is_due = self.running == 0 || cx.now.clock >= self.steps.next_judging;
+        if !self.steps.has_news || !is_due {
+            return;
+        }
+        (self.steps.has_news, self.steps.next_judging) = (false, cx.now.clock + JUDGING_GAP);
+        if cx.cache.progress().steps.as_ref().is_some_and(|steps| !self.is_running(steps.latest.rank)) {
+            self.mark_steps(cx);
+        }
+        self.find_stall(cx);
+        self.find_stragglers(cx);
+    }
+
+    /// The workers that are training now.
+    pub(super) fn training(&self) -> impl Iterator<Item = &WorkerSteps> + Clone {
+        self.steps
+            .workers
+            .values()
+            .filter(|worker| self.is_running(worker.mark.rank) && !worker.pause.is_over)
+    }
+}

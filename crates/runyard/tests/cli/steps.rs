@@ -1,0 +1,310 @@
+//! Steps as the measure of progress: what is seen of them, and what is concluded.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use crate::harness::{Sandbox, eventually};
+use crate::torch::with_torch;
+
+/// Each attempt does as its argument says: it saves at step 40, and all but the last are killed after step 60.
+const ADAM: &str = r#"
+import os, sys, torch
+attempt, plans = int(os.environ["RUNYARD_ATTEMPT"]), sys.argv[1:]
+model = torch.nn.Linear(2, 1)
+optimizer, start = torch.optim.Adam(model.parameters()), 0
+if plans[attempt] != "fresh":
+    saved = torch.load("out/ckpt.pt")
+    model.load_state_dict(saved["model"])
+    start = 40
+if plans[attempt] == "whole":
+    optimizer.load_state_dict(saved["optimizer"])
+os.makedirs("out", exist_ok=True)
+for step in range(start + 1, 61):
+    for _ in range(2):
+        model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    if step == 40:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "by": attempt}, "out/ckpt.pt")
+        os.system(f"cp out/ckpt.pt copy{attempt}")
+if attempt + 1 < len(plans):
+    os.kill(os.getpid(), 9)
+"#;
+
+/// Logs 20 steps from its checkpoint, if it is to use one, and is killed at step 15 of its first attempt.
+const LOGGING: &str = r#"
+import os, sys, time, runyard
+start = int(open("state.json").read()) if "resumes" in sys.argv and os.path.exists("state.json") else 0
+for step in range(start + 1, 21):
+    time.sleep(0.01)
+    runyard.log(step=step)
+    if step == 10:
+        open("state.json", "w").write("10")
+    if step == 15 and os.environ["RUNYARD_ATTEMPT"] == "0":
+        os.kill(os.getpid(), 9)
+"#;
+
+fn report(sandbox: &Sandbox) -> Value {
+    sandbox.run(&["report", "last", "--json"]).expect(0).json()
+}
+
+fn status_when(sandbox: &Sandbox, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+    eventually(what, || Some(sandbox.status("last")).filter(&test))
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_restart_costs_the_steps_since_adams_and_one_from_nothing_keeps_the_checkpoint() {
+    let sandbox = with_torch();
+    sandbox.write("train.py", ADAM);
+    let finished =
+        sandbox.run(&["run", "--preload=torch", "--restarts=2", "train.py", "fresh", "whole", "fresh"]);
+    finished
+        .expect(0)
+        .says("attempt 1 went back from step 60 to step 40")
+        .says("attempt 2 went back from step 60 to step 0");
+    let report = report(&sandbox);
+    assert_eq!((&report["step"], &report["redone_steps"]), (&json!(60), &json!(80)));
+    assert!(report["productive_share"].as_f64() > Some(0.0) && report["step_seconds"].as_f64() > Some(0.0));
+    let output = report["output_dir"].as_str().unwrap();
+    let compare = format!(
+        "cmp copy0 '{output}/preserved/before-attempt-2/out/ckpt.pt' && cmp copy2 out/ckpt.pt && ls '{output}/preserved'"
+    );
+    assert_eq!(sandbox.shell(&compare).finish().expect(0).stdout, "before-attempt-2\n");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_resume_from_weights_alone_is_not_taken_for_one_from_nothing() {
+    let sandbox = with_torch();
+    sandbox.write("train.py", ADAM);
+    let finished =
+        sandbox.run(&["run", "--preload=torch", "--restarts=1", "train.py", "fresh", "weights"]).expect(0);
+    assert!(
+        !finished.stderr.contains("went back") && !finished.stderr.contains("copies"),
+        "{}",
+        finished.stderr
+    );
+    let report = report(&sandbox);
+    assert_eq!((&report["productive_share"], &report["redone_steps"]), (&Value::Null, &Value::Null));
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn one_of_several_optimizers_counts_once_a_step_and_under_compile() {
+    let sandbox = with_torch();
+    let script = r#"
+import pickle, torch
+class Clipped(torch.optim.SGD):
+    def step(self):
+        super().step()
+model = torch.nn.Linear(2, 1)
+second, first = torch.optim.SGD([model.bias]), Clipped([model.weight])
+def update():
+    first.step()
+    second.step()
+graphs = []
+compiled = torch.compile(update, backend=lambda graph, _: graphs.append(graph) or graph)
+for step in range(30):
+    model(torch.ones(2)).sum().backward()
+    update() if step < 10 else compiled()
+    second.step()
+pickle.loads(pickle.dumps([torch.load, torch.save, model, second]))
+print(len(graphs), "graphs")
+"#;
+    sandbox.write("train.py", script);
+    assert_eq!(sandbox.run(&["run", "train.py"]).expect(0).stdout, "2 graphs\n");
+    assert_eq!(sandbox.status("last")["step"], 30);
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_slow_loader_is_named_and_a_stopped_rank_is_restarted() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if os.environ["RUNYARD_ATTEMPT"] == "1":
+    os._exit(0)
+class Data(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True:
+            time.sleep(0.2 if dist.get_rank() == 1 else 0)
+            yield torch.ones(2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+open(f"pid{dist.get_rank()}", "w").write(str(os.getpid()))
+for batch in torch.utils.data.DataLoader(Data()):
+    model(batch).sum().backward()
+    optimizer.step()
+"#;
+    sandbox.write("train.py", script);
+    let running = sandbox.start(&["run", "-j2", "--preload=torch", "--restarts=1", "train.py"]);
+    running.wait_for("slower than its peers, waiting for data", 1);
+    let status = status_when(&sandbox, "a straggler", |status| status["stragglers"] != json!([]));
+    assert_eq!(
+        (&status["stragglers"][0]["rank"], &status["stragglers"][0]["reason"]),
+        (&json!(1), &json!("data"))
+    );
+    kill(Pid::from_raw(sandbox.read("pid0").parse().unwrap()), Signal::SIGSTOP).unwrap();
+    running.finish().expect(0).says("rank 0 is stopped by a signal such as SIGSTOP").says("restart 1 of 1");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn an_evaluation_is_no_stall_and_a_deadlock_behind_a_chatty_thread_is_shown_and_not_killed() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, sys, threading, time, torch
+class Slow(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.03)
+        time.sleep(0.04)
+        return x
+def talk():
+    while True:
+        time.sleep(0.5)
+        print("retrying", file=sys.stderr)
+def deadlock():
+    while not os.path.exists("go"):
+        time.sleep(0.5)
+threading.Thread(target=talk, daemon=True).start()
+model = Slow(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(5):
+    optimizer.step()
+for _ in range(400 if "evaluates" in sys.argv else 0):
+    model(1)
+while "hangs" in sys.argv and not os.path.exists("done"):
+    deadlock()
+    optimizer.step()
+"#;
+    sandbox.write("train.py", script);
+    let evaluating = sandbox.start(&["run", "train.py", "evaluates"]);
+    let id = sandbox.run(&["run", "-d", "--restarts=1", "train.py", "hangs"]).id();
+    let status =
+        eventually("the stall", || Some(sandbox.status(&id)).filter(|status| status["stalled"] == true));
+    assert_eq!((&status["step"], &status["stall"]["rank"]), (&json!(5), &json!(0)));
+    let shown = sandbox.run(&["status", &id]).expect(0).stdout;
+    assert!(shown.contains("rank 0 is in deadlock (train.py:") && shown.contains("<module>"), "{shown}");
+    sandbox.write("go", "");
+    eventually("its end", || (sandbox.status(&id)["stalled"] == false).then_some(()));
+    sandbox.write("done", "");
+    sandbox.run(&["wait", &id]).expect(0);
+    let report = sandbox.run(&["report", &id, "--json"]).expect(0).json();
+    assert!(
+        report["restarts"] == 0 && report["seconds_by_phase"]["stalled"].as_f64() > Some(20.0),
+        "{report}"
+    );
+    assert!(!evaluating.finish().expect(0).stderr.contains("stalled"));
+}
+
+#[test]
+fn logged_steps_show_what_a_fault_cost() {
+    for (argument, from, redone) in [("resumes", 10, 5), ("begins-again", 0, 15)] {
+        let sandbox = Sandbox::new();
+        sandbox.write("train.py", LOGGING);
+        let finished = sandbox.run(&["run", "--restarts=1", "train.py", argument]).expect(0);
+        assert_eq!(finished.stderr.contains("copies are in"), from == 0, "{}", finished.stderr);
+        let why = sandbox.run(&["why", "last"]).expect(0).stdout;
+        assert!(why.contains(&format!("attempt 1 went back from step 15 to step {from}")), "{why}");
+        let report = report(&sandbox);
+        assert_eq!((&report["step"], &report["redone_steps"]), (&json!(20), &json!(redone)));
+        assert!(report["seconds_by_phase"]["redone"].as_f64() > Some(0.0), "{report}");
+    }
+}
+
+#[test]
+fn a_run_that_keeps_nothing_of_its_allocations_ends_with_the_cure_and_one_that_keeps_some_goes_on() {
+    let sandbox = Sandbox::new();
+    let script = r#"
+import os, signal, sys, time, runyard
+start = int(open("at").read()) if "saves" in sys.argv and os.path.exists("at") else 0
+for step in range(start + 1, start + 3):
+    runyard.log(step=step)
+if "saves" in sys.argv:
+    with open("at.new", "w") as file:
+        file.write(str(step))
+    os.replace("at.new", "at")
+time.sleep(1000 if step < 10 else 0)
+"#;
+    sandbox.write("train.py", script);
+    let start =
+        |argument| sandbox.start(&["run", "--allocation-time=3s", "--grace=1s", "train.py", argument]);
+    start("forgets")
+        .finish()
+        .expect(124)
+        .says("nothing was kept of 3 allocations in a row")
+        .says("save a checkpoint");
+    start("saves").finish().expect(0);
+}
+
+#[test]
+fn with_steps_the_time_out_goes_by_them_and_by_writes_and_not_by_output() {
+    let sandbox = Sandbox::new();
+    let script = r#"
+import os, sys, time, runyard
+for step in range(3):
+    runyard.log(step=step)
+for _ in range(60 if "writes" in sys.argv else 10_000):
+    print("retrying")
+    time.sleep(0.1)
+    if "writes" in sys.argv:
+        open(os.environ["RUNYARD_OUTPUT_DIR"] + "/part", "a").write("x")
+"#;
+    sandbox.write("train.py", script);
+    let writing = sandbox.start(&["run", "--hang-timeout=4s", "train.py", "writes"]);
+    sandbox.run(&["run", "--hang-timeout=2s", "train.py"]).expect(124).says("no step for 2s");
+    writing.finish().expect(0);
+}
+
+#[test]
+fn an_early_warning_does_not_end_the_start_up() {
+    let sandbox = Sandbox::new();
+    let script = "echo warning >&2; sleep 3; touch $RUNYARD_HEARTBEAT; exec sleep 1000";
+    let patient = ["run", "--hang-timeout=1s", "--startup-timeout=1h", "sh", "-c", script];
+    sandbox.run(&patient).expect(124).says("no heartbeat for 1s");
+    sandbox
+        .run(&["run", "--startup-timeout=1s", "sh", "-c", "echo warning >&2; exec sleep 1000"])
+        .expect(124);
+}
+
+#[test]
+fn a_python_whose_main_thread_has_died_is_ended_once_it_has_saved() {
+    let sandbox = Sandbox::new();
+    let script = r#"
+import sys, threading, time
+def talk():
+    while True:
+        print("retrying " * 200, file=sys.stderr)
+        time.sleep(0.1)
+def save_checkpoint():
+    time.sleep(3)
+    open("saved", "w").write("whole")
+for target in (talk, save_checkpoint):
+    threading.Thread(target=target).start()
+raise ValueError("bad batch")
+"#;
+    sandbox.write("train.py", script);
+    for command in [&["train.py"][..], &["sh", "-c", "python3 train.py; exit $?"]] {
+        sandbox.write("saved", "");
+        sandbox.run(&[&["run", "--grace=1h"], command].concat()).expect(1);
+        assert_eq!(sandbox.status("last")["cause"]["message"], "ValueError: bad batch");
+        assert_eq!(sandbox.read("saved"), "whole");
+    }
+}
+
+#[test]
+fn without_steps_nothing_is_claimed_and_without_the_probe_nothing_is_added() {
+    let sandbox = Sandbox::new();
+    let script =
+        "import sys; print(any('runyard' in str(it) for it in sys.modules.values()), 'torch' in sys.modules)";
+    assert_eq!(sandbox.run(&["run", "python3", "-c", script]).expect(0).stdout, "True False\n");
+    let bare = sandbox.run(&["run", "--no-probe", "--hang-timeout=off", "python3", "-c", script]);
+    assert_eq!(bare.expect(0).stdout, "False False\n");
+    let report = report(&sandbox);
+    assert!(
+        ["step", "step_seconds", "productive_share"].iter().all(|field| report[field].is_null()),
+        "{report}"
+    );
+}

@@ -1,0 +1,213 @@
+"""Tells the agent of each optimizer step. It is imported once the program has imported torch."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import itertools
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import _runyard_slots as at
+from _runyard_pauses import watch_pauses
+from _runyard_waits import Waits
+
+# An optimizer gives way to another that has made this many steps since its own last one.
+IDLE_STEPS = 1_000
+UNKNOWN = -1
+
+
+def install(torch: Any) -> None:
+    # The variable may have been passed to another machine, and a torch before 2.0 has no hooks.
+    with contextlib.suppress(OSError, AttributeError, KeyError):
+        Probe(torch, os.environ["RUNYARD_PROBE"]).attach()
+
+
+def _before_first_call(owner: Any, name: str, action: Callable[..., None]) -> None:
+    """It then steps aside, so that it is in no later stack."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def once(*arguments: Any, **named: Any) -> Any:
+        if getattr(owner, name) is once:
+            setattr(owner, name, original)
+        action(*arguments)
+        return original(*arguments, **named)
+
+    setattr(owner, name, once)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _trainers_counter() -> Callable[[], Any]:
+    """Lightning and Transformers count steps themselves, for optimizers with no count too."""
+    for frame in _frames():
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("lightning", "pytorch_lightning", "transformers"):
+            owner = frame.f_locals.get("self")
+            for holder in (getattr(owner, "__dict__", {}).get(key) for key in ("trainer", "state")):
+                if isinstance(getattr(holder, "global_step", None), int):
+                    return weakref.ref(holder)
+    return lambda: None
+
+
+class Probe:
+    def __init__(self, torch: Any, path: str) -> None:
+        self.torch = torch
+        self.file, self.slots = at.attach(path)
+        self.has_loaded_weights = self.is_hooked = False
+        self.loaded_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.forget()
+
+    def forget(self) -> None:
+        """A fork holds neither the lock nor the thread."""
+        self.optimizer: Callable[[], Any] = lambda: None
+        self.trainer: Callable[[], Any] = lambda: None
+        self.waits: Waits | None = None
+        self.is_owner = self.is_in_step = False
+        self.step = self.others = 0
+        self.last = self.next_claim = 0.0
+
+    def attach(self) -> None:
+        torch = self.torch
+        self.hooks = sys.modules["torch.optim.optimizer"]
+        self.register_before = self.hooks.register_optimizer_step_pre_hook
+        self.slots[at.USES_TORCH] = 1
+        os.register_at_fork(after_in_child=self.forget)
+        _before_first_call(torch.optim.Optimizer, "__init__", self.on_optimizer)
+        _before_first_call(torch.nn.Module, "load_state_dict", self.on_weights)
+        _before_first_call(torch.serialization, "_open_file_like", self.on_weights)
+        if self.slots[at.HOLD]:
+            check = torch.serialization._check_save_filelike
+
+            def check_and_hold(target: Any) -> None:
+                if isinstance(target, (str, os.PathLike)) and os.path.exists(target):
+                    self.wait_for_copies()
+                check(target)
+
+            torch.serialization._check_save_filelike = check_and_hold
+
+    def on_weights(self, *_: object) -> None:
+        self.has_loaded_weights = True
+
+    def on_optimizer(self, *_: object) -> None:
+        if self.is_hooked:
+            return
+        self.is_hooked, self.slots[at.HAS_OPTIMIZER] = True, 1
+        kind = self.torch.optim.Optimizer
+        load = kind.load_state_dict
+
+        @functools.wraps(load)
+        def load_state_dict(optimizer: Any, *arguments: Any, **named: Any) -> Any:
+            loaded = load(optimizer, *arguments, **named)
+            self.on_loaded(optimizer)
+            return loaded
+
+        kind.load_state_dict = load_state_dict
+        # torch.compile would trace the hooks once, and never run them.
+        untraced = getattr(self.torch, "_disable_dynamo", lambda function: function)
+        self.register_before(untraced(lambda optimizer, *_: self.before(optimizer)))
+        self.hooks.register_optimizer_step_post_hook(
+            untraced(lambda optimizer, *_: self.after(optimizer))
+        )
+
+    def on_loaded(self, optimizer: Any) -> None:
+        """Loading has just waited for the device, so this is when a count on a GPU can be read."""
+        with contextlib.suppress(Exception):
+            self.loaded_counts[optimizer] = self.count_of(optimizer, may_wait=True)
+            if optimizer is self.optimizer() and self.loaded_counts[optimizer] != self.step:
+                self.optimizer = lambda: None
+
+    def count_of(self, optimizer: Any, may_wait: bool) -> int:
+        states = itertools.islice(optimizer.state.values(), 64)
+        counts = [
+            holder["step"]
+            for holder in [*states, *optimizer.param_groups]
+            if isinstance(holder, dict) and "step" in holder
+        ]
+        if not counts:
+            return UNKNOWN if optimizer.state else 0
+        if may_wait or all(getattr(count, "is_cpu", True) for count in counts):
+            return max(map(int, counts))
+        return self.loaded_counts.get(optimizer, UNKNOWN)
+
+    def before(self, optimizer: Any) -> None:
+        current = self.optimizer()
+        if optimizer is not current:
+            self.others += 1
+            if current is not None and self.others < IDLE_STEPS:
+                return
+            try:
+                self.follow(optimizer)
+            except Exception:  # An odd optimizer must not end a training.
+                self.next_claim = time.monotonic() + 1
+            if optimizer is not self.optimizer():
+                return
+        self.is_in_step, self.others = True, 0
+        if self.waits:
+            self.waits.on_update()
+
+    def follow(self, optimizer: Any) -> None:
+        """Makes it the one whose steps count, unless another process of the worker has one."""
+        if time.monotonic() < self.next_claim:
+            return
+        # Distributed checkpoints make a step that changes nothing, to have a state to load into.
+        if any(frame.f_code.co_name == "_init_optim_state" for frame in _frames()):
+            return
+        slots, self.trainer = self.slots, _trainers_counter()
+        trainer = self.trainer()
+        base = trainer.global_step if trainer else self.count_of(optimizer, may_wait=False)
+        if not self.is_owner:
+            fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.is_owner = True
+            watch_pauses(slots)
+        if not slots[at.COUNT]:
+            slots[at.BASE], slots[at.HAS_TRAINER] = base, trainer is not None
+            slots[at.HAS_LOADED_WEIGHTS] = self.has_loaded_weights or "safetensors" in sys.modules
+            if base == 0:
+                self.wait_for_copies()
+        elif base != slots[at.STEP]:
+            slots[at.HAS_BEGUN_AGAIN] = 1
+        self.step, self.optimizer = max(base, 0), weakref.ref(optimizer)
+        distributed = self.torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            slots[at.IS_DISTRIBUTED] = distributed.get_world_size() > 1
+        if slots[at.IS_DISTRIBUTED]:
+            self.waits = self.waits or Waits(self.torch)
+            self.waits.watch(optimizer)
+
+    def wait_for_copies(self) -> None:
+        """The agent copies earlier attempts' checkpoints if this one has not read them."""
+        if self.slots[at.HOLD]:
+            self.slots[at.WAITS_FOR_COPIES] = 1
+        while self.slots[at.HOLD]:
+            time.sleep(0.01)
+
+    def after(self, optimizer: Any) -> None:
+        # A subclass's step may call its parent's, and both have the hooks.
+        if not self.is_in_step or optimizer is not self.optimizer():
+            return
+        self.is_in_step = False
+        slots, trainer, now = self.slots, self.trainer(), time.perf_counter()
+        self.step = self.step + 1 if trainer is None else trainer.global_step + 1
+        count = int(slots[at.COUNT])
+        slots[at.LAST_TIME] = time.time()
+        for_peers, for_data = self.waits.take() if self.waits else (0.0, 0.0)
+        if self.last:
+            place = at.RECENT + 3 * (count % at.RECENT_STEPS)
+            slots[place], slots[place + 1] = now - self.last, now - self.last - for_peers
+            slots[place + 2] = for_data
+        if not count:
+            slots[at.FIRST_TIME] = slots[at.LAST_TIME]
+        self.last, slots[at.STEP], slots[at.COUNT] = now, self.step, count + 1

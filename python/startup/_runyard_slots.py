@@ -1,0 +1,25 @@
+"""The numbers that a worker's Pythons share with their agent, which reads them in `probe.rs`.
+
+They are doubles in a mapped file, so that writing one takes no system call.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+
+# Any Python of the worker sets these, except that the agent sets and clears HOLD.
+USES_TORCH, HAS_OPTIMIZER, HOLD, WAITS_FOR_COPIES = range(4)
+# The rest belong to the one process that holds the file's lock.
+COUNT, STEP, BASE, HAS_TRAINER, HAS_LOADED_WEIGHTS, HAS_BEGUN_AGAIN = range(4, 10)
+FIRST_TIME, LAST_TIME, MOVES, IS_DEBUGGED, IS_DISTRIBUTED = range(10, 15)
+# For each of the latest steps: its seconds, those not spent waiting for peers, and those for data.
+RECENT, RECENT_STEPS = 15, 40
+SIZE = (RECENT + 3 * RECENT_STEPS) * 8
+
+
+def attach(path: str) -> tuple[int, memoryview[float]]:
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    # On a full disk, a write to a page that has no room would kill the process.
+    os.posix_fallocate(file, 0, SIZE)
+    return file, memoryview(mmap.mmap(file, SIZE)).cast("d")

@@ -24,7 +24,7 @@ def heartbeat() -> None:
 def log(**values: object) -> None:
     """Records metrics, like `log(step=10, loss=0.3)`. NumPy's and torch's scalars are numbers.
 
-    It is no heartbeat: a rank that logs once an epoch would look hung in between.
+    A value called `step` tells runyard how far the run has come.
     """
     path = os.environ.get("RUNYARD_METRICS")
     if not path:

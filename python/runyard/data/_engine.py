@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from . import _arrow, _files
 from ._arrow import TYPES, UNKNOWN, Stream, bare, conform, without_halves
-from ._sql import identifier
+from ._sql import checked_cast, identifier
 
 BATCH_ROWS = 16_384
 # What Python, Arrow and DuckDB take before any data.
@@ -27,7 +27,7 @@ DUCKDB_SHARE = 0.6
 NO_COLUMNS = "__no_columns__"
 # Types that would change on their way through Arrow or Parquet, and those that carry them there.
 IN_ARROW = dict.fromkeys(["uhugeint", "time with time zone", "bit", "bignum", "enum"], "VARCHAR")
-IN_ARROW["variant"] = "JSON"
+AS_JSON = {"variant": "JSON"}
 IN_PARQUET = dict.fromkeys(["uhugeint", "time with time zone"], "VARCHAR")
 IN_PARQUET["hugeint"] = "DECIMAL(38,0)"
 MAY_ROUND = re.compile("FLOAT|DOUBLE|DECIMAL|TIMESTAMP")
@@ -194,7 +194,24 @@ class Query:
         view = self.name(Scannable(plain, checked))
         if TYPES not in (schema.metadata or {}):
             return view
-        return self.view(self._cast(view, json.loads(schema.metadata[TYPES])))
+        types = json.loads(schema.metadata[TYPES])
+        if any("VARIANT" in it for it in types):  # Arrow's text would become a VARIANT of text.
+            parsed = [
+                retyped(self.cursor.type(it), AS_JSON) if "VARIANT" in it else it for it in types
+            ]
+            view = self.view(self._cast(view, parsed))
+        return self.view(self._cast(view, types))
+
+    def _without_variants(self, view: str) -> str:
+        changed = []
+        for name, kind in self.types(view).items():
+            if (carrier := retyped(kind, AS_JSON)) != str(kind):
+                said = f"the VARIANT {name!r} has a value that would change as JSON, in which it "
+                said += "leaves a task\n  help: cast it to JSON, or take out its fields: "
+                value = checked_cast(name, str(kind), carrier, said)
+                changed.append(f"{value} as {identifier(name)}")
+        listed = ", ".join(changed)
+        return self.view(f"select * replace ({listed}) from {view}") if changed else view
 
     def carried(self, view: str, carriers: Mapping[str, str]) -> str:
         return self._cast(view, [retyped(kind, carriers) for kind in self.types(view).values()])
@@ -213,6 +230,7 @@ class Query:
         ]
         if not types:
             return Stream(UNKNOWN, iter(()))
+        view = self._without_variants(view)
         reader = self.cursor.sql(self.carried(view, IN_ARROW)).arrow(BATCH_ROWS)
         schema = bare(reader.schema).with_metadata({TYPES: json.dumps(types)})
         return Stream(schema, (conform(batch, schema) for batch in reader))

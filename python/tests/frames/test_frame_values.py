@@ -215,6 +215,19 @@ def test_a_duration_reaches_a_udf_and_passes_a_join_and_a_key(sp, timed):
         doubtful.take_all()
 
 
+def test_a_variant_is_the_same_after_a_shuffle_or_is_refused(sp):
+    def moved(value):
+        return sp.partial_sql(f"select {value} as v, 1 as k").repartition(2, hash_by="k")
+
+    document = """'{"a": [1, 0.5], "b": "x"}'::json::variant"""
+    for value in ("'1'::variant", document, f"[{document}]", "null::variant"):
+        texts = "v::varchar as text, typeof(v) as kind"
+        (expected,) = duckdb.sql(f"select {texts} from (select {value} as v)").fetchall()
+        assert [tuple(row.values()) for row in moved(value).map(texts).take_all()] == [expected]
+    with pytest.raises(StepFailed, match="'v' has a value that would change as JSON"):
+        moved("(date '2024-01-01')::variant").count()
+
+
 def test_threads_may_share_input_files(sp):
     pq.write_table(pa.table({"id": range(10)}), "in.parquet")
     frame = sp.read_parquet("in.parquet").repartition(2, by_rows=True).filter("id % 2 = 0")

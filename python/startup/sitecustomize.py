@@ -76,6 +76,21 @@ def _report_deaths(threading: "Any") -> None:
     threading._shutdown = report_and_shut_down
 
 
+def _list_event_files(writer: "Any") -> None:
+    """Tells the agent which of TensorBoard's files are this worker's, wherever they are."""
+    make = writer.__init__
+
+    def make_and_list(self: "Any", *arguments: "Any", **named: "Any") -> None:
+        make(self, *arguments, **named)
+        try:
+            with open(os.environ["RUNYARD_PROBE"] + ".events", "ab") as listed:
+                listed.write(os.fsencode(os.path.realpath(self._file_name)) + b"\0")
+        except (OSError, AttributeError, KeyError):
+            pass
+
+    writer.__init__ = make_and_list
+
+
 def _own_module(name: str) -> "Any":
     path = sys.path[:]
     sys.path.append(_FOLDER)  # The program may have replaced the path by now.
@@ -165,3 +180,10 @@ _answer_with_stacks()
 if os.environ.get("RUNYARD_PROBE"):
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
+    _after_import.add(
+        "tensorboard.summary.writer.event_file_writer",
+        lambda module: _list_event_files(module.EventFileWriter),
+    )
+    _after_import.add(
+        "tensorboardX.event_file_writer", lambda module: _list_event_files(module.EventsWriter)
+    )

@@ -1,11 +1,13 @@
 //! Looks for the files that workers have written, in a bounded time.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
-const LONGEST_WALK: Duration = Duration::from_secs(2);
+use runyard_proto::control::Start;
+
+pub(crate) const LONGEST_WALK: Duration = Duration::from_secs(2);
 /// A folder with more entries holds data, or what is installed.
 const MOST_ENTRIES: usize = 5_000;
 const INSTALLED: [&str; 3] = ["__pycache__", "node_modules", "site-packages"];
@@ -18,11 +20,28 @@ pub(crate) struct Written {
     pub bytes: u64,
 }
 
-/// Gives `each` the files below `roots`, the shallowest first, and returns whether it had the time for all. It follows no
-/// link, and leaves out what is hidden or installed.
-pub(crate) fn walk(roots: &[PathBuf], mut each: impl FnMut(Written)) -> bool {
+/// Where a program may save: in the output folder, the working folder, and a folder that its command or variables name.
+pub(crate) fn places(start: &Start) -> Vec<PathBuf> {
+    let words = start.command.words();
+    let values = words.iter().skip(1).chain(start.env.values()).filter_map(|word| word.rsplit('=').next());
+    let named = values.filter(|value| value.len() > 1).map(|value| Path::new(&start.work_dir).join(value));
+    [&start.monitor.output_dir, &start.work_dir].map(PathBuf::from).into_iter().chain(named).collect()
+}
+
+/// Those of `places` that are folders, each once and with no link in its path.
+pub(crate) fn roots(places: &[PathBuf]) -> Vec<PathBuf> {
+    let mut roots = Vec::new();
+    for place in places.iter().filter_map(|place| place.canonicalize().ok()) {
+        roots.extend((place.is_dir() && !roots.contains(&place)).then_some(place));
+    }
+    roots
+}
+
+/// Gives `each` the files below `roots` whose names start with `prefix`, the shallowest first, and returns whether it had
+/// the time for all. It follows no link, and leaves out what is hidden or installed.
+pub(crate) fn walk(roots: &[PathBuf], prefix: &str, time: Duration, mut each: impl FnMut(Written)) -> bool {
     let (deadline, mut folders) =
-        (Instant::now() + LONGEST_WALK, VecDeque::from_iter(roots.iter().cloned().zip(0..)));
+        (Instant::now() + time, VecDeque::from_iter(roots.iter().cloned().zip(0..)));
     while let Some((folder, root)) = folders.pop_front() {
         // With this ending, a snapshot's links to folders stay links.
         for entry in std::fs::read_dir(folder.join("./.")).into_iter().flatten().flatten().take(MOST_ENTRIES)
@@ -36,7 +55,11 @@ pub(crate) fn walk(roots: &[PathBuf], mut each: impl FnMut(Written)) -> bool {
                 continue;
             } else if kind.is_dir() && !roots.contains(&path) {
                 folders.push_back((path, root));
-            } else if let Some(file) = kind.is_file().then(|| entry.metadata().ok()).flatten() {
+            } else if let Some(file) = (kind.is_file()
+                && name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+            .then(|| entry.metadata().ok())
+            .flatten()
+            {
                 each(Written {
                     path,
                     root,
@@ -52,7 +75,7 @@ pub(crate) fn walk(roots: &[PathBuf], mut each: impl FnMut(Written)) -> bool {
 /// How long ago a file below `folder` was last written. It returns in time even if the file server does not answer.
 pub(crate) fn last_write(folder: PathBuf) -> Option<Duration> {
     let (sender, times) = mpsc::channel();
-    let look = move || walk(&[folder], |file| _ = sender.send(file.time));
+    let look = move || walk(&[folder], "", LONGEST_WALK, |file| _ = sender.send(file.time));
     std::thread::Builder::new().name("folders".into()).spawn(look).ok()?;
     let newest = std::iter::from_fn(|| times.recv_timeout(LONGEST_WALK).ok()).max()?;
     Some(newest.elapsed().unwrap_or_default())

@@ -17,6 +17,7 @@ pub mod node_timeout;
 pub mod paths;
 mod pattern;
 pub mod plan;
+pub mod printed_metrics;
 pub mod runtime;
 pub mod secret;
 pub mod shell;

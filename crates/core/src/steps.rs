@@ -101,7 +101,17 @@ impl fmt::Display for Straggler {
             Slowness::Computing => "computing",
             Slowness::Data => "waiting for data",
         };
-        write!(f, "rank {} is {:.0}% slower than its peers, {reason}", self.rank, self.slower_by * 100.0)
+        match self.slower_by {
+            ..1.0 => write!(
+                f,
+                "rank {} is {:.0}% slower than its peers, {reason}",
+                self.rank,
+                self.slower_by * 100.0
+            ),
+            more => {
+                write!(f, "rank {} is {:.1} times slower than its peers, {reason}", self.rank, more + 1.0)
+            }
+        }
     }
 }
 

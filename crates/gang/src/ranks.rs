@@ -264,6 +264,7 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
             hang_timeout: recovery.hang_timeout.map(|time| time.0),
             grace: plan.grace.0,
             output_dir: plan.placement.output_dir.clone(),
+            metrics: recovery.metrics.clone(),
             earlier: None,
         },
         numa_binding: None,

@@ -11,6 +11,7 @@ use runyard_core::cause::Cause;
 use runyard_core::job::{Command, Env, NumaBinding, Procs, Resources, Signal};
 use runyard_core::node_timeout::NodeTimeout;
 use runyard_core::plan::TasksPlan;
+use runyard_core::printed_metrics::Patterns;
 use runyard_core::runtime::Bootstrap;
 use runyard_core::stacks::Stack;
 use runyard_core::state::Shortfall;
@@ -75,6 +76,11 @@ pub enum AgentMessage {
     },
     /// Of each worker that has made steps. It comes when they change, and before a worker's end is told.
     Steps(Vec<WorkerSteps>),
+    /// A loss among a worker's metrics is no longer a number.
+    Diverged {
+        attempt: u32,
+        what: String,
+    },
     /// A worker of this node uses the bus, so the node wants a [`NodeCommand::Directory`] at each change.
     Bus {
         endpoint: Option<Endpoint>,
@@ -326,6 +332,7 @@ pub struct Monitor {
     pub hang_timeout: Option<Duration>,
     pub grace: Duration,
     pub output_dir: String,
+    pub metrics: Patterns,
     /// If these workers' role has made steps before.
     pub earlier: Option<EarlierAttempts>,
 }

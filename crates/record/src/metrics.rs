@@ -16,9 +16,9 @@ use crate::gaps::Remainder;
 use crate::journal::{log_name, parse_log_name};
 use crate::{Record, read_json, replace, replace_json, with_path};
 
-/// The value of each metric that is named in a line which cannot be read, so that no earlier one passes for the last.
-pub const UNREADABLE: &str = "unreadable";
-/// Of such a line.
+pub use runyard_core::printed_metrics::UNREADABLE;
+
+/// Of a line that cannot be read.
 const NAMES_KEPT: usize = 100;
 /// A longer line cannot be read.
 const LINE_BYTES: u64 = 1 << 20;
@@ -215,7 +215,7 @@ fn moment(value: &Value) -> Option<Timestamp> {
     Timestamp::from_microsecond((seconds * 1e6) as i64).ok()
 }
 
-fn parse(line: &[u8]) -> Option<Values> {
+pub fn parse(line: &[u8]) -> Option<Values> {
     serde_json::from_slice(line).or_else(|_| serde_json::from_slice(&quote_not_finite(line))).ok()
 }
 

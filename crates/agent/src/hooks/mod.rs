@@ -11,18 +11,20 @@ pub(crate) mod python;
 mod setup;
 pub(crate) mod snapshot;
 mod steps;
+mod tensorboard;
 mod uncaught;
 
 use self::hook::{Hook, Node};
 
 /// In the order in which they are called. The health check and the fork server start processes, so they follow every
-/// hook that sets variables.
+/// hook that sets variables. The steps are read after all that adds to a worker's metrics.
 pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
     vec![
         Box::new(setup::Setup::default()),
         Box::new(bus::Bus::offer(node)),
         Box::new(python::Package),
-        Box::new(metrics::MetricsPipe),
+        Box::new(metrics::Metrics::default()),
+        Box::new(tensorboard::TensorBoard::default()),
         Box::new(steps::Steps::default()),
         Box::new(uncaught::Uncaught::default()),
         Box::new(health::HealthChecker::default()),

@@ -16,6 +16,7 @@ use runyard_core::streams::{Origin, Stream};
 
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::reported_steps::ReportedSteps;
+use crate::output::worker_metrics::WorkerMetrics;
 
 /// A pipe's usual capacity.
 const BLOCK_BYTES: usize = 64 << 10;
@@ -54,7 +55,13 @@ impl LogForwarder {
         let (doorbell, bell) = UnixStream::pair()?;
         doorbell.set_nonblocking(true)?;
         let signs = Arc::new(Mutex::new(Signs::default()));
-        let pipes = Pipes { sink, pipes: BTreeMap::new(), block: vec![0; BLOCK_BYTES], signs: signs.clone() };
+        let pipes = Pipes {
+            sink,
+            pipes: BTreeMap::new(),
+            metrics: HashMap::new(),
+            block: vec![0; BLOCK_BYTES],
+            signs: signs.clone(),
+        };
         let thread = std::thread::Builder::new()
             .name("log-forwarder".into())
             .spawn(move || pipes.run(&queued, &bell))?;
@@ -91,6 +98,8 @@ struct Pipe {
 pub(crate) struct Pipes {
     pub sink: FallbackSink,
     pipes: BTreeMap<(u32, Stream), Pipe>,
+    /// By rank, with its attempt.
+    pub metrics: HashMap<u32, (u32, WorkerMetrics)>,
     block: Vec<u8>,
     signs: Arc<Mutex<Signs>>,
 }
@@ -110,6 +119,18 @@ impl Pipes {
         );
     }
 
+    /// Adds lines to a worker's metrics, and writes those that are due.
+    pub fn add_metrics(&mut self, rank: u32, lines: &[u8], has_ended: bool) {
+        let Some((attempt, metrics)) = self.metrics.get_mut(&rank) else { return };
+        metrics.add(lines);
+        let due = metrics.take(has_ended);
+        if !due.is_empty() {
+            metrics.on_written(&due);
+            lock(&self.signs).steps.entry(rank).or_default().read(&due);
+            self.sink.output(Origin { attempt: *attempt, rank, stream: Stream::Metrics }, &due);
+        }
+    }
+
     /// Reads all that a worker has written so far, and returns the end of its stderr.
     pub fn drain(&mut self, rank: u32) -> Vec<u8> {
         for stream in Stream::ALL {
@@ -124,6 +145,8 @@ impl Pipes {
 
     pub fn remove(&mut self, rank: u32) {
         self.drain(rank);
+        self.add_metrics(rank, &[], true);
+        self.metrics.remove(&rank);
         self.signs().printed.remove(&rank);
         self.signs().steps.remove(&rank);
         for stream in Stream::ALL {
@@ -196,6 +219,15 @@ impl Pipes {
                         lock(&self.signs).steps.entry(origin.rank).or_default().read(&self.block[..count])
                     }
                 }
+                let (rank, stream) = key;
+                match self.metrics.get_mut(&rank) {
+                    Some((_, metrics)) if stream == Stream::Metrics => {
+                        metrics.on_written(&self.block[..count])
+                    }
+                    Some((_, metrics)) => metrics.on_printed(stream, &self.block[..count]),
+                    None => {}
+                }
+                self.add_metrics(rank, &[], false);
                 count
             }
             Some(Err(_)) | None => 0,

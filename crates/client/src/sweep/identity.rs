@@ -95,6 +95,7 @@ fn extras(job: &Job) -> Vec<Value> {
         extras.extend(own.into_iter().flatten().map(|value| json!([name, value])));
     }
     extras.extend(BTreeMap::from_iter(&job.runtimes).into_iter().map(|runtime| json!({"defines": runtime})));
+    extras.extend(BTreeMap::from_iter(&job.metrics).into_iter().map(|metric| json!({"metric": metric})));
     for (name, stage) in BTreeMap::from_iter(&job.tasks) {
         let (items, after) = (
             json!([stage.range, stage.lines, stage.glob, stage.batch]),

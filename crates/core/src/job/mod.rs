@@ -111,6 +111,9 @@ pub struct Job {
     /// Add nothing to the workers' Python, so that neither its steps nor its stacks are seen.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub no_probe: bool,
+    /// Metrics to take from printed lines: each name with a regular expression whose one group is the value. `step` is the step.
+    #[serde(alias = "metric", skip_serializing_if = "IndexMap::is_empty")]
+    pub metrics: IndexMap<String, String>,
     /// Python modules to import once on each node, so that workers start without waiting for them.
     #[serde(deserialize_with = "command::one_or_many")]
     #[schemars(with = "command::Names")]

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::{Command, HangTimeout, Job, Signal};
 use crate::node_timeout::NodeTimeout;
+use crate::printed_metrics::{Extractor, Patterns};
 use crate::template::Filler;
 use crate::units::Span;
 use crate::{Invalid, Site};
@@ -25,6 +26,8 @@ pub struct Recovery {
     /// Nothing is reported as a stall, or ended as a hang.
     pub ignores_hangs: bool,
     pub no_probe: bool,
+    #[serde(skip_serializing_if = "Patterns::is_empty")]
+    pub metrics: Patterns,
     pub allocation_time: Option<Span>,
     pub signal: Signal,
     pub preload: Vec<String>,
@@ -67,6 +70,7 @@ impl Recovery {
             crate::check::command(health, &job.env)
                 .map_err(|invalid| invalid.help("write it like `health: nvidia-smi`").at("health"))?;
         }
+        Extractor::new(&job.metrics)?;
         let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));
         let health = job.health.as_ref().map(|health| filler.command(health));
         Ok(Self {
@@ -75,6 +79,7 @@ impl Recovery {
             has_own_startup_timeout: job.startup_timeout.is_some(),
             ignores_hangs: job.hang_timeout == Some(HangTimeout::Off),
             no_probe: job.no_probe,
+            metrics: job.metrics.clone(),
             node_timeout: site.node_timeout.unwrap_or_default(),
             allocation_time: job.allocation_time,
             signal: job.signal.unwrap_or_default(),

@@ -179,6 +179,15 @@ impl Leader {
                 }
             }
             AgentMessage::Note { message } => self.tell(EventKind::note(message)),
+            // Every rank may report it, and the first tells enough.
+            AgentMessage::Diverged { attempt, what } => {
+                if self.notices.insert(format!("diverged in {attempt}")) {
+                    let message =
+                        format!("{} in attempt {attempt}", what.chars().take(200).collect::<String>());
+                    self.tell(EventKind::note(&message));
+                    self.cache.warn(message);
+                }
+            }
             AgentMessage::Shortfalls(shortfalls) => self.cache.progress_mut().note_shortfalls(shortfalls),
             AgentMessage::Warning { message } => self.cache.warn(message),
             about_workers => self.with_work(now, |work, cx| work.on_message(cx, node, about_workers)),

@@ -22,6 +22,10 @@ pub(super) struct RecoveryArgs {
     #[arg(long, help_heading = "Recovery")]
     no_probe: bool,
 
+    /// Take a metric from printed lines, such as 'loss=loss (\S+)'. The one called step is the step
+    #[arg(long = "metric", value_name = "NAME=REGEX", value_parser = metric, help_heading = "Recovery")]
+    metrics: Vec<(String, String)>,
+
     /// Python modules to import once on each node, so that restarts do not wait for them
     #[arg(long, value_name = "MODULE,...", value_delimiter = ',', help_heading = "Recovery")]
     preload: Vec<String>,
@@ -43,6 +47,11 @@ pub(super) struct RecoveryArgs {
     health: Option<String>,
 }
 
+fn metric(typed: &str) -> Result<(String, String), String> {
+    let (name, pattern) = typed.split_once('=').ok_or(r"write it like 'loss=loss (\S+)'")?;
+    Ok((name.trim().to_owned(), pattern.to_owned()))
+}
+
 impl RecoveryArgs {
     pub fn apply_to(&self, job: &mut Job) {
         if self.spares.is_some() {
@@ -51,6 +60,7 @@ impl RecoveryArgs {
         job.spares = self.spares.or(job.spares);
         job.hang_timeout = self.hang_timeout.or(job.hang_timeout);
         job.startup_timeout = self.startup_timeout.or(job.startup_timeout);
+        job.metrics.extend(self.metrics.iter().cloned());
         job.no_probe |= self.no_probe;
         job.allocation_time = self.allocation_time.or(job.allocation_time);
         job.signal = self.signal.or(job.signal);
@@ -70,6 +80,7 @@ impl RecoveryArgs {
             "startup_timeout" => self.startup_timeout.is_some(),
             "allocation_time" => self.allocation_time.is_some(),
             "final_statuses" => !self.final_statuses.is_empty(),
+            "metrics" => !self.metrics.is_empty(),
             "preload" => !self.preload.is_empty(),
             "health" => self.health.is_some(),
             _ => false,

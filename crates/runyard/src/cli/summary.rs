@@ -53,9 +53,7 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
     let mut lines = vec![format!("  cause: {}", print::plain(&cause.to_string()))];
     lines.extend(cause.stderr.iter().map(|line| format!("    | {line}")));
     lines.extend(failures);
-    // An Executor's calls end with their caller.
-    let plan = Record::at(&status.dir).plan();
-    if plan.is_ok_and(|plan| plan.tasks.is_some_and(|tasks| tasks.takes_calls)) {
+    if takes_calls(status) {
         lines.extend(status.advice.iter().map(|advice| format!("  help: {advice}")));
         lines.push(format!("  more: runyard logs {}", status.id));
         return lines;
@@ -71,7 +69,7 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
         return lines;
     }
     lines.extend(
-        status.advice.clone().or_else(|| advice(cause, &status.id)).map(|advice| format!("  help: {advice}")),
+        status.advice.clone().or_else(|| advice(cause, status)).map(|advice| format!("  help: {advice}")),
     );
     lines.push(match (cause.rank, cause.attempt) {
         (Some(rank), Some(attempt)) if cause.kind != CauseKind::Start => {
@@ -82,8 +80,15 @@ pub(super) fn explanation(status: &Status) -> Vec<String> {
     lines
 }
 
-pub(super) fn advice(cause: &Cause, id: &str) -> Option<String> {
+/// An Executor's calls end with their caller, so its run cannot be resumed.
+fn takes_calls(status: &Status) -> bool {
+    Record::at(&status.dir).plan().is_ok_and(|plan| plan.tasks.is_some_and(|tasks| tasks.takes_calls))
+}
+
+pub(super) fn advice(cause: &Cause, status: &Status) -> Option<String> {
+    let id = &status.id;
     match cause.kind {
+        _ if cause.advice().is_some() || takes_calls(status) => cause.advice().map(String::from),
         CauseKind::Hang => Some(format!(
             "`runyard stacks {id}` shows every stack; if the work was only slow, raise --hang-timeout or --startup-timeout"
         )),
@@ -94,7 +99,7 @@ pub(super) fn advice(cause: &Cause, id: &str) -> Option<String> {
         CauseKind::NodeLost | CauseKind::Timeout | CauseKind::Preempted => {
             Some(format!("`runyard resume {id}` starts it again, with the same output folder"))
         }
-        _ => cause.advice().map(String::from),
+        _ => None,
     }
 }
 

@@ -19,6 +19,7 @@ mod kubeflow;
 mod kubernetes;
 mod kubernetes_recovery;
 mod limits;
+mod metrics;
 mod networks;
 mod placeholders;
 mod plain_reads;

@@ -1,5 +1,8 @@
 //! Steps as the measure of progress: what is seen of them, and what is concluded.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -66,11 +69,11 @@ fn a_restart_costs_the_steps_since_adams_and_one_from_nothing_keeps_the_checkpoi
     let report = report(&sandbox);
     assert_eq!((&report["step"], &report["redone_steps"]), (&json!(60), &json!(80)));
     assert!(report["productive_share"].as_f64() > Some(0.0) && report["step_seconds"].as_f64() > Some(0.0));
-    let output = report["output_dir"].as_str().unwrap();
-    let compare = format!(
-        "cmp copy0 '{output}/preserved/before-attempt-2/out/ckpt.pt' && cmp copy2 out/ckpt.pt && ls '{output}/preserved'"
-    );
-    assert_eq!(sandbox.shell(&compare).finish().expect(0).stdout, "before-attempt-2\n");
+    let preserved = Path::new(report["output_dir"].as_str().unwrap()).join("preserved");
+    let bytes = |path: PathBuf| fs::read(sandbox.dir.join(path)).unwrap();
+    assert_eq!(bytes(preserved.join("before-attempt-2/out/ckpt.pt")), bytes("copy0".into()));
+    assert_eq!(bytes("out/ckpt.pt".into()), bytes("copy2".into()));
+    assert_eq!(fs::read_dir(preserved).unwrap().count(), 1);
 }
 
 #[test]
@@ -123,9 +126,9 @@ fn a_slow_loader_is_named_and_a_stopped_rank_is_restarted() {
     let sandbox = with_torch();
     let script = r#"
 import os, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
 if os.environ["RUNYARD_ATTEMPT"] == "1":
     os._exit(0)
+dist.init_process_group("gloo")
 class Data(torch.utils.data.IterableDataset):
     def __iter__(self):
         while True:

@@ -26,7 +26,7 @@ impl Saved {
     /// Finds the files that were written `since` then, and watches them. The first root is the output folder.
     pub fn watch(roots: &[PathBuf], since: SystemTime) -> io::Result<Self> {
         let mut files = Vec::new();
-        let is_whole = folders::walk(roots, |file| {
+        let is_whole = folders::walk(roots, "", folders::LONGEST_WALK, |file| {
             let inner = file.path.strip_prefix(&roots[file.root]).unwrap_or(&file.path).to_owned();
             let is_log =
                 file.path.file_name().is_some_and(|name| name.to_string_lossy().contains("tfevents"));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,6 +12,7 @@ use runyard_proto::control::{AgentMessage, Start};
 use super::checkpoints::{self, Saved};
 use super::probe::Slot;
 use super::worker::{Evidence, WorkerWatch};
+use crate::folders;
 use crate::hooks::hook::Node;
 
 /// A file server that hangs does not keep workers from starting.
@@ -36,13 +37,9 @@ impl Earlier {
     pub fn look(node: &Node, start: &Start, attempt: u32, since: SystemTime) -> Self {
         let output_dir = PathBuf::from(&start.monitor.output_dir);
         let (sender, receiver) = mpsc::channel();
-        let (wake, places) = (node.wake.clone(), places(start, &output_dir));
+        let (wake, places) = (node.wake.clone(), folders::places(start));
         let look = move || {
-            let mut roots = Vec::new();
-            for place in places.iter().filter_map(|place| place.canonicalize().ok()) {
-                roots.extend((place.is_dir() && !roots.contains(&place)).then_some(place));
-            }
-            let _ = sender.send(Saved::watch(&roots, since));
+            let _ = sender.send(Saved::watch(&folders::roots(&places), since));
             wake.send(());
         };
         // Without the thread the channel closes, and nothing is known.
@@ -140,12 +137,4 @@ impl Earlier {
         let _ = std::thread::Builder::new().name("checkpoints".into()).spawn(copy);
         Stage::Copying(done)
     }
-}
-
-/// Where a program may save: in the output folder, the working folder, and a folder that its command names.
-fn places(start: &Start, output_dir: &Path) -> Vec<PathBuf> {
-    let words = start.command.words();
-    let values = words.iter().skip(1).chain(start.env.values()).filter_map(|word| word.rsplit('=').next());
-    let named = values.filter(|value| value.len() > 1).map(|value| Path::new(&start.work_dir).join(value));
-    [output_dir.to_owned(), start.work_dir.clone().into()].into_iter().chain(named).collect()
 }

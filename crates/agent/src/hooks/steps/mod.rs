@@ -72,7 +72,6 @@ impl Hook for Steps {
         self.looked.take_if(|_| self.workers.is_empty());
         let to_leader = node.to_leader.clone();
         node.log_forwarder.queue(move |pipes| {
-            pipes.drain(rank);
             watch.look(Duration::ZERO, pipes.signs().steps.get(&rank));
             watch.steps().into_iter().for_each(|steps| to_leader.send(AgentMessage::Steps(vec![steps])));
         });
@@ -81,7 +80,10 @@ impl Hook for Steps {
     fn on_probe(&mut self, node: &Node, ProbeAnswer { ages, folder }: &mut ProbeAnswer) {
         self.on_deadline(node);
         for watch in self.workers.values() {
-            if watch.probe.is(Slot::HasOptimizer) || watch.monitor.earlier.is_some() {
+            if watch.probe.is(Slot::HasOptimizer)
+                || watch.monitor.earlier.is_some()
+                || watch.monitor.metrics.contains_key("step")
+            {
                 ages.startup = Startup::ExpectsSteps;
             } else if watch.probe.is(Slot::UsesTorch) {
                 ages.startup = ages.startup.max(Startup::ImportedTorch);

@@ -10,13 +10,14 @@ use crate::Result;
 use crate::cli::Context;
 
 /// The options of `run` that a job of tasks has no use for.
-const NOT_FOR_TASKS: [&str; 11] = [
+const NOT_FOR_TASKS: [&str; 12] = [
     "file",
     "no_stdin",
     "spares",
     "hang_timeout",
     "startup_timeout",
     "no_probe",
+    "metrics",
     "preload",
     "final_statuses",
     "health",

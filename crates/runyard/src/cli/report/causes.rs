@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use maud::{Markup, html};
 
 use super::words::{duration, some_of, text};
+use crate::Status;
 use crate::cli::{print, summary};
 use crate::history::Incident;
 
@@ -29,19 +30,19 @@ pub(super) fn class(incident: &Incident) -> &'static str {
     if incident.is_failure { "mark failure" } else { "mark interruption" }
 }
 
-pub(super) fn draw(groups: &Groups<'_>, id: &str) -> Markup {
+pub(super) fn draw(groups: &Groups<'_>, status: &Status) -> Markup {
     let skipped = groups.len().saturating_sub(CARDS_SHOWN);
     html! {
         @if skipped > 0 { p.quiet { (skipped) " earlier causes are left out. " code { "--json" } " has them all." } }
-        @for (number, group) in (1..).zip(groups).skip(skipped) { (card(number, group, id)) }
+        @for (number, group) in (1..).zip(groups).skip(skipped) { (card(number, group, status)) }
     }
 }
 
-fn card(number: usize, group: &[&Incident], id: &str) -> Markup {
+fn card(number: usize, group: &[&Incident], status: &Status) -> Markup {
     let last = group[group.len() - 1];
     let nodes: BTreeSet<&str> = group.iter().filter_map(|incident| incident.cause.node.as_deref()).collect();
     // The advice to resume is for a run that this has ended.
-    let advice = summary::advice(&last.cause, id)
+    let advice = summary::advice(&last.cause, status)
         .filter(|advice| last.has_ended_the_run || !advice.starts_with("`runyard resume"));
     let stacks = summary::stacks(&last.stacks);
     html! {

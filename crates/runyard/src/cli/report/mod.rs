@@ -43,7 +43,7 @@ pub(super) fn page(history: &History) -> String {
                 section { h2 { "Where the time went" } (shares(history)) }
                 section { h2 { "Timeline" } (lanes::draw(history, &causes)) (attempts(history)) }
                 @if !causes.is_empty() {
-                    section { h2 { "Failures and interruptions" } (causes::draw(&causes, &status.id)) }
+                    section { h2 { "Failures and interruptions" } (causes::draw(&causes, status)) }
                 }
                 section { h2 { "Metrics" } (figures::metrics(history)) }
                 section { h2 { "Resource use" } (figures::resources(history)) }

@@ -108,7 +108,7 @@ impl View {
         let output: Vec<String> =
             activity.iter().flat_map(|activity| &activity.output).map(rows::output).collect();
         let mut notes: Vec<String> = status.cause.iter().map(|cause| format!("cause: {cause}")).collect();
-        let advice = status.cause.as_ref().and_then(|cause| summary::advice(cause, &status.id));
+        let advice = status.cause.as_ref().and_then(|cause| summary::advice(cause, &status));
         notes.extend(advice.map(|advice| format!("help: {advice}")));
         notes.extend(
             self.detail().and_then(|detail| detail.as_ref().err()).map(|error| format!("error: {error}")),

@@ -41,7 +41,7 @@ pub trait Files {
         destination: &Path,
         _reporter: &dyn Reporter,
     ) -> Result<()> {
-        output::copy(&run.header.output_dir, path, destination)
+        output::Copier::of(run).copy(&run.header.output_dir, path, destination)
     }
 
     fn remove_output(&self, run: &Launched, _reporter: &dyn Reporter) -> Result<()> {

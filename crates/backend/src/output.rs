@@ -1,5 +1,6 @@
 //! An output folder that the client can see.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -7,16 +8,91 @@ use runyard_core::Invalid;
 use runyard_core::paths::{normal, relative};
 use runyard_record::{remove_tree, sync, with_path};
 
-use crate::Result;
+use crate::{Launched, Result};
 
 /// Folders may lead to each other.
 const LINKS_FOLLOWED: u8 = 3;
 
-pub fn copy(output_dir: &Path, path: &Path, destination: &Path) -> Result<()> {
-    copy_with(output_dir, path, destination, LINKS_FOLLOWED)
+/// Makes copies that do not need their run, which may be removed.
+#[derive(Clone, Default)]
+pub struct Copier {
+    /// The real paths of the run's record and its output folder.
+    own: Vec<PathBuf>,
+    links_followed: u8,
 }
 
-fn copy_with(output_dir: &Path, path: &Path, destination: &Path, links_left: u8) -> Result<()> {
+impl Copier {
+    pub fn of(run: &Launched) -> Self {
+        let own = [run.record.dir(), &run.header.output_dir].into_iter().flat_map(Path::canonicalize);
+        Self { own: own.collect(), links_followed: 0 }
+    }
+
+    /// Copies the file or folder at `path` in `folder`. A link that is named, such as `latest`, gives what it points to.
+    pub fn copy(&self, folder: &Path, path: &Path, destination: &Path) -> Result<()> {
+        let top = check(folder, path, destination)?;
+        let entries = walkdir::WalkDir::new(&top).into_iter().map(|entry| Ok(relative(entry?.path(), &top)));
+        self.copy_some(&top, &entries.collect::<io::Result<_>>().map_err(with_path(&top))?, destination)
+    }
+
+    /// Copies these `entries` of `folder`. A link leads to its file's copy if there is one, is replaced by its file
+    /// if that is the run's, and otherwise leads where it did.
+    pub fn copy_some(&self, folder: &Path, entries: &BTreeSet<PathBuf>, destination: &Path) -> Result<()> {
+        let top = fs_err::canonicalize(folder)?;
+        let is_copied = |path: &Path| {
+            let first = |inner: &Path| entries.range(inner.to_owned()..).next();
+            path.strip_prefix(&top)
+                .is_ok_and(|inner| first(inner).is_some_and(|entry| entry.starts_with(inner)))
+        };
+        let is_replaced = |real: &Path| {
+            self.own.iter().any(|own| real.starts_with(own))
+                && !top.starts_with(real)
+                && self.links_followed < LINKS_FOLLOWED
+        };
+        for entry in entries {
+            let [source, target] = [&top, destination]
+                .map(|start| entry.iter().fold(start.to_owned(), |path, name| path.join(name)));
+            target.parent().map(fs_err::create_dir_all).transpose()?;
+            let Ok(text) = fs::read_link(&source) else {
+                copy_entry(&source, &target).map_err(with_path(&target))?;
+                continue;
+            };
+            let is_as_written = text.is_relative() && is_copied(&normal(&source.with_file_name(&text)));
+            let text = match source.canonicalize() {
+                Ok(real) if is_copied(&real) && is_as_written => text,
+                Ok(real) if is_copied(&real) => {
+                    Path::new(".").join(relative(&real, source.parent().unwrap_or(&top)))
+                }
+                Ok(real) if is_replaced(&real) => {
+                    Self { links_followed: self.links_followed + 1, ..self.clone() }
+                        .copy(&top, &real, &target)?;
+                    continue;
+                }
+                elsewhere => elsewhere.unwrap_or(text),
+            };
+            put_link(&text, &target)?;
+        }
+        Ok(())
+    }
+}
+
+/// For a folder whose links that lead out of it are to stay links.
+pub fn copy(folder: &Path, path: &Path, destination: &Path) -> Result<()> {
+    Copier::default().copy(folder, path, destination)
+}
+
+/// Makes a link, in one step also where it replaces another.
+pub fn put_link(text: &Path, link: &Path) -> io::Result<()> {
+    let make = |draft: &Path| std::os::unix::fs::symlink(text, draft);
+    let draft = tempfile::Builder::new().make_in(folder_of(link)?, make).map_err(with_path(link))?;
+    draft.into_temp_path().persist(link).map_err(io::Error::from).map_err(with_path(link))
+}
+
+fn folder_of(path: &Path) -> io::Result<PathBuf> {
+    Ok(std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default())
+}
+
+/// Returns the real path of what is to be copied.
+fn check(output_dir: &Path, path: &Path, destination: &Path) -> Result<PathBuf> {
     let source = output_dir.join(path);
     if !source.exists() {
         let entries = fs::read_dir(source.parent().unwrap_or(output_dir)).into_iter().flatten().flatten();
@@ -33,8 +109,7 @@ fn copy_with(output_dir: &Path, path: &Path, destination: &Path, links_left: u8)
         }
         .into());
     }
-    let folder = std::path::absolute(destination)?.parent().and_then(|folder| folder.canonicalize().ok());
-    let Some(folder) = folder else {
+    let Ok(folder) = folder_of(destination)?.canonicalize() else {
         return Err(Invalid::new(format!("the folder for {} does not exist", destination.display()))
             .help("make it first")
             .into());
@@ -44,66 +119,25 @@ fn copy_with(output_dir: &Path, path: &Path, destination: &Path, links_left: u8)
             .help("choose another destination")
             .into());
     }
-    // A link that is named, such as `latest`, gives what it points to.
-    let top = source.canonicalize()?;
-    for entry in walkdir::WalkDir::new(&top) {
-        let entry = entry.map_err(io::Error::from).map_err(with_path(&source))?;
-        let below = entry.path().components().skip(entry.path().components().count() - entry.depth());
-        let target = below.fold(destination.to_owned(), |target, name| target.join(name));
-        // The copy must not need the run, which may be removed.
-        let real = entry.path_is_symlink().then(|| entry.path().canonicalize().ok()).flatten();
-        let link = match real {
-            Some(real) if real.starts_with(&top) => {
-                Some(Path::new(".").join(relative(&real, entry.path().parent().unwrap_or(&top))))
-                    .filter(|_| !leads_within(entry.path(), &top))
-            }
-            Some(real) if is_of_the_run(&real, output_dir) && !top.starts_with(&real) && links_left > 0 => {
-                let _ = fs::remove_file(&target);
-                copy_with(output_dir, &real, &target, links_left - 1)?;
-                continue;
-            }
-            elsewhere => elsewhere,
-        };
-        copy_entry(&entry, link, &target).map_err(with_path(&target))?;
+    Ok(source.canonicalize()?)
+}
+
+/// Sockets and pipes hold nothing.
+fn copy_entry(source: &Path, target: &Path) -> io::Result<()> {
+    let entry = source.metadata()?;
+    if entry.is_dir() {
+        if target.is_symlink() && !target.exists() {
+            fs::remove_file(target)?;
+        }
+        fs::create_dir_all(target)?;
+    } else if entry.is_file() {
+        // A copy that is cut short must not look like a checkpoint, nor destroy the one before it.
+        let draft = tempfile::NamedTempFile::new_in(folder_of(target)?)?;
+        fs::copy(source, &draft)?;
+        sync(draft.as_file())?;
+        draft.persist(target)?;
     }
     Ok(())
-}
-
-fn leads_within(link: &Path, top: &Path) -> bool {
-    fs::read_link(link)
-        .is_ok_and(|text| text.is_relative() && normal(&link.with_file_name(text)).starts_with(top))
-}
-
-/// A run's id names both its output folder and its record.
-fn is_of_the_run(real: &Path, folder: &Path) -> bool {
-    let is_id =
-        |path: &&Path| path.parent().is_some_and(|all| all.ends_with("output") || all.ends_with("runs"));
-    let ids = Vec::from_iter(folder.ancestors().filter(is_id).filter_map(Path::file_name));
-    real.ancestors().filter(is_id).filter_map(Path::file_name).any(|id| ids.contains(&id))
-}
-
-/// A link gets the text `link`, or else its own.
-fn copy_entry(entry: &walkdir::DirEntry, link: Option<PathBuf>, target: &Path) -> io::Result<()> {
-    if entry.file_type().is_dir() {
-        return fs::create_dir_all(target);
-    }
-    // A copy that is cut short must not look like a checkpoint, nor destroy the one before it.
-    let folder = std::path::absolute(target)?.parent().map(Path::to_owned).unwrap_or_default();
-    let draft = if entry.file_type().is_symlink() {
-        let link = link.map_or_else(|| fs::read_link(entry.path()), Ok)?;
-        tempfile::Builder::new()
-            .make_in(folder, |draft| std::os::unix::fs::symlink(&link, draft))?
-            .into_temp_path()
-    } else if entry.file_type().is_file() {
-        let draft = tempfile::NamedTempFile::new_in(folder)?;
-        fs::copy(entry.path(), &draft)?;
-        sync(draft.as_file())?;
-        draft.into_temp_path()
-    } else {
-        // Sockets and pipes hold nothing.
-        return Ok(());
-    };
-    Ok(draft.persist(target)?)
 }
 
 pub fn remove(output_dir: &Path) -> Result<()> {

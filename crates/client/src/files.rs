@@ -1,12 +1,14 @@
 //! Gets at the files that a run wrote, and removes a run without losing them.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
+use runyard_backend::output::{self, Copier};
 use runyard_backend::staging::Binary;
 use runyard_backend::staging::snapshot::{self, normal, relative};
-use runyard_backend::{Error, Launched, Result, output};
+use runyard_backend::{Error, Launched, Result};
 use runyard_core::state::{self, Store};
 use runyard_core::{Invalid, links};
 use runyard_record::{Home, Record, is_damage, with_path};
@@ -18,6 +20,8 @@ use crate::{Client, Run};
 const WORKING_FOLDER: &str = "working-folder";
 /// The same for what they wrote above the top of the snapshot.
 const PARENT_FOLDER: &str = "parent-folder";
+/// The same for what they wrote to the `HOME` that a container was given.
+const HOME_FOLDER: &str = "home-folder";
 /// How far a file's clock may be from the one that timed the run.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_millis(50);
 
@@ -89,7 +93,11 @@ impl Run {
             fs_err::create_dir_all(destination)?;
         }
         let name = inner.file_name().filter(|_| destination.is_dir());
-        let destination = name.map_or(destination.to_owned(), |name| destination.join(name));
+        let copy = name.map_or(destination.to_owned(), |name| destination.join(name));
+        // What is there already must not be mixed with the run's files, so those are first copied apart.
+        let is_taken = std::fs::read_dir(&copy).is_ok_and(|mut entries| entries.next().is_some());
+        let drafts = is_taken.then(|| tempfile::tempdir_in(&copy)).transpose().map_err(with_path(&copy))?;
+        let destination = drafts.as_ref().map_or(copy.clone(), |drafts| drafts.path().join("copy"));
 
         let wants_work_dir = inner.starts_with("..") || (in_output.is_none() && in_work_dir.is_some());
         let from_output = if wants_work_dir && has_shared_folder && record.code_dir().exists() {
@@ -111,10 +119,9 @@ impl Run {
             Ok(()) if inner.as_os_str().is_empty() && in_output.is_none() => {
                 let written = snapshot::written(record, Path::new(""));
                 let (top, copy) = (top_of_writes(record, &written), destination.join(WORKING_FOLDER));
-                copy_written(&record.code_dir(), &written, &top, &copy)?;
-                self.replace_dangling_links(&top, &copy)?;
+                self.copy_written(&record.code_dir(), &written, &top, &copy)?;
                 let (folder, above) = written_above(record);
-                copy_written(&folder, &above, Path::new(""), &destination.join(PARENT_FOLDER))?;
+                self.copy_written(&folder, &above, Path::new(""), &destination.join(PARENT_FOLDER))?;
             }
             Err(Error::Invalid(missing))
                 if in_output.is_none() && (wants_work_dir || !header.output_dir.join(&inner).exists()) =>
@@ -125,14 +132,15 @@ impl Run {
                             .into_iter()
                             .filter(|file| file.starts_with(&whole));
                         let files = Vec::from_iter(files.map(|file| relative(&file, record.dir())));
-                        copy_written(record.dir(), &files, &relative(&whole, record.dir()), &destination)?;
+                        self.copy_written(
+                            record.dir(),
+                            &files,
+                            &relative(&whole, record.dir()),
+                            &destination,
+                        )?;
                         !files.is_empty()
                     }
-                    _ if record.code_dir().exists() => {
-                        let is_found = copy_from_snapshot(record, &in_snapshot, &destination)?;
-                        self.replace_dangling_links(&in_snapshot, &destination)?;
-                        is_found
-                    }
+                    _ if record.code_dir().exists() => self.copy_from_snapshot(&in_snapshot, &destination)?,
                     Some(folder) if folder.is_absolute() && has_shared_folder => {
                         self.copy_from_project(&folder, &inner, &destination)?
                     }
@@ -144,39 +152,53 @@ impl Run {
             }
             copied => copied?,
         }
-        Ok(destination)
+        if is_taken {
+            renew(&copy, &destination)?;
+        }
+        Ok(copy)
     }
 
-    /// In a `copy` of what workers wrote below `top`: a link that leads to the run, or nowhere, becomes the run's file.
-    fn replace_dangling_links(&self, top: &Path, copy: &Path) -> Result<()> {
-        let (record, backend) = (self.record(), self.backend()?);
-        for file in snapshot::written(record, top) {
-            let target = copy.join(relative(&file, top));
-            let is_the_runs = |real: &PathBuf| {
-                [record.dir(), &self.view.launched.header.output_dir]
-                    .iter()
-                    .any(|folder| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
-            };
-            let needs_run = |_: &PathBuf| target.canonicalize().ok().is_none_or(|real| is_the_runs(&real));
-            let Some(text) = std::fs::read_link(&target).ok().filter(needs_run) else { continue };
-            fs_err::remove_file(&target)?;
-            let copied = match record.code_dir().join(&file).canonicalize() {
-                Ok(found) if is_the_runs(&found) => Some(output::copy(&record.code_dir(), &file, &target)),
-                // It names a folder as the nodes had it.
-                Err(_) if !backend.describe()?.capabilities.shared_folder => {
-                    let path = Path::new(".").join(relative(&file, &folder_in(record)));
-                    Some(backend.files().copy_output(
-                        &self.view.launched,
-                        &path,
-                        &target,
-                        self.client.reporter.as_ref(),
-                    ))
-                }
-                _ => None,
-            };
-            match copied {
-                None | Some(Err(Error::Invalid(_))) => fs_err::os::unix::fs::symlink(text, &target)?,
-                Some(copied) => copied?,
+    fn copier(&self) -> Copier {
+        Copier::of(&self.view.launched)
+    }
+
+    /// Of a folder, it copies what workers wrote there, and not the project's files beside that.
+    fn copy_from_snapshot(&self, path: &Path, destination: &Path) -> Result<bool> {
+        let (top, written) = (self.record().code_dir(), snapshot::written(self.record(), path));
+        let source = top.join(path);
+        if source.is_dir() && !source.is_symlink() && !written.is_empty() {
+            return self.copy_written(&top, &written, path, destination).map(|()| true);
+        }
+        let is_linked = source.ancestors().any(|above| links::source_of(above).is_some());
+        if !source.exists()
+            || (written.is_empty() && !source.parent().is_some_and(Path::is_symlink))
+            || is_linked
+        {
+            return Ok(false);
+        }
+        self.copier().copy(&top, path, destination).map(|()| true)
+    }
+
+    /// Copies `files`, which are at `from` or below it. These paths start at `top`.
+    fn copy_written(&self, top: &Path, files: &[PathBuf], from: &Path, destination: &Path) -> Result<()> {
+        match files {
+            [] => return Ok(()),
+            [file] if file == from => return self.copier().copy(top, file, destination),
+            _ => {}
+        }
+        let entries = files.iter().map(|file| relative(file, from)).collect();
+        self.copier().copy_some(&top.join(from), &entries, destination)?;
+        let (backend, run) = (self.backend()?, &self.view.launched);
+        if backend.describe()?.capabilities.shared_folder {
+            return Ok(());
+        }
+        // A link that leads nowhere names a folder as the nodes had it, which only the backend knows.
+        for link in files.iter().filter(|file| !top.join(file).exists()) {
+            let path = Path::new(".").join(relative(link, &folder_in(&run.record)));
+            let target = destination.join(relative(link, from));
+            match backend.files().copy_output(run, &path, &target, self.client.reporter.as_ref()) {
+                Err(Error::Invalid(_)) => {}
+                copied => copied?,
             }
         }
         Ok(())
@@ -199,7 +221,7 @@ impl Run {
             Some(time) if ended.is_some_and(|ended| time > ended + CLOCK_SKEW) => {
                 "has changed since the run ended"
             }
-            _ => return output::copy(folder, path, destination).map(|()| true),
+            _ => return self.copier().copy(folder, path, destination).map(|()| true),
         };
         Err(Invalid::new(format!("{} {problem}, so it is not what {} wrote", source.display(), self.id()))
             .help("to keep each run's files apart, write them under $RUNYARD_OUTPUT_DIR")
@@ -226,33 +248,24 @@ impl Run {
     }
 }
 
-/// Of a folder, it copies what workers wrote there, and not the project's files beside that.
-fn copy_from_snapshot(record: &Record, path: &Path, destination: &Path) -> Result<bool> {
-    let (source, written) = (record.code_dir().join(path), snapshot::written(record, path));
-    if source.is_dir() && !source.is_symlink() && !written.is_empty() {
-        return copy_written(&record.code_dir(), &written, path, destination).map(|()| true);
+/// Moves the files of a `draft`, which lies in a folder of its own in `copy`, over those of `copy`. None of these may be left.
+fn renew(copy: &Path, draft: &Path) -> Result<()> {
+    let below = |top: &Path| {
+        let entries = walkdir::WalkDir::new(top).min_depth(1).sort_by_file_name().into_iter();
+        let entries = entries
+            .filter_entry(|entry| Some(entry.file_name()) != draft.parent().and_then(Path::file_name))
+            .flatten();
+        BTreeSet::from_iter(entries.map(|entry| (relative(entry.path(), top), entry.file_type().is_dir())))
+    };
+    let new = below(draft);
+    if let Some((stale, _)) = below(copy).difference(&new).next() {
+        let message = format!("{} would be left among the run's files", copy.join(stale).display());
+        return Err(Invalid::new(message).help("copy to a folder that is new or empty").into());
     }
-    let is_linked = source.ancestors().any(|above| links::source_of(above).is_some());
-    if !source.exists() || (written.is_empty() && !source.parent().is_some_and(Path::is_symlink)) || is_linked
-    {
-        return Ok(false);
-    }
-    output::copy(&record.code_dir(), path, destination).map(|()| true)
-}
-
-fn copy_written(top: &Path, files: &[PathBuf], from: &Path, destination: &Path) -> Result<()> {
-    for file in files {
-        let (source, target) = (
-            top.join(file),
-            if file == from { destination.to_owned() } else { destination.join(relative(file, from)) },
-        );
-        target.parent().map(fs_err::create_dir_all).transpose()?;
-        match std::fs::read_link(&source) {
-            Ok(link) => {
-                let _ = std::fs::remove_file(&target);
-                fs_err::os::unix::fs::symlink(link, &target)?;
-            }
-            Err(_) => output::copy(top, file, &target)?,
+    for (path, is_folder) in new {
+        match is_folder {
+            true => fs_err::create_dir_all(copy.join(path))?,
+            false => fs_err::rename(draft.join(&path), copy.join(path))?,
         }
     }
     Ok(())
@@ -311,6 +324,12 @@ fn rescue(record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
     let (inner, kept) = (normal(&top.join(top_of_writes(record, &written))), free.unwrap_or_default());
     let files = written.iter().map(|file| top.join(file)).chain(above.iter().map(|file| folder.join(file)));
     redirect_links(record, output_dir, &Vec::from_iter(files), [(&inner, &kept), (&folder, &parent)])?;
+    // Hidden names there are caches and settings.
+    let in_home = std::fs::read_dir(record.container_home()).into_iter().flatten().flatten();
+    for entry in in_home.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+        fs_err::create_dir_all(output_dir.join(HOME_FOLDER))?;
+        fs_err::rename(entry.path(), output_dir.join(HOME_FOLDER).join(entry.file_name()))?;
+    }
     for file in &above {
         let target = parent.join(file);
         std::fs::create_dir_all(target.parent().unwrap_or(&parent))
@@ -348,7 +367,6 @@ fn redirect_links(
     };
     let all = outputs.map(walkdir::DirEntry::into_path).chain(files.iter().cloned());
     for (link, real) in Vec::from_iter(all.filter_map(destination)) {
-        fs_err::remove_file(&link)?;
         let text = match real.starts_with(record.dir()) {
             false => real,
             true if files.iter().any(|file| file.starts_with(&real)) => {
@@ -356,11 +374,14 @@ fn redirect_links(
             }
             // Code that no worker has changed goes with the record.
             true => {
+                if real.is_dir() {
+                    fs_err::remove_file(&link)?;
+                }
                 output::copy(record.dir(), &relative(&real, record.dir()), &link)?;
                 continue;
             }
         };
-        fs_err::os::unix::fs::symlink(text, &link)?;
+        output::put_link(&text, &link)?;
     }
     Ok(())
 }

@@ -30,6 +30,7 @@ fn status_and_list_have_the_documented_fields() {
     let list = sandbox.run(&["list", "--json"]).expect(0).json();
     assert_eq!((&list[0], &list[1]["name"]), (&status, &json!("first")));
     assert!(sandbox.run(&["list"]).expect(0).stdout.lines().nth(1).unwrap().starts_with(&id));
+    assert_eq!(sandbox.run(&["list", "-n", "0"]).expect(0).stderr, "");
     assert_eq!(sandbox.run(&["why", &id, "--json"]).expect(0).json()["cause"], status["cause"]);
 }
 

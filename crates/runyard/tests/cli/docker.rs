@@ -183,6 +183,8 @@ fn a_user_with_no_passwd_entry_has_a_name_and_a_home_and_owns_the_output() {
     let output_dir =
         PathBuf::from(target.sandbox.run(&["list", "--json"]).json()[0]["output_dir"].as_str().unwrap());
     assert_eq!(output_dir.join("made").metadata().unwrap().uid(), id);
+    target.sandbox.run(&["rm", output_dir.file_name().unwrap().to_str().unwrap()]).expect(0);
+    assert!(output_dir.join("home-folder/cache").exists());
 }
 
 #[test]

@@ -18,11 +18,12 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut listing = context.client()?.reconcile()?;
+    let has_runs = !listing.runs.is_empty();
     listing.runs.truncate(args.limit.unwrap_or(usize::MAX));
     listing.unreadable.iter().for_each(|error| context.terminal.warn(&error.to_string()));
     if args.json {
         print::json(&listing.runs)?;
-    } else if listing.runs.is_empty() {
+    } else if !has_runs {
         print::note("there are no runs; start one with `runyard run`");
     } else {
         let header = ["ID", "STATE", "BACKEND", "SUBMITTED", "TIME", "RESTARTS", "CAUSE"].map(String::from);

@@ -125,6 +125,35 @@ def _mark_plain_listings() -> None:
         os.supports_fd.add(listdir)
 
 
+def _copy_code_without_reading(unreadable: str) -> None:
+    """Many scripts keep a copy of their folder. A file that was left out is left out there too."""
+    import shutil
+    from collections.abc import Callable
+
+    plain: Callable[..., object] = shutil.copytree
+
+    def copytree(
+        src: str,
+        dst: str,
+        symlinks: bool = False,
+        ignore: object = None,
+        copy_function: "Callable[[str, str], object]" = shutil.copy2,
+        *rest: bool,
+        **options: bool,
+    ) -> object:
+        def copy(source: str, target: str) -> None:
+            if not os.path.samefile(source, unreadable):
+                copy_function(source, target)
+            elif not os.path.lexists(target):
+                os.symlink(unreadable, target)
+
+        chosen = copy if os.path.realpath(src) == os.getcwd() else copy_function
+        return plain(src, dst, symlinks, ignore, chosen, *rest, **options)
+
+    copytree.__module__, copytree.__qualname__ = "shutil", "copytree"  # So that it pickles by name.
+    shutil.copytree = copytree  # type: ignore[assignment]
+
+
 def _import_from_the_snapshot(project: str, snapshot: str) -> None:
     """An editable install names the project's folders, where the code may have changed since."""
 
@@ -167,6 +196,8 @@ if "RUNYARD_SNAPSHOT" in os.environ:
     _import_from_the_snapshot(*os.environ["RUNYARD_SNAPSHOT"].split("\n", 1))
 if "RUNYARD_LINKS" in os.environ:
     _mark_plain_listings()
+if os.environ.get("RUNYARD_LINKS"):
+    _copy_code_without_reading(os.environ["RUNYARD_LINKS"])
 _make_way()
 if os.environ.get("RUNYARD_ADAPT_JAX") == "1":
     _after_import.add("jax.distributed", __import__("_runyard_jax").adapt)

@@ -166,7 +166,8 @@ impl Client {
         let text = |path: &Path| normal(&top.join(path)).to_string_lossy().into_owned();
         plan.placement.work_dir = text(&scope.folder);
         plan.placement.import_paths = import_folders.iter().map(|folder| text(folder)).collect();
-        plan.placement.links = snapshot.links(&top, is_point.then(|| owners(&record)).as_deref());
+        plan.placement.links =
+            snapshot.links(&top, &inherited::commands(plan), is_point.then(|| owners(&record)).as_deref());
         let origin = Origin { project: snapshot.root().to_owned(), snapshot: top.clone() };
         plan.placement.origin = capabilities.shared_folder.then_some(origin);
 
@@ -264,11 +265,8 @@ pub(super) fn place_like(plan: &mut Plan, record: &Record, other: &Plan, its_rec
 pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot, point: Option<&Record>) {
     let depth = snapshot.scope().folder.iter().count();
     let work_dir = Path::new(&plan.placement.work_dir);
-    let Some(mut links) =
-        snapshot.links(work_dir.ancestors().nth(depth).unwrap_or(work_dir), point.map(owners).as_deref())
-    else {
-        return;
-    };
+    let (top, commands) = (work_dir.ancestors().nth(depth).unwrap_or(work_dir), inherited::commands(plan));
+    let Some(mut links) = snapshot.links(top, &commands, point.map(owners).as_deref()) else { return };
     let were_unreadable = plan.placement.links.as_ref().is_some_and(|old| old.are_unreadable);
     links.mounts.extend(plan.placement.links.take().into_iter().flat_map(|old| old.mounts));
     links.are_unreadable |= were_unreadable;

@@ -79,6 +79,13 @@ fn python_folder(environment: &Environment) -> Option<String> {
     Some(folder.canonicalize().ok()?.to_string_lossy().into_owned())
 }
 
+/// The words of all of a plan's commands and its setup lines, one on each line.
+pub(super) fn commands(plan: &Plan) -> String {
+    let stages = plan.tasks.iter().flat_map(|tasks| &tasks.stages).map(|stage| &stage.command);
+    let words = plan.roles.iter().map(|role| &role.command).chain(stages).flat_map(|command| command.words());
+    Vec::from_iter(words.chain(plan.setup.iter().cloned())).join("\n")
+}
+
 pub(super) fn variables(plan: &Plan, reach: Reach, environment: &Environment) -> Variables {
     let is_inherited = |name: &String| {
         matches!(reach, Reach::Local | Reach::SharedFolder)
@@ -86,12 +93,9 @@ pub(super) fn variables(plan: &Plan, reach: Reach, environment: &Environment) ->
             && !plan.roles.iter().all(|role| role.env.contains_key(name))
     };
     let all = environment.text_vars().map(|(name, value)| (name.to_owned(), value.to_owned()));
-    let stages = plan.tasks.iter().flat_map(|tasks| &tasks.stages).map(|stage| &stage.command);
-    let commands =
-        plan.roles.iter().map(|role| &role.command).chain(stages).flat_map(|command| command.words());
     let mut variables = Variables {
         inherited: all.filter(|(name, _)| is_inherited(name) && !is_incidental(name)).collect(),
-        commands: Vec::from_iter(commands.chain(plan.setup.iter().cloned())).join("\n"),
+        commands: commands(plan),
     };
     // Setup lines choose their own.
     if is_inherited(&"PATH".to_owned()) && plan.setup.is_empty() {

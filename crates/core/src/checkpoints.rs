@@ -73,6 +73,12 @@ pub fn is_foreign_training_state(path: &Path) -> bool {
     !is_installed && (is_named_so || (is_numbered && is_checkpoint(&Path::new("checkpoint").join(name))))
 }
 
+/// What a training leaves for others to use, such as `best.pt`, as against what it would go on from itself.
+pub fn is_final_model(path: &Path) -> bool {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+    whole(path) == path && (stem.contains("best") || ["model", "weights"].contains(&&*stem))
+}
+
 /// The numbered folder, such as `checkpoint-500`, that a file is part of. Otherwise it is the file.
 pub fn whole(path: &Path) -> &Path {
     let is_numbered = |folder: &&Path| {

@@ -81,11 +81,15 @@ pub struct Origin {
     pub snapshot: PathBuf,
 }
 
-/// Makes `link` stand for `source`, which is absolute.
-pub fn make(source: &Path, link: &Path) -> io::Result<()> {
+/// The target of a link that stands for `source`, which is absolute.
+pub fn target_for(source: &Path) -> OsString {
     let mut target = OsString::from(MARK);
     target.push(source);
-    symlink(target, link)
+    target
+}
+
+pub fn make(source: &Path, link: &Path) -> io::Result<()> {
+    symlink(target_for(source), link)
 }
 
 /// What a link with this target stands for. None for a link of the user's.

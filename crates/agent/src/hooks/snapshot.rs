@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use runyard_core::job::Env;
+use runyard_core::links;
 use runyard_core::paths::normal;
 use runyard_core::plan::Placement;
 
@@ -14,8 +15,12 @@ const SUBMIT_DIR: &str = "SLURM_SUBMIT_DIR";
 /// Call it before the agent starts any thread, and so before any other hook exists. `env` is the node's.
 pub(crate) fn start(placement: &Placement, env: &mut Env) -> io::Result<()> {
     if let Some(links) = &placement.links {
-        copy_on_write::start(links)?;
-        env.insert(copy_on_write::VARIABLE.into(), "1".into());
+        copy_on_write::start(links, placement.output_dir.as_ref())?;
+        let unreadable = links.are_unreadable.then(|| links::target_for(links::UNREADABLE.as_ref()));
+        env.insert(
+            copy_on_write::VARIABLE.into(),
+            unreadable.unwrap_or_default().to_string_lossy().into_owned(),
+        );
     }
     if let Some(origin) = &placement.origin {
         let folders = format!("{}\n{}", origin.project.display(), origin.snapshot.display());

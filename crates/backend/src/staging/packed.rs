@@ -71,6 +71,7 @@ impl Packed {
     /// Takes the place of a record's code. What its run wrote stays.
     pub fn replace_in(&self, record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
         if !path_in(&self.source).exists() {
+            snapshot::note_version(record, &self.source)?;
             return self.link_into(record);
         }
         let draft = tempfile::tempdir_in(record.dir()).map_err(with_path(record.dir()))?;

@@ -39,6 +39,7 @@ struct Judge<'a> {
     scope: &'a Scope,
     exports: Exports,
     mentioned: BTreeSet<OsString>,
+    may_be_output: BTreeSet<PathBuf>,
     /// When points were running.
     spans: Vec<RangeInclusive<Timestamp>>,
     /// They run in the project, or are told its path.
@@ -51,18 +52,19 @@ impl Judge<'_> {
         if SOURCES.iter().any(|source| kind == *source) {
             return true;
         }
-        let changed = whole
-            .metadata()
-            .and_then(|file| file.modified())
-            .ok()
-            .and_then(|time| Timestamp::try_from(time).ok());
+        let time_of = |path: &Path| Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok();
+        let is_of_a_point = |time: Timestamp| self.spans.iter().any(|span| span.contains(&time));
+        if self.may_be_output.contains(path) {
+            return !snapshot::compared_entries(path)
+                .any(|entry| time_of(entry.path()).is_some_and(is_of_a_point));
+        }
+        let changed = time_of(&whole);
         let is_named =
             [&whole, &relative(&whole, &self.scope.root)].iter().any(|path| self.scope.named.contains(*path));
         let is_litter = LITTER.iter().any(|ending| path.to_string_lossy().ends_with(ending));
         let could_be_output =
             is_new || ((self.can_write || (path.is_absolute() && !is_named)) && kind != "json");
-        let is_output =
-            could_be_output && changed.is_some_and(|time| self.spans.iter().any(|span| span.contains(&time)));
+        let is_output = could_be_output && changed.is_some_and(is_of_a_point);
         // A file that the code mentions, and that was there before, is an input, whoever has written it.
         let is_input = is_named
             || (!is_new
@@ -79,6 +81,7 @@ impl Sweep {
             scope,
             exports: Exports::of(&self.client.home),
             mentioned: std::mem::take(&mut now.mentioned),
+            may_be_output: std::mem::take(&mut now.may_be_output),
             spans: views().filter_map(|view| earlier::span(&view.launched.header, &view.state)).collect(),
             can_write,
         };

@@ -244,15 +244,17 @@ fn an_input_that_runyard_wrote_or_that_lies_behind_a_link_is_compared_too() {
 }
 
 #[test]
-fn a_point_that_goes_on_with_new_code_shows_both_versions() {
-    let sandbox = Sandbox::new();
-    sandbox.write("go.sh", "echo half >progress; exit 1");
-    let old = sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).json()["points"][0]["code"].take();
-    sandbox.write("go.sh", "cat progress");
-    let new =
-        sweep(&sandbox, "--new-code --grid x=1 sh go.sh {x}").expect(0).json()["points"][0]["code"].take();
-    let table = sandbox.run(&["status", "last"]).stdout;
-    assert!(table.contains(&format!("{}+{}", old.as_str().unwrap(), new.as_str().unwrap())), "{table}");
+fn a_point_that_has_run_two_versions_shows_both_wherever_it_saved() {
+    for flags in ["", "--in-place"] {
+        let sandbox = Sandbox::new();
+        let job = format!(r#"{flags} --grid x=1 sh go.sh "$(realpath ..)/progress" {{x}}"#);
+        sandbox.write("go.sh", r#"echo half >"$1"; exit 1"#);
+        let old = sweep(&sandbox, &job).expect(1).json()["points"][0]["code"].take();
+        sandbox.write("go.sh", r#"cat "$1""#);
+        let new = sweep(&sandbox, &format!("--new-code {job}")).expect(0).json()["points"][0]["code"].take();
+        let table = sandbox.run(&["status", "last"]).stdout;
+        assert!(table.contains(&format!("{}+{}", old.as_str().unwrap(), new.as_str().unwrap())), "{table}");
+    }
 }
 
 #[test]
@@ -271,4 +273,120 @@ else: os.makedirs(own); open(own + '/model.pt', 'w').close(); sys.exit(1)",
     sweep(&sandbox, job).expect(1);
     sandbox.write("edit.py", "");
     sweep(&sandbox, &format!("--new-code {job}")).expect(0);
+}
+
+#[test]
+fn only_an_option_gives_a_folder_to_start_from_and_each_point_has_its_own() {
+    let sandbox = Sandbox::new();
+    ["a/ckpt.pt", "b/ckpt.pt"].iter().for_each(|trial| drop(sandbox.write(trial, "trial")));
+    sandbox.write("train.py", "import sys; open(sys.argv[-1].split('=')[-1] + '/ckpt.pt').read()");
+    for words in ["configs/init.yaml {x}", "--finite {x}"] {
+        sweep(&sandbox, &format!("--grid x=a train.py {words}")).expect(1).says("would resume from");
+    }
+    for words in ["--init-from {x}", "model.pretrained={x}"] {
+        sweep(&sandbox, &format!("--grid x=a,b train.py {words}")).expect(0);
+    }
+}
+
+#[test]
+fn a_training_script_that_is_told_only_to_evaluate_loads_the_checkpoint() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "out\n");
+    sandbox.write("out/ckpt.pt", "trained");
+    sandbox
+        .write("train.py", "import os; os.makedirs('out', exist_ok=True); print(open('out/ckpt.pt').read())");
+    let finished = sweep(&sandbox, "--grid only=True,False train.py --init_from=resume --eval_only={only}");
+    let status = finished.expect(1).says("would resume from").json();
+    assert_eq!(column(&status, "/state"), serde_json::json!(["succeeded", "failed"]));
+}
+
+#[test]
+fn a_checkpoint_outside_that_a_script_or_a_variable_names_is_read_and_not_saved_over() {
+    for is_in_script in [true, false] {
+        let mut sandbox = Sandbox::new();
+        let trial = sandbox.write("../scratch1/ckpt.pt", "trial").canonicalize().unwrap();
+        let start = trial.display().to_string();
+        let first_line = if is_in_script { format!("START={start}") } else { String::new() };
+        if !is_in_script {
+            sandbox.set("START", &start);
+        }
+        sandbox.write("train.py", TRAIN);
+        sandbox.write("go.sh", &format!("{first_line}\npython3 train.py $START ${{2:-$START}} $1"));
+        assert_eq!(first_log(&sandbox, sweep(&sandbox, "--grid x=1 sh go.sh {x} ckpt.pt")), "trial\n");
+        sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(1).says("an earlier training has written");
+        assert_eq!(std::fs::read_to_string(trial).unwrap(), "trial");
+    }
+}
+
+#[test]
+fn a_model_outside_is_an_input_unless_the_point_writes_in_its_folder() {
+    let mut sandbox = Sandbox::new();
+    let model = sandbox.write("../scratch/best.pt", "model").canonicalize().unwrap();
+    sandbox.set("SCRATCH", model.parent().unwrap().to_str().unwrap());
+    let read = r#"cat "$SCRATCH/best.pt""#;
+    let run = |script: &str| sweep(&sandbox, &format!("--grid x=1 sh -c '{script}' {{x}}"));
+    assert_eq!(first_log(&sandbox, run(&format!("{read}; echo; echo own >best.pt"))), "model\n");
+    for script in [format!(r#"mkdir -p "$SCRATCH"; {read}"#), format!(r#"{read}; echo >"$SCRATCH/last.pt""#)]
+    {
+        run(&script).expect(1).says("an earlier training has written");
+    }
+}
+
+#[test]
+fn points_may_take_turns_with_a_checkpoint_that_each_removes() {
+    let sandbox = Sandbox::new();
+    sweep(&sandbox, r#"--grid x=1,2 sh -c 'echo {x} >"$0/best.pt" && rm "$0/best.pt"' "$(realpath ..)""#)
+        .expect(0);
+}
+
+#[test]
+fn a_folder_outside_is_compared_unless_points_write_there() {
+    let sandbox = Sandbox::new();
+    ["../corpus/part", "../store/notes"].iter().for_each(|file| drop(sandbox.write(file, "1")));
+    sandbox.write("go.sh", r#"cat "$1/part" >"$2/$3""#);
+    let job = r#"--grid x=1 sh go.sh "$(realpath ../corpus)" "$(realpath ../store)" {x}"#;
+    sweep(&sandbox, job).expect(0);
+    sandbox.write("../store/notes", "22");
+    sweep(&sandbox, job).expect(0).says("1 already succeeded");
+    sandbox.write("../corpus/part", "22");
+    sweep(&sandbox, job).expect(2).says("corpus\n");
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn points_in_pods_do_not_share_a_checkpoint_on_a_claim() {
+    let mut on_another = crate::kubernetes::without_claim();
+    on_another.flags.extend(["-o", "claims=output:/shared"].map(String::from));
+    for (target, top) in [(crate::kubernetes::target(), "/runyard/output"), (on_another, "/shared")] {
+        let folder = format!("{top}/shared-{}-{}", std::process::id(), top.len());
+        let script = format!(
+            "set -e; mkdir -p {folder}; for own in $RUNYARD_OUTPUT_DIR {folder}; do echo {{x}} >$own/last.pt; cat $own/last.pt; done"
+        );
+        let finished = target.sweep(&["--json", "--grid", "x=1,2", "sh", "-c", &script]).finish();
+        let states = column(&finished.expect(1).says("another point has written").json(), "/state");
+        assert_eq!(states.as_array().unwrap().iter().filter(|state| *state == "succeeded").count(), 1);
+    }
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn points_in_containers_do_not_share_a_checkpoint_on_a_mount() {
+    let target = crate::docker::target();
+    let scratch = target.sandbox.write("../scratch/notes", "").parent().unwrap().canonicalize().unwrap();
+    let mount = format!("--mount={}:/scratch", scratch.display());
+    let job = [&*mount, "--max-parallel=1", "--grid=x=1,2", "sh", "-c", "echo {x} >/scratch/last.pt"];
+    target.sweep(&job).finish().expect(1).says("another point has written");
+    assert_eq!(target.sandbox.read("../scratch/last.pt"), "1\n");
+}
+
+#[test]
+fn a_number_in_a_folders_name_does_not_choose_its_checkpoints() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", TRAIN);
+    sandbox.write("go.sh", "python3 train.py $1/ckpt.pt $1/ckpt.pt $2");
+    sandbox.write("exp1/checkpoints/ckpt.pt", "trial");
+    let job = |rest: &str| sweep(&sandbox, &format!("--grid x=1 {rest} {{x}}"));
+    job("sh go.sh exp1/checkpoints").expect(1).says("would resume from");
+    job("train.py exp1/checkpoints/ckpt.pt exp1/checkpoints/ckpt.pt").expect(1).says("would resume from");
+    job("train.py exp1/checkpoints/ckpt.pt exp2/checkpoints/ckpt.pt").expect(0);
 }

@@ -162,6 +162,25 @@ fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output(
 }
 
 #[test]
+#[ignore = "needs Kubernetes"]
+fn a_pod_adds_to_a_log_and_a_database_and_copies_its_folder_whatever_a_trial_has_left() {
+    let target = crate::kubernetes::target();
+    let script = "import shutil, sqlite3, sys
+open('train.log', 'a+').write('step')
+base = sqlite3.connect('runs.db', isolation_level=None)
+base.execute('create table if not exists t(a)'); base.execute('insert into t values(1)')
+print(*base.execute('select count(*) from t').fetchone(), flush=True)
+if sys.argv[1:]:
+    shutil.copytree('.', '/tmp/backup'); print(len(open('/tmp/backup/.gitignore').readlines()), flush=True)
+    open('/tmp/backup/old/other' + '.db').read()";
+    target.sandbox.write(".gitignore", "*.log\n*.db\n");
+    target.sandbox.write("job.py", script);
+    target.sandbox.shell("python3 job.py; mkdir old; cp runs.db old/other.db").finish().expect(0);
+    let failed = target.start(&["job.py", "copy"]).finish().expect(128 + nix::libc::SIGIO);
+    assert_eq!(failed.says("cannot open /tmp/backup/old/other.db").stdout, "2\n2\n");
+}
+
+#[test]
 #[ignore = "needs Slurm"]
 fn ranks_on_several_nodes_append_to_one_copy_of_a_linked_file() {
     let target = crate::slurm::target();
@@ -458,6 +477,24 @@ fn a_copy_with_links_in_it_needs_nothing_of_the_run() {
     sandbox.run(&["rm", "--output", id]).expect(0);
     let read = sandbox.shell("cat a/* b/export/* b/working-folder/to-w | tr -d '\\n'").finish();
     assert_eq!(read.stdout, "mmwmmww");
+}
+
+#[test]
+fn a_second_copy_renews_the_first_and_leaves_no_stale_file_among_the_runs() {
+    let sandbox = Sandbox::new();
+    let copy_of = |script: &str| {
+        sandbox
+            .run(&["run", "sh", "-c", &format!(r#"cd "$RUNYARD_OUTPUT_DIR"; mkdir ck; {script}"#)])
+            .expect(0);
+        sandbox.run(&["cp", "last:", "copy"])
+    };
+    let files = || sandbox.shell("cd copy; ls -A; grep -r ''").finish().sorted_lines().join(" ");
+    copy_of("echo a >ck/5").expect(0);
+    copy_of("echo b | tee ck/5 >ck/10").expect(0);
+    assert_eq!(files(), "ck ck/10:b ck/5:b");
+    copy_of("echo c >ck/5").expect(2).says("ck/10 would be left");
+    sandbox.run(&["cp", "last:ck", "copy"]).expect(2).says("ck/10 would be left");
+    assert_eq!(files(), "ck ck/10:b ck/5:b");
 }
 
 #[test]

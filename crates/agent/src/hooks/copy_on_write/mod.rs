@@ -8,6 +8,7 @@
 mod as_files;
 mod browse;
 mod calls;
+mod claims;
 mod detach;
 mod inputs;
 mod launchers;
@@ -27,7 +28,7 @@ use runyard_core::links::{self, Links};
 use self::calls::{HeldSyscall, PathIntent};
 use self::detach::Detacher;
 
-/// Tells a worker's Python that its snapshot has links.
+/// Tells a worker's Python that its snapshot has links. Its value is the target of those that cannot be read, if there are any.
 pub(crate) const VARIABLE: &str = "RUNYARD_LINKS";
 
 struct SyscallServer {
@@ -38,19 +39,15 @@ struct SyscallServer {
 }
 
 /// Covers the calling thread, and every thread and process that it starts from now on.
-pub(crate) fn start(links: &Links) -> io::Result<()> {
+pub(crate) fn start(links: &Links, output_dir: &Path) -> io::Result<()> {
     // Made before the filter, this thread and those that it starts are free of it.
     let (hand_over, handed) = mpsc::channel();
     let detacher = Detacher::new(links);
+    let points = points::ReadChecker::new(&detacher, output_dir);
     std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
-            serve(&Arc::new(SyscallServer {
-                listener,
-                detacher,
-                points: Default::default(),
-                idle_threads: AtomicUsize::new(1),
-            }));
+            serve(&Arc::new(SyscallServer { listener, detacher, points, idle_threads: AtomicUsize::new(1) }));
         }
     })?;
     match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, calls::Holding::of(links))) {

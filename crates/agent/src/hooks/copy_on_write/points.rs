@@ -3,43 +3,59 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use runyard_core::checkpoints::{is_checkpoint, is_foreign_training_state, is_training_state, series, whole};
+use runyard_core::checkpoints::{
+    is_checkpoint, is_final_model, is_foreign_training_state, is_training_state, series, whole,
+};
 use runyard_core::links::Point;
 use runyard_core::paths::{normal, relative};
 
 use super::calls::PathIntent;
-use super::detach::{Detacher, shared_hash};
+use super::claims::{Claims, Writer};
+use super::detach::Detacher;
 use super::inputs::{copy_of, is_edited, time};
 
-#[derive(Default)]
 pub(super) struct ReadChecker {
-    /// The project's checkpoints that workers have read, by their series.
-    loaded: Mutex<HashMap<PathBuf, PathBuf>>,
+    output_dir: PathBuf,
+    /// None in a single run.
+    claims: Option<Claims>,
+    seen: Mutex<Seen>,
+}
+
+/// What this node's workers have done so far.
+#[derive(Default)]
+struct Seen {
+    /// For each checkpoint of another training that they have read: where a write shows that they have resumed it, and
+    /// what to say then. That is the file if the user has named it, and otherwise its series or its folder.
+    loaded: HashMap<PathBuf, String>,
     /// The checkpoints that they have saved since.
-    derived: Mutex<HashSet<PathBuf>>,
+    derived: HashSet<PathBuf>,
+    /// The folders that they have written in, or made sure of.
+    written: HashSet<PathBuf>,
 }
 
 impl ReadChecker {
+    pub fn new(detacher: &Detacher, output_dir: &Path) -> Self {
+        let owners = detacher.links.point.as_ref().and_then(|point| point.owners.as_deref());
+        let claims = owners.map(|folder| Claims::new(folder, detacher, output_dir));
+        Self { output_dir: output_dir.to_owned(), claims, seen: Mutex::default() }
+    }
+
     pub fn problem(&self, detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
-        let point = detacher.links.point.as_ref()?;
-        let saves = matches!(intent, PathIntent::Overwrite | PathIntent::Replace);
-        if let Some(problem) = edited_input(detacher, point, path, intent) {
-            return Some(problem);
+        let (point, path) = (detacher.links.point.as_ref()?, &normal(path));
+        let edited = self.claims.as_ref().and_then(|claims| edited_input(detacher, claims, path, intent));
+        let problem = edited.or_else(|| self.note_write(detacher, path, intent));
+        if problem.is_some() || !(intent.saves() || intent.reads() || intent == PathIntent::Entry) {
+            return problem;
         }
-        if !saves && !intent.reads() {
-            return None;
-        }
-        if saves && let Some(loaded) = self.note_save(detacher, path) {
-            return Some(resumed(point, &loaded));
-        }
-        let Some(inner) = detacher.inner(path) else { return shared(detacher, point, path, saves) };
+        let shared = || self.shared(detacher, self.claims.as_ref()?, path, intent);
+        let Some(inner) = detacher.inner(path) else { return shared() };
         let source = detacher.source_above(&inner);
-        if saves {
-            return source.is_none().then(|| shared(detacher, point, path, true)).flatten();
+        if !intent.reads() {
+            return source.is_none().then(shared).flatten();
         }
         let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
         let is_data = source.as_ref().is_some_and(|source| !detacher.links.is_never_copied(source))
@@ -54,30 +70,43 @@ impl ReadChecker {
             return None;
         }
         if source.is_none() && point.copied.get(&inner) != Some(&(file.len(), file.mtime())) {
-            return shared(detacher, point, path, false);
+            return shared();
         }
         // A training that has nothing left to do saves nothing, so it cannot be caught later.
-        if point.may_train && is_training_state(&inner) && !point.named.contains(&inner) {
+        let is_named = point.named.contains(&inner);
+        if point.may_train && is_training_state(&inner) && !is_named {
             return Some(resumed(point, &inner));
         }
         // A single run that names a checkpoint is meant to go on from it.
-        if point.owners.is_some() || !point.named.contains(&inner) {
-            self.loaded.lock().ok()?.insert(series(&inner), inner);
+        if point.owners.is_some() || !is_named {
+            let place = if is_named { path.clone() } else { series(&inner) };
+            self.seen.lock().ok()?.loaded.insert(place, resumed(point, &inner));
         }
         None
     }
 
-    /// Returns the project's checkpoint that the point has resumed from, if this save shows that it has.
-    fn note_save(&self, detacher: &Detacher, path: &Path) -> Option<PathBuf> {
-        let (loaded, mut derived) = (self.loaded.lock().ok()?, self.derived.lock().ok()?);
-        let inner = detacher.inner(path);
-        // The output folder lies outside, where the last two names have to tell.
-        let name = || path.strip_prefix(path.ancestors().nth(2)?).ok();
-        if loaded.is_empty() || !is_checkpoint(inner.as_deref().or_else(name)?) {
+    /// Has a problem if this write shows that the point has resumed another training.
+    fn note_write(&self, detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
+        let folder = match intent {
+            PathIntent::Entry if path.is_dir() => path,
+            PathIntent::Overwrite | PathIntent::Replace | PathIntent::Append => path.parent()?,
+            _ => return None,
+        };
+        let Seen { loaded, derived, written } = &mut *self.seen.lock().ok()?;
+        written.insert(folder.to_owned());
+        if loaded.is_empty() {
             return None;
         }
-        let Some(origin) = inner.and_then(|inner| loaded.get(&series(&inner))) else {
-            derived.insert(path.to_owned());
+        let inner = detacher.inner(path);
+        let is_save = intent.saves() && is_checkpoint(inner.as_deref().unwrap_or(last_names(path)));
+        let mut places = vec![folder.to_owned()];
+        if is_save {
+            places.extend(
+                inner.as_deref().map(series).into_iter().chain([series_in_folder(path).1, path.to_owned()]),
+            );
+        }
+        let Some(problem) = places.iter().find_map(|place| loaded.get(place)) else {
+            derived.extend(is_save.then(|| path.to_owned()));
             return None;
         };
         // The point may be resumed without that checkpoint, and must then not go on from these.
@@ -86,31 +115,98 @@ impl ReadChecker {
                 tracing::debug!(%error, "cannot set {} aside", saved.display());
             }
         }
-        Some(origin.clone())
+        Some(problem.clone())
+    }
+
+    /// A link of the user's, or an absolute path, leads every point to the same file. The first to write it keeps it.
+    fn shared(
+        &self,
+        detacher: &Detacher,
+        claims: &Claims,
+        path: &Path,
+        intent: PathIntent,
+    ) -> Option<String> {
+        let (links, point) = (&detacher.links, detacher.links.point.as_ref()?);
+        let in_project = path.strip_prefix(&links.root).ok().filter(|_| path.starts_with(&links.project));
+        let inner = detacher.inner(path).or(in_project.map(Path::to_owned));
+        let is_state = inner.as_deref().map_or_else(|| is_foreign_training_state(path), is_training_state);
+        if !is_state || is_data_set(path) {
+            return None;
+        }
+        let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+        if real.starts_with(&detacher.top)
+            || self.output_dir.canonicalize().is_ok_and(|own| real.starts_with(own))
+        {
+            return None;
+        }
+        if intent.saves() {
+            let taken = claims
+                .take(&real)
+                .inspect_err(|error| tracing::debug!("cannot claim {}: {error}", real.display()));
+            return taken
+                .ok()
+                .filter(|writer| *writer != Writer::ThisPoint)
+                .map(|writer| written_by(writer, &real));
+        }
+        let file = real.metadata().ok().filter(fs::Metadata::is_file)?;
+        if intent == PathIntent::Entry {
+            claims.give_up(&real);
+            return None;
+        }
+        let names = [inner.as_deref().unwrap_or(path), path];
+        match claims.writer(&real) {
+            Some(Writer::ThisPoint) => return None,
+            Some(Writer::AnotherPoint) => {
+                return point.may_train.then(|| written_by(Writer::AnotherPoint, &real));
+            }
+            None if time(file.mtime(), file.mtime_nsec()) > links.taken => return None,
+            _ if names.iter().any(|name| is_chosen(point, name)) => return None,
+            _ => {}
+        }
+        let (problem, (folder, series)) = (written_by(Writer::EarlierRun, &real), series_in_folder(path));
+        let mut seen = self.seen.lock().ok()?;
+        let is_named = names.iter().any(|name| point.named.contains(*name));
+        if point.may_train && !is_named {
+            // A model in a folder that the point leaves alone is an input.
+            if !is_final_model(last_names(path)) || seen.written.contains(folder) {
+                return Some(problem);
+            }
+            seen.loaded.insert(folder.to_owned(), problem.clone());
+        }
+        seen.loaded.insert(if is_named { path.to_owned() } else { series }, problem);
+        None
     }
 }
 
+/// Outside the project, the folders further up say nothing about a file.
+fn last_names(path: &Path) -> &Path {
+    path.ancestors().nth(2).and_then(|above| path.strip_prefix(above).ok()).unwrap_or(path)
+}
+
+/// The folder in which a training keeps this checkpoint, and what all of its series there have in common.
+fn series_in_folder(path: &Path) -> (&Path, PathBuf) {
+    let is_part = whole(last_names(path)) != last_names(path);
+    let folder = path.ancestors().nth(if is_part { 2 } else { 1 }).unwrap_or(path);
+    (folder, folder.join(series(&relative(path, folder))))
+}
+
 /// An absolute path leads past the snapshot's copy. What points write there themselves is no edit.
-fn edited_input(detacher: &Detacher, point: &Point, path: &Path, intent: PathIntent) -> Option<String> {
+fn edited_input(detacher: &Detacher, claims: &Claims, path: &Path, intent: PathIntent) -> Option<String> {
     let writes = matches!(
         intent,
         PathIntent::Overwrite | PathIntent::Replace | PathIntent::Append | PathIntent::Update
     );
-    let (path, owners) = (normal(path), point.owners.as_ref()?);
-    if !(writes || intent.reads()) || path.starts_with(&detacher.top) || copy_of(detacher, &path).is_none() {
+    if !(writes || intent.reads()) || path.starts_with(&detacher.top) || copy_of(detacher, path).is_none() {
         return None;
     }
-    let mark = owners.join(format!("{:016x}.written", shared_hash(&path)));
-    let is_written =
-        mark.metadata().is_ok_and(|mark| time(mark.mtime(), mark.mtime_nsec()) > detacher.links.taken);
-    if !is_written && intent.reads() && is_edited(detacher, &path) {
+    if intent.reads() && !claims.is_written(path) && is_edited(detacher, path) {
         return Some(format!(
             "{} has changed since the sweep was submitted; give its relative path, which leads to the snapshot's copy, \
              or use --new-code or --rerun",
             path.display()
         ));
     }
-    if writes && let Err(error) = fs::create_dir_all(owners).and_then(|()| fs::write(&mark, "\n")) {
+    if writes && let Err(error) = claims.note_write(path) {
         tracing::debug!(%error, "cannot note a write to {}", path.display());
     }
     None
@@ -137,63 +233,10 @@ fn resumed(point: &Point, loaded: &Path) -> String {
     )
 }
 
-/// A link of the user's, or an absolute path, leads every point to the same file. The first to write it keeps it.
-fn shared(detacher: &Detacher, point: &Point, path: &Path, saves: bool) -> Option<String> {
-    let (links, owners, path) = (&detacher.links, point.owners.as_ref()?, normal(path));
-    let in_project = path.strip_prefix(&links.root).ok().filter(|_| path.starts_with(&links.project));
-    let inner = detacher.inner(&path).or(in_project.map(Path::to_owned));
-    let is_state = inner.as_deref().map_or_else(|| is_foreign_training_state(&path), is_training_state);
-    if !is_state || !(saves || point.may_train) || is_data_set(&path) {
-        return None;
-    }
-    let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
-    // A run's id is on the path to its snapshot, and names its output folder.
-    let is_own = |folder: &Path| {
-        folder.parent().is_some_and(|all| all.ends_with("output"))
-            && detacher.top.iter().any(|part| folder.file_name() == Some(part))
+fn written_by(writer: Writer, real: &Path) -> String {
+    let (writer, fix) = match writer {
+        Writer::AnotherPoint => ("another point", "or put the point's values in the path"),
+        _ => ("an earlier training", "and to start from that file name it in the command; or move it away"),
     };
-    if real.starts_with(&detacher.top) || real.ancestors().any(is_own) {
-        return None;
-    }
-    let claim_of = |path: &Path| owners.join(format!("{:016x}", shared_hash(path)));
-    // A folder that was written under another name is claimed as a whole.
-    let claim = real.ancestors().take(2).map(claim_of).find(|claim| claim.is_symlink());
-    let owner = claim.as_ref().and_then(|claim| fs::read_link(claim).ok());
-    if owner.as_ref() == Some(&detacher.top) {
-        return None;
-    }
-    let is_new = |file: fs::Metadata| time(file.mtime(), file.mtime_nsec()) > links.taken;
-    let is_of_this_sweep = claim.is_some_and(|claim| claim.symlink_metadata().is_ok_and(is_new));
-    let name = inner.as_deref().unwrap_or(&path);
-    let is_meant = [name, &path].iter().any(|name| point.named.contains(*name) || is_chosen(point, name));
-    let is_anothers = match owner {
-        // A folder is opened to be listed or removed.
-        _ if !real.exists() || (!saves && real.is_dir()) => false,
-        Some(owner) if saves => owner.exists(),
-        Some(_) => is_of_this_sweep || !is_meant,
-        None => !saves && !is_meant && !real.metadata().is_ok_and(is_new),
-    };
-    if is_anothers {
-        let (writer, fix) = match is_of_this_sweep {
-            true => ("another point", "or put the point's values in the path"),
-            false => {
-                ("an earlier training", "move that file away, or name it in the command to start from it")
-            }
-        };
-        return Some(format!(
-            "{writer} has written {}; save under $RUNYARD_OUTPUT_DIR, {fix}",
-            real.display()
-        ));
-    }
-    let take = |draft: &Path| symlink(&detacher.top, draft);
-    let claimed = saves.then(|| {
-        fs::create_dir_all(owners)?;
-        Ok::<_, std::io::Error>(
-            tempfile::Builder::new().make_in(owners, take)?.into_temp_path().persist(claim_of(&real))?,
-        )
-    });
-    if let Some(Err(error)) = claimed {
-        tracing::debug!("cannot claim {}: {error}", real.display());
-    }
-    None
+    format!("{writer} has written {}; save under $RUNYARD_OUTPUT_DIR, {fix}", real.display())
 }

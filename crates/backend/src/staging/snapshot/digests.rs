@@ -8,13 +8,12 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::checkpoints::is_training_state;
-use runyard_core::paths::has_ending;
 use runyard_record::{CodeFile, Record, read_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::kinds::is_output_folder;
-use super::{Snapshot, Variables, mentions, normal};
+use super::{Reach, Snapshot, Variables, normal};
 
 /// A larger file that is not copied is told by its size and its time of change.
 const HASHED_BYTES: u64 = 16 << 20;
@@ -35,6 +34,8 @@ pub struct Fingerprint {
     pub version: String,
     /// The words of its scripts and commands that may be names of files.
     pub mentioned: BTreeSet<OsString>,
+    /// The folders outside the project that are no input if points have written in them.
+    pub may_be_output: BTreeSet<PathBuf>,
 }
 
 impl Variables {
@@ -56,15 +57,20 @@ fn by_time(file: &fs::Metadata) -> (u64, Option<String>) {
     (file.len(), Some(short(Sha256::new_with_prefix(format!("{}.{}", file.mtime(), file.mtime_nsec())))))
 }
 
+/// The entries by which a folder of data is compared. The folder itself is the first.
+pub fn compared_entries(folder: &Path) -> impl Iterator<Item = walkdir::DirEntry> + use<> {
+    let entries = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter();
+    entries.filter_entry(|entry| entry.file_name() != "__pycache__").flatten().take(1 + FOLDER_ENTRIES)
+}
+
 /// A folder of data, whose files would take too long to read.
 fn by_entries(folder: &Path) -> (u64, Option<String>) {
-    let (mut hasher, walk) = (Sha256::new(), walkdir::WalkDir::new(folder).min_depth(1).sort_by_file_name());
-    let entries = walk.into_iter().filter_entry(|entry| entry.file_name() != "__pycache__").flatten();
+    let mut hasher = Sha256::new();
     let note = |entry: walkdir::DirEntry| {
         let file = entry.metadata().ok().filter(fs::Metadata::is_file);
         hasher.update(format!("{:?} {:?}", entry.file_name(), file.as_ref().map(by_time)));
     };
-    (entries.take(FOLDER_ENTRIES).map(note).count() as u64, Some(short(hasher)))
+    (compared_entries(folder).skip(1).map(note).count() as u64, Some(short(hasher)))
 }
 
 fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
@@ -92,15 +98,8 @@ impl Snapshot {
             let digest = digest(&whole, self.files.contains_key(path)).map_err(with_path(&whole))?;
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
-        let sources = self.files.keys().filter_map(|path| {
-            Some((mentions::source_text(&self.root().join(path))?, has_ending(path, &["py"])))
-        });
-        let mut names = BTreeSet::new();
-        for (text, is_python) in sources.chain([(self.variables.commands.clone(), false)]) {
-            names.extend(mentions::file_names(&text, is_python).map(OsString::from));
-            let variables = mentions::variables(&text);
-            digests.0.extend(variables.map(|name| (format!("${name}").into(), self.variables.digest(name))));
-        }
+        let (names, variables) = (&self.mentions.names, self.mentions.variables.iter());
+        digests.0.extend(variables.map(|name| (format!("${name}").into(), self.variables.digest(name))));
         let project = self.project();
         let links = self.links.keys().filter(|link| self.root().join(link).starts_with(&project));
         for path in links.chain(&self.inputs).chain(&scope.named) {
@@ -129,20 +128,25 @@ impl Snapshot {
                 .filter(|own| is_mentioned && own.is_relative() && !is_training_state(own));
             digests.0.extend(digest.map(|digest| (own.map_or(whole, Path::to_owned), digest)));
         }
-        // Another folder outside may be where points write.
-        let is_data = |path: &&PathBuf| {
-            let name = path.file_name().unwrap_or_default();
-            name.to_string_lossy().to_lowercase().contains("data") && names.contains(name)
-        };
-        for path in
-            self.outward.iter().chain(scope.named.iter().filter(|path| path.is_absolute())).filter(is_data)
-        {
-            if let Some(real) = self.root().join(path).canonicalize().ok().filter(|real| real.is_dir()) {
-                digests.0.insert(self.root().join(path), by_entries(&real));
+        let (outside, mut may_be_output) =
+            (scope.named.iter().filter(|path| path.is_absolute()), BTreeSet::new());
+        for path in self.outward.iter().chain(outside).filter(|_| self.reach != Reach::Nothing) {
+            let (whole, name) = (self.root().join(path), path.file_name().unwrap_or_default());
+            // A folder such as /tmp is everyone's.
+            let is_own = |real: &PathBuf| {
+                real.metadata().is_ok_and(|folder| folder.is_dir() && folder.mode() & 0o1000 == 0)
+                    && !scope.here().starts_with(real)
+            };
+            if let Some(real) = whole.canonicalize().ok().filter(|real| names.contains(name) && is_own(real))
+            {
+                digests.0.insert(whole.clone(), by_entries(&real));
+                // Points may keep a cache beside their data.
+                may_be_output
+                    .extend((!name.to_string_lossy().to_lowercase().contains("data")).then_some(whole));
             }
         }
         let version = digests.version();
-        Ok(Fingerprint { digests, version, mentioned: names })
+        Ok(Fingerprint { digests, version, mentioned: names.clone(), may_be_output })
     }
 }
 

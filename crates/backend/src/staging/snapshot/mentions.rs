@@ -1,14 +1,16 @@
 //! Finds what a project's scripts take from outside it: paths above its folder, and environment variables.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use runyard_core::checkpoints::is_checkpoint;
 use runyard_core::paths::has_ending;
 use runyard_host::Environment;
 
 use super::kinds::{is_environment, is_library};
-use super::{git, normal, relative};
+use super::{Scope, git, normal, relative};
 
 const SOURCES: [&str; 6] = ["py", "sh", "bash", "yaml", "yml", "gin"];
 /// A larger file is generated, or data.
@@ -23,33 +25,63 @@ pub(super) fn source_text(path: &Path) -> Option<String> {
     (path.extension().is_some() || text.starts_with("#!")).then_some(text)
 }
 
+/// What a snapshot's scripts and configurations, and its job's commands, have in them.
+#[derive(Debug, Default)]
+pub(super) struct Mentions {
+    /// The words that may be names of files.
+    pub names: BTreeSet<OsString>,
+    pub variables: BTreeSet<String>,
+    /// The checkpoints whose absolute paths are there.
+    pub checkpoints: BTreeSet<PathBuf>,
+    /// The names of files in configurations.
+    pub configured: BTreeSet<OsString>,
+    pub leaves_snapshot: bool,
+}
+
+impl Mentions {
+    pub fn read<'a>(scope: &Scope, files: impl Iterator<Item = &'a Path>, commands: &str) -> Self {
+        let (mut found, here) = (Self::default(), scope.here());
+        let sources = files.filter_map(|file| Some((file, source_text(&scope.root.join(file))?)));
+        for (file, text) in sources.chain([(Path::new(""), commands.to_owned())]) {
+            found.names.extend(file_names(&text, has_ending(file, &["py"])).map(OsString::from));
+            found.variables.extend(variables(&text).map(String::from));
+            found.leaves_snapshot |= leaves_snapshot(&text, &here);
+            let is_configuration = has_ending(file, &["yaml", "yml", "gin"]);
+            let words = text.split(|c: char| c.is_whitespace() || "\"',[]()".contains(c)).map(Path::new);
+            for word in words.filter(|word| is_configuration || word.to_string_lossy().contains('/')) {
+                // Lightning's `epoch=3.ckpt` has the sign of an assignment in it.
+                let value =
+                    word.to_str().and_then(|word| word.split_once('=')).map(|(_, value)| Path::new(value));
+                let paths =
+                    [word].into_iter().chain(value).filter(|path| path.is_absolute() && is_checkpoint(path));
+                found.checkpoints.extend(paths.map(Path::to_owned));
+                found.configured.extend(word.file_name().filter(|_| is_configuration).map(OsString::from));
+            }
+        }
+        found
+    }
+}
+
 fn is_name(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
 }
 
 /// The words that stand as a variable's name does in a shell, in Python or in Hydra's `${oc.env:NAME}`.
-pub(super) fn variables(text: &str) -> impl Iterator<Item = &str> {
+fn variables(text: &str) -> impl Iterator<Item = &str> {
     let starts = text.match_indices(['$', '{', '"', '\'', ':']);
     let words = starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c)).next());
     words.filter(|word| word.contains(char::is_uppercase) && !word.contains(char::is_lowercase))
 }
 
 /// The words that may be the name of a file or a folder. In Python those are in strings.
-pub(super) fn file_names(text: &str, is_python: bool) -> impl Iterator<Item = &str> {
+fn file_names(text: &str, is_python: bool) -> impl Iterator<Item = &str> {
     let starts =
         text.match_indices(move |c: char| "\"'/".contains(c) || (!is_python && " \t\n=,[".contains(c)));
     starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c) && !".-".contains(c)).next())
 }
 
-/// The system's own folders hold no results.
-pub(super) fn has_absolute_path(text: &str) -> bool {
-    let words = text.split(|c: char| c.is_whitespace() || "=\"'".contains(c));
-    let mut tops = words.filter_map(|word| Some(word.strip_prefix('/')?.split_once('/')?.0));
-    tops.any(|top| top.starts_with(is_name) && !["bin", "dev", "etc", "proc", "sys", "usr"].contains(&top))
-}
-
 /// Whether a script goes to the project's own folder, or starts a Python that finds an editable install there.
-pub(super) fn leaves_snapshot(text: &str, here: &Path) -> bool {
+fn leaves_snapshot(text: &str, here: &Path) -> bool {
     let drops_our_path = |line: &str| {
         line.split_once("PYTHONPATH=").is_some_and(|(_, value)| !value.contains("PYTHONPATH"))
             || ["python -I", "python3 -I", "python -E", "python3 -E", "unset PYTHONPATH"]

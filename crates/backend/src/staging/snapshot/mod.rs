@@ -28,14 +28,14 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::archive::{extract, is_packed, sync_tree};
 pub(super) use self::copy::Draft;
-pub use self::digests::{Digests, Fingerprint, is_variable, version};
+pub use self::digests::{Digests, Fingerprint, compared_entries, is_variable, version};
 pub use self::git::{commit, repository_of};
 pub use self::mentions::paths_above;
 pub use self::scan::{Rules, Writer};
 pub use self::working::{
     Manifest, earlier_versions, is_missing, manifest, remove_code, settle, written, written_above,
 };
-pub(super) use self::working::{SHARED_FILES, stage, take_turn};
+pub(super) use self::working::{SHARED_FILES, note_version, stage, take_turn};
 
 const BIGGEST_NAMED: usize = 5;
 
@@ -96,9 +96,7 @@ pub struct Snapshot {
     variables: Variables,
     environment: Environment,
     taken: Timestamp,
-    may_use_project: bool,
-    /// A command or a script has one, which may lead all points to the same files.
-    has_absolute_path: bool,
+    mentions: mentions::Mentions,
     /// It is worked out once for all the points of a sweep.
     point: std::sync::OnceLock<runyard_core::links::Point>,
     /// What `--include` matches.
@@ -196,9 +194,9 @@ impl Snapshot {
         self.folders.contains(path) || path.ancestors().any(is_entry)
     }
 
-    /// What agents must know of the links, for a snapshot whose top they see at `top`. The points of a sweep
+    /// What the agents that run `commands` must know of the links, for a snapshot whose top they see at `top`. The points of a sweep
     /// are given a folder of [`runyard_core::links::Point::owners`].
-    pub fn links(&self, top: &Path, owners: Option<&Path>) -> Option<Links> {
+    pub fn links(&self, top: &Path, commands: &str, owners: Option<&Path>) -> Option<Links> {
         // One mount for each entry of the submitter's folder, or beside it, that has links in it.
         let entry = |link: &PathBuf| {
             let shared =
@@ -207,20 +205,20 @@ impl Snapshot {
         };
         let is_mounted = |link: &&PathBuf| self.reach == Reach::Container && !self.left_out.contains(*link);
         let has_ignored_state = self.inputs.iter().chain(self.links.keys()).any(|path| is_checkpoint(path));
-        let point = (owners.is_some() || has_ignored_state).then(|| self.point(owners));
-        let is_needed = self.may_use_project
+        let point = (owners.is_some() || has_ignored_state).then(|| self.point(commands, owners));
+        let may_use_project = self.mentions.leaves_snapshot && !self.reach.may_lack_files();
+        // A script can put together a path that all points share in more ways than its text shows.
+        let is_needed = owners.is_some()
+            || may_use_project
             || !(self.links.is_empty() && self.partial.is_empty())
             || (self.reach.may_lack_files() && !self.outward.is_empty())
-            || point.as_ref().is_some_and(|point| {
-                point.copied.keys().any(|path| owners.is_some() || is_training_state(path))
-            })
-            || (owners.is_some() && (self.has_absolute_path || !self.outward.is_empty()));
+            || point.as_ref().is_some_and(|point| point.copied.keys().any(|path| is_training_state(path)));
         is_needed.then(|| Links {
             root: self.root().to_owned(),
             partial: self.partial.clone(),
             outward: self.outward.iter().filter(|_| self.reach.may_lack_files()).cloned().collect(),
             taken: self.taken,
-            may_use_project: self.may_use_project,
+            may_use_project,
             point,
             snapshot: top.to_owned(),
             never_copied: self.never_copied.iter().map(|path| normal(&self.root().join(path))).collect(),

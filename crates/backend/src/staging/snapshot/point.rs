@@ -1,7 +1,6 @@
 //! What a sweep's agents must know of the checkpoints in its snapshot.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,22 +12,36 @@ use super::{Snapshot, mentions, normal, relative};
 
 const TRAINING_CALLS: [&str; 7] =
     [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
+/// These give a model to start from, as `--init out/teacher` does.
 const STARTING_OPTIONS: [&str; 5] = ["base_model", "init", "name_or_path", "pretrained", "teacher"];
+const EVALUATING_OPTIONS: [&str; 2] = ["eval_only", "test_only"];
+
+/// The options in a command, as in `--name value`, `--name=value` and `name=value`. Each name is given as `_its_words_`.
+fn options(commands: &str) -> Vec<(String, &str)> {
+    let words = Vec::from_iter(commands.split_whitespace().map(|word| word.trim_matches(['"', '\''])));
+    let options = words.iter().enumerate().filter_map(|(place, word)| {
+        let next =
+            || word.starts_with('-').then(|| (*word, words.get(place + 1).copied().unwrap_or_default()));
+        word.split_once('=').or_else(next)
+    });
+    let words_of = |name: &str| format!("_{name}_").to_lowercase().replace(|c: char| !c.is_alphabetic(), "_");
+    options.map(|(name, value)| (words_of(name), value)).collect()
+}
 
 impl Snapshot {
-    pub(super) fn point(&self, owners: Option<&Path>) -> Point {
-        self.point.get_or_init(|| self.find_point(owners)).clone()
-    }
-
-    /// The folders that the command gives as a model to start from, as `--init out/teacher` does.
-    fn starting_folders(&self) -> Vec<PathBuf> {
-        let words = Vec::from_iter(self.variables.commands.split(|c: char| c.is_whitespace() || c == '='));
-        let pairs =
-            words.windows(2).filter(|pair| STARTING_OPTIONS.iter().any(|name| pair[0].contains(name)));
-        let folders =
-            pairs.filter(|pair| !pair[1].is_empty()).map(|pair| normal(&self.scope.here().join(pair[1])));
-        let folders = folders.filter(|folder| folder.is_dir() && !self.scope.here().starts_with(folder));
-        folders.flat_map(|folder| [relative(&folder, self.root()), folder]).collect()
+    pub(super) fn point(&self, commands: &str, owners: Option<&Path>) -> Point {
+        let (mut point, here) =
+            (self.point.get_or_init(|| self.find_point(owners)).clone(), self.scope.here());
+        for (name, value) in options(commands) {
+            let is_one_of = |names: &[&str]| names.iter().any(|known| name.contains(&format!("_{known}_")));
+            point.may_train &=
+                !is_one_of(&EVALUATING_OPTIONS) || ["0", "false", "no"].contains(&&*value.to_lowercase());
+            let folder = normal(&here.join(value));
+            if is_one_of(&STARTING_OPTIONS) && folder.is_dir() && !here.starts_with(&folder) {
+                point.chosen.extend([relative(&folder, self.root()), folder]);
+            }
+        }
+        point
     }
 
     fn find_point(&self, owners: Option<&Path>) -> Point {
@@ -50,27 +63,19 @@ impl Snapshot {
                 .chain(&self.inputs)
                 .filter(|path| is_checkpoint(path))
         };
-        let configurations = self.files.keys().filter(|path| has_ending(path, &["yaml", "yml", "gin"]));
-        let mut words = BTreeSet::new();
-        for text in configurations.filter_map(text) {
-            words
-                .extend(text.split(|c: char| c.is_whitespace() || "/\"',[]".contains(c)).map(OsString::from));
-        }
         let configured = copies().chain(self.links.keys().filter(|path| is_checkpoint(path)));
-        let configured = configured.filter(|path| path.file_name().is_some_and(|name| words.contains(name)));
-        let mut named = BTreeSet::from_iter(scope.named.iter().chain(configured).cloned());
-        for text in self.files.keys().filter(|_| owners.is_some()).filter_map(text) {
-            let words = text.split(|c: char| c.is_whitespace() || "=\"',[]()".contains(c)).map(Path::new);
-            named.extend(
-                words
-                    .filter(|path| path.is_absolute() && is_checkpoint(path) && path.exists())
-                    .map(Path::to_owned),
-            );
-        }
+        let configured = configured
+            .filter(|path| path.file_name().is_some_and(|name| self.mentions.configured.contains(name)));
+        let spelled_out = self.mentions.checkpoints.iter().filter(|path| path.exists());
+        let mut named = BTreeSet::from_iter(scope.named.iter().chain(configured).chain(spelled_out).cloned());
         let inherited = self.variables.inherited.values().map(PathBuf::from);
         named.extend(inherited.filter(|path| path.is_absolute() && is_checkpoint(path) && path.is_file()));
-        // Later checkpoints get other numbers, so one that is named with its number was meant.
-        let numbered = named.iter().filter(|path| series(path) != **path);
+        // Later checkpoints get other numbers, so a folder that is named with its number was meant.
+        let is_numbered = |path: &&PathBuf| {
+            path.file_name().map(Path::new).is_some_and(|name| series(name) != name)
+                && self.root().join(path).is_dir()
+        };
+        let numbered = named.iter().filter(is_numbered);
         Point {
             folder: scope.folder.clone(),
             may_train: scripts.is_empty() || scripts.iter().any(trains),
@@ -81,7 +86,6 @@ impl Snapshot {
                 .filter(|path| is_checkpoint(path))
                 .chain(numbered)
                 .cloned()
-                .chain(self.starting_folders())
                 .collect(),
             named,
             owners: owners.map(Path::to_owned),

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use runyard_core::links;
-use runyard_record::{CodeFile, Home, Record, read_json, remove_tree, sync, with_path};
+use runyard_core::state::Store;
+use runyard_record::{CodeFile, Record, read_json, remove_tree, sync, with_path};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -206,20 +207,18 @@ fn move_in(record: &Record, reporter: &dyn Reporter) -> io::Result<()> {
     remove_tree(next.dir())
 }
 
-/// The versions of the code that left files for a later version to go on from.
+/// The versions of the code that a run has run before its present one.
 pub fn earlier_versions(record: &Record) -> Vec<String> {
     let text = fs::read_to_string(record.code_file(CodeFile::EarlierVersions)).unwrap_or_default();
     text.lines().filter(|line| line.bytes().all(|byte| byte.is_ascii_hexdigit())).map(String::from).collect()
 }
 
-fn note_version(record: &Record, next: &Record) -> io::Result<()> {
-    let (mut versions, output_dir) = (earlier_versions(record), Home::of(record).output_dir(record.id()));
-    let has_files = || {
-        !written(record, Path::new("")).is_empty()
-            || fs::read_dir(output_dir).is_ok_and(|mut files| files.next().is_some())
-    };
+/// The old code may have left files anywhere, so it counts once it has run.
+pub(crate) fn note_version(record: &Record, next: &Record) -> io::Result<()> {
+    let mut versions = earlier_versions(record);
+    let has_run = || !record.store().load().is_ok_and(|latest| latest.state.progress.starts.is_empty());
     match version(record) {
-        Some(old) if Some(&old) != version(next).as_ref() && !versions.contains(&old) && has_files() => {
+        Some(old) if Some(&old) != version(next).as_ref() && !versions.contains(&old) && has_run() => {
             versions.push(old);
             fs_err::write(record.code_file(CodeFile::EarlierVersions), versions.join("\n"))
         }

@@ -1,6 +1,7 @@
 //! What a snapshot has of the files that git ignores.
 
 use std::fs::{self, Metadata};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use runyard_core::checkpoints::is_checkpoint;
@@ -13,6 +14,8 @@ use crate::Result;
 
 /// How many links stand for the files of one ignored folder that nodes cannot reach.
 const UNREADABLE_PER_FOLDER: usize = 500;
+const SQLITE: &[u8] = b"SQLite format 3\0";
+
 /// An earlier run of the job's script, in the project itself, that wrote a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Writer {
@@ -42,6 +45,15 @@ impl Scan<'_> {
         true
     }
 
+    /// SQLite reads a file even to add to it, so an empty one cannot stand for a database that the job mentions.
+    fn is_own_database(&self, path: &Path) -> bool {
+        let mut start = [0; SQLITE.len()];
+        path.file_name().is_some_and(|name| self.snapshot.mentions.names.contains(name))
+            && !self.whole(path).is_symlink()
+            && fs::File::open(self.whole(path)).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == *SQLITE
+    }
+
     fn leave_partial(&mut self, folder: PathBuf) {
         self.snapshot.left_out.insert(folder.clone());
         if !is_output_folder(&folder) {
@@ -65,7 +77,7 @@ impl Scan<'_> {
             let is_small =
                 entry.is_symlink() || ((is_module || size <= SMALL_FILE_BYTES) && spend(budget, size));
             let is_readable = || entry.is_symlink() || fs::File::open(self.whole(&path)).is_ok();
-            if (size == 0 || (is_reached && is_small)) && is_readable() {
+            if (size == 0 || (is_small && (is_reached || self.is_own_database(&path)))) && is_readable() {
                 self.snapshot.inputs.insert(path);
             } else if !is_reached && entry.is_symlink() && self.whole(&path).is_dir() {
                 self.snapshot.folders.insert(path.clone());

@@ -17,7 +17,8 @@ use runyard_host::Environment;
 
 pub use self::ignored::Writer;
 use super::kinds::{is_environment, is_library, is_module, is_output_folder};
-use super::{Reach, Scope, Snapshot, Variables, biggest, credentials, git, mentions, relative};
+use super::mentions::Mentions;
+use super::{Reach, Scope, Snapshot, Variables, biggest, credentials, git, relative};
 use crate::{Reporter, Result};
 
 const MAX_FILES: usize = 100_000;
@@ -114,16 +115,8 @@ impl Snapshot {
         let snapshot = fitting.unwrap_or_else(|| scan(Vec::new()))?;
         let (commit, variables) =
             (repository.and_then(|top| git::commit(rules.environment, top)), rules.variables.clone());
-        let sources = snapshot.files.keys().filter_map(|path| mentions::source_text(&scope.root.join(path)));
-        let (mut may_use_project, mut has_absolute_path) = (false, false);
-        for text in sources.chain([variables.commands.clone()]) {
-            may_use_project |= !rules.reach.may_lack_files() && mentions::leaves_snapshot(&text, &here);
-            has_absolute_path |= mentions::has_absolute_path(&text);
-        }
         Ok(Self {
-            may_use_project,
             environment: rules.environment.clone(),
-            has_absolute_path,
             repository: repository.map(Path::to_owned),
             commit,
             variables,
@@ -161,6 +154,8 @@ impl Snapshot {
         scan.list_code()?;
         scan.list_included()?;
         scan.add_folder(Path::new(""))?;
+        scan.snapshot.mentions =
+            Mentions::read(&scan.snapshot.scope, scan.snapshot.files(), &rules.variables.commands);
         // Loose files first, so that no folder of old logs uses up their share.
         scan.ignored.sort_by_key(|(path, entry)| (entry.is_dir(), entry.len(), path.clone()));
         for (path, entry) in std::mem::take(&mut scan.ignored) {
@@ -184,7 +179,7 @@ impl Snapshot {
             let path = super::normal(&snapshot.scope.folder.join(path));
             let mut links =
                 snapshot.links.range(path.clone()..).take_while(|(link, _)| link.starts_with(&path));
-            holds(&snapshot.inputs, &path)
+            (rules.reach != Reach::Nothing && holds(&snapshot.inputs, &path))
                 || links.any(|(link, _)| rules.reach == Reach::Nothing || !snapshot.left_out.contains(link))
         };
         snapshot.ignored = BTreeSet::from_iter(ignored.into_iter().filter(is_present)).into_iter().collect();

@@ -51,6 +51,12 @@ pub trait Backend: Send + Sync {
         Queue::None
     }
 
+    /// Whether its agents are plain processes of this machine. A run in the foreground is then cancelled when its terminal
+    /// closes, and the backend's id of a run is the process id of its first agent.
+    fn is_local(&self) -> bool {
+        false
+    }
+
     /// Says where each run's nodes stand, asking the cluster once for all. It changes nothing, there or in a record.
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>>;
 

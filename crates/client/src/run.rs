@@ -50,6 +50,11 @@ impl Run {
         Ok(self.client.registry.find_again(&header.backend, header.built_in)?.build())
     }
 
+    /// See [`Backend::is_local`].
+    pub fn is_local(&self) -> bool {
+        self.backend().is_ok_and(|backend| backend.is_local())
+    }
+
     /// The status as last seen, with no one asked.
     pub fn last_status(&self) -> Status {
         Status::of(&self.view)

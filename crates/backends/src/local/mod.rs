@@ -94,6 +94,10 @@ impl Backend for Local {
         Queue::Machine
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     fn observe(&self, runs: &[&Launched]) -> Vec<Result<Nodes>> {
         runs.iter().map(|run| Agents::find(run).observe(run)).collect()
     }

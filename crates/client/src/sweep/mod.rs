@@ -107,8 +107,9 @@ impl Sweep {
         self.record.id()
     }
 
-    pub fn backend_name(&self) -> &str {
-        &self.header.backend
+    /// See [`Backend::is_local`].
+    pub fn is_local(&self) -> bool {
+        self.backend().is_ok_and(|backend| backend.is_local())
     }
 
     fn backend(&self) -> Result<std::sync::Arc<dyn Backend>> {

@@ -97,8 +97,7 @@ impl FollowArgs {
         }
 
         let _ = to_canceller.send(Some(run.share()));
-        let Status { backend, resumes, .. } = run.last_status();
-        hangup.follow(run.id(), &backend, Some(run.record().stdin(resumes)));
+        hangup.follow(run.id(), run.is_local(), Some(run.record().stdin(run.last_status().resumes)));
         print::note(&format!("{} is on {}", run.id(), place(&run)));
         let status = show(&mut run, outlets)?;
         let code = summary::conclude(&status, context.terminal.as_ref());
@@ -117,7 +116,7 @@ impl FollowArgs {
 
 fn place(run: &Run) -> String {
     let status = run.last_status();
-    match status.backend_id.filter(|id| status.backend != "local" && *id != status.id) {
+    match status.backend_id.filter(|id| !run.is_local() && *id != status.id) {
         Some(id) => format!("{}, as {id}", status.backend),
         None => status.backend,
     }

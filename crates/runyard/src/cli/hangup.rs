@@ -62,7 +62,7 @@ impl Hangup {
     }
 
     /// Says which run or sweep this command now follows, and by what its stdin may be on its way there.
-    pub fn follow(self, id: &str, backend: &str, stdin: Option<StdinRelay>) {
-        let _ = self.0.send(Followed { id: id.to_owned(), is_local: backend == "local", stdin });
+    pub fn follow(self, id: &str, is_local: bool, stdin: Option<StdinRelay>) {
+        let _ = self.0.send(Followed { id: id.to_owned(), is_local, stdin });
     }
 }

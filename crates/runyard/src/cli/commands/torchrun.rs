@@ -101,7 +101,7 @@ impl TorchrunCommand<'_> {
                 let serving = host.map(|host| host.serve(run)).transpose()?;
                 let (plan, status) = (run.plan()?, run.last_status());
                 if let Some(agent) =
-                    status.backend_id.filter(|_| status.backend == "local").and_then(|pid| pid.parse().ok())
+                    status.backend_id.filter(|_| run.is_local()).and_then(|pid| pid.parse().ok())
                 {
                     pass_on(checkpoint_signals(&plan), agent);
                 }

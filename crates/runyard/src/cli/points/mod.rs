@@ -27,7 +27,7 @@ pub(super) fn start_and_follow(
         if following.json { print::json(&sweep.last_status()?) } else { print::out(sweep.id()) }?;
         return Ok(0);
     }
-    hangup.follow(sweep.id(), sweep.backend_name(), None);
+    hangup.follow(sweep.id(), sweep.is_local(), None);
     let status = match sweep.wait(tell) {
         Err(Error::Interrupted) => return give_up(sweep, context),
         status => status?,

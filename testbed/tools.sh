@@ -25,7 +25,7 @@ install_tools() {
     rm -rf "$TOOLS/torch"
     micromamba create --yes --quiet --prefix "$TOOLS/torch" -c conda-forge python=3.12 pytorch-cpu numpy
   fi
-  "$TOOLS/torch/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore py-spy accelerate lightning tensorboard
+  "$TOOLS/torch/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore py-spy accelerate lightning tensorboard hydra-core
   [[ -x $TOOLS/torchx/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/torchx"
   "$TOOLS/torchx/bin/pip" install --quiet --no-compile "$TORCHX"
   [[ -x $TOOLS/ding/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/ding"

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import _runyard_collectives
 import _runyard_slots as at
 from _runyard_pauses import watch_pauses
 from _runyard_waits import Waits
@@ -88,6 +89,10 @@ class Probe:
         _before_first_call(torch.optim.Optimizer, "__init__", self.on_optimizer)
         _before_first_call(torch.nn.Module, "load_state_dict", self.on_weights)
         _before_first_call(torch.serialization, "_open_file_like", self.on_weights)
+        if torch.distributed.is_available():
+            _before_first_call(
+                torch.distributed.distributed_c10d, "_update_default_pg", self.on_group
+            )
         if self.slots[at.HOLD]:
             check = torch.serialization._check_save_filelike
 
@@ -97,6 +102,9 @@ class Probe:
                 check(target)
 
             torch.serialization._check_save_filelike = check_and_hold
+
+    def on_group(self, *_: object) -> None:
+        _runyard_collectives.serve(self.torch._C._distributed_c10d)
 
     def on_weights(self, *_: object) -> None:
         self.has_loaded_weights = True

@@ -65,8 +65,9 @@ def _report_deaths(threading: "Any") -> None:
         # A prompt and pytest leave the last error there too, with frames that start further in.
         error = getattr(sys, "last_value", None)
         top = getattr(getattr(error, "__traceback__", None), "tb_frame", None)
-        is_uncaught = top and top.f_back is None and not sys.flags.interactive
-        if is_uncaught and isinstance(error, Exception) and os.getpid() == pid:
+        if not top or top.f_back or sys.flags.interactive:
+            error = _fatal_errors[-1] if _fatal_errors else None
+        if isinstance(error, Exception) and os.getpid() == pid:
             try:  # noqa: SIM105
                 _own_module("_runyard_exit").report(error)
             except Exception:
@@ -74,6 +75,21 @@ def _report_deaths(threading: "Any") -> None:
         shutdown()
 
     threading._shutdown = report_and_shut_down
+
+
+def _note_hydras_errors(utils: "Any") -> None:
+    """Hydra prints an exception in its own way, with advice after it, and exits."""
+    run = utils.run_and_report
+
+    def run_and_report(*arguments: "Any", **named: "Any") -> "Any":
+        try:
+            return run(*arguments, **named)
+        except SystemExit as leaving:
+            if leaving.code == 1 and isinstance(leaving.__context__, Exception):
+                _fatal_errors.append(leaving.__context__)
+            raise
+
+    utils.run_and_report = run_and_report
 
 
 def _list_event_files(writer: "Any") -> None:
@@ -192,6 +208,7 @@ def _make_way() -> None:
 
 
 _FOLDER, _after_import = os.path.dirname(__file__), _AfterImport()
+_fatal_errors: "list[Exception]" = []
 if "RUNYARD_SNAPSHOT" in os.environ:
     _import_from_the_snapshot(*os.environ["RUNYARD_SNAPSHOT"].split("\n", 1))
 if "RUNYARD_LINKS" in os.environ:
@@ -211,6 +228,7 @@ _answer_with_stacks()
 if os.environ.get("RUNYARD_PROBE"):
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
+    _after_import.add("hydra._internal.utils", _note_hydras_errors)
     _after_import.add(
         "tensorboard.summary.writer.event_file_writer",
         lambda module: _list_event_files(module.EventFileWriter),

@@ -2,7 +2,6 @@
 
 use std::io::Read;
 use std::os::fd::AsFd;
-use std::process::ChildStdout;
 use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -10,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 const MOST_BYTES: usize = 16 << 20;
 
 /// None if the output has not ended by the deadline, or never seems to.
-pub(crate) fn read_by(pipe: &mut ChildStdout, deadline: Instant) -> Option<Vec<u8>> {
+pub(crate) fn read_by(pipe: &mut (impl Read + AsFd), deadline: Instant) -> Option<Vec<u8>> {
     let (mut output, mut block) = (Vec::new(), [0; 4_096]);
     while output.len() < MOST_BYTES {
         let left = PollTimeout::try_from(deadline.checked_duration_since(Instant::now())?).ok()?;

@@ -37,11 +37,12 @@ pub fn frames_in(dump: &str) -> impl Iterator<Item = Frame> {
 }
 
 /// What the kernel says of a worker's process.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Condition {
     /// Running or sleeping.
+    #[default]
     Alive,
     /// By SIGSTOP or a debugger.
     Stopped,
@@ -54,8 +55,24 @@ pub enum Condition {
     Unknown,
 }
 
+/// The collective that a rank is at, by PyTorch's flight recorder: its oldest unfinished one, or else its last.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Collective {
+    pub group: String,
+    pub number: u64,
+    pub name: String,
+    pub is_finished: bool,
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = if self.is_finished { "has finished" } else { "waits in" };
+        write!(f, "{state} collective {} of process group {} ({})", self.number, self.group, self.name)
+    }
+}
+
 /// The main thread of one or more workers.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stack {
     pub ranks: Vec<u32>,
     pub condition: Condition,
@@ -64,31 +81,50 @@ pub struct Stack {
     /// The native frames below those, in the first of `ranks`. They need py-spy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub native: Vec<Frame>,
+    /// Of the DataLoader's process that it waits for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub loader: Vec<Frame>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collective: Option<Collective>,
+}
+
+/// Such as `in recv (ssl.py:12), called from load (train.py:42)`.
+fn place(innermost: &Frame, frames: &[Frame]) -> String {
+    let own = frames.iter().find(|frame| !LIBRARIES.iter().any(|folder| frame.file.contains(folder)));
+    let short = |frame: &Frame| Frame {
+        file: frame.file.rsplit('/').next().unwrap_or_default().to_owned(),
+        ..frame.clone()
+    };
+    match own.filter(|own| *own != innermost) {
+        Some(own) => format!("in {}, called from {}", short(innermost), short(own)),
+        None => format!("in {}", short(innermost)),
+    }
 }
 
 impl Stack {
+    /// NCCL's collectives return at once, so on a GPU only the flight recorder shows that a rank waits in one.
     fn is_in_collective(&self) -> bool {
-        self.frames.first().is_some_and(|frame| COLLECTIVES.iter().any(|folder| frame.file.contains(folder)))
+        self.collective.as_ref().is_some_and(|collective| !collective.is_finished)
+            || self
+                .frames
+                .first()
+                .is_some_and(|frame| COLLECTIVES.iter().any(|folder| frame.file.contains(folder)))
     }
 
-    /// Such as `is in recv (ssl.py:12), called from load (train.py:42)`.
-    pub fn whereabouts(&self) -> String {
-        let own =
-            self.frames.iter().find(|frame| !LIBRARIES.iter().any(|folder| frame.file.contains(folder)));
-        let short = |frame: &Frame| Frame {
-            file: frame.file.rsplit('/').next().unwrap_or_default().to_owned(),
-            ..frame.clone()
-        };
-        // What a DataLoader's worker is stuck on is in another process.
-        let loader = self
-            .frames
+    /// The frame in which it waits for a process of a DataLoader.
+    pub fn wait_for_loader(&self) -> Option<&Frame> {
+        self.frames
             .iter()
-            .find(|frame| frame.file.ends_with(DATA_LOADER) && frame.function == "_try_get_data");
-        let place =
-            loader.or(self.frames.first()).map(|innermost| match own.filter(|own| *own != innermost) {
-                Some(own) => format!("in {}, called from {}", short(innermost), short(own)),
-                None => format!("in {}", short(innermost)),
-            });
+            .find(|frame| frame.file.ends_with(DATA_LOADER) && frame.function == "_try_get_data")
+    }
+
+    /// Such as `in recv (ssl.py:12), called from load (train.py:42)`.
+    pub fn whereabouts(&self) -> String {
+        let loader = self.wait_for_loader();
+        let place = match self.loader.first() {
+            Some(innermost) => Some(format!("which is {}", place(innermost, &self.loader))),
+            None => loader.or(self.frames.first()).map(|innermost| place(innermost, &self.frames)),
+        };
         let condition = match self.condition {
             Condition::Alive if place.is_none() => Some("alive, with no Python stack to show"),
             Condition::Alive => loader.map(|_| "waiting for a worker of a DataLoader"),
@@ -123,11 +159,11 @@ impl Stack {
 
 /// Joins equal stacks. The most suspect group comes first.
 pub fn group(stacks: impl IntoIterator<Item = Stack>) -> Vec<Stack> {
-    let mut groups: HashMap<(Condition, Vec<Frame>), Stack> = HashMap::new();
+    let mut groups: HashMap<_, Stack> = HashMap::new();
     let mut stacks: Vec<Stack> = stacks.into_iter().filter(|stack| !stack.ranks.is_empty()).collect();
     stacks.sort_by_key(|stack| stack.ranks[0]);
     for stack in stacks {
-        let key = (stack.condition, stack.frames.clone());
+        let key = (stack.condition, stack.frames.clone(), stack.loader.clone(), stack.collective.clone());
         groups.entry(key).and_modify(|group| group.ranks.extend(&stack.ranks)).or_insert(stack);
     }
     let mut groups: Vec<Stack> = groups.into_values().collect();
@@ -185,7 +221,7 @@ mod tests {
             line: Some(7),
         };
         let frames = vec![frame(function, file), frame("main", "/code/train.py")];
-        Stack { ranks: vec![rank], condition: Condition::Alive, frames, native: Vec::new() }
+        Stack { ranks: vec![rank], frames, ..Stack::default() }
     }
 
     fn odd(stacks: impl IntoIterator<Item = Stack>) -> Option<String> {
@@ -224,6 +260,20 @@ mod tests {
     fn a_stopped_worker_is_odd_whatever_its_stack() {
         let stopped = Stack { condition: Condition::Stopped, ..stack(1, "all_reduce", REDUCING) };
         assert!(odd([stack(0, "load", "a.py"), stopped]).unwrap().starts_with("rank 1 is stopped"));
+    }
+
+    #[test]
+    fn the_flight_recorder_tells_apart_ranks_with_the_same_stack() {
+        let at = |rank, number, is_finished| Stack {
+            collective: Some(Collective {
+                group: "0".into(),
+                number,
+                name: "nccl:all_reduce".into(),
+                is_finished,
+            }),
+            ..stack(rank, "item", "a.py")
+        };
+        assert!(odd([at(0, 8, false), at(1, 7, true)]).unwrap().starts_with("rank 1 is"));
     }
 
     #[test]

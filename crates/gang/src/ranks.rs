@@ -188,6 +188,7 @@ impl Ranks {
         let earlier = progress.steps.as_ref().filter(|steps| steps.role == role.name);
         start.monitor.earlier = earlier.map(|steps| EarlierAttempts {
             since: UNIX_EPOCH + steps.since.as_duration().unsigned_abs(),
+            were_counted: steps.latest.counted.is_some(),
             first_reported: steps.first_reported,
         });
         if let Some(own) = &place.join.node.command_override {

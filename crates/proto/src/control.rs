@@ -340,6 +340,8 @@ pub struct Monitor {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct EarlierAttempts {
     pub since: SystemTime,
+    /// The probe has seen their steps.
+    pub were_counted: bool,
     pub first_reported: Option<u64>,
 }
 

@@ -13,6 +13,7 @@ pub(crate) mod snapshot;
 mod steps;
 mod tensorboard;
 mod uncaught;
+mod xid;
 
 use self::hook::{Hook, Node};
 
@@ -27,6 +28,7 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
         Box::new(tensorboard::TensorBoard::default()),
         Box::new(steps::Steps::default()),
         Box::new(uncaught::Uncaught::default()),
+        Box::new(xid::Xid::default()),
         Box::new(health::HealthChecker::default()),
         Box::new(fork_server::ForkServer::default()),
         Box::new(numa::Numa),

@@ -31,6 +31,16 @@ const LOST_PEER: &[&str] = &[
     "connection was likely closed",
 ];
 
+/// What libraries print as a process ends, whatever it has failed of.
+const AFTERWORDS: &[&str] = &[
+    "Warning: ",
+    "warnings.warn(",
+    "HYDRA_FULL_ERROR",
+    "wandb: ",
+    "for more information",
+    "terminate called without an active exception",
+];
+
 pub(crate) struct Death<'a> {
     pub status: ExitStatus,
     pub stderr: &'a [u8],
@@ -50,7 +60,9 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
         .filter_map(|line| line.rsplit('\r').find(|shown| !shown.trim().is_empty()))
         .map(str::trim_end)
         .collect();
-    let last_line = lines.last().map(|line| without_prefix(line).trim_start());
+    let said = || lines.iter().rev().map(|line| without_prefix(line).trim_start());
+    let last_line =
+        said().find(|line| !AFTERWORDS.iter().any(|words| line.contains(words))).or(said().next());
 
     let (mut cause, last_words) = match death.status.signal() {
         // The agent has ended it, and has said why.
@@ -118,13 +130,19 @@ pub(crate) fn with_traceback(stderr: Vec<u8>, traceback: Option<String>) -> Vec<
 /// What to tell of a worker that was asked for a checkpoint, if it ended in a way that shows a fault.
 pub(crate) fn failed_checkpoint(
     rank: u32,
-    signal: job::Signal,
+    (signal, is_handled): (job::Signal, bool),
     status: ExitStatus,
     stderr: &[u8],
 ) -> Option<String> {
+    if !is_handled && status.signal() == Some(signal.number()) {
+        // It names no rank, so that all nodes' messages are the same one.
+        return Some(format!(
+            "SIG{signal} killed a worker that has no handler for it, so that worker saved no checkpoint before it was stopped"
+        ));
+    }
     let Failure { cause, blame } =
         examine(&Death { status, stderr, out_of_memory: false, listened_on: None })?;
-    // Many scripts have no handler, or leave theirs with a status or an exception that only means "stopped".
+    // Many scripts leave their handler by the signal itself, or with a status or an exception that only means "stopped".
     let is_usual = status.signal() == Some(signal.number())
         || cause.message.starts_with("exited with status")
         || ["KeyboardInterrupt", "SIGTERM", "SignalException"]
@@ -153,34 +171,40 @@ fn killed(number: i32, thrown: Option<&str>, out_of_memory: bool) -> Cause {
     cause.exit_code(128 + number as u8)
 }
 
+fn is_lost_peer(lower_case: &str) -> bool {
+    LOST_PEER.iter().any(|words| lower_case.contains(words))
+}
+
 fn blame(last_words: &str, death: &Death<'_>) -> Blame {
     let could_not_bind = last_words.contains("address already in use") || last_words.contains("eaddrinuse");
     let clashed =
         |port: u16| could_not_bind && (last_words.contains(&port.to_string()) || ports::is_held(port));
     if death.listened_on.is_some_and(clashed) {
         Blame::PortClash
-    } else if death.status.signal() == Some(libc::SIGPIPE)
-        || LOST_PEER.iter().any(|words| last_words.contains(words))
-    {
+    } else if death.status.signal() == Some(libc::SIGPIPE) || is_lost_peer(last_words) {
         Blame::Peer
     } else {
         Blame::Itself
     }
 }
 
-/// The line that names the exception of the last traceback, and the line after it.
+/// The line that names the exception of the last traceback, and the line after it. A connection that is lost while another
+/// exception is handled, as in a `finally` that waits for the peers, does not take its place.
 fn python_exception<'a>(lines: &[&'a str]) -> Option<(&'a str, Option<&'a str>)> {
-    let (mut exception, mut in_traceback, mut ignored) = (None, false, false);
+    let (mut exception, mut in_traceback, mut ignored, mut is_chained) = (None, false, false, false);
     let mut lines = lines.iter().map(|line| without_prefix(line)).peekable();
     while let Some(line) = lines.next() {
         if line.starts_with("Exception ignored") {
             // Raised while Python shuts down, after the one that matters.
             ignored = true;
+        } else if line.starts_with("During handling of the above exception") {
+            is_chained = true;
         } else if line.starts_with("  File \"") {
             in_traceback = true;
         } else if in_traceback && !line.is_empty() && !line.starts_with(' ') {
+            ignored |= is_chained && exception.is_some() && is_lost_peer(&line.to_lowercase());
             exception = if ignored { exception } else { Some((line, lines.peek().map(|next| next.trim()))) };
-            (in_traceback, ignored) = (false, false);
+            (in_traceback, ignored, is_chained) = (false, false, false);
         }
     }
     exception
@@ -250,6 +274,17 @@ mod tests {
         ] {
             assert_eq!(after(1 << 8, &stderr), ("ValueError: bad batch".into(), Blame::Itself), "{stderr}");
         }
+    }
+
+    #[test]
+    fn what_follows_the_first_real_error_is_not_the_cause() {
+        let stderr = format!(
+            "{TRACEBACK}ValueError: bad batch\n\nDuring handling of the above exception, another exception occurred:\n\n\
+             {TRACEBACK}RuntimeError: Connection closed by peer\n"
+        );
+        assert_eq!(after(1 << 8, &stderr), ("ValueError: bad batch".into(), Blame::Itself));
+        let stderr = "no such dataset\nwandb: View run at: x\na.py:3: UserWarning: leaked\n  warnings.warn('leaked')\n";
+        assert_eq!(after(2 << 8, stderr).0, "exited with status 2: no such dataset");
     }
 
     #[test]

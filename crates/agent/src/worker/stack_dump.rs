@@ -5,25 +5,32 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use procfs::process::{FDTarget, Process, Stat};
-use runyard_core::stacks::{self, Condition, Frame, Stack};
+use runyard_core::stacks::{self, Collective, Condition, Frame, Stack};
 use runyard_gang::timing::STACKS;
 use runyard_host::processes::{self, Table};
 use serde::Deserialize;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A program that has no handler for it ignores it, and a worker has no terminal that could send it.
 const SIGNAL: i32 = libc::SIGWINCH;
 const ANSWER_TIME: Duration = Duration::from_secs(2);
+/// For all of a node's flight recorders and DataLoaders together, and for one recorder.
+const EXTRAS_TIME: Duration = Duration::from_secs(2);
+const RECORDER_TIME: Duration = Duration::from_millis(500);
+const FETCHER: &str = "/torch/utils/data/_utils/fetch.py";
 /// For all of a node's calls of py-spy together. One takes a second of CPU for PyTorch's symbols, and hung ranks may be
 /// spinning on every core. The rest of the leader's wait is for the answer to reach it.
-const SPY_TIME: Duration = STACKS.saturating_sub(ANSWER_TIME).saturating_sub(Duration::from_secs(6));
+const SPY_TIME: Duration =
+    STACKS.saturating_sub(ANSWER_TIME).saturating_sub(EXTRAS_TIME).saturating_sub(Duration::from_secs(4));
 /// Those of the probe, which wraps a few of torch's functions.
-const OWN_FILES: &str = "/startup/_runyard_";
+const OWN_FILES: [&str; 2] = ["/startup/_runyard_", "/startup/sitecustomize.py"];
 const FRAMES_KEPT: usize = 64;
 
 pub(crate) struct DumpTarget {
@@ -37,6 +44,7 @@ pub(crate) struct DumpTarget {
 struct PendingDump {
     pid: i32,
     stack: Stack,
+    path: Option<PathBuf>,
     dump: Option<File>,
     text: Vec<u8>,
 }
@@ -46,13 +54,19 @@ pub(crate) fn stacks(targets: Vec<DumpTarget>, search_path: Option<String>) -> V
     let table = Table::read();
     let mut pending: Vec<PendingDump> =
         targets.into_iter().filter_map(|target| ask(&table, target)).collect();
-    let (deadline, mut pause) = (Instant::now() + ANSWER_TIME, Duration::from_millis(1));
-    while pending.iter().any(|it| it.dump.is_some()) && Instant::now() < deadline {
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
-        pending.iter_mut().for_each(PendingDump::read_on);
+    wait_for(&mut pending);
+    let deadline = Instant::now() + EXTRAS_TIME;
+    for worker in &mut pending {
+        worker.stack = worker.finish();
+        let Some(dump) = worker.path.as_deref().filter(|_| worker.stack.condition == Condition::Alive) else {
+            continue;
+        };
+        worker.stack.collective = collective(dump, deadline);
+        if worker.stack.wait_for_loader().is_some() {
+            worker.stack.loader = loader_frames(&table, worker.pid, dump, deadline).unwrap_or_default();
+        }
     }
-    let mut groups = stacks::group(pending.iter().map(PendingDump::finish));
+    let mut groups = stacks::group(pending.iter().map(|worker| worker.stack.clone()));
     if let Ok(spy) = which::which_in("py-spy", search_path, "/") {
         let deadline = Instant::now() + SPY_TIME;
         for group in &mut groups {
@@ -61,6 +75,37 @@ pub(crate) fn stacks(targets: Vec<DumpTarget>, search_path: Option<String>) -> V
         }
     }
     groups
+}
+
+fn wait_for(pending: &mut [PendingDump]) {
+    let (deadline, mut pause) = (Instant::now() + ANSWER_TIME, Duration::from_millis(1));
+    while pending.iter().any(|it| it.dump.is_some()) && Instant::now() < deadline {
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+        pending.iter_mut().for_each(PendingDump::read_on);
+    }
+}
+
+/// From a thread of the probe, which cannot answer while a C call holds the interpreter's lock.
+fn collective(dump: &Path, deadline: Instant) -> Option<Collective> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).ok()?;
+    socket.connect(&SockAddr::unix(dump.with_added_extension("collective")).ok()?).ok()?;
+    socket.set_nonblocking(false).ok()?;
+    let answer =
+        crate::pipe::read_by(&mut UnixStream::from(socket), deadline.min(Instant::now() + RECORDER_TIME))?;
+    serde_json::from_slice(&answer).ok()
+}
+
+/// Of the first of a Python's children that is fetching data. They share its file, so they are asked in turn.
+fn loader_frames(table: &Table, python: i32, dump: &Path, deadline: Instant) -> Option<Vec<Frame>> {
+    let children = table.children(python).iter().flat_map(|child| table.family(child));
+    children.take_while(|_| Instant::now() < deadline).find_map(|child| {
+        let mut asked = [signal(child, can_answer(child, dump).then_some(dump), Stack::default())];
+        wait_for(&mut asked);
+        let mut frames = asked[0].finish().frames;
+        frames.truncate(frames.iter().position(|frame| frame.file.ends_with(FETCHER))? + 1);
+        Some(frames)
+    })
 }
 
 /// The worker's main process may be a shell, so this asks the topmost that can answer.
@@ -74,18 +119,22 @@ fn ask(table: &Table, DumpTarget { rank, pid, dump }: DumpTarget) -> Option<Pend
         'D' => Condition::InKernel,
         _ => Condition::Alive,
     };
-    let dump = dump.filter(|_| python.is_some_and(|python| !is_stopped(python))).and_then(|path| {
+    let asked = dump.as_deref().filter(|_| python.is_some_and(|python| !is_stopped(python)));
+    Some(signal(python.unwrap_or(&main), asked, Stack { ranks: vec![rank], condition, ..Stack::default() }))
+}
+
+/// Has the process write its stack to `path`, if there is one.
+fn signal(Stat { pid, .. }: &Stat, path: Option<&Path>, stack: Stack) -> PendingDump {
+    let dump = path.and_then(|path| {
         let mut file = File::open(path).ok()?;
         file.seek(SeekFrom::End(0)).ok().map(|_| file)
     });
-    let pid = python.map_or(pid, |python| python.pid);
     if dump.is_some() {
         // To the main thread alone: its stack cannot change while it is written, and no other thread is disturbed.
         // SAFETY: the call takes no pointer.
-        unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, SIGNAL) };
+        unsafe { libc::syscall(libc::SYS_tgkill, *pid, *pid, SIGNAL) };
     }
-    let stack = Stack { ranks: vec![rank], condition, frames: Vec::new(), native: Vec::new() };
-    Some(PendingDump { pid, stack, dump, text: Vec::new() })
+    PendingDump { pid: *pid, stack, path: path.map(Path::to_owned), dump, text: Vec::new() }
 }
 
 fn can_answer(process: &Stat, dump: &Path) -> bool {
@@ -114,7 +163,8 @@ impl PendingDump {
 
     fn finish(&self) -> Stack {
         let text = String::from_utf8_lossy(&self.text);
-        let frames = stacks::frames_in(&text).filter(|frame| !frame.file.contains(OWN_FILES));
+        let frames =
+            stacks::frames_in(&text).filter(|frame| !OWN_FILES.iter().any(|own| frame.file.contains(own)));
         let frames: Vec<Frame> = frames.take(FRAMES_KEPT).collect();
         // One that has answered was only passing through the kernel.
         let is_alive = self.stack.condition == Condition::InKernel && !frames.is_empty();

@@ -1,5 +1,6 @@
 //! This node's workers, from their start until nothing is left of them.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
@@ -46,6 +47,8 @@ struct WorkerProcess {
     kill_at: Option<Instant>,
     /// The signal that has asked it for a checkpoint, until it is known how that went.
     checkpoint: Option<job::Signal>,
+    /// It, or a process below it, had a handler for that.
+    has_handler: bool,
     signal: job::Signal,
     /// Orphans that have had that signal.
     warned: HashSet<i32>,
@@ -119,8 +122,7 @@ impl Workers {
             (self.node.to_leader.clone(), self.prestart.search_path.clone().filter(|_| native));
         let ranks =
             self.workers.iter().filter(|(_, worker)| worker.pid.is_none()).map(|(rank, _)| *rank).collect();
-        let unborn =
-            Stack { ranks, condition: self.prestart.condition(), frames: Vec::new(), native: Vec::new() };
+        let unborn = Stack { ranks, condition: self.prestart.condition(), ..Stack::default() };
         let answer = move || {
             let stacks = stack_dump::stacks(targets, search_path).into_iter().chain([unborn]).collect();
             to_leader.send(AgentMessage::Stacks { request_id, stacks });
@@ -186,12 +188,14 @@ impl Workers {
     pub fn stop(&mut self, Stop { ranks, grace, checkpoint, is_finished }: Stop) {
         let now = Instant::now();
         self.prestart.withdraw(&ranks);
+        let table = OnceCell::new();
         for rank in &ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
             if let (true, None, Some(pid), false) =
                 (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
             {
                 (worker.signal, worker.checkpoint) = (checkpoint.unwrap_or_default(), checkpoint);
+                worker.has_handler = checkpoint.is_some_and(|signal| has_handler(pid, signal, &table));
                 terminate(pid, worker.signal);
             }
             worker.checkpoint.take_if(|_| grace.is_zero());
@@ -244,7 +248,7 @@ impl Workers {
             self.has_orphans |= processes::group_exists(pid);
             if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
             {
-                let to_leader = self.node.to_leader.clone();
+                let (to_leader, signal) = (self.node.to_leader.clone(), (signal, worker.has_handler));
                 self.node.log_forwarder.queue(move |pipes| {
                     let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
                     message.into_iter().for_each(|message| to_leader.send(AgentMessage::Warning { message }));
@@ -382,6 +386,13 @@ fn next_to_warn(family: &[&Stat]) -> Vec<i32> {
     };
     let fed: HashSet<_> = orphans.iter().filter_map(|orphan| pipe(*orphan, 1)).collect();
     orphans.into_iter().filter(|orphan| pipe(*orphan, 0).is_none_or(|input| !fed.contains(&input))).collect()
+}
+
+/// A process that has gone already is given the benefit of the doubt.
+fn has_handler(pid: i32, signal: job::Signal, table: &OnceCell<Table>) -> bool {
+    let catches = |process: &Stat| (process.sigcatch >> (signal.number() - 1)) & 1 == 1;
+    processes::stat(pid)
+        .is_none_or(|main| main.state == 'Z' || processes::family_of(main, table).iter().any(catches))
 }
 
 /// A stopped process would not act on the signal.

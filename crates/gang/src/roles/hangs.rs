@@ -119,12 +119,7 @@ impl Roles {
         {
             let StackCollection { awaited, mut stacks, purpose, .. } = self.stack_collections.remove(done);
             let unheard = awaited.iter().flat_map(|node| self.running_on(*node)).collect();
-            stacks.push(Stack {
-                ranks: unheard,
-                condition: Condition::Unknown,
-                frames: vec![],
-                native: vec![],
-            });
+            stacks.push(Stack { ranks: unheard, condition: Condition::Unknown, ..Stack::default() });
             let groups = stacks::group(stacks);
             match purpose {
                 Purpose::Request(request) => {

@@ -112,6 +112,10 @@ impl Roles {
     fn compare_attempts(&mut self, cx: &mut WorkContext<'_>) {
         let Some(steps) = cx.cache.steps_mut() else { return };
         let Some(previous) = &steps.previous else { return };
+        // A program may report a step before it makes one, and the probe's numbers are the more exact.
+        if previous.counted.is_some() && steps.latest.counted.is_none() {
+            return;
+        }
         let follows = |source| steps.latest.follows(previous, source);
         let Some(transition) = Source::ALL.into_iter().find_map(follows) else { return };
         if transition.began.is_none_or(|began| transition.kept > began) {

@@ -400,7 +400,7 @@ impl World {
                     let function =
                         if matches!(worker.hung, Some((_, true))) { "load" } else { "wait" }.into();
                     let frames = vec![Frame { function, file: "a.py".into(), line: Some(1) }];
-                    Stack { ranks: vec![*rank], condition: Condition::Alive, frames, native: Vec::new() }
+                    Stack { ranks: vec![*rank], condition: Condition::Alive, frames, ..Stack::default() }
                 };
                 AgentMessage::Stacks { request_id, stacks: own().map(stack).collect() }
             }

@@ -110,6 +110,11 @@ pub(super) fn stacks(groups: &[Stack]) -> Vec<String> {
         let is_odd = place == 0 && groups.len() > 1 && runyard_core::stacks::odd_one(groups).is_some();
         lines.push(format!("{}{}", if is_odd { "the odd one out: " } else { "" }, group.sentence()));
         lines.extend(group.native.iter().chain(&group.frames).map(|frame| format!("    {frame}")));
+        lines.extend(
+            group.collective.iter().map(|collective| format!("  by the flight recorder, it {collective}")),
+        );
+        lines.extend(group.loader.first().map(|_| "  the DataLoader's worker:".to_owned()));
+        lines.extend(group.loader.iter().map(|frame| format!("    {frame}")));
     }
     lines.iter().map(|line| print::plain(line)).collect()
 }

@@ -139,6 +139,15 @@ dist.all_reduce(torch.ones(1))
     });
     assert_eq!((&groups[0]["ranks"], &groups[0]["frames"][0]["line"]), (&json!([1]), &json!(7)));
 
+    crate::harness::eventually("the flight recorder", || {
+        let shown = sandbox.run(&["stacks", &id]).expect(0).stdout;
+        let said = [
+            "it has finished collective 1 ",
+            "it waits in collective 2 of process group 0 (gloo:all_reduce)",
+        ];
+        said.iter().all(|words| shown.contains(words)).then_some(())
+    });
+
     // py-spy can also read a process that cannot answer.
     let pid = logs.lines().find_map(|line| line.strip_prefix("[0] ")?.strip_suffix(" is 0")?.parse().ok());
     kill(Pid::from_raw(pid.unwrap()), Signal::SIGSTOP).unwrap();
@@ -147,4 +156,41 @@ dist.all_reduce(torch.ones(1))
         shown.starts_with("the odd one out: rank 0 is stopped by a signal such as SIGSTOP, in all_reduce"),
         "{shown}"
     );
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn the_process_of_a_data_loader_that_is_waited_for_is_shown() {
+    let sandbox = with_torch();
+    let script = r#"
+import time, torch
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        while index == 1:
+            time.sleep(1000)
+        return index
+for batch in torch.utils.data.DataLoader(Data(), num_workers=2):
+    print("got", batch)
+"#;
+    sandbox.write("a.py", script);
+    let id = sandbox.run(&["run", "-d", "a.py"]).id();
+    sandbox.wait_for_log(&id, "got", 1);
+    crate::harness::eventually("the loader's stack", || {
+        let shown = sandbox.run(&["stacks", &id]).expect(0).stdout;
+        shown.contains("waiting for a worker of a DataLoader, which is in __getitem__ (a.py:8)").then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn hydras_complaint_is_the_cause_although_a_thread_lives_on() {
+    let sandbox = with_torch();
+    let script = "import hydra, threading\nthreading.Thread(target=threading.Event().wait).start()\n\
+        hydra.main(version_base=None, config_path=None)(lambda config: None)()";
+    sandbox.write("app.py", script);
+    sandbox.run(&["run", "app.py", "widht=3"]).expect(1);
+    let cause = &sandbox.status("last")["cause"];
+    assert!(cause["message"].as_str().unwrap().contains("Could not override 'widht'"), "{cause}");
 }

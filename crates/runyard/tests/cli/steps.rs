@@ -238,7 +238,8 @@ time.sleep(1000 if step < 10 else 0)
         .finish()
         .expect(124)
         .says("nothing was kept of 3 allocations in a row")
-        .says("save a checkpoint");
+        .says("save a checkpoint")
+        .says("SIGTERM killed a worker that has no handler for it");
     start("saves").finish().expect(0);
 }
 

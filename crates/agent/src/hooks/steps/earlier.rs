@@ -109,7 +109,7 @@ impl Earlier {
         if has_resumed || saved.was_read() {
             return Stage::Done;
         }
-        if !any(|watch| watch.has_steps() || watch.probe.is(Slot::WaitsForCopies)) {
+        if !any(|watch| watch.has_begun() || watch.probe.is(Slot::WaitsForCopies)) {
             return Stage::Watching(saved);
         }
         let has_checkpoints = !saved.newest.is_empty();

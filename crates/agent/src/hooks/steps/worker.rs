@@ -71,6 +71,12 @@ impl WorkerWatch {
         self.probe.is(Slot::Count) || self.reported.first.is_some()
     }
 
+    /// Whether it is past loading a checkpoint. A program may report its settings at step 0 before that.
+    pub fn has_begun(&self) -> bool {
+        let waits_for_count = self.monitor.earlier.is_some_and(|earlier| earlier.were_counted);
+        self.probe.is(Slot::Count) || (self.reported.first.is_some() && !waits_for_count)
+    }
+
     /// `gap` is the time since the last look. Returns whether what it does between steps has changed.
     pub fn look(&mut self, gap: Duration, reported: Option<&ReportedSteps>) -> bool {
         self.probe.read();

@@ -130,16 +130,10 @@ pub(crate) fn with_traceback(stderr: Vec<u8>, traceback: Option<String>) -> Vec<
 /// What to tell of a worker that was asked for a checkpoint, if it ended in a way that shows a fault.
 pub(crate) fn failed_checkpoint(
     rank: u32,
-    (signal, is_handled): (job::Signal, bool),
+    signal: job::Signal,
     status: ExitStatus,
     stderr: &[u8],
 ) -> Option<String> {
-    if !is_handled && status.signal() == Some(signal.number()) {
-        // It names no rank, so that all nodes' messages are the same one.
-        return Some(format!(
-            "SIG{signal} killed a worker that has no handler for it, so that worker saved no checkpoint before it was stopped"
-        ));
-    }
     let Failure { cause, blame } =
         examine(&Death { status, stderr, out_of_memory: false, listened_on: None })?;
     // Many scripts leave their handler by the signal itself, or with a status or an exception that only means "stopped".

@@ -1,6 +1,5 @@
 //! This node's workers, from their start until nothing is left of them.
 
-use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
@@ -47,8 +46,6 @@ struct WorkerProcess {
     kill_at: Option<Instant>,
     /// The signal that has asked it for a checkpoint, until it is known how that went.
     checkpoint: Option<job::Signal>,
-    /// It, or a process below it, had a handler for that.
-    has_handler: bool,
     signal: job::Signal,
     /// Orphans that have had that signal.
     warned: HashSet<i32>,
@@ -188,14 +185,13 @@ impl Workers {
     pub fn stop(&mut self, Stop { ranks, grace, checkpoint, is_finished }: Stop) {
         let now = Instant::now();
         self.prestart.withdraw(&ranks);
-        let table = OnceCell::new();
         for rank in &ranks {
             let Some(worker) = self.workers.get_mut(rank) else { continue };
             if let (true, None, Some(pid), false) =
                 (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
             {
                 (worker.signal, worker.checkpoint) = (checkpoint.unwrap_or_default(), checkpoint);
-                worker.has_handler = checkpoint.is_some_and(|signal| has_handler(pid, signal, &table));
+                checkpoint.into_iter().for_each(|signal| warn_if_unhandled(&self.node, pid, signal));
                 terminate(pid, worker.signal);
             }
             worker.checkpoint.take_if(|_| grace.is_zero());
@@ -248,7 +244,7 @@ impl Workers {
             self.has_orphans |= processes::group_exists(pid);
             if let Some(signal) = worker.checkpoint.take_if(|_| !self.has_orphans || status.code().is_some())
             {
-                let (to_leader, signal) = (self.node.to_leader.clone(), (signal, worker.has_handler));
+                let to_leader = self.node.to_leader.clone();
                 self.node.log_forwarder.queue(move |pipes| {
                     let message = postmortem::failed_checkpoint(rank, signal, status, &pipes.drain(rank));
                     message.into_iter().for_each(|message| to_leader.send(AgentMessage::Warning { message }));
@@ -334,6 +330,9 @@ impl Workers {
             } else if !worker.alive {
                 for orphan in next_to_warn(&family) {
                     if worker.warned.insert(orphan) {
+                        // Later ones are the helpers of a program that has exited.
+                        let signal = worker.checkpoint.filter(|_| worker.warned.len() == 1);
+                        signal.into_iter().for_each(|signal| warn_if_unhandled(&self.node, orphan, signal));
                         terminate(orphan, worker.signal);
                     }
                 }
@@ -388,11 +387,19 @@ fn next_to_warn(family: &[&Stat]) -> Vec<i32> {
     orphans.into_iter().filter(|orphan| pipe(*orphan, 0).is_none_or(|input| !fed.contains(&input))).collect()
 }
 
-/// A process that has gone already is given the benefit of the doubt.
-fn has_handler(pid: i32, signal: job::Signal, table: &OnceCell<Table>) -> bool {
-    let catches = |process: &Stat| (process.sigcatch >> (signal.number() - 1)) & 1 == 1;
-    processes::stat(pid)
-        .is_none_or(|main| main.state == 'Z' || processes::family_of(main, table).iter().any(catches))
+/// Call before the signal for a checkpoint is sent. A shell, or what it pipes into, has no state to save.
+fn warn_if_unhandled(node: &Node, pid: i32, signal: job::Signal) {
+    let Some(process) = processes::stat(pid).filter(|process| process.state != 'Z') else { return };
+    let is_fatal = ((process.sigcatch | process.sigignore) >> (signal.number() - 1)) & 1 == 0;
+    let is_main = process.session == pid;
+    let is_program = if is_main { !process.comm.ends_with("sh") } else { process.comm.starts_with("python") };
+    if is_fatal && is_program {
+        // It names no rank, so that all nodes' messages are the same one.
+        let message = format!(
+            "SIG{signal} killed a worker that has no handler for it, so that worker saved no checkpoint before it was stopped"
+        );
+        node.to_leader.send(AgentMessage::Warning { message });
+    }
 }
 
 /// A stopped process would not act on the signal.

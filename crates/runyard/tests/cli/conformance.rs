@@ -35,6 +35,7 @@ macro_rules! suite {
             the_end_of_an_allocation_uses_no_restart,
             logs_are_kept_byte_for_byte,
             metrics_reach_the_record_and_not_the_logs,
+            steps_tell_what_a_restart_has_cost,
             resource_use_reaches_top_and_the_report,
             a_detached_run_is_found_again_and_cancelled,
             ctrl_c_cancels_with_grace,
@@ -190,6 +191,16 @@ print(*(env[name] for name in "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE RUNYARD_RAN
         self.sandbox.run(&["cancel", "--force", &id]).expect(0);
 
         self.start(&["-j", "2x2", "--hang-timeout", "5s", "stuck.py"]).finish().expect(124).says(odd);
+        self.expect_nothing_left();
+    }
+
+    pub fn steps_tell_what_a_restart_has_cost(&self) {
+        let script = "first=$((RUNYARD_ATTEMPT * 3 + 1)); for step in $(seq $first 5); do echo step $step; done; [ $first = 4 ]";
+        self.sandbox.write("train.sh", script);
+        let flags = ["--restarts", "1", "--metric", r"step=step (\d+)", "sh", "train.sh"];
+        self.start(&flags).finish().expect(0).says("attempt 1 went back from step 5 to step 3");
+        let report = self.sandbox.run(&["report", "last", "--json"]).expect(0).json();
+        assert_eq!((&report["step"], &report["redone_steps"]), (&json!(5), &json!(2)), "{report}");
         self.expect_nothing_left();
     }
 

@@ -20,7 +20,7 @@ from _runyard_pauses import watch_pauses
 from _runyard_waits import Waits
 
 # An optimizer gives way to another that has made this many steps since its own last one.
-IDLE_STEPS = 1_000
+IDLE_STEPS = 20
 UNKNOWN = -1
 
 
@@ -68,12 +68,14 @@ class Probe:
         self.torch = torch
         self.file, self.slots = at.attach(path)
         self.has_loaded_weights = self.is_hooked = False
+        self.newest_loaded = 0.0
         self.loaded_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.forget()
 
     def forget(self) -> None:
         """A fork holds neither the lock nor the thread."""
         self.optimizer: Callable[[], Any] = lambda: None
+        self.other: Callable[[], Any] = lambda: None
         self.trainer: Callable[[], Any] = lambda: None
         self.waits: Waits | None = None
         self.is_owner = self.is_in_step = False
@@ -88,7 +90,14 @@ class Probe:
         os.register_at_fork(after_in_child=self.forget)
         _before_first_call(torch.optim.Optimizer, "__init__", self.on_optimizer)
         _before_first_call(torch.nn.Module, "load_state_dict", self.on_weights)
-        _before_first_call(torch.serialization, "_open_file_like", self.on_weights)
+        open_file = torch.serialization._open_file_like
+
+        def note_and_open(source: Any, mode: str) -> Any:
+            if "r" in mode:
+                self.on_file(source)
+            return open_file(source, mode)
+
+        torch.serialization._open_file_like = note_and_open
         if torch.distributed.is_available():
             _before_first_call(
                 torch.distributed.distributed_c10d, "_update_default_pg", self.on_group
@@ -105,6 +114,13 @@ class Probe:
 
     def on_group(self, *_: object) -> None:
         _runyard_collectives.serve(self.torch._C._distributed_c10d)
+
+    def on_file(self, source: Any) -> None:
+        """What `torch.load` reads may be this run's checkpoint, unless it is older than the run."""
+        self.has_loaded_weights, written = True, time.time()
+        with contextlib.suppress(Exception):
+            written = os.stat(source.fileno() if hasattr(source, "fileno") else source).st_mtime
+        self.newest_loaded = max(self.newest_loaded, written)
 
     def on_weights(self, *_: object) -> None:
         self.has_loaded_weights = True
@@ -153,8 +169,7 @@ class Probe:
     def before(self, optimizer: Any) -> None:
         current = self.optimizer()
         if optimizer is not current:
-            self.others += 1
-            if current is not None and self.others < IDLE_STEPS:
+            if current is not None and not self.has_given_way(optimizer):
                 return
             try:
                 self.follow(optimizer)
@@ -165,6 +180,14 @@ class Probe:
         self.is_in_step, self.others = True, 0
         if self.waits:
             self.waits.on_update()
+
+    def has_given_way(self, other: Any) -> bool:
+        """There may be an optimizer for each parameter, so the steps of one other are counted."""
+        self.slots[at.OTHER_STEPS] += 1
+        if not self.others or self.other() is None:
+            self.other = weakref.ref(other)
+        self.others += other is self.other()
+        return self.others > IDLE_STEPS
 
     def follow(self, optimizer: Any) -> None:
         """Makes it the one whose steps count, unless another process of the worker has one."""
@@ -183,10 +206,13 @@ class Probe:
         if not slots[at.COUNT]:
             slots[at.BASE], slots[at.HAS_TRAINER] = base, trainer is not None
             slots[at.HAS_LOADED_WEIGHTS] = self.has_loaded_weights or "safetensors" in sys.modules
+            slots[at.NEWEST_LOADED] = self.newest_loaded
             if base == 0:
                 self.wait_for_copies()
         elif base != slots[at.STEP]:
             slots[at.HAS_BEGUN_AGAIN] = 1
+            if trainer is None and not self.loaded_counts.get(optimizer):
+                base = int(slots[at.STEP]) + self.others - bool(self.others)
         self.step, self.optimizer = max(base, 0), weakref.ref(optimizer)
         distributed = self.torch.distributed
         if distributed.is_available() and distributed.is_initialized():

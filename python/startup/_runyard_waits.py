@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +17,7 @@ PEERS, DATA = 0, 1
 class Waits:
     def __init__(self, torch: Any) -> None:
         self.seconds = [0.0, 0.0]
-        self.is_timing = False
+        self.is_timing, self.thread = False, get_ident()
         self.gradient_time = self.waited_before = 0.0
         self.is_compiling: Callable[[], bool] = torch._dynamo.is_compiling
         self.time(torch._C._distributed_c10d.Work, "wait", PEERS)
@@ -30,7 +31,7 @@ class Waits:
 
         @functools.wraps(original)
         def timed(*arguments: Any, **named: Any) -> Any:
-            if self.is_compiling() or self.is_timing:
+            if self.is_compiling() or self.is_timing or get_ident() != self.thread:
                 return original(*arguments, **named)
             began, self.is_timing = perf_counter(), True
             try:

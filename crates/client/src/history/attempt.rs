@@ -7,6 +7,9 @@ use serde::Serialize;
 use super::phases::{Phase, Stretch, flatten};
 use super::steps::AttemptSteps;
 
+/// How long a step may take to reach the record, early in an attempt.
+const UNWRITTEN_SECONDS: f64 = 3.0;
+
 /// One start of a role's workers, or of those of them that also ended together.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
@@ -56,7 +59,11 @@ impl Attempt {
                 Some(_) if self.silent.is_some() => add(Phase::Silent, steps.ended, stopped),
                 Some(_) => add(Phase::Other, steps.ended, stopped),
                 // Its latest steps are not written down yet.
-                None => add(Phase::Productive, steps.ended, stopped),
+                None => {
+                    let unwritten = steps.ended + UNWRITTEN_SECONDS.max((stopped - self.started) / 100.0);
+                    add(Phase::Productive, steps.ended, unwritten.min(stopped));
+                    add(Phase::Other, unwritten, stopped);
+                }
             }
             return flatten(&stretches);
         }

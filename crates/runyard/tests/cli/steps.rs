@@ -112,12 +112,15 @@ for step in range(30):
     model(torch.ones(2)).sum().backward()
     update() if step < 10 else compiled()
     second.step()
+for step in range(30):
+    second.step()
 pickle.loads(pickle.dumps([torch.load, torch.save, model, second]))
 print(len(graphs), "graphs")
 "#;
     sandbox.write("train.py", script);
     assert_eq!(sandbox.run(&["run", "train.py"]).expect(0).stdout, "2 graphs\n");
-    assert_eq!(sandbox.status("last")["step"], 30);
+    // The second takes over when the first has stopped, with the two steps that it made after the first's last.
+    assert_eq!(sandbox.status("last")["step"], 62);
 }
 
 #[test]

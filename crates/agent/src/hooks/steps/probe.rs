@@ -30,6 +30,10 @@ pub(super) enum Slot {
     Moves,
     IsDebugged,
     IsDistributed,
+    /// Those of the other optimizers.
+    OtherSteps,
+    /// When the newest file that `torch.load` has read before the first step was written.
+    NewestLoaded,
     Recent,
 }
 

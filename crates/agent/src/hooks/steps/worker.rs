@@ -1,7 +1,7 @@
 //! One worker's steps, and what it does between them.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use runyard_core::steps::{Mark, Series};
@@ -86,7 +86,12 @@ impl WorkerWatch {
         }
         let beat = self.heartbeat.as_ref().and_then(|file| file.metadata().ok()?.modified().ok());
         let report = self.reported.latest().map(|(_, arrival)| arrival);
-        let signs = (self.probe.get(Slot::Count), self.probe.get(Slot::Moves), report, beat);
+        let signs = (
+            self.probe.get(Slot::Count) + self.probe.get(Slot::OtherSteps),
+            self.probe.get(Slot::Moves),
+            report,
+            beat,
+        );
         if signs.0 != self.signs.0 {
             // The wall clock may have been set, so it only says when in the gap that was.
             let age = Timestamp::now().duration_since(self.probe.time(Slot::LastTime)).unsigned_abs();
@@ -131,7 +136,10 @@ impl WorkerWatch {
 
     /// The age of its last step, and whether its steps come often enough for the hang time-out to go by them alone.
     pub fn last_step(&self) -> Option<(Duration, bool)> {
-        let last = self.last_count.max(self.reported.latest().map(|(_, arrival)| arrival))?;
+        // What is reported at step 0 may come before a long compilation.
+        let report =
+            self.reported.latest().filter(|(report, _)| report.step > 0 || self.reported.interval.is_some());
+        let last = self.last_count.max(report.map(|(_, arrival)| arrival))?;
         let is_frequent = self
             .reported
             .longest_gap()
@@ -151,8 +159,11 @@ impl WorkerWatch {
         let is_from_nothing = match self.evidence {
             _ if base < 0.0 || self.reports_from_the_start() == Some(false) => false,
             Evidence::None => false,
+            Evidence::Unread { .. } if self.probe.is(Slot::HasTrainer) => true,
             Evidence::Unread { has_checkpoints } => {
-                has_checkpoints || self.probe.is(Slot::HasTrainer) || !self.probe.is(Slot::HasLoadedWeights)
+                let loaded = UNIX_EPOCH + self.probe.time(Slot::NewestLoaded).as_duration().unsigned_abs();
+                let are_old = self.monitor.earlier.is_some_and(|earlier| loaded < earlier.since);
+                (has_checkpoints && are_old) || !self.probe.is(Slot::HasLoadedWeights)
             }
         };
         (base > 0.0 || self.monitor.earlier.is_none() || is_from_nothing).then_some(base.max(0.0) as u64)

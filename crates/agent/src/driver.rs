@@ -18,10 +18,12 @@ use runyard_gang::timing::Timing;
 use runyard_gang::{
     Action, Connection, DialError, Disconnect, Discovery, DispatcherCommand, Gang, Input, Replacement, Route,
 };
+use runyard_host::Environment;
 use runyard_host::gpus::Gpus;
 use runyard_host::ports::{self, Reservation};
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_proto::control::{AgentMessage, LeaderMessage, NodeCommand, NodeFacts, ProgressAges, Urgency};
+use runyard_webhook::{Notifier, NotifyingStore};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -44,6 +46,8 @@ use crate::{Access, Config};
 
 /// How long last messages may take to leave.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a notice to the webhook may keep an agent that gives up its node.
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The least time between two signs of life to the watchdog.
 const PULSE: Duration = Duration::from_millis(500);
 
@@ -55,6 +59,7 @@ enum DriverMessage {
     Dialled(Result<(Route, Box<ControlLink>), DialError>),
     FromLeader(Connection, Result<LeaderMessage, Disconnect>),
     StoreTrouble(io::Error),
+    WebhookTrouble(String),
     Sampled(Usage),
     /// A child has ended, or something else has happened that workers may wait for.
     Wake,
@@ -68,6 +73,7 @@ struct Driver {
     inputs: QueueSender<Input>,
     secret: Secret,
     store_client: Option<StoreClient>,
+    notifier: Option<Notifier>,
     workers: Workers,
     tasks_dir: Option<PathBuf>,
     dispatcher: Option<Dispatcher>,
@@ -111,10 +117,17 @@ pub(crate) async fn drive(
         message = driver.next(&mut queue).await;
     };
     processes::kill_descendants(kill_timeout);
-    let Driver { workers, leader, members, carriers, .. } = driver;
+    let Driver { workers, leader, members, carriers, notifier, .. } = driver;
     drop((leader, members));
     if tokio::time::timeout(FLUSH_TIMEOUT, carriers.join_all()).await.is_err() {
         tracing::debug!("leaving before the last messages were sent");
+    }
+    notifier.inspect(|notifier| notifier.finish(NOTICE_TIMEOUT));
+    // The loop is over, so the leader can no longer write these down.
+    while let Ok(message) = queue.try_recv() {
+        if let DriverMessage::WebhookTrouble(warning) = message {
+            workers.node.log_forwarder.queue(|pipes| pipes.sink.event(&EventKind::warning(warning).now()));
+        }
     }
     workers.node.log_forwarder.finish();
     Ok(code)
@@ -151,9 +164,16 @@ impl Driver {
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
+        let mut notifier = None;
         let (discovery, store_client) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
-            Access::Store { store, plan, launch, listen } => {
+            Access::Store { mut store, plan, launch, listen } => {
+                if let Some(webhook) = config.webhook {
+                    let warnings = messages.with(DriverMessage::WebhookTrouble);
+                    let warn = move |warning| warnings.send(warning);
+                    let own = notifier.insert(Notifier::new(webhook, &plan, &Environment::current(), warn));
+                    store = Box::new(NotifyingStore::new(store, own.clone()));
+                }
                 let (listener, addresses) = network::listen(&listen)?;
                 let (members, callers) =
                     (messages.with(DriverMessage::Accepted), messages.with(DriverMessage::Called));
@@ -189,6 +209,7 @@ impl Driver {
             clock,
             secret: config.secret,
             store_client,
+            notifier,
             workers: Workers::new(node, supplier.unwrap_or_default(), sampler),
             tasks_dir: config.tasks_dir,
             dispatcher: None,
@@ -258,6 +279,7 @@ impl Driver {
             DriverMessage::StoreTrouble(error) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.warn(&error));
             }
+            DriverMessage::WebhookTrouble(message) => Input::Local(AgentMessage::Warning { message }),
             DriverMessage::Sampled(usage) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.usage(&usage));
             }
@@ -307,7 +329,12 @@ impl Driver {
                     self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(command))
                 }
 
-                Action::Event(kind) => self.record(kind),
+                Action::Event(kind) => {
+                    if let (Some(notifier), Some(state)) = (&self.notifier, self.gang.state()) {
+                        notifier.tell_event(&kind, state);
+                    }
+                    self.record(kind)
+                }
                 Action::Exit { code, error } => {
                     if let Some(error) = error {
                         let message = format!("the agent on {} {error}", runyard_host::host_name());

@@ -22,7 +22,7 @@ use std::io;
 use std::sync::Arc;
 
 use runyard_core::Plan;
-use runyard_core::job::Env;
+use runyard_core::job::{Env, Webhook};
 use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
@@ -46,6 +46,8 @@ pub enum Access {
 pub struct Config {
     pub access: Access,
     pub secret: Secret,
+    /// What this agent tells of restarts, stalls and the end, while it leads.
+    pub webhook: Option<Webhook>,
     /// Where output and events go, with a name for this agent's files that is new to it.
     pub record: Option<(Record, String)>,
     /// Where they go without a record. With neither, the agent's stdout gets a transcript.
@@ -74,6 +76,7 @@ impl Config {
         Self {
             access,
             secret,
+            webhook: None,
             record: None,
             streams: None,
             number: None,

@@ -31,6 +31,7 @@ use std::sync::Arc;
 
 use runyard_backend::{Intent, Quiet, Reporter, Result};
 use runyard_backends::Registry;
+use runyard_core::job::Webhook;
 use runyard_core::state::Store;
 use runyard_core::{Invalid, runtime};
 use runyard_host::Environment;
@@ -48,6 +49,8 @@ pub use self::sweep::{Code, Goal, PointStatus, Sweep, SweepDryRun, SweepOptions,
 #[derive(Clone)]
 pub struct Client {
     environment: Environment,
+    /// From the variable, which is taken out of `environment` so that no node inherits it.
+    webhook: Option<Webhook>,
     home: Home,
     site: Arc<LoadedSite>,
     registry: Registry,
@@ -69,7 +72,7 @@ impl Client {
     /// A client with no site, and this process's variables and folder.
     pub fn new(home: Home, registry: Registry) -> Self {
         let (environment, site, runtimes, binary) = Default::default();
-        Self { environment, home, site, registry, runtimes, binary, reporter: Arc::new(Quiet) }
+        Self { environment, webhook: None, home, site, registry, runtimes, binary, reporter: Arc::new(Quiet) }
             .with_environment(Environment::current())
     }
 
@@ -93,7 +96,9 @@ impl Client {
 
     /// The variables and the folder that jobs are submitted with. The home and the site stay as they are.
     pub fn with_environment(self, environment: Environment) -> Self {
-        Self { registry: self.registry.with_environment(environment.clone()), environment, ..self }
+        let webhook = environment.non_empty(Webhook::VARIABLE).map(Webhook::new);
+        let environment = environment.without(Webhook::VARIABLE);
+        Self { registry: self.registry.with_environment(environment.clone()), environment, webhook, ..self }
     }
 
     /// The runyard binary to start as the agent. Default: `runyard` on PATH.

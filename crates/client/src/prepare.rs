@@ -8,13 +8,13 @@ use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::{Binary, Snapshot, snapshot};
 use runyard_backend::{Backend, Capabilities, Description, Images, Result};
 use runyard_backends::BackendEntry;
-use runyard_core::job::Options;
+use runyard_core::job::{Options, Webhook};
 use runyard_core::plan::Placement;
 use runyard_core::runtime::Runtimes;
 use runyard_core::site::PathMap;
 use runyard_core::{Invalid, Job, Plan};
 use runyard_host::Environment;
-use runyard_record::Home;
+use runyard_record::{Home, Record};
 
 use crate::{Client, Submission, code};
 
@@ -163,6 +163,9 @@ impl Client {
 
         let mut plan = Plan::of_applied(job, to.runtimes, &self.site.site, id, placement)?;
         plan.options = to.options.clone();
+        if plan.webhook.is_none() {
+            plan.webhook = self.default_webhook()?;
+        }
         for mount in &mut plan.mounts {
             mount.source =
                 here.join(&mount.source).components().collect::<PathBuf>().to_string_lossy().into_owned();
@@ -171,6 +174,21 @@ impl Client {
         check_secrets(&plan, &self.environment)?;
         self.warn_of_overridden_variables(&plan);
         Ok(plan)
+    }
+
+    pub(super) fn default_webhook(&self) -> Result<Option<Webhook>> {
+        self.webhook.iter().try_for_each(|webhook| webhook.check(Webhook::VARIABLE))?;
+        Ok(self.webhook.clone())
+    }
+
+    /// A run that is resumed keeps its webhook, and takes the variable's if it has none.
+    pub(super) fn add_default_webhook(&self, record: &Record) -> Result<()> {
+        match self.default_webhook()? {
+            Some(webhook) if record.is_own() && record.webhook()?.is_none() => {
+                Ok(record.write_webhook(&webhook)?)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn use_snapshot(&self, mut plan: Plan, job: &Job, prepared: &Prepared) -> Result<Plan> {

@@ -188,6 +188,9 @@ impl RunView {
             _ => close(&mut self.state),
         }
         self.gone = self.state.launch == launch;
+        if intent == Intent::Reconcile {
+            runyard_webhook::tell_untold_end(&self.launched.record, launch, None, &self.launched.environment);
+        }
     }
 }
 

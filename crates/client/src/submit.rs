@@ -183,6 +183,7 @@ impl Run {
             return Err(invalid.help("run those commands again").into());
         }
         check_secrets(&plan, &environment)?;
+        client.add_default_webhook(&record)?;
         client.warn_without_journal(&plan, backend.as_ref());
         let binary = client.agent_binary(&mut plan, capabilities)?;
         let manifest = if new_code { snapshot::manifest(&record)? } else { None };

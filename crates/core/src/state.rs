@@ -39,6 +39,9 @@ pub struct State {
     pub progress: Progress,
     /// Set when every worker has gone.
     pub ended: Option<Timestamp>,
+    /// Someone has seen to telling the run's webhook of the end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub notified: bool,
 }
 
 /// Who leads, and where to reach it.

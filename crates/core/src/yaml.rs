@@ -22,7 +22,7 @@ const MISPLACED: [(&[&str], &str); 4] = [
     (&["backend"], "a job names no backend; choose one with -b or RUNYARD_BACKEND"),
     (&["cluster", "site"], "a job names no cluster; choose one with --cluster or RUNYARD_CLUSTER"),
     (
-        &["restarts", "time", "grace", "secrets", "mounts", "options", "setup", "runtimes"],
+        &["restarts", "time", "grace", "secrets", "mounts", "options", "setup", "runtimes", "notify"],
         "it is for the whole job; move it out of the role",
     ),
 ];
@@ -190,7 +190,8 @@ impl Source {
         let end = offsets
             .nth((location.span().len() as usize).saturating_sub(1))
             .map_or(line_end, |end| end.min(line_end));
-        let snippet = Snippet::source(&self.text)
+        let text = crate::job::Webhook::hide_in(&self.text);
+        let snippet = Snippet::source(&text)
             .line_start(self.first_line)
             .path(&self.name)
             .annotation(AnnotationKind::Primary.span(start..end));

@@ -110,6 +110,11 @@ impl Gang {
         self.actions.pop_front()
     }
 
+    /// The run's state, while this agent leads. It may be ahead of the store's.
+    pub fn state(&self) -> Option<&runyard_core::state::State> {
+        self.leader.as_ref().map(Leader::state)
+    }
+
     pub fn timing(&self) -> timing::Timing {
         self.member.timing
     }

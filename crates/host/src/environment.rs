@@ -33,6 +33,13 @@ impl Environment {
         Self { variables: Arc::new(std::env::vars_os().collect()), folder }
     }
 
+    pub fn without(mut self, name: &str) -> Self {
+        if self.var_os(name).is_some() {
+            Arc::make_mut(&mut self.variables).remove(OsStr::new(name));
+        }
+        self
+    }
+
     pub fn var_os(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str)
     }

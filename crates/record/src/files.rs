@@ -11,6 +11,7 @@ use std::path::Path;
 
 use fs_err::os::unix::fs::FileExt;
 use nix::sys::statfs;
+use runyard_core::job::Webhook;
 use runyard_core::secret::Secret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -94,6 +95,14 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 
 pub fn read_secret(path: &Path) -> io::Result<Secret> {
     Secret::new(&fs_err::read_to_string(path)?).map_err(with_path(path))
+}
+
+/// None if there is no such file.
+pub fn read_webhook(path: &Path) -> io::Result<Option<Webhook>> {
+    match fs_err::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        bytes => Ok(Some(Webhook::new(String::from_utf8_lossy(&bytes?)))),
+    }
 }
 
 /// At most `most` bytes before the place that `end` makes of the file's length, and where they start.

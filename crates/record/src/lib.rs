@@ -28,6 +28,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use runyard_core::job::Webhook;
 use runyard_core::secret::Secret;
 use runyard_core::{Invalid, Plan};
 use serde::Deserialize;
@@ -36,8 +37,8 @@ pub use self::access::{create_own_dir, create_shared_dir};
 pub use self::appender::{Appended, Appender, Budget, Syncer};
 use self::files::{Wait, parse};
 pub use self::files::{
-    is_damage, open_log, read_end, read_json, read_secret, remove_tree, replace, replace_json, sync,
-    with_path,
+    is_damage, open_log, read_end, read_json, read_secret, read_webhook, remove_tree, replace, replace_json,
+    sync, with_path,
 };
 pub use self::gaps::Gap;
 pub use self::header::{FORMAT, Header, Launch};
@@ -144,6 +145,7 @@ impl Record {
 
     fn write_plan_with(&self, plan: &Plan, wait: Wait) -> io::Result<()> {
         self.link_workspace(&plan.placement)?;
+        plan.webhook.iter().try_for_each(|webhook| self.write_webhook(webhook))?;
         let mode = access::mode_for(&serde_json::to_value(plan)?);
         files::replace_with(&self.plan_file(), &serde_json::to_vec_pretty(plan)?, mode, wait)
     }
@@ -155,6 +157,14 @@ impl Record {
 
     pub fn secret(&self) -> io::Result<Secret> {
         read_secret(&self.secret_file())
+    }
+
+    pub fn webhook(&self) -> io::Result<Option<Webhook>> {
+        if *self == Self::default() { Ok(None) } else { read_webhook(&self.webhook_file()) }
+    }
+
+    pub fn write_webhook(&self, webhook: &Webhook) -> io::Result<()> {
+        files::replace_with(&self.webhook_file(), webhook.expose().as_bytes(), 0o600, sync)
     }
 
     /// Replaces a secret that is damaged. Call it while the run has no agents.

@@ -61,6 +61,10 @@ impl Record {
         self.dir.join("secret")
     }
 
+    pub(crate) fn webhook_file(&self) -> PathBuf {
+        self.dir.join("notify")
+    }
+
     pub(crate) fn stdin_file(&self, launch: u32) -> PathBuf {
         self.dir.join(format!("stdin.{launch}"))
     }

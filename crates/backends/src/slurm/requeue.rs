@@ -19,6 +19,7 @@ use runyard_core::state::{self, Outcome, State, Store, Wait};
 use runyard_core::streams::Streams;
 use runyard_host::Environment;
 use runyard_record::Record;
+use runyard_webhook::{Notifier, tell_untold_end};
 
 use super::client::{self, CommandError};
 use super::options::SlurmOptions;
@@ -27,6 +28,8 @@ use super::{observe, submit};
 
 /// An srun waits for a dead node until Slurm notices, minutes later. So the record is looked at as well.
 const LOOK: Duration = Duration::from_secs(3);
+/// How long the webhook has to take the notice of a restart, once the job is requeued.
+const NOTICE_TIME: Duration = Duration::from_secs(2);
 
 enum Notification {
     StepsEnded(u8),
@@ -62,6 +65,7 @@ struct Requeue {
     environment: Environment,
     record: Record,
     plan: Plan,
+    notifier: Option<Notifier>,
     launch: u32,
     job: String,
     /// As the record had it when this allocation began.
@@ -83,7 +87,9 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
     });
     let job = environment.var("SLURM_JOB_ID").unwrap_or_default().to_owned();
     let requeues = record.store().load()?.state.progress.requeues;
-    let requeue = Requeue { plan: record.plan()?, environment, record, launch, job, requeues };
+    let (plan, warn) = (record.plan()?, |warning| tracing::warn!("{warning}"));
+    let notifier = record.webhook()?.map(|webhook| Notifier::new(webhook, &plan, &environment, warn));
+    let requeue = Requeue { plan, notifier, environment, record, launch, job, requeues };
 
     let (mut has_requeued, mut is_done) = (false, false);
     let status = loop {
@@ -110,6 +116,8 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
         }
     };
     requeue.conclude(has_requeued)?;
+    requeue.notifier.iter().for_each(|notifier| notifier.finish(NOTICE_TIME));
+    tell_untold_end(&requeue.record, launch, None, &requeue.environment);
     Ok(requeue.state()?.outcome().map_or(status, Outcome::exit_code))
 }
 
@@ -161,10 +169,15 @@ impl Requeue {
         if state.ended.is_some() {
             return Ok(());
         }
-        let decision =
-            self.decide(&state, if has_requeued { Some(SlurmJobState::Requeued) } else { self.ask() });
+        let standing = if has_requeued { Some(SlurmJobState::Requeued) } else { self.ask() };
+        let decision = self.decide(&state, standing);
         let cause = match (&state.progress.waiting, &decision) {
-            (_, Decision::Nothing) => return Ok(()),
+            (_, Decision::Nothing) => {
+                // The client that would write the end may not come for days.
+                let lost = Outcome::Lost(Cause::new(CauseKind::NodeLost, "every agent has gone"));
+                tell_untold_end(&self.record, self.launch, standing.and(Some(lost)), &self.environment);
+                return Ok(());
+            }
             (_, Decision::End(outcome)) => return self.change(|state| state.close(outcome.clone())),
             (_, Decision::Restart) => self.spend_restart()?,
             (Some(wait), _) => wait.cause.clone(),
@@ -196,9 +209,12 @@ impl Requeue {
     fn spend_restart(&self) -> Result<Cause> {
         self.change(|state| state.progress.restarts += 1)?;
         let cause = Cause::new(CauseKind::NodeLost, "every agent has gone");
-        let (scope, restart, of) = (RestartScope::Job, self.state()?.progress.restarts, self.plan.restarts);
+        let state = self.state()?;
+        let (scope, restart, of) = (RestartScope::Job, state.progress.restarts, self.plan.restarts);
+        let event = EventKind::Restarting { cause: cause.clone(), scope, restart, of };
+        self.notifier.iter().for_each(|notifier| notifier.tell_event(&event, &state));
         let mut streams = self.record.streams(&Record::journal_name(self.launch, 0));
-        streams.event(&EventKind::Restarting { cause: cause.clone(), scope, restart, of }.now())?;
+        streams.event(&event.now())?;
         Ok(cause)
     }
 

@@ -208,6 +208,7 @@ impl Client {
         launch().unwrap_or_else(|error| {
             let cause = Cause::new(CauseKind::Start, format!("it could not be started: {error}"));
             end_unstarted(&record, *number, &Outcome::Failed(cause));
+            runyard_webhook::tell_untold_end(&record, *number, None, &self.environment);
             None
         })
     }

@@ -27,6 +27,7 @@ impl Sweep {
             }
         }
         plans.iter().try_for_each(|(_, plan, _)| check_secrets(plan, &client.environment))?;
+        plans.iter().try_for_each(|(_, _, record)| client.add_default_webhook(record))?;
         let Some((_, first, _)) = plans.first_mut() else {
             let advice = if self.members.iter().any(|member| member.view.is_none()) {
                 "repeat the `runyard sweep` command to submit the points that have no run"

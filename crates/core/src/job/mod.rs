@@ -12,6 +12,7 @@ mod resources;
 mod shape;
 mod signal;
 mod stage;
+mod webhook;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -28,6 +29,7 @@ pub use self::resources::Resources;
 pub use self::shape::{Nodes, Procs, RestartScope, Shape};
 pub use self::signal::Signal;
 pub use self::stage::{Boost, ItemRange, Stage};
+pub use self::webhook::Webhook;
 use crate::runtime::Definition;
 use crate::units::Span;
 
@@ -122,6 +124,9 @@ pub struct Job {
     pub final_statuses: Vec<Status>,
     /// Runs on each node before each attempt. A node where it fails is left out.
     pub health: Option<Command>,
+    /// A webhook that gets JSON when the run ends, restarts or stalls. It is kept as a secret. Default: RUNYARD_NOTIFY.
+    #[serde(skip_serializing)]
+    pub notify: Option<Webhook>,
     /// For `runyard sweep`: the values to try for each `{NAME}` in commands and variables.
     #[serde(skip_serializing_if = "Grid::is_empty")]
     #[schemars(with = "IndexMap<String, Vec<command::Word>>")]

@@ -51,6 +51,9 @@ pub struct Plan {
     pub keeps_files: bool,
     /// Names only.
     pub secrets: Vec<String>,
+    /// A record keeps it in a private file, so a plan that was read has none.
+    #[serde(skip)]
+    pub webhook: Option<crate::job::Webhook>,
     pub mounts: Vec<Mount>,
     /// The backend's options, checked and with their defaults.
     pub options: Options,
@@ -226,6 +229,7 @@ impl Plan {
             exclude: job.exclude.clone(),
             keeps_files: job.output_dir != Some(OutputDir::None),
             secrets: job.secrets.clone(),
+            webhook: job.notify.clone(),
             mounts: job.mounts.clone(),
             options: Options::new(),
             setup: setup.collect::<Result<_, _>>()?,

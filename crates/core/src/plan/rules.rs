@@ -27,6 +27,7 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
             .help("leave it out to run without a limit")
             .at("time"));
     }
+    job.notify.iter().try_for_each(|url| url.check("`notify`")).map_err(|invalid| invalid.at("notify"))?;
     secrets(&job.secrets).map_err(|invalid| invalid.at("secrets"))?;
     setup(&job.setup).map_err(|invalid| invalid.at("setup"))?;
     if let Some(name) = job.secrets.iter().find(|name| {

@@ -115,6 +115,10 @@ impl Leader {
             && now.clock < self.cache.renewed.max(backed.unwrap_or_default()) + self.timing.authority
     }
 
+    pub fn state(&self) -> &runyard_core::state::State {
+        self.cache.state()
+    }
+
     pub fn connections(&self) -> impl Iterator<Item = Connection> {
         self.membership.connections()
     }

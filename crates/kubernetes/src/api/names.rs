@@ -36,6 +36,7 @@ pub const POD_VARIABLE: &str = "RUNYARD_POD";
 
 pub const PLAN_KEY: &str = "plan.json";
 pub const SECRET_KEY: &str = "secret";
+pub const WEBHOOK_KEY: &str = "notify";
 
 pub fn output_dir(run_id: &str) -> String {
     format!("{CLAIM_DIR}/{run_id}")

@@ -9,7 +9,10 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use runyard_backend::Result;
 use runyard_core::Plan;
-use runyard_core::state::{self, Outcome};
+use runyard_core::cause::Cause;
+use runyard_core::state::{self, Outcome, Store};
+use runyard_host::Environment;
+use runyard_webhook::{Notifier, NotifyingStore};
 
 use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
 use super::work::WorkFolder;
@@ -62,7 +65,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
                 }
                 Err(error) => {
                     let cause = loss(pod, &format!("are lost, so the run cannot go on from them ({error})"));
-                    state::update(&mut store.clone(), |state| state.close(Outcome::Failed(cause.clone())))?;
+                    fail(store, plan, cause)?;
                     break;
                 }
             }
@@ -87,4 +90,14 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
         }
     }
     Ok(())
+}
+
+fn fail(store: &ClusterStore, plan: &Plan, cause: Cause) -> Result<()> {
+    let mut store: Box<dyn Store> = Box::new(store.clone());
+    if let Some(webhook) = pod::webhook()? {
+        let warn = |warning| tracing::warn!("{warning}");
+        store =
+            Box::new(NotifyingStore::new(store, Notifier::new(webhook, plan, &Environment::current(), warn)));
+    }
+    Ok(state::update(store.as_mut(), |state| state.close(Outcome::Failed(cause.clone()))).map(drop)?)
 }

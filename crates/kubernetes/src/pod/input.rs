@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use runyard_core::Plan;
+use runyard_core::job::Webhook;
 use runyard_core::secret::Secret;
 use runyard_record::read_json;
 
@@ -16,6 +17,10 @@ pub(crate) fn plan() -> io::Result<Plan> {
 pub(crate) fn secret() -> io::Result<Secret> {
     let path = Path::new(names::INPUT_DIR).join(names::SECRET_KEY);
     runyard_record::read_secret(&path)
+}
+
+pub(crate) fn webhook() -> io::Result<Option<Webhook>> {
+    runyard_record::read_webhook(&Path::new(names::INPUT_DIR).join(names::WEBHOOK_KEY))
 }
 
 pub(crate) fn name() -> String {

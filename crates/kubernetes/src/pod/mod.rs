@@ -17,6 +17,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use runyard_backend::{Error, Result, Urgency};
 use runyard_core::Plan;
+use runyard_core::job::Webhook;
 use runyard_core::secret::Secret;
 use runyard_core::state::{State, Store};
 use runyard_core::streams::Streams;
@@ -24,7 +25,7 @@ use runyard_core::transcript::Transcript;
 use runyard_record::with_path;
 use serde_json::json;
 
-pub(crate) use self::input::{name, plan, secret};
+pub(crate) use self::input::{name, plan, secret, webhook};
 use self::whole_lines::WholeLines;
 use crate::api::cluster::{self, Cluster, ask, block_on};
 use crate::api::names::{self, NodeSlot};
@@ -42,6 +43,7 @@ const RIGHTS_TIME: Duration = Duration::from_secs(15);
 pub struct AgentInput {
     pub plan: Plan,
     pub secret: Secret,
+    pub webhook: Option<Webhook>,
     pub store: Box<dyn Store>,
     pub streams: Box<dyn Streams + Send>,
     pub env: Vec<(String, String)>,
@@ -98,7 +100,18 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, PodCleanup)> {
         work,
     };
     let streams = Box::new(WholeLines::new(Transcript(log), keeps_usage)?);
-    Ok((AgentInput { plan, secret, store: Box::new(store), streams, env: identity, tasks_dir }, departure))
+    Ok((
+        AgentInput {
+            plan,
+            secret,
+            webhook: webhook()?,
+            store: Box::new(store),
+            streams,
+            env: identity,
+            tasks_dir,
+        },
+        departure,
+    ))
 }
 
 /// An agent waits for a store that fails, but an account that has no right to it would wait for ever.

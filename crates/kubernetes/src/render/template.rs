@@ -126,13 +126,18 @@ pub fn node(
     Ok(pod)
 }
 
+/// The keys of the run's Secret that are files in its pods.
+pub fn secret_files(request: &Request<'_>) -> impl Iterator<Item = &'static str> + use<> {
+    let has_webhook = request.plan.webhook.is_some() || matches!(request.record.webhook(), Ok(Some(_)));
+    [names::SECRET_KEY].into_iter().chain(has_webhook.then_some(names::WEBHOOK_KEY))
+}
+
 /// The sources of a volume with the plan, the run's secret and these bundles.
 pub fn inputs<'a>(request: &Request<'_>, bundles: impl IntoIterator<Item = &'a Bundle>) -> Vec<Value> {
     let name = names::launch(&request.plan.run_id, request.launch.number);
-    let own = [
-        json!({"secret": {"name": names::plan(&name)}}),
-        json!({"secret": {"name": name, "items": [{"key": names::SECRET_KEY, "path": names::SECRET_KEY}]}}),
-    ];
+    let items: Value = secret_files(request).map(|key| json!({"key": key, "path": key})).collect();
+    let own =
+        [json!({"secret": {"name": names::plan(&name)}}), json!({"secret": {"name": name, "items": items}})];
     own.into_iter().chain(bundles.into_iter().flat_map(pieces)).collect()
 }
 

@@ -94,6 +94,9 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
 fn with_values(secret: &Value, request: &Request<'_>) -> Result<Value> {
     let mut secret = secret.clone();
     secret["stringData"][names::SECRET_KEY] = request.record.secret()?.expose().into();
+    if let Some(webhook) = request.record.webhook()? {
+        secret["stringData"][names::WEBHOOK_KEY] = webhook.expose().into();
+    }
     for (number, name) in request.plan.secrets.iter().enumerate() {
         let unset =
             || Invalid::new(format!("the secret {name} is not set")).help(format!("export {name} first"));

@@ -1,7 +1,7 @@
 //! The options that say how a run is kept alive.
 
 use runyard_core::Job;
-use runyard_core::job::{Command, HangTimeout, Signal, Spares, Status};
+use runyard_core::job::{Command, HangTimeout, Signal, Spares, Status, Webhook};
 use runyard_core::units::Span;
 
 #[derive(clap::Args)]
@@ -45,6 +45,10 @@ pub(super) struct RecoveryArgs {
     /// A shell line for each node to run before each attempt. A node where it fails is left out
     #[arg(long, value_name = "LINE", help_heading = "Recovery")]
     health: Option<String>,
+
+    /// POST JSON to this webhook when the run ends, restarts or stalls [default: RUNYARD_NOTIFY]
+    #[arg(long, value_name = "URL", help_heading = "Recovery")]
+    notify: Option<String>,
 }
 
 fn metric(typed: &str) -> Result<(String, String), String> {
@@ -64,6 +68,7 @@ impl RecoveryArgs {
         job.no_probe |= self.no_probe;
         job.allocation_time = self.allocation_time.or(job.allocation_time);
         job.signal = self.signal.or(job.signal);
+        job.notify = self.notify.clone().map(Webhook::new).or(job.notify.take());
         job.health = self.health.clone().map(Command::Shell).or(job.health.take());
         if !self.preload.is_empty() {
             job.preload.clone_from(&self.preload);
@@ -82,6 +87,7 @@ impl RecoveryArgs {
             "final_statuses" => !self.final_statuses.is_empty(),
             "metrics" => !self.metrics.is_empty(),
             "preload" => !self.preload.is_empty(),
+            "notify" => self.notify.is_some(),
             "health" => self.health.is_some(),
             _ => false,
         }

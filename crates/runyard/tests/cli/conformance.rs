@@ -50,6 +50,7 @@ macro_rules! suite {
             stages_of_tasks_spread_over_nodes_and_a_resume_runs_what_failed,
             a_lone_worker_reads_stdin,
             secrets_are_never_written_down,
+            a_webhook_is_told_and_its_url_is_kept_secret,
             the_diagnostic_log_tells_all_but_secrets,
             the_python_package_is_carried_to_the_node,
             the_site_reaches_a_node_that_has_no_team_file

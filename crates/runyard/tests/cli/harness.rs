@@ -126,6 +126,9 @@ impl Sandbox {
         let mut command = Command::new(program);
         for name in [
             "RUNYARD_BACKEND",
+            "RUNYARD_NOTIFY",
+            "HTTP_PROXY",
+            "http_proxy",
             "CUDA_VISIBLE_DEVICES",
             "HIP_VISIBLE_DEVICES",
             "ROCR_VISIBLE_DEVICES",

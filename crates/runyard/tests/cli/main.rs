@@ -21,6 +21,7 @@ mod kubernetes_recovery;
 mod limits;
 mod metrics;
 mod networks;
+mod notify;
 mod placeholders;
 mod plain_reads;
 mod plugins;

@@ -58,7 +58,9 @@ impl Manifests {
 
         let mut state = object("v1", "ConfigMap", &name, json!({"data": store::data(&State::default())?}));
         state["metadata"]["labels"][names::PART] = "state".into();
-        let keys = (0..plan.secrets.len()).map(template::secret_key).chain([names::SECRET_KEY.to_owned()]);
+        let keys = (0..plan.secrets.len())
+            .map(template::secret_key)
+            .chain(template::secret_files(request).map(String::from));
         let hidden: Value = keys.map(|key| (key, HIDDEN)).collect();
         let secret = object("v1", "Secret", &name, json!({"immutable": true, "stringData": hidden}));
 

@@ -131,6 +131,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
             (config.streams, config.tasks_dir, config.replacement) =
                 (Some(pod.streams), pod.tasks_dir, Replacement::PerNode);
             config.env.extend(pod.env);
+            config.webhook = pod.webhook;
             config
         }
         None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
@@ -178,6 +179,7 @@ impl Args {
         );
         config.record = Some((record.clone(), Record::journal_name(self.launch, number.unwrap_or(0))));
         config.tasks_dir = Some(record.tasks_dir());
+        config.webhook = record.webhook()?;
         Ok(config)
     }
 

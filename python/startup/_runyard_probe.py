@@ -67,7 +67,7 @@ class Probe:
     def __init__(self, torch: Any, path: str) -> None:
         self.torch = torch
         self.file, self.slots = at.attach(path)
-        self.has_loaded_weights = self.is_hooked = False
+        self.has_loaded_weights = self.has_empty_step = self.is_hooked = False
         self.newest_loaded = 0.0
         self.loaded_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.forget()
@@ -195,6 +195,7 @@ class Probe:
             return
         # Distributed checkpoints make a step that changes nothing, to have a state to load into.
         if any(frame.f_code.co_name == "_init_optim_state" for frame in _frames()):
+            self.has_empty_step = True
             return
         slots, self.trainer = self.slots, _trainers_counter()
         trainer = self.trainer()
@@ -204,10 +205,11 @@ class Probe:
             self.is_owner = True
             watch_pauses(slots)
         if not slots[at.COUNT]:
-            slots[at.BASE], slots[at.HAS_TRAINER] = base, trainer is not None
+            slots[at.BASE] = 0 if base == 1 and self.has_empty_step else base
+            slots[at.HAS_TRAINER] = trainer is not None
             slots[at.HAS_LOADED_WEIGHTS] = self.has_loaded_weights or "safetensors" in sys.modules
             slots[at.NEWEST_LOADED] = self.newest_loaded
-            if base == 0:
+            if not slots[at.BASE]:
                 self.wait_for_copies()
         elif base != slots[at.STEP]:
             slots[at.HAS_BEGUN_AGAIN] = 1

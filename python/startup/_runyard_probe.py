@@ -65,7 +65,7 @@ def _trainers_counter() -> Callable[[], Any]:
 
 class Probe:
     def __init__(self, torch: Any, path: str) -> None:
-        self.torch = torch
+        self.torch, self.path = torch, path
         self.file, self.slots = at.attach(path)
         self.has_loaded_weights = self.has_empty_step = self.is_hooked = False
         self.newest_loaded = 0.0
@@ -102,15 +102,23 @@ class Probe:
             _before_first_call(
                 torch.distributed.distributed_c10d, "_update_default_pg", self.on_group
             )
-        if self.slots[at.HOLD]:
-            check = torch.serialization._check_save_filelike
+        check = torch.serialization._check_save_filelike
 
-            def check_and_hold(target: Any) -> None:
-                if isinstance(target, (str, os.PathLike)) and os.path.exists(target):
+        def note_and_check(target: Any) -> None:
+            path = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", 0)
+            if isinstance(path, (str, os.PathLike)):
+                self.on_save(path)
+                if os.path.exists(path):
                     self.wait_for_copies()
-                check(target)
+            check(target)
 
-            torch.serialization._check_save_filelike = check_and_hold
+        torch.serialization._check_save_filelike = note_and_check
+
+    def on_save(self, path: Any) -> None:
+        """A later attempt's agent looks there for checkpoints."""
+        with contextlib.suppress(OSError, ValueError), open(self.path + ".saved", "wb") as file:
+            file.write(os.fsencode(os.path.abspath(path)) + b"\0")
+        self.slots[at.SAVES] += 1
 
     def on_group(self, *_: object) -> None:
         _runyard_collectives.serve(self.torch._C._distributed_c10d)
@@ -209,6 +217,10 @@ class Probe:
             slots[at.HAS_TRAINER] = trainer is not None
             slots[at.HAS_LOADED_WEIGHTS] = self.has_loaded_weights or "safetensors" in sys.modules
             slots[at.NEWEST_LOADED] = self.newest_loaded
+            # Lightning writes its checkpoints through fsspec.
+            folder = getattr(getattr(trainer, "checkpoint_callback", None), "dirpath", None)
+            if folder:
+                self.on_save(os.path.join(folder, "last.ckpt"))
             if not slots[at.BASE]:
                 self.wait_for_copies()
         elif base != slots[at.STEP]:

@@ -20,19 +20,31 @@ pub(crate) struct Written {
     pub bytes: u64,
 }
 
-/// Where a program may save: in the output folder, the working folder, and a folder that its command or variables name.
+/// Where a program may save: in the output folder, the working folder, a folder that its command or
+/// variables name, and one where it has saved before.
 pub(crate) fn places(start: &Start) -> Vec<PathBuf> {
     let words = start.command.words();
     let values = words.iter().skip(1).chain(start.env.values()).filter_map(|word| word.rsplit('=').next());
     let named = values.filter(|value| value.len() > 1).map(|value| Path::new(&start.work_dir).join(value));
-    [&start.monitor.output_dir, &start.work_dir].map(PathBuf::from).into_iter().chain(named).collect()
+    let known = start.monitor.earlier.iter().flat_map(|earlier| &earlier.folders).map(PathBuf::from);
+    [&start.monitor.output_dir, &start.work_dir]
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(named)
+        .chain(known)
+        .collect()
 }
 
-/// Those of `places` that are folders, each once and with no link in its path.
+/// Those of `places` that are folders, with no link in their paths, unless a walk of an earlier one reaches them.
 pub(crate) fn roots(places: &[PathBuf]) -> Vec<PathBuf> {
     let mut roots = Vec::new();
     for place in places.iter().filter_map(|place| place.canonicalize().ok()) {
-        roots.extend((place.is_dir() && !roots.contains(&place)).then_some(place));
+        let is_covered = roots.iter().any(|root| {
+            place
+                .strip_prefix(root)
+                .is_ok_and(|inner| !inner.iter().any(|name| name.as_encoded_bytes().starts_with(b".")))
+        });
+        roots.extend((place.is_dir() && !is_covered).then_some(place));
     }
     roots
 }

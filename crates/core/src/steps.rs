@@ -136,6 +136,8 @@ pub struct StepProgress {
     pub previous: Option<Mark>,
     /// When the role was first started. Files that are older are none of its checkpoints.
     pub since: Timestamp,
+    /// The last few folders where it has saved.
+    pub folders: Vec<String>,
     /// The first step in its metrics, with which an attempt that begins from nothing begins again.
     pub first_reported: Option<u64>,
     /// The last attempt that ended because its allocation did.

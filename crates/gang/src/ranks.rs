@@ -187,6 +187,7 @@ impl Ranks {
         };
         let earlier = progress.steps.as_ref().filter(|steps| steps.role == role.name);
         start.monitor.earlier = earlier.map(|steps| EarlierAttempts {
+            folders: steps.folders.clone(),
             since: UNIX_EPOCH + steps.since.as_duration().unsigned_abs(),
             were_counted: steps.latest.counted.is_some(),
             first_reported: steps.first_reported,

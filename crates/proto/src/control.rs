@@ -165,6 +165,8 @@ pub enum Startup {
 pub struct WorkerSteps {
     pub mark: Mark,
     pub first_reported: Option<u64>,
+    /// Where it has saved last.
+    pub folder: Option<String>,
     /// Since it last made a step or was seen to work.
     pub quiet_for: Duration,
     pub pause: Pause,
@@ -337,8 +339,10 @@ pub struct Monitor {
     pub earlier: Option<EarlierAttempts>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EarlierAttempts {
+    /// Where they have saved.
+    pub folders: Vec<String>,
     pub since: SystemTime,
     /// The probe has seen their steps.
     pub were_counted: bool,

@@ -17,6 +17,9 @@ const AGE_PER_MARK: u32 = 100;
 const SHORTEST_GAP: Duration = Duration::from_millis(1_500);
 /// Judging looks at every rank, so a large gang's reports are judged together.
 const JUDGING_GAP: Duration = Duration::from_millis(100);
+/// The state must fit the space that is set aside for it.
+const FOLDERS_KEPT: usize = 4;
+const FOLDER_BYTES: usize = 512;
 const FRUITLESS_ALLOCATIONS: u32 = 3;
 
 #[derive(Debug, Default)]
@@ -61,7 +64,7 @@ impl Roles {
     fn note_steps(
         &mut self,
         cx: &mut WorkContext<'_>,
-        WorkerSteps { mark, first_reported, pause, .. }: &WorkerSteps,
+        WorkerSteps { mark, first_reported, folder, pause, .. }: &WorkerSteps,
     ) {
         let role = self.ranks.role_of(mark.rank);
         let name = self.plan.roles[role].name.clone();
@@ -82,6 +85,12 @@ impl Roles {
         let earlier = std::mem::replace(&mut steps.latest, mark.clone());
         self.steps.is_unmarked |= earlier != *mark;
         steps.first_reported = steps.first_reported.or(*first_reported);
+        if let Some(folder) =
+            folder.as_ref().filter(|it| !steps.folders.contains(it) && it.len() <= FOLDER_BYTES)
+        {
+            steps.folders.insert(0, folder.clone());
+            steps.folders.truncate(FOLDERS_KEPT);
+        }
         if earlier.attempt != mark.attempt && earlier.rank == mark.rank {
             (steps.previous, self.steps.next_mark) = (Some(earlier), Duration::ZERO);
         }

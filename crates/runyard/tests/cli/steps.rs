@@ -17,19 +17,19 @@ attempt, plans = int(os.environ["RUNYARD_ATTEMPT"]), sys.argv[1:]
 model = torch.nn.Linear(2, 1)
 optimizer, start = torch.optim.Adam(model.parameters()), 0
 if plans[attempt] != "fresh":
-    saved = torch.load("out/ckpt.pt")
+    saved = torch.load("../out/ckpt.pt")
     model.load_state_dict(saved["model"])
     start = 40
 if plans[attempt] == "whole":
     optimizer.load_state_dict(saved["optimizer"])
-os.makedirs("out", exist_ok=True)
+os.makedirs("../out", exist_ok=True)
 for step in range(start + 1, 61):
     for _ in range(2):
         model(torch.ones(2)).sum().backward()
     optimizer.step()
     if step == 40:
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "by": attempt}, "out/ckpt.pt")
-        os.system(f"cp out/ckpt.pt copy{attempt}")
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "by": attempt}, "../out/ckpt.pt")
+        os.system(f"cp ../out/ckpt.pt copy{attempt}")
 if attempt + 1 < len(plans):
     os.kill(os.getpid(), 9)
 "#;
@@ -71,8 +71,8 @@ fn a_restart_costs_the_steps_since_adams_and_one_from_nothing_keeps_the_checkpoi
     assert!(report["productive_share"].as_f64() > Some(0.0) && report["step_seconds"].as_f64() > Some(0.0));
     let preserved = Path::new(report["output_dir"].as_str().unwrap()).join("preserved");
     let bytes = |path: PathBuf| fs::read(sandbox.dir.join(path)).unwrap();
-    assert_eq!(bytes(preserved.join("before-attempt-2/out/ckpt.pt")), bytes("copy0".into()));
-    assert_eq!(bytes("out/ckpt.pt".into()), bytes("copy2".into()));
+    assert_eq!(bytes(preserved.join("before-attempt-2/ckpt.pt")), bytes("copy0".into()));
+    assert_eq!(bytes("../out/ckpt.pt".into()), bytes("copy2".into()));
     assert_eq!(fs::read_dir(preserved).unwrap().count(), 1);
 }
 

@@ -38,7 +38,7 @@ impl Hook for Steps {
     /// The node of a role's first rank watches its checkpoints, which must begin before a worker can open one.
     fn admit(&mut self, node: &Node, StartOrder { start, .. }: &mut StartOrder) -> bool {
         let first = start.own_workers().iter().find(|worker| worker.listens_on.is_some());
-        let Some((first, earlier)) = first.zip(start.monitor.earlier) else { return true };
+        let Some((first, earlier)) = first.zip(start.monitor.earlier.as_ref()) else { return true };
         self.earlier.take_if(|known| known.attempt != first.attempt);
         self.earlier
             .get_or_insert_with(|| Earlier::look(node, start, first.attempt, earlier.since))

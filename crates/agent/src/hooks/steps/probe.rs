@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use nix::fcntl::{FcntlArg, fcntl};
+use runyard_core::checkpoints;
 use runyard_proto::control::StepShare;
 
 #[derive(Clone, Copy)]
@@ -34,6 +35,8 @@ pub(super) enum Slot {
     OtherSteps,
     /// When the newest file that `torch.load` has read before the first step was written.
     NewestLoaded,
+    /// Grows when the file beside the probe's names another checkpoint.
+    Saves,
     Recent,
 }
 
@@ -46,13 +49,15 @@ pub(super) struct Probe {
     path: Option<PathBuf>,
     file: Option<File>,
     slots: [f64; SLOTS],
+    /// Where it has saved last.
+    pub folder: Option<String>,
 }
 
 impl Probe {
     pub fn new(path: Option<PathBuf>) -> Self {
         // A health command, or a start that clashed over a port, had the same path.
         path.iter().for_each(|path| _ = std::fs::remove_file(path));
-        Self { path, file: None, slots: [0.0; SLOTS] }
+        Self { path, file: None, slots: [0.0; SLOTS], folder: None }
     }
 
     pub fn hold(&mut self, is_held: bool) -> io::Result<()> {
@@ -69,10 +74,19 @@ impl Probe {
             self.file =
                 self.path.as_ref().and_then(|path| File::options().read(true).write(true).open(path).ok());
         }
-        let mut bytes = [0; SLOTS * 8];
+        let (mut bytes, saves) = ([0; SLOTS * 8], self.get(Slot::Saves));
         if self.file.as_ref().is_some_and(|file| file.read_at(&mut bytes, 0).is_ok()) {
             self.slots = std::array::from_fn(|slot| f64::from_ne_bytes(bytes.as_chunks().0[slot]));
         }
+        if self.get(Slot::Saves) != saves {
+            self.folder = self.read_folder().or(self.folder.take());
+        }
+    }
+
+    fn read_folder(&self) -> Option<String> {
+        let saved = std::fs::read_to_string(self.path.as_ref()?.with_added_extension("saved")).ok()?;
+        let file = Path::new(saved.strip_suffix('\0')?);
+        Some(checkpoints::whole(file).parent()?.to_str()?.to_owned())
     }
 
     pub fn get(&self, slot: Slot) -> f64 {

@@ -73,7 +73,7 @@ impl WorkerWatch {
 
     /// Whether it is past loading a checkpoint. A program may report its settings at step 0 before that.
     pub fn has_begun(&self) -> bool {
-        let waits_for_count = self.monitor.earlier.is_some_and(|earlier| earlier.were_counted);
+        let waits_for_count = self.monitor.earlier.as_ref().is_some_and(|earlier| earlier.were_counted);
         self.probe.is(Slot::Count) || (self.reported.first.is_some() && !waits_for_count)
     }
 
@@ -150,7 +150,7 @@ impl WorkerWatch {
 
     /// Whether the first step in its metrics is the one with which the run began.
     pub fn reports_from_the_start(&self) -> Option<bool> {
-        Some(self.reported.first?.step <= self.monitor.earlier?.first_reported?)
+        Some(self.reported.first?.step <= self.monitor.earlier.as_ref()?.first_reported?)
     }
 
     /// A count of zero proves nothing by itself: a resume from weights alone has one too.
@@ -162,7 +162,7 @@ impl WorkerWatch {
             Evidence::Unread { .. } if self.probe.is(Slot::HasTrainer) => true,
             Evidence::Unread { has_checkpoints } => {
                 let loaded = UNIX_EPOCH + self.probe.time(Slot::NewestLoaded).as_duration().unsigned_abs();
-                let are_old = self.monitor.earlier.is_some_and(|earlier| loaded < earlier.since);
+                let are_old = self.monitor.earlier.as_ref().is_some_and(|earlier| loaded < earlier.since);
                 (has_checkpoints && are_old) || !self.probe.is(Slot::HasLoadedWeights)
             }
         };
@@ -174,7 +174,8 @@ impl WorkerWatch {
         if self.reports_from_the_start() == Some(true) {
             return (self.evidence != Evidence::None).then_some(0);
         }
-        let of_the_run = self.monitor.earlier.and_then(|earlier| earlier.first_reported).unwrap_or(first);
+        let of_the_run =
+            self.monitor.earlier.as_ref().and_then(|earlier| earlier.first_reported).unwrap_or(first);
         let done = if of_the_run <= 1 { 1 } else { of_the_run.min(self.reported.interval?) };
         Some(first.saturating_sub(done))
     }
@@ -208,6 +209,7 @@ impl WorkerWatch {
         self.has_steps().then(|| WorkerSteps {
             mark: Mark { rank: self.rank, attempt: self.attempt, counted, reported },
             first_reported: self.reported.first.map(|first| first.step),
+            folder: self.probe.folder.clone(),
             quiet_for: self.quiet_for,
             pause: self.pause,
             share: self.probe.share(),

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
-use crate::harness::{Running, Sandbox, eventually, repository, require};
+use crate::harness::{RUNYARD, Running, Sandbox, eventually, repository, require};
 use crate::sweeps::{column, most_at_once};
 
 const NAMESPACE: &str = "runyard-test";
@@ -87,15 +87,27 @@ fn objects_of(selector: &str) -> String {
     )
 }
 
-/// With no claim, so files come to this machine.
+/// An image that has this build, and the option that sends only a small program to start it.
+fn image_with_agent() -> [String; 2] {
+    let script = repository().join("testbed/kubernetes.sh");
+    let output = Command::new(script).args(["agent", RUNYARD]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let output = String::from_utf8(output.stdout).unwrap();
+    let (image, starter) = output.trim().split_once('\n').unwrap();
+    [image.to_owned(), format!("agent={starter}")]
+}
+
+/// With no claim, so files come to this machine. Sending each pod a debug build would be most of a test's CPU time.
 fn by_default() -> Target {
     static KUBECONFIG: OnceLock<String> = OnceLock::new();
+    static AGENT: OnceLock<[String; 2]> = OnceLock::new();
     require("RUNYARD_TEST_KUBECONFIG");
     let mut sandbox = Sandbox::new();
     let path = sandbox.dir.with_file_name("kubeconfig");
     std::fs::write(&path, KUBECONFIG.get_or_init(kubeconfig)).unwrap();
     sandbox.set("KUBECONFIG", path.to_str().unwrap());
-    let flags = ["-b", "kubernetes", "--image", IMAGE].map(String::from).into();
+    let [image, agent] = AGENT.get_or_init(image_with_agent);
+    let flags = ["-b", "kubernetes", "--image", image, "-o", agent].map(String::from).into();
     Target { sandbox, flags, separate_hosts: true, takes_snapshot: true, leftovers }
 }
 
@@ -113,8 +125,24 @@ pub fn target() -> Target {
 
 suite!(target, ignore = "needs Kubernetes");
 
+/// As a user's runs are started, with the whole agent sent to each pod.
+mod with_the_agent_sent {
+    fn target() -> super::Target {
+        super::with_image(super::target(), super::IMAGE)
+    }
+
+    super::suite!(
+        target,
+        ignore = "needs Kubernetes",
+        ranks_meet_across_nodes,
+        resume_keeps_the_output_and_the_code,
+        a_cancelled_sweep_starts_no_more_points
+    );
+}
+
+/// The image has no agent, so the whole of it is sent.
 fn with_image(mut target: Target, image: &str) -> Target {
-    target.flags[3] = image.to_owned();
+    target.flags.splice(3..6, [image.to_owned()]);
     target
 }
 
@@ -199,7 +227,7 @@ fn a_refusal_is_in_the_clusters_words_and_leaves_nothing() {
 #[test]
 #[ignore = "needs Kubernetes"]
 fn a_pod_has_what_was_asked_for_and_deleting_the_job_removes_all() {
-    let target = without_claim();
+    let target = with_image(without_claim(), IMAGE);
     target.sandbox.write("unique", &format!("{:?}", target.sandbox.dir));
     let flags = [
         &["--cpus", "0.2", "--memory", "512M", "--gpus", "1", "--restarts", "1", "-d"][..],
@@ -390,7 +418,7 @@ fn an_image_with_no_shell_or_libc_runs_with_a_helper_image() {
 #[test]
 #[ignore = "needs Kubernetes"]
 fn an_image_with_no_gzip_takes_the_agent_uncompressed() {
-    let mut target = target();
+    let mut target = with_image(target(), IMAGE);
     let hide_gzip = "pod_patch={spec: {volumes: [{name: empty, configMap: {name: kube-root-ca.crt}}], \
         containers: [{name: main, volumeMounts: [{name: empty, subPath: ca.crt, mountPath: /bin/gzip}]}]}}";
     target.flags.extend(["-o", hide_gzip].map(String::from));

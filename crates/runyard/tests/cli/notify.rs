@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::conformance::Target;
 use crate::harness::{Running, Sandbox, eventually, processes_with, repository};
+use crate::slurm::{job_of, slurm};
 
 /// Prints each request's JSON, and answers as its path says. It is also a proxy, and answers for every host itself.
 const SERVER: &str = r#"
@@ -181,6 +182,23 @@ fn a_new_leader_goes_on_telling_and_a_client_tells_of_a_lost_run() {
     eventually("the loss", || (sandbox.status(&id)["state"] == "lost").then_some(()));
     sandbox.run(&["wait", &id]).expect(125);
     assert_eq!(webhook.events(2), ["restart running", "end lost"]);
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn on_slurm_an_end_by_scancel_is_told_once_also_after_a_requeue() {
+    let target = crate::slurm::target();
+    let webhook = Webhook::beside(&target.sandbox, "slurm");
+    let rest = ["-d", "--notify", &webhook.url(""), "sh", "-c", "echo ready; exec sleep 1000"];
+    let id = target.start(&rest).finish().id();
+    target.sandbox.wait_for_log(&id, "ready", 1);
+    let job = job_of(&target, &id);
+    slurm("scontrol", &["requeue", &job]);
+    target.sandbox.wait_for_log(&id, "ready", 2);
+    slurm("scancel", &[&job]);
+    assert_eq!(webhook.events(1), ["end cancelled"]);
+    target.sandbox.run(&["wait", &id]).expect(130);
+    assert_eq!(webhook.events(1), ["end cancelled"]);
 }
 
 #[test]

@@ -95,6 +95,8 @@ pub(super) fn variables(plan: &Plan, reach: Reach, environment: &Environment) ->
     let all = environment.text_vars().map(|(name, value)| (name.to_owned(), value.to_owned()));
     let mut variables = Variables {
         inherited: all.filter(|(name, _)| is_inherited(name) && !is_incidental(name)).collect(),
+        python_path: (environment.var_os("PYTHONPATH").filter(|_| is_inherited(&"PYTHONPATH".to_owned())))
+            .map_or_else(Vec::new, |list| std::env::split_paths(list).collect()),
         commands: commands(plan),
     };
     // Setup lines choose their own.

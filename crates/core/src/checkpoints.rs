@@ -21,7 +21,7 @@ fn is_of_a_series(path: &Path) -> bool {
 }
 
 /// Whether it lies below a folder such as `out` or `saved_models`.
-fn is_output(path: &Path) -> bool {
+pub fn is_output(path: &Path) -> bool {
     let folders = path.parent().unwrap_or(Path::new("")).to_string_lossy().to_lowercase();
     folders.split('/').any(|name| {
         name.split(|c: char| !c.is_alphabetic()).next().is_some_and(|word| OUTPUTS.contains(&word))
@@ -71,6 +71,20 @@ pub fn is_foreign_training_state(path: &Path) -> bool {
         path.parent().and_then(Path::file_name).is_some_and(|folder| series(folder.as_ref()) != folder);
     let is_named_so = is_training_state(name) && (has_ending(name, &WEIGHTS) || is_of_a_series(name));
     !is_installed && (is_named_so || (is_numbered && is_checkpoint(&Path::new("checkpoint").join(name))))
+}
+
+/// A model under any of the usual names, such as `adapter_model.safetensors`. It may be pretrained, so only to write it
+/// says anything, and not in a cache, where it may have been downloaded.
+pub fn is_saved_model(path: &Path) -> bool {
+    let name = Path::new(path.file_name().unwrap_or_default());
+    let stem = name.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_cached = path
+        .iter()
+        .map(|part| part.to_string_lossy().to_lowercase())
+        .any(|part| part.starts_with('.') || part.contains("cache") || part.ends_with("-packages"));
+    let is_named_so =
+        stem.split(|c: char| !c.is_alphabetic()).any(|word| STEMS.contains(&word) || word == "final");
+    is_checkpoint(name) && name.extension().is_some_and(|kind| kind != "json") && is_named_so && !is_cached
 }
 
 /// What a training leaves for others to use, such as `best.pt`, as against what it would go on from itself.

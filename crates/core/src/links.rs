@@ -62,6 +62,9 @@ pub struct Point {
     pub named: BTreeSet<PathBuf>,
     /// The checkpoints that the user has chosen to start from.
     pub chosen: BTreeSet<PathBuf>,
+    /// The folders outside the project from which the user's own code is imported.
+    #[serde(default)]
+    pub libraries: BTreeSet<PathBuf>,
     /// Says which point has written each checkpoint that all of them can reach. None for a single run, which
     /// is only kept from the checkpoints that git ignores.
     pub owners: Option<PathBuf>,

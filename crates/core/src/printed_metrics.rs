@@ -62,7 +62,10 @@ impl Extractor {
 }
 
 fn number(text: &str) -> Value {
-    let text = text.trim().trim_matches(['\'', '"']).trim_end_matches([',', ';', ':', '.', '%']);
+    // As in `tensor(0.25)`.
+    let text =
+        text.rsplit('(').next().unwrap_or(text).trim().trim_end_matches([',', ';', ':', '.', '%', ')', '}']);
+    let text = text.trim_matches(['\'', '"']);
     // `1,500` may be a decimal too, but `12,500,000` and `1_500` cannot.
     let has_thousands = text.matches(',').count() > 1;
     let text = text.replace(|c| c == '_' || (c == ',' && has_thousands), "");
@@ -98,6 +101,7 @@ mod tests {
     fn a_value_is_read_whole_or_marked() {
         assert_eq!(found(r"loss (\S+)", "iter 3: loss \x1b[1m4.25\x1b[0m, time 3ms"), json!(4.25));
         assert_eq!(found(r"lr ([\d.]+)", "lr 1.5e-05 and"), json!(1.5e-5));
+        assert_eq!(found(r"loss (\S+)", "loss tensor(0.25, grad_fn=<Mean>)"), json!(0.25));
         assert_eq!(found(r"(\d+)", "12epochs"), json!(12));
         assert_eq!(found(r"'loss': (\S+)", "{'loss': nan, 'a': 1}"), json!("NaN"));
         assert_eq!(found(r"of (\S+)", "of 12,500,000"), json!(12_500_000));

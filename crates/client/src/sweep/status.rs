@@ -180,9 +180,9 @@ impl SweepStatus {
         let mut unreadable = self.points.iter().filter(is_unreadable).flat_map(|point| &point.run);
         if let Some(Status { id, .. }) = unreadable.find(|run| run.state == RunState::Succeeded) {
             return Err(Invalid::new(format!(
-                "{id} logged its last `{metric}` in a line that is not JSON or is too long, so the best point is not known"
+                "{id} gave its last `{metric}` as no number, or in a line that is not JSON or is too long, so the best point is not known"
             ))
-            .help("write metrics with runyard.log() or json.dumps, in lines of up to 1 MiB")
+            .help("have the group of --metric match the number alone, or log with runyard.log() or json.dumps in lines of up to 1 MiB")
             .into());
         }
         let score = |point: &PointStatus| {

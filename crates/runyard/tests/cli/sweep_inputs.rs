@@ -340,6 +340,54 @@ fn points_may_take_turns_with_a_checkpoint_that_each_removes() {
 }
 
 #[test]
+fn points_do_not_save_their_models_to_one_path() {
+    for name in ["model.safetensors", "final_model.pt", "pytorch_model.bin", "model.joblib"] {
+        let sandbox = Sandbox::new();
+        let job = format!(
+            r#"--grid x=1,2 sh -c 'cat "$0/{name}"; echo {{x}} >"$0/new" && mv "$0/new" "$0/{name}"' "$(realpath ..)""#
+        );
+        sweep(&sandbox, &job).expect(1).says("another point has written");
+        assert_eq!(sandbox.read(&format!("../{name}")), "1\n");
+    }
+}
+
+#[test]
+fn a_new_file_in_an_ignored_folder_of_data_is_an_edit() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".gitignore", "shards\n");
+    sandbox.write("go.sh", "cat shards/*");
+    sandbox.write("shards/a", "1");
+    sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(0);
+    sweep(&sandbox, "--grid x=1 sh go.sh {x}").expect(0).says("1 already succeeded");
+    sandbox.write("shards/b", "5");
+    sweep(&sandbox, "--grid x=1,2 sh go.sh {x}").expect(2).says("shards/b");
+}
+
+#[test]
+fn an_edit_of_code_outside_the_project_ends_later_points_and_is_refused() {
+    for edited in ["lib/mine.py", "settings/a.yaml"] {
+        let mut sandbox = Sandbox::new();
+        let module = sandbox.write("../lib/mine.py", "").canonicalize().unwrap();
+        sandbox.write("../settings/a.yaml", "");
+        sandbox.set("PYTHONPATH", module.parent().unwrap().to_str().unwrap());
+        let script = "import mine, os, sys, time\nopen(sys.argv[1]).read()\nprint('ready')\n\
+            while not os.path.exists(os.path.dirname(mine.__file__) + '/go'): time.sleep(0.05)";
+        sandbox.write("train.py", script);
+        let job = r#"--grid x=1,2 train.py "$(realpath ../settings/a.yaml)" {x}"#;
+        sweep(&sandbox, &format!("--detach {job}")).expect(0);
+        let first = sandbox.status("last")["points"][0]["id"].as_str().unwrap().to_owned();
+        sandbox.wait_for_log(&first, "ready", 1);
+        sandbox.write(&format!("../{edited}"), "# edited");
+        sandbox.write("../lib/go", "");
+        sandbox
+            .run(&["wait", "last"])
+            .expect(1)
+            .says(&format!("{edited} has changed since the sweep was submitted"));
+        sweep(&sandbox, job).expect(2).says(edited);
+    }
+}
+
+#[test]
 fn a_folder_outside_is_compared_unless_points_write_there() {
     let sandbox = Sandbox::new();
     ["../corpus/part", "../store/notes"].iter().for_each(|file| drop(sandbox.write(file, "1")));

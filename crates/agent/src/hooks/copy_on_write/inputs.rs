@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use runyard_core::links;
-use runyard_core::paths::normal;
+use runyard_core::paths::{has_ending, normal};
 
 use super::calls::PathIntent;
 use super::detach::Detacher;
@@ -19,17 +19,20 @@ pub(super) fn time(seconds: i64, nanoseconds: i64) -> Timestamp {
     Timestamp::new(seconds, nanoseconds as i32).unwrap_or_default()
 }
 
+/// The module that Python has compiled to `path`, or else `path` itself.
+pub(super) fn source_of(path: &Path) -> PathBuf {
+    let module = path.file_name().and_then(|name| name.to_str()?.split('.').next());
+    match path.parent().zip(module).filter(|_| has_ending(path, &["pyc"])) {
+        Some((cache, module)) => cache.with_file_name(format!("{module}.py")),
+        None => path.to_owned(),
+    }
+}
+
 /// The project's own file at that path, if the snapshot has a copy and the project's has been edited since.
 fn edited_code(detacher: &Detacher, path: &Path) -> Option<PathBuf> {
-    let source = match path.extension()?.to_str()? {
-        "pyc" => {
-            let module = path.file_name()?.to_str()?.split('.').next()?;
-            path.parent()?.with_file_name(format!("{module}.py"))
-        }
-        "py" | "sh" | "toml" | "yaml" | "yml" => path.to_owned(),
-        _ => return None,
-    };
-    Some(normal(&source)).filter(|source| is_edited(detacher, source))
+    let source =
+        has_ending(path, &["py", "pyc", "sh", "toml", "yaml", "yml"]).then(|| normal(&source_of(path)));
+    source.filter(|source| is_edited(detacher, source))
 }
 
 /// The snapshot's copy of one of the project's files.

@@ -8,15 +8,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use runyard_core::checkpoints::{
-    is_checkpoint, is_final_model, is_foreign_training_state, is_training_state, series, whole,
+    is_checkpoint, is_final_model, is_foreign_training_state, is_saved_model, is_training_state, series,
+    whole,
 };
 use runyard_core::links::Point;
-use runyard_core::paths::{normal, relative};
+use runyard_core::paths::{has_ending, normal, relative};
 
 use super::calls::PathIntent;
 use super::claims::{Claims, Writer};
 use super::detach::Detacher;
-use super::inputs::{copy_of, is_edited, time};
+use super::inputs::{copy_of, is_edited, source_of, time};
+
+const SETTINGS: [&str; 7] = ["gin", "json", "py", "sh", "toml", "yaml", "yml"];
 
 pub(super) struct ReadChecker {
     output_dir: PathBuf,
@@ -130,7 +133,8 @@ impl ReadChecker {
         let in_project = path.strip_prefix(&links.root).ok().filter(|_| path.starts_with(&links.project));
         let inner = detacher.inner(path).or(in_project.map(Path::to_owned));
         let is_state = inner.as_deref().map_or_else(|| is_foreign_training_state(path), is_training_state);
-        if !is_state || is_data_set(path) {
+        let is_model = !intent.reads() && is_saved_model(inner.as_deref().unwrap_or(path));
+        if !(is_state || is_model) || is_data_set(path) {
             return None;
         }
         let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
@@ -190,19 +194,36 @@ fn series_in_folder(path: &Path) -> (&Path, PathBuf) {
     (folder, folder.join(series(&relative(path, folder))))
 }
 
-/// An absolute path leads past the snapshot's copy. What points write there themselves is no edit.
+/// An absolute path leads past the snapshot's copy, or to code that has none. What points write there themselves is no edit.
 fn edited_input(detacher: &Detacher, claims: &Claims, path: &Path, intent: PathIntent) -> Option<String> {
     let writes = matches!(
         intent,
         PathIntent::Overwrite | PathIntent::Replace | PathIntent::Append | PathIntent::Update
     );
-    if !(writes || intent.reads()) || path.starts_with(&detacher.top) || copy_of(detacher, path).is_none() {
+    if !(writes || intent.reads()) || path.starts_with(&detacher.top) {
         return None;
     }
-    if intent.reads() && !claims.is_written(path) && is_edited(detacher, path) {
+    let (point, path) =
+        (detacher.links.point.as_ref()?, &if writes { path.to_owned() } else { source_of(path) });
+    let has_copy = copy_of(detacher, path).is_some();
+    let is_imported =
+        has_ending(path, &["py"]) && point.libraries.iter().any(|folder| path.starts_with(folder));
+    if !(has_copy || is_imported || (point.named.contains(path) && has_ending(path, &SETTINGS))) {
+        return None;
+    }
+    let is_newer =
+        || path.metadata().is_ok_and(|file| time(file.ctime(), file.ctime_nsec()) > detacher.links.taken);
+    if intent.reads()
+        && !claims.is_written(path)
+        && if has_copy { is_edited(detacher, path) } else { is_newer() }
+    {
+        let fix = if has_copy {
+            "give its relative path, which leads to the snapshot's copy"
+        } else {
+            "move it into the project"
+        };
         return Some(format!(
-            "{} has changed since the sweep was submitted; give its relative path, which leads to the snapshot's copy, \
-             or use --new-code or --rerun",
+            "{} has changed since the sweep was submitted; {fix}, or use --new-code or --rerun",
             path.display()
         ));
     }

@@ -15,6 +15,9 @@ use crate::output::worker_metrics;
 /// A name goes on with the time, the host and, from most writers, the process's id.
 pub(super) const PREFIX: &str = "events.out.tfevents.";
 
+/// Folders whose tags never go without their name, whichever writer is first.
+const HELD_OUT: [&str; 5] = ["eval", "test", "val", "valid", "validation"];
+
 pub(super) struct WorkerFiles {
     pub pid: i32,
     pub began: SystemTime,
@@ -88,8 +91,10 @@ impl WorkerFiles {
         scalars.retain(|(it, _)| it.tag != "step" && !(it.tag == "hp_metric" && it.value == -1.0));
         let line = |(Scalar { time, step, mut tag, value }, folder): (Scalar, PathBuf)| {
             // Writers for training and for validation often have the same tags.
-            if *self.folders.entry(tag.clone()).or_insert_with(|| folder.clone()) != folder {
-                tag = format!("{}/{tag}", folder.file_name().unwrap_or_default().to_string_lossy());
+            let name = folder.file_name().unwrap_or_default().to_string_lossy();
+            let is_held_out = name.rsplit('_').next().is_some_and(|word| HELD_OUT.contains(&word));
+            if is_held_out || *self.folders.entry(tag.clone()).or_insert_with(|| folder.clone()) != folder {
+                tag = format!("{name}/{tag}");
             }
             worker_metrics::line(
                 time,

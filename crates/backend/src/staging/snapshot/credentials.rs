@@ -15,7 +15,7 @@ const PATTERNS: &str = "
     **/.cargo/credentials **/.cargo/credentials.toml
     id_rsa id_dsa id_ecdsa id_ed25519 *.p12 *.pfx kaggle.json credentials.json client_secret*.json kubeconfig
     rclone.conf secrets.yaml secrets.yml secrets.json secrets.toml .*_history token.json token.txt *_token.txt .hf_token
-    api_key.txt *_api_key.txt";
+    api_key.txt *_api_key.txt wandb*key wandb*key.txt hf_token token !token/";
 /// Certificates and plain data have these endings too, or none, so the content decides.
 const KEY_FILES: [&str; 5] = ["pem", "key", "json", "txt", "bak"];
 const KEY_FILE_BYTES: std::ops::Range<u64> = 100..16 << 10;

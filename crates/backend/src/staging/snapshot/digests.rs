@@ -7,12 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use runyard_core::checkpoints::is_training_state;
+use runyard_core::checkpoints::{is_checkpoint, is_output, is_training_state};
 use runyard_record::{CodeFile, Record, read_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::kinds::is_output_folder;
+use super::kinds::{is_module, is_output_folder};
 use super::{Reach, Snapshot, Variables, normal};
 
 /// A larger file that is not copied is told by its size and its time of change.
@@ -91,6 +91,15 @@ fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
 }
 
 impl Snapshot {
+    /// The user's own code that is imported from outside the project, and so has no copy.
+    pub(super) fn libraries(&self) -> impl Iterator<Item = &PathBuf> {
+        self.variables.python_path.iter().filter(|folder| {
+            let is_installed = folder.iter().any(|name| name.as_bytes().ends_with(b"-packages"));
+            let is_apart = !folder.starts_with(self.project()) && !self.project().starts_with(folder);
+            folder.is_absolute() && is_apart && !is_installed && self.reach != Reach::Nothing
+        })
+    }
+
     pub fn fingerprint(&self) -> io::Result<Fingerprint> {
         let (scope, mut digests) = (&self.scope, Digests::default());
         for path in self.files.keys().chain(&self.large) {
@@ -107,8 +116,18 @@ impl Snapshot {
                 continue;
             }
             let (whole, is_linked) = (normal(&self.root().join(path)), self.links.contains_key(path));
-            let is_mentioned = path.file_name().is_some_and(|name| names.contains(name))
-                && !is_output_folder(path.strip_prefix(&scope.folder).unwrap_or(path));
+            let inner = path.strip_prefix(&scope.folder).unwrap_or(path);
+            // A script that names a folder of data may read whatever is in it.
+            let is_named = |name| names.contains(name);
+            let is_in_data = inner.is_relative()
+                && !is_checkpoint(inner)
+                && inner.parent().is_some_and(|folder| {
+                    !is_output(inner)
+                        && folder.iter().any(is_named)
+                        && folder.file_name() != Some("__pycache__".as_ref())
+                });
+            let is_mentioned =
+                (path.file_name().is_some_and(is_named) || is_in_data) && !is_output_folder(inner);
             // Editors and tools keep their own state in these.
             let is_hidden =
                 path.iter().any(|part| part.as_bytes().starts_with(b".") && !names.contains(part));
@@ -144,6 +163,10 @@ impl Snapshot {
                 may_be_output
                     .extend((!name.to_string_lossy().to_lowercase().contains("data")).then_some(whole));
             }
+        }
+        let entries = self.libraries().flat_map(|folder| compared_entries(folder));
+        for module in entries.filter(|entry| is_module(entry.path())) {
+            digests.0.extend(module.metadata().ok().map(|file| (module.path().to_owned(), by_time(&file))));
         }
         let version = digests.version();
         Ok(Fingerprint { digests, version, mentioned: names.clone(), may_be_output })

@@ -83,6 +83,8 @@ impl Reach {
 pub struct Variables {
     pub inherited: BTreeMap<String, String>,
     pub commands: String,
+    /// The folders on the submitter's `PYTHONPATH`.
+    pub python_path: Vec<PathBuf>,
 }
 
 /// What to copy, and what to link.

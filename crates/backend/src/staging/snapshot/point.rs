@@ -88,6 +88,7 @@ impl Snapshot {
                 .cloned()
                 .collect(),
             named,
+            libraries: self.libraries().cloned().collect(),
             owners: owners.map(Path::to_owned),
         }
     }

@@ -76,7 +76,7 @@ pub fn stderr(input: &[u8]) {
         ranks: vec![rank],
         condition: Condition::Alive,
         frames: stacks::frames_in(dump).collect(),
-        native: Vec::new(),
+        ..Stack::default()
     };
     let groups = stacks::group((0..).zip(text.split("\n\n")).map(stack));
     assert_eq!(groups.iter().map(|group| group.ranks.len()).sum::<usize>(), text.split("\n\n").count());

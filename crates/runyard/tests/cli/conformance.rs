@@ -126,7 +126,7 @@ os._exit(0)
 "#;
         assert_eq!(self.start(&["-j", "2x1", "python3", "-c", script]).finish().expect(0).stdout, "");
         let logs = self.sandbox.run(&["logs", "last"]).expect(0);
-        assert_eq!(logs.stdout + &logs.stderr, "");
+        assert_eq!(logs.stdout + &logs.stderr, "runyard: loss became NaN at step 0 in attempt 0\n");
         let metrics =
             runyard::core::record::Record::at(self.sandbox.status("last")["dir"].as_str().unwrap()).metrics();
         assert_eq!(json!(metrics.latest().unwrap()), json!({"step": 4999, "loss": "NaN", "rank": 0}));

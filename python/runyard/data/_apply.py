@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _arrow, _objects, _opened
+from . import _arrow, _durations, _objects, _opened
 from ._arrow import UNKNOWN, Stream
 from ._function import Function
 from ._steps import Step
@@ -31,8 +31,8 @@ UNSETTLED = (
 
 
 class Apply(Step):
-    # Arrow's type of each column that DuckDB gives as a count.
-    durations: dict[str, Any] = {}  # noqa: RUF012
+    # Its function gets intervals as durations.
+    has_durations = False
 
     def __init__(self, method: str, function: Function, schema: Any, batch_size: int) -> None:
         self.method, self.function, self.schema = method, function, schema
@@ -40,7 +40,7 @@ class Apply(Step):
 
     def content(self) -> object:
         schema = None if self.schema is None else self.schema.serialize().to_pybytes()
-        return self.method, self.function.fingerprint(), schema, self.batch_size
+        return self.method, self.function.fingerprint(), schema, self.batch_size, self.surroundings
 
     def summary(self) -> str:
         return str(self.function.name)
@@ -107,7 +107,7 @@ class Apply(Step):
                 yield result
 
     def _call(self, function: Any, table: Any) -> Any:
-        rows = _arrow.with_units(table, self.durations)
+        rows = _durations.in_python(table) if self.has_durations else table
         if self.method == "map_batches":
             return _arrow.as_table(function(rows.combine_chunks()))
         given: Iterator[Any] = (function(row) for row in _arrow.to_rows(rows))

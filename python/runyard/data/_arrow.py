@@ -6,7 +6,7 @@ import contextlib
 import datetime
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -56,35 +56,35 @@ def _plain(kind: Any) -> Any:
         return pa.struct([field.with_type(_plain(field.type)) for field in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.list_(_plain(kind.value_type))
-    return _replaced(kind, _without_view)
+    return replaced(kind, _without_view)
 
 
 def _without_view(kind: Any) -> Any:
     return next((new for old, new in VIEWS.items() if kind == old), kind)
 
 
-def _replaced(kind: Any, others: Callable[[Any], Any]) -> Any:
+def replaced(kind: Any, others: Callable[[Any], Any]) -> Any:
     """With the type that `others` gives for each simple one, at any depth."""
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_replaced(field.type, others)) for field in kind])
+        return pa.struct([field.with_type(replaced(field.type, others)) for field in kind])
     if pa.types.is_map(kind):
-        key, item = _replaced(kind.key_type, others), _replaced(kind.item_type, others)
+        key, item = replaced(kind.key_type, others), replaced(kind.item_type, others)
         return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
     if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _replaced(kind.value_type, others), kind.ordered)
-    if _is_list(kind):
-        field = kind.value_field.with_type(_replaced(kind.value_type, others))
+        return pa.dictionary(kind.index_type, replaced(kind.value_type, others), kind.ordered)
+    if is_list(kind):
+        field = kind.value_field.with_type(replaced(kind.value_type, others))
         is_large = pa.types.is_large_list(kind)
         return pa.large_list(field) if is_large else pa.list_(field, getattr(kind, "list_size", -1))
     return others(kind)
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
 
 
 def _with(schema: Any, others: Callable[[Any], Any]) -> Any:
-    return pa.schema([it.with_type(_replaced(it.type, others)) for it in schema], schema.metadata)
+    return pa.schema([it.with_type(replaced(it.type, others)) for it in schema], schema.metadata)
 
 
 def without_halves(schema: Any) -> Any:
@@ -103,16 +103,6 @@ def in_microseconds(schema: Any, is_cut: Callable[[Any], bool]) -> Any:
         return pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
 
     return _with(schema, coarser)
-
-
-def with_units(rows: Any, durations: Mapping[str, Any]) -> Any:
-    """DuckDB has made counts of the columns whose names, in lower case, have those types."""
-    for place, name in enumerate(rows.schema.names):
-        if (kind := durations.get(name.lower())) is not None:
-            column = rows.column(place)
-            column = column.cast(pa.int64()) if pa.types.is_decimal(column.type) else column
-            rows = rows.set_column(place, name, column.cast(kind))
-    return rows
 
 
 def check_microseconds(rows: Any, coarse: Any, reader: str) -> None:
@@ -242,7 +232,7 @@ def _check_kept(values: Sequence[Any], kind: Any, name: str) -> None:
     elif pa.types.is_map(kind):
         maps = (dict(it) for it in values if it is not None)
         _check_kept([item for it in maps for item in it.values()], kind.item_type, name)
-    elif _is_list(kind):
+    elif is_list(kind):
         if not pa.types.is_floating(kind.value_type):
             lists = (it for it in values if hasattr(it, "__iter__"))
             _check_kept([item for it in lists for item in it], kind.value_type, name)

@@ -27,14 +27,11 @@ from .._pickling import UNPICKLABLE, Pickler
 from ._lookups import is_only_looked_up
 from ._opened import paths_in
 from ._store import token
+from ._surroundings import PLACEMENT
 
 # Bookkeeping, of which some changes from run to run.
 NOT_CONTENT = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
-# These say where a process runs, and differ from run to run.
-PLACEMENT = re.compile(
-    r"(RUNYARD|SLURM|MASTER|TORCHELASTIC|SSH)_\w+|\w+_VISIBLE_DEVICES|(LOCAL_)?(RANK|WORLD_SIZE)"
-    r"|HOSTNAME|TMPDIR|PATH|PYTHONPATH|PWD|_"
-)
+INSTALLED, PYTHONS = {"site-packages", "dist-packages"}, Path(os.__file__).parent
 
 
 class Digest:
@@ -131,7 +128,7 @@ class StablePickler(Pickler):
         if isinstance(value, Path):
             self.note_path(str(value))
         if kind is CodeType:
-            self.modules.update(_imports(value, None))
+            self.modules.update(imports(value, None))
             names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
             shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             handlers = getattr(value, "co_exceptiontable", b"")
@@ -151,7 +148,7 @@ class StablePickler(Pickler):
         return None
 
 
-def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+def imports(code: CodeType, package: str | None) -> Iterator[str]:
     """Also those within its functions, which have not run yet."""
     module, constants = "", [0, 0]
     for instruction in dis.get_instructions(code):
@@ -166,7 +163,7 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
             constants = [constants[-1], instruction.argval]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _imports(constant, package)
+            yield from imports(constant, package)
 
 
 def _module_versions(names: set[str], words: set[str]) -> list[tuple[str, str]]:
@@ -195,12 +192,20 @@ def _spec(name: str) -> Any:
     return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
 
 
+def is_users(name: str) -> bool:
+    """Whether that module is imported, from a source that is neither installed nor Python's."""
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    if name.partition(".")[0] in ("__main__", "runyard") or not file.endswith(".py"):
+        return False
+    return not (INSTALLED.intersection(Path(file).parts) or Path(file).is_relative_to(PYTHONS))
+
+
 def _version(name: str) -> tuple[str, list[str], set[str]]:
     spec = None if name.partition(".")[0] == "runyard" else _spec(name)  # Keys have its version.
     if not spec or not spec.has_location or not (path := Path(spec.origin)).is_file():
         return "", [], set()
-    is_installed = bool({"site-packages", "dist-packages"}.intersection(path.parts))
-    if not is_installed and path.is_relative_to(Path(os.__file__).parent):
+    is_installed = bool(INSTALLED.intersection(path.parts))
+    if not is_installed and path.is_relative_to(PYTHONS):
         return "", [], set()
     stat = path.stat()
     if is_installed or path.suffix != ".py":  # An upgrade writes all of its files anew.
@@ -212,6 +217,6 @@ def _version(name: str) -> tuple[str, list[str], set[str]]:
 def _source(path: Path, package: str, _modified: int) -> tuple[str, list[str], set[str]]:
     source, imported = path.read_bytes(), []
     with contextlib.suppress(SyntaxError, ValueError):
-        imported = list(_imports(compile(source, path, "exec", dont_inherit=True), package))
+        imported = list(imports(compile(source, path, "exec", dont_inherit=True), package))
     quoted = re.findall(r"""["']([\w./~-]+)(?=["'])""", source.decode(errors="replace"))
     return hashlib.sha256(source).hexdigest(), imported, set(quoted)

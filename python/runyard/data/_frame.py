@@ -387,14 +387,16 @@ class DataFrame:
     def to_arrow(self) -> pa.Table:
         read = self._read()
         table = pa.Table.from_batches(read.all_batches(), read.result.schema)
-        return _arrow.with_units(table.replace_schema_metadata(), _durations.kinds(self._step))
+        table = table.replace_schema_metadata()
+        return _durations.in_python(table) if _graph.gives_durations(self._step) else table
 
     def to_pandas(self) -> pandas.DataFrame:
         return _arrow.to_pandas(self.to_arrow())
 
     def _rows(self, batches: Iterable[Any]) -> list[Row]:
-        kinds = _durations.kinds(self._step)
-        return [row for it in batches for row in _arrow.to_rows(_arrow.with_units(it, kinds))]
+        if _graph.gives_durations(self._step):
+            batches = map(_durations.in_python, batches)
+        return [row for it in batches for row in _arrow.to_rows(it)]
 
     def _then(
         self, method: str, step: Step, options: Mapping[str, Any], partitions: int | None = None

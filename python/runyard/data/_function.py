@@ -13,6 +13,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._pickling import UNPICKLABLE, TrackingPickler, unsendable
+from . import _module_variables
+from ._fingerprint import fingerprint
+from ._generators import Generators, is_generator
 from ._isolation import may_remember
 
 # So many stay loaded in a worker, each with its model.
@@ -45,10 +48,13 @@ class SeparatePickler(TrackingPickler):
         super().__init__(file)
         # Those that it refers to by name.
         self.modules: set[str] = set()
+        self.generators: list[Any] = []
 
     def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
-        if isinstance(value, ModuleType):
+        if is_generator(value):
+            self.generators.append(value)
+        elif isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif reduced is NotImplemented and callable(value):
             self.modules.add(str(getattr(value, "__module__", None) or "builtins"))
@@ -62,6 +68,7 @@ class SeparatePickler(TrackingPickler):
 class Loaded(NamedTuple):
     pickled: list[list[bytes]]
     target: Any
+    generators: Generators
     # The partitions whose rows it has been given.
     seen: set[int]
 
@@ -86,6 +93,8 @@ class Function:
         self.uses_modules = False
         self._pickles: list[Pickle] = []
         self._fingerprints: list[str] = []
+        # Digests of the variables that it sets in modules.
+        self._settings: list[str] = []
         # In the order of the pickles. Each is None once it has been added.
         self._undefined: list[Variable | None] = []
 
@@ -97,10 +106,15 @@ class Function:
     def _add(self, value: object) -> None:
         pickled = Pickle()
         pickler = SeparatePickler(pickled)
+        in_modules = _module_variables.changed(value)
+        if in_modules:
+            self.uses_modules = True
+            self._settings.append(fingerprint(in_modules))
         try:
-            pickler.dump(value)
+            pickler.dump((value, in_modules))
             undefined = [(it, name) for it in pickler.by_value for name in _undefined(it)]
-            pickler.dump(undefined)  # By way of the memo, these are the same functions.
+            # By way of the memo, these are the same objects.
+            pickler.dump((undefined, pickler.generators))
         except UNPICKLABLE as error:
             raise unsendable(self.name, error) from error
         self._pickles.append(pickled)
@@ -108,9 +122,7 @@ class Function:
         self.uses_modules |= any(map(may_remember, {*pickler.modules, *imported} - {"__main__"}))
         self._undefined += undefined
         if self._with_fingerprint:
-            from ._fingerprint import fingerprint
-
-            self._fingerprints.append(fingerprint(value, self.paths))
+            self._fingerprints.append(fingerprint((value, in_modules), self.paths))
 
     def _add_late_variables(self) -> None:
         values = {}
@@ -127,6 +139,10 @@ class Function:
         self._add_late_variables()
         return self._fingerprints
 
+    def settings(self) -> list[str]:
+        self._add_late_variables()
+        return self._settings
+
     def __getstate__(self) -> dict[str, Any]:
         self._add_late_variables()
         return {**vars(self), "_undefined": []}
@@ -142,8 +158,9 @@ class Function:
             del loaded  # A GPU may have room for one copy of a model.
             for old in [k for k, it in _loaded.items() if k[0] != plan and it.pickled == pickled]:
                 del _loaded[old]
-            loaded = Loaded(pickled, _unpickled(pickled), set())
+            loaded = Loaded(pickled, *_unpickled(pickled), set())
         loaded.seen.add(partition)
+        loaded.generators.seed(step, partition)
         _loaded[key] = loaded
         for old in list(_loaded)[:-KEPT]:
             del _loaded[old]
@@ -181,12 +198,17 @@ def _undefined(function: FunctionType) -> Iterator[str]:
             yield name
 
 
-def _unpickled(pickled: list[list[bytes]]) -> Any:
-    values, variables = [], []
+def _unpickled(pickled: list[list[bytes]]) -> tuple[Any, Generators]:
+    values, variables, generators = [], [], []
+    in_modules: _module_variables.Values = {}
     for parts in pickled:
         unpickler = pickle.Unpickler(io.BytesIO(b"".join(parts)))
-        values.append(unpickler.load())
-        variables += unpickler.load()
+        (value, own), (undefined, found) = unpickler.load(), unpickler.load()
+        values.append(value)
+        variables += undefined
+        generators += found
+        in_modules = {**own, **in_modules}
+    _module_variables.assign(in_modules)
     (target, arguments), *late = values
     for place, value in (item for it in late for item in it.items()):
         function, name = variables[place]
@@ -194,4 +216,5 @@ def _unpickled(pickled: list[list[bytes]]) -> Any:
             cells[name].cell_contents = value
         else:
             function.__globals__[name] = value
-    return target if arguments is None else target(*arguments[0], **arguments[1])
+    made = target if arguments is None else target(*arguments[0], **arguments[1])
+    return made, Generators(generators)

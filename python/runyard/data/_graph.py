@@ -161,3 +161,9 @@ def needed_columns(steps: Sequence[Step], targets: Sequence[Step]) -> dict[Step,
                 own = needed_of(step, place, needed.get(step))
                 needed[below] = together(needed.get(below, frozenset()), own)
     return needed
+
+
+def gives_durations(last: Step) -> bool:
+    """Whether it comes from Parquet files that have some."""
+    sources = (getattr(it, "source", None) for it in in_order([last], past_stored=True))
+    return any(any(getattr(it, "durations", {}).values()) for it in sources)

@@ -154,12 +154,18 @@ def _is_the_systems(path: str) -> bool:
 
 @contextlib.contextmanager
 def noted_in(
-    folder: Path, began: int, named: Collection[str], inputs: Collection[str]
+    folder: Path,
+    began: int,
+    named: Collection[str],
+    inputs: Collection[str],
+    *,
+    has_moved: bool = False,
 ) -> Iterator[None]:
     """Around a task, in a job's `folder`. `began` is when the job did, in nanoseconds.
 
     Python does not see what native code opens, so the kernel watches the working folder and the
-    `named` paths. The `inputs` are in the stage's key already.
+    `named` paths. The `inputs` are in the stage's key already. With `has_moved`, the working
+    folder is not the project's.
     """
     global _watch
     _listen()
@@ -188,7 +194,9 @@ def noted_in(
         if path and not (is_code or is_other or "\0" in path):
             # A file that was opened for writing, and has not changed, was only read.
             is_read = use == WRITTEN and _is_older(path, began)
-            noted.append((_as_in_project(path), READ if is_read else use, _place(path, began)))
+            noted.append(
+                (_as_in_project(path, has_moved), READ if is_read else use, _place(path, began))
+            )
     if noted:
         write_whole(folder / f"{PREFIX}{token()}", json.dumps([began, noted]).encode())
 
@@ -205,9 +213,11 @@ def _is_older(path: str, began: int) -> bool:
     return 0 < _changed_at(path) <= began
 
 
-def _as_in_project(path: str) -> str:
+def _as_in_project(path: str, has_moved: bool) -> str:
     """A worker's folder may be a snapshot of the caller's."""
     whole = os.path.abspath(path) + "/" * path.endswith("/")  # noqa: PTH100
+    if has_moved:
+        return "." if whole.rstrip("/") == str(Path.cwd()) else whole
     return "." if whole == str(Path.cwd()) else whole.removeprefix(f"{Path.cwd()}/")
 
 

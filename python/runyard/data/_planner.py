@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from . import _durations, _graph, _one_query, _options, _sinks, _strategies
+from . import _graph, _one_query, _options, _sinks, _strategies
 from ._apply import Apply
 from ._cuts import leaf, part_of, read, regroup, shuffle, spread
 from ._graph import Group, Head, Join, Regroup, Shuffle, Sort, Table, Union, Write, stored
@@ -29,12 +29,11 @@ def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[
     needed = _graph.needed_columns(steps, targets)
     for scan in (it for it in steps if isinstance(it, Scan) and not stored(it)):
         scan.source.survey()
-    _durations.followed(targets)
     nodes = _one_query.chosen(steps, targets, only_node)
     planned: dict[Step, Step] = {}
     for step in steps:
         if not (made := stored(step)):
-            inputs = [planned[below] for below in step.inputs]
+            inputs = _apart(step, [planned[below] for below in step.inputs])
             if step not in nodes:
                 made = _translate(step, inputs, needed.get(step), run)
             elif isinstance(step, Write):
@@ -45,6 +44,14 @@ def plan(targets: Sequence[Step], only_node: OnlyNode, run: Run = None) -> list[
             made = leaf(made)
         planned[step] = made
     return [planned[target] for target in targets]
+
+
+def _apart(step: Step, inputs: list[Step]) -> list[Step]:
+    """A process has one environment, and one value for each variable of a module."""
+    needs = [{it.process() for it in below.fused()} - {None} for below in inputs]
+    if len({step.process(), *(it for own in needs for it in own)} - {None}) < 2:
+        return inputs
+    return [leaf(below) if own else below for below, own in zip(inputs, needs)]
 
 
 def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Step:
@@ -74,7 +81,7 @@ def _translate(step: Step, inputs: list[Step], wanted: Columns, run: Run) -> Ste
     # What goes to every partition is computed once.
     inputs = [leaf(it) if it.partitions < step.partitions else it for it in inputs]
     if isinstance(step, Apply):
-        return step.changed(inputs=tuple(inputs), durations=_durations.kinds(step.inputs[0]))
+        return step.changed(inputs=tuple(inputs), has_durations=_graph.gives_durations(step))
     return step.changed(inputs=tuple(inputs))
 
 
@@ -85,7 +92,7 @@ def _write(write: Write, rows: Step) -> Step:
     needs = _options.needs([rows.options, write.options])
     options = {**form, **rows.options, **write.options, **needs}
     rows = rows.changed(options=options, identity=f"{rows.identity} {write.identity}")
-    files = Compute(rows, Writer(write.delivery.layout, options, _durations.written(write)))
+    files = Compute(rows, Writer(write.delivery.layout, options, _graph.gives_durations(write)))
     return part_of(write, Written(Publish(write.label, files, write.delivery)), partitions=1)
 
 

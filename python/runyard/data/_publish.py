@@ -21,6 +21,7 @@ from ._engine import Query
 from ._errors import StepFailed
 from ._files import INCOMPLETE, S3
 from ._scans import Result, Stored
+from ._sources import star_of_written
 from ._sql import identifier, literal
 from ._stages import Stage, Work
 from ._writers import Layout
@@ -269,7 +270,7 @@ class Written(Stored):
                 _engine.reach_s3(task.database())
             paths = literal([glob.escape(output.path) for output in outputs])
             how = f"union_by_name = true, hive_partitioning = false, filename = '{_hive.FILE}'"
-            columns = [f"* exclude ({_hive.FILE})"]
+            columns = [star_of_written([it.path for it in outputs], f"* exclude ({_hive.FILE})")]
             for name, kind in outputs[0].pieces[0].keys:
                 text = _hive.text_in_sql(name, outputs[0].path)
                 columns.append(f"{text}::{kind} as {identifier(name)}")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import BadInput, Error
 from . import _arrow, _graph, _keeping, _objects, _options, _sources
+from ._apply import Apply
 from ._arguments import sql_step
 from ._driver import Driver
 from ._ending import Ending, is_failure
@@ -19,8 +20,9 @@ from ._files import Location
 from ._frame import DataFrame, compute_together
 from ._one_query import Capacity
 from ._scans import Scan
-from ._steps import Step
+from ._steps import Sql, Step
 from ._store import Store, digest
+from ._surroundings import Start
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -55,6 +57,7 @@ class Session:
     ) -> None:
         self._driver = Driver(pool, store, defaults, progress, environment)
         self._inspection, self._has_one_node = inspection, has_one_node
+        self._start = Start()
         self._made: Counter[str] = Counter()
         self._frames: weakref.WeakValueDictionary[int, DataFrame] = weakref.WeakValueDictionary()
         self._ending = Ending(is_watched=store.is_named)
@@ -213,6 +216,8 @@ class Session:
         step.options = _options.read(method, options or {})
         for function in step.functions():
             function.capture(with_fingerprint=self._driver.store.is_named)
+        if isinstance(step, (Apply, Sql)) and step.may_read_files():
+            step.surroundings = self._start.changes()
         step.label, step.partitions = f"{method}{_call_site()}", partitions
         step.inputs = tuple(frame._step for frame in inputs)
         # Two calls that look alike, as of random_shuffle, must not share a result.

@@ -9,49 +9,23 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from .._errors import BadInput
-from . import _arrow, _engine, _files, _hive
+from . import _arrow, _durations, _engine, _files, _hive
 from ._files import FILES_AT_ONCE, S3, File
 from ._sql import call, checked_cast, column_or_expression, identifier, no_rows
 
 # S3 and some file systems keep whole seconds.
 CLOCK_STEP = 10**9
-DURATION = re.compile(r"duration\[\w+\]")
 BY_NAME = "\n  help: union_by_name=True takes the columns of all files"
 
 _surveying = threading.Lock()
-
-
-class Duration(NamedTuple):
-    """A column of a Parquet file."""
-
-    name: str
-    kind: Any
-    path: str
-    # The step after which its name may be that of another frame's column.
-    doubted_by: str = ""
-
-    def lost(self, name: str, how: str) -> BadInput:
-        return BadInput(
-            f"the column {name!r} is {self.kind} in {self.path}, and {how} counts with no unit\n"
-            "  help: first say what they are with map, as in "
-            f'"* replace ({name}::bigint as {name})" for the counts, or with a function such as '
-            f"to_microseconds({name}) for an interval"
-        )
-
-    def check_like(self, other: Duration) -> None:
-        if DURATION.findall(str(self.kind)) != DURATION.findall(str(other.kind)):
-            raise BadInput(
-                f"the column {self.name!r} is {self.kind} in {self.path}, and {other.kind} "
-                f"in {other.path}\n  help: read them apart, and scale them to one unit with map"
-            )
 
 
 class Source:
@@ -190,7 +164,10 @@ class ParquetFiles(Source):
         self.has_row_numbers = any("file_row_number" in names for names in self.names)
         for file, schema in kinds.values():
             self._check_digits(file, schema)
-        self._check_units(list(kinds.values()))
+        # For each example, its columns with durations.
+        self.durations = {
+            file: _durations.among(self._chosen(schema)) for file, schema in kinds.values()
+        }
         # For each example, its columns with nanoseconds.
         self.fine = {
             file: pa.schema(it for it in self._chosen(schema) if "[ns" in str(it.type))
@@ -207,14 +184,6 @@ class ParquetFiles(Source):
     def _chosen(self, schema: Any) -> list[Any]:
         chosen = " ".join(self.columns).lower() or "*"
         return [it for it in schema if "*" in chosen or it.name.lower() in chosen]
-
-    def _check_units(self, kinds: list[tuple[File, Any]]) -> None:
-        """DuckDB reads a duration as a count, whatever its unit."""
-        self.durations: dict[str, Duration] = {}
-        for file, schema in kinds:
-            for field in (it for it in self._chosen(schema) if DURATION.search(str(it.type))):
-                own = Duration(field.name, field.type, file.path)
-                own.check_like(self.durations.setdefault(field.name.lower(), own))
 
     def _check_nanoseconds(self, file: File, rows: range | None = None) -> None:
         """pandas writes such types for any time, so only the values can tell."""
@@ -255,8 +224,9 @@ class ParquetFiles(Source):
             how = call(
                 "read_parquet", _patterns(files), union_by_name=True, hive_partitioning=False
             )
+            own = {it.name.lower(): it for file in files for it in self.durations[file]}
             try:
-                relation = database.sql(f"from {how}")
+                relation = database.sql(f"select {_with_intervals(own.values())} from {how}")
             except _engine.duckdb.Error as error:
                 raise BadInput(f"cannot read {files[-1].path}: {_engine.brief(error)}") from None
             return dict(zip(relation.columns, map(str, relation.types)))
@@ -328,12 +298,13 @@ class ParquetFiles(Source):
 
     def _select(self, files: Sequence[File]) -> str:
         """Of files with one schema."""
-        changed = {}
+        durations = self.durations[self.example_of[files[0]]]
+        changed = {it.name: _durations.from_counts(it) for it in durations}
         for name, (kind, wider) in self.casts.get(self.example_of[files[0]], {}).items():
             like = " or one like it" * (len(files) > 1)
             said = f"{files[0].path}{like} has a value in {name!r} that would change as a {wider}"
             said += ", which other files need\n  help: read them apart, and cast it: "
-            changed[name] = checked_cast(name, kind, wider, said)
+            changed.setdefault(name, checked_cast(name, kind, wider, said))
         own = self.names[self.examples.index(self.example_of[files[0]])]
         shared = {key for key in self.hive if key.lower() in own}
         how: dict[str, Any] = {"hive_partitioning": False}
@@ -365,6 +336,21 @@ class ParquetFiles(Source):
         chosen = (it if it == "*" else column_or_expression(it, columns) for it in self.columns)
         # An expression may have an alias, which cannot be in parentheses.
         return ", ".join(it[1:-1] if it.startswith("(") else it for it in chosen) or "*"
+
+
+def _with_intervals(durations: Iterable[Any]) -> str:
+    changed = ", ".join(
+        f"{_durations.from_counts(it)} as {identifier(it.name)}" for it in durations
+    )
+    return f"* replace ({changed})" if changed else "*"
+
+
+def star_of_written(paths: Sequence[str], star: str) -> str:
+    """For the files of one write, which agree on each column's unit."""
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        footers = threads.map(_footer, (File(it, 0, 0) for it in paths))
+        own = {it.name: it for schema, _, _ in footers for it in _durations.among(schema)}
+    return star + _with_intervals(own.values()).removeprefix("*")
 
 
 def _absence(path: str) -> str:

@@ -28,6 +28,7 @@ REFUSED = {
     "spawn": "to run the script itself as a job, use `runyard run SCRIPT`",
 }
 ALLOCATORS = ("system", "jemalloc", "mimalloc")
+SOFTWARE_AND_FILES = ("image", "setup", "runtime", "mounts", "include", "secrets")
 
 
 def init(
@@ -82,6 +83,11 @@ def init(
     name = "-".join(str(part) for part in (job_name, job_id, job_time) if part)
     store = Store(root, name if job_name or job_id else None)
     try:
+        if keys.get("initializer"):
+            from ._initializer import Initializer
+
+            keys["initializer"] = Initializer(keys["initializer"], keys.pop("initargs", ()), store)
+            environment = digest(environment, keys["initializer"].fingerprint)
         pool = Executor(backend=backend, cluster=cluster, **keys)
     except BaseException:
         store.close(has_failed=True)
@@ -103,7 +109,7 @@ def _environment(keys: Mapping[str, Any]) -> str:
     """What the job's settings may change in any step's rows."""
     env = keys.get("env")
     variables = sorted(map(repr, env.items())) if isinstance(env, Mapping) else None
-    return digest(variables, keys.get("image"), keys.get("setup"))
+    return digest(variables, [repr(keys.get(it)) for it in SOFTWARE_AND_FILES])
 
 
 def _variable(name: str) -> str:

@@ -19,6 +19,7 @@ from ._store import digest
 if TYPE_CHECKING:
     import weakref
 
+    from ._surroundings import Surroundings
     from ._task import Task
 
 Self = TypeVar("Self", bound="Step")
@@ -51,6 +52,8 @@ class Step:
     # Where its task has a whole node: DuckDB's threads, which then keep no order of rows.
     threads = 0
     extensions: Sequence[str] = ()
+    # Of a step that may read them, as they were when it was made.
+    surroundings: Surroundings | None = None
     # In the caller: the step that reads its computed rows, for as long as a frame keeps them.
     stored: weakref.ref[Step] | None = None
 
@@ -63,6 +66,12 @@ class Step:
 
     def functions(self) -> list[Function]:
         return []
+
+    def process(self) -> object:
+        """What its task's process must be set to, or None if any will do."""
+        if self.surroundings is None:
+            return None
+        return self.surroundings, tuple(it for own in self.functions() for it in own.settings())
 
     def may_widen(self) -> bool:
         """Whether later rows or partitions may give it more columns, or wider types."""
@@ -160,7 +169,6 @@ class Sql(Built):
         self.template = Template(text, is_as_typed=method != "partial_sql")
         self.extensions = [path for path in udfs if isinstance(path, str)]
         self.udfs = [Function(udf) for udf in udfs if not isinstance(udf, str)]
-        self.udf_names = [udf.name for udf in udfs if not isinstance(udf, str)]
 
     def plain_query(self) -> str | None:
         """Its text for the parser, if it reads one frame once and is the same in every task."""
@@ -175,7 +183,7 @@ class Sql(Built):
 
     def content(self) -> object:
         functions = [udf.fingerprint() for udf in self.udfs]
-        return self.text, self.extensions, functions
+        return self.text, self.extensions, functions, self.surroundings
 
     def summary(self) -> str:
         return " ".join(self.text.split())

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import BadInput
-from . import _arrow, _engine, _files, _function, _isolation, _opened
+from . import _arrow, _durations, _engine, _files, _function, _isolation, _opened
 from ._errors import StepFailed
 from ._files import S3, File
 from ._scans import Scan
 from ._store import UNSHARED, sync, token
+from ._surroundings import Surroundings
 
 if TYPE_CHECKING:
     from ._key_types import Hashed
@@ -187,6 +188,8 @@ class Task:
             note += "\n  help: make more partitions, or give the step more memory="
         elif not note and (is_duckdbs or isinstance(error, OSError)):
             said = self._damaged_file(said) or said
+        if re.search(r"(Binder|Conversion) Error.*\bINTERVAL\b", said):
+            note += _durations.HELP
         place = f"partition {self.index} of {self.plan.step.partitions}"
         return f"{' or '.join(dict.fromkeys(labels))} failed on {place}: {said}{note}"
 
@@ -284,14 +287,14 @@ def commit(
     return outcome
 
 
-def _noting(plan: Plan, job: Path) -> contextlib.AbstractContextManager[None]:
+def _noting(plan: Plan, job: Path, has_moved: bool) -> contextlib.AbstractContextManager[None]:
     steps = plan.step.fused()
     if not plan.job_began or not any(step.may_read_files() for step in steps):
         return contextlib.nullcontext()
     named = {path for step in steps for it in step.functions() for path in it.paths}
     named.update(_opened.paths_in(" ".join(it.summary() for it in steps if it.may_read_files())))
     inputs = {file.path for it in steps if isinstance(it, Scan) for file in it.source.files}
-    return _opened.noted_in(job, plan.job_began, named, inputs)
+    return _opened.noted_in(job, plan.job_began, named, inputs, has_moved=has_moved)
 
 
 def run(plan_path: str, index: int, name: str) -> Outcome:
@@ -328,7 +331,12 @@ def _attempt(
     task = earlier or Task(_plan(plan_path), index, draft)
     plan = task.plan
     try:
-        with _noting(plan, folder.parents[1]):
+        own = next((it for it in plan.step.fused() if it.surroundings), plan.step)
+        surroundings = own.surroundings or Surroundings()
+        with contextlib.ExitStack() as stack:
+            with task.blame(own.label):
+                stack.enter_context(surroundings.entered())
+            stack.enter_context(_noting(plan, folder.parents[1], bool(surroundings.folder)))
             written = task.write()
         return commit(
             task.draft,

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from . import _arrow, _engine, _hive, _unwritable
+from . import _arrow, _durations, _engine, _hive, _unwritable
 from ._arrow import UNKNOWN, Stream
 from ._engine import Query
 from ._sinks import ROW_GROUP_ROWS, Sink, Written, write_arrow
-from ._sql import identifier, literal
+from ._sql import identifier, literal, no_rows
 from ._task import Piece
 
 if TYPE_CHECKING:
@@ -48,11 +48,9 @@ class Layout(NamedTuple):
 
 
 class Writer(Sink):
-    def __init__(
-        self, layout: Layout, options: Mapping[str, Any], durations: Mapping[str, Any]
-    ) -> None:
-        """`durations` has Arrow's type of each column that DuckDB takes for a count."""
-        self.layout, self.durations = layout, sorted(durations.items())
+    def __init__(self, layout: Layout, options: Mapping[str, Any], has_durations: bool) -> None:
+        """With `has_durations`, Parquet files get intervals as Arrow's durations."""
+        self.layout, self.has_durations = layout, has_durations
         self.codec = options.get("parquet_compression", "zstd")
         self.level = options.get("parquet_compression_level", 1) if self.codec == "zstd" else None
         self.group_rows = options.get("parquet_row_group_size", ROW_GROUP_ROWS)
@@ -86,35 +84,33 @@ class Writer(Sink):
 
     def _copy(self, query: Query, view: str, path: Path) -> int:
         layout = self.layout
+        units = ""
+        if layout.format == "parquet" and self.has_durations:
+            view, units = self._with_counts(query, view)
         view = _unwritable.checked(query, view, layout.format)
         select = f"from {view}"
         how = f"compression '{layout.compression or 'none'}'"
         how += "".join(f", {name} {literal(it)}" for name, it in layout.dialect.items())
         if layout.format == "parquet":
-            view = self._with_counts(query, view)
             select = query.carried(view, _engine.IN_PARQUET)
             level = "" if self.level is None else f", compression_level {self.level}"
             how = f"compression '{self.codec}'{level}, row_group_size {self.group_rows}"
-            how += self._units(query, view)
+            how += units
         copy = f"copy ({select}) to {literal(path)} (format {layout.format}, {how})"
         return int(query.cursor.execute(copy).fetchall()[0][0])
 
-    def _with_counts(self, query: Query, view: str) -> str:
-        """A sum of durations has 128 bits, and a duration has 64."""
-        types, kinds = query.types(view), dict(self.durations)
-        sums = [
-            identifier(k) for k, it in types.items() if k.lower() in kinds and it.id == "hugeint"
-        ]
-        casts = ", ".join(f"{it}::bigint as {it}" for it in sums)
-        return query.view(f"select * replace ({casts}) from {view}") if sums else view
-
-    def _units(self, query: Query, view: str) -> str:
+    def _with_counts(self, query: Query, view: str) -> tuple[str, str]:
         """Parquet has no durations. Arrow notes them in a schema, whose nulls change no column."""
-        if not (kinds := dict(self.durations)):
-            return ""
-        schema = pa.schema((it, kinds.get(it.lower(), pa.null())) for it in query.types(view))
+        types = query.types(view)
+        if not (own := {name: it for name, it in types.items() if "INTERVAL" in str(it)}):
+            return view, ""
+        found = _arrow.bare(query.cursor.sql(no_rows(own)).arrow().schema)
+        counts = ", ".join(f"{_durations.to_counts(it)} as {identifier(it.name)}" for it in found)
+        kinds = {it.name: _durations.noted(it.type) for it in found}
+        schema = pa.schema((it, kinds.get(it, pa.null())) for it in types)
         noted = {"ARROW:schema": base64.b64encode(schema.serialize()).decode()}
-        return f", kv_metadata {literal(noted)}"
+        view = query.view(f"select * replace ({counts}) from {view}")
+        return view, f", kv_metadata {literal(noted)}"
 
     def _pieces(self, query: Query, view: str, path: Path) -> Iterator[Piece]:
         """Each file is a range of a table's rows, so one is open at a time.

@@ -1,8 +1,11 @@
 """A function has the variables of the moment of its step, and no memory of other computations."""
 
+import contextlib
 import importlib
 import os
+import random
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from runyard import BadInput
 from runyard.data import StepFailed, init, udf
 from runyard.data._function import Function
 
@@ -118,7 +122,14 @@ def test_the_first_rows_of_a_pivot_have_all_its_columns(sp):
 
 
 REMEMBERING = """
-seen, factor = set(), 1
+import random
+seen, factor, generator = set(), 1, random.Random(0)
+class Limits:
+    least = 0
+def is_large(row):
+    return row["item"] * factor >= Limits.least
+def read(path):
+    scale(int(open(path).read()))
 def unseen(row):
     return row["item"] not in seen and not seen.add(row["item"])
 def scale(by):
@@ -156,6 +167,71 @@ def test_a_module_remembers_no_rows_that_are_computed_again(remembering, project
         assert frame.filter(imports).filter(fails_once).count() == 8
         rows = frame.filter(remembering.unseen).map(late, streaming_batch_size=4).take_all()
         assert [row["item"] for row in rows[:8]] == list(range(0, 16, 2))
+
+
+def test_a_function_sees_what_the_script_has_set_in_a_module(remembering):
+    with init(max_workers=1) as sp:
+        frame = sp.from_items(range(10)).repartition(2)
+        remembering.factor = 2
+        frame = frame.map(lambda row: {"item": row["item"] * remembering.factor})
+        remembering.factor, remembering.Limits.least = 1, 12
+        frame = frame.filter(remembering.is_large)
+        remembering.Limits.least = 0
+        frame = frame.map(lambda row: {**row, "x": remembering.generator.random()})
+        table = frame.to_arrow()
+        assert table["item"].to_pylist() == [12, 14, 16, 18]
+        assert table["x"][0].as_py() != random.Random(0).random()
+        remembering.factor = threading.Lock()
+        with pytest.raises(BadInput, match=r"remembering\.factor, which the script has changed"):
+            frame.filter(remembering.is_large)
+
+
+def test_a_function_sees_the_environment_and_the_folder_of_its_moment(sp, monkeypatch, project):
+    def add(row):
+        return {"item": row["item"] + os.environ.get("MARK", "-") + Path("mark").read_text()}
+
+    frame = sp.from_items([""])
+    for name in "ab":
+        (project / name).mkdir()
+        monkeypatch.chdir(project / name)
+        Path("mark").write_text(name)
+        monkeypatch.setenv("MARK", name.upper())
+        frame = frame.map(add)
+    monkeypatch.delenv("MARK")
+    assert frame.map(add).take_all() == [{"item": "AaBb-b"}]
+
+
+def test_a_resumed_job_reuses_nothing_that_its_initializer_would_change(remembering, project):
+    def factor(name, text):
+        (project / name).write_text(text)
+        given = [str(project / name)]
+        sp = init(job_name="job", max_workers=1, initializer=remembering.read, initargs=given)
+        with contextlib.suppress(KeyError), sp:
+            frame = sp.from_items([1]).map(lambda row: {"v": remembering.factor})
+            (row,) = frame.take_all()
+            raise KeyError
+        return row["v"]
+
+    assert [factor("a", "2"), factor("b", "3"), factor("b", "4")] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_no_partition_or_step_repeats_the_draws_of_another(sp, make):
+    generator = make()
+
+    def draw(row):
+        return {"item": [*row["item"], generator.random()]}
+
+    rows = sp.from_items([[0.5]] * 8).repartition(4).map(draw).map(draw).take_all()
+    assert len({it for row in rows for it in row["item"][1:]}) == 16
+
+
+def test_a_partitions_draws_do_not_depend_on_its_worker():
+    generator = random.Random(0)
+    function = Function(lambda: generator.random())
+    function.capture(with_fingerprint=False)
+    first = {it: function.load("one", "step", it)() for it in (0, 1)}
+    assert {it: function.load("two", "step", it)() for it in (1, 0)} == first
 
 
 def test_a_function_that_uses_a_module_fails_as_any_other(remembering):

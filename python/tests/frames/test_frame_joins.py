@@ -171,18 +171,6 @@ def test_a_union_rounds_no_value(sp, partitions):
             united(*values)
 
 
-def test_durations_of_two_units_do_not_meet(sp):
-    for unit, count in [("s", 1), ("ms", 1000)]:
-        table = pa.table({"k": [1], "took": pa.array([count], pa.duration(unit))})
-        pq.write_table(table, f"{unit}.parquet")
-    coarse, fine = sp.read_parquet("s.parquet"), sp.read_parquet("ms.parquet").filter("k = 1")
-    for frame in (coarse.union(fine), coarse.join(fine, "took")):
-        with pytest.raises(BadInput, match=r"'took' is duration\[ms\] in .*, and duration\[s\]"):
-            frame.count()
-    assert coarse.join(fine, "k").count() == 1
-    assert coarse.map("took * 1000 as took").join(fine, "took").count() == 1
-
-
 def test_a_mean_has_duckdbs_digits(sp):
     values = {
         f"(number % {10**digits} * {Decimal(10) ** -scale:f})::decimal({digits}, {scale})"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from runyard import BadInput
-from runyard.data import StepFailed, udf
+from runyard.data import StepFailed
 
 DAY, NOON = dt.date(2024, 1, 1), dt.datetime(2024, 1, 1, 12)
 
@@ -81,13 +81,6 @@ def test_sql_refuses_names_that_differ_only_in_case(sp):
         sp.from_items([{"a": 1, "A": 2}]).map("A").count()
 
 
-def test_durations_of_two_units_are_refused(sp):
-    for unit in ("s", "ms"):
-        pq.write_table(pa.table({"v": pa.array([1], pa.duration(unit))}), f"{unit}.parquet")
-    with pytest.raises(BadInput, match="scale them to one unit"):
-        sp.read_parquet("*.parquet", union_by_name=True).count()
-
-
 @pytest.fixture
 def letters(sp):
     rows = [{"s": "aAb"[i % 3], "i": i, "k": i % 5} for i in range(30)]
@@ -139,80 +132,6 @@ def test_a_line_with_two_readings_is_refused(sp, text, schema, message, advice, 
     with pytest.raises((BadInput, StepFailed), match=message):
         sp.read_csv("a.csv", schema).count()
     assert sp.read_csv("a.csv", schema, **advice).count() == rows
-
-
-def test_a_duration_keeps_its_unit_in_python_and_through_aggregates(sp):
-    table = pa.table({"k": [1, 1], "t": pa.array([1500, 500], pa.duration("ms"))})
-    pq.write_table(table, "in.parquet")
-    frame = sp.read_parquet("in.parquet")
-    assert frame.to_arrow() == frame.map_batches(lambda it: it).to_arrow() == table
-    assert frame.map(dict).take_all() == frame.take(2) == table.to_pylist()
-    assert frame.filter(lambda row: row["t"].seconds).take_all() == table.to_pylist()[:1]
-    totals = frame.group_by("k").agg("max(t), sum(t) as total")
-    totals.write_parquet("out")
-    expected = {"k": 1, "max(t)": dt.timedelta(seconds=1.5), "total": dt.timedelta(seconds=2)}
-    assert totals.take_all() == pq.read_table("out").to_pylist() == [expected]
-    with pytest.raises(BadInput, match="counts with no unit"):
-        totals.write_json("text")
-
-
-@pytest.fixture
-def timed(sp):
-    """Two frames with one second in `t`, in milliseconds and in seconds."""
-    for unit, count in [("ms", 1000), ("s", 1)]:
-        pq.write_table(pa.table({"k": [1], "t": pa.array([count], pa.duration(unit))}), unit)
-    return sp.read_parquet("ms"), sp.read_parquet("s")
-
-
-@pytest.mark.parametrize(
-    ("query", "names"),
-    [
-        ("from {0} a join {1} b using (k)", "t t_1"),
-        ("select b.*, a.t as u from {0} a, {1} b where a.t = b.t * 1000", "t u"),
-        ("select {1}.t, {0}.t * 2 as n from {0} join {1} on {0}.k = {1}.k", "t"),
-        ("select * rename (t as u) from {1} semi join {0} using (k)", "u"),
-        ("select * exclude (a.t) from {0} a, {1} b", "t"),
-        ("with c(j, u) as (from {0}) select max(u) as m, (select t from {1}) as v from c", "m v"),
-        ("select t as u from (from {0}) union select t from {0}", "u"),
-        ("create macro one() as 1; select one() as n from {0}, {1}", ""),
-    ],
-)
-def test_a_duration_keeps_its_unit_through_any_query(sp, timed, query, names):
-    (row,) = sp.partial_sql(query, *timed).take_all()
-    found = {name: it for name, it in row.items() if not isinstance(it, int)}
-    assert found == dict.fromkeys(names.split(), dt.timedelta(seconds=1))
-
-
-@pytest.mark.parametrize(
-    ("query", "message"),
-    [
-        ("from {0} a join {1} b using (t)", "scale them to one unit"),
-        ("select a.k from {0} a, {1} b where a.t < b.t", "scale them to one unit"),
-        ("select k from {0} where t in (select t from {1})", "scale them to one unit"),
-        ("from {0} union all from {1}", "scale them to one unit"),
-        ("create table c as from {0}; from c", "counts with no unit"),
-        ("select columns('t') from {0}", "counts with no unit"),
-        ("select said(t) from {0}", "would give said counts with no unit"),
-    ],
-)
-def test_a_query_that_would_lose_a_unit_is_refused(sp, timed, query, message):
-    said = udf(None, "varchar", name="said")(lambda value: str(value))
-    with pytest.raises(BadInput, match=message):
-        sp.partial_sql(query, *timed, udfs=[said]).count()
-
-
-def test_a_duration_reaches_a_udf_and_passes_a_join_and_a_key(sp, timed):
-    seconds = udf(["interval"], "double", name="seconds")(lambda it: it.total_seconds())
-    assert timed[0].map("seconds(to_milliseconds(t)) as s", udfs=[seconds]).take(1) == [{"s": 1}]
-    Path("k.csv").write_text("k,t\n1,5\n")
-    second = dt.timedelta(seconds=1)
-    joined = sp.read_csv("k.csv").join(timed[0], "k")
-    assert joined.take_all() == [{"k": 1, "t": 5, "t_right": second}]
-    assert timed[0].group_by("t as u").agg("count(*) n").take_all() == [{"u": second, "n": 1}]
-    doubtful = sp.read_csv("k.csv").map(dict).join(timed[0], "k")
-    assert doubtful.map("k").take_all() == [{"k": 1}]
-    with pytest.raises(BadInput, match="columns whose names are unknown"):
-        doubtful.take_all()
 
 
 def test_a_variant_is_the_same_after_a_shuffle_or_is_refused(sp):

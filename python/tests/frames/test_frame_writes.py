@@ -419,25 +419,6 @@ def test_json_has_no_word_for_a_float_that_is_not_finite(sp, value):
     assert json.loads(next(Path("out").glob("part-*")).read_text()) == {"j": ["NaN"], "v": 0.5}
 
 
-def test_a_duration_is_not_written_without_its_unit(sp):
-    took = pa.array([1001], pa.duration("ns"))
-    table = pa.table(
-        {"took": took, "laps": pa.array([[5]], pa.list_(pa.duration("s"))), "k": ["a"]}
-    )
-    pq.write_table(table, "in.parquet")
-    frame = sp.read_parquet("in.parquet").filter("took > 0").map("*, took as again, took * 2 as n")
-    frame = sp.from_items([{"k": "a"}]).join(frame, "k")
-    for write in (frame.write_json, frame.write_csv):
-        with pytest.raises(BadInput, match=r"is .*duration\[\w+\].* in .*in.parquet.*\n.*::bigint"):
-            write("text")
-    frame.write_parquet("out")
-    expected = table.append_column("again", took).append_column("n", pa.array([2002]))
-    assert pq.read_table("out").select(expected.column_names).schema.types == expected.schema.types
-    assert pq.read_table("out").to_pylist() == expected.to_pylist()
-    frame.map("* exclude (laps, again) replace (took::bigint as took)").write_json("text")
-    assert duckdb.sql("select took from 'text/*.jsonl'").fetchall() == [(1001,)]
-
-
 def test_the_step_before_a_write_says_how_though_it_is_kept(sp):
     frame = sp.from_items([1]).map(dict, parquet_compression="gzip")
     frame.write_parquet("out")

@@ -1,0 +1,185 @@
+"""The variables of the user's modules that a function uses, and that the script has changed.
+
+A worker imports a module anew. Only such an import here can tell what that would not give.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from .._pickling import UNPICKLABLE, Pickler, unsendable
+from ._fingerprint import Digest, StablePickler, fingerprint, imports, is_users
+from ._generators import is_generator
+
+# By a module's name, and the name in it, such as "MIN" or "Config.size".
+Values = dict[tuple[str, str], Any]
+IMPORT = (
+    "import json, sys; sys.path[:], *given = json.loads(sys.argv.pop()); "
+    f"from {__name__} import _report; _report(*given)"
+)
+
+
+class Nowhere(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return 0
+
+
+class Reach(Pickler):
+    """Finds the user's modules that a value leads to, and the names in the code on the way."""
+
+    def __init__(self) -> None:
+        super().__init__(Nowhere())
+        self.modules: set[str] = set()
+        self.names: set[str] = set()
+        self.has_generator = False
+        self._waiting: list[Any] = []
+
+    def follow(self, value: object) -> None:
+        self._waiting.append(value)
+        while self._waiting:
+            with contextlib.suppress(*UNPICKLABLE, ValueError):
+                self.dump(self._waiting.pop())
+
+    def reducer_override(self, value: Any) -> object:
+        reduced = super().reducer_override(value)
+        self.has_generator |= is_generator(value)
+        if isinstance(value, ModuleType):
+            self._add_module(value.__name__)
+        elif isinstance(value, FunctionType):
+            if reduced is not NotImplemented:
+                self._add_code(value)
+            elif self._add_module(value.__module__):
+                self._add_code(value)
+                self._waiting += [value.__defaults__, value.__kwdefaults__]
+                self._waiting += [*(value.__closure__ or ()), *vars(value).values()]
+        elif isinstance(value, type):
+            if reduced is NotImplemented and self._add_module(value.__module__):
+                self.names.add(value.__name__)
+                self._waiting += [*value.__bases__, *filter(_is_code, vars(value).values())]
+        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            self._waiting.append(value.__wrapped__)
+        return reduced
+
+    def _add_module(self, name: str) -> bool:
+        if is_users(name):
+            self.modules.add(name)
+        return name in self.modules
+
+    def _add_code(self, function: FunctionType) -> None:
+        self.names.update(_words(function.__code__))
+        for name in imports(function.__code__, function.__globals__.get("__package__")):
+            self._add_module(name)
+            self._add_module(name.partition(".")[0])
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        elif isinstance(constant, str):  # For getattr.
+            yield constant
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or hasattr(type(value), "__get__")
+
+
+def _variables(module: str) -> dict[str, Any]:
+    """With those of its classes."""
+    found = {k: it for k, it in vars(sys.modules[module]).items() if not k.startswith("__")}
+    for name, kind in list(found.items()):
+        if isinstance(kind, type) and kind.__module__ == module:
+            for key, it in vars(kind).items():
+                if not (key.startswith("__") or _is_code(it) or isinstance(it, kind)):
+                    found[f"{name}.{key}"] = it
+    return found
+
+
+def _is_definition(name: str, value: object) -> bool:
+    """What `import`, `def` or `class` has made, which is not worth an import to compare."""
+    if isinstance(value, (type, FunctionType)):
+        return value.__name__ == name and value.__module__ != "__main__"
+    return isinstance(value, ModuleType)
+
+
+def changed(target: object) -> Values:
+    """With any that holds a generator of random numbers, since each partition needs its own."""
+    reach, used = Reach(), {}
+    reach.follow(target)
+    while more := {
+        (module, name): value
+        for module in reach.modules
+        for name, value in _variables(module).items()
+        if reach.names.issuperset(name.split(".")) and (module, name) not in used
+    }:
+        used.update(more)
+        for value in more.values():
+            reach.follow(value)
+    found: Values = {}
+    imported = functools.cache(lambda it: _as_imported(it, fingerprint(sys.modules[it])))
+    for (module, name), value in sorted(used.items(), key=lambda item: item[0]):
+        if _is_definition(name, value):
+            continue
+        is_changed = _digest(value) != imported(module).get(name)
+        if is_changed or (reach.has_generator and _has_generator(value)):
+            try:
+                Pickler(Nowhere()).dump(value)
+            except UNPICKLABLE as error:
+                if is_changed:
+                    what = f"{module}.{name}, which the script has changed,"
+                    raise unsendable(what, error) from error
+            else:
+                found[module, name] = value
+    return found
+
+
+def _has_generator(value: object) -> bool:
+    reach = Reach()
+    reach.follow(value)
+    return reach.has_generator
+
+
+def assign(values: Values) -> None:
+    for (module, name), value in values.items():
+        *above, last = name.split(".")
+        setattr(functools.reduce(getattr, above, importlib.import_module(module)), last, value)
+
+
+def _digest(value: object) -> str:
+    digest = Digest()
+    try:
+        StablePickler(digest, set(), set()).dump(value)
+    except (*UNPICKLABLE, ValueError):
+        return type(value).__qualname__
+    return digest.hash.hexdigest()
+
+
+@functools.cache
+def _as_imported(module: str, _version: str) -> dict[str, str]:
+    """The digest of each variable in another process. A module that fails there has none."""
+    package = str(Path(__file__).parents[2])
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report")
+        given = json.dumps([[*map(str, sys.path), package], module, str(report)])
+        quiet: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+        subprocess.run([sys.executable, "-c", IMPORT, given], check=False, **quiet)
+        return dict(json.loads(report.read_text())) if report.exists() else {}
+
+
+def _report(module: str, path: str) -> None:
+    importlib.import_module(module)
+    Path(path).write_text(json.dumps({k: _digest(it) for k, it in _variables(module).items()}))
+    os._exit(0)  # The module may have started threads.

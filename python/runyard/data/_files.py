@@ -37,6 +37,8 @@ WILDCARD = re.compile(r"[*?[]")
 READER = re.compile(
     r"\b(read_\w+|\w+_scan|query|query_table)\s*\(|\b(attach|copy)\s", re.IGNORECASE
 )
+# SQL that may name a file in place of a table.
+NAMED = re.compile(r"""(\b(from|join)|,)\s*['"][^'"]*\.[a-z]\w+['"]""", re.IGNORECASE)
 
 
 class File(NamedTuple):

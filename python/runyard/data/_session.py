@@ -16,7 +16,7 @@ from ._apply import Apply
 from ._arguments import sql_step
 from ._driver import Driver
 from ._ending import Ending, is_failure
-from ._files import Location
+from ._files import NAMED, Location
 from ._frame import DataFrame, compute_together
 from ._one_query import Capacity
 from ._scans import Scan
@@ -216,7 +216,8 @@ class Session:
         step.options = _options.read(method, options or {})
         for function in step.functions():
             function.capture(with_fingerprint=self._driver.store.is_named)
-        if isinstance(step, (Apply, Sql)) and step.may_read_files():
+        names_files = isinstance(step, Sql) and NAMED.search(step.text)
+        if names_files or (isinstance(step, (Apply, Sql)) and step.may_read_files()):
             step.surroundings = self._start.changes()
         step.label, step.partitions = f"{method}{_call_site()}", partitions
         step.inputs = tuple(frame._step for frame in inputs)

@@ -19,6 +19,7 @@ from ._errors import StepFailed
 from ._scans import Read, Result, Stored
 from ._steps import Built, Step
 from ._store import digest, remove, token, write_whole
+from ._surroundings import Surroundings
 from ._task import Outcome, Output, Plan
 
 if TYPE_CHECKING:
@@ -243,6 +244,8 @@ class Compute(Stage):
         # What a task prints comes from a function.
         printers = [step.label for step in self.step.fused() if isinstance(step, Apply)]
         function = _named(_task.run, (printers or labels)[-1].partition(" ")[0])
+        # Variables may be secrets, so they go with each call, and not into the plan's file.
+        around = next(filter(None, (it.surroundings for it in self.step.fused())), Surroundings())
         for index in indexes:
             name = f"{generation}-{index}"
             if name in present:
@@ -251,7 +254,7 @@ class Compute(Stage):
                     continue
                 remove(self.folder / name)
             failure = f"{who} failed on partition {index} of {self.step.partitions}"
-            calls[index] = submit(function, (str(plan), index, name), needs, failure)
+            calls[index] = submit(function, (str(plan), index, name, around), needs, failure)
         self.say_reused(len(indexes) - len(calls))
         while calls:
             yield list(calls.values())
@@ -262,7 +265,7 @@ class Compute(Stage):
                 error, memory = str(outcomes[index].error), 2 * outcomes[index].outgrown
                 if "memory" in needs:
                     raise StepFailed(error)
-                arguments = (str(plan), index, f"{generation}-{index}")
+                arguments = (str(plan), index, f"{generation}-{index}", around)
                 failure = f"{error}\n  with twice the memory"
                 calls[index] = submit(function, arguments, {**needs, "memory": memory}, failure)
         plan.unlink()

@@ -129,7 +129,7 @@ class Step:
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "stored": None, "spread": None}
+        return {**vars(self), "stored": None, "spread": None, "surroundings": None}
 
 
 def _own(step: Step, index: int) -> int:

@@ -297,7 +297,7 @@ def _noting(plan: Plan, job: Path, has_moved: bool) -> contextlib.AbstractContex
     return _opened.noted_in(job, plan.job_began, named, inputs, has_moved=has_moved)
 
 
-def run(plan_path: str, index: int, name: str) -> Outcome:
+def run(plan_path: str, index: int, name: str, surroundings: Surroundings) -> Outcome:
     _isolation.end_finished()
     plan, folder = _plan(plan_path), Path(plan_path).with_name(name)
     if outcome := finished(folder):
@@ -308,7 +308,7 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
     result: Outcome | Task | None = None
     try:
         while not isinstance(result, Outcome):
-            arguments = plan_path, index, draft, folder, result
+            arguments = plan_path, index, draft, folder, surroundings, result
             try:
                 if is_apart:
                     result = _isolation.process_for(plan_path).call(_attempt, *arguments)
@@ -325,16 +325,19 @@ def run(plan_path: str, index: int, name: str) -> Outcome:
 
 
 def _attempt(
-    plan_path: str, index: int, draft: Path, folder: Path, earlier: Task | None
+    plan_path: str,
+    index: int,
+    draft: Path,
+    folder: Path,
+    surroundings: Surroundings,
+    earlier: Task | None,
 ) -> Outcome | Task:
     """Returns the task if it must start again, with what it has learned."""
     task = earlier or Task(_plan(plan_path), index, draft)
     plan = task.plan
     try:
-        own = next((it for it in plan.step.fused() if it.surroundings), plan.step)
-        surroundings = own.surroundings or Surroundings()
         with contextlib.ExitStack() as stack:
-            with task.blame(own.label):
+            with task.blame(plan.step.label):
                 stack.enter_context(surroundings.entered())
             stack.enter_context(_noting(plan, folder.parents[1], bool(surroundings.folder)))
             written = task.write()

@@ -63,7 +63,7 @@ def test_durations_at_any_depth_reach_python_and_files(sp):
             "s": pa.array(
                 [None, {"n": 1, "l": [odd]}, {}], pa.struct({"n": "int8", "l": pa.list_(kind)})
             ),
-            "m": pa.array([[("a", SECOND)], [("b", odd)], None], pa.map_(pa.string(), kind)),
+            "m": pa.array([[("a", SECOND)], [("b", odd)], None], pa.map_(pa.large_string(), kind)),
         }
         return pa.table(columns)
 
@@ -72,7 +72,7 @@ def test_durations_at_any_depth_reach_python_and_files(sp):
     assert frame.to_arrow().to_pylist() == rows
     assert frame.to_arrow().schema.types == table("us").schema.types
     assert frame.map_batches(lambda it: it, batch_size=1).take_all() == rows
-    assert frame.write_parquet("out").take_all() == pq.read_table("out").to_pylist() == rows
+    assert frame.write_parquet_lazy("out").take_all() == pq.read_table("out").to_pylist() == rows
     sp.from_arrow(table("ms")).write_parquet("out")
     assert sp.read_parquet("out").take_all() == rows * 2
 

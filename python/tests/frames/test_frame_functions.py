@@ -199,6 +199,8 @@ def test_a_function_sees_the_environment_and_the_folder_of_its_moment(sp, monkey
         frame = frame.map(add)
     monkeypatch.delenv("MARK")
     assert frame.map(add).take_all() == [{"item": "AaBb-b"}]
+    Path("marks.csv").write_text("mark\nb\n")
+    assert sp.partial_sql("from 'marks.csv'").take_all() == [{"mark": "b"}]
 
 
 def test_a_resumed_job_reuses_nothing_that_its_initializer_would_change(remembering, project):

@@ -115,11 +115,11 @@ def restart(bench: Bench) -> list[Row]:
     script = bench.script("reduce.py", REDUCE)
     warm = time_to_recover(bench, runyard(bench, "--preload", "torch", script))
     peer = time_to_recover(bench, torchrun(bench, script))
-    cold = time_to_recover(bench, runyard(bench, script))
+    cold = time_to_recover(bench, runyard(bench, "--preload", "off", script))
     name = "From a worker's death to the next all-reduce"
     return [
         Row(f"{name}, with `--preload torch`", "s", warm, "torchrun", peer, Target("speedup", 10)),
-        Row(f"{name}, without", "s", cold, "torchrun", peer, Target("ratio", 1)),
+        Row(f"{name}, with `--preload off`", "s", cold, "torchrun", peer, Target("ratio", 1)),
     ]
 
 

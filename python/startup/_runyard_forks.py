@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import random
+import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,16 +29,22 @@ NATIVE = (
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
 STDLIB = sysconfig.get_path("stdlib")
 STATELESS_FILES = ("/dev/null", "/dev/urandom")
+PREPARES_IMPORTS = re.compile(r"environ(\[.*\] *=[^=]|\.setdefault|\.update)|putenv|setaffinity")
 
 
 class Unsafe(Exception):
     """Why workers must start cold."""
 
 
+class Failed(Unsafe):
+    """The import has raised an exception."""
+
+
 class Seeds:
     """The global generators. One that an import has seeded stays so, and the rest are renewed."""
 
-    def __init__(self, seeded_random: bool) -> None:
+    def __init__(self, seeded_random: bool, unseeded: list[random.Random]) -> None:
+        self.unseeded = unseeded
         self.random = random.getstate() if seeded_random else None
         self.numpy: Any = sys.modules.get("numpy.random")
         self.torch: Any = getattr(sys.modules.get("torch"), "default_generator", None)
@@ -49,66 +58,96 @@ class Seeds:
         # Python has renewed its own at the fork.
         if self.random:
             random.setstate(self.random)
-        for generator in filter(None, [self.numpy, self.torch]):
+        for generator in filter(None, [self.numpy, self.torch, *self.unseeded]):
             generator.seed()
 
 
 class Observer:
-    """Watches what imports do."""
+    """Watches what imports do, one at a time."""
 
-    def __enter__(self) -> Observer:
-        self.files, self.modules = _open_files(), set(sys.modules)
-        self.variables: set[str] = set()
+    def __init__(self, per_worker: list[str]) -> None:
+        self.per_worker = per_worker
         self.seeded_random = False
+        self.unseeded: dict[int, random.Random] = {}
+        # What the last import has read, and the files whose code was running when it read a rank.
+        self.variables: set[str] = set()
+        self.readers: set[str] = set()
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        files, modules = _open_files(), set(sys.modules)
+        self.variables, self.readers = set(), set()
         environ: Any = type(os.environ)
-        self.get, self.seed = environ.__getitem__, random.seed
+        kind: Any = random.Random
+        plain_get, plain_seed, plain_own_seed = environ.__getitem__, random.seed, kind.seed
 
         def get(mapping: Any, name: str) -> Any:
             self.variables.add(name)
-            return self.get(mapping, name)
+            if name in self.per_worker:
+                callers = (
+                    it.f_code.co_filename for it, _ in traceback.walk_stack(sys._getframe(1))
+                )
+                self.readers.add(next((it for it in callers if "-packages/" in it), ""))
+            return plain_get(mapping, name)
 
         def seed(*arguments: Any, **named: Any) -> None:
             self.seeded_random = any(value is not None for value in [*arguments, *named.values()])
-            self.seed(*arguments, **named)
+            plain_seed(*arguments, **named)
 
-        environ.__getitem__, random.seed = get, seed
-        return self
+        def own_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            self.unseeded.pop(id(generator), None)
+            if a is None:
+                self.unseeded[id(generator)] = generator
+            plain_own_seed(generator, a, version)
 
-    def __exit__(self, *_: object) -> None:
-        environ: Any = type(os.environ)
-        environ.__getitem__, random.seed = self.get, self.seed
-
-    def seeds(self) -> Seeds:
-        return Seeds(self.seeded_random)
-
-    def check(self, per_worker: list[str], modules: list[str], script: str | None) -> None:
-        for reason in self._objections(per_worker, modules, script):
+        environ.__getitem__, random.seed, kind.seed = get, seed, own_seed
+        try:
+            yield
+        except BaseException as error:
+            raise Failed(f"its import raised {error!r}") from None
+        finally:
+            environ.__getitem__, random.seed, kind.seed = plain_get, plain_seed, plain_own_seed
+        for reason in self._objections(files, sorted(set(sys.modules) - modules)):
             raise Unsafe(reason)
 
-    def _objections(
-        self, per_worker: list[str], modules: list[str], script: str | None
-    ) -> Iterator[str]:
-        for name in sorted(self.variables.intersection(per_worker)):
+    def seeds(self) -> Seeds:
+        return Seeds(self.seeded_random, list(self.unseeded.values()))
+
+    def may_act_on_rank(self) -> bool:
+        """Whether code that found no rank here might have prepared later imports if it had one."""
+        for path in filter(os.path.isfile, self.readers):
+            with open(path, errors="replace") as file:
+                if PREPARES_IMPORTS.search(file.read()):
+                    return True
+        return False
+
+    def _objections(self, files: set[str], added: list[str]) -> Iterator[str]:
+        for name in sorted(self.variables.intersection(self.per_worker)):
             yield f"its import reads {name}, which differs between workers"
-        for path in sorted(_open_files() - self.files):
+        for path in sorted(_open_files() - files):
             if path.startswith(GPU_DEVICES):
                 yield "its import uses the GPU, which a fork cannot share"
             elif path not in STATELESS_FILES:
                 yield f"its import keeps {path} open, which workers would share"
-        if _threads_after_a_fork() > 1:
+        if added and _threads_after_a_fork() > 1:
             yield "its import starts a thread, which a fork would not have"
-        for name in sorted(set(sys.modules) - self.modules):
+        for name in added:
             for generator in _own_generators(sys.modules[name]):
                 yield f"{name}.{generator} would give every worker the same random numbers"
-        if script:
-            prelude = _Prelude(os.path.dirname(os.path.realpath(script)), modules)
-            prelude.read(script)
-            for file, name in prelude.variables:
-                if name in self.variables or name.startswith(NATIVE):
-                    yield f"{file} sets {name} before that is imported; set it with -e instead"
-            for file, folder in prelude.path_edits:
-                if any(_could_hide(folder, sys.modules[name]) for name in prelude.packages):
-                    yield f"{file} changes sys.path before that is imported"
+
+    def check_script(self, script: str | None, module: str) -> None:
+        """Checks what the script does before it gets to the module that was last imported."""
+        if not script:
+            return
+        package = module.partition(".")[0]
+        prelude = _Prelude(os.path.dirname(os.path.realpath(script)), package)
+        prelude.read(script)
+        for file, name in prelude.variables:
+            if name in self.variables or name.startswith(NATIVE):
+                raise Unsafe(f"{file} sets {name} before that is imported; set it with -e instead")
+        for file, folder in prelude.path_edits:
+            if _could_hide(folder, sys.modules[package]):
+                raise Unsafe(f"{file} changes sys.path before that is imported")
 
 
 def _open_files() -> set[str]:
@@ -125,16 +164,34 @@ def _threads_after_a_fork() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
-def _is_the_projects(module: object) -> bool:
+def is_installed(path: str) -> bool:
+    return "-packages/" in path or path.startswith(STDLIB)
+
+
+def file_of(module: object) -> str | None:
     file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and "-packages/" not in file and not file.startswith(STDLIB)
+    # Some of torch's modules make up a bare name.
+    return file if isinstance(file, str) and "/" in file else None
+
+
+def _is_the_projects(module: object) -> bool:
+    file = file_of(module)
+    return file is not None and not is_installed(file)
 
 
 def _own_generators(module: object) -> list[str]:
-    """Those at the top of one of the project's modules."""
+    """Those at the top of a module. In an installed one, only NumPy's that nothing has seeded."""
     kinds = ("Random", "RandomState", "Generator")
-    values = vars(module) if _is_the_projects(module) else {}
-    return [name for name, value in values.items() if type(value).__name__ in kinds]
+    values = getattr(module, "__dict__", {})
+    found = {name: value for name, value in values.items() if type(value).__name__ in kinds}
+    return [name for name, it in found.items() if _is_the_projects(module) or _is_unseeded(it)]
+
+
+def _is_unseeded(generator: Any) -> bool:
+    shared = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+    sequence = getattr(getattr(generator, "_bit_generator", None), "_seed_seq", None)
+    entropy = getattr(sequence, "entropy", None)
+    return generator is not shared and isinstance(entropy, int) and entropy >= 1 << 64
 
 
 def _could_hide(folder: str, module: Any) -> bool:
@@ -143,10 +200,10 @@ def _could_hide(folder: str, module: Any) -> bool:
 
 
 class _Prelude:
-    """What a script, and the modules beside it that it imports, do before they import `modules`."""
+    """What a script, and the modules beside it that it imports, do before they import `package`."""
 
-    def __init__(self, folder: str, modules: list[str]) -> None:
-        self.folder, self.packages = folder, {module.partition(".")[0] for module in modules}
+    def __init__(self, folder: str, package: str) -> None:
+        self.folder, self.package = folder, package
         self.seen: set[str] = set()
         # Each is a file's name, and a text in one of its statements on variables or on sys.path.
         self.variables: list[tuple[str, str]] = []
@@ -170,7 +227,7 @@ class _Prelude:
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and node.module:
                 imported += [node.module, *(f"{node.module}.{it.name}" for it in node.names)]
-        if any(name.partition(".")[0] in self.packages for name in imported):
+        if any(name.partition(".")[0] == self.package for name in imported):
             return True
         if "environ" in code or "putenv" in code:
             self.variables += [(file, text) for text in texts]

@@ -18,11 +18,10 @@ import tempfile
 import time
 from typing import Any
 
-import _runyard_forks as forks
+from _runyard_imports import Again, Imports, stamps
 
 VARIABLE = "RUNYARD_PRELOAD"
-# What a module would import on first use. For torch, that is in every optimizer, and takes seconds.
-COMPANIONS = {"torch": ["torch.distributed", "torch._dynamo"]}
+OOM_SCORE = "/proc/self/oom_score_adj"
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 PORT_PATIENCE_SECONDS = 2
 MOST_STANDBYS = 16
@@ -54,26 +53,34 @@ def serve() -> None:
         orders["environment"] = _given_environment()
         agent, agent_pid = socket.socket(fileno=orders["socket"]), os.getppid()
         try:
-            ready = _load(orders)
-        except Exception as reason:
-            if orders.pop("companions", False):
-                _start_again(orders)
-            agent.send((str(reason) or repr(reason)).encode(errors="replace")[:1000])
+            imports = _load(orders)
+        except Again:
+            _start_again(orders)
+        verdict = {"is_ready": imports.is_useful, "refused": list(imports.refused.items())}
+        seeds = imports.observer.seeds()
+        output = [os.pread(number, os.fstat(number).st_size, 0) for number in (1, 2)]
+        # A collection in a worker would visit every object, and so copy every page.
+        gc.freeze()
+        agent.send(json.dumps(verdict).encode())
+        if not imports.is_useful:
             os._exit(0)
-        agent.send(b"ready")
         standing_by = _keep_standbys(agent, agent_pid, min(orders["workers"], MOST_STANDBYS))
         request, streams = _await_turn(agent)
         os.close(standing_by)
     except BaseException:
         os._exit(1)
-    _become_worker(request, streams, *ready)
+    _become_worker(request, streams, orders)
+    if stamps(imports.stamps) != imports.stamps:
+        environment = {**orders["environment"], **request["variables"]}
+        del environment[VARIABLE]
+        os.execve(sys.executable, [sys.executable, *orders["arguments"]], environment)
+    for number, printed in enumerate(output, 1):
+        with open(number, "wb", closefd=False) as file:
+            file.write(printed)
+    seeds.renew()
 
 
-def _load(orders: dict[str, Any]) -> tuple[forks.Seeds, list[bytes]]:
-    """Returns the state of the random generators, and what was printed on stdout and stderr."""
-    modules: list[str] = orders["modules"]
-    companions = [name for module in modules for name in COMPANIONS.get(module, [])]
-    orders["companions"] = orders.get("companions") and bool(companions)
+def _load(orders: dict[str, Any]) -> Imports:
     # Python adds the program's folder to the path only after this.
     is_script = sys.argv[0] not in ("-m", "-c")
     folder = os.path.dirname(os.path.realpath(sys.argv[0])) if is_script else os.getcwd()
@@ -81,30 +88,24 @@ def _load(orders: dict[str, Any]) -> tuple[forks.Seeds, list[bytes]]:
     for number in (1, 2):
         with tempfile.TemporaryFile(dir=os.path.dirname(__file__)) as file:
             os.dup2(file.fileno(), number)
-
-    with forks.Observer() as observer:
-        for module in modules:
-            try:
-                importlib.import_module(module)
-            except BaseException as error:
-                orders["companions"] = False
-                raise forks.Unsafe(f"its import raised {error!r}") from None
-        for module in companions if orders["companions"] else []:
-            with contextlib.suppress(Exception):
-                importlib.import_module(module)
-    with contextlib.suppress(ValueError):
-        sys.path.remove(folder)
-    observer.check(orders["variables"], modules, sys.argv[0] if is_script else None)
-    _wait_for_the_store()
     with contextlib.suppress(ImportError):
         importlib.import_module("ctypes")
 
+    imports = Imports(orders, folder)
+    if orders["modules"]:
+        imports.do_listed(sys.argv[0] if is_script else None)
+    else:
+        # Should memory run out, the kernel takes this process before any worker.
+        with contextlib.suppress(OSError), open(OOM_SCORE, "r+") as score:
+            orders.setdefault("oom_score", score.read())
+            score.write("1000")
+        imports.do_opening()
+    with contextlib.suppress(ValueError):
+        sys.path.remove(folder)
+    _wait_for_the_store()
     sys.stdout.flush()
     sys.stderr.flush()
-    output = [os.pread(number, os.fstat(number).st_size, 0) for number in (1, 2)]
-    # A collection in a worker would visit every object, and so copy every page.
-    gc.freeze()
-    return observer.seeds(), output
+    return imports
 
 
 def _keep_standbys(agent: socket.socket, agent_pid: int, wanted: int) -> int:
@@ -163,18 +164,16 @@ def _await_turn(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
     return json.loads(request), list(memoryview(rights[0][2]).cast("i"))
 
 
-def _become_worker(
-    request: dict[str, Any], streams: list[int], seeds: forks.Seeds, output: list[bytes]
-) -> None:
+def _become_worker(request: dict[str, Any], streams: list[int], orders: dict[str, Any]) -> None:
     os.environ.update(request["variables"])
     if request["cpus"]:
         os.sched_setaffinity(0, request["cpus"])
-    for number, (stream, printed) in enumerate(zip(streams, output), 1):
+    if "oom_score" in orders:
+        with contextlib.suppress(OSError), open(OOM_SCORE, "w") as score:
+            score.write(orders["oom_score"])
+    for number, stream in enumerate(streams, 1):
         os.dup2(stream, number)
         os.close(stream)
-        with open(number, "wb", closefd=False) as file:
-            file.write(printed)
-    seeds.renew()
 
 
 def _wait_for_the_store() -> None:

@@ -29,15 +29,15 @@ impl Clock {
         }
     }
 
-    pub fn now(&mut self, ping: Duration) -> Now {
+    /// A gap of more than `longest` counts as that long. The loop wakes at least once a ping, which is sooner.
+    pub fn now(&mut self, longest: Duration) -> Now {
         let (instant, wall) = (Instant::now(), Timestamp::now());
         let gap = instant - std::mem::replace(&mut self.read_at, instant);
-        // The loop wakes at least once a ping.
-        if gap > 2 * ping || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
+        if gap > longest || wall.duration_since(self.now.wall).unsigned_abs().abs_diff(gap) > DRIFT {
             self.disturbed_at = instant;
         }
-        self.has_resumed |= gap > 2 * ping;
-        self.now = Now { clock: self.now.clock + gap.min(2 * ping), wall };
+        self.has_resumed |= gap > longest;
+        self.now = Now { clock: self.now.clock + gap.min(longest), wall };
         self.now
     }
 

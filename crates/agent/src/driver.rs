@@ -289,7 +289,7 @@ impl Driver {
         if let Input::Closed(connection, _) = &input {
             self.members.remove(connection);
         }
-        let now = self.clock.now(self.gang.timing().ping);
+        let now = self.clock.now(self.gang.timing().gap);
         if std::mem::take(&mut self.clock.has_resumed) {
             self.gang.handle(now, Input::Resumed);
         }
@@ -304,10 +304,10 @@ impl Driver {
                 Action::Save(state) => {
                     self.store_client.iter().for_each(|store| store.ask(Some(state.clone())))
                 }
-                Action::Dial(targets) => {
+                Action::Dial(targets, limit) => {
                     let (secret, messages) = (self.secret.clone(), self.messages.clone());
                     tokio::spawn(async move {
-                        messages.send(DriverMessage::Dialled(network::dial(targets, secret).await))
+                        messages.send(DriverMessage::Dialled(network::dial(targets, limit, secret).await))
                     });
                 }
                 // A connection that cannot take a message reports its own end.

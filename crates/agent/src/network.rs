@@ -134,6 +134,7 @@ pub(crate) async fn accept(
 /// Tries all targets, the earlier ones first, and keeps the first that proves the secret.
 pub(crate) async fn dial(
     targets: Vec<String>,
+    limit: Option<Duration>,
     secret: Secret,
 ) -> Result<(Route, Box<ControlLink>), DialError> {
     let mut tries = JoinSet::new();
@@ -143,7 +144,7 @@ pub(crate) async fn dial(
             if place > 0 {
                 sleep(STAGGER * place).await;
             }
-            let connected = timeout(HANDSHAKE_TIME, connect(&target, &secret)).await;
+            let connected = timeout(limit.unwrap_or(HANDSHAKE_TIME), connect(&target, &secret)).await;
             (target, connected.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())))
         });
     }

@@ -55,6 +55,15 @@ pub struct Lease {
     pub addresses: Vec<SocketAddr>,
     /// Agents only watch this for change, since their clocks may differ.
     pub renewed: Timestamp,
+    /// The agents that may take it sooner than others, since the leader stops soon after it last heard from them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deputies: Vec<u64>,
+    /// Workers of an earlier leader may still run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_taking_over: bool,
+    /// How its holder has ended with all its workers, if the backend has seen that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder_end: Option<String>,
 }
 
 /// What the leader writes down, and the next leader starts from.

@@ -10,19 +10,23 @@ use runyard_core::state::{Lease, Wait};
 
 use crate::fences::{Fence, Fences};
 use crate::state_cache::StateCache;
-use crate::timing::{KILL, Timing};
+use crate::timing::{DEPUTY_HANDOVER, KILL, STALLED_HANDOVER, Timing};
 use crate::{Now, budget};
 
 #[derive(Debug)]
 pub(super) struct Predecessor {
     pub lease: Lease,
     pub state: PreviousLeader,
+    /// It has neither renewed the lease nor had this agent's backing since then.
+    pub unchanged_since: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum PreviousLeader {
     /// It may be alive and cut off.
     Unknown,
+    /// The same, but it had made this agent a deputy.
+    Silent,
     Dead,
     /// It is this very agent, whose lease ran out.
     Lapsed,
@@ -31,18 +35,25 @@ pub(super) enum PreviousLeader {
 /// Fences the agents that may still have workers from the last leader.
 pub(super) fn inherited_fences(
     now: Duration,
-    timing: Timing,
+    plan: &Plan,
     roster: &[u64],
     predecessor: Option<&Predecessor>,
 ) -> Fences {
-    let mut fences = Fences::default();
+    let (mut fences, timing) = (Fences::default(), Timing::of(plan));
     for agent in roster {
-        let wait = match predecessor {
-            Some(Predecessor { state: PreviousLeader::Dead, lease }) if lease.agent == *agent => KILL,
-            Some(Predecessor { state: PreviousLeader::Dead | PreviousLeader::Lapsed, .. }) => timing.silence,
-            _ => timing.handover(),
+        let until = match predecessor.map(|it| (it.state, &it.lease, it.unchanged_since)) {
+            Some((PreviousLeader::Dead, lease, _)) if lease.agent == *agent => now + KILL,
+            Some((_, lease, since)) if lease.is_taking_over => {
+                (since + STALLED_HANDOVER).max(now + timing.handover())
+            }
+            Some((PreviousLeader::Dead | PreviousLeader::Lapsed, ..)) => now + timing.silence,
+            Some((PreviousLeader::Silent, _, since)) => since + DEPUTY_HANDOVER,
+            Some((.., since)) if plan.recovery.quick_takeover && plan.may_lose_a_node() => {
+                (since + STALLED_HANDOVER).max(now + timing.handover())
+            }
+            _ => now + timing.handover(),
         };
-        fences.raise(*agent, Fence { slot: None, until: now + wait });
+        fences.raise(*agent, Fence { slot: None, until });
     }
     fences
 }
@@ -52,7 +63,7 @@ pub(super) fn settle(
     now: Now,
     plan: &Plan,
     cache: &mut StateCache,
-    Predecessor { lease, state }: &Predecessor,
+    Predecessor { lease, state, .. }: &Predecessor,
 ) -> Result<Vec<EventKind>, Box<Cause>> {
     let progress = cache.progress();
     if progress.started.is_none() || progress.outcome.is_some() || progress.waiting.is_some() {
@@ -67,7 +78,8 @@ pub(super) fn settle(
     } else {
         let can_go_on = plan.tasks.is_some()
             || roles.any(|(role, nodes)| nodes.contains(&lease.node) && role.can_spare_a_node());
-        (node_lost(&lease.name, "its agent, which was the leader, has gone"), can_go_on)
+        let reason = lease.holder_end.as_deref().unwrap_or("its agent, which was the leader, has gone");
+        (node_lost(&lease.name, reason), can_go_on)
     };
     let sequel = if can_go_on && budget::is_free_loss(now, plan, cache) {
         EventKind::Interrupted { reason: "going on under a new leader".into(), cause: Some(cause.clone()) }

@@ -138,8 +138,8 @@ pub enum Action {
     Load,
     /// Swap in the state, if the version is still the latest.
     Save(Box<Versioned>),
-    /// Connect to the first of these that proves the secret.
-    Dial(Vec<String>),
+    /// Connect to the first of these that proves the secret, within the usual time or this one.
+    Dial(Vec<String>, Option<Duration>),
     ToLeader(AgentMessage),
     HangUp,
     ToAgent(Connection, LeaderMessage),

@@ -61,7 +61,7 @@ pub(crate) fn action(action: &Action) {
             }
             command => debug!(connection, epoch = order.epoch, "ordering {}", variant(command)),
         },
-        Action::Dial(targets) => debug!(?targets, "dialling the leader"),
+        Action::Dial(targets, _) => debug!(?targets, "dialling the leader"),
         Action::Close(connection) => debug!(connection, "closing a connection"),
         Action::Node(NodeCommand::Start(start)) => {
             let ranks = || Vec::from_iter(start.workers.iter().map(|worker| worker.rank));

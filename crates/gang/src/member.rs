@@ -13,7 +13,7 @@ use runyard_proto::control::{
 };
 
 use crate::failover::{Predecessor, PreviousLeader};
-use crate::timing::{CANCEL_NOTIFY_TIMEOUT, Timing};
+use crate::timing::{CANCEL_NOTIFY_TIMEOUT, DEPUTY_LEASE, REDIAL, Timing};
 use crate::{Action, DialError, Disconnect, Discovery, Now, Replacement, Route, StoreReply};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -43,7 +43,9 @@ enum LeaderLink {
     Claiming(Box<LeaseGrant>),
     Dialling,
     Following {
-        vouched: Duration,
+        joined: Duration,
+        /// Until when the leader's answers let workers run.
+        vouched: Option<Duration>,
         next_ping: Duration,
         leader_clock: Duration,
     },
@@ -57,6 +59,8 @@ pub(super) struct Member {
     node: NodeFacts,
     discovery: Discovery,
     pub timing: Timing,
+    /// Under the quick times, a takeover may be waiting for this member until then.
+    hurries_until: Option<Duration>,
     link: LeaderLink,
     /// The newest epoch heard of. Older orders are refused.
     epoch: u64,
@@ -93,6 +97,7 @@ impl Member {
             node,
             discovery,
             timing: Timing::new(node_timeout),
+            hurries_until: None,
             link: LeaderLink::Resting { until: now.clock },
             epoch: 0,
             workers: BTreeSet::new(),
@@ -114,8 +119,8 @@ impl Member {
     pub fn deadline(&self, store_busy: bool) -> Option<Duration> {
         match self.link {
             LeaderLink::Left => None,
-            LeaderLink::Following { vouched, next_ping, .. } => {
-                Some(next_ping.min(vouched + self.timing.fence))
+            LeaderLink::Following { joined, vouched, next_ping, .. } => {
+                Some(next_ping.min(vouched.unwrap_or(joined + self.timing.fence)))
             }
             LeaderLink::Resting { until } if !store_busy => Some(until.min(self.give_up_at)),
             _ => Some(self.give_up_at),
@@ -124,7 +129,9 @@ impl Member {
 
     pub fn check_deadlines(&mut self, now: Now, out: &mut Vec<Action>) {
         match self.link {
-            LeaderLink::Following { vouched, .. } if now.clock >= vouched + self.timing.fence => {
+            LeaderLink::Following { joined, vouched, .. }
+                if now.clock >= vouched.unwrap_or(joined + self.timing.fence) =>
+            {
                 tracing::debug!("the leader has not answered for {:?}", self.timing.fence);
                 self.lose_leader(now, Disconnect::Broken, out)
             }
@@ -149,7 +156,7 @@ impl Member {
                 }
                 Discovery::Endpoint(endpoint) => {
                     self.link = LeaderLink::Dialling;
-                    out.push(Action::Dial(vec![endpoint.clone()]));
+                    out.push(Action::Dial(vec![endpoint.clone()], None));
                 }
             },
             LeaderLink::Following { next_ping, leader_clock, .. } if now.clock >= *next_ping => {
@@ -190,9 +197,11 @@ impl Member {
             return self.leave(latest.state.outcome().map_or(0, Outcome::exit_code), None, out);
         }
         let NodeFacts { number, name, agent, .. } = self.node.clone();
+        let mut unchanged_since = now.clock;
         let state = match &latest.state.lease {
             // The agent that this one replaces is dead.
             Some(lease) if lease.agent == agent && lease.addresses != *addresses => PreviousLeader::Dead,
+            Some(lease) if lease.holder_end.is_some() => PreviousLeader::Dead,
             Some(lease) if lease.agent == agent => {
                 if self.stands_back_until.is_some_and(|until| now.clock < until) {
                     return self.rest(now, "no other node has taken the lead".to_owned());
@@ -202,26 +211,46 @@ impl Member {
             Some(lease) => {
                 self.watched.take_if(|(watched, _)| watched != lease);
                 let (_, since) = self.watched.get_or_insert_with(|| (lease.clone(), now.clock));
-                if now.clock < *since + self.timing.lease && !self.refuted {
+                unchanged_since = *since;
+                let is_deputy = lease.deputies.contains(&agent);
+                let wait = if is_deputy { DEPUTY_LEASE } else { self.timing.lease };
+                // Behind a firewall that refuses, a node would take the lease before the leader had replaced it.
+                let has_ended =
+                    self.refuted && (self.hurries_until.is_none() || self.disconnect == Disconnect::Clean);
+                if now.clock < *since + wait && !has_ended {
                     let published = || lease.addresses.iter().map(ToString::to_string).collect();
                     out.push(Action::Dial(
                         self.reached.clone().map_or_else(published, |target| vec![target]),
+                        self.reached.as_ref().filter(|_| self.hurries(now)).map(|_| REDIAL),
                     ));
                     self.link = LeaderLink::Dialling;
                     return;
                 }
                 if self.refuted && self.disconnect == Disconnect::Clean {
                     PreviousLeader::Dead
+                } else if is_deputy {
+                    PreviousLeader::Silent
                 } else {
                     PreviousLeader::Unknown
                 }
             }
             None => PreviousLeader::Dead,
         };
-        let lease =
-            Lease { node: number.unwrap_or(0), name, agent, addresses: addresses.clone(), renewed: now.wall };
+        let lease = Lease {
+            node: number.unwrap_or(0),
+            name,
+            agent,
+            addresses: addresses.clone(),
+            renewed: now.wall,
+            deputies: Vec::new(),
+            holder_end: None,
+            is_taking_over: plan.recovery.quick_takeover
+                && plan.may_lose_a_node()
+                && !latest.state.progress.roster.is_empty(),
+        };
         tracing::debug!(epoch = self.epoch + 1, previous_leader = ?state, "claiming the lease");
-        let predecessor = latest.state.lease.replace(lease).map(|lease| Predecessor { lease, state });
+        let predecessor =
+            latest.state.lease.replace(lease).map(|lease| Predecessor { lease, state, unchanged_since });
         latest.state.epoch = self.epoch + 1;
         out.push(Action::Save(Box::new(latest.clone())));
         self.link = LeaderLink::Claiming(Box::new(LeaseGrant {
@@ -266,7 +295,8 @@ impl Member {
 
     fn join(&mut self, now: Now, address: IpAddr, leader_address: IpAddr, out: &mut Vec<Action>) {
         self.link = LeaderLink::Following {
-            vouched: now.clock,
+            joined: now.clock,
+            vouched: None,
             next_ping: now.clock + self.timing.ping,
             leader_clock: Duration::ZERO,
         };
@@ -281,17 +311,20 @@ impl Member {
     }
 
     pub fn on_message(&mut self, now: Now, message: LeaderMessage, out: &mut Vec<Action>) {
-        let LeaderLink::Following { vouched, leader_clock, next_ping } = &mut self.link else { return };
+        let LeaderLink::Following { joined, vouched, leader_clock, next_ping } = &mut self.link else {
+            return;
+        };
         if message.epoch < self.epoch {
             tracing::debug!(theirs = message.epoch, ours = self.epoch, "refusing an order of an old epoch");
             return self.lose_leader(now, Disconnect::Broken, out);
         }
         self.epoch = message.epoch;
         match message.command {
-            LeaderCommand::Pong { sent, echo, node_timeout } => {
-                self.timing = Timing::new(node_timeout);
+            LeaderCommand::Pong { sent, echo, node_timeout, is_quick, valid_for } => {
+                self.timing = Timing::new(node_timeout).quickened(is_quick);
+                self.hurries_until = is_quick.then_some(now.clock + self.timing.lease);
                 *next_ping = (*next_ping).min(now.clock + self.timing.ping);
-                (*vouched, *leader_clock) = (echo.max(*vouched), sent);
+                (*vouched, *leader_clock) = (Some(echo.max(*joined) + valid_for).max(*vouched), sent);
                 // The wait for a lease starts afresh after every sign that this member has backed the leader.
                 (self.watched, self.retry) = (None, FIRST_RETRY);
                 let could_return =
@@ -299,6 +332,8 @@ impl Member {
                 self.give_up_at = now.clock + self.timing.fence + self.timing.rejoin(could_return);
                 self.has_led_or_followed = true;
                 out.extend(self.resumed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
+                // A first answer may have run out on its way.
+                self.check_deadlines(now, out);
             }
             LeaderCommand::Node(command) => {
                 if let NodeCommand::Start(start) = &command {
@@ -376,9 +411,13 @@ impl Member {
         }
     }
 
+    fn hurries(&self, now: Now) -> bool {
+        self.hurries_until.is_some_and(|until| now.clock < until)
+    }
+
     fn rest(&mut self, now: Now, last_error: String) {
         self.link = LeaderLink::Resting { until: now.clock + self.retry };
-        self.retry = (self.retry * 2).min(SLOWEST_RETRY);
+        self.retry = (self.retry * 2).min(if self.hurries(now) { self.timing.ping } else { SLOWEST_RETRY });
         self.last_error = last_error;
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use runyard_core::Plan;
 use runyard_proto::control::Join;
 
+use crate::timing::Timing;
 use crate::{Connection, OWN};
 
 #[derive(Debug)]
@@ -14,8 +15,10 @@ pub(super) struct NodeEntry {
     pub connection: Connection,
     pub join: Join,
     pub heard: Duration,
+    /// Unless it is heard again, its workers are dead by then.
+    pub lost_at: Duration,
     /// A time at which this agent is known to have still followed this leader.
-    backed: Option<Duration>,
+    pub backed: Option<Duration>,
     /// Its backend is taking the node away.
     is_leaving: bool,
 }
@@ -29,6 +32,10 @@ pub(super) struct Membership {
     present: Vec<u32>,
     /// An address at which another agent has reached the leader.
     reached: Option<IpAddr>,
+    /// How long an agent that is heard from now on may then be silent.
+    pub silence: Duration,
+    /// Nodes that were given up under the quick times would have been waited for until then.
+    pub expected_back_by: Duration,
 }
 
 impl Membership {
@@ -40,6 +47,8 @@ impl Membership {
             role_of_node: roles.collect(),
             present: vec![0; plan.roles.len()],
             reached: None,
+            silence: Timing::of(plan).silence,
+            expected_back_by: Duration::ZERO,
         }
     }
 
@@ -59,8 +68,14 @@ impl Membership {
     pub fn take(&mut self, node: u32, connection: Connection, join: Join, now: Duration) {
         self.vacate(node);
         self.reached = self.reached.or(Some(join.leader_address).filter(|address| !address.is_loopback()));
-        self.membership[node as usize] =
-            Some(Box::new(NodeEntry { connection, join, heard: now, backed: None, is_leaving: false }));
+        self.membership[node as usize] = Some(Box::new(NodeEntry {
+            connection,
+            join,
+            heard: now,
+            lost_at: now + self.silence,
+            backed: None,
+            is_leaving: false,
+        }));
         self.by_connection.insert(connection, node);
         self.present[self.role_of_node[node as usize]] += 1;
     }
@@ -84,6 +99,7 @@ impl Membership {
     pub fn hear(&mut self, node: u32, now: Duration, backed: Option<Duration>) {
         if let Some(entry) = &mut self.membership[node as usize] {
             (entry.heard, entry.backed) = (now, entry.backed.max(backed));
+            entry.lost_at = entry.lost_at.max(now + self.silence);
         }
     }
 
@@ -99,7 +115,7 @@ impl Membership {
         self.membership[node as usize].as_deref()
     }
 
-    fn nodes(&self) -> std::ops::Range<u32> {
+    pub fn nodes(&self) -> std::ops::Range<u32> {
         0..self.membership.len() as u32
     }
 
@@ -132,12 +148,12 @@ impl Membership {
         self.entries().filter(move |(_, entry)| now >= entry.heard + time).map(|(node, _)| node)
     }
 
-    /// The latest time at which every node followed this leader, so that none was about to take the lease.
-    pub fn backed_by_all(&self, now: Duration) -> Option<Duration> {
+    /// The latest time at which each of these nodes followed this leader, so that none was about to take the lease.
+    pub fn backed_by(&self, nodes: impl Iterator<Item = u32>, now: Duration) -> Option<Duration> {
         let backed = |node| {
             self.entry(node).and_then(|agent| if agent.connection == OWN { Some(now) } else { agent.backed })
         };
-        self.nodes().map(backed).min().flatten()
+        nodes.map(backed).min().flatten()
     }
 
     /// An agent's greeting. The leader's own has an address at which another has reached it.

@@ -260,6 +260,7 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         alone: false,
         movable: plan.may_lose_a_node(),
         preload: plan.recovery.preload.clone(),
+        auto_preload: false,
         monitor: Monitor {
             no_probe: recovery.no_probe,
             ignores_hangs: recovery.ignores_hangs,

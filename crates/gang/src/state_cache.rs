@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use runyard_core::state::{Progress, State, Versioned};
+use runyard_core::state::{Lease, Progress, State, Versioned};
 use runyard_core::steps::StepProgress;
 use runyard_core::task_counts::TaskCounts;
 
@@ -27,7 +27,7 @@ pub(super) struct StateCache {
     /// When the last write that the store answered was sent, though it may have refused it.
     pub answered: Duration,
     next_write: Duration,
-    renewal: Duration,
+    pub renewal: Duration,
     /// When this leader began to run the roles, and how long they had run before.
     clock: Option<(Duration, Duration)>,
     /// The store shows another leader, or an end that a client wrote.
@@ -62,6 +62,11 @@ impl StateCache {
     pub fn progress_mut(&mut self) -> &mut Progress {
         self.revision += 1;
         &mut self.latest.state.progress
+    }
+
+    pub fn lease_mut(&mut self) -> Option<&mut Lease> {
+        self.revision += 1;
+        self.latest.state.lease.as_mut()
     }
 
     pub fn end(&mut self, now: Now) {

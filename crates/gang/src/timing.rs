@@ -13,6 +13,8 @@ const fn seconds(count: u64) -> Duration {
 #[derive(Debug, Clone, Copy)]
 pub struct Timing {
     pub ping: Duration,
+    /// A longer gap in an agent's running time is a suspension, and counts as this long.
+    pub gap: Duration,
     /// A member kills its workers this long after it sent the last ping that was answered.
     pub fence: Duration,
     /// An agent whose main loop has not turned for this long is killed by its watchdog, and its workers with it.
@@ -29,9 +31,11 @@ pub struct Timing {
 impl Timing {
     pub fn new(node_timeout: NodeTimeout) -> Self {
         let timeout = node_timeout.get();
+        // This and the renewal never grow, since clients take them for signs of life.
+        let ping = (timeout / 10).min(seconds(3));
         Self {
-            // This and the renewal never grow, since clients take them for signs of life.
-            ping: (timeout / 10).min(seconds(3)),
+            ping,
+            gap: 2 * ping,
             fence: timeout * 2 / 3,
             stall: timeout * 4 / 5,
             silence: timeout,
@@ -39,6 +43,14 @@ impl Timing {
             authority: timeout * 5 / 6,
             lease: timeout,
         }
+    }
+
+    /// The times between a leader and its members while something can take over from a silent node.
+    pub fn quickened(self, is_quick: bool) -> Self {
+        let (fence, stall, silence) = (seconds(7), Duration::from_millis(6_500), seconds(9));
+        let quick =
+            Self { ping: seconds(1), gap: seconds(3), fence, stall, silence, renewal: seconds(4), ..self };
+        if is_quick { quick } else { self }
     }
 
     pub fn of(plan: &Plan) -> Self {
@@ -60,6 +72,19 @@ impl Timing {
         3 * self.lease
     }
 }
+
+/// A deputy may take a lease that it has watched stay the same for this long.
+pub const DEPUTY_LEASE: Duration = seconds(7);
+/// A leader's workers, on all nodes, run for at most this long after a renewal or after every deputy last backed it.
+pub const DEPUTY_AUTHORITY: Duration = seconds(13);
+/// So they are dead this long after a deputy began to watch the lease.
+pub const DEPUTY_HANDOVER: Duration = seconds(15);
+/// How long a member tries to reach a leader that has fallen silent, before it looks at the lease again.
+pub const REDIAL: Duration = seconds(2);
+/// Under the quick times, a leader that its members back goes on for this long after a renewal.
+pub const STORE_STALL: Duration = seconds(75);
+/// So its workers are dead this long after any agent began to watch the lease.
+pub const STALLED_HANDOVER: Duration = seconds(84);
 
 /// An agent that has died or hung up has killed its workers within this time.
 pub const KILL: Duration = seconds(1);

@@ -19,6 +19,21 @@ pub fn limit() -> u64 {
     limits.chain(Meminfo::current().map(|machine| machine.mem_total)).min().unwrap_or(1 << 60)
 }
 
+/// The bytes of [`limit`] that are free, or that only cache files.
+pub fn available() -> u64 {
+    let limits = cgroup_files("memory.limit_in_bytes", "memory.max");
+    let left = |(limit, counters): (&String, String)| {
+        let kinds = ["total_rss ", "total_shmem ", "anon ", "shmem "];
+        let is_v1 = counters.contains(kinds[0]);
+        let count =
+            |name: &&str| counters.lines().find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok());
+        let used = kinds[if is_v1 { 0..2 } else { 2..4 }].iter().filter_map(count).sum();
+        Some(limit.trim().parse::<u64>().ok()?.saturating_sub(used))
+    };
+    let groups = limits.iter().zip(cgroup_files("memory.stat", "memory.stat")).filter_map(left);
+    groups.chain(Meminfo::current().ok().and_then(|machine| machine.mem_available)).min().unwrap_or(0)
+}
+
 /// The text of a file of this cgroup and of those above it, by its names in version 1 and 2.
 fn cgroup_files(v1: &str, v2: &str) -> Vec<String> {
     let groups = Process::myself().and_then(|own| own.cgroups()).map(|groups| groups.0).unwrap_or_default();

@@ -240,6 +240,10 @@ pub enum LeaderCommand {
         echo: Duration,
         /// For an agent that has no plan.
         node_timeout: NodeTimeout,
+        /// Something can take over from a silent node, so the shorter times hold.
+        is_quick: bool,
+        /// How long after `echo` the agent's workers may run.
+        valid_for: Duration,
     },
     Node(NodeCommand),
     Exit {
@@ -317,6 +321,8 @@ pub struct Start {
     pub movable: bool,
     /// Modules to import once, ahead of the workers.
     pub preload: Vec<String>,
+    /// Another attempt may follow, for which the node preloads what it safely can.
+    pub auto_preload: bool,
     pub monitor: Monitor,
     /// With all of this node's ranks, which share its CPUs.
     pub numa_binding: Option<(NumaBinding, Range<u32>)>,

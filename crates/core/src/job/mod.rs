@@ -116,7 +116,8 @@ pub struct Job {
     /// Metrics to take from printed lines: each name with a regular expression whose one group is the value. `step` is the step.
     #[serde(alias = "metric", skip_serializing_if = "IndexMap::is_empty")]
     pub metrics: IndexMap<String, String>,
-    /// Python modules to import once on each node, so that workers start without waiting for them.
+    /// Python modules to import once on each node, so that workers start without waiting for them. With `auto`, the
+    /// default, restarts do not wait for the installed packages that the script begins by importing. `off` imports none.
     #[serde(deserialize_with = "command::one_or_many")]
     #[schemars(with = "command::Names")]
     pub preload: Vec<String>,

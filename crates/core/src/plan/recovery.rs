@@ -31,10 +31,16 @@ pub struct Recovery {
     pub allocation_time: Option<Span>,
     pub signal: Signal,
     pub preload: Vec<String>,
+    /// Nodes find out what to preload, for attempts after the first.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auto_preload: bool,
     pub final_statuses: Vec<u8>,
     pub health: Option<Command>,
     #[serde(skip_serializing_if = "NodeTimeout::is_default")]
     pub node_timeout: NodeTimeout,
+    /// No site has set `node_timeout`, so a silent node is given up sooner while something can take over.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub quick_takeover: bool,
 }
 
 impl Recovery {
@@ -66,6 +72,12 @@ impl Recovery {
                 .help("write it as after `import`, like torch; give several as a list")
                 .at("preload"));
         }
+        let mode = job.preload.iter().find(|name| ["auto", "off"].contains(&name.as_str()));
+        if let Some(mode) = mode.filter(|_| job.preload.len() > 1) {
+            return Err(Invalid::new(format!("`{mode}` cannot be part of a list"))
+                .help("give auto, off, or the modules to import")
+                .at("preload"));
+        }
         if let Some(health) = &job.health {
             crate::check::command(health, &job.env)
                 .map_err(|invalid| invalid.help("write it like `health: nvidia-smi`").at("health"))?;
@@ -81,9 +93,11 @@ impl Recovery {
             no_probe: job.no_probe,
             metrics: job.metrics.clone(),
             node_timeout: site.node_timeout.unwrap_or_default(),
+            quick_takeover: site.node_timeout.is_none(),
             allocation_time: job.allocation_time,
             signal: job.signal.unwrap_or_default(),
-            preload: job.preload.clone(),
+            preload: if mode.is_some() { Vec::new() } else { job.preload.clone() },
+            auto_preload: !job.no_probe && job.preload.iter().all(|name| name == "auto"),
             final_statuses: job.final_statuses.iter().map(|status| status.0).collect(),
             health: health.transpose().map_err(|invalid| invalid.at("health"))?,
         })

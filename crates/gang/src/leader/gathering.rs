@@ -20,11 +20,15 @@ const NODES_NAMED: usize = 8;
 impl Leader {
     /// The last leader's workers must be dead before anything is decided.
     pub(super) fn is_gathering(&self) -> bool {
-        self.work.is_none() && self.outcome().is_none() && self.departure.is_none() && self.fences.is_empty()
+        self.awaits_work() && self.fences.is_empty()
+    }
+
+    fn awaits_work(&self) -> bool {
+        self.work.is_none() && self.outcome().is_none() && self.departure.is_none()
     }
 
     pub(super) fn gather(&mut self, now: Now) {
-        if !self.is_gathering() {
+        if !self.awaits_work() {
             return;
         }
         // Tasks that have once started go on with whatever nodes there are.
@@ -36,6 +40,7 @@ impl Leader {
         let is_overdue = self.gather_by.is_some_and(|time| now.clock >= time);
         self.settle_by = has_enough.then(|| self.settle_by.unwrap_or(now.clock + SETTLE));
         match self.settle_by {
+            _ if !self.fences.is_empty() => {}
             Some(settled) if self.membership.is_whole() || now.clock >= settled || is_overdue => {
                 self.begin(now)
             }
@@ -49,6 +54,7 @@ impl Leader {
             Ok(ranks) => ranks,
             Err(cause) => return self.fail(now, *cause),
         };
+        self.cache.lease_mut().into_iter().for_each(|lease| lease.is_taking_over = false);
         self.cache.start_clock(now);
         self.time_limit = self.plan.time.map(|time| now.clock + time.0.saturating_sub(self.cache.ran(now)));
         let progress = self.cache.progress_mut();
@@ -72,6 +78,7 @@ impl Leader {
             Some(_) => Box::new(RunnerSet::new(plan, cx)),
             None => Box::new(Roles::new(plan, self.replacement, ranks, cx.cache)),
         });
+        self.name_deputies(now);
         self.begin_allocation(now, Duration::try_from(used).unwrap_or_default());
         // Workers that would be stopped at once are not started.
         self.keep_limits(now);

@@ -1,5 +1,7 @@
 //! Agents that join, leave and are lost.
 
+use std::time::Duration;
+
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::units::Span;
@@ -11,6 +13,9 @@ use crate::failover::node_lost;
 use crate::fences::Fence;
 use crate::timing::KILL;
 use crate::{Action, Connection, Disconnect, Now, OWN, Replacement};
+
+/// A node that is lost with no answer seen for this long was cut off.
+const CUT_OFF: Duration = Duration::from_secs(5);
 
 impl Leader {
     pub(super) fn on_join(&mut self, now: Now, connection: Connection, join: Join) {
@@ -87,13 +92,15 @@ impl Leader {
         tracing::debug!(node, ?disconnect, reason, "a node is lost");
         self.pending.push(Action::Close(lost.connection));
         self.leaving.retain(|leaving| *leaving != node);
+        // An agent that has died was following until a moment ago, and is not expected back.
+        if lost.lost_at < lost.heard + self.patient.silence
+            && lost.backed.is_some_and(|time| now.clock > time + CUT_OFF)
+        {
+            self.membership.expected_back_by = now.clock + self.patient.silence;
+        }
         let Some(work) = self.work.as_ref().filter(|_| !self.dismissed) else { return };
         if work.has_workers_on(node) {
-            let until = if disconnect == Disconnect::Clean {
-                now.clock + KILL
-            } else {
-                lost.heard + self.timing.silence
-            };
+            let until = if disconnect == Disconnect::Clean { now.clock + KILL } else { lost.lost_at };
             self.fences.raise(lost.join.node.agent, Fence { slot: Some((node, lost.connection)), until });
         }
         if !was_leaving {
@@ -129,16 +136,21 @@ impl Leader {
     }
 
     fn call_roll(&mut self, now: Now) {
-        let silent: Vec<u32> = self.membership.silent(now.clock, self.timing.silence).collect();
-        if !silent.is_empty() && self.is_alone(now) {
+        let silent = self.membership.entries().filter(|(_, entry)| now.clock >= entry.lost_at);
+        let silent = Vec::from_iter(silent.map(|(node, entry)| (node, entry.lost_at - entry.heard)));
+        if (!silent.is_empty() || self.is_quick) && self.is_alone(now) {
             self.has_resigned = true;
             return;
         }
-        for node in silent {
-            let reason = format!("nothing has been heard from it for {}", Span(self.timing.silence));
+        for (node, silence) in silent {
+            let reason = format!("nothing has been heard from it for {}", Span(silence));
             self.lose(now, node, Disconnect::Broken, &reason);
         }
-        self.backed = self.backed.max(self.membership.backed_by_all(now.clock));
+        let next_loss = self.membership.entries().map(|(_, entry)| entry.lost_at).min();
+        self.next_roll_call = self.next_roll_call.min(next_loss.unwrap_or(Duration::MAX));
+        self.note_backing(now);
+        self.choose_times(now);
+        self.name_deputies(now);
     }
 
     /// Whether several others have fallen silent together, and could go on without this node.

@@ -1,5 +1,6 @@
 //! The leader: it gathers the nodes, runs the roles or tasks on them, and brings the run to one end or hands it on.
 
+mod authority;
 mod ending;
 mod gathering;
 mod members;
@@ -14,6 +15,7 @@ use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
 use runyard_proto::control::{AgentMessage, LeaderCommand, LeaderMessage, Urgency};
 
+use self::authority::Backing;
 use self::ending::Departure;
 use crate::fences::Fences;
 use crate::member::LeaseGrant;
@@ -27,7 +29,10 @@ use crate::{Action, Connection, Disconnect, DispatcherEvent, Now, Replacement, S
 pub(super) struct Leader {
     plan: Arc<Plan>,
     replacement: Replacement,
+    /// The times that hold now, and those for when nothing can take over from a silent node.
     timing: Timing,
+    patient: Timing,
+    is_quick: bool,
     cache: StateCache,
     membership: Membership,
     fences: Fences,
@@ -42,7 +47,7 @@ pub(super) struct Leader {
     time_limit: Option<Duration>,
     /// When workers must begin their checkpoint, to be done within the allocation.
     allocation_limit: Option<Duration>,
-    backed: Option<Duration>,
+    backing: Backing,
     next_roll_call: Duration,
     may_resign: bool,
     /// It has lost all the others at once, so it is more likely the one that is cut off.
@@ -60,12 +65,8 @@ impl Leader {
         let LeaseGrant { plan, replacement, latest, since, predecessor, has_led_or_followed, may_resign } =
             grant;
         let timing = Timing::of(&plan);
-        let fences = failover::inherited_fences(
-            now.clock,
-            timing,
-            &latest.state.progress.roster,
-            predecessor.as_ref(),
-        );
+        let fences =
+            failover::inherited_fences(now.clock, &plan, &latest.state.progress.roster, predecessor.as_ref());
         // Within a running allocation, nodes that are coming at all are there already.
         let timeout = if has_led_or_followed && latest.state.progress.started.is_some() {
             replacement.rejoin_timeout(&plan)
@@ -81,7 +82,7 @@ impl Leader {
             settle_by: None,
             time_limit: None,
             allocation_limit: None,
-            backed: None,
+            backing: Backing::default(),
             next_roll_call: now.clock + timing.ping,
             has_resigned: false,
             departure: None,
@@ -90,6 +91,8 @@ impl Leader {
             notices: HashSet::new(),
             pending: Vec::new(),
             timing,
+            patient: timing,
+            is_quick: false,
             fences,
             may_resign,
             replacement,
@@ -102,17 +105,8 @@ impl Leader {
             Some(Err(cause)) => leader.fail(now, *cause),
             None => {}
         }
+        leader.choose_times(now);
         leader
-    }
-
-    /// A leader that cannot write to the store goes on while every node backs it: a full disk ends no training.
-    pub fn is_entitled(&self, now: Now) -> bool {
-        // Cut off from the store, a whole gang could be replaced by the backend and never know.
-        let may_be_replaced = self.replacement.requeues() && self.plan.may_lose_a_node();
-        let backed = if may_be_replaced { self.backed.min(Some(self.cache.answered)) } else { self.backed };
-        !self.cache.deposed
-            && !self.has_resigned
-            && now.clock < self.cache.renewed.max(backed.unwrap_or_default()) + self.timing.authority
     }
 
     pub fn state(&self) -> &runyard_core::state::State {
@@ -127,7 +121,7 @@ impl Leader {
         let own = [Some(self.next_roll_call), self.time_limit, self.allocation_limit];
         let gathering = [self.gather_by, self.settle_by].map(|time| time.filter(|_| self.is_gathering()));
         let parts = [
-            self.cache.deadline(),
+            self.cache.deadline().filter(|_| !self.dismissed),
             self.fences.deadline(),
             self.work.as_ref().and_then(|work| work.deadline()),
         ];
@@ -315,7 +309,11 @@ impl Leader {
 
     fn pong(&mut self, now: Now, connection: Connection, echo: Duration) {
         let node_timeout = self.plan.recovery.node_timeout;
-        self.send(connection, LeaderCommand::Pong { sent: now.clock, echo, node_timeout });
+        let (is_quick, valid_for) = (self.is_quick, self.vouches_for(now));
+        self.send(
+            connection,
+            LeaderCommand::Pong { sent: now.clock, echo, node_timeout, is_quick, valid_for },
+        );
     }
 
     fn outcome(&self) -> Option<&Outcome> {

@@ -339,7 +339,8 @@ impl Roles {
             });
         }
         for (place, ranks) in self.ranks.by_node(&booked) {
-            let start = self.ranks.start(&self.plan, cx.cache.progress(), place, ranks, port);
+            let mut start = self.ranks.start(&self.plan, cx.cache.progress(), place, ranks, port);
+            start.auto_preload = self.wants_auto_preload(cx);
             self.effects.push(Effect::Command(place.node, NodeCommand::Start(Box::new(start))));
         }
         if booked.len() == self.ranks.of_role(role).len() {

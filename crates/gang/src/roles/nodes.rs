@@ -13,11 +13,13 @@ use super::{Effect, LeaderAction, RestartGroup, RolePhase, Roles, WorkContext, W
 use crate::timing::SETTLE;
 use crate::{budget, ranks};
 
-/// A role has too few nodes. What that costs has been paid.
+/// A role has too few nodes.
 #[derive(Debug)]
 pub(super) struct Shortage {
     cause: Cause,
     pub until: Duration,
+    /// It has used a restart, or needed none.
+    is_paid: bool,
 }
 
 impl Roles {
@@ -161,12 +163,22 @@ impl Roles {
         }
     }
 
+    /// It pays only if the same agents may start another attempt.
+    pub(super) fn wants_auto_preload(&self, cx: &WorkContext<'_>) -> bool {
+        let renews_in_place = self.plan.recovery.allocation_time.is_some() && !self.replacement.requeues();
+        let has_restart = cx.cache.progress().restarts < self.plan.restarts;
+        self.plan.recovery.auto_preload && (has_restart || renews_in_place || self.plan.can_spare_a_node())
+    }
+
     /// Has a node that stands by get ready, once its role has started.
     pub(super) fn warm_up(&mut self, cx: &WorkContext<'_>, node: u32) {
-        let stands_by = !self.plan.recovery.preload.is_empty() && self.ranks.place(node).is_none();
+        let auto_preload = self.wants_auto_preload(cx);
+        let preloads = auto_preload || !self.plan.recovery.preload.is_empty();
+        let stands_by = preloads && self.ranks.place(node).is_none();
         if let Some(spare) = cx.membership.join(node).filter(|_| stands_by) {
-            let order =
+            let mut order =
                 self.ranks.warm_up(&self.plan, cx.cache.progress(), cx.membership.role_of(node), spare);
+            order.auto_preload = auto_preload;
             self.effects.push(Effect::Command(node, NodeCommand::Start(Box::new(order))));
         }
     }
@@ -251,6 +263,12 @@ impl Roles {
         if cause.kind != CauseKind::Preempted {
             match budget::spend(&self.plan, cx.cache, &cause, self.scope_of(role).into()) {
                 Some(restarting) => self.tell(restarting),
+                // More nodes were given up early than there are spares, and the cut may yet heal.
+                None if cx.now.clock < cx.membership.expected_back_by => {
+                    self.roles[role].shortage =
+                        Some(Shortage { cause, until: cx.membership.expected_back_by, is_paid: false });
+                    return;
+                }
                 None => return self.fail(cause),
             }
         }
@@ -260,7 +278,7 @@ impl Roles {
     fn await_nodes(&mut self, cx: &mut WorkContext<'_>, role: usize, cause: Cause) {
         cx.cache.progress_mut().waiting.get_or_insert_with(|| Wait::new(cause.clone()));
         let until = cx.now.clock + self.replacement.rejoin_timeout(&self.plan);
-        self.roles[role].shortage = Some(Shortage { cause, until });
+        self.roles[role].shortage = Some(Shortage { cause, until, is_paid: true });
     }
 
     pub(super) fn poll_nodes(&mut self, cx: &mut WorkContext<'_>) {
@@ -269,7 +287,7 @@ impl Roles {
             if self.roles[role].grow_at.take_if(|at| now >= *at).is_some() {
                 self.grow(cx, role);
             }
-            let Some(Shortage { mut cause, .. }) =
+            let Some(Shortage { mut cause, is_paid, .. }) =
                 self.roles[role].shortage.take_if(|short| now >= short.until)
             else {
                 continue;
@@ -278,7 +296,9 @@ impl Roles {
                 // It has its nodes, and is only waiting for workers to stop.
                 continue;
             }
-            if self.replacement.requeues() {
+            if !is_paid {
+                self.fail(cause);
+            } else if self.replacement.requeues() {
                 self.verdict.get_or_insert(LeaderAction::Requeue(cause));
             } else {
                 cause.message += &format!(

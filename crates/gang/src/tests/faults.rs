@@ -45,6 +45,10 @@ pub enum Fault {
     DiskFull {
         seconds: u64,
     },
+    /// The store answers nobody until then.
+    StoreStall {
+        seconds: u64,
+    },
 }
 
 /// A fault that has hit the run.
@@ -202,6 +206,7 @@ impl World {
                 self.was_cancelled = true;
                 self.soon(Happening::Input(self.agent_for(target)?, Input::Cancel(urgency)));
             }
+            Fault::StoreStall { seconds } => self.stalled_until = self.time + Duration::from_secs(seconds),
             Fault::DiskFull { seconds } => self.full_until = self.time + Duration::from_secs(seconds),
         }
         Some(Blow::Other)

@@ -4,6 +4,7 @@ mod dispatchers;
 mod faults;
 mod network;
 mod schedules;
+mod takeovers;
 mod world;
 
 use std::time::Duration;
@@ -72,7 +73,7 @@ fn without_restarts_a_cut_off_node_is_the_cause_and_not_the_peers_that_died_of_i
 fn with_any_node_timeout_workers_die_before_their_ranks_move() {
     let [least, most] = [NodeTimeout::SHORTEST, NodeTimeout::LONGEST].map(|time| time.get().as_millis());
     for millis in least..=most {
-        let Timing { ping, fence, stall, silence, renewal, authority, lease } =
+        let Timing { ping, fence, stall, silence, renewal, authority, lease, .. } =
             Timing::new(format!("{millis}ms").parse().unwrap());
         assert!(fence + KILL < stall && stall + ping + KILL < silence && authority < lease, "{millis} ms");
         // One lost ping or write costs nothing.
@@ -99,7 +100,7 @@ fn a_spare_takes_over_in_the_stated_time_and_uses_no_restart() {
             (kill(Target::Leader), seconds(3)),
             (cut(Target::Leader, 9_000), timing.fence + timing.lease + timing.handover() + seconds(12)),
         ] {
-            let mut world = World::with_timeout(SPARE, Replacement::None, 1, seconds(1_000), timeout);
+            let mut world = World::with_timeout(SPARE, Replacement::None, 1, seconds(1_000), Some(timeout));
             world.schedule(seconds(10), fault);
             let end = (world.run(), world.state().progress.restarts);
             assert_eq!(end, (Some(Outcome::Succeeded), 0), "{timeout} {fault:?}");

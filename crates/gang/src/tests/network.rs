@@ -59,7 +59,7 @@ impl World {
         }
     }
 
-    pub(super) fn dial(&mut self, agent: usize, target: &str) {
+    pub(super) fn dial(&mut self, agent: usize, target: &str, limit: Option<Duration>) {
         let leader = target.parse::<SocketAddr>().unwrap().port() as usize;
         let is_cut = self.is_cut(agent, leader);
         // Some firewalls refuse.
@@ -76,7 +76,8 @@ impl World {
                 leader_address: address(leader).ip(),
             })
         };
-        let time = self.time + Duration::from_secs(if refused { 0 } else { 10 });
+        let time =
+            self.time + if refused { Duration::ZERO } else { limit.unwrap_or(Duration::from_secs(10)) };
         self.at(time, Happening::Input(agent, Input::Dialled(dialled)));
     }
 }

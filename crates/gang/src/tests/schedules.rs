@@ -35,8 +35,8 @@ const TASK_JOBS: [&str; 2] = [
 
 fn random_fault(rng: &mut fastrand::Rng, scale: f64) -> Fault {
     let target = if rng.u8(..3) == 0 { Target::Leader } else { Target::Node(rng.u32(..4)) };
-    let seconds = ([5.0, 25.0, 50.0, 300.0][rng.usize(..4)] * scale) as u64;
-    match rng.u8(..16) {
+    let seconds = ([5.0, 8.0, 15.0, 25.0, 50.0, 300.0, 300.0][rng.usize(..7)] * scale) as u64;
+    match rng.u8(..17) {
         0..=2 => Fault::Kill { target, replaced: rng.bool() },
         3..=5 => Fault::Cut { target, companion: Some(rng.u32(..9)), from_store: rng.bool(), seconds },
         6 => Fault::Reset(rng.u32(..3)),
@@ -44,19 +44,21 @@ fn random_fault(rng: &mut fastrand::Rng, scale: f64) -> Fault {
         8 => Fault::Preempt(target),
         9 => Fault::DiskFull { seconds },
         10 => Fault::Hang(rng.u32(..6)),
+        11 => Fault::StoreStall { seconds: seconds.min(60) },
         _ => Fault::Crash(rng.u32(..6)),
     }
 }
 
 /// Faults and work take longer or shorter with the time-out, so that they meet the same rules.
-fn random_world(seed: u64, jobs: &[&str], timeout: NodeTimeout) -> World {
+fn random_world(seed: u64, jobs: &[&str], explicit: Option<NodeTimeout>) -> World {
+    let timeout = explicit.unwrap_or_default();
     let scale = timeout.get().div_duration_f64(NodeTimeout::default().get());
     let mut rng = fastrand::Rng::with_seed(seed);
     let replacement = [Replacement::None, Replacement::PerNode, QUEUED][rng.usize(..3)];
     // An allocation stays long enough for the work.
     let job =
         &jobs[rng.usize(..jobs.len())].replace("150s", &format!("{}s", 90 + 2 * timeout.get().as_secs()));
-    let mut world = World::with_timeout(job, replacement, seed, 2 * timeout.get(), timeout);
+    let mut world = World::with_timeout(job, replacement, seed, 2 * timeout.get(), explicit);
     let mut time = Duration::ZERO;
     for _ in 0..rng.usize(1..5) {
         // Many land in the middle of the start, or of the recovery from the last.
@@ -108,7 +110,7 @@ fn check_causes(seed: u64, world: &World, outcome: Option<&Outcome>) -> bool {
 #[test]
 fn any_schedule_of_faults_ends_with_an_injected_cause() {
     let run = |seed| {
-        let mut world = random_world(seed, &JOBS, NodeTimeout::default());
+        let mut world = random_world(seed, &JOBS, None);
         let outcome = world.run();
         let was_first = check_causes(seed, &world, outcome.as_ref());
         let has_lost_agents =
@@ -141,7 +143,7 @@ fn any_schedule_of_faults_ends_with_an_injected_cause() {
 fn under_any_schedule_of_faults_a_task_runs_in_one_place_and_its_run_ends() {
     let (mut succeeded, mut taken_over) = (0, 0);
     for seed in seeds(SCHEDULES / 5) {
-        let mut world = random_world(seed, &TASK_JOBS, NodeTimeout::default());
+        let mut world = random_world(seed, &TASK_JOBS, None);
         let outcome = world.run();
         let is_explained = match &outcome {
             Some(Outcome::Succeeded) => true,
@@ -166,7 +168,7 @@ fn under_any_schedule_and_node_timeout_no_rank_runs_twice() {
         let between = format!("{}ms", fastrand::Rng::with_seed(!seed).u32(12_000..90_000)).parse().unwrap();
         let kind = (seed % 3) as usize;
         let mut world =
-            random_world(seed, &jobs, [NodeTimeout::SHORTEST, between, NodeTimeout::LONGEST][kind]);
+            random_world(seed, &jobs, Some([NodeTimeout::SHORTEST, between, NodeTimeout::LONGEST][kind]));
         let has_succeeded = world.run() == Some(Outcome::Succeeded);
         assert!(
             has_succeeded || world.was_cancelled || !world.blows.is_empty(),

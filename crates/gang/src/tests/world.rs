@@ -99,6 +99,7 @@ pub struct World {
     work: Duration,
     pub slow_until: Duration,
     pub full_until: Duration,
+    pub stalled_until: Duration,
     /// Their health command fails.
     pub sick: HashSet<u32>,
     pub is_queueing: bool,
@@ -114,7 +115,7 @@ pub struct World {
 
 impl World {
     pub fn new(job: &str, replacement: Replacement, seed: u64, work: Duration) -> Self {
-        Self::with_timeout(job, replacement, seed, work, NodeTimeout::default())
+        Self::with_timeout(job, replacement, seed, work, None)
     }
 
     pub fn with_timeout(
@@ -122,19 +123,21 @@ impl World {
         replacement: Replacement,
         seed: u64,
         work: Duration,
-        node_timeout: NodeTimeout,
+        node_timeout: Option<NodeTimeout>,
     ) -> Self {
         let placement = Placement::new(Path::new("/"), Path::new("/")).unwrap();
         let mut plan = Plan::new(&Source::new("job", job).parse().unwrap(), "id", placement).unwrap();
-        plan.recovery.node_timeout = node_timeout;
+        if let Some(node_timeout) = node_timeout {
+            (plan.recovery.node_timeout, plan.recovery.quick_takeover) = (node_timeout, false);
+        }
         let plan = Arc::new(plan);
         let (agenda, agents, links, stored, workers, attempts, sick, blows, events) = Default::default();
-        let (time, slow_until, full_until, sequence, effort, ended_at) = Default::default();
+        let (time, slow_until, full_until, stalled_until, sequence, effort, ended_at) = Default::default();
         let (is_queueing, has_lost_a_write, was_cancelled) = Default::default();
         #[rustfmt::skip]
         let mut world = Self {
             seed, rng: fastrand::Rng::with_seed(seed), plan, replacement, time, agenda, sequence, agents, links, stored,
-            workers, attempts, work, slow_until, full_until, sick, is_queueing, has_lost_a_write, was_cancelled,
+            workers, attempts, work, slow_until, full_until, stalled_until, sick, is_queueing, has_lost_a_write, was_cancelled,
             ended_at, blows, events, effort, dispatchers: Dispatchers::default(),
         };
         world.happen(Happening::Allocate);
@@ -234,6 +237,9 @@ impl World {
                 (agent, Input::Tick)
             }
             Happening::ToMember(..) | Happening::Tick(_) => return,
+            Happening::Store(..) if self.time < self.stalled_until => {
+                return self.at(self.stalled_until, happening);
+            }
             Happening::Store(agent, wanted) => (agent, Input::Store(self.store(agent, wanted))),
             Happening::Exit { rank, serial, failure } => {
                 let can_exit = |worker: &&mut Worker| {
@@ -417,7 +423,7 @@ impl World {
                 let time = self.latency();
                 self.at(time, Happening::Store(agent, Some(wanted)));
             }
-            Action::Dial(targets) => self.dial(agent, &targets[0]),
+            Action::Dial(targets, limit) => self.dial(agent, &targets[0], limit),
             Action::ToLeader(report) => {
                 let connection = self.agents[agent].leader.unwrap_or(0);
                 self.send(connection, |link| {

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use runyard_backend::{Error, Result, Urgency};
-use runyard_core::state::{Outcome, State, Store, Versioned};
+use runyard_core::state::{Lease, Outcome, State, Store, Versioned};
 use serde_json::{Value, json};
 
 use super::cluster::{ApiError, ApiResult, Cluster, ask, block_on};
@@ -64,6 +64,19 @@ impl ClusterStore {
                 return Ok(Some(state));
             }
         }
+    }
+
+    /// Says how the holder of this lease has ended, unless the lease has changed since.
+    pub async fn end_lease(&self, lease: &Lease, end: String) -> Result<()> {
+        let Some(map) = ask(self.cluster.api::<ConfigMap>().get_opt(&self.name)).await? else {
+            return Ok(());
+        };
+        let mut state = state_in(&map)?;
+        if let Some(stored) = state.lease.as_mut().filter(|stored| *stored == lease) {
+            stored.holder_end = Some(end);
+            self.write(&map.resource_version().unwrap_or_default(), data(&state)?).await?;
+        }
+        Ok(())
     }
 
     pub fn changes(&self) -> impl Stream<Item = ConfigMap> + Send + Unpin + use<> {

@@ -99,6 +99,12 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
     let observed =
         Observed { plan, seats, jobs, pods, replaced, state, noted_removal, now, may_have_expired };
     let nodes = observed.judge();
+    // No pod may look at another, so the next leader would wait for one that may only be cut off.
+    if let Some((lease, end)) = observed.dead_leader().filter(|_| run.intent == Intent::Reconcile)
+        && !matches!(nodes, Nodes::Gone(_))
+    {
+        run.store().end_lease(lease, end).await?;
+    }
     match (&nodes, observed.laggard()) {
         (Nodes::Pending(None), Some(laggard))
             if now.as_second() - submitted.as_second() > USUAL_START_SECONDS =>

@@ -26,8 +26,8 @@ pub(super) struct RecoveryArgs {
     #[arg(long = "metric", value_name = "NAME=REGEX", value_parser = metric, help_heading = "Recovery")]
     metrics: Vec<(String, String)>,
 
-    /// Python modules to import once on each node, so that restarts do not wait for them
-    #[arg(long, value_name = "MODULE,...", value_delimiter = ',', help_heading = "Recovery")]
+    /// Python modules to import once on each node, so that restarts do not wait for them [default: auto]
+    #[arg(long, value_name = "MODULE,...|auto|off", value_delimiter = ',', help_heading = "Recovery")]
     preload: Vec<String>,
 
     /// The limit of one allocation. Workers get --signal one --grace before it, and the run is requeued

@@ -41,7 +41,7 @@ fn own_name(sandbox: &Sandbox) -> String {
 pub fn target() -> Target {
     require("RUNYARD_TEST_DOCKER");
     Target {
-        sandbox: Sandbox::new(),
+        sandbox: Sandbox::new().patient(),
         flags: ["-b", "docker", "--image", BASE].map(String::from).into(),
         separate_hosts: true,
         takes_snapshot: true,

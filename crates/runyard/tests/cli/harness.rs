@@ -93,9 +93,19 @@ impl Sandbox {
 
     /// For a test that waits until a silent node is given up.
     pub fn shorten_node_timeout(&self) {
+        self.set_node_timeout("12s");
+    }
+
+    /// For a cluster of the testbed, whose containers get little of a busy machine's CPU, and may stand still for seconds.
+    pub fn patient(self) -> Self {
+        self.set_node_timeout("30s");
+        self
+    }
+
+    fn set_node_timeout(&self, time: &str) {
         let teams = self.home.join("config/runyard/teams");
         std::fs::create_dir_all(&teams).unwrap();
-        std::fs::write(teams.join("default.yaml"), "default: {node_timeout: 12s}").unwrap();
+        std::fs::write(teams.join("default.yaml"), format!("default: {{node_timeout: {time}}}")).unwrap();
     }
 
     /// Writes a file in the project. One that starts with `#!` is executable.

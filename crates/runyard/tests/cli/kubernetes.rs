@@ -102,7 +102,7 @@ fn by_default() -> Target {
     static KUBECONFIG: OnceLock<String> = OnceLock::new();
     static AGENT: OnceLock<[String; 2]> = OnceLock::new();
     require("RUNYARD_TEST_KUBECONFIG");
-    let mut sandbox = Sandbox::new();
+    let mut sandbox = Sandbox::new().patient();
     let path = sandbox.dir.with_file_name("kubeconfig");
     std::fs::write(&path, KUBECONFIG.get_or_init(kubeconfig)).unwrap();
     sandbox.set("KUBECONFIG", path.to_str().unwrap());

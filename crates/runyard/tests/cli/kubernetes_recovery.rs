@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::harness::processes_with;
 use crate::kubernetes::{kubectl, pod, target, wait_for_pod_log, without_claim};
-use crate::survival::{lease, survives, survivor};
+use crate::survival::{kill_all, lease, survives, survivor};
 use crate::task_faults::Held;
 
 #[test]
@@ -37,6 +37,23 @@ fn the_log_of_a_pod_that_came_and_went_unseen_is_on_the_claim_or_marked_as_missi
         let notes = target.sandbox.run(&["logs", &id]).stderr;
         assert_eq!(notes.contains("may be missing: its pod is gone"), !has_claim, "{notes}");
     }
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_leader_whose_container_ran_out_of_memory_is_known_to_be_dead() {
+    let target = target();
+    let script = r#"echo attempt $RUNYARD_ATTEMPT; [ $RUNYARD_ATTEMPT = 1 ] || { python3 -c "b'x' * 2**30"; echo spent; sleep 999; }"#;
+    let id = target.start(&["-d", "--restarts", "1", "--memory", "200M", "sh", "-c", script]).finish().id();
+    // Version 2 of cgroups kills the whole container by itself.
+    if !std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
+        target.sandbox.wait_for_log(&id, "spent", 1);
+        kill_all(&Vec::from_iter(
+            processes_with(&format!("RUNYARD_POD={}", pod(&id, 0))).into_iter().map(Pid::from_raw),
+        ));
+    }
+    survives(&target.sandbox, &id, 1);
+    assert!(target.sandbox.run(&["why", &id]).stdout.contains("ran out of memory (OOMKilled)"));
 }
 
 /// A pod whose agent is stopped neither ends nor says a word, like one on a dead machine.

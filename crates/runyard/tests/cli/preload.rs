@@ -113,6 +113,98 @@ fn what_cannot_be_preloaded_safely_says_why_and_starts_cold() {
 }
 
 #[test]
+fn one_unsafe_module_in_a_list_does_not_cost_the_others() {
+    let sandbox = Sandbox::new();
+    sandbox.write("slow.py", "import os\nPID = os.getpid()");
+    sandbox.write("ranked.py", "import os\nRANK = os.environ.get('RANK')");
+    sandbox.write("a.py", "import os, ranked, slow\nprint(ranked.RANK, slow.PID != os.getpid())");
+    let finished = sandbox.run(&["run", "--preload", "ranked,slow", "a.py"]).expect(0);
+    assert_eq!(finished.says("ranked is not preloaded: its import reads RANK").stdout, "0 True\n");
+    sandbox.run(&["run", "--preload", "auto,slow", "a.py"]).expect(2).says("cannot be part of a list");
+}
+
+/// Installed packages, which note the process that imported them. Those that read the rank cannot be forked.
+fn with_packages() -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    for (name, code) in [
+        ("first", "MODE = os.environ.get('MODE'); DICE = __import__('random').Random()"),
+        ("second", ""),
+        ("ranked", "os.environ.get('RANK')"),
+        ("moded", "import ranked; os.environ['MODE'] = 'moded'"),
+        ("setter", "if 'RANK' in os.environ: os.environ['MODE'] = 'ranked'"),
+    ] {
+        sandbox.write(&format!("site-packages/{name}.py"), &format!("import os\nPID = os.getpid()\n{code}"));
+    }
+    sandbox.set("PYTHONPATH", sandbox.dir.join("site-packages").to_str().unwrap());
+    sandbox.write("own.py", "import os, second\nPID = os.getpid()");
+    sandbox
+}
+
+const REPORT: &str = "
+import os, sys, time
+warm = [name for name in ('first', 'second', 'ranked', 'setter', 'own') if getattr(sys.modules.get(name), 'PID', os.getpid()) != os.getpid()]
+print('attempt', os.environ['RUNYARD_ATTEMPT'], *warm, 'with', first.MODE, open('/proc/self/oom_score_adj').read() == open(f'/proc/{os.getppid()}/oom_score_adj').read())
+print('dice', first.DICE.random())
+while os.environ['RUNYARD_ATTEMPT'] == '0':
+    time.sleep(0.05)
+    assert not os.path.exists('go')
+";
+
+#[test]
+fn by_default_a_restart_finds_the_installed_packages_imported_where_that_changes_nothing() {
+    let cases = [
+        ("import time\nbegan = time.time()\nimport first, ranked, own", None, "first second with None"),
+        ("import os\nos.environ['MODE'] = 'fast'\nimport first", None, "first with fast"),
+        (
+            "import os, second\nos.environ['MODE'] = os.environ['RANK'][1:] + 'late'\nimport first",
+            None,
+            "second with late",
+        ),
+        ("import moded, first", None, "first with moded"),
+        ("import second, setter, first", None, "second with ranked"),
+        ("import first, own", Some("own.py"), "with None"),
+        ("import first, own", Some("site-packages/second.py"), "with None"),
+    ];
+    for (opening, edited, expected) in cases {
+        let sandbox = with_packages();
+        sandbox.write("a.py", &format!("{opening}{REPORT}"));
+        let id = sandbox.run(&["run", "-v", "-d", "-j", "2", "--restarts", "1", "a.py"]).id();
+        sandbox.wait_for_log(&id, "attempt 0 with", 2);
+        let log = runyard::core::record::Record::at(sandbox.home.join("runs").join(&id)).backend_log(0);
+        eventually("the imports", || {
+            std::fs::read_to_string(&log).ok()?.contains("preloading is over").then_some(())
+        });
+        edited.into_iter().for_each(|file| _ = sandbox.write(file, "# Nothing is left."));
+        sandbox.write("go", "");
+        sandbox.run(&["wait", &id]).expect(0);
+        let logs = sandbox.run(&["logs", &id, "--attempt", "1"]).stdout;
+        assert_eq!(logs.matches(&format!("attempt 1 {expected} True")).count(), 2, "{opening}: {logs}");
+        assert_eq!(
+            logs.lines().filter_map(|line| Some(line.split_once("dice")?.1)).collect::<HashSet<_>>().len(),
+            2
+        );
+        assert!(!sandbox.run(&["why", &id]).stdout.contains("preload"));
+    }
+}
+
+#[test]
+fn nothing_is_preloaded_unasked_for_a_run_that_cannot_restart_or_says_no() {
+    for (flags, is_planned) in [
+        (&["--restarts=1"][..], true),
+        (&["--allocation-time=1h"], true),
+        (&[], false),
+        (&["--restarts=1", "--preload=off"], false),
+        (&["--restarts=1", "--no-probe"], false),
+    ] {
+        let sandbox = Sandbox::new();
+        let id = sandbox.run(&[&["run", "-v", "-d"], flags, &["python3", "-c", ""]].concat()).id();
+        sandbox.run(&["wait", &id]).expect(0);
+        let log = runyard::core::record::Record::at(sandbox.home.join("runs").join(&id)).backend_log(0);
+        assert_eq!(std::fs::read_to_string(log).unwrap().contains("will preload"), is_planned, "{flags:?}");
+    }
+}
+
+#[test]
 #[ignore = "needs PyTorch"]
 fn random_numbers_differ_between_workers_unless_an_import_has_seeded_them() {
     let sandbox = with_torch();

@@ -27,7 +27,7 @@ fn on_slurm(sandbox: Sandbox) -> Target {
 }
 
 pub fn target() -> Target {
-    on_slurm(Sandbox::new())
+    on_slurm(Sandbox::new().patient())
 }
 
 suite!(target, ignore = "needs Slurm");

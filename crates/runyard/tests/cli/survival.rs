@@ -104,7 +104,6 @@ fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
     // Its inner process, and then its watchdog as well.
     let runs = [2, 1].map(|first| {
         let sandbox = Sandbox::new();
-        sandbox.shorten_node_timeout();
         let id = survivor(&sandbox, &["run", "-j", "1x1", "--spares", "1"], 1, 1);
         node(&id, 0)[first..].iter().for_each(|pid| kill(*pid, Signal::SIGSTOP).unwrap());
         (sandbox, id)
@@ -117,7 +116,6 @@ fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
 #[test]
 fn a_leader_that_thaws_after_it_was_replaced_lets_its_workers_write_nothing() {
     let sandbox = Sandbox::new();
-    sandbox.shorten_node_timeout();
     let script = "trap 'echo stale checkpoint; exit' TERM; echo attempt $RUNYARD_ATTEMPT is $$; until [ -e go ]; do sleep 0.1; done";
     let id = sandbox.run(&["run", "-d", "-j", "1:2x1", "sh", "-c", script]).id();
     let logs = sandbox.wait_for_log(&id, "attempt 0 is", 2);

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use runyard_backend::Nodes;
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
-use runyard_core::state::{Outcome, State};
+use runyard_core::state::{Lease, Outcome, State};
 
 use crate::api::names::NodeSlot;
 use crate::api::pods::{self, WaitingReason};
@@ -79,6 +79,21 @@ impl Observed<'_> {
             Some(pod) => (!pods::has_started(pod)).then(|| pod.name_any()),
             None => Some(seat.job.clone()),
         })
+    }
+
+    /// The lease, if the kernel has killed its holder's container, with the words for that.
+    pub fn dead_leader(&self) -> Option<(&Lease, String)> {
+        let lease =
+            self.state.lease.as_ref().filter(|it| it.holder_end.is_none() && self.state.ended.is_none())?;
+        let has_held_it = |pod: &&Pod| {
+            // A later pod may have the same address, but it writes later. The cluster's times are whole seconds.
+            let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_ref());
+            let ended = pods::termination(pod).and_then(|end| end.finished_at.as_ref());
+            pods::node(pod) == Some(lease.node)
+                && lease.addresses.iter().any(|it| Some(&it.ip().to_string()) == address)
+                && ended.is_some_and(|time| lease.renewed.as_second() <= time.0.as_second())
+        };
+        Some((lease, self.all_pods().filter(has_held_it).find_map(out_of_memory)?.message))
     }
 
     fn all_pods(&self) -> impl Iterator<Item = &Pod> {

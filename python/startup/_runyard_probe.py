@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import inspect
 import itertools
 import os
 import sys
@@ -21,6 +22,8 @@ from _runyard_waits import Waits
 
 # An optimizer gives way to another that has made this many steps since its own last one.
 IDLE_STEPS = 20
+# A program may make a few steps to warm up before it loads its checkpoint.
+WARM_UP_STEPS = 10
 UNKNOWN = -1
 
 
@@ -41,6 +44,7 @@ def _before_first_call(owner: Any, name: str, action: Callable[..., None]) -> No
         action(*arguments)
         return original(*arguments, **named)
 
+    vars(once)["__signature__"] = inspect.signature(original)
     setattr(owner, name, once)
 
 
@@ -212,7 +216,12 @@ class Probe:
             fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.is_owner = True
             watch_pauses(slots)
+        if slots[at.COUNT] < WARM_UP_STEPS and self.loaded_counts.get(optimizer):
+            slots[at.COUNT] = 0
         if not slots[at.COUNT]:
+            # Of several optimizers, another may be the first to step in the next attempt.
+            sizes = (it.numel() for group in optimizer.param_groups for it in group["params"])
+            slots[at.OPTIMIZER] = 0 if trainer else sum(sizes)
             slots[at.BASE] = 0 if base == 1 and self.has_empty_step else base
             slots[at.HAS_TRAINER] = trainer is not None
             slots[at.HAS_LOADED_WEIGHTS] = self.has_loaded_weights or "safetensors" in sys.modules

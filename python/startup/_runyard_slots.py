@@ -13,9 +13,9 @@ USES_TORCH, HAS_OPTIMIZER, HOLD, WAITS_FOR_COPIES = range(4)
 # The rest belong to the one process that holds the file's lock.
 COUNT, STEP, BASE, HAS_TRAINER, HAS_LOADED_WEIGHTS, HAS_BEGUN_AGAIN = range(4, 10)
 FIRST_TIME, LAST_TIME, MOVES, IS_DEBUGGED, IS_DISTRIBUTED = range(10, 15)
-OTHER_STEPS, NEWEST_LOADED, SAVES = range(15, 18)
+OTHER_STEPS, NEWEST_LOADED, SAVES, OPTIMIZER = range(15, 19)
 # For each of the latest steps: its seconds, those not spent waiting for peers, and those for data.
-RECENT, RECENT_STEPS = 18, 40
+RECENT, RECENT_STEPS = 19, 40
 SIZE = (RECENT + 3 * RECENT_STEPS) * 8
 
 

@@ -92,6 +92,24 @@ def _note_hydras_errors(utils: "Any") -> None:
     utils.run_and_report = run_and_report
 
 
+def _note_prompts(pdb: "Any") -> None:
+    """A worker that waits at a debugger's prompt has not hung."""
+    if not hasattr(pdb, "Pdb"):  # A module of the user's.
+        return
+    interaction, path = pdb.Pdb.interaction, os.environ["RUNYARD_PROBE"] + ".prompt"
+
+    def note_and_interact(*arguments: "Any", **named: "Any") -> "Any":
+        import contextlib
+
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                os.mkdir(path)
+                stack.callback(os.rmdir, path)
+            return interaction(*arguments, **named)
+
+    pdb.Pdb.interaction = note_and_interact
+
+
 def _list_event_files(writer: "Any") -> None:
     """Tells the agent which of TensorBoard's files are this worker's, wherever they are."""
     make = writer.__init__
@@ -228,6 +246,7 @@ _answer_with_stacks()
 if os.environ.get("RUNYARD_PROBE"):
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
+    _after_import.add("pdb", _note_prompts)
     _after_import.add("hydra._internal.utils", _note_hydras_errors)
     _after_import.add(
         "tensorboard.summary.writer.event_file_writer",

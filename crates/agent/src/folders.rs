@@ -1,15 +1,19 @@
 //! Looks for the files that workers have written, in a bounded time.
 
 use std::collections::VecDeque;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
+use runyard_core::checkpoints;
+use runyard_core::paths::has_ending;
 use runyard_proto::control::Start;
 
 pub(crate) const LONGEST_WALK: Duration = Duration::from_secs(2);
 /// A folder with more entries holds data, or what is installed.
 const MOST_ENTRIES: usize = 5_000;
+const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "logs", "mlruns", "wandb"];
 const INSTALLED: [&str; 3] = ["__pycache__", "node_modules", "site-packages"];
 
 pub(crate) struct Written {
@@ -91,4 +95,12 @@ pub(crate) fn last_write(folder: PathBuf) -> Option<Duration> {
     std::thread::Builder::new().name("folders".into()).spawn(look).ok()?;
     let newest = std::iter::from_fn(|| times.recv_timeout(LONGEST_WALK).ok()).max()?;
     Some(newest.elapsed().unwrap_or_default())
+}
+
+/// Whether a program only writes to it for people to read.
+pub(crate) fn is_log(path: &Path) -> bool {
+    let is_of_logs = |name: &OsStr| LOG_FOLDERS.iter().any(|folder| name == *folder);
+    path.file_name().is_some_and(|name| name.to_string_lossy().contains("tfevents"))
+        || has_ending(path, &["err", "log", "out", "wandb"])
+        || (path.iter().any(is_of_logs) && !checkpoints::is_checkpoint(path))
 }

@@ -55,7 +55,8 @@ impl Extractor {
                 digits.map(|digits| (digits, digits.trim_start_matches(|c: char| c.is_ascii_digit())));
             let after =
                 after.filter(|(digits, after)| after.len() < digits.len()).map_or(rest, |(_, after)| after);
-            Some((name.clone(), number(&line[found.start()..line.len() - after.len()])))
+            let text = &line[found.start()..line.len() - after.len()];
+            Some((name.clone(), if name == "step" { number(&text.replace(',', "")) } else { number(text) }))
         };
         self.0.iter().filter_map(value).collect()
     }

@@ -103,7 +103,7 @@ fn place(innermost: &Frame, frames: &[Frame]) -> String {
 
 impl Stack {
     /// NCCL's collectives return at once, so on a GPU only the flight recorder shows that a rank waits in one.
-    fn is_in_collective(&self) -> bool {
+    pub fn is_in_collective(&self) -> bool {
         self.collective.as_ref().is_some_and(|collective| !collective.is_finished)
             || self
                 .frames

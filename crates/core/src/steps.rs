@@ -34,6 +34,9 @@ pub struct Series {
     pub seconds: Option<f64>,
     /// The numbers have only grown, so they are those of one training.
     pub is_single: bool,
+    /// How many parameters the optimizer has whose count they are. Zero for a count of the program's own.
+    #[serde(default)]
+    pub parameters: u64,
 }
 
 /// How far one worker had come at one moment.
@@ -46,6 +49,8 @@ pub struct Mark {
     pub counted: Option<Series>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reported: Option<Series>,
+    /// For how many seconds of the attempt it, or a peer, has been suspended or in a debugger.
+    pub held: f64,
 }
 
 impl Mark {
@@ -64,8 +69,10 @@ impl Mark {
 
     /// Whether the numbers of `source` prove where this attempt went on from `earlier`.
     pub fn follows(&self, earlier: &Self, source: Source) -> Option<Transition> {
-        let (before, from) = (earlier.series(source)?, self.series(source)?.from?);
-        let is_comparable = before.is_single && (before.from.is_some() || from > 0);
+        let (before, after) = (earlier.series(source)?, self.series(source)?);
+        let from = after.from?;
+        let is_comparable =
+            before.is_single && before.parameters == after.parameters && (before.from.is_some() || from > 0);
         is_comparable.then_some(Transition { began: before.from, reached: before.step, kept: from })
     }
 }

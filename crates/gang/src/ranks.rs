@@ -189,6 +189,11 @@ impl Ranks {
         start.monitor.earlier = earlier.map(|steps| EarlierAttempts {
             folders: steps.folders.clone(),
             since: UNIX_EPOCH + steps.since.as_duration().unsigned_abs(),
+            last_step: UNIX_EPOCH
+                + (steps.latest.counted.or(steps.latest.reported))
+                    .map_or(steps.since, |series| series.at)
+                    .as_duration()
+                    .unsigned_abs(),
             were_counted: steps.latest.counted.is_some(),
             first_reported: steps.first_reported,
         });

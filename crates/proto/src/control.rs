@@ -350,6 +350,7 @@ pub struct EarlierAttempts {
     /// Where they have saved.
     pub folders: Vec<String>,
     pub since: SystemTime,
+    pub last_step: SystemTime,
     /// The probe has seen their steps.
     pub were_counted: bool,
     pub first_reported: Option<u64>,

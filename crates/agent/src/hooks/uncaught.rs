@@ -2,21 +2,27 @@
 //!
 //! `python/startup/_runyard_exit.py` has its side.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::signal::Signal;
+use procfs::process::{FDPermissions, FDTarget, Process};
 use runyard_core::cause::exit;
 use runyard_host::processes;
+use runyard_proto::control::AgentMessage;
 
 use super::hook::{Ending, Hook, NewWorker, Node, StartOrder};
+use crate::folders;
 use crate::worker::spawn::ProcessSpec;
 
 const LOOK: Duration = Duration::from_millis(500);
 const LOOK_PER_WORKER: Duration = Duration::from_millis(5);
+/// Hundredths of a second of CPU from one look to the next, more than a thread takes that only logs.
+const BUSY_TICKS: u64 = 3;
 /// Looks in a row at which it must have been idle.
 const IDLE_LOOKS: u32 = 2;
 
@@ -26,7 +32,7 @@ struct Worker {
     pid: i32,
     /// When it was first seen to have died.
     died: Option<Instant>,
-    /// When the file was last touched, and the main thread's CPU time then.
+    /// When the file was last touched, and the CPU time of the process's family then.
     signs: Option<(SystemTime, u64)>,
     idle_looks: u32,
     was_killed: bool,
@@ -79,11 +85,15 @@ impl Hook for Uncaught {
         self.due
     }
 
-    fn on_deadline(&mut self, _: &Node) {
+    fn on_deadline(&mut self, node: &Node) {
         self.due = Some(Instant::now() + LOOK.max(LOOK_PER_WORKER * self.workers.len() as u32));
         for (rank, worker) in &mut self.workers {
             if let Some(pid) = self.grace.and_then(|grace| worker.lingering(grace)) {
                 tracing::debug!(rank, pid, "killing a Python whose main thread has died");
+                let message = format!(
+                    "rank {rank} had died of an exception, and the threads or processes that kept it alive were ended"
+                );
+                node.to_leader.send(AgentMessage::Note { message });
                 worker.was_killed = true;
                 processes::signal(pid, Signal::SIGKILL);
             }
@@ -98,17 +108,36 @@ impl Worker {
         Some((pid.parse().ok()?, traceback.to_owned()))
     }
 
+    /// Whether it has a file open to write that is more than a log.
+    fn is_writing(&self, pid: i32) -> bool {
+        let is_kept = |path: &Path| {
+            let is_passing = path.starts_with("/dev")
+                || self.file.parent().is_some_and(|scratch| path.starts_with(scratch));
+            !is_passing && !folders::is_log(path) && path.is_file()
+        };
+        let mut files = Process::new(pid).and_then(|process| process.fd()).into_iter().flatten().flatten();
+        files.any(|file| {
+            file.mode().contains(FDPermissions::WRITE)
+                && matches!(&file.target, FDTarget::Path(path) if is_kept(path))
+        })
+    }
+
     /// The process, once it neither saves nor gets on with its exit, or has had the grace for that.
     fn lingering(&mut self, grace: Duration) -> Option<i32> {
         let touched = self.file.metadata().ok()?.modified().ok()?;
         let pid = self.read()?.0;
-        let main = procfs::process::Process::new(pid).and_then(|it| it.task_main_thread()?.stat());
+        let main = Process::new(pid).and_then(|it| it.task_main_thread()?.stat());
         let Some(main) = main.ok().filter(|main| main.session == self.pid && main.state != 'Z') else {
             self.died = None;
             return None;
         };
-        let signs = Some((touched, main.utime + main.stime));
-        let is_idle = std::mem::replace(&mut self.signs, signs) == signs && main.state == 'S';
+        let family = processes::family_of(processes::stat(pid)?, &OnceCell::new());
+        let ticks = family.iter().map(|process| process.utime + process.stime).sum();
+        let before = self.signs.replace((touched, ticks));
+        let is_quiet =
+            before.is_some_and(|before| before.0 == touched && ticks.saturating_sub(before.1) < BUSY_TICKS);
+        let is_idle =
+            is_quiet && main.state == 'S' && !family.iter().any(|process| self.is_writing(process.pid));
         self.idle_looks = if is_idle { self.idle_looks + 1 } else { 0 };
         let is_overdue = self.died.get_or_insert_with(Instant::now).elapsed() > grace.max(LOOK * IDLE_LOOKS);
         (self.idle_looks >= IDLE_LOOKS || (is_overdue && main.state != 't')).then_some(pid)

@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 
+/// Fewer lower steps in a row are those of another axis, such as the epoch.
+const LOWER_STEPS: u32 = 4;
+const LINES_READ: usize = 32;
 const RECENT: usize = 9;
 /// A line's own time counts if it is about this recent, as for those that a program has buffered.
 const LONGEST_DELAY: SignedDuration = SignedDuration::from_hours(1);
@@ -21,12 +24,16 @@ pub(crate) struct ReportedSteps {
     /// The steps from the first report to the second.
     pub interval: Option<u64>,
     pub has_gone_back: bool,
+    /// When a step last came that was not the one before it.
+    pub last_change: Option<Instant>,
+    /// The last step that was lower than the latest, and how many of those have come in a row.
+    lower: Option<(u64, u32)>,
     /// The latest reports, each with its arrival.
     recent: VecDeque<(Report, Instant)>,
 }
 
 impl ReportedSteps {
-    /// A worker may log a million lines a second, so only the first two of all, and the last of each block, are read.
+    /// A worker may log a million lines a second, so only the first two of all, and the last few of each block, are read.
     pub fn read(&mut self, block: &[u8]) {
         let mut lines = block.split_inclusive(|byte| *byte == b'\n');
         while self.interval.is_none()
@@ -34,18 +41,28 @@ impl ReportedSteps {
         {
             self.add(report);
         }
-        lines.rev().find_map(report_in).into_iter().for_each(|report| self.add(report));
+        let last = Vec::from_iter(lines.rev().filter_map(report_in).take(LINES_READ));
+        last.into_iter().rev().for_each(|report| self.add(report));
     }
 
     fn add(&mut self, report: Report) {
         match self.latest() {
             Some((last, _)) if last.step == report.step => return,
+            Some(_) if self.lower.is_some_and(|(step, _)| step == report.step) => return,
+            Some((last, _))
+                if report.step < last.step && self.lower.is_none_or(|(_, count)| count + 1 < LOWER_STEPS) =>
+            {
+                self.lower = Some((report.step, self.lower.map_or(1, |(_, count)| count + 1)));
+                self.last_change = Some(Instant::now());
+                return;
+            }
             Some((last, _)) => {
                 self.has_gone_back |= report.step < last.step;
                 self.interval.get_or_insert(report.step.abs_diff(last.step));
             }
             None => self.first = Some(report),
         }
+        (self.lower, self.last_change) = (None, Some(Instant::now()));
         if self.recent.len() == RECENT {
             self.recent.pop_front();
         }
@@ -105,7 +122,9 @@ mod tests {
         let seen =
             (steps.first.unwrap().step, steps.interval, steps.latest().unwrap().0.step, steps.has_gone_back);
         assert_eq!(seen, (10, Some(10), 30, false));
-        steps.read(b"{\"step\": 0}\n");
+        steps.read(b"{\"step\": 1}\n{\"step\": 40}\n{\"step\": 2}\n{\"step\": 0}\n");
+        assert_eq!((steps.latest().unwrap().0.step, steps.has_gone_back), (40, false));
+        steps.read(b"{\"step\": 1}\n{\"step\": 2}\n");
         assert!(steps.has_gone_back);
     }
 }

@@ -69,7 +69,11 @@ impl WorkerMetrics {
                 |name: &str| name.contains("loss") && !name.contains("best") && !name.contains("scale");
             let (name, value) =
                 values.iter().find(|(name, value)| is_loss(&name.to_lowercase()) && is_lost(value))?;
-            let step = values.get("step").map(|step| format!(" at step {step}")).unwrap_or_default();
+            let step = values
+                .get("step")
+                .and_then(Value::as_u64)
+                .map(|step| format!(" at step {step}"))
+                .unwrap_or_default();
             Some(format!("{name} became {}{step}", value.as_str()?))
         });
         if let Some((message, tell)) = found.and_then(|message| Some((message, self.on_divergence.take()?))) {

@@ -80,9 +80,11 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
         None => {
             let code = death.status.code().unwrap_or(1) as u8;
             // Python exits 1 on an uncaught exception. With another status, an earlier traceback was handled.
-            let exception =
-                python_exception(&lines).filter(|(exception, _)| code == 1 || Some(*exception) == last_line);
-            let cause = match (exception, last_line) {
+            let gives_a_reason = last_line
+                .is_some_and(|line| ["error: ", "fatal: "].iter().any(|start| line.starts_with(start)));
+            let exception = python_exception(&lines)
+                .filter(|(exception, _)| (code == 1 && !gives_a_reason) || Some(*exception) == last_line);
+            let mut cause = match (exception, last_line) {
                 // A shell reports a child's SIGKILL as 137.
                 _ if code == 137 && death.out_of_memory => killed(libc::SIGKILL, None, true),
                 (Some((exception, Some(next))), _) if exception.ends_with(':') => {
@@ -94,6 +96,10 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
                 }
                 (None, None) => Cause::new(CauseKind::Exit, format!("exited with status {code}")),
             };
+            if let Some(first) = exception.and_then(|(exception, _)| interrupted_exception(&lines, exception))
+            {
+                cause.message += &format!(", while handling {}", clip(first));
+            }
             (cause.exit_code(code), exception.map(|(exception, _)| exception).or(last_line))
         }
     };
@@ -204,6 +210,21 @@ fn python_exception<'a>(lines: &[&'a str]) -> Option<(&'a str, Option<&'a str>)>
     exception
 }
 
+/// The exception whose `finally` or `except` has failed with `last`, unless that raised it on purpose.
+fn interrupted_exception<'a>(lines: &[&'a str], last: &str) -> Option<&'a str> {
+    let end = lines.iter().rposition(|line| without_prefix(line) == last)?;
+    let start = lines[..end].iter().rposition(|line| without_prefix(line).starts_with("Traceback "))?;
+    let is_chained = lines[start.saturating_sub(2)..start]
+        .iter()
+        .any(|line| line.contains("During handling of the above"));
+    let is_meant = lines[start..end]
+        .iter()
+        .rev()
+        .take(2)
+        .any(|line| without_prefix(line).trim_start().starts_with("raise "));
+    python_exception(&lines[..start]).filter(|_| is_chained && !is_meant).map(|(first, _)| first)
+}
+
 /// Drops the `[rank3]: ` that torch puts before a traceback's lines, and the margin of an exception group.
 fn without_prefix(line: &str) -> &str {
     let ranked = line
@@ -260,9 +281,6 @@ mod tests {
                 "{bad_batch}[rank0]:[W1225 ProcessGroupNCCL.cpp:1] Warning: destroy_process_group() was not called\n"
             ),
             format!("{bad_batch}Exception ignored in: <function f>\n{TRACEBACK}TypeError: late\n"),
-            format!(
-                "{TRACEBACK}KeyError: 1\n\nDuring handling of the above exception, another exception occurred:\n\n{bad_batch}"
-            ),
             bad_batch.lines().map(|line| format!("[rank12]: {line}\r\n")).collect(),
             bad_batch.lines().map(|line| format!("    | {line}\n")).collect(),
         ] {
@@ -277,6 +295,13 @@ mod tests {
              {TRACEBACK}RuntimeError: Connection closed by peer\n"
         );
         assert_eq!(after(1 << 8, &stderr), ("ValueError: bad batch".into(), Blame::Itself));
+        let stderr = stderr.replace("RuntimeError: Connection closed by peer", "NameError: x");
+        assert_eq!(after(1 << 8, &stderr).0, "NameError: x, while handling ValueError: bad batch");
+        assert_eq!(after(1 << 8, &stderr.replace("f()", "raise x")).0, "NameError: x");
+        assert_eq!(
+            after(1 << 8, &format!("{stderr}error: no data\n")).0,
+            "exited with status 1: error: no data"
+        );
         let stderr = "no such dataset\nwandb: View run at: x\na.py:3: UserWarning: leaked\n  warnings.warn('leaked')\n";
         assert_eq!(after(2 << 8, stderr).0, "exited with status 2: no such dataset");
     }

@@ -30,6 +30,9 @@ struct Trace<'a> {
     stalls: Vec<(f64, Option<f64>)>,
 }
 
+/// The shortest time in which workers were held that is taken out of the productive time.
+const SHORTEST_HOLD: f64 = 0.1;
+
 impl Trace<'_> {
     fn last(&self) -> &Mark {
         self.marks[self.marks.len() - 1]
@@ -89,11 +92,17 @@ fn account_for_role(
         let Some(series) = source.map_or(trace.last().best(), |source| trace.last().series(source)) else {
             continue;
         };
-        let (began, ended) = (clock.seconds(series.began), clock.seconds(series.at));
+        // Reports may be an epoch apart, and the probe has seen the steps around them.
+        let counted = trace.last().counted.unwrap_or(*series);
+        let (began, ended) = (clock.seconds(counted.began), clock.seconds(counted.at));
         let mut kept_until = ended;
-        if let Some(source) = source.filter(|_| kept < series.step) {
+        if let Some(source) = source.filter(|_| kept <= series.step) {
             kept_until = trace.time_of(clock, source, kept).unwrap_or(began).clamp(began.min(ended), ended);
-            redone += series.step.saturating_sub(kept.max(series.from.unwrap_or(0)));
+            kept_until = if kept <= series.from.unwrap_or(0) { began } else { kept_until };
+            redone += match counted.seconds.filter(|_| counted != *series) {
+                Some(seconds) => ((ended - kept_until) / seconds).round() as u64,
+                None => series.step.saturating_sub(kept.max(series.from.unwrap_or(0))),
+            };
         }
         kept = kept.min(series.from.unwrap_or(u64::MAX));
         let stalls = trace.stalls.clone();
@@ -111,7 +120,13 @@ fn traces<'a>(clock: &HistoryClock<'a>, attempts: &[Attempt]) -> Vec<Trace<'a>> 
                 let is_its = |it: &Attempt| it.number == mark.attempt && it.ranks.contains(&mark.rank);
                 let Some(attempt) = attempts.iter().rposition(is_its) else { continue };
                 match last.filter(|last| last.attempt == attempt) {
-                    Some(last) => last.marks.push(mark),
+                    Some(last) => {
+                        let (held, now) = (mark.held - last.last().held, clock.seconds(event.time));
+                        if held >= SHORTEST_HOLD {
+                            last.stalls.insert(0, (now - held, Some(now)));
+                        }
+                        last.marks.push(mark)
+                    }
                     None => traces.push(Trace { attempt, marks: vec![mark], stalls: Vec::new() }),
                 }
             }

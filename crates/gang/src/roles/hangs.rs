@@ -126,7 +126,7 @@ impl Roles {
                     self.tell(EventKind::Stacks { groups, quiet_for: None, request: Some(request) })
                 }
                 Purpose::Stall(quiet_for) => self.on_stall(cx, quiet_for, groups),
-                Purpose::Stopped(_) if self.stopped_rank(cx).is_none() => {}
+                Purpose::Stopped(_) if !self.is_waited_for(cx, &groups) => {}
                 Purpose::Hang(hang) | Purpose::Stopped(hang) => {
                     let quiet_for = Some(Span(Duration::from_millis(hang.quiet_for.as_millis() as u64)));
                     self.tell(EventKind::Stacks { groups: groups.clone(), quiet_for, request: None });

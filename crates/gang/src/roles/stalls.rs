@@ -41,7 +41,7 @@ impl Roles {
     }
 
     /// The one rank that is stopped while the rest of its role waits, if a restart can get past it.
-    pub(super) fn stopped_rank(&self, cx: &WorkContext<'_>) -> Option<u32> {
+    fn stopped_rank(&self, cx: &WorkContext<'_>) -> Option<u32> {
         let has_restart = cx.cache.progress().restarts < self.plan.restarts
             && !self.plan.recovery.final_statuses.contains(&exit::TIME_LIMIT);
         let rank = self.training().find(|worker| has_restart && worker.pause.is_stopped)?.mark.rank;
@@ -51,6 +51,16 @@ impl Roles {
             ranks.contains(&worker.mark.rank) && pause.is_waiting && !pause.is_stopped && !pause.is_debugged
         });
         (ranks.len() > 1 && waiting.count() == ranks.len() - 1).then_some(rank)
+    }
+
+    /// A peer that is idle may be waiting for something else, so its stack must show a collective.
+    pub(super) fn is_waited_for(&self, cx: &WorkContext<'_>, groups: &[Stack]) -> bool {
+        self.stopped_rank(cx).is_some_and(|stopped| {
+            let peers = self.ranks.of_role(self.ranks.role_of(stopped));
+            let mut others =
+                groups.iter().filter(|group| group.ranks != [stopped] && peers.contains(&group.ranks[0]));
+            others.all(Stack::is_in_collective)
+        })
     }
 
     pub(super) fn on_stall(&mut self, cx: &mut WorkContext<'_>, quiet_for: Duration, groups: Vec<Stack>) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use runyard_core::cause::{Cause, CauseKind, NOTHING_KEPT};
 use runyard_core::event::EventKind;
-use runyard_core::steps::{Source, StepProgress};
+use runyard_core::steps::{Mark, Source, StepProgress};
 use runyard_proto::control::WorkerSteps;
 
 use super::{Roles, WorkContext, WorkerState};
@@ -82,8 +82,13 @@ impl Roles {
             }
         }
         let Some(steps) = cx.cache.steps_mut() else { return };
-        let earlier = std::mem::replace(&mut steps.latest, mark.clone());
-        self.steps.is_unmarked |= earlier != *mark;
+        // A rank that is held holds the others.
+        let peers = self.steps.workers.range(self.ranks.of_role(role)).map(|(_, peer)| peer.mark.held);
+        let earlier = std::mem::replace(
+            &mut steps.latest,
+            Mark { held: peers.fold(mark.held, f64::max), ..mark.clone() },
+        );
+        self.steps.is_unmarked |= earlier != steps.latest;
         steps.first_reported = steps.first_reported.or(*first_reported);
         if let Some(folder) =
             folder.as_ref().filter(|it| !steps.folders.contains(it) && it.len() <= FOLDER_BYTES)

@@ -10,12 +10,16 @@ use serde_json::{Value, json};
 use crate::harness::{Sandbox, eventually};
 use crate::torch::with_torch;
 
-/// Each attempt does as its argument says: it saves at step 40, and all but the last are killed after step 60.
+/// Each attempt does as its argument says: it saves at step 40, and all but the last are killed after step 60. One that
+/// resumes whole makes a step to warm up first.
 const ADAM: &str = r#"
 import os, sys, torch
 attempt, plans = int(os.environ["RUNYARD_ATTEMPT"]), sys.argv[1:]
 model = torch.nn.Linear(2, 1)
 optimizer, start = torch.optim.Adam(model.parameters()), 0
+if plans[attempt] == "whole":
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
 if plans[attempt] != "fresh":
     saved = torch.load("../out/ckpt.pt")
     model.load_state_dict(saved["model"])
@@ -71,7 +75,7 @@ fn a_restart_costs_the_steps_since_adams_and_one_from_nothing_keeps_the_checkpoi
     assert!(report["productive_share"].as_f64() > Some(0.0) && report["step_seconds"].as_f64() > Some(0.0));
     let preserved = Path::new(report["output_dir"].as_str().unwrap()).join("preserved");
     let bytes = |path: PathBuf| fs::read(sandbox.dir.join(path)).unwrap();
-    assert_eq!(bytes(preserved.join("before-attempt-2/ckpt.pt")), bytes("copy0".into()));
+    assert_eq!(bytes(preserved.join("before-attempt-1/ckpt.pt")), bytes("copy0".into()));
     assert_eq!(bytes("../out/ckpt.pt".into()), bytes("copy2".into()));
     assert_eq!(fs::read_dir(preserved).unwrap().count(), 1);
 }
@@ -247,6 +251,26 @@ time.sleep(1000 if step < 10 else 0)
 }
 
 #[test]
+fn a_job_that_skips_what_it_has_finished_is_not_said_to_begin_again() {
+    let sandbox = Sandbox::new();
+    let script = "for part in 1 2 3 4 5; do [ -e part$part.txt ] && continue; echo step 1; echo step 2; : >part$part.txt; exit 1; done";
+    let finished =
+        sandbox.run(&["run", "--restarts=2", r"--metric=step=step (\d+)", "sh", "-c", script]).expect(1);
+    assert!(!finished.stderr.contains("went back"), "{}", finished.stderr);
+    assert_eq!(report(&sandbox)["productive_share"], Value::Null);
+}
+
+#[test]
+fn a_debuggers_prompt_is_neither_a_hang_nor_productive() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", "import runyard\nrunyard.log(step=1)\nrunyard.log(step=2)\nimport pdb\nopen('at', 'w')\npdb.set_trace()\nrunyard.log(step=3)");
+    let line = r#"(until [ -e at ]; do sleep 0.1; done; sleep 7; echo c) | "$RUNYARD" run --hang-timeout=5s train.py"#;
+    sandbox.shell(line).finish().expect(0);
+    let report = report(&sandbox);
+    assert!(report["seconds_by_phase"]["stalled"].as_f64() > Some(2.0), "{report}");
+}
+
+#[test]
 fn with_steps_the_time_out_goes_by_them_and_by_writes_and_not_by_output() {
     let sandbox = Sandbox::new();
     let script = r#"
@@ -285,10 +309,11 @@ def talk():
     while True:
         print("retrying " * 200, file=sys.stderr)
         time.sleep(0.1)
-def save_checkpoint():
-    time.sleep(3)
-    open("saved", "w").write("whole")
-for target in (talk, save_checkpoint):
+def work():
+    with open("saved", "w") as file:
+        time.sleep(3)
+        file.write("whole")
+for target in (talk, work):
     threading.Thread(target=target).start()
 raise ValueError("bad batch")
 "#;

@@ -4,63 +4,83 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use inotify::{Inotify, WatchMask};
+use inotify::{EventMask, Inotify, WatchMask};
 use runyard_core::checkpoints;
+use runyard_proto::control::EarlierAttempts;
 
 use crate::folders::{self, Written};
 
 /// In the output folder.
 const PRESERVED: &str = "preserved";
+const READS: EventMask = EventMask::ACCESS.union(EventMask::CLOSE_NOWRITE);
 const MOST_WATCHED: usize = 4_000;
 
 pub(super) struct Saved {
     inotify: Inotify,
-    was_read: bool,
+    /// A file looks like a finished result, by which a program may skip work without reading it.
+    pub has_results: bool,
     /// The newest checkpoint of each series: its files, each with its path from its root.
     pub newest: Vec<(Written, PathBuf)>,
 }
 
 impl Saved {
-    /// Finds the files that were written `since` then, and watches them. The first root is the output folder.
-    pub fn watch(roots: &[PathBuf], since: SystemTime) -> io::Result<Self> {
+    /// Finds the files that earlier attempts have written, and watches them. The first root is the output folder.
+    pub fn watch(roots: &[PathBuf], earlier: &EarlierAttempts) -> io::Result<Self> {
         let mut files = Vec::new();
         let is_whole = folders::walk(roots, "", folders::LONGEST_WALK, |file| {
             let inner = file.path.strip_prefix(&roots[file.root]).unwrap_or(&file.path).to_owned();
             let is_log =
                 file.path.file_name().is_some_and(|name| name.to_string_lossy().contains("tfevents"));
-            if file.time >= since && !is_log && !(file.root == 0 && inner.starts_with(PRESERVED)) {
+            if file.time >= earlier.since && !is_log && !(file.root == 0 && inner.starts_with(PRESERVED)) {
                 files.push((file, inner));
             }
         });
         let is_checkpoint = |(_, inner): &(Written, PathBuf)| {
             checkpoints::is_checkpoint(inner) || checkpoints::whole(inner) != inner
         };
+        let is_result = |found: &(Written, PathBuf)| {
+            let is_of_a_loop = !earlier.were_counted && !is_checkpoint(found);
+            !folders::is_log(&found.1) && (found.0.time > earlier.last_step || is_of_a_loop)
+        };
+        let has_results = files.iter().any(is_result);
         // With no checkpoint to go by, any file may be one, but to open a log and append to it says nothing.
         let has_checkpoints = files.iter().any(is_checkpoint);
-        let mask =
-            if has_checkpoints { WatchMask::OPEN } else { WatchMask::ACCESS | WatchMask::CLOSE_NOWRITE };
+        let reads = WatchMask::ACCESS | WatchMask::CLOSE_NOWRITE;
+        let mask = if has_checkpoints { reads | WatchMask::OPEN | WatchMask::MODIFY } else { reads };
         files.retain(|file| !has_checkpoints || is_checkpoint(file));
         if files.len() > MOST_WATCHED || !(is_whole || has_checkpoints) {
             return Err(io::Error::other("there are too many files"));
         }
         let inotify = Inotify::init()?;
         files.iter().try_for_each(|(file, _)| inotify.watches().add(&file.path, mask).map(drop))?;
-        Ok(Self {
-            inotify,
-            was_read: false,
-            newest: if has_checkpoints { newest(files) } else { Vec::new() },
-        })
+        Ok(Self { inotify, has_results, newest: if has_checkpoints { newest(files) } else { Vec::new() } })
     }
 
-    pub fn was_read(&mut self) -> bool {
+    /// A file that is mapped into memory shows only as opened.
+    pub fn was_opened(&mut self) -> bool {
+        self.next_event(EventMask::OPEN | READS).is_some()
+    }
+
+    /// None until one has been read or overwritten, after which a read would be of the attempt's own.
+    pub fn was_read_first(&mut self) -> Option<bool> {
+        self.next_event(EventMask::MODIFY | READS).map(|event| event.intersects(READS))
+    }
+
+    fn next_event(&mut self, wanted: EventMask) -> Option<EventMask> {
         let mut buffer = [0; 1_024];
-        self.was_read = self.was_read
-            || self.inotify.read_events(&mut buffer).is_ok_and(|mut events| {
-                events.any(|event| !event.mask.contains(inotify::EventMask::IGNORED))
-            });
-        self.was_read
+        loop {
+            let mut masks = self.inotify.read_events(&mut buffer).ok()?.map(|event| event.mask).peekable();
+            masks.peek()?;
+            if let Some(mask) = masks.find(|mask| mask.intersects(wanted)) {
+                return Some(mask);
+            }
+        }
+    }
+
+    /// For after the agent's own reads.
+    pub fn forget_reads(&mut self) {
+        self.next_event(EventMask::empty());
     }
 }
 

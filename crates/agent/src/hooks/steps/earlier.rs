@@ -5,9 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use runyard_proto::control::{AgentMessage, Start};
+use runyard_proto::control::{AgentMessage, EarlierAttempts, Start};
 
 use super::checkpoints::{self, Saved};
 use super::probe::Slot;
@@ -21,8 +21,9 @@ const LONGEST_LOOK: Duration = Duration::from_secs(4);
 enum Stage {
     Looking(Receiver<io::Result<Saved>>, Instant),
     Watching(Saved),
-    /// The channel closes when the copies are made.
-    Copying(Receiver<()>),
+    Copying(Receiver<Saved>),
+    /// The workers go on, and may yet load a checkpoint after a few steps to warm up.
+    Confirming(Saved),
     Done,
 }
 
@@ -34,12 +35,12 @@ pub(super) struct Earlier {
 }
 
 impl Earlier {
-    pub fn look(node: &Node, start: &Start, attempt: u32, since: SystemTime) -> Self {
+    pub fn look(node: &Node, start: &Start, attempt: u32, earlier: EarlierAttempts) -> Self {
         let output_dir = PathBuf::from(&start.monitor.output_dir);
         let (sender, receiver) = mpsc::channel();
         let (wake, places) = (node.wake.clone(), folders::places(start));
         let look = move || {
-            let _ = sender.send(Saved::watch(&folders::roots(&places), since));
+            let _ = sender.send(Saved::watch(&folders::roots(&places), &earlier));
             wake.send(());
         };
         // Without the thread the channel closes, and nothing is known.
@@ -88,11 +89,16 @@ impl Earlier {
         let mut workers = Vec::from_iter(workers.values_mut().filter(|watch| self.has(watch)));
         self.stage = match std::mem::replace(&mut self.stage, Stage::Done) {
             Stage::Watching(saved) => self.judge_reads(node, saved, &mut workers),
-            Stage::Copying(done) if done.try_recv() == Err(TryRecvError::Disconnected) => Stage::Done,
+            Stage::Copying(done) => match done.try_recv() {
+                Ok(saved) => confirm(saved, &mut workers),
+                Err(TryRecvError::Empty) => Stage::Copying(done),
+                Err(TryRecvError::Disconnected) => Stage::Done,
+            },
+            Stage::Confirming(saved) => confirm(saved, &mut workers),
             Stage::Done => return,
             other => other,
         };
-        if matches!(self.stage, Stage::Done) {
+        if !self.holds_workers() {
             for watch in workers {
                 watch
                     .probe
@@ -106,20 +112,26 @@ impl Earlier {
         let any = |test: fn(&WorkerWatch) -> bool| workers.iter().any(|watch| test(watch));
         let has_resumed =
             any(|watch| watch.probe.is(Slot::Base) || watch.reports_from_the_start() == Some(false));
-        if has_resumed || saved.was_read() {
+        if has_resumed || saved.was_opened() {
             return Stage::Done;
         }
         if !any(|watch| watch.has_begun() || watch.probe.is(Slot::WaitsForCopies)) {
             return Stage::Watching(saved);
         }
-        let has_checkpoints = !saved.newest.is_empty();
-        workers.iter_mut().for_each(|watch| watch.evidence = Evidence::Unread { has_checkpoints });
+        if saved.newest.is_empty() {
+            return confirm(saved, workers);
+        }
+        // A worker that only reports its steps is not held, and may have ended before the copies are made.
+        if !any(|watch| watch.probe.is(Slot::HasOptimizer)) {
+            give_evidence(&saved, workers);
+        }
         let (sender, done) = mpsc::channel();
         let (to_leader, output_dir, attempt) =
             (node.to_leader.clone(), self.output_dir.clone(), self.attempt);
         let copy = move || {
-            let begins =
-                format!("attempt {attempt} begins without the checkpoints that were saved before it");
+            let begins = format!(
+                "attempt {attempt} trains without having read the checkpoints that were saved before it"
+            );
             match checkpoints::preserve(&saved.newest, &output_dir, attempt) {
                 Ok(None) => {}
                 Ok(Some(folder)) => {
@@ -132,9 +144,25 @@ impl Earlier {
                     to_leader.send(AgentMessage::Warning { message });
                 }
             }
-            drop(sender);
+            saved.forget_reads();
+            let _ = sender.send(saved);
         };
         let _ = std::thread::Builder::new().name("checkpoints".into()).spawn(copy);
         Stage::Copying(done)
     }
+}
+
+fn confirm(mut saved: Saved, workers: &mut [&mut WorkerWatch]) -> Stage {
+    match saved.was_read_first() {
+        Some(true) => return Stage::Done,
+        None if !workers.iter().any(|watch| watch.is_under_way()) => return Stage::Confirming(saved),
+        _ => {}
+    }
+    give_evidence(&saved, workers);
+    Stage::Done
+}
+
+fn give_evidence(saved: &Saved, workers: &mut [&mut WorkerWatch]) {
+    let unread = Evidence::Unread { has_checkpoints: !saved.newest.is_empty() };
+    workers.iter_mut().filter(|_| !saved.has_results).for_each(|watch| watch.evidence = unread);
 }

@@ -22,6 +22,8 @@ const LOOK: Duration = Duration::from_millis(500);
 const QUICK_LOOK: Duration = Duration::from_millis(50);
 /// A node with very many workers looks less often.
 const LOOK_PER_WORKER: Duration = Duration::from_millis(5);
+/// A shorter delay of a look may be the agent's alone, on a busy node.
+const SHORTEST_SUSPENSION: Duration = Duration::from_secs(3);
 const REPORT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -41,7 +43,7 @@ impl Hook for Steps {
         let Some((first, earlier)) = first.zip(start.monitor.earlier.as_ref()) else { return true };
         self.earlier.take_if(|known| known.attempt != first.attempt);
         self.earlier
-            .get_or_insert_with(|| Earlier::look(node, start, first.attempt, earlier.since))
+            .get_or_insert_with(|| Earlier::look(node, start, first.attempt, earlier.clone()))
             .has_looked()
     }
 
@@ -63,8 +65,13 @@ impl Hook for Steps {
         self.looked.get_or_insert_with(Instant::now);
     }
 
+    fn on_spawn(&mut self, _: &Node, rank: u32, pid: i32) {
+        self.workers.entry(rank).and_modify(|watch| watch.pid = pid);
+    }
+
     fn on_worker_exit(&mut self, node: &Node, rank: u32, _: &mut Ending) {
         if let Some(watch) = self.workers.get_mut(&rank) {
+            watch.has_ended = true;
             watch.look(Duration::ZERO, node.log_forwarder.signs().steps.get(&rank));
         }
         self.judge_earlier(node);
@@ -88,6 +95,9 @@ impl Hook for Steps {
             } else if watch.probe.is(Slot::UsesTorch) {
                 ages.startup = ages.startup.max(Startup::ImportedTorch);
             }
+            if watch.probe.is_at_a_prompt() {
+                ages.heartbeat = Some(Duration::ZERO);
+            }
             if let Some((age, is_regular)) = watch.last_step() {
                 ages.step = Some(ages.step.map_or(age, |other| other.min(age)));
                 ages.has_regular_steps |= is_regular;
@@ -109,7 +119,10 @@ impl Hook for Steps {
             return;
         };
         let (gap, mut has_changed) = (looked.elapsed().min(2 * self.gap()), false);
+        let suspended =
+            Some(looked.elapsed() - gap).filter(|time| *time >= SHORTEST_SUSPENSION).unwrap_or_default();
         for (rank, watch) in &mut self.workers {
+            watch.held += suspended;
             has_changed |= watch.look(gap, node.log_forwarder.signs().steps.get(rank));
         }
         self.judge_earlier(node);

@@ -37,6 +37,8 @@ pub(super) enum Slot {
     NewestLoaded,
     /// Grows when the file beside the probe's names another checkpoint.
     Saves,
+    /// How many parameters the optimizer has.
+    Optimizer,
     Recent,
 }
 
@@ -87,6 +89,10 @@ impl Probe {
         let saved = std::fs::read_to_string(self.path.as_ref()?.with_added_extension("saved")).ok()?;
         let file = Path::new(saved.strip_suffix('\0')?);
         Some(checkpoints::whole(file).parent()?.to_str()?.to_owned())
+    }
+
+    pub fn is_at_a_prompt(&self) -> bool {
+        self.path.as_ref().is_some_and(|path| path.with_added_extension("prompt").exists())
     }
 
     pub fn get(&self, slot: Slot) -> f64 {

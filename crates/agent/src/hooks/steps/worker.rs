@@ -16,6 +16,9 @@ const STALL_STEPS: f64 = 8.0;
 const SHORTEST_STALL: Duration = Duration::from_secs(24);
 /// For steps that are only reported now and then, a stall is also this many of the usual gaps.
 const STALL_GAPS: u32 = 3;
+/// As in the probe.
+const WARM_UP_STEPS: f64 = 10.0;
+const WORK_BYTES: u64 = 32 << 10;
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 /// What is known of the files that the role's earlier attempts have written.
@@ -31,6 +34,10 @@ pub(super) enum Evidence {
 pub(super) struct WorkerWatch {
     pub rank: u32,
     pub attempt: u32,
+    pub pid: i32,
+    pub has_ended: bool,
+    /// How long it has been suspended, or in a debugger.
+    pub held: Duration,
     pub monitor: Monitor,
     pub probe: Probe,
     pub reported: ReportedSteps,
@@ -42,17 +49,24 @@ pub(super) struct WorkerWatch {
     /// It adds up the gaps between looks, so that a job which was suspended has not been quiet.
     quiet_for: Duration,
     last_count: Option<Instant>,
+    /// The bytes that its main process had written, as last seen in a pause.
+    written: u64,
     was_stopped: bool,
     pause: Pause,
 }
 
 impl WorkerWatch {
     pub fn new(rank: u32, attempt: u32, monitor: Monitor, probe: Probe, heartbeat: Option<PathBuf>) -> Self {
+        let (pid, has_ended, held, written) = Default::default();
         let (reported, signs, quiet_for, last_count, was_stopped, pause) = Default::default();
         let (evidence, spawned) = (Evidence::None, Timestamp::now());
         Self {
             rank,
             attempt,
+            pid,
+            has_ended,
+            held,
+            written,
             monitor,
             probe,
             reported,
@@ -77,6 +91,11 @@ impl WorkerWatch {
         self.probe.is(Slot::Count) || (self.reported.first.is_some() && !waits_for_count)
     }
 
+    /// Whether it is past any steps to warm up.
+    pub fn is_under_way(&self) -> bool {
+        self.has_begun() && (self.has_ended || !(1.0..WARM_UP_STEPS).contains(&self.probe.get(Slot::Count)))
+    }
+
     /// `gap` is the time since the last look. Returns whether what it does between steps has changed.
     pub fn look(&mut self, gap: Duration, reported: Option<&ReportedSteps>) -> bool {
         self.probe.read();
@@ -85,7 +104,7 @@ impl WorkerWatch {
             return false;
         }
         let beat = self.heartbeat.as_ref().and_then(|file| file.metadata().ok()?.modified().ok());
-        let report = self.reported.latest().map(|(_, arrival)| arrival);
+        let report = self.reported.last_change;
         let signs = (
             self.probe.get(Slot::Count) + self.probe.get(Slot::OtherSteps),
             self.probe.get(Slot::Moves),
@@ -104,6 +123,9 @@ impl WorkerWatch {
         };
         let pause = if self.quiet_for.is_zero() { Pause::default() } else { self.examine() };
         self.was_stopped &= !self.quiet_for.is_zero();
+        if self.was_stopped || pause.is_debugged {
+            self.held += gap;
+        }
         std::mem::replace(&mut self.pause, pause) != pause
     }
 
@@ -111,10 +133,17 @@ impl WorkerWatch {
         let steps =
             |count: f64, seconds: f64| Duration::try_from_secs_f64(count * seconds).unwrap_or(Duration::MAX);
         if !self.probe.is(Slot::Count) {
+            // With no probe to say what it does, only a save can be told from a hang.
+            let written =
+                procfs::process::Process::new(self.pid).and_then(|it| it.io()).map_or(0, |io| io.wchar);
+            if written.saturating_sub(std::mem::replace(&mut self.written, written)) > WORK_BYTES {
+                self.quiet_for = Duration::ZERO;
+            }
+            self.was_stopped = processes::stat(self.pid).is_some_and(|process| process.state == 'T');
             let usual = self.reported.seconds().zip(self.reported.longest_gap());
             let limit = usual.map(|(seconds, gap)| steps(STALL_STEPS, seconds).max(gap * STALL_GAPS));
             let is_stalled = limit.is_some_and(|limit| self.quiet_for >= limit.max(SHORTEST_STALL));
-            return Pause { is_stalled, ..Pause::default() };
+            return Pause { is_stalled, is_debugged: self.probe.is_at_a_prompt(), ..Pause::default() };
         }
         let Some(owner) = self.probe.owner() else { return Pause { is_over: true, ..Pause::default() } };
         // Until there is a second step, all that is known is that the first took no longer than the start.
@@ -129,7 +158,7 @@ impl WorkerWatch {
             is_waiting: is_late && self.probe.is(Slot::IsDistributed),
             is_stalled: self.quiet_for >= steps(STALL_STEPS, seconds).max(SHORTEST_STALL),
             is_stopped: std::mem::replace(&mut self.was_stopped, state == Some('T')) && self.was_stopped,
-            is_debugged: state == Some('t') || self.probe.is(Slot::IsDebugged),
+            is_debugged: state == Some('t') || self.probe.is(Slot::IsDebugged) || self.probe.is_at_a_prompt(),
             is_over: false,
         }
     }
@@ -139,7 +168,7 @@ impl WorkerWatch {
         // What is reported at step 0 may come before a long compilation.
         let report =
             self.reported.latest().filter(|(report, _)| report.step > 0 || self.reported.interval.is_some());
-        let last = self.last_count.max(report.map(|(_, arrival)| arrival))?;
+        let last = self.last_count.max(report.and(self.reported.last_change))?;
         let is_frequent = self
             .reported
             .longest_gap()
@@ -193,6 +222,7 @@ impl WorkerWatch {
             at: self.probe.time(Slot::LastTime),
             seconds: self.probe.seconds(),
             is_single: !self.probe.is(Slot::HasBegunAgain),
+            parameters: self.probe.get(Slot::Optimizer) as u64,
         });
         let reported = self.reported.first.zip(self.reported.latest()).map(|(first, (last, _))| {
             let (from, seconds) = (self.reported_from(first.step), self.reported.seconds());
@@ -204,10 +234,17 @@ impl WorkerWatch {
                 at: last.time,
                 seconds,
                 is_single: !self.reported.has_gone_back,
+                parameters: 0,
             }
         });
         self.has_steps().then(|| WorkerSteps {
-            mark: Mark { rank: self.rank, attempt: self.attempt, counted, reported },
+            mark: Mark {
+                rank: self.rank,
+                attempt: self.attempt,
+                counted,
+                reported,
+                held: self.held.as_secs_f64(),
+            },
             first_reported: self.reported.first.map(|first| first.step),
             folder: self.probe.folder.clone(),
             quiet_for: self.quiet_for,

@@ -45,7 +45,8 @@ runyard.log(step=numpy.int64(10), loss=loss, lr=numpy.float32(0.25), best=numpy.
 runyard.log(loss=torch.tensor([float("inf")]))
 runyard.log(loss=torch.ones(2))
 """)
-    status = runyard.submit(runyard.Job([python, "train.py"])).wait()
+    with pytest.warns(UserWarning, match="loss became Infinity"):
+        status = runyard.submit(runyard.Job([python, "train.py"])).wait()
     assert status.cause.message.startswith("TypeError: cannot log a Tensor that is not one number")
     logged = Path(status.dir, "logs/rank0.attempt0.metrics").read_text().splitlines()
     first, second = map(json.loads, logged)

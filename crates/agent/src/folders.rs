@@ -11,6 +11,8 @@ use runyard_core::paths::has_ending;
 use runyard_proto::control::Start;
 
 pub(crate) const LONGEST_WALK: Duration = Duration::from_secs(2);
+/// A file's time comes from a clock that is this far behind.
+pub(crate) const CLOCK_TICK: Duration = Duration::from_millis(10);
 /// A folder with more entries holds data, or what is installed.
 const MOST_ENTRIES: usize = 5_000;
 const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "logs", "mlruns", "wandb"];

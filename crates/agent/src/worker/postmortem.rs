@@ -20,6 +20,7 @@ const ERROR_FILE_BYTES: u64 = 1 << 20;
 
 /// What gloo, NCCL, torch's store and plain sockets say when the other end has died, in lower case.
 const LOST_PEER: &[&str] = &[
+    "socket closed",
     "closed by peer",
     "reset by peer",
     "connectionreseterror",
@@ -30,6 +31,8 @@ const LOST_PEER: &[&str] = &[
     "distnetworkerror",
     "connection was likely closed",
 ];
+
+const MPI_LOST_PEER: &str = "*** An error occurred in Socket closed";
 
 /// What libraries print as a process ends, whatever it has failed of.
 const AFTERWORDS: &[&str] = &[
@@ -104,6 +107,9 @@ pub(crate) fn examine(death: &Death<'_>) -> Option<Failure> {
         }
     };
     cause.stderr = lines[lines.len().saturating_sub(LINES_KEPT)..].iter().map(|line| clip(line)).collect();
+    // Open MPI says so in the first line of several.
+    let last_words =
+        cause.stderr.iter().map(String::as_str).find(|line| line.contains(MPI_LOST_PEER)).or(last_words);
     let blame = blame(&last_words.unwrap_or_default().to_lowercase(), death);
     Some(Failure { cause, blame })
 }
@@ -330,6 +336,8 @@ mod tests {
             after(libc::SIGABRT, nccl),
             ("killed by SIGABRT: NCCL error: remote process exited".into(), Blame::Peer)
         );
+        let mpi = "[n:0] *** An error occurred in Socket closed\n[n:0] ***    and MPI will try to terminate your MPI job as well)\n";
+        assert_eq!(after(14 << 8, mpi).1, Blame::Peer);
         let store = format!("{TRACEBACK}torch.distributed.DistNetworkError: port: 21345, name: EADDRINUSE\n");
         assert_eq!(after(1 << 8, &store).1, Blame::PortClash);
     }

@@ -103,7 +103,7 @@ impl Sandbox {
     }
 
     fn set_node_timeout(&self, time: &str) {
-        let teams = self.home.join("config/runyard/teams");
+        let teams = self.dir.with_file_name("user-config").join("runyard/teams");
         std::fs::create_dir_all(&teams).unwrap();
         std::fs::write(teams.join("default.yaml"), format!("default: {{node_timeout: {time}}}")).unwrap();
     }
@@ -158,7 +158,7 @@ impl Sandbox {
         }
         command
             .current_dir(&self.dir)
-            .env("XDG_CONFIG_HOME", self.home.join("config"))
+            .env("XDG_CONFIG_HOME", self.dir.with_file_name("user-config"))
             .env("RUNYARD_HOME", &self.home)
             .env("RUNYARD", RUNYARD)
             .envs(self.env.iter().cloned());

@@ -251,6 +251,18 @@ time.sleep(1000 if step < 10 else 0)
 }
 
 #[test]
+fn a_checkpoint_is_preserved_that_is_overwritten_at_once() {
+    let sandbox = Sandbox::new();
+    let script = "echo step 1; echo $RUNYARD_ATTEMPT >ckpt.pt; echo step 2; [ $RUNYARD_ATTEMPT = 1 ]";
+    sandbox
+        .run(&["run", "--restarts=1", r"--metric=step=step (\d+)", "sh", "-c", script])
+        .expect(0)
+        .says("copies are in");
+    let output = PathBuf::from(sandbox.status("last")["output_dir"].as_str().unwrap());
+    assert_eq!(fs::read_to_string(output.join("preserved/before-attempt-1/ckpt.pt")).unwrap(), "0\n");
+}
+
+#[test]
 fn a_job_that_skips_what_it_has_finished_is_not_said_to_begin_again() {
     let sandbox = Sandbox::new();
     let script = "for part in 1 2 3 4 5; do [ -e part$part.txt ] && continue; echo step 1; echo step 2; : >part$part.txt; exit 1; done";

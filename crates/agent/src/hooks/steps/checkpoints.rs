@@ -8,31 +8,48 @@ use std::path::{Path, PathBuf};
 use inotify::{EventMask, Inotify, WatchMask};
 use runyard_core::checkpoints;
 use runyard_proto::control::EarlierAttempts;
+use tempfile::TempDir;
 
 use crate::folders::{self, Written};
 
 /// In the output folder.
 const PRESERVED: &str = "preserved";
 const READS: EventMask = EventMask::ACCESS.union(EventMask::CLOSE_NOWRITE);
+const STAGED_BYTES: u64 = 64 << 20;
 const MOST_WATCHED: usize = 4_000;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Use {
+    None,
+    /// A file that is mapped into memory shows no more than this.
+    Opened,
+    Read,
+    Overwritten,
+}
+
 pub(super) struct Saved {
+    first_use: Use,
     inotify: Inotify,
     /// A file looks like a finished result, by which a program may skip work without reading it.
     pub has_results: bool,
     /// The newest checkpoint of each series: its files, each with its path from its root.
     pub newest: Vec<(Written, PathBuf)>,
+    /// Holds the early copies that those paths may lead to.
+    _staged: Option<TempDir>,
 }
 
 impl Saved {
     /// Finds the files that earlier attempts have written, and watches them. The first root is the output folder.
-    pub fn watch(roots: &[PathBuf], earlier: &EarlierAttempts) -> io::Result<Self> {
+    pub fn watch(roots: &[PathBuf], earlier: &EarlierAttempts, scratch: Option<&Path>) -> io::Result<Self> {
         let mut files = Vec::new();
         let is_whole = folders::walk(roots, "", folders::LONGEST_WALK, |file| {
             let inner = file.path.strip_prefix(&roots[file.root]).unwrap_or(&file.path).to_owned();
             let is_log =
                 file.path.file_name().is_some_and(|name| name.to_string_lossy().contains("tfevents"));
-            if file.time >= earlier.since && !is_log && !(file.root == 0 && inner.starts_with(PRESERVED)) {
+            if file.time + folders::CLOCK_TICK >= earlier.since
+                && !is_log
+                && !(file.root == 0 && inner.starts_with(PRESERVED))
+            {
                 files.push((file, inner));
             }
         });
@@ -52,36 +69,50 @@ impl Saved {
         if files.len() > MOST_WATCHED || !(is_whole || has_checkpoints) {
             return Err(io::Error::other("there are too many files"));
         }
+        let watched = Vec::from_iter(files.iter().map(|(file, _)| file.path.clone()));
+        let mut newest = if has_checkpoints { newest(files) } else { Vec::new() };
+        let staged =
+            scratch.filter(|_| !earlier.were_counted).and_then(|scratch| stage(&mut newest, scratch));
         let inotify = Inotify::init()?;
-        files.iter().try_for_each(|(file, _)| inotify.watches().add(&file.path, mask).map(drop))?;
-        Ok(Self { inotify, has_results, newest: if has_checkpoints { newest(files) } else { Vec::new() } })
+        watched.iter().try_for_each(|path| inotify.watches().add(path, mask).map(drop))?;
+        Ok(Self { inotify, first_use: Use::None, has_results, newest, _staged: staged })
     }
 
-    /// A file that is mapped into memory shows only as opened.
-    pub fn was_opened(&mut self) -> bool {
-        self.next_event(EventMask::OPEN | READS).is_some()
-    }
-
-    /// None until one has been read or overwritten, after which a read would be of the attempt's own.
-    pub fn was_read_first(&mut self) -> Option<bool> {
-        self.next_event(EventMask::MODIFY | READS).map(|event| event.intersects(READS))
-    }
-
-    fn next_event(&mut self, wanted: EventMask) -> Option<EventMask> {
+    /// The first read or write decides, since a later read may be of what the attempt has written itself.
+    pub fn first_use(&mut self) -> Use {
         let mut buffer = [0; 1_024];
-        loop {
-            let mut masks = self.inotify.read_events(&mut buffer).ok()?.map(|event| event.mask).peekable();
-            masks.peek()?;
-            if let Some(mask) = masks.find(|mask| mask.intersects(wanted)) {
-                return Some(mask);
+        while let Ok(events) = self.inotify.read_events(&mut buffer) {
+            for mask in events.map(|event| event.mask) {
+                self.first_use = match self.first_use {
+                    Use::None | Use::Opened if mask.intersects(READS) => Use::Read,
+                    Use::None | Use::Opened if mask.contains(EventMask::MODIFY) => Use::Overwritten,
+                    Use::None if mask.contains(EventMask::OPEN) => Use::Opened,
+                    known => known,
+                };
             }
         }
+        self.first_use
     }
 
     /// For after the agent's own reads.
     pub fn forget_reads(&mut self) {
-        self.next_event(EventMask::empty());
+        if self.first_use() != Use::Overwritten {
+            self.first_use = Use::None;
+        }
     }
+}
+
+/// Nothing holds a worker that has no probe, and it may overwrite a small checkpoint before its first step is heard of.
+fn stage(files: &mut [(Written, PathBuf)], scratch: &Path) -> Option<TempDir> {
+    let bytes: u64 = files.iter().map(|(file, _)| file.bytes).sum();
+    let folder = (1..=STAGED_BYTES).contains(&bytes).then(|| tempfile::tempdir_in(scratch).ok())??;
+    for (number, (file, _)) in files.iter_mut().enumerate() {
+        let copy = folder.path().join(number.to_string());
+        if fs::copy(&file.path, &copy).and_then(|_| fs::File::open(&copy)?.set_modified(file.time)).is_ok() {
+            file.path = copy;
+        }
+    }
+    Some(folder)
 }
 
 fn newest(files: Vec<(Written, PathBuf)>) -> Vec<(Written, PathBuf)> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use runyard_proto::control::{AgentMessage, EarlierAttempts, Start};
 
-use super::checkpoints::{self, Saved};
+use super::checkpoints::{self, Saved, Use};
 use super::probe::Slot;
 use super::worker::{Evidence, WorkerWatch};
 use crate::folders;
@@ -17,6 +17,8 @@ use crate::hooks::hook::Node;
 
 /// A file server that hangs does not keep workers from starting.
 const LONGEST_LOOK: Duration = Duration::from_secs(4);
+/// How long copies that are under way hold up what follows the workers' end.
+const LAST_WAIT: Duration = Duration::from_secs(60);
 
 enum Stage {
     Looking(Receiver<io::Result<Saved>>, Instant),
@@ -39,8 +41,9 @@ impl Earlier {
         let output_dir = PathBuf::from(&start.monitor.output_dir);
         let (sender, receiver) = mpsc::channel();
         let (wake, places) = (node.wake.clone(), folders::places(start));
+        let scratch = node.spawner.scratch.clone();
         let look = move || {
-            let _ = sender.send(Saved::watch(&folders::roots(&places), &earlier));
+            let _ = sender.send(Saved::watch(&folders::roots(&places), &earlier, scratch.as_deref()));
             wake.send(());
         };
         // Without the thread the channel closes, and nothing is known.
@@ -98,6 +101,13 @@ impl Earlier {
             Stage::Done => return,
             other => other,
         };
+        if workers.iter().all(|watch| watch.has_ended)
+            && let Stage::Copying(done) = &mut self.stage
+        {
+            // The leader hears of the workers' end after this, so neither the next attempt nor the run's end cuts it short.
+            let done = std::mem::replace(done, mpsc::channel().1);
+            node.log_forwarder.queue(move |_| drop(done.recv_timeout(LAST_WAIT)));
+        }
         if !self.holds_workers() {
             for watch in workers {
                 watch
@@ -112,10 +122,14 @@ impl Earlier {
         let any = |test: fn(&WorkerWatch) -> bool| workers.iter().any(|watch| test(watch));
         let has_resumed =
             any(|watch| watch.probe.is(Slot::Base) || watch.reports_from_the_start() == Some(false));
-        if has_resumed || saved.was_opened() {
+        let has_begun = any(|watch| watch.has_begun() || watch.probe.is(Slot::WaitsForCopies));
+        let first_use = saved.first_use();
+        // The last reports of a worker that has ended may still be on their way.
+        let has_begun = has_begun || (first_use == Use::Overwritten && any(|watch| watch.has_ended));
+        if has_resumed || first_use == Use::Read || (has_begun && first_use == Use::Opened) {
             return Stage::Done;
         }
-        if !any(|watch| watch.has_begun() || watch.probe.is(Slot::WaitsForCopies)) {
+        if !has_begun {
             return Stage::Watching(saved);
         }
         if saved.newest.is_empty() {
@@ -153,10 +167,12 @@ impl Earlier {
 }
 
 fn confirm(mut saved: Saved, workers: &mut [&mut WorkerWatch]) -> Stage {
-    match saved.was_read_first() {
-        Some(true) => return Stage::Done,
-        None if !workers.iter().any(|watch| watch.is_under_way()) => return Stage::Confirming(saved),
-        _ => {}
+    match saved.first_use() {
+        Use::Read => return Stage::Done,
+        Use::Overwritten => {}
+        _ if !workers.iter().any(|watch| watch.is_under_way()) => return Stage::Confirming(saved),
+        Use::Opened => return Stage::Done,
+        Use::None => {}
     }
     give_evidence(&saved, workers);
     Stage::Done

@@ -9,7 +9,7 @@ use runyard_host::processes;
 use serde_json::Map;
 
 use super::event_file::{EventFile, Scalar};
-use crate::folders::Written;
+use crate::folders::{CLOCK_TICK, Written};
 use crate::output::worker_metrics;
 
 /// A name goes on with the time, the host and, from most writers, the process's id.
@@ -69,9 +69,8 @@ impl WorkerFiles {
             |pid: i32| pid == self.pid || processes::stat(pid).is_some_and(|it| it.session == self.pid);
         let after_host = rest.strip_prefix(&runyard_host::host_name()).unwrap_or_default();
         let is_by_it = after_host.split('.').filter_map(|part| part.parse().ok()).any(is_own);
-        // A file's time comes from a clock that is a tick behind.
-        let is_new = made.parse().is_ok_and(|made: u64| made >= began)
-            && file.time + std::time::Duration::from_millis(10) >= self.began;
+        let is_new =
+            made.parse().is_ok_and(|made: u64| made >= began) && file.time + CLOCK_TICK >= self.began;
         if is_new && (is_by_it || file.root == 0) && !self.has_listed {
             self.add(file.path);
         }

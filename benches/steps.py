@@ -50,8 +50,8 @@ def probe(bench: Bench) -> list[Row]:
         lambda: float(bench.call("run", "-b", "local", script)),
         lambda: float(bench.call("run", "-b", "local", "--no-probe", script)),
     )
-    name = "An empty optimizer step, with the probe"
-    return [Row(name, "µs", probed, "`--no-probe`", plain, Target("figure", plain + 20))]
+    name = "What the probe adds to a step"
+    return [Row(name, "µs", probed - plain, "an empty step", plain, Target("figure", 20))]
 
 
 def account(bench: Bench) -> list[Row]:

@@ -24,3 +24,9 @@ pub fn relative(path: &Path, folder: &Path) -> PathBuf {
 pub fn has_ending(path: &Path, endings: &[&str]) -> bool {
     path.extension().is_some_and(|kind| endings.iter().any(|ending| kind == *ending))
 }
+
+/// Such a file holds a program's settings as often as its tokens.
+pub fn is_dotenv(path: &Path) -> bool {
+    has_ending(path, &["env"])
+        || path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".env"))
+}

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use runyard_backend::staging::snapshot::{self, Digests, Fingerprint, Scope, relative};
+use runyard_core::paths::is_dotenv;
 use runyard_record::Record;
 
 use super::Sweep;
@@ -49,7 +50,7 @@ struct Judge<'a> {
 impl Judge<'_> {
     fn is_edit(&self, path: &Path, is_new: bool) -> bool {
         let (whole, kind) = (self.scope.here().join(path), path.extension().unwrap_or_default());
-        if SOURCES.iter().any(|source| kind == *source) {
+        if SOURCES.iter().any(|source| kind == *source) || is_dotenv(path) {
             return true;
         }
         let time_of = |path: &Path| Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok();

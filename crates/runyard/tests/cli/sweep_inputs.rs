@@ -364,20 +364,22 @@ fn a_new_file_in_an_ignored_folder_of_data_is_an_edit() {
 }
 
 #[test]
-fn an_edit_of_code_outside_the_project_ends_later_points_and_is_refused() {
-    for edited in ["lib/mine.py", "settings/a.yaml"] {
+fn an_edit_of_code_that_has_no_copy_ends_later_points_and_is_refused() {
+    for edited in ["../lib/mine.py", "../settings/a.yaml", ".env"] {
         let mut sandbox = Sandbox::new();
         let module = sandbox.write("../lib/mine.py", "").canonicalize().unwrap();
         sandbox.write("../settings/a.yaml", "");
+        sandbox.write(".env", "");
         sandbox.set("PYTHONPATH", module.parent().unwrap().to_str().unwrap());
-        let script = "import mine, os, sys, time\nopen(sys.argv[1]).read()\nprint('ready')\n\
+        let script = "import mine, os, sys, time\nopen(sys.argv[1]), open('.env')\nprint('ready')\n\
             while not os.path.exists(os.path.dirname(mine.__file__) + '/go'): time.sleep(0.05)";
         sandbox.write("train.py", script);
         let job = r#"--grid x=1,2 train.py "$(realpath ../settings/a.yaml)" {x}"#;
         sweep(&sandbox, &format!("--detach {job}")).expect(0);
         let first = sandbox.status("last")["points"][0]["id"].as_str().unwrap().to_owned();
         sandbox.wait_for_log(&first, "ready", 1);
-        sandbox.write(&format!("../{edited}"), "# edited");
+        sandbox.write(edited, "# edited");
+        let edited = edited.trim_start_matches("../");
         sandbox.write("../lib/go", "");
         sandbox
             .run(&["wait", "last"])

@@ -12,7 +12,7 @@ use runyard_core::checkpoints::{
     whole,
 };
 use runyard_core::links::Point;
-use runyard_core::paths::{has_ending, normal, relative};
+use runyard_core::paths::{has_ending, is_dotenv, normal, relative};
 
 use super::calls::PathIntent;
 use super::claims::{Claims, Writer};
@@ -61,11 +61,13 @@ impl ReadChecker {
             return source.is_none().then(shared).flatten();
         }
         let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
-        let is_data = source.as_ref().is_some_and(|source| !detacher.links.is_never_copied(source))
+        let is_data = source
+            .as_ref()
+            .is_some_and(|source| is_dotenv(source) || !detacher.links.is_never_copied(source))
             && inner.extension().is_none_or(|kind| kind != "pyc");
         if point.owners.is_some() && is_data && time(file.ctime(), file.ctime_nsec()) > detacher.links.taken {
             return Some(format!(
-                "{} has changed since the sweep was submitted, and was too large to copy; use --new-code or --rerun",
+                "{} has changed since the sweep was submitted, and the snapshot has no copy of it; use --new-code or --rerun",
                 relative(&inner, &point.folder).display()
             ));
         }

@@ -105,7 +105,8 @@ impl Saved {
 /// Nothing holds a worker that has no probe, and it may overwrite a small checkpoint before its first step is heard of.
 fn stage(files: &mut [(Written, PathBuf)], scratch: &Path) -> Option<TempDir> {
     let bytes: u64 = files.iter().map(|(file, _)| file.bytes).sum();
-    let folder = (1..=STAGED_BYTES).contains(&bytes).then(|| tempfile::tempdir_in(scratch).ok())??;
+    let folder =
+        (!files.is_empty() && bytes <= STAGED_BYTES).then(|| tempfile::tempdir_in(scratch).ok())??;
     for (number, (file, _)) in files.iter_mut().enumerate() {
         let copy = folder.path().join(number.to_string());
         if fs::copy(&file.path, &copy).and_then(|_| fs::File::open(&copy)?.set_modified(file.time)).is_ok() {

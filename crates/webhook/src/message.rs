@@ -14,16 +14,20 @@ pub(crate) struct Message {
 
 impl Message {
     pub fn of_event(id: &str, name: &str, event: &EventKind, state: &State) -> Option<Self> {
-        let (event, verb, detail, cause) = match event {
-            EventKind::Restarting { cause, restart, of, .. } => {
-                ("restart", "is restarting", format!(" (restart {restart} of {of}): {cause}"), Some(cause))
-            }
+        let (event, number, verb, detail, cause) = match event {
+            EventKind::Restarting { cause, restart, of, .. } => (
+                "restart",
+                i64::from(*restart),
+                "is restarting",
+                format!(" (restart {restart} of {of}): {cause}"),
+                Some(cause),
+            ),
             EventKind::Stalled { stall, .. } => {
-                ("stall", "has stalled", format!(": {}", stall.message), None)
+                ("stall", stall.since.as_second(), "has stalled", format!(": {}", stall.message), None)
             }
             _ => return None,
         };
-        Some(Self::new(event, id, name, state, cause, (verb, &detail)))
+        Some(Self::new((event, number), id, name, state, cause, (verb, &detail)))
     }
 
     pub fn of_end(id: &str, name: &str, state: &State) -> Self {
@@ -35,11 +39,11 @@ impl Message {
         };
         let cause = state.outcome().and_then(Outcome::cause);
         let detail = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
-        Self::new("end", id, name, state, cause, (verb, &detail))
+        Self::new(("end", 0), id, name, state, cause, (verb, &detail))
     }
 
     fn new(
-        event: &'static str,
+        (event, number): (&'static str, i64),
         id: &str,
         name: &str,
         state: &State,
@@ -54,6 +58,8 @@ impl Message {
         let json = json!({
             "event": event,
             "id": id,
+            // A leader that dies cannot note what it has told, so its successor may tell that again.
+            "notice_id": format!("{id}/{}/{event}/{number}", state.launch),
             "name": name,
             "state": state.run_state(),
             "step": step,

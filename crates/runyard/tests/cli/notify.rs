@@ -108,6 +108,8 @@ impl Target {
         assert_eq!(webhook.events(3), ["restart running", "end failed", "end succeeded"]);
         let messages = webhook.messages(3);
         assert!(messages.iter().all(|message| message["id"] == id && message["name"] == "sh"));
+        let notices = Vec::from_iter(messages.iter().map(|message| message["notice_id"].clone()));
+        assert_eq!(notices, ["0/restart/1", "0/end/0", "1/end/0"].map(|notice| format!("{id}/{notice}")));
         assert_eq!((&messages[1]["cause"]["rank"], &messages[2]["cause"]), (&json!(1), &Value::Null));
         let found = self.sandbox.shell(r#"grep -rlZ hunter2 "$RUNYARD_HOME" | xargs -0 stat -c '%a %n'"#);
         let record = self.sandbox.home.join("runs").join(&id);

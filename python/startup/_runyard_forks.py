@@ -8,10 +8,11 @@ import os
 import random
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from typing import Any
+
+from _runyard_history import is_installed
 
 # Compiled libraries read these as they load, out of Python's sight.
 NATIVE = (
@@ -27,7 +28,6 @@ NATIVE = (
     "XLA_",
 )
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
-STDLIB = sysconfig.get_path("stdlib")
 STATELESS_FILES = ("/dev/null", "/dev/urandom")
 PREPARES_IMPORTS = re.compile(r"environ(\[.*\] *=[^=]|\.setdefault|\.update)|putenv|setaffinity")
 
@@ -162,10 +162,6 @@ def _threads_after_a_fork() -> int:
         os._exit(0)
     os.waitpid(child, 0)
     return len(os.listdir("/proc/self/task"))
-
-
-def is_installed(path: str) -> bool:
-    return "-packages/" in path or path.startswith(STDLIB)
 
 
 def file_of(module: object) -> str | None:

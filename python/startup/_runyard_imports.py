@@ -10,9 +10,12 @@ import importlib
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import _runyard_forks as forks
+from _runyard_history import is_installed
+from _runyard_later import Later
 from _runyard_opening import Opening
 
 # What a module would import on first use. For torch, that is in every optimizer, and takes seconds.
@@ -32,8 +35,14 @@ class Imports:
         self.left_variables: dict[str, dict[str, str]] = orders.setdefault("left_variables", {})
         self.observer = forks.Observer(orders["variables"])
         self.is_useful = False
+        # For workers: what the imports have printed to stdout and stderr, and their generators.
+        self.output: list[bytes] = []
+        self.seeds: forks.Seeds
         # Files that must be as they were for a fork to pass for a cold start.
         self.stamps: Stamps = {}
+        self.later: Later | None = None
+        # The variables that the program sets in its opening, with their values then.
+        self.constants: dict[str, str] = {}
 
     def do_listed(self, script: str | None) -> None:
         modules = [name for name in self.orders["modules"] if name not in self.refused]
@@ -67,10 +76,28 @@ class Imports:
             self._do_statement(module, code, given)
         if self.is_useful:
             self._do_companions(list(sys.modules), opening)
+        self.constants = {name: os.environ[name] for name in given}
+        self._finish(given, [])
+        self.later = Later(os.environ["RUNYARD_IMPORTS"], self.observer, opening.sources)
+
+    def do_later(self) -> bool:
+        """Does what workers have imported since the last call. Returns whether there was any."""
+        if not self.later or not self.later.has_news():
+            return False
+        given = {name: os.environ.get(name) for name in self.constants}
+        os.environ.update(self.constants)
+        done = self.later.do()
+        self._finish(given, filter(None, self.later.sources))
+        files = (forks.file_of(sys.modules[name]) or "" for name in done)
+        self.is_useful |= any("-packages/" in file for file in files)
+        return bool(done)
+
+    def _finish(self, given: dict[str, str | None], sources: Iterable[str]) -> None:
         # The program sets these itself.
         for name, value in given.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
-        self.stamps.update(stamps(filter(None, map(forks.file_of, list(sys.modules.values())))))
+        files = filter(None, map(forks.file_of, list(sys.modules.values())))
+        self.stamps = {**stamps({*sources, *files} - set(self.stamps)), **self.stamps}
 
     def _do_statement(self, module: str, code: str, given: dict[str, str | None]) -> None:
         before, known, hooks = dict(os.environ), set(sys.modules), _import_hooks()
@@ -85,7 +112,7 @@ class Imports:
         files = list(filter(None, (forks.file_of(sys.modules[name]) for name in added)))
         # The program would undo what this import has done to a variable.
         is_undone = bool(module and changed.intersection(given))
-        if not problem and not is_undone and all(map(forks.is_installed, files)):
+        if not problem and not is_undone and all(map(is_installed, files)):
             given.update({name: before.get(name) for name in changed - set(given) if not module})
             self.is_useful |= any("-packages/" in file for file in files)
             return
@@ -127,7 +154,7 @@ def _starts_plainly(python: str) -> bool:
     files = filter(None, map(forks.file_of, list(sys.modules.values())))
     others = [it for it in files if os.path.dirname(it) != os.path.dirname(__file__)]
     is_by_rank = start.startswith(b"#!") and b"RANK" in start
-    return os.getsid(0) == os.getpid() and not is_by_rank and all(map(forks.is_installed, others))
+    return os.getsid(0) == os.getpid() and not is_by_rank and all(map(is_installed, others))
 
 
 def _import_hooks() -> tuple[object, ...]:

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from _runyard_forks import is_installed
+from _runyard_history import is_installed
 
 # Calls that change nothing for a later import.
 HARMLESS = re.compile(
@@ -91,7 +91,7 @@ class Opening:
         top = name.partition(".")[0]
         if top in ("__future__", "runyard"):
             return
-        if _is_installed(top):
+        if is_installed_package(top):
             self.statements.append((top, code))
             return
         files = _files_of(name)
@@ -122,7 +122,7 @@ def _places(top: str) -> list[str]:
     return list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
 
 
-def _is_installed(top: str) -> bool:
+def is_installed_package(top: str) -> bool:
     places = _places(top)
     return bool(places) and all(it in ("built-in", "frozen") or is_installed(it) for it in places)
 
@@ -130,7 +130,7 @@ def _is_installed(top: str) -> bool:
 def _files_of(name: str) -> list[tuple[str, str]]:
     """The project's files that an import of that name runs, each with its package."""
     parts = name.split(".")
-    if parts[0] == "runyard" or _is_installed(parts[0]):
+    if parts[0] == "runyard" or is_installed_package(parts[0]):
         return []
     files = []
     for place in _places(parts[0]):

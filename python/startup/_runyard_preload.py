@@ -25,7 +25,7 @@ OOM_SCORE = "/proc/self/oom_score_adj"
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 PORT_PATIENCE_SECONDS = 2
 MOST_STANDBYS = 16
-REFILL_SECONDS = 1
+LOOK_SECONDS = 1
 
 
 def begin() -> None:
@@ -56,17 +56,17 @@ def serve() -> None:
             imports = _load(orders)
         except Again:
             _start_again(orders)
+        while imports.later and not _do_later(imports) and not imports.is_useful:
+            time.sleep(LOOK_SECONDS)
         verdict = {"is_ready": imports.is_useful, "refused": list(imports.refused.items())}
-        seeds = imports.observer.seeds()
-        output = [os.pread(number, os.fstat(number).st_size, 0) for number in (1, 2)]
-        # A collection in a worker would visit every object, and so copy every page.
-        gc.freeze()
+        _settle(imports)
         agent.send(json.dumps(verdict).encode())
         if not imports.is_useful:
             os._exit(0)
-        standing_by = _keep_standbys(agent, agent_pid, min(orders["workers"], MOST_STANDBYS))
-        request, streams = _await_turn(agent)
-        os.close(standing_by)
+        wanted = min(orders["workers"], MOST_STANDBYS)
+        parent = _keep_standbys(agent, agent_pid, wanted, imports)
+        request, streams = _await_turn(agent, parent)
+        parent.close()
     except BaseException:
         os._exit(1)
     _become_worker(request, streams, orders)
@@ -74,10 +74,10 @@ def serve() -> None:
         environment = {**orders["environment"], **request["variables"]}
         del environment[VARIABLE]
         os.execve(sys.executable, [sys.executable, *orders["arguments"]], environment)
-    for number, printed in enumerate(output, 1):
+    for number, printed in enumerate(imports.output, 1):
         with open(number, "wb", closefd=False) as file:
             file.write(printed)
-    seeds.renew()
+    imports.seeds.renew()
 
 
 def _load(orders: dict[str, Any]) -> Imports:
@@ -102,32 +102,51 @@ def _load(orders: dict[str, Any]) -> Imports:
         imports.do_opening()
     with contextlib.suppress(ValueError):
         sys.path.remove(folder)
-    _wait_for_the_store()
-    sys.stdout.flush()
-    sys.stderr.flush()
     return imports
 
 
-def _keep_standbys(agent: socket.socket, agent_pid: int, wanted: int) -> int:
-    """Forks ahead of need. Returns in each standby, with a pipe to close once it is taken."""
-    standbys: list[int] = []
+def _do_later(imports: Imports) -> bool:
+    sys.path.insert(0, imports.folder)
+    has_grown = imports.do_later()
+    sys.path.remove(imports.folder)
+    return has_grown
+
+
+def _settle(imports: Imports) -> None:
+    _wait_for_the_store()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    imports.output = [os.pread(number, os.fstat(number).st_size, 0) for number in (1, 2)]
+    imports.seeds = imports.observer.seeds()
+    # A collection in a worker would visit every object, and so copy every page.
+    gc.freeze()
+
+
+def _keep_standbys(
+    agent: socket.socket, agent_pid: int, wanted: int, imports: Imports
+) -> socket.socket:
+    """Forks ahead of need. Returns in each standby, with a socket to close once it is taken."""
+    standbys: list[socket.socket] = []
     is_due = True
     while True:
         while len(standbys) < (wanted if is_due else 0) or (not standbys and _is_asking(agent)):
-            ours, theirs = os.pipe()
+            ours, theirs = socket.socketpair()
             if _fork_for(agent_pid):
-                for pipe in [ours, *standbys]:
-                    os.close(pipe)
+                for other in [ours, *standbys]:
+                    other.close()
                 return theirs
-            os.close(theirs)
+            theirs.close()
             standbys.append(ours)
         # Replacing one at once would take the CPU from the workers that are starting.
-        pause = REFILL_SECONDS if len(standbys) < wanted else None
-        ended, _, _ = select.select(standbys or [agent.fileno()], [], [], pause)
+        pause = LOOK_SECONDS if len(standbys) < wanted or imports.later else None
+        ended, _, _ = select.select(standbys or [agent], [], [], pause)
         is_due = not ended
-        for pipe in set(ended).intersection(standbys):
-            standbys.remove(pipe)
-            os.close(pipe)
+        if is_due and len(standbys) == wanted and _do_later(imports):
+            _settle(imports)
+            ended = standbys
+        for standby in set(ended).intersection(standbys):
+            standbys.remove(standby)
+            standby.close()
 
 
 def _is_asking(agent: socket.socket) -> bool:
@@ -153,9 +172,16 @@ def _fork_for(agent_pid: int) -> bool:
     return True
 
 
-def _await_turn(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
+def _await_turn(agent: socket.socket, parent: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """Returns a request for a worker, and its stdout and stderr. Each goes to one standby."""
-    request, rights, _, _ = agent.recvmsg(1 << 17, socket.CMSG_SPACE(8))
+    request = b""
+    # The parent hangs up when it has imported more.
+    while parent not in select.select([agent, parent], [], [])[0]:
+        with contextlib.suppress(BlockingIOError):
+            request, rights, _, _ = agent.recvmsg(
+                1 << 17, socket.CMSG_SPACE(8), socket.MSG_DONTWAIT
+            )
+            break
     if not request:
         os._exit(0)
     agent.send(str(os.getpid()).encode())
@@ -180,7 +206,7 @@ def _wait_for_the_store() -> None:
     """Warm ranks are there before rank 0 listens, and torch would sleep before it tried again."""
     rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
     create = getattr(rendezvous, "_create_c10d_store", None)
-    if create is None:
+    if create is None or create.__module__ == __name__:
         return
 
     def create_when_listening(host: str, port: int, rank: int, *rest: Any, **named: Any) -> Any:

@@ -14,16 +14,18 @@ class _AfterImport:
 
     def __init__(self) -> None:
         self.actions: dict[str, Callable[[Any], None]] = {}
+        self.on_find: Callable[[str], None] = lambda _: None
 
     def add(self, name: str, action: "Callable[[Any], None]") -> None:
         if name in sys.modules:
             action(sys.modules[name])
             return
-        if not self.actions:
+        if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         self.actions[name] = action
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
+        self.on_find(name)
         if name not in self.actions:
             return None
         later = [
@@ -243,7 +245,14 @@ if "RUNYARD_PRELOAD" in os.environ:
         os._exit(1)
     _runyard_preload.serve()
 _answer_with_stacks()
+if "RUNYARD_IMPORTS" in os.environ:
+    _history = _own_module("_runyard_history").History(os.environ.pop("RUNYARD_IMPORTS"))
+    _after_import.on_find = _history.on_find
 if os.environ.get("RUNYARD_PROBE"):
+    if "RUNYARD_FINDS" in os.environ and os.path.isdir(
+        os.path.dirname(os.environ["RUNYARD_PROBE"])
+    ):
+        _own_module("_runyard_finds").Finds(os.environ["RUNYARD_FINDS"]).watch()
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
     _after_import.add("pdb", _note_prompts)

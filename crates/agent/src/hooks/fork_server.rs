@@ -31,7 +31,8 @@ use crate::worker::spawn::{ProcessSpec, Spawned};
 const FORK_SECONDS: i64 = 4;
 /// Flags of Python that take no value and leave `sitecustomize` alone.
 const PLAIN_FLAGS: [&str; 6] = ["-u", "-O", "-OO", "-B", "-s", "-q"];
-/// The rest is for a parent that nobody has asked for.
+/// The rest is for a parent that nobody has asked for. Workers tell it what they import, in the folder that this names.
+const HISTORY_VARIABLE: &str = "RUNYARD_IMPORTS";
 const LOOK: Duration = Duration::from_secs(1);
 const QUIET_READS: u64 = 10;
 const BUSY_LOOKS: u32 = 5;
@@ -92,17 +93,25 @@ impl Hook for ForkServer {
             return;
         }
         self.postponed = None;
-        self.parent.take_if(|parent| parent.env != spec.env);
         // Libraries count the CPUs as they load, and a fork is bound only after that.
         let is_wanted = !start.preload.is_empty() || (start.auto_preload && start.numa_binding.is_none());
-        let Some(arguments) =
-            spec.arguments().filter(|_| is_wanted && !self.is_given_up && self.parent.is_none())
+        let Some(words) =
+            spec.arguments().filter(|_| (is_wanted && !self.is_given_up) || self.parent.is_some())
         else {
             return;
         };
+        let arguments = Vec::from_iter(words.iter().map(|word| word.to_string_lossy().into_owned()));
+        let history = node.spawner.scratch.as_ref().map(|scratch| scratch.join("imports"));
+        if let Some(history) = history.filter(|_| start.preload.is_empty() && is_plain_python(&arguments)) {
+            // Without the folder the parent ends, and restarts are cold.
+            let _ = std::fs::create_dir(&history);
+            spec.env.insert(HISTORY_VARIABLE.into(), history.to_string_lossy().into_owned());
+        }
+        self.parent.take_if(|parent| parent.env != spec.env);
+        if self.parent.is_some() || !is_wanted {
+            return;
+        }
         self.modules.clone_from(&start.preload);
-        let arguments: Vec<String> =
-            arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
         if start.bootstrap.is_some() {
             return self.give_up(node, "the runtime has them meet before their program starts");
         }

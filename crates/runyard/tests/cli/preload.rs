@@ -130,6 +130,8 @@ fn with_packages() -> Sandbox {
         ("first", "MODE = os.environ.get('MODE'); DICE = __import__('random').Random()"),
         ("second", ""),
         ("ranked", "os.environ.get('RANK')"),
+        ("drawing", "import first; __import__('random').random()"),
+        ("reading", "import first, second; first.MODE = getattr(second, 'SETTING', None)"),
         ("moded", "import ranked; os.environ['MODE'] = 'moded'"),
         ("setter", "if 'RANK' in os.environ: os.environ['MODE'] = 'ranked'"),
     ] {
@@ -142,7 +144,7 @@ fn with_packages() -> Sandbox {
 
 const REPORT: &str = "
 import os, sys, time
-warm = [name for name in ('first', 'second', 'ranked', 'setter', 'own') if getattr(sys.modules.get(name), 'PID', os.getpid()) != os.getpid()]
+warm = [name for name in ('first', 'second', 'ranked', 'setter', 'own', 'drawing', 'reading') if getattr(sys.modules.get(name), 'PID', os.getpid()) != os.getpid()]
 print('attempt', os.environ['RUNYARD_ATTEMPT'], *warm, 'with', first.MODE, open('/proc/self/oom_score_adj').read() == open(f'/proc/{os.getppid()}/oom_score_adj').read())
 print('dice', first.DICE.random())
 while os.environ['RUNYARD_ATTEMPT'] == '0':
@@ -162,10 +164,22 @@ fn by_default_a_restart_finds_the_installed_packages_imported_where_that_changes
         ),
         ("import moded, first", None, "first with moded"),
         ("import second, setter, first", None, "second with ranked"),
+        (
+            "def main():\n    global first\n    import ranked, first, own\nmain()",
+            None,
+            "first second with None",
+        ),
+        (
+            "import os, second\nos.getuid()\nos.environ.update(MODE='late')\nimport first",
+            None,
+            "second with late",
+        ),
+        ("import random, second\nrandom.seed(1)\nimport drawing, first", None, "second with None"),
+        ("import second\nsecond.SETTING = 'set'\nimport reading, first", None, "second with set"),
         ("import first, own", Some("own.py"), "with None"),
         ("import first, own", Some("site-packages/second.py"), "with None"),
     ];
-    for (opening, edited, expected) in cases {
+    let check = |(opening, edited, expected): (&str, Option<&str>, &str)| {
         let sandbox = with_packages();
         sandbox.write("a.py", &format!("{opening}{REPORT}"));
         let id = sandbox.run(&["run", "-v", "-d", "-j", "2", "--restarts", "1", "a.py"]).id();
@@ -184,7 +198,11 @@ fn by_default_a_restart_finds_the_installed_packages_imported_where_that_changes
             2
         );
         assert!(!sandbox.run(&["why", &id]).stdout.contains("preload"));
-    }
+    };
+    // Each mostly waits.
+    std::thread::scope(|scope| {
+        cases.chunks(4).for_each(|some| _ = scope.spawn(|| some.iter().copied().for_each(check)))
+    });
 }
 
 #[test]

@@ -67,6 +67,10 @@ def _trainers_counter() -> Callable[[], Any]:
     return lambda: None
 
 
+def _size(optimizer: Any) -> int:
+    return sum(it.numel() for group in optimizer.param_groups for it in group["params"])
+
+
 class Probe:
     def __init__(self, torch: Any, path: str) -> None:
         self.torch, self.path = torch, path
@@ -103,9 +107,9 @@ class Probe:
 
         torch.serialization._open_file_like = note_and_open
         if torch.distributed.is_available():
-            _before_first_call(
-                torch.distributed.distributed_c10d, "_update_default_pg", self.on_group
-            )
+            groups = torch.distributed.distributed_c10d
+            _before_first_call(groups, "rendezvous", self.on_rendezvous)
+            _before_first_call(groups, "_update_default_pg", self.on_group)
         check = torch.serialization._check_save_filelike
 
         def note_and_check(target: Any) -> None:
@@ -117,6 +121,21 @@ class Probe:
             check(target)
 
         torch.serialization._check_save_filelike = note_and_check
+        if self.slots[at.HOLD] and os.path.exists(self.path + ".held"):
+            self.hold_writes()
+
+    def hold_writes(self) -> None:
+        """For checkpoints on a file system that cannot hold a writer itself, such as NFS."""
+        with open(self.path + ".held", "rb") as file:
+            held = set(file.read().split(b"\0"))
+
+        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+            is_write = event == "open" and self.slots[at.HOLD] and arguments[2] & os.O_TRUNC
+            if is_write and not isinstance(arguments[0], int):  # noqa: SIM102
+                if os.fsencode(os.path.realpath(arguments[0])) in held:
+                    self.wait_for_copies()
+
+        sys.addaudithook(on_event)
 
     def on_save(self, path: Any) -> None:
         """A later attempt's agent looks there for checkpoints."""
@@ -124,7 +143,11 @@ class Probe:
             file.write(os.fsencode(os.path.abspath(path)) + b"\0")
         self.slots[at.SAVES] += 1
 
+    def on_rendezvous(self, *_: object) -> None:
+        self.slots[at.IS_JOINING] = 1
+
     def on_group(self, *_: object) -> None:
+        self.slots[at.IS_JOINING] = 0
         _runyard_collectives.serve(self.torch._C._distributed_c10d)
 
     def on_file(self, source: Any) -> None:
@@ -181,7 +204,8 @@ class Probe:
     def before(self, optimizer: Any) -> None:
         current = self.optimizer()
         if optimizer is not current:
-            if current is not None and not self.has_given_way(optimizer):
+            is_another = current is not None or self.is_ahead_of_the_usual(optimizer)
+            if is_another and not self.has_given_way(optimizer):
                 return
             try:
                 self.follow(optimizer)
@@ -192,6 +216,13 @@ class Probe:
         self.is_in_step, self.others = True, 0
         if self.waits:
             self.waits.on_update()
+
+    def is_ahead_of_the_usual(self, optimizer: Any) -> bool:
+        """Of a GAN's optimizers, the one that counted before may be the second after a resume."""
+        usual = int(self.slots[at.EARLIER_OPTIMIZER])
+        if not usual or self.slots[at.COUNT] or _size(optimizer) == usual:
+            return False
+        return usual in map(_size, self.loaded_counts)
 
     def has_given_way(self, other: Any) -> bool:
         """There may be an optimizer for each parameter, so the steps of one other are counted."""
@@ -219,9 +250,7 @@ class Probe:
         if slots[at.COUNT] < WARM_UP_STEPS and self.loaded_counts.get(optimizer):
             slots[at.COUNT] = 0
         if not slots[at.COUNT]:
-            # Of several optimizers, another may be the first to step in the next attempt.
-            sizes = (it.numel() for group in optimizer.param_groups for it in group["params"])
-            slots[at.OPTIMIZER] = 0 if trainer else sum(sizes)
+            slots[at.OPTIMIZER] = 0 if trainer else _size(optimizer)
             slots[at.BASE] = 0 if base == 1 and self.has_empty_step else base
             slots[at.HAS_TRAINER] = trainer is not None
             slots[at.HAS_LOADED_WEIGHTS] = self.has_loaded_weights or "safetensors" in sys.modules
@@ -241,7 +270,7 @@ class Probe:
         if distributed.is_available() and distributed.is_initialized():
             slots[at.IS_DISTRIBUTED] = distributed.get_world_size() > 1
         if slots[at.IS_DISTRIBUTED]:
-            self.waits = self.waits or Waits(self.torch)
+            self.waits = self.waits or Waits(self.torch, slots)
             self.waits.watch(optimizer)
 
     def wait_for_copies(self) -> None:
@@ -260,11 +289,11 @@ class Probe:
         self.step = self.step + 1 if trainer is None else trainer.global_step + 1
         count = int(slots[at.COUNT])
         slots[at.LAST_TIME] = time.time()
-        for_peers, for_data = self.waits.take() if self.waits else (0.0, 0.0)
+        place = at.RECENT + 4 * (count % at.RECENT_STEPS)
         if self.last:
-            place = at.RECENT + 3 * (count % at.RECENT_STEPS)
-            slots[place], slots[place + 1] = now - self.last, now - self.last - for_peers
-            slots[place + 2] = for_data
+            slots[place + at.WHOLE] = now - self.last
+        if self.waits:
+            self.waits.write(place, count)
         if not count:
             slots[at.FIRST_TIME] = slots[at.LAST_TIME]
         self.last, slots[at.STEP], slots[at.COUNT] = now, self.step, count + 1

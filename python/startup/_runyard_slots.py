@@ -14,9 +14,13 @@ USES_TORCH, HAS_OPTIMIZER, HOLD, WAITS_FOR_COPIES = range(4)
 COUNT, STEP, BASE, HAS_TRAINER, HAS_LOADED_WEIGHTS, HAS_BEGUN_AGAIN = range(4, 10)
 FIRST_TIME, LAST_TIME, MOVES, IS_DEBUGGED, IS_DISTRIBUTED = range(10, 15)
 OTHER_STEPS, NEWEST_LOADED, SAVES, OPTIMIZER = range(15, 19)
-# For each of the latest steps: its seconds, those not spent waiting for peers, and those for data.
-RECENT, RECENT_STEPS = 19, 40
-SIZE = (RECENT + 3 * RECENT_STEPS) * 8
+# The agent sets the first of these, and any Python the second.
+EARLIER_OPTIMIZER, IS_JOINING = range(19, 21)
+# For each of the latest steps: its seconds, those not spent waiting for peers, those for data,
+# and those in which it had no CPU.
+RECENT, RECENT_STEPS = 21, 40
+WHOLE, OWN, DATA, QUEUED = range(4)
+SIZE = (RECENT + 4 * RECENT_STEPS) * 8
 
 
 def attach(path: str) -> tuple[int, memoryview[float]]:

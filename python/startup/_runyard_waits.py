@@ -5,18 +5,27 @@ All ranks' steps take equally long, so the slow rank is the one that does not wa
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+import _runyard_slots as at
+from _runyard_gpu import GpuClock
+
 PEERS, DATA = 0, 1
 
 
 class Waits:
-    def __init__(self, torch: Any) -> None:
-        self.seconds = [0.0, 0.0]
+    def __init__(self, torch: Any, slots: memoryview[float]) -> None:
+        self.torch, self.slots, self.seconds = torch, slots, [0.0, 0.0]
+        self.gpu: GpuClock | None = None
+        self.scheduling = self.queued = 0
+        with contextlib.suppress(OSError):
+            self.scheduling = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         self.is_timing, self.thread = False, get_ident()
         self.gradient_time = self.waited_before = 0.0
         self.is_compiling: Callable[[], bool] = torch._dynamo.is_compiling
@@ -48,16 +57,31 @@ class Waits:
         first = next((it for it in parameters if it.requires_grad), None)
         if hasattr(first, "register_post_accumulate_grad_hook") and first is not None:
             first.register_post_accumulate_grad_hook(self.on_gradient)
+            self.gpu = (
+                GpuClock(self.torch.cuda, first.device, self.slots) if first.is_cuda else None
+            )
 
     def on_gradient(self, _: object) -> None:
         if not self.is_compiling():
             self.gradient_time, self.waited_before = perf_counter(), self.seconds[PEERS]
+            if self.gpu:
+                self.gpu.on_gradient()
 
     def on_update(self) -> None:
         if self.gradient_time:
             self.seconds[PEERS] = self.waited_before + perf_counter() - self.gradient_time
             self.gradient_time = 0.0
 
-    def take(self) -> list[float]:
-        seconds, self.seconds = self.seconds, [0.0, 0.0]
-        return seconds
+    def write(self, place: int, count: int) -> None:
+        """Completes the slots of the step that has just ended."""
+        slots, (for_peers, for_data), self.seconds = self.slots, self.seconds, [0.0, 0.0]
+        slots[place + at.OWN], slots[place + at.DATA] = (
+            slots[place + at.WHOLE] - for_peers,
+            for_data,
+        )
+        with contextlib.suppress(OSError):
+            if self.scheduling:
+                before, self.queued = self.queued, int(os.pread(self.scheduling, 64, 0).split()[1])
+                slots[place + at.QUEUED] = (self.queued - before) / 1e9
+        if self.gpu and not self.gpu.on_step(place, count):
+            self.gpu = None

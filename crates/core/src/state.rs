@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::cause::{Cause, exit};
-use crate::steps::StepProgress;
+use crate::steps::{Fruitless, StepProgress};
 use crate::streams::{Origin, Stream};
 use crate::task_counts::TaskCounts;
 
@@ -236,8 +236,12 @@ impl State {
         let finished = if from_scratch { Vec::new() } else { self.progress.finished.clone() };
         let (starts, shortfalls) = (self.progress.starts.clone(), self.progress.shortfalls.clone());
         let steps = self.progress.steps.clone();
-        let steps =
-            steps.map(|steps| StepProgress { fruitless: 0, stall: None, stragglers: Vec::new(), ..steps });
+        let steps = steps.map(|steps| StepProgress {
+            fruitless: Fruitless::default(),
+            stall: None,
+            stragglers: Vec::new(),
+            ..steps
+        });
         let progress = Progress { starts, finished, shortfalls, steps, ..Progress::default() };
         Self { launch: self.launch + 1, epoch: self.epoch, progress, ..Self::default() }
     }

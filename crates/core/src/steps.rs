@@ -51,6 +51,10 @@ pub struct Mark {
     pub reported: Option<Series>,
     /// For how many seconds of the attempt it, or a peer, has been suspended or in a debugger.
     pub held: f64,
+    /// A digest of the files that the attempt has found as earlier ones left them, or zero for none. Only the last mark of
+    /// an attempt that was watched for this has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finds: Option<u32>,
 }
 
 impl Mark {
@@ -132,6 +136,27 @@ pub struct Stall {
     pub message: String,
 }
 
+/// Allocations in a row after which the program began again from the same step.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fruitless {
+    pub seeming: u32,
+    /// Those after which it also found no file that it had not found before, and so had no finished work to skip.
+    pub proven: u32,
+    finds: Option<u32>,
+}
+
+impl Fruitless {
+    /// What an allocation has found says what the ones before it left.
+    pub fn add(&mut self, finds: Option<u32>) {
+        self.proven = match finds {
+            Some(0) => self.seeming,
+            Some(_) if finds == self.finds => self.proven + 1,
+            _ => 0,
+        };
+        (self.seeming, self.finds) = (self.seeming + 1, finds);
+    }
+}
+
 /// What the leader keeps of a run's steps. It outlasts leaders and resumes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -149,8 +174,7 @@ pub struct StepProgress {
     pub first_reported: Option<u64>,
     /// The last attempt that ended because its allocation did.
     pub timed_out: Option<u32>,
-    /// Allocations in a row of which nothing was kept.
-    pub fruitless: u32,
+    pub fruitless: Fruitless,
     pub stall: Option<Stall>,
     pub stragglers: Vec<Straggler>,
 }

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::time::UNIX_EPOCH;
 
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::job::{Command, Env, Procs};
@@ -188,12 +187,10 @@ impl Ranks {
         let earlier = progress.steps.as_ref().filter(|steps| steps.role == role.name);
         start.monitor.earlier = earlier.map(|steps| EarlierAttempts {
             folders: steps.folders.clone(),
-            since: UNIX_EPOCH + steps.since.as_duration().unsigned_abs(),
-            last_step: UNIX_EPOCH
-                + (steps.latest.counted.or(steps.latest.reported))
-                    .map_or(steps.since, |series| series.at)
-                    .as_duration()
-                    .unsigned_abs(),
+            since: steps.since,
+            last_step: steps.latest.counted.or(steps.latest.reported).map_or(steps.since, |series| series.at),
+            parameters: steps.latest.counted.map_or(0, |series| series.parameters),
+            may_keep_nothing: steps.fruitless.seeming > 0,
             were_counted: steps.latest.counted.is_some(),
             first_reported: steps.first_reported,
         });

@@ -4,8 +4,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use jiff::Timestamp;
 use runyard_core::Site;
 use runyard_core::cause::Cause;
 use runyard_core::job::{Command, Env, NumaBinding, Procs, Resources, Signal};
@@ -185,6 +186,8 @@ pub struct Pause {
     pub is_debugged: bool,
     /// The process that made the steps has gone, and the worker goes on with something else.
     pub is_over: bool,
+    /// It has made no step yet, and is no program that may rightly be idle, such as a server.
+    pub is_to_train: bool,
 }
 
 /// A rank's usual seconds in a step.
@@ -195,6 +198,10 @@ pub struct StepShare {
     pub own: f64,
     /// Of its own, those in which it waits for data.
     pub data: f64,
+    /// Those in which it could have run, and had no CPU.
+    pub queued: f64,
+    /// The standard error of `own`.
+    pub error: f64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -349,10 +356,14 @@ pub struct Monitor {
 pub struct EarlierAttempts {
     /// Where they have saved.
     pub folders: Vec<String>,
-    pub since: SystemTime,
-    pub last_step: SystemTime,
+    pub since: Timestamp,
+    pub last_step: Timestamp,
     /// The probe has seen their steps.
     pub were_counted: bool,
+    /// As in the last one's series.
+    pub parameters: u64,
+    /// An allocation has ended, and the next began from the same step.
+    pub may_keep_nothing: bool,
     pub first_reported: Option<u64>,
 }
 

@@ -11,8 +11,6 @@ pub(crate) mod python;
 mod setup;
 pub(crate) mod snapshot;
 mod steps;
-mod tensorboard;
-mod uncaught;
 mod xid;
 
 use self::hook::{Hook, Node};
@@ -25,9 +23,7 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
         Box::new(bus::Bus::offer(node)),
         Box::new(python::Package),
         Box::new(metrics::Metrics::default()),
-        Box::new(tensorboard::TensorBoard::default()),
         Box::new(steps::Steps::default()),
-        Box::new(uncaught::Uncaught::default()),
         Box::new(xid::Xid::default()),
         Box::new(health::HealthChecker::default()),
         Box::new(fork_server::ForkServer::default()),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::process::ExitStatus;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
@@ -97,16 +97,8 @@ impl Workers {
                 answer.ages.startup = Startup::Printed;
             }
         }
-        answer.ages.heartbeat = self.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
         self.prestart.hooks.iter_mut().for_each(|hook| hook.on_probe(&self.node, &mut answer));
         answer
-    }
-
-    fn last_heartbeat(&self) -> Option<SystemTime> {
-        let file = |(rank, worker): (&u32, &WorkerProcess)| {
-            self.node.spawner.scratch_file(*rank, worker.attempt, HEARTBEAT_VARIABLE)
-        };
-        self.workers.iter().filter_map(|worker| file(worker)?.metadata().ok()?.modified().ok()).max()
     }
 
     pub fn take_stacks(&self, request_id: u64, native: bool) {

@@ -114,6 +114,8 @@ fn account_for_role(
 
 fn traces<'a>(clock: &HistoryClock<'a>, attempts: &[Attempt]) -> Vec<Trace<'a>> {
     let mut traces: Vec<Trace<'_>> = Vec::new();
+    let is_over =
+        |attempt: usize, time| attempts[attempt].stopped.is_some_and(|end| end < clock.seconds(time));
     for event in clock.0.iter().flat_map(|launch| &launch.events) {
         match (&event.kind, traces.last_mut()) {
             (EventKind::Steps { mark, .. }, last) => {
@@ -130,10 +132,11 @@ fn traces<'a>(clock: &HistoryClock<'a>, attempts: &[Attempt]) -> Vec<Trace<'a>> 
                     None => traces.push(Trace { attempt, marks: vec![mark], stalls: Vec::new() }),
                 }
             }
-            (EventKind::Stalled { stall, .. }, Some(last)) => {
+            // One before an attempt's first step is part of its start.
+            (EventKind::Stalled { stall, .. }, Some(last)) if !is_over(last.attempt, stall.since) => {
                 last.stalls.push((clock.seconds(stall.since), None))
             }
-            (EventKind::Recovered, Some(last)) => last
+            (EventKind::Recovered, Some(last)) if !is_over(last.attempt, event.time) => last
                 .stalls
                 .last_mut()
                 .into_iter()

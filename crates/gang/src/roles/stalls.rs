@@ -6,6 +6,7 @@ use runyard_core::cause::exit;
 use runyard_core::event::EventKind;
 use runyard_core::stacks::{self, Stack};
 use runyard_core::steps::Stall;
+use runyard_proto::control::WorkerSteps;
 
 use super::hangs::Purpose;
 use super::{Roles, WorkContext};
@@ -16,7 +17,9 @@ impl Roles {
         let is_reported = cx.cache.progress().steps.as_ref().is_some_and(|steps| steps.stall.is_some());
         if is_reported && !self.is_stalled() {
             cx.cache.progress_mut().steps.iter_mut().for_each(|steps| steps.stall = None);
-            if self.training().any(|worker| !worker.pause.is_stalled) {
+            let is_going_on =
+                |it: &WorkerSteps| !it.pause.is_stalled && (!it.pause.is_over || it.mark.best().is_none());
+            if self.steps.workers.values().any(|it| self.is_running(it.mark.rank) && is_going_on(it)) {
                 self.tell(EventKind::Recovered);
             }
         }
@@ -36,8 +39,14 @@ impl Roles {
     }
 
     fn is_stalled(&self) -> bool {
-        let mut pauses = self.training().map(|worker| worker.pause).peekable();
-        pauses.peek().is_some() && pauses.all(|pause| pause.is_stalled && !pause.is_debugged)
+        // Before its first step a worker is heard of only if it is idle, and it may be waiting for one that is not.
+        let is_service = |rank: &u32| self.plan.roles[self.ranks.role_of(*rank)].service;
+        let running = (0..self.ranks.room()).filter(|rank| self.is_running(*rank) && !is_service(rank));
+        self.training().next().is_some()
+            && self.training().all(|worker| worker.pause.is_stalled && !worker.pause.is_debugged)
+            && (self.training().any(|worker| worker.mark.best().is_some())
+                || (self.training().any(|worker| worker.pause.is_to_train)
+                    && self.training().count() == running.count()))
     }
 
     /// The one rank that is stopped while the rest of its role waits, if a restart can get past it.
@@ -72,7 +81,7 @@ impl Roles {
             rank: stacks::odd_one(&groups).map(|odd| odd.ranks[0]),
             message: stacks::summary(&groups),
         };
-        cx.cache.progress_mut().steps.iter_mut().for_each(|steps| steps.stall = Some(stall.clone()));
+        cx.cache.progress_mut().steps.get_or_insert_default().stall = Some(stall.clone());
         self.tell(EventKind::Stalled { stall, groups });
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use runyard_core::cause::{Cause, CauseKind, NOTHING_KEPT};
 use runyard_core::event::EventKind;
-use runyard_core::steps::{Mark, Source, StepProgress};
+use runyard_core::steps::{Fruitless, Mark, Source, StepProgress};
 use runyard_proto::control::WorkerSteps;
 
 use super::{Roles, WorkContext, WorkerState};
@@ -54,7 +54,9 @@ impl Roles {
             let is_current = self.workers.get(rank as usize).is_some_and(|state| *state != WorkerState::Idle)
                 && cx.cache.progress().starts[rank as usize] == worker.mark.attempt + 1;
             if is_current && !self.plan.roles[self.ranks.role_of(rank)].service {
-                self.note_steps(cx, &worker);
+                if worker.mark.best().is_some() {
+                    self.note_steps(cx, &worker);
+                }
                 self.steps.workers.insert(rank, worker);
                 self.steps.has_news = true;
             }
@@ -72,7 +74,11 @@ impl Roles {
             Some(steps) if steps.role == name && mark.rank > steps.latest.rank => return,
             Some(steps) if steps.role == name => {}
             // Of roles that train at once, the first stands for the run.
-            Some(steps) if mark.rank > steps.latest.rank && self.is_running(steps.latest.rank) => return,
+            Some(StepProgress { latest, .. })
+                if mark.rank > latest.rank && latest.best().is_some() && self.is_running(latest.rank) =>
+            {
+                return;
+            }
             _ => {
                 let since = self.steps.first_starts.get(&role).copied().unwrap_or(cx.now.wall);
                 let latest = mark.clone();
@@ -97,7 +103,11 @@ impl Roles {
             steps.folders.truncate(FOLDERS_KEPT);
         }
         if earlier.attempt != mark.attempt && earlier.rank == mark.rank {
-            (steps.previous, self.steps.next_mark) = (Some(earlier), Duration::ZERO);
+            if steps.previous.replace(earlier).is_some() {
+                // It never became known what was kept of the one before.
+                steps.fruitless = Fruitless::default();
+            }
+            self.steps.next_mark = Duration::ZERO;
         }
         if pause.is_over || cx.now.clock >= self.steps.next_mark {
             self.mark_steps(cx);
@@ -105,7 +115,7 @@ impl Roles {
         self.compare_attempts(cx);
     }
 
-    fn is_running(&self, rank: u32) -> bool {
+    pub(super) fn is_running(&self, rank: u32) -> bool {
         self.workers.get(rank as usize) == Some(&WorkerState::Running)
     }
 
@@ -133,22 +143,30 @@ impl Roles {
         let follows = |source| steps.latest.follows(previous, source);
         let Some(transition) = Source::ALL.into_iter().find_map(follows) else { return };
         if transition.began.is_none_or(|began| transition.kept > began) {
-            steps.fruitless = 0;
+            steps.fruitless = Fruitless::default();
         } else if steps.timed_out == Some(previous.attempt) {
-            steps.fruitless += 1;
+            steps.fruitless.add(previous.finds);
         }
         steps.previous = None;
         let (attempt, from, to) = (steps.latest.attempt, transition.reached, transition.kept);
         if to < from {
             self.tell(EventKind::WentBack { attempt, from, to });
         }
-        if steps.fruitless >= FRUITLESS_ALLOCATIONS && !self.ending {
+        let Fruitless { seeming, proven, .. } = steps.fruitless;
+        if proven >= FRUITLESS_ALLOCATIONS && !self.ending {
             let message = format!(
                 "{NOTHING_KEPT} {FRUITLESS_ALLOCATIONS} allocations in a row: each time, the program began again from step {to}"
             );
             let cause = Cause::new(CauseKind::Timeout, message);
             self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
             self.fail(cause);
+        } else if seeming == FRUITLESS_ALLOCATIONS + 1 {
+            let message = format!(
+                "the program has begun again from step {to} after {seeming} allocations in a row; unless it skips work \
+                 that it has finished, it can never end, and must save a checkpoint and load it when it starts"
+            );
+            self.tell(EventKind::warning(&message));
+            cx.cache.warn(message);
         }
         cx.cache.write_now(cx.now);
     }

@@ -226,40 +226,87 @@ fn logged_steps_show_what_a_fault_cost() {
 
 #[test]
 fn a_run_that_keeps_nothing_of_its_allocations_ends_with_the_cure_and_one_that_keeps_some_goes_on() {
-    let sandbox = Sandbox::new();
     let script = r#"
-import os, signal, sys, time, runyard
+import os, sys, time, runyard
 start = int(open("at").read()) if "saves" in sys.argv and os.path.exists("at") else 0
+if "skips" in sys.argv:
+    os.makedirs("../unwatched", exist_ok=True)
+    part = next(part for part in range(9) if not os.path.exists(f"../unwatched/{part}"))
+    open(f"../unwatched/{part}", "w")
 for step in range(start + 1, start + 3):
     runyard.log(step=step)
 if "saves" in sys.argv:
     with open("at.new", "w") as file:
         file.write(str(step))
     os.replace("at.new", "at")
-time.sleep(1000 if step < 10 else 0)
+time.sleep(1000 if step < 12 and locals().get("part") != 5 else 0)
 "#;
-    sandbox.write("train.py", script);
-    let start =
-        |argument| sandbox.start(&["run", "--allocation-time=3s", "--grace=1s", "train.py", argument]);
-    start("forgets")
+    let sandboxes = [(); 3].map(|()| Sandbox::new());
+    let [forgets, saves, skips] = [(0, "forgets"), (1, "saves"), (2, "skips")].map(|(number, argument)| {
+        sandboxes[number].write("train.py", script);
+        sandboxes[number].start(&["run", "--allocation-time=3s", "--grace=1s", "train.py", argument])
+    });
+    forgets
         .finish()
         .expect(124)
         .says("nothing was kept of 3 allocations in a row")
         .says("save a checkpoint")
         .says("SIGTERM killed a worker that has no handler for it");
-    start("saves").finish().expect(0);
+    saves.finish().expect(0);
+    skips.finish().expect(0);
 }
 
 #[test]
-fn a_checkpoint_is_preserved_that_is_overwritten_at_once() {
-    let sandbox = Sandbox::new();
-    let script = "echo step 1; echo $RUNYARD_ATTEMPT >ckpt.pt; echo step 2; [ $RUNYARD_ATTEMPT = 1 ]";
-    sandbox
-        .run(&["run", "--restarts=1", r"--metric=step=step (\d+)", "sh", "-c", script])
-        .expect(0)
-        .says("copies are in");
-    let output = PathBuf::from(sandbox.status("last")["output_dir"].as_str().unwrap());
-    assert_eq!(fs::read_to_string(output.join("preserved/before-attempt-1/ckpt.pt")).unwrap(), "0\n");
+fn a_checkpoint_is_preserved_that_is_overwritten_before_the_first_step() {
+    // The kernel gives no lease on a file that is open to write, as it gives none on NFS.
+    for (save, is_open) in [("echo new >ckpt.pt", false), ("echo new >ckpt.pt", true), ("rm ckpt.pt", false)]
+    {
+        let sandbox = Sandbox::new();
+        let _open = is_open.then(|| fs::File::create(sandbox.dir.join("ckpt.pt")).unwrap());
+        let script = format!(
+            "[ $RUNYARD_ATTEMPT = 1 ] && {save} || head -c 70000000 /dev/zero >ckpt.pt; echo step 1; echo step 2; [ $RUNYARD_ATTEMPT = 1 ]"
+        );
+        let script = if save.starts_with("rm") {
+            script + " && until [ -e \"$RUNYARD_OUTPUT_DIR/preserved\" ]; do sleep 0.1; done"
+        } else {
+            script
+        };
+        sandbox
+            .run(&["run", "--restarts=1", r"--metric=step=step (\d+)", "sh", "-c", &script])
+            .expect(0)
+            .says("copies are in");
+        let output = PathBuf::from(sandbox.status("last")["output_dir"].as_str().unwrap());
+        assert_eq!(output.join("preserved/before-attempt-1/ckpt.pt").metadata().unwrap().len(), 70_000_000);
+        assert_eq!(fs::read_dir(output).unwrap().count(), 1);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_gan_is_counted_by_the_same_optimizer_in_each_attempt() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, torch
+nets = [torch.nn.Linear(size, 1) for size in (2, 3)]
+critic, generator = optimizers = [torch.optim.Adam(net.parameters()) for net in nets]
+start = 0
+if os.path.exists("ckpt.pt"):
+    start, *states = torch.load("ckpt.pt")
+    for optimizer, state in zip(optimizers, states):
+        optimizer.load_state_dict(state)
+for step in range(start + 1, 31):
+    sum(it.sum() for net in nets for it in net.parameters()).backward()
+    if step % 3 == 0:
+        generator.step()
+    critic.step()
+    if step == 20:
+        torch.save([step, critic.state_dict(), generator.state_dict()], "ckpt.pt")
+os._exit(start == 0)
+"#;
+    sandbox.write("train.py", script);
+    let finished = sandbox.run(&["run", "--preload=torch", "--restarts=1", "train.py"]);
+    finished.expect(0).says("attempt 1 went back from step 30 to step 20");
+    assert!(report(&sandbox)["productive_share"].as_f64() > Some(0.0));
 }
 
 #[test]

@@ -1,20 +1,28 @@
-//! Watches the steps of this node's workers, and tells the leader of them.
+//! Watches this node's workers for steps, event files and uncaught exceptions, and tells the leader of them.
 
 mod checkpoints;
+mod copies;
 mod earlier;
 mod probe;
+mod start_up;
+mod tensorboard;
+mod uncaught;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use jiff::Timestamp;
 use runyard_core::runtime::{HEARTBEAT_VARIABLE, PROBE_VARIABLE};
 use runyard_proto::control::{AgentMessage, Monitor, StartKind, Startup};
 
 use self::earlier::Earlier;
 use self::probe::{Probe, Slot};
+use self::tensorboard::TensorBoard;
 use self::worker::WorkerWatch;
 use super::hook::{Ending, Hook, NewWorker, Node, ProbeAnswer, StartOrder};
+use crate::folders;
 use crate::worker::spawn::ProcessSpec;
 
 const LOOK: Duration = Duration::from_millis(500);
@@ -25,12 +33,17 @@ const LOOK_PER_WORKER: Duration = Duration::from_millis(5);
 /// A shorter delay of a look may be the agent's alone, on a busy node.
 const SHORTEST_SUSPENSION: Duration = Duration::from_secs(3);
 const REPORT: Duration = Duration::from_secs(1);
+/// Has a worker's Pythons note what they find that was changed between these two times.
+const FINDS_VARIABLE: &str = "RUNYARD_FINDS";
 
 #[derive(Default)]
 pub(super) struct Steps {
     /// For workers that are about to start, by rank.
     monitors: BTreeMap<u32, Monitor>,
+    /// Where the first of a role's ranks may write event files.
+    places: BTreeMap<u32, Vec<PathBuf>>,
     workers: BTreeMap<u32, WorkerWatch>,
+    tensorboard: TensorBoard,
     earlier: Option<Earlier>,
     looked: Option<Instant>,
     told: Option<Instant>,
@@ -50,6 +63,8 @@ impl Hook for Steps {
     fn prepare(&mut self, _: &Node, StartOrder { start, .. }: &StartOrder, _: &mut ProcessSpec) {
         if start.kind == StartKind::Work && start.runner_config.is_none() {
             self.monitors.extend(start.workers.iter().map(|worker| (worker.rank, start.monitor.clone())));
+            let first = start.own_workers().iter().find(|worker| worker.listens_on.is_some());
+            self.places.extend(first.map(|first| (first.rank, folders::places(start))));
         }
     }
 
@@ -59,6 +74,11 @@ impl Hook for Steps {
         let probe =
             Probe::new(spawner.scratch_file(rank, attempt, PROBE_VARIABLE).filter(|_| !monitor.no_probe));
         let heartbeat = spawner.scratch_file(rank, attempt, HEARTBEAT_VARIABLE);
+        if let Some(earlier) = monitor.earlier.as_ref().filter(|it| it.may_keep_nothing && !monitor.no_probe)
+        {
+            let [since, now] = [earlier.since, Timestamp::now()].map(Timestamp::as_nanosecond);
+            worker.assignment.env.insert(FINDS_VARIABLE.to_owned(), format!("{since} {now}"));
+        }
         let mut watch = WorkerWatch::new(rank, attempt, monitor, probe, heartbeat);
         self.earlier.iter_mut().for_each(|earlier| earlier.hold(&mut watch));
         self.workers.insert(rank, watch);
@@ -66,11 +86,22 @@ impl Hook for Steps {
     }
 
     fn on_spawn(&mut self, _: &Node, rank: u32, pid: i32) {
-        self.workers.entry(rank).and_modify(|watch| watch.pid = pid);
+        let Some(watch) = self.workers.get_mut(&rank) else { return };
+        watch.pid = pid;
+        let places = self.places.remove(&rank).unwrap_or_default();
+        self.tensorboard.add(
+            rank,
+            pid,
+            watch.probe.beside("events"),
+            places,
+            watch.spawned.try_into().unwrap_or(UNIX_EPOCH),
+        );
     }
 
-    fn on_worker_exit(&mut self, node: &Node, rank: u32, _: &mut Ending) {
+    fn on_worker_exit(&mut self, node: &Node, rank: u32, ending: &mut Ending) {
+        self.tensorboard.finish(node, rank);
         if let Some(watch) = self.workers.get_mut(&rank) {
+            watch.uncaught.iter().for_each(|uncaught| uncaught.explain(watch.pid, ending));
             watch.has_ended = true;
             watch.look(Duration::ZERO, node.log_forwarder.signs().steps.get(&rank));
         }
@@ -95,9 +126,9 @@ impl Hook for Steps {
             } else if watch.probe.is(Slot::UsesTorch) {
                 ages.startup = ages.startup.max(Startup::ImportedTorch);
             }
-            if watch.probe.is_at_a_prompt() {
-                ages.heartbeat = Some(Duration::ZERO);
-            }
+            let beat = watch.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
+            let prompt = watch.probe.is_at_a_prompt().then_some(Duration::ZERO);
+            ages.heartbeat = [ages.heartbeat, beat, prompt].into_iter().flatten().min();
             if let Some((age, is_regular)) = watch.last_step() {
                 ages.step = Some(ages.step.map_or(age, |other| other.min(age)));
                 ages.has_regular_steps |= is_regular;
@@ -124,7 +155,11 @@ impl Hook for Steps {
         for (rank, watch) in &mut self.workers {
             watch.held += suspended;
             has_changed |= watch.look(gap, node.log_forwarder.signs().steps.get(rank));
+            if let Some(uncaught) = watch.uncaught.as_mut().filter(|_| !watch.monitor.ignores_hangs) {
+                uncaught.look(node, *rank, watch.pid, watch.monitor.grace);
+            }
         }
+        self.tensorboard.look(node);
         self.judge_earlier(node);
         if has_changed || self.told.is_none_or(|time| time.elapsed() >= REPORT) {
             let steps = Vec::from_iter(self.workers.values().filter_map(WorkerWatch::steps));

@@ -1,7 +1,8 @@
 //! Reads the numbers that a worker's Pythons write. `python/startup/_runyard_slots.py` has their side.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -39,13 +40,18 @@ pub(super) enum Slot {
     Saves,
     /// How many parameters the optimizer has.
     Optimizer,
+    /// The same of the one that the last attempt's steps were counted by.
+    EarlierOptimizer,
+    /// It waits for its peers to form a process group.
+    IsJoining,
     Recent,
 }
 
 const RECENT_STEPS: usize = 40;
-const SLOTS: usize = Slot::Recent as usize + 3 * RECENT_STEPS;
+const SLOTS: usize = Slot::Recent as usize + 4 * RECENT_STEPS;
 /// The fewest steps from which a rank's share is judged.
 const ENOUGH_STEPS: usize = 20;
+const ENOUGH_TIMED: usize = 10;
 
 pub(super) struct Probe {
     path: Option<PathBuf>,
@@ -55,26 +61,53 @@ pub(super) struct Probe {
     pub folder: Option<String>,
 }
 
+impl Default for Probe {
+    fn default() -> Self {
+        Self { path: None, file: None, slots: [0.0; SLOTS], folder: None }
+    }
+}
+
 impl Probe {
     pub fn new(path: Option<PathBuf>) -> Self {
-        // A health command, or a start that clashed over a port, had the same path.
-        path.iter().for_each(|path| _ = std::fs::remove_file(path));
-        Self { path, file: None, slots: [0.0; SLOTS], folder: None }
+        let probe = Self { path, ..Self::default() };
+        // A health command, or a start that clashed over a port, had the same paths.
+        let stale = ["died", "events"].map(|ending| probe.beside(ending));
+        stale.iter().chain([&probe.path]).flatten().for_each(|path| _ = std::fs::remove_file(path));
+        probe
     }
 
-    pub fn hold(&mut self, is_held: bool) -> io::Result<()> {
-        let Some(path) = self.path.as_ref().filter(|_| is_held || self.file.is_some()) else { return Ok(()) };
-        if self.file.is_none() {
-            self.file = Some(File::options().read(true).write(true).create(true).truncate(false).open(path)?);
+    /// A file with which the worker's Pythons say more than numbers can.
+    pub fn beside(&self, ending: &str) -> Option<PathBuf> {
+        Some(self.path.as_ref()?.with_added_extension(ending))
+    }
+
+    /// Until `release`, the worker waits before its first step, and before it opens one of `files` to write.
+    pub fn hold(&mut self, files: &[PathBuf]) {
+        if let Some(list) = self.beside("held").filter(|_| !files.is_empty()) {
+            let names = Vec::from_iter(files.iter().map(|file| file.as_os_str().as_encoded_bytes()));
+            std::fs::write(list, names.join(&0))
+                .unwrap_or_else(|error| tracing::debug!(%error, "cannot list files"));
         }
-        let place = Slot::Hold as u64 * 8;
-        self.file.iter().try_for_each(|file| file.write_all_at(&f64::from(is_held).to_ne_bytes(), place))
+        self.set(Slot::Hold, 1.0);
+    }
+
+    pub fn release(&mut self) {
+        if self.is(Slot::Hold) {
+            self.set(Slot::Hold, 0.0);
+        }
+    }
+
+    pub fn set(&mut self, slot: Slot, value: f64) {
+        let Some(path) = &self.path else { return };
+        let file = File::options().write(true).create(true).truncate(false).open(path);
+        let written = file.and_then(|file| file.write_all_at(&value.to_ne_bytes(), slot as u64 * 8));
+        written.unwrap_or_else(|error| tracing::debug!(%error, "cannot write to a worker's probe"));
+        self.slots[slot as usize] = value;
     }
 
     pub fn read(&mut self) {
         if self.file.is_none() {
-            self.file =
-                self.path.as_ref().and_then(|path| File::options().read(true).write(true).open(path).ok());
+            self.file = self.path.as_ref().and_then(|path| File::open(path).ok());
         }
         let (mut bytes, saves) = ([0; SLOTS * 8], self.get(Slot::Saves));
         if self.file.as_ref().is_some_and(|file| file.read_at(&mut bytes, 0).is_ok()) {
@@ -86,13 +119,13 @@ impl Probe {
     }
 
     fn read_folder(&self) -> Option<String> {
-        let saved = std::fs::read_to_string(self.path.as_ref()?.with_added_extension("saved")).ok()?;
+        let saved = std::fs::read_to_string(self.beside("saved")?).ok()?;
         let file = Path::new(saved.strip_suffix('\0')?);
         Some(checkpoints::whole(file).parent()?.to_str()?.to_owned())
     }
 
     pub fn is_at_a_prompt(&self) -> bool {
-        self.path.as_ref().is_some_and(|path| path.with_added_extension("prompt").exists())
+        self.beside("prompt").is_some_and(|path| path.exists())
     }
 
     pub fn get(&self, slot: Slot) -> f64 {
@@ -116,32 +149,61 @@ impl Probe {
         (lock.l_type != libc::F_UNLCK as libc::c_short).then_some(lock.l_pid)
     }
 
-    /// The quickest first.
-    fn recent(&self) -> Vec<StepShare> {
+    /// The latest steps without the slowest tenth, which may hold an evaluation or a save, and how many there were with it.
+    fn usual(&self) -> (Vec<Step>, usize) {
         let steps = self.slots[Slot::Recent as usize..].as_chunks().0.iter();
-        let mut steps = Vec::from_iter(steps.map(|&[whole, own, data]| StepShare { whole, own, data }));
+        let mut steps =
+            Vec::from_iter(steps.map(|&[whole, own, data, queued]| Step { whole, own, data, queued }));
         steps.retain(|step| step.whole > 0.0);
         steps.sort_by(|a, b| a.whole.total_cmp(&b.whole));
-        steps
-    }
-
-    /// The mean of the latest steps, without the slowest tenth, which may hold an evaluation or a save. A median would
-    /// miss a loader that is late with every fourth batch.
-    fn usual(&self) -> Option<(StepShare, usize)> {
-        let steps = self.recent();
-        let kept = &steps[..(steps.len() - steps.len().div_ceil(10)).max(1).min(steps.len())];
-        let mean = |part: fn(&StepShare) -> f64| kept.iter().map(part).sum::<f64>() / kept.len() as f64;
-        let usual =
-            StepShare { whole: mean(|it| it.whole), own: mean(|it| it.own), data: mean(|it| it.data) };
-        (!kept.is_empty()).then_some((usual, steps.len()))
+        let count = steps.len();
+        steps.truncate((count - count.div_ceil(10)).max(1));
+        (steps, count)
     }
 
     pub fn seconds(&self) -> Option<f64> {
-        self.usual().map(|(usual, _)| usual.whole)
+        let (steps, count) = self.usual();
+        (count > 0).then(|| mean(&steps, |step| step.whole))
     }
 
     pub fn share(&self) -> Option<StepShare> {
-        let (usual, count) = self.usual().filter(|_| self.is(Slot::IsDistributed))?;
-        (count >= ENOUGH_STEPS).then_some(usual)
+        let (mut steps, count) = self.is(Slot::IsDistributed).then(|| self.usual())?;
+        steps.retain(|step| step.own >= 0.0);
+        let own = mean(&steps, |step| step.own);
+        (count >= ENOUGH_STEPS && steps.len() >= ENOUGH_TIMED).then(|| StepShare {
+            whole: mean(&steps, |step| step.whole),
+            own,
+            data: mean(&steps, |step| step.data),
+            queued: mean(&steps, |step| step.queued),
+            error: (mean(&steps, |step| (step.own - own).powi(2)) / (steps.len() - 1) as f64).sqrt(),
+        })
     }
+
+    /// A digest of what its Pythons have found that earlier attempts left, or zero for nothing. None if that is not known.
+    /// `python/startup/_runyard_finds.py` has their side.
+    pub fn finds(&self) -> Option<u32> {
+        let listed = std::fs::read(self.beside("found")?).ok()?;
+        let mut finds = BTreeSet::from_iter(listed.split(|byte| *byte == 0).filter(|find| !find.is_empty()));
+        let is_known = finds.remove(&b"watched"[..]) && !finds.contains(&b"unknown"[..]);
+        is_known.then(|| {
+            if finds.is_empty() {
+                0
+            } else {
+                BuildHasherDefault::<DefaultHasher>::default().hash_one(finds) as u32 | 1
+            }
+        })
+    }
+}
+
+/// Seconds, as in `StepShare`. On a GPU only some steps are timed, and `own` is negative for the rest.
+struct Step {
+    whole: f64,
+    own: f64,
+    data: f64,
+    queued: f64,
+}
+
+/// A median would miss a loader that is late with every fourth batch.
+fn mean(steps: &[Step], part: impl Fn(&Step) -> f64) -> f64 {
+    steps.iter().map(part).sum::<f64>() / steps.len() as f64
 }

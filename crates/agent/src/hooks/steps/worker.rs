@@ -1,7 +1,7 @@
 //! One worker's steps, and what it does between them.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 use runyard_core::steps::{Mark, Series};
@@ -9,6 +9,8 @@ use runyard_host::processes;
 use runyard_proto::control::{Monitor, Pause, WorkerSteps};
 
 use super::probe::{Probe, Slot};
+use super::start_up::{self, Idleness};
+use super::uncaught::Uncaught;
 use crate::output::reported_steps::ReportedSteps;
 
 /// A stall is to show within 10 steps or 30 s, with the stacks taken.
@@ -18,19 +20,19 @@ const SHORTEST_STALL: Duration = Duration::from_secs(24);
 const STALL_GAPS: u32 = 3;
 /// As in the probe.
 const WARM_UP_STEPS: f64 = 10.0;
-const WORK_BYTES: u64 = 32 << 10;
+pub(super) const WORK_BYTES: u64 = 32 << 10;
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 /// What is known of the files that the role's earlier attempts have written.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Evidence {
+    #[default]
     None,
     /// This attempt had read none of them by its first step.
-    Unread {
-        has_checkpoints: bool,
-    },
+    Unread { has_checkpoints: bool },
 }
 
+#[derive(Default)]
 pub(super) struct WorkerWatch {
     pub rank: u32,
     pub attempt: u32,
@@ -42,8 +44,10 @@ pub(super) struct WorkerWatch {
     pub probe: Probe,
     pub reported: ReportedSteps,
     pub evidence: Evidence,
+    pub uncaught: Option<Uncaught>,
+    pub spawned: Timestamp,
     heartbeat: Option<PathBuf>,
-    spawned: Timestamp,
+    idleness: Idleness,
     /// The count of steps, the moves, the last report and the last heartbeat, as last seen.
     signs: (f64, f64, Option<Instant>, Option<SystemTime>),
     /// It adds up the gaps between looks, so that a job which was suspended has not been quiet.
@@ -56,29 +60,22 @@ pub(super) struct WorkerWatch {
 }
 
 impl WorkerWatch {
-    pub fn new(rank: u32, attempt: u32, monitor: Monitor, probe: Probe, heartbeat: Option<PathBuf>) -> Self {
-        let (pid, has_ended, held, written) = Default::default();
-        let (reported, signs, quiet_for, last_count, was_stopped, pause) = Default::default();
-        let (evidence, spawned) = (Evidence::None, Timestamp::now());
-        Self {
-            rank,
-            attempt,
-            pid,
-            has_ended,
-            held,
-            written,
-            monitor,
-            probe,
-            reported,
-            evidence,
-            heartbeat,
-            spawned,
-            signs,
-            quiet_for,
-            last_count,
-            was_stopped,
-            pause,
+    pub fn new(
+        rank: u32,
+        attempt: u32,
+        monitor: Monitor,
+        mut probe: Probe,
+        heartbeat: Option<PathBuf>,
+    ) -> Self {
+        if let Some(earlier) = monitor.earlier.as_ref().filter(|earlier| earlier.parameters > 0) {
+            probe.set(Slot::EarlierOptimizer, earlier.parameters as f64);
         }
+        let (uncaught, spawned) = (probe.beside("died").map(Uncaught::new), Timestamp::now());
+        Self { rank, attempt, monitor, probe, uncaught, heartbeat, spawned, ..Self::default() }
+    }
+
+    pub fn last_heartbeat(&self) -> Option<SystemTime> {
+        self.heartbeat.as_ref()?.metadata().ok()?.modified().ok()
     }
 
     pub fn has_steps(&self) -> bool {
@@ -101,10 +98,9 @@ impl WorkerWatch {
         self.probe.read();
         reported.into_iter().for_each(|reported| self.reported.clone_from(reported));
         if !self.has_steps() {
-            return false;
+            return self.look_at_start_up(gap);
         }
-        let beat = self.heartbeat.as_ref().and_then(|file| file.metadata().ok()?.modified().ok());
-        let report = self.reported.last_change;
+        let (beat, report) = (self.last_heartbeat(), self.reported.last_change);
         let signs = (
             self.probe.get(Slot::Count) + self.probe.get(Slot::OtherSteps),
             self.probe.get(Slot::Moves),
@@ -126,6 +122,29 @@ impl WorkerWatch {
         if self.was_stopped || pause.is_debugged {
             self.held += gap;
         }
+        std::mem::replace(&mut self.pause, pause) != pause
+    }
+
+    fn look_at_start_up(&mut self, gap: Duration) -> bool {
+        let is_to_train = self.probe.is(Slot::HasOptimizer)
+            || self.probe.is(Slot::IsJoining)
+            || self.monitor.earlier.is_some();
+        if is_to_train || self.probe.is(Slot::UsesTorch) {
+            self.idleness.add(gap, self.pid);
+        }
+        let is_stalled = self.idleness.time >= start_up::SHORTEST_STALL
+            && !self.probe.is_at_a_prompt()
+            && self
+                .last_heartbeat()
+                .is_none_or(|time| time.elapsed().is_ok_and(|age| age >= start_up::SHORTEST_STALL));
+        // The leader hears that a stall is over, and then no more until the first step.
+        let pause = Pause {
+            is_stalled,
+            is_to_train: is_to_train && is_stalled,
+            is_over: self.pause.is_stalled && !is_stalled,
+            ..Pause::default()
+        };
+        self.quiet_for = self.idleness.time;
         std::mem::replace(&mut self.pause, pause) != pause
     }
 
@@ -159,7 +178,7 @@ impl WorkerWatch {
             is_stalled: self.quiet_for >= steps(STALL_STEPS, seconds).max(SHORTEST_STALL),
             is_stopped: std::mem::replace(&mut self.was_stopped, state == Some('T')) && self.was_stopped,
             is_debugged: state == Some('t') || self.probe.is(Slot::IsDebugged) || self.probe.is_at_a_prompt(),
-            is_over: false,
+            ..Pause::default()
         }
     }
 
@@ -190,7 +209,7 @@ impl WorkerWatch {
             Evidence::None => false,
             Evidence::Unread { .. } if self.probe.is(Slot::HasTrainer) => true,
             Evidence::Unread { has_checkpoints } => {
-                let loaded = UNIX_EPOCH + self.probe.time(Slot::NewestLoaded).as_duration().unsigned_abs();
+                let loaded = self.probe.time(Slot::NewestLoaded);
                 let are_old = self.monitor.earlier.as_ref().is_some_and(|earlier| loaded < earlier.since);
                 (has_checkpoints && are_old) || !self.probe.is(Slot::HasLoadedWeights)
             }
@@ -237,13 +256,14 @@ impl WorkerWatch {
                 parameters: 0,
             }
         });
-        self.has_steps().then(|| WorkerSteps {
+        (self.has_steps() || self.pause != Pause::default()).then(|| WorkerSteps {
             mark: Mark {
                 rank: self.rank,
                 attempt: self.attempt,
                 counted,
                 reported,
                 held: self.held.as_secs_f64(),
+                finds: self.has_ended.then(|| self.probe.finds()).flatten(),
             },
             first_reported: self.reported.first.map(|first| first.step),
             folder: self.probe.folder.clone(),

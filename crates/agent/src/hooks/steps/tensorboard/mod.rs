@@ -7,18 +7,18 @@ mod files;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
 
 use self::files::WorkerFiles;
-use super::hook::{Ending, Hook, NewWorker, Node, StartOrder};
 use crate::folders;
-use crate::worker::spawn::ProcessSpec;
+use crate::hooks::hook::Node;
 
 const READ: Duration = Duration::from_secs(2);
-/// A search is followed by a pause of this many times its length.
+/// A search is followed by a pause of this many times its length, and of this part of the worker's age.
 const THRIFT: u32 = 3_000;
+const AGE_PER_SEARCH: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// For the folders that are not the run's own, when a worker has ended: a large project must not delay a restart.
 const LAST_SEARCH: Duration = Duration::from_millis(5);
@@ -36,38 +36,27 @@ type Shared = Arc<Mutex<Worker>>;
 
 #[derive(Default)]
 pub(super) struct TensorBoard {
-    /// None in a job of tasks.
-    places: Option<Vec<PathBuf>>,
     workers: BTreeMap<u32, Shared>,
-    due: Option<Instant>,
-    is_reading: Arc<AtomicBool>,
+    read: Option<Instant>,
+    reader: Option<JoinHandle<()>>,
 }
 
-impl Hook for TensorBoard {
-    fn prepare(&mut self, _: &Node, StartOrder { start, .. }: &StartOrder, _: &mut ProcessSpec) {
-        self.places = start.runner_config.is_none().then(|| folders::places(start));
+impl TensorBoard {
+    pub fn add(
+        &mut self,
+        rank: u32,
+        pid: i32,
+        list: Option<PathBuf>,
+        places: Vec<PathBuf>,
+        began: SystemTime,
+    ) {
+        let files = WorkerFiles::new(pid, began, list);
+        let worker = Worker { files, places, next_search: Instant::now() + READ, lines: Vec::new() };
+        self.workers.insert(rank, Arc::new(Mutex::new(worker)));
     }
 
-    fn before_spawn(&mut self, node: &Node, _: &ProcessSpec, NewWorker { assignment, .. }: &mut NewWorker) {
-        let Some(places) = &self.places else { return };
-        let files = WorkerFiles::new(node.spawner.scratch_file(
-            assignment.rank,
-            assignment.attempt,
-            "runyard_probe.events",
-        ));
-        let places = if assignment.listens_on.is_some() { places.clone() } else { Vec::new() };
-        let worker = Worker { files, places, next_search: Instant::now(), lines: Vec::new() };
-        self.workers.insert(assignment.rank, Arc::new(Mutex::new(worker)));
-        self.due.get_or_insert(Instant::now() + READ);
-    }
-
-    fn on_spawn(&mut self, _: &Node, rank: u32, pid: i32) {
-        self.workers.get(&rank).into_iter().for_each(|worker| lock(worker).files.pid = pid);
-    }
-
-    fn on_worker_exit(&mut self, node: &Node, rank: u32, _: &mut Ending) {
+    pub fn finish(&mut self, node: &Node, rank: u32) {
         let Some(worker) = self.workers.remove(&rank) else { return };
-        self.due.take_if(|_| self.workers.is_empty());
         node.log_forwarder.queue(move |pipes| {
             let places = std::mem::take(&mut lock(&worker).places);
             search(&worker, &places[..places.len().min(1)], folders::LONGEST_WALK);
@@ -77,30 +66,26 @@ impl Hook for TensorBoard {
         });
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        self.due
-    }
-
     /// The files may be on a server that hangs, so they are read on a thread, and forwarded at the next turn.
-    fn on_deadline(&mut self, node: &Node) {
-        if self.is_reading.swap(true, Ordering::SeqCst) {
-            self.due = Some(Instant::now() + READ);
+    pub fn look(&mut self, node: &Node) {
+        let is_reading = self.reader.as_ref().is_some_and(|reader| !reader.is_finished());
+        if is_reading || self.read.is_some_and(|time| time.elapsed() < READ) {
             return;
         }
-        for (rank, worker) in &self.workers {
-            let (rank, lines) = (*rank, std::mem::take(&mut lock(worker).lines));
+        self.read = Some(Instant::now());
+        let mut due = Vec::new();
+        for (&rank, shared) in &self.workers {
+            let mut worker = lock(shared);
+            let lines = std::mem::take(&mut worker.lines);
             if !lines.is_empty() {
                 node.log_forwarder.queue(move |pipes| pipes.add_metrics(rank, &lines, false));
             }
+            let is_searching = !worker.places.is_empty() && Instant::now() >= worker.next_search;
+            due.extend((is_searching || worker.files.has_any()).then(|| shared.clone()));
         }
-        self.due = Some(Instant::now() + READ);
-        let (workers, is_reading) = (Vec::from_iter(self.workers.values().cloned()), self.is_reading.clone());
-        let read_all = move || {
-            workers.iter().for_each(search_and_read);
-            is_reading.store(false, Ordering::SeqCst);
-        };
-        if std::thread::Builder::new().name("tensorboard".into()).spawn(read_all).is_err() {
-            self.is_reading.store(false, Ordering::SeqCst);
+        if !due.is_empty() {
+            let read_all = move || due.iter().for_each(search_and_read);
+            self.reader = std::thread::Builder::new().name("tensorboard".into()).spawn(read_all).ok();
         }
     }
 }
@@ -109,7 +94,9 @@ fn search_and_read(worker: &Shared) {
     let (began, places) = (Instant::now(), lock(worker).places.clone());
     if began >= lock(worker).next_search {
         search(worker, &places, folders::LONGEST_WALK);
-        lock(worker).next_search = began + (began.elapsed() * THRIFT).min(LONGEST_PAUSE);
+        let age = lock(worker).files.began.elapsed().unwrap_or_default();
+        let pause = (began.elapsed() * THRIFT).max(age / AGE_PER_SEARCH);
+        lock(worker).next_search = began + pause.min(LONGEST_PAUSE);
     }
     read(worker);
 }

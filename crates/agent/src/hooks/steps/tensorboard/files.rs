@@ -19,7 +19,7 @@ pub(super) const PREFIX: &str = "events.out.tfevents.";
 const HELD_OUT: [&str; 5] = ["eval", "test", "val", "valid", "validation"];
 
 pub(super) struct WorkerFiles {
-    pub pid: i32,
+    pid: i32,
     pub began: SystemTime,
     /// Where its Pythons list the files that they write.
     list: Option<PathBuf>,
@@ -30,16 +30,12 @@ pub(super) struct WorkerFiles {
 }
 
 impl WorkerFiles {
-    pub fn new(list: Option<PathBuf>) -> Self {
-        list.iter().for_each(|list| _ = std::fs::remove_file(list));
-        Self {
-            pid: 0,
-            began: SystemTime::now(),
-            list,
-            has_listed: false,
-            files: Vec::new(),
-            folders: HashMap::new(),
-        }
+    pub fn new(pid: i32, began: SystemTime, list: Option<PathBuf>) -> Self {
+        Self { pid, began, list, has_listed: false, files: Vec::new(), folders: HashMap::new() }
+    }
+
+    pub fn has_any(&self) -> bool {
+        !self.files.is_empty() || self.list.as_ref().is_some_and(|list| list.exists())
     }
 
     pub fn read_list(&mut self) {

@@ -178,7 +178,8 @@ def _copy_code_without_reading(unreadable: str) -> None:
         **options: bool,
     ) -> object:
         def copy(source: str, target: str) -> None:
-            if not os.path.samefile(source, unreadable):
+            # The sticky bit marks one that has only what workers have appended.
+            if not (os.path.samefile(source, unreadable) or os.stat(source).st_mode & 0o1000):
                 copy_function(source, target)
             elif not os.path.lexists(target):
                 os.symlink(unreadable, target)

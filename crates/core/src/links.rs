@@ -20,6 +20,10 @@ const MARK: &str = "/..";
 /// input goes on to read it; and nobody can open it to read, not even root.
 pub const UNREADABLE: &str = "/sys/bus/cpu/uevent";
 
+/// In the mode of a file that has taken such a link's place, and holds only what workers have added. It is the sticky bit, which
+/// means nothing else on a file, follows a rename, and is seen by every node and attempt.
+pub const APPENDED: u32 = 0o1000;
+
 /// At the top of a snapshot that has such links: the size of the file that each stands for, as JSON.
 pub const SIZES_FILE: &str = ".runyard-sizes";
 

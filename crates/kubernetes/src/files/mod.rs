@@ -15,7 +15,7 @@ mod links;
 pub(super) mod pods;
 pub mod sidecar;
 pub(super) mod successor;
-mod tree;
+pub(crate) mod tree;
 pub(super) mod work;
 
 use std::path::Path;

@@ -139,11 +139,19 @@ pub fn pack(parts: &[(String, Vec<Change>)], to: impl Write) -> io::Result<()> {
     archive.into_inner()?.flush()
 }
 
+/// An archive whose files keep the mark of [`runyard_core::links::APPENDED`], and no setuid or setgid bit.
+pub fn keeping_modes<R: Read>(from: R) -> tar::Archive<R> {
+    let mut archive = tar::Archive::new(from);
+    archive.set_preserve_permissions(true);
+    archive.set_mask(0o6000);
+    archive
+}
+
 /// Unpacks what [`pack`] wrote. The folder exists only once all of it is on the disk.
 pub fn unpack(from: impl Read, folder: &Path) -> io::Result<()> {
     let partial = folder.with_added_extension("partial");
     let _ = remove_tree(&partial);
-    let mut archive = tar::Archive::new(BufReader::new(from));
+    let mut archive = keeping_modes(BufReader::new(from));
     archive.unpack(&partial)?;
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     fs::remove_file(partial.join(END))

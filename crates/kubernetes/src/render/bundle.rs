@@ -252,7 +252,11 @@ pub fn unpack(file: &str, target: &Path) -> io::Result<()> {
 
 fn unpack_from(input: &Path, file: &str, target: &Path) -> io::Result<()> {
     let bytes = join(input, file)?;
-    if bytes.is_empty() { Ok(()) } else { tar::Archive::new(GzDecoder::new(&bytes[..])).unpack(target) }
+    if bytes.is_empty() {
+        Ok(())
+    } else {
+        crate::files::tree::keeping_modes(GzDecoder::new(&bytes[..])).unpack(target)
+    }
 }
 
 pub fn unpack_call(input: &Path, target: &Path) -> io::Result<()> {

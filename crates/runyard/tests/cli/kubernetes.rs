@@ -98,7 +98,7 @@ fn image_with_agent() -> [String; 2] {
 }
 
 /// With no claim, so files come to this machine. Sending each pod a debug build would be most of a test's CPU time.
-fn by_default() -> Target {
+pub fn by_default() -> Target {
     static KUBECONFIG: OnceLock<String> = OnceLock::new();
     static AGENT: OnceLock<[String; 2]> = OnceLock::new();
     require("RUNYARD_TEST_KUBECONFIG");

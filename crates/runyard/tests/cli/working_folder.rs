@@ -163,10 +163,30 @@ fn a_pod_fails_by_name_for_an_ignored_input_and_may_overwrite_an_ignored_output(
 
 #[test]
 #[ignore = "needs Kubernetes"]
+fn a_pod_never_takes_what_it_has_appended_for_the_whole_of_an_ignored_file() {
+    let target = crate::kubernetes::by_default();
+    target.sandbox.write(".gitignore", "*.csv\n");
+    ["results.csv", "fresh.csv"].iter().for_each(|name| drop(target.sandbox.write(name, "old")));
+    let is_ended = |finished: Finished| {
+        finished.expect(128 + nix::libc::SIGIO).says("send it with `--include results.csv`").stdout
+    };
+    assert_eq!(
+        is_ended(target.start(&["python3", "-c", "open('results.csv', 'a+'); print(1)"]).finish()),
+        ""
+    );
+    let script =
+        "test $RUNYARD_ATTEMPT != 0 || { echo a | tee -a fresh.csv >>results.csv; echo b >fresh.csv; }
+        cat fresh.csv; cat results.csv";
+    assert_eq!(is_ended(target.start(&["sh", "-c", script]).finish()), "b\n");
+    assert_eq!(is_ended(target.sandbox.run(&["resume", "last"])), "b\n");
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
 fn a_pod_adds_to_a_log_and_a_database_and_copies_its_folder_whatever_a_trial_has_left() {
     let target = crate::kubernetes::target();
     let script = "import shutil, sqlite3, sys
-open('train.log', 'a+').write('step')
+open('train.log', 'a').write('step')
 base = sqlite3.connect('runs.db', isolation_level=None)
 base.execute('create table if not exists t(a)'); base.execute('insert into t values(1)')
 print(*base.execute('select count(*) from t').fetchone(), flush=True)

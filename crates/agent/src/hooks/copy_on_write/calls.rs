@@ -39,7 +39,7 @@ pub(super) enum PathIntent {
     ReadNoLink,
     Execute,
     Overwrite,
-    /// Adds to the file, or writes to it and cannot read it.
+    /// Adds to the file or writes in it, and cannot read it.
     Append,
     /// Changes the file, and may read it.
     Update,
@@ -194,7 +194,7 @@ fn intent_of(flags: i32) -> PathIntent {
         () if has(libc::O_TMPFILE) => PathIntent::Enter,
         () if has(libc::O_CREAT | libc::O_EXCL) => PathIntent::Entry,
         () if has(libc::O_TRUNC) => PathIntent::Overwrite,
-        () if has(libc::O_WRONLY) || has(libc::O_APPEND) => PathIntent::Append,
+        () if has(libc::O_WRONLY) => PathIntent::Append,
         () => PathIntent::Update,
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -51,6 +52,12 @@ impl Detacher {
         self.sizes.get(&self.inner(&real)?).copied()
     }
 
+    /// The mode of a file that stayed behind, and that has only what workers have appended.
+    pub fn appended_mode(&self, path: &Path) -> Option<u32> {
+        let file = self.links.are_unreadable.then(|| path.metadata().ok())??;
+        (file.is_file() && file.mode() & links::APPENDED != 0).then(|| file.mode())
+    }
+
     /// What the link on the way to that path stands for.
     pub fn source_above(&self, inner: &Path) -> Option<PathBuf> {
         inner.ancestors().find_map(|above| links::source_of(&self.top.join(above)))
@@ -69,6 +76,9 @@ impl Detacher {
             self.prepare(path, PathIntent::Entry)?;
             let source = links::source_of(path).filter(|source| source.is_file());
             return source.map_or(Ok(()), |source| self.detach(path, &source, PathIntent::Update));
+        }
+        if let Some(mode) = (intent == PathIntent::Overwrite).then(|| self.appended_mode(path)).flatten() {
+            fs::set_permissions(path, Permissions::from_mode(mode & !links::APPENDED))?;
         }
         let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
         let (mut rest, mut real, mut followed) = (names(path), PathBuf::new(), 0);
@@ -124,7 +134,10 @@ impl Detacher {
             return renameat2(AT_FDCWD, &draft, AT_FDCWD, link, RenameFlags::RENAME_EXCHANGE)
                 .or_else(|_| fs::remove_file(link).and_then(|()| fs::rename(&draft, link)));
         }
-        if is_unreadable || !source.is_file() {
+        if is_unreadable && intent == PathIntent::Append {
+            let own = File::create(&draft)?;
+            own.set_permissions(Permissions::from_mode(own.metadata()?.mode() | links::APPENDED))?;
+        } else if is_unreadable || !source.is_file() {
             File::create(&draft)?;
         } else if intent == PathIntent::Overwrite {
             File::create(&draft)?.set_permissions(source.metadata()?.permissions())?;

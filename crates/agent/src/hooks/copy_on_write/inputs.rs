@@ -53,7 +53,7 @@ pub(super) fn is_edited(detacher: &Detacher, source: &Path) -> bool {
 pub(super) fn problem(detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
     let (links, top, shown) = (&detacher.links, &detacher.top, path.display());
     let left_out = || Some(format!("cannot open {shown}: it is left out of the snapshot"));
-    if intent.reads() && is_unreadable(path) {
+    if intent.reads() && (is_unreadable(path) || detacher.appended_mode(path).is_some()) {
         return left_out();
     }
     if let Some(source) =

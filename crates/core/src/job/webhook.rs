@@ -38,6 +38,18 @@ impl Webhook {
             .help("write it like https://HOST/PATH, with no spaces"))
     }
 
+    /// Whether a job file or a shell script has one written out.
+    pub fn is_in(text: &str) -> bool {
+        let mut keys = ["notify", Self::VARIABLE].into_iter().flat_map(|key| text.match_indices(key));
+        keys.any(|(start, key)| {
+            let after_key = text[start + key.len()..].trim_start_matches(['"', '\'', ' ']);
+            let flags_value = text[..start].ends_with("--").then_some(after_key);
+            let value = after_key.strip_prefix([':', '=']).or(flags_value).unwrap_or_default();
+            let value = value.trim_start_matches(|c: char| c.is_whitespace() || "\"'>|-\\".contains(c));
+            value.starts_with("http:") || value.starts_with("https:")
+        })
+    }
+
     /// A job file's text with a star for each byte of its `notify`, for an error to quote. It need not be valid YAML.
     pub(crate) fn hide_in(text: &str) -> String {
         let mut hidden = text.to_owned();

@@ -101,7 +101,10 @@ impl Target {
         };
         run(&["--dry-run"]);
         run(&["--dry-run", "--json"]);
-        let id = run(&["-d"]).id();
+        self.sandbox.write("job.yaml", &format!("notify: {url}"));
+        self.sandbox.write("other/job.json", &json!({"notify": url}).to_string());
+        self.sandbox.write("submit.sh", &format!("runyard run --notify '{url}' true"));
+        let id = run(&["-d", "-f", "job.yaml"]).id();
         assert_eq!(webhook.events(2), ["restart running", "end failed"]);
         self.sandbox.run(&["wait", &id]).expect(3);
         self.sandbox.run(&["resume", &id]).expect(0);
@@ -136,6 +139,17 @@ fn the_text_is_one_plain_line_and_the_json_has_the_step() {
     assert_eq!((&message["step"], &message["mrkdwn"]), (&json!(7), &json!(false)));
     assert_eq!(message["cause"]["message"], "OSError: <!channel> & co");
     assert!(message["cause"].get("stderr").is_none());
+}
+
+#[test]
+fn a_sweeps_records_have_no_copy_of_a_job_file_with_a_url() {
+    let sandbox = Sandbox::new();
+    let webhook = Webhook::start(&sandbox);
+    sandbox.write("job.yaml", &format!("command: [echo, '{{x}}']\nnotify: '{}'", webhook.url("")));
+    sandbox.run(&["sweep", "-f", "job.yaml", "--grid", "x=1"]).expect(0);
+    assert_eq!(webhook.events(1), ["end succeeded"]);
+    let found = sandbox.shell(r#"grep -rlZ hunter2 "$RUNYARD_HOME" | xargs -0 basename -a"#).finish();
+    assert_eq!(found.stdout, "notify\n");
 }
 
 #[test]

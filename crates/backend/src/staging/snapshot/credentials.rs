@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use runyard_core::job::Webhook;
 use runyard_core::paths::has_ending;
 
 const PATTERNS: &str = "
@@ -19,6 +20,11 @@ const PATTERNS: &str = "
 /// Certificates and plain data have these endings too, or none, so the content decides.
 const KEY_FILES: [&str; 5] = ["pem", "key", "json", "txt", "bak"];
 const KEY_FILE_BYTES: std::ops::Range<u64> = 100..16 << 10;
+/// Job files and the scripts that submit them may hold a webhook's URL.
+const JOB_FILES: [&str; 7] = ["bash", "json", "sbatch", "sh", "slurm", "yaml", "yml"];
+/// Larger JSON is data.
+const JSON_JOB_BYTES: u64 = 64 << 10;
+const JOB_FILE_BYTES: u64 = 1 << 20;
 
 static NAMES: LazyLock<Gitignore> = LazyLock::new(|| {
     let mut builder = GitignoreBuilder::new("");
@@ -36,7 +42,15 @@ pub(super) fn is_credential(root: &Path, path: &Path, entry: &std::fs::Metadata)
             && KEY_FILE_BYTES.contains(&entry.len())
             && std::fs::read_to_string(root.join(path)).is_ok_and(|text| text.contains("PRIVATE KEY-----"))
     };
-    NAMES.matched(path, entry.is_dir()).is_ignore() || holds_a_key()
+    let holds_a_webhook = || {
+        let most = if has_ending(path, &["json"]) { JSON_JOB_BYTES } else { JOB_FILE_BYTES };
+        has_ending(path, &JOB_FILES)
+            && entry.is_file()
+            && entry.len() <= most
+            // Without its zeros, UTF-16 reads as ASCII.
+            && std::fs::read(root.join(path)).is_ok_and(|bytes| Webhook::is_in(&String::from_utf8_lossy(&bytes).replace('\0', "")))
+    };
+    NAMES.matched(path, entry.is_dir()).is_ignore() || holds_a_key() || holds_a_webhook()
 }
 
 /// Whether a pattern of `--include` that matches a credential was meant for it, as `*` and `config/` are not.

@@ -74,7 +74,7 @@ impl Client {
         }
         if let Some(snapshot) = &snapshot {
             self.tell_of_ignored_files(snapshot, capabilities.shared_folder);
-            snapshot.copy_into(&record, self.reporter.as_ref())?;
+            snapshot.copy_into(&record, false, self.reporter.as_ref())?;
         }
         let launched = Launched { record, header, environment: self.environment.clone() };
         self.launch(backend.as_ref(), capabilities, launched, &plan, &binary, submission)
@@ -192,7 +192,7 @@ impl Run {
         if let Some(snapshot) = &snapshot {
             code::add_links(&mut plan, snapshot, header.sweep.is_some().then_some(&record));
         } else {
-            if header.sweep.is_some() && !new_code {
+            if !new_code {
                 code::check_variables(&record, &plan, capabilities, &environment)?;
             }
             packed::unpack(&record)?;
@@ -215,7 +215,7 @@ impl Run {
             refit(&launched, capabilities.shared_folder)?;
             if let Some(snapshot) = &snapshot {
                 record.write_plan(&plan).map_err(unwritable)?;
-                snapshot.copy_into(&record, client.reporter.as_ref())?;
+                snapshot.copy_into(&record, launched.header.sweep.is_some(), client.reporter.as_ref())?;
             }
             let commit = match snapshot::manifest(&record) {
                 Ok(Some(manifest)) => manifest.commit,

@@ -73,8 +73,8 @@ pub fn is_foreign_training_state(path: &Path) -> bool {
     !is_installed && (is_named_so || (is_numbered && is_checkpoint(&Path::new("checkpoint").join(name))))
 }
 
-/// A model under any of the usual names, such as `adapter_model.safetensors`. It may be pretrained, so only to write it
-/// says anything, and not in a cache, where it may have been downloaded.
+/// A model under any of the usual names, such as `adapter_model.safetensors`. It may be pretrained, so it counts only
+/// if a point writes it, and not in a cache, where it may have been downloaded.
 pub fn is_saved_model(path: &Path) -> bool {
     let name = Path::new(path.file_name().unwrap_or_default());
     let stem = name.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -85,12 +85,6 @@ pub fn is_saved_model(path: &Path) -> bool {
     let is_named_so =
         stem.split(|c: char| !c.is_alphabetic()).any(|word| STEMS.contains(&word) || word == "final");
     is_checkpoint(name) && name.extension().is_some_and(|kind| kind != "json") && is_named_so && !is_cached
-}
-
-/// What a training leaves for others to use, such as `best.pt`, as against what it would go on from itself.
-pub fn is_final_model(path: &Path) -> bool {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
-    whole(path) == path && (stem.contains("best") || ["model", "weights"].contains(&&*stem))
 }
 
 /// The numbered folder, such as `checkpoint-500`, that a file is part of. Otherwise it is the file.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -21,6 +22,10 @@ const SOURCES: [&str; 20] = [
 ];
 /// What `tee`, `nohup`, sbatch, editors and file browsers leave.
 const LITTER: [&str; 7] = [".log", ".out", ".err", ".swp", ".swo", "~", ".DS_Store"];
+
+fn is_litter(path: &Path) -> bool {
+    LITTER.iter().any(|ending| path.to_string_lossy().ends_with(ending))
+}
 
 /// The code as it is now, beside what a sweep's points were given.
 pub(super) struct Comparison {
@@ -48,7 +53,8 @@ struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    fn is_edit(&self, path: &Path, is_new: bool) -> bool {
+    /// `since` is when the first point with that version of the code started.
+    fn is_edit(&self, path: &Path, is_new: bool, since: Option<Timestamp>) -> bool {
         let (whole, kind) = (self.scope.here().join(path), path.extension().unwrap_or_default());
         if SOURCES.iter().any(|source| kind == *source) || is_dotenv(path) {
             return true;
@@ -56,13 +62,24 @@ impl Judge<'_> {
         let time_of = |path: &Path| Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok();
         let is_of_a_point = |time: Timestamp| self.spans.iter().any(|span| span.contains(&time));
         if self.may_be_output.contains(path) {
-            return !snapshot::compared_entries(path)
-                .any(|entry| time_of(entry.path()).is_some_and(is_of_a_point));
+            let Some(since) = since else { return true };
+            let mut has_output = false;
+            for (path, entry) in snapshot::compared_entries(path) {
+                let time = Timestamp::new(entry.ctime(), entry.ctime_nsec() as i32).unwrap_or_default();
+                has_output |= time >= since && is_of_a_point(time);
+                if time >= since
+                    && !is_of_a_point(time)
+                    && !is_litter(&path)
+                    && !self.exports.cover(&path, Some(time))
+                {
+                    return true;
+                }
+            }
+            return !has_output;
         }
         let changed = time_of(&whole);
         let is_named =
             [&whole, &relative(&whole, &self.scope.root)].iter().any(|path| self.scope.named.contains(*path));
-        let is_litter = LITTER.iter().any(|ending| path.to_string_lossy().ends_with(ending));
         let could_be_output =
             is_new || ((self.can_write || (path.is_absolute() && !is_named)) && kind != "json");
         let is_output = could_be_output && changed.is_some_and(is_of_a_point);
@@ -71,7 +88,7 @@ impl Judge<'_> {
             || (!is_new
                 && path.file_name().is_some_and(|name| self.mentioned.contains(name))
                 && kind != "log");
-        !is_output && (is_input || !(is_litter || self.exports.cover(&whole, changed)))
+        !is_output && (is_input || !(is_litter(path) || self.exports.cover(&whole, changed)))
     }
 }
 
@@ -101,8 +118,13 @@ impl Sweep {
                     || then.differs_at(path, &now.digests)
                     || !scope.here().join(path).exists()
             };
+            let alike =
+                views().filter(|view| snapshot::version(&view.launched.record).as_ref() == Some(&version));
+            let spans = alike.filter_map(|view| earlier::span(&view.launched.header, &view.state));
+            let since = spans.map(|span| *span.start()).min();
             let changes = then.changes(&now.digests).into_iter();
-            let changes = changes.filter(|path| is_listed(path) && judge.is_edit(path, !then.has(path)));
+            let changes =
+                changes.filter(|path| is_listed(path) && judge.is_edit(path, !then.has(path), since));
             let changes = BTreeSet::from_iter(changes.map(|path| match path.strip_prefix(&scope.root) {
                 Ok(inner) => relative(inner, &scope.folder),
                 Err(_) => path.to_owned(),

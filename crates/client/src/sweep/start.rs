@@ -56,8 +56,8 @@ impl Client {
         }
         let SweepDraft { mut sweep, prepared, points, scope, names_the_project, .. } = draft;
         let now = match &prepared.snapshot {
-            Some(snapshot) => snapshot.fingerprint()?,
-            None => self.scan_in_place(scope.clone(), &prepared.plan)?.fingerprint()?,
+            Some(snapshot) => snapshot.fingerprint(self.reporter.as_ref())?,
+            None => self.scan_in_place(scope.clone(), &prepared.plan)?.fingerprint(self.reporter.as_ref())?,
         };
         let _turn = sweep.take_turn()?;
         let is_new = !sweep.record.exists();

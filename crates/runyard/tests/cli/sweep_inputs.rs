@@ -319,16 +319,25 @@ fn a_checkpoint_outside_that_a_script_or_a_variable_names_is_read_and_not_saved_
 }
 
 #[test]
-fn a_model_outside_is_an_input_unless_the_point_writes_in_its_folder() {
-    let mut sandbox = Sandbox::new();
-    let model = sandbox.write("../scratch/best.pt", "model").canonicalize().unwrap();
-    sandbox.set("SCRATCH", model.parent().unwrap().to_str().unwrap());
-    let read = r#"cat "$SCRATCH/best.pt""#;
-    let run = |script: &str| sweep(&sandbox, &format!("--grid x=1 sh -c '{script}' {{x}}"));
-    assert_eq!(first_log(&sandbox, run(&format!("{read}; echo; echo own >best.pt"))), "model\n");
-    for script in [format!(r#"mkdir -p "$SCRATCH"; {read}"#), format!(r#"{read}; echo >"$SCRATCH/last.pt""#)]
-    {
-        run(&script).expect(1).says("an earlier training has written");
+fn a_training_does_not_finish_on_a_model_outside_that_another_has_saved() {
+    for name in ["best.pt", "model.pt", "model.safetensors"] {
+        let mut sandbox = Sandbox::new();
+        let base = sandbox.write("../scratch/base/model.safetensors", "").canonicalize().unwrap();
+        let scratch = base.ancestors().nth(2).unwrap();
+        sandbox.set("SCRATCH", scratch.to_str().unwrap());
+        let load = format!(
+            "import os, sys\ntop = os.environ['SCRATCH']\nopen(top + '/base/model.safetensors')\npath = top + '/{name}'\n"
+        );
+        sandbox.write("main.py", "import loop");
+        sandbox.write(
+            "loop.py",
+            &format!("{load}def save_model(): open(path, 'w').write(sys.argv[1])\nopen(path) if os.path.exists(path) else save_model()"),
+        );
+        sandbox.write("evaluate.py", &format!("{load}print(open(path).read())"));
+        sweep(&sandbox, "--grid x=1,2 main.py {x}").expect(1).says("another point has written");
+        sweep(&sandbox, "--grid x=1,3 main.py {x}").expect(1).says("an earlier training has written");
+        assert_eq!(first_log(&sandbox, sweep(&sandbox, "--grid x=1 evaluate.py {x}")), "1\n");
+        sweep(&sandbox, &format!(r#"--grid x=4 main.py {{x}} "$SCRATCH/{name}""#)).expect(0);
     }
 }
 
@@ -390,16 +399,47 @@ fn an_edit_of_code_that_has_no_copy_ends_later_points_and_is_refused() {
 }
 
 #[test]
-fn a_folder_outside_is_compared_unless_points_write_there() {
+fn a_folder_outside_is_compared_but_for_what_points_write_there() {
     let sandbox = Sandbox::new();
     ["../corpus/part", "../store/notes"].iter().for_each(|file| drop(sandbox.write(file, "1")));
     sandbox.write("go.sh", r#"cat "$1/part" >"$2/$3""#);
     let job = r#"--grid x=1 sh go.sh "$(realpath ../corpus)" "$(realpath ../store)" {x}"#;
     sweep(&sandbox, job).expect(0);
+    sweep(&sandbox, job).expect(0).says("1 already succeeded");
     sandbox.write("../store/notes", "22");
+    sweep(&sandbox, job).expect(2).says("store\n");
+    sweep(&sandbox, &format!("--rerun {job}")).expect(0);
     sweep(&sandbox, job).expect(0).says("1 already succeeded");
     sandbox.write("../corpus/part", "22");
     sweep(&sandbox, job).expect(2).says("corpus\n");
+}
+
+#[test]
+fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
+    let sandbox = Sandbox::new();
+    let first = sandbox.write("../data/0", "");
+    (1..21_000).for_each(|n| std::fs::hard_link(&first, first.with_file_name(n.to_string())).unwrap());
+    ["../data/z", "../shard"].iter().for_each(|file| drop(sandbox.write(file, "1")));
+    std::os::unix::fs::symlink("../shard", first.with_file_name("link")).unwrap();
+    let job = r#"--grid x=1 true "$(realpath ../data)" {x}"#;
+    for edited in ["../data/z", "../shard"] {
+        sweep(&sandbox, &format!("--rerun {job}")).expect(0);
+        sweep(&sandbox, job).expect(0).says("1 already succeeded");
+        sandbox.write(edited, "22");
+        sweep(&sandbox, job).expect(2).says("data\n");
+    }
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_single_run_is_resumed_only_with_the_variables_that_its_code_reads() {
+    let mut target = crate::slurm::target();
+    target.sandbox.write("t.sh", "echo $WIDTH; test $RUNYARD_ATTEMPT != 0");
+    target.sandbox.set("WIDTH", "7");
+    target.start(&["sh", "t.sh"]).finish().expect(1);
+    target.sandbox.set("WIDTH", "8");
+    target.sandbox.run(&["resume", "last"]).expect(2).says("$WIDTH has changed");
+    assert_eq!(target.sandbox.run(&["resume", "last", "--new-code"]).expect(0).stdout, "8\n");
 }
 
 #[test]

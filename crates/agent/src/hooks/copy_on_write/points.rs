@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use runyard_core::checkpoints::{
-    is_checkpoint, is_final_model, is_foreign_training_state, is_saved_model, is_training_state, series,
-    whole,
+    is_checkpoint, is_foreign_training_state, is_saved_model, is_training_state, series, whole,
 };
 use runyard_core::links::Point;
 use runyard_core::paths::{has_ending, is_dotenv, normal, relative};
@@ -32,12 +31,10 @@ pub(super) struct ReadChecker {
 #[derive(Default)]
 struct Seen {
     /// For each checkpoint of another training that they have read: where a write shows that they have resumed it, and
-    /// what to say then. That is the file if the user has named it, and otherwise its series or its folder.
+    /// what to say then. That is the file if the user has named it, and otherwise its series.
     loaded: HashMap<PathBuf, String>,
     /// The checkpoints that they have saved since.
     derived: HashSet<PathBuf>,
-    /// The folders that they have written in, or made sure of.
-    written: HashSet<PathBuf>,
 }
 
 impl ReadChecker {
@@ -61,10 +58,11 @@ impl ReadChecker {
             return source.is_none().then(shared).flatten();
         }
         let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
-        let is_data = source
-            .as_ref()
-            .is_some_and(|source| is_dotenv(source) || !detacher.links.is_never_copied(source))
-            && inner.extension().is_none_or(|kind| kind != "pyc");
+        let is_data = source.as_ref().is_some_and(|source| {
+            is_dotenv(source)
+                || has_ending(source, &["sh", "yaml", "yml"])
+                || !detacher.links.is_never_copied(source)
+        }) && inner.extension().is_none_or(|kind| kind != "pyc");
         if point.owners.is_some() && is_data && time(file.ctime(), file.ctime_nsec()) > detacher.links.taken {
             return Some(format!(
                 "{} has changed since the sweep was submitted, and the snapshot has no copy of it; use --new-code or --rerun",
@@ -92,26 +90,18 @@ impl ReadChecker {
 
     /// Has a problem if this write shows that the point has resumed another training.
     fn note_write(&self, detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
-        let folder = match intent {
-            PathIntent::Entry if path.is_dir() => path,
-            PathIntent::Overwrite | PathIntent::Replace | PathIntent::Append => path.parent()?,
-            _ => return None,
-        };
-        let Seen { loaded, derived, written } = &mut *self.seen.lock().ok()?;
-        written.insert(folder.to_owned());
-        if loaded.is_empty() {
+        if !intent.saves() {
             return None;
         }
+        let Seen { loaded, derived } = &mut *self.seen.lock().ok()?;
         let inner = detacher.inner(path);
-        let is_save = intent.saves() && is_checkpoint(inner.as_deref().unwrap_or(last_names(path)));
-        let mut places = vec![folder.to_owned()];
-        if is_save {
-            places.extend(
-                inner.as_deref().map(series).into_iter().chain([series_in_folder(path).1, path.to_owned()]),
-            );
+        if loaded.is_empty() || !is_checkpoint(inner.as_deref().unwrap_or(last_names(path))) {
+            return None;
         }
-        let Some(problem) = places.iter().find_map(|place| loaded.get(place)) else {
-            derived.extend(is_save.then(|| path.to_owned()));
+        let mut places =
+            inner.as_deref().map(series).into_iter().chain([series_in_folder(path), path.to_owned()]);
+        let Some(problem) = places.find_map(|place| loaded.get(&place)) else {
+            derived.insert(path.to_owned());
             return None;
         };
         // The point may be resumed without that checkpoint, and must then not go on from these.
@@ -135,7 +125,7 @@ impl ReadChecker {
         let in_project = path.strip_prefix(&links.root).ok().filter(|_| path.starts_with(&links.project));
         let inner = detacher.inner(path).or(in_project.map(Path::to_owned));
         let is_state = inner.as_deref().map_or_else(|| is_foreign_training_state(path), is_training_state);
-        let is_model = !intent.reads() && is_saved_model(inner.as_deref().unwrap_or(path));
+        let is_model = is_saved_model(inner.as_deref().unwrap_or(path));
         if !(is_state || is_model) || is_data_set(path) {
             return None;
         }
@@ -160,26 +150,24 @@ impl ReadChecker {
             return None;
         }
         let names = [inner.as_deref().unwrap_or(path), path];
+        let is_named = names.iter().any(|name| point.named.contains(*name));
         match claims.writer(&real) {
             Some(Writer::ThisPoint) => return None,
+            // That another point has saved it shows that the job trains, whatever its script looks like.
             Some(Writer::AnotherPoint) => {
-                return point.may_train.then(|| written_by(Writer::AnotherPoint, &real));
+                return (point.may_train || !is_named).then(|| written_by(Writer::AnotherPoint, &real));
             }
-            None if time(file.mtime(), file.mtime_nsec()) > links.taken => return None,
+            // A model that no point has saved is a pretrained one.
+            None if !is_state || time(file.mtime(), file.mtime_nsec()) > links.taken => return None,
             _ if names.iter().any(|name| is_chosen(point, name)) => return None,
             _ => {}
         }
-        let (problem, (folder, series)) = (written_by(Writer::EarlierRun, &real), series_in_folder(path));
-        let mut seen = self.seen.lock().ok()?;
-        let is_named = names.iter().any(|name| point.named.contains(*name));
+        let problem = written_by(Writer::EarlierRun, &real);
         if point.may_train && !is_named {
-            // A model in a folder that the point leaves alone is an input.
-            if !is_final_model(last_names(path)) || seen.written.contains(folder) {
-                return Some(problem);
-            }
-            seen.loaded.insert(folder.to_owned(), problem.clone());
+            return Some(problem);
         }
-        seen.loaded.insert(if is_named { path.to_owned() } else { series }, problem);
+        let place = if is_named { path.to_owned() } else { series_in_folder(path) };
+        self.seen.lock().ok()?.loaded.insert(place, problem);
         None
     }
 }
@@ -189,11 +177,11 @@ fn last_names(path: &Path) -> &Path {
     path.ancestors().nth(2).and_then(|above| path.strip_prefix(above).ok()).unwrap_or(path)
 }
 
-/// The folder in which a training keeps this checkpoint, and what all of its series there have in common.
-fn series_in_folder(path: &Path) -> (&Path, PathBuf) {
+/// What all of a checkpoint's series have in common, in the folder where a training keeps them.
+fn series_in_folder(path: &Path) -> PathBuf {
     let is_part = whole(last_names(path)) != last_names(path);
     let folder = path.ancestors().nth(if is_part { 2 } else { 1 }).unwrap_or(path);
-    (folder, folder.join(series(&relative(path, folder))))
+    folder.join(series(&relative(path, folder)))
 }
 
 /// An absolute path leads past the snapshot's copy, or to code that has none. What points write there themselves is no edit.

@@ -40,8 +40,9 @@ impl Snapshot {
     /// Copies the files into the record, in place of any earlier snapshot. What a run wrote there stays.
     ///
     /// If this is cut short, the record has its earlier snapshot or this one, whole.
-    pub fn copy_into(&self, record: &Record, reporter: &dyn Reporter) -> Result<()> {
-        let draft = Draft::new(record.dir(), &self.fingerprint()?)?;
+    pub fn copy_into(&self, record: &Record, is_point: bool, reporter: &dyn Reporter) -> Result<()> {
+        let fingerprint = if is_point { self.fingerprint(reporter) } else { self.fingerprint_of_code() };
+        let draft = Draft::new(record.dir(), &fingerprint?)?;
         draft.write_manifest(&self.write_in(&draft, reporter)?)?;
         sync_tree(draft.0.path())?;
         reporter.check_interrupted()?;

@@ -5,20 +5,24 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::{fs, io};
 
+use ignore::{WalkBuilder, WalkState};
 use runyard_core::checkpoints::{is_checkpoint, is_output, is_training_state};
 use runyard_record::{CodeFile, Record, read_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::kinds::{is_module, is_output_folder};
-use super::{Reach, Snapshot, Variables, normal};
+use super::{Reach, Snapshot, Variables, normal, relative};
+use crate::{Reporter, Result};
 
 /// A larger file that is not copied is told by its size and its time of change.
 const HASHED_BYTES: u64 = 16 << 20;
-/// How many entries of a linked folder are looked at. Each may cost a round trip to a file server.
-const FOLDER_ENTRIES: usize = 20_000;
+/// Each look at a file may be a round trip to a file server, so many are under way at once.
+const WALKING_THREADS: usize = 16;
+const WAITING_ENTRIES: usize = 4_096;
 
 /// Each file's size and digest.
 ///
@@ -57,20 +61,35 @@ fn by_time(file: &fs::Metadata) -> (u64, Option<String>) {
     (file.len(), Some(short(Sha256::new_with_prefix(format!("{}.{}", file.mtime(), file.mtime_nsec())))))
 }
 
-/// The entries by which a folder of data is compared. The folder itself is the first.
-pub fn compared_entries(folder: &Path) -> impl Iterator<Item = walkdir::DirEntry> + use<> {
-    let entries = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter();
-    entries.filter_entry(|entry| entry.file_name() != "__pycache__").flatten().take(1 + FOLDER_ENTRIES)
+/// A folder and all that is below it or behind its links, in any order.
+pub fn compared_entries(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + use<> {
+    let (mut walk, (sender, entries)) = (WalkBuilder::new(folder), mpsc::sync_channel(WAITING_ENTRIES));
+    walk.standard_filters(false).follow_links(true).threads(WALKING_THREADS);
+    walk.filter_entry(|entry| entry.file_name() != "__pycache__");
+    std::thread::spawn(move || {
+        walk.build_parallel().run(|| {
+            Box::new(|entry| match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
+                Ok((facts, path)) => {
+                    sender.send((path, facts)).map_or(WalkState::Quit, |()| WalkState::Continue)
+                }
+                Err(_) => WalkState::Continue,
+            })
+        })
+    });
+    entries.into_iter()
 }
 
-/// A folder of data, whose files would take too long to read.
-fn by_entries(folder: &Path) -> (u64, Option<String>) {
-    let mut hasher = Sha256::new();
-    let note = |entry: walkdir::DirEntry| {
-        let file = entry.metadata().ok().filter(fs::Metadata::is_file);
-        hasher.update(format!("{:?} {:?}", entry.file_name(), file.as_ref().map(by_time)));
-    };
-    (compared_entries(folder).skip(1).map(note).count() as u64, Some(short(hasher)))
+/// A folder of data, whose files would take too long to read. A sum is the same in any order.
+fn by_entries(folder: &Path, reporter: &dyn Reporter) -> Result<(u64, Option<String>)> {
+    let (mut count, mut sum) = (0, 0_u64);
+    for (path, entry) in compared_entries(folder) {
+        reporter.check_interrupted()?;
+        let facts = format!("{:?} {:?}", relative(&path, folder), entry.is_file().then(|| by_time(&entry)));
+        let start = Sha256::digest(facts).into_iter().take(8);
+        sum = sum.wrapping_add(start.fold(0, |number, byte| number << 8 | u64::from(byte)));
+        count += 1;
+    }
+    Ok((count, Some(format!("{sum:016x}"))))
 }
 
 fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
@@ -85,7 +104,7 @@ fn digest(path: &Path, is_copied: bool) -> io::Result<(u64, Option<String>)> {
             hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
             0
         }
-        _ => return Ok(by_entries(path)),
+        _ => return Ok((0, None)),
     };
     Ok((size, Some(short(hasher))))
 }
@@ -100,11 +119,27 @@ impl Snapshot {
         })
     }
 
-    pub fn fingerprint(&self) -> io::Result<Fingerprint> {
+    /// For the points of a sweep.
+    pub fn fingerprint(&self, reporter: &dyn Reporter) -> Result<Fingerprint> {
+        self.fingerprint_with(|folder| by_entries(folder, reporter))
+    }
+
+    /// Nothing compares a single run's folders of data, so it need not wait for a walk through them.
+    pub(super) fn fingerprint_of_code(&self) -> Result<Fingerprint> {
+        self.fingerprint_with(|_| Ok((0, None)))
+    }
+
+    fn fingerprint_with(
+        &self,
+        of_folder: impl Fn(&Path) -> Result<(u64, Option<String>)>,
+    ) -> Result<Fingerprint> {
         let (scope, mut digests) = (&self.scope, Digests::default());
         for path in self.files.keys().chain(&self.large) {
             let whole = self.root().join(path);
-            let digest = digest(&whole, self.files.contains_key(path)).map_err(with_path(&whole))?;
+            let digest = match whole.is_dir() && !whole.is_symlink() {
+                true => of_folder(&whole)?,
+                false => digest(&whole, self.files.contains_key(path)).map_err(with_path(&whole))?,
+            };
             digests.0.insert(path.strip_prefix(&scope.folder).map_or(whole, Path::to_owned), digest);
         }
         let (names, variables) = (&self.mentions.names, self.mentions.variables.iter());
@@ -137,7 +172,7 @@ impl Snapshot {
                 Ok(file) if file.is_file() && is_linked => Some(by_time(&file)),
                 Ok(file) if file.is_file() => digest(&whole, false).ok(),
                 Ok(_) if is_linked && is_mentioned && !self.never_copied.contains(path) => {
-                    Some(by_entries(&whole))
+                    Some(of_folder(&whole)?)
                 }
                 _ => None,
             };
@@ -158,16 +193,15 @@ impl Snapshot {
             };
             if let Some(real) = whole.canonicalize().ok().filter(|real| names.contains(name) && is_own(real))
             {
-                digests.0.insert(whole.clone(), by_entries(&real));
+                digests.0.insert(whole.clone(), of_folder(&real)?);
                 // Points may keep a cache beside their data.
                 may_be_output
                     .extend((!name.to_string_lossy().to_lowercase().contains("data")).then_some(whole));
             }
         }
         let entries = self.libraries().flat_map(|folder| compared_entries(folder));
-        for module in entries.filter(|entry| is_module(entry.path())) {
-            digests.0.extend(module.metadata().ok().map(|file| (module.path().to_owned(), by_time(&file))));
-        }
+        let modules = entries.filter(|(path, _)| is_module(path));
+        digests.0.extend(modules.map(|(path, file)| (path, by_time(&file))));
         let version = digests.version();
         Ok(Fingerprint { digests, version, mentioned: names.clone(), may_be_output })
     }

@@ -14,6 +14,9 @@ const TRAINING_CALLS: [&str; 7] =
     [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
 /// These give a model to start from, as `--init out/teacher` does.
 const STARTING_OPTIONS: [&str; 5] = ["base_model", "init", "name_or_path", "pretrained", "teacher"];
+/// A script with such a name may import a module that can train.
+const EVALUATING_SCRIPTS: [&str; 8] =
+    ["bench", "eval", "generate", "infer", "predict", "sample", "score", "test"];
 const EVALUATING_OPTIONS: [&str; 2] = ["eval_only", "test_only"];
 
 /// The options in a command, as in `--name value`, `--name=value` and `name=value`. Each name is given as `_its_words_`.
@@ -44,14 +47,34 @@ impl Snapshot {
         point
     }
 
+    /// Whether a script may train, by itself or through the project's modules that it imports.
+    fn trains(&self, script: &Path) -> bool {
+        let name = script.file_name().unwrap_or_default().to_string_lossy();
+        let follows_imports = !EVALUATING_SCRIPTS.iter().any(|word| name.contains(word));
+        let modules = self.files().filter(|file| follows_imports && has_ending(file, &["py"]));
+        let (mut others, mut unread) = (Vec::from_iter(modules), vec![script]);
+        while let Some(file) = unread.pop() {
+            let Some(text) = mentions::source_text(&self.root().join(file)) else { return true };
+            if name.contains("train") || TRAINING_CALLS.iter().any(|call| text.contains(call)) {
+                return true;
+            }
+            let lines = text.lines().map(str::trim_start);
+            let imports = lines.filter(|line| line.starts_with("import ") || line.starts_with("from "));
+            let words = BTreeSet::from_iter(imports.flat_map(|line| line.split(|c| !mentions::is_name(c))));
+            unread.extend(others.extract_if(.., |other| {
+                let module = if other.ends_with("__init__.py") { other.parent() } else { Some(*other) };
+                module
+                    .and_then(|module| module.file_stem()?.to_str())
+                    .is_some_and(|name| words.contains(name))
+            }));
+        }
+        false
+    }
+
     fn find_point(&self, owners: Option<&Path>) -> Point {
-        let (scope, text) = (&self.scope, |path: &PathBuf| mentions::source_text(&self.root().join(path)));
+        let scope = &self.scope;
         let scripts =
             Vec::from_iter(scope.named.difference(&scope.mentioned).filter(|path| has_ending(path, &["py"])));
-        let trains = |script: &&PathBuf| {
-            script.file_name().is_some_and(|name| name.to_string_lossy().contains("train"))
-                || text(script).is_none_or(|text| TRAINING_CALLS.iter().any(|call| text.contains(call)))
-        };
         let stamp = |path: &PathBuf| {
             let file = self.root().join(path).symlink_metadata().ok()?;
             Some((path.clone(), (file.len(), file.mtime())))
@@ -78,7 +101,7 @@ impl Snapshot {
         let numbered = named.iter().filter(is_numbered);
         Point {
             folder: scope.folder.clone(),
-            may_train: scripts.is_empty() || scripts.iter().any(trains),
+            may_train: scripts.is_empty() || scripts.iter().any(|script| self.trains(script)),
             copied: copies().filter_map(stamp).collect(),
             chosen: self
                 .included

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _arrow, _durations, _objects, _opened
+from . import _arrow, _durations, _library_settings, _objects, _opened
 from ._arrow import UNKNOWN, Stream
 from ._function import Function
 from ._steps import Step
@@ -102,6 +102,7 @@ class Apply(Step):
             _opened.watch_paths_in(table)
             if function is None:
                 function = self.function.load(task.plan.token, self.identity, task.index)
+            _library_settings.in_this_thread()
             result = self._call(function, table)
             if result.num_columns:
                 yield result

@@ -278,6 +278,9 @@ def as_table(value: Any) -> Any:
 
 
 def _from_pandas(frame: Any) -> Any:
+    # An index with a name holds data, as the keys of a `groupby` do.
+    named = [it for it in frame.index.names if it is not None and it not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
     table = pa.Table.from_pandas(frame, preserve_index=False)
     for place, field in enumerate(table.schema):
         if (column := frame.iloc[:, place]).dtype == object:

@@ -200,15 +200,22 @@ def is_users(name: str) -> bool:
     return not (INSTALLED.intersection(Path(file).parts) or Path(file).is_relative_to(PYTHONS))
 
 
+def is_installed(name: str) -> bool:
+    """Whether that module is imported, from an installed package other than this one."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+    is_other = name.partition(".")[0] not in ("__main__", "runyard")
+    return is_other and not INSTALLED.isdisjoint(file.split("/"))
+
+
 def _version(name: str) -> tuple[str, list[str], set[str]]:
     spec = None if name.partition(".")[0] == "runyard" else _spec(name)  # Keys have its version.
     if not spec or not spec.has_location or not (path := Path(spec.origin)).is_file():
         return "", [], set()
-    is_installed = bool(INSTALLED.intersection(path.parts))
-    if not is_installed and path.is_relative_to(PYTHONS):
+    in_package = bool(INSTALLED.intersection(path.parts))
+    if not in_package and path.is_relative_to(PYTHONS):
         return "", [], set()
     stat = path.stat()
-    if is_installed or path.suffix != ".py":  # An upgrade writes all of its files anew.
+    if in_package or path.suffix != ".py":  # An upgrade writes all of its files anew.
         return f"{stat.st_size} {stat.st_mtime_ns}", [], set()
     return _source(path, spec.parent, stat.st_mtime_ns)
 

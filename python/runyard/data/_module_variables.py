@@ -1,4 +1,4 @@
-"""The variables of the user's modules that a function uses, and that the script has changed.
+"""The variables of the modules that a function uses, and that the script has changed.
 
 A worker imports a module anew. Only such an import here can tell what that would not give.
 """
@@ -9,26 +9,20 @@ import contextlib
 import functools
 import importlib
 import io
-import json
-import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from .._pickling import UNPICKLABLE, Pickler, unsendable
-from ._fingerprint import Digest, StablePickler, fingerprint, imports, is_users
+from . import _library_settings, _package_variables
+from ._fingerprint import Digest, StablePickler, fingerprint, imports, is_installed, is_users
+from ._fresh_import import ask
 from ._generators import is_generator
+from ._isolation import may_remember
 
 # By a module's name, and the name in it, such as "MIN" or "Config.size".
 Values = dict[tuple[str, str], Any]
-IMPORT = (
-    "import json, sys; sys.path[:], *given = json.loads(sys.argv.pop()); "
-    f"from {__name__} import _report; _report(*given)"
-)
 
 
 class Nowhere(io.RawIOBase):
@@ -42,6 +36,8 @@ class Reach(Pickler):
     def __init__(self) -> None:
         super().__init__(Nowhere())
         self.modules: set[str] = set()
+        # The installed ones, which are not looked into.
+        self.packages: set[str] = set()
         self.names: set[str] = set()
         self.has_generator = False
         self._waiting: list[Any] = []
@@ -70,11 +66,17 @@ class Reach(Pickler):
                 self._waiting += [*value.__bases__, *filter(_is_code, vars(value).values())]
         elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             self._waiting.append(value.__wrapped__)
+        elif isinstance(value, BuiltinFunctionType):
+            self._add_module(value.__module__)
         return reduced
 
-    def _add_module(self, name: str) -> bool:
+    def _add_module(self, name: str | None) -> bool:
+        if name is None:
+            return False
         if is_users(name):
             self.modules.add(name)
+        elif is_installed(name):
+            self.packages.add(name.partition(".")[0])
         return name in self.modules
 
     def _add_code(self, function: FunctionType) -> None:
@@ -143,7 +145,25 @@ def changed(target: object) -> Values:
                     raise unsendable(what, error) from error
             else:
                 found[module, name] = value
+    for package in filter(may_remember, sorted(_with_dependencies(reach))):
+        found.update(_package_variables.changed(package))
+    found.update(_library_settings.changed(reach.packages))
     return found
+
+
+def _with_dependencies(reach: Reach) -> set[str]:
+    """Its packages, and those that they import and that the script has imported to set."""
+
+    def imported_by(modules: Iterable[str]) -> set[str]:
+        spaces = (getattr(sys.modules[name], "__dict__", {}) for name in modules)
+        values = [it for space in spaces for it in list(space.values())]
+        names = {it.__name__ for it in values if type(it) is ModuleType}
+        names.update(it.__module__ for it in values if issubclass(type(it), (type, FunctionType)))
+        return {it.partition(".")[0] for it in names if isinstance(it, str) and is_installed(it)}
+
+    own = set(filter(may_remember, reach.packages))
+    parts = [it for it in list(sys.modules) if it.partition(".")[0] in own]
+    return own and own | (imported_by(parts) & imported_by(["__main__", *reach.modules]))
 
 
 def _has_generator(value: object) -> bool:
@@ -154,8 +174,11 @@ def _has_generator(value: object) -> bool:
 
 def assign(values: Values) -> None:
     for (module, name), value in values.items():
-        *above, last = name.split(".")
-        setattr(functools.reduce(getattr, above, importlib.import_module(module)), last, value)
+        if isinstance(value, (_library_settings.Setting, _package_variables.Variable)):
+            value.assign(module, name)
+        else:
+            *above, last = name.split(".")
+            setattr(functools.reduce(getattr, above, importlib.import_module(module)), last, value)
 
 
 def _digest(value: object) -> str:
@@ -170,16 +193,9 @@ def _digest(value: object) -> str:
 @functools.cache
 def _as_imported(module: str, _version: str) -> dict[str, str]:
     """The digest of each variable in another process. A module that fails there has none."""
-    package = str(Path(__file__).parents[2])
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report")
-        given = json.dumps([[*map(str, sys.path), package], module, str(report)])
-        quiet: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-        subprocess.run([sys.executable, "-c", IMPORT, given], check=False, **quiet)
-        return dict(json.loads(report.read_text())) if report.exists() else {}
+    return ask(_digests, module)
 
 
-def _report(module: str, path: str) -> None:
+def _digests(module: str) -> dict[str, str]:
     importlib.import_module(module)
-    Path(path).write_text(json.dumps({k: _digest(it) for k, it in _variables(module).items()}))
-    os._exit(0)  # The module may have started threads.
+    return {name: _digest(it) for name, it in _variables(module).items()}

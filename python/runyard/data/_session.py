@@ -127,7 +127,7 @@ class Session:
             raise BadInput(f"from_items cannot make a table: {error}") from None
 
     def from_pandas(self, df: pandas.DataFrame) -> DataFrame:
-        """Its columns, without its index."""
+        """Its columns, after those of its index that have names."""
         return self._table("from_pandas", df)
 
     def from_arrow(self, table: pyarrow.Table) -> DataFrame:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _arrow, _engine, _files, _key_types, _opened, _syntax
+from . import _arrow, _engine, _files, _key_types, _library_settings, _opened, _syntax
 from ._arrow import Stream
 from ._engine import Query
 from ._function import Function
@@ -223,8 +223,9 @@ class Sql(Built):
                 task.udfs[udf.name] = function.pickled()
                 kind = "arrow" if udf.use_arrow_type else "native"
                 # A function belongs to the connection that made it, and this one outlives cursors.
+                called = _opened.watching(_library_settings.in_any_thread(udf.func))
                 task.database().create_function(
-                    udf.name, _opened.watching(udf.func), udf.params, udf.return_type, type=kind
+                    udf.name, called, udf.params, udf.return_type, type=kind
                 )
         variables = {
             PARTITION: index,

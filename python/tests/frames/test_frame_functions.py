@@ -1,6 +1,7 @@
 """A function has the variables of the moment of its step, and no memory of other computations."""
 
 import contextlib
+import decimal
 import importlib
 import os
 import random
@@ -10,6 +11,7 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -184,6 +186,52 @@ def test_a_function_sees_what_the_script_has_set_in_a_module(remembering):
         remembering.factor = threading.Lock()
         with pytest.raises(BadInput, match=r"remembering\.factor, which the script has changed"):
             frame.filter(remembering.is_large)
+
+
+INSTALLED = """
+import threading, time, types
+began, limit, _options, _lock, _is_open = time.time(), 1, {"case": "lower"}, None, False
+config = types.SimpleNamespace(end="")
+def use(case): _options["case"] = case
+def show(text, options=_options):
+    global _lock, _is_open
+    if not _is_open: _lock, _is_open = threading.Lock(), True
+    with _lock: return getattr(text[:limit], options["case"])() + config.end
+"""
+
+
+def test_a_function_sees_what_the_script_has_set_in_an_installed_package(project, monkeypatch):
+    (project / "site-packages").mkdir()
+    Path("site-packages/shown.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(project / "site-packages")
+    monkeypatch.setenv("PYTHONPATH", str(project / "site-packages"), prepend=os.pathsep)
+    shown = importlib.import_module("shown")
+    with init(max_workers=1) as sp:
+        assert shown.show("Ab") == "a"
+        frame = sp.from_items(["Abc"]).map(lambda row: {**row, "a": shown.show(row["item"])})
+        shown.use("upper")
+        shown.limit, shown.config.end = 2, "!"
+        frame = frame.map(lambda row: {**row, "b": shown.show(row["item"])})
+        assert frame.take_all() == [{"item": "Abc", "a": "a", "b": "AB!"}]
+        shown.limit = [threading.Lock()]
+        with pytest.raises(BadInput, match=r"shown\.limit, which the script has changed"):
+            frame.filter(shown.show)
+    del sys.modules["shown"]
+
+
+def test_a_function_has_the_settings_of_common_libraries_and_leaves_none_behind(sp):
+    def third(_):
+        array = np.array([1 / 3])
+        return f"{decimal.Decimal(1) / 3} {array} {pd.get_option('compute.use_numexpr')}"
+
+    items, plain = sp.from_items(range(4)).repartition(2), third(0)
+    with decimal.localcontext() as context, np.printoptions(precision=2):
+        context.prec = 3
+        with pd.option_context("compute.use_numexpr", False):
+            mapped = items.map(lambda row: {"text": third(row)})
+            in_sql = items.map("third(item) as text", udfs=[udf(["BIGINT"], "VARCHAR")(third)])
+    assert mapped.take_all() == in_sql.take_all() == [{"text": "0.333 [0.33] False"}] * 4
+    assert items.map(lambda row: {"text": third(row)}).take_all() == [{"text": plain}] * 4
 
 
 def test_a_function_sees_the_environment_and_the_folder_of_its_moment(sp, monkeypatch, project):

@@ -41,6 +41,8 @@ def test_tables_come_back_as_they_went(sp):
     assert sp.from_arrow(table).to_arrow() == table
     frame = pd.DataFrame({"a": [1, 2], "kind": pd.Categorical(["x", "y"])})
     assert sp.from_pandas(frame).to_pandas().equals(frame)
+    sums = pd.DataFrame({"key": ["x", "x"], "n": [1, 2]}).groupby("key").sum()
+    assert sp.from_pandas(sums).take_all() == [{"key": "x", "n": 3}]
     assert sp.from_items([1, 2]).take_all() == [{"item": 1}, {"item": 2}]
     assert sp.from_items([{"a": 1}, {"b": 2}]).take(1) == [{"a": 1, "b": None}]
     assert sp.from_items([]).repartition(2, hash_by="a").filter("a > 1").count() == 0

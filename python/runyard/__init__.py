@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .client._submit import submit
     from .executor._executor import Executor
     from .executor._future import BrokenExecutor
+    from .state._folder import load_state
+    from .state._loops import State, keep, steps, variables
 else:
     _MODULES = {
         "_errors": ("BadInput", "Error", "RemoteTraceback", "RunFailed", "TaskFailed"),
@@ -28,6 +30,8 @@ else:
         "client._site": ("Site", "site"),
         "client._status": ("Cause", "Status"),
         "client._submit": ("submit",),
+        "state._folder": ("load_state",),
+        "state._loops": ("State", "keep", "steps", "variables"),
         "_worker": ("heartbeat", "log"),
     }
 
@@ -56,12 +60,17 @@ __all__ = [
     "Run",
     "RunFailed",
     "Site",
+    "State",
     "Status",
     "TaskFailed",
     "find",
     "heartbeat",
+    "keep",
+    "load_state",
     "log",
     "runs",
     "site",
+    "steps",
     "submit",
+    "variables",
 ]

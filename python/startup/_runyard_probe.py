@@ -196,7 +196,8 @@ class Probe:
             if isinstance(holder, dict) and "step" in holder
         ]
         if not counts:
-            return UNKNOWN if optimizer.state else 0
+            # A restore of kept state says which step it is.
+            return int(getattr(optimizer, "_runyard_step", UNKNOWN if optimizer.state else 0))
         if may_wait or all(getattr(count, "is_cpu", True) for count in counts):
             return max(map(int, counts))
         return self.loaded_counts.get(optimizer, UNKNOWN)

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -23,6 +24,7 @@ use runyard_host::gpus::Gpus;
 use runyard_host::ports::{self, Reservation};
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_proto::control::{AgentMessage, LeaderMessage, NodeCommand, NodeFacts, ProgressAges, Urgency};
+use runyard_proto::kept_state::Order;
 use runyard_webhook::{Notifier, NotifyingStore};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -31,11 +33,13 @@ use tokio::task::JoinSet;
 use crate::clock::Clock;
 use crate::folders;
 use crate::hooks::hook::{Node, ProbeAnswer};
+use crate::kept_state::Service;
 use crate::network::{self, ControlLink, Outbox};
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::QueueSender;
 use crate::store_client::StoreClient;
+use crate::supervise::file_store::FileStore;
 use crate::supervise::watchdog::Guarded;
 use crate::tasks::dispatcher::{Caller, Dispatcher};
 use crate::telemetry::Sampler;
@@ -86,7 +90,7 @@ struct Driver {
 }
 
 pub(crate) async fn drive(
-    Guarded { lifeline, scratch, stall_limit, id, is_replacement }: Guarded,
+    Guarded { lifeline, scratch, supervision, files, id, is_replacement }: Guarded,
     config: Config,
 ) -> io::Result<u8> {
     let (sender, mut queue) = mpsc::unbounded_channel();
@@ -94,7 +98,9 @@ pub(crate) async fn drive(
     let messages = QueueSender::new(move |message: DriverMessage| _ = sender.send(message));
     forward_signals(&messages, config.replacement)?;
     watch_lifelines(lifeline.try_clone()?, config.tethered, config.replacement, messages.clone())?;
-    let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), messages)?;
+    // Such a backend replaces the whole node.
+    let may_be_replaced = config.replacement != Replacement::PerNode;
+    let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), files, messages)?;
     let mut last_pulse: Option<Instant> = None;
 
     let mut message = DriverMessage::Input(Input::Tick);
@@ -107,7 +113,10 @@ pub(crate) async fn drive(
         if let Some(code) = driver.act() {
             break (code, Duration::ZERO);
         }
-        stall_limit.set(driver.gang.timing().stall);
+        supervision.set_stall_limit(driver.gang.timing().stall);
+        if may_be_replaced && driver.workers.restarts_unasked {
+            supervision.ask_for_replacement();
+        }
         let needs_fencing = driver.workers.need_fencing();
         if last_pulse.map_or(needs_fencing, |time| !needs_fencing || time.elapsed() > PULSE) {
             // A watchdog that reads nothing has been stopped, and counts no time.
@@ -139,6 +148,7 @@ impl Driver {
         agent: u64,
         is_replacement: bool,
         scratch: Option<PathBuf>,
+        files: FileStore,
         messages: QueueSender<DriverMessage>,
     ) -> io::Result<Self> {
         let mut layers = vec![&config.env];
@@ -164,6 +174,7 @@ impl Driver {
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);
+        let kept_state = Service::new(files, config.secret.clone(), to_leader.clone())?;
         let mut notifier = None;
         let (discovery, store_client) = match config.access {
             Access::Endpoint(endpoint) => (Discovery::Endpoint(endpoint), None),
@@ -177,9 +188,17 @@ impl Driver {
                 let (listener, addresses) = network::listen(&listen)?;
                 let (members, callers) =
                     (messages.with(DriverMessage::Accepted), messages.with(DriverMessage::Called));
-                tokio::spawn(network::accept(listener, config.secret.clone(), values_dir, members, callers));
+                tokio::spawn(network::accept(
+                    listener,
+                    config.secret.clone(),
+                    values_dir,
+                    kept_state.clone(),
+                    members,
+                    callers,
+                ));
                 tracing::debug!(?addresses, "listening");
                 port = addresses[0].port();
+                kept_state.port.store(port, Ordering::Relaxed);
                 let (deleted_after, errors) =
                     (Timing::of(&plan).lease / 2, messages.with(DriverMessage::StoreTrouble));
                 let store_client = StoreClient::start(store, deleted_after, inputs.clone(), errors)?;
@@ -202,7 +221,7 @@ impl Driver {
             port,
             are_signalled: config.replacement.signals_workers(),
         };
-        let node = Node { spawner, log_forwarder, to_leader, wake };
+        let node = Node { spawner, log_forwarder, kept_state, to_leader, wake };
         let clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now, facts, discovery),
@@ -361,8 +380,9 @@ impl Driver {
             NodeCommand::Stop(stop) => self.workers.stop(stop),
             NodeCommand::Probe { request_id } => self.answer_probe(request_id),
             NodeCommand::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
-            // The hook of the bus has taken it.
-            NodeCommand::Directory(..) => {}
+            NodeCommand::KeptState(Order::Begin(begin)) => self.workers.on_keeping(begin.restarts_unasked),
+            // Their hooks have taken them.
+            NodeCommand::Directory(..) | NodeCommand::KeptState(_) => {}
         }
     }
 
@@ -393,7 +413,8 @@ impl Driver {
 fn may_restart(access: &Access) -> bool {
     let Access::Store { plan, .. } = access else { return true };
     let can_be_asked = matches!(plan.recovery.signal, job::Signal::Usr1 | job::Signal::Usr2);
-    plan.restarts > 0 || plan.recovery.allocation_time.is_some() || can_be_asked
+    let is_warm = plan.recovery.may_restart_unasked && !plan.recovery.preload.is_empty();
+    plan.restarts > 0 || is_warm || plan.recovery.allocation_time.is_some() || can_be_asked
 }
 
 fn on_terminate(replacement: Replacement) -> Input {

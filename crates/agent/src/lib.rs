@@ -7,6 +7,7 @@ mod clock;
 mod driver;
 mod folders;
 mod hooks;
+mod kept_state;
 mod network;
 pub mod objects;
 mod output;

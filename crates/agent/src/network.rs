@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use runyard_core::secret::Secret;
@@ -16,6 +17,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::kept_state::Service;
 use crate::objects;
 use crate::sender::QueueSender;
 use crate::tasks::dispatcher::Caller;
@@ -103,6 +105,7 @@ pub(crate) async fn accept(
     listener: TcpListener,
     secret: Secret,
     values_dir: PathBuf,
+    kept_state: Arc<Service>,
     members: QueueSender<Box<ControlLink>>,
     callers: QueueSender<Box<Caller>>,
 ) {
@@ -110,6 +113,7 @@ pub(crate) async fn accept(
         let (mut stream, peer) = next_connection(&listener).await;
         let (secret, values_dir, members, callers) =
             (secret.clone(), values_dir.clone(), members.clone(), callers.clone());
+        let kept_state = kept_state.clone();
         tokio::spawn(async move {
             let (purpose, keys) = runyard_wire::authenticate(&mut stream, &secret)
                 .await
@@ -121,6 +125,7 @@ pub(crate) async fn accept(
                     members.send(Box::new(ControlLink { link: Link::authenticated(stream, keys), is_local }));
                 }
                 Purpose::Values => objects::serve(stream.into_std().ok()?, keys, values_dir, secret),
+                Purpose::KeptState => kept_state.serve_agent(stream.into_std().ok()?, keys),
                 Purpose::Tasks | Purpose::Calls => {
                     callers.send(Box::new(Caller { stream: stream.into_std().ok()?, keys, purpose }))
                 }

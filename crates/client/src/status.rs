@@ -60,6 +60,13 @@ pub struct Status {
     pub stall: Option<Stall>,
     /// The ranks that hold the others up.
     pub stragglers: Vec<Straggler>,
+    /// The newest step that a restart or a resume would go on from. None where no state is kept.
+    pub kept_step: Option<u64>,
+    /// The step of the copy in the output folder.
+    pub written_step: Option<u64>,
+    /// The steps from one kept step to the next, and the share of the training's time that keeping takes.
+    pub keep_every: Option<u32>,
+    pub keep_cost: Option<f64>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
@@ -74,6 +81,7 @@ impl Status {
         let RunView { launched, state, reason, .. } = view;
         let (header, steps) = (&launched.header, state.progress.steps.as_ref());
         let series = steps.and_then(|steps| steps.latest.best());
+        let kept = state.progress.kept.as_ref();
         let stall =
             steps.and_then(|steps| steps.stall.clone()).filter(|_| state.run_state() == RunState::Running);
         Self {
@@ -115,6 +123,12 @@ impl Status {
             stalled: stall.is_some(),
             stall,
             stragglers: steps.map(|steps| steps.stragglers.clone()).unwrap_or_default(),
+            kept_step: kept.and_then(|it| {
+                if state.run_state() == RunState::Running { it.step } else { it.written_step }
+            }),
+            written_step: kept.and_then(|kept| kept.written_step),
+            keep_every: kept.map(|kept| kept.every),
+            keep_cost: kept.and_then(|kept| kept.cost),
             submitted: header.launch.submitted,
             started: state.progress.started,
             ended: state.ended,

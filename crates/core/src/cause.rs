@@ -60,6 +60,12 @@ pub mod exit {
 }
 
 impl Cause {
+    /// What two failures of one kind have in common. Ports, process ids and times differ between attempts.
+    pub fn gist(&self) -> String {
+        let words = self.message.chars().filter(|c| !c.is_ascii_digit()).take(200);
+        format!("{} {}", self.exit_code, String::from_iter(words))
+    }
+
     pub fn new(kind: CauseKind, message: impl Into<String>) -> Self {
         let exit_code = match kind {
             CauseKind::Timeout | CauseKind::Hang => exit::TIME_LIMIT,

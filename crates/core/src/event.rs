@@ -48,6 +48,7 @@ pub enum EventKind {
         cause: Cause,
         scope: RestartScope,
         restart: u32,
+        /// Zero in a run that restarts for as long as it gets further.
         of: u32,
     },
     /// Workers are stopped, and will be started again. This uses no restart.
@@ -163,6 +164,9 @@ impl fmt::Display for EventKind {
             }
             Self::Failed { cause, consequence: false } => cause.fmt(f),
             Self::Failed { cause, consequence: true } => write!(f, "as a result, {cause}"),
+            Self::Restarting { cause, scope, restart, of: 0 } => {
+                write!(f, "{cause}; restarting the {scope} (restart {restart})")
+            }
             Self::Restarting { cause, scope, restart, of } => {
                 write!(f, "{cause}; restarting the {scope} (restart {restart} of {of})")
             }

@@ -11,6 +11,7 @@ pub mod event;
 pub mod invalid;
 pub mod items;
 pub mod job;
+pub mod kept_state;
 pub mod limits;
 pub mod links;
 pub mod node_timeout;

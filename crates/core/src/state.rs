@@ -8,7 +8,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Plan;
 use crate::cause::{Cause, exit};
+use crate::kept_state::Kept;
 use crate::steps::{Fruitless, StepProgress};
 use crate::streams::{Origin, Stream};
 use crate::task_counts::TaskCounts;
@@ -102,6 +104,8 @@ pub struct Progress {
     /// Once a worker has made steps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steps: Option<StepProgress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept: Option<Kept>,
     /// Decided at once, while workers may still be stopping.
     pub outcome: Option<Outcome>,
     /// What could not be written as an event, such as that the disk was full.
@@ -112,6 +116,32 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// A run that keeps its state restarts for as long as it gets further, unless it was given a number.
+    pub fn restarts_unasked(&self, plan: &Plan) -> bool {
+        plan.recovery.may_restart_unasked && self.kept.is_some()
+    }
+
+    pub fn has_restart(&self, plan: &Plan) -> bool {
+        self.restarts < plan.restarts || self.restarts_unasked(plan)
+    }
+
+    pub fn may_lose_a_node(&self, plan: &Plan) -> bool {
+        plan.may_lose_a_node() || self.restarts_unasked(plan)
+    }
+
+    /// Uses a restart. Otherwise it gives the reason, unless that is only that none is left.
+    pub fn spend_restart(&mut self, plan: &Plan, cause: &Cause) -> Result<(), Option<String>> {
+        match &mut self.kept {
+            Some(kept) if plan.recovery.may_restart_unasked => {
+                kept.note_failure(cause).map_or(Ok(()), |reason| Err(Some(reason)))?
+            }
+            _ if self.restarts >= plan.restarts => return Err(None),
+            _ => {}
+        }
+        self.restarts += 1;
+        Ok(())
+    }
+
     /// Of too many, those stay that decide a run's metrics: its last attempts', and its lowest ranks'.
     pub fn note_shortfalls(&mut self, shortfalls: Vec<Shortfall>) {
         self.shortfalls.retain(|known| shortfalls.iter().all(|new| new.origin != known.origin));
@@ -242,7 +272,8 @@ impl State {
             stragglers: Vec::new(),
             ..steps
         });
-        let progress = Progress { starts, finished, shortfalls, steps, ..Progress::default() };
+        let kept = self.progress.kept.as_ref().map(Kept::resumed);
+        let progress = Progress { starts, finished, shortfalls, steps, kept, ..Progress::default() };
         Self { launch: self.launch + 1, epoch: self.epoch, progress, ..Self::default() }
     }
 }

@@ -16,10 +16,13 @@ pub(super) fn spend(
     cause: &Cause,
     scope: RestartScope,
 ) -> Option<EventKind> {
-    if cache.progress().restarts >= plan.restarts {
+    if !cache.progress().has_restart(plan) {
         return None;
     }
-    cache.progress_mut().restarts += 1;
+    if let Err(reason) = cache.progress_mut().spend_restart(plan, cause) {
+        reason.into_iter().for_each(|reason| cache.warn(reason));
+        return None;
+    }
     let mut cause = cause.clone();
     cause.stderr.clear();
     Some(EventKind::Restarting { cause, scope, restart: cache.progress().restarts, of: plan.restarts })

@@ -23,8 +23,7 @@ impl CrashLoop {
         if age >= YOUNG {
             return *self = Self::default();
         }
-        // Ports, process ids and times differ from one attempt to the next.
-        let way = format!("{} {}", cause.exit_code, cause.message.replace(|c: char| c.is_ascii_digit(), ""));
+        let way = cause.gist();
         self.alike = if way == self.way { self.alike + 1 } else { 1 };
         (self.young, self.way) = (self.young + 1, way);
     }

@@ -6,7 +6,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
-use runyard_core::state::{Lease, Wait};
+use runyard_core::state::{Lease, Progress, Wait};
 
 use crate::fences::{Fence, Fences};
 use crate::state_cache::StateCache;
@@ -36,11 +36,11 @@ pub(super) enum PreviousLeader {
 pub(super) fn inherited_fences(
     now: Duration,
     plan: &Plan,
-    roster: &[u64],
+    progress: &Progress,
     predecessor: Option<&Predecessor>,
 ) -> Fences {
     let (mut fences, timing) = (Fences::default(), Timing::of(plan));
-    for agent in roster {
+    for agent in &progress.roster {
         let until = match predecessor.map(|it| (it.state, &it.lease, it.unchanged_since)) {
             Some((PreviousLeader::Dead, lease, _)) if lease.agent == *agent => now + KILL,
             Some((_, lease, since)) if lease.is_taking_over => {
@@ -48,7 +48,7 @@ pub(super) fn inherited_fences(
             }
             Some((PreviousLeader::Dead | PreviousLeader::Lapsed, ..)) => now + timing.silence,
             Some((PreviousLeader::Silent, _, since)) => since + DEPUTY_HANDOVER,
-            Some((.., since)) if plan.recovery.quick_takeover && plan.may_lose_a_node() => {
+            Some((.., since)) if plan.recovery.quick_takeover && progress.may_lose_a_node(plan) => {
                 (since + STALLED_HANDOVER).max(now + timing.handover())
             }
             _ => now + timing.handover(),
@@ -73,7 +73,7 @@ pub(super) fn settle(
     let (cause, can_go_on) = if *state == PreviousLeader::Lapsed {
         (
             node_lost(&lease.name, "as the leader, it was cut off from the run's store or the others"),
-            plan.may_lose_a_node(),
+            progress.may_lose_a_node(plan),
         )
     } else {
         let can_go_on = plan.tasks.is_some()

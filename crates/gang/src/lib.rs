@@ -8,6 +8,7 @@ mod crash_loop;
 mod failover;
 mod fences;
 mod interface;
+mod kept_state;
 mod leader;
 mod log;
 mod member;

@@ -7,6 +7,7 @@ use std::fmt::Debug;
 use runyard_core::cause::Cause;
 use runyard_core::event::EventKind;
 use runyard_proto::control::{AgentMessage, LeaderCommand, NodeCommand, Stop};
+use runyard_proto::kept_state::{Order, Report};
 use tracing::{debug, trace};
 
 use crate::{Action, Input};
@@ -30,7 +31,11 @@ pub(crate) fn input(input: &Input) {
 
 fn report(connection: u64, report: &AgentMessage) {
     match report {
-        AgentMessage::Ping { .. } | AgentMessage::Activity { .. } | AgentMessage::Steps(_) => {
+        AgentMessage::Ping { .. }
+        | AgentMessage::Activity { .. }
+        | AgentMessage::Steps(_)
+        | AgentMessage::Standstills(_)
+        | AgentMessage::KeptState(Report::Committed(_)) => {
             trace!(connection, "got {}", variant(report))
         }
         AgentMessage::Join(join) => {
@@ -45,6 +50,7 @@ fn report(connection: u64, report: &AgentMessage) {
         AgentMessage::Checked { error, .. } => {
             debug!(connection, passed = error.is_none(), "got Checked")
         }
+        AgentMessage::KeptState(report) => debug!(connection, "got {} of kept state", variant(report)),
         _ => debug!(connection, "got {}", variant(report)),
     }
 }
@@ -56,6 +62,12 @@ pub(crate) fn action(action: &Action) {
         Action::ToAgent(connection, order) => match &order.command {
             LeaderCommand::Pong { .. } => trace!(connection, "ordering Pong"),
             LeaderCommand::Node(NodeCommand::Probe { .. }) => trace!(connection, "ordering Probe"),
+            LeaderCommand::Node(NodeCommand::KeptState(Order::Whole { .. })) => {
+                trace!(connection, "ordering Whole")
+            }
+            LeaderCommand::Node(NodeCommand::KeptState(order)) => {
+                debug!(connection, "ordering {} of kept state", variant(order))
+            }
             LeaderCommand::Node(command) => {
                 debug!(connection, epoch = order.epoch, "ordering {}", variant(command))
             }
@@ -72,6 +84,7 @@ pub(crate) fn action(action: &Action) {
             debug!(?ranks, ?grace, ?checkpoint, "stopping workers")
         }
         Action::Node(NodeCommand::Probe { .. }) => trace!("Probe"),
+        Action::Node(NodeCommand::KeptState(order)) => trace!("{}", variant(order)),
         Action::Node(command) => debug!("{}", variant(command)),
         Action::Pause(is_paused) => debug!(is_paused, "pausing or continuing workers"),
         Action::Dispatcher(command) => debug!("telling the dispatcher {}", variant(command)),

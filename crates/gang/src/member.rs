@@ -12,6 +12,8 @@ use runyard_proto::control::{
     AgentMessage, Join, LeaderCommand, LeaderMessage, NodeCommand, NodeFacts, Urgency,
 };
 
+use runyard_proto::kept_state::Order;
+
 use crate::failover::{Predecessor, PreviousLeader};
 use crate::timing::{CANCEL_NOTIFY_TIMEOUT, DEPUTY_LEASE, REDIAL, Timing};
 use crate::{Action, DialError, Disconnect, Discovery, Now, Replacement, Route, StoreReply};
@@ -70,6 +72,8 @@ pub(super) struct Member {
     /// The backend is taking this node away.
     is_leaving: bool,
     has_led_or_followed: bool,
+    /// The run restarts because it keeps its state.
+    keeps_state: bool,
     /// Its workers are paused until a ping sent since then is answered.
     resumed_at: Option<Duration>,
     /// It has resigned as the leader, and does not take its own lease back before then.
@@ -104,6 +108,7 @@ impl Member {
             cancel: None,
             is_leaving: false,
             has_led_or_followed: false,
+            keeps_state: false,
             resumed_at: None,
             stands_back_until: None,
             watched: None,
@@ -245,7 +250,7 @@ impl Member {
             deputies: Vec::new(),
             holder_end: None,
             is_taking_over: plan.recovery.quick_takeover
-                && plan.may_lose_a_node()
+                && latest.state.progress.may_lose_a_node(plan)
                 && !latest.state.progress.roster.is_empty(),
         };
         tracing::debug!(epoch = self.epoch + 1, previous_leader = ?state, "claiming the lease");
@@ -327,8 +332,7 @@ impl Member {
                 (*vouched, *leader_clock) = (Some(echo.max(*joined) + valid_for).max(*vouched), sent);
                 // The wait for a lease starts afresh after every sign that this member has backed the leader.
                 (self.watched, self.retry) = (None, FIRST_RETRY);
-                let could_return =
-                    matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node());
+                let could_return = matches!(&self.discovery, Discovery::Store { plan, .. } if plan.may_lose_a_node() || self.keeps_state);
                 self.give_up_at = now.clock + self.timing.fence + self.timing.rejoin(could_return);
                 self.has_led_or_followed = true;
                 out.extend(self.resumed_at.take_if(|time| echo >= *time).map(|_| Action::Pause(false)));
@@ -338,6 +342,9 @@ impl Member {
             LeaderCommand::Node(command) => {
                 if let NodeCommand::Start(start) = &command {
                     self.workers.extend(start.own_workers().iter().map(|worker| worker.rank));
+                }
+                if let NodeCommand::KeptState(Order::Begin(begin)) = &command {
+                    self.keeps_state = begin.restarts_unasked;
                 }
                 out.push(Action::Node(command));
             }

@@ -181,6 +181,8 @@ impl Ranks {
         let mut start = Start {
             shared_address: (nodes > 1).then_some(place.join.address),
             alone: self.room() == 1,
+            first_rank: all.start,
+            movable: progress.may_lose_a_node(plan),
             numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
             ..order(plan, role, procs, ranks.iter().map(assign).collect())
         };
@@ -221,7 +223,7 @@ impl Ranks {
         }
     }
 
-    /// The order for a spare to get ready for the ranks of any node of its role.
+    /// The order for a node to get ready for the ranks of any node of its role.
     pub fn warm_up(&self, plan: &Plan, progress: &Progress, role: usize, spare: Join) -> Start {
         let model = RankedNode { join: spare, ..self.places(role)[0].clone() };
         Start { kind: StartKind::WarmUp, ..self.start(plan, progress, &model, &[model.ranks.start], 0) }
@@ -272,6 +274,8 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
             metrics: recovery.metrics.clone(),
             earlier: None,
         },
+        keep_state: recovery.keep_state,
+        first_rank: 0,
         numa_binding: None,
         kind: StartKind::Work,
         workers,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use runyard_core::kept_state::Kept;
 use runyard_core::state::{Lease, Progress, State, Versioned};
 use runyard_core::steps::StepProgress;
 use runyard_core::task_counts::TaskCounts;
@@ -101,6 +102,11 @@ impl StateCache {
     /// A change goes to the store with the next write, and calls for none.
     pub fn steps_mut(&mut self) -> &mut Option<StepProgress> {
         &mut self.latest.state.progress.steps
+    }
+
+    /// The same.
+    pub fn kept_mut(&mut self) -> Option<&mut Kept> {
+        self.latest.state.progress.kept.as_mut()
     }
 
     pub fn start_clock(&mut self, now: Now) {

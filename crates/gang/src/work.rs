@@ -9,6 +9,7 @@ use runyard_core::job::Signal;
 use runyard_core::state::Outcome;
 use runyard_proto::control::{AgentMessage, NodeCommand};
 
+use crate::kept_state::Lineup;
 use crate::membership::Membership;
 use crate::{DispatcherCommand, DispatcherEvent, Now};
 
@@ -19,6 +20,8 @@ pub(super) struct WorkContext<'a> {
     pub now: Now,
     pub cache: &'a mut StateCache,
     pub membership: &'a Membership,
+    /// Kept state is on its way to the output folder.
+    pub is_flushing: bool,
 }
 
 #[derive(Debug)]
@@ -26,6 +29,10 @@ pub(super) enum Effect {
     Command(u32, NodeCommand),
     Event(EventKind),
     Dispatcher(DispatcherCommand),
+    /// All of a role's workers are being started.
+    Lineup(Lineup),
+    /// This role has finished, and later ones may read its kept state.
+    Flush(usize),
 }
 
 /// What only the leader can carry out.

@@ -20,6 +20,7 @@ use runyard_core::steps::Mark;
 use serde::{Deserialize, Serialize};
 
 use crate::directory::{Directory, Endpoint};
+use crate::kept_state::{self, Standstill};
 
 /// From an agent to the leader.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -85,6 +86,13 @@ pub enum AgentMessage {
     /// A worker of this node uses the bus, so the node wants a [`NodeCommand::Directory`] at each change.
     Bus {
         endpoint: Option<Endpoint>,
+    },
+    KeptState(kept_state::Report),
+    /// Of workers that keep their state. It is repeated while it lasts.
+    Standstills(Vec<Standstill>),
+    /// A worker that keeps its state has failed after that step. It comes before its end is told.
+    FailedAfter {
+        step: u64,
     },
     /// A client has changed the store.
     Refresh,
@@ -282,6 +290,7 @@ pub enum NodeCommand {
     },
     /// With the address at which the other nodes reach this one.
     Directory(Box<Directory>, IpAddr),
+    KeptState(kept_state::Order),
 }
 
 /// Ends these workers and all that they started.
@@ -331,6 +340,10 @@ pub struct Start {
     /// Another attempt may follow, for which the node preloads what it safely can.
     pub auto_preload: bool,
     pub monitor: Monitor,
+    /// Trainers get the callback that keeps their state.
+    pub keep_state: bool,
+    /// The role's first rank, among all of the run's.
+    pub first_rank: u32,
     /// With all of this node's ranks, which share its CPUs.
     pub numa_binding: Option<(NumaBinding, Range<u32>)>,
     pub kind: StartKind,

@@ -3,4 +3,5 @@
 pub mod bootstrap;
 pub mod control;
 pub mod directory;
+pub mod kept_state;
 pub mod stdin;

@@ -35,6 +35,8 @@ pub enum Purpose {
     Values = 5,
     /// Between two nodes' hubs of the bus.
     Bus = 6,
+    /// Between two agents, for the parts of kept training state.
+    KeptState = 7,
     /// From the command on one host to the command that holds the run's record.
     Rendezvous = 16,
 }

@@ -39,6 +39,10 @@ class Status(SimpleNamespace):
     step_seconds: float | None
     stalled: bool
     stragglers: list[dict[str, Any]]
+    kept_step: int | None
+    written_step: int | None
+    keep_every: int | None
+    keep_cost: float | None
     tasks: dict[str, Any] | None
 
     @classmethod

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::time::Instant;
 
 use procfs::process::Stat;
@@ -11,6 +12,7 @@ use runyard_core::stacks::Condition;
 use runyard_core::streams::Stream;
 use runyard_proto::control::{AgentMessage, Assignment, NodeCommand, ProgressAges, Start};
 
+use crate::kept_state::Service;
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::QueueSender;
 use crate::worker::spawn::{Changes, ProcessSpec, Spawned, Spawner};
@@ -61,7 +63,7 @@ pub(crate) trait Hook {
 pub(crate) struct Node {
     pub spawner: Spawner,
     pub log_forwarder: LogForwarder,
-
+    pub kept_state: Arc<Service>,
     pub to_leader: QueueSender<AgentMessage>,
     /// For a thread that has finished what workers wait for.
     pub wake: QueueSender<()>,

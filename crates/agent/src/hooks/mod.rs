@@ -5,6 +5,7 @@ mod copy_on_write;
 mod fork_server;
 mod health;
 pub(crate) mod hook;
+mod kept_state;
 mod metrics;
 mod numa;
 pub(crate) mod python;
@@ -21,6 +22,7 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
     vec![
         Box::new(setup::Setup::default()),
         Box::new(bus::Bus::offer(node)),
+        Box::new(kept_state::KeptState::offer(node)),
         Box::new(python::Package),
         Box::new(metrics::Metrics::default()),
         Box::new(steps::Steps::default()),

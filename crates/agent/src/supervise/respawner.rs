@@ -16,12 +16,40 @@ use procfs::process::Process;
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_host::scratch::Scratch;
 
-use super::stall::{STALL_STEPS, StallLimit};
+use super::supervision::{STALL_STEPS, Supervision};
 use super::watchdog::unmap_startup_code;
 
 /// A node on which this many agents in a row have died young is left to be lost.
 const YOUNG_DEATHS: u32 = 10;
 const YOUNG: Duration = Duration::from_secs(10);
+
+/// Decides whether an agent that has ended is replaced.
+#[derive(Default)]
+pub(super) struct Replacements {
+    young_deaths: u32,
+    is_stopping: bool,
+}
+
+impl Replacements {
+    pub fn note_signal(&mut self, signal: Signal) {
+        let is_hangup = signal == Signal::SIGHUP && !processes::is_ignored(signal);
+        self.is_stopping |= is_hangup || matches!(signal, Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM);
+    }
+
+    pub fn is_due(&mut self, born: Instant, status: ExitStatus) -> bool {
+        self.young_deaths = if born.elapsed() < YOUNG { self.young_deaths + 1 } else { 0 };
+        // The next agent tells the leader that nothing of this one is left, so that must be so.
+        status.signal().is_some()
+            && processes::kill_descendants(DEATH_WAIT).is_empty()
+            && !self.is_stopping
+            && self.young_deaths < YOUNG_DEATHS
+    }
+}
+
+/// Each agent would otherwise draw the same ports and file names as the last.
+pub(super) fn reseed() -> io::Result<()> {
+    getrandom::u64().map(fastrand::seed).map_err(|error| io::Error::other(error.to_string()))
+}
 
 /// Returns in a child, once for each agent, whether that replaces another. `signals` must be blocked.
 ///
@@ -32,27 +60,21 @@ pub(crate) unsafe fn keep_replacing(
     signals: &SigSet,
     pause: Duration,
     scratch: &Scratch,
-    stall_limit: StallLimit,
+    supervision: Supervision,
 ) -> io::Result<bool> {
     set_child_subreaper(true)?;
-    let (mut young_deaths, mut is_stopping, mut is_replaced) = (0, false, false);
+    let (mut replacements, mut is_replaced) = (Replacements::default(), false);
     loop {
         // SAFETY: the caller promises that there is one thread.
         let ForkResult::Parent { child } = (unsafe { fork() })? else {
-            // Each would otherwise draw the same ports and file names as the last.
-            fastrand::seed(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
+            reseed()?;
             set_pdeathsig(Signal::SIGKILL)?;
             return Ok(is_replaced);
         };
         unmap_startup_code();
         let born = Instant::now();
-        let status = wait_child(child, signals, stall_limit, &mut is_stopping)?;
-        young_deaths = if born.elapsed() < YOUNG { young_deaths + 1 } else { 0 };
-        // The next agent tells the leader that nothing of this one is left, so that must be so.
-        is_replaced = status.signal().is_some()
-            && processes::kill_descendants(DEATH_WAIT).is_empty()
-            && !is_stopping
-            && young_deaths < YOUNG_DEATHS;
+        let status = wait_child(child, signals, supervision, &mut replacements)?;
+        is_replaced = replacements.is_due(born, status);
         scratch.remove();
         if !is_replaced {
             std::process::exit(processes::shell_status(status));
@@ -66,8 +88,8 @@ pub(crate) unsafe fn keep_replacing(
 fn wait_child(
     watchdog: Pid,
     signals: &SigSet,
-    limit: StallLimit,
-    is_stopping: &mut bool,
+    supervision: Supervision,
+    replacements: &mut Replacements,
 ) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
     let mut stopped_for = 0;
@@ -79,7 +101,7 @@ fn wait_child(
         } else if stopped_for >= STALL_STEPS {
             processes::signal(watchdog.as_raw(), Signal::SIGKILL);
         }
-        let timeout = if is_stopped { limit.step() } else { PollTimeout::NONE };
+        let timeout = if is_stopped { supervision.stall_step() } else { PollTimeout::NONE };
         if poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
             stopped_for += 1;
         }
@@ -91,9 +113,7 @@ fn wait_child(
                     }
                 }
                 signal => {
-                    let is_hangup = signal == Signal::SIGHUP && !processes::is_ignored(signal);
-                    *is_stopping |=
-                        is_hangup || matches!(signal, Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM);
+                    replacements.note_signal(signal);
                     processes::signal(watchdog.as_raw(), signal);
                 }
             }

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_child_subreaper;
@@ -23,8 +23,9 @@ use procfs::process::{MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, Proce
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_host::scratch::Scratch;
 
-use super::respawner;
-use super::stall::{STALL_STEPS, StallLimit};
+use super::file_store::FileStore;
+use super::respawner::{self, Replacements};
+use super::supervision::{STALL_STEPS, Supervision};
 
 /// The inner process has already waited for whatever it leaves behind.
 const SECOND_WAIT: Duration = Duration::from_secs(1);
@@ -34,8 +35,9 @@ const SECOND_WAIT: Duration = Duration::from_secs(1);
 pub struct Guarded {
     /// Hangs up when the watchdog dies. After a byte other than 0, the watchdog expects the next within the limit.
     pub(crate) lifeline: UnixStream,
-    pub(crate) stall_limit: StallLimit,
+    pub(crate) supervision: Supervision,
     pub(crate) scratch: Scratch,
+    pub(crate) files: FileStore,
     /// Random, and the same for the agents that replace this one.
     pub(crate) id: u64,
     pub(crate) is_replacement: bool,
@@ -88,27 +90,38 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
         tracing::debug!(%error, "cannot raise the limit on open files");
     }
     let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-    let mut scratch = Scratch::new(tag, id);
-    let (stall_limit, mut is_replacement) = (StallLimit::new()?, false);
+    let (mut scratch, files) = (Scratch::new(tag, id), FileStore::new()?);
+    let (supervision, mut is_replacement) = (Supervision::new()?, false);
     if let Some(pause) = pause {
         // SAFETY: the caller promises that there is one thread.
-        is_replacement = unsafe { respawner::keep_replacing(&signals, pause, &scratch, stall_limit) }?;
+        is_replacement = unsafe { respawner::keep_replacing(&signals, pause, &scratch, supervision) }?;
     }
     set_child_subreaper(true)?;
 
-    scratch.create();
-    let (lifeline, pulses) = UnixStream::pair()?;
-    // SAFETY: the caller promises that there is one thread.
-    let ForkResult::Parent { child } = (unsafe { fork() })? else {
-        // In a session of its own, a signal to one process group cannot take both halves.
-        setsid()?;
-        set_child_subreaper(true)?;
-        lifeline.set_nonblocking(true)?;
-        return Ok(Guarded { lifeline, stall_limit, scratch, id, is_replacement });
+    let mut replacements = Replacements::default();
+    let status = loop {
+        scratch.create();
+        let (lifeline, pulses) = UnixStream::pair()?;
+        // SAFETY: the caller promises that there is one thread.
+        let ForkResult::Parent { child } = (unsafe { fork() })? else {
+            // In a session of its own, a signal to one process group cannot take both halves.
+            setsid()?;
+            set_child_subreaper(true)?;
+            lifeline.set_nonblocking(true)?;
+            return Ok(Guarded { lifeline, supervision, scratch, files, id, is_replacement });
+        };
+        unmap_startup_code();
+        let born = Instant::now();
+        let status = wait_child(child, &signals, &pulses, supervision, &mut replacements)?;
+        // Where there is a respawner, it does this.
+        if pause.is_some() || !supervision.is_worth_replacing() || !replacements.is_due(born, status) {
+            break status;
+        }
+        tracing::debug!(%status, "replacing the agent");
+        is_replacement = true;
+        scratch.remove();
+        respawner::reseed()?;
     };
-
-    unmap_startup_code();
-    let status = wait_child(child, &signals, &pulses, stall_limit)?;
     tracing::debug!(%status, "the agent has ended");
     for process in processes::kill_descendants(if status.code().is_some() { SECOND_WAIT } else { DEATH_WAIT })
     {
@@ -127,13 +140,14 @@ fn wait_child(
     inner: Pid,
     signals: &SigSet,
     mut pulses: &UnixStream,
-    limit: StallLimit,
+    supervision: Supervision,
+    replacements: &mut Replacements,
 ) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
     let mut stalled_for = None;
     loop {
         let mut fds = [signals.as_fd(), pulses.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        if poll(&mut fds, stalled_for.map_or(PollTimeout::NONE, |_| limit.step())) == Ok(0) {
+        if poll(&mut fds, stalled_for.map_or(PollTimeout::NONE, |_| supervision.stall_step())) == Ok(0) {
             stalled_for = stalled_for.map(|steps| steps + 1);
         }
         let mut bytes = [0; 64];
@@ -156,7 +170,10 @@ fn wait_child(
                         return Ok(status);
                     }
                 }
-                signal => processes::signal(inner.as_raw(), signal),
+                signal => {
+                    replacements.note_signal(signal);
+                    processes::signal(inner.as_raw(), signal)
+                }
             }
         }
     }

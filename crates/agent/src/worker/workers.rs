@@ -63,13 +63,34 @@ pub(crate) struct Workers {
     has_orphans: bool,
     /// Their ranks may be given to another node.
     are_movable: bool,
+    /// They keep their state, so they need no signal handler.
+    are_keeping: bool,
+    /// And for that reason the run restarts.
+    pub restarts_unasked: bool,
 }
 
 impl Workers {
     pub fn new(node: Node, stdin: Supplier, sampler: Sampler) -> Self {
         let (workers, ranks_by_pid, next_sweep, has_orphans, are_movable) = Default::default();
         let prestart = Prestart::new(&node);
-        Self { node, prestart, stdin, sampler, workers, ranks_by_pid, next_sweep, has_orphans, are_movable }
+        Self {
+            node,
+            prestart,
+            stdin,
+            sampler,
+            workers,
+            ranks_by_pid,
+            next_sweep,
+            has_orphans,
+            are_movable,
+            are_keeping: false,
+            restarts_unasked: false,
+        }
+    }
+
+    pub fn on_keeping(&mut self, restarts_unasked: bool) {
+        (self.are_keeping, self.restarts_unasked) = (true, restarts_unasked);
+        self.are_movable |= restarts_unasked;
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -132,6 +153,13 @@ impl Workers {
     pub fn start(&mut self, start: Start) {
         let oom_kills_before = memory::oom_kills();
         self.are_movable = start.movable;
+        // A Python that was preloaded for the first attempt has the pipe itself.
+        let wake = self.node.wake.clone();
+        if start.preload.is_empty()
+            && let Some(stdin) = self.stdin.withhold_spent_pipe(move || wake.send(()))
+        {
+            self.node.spawner.stdin = Some(stdin);
+        }
         for &Assignment { rank, attempt, listens_on, .. } in start.own_workers() {
             self.stdin.rewind();
             self.workers.insert(
@@ -182,8 +210,9 @@ impl Workers {
             if let (true, None, Some(pid), false) =
                 (worker.alive, worker.kill_at, worker.pid, grace.is_zero())
             {
-                (worker.signal, worker.checkpoint) = (checkpoint.unwrap_or_default(), checkpoint);
-                checkpoint.into_iter().for_each(|signal| warn_if_unhandled(&self.node, pid, signal));
+                (worker.signal, worker.checkpoint) =
+                    (checkpoint.unwrap_or_default(), checkpoint.filter(|_| !self.are_keeping));
+                worker.checkpoint.into_iter().for_each(|signal| warn_if_unhandled(&self.node, pid, signal));
                 terminate(pid, worker.signal);
             }
             worker.checkpoint.take_if(|_| grace.is_zero());

@@ -131,6 +131,10 @@ fn wait_for(step: i32) -> u8 {
     }
 }
 
+fn agents_gone() -> Cause {
+    Cause::new(CauseKind::NodeLost, "every agent has gone")
+}
+
 impl Requeue {
     fn state(&self) -> std::io::Result<State> {
         Ok(self.record.store().load()?.state)
@@ -159,7 +163,11 @@ impl Requeue {
             Some(SlurmJobState::Running) if has_asked && was_signalled => Decision::End(Outcome::Cancelled),
             None if was_signalled => Decision::Nothing,
             _ if has_asked => Decision::Requeue,
-            _ if progress.started.is_some() && progress.restarts < self.plan.restarts => Decision::Restart,
+            _ if progress.started.is_some()
+                && progress.clone().spend_restart(&self.plan, &agents_gone()).is_ok() =>
+            {
+                Decision::Restart
+            }
             _ => Decision::Nothing,
         }
     }
@@ -174,7 +182,7 @@ impl Requeue {
         let cause = match (&state.progress.waiting, &decision) {
             (_, Decision::Nothing) => {
                 // The client that would write the end may not come for days.
-                let lost = Outcome::Lost(Cause::new(CauseKind::NodeLost, "every agent has gone"));
+                let lost = Outcome::Lost(agents_gone());
                 tell_untold_end(&self.record, self.launch, standing.and(Some(lost)), &self.environment);
                 return Ok(());
             }
@@ -207,8 +215,8 @@ impl Requeue {
     }
 
     fn spend_restart(&self) -> Result<Cause> {
-        self.change(|state| state.progress.restarts += 1)?;
-        let cause = Cause::new(CauseKind::NodeLost, "every agent has gone");
+        let cause = agents_gone();
+        self.change(|state| _ = state.progress.spend_restart(&self.plan, &cause))?;
         let state = self.state()?;
         let (scope, restart, of) = (RestartScope::Job, state.progress.restarts, self.plan.restarts);
         let event = EventKind::Restarting { cause: cause.clone(), scope, restart, of };

@@ -62,3 +62,7 @@ counted!(
     /// How often a task that fails is tried again.
     Retries(u16), "a number of retries", 0, 10_000
 );
+counted!(
+    /// The steps from one copy of the training's state to the next.
+    KeepEvery(u32), "a number of steps", 1, 1_000_000_000
+);

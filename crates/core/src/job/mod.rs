@@ -19,7 +19,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{Command, Env};
-pub use self::counts::{Batch, Restarts, Retries, Spares, Status};
+pub use self::counts::{Batch, KeepEvery, Restarts, Retries, Spares, Status};
 pub use self::grid::{Grid, Point, parse_axis};
 pub use self::hang_timeout::HangTimeout;
 pub use self::mount::Mount;
@@ -94,7 +94,7 @@ pub struct Job {
     /// Runtimes of this job's own, by name.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub runtimes: IndexMap<String, Definition>,
-    /// How many failures the run may recover from. Default 0.
+    /// How many failures the run may recover from. Default 0, or as many as it takes in a run that keeps its state.
     pub restarts: Option<Restarts>,
     /// What a failure restarts, for each role that does not say. Default `job`.
     pub restart_scope: Option<RestartScope>,
@@ -121,6 +121,15 @@ pub struct Job {
     #[serde(deserialize_with = "command::one_or_many")]
     #[schemars(with = "command::Names")]
     pub preload: Vec<String>,
+    /// Keep the state of a Lightning or Transformers trainer, with no edit to the script.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keep_state: bool,
+    /// Keep the state at every this many steps, whatever it costs. Default: as often as 2% of the time allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_every: Option<KeepEvery>,
+    /// How often kept state is written to the output folder. Default 5m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_every: Option<Span>,
     /// Exit statuses that end the run even if it has restarts left.
     pub final_statuses: Vec<Status>,
     /// Runs on each node before each attempt. A node where it fails is left out.

@@ -41,6 +41,16 @@ pub struct Recovery {
     /// No site has set `node_timeout`, so a silent node is given up sooner while something can take over.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub quick_takeover: bool,
+    /// The job names no number of restarts, so it has them if it turns out to keep its state.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_restart_unasked: bool,
+    /// Trainers get the callback that keeps their state.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keep_state: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_every: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_every: Option<Span>,
 }
 
 impl Recovery {
@@ -82,6 +92,13 @@ impl Recovery {
             crate::check::command(health, &job.env)
                 .map_err(|invalid| invalid.help("write it like `health: nvidia-smi`").at("health"))?;
         }
+        if job.keep_state && job.no_probe {
+            return Err(Invalid::new(
+                "`keep_state` adds a callback to the trainer, and `no_probe` says to add nothing",
+            )
+            .help("leave one of them out, or give the trainer runyard's KeepState callback yourself")
+            .at("keep_state"));
+        }
         Extractor::new(&job.metrics)?;
         let usual_startup = |hang: Span| Span(hang.0.saturating_mul(STARTUP_FACTOR).max(SHORTEST_STARTUP));
         let health = job.health.as_ref().map(|health| filler.command(health));
@@ -94,6 +111,10 @@ impl Recovery {
             metrics: job.metrics.clone(),
             node_timeout: site.node_timeout.unwrap_or_default(),
             quick_takeover: site.node_timeout.is_none(),
+            may_restart_unasked: job.restarts.is_none() && job.tasks.is_empty(),
+            keep_state: job.keep_state,
+            keep_every: job.keep_every.map(|every| every.0),
+            write_every: job.write_every,
             allocation_time: job.allocation_time,
             signal: job.signal.unwrap_or_default(),
             preload: if mode.is_some() { Vec::new() } else { job.preload.clone() },

@@ -146,6 +146,9 @@ fn refuse_gang_keys(job: &Job) -> Result<(), Invalid> {
         ("startup_timeout", job.startup_timeout.is_some(), "give a stage a `timeout`, or map --task-timeout"),
         ("preload", !job.preload.is_empty(), "give each task more items with `batch`, or map --batch"),
         ("metrics", !job.metrics.is_empty(), "have the tasks append to $RUNYARD_METRICS"),
+        ("keep_state", job.keep_state, "run the training as a job with a `command`"),
+        ("keep_every", job.keep_every.is_some(), "run the training as a job with a `command`"),
+        ("write_every", job.write_every.is_some(), "run the training as a job with a `command`"),
         ("numa_binding", job.numa_binding.is_some(), "start the task's command with numactl"),
         ("health", job.health.is_some(), "make it a `setup` line: a node where one fails is left out"),
     ];

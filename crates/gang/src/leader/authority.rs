@@ -26,7 +26,8 @@ impl Leader {
     pub fn is_entitled(&self, now: Now) -> bool {
         let (Backing { by_all, by_those_joined, .. }, renewed) = (&self.backing, self.cache.renewed);
         // Cut off from the store, a whole gang could be replaced by the backend and never know.
-        let may_be_replaced = self.replacement.requeues() && self.plan.may_lose_a_node();
+        let may_be_replaced =
+            self.replacement.requeues() && self.cache.progress().may_lose_a_node(&self.plan);
         let backed = if may_be_replaced { (*by_all).min(Some(self.cache.answered)) } else { *by_all };
         let is_lone = self.plan.nodes() == 1 && self.plan.recovery.quick_takeover && may_be_replaced;
         let sits_out_a_stall = (self.is_quick || is_lone)
@@ -75,7 +76,7 @@ impl Leader {
         let is_quick = plan.recovery.quick_takeover
             && plan.tasks.is_none()
             && plan.nodes() > 1
-            && (can_spare || self.cache.progress().restarts < plan.restarts);
+            && (can_spare || self.cache.progress().has_restart(plan));
         if is_quick && !self.is_quick && self.work.is_some() {
             self.backing.patient_until = now.clock + self.patient.fence;
         }

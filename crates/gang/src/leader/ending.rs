@@ -25,6 +25,7 @@ impl Leader {
     pub(super) fn cancel(&mut self, now: Now, urgency: Urgency) {
         self.conclude(now, Outcome::Cancelled);
         if urgency == Urgency::Immediate {
+            self.is_killed = true;
             self.with_work(now, |work, _| work.kill_all());
         }
     }
@@ -94,14 +95,15 @@ impl Leader {
 
     /// Writes the last state once no worker is left anywhere, and then lets the agents go.
     pub(super) fn finish(&mut self, now: Now) {
-        let code = self.outcome().map(Outcome::exit_code);
-        if (code.is_none() && self.departure.is_none())
+        if (self.outcome().is_none() && self.departure.is_none())
             || self.dismissed
             || !self.fences.is_empty()
             || self.work.as_ref().is_some_and(|work| work.has_workers())
+            || !self.has_written_kept_state(now)
         {
             return;
         }
+        let code = self.outcome().map(Outcome::exit_code);
         let all_go = code.is_some() || self.departure == Some(Departure::All);
         let leave_by = *self.leave_by.get_or_insert_with(|| {
             match code {

@@ -72,7 +72,12 @@ impl Leader {
             .for_each(|message| self.tell(EventKind::warning(message)));
         let (plan, cx) = (
             self.plan.clone(),
-            &mut WorkContext { now, cache: &mut self.cache, membership: &self.membership },
+            &mut WorkContext {
+                now,
+                cache: &mut self.cache,
+                membership: &self.membership,
+                is_flushing: false,
+            },
         );
         self.work = Some(match plan.tasks {
             Some(_) => Box::new(RunnerSet::new(plan, cx)),

@@ -92,6 +92,8 @@ impl Leader {
         tracing::debug!(node, ?disconnect, reason, "a node is lost");
         self.pending.push(Action::Close(lost.connection));
         self.leaving.retain(|leaving| *leaving != node);
+        self.emptied.retain(|emptied| *emptied != node);
+        self.kept_state.on_node_lost(self.membership.role_of(node), node);
         // An agent that has died was following until a moment ago, and is not expected back.
         if lost.lost_at < lost.heard + self.patient.silence
             && lost.backed.is_some_and(|time| now.clock > time + CUT_OFF)
@@ -129,7 +131,18 @@ impl Leader {
         for node in if self.departure.is_some() { Vec::new() } else { std::mem::take(&mut self.leaving) } {
             if self.work.as_ref().is_some_and(|work| work.has_workers_on(node)) {
                 self.leaving.push(node);
-            } else if let Some(entry) = self.membership.vacate(node) {
+            } else {
+                self.emptied.push(node);
+                self.flush(self.membership.role_of(node));
+            }
+        }
+    }
+
+    pub(super) fn release_emptied(&mut self) {
+        let may_go = self.departure.is_none() && !self.kept_state.is_flushing();
+        for node in if may_go { std::mem::take(&mut self.emptied) } else { Vec::new() } {
+            if let Some(entry) = self.membership.vacate(node) {
+                self.kept_state.on_node_lost(self.membership.role_of(node), node);
                 self.send(entry.connection, LeaderCommand::Exit { code: exit::REQUEUED });
             }
         }
@@ -157,7 +170,7 @@ impl Leader {
     fn is_alone(&self, now: Now) -> bool {
         let others = self.membership.entries().count().saturating_sub(1);
         self.may_resign
-            && self.plan.may_lose_a_node()
+            && self.cache.progress().may_lose_a_node(&self.plan)
             && self.outcome().is_none()
             && others >= 2
             && self.membership.silent(now.clock, self.timing.fence).count() == others

@@ -3,6 +3,7 @@
 mod authority;
 mod ending;
 mod gathering;
+mod kept_state;
 mod members;
 
 use std::collections::HashSet;
@@ -18,6 +19,7 @@ use runyard_proto::control::{AgentMessage, LeaderCommand, LeaderMessage, Urgency
 use self::authority::Backing;
 use self::ending::Departure;
 use crate::fences::Fences;
+use crate::kept_state::KeptState;
 use crate::member::LeaseGrant;
 use crate::membership::Membership;
 use crate::state_cache::{Revision, StateCache};
@@ -38,6 +40,14 @@ pub(super) struct Leader {
     fences: Fences,
     /// Nodes that their backend is taking away, until their workers have stopped.
     leaving: Vec<u32>,
+    /// And then, until the kept state has been written.
+    emptied: Vec<u32>,
+    kept_state: KeptState,
+    kept_state_ids: u64,
+    /// The end of the wait for its last write.
+    last_write_by: Option<Duration>,
+    /// A cancel has asked for no grace.
+    is_killed: bool,
     /// Present once enough nodes have joined.
     work: Option<Box<dyn Workload>>,
     /// The end of the wait for nodes.
@@ -66,7 +76,7 @@ impl Leader {
             grant;
         let timing = Timing::of(&plan);
         let fences =
-            failover::inherited_fences(now.clock, &plan, &latest.state.progress.roster, predecessor.as_ref());
+            failover::inherited_fences(now.clock, &plan, &latest.state.progress, predecessor.as_ref());
         // Within a running allocation, nodes that are coming at all are there already.
         let timeout = if has_led_or_followed && latest.state.progress.started.is_some() {
             replacement.rejoin_timeout(&plan)
@@ -77,6 +87,11 @@ impl Leader {
             cache: StateCache::new(latest, since, timing.renewal),
             membership: Membership::new(&plan),
             leaving: Vec::new(),
+            emptied: Vec::new(),
+            kept_state: KeptState::default(),
+            kept_state_ids: 0,
+            last_write_by: None,
+            is_killed: false,
             work: None,
             gather_by: Some(now.clock + timeout),
             settle_by: None,
@@ -188,6 +203,12 @@ impl Leader {
             }
             AgentMessage::Shortfalls(shortfalls) => self.cache.progress_mut().note_shortfalls(shortfalls),
             AgentMessage::Warning { message } => self.cache.warn(message),
+            AgentMessage::KeptState(report) => {
+                self.with_kept_state(now, |state, cx| state.on_report(cx, node, report))
+            }
+            AgentMessage::FailedAfter { step } => {
+                self.cache.kept_mut().into_iter().for_each(|kept| kept.reached = kept.reached.max(step))
+            }
             about_workers => self.with_work(now, |work, cx| work.on_message(cx, node, about_workers)),
         }
     }
@@ -210,6 +231,8 @@ impl Leader {
 
     pub fn advance(&mut self, now: Now, out: &mut Vec<Action>) {
         self.poll_members(now);
+        self.with_kept_state(now, KeptState::advance);
+        self.release_emptied();
         self.serve_clients(now);
         self.keep_limits(now);
         self.gather(now);
@@ -284,8 +307,17 @@ impl Leader {
     /// Does nothing while nodes are being gathered.
     fn with_work(&mut self, now: Now, step: impl FnOnce(&mut dyn Workload, &mut WorkContext<'_>)) {
         let Some(work) = &mut self.work else { return };
-        step(work.as_mut(), &mut WorkContext { now, cache: &mut self.cache, membership: &self.membership });
-        for effect in work.take_effects() {
+        let is_flushing = self.kept_state.is_flushing();
+        step(
+            work.as_mut(),
+            &mut WorkContext { now, cache: &mut self.cache, membership: &self.membership, is_flushing },
+        );
+        let effects = work.take_effects();
+        self.carry_out(effects);
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>) {
+        for effect in effects {
             match effect {
                 Effect::Dispatcher(command) => self.pending.push(Action::Dispatcher(command)),
                 Effect::Event(event) => self.tell(event),
@@ -294,6 +326,8 @@ impl Leader {
                         self.send(entry.connection, LeaderCommand::Node(command));
                     }
                 }
+                Effect::Lineup(lineup) => self.kept_state.on_lineup(lineup),
+                Effect::Flush(role) => self.flush(role),
             }
         }
     }

@@ -10,6 +10,7 @@ use runyard_core::units::Span;
 use runyard_proto::control::{Blame, Failure, NodeCommand};
 
 use super::{RestartGroup, RolePhase, RoleProgress, Roles, WorkContext, WorkerState};
+use crate::crash_loop::CrashLoop;
 use crate::timing::{LATE, ROOT_CAUSE_WAIT, SIGNAL_RACE};
 use crate::{Now, budget};
 
@@ -136,7 +137,7 @@ impl Roles {
 
     pub(super) fn is_final(&mut self, cx: &mut WorkContext<'_>, cause: &Cause) -> bool {
         let is_listed = self.plan.recovery.final_statuses.contains(&cause.exit_code);
-        if is_listed && cx.cache.progress().restarts < self.plan.restarts {
+        if is_listed && cx.cache.progress().has_restart(&self.plan) {
             cx.cache
                 .warn(format!("status {} is final for this job, so it was not restarted", cause.exit_code));
         }
@@ -153,8 +154,7 @@ impl Roles {
         cause: &Cause,
         grace: Duration,
     ) -> bool {
-        let crash_loop = self.crash_loops.entry(scope).or_default();
-        crash_loop.note(cx.now.clock - self.launched[rank as usize], cause);
+        let crash_loop = self.note_death(cx, scope, rank, cause);
         let (pause, alike, warning) = (crash_loop.pause(), crash_loop.alike, crash_loop.warning());
         let Some(restarting) = budget::spend(&self.plan, cx.cache, cause, scope.into()) else {
             if alike >= 2 {
@@ -170,6 +170,23 @@ impl Roles {
         self.stop_scope(cx, scope, grace, None);
         self.hold(cx, scope, pause);
         true
+    }
+
+    /// An attempt that has kept a step more has not died young.
+    pub(super) fn note_death(
+        &mut self,
+        cx: &WorkContext<'_>,
+        scope: RestartGroup,
+        rank: u32,
+        cause: &Cause,
+    ) -> &CrashLoop {
+        let kept_step = cx.cache.progress().kept.as_ref().and_then(|kept| kept.step);
+        let crash_loop = self.crash_loops.entry(scope).or_default();
+        if kept_step > std::mem::replace(&mut self.kept_at_last_death, kept_step) {
+            *crash_loop = CrashLoop::default();
+        }
+        crash_loop.note(cx.now.clock - self.launched[rank as usize], cause);
+        crash_loop
     }
 
     pub(super) fn hold(&mut self, cx: &WorkContext<'_>, scope: RestartGroup, pause: Duration) {

@@ -36,6 +36,8 @@ pub(super) enum Purpose {
     Stopped(Hang),
     /// With how long the workers had been quiet.
     Stall(Duration),
+    /// Every worker of this role stands still.
+    Deadlock(usize),
 }
 
 impl Roles {
@@ -89,7 +91,7 @@ impl Roles {
         let (native, services_too) = match &purpose {
             Purpose::Request(_) => (true, true),
             Purpose::Hang(hang) => (hang.quiet_for >= WORTH_NATIVE_FRAMES, false),
-            Purpose::Stopped(_) | Purpose::Stall(_) => (false, false),
+            Purpose::Stopped(_) | Purpose::Stall(_) | Purpose::Deadlock(_) => (false, false),
         };
         let awaited = self.ask_working_nodes(&NodeCommand::TakeStacks { request_id, native }, services_too);
         self.stack_collections.push(StackCollection {
@@ -126,6 +128,8 @@ impl Roles {
                     self.tell(EventKind::Stacks { groups, quiet_for: None, request: Some(request) })
                 }
                 Purpose::Stall(quiet_for) => self.on_stall(cx, quiet_for, groups),
+                Purpose::Deadlock(role) if awaited.is_empty() => self.on_deadlock(cx, role, groups),
+                Purpose::Deadlock(_) => {}
                 Purpose::Stopped(_) if !self.is_waited_for(cx, &groups) => {}
                 Purpose::Hang(hang) | Purpose::Stopped(hang) => {
                     let quiet_for = Some(Span(Duration::from_millis(hang.quiet_for.as_millis() as u64)));

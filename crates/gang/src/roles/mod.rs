@@ -1,5 +1,6 @@
 //! Starts roles in order and stops them. What calls for a restart is decided in the modules below.
 
+mod deadlocks;
 mod directory;
 mod failures;
 mod hangs;
@@ -20,11 +21,13 @@ use runyard_core::job::{RestartScope, Signal};
 use runyard_core::state::Outcome;
 use runyard_proto::control::{Failure, NodeCommand, Stop};
 
+use self::deadlocks::Standstills;
 use self::directory::Readers;
 use self::hangs::StackCollection;
 use self::steps::Steps;
 use crate::Replacement;
 use crate::crash_loop::CrashLoop;
+use crate::kept_state::Lineup;
 use crate::pool::Pool;
 use crate::ranks::Ranks;
 use crate::state_cache::{Revision, StateCache};
@@ -113,6 +116,10 @@ pub(super) struct Roles {
     /// The nodes that have yet to answer before a worker that only lost a peer is blamed.
     roll_call: Option<(u64, BTreeSet<u32>)>,
     crash_loops: HashMap<RestartGroup, CrashLoop>,
+    kept_at_last_death: Option<u64>,
+    /// The nodes have been told to preload for a restart.
+    is_preloading: bool,
+    standstills: Standstills,
     watch: HangDetector,
     steps: Steps,
     stack_collections: Vec<StackCollection>,
@@ -166,6 +173,9 @@ impl Roles {
             has_root_cause: false,
             roll_call: None,
             crash_loops: HashMap::new(),
+            kept_at_last_death: None,
+            is_preloading: false,
+            standstills: Standstills::default(),
             watch: HangDetector::new(&plan.recovery),
             steps: Steps::default(),
             stack_collections: Vec::new(),
@@ -226,6 +236,7 @@ impl Roles {
                 cx.cache.progress_mut().finished.push(name.clone());
             }
             self.tell(EventKind::Finished { role: name });
+            self.effects.push(Effect::Flush(role));
             self.stop_role(cx, role, RolePhase::Finished, self.plan.grace.0, None);
         }
     }
@@ -254,7 +265,7 @@ impl Roles {
         if roles.all(|(role, plan)| plan.service || role.phase == RolePhase::Finished) {
             return Some(LeaderAction::End(Outcome::Succeeded));
         }
-        for step in [Self::judge, Self::poll_nodes, Self::probe, Self::start_roles] {
+        for step in [Self::judge, Self::preload_late, Self::poll_nodes, Self::probe, Self::start_roles] {
             if self.verdict.is_none() {
                 step(self, cx);
             }
@@ -277,7 +288,8 @@ impl Roles {
         }
         (0..self.roles.len()).for_each(|role| self.launch_booked(cx, role));
         for role in 0..self.roles.len() {
-            if self.is_ready(role) && self.verdict.is_none() {
+            let awaits_state = cx.is_flushing && !self.roles[role].after.is_empty();
+            if self.is_ready(role) && !awaits_state && self.verdict.is_none() {
                 self.line_up(cx, role);
             }
         }
@@ -338,6 +350,13 @@ impl Roles {
                     .collect(),
             });
         }
+        if booked.len() == self.ranks.of_role(role).len() {
+            let own = |ranks: &std::ops::Range<u32>| ranks.start - booked[0]..ranks.end - booked[0];
+            let places =
+                self.ranks.places(role).iter().map(|place| (place.node, own(&place.ranks))).collect();
+            self.effects.push(Effect::Lineup(Lineup { role, places }));
+        }
+        self.is_preloading |= self.wants_auto_preload(cx);
         for (place, ranks) in self.ranks.by_node(&booked) {
             let mut start = self.ranks.start(&self.plan, cx.cache.progress(), place, ranks, port);
             start.auto_preload = self.wants_auto_preload(cx);

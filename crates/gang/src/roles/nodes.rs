@@ -166,7 +166,7 @@ impl Roles {
     /// It pays only if the same agents may start another attempt.
     pub(super) fn wants_auto_preload(&self, cx: &WorkContext<'_>) -> bool {
         let renews_in_place = self.plan.recovery.allocation_time.is_some() && !self.replacement.requeues();
-        let has_restart = cx.cache.progress().restarts < self.plan.restarts;
+        let has_restart = cx.cache.progress().has_restart(&self.plan);
         self.plan.recovery.auto_preload && (has_restart || renews_in_place || self.plan.can_spare_a_node())
     }
 
@@ -180,6 +180,20 @@ impl Roles {
                 self.ranks.warm_up(&self.plan, cx.cache.progress(), cx.membership.role_of(node), spare);
             order.auto_preload = auto_preload;
             self.effects.push(Effect::Command(node, NodeCommand::Start(Box::new(order))));
+        }
+    }
+
+    /// That a run can restart may show only when a worker asks for its kept state.
+    pub(super) fn preload_late(&mut self, cx: &mut WorkContext<'_>) {
+        if self.is_preloading || self.running == 0 || !self.wants_auto_preload(cx) {
+            return;
+        }
+        self.is_preloading = true;
+        for place in self.ranks.all_places() {
+            let mut order =
+                self.ranks.warm_up(&self.plan, cx.cache.progress(), place.role, place.join.clone());
+            order.auto_preload = true;
+            self.effects.push(Effect::Command(place.node, NodeCommand::Start(Box::new(order))));
         }
     }
 
@@ -204,11 +218,10 @@ impl Roles {
         self.roles[role].pool.blame(node, &cause);
         self.stop_scope(cx, scope, self.plan.grace.0, None);
         self.dismiss_stopped(true);
-        let crash_loop = self.crash_loops.entry(scope).or_default();
         if had_workers {
-            crash_loop.note(cx.now.clock - self.launched[ranks.start as usize], &cause);
+            self.note_death(cx, scope, ranks.start, &cause);
         }
-        let pause = crash_loop.pause();
+        let pause = self.crash_loops.entry(scope).or_default().pause();
         if self.choose(cx, role).is_some() && budget::is_free_loss(cx.now, &self.plan, cx.cache) {
             self.tell(EventKind::Interrupted { reason: "going on without it".into(), cause: Some(cause) });
         } else {

@@ -51,7 +51,7 @@ impl Roles {
 
     /// The one rank that is stopped while the rest of its role waits, if a restart can get past it.
     fn stopped_rank(&self, cx: &WorkContext<'_>) -> Option<u32> {
-        let has_restart = cx.cache.progress().restarts < self.plan.restarts
+        let has_restart = cx.cache.progress().has_restart(&self.plan)
             && !self.plan.recovery.final_statuses.contains(&exit::TIME_LIMIT);
         let rank = self.training().find(|worker| has_restart && worker.pause.is_stopped)?.mark.rank;
         let ranks = self.ranks.of_role(self.ranks.role_of(rank));

@@ -1,11 +1,23 @@
 //! The options that say how a run is kept alive.
 
 use runyard_core::Job;
-use runyard_core::job::{Command, HangTimeout, Signal, Spares, Status, Webhook};
+use runyard_core::job::{Command, HangTimeout, KeepEvery, Signal, Spares, Status, Webhook};
 use runyard_core::units::Span;
 
 #[derive(clap::Args)]
 pub(super) struct RecoveryArgs {
+    /// Keep the state of a Lightning or Transformers trainer, so that a fault costs one step
+    #[arg(long, help_heading = "Recovery")]
+    keep_state: bool,
+
+    /// Keep the state at every Nth step [default: as often as 2% of the time allows]
+    #[arg(long, value_name = "N", help_heading = "Recovery")]
+    keep_every: Option<KeepEvery>,
+
+    /// How often kept state is written to the output folder [default: 5m]
+    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
+    write_every: Option<Span>,
+
     /// Idle nodes that take the ranks of a lost one [default: 0]
     #[arg(long, value_name = "N", help_heading = "Recovery")]
     spares: Option<Spares>,
@@ -66,6 +78,9 @@ impl RecoveryArgs {
         job.startup_timeout = self.startup_timeout.or(job.startup_timeout);
         job.metrics.extend(self.metrics.iter().cloned());
         job.no_probe |= self.no_probe;
+        job.keep_state |= self.keep_state;
+        job.keep_every = self.keep_every.or(job.keep_every);
+        job.write_every = self.write_every.or(job.write_every);
         job.allocation_time = self.allocation_time.or(job.allocation_time);
         job.signal = self.signal.or(job.signal);
         job.notify = self.notify.clone().map(Webhook::new).or(job.notify.take());
@@ -87,6 +102,9 @@ impl RecoveryArgs {
             "final_statuses" => !self.final_statuses.is_empty(),
             "metrics" => !self.metrics.is_empty(),
             "preload" => !self.preload.is_empty(),
+            "keep_state" => self.keep_state,
+            "keep_every" => self.keep_every.is_some(),
+            "write_every" => self.write_every.is_some(),
             "notify" => self.notify.is_some(),
             "health" => self.health.is_some(),
             _ => false,

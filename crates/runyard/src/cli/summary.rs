@@ -43,7 +43,16 @@ pub(super) fn training(status: &Status) -> Vec<(&'static str, String)> {
         ("stalled", format!("for {time}: {}", print::plain(&stall.message)))
     });
     let stragglers = status.stragglers.iter().map(|straggler| ("straggler", straggler.to_string()));
-    step.into_iter().chain(stall).chain(stragglers).collect()
+    let kept = status.keep_every.map(|every| {
+        let step = status.kept_step.map_or("none yet".to_owned(), |step| step.to_string());
+        let interval = if every > 1 { format!("every {every} steps") } else { "at every step".to_owned() };
+        let cost =
+            status.keep_cost.map(|share| format!(", kept {interval} for {:.1}% of the time", share * 100.0));
+        let written = status.written_step.filter(|step| Some(*step) != status.kept_step);
+        let written = written.map(|step| format!("; the output folder has step {step}"));
+        ("kept step", format!("{step}{}{}", cost.unwrap_or_default(), written.unwrap_or_default()))
+    });
+    step.into_iter().chain(kept).chain(stall).chain(stragglers).collect()
 }
 
 /// The cause, the end of the worker's stderr, and where to read on.

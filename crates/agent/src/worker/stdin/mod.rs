@@ -18,6 +18,8 @@ use self::feeder::{Feeder, FeederSource};
 use self::stream::StdinStream;
 
 const SPENT: &str = "an agent that was killed may have read some; give it a file with <";
+const READ_BEFORE: &str =
+    "its first start may have read from the pipe; give it a file with <, or give --restarts";
 const WITHHELD: &str = "only a run's one worker gets that, in the foreground; pass the input as a file's path, or give \
                         --no-stdin for an empty one";
 
@@ -124,6 +126,14 @@ impl Supplier {
         Ok((Self::Feeder(feeder), pipe))
     }
 
+    /// For a run that restarts unexpectedly. Returns a stdin for later attempts, which stops only one that reads.
+    pub fn withhold_spent_pipe(&mut self, on_shortage: impl Fn() + Send + 'static) -> Option<OwnedFd> {
+        let Self::Pipe(1) = self else { return None };
+        let (feeder, pipe) = Feeder::start(FeederSource::Missing(READ_BEFORE), on_shortage).ok()?;
+        *self = Self::Feeder(feeder);
+        Some(pipe)
+    }
+
     /// Call before each start of the worker, when nothing is left of the last.
     pub fn rewind(&mut self) {
         match self {
@@ -141,7 +151,7 @@ impl Supplier {
     /// Why the worker must not go on, if it wants input that it cannot have.
     pub fn shortage(&self) -> Option<String> {
         let reason = match self {
-            Self::Pipe(2..) => "its first start may have read from the pipe; start the run again".to_owned(),
+            Self::Pipe(2..) => READ_BEFORE.to_owned(),
             Self::Feeder(feeder) | Self::Withheld(feeder) => feeder.shortage()?,
             _ => return None,
         };

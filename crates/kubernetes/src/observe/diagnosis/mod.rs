@@ -103,9 +103,8 @@ impl Observed<'_> {
     /// Whether the run goes on once the Jobs have replaced its pods.
     fn awaits_new_pods(&self) -> bool {
         let State { progress, cancel, .. } = self.state;
-        let may_go_on = progress.waiting.is_some()
-            || progress.restarts < self.plan.restarts
-            || self.plan.can_spare_a_node();
+        let may_go_on =
+            progress.waiting.is_some() || progress.has_restart(self.plan) || self.plan.can_spare_a_node();
         let has_given_up = |job: &Job| {
             job.status.as_ref().is_some_and(|status| {
                 status.failed_indexes.as_ref().is_some_and(|indexes| !indexes.is_empty())

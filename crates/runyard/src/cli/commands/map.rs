@@ -10,7 +10,10 @@ use crate::Result;
 use crate::cli::Context;
 
 /// The options of `run` that a job of tasks has no use for.
-const NOT_FOR_TASKS: [&str; 12] = [
+const NOT_FOR_TASKS: [&str; 15] = [
+    "keep_state",
+    "keep_every",
+    "write_every",
     "file",
     "no_stdin",
     "spares",

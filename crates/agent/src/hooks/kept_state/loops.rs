@@ -1,0 +1,91 @@
+//! Whether one worker's loop turns and, if not, whether the worker does anything else.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use procfs::process::Process;
+use runyard_host::processes;
+use runyard_proto::kept_state::Standstill;
+
+/// More than a thread writes that only logs, between two looks.
+const WORK_BYTES: u64 = 32 << 10;
+/// Of one CPU. Threads that only poll take less.
+const WORK_SHARE: f64 = 0.05;
+
+/// What a worker's loop writes at each turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Turns {
+    count: u64,
+    pub step: u64,
+    is_in_loop: bool,
+}
+
+#[derive(Default)]
+pub(super) struct LoopWatch {
+    rank: u32,
+    attempt: u32,
+    pub pid: i32,
+    /// Those of its turns and its heartbeat.
+    files: (PathBuf, PathBuf),
+    signs: Option<(Turns, Option<SystemTime>)>,
+    quiet_for: Duration,
+    idle_for: Duration,
+    /// The CPU ticks and the bytes of all its processes, at the last look in a pause.
+    usage: Option<(u64, u64)>,
+    last_report: Option<Standstill>,
+}
+
+impl LoopWatch {
+    pub fn new(rank: u32, attempt: u32, files: (PathBuf, PathBuf)) -> Self {
+        Self { rank, attempt, files, ..Self::default() }
+    }
+
+    pub fn read(&self) -> Option<Turns> {
+        let bytes = std::fs::read(&self.files.0).ok()?;
+        let [count, step, depth] = *bytes.as_chunks().0 else { return None };
+        let [count, step, depth] = [count, step, depth].map(u64::from_ne_bytes);
+        Some(Turns { count, step, is_in_loop: depth > 0 })
+    }
+
+    /// `gap` is the time since the last look, and `limit` the shortest standstill that is reported.
+    pub fn look(&mut self, gap: Duration, limit: Duration) -> Option<Standstill> {
+        let turns = self.read()?;
+        let signs = Some((turns, self.files.1.metadata().and_then(|file| file.modified()).ok()));
+        self.quiet_for += gap;
+        // Reading every process costs too much to do in each long step.
+        let has_moved = std::mem::replace(&mut self.signs, signs) != signs
+            || (self.quiet_for * 3 >= limit && self.has_transferred(gap));
+        if has_moved {
+            (self.quiet_for, self.idle_for, self.usage) = Default::default();
+            return self.last_report.take().map(|last| Standstill { is_over: true, ..last });
+        }
+        let Self { rank, attempt, quiet_for, .. } = *self;
+        let (Turns { step, is_in_loop, .. }, uses_cpu) = (turns, self.idle_for * 2 < limit);
+        self.last_report = (quiet_for >= limit).then_some(Standstill {
+            rank,
+            attempt,
+            step,
+            quiet_for,
+            is_in_loop,
+            uses_cpu,
+            is_over: false,
+        });
+        self.last_report
+    }
+
+    /// It also notes whether the worker has computed. One that a debugger holds counts as working.
+    fn has_transferred(&mut self, gap: Duration) -> bool {
+        let family = processes::stat(self.pid)
+            .map(|root| processes::family_of(root, &OnceCell::new()))
+            .unwrap_or_default();
+        let ticks = family.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime) as u64).sum::<u64>();
+        let counters = family.iter().flat_map(|it| Process::new(it.pid)?.io());
+        let bytes = counters.map(|io| io.rchar + io.wchar + io.read_bytes).sum::<u64>();
+        let (earlier_ticks, earlier_bytes) = self.usage.replace((ticks, bytes)).unwrap_or((ticks, bytes));
+        let seconds = ticks.abs_diff(earlier_ticks) as f64 / procfs::ticks_per_second() as f64;
+        let computes = seconds > gap.as_secs_f64() * WORK_SHARE;
+        self.idle_for = if computes { Duration::ZERO } else { self.idle_for + gap };
+        bytes.abs_diff(earlier_bytes) > WORK_BYTES || family.iter().any(|it| matches!(it.state, 't' | 'D'))
+    }
+}

@@ -1,0 +1,52 @@
+//! What an agent tells the processes above it: how long it may stand still, and whether to replace it.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
+
+use nix::poll::PollTimeout;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
+use runyard_gang::timing::Timing;
+
+/// A stall is counted in steps, so that time in which the counting process was itself stopped is left out.
+pub(super) const STALL_STEPS: u32 = 6;
+
+#[derive(Debug)]
+struct Shared {
+    stall_millis: AtomicU32,
+    is_worth_replacing: AtomicBool,
+}
+
+/// In memory that forked processes share, since only the innermost learns of the run.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Supervision(&'static Shared);
+
+impl Supervision {
+    pub(super) fn new() -> io::Result<Self> {
+        let length = NonZeroUsize::MIN.saturating_add(size_of::<Shared>());
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping is aligned and zeroed, and this one is never unmapped.
+        let shared =
+            Self(unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_SHARED)?.cast().as_ref() });
+        shared.set_stall_limit(Timing::new(Default::default()).stall);
+        Ok(shared)
+    }
+
+    pub fn set_stall_limit(self, limit: Duration) {
+        self.0.stall_millis.store(limit.as_millis() as u32, Ordering::Relaxed);
+    }
+
+    pub(super) fn stall_step(self) -> PollTimeout {
+        PollTimeout::from((self.0.stall_millis.load(Ordering::Relaxed) / STALL_STEPS) as u16)
+    }
+
+    /// The run has turned out to restart, though its backend has not planned for that.
+    pub fn ask_for_replacement(self) {
+        self.0.is_worth_replacing.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_worth_replacing(self) -> bool {
+        self.0.is_worth_replacing.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,245 @@
+"""The loops that go on from the last finished step."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import sys
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any, Generic, TypeVar
+
+from .._errors import Error
+from . import _objects
+from ._loaders import Replayed, Source, source_of
+from ._session import Session, agent_socket
+
+Item = TypeVar("Item")
+
+
+def keep(**objects: Any) -> State:
+    """Keeps these objects' state across faults, and restores it now if this run has any.
+
+    Each is anything with `state_dict()`, a random generator, a tensor, or a dict or list.
+    """
+    return State(objects)
+
+
+def steps(count: int, /, **objects: Any) -> Loop[int]:
+    """Like `range(count)`, but after a fault it goes on from the last finished step.
+
+    for step in runyard.steps(1000, model=model, optimizer=optimizer):
+    """
+    return State(objects, restores_at_once=False).steps(count)
+
+
+def variables(*names: str) -> MutableMapping[str, Any]:
+    """Global variables of the calling module, as a dict for `keep` or `steps` to keep."""
+    return _Variables(sys._getframe(1).f_globals, names)
+
+
+class _Variables(MutableMapping[str, Any]):
+    def __init__(self, scope: dict[str, Any], names: tuple[str, ...]) -> None:
+        missing = [name for name in names if name not in scope]
+        if missing:
+            raise NameError(f"{missing[0]} is no global variable yet; keep a local one in a dict")
+        self.scope, self.names = scope, names
+
+    def __getitem__(self, name: str) -> Any:
+        return self.scope[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.scope[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.scope[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self.names if name in self.scope)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Loop(Generic[Item]):
+    """What `steps`, `epochs` and `batches` give. Its length is that of an undisturbed run's loop."""
+
+    def __init__(
+        self, state: State, items: Iterable[Any], is_loader: bool, is_numbered: bool
+    ) -> None:
+        self._state, self._items = state, items
+        self._is_loader, self._is_numbered = is_loader, is_numbered
+
+    def __len__(self) -> int:
+        return len(self._items)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Item]:
+        if self._state._loops is None:
+            return iter(enumerate(self._items) if self._is_numbered else self._items)  # type: ignore[arg-type]
+        caller = sys._getframe(1)
+        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        is_miscounted = "enumerate(" in line and not self._is_numbered
+        turns = self._state._loops.run(
+            self._items, self._is_loader, self._is_numbered, is_miscounted
+        )
+        return turns
+
+
+class State:
+    """What `runyard.keep` gives. Its loops may follow each other, or be one inside another."""
+
+    def __init__(self, objects: dict[str, Any], restores_at_once: bool = True) -> None:
+        objects = {name: value for name, value in objects.items() if value is not None}
+        for name, value in objects.items():
+            _objects.kind_of(name, value)
+        socket = agent_socket()
+        self._loops = _Loops(Session(socket, objects)) if socket else None
+        if self._loops and restores_at_once:
+            self._loops.session.restore()
+
+    def steps(self, count: int) -> Loop[int]:
+        """Like `range(count)`."""
+        return Loop(self, range(count), is_loader=False, is_numbered=False)
+
+    def epochs(self, count: int) -> Loop[int]:
+        """Like `range(count)`. After a fault, it begins with the epoch that was under way."""
+        return self.steps(count)
+
+    def batches(self, loader: Iterable[Item]) -> Loop[Item]:
+        """The loader's batches. After a fault, it begins with the first that was not finished."""
+        return Loop(self, loader, is_loader=True, is_numbered=False)
+
+    def enumerate(self, loader: Iterable[Item]) -> Loop[tuple[int, Item]]:
+        """Like `batches`, with each batch's number in its epoch."""
+        return Loop(self, loader, is_loader=True, is_numbered=True)
+
+
+class _Open:
+    """A loop that has begun and not ended."""
+
+    def __init__(self, number: int, source: Source) -> None:
+        self.number, self.source = number, source
+        # Its finished turns, the loops that have begun in the present one, and the step before that.
+        self.turns = self.inner = self.first_step = 0
+
+
+class _Loops:
+    """A position has each open loop's number among those of its level, and its finished turns."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.open: list[_Open] = []
+        self.outermost = 0
+        # Whether the last turn left no gradients pending.
+        self.is_clean = True
+        # The last state of each loader's own generators, by the loop's place among its epoch's.
+        self.generators: dict[tuple[int, int], list[Any]] = {}
+        self.unrestored = dict(session.saved["loops"]["generators"]) if session.saved else {}
+
+    def position(self) -> list[int]:
+        return [number for loop in self.open for number in (loop.number, loop.turns)]
+
+    def capture(self) -> dict[str, Any]:
+        generators = {**self.unrestored, **self.generators}
+        return {"open": [loop.source.capture() for loop in self.open], "generators": generators}
+
+    def run(
+        self, items: Iterable[Any], is_loader: bool, is_numbered: bool, is_miscounted: bool
+    ) -> Iterator[Any]:
+        session, depth = self.session, len(self.open)
+        session.training.before_loop(session.saved)
+        if self.open:
+            number, self.open[-1].inner = self.open[-1].inner, self.open[-1].inner + 1
+        else:
+            number, self.outermost = self.outermost, self.outermost + 1
+        path = [*self.position(), number]
+        if session.saved and path < session.position[: len(path)]:
+            return
+        loop = _Open(number, source_of(items))
+        key = (depth, number if depth else 0)
+        iterator = self.begin(loop, path, key)
+        if loop.turns and is_miscounted:
+            session.say(
+                "enumerate() counts from 0 again after a restart; for each batch's own number, "
+                "use state.enumerate(loader)",
+                is_warning=True,
+            )
+        self.open.append(loop)
+        session.enter(len(self.open))
+        try:
+            for item in iterator:
+                loop.inner, loop.first_step = 0, session.step
+                loop.source.taken += 1
+                yield (loop.source.taken - 1, item) if is_numbered else item
+                if self.open[depth : depth + 1] != [loop]:
+                    raise Error("runyard's loops must follow each other, or be one inside another")
+                del self.open[depth + 1 :]
+                self.finish_turn(loop)
+        except GeneratorExit:
+            # A `break` looks like an exception, and only the worker's end tells them apart.
+            if self.open[:1] == [loop] and not session.saved:
+                with contextlib.suppress(Exception):
+                    self.finish_early(loop)
+            raise
+        else:
+            if session.saved and session.position[: len(path)] == path:
+                self.finish_restoring()
+            if not depth and self.position() > session.position:
+                session.keep(self.position(), self.capture, is_last=True, if_succeeds=is_loader)
+        finally:
+            if self.open[depth : depth + 1] == [loop]:
+                if isinstance(loop.source, Replayed):
+                    self.generators[key] = loop.source.capture()["own"]
+                del self.open[depth:]
+                session.enter(depth)
+
+    def begin(self, loop: _Open, path: list[int], key: tuple[int, int]) -> Iterator[Any]:
+        session, source = self.session, loop.source
+        generators = self.unrestored.pop(key, None)
+        if not session.saved or session.position[: len(path)] != path:
+            self.finish_restoring()
+            if generators and isinstance(source, Replayed):
+                source.set_generators(generators)
+            return source.begin(is_after_restart=generators is not None)
+        saved, loop.turns = (
+            session.saved["loops"]["open"][len(self.open)],
+            session.position[len(path)],
+        )
+        is_innermost = len(session.position) == len(path) + 1
+        # An outer loop gives its unfinished turn again.
+        iterator = source.resume(
+            {**saved, "taken": saved["taken"] - (not is_innermost)}, session.say
+        )
+        if is_innermost:
+            self.finish_restoring()
+            source.finish_resuming(saved)
+        return iterator
+
+    def finish_restoring(self) -> None:
+        """The code on the way here has run again, and may have changed what is kept."""
+        if self.session.saved:
+            self.session.restore()
+            self.session.finish_restoring()
+
+    def finish_turn(self, loop: _Open) -> None:
+        session = self.session
+        if session.saved:
+            raise Error(
+                "the script has not come to the loop in which its state was kept, so it cannot go on"
+            )
+        loop.turns += 1
+        has_stepped = session.count(is_innermost=not loop.inner)
+        self.is_clean = has_stepped or (self.is_clean and loop.inner > 0)
+        # The code after an inner loop may need that loop to have had a turn.
+        if self.is_clean and not loop.source.is_at_the_end() and session.is_due(self.position()):
+            session.keep(self.position(), self.capture)
+
+    def finish_early(self, loop: _Open) -> None:
+        session = self.session
+        del self.open[1:]
+        session.count(is_innermost=False)
+        if session.step > loop.first_step:
+            loop.turns += 1
+        else:
+            loop.source.taken -= 1
+        if self.position() > session.position:
+            session.keep(self.position(), self.capture, is_last=True, if_succeeds=True)

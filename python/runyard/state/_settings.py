@@ -1,0 +1,71 @@
+"""Tells an edit of the script from what the training has changed, so that a restore undoes no edit."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import Any
+
+from ._format import PLAIN, Path
+from ._tensors import Stored
+
+Settings = dict[Path, Any]
+# Larger containers hold data.
+MOST_ITEMS = 200
+
+
+def _is_simple(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) <= MOST_ITEMS and all(type(item) in PLAIN for item in value)
+    return isinstance(value, (int, float, str, Counter)) or value is None
+
+
+def _plain(value: Any) -> Any:
+    """A learning rate may be a tensor, or NumPy's."""
+    value = value.local if isinstance(value, Stored) else value
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def settings_of(state: Any, path: Path = ()) -> Settings:
+    """The simple values in a state, by their paths, without an optimizer's for each parameter."""
+    if isinstance(state, dict) and "param_groups" in state:
+        groups = [{**group, "params": None} for group in state["param_groups"]]
+        return settings_of(groups, (*path, "param_groups"))
+    if _is_simple(_plain(state)):
+        return {path: state.copy() if isinstance(state, (list, Counter)) else _plain(state)}
+    if not isinstance(state, (dict, list, tuple)) or len(state) > MOST_ITEMS:
+        return {}
+    items = state.items() if isinstance(state, dict) else enumerate(state)
+    return {at: it for key, item in items for at, it in settings_of(item, (*path, key)).items()}
+
+
+def changes(before: Settings, after: Settings) -> Settings:
+    """NaN is the same as NaN here."""
+    differs = lambda a, b: a != b and repr(a) != repr(b)  # noqa: E731
+    return {at: value for at, value in after.items() if at in before and differs(value, before[at])}
+
+
+def describe(path: Path) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def assign(states: Any, path: Path, value: Any) -> None:
+    holder = functools.reduce(lambda inner, key: inner[key], path[:-1], states)
+    if isinstance(holder[path[-1]], Stored):
+        holder[path[-1]].local = holder[path[-1]].local.new_tensor(value)
+    else:
+        holder[path[-1]] = value
+
+
+def apply_edits(states: dict[str, Any], first: Settings, now: Settings) -> list[str]:
+    """Puts into `states` each edit of a value that the training has left alone, and names the rest."""
+    kept, conflicts = settings_of(states), []
+    for path, value in changes(first, now).items():
+        if kept.get(path) == first[path]:
+            assign(states, path, value)
+        elif kept.get(path, value) != value:
+            conflicts.append(
+                f"{describe(path)} now starts as {value!r}, not {first[path]!r}, and the training "
+                f"has changed it to {kept[path]!r}"
+            )
+    return conflicts

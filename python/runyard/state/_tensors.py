@@ -1,0 +1,176 @@
+"""Takes the tensors out of a state, and makes them again from its parts. A shard is never gathered."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .._errors import Error
+from ._format import DTYPES, STRUCTURE, TENSOR, Entry, Part, Path, transform
+
+
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def address(tensor: Any) -> int:
+    """The same for a parameter and for its entry in a state dict."""
+    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    return int(local.data_ptr()) if local.layout == sys.modules["torch"].strided else 0
+
+
+@functools.cache
+def _offset(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...] | None:
+    """None for a shard that is not one block of the whole."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(type(it).__name__ not in ("Shard", "Replicate") for it in placements):
+        return None
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def offset_of(tensor: Any) -> tuple[int, ...] | None:
+    return _offset(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
+
+
+class Flattened:
+    """A state as a structure with no tensors, and those tensors. Tied ones count once."""
+
+    def __init__(self, state: Any, weights: set[int], replicated: set[int]) -> None:
+        self.torch: Any = sys.modules.get("torch")
+        self.weights, self.replicated = weights, replicated
+        self.own: list[tuple[Entry, Any]] = []
+        self.shared: list[tuple[Entry, Any]] = []
+        self.names: dict[Any, str] = {}
+        self.taken = {STRUCTURE, "__metadata__"}
+        self.structure = transform(state, self.take) if self.torch else state
+
+    def take(self, path: Path, value: Any) -> Any:
+        torch = self.torch
+        if not isinstance(value, torch.Tensor):
+            return value
+        local: Any = value._local_tensor if is_sharded(value) else value
+        dtype = str(local.dtype)[len("torch.") :]
+        is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and not local.is_meta
+        if not is_plain or dtype not in DTYPES or local.layout != torch.strided:
+            return value
+        place, shape = local.data_ptr(), tuple(local.shape)
+        # Whether a shard is empty differs between ranks, and their names must not.
+        key = (place, dtype, shape, local.stride()) if place else path
+        name = self.names.get(key)
+        if name is None:
+            name = "/".join(map(str, path[1:] if path[0] == "objects" else path))
+            while name in self.taken:
+                name += "'"
+            self.names[key] = name
+            self.taken.add(name)
+            offset = None if local is value else offset_of(value)
+            shard = None if offset is None else (tuple(value.shape), offset)
+            is_shared = place in self.replicated and local.numel() > 1
+            entry = Entry(name, dtype, shape, place in self.weights, shard)
+            (self.shared if is_shared else self.own).append((entry, local))
+        marker = {TENSOR: name, "device": local.device.type}
+        if local is not value:
+            marker |= {"shape": tuple(value.shape), "placements": list(map(repr, value.placements))}
+        return marker
+
+
+class Stored:
+    """A tensor that is still in the parts."""
+
+    def __init__(self, marker: dict[str, Any], own: Part, parts: Sequence[Part]) -> None:
+        self.name, self.device = marker[TENSOR], marker["device"]
+        self.placements: list[str] | None = marker.get("placements")
+        self.own = next(part for part in (own, *parts) if self.name in part.header)
+        self.parts = [part for part in parts if self.name in part.shards]
+        self.local = self.own.tensor(self.name)
+        self.shape, self.dtype = tuple(marker.get("shape", self.local.shape)), self.local.dtype
+
+    def view(self) -> Any:
+        """The whole tensor, which may be a part's own memory."""
+        return self.local if self.placements is None else self.make(None)
+
+    def make(self, like: Any) -> Any:
+        """A tensor of its own, which is laid out as `like` is if that has its shape."""
+        import torch
+
+        fits = isinstance(like, torch.Tensor) and tuple(like.shape) == self.shape
+        if is_sharded(like) and not (fits and self.shape) and self.placements is not None:
+            return self.make_beside(like)
+        if fits and self.shape:
+            made = torch.empty_like(like, dtype=self.dtype, requires_grad=False)
+        else:
+            device = self.device if self.placements is None else "cpu"
+            device = device if device != "cuda" or torch.cuda.is_available() else "cpu"
+            made = torch.empty(self.shape, dtype=self.dtype, device=device)
+        self.fill(made)
+        return made
+
+    def make_beside(self, like: Any) -> Any:
+        """For an optimizer's state that has another shape than its parameter."""
+        from torch.distributed import tensor as distributed
+
+        known = [distributed.Replicate(), *map(distributed.Shard, range(len(self.shape)))]
+        by_name = {repr(it): it for it in (*known, *like.placements)}
+        if not by_name.keys() >= set(self.placements or ()):
+            raise Error(f"{self.name} cannot be restored with the placements {self.placements}")
+        placements = [by_name[name] for name in self.placements or ()]
+        made = distributed.empty(
+            self.shape, dtype=self.dtype, device_mesh=like.device_mesh, placements=placements
+        )
+        self.fill(made)
+        return made
+
+    def fill(self, tensor: Any) -> None:
+        target = tensor._local_tensor if is_sharded(tensor) else tensor
+        offset = offset_of(tensor) if is_sharded(tensor) else (0,) * len(self.shape)
+        sources = [(part.tensor(self.name), part.shards[self.name][1]) for part in self.parts]
+        if self.placements is None:
+            sources = [(self.local, (0,) * len(self.shape))]
+        if offset is None or not sources:
+            is_alone = sum(STRUCTURE in part.header for part in self.parts or [self.own]) == 1
+            is_same = is_sharded(tensor) and self.placements == list(map(repr, tensor.placements))
+            if not (is_alone and is_same and target.shape == self.local.shape):
+                raise Error(f"{self.name} is sharded in a way that needs the same number of ranks")
+            target.detach().copy_(self.local)
+            return
+        blocks = {}
+        for source, start in sources:
+            ends = zip(start, source.shape, offset, target.shape)
+            block = tuple((max(a, b), min(a + m, b + n)) for a, m, b, n in ends)
+            if all(low < high for low, high in block) and block not in blocks:
+                here, there = (
+                    tuple(slice(low - at, high - at) for (low, high), at in zip(block, corner))
+                    for corner in (offset, start)
+                )
+                blocks[block] = target.detach()[here].copy_(source[there]).numel()
+        if sum(blocks.values()) != target.numel():
+            raise Error(f"{self.name} is now sharded in another way than in the kept state")
+
+
+def read(parts: Sequence[Part], rank: int) -> dict[str, Any]:
+    """The state of one of the ranks whose own parts these are, with its tensors still stored."""
+    own = [part for part in parts if STRUCTURE in part.header][rank]
+
+    def stored(_: Path, value: Any) -> Any:
+        return Stored(value, own, parts) if type(value) is dict else value
+
+    state: dict[str, Any] = transform(pickle.loads(own.structure()), stored)
+    return state
+
+
+def make_all(state: Any, like: Any = None) -> Any:
+    """With tensors of its own. `like` is a state of the same kind, whose tensors' layout they take."""
+
+    def make(path: Path, value: Any) -> Any:
+        if not isinstance(value, Stored):
+            return value
+        try:
+            return value.make(functools.reduce(lambda inner, key: inner[key], path, like))
+        except (LookupError, TypeError):
+            return value.make(None)
+
+    return transform(state, make)

@@ -1,0 +1,173 @@
+"""All the objects that a script keeps, as one state."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+from .._errors import Error
+from . import _ddp, _objects, _settings
+from ._objects import Module, Optimizer, Stateful, Values, ZeroOptimizer
+from ._settings import Settings
+from ._tensors import address
+
+Kind = TypeVar("Kind", bound=Stateful)
+
+
+def _addresses(tensors: Iterable[Any]) -> set[int]:
+    return set(map(address, tensors)) - {0}
+
+
+class Training:
+    def __init__(self, objects: dict[str, Any], say: Callable[[str], None]) -> None:
+        self.say = say
+        self.objects = {name: _objects.kind_of(name, it)(name, it) for name, it in objects.items()}
+        self.modules, self.optimizers = self.of_kind(Module), self.of_kind(Optimizer)
+        outermost = [it.outermost for it in self.modules]
+        self.wrappers = list(map(_ddp.Wrapper, _ddp.wrappers_of(outermost))) if outermost else []
+        # Such an object may have a model, an optimizer or a schedule inside.
+        self.has_opaque = any(type(it) is Stateful for it in self.objects.values())
+        self.check_schedules()
+        self.has_loaded = self.has_loaded_a_checkpoint()
+        self.first = self.settings(self.tunable())
+        others = [it for it in self.objects.values() if type(it) in (Stateful, Values)]
+        self.first_values = self.settings(others)
+        # What the script assigns between `keep` and its loop, and the settings before it could.
+        self.assigned: Settings = {}
+        self.before_assigning: Settings | None = self.first
+
+    def of_kind(self, kind: type[Kind]) -> list[Kind]:
+        return [it for it in self.objects.values() if isinstance(it, kind)]
+
+    def tunable(self) -> list[Stateful]:
+        return [it for it in self.objects.values() if it.has_settings]
+
+    def settings(self, objects: Iterable[Stateful]) -> Settings:
+        return _settings.settings_of({it.name: it.capture() for it in objects})
+
+    def defaults(self) -> Settings:
+        """What the optimizers were built with, whatever has been loaded into them since."""
+        groups = lambda it: [it.defaults] * len(it.param_groups)  # noqa: E731
+        return _settings.settings_of(
+            {it.name: {"param_groups": groups(it.value)} for it in self.optimizers}
+        )
+
+    def check_schedules(self) -> None:
+        scheduled = {id(getattr(it.value, "optimizer", None)) for it in self.objects.values()}
+        for it in () if self.has_opaque else self.optimizers:
+            if hasattr(it.value.step, "_wrapped_by_lr_sched") and id(it.value) not in scheduled:
+                raise Error(
+                    f"`{it.name}` has a learning-rate scheduler, which a restart would begin again; "
+                    "keep it too, as in runyard.steps(..., schedule=schedule)"
+                )
+
+    def has_loaded_a_checkpoint(self) -> bool:
+        states = (it for optimizer in self.optimizers for it in optimizer.inner.state.values())
+        state = next((it for it in states if it and isinstance(it, dict)), {"step": 0})
+        epochs = (getattr(it.value, "last_epoch", 0) for it in self.tunable())
+        return float(state.get("step", 1)) > 0 or any(epoch > 0 for epoch in epochs)
+
+    def loose_parameters(self) -> dict[str, Any]:
+        """Those that an optimizer trains and no kept module has, such as a temperature."""
+        known = {id(it) for module in self.modules for _, it, _ in module.switches}
+        return {
+            f"{optimizer.name}/{index}": it
+            for optimizer in self.optimizers
+            for index, it in enumerate(optimizer.parameters())
+            if id(it) not in known
+        }
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "objects": {name: it.capture() for name, it in self.objects.items()},
+            "parameters": self.loose_parameters(),
+            "switched": {it.name: it.switched() for it in self.modules},
+            "ddp": [it.capture() for it in self.wrappers],
+            "partitioned": [it.name for it in self.of_kind(ZeroOptimizer)],
+            "settings": {
+                "first": self.first,
+                "has_loaded": self.has_loaded,
+                "defaults": self.defaults(),
+                "assigned": self.assigned,
+                "values": self.first_values,
+                "keys": {it.name: it.first_keys for it in self.of_kind(Values)},
+            },
+        }
+
+    def weights(self, shares: bool) -> tuple[set[int], set[int]]:
+        """The addresses of what the optimizers change, and of what every rank has alike."""
+        alike = _addresses(it for wrapper in self.wrappers if shares for it in wrapper.replicated)
+        weights, replicated = set(), set(alike)
+        for optimizer in self.optimizers:
+            weights |= _addresses(optimizer.parameters())
+            for parameter, tensor in optimizer.states():
+                weights.add(place := address(tensor))
+                if alike and optimizer.is_replicated and address(parameter) in alike:
+                    replicated.add(place)
+        if not self.optimizers:
+            weights = _addresses(it for module in self.modules for it in module.value.parameters())
+        return weights - {0}, replicated - {0}
+
+    def take_edits(self, saved: dict[str, Any]) -> None:
+        """Call once, before the first restore."""
+        then, states = saved["settings"], saved["objects"]
+        if states.keys() != self.objects.keys():
+            names = [", ".join(sorted(it)) for it in (self.objects, states)]
+            self.refuse([f"the script now keeps {names[0]}, and the state has {names[1]}"])
+        tunable = {it.name: states[it.name] for it in self.tunable()}
+        if self.has_loaded or then["has_loaded"]:
+            conflicts = _settings.apply_edits(tunable, then["defaults"], self.defaults())
+        else:
+            conflicts = _settings.apply_edits(tunable, then["first"], self.first)
+        if conflicts:
+            conflicts.append("to go on with another value, assign it after runyard.keep()")
+            self.refuse(conflicts)
+        edited = _settings.changes(then["values"], self.first_values)
+        if edited:
+            names = ", ".join(map(_settings.describe, list(edited)[: _objects.NAMES_SHOWN]))
+            self.say(
+                f"the script now starts {names} with other values, and the kept ones replace them"
+            )
+
+    def refuse(self, reasons: Sequence[str]) -> None:
+        raise Error(f"the kept state does not fit the script: {'; '.join(reasons)}")
+
+    def restore(self, saved: dict[str, Any], is_same_size: bool) -> None:
+        for wrapper, state in zip(self.wrappers, saved["ddp"] if is_same_size else ()):
+            wrapper.restore(state)
+        # An optimizer's state is laid out as its parameters are, and a schedule changes no rate.
+        for it in sorted(self.objects.values(), key=lambda it: not isinstance(it, Module)):
+            it.restore(saved["objects"][it.name])
+        for module in self.modules:
+            module.switch(saved["switched"][module.name])
+        for values in self.of_kind(Values):
+            if isinstance(values.value, MutableMapping):
+                known = values.first_keys & saved["settings"]["keys"][values.name]
+                for key in known - saved["objects"][values.name].keys():
+                    values.value.pop(key, None)
+        loose = self.loose_parameters()
+        if {key: tuple(it.shape) for key, it in loose.items()} != {
+            key: it.shape for key, it in saved["parameters"].items()
+        }:
+            self.refuse(["the optimizers train other parameters"])
+        for key, parameter in loose.items():
+            saved["parameters"][key].fill(parameter)
+        if self.before_assigning is not None:
+            self.before_assigning = self.settings(self.tunable())
+
+    def before_loop(self, saved: dict[str, Any] | None) -> None:
+        """An assignment that the earlier attempts made too is no edit: the training came after it."""
+        if self.before_assigning is None:
+            return
+        assigned = _settings.changes(self.before_assigning, self.settings(self.tunable()))
+        earlier = saved["settings"]["assigned"] if saved else {}
+        self.assigned, self.before_assigning = {**earlier, **assigned}, None
+        for path, value in assigned.items() if saved else ():
+            if saved and (path not in earlier or earlier[path] != value):
+                _settings.assign(saved["objects"], path, value)
+
+
+def advice() -> str:
+    folder = os.path.join(os.environ.get("RUNYARD_OUTPUT_DIR", ""), "kept-state")
+    return f"To begin from nothing, start a new run or remove {folder}"

@@ -230,3 +230,40 @@ pub struct Standstill {
     /// It has gone on by itself.
     pub is_over: bool,
 }
+
+/// What a node has heard from the leader about versions.
+#[derive(Debug, Clone, Default)]
+pub struct Verdicts {
+    whole: Option<Version>,
+    wanted: Option<Version>,
+}
+
+impl Verdicts {
+    /// Takes note of an order, and returns whether a version is still needed after it.
+    pub fn hear<'a>(&'a mut self, order: &'a Order) -> impl Fn(&Version) -> bool + 'a {
+        match order {
+            Order::Chosen { version, .. } => (self.whole, self.wanted) = (version.clone(), None),
+            Order::Whole { version, .. } => self.whole = Some(version.clone()),
+            Order::Wanted { version, .. } => self.wanted = Some(version.clone()),
+            _ => {}
+        }
+        move |it| match order {
+            _ if Some(it) == self.whole.as_ref() => true,
+            Order::Chosen { lineage, .. } => it.lineage == *lineage,
+            Order::Whole { version, .. } => it.lineage == version.lineage && it > version,
+            Order::Wanted { version, .. } => it.lineage != version.lineage || it >= version,
+            _ => true,
+        }
+    }
+
+    /// Until then a rank begins no other, since it has room for two and its peers may yet make this one whole.
+    pub fn has_decided(&self, pending: &Version) -> bool {
+        self.whole.as_ref().is_some_and(|whole| whole.lineage == pending.lineage && whole >= pending)
+            || self.wanted.as_ref().is_some_and(|wanted| wanted > pending)
+    }
+
+    /// The place that a rank at `version` has yet to reach, before what it keeps is of use.
+    pub fn wanted_after(&self, version: &Version) -> Option<&Position> {
+        self.wanted.as_ref().map(|wanted| &wanted.position).filter(|wanted| **wanted > version.position)
+    }
+}

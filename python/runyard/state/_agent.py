@@ -1,4 +1,4 @@
-"""A worker's connection to its agent, which holds the slots. `kept_state/worker.rs` has its side."""
+"""A worker's connection to its agent, whose side is in `kept_state/worker.rs`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import threading
+from pathlib import Path
 from typing import Any
 
 from .._errors import Error
@@ -26,7 +27,7 @@ class Agent:
         os.register_at_fork(after_in_child=self.socket.close)
         rank, attempt = (int(os.environ[name]) for name in ("RUNYARD_RANK", "RUNYARD_ATTEMPT"))
         self.greeting = self.ask("attach", rank=rank, attempt=attempt)[0]
-        with open(os.path.join(os.path.dirname(path), f"{rank}.{attempt}.turns"), "w+b") as file:
+        with Path(path).with_name(f"{rank}.{attempt}.turns").open("w+b") as file:
             file.write(bytes(TURNS.size))
             file.flush()
             self.turns, self.count = mmap.mmap(file.fileno(), 0), 0

@@ -53,7 +53,7 @@ class CudaCopies:
             self.cuda.cudart().cudaHostUnregister(_address(buffer))
 
     def start(self, copies: list[Copy], commit: Callable[[], None]) -> None:
-        """It waits for nothing. `commit` is called on a thread, unless a weight has changed too soon."""
+        """It waits for nothing. A thread calls `commit`, unless a weight has changed too soon."""
         ends, self.is_torn = {}, False
         for device in {source.device for _, source, _ in copies}:
             main = self.cuda.current_stream(device)

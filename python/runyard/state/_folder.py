@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 def load_state(output_dir: str | os.PathLike[str], role: str | None = None) -> dict[str, Any]:
-    """The state dict of each object that a run has kept, by its name, with whole tensors on the CPU.
+    """The state dict of each object that a run has kept, by name, with whole tensors on the CPU.
 
     It reads pickles, so use it only on runs that you trust.
     """

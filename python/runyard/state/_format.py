@@ -1,4 +1,4 @@
-"""The files that hold kept state: safetensors, with the structure around the tensors as a pickle."""
+"""The files of kept state: safetensors, with the structure around the tensors as a pickle."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Path = tuple[Any, ...]
 
 
 def transform(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """A copy of nested dicts, lists and tuples, with `change` applied to all else but plain values."""
+    """A copy of nested dicts, lists and tuples, with `change` applied to the objects in them."""
     kind = type(value)
     if kind in MAPPINGS and TENSOR not in value:
         changed = copy.copy(value)  # A module's state has its versions as an attribute.

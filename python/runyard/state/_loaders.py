@@ -18,12 +18,16 @@ class Source:
     """A sequence, such as a range."""
 
     def __init__(self, items: Any) -> None:
-        self.items = items
+        self.items: Any = items
         # How many of its items have been given.
         self.taken = 0
 
+    def iterate(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self.items)
+        return iterator
+
     def begin(self, is_after_restart: bool) -> Iterator[Any]:
-        return iter(self.items)
+        return self.iterate()
 
     def capture(self) -> dict[str, Any]:
         return {"taken": self.taken}
@@ -48,7 +52,7 @@ class Stateful(Source):
     def resume(self, saved: dict[str, Any], say: Say) -> Iterator[Any]:
         self.taken = saved["taken"]
         self.items.load_state_dict(make_all(saved["state"]))
-        return iter(self.items)
+        return self.iterate()
 
 
 class Replayed(Source):
@@ -76,7 +80,7 @@ class Replayed(Source):
 
     def begin(self, is_after_restart: bool) -> Iterator[Any]:
         self.start = self.random_state()
-        return iter(self.items)
+        return self.iterate()
 
     def capture(self) -> dict[str, Any]:
         own = [it.capture() for it in self.generators]
@@ -89,7 +93,7 @@ class Replayed(Source):
             "this loader has neither indices nor state_dict(), so the batches that were done are "
             "loaded again and skipped; that is exact only if its order comes from a seed"
         )
-        iterator = iter(self.items)
+        iterator = self.iterate()
         next(itertools.islice(iterator, self.taken, self.taken), None)
         return iterator
 
@@ -114,7 +118,7 @@ class Indexed(Replayed):
     """A DataLoader of a dataset with indices."""
 
     def start_processes(self) -> None:
-        """Those that persist draw a seed only in their first epoch, which was before the restart."""
+        """Those that persist draw a seed only in their first epoch, which is over."""
         if self.items.persistent_workers and self.items._iterator is None:
             before = self.random_state()
             iter(self.items)
@@ -138,9 +142,9 @@ class Indexed(Replayed):
             self.start_processes()
         self.set_random_state(self.start)
         if not loader.num_workers:
-            iterator = iter(loader)
-            next(itertools.islice(iterator._sampler_iter, self.taken, self.taken), None)
-            return iter(iterator)
+            iterator = self.iterate()
+            next(itertools.islice(vars(iterator)["_sampler_iter"], self.taken, self.taken), None)
+            return iterator
         say(
             "the loader goes on with the same samples, but its processes have new random states; "
             "if the dataset draws random numbers there, they differ from an undisturbed run's"
@@ -151,7 +155,7 @@ class Indexed(Replayed):
         if loader._iterator is not None:
             loader._iterator._index_sampler = skipping
         try:
-            return iter(loader)
+            return self.iterate()
         finally:
             vars(loader)[key], skipping.count = skipping.sampler, 0
 

@@ -61,7 +61,7 @@ class _Variables(MutableMapping[str, Any]):
 
 
 class Loop(Generic[Item]):
-    """What `steps`, `epochs` and `batches` give. Its length is that of an undisturbed run's loop."""
+    """What `steps`, `epochs` and `batches` give. Its length is that of an undisturbed loop."""
 
     def __init__(
         self, state: State, items: Iterable[Any], is_loader: bool, is_numbered: bool
@@ -74,14 +74,13 @@ class Loop(Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         if self._state._loops is None:
-            return iter(enumerate(self._items) if self._is_numbered else self._items)  # type: ignore[arg-type]
+            return iter(enumerate(self._items) if self._is_numbered else self._items)
         caller = sys._getframe(1)
         line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
         is_miscounted = "enumerate(" in line and not self._is_numbered
-        turns = self._state._loops.run(
+        return self._state._loops.run(
             self._items, self._is_loader, self._is_numbered, is_miscounted
         )
-        return turns
 
 
 class State:
@@ -118,7 +117,7 @@ class _Open:
 
     def __init__(self, number: int, source: Source) -> None:
         self.number, self.source = number, source
-        # Its finished turns, the loops that have begun in the present one, and the step before that.
+        # Its finished turns, the loops begun in the present one, and the step before that one.
         self.turns = self.inner = self.first_step = 0
 
 
@@ -223,9 +222,7 @@ class _Loops:
     def finish_turn(self, loop: _Open) -> None:
         session = self.session
         if session.saved:
-            raise Error(
-                "the script has not come to the loop in which its state was kept, so it cannot go on"
-            )
+            raise Error("the script has not come to the loop in which its state was kept")
         loop.turns += 1
         has_stepped = session.count(is_innermost=not loop.inner)
         self.is_clean = has_stepped or (self.is_clean and loop.inner > 0)

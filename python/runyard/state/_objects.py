@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 import random
 import sys
@@ -83,8 +84,7 @@ class Module(Stateful):
             if not is_lazy(now) and tuple(now.shape) != saved[key].shape
         ]
         refuse(self.name, differences)
-        state = saved.copy()
-        vars(state).update(vars(saved)) if hasattr(saved, "__dict__") else None
+        state = copy.copy(saved)
         for key, value in saved.items():
             # A module copies its tensors' values, and may hold on to anything else.
             is_copied = isinstance(value, Stored) and not key.endswith("_extra_state")
@@ -130,7 +130,8 @@ class Optimizer(Stateful):
 
     def restore(self, saved: Any) -> None:
         if "param_groups" not in saved or "state" not in saved:
-            return super().restore(saved)
+            super().restore(saved)
+            return
         self.check(saved)
         states = self.make_states(saved)
         rest = make_all({key: value for key, value in saved.items() if key != "state"})

@@ -8,6 +8,7 @@ import statistics
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -28,7 +29,7 @@ def agent_socket() -> str | None:
 
 
 def read_ranks(parts: list[Part], rank: int) -> dict[str, Any]:
-    """From the parts of one rank, or of all, in which case a partitioned optimizer gets all its state."""
+    """From one rank's parts, or from all, which give a partitioned optimizer all its state."""
     count = sum(STRUCTURE in part.header for part in parts)
     saved = _tensors.read(parts, rank % count)
     for other in range(count if count > 1 and saved["partitioned"] else 0):
@@ -40,13 +41,13 @@ def read_ranks(parts: list[Part], rank: int) -> dict[str, Any]:
 
 def _given_back_bytes() -> int:
     """How far this process is below its peak, which it will reach again in the next step."""
-    with open("/proc/self/status", encoding="utf-8", errors="replace") as file:
+    with Path("/proc/self/status").open(encoding="utf-8", errors="replace") as file:
         sizes = [int(line.split()[1]) for line in file if line.startswith(("VmHWM", "VmRSS"))]
     return (max(sizes, default=0) - min(sizes, default=0)) << 10
 
 
 class Session:
-    """Its user calls `restore` if there is a `saved` state, `enter`, and then `count` after each turn.
+    """Its user calls `restore`, `finish_restoring` and `enter`, then `count` after each turn.
 
     At a turn where `is_due`, it calls `keep`. Positions must grow, and be the same on all ranks.
     """
@@ -78,8 +79,8 @@ class Session:
                 self.training.take_edits(self.saved)
             if self.saved["ranks"] != self.ranks:
                 self.say(
-                    f"the state was kept by {self.saved['ranks']} ranks and goes on with {self.ranks}, "
-                    "so from here on the batches and the random numbers are not an undisturbed run's"
+                    f"the state was kept by {self.saved['ranks']} ranks and goes on with "
+                    f"{self.ranks}, so its batches and random numbers are not an undisturbed run's"
                 )
 
     def say(self, message: str, is_warning: bool = False) -> None:
@@ -125,7 +126,7 @@ class Session:
             with self.explaining():
                 self.training.restore(self.saved, self.saved["ranks"] == self.ranks)
             for optimizer in self.training.optimizers:
-                # Not every optimizer counts its steps, and the probe should know where this goes on.
+                # Not every optimizer counts its steps, and the probe needs to know.
                 optimizer.value._runyard_step = optimizer.inner._runyard_step = self.step
 
     def finish_restoring(self) -> None:
@@ -145,7 +146,7 @@ class Session:
         self.agent.note_turn(self.step, depth)
 
     def count(self, is_innermost: bool = True) -> bool:
-        """Returns whether the turn has made a step. After one that has not, gradients may be pending."""
+        """Returns whether the turn has made a step. If it has not, gradients may be pending."""
         steps = max(self.updates.values(), default=int(is_innermost and not self.has_optimizer))
         self.updates.clear()
         if steps:
@@ -169,7 +170,7 @@ class Session:
     ) -> None:
         """`loops` gives what the caller needs to go on from there.
 
-        The last state goes to the output folder. With `if_succeeds`, it counts only if the worker does.
+        The last state goes to the output folder, but with `if_succeeds` only if the worker does.
         """
         if os.getpid() != self.agent.pid:
             return
@@ -203,7 +204,8 @@ class Session:
         if files:
             mappings, mapping = self.slots.map(flattened, answer["slots"], files)
             if shared != self.shares:
-                return self.keep(position, loops, is_last, if_succeeds)
+                self.keep(position, loops, is_last, if_succeeds)
+                return
             wait, stalled = answered - asked - setup, self.slots.cuda.take_stalled_seconds()
             timings = {"looping": self.looping, "keeping": self.keeping}
             if self.step_times:

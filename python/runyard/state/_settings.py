@@ -1,4 +1,4 @@
-"""Tells an edit of the script from what the training has changed, so that a restore undoes no edit."""
+"""Tells an edit of the script from what the training has changed, so that none is undone."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def settings_of(state: Any, path: Path = ()) -> Settings:
 
 def changes(before: Settings, after: Settings) -> Settings:
     """NaN is the same as NaN here."""
-    differs = lambda a, b: a != b and repr(a) != repr(b)  # noqa: E731
-    return {at: value for at, value in after.items() if at in before and differs(value, before[at])}
+    common = ((at, before[at], value) for at, value in after.items() if at in before)
+    return {at: new for at, old, new in common if old != new and repr(old) != repr(new)}
 
 
 def describe(path: Path) -> str:
@@ -58,7 +58,7 @@ def assign(states: Any, path: Path, value: Any) -> None:
 
 
 def apply_edits(states: dict[str, Any], first: Settings, now: Settings) -> list[str]:
-    """Puts into `states` each edit of a value that the training has left alone, and names the rest."""
+    """Puts into `states` each edit of a value that training has left alone, and names the rest."""
     kept, conflicts = settings_of(states), []
     for path, value in changes(first, now).items():
         if kept.get(path) == first[path]:

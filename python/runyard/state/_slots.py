@@ -10,6 +10,7 @@ import pickle
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from .._errors import Error
@@ -26,7 +27,7 @@ class Mapping:
     def __init__(self, file: int, offset: int, size: int) -> None:
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         self.buffer = mmap.mmap(file, size, flags, offset=offset)
-        self.is_in_memory = os.readlink(f"/proc/self/fd/{file}").startswith("/memfd:")
+        self.is_in_memory = Path(f"/proc/self/fd/{file}").readlink().name.startswith("memfd:")
         self.layout: Layout | None = None
         self.views: list[Any] = []
 
@@ -82,7 +83,7 @@ class Slots:
     def map(
         self, state: Flattened, slots: list[list[int]], files: list[int]
     ) -> tuple[list[Mapping], float]:
-        """Also returns the seconds that this has taken, which a slot costs only at its first use."""
+        """Also returns the seconds that this took, which a slot costs only at its first use."""
         began, mappings = time.perf_counter(), []
         for (number, offset, size), file, layout in zip(slots, files, self.layouts):
             known = self.mappings.get(number)
@@ -110,7 +111,8 @@ class Slots:
         sources = state.own + [state.shared[index] for index in self.chosen]
         targets = [target for mapping in mappings for target in mapping.views]
         if not state.torch:
-            return commit(None)
+            commit(None)
+            return
         on_gpus = []
         with state.torch.no_grad():
             for target, (entry, source) in zip(targets, sources):
@@ -126,7 +128,8 @@ class Slots:
                 else:
                     samples[index] = sample.cpu()
             if on_gpus:
-                return self.cuda.start(on_gpus, lambda: commit(_digest(samples)))
+                self.cuda.start(on_gpus, lambda: commit(_digest(samples)))
+                return
         commit(_digest(samples))
 
 

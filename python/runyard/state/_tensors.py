@@ -1,4 +1,4 @@
-"""Takes the tensors out of a state, and makes them again from its parts. A shard is never gathered."""
+"""Takes the tensors out of a state, and makes them again from its parts, with no gathering."""
 
 from __future__ import annotations
 
@@ -163,7 +163,7 @@ def read(parts: Sequence[Part], rank: int) -> dict[str, Any]:
 
 
 def make_all(state: Any, like: Any = None) -> Any:
-    """With tensors of its own. `like` is a state of the same kind, whose tensors' layout they take."""
+    """With tensors of its own, laid out as in `like`, which is a state of the same kind."""
 
     def make(path: Path, value: Any) -> Any:
         if not isinstance(value, Stored):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .._errors import Error
@@ -48,17 +49,17 @@ class Training:
 
     def defaults(self) -> Settings:
         """What the optimizers were built with, whatever has been loaded into them since."""
-        groups = lambda it: [it.defaults] * len(it.param_groups)  # noqa: E731
-        return _settings.settings_of(
-            {it.name: {"param_groups": groups(it.value)} for it in self.optimizers}
-        )
+        groups = {
+            it.name: [it.value.defaults] * len(it.value.param_groups) for it in self.optimizers
+        }
+        return _settings.settings_of({name: {"param_groups": it} for name, it in groups.items()})
 
     def check_schedules(self) -> None:
         scheduled = {id(getattr(it.value, "optimizer", None)) for it in self.objects.values()}
         for it in () if self.has_opaque else self.optimizers:
             if hasattr(it.value.step, "_wrapped_by_lr_sched") and id(it.value) not in scheduled:
                 raise Error(
-                    f"`{it.name}` has a learning-rate scheduler, which a restart would begin again; "
+                    f"`{it.name}` has a learning-rate scheduler, which a restart would reset; "
                     "keep it too, as in runyard.steps(..., schedule=schedule)"
                 )
 
@@ -125,9 +126,9 @@ class Training:
             self.refuse(conflicts)
         edited = _settings.changes(then["values"], self.first_values)
         if edited:
-            names = ", ".join(map(_settings.describe, list(edited)[: _objects.NAMES_SHOWN]))
+            values = ", ".join(map(_settings.describe, list(edited)[: _objects.NAMES_SHOWN]))
             self.say(
-                f"the script now starts {names} with other values, and the kept ones replace them"
+                f"the script now starts {values} with other values, and the kept ones replace them"
             )
 
     def refuse(self, reasons: Sequence[str]) -> None:
@@ -157,7 +158,7 @@ class Training:
             self.before_assigning = self.settings(self.tunable())
 
     def before_loop(self, saved: dict[str, Any] | None) -> None:
-        """An assignment that the earlier attempts made too is no edit: the training came after it."""
+        """An assignment that earlier attempts made too is no edit: the training came after it."""
         if self.before_assigning is None:
             return
         assigned = _settings.changes(self.before_assigning, self.settings(self.tunable()))
@@ -169,5 +170,5 @@ class Training:
 
 
 def advice() -> str:
-    folder = os.path.join(os.environ.get("RUNYARD_OUTPUT_DIR", ""), "kept-state")
+    folder = Path(os.environ.get("RUNYARD_OUTPUT_DIR", ""), "kept-state")
     return f"To begin from nothing, start a new run or remove {folder}"

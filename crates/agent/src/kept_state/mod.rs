@@ -15,7 +15,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use runyard_core::secret::Secret;
 use runyard_proto::control::AgentMessage;
 use runyard_proto::kept_state::{
-    Begin, Commit, FileEntry, Label, Lineage, Order, Pace, Part, Report, Version,
+    Begin, Commit, FileEntry, Label, Lineage, Order, Pace, Part, Report, Verdicts, Version,
 };
 use runyard_wire::Keys;
 
@@ -47,8 +47,7 @@ struct Expected {
 struct Holdings {
     parts: HashMap<(Version, Part), Held>,
     workers: BTreeMap<u32, Expected>,
-    whole: Option<Version>,
-    wanted: Option<Version>,
+    verdicts: Verdicts,
     pace: Option<Pace>,
 }
 
@@ -201,22 +200,13 @@ impl Service {
                     worker.begin = Some((*begin, parts));
                 }
             }
-            Order::Chosen { lineage, version } => {
-                let mut holdings = lock(&self.holdings);
-                holdings.parts.retain(|(it, _), _| it.lineage == lineage || Some(it) == version.as_ref());
-                (holdings.whole, holdings.wanted) = (version, None);
-            }
-            Order::Whole { version, pace } => {
-                let mut holdings = lock(&self.holdings);
-                holdings.parts.retain(|(it, _), _| it.lineage == version.lineage && *it >= version);
-                (holdings.whole, holdings.pace) = (Some(version), Some(pace));
-            }
-            Order::Wanted { version, pace } => {
-                let Holdings { parts, whole, wanted, pace: own, .. } = &mut *lock(&self.holdings);
-                parts.retain(|(it, _), _| {
-                    it.lineage != version.lineage || *it >= version || Some(it) == whole.as_ref()
-                });
-                (*wanted, *own) = (Some(version), Some(pace));
+            Order::Chosen { .. } | Order::Whole { .. } | Order::Wanted { .. } => {
+                let Holdings { parts, verdicts, pace: own, .. } = &mut *lock(&self.holdings);
+                let is_needed = verdicts.hear(&order);
+                parts.retain(|(version, _), _| is_needed(version));
+                if let Order::Whole { pace, .. } | Order::Wanted { pace, .. } = order {
+                    *own = Some(pace);
+                }
             }
         }
         self.changed.notify_all();

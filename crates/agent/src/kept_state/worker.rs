@@ -165,15 +165,10 @@ impl<'a> Session<'a> {
             .send(AgentMessage::Warning { message: format!("a step could not be kept: {error}") });
     }
 
-    /// With two versions at most, a rank must not begin a third while its peers may yet make the second whole.
     fn open(&mut self, version: Version, step: u64, sizes: &[u64], is_last: bool) -> io::Result<Answer> {
         (self.restore, self.open) = (Vec::new(), Vec::new());
         let is_undecided = |holdings: &mut Holdings| {
-            self.pending.as_ref().is_some_and(|(pending, _)| {
-                let is_whole =
-                    holdings.whole.as_ref().is_some_and(|it| it.lineage == pending.lineage && it >= pending);
-                !is_whole && holdings.wanted.as_ref().is_none_or(|wanted| wanted <= pending)
-            })
+            self.pending.as_ref().is_some_and(|(pending, _)| !holdings.verdicts.has_decided(pending))
         };
         let wait = match self.pending {
             Some((_, true)) => Duration::ZERO,
@@ -184,10 +179,9 @@ impl<'a> Session<'a> {
             self.service.changed.wait_timeout_while(lock(&self.service.holdings), wait, is_undecided);
         let (mut holdings, timeout) = waited.unwrap_or_else(PoisonError::into_inner);
         holdings.workers.entry(self.rank).and_modify(|worker| worker.if_succeeds = None);
-        let (mut pace, wanted) = (holdings.pace.unwrap_or(self.begin.pace), holdings.wanted.clone());
+        let (pace, wanted) =
+            (holdings.pace.unwrap_or(self.begin.pace), holdings.verdicts.wanted_after(&version).cloned());
         drop(holdings);
-        pace.every = if self.begin.is_strict { 1 } else { pace.every };
-        let wanted = wanted.map(|it| it.position).filter(|wanted| *wanted > version.position);
         if let Some((_, has_waited)) = self.pending.as_mut().filter(|_| timeout.timed_out())
             && std::mem::replace(has_waited, true)
         {

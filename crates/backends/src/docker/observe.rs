@@ -53,7 +53,7 @@ async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container], intent
         if intent == Intent::Reconcile
             && running < containers.len()
             && state.progress.outcome.is_none()
-            && run.record.plan()?.may_lose_a_node()
+            && state.progress.may_lose_a_node(&run.record.plan()?)
         {
             revive(daemon, containers).await;
         }

@@ -2,6 +2,7 @@
 
 mod dispatchers;
 mod faults;
+mod kept_state;
 mod network;
 mod schedules;
 mod takeovers;

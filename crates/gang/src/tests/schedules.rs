@@ -33,7 +33,7 @@ const TASK_JOBS: [&str; 2] = [
     "{tasks: {a: {command: x}}, nodes: '1:2', allocation_time: 150s}",
 ];
 
-fn random_fault(rng: &mut fastrand::Rng, scale: f64) -> Fault {
+pub(super) fn random_fault(rng: &mut fastrand::Rng, scale: f64) -> Fault {
     let target = if rng.u8(..3) == 0 { Target::Leader } else { Target::Node(rng.u32(..4)) };
     let seconds = ([5.0, 8.0, 15.0, 25.0, 50.0, 300.0, 300.0][rng.usize(..7)] * scale) as u64;
     match rng.u8(..17) {

@@ -19,6 +19,7 @@ use runyard_proto::control::{
 
 use super::dispatchers::Dispatchers;
 use super::faults::{Blow, Fault};
+use super::kept_state::Trainings;
 use super::network::{Link, address};
 use crate::{Action, Connection, Discovery, Gang, Input, Now, Replacement, StoreReply};
 
@@ -39,6 +40,11 @@ pub enum Happening {
         failure: Option<(&'static str, Blame)>,
     },
     Clear {
+        rank: u32,
+        serial: u64,
+    },
+    /// A worker that keeps its state has come to the end of a step, or of a copy.
+    Turn {
         rank: u32,
         serial: u64,
     },
@@ -83,7 +89,7 @@ impl Worker {
 
 pub struct World {
     pub seed: u64,
-    rng: fastrand::Rng,
+    pub rng: fastrand::Rng,
     pub plan: Arc<Plan>,
     pub replacement: Replacement,
     pub time: Duration,
@@ -94,6 +100,8 @@ pub struct World {
     stored: Versioned,
     pub workers: BTreeMap<u32, Worker>,
     pub dispatchers: Dispatchers,
+    /// Set if the workers keep their state.
+    pub trainings: Option<Trainings>,
     attempts: HashSet<(u32, u32)>,
     /// How long a worker needs in one attempt. Actors never finish.
     work: Duration,
@@ -138,7 +146,7 @@ impl World {
         let mut world = Self {
             seed, rng: fastrand::Rng::with_seed(seed), plan, replacement, time, agenda, sequence, agents, links, stored,
             workers, attempts, work, slow_until, full_until, stalled_until, sick, is_queueing, has_lost_a_write, was_cancelled,
-            ended_at, blows, events, effort, dispatchers: Dispatchers::default(),
+            ended_at, blows, events, effort, dispatchers: Dispatchers::default(), trainings: None,
         };
         world.happen(Happening::Allocate);
         world
@@ -260,6 +268,7 @@ impl World {
                 self.workers.remove(&rank);
                 (agent, Input::Local(AgentMessage::Cleared { ranks: vec![rank] }))
             }
+            Happening::Turn { rank, serial } => return self.turn(rank, serial),
             Happening::Fault(fault) => return self.inject(fault),
             Happening::Heal(side) => return self.heal(side),
             Happening::Kill(agent) => return self.bury(agent, false),
@@ -457,6 +466,7 @@ impl World {
                     self.at(time, Happening::Clear { rank, serial });
                 }
             }
+            Action::Node(NodeCommand::KeptState(order)) => self.obey(agent, order),
             Action::Pause(_) => {}
             Action::Dispatcher(command) => self.dispatch(agent, command),
             Action::Event(event) => self.events.push((self.time, event)),
@@ -482,6 +492,7 @@ impl World {
         let stuck = self.workers.values().filter(|worker| worker.alive && !worker.is_doomed);
         let hung = stuck.take(8).find_map(|worker| worker.hung).map(|(since, _)| (since, false));
         let worker = Worker { agent, serial, role, world_size, alive: true, is_doomed: false, hung };
+        self.attach(agent, rank, *attempt);
         let twin = self.workers.insert(rank, worker);
         assert!(twin.is_none_or(|twin| !twin.alive), "seed {}: rank {rank} runs twice", self.seed);
     }

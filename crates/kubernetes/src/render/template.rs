@@ -104,7 +104,7 @@ pub fn node(
     let chooses_group =
         patches.map(Value::Object).any(|patch| patch.pointer("/spec/securityContext/fsGroup").is_some());
     apply_patch(&mut pod, settings.pod_patch, "roles")?;
-    if plan.may_lose_a_node() {
+    if plan.may_lose_a_node() || plan.recovery.keep_state {
         pod["spec"]["tolerations"] = short_tolerations(&pod);
     }
     patch(&mut pod, plan)?;

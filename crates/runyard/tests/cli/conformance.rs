@@ -31,6 +31,7 @@ macro_rules! suite {
             odd_text_arrives_as_typed,
             the_first_failure_is_the_cause,
             a_restart_resumes_training,
+            kept_state_outlives_a_kill_and_a_cancel,
             stacks_are_taken_live_and_at_a_hang,
             the_end_of_an_allocation_uses_no_restart,
             logs_are_kept_byte_for_byte,

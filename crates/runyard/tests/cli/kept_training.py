@@ -1,6 +1,6 @@
 """A training in which every kind of state matters to the final weights, and which can hurt itself.
 
-Each fault is `RANK:STEP:MOMENT:ACTION`, and the Nth is for attempt N. It prints `did STEP` after each step.
+Each fault is `RANK:STEP:MOMENT:ACTION`, and the Nth is for attempt N. It prints each step.
 """
 
 import argparse
@@ -72,7 +72,8 @@ def reach(moment):
     if action == "raise":
         raise ValueError("a bad batch")
     if action == "nan":
-        return net[0].bias.data.fill_(float("nan"))
+        net[0].bias.data.fill_(float("nan"))
+        return
     if action == "wait":
         time.sleep(3600)
     victim = os.getppid() if action == "agent" else os.getpid()

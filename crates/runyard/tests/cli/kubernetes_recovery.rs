@@ -127,3 +127,12 @@ fn the_next_leader_of_tasks_finds_the_journal_on_the_claim_or_says_that_there_is
         target.expect_nothing_left();
     }
 }
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn kept_state_outlives_a_deleted_pod() {
+    let target = target();
+    let id = target.hold_at_a_kept_step(&["-j", "2x1"]);
+    kubectl(&["delete", "pod", &pod(&id, 1)], "");
+    target.expect_no_step_lost(&id, 2, "memory");
+}

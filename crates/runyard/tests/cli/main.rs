@@ -15,6 +15,7 @@ mod environment;
 mod frameworks;
 mod hangs;
 mod harness;
+mod kept_state;
 mod kubeflow;
 mod kubernetes;
 mod kubernetes_recovery;

@@ -263,3 +263,18 @@ fn an_exit_just_before_the_agents_signal_is_no_success() {
         target.sandbox.run(&["wait", &id]).expect(130);
     }
 }
+
+#[test]
+#[ignore = "needs Slurm"]
+fn kept_state_outlives_a_lost_node_and_a_preemption() {
+    let target = target();
+    let nodes = FragileNodes::take();
+    let id = target.hold_at_a_kept_step(&[&FRAGILE[..], &["-j", "3x1"]].concat());
+    nodes.preempt("node5");
+    target.expect_no_step_lost(&id, 3, "the output folder");
+    let id = target.hold_at_a_kept_step(&[&FRAGILE[..], &["-j", "3x1"]].concat());
+    kill_node(&nodes, &id, "node5");
+    eventually("the requeue", || (target.sandbox.status(&id)["state"] == "pending").then_some(()));
+    slurm("scontrol", &["update", "nodename=node5", "state=resume"]);
+    target.expect_no_step_lost(&id, 3, "the output folder");
+}

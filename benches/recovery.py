@@ -1,7 +1,7 @@
-"""Measures restarts, and training under faults, beside torchrun. Prints a Markdown table.
+"""Measures restarts beside torchrun. Prints a Markdown table.
 
 Exits with 1 if a target is missed, and with 2 if something could not be measured.
-It takes about ten minutes, and needs an idle machine.
+It takes about five minutes, and needs an idle machine.
 """
 
 from __future__ import annotations
@@ -26,12 +26,6 @@ WORKERS = 2
 KILLS = 7
 # An attempt that dies younger than ten seconds makes runyard back off.
 ATTEMPT_SECONDS = 11
-FAULT_SECONDS = 20
-TRAINING_SECONDS = 125
-HANG_TIMEOUT = "500ms"
-# torchrun notices a hang only when a collective times out, by default after half an hour.
-COLLECTIVE_SECONDS = 5
-DDP = Path(__file__).resolve().parents[1] / "examples/ddp.py"
 
 REDUCE = """
 import os, time, torch, torch.distributed as dist
@@ -123,65 +117,8 @@ def restart(bench: Bench) -> list[Row]:
     ]
 
 
-def train(bench: Bench, command: Command, disturb: bool) -> tuple[float, float, str]:
-    """Returns the seconds from the first step to the last, how many were lost, and the weights.
-
-    Lost is all the time from the last new step before a fault to the first new step after it.
-    """
-    pids: dict[str, int] = {}
-    began = advanced = lost = 0.0
-    furthest = faults = 0
-    is_recovering = False
-    with following(bench, command) as lines:
-        while True:
-            when, words = next_line(bench, lines)
-            if words[0] == "weights":
-                measure.say(f"  {faults} faults cost {lost:.1f} s of {advanced - began:.1f} s")
-                return advanced - began, lost, words[1]
-            if words[0] == "rank":
-                # A restart that no fault called for is lost time too.
-                pids[words[1]], is_recovering = int(words[3]), furthest > 0
-            if words[0] != "step" or int(words[1]) <= furthest:
-                continue
-            lost += when - advanced if is_recovering else 0
-            began, advanced, furthest, is_recovering = began or when, when, int(words[1]), False
-            if disturb and when - began >= FAULT_SECONDS * (faults + 1):
-                # Kills and hangs in turn, of each rank in turn.
-                fault = signal.SIGSTOP if faults % 2 else signal.SIGKILL
-                os.kill(pids[str(faults // 2 % WORKERS)], fault)
-                faults += 1
-                if faults == TRAINING_SECONDS // FAULT_SECONDS:
-                    disturb = False
-
-
-def chaos(bench: Bench) -> list[Row]:
-    sample = 3_000
-    seconds, _, _ = train(bench, runyard(bench, DDP, "--steps", str(sample)), disturb=False)
-    steps = round(sample * TRAINING_SECONDS / seconds)
-
-    def script(name: str) -> list[str | Path]:
-        return [DDP, "--steps", str(steps), "--checkpoint-dir", bench.folder / name]
-
-    _, _, expected = train(bench, runyard(bench, *script("calm")), disturb=False)
-    shares = []
-    for command in [
-        runyard(bench, "--preload", "torch", "--hang-timeout", HANG_TIMEOUT, *script("ours")),
-        torchrun(bench, *script("peer"), "--timeout", str(COLLECTIVE_SECONDS)),
-    ]:
-        seconds, lost, weights = train(bench, command, disturb=True)
-        if weights != expected:
-            raise BenchError(f"the weights differ from an undisturbed run's under {command[0]}")
-        shares.append(100 * lost / seconds)
-    name = f"Time not productive, with a fault every {FAULT_SECONDS} s"
-    return [Row(name, "%", shares[0], "torchrun", shares[1], Target("figure", 5))]
-
-
 def main() -> int:
-    benchmarks = {"restart": restart, "chaos": chaos}
-    parser = measure.parser(__doc__)
-    parser.add_argument("--only", choices=benchmarks)
-    args = parser.parse_args()
-    return measure.report(args, {args.only: benchmarks[args.only]} if args.only else benchmarks)
+    return measure.report(measure.parser(__doc__).parse_args(), {"restart": restart})
 
 
 if __name__ == "__main__":

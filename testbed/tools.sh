@@ -60,6 +60,8 @@ install_peers() {
   [[ -x $TOOLS/smallpond/bin/pip ]] || python3 -m venv "$TOOLS/smallpond"
   "$TOOLS/smallpond/bin/pip" install --quiet smallpond==0.15.0 duckdb==1.2.2 'numpy<2' 'pandas<3' 'setuptools<81'
   "$TOOLS/ding/bin/pip" install --quiet pyzmq
+  [[ -x $TOOLS/torchft/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/torchft"
+  "$TOOLS/torchft/bin/pip" install --quiet torchft==0.2.0 'opentelemetry-sdk==1.39.*'
 }
 
 print_variables() {

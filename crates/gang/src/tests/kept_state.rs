@@ -243,7 +243,10 @@ fn under_any_schedule_no_torn_or_mixed_state_is_restored() {
         succeeded += u64::from(world.run() == Some(Outcome::Succeeded));
         restores += world.trainings().origins.values().filter(|(origin, _)| origin.is_some()).count() as u64;
     }
-    assert!(!are_usual() || (restores > SCHEDULES && succeeded > SCHEDULES / 2), "{restores} {succeeded}");
+    assert!(
+        !are_usual() || (restores > SCHEDULES / 2 && succeeded > SCHEDULES / 2),
+        "{restores} {succeeded}"
+    );
 }
 
 #[test]

@@ -319,6 +319,12 @@ impl Finished {
     }
 
     /// The id that `--detach` prints.
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "{text:?} is not in:\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
     pub fn id(self) -> String {
         self.expect(0).stdout.strip_suffix('\n').unwrap().to_owned()
     }

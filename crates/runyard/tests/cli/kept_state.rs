@@ -1,8 +1,10 @@
 //! Kept training state: a fault costs one step, and the result is that of an undisturbed run.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use runyard_seeds::seeds;
 use serde_json::json;
 
 use crate::conformance::Target;
@@ -73,7 +75,7 @@ impl Target {
         self.sandbox.run(&["cancel", "last"]).expect(0);
         let first = running.finish().says("going on from step 3, which was kept in memory");
         assert_eq!(self.sandbox.status("last")["kept_step"], 5);
-        let second = self.sandbox.run(&["resume", "last"]).expect(0).says("the state is right");
+        let second = self.sandbox.run(&["resume", "last"]).expect(0).prints("the state is right");
         assert_eq!((first.stdout.matches(" did ").count(), second.stdout.matches(" did ").count()), (5, 4));
     }
 }
@@ -84,7 +86,7 @@ fn a_run_restarts_unasked_after_kills_and_a_deadlock_and_redoes_nothing() {
     let faults = ["2:kill", "4:agent", "5:raise", "6:kill", "7:sleep"];
     let finished = sandbox.run(&[&["run", "--keep-every=1", "counter.py", "9"], &faults[..]].concat());
     let finished =
-        finished.expect(0).says("the state is right").says("and no rank is working").says("(restart 5)");
+        finished.expect(0).prints("the state is right").says("and no rank is working").says("(restart 5)");
     assert_eq!(finished.stdout.matches(" did ").count(), 9);
 }
 
@@ -113,7 +115,7 @@ fn a_damaged_copy_gives_way_to_the_one_before_and_is_never_loaded() {
     assert_eq!(copies(&sandbox).len(), 2);
     damage(&copies(&sandbox)[1]);
     python(&sandbox, "import runyard, sys; runyard.load_state(sys.argv[1])").expect(0).says("is damaged");
-    sandbox.run(&["resume", "last"]).expect(1).says("step 6 cannot be used").says("raise at 7");
+    sandbox.run(&["resume", "last"]).expect(1).says("step 6 cannot be used").prints("raise at 7");
     copies(&sandbox).iter().for_each(|copy| fs::write(copy.join("rank-0.safetensors"), "").unwrap());
     let refused = sandbox.run(&["resume", "last"]).says("to begin from nothing, remove");
     assert!(!refused.stdout.contains(" did ") && sandbox.status("last")["state"] == "failed");
@@ -127,14 +129,13 @@ fn a_loop_that_is_left_early_keeps_its_end_and_outside_runyard_it_is_a_plain_one
     sandbox.run(&["run", "--keep-every=1000", "counter.py", "9", "6:break"]).expect(0);
     assert_eq!(sandbox.status("last")["kept_step"], 6);
     let script = "import runpy, sys; sys.argv[1] = '4'; runpy.run_path('counter.py')";
-    python(&sandbox, script).expect(0).says("the state is right");
+    python(&sandbox, script).expect(0).prints("the state is right");
 }
 
 #[test]
 fn a_run_whose_state_cannot_be_written_does_not_succeed() {
     let sandbox = with_counter(Sandbox::new());
-    let line = "touch $RUNYARD_OUTPUT_DIR/kept-state.x; python3 counter.py 3 1:break; \
-                mv $RUNYARD_OUTPUT_DIR/kept-state.x $RUNYARD_OUTPUT_DIR/kept-state";
+    let line = r#"python3 counter.py 3 1:break; touch "$RUNYARD_OUTPUT_DIR/kept-state""#;
     sandbox.run(&["run", "sh", "-c", line]).expect(1).says("could not be written to the output folder");
 }
 
@@ -181,12 +182,11 @@ fn one_worker_with_a_shuffling_loader_ends_with_the_same_weights() {
 fn shards_end_with_the_same_weights_and_go_on_with_fewer_ranks() {
     for wrap in ["--wrap=fsdp", "--wrap=zero"] {
         let sandbox = expect_equal_weights("3", wrap, "1:5:update:kill 0:11:backward:kill");
-        // With no step left, it ends with what it has restored.
         let earlier = copies(&sandbox).pop().unwrap();
         let output = earlier.ancestors().nth(3).unwrap().display();
-        let line = format!("cp -r {output}/kept-state {output}/final.pt $RUNYARD_OUTPUT_DIR");
+        let line = format!(r#"cp -r "{output}/kept-state" "$RUNYARD_OUTPUT_DIR""#);
         let flags = ["run", "--preload=torch", "-j", "2", "--setup", &line, "train.py", wrap, "--steps=25"];
-        sandbox.run(&flags).expect(0).says("kept by 3 ranks and goes on with 2").says("did 25");
+        sandbox.run(&flags).expect(0).says("kept by 3 ranks and goes on with 2").prints("did 25");
         let steps = "import runyard, sys; state = runyard.load_state(sys.argv[1])['optimizer']['state']\n\
                      assert len(state) == 9 and {int(it['step']) for it in state.values()} == {25}";
         python(&sandbox, &format!("{SAME_AS_FINAL}{steps}")).expect(0);
@@ -212,7 +212,10 @@ fn an_edit_takes_effect_or_is_refused_and_nan_replaces_no_copy() {
         .expect(1)
         .says("optimizer['param_groups'][0]['lr'] now starts as 0.5, not 0.01");
     run("--wrap=none --steps=6 --width=9").expect(1).says("0.weight has the shape (9, 8), not (33, 8)");
-    run("--wrap=none --steps=6 --decay=0.5 - - - 0:5:update:nan").expect(0).says("decay 0.5").says("has NaN");
+    run("--wrap=none --steps=6 --decay=0.5 - - - 0:5:update:nan")
+        .expect(0)
+        .prints("decay 0.5")
+        .says("has NaN");
     assert_eq!(sandbox.status("last")["kept_step"], 4);
     python(&sandbox, "import runyard, sys; assert runyard.load_state(sys.argv[1])['totals']['steps'] == 4")
         .expect(0);
@@ -223,5 +226,32 @@ fn an_edit_takes_effect_or_is_refused_and_nan_replaces_no_copy() {
 fn a_slow_copy_from_a_gpu_is_never_torn() {
     let sandbox = with_torch();
     sandbox.write("streams.py", include_str!("kept_streams.py"));
-    sandbox.run(&["run", "streams.py"]).expect(0).says("all in order");
+    sandbox.run(&["run", "streams.py"]).expect(0).prints("all in order");
+}
+
+/// Each seed has 10 faults. `RUNYARD_TEST_SEEDS=30` runs 300.
+#[test]
+#[ignore = "needs PyTorch"]
+fn faults_at_random_moments_cost_at_most_a_step_and_change_no_weight() {
+    let (sandbox, mut undisturbed) = (with_training(), HashMap::new());
+    sandbox.write("kept_faults.py", include_str!("kept_faults.py"));
+    for seed in seeds(1) {
+        let options = ["--wrap=ddp", "--wrap=fsdp", "--wrap=zero", "--epochs"][seed as usize % 4];
+        let line = format!("train.py {options} --steps=64");
+        let expected = undisturbed
+            .entry(options)
+            .or_insert_with(|| train(&sandbox, &format!("-j 2x2 {line}")).expect(0));
+        let flags = "-j 2x2 --spares=1 --restarts=99 --write-every=1ms";
+        let disturbed = train(&sandbox, &format!("{flags} {line} --random-faults={seed}")).expect(0);
+        assert_eq!(results(&disturbed), results(expected));
+        assert_eq!(disturbed.stdout.matches("fault ").count(), 10, "{}", disturbed.stdout);
+        let steps =
+            disturbed.stdout.lines().filter_map(|line| line.strip_prefix("[0] did ")?.parse::<u32>().ok());
+        let steps = Vec::from_iter(steps);
+        assert!(steps.len() >= 60 && steps.is_sorted(), "{steps:?}\n{}", disturbed.stderr);
+        println!(
+            "{}",
+            Vec::from_iter(disturbed.stdout.lines().filter(|line| line.contains("fault "))).join("\n")
+        );
+    }
 }

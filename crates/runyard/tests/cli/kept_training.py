@@ -27,6 +27,7 @@ parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--width", type=int, default=33)
 parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--decay", type=float, default=0.01)
+parser.add_argument("--random-faults", type=int, metavar="SEED")
 args = parser.parse_args()
 
 torch.set_num_threads(1)
@@ -98,6 +99,8 @@ def update():
         say(f"did {totals['steps']}")
 
 
+if args.random_faults is not None:
+    __import__("kept_faults").arm(args.random_faults, rank, dist.get_world_size())
 kept = {"model": net, "optimizer": optimizer, "schedule": schedule, "totals": totals}
 if args.epochs:
     data = TensorDataset(inputs)

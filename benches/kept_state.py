@@ -56,7 +56,7 @@ def lost_percent(
 ) -> float:
     """Of the ranks' time since the first step, that which went into no step that was kept.
 
-    With `ends_stopped`, a stopped rank is killed after a time-out, which a peer may never do.
+    With `ends_stopped`, a stopped rank is killed after a time-out, as a peer may never do.
     """
     pids: dict[int, int] = {}
     seconds: list[dict[int, float]] = [{} for _ in range(RANKS)]
@@ -89,7 +89,7 @@ def lost_percent(
     usual = statistics.median(steps)
     kept = sum(min(value, SLOWEST_STEP * usual) for value in steps) / RANKS
     measure.say(
-        f"  {len(steps) / RANKS:.0f} steps of {usual:.3f} s took {kept:.1f} s of {when - began:.1f} s"
+        f"  {len(steps) / RANKS:.0f} steps of {usual:.3f} s: {kept:.1f} s of {when - began:.1f} s"
     )
     return 100 * (1 - kept / (when - began))
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import linecache
+import opcode
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from .._errors import Error
@@ -112,6 +115,14 @@ class State:
         return Loop(self, loader, is_loader=True, is_numbered=True)
 
 
+def _is_breaking(frame: FrameType | None) -> bool:
+    """Whether a `break` or a `return` closes this generator. An exception may come in mid-step."""
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    instruction = frame and opcode.opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction in ("POP_TOP", "POP_ITER")
+
+
 class _Open:
     """A loop that has begun and not ended."""
 
@@ -174,8 +185,7 @@ class _Loops:
                 del self.open[depth + 1 :]
                 self.finish_turn(loop)
         except GeneratorExit:
-            # A `break` looks like an exception, and only the worker's end tells them apart.
-            if self.open[:1] == [loop] and not session.saved:
+            if self.open[:1] == [loop] and not session.saved and _is_breaking(sys._getframe()):
                 with contextlib.suppress(Exception):
                     self.finish_early(loop)
             raise
@@ -231,6 +241,7 @@ class _Loops:
             session.keep(self.position(), self.capture)
 
     def finish_early(self, loop: _Open) -> None:
+        """After a fault the loop must come to its `break` again, so this counts only at success."""
         session = self.session
         del self.open[1:]
         session.count(is_innermost=False)

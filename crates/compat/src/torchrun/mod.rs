@@ -72,7 +72,7 @@ pub fn translate(
     let (flags, mut job, mut notes) = (&arguments.flags, Job::default(), Vec::new());
     let (nodes, procs) = shape(flags)?;
     (job.nodes, job.procs) = (Some(nodes), Some(procs));
-    job.restarts = value::<Restarts>(flags, "max-restarts")?.filter(|restarts| restarts.0 > 0);
+    job.restarts = value::<Restarts>(flags, "max-restarts")?;
     job.numa_binding = value(flags, "numa-binding")?;
     job.signal = checkpoint_signal(flags)?;
     job.grace = grace(flags, variable)?;

@@ -12,6 +12,7 @@ const BUDGET: f64 = 0.0175;
 /// A copy is to be on the other node well before the next is due.
 const DELAY_MARGIN: f64 = 1.5;
 const SAMPLES: usize = 5;
+const COLD_SAMPLES: usize = 3;
 
 #[derive(Debug)]
 pub(super) struct Commits {
@@ -110,7 +111,10 @@ impl Commits {
         };
         let Some(step) = usual(|it| it.step).filter(|seconds| *seconds > 0.0) else { return };
         let seconds = usual(|it| Some((it.copy / BUDGET).max(it.delay * DELAY_MARGIN))).unwrap_or(0.0);
-        self.pace.every = self.fixed_every.unwrap_or((seconds / step).ceil().max(1.0) as u32);
+        let needed = (seconds / step).ceil().max(1.0) as u32;
+        // An attempt's first copies are its slowest.
+        let most = if self.samples.len() < COLD_SAMPLES { self.pace.every.max(needed / 4) } else { needed };
+        self.pace.every = self.fixed_every.unwrap_or(needed.min(most));
         self.pace.step_seconds = Some(step);
     }
 

@@ -21,6 +21,9 @@ for step in runyard.steps(int(sys.argv[1]), state=state):
         print(f"{action} at {step}", flush=True)
         if action == "raise":
             raise ValueError("a bad batch")
+        if action == "exit":
+            state["value"] = "half of a step"
+            sys.exit(0)
         if action == "break":
             break
         if action in ("kill", "stop", "agent"):

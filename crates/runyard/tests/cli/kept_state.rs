@@ -128,6 +128,8 @@ fn a_loop_that_is_left_early_keeps_its_end_and_outside_runyard_it_is_a_plain_one
     assert_eq!(sandbox.status("last")["kept_step"], 7);
     sandbox.run(&["run", "--keep-every=1000", "counter.py", "9", "6:break"]).expect(0);
     assert_eq!(sandbox.status("last")["kept_step"], 6);
+    sandbox.run(&["run", "--keep-every=2", "counter.py", "9", "5:exit"]).expect(0);
+    sandbox.run(&["resume", "last"]).expect(0).says("going on from step 4").prints("the state is right");
     let script = "import runpy, sys; sys.argv[1] = '4'; runpy.run_path('counter.py')";
     python(&sandbox, script).expect(0).prints("the state is right");
 }

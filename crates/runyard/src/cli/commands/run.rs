@@ -127,7 +127,7 @@ pub struct Args {
     #[arg(long, value_name = "none", help_heading = "Environment")]
     output_dir: Option<OutputDir>,
 
-    /// How many failures to recover from [default: 0]
+    /// How many failures to recover from [default: 0, or as many as it takes if the script keeps its state]
     #[arg(long, value_name = "N", help_heading = "Recovery")]
     restarts: Option<Restarts>,
 

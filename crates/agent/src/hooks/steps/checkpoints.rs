@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use inotify::{EventMask, Inotify, WatchMask};
-use runyard_core::checkpoints;
+use runyard_core::{checkpoints, kept_state};
 use runyard_proto::control::EarlierAttempts;
 
 use super::copies::{Copies, PRESERVED};
@@ -54,7 +54,8 @@ impl Saved {
                 file.path.file_name().is_some_and(|name| name.to_string_lossy().contains("tfevents"));
             if file.time + folders::CLOCK_TICK >= since
                 && !is_log
-                && !(file.root == 0 && inner.starts_with(PRESERVED))
+                && !(file.root == 0
+                    && [PRESERVED, kept_state::FOLDER].iter().any(|own| inner.starts_with(own)))
             {
                 files.push((file, inner));
             }

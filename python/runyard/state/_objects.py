@@ -90,7 +90,9 @@ class Module(Stateful):
             is_copied = isinstance(value, Stored) and not key.endswith("_extra_state")
             is_plain = is_copied and type(present[key]).__name__ != "DTensor"
             state[key] = value.view() if is_plain else make_all(value, present[key])
-        self.value.load_state_dict(state)
+        # Such a LightningModule leaves some weights out of its state.
+        options = {} if getattr(self.value, "strict_loading", True) else {"strict": False}
+        self.value.load_state_dict(state, **options)
 
 
 class Optimizer(Stateful):

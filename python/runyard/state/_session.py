@@ -22,6 +22,7 @@ from ._training import Training, advice
 STEPS_TIMED = 25
 # A long wait for the other ranks says little about what the next copy will cost.
 WAIT_PER_COPY = 3
+ASSIGN = "to go on with another value, assign it after runyard.keep()"
 
 
 def agent_socket() -> str | None:
@@ -52,7 +53,7 @@ class Session:
     At a turn where `is_due`, it calls `keep`. Positions must grow, and be the same on all ranks.
     """
 
-    def __init__(self, socket: str, objects: dict[str, Any]) -> None:
+    def __init__(self, socket: str, objects: dict[str, Any] | None = None) -> None:
         self.said: set[str] = set()
         self.agent = Agent(socket)
         greeting = self.agent.greeting
@@ -61,7 +62,7 @@ class Session:
         )
         self.every, self.shares = greeting["pace"]["every"], greeting["pace"]["shares"]
         self.slots = Slots(greeting["piece"], greeting["pieces"])
-        self.training = Training(objects, self.say)
+        self.training = Training({}, self.say)
         parts = list(map(Part, self.agent.map_parts()))
         self.saved: dict[str, Any] | None = read_ranks(parts, self.rank) if parts else None
         self.step = self.kept_step = self.saved["step"] if self.saved else 0
@@ -70,13 +71,20 @@ class Session:
         self.depth = 0
         # The steps of each optimizer since the last turn.
         self.updates: Counter[int] = Counter()
-        self.has_optimizer = bool(self.training.optimizers)
+        self.has_optimizer = False
         self.step_times: deque[float] = deque(maxlen=STEPS_TIMED)
         self.last_step = self.looping = self.keeping = self.stalled = 0.0
         self.watch_optimizers()
+        if objects is not None:
+            self.use(objects)
+
+    def use(self, objects: dict[str, Any], hint: str = ASSIGN) -> None:
+        """Makes these the objects to keep. `hint` says what to do about an edit that is refused."""
+        self.training = Training(objects, self.say)
+        self.has_optimizer = bool(self.training.optimizers)
         if self.saved:
             with self.explaining():
-                self.training.take_edits(self.saved)
+                self.training.take_edits(self.saved, hint)
             if self.saved["ranks"] != self.ranks:
                 self.say(
                     f"the state was kept by {self.saved['ranks']} ranks and goes on with "

@@ -110,7 +110,7 @@ class Training:
             weights = _addresses(it for module in self.modules for it in module.value.parameters())
         return weights - {0}, replicated - {0}
 
-    def take_edits(self, saved: dict[str, Any]) -> None:
+    def take_edits(self, saved: dict[str, Any], hint: str) -> None:
         """Call once, before the first restore."""
         then, states = saved["settings"], saved["objects"]
         if states.keys() != self.objects.keys():
@@ -122,8 +122,7 @@ class Training:
         else:
             conflicts = _settings.apply_edits(tunable, then["first"], self.first)
         if conflicts:
-            conflicts.append("to go on with another value, assign it after runyard.keep()")
-            self.refuse(conflicts)
+            self.refuse([*conflicts, hint])
         edited = _settings.changes(then["values"], self.first_values)
         if edited:
             values = ", ".join(map(_settings.describe, list(edited)[: _objects.NAMES_SHOWN]))

@@ -44,6 +44,12 @@ class Finds:
         self.since, self.began = map(int, times.split())
         self.path = os.environ["RUNYARD_PROBE"] + ".found"
         self.noted: set[str] = set()
+        # Other programs change the folders above these, and none of those marks finished work.
+        self.places = [
+            os.getcwd() + "/",
+            os.environ.get("RUNYARD_OUTPUT_DIR", "") + "/",
+            *NOT_STATE,
+        ]
         self.lstat, self.stat = os.lstat, os.stat
 
     def watch(self) -> None:
@@ -98,7 +104,8 @@ class Finds:
             if status.st_ctime_ns < self.since or not (is_left or is_read):
                 return
             name = os.path.abspath(os.fsdecode(path))
-            if name.startswith(NOT_STATE) or not _is_the_programs(_caller()):
+            is_above = any(place.startswith(name + "/") for place in self.places)
+            if is_above or name.startswith(NOT_STATE) or not _is_the_programs(_caller()):
                 return
             # What this attempt has written may be an addition to what an earlier one had.
             self.note(

@@ -52,6 +52,8 @@ class Later:
         """Returns the modules that it has imported."""
         histories = [list(_read(path)) for path in self.sizes]
         entries = [entry for history in histories for entry in history]
+        if all(entry["name"] in self.tried for entry in entries):
+            return []
         for path in {path for entry in entries for path in entry["own_files"]} - set(self.sources):
             with contextlib.suppress(OSError), open(path, errors="replace") as file:
                 self.sources[path] = file.read() if path.endswith(".py") else ""
@@ -61,9 +63,10 @@ class Later:
         changes = {change for text in self.sources.values() for change in _changes(text)}
         done = []
         for name in (entry["name"] for entry in entries):
-            if name in sys.modules or name in self.tried:
-                continue
+            is_new = name not in sys.modules and name not in self.tried
             self.tried.add(name)
+            if not is_new:
+                continue
             seen = [entry for entry in entries if entry["name"] == name]
             if self._is_fit(name, seen, own, changes):
                 with self.observer.watch():

@@ -12,6 +12,8 @@ use crate::kept_state::{Context, KeptState};
 
 /// A file server that hangs must not keep a run from ending.
 const LAST_WRITE: Duration = Duration::from_secs(3_600);
+const NOTHING_KEPT: &str = "no trainer has kept any state; --keep-state is for the Trainer of Lightning or \
+                            Transformers, and a loop of your own needs runyard.steps";
 
 impl Leader {
     pub(super) fn with_kept_state(&mut self, now: Now, step: impl FnOnce(&mut KeptState, &mut Context<'_>)) {
@@ -42,6 +44,11 @@ impl Leader {
             self.last_write_by = Some(now.clock + LAST_WRITE);
             (0..self.plan.roles.len()).for_each(|role| self.flush(role));
             self.with_kept_state(now, KeptState::advance);
+            let has_kept = self.cache.progress().kept.as_ref().is_some_and(|kept| kept.step.is_some());
+            if self.plan.recovery.keep_state && !has_kept {
+                self.tell(EventKind::warning(NOTHING_KEPT));
+                self.cache.warn(NOTHING_KEPT.to_owned());
+            }
         }
         let is_out_of_time = self.last_write_by.is_some_and(|time| now.clock >= time);
         let error = match self.kept_state.flush_error() {

@@ -6,6 +6,7 @@ set -euo pipefail
 
 TOOLS=${RUNYARD_TOOLS_DIR:-/var/tmp/runyard-ci}
 PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 maturin==1.16.0 hydra-core==1.3.8)
+TRAINER=(transformers==5.27.1 accelerate==1.16.0)
 TORCHX=torchx==0.7.0
 # What DI-engine 0.5.3 imports. With its own pins, pip would replace the CPU build of torch.
 DING_NEEDS=('numpy<2' 'setuptools<80' gym==0.25.1 gymnasium treevalue hbutils tensorboardX easydict pyyaml cloudpickle tabulate click
@@ -25,7 +26,7 @@ install_tools() {
     rm -rf "$TOOLS/torch"
     micromamba create --yes --quiet --prefix "$TOOLS/torch" -c conda-forge python=3.12 pytorch-cpu numpy
   fi
-  "$TOOLS/torch/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore py-spy accelerate lightning tensorboard hydra-core
+  "$TOOLS/torch/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore py-spy lightning tensorboard hydra-core "${TRAINER[@]}"
   [[ -x $TOOLS/torchx/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/torchx"
   "$TOOLS/torchx/bin/pip" install --quiet --no-compile "$TORCHX"
   [[ -x $TOOLS/ding/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/ding"

@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import bus as bus
     from . import data as data
+    from . import lightning as lightning
+    from . import transformers as transformers
     from ._errors import BadInput, Error, RemoteTraceback, RunFailed, TaskFailed
     from ._worker import heartbeat, log
     from .client._job import Job, Role
@@ -36,7 +38,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("bus", "data", "torchx"):
+        if name in ("bus", "data", "lightning", "torchx", "transformers"):
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         for module, names in _MODULES.items():
             if name in names:

@@ -127,6 +127,14 @@ def _list_event_files(writer: "Any") -> None:
     writer.__init__ = make_and_list
 
 
+def _keep_lightnings_state(package: "Any") -> None:
+    __import__("runyard.lightning").lightning._add_to_trainers(package)
+
+
+def _keep_transformers_state(_: "Any") -> None:
+    __import__("runyard.transformers")
+
+
 def _own_module(name: str) -> "Any":
     path = sys.path[:]
     sys.path.append(_FOLDER)  # The program may have replaced the path by now.
@@ -265,3 +273,7 @@ if os.environ.get("RUNYARD_PROBE"):
     _after_import.add(
         "tensorboardX.event_file_writer", lambda module: _list_event_files(module.EventsWriter)
     )
+if os.environ.get("RUNYARD_KEEP_STATE") == "1":
+    _after_import.add("lightning.pytorch", _keep_lightnings_state)
+    _after_import.add("pytorch_lightning", _keep_lightnings_state)
+    _after_import.add("transformers.trainer", _keep_transformers_state)

@@ -16,6 +16,7 @@ mod frameworks;
 mod hangs;
 mod harness;
 mod kept_state;
+mod kept_trainers;
 mod kubeflow;
 mod kubernetes;
 mod kubernetes_recovery;

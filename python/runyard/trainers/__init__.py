@@ -1,0 +1,1 @@
+"""Keeps the state of Lightning's and Transformers' trainers, with no edit to a script."""

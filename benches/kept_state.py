@@ -13,7 +13,7 @@ import signal
 import statistics
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -121,6 +121,7 @@ def faults(bench: Bench, peers: Sequence[str]) -> list[Row]:
     ours = lost_percent(bench, runyard(bench), KILLS_AND_STOPS)
     name, rows = "Time lost with a kill or a stop each minute", []
     for peer in peers:
+        command: Command
         if peer == "torchft":
             command = [*measure.offline(), "sh", "-c", TORCHFT, bench.python, SCRIPT]
         else:
@@ -181,7 +182,7 @@ def main() -> int:
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--only", choices=["faults", "deadlocks", "scaling"])
     args = parser.parse_args()
-    benchmarks = {
+    benchmarks: dict[str, Callable[[Bench], list[Row]]] = {
         "faults": functools.partial(faults, peers=args.peers),
         "deadlocks": deadlocks,
         "scaling": scaling,

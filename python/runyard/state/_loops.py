@@ -12,9 +12,9 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from .._errors import Error
-from . import _objects
 from ._loaders import Replayed, Source, source_of
 from ._session import Session, agent_socket
+from ._training import kind_of
 
 Item = TypeVar("Item")
 
@@ -92,7 +92,7 @@ class State:
     def __init__(self, objects: dict[str, Any], restores_at_once: bool = True) -> None:
         objects = {name: value for name, value in objects.items() if value is not None}
         for name, value in objects.items():
-            _objects.kind_of(name, value)
+            kind_of(name, value)
         socket = agent_socket()
         self._loops = _Loops(Session(socket, objects)) if socket else None
         if self._loops and restores_at_once:

@@ -6,12 +6,11 @@ import copy
 import pickle
 import random
 import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._errors import Error
 from . import _random
-from ._format import PLAIN
 from ._tensors import Stored, make_all
 
 NAMES_SHOWN = 5
@@ -175,42 +174,6 @@ class ZeroOptimizer(Optimizer):
                 group.update(kept, params=group["params"])
 
 
-class Values(Stateful):
-    """A dict, a list or a tensor. It is changed in place, and so are those in it."""
-
-    def __init__(self, name: str, value: Any) -> None:
-        super().__init__(name, value)
-        self.first_keys = set(value) if isinstance(value, MutableMapping) else set()
-
-    def capture(self) -> Any:
-        return dict(self.value) if isinstance(self.value, MutableMapping) else self.value
-
-    def restore(self, saved: Any) -> None:
-        if _update(self.value, saved) is not self.value:
-            refuse(self.name, ["it has another type or shape"])
-
-
-def _update(present: Any, saved: Any) -> Any:
-    if isinstance(present, MutableMapping) and isinstance(saved, dict):
-        for key, value in saved.items():
-            present[key] = _update(present.get(key), value)
-    elif isinstance(present, list) and isinstance(saved, list):
-        old = iter(list(present))
-        present[:] = [_update(next(old, None), value) for value in saved]
-    elif is_a(present, "numpy", "ndarray") and _fits(present, saved) and present.flags.writeable:
-        present[...] = saved
-    elif is_a(present, "torch", "Tensor") and isinstance(saved, Stored) and _fits(present, saved):
-        saved.fill(present)
-    else:
-        return saved if type(saved) in PLAIN else make_all(saved)
-    return present
-
-
-def _fits(present: Any, saved: Any) -> bool:
-    kind = (getattr(saved, "shape", None), getattr(saved, "dtype", None))
-    return bool((tuple(present.shape), present.dtype) == kind)
-
-
 class Generator(Stateful):
     """A random generator of Python, NumPy or torch."""
 
@@ -235,22 +198,7 @@ def is_generator(value: Any) -> bool:
     return type(value) is random.Random or any(is_a(value, *kind) for kind in kinds)
 
 
-def kind_of(name: str, value: Any) -> type[Stateful]:
-    if is_a(value, "torch.nn", "Module"):
-        return Module
-    if is_a(value, "torch.optim", "Optimizer"):
-        return ZeroOptimizer if type(value).__name__ == "ZeroRedundancyOptimizer" else Optimizer
-    schedules = (("torch.optim.lr_scheduler", "LRScheduler"), ("torch.amp", "GradScaler"))
-    if any(is_a(value, *kind) for kind in schedules):
-        return Schedule
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return Stateful
-    if is_generator(value):
-        return Generator
-    arrays = (("torch", "Tensor"), ("numpy", "ndarray"))
-    if isinstance(value, (MutableMapping, list)) or any(is_a(value, *kind) for kind in arrays):
-        return Values
-    raise TypeError(
-        f"cannot keep `{name}`, a {type(value).__name__}: give an object with state_dict() and "
-        "load_state_dict(), a random generator, a tensor, or a dict or list that holds the value"
+def has_state(value: Any) -> bool:
+    return is_generator(value) or all(
+        hasattr(value, it) for it in ("state_dict", "load_state_dict")
     )

@@ -9,9 +9,20 @@ from typing import Any, TypeVar
 
 from .._errors import Error
 from . import _ddp, _objects, _settings
-from ._objects import Module, Optimizer, Stateful, Values, ZeroOptimizer
+from ._objects import (
+    Generator,
+    Module,
+    Optimizer,
+    Schedule,
+    Stateful,
+    ZeroOptimizer,
+    has_state,
+    is_a,
+    is_generator,
+)
 from ._settings import Settings
 from ._tensors import address
+from ._values import Values
 
 Kind = TypeVar("Kind", bound=Stateful)
 
@@ -20,10 +31,37 @@ def _addresses(tensors: Iterable[Any]) -> set[int]:
     return set(map(address, tensors)) - {0}
 
 
+def kind_of(name: str, value: Any) -> type[Stateful]:
+    if is_a(value, "torch.nn", "Module"):
+        return Module
+    if is_a(value, "torch.optim", "Optimizer"):
+        return ZeroOptimizer if type(value).__name__ == "ZeroRedundancyOptimizer" else Optimizer
+    schedules = (("torch.optim.lr_scheduler", "LRScheduler"), ("torch.amp", "GradScaler"))
+    if any(is_a(value, *kind) for kind in schedules):
+        return Schedule
+    if has_state(value):
+        return Generator if is_generator(value) else Stateful
+    arrays = (("torch", "Tensor"), ("numpy", "ndarray"))
+    holds_objects = type(value) is tuple and all(map(has_state, value))
+    if (
+        holds_objects
+        or isinstance(value, (MutableMapping, list))
+        or any(is_a(value, *kind) for kind in arrays)
+    ):
+        return Values
+    raise TypeError(
+        f"cannot keep `{name}`, a {type(value).__name__}: give an object with state_dict() and "
+        "load_state_dict(), a random generator, a tensor, or a dict or list that holds the value"
+    )
+
+
 class Training:
     def __init__(self, objects: dict[str, Any], say: Callable[[str], None]) -> None:
         self.say = say
-        self.objects = {name: _objects.kind_of(name, it)(name, it) for name, it in objects.items()}
+        self.objects = {name: kind_of(name, it)(name, it) for name, it in objects.items()}
+        for values in self.of_kind(Values):
+            for name, it in values.inner_objects():
+                self.objects[name] = kind_of(name, it)(name, it)
         self.modules, self.optimizers = self.of_kind(Module), self.of_kind(Optimizer)
         outermost = [it.outermost for it in self.modules]
         self.wrappers = list(map(_ddp.Wrapper, _ddp.wrappers_of(outermost))) if outermost else []
@@ -92,7 +130,7 @@ class Training:
                 "defaults": self.defaults(),
                 "assigned": self.assigned,
                 "values": self.first_values,
-                "keys": {it.name: it.first_keys for it in self.of_kind(Values)},
+                "history": {it.name: it.history() for it in self.of_kind(Values)},
             },
         }
 
@@ -138,14 +176,12 @@ class Training:
             wrapper.restore(state)
         # An optimizer's state is laid out as its parameters are, and a schedule changes no rate.
         for it in sorted(self.objects.values(), key=lambda it: not isinstance(it, Module)):
-            it.restore(saved["objects"][it.name])
+            if isinstance(it, Values):
+                it.restore_values(saved["objects"][it.name], saved["settings"]["history"][it.name])
+            else:
+                it.restore(saved["objects"][it.name])
         for module in self.modules:
             module.switch(saved["switched"][module.name])
-        for values in self.of_kind(Values):
-            if isinstance(values.value, MutableMapping):
-                known = values.first_keys & saved["settings"]["keys"][values.name]
-                for key in known - saved["objects"][values.name].keys():
-                    values.value.pop(key, None)
         loose = self.loose_parameters()
         if {key: tuple(it.shape) for key, it in loose.items()} != {
             key: it.shape for key, it in saved["parameters"].items()

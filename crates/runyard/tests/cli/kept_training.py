@@ -101,7 +101,15 @@ def update():
 
 if args.random_faults is not None:
     __import__("kept_faults").arm(args.random_faults, rank, dist.get_world_size())
-kept = {"model": net, "optimizer": optimizer, "schedule": schedule, "totals": totals}
+# The batch that was fetched ahead begins as a view of the data, which a restore must not change.
+ahead = {"batch": inputs[:4]}
+kept = {
+    "model": net,
+    "optimizer": optimizer,
+    "schedules": [schedule],
+    "totals": totals,
+    "ahead": ahead,
+}
 if args.epochs:
     data = TensorDataset(inputs)
     sampler = None if args.wrap == "none" else DistributedSampler(data)
@@ -121,7 +129,8 @@ if args.epochs:
 else:
     for step in runyard.steps(args.steps, **kept):
         assert step == totals["steps"]
-        backward(inputs[torch.randint(len(inputs), (4,))])
+        backward(ahead["batch"] + inputs[:4])
+        ahead["batch"] = inputs[torch.randint(len(inputs), (4,))]
         update()
 reach("end")
 

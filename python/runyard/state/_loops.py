@@ -162,10 +162,14 @@ class _Loops:
         else:
             number, self.outermost = self.outermost, self.outermost + 1
         path = [*self.position(), number]
+        first = (
+            getattr(items, "__dict__", {}).setdefault("_runyard_loop", number) if not depth else 0
+        )
         if session.saved and path < session.position[: len(path)]:
             return
         loop = _Open(number, source_of(items))
-        key = (depth, number if depth else 0)
+        # Outside `epochs`, a loader is known by the first loop that it was in.
+        key = (depth, number if depth else first)
         iterator = self.begin(loop, path, key)
         if loop.turns and is_miscounted:
             session.say(

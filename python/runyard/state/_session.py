@@ -20,6 +20,7 @@ from ._slots import Slots
 from ._training import Training, advice
 
 STEPS_TIMED = 25
+MOST_LEFT_OUT = 63
 # A long wait for the other ranks says little about what the next copy will cost.
 WAIT_PER_COPY = 3
 ASSIGN = "to go on with another value, assign it after runyard.keep()"
@@ -68,7 +69,7 @@ class Session:
         self.step = self.kept_step = self.saved["step"] if self.saved else 0
         self.position: list[int] = self.saved["position"] if self.saved else []
         self.wanted: list[int] | None = None
-        self.depth = 0
+        self.depth = self.left_out = 0
         # The steps of each optimizer since the last turn.
         self.updates: Counter[int] = Counter()
         self.has_optimizer = False
@@ -234,12 +235,13 @@ class Session:
 
             self.slots.fill(flattened, structure, mappings, commit)
             launched.append(perf_counter())
-            self.position, self.keeping = position, self.keeping + stalled
+            self.position, self.keeping, self.left_out = position, self.keeping + stalled, 0
             if is_last and not if_succeeds:
                 self.slots.cuda.wait()
         elif self.wanted is None:
             # The others are far behind, or there is no room, so it asks less often.
-            self.kept_step += self.every * (not self.is_strict) * len(self.step_times)
+            self.kept_step += self.every * self.left_out * (not self.is_strict)
+            self.left_out = min(2 * self.left_out + 1, MOST_LEFT_OUT)
         seconds = perf_counter() - began - waited
         self.keeping, self.looping = self.keeping + seconds, self.looping + seconds
         self.last_step += seconds

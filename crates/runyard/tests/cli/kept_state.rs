@@ -8,7 +8,7 @@ use runyard_seeds::seeds;
 use serde_json::json;
 
 use crate::conformance::Target;
-use crate::harness::{Finished, Running, Sandbox, eventually};
+use crate::harness::{Finished, Running, Sandbox, eventually, repository};
 use crate::torch::with_torch;
 
 fn with_counter(sandbox: Sandbox) -> Sandbox {
@@ -44,7 +44,7 @@ fn copies(sandbox: &Sandbox) -> Vec<PathBuf> {
 fn python(sandbox: &Sandbox, script: &str) -> Finished {
     let output = sandbox.status("last")["output_dir"].as_str().unwrap().to_owned();
     let mut command = sandbox.program("python3");
-    command.args(["-c", script, &output]).env("PYTHONPATH", crate::harness::repository().join("python"));
+    command.args(["-c", script, &output]).env("PYTHONPATH", repository().join("python"));
     Running::start(&mut command).finish()
 }
 
@@ -139,6 +139,18 @@ fn a_run_whose_state_cannot_be_written_does_not_succeed() {
     let sandbox = with_counter(Sandbox::new());
     let line = r#"python3 counter.py 3 1:break; touch "$RUNYARD_OUTPUT_DIR/kept-state""#;
     sandbox.run(&["run", "sh", "-c", line]).expect(1).says("could not be written to the output folder");
+}
+
+#[test]
+fn a_copy_of_format_1_is_restored() {
+    let mut sandbox = with_counter(Sandbox::new());
+    sandbox.set("SAMPLE", repository().join("crates/runyard/tests/records/kept-state-1").to_str().unwrap());
+    let setup = r#"cp -r "$SAMPLE" "$RUNYARD_OUTPUT_DIR/kept-state""#;
+    sandbox
+        .run(&["run", "--setup", setup, "counter.py", "9"])
+        .expect(0)
+        .says("from step 4")
+        .prints("the state is right");
 }
 
 /// The faults come in the backward pass, after the optimizer's step, and between two epochs.

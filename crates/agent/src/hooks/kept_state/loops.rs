@@ -22,12 +22,19 @@ pub(super) struct Turns {
 }
 
 #[derive(Default)]
+pub(super) struct Files {
+    pub turns: PathBuf,
+    pub heartbeat: PathBuf,
+    /// It is there while the worker waits at a debugger's prompt.
+    pub prompt: PathBuf,
+}
+
+#[derive(Default)]
 pub(super) struct LoopWatch {
     rank: u32,
     attempt: u32,
     pub pid: i32,
-    /// Those of its turns and its heartbeat.
-    files: (PathBuf, PathBuf),
+    files: Files,
     signs: Option<(Turns, Option<SystemTime>)>,
     quiet_for: Duration,
     idle_for: Duration,
@@ -37,12 +44,12 @@ pub(super) struct LoopWatch {
 }
 
 impl LoopWatch {
-    pub fn new(rank: u32, attempt: u32, files: (PathBuf, PathBuf)) -> Self {
+    pub fn new(rank: u32, attempt: u32, files: Files) -> Self {
         Self { rank, attempt, files, ..Self::default() }
     }
 
     pub fn read(&self) -> Option<Turns> {
-        let bytes = std::fs::read(&self.files.0).ok()?;
+        let bytes = std::fs::read(&self.files.turns).ok()?;
         let [count, step, depth] = *bytes.as_chunks().0 else { return None };
         let [count, step, depth] = [count, step, depth].map(u64::from_ne_bytes);
         Some(Turns { count, step, is_in_loop: depth > 0 })
@@ -51,11 +58,11 @@ impl LoopWatch {
     /// `gap` is the time since the last look, and `limit` the shortest standstill that is reported.
     pub fn look(&mut self, gap: Duration, limit: Duration) -> Option<Standstill> {
         let turns = self.read()?;
-        let signs = Some((turns, self.files.1.metadata().and_then(|file| file.modified()).ok()));
+        let signs = Some((turns, self.files.heartbeat.metadata().and_then(|file| file.modified()).ok()));
         self.quiet_for += gap;
         // Reading every process costs too much to do in each long step.
         let has_moved = std::mem::replace(&mut self.signs, signs) != signs
-            || (self.quiet_for * 3 >= limit && self.has_transferred(gap));
+            || (self.quiet_for * 3 >= limit && (self.has_transferred(gap) || self.files.prompt.exists()));
         if has_moved {
             (self.quiet_for, self.idle_for, self.usage) = Default::default();
             return self.last_report.take().map(|last| Standstill { is_over: true, ..last });

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use runyard_core::kept_state::{SOCKET_VARIABLE, TRAINERS_VARIABLE, deadlock_time};
-use runyard_core::runtime::HEARTBEAT_VARIABLE;
+use runyard_core::runtime::{HEARTBEAT_VARIABLE, PROBE_VARIABLE};
 use runyard_proto::control::{AgentMessage, NodeCommand};
 use runyard_proto::kept_state::Order;
 
-use self::loops::LoopWatch;
+use self::loops::{Files, LoopWatch};
 use super::hook::{Ending, Hook, NewWorker, Node, StartOrder};
 use crate::worker::spawn::ProcessSpec;
 
@@ -57,11 +57,15 @@ impl Hook for KeptState {
         worker: &mut NewWorker,
     ) {
         let (rank, attempt) = (worker.assignment.rank, worker.assignment.attempt);
-        let [turns, heartbeat] =
-            ["turns", HEARTBEAT_VARIABLE].map(|name| spawner.scratch_file(rank, attempt, name));
+        let file = |name| spawner.scratch_file(rank, attempt, name).unwrap_or_default();
+        let files = Files {
+            turns: file("turns"),
+            heartbeat: file(HEARTBEAT_VARIABLE),
+            prompt: file(PROBE_VARIABLE).with_added_extension("prompt"),
+        };
         kept_state.expect(rank, attempt, self.first_rank);
         self.stopping.remove(&rank);
-        self.workers.extend(turns.zip(heartbeat).map(|files| (rank, LoopWatch::new(rank, attempt, files))));
+        self.workers.insert(rank, LoopWatch::new(rank, attempt, files));
     }
 
     fn on_spawn(&mut self, _: &Node, rank: u32, pid: i32) {

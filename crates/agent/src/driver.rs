@@ -334,7 +334,7 @@ impl Driver {
                     _ = self.leader.as_ref().map(|(_, outbox)| outbox.send(message).is_ok())
                 }
                 Action::ToAgent(connection, message) => {
-                    drop(self.members.get(&connection).map(|outbox| outbox.send(message)))
+                    _ = self.members.get(&connection).map(|outbox| outbox.send(message).is_ok())
                 }
                 Action::HangUp => self.leader = None,
                 Action::Close(connection) => drop(self.members.remove(&connection)),

@@ -81,10 +81,12 @@ impl Slot {
     }
 }
 
+/// With what it was last taken for.
+type Pooled = (Arc<Slot>, Option<(Part, Lineage)>);
+
 /// A slot is free while nothing but this has it.
 pub(super) struct Slots {
-    /// Each with what it was last taken for.
-    all: Vec<(Arc<Slot>, Option<(Part, Lineage)>)>,
+    all: Vec<Pooled>,
     store: FileStore,
     /// Where to go when memory is short.
     disks: Vec<PathBuf>,
@@ -107,7 +109,7 @@ impl Slots {
     /// An unmarked slot of at least that size. `headroom` is memory that the workers will want back.
     pub fn take(&mut self, part: Part, lineage: Lineage, bytes: u64, headroom: u64) -> io::Result<Arc<Slot>> {
         // A worker has mapped the slots that it has used before.
-        let fits = |(slot, user): &&mut (Arc<Slot>, Option<(Part, Lineage)>)| {
+        let fits = |(slot, user): &&mut Pooled| {
             Arc::strong_count(slot) == 1
                 && user.is_none_or(|(other, since)| other == part || since != lineage)
         };

@@ -146,6 +146,11 @@ impl EventKind {
     }
 }
 
+/// A restart's number, with the limit if there is one.
+pub fn out_of(restart: u32, of: u32) -> String {
+    if of == 0 { restart.to_string() } else { format!("{restart} of {of}") }
+}
+
 impl fmt::Display for EventKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -164,11 +169,8 @@ impl fmt::Display for EventKind {
             }
             Self::Failed { cause, consequence: false } => cause.fmt(f),
             Self::Failed { cause, consequence: true } => write!(f, "as a result, {cause}"),
-            Self::Restarting { cause, scope, restart, of: 0 } => {
-                write!(f, "{cause}; restarting the {scope} (restart {restart})")
-            }
             Self::Restarting { cause, scope, restart, of } => {
-                write!(f, "{cause}; restarting the {scope} (restart {restart} of {of})")
+                write!(f, "{cause}; restarting the {scope} (restart {})", out_of(*restart, *of))
             }
             Self::Interrupted { reason, cause: None } => f.write_str(reason),
             Self::Interrupted { reason, cause: Some(cause) } => write!(f, "{cause}; {reason}"),

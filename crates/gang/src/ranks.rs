@@ -181,6 +181,7 @@ impl Ranks {
         let mut start = Start {
             shared_address: (nodes > 1).then_some(place.join.address),
             alone: self.room() == 1,
+            has_kept: progress.kept.as_ref().is_some_and(|kept| kept.role == place.role),
             first_rank: all.start,
             movable: progress.may_lose_a_node(plan),
             numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
@@ -275,6 +276,7 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
             earlier: None,
         },
         keep_state: recovery.keep_state,
+        has_kept: false,
         first_rank: 0,
         numa_binding: None,
         kind: StartKind::Work,

@@ -342,6 +342,8 @@ pub struct Start {
     pub monitor: Monitor,
     /// Trainers get the callback that keeps their state.
     pub keep_state: bool,
+    /// Earlier attempts have kept their state.
+    pub has_kept: bool,
     /// The role's first rank, among all of the run's.
     pub first_rank: u32,
     /// With all of this node's ranks, which share its CPUs.

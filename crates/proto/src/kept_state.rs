@@ -227,6 +227,8 @@ pub struct Standstill {
     pub quiet_for: Duration,
     pub is_in_loop: bool,
     pub uses_cpu: bool,
+    /// By a signal, so it will not go on by itself.
+    pub is_stopped: bool,
     /// It has gone on by itself.
     pub is_over: bool,
 }

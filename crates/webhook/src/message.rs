@@ -19,7 +19,7 @@ impl Message {
                 "restart",
                 i64::from(*restart),
                 "is restarting",
-                format!(" (restart {restart} of {of}): {cause}"),
+                format!(" (restart {}): {cause}", runyard_core::event::out_of(*restart, *of)),
                 Some(cause),
             ),
             EventKind::Stalled { stall, .. } => {

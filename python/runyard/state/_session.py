@@ -75,6 +75,7 @@ class Session:
         self.has_optimizer = False
         self.step_times: deque[float] = deque(maxlen=STEPS_TIMED)
         self.last_step = self.looping = self.keeping = self.stalled = 0.0
+        self.agent.note_turn(self.step, 0)
         self.watch_optimizers()
         if objects is not None:
             self.use(objects)

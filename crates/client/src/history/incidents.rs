@@ -53,9 +53,11 @@ pub(super) fn list(clock: &HistoryClock<'_>, status: &Status) -> Vec<Incident> {
                 incidents.push(Incident { stacks, ..new(event.time, cause, true) });
                 continue;
             }
-            EventKind::Restarting { cause, scope, restart, of } => {
-                (cause, format!("restarting the {scope} (restart {restart} of {of})"), true)
-            }
+            EventKind::Restarting { cause, scope, restart, of } => (
+                cause,
+                format!("restarting the {scope} (restart {})", runyard_core::event::out_of(*restart, *of)),
+                true,
+            ),
             EventKind::Interrupted { cause: Some(cause), reason } => (cause, reason.clone(), false),
             _ => continue,
         };

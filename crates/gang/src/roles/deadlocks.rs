@@ -32,7 +32,8 @@ impl Roles {
             return;
         };
         if workers.iter().any(|worker| worker.is_over) {
-            let survived = self.standstill(cx, role).filter(|all| all.iter().all(|it| !it.uses_cpu));
+            let survived =
+                self.standstill(cx, role).filter(|all| all.iter().all(|it| !it.uses_cpu && !it.is_stopped));
             let pause = survived.and_then(|all| all.iter().map(|it| it.quiet_for).min()).unwrap_or_default();
             cx.cache
                 .kept_mut()
@@ -62,7 +63,10 @@ impl Roles {
             let is_debugged = self.steps.workers.get(&rank).is_some_and(|it| it.pause.is_debugged);
             (is_current && !is_debugged && !worker.is_over && cx.now.clock < *time + FRESH).then_some(*worker)
         };
-        running.map(current).collect::<Option<Vec<_>>>().filter(|all| all.iter().any(|it| it.is_in_loop))
+        running
+            .map(current)
+            .collect::<Option<Vec<_>>>()
+            .filter(|all| all.iter().any(|it| it.is_in_loop || it.is_stopped))
     }
 
     /// The step after which the role has stood still for too long, and that time, if it may be restarted for it.
@@ -74,10 +78,12 @@ impl Roles {
             && !recovery.final_statuses.contains(&exit::TIME_LIMIT)
             && !self.ending
             && self.failures.is_empty();
-        let all = self.standstill(cx, role).filter(|_| may_restart)?;
+        let is_suspended = |all: &Vec<Standstill>| all.len() > 1 && all.iter().all(|it| it.is_stopped);
+        let all = self.standstill(cx, role).filter(|all| may_restart && !is_suspended(all))?;
         let (step, quiet_for) =
             (all.iter().map(|it| it.step).min()?, all.iter().map(|it| it.quiet_for).min()?);
-        (quiet_for >= progress.kept.as_ref()?.patience(step)).then_some((step, quiet_for))
+        let is_sure = all.iter().any(|it| it.is_stopped);
+        (quiet_for >= progress.kept.as_ref()?.patience(step) || is_sure).then_some((step, quiet_for))
     }
 
     /// A rank that waits in a collective may spin, so its stack decides.

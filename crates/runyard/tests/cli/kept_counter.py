@@ -14,6 +14,8 @@ import runyard
 
 rank, attempt = (int(os.environ.get(name, 0)) for name in ("RUNYARD_RANK", "RUNYARD_ATTEMPT"))
 at, _, action = [*sys.argv[2:], *[""] * (attempt + 1)][attempt].partition(":")
+if at == "start":
+    os.kill(os.getpid(), signal.SIGSTOP)
 random.seed(rank)
 state = {"value": 0}
 for step in runyard.steps(int(sys.argv[1]), state=state):

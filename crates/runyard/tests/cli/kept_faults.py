@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 FAULTS = 10
-# Each with the function, and about how many calls that makes.
+# Each with the function that it begins with, and about how many calls it makes.
 MOMENTS = {
     "pass": ("backward", 60),
     "update": ("_single_tensor_adam", 12),
@@ -32,7 +32,7 @@ def arm(seed, rank, ranks):
     chance = random.Random(seed * 1000 + number)
     moment = chance.choice([it for it in MOMENTS if number > 1 or it != "restore"])
     function, calls = MOMENTS[moment]
-    action = chance.choices(["kill", "stop", "agent"], [8, 0 if moment == "restore" else 1, 1])[0]
+    action = chance.choices(["kill", "stop", "agent"], [10, 1, 1])[0]
     if number == random.Random(seed).randrange(2, FAULTS):
         action = "node"
     if number >= FAULTS or chance.randrange(ranks) != rank:
@@ -42,7 +42,8 @@ def arm(seed, rank, ranks):
     def on_call(frame, event, _):
         nonlocal entries, calls
         if entries > 0:
-            entries -= event == "call" and frame.f_code.co_name == function
+            is_restoring = frame.f_code.co_filename.endswith("_tensors.py")
+            entries -= event == "call" and frame.f_code.co_name == function and not is_restoring
             return
         calls -= event in ("call", "c_call")
         if calls >= 0:

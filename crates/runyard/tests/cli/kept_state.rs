@@ -83,10 +83,10 @@ impl Target {
 #[test]
 fn a_run_restarts_unasked_after_kills_and_a_deadlock_and_redoes_nothing() {
     let sandbox = with_counter(Sandbox::new());
-    let faults = ["2:kill", "4:agent", "5:raise", "6:kill", "7:sleep"];
+    let faults = ["2:kill", "4:agent", "5:raise", "6:kill", "start", "7:sleep"];
     let finished = sandbox.run(&[&["run", "--keep-every=1", "counter.py", "9"], &faults[..]].concat());
     let finished =
-        finished.expect(0).prints("the state is right").says("and no rank is working").says("(restart 5)");
+        finished.expect(0).prints("the state is right").says("and no rank is working").says("(restart 6)");
     assert_eq!(finished.stdout.matches(" did ").count(), 9);
 }
 

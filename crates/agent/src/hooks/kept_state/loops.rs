@@ -14,7 +14,7 @@ const WORK_BYTES: u64 = 32 << 10;
 const WORK_SHARE: f64 = 0.05;
 
 /// What a worker's loop writes at each turn.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Turns {
     count: u64,
     pub step: u64,
@@ -38,6 +38,7 @@ pub(super) struct LoopWatch {
     signs: Option<(Turns, Option<SystemTime>)>,
     quiet_for: Duration,
     idle_for: Duration,
+    is_stopped: bool,
     /// The CPU ticks and the bytes of all its processes, at the last look in a pause.
     usage: Option<(u64, u64)>,
     last_report: Option<Standstill>,
@@ -57,7 +58,7 @@ impl LoopWatch {
 
     /// `gap` is the time since the last look, and `limit` the shortest standstill that is reported.
     pub fn look(&mut self, gap: Duration, limit: Duration) -> Option<Standstill> {
-        let turns = self.read()?;
+        let turns = self.read().unwrap_or_default();
         let signs = Some((turns, self.files.heartbeat.metadata().and_then(|file| file.modified()).ok()));
         self.quiet_for += gap;
         // Reading every process costs too much to do in each long step.
@@ -67,7 +68,7 @@ impl LoopWatch {
             (self.quiet_for, self.idle_for, self.usage) = Default::default();
             return self.last_report.take().map(|last| Standstill { is_over: true, ..last });
         }
-        let Self { rank, attempt, quiet_for, .. } = *self;
+        let Self { rank, attempt, quiet_for, is_stopped, .. } = *self;
         let (Turns { step, is_in_loop, .. }, uses_cpu) = (turns, self.idle_for * 2 < limit);
         self.last_report = (quiet_for >= limit).then_some(Standstill {
             rank,
@@ -76,6 +77,7 @@ impl LoopWatch {
             quiet_for,
             is_in_loop,
             uses_cpu,
+            is_stopped,
             is_over: false,
         });
         self.last_report
@@ -86,6 +88,7 @@ impl LoopWatch {
         let family = processes::stat(self.pid)
             .map(|root| processes::family_of(root, &OnceCell::new()))
             .unwrap_or_default();
+        self.is_stopped = family.first().is_some_and(|main| main.state == 'T');
         let ticks = family.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime) as u64).sum::<u64>();
         let counters = family.iter().flat_map(|it| Process::new(it.pid)?.io());
         let bytes = counters.map(|io| io.rchar + io.wchar + io.read_bytes).sum::<u64>();

@@ -48,6 +48,9 @@ impl Hook for KeptState {
         spec.env.insert(SOCKET_VARIABLE.into(), socket.to_string_lossy().into_owned());
         spec.env.insert(TRAINERS_VARIABLE.into(), if start.keep_state { "1" } else { "" }.into());
         self.first_rank = start.first_rank;
+        if start.has_kept && !start.own_workers().is_empty() {
+            self.looked.get_or_insert_with(Instant::now);
+        }
     }
 
     fn before_spawn(

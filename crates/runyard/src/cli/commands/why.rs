@@ -57,7 +57,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
         let text = match &event.kind {
             // Its cause is the line above.
             EventKind::Restarting { scope, restart, of, .. } => {
-                format!("restarting the {scope} ({restart} of {of})")
+                format!("restarting the {scope} ({})", runyard_core::event::out_of(*restart, *of))
             }
             EventKind::Interrupted { reason, cause: Some(cause) }
                 if matches!(cause.kind, CauseKind::NodeLost | CauseKind::Start) =>

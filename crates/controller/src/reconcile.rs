@@ -341,7 +341,10 @@ impl Pass<'_> {
             let allowed = launch.plan.as_ref().map_or(restarts, |plan| plan.restarts);
             let reason = Reason::new(
                 "Restarted",
-                format!("restart {restarts} of {allowed}; the pods' logs have the cause"),
+                format!(
+                    "restart {}; the pods' logs have the cause",
+                    runyard_core::event::out_of(restarts, allowed)
+                ),
             );
             self.emit(Level::Warning, &reason, &format!("{number}.{restarts}")).await;
             self.notes.restarts = (number, restarts);

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-VOCABULARY, WIDTH, LENGTH, BATCH = 4096, 384, 128, 4
+VOCABULARY, WIDTH, LENGTH, BATCH = 4096, 384, 128, 2
 TIMEOUT = timedelta(seconds=5)
 
 

@@ -68,6 +68,7 @@ class Session:
         self.saved: dict[str, Any] | None = read_ranks(parts, self.rank) if parts else None
         self.step = self.kept_step = self.saved["step"] if self.saved else 0
         self.position: list[int] = self.saved["position"] if self.saved else []
+        self.said.update(self.saved["said"] if self.saved else ())
         self.wanted: list[int] | None = None
         self.depth = self.left_out = 0
         # The steps of each optimizer since the last turn.
@@ -191,6 +192,7 @@ class Session:
             **self.training.capture(),
             **{"step": self.step, "position": position, "ranks": self.ranks, "loops": loops()},
             "random": _random.capture(),
+            "said": self.said,
         }
         flattened = _tensors.Flattened(state, *self.training.weights(self.shares))
         structure, sizes = self.slots.plan(flattened)

@@ -60,6 +60,12 @@ def _at(value: Any, path: Path) -> Any:
     return value
 
 
+def update(present: Any, saved: Any) -> Any:
+    """For a value with no history, of which all but views of other tensors are taken to be its own."""
+    history = {path: getattr(it, "_base", None) is None for path, it in _contents(present, ())}
+    return _update(present, saved, (), history)
+
+
 def _update(present: Any, saved: Any, path: Path, history: dict[Path, bool]) -> Any:
     if saved is ...:
         return present

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ..state._format import MAPPINGS, PLAIN, transform
-from ..state._objects import Generator, Module, Stateful, _update, is_a, is_generator
+from ..state._objects import Generator, Module, Stateful, is_a, is_generator
 from ..state._tensors import Stored
+from ..state._values import update
 
 # More than this is a dataset or a vocabulary, and too slow to walk at each step.
 MOST_ITEMS = 10_000
@@ -121,10 +122,7 @@ class Attributes:
         self.changed.update(saved["changed"])
         for name in self.changed & saved["values"].keys():
             value = transform(saved["values"][name], _make_scalar)
-            if isinstance(owner.get(name), dict) and isinstance(value, dict):
-                for key in owner[name].keys() - value.keys():
-                    del owner[name][key]
-            owner[name] = _update(owner.get(name), value)
+            owner[name] = update(owner.get(name), value)
         for name, state in saved["objects"].items():
             if stateful := self.stateful(name, owner[name]):
                 stateful.restore(state)

@@ -53,8 +53,7 @@ class Script:
         self.saved, session.saved = session.saved, None
         if self.saved and "training" not in self.saved["loops"]:
             raise Error(f"the kept state is not a trainer's. {advice()}")
-        record = self.saved["loops"]["training"] if self.saved else {"earlier": [], "said": []}
-        session.said.update(record["said"])
+        record = self.saved["loops"]["training"] if self.saved else {"earlier": []}
         # The names of the trainings that have finished, in any attempt and in this one.
         self.earlier: list[Any] = list(record["earlier"])
         self.finished: list[Any] = []
@@ -165,7 +164,6 @@ class Keeper:
             record = {
                 **{"name": self.name, "source": self.source, "earlier": self.script.earlier},
                 **{"base": self.base, "every": session.every, "is_finished": is_finished},
-                "said": list(session.said),
             }
             session.keep(
                 position, lambda: {**capture(), "training": record}, is_finished, if_succeeds

@@ -6,7 +6,8 @@ use std::time::Duration;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
-use runyard_core::stacks::{self, Stack};
+use runyard_core::kept_state::deadlock_time;
+use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
 use runyard_proto::kept_state::Standstill;
 
@@ -32,9 +33,9 @@ impl Roles {
             return;
         };
         if workers.iter().any(|worker| worker.is_over) {
-            let survived =
-                self.standstill(cx, role).filter(|all| all.iter().all(|it| !it.uses_cpu && !it.is_stopped));
-            let pause = survived.and_then(|all| all.iter().map(|it| it.quiet_for).min()).unwrap_or_default();
+            let (all, is_all) = self.standstill(cx, role);
+            let was_idle = is_all && all.iter().all(|it| !it.uses_cpu && !it.is_stopped);
+            let pause = all.iter().map(|it| it.quiet_for).min().filter(|_| was_idle).unwrap_or_default();
             cx.cache
                 .kept_mut()
                 .into_iter()
@@ -53,8 +54,8 @@ impl Roles {
         }
     }
 
-    /// Of each of the role's running workers, if all stand still.
-    fn standstill(&self, cx: &WorkContext<'_>, role: usize) -> Option<Vec<Standstill>> {
+    /// Those of the role's running workers that stand still, and whether that is all of them.
+    fn standstill(&self, cx: &WorkContext<'_>, role: usize) -> (Vec<Standstill>, bool) {
         let running =
             self.ranks.of_role(role).filter(|rank| self.workers[*rank as usize] == WorkerState::Running);
         let current = |rank: u32| {
@@ -63,14 +64,13 @@ impl Roles {
             let is_debugged = self.steps.workers.get(&rank).is_some_and(|it| it.pause.is_debugged);
             (is_current && !is_debugged && !worker.is_over && cx.now.clock < *time + FRESH).then_some(*worker)
         };
-        running
-            .map(current)
-            .collect::<Option<Vec<_>>>()
-            .filter(|all| all.iter().any(|it| it.is_in_loop || it.is_stopped))
+        let still = Vec::from_iter(running.clone().filter_map(current));
+        let is_all = still.len() == running.count();
+        (still, is_all)
     }
 
-    /// The step after which the role has stood still for too long, and that time, if it may be restarted for it.
-    fn deadlock(&self, cx: &WorkContext<'_>, role: usize) -> Option<(u64, Duration)> {
+    /// The workers that stand still and for how long, if the role may be restarted for that.
+    fn deadlock(&self, cx: &WorkContext<'_>, role: usize) -> Option<(Vec<Standstill>, Duration)> {
         let (progress, recovery) = (cx.cache.progress(), &self.plan.recovery);
         let may_restart = progress.has_restart(&self.plan)
             && !recovery.ignores_hangs
@@ -78,31 +78,32 @@ impl Roles {
             && !recovery.final_statuses.contains(&exit::TIME_LIMIT)
             && !self.ending
             && self.failures.is_empty();
-        let is_suspended = |all: &Vec<Standstill>| all.len() > 1 && all.iter().all(|it| it.is_stopped);
-        let all = self.standstill(cx, role).filter(|all| may_restart && !is_suspended(all))?;
+        let (kept, (still, is_all)) =
+            (progress.kept.as_ref().filter(|_| may_restart)?, self.standstill(cx, role));
         let (step, quiet_for) =
-            (all.iter().map(|it| it.step).min()?, all.iter().map(|it| it.quiet_for).min()?);
-        let is_sure = all.iter().any(|it| it.is_stopped);
-        (quiet_for >= progress.kept.as_ref()?.patience(step) || is_sure).then_some((step, quiet_for))
+            (still.iter().map(|it| it.step).min()?, still.iter().map(|it| it.quiet_for).min()?);
+        let is_due = match still.iter().filter(|it| it.is_stopped).count() {
+            0 => is_all && still.iter().any(|it| it.is_in_loop) && quiet_for >= kept.patience(step),
+            // A whole job that is stopped has been suspended on purpose.
+            stopped if is_all && stopped == still.len() => {
+                stopped == 1 && quiet_for >= deadlock_time(kept.step_seconds)
+            }
+            _ => true,
+        };
+        is_due.then_some((still, quiet_for))
     }
 
-    /// A rank that waits in a collective may spin, so its stack decides.
     pub(super) fn on_deadlock(&mut self, cx: &mut WorkContext<'_>, role: usize, groups: Vec<Stack>) {
-        let (Some((step, quiet_for)), Some(all)) = (self.deadlock(cx, role), self.standstill(cx, role))
-        else {
-            return;
+        let Some((all, quiet_for)) = self.deadlock(cx, role) else { return };
+        let quiet_for = Span(Duration::from_millis(quiet_for.as_millis() as u64 / 100 * 100));
+        let is_stopped = all.iter().any(|worker| worker.is_stopped);
+        let stopped = Vec::from_iter(groups.iter().map(|group| group.condition == Condition::Stopped));
+        let message = match is_stopped {
+            true if !stopped.contains(&true) || (!stopped.contains(&false) && self.running > 1) => return,
+            true => stacks::summary(&groups),
+            false if is_working(&all, &groups) => return,
+            false => format!("no step for {quiet_for}, and no rank is working; {}", stacks::summary(&groups)),
         };
-        let waits = |rank| groups.iter().any(|group| group.ranks.contains(&rank) && group.is_in_collective());
-        let is_spinning = all.iter().any(|worker| worker.uses_cpu);
-        // A long backward pass looks like a wait for its peers, but only while all of them are in it too.
-        let is_stuck = all.iter().any(|worker| !worker.uses_cpu)
-            || groups.iter().all(|group| group.collective.as_ref().is_some_and(|it| !it.is_finished));
-        if is_spinning && (!is_stuck || all.iter().any(|worker| worker.uses_cpu && !waits(worker.rank))) {
-            return;
-        }
-        let quiet_for = Span(Duration::from_secs(quiet_for.as_secs()));
-        let message =
-            format!("no step for {quiet_for}, and no rank is working; {}", stacks::summary(&groups));
         let mut cause = Cause::new(CauseKind::Hang, message);
         let odd = stacks::odd_one(&groups).map(|odd| odd.ranks[0]);
         if let Some(rank) = odd.filter(|rank| all.iter().any(|worker| worker.rank == *rank)) {
@@ -112,11 +113,21 @@ impl Roles {
         self.tell(EventKind::Failed { cause: cause.clone(), consequence: false });
         // It is no failure that counts towards ending the run.
         let progress = cx.cache.progress_mut();
-        progress.kept.iter_mut().for_each(|kept| kept.note_deadlock(step));
+        let step = all.iter().map(|worker| worker.step).min().filter(|_| !is_stopped);
+        progress.kept.iter_mut().zip(step).for_each(|(kept, step)| kept.note_deadlock(step));
         progress.restarts += 1;
         let (restart, of) = (progress.restarts, self.plan.restarts);
         self.tell(EventKind::Restarting { cause, scope: RestartScope::Job, restart, of });
         self.stop_scope(cx, RestartGroup::Job, Duration::ZERO, None);
         self.standstills = Standstills::default();
     }
+}
+
+/// A rank that waits in a collective may spin, so its stack decides.
+fn is_working(all: &[Standstill], groups: &[Stack]) -> bool {
+    let waits = |rank| groups.iter().any(|group| group.ranks.contains(&rank) && group.is_in_collective());
+    // A long backward pass looks like a wait for peers too, so if all spin, it takes the flight recorder's word.
+    let is_stuck = all.iter().any(|worker| !worker.uses_cpu)
+        || groups.iter().all(|group| group.collective.as_ref().is_some_and(|it| !it.is_finished));
+    !is_stuck || all.iter().any(|worker| worker.uses_cpu && !waits(worker.rank))
 }

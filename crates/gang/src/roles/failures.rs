@@ -172,7 +172,7 @@ impl Roles {
         true
     }
 
-    /// An attempt that has kept a step more has not died young.
+    /// An attempt of a kept training that has got further than the last has not died young.
     pub(super) fn note_death(
         &mut self,
         cx: &WorkContext<'_>,
@@ -180,7 +180,8 @@ impl Roles {
         rank: u32,
         cause: &Cause,
     ) -> &CrashLoop {
-        let kept_step = cx.cache.progress().kept.as_ref().and_then(|kept| kept.step);
+        let kept_step =
+            cx.cache.progress().kept.as_ref().map(|kept| kept.reached.max(kept.step.unwrap_or(0)));
         let crash_loop = self.crash_loops.entry(scope).or_default();
         if kept_step > std::mem::replace(&mut self.kept_at_last_death, kept_step) {
             *crash_loop = CrashLoop::default();

@@ -8,7 +8,8 @@ use procfs::process::Process;
 use runyard_host::processes;
 use runyard_proto::kept_state::Standstill;
 
-/// More than a thread writes that only logs, between two looks.
+const SAMPLE: Duration = Duration::from_millis(400);
+/// More than a thread writes that only logs, between two samples.
 const WORK_BYTES: u64 = 32 << 10;
 /// Of one CPU. Threads that only poll take less.
 const WORK_SHARE: f64 = 0.05;
@@ -38,7 +39,8 @@ pub(super) struct LoopWatch {
     signs: Option<(Turns, Option<SystemTime>)>,
     quiet_for: Duration,
     idle_for: Duration,
-    is_stopped: bool,
+    unsampled: Duration,
+    was_stopped: bool,
     /// The CPU ticks and the bytes of all its processes, at the last look in a pause.
     usage: Option<(u64, u64)>,
     last_report: Option<Standstill>,
@@ -60,17 +62,22 @@ impl LoopWatch {
     pub fn look(&mut self, gap: Duration, limit: Duration) -> Option<Standstill> {
         let turns = self.read().unwrap_or_default();
         let signs = Some((turns, self.files.heartbeat.metadata().and_then(|file| file.modified()).ok()));
-        self.quiet_for += gap;
+        (self.quiet_for, self.unsampled) = (self.quiet_for + gap, self.unsampled + gap);
         // Reading every process costs too much to do in each long step.
+        let is_due = self.quiet_for * 3 >= limit && self.unsampled >= SAMPLE;
         let has_moved = std::mem::replace(&mut self.signs, signs) != signs
-            || (self.quiet_for * 3 >= limit && (self.has_transferred(gap) || self.files.prompt.exists()));
+            || (is_due && (self.has_transferred() || self.files.prompt.exists()));
+        let is_stopped = !has_moved && processes::stat(self.pid).is_some_and(|main| main.state == 'T');
+        let is_stopped = std::mem::replace(&mut self.was_stopped, is_stopped) && is_stopped;
         if has_moved {
-            (self.quiet_for, self.idle_for, self.usage) = Default::default();
+            (self.quiet_for, self.idle_for, self.unsampled, self.usage) = Default::default();
+        }
+        let Self { rank, attempt, quiet_for, .. } = *self;
+        if quiet_for < limit && !is_stopped {
             return self.last_report.take().map(|last| Standstill { is_over: true, ..last });
         }
-        let Self { rank, attempt, quiet_for, is_stopped, .. } = *self;
-        let (Turns { step, is_in_loop, .. }, uses_cpu) = (turns, self.idle_for * 2 < limit);
-        self.last_report = (quiet_for >= limit).then_some(Standstill {
+        let (Turns { step, is_in_loop, .. }, uses_cpu) = (turns, self.idle_for * 2 < limit && !is_stopped);
+        self.last_report = Some(Standstill {
             rank,
             attempt,
             step,
@@ -80,18 +87,19 @@ impl LoopWatch {
             is_stopped,
             is_over: false,
         });
-        self.last_report
+        self.last_report.filter(|_| is_due || is_stopped)
     }
 
     /// It also notes whether the worker has computed. One that a debugger holds counts as working.
-    fn has_transferred(&mut self, gap: Duration) -> bool {
+    fn has_transferred(&mut self) -> bool {
+        let gap = std::mem::take(&mut self.unsampled);
         let family = processes::stat(self.pid)
             .map(|root| processes::family_of(root, &OnceCell::new()))
             .unwrap_or_default();
-        self.is_stopped = family.first().is_some_and(|main| main.state == 'T');
         let ticks = family.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime) as u64).sum::<u64>();
         let counters = family.iter().flat_map(|it| Process::new(it.pid)?.io());
         let bytes = counters.map(|io| io.rchar + io.wchar + io.read_bytes).sum::<u64>();
+        let gap = if self.usage.is_some() { gap } else { Duration::ZERO };
         let (earlier_ticks, earlier_bytes) = self.usage.replace((ticks, bytes)).unwrap_or((ticks, bytes));
         let seconds = ticks.abs_diff(earlier_ticks) as f64 / procfs::ticks_per_second() as f64;
         let computes = seconds > gap.as_secs_f64() * WORK_SHARE;

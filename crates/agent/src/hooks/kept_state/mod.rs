@@ -15,7 +15,9 @@ use self::loops::{Files, LoopWatch};
 use super::hook::{Ending, Hook, NewWorker, Node, StartOrder};
 use crate::worker::spawn::ProcessSpec;
 
-const LOOK: Duration = Duration::from_millis(500);
+const LOOK: Duration = Duration::from_millis(200);
+/// A longer gap between two looks may be a suspension of the whole job.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 pub(super) struct KeptState {
     /// Without it, a worker's loop keeps nothing.
@@ -104,8 +106,7 @@ impl Hook for KeptState {
     }
 
     fn on_deadline(&mut self, node: &Node) {
-        // A job that was suspended has not stood still.
-        let gap = self.looked.replace(Instant::now()).map_or(LOOK, |time| time.elapsed().min(2 * LOOK));
+        let gap = self.looked.replace(Instant::now()).map_or(LOOK, |time| time.elapsed().min(LONGEST_GAP));
         let limit = deadlock_time(node.kept_state.step_seconds());
         let standstills =
             Vec::from_iter(self.workers.values_mut().filter_map(|watch| watch.look(gap, limit)));

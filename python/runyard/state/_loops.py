@@ -130,6 +130,8 @@ class _Open:
         self.number, self.source = number, source
         # Its finished turns, the loops begun in the present one, and the step before that one.
         self.turns = self.inner = self.first_step = 0
+        # The random state that the present turn began with, if other loops may be inside it.
+        self.start: dict[str, Any] | None = None
 
 
 class _Loops:
@@ -139,6 +141,7 @@ class _Loops:
         self.session = session
         self.open: list[_Open] = []
         self.outermost = 0
+        self.last_list: tuple[Any, int] = (None, 0)
         # Whether the last turn left no gradients pending.
         self.is_clean = True
         # The last state of each loader's own generators, by the loop's place among its epoch's.
@@ -150,7 +153,10 @@ class _Loops:
 
     def capture(self) -> dict[str, Any]:
         generators = {**self.unrestored, **self.generators}
-        return {"open": [loop.source.capture() for loop in self.open], "generators": generators}
+        return {
+            "open": [{**loop.source.capture(), "turn": loop.start} for loop in self.open],
+            "generators": generators,
+        }
 
     def run(
         self, items: Iterable[Any], is_loader: bool, is_numbered: bool, is_miscounted: bool
@@ -179,9 +185,12 @@ class _Loops:
             )
         self.open.append(loop)
         session.enter(len(self.open))
+        self.check_order(items)
+        is_first = True
         try:
             for item in iterator:
-                loop.inner, loop.first_step = 0, session.step
+                self.begin_turn(loop, is_first)
+                is_first = False
                 loop.source.taken += 1
                 yield (loop.source.taken - 1, item) if is_numbered else item
                 if self.open[depth : depth + 1] != [loop]:
@@ -232,6 +241,30 @@ class _Loops:
         if self.session.saved:
             self.session.restore()
             self.session.finish_restoring()
+
+    def check_order(self, items: Iterable[Any]) -> None:
+        if type(items) is not list:
+            return
+        (last, order), self.last_list = self.last_list, (items, hash(tuple(map(id, items))))
+        if last is items and order != self.last_list[1] and not self.session.training.has(items):
+            self.session.say(
+                "a list of batches is changed in place, and a restart would give it another order; "
+                "keep it too, as in runyard.keep(..., order=batches)",
+                is_warning=True,
+            )
+
+    def begin_turn(self, loop: _Open, is_first: bool) -> None:
+        """The top of an unfinished epoch runs again, and must draw the same numbers again."""
+        session = self.session
+        if session.saved:
+            loop.start = session.saved["loops"]["open"][len(self.open) - 1]["turn"]
+            if loop.start and session.rank < session.saved["ranks"]:
+                session.training.set_random_state(loop.start)
+        else:
+            # That takes too long to do at each of many quick steps.
+            is_worth_it = is_first or loop.inner or session.is_slow()
+            loop.start = session.training.random_state() if is_worth_it else None
+        loop.inner, loop.first_step = 0, session.step
 
     def finish_turn(self, loop: _Open) -> None:
         session = self.session

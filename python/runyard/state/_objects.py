@@ -57,19 +57,6 @@ class Module(Stateful):
         if any(type(it).__name__ == "FullyShardedDataParallel" for it in value.modules()):
             raise Error(f"`{name}` uses the first FSDP, whose state is not kept; use fully_shard")
         super().__init__(name, value)
-        self.switches = [(name, it, "training") for name, it in value.named_modules()]
-        self.switches += [(name, it, "requires_grad") for name, it in value.named_parameters()]
-        self.first = [getattr(owner, key) for _, owner, key in self.switches]
-
-    def switched(self) -> dict[str, bool]:
-        """What the training has frozen or thawed, or put in another mode."""
-        pairs = zip(self.switches, self.first)
-        return {name: not was for (name, owner, key), was in pairs if getattr(owner, key) != was}
-
-    def switch(self, switched: dict[str, bool]) -> None:
-        for name, owner, key in self.switches:
-            if name in switched:
-                setattr(owner, key, switched[name])
 
     def restore(self, saved: Any) -> None:
         present, torch = self.capture(), sys.modules["torch"]
@@ -102,6 +89,22 @@ class Optimizer(Stateful):
             value = value.optimizer
         super().__init__(name, value)
         self.inner, self.is_replicated = value, True
+        self.applied: tuple[int, int] | None = None
+
+    def mark_of_gradients(self) -> tuple[int, int] | None:
+        """It changes with any backward pass that reaches the first parameter which has one."""
+        gradients = (it.grad for group in self.value.param_groups for it in group["params"])
+        return next(((id(it), it._version) for it in gradients if it is not None), None)
+
+    def pending_gradients(self) -> dict[int, Any]:
+        """Those from after its last step, as when one of a GAN's optimizers accumulates."""
+        if self.mark_of_gradients() in (None, self.applied):
+            return {}
+        return {at: it.grad for at, it in enumerate(self.parameters()) if it.grad is not None}
+
+    def restore_gradients(self, saved: dict[int, Any]) -> None:
+        for at, parameter in enumerate(self.parameters()):
+            parameter.grad = make_all(saved.get(at), parameter)
 
     def parameters(self) -> list[Any]:
         return [it for group in self.value.param_groups for it in group["params"]]

@@ -20,6 +20,7 @@ from ._slots import Slots
 from ._training import Training, advice
 
 STEPS_TIMED = 25
+SLOW_STEP = 0.1
 MOST_LEFT_OUT = 63
 # A long wait for the other ranks says little about what the next copy will cost.
 WAIT_PER_COPY = 3
@@ -124,6 +125,9 @@ class Session:
         self.updates[id(optimizer)] += 1
         self.agent.note_turn(self.step, self.depth)
         training = self.training
+        for kept in training.optimizers:
+            if kept.inner is optimizer:
+                kept.applied = kept.mark_of_gradients()
         if not training.optimizers and not training.has_opaque:
             self.say(
                 "an optimizer makes steps whose state is not kept, so a restart would reset it; "
@@ -166,6 +170,9 @@ class Session:
             self.looping, self.last_step = self.looping + now - self.last_step, now
         self.agent.note_turn(self.step, self.depth)
         return steps > 0
+
+    def is_slow(self) -> bool:
+        return not self.step_times or self.step_times[-1] > SLOW_STEP
 
     def is_due(self, position: list[int]) -> bool:
         if self.wanted is not None:

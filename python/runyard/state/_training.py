@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._errors import Error
-from . import _ddp, _objects, _settings
+from . import _ddp, _objects, _random, _settings
+from ._attributes import ModelAttributes
 from ._objects import (
     Generator,
     Module,
@@ -63,6 +64,7 @@ class Training:
             for name, it in values.inner_objects():
                 self.objects[name] = kind_of(name, it)(name, it)
         self.modules, self.optimizers = self.of_kind(Module), self.of_kind(Optimizer)
+        self.attributes = {it.name: ModelAttributes(it.value) for it in self.modules}
         outermost = [it.outermost for it in self.modules]
         self.wrappers = list(map(_ddp.Wrapper, _ddp.wrappers_of(outermost))) if outermost else []
         # Such an object may have a model, an optimizer or a schedule inside.
@@ -109,7 +111,9 @@ class Training:
 
     def loose_parameters(self) -> dict[str, Any]:
         """Those that an optimizer trains and no kept module has, such as a temperature."""
-        known = {id(it) for module in self.modules for _, it, _ in module.switches}
+        known = {
+            id(it) for model in self.attributes.values() for it, _ in model.parameters.values()
+        }
         return {
             f"{optimizer.name}/{index}": it
             for optimizer in self.optimizers
@@ -121,7 +125,8 @@ class Training:
         return {
             "objects": {name: it.capture() for name, it in self.objects.items()},
             "parameters": self.loose_parameters(),
-            "switched": {it.name: it.switched() for it in self.modules},
+            "gradients": {it.name: it.pending_gradients() for it in self.optimizers},
+            "attributes": {name: it.capture() for name, it in self.attributes.items()},
             "ddp": [it.capture() for it in self.wrappers],
             "partitioned": [it.name for it in self.of_kind(ZeroOptimizer)],
             "settings": {
@@ -133,6 +138,18 @@ class Training:
                 "history": {it.name: it.history() for it in self.of_kind(Values)},
             },
         }
+
+    def random_state(self) -> dict[str, Any]:
+        named = {it.name: it.capture() for it in self.of_kind(Generator)}
+        return {"global": _random.capture(), "named": named}
+
+    def set_random_state(self, state: dict[str, Any]) -> None:
+        _random.restore(state["global"])
+        for generator in self.of_kind(Generator):
+            generator.restore(state["named"][generator.name])
+
+    def has(self, value: Any) -> bool:
+        return any(it is value for values in self.of_kind(Values) for it in values.first.values())
 
     def weights(self, shares: bool) -> tuple[set[int], set[int]]:
         """The addresses of what the optimizers change, and of what every rank has alike."""
@@ -180,8 +197,10 @@ class Training:
                 it.restore_values(saved["objects"][it.name], saved["settings"]["history"][it.name])
             else:
                 it.restore(saved["objects"][it.name])
-        for module in self.modules:
-            module.switch(saved["switched"][module.name])
+        for optimizer in self.optimizers:
+            optimizer.restore_gradients(saved["gradients"][optimizer.name])
+        for name, attributes in self.attributes.items():
+            attributes.restore(saved["attributes"][name])
         loose = self.loose_parameters()
         if {key: tuple(it.shape) for key, it in loose.items()} != {
             key: it.shape for key, it in saved["parameters"].items()

@@ -61,7 +61,7 @@ def _at(value: Any, path: Path) -> Any:
 
 
 def update(present: Any, saved: Any) -> Any:
-    """For a value with no history, of which all but views of other tensors are taken to be its own."""
+    """For a value with no history. All in it but views of other tensors is changed in place."""
     history = {path: getattr(it, "_base", None) is None for path, it in _contents(present, ())}
     return _update(present, saved, (), history)
 

@@ -55,6 +55,9 @@ if args.wrap == "zero":
 else:
     optimizer = torch.optim.AdamW(net.parameters(), **settings)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+# It has an optimizer of its own, which gathers the gradients of three steps.
+scale = torch.ones(1, requires_grad=True)
+slow = torch.optim.SGD([scale], 0.01, 0.9)
 totals = {"steps": 0, "epoch_loss": 0.0, "losses": []}
 for seed in (torch.manual_seed, random.seed, np.random.seed):
     seed(1 + rank)
@@ -83,7 +86,7 @@ def reach(moment):
 
 
 def backward(batch):
-    loss = (model(batch * random.random()) - np.random.rand()).pow(2).mean()
+    loss = (model(batch * random.random()) * scale - np.random.rand()).pow(2).mean()
     loss.backward()
     totals["epoch_loss"] += loss.item()
 
@@ -95,6 +98,10 @@ def update():
     optimizer.zero_grad()
     schedule.step()
     totals["steps"] += 1
+    if totals["steps"] % 3 == 0:
+        net[2].p *= 0.9
+        slow.step()
+        slow.zero_grad()
     if rank == 0:
         say(f"did {totals['steps']}")
 
@@ -109,6 +116,7 @@ kept = {
     "schedules": [schedule],
     "totals": totals,
     "ahead": ahead,
+    "slow": slow,
 }
 if args.epochs:
     data = TensorDataset(inputs)
@@ -119,9 +127,9 @@ if args.epochs:
     for epoch in state.epochs(args.steps // 8):
         if sampler:
             sampler.set_epoch(epoch)
-        totals["epoch_loss"] = 0.0
+        totals["epoch_loss"], offset = 0.0, torch.rand(1)
         for index, (batch,) in state.enumerate(loader):
-            backward(batch)
+            backward(batch + offset)
             if index % 2:
                 update()
         reach("validation")

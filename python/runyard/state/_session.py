@@ -70,6 +70,7 @@ class Session:
         self.step = self.kept_step = self.saved["step"] if self.saved else 0
         self.position: list[int] = self.saved["position"] if self.saved else []
         self.said.update(self.saved["said"] if self.saved else ())
+        self.known: dict[Any, _tensors.Known] = {}
         self.wanted: list[int] | None = None
         self.depth = self.left_out = 0
         # The steps of each optimizer since the last turn.
@@ -201,7 +202,8 @@ class Session:
             "random": _random.capture(),
             "said": self.said,
         }
-        flattened = _tensors.Flattened(state, *self.training.weights(self.shares))
+        flattened = _tensors.Flattened(state, *self.training.weights(self.shares), self.known)
+        self.known = flattened.known
         structure, sizes = self.slots.plan(flattened)
         headroom = 0 if len(self.slots.mappings) > 2 * len(sizes) else _given_back_bytes()
         asked = perf_counter()

@@ -11,6 +11,9 @@ from typing import Any
 from .._errors import Error
 from ._format import DTYPES, STRUCTURE, TENSOR, Entry, Part, Path, transform
 
+# What tells a tensor from another, its entry, whether ranks share it, and what stands in its place.
+Known = tuple[Any, Entry, bool, dict[str, Any]]
+
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"
@@ -18,8 +21,10 @@ def is_sharded(tensor: Any) -> bool:
 
 def address(tensor: Any) -> int:
     """The same for a parameter and for its entry in a state dict."""
-    local = tensor._local_tensor if is_sharded(tensor) else tensor
-    return int(local.data_ptr()) if local.layout == sys.modules["torch"].strided else 0
+    try:
+        return int(getattr(tensor, "_local_tensor", tensor).data_ptr())
+    except RuntimeError:  # It is sparse.
+        return 0
 
 
 @functools.cache
@@ -39,43 +44,66 @@ def offset_of(tensor: Any) -> tuple[int, ...] | None:
 class Flattened:
     """A state as a structure with no tensors, and those tensors. Tied ones count once."""
 
-    def __init__(self, state: Any, weights: set[int], replicated: set[int]) -> None:
+    def __init__(
+        self, state: Any, weights: set[int], replicated: set[int], earlier: dict[Path, Known]
+    ) -> None:
         self.torch: Any = sys.modules.get("torch")
         self.weights, self.replicated = weights, replicated
         self.own: list[tuple[Entry, Any]] = []
         self.shared: list[tuple[Entry, Any]] = []
-        self.names: dict[Any, str] = {}
+        self.markers: dict[Any, dict[str, Any]] = {}
         self.taken = {STRUCTURE, "__metadata__"}
+        # What each path's tensor has become. Most are the same at the next step.
+        self.known: dict[Path, Known] = {}
+        self.earlier = earlier
         self.structure = transform(state, self.take) if self.torch else state
 
     def take(self, path: Path, value: Any) -> Any:
         torch = self.torch
         if not isinstance(value, torch.Tensor):
             return value
-        local: Any = value._local_tensor if is_sharded(value) else value
-        dtype = str(local.dtype)[len("torch.") :]
-        is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and not local.is_meta
-        if not is_plain or dtype not in DTYPES or local.layout != torch.strided:
+        local: Any = getattr(value, "_local_tensor", value)
+        is_plain = (
+            type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout == torch.strided
+        )
+        if not is_plain:
             return value
-        place, shape = local.data_ptr(), tuple(local.shape)
+        place = local.data_ptr()
         # Whether a shard is empty differs between ranks, and their names must not.
-        key = (place, dtype, shape, local.stride()) if place else path
-        name = self.names.get(key)
-        if name is None:
-            name = "/".join(map(str, path[1:] if path[0] == "objects" else path))
-            while name in self.taken:
-                name += "'"
-            self.names[key] = name
-            self.taken.add(name)
-            offset = None if local is value else offset_of(value)
-            shard = None if offset is None else (tuple(value.shape), offset)
-            is_shared = place in self.replicated and local.numel() > 1
-            entry = Entry(name, dtype, shape, place in self.weights, shard)
-            (self.shared if is_shared else self.own).append((entry, local))
+        key = (
+            place or path,
+            local.dtype,
+            local.shape,
+            local.stride(),
+            place in self.weights,
+            place in self.replicated,
+        )
+        if key in self.markers:
+            return self.markers[key]
+        known = self.earlier.get(path)
+        if known is None or known[0] != key or known[1].name in self.taken:
+            known = self.describe(path, key, value, local)
+        if known is None:
+            return value
+        _, entry, is_shared, self.markers[key] = self.known[path] = known
+        self.taken.add(entry.name)
+        (self.shared if is_shared else self.own).append((entry, local))
+        return self.markers[key]
+
+    def describe(self, path: Path, key: Any, value: Any, local: Any) -> Known | None:
+        dtype, place = str(local.dtype)[len("torch.") :], local.data_ptr()
+        if dtype not in DTYPES or local.is_meta:
+            return None
+        name = "/".join(map(str, path[1:] if path[0] == "objects" else path))
+        while name in self.taken:
+            name += "'"
+        offset = None if local is value else offset_of(value)
+        shard = None if offset is None else (tuple(value.shape), offset)
+        entry = Entry(name, dtype, tuple(local.shape), place in self.weights, shard)
         marker = {TENSOR: name, "device": local.device.type}
         if local is not value:
             marker |= {"shape": tuple(value.shape), "placements": list(map(repr, value.placements))}
-        return marker
+        return key, entry, place in self.replicated and local.numel() > 1, marker
 
 
 class Stored:

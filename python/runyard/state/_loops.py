@@ -12,11 +12,13 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from .._errors import Error
+from . import _replay
 from ._loaders import Replayed, Source, source_of
 from ._session import Session, agent_socket
 from ._training import kind_of
 
 Item = TypeVar("Item")
+ENDS_KEPT = 8
 
 
 def keep(**objects: Any) -> State:
@@ -130,8 +132,9 @@ class _Open:
         self.number, self.source = number, source
         # Its finished turns, the loops begun in the present one, and the step before that one.
         self.turns = self.inner = self.first_step = 0
-        # The random state that the present turn began with, if other loops may be inside it.
-        self.start: dict[str, Any] | None = None
+        # What the present turn began with, if a restart may come back to a loop inside it.
+        self.start = b""
+        self.has_inner_steps = False
 
 
 class _Loops:
@@ -141,6 +144,11 @@ class _Loops:
         self.session = session
         self.open: list[_Open] = []
         self.outermost = 0
+        # What the latest loops of each open turn have ended with, by their paths.
+        self.ends: dict[tuple[int, ...], bytes] = (
+            dict(session.saved["loops"]["ends"]) if session.saved else {}
+        )
+        self.hooks: list[Any] | None = None
         self.last_list: tuple[Any, int] = (None, 0)
         # Whether the last turn left no gradients pending.
         self.is_clean = True
@@ -156,6 +164,7 @@ class _Loops:
         return {
             "open": [{**loop.source.capture(), "turn": loop.start} for loop in self.open],
             "generators": generators,
+            "ends": self.ends,
         }
 
     def run(
@@ -172,6 +181,7 @@ class _Loops:
             getattr(items, "__dict__", {}).setdefault("_runyard_loop", number) if not depth else 0
         )
         if session.saved and path < session.position[: len(path)]:
+            self.replay(self.ends.get(tuple(path), b""))
             return
         loop = _Open(number, source_of(items))
         # Outside `epochs`, a loader is known by the first loop that it was in.
@@ -213,6 +223,7 @@ class _Loops:
                     self.generators[key] = loop.source.capture()["own"]
                 del self.open[depth:]
                 session.enter(depth)
+                self.note_end(path)
 
     def begin(self, loop: _Open, path: list[int], key: tuple[int, int]) -> Iterator[Any]:
         session, source = self.session, loop.source
@@ -238,6 +249,8 @@ class _Loops:
 
     def finish_restoring(self) -> None:
         """The code on the way here has run again, and may have changed what is kept."""
+        while self.hooks:
+            self.hooks.pop().remove()
         if self.session.saved:
             self.session.restore()
             self.session.finish_restoring()
@@ -253,24 +266,38 @@ class _Loops:
                 is_warning=True,
             )
 
-    def begin_turn(self, loop: _Open, is_first: bool) -> None:
-        """The top of an unfinished epoch runs again, and must draw the same numbers again."""
+    def replay(self, marked: bytes) -> None:
+        """The code that follows runs again, on the way to the restored step."""
         session = self.session
+        if marked and session.saved:
+            _replay.go_back(session.training, marked, session.rank >= session.saved["ranks"])
+        if self.hooks is None:
+            self.hooks = _replay.watch_models(session.training, session.say)
+
+    def note_end(self, path: list[int]) -> None:
+        if (not self.open or self.open[-1].start) and not sys.is_finalizing():
+            self.ends[tuple(path)] = _replay.mark(self.session.training, has_values=True)
+            self.ends = dict(list(self.ends.items())[-ENDS_KEPT:])
+
+    def begin_turn(self, loop: _Open, is_first: bool) -> None:
+        session, depth = self.session, 2 * len(self.open)
         if session.saved:
             loop.start = session.saved["loops"]["open"][len(self.open) - 1]["turn"]
-            if loop.start and session.rank < session.saved["ranks"]:
-                session.training.set_random_state(loop.start)
+            self.replay(loop.start)
         else:
-            # That takes too long to do at each of many quick steps.
-            is_worth_it = is_first or loop.inner or session.is_slow()
-            loop.start = session.training.random_state() if is_worth_it else None
-        loop.inner, loop.first_step = 0, session.step
+            # A mark takes too long to make at each of many quick steps.
+            is_likely = is_first or loop.has_inner_steps
+            is_marked = is_likely or session.is_slow()
+            loop.start = _replay.mark(session.training, is_likely) if is_marked else b""
+            if loop.inner:
+                self.ends = {path: it for path, it in self.ends.items() if len(path) < depth}
+        loop.inner, loop.first_step, loop.has_inner_steps = 0, session.step, False
 
     def finish_turn(self, loop: _Open) -> None:
         session = self.session
         if session.saved:
             raise Error("the script has not come to the loop in which its state was kept")
-        loop.turns += 1
+        loop.turns, loop.has_inner_steps = loop.turns + 1, session.step > loop.first_step
         has_stepped = session.count(is_innermost=not loop.inner)
         self.is_clean = has_stepped or (self.is_clean and loop.inner > 0)
         # The code after an inner loop may need that loop to have had a turn.

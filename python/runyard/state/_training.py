@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._errors import Error
-from . import _ddp, _objects, _random, _settings
+from . import _ddp, _objects, _settings
 from ._attributes import ModelAttributes
 from ._objects import (
     Generator,
@@ -138,15 +138,6 @@ class Training:
                 "history": {it.name: it.history() for it in self.of_kind(Values)},
             },
         }
-
-    def random_state(self) -> dict[str, Any]:
-        named = {it.name: it.capture() for it in self.of_kind(Generator)}
-        return {"global": _random.capture(), "named": named}
-
-    def set_random_state(self, state: dict[str, Any]) -> None:
-        _random.restore(state["global"])
-        for generator in self.of_kind(Generator):
-            generator.restore(state["named"][generator.name])
 
     def has(self, value: Any) -> bool:
         return any(it is value for values in self.of_kind(Values) for it in values.first.values())

@@ -91,6 +91,8 @@ def _update(present: Any, saved: Any, path: Path, history: dict[Path, bool]) -> 
         present[...] = saved
     elif is_a(present, "torch", "Tensor") and isinstance(saved, Stored) and _fits(present, saved):
         saved.fill(present)
+    elif all(is_a(it, "torch", "Tensor") for it in (present, saved)) and _fits(present, saved):
+        present.detach().copy_(saved.detach())
     else:
         return make_all(saved)
     return present

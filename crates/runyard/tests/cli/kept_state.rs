@@ -142,6 +142,23 @@ fn a_run_whose_state_cannot_be_written_does_not_succeed() {
 }
 
 #[test]
+fn the_code_between_two_loops_draws_the_same_numbers_again() {
+    let script = r#"
+import os, random, runyard
+random.seed(0)
+state = runyard.keep()
+for _ in state.steps(3):
+    random.random()
+drawn = random.random()
+for step in state.steps(3):
+    assert step < 2 or os.environ["RUNYARD_ATTEMPT"] == "1"
+random.seed(0)
+assert drawn == [random.random() for _ in range(4)][-1]
+"#;
+    Sandbox::new().run(&["run", "--keep-every=1", "python3", "-c", script]).expect(0).says("from step 5");
+}
+
+#[test]
 fn a_copy_of_format_1_is_restored() {
     let mut sandbox = with_counter(Sandbox::new());
     sandbox.set("SAMPLE", repository().join("crates/runyard/tests/records/kept-state-1").to_str().unwrap());

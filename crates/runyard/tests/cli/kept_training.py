@@ -58,7 +58,7 @@ schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 # It has an optimizer of its own, which gathers the gradients of three steps.
 scale = torch.ones(1, requires_grad=True)
 slow = torch.optim.SGD([scale], 0.01, 0.9)
-totals = {"steps": 0, "epoch_loss": 0.0, "losses": []}
+totals = {"steps": 0, "epoch_loss": 0.0, "losses": [], "order": [1, 2, 3, 4, 5]}
 for seed in (torch.manual_seed, random.seed, np.random.seed):
     seed(1 + rank)
 
@@ -127,7 +127,8 @@ if args.epochs:
     for epoch in state.epochs(args.steps // 8):
         if sampler:
             sampler.set_epoch(epoch)
-        totals["epoch_loss"], offset = 0.0, torch.rand(1)
+        random.shuffle(totals["order"])
+        totals["epoch_loss"], offset = 0.0, torch.rand(1) * totals["order"][0]
         for index, (batch,) in state.enumerate(loader):
             backward(batch + offset)
             if index % 2:

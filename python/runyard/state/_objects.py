@@ -85,8 +85,11 @@ class Optimizer(Stateful):
     has_settings = True
 
     def __init__(self, name: str, value: Any) -> None:
+        # With those that only wrap it, as Accelerate's does.
+        self.layers = [value]
         while is_a(vars(value).get("optimizer"), "torch.optim", "Optimizer"):
             value = value.optimizer
+            self.layers.append(value)
         super().__init__(name, value)
         self.inner, self.is_replicated = value, True
         self.applied: tuple[int, int] | None = None
@@ -154,6 +157,7 @@ class ZeroOptimizer(Optimizer):
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(name, value)
         self.inner, self.is_replicated = value.optim, False
+        self.layers.append(self.inner)
 
     def capture(self) -> Any:
         indices = {it: index for index, it in enumerate(self.parameters())}

@@ -129,7 +129,7 @@ class Session:
         for kept in training.optimizers:
             if kept.inner is optimizer:
                 kept.applied = kept.mark_of_gradients()
-        if not training.optimizers and not training.has_opaque:
+        if not training.is_kept(optimizer):
             self.say(
                 "an optimizer makes steps whose state is not kept, so a restart would reset it; "
                 "keep it too, as in runyard.steps(..., optimizer=optimizer)",

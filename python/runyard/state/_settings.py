@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from typing import Any
 
@@ -43,6 +44,15 @@ def changes(before: Settings, after: Settings) -> Settings:
     """NaN is the same as NaN here."""
     common = ((at, before[at], value) for at, value in after.items() if at in before)
     return {at: new for at, old, new in common if old != new and repr(old) != repr(new)}
+
+
+def repeats(change: tuple[Any, Any], earlier: tuple[Any, Any]) -> bool:
+    """Whether one line of a script could have made both changes, as `lr = 1` or `lr *= 8` does."""
+    (old, new), (earlier_old, earlier_new) = change, earlier
+    are_numbers = all(isinstance(it, (int, float)) and it for it in (*change, *earlier))
+    return bool(
+        new == earlier_new or (are_numbers and math.isclose(new / old, earlier_new / earlier_old))
+    )
 
 
 def describe(path: Path) -> str:

@@ -57,7 +57,7 @@ def kind_of(name: str, value: Any) -> type[Stateful]:
 
 
 class Training:
-    def __init__(self, objects: dict[str, Any], say: Callable[[str], None]) -> None:
+    def __init__(self, objects: dict[str, Any], say: Callable[..., None]) -> None:
         self.say = say
         self.objects = {name: kind_of(name, it)(name, it) for name, it in objects.items()}
         for values in self.of_kind(Values):
@@ -74,9 +74,9 @@ class Training:
         self.first = self.settings(self.tunable())
         others = [it for it in self.objects.values() if type(it) in (Stateful, Values)]
         self.first_values = self.settings(others)
-        # What the script assigns between `keep` and its loop, and the settings before it could.
+        # The old and new value of what the script assigns between `keep` and its loop.
         self.assigned: Settings = {}
-        self.before_assigning: Settings | None = self.first
+        self.before_assigning: Settings | None = self.assignable()
 
     def of_kind(self, kind: type[Kind]) -> list[Kind]:
         return [it for it in self.objects.values() if isinstance(it, kind)]
@@ -122,6 +122,13 @@ class Training:
         }
 
     def capture(self) -> dict[str, Any]:
+        for values in self.of_kind(Values):
+            if values.is_abandoned():
+                self.say(
+                    f"the script has replaced `{values.name}`, so what is kept is stale; "
+                    "change it in place, or keep it in a dict or with runyard.variables",
+                    is_warning=True,
+                )
         return {
             "objects": {name: it.capture() for name, it in self.objects.items()},
             "parameters": self.loose_parameters(),
@@ -200,18 +207,33 @@ class Training:
         for key, parameter in loose.items():
             saved["parameters"][key].fill(parameter)
         if self.before_assigning is not None:
-            self.before_assigning = self.settings(self.tunable())
+            self.before_assigning = self.assignable()
 
     def before_loop(self, saved: dict[str, Any] | None) -> None:
         """An assignment that earlier attempts made too is no edit: the training came after it."""
         if self.before_assigning is None:
             return
-        assigned = _settings.changes(self.before_assigning, self.settings(self.tunable()))
+        before, self.before_assigning = self.before_assigning, None
         earlier = saved["settings"]["assigned"] if saved else {}
-        self.assigned, self.before_assigning = {**earlier, **assigned}, None
-        for path, value in assigned.items() if saved else ():
-            if saved and (path not in earlier or earlier[path] != value):
+        self.assigned = dict(earlier)
+        for path, value in _settings.changes(before, self.assignable()).items():
+            first = self.first.get(path, self.first_values.get(path))
+            if _settings.repeats((before[path], value), earlier.get(path, (first, first))):
+                continue
+            self.assigned[path], name = (before[path], value), _settings.describe(path)
+            if saved and path in self.first:
                 _settings.assign(saved["objects"], path, value)
+                self.say(f"{name} goes on as {value!r}, as the script assigns before its loop")
+            elif saved:
+                self.say(
+                    f"the script assigns {name} before its loop, and the kept value replaces that"
+                )
+
+    def assignable(self) -> Settings:
+        return self.settings([*self.tunable(), *self.of_kind(Values)])
+
+    def is_kept(self, optimizer: Any) -> bool:
+        return self.has_opaque or any(optimizer in it.layers for it in self.optimizers)
 
 
 def advice() -> str:

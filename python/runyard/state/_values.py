@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
@@ -30,6 +31,11 @@ class Values(Stateful):
         if not self.inner:
             return state
         return transform(state, lambda path, it: ... if it is self.inner.get(path) else it)
+
+    def is_abandoned(self) -> bool:
+        """Whether it is an array that only this refers to, twice, beside the call's argument."""
+        is_array = is_a(self.value, "torch", "Tensor") or is_a(self.value, "numpy", "ndarray")
+        return is_array and sys.getrefcount(self.value) <= 3
 
     def history(self) -> dict[Path, bool]:
         """For each thing that it began with, whether that is still there."""

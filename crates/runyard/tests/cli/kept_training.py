@@ -102,6 +102,7 @@ def update():
         net[2].p *= 0.9
         slow.step()
         slow.zero_grad()
+        slow.param_groups[0]["lr"] *= 0.9
     if rank == 0:
         say(f"did {totals['steps']}")
 
@@ -124,6 +125,9 @@ if args.epochs:
     options = {"num_workers": args.workers, "persistent_workers": args.workers > 1}
     loader = DataLoader(data, 4, shuffle=sampler is None, sampler=sampler, **options)
     state = runyard.keep(**kept)
+    # These run in every attempt, and are no edit.
+    optimizer.param_groups[0]["lr"] *= 2
+    slow.param_groups[0]["lr"] = 0.01
     for epoch in state.epochs(args.steps // 8):
         if sampler:
             sampler.set_epoch(epoch)

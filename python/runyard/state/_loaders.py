@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -39,20 +40,16 @@ class Source:
     def finish_resuming(self, saved: dict[str, Any]) -> None:
         """Comes after the other objects have been restored."""
 
+    def left(self) -> Any:
+        """What a finished loop leaves in the loader for the next."""
+
+    def take_over(self, left: Any) -> None:
+        """Gives that to the loader after a restart."""
+
     def is_at_the_end(self) -> bool:
         with contextlib.suppress(TypeError):
             return self.taken == len(self.items)
         return False
-
-
-class Stateful(Source):
-    def capture(self) -> dict[str, Any]:
-        return {"taken": self.taken, "state": self.items.state_dict()}
-
-    def resume(self, saved: dict[str, Any], say: Say) -> Iterator[Any]:
-        self.taken = saved["taken"]
-        self.items.load_state_dict(make_all(saved["state"]))
-        return self.iterate()
 
 
 class Replayed(Source):
@@ -99,6 +96,35 @@ class Replayed(Source):
 
     def finish_resuming(self, saved: dict[str, Any]) -> None:
         self.set_generators(saved["own"])
+
+    def left(self) -> Any:
+        return [it.capture() for it in self.generators]
+
+    def take_over(self, left: Any) -> None:
+        self.set_generators(left)
+
+
+class Stateful(Replayed):
+    """Its state may leave its generators out, as torchdata's does."""
+
+    def capture(self) -> dict[str, Any]:
+        return {**super().capture(), "state": self.items.state_dict()}
+
+    def resume(self, saved: dict[str, Any], say: Say) -> Iterator[Any]:
+        self.taken, self.start = saved["taken"], saved["start"]
+        self.set_random_state(self.start)
+        self.items.load_state_dict(make_all(saved["state"]))
+        return self.iterate()
+
+    def left(self) -> Any:
+        # A DataLoader begins afresh in each epoch.
+        goes_on = not is_a(self.items, "torch.utils.data", "DataLoader")
+        return super().left(), copy.deepcopy(self.items.state_dict()) if goes_on else None
+
+    def take_over(self, left: Any) -> None:
+        super().take_over(left[0])
+        if left[1] is not None:
+            self.items.load_state_dict(left[1])
 
 
 class _Skipping:

@@ -13,8 +13,9 @@ from typing import Any, Generic, TypeVar
 
 from .._errors import Error
 from . import _replay
-from ._loaders import Replayed, Source, source_of
+from ._loaders import Source, source_of
 from ._session import Session, agent_socket
+from ._tensors import make_all
 from ._training import kind_of
 
 Item = TypeVar("Item")
@@ -152,18 +153,17 @@ class _Loops:
         self.last_list: tuple[Any, int] = (None, 0)
         # Whether the last turn left no gradients pending.
         self.is_clean = True
-        # The last state of each loader's own generators, by the loop's place among its epoch's.
-        self.generators: dict[tuple[int, int], list[Any]] = {}
-        self.unrestored = dict(session.saved["loops"]["generators"]) if session.saved else {}
+        # What each loader's last loop has left in it, by the loop's place among its epoch's.
+        self.left: dict[tuple[int, int], Any] = {}
+        self.unrestored = make_all(session.saved["loops"]["left"]) if session.saved else {}
 
     def position(self) -> list[int]:
         return [number for loop in self.open for number in (loop.number, loop.turns)]
 
     def capture(self) -> dict[str, Any]:
-        generators = {**self.unrestored, **self.generators}
         return {
             "open": [{**loop.source.capture(), "turn": loop.start} for loop in self.open],
-            "generators": generators,
+            "left": {**self.unrestored, **self.left},
             "ends": self.ends,
         }
 
@@ -219,20 +219,19 @@ class _Loops:
                 session.keep(self.position(), self.capture, is_last=True, if_succeeds=is_loader)
         finally:
             if self.open[depth : depth + 1] == [loop]:
-                if isinstance(loop.source, Replayed):
-                    self.generators[key] = loop.source.capture()["own"]
+                self.left[key] = loop.source.left()
                 del self.open[depth:]
                 session.enter(depth)
                 self.note_end(path)
 
     def begin(self, loop: _Open, path: list[int], key: tuple[int, int]) -> Iterator[Any]:
         session, source = self.session, loop.source
-        generators = self.unrestored.pop(key, None)
+        left = self.unrestored.pop(key, None)
         if not session.saved or session.position[: len(path)] != path:
             self.finish_restoring()
-            if generators and isinstance(source, Replayed):
-                source.set_generators(generators)
-            return source.begin(is_after_restart=generators is not None)
+            if left is not None:
+                source.take_over(left)
+            return source.begin(is_after_restart=left is not None)
         saved, loop.turns = (
             session.saved["loops"]["open"][len(self.open)],
             session.position[len(path)],

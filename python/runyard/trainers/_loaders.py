@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..state import _random
-from ..state._loaders import Replayed, Say, Source, Stateful
+from ..state._loaders import Replayed, Say, Source
 from ..state._tensors import make_all
 
 
@@ -110,19 +110,11 @@ class Followed:
         return {**(self.before_last or self.source.capture()), "first": self.first}
 
     def capture_between_epochs(self) -> dict[str, Any]:
-        source = self.source
-        if isinstance(source, Replayed):
-            return {"own": [it.capture() for it in source.generators]}
-        return source.capture()
+        return {"left": self.source.left()}
 
     def restore_between_epochs(self, saved: dict[str, Any]) -> None:
         self.is_after_restart = True
-        if isinstance(self.source, Replayed):
-            self.source.set_generators(saved["own"])
-        elif isinstance(self.source, Stateful):
-            self.source.items.load_state_dict(make_all(saved["state"]))
-            # StatefulDataLoader's next iterator would be the rest of the last epoch.
-            iter(self.source.items)
+        self.source.take_over(make_all(saved["left"]))
 
 
 def is_running(loader: Any) -> bool:

@@ -159,6 +159,32 @@ assert drawn == [random.random() for _ in range(4)][-1]
 }
 
 #[test]
+fn a_loader_with_a_state_goes_on_within_an_epoch_and_between_two() {
+    let script = r#"
+import os, runyard
+class Stream:
+    place = 0
+    def state_dict(self): return {"place": self.place}
+    def load_state_dict(self, state): self.place = state["place"]
+    def __len__(self): return 3
+    def __iter__(self):
+        while True:
+            self.place += 1
+            yield self.place
+            if self.place % 3 == 0: return
+seen, stream = [], Stream()
+state = runyard.keep(seen=seen)
+for epoch in state.epochs(3):
+    for batch in state.batches(stream):
+        assert batch != {"0": 5, "1": 7}.get(os.environ["RUNYARD_ATTEMPT"])
+        seen.append(batch)
+print(seen)
+"#;
+    let finished = Sandbox::new().run(&["run", "--keep-every=1", "python3", "-c", script]);
+    finished.expect(0).says("with 2 restarts").prints("[1, 2, 3, 4, 5, 6, 7, 8, 9]");
+}
+
+#[test]
 fn a_copy_of_format_1_is_restored() {
     let mut sandbox = with_counter(Sandbox::new());
     sandbox.set("SAMPLE", repository().join("crates/runyard/tests/records/kept-state-1").to_str().unwrap());

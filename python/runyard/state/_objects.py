@@ -92,16 +92,20 @@ class Optimizer(Stateful):
             self.layers.append(value)
         super().__init__(name, value)
         self.inner, self.is_replicated = value, True
-        self.applied: tuple[int, int] | None = None
 
-    def mark_of_gradients(self) -> tuple[int, int] | None:
-        """It changes with any backward pass that reaches the first parameter which has one."""
+    def first_gradient(self) -> Any:
         gradients = (it.grad for group in self.value.param_groups for it in group["params"])
-        return next(((id(it), it._version) for it in gradients if it is not None), None)
+        return next((it for it in gradients if it is not None), None)
+
+    def note_step(self) -> None:
+        """The mark is on the tensor, since a later one may have the same id and version."""
+        if (gradient := self.first_gradient()) is not None:
+            gradient._runyard_applied = gradient._version
 
     def pending_gradients(self) -> dict[int, Any]:
         """Those from after its last step, as when one of a GAN's optimizers accumulates."""
-        if self.mark_of_gradients() in (None, self.applied):
+        first = self.first_gradient()
+        if first is None or getattr(first, "_runyard_applied", None) == first._version:
             return {}
         return {at: it.grad for at, it in enumerate(self.parameters()) if it.grad is not None}
 

@@ -128,7 +128,7 @@ class Session:
         training = self.training
         for kept in training.optimizers:
             if kept.inner is optimizer:
-                kept.applied = kept.mark_of_gradients()
+                kept.note_step()
         if not training.is_kept(optimizer):
             self.say(
                 "an optimizer makes steps whose state is not kept, so a restart would reset it; "

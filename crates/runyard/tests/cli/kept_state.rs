@@ -230,7 +230,7 @@ fn one_worker_with_a_shuffling_loader_ends_with_the_same_weights() {
     expect_equal_weights(
         "1",
         "--wrap=none --epochs --workers=2",
-        "0:3:update:kill 0:11:backward:kill 0:16:backward:kill",
+        "0:5:update:kill 0:8:backward:kill 0:11:backward:kill 0:14:backward:kill 0:16:backward:kill",
     );
 }
 
@@ -300,7 +300,7 @@ fn faults_at_random_moments_cost_at_most_a_step_and_change_no_weight() {
             .or_insert_with(|| train(&sandbox, &format!("-j 2x2 {line}")).expect(0));
         let flags = "-j 2x2 --spares=1 --restarts=99 --write-every=1ms";
         let disturbed = train(&sandbox, &format!("{flags} {line} --random-faults={seed}")).expect(0);
-        assert_eq!(results(&disturbed), results(expected));
+        assert_eq!(results(&disturbed), results(expected), "{}", disturbed.stderr);
         assert_eq!(disturbed.stdout.matches("fault ").count(), 10, "{}", disturbed.stdout);
         let steps =
             disturbed.stdout.lines().filter_map(|line| line.strip_prefix("[0] did ")?.parse::<u32>().ok());

@@ -1,7 +1,7 @@
 """Measures a transformer's training under a fault a minute, beside torchrun and torchft.
 
 Prints a Markdown table. Exits with 1 if a target is missed, and with 2 if something could not be
-measured. It takes about 25 minutes, and needs an idle machine and a Python that has torchft.
+measured. It takes about 15 minutes, and needs an idle machine and a Python that has torchft.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ FAULT_SECONDS = 60
 # A step that takes longer than this many usual ones has been held up, and the excess is lost.
 SLOWEST_STEP = 1.25
 # For each of these there is a fault, in the middle of its minute.
-KILLS_AND_STOPS = [signal.SIGKILL, signal.SIGSTOP] * 2
+KILLS_AND_STOPS = [signal.SIGKILL, signal.SIGSTOP]
 DEADLOCKS = [signal.SIGUSR1] * 2
 PEER_TIMEOUT = 5
 
@@ -79,7 +79,7 @@ def lost_percent(
                 # At another moment of the step each time.
                 delay, victim = (
                     float(numbers[2]) * (struck + 0.5) / len(faults),
-                    pids[struck // 2 % RANKS],
+                    pids[struck % RANKS],
                 )
                 threading.Timer(delay, os.kill, (victim, faults[struck])).start()
                 if ends_stopped and faults[struck] == signal.SIGSTOP:

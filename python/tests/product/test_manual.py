@@ -152,7 +152,30 @@ def test_the_readmes_picture_is_true(as_reader):
     assert [line for line in lines if general(line) not in general(printed)] == []
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if manual.blocks(page, "python")])
+KEEPING = ["README.md", "docs/kept-state.md"]
+TRAINING = """
+import runyard, sys, unittest.mock
+model, optimizer, loader = {"weight": 1}, {}, range(3)
+sampler, validate, output_dir = unittest.mock.Mock(), len, sys.argv[1]
+schedule = type("Schedule", (dict,), {"step": lambda _: None})()
+"""
+
+
+@pytest.mark.parametrize("page", KEEPING)
+def test_each_training_of_a_page_keeps_its_state(page, as_reader):
+    as_reader("")
+    output_dir = "none"
+    for block in manual.blocks(page, "python"):
+        Path("page.py").write_text(TRAINING + block)
+        manual.shell(f"runyard run -b local page.py {shlex.quote(output_dir)}")
+        if "load_state" not in block:
+            output_dir = runyard.find("last").status().output_dir
+            assert runyard.load_state(output_dir)["model"] == {"weight": 1}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if manual.blocks(page, "python") and page not in KEEPING]
+)
 def test_the_python_of_a_page(page, as_reader):
     code = "from names import *\n" + "".join(manual.blocks(page, "python"))
     as_reader(f"{code} --resources")

@@ -17,7 +17,7 @@ const MIRROR: &str = r#"
 import slow, atexit, os, re, signal, sys, traceback
 main = vars(sys.modules["__main__"])
 print(__name__, sys.argv, sys.flags, os.getcwd(), sorted(main), main.get("__file__"), __spec__ and __spec__.name)
-scrub = lambda text: re.sub(r"/runyard-[^/]*/(python|bin|bus|\d)|-\w{6}$|^\d{5}$|^[0-9a-f]{16}$", "", text)
+scrub = lambda text: re.sub(r"/runyard-[^/]*/(python|bin|bus|state|\d)|-\w{6}$|^\d{5}$|^[0-9a-f]{16}$", "", text)
 print([scrub(folder) for folder in sys.path], {name: scrub(value) for name, value in sorted(os.environ.items())})
 print([signal.getsignal(number) for number in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
 print(os.getsid(0) == os.getpid(), open(f"/proc/{os.getppid()}/comm").read(), len(os.listdir("/proc/self/fd")))

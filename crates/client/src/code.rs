@@ -223,7 +223,7 @@ fn owners(record: &Record) -> PathBuf {
     Home::of(record).root().join("points").join("owners")
 }
 
-/// Inherited values are not recorded, and nothing would show that a run had gone on with another.
+/// A point that got another value would share a table with the rest, and nothing would tell them apart.
 pub(super) fn check_variables(
     record: &Record,
     plan: &Plan,

@@ -192,7 +192,7 @@ impl Run {
         if let Some(snapshot) = &snapshot {
             code::add_links(&mut plan, snapshot, header.sweep.is_some().then_some(&record));
         } else {
-            if !new_code {
+            if header.sweep.is_some() && !new_code {
                 code::check_variables(&record, &plan, capabilities, &environment)?;
             }
             packed::unpack(&record)?;

@@ -431,18 +431,6 @@ fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
 }
 
 #[test]
-#[ignore = "needs Slurm"]
-fn a_single_run_is_resumed_only_with_the_variables_that_its_code_reads() {
-    let mut target = crate::slurm::target();
-    target.sandbox.write("t.sh", "echo $WIDTH; test $RUNYARD_ATTEMPT != 0");
-    target.sandbox.set("WIDTH", "7");
-    target.start(&["sh", "t.sh"]).finish().expect(1);
-    target.sandbox.set("WIDTH", "8");
-    target.sandbox.run(&["resume", "last"]).expect(2).says("$WIDTH has changed");
-    assert_eq!(target.sandbox.run(&["resume", "last", "--new-code"]).expect(0).stdout, "8\n");
-}
-
-#[test]
 #[ignore = "needs Kubernetes"]
 fn points_in_pods_do_not_share_a_checkpoint_on_a_claim() {
     let mut on_another = crate::kubernetes::without_claim();

@@ -60,7 +60,7 @@ def lost_percent(
     """
     pids: dict[int, int] = {}
     seconds: list[dict[int, float]] = [{} for _ in range(RANKS)]
-    began, struck = 0.0, 0
+    began, struck, latest = 0.0, 0, [0.0] * RANKS
     with recovery.following(bench, command) as lines:
         while True:
             when, (kind, *numbers) = recovery.next_line(bench, lines)
@@ -71,6 +71,7 @@ def lost_percent(
             if not began:
                 began = when
                 continue
+            latest[int(numbers[0])] = when
             # A step that is done again counts once.
             seconds[int(numbers[0])][int(numbers[1])] = float(numbers[2])
             if when - began >= FAULT_SECONDS * len(faults):
@@ -85,6 +86,8 @@ def lost_percent(
                 if ends_stopped and faults[struck] == signal.SIGSTOP:
                     threading.Timer(delay + PEER_TIMEOUT, os.kill, (victim, signal.SIGKILL)).start()
                 struck += 1
+    if when - min(latest) > PEER_TIMEOUT:
+        raise measure.BenchError("a rank has not come back after a fault")
     steps = [value for rank in seconds for step, value in rank.items() if step > 0]
     usual = statistics.median(steps)
     kept = sum(min(value, SLOWEST_STEP * usual) for value in steps) / RANKS

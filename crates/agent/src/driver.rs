@@ -98,8 +98,6 @@ pub(crate) async fn drive(
     let messages = QueueSender::new(move |message: DriverMessage| _ = sender.send(message));
     forward_signals(&messages, config.replacement)?;
     watch_lifelines(lifeline.try_clone()?, config.tethered, config.replacement, messages.clone())?;
-    // Such a backend replaces the whole node.
-    let may_be_replaced = config.replacement != Replacement::PerNode;
     let mut driver = Driver::new(config, id, is_replacement, scratch.path.clone(), files, messages)?;
     let mut last_pulse: Option<Instant> = None;
 
@@ -114,7 +112,7 @@ pub(crate) async fn drive(
             break (code, Duration::ZERO);
         }
         supervision.set_stall_limit(driver.gang.timing().stall);
-        if may_be_replaced && driver.workers.restarts_unasked {
+        if driver.workers.are_keeping {
             supervision.ask_for_replacement();
         }
         let needs_fencing = driver.workers.need_fencing();

@@ -75,6 +75,27 @@ pub fn family_of(root: Stat, table: &OnceCell<Table>) -> Vec<Stat> {
     family
 }
 
+/// What a process and all below it have done since they began.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Work {
+    pub cpu: Duration,
+    /// Read or written.
+    pub bytes: u64,
+    /// One of them waits for a disk, or a debugger holds it.
+    pub is_held: bool,
+}
+
+pub fn work_of(pid: i32) -> Work {
+    let family = stat(pid).map(|root| family_of(root, &OnceCell::new())).unwrap_or_default();
+    let ticks = family.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime) as u64).sum::<u64>();
+    let counters = family.iter().flat_map(|it| Process::new(it.pid)?.io());
+    Work {
+        cpu: Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()),
+        bytes: counters.map(|io| io.rchar + io.wchar + io.read_bytes).sum(),
+        is_held: family.iter().any(|it| matches!(it.state, 't' | 'D')),
+    }
+}
+
 /// The value that a variable had when the process started.
 pub fn variable_of(pid: i32, name: &str) -> Option<String> {
     Process::new(pid).ok()?.environ().ok()?.remove(std::ffi::OsStr::new(name))?.into_string().ok()

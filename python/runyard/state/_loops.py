@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import linecache
 import opcode
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
+from dataclasses import dataclass
+from operator import length_hint
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -66,27 +69,28 @@ class _Variables(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
+@dataclass(eq=False, repr=False)
 class Loop(Generic[Item]):
     """What `steps`, `epochs` and `batches` give. Its length is that of an undisturbed loop."""
 
-    def __init__(
-        self, state: State, items: Iterable[Any], is_loader: bool, is_numbered: bool
-    ) -> None:
-        self._state, self._items = state, items
-        self._is_loader, self._is_numbered = is_loader, is_numbered
+    _loops: _Loops | None
+    _items: Iterable[Any]
+    _count: int | None
+    _is_numbered: bool = False
 
     def __len__(self) -> int:
-        return len(self._items)  # type: ignore[arg-type]
+        if self._count is None:
+            return len(self._items)  # type: ignore[arg-type]
+        return min(self._count, length_hint(self._items, self._count))
 
     def __iter__(self) -> Iterator[Item]:
-        if self._state._loops is None:
-            return iter(enumerate(self._items) if self._is_numbered else self._items)
+        if self._loops is None:
+            items = itertools.islice(self._items, self._count)
+            return iter(enumerate(items) if self._is_numbered else items)
         caller = sys._getframe(1)
         line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
         is_miscounted = "enumerate(" in line and not self._is_numbered
-        return self._state._loops.run(
-            self._items, self._is_loader, self._is_numbered, is_miscounted
-        )
+        return self._loops.run(self._items, self._count, self._is_numbered, is_miscounted)
 
 
 class State:
@@ -103,19 +107,19 @@ class State:
 
     def steps(self, count: int) -> Loop[int]:
         """Like `range(count)`."""
-        return Loop(self, range(count), is_loader=False, is_numbered=False)
+        return Loop(self._loops, range(count), max(count, 0))
 
     def epochs(self, count: int) -> Loop[int]:
         """Like `range(count)`. After a fault, it begins with the epoch that was under way."""
         return self.steps(count)
 
-    def batches(self, loader: Iterable[Item]) -> Loop[Item]:
-        """The loader's batches. After a fault, it begins with the first that was not finished."""
-        return Loop(self, loader, is_loader=True, is_numbered=False)
+    def batches(self, loader: Iterable[Item], count: int | None = None) -> Loop[Item]:
+        """The loader's batches, or `count` of them. After a fault, it skips those that are done."""
+        return Loop(self._loops, loader, count)
 
-    def enumerate(self, loader: Iterable[Item]) -> Loop[tuple[int, Item]]:
+    def enumerate(self, loader: Iterable[Item], count: int | None = None) -> Loop[tuple[int, Item]]:
         """Like `batches`, with each batch's number in its epoch."""
-        return Loop(self, loader, is_loader=True, is_numbered=True)
+        return Loop(self._loops, loader, count, True)
 
 
 def _is_breaking(frame: FrameType | None) -> bool:
@@ -168,7 +172,7 @@ class _Loops:
         }
 
     def run(
-        self, items: Iterable[Any], is_loader: bool, is_numbered: bool, is_miscounted: bool
+        self, items: Iterable[Any], count: int | None, is_numbered: bool, is_miscounted: bool
     ) -> Iterator[Any]:
         session, depth = self.session, len(self.open)
         session.training.before_loop(session.saved)
@@ -186,7 +190,9 @@ class _Loops:
         loop = _Open(number, source_of(items))
         # Outside `epochs`, a loader is known by the first loop that it was in.
         key = (depth, number if depth else first)
+        has_ended = self.has_ended_early(path, count)
         iterator = self.begin(loop, path, key)
+        left = None if count is None else max(count - loop.source.taken, 0)
         if loop.turns and is_miscounted:
             session.say(
                 "enumerate() counts from 0 again after a restart; for each batch's own number, "
@@ -198,7 +204,7 @@ class _Loops:
         self.check_order(items)
         is_first = True
         try:
-            for item in iterator:
+            for item in itertools.islice(iterator, 0 if has_ended else left):
                 self.begin_turn(loop, is_first)
                 is_first = False
                 loop.source.taken += 1
@@ -206,16 +212,17 @@ class _Loops:
                 if self.open[depth : depth + 1] != [loop]:
                     raise Error("runyard's loops must follow each other, or be one inside another")
                 del self.open[depth + 1 :]
-                self.finish_turn(loop)
+                self.finish_turn(loop, count)
         except GeneratorExit:
             if self.open[:1] == [loop] and not session.saved and _is_breaking(sys._getframe()):
                 with contextlib.suppress(Exception):
-                    self.finish_early(loop)
+                    self.finish_early(loop, count)
             raise
         else:
             if session.saved and session.position[: len(path)] == path:
                 self.finish_restoring()
             if not depth and self.position() > session.position:
+                is_loader = type(items) is not range
                 session.keep(self.position(), self.capture, is_last=True, if_succeeds=is_loader)
         finally:
             if self.open[depth : depth + 1] == [loop]:
@@ -223,6 +230,22 @@ class _Loops:
                 del self.open[depth:]
                 session.enter(depth)
                 self.note_end(path)
+
+    def has_ended_early(self, path: list[int], count: int | None) -> bool:
+        """The turn that came to the `break` is done, so nothing would end the loop there again."""
+        session = self.session
+        if not session.saved or session.position[:-1] != path:
+            return False
+        earlier = session.saved["loops"].get("broken_count", ...)
+        if earlier != count:
+            if earlier is not ... and not session.has_optimizer:
+                session.say("the turn that ended with `break` is done again, from its start")
+            return False
+        session.say(
+            f"the loop has ended with `break` after step {session.step}, so it is not run again; "
+            "to train on, give it another count"
+        )
+        return True
 
     def begin(self, loop: _Open, path: list[int], key: tuple[int, int]) -> Iterator[Any]:
         session, source = self.session, loop.source
@@ -292,7 +315,7 @@ class _Loops:
                 self.ends = {path: it for path, it in self.ends.items() if len(path) < depth}
         loop.inner, loop.first_step, loop.has_inner_steps = 0, session.step, False
 
-    def finish_turn(self, loop: _Open) -> None:
+    def finish_turn(self, loop: _Open, count: int | None) -> None:
         session = self.session
         if session.saved:
             raise Error("the script has not come to the loop in which its state was kept")
@@ -300,17 +323,23 @@ class _Loops:
         has_stepped = session.count(is_innermost=not loop.inner)
         self.is_clean = has_stepped or (self.is_clean and loop.inner > 0)
         # The code after an inner loop may need that loop to have had a turn.
-        if self.is_clean and not loop.source.is_at_the_end() and session.is_due(self.position()):
+        is_at_the_end = loop.source.taken == count or loop.source.is_at_the_end()
+        if self.is_clean and not is_at_the_end and session.is_due(self.position()):
             session.keep(self.position(), self.capture)
 
-    def finish_early(self, loop: _Open) -> None:
+    def finish_early(self, loop: _Open, count: int | None) -> None:
         """After a fault the loop must come to its `break` again, so this counts only at success."""
         session = self.session
         del self.open[1:]
         session.count(is_innermost=False)
-        if session.step > loop.first_step:
+        has_stepped = session.step > loop.first_step
+        if has_stepped:
             loop.turns += 1
         else:
             loop.source.taken -= 1
+        # Only an optimizer shows that the `break` came before the turn's work.
+        ending = {"broken_count": count} if has_stepped or not session.has_optimizer else {}
         if self.position() > session.position:
-            session.keep(self.position(), self.capture, is_last=True, if_succeeds=True)
+            session.keep(
+                self.position(), lambda: self.capture() | ending, is_last=True, if_succeeds=True
+            )

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import Error
 from . import _random
-from ._tensors import Stored, make_all
+from ._tensors import Stored, is_sharded, make_all
 
 NAMES_SHOWN = 5
 
@@ -74,7 +74,7 @@ class Module(Stateful):
         for key, value in saved.items():
             # A module copies its tensors' values, and may hold on to anything else.
             is_copied = isinstance(value, Stored) and not key.endswith("_extra_state")
-            is_plain = is_copied and type(present[key]).__name__ != "DTensor"
+            is_plain = is_copied and not is_sharded(present[key])
             state[key] = value.view() if is_plain else make_all(value, present[key])
         # Such a LightningModule leaves some weights out of its state.
         options = {} if getattr(self.value, "strict_loading", True) else {"strict": False}
@@ -92,6 +92,9 @@ class Optimizer(Stateful):
             self.layers.append(value)
         super().__init__(name, value)
         self.inner, self.is_replicated = value, True
+
+    def is_scheduled(self) -> bool:
+        return hasattr(self.value.step, "_wrapped_by_lr_sched")
 
     def first_gradient(self) -> Any:
         gradients = (it.grad for group in self.value.param_groups for it in group["params"])

@@ -24,7 +24,10 @@ SLOW_STEP = 0.1
 MOST_LEFT_OUT = 63
 # A long wait for the other ranks says little about what the next copy will cost.
 WAIT_PER_COPY = 3
-ASSIGN = "to go on with another value, assign it after runyard.keep()"
+ASSIGN = (
+    "to go on with another value, undo that edit and assign the value between "
+    "`state = runyard.keep(...)` and a loop over `state.steps(...)`"
+)
 
 
 def agent_socket() -> str | None:
@@ -77,7 +80,7 @@ class Session:
         self.updates: Counter[int] = Counter()
         self.has_optimizer = False
         self.step_times: deque[float] = deque(maxlen=STEPS_TIMED)
-        self.last_step = self.looping = self.keeping = self.stalled = 0.0
+        self.last_step = self.looping = self.keeping = 0.0
         self.agent.note_turn(self.step, 0)
         self.watch_optimizers()
         if objects is not None:
@@ -114,10 +117,14 @@ class Session:
         if hooks:
             # torch.compile would trace the hooks once, and never run them.
             untraced = sys.modules["torch"]._disable_dynamo
-            hooks.register_optimizer_step_pre_hook(
-                untraced(lambda *_: self.slots.cuda.before_update())
-            )
+            hooks.register_optimizer_step_pre_hook(untraced(lambda *_: self.before_update()))
             hooks.register_optimizer_step_post_hook(untraced(lambda it, *_: self.on_update(it)))
+
+    def before_update(self) -> None:
+        self.slots.cuda.before_update()
+        if self.training.unsettled and not self.saved:
+            with self.explaining():
+                self.training.settle_edits()
 
     def on_update(self, optimizer: Any) -> None:
         if not self.depth:
@@ -191,7 +198,8 @@ class Session:
 
         The last state goes to the output folder, but with `if_succeeds` only if the worker does.
         """
-        if os.getpid() != self.agent.pid:
+        # A state that was kept before an edit is settled would pass for one that has it.
+        if os.getpid() != self.agent.pid or (self.training.unsettled and not is_last):
             return
         began = perf_counter()
         self.slots.cuda.wait()

@@ -67,15 +67,36 @@ def assign(states: Any, path: Path, value: Any) -> None:
         holder[path[-1]] = value
 
 
-def apply_edits(states: dict[str, Any], first: Settings, now: Settings) -> list[str]:
+def apply_edits(states: dict[str, Any], first: Settings, now: Settings) -> dict[Path, str]:
     """Puts into `states` each edit of a value that training has left alone, and names the rest."""
-    kept, conflicts = settings_of(states), []
+    kept, conflicts = settings_of(states), {}
     for path, value in changes(first, now).items():
         if kept.get(path) == first[path]:
             assign(states, path, value)
         elif kept.get(path, value) != value:
-            conflicts.append(
+            conflicts[path] = (
                 f"{describe(path)} now starts as {value!r}, not {first[path]!r}, and the training "
                 f"has changed it to {kept[path]!r}"
             )
     return conflicts
+
+
+class Watched(float):
+    """A kept setting that notes whether the script computes another from it."""
+
+    is_used = False
+
+
+def _noting(name: str) -> Any:
+    def operation(self: Watched, *others: Any) -> Any:
+        self.is_used = True
+        return getattr(float, name)(self, *others)
+
+    return operation
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Watched, _method, _noting(_method))
+for _method in ("__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(Watched, _method, _noting(_method))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import sys
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._errors import Error
@@ -25,6 +27,15 @@ def address(tensor: Any) -> int:
         return int(getattr(tensor, "_local_tensor", tensor).data_ptr())
     except RuntimeError:  # It is sparse.
         return 0
+
+
+def digest_of(tensors: Iterable[Any]) -> int:
+    """Of a few values of each. Those that have none yet, or no plain ones, are left out."""
+    samples = []
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError, ValueError, NotImplementedError):
+            samples.append(getattr(tensor, "_local_tensor", tensor).detach().flatten()[:4].tolist())
+    return zlib.crc32(repr(samples).encode())
 
 
 @functools.cache
@@ -107,13 +118,16 @@ class Flattened:
 
 
 class Stored:
-    """A tensor that is still in the parts."""
+    """A tensor that is still in the parts. `is_alone` says that no other rank's are among them."""
 
-    def __init__(self, marker: dict[str, Any], own: Part, parts: Sequence[Part]) -> None:
+    def __init__(
+        self, marker: dict[str, Any], own: Part, parts: Sequence[Part], is_alone: bool
+    ) -> None:
         self.name, self.device = marker[TENSOR], marker["device"]
         self.placements: list[str] | None = marker.get("placements")
         self.own = next(part for part in (own, *parts) if self.name in part.header)
         self.parts = [part for part in parts if self.name in part.shards]
+        self.is_alone = is_alone
         self.local = self.own.tensor(self.name)
         self.shape, self.dtype = tuple(marker.get("shape", self.local.shape)), self.local.dtype
 
@@ -159,9 +173,8 @@ class Stored:
         if self.placements is None:
             sources = [(self.local, (0,) * len(self.shape))]
         if offset is None or not sources:
-            is_alone = sum(STRUCTURE in part.header for part in self.parts or [self.own]) == 1
             is_same = is_sharded(tensor) and self.placements == list(map(repr, tensor.placements))
-            if not (is_alone and is_same and target.shape == self.local.shape):
+            if not (self.is_alone and is_same and target.shape == self.local.shape):
                 raise Error(f"{self.name} is sharded in a way that needs the same number of ranks")
             target.detach().copy_(self.local)
             return
@@ -181,10 +194,11 @@ class Stored:
 
 def read(parts: Sequence[Part], rank: int) -> dict[str, Any]:
     """The state of one of the ranks whose own parts these are, with its tensors still stored."""
-    own = [part for part in parts if STRUCTURE in part.header][rank]
+    of_ranks = [part for part in parts if STRUCTURE in part.header]
+    own = of_ranks[rank]
 
     def stored(_: Path, value: Any) -> Any:
-        return Stored(value, own, parts) if type(value) is dict else value
+        return Stored(value, own, parts, len(of_ranks) == 1) if type(value) is dict else value
 
     state: dict[str, Any] = transform(pickle.loads(own.structure()), stored)
     return state

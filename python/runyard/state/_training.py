@@ -22,7 +22,7 @@ from ._objects import (
     is_generator,
 )
 from ._settings import Settings
-from ._tensors import address
+from ._tensors import address, digest_of
 from ._values import Values
 
 Kind = TypeVar("Kind", bound=Stateful)
@@ -74,8 +74,13 @@ class Training:
         self.first = self.settings(self.tunable())
         others = [it for it in self.objects.values() if type(it) in (Stateful, Values)]
         self.first_values = self.settings(others)
+        # Of the weights that the script has given its models, and of those that they last had.
+        self.first_weights = self.last_weights = self.weights_digest()
         # The old and new value of what the script assigns between `keep` and its loop.
         self.assigned: Settings = {}
+        # Why each edit is refused, unless the script assigns that setting before its next update.
+        self.unsettled: Settings = {}
+        self.watched: Settings = {}
         self.before_assigning: Settings | None = self.assignable()
 
     def of_kind(self, kind: type[Kind]) -> list[Kind]:
@@ -94,10 +99,13 @@ class Training:
         }
         return _settings.settings_of({name: {"param_groups": it} for name, it in groups.items()})
 
+    def weights_digest(self) -> int:
+        return digest_of(it for model in self.modules for it in model.value.parameters())
+
     def check_schedules(self) -> None:
         scheduled = {id(getattr(it.value, "optimizer", None)) for it in self.objects.values()}
         for it in () if self.has_opaque else self.optimizers:
-            if hasattr(it.value.step, "_wrapped_by_lr_sched") and id(it.value) not in scheduled:
+            if it.is_scheduled() and id(it.value) not in scheduled:
                 raise Error(
                     f"`{it.name}` has a learning-rate scheduler, which a restart would reset; "
                     "keep it too, as in runyard.steps(..., schedule=schedule)"
@@ -142,6 +150,7 @@ class Training:
                 "defaults": self.defaults(),
                 "assigned": self.assigned,
                 "values": self.first_values,
+                "weights": self.first_weights,
                 "history": {it.name: it.history() for it in self.of_kind(Values)},
             },
         }
@@ -174,14 +183,32 @@ class Training:
             conflicts = _settings.apply_edits(tunable, then["defaults"], self.defaults())
         else:
             conflicts = _settings.apply_edits(tunable, then["first"], self.first)
-        if conflicts:
-            self.refuse([*conflicts, hint])
+        if not all(map(self.may_be_assigned, conflicts)):
+            self.refuse([*conflicts.values(), hint])
+        self.unsettled = {path: f"{reason}; {hint}" for path, reason in conflicts.items()}
         edited = _settings.changes(then["values"], self.first_values)
         if edited:
             values = ", ".join(map(_settings.describe, list(edited)[: _objects.NAMES_SHOWN]))
             self.say(
                 f"the script now starts {values} with other values, and the kept ones replace them"
             )
+
+    def may_be_assigned(self, path: Any) -> bool:
+        """Whether it is an optimizer's number that only the script itself can have changed."""
+        it = self.objects[path[0]]
+        is_unscheduled = isinstance(it, Optimizer) and not it.is_scheduled()
+        return is_unscheduled and len(path) == 4 and type(self.group_of(path).get(path[3])) is float
+
+    def group_of(self, path: Any) -> Any:
+        return self.objects[path[0]].value.param_groups[path[2]]
+
+    def settle_edits(self) -> None:
+        """Call before an update. A script that has assigned a value anew has made its own edit."""
+        for path, reason in self.unsettled.items():
+            value, watched = self.group_of(path)[path[3]], self.watched.get(path)
+            if watched is not None and (value is watched or watched.is_used):
+                self.refuse([reason])
+        self.unsettled = {}
 
     def refuse(self, reasons: Sequence[str]) -> None:
         raise Error(f"the kept state does not fit the script: {'; '.join(reasons)}")
@@ -195,6 +222,9 @@ class Training:
                 it.restore_values(saved["objects"][it.name], saved["settings"]["history"][it.name])
             else:
                 it.restore(saved["objects"][it.name])
+        for path in self.unsettled:
+            group = self.group_of(path)
+            group[path[3]] = self.watched[path] = _settings.Watched(group[path[3]])
         for optimizer in self.optimizers:
             optimizer.restore_gradients(saved["gradients"][optimizer.name])
         for name, attributes in self.attributes.items():
@@ -207,13 +237,19 @@ class Training:
         for key, parameter in loose.items():
             saved["parameters"][key].fill(parameter)
         if self.before_assigning is not None:
-            self.before_assigning = self.assignable()
+            self.before_assigning, self.last_weights = self.assignable(), self.weights_digest()
 
     def before_loop(self, saved: dict[str, Any] | None) -> None:
         """An assignment that earlier attempts made too is no edit: the training came after it."""
         if self.before_assigning is None:
             return
         before, self.before_assigning = self.before_assigning, None
+        if (weights := self.weights_digest()) != self.last_weights:
+            self.first_weights = weights
+        if saved and saved["settings"].get("weights", self.first_weights) != self.first_weights:
+            self.say(
+                "the script starts with other weights this time, and the kept ones replace them"
+            )
         earlier = saved["settings"]["assigned"] if saved else {}
         self.assigned = dict(earlier)
         for path, value in _settings.changes(before, self.assignable()).items():
@@ -222,6 +258,7 @@ class Training:
                 continue
             self.assigned[path], name = (before[path], value), _settings.describe(path)
             if saved and path in self.first:
+                self.unsettled.pop(path, None)
                 _settings.assign(saved["objects"], path, value)
                 self.say(f"{name} goes on as {value!r}, as the script assigns before its loop")
             elif saved:

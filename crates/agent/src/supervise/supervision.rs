@@ -41,7 +41,7 @@ impl Supervision {
         PollTimeout::from((self.0.stall_millis.load(Ordering::Relaxed) / STALL_STEPS) as u16)
     }
 
-    /// The run has turned out to restart, though its backend has not planned for that.
+    /// The processes above hold kept state, which only an agent on this node can hand on.
     pub fn ask_for_replacement(self) {
         self.0.is_worth_replacing.store(true, Ordering::Relaxed);
     }

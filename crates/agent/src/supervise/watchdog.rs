@@ -40,7 +40,7 @@ pub struct Guarded {
     pub(crate) files: FileStore,
     /// Random, and the same for the agents that replace this one.
     pub(crate) id: u64,
-    pub(crate) is_replacement: bool,
+    pub is_replacement: bool,
 }
 
 impl Guarded {

@@ -64,9 +64,7 @@ pub(crate) struct Workers {
     /// Their ranks may be given to another node.
     are_movable: bool,
     /// They keep their state, so they need no signal handler.
-    are_keeping: bool,
-    /// And for that reason the run restarts.
-    pub restarts_unasked: bool,
+    pub are_keeping: bool,
 }
 
 impl Workers {
@@ -84,12 +82,11 @@ impl Workers {
             has_orphans,
             are_movable,
             are_keeping: false,
-            restarts_unasked: false,
         }
     }
 
     pub fn on_keeping(&mut self, restarts_unasked: bool) {
-        (self.are_keeping, self.restarts_unasked) = (true, restarts_unasked);
+        self.are_keeping = true;
         self.are_movable |= restarts_unasked;
     }
 

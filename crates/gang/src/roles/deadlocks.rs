@@ -44,8 +44,7 @@ impl Roles {
         self.standstills
             .workers
             .extend(workers.into_iter().map(|worker| (worker.rank, (cx.now.clock, worker))));
-        let is_looking = self.stack_collections.iter().any(|it| !matches!(it.purpose, Purpose::Request(_)));
-        if !is_looking
+        if !self.is_looking()
             && cx.now.clock >= self.standstills.next_look
             && let Some((_, quiet_for)) = self.deadlock(cx, role)
         {

@@ -47,6 +47,11 @@ impl Roles {
         self.stack_collections.retain(|collection| matches!(collection.purpose, Purpose::Request(_)));
     }
 
+    /// Whether it is taking stacks of its own accord.
+    pub(super) fn is_looking(&self) -> bool {
+        self.stack_collections.iter().any(|it| !matches!(it.purpose, Purpose::Request(_)))
+    }
+
     pub(super) fn running_on(&self, node: u32) -> impl Iterator<Item = u32> {
         let ranks = self.ranks.on_node(node);
         ranks.filter(|rank| self.workers[*rank as usize] == WorkerState::Running)

@@ -23,8 +23,7 @@ impl Roles {
                 self.tell(EventKind::Recovered);
             }
         }
-        let is_looking = self.stack_collections.iter().any(|it| !matches!(it.purpose, Purpose::Request(_)));
-        if is_looking || self.plan.recovery.ignores_hangs || !self.failures.is_empty() {
+        if self.is_looking() || self.plan.recovery.ignores_hangs || !self.failures.is_empty() {
             return;
         }
         let Some(quiet_for) = self.training().map(|worker| worker.quiet_for).min() else { return };

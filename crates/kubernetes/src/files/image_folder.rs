@@ -77,6 +77,23 @@ impl ImageFolder {
         output::copy(&self.store, Path::new(""), &self.dir).map_err(io::Error::other)
     }
 
+    /// Finds those that an earlier agent in this pod has made, so that newer versions replace them.
+    pub fn find_copies(&mut self) {
+        for (at, stamp) in stamps(&self.store) {
+            let path = self.unlabelled(&at);
+            if self.dir.join(&path).symlink_metadata().is_ok()
+                && (path != at || !self.copies.contains_key(&path))
+            {
+                self.copies.insert(path, (at, stamp));
+            }
+        }
+    }
+
+    /// A copy has this node's label if another pod's file had its name.
+    fn unlabelled(&self, copy: &Path) -> PathBuf {
+        copy.to_string_lossy().replace(&format!(".node{}", self.node), "").into()
+    }
+
     /// When this pod's workers have gone.
     pub fn finish(&mut self) -> io::Result<()> {
         self.is_finished = true;
@@ -134,9 +151,8 @@ impl ImageFolder {
             }
         }
         tree::merge(draft, &self.store, Clash::KeepBoth(self.node))?;
-        let label = format!(".node{}", self.node);
         for (at, stamp) in stamps(&self.store) {
-            let plain = PathBuf::from(at.to_string_lossy().replace(&label, ""));
+            let plain = self.unlabelled(&at);
             if let Some(path) = [&at, &plain].into_iter().find(|path| drafts.get(*path) == Some(&stamp)) {
                 self.copies.insert(path.clone(), (at.clone(), stamp));
             }

@@ -27,14 +27,18 @@ pub enum WorkFolder {
 
 impl WorkFolder {
     /// Unpacks the code and what earlier launches wrote. The plan then names the folder in which workers start.
-    pub fn prepare(plan: &mut Plan, launch: u32, node: u32) -> io::Result<Self> {
+    ///
+    /// With `is_unpacked`, an earlier agent in this pod has done that, and its workers' files must stay as they are.
+    pub fn prepare(plan: &mut Plan, launch: u32, node: u32, is_unpacked: bool) -> io::Result<Self> {
         let (keeping, on_claim) = (Keeping::of(plan), names::work_dir(&plan.run_id));
         if keeping == Keeping::OnClaim && !is_in_place(plan) {
             let code =
                 SharedCode { dir: on_claim, output_dir: plan.placement.output_dir.clone().into(), launch };
-            code.unpack()
-                .and_then(|()| link(Path::new(CODE_DIR), &code.dir))
-                .map_err(with_path(&code.dir))?;
+            if !is_unpacked {
+                code.unpack()
+                    .and_then(|()| link(Path::new(CODE_DIR), &code.dir))
+                    .map_err(with_path(&code.dir))?;
+            }
             plan.placement.work_dir = code.dir.to_string_lossy().into_owned();
             if let Some(links) = &mut plan.placement.links {
                 links.snapshot.clone_from(&code.dir);
@@ -47,30 +51,32 @@ impl WorkFolder {
         let dir = if is_in_place(plan) { std::env::current_dir()? } else { CODE_DIR.into() };
         let names = fs::read_dir("/")?.flatten().map(|entry| entry.file_name());
         let system = names.filter(|_| dir == Path::new("/")).collect();
-        bundle::unpack(CODE_FILE, &dir).map_err(with_path(&dir))?;
-        bundle::unpack(OUTPUT_FILE, Path::new(&plan.placement.output_dir))?;
-        if keeping == Keeping::AtHome {
-            move_in(
-                &Path::new(&plan.placement.output_dir).join(PARENT_FOLDER),
-                names::ROOT_DIR,
-                Clash::Yield,
-            )?;
-        }
         let store = if keeping == Keeping::OnClaim { on_claim } else { CODE_DIR.into() };
         let mut folder = ImageFolder::new(dir.clone(), system, store, node);
-        if keeping == Keeping::OnClaim {
-            folder.restore()?;
+        if !is_unpacked {
+            let output = Path::new(&plan.placement.output_dir);
+            bundle::unpack(CODE_FILE, &dir).map_err(with_path(&dir))?;
+            bundle::unpack(OUTPUT_FILE, output)?;
+            match keeping {
+                Keeping::AtHome => move_in(&output.join(PARENT_FOLDER), names::ROOT_DIR, Clash::Yield)?,
+                Keeping::OnClaim => folder.restore()?,
+                Keeping::Nothing => {}
+            }
         }
         // A volume outlasts the pod by itself.
         let is_volume = fs::metadata(&dir).ok().map(|dir| dir.dev()) != Some(fs::metadata("/")?.dev());
         if keeping == Keeping::Nothing {
             return Ok(Self::InPod);
         }
-        let since = Moment::mark(Path::new(sidecar::START_MARK))?;
+        let mark = Path::new(sidecar::START_MARK);
+        let since = if is_unpacked { Moment::of(&mark.metadata()?) } else { Moment::mark(mark)? };
         if !is_in_place(plan) || is_volume {
             return Ok(Self::InPod);
         }
         folder.since = since;
+        if is_unpacked {
+            folder.find_copies();
+        }
         Ok(Self::InImage(Arc::new(Mutex::new(folder))))
     }
 

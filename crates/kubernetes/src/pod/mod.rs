@@ -1,16 +1,15 @@
 //! The agent's side: what it does in a pod before it joins its run, and after.
 
 mod input;
+mod log;
 pub(crate) mod whole_lines;
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Stdout, Write};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::ConfigMap;
 use nix::sys::signal::{Signal, kill};
@@ -26,13 +25,13 @@ use runyard_record::with_path;
 use serde_json::json;
 
 pub(crate) use self::input::{name, plan, secret, webhook};
+use self::log::{LineCount, SharedLog};
 use self::whole_lines::WholeLines;
 use crate::api::cluster::{self, Cluster, ask, block_on};
 use crate::api::names::{self, NodeSlot};
 use crate::api::store::{self, ClusterStore};
 use crate::files::work::WorkFolder;
 use crate::files::{self, Keeping, sidecar, successor};
-use crate::logs::mirror;
 use crate::options::KubernetesOptions;
 use crate::render::bundle;
 
@@ -50,23 +49,41 @@ pub struct AgentInput {
     pub tasks_dir: Option<PathBuf>,
 }
 
+/// What an agent shares with those that replace it in its pod. It is made before the agent's processes part.
+pub struct Container {
+    plan: Plan,
+    lines: LineCount,
+}
+
+impl Container {
+    pub fn open() -> io::Result<Self> {
+        let plan = plan()?;
+        // It must stay locked until the last of those processes ends.
+        std::mem::forget((Keeping::of(&plan) == Keeping::AtHome).then(sidecar::announce_agent).transpose()?);
+        Ok(Self { plan, lines: LineCount::new()? })
+    }
+}
+
 /// Unpacks the code, makes the folders and connects to the run's store. It starts threads.
-pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, PodCleanup)> {
-    let (mut plan, secret) = (plan()?, secret()?);
-    // It must stay locked until the process ends.
-    std::mem::forget((Keeping::of(&plan) == Keeping::AtHome).then(sidecar::announce_agent).transpose()?);
+pub fn prepare(
+    Container { mut plan, lines }: Container,
+    launch: u32,
+    node: u32,
+    is_replacement: bool,
+) -> Result<(AgentInput, PodCleanup)> {
+    let secret = secret()?;
     let (input, home) = (Path::new(names::INPUT_DIR), Path::new(names::HOME_DIR));
-    if let Some(call) = plan.placement.call.as_deref().map(Path::new) {
+    if let Some(call) = plan.placement.call.as_deref().map(Path::new).filter(|_| !is_replacement) {
         bundle::unpack_call(input, call).map_err(with_path(call))?;
     }
     fs_err::create_dir_all(home)?;
-    let copy = open_output(&plan, launch, node).map_err(|error| {
+    fs_err::create_dir_all(&plan.placement.output_dir).map_err(|error| {
         Error::backend_with_help(
             format!("cannot write to the output claim: {error}"),
             "run as a user who can, with `-o user=UID:GID`; for a new volume beside other writable claims, mount those `:ro` for one run",
         )
     })?;
-    let mut work = WorkFolder::prepare(&mut plan, launch, node).map_err(|error| {
+    let mut work = WorkFolder::prepare(&mut plan, launch, node, is_replacement).map_err(|error| {
         Error::backend_with_help(
             format!("cannot make the working folder: {error}"),
             "if the output claim cannot hold it, `--output-dir none` leaves it in the pod",
@@ -83,7 +100,9 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, PodCleanup)> {
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     block_on(check_rights(&store))?;
     if Keeping::of(&plan) == Keeping::AtHome {
-        successor::take_over(&store, &plan, node, &mut work)?;
+        if !is_replacement {
+            successor::take_over(&store, &plan, node, &mut work)?;
+        }
         plan.placement.needs_its_nodes = files::why_pods_must_stay(&plan);
     }
     work.enter()?;
@@ -91,8 +110,11 @@ pub fn prepare(launch: u32, node: u32) -> Result<(AgentInput, PodCleanup)> {
     std::mem::forget(cluster::spawn(relay_requests(store.clone()))?);
     let keeps_usage = KubernetesOptions::of(&plan.options).samples != Some(false);
     let identity = missing_identity(&plan);
-    let log = NumberedLog { stdout: BufWriter::new(io::stdout()), copy, line: Vec::new(), count: 0 };
-    let log = SharedLog(Arc::new(Mutex::new(log)));
+    let copy =
+        (plan.keeps_files || files::has_claim(&plan)).then(|| lines.open_copy(&plan.run_id, launch, node));
+    let copy = copy
+        .and_then(|it| it.inspect_err(|error| tracing::debug!(%error, "keeping no copy of the log")).ok());
+    let log = SharedLog::new(lines, copy);
     let departure = PodCleanup {
         _log: log.clone(),
         store: store.clone(),
@@ -204,22 +226,6 @@ impl PodCleanup {
     }
 }
 
-/// Makes the output folder. Where files are kept, returns one for a copy of this pod's log.
-fn open_output(plan: &Plan, launch: u32, node: u32) -> io::Result<Option<BufWriter<File>>> {
-    let output = Path::new(&plan.placement.output_dir);
-    fs_err::create_dir_all(output)?;
-    if !plan.keeps_files && !files::has_claim(plan) {
-        return Ok(None);
-    }
-    let path = names::log_copy(&plan.run_id, launch, node, &name());
-    // The run goes on without a copy.
-    let copy = fs::create_dir_all(names::logs_dir(&plan.run_id)).and_then(|()| File::create_new(path));
-    Ok(copy
-        .inspect_err(|error| tracing::debug!(%error, "keeping no copy of the log"))
-        .ok()
-        .map(BufWriter::new))
-}
-
 /// SIGTERM is the kubelet's, and means that this pod alone is being taken away.
 async fn relay_requests(store: ClusterStore) {
     let (mut changes, mut relayed) = (store.changes(), (None, 0));
@@ -235,60 +241,5 @@ async fn relay_requests(store: ClusterStore) {
             let _ = kill(Pid::this(), Signal::SIGURG);
         }
         relayed = (stop.max(relayed.0), stacks);
-    }
-}
-
-#[derive(Clone)]
-struct SharedLog(Arc<Mutex<NumberedLog>>);
-
-impl Write for SharedLog {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).flush()
-    }
-}
-
-/// Numbers the transcript's lines for [`mirror`]. The copy also has the times that the cluster adds to a pod's log.
-struct NumberedLog {
-    stdout: BufWriter<Stdout>,
-    /// Given up at its first failure, so that line N of it is always the line numbered N.
-    copy: Option<BufWriter<File>>,
-    line: Vec<u8>,
-    count: u64,
-}
-
-impl Write for NumberedLog {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
-            if self.line.is_empty() {
-                self.count += 1;
-                write!(self.line, "{} ", self.count)?;
-            }
-            self.line.extend_from_slice(part);
-            if part.ends_with(b"\n") {
-                let line = &self.line;
-                self.copy.take_if(|copy| {
-                    write!(copy, "{} ", Timestamp::now()).and_then(|()| copy.write_all(line)).is_err()
-                });
-                let written = self.stdout.write_all(line);
-                self.line.clear();
-                written?;
-            }
-        }
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.copy.take_if(|copy| copy.flush().is_err());
-        self.stdout.flush()
-    }
-}
-
-impl Drop for NumberedLog {
-    fn drop(&mut self) {
-        let _ = writeln!(self, "{}", mirror::END).and_then(|()| self.flush());
     }
 }

@@ -135,6 +135,25 @@ fn a_loop_that_is_left_early_keeps_its_end_and_outside_runyard_it_is_a_plain_one
 }
 
 #[test]
+fn a_loop_that_broke_stays_finished_until_it_has_another_count() {
+    let script = r#"
+import itertools, runyard
+seen = []
+for batch in runyard.keep(seen=seen).batches(itertools.count(), eval(open("count").read())):
+    if batch == 3 and open("count").read() == "None":
+        break
+    seen.append(batch)
+print(seen)
+"#;
+    let sandbox = Sandbox::new();
+    sandbox.write("count", "None");
+    sandbox.run(&["run", "python3", "-c", script]).expect(0).prints("[0, 1, 2]");
+    sandbox.run(&["resume", "last"]).expect(0).says("so it is not run again").prints("[0, 1, 2]");
+    sandbox.write("count", "5");
+    sandbox.run(&["resume", "last"]).expect(0).says("is done again").prints("[0, 1, 2, 3, 4]");
+}
+
+#[test]
 fn a_run_whose_state_cannot_be_written_does_not_succeed() {
     let sandbox = with_counter(Sandbox::new());
     let line = r#"python3 counter.py 3 1:break; touch "$RUNYARD_OUTPUT_DIR/kept-state""#;
@@ -252,6 +271,30 @@ fn shards_end_with_the_same_weights_and_go_on_with_fewer_ranks() {
 
 #[test]
 #[ignore = "needs PyTorch"]
+fn shards_that_are_no_blocks_are_refused_at_another_number_of_ranks() {
+    let script = r#"
+import runyard, torch, torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, placement_types
+dist.init_process_group("gloo")
+mesh = dist.init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+placements = [placement_types._StridedShard(0, split_factor=2), Replicate()]
+weight = DTensor.from_local(torch.rand(4), mesh, placements, shape=(8,), stride=(1,))
+for _ in runyard.steps(1, weight=weight):
+    pass
+"#;
+    let sandbox = with_torch();
+    sandbox.write("train.py", script);
+    train(&sandbox, "-j 2 train.py").expect(0);
+    let line = format!(
+        r#"cp -r "{}" "$RUNYARD_OUTPUT_DIR""#,
+        copies(&sandbox)[0].ancestors().nth(2).unwrap().display()
+    );
+    let flags = ["run", "--preload=torch", "--restarts=0", "-j", "4", "--setup", &line, "train.py"];
+    sandbox.run(&flags).expect(1).says("needs the same number of ranks");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
 fn an_edit_takes_effect_or_is_refused_and_nan_replaces_no_copy() {
     let sandbox = with_training();
     let run = |options: &str| {
@@ -276,6 +319,32 @@ fn an_edit_takes_effect_or_is_refused_and_nan_replaces_no_copy() {
     assert_eq!(sandbox.status("last")["kept_step"], 4);
     python(&sandbox, "import runyard, sys; assert runyard.load_state(sys.argv[1])['totals']['steps'] == 4")
         .expect(0);
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn an_edited_rate_takes_effect_if_the_script_assigns_it_anew_and_other_weights_are_named() {
+    let script = r#"
+import runyard, torch
+rate, weight, steps, rule = open("options").read().split()
+model = torch.nn.Linear(1, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters(), float(rate))
+state = runyard.keep(model=model, optimizer=optimizer)
+torch.nn.init.constant_(model.weight, float(weight))
+for step in state.steps(int(steps)):
+    group = optimizer.param_groups[0]
+    group["lr"] = eval(rule)
+    model.weight.grad = -torch.ones(1, 1)
+    optimizer.step()
+print("weight", model.weight.item())
+"#;
+    let sandbox = with_torch();
+    sandbox.write("options", "8 0 2 float(rate)/2");
+    sandbox.run(&["run", "--restarts=0", "python3", "-c", script]).expect(0).prints("weight 8.0");
+    sandbox.write("options", "2 0 3 group['lr']/2");
+    sandbox.run(&["resume", "last"]).expect(1).says("['lr'] now starts as 2.0, not 8.0");
+    sandbox.write("options", "2 100 3 float(rate)/2");
+    sandbox.run(&["resume", "last"]).expect(0).says("starts with other weights").prints("weight 9.0");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::harness::processes_with;
-use crate::kubernetes::{kubectl, pod, target, wait_for_pod_log, without_claim};
+use crate::kubernetes::{by_default, kubectl, pod, target, wait_for_pod_log, without_claim};
 use crate::survival::{kill_all, lease, survives, survivor};
 use crate::task_faults::Held;
 
@@ -135,4 +135,22 @@ fn kept_state_outlives_a_deleted_pod() {
     let id = target.hold_at_a_kept_step(&["-j", "2x1"]);
     kubectl(&["delete", "pod", &pod(&id, 1)], "");
     target.expect_no_step_lost(&id, 2, "memory");
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn an_agent_that_holds_kept_state_is_replaced_in_its_pod() {
+    for target in [by_default(), target()] {
+        target.sandbox.write("counter.py", include_str!("kept_counter.py"));
+        target.sandbox.write("notes", "sent\n");
+        let line = "echo $HOSTNAME >>notes; exec python3 counter.py 9 3:agent";
+        let finished = target.start(&["--keep-every=1", "sh", "-c", line]).finish().expect(0);
+        finished.says("going on from step 3, which was kept in memory").prints("the state is right");
+        target.sandbox.run(&["cp", "last:notes", "written"]).expect(0);
+        let notes = target.sandbox.read("written");
+        assert!(
+            matches!(Vec::from_iter(notes.lines())[..], ["sent", first, second] if first == second),
+            "{notes}"
+        );
+    }
 }

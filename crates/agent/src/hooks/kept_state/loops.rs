@@ -1,11 +1,9 @@
 //! Whether one worker's loop turns and, if not, whether the worker does anything else.
 
-use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use procfs::process::Process;
-use runyard_host::processes;
+use runyard_host::processes::{self, Work};
 use runyard_proto::kept_state::Standstill;
 
 const SAMPLE: Duration = Duration::from_millis(400);
@@ -41,8 +39,8 @@ pub(super) struct LoopWatch {
     idle_for: Duration,
     unsampled: Duration,
     was_stopped: bool,
-    /// The CPU ticks and the bytes of all its processes, at the last look in a pause.
-    usage: Option<(u64, u64)>,
+    /// At the last look in a pause.
+    work: Option<Work>,
     last_report: Option<Standstill>,
 }
 
@@ -70,7 +68,7 @@ impl LoopWatch {
         let is_stopped = !has_moved && processes::stat(self.pid).is_some_and(|main| main.state == 'T');
         let is_stopped = std::mem::replace(&mut self.was_stopped, is_stopped) && is_stopped;
         if has_moved {
-            (self.quiet_for, self.idle_for, self.unsampled, self.usage) = Default::default();
+            (self.quiet_for, self.idle_for, self.unsampled, self.work) = Default::default();
         }
         let Self { rank, attempt, quiet_for, .. } = *self;
         if quiet_for < limit && !is_stopped {
@@ -92,18 +90,10 @@ impl LoopWatch {
 
     /// It also notes whether the worker has computed. One that a debugger holds counts as working.
     fn has_transferred(&mut self) -> bool {
-        let gap = std::mem::take(&mut self.unsampled);
-        let family = processes::stat(self.pid)
-            .map(|root| processes::family_of(root, &OnceCell::new()))
-            .unwrap_or_default();
-        let ticks = family.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime) as u64).sum::<u64>();
-        let counters = family.iter().flat_map(|it| Process::new(it.pid)?.io());
-        let bytes = counters.map(|io| io.rchar + io.wchar + io.read_bytes).sum::<u64>();
-        let gap = if self.usage.is_some() { gap } else { Duration::ZERO };
-        let (earlier_ticks, earlier_bytes) = self.usage.replace((ticks, bytes)).unwrap_or((ticks, bytes));
-        let seconds = ticks.abs_diff(earlier_ticks) as f64 / procfs::ticks_per_second() as f64;
-        let computes = seconds > gap.as_secs_f64() * WORK_SHARE;
+        let (gap, work) = (std::mem::take(&mut self.unsampled), processes::work_of(self.pid));
+        let Some(earlier) = self.work.replace(work) else { return work.is_held };
+        let computes = work.cpu.abs_diff(earlier.cpu) > gap.mul_f64(WORK_SHARE);
         self.idle_for = if computes { Duration::ZERO } else { self.idle_for + gap };
-        bytes.abs_diff(earlier_bytes) > WORK_BYTES || family.iter().any(|it| matches!(it.state, 't' | 'D'))
+        work.bytes.abs_diff(earlier.bytes) > WORK_BYTES || work.is_held
     }
 }

@@ -111,6 +111,7 @@ enum StdinKind {
 /// The process must have one thread.
 pub unsafe fn run(args: Args) -> Result<u8> {
     let stdin = args.stdin()?;
+    let container = args.pod.then(runyard_kubernetes::pod::Container::open).transpose()?;
     // SAFETY: the caller promises that.
     let guarded =
         unsafe { runyard_agent::guard_and_replace(&args.tag, args.replace_after.map(|pause| pause.0)) }?;
@@ -120,10 +121,15 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     }
     let number = args.number()?;
     let mut departure = None;
-    let mut config = match &args.record {
-        Some(dir) => args.with_record(&Record::at(dir), number)?,
-        None if args.pod => {
-            let (pod, later) = runyard_kubernetes::pod::prepare(args.launch, number.unwrap_or(0))?;
+    let mut config = match (&args.record, container) {
+        (Some(dir), _) => args.with_record(&Record::at(dir), number)?,
+        (None, Some(container)) => {
+            let (pod, later) = runyard_kubernetes::pod::prepare(
+                container,
+                args.launch,
+                number.unwrap_or(0),
+                guarded.is_replacement,
+            )?;
             departure = Some(later);
             let (plan, launch, listen) = (Arc::new(pod.plan), args.launch, args.listen());
             let mut config =
@@ -134,7 +140,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
             config.webhook = pod.webhook;
             config
         }
-        None => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
+        (None, None) => Config::new(Access::Endpoint(args.join.clone().unwrap_or_default()), args.secret()?),
     };
     config.number = number;
     config.stdin = stdin;

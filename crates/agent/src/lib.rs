@@ -96,7 +96,7 @@ impl Config {
 /// Runs an agent until its run has ended, and returns the run's exit status. Call it on the main thread.
 pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
     if let Access::Store { plan, .. } = &config.access {
-        hooks::snapshot::start(&plan.placement, &mut config.env)?;
+        hooks::snapshot::start(&plan.placement, config.record.as_ref(), &mut config.env)?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(driver::drive(guarded, config));

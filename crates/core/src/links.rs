@@ -27,6 +27,9 @@ pub const APPENDED: u32 = 0o1000;
 /// At the top of a snapshot that has such links: the size of the file that each stands for, as JSON.
 pub const SIZES_FILE: &str = ".runyard-sizes";
 
+/// At the top of a volume, it stands in for [`Point::owners`] in containers that do not see that.
+pub const OWNERS_ON_VOLUME: &str = ".runyard-owners";
+
 /// What a plan says of its snapshot's links, if that has any.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Links {
@@ -69,6 +72,9 @@ pub struct Point {
     /// The folders outside the project from which the user's own code is imported.
     #[serde(default)]
     pub libraries: BTreeSet<PathBuf>,
+    /// The real path of each folder of data, by each path that leads to it.
+    #[serde(default)]
+    pub folders: BTreeMap<PathBuf, PathBuf>,
     /// Says which point has written each checkpoint that all of them can reach. None for a single run, which
     /// is only kept from the checkpoints that git ignores.
     pub owners: Option<PathBuf>,

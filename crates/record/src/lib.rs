@@ -5,6 +5,7 @@
 
 mod access;
 mod appender;
+mod file_uses;
 mod files;
 mod gaps;
 mod header;
@@ -35,6 +36,7 @@ use serde::Deserialize;
 
 pub use self::access::{create_own_dir, create_shared_dir};
 pub use self::appender::{Appended, Appender, Budget, Syncer};
+pub use self::file_uses::{FileUse, FileUses};
 use self::files::{Wait, parse};
 pub use self::files::{
     is_damage, open_log, read_end, read_json, read_secret, read_webhook, remove_tree, replace, replace_json,

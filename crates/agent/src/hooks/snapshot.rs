@@ -7,15 +7,20 @@ use runyard_core::job::Env;
 use runyard_core::links;
 use runyard_core::paths::normal;
 use runyard_core::plan::Placement;
+use runyard_record::Record;
 
 use super::copy_on_write;
 
 const SUBMIT_DIR: &str = "SLURM_SUBMIT_DIR";
 
 /// Call it before the agent starts any thread, and so before any other hook exists. `env` is the node's.
-pub(crate) fn start(placement: &Placement, env: &mut Env) -> io::Result<()> {
+pub(crate) fn start(
+    placement: &Placement,
+    record: Option<&(Record, String)>,
+    env: &mut Env,
+) -> io::Result<()> {
     if let Some(links) = &placement.links {
-        copy_on_write::start(links, placement.output_dir.as_ref())?;
+        copy_on_write::start(links, record.cloned(), placement.output_dir.as_ref())?;
         let unreadable = links.are_unreadable.then(|| links::target_for(links::UNREADABLE.as_ref()));
         env.insert(
             copy_on_write::VARIABLE.into(),

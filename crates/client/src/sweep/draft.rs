@@ -42,8 +42,6 @@ pub(super) struct SweepDraft {
     pub points: Vec<Planned>,
     /// What the code is, also where no snapshot is taken of it.
     pub scope: Scope,
-    /// Whether the job is told the project's own path.
-    pub names_the_project: bool,
     pub foreground: bool,
 }
 
@@ -170,9 +168,8 @@ impl Client {
             Some(snapshot) => snapshot.scope().clone(),
             None => code::scope(here, &[], &words, Reach::Container, &self.environment),
         };
-        let names_the_project = words.iter().any(|word| word.contains(&*here.to_string_lossy()));
         let (sweep, foreground) = (Sweep::new(self.clone(), header, record), submission.foreground);
-        Ok(SweepDraft { sweep, prepared, points, scope, names_the_project, foreground })
+        Ok(SweepDraft { sweep, prepared, points, scope, foreground })
     }
 
     /// For each point that a sweep lists, how often it has been rerun.

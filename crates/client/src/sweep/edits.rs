@@ -1,5 +1,6 @@
 //! Tells the user's edits from the other changes in a project's folder.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
@@ -9,11 +10,12 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use runyard_backend::staging::snapshot::{self, Digests, Fingerprint, Scope, relative};
 use runyard_core::paths::is_dotenv;
-use runyard_record::Record;
+use runyard_record::{CodeFile, FileUse, FileUses, Record};
 
 use super::Sweep;
 use super::exports::Exports;
 use crate::earlier;
+use crate::refresh::RunView;
 
 /// A change to such a file is an edit, whoever else may write to its folder.
 const SOURCES: [&str; 20] = [
@@ -41,48 +43,103 @@ impl Comparison {
     }
 }
 
+/// What the points did, as their agents saw it.
+#[derive(Default)]
+struct Activity {
+    /// When they were running.
+    spans: Vec<RangeInclusive<Timestamp>>,
+    /// When those were running whose writes no agent saw, as under `--in-place`.
+    unwatched: Vec<RangeInclusive<Timestamp>>,
+    written: BTreeSet<PathBuf>,
+    replaced: BTreeSet<PathBuf>,
+    /// By version: the folders that were read, each with the first time that a reader's code was listed.
+    read: BTreeMap<String, BTreeMap<PathBuf, Timestamp>>,
+}
+
+fn time_of(path: &Path) -> Option<Timestamp> {
+    Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok()
+}
+
+fn listed_at(record: &Record) -> Timestamp {
+    time_of(&record.code_file(CodeFile::Digests)).unwrap_or(Timestamp::MAX)
+}
+
+fn is_within(spans: &[RangeInclusive<Timestamp>], time: Timestamp) -> bool {
+    spans.iter().any(|span| span.contains(&time))
+}
+
+impl Activity {
+    fn add(&mut self, view: &RunView) {
+        let Some(span) = earlier::span(&view.launched.header, &view.state) else { return };
+        let (record, uses) = (&view.launched.record, FileUses::of(&view.launched.record));
+        self.unwatched.extend(uses.is_none().then(|| span.clone()));
+        self.spans.push(span);
+        let read = self.read.entry(snapshot::version(record).unwrap_or_default()).or_default();
+        for (kind, path) in uses.unwrap_or_default() {
+            match kind {
+                FileUse::Read => {
+                    let since = read.entry(path).or_insert(Timestamp::MAX);
+                    *since = listed_at(record).min(*since);
+                }
+                FileUse::Wrote => drop(self.written.insert(path)),
+                FileUse::Replaced => drop(self.replaced.insert(path)),
+            }
+        }
+    }
+
+    /// Whether the change at that time was a point's write to it, or in it.
+    fn wrote(&self, path: &Path, time: Timestamp) -> bool {
+        let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        is_within(&self.spans, time)
+            && (real.ancestors().any(|above| self.written.contains(above))
+                || self.written.range(real.clone()..).next().is_some_and(|first| first.starts_with(&real)))
+    }
+}
+
 struct Judge<'a> {
     scope: &'a Scope,
     exports: Exports,
     mentioned: BTreeSet<OsString>,
-    may_be_output: BTreeSet<PathBuf>,
-    /// When points were running.
-    spans: Vec<RangeInclusive<Timestamp>>,
-    /// They run in the project, or are told its path.
-    can_write: bool,
+    points: Activity,
 }
 
 impl Judge<'_> {
-    /// `since` is when the first point with that version of the code started.
-    fn is_edit(&self, path: &Path, is_new: bool, since: Option<Timestamp>) -> bool {
+    /// With `files_then`, the folder is known to differ, and had so many files.
+    fn has_edit(&self, folder: &Path, since: Timestamp, files_then: Option<u64>) -> bool {
+        let (points, folder) = (&self.points, folder.canonicalize().unwrap_or_else(|_| folder.to_owned()));
+        let is_read = points.read.values().flatten().any(|(read, _)| folder.starts_with(read));
+        // Other jobs may put their results beside those of the points.
+        let open_spans = if is_read { &points.unwatched } else { &points.spans };
+        let (mut has_output, mut kept) = (false, 0);
+        for (path, entry) in snapshot::compared_entries(&folder) {
+            let time = Timestamp::new(entry.ctime(), entry.ctime_nsec() as i32).unwrap_or_default();
+            if time <= since {
+                kept += u64::from(entry.is_file());
+            } else if is_within(open_spans, time) || points.wrote(&path, time) {
+                has_output = true;
+            } else if !(is_litter(&path) || self.exports.cover(&path, Some(time))) {
+                return true;
+            }
+        }
+        kept += points.replaced.iter().filter(|path| path.starts_with(&folder)).count() as u64;
+        files_then.is_some_and(|count| !has_output || (is_read && kept < count))
+    }
+
+    fn is_edit(&self, path: &Path, then: &Digests, since: Timestamp) -> bool {
         let (whole, kind) = (self.scope.here().join(path), path.extension().unwrap_or_default());
         if SOURCES.iter().any(|source| kind == *source) || is_dotenv(path) {
             return true;
         }
-        let time_of = |path: &Path| Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok();
-        let is_of_a_point = |time: Timestamp| self.spans.iter().any(|span| span.contains(&time));
-        if self.may_be_output.contains(path) {
-            let Some(since) = since else { return true };
-            let mut has_output = false;
-            for (path, entry) in snapshot::compared_entries(path) {
-                let time = Timestamp::new(entry.ctime(), entry.ctime_nsec() as i32).unwrap_or_default();
-                has_output |= time >= since && is_of_a_point(time);
-                if time >= since
-                    && !is_of_a_point(time)
-                    && !is_litter(&path)
-                    && !self.exports.cover(&path, Some(time))
-                {
-                    return true;
-                }
-            }
-            return !has_output;
+        if path.is_absolute() && path.is_dir() {
+            return self.has_edit(path, since, then.size(path));
         }
-        let changed = time_of(&whole);
+        let (changed, is_new) = (time_of(&whole), !then.has(path));
         let is_named =
             [&whole, &relative(&whole, &self.scope.root)].iter().any(|path| self.scope.named.contains(*path));
-        let could_be_output =
-            is_new || ((self.can_write || (path.is_absolute() && !is_named)) && kind != "json");
-        let is_output = could_be_output && changed.is_some_and(is_of_a_point);
+        let is_output = changed.is_some_and(|time| {
+            (whole.is_file() && self.points.wrote(&whole, time))
+                || ((is_new || kind != "json") && is_within(&self.points.unwatched, time))
+        });
         // A file that the code mentions, and that was there before, is an input, whoever has written it.
         let is_input = is_named
             || (!is_new
@@ -93,20 +150,17 @@ impl Judge<'_> {
 }
 
 impl Sweep {
-    pub(super) fn compare(&self, mut now: Fingerprint, scope: &Scope, can_write: bool) -> Comparison {
-        let views = || self.members.iter().filter_map(|member| member.view.as_ref());
-        let judge = Judge {
-            scope,
-            exports: Exports::of(&self.client.home),
-            mentioned: std::mem::take(&mut now.mentioned),
-            may_be_output: std::mem::take(&mut now.may_be_output),
-            spans: views().filter_map(|view| earlier::span(&view.launched.header, &view.state)).collect(),
-            can_write,
-        };
+    pub(super) fn compare(&self, mut now: Fingerprint, scope: &Scope, shares_files: bool) -> Comparison {
+        let mut views = Vec::from_iter(self.members.iter().filter_map(|member| member.view.as_ref()));
+        let (exports, mentioned) = (Exports::of(&self.client.home), std::mem::take(&mut now.mentioned));
+        let mut judge = Judge { scope, exports, mentioned, points: Activity::default() };
+        views.iter().filter(|_| shares_files).for_each(|view| judge.points.add(view));
+        // Each version's first list is the one that counts.
+        views.sort_by_cached_key(|view| Reverse(listed_at(&view.launched.record)));
         let versions = BTreeMap::from_iter(
-            views().filter_map(|view| Some((snapshot::version(&view.launched.record)?, view))),
+            views.into_iter().filter_map(|view| Some((snapshot::version(&view.launched.record)?, view))),
         );
-        let (mut edits, mut same) = (BTreeMap::new(), None);
+        let (mut edits, mut same, mut unlisted) = (BTreeMap::new(), None, BTreeSet::new());
         for (version, view) in versions {
             let Some(then) = Digests::of(&view.launched.record) else {
                 edits.extend((version != now.version).then(|| (version, BTreeSet::new())));
@@ -118,23 +172,27 @@ impl Sweep {
                     || then.differs_at(path, &now.digests)
                     || !scope.here().join(path).exists()
             };
-            let alike =
-                views().filter(|view| snapshot::version(&view.launched.record).as_ref() == Some(&version));
-            let spans = alike.filter_map(|view| earlier::span(&view.launched.header, &view.state));
-            let since = spans.map(|span| *span.start()).min();
-            let changes = then.changes(&now.digests).into_iter();
+            let (mut changes, since) = (then.changes(&now.digests), listed_at(&view.launched.record));
+            changes.retain(|path| is_listed(path) && judge.is_edit(path, &then, since));
+            // A folder that the code does not mention is looked through only once a point has read in it.
+            for (folder, since) in judge.points.read.get(&version).into_iter().flatten() {
+                if !now.covered.contains(folder) && judge.has_edit(folder, *since, None) {
+                    changes.insert(folder);
+                    unlisted.insert(folder);
+                }
+            }
             let changes =
-                changes.filter(|path| is_listed(path) && judge.is_edit(path, !then.has(path), since));
-            let changes = BTreeSet::from_iter(changes.map(|path| match path.strip_prefix(&scope.root) {
-                Ok(inner) => relative(inner, &scope.folder),
-                Err(_) => path.to_owned(),
-            }));
+                BTreeSet::from_iter(changes.iter().map(|path| match path.strip_prefix(&scope.root) {
+                    Ok(inner) => relative(inner, &scope.folder),
+                    Err(_) => path.to_path_buf(),
+                }));
             if changes.is_empty() {
                 same.get_or_insert(version);
             } else {
                 edits.insert(version, changes);
             }
         }
+        unlisted.into_iter().for_each(|folder| now.add_folder(folder));
         now.version = same.unwrap_or(now.version);
         Comparison { now, edits }
     }

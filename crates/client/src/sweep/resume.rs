@@ -63,8 +63,13 @@ impl Sweep {
                     true => client.scan_in_place(scope.clone(), plan)?,
                     false => client.scan(scope.clone(), plan, code::reach(plan, capabilities))?,
                 };
-                let now =
-                    self.compare(snapshot.fingerprint(client.reporter.as_ref())?, scope, is_in_place).now;
+                let now = self
+                    .compare(
+                        snapshot.fingerprint(client.reporter.as_ref())?,
+                        scope,
+                        capabilities.shared_folder,
+                    )
+                    .now;
                 let snapshot = (!is_in_place).then_some(snapshot);
                 let packed =
                     Packed::new(snapshot.as_ref(), &now, self.record.dir(), client.reporter.as_ref())?;

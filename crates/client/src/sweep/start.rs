@@ -54,7 +54,7 @@ impl Client {
             // Nobody will be there to hear a refusal later.
             self.render_all(&draft)?;
         }
-        let SweepDraft { mut sweep, prepared, points, scope, names_the_project, .. } = draft;
+        let SweepDraft { mut sweep, prepared, points, scope, .. } = draft;
         let now = match &prepared.snapshot {
             Some(snapshot) => snapshot.fingerprint(self.reporter.as_ref())?,
             None => self.scan_in_place(scope.clone(), &prepared.plan)?.fingerprint(self.reporter.as_ref())?,
@@ -62,7 +62,7 @@ impl Client {
         let _turn = sweep.take_turn()?;
         let is_new = !sweep.record.exists();
         sweep.settle()?;
-        let comparison = sweep.compare(now, &scope, names_the_project || prepared.snapshot.is_none());
+        let comparison = sweep.compare(now, &scope, prepared.capabilities.shared_folder);
         let first = sweep.choose_code(&comparison, options.code)?;
         sweep.start(&prepared, points, &comparison, first, submission).inspect_err(|_| {
             if is_new

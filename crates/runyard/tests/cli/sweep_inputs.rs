@@ -415,6 +415,53 @@ fn a_folder_outside_is_compared_but_for_what_points_write_there() {
 }
 
 #[test]
+fn an_edit_while_points_run_is_not_taken_for_their_output() {
+    for (edit, named, status) in [
+        ("true", "", 0),
+        ("echo 2 >../corpus/part", "corpus\n", 1),
+        ("rm ../corpus/other", "corpus\n", 0),
+        ("echo 1 >new.json", "new.json\n", 0),
+    ] {
+        let sandbox = Sandbox::new();
+        for file in ["../corpus/part", "../corpus/other", "../corpus/log"] {
+            sandbox.write(file, "1");
+        }
+        // Each point adds to a file there, makes one, and reads those that all have made.
+        let script = r#"set -e; cd "$1"; cat part; echo $2 >>log; mkdir -p made; echo >made/$2; cat log made/*
+            echo ready; until test -e ../go; do sleep 0.05; done"#;
+        sandbox.write("go.sh", script);
+        let job = r#"--grid x=1,2 sh go.sh "$(realpath ../corpus)" {x}"#;
+        sweep(&sandbox, &format!("--detach {job}")).expect(0);
+        sandbox.wait_for_log(sandbox.status("last")["points"][0]["id"].as_str().unwrap(), "ready", 1);
+        sandbox.shell(&format!("{edit}; touch ../go")).finish().expect(0);
+        sandbox.run(&["wait", "last"]).expect(status);
+        sweep(&sandbox, job).expect(if named.is_empty() { 0 } else { 2 }).says(named);
+    }
+}
+
+#[test]
+fn an_ignored_folder_that_no_script_mentions_is_compared_if_points_have_read_in_it() {
+    for files in [2, 2_100] {
+        let sandbox = Sandbox::new();
+        sandbox.write(".gitignore", "shards\nunread\n");
+        for folder in ["shards", "unread"] {
+            let first = sandbox.write(&format!("{folder}/0"), "1");
+            (1..files).for_each(|n| std::fs::hard_link(&first, first.with_file_name(n.to_string())).unwrap());
+        }
+        sandbox.write("place.txt", "shards");
+        sandbox.write("go.sh", "cat $(cat place.txt)/1");
+        let again = |flags: &str| sweep(&sandbox, &format!("{flags} sh go.sh {{x}}"));
+        again("--grid x=1").expect(0);
+        sandbox.write("unread/new", "1");
+        again("--grid x=1").expect(0).says("1 already succeeded");
+        sandbox.write("shards/new", "1");
+        again("--grid x=1,2").expect(2).says(":\n  shards\n");
+        again("--new-code --grid x=1,2").expect(0).says("different versions");
+        again("--grid x=1,2").expect(0).says("2 already succeeded");
+    }
+}
+
+#[test]
 fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
     let sandbox = Sandbox::new();
     let first = sandbox.write("../data/0", "");

@@ -60,6 +60,11 @@ impl PathIntent {
         matches!(self, Self::Read | Self::ReadNoLink | Self::Update)
     }
 
+    pub fn writes(self) -> bool {
+        self.saves()
+            || matches!(self, Self::Entry | Self::Move | Self::Append | Self::Update | Self::SetAttributes)
+    }
+
     pub fn saves(self) -> bool {
         matches!(self, Self::Overwrite | Self::Replace)
     }

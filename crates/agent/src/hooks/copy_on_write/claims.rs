@@ -6,11 +6,11 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use nix::unistd::{AccessFlags, access};
+use runyard_core::links::OWNERS_ON_VOLUME;
 
 use super::detach::{Detacher, shared_hash};
 use super::inputs::time;
-
-const ON_VOLUME: &str = ".runyard-owners";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Writer {
@@ -43,7 +43,7 @@ impl Claims {
             let device = |folder: &Path| folder.metadata().ok().map(|folder| folder.dev());
             let folders = real.ancestors().skip(1);
             let top = folders.take_while(|folder| device(folder) == real.parent().and_then(device)).last();
-            top.unwrap_or(real).join(ON_VOLUME)
+            top.unwrap_or(real).join(OWNERS_ON_VOLUME)
         };
         self.folder.clone().unwrap_or_else(on_volume).join(format!("{:016x}", shared_hash(real)))
     }
@@ -98,6 +98,14 @@ impl Claims {
             .with_extension("written")
             .metadata()
             .is_ok_and(|mark| self.is_of_this_sweep(&mark))
+    }
+
+    /// Whether it is certain that no point has written the file, or a folder above it.
+    pub fn lacks_write(&self, real: &Path) -> bool {
+        let is_writable = |path: &Path| access(path, AccessFlags::W_OK).is_ok();
+        let can_note = self.claim_of(real).ancestors().skip(1).take(2).any(is_writable);
+        (can_note || !real.ancestors().take(2).any(is_writable))
+            && !real.ancestors().any(|above| self.is_written(above))
     }
 
     /// For a file that the point is about to remove.

@@ -14,6 +14,7 @@ mod inputs;
 mod launchers;
 mod points;
 mod seccomp;
+mod uses;
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -24,6 +25,7 @@ use std::sync::{Arc, mpsc};
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use runyard_core::links::{self, Links};
+use runyard_record::Record;
 
 use self::calls::{HeldSyscall, PathIntent};
 use self::detach::Detacher;
@@ -39,14 +41,14 @@ struct SyscallServer {
 }
 
 /// Covers the calling thread, and every thread and process that it starts from now on.
-pub(crate) fn start(links: &Links, output_dir: &Path) -> io::Result<()> {
+pub(crate) fn start(links: &Links, record: Option<(Record, String)>, output_dir: &Path) -> io::Result<()> {
     // Made before the filter, this thread and those that it starts are free of it.
     let (hand_over, handed) = mpsc::channel();
-    let detacher = Detacher::new(links);
-    let points = points::ReadChecker::new(&detacher, output_dir);
+    let (detacher, output_dir) = (Detacher::new(links), output_dir.to_owned());
     std::thread::Builder::new().name("copy-on-write".into()).spawn(move || {
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
+            let points = points::ReadChecker::new(&detacher, record.as_ref(), &output_dir);
             serve(&Arc::new(SyscallServer { listener, detacher, points, idle_threads: AtomicUsize::new(1) }));
         }
     })?;

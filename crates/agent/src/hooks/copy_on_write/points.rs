@@ -12,11 +12,13 @@ use runyard_core::checkpoints::{
 };
 use runyard_core::links::Point;
 use runyard_core::paths::{has_ending, is_dotenv, normal, relative};
+use runyard_record::Record;
 
 use super::calls::PathIntent;
 use super::claims::{Claims, Writer};
 use super::detach::Detacher;
 use super::inputs::{copy_of, is_edited, source_of, time};
+use super::uses::Uses;
 
 const SETTINGS: [&str; 7] = ["gin", "json", "py", "sh", "toml", "yaml", "yml"];
 
@@ -24,6 +26,7 @@ pub(super) struct ReadChecker {
     output_dir: PathBuf,
     /// None in a single run.
     claims: Option<Claims>,
+    uses: Option<Uses>,
     seen: Mutex<Seen>,
 }
 
@@ -38,14 +41,20 @@ struct Seen {
 }
 
 impl ReadChecker {
-    pub fn new(detacher: &Detacher, output_dir: &Path) -> Self {
+    pub fn new(detacher: &Detacher, record: Option<&(Record, String)>, output_dir: &Path) -> Self {
         let owners = detacher.links.point.as_ref().and_then(|point| point.owners.as_deref());
         let claims = owners.map(|folder| Claims::new(folder, detacher, output_dir));
-        Self { output_dir: output_dir.to_owned(), claims, seen: Mutex::default() }
+        let uses = owners.and(record).and_then(|record| Uses::new(record, output_dir));
+        Self { output_dir: output_dir.to_owned(), claims, uses, seen: Mutex::default() }
     }
 
     pub fn problem(&self, detacher: &Detacher, path: &Path, intent: PathIntent) -> Option<String> {
         let (point, path) = (detacher.links.point.as_ref()?, &normal(path));
+        let observe = || self.uses.as_ref()?.observe(detacher, self.claims.as_ref()?, path, intent);
+        self.check(detacher, point, path, intent).or_else(observe)
+    }
+
+    fn check(&self, detacher: &Detacher, point: &Point, path: &Path, intent: PathIntent) -> Option<String> {
         let edited = self.claims.as_ref().and_then(|claims| edited_input(detacher, claims, path, intent));
         let problem = edited.or_else(|| self.note_write(detacher, path, intent));
         if problem.is_some() || !(intent.saves() || intent.reads() || intent == PathIntent::Entry) {

@@ -10,6 +10,7 @@ use std::{fs, io};
 
 use ignore::{WalkBuilder, WalkState};
 use runyard_core::checkpoints::{is_checkpoint, is_output, is_training_state};
+use runyard_core::links::OWNERS_ON_VOLUME;
 use runyard_record::{CodeFile, Record, read_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -38,8 +39,8 @@ pub struct Fingerprint {
     pub version: String,
     /// The words of its scripts and commands that may be names of files.
     pub mentioned: BTreeSet<OsString>,
-    /// The folders outside the project that are no input if points have written in them.
-    pub may_be_output: BTreeSet<PathBuf>,
+    /// The real paths of the folders in which a file that comes, goes or changes shows in the digests.
+    pub covered: BTreeSet<PathBuf>,
 }
 
 impl Variables {
@@ -65,7 +66,9 @@ fn by_time(file: &fs::Metadata) -> (u64, Option<String>) {
 pub fn compared_entries(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + use<> {
     let (mut walk, (sender, entries)) = (WalkBuilder::new(folder), mpsc::sync_channel(WAITING_ENTRIES));
     walk.standard_filters(false).follow_links(true).threads(WALKING_THREADS);
-    walk.filter_entry(|entry| entry.file_name() != "__pycache__");
+    walk.filter_entry(|entry| {
+        !["__pycache__", OWNERS_ON_VOLUME].iter().any(|name| entry.file_name() == *name)
+    });
     std::thread::spawn(move || {
         walk.build_parallel().run(|| {
             Box::new(|entry| match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
@@ -79,7 +82,7 @@ pub fn compared_entries(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Met
     entries.into_iter()
 }
 
-/// A folder of data, whose files would take too long to read. A sum is the same in any order.
+/// A folder of data, whose files would take too long to read. Its size is their number. A sum is the same in any order.
 fn by_entries(folder: &Path, reporter: &dyn Reporter) -> Result<(u64, Option<String>)> {
     let (mut count, mut sum) = (0, 0_u64);
     for (path, entry) in compared_entries(folder) {
@@ -87,7 +90,7 @@ fn by_entries(folder: &Path, reporter: &dyn Reporter) -> Result<(u64, Option<Str
         let facts = format!("{:?} {:?}", relative(&path, folder), entry.is_file().then(|| by_time(&entry)));
         let start = Sha256::digest(facts).into_iter().take(8);
         sum = sum.wrapping_add(start.fold(0, |number, byte| number << 8 | u64::from(byte)));
-        count += 1;
+        count += u64::from(entry.is_file());
     }
     Ok((count, Some(format!("{sum:016x}"))))
 }
@@ -119,6 +122,17 @@ impl Snapshot {
         })
     }
 
+    /// The folders outside the project that a command names or a link leads to, each with its real path.
+    pub(super) fn outside_folders(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        let named = self.scope.named.iter().filter(|path| path.is_absolute());
+        self.outward.iter().chain(named).filter(|_| self.reach != Reach::Nothing).filter_map(|path| {
+            let real = self.root().join(path).canonicalize().ok()?;
+            // A folder such as /tmp is everyone's.
+            let is_own = real.metadata().is_ok_and(|folder| folder.is_dir() && folder.mode() & 0o1000 == 0);
+            (is_own && !self.scope.here().starts_with(&real)).then(|| (path.clone(), real))
+        })
+    }
+
     /// For the points of a sweep.
     pub fn fingerprint(&self, reporter: &dyn Reporter) -> Result<Fingerprint> {
         self.fingerprint_with(|folder| by_entries(folder, reporter))
@@ -133,7 +147,11 @@ impl Snapshot {
         &self,
         of_folder: impl Fn(&Path) -> Result<(u64, Option<String>)>,
     ) -> Result<Fingerprint> {
-        let (scope, mut digests) = (&self.scope, Digests::default());
+        let (scope, mut digests, mut covered) = (&self.scope, Digests::default(), BTreeSet::new());
+        let mut of_folder = |folder: &Path| {
+            covered.insert(folder.to_owned());
+            of_folder(folder)
+        };
         for path in self.files.keys().chain(&self.large) {
             let whole = self.root().join(path);
             let digest = match whole.is_dir() && !whole.is_symlink() {
@@ -182,28 +200,17 @@ impl Snapshot {
                 .filter(|own| is_mentioned && own.is_relative() && !is_training_state(own));
             digests.0.extend(digest.map(|digest| (own.map_or(whole, Path::to_owned), digest)));
         }
-        let (outside, mut may_be_output) =
-            (scope.named.iter().filter(|path| path.is_absolute()), BTreeSet::new());
-        for path in self.outward.iter().chain(outside).filter(|_| self.reach != Reach::Nothing) {
-            let (whole, name) = (self.root().join(path), path.file_name().unwrap_or_default());
-            // A folder such as /tmp is everyone's.
-            let is_own = |real: &PathBuf| {
-                real.metadata().is_ok_and(|folder| folder.is_dir() && folder.mode() & 0o1000 == 0)
-                    && !scope.here().starts_with(real)
-            };
-            if let Some(real) = whole.canonicalize().ok().filter(|real| names.contains(name) && is_own(real))
-            {
-                digests.0.insert(whole.clone(), of_folder(&real)?);
-                // Points may keep a cache beside their data.
-                may_be_output
-                    .extend((!name.to_string_lossy().to_lowercase().contains("data")).then_some(whole));
-            }
+        let is_mentioned = |path: &Path| path.file_name().is_some_and(|name| names.contains(name));
+        for (path, real) in self.outside_folders().filter(|(path, _)| is_mentioned(path)) {
+            digests.0.insert(self.root().join(path), of_folder(&real)?);
         }
+        let small = self.ignored.iter().filter(|path| is_mentioned(path) && !is_output_folder(path));
+        covered.extend(small.map(|path| normal(&scope.here().join(path))));
         let entries = self.libraries().flat_map(|folder| compared_entries(folder));
         let modules = entries.filter(|(path, _)| is_module(path));
         digests.0.extend(modules.map(|(path, file)| (path, by_time(&file))));
         let version = digests.version();
-        Ok(Fingerprint { digests, version, mentioned: names.clone(), may_be_output })
+        Ok(Fingerprint { digests, version, mentioned: names.clone(), covered })
     }
 }
 
@@ -215,6 +222,11 @@ impl Digests {
 
     fn version(&self) -> String {
         short(Sha256::new_with_prefix(serde_json::to_vec(self).unwrap_or_default()))[..7].to_owned()
+    }
+
+    /// That of a folder is the number of its files.
+    pub fn size(&self, path: &Path) -> Option<u64> {
+        self.0.get(path).map(|(size, _)| *size)
     }
 
     pub fn has(&self, path: &Path) -> bool {
@@ -247,6 +259,13 @@ impl Digests {
 }
 
 impl Fingerprint {
+    /// Gives it another version, for a folder that it did not cover and that has changed.
+    pub fn add_folder(&mut self, folder: &Path) {
+        let digest = by_entries(folder, &crate::Quiet).unwrap_or_default();
+        self.digests.0.insert(folder.to_owned(), digest);
+        self.version = self.digests.version();
+    }
+
     pub(super) fn write_in(&self, folder: &Path) -> io::Result<()> {
         fs::write(folder.join(CodeFile::Digests.name()), serde_json::to_vec(&self.digests)?)?;
         fs::write(folder.join(CodeFile::Version.name()), &self.version)

@@ -1,6 +1,6 @@
 //! What a sweep's agents must know of the checkpoints in its snapshot.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,8 @@ use runyard_core::checkpoints::{is_checkpoint, series};
 use runyard_core::links::Point;
 use runyard_core::paths::has_ending;
 
-use super::{Snapshot, mentions, normal, relative};
+use super::kinds::is_output_folder;
+use super::{Reach, Snapshot, mentions, normal, relative};
 
 const TRAINING_CALLS: [&str; 7] =
     [".save(", "save_", ".fit(", ".train(", "backward(", "pickle.dump(", "joblib.dump("];
@@ -71,6 +72,22 @@ impl Snapshot {
         false
     }
 
+    /// The folders in which a file may come, go or change, and the snapshot not show it.
+    fn data_folders(&self) -> BTreeMap<PathBuf, PathBuf> {
+        let (project, mut folders) = (self.project(), BTreeMap::new());
+        let ignored = self.ignored.iter().filter(|path| !is_output_folder(path));
+        let ignored = ignored.map(|path| normal(&self.scope.folder.join(path)));
+        let inside = self.links.keys().cloned().chain(ignored).filter_map(|path| {
+            let whole = self.root().join(&path);
+            let is_data = whole.starts_with(&project) && !self.never_copied.contains(&path);
+            (is_data && whole.symlink_metadata().ok()?.is_dir()).then_some((path, whole))
+        });
+        for (path, real) in inside.chain(self.outside_folders()).filter(|_| self.reach != Reach::Nothing) {
+            folders.extend([self.root().join(&path), path, real.clone()].map(|way| (way, real.clone())));
+        }
+        folders
+    }
+
     fn find_point(&self, owners: Option<&Path>) -> Point {
         let scope = &self.scope;
         let scripts =
@@ -112,6 +129,7 @@ impl Snapshot {
                 .collect(),
             named,
             libraries: self.libraries().cloned().collect(),
+            folders: owners.map(|_| self.data_folders()).unwrap_or_default(),
             owners: owners.map(Path::to_owned),
         }
     }

@@ -1,0 +1,117 @@
+//! Notes what a point reads and writes outside its snapshot, by which its sweep tells an edit from an output.
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use runyard_core::links::Point;
+use runyard_core::paths::has_ending;
+use runyard_record::{FileUse, FileUses, Record};
+
+use super::calls::PathIntent;
+use super::claims::Claims;
+use super::detach::Detacher;
+use super::inputs::time;
+
+pub(super) struct Uses {
+    list: FileUses,
+    /// The run's own folders.
+    own: [PathBuf; 2],
+    noted: Mutex<HashSet<(FileUse, PathBuf)>>,
+}
+
+/// The real path of the folder of data that a path leads into.
+fn folder_of<'a>(point: &'a Point, detacher: &Detacher, path: &Path) -> Option<&'a PathBuf> {
+    let path = path.strip_prefix(&detacher.top).unwrap_or(path);
+    path.ancestors().filter_map(|above| point.folders.get(above)).last()
+}
+
+impl Uses {
+    pub fn new((record, journal): &(Record, String), output_dir: &Path) -> Option<Self> {
+        let list = FileUses::create(record, journal).ok()?;
+        let own = [record.dir(), output_dir].map(|own| own.canonicalize().unwrap_or_else(|_| own.to_owned()));
+        Some(Self { list, own, noted: Mutex::default() })
+    }
+
+    fn note(&self, kind: FileUse, path: &Path) {
+        let is_new = self.noted.lock().is_ok_and(|mut noted| noted.insert((kind, path.to_owned())));
+        if is_new && let Err(error) = self.list.add(kind, path) {
+            tracing::debug!(%error, "cannot note a use of {}", path.display());
+        }
+    }
+
+    fn has_written(&self, real: &Path) -> bool {
+        let Ok(noted) = self.noted.lock() else { return false };
+        real.ancestors().any(|above| noted.contains(&(FileUse::Wrote, above.to_owned())))
+    }
+
+    fn is_own(&self, real: &Path) -> bool {
+        self.own.iter().any(|own| real.starts_with(own))
+    }
+
+    /// Has a problem if the point is about to read data that others have changed since its sweep was submitted.
+    pub fn observe(
+        &self,
+        detacher: &Detacher,
+        claims: &Claims,
+        path: &Path,
+        intent: PathIntent,
+    ) -> Option<String> {
+        let (links, point) = (&detacher.links, detacher.links.point.as_ref()?);
+        let folder = folder_of(point, detacher, path);
+        let is_old = |file: &Metadata| time(file.ctime(), file.ctime_nsec()) <= links.taken;
+        if let Some(folder) = folder.filter(|_| intent.reads())
+            && let Some(file) = path.metadata().ok().filter(Metadata::is_file)
+            && !has_ending(path, &["pyc"])
+        {
+            // The snapshot's copies have their originals' times.
+            if time(file.mtime(), file.mtime_nsec()) <= links.taken {
+                self.note(FileUse::Read, folder);
+            }
+            if !is_old(&file)
+                && let Some(real) = path.canonicalize().ok().filter(|real| !self.is_own(real))
+                && !self.has_written(&real)
+                && claims.lacks_write(&real)
+                && !(intent == PathIntent::Update || is_cache(&real))
+            {
+                self.note(FileUse::Read, folder);
+                let shown = real.display();
+                return Some(format!(
+                    "{shown} has changed since the sweep was submitted, and no point wrote it; use --new-code or --rerun"
+                ));
+            }
+        }
+        // A write through one of the snapshot's links goes to a copy.
+        if !intent.writes()
+            || detacher.inner(path).is_some_and(|inner| detacher.source_above(&inner).is_some())
+        {
+            return None;
+        }
+        let follows = !matches!(intent, PathIntent::Entry | PathIntent::Move | PathIntent::Replace);
+        let real = follows.then(|| path.canonicalize().ok()).flatten();
+        let real = real.or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))?;
+        let is_data = folder.is_some() || folder_of(point, detacher, &real).is_some();
+        let is_compared = is_data || real.starts_with(&links.project) || point.named.contains(path);
+        if !is_compared || self.is_own(&real) || self.has_written(&real) {
+            return None;
+        }
+        match real.metadata() {
+            // Programs make a folder without asking whether it is there.
+            Ok(entry) if entry.is_dir() && intent != PathIntent::Replace => return None,
+            Ok(entry) if entry.is_file() && is_old(&entry) => self.note(FileUse::Replaced, &real),
+            _ => {}
+        }
+        if is_data && let Err(error) = claims.note_write(&real) {
+            tracing::debug!(%error, "cannot note a write to {}", real.display());
+        }
+        self.note(FileUse::Wrote, &real);
+        None
+    }
+}
+
+/// Any job may fill one, and gets the same from it as without it.
+fn is_cache(path: &Path) -> bool {
+    path.to_string_lossy().to_lowercase().contains("cache")
+}

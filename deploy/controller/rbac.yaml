@@ -25,16 +25,19 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, get, list, watch, patch, delete]
-  # A run's runtime, its state, the outline of its plan, and the agent.
+  # A run's state, the outline of its plan, and the agent.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [create, get, list, watch, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # It makes Secrets for each run, and can read none.
+  # It makes Secrets for each run, and reads back the copy of its runtime. It can list none.
   - apiGroups: [""]
-    resources: [secrets, services]
+    resources: [secrets]
+    verbs: [create, get]
+  - apiGroups: [""]
+    resources: [services]
     verbs: [create]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]

@@ -1,7 +1,7 @@
 //! Makes a launch's objects. Each has a name that follows from the TrainJob, so none can be made twice.
 
 use futures_util::future::join_all;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::Secret;
 use runyard_backend::Error;
 use runyard_compat::kubeflow::{KubeflowManifest, KubeflowTranslation, NodeKind, translate};
 use runyard_core::state::State;
@@ -82,8 +82,8 @@ impl<'a> PreparedLaunch<'a> {
         if let Some(Ok(prepared)) = tried {
             return Ok(prepared);
         }
-        let frozen = ask(cluster.api::<ConfigMap>().get_opt(&frozen_name(train_job))).await?;
-        match (frozen.and_then(|map| serde_json::from_str(map.data?.get(RUNTIME_KEY)?).ok()), tried) {
+        let frozen = ask(cluster.api::<Secret>().get_opt(&frozen_name(train_job))).await?;
+        match (frozen.and_then(|copy| serde_json::from_slice(&copy.data?.get(RUNTIME_KEY)?.0).ok()), tried) {
             (Some(runtime), _) => Self::with_runtime(context, train_job, cluster, runtime),
             (None, Some(trouble)) => trouble,
             (None, None) => Self::freezing(context, train_job, cluster).await,
@@ -110,8 +110,9 @@ impl<'a> PreparedLaunch<'a> {
         let labels =
             json!({names::MANAGED_BY: "runyard", names::RUN: train_job.run_id(), names::PART: "runtime"});
         let metadata = json!({"name": frozen_name(train_job), "labels": labels});
-        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": true, "data": data});
-        cluster.create(&prepared.owned(map)).await?;
+        // Its variables may hold tokens.
+        let copy = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": true, "stringData": data});
+        cluster.create(&prepared.owned(copy)).await?;
         Ok(prepared)
     }
 

@@ -280,6 +280,8 @@ fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
     let has_counts =
         |which: &[&str]| (stage.status("fit")["jobsStatus"] == json!([counts("node", which)])).then_some(());
     eventually("it to be ready", || has_counts(&["active", "ready"]));
+    let in_view = json!(stage.objects("fit", "configmaps,jobs,pods")).to_string();
+    assert!(!in_view.replace("first_", "").contains("first"), "{in_view}");
     stage.patch("fit", json!({"suspend": true}));
     stage.wait_for_notes("fit", "0 first\nready\nsaved\n");
     drop(controller);
@@ -371,11 +373,11 @@ fn killed_at_any_point_it_runs_no_job_twice() {
     stage.namespace.kubectl(&["wait", "--for=create", "--timeout=200s", "configmap/kube-root-ca.crt"]);
     stage.namespace.apply(stage.job("halted", "until test -e go; do sleep 0.1; done"));
     for (resource, count, words) in [
-        ("configmaps", 1, "-runtime\" is forbidden: exceeded"),
-        ("configmaps", 2, "limited: count/configmaps=2"),
-        ("secrets", 0, "count/secrets"),
+        ("secrets", 0, "-runtime\" is forbidden: exceeded"),
+        ("configmaps", 1, "limited: count/configmaps=1"),
+        ("secrets", 1, "limited: count/secrets=1"),
         ("rolebindings.rbac.authorization.k8s.io", 0, "count/rolebindings"),
-        ("configmaps", 8, "limited: count/configmaps=8"),
+        ("configmaps", 7, "limited: count/configmaps=7"),
         ("jobs.batch", 0, "count/jobs"),
     ] {
         limit(resource, count);

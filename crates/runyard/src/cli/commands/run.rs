@@ -182,7 +182,14 @@ impl Args {
             let mut flags = Job::default();
             drop(self.apply_to(&mut flags)?);
             let (client, submission) = self.destination(context)?;
-            let mut job = kubeflow::job(&sources, flags, &client, &submission, context.terminal.as_ref())?;
+            let mut job = kubeflow::job(
+                &sources,
+                flags,
+                &client,
+                &submission,
+                self.dry_run,
+                context.terminal.as_ref(),
+            )?;
             self.apply_to_whole(&mut job);
             return start(job);
         }

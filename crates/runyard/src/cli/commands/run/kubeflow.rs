@@ -1,7 +1,7 @@
 //! Kubeflow's manifests as the job for the backend in use.
 
-use runyard_backend::Images;
-use runyard_compat::kubeflow::{KubeflowManifest, KubeflowManifests, NodeKind, translate};
+use runyard_backend::{Error, Images};
+use runyard_compat::kubeflow::{GROUP, KubeflowManifest, KubeflowManifests, NodeKind, VERSION, translate};
 use runyard_core::Job;
 use runyard_core::yaml::Source;
 
@@ -15,6 +15,7 @@ pub fn job(
     mut flags: Job,
     client: &Client,
     submission: &Submission,
+    is_dry_run: bool,
     reporter: &dyn Reporter,
 ) -> Result<Job> {
     let manifests = KubeflowManifests::read(sources)?;
@@ -36,16 +37,26 @@ pub fn job(
             let namespace = train_job.namespace().map(|name| ("namespace".to_owned(), name.into()));
             place.options.insert(entry.name.clone(), namespace.into_iter().collect());
             let options = client.options(&place, submission, &entry, &description.options)?;
-            let found = runyard_kubernetes::fetch_object(&options, client.environment(), |namespace| {
-                wanted.api_path(namespace)
-            });
-            match (found, manifests.stock_runtime(&wanted)) {
-                (Ok(Some(object)), _) => KubeflowManifest::new(object),
-                (Ok(None), stock) => stock?,
-                (Err(error), stock) => {
+            let fetch = |path: &dyn Fn(&str) -> String| {
+                runyard_kubernetes::fetch_object(&options, client.environment(), path)
+            };
+            // Every user may ask this, and a cluster without Trainer has no runtimes.
+            let lacks_trainer = || matches!(fetch(&|_| format!("/apis/{GROUP}/{VERSION}")), Ok(None));
+            match fetch(&|namespace| wanted.api_path(namespace)) {
+                Ok(Some(object)) => KubeflowManifest::new(object),
+                Ok(None) => manifests.stock_runtime(&wanted)?,
+                Err(_) if lacks_trainer() => manifests.stock_runtime(&wanted)?,
+                Err(error) => {
                     let problem = error.to_string().lines().next().unwrap_or_default().to_owned();
-                    reporter.warn(&format!("the cluster cannot be asked for its {}: {problem}", wanted.name));
-                    stock.inspect(|_| reporter.note("the stock runtime of that name is used"))?
+                    let problem = format!("the cluster cannot be asked for its {}: {problem}", wanted.name);
+                    if !is_dry_run {
+                        return Err(Error::backend_with_help(
+                            problem,
+                            "give the runtime's manifest with another -f",
+                        ));
+                    }
+                    reporter.warn(&problem);
+                    manifests.stock_runtime(&wanted)?
                 }
             }
         }

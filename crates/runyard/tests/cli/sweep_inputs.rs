@@ -462,6 +462,14 @@ fn an_ignored_folder_that_no_script_mentions_is_compared_if_points_have_read_in_
 }
 
 #[test]
+fn a_file_that_a_snapshot_cannot_name_is_not_left_out_unasked() {
+    let sandbox = Sandbox::new();
+    sandbox.shell(r"mkdir texts; echo >texts/$(printf 'caf\351')").finish().expect(0);
+    sweep(&sandbox, "--grid x=1 echo {x}").expect(2).says("is not UTF-8");
+    sweep(&sandbox, "--exclude 'caf*' --grid x=1 echo {x}").expect(0);
+}
+
+#[test]
 fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
     let sandbox = Sandbox::new();
     let first = sandbox.write("../data/0", "");

@@ -297,12 +297,13 @@ impl Scan<'_> {
                 continue;
             }
             if path.to_str().is_none() {
-                if self.is_at_home(folder) {
-                    let path = entry.path();
-                    self.reporter.warn(&format!(
-                        "{} is left out of the snapshot: its name is not UTF-8",
-                        path.display()
-                    ));
+                let is_excluded = entry.path().starts_with(self.snapshot.scope.here())
+                    && self.excluded.matched_path_or_any_parents(entry.path(), metadata.is_dir()).is_ignore();
+                if self.is_at_home(folder) && !is_excluded {
+                    let message = format!("cannot take a snapshot: the name {:?} is not UTF-8", entry.path());
+                    let help =
+                        "rename it, leave it out with an --exclude such as 'caf*.txt', or use --in-place";
+                    return Err(Invalid::new(message).help(help).into());
                 }
             } else if self.admits(&path, &metadata) {
                 entries.push((path, metadata));

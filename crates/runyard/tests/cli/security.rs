@@ -144,6 +144,18 @@ fn others_see_no_secret_in_the_processes_of_a_run_and_cannot_reach_its_bus() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn code_below_a_closed_folder_is_private_in_a_shared_record() {
+    let sandbox = opened(Sandbox::new());
+    let line = r#"mkdir -p me/work/project; chmod 700 me; cd me/work/project; echo hunter1 >notify.py
+        "$RUNYARD" sweep --grid a=1 sh -c 'echo hunter$((1 + 1)) >result' {a}"#;
+    sandbox.shell(line).finish().expect(0);
+    let found =
+        as_another_user(&sandbox, r#"grep -rhoa --exclude-dir=bin{,aries} 'hunter[0-9]' "$RUNYARD_HOME""#);
+    assert_eq!(found.stdout, "hunter2\n");
+}
+
+#[test]
 #[ignore = "needs Slurm and root"]
 fn a_file_that_is_private_in_the_project_is_private_in_a_snapshot() {
     let target = crate::slurm::target();

@@ -36,6 +36,12 @@ impl Draft {
     }
 }
 
+/// Whether each folder above a path has one of these bits in its mode.
+fn all_above_allow(path: &Path, bits: u32) -> bool {
+    let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    real.ancestors().skip(1).all(|folder| folder.metadata().is_ok_and(|folder| folder.mode() & bits != 0))
+}
+
 impl Snapshot {
     /// Copies the files into the record, in place of any earlier snapshot. What a run wrote there stays.
     ///
@@ -55,9 +61,12 @@ impl Snapshot {
             self.copy_folder(folder, &top.join(folder)).map_err(with_path(&top.join(folder)))?;
         }
         let (mut done, total) = (0, self.bytes());
+        // Code may have a token or a webhook's URL in it, and count on a closed folder above to hide that.
+        let is_shown = all_above_allow(draft.0.path(), 0o011) && !all_above_allow(self.root(), 0o001);
+        let modes = if is_shown { 0o700 } else { 0o755 };
         for (file, size) in &self.files {
             reporter.check_interrupted()?;
-            self.copy_file(file, &top.join(file), 0o755).map_err(with_path(&self.root().join(file)))?;
+            self.copy_file(file, &top.join(file), modes).map_err(with_path(&self.root().join(file)))?;
             done += size;
             reporter.progress("taking a snapshot of the code", done, total);
         }

@@ -15,7 +15,7 @@ class Initializer:
         self, function: Callable[..., object], given: Sequence[object], store: Store
     ) -> None:
         self._function, self._given = function, tuple(given)
-        self._variables = _module_variables.changed((function, self._given))
+        self._variables = _module_variables.changed((function, self._given), is_initializer=True)
         self._job = (store.folder, store.began) if store.is_named else None
         self._paths: set[str] = set()
         parts = function, self._given, self._variables

@@ -126,6 +126,8 @@ _thread = threading.local()
 
 
 class Setting(NamedTuple):
+    """Of one of the KINDS, or else a function that makes it."""
+
     value: Any
 
     def assign(self, module: str, name: str) -> None:
@@ -160,7 +162,10 @@ def in_this_thread() -> None:
     if _given and getattr(_thread, "given", None) is not _given:
         _thread.given = _given
         for (module, name), value in _given.items():
-            KINDS[module, name].write(importlib.import_module(module), value)
+            if (module, name) in KINDS:
+                KINDS[module, name].write(importlib.import_module(module), value)
+            else:
+                value()
 
 
 def in_any_thread(function: Callable[..., Any]) -> Callable[..., Any]:

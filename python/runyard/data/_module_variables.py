@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import io
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from .._pickling import UNPICKLABLE, Pickler, unsendable
-from . import _library_settings, _package_variables
+from . import _library_settings, _package_variables, _statements
 from ._fingerprint import Digest, StablePickler, fingerprint, imports, is_installed, is_users
 from ._fresh_import import ask
 from ._generators import is_generator
@@ -38,6 +39,8 @@ class Reach(Pickler):
         self.modules: set[str] = set()
         # The installed ones, which are not looked into.
         self.packages: set[str] = set()
+        # The first part of the name of each module, with Python's own.
+        self.tops: set[str] = set()
         self.names: set[str] = set()
         self.has_generator = False
         self._waiting: list[Any] = []
@@ -73,6 +76,7 @@ class Reach(Pickler):
     def _add_module(self, name: str | None) -> bool:
         if name is None:
             return False
+        self.tops.add(name.partition(".")[0])
         if is_users(name):
             self.modules.add(name)
         elif is_installed(name):
@@ -117,7 +121,7 @@ def _is_definition(name: str, value: object) -> bool:
     return isinstance(value, ModuleType)
 
 
-def changed(target: object) -> Values:
+def changed(target: object, *, is_initializer: bool = False) -> Values:
     """With any that holds a generator of random numbers, since each partition needs its own."""
     reach, used = Reach(), {}
     reach.follow(target)
@@ -145,10 +149,30 @@ def changed(target: object) -> Values:
                     raise unsendable(what, error) from error
             else:
                 found[module, name] = value
-    for package in filter(may_remember, sorted(_with_dependencies(reach))):
+    if is_initializer:
+        _statements.in_initializers.update(reach.names)
+    compared = sorted(filter(may_remember, _with_dependencies(reach)))
+    search = _statements.Search(
+        lambda it: _is_hidden(it, reach, compared), reach.names, reach.modules
+    )
+    if statements := list(search.in_frame(inspect.currentframe())):
+        found["__main__", ""] = _statements.Statements(statements)
+    for package in compared:
         found.update(_package_variables.changed(package))
     found.update(_library_settings.changed(reach.packages))
     return found
+
+
+def _is_hidden(package: str, reach: Reach, compared: list[str]) -> bool:
+    """Whether the function may depend on settings of that package which no variable shows."""
+    if package in compared:
+        own = (it for name, it in list(sys.modules.items()) if name.partition(".")[0] == package)
+        return any(str(getattr(it, "__dict__", {}).get("__file__")).endswith(".so") for it in own)
+    if package == "runyard" or may_remember(package):
+        return False
+    # A package may call any of the common libraries.
+    others = reach.packages.difference(_library_settings.IN_ROWS)
+    return package in reach.tops or bool(others and is_installed(package))
 
 
 def _with_dependencies(reach: Reach) -> set[str]:
@@ -174,7 +198,9 @@ def _has_generator(value: object) -> bool:
 
 def assign(values: Values) -> None:
     for (module, name), value in values.items():
-        if isinstance(value, (_library_settings.Setting, _package_variables.Variable)):
+        if isinstance(
+            value, (_library_settings.Setting, _package_variables.Variable, _statements.Statements)
+        ):
             value.assign(module, name)
         else:
             *above, last = name.split(".")

@@ -1,10 +1,12 @@
 """A function has the variables of the moment of its step, and no memory of other computations."""
 
+import calendar
 import contextlib
 import decimal
 import importlib
 import os
 import random
+import subprocess
 import sys
 import threading
 import uuid
@@ -232,6 +234,52 @@ def test_a_function_has_the_settings_of_common_libraries_and_leaves_none_behind(
             in_sql = items.map("third(item) as text", udfs=[udf(["BIGINT"], "VARCHAR")(third)])
     assert mapped.take_all() == in_sql.take_all() == [{"text": "0.333 [0.33] False"}] * 4
     assert items.map(lambda row: {"text": third(row)}).take_all() == [{"text": plain}] * 4
+
+
+SETTING = """
+import calendar, csv, mimetypes as types
+import runyard.data
+import own_settings
+
+def prepare(day, unused=False):
+    if unused:
+        calendar.setfirstweekday(1)
+    else:
+        calendar.setfirstweekday(day)
+
+def main():
+    csv.register_dialect("bars", delimiter="|")
+    prepare(calendar.SUNDAY)
+    if __name__ != "__main__":
+        calendar.setfirstweekday(2)
+    with runyard.data.init(max_workers=1) as sp:
+        items = sp.from_items([1, 2]).repartition(2)
+        print(items.map(lambda row: {"seen": [
+            str(calendar.firstweekday()), csv.get_dialect("bars").delimiter, *types.knownfiles
+        ]}).take_all())
+        calendar.setfirstweekday(3)
+
+main()
+"""
+
+
+def test_a_function_has_any_setting_that_the_script_has_made_on_a_library(project):
+    Path("own_settings.py").write_text("import mimetypes\nmimetypes.knownfiles = ['mine']")
+    Path("script.py").write_text(SETTING)
+    printed = subprocess.check_output([sys.executable, "script.py"], text=True)
+    assert printed == f"{[{'seen': ['6', '|', 'mine']}] * 2}\n"
+
+
+def test_a_setting_that_cannot_be_repeated_is_refused_where_it_matters(sp):
+    def with_its_own(_):
+        calendar.setfirstweekday(0)
+        return calendar.firstweekday() == 0
+
+    items = sp.from_items([1])
+    calendar.setfirstweekday(random.choice([0]))
+    assert items.filter(lambda row: True).filter(with_its_own).count() == 1
+    with pytest.raises(BadInput, match=r"cannot repeat `calendar.setfirstweekday\(random"):
+        items.filter(lambda row: calendar.firstweekday())
 
 
 def test_a_function_sees_the_environment_and_the_folder_of_its_moment(sp, monkeypatch, project):

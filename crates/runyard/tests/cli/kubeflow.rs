@@ -290,6 +290,13 @@ fn on_kubernetes_the_runtime_may_come_from_the_cluster() {
     let kubeconfig = namespace.kubeconfig_of("user", &sandbox);
     sandbox.set("KUBECONFIG", &kubeconfig);
 
+    // The Role gives no right to the cluster's runtimes, and its `torch-distributed` need not be the stock one.
+    let mut stock = train_job("fit", "torch-distributed", json!({"trainer": {"command": ["true"]}}));
+    stock["spec"]["runtimeRef"]["kind"] = "ClusterTrainingRuntime".into();
+    sandbox.write("stock.json", &stock.to_string());
+    sandbox.run(&["run", "-b", "kubernetes", "-f", "stock.json"]).expect(125).says("with another -f");
+    sandbox.run(&["run", "-b", "kubernetes", "-f", "stock.json", "--dry-run"]).expect(0);
+
     let text = pipeline().replace("  mlPolicy:", "  podGroupPolicy: {coscheduling: {}}\n  mlPolicy:");
     let mut job =
         train_job("fit", "counting", json!({"initializer": {"dataset": {"storageUri": "count://3"}}}));

@@ -100,12 +100,12 @@ impl Claims {
             .is_ok_and(|mark| self.is_of_this_sweep(&mark))
     }
 
-    /// Whether it is certain that no point has written the file, or a folder above it.
+    /// Whether it is certain that no point has written the file, or a folder above it. One of an earlier sweep may still run.
     pub fn lacks_write(&self, real: &Path) -> bool {
         let is_writable = |path: &Path| access(path, AccessFlags::W_OK).is_ok();
         let can_note = self.claim_of(real).ancestors().skip(1).take(2).any(is_writable);
         (can_note || !real.ancestors().take(2).any(is_writable))
-            && !real.ancestors().any(|above| self.is_written(above))
+            && !real.ancestors().any(|above| self.claim_of(above).with_extension("written").exists())
     }
 
     /// For a file that the point is about to remove.

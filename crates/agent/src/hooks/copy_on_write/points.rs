@@ -91,7 +91,7 @@ impl ReadChecker {
         }
         // A single run that names a checkpoint is meant to go on from it.
         if point.owners.is_some() || !is_named {
-            let place = if is_named { path.clone() } else { series(&inner) };
+            let place = if is_named { path.to_owned() } else { series(&inner) };
             self.seen.lock().ok()?.loaded.insert(place, resumed(point, &inner));
         }
         None

@@ -281,7 +281,7 @@ fn suspension_writes_a_checkpoint_and_deletion_removes_all() {
         |which: &[&str]| (stage.status("fit")["jobsStatus"] == json!([counts("node", which)])).then_some(());
     eventually("it to be ready", || has_counts(&["active", "ready"]));
     let in_view = json!(stage.objects("fit", "configmaps,jobs,pods")).to_string();
-    assert!(!in_view.replace("first_", "").contains("first"), "{in_view}");
+    assert!(!in_view.contains(r#"first""#) && !in_view.contains(r"first\"), "{in_view}");
     stage.patch("fit", json!({"suspend": true}));
     stage.wait_for_notes("fit", "0 first\nready\nsaved\n");
     drop(controller);

@@ -13,7 +13,7 @@ const ENDING: &str = "files";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum FileUse {
-    /// Of a folder: a file in it that is older than the snapshot was opened to read.
+    /// It, or a file in it, was opened to read, and is older than the snapshot.
     Read = b'r',
     /// It was made or changed, as was all below it.
     Wrote = b'w',

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use runyard_backend::staging::snapshot::{self, Digests, Fingerprint, Scope, relative};
+use runyard_backend::staging::snapshot::{self, Digests, Fingerprint, Scope, normal, relative};
 use runyard_core::paths::is_dotenv;
 use runyard_record::{CodeFile, FileUse, FileUses, Record};
 
@@ -52,7 +52,7 @@ struct Activity {
     unwatched: Vec<RangeInclusive<Timestamp>>,
     written: BTreeSet<PathBuf>,
     replaced: BTreeSet<PathBuf>,
-    /// By version: the folders that were read, each with the first time that a reader's code was listed.
+    /// By version: the files and folders that were read, each with the first time that a reader's code was listed.
     read: BTreeMap<String, BTreeMap<PathBuf, Timestamp>>,
 }
 
@@ -75,7 +75,20 @@ impl Activity {
         self.unwatched.extend(uses.is_none().then(|| span.clone()));
         self.spans.push(span);
         let read = self.read.entry(snapshot::version(record).unwrap_or_default()).or_default();
-        for (kind, path) in uses.unwrap_or_default() {
+        let uses = uses.unwrap_or_default();
+        let plan = (!uses.is_empty()).then(|| record.plan().ok()).flatten();
+        for (kind, path) in uses {
+            let mounts =
+                plan.iter().flat_map(|plan| &plan.mounts).filter(|mount| path.starts_with(&mount.target));
+            let path = mounts.max_by_key(|mount| mount.target.len()).map_or(path.clone(), |mount| {
+                let source = Path::new(&mount.source);
+                normal(
+                    &source
+                        .canonicalize()
+                        .unwrap_or_else(|_| source.to_owned())
+                        .join(relative(&path, mount.target.as_ref())),
+                )
+            });
             match kind {
                 FileUse::Read => {
                     let since = read.entry(path).or_insert(Timestamp::MAX);
@@ -107,7 +120,8 @@ impl Judge<'_> {
     /// With `files_then`, the folder is known to differ, and had so many files.
     fn has_edit(&self, folder: &Path, since: Timestamp, files_then: Option<u64>) -> bool {
         let (points, folder) = (&self.points, folder.canonicalize().unwrap_or_else(|_| folder.to_owned()));
-        let is_read = points.read.values().flatten().any(|(read, _)| folder.starts_with(read));
+        let is_read =
+            points.read.values().any(|read| folder.ancestors().any(|above| read.contains_key(above)));
         // Other jobs may put their results beside those of the points.
         let open_spans = if is_read { &points.unwatched } else { &points.spans };
         let (mut has_output, mut kept) = (false, 0);
@@ -121,8 +135,8 @@ impl Judge<'_> {
                 return true;
             }
         }
-        kept += points.replaced.iter().filter(|path| path.starts_with(&folder)).count() as u64;
-        files_then.is_some_and(|count| !has_output || (is_read && kept < count))
+        let replaced = || points.replaced.iter().filter(|path| path.starts_with(&folder)).count() as u64;
+        files_then.is_some_and(|count| !has_output || (is_read && kept + replaced() < count))
     }
 
     fn is_edit(&self, path: &Path, then: &Digests, since: Timestamp) -> bool {
@@ -174,9 +188,11 @@ impl Sweep {
             };
             let (mut changes, since) = (then.changes(&now.digests), listed_at(&view.launched.record));
             changes.retain(|path| is_listed(path) && judge.is_edit(path, &then, since));
-            // A folder that the code does not mention is looked through only once a point has read in it.
+            // Other data is looked through only once a point has read it.
             for (folder, since) in judge.points.read.get(&version).into_iter().flatten() {
-                if !now.covered.contains(folder) && judge.has_edit(folder, *since, None) {
+                let is_covered =
+                    now.digests.has(folder) || folder.ancestors().any(|above| now.covered.contains(above));
+                if !is_covered && judge.has_edit(folder, *since, None) {
                     changes.insert(folder);
                     unlisted.insert(folder);
                 }
@@ -192,7 +208,7 @@ impl Sweep {
                 edits.insert(version, changes);
             }
         }
-        unlisted.into_iter().for_each(|folder| now.add_folder(folder));
+        unlisted.into_iter().for_each(|folder| now.add_data(folder));
         now.version = same.unwrap_or(now.version);
         Comparison { now, edits }
     }

@@ -470,6 +470,25 @@ fn a_file_that_a_snapshot_cannot_name_is_not_left_out_unasked() {
 }
 
 #[test]
+fn data_outside_that_only_a_script_names_is_compared_as_far_as_points_have_read_it() {
+    let sandbox = Sandbox::new();
+    let store = sandbox.write("../store/table", "1").parent().unwrap().canonicalize().unwrap();
+    ["../store/shards/a", "../store/count"].iter().for_each(|file| drop(sandbox.write(file, "1")));
+    sandbox.write(
+        "go.sh",
+        &format!("cd {}; cat table shards/* count; echo 2 >count; python3 -V", store.display()),
+    );
+    let again = |flags: &str| sweep(&sandbox, &format!("{flags} --grid x=1 sh go.sh {{x}}"));
+    for (edited, named) in [("table", "store/table\n"), ("shards/b", "store/shards\n")] {
+        again("--rerun").expect(0);
+        sandbox.write("../store/unread", edited);
+        again("").expect(0).says("1 already succeeded");
+        sandbox.write(&format!("../store/{edited}"), "2");
+        again("").expect(2).says(named);
+    }
+}
+
+#[test]
 fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
     let sandbox = Sandbox::new();
     let first = sandbox.write("../data/0", "");
@@ -510,6 +529,12 @@ fn points_in_containers_do_not_share_a_checkpoint_on_a_mount() {
     let job = [&*mount, "--max-parallel=1", "--grid=x=1,2", "sh", "-c", "echo {x} >/scratch/last.pt"];
     target.sweep(&job).finish().expect(1).says("another point has written");
     assert_eq!(target.sandbox.read("../scratch/last.pt"), "1\n");
+
+    let job = [&*mount, "--grid=x=1", "sh", "-c", "cat /scratch/notes", "{x}"];
+    target.sweep(&job).finish().expect(0);
+    target.sweep(&job).finish().expect(0).says("1 already succeeded");
+    target.sandbox.write("../scratch/notes", "edited");
+    target.sweep(&job).finish().expect(2).says("scratch/notes");
 }
 
 #[test]

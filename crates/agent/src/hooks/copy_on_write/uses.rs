@@ -5,8 +5,9 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use runyard_core::links::Point;
+use runyard_core::links::{Links, Point};
 use runyard_core::paths::has_ending;
 use runyard_record::{FileUse, FileUses, Record};
 
@@ -15,11 +16,17 @@ use super::claims::Claims;
 use super::detach::Detacher;
 use super::inputs::time;
 
+/// So many files are noted one by one, and the rest by their folders.
+const SINGLE_FILES: usize = 1_000;
+const SYSTEM_FOLDERS: [&str; 10] = ["bin", "dev", "etc", "lib", "lib64", "proc", "run", "sys", "usr", "var"];
+
 pub(super) struct Uses {
     list: FileUses,
     /// The run's own folders.
     own: [PathBuf; 2],
     noted: Mutex<HashSet<(FileUse, PathBuf)>>,
+    listed: Mutex<HashSet<PathBuf>>,
+    files_read: AtomicUsize,
 }
 
 /// The real path of the folder of data that a path leads into.
@@ -32,14 +39,22 @@ impl Uses {
     pub fn new((record, journal): &(Record, String), output_dir: &Path) -> Option<Self> {
         let list = FileUses::create(record, journal).ok()?;
         let own = [record.dir(), output_dir].map(|own| own.canonicalize().unwrap_or_else(|_| own.to_owned()));
-        Some(Self { list, own, noted: Mutex::default() })
+        Some(Self {
+            list,
+            own,
+            noted: Mutex::default(),
+            listed: Mutex::default(),
+            files_read: AtomicUsize::new(0),
+        })
     }
 
-    fn note(&self, kind: FileUse, path: &Path) {
+    /// Returns whether that is new.
+    fn note(&self, kind: FileUse, path: &Path) -> bool {
         let is_new = self.noted.lock().is_ok_and(|mut noted| noted.insert((kind, path.to_owned())));
         if is_new && let Err(error) = self.list.add(kind, path) {
             tracing::debug!(%error, "cannot note a use of {}", path.display());
         }
+        is_new
     }
 
     fn has_written(&self, real: &Path) -> bool {
@@ -49,6 +64,33 @@ impl Uses {
 
     fn is_own(&self, real: &Path) -> bool {
         self.own.iter().any(|own| real.starts_with(own))
+    }
+
+    /// For data that a script or a configuration finds by itself. In a folder that was listed, a new file would be read too.
+    fn note_input(&self, links: &Links, path: &Path, intent: PathIntent) -> Option<()> {
+        if intent == PathIntent::ReadEntries {
+            self.listed.lock().ok()?.insert(path.to_owned());
+            return None;
+        }
+        let is_input =
+            |file: &Metadata| file.is_file() && time(file.mtime(), file.mtime_nsec()) <= links.taken;
+        matches!(intent, PathIntent::Read | PathIntent::ReadNoLink)
+            .then(|| path.metadata().ok().filter(is_input))??;
+        let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+        // The records, and the project, are compared in their own ways.
+        let (folder, home) = (real.parent()?, self.own[0].parent()?.parent()?);
+        if real.starts_with(home) || real.starts_with(&links.project) || self.has_written(&real) {
+            return None;
+        }
+        let is_whole = (self.files_read.load(Ordering::Relaxed) >= SINGLE_FILES
+            || self.listed.lock().ok()?.contains(folder))
+            && !(home.starts_with(folder)
+                || links.project.starts_with(folder)
+                || folder == Path::new("/tmp"));
+        if self.note(FileUse::Read, if is_whole { folder } else { &real }) {
+            self.files_read.fetch_add(1, Ordering::Relaxed);
+        }
+        None
     }
 
     /// Has a problem if the point is about to read data that others have changed since its sweep was submitted.
@@ -61,6 +103,9 @@ impl Uses {
     ) -> Option<String> {
         let (links, point) = (&detacher.links, detacher.links.point.as_ref()?);
         let folder = folder_of(point, detacher, path);
+        if folder.is_none() && may_be_data(path) && !path.starts_with(&detacher.top) {
+            self.note_input(links, path, intent);
+        }
         let is_old = |file: &Metadata| time(file.ctime(), file.ctime_nsec()) <= links.taken;
         if let Some(folder) = folder.filter(|_| intent.reads())
             && let Some(file) = path.metadata().ok().filter(Metadata::is_file)
@@ -93,14 +138,15 @@ impl Uses {
         let real = follows.then(|| path.canonicalize().ok()).flatten();
         let real = real.or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))?;
         let is_data = folder.is_some() || folder_of(point, detacher, &real).is_some();
-        let is_compared = is_data || real.starts_with(&links.project) || point.named.contains(path);
+        let is_compared =
+            is_data || may_be_data(&real) || real.starts_with(&links.project) || point.named.contains(path);
         if !is_compared || self.is_own(&real) || self.has_written(&real) {
             return None;
         }
         match real.metadata() {
             // Programs make a folder without asking whether it is there.
             Ok(entry) if entry.is_dir() && intent != PathIntent::Replace => return None,
-            Ok(entry) if entry.is_file() && is_old(&entry) => self.note(FileUse::Replaced, &real),
+            Ok(entry) if entry.is_file() && is_old(&entry) => drop(self.note(FileUse::Replaced, &real)),
             _ => {}
         }
         if is_data && let Err(error) = claims.note_write(&real) {
@@ -109,6 +155,19 @@ impl Uses {
         self.note(FileUse::Wrote, &real);
         None
     }
+}
+
+/// As against the system, installed software, and the state that programs keep for themselves.
+fn may_be_data(path: &Path) -> bool {
+    let is_software = |name: &[u8]| {
+        name.starts_with(b".")
+            || name.ends_with(b"-packages")
+            || [&b"bin"[..], b"lib", b"conda-meta"].contains(&name)
+    };
+    !(path.iter().nth(1).is_some_and(|top| SYSTEM_FOLDERS.iter().any(|name| top == *name))
+        || path.iter().any(|name| is_software(name.as_encoded_bytes()))
+        || has_ending(path, &["lock", "pyc"])
+        || is_cache(path))
 }
 
 /// Any job may fill one, and gets the same from it as without it.

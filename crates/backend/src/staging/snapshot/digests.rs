@@ -69,6 +69,10 @@ pub fn compared_entries(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Met
     walk.filter_entry(|entry| {
         !["__pycache__", OWNERS_ON_VOLUME].iter().any(|name| entry.file_name() == *name)
     });
+    if let Some(file) = folder.metadata().ok().filter(fs::Metadata::is_file) {
+        let _ = sender.send((folder.to_owned(), file));
+        return entries.into_iter();
+    }
     std::thread::spawn(move || {
         walk.build_parallel().run(|| {
             Box::new(|entry| match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
@@ -259,8 +263,8 @@ impl Digests {
 }
 
 impl Fingerprint {
-    /// Gives it another version, for a folder that it did not cover and that has changed.
-    pub fn add_folder(&mut self, folder: &Path) {
+    /// Gives it another version, for a file or folder that it did not cover and that has changed.
+    pub fn add_data(&mut self, folder: &Path) {
         let digest = by_entries(folder, &crate::Quiet).unwrap_or_default();
         self.digests.0.insert(folder.to_owned(), digest);
         self.version = self.digests.version();

@@ -476,7 +476,7 @@ fn data_outside_that_only_a_script_names_is_compared_as_far_as_points_have_read_
     ["../store/shards/a", "../store/count"].iter().for_each(|file| drop(sandbox.write(file, "1")));
     sandbox.write(
         "go.sh",
-        &format!("cd {}; cat table shards/* count; echo 2 >count; python3 -V", store.display()),
+        &format!("cd {}; cat table shards/* count; echo 2 >count; : >shards/.lock", store.display()),
     );
     let again = |flags: &str| sweep(&sandbox, &format!("{flags} --grid x=1 sh go.sh {{x}}"));
     for (edited, named) in [("table", "store/table\n"), ("shards/b", "store/shards\n")] {

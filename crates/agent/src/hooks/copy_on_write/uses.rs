@@ -87,6 +87,8 @@ impl Uses {
             && !(home.starts_with(folder)
                 || links.project.starts_with(folder)
                 || folder == Path::new("/tmp"));
+        // Python lists a folder to import from it.
+        let is_whole = is_whole && !has_ending(path, &["py", "so"]);
         if self.note(FileUse::Read, if is_whole { folder } else { &real }) {
             self.files_read.fetch_add(1, Ordering::Relaxed);
         }
@@ -139,7 +141,7 @@ impl Uses {
         let real = real.or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))?;
         let is_data = folder.is_some() || folder_of(point, detacher, &real).is_some();
         let is_compared =
-            is_data || may_be_data(&real) || real.starts_with(&links.project) || point.named.contains(path);
+            is_data || !is_system(&real) || real.starts_with(&links.project) || point.named.contains(path);
         if !is_compared || self.is_own(&real) || self.has_written(&real) {
             return None;
         }
@@ -157,6 +159,10 @@ impl Uses {
     }
 }
 
+fn is_system(path: &Path) -> bool {
+    path.iter().nth(1).is_some_and(|top| SYSTEM_FOLDERS.iter().any(|name| top == *name))
+}
+
 /// As against the system, installed software, and the state that programs keep for themselves.
 fn may_be_data(path: &Path) -> bool {
     let is_software = |name: &[u8]| {
@@ -164,7 +170,7 @@ fn may_be_data(path: &Path) -> bool {
             || name.ends_with(b"-packages")
             || [&b"bin"[..], b"lib", b"conda-meta"].contains(&name)
     };
-    !(path.iter().nth(1).is_some_and(|top| SYSTEM_FOLDERS.iter().any(|name| top == *name))
+    !(is_system(path)
         || path.iter().any(|name| is_software(name.as_encoded_bytes()))
         || has_ending(path, &["lock", "pyc"])
         || is_cache(path))

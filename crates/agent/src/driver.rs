@@ -107,6 +107,11 @@ pub(crate) async fn drive(
             tracing::debug!("the watchdog has died");
             break (exit::BROKEN, DEATH_WAIT);
         }
+        if supervision.take_pause() {
+            driver.clock.has_resumed = true;
+            driver.workers.continue_helpers();
+            driver.receive(DriverMessage::Input(Input::Tick));
+        }
         driver.receive(message);
         if let Some(code) = driver.act() {
             break (code, Duration::ZERO);
@@ -117,7 +122,7 @@ pub(crate) async fn drive(
         }
         let needs_fencing = driver.workers.need_fencing();
         if last_pulse.map_or(needs_fencing, |time| !needs_fencing || time.elapsed() > PULSE) {
-            // A watchdog that reads nothing has been stopped, and counts no time.
+            // A watchdog that reads nothing is frozen, and counts no time.
             let _ = (&lifeline).write(&[u8::from(needs_fencing)]);
             last_pulse = needs_fencing.then(Instant::now);
         }

@@ -96,6 +96,11 @@ pub fn work_of(pid: i32) -> Work {
     }
 }
 
+/// All below `root`.
+pub fn descendants(root: i32) -> Vec<Stat> {
+    stat(root).map(|root| family_of(root, &OnceCell::new()).split_off(1)).unwrap_or_default()
+}
+
 /// The value that a variable had when the process started.
 pub fn variable_of(pid: i32, name: &str) -> Option<String> {
     Process::new(pid).ok()?.environ().ok()?.remove(std::ffi::OsStr::new(name))?.into_string().ok()

@@ -2,5 +2,6 @@
 
 pub(crate) mod file_store;
 pub(crate) mod respawner;
+mod stall;
 mod supervision;
 pub(crate) mod watchdog;

@@ -1,22 +1,17 @@
 //! A third process above an agent's two, for backends that do not replace an agent that is killed.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{ForkResult, Pid, fork};
-use procfs::process::Process;
 
 use runyard_host::processes::{self, DEATH_WAIT};
 use runyard_host::scratch::Scratch;
 
-use super::supervision::{STALL_STEPS, Supervision};
 use super::watchdog::unmap_startup_code;
 
 /// A node on which this many agents in a row have died young is left to be lost.
@@ -60,7 +55,6 @@ pub(crate) unsafe fn keep_replacing(
     signals: &SigSet,
     pause: Duration,
     scratch: &Scratch,
-    supervision: Supervision,
 ) -> io::Result<bool> {
     set_child_subreaper(true)?;
     let (mut replacements, mut is_replaced) = (Replacements::default(), false);
@@ -73,7 +67,7 @@ pub(crate) unsafe fn keep_replacing(
         };
         unmap_startup_code();
         let born = Instant::now();
-        let status = wait_child(child, signals, supervision, &mut replacements)?;
+        let status = wait_child(child, signals, &mut replacements)?;
         is_replaced = replacements.is_due(born, status);
         scratch.remove();
         if !is_replaced {
@@ -84,38 +78,18 @@ pub(crate) unsafe fn keep_replacing(
     }
 }
 
-/// Passes signals on to the watchdog. One that stays stopped could not act on a stall, so it is killed.
-fn wait_child(
-    watchdog: Pid,
-    signals: &SigSet,
-    supervision: Supervision,
-    replacements: &mut Replacements,
-) -> io::Result<ExitStatus> {
-    let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
-    let mut stopped_for = 0;
+/// Passes signals on to the watchdog.
+fn wait_child(watchdog: Pid, signals: &SigSet, replacements: &mut Replacements) -> io::Result<ExitStatus> {
     loop {
-        let is_stopped =
-            Process::new(watchdog.as_raw()).and_then(|it| it.stat()).is_ok_and(|stat| stat.state == 'T');
-        if !is_stopped {
-            stopped_for = 0;
-        } else if stopped_for >= STALL_STEPS {
-            processes::signal(watchdog.as_raw(), Signal::SIGKILL);
-        }
-        let timeout = if is_stopped { supervision.stall_step() } else { PollTimeout::NONE };
-        if poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
-            stopped_for += 1;
-        }
-        while let Some(received) = signals.read_signal()? {
-            match Signal::try_from(received.ssi_signo as i32)? {
-                Signal::SIGCHLD => {
-                    if let Some(status) = processes::reap_for(watchdog) {
-                        return Ok(status);
-                    }
+        match signals.wait()? {
+            Signal::SIGCHLD => {
+                if let Some(status) = processes::reap_for(watchdog) {
+                    return Ok(status);
                 }
-                signal => {
-                    replacements.note_signal(signal);
-                    processes::signal(watchdog.as_raw(), signal);
-                }
+            }
+            signal => {
+                replacements.note_signal(signal);
+                processes::signal(watchdog.as_raw(), signal);
             }
         }
     }

@@ -1,21 +1,18 @@
-//! What an agent tells the processes above it: how long it may stand still, and whether to replace it.
+//! What an agent and the processes above it tell each other, such as how long it may stand still.
 
 use std::io;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use nix::poll::PollTimeout;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use runyard_gang::timing::Timing;
-
-/// A stall is counted in steps, so that time in which the counting process was itself stopped is left out.
-pub(super) const STALL_STEPS: u32 = 6;
 
 #[derive(Debug)]
 struct Shared {
     stall_millis: AtomicU32,
     is_worth_replacing: AtomicBool,
+    has_paused: AtomicBool,
 }
 
 /// In memory that forked processes share, since only the innermost learns of the run.
@@ -37,8 +34,18 @@ impl Supervision {
         self.0.stall_millis.store(limit.as_millis() as u32, Ordering::Relaxed);
     }
 
-    pub(super) fn stall_step(self) -> PollTimeout {
-        PollTimeout::from((self.0.stall_millis.load(Ordering::Relaxed) / STALL_STEPS) as u16)
+    pub(super) fn stall_limit(self) -> Duration {
+        Duration::from_millis(self.0.stall_millis.load(Ordering::Relaxed).into())
+    }
+
+    /// Call after stopping a process below the agent.
+    pub(super) fn note_pause(self) {
+        self.0.has_paused.store(true, Ordering::SeqCst);
+    }
+
+    /// Whether the watchdog has stopped any since the last call.
+    pub fn take_pause(self) -> bool {
+        self.0.has_paused.swap(false, Ordering::SeqCst)
     }
 
     /// The processes above hold kept state, which only an agent on this node can hand on.

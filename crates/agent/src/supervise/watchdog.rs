@@ -25,7 +25,8 @@ use runyard_host::scratch::Scratch;
 
 use super::file_store::FileStore;
 use super::respawner::{self, Replacements};
-use super::supervision::{STALL_STEPS, Supervision};
+use super::stall::StallWatch;
+use super::supervision::Supervision;
 
 /// The inner process has already waited for whatever it leaves behind.
 const SECOND_WAIT: Duration = Duration::from_secs(1);
@@ -94,7 +95,7 @@ pub unsafe fn guard_and_replace(tag: &str, pause: Option<Duration>) -> io::Resul
     let (supervision, mut is_replacement) = (Supervision::new()?, false);
     if let Some(pause) = pause {
         // SAFETY: the caller promises that there is one thread.
-        is_replacement = unsafe { respawner::keep_replacing(&signals, pause, &scratch, supervision) }?;
+        is_replacement = unsafe { respawner::keep_replacing(&signals, pause, &scratch) }?;
     }
     set_child_subreaper(true)?;
 
@@ -144,24 +145,18 @@ fn wait_child(
     replacements: &mut Replacements,
 ) -> io::Result<ExitStatus> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK)?;
-    let mut stalled_for = None;
+    let mut stall = StallWatch::new(inner.as_raw(), supervision);
     loop {
         let mut fds = [signals.as_fd(), pulses.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        if poll(&mut fds, stalled_for.map_or(PollTimeout::NONE, |_| supervision.stall_step())) == Ok(0) {
-            stalled_for = stalled_for.map(|steps| steps + 1);
+        let timeout = stall.begin_wait().and_then(|wait| PollTimeout::try_from(wait).ok());
+        if poll(&mut fds, timeout.unwrap_or(PollTimeout::NONE)) == Ok(0) {
+            stall.on_silence();
         }
         let mut bytes = [0; 64];
         if fds[1].any() == Some(true)
             && let count @ 1.. = pulses.read(&mut bytes)?
         {
-            stalled_for = (bytes[count - 1] != 0).then_some(0);
-        }
-        if stalled_for.take_if(|steps| *steps >= STALL_STEPS).is_some() {
-            let host = runyard_host::host_name();
-            tracing::warn!(
-                "the agent on {host} has stalled, and is killed so that its ranks do not run twice"
-            );
-            processes::signal(inner.as_raw(), Signal::SIGKILL);
+            stall.on_pulse(bytes[count - 1] != 0);
         }
         while let Some(received) = signals.read_signal()? {
             match Signal::try_from(received.ssi_signo as i32)? {

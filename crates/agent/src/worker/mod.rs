@@ -7,3 +7,4 @@ pub(crate) mod spawn;
 pub(crate) mod stack_dump;
 pub(crate) mod stdin;
 pub(crate) mod workers;
+pub(crate) mod tether;

@@ -24,6 +24,7 @@ use crate::worker::prestart::Prestart;
 
 use crate::worker::stack_dump::{self, DumpTarget};
 use crate::worker::stdin::Supplier;
+use crate::worker::tether::Tether;
 
 /// The time from SIGTERM to SIGKILL for children that a worker left behind when it ended by itself.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
@@ -34,6 +35,8 @@ struct WorkerProcess {
     /// Also its session and process group. None if it never started.
     pid: Option<i32>,
     alive: bool,
+    /// Where its rank may be given to another node.
+    tether: Option<Tether>,
     has_succeeded: bool,
     /// Set while what it left behind is waited for, and gets no signal.
     leftovers: Option<Leftovers>,
@@ -88,6 +91,9 @@ impl Workers {
     pub fn on_keeping(&mut self, restarts_unasked: bool) {
         self.are_keeping = true;
         self.are_movable |= restarts_unasked;
+        for worker in self.workers.values_mut().filter(|it| restarts_unasked && it.alive && it.tether.is_none()) {
+            worker.tether = worker.pid.and_then(|pid| Tether::new(pid).ok());
+        }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -100,10 +106,29 @@ impl Workers {
     }
 
     pub fn pause(&self, is_paused: bool) {
-        let groups = self.workers.values().filter(|_| self.are_movable).filter_map(|worker| worker.pid);
-        groups.for_each(|group| {
-            processes::signal(-group, if is_paused { Signal::SIGSTOP } else { Signal::SIGCONT })
-        });
+        if !self.are_movable {
+            return;
+        }
+        let signal = if is_paused { Signal::SIGSTOP } else { Signal::SIGCONT };
+        self.workers.values().filter_map(|worker| worker.pid).for_each(|pid| processes::signal(-pid, signal));
+        // torchrun gives each of its processes a session of its own.
+        self.signal_families(|child| !self.is_shared(child), signal);
+    }
+
+    /// The watchdog stops all that is below the agent, and only workers need to wait for the leader's word.
+    pub fn continue_helpers(&self) {
+        self.signal_families(|child| self.is_shared(child), Signal::SIGCONT);
+    }
+
+    fn signal_families(&self, is_chosen: impl Fn(&Stat) -> bool, signal: Signal) {
+        let table = Table::read();
+        let children = table.children(processes::own_pid()).iter().filter(|child| is_chosen(child));
+        children.flat_map(|child| table.family(child)).for_each(|it| processes::signal(it.pid, signal));
+    }
+
+    /// Whether a child of the agent serves every attempt.
+    fn is_shared(&self, child: &Stat) -> bool {
+        telemetry::owns(child) || self.prestart.hooks.iter().any(|hook| hook.owns(child))
     }
 
     pub fn probe(&mut self) -> ProbeAnswer {
@@ -176,6 +201,7 @@ impl Workers {
                 let heartbeat = self.node.spawner.scratch_file(rank, worker.attempt, HEARTBEAT_VARIABLE);
                 self.sampler.watch(Watched { rank, attempt: worker.attempt, pid, heartbeat });
                 self.ranks_by_pid.insert(pid, rank);
+                worker.tether = self.are_movable.then(|| Tether::new(pid).ok()).flatten();
                 self.prestart.hooks.iter_mut().for_each(|hook| hook.on_spawn(&self.node, rank, pid));
                 self.stop_if_short_of_stdin();
                 if self.ranks_by_pid.len() == 1 {
@@ -292,9 +318,7 @@ impl Workers {
 
     fn sweep(&mut self, now: Instant, table: &Table) {
         let mut families: HashMap<Option<u32>, Vec<&Stat>> = HashMap::new();
-        let is_shared =
-            |child: &Stat| telemetry::owns(child) || self.prestart.hooks.iter().any(|hook| hook.owns(child));
-        for child in table.children(processes::own_pid()).iter().filter(|child| !is_shared(child)) {
+        for child in table.children(processes::own_pid()).iter().filter(|child| !self.is_shared(child)) {
             families.entry(self.owner(child)).or_default().extend(table.family(child));
         }
         // A process of unknown origin is spared while it may belong to a worker that goes on.

@@ -101,8 +101,8 @@ fn an_agent_that_is_killed_is_replaced_for_a_restart() {
 
 #[test]
 fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
-    // Its inner process, and then its watchdog as well.
-    let runs = [2, 1].map(|first| {
+    // Its inner process, then its watchdog as well, and then all three.
+    let runs = [2, 1, 0].map(|first| {
         let sandbox = Sandbox::new();
         let id = survivor(&sandbox, &["run", "-j", "1x1", "--spares", "1"], 1, 1);
         node(&id, 0)[first..].iter().for_each(|pid| kill(*pid, Signal::SIGSTOP).unwrap());
@@ -111,6 +111,55 @@ fn a_stalled_agent_loses_its_workers_before_another_starts_them() {
     for (sandbox, id) in runs {
         survives(&sandbox, &id, 0);
     }
+}
+
+/// Its worker has a child in a session of its own, as torchrun has. Returns the run, and the ids of both.
+fn with_a_child(sandbox: &Sandbox, flags: &[&str]) -> (String, [Pid; 2]) {
+    let script = "[ $RUNYARD_ATTEMPT = 0 ] || exit 0; setsid sh -c 'echo pids $PPID $$; until [ -e go ]; do sleep 0.1; done'; :";
+    let id = sandbox.run(&[&["run", "-d"], flags, &["sh", "-c", script]].concat()).id();
+    let logs = sandbox.wait_for_log(&id, "pids ", 1);
+    let mut pids = logs.split_whitespace().filter_map(|word| word.parse().ok()).map(Pid::from_raw);
+    (id, [(); 2].map(|()| pids.next().unwrap()))
+}
+
+fn is_in_state(pid: Pid, states: &str) -> Option<()> {
+    let stat = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat());
+    states.contains(stat.map_or('Z', |stat| stat.state)).then_some(())
+}
+
+#[test]
+fn a_suspended_node_loses_nothing_and_its_workers_never_go_on_without_their_agent() {
+    let runs = ["--restarts=1", "--spares=1"].map(|flag| {
+        let sandbox = Sandbox::new();
+        let (id, [worker, child]) = with_a_child(&sandbox, &[flag]);
+        let stopped = [node(&id, 0), vec![worker]].concat();
+        stopped.iter().for_each(|pid| kill(*pid, Signal::SIGSTOP).unwrap());
+        (sandbox, id, stopped, child, flag == "--spares=1")
+    });
+    for (sandbox, id, stopped, child, is_replaced) in runs {
+        eventually("the child's stop", || is_in_state(child, "T"));
+        kill(child, Signal::SIGCONT).unwrap();
+        eventually("its second stop", || is_in_state(child, "T"));
+        if is_replaced {
+            eventually("the takeover", || (sandbox.status(&id)["state"] == "succeeded").then_some(()));
+        } else {
+            sandbox.write("go", "");
+        }
+        stopped.iter().for_each(|pid| _ = kill(*pid, Signal::SIGCONT));
+        eventually("the child's end", || is_in_state(child, "Z"));
+        survives(&sandbox, &id, 0);
+        assert_eq!(sandbox.run(&["why", &id]).stdout.contains("was lost"), is_replaced);
+    }
+}
+
+#[test]
+fn a_workers_children_die_when_all_of_the_agents_processes_are_killed_at_once() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.run(&["run", "-d", "--restarts=1", "sh", "-c", "sleep 999 & echo $! is up; wait"]).id();
+    let logs = sandbox.wait_for_log(&id, "is up", 1);
+    let child = logs.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
+    kill_all(&node(&id, 0));
+    eventually("the child's end", || is_in_state(Pid::from_raw(child), "Z"));
 }
 
 #[test]

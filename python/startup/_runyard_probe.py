@@ -118,24 +118,10 @@ class Probe:
                 self.on_save(path)
                 if os.path.exists(path):
                     self.wait_for_copies()
+                    sys.audit("runyard.write", path)
             check(target)
 
         torch.serialization._check_save_filelike = note_and_check
-        if self.slots[at.HOLD] and os.path.exists(self.path + ".held"):
-            self.hold_writes()
-
-    def hold_writes(self) -> None:
-        """For checkpoints on a file system that cannot hold a writer itself, such as NFS."""
-        with open(self.path + ".held", "rb") as file:
-            held = set(file.read().split(b"\0"))
-
-        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-            is_write = event == "open" and self.slots[at.HOLD] and arguments[2] & os.O_TRUNC
-            if is_write and not isinstance(arguments[0], int):  # noqa: SIM102
-                if os.fsencode(os.path.realpath(arguments[0])) in held:
-                    self.wait_for_copies()
-
-        sys.addaudithook(on_event)
 
     def on_save(self, path: Any) -> None:
         """A later attempt's agent looks there for checkpoints."""

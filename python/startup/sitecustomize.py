@@ -262,6 +262,10 @@ if os.environ.get("RUNYARD_PROBE"):
         os.path.dirname(os.environ["RUNYARD_PROBE"])
     ):
         _own_module("_runyard_finds").Finds(os.environ["RUNYARD_FINDS"]).watch()
+    if os.path.exists(os.environ["RUNYARD_PROBE"] + ".held"):
+        _held = _own_module("_runyard_held")
+        _held.Held(os.environ["RUNYARD_PROBE"] + ".held")
+        _after_import.add("safetensors.torch", _held.hold_safetensors)
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
     _after_import.add("pdb", _note_prompts)

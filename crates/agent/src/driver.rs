@@ -166,8 +166,9 @@ impl Driver {
         let gpus = gpus.len() as u32;
         let Config { number, name, address, command_override, .. } = config;
         tracing::debug!(node = number, name, agent, gpus, is_replacement, "the agent starts");
+        let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
         let facts =
-            NodeFacts { number, name, agent, cpus: runyard_host::cpus(), gpus, address, command_override };
+            NodeFacts { number, name, agent, boot, cpus: runyard_host::cpus(), gpus, address, command_override };
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
         let (inputs, wake) = (messages.with(DriverMessage::Input), messages.with(|()| DriverMessage::Wake));
@@ -385,7 +386,7 @@ impl Driver {
             NodeCommand::TakeStacks { request_id, native } => self.workers.take_stacks(request_id, native),
             NodeCommand::KeptState(Order::Begin(begin)) => self.workers.on_keeping(begin.restarts_unasked),
             // Their hooks have taken them.
-            NodeCommand::Directory(..) | NodeCommand::KeptState(_) => {}
+            NodeCommand::Directory(..) | NodeCommand::Resumed | NodeCommand::KeptState(_) => {}
         }
     }
 

@@ -11,8 +11,9 @@ use runyard_core::state::Progress;
 use runyard_core::units::Amount;
 use runyard_core::{Plan, limits};
 use runyard_proto::bootstrap::BootstrapSpec;
+use runyard_core::job::RestartScope;
 use runyard_proto::control::{
-    Assignment, EarlierAttempts, Join, Monitor, NodeFacts, RunnerConfig, Start, StartKind,
+    Assignment, EarlierAttempts, Guard, Join, Monitor, NodeFacts, RunnerConfig, Start, StartKind,
 };
 
 use crate::membership::Membership;
@@ -196,11 +197,25 @@ impl Ranks {
             may_keep_nothing: steps.fruitless.seeming > 0,
             were_counted: steps.latest.counted.is_some(),
             first_reported: steps.first_reported,
+            guard: self.guard(role, place, ranks),
         });
         if let Some(own) = &place.join.node.command_override {
             (start.command, start.work_dir) = (own.command.clone(), own.work_dir.clone());
         }
         start
+    }
+
+    fn guard(&self, role: &RolePlan, place: &RankedNode, ranks: &[u32]) -> Guard {
+        let is_neighbour = |other: &&RankedNode| other.join.node.boot == place.join.node.boot;
+        if ranks.contains(&self.of_role(place.role).start) {
+            Guard::All
+        } else if role.restart_scope == RestartScope::Worker {
+            Guard::Nothing
+        } else if self.places(place.role).iter().find(is_neighbour).is_some_and(|it| it.node == place.node) {
+            Guard::OwnDisks
+        } else {
+            Guard::OwnWrites
+        }
     }
 
     /// The order to run a node's health command, before the next attempt of its ranks.

@@ -78,6 +78,11 @@ pub enum AgentMessage {
     },
     /// Of each worker that has made steps. It comes when they change, and before a worker's end is told.
     Steps(Vec<WorkerSteps>),
+    /// A worker of the node that has this rank has read an earlier attempt's checkpoint.
+    Resumes {
+        rank: u32,
+        attempt: u32,
+    },
     /// A loss among a worker's metrics is no longer a number.
     Diverged {
         attempt: u32,
@@ -127,6 +132,9 @@ pub struct NodeFacts {
     pub name: String,
     /// Random. An agent that is started in place of another has the same, once all that the other started is dead.
     pub agent: u64,
+    /// The same for nodes that share a kernel.
+    #[serde(default)]
+    pub boot: String,
     pub cpus: u32,
     pub gpus: u32,
     /// Where others reach its workers, in place of its end of the connection to the leader.
@@ -288,6 +296,8 @@ pub enum NodeCommand {
         request_id: u64,
         native: bool,
     },
+    /// Another node of the role has sent [`AgentMessage::Resumes`].
+    Resumed,
     /// With the address at which the other nodes reach this one.
     Directory(Box<Directory>, IpAddr),
     KeptState(kept_state::Order),
@@ -380,6 +390,21 @@ pub struct EarlierAttempts {
     /// An allocation has ended, and the next began from the same step.
     pub may_keep_nothing: bool,
     pub first_reported: Option<u64>,
+    pub guard: Guard,
+}
+
+/// Which of the earlier attempts' checkpoints a node keeps from being overwritten unread.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Guard {
+    /// All that it sees. This is a role's first node.
+    All,
+    /// Those on its machine's own disks, and any other that its workers write to.
+    OwnDisks,
+    /// Those that its workers write to. Another node watches this machine, and would take this one's reads for a worker's.
+    OwnWrites,
+    /// The order is for workers that restart while their peers go on saving.
+    Nothing,
 }
 
 /// All that a runner of tasks is told, but for the secret.

@@ -39,6 +39,9 @@ pub(crate) trait Hook {
     /// A worker's main process has ended. The leader hears of it after all that the hook queues for the log forwarder.
     fn on_worker_exit(&mut self, _node: &Node, _rank: u32, _ending: &mut Ending) {}
 
+    /// Nothing is left of these workers. The leader hears of it after all that the hook queues for the log forwarder.
+    fn on_cleared(&mut self, _node: &Node, _ranks: &[u32]) {}
+
     /// Adds what it knows of the workers' progress, for the hang time-out.
     fn on_probe(&mut self, _node: &Node, _answer: &mut ProbeAnswer) {}
 

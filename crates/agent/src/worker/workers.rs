@@ -391,6 +391,7 @@ impl Workers {
             self.node.log_forwarder.queue(move |pipes| pipes.sink.event(&EventKind::note(note).now()));
         }
         if !cleared.is_empty() {
+            self.prestart.hooks.iter_mut().for_each(|hook| hook.on_cleared(&self.node, &cleared));
             let to_leader = self.node.to_leader.clone();
             self.node.log_forwarder.queue(move |pipes| {
                 cleared.iter().for_each(|rank| pipes.remove(*rank));

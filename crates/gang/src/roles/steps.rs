@@ -1,16 +1,17 @@
 //! Keeps the account of a training's steps: how far it has come, and what each restart has cost.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use runyard_core::cause::{Cause, CauseKind, NOTHING_KEPT};
 use runyard_core::event::EventKind;
 use runyard_core::steps::{Fruitless, Mark, Source, StepProgress};
-use runyard_proto::control::WorkerSteps;
+use runyard_proto::control::{NodeCommand, WorkerSteps};
 
 use super::{Roles, WorkContext, WorkerState};
 use crate::Now;
+use crate::work::Effect;
 
 /// Marks are this fraction of the attempt's age apart, so one that is lost costs the account no more.
 const AGE_PER_MARK: u32 = 100;
@@ -27,6 +28,8 @@ pub(super) struct Steps {
     /// The last report of each rank in its present attempt.
     pub workers: BTreeMap<u32, WorkerSteps>,
     first_starts: HashMap<usize, Timestamp>,
+    /// The roles whose nodes have been told that their attempt has read a checkpoint.
+    resumed: HashSet<usize>,
     pub has_news: bool,
     next_judging: Duration,
     next_mark: Duration,
@@ -40,6 +43,7 @@ impl Steps {
     pub fn on_start(&mut self, role: usize, rank: u32, now: Now) {
         self.first_starts.entry(role).or_insert(now.wall);
         self.workers.remove(&rank);
+        self.resumed.remove(&role);
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -59,6 +63,18 @@ impl Roles {
                 }
                 self.steps.workers.insert(rank, worker);
                 self.steps.has_news = true;
+            }
+        }
+    }
+
+    /// Often one rank loads the checkpoint for all, so the other nodes cannot tell by themselves.
+    pub(super) fn on_resumes(&mut self, cx: &WorkContext<'_>, rank: u32, attempt: u32) {
+        let is_busy = self.workers.get(rank as usize).is_some_and(|state| *state != WorkerState::Idle);
+        if is_busy && cx.cache.progress().starts[rank as usize] == attempt + 1 {
+            let role = self.ranks.role_of(rank);
+            if self.steps.resumed.insert(role) {
+                let nodes = self.ranks.places(role).iter().map(|place| place.node);
+                self.effects.extend(nodes.map(|node| Effect::Command(node, NodeCommand::Resumed)));
             }
         }
     }

@@ -68,6 +68,7 @@ impl Workload for Roles {
             }
             AgentMessage::Stacks { request_id, stacks } => self.on_stacks(node, request_id, stacks),
             AgentMessage::Steps(workers) => self.on_steps(cx, workers),
+            AgentMessage::Resumes { rank, attempt } => self.on_resumes(cx, rank, attempt),
             AgentMessage::Standstills(workers) => self.on_standstills(cx, workers),
             AgentMessage::Bus { endpoint } => self.readers.add(node, endpoint),
             _ => {}

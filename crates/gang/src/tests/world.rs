@@ -300,6 +300,7 @@ impl World {
             number: Some(node),
             name: format!("node{node}"),
             agent,
+            boot: String::new(),
             cpus: 1,
             gpus: 0,
             address: None,

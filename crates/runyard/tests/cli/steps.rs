@@ -75,7 +75,7 @@ fn a_restart_costs_the_steps_since_adams_and_one_from_nothing_keeps_the_checkpoi
     assert!(report["productive_share"].as_f64() > Some(0.0) && report["step_seconds"].as_f64() > Some(0.0));
     let preserved = Path::new(report["output_dir"].as_str().unwrap()).join("preserved");
     let bytes = |path: PathBuf| fs::read(sandbox.dir.join(path)).unwrap();
-    assert_eq!(bytes(preserved.join("before-attempt-1/ckpt.pt")), bytes("copy0".into()));
+    assert_eq!(bytes(preserved.join("before-attempt-2/ckpt.pt")), bytes("copy0".into()));
     assert_eq!(bytes("../out/ckpt.pt".into()), bytes("copy2".into()));
     assert_eq!(fs::read_dir(preserved).unwrap().count(), 1);
 }
@@ -279,6 +279,68 @@ fn a_checkpoint_is_preserved_that_is_overwritten_before_the_first_step() {
         assert_eq!(output.join("preserved/before-attempt-1/ckpt.pt").metadata().unwrap().len(), 70_000_000);
         assert_eq!(fs::read_dir(output).unwrap().count(), 1);
     }
+}
+
+/// The paths and contents of the files in the last run's output folder.
+fn output_files(sandbox: &Sandbox) -> String {
+    let output = sandbox.status("last")["output_dir"].as_str().unwrap().to_owned();
+    sandbox.shell(&format!("cd '{output}' && grep -r '' . | sort")).finish().expect(0).stdout
+}
+
+#[test]
+fn a_loop_that_leaves_its_finished_checkpoints_alone_gets_no_copies() {
+    let sandbox = Sandbox::new();
+    let script = "for part in a b c; do [ -e $part.pt ] && continue; echo step 1; echo step 2; sleep 0.3; echo $part >$part.pt; [ $part = c ] || exit 1; done";
+    let finished =
+        sandbox.run(&["run", "--restarts=2", r"--metric=step=step (\d+)", "sh", "-c", script]).expect(0);
+    assert!(!finished.stderr.contains("checkpoints"), "{}", finished.stderr);
+    assert_eq!(output_files(&sandbox), "");
+}
+
+#[test]
+fn a_checkpoint_is_preserved_however_late_it_is_replaced() {
+    let late = r#"sh -c "trap 'sleep 0.5; echo new >ckpt.pt; exit' TERM; : >up; while :; do sleep 0.1; done" &
+        until [ -e up ]; do sleep 0.1; done"#;
+    for save in ["echo new >ckpt.pt", "echo new >tmp; mv tmp ckpt.pt", late] {
+        let sandbox = Sandbox::new();
+        let script = format!(
+            "echo step 1; echo step 2; [ $RUNYARD_ATTEMPT = 0 ] && echo old | tee other.pt >ckpt.pt && exit 1; sleep 0.5; {save}"
+        );
+        sandbox.run(&["run", "--restarts=1", r"--metric=step=step (\d+)", "sh", "-c", &script]).expect(0);
+        assert_eq!(output_files(&sandbox), "./preserved/before-attempt-1/ckpt.pt:old\n", "{save}");
+        assert_eq!(sandbox.read("ckpt.pt"), "new\n");
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn each_node_preserves_the_checkpoints_that_it_alone_knows_of_unless_any_rank_resumes() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank, attempt = dist.get_rank(), int(os.environ["RUNYARD_ATTEMPT"])
+os.makedirs(f"../disk{rank}", exist_ok=True)
+path = f"../disk{rank}/shard{rank}.pt"
+if (rank, attempt) == (0, 2):
+    torch.load(path)
+optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+for _ in range(20):
+    optimizer.step()
+    dist.barrier()
+torch.save(attempt, path)
+os.system(f"cp {path} copy{rank}.{attempt}")
+dist.barrier()
+os._exit(attempt < 2)
+"#;
+    sandbox.write("train.py", script);
+    sandbox.run(&["run", "-j2x1", "--preload=torch", "--restarts=2", "train.py"]).expect(0).says("copies are in");
+    let preserved = Path::new(sandbox.status("last")["output_dir"].as_str().unwrap()).join("preserved");
+    for rank in 0..2 {
+        let copy = fs::read(preserved.join(format!("before-attempt-1/shard{rank}.pt"))).unwrap();
+        assert_eq!(copy, fs::read(sandbox.dir.join(format!("copy{rank}.0"))).unwrap());
+    }
+    assert_eq!(fs::read_dir(preserved).unwrap().count(), 1);
 }
 
 #[test]

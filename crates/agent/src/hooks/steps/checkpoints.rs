@@ -7,9 +7,10 @@ use std::time::SystemTime;
 
 use inotify::{EventMask, Inotify, WatchMask};
 use runyard_core::{checkpoints, kept_state};
-use runyard_proto::control::EarlierAttempts;
+use runyard_proto::control::{EarlierAttempts, Guard};
 
 use super::copies::{Copies, PRESERVED};
+use super::requests::Requests;
 use crate::folders::{self, Written};
 
 const READS: WatchMask = WatchMask::ACCESS.union(WatchMask::CLOSE_NOWRITE);
@@ -27,14 +28,16 @@ pub(super) enum Use {
 
 pub(super) struct Saved {
     first_use: Use,
-    inotify: Inotify,
+    inotify: Option<Inotify>,
     /// A file looks like a finished result, by which a program may skip work without reading it.
     pub has_results: bool,
     pub has_checkpoints: bool,
     /// Some of them have no copy.
     pub needs_copies: bool,
-    /// Those that only the probe can keep a worker from overwriting.
-    pub left_to_probe: Vec<PathBuf>,
+    /// The list of those that only the probe can keep a worker from overwriting.
+    pub left_to_probe: Option<Vec<u8>>,
+    /// For a node that leaves inotify to another on its machine.
+    sign_of_a_read: Option<PathBuf>,
 }
 
 impl Saved {
@@ -77,18 +80,27 @@ impl Saved {
         }
         let watched = Vec::from_iter(files.iter().map(|(file, _)| file.path.clone()));
         let mut copies = guard(if has_checkpoints { newest(files) } else { Vec::new() });
-        let (left_to_probe, needs_copies) = (copies.copy_unguarded(earlier.were_counted), !copies.is_empty());
-        let inotify = Inotify::init()?;
-        watched.iter().try_for_each(|path| inotify.watches().add(path, mask).map(drop))?;
-        copies.watches = Some(inotify.watches());
+        let (left_to_probe, needs_copies) = (copies.copy_unguarded(), !copies.is_empty());
+        let is_watched = earlier.guard == Guard::All || (earlier.guard == Guard::OwnDisks && has_checkpoints);
+        let inotify = is_watched.then(Inotify::init).transpose()?;
+        if let Some(inotify) = &inotify {
+            watched.iter().try_for_each(|path| inotify.watches().add(path, mask).map(drop))?;
+            copies.watches = Some(inotify.watches());
+        }
+        let sign_of_a_read = copies.requests.as_ref().filter(|_| !is_watched).map(Requests::sign_of_a_read);
         let first_use = Use::None;
-        Ok((Self { inotify, first_use, has_results, has_checkpoints, needs_copies, left_to_probe }, copies))
+        let saved =
+            Self { inotify, first_use, has_results, has_checkpoints, needs_copies, left_to_probe, sign_of_a_read };
+        Ok((saved, copies))
     }
 
     /// The first read or write decides, since a later read may be of what the attempt has written itself.
     pub fn first_use(&mut self) -> Use {
+        if self.first_use == Use::None && self.sign_of_a_read.as_ref().is_some_and(|sign| sign.exists()) {
+            self.first_use = Use::Read;
+        }
         let mut buffer = [0; 1_024];
-        while let Ok(events) = self.inotify.read_events(&mut buffer) {
+        while let Some(events) = self.inotify.as_mut().and_then(|it| it.read_events(&mut buffer).ok()) {
             for mask in events.map(|event| event.mask) {
                 self.first_use = match self.first_use {
                     Use::None | Use::Opened if mask.bits() & READS.bits() != 0 => Use::Read,

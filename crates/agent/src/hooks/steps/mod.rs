@@ -3,19 +3,21 @@
 mod checkpoints;
 mod copies;
 mod earlier;
+mod original;
 mod probe;
+mod requests;
 mod start_up;
 mod tensorboard;
 mod uncaught;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use runyard_core::runtime::{HEARTBEAT_VARIABLE, PROBE_VARIABLE};
-use runyard_proto::control::{AgentMessage, Monitor, StartKind, Startup};
+use runyard_proto::control::{AgentMessage, Guard, Monitor, NodeCommand, StartKind, Startup};
 
 use self::earlier::Earlier;
 use self::probe::{Probe, Slot};
@@ -45,19 +47,22 @@ pub(super) struct Steps {
     workers: BTreeMap<u32, WorkerWatch>,
     tensorboard: TensorBoard,
     earlier: Option<Earlier>,
+    /// A worker of the latest order's role has read a checkpoint.
+    has_resumed: bool,
+    /// Where this node's workers have saved.
+    folders: BTreeSet<PathBuf>,
     looked: Option<Instant>,
     told: Option<Instant>,
 }
 
 impl Hook for Steps {
-    /// The node of a role's first rank watches its checkpoints, which must begin before a worker can open one.
+    /// The watch on checkpoints must begin before a worker can open one.
     fn admit(&mut self, node: &Node, StartOrder { start, .. }: &mut StartOrder) -> bool {
-        let first = start.own_workers().iter().find(|worker| worker.listens_on.is_some());
-        let Some((first, earlier)) = first.zip(start.monitor.earlier.as_ref()) else { return true };
-        self.earlier.take_if(|known| known.attempt != first.attempt);
-        self.earlier
-            .get_or_insert_with(|| Earlier::look(node, start, first.attempt, earlier.clone()))
-            .has_looked()
+        let earlier = start.monitor.earlier.as_ref().filter(|it| it.guard != Guard::Nothing && !self.has_resumed);
+        let Some((first, earlier)) = start.own_workers().first().zip(earlier) else { return true };
+        self.earlier.take_if(|known| known.is_over() || known.attempt != first.attempt);
+        let look = || Earlier::look(node, start, first, earlier.clone(), self.folders.iter().cloned().collect());
+        self.earlier.get_or_insert_with(look).has_looked()
     }
 
     fn prepare(&mut self, _: &Node, StartOrder { start, .. }: &StartOrder, _: &mut ProcessSpec) {
@@ -107,12 +112,28 @@ impl Hook for Steps {
         }
         self.judge_earlier(node);
         let Some(mut watch) = self.workers.remove(&rank) else { return };
+        self.folders.extend(watch.probe.folder.iter().map(PathBuf::from));
         self.looked.take_if(|_| self.workers.is_empty());
         let to_leader = node.to_leader.clone();
         node.log_forwarder.queue(move |pipes| {
             watch.look(Duration::ZERO, pipes.signs().steps.get(&rank));
             watch.steps().into_iter().for_each(|steps| to_leader.send(AgentMessage::Steps(vec![steps])));
         });
+    }
+
+    fn on_cleared(&mut self, node: &Node, ranks: &[u32]) {
+        self.earlier.iter_mut().for_each(|earlier| earlier.on_cleared(node, ranks));
+    }
+
+    fn on_command(&mut self, _: &Node, command: &NodeCommand) {
+        match command {
+            NodeCommand::Start(_) => self.has_resumed = false,
+            NodeCommand::Resumed => {
+                self.has_resumed = true;
+                self.earlier.iter_mut().for_each(Earlier::stand_down);
+            }
+            _ => {}
+        }
     }
 
     fn on_probe(&mut self, node: &Node, ProbeAnswer { ages, folder }: &mut ProbeAnswer) {
@@ -127,7 +148,7 @@ impl Hook for Steps {
                 ages.startup = ages.startup.max(Startup::ImportedTorch);
             }
             let beat = watch.last_heartbeat().map(|time| time.elapsed().unwrap_or_default());
-            let prompt = watch.probe.is_at_a_prompt().then_some(Duration::ZERO);
+            let prompt = (watch.probe.is_at_a_prompt() || watch.waits_for_a_copy).then_some(Duration::ZERO);
             ages.heartbeat = [ages.heartbeat, beat, prompt].into_iter().flatten().min();
             if let Some((age, is_regular)) = watch.last_step() {
                 ages.step = Some(ages.step.map_or(age, |other| other.min(age)));
@@ -154,6 +175,7 @@ impl Hook for Steps {
             Some(looked.elapsed() - gap).filter(|time| *time >= SHORTEST_SUSPENSION).unwrap_or_default();
         for (rank, watch) in &mut self.workers {
             watch.held += suspended;
+            watch.waits_for_a_copy = self.earlier.as_ref().is_some_and(Earlier::is_busy);
             has_changed |= watch.look(gap, node.log_forwarder.signs().steps.get(rank));
             if let Some(uncaught) = watch.uncaught.as_mut().filter(|_| !watch.monitor.ignores_hangs) {
                 uncaught.look(node, *rank, watch.pid, watch.monitor.grace);

@@ -71,7 +71,7 @@ impl Probe {
     pub fn new(path: Option<PathBuf>) -> Self {
         let probe = Self { path, ..Self::default() };
         // A health command, or a start that clashed over a port, had the same paths.
-        let stale = ["died", "events"].map(|ending| probe.beside(ending));
+        let stale = ["died", "events", "held"].map(|ending| probe.beside(ending));
         stale.iter().chain([&probe.path]).flatten().for_each(|path| _ = std::fs::remove_file(path));
         probe
     }
@@ -81,12 +81,10 @@ impl Probe {
         Some(self.path.as_ref()?.with_added_extension(ending))
     }
 
-    /// Until `release`, the worker waits before its first step, and before it opens one of `files` to write.
-    pub fn hold(&mut self, files: &[PathBuf]) {
-        if let Some(list) = self.beside("held").filter(|_| !files.is_empty()) {
-            let names = Vec::from_iter(files.iter().map(|file| file.as_os_str().as_encoded_bytes()));
-            std::fs::write(list, names.join(&0))
-                .unwrap_or_else(|error| tracing::debug!(%error, "cannot list files"));
+    /// Until `release`, the worker waits before its first step. It asks before it changes a file of the `listing`.
+    pub fn hold(&mut self, listing: Option<&[u8]>) {
+        if let Some((path, listing)) = self.beside("held").zip(listing) {
+            std::fs::write(path, listing).unwrap_or_else(|error| tracing::debug!(%error, "cannot list files"));
         }
         self.set(Slot::Hold, 1.0);
     }

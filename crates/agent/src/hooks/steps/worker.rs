@@ -38,6 +38,8 @@ pub(super) struct WorkerWatch {
     pub attempt: u32,
     pub pid: i32,
     pub has_ended: bool,
+    /// The agent holds it up, so it is neither stalled nor stopped.
+    pub waits_for_a_copy: bool,
     /// How long it has been suspended, or in a debugger.
     pub held: Duration,
     pub monitor: Monitor,
@@ -112,7 +114,7 @@ impl WorkerWatch {
             let age = Timestamp::now().duration_since(self.probe.time(Slot::LastTime)).unsigned_abs();
             self.last_count = Instant::now().checked_sub(age.min(gap));
         }
-        self.quiet_for = if std::mem::replace(&mut self.signs, signs) == signs {
+        self.quiet_for = if std::mem::replace(&mut self.signs, signs) == signs && !self.waits_for_a_copy {
             self.quiet_for + gap
         } else {
             Duration::ZERO

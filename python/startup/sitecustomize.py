@@ -112,6 +112,21 @@ def _note_prompts(pdb: "Any") -> None:
     pdb.Pdb.interaction = note_and_interact
 
 
+def _note_nested_torchrun(api: "Any") -> None:
+    """In a gang, a torchrun for one node leaves each worker to train by itself."""
+    launch = api.launch_agent
+
+    def launch_agent(config: "Any", *arguments: "Any", **named: "Any") -> "Any":
+        if config.max_nodes == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
+            import contextlib
+
+            with contextlib.suppress(OSError, KeyError):
+                open(os.environ["RUNYARD_PROBE"] + ".nested", "w").close()
+        return launch(config, *arguments, **named)
+
+    api.launch_agent = launch_agent
+
+
 def _list_event_files(writer: "Any") -> None:
     """Tells the agent which of TensorBoard's files are this worker's, wherever they are."""
     make = writer.__init__
@@ -268,6 +283,7 @@ if os.environ.get("RUNYARD_PROBE"):
         _after_import.add("safetensors.torch", _held.hold_safetensors)
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
+    _after_import.add("torch.distributed.launcher.api", _note_nested_torchrun)
     _after_import.add("pdb", _note_prompts)
     _after_import.add("hydra._internal.utils", _note_hydras_errors)
     _after_import.add(

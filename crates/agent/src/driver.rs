@@ -167,8 +167,16 @@ impl Driver {
         let Config { number, name, address, command_override, .. } = config;
         tracing::debug!(node = number, name, agent, gpus, is_replacement, "the agent starts");
         let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
-        let facts =
-            NodeFacts { number, name, agent, boot, cpus: runyard_host::cpus(), gpus, address, command_override };
+        let facts = NodeFacts {
+            number,
+            name,
+            agent,
+            boot,
+            cpus: runyard_host::cpus(),
+            gpus,
+            address,
+            command_override,
+        };
 
         let outlook = Outlook { may_restart: may_restart(&config.access), is_replacement };
         let (inputs, wake) = (messages.with(DriverMessage::Input), messages.with(|()| DriverMessage::Wake));

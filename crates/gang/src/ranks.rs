@@ -4,14 +4,13 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use runyard_core::cause::{Cause, CauseKind, exit};
-use runyard_core::job::{Command, Env, Procs};
+use runyard_core::job::{Command, Env, Procs, RestartScope};
 use runyard_core::plan::RolePlan;
 use runyard_core::runtime::{PROBE_VARIABLE, Position, STACKS_VARIABLE, env};
 use runyard_core::state::Progress;
 use runyard_core::units::Amount;
 use runyard_core::{Plan, limits};
 use runyard_proto::bootstrap::BootstrapSpec;
-use runyard_core::job::RestartScope;
 use runyard_proto::control::{
     Assignment, EarlierAttempts, Guard, Join, Monitor, NodeFacts, RunnerConfig, Start, StartKind,
 };

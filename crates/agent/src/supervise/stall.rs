@@ -70,7 +70,8 @@ impl StallWatch {
     /// Another node may have their ranks by now, or none may. Only the agent can find out, so it continues them.
     fn hold_workers(&mut self) {
         let runs = |process: &Stat| !is_stopped(process) && process.state != 'Z';
-        if !self.held.is_empty() && !self.held.iter().filter_map(|pid| processes::stat(*pid)).any(|it| runs(&it))
+        if !self.held.is_empty()
+            && !self.held.iter().filter_map(|pid| processes::stat(*pid)).any(|it| runs(&it))
         {
             return;
         }
@@ -107,7 +108,8 @@ impl Alarm {
         // SAFETY: a zeroed `itimerspec` is valid, and the timer exists.
         unsafe {
             let mut times: libc::itimerspec = std::mem::zeroed();
-            (times.it_value.tv_sec, times.it_value.tv_nsec) = (after.as_secs() as _, after.subsec_nanos() as _);
+            (times.it_value.tv_sec, times.it_value.tv_nsec) =
+                (after.as_secs() as _, after.subsec_nanos() as _);
             libc::timer_settime(self.0, 0, &times, std::ptr::null_mut());
         }
     }

@@ -18,6 +18,7 @@ use runyard_proto::control::{AgentMessage, Assignment, Blame, Failure, NodeComma
 
 use crate::hooks::hook::{Ending, Node, ProbeAnswer};
 use crate::telemetry::{self, Sampler, Watched};
+use crate::worker::launchers;
 use crate::worker::leftovers::{LeftoverAction, Leftovers};
 use crate::worker::postmortem::{self, Death};
 use crate::worker::prestart::Prestart;
@@ -44,6 +45,7 @@ struct WorkerProcess {
     leftovers_grace: Option<Duration>,
     attempt: u32,
     listens_on: Option<u16>,
+    world_size: Option<u32>,
     oom_kills_before: Option<u64>,
     /// Set when it is told to stop.
     kill_at: Option<Instant>,
@@ -91,7 +93,9 @@ impl Workers {
     pub fn on_keeping(&mut self, restarts_unasked: bool) {
         self.are_keeping = true;
         self.are_movable |= restarts_unasked;
-        for worker in self.workers.values_mut().filter(|it| restarts_unasked && it.alive && it.tether.is_none()) {
+        for worker in
+            self.workers.values_mut().filter(|it| restarts_unasked && it.alive && it.tether.is_none())
+        {
             worker.tether = worker.pid.and_then(|pid| Tether::new(pid).ok());
         }
     }
@@ -182,11 +186,18 @@ impl Workers {
         {
             self.node.spawner.stdin = Some(stdin);
         }
-        for &Assignment { rank, attempt, listens_on, .. } in start.own_workers() {
+        for &Assignment { rank, attempt, listens_on, ref env } in start.own_workers() {
+            let world_size = launchers::world_size(env);
             self.stdin.rewind();
             self.workers.insert(
                 rank,
-                WorkerProcess { attempt, listens_on, oom_kills_before, ..WorkerProcess::default() },
+                WorkerProcess {
+                    attempt,
+                    listens_on,
+                    world_size,
+                    oom_kills_before,
+                    ..WorkerProcess::default()
+                },
             );
         }
         self.prestart.start(&self.node, start);
@@ -304,14 +315,19 @@ impl Workers {
             return self.node.to_leader.send(AgentMessage::Exited { rank, failure });
         }
         worker.has_succeeded = status.success();
-        let (to_leader, listened_on) = (self.node.to_leader.clone(), worker.listens_on);
+        let (to_leader, listened_on, world_size) =
+            (self.node.to_leader.clone(), worker.listens_on, worker.world_size);
         let out_of_memory = !status.success() && memory::oom_kills() > worker.oom_kills_before;
         let error_file = self.node.spawner.scratch_file(rank, worker.attempt, ERROR_FILE_VARIABLE);
         self.node.log_forwarder.queue(move |pipes| {
             let printed = postmortem::with_traceback(pipes.drain(rank), traceback);
+            let hint = world_size.and_then(|size| launchers::hint(&String::from_utf8_lossy(&printed), size));
             let recorded = error_file.filter(|_| status.code().is_some_and(|code| code != 0));
             let stderr = &recorded.and_then(|file| postmortem::recorded_traceback(&file)).unwrap_or(printed);
-            let failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });
+            let mut failure = postmortem::examine(&Death { status, stderr, out_of_memory, listened_on });
+            if let Some((failure, hint)) = failure.as_mut().zip(hint).filter(|_| status.code() == Some(1)) {
+                failure.cause.message = format!("{}; {hint}", failure.cause.message.trim_end_matches('.'));
+            }
             to_leader.send(AgentMessage::Exited { rank, failure: failure.map(Box::new) });
         });
     }

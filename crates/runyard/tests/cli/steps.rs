@@ -334,7 +334,10 @@ dist.barrier()
 os._exit(attempt < 2)
 "#;
     sandbox.write("train.py", script);
-    sandbox.run(&["run", "-j2x1", "--preload=torch", "--restarts=2", "train.py"]).expect(0).says("copies are in");
+    sandbox
+        .run(&["run", "-j2x1", "--preload=torch", "--restarts=2", "train.py"])
+        .expect(0)
+        .says("copies are in");
     let preserved = Path::new(sandbox.status("last")["output_dir"].as_str().unwrap()).join("preserved");
     for rank in 0..2 {
         let copy = fs::read(preserved.join(format!("before-attempt-1/shard{rank}.pt"))).unwrap();

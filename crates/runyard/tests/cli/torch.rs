@@ -74,3 +74,27 @@ dist.all_reduce(torch.ones(1))
     let cause = &sandbox.status("last")["cause"];
     assert_eq!((cause["rank"].as_u64(), cause["message"].as_str()), (Some(2), Some("ValueError: bad batch")));
 }
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_program_that_does_not_expect_a_launcher_is_told_of_the_plain_runtime() {
+    let sandbox = with_torch();
+    let script = "import os\nif 'RANK' in os.environ:\n    import torch\n    torch.distributed.init_process_group('nccl')";
+    sandbox.write("train.py", script);
+    sandbox
+        .run(&["run", "-e", "CUDA_VISIBLE_DEVICES=", "train.py"])
+        .expect(1)
+        .says("under plain python, use `--runtime plain`");
+    sandbox.run(&["run", "--runtime=plain", "train.py"]).expect(0);
+    let nested = [
+        "run",
+        "-j2",
+        "--preload=torch",
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--no-python",
+        "true",
+    ];
+    sandbox.run(&nested).expect(0).says("has started a torchrun of its own");
+}

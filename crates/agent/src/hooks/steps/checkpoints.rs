@@ -89,8 +89,15 @@ impl Saved {
         }
         let sign_of_a_read = copies.requests.as_ref().filter(|_| !is_watched).map(Requests::sign_of_a_read);
         let first_use = Use::None;
-        let saved =
-            Self { inotify, first_use, has_results, has_checkpoints, needs_copies, left_to_probe, sign_of_a_read };
+        let saved = Self {
+            inotify,
+            first_use,
+            has_results,
+            has_checkpoints,
+            needs_copies,
+            left_to_probe,
+            sign_of_a_read,
+        };
         Ok((saved, copies))
     }
 

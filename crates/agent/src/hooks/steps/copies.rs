@@ -155,7 +155,8 @@ impl Copies {
         let mut is_any = false;
         for number in 0..self.originals.len() {
             let original = &mut self.originals[number];
-            let is_asked = asked.contains(&number) && !original.is_touched && !original.is_leased_by_another();
+            let is_asked =
+                asked.contains(&number) && !original.is_touched && !original.is_leased_by_another();
             if original.is_wanted_by_a_writer() || is_asked {
                 (original.is_touched, is_any) = (true, true);
                 self.copy_early(number);
@@ -191,7 +192,10 @@ impl Copies {
         let touched = HashSet::<_>::from_iter(touched.map(whole));
         for number in (0..self.originals.len()).filter(|_| !touched.is_empty()) {
             let original = &mut self.originals[number];
-            if !original.is_settled && (original.is_own || original.is_touched) && touched.contains(&whole(original)) {
+            if !original.is_settled
+                && (original.is_own || original.is_touched)
+                && touched.contains(&whole(original))
+            {
                 original.is_touched = true;
                 self.originals[number].is_settled = self.preserve(number).unwrap_or_else(|error| {
                     self.warn(&error);
@@ -269,7 +273,8 @@ fn is_in(original: &Original, folder: &Path) -> bool {
 
 /// An agent that was killed has left its drafts. One that is unlike all of `files` may be the last of its kind.
 fn rescue(drafts: &Path, files: &[(Written, PathBuf)], folder: &Path) {
-    let roots = Vec::from_iter(fs::read_dir(drafts).into_iter().flatten().flatten().map(|entry| entry.path()));
+    let roots =
+        Vec::from_iter(fs::read_dir(drafts).into_iter().flatten().flatten().map(|entry| entry.path()));
     folders::walk(&roots, "", folders::LONGEST_WALK, |draft| {
         let path = folder.join(draft.path.strip_prefix(&roots[draft.root]).unwrap_or(&draft.path));
         let is_current = files.iter().any(|(file, _)| (file.bytes, file.time) == (draft.bytes, draft.time));

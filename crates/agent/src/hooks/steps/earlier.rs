@@ -79,7 +79,8 @@ impl Earlier {
         let ranks = start.workers.iter().map(|worker| worker.rank).collect();
         let ((found, looked), (orders, ordered), (begun, has_begun)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
-        let (wake, places, is_copying) = (node.wake.clone(), folders::places(start), Arc::<AtomicBool>::default());
+        let (wake, places, is_copying) =
+            (node.wake.clone(), folders::places(start), Arc::<AtomicBool>::default());
         let is_first_node = earlier.guard == Guard::All;
         let shares_all_folders = start.shared_address.is_some_and(|address| address.is_loopback());
         let mut task = Task {
@@ -201,7 +202,9 @@ impl Earlier {
     /// A program below a shell may write its checkpoint after the worker's main process has ended.
     pub fn on_cleared(&mut self, node: &Node, ranks: &[u32]) {
         self.ranks.retain(|rank| !ranks.contains(rank));
-        let Some(Copier { orders, has_begun }) = self.copier.take_if(|_| self.ranks.is_empty()) else { return };
+        let Some(Copier { orders, has_begun }) = self.copier.take_if(|_| self.ranks.is_empty()) else {
+            return;
+        };
         let is_unread = match &mut self.stage {
             Stage::Watching(saved) | Stage::Copying(saved) | Stage::Confirming(saved) => {
                 matches!(saved.first_use(), Use::None | Use::Overwritten)
@@ -226,7 +229,8 @@ impl Earlier {
         {
             let is_held = |it: &WorkerWatch| it.probe.is(Slot::Hold) && it.probe.is(Slot::WaitsForCopies);
             for pid in workers.iter().filter(|it| it.pid > 0 && !is_held(it)).map(|it| it.pid) {
-                self.stopped.extend([-pid].into_iter().chain(processes::descendants(pid).iter().map(|it| it.pid)));
+                self.stopped
+                    .extend([-pid].into_iter().chain(processes::descendants(pid).iter().map(|it| it.pid)));
             }
             self.stopped.iter().for_each(|pid| processes::signal(*pid, Signal::SIGSTOP));
         }

@@ -25,6 +25,7 @@ use self::tensorboard::TensorBoard;
 use self::worker::WorkerWatch;
 use super::hook::{Ending, Hook, NewWorker, Node, ProbeAnswer, StartOrder};
 use crate::folders;
+use crate::worker::launchers::NESTED_TORCHRUN;
 use crate::worker::spawn::ProcessSpec;
 
 const LOOK: Duration = Duration::from_millis(500);
@@ -58,10 +59,12 @@ pub(super) struct Steps {
 impl Hook for Steps {
     /// The watch on checkpoints must begin before a worker can open one.
     fn admit(&mut self, node: &Node, StartOrder { start, .. }: &mut StartOrder) -> bool {
-        let earlier = start.monitor.earlier.as_ref().filter(|it| it.guard != Guard::Nothing && !self.has_resumed);
+        let earlier =
+            start.monitor.earlier.as_ref().filter(|it| it.guard != Guard::Nothing && !self.has_resumed);
         let Some((first, earlier)) = start.own_workers().first().zip(earlier) else { return true };
         self.earlier.take_if(|known| known.is_over() || known.attempt != first.attempt);
-        let look = || Earlier::look(node, start, first, earlier.clone(), self.folders.iter().cloned().collect());
+        let look =
+            || Earlier::look(node, start, first, earlier.clone(), self.folders.iter().cloned().collect());
         self.earlier.get_or_insert_with(look).has_looked()
     }
 
@@ -108,6 +111,7 @@ impl Hook for Steps {
         if let Some(watch) = self.workers.get_mut(&rank) {
             watch.uncaught.iter().for_each(|uncaught| uncaught.explain(watch.pid, ending));
             watch.has_ended = true;
+            warn_of_a_nested_torchrun(node, watch);
             watch.look(Duration::ZERO, node.log_forwarder.signs().steps.get(&rank));
         }
         self.judge_earlier(node);
@@ -174,6 +178,7 @@ impl Hook for Steps {
         let suspended =
             Some(looked.elapsed() - gap).filter(|time| *time >= SHORTEST_SUSPENSION).unwrap_or_default();
         for (rank, watch) in &mut self.workers {
+            warn_of_a_nested_torchrun(node, watch);
             watch.held += suspended;
             watch.waits_for_a_copy = self.earlier.as_ref().is_some_and(Earlier::is_busy);
             has_changed |= watch.look(gap, node.log_forwarder.signs().steps.get(rank));
@@ -190,6 +195,13 @@ impl Hook for Steps {
                 node.to_leader.send(AgentMessage::Steps(steps));
             }
         }
+    }
+}
+
+/// Each trains the whole model by itself, and may well succeed.
+fn warn_of_a_nested_torchrun(node: &Node, watch: &WorkerWatch) {
+    if !watch.has_steps() && watch.probe.take_nested_torchrun() {
+        node.to_leader.send(AgentMessage::Warning { message: NESTED_TORCHRUN.to_owned() });
     }
 }
 

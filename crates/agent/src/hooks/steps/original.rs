@@ -87,7 +87,10 @@ impl Original {
     /// Where its content still is.
     pub fn source(&self, drafts: &Path) -> Option<PathBuf> {
         let by_number = self.open.as_ref().map(|open| format!("/proc/self/fd/{}", open.as_raw_fd()).into());
-        by_number.into_iter().chain([self.draft_path(drafts), self.file.path.clone()]).find(|it| self.is_at(it))
+        by_number
+            .into_iter()
+            .chain([self.draft_path(drafts), self.file.path.clone()])
+            .find(|it| self.is_at(it))
     }
 
     /// It takes no room, and outlasts this agent.

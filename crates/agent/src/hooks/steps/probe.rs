@@ -71,7 +71,7 @@ impl Probe {
     pub fn new(path: Option<PathBuf>) -> Self {
         let probe = Self { path, ..Self::default() };
         // A health command, or a start that clashed over a port, had the same paths.
-        let stale = ["died", "events", "held"].map(|ending| probe.beside(ending));
+        let stale = ["died", "events", "held", "nested"].map(|ending| probe.beside(ending));
         stale.iter().chain([&probe.path]).flatten().for_each(|path| _ = std::fs::remove_file(path));
         probe
     }
@@ -84,7 +84,8 @@ impl Probe {
     /// Until `release`, the worker waits before its first step. It asks before it changes a file of the `listing`.
     pub fn hold(&mut self, listing: Option<&[u8]>) {
         if let Some((path, listing)) = self.beside("held").zip(listing) {
-            std::fs::write(path, listing).unwrap_or_else(|error| tracing::debug!(%error, "cannot list files"));
+            std::fs::write(path, listing)
+                .unwrap_or_else(|error| tracing::debug!(%error, "cannot list files"));
         }
         self.set(Slot::Hold, 1.0);
     }
@@ -120,6 +121,11 @@ impl Probe {
         let saved = std::fs::read_to_string(self.beside("saved")?).ok()?;
         let file = Path::new(saved.strip_suffix('\0')?);
         Some(checkpoints::whole(file).parent()?.to_str()?.to_owned())
+    }
+
+    /// Whether it has started a torchrun that knows nothing of the other workers, since the last call.
+    pub fn take_nested_torchrun(&self) -> bool {
+        self.beside("nested").is_some_and(|path| std::fs::remove_file(path).is_ok())
     }
 
     pub fn is_at_a_prompt(&self) -> bool {

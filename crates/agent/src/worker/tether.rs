@@ -1,17 +1,26 @@
 //! Has the kernel kill a worker's process group when the agent ends, even if no process of runyard's is left to do it.
 
+use std::collections::BTreeSet;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsRawFd;
+
+use runyard_host::processes;
 
 pub(crate) const F_SETSIG: i32 = 10;
 
 /// Whichever end of this pipe is closed first, the other end signals its owner. See O_ASYNC in fcntl(2).
 #[derive(Debug)]
-pub(super) struct Tether {
+pub(crate) struct Tether {
     _ends: (PipeReader, PipeWriter),
 }
 
 impl Tether {
+    /// One for each process group below a worker, other than its own.
+    pub fn for_groups_below(worker: i32) -> Vec<Self> {
+        let groups = BTreeSet::from_iter(processes::descendants(worker).iter().map(|process| process.pgrp));
+        groups.into_iter().filter(|group| *group != worker && *group > 1).flat_map(Self::new).collect()
+    }
+
     pub fn new(group: i32) -> io::Result<Self> {
         let ends = io::pipe()?;
         for end in [ends.0.as_raw_fd(), ends.1.as_raw_fd()] {

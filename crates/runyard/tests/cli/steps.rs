@@ -284,7 +284,8 @@ fn a_checkpoint_is_preserved_that_is_overwritten_before_the_first_step() {
 /// The paths and contents of the files in the last run's output folder.
 fn output_files(sandbox: &Sandbox) -> String {
     let output = sandbox.status("last")["output_dir"].as_str().unwrap().to_owned();
-    sandbox.shell(&format!("cd '{output}' && grep -r '' . | sort")).finish().expect(0).stdout
+    let listed = sandbox.program("grep").args(["-r", "", "."]).current_dir(output).output().unwrap();
+    String::from_utf8(listed.stdout).unwrap()
 }
 
 #[test]

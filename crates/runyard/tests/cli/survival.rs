@@ -155,11 +155,15 @@ fn a_suspended_node_loses_nothing_and_its_workers_never_go_on_without_their_agen
 #[test]
 fn a_workers_children_die_when_all_of_the_agents_processes_are_killed_at_once() {
     let sandbox = Sandbox::new();
-    let id = sandbox.run(&["run", "-d", "--restarts=1", "sh", "-c", "sleep 999 & echo $! is up; wait"]).id();
-    let logs = sandbox.wait_for_log(&id, "is up", 1);
-    let child = logs.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
+    let script = "sleep 999 & own=$!; setsid sleep 999 & sleep 0.2; echo step 7; echo $own $! are up; wait";
+    let id =
+        sandbox.run(&["run", "-d", "--restarts=1", r"--metric=step=step (\d+)", "sh", "-c", script]).id();
+    let logs = sandbox.wait_for_log(&id, "are up", 1);
+    eventually("its step", || (sandbox.status(&id)["step"] == 7).then_some(()));
     kill_all(&node(&id, 0));
-    eventually("the child's end", || is_in_state(Pid::from_raw(child), "Z"));
+    for child in logs.split_whitespace().rev().skip(2).take(2) {
+        eventually("the child's end", || is_in_state(Pid::from_raw(child.parse().unwrap()), "Z"));
+    }
 }
 
 #[test]

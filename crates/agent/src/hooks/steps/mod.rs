@@ -27,6 +27,7 @@ use super::hook::{Ending, Hook, NewWorker, Node, ProbeAnswer, StartOrder};
 use crate::folders;
 use crate::worker::launchers::NESTED_TORCHRUN;
 use crate::worker::spawn::ProcessSpec;
+use crate::worker::tether::Tether;
 
 const LOOK: Duration = Duration::from_millis(500);
 /// While workers may be waiting for the agent.
@@ -52,6 +53,8 @@ pub(super) struct Steps {
     has_resumed: bool,
     /// Where this node's workers have saved.
     folders: BTreeSet<PathBuf>,
+    /// For each worker that trains, those of its other process groups, such as torchrun makes.
+    tethers: BTreeMap<u32, Vec<Tether>>,
     looked: Option<Instant>,
     told: Option<Instant>,
 }
@@ -127,6 +130,7 @@ impl Hook for Steps {
 
     fn on_cleared(&mut self, node: &Node, ranks: &[u32]) {
         self.earlier.iter_mut().for_each(|earlier| earlier.on_cleared(node, ranks));
+        self.tethers.retain(|rank, _| !ranks.contains(rank));
     }
 
     fn on_command(&mut self, _: &Node, command: &NodeCommand) {
@@ -182,6 +186,9 @@ impl Hook for Steps {
             watch.held += suspended;
             watch.waits_for_a_copy = self.earlier.as_ref().is_some_and(Earlier::is_busy);
             has_changed |= watch.look(gap, node.log_forwarder.signs().steps.get(rank));
+            if watch.has_steps() && watch.pid > 0 {
+                self.tethers.entry(*rank).or_insert_with(|| Tether::for_groups_below(watch.pid));
+            }
             if let Some(uncaught) = watch.uncaught.as_mut().filter(|_| !watch.monitor.ignores_hangs) {
                 uncaught.look(node, *rank, watch.pid, watch.monitor.grace);
             }

@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 
 use super::cluster::{ApiError, ApiResult, Cluster, ask, block_on};
 
+/// What a sidecar can tell of a leader's end. A client, which sees the pod, may know more.
+pub const CONTAINER_ENDED: &str = "its container, which had the leader, has ended";
 const STATE_KEY: &str = "state";
 /// The cluster has no way to signal a pod but to delete it, and its logs with it. So agents watch this key.
 const STOP_KEY: &str = "stop";

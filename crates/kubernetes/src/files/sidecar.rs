@@ -3,6 +3,8 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::net::{SocketAddr, UdpSocket};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +15,7 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::ConfigMap;
 use runyard_backend::Result;
 use runyard_core::Plan;
-use runyard_core::state::Outcome;
+use runyard_core::state::{Lease, Outcome};
 use runyard_record::with_path;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -95,7 +97,11 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
         }
         std::thread::sleep(QUICK_POLL);
     }
-    File::open(AGENT_LOCK)?.lock()?;
+    let lock = File::open(AGENT_LOCK)?;
+    lock.lock()?;
+    let lifetime =
+        Timestamp::try_from(lock.metadata()?.modified()?).unwrap_or(Timestamp::MAX)..Timestamp::now();
+    drop(lock);
 
     let (plan, pod) = (pod::plan()?, pod::name());
     let log = PathBuf::from(names::log_copy(&plan.run_id, launch, node, &pod));
@@ -112,7 +118,7 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     let longest = KubernetesOptions::of(&plan.options).keep.map_or(Duration::MAX, |keep| keep.0);
     let _beat = cluster::spawn(ledger::beat(store.clone()))?;
-    let mut sidecar = Sidecar { plan, store, pod, log, entry, is_removed, began: Instant::now() };
+    let mut sidecar = Sidecar { plan, store, pod, log, entry, is_removed, lifetime, began: Instant::now() };
     let mut last_error = String::new();
     loop {
         match sidecar.step() {
@@ -142,6 +148,8 @@ struct Sidecar {
     entry: LedgerEntry,
     /// The pod is being deleted, and has only its grace period left.
     is_removed: Arc<AtomicBool>,
+    /// That of the agent's container.
+    lifetime: Range<Timestamp>,
     /// When the agent left.
     began: Instant,
 }
@@ -163,6 +171,9 @@ impl Sidecar {
             map => map?,
         };
         let (state, mut ledger) = (store::state_in(&map)?, FileLocations::of(&map));
+        if let Some(lease) = state.lease.as_ref().filter(|it| state.ended.is_none() && self.has_held(it)) {
+            block_on(self.store.end_lease(lease, store::CONTAINER_ENDED.to_owned()))?;
+        }
         let known = ledger.entries.get(&self.pod);
         if known.is_none_or(|entry| entry.place == FilesLocation::InUse) {
             match known {
@@ -192,6 +203,16 @@ impl Sidecar {
             || state.outcome() == Some(&Outcome::Succeeded)
             || !others_hold_files
             || waited > OTHERS_TIME)
+    }
+
+    /// Whether it is the lease of this pod's agent, which has died with it. A later pod on this machine may have the same
+    /// address, but it writes later.
+    fn has_held(&self, lease: &Lease) -> bool {
+        let is_own = |address: &SocketAddr| UdpSocket::bind((address.ip(), 0)).is_ok();
+        lease.holder_end.is_none()
+            && lease.node == self.entry.node
+            && self.lifetime.contains(&lease.renewed)
+            && lease.addresses.iter().all(is_own)
     }
 
     /// Gives the files to the holder, or else has it start.

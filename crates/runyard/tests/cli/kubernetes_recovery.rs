@@ -56,6 +56,23 @@ fn a_leader_whose_container_ran_out_of_memory_is_known_to_be_dead() {
     assert!(target.sandbox.run(&["why", &id]).stdout.contains("ran out of memory (OOMKilled)"));
 }
 
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_sidecar_reports_the_end_of_its_leaders_container_with_no_client() {
+    let target = without_claim();
+    let script = "echo attempt $RUNYARD_ATTEMPT; [ $RUNYARD_ATTEMPT = 1 ] || sleep 999";
+    let id = target.start(&["-d", "--restarts", "1", "sh", "-c", script]).finish().id();
+    wait_for_pod_log(&id, 0, "attempt 0");
+    let mut agent = processes_with(&format!("RUNYARD_POD={}", pod(&id, 0)));
+    agent.retain(|pid| processes_with("\0agent\0").contains(pid));
+    kill_all(&Vec::from_iter(agent.into_iter().map(Pid::from_raw)));
+    kubectl(&["wait", "--for=condition=complete", "--timeout=200s", &format!("job/{id}")], "");
+    survives(&target.sandbox, &id, 1);
+    assert!(
+        target.sandbox.run(&["why", &id]).stdout.contains("its container, which had the leader, has ended")
+    );
+}
+
 /// A pod whose agent is stopped neither ends nor says a word, like one on a dead machine.
 #[test]
 #[ignore = "needs Kubernetes"]

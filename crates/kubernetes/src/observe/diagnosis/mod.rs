@@ -83,8 +83,10 @@ impl Observed<'_> {
 
     /// The lease, if the kernel has killed its holder's container, with the words for that.
     pub fn dead_leader(&self) -> Option<(&Lease, String)> {
+        let is_unexplained =
+            |it: &&Lease| it.holder_end.as_ref().is_none_or(|end| end == crate::api::store::CONTAINER_ENDED);
         let lease =
-            self.state.lease.as_ref().filter(|it| it.holder_end.is_none() && self.state.ended.is_none())?;
+            self.state.lease.as_ref().filter(is_unexplained).filter(|_| self.state.ended.is_none())?;
         let has_held_it = |pod: &&Pod| {
             // A later pod may have the same address, but it writes later. The cluster's times are whole seconds.
             let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_ref());

@@ -165,8 +165,12 @@ pub(crate) fn words<W: ToString>(
     script: impl Iterator<Item = Text>,
     python: Option<&str>,
 ) -> Vec<Text> {
-    let script =
+    let mut script =
         Vec::from_iter(script.map(|word| word.replace("${local_rank}", &Text::variable("LOCAL_RANK"))));
+    // argparse drops it.
+    if script.get(1).and_then(Text::known).is_some_and(|word| word == "--") {
+        script.remove(1);
+    }
     let mut before = arguments.interpreter(python.unwrap_or("python3"));
     let is_native = before.len() == 3 || script[0].to_string().ends_with(".py");
     if arguments.flags.contains_key("virtual-local-rank") {

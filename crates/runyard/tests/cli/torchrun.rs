@@ -184,3 +184,11 @@ except KeyError:
     let cause = sandbox.run(&["why", "last", "--json"]).expect(0).json()["cause"].take();
     assert_eq!(cause["message"], "KeyError: 'tokens'");
 }
+
+#[test]
+fn a_link_uses_the_python_beside_it_and_two_dashes_after_the_script_are_dropped() {
+    let sandbox = Sandbox::new();
+    sandbox.write("main.py", "import sys; print(sys.prefix.endswith('/env'), *sys.argv[1:])");
+    let line = r#"python3 -m venv --without-pip env && ln -s "$RUNYARD" env/bin/torchrun && env/bin/torchrun main.py -- --r=1 --"#;
+    assert_eq!(sandbox.shell(line).finish().expect(0).stdout, "True --r=1 --\n");
+}

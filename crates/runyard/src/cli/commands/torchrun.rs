@@ -41,8 +41,10 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
         help.map(|help| CompatFlags::of(std::slice::from_ref(help), &HELP));
     })?;
     let mut own = CompatFlags::of(&arguments.own, &HELP);
-    let variable = |name: &str| std::env::var(name).ok();
     let launcher = if own.backend().is_some() { NodeLauncher::Backend } else { NodeLauncher::User };
+    let python = crate::cli::links::python_beside().filter(|_| launcher == NodeLauncher::User);
+    let variable =
+        |name: &str| std::env::var(name).ok().or_else(|| python.clone().filter(|_| name == "PYTHON_EXEC"));
     let Translated { mut job, rendezvous, logs, notes, .. } =
         torchrun::translate(&arguments.with_variables(&variable)?, launcher, &variable)?;
     notes.iter().for_each(|note| context.terminal.note(note));

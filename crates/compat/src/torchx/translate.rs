@@ -42,6 +42,7 @@ struct TorchxTranslator<'a> {
     options: Options,
     prepends_folder: bool,
     shares_out_gpus: bool,
+    has_several_roles: bool,
 }
 
 pub fn translate(
@@ -55,8 +56,15 @@ pub fn translate(
         );
     }
     let (done, options) = Default::default();
-    let mut translator =
-        TorchxTranslator { run, here, done, options, prepends_folder: false, shares_out_gpus: true };
+    let mut translator = TorchxTranslator {
+        run,
+        here,
+        done,
+        options,
+        prepends_folder: false,
+        shares_out_gpus: true,
+        has_several_roles: app.roles.len() > 1,
+    };
     translator.done.warnings.clone_from(&app.warnings);
     translator.settings()?;
     translator.tracking();
@@ -223,6 +231,14 @@ impl TorchxTranslator<'_> {
         translated.resources = self.resources(role)?;
         translated.image = self.image(role);
         translated.restart_scope = match role.retry_policy {
+            // Only its own torchrun restarts, which the other roles never notice.
+            RetryPolicy::Application
+                if self.has_several_roles
+                    && role.max_retries == 0
+                    && workers.as_ref().is_some_and(|it| it.restarts > 0) =>
+            {
+                Some(RestartScope::Role)
+            }
             RetryPolicy::Application => None,
             RetryPolicy::Replica if workers.is_none() => Some(RestartScope::Worker),
             _ => Some(RestartScope::Role),

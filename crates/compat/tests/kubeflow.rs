@@ -368,7 +368,7 @@ fn what_trainer_refuses_is_refused() {
         ),
         (train_job("torch-distributed", "managedBy: me"), "unknown manager"),
         (train_job("torch-distributed", "suspend: true"), "nothing would resume it"),
-        (train_job("torch-distributed", "podTemplateOverrides: []"), "runtimePatches"),
+        (train_job("torch-distributed", "podTemplateOverrides: [{}]"), "targetJobs"),
         (train_job("torch-distributed", "initializer: {dataset: {storageUri: alpaca}}"), "has no scheme"),
         (train_job("torch-distributed", "initializer: {model: {}}"), "the runtime has no model-initializer"),
         (
@@ -491,5 +491,16 @@ fn public_files_of_kubeflow_translate() {
             (theirs.plan, theirs.options, theirs.warnings),
             "{name}"
         );
+    }
+}
+
+#[test]
+fn the_overrides_of_earlier_trainers_are_patches() {
+    for overrides in [
+        "podSpecOverrides: [{targetJobs: [{name: node}], nodeSelector: {pool: a}}]",
+        "labels: {team: b}, podTemplateOverrides: [{targetJobs: [{name: node}], spec: {nodeSelector: {pool: a}}}]",
+    ] {
+        let job = planned(&one_node("nodeSelector: {zone: z}", "", overrides), NodeKind::Pods);
+        assert_eq!(job.pod("node")["nodeSelector"], json!({"zone": "z", "pool": "a"}), "{overrides}");
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_path_to_error::Segment;
 
 use super::api::{self, RuntimeRef};
-use super::{CLUSTER_RUNTIME, GROUP, RUNTIME, TRAIN_JOB, VERSION, rules, stock};
+use super::{CLUSTER_RUNTIME, GROUP, RUNTIME, TRAIN_JOB, VERSION, earlier_keys, rules, stock};
 
 const DOCUMENTS: usize = 1_000;
 /// What a cluster adds to an object's metadata.
@@ -23,8 +23,6 @@ const BOOKKEEPING: [&str; 10] = [
     "finalizers",
     "selfLink",
 ];
-/// Keys of earlier releases, which share this API version.
-const RETIRED: [&str; 2] = ["podTemplateOverrides", "podSpecOverrides"];
 
 /// One object, from a file or a cluster.
 #[derive(Debug, Clone)]
@@ -77,6 +75,9 @@ impl KubeflowManifest {
             keys.retain(|key, _| !["apiVersion", "kind", "status"].contains(&key.as_str()));
         }
         tidy(&mut object);
+        if let Some(Value::Object(spec)) = object.get_mut("spec").filter(|_| self.kind() == TRAIN_JOB) {
+            earlier_keys::upgrade(spec).map_err(|invalid| self.blame(invalid.at("spec")))?;
+        }
         serde_path_to_error::deserialize(object).map_err(|error| {
             let mut invalid = explain(&error.inner().to_string());
             invalid.field.extend(error.path().iter().filter_map(|segment| match segment {
@@ -121,12 +122,7 @@ fn explain(error: &str) -> Invalid {
     let mut quoted = error.split('`').skip(1).step_by(2);
     if error.starts_with("unknown field") {
         let key = quoted.next().unwrap_or_default();
-        let unknown = Invalid::unknown("key", key, quoted);
-        return if RETIRED.contains(&key) {
-            unknown.help("Trainer now has `runtimePatches` for this")
-        } else {
-            unknown
-        };
+        return Invalid::unknown("key", key, quoted);
     }
     let Some((found, expected)) = error.rsplit_once(", expected ") else { return Invalid::new(error) };
     let found = found.split_once(": ").map_or(found, |(_, found)| found);

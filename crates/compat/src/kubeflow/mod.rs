@@ -5,6 +5,7 @@
 mod annotations;
 mod api;
 mod command;
+mod earlier_keys;
 mod frameworks;
 mod manifest;
 mod names;

@@ -16,14 +16,32 @@ pub type Grid = IndexMap<String, Vec<String>>;
 pub type Point = IndexMap<String, String>;
 
 /// Reads `NAME=VALUE,VALUE`. Commas inside brackets or quotes do not split, and those stay part of the value.
+/// Hydra's `range()` and `choice()` stand for their values.
 pub fn parse_axis(text: &str) -> Result<(String, Vec<String>), String> {
     let (name, list) = text.split_once('=').ok_or("write it as NAME=VALUE,VALUE")?;
+    let mut values = Vec::new();
+    for value in split(list)? {
+        match (
+            super::hydra_sweeps::range(&value),
+            value.strip_prefix("choice(").and_then(|it| it.strip_suffix(')')),
+        ) {
+            (Some(range), _) => values.extend(range?),
+            (None, Some(choices)) => values.extend(split(choices)?.iter().map(|it| it.trim().to_owned())),
+            (None, None) => values.push(value),
+        }
+    }
+    Ok((name.to_owned(), values))
+}
+
+fn split(list: &str) -> Result<Vec<String>, String> {
     let (mut values, mut start, mut closers, mut previous) = (Vec::new(), 0, Vec::new(), ',');
     let mut chars = list.char_indices();
     while let Some((at, c)) = chars.next() {
         let in_quotes = matches!(closers.last(), Some('"' | '\''));
         match c {
-            '\\' if in_quotes => drop(chars.next()),
+            '\\' if in_quotes || list[at + 1..].starts_with([',', '(', ')', '[', ']', '{', '}']) => {
+                chars.next();
+            }
             _ if closers.last() == Some(&c) => drop(closers.pop()),
             _ if in_quotes => {}
             // Within a word it is an apostrophe.
@@ -48,7 +66,7 @@ pub fn parse_axis(text: &str) -> Result<(String, Vec<String>), String> {
     if values.iter().any(String::is_empty) {
         return Err("a value is empty; remove the stray comma, or write NAME=VALUE,VALUE".to_owned());
     }
-    Ok((name.to_owned(), values))
+    Ok(values)
 }
 
 impl Job {
@@ -230,7 +248,20 @@ mod tests {
         let values = |text| parse_axis(text).map(|(_, values)| values.join(" | "));
         assert_eq!(values("a=[1,[2,3]],(4,5),{b:6,c:7},d=8").unwrap(), "[1,[2,3]] | (4,5) | {b:6,c:7} | d=8");
         assert_eq!(values(r#"a='x,[y',"\",é",it's,:)"#).unwrap(), r#"'x,[y' | "\",é" | it's | :)"#);
-        for bad in ["a", "a=", "a=1,", "a=[1,2", "a='1,2"] {
+        assert_eq!(values(r"a=x\,y,\[,range(n)").unwrap(), r"x\,y | \[ | range(n)");
+        assert_eq!(values("a=range(2),range(9,3,-3),choice(b, [c,d])").unwrap(), "0 | 1 | 9 | 6 | b | [c,d]");
+        assert_eq!(values("a=range(-0.1,0.31,0.1)").unwrap(), "-0.1 | 0.0 | 0.1 | 0.2 | 0.3");
+        for bad in [
+            "a=range(0)",
+            "a=range(1,2,0)",
+            "a=range(1e9)",
+            "a=range(99999999)",
+            "a",
+            "a=",
+            "a=1,",
+            "a=[1,2",
+            "a='1,2",
+        ] {
             assert!(values(bad).is_err(), "{bad}");
         }
     }

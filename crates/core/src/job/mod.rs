@@ -5,6 +5,7 @@ mod counts;
 mod file;
 mod grid;
 mod hang_timeout;
+mod hydra_sweeps;
 mod mount;
 mod numa;
 mod output;

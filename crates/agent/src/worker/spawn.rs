@@ -27,6 +27,16 @@ use crate::{network, objects};
 /// Variables with their new values, or None for one that was unset.
 pub(crate) type Changes = BTreeMap<OsString, Option<OsString>>;
 
+/// Libraries take SLURM_JOB_ID to mean that these are set too. Each is given with torchrun's variable of that meaning.
+const SLURM_TASK: [(&str, &str); 6] = [
+    ("SLURM_PROCID", "RANK"),
+    ("SLURM_LOCALID", "LOCAL_RANK"),
+    ("SLURM_NODEID", "GROUP_RANK"),
+    ("SLURM_NTASKS", "WORLD_SIZE"),
+    ("SLURM_NPROCS", "WORLD_SIZE"),
+    ("SLURM_NTASKS_PER_NODE", "LOCAL_WORLD_SIZE"),
+];
+
 /// What this node adds to the leader's orders.
 pub(crate) struct Spawner {
     pub env: Env,
@@ -49,6 +59,8 @@ pub(crate) struct ProcessSpec {
     pub env: Env,
     scratch_files: Vec<String>,
     alone: bool,
+    /// The agent is one, and its workers do not inherit the variables that say which.
+    is_slurm_task: bool,
     runner_config: Option<RunnerConfig>,
     /// The CPUs of each rank that is bound to some.
     pub cpus: HashMap<u32, CpuSet>,
@@ -110,6 +122,7 @@ impl ProcessSpec {
             env,
             scratch_files,
             alone: false,
+            is_slurm_task: false,
             runner_config: None,
             cpus,
         }
@@ -186,6 +199,8 @@ impl Spawner {
             env,
             scratch_files: start.scratch_files.clone(),
             alone: start.alone,
+            is_slurm_task: start.hidden.iter().any(|name| name == SLURM_TASK[0].0)
+                && std::env::var_os(SLURM_TASK[0].0).is_some(),
             runner_config: start.runner_config.clone(),
             cpus: HashMap::new(),
         }
@@ -204,7 +219,13 @@ impl Spawner {
                 .unwrap_or_else(|| "/dev/null".into());
             (variable.clone(), path.to_string_lossy().into_owned())
         };
-        worker.env.clone().into_iter().chain(spec.scratch_files.iter().map(file)).collect()
+        let as_a_task =
+            SLURM_TASK.iter().filter(|(name, _)| spec.is_slurm_task && !spec.env.contains_key(*name));
+        let as_a_task: Option<Vec<_>> = as_a_task
+            .map(|(name, like)| Some(((*name).to_owned(), worker.env.get(*like)?.clone())))
+            .collect();
+        let own = worker.env.clone().into_iter().chain(spec.scratch_files.iter().map(file));
+        as_a_task.into_iter().flatten().chain(own).collect()
     }
 
     pub fn stdin(&self, spec: &ProcessSpec) -> Stdio {

@@ -192,3 +192,9 @@ fn a_link_uses_the_python_beside_it_and_two_dashes_after_the_script_are_dropped(
     let line = r#"python3 -m venv --without-pip env && ln -s "$RUNYARD" env/bin/torchrun && env/bin/torchrun main.py -- --r=1 --"#;
     assert_eq!(sandbox.shell(line).finish().expect(0).stdout, "True --r=1 --\n");
 }
+
+#[test]
+fn under_srun_slurms_variables_describe_each_worker() {
+    let line = r#"SLURM_PROCID=7 SLURM_NTASKS=9 "$RUNYARD" torchrun --nproc-per-node 2 --no-python sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS'"#;
+    assert_eq!(Sandbox::new().shell(line).finish().expect(0).sorted_lines(), ["0 0 2", "1 1 2"]);
+}

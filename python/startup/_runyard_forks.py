@@ -62,6 +62,14 @@ class Seeds:
             generator.seed()
 
 
+def environment_copies() -> list[dict[str, str]]:
+    """Those that modules keep. In a cold start, they would have the worker's own variables."""
+    modules = [it for it in list(sys.modules.values()) if type(it) is type(sys)]
+    values = [it for module in modules for it in list(vars(module).values()) if type(it) is dict]
+    path = os.environ.get("PYTHONPATH")
+    return [it for it in values if "PATH" in it and "PYTHONPATH" in it and it["PYTHONPATH"] == path]
+
+
 class Observer:
     """Watches what imports do, one at a time."""
 

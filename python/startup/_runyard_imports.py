@@ -38,6 +38,7 @@ class Imports:
         # For workers: what the imports have printed to stdout and stderr, and their generators.
         self.output: list[bytes] = []
         self.seeds: forks.Seeds
+        self.environment_copies: list[dict[str, str]] = []
         # Files that must be as they were for a fork to pass for a cold start.
         self.stamps: Stamps = {}
         self.later: Later | None = None

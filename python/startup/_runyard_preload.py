@@ -18,6 +18,7 @@ import tempfile
 import time
 from typing import Any
 
+from _runyard_forks import environment_copies
 from _runyard_imports import Again, Imports, stamps
 
 VARIABLE = "RUNYARD_PRELOAD"
@@ -78,6 +79,8 @@ def serve() -> None:
         with open(number, "wb", closefd=False) as file:
             file.write(printed)
     imports.seeds.renew()
+    for copy in imports.environment_copies:
+        copy.update({**request["variables"], **copy})
 
 
 def _load(orders: dict[str, Any]) -> Imports:
@@ -117,7 +120,7 @@ def _settle(imports: Imports) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     imports.output = [os.pread(number, os.fstat(number).st_size, 0) for number in (1, 2)]
-    imports.seeds = imports.observer.seeds()
+    imports.seeds, imports.environment_copies = imports.observer.seeds(), environment_copies()
     # A collection in a worker would visit every object, and so copy every page.
     gc.freeze()
 

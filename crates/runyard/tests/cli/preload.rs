@@ -113,6 +113,15 @@ fn what_cannot_be_preloaded_safely_says_why_and_starts_cold() {
 }
 
 #[test]
+fn a_modules_copy_of_the_variables_has_each_workers_own() {
+    let sandbox = Sandbox::new();
+    sandbox.write("copied.py", "import os\nENV, PID = os.environ.copy(), os.getpid()");
+    sandbox.write("a.py", "import os, copied\nprint(copied.ENV['RANK'], copied.PID != os.getpid())");
+    let finished = sandbox.run(&["run", "-j2", "--preload=copied", "a.py"]).expect(0);
+    finished.prints("0 True").prints("1 True");
+}
+
+#[test]
 fn one_unsafe_module_in_a_list_does_not_cost_the_others() {
     let sandbox = Sandbox::new();
     sandbox.write("slow.py", "import os\nPID = os.getpid()");

@@ -5,12 +5,15 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import json
 import os
 import shutil
 import sys
 import zipfile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .client import _call
@@ -50,8 +53,28 @@ def load_call(module: str) -> Any:
         # The project's folders come before what is installed, and the submitter's others after it.
         sys.path[:0] = [path, *(str(Path.cwd() / own) for own in folders if not own.is_absolute())]
         sys.path += [str(other) for other in folders if other.is_absolute()]
-        with call.open(_call.PICKLE) as file:
-            return _call.Unpickler(file).load()
+    loaded, defined = _unpickle()
+    if defined:
+        script = sys.modules["__main__"] = ModuleType("__main__")
+        # multiprocessing runs that module as a spawned child's `__main__`.
+        vars(script).update(defined, __spec__=importlib.util.find_spec("runyard._script"))
+    return loaded
+
+
+@functools.cache
+def definitions() -> dict[str, object]:
+    return _unpickle()[1]
+
+
+def _unpickle() -> tuple[Any, dict[str, object]]:
+    """The call, and the classes and functions of the submitter's script that it uses."""
+    with zipfile.ZipFile(os.environ["RUNYARD_CALL"]) as call, call.open(_call.PICKLE) as file:
+        unpickler = _call.Unpickler(file)
+        loaded = unpickler.load()
+        try:
+            return loaded, unpickler.load()
+        except EOFError:  # An earlier version has recorded it.
+            return loaded, {}
 
 
 def ensure_python(wanted: str, module: str) -> None:

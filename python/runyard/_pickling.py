@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
+import sys
 from collections import ChainMap
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
@@ -35,6 +37,29 @@ def _reduce_code(code: CodeType) -> object:
 
 class Pickler(Base):  # type: ignore[misc]
     dispatch_table = ChainMap({CodeType: _reduce_code}, Base.dispatch_table)  # noqa: RUF012
+
+    def reducer_override(self, value: object) -> object:
+        """cloudpickle knows no module of a class of its own, as `torch.backends.cudnn` is."""
+        if type(value) is not ModuleType and issubclass(type(value), ModuleType):
+            name = getattr(value, "__name__", "")
+            if sys.modules.get(name) is value:
+                return importlib.import_module, (name,)
+        return Base.reducer_override(self, value)
+
+
+class ScriptPickler(Pickler):
+    """Notes the script's classes and functions, which plain pickle looks up in `__main__`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.definitions: dict[str, object] = {}
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
+            name = value.__qualname__
+            if vars(sys.modules["__main__"]).get(name) is value:
+                self.definitions[name] = value
+        return super().reducer_override(value)
 
 
 class Packer:

@@ -60,7 +60,7 @@ def pack(
     try:
         import cloudpickle
 
-        from .._pickling import UNPICKLABLE, Pickler, unsendable
+        from .._pickling import UNPICKLABLE, ScriptPickler, unsendable
     except ImportError:
         raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as call:
@@ -70,7 +70,9 @@ def pack(
             call.writestr(f"cloudpickle/{name}", source)
         with call.open(PICKLE, "w", force_zip64=True) as file:
             try:
-                Pickler(file).dump((function, args, dict(kwargs)))
+                pickler = ScriptPickler(file)
+                pickler.dump((function, args, dict(kwargs)))
+                pickler.dump(dict(pickler.definitions))
             except UNPICKLABLE as error:
                 raise unsendable("the function or an argument", error) from error
 

@@ -1,7 +1,7 @@
 //! How the watchdog keeps workers from outlasting an agent that stands still.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
@@ -25,24 +25,29 @@ pub(super) struct StallWatch {
     /// Something below the agent has been stopped with it, as when a scheduler suspends a job.
     is_suspended: bool,
     held: Vec<i32>,
+    /// When the present wait should end.
+    due: Option<Instant>,
 }
 
 impl StallWatch {
     pub fn new(agent: i32, supervision: Supervision) -> Self {
         let alarm = Alarm::new().inspect_err(|error| tracing::debug!(%error, "cannot make a timer")).ok();
-        Self { agent, supervision, alarm, steps: None, is_suspended: false, held: Vec::new() }
+        Self { agent, supervision, alarm, steps: None, is_suspended: false, held: Vec::new(), due: None }
     }
 
     /// How long to wait for a pulse. If this process is stopped meanwhile, the kernel continues it just after that.
-    pub fn begin_wait(&self) -> Option<Duration> {
+    pub fn begin_wait(&mut self) -> Option<Duration> {
         let step = |steps| if steps < STEPS { self.supervision.stall_limit() / STEPS } else { LOOK };
         let wait = self.steps.map(step);
+        self.due = wait.map(|wait| Instant::now() + wait);
         self.alarm.iter().for_each(|alarm| alarm.set(wait.map_or(Duration::ZERO, |wait| wait + LATE)));
         wait
     }
 
     pub fn on_pulse(&mut self, needs_fencing: bool) {
-        (self.steps, self.is_suspended) = (needs_fencing.then_some(0), false);
+        // A pulse that came while this process was stopped may be a whole step old.
+        let is_late = self.due.is_some_and(|due| Instant::now() > due);
+        (self.steps, self.is_suspended) = (needs_fencing.then_some(is_late.into()), false);
         self.held.clear();
     }
 

@@ -59,7 +59,7 @@ fn a_leader_whose_container_ran_out_of_memory_is_known_to_be_dead() {
 #[test]
 #[ignore = "needs Kubernetes"]
 fn a_sidecar_reports_the_end_of_its_leaders_container_with_no_client() {
-    let target = without_claim();
+    let target = by_default();
     let script = "echo attempt $RUNYARD_ATTEMPT; [ $RUNYARD_ATTEMPT = 1 ] || sleep 999";
     let id = target.start(&["-d", "--restarts", "1", "sh", "-c", script]).finish().id();
     wait_for_pod_log(&id, 0, "attempt 0");

@@ -71,6 +71,8 @@ def lost_percent(
             if not began:
                 began = when
                 continue
+            if int(numbers[1]) == 1 and struck:
+                raise measure.BenchError("the training has begun again from nothing")
             latest[int(numbers[0])] = when
             # A step that is done again counts once.
             seconds[int(numbers[0])][int(numbers[1])] = float(numbers[2])

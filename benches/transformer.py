@@ -102,6 +102,15 @@ def with_torchft(
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
+    def reduce(manager: Any, bucket: Any) -> Any:
+        manager.allreduce(bucket.buffer()).wait()
+        reduced: Any = torch.futures.Future()
+        reduced.set_result(bucket.buffer())
+        return reduced
+
+    # The hook of torchft 0.2.0 waits too, but fails an assertion if a peer dies meanwhile.
+    reduce.__annotations__.clear()
+    torchft.DistributedDataParallel._comm_hook = staticmethod(reduce)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(TIMEOUT),
         load,

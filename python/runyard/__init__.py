@@ -38,7 +38,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("bus", "data", "lightning", "torchx", "transformers"):
+        if name in ("bus", "data", "lightning", "submitit", "torchx", "transformers"):
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         for module, names in _MODULES.items():
             if name in names:

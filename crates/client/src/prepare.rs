@@ -144,7 +144,7 @@ impl Client {
             options: &like.plan.options,
             paths,
             runtimes: &like.runtimes,
-            has_call: false,
+            has_call: like.plan.placement.call.is_some(),
             takes_snapshot: like.snapshot.is_some(),
         };
         self.use_snapshot(self.plan(job, id, &destination)?, job, like)

@@ -22,6 +22,7 @@ pub struct Submission {
     /// In the foreground, a run's only worker gets this process's stdin.
     pub stdin: bool,
     /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
+    /// For a sweep it is a folder with `N.zip` for its Nth point.
     pub call: Option<PathBuf>,
     /// Only one of the job's nodes is this machine's to start.
     pub hosting: Option<Hosting>,

@@ -115,10 +115,10 @@ def values(folder: Path, status: Status) -> list[Any]:
             raise RunFailed(
                 f"rank {rank} of {status.id} exited before its function returned", status
             )
-    return [_load(file) for file in files]
+    return [load(file) for file in files]
 
 
-def _load(file: Path) -> Any:
+def load(file: Path) -> Any:
     with file.open("rb") as pickled:
         return Unpickler(pickled).load()
 
@@ -126,7 +126,7 @@ def _load(file: Path) -> Any:
 def exception(file: Path, status: Status) -> BaseException:
     assert status.cause
     place = f"rank {status.cause.rank} on {status.cause.node}"
-    traceback, pickled = _load(file)
+    traceback, pickled = load(file)
     stand_in = RunFailed(f"{status.id} failed: {status.cause.message}", status)
     return unpack_exception(traceback, pickled, place, stand_in)
 

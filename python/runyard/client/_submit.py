@@ -35,7 +35,8 @@ def submit(
     if isinstance(job, Job):
         if args or kwargs:
             raise BadInput("a Job takes no arguments here\n  help: put them in its command")
-        return _start(with_options(job.replace(**keys), options, backend, cluster), flags, None)
+        job = with_options(job.replace(**keys), options, backend, cluster)
+        return Run(start("run", job, flags, None)["id"])
     if not callable(job):
         raise BadInput(f"cannot submit a {type(job).__name__}\n  help: pass a Job or a function")
     if "command" in keys or "roles" in keys:
@@ -43,15 +44,14 @@ def submit(
             "a function is the command of every rank\n  help: leave out command and roles"
         )
 
-    name = re.sub(r"[<>]", "", getattr(getattr(job, "func", job), "__name__", "function"))
     with tempfile.TemporaryDirectory(prefix="runyard-") as folder:
         call = Path(folder, "call.zip")
         _call.pack(call, job, args, kwargs or {})
         try:
             calling = with_options(
-                Job(_call.COMMAND, **{"name": name, **keys}), options, backend, cluster
+                Job(_call.COMMAND, **{"name": name_of(job), **keys}), options, backend, cluster
             )
-            return _start(calling, [*flags, f"--call={call}"], _call.environment())
+            return Run(start("run", calling, [*flags, f"--call={call}"], _call.environment())["id"])
         except BadInput as error:
             if not str(error).startswith("unknown key"):
                 raise
@@ -59,9 +59,12 @@ def submit(
             raise BadInput(f"{error}\n  help: {advice}") from None
 
 
-def _start(job: Job, flags: list[str], env: Mapping[str, str] | None) -> Run:
+def name_of(function: Callable[..., object]) -> str:
+    return re.sub(r"[<>]", "", getattr(getattr(function, "func", function), "__name__", "function"))
+
+
+def start(command: str, job: Job, flags: list[str], env: Mapping[str, str] | None) -> Any:
+    """Returns the status of the run or the sweep."""
     file = job.to_json().encode(errors="surrogateescape")
-    done = _binary.call(
-        "run", "--detach", "--json", "-f", "/dev/stdin", *flags, stdin=file, env=env
-    )
-    return Run(_binary.answer(done)["id"])
+    words = [command, "--detach", "--json", "-f", "/dev/stdin", *flags]
+    return _binary.answer(_binary.call(*words, stdin=file, env=env))

@@ -12,7 +12,7 @@ use runyard_backend::{Batches, Request, Result};
 use runyard_backends::Origin;
 use runyard_core::job::Point;
 use runyard_core::plan::{ItemSource, StagePlan, name_of};
-use runyard_core::{Invalid, Job, Plan, items};
+use runyard_core::{Job, Plan, items};
 use runyard_record::{Home, Launch, Record, SweepHeader};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -50,6 +50,7 @@ pub(super) struct Planned {
     pub plan: Plan,
     /// The items that its key was made from, for its record.
     pub lists: Vec<(StagePlan, Rc<SweepList>)>,
+    pub call: Option<std::path::PathBuf>,
 }
 
 pub(super) struct SweepList {
@@ -90,9 +91,6 @@ impl Client {
         options: &SweepOptions,
         is_dry_run: bool,
     ) -> Result<SweepDraft> {
-        if submission.call.is_some() {
-            return Err(Invalid::new("a Python function cannot be swept").help("put it in a script").into());
-        }
         let (values, here) = (job.points()?, self.environment.folder()?);
         for name in job.unused_grid_names()? {
             self.reporter
@@ -148,7 +146,11 @@ impl Client {
                         _ => false,
                     }
             });
-            points.push(Planned { job, plan, lists });
+            let call = submission
+                .call
+                .as_ref()
+                .map(|folder| here.join(folder).join(format!("{}.zip", points.len())));
+            points.push(Planned { job, plan, lists, call });
         }
         let (name, asked) = (name_of(job), options.max_parallel.map(NonZeroU32::get));
         let record = self.home.sweep(&identity::sweep_id(&name, &keyed));

@@ -171,7 +171,7 @@ impl Sweep {
                 return Ok(());
             };
             let commit = packed.commit().or_else(|| prepared.commit.clone());
-            for (place, (member, Planned { job, mut plan, lists })) in
+            for (place, (member, Planned { job, mut plan, lists, call })) in
                 sweep.members.iter().zip(points).enumerate()
             {
                 client.reporter.check_interrupted()?;
@@ -179,6 +179,9 @@ impl Sweep {
                 let fill = |record: &Record| {
                     lists.iter().try_for_each(|(stage, list)| {
                         KeptList::new(&record.tasks_dir(), stage).keep(&list.items)
+                    })?;
+                    call.iter().try_for_each(|call| {
+                        runyard_record::replace(&record.call_file(), &fs_err::read(call)?)
                     })?;
                     packed.link_into(record)
                 };

@@ -1,0 +1,3 @@
+"""Scripts name submitit's errors by this module."""
+
+from . import utils as utils

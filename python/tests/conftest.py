@@ -1,6 +1,7 @@
 """The tests use the installed package, each in a project and a home of its own."""
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,22 @@ def script_for_image(script, monkeypatch, tmp_path):
     monkeypatch.setenv("RUNYARD_BINARY", str(binary))
     borrow = f"import sys\nsys.path.append({str(tmp_path / 'borrowed')!r})\n"
     return lambda source: script(borrow + source, "/usr/bin/python3")
+
+
+@pytest.fixture
+def claim(require, monkeypatch):
+    """The name of a new one, on the cluster that commands then use."""
+    monkeypatch.setenv("KUBECONFIG", require("RUNYARD_TEST_KUBECONFIG"))
+    name = f"python-{uuid.uuid4().hex[:8]}"
+    claim = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": name},
+        "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}},
+    }
+    subprocess.run(["kubectl", "create", "-f", "-"], input=json.dumps(claim).encode(), check=True)
+    yield name
+    subprocess.run(["kubectl", "delete", "pvc", name, "--wait=false"], check=True)
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import uuid
 from pathlib import Path
 
 import pytest
@@ -147,20 +146,8 @@ def test_an_image_needs_neither_package_on_docker(require, submit_in_image):
     submit_in_image(backend="docker")
 
 
-def test_results_come_back_from_a_claim_on_kubernetes(require, submit_in_image, monkeypatch):
-    monkeypatch.setenv("KUBECONFIG", require("RUNYARD_TEST_KUBECONFIG"))
-    name = f"python-{uuid.uuid4().hex[:8]}"
-    claim = {
-        "apiVersion": "v1",
-        "kind": "PersistentVolumeClaim",
-        "metadata": {"name": name},
-        "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}},
-    }
-    subprocess.run(["kubectl", "create", "-f", "-"], input=json.dumps(claim).encode(), check=True)
-    try:
-        submit_in_image(backend="kubernetes", options={"output_claim": name})
-    finally:
-        subprocess.run(["kubectl", "delete", "pvc", name, "--wait=false"], check=True)
+def test_results_come_back_from_a_claim_on_kubernetes(claim, submit_in_image):
+    submit_in_image(backend="kubernetes", options={"output_claim": claim})
 
 
 def test_another_version_of_python_is_passed_over_or_named(require, project):

@@ -155,11 +155,16 @@ def test_an_array_on_slurm_is_a_job_array_that_another_job_can_wait_for(require)
     assert greeting == "hello" and "it's $(text)|0" in described
 
 
-def test_an_array_runs_in_an_image(require, script_for_image):
+@pytest.mark.parametrize("backend", ["docker", "kubernetes"])
+def test_each_job_of_an_array_in_an_image_makes_its_own_call(
+    backend, require, request, script_for_image
+):
     require("RUNYARD_TEST_DOCKER")
+    options = {"output_claim": request.getfixturevalue("claim")} if backend == "kubernetes" else {}
     source = f"""
 import operator, runyard.submitit as submitit
-executor = submitit.AutoExecutor("logs", cluster="docker", runyard_image={IMAGE!r})
+executor = submitit.AutoExecutor("logs", cluster={backend!r})
+executor.update_parameters(runyard_image={IMAGE!r}, runyard_options={options!r})
 print([job.result() for job in executor.map_array(operator.add, [1, 2], [10, 20])])
 """
     assert script_for_image(source) == "[11, 22]\n"

@@ -175,6 +175,10 @@ impl Bundle {
         sources.into_iter().filter(|(_, _, _, paths)| !paths.is_empty()).map(bundle).collect()
     }
 
+    pub fn is_call(&self) -> bool {
+        self.pieces.iter().any(|piece| piece.key.starts_with(CALL_FILE))
+    }
+
     /// None unless the run is of a Python function.
     pub fn call(request: &Request<'_>) -> Result<Option<Self>> {
         let (plan, path) = (request.plan, request.record.call_file());

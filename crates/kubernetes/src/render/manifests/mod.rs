@@ -37,16 +37,14 @@ pub struct Manifests {
 
 impl Manifests {
     pub fn new(request: &Request<'_>) -> Result<Self> {
-        let call = Bundle::call(request)?;
-        let bundles = [Bundle::agent(request.binary, KubernetesOptions::of(&request.plan.options).compress)?]
-            .into_iter()
-            .chain(Bundle::files(request)?)
-            .chain(call)
-            .collect();
-        Self::with_bundles(request, bundles)
+        let agent = Bundle::agent(request.binary, KubernetesOptions::of(&request.plan.options).compress)?;
+        Self::with_bundles(request, [agent].into_iter().chain(Bundle::files(request)?).collect())
     }
 
-    pub fn with_bundles(request: &Request<'_>, bundles: Vec<Bundle>) -> Result<Self> {
+    /// The bundles may be another run's, but each run has its own function.
+    pub fn with_bundles(request: &Request<'_>, mut bundles: Vec<Bundle>) -> Result<Self> {
+        bundles.retain(|bundle| !bundle.is_call());
+        bundles.extend(Bundle::call(request)?);
         files::check(request)?;
         let (plan, tag, options) =
             (request.plan, &request.launch.tag, KubernetesOptions::of(&request.plan.options));

@@ -489,6 +489,25 @@ fn data_outside_that_only_a_script_names_is_compared_as_far_as_points_have_read_
 }
 
 #[test]
+fn points_do_not_read_two_versions_of_a_file_unless_they_wrote_it() {
+    let sandbox = Sandbox::new();
+    let store = sandbox.write("../store/table", "1").parent().unwrap().canonicalize().unwrap();
+    sandbox.write("../store/count", "1");
+    let script =
+        "cat count table; echo $1 >>count; echo ready; until test -e go; do sleep 0.05; done; cat table";
+    sandbox.write("go.sh", &format!("cd {}; {script}", store.display()));
+    sweep(&sandbox, "--detach --grid x=1,2 sh go.sh {x}").expect(0);
+    sandbox.wait_for_log(sandbox.status("last")["points"][0]["id"].as_str().unwrap(), "ready", 1);
+    ["../store/table", "../store/go"].iter().for_each(|file| drop(sandbox.write(file, "2")));
+    let status = sandbox.run(&["wait", "last", "--json"]).expect(1).json();
+    assert_eq!(column(&status, "/state"), serde_json::json!(["succeeded", "failed"]));
+    assert!(
+        status["points"][1]["cause"]["message"].as_str().unwrap().contains("table has changed"),
+        "{status}"
+    );
+}
+
+#[test]
 fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
     let sandbox = Sandbox::new();
     let first = sandbox.write("../data/0", "");

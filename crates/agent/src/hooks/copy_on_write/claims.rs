@@ -100,6 +100,27 @@ impl Claims {
             .is_ok_and(|mark| self.is_of_this_sweep(&mark))
     }
 
+    /// Whether claims have a place that is runyard's own.
+    pub fn has_folder(&self) -> bool {
+        self.folder.is_some()
+    }
+
+    pub fn note_read(&self, real: &Path) {
+        if let Some(folder) = self.folder.as_ref().filter(|_| !self.was_read_before(real, Timestamp::MAX)) {
+            let _ = make_folder(folder)
+                .and_then(|()| fs::write(self.claim_of(real).with_extension("read"), "\n"));
+        }
+    }
+
+    /// Whether a point has read the file between this sweep's submission and that time.
+    pub fn was_read_before(&self, real: &Path, moment: Timestamp) -> bool {
+        let mark =
+            self.has_folder().then(|| self.claim_of(real).with_extension("read").metadata().ok()).flatten();
+        mark.is_some_and(|mark| {
+            self.is_of_this_sweep(&mark) && time(mark.mtime(), mark.mtime_nsec()) <= moment
+        })
+    }
+
     /// Whether it is certain that no point has written the file, or a folder above it. One of an earlier sweep may still run.
     pub fn lacks_write(&self, real: &Path) -> bool {
         let is_writable = |path: &Path| access(path, AccessFlags::W_OK).is_ok();

@@ -44,7 +44,7 @@ impl ReadChecker {
     pub fn new(detacher: &Detacher, record: Option<&(Record, String)>, output_dir: &Path) -> Self {
         let owners = detacher.links.point.as_ref().and_then(|point| point.owners.as_deref());
         let claims = owners.map(|folder| Claims::new(folder, detacher, output_dir));
-        let uses = owners.and(record).and_then(|record| Uses::new(record, output_dir));
+        let uses = owners.map(|_| Uses::new(record, &detacher.top, output_dir));
         Self { output_dir: output_dir.to_owned(), claims, uses, seen: Mutex::default() }
     }
 

@@ -284,6 +284,11 @@ if os.environ.get("RUNYARD_PROBE"):
     _after_import.add("torch", lambda torch: _own_module("_runyard_probe").install(torch))
     _after_import.add("threading", _report_deaths)
     _after_import.add("torch.distributed.launcher.api", _note_nested_torchrun)
+    if "SLURM_JOB_ID" in os.environ:
+        _after_import.add(
+            "torch.utils.data._utils.signal_handling",
+            lambda module: _own_module("_runyard_loaders").install(module),
+        )
     _after_import.add("pdb", _note_prompts)
     _after_import.add("hydra._internal.utils", _note_hydras_errors)
     _after_import.add(

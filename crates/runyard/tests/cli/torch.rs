@@ -98,3 +98,21 @@ fn a_program_that_does_not_expect_a_launcher_is_told_of_the_plain_runtime() {
     ];
     sandbox.run(&nested).expect(0).says("has started a torchrun of its own");
 }
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_loader_outlives_slurms_sigterm_and_ends_with_its_trainer() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, torch
+batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+next(batches)
+loader = batches._workers[0]
+os.system(f"kill {loader.pid}")
+print(int(sum(next(batches) for _ in range(20))))
+loader.terminate()
+loader.join()
+"#;
+    sandbox.write("train.py", script);
+    assert_eq!(sandbox.run(&["run", "-e", "SLURM_JOB_ID=1", "train.py"]).expect(0).stdout, "210\n");
+}

@@ -2,9 +2,10 @@
 //!
 //! An open file or a second link outlasts its name, and a lease (see fcntl(2)) has the kernel hold whoever opens it to write.
 
-use std::fs::{self, File};
+use std::fs::{self, File, FileTimes};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::folders::Written;
@@ -65,7 +66,6 @@ impl Original {
 
     /// Whether another agent on this machine has a lease on it. That agent then copies it.
     pub fn is_leased_by_another(&self) -> bool {
-        use std::os::unix::fs::OpenOptionsExt;
         let open = || File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&self.file.path);
         !self.is_own && open().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
@@ -104,7 +104,6 @@ impl Original {
 
     /// Whether no write can reach its draft.
     pub fn is_safe(&self, drafts: &Path) -> bool {
-        use std::os::unix::fs::MetadataExt;
         let path = self.draft_path(drafts);
         let is_last_link = || self.is_at(&path) && path.metadata().is_ok_and(|it| it.nlink() == 1);
         self.draft == Draft::Copy || (self.draft == Draft::Link && is_last_link())
@@ -115,7 +114,9 @@ impl Original {
         make_room(drafts, self.file.bytes)?;
         let copied = fs::copy(source, &partial).and_then(|_| File::open(&partial)).and_then(|copy| {
             if self.is_at(source) {
-                copy.set_modified(self.file.time).and_then(|()| copy.sync_all())?;
+                // Some FUSE file systems set neither time unless both are given.
+                let times = FileTimes::new().set_accessed(self.file.time).set_modified(self.file.time);
+                copy.set_times(times).and_then(|()| copy.sync_all())?;
                 make_parent(&path).and_then(|()| fs::rename(&partial, &path))?;
                 self.draft = Draft::Copy;
             }

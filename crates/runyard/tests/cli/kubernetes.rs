@@ -1,7 +1,7 @@
 //! Runs on a real cluster, as a user who has only the shipped Role, in a namespace that enforces `restricted`.
 
 mod access;
-mod files;
+pub mod files;
 mod lost_pods;
 
 use std::io::Write;

@@ -60,9 +60,8 @@ fn a_leader_whose_container_ran_out_of_memory_is_known_to_be_dead() {
 #[ignore = "needs Kubernetes"]
 fn a_sidecar_reports_the_end_of_its_leaders_container_with_no_client() {
     let target = by_default();
-    let script = "echo attempt $RUNYARD_ATTEMPT; [ $RUNYARD_ATTEMPT = 1 ] || sleep 999";
-    let id = target.start(&["-d", "--restarts", "1", "sh", "-c", script]).finish().id();
-    wait_for_pod_log(&id, 0, "attempt 0");
+    let script = "echo ready; [ $RUNYARD_ATTEMPT = 1 ] || sleep 999";
+    let id = crate::kubernetes::files::abandon(&target, &["--restarts", "1", "sh", "-c", script], 1);
     let mut agent = processes_with(&format!("RUNYARD_POD={}", pod(&id, 0)));
     agent.retain(|pid| processes_with("\0agent\0").contains(pid));
     kill_all(&Vec::from_iter(agent.into_iter().map(Pid::from_raw)));

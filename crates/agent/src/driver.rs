@@ -182,7 +182,9 @@ impl Driver {
         let (inputs, wake) = (messages.with(DriverMessage::Input), messages.with(|()| DriverMessage::Wake));
         let (to_leader, on_shortage) = (inputs.with(Input::Local), wake.clone());
         let supply = |stdin| Supplier::new(stdin, &outlook, move || on_shortage.send(()));
-        let shares_stdin = config.stdin.as_ref().is_some_and(AgentStdin::is_withheld);
+        // A run of several workers is given stdin only so that they share it.
+        let is_a_gang = matches!(&config.access, Access::Store { plan, .. } if plan.workers() > Some(1));
+        let shares_stdin = is_a_gang || config.stdin.as_ref().is_some_and(AgentStdin::is_withheld);
         let (supplier, stdin) = config.stdin.map(supply).transpose()?.unzip();
 
         let (values_dir, mut port) = (crate::objects::folder(scratch.as_deref()), 0);

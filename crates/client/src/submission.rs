@@ -21,6 +21,8 @@ pub struct Submission {
     pub foreground: bool,
     /// In the foreground, a run's only worker gets this process's stdin.
     pub stdin: bool,
+    /// So do all the workers of a run that has one node, as under torchrun.
+    pub shares_stdin: bool,
     /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
     /// For a sweep it is a folder with `N.zip` for its Nth point.
     pub call: Option<PathBuf>,

@@ -152,7 +152,7 @@ impl Client {
             && submission.stdin
             && plan.tasks.is_none()
             && plan.nodes() == 1
-            && plan.workers().unwrap_or(1) == 1;
+            && (submission.shares_stdin || plan.workers().unwrap_or(1) == 1);
         request.withholds_stdin |= submission.stdin
             && !request.stdin
             && plan.tasks.is_none()

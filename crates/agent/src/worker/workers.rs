@@ -186,9 +186,11 @@ impl Workers {
         {
             self.node.spawner.stdin = Some(stdin);
         }
+        if !start.own_workers().is_empty() {
+            self.stdin.rewind();
+        }
         for &Assignment { rank, attempt, listens_on, ref env } in start.own_workers() {
             let world_size = launchers::world_size(env);
-            self.stdin.rewind();
             self.workers.insert(
                 rank,
                 WorkerProcess {

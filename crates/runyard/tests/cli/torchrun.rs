@@ -198,3 +198,14 @@ fn under_srun_slurms_variables_describe_each_worker() {
     let line = r#"SLURM_PROCID=7 SLURM_NTASKS=9 "$RUNYARD" torchrun --nproc-per-node 2 --no-python sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS'"#;
     assert_eq!(Sandbox::new().shell(line).finish().expect(0).sorted_lines(), ["0 0 2", "1 1 2"]);
 }
+
+#[test]
+fn the_workers_of_one_node_share_stdin_in_each_attempt() {
+    for restarts in [0, 1] {
+        let script = format!("[ $RANK = 0 ] || {{ cat; [ $RUNYARD_ATTEMPT = {restarts} ]; }}");
+        let line = format!(
+            r#"echo typed | "$RUNYARD" torchrun --nproc-per-node 2 --max-restarts {restarts} --no-python sh -c '{script}'"#
+        );
+        assert_eq!(Sandbox::new().shell(&line).finish().expect(0).stdout, "typed\n".repeat(restarts + 1));
+    }
+}

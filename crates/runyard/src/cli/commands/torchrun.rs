@@ -60,6 +60,7 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     }
     // Inside an sbatch script, the site's backend would submit a job of its own.
     let (client, mut submission) = own.destination("local", context)?;
+    submission.shares_stdin = launcher == NodeLauncher::User;
     if !own.apply_to(&mut job, &client, &mut submission)? {
         return Ok(0);
     }

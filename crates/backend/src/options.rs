@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use runyard_core::Invalid;
 pub use runyard_core::job::Options;
 use runyard_core::units::{Memory, Span};
 use runyard_core::yaml::Source;
+use runyard_core::{At, Invalid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -223,7 +223,7 @@ pub fn resolve(backend: &str, specs: &[OptionSpec], given: &Options) -> Result<O
                 Invalid::new(format!("the {backend} option `{name}` cannot be {value}")).help(help)
             })
         });
-        options.insert(name, checked.map_err(|invalid| invalid.at(typed).at(backend).at("options"))?);
+        options.insert(name, checked.at(typed).at(backend).at("options")?);
     }
     Ok(options)
 }

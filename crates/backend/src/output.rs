@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use itertools::Itertools;
 use runyard_core::Invalid;
 use runyard_core::paths::{normal, relative};
 use runyard_record::{remove_tree, sync, with_path};
 
-use crate::{Launched, Result};
+use crate::{Error, Launched, Result};
 
 /// Folders may lead to each other.
 const LINKS_FOLLOWED: u8 = 3;
@@ -96,18 +97,11 @@ fn check(output_dir: &Path, path: &Path, destination: &Path) -> Result<PathBuf> 
     let source = output_dir.join(path);
     if !source.exists() {
         let entries = fs::read_dir(source.parent().unwrap_or(output_dir)).into_iter().flatten().flatten();
-        let mut names: Vec<String> =
-            entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-        names.sort();
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let mut invalid = Invalid::unknown("file", &name, names.iter().take(20).map(String::as_str));
-        invalid.message = format!("there is no {}", source.display());
-        return Err(if names.is_empty() {
-            invalid.help("the run has written nothing there")
-        } else {
-            invalid
-        }
-        .into());
+        return Err(no_such_file(
+            &source,
+            entries.map(|entry| entry.file_name().to_string_lossy().into_owned()),
+            path,
+        ));
     }
     let Ok(folder) = folder_of(destination)?.canonicalize() else {
         return Err(Invalid::new(format!("the folder for {} does not exist", destination.display()))
@@ -120,6 +114,15 @@ fn check(output_dir: &Path, path: &Path, destination: &Path) -> Result<PathBuf> 
             .into());
     }
     Ok(source.canonicalize()?)
+}
+
+/// For a `path` that was not found at `source`, which has these names beside it.
+pub fn no_such_file(source: &Path, beside: impl IntoIterator<Item = String>, path: &Path) -> Error {
+    let names = beside.into_iter().sorted().dedup().take(20).collect_vec();
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let mut invalid = Invalid::unknown("file", &name, names.iter().map(String::as_str));
+    invalid.message = format!("there is no {}", source.display());
+    if names.is_empty() { invalid.help("the run has written nothing there") } else { invalid }.into()
 }
 
 /// Sockets and pipes hold nothing.

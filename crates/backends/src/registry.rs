@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use itertools::Itertools;
 use runyard_backend::{Backend, Environment};
 use runyard_core::Invalid;
 use runyard_kubernetes::Kubernetes;
@@ -76,20 +77,8 @@ impl Registry {
     }
 
     pub fn entries(&self) -> Vec<BackendEntry> {
-        let mut entries: Vec<BackendEntry> = Vec::new();
-        for entry in self
-            .plugins
-            .get_or_init(|| self.discover())
-            .iter()
-            .chain(&self.registered)
-            .cloned()
-            .chain(self.built_in())
-        {
-            if entries.iter().all(|earlier| earlier.name != entry.name) {
-                entries.push(entry);
-            }
-        }
-        entries
+        let added = self.plugins.get_or_init(|| self.discover()).iter().chain(&self.registered).cloned();
+        added.chain(self.built_in()).unique_by(|entry| entry.name.clone()).collect()
     }
 
     /// The backend of that name, or with none the default.

@@ -4,7 +4,7 @@ use runyard_backend::Result;
 use runyard_backend::options::{self, Kind, OptionSpec};
 use runyard_backends::{BackendEntry, Origin};
 use runyard_core::job::Options;
-use runyard_core::{Invalid, Job};
+use runyard_core::{At, Invalid, Job};
 
 use crate::{Client, Submission};
 
@@ -62,7 +62,7 @@ impl Client {
         for (name, value) in &site.options {
             if let (Ok(is_in_use), Some(theirs)) = (is_in_use(name), value.as_object()) {
                 let theirs: Options = theirs.clone().into_iter().filter(|_| is_in_use).collect();
-                check(&theirs).map_err(|invalid| invalid.at(name).at("options"))?;
+                check(&theirs).at(name).at("options")?;
                 by_backend.extend(theirs);
                 continue;
             }
@@ -72,7 +72,7 @@ impl Client {
             };
             if is_meant {
                 let one = Options::from([(name.clone(), value.clone())]);
-                check(&one).map_err(|invalid| invalid.at("options"))?;
+                check(&one).at("options")?;
                 given.extend(one);
             }
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use itertools::Itertools;
 use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::{Binary, Snapshot, snapshot};
 use runyard_backend::{Backend, Capabilities, Description, Images, Result};
@@ -61,10 +62,8 @@ impl Client {
     pub fn describe(&self, backend: &dyn Backend) -> Result<Description> {
         let mut description = backend.describe()?;
         if description.capabilities.remote {
-            let own: Vec<String> = description.options.iter().map(|spec| spec.name.clone()).collect();
-            description
-                .options
-                .extend(RemoteOptions::specs().into_iter().filter(|spec| !own.contains(&spec.name)));
+            let all = description.options.into_iter().chain(RemoteOptions::specs());
+            description.options = all.unique_by(|spec| spec.name.clone()).collect();
         }
         Ok(description)
     }

@@ -1,10 +1,10 @@
 //! Joins what the record says with what the backend says. The record comes first.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::Pid;
@@ -12,7 +12,7 @@ use runyard_backend::{Backend, Intent, Launched, Nodes, Result, Urgency};
 use runyard_backends::Registry;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::log_failure;
-use runyard_core::state::{self, Outcome, State, Store};
+use runyard_core::state::{self, Outcome, State};
 use runyard_host::Environment;
 use runyard_record::{Record, read_end};
 
@@ -40,13 +40,13 @@ impl RunView {
     }
 
     pub fn load(record: Record, environment: &Environment) -> io::Result<Self> {
-        let (header, state) = (record.header()?, record.store().load()?.state);
+        let (header, state) = (record.header()?, record.state()?);
         Ok(Self::new(Launched { record, header, environment: environment.clone() }, state))
     }
 
     /// Reads the record again. An end that could not be written to it is kept.
     pub fn reload(&mut self) -> io::Result<()> {
-        let state = self.launched.record.store().load()?.state;
+        let state = self.launched.record.state()?;
         if self.launched.header.launch.submitter.is_some()
             || state.launch != self.launched.header.launch.number
         {
@@ -211,8 +211,7 @@ fn backend_log(launched: &Launched) -> Vec<String> {
     let path = launched.record.backend_log(launched.header.launch.number);
     let (_, bytes) = read_end(&path, BACKEND_LOG_BYTES, |length| length).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-    lines[lines.len().saturating_sub(BACKEND_LOG_LINES)..].iter().map(ToString::to_string).collect()
+    text.lines().filter(|line| !line.trim().is_empty()).tail(BACKEND_LOG_LINES).map(String::from).collect()
 }
 
 /// Asks one backend about those of these runs that it may know more of.
@@ -232,12 +231,9 @@ pub(super) fn with(backend: &dyn Backend, views: Vec<&mut RunView>, intent: Inte
 }
 
 pub(super) fn all(registry: &Registry, views: &mut [RunView], intent: Intent) {
-    let mut by_backend: BTreeMap<(String, bool), Vec<&mut RunView>> = BTreeMap::new();
-    for view in views.iter_mut().filter(|view| view.has_questions()) {
-        let header = &view.launched.header;
-        by_backend.entry((header.backend.clone(), header.built_in)).or_default().push(view);
-    }
-    for ((name, built_in), views) in by_backend {
+    let backend_of = |Launched { header, .. }: &Launched| (header.backend.clone(), header.built_in);
+    let views = views.iter_mut().filter(|view| view.has_questions());
+    for ((name, built_in), views) in views.into_group_map_by(|view| backend_of(&view.launched)) {
         match registry.find_again(&name, built_in) {
             Ok(entry) => with(entry.build().as_ref(), views, intent),
             Err(invalid) => views.into_iter().for_each(|view| view.reason = Some(invalid.message.clone())),

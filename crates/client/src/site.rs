@@ -1,9 +1,11 @@
 //! Finds the team file, and from it and the variables the site in use.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use runyard_core::site::{self, Origins, Team};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Site, limits};
@@ -152,12 +154,9 @@ fn search(team: Option<&Setting>, environment: &Environment) -> Result<Option<Pa
     let name = team.map_or(site::DEFAULT, |team| &team.value);
     let mut known = BTreeSet::new();
     for folder in folders(environment) {
-        let mut files: Vec<PathBuf> =
-            folder.read_dir().into_iter().flatten().flatten().map(|file| file.path()).collect();
-        files.retain(|file| {
-            EXTENSIONS.iter().any(|known| file.extension().is_some_and(|own| own.eq_ignore_ascii_case(known)))
-        });
-        files.sort();
+        let is_yaml = |own: &OsStr| EXTENSIONS.iter().any(|known| own.eq_ignore_ascii_case(known));
+        let files = folder.read_dir().into_iter().flatten().flatten().map(|file| file.path());
+        let files = files.filter(|file| file.extension().is_some_and(is_yaml)).sorted().collect_vec();
         let team_of = |file: &PathBuf| file.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let like = || files.iter().find(|file| team_of(file).eq_ignore_ascii_case(name));
         if let Some(file) = files.iter().find(|file| team_of(file) == name).or_else(like) {

@@ -81,9 +81,8 @@ impl Status {
         let RunView { launched, state, reason, .. } = view;
         let (header, steps) = (&launched.header, state.progress.steps.as_ref());
         let series = steps.and_then(|steps| steps.latest.best());
-        let kept = state.progress.kept.as_ref();
-        let stall =
-            steps.and_then(|steps| steps.stall.clone()).filter(|_| state.run_state() == RunState::Running);
+        let (kept, is_running) = (state.progress.kept.as_ref(), state.run_state() == RunState::Running);
+        let stall = steps.and_then(|steps| steps.stall.clone()).filter(|_| is_running);
         Self {
             id: launched.record.id().to_owned(),
             name: header.name.clone(),
@@ -115,17 +114,13 @@ impl Status {
                 Some(_) => None,
             },
             warnings: state.progress.warnings.clone(),
-            tasks: state.progress.tasks.clone().map(|task_counts| {
-                if state.run_state() == RunState::Running { task_counts } else { task_counts.at_rest() }
-            }),
+            tasks: state.progress.tasks.clone().map(|tasks| if is_running { tasks } else { tasks.at_rest() }),
             step: series.map(|series| series.step),
             step_seconds: series.and_then(|series| series.seconds),
             stalled: stall.is_some(),
             stall,
             stragglers: steps.map(|steps| steps.stragglers.clone()).unwrap_or_default(),
-            kept_step: kept.and_then(|it| {
-                if state.run_state() == RunState::Running { it.step } else { it.written_step }
-            }),
+            kept_step: kept.and_then(|it| if is_running { it.step } else { it.written_step }),
             written_step: kept.and_then(|kept| kept.written_step),
             keep_every: kept.map(|kept| kept.every),
             keep_cost: kept.and_then(|kept| kept.cost),

@@ -9,7 +9,7 @@ use runyard_backend::{Backend, Result};
 use runyard_core::job::Command;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::template::ItemCommand;
-use runyard_core::{Invalid, Plan, items};
+use runyard_core::{At, Invalid, Plan, items};
 use runyard_host::Environment;
 use runyard_host::program;
 use runyard_record::{KeptList, Record};
@@ -106,7 +106,7 @@ fn first_list(
     let sees_the_same =
         plan.setup.is_empty() && (!capabilities.remote || (path.is_relative() && snapshot.is_some()));
     if !is_here && !sees_the_same {
-        ItemCommand::of(stage).check_for_any_item().map_err(|invalid| invalid.at("command"))?;
+        ItemCommand::of(stage).check_for_any_item().at("command")?;
         return Ok(None);
     }
     let list = items::read(stage, here)?;

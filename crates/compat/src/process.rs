@@ -3,8 +3,9 @@
 use indexmap::IndexMap;
 use runyard_core::Invalid;
 use runyard_core::job::{Command, Env};
+use runyard_core::shell::is_name;
 
-use crate::text::{Text, is_shell_name};
+use crate::text::Text;
 
 /// A process, with the references in its words and variables looked up.
 #[derive(Debug, Clone, Default)]
@@ -22,7 +23,7 @@ impl Process {
         for (name, value) in &self.env {
             match value.known() {
                 Some(value) => drop(env.insert(name.clone(), value)),
-                None if is_shell_name(name) => line += &format!("export {name}={}; ", value.quoted()),
+                None if is_name(name) => line += &format!("export {name}={}; ", value.quoted()),
                 None => {
                     return Err(Invalid::new(format!(
                         "`{name}` refers to a variable that is only known on the node"

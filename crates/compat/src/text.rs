@@ -31,30 +31,13 @@ impl Text {
     }
 
     /// As Python's `string.Template.safe_substitute` does: `$$` is a `$`, and an unknown `$name` is left alone.
-    pub fn substitute(mut text: &str, look_up: impl Fn(&str) -> Option<Self>) -> Self {
-        let mut filled = Self::default();
-        while let Some((before, after)) = text.split_once('$') {
-            filled.push_str(before);
-            let bare = || {
-                after.split_at(
-                    after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(after.len()),
-                )
-            };
-            let (name, rest) =
-                after.strip_prefix('{').and_then(|rest| rest.split_once('}')).unwrap_or_else(bare);
-            text = match look_up(name) {
-                Some(value) => {
-                    filled.append(value);
-                    rest
-                }
-                None => {
-                    filled.push_str("$");
-                    after.strip_prefix('$').unwrap_or(after)
-                }
-            };
-        }
-        filled.push_str(text);
-        filled
+    pub fn substitute(text: &str, look_up: impl Fn(&str) -> Option<Self>) -> Self {
+        Self::fill(text, |after| {
+            let end = after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(after.len());
+            let braced = after.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+            let (name, rest) = braced.unwrap_or(after.split_at(end));
+            Some((look_up(name)?, rest))
+        })
     }
 
     /// With `value` in place of each `mark` in its literal parts.
@@ -76,24 +59,25 @@ impl Text {
     }
 
     /// As the kubelet does: `$$` is a `$`, and a reference to an unknown name is left alone.
-    pub fn expand(mut text: &str, look_up: impl Fn(&str) -> Option<Self>) -> Self {
-        let mut expanded = Self::default();
+    pub fn expand(text: &str, look_up: impl Fn(&str) -> Option<Self>) -> Self {
+        Self::fill(text, |after| {
+            let (name, rest) = after.strip_prefix('(')?.split_once(')')?;
+            Some((look_up(name).unwrap_or_else(|| Self::literal(format!("$({name})"))), rest))
+        })
+    }
+
+    /// `reference` is given what follows a `$`. If that starts with a reference, it gives the value and the rest.
+    fn fill<'a>(mut text: &'a str, reference: impl Fn(&'a str) -> Option<(Self, &'a str)>) -> Self {
+        let mut filled = Self::default();
         while let Some((before, after)) = text.split_once('$') {
-            expanded.push_str(before);
-            let reference = after.strip_prefix('(').and_then(|rest| rest.split_once(')'));
-            text = match reference {
-                Some((name, rest)) => {
-                    expanded.append(look_up(name).unwrap_or_else(|| Self::literal(format!("$({name})"))));
-                    rest
-                }
-                None => {
-                    expanded.push_str("$");
-                    after.strip_prefix('$').unwrap_or(after)
-                }
-            };
+            let dollar = || (Self::literal("$"), after.strip_prefix('$').unwrap_or(after));
+            let (value, rest) = reference(after).unwrap_or_else(dollar);
+            filled.push_str(before);
+            filled.append(value);
+            text = rest;
         }
-        expanded.push_str(text);
-        expanded
+        filled.push_str(text);
+        filled
     }
 
     fn push_str(&mut self, text: &str) {
@@ -151,12 +135,6 @@ impl fmt::Display for Text {
             TextPart::RunId => f.write_str(RUN_ID),
         })
     }
-}
-
-/// Whether a shell can read and set a variable of that name.
-pub fn is_shell_name(name: &str) -> bool {
-    name.starts_with(|c: char| !c.is_ascii_digit())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 /// Another tool's input means no placeholder: Python's `f"{output_dir}/model"` must arrive as it is.

@@ -100,12 +100,8 @@ impl Cause {
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(rank) = self.rank else {
-            return write!(
-                f,
-                "{}{}",
-                if self.kind == CauseKind::Hang { "the run hung: " } else { "" },
-                self.message
-            );
+            let preface = if self.kind == CauseKind::Hang { "the run hung: " } else { "" };
+            return write!(f, "{preface}{}", self.message);
         };
         write!(f, "rank {rank}")?;
         if let Some(role) = self.role.as_ref().filter(|role| *role != crate::plan::DEFAULT_ROLE) {

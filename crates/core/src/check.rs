@@ -1,7 +1,7 @@
 //! The rules for single values, wherever a job, a site or a runtime has them.
 
 use crate::job::{Command, Env, Resources};
-use crate::{Invalid, limits};
+use crate::{At, Invalid, limits};
 
 pub(crate) fn name(name: &str) -> Result<(), Invalid> {
     if name.trim().is_empty() || name.contains('\0') || name.chars().count() > limits::NAME_CHARS {
@@ -31,8 +31,7 @@ pub(crate) fn setup(lines: &[String]) -> Result<(), Invalid> {
 }
 
 pub(crate) fn env(env: &Env) -> Result<(), Invalid> {
-    env.iter()
-        .try_for_each(|(name, value)| variable(name, value).map_err(|invalid| invalid.at(name).at("env")))
+    env.iter().try_for_each(|(name, value)| variable(name, value).at(name).at("env"))
 }
 
 pub(crate) fn variable(name: &str, value: &str) -> Result<(), Invalid> {
@@ -65,10 +64,7 @@ pub(crate) fn unnamed(resources: &Resources) -> Result<(), Invalid> {
 }
 
 pub(crate) fn command(command: &Command, env: &Env) -> Result<(), Invalid> {
-    let words = match command {
-        Command::Words(words) => &words[..],
-        Command::Shell(line) => std::slice::from_ref(line),
-    };
+    let words = command.texts();
     if words.first().is_none_or(|program| program.trim().is_empty()) {
         return Err(Invalid::new("the command is empty").help("name a program, like `command: [train.py]`"));
     }

@@ -67,6 +67,17 @@ impl fmt::Display for Invalid {
 
 impl std::error::Error for Invalid {}
 
+/// [`Invalid::at`] for a result.
+pub trait At {
+    fn at(self, key: &str) -> Self;
+}
+
+impl<T> At for Result<T, Invalid> {
+    fn at(self, key: &str) -> Self {
+        self.map_err(|invalid| invalid.at(key))
+    }
+}
+
 /// The candidate that `typed` is most likely a slip for.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed[..typed.floor_char_boundary(QUOTED_BYTES)].to_lowercase();

@@ -12,7 +12,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use crate::pattern::Pattern;
 use crate::plan::{ItemSource, StagePlan};
 use crate::template::ItemCommand;
-use crate::{Invalid, limits};
+use crate::{At, Invalid, limits};
 
 const SPLIT: &str = "split it into several runs";
 
@@ -28,7 +28,7 @@ pub fn read(stage: &StagePlan, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
         ItemSource::Glob(pattern) => ("glob", matches(pattern, work_dir)),
         _ => return Ok(Vec::new()),
     };
-    let list = list.map_err(|invalid| invalid.at(key))?;
+    let list = list.at(key)?;
     let mut start = 0;
     for end in memchr::memchr_iter(0, &list)
         .skip(usize::from(stage.batch) - 1)
@@ -41,7 +41,7 @@ pub fn read(stage: &StagePlan, work_dir: &Path) -> Result<Vec<u8>, Invalid> {
                 .at("batch"));
         }
     }
-    check_in_command(stage, &list).map_err(|invalid| invalid.at("command"))?;
+    check_in_command(stage, &list).at("command")?;
     Ok(list)
 }
 

@@ -35,7 +35,7 @@ pub mod units;
 pub mod usage;
 pub mod yaml;
 
-pub use invalid::Invalid;
+pub use invalid::{At, Invalid};
 pub use job::Job;
 pub use plan::Plan;
 pub use site::Site;

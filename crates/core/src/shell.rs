@@ -137,7 +137,8 @@ fn is_mark(word: &str) -> bool {
     word.strip_prefix(MARK) == Some("")
 }
 
-fn is_name(text: &str) -> bool {
+/// Whether a shell can read and set a variable of that name.
+pub fn is_name(text: &str) -> bool {
     text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(is_in_name)
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// Files of PyTorch in which a worker is waiting for others.
@@ -134,7 +135,7 @@ impl Stack {
             Condition::Preloading => Some("not started: the modules to preload are still being imported"),
             Condition::Unknown => Some("on a node that did not answer"),
         };
-        condition.map(str::to_owned).into_iter().chain(place).collect::<Vec<_>>().join(", ")
+        condition.map(str::to_owned).into_iter().chain(place).join(", ")
     }
 
     /// Such as `ranks 0-2, 5`.
@@ -160,9 +161,7 @@ impl Stack {
 /// Joins equal stacks. The most suspect group comes first.
 pub fn group(stacks: impl IntoIterator<Item = Stack>) -> Vec<Stack> {
     let mut groups: HashMap<_, Stack> = HashMap::new();
-    let mut stacks: Vec<Stack> = stacks.into_iter().filter(|stack| !stack.ranks.is_empty()).collect();
-    stacks.sort_by_key(|stack| stack.ranks[0]);
-    for stack in stacks {
+    for stack in stacks.into_iter().filter(|stack| !stack.ranks.is_empty()).sorted_by_key(|it| it.ranks[0]) {
         let key = (stack.condition, stack.frames.clone(), stack.loader.clone(), stack.collective.clone());
         groups.entry(key).and_modify(|group| group.ranks.extend(&stack.ranks)).or_insert(stack);
     }

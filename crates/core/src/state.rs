@@ -1,6 +1,5 @@
 //! The small part of a record that changes, and the store that guards it.
 
-use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -193,8 +192,9 @@ pub enum Outcome {
     Lost(Cause),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum RunState {
     Pending,
     Running,
@@ -207,12 +207,6 @@ pub enum RunState {
 impl RunState {
     pub fn has_ended(self) -> bool {
         !matches!(self, Self::Pending | Self::Running)
-    }
-}
-
-impl fmt::Display for RunState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
     }
 }
 
@@ -265,8 +259,7 @@ impl State {
         let from_scratch = self.progress.outcome == Some(Outcome::Succeeded);
         let finished = if from_scratch { Vec::new() } else { self.progress.finished.clone() };
         let (starts, shortfalls) = (self.progress.starts.clone(), self.progress.shortfalls.clone());
-        let steps = self.progress.steps.clone();
-        let steps = steps.map(|steps| StepProgress {
+        let steps = self.progress.steps.clone().map(|steps| StepProgress {
             fruitless: Fruitless::default(),
             stall: None,
             stragglers: Vec::new(),

@@ -112,16 +112,12 @@ impl fmt::Display for Straggler {
             Slowness::Computing => "computing",
             Slowness::Data => "waiting for data",
         };
+        let rank = self.rank;
         match self.slower_by {
-            ..1.0 => write!(
-                f,
-                "rank {} is {:.0}% slower than its peers, {reason}",
-                self.rank,
-                self.slower_by * 100.0
-            ),
-            more => {
-                write!(f, "rank {} is {:.1} times slower than its peers, {reason}", self.rank, more + 1.0)
+            ..1.0 => {
+                write!(f, "rank {rank} is {:.0}% slower than its peers, {reason}", self.slower_by * 100.0)
             }
+            more => write!(f, "rank {rank} is {:.1} times slower than its peers, {reason}", more + 1.0),
         }
     }
 }

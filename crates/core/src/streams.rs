@@ -41,7 +41,9 @@ pub trait Streams {
     fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()>;
 
     /// Nothing more will come from `origin`.
-    fn close(&mut self, origin: Origin) -> io::Result<()>;
+    fn close(&mut self, _origin: Origin) -> io::Result<()> {
+        Ok(())
+    }
 
     fn event(&mut self, event: &Event) -> io::Result<()>;
 
@@ -51,7 +53,9 @@ pub trait Streams {
     }
 
     /// Makes all that was written visible to readers.
-    fn flush(&mut self) -> io::Result<()>;
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Keeps all that it is given, in order.
@@ -81,10 +85,6 @@ impl Streams for Collected {
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
         self.events.push(event.clone());
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }

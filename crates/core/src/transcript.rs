@@ -64,10 +64,6 @@ impl<W: Write> Streams for Transcript<W> {
         self.output_at(origin, None, bytes)
     }
 
-    fn close(&mut self, _: Origin) -> io::Result<()> {
-        Ok(())
-    }
-
     fn event(&mut self, event: &Event) -> io::Result<()> {
         writeln!(self.0, "{EVENT_PREFIX}{}", serde_json::to_string(event)?)
     }

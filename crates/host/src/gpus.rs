@@ -1,9 +1,9 @@
 //! The GPUs that a process here may use, found without loading a driver.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use nix::unistd::{AccessFlags, access};
 
 /// Innermost first: on AMD, HIP_ and CUDA_ number the devices that ROCR_ has left. Narrowing the innermost one that
@@ -54,13 +54,7 @@ impl Gpus {
 fn parse_list(list: &str) -> Vec<String> {
     let is_device =
         |entry: &&str| entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-");
-    let mut devices = Vec::new();
-    for device in list.split(',').map(str::trim).take_while(is_device).map(str::to_owned) {
-        if !devices.contains(&device) {
-            devices.push(device);
-        }
-    }
-    devices
+    list.split(',').map(str::trim).take_while(is_device).unique().map(str::to_owned).collect()
 }
 
 /// `access` is subject to the device cgroup, by which Slurm and containers grant GPUs. Opening would wake the GPU.
@@ -75,12 +69,7 @@ fn nvidia_devices(root: &Path) -> usize {
     let is_gpu = |entry: &fs::DirEntry| {
         entry.file_name().to_str().and_then(|name| name.strip_prefix("nvidia")?.parse::<u32>().ok()).is_some()
     };
-    fs::read_dir(root.join("dev"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| is_gpu(entry) && is_usable(&entry.path()))
-        .count()
+    entries(root.join("dev")).filter(|entry| is_gpu(entry) && is_usable(&entry.path())).count()
 }
 
 /// Each usable one's UUID and PCI folder, in the order of the bus, which is CUDA's for cards of one kind.
@@ -92,10 +81,10 @@ fn nvidia_cards(root: &Path) -> Vec<(String, PathBuf)> {
         let is_ours = is_usable(&root.join(format!("dev/nvidia{}", field("Device Minor:")?)));
         is_ours.then_some((field("GPU UUID:")?.to_owned(), folder))
     };
-    let entries = fs::read_dir(root.join("proc/driver/nvidia/gpus")).into_iter().flatten().flatten();
-    let mut cards: Vec<_> = entries.filter_map(card).collect();
-    cards.sort_by(|(_, a), (_, b)| a.cmp(b));
-    cards
+    entries(root.join("proc/driver/nvidia/gpus"))
+        .filter_map(card)
+        .sorted_by(|(_, a), (_, b)| a.cmp(b))
+        .collect()
 }
 
 /// Each usable one's PCI folder, in the driver's order.
@@ -109,8 +98,12 @@ fn amd_devices(root: &Path) -> Vec<PathBuf> {
         let is_ours = property("simd_count")? > 0 && is_usable(&root.join(format!("dev/dri/renderD{minor}")));
         is_ours.then(|| (number, root.join(format!("sys/class/drm/renderD{minor}/device"))))
     };
-    let entries = fs::read_dir(root.join("sys/class/kfd/kfd/topology/nodes")).into_iter().flatten().flatten();
-    BTreeMap::from_iter(entries.filter_map(usable_gpu)).into_values().collect()
+    let gpus = entries(root.join("sys/class/kfd/kfd/topology/nodes")).filter_map(usable_gpu);
+    gpus.sorted().map(|(_, folder)| folder).collect()
+}
+
+fn entries(folder: PathBuf) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 #[cfg(test)]

@@ -52,14 +52,19 @@ pub fn create_own_dir(dir: &Path) -> io::Result<()> {
     DirBuilder::new().mode(DIR_MODE).create(dir).map_err(with_path(dir))
 }
 
+/// The same, but it returns false if the name is taken.
+pub(super) fn create_new_dir(dir: &Path) -> io::Result<bool> {
+    match create_own_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        created => created.map(|()| true),
+    }
+}
+
 /// Makes a folder if need be, and lets whoever may write to its parent add entries of their own to it.
 pub fn create_shared_dir(dir: &Path) -> io::Result<()> {
     let parent = dir.parent().unwrap_or(dir);
     let above = fs_err::metadata(parent)?;
-    match create_own_dir(dir) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        created => created?,
-    }
+    create_new_dir(dir)?;
     if above.mode() & (GROUP_WRITES | OTHERS_WRITE) == 0 {
         return Ok(());
     }

@@ -10,6 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use fs_err::os::unix::fs::FileExt;
+use itertools::Itertools;
 use nix::sys::statfs;
 use runyard_core::job::Webhook;
 use runyard_core::secret::Secret;
@@ -113,6 +114,18 @@ pub fn read_end(path: &Path, most: u64, end: impl Fn(u64) -> u64) -> io::Result<
     let start = end - bytes.len() as u64;
     file.read_exact_at(&mut bytes, start)?;
     Ok((start, bytes))
+}
+
+/// What `parse` makes of the names in a folder, in order. It passes over those of which it makes nothing.
+pub(super) fn parse_names<T: Ord>(dir: &Path, parse: impl Fn(&str) -> Option<T>) -> io::Result<Vec<T>> {
+    let parsed = fs_err::read_dir(dir)?.filter_map_ok(|entry| parse(entry.file_name().to_str()?));
+    parsed.process_results(|found| found.sorted_unstable().collect())
+}
+
+pub(super) fn json_line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).unwrap_or_default();
+    line.push(b'\n');
+    line
 }
 
 /// Opens a file to append to, and makes it if need be.

@@ -10,6 +10,7 @@ use runyard_core::streams::{Origin, Stream};
 use runyard_core::transcript::Entry;
 
 use crate::Record;
+use crate::files::parse_names;
 use crate::journal::log_name;
 
 /// No line of a transcript is as long.
@@ -52,15 +53,8 @@ impl Record {
         &self,
         mut each: impl FnMut(u32, Entry) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut launches: Vec<u32> = Vec::new();
-        for entry in fs_err::read_dir(self.dir())? {
-            let name = entry?.file_name();
-            let number =
-                |name: &str| name.strip_prefix("backend.")?.strip_suffix(".log")?.parse::<u32>().ok();
-            launches.extend(name.to_str().and_then(number));
-        }
-        launches.sort_unstable();
-        for launch in launches {
+        let number = |name: &str| name.strip_prefix("backend.")?.strip_suffix(".log")?.parse::<u32>().ok();
+        for launch in parse_names(self.dir(), number)? {
             // Slurm makes it with the job's umask, which may keep other users out.
             let Ok(file) = File::open(self.backend_log(launch)) else { continue };
             let (mut file, mut line) = (BufReader::new(file), Vec::new());

@@ -5,12 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use itertools::Itertools;
 use runyard_core::Invalid;
 use runyard_core::invalid::nearest;
 use runyard_core::secret::Secret;
 use runyard_host::Environment;
 
-use crate::access::{self, create_own_dir, create_shared_dir};
+use crate::access::{self, create_shared_dir};
 use crate::{Header, Record, sync, with_path};
 
 /// Leaves room for the suffixes that backends add within a 63-character label.
@@ -176,9 +177,8 @@ impl Home {
     /// What the ids of a name start with.
     pub fn slug(name: &str) -> String {
         let name = deunicode::deunicode(name).to_lowercase();
-        let words: Vec<&str> =
-            name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let mut slug = words.join("-");
+        let mut slug =
+            name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).join("-");
         if !slug.starts_with(|c: char| c.is_ascii_alphabetic()) {
             slug.insert_str(0, "run-");
         }
@@ -192,10 +192,10 @@ impl Home {
         let output_dir = self.output_dir(id);
         self.create_folder("output")?;
         create_shared_dir(&self.root.join("runs"))?;
-        if !create_new(&output_dir)? {
+        if !access::create_new_dir(&output_dir)? {
             return Ok(None);
         }
-        let created = create_new(record.dir());
+        let created = access::create_new_dir(record.dir());
         if !matches!(created, Ok(true)) {
             fs::remove_dir(&output_dir)?;
         }
@@ -253,8 +253,7 @@ impl Home {
         if let Some(record) = records.iter().find(|record| record.id() == name) {
             return Ok(record.clone());
         }
-        let mut ids: Vec<&str> = records.iter().map(Record::id).filter(|id| id.starts_with(&name)).collect();
-        ids.sort_unstable();
+        let ids = records.iter().map(Record::id).filter(|id| id.starts_with(&name)).sorted().collect_vec();
         Err(match ids[..] {
             [id] => return self.find(id, environment),
             [] => Invalid::new(format!("there is no run `{name}` in {}", self.root.display())).help(
@@ -275,13 +274,6 @@ impl Home {
         // On a full disk there may be no room for the new name.
         let dir = if fs::rename(record.dir(), &doomed).is_ok() { &doomed } else { record.dir() };
         crate::remove_tree(dir)
-    }
-}
-
-fn create_new(dir: &Path) -> io::Result<bool> {
-    match create_own_dir(dir) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-        created => created.map(|()| true),
     }
 }
 

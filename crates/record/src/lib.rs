@@ -31,6 +31,7 @@ use std::path::{Path, PathBuf};
 
 use runyard_core::job::Webhook;
 use runyard_core::secret::Secret;
+use runyard_core::state::{State, Store};
 use runyard_core::{Invalid, Plan};
 use serde::Deserialize;
 
@@ -141,6 +142,11 @@ impl Record {
         read_json(&self.plan_file()).map_err(|error| self.beyond_repair(error))
     }
 
+    /// The latest state in its store.
+    pub fn state(&self) -> io::Result<State> {
+        Ok(self.store().load()?.state)
+    }
+
     pub fn write_plan(&self, plan: &Plan) -> io::Result<()> {
         self.write_plan_with(plan, sync)
     }
@@ -217,4 +223,15 @@ impl Record {
 
 fn with_help(error: io::Error, help: &str) -> io::Error {
     io::Error::new(error.kind(), format!("{error}\n  help: {help}"))
+}
+
+#[cfg(test)]
+mod tests {
+    /// One with folders for journals and logs, and nothing else.
+    pub fn record() -> (tempfile::TempDir, super::Record) {
+        let dir = tempfile::tempdir().unwrap();
+        let record = super::Record::at(dir.path());
+        [record.agents_dir(), record.logs_dir()].iter().for_each(|dir| std::fs::create_dir(dir).unwrap());
+        (dir, record)
+    }
 }

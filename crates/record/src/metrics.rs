@@ -7,11 +7,11 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
-use runyard_core::state::Store;
 use runyard_core::streams::{Origin, Stream};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::files::parse_names;
 use crate::gaps::Remainder;
 use crate::journal::{log_name, parse_log_name};
 use crate::{Record, read_json, replace, replace_json, with_path};
@@ -120,7 +120,7 @@ impl Metrics {
         if origins.is_empty() && noted.is_none() {
             return Ok(false);
         }
-        let state = self.record.store().load()?.state;
+        let state = self.record.state()?;
         let is_last = |Origin { rank, attempt, .. }: &Origin| {
             state
                 .progress
@@ -133,7 +133,7 @@ impl Metrics {
 
     /// For a backend that has lost lines of the current launch, which may have been metrics.
     pub fn note_gap(&self) -> io::Result<()> {
-        replace(&self.gap_note(), self.record.store().load()?.state.launch.to_string().as_bytes())
+        replace(&self.gap_note(), self.record.state()?.launch.to_string().as_bytes())
     }
 
     fn gap_note(&self) -> PathBuf {
@@ -142,13 +142,9 @@ impl Metrics {
 
     /// Each with what only a transcript has of it.
     fn files(&self) -> io::Result<BTreeMap<Origin, Option<Remainder>>> {
-        let (dir, mut files) = (self.record.logs_dir(), BTreeMap::new());
-        for entry in fs_err::read_dir(&dir)? {
-            let origin = entry?.file_name().to_str().and_then(parse_log_name);
-            files.extend(
-                origin.filter(|origin| origin.stream == Stream::Metrics).map(|origin| (origin, None)),
-            );
-        }
+        let of_metrics = |name: &str| parse_log_name(name).filter(|origin| origin.stream == Stream::Metrics);
+        let origins = parse_names(&self.record.logs_dir(), of_metrics)?;
+        let mut files = BTreeMap::from_iter(origins.into_iter().map(|origin| (origin, None)));
         let remainders = self.record.remainders(|stream| stream == Stream::Metrics)?;
         files.extend(remainders.into_iter().map(|(origin, rest)| (origin, Some(rest))));
         Ok(files)
@@ -253,15 +249,9 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::tests::record;
     use crate::{Header, Launch};
     use runyard_core::streams::Streams;
-
-    fn record() -> (tempfile::TempDir, Record) {
-        let dir = tempfile::tempdir().unwrap();
-        let record = Record::at(dir.path());
-        fs::create_dir(record.logs_dir()).unwrap();
-        (dir, record)
-    }
 
     fn log(record: &Record, rank: u32, attempt: u32, text: impl AsRef<[u8]>) {
         record.streams("a").output(Origin { attempt, rank, stream: Stream::Metrics }, text.as_ref()).unwrap();

@@ -7,11 +7,13 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Collected, Origin, Stream, Streams};
 use runyard_core::transcript;
 
+use crate::files::parse_names;
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, log_name, parse_log_name};
 use crate::{Record, with_path};
 
@@ -99,11 +101,7 @@ impl Reader {
     pub fn read_to_end(&mut self, to: &mut dyn Streams) -> io::Result<()> {
         self.read(to)?;
         self.read_transcripts(true, to)?;
-        let mut origins = self.logs()?;
-        origins.extend(self.delivered.keys());
-        origins.sort_unstable();
-        origins.dedup();
-        for origin in origins {
+        for origin in self.logs()?.into_iter().chain(self.delivered.keys().copied()).sorted().dedup() {
             self.deliver(origin, u64::MAX, to)?;
             to.close(origin)?;
         }
@@ -248,14 +246,8 @@ impl Reader {
     }
 
     fn logs(&self) -> io::Result<Vec<Origin>> {
-        let dir = self.record.logs_dir();
-        let mut origins = Vec::new();
-        for entry in fs_err::read_dir(&dir)? {
-            origins.extend(entry?.file_name().to_str().and_then(parse_log_name));
-        }
-        origins.retain(|origin| origin.stream != Stream::Metrics && self.filter.admits(*origin));
-        origins.sort_unstable();
-        Ok(origins)
+        let is_wanted = |origin: &Origin| origin.stream != Stream::Metrics && self.filter.admits(*origin);
+        parse_names(&self.record.logs_dir(), |name| parse_log_name(name).filter(is_wanted))
     }
 }
 
@@ -331,23 +323,13 @@ impl Journal {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use std::io::Write;
 
     use super::*;
-    use runyard_core::streams::Collected;
+    use crate::tests::record;
 
     const FIRST: Origin = Origin { attempt: 0, rank: 0, stream: Stream::Stdout };
     const SECOND: Origin = Origin { attempt: 1, rank: 7, stream: Stream::Stderr };
-
-    fn record() -> (tempfile::TempDir, Record) {
-        let dir = tempfile::tempdir().unwrap();
-        let record = Record::at(dir.path());
-        fs::create_dir(record.agents_dir()).unwrap();
-        fs::create_dir(record.logs_dir()).unwrap();
-        (dir, record)
-    }
 
     #[test]
     fn output_is_delivered_once_and_in_order() {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
+use itertools::Itertools;
 use runyard_core::streams::{Origin, Stream};
 use runyard_core::usage::Usage;
 use serde::Serialize;
@@ -17,7 +18,6 @@ const USAGE_BYTES: [u64; 2] = [8 << 10, 2 << 20];
 
 /// A line of a worker's, with whatever control characters it had.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct OutputLine {
     #[serde(flatten)]
     pub origin: Origin,
@@ -52,11 +52,11 @@ impl Record {
                 marks.entry(mark.origin).or_default().push(mark);
             }
         }
-        let mut logs: Vec<Vec<Mark>> = marks.into_values().collect();
-        logs.sort_by_key(|marks| std::cmp::Reverse(marks[marks.len() - 1].micros));
+        let logs =
+            marks.into_values().sorted_by_key(|marks| std::cmp::Reverse(marks[marks.len() - 1].micros));
 
         let mut lines = Vec::new();
-        for marks in logs.iter().take(count) {
+        for marks in logs.take(count) {
             let Mark { origin, length: indexed, .. } = marks[marks.len() - 1];
             let path = self.logs_dir().join(log_name(origin));
             let (mut end, bytes) = match read_end(&path, LOG_BYTES, |length| length.min(indexed)) {
@@ -93,15 +93,9 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
+    use crate::tests::record;
     use runyard_core::streams::Streams;
     use runyard_core::usage::WorkerUsage;
-
-    fn record() -> (tempfile::TempDir, Record) {
-        let dir = tempfile::tempdir().unwrap();
-        let record = Record::at(dir.path());
-        [record.agents_dir(), record.logs_dir()].iter().for_each(|dir| std::fs::create_dir(dir).unwrap());
-        (dir, record)
-    }
 
     fn tear(record: &Record, journal: &str) {
         let mut file = File::options().append(true).open(record.agents_dir().join(journal)).unwrap();

@@ -13,6 +13,7 @@ use runyard_core::usage::Usage;
 
 use crate::Record;
 use crate::appender::{Appended, Appender, Budget, Syncer};
+use crate::files::json_line;
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 
 /// Of each file, until it is synced, and of all files, while the disk refuses them.
@@ -151,10 +152,4 @@ impl Drop for Recorder {
 /// A run's success must not outlast its last metrics in a power cut.
 fn finish(origin: Origin, log: &Appender) -> io::Result<()> {
     if origin.stream == Stream::Metrics { log.sync() } else { log.publish() }
-}
-
-fn json_line(value: &impl serde::Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(value).unwrap_or_default();
-    line.push(b'\n');
-    line
 }

@@ -13,7 +13,7 @@ use runyard_core::state::{State, Store, Versioned};
 
 use crate::Record;
 use crate::appender::SYNC_INTERVAL;
-use crate::files::{FILE_MODE, check_writes, draft_in, is_local, read_json, sync, with_path};
+use crate::files::{FILE_MODE, check_writes, draft_in, is_local, parse_names, read_json, sync, with_path};
 
 /// Old versions stay a while, so that a reader rarely has to look twice.
 const VERSIONS_KEPT: u64 = 8;
@@ -83,13 +83,8 @@ impl FileStore {
 
     /// Newest first.
     fn versions(&self) -> io::Result<Vec<u64>> {
-        let mut versions: Vec<u64> = Vec::new();
-        for entry in fs_err::read_dir(&self.dir)? {
-            let name = entry?.file_name();
-            versions.extend(name.to_str().and_then(|name| name.strip_suffix(".json")?.parse::<u64>().ok()));
-        }
-        versions.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(versions)
+        let versions = parse_names(&self.dir, |name| name.strip_suffix(".json")?.parse::<u64>().ok())?;
+        Ok(versions.into_iter().rev().collect())
     }
 
     fn write_and_link(&self, file: &mut File, path: &Path, state: &State, version: u64) -> io::Result<bool> {

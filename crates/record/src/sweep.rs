@@ -10,7 +10,7 @@ use runyard_core::job::Point;
 use runyard_core::log_failure;
 use serde::{Deserialize, Serialize};
 
-use crate::access::{self, create_own_dir};
+use crate::access::{self};
 use crate::{Home, Record, open_log, read_json, replace_json, with_help, with_path};
 
 /// `sweep.json`.
@@ -95,10 +95,7 @@ impl SweepRecord {
 
     pub fn write_header(&self, header: &SweepHeader) -> io::Result<()> {
         self.home.create_folder("sweeps")?;
-        match create_own_dir(&self.dir) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            created => created?,
-        }
+        access::create_new_dir(&self.dir)?;
         replace_json(&self.header_path(), header)
     }
 

@@ -8,6 +8,7 @@ use runyard_core::streams::Origin;
 use runyard_core::usage::Usage;
 
 use crate::Record;
+use crate::files::parse_names;
 use crate::journal::{INDEX_SUFFIX, Mark, USAGE_SUFFIX};
 
 impl Record {
@@ -17,10 +18,7 @@ impl Record {
     }
 
     pub(super) fn journals_ending(&self, suffix: &str) -> io::Result<Vec<PathBuf>> {
-        let mut paths = self.journals()?;
-        paths.retain(|path| path.to_string_lossy().ends_with(suffix));
-        paths.sort_unstable();
-        Ok(paths)
+        parse_names(&self.agents_dir(), |name| name.ends_with(suffix).then(|| self.agents_dir().join(name)))
     }
 
     /// Gives `each` every sample, agent by agent. A line that cannot be read costs only itself.

@@ -1,7 +1,6 @@
 //! Copies one agent's output and events into a record, from where they can be read again, such as a pod's log.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -11,7 +10,7 @@ use runyard_core::event::Event;
 use runyard_core::streams::{Origin, Stream, Streams};
 use runyard_core::usage::Usage;
 
-use crate::files::check_writes;
+use crate::files::{check_writes, json_line};
 use crate::journal::{EVENTS_SUFFIX, INDEX_SUFFIX, Mark, USAGE_SUFFIX, log_name};
 use crate::{Record, with_path};
 
@@ -64,11 +63,8 @@ impl FileStreams {
 
 impl Streams for FileStreams {
     fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
-        let log = match self.logs.entry(origin) {
-            Entry::Occupied(log) => log.into_mut(),
-            Entry::Vacant(slot) => slot.insert(WholeWriteFile::new(self.logs_dir.join(log_name(origin)))),
-        };
-        let length = log.append(bytes)?;
+        let open = || WholeWriteFile::new(self.logs_dir.join(log_name(origin)));
+        let length = self.logs.entry(origin).or_insert_with(open).append(bytes)?;
         self.mark(origin, length, false);
         Ok(())
     }
@@ -81,11 +77,11 @@ impl Streams for FileStreams {
     }
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
-        self.events.append_json(event)
+        self.events.append(&json_line(event)).map(drop)
     }
 
     fn usage(&mut self, usage: &Usage) -> io::Result<()> {
-        self.usage.append_json(usage)
+        self.usage.append(&json_line(usage)).map(drop)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -117,12 +113,6 @@ impl WholeWriteFile {
     /// NFS reports a full quota only now.
     fn check(&self) -> io::Result<()> {
         self.file.iter().try_for_each(check_writes).map_err(with_path(&self.path))
-    }
-
-    fn append_json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
-        let mut line = serde_json::to_vec(value)?;
-        line.push(b'\n');
-        self.append(&line).map(drop)
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use itertools::Itertools;
 use runyard_host::Environment;
 
 /// Prints the folder of each editable install, and the search path that `.pth` files have added to.
@@ -37,20 +38,10 @@ pub fn import_paths(
             .current_dir("/")
             .stdin(Stdio::null())
             .output();
-        folders.extend(asked.iter().flat_map(|output| {
-            String::from_utf8_lossy(&output.stdout).lines().map(PathBuf::from).collect::<Vec<_>>()
-        }));
+        let printed = asked.map(|output| output.stdout).unwrap_or_default();
+        folders.extend(String::from_utf8_lossy(&printed).lines().map(PathBuf::from));
     }
-    let mut relative = Vec::new();
-    for folder in
-        folders.iter().filter(|folder| folder.is_absolute()).flat_map(|folder| folder.canonicalize())
-    {
-        if let Ok(folder) = folder.strip_prefix(root).map(Path::to_owned)
-            && is_in_snapshot(&folder)
-            && !relative.contains(&folder)
-        {
-            relative.push(folder);
-        }
-    }
-    relative
+    let real = folders.iter().filter(|folder| folder.is_absolute()).flat_map(|folder| folder.canonicalize());
+    let relative = real.flat_map(|folder| folder.strip_prefix(root).map(Path::to_owned));
+    relative.filter(|folder| is_in_snapshot(folder)).unique().collect()
 }

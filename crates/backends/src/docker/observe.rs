@@ -9,7 +9,6 @@ use runyard_backend::request::text;
 use runyard_backend::{Error, Intent, Launched, Nodes, Result, Wake, Watch};
 use runyard_core::cause::exit;
 use runyard_core::log_failure;
-use runyard_core::state::Store;
 
 use super::containers::{Container, label, with_label};
 use super::daemon::{Daemon, DaemonAddress, blocking};
@@ -47,7 +46,7 @@ async fn list(address: DaemonAddress) -> Result<(Daemon, Vec<Container>)> {
 
 async fn nodes(daemon: &Daemon, run: &Launched, containers: &[Container], intent: Intent) -> Result<Nodes> {
     // Read after the listing, so that it holds all that a container wrote before it stopped.
-    let (state, now) = (run.record.store().load()?.state, Timestamp::now().as_second());
+    let (state, now) = (run.record.state()?, Timestamp::now().as_second());
     let running = containers.iter().filter(|container| container.is_running).count();
     if running > 0 && state.progress.started.is_some() {
         if intent == Intent::Reconcile

@@ -12,7 +12,7 @@ use runyard_backend::request::{LOG_FLAG, shell_line, text};
 use runyard_backend::{Launched, Result};
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::log_failure;
-use runyard_core::state::{Outcome, State, Store};
+use runyard_core::state::{Outcome, State};
 use runyard_core::units::{Memory, Span};
 use runyard_record::read_json;
 use serde_json::json;
@@ -63,7 +63,7 @@ pub(super) async fn outcome(
     let ends = join_all(containers.iter().map(|container| end_of(daemon, run, container))).await;
     let ends: Vec<ContainerEnd> = ends.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
     let timeout = run.record.plan()?.placement.gather_timeout;
-    let outcome = explain(&run.record.store().load()?.state, &ends, timeout).map(Outcome::Failed);
+    let outcome = explain(&run.record.state()?, &ends, timeout).map(Outcome::Failed);
     Ok(read_json(&run.record.docker_report(run.header.launch.number)).unwrap_or(outcome))
 }
 

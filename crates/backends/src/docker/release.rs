@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use runyard_backend::{Launched, Result, Urgency};
-use runyard_core::state::Store;
 use runyard_host::Environment;
 use runyard_record::Record;
 
@@ -21,7 +20,7 @@ const SWEEP_TIME: Duration = Duration::from_secs(20);
 
 pub(super) async fn cancel(daemon: &Daemon, run: &Launched, urgency: Urgency) -> Result<()> {
     let containers = daemon.containers(&label::tagged(run.tag())).await?;
-    let has_workers = run.record.store().load()?.state.progress.started.is_some();
+    let has_workers = run.record.state()?.progress.started.is_some();
     // An entry point may not pass signals on. The leader then finds a graceful request in the record.
     if has_workers && urgency == Urgency::Graceful {
         return daemon.signal(&containers, "SIGTERM").await;
@@ -82,7 +81,7 @@ async fn remove_if_over(daemon: &Daemon, tag: &str, record: Record, environment:
     };
     if let Some(run) = &run
         && run.header.launch.submitter.is_some()
-        && run.record.store().load()?.state.ended.is_none()
+        && run.record.state()?.ended.is_none()
     {
         return Ok(());
     }

@@ -10,7 +10,7 @@ use procfs::process::{Process, Stat};
 use runyard_backend::{Error, Launched, Nodes, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::log_failure;
-use runyard_core::state::{Outcome, Store};
+use runyard_core::state::Outcome;
 use runyard_host::processes::{self, Table, stat};
 use runyard_host::scratch::scratch_folders;
 use serde::{Deserialize, Serialize};
@@ -100,7 +100,7 @@ impl Agents {
                 Nodes::Gone(None)
             });
         }
-        let (state, this) = (run.record.store().load()?.state, PidNamespace::this());
+        let (state, this) = (run.record.state()?, PidNamespace::this());
         let renewed = state.lease.map_or(run.header.launch.submitted, |lease| lease.renewed);
         Ok(if state.ended.is_some() {
             Nodes::Gone(None)
@@ -131,7 +131,7 @@ impl Agents {
         if !self.machine.is_this() {
             return Ok(());
         }
-        let left_in_order = match run.record.store().load()?.state.outcome() {
+        let left_in_order = match run.record.state()?.outcome() {
             Some(Outcome::Succeeded) => true,
             Some(Outcome::Failed(cause)) => cause.rank.is_some(),
             _ => false,

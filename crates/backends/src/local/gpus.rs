@@ -97,17 +97,8 @@ mod tests {
 
     #[test]
     fn too_few_gpus_are_refused() {
-        assert!(
-            grants("{command: x, nodes: 2, procs: gpu}", 1)
-                .unwrap_err()
-                .message
-                .starts_with("2 GPU(s) are needed")
-        );
-        assert!(
-            grants("{command: x, nodes: 2, resources: {gpus: 2}}", 3)
-                .unwrap_err()
-                .message
-                .starts_with("4 GPU(s)")
-        );
+        let refusal = |job, gpus| grants(job, gpus).unwrap_err().message;
+        assert!(refusal("{command: x, nodes: 2, procs: gpu}", 1).starts_with("2 GPU(s) are needed"));
+        assert!(refusal("{command: x, nodes: 2, resources: {gpus: 2}}", 3).starts_with("4 GPU(s)"));
     }
 }

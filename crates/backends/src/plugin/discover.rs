@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use nix::unistd::{AccessFlags, access};
 
 const PREFIX: &str = "runyard-backend-";
@@ -19,9 +20,7 @@ pub(crate) fn discover(search_path: &OsStr) -> Vec<(String, PathBuf)> {
     let plugins_in = |folder: PathBuf| {
         let files = fs::read_dir(&folder).into_iter().flatten().flatten();
         let plugin = |file: fs::DirEntry| plugin(&folder, file.file_name().to_str()?.strip_prefix(PREFIX)?);
-        let mut plugins: Vec<_> = files.filter_map(plugin).collect();
-        plugins.sort();
-        plugins
+        files.filter_map(plugin).sorted()
     };
     folders.flat_map(plugins_in).collect()
 }

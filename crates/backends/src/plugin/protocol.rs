@@ -5,7 +5,7 @@ use std::path::Path;
 use runyard_backend::{Error, Launched, Nodes, Request, Result};
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::job::Options;
-use runyard_core::state::{Outcome, Store};
+use runyard_core::state::Outcome;
 use runyard_core::{Invalid, Plan};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -71,7 +71,7 @@ impl<'a> PluginRun<'a> {
             nodes: plan.nodes(),
             options: plan.options,
             handle: &run.header.launch.handle,
-            started: run.record.store().load()?.state.progress.started.is_some(),
+            started: run.record.state()?.progress.started.is_some(),
         })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use runyard_backend::options::OptionType;
 use runyard_backend::request::{Request, shell_line, text};
+use runyard_backend::staging::linked_sources;
 use runyard_core::Invalid;
 use runyard_host::Environment;
 
@@ -63,13 +64,10 @@ impl ImageTool {
 
 /// Each as a source, a target, and whether it is read-only.
 fn mounts(request: &Request<'_>) -> Vec<(String, String, bool)> {
-    let own = request.shared_folders();
-    let theirs =
-        request.plan.mounts.iter().map(|mount| (mount.source.clone(), mount.target.clone(), mount.read_only));
-    let linked = runyard_backend::staging::linked_sources(request.plan)
-        .into_iter()
-        .map(|path| (path.clone(), path, true));
-    linked.chain(own.into_iter().map(|path| (path.clone(), path, false))).chain(theirs).collect()
+    let linked = linked_sources(request.plan).into_iter().map(|path| (path.clone(), path, true));
+    let own = request.shared_folders().into_iter().map(|path| (path.clone(), path, false));
+    let theirs = request.plan.mounts.iter().map(|it| (it.source.clone(), it.target.clone(), it.read_only));
+    linked.chain(own).chain(theirs).collect()
 }
 
 /// An image that is a file here, by a path that the nodes can use.

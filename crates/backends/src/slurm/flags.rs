@@ -5,7 +5,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use runyard_core::job::Resources;
 use runyard_core::plan::RolePlan;
-use runyard_core::{Invalid, Plan};
+use runyard_core::{At, Invalid, Plan};
 
 use super::options::{GpuFlag, MemoryFlag, SlurmOptions};
 
@@ -121,7 +121,7 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
         flags.insert("no-kill".to_owned(), None);
     }
 
-    let theirs = parse(&options.flags.0).map_err(|invalid| invalid.at("flags").at("slurm").at("options"))?;
+    let theirs = parse(&options.flags.0).at("flags").at("slurm").at("options")?;
     // `--gres=tmpdisk:10G` is no request for GPUs, so it joins runyard's.
     let other_gres = theirs.get("gres").and_then(Option::as_ref).filter(|gres| !names_gpus(gres));
     let gres = other_gres

@@ -22,7 +22,7 @@ use runyard_backend::{
 };
 use runyard_core::job::Options;
 use runyard_core::plan::Placement;
-use runyard_core::state::{Outcome, Store};
+use runyard_core::state::Outcome;
 use runyard_host::Environment;
 
 use self::handle::Handle;
@@ -122,7 +122,7 @@ impl Backend for Slurm {
     }
 
     fn cancel(&self, run: &Launched, urgency: Urgency) -> Result<()> {
-        let state = run.record.store().load()?.state;
+        let state = run.record.state()?;
         let ids = observe::live_ids(run)?;
         // A plain scancel would signal workers' children too, and allow Slurm's KillWait in place of the grace.
         let has_agents = state.lease.is_some() && !state.is_requeued() && !observe::is_queued(run);
@@ -142,7 +142,7 @@ impl Backend for Slurm {
 
     /// Agents that have met leave together. Otherwise one may be hanging on to the allocation.
     fn release(&self, run: &Launched) -> Result<()> {
-        let state = run.record.store().load()?.state;
+        let state = run.record.state()?;
         if state
             .outcome()
             .and_then(Outcome::cause)

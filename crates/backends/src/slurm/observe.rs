@@ -3,11 +3,12 @@
 use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use runyard_backend::request::text;
 use runyard_backend::{Error, Launched, Nodes, Result};
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::state::{Outcome, Store};
+use runyard_core::state::Outcome;
 use runyard_host::Environment;
 
 use super::client::{self, CommandError};
@@ -26,34 +27,21 @@ type Answer<T> = Result<T, CommandError>;
 fn queue(environment: &Environment, users: &str) -> Answer<Vec<SlurmJob>> {
     let format = "--Format=JobID:|,HetJobID:|,State:|,Reason:|,EndTime:|,PreemptTime:|,ArrayJobID:|,ArrayTaskID:|,Command:";
     let user = format!("--user={users}");
-    let reply = client::run(
-        environment,
-        "squeue",
-        &["--noheader", "--all", "--array", "--states=all", &user, format],
-    )?;
-    Ok(replies::queue(&reply, element::label))
+    let arguments = ["--noheader", "--all", "--array", "--states=all", &user, format];
+    Ok(replies::queue(&client::run(environment, "squeue", &arguments)?, element::label))
 }
 
 /// Only steps that are running are listed.
 fn steps(environment: &Environment, users: &str) -> Answer<Vec<SlurmJob>> {
-    let reply = client::run(
-        environment,
-        "squeue",
-        &["--noheader", "--all", "--steps", &format!("--user={users}"), "--format=%i|%j"],
-    )?;
-    Ok(replies::steps(&reply))
+    let arguments = ["--noheader", "--all", "--steps", &format!("--user={users}"), "--format=%i|%j"];
+    Ok(replies::steps(&client::run(environment, "squeue", &arguments)?))
 }
 
 /// Empty where the cluster keeps no accounts.
 fn accounts(environment: &Environment, ids: &[String]) -> Vec<SlurmJob> {
-    let ids: BTreeSet<&str> = ids.iter().map(|id| element::whole(id)).collect();
-    let arguments = [
-        "--noheader",
-        "--parsable2",
-        "--allocations",
-        "--format=JobIDRaw,JobID,State,End",
-        &format!("--jobs={}", Vec::from_iter(ids).join(",")),
-    ];
+    let jobs = format!("--jobs={}", ids.iter().map(|id| element::whole(id)).sorted().dedup().join(","));
+    let arguments =
+        ["--noheader", "--parsable2", "--allocations", "--format=JobIDRaw,JobID,State,End", &jobs];
     let reply = client::run(environment, "sacct", &arguments).unwrap_or_default();
     replies::accounts(&reply)
 }
@@ -65,12 +53,10 @@ fn tagged<'a>(jobs: &'a [SlurmJob], tag: &str) -> Vec<&'a SlurmJob> {
 
 /// By the tag in their labels, since a sweep asks about thousands.
 fn by_tag(jobs: Vec<SlurmJob>) -> HashMap<String, Vec<SlurmJob>> {
-    let mut by_tag = HashMap::<_, Vec<SlurmJob>>::new();
-    for job in jobs {
+    jobs.into_iter().into_group_map_by(|job| {
         let name = job.label.rsplit_once(&step_name("")).map_or("", |(_, name)| name);
-        by_tag.entry(name.chars().take_while(char::is_ascii_hexdigit).collect()).or_default().push(job);
-    }
-    by_tag
+        name.chars().take_while(char::is_ascii_hexdigit).collect()
+    })
 }
 
 fn ids<'a>(jobs: impl IntoIterator<Item = &'a SlurmJob>) -> Vec<String> {
@@ -106,8 +92,7 @@ pub(super) fn is_queued(run: &Launched) -> bool {
 }
 
 fn users_of(runs: &[&Launched]) -> String {
-    let users: BTreeSet<String> = runs.iter().map(|run| user_of(run).to_string()).collect();
-    Vec::from_iter(users).join(",")
+    runs.iter().map(|run| user_of(run).to_string()).sorted().dedup().join(",")
 }
 
 /// The jobs of all these runs, for one question.
@@ -172,7 +157,7 @@ pub(super) fn all(environment: &Environment, runs: &[&Launched]) -> Vec<Result<N
 
 /// Slurm lists a job for minutes after its end. So one that is missing while its leader still writes has not ended.
 fn has_fresh_lease(run: &Launched) -> Result<bool> {
-    let state = run.record.store().load()?.state;
+    let state = run.record.state()?;
     let lease = state.lease.filter(|_| state.ended.is_none());
     Ok(lease
         .is_some_and(|lease| Timestamp::now().duration_since(lease.renewed).as_secs().abs() < FRESH_SECONDS))
@@ -197,7 +182,7 @@ fn pending_reason(job: &SlurmJob) -> Option<String> {
 
 /// No agent is left. `job` is what Slurm still knows.
 fn ended(run: &Launched, job: Option<&SlurmJob>) -> Result<Nodes> {
-    let state = run.record.store().load()?.state;
+    let state = run.record.state()?;
     let heard = job.and_then(|job| job.ended).or(state.lease.as_ref().map(|lease| lease.renewed.as_second()));
     if state.ended.is_none()
         && shows_writes_late(run)

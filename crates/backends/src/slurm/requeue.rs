@@ -15,7 +15,7 @@ use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::event::EventKind;
 use runyard_core::job::RestartScope;
 use runyard_core::log_failure;
-use runyard_core::state::{self, Outcome, State, Store, Wait};
+use runyard_core::state::{self, Outcome, State, Wait};
 use runyard_core::streams::Streams;
 use runyard_host::Environment;
 use runyard_record::Record;
@@ -86,7 +86,7 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
         sender.send(Notification::StepsEnded(steps.into_iter().map(wait_for).max().unwrap_or(0)))
     });
     let job = environment.var("SLURM_JOB_ID").unwrap_or_default().to_owned();
-    let requeues = record.store().load()?.state.progress.requeues;
+    let requeues = record.state()?.progress.requeues;
     let (plan, warn) = (record.plan()?, |warning| tracing::warn!("{warning}"));
     let notifier = record.webhook()?.map(|webhook| Notifier::new(webhook, &plan, &environment, warn));
     let requeue = Requeue { plan, notifier, environment, record, launch, job, requeues };
@@ -102,6 +102,7 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
                     .filter(|it| matches!(it, SlurmJobState::Preempted | SlurmJobState::OutOfTime));
                 has_requeued = standing.is_some()
                     && requeue
+                        .record
                         .state()
                         .is_ok_and(|state| requeue.decide(&state, standing) == Decision::Requeue)
                     && requeue.requeue().is_ok();
@@ -109,6 +110,7 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
             Ok(Notification::Terminated) => {}
             Err(RecvTimeoutError::Timeout) if !is_done => {
                 is_done = requeue
+                    .record
                     .state()
                     .is_ok_and(|state| state.ended.is_some() || state.progress.requeues > requeues);
             }
@@ -118,7 +120,7 @@ pub fn run(environment: Environment, record: Record, launch: u32, steps: Vec<i32
     requeue.conclude(has_requeued)?;
     requeue.notifier.iter().for_each(|notifier| notifier.finish(NOTICE_TIME));
     tell_untold_end(&requeue.record, launch, None, &requeue.environment);
-    Ok(requeue.state()?.outcome().map_or(status, Outcome::exit_code))
+    Ok(requeue.record.state()?.outcome().map_or(status, Outcome::exit_code))
 }
 
 fn wait_for(step: i32) -> u8 {
@@ -136,10 +138,6 @@ fn agents_gone() -> Cause {
 }
 
 impl Requeue {
-    fn state(&self) -> std::io::Result<State> {
-        Ok(self.record.store().load()?.state)
-    }
-
     fn decide(&self, state: &State, standing: Option<SlurmJobState>) -> Decision {
         let progress = &state.progress;
         let has_asked = progress.requeues > self.requeues;
@@ -173,7 +171,7 @@ impl Requeue {
     }
 
     fn conclude(&self, has_requeued: bool) -> Result<()> {
-        let state = self.state()?;
+        let state = self.record.state()?;
         if state.ended.is_some() {
             return Ok(());
         }
@@ -217,7 +215,7 @@ impl Requeue {
     fn spend_restart(&self) -> Result<Cause> {
         let cause = agents_gone();
         self.change(|state| _ = state.progress.spend_restart(&self.plan, &cause))?;
-        let state = self.state()?;
+        let state = self.record.state()?;
         let (scope, restart, of) = (RestartScope::Job, state.progress.restarts, self.plan.restarts);
         let event = EventKind::Restarting { cause: cause.clone(), scope, restart, of };
         self.notifier.iter().for_each(|notifier| notifier.tell_event(&event, &state));
@@ -252,7 +250,7 @@ impl Requeue {
     }
 
     fn requeue(&self) -> Result<(), CommandError> {
-        let unhealthy = self.state().map(|state| state.progress.unhealthy).unwrap_or_default();
+        let unhealthy = self.record.state().map(|state| state.progress.unhealthy).unwrap_or_default();
         let excluded = SlurmOptions::of(&self.plan.options).exclude;
         let excluded =
             (!unhealthy.is_empty()).then(|| Vec::from_iter(excluded.into_iter().chain(unhealthy)).join(","));

@@ -12,7 +12,6 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use nix::sys::signal::{SIGTERM, killpg};
 use nix::unistd::Pid;
 use runyard_backend::{Error, Request, Result};
-use runyard_core::state::Store;
 use runyard_host::Environment;
 use runyard_record::with_path;
 
@@ -159,7 +158,7 @@ pub(super) fn as_steps(request: &Request<'_>, script: &BatchScript) -> Result<()
     let deadline = Instant::now() + request.plan.placement.gather_timeout.0;
     loop {
         let has_left = child.try_wait()?.is_some();
-        if request.record.store().load()?.state.lease.is_some() {
+        if request.record.state()?.lease.is_some() {
             std::thread::spawn(move || child.wait());
             return Ok(());
         }

@@ -1,6 +1,5 @@
 //! Keeps the broker connected to its run's leader, through the backend's tunnel where it has one.
 
-use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +7,8 @@ use std::time::Duration;
 
 use runyard_backend::{Backend, Launched};
 use runyard_core::log_failure;
-use runyard_core::state::{Lease, State, Store};
+use runyard_core::secret::Secret;
+use runyard_core::state::Lease;
 use runyard_tasks::calls::{CallerRequest, FileName, Reply};
 use runyard_wire::batches::frames;
 use runyard_wire::objects::ObjectClient;
@@ -63,14 +63,13 @@ impl Connection {
     }
 }
 
-pub(super) fn state_of(run: &Launched) -> io::Result<State> {
-    Ok(run.record.store().load()?.state)
-}
-
 pub(super) async fn keep_connected(run: RunAccess, events: Events) {
     let (mut waiting_since, mut failing) = (Instant::now(), None);
     loop {
-        let state = state_of(&run.launched)
+        let state = run
+            .launched
+            .record
+            .state()
             .ok()
             .filter(|state| state.progress.started.is_some() && state.progress.waiting.is_none());
         if let Some((epoch, lease)) = state.and_then(|state| Some((state.epoch, state.lease?))) {
@@ -123,7 +122,7 @@ async fn serve(run: &RunAccess, epoch: u64, lease: &Lease, events: &Events) -> R
         }
     };
     let replaced = async {
-        while state_of(&run.launched).map_or(true, |state| state.epoch == epoch) {
+        while run.launched.record.state().map_or(true, |state| state.epoch == epoch) {
             sleep(PING).await;
         }
     };
@@ -184,25 +183,24 @@ async fn dial(run: &RunAccess, lease: &Lease, purpose: Purpose) -> Result<Link, 
     }
     let mut tries = JoinSet::new();
     for (address, secret) in lease.addresses.iter().map(|address| (*address, secret.clone())) {
-        let connect = async move {
-            let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await??;
-            stream.set_nodelay(true)?;
-            // An Executor's leader takes the newest connection, so only the first to prove itself may go on.
-            Ok::<_, Fault>((Link::connect(stream, &secret, Purpose::Values).await?, address))
-        };
+        // An Executor's leader takes the newest connection, so only the first to prove itself may go on.
+        let connect =
+            async move { Ok::<_, Fault>((connect(address, &secret, Purpose::Values).await?, address)) };
         tries.spawn(async move { connect.await.map_err(|fault| format!("{address}: {fault}")) });
     }
     let mut faults = Vec::new();
     while let Some(tried) = tries.join_next().await {
         match tried? {
             Ok((link, _)) if purpose == Purpose::Values => return Ok(link),
-            Ok((_, address)) => {
-                let stream = TcpStream::connect(address).await?;
-                stream.set_nodelay(true)?;
-                return Ok(Link::connect(stream, &secret, purpose).await?);
-            }
+            Ok((_, address)) => return connect(address, &secret, purpose).await,
             Err(fault) => faults.push(fault),
         }
     }
     Err(format!("tried {}", faults.join("; ")).into())
+}
+
+async fn connect(address: SocketAddr, secret: &Secret, purpose: Purpose) -> Result<Link, Fault> {
+    let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    Ok(Link::connect(stream, secret, purpose).await?)
 }

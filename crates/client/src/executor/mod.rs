@@ -132,7 +132,7 @@ async fn serve(
     state.outbox.broken(&explanation);
     drop(state);
     let _ = writer.await;
-    if !is_cancelled && leader::state_of(&run.view.launched).is_ok_and(|state| state.ended.is_none()) {
+    if !is_cancelled && run.record().state().is_ok_and(|state| state.ended.is_none()) {
         cancel(&mut run);
     }
     Ok(())

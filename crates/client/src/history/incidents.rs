@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use runyard_core::cause::{Cause, CauseKind};
-use runyard_core::event::EventKind;
+use runyard_core::event::{EventKind, out_of};
 use runyard_core::stacks::Stack;
 use serde::Serialize;
 
@@ -53,11 +53,9 @@ pub(super) fn list(clock: &HistoryClock<'_>, status: &Status) -> Vec<Incident> {
                 incidents.push(Incident { stacks, ..new(event.time, cause, true) });
                 continue;
             }
-            EventKind::Restarting { cause, scope, restart, of } => (
-                cause,
-                format!("restarting the {scope} (restart {})", runyard_core::event::out_of(*restart, *of)),
-                true,
-            ),
+            EventKind::Restarting { cause, scope, restart, of } => {
+                (cause, format!("restarting the {scope} (restart {})", out_of(*restart, *of)), true)
+            }
             EventKind::Interrupted { cause: Some(cause), reason } => (cause, reason.clone(), false),
             _ => continue,
         };

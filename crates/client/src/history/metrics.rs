@@ -163,14 +163,8 @@ impl Logged {
                 points.dedup_by_key(|point| point.place);
                 Curve { attempt, rank, points: points.iter().map(place).collect() }
             };
-            Metric {
-                name,
-                axis,
-                count,
-                not_finite,
-                last,
-                curves: series.curves.into_iter().map(curve).collect(),
-            }
+            let curves = series.curves.into_iter().map(curve).collect();
+            Metric { name, axis, count, not_finite, last, curves }
         };
         self.series.into_iter().map(metric).collect()
     }

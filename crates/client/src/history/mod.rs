@@ -17,7 +17,7 @@ use std::io;
 use jiff::Timestamp;
 use runyard_backend::Result;
 use runyard_core::event::Event;
-use runyard_core::state::{RunState, Store};
+use runyard_core::state::RunState;
 use runyard_record::{Filter, Header, OutputLine, Record};
 use serde::Serialize;
 
@@ -141,7 +141,7 @@ fn launches(
         let ended = if has_known_end {
             limit
         } else {
-            let lease = if number == last { record.store().load()?.state.lease } else { None };
+            let lease = if number == last { record.state()?.lease } else { None };
             let heard = [events.last().map(|event| event.time), lease.map(|lease| lease.renewed)];
             heard.into_iter().flatten().chain(liveness.last_before(limit)).max().unwrap_or(began).min(limit)
         };

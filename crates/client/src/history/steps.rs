@@ -1,5 +1,6 @@
 //! Which of each attempt's steps were kept, and which were done again.
 
+use itertools::Itertools;
 use runyard_core::event::EventKind;
 use runyard_core::steps::{Mark, Source};
 use serde::Serialize;
@@ -60,9 +61,8 @@ impl Trace<'_> {
 /// Gives the attempts their steps. Returns how many were done again, or None if there were no steps or it is not known.
 pub(super) fn account(clock: &HistoryClock<'_>, attempts: &mut [Attempt]) -> Option<u64> {
     let traces = traces(clock, attempts);
-    let mut roles = Vec::from_iter(traces.iter().map(|trace| attempts[trace.attempt].role.clone()));
-    roles.sort();
-    roles.dedup();
+    let roles =
+        traces.iter().map(|trace| attempts[trace.attempt].role.clone()).sorted().dedup().collect_vec();
     if roles.is_empty() {
         return None;
     }

@@ -13,11 +13,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use runyard_backend::{Reporter, Result};
 use runyard_core::cause::exit;
-use runyard_core::event::{Event, EventKind};
+use runyard_core::event::EventKind;
 use runyard_core::log_failure;
 use runyard_core::secret::Secret;
-use runyard_core::streams::{Origin, Streams};
-use runyard_core::{Invalid, Plan, transcript};
+use runyard_core::streams::Streams;
+use runyard_core::transcript::Entry;
+use runyard_core::{Invalid, Plan};
 use runyard_host::Environment;
 use runyard_proto::control::CommandOverride;
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
@@ -143,22 +144,10 @@ impl Joiner {
         let [secret, own] =
             files.each_ref().map(|file| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()));
         let mut command = environment.command(binary);
-        command.args([
-            "agent",
-            "--tethered",
-            "--join",
-            &welcome.leader.to_string(),
-            "--node",
-            &welcome.node.to_string(),
-        ]);
-        command.args([
-            "--secret-file",
-            &secret,
-            "--command-override",
-            &own,
-            "--tag",
-            &format!("{}.{}", welcome.run_id, std::process::id()),
-        ]);
+        let (leader, node) = (welcome.leader.to_string(), welcome.node.to_string());
+        let tag = format!("{}.{}", welcome.run_id, std::process::id());
+        command.args(["agent", "--tethered", "--join", &leader, "--node", &node]);
+        command.args(["--secret-file", &secret, "--command-override", &own, "--tag", &tag]);
         command
             .args(address.map(|address| format!("--address={address}")))
             .args(plan.may_lose_a_node().then_some("--may-leave"));
@@ -173,9 +162,7 @@ impl Joiner {
         let (mut status, mut ending, mut has_host) = (None, None, true);
         while status.is_none() || (ending.is_none() && has_host && status != Some(exit::REQUEUED)) {
             match heard.recv_timeout(if status.is_some() { DRAIN_TIMEOUT } else { REST }) {
-                Ok(Heard::Block(block)) => block.split_terminator('\n').try_for_each(|line| {
-                    transcript::decode(line.as_bytes(), &mut OutputOnly(to)).map(drop)
-                })?,
+                Ok(Heard::Block(block)) => show_output(&block, to)?,
                 Ok(Heard::AgentLeft) => {
                     status = Some(agent.wait()?.code().map_or(exit::BROKEN, |code| code as u8))
                 }
@@ -198,18 +185,12 @@ impl Joiner {
         drop((pass_on, heard));
         let _ = carrier.join();
         let (code, run) = (status.unwrap_or(exit::BROKEN), welcome.run_id);
-        Ok(ending.unwrap_or_else(|| match code {
-            exit::REQUEUED => {
-                Ending { code: exit::CANCELLED, report: format!("this host has left {run}, which goes on") }
-            }
-            _ if has_host => {
-                Ending { code, report: format!("this host's agent has left {run} with status {code}") }
-            }
-            _ => Ending {
-                code,
-                report: format!("the command that held {run}, on {}, has gone", welcome.leader.ip()),
-            },
-        }))
+        let (code, report) = match code {
+            exit::REQUEUED => (exit::CANCELLED, format!("this host has left {run}, which goes on")),
+            _ if has_host => (code, format!("this host's agent has left {run} with status {code}")),
+            _ => (code, format!("the command that held {run}, on {}, has gone", welcome.leader.ip())),
+        };
+        Ok(ending.unwrap_or(Ending { code, report }))
     }
 }
 
@@ -264,22 +245,9 @@ fn unnamed(environment: &Environment, bytes: &[u8]) -> io::Result<std::fs::File>
 }
 
 /// The agent's own events come back from the host, among the run's.
-struct OutputOnly<'a>(&'a mut dyn Streams);
-
-impl Streams for OutputOnly<'_> {
-    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
-        self.0.output(origin, bytes)
-    }
-
-    fn close(&mut self, origin: Origin) -> io::Result<()> {
-        self.0.close(origin)
-    }
-
-    fn event(&mut self, _: &Event) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+fn show_output(block: &str, to: &mut dyn Streams) -> io::Result<()> {
+    block.split_terminator('\n').try_for_each(|line| match Entry::parse(line.as_bytes()) {
+        Some(Entry::Output { origin, bytes, .. }) => to.output(origin, &bytes),
+        _ => Ok(()),
+    })
 }

@@ -105,12 +105,8 @@ impl Client {
                     Ok(listener) => {
                         let mut own = OwnNode::default();
                         (own.number, own.loopback, own.address) = (node.unwrap_or(0), loopback, address);
-                        return Ok(Side::Host(Host::new(
-                            listener,
-                            hello,
-                            nodes,
-                            Hosting { node: own, join_timeout: at.join_timeout, secret },
-                        )));
+                        let hosting = Hosting { node: own, join_timeout: at.join_timeout, secret };
+                        return Ok(Side::Host(Host { listener, hello, nodes, hosting }));
                     }
                     // Another of the job's commands on this machine may have been first.
                     Err(error) if error.kind() == io::ErrorKind::AddrInUse && at.is_host.is_none() => {

@@ -7,12 +7,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use runyard_backend::Reporter;
-use runyard_core::event::Event;
 use runyard_core::log_failure;
 use runyard_core::state::Store;
-use runyard_core::streams::{Origin, Streams};
-use runyard_core::transcript;
-use runyard_core::usage::Usage;
+use runyard_core::streams::Origin;
+use runyard_core::transcript::Entry;
 use runyard_record::{Filter, Record, Recorder};
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
 use tokio::net::{TcpListener, TcpStream};
@@ -29,10 +27,10 @@ const POLL: Duration = Duration::from_millis(50);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Host {
-    listener: std::net::TcpListener,
-    hello: JoinRequest,
-    nodes: u32,
-    hosting: Hosting,
+    pub(super) listener: std::net::TcpListener,
+    pub(super) hello: JoinRequest,
+    pub(super) nodes: u32,
+    pub(super) hosting: Hosting,
 }
 
 /// The host while its run lasts.
@@ -57,15 +55,6 @@ struct ServerState {
 }
 
 impl Host {
-    pub(super) fn new(
-        listener: std::net::TcpListener,
-        hello: JoinRequest,
-        nodes: u32,
-        hosting: Hosting,
-    ) -> Self {
-        Self { listener, hello, nodes, hosting }
-    }
-
     pub fn prepare(&self, submission: &mut Submission) {
         submission.hosting = Some(self.hosting.clone());
     }
@@ -213,18 +202,28 @@ impl ServerState {
         };
         let listening = async {
             let mut block: String = receiver.receive_packed().await.ok()?;
-            let mut copy = Copy { streams: seated.await.ok()?, table: &self };
+            let mut recorder = seated.await.ok()?;
             loop {
-                block
-                    .split_terminator('\n')
-                    .try_for_each(|line| transcript::decode(line.as_bytes(), &mut copy).map(drop))
-                    .ok()?;
-                copy.flush().ok()?;
+                self.record_block(&block, &mut recorder);
                 block = receiver.receive_packed().await.ok()?;
             }
         };
         let _: Option<()> = tokio::select! { end = speaking => end, end = listening => end };
         self.seats.lock().unwrap_or_else(PoisonError::into_inner).remove(&seat?).map(drop)
+    }
+
+    fn record_block(&self, block: &str, recorder: &mut Recorder) {
+        for entry in block.split_terminator('\n').filter_map(|line| Entry::parse(line.as_bytes())) {
+            match entry {
+                Entry::Output { origin, bytes, .. } => {
+                    self.foreign.lock().unwrap_or_else(PoisonError::into_inner).insert(origin);
+                    recorder.output(origin, &bytes);
+                }
+                Entry::Event(event) => _ = recorder.event(&event),
+                Entry::Usage(usage) => recorder.usage(&usage),
+            }
+        }
+        recorder.flush();
     }
 
     fn leader_port(&self) -> Option<u16> {
@@ -244,39 +243,5 @@ impl ServerState {
             })?;
         seats.insert(node, hello.name.clone());
         Ok(node)
-    }
-}
-
-/// A joiner's streams, on their way into the record.
-struct Copy<'a> {
-    streams: Recorder,
-    table: &'a ServerState,
-}
-
-impl Streams for Copy<'_> {
-    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
-        self.table.foreign.lock().unwrap_or_else(PoisonError::into_inner).insert(origin);
-        self.streams.output(origin, bytes);
-        Ok(())
-    }
-
-    fn close(&mut self, origin: Origin) -> io::Result<()> {
-        self.streams.close(origin);
-        Ok(())
-    }
-
-    fn event(&mut self, event: &Event) -> io::Result<()> {
-        self.streams.event(event);
-        Ok(())
-    }
-
-    fn usage(&mut self, usage: &Usage) -> io::Result<()> {
-        self.streams.usage(usage);
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.streams.flush();
-        Ok(())
     }
 }

@@ -37,29 +37,65 @@ impl FlagValue {
     }
 }
 
-/// None of them has its default applied yet.
-#[derive(Debug, Clone, Default, Deserialize)]
+impl From<&str> for FlagValue {
+    fn from(typed: &str) -> Self {
+        Self(typed.to_owned())
+    }
+}
+
+// None of them has its default applied yet. The fields' comments are the help of `runyard ditask`.
+#[derive(Debug, Clone, Default, Deserialize, clap::Args)]
+#[group(skip)]
 #[serde(
     default,
     deny_unknown_fields,
     expecting = "a task: ditask's flags, such as `labels`, with their values"
 )]
 pub struct Flags {
+    /// The code: a folder or a zip file [default: the current folder]
+    #[arg(short, long, value_name = "PATH")]
     pub package: Option<String>,
+    /// The function that each worker calls [default: main, in the module named after the package]
+    #[arg(short, long, value_name = "MODULE.FUNCTION")]
     pub main: Option<String>,
+    /// Workers on each node [default: 1]
+    #[arg(long, value_name = "N")]
     pub parallel_workers: Option<u32>,
-    pub protocol: Option<String>,
-    pub ports: Option<FlagValue>,
-    pub attach_to: Option<FlagValue>,
-    pub address: Option<String>,
-    pub labels: Option<FlagValue>,
-    pub node_ids: Option<FlagValue>,
+    /// Whom workers attach to [default: alone]
+    #[arg(long, value_parser = ["alone", "mesh", "star"])]
     pub topology: Option<String>,
+    /// What other commands attach by [default: tcp]
+    #[arg(long, value_parser = ["tcp", "ipc"])]
+    pub protocol: Option<String>,
+    /// One port to count up from, or one for each worker [default: 50515, and 15151 on Slurm]
+    #[arg(long, value_name = "PORT,...")]
+    pub ports: Option<FlagValue>,
+    /// Where workers listen. Give it to let other machines attach [default: loopback]
+    #[arg(long, value_name = "HOST")]
+    pub address: Option<String>,
+    /// Other commands' workers, such as tcp://10.0.0.4:50515
+    #[arg(long, value_name = "ADDRESS,...")]
+    pub attach_to: Option<FlagValue>,
+    /// Labels for every worker
+    #[arg(long, value_name = "LABEL,...")]
+    pub labels: Option<FlagValue>,
+    /// One id to count up from, or one for each worker [default: 0]
+    #[arg(long, value_name = "ID,...", allow_hyphen_values = true)]
+    pub node_ids: Option<FlagValue>,
+    /// nng for direct connections, or redis [default: nng]
+    #[arg(long, value_name = "TYPE")]
     pub mq_type: Option<String>,
+    /// The Redis server [default: the URL in RUNYARD_BUS_REDIS]
+    #[arg(long, value_name = "HOST")]
     pub redis_host: Option<String>,
+    /// Its port [default: 6379]
+    #[arg(long, value_name = "PORT")]
     pub redis_port: Option<FlagValue>,
+    /// Time between the starts of a node's workers [default: 1 for a program that uses DI-engine, else 0]
+    #[arg(long, value_name = "SECONDS")]
     pub startup_interval: Option<f64>,
-    /// ditask takes it from torch's old launcher, and does nothing with it.
+    /// Ignored, as by ditask
+    #[arg(long = "local_rank", value_name = "N")]
     pub local_rank: Option<i64>,
 }
 

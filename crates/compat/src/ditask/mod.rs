@@ -5,9 +5,10 @@ mod platform;
 mod tasks;
 
 use std::net::IpAddr;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use runyard_core::job::{Command, Procs};
+use runyard_core::paths::normal;
 use runyard_core::{Invalid, Job, limits};
 use serde::Serialize;
 
@@ -319,16 +320,6 @@ impl Layout {
         }
         Ok(())
     }
-}
-
-fn normal(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut normal, component| {
-        match component {
-            Component::ParentDir => drop(normal.pop()),
-            other => normal.push(other),
-        }
-        normal
-    })
 }
 
 impl DitaskWorker {

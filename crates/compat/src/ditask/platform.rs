@@ -2,6 +2,7 @@
 
 use std::iter::repeat_n;
 
+use itertools::Itertools;
 use runyard_core::{Invalid, limits};
 
 use super::flags::choice;
@@ -26,11 +27,8 @@ pub struct PlatformPosition {
 
 impl Platform {
     pub fn named(name: &str) -> Result<Self, Invalid> {
-        Ok(if choice("platform", Some(name), &["slurm", "k8s"])? == "slurm" {
-            Self::Slurm
-        } else {
-            Self::Kubernetes
-        })
+        let is_slurm = choice("platform", Some(name), &["slurm", "k8s"])? == "slurm";
+        Ok(if is_slurm { Self::Slurm } else { Self::Kubernetes })
     }
 
     pub fn position(self, variable: impl Fn(&str) -> Option<String>) -> Result<PlatformPosition, Invalid> {
@@ -47,14 +45,8 @@ impl Platform {
 
         let (rank, position) = if self == Self::Kubernetes {
             let (task, job) = (number("DI_RANK")?, text("DI_NODES")?);
-            (
-                "DI_RANK",
-                PlatformPosition {
-                    task,
-                    hosts: job.split(',').map(|host| host.trim().to_owned()).collect(),
-                    job,
-                },
-            )
+            let hosts = job.split(',').map(|host| host.trim().to_owned()).collect();
+            ("DI_RANK", PlatformPosition { task, hosts, job })
         } else {
             let (task, tasks) = (number("SLURM_PROCID")?, number("SLURM_NTASKS")?);
             let nodes = expand_hosts(&text("SLURM_NODELIST")?).ok_or_else(|| unreadable("SLURM_NODELIST"))?;
@@ -114,10 +106,8 @@ fn expand_hosts(mut list: &str) -> Option<Vec<String>> {
             }
             numbers.extend(range.map(|number| format!("{number:0width$}")));
         }
-        starts = starts
-            .iter()
-            .flat_map(|start| numbers.iter().map(move |number| format!("{start}{number}")))
-            .collect();
+        starts =
+            starts.iter().cartesian_product(&numbers).map(|(start, end)| format!("{start}{end}")).collect();
         list = rest;
     }
 }

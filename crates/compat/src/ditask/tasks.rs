@@ -1,10 +1,10 @@
 //! Gives each task's workers their ids, ports and attachments, as DI-engine 0.5.3 does.
 
-use std::collections::HashSet;
 use std::hash::Hash;
 use std::ops::Range;
 
-use runyard_core::{Invalid, limits};
+use itertools::Itertools;
+use runyard_core::{At, Invalid, limits};
 
 use super::flags::{FlagValue, Flags};
 use super::{Ditask, LaunchScope, Platform};
@@ -97,10 +97,9 @@ impl Ditask {
             }
             _ => Some(ports_from(flagged, share(0, 1))?),
         };
-        let derived = if let LaunchScope::Task(position) = &self.scope {
-            Some(position.hosts[task].clone())
-        } else {
-            None
+        let derived = match &self.scope {
+            LaunchScope::Task(position) => Some(position.hosts[task].clone()),
+            LaunchScope::All { .. } => None,
         };
         Ok(DitaskTask { host: own.address.clone().or(derived), flags: own, ids, ports })
     }
@@ -112,7 +111,7 @@ impl Ditask {
         };
         let flagged = self.flags.attach_to.as_ref().map(parse).transpose()?;
         let own = tasks[task].flags.attach_to.as_ref().map(parse).transpose();
-        let own = own.map_err(|invalid| invalid.at("attach_to").at(&task.to_string()).at("tasks"))?;
+        let own = own.at("attach_to").at(&task.to_string()).at("tasks")?;
         let own = own.unwrap_or_else(|| self.earlier(0, task, self.procs()).into_iter().collect());
         Ok(match (flagged, &self.scope) {
             (Some(flagged), LaunchScope::All { .. }) => [own, flagged].concat(),
@@ -204,10 +203,9 @@ fn ports_from(list: &FlagValue, share: (Range<usize>, usize)) -> Result<Vec<u16>
 fn ensure_distinct<T: Copy + Eq + Hash + std::fmt::Display>(
     what: &str,
     flag: &str,
-    mut values: impl Iterator<Item = T>,
+    values: impl Iterator<Item = T>,
 ) -> Result<(), Invalid> {
-    let mut seen = HashSet::new();
-    values.find(|value| !seen.insert(*value)).map_or(Ok(()), |twice| {
+    values.duplicates().next().map_or(Ok(()), |twice| {
         Err(Invalid::new(format!("two workers would have {what} {twice}"))
             .help(format!("change {flag} or the spec; each task takes one for each of its workers")))
     })

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use runyard_core::{Invalid, Job};
+use runyard_core::{At, Invalid, Job};
 
 use super::api::Labels;
 
@@ -15,7 +15,7 @@ const OPTIONS: [&str; 3] = ["output-claim", "gather-timeout", "helper-image"];
 pub fn apply(annotations: &Labels, job: &mut Job) -> Result<(), Invalid> {
     for (key, value) in annotations {
         let Some(name) = key.strip_prefix(PREFIX) else { continue };
-        set(name, value, job).map_err(|invalid| invalid.at(key).at("annotations").at("metadata"))?;
+        set(name, value, job).at(key).at("annotations").at("metadata")?;
     }
     Ok(())
 }

@@ -259,6 +259,20 @@ open_objects! {
     }
 }
 
+impl TrainJobSpec {
+    /// What its patches say of one replicated job, in order.
+    pub fn patches_of<'a>(&'a self, job: &'a str) -> impl Iterator<Item = &'a JobTemplate> {
+        let jobs = self.runtime_patches.iter().flat_map(RuntimePatch::jobs);
+        jobs.filter(move |patch| patch.name == job).map(|patch| &patch.template)
+    }
+}
+
+impl RuntimePatch {
+    pub fn jobs(&self) -> &[PatchedJob] {
+        &self.training_runtime_spec.template.spec.replicated_jobs
+    }
+}
+
 impl RuntimeRef {
     pub fn kind(&self) -> &str {
         self.kind.as_deref().unwrap_or(CLUSTER_RUNTIME)

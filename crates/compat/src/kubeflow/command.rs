@@ -1,11 +1,12 @@
 //! A container's command and variables, as a role's.
 
 use indexmap::IndexMap;
+use runyard_core::shell::is_name;
 use runyard_core::{Invalid, limits};
 
 use super::step::Step;
 use crate::process::Process;
-use crate::text::{Text, is_shell_name};
+use crate::text::Text;
 
 /// What Trainer's own initializer images run, by the end of their names. No other image's entry point is known.
 const ENTRY_POINTS: [(&str, &str); 2] = [
@@ -24,7 +25,7 @@ impl Process {
             // Each value may double the last.
             let budget = std::cell::Cell::new(limits::COMMAND_BYTES);
             let expanded = Text::expand(text, |name| {
-                let may_be_set = !main.env_from.is_empty() && is_shell_name(name);
+                let may_be_set = !main.env_from.is_empty() && is_name(name);
                 let value = defined.get(name).filter(|value| value.bytes() <= budget.get());
                 budget.set(budget.get().saturating_sub(defined.get(name).map_or(0, Text::bytes)));
                 value.cloned().or_else(|| may_be_set.then(|| Text::variable(name)))
@@ -42,7 +43,7 @@ impl Process {
                 let value = expand(variable.value.as_deref().unwrap_or_default(), &defined)?;
                 env.insert(name.to_owned(), value.clone());
                 defined.insert(name, value);
-            } else if is_shell_name(name) {
+            } else if is_name(name) {
                 env.shift_remove(name);
                 defined.insert(name, Text::variable(name));
             }

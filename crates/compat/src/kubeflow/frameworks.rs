@@ -1,5 +1,6 @@
 //! What a runtime's `mlPolicy` does to the trainer: its nodes, workers, variables and command.
 
+use itertools::Itertools;
 use runyard_core::Invalid;
 use runyard_core::job::{Env, Nodes, Procs, Restarts};
 
@@ -143,12 +144,11 @@ impl Framework {
             return false;
         }
 
-        let unused: Vec<String> =
-            arguments.flags.keys().filter(|name| is_unused(name)).map(|name| format!("--{name}")).collect();
+        let unused =
+            arguments.flags.keys().filter(|name| is_unused(name)).map(|name| format!("--{name}")).join(", ");
         if !unused.is_empty() {
             warnings.push(format!(
-                "runyard starts the workers in torchrun's place, so these are not used: {}",
-                unused.join(", ")
+                "runyard starts the workers in torchrun's place, so these are not used: {unused}"
             ));
         }
         (self.runtime, self.procs, self.restarts) = ("torch", procs.unwrap_or(self.procs), restarts);

@@ -133,23 +133,16 @@ impl StepAdapter<'_> {
                 .help("use `-b kubernetes`, or remove them"));
         }
         let metadata = [&step.template.metadata, &step.template.spec.template.metadata];
-        unused.extend(
-            metadata
-                .iter()
-                .any(|theirs| theirs.labels.keys().any(|key| key != ANCESTOR_LABEL))
-                .then(|| "labels".to_owned()),
-        );
-        unused.extend(
-            metadata.iter().any(|theirs| !theirs.annotations.is_empty()).then(|| "annotations".to_owned()),
-        );
+        if metadata.iter().any(|theirs| theirs.labels.keys().any(|key| key != ANCESTOR_LABEL)) {
+            unused.push("labels".to_owned());
+        }
+        if metadata.iter().any(|theirs| !theirs.annotations.is_empty()) {
+            unused.push("annotations".to_owned());
+        }
         let is_mounted =
             |volume: &&Rest| step.main.volume_mounts.iter().any(|mount| mount.name == name_of(volume));
-        unused.extend(
-            pod.volumes
-                .iter()
-                .filter(|volume| !is_mounted(volume))
-                .map(|volume| format!("the volume {}", name_of(volume))),
-        );
+        let unmounted = pod.volumes.iter().filter(|volume| !is_mounted(volume));
+        unused.extend(unmounted.map(|volume| format!("the volume {}", name_of(volume))));
         if !unused.is_empty() {
             self.warnings.push(format!("{}: not used off Kubernetes: {}", step.name, unused.join(", ")));
         }

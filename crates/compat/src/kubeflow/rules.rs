@@ -1,7 +1,7 @@
 //! What Trainer's CRDs and webhooks, and JobSet's, refuse. An error's field starts at its object's root.
 
-use runyard_core::Invalid;
 use runyard_core::job::{Nodes, Procs};
+use runyard_core::{At, Invalid};
 use serde_json::Value;
 
 use super::api::{Container, JobTemplate, ReplicatedJob, Runtime, TrainJob, Variable, name_of};
@@ -86,6 +86,14 @@ pub fn procs(value: &Value) -> Result<Procs, Invalid> {
     value.as_str().map_or_else(|| value.to_string(), String::from).parse().map_err(Invalid::new)
 }
 
+fn check_nodes(path: &str, count: Option<u32>) -> Checked {
+    count.map(nodes).transpose().map(drop).map_err(under(path))
+}
+
+fn check_procs(path: &str, value: &Option<Value>) -> Checked {
+    value.as_ref().map(procs).transpose().map(drop).map_err(under(path))
+}
+
 pub fn train_job(name: &str, TrainJob { spec, .. }: &TrainJob) -> Checked {
     dns_label("metadata.name", name)?;
     let wanted = &spec.runtime_ref;
@@ -107,13 +115,8 @@ pub fn train_job(name: &str, TrainJob { spec, .. }: &TrainJob) -> Checked {
         );
     }
     let trainer = &spec.trainer;
-    trainer.num_nodes.map(nodes).transpose().map_err(under("spec.trainer.numNodes"))?;
-    trainer
-        .num_proc_per_node
-        .as_ref()
-        .map(procs)
-        .transpose()
-        .map_err(under("spec.trainer.numProcPerNode"))?;
+    check_nodes("spec.trainer.numNodes", trainer.num_nodes)?;
+    check_procs("spec.trainer.numProcPerNode", &trainer.num_proc_per_node)?;
     trainer
         .resources_per_node
         .iter()
@@ -170,21 +173,12 @@ pub fn runtime(Runtime { spec, .. }: &Runtime) -> Checked {
             "keep one of torch, mpi, jax, xgboost and flux",
         );
     }
-    policy.num_nodes.map(nodes).transpose().map_err(under("spec.mlPolicy.numNodes"))?;
+    check_nodes("spec.mlPolicy.numNodes", policy.num_nodes)?;
     if let Some(torch) = &policy.torch {
-        torch
-            .num_proc_per_node
-            .as_ref()
-            .map(procs)
-            .transpose()
-            .map_err(under("spec.mlPolicy.torch.numProcPerNode"))?;
+        check_procs("spec.mlPolicy.torch.numProcPerNode", &torch.num_proc_per_node)?;
     }
     if let Some(mpi) = &policy.mpi {
-        mpi.num_proc_per_node
-            .as_ref()
-            .map(procs)
-            .transpose()
-            .map_err(under("spec.mlPolicy.mpi.numProcPerNode"))?;
+        check_procs("spec.mlPolicy.mpi.numProcPerNode", &mpi.num_proc_per_node)?;
         let implementation = mpi.mpi_implementation.as_deref().filter(|name| !name.is_empty());
         one_of(
             "spec.mlPolicy.mpi.mpiImplementation",
@@ -249,7 +243,7 @@ fn replicated_job(job: &ReplicatedJob, earlier: &[ReplicatedJob]) -> Checked {
         }
         Ok(())
     })?;
-    job.template.spec.parallelism.map(nodes).transpose().map_err(under("template.spec.parallelism"))?;
+    check_nodes("template.spec.parallelism", job.template.spec.parallelism)?;
     let (path, containers) =
         ("template.spec.template.spec.containers", &job.template.spec.template.spec.containers);
     distinct(path, containers, |container| &container.name)?;
@@ -257,7 +251,7 @@ fn replicated_job(job: &ReplicatedJob, earlier: &[ReplicatedJob]) -> Checked {
         variables("env", &container.env)?;
         resources::check(&container.resources).map_err(under("resources"))
     })?;
-    let ancestor = job.template.metadata.labels.get(ANCESTOR_LABEL).map(String::as_str);
+    let ancestor = ancestor_of(job);
     if ancestor == Some(TRAINER) && earlier.iter().any(is_trainer) {
         return refuse(
             "template.metadata.labels",
@@ -274,16 +268,22 @@ fn replicated_job(job: &ReplicatedJob, earlier: &[ReplicatedJob]) -> Checked {
     }
 }
 
+pub fn ancestor_of(job: &ReplicatedJob) -> Option<&str> {
+    job.template.metadata.labels.get(ANCESTOR_LABEL).map(String::as_str)
+}
+
 fn is_trainer(job: &ReplicatedJob) -> bool {
-    job.template.metadata.labels.get(ANCESTOR_LABEL).is_some_and(|ancestor| ancestor == TRAINER)
+    ancestor_of(job) == Some(TRAINER)
 }
 
 /// The container to which a TrainJob's settings for that step go.
 pub fn container_of(ancestor: &str) -> Option<&'static str> {
-    [(TRAINER, NODE), (DATASET, DATASET), (MODEL, MODEL)]
-        .into_iter()
-        .find(|(step, _)| *step == ancestor)
-        .map(|(_, name)| name)
+    match ancestor {
+        TRAINER => Some(NODE),
+        DATASET => Some(DATASET),
+        MODEL => Some(MODEL),
+        _ => None,
+    }
 }
 
 /// What a TrainJob may ask of this runtime. Errors are about the TrainJob.
@@ -319,11 +319,6 @@ pub fn pair(TrainJob { spec, .. }: &TrainJob, runtime: &Runtime) -> Checked {
         return refuse("spec.trainer.numNodes", message, "add them to the runtime, or use one node");
     }
 
-    let patches = || {
-        spec.runtime_patches
-            .iter()
-            .flat_map(|patch| &patch.training_runtime_spec.template.spec.replicated_jobs)
-    };
     for (key, step, initializer) in
         [("dataset", DATASET, &spec.initializer.dataset), ("model", MODEL, &spec.initializer.model)]
     {
@@ -331,17 +326,13 @@ pub fn pair(TrainJob { spec, .. }: &TrainJob, runtime: &Runtime) -> Checked {
             continue;
         }
         let path = format!("spec.initializer.{key}");
-        let is_labelled = |job: &&ReplicatedJob| {
-            job.template.metadata.labels.get(ANCESTOR_LABEL).is_some_and(|label| label == step)
-        };
-        let Some(job) = named(step).filter(is_labelled) else {
+        let Some(job) = named(step).filter(|job| ancestor_of(job) == Some(step)) else {
             let help = format!(
                 "use a runtime with a replicated job of that name, labelled `{ANCESTOR_LABEL}: {step}`"
             );
             return refuse(&path, format!("the runtime has no {step}"), help);
         };
-        let templates =
-            patches().filter(|patch| patch.name == step).map(|patch| &patch.template).chain([&job.template]);
+        let templates = spec.patches_of(step).chain([&job.template]);
         let containers = templates.flat_map(|template| &template.spec.template.spec.containers);
         let mut mounts = containers
             .filter(|container| container.name == step)
@@ -359,15 +350,10 @@ pub fn pair(TrainJob { spec, .. }: &TrainJob, runtime: &Runtime) -> Checked {
     }
 
     each("spec.runtimePatches", &spec.runtime_patches, |_, patch| {
-        let patched = &patch.training_runtime_spec.template.spec.replicated_jobs;
-        each("trainingRuntimeSpec.template.spec.replicatedJobs", patched, |_, patch| {
-            match named(&patch.name) {
-                Some(job) => job_patch(&patch.template, &job.template),
-                None => {
-                    Err(Invalid::unknown("replicated job", &patch.name, jobs.iter().map(|job| &*job.name))
-                        .at("name"))
-                }
-            }
+        each("trainingRuntimeSpec.template.spec.replicatedJobs", patch.jobs(), |_, patch| {
+            let unknown =
+                || Invalid::unknown("replicated job", &patch.name, jobs.iter().map(|job| &*job.name));
+            job_patch(&patch.template, &named(&patch.name).ok_or_else(unknown).at("name")?.template)
         })
     })
 }

@@ -36,7 +36,7 @@ impl Step {
     pub fn new<'a>(job: &ReplicatedJob, patches: impl Iterator<Item = &'a JobTemplate>) -> Self {
         let mut template = job.template.clone();
         patches.for_each(|patch| merge_template(&mut template, patch));
-        let ancestor = job.template.metadata.labels.get(ANCESTOR_LABEL).cloned();
+        let ancestor = rules::ancestor_of(job).map(String::from);
         let wanted = ancestor.as_deref().and_then(rules::container_of).unwrap_or(NODE);
         let containers = &mut template.spec.template.spec.containers;
         let main =
@@ -93,8 +93,8 @@ impl Step {
         let given = &flags.resources;
         self.gpu_resource =
             self.main.resources.names().find(|name| resources::is_gpu(name)).map(String::from);
+        let is_named = given.name.is_some();
         self.main.resources.remove(|name| {
-            let is_named = given.name.is_some();
             (name == resources::CPU && (is_named || given.cpus.is_some()))
                 || (name == resources::MEMORY && (is_named || given.memory.is_some()))
                 || (resources::is_gpu(name) && (is_named || given.gpus.is_some()))

@@ -184,11 +184,11 @@ impl KubeflowTranslator<'_> {
                 self.job.options.insert("kubernetes".to_owned(), given.collect());
             }
             // A container's command replaces the entry point.
-            NodeKind::Containers => drop(
+            NodeKind::Containers => {
                 self.job
                     .options
-                    .insert("docker".to_owned(), [("entrypoint".to_owned(), false.into())].into()),
-            ),
+                    .insert("docker".to_owned(), [("entrypoint".to_owned(), false.into())].into());
+            }
             NodeKind::Hosts => {}
         }
         Ok(())
@@ -197,17 +197,8 @@ impl KubeflowTranslator<'_> {
     /// In the runtime's order.
     fn steps(&mut self) -> Vec<Step> {
         let (spec, policy) = (&self.train_job.spec, &self.runtime.spec.ml_policy);
-        let patches = || {
-            spec.runtime_patches
-                .iter()
-                .flat_map(|patch| &patch.training_runtime_spec.template.spec.replicated_jobs)
-        };
         let jobs = self.runtime.spec.template.spec.replicated_jobs.iter();
-        let mut steps: Vec<Step> = jobs
-            .map(|job| {
-                Step::new(job, patches().filter(|patch| patch.name == job.name).map(|patch| &patch.template))
-            })
-            .collect();
+        let mut steps: Vec<Step> = jobs.map(|job| Step::new(job, spec.patches_of(&job.name))).collect();
         if let Some(mpi) = &policy.mpi {
             frameworks::join_mpi_steps(mpi, &mut steps, &mut self.warnings);
         }
@@ -328,15 +319,8 @@ impl KubeflowTranslator<'_> {
 
     /// JobSet's names for pods do not exist here, and a command that used one would wait for ever.
     fn ensure_no_pod_names(&self, process: &Process) -> Result<(), Invalid> {
-        let hosts: Vec<String> = self
-            .runtime
-            .spec
-            .template
-            .spec
-            .replicated_jobs
-            .iter()
-            .map(|job| format!("{}-{}-0-", self.name, job.name))
-            .collect();
+        let jobs = &self.runtime.spec.template.spec.replicated_jobs;
+        let hosts: Vec<String> = jobs.iter().map(|job| format!("{}-{}-0-", self.name, job.name)).collect();
         let texts = process.words.iter().chain(process.env.values()).map(ToString::to_string);
         match texts.into_iter().find_map(|text| hosts.iter().find(|host| text.contains(*host))) {
             Some(host) => {
@@ -416,9 +400,9 @@ fn final_statuses(policy: &Value) -> Option<Vec<Status>> {
         let values = codes["values"]
             .as_array()
             .filter(|_| rule["action"] == "FailJob" && codes["operator"] == "In")?;
-        statuses.extend(
-            values.iter().map(|value| value.to_string().parse().ok()).collect::<Option<Vec<Status>>>()?,
-        );
+        for value in values {
+            statuses.push(value.to_string().parse().ok()?);
+        }
     }
     Some(statuses)
 }

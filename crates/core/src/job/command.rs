@@ -23,6 +23,14 @@ pub enum Command {
 }
 
 impl Command {
+    /// Its words, or its one shell line.
+    pub(crate) fn texts(&self) -> &[String] {
+        match self {
+            Self::Words(words) => words,
+            Self::Shell(line) => std::slice::from_ref(line),
+        }
+    }
+
     /// The words of the command. Those of a shell line are a best guess, good for warnings only.
     pub fn words(&self) -> Vec<String> {
         match self {

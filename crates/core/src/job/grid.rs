@@ -1,13 +1,14 @@
 //! The values that a sweep tries, and the job of each point.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
+use itertools::Itertools;
 
 use super::{Command, Env, Job};
 use crate::invalid::nearest;
 use crate::template::{Filler, ITEM, OWN, Placeholder, Template};
-use crate::{Invalid, limits};
+use crate::{At, Invalid, limits};
 
 /// The values of each name, as they were typed.
 pub type Grid = IndexMap<String, Vec<String>>;
@@ -83,7 +84,7 @@ impl Job {
                 .at("grid"));
         }
         for (name, values) in &self.grid {
-            check_axis(name, values).map_err(|invalid| invalid.at(name).at("grid"))?;
+            check_axis(name, values).at(name).at("grid")?;
         }
         let size: f64 = self.grid.values().map(|values| values.len() as f64).product();
         if size > limits::GRID_POINTS as f64 {
@@ -100,12 +101,9 @@ impl Job {
             .help("put long values in files, and pass their paths")
             .at("grid"));
         }
-        let points = self.grid.iter().fold(vec![Point::new()], |points, (name, values)| {
-            let with = |point: &Point, value: &String| {
-                point.clone().into_iter().chain([(name.clone(), value.clone())]).collect()
-            };
-            points.iter().flat_map(|point| values.iter().map(move |value| with(point, value))).collect()
-        });
+        let axes = self.grid.values().map(|values| values.iter().cloned());
+        let point = |values| self.grid.keys().cloned().zip(values).collect();
+        let points: Vec<Point> = axes.multi_cartesian_product().map(point).collect();
         let bare = Self { grid: Grid::new(), ..self.clone() };
         points.iter().try_for_each(|point| bare.filled(point).map(drop))?;
         Ok(points)
@@ -117,10 +115,7 @@ impl Job {
         let stages = self.tasks.values().map(|stage| (&stage.command, &stage.env));
         let (commands, envs): (Vec<_>, Vec<_>) =
             roles.chain(stages).chain([(&self.command, &self.env)]).unzip();
-        let words = commands.into_iter().chain([&self.health]).flatten().flat_map(|command| match command {
-            Command::Words(words) => &words[..],
-            Command::Shell(line) => std::slice::from_ref(line),
-        });
+        let words = commands.into_iter().chain([&self.health]).flatten().flat_map(Command::texts);
         let lists = self.tasks.values().flat_map(|stage| stage.lines.iter().chain(&stage.glob));
         words.chain(envs.into_iter().flat_map(Env::values)).chain(&self.setup).chain(lists)
     }
@@ -156,28 +151,29 @@ impl Job {
         let filler = if self.tasks.is_empty() { own } else { Filler { later: &with_item, ..own } };
         let fill = |command: &mut Option<Command>, env: &mut Env| {
             for (name, value) in env {
-                *value = filler.text(value).map_err(|invalid| invalid.at(name).at("env"))?;
+                *value = filler.text(value).at(name).at("env")?;
             }
             let filled = command.as_ref().map(|command| filler.command(command)).transpose();
-            filled.map(|filled| *command = filled).map_err(|invalid| invalid.at("command"))
+            filled.map(|filled| *command = filled).at("command")
         };
         let mut job = Self { grid: Grid::new(), ..self.clone() };
         job.env.extend(variables.iter().map(|(name, variable)| (variable.clone(), format!("{{{name}}}"))));
         fill(&mut job.command, &mut job.env)?;
         for (name, role) in &mut job.roles {
-            fill(&mut role.command, &mut role.env).map_err(|invalid| invalid.at(name).at("roles"))?;
+            fill(&mut role.command, &mut role.env).at(name).at("roles")?;
         }
         for (name, stage) in &mut job.tasks {
             let mut paths = stage.lines.iter_mut().chain(&mut stage.glob);
             fill(&mut stage.command, &mut stage.env)
                 .and_then(|()| paths.try_for_each(|path| own.text(path).map(|filled| *path = filled)))
-                .map_err(|invalid| invalid.at(name).at("tasks"))?;
+                .at(name)
+                .at("tasks")?;
         }
         for line in &mut job.setup {
-            *line = own.shell_line(line).map_err(|invalid| invalid.at("setup"))?;
+            *line = own.shell_line(line).at("setup")?;
         }
-        let health = job.health.as_ref().map(|health| own.command(health)).transpose();
-        Ok(Self { health: health.map_err(|invalid| invalid.at("health"))?, ..job })
+        job.health = job.health.as_ref().map(|health| own.command(health)).transpose().at("health")?;
+        Ok(job)
     }
 
     /// The grid's names that the job does not use. One that seems to be misspelt there is an error.
@@ -230,8 +226,7 @@ fn check_axis(name: &str, values: &[String]) -> Result<(), Invalid> {
     if values.is_empty() {
         return Err(Invalid::new(format!("`{name}` has no values")).help("list some, like [0.1, 0.01]"));
     }
-    let mut seen = HashSet::new();
-    match values.iter().find(|value| !seen.insert(*value)) {
+    match values.iter().duplicates().next() {
         Some(twice) => Err(Invalid::new(format!("`{name}` has the value `{twice}` twice"))
             .help("a point runs once; to repeat it, add a name such as seed=1,2")),
         None => Ok(()),

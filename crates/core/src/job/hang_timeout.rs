@@ -1,16 +1,17 @@
 //! When a run that makes no progress is ended.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::units::{Span, scalar};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum HangTimeout {
     /// Stalls are reported, and an attempt is ended only on proof that it cannot go on.
     #[default]
     Auto,
     Off,
+    #[strum(to_string = "{0}")]
     After(Span),
 }
 
@@ -36,16 +37,6 @@ impl FromStr for HangTimeout {
             "auto" => Ok(Self::Auto),
             "off" => Ok(Self::Off),
             _ => typed.parse().map(Self::After).map_err(|error| format!("{error}, or give auto or off")),
-        }
-    }
-}
-
-impl fmt::Display for HangTimeout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Off => f.write_str("off"),
-            Self::After(span) => span.fmt(f),
         }
     }
 }

@@ -1,35 +1,29 @@
 //! The signal that asks a worker to write a checkpoint.
 
-use std::fmt;
 use std::str::FromStr;
+
+use strum::VariantArray;
 
 use crate::units::scalar;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+/// Each has the number that it has on Linux.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "UPPERCASE")]
 #[non_exhaustive]
 pub enum Signal {
     #[default]
-    Term,
-    Int,
-    Hup,
-    Usr1,
-    Usr2,
+    Term = 15,
+    Int = 2,
+    Hup = 1,
+    Usr1 = 10,
+    Usr2 = 12,
 }
-
-/// With the numbers that they have on Linux.
-const KNOWN: [(Signal, &str, i32); 5] = [
-    (Signal::Term, "TERM", 15),
-    (Signal::Int, "INT", 2),
-    (Signal::Hup, "HUP", 1),
-    (Signal::Usr1, "USR1", 10),
-    (Signal::Usr2, "USR2", 12),
-];
 
 scalar!(Signal, "a signal: TERM, INT, HUP, USR1 or USR2", {"type": ["string", "integer"]});
 
 impl Signal {
     pub fn number(self) -> i32 {
-        KNOWN[self as usize].2
+        self as i32
     }
 }
 
@@ -39,18 +33,12 @@ impl FromStr for Signal {
     fn from_str(typed: &str) -> Result<Self, String> {
         let upper = typed.trim().to_uppercase();
         let bare = upper.strip_prefix("SIG").unwrap_or(&upper);
-        let known = KNOWN.iter().find(|(_, name, number)| *name == bare || bare.parse() == Ok(*number));
-        known.map(|(signal, ..)| *signal).ok_or_else(|| {
+        let is_meant = |signal: &Self| signal.to_string() == bare || bare.parse() == Ok(signal.number());
+        Self::VARIANTS.iter().copied().find(is_meant).ok_or_else(|| {
             format!(
                 "`{typed}` is not a signal to ask for a checkpoint with; use TERM, INT, HUP, USR1 or USR2"
             )
         })
-    }
-}
-
-impl fmt::Display for Signal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(KNOWN[*self as usize].1)
     }
 }
 
@@ -60,7 +48,8 @@ mod tests {
 
     #[test]
     fn a_signal_is_read_in_every_usual_spelling() {
-        for (signal, name, number) in KNOWN {
+        let known = [("TERM", 15), ("INT", 2), ("HUP", 1), ("USR1", 10), ("USR2", 12)];
+        for (&signal, (name, number)) in Signal::VARIANTS.iter().zip(known) {
             for typed in [name.to_owned(), format!("sig{}", name.to_lowercase()), number.to_string()] {
                 assert_eq!(typed.parse(), Ok(signal));
             }

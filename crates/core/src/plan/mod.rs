@@ -19,7 +19,7 @@ use crate::job::{
 use crate::runtime::{Registry, Runtime, Runtimes};
 use crate::template::{self, Filler, Placeholder};
 use crate::units::Span;
-use crate::{Invalid, Site, check, limits};
+use crate::{At, Invalid, Site, check, limits};
 
 /// The one role of a job that has a `command`. torchrun calls it the same.
 pub const DEFAULT_ROLE: &str = "default";
@@ -203,8 +203,7 @@ impl Plan {
             vec![plan_role(job, DEFAULT_ROLE, &role, runtimes, &placeholders)?]
         } else {
             let plan = |(name, role): (&String, _)| {
-                plan_role(job, name, role, runtimes, &placeholders)
-                    .map_err(|invalid| invalid.at(name).at("roles"))
+                plan_role(job, name, role, runtimes, &placeholders).at(name).at("roles")
             };
             job.roles.iter().map(plan).collect::<Result<_, _>>()?
         };
@@ -214,8 +213,7 @@ impl Plan {
         let tasks = tasks::plan(job, &mut roles[0], &placement, &placeholders)?;
         let grace = job.grace.unwrap_or(DEFAULT_GRACE);
         let filler = Filler { placeholders: &placeholders, later: &[] };
-        let setup =
-            job.setup.iter().map(|line| filler.shell_line(line).map_err(|invalid| invalid.at("setup")));
+        let setup = job.setup.iter().map(|line| filler.shell_line(line).at("setup"));
         let plan = Self {
             run_id: run_id.to_owned(),
             name: name_of(job),
@@ -238,7 +236,7 @@ impl Plan {
         };
         rules::size(&plan)?;
         for role in &plan.roles {
-            check::setup(&plan.setup_of(role)).map_err(|invalid| invalid.at("setup"))?;
+            check::setup(&plan.setup_of(role)).at("setup")?;
         }
         Ok(plan)
     }
@@ -299,7 +297,7 @@ impl Plan {
 
 fn fill_command(command: Option<&Command>, filler: Filler<'_>) -> Result<Command, Invalid> {
     let missing = || Invalid::new("there is no command to run").help("add one, like `command: [train.py]`");
-    filler.command(command.ok_or_else(missing)?).map_err(|invalid| invalid.at("command"))
+    filler.command(command.ok_or_else(missing)?).at("command")
 }
 
 fn plan_role(

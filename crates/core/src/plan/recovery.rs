@@ -9,7 +9,7 @@ use crate::node_timeout::NodeTimeout;
 use crate::printed_metrics::{Extractor, Patterns};
 use crate::template::Filler;
 use crate::units::Span;
-use crate::{Invalid, Site};
+use crate::{At, Invalid, Site};
 
 /// Without a `startup_timeout`, start-up may take this many hang time-outs, and no less than [`SHORTEST_STARTUP`].
 const STARTUP_FACTOR: u32 = 5;
@@ -120,7 +120,7 @@ impl Recovery {
             preload: if mode.is_some() { Vec::new() } else { job.preload.clone() },
             auto_preload: !job.no_probe && job.preload.iter().all(|name| name == "auto"),
             final_statuses: job.final_statuses.iter().map(|status| status.0).collect(),
-            health: health.transpose().map_err(|invalid| invalid.at("health"))?,
+            health: health.transpose().at("health")?,
         })
     }
 }

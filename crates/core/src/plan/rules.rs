@@ -6,7 +6,7 @@ use super::{Plan, RolePlan};
 use crate::check::{self, command, env, secrets, setup, unnamed};
 use crate::job::{Job, Procs, Resources, RestartScope};
 use crate::runtime::Bootstrap;
-use crate::{Invalid, limits};
+use crate::{At, Invalid, limits};
 
 pub(super) fn job(job: &Job) -> Result<(), Invalid> {
     if job.command.is_some() && !job.roles.is_empty() {
@@ -20,16 +20,16 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
             .at("grid"));
     }
     if let Some(name) = &job.name {
-        check::name(name).map_err(|invalid| invalid.at("name"))?;
+        check::name(name).at("name")?;
     }
     if job.time.is_some_and(|time| time.0.is_zero()) {
         return Err(Invalid::new("the time limit is zero")
             .help("leave it out to run without a limit")
             .at("time"));
     }
-    job.notify.iter().try_for_each(|url| url.check("`notify`")).map_err(|invalid| invalid.at("notify"))?;
-    secrets(&job.secrets).map_err(|invalid| invalid.at("secrets"))?;
-    setup(&job.setup).map_err(|invalid| invalid.at("setup"))?;
+    job.notify.iter().try_for_each(|url| url.check("`notify`")).at("notify")?;
+    secrets(&job.secrets).at("secrets")?;
+    setup(&job.setup).at("setup")?;
     if let Some(name) = job.secrets.iter().find(|name| {
         job.env.contains_key(*name)
             || job.roles.values().any(|role| role.env.contains_key(*name))
@@ -51,7 +51,7 @@ pub(super) fn job(job: &Job) -> Result<(), Invalid> {
         .at("env"));
     }
     resources(&job.resources)?;
-    roles(job).map_err(|invalid| invalid.at("roles"))
+    roles(job).at("roles")
 }
 
 fn roles(job: &Job) -> Result<(), Invalid> {
@@ -84,7 +84,7 @@ fn roles(job: &Job) -> Result<(), Invalid> {
                 None => Ok(()),
             }
         };
-        check().map_err(|invalid| invalid.at(name))?;
+        check().at(name)?;
     }
     let mut cleared = HashSet::new();
     job.roles.keys().try_for_each(|name| no_cycle(job, name, &mut Vec::new(), &mut cleared))
@@ -144,7 +144,7 @@ pub(super) fn role(role: &RolePlan) -> Result<(), Invalid> {
             .help("write it like example.org/team/train:1")
             .at("image"));
     }
-    command(&role.command, &role.env).map_err(|invalid| invalid.at("command"))?;
+    command(&role.command, &role.env).at("command")?;
     bootstrap(role)
 }
 
@@ -176,17 +176,12 @@ fn bootstrap(role: &RolePlan) -> Result<(), Invalid> {
 }
 
 pub(super) fn size(plan: &Plan) -> Result<(), Invalid> {
-    let field = if plan.roles.len() > 1 { "roles" } else { "nodes" };
-    let refuse = |count: u32, what: &str, limit: u32| {
-        Err(Invalid::new(format!("{count} {what} pass the limit of {limit} in a run"))
-            .help("split the job into several runs")
-            .at(field))
+    let sizes =
+        [(plan.nodes(), "nodes", limits::NODES), (plan.workers().unwrap_or(0), "workers", limits::WORKERS)];
+    let Some((count, what, limit)) = sizes.into_iter().find(|(count, _, limit)| count > limit) else {
+        return Ok(());
     };
-    if plan.nodes() > limits::NODES {
-        return refuse(plan.nodes(), "nodes", limits::NODES);
-    }
-    match plan.workers() {
-        Some(workers) if workers > limits::WORKERS => refuse(workers, "workers", limits::WORKERS),
-        _ => Ok(()),
-    }
+    Err(Invalid::new(format!("{count} {what} pass the limit of {limit} in a run"))
+        .help("split the job into several runs")
+        .at(if plan.roles.len() > 1 { "roles" } else { "nodes" }))
 }

@@ -9,7 +9,7 @@ use super::{Placement, RolePlan};
 use crate::job::{Command, Env, ItemRange, Job, Procs, Resources, Role, Stage};
 use crate::template::{self, Filler, ITEM, ItemCommand, Placeholder, Template};
 use crate::units::{Amount, Memory, Span};
-use crate::{Invalid, check, limits};
+use crate::{At, Invalid, check, limits};
 
 /// The one stage of `runyard map`.
 pub const MAP_STAGE: &str = "map";
@@ -111,9 +111,9 @@ pub(super) fn plan(
             .at("runtime"));
     }
     let mut stages: Vec<StagePlan> = Vec::new();
-    for (name, stage) in in_order(&job.tasks).map_err(|invalid| invalid.at("tasks"))? {
+    for (name, stage) in in_order(&job.tasks).at("tasks")? {
         let planned = plan_stage(job, name, stage, &stages, placeholders);
-        stages.push(planned.map_err(|invalid| invalid.at(name).at("tasks"))?);
+        stages.push(planned.at(name).at("tasks")?);
     }
     let counted = |stage: &StagePlan| match stage.items {
         ItemSource::Range(range) => (range.last - range.first) / u64::from(stage.batch) + 1,
@@ -221,9 +221,8 @@ fn plan_stage(
     // The job's other variables are the same for all of a node's tasks, which inherit them.
     let env = job.env.iter().filter(|(_, value)| value.contains("{}")).chain(&stage.env);
     let filler = Filler { placeholders, later: &[ITEM] };
-    let variable = |(name, value): (&String, &String)| {
-        Ok((name.clone(), filler.text(value).map_err(|invalid| invalid.at(name).at("env"))?))
-    };
+    let variable =
+        |(name, value): (&String, &String)| Ok((name.clone(), filler.text(value).at(name).at("env")?));
     let planned = StagePlan {
         name: name.to_owned(),
         command: super::fill_command(stage.command.as_ref(), filler)?,
@@ -240,9 +239,9 @@ fn plan_stage(
         boost: stage.boost.map(|boost| boost.0).filter(|factor| *factor > 1),
         speculate: stage.speculate,
     };
-    check::command(&planned.command, &planned.env).map_err(|invalid| invalid.at("command"))?;
+    check::command(&planned.command, &planned.env).at("command")?;
     check_stage(job, &planned)?;
-    check_items(&planned).map_err(|invalid| invalid.at("command"))?;
+    check_items(&planned).at("command")?;
     Ok(planned)
 }
 
@@ -263,7 +262,7 @@ fn item_source(
             let escaped: Vec<String> = placeholders.iter().map(|it| globset::escape(it.value)).collect();
             let literal = placeholders.iter().zip(&escaped).map(|(it, value)| Placeholder { value, ..*it });
             let pattern = template::fill(pattern, &literal.collect::<Vec<_>>());
-            crate::pattern::Pattern::new(&pattern).map_err(|invalid| invalid.at("glob"))?;
+            crate::pattern::Pattern::new(&pattern).at("glob")?;
             ItemSource::Glob(pattern)
         }
         (None, None, None) => match followed.first().map(|first| &first.items) {
@@ -389,17 +388,17 @@ impl StagePlan {
     /// The key of a resource that its tasks need more of than this node has, and a sentence that says so.
     pub fn misfit(&self, node: &Resources) -> Option<(&'static str, String)> {
         fn excess<T: Ord + ToString>(need: Option<T>, have: Option<T>) -> Option<[String; 2]> {
-            need.zip(have)
-                .filter(|(need, have)| need > have)
-                .map(|(need, have)| [need.to_string(), have.to_string()])
+            let (need, have) = need.zip(have)?;
+            (need > have).then(|| [need.to_string(), have.to_string()])
         }
-        let (key, unit, [need, have]) = (excess(self.resources.cpus, node.cpus)
-            .map(|both| ("cpus", "CPU(s)", both)))
-        .or_else(|| excess(self.resources.gpus, node.gpus).map(|both| ("gpus", "GPU(s)", both)))
-        .or_else(|| excess(self.resources.memory, node.memory).map(|both| ("memory", "of memory", both)))?;
-        Some((
-            key,
-            format!("{} needs {need} {unit} and can never fit, since a node has {have}", self.subject()),
-        ))
+        let excesses = [
+            ("cpus", "CPU(s)", excess(self.resources.cpus, node.cpus)),
+            ("gpus", "GPU(s)", excess(self.resources.gpus, node.gpus)),
+            ("memory", "of memory", excess(self.resources.memory, node.memory)),
+        ];
+        let (key, unit, [need, have]) =
+            excesses.into_iter().find_map(|(key, unit, it)| Some((key, unit, it?)))?;
+        let subject = self.subject();
+        Some((key, format!("{subject} needs {need} {unit} and can never fit, since a node has {have}")))
     }
 }

@@ -3,59 +3,20 @@
 use super::{Bootstrap, ERROR_FILE_VARIABLE, Runtime};
 use crate::job::Env;
 
-pub(super) struct BuiltIn {
-    pub name: &'static str,
-    pub depends: &'static [&'static str],
-    pub summary: &'static str,
-    pub build: fn() -> Runtime,
-}
+/// A name, what it depends on, a summary, and what builds it.
+type BuiltIn = (&'static str, &'static [&'static str], &'static str, fn() -> Runtime);
 
 pub(super) const ALL: [BuiltIn; 10] = [
-    BuiltIn { name: "plain", depends: &[], summary: "The RUNYARD_ variables alone", build: Runtime::default },
-    BuiltIn { name: "torch", depends: &[], summary: "Every variable that torchrun sets", build: torch },
-    BuiltIn {
-        name: "torchrun",
-        depends: &[],
-        summary: "For a command that calls torchrun itself",
-        build: torchrun,
-    },
-    BuiltIn {
-        name: "deepspeed",
-        depends: &["torch"],
-        summary: "What DeepSpeed's launcher adds",
-        build: deepspeed,
-    },
-    BuiltIn { name: "jax", depends: &[], summary: "For jax.distributed.initialize", build: jax },
-    BuiltIn {
-        name: "tensorflow",
-        depends: &[],
-        summary: "TF_CONFIG, for multi-worker strategies",
-        build: tensorflow,
-    },
-    BuiltIn {
-        name: "dmlc",
-        depends: &[],
-        summary: "XGBoost's variables, for a program that starts the tracker",
-        build: dmlc,
-    },
-    BuiltIn {
-        name: "xgboost",
-        depends: &["dmlc"],
-        summary: "XGBoost's tracker, on the first node",
-        build: xgboost,
-    },
-    BuiltIn {
-        name: "mpi",
-        depends: &[],
-        summary: "Each worker is a rank of Open MPI, with no sshd",
-        build: mpi,
-    },
-    BuiltIn {
-        name: "mpirun",
-        depends: &[],
-        summary: "For a command that calls mpirun itself",
-        build: mpirun,
-    },
+    ("plain", &[], "The RUNYARD_ variables alone", Runtime::default),
+    ("torch", &[], "Every variable that torchrun sets", torch),
+    ("torchrun", &[], "For a command that calls torchrun itself", torchrun),
+    ("deepspeed", &["torch"], "What DeepSpeed's launcher adds", deepspeed),
+    ("jax", &[], "For jax.distributed.initialize", jax),
+    ("tensorflow", &[], "TF_CONFIG, for multi-worker strategies", tensorflow),
+    ("dmlc", &[], "XGBoost's variables, for a program that starts the tracker", dmlc),
+    ("xgboost", &["dmlc"], "XGBoost's tracker, on the first node", xgboost),
+    ("mpi", &[], "Each worker is a rank of Open MPI, with no sshd", mpi),
+    ("mpirun", &[], "For a command that calls mpirun itself", mpirun),
 ];
 
 /// These describe the agents, which are Slurm's tasks. Lightning, JAX and others would take them for the workers'.

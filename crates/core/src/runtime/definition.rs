@@ -5,9 +5,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Runtime, position};
-use crate::Invalid;
 use crate::check;
 use crate::job::{Env, command};
+use crate::{At, Invalid};
 
 /// How a framework is set up. With the name of another runtime, it adds to that one.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,9 +33,9 @@ pub struct Definition {
 impl Definition {
     pub(crate) fn check(&self, name: &str) -> Result<(), Invalid> {
         check::name(name)?;
-        check::setup(&self.setup).map_err(|invalid| invalid.at("setup"))?;
+        check::setup(&self.setup).at("setup")?;
         check::env(&self.env)?;
-        self.env.iter().try_for_each(|(name, value)| no_slip(value).map_err(|slip| slip.at(name).at("env")))
+        self.env.iter().try_for_each(|(name, value)| no_slip(value).at(name).at("env"))
     }
 
     pub(super) fn runtime(&self) -> Runtime {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::view::Initialised;
 use super::{Definition, Runtime, Runtimes, built_in};
-use crate::{Invalid, Job};
+use crate::{At, Invalid, Job};
 
 /// The names at each end of a long chain that an error shows.
 const CHAIN_ENDS: usize = 10;
@@ -52,7 +53,7 @@ pub struct Registry {
 impl Default for Registry {
     fn default() -> Self {
         let mut registry = Self { entries: IndexMap::new() };
-        for built_in::BuiltIn { name, depends, summary, build } in built_in::ALL {
+        for (name, depends, summary, build) in built_in::ALL {
             registry.add(name, depends, Origin::BuiltIn, Arc::new(move |_| Ok(build()))).summary =
                 Some(summary);
         }
@@ -95,8 +96,7 @@ impl Registry {
         let adds = !entry.factories.is_empty();
         let depends =
             depends.iter().map(|other| key(other.as_ref())).filter(|other| !(adds && *other == name));
-        entry.listed.depends =
-            IndexSet::<_>::from_iter(entry.listed.depends.drain(..).chain(depends)).into_iter().collect();
+        entry.listed.depends = entry.listed.depends.drain(..).chain(depends).unique().collect();
         entry.listed.origin = origin;
         entry.factories.push(factory);
         &mut entry.listed
@@ -110,16 +110,16 @@ impl Registry {
     /// Initialises what a job needs, its own `runtimes` included. A fault in any other does not hold it up.
     pub fn initialise_for(&self, job: &Job) -> Result<Runtimes, Invalid> {
         for (name, definition) in &job.runtimes {
-            definition.check(name).map_err(|invalid| invalid.at(name).at("runtimes"))?;
+            definition.check(name).at(name).at("runtimes")?;
         }
         let mut registry = self.clone();
         registry.define(&job.runtimes, Origin::Job);
         let name = job.runtime_name();
-        registry.find(name).map_err(|unknown| unknown.at("runtime"))?;
+        registry.find(name).at("runtime")?;
         let mut names = if job.roles.is_empty() { vec![name] } else { Vec::new() };
         for (role, own) in &job.roles {
             let name = own.runtime.as_deref().unwrap_or(name);
-            registry.find(name).map_err(|unknown| unknown.at("runtime").at(role).at("roles"))?;
+            registry.find(name).at("runtime").at(role).at("roles")?;
             names.push(name);
         }
         registry.initialise(names)
@@ -128,7 +128,7 @@ impl Registry {
     /// Calls the factories of `names` and of all that they depend on: each once, dependencies first, and otherwise in
     /// the order given. An error about a definition is placed at `runtimes.NAME`.
     pub fn initialise<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<Runtimes, Invalid> {
-        let mut runtimes = Runtimes::empty();
+        let mut runtimes = Runtimes(IndexMap::new());
         for name in names {
             // Not recursion: a chain may be of any length. Each link has the number of its dependencies that are done.
             let mut chain: IndexMap<&str, usize> =
@@ -138,7 +138,7 @@ impl Registry {
                 let blame = |invalid: Invalid| invalid.at(name).at("runtimes");
                 let next = entry.listed.depends.get(std::mem::replace(done, *done + 1));
                 match next.map(String::as_str) {
-                    _ if runtimes.contains(name) => drop(chain.pop()),
+                    _ if runtimes.0.contains_key(name) => drop(chain.pop()),
                     Some(next) => {
                         self.check_link(&chain, next).map_err(|invalid| blame(invalid.at("depends")))?;
                         chain.insert(next, 0);
@@ -146,7 +146,8 @@ impl Registry {
                     None => {
                         let own =
                             build(entry, &runtimes).map_err(|error| blame(failure(name, &error, &chain)))?;
-                        runtimes.insert(name, Initialised { own, depends: entry.listed.depends.clone() });
+                        let depends = entry.listed.depends.clone();
+                        runtimes.0.insert(name.to_owned(), Initialised { own, depends });
                     }
                 }
             }

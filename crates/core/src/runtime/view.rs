@@ -22,21 +22,9 @@ pub(super) struct Initialised {
 /// runtimes.own("torch").unwrap().env.clear();
 /// ```
 #[derive(Debug, Clone)]
-pub struct Runtimes(IndexMap<String, Initialised>);
+pub struct Runtimes(pub(super) IndexMap<String, Initialised>);
 
 impl Runtimes {
-    pub(super) fn empty() -> Self {
-        Self(IndexMap::new())
-    }
-
-    pub(super) fn insert(&mut self, name: &str, initialised: Initialised) {
-        self.0.insert(name.to_owned(), initialised);
-    }
-
-    pub(super) fn contains(&self, name: &str) -> bool {
-        self.0.contains_key(name)
-    }
-
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }

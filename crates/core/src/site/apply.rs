@@ -1,10 +1,11 @@
 //! Turns a job that names no cluster into the job for one site.
 
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::{PathMap, Site};
-use crate::Invalid;
 use crate::job::{Command, Env, Job, Options, Resources, Stage};
+use crate::{At, Invalid};
 
 /// The partition of a job that names none.
 const GLOBAL_PARTITION: &str = "global";
@@ -32,27 +33,22 @@ impl Site {
 
         for mount in &mut job.mounts {
             for path in [&mut mount.source, &mut mount.target] {
-                *path = paths.word(path).map_err(|invalid| invalid.at("mounts"))?;
+                *path = paths.word(path).at("mounts")?;
             }
         }
         self.adapt(&mut job.command, &mut job.env, &mut job.resources, paths)?;
         for (name, role) in &mut job.roles {
-            self.adapt(&mut role.command, &mut role.env, &mut role.resources, paths)
-                .map_err(|invalid| invalid.at(name).at("roles"))?;
+            self.adapt(&mut role.command, &mut role.env, &mut role.resources, paths).at(name).at("roles")?;
         }
         for (name, stage) in &mut job.tasks {
-            self.adapt_stage(stage, paths).map_err(|invalid| invalid.at(name).at("tasks"))?;
+            self.adapt_stage(stage, paths).at(name).at("tasks")?;
         }
         Ok(job)
     }
 
     fn adapt_stage(&self, stage: &mut Stage, paths: &PathMap<'_>) -> Result<(), Invalid> {
         for (key, path) in [("lines", &mut stage.lines), ("glob", &mut stage.glob)] {
-            *path = path
-                .as_deref()
-                .map(|path| paths.word(path))
-                .transpose()
-                .map_err(|invalid| invalid.at(key))?;
+            *path = path.as_deref().map(|path| paths.word(path)).transpose().at(key)?;
         }
         self.adapt(&mut stage.command, &mut stage.env, &mut stage.resources, paths)
     }
@@ -72,13 +68,12 @@ impl Site {
             Some(Command::Shell(line)) => paths.shell_line(line).map(|mapped| *line = mapped),
             None => Ok(()),
         }
-        .map_err(|invalid| invalid.at("command"))?;
+        .at("command")?;
         for (name, value) in env {
-            *value = paths.word(value).map_err(|invalid| invalid.at(name).at("env"))?;
+            *value = paths.word(value).at(name).at("env")?;
         }
         if let Some(name) = resources.name.take() {
-            *resources =
-                resources.or(self.resources_named(&name).map_err(|invalid| invalid.at("resources"))?);
+            *resources = resources.or(self.resources_named(&name).at("resources")?);
         }
         Ok(())
     }
@@ -86,15 +81,12 @@ impl Site {
     fn resources_named(&self, name: &str) -> Result<&Resources, Invalid> {
         let like = || self.resources.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         self.resources.get(name).or_else(|| Some(like()?.1)).ok_or_else(|| {
-            let known: Vec<&str> = self.resources.keys().map(String::as_str).collect();
-            Invalid::new(format!("the site `{}` has no resources called `{name}`", self.cluster)).help(
-                if known.is_empty() {
-                    "define them in the team file, or give amounts: {cpus: 4, gpus: 1, memory: 16G}"
-                        .to_owned()
-                } else {
-                    format!("use one of: {}", known.join(", "))
-                },
-            )
+            let help = match self.resources.keys().join(", ").as_str() {
+                "" => "define them in the team file, or give amounts: {cpus: 4, gpus: 1, memory: 16G}"
+                    .to_owned(),
+                known => format!("use one of: {known}"),
+            };
+            Invalid::new(format!("the site `{}` has no resources called `{name}`", self.cluster)).help(help)
         })
     }
 
@@ -109,8 +101,6 @@ impl Site {
     /// Turns `team,global` into Slurm's names. One that the site does not have is Slurm's already.
     pub fn slurm_partitions(&self, names: &str) -> String {
         let named = |name| self.partitions.get(name).map_or(name, String::as_str).split(',');
-        let partitions: indexmap::IndexSet<&str> =
-            names.split(',').map(str::trim).flat_map(named).filter(|name| !name.is_empty()).collect();
-        Vec::from_iter(partitions).join(",")
+        names.split(',').map(str::trim).flat_map(named).filter(|name| !name.is_empty()).unique().join(",")
     }
 }

@@ -3,7 +3,7 @@
 use super::Machine;
 use super::python_re::PythonRegex;
 use super::tree::{Content, YamlNode, normal};
-use crate::Invalid;
+use crate::{At, Invalid};
 
 const CONDITIONS: [&str; 4] = ["hostname", "variable", "path", "slurm_cluster"];
 
@@ -15,8 +15,7 @@ pub(super) fn matches(rules: &YamlNode, machine: &dyn Machine) -> Result<bool, I
         let conditions = rule.entries().map_err(|invalid| place(invalid.help(EXAMPLE)))?;
         let mut holds = !conditions.is_empty();
         for (key, value) in conditions {
-            let condition = DetectRule::read(key, value).map_err(|invalid| place(invalid.at(key)))?;
-            holds = holds && condition.holds(machine).map_err(|invalid| place(invalid.at(key)))?;
+            holds &= meets(key, value, holds.then_some(machine)).at(key).map_err(place)?;
         }
         if holds {
             return Ok(true);
@@ -27,44 +26,29 @@ pub(super) fn matches(rules: &YamlNode, machine: &dyn Machine) -> Result<bool, I
 
 const EXAMPLE: &str = r"write a rule like {hostname: '\.hpc\.example\.org$'}";
 
-enum DetectRule<'a> {
-    HostName(Box<PythonRegex>),
-    /// `NAME` or `NAME=VALUE`.
-    Variable(&'a str),
-    Path(&'a str),
-    SlurmCluster(&'a str),
-}
-
-impl<'a> DetectRule<'a> {
-    fn read(key: &str, value: &'a YamlNode) -> Result<Self, Invalid> {
-        let text = || match value.text()? {
-            "" => Err(Invalid::new("this condition is empty").help(EXAMPLE)),
-            text => Ok(text),
-        };
-        Ok(match normal(key).as_str() {
-            "hostname" => Self::HostName(Box::new(PythonRegex::new(text()?)?)),
-            "variable" | "env" => Self::Variable(text()?),
-            "path" => Self::Path(text()?),
-            "slurm_cluster" => Self::SlurmCluster(text()?),
-            _ => return Err(Invalid::unknown("condition", key, CONDITIONS)),
-        })
+/// With no machine, as after a condition that has failed, it is only checked for mistakes.
+fn meets(key: &str, value: &YamlNode, machine: Option<&dyn Machine>) -> Result<bool, Invalid> {
+    let condition = normal(key);
+    if condition != "env" && !CONDITIONS.contains(&condition.as_str()) {
+        return Err(Invalid::unknown("condition", key, CONDITIONS));
     }
-
-    fn holds(&self, machine: &dyn Machine) -> Result<bool, Invalid> {
-        Ok(match self {
-            Self::HostName(pattern) => {
-                pattern.is_in(&machine.host_name())? || pattern.is_in(&machine.full_host_name())?
-            }
-            Self::Variable(text) => match text.split_once('=') {
-                Some((name, value)) => machine.variable(name).as_deref() == Some(value),
-                None => machine.variable(text).is_some_and(|value| !value.is_empty()),
-            },
-            Self::Path(path) => machine.has_path(path),
-            Self::SlurmCluster(name) => {
-                machine.slurm_cluster().is_some_and(|cluster| cluster.eq_ignore_ascii_case(name))
-            }
-        })
+    let text = value.text()?;
+    if text.is_empty() {
+        return Err(Invalid::new("this condition is empty").help(EXAMPLE));
     }
+    let pattern = (condition == "hostname").then(|| PythonRegex::new(text)).transpose()?;
+    let Some(machine) = machine else { return Ok(false) };
+    Ok(match (pattern, condition.as_str(), text.split_once('=')) {
+        (Some(pattern), ..) => {
+            pattern.is_in(&machine.host_name())? || pattern.is_in(&machine.full_host_name())?
+        }
+        (_, "path", _) => machine.has_path(text),
+        (_, "slurm_cluster", _) => {
+            machine.slurm_cluster().is_some_and(|name| name.eq_ignore_ascii_case(text))
+        }
+        (.., Some((variable, value))) => machine.variable(variable).as_deref() == Some(value),
+        (.., None) => machine.variable(text).is_some_and(|value| !value.is_empty()),
+    })
 }
 
 /// The clusters that AudioCraft can tell, in the order that it tries them.

@@ -6,7 +6,7 @@ use super::Machine;
 use super::tree::{Content, YamlNode};
 use crate::{Invalid, limits};
 
-/// The keys that leader from the top of the file to a value.
+/// The keys that lead from the top of the file to a value.
 type Place = Vec<String>;
 
 pub(super) struct Interpolator<'a> {

@@ -6,10 +6,10 @@ use serde::Deserialize;
 use super::python_re::Substitution;
 use super::tree::{Content, YamlNode, normal};
 use super::{Machine, Site};
-use crate::Invalid;
 use crate::check;
 use crate::job::Resources;
 use crate::runtime::Definition;
+use crate::{At, Invalid};
 
 /// The one setting that may also stand at the top of the file, for every cluster.
 pub(super) const RUNTIMES: &str = "runtimes";
@@ -37,7 +37,6 @@ impl Site {
     /// `key` is one of [`KEYS`]. An error's field starts below it.
     pub(super) fn set(&mut self, key: &str, node: &YamlNode, machine: &dyn Machine) -> Result<(), Invalid> {
         let text = || Ok::<_, Invalid>(Some(node.text()?.trim().to_owned()).filter(|text| !text.is_empty()));
-        let owned = |node: &YamlNode| node.text().map(str::to_owned);
         match key {
             "backend" => self.backend = text()?,
             "runs_dir" => self.runs_dir = text()?.map(|path| folder(&path, machine)).transpose()?,
@@ -78,17 +77,21 @@ impl Site {
     }
 }
 
+fn owned(node: &YamlNode) -> Result<String, Invalid> {
+    node.text().map(str::to_owned)
+}
+
 fn map<T>(
     node: &YamlNode,
     read: impl Fn(&str, &YamlNode) -> Result<T, Invalid>,
 ) -> Result<IndexMap<String, T>, Invalid> {
-    let entry = |(key, value): (&str, _)| Ok((key.to_owned(), read(key, value).map_err(|bad| bad.at(key))?));
+    let entry = |(key, value): (&str, _)| Ok((key.to_owned(), read(key, value).at(key)?));
     node.entries()?.into_iter().map(entry).collect()
 }
 
 fn list<T>(node: &YamlNode, read: impl Fn(&YamlNode) -> Result<T, Invalid>) -> Result<Vec<T>, Invalid> {
     let items = node.items().iter().enumerate().filter(|(_, item)| !matches!(item.content, Content::Null));
-    items.map(|(index, item)| read(item).map_err(|invalid| invalid.at(&index.to_string()))).collect()
+    items.map(|(index, item)| read(item).at(&index.to_string())).collect()
 }
 
 /// Slurm's form of a list.
@@ -107,7 +110,6 @@ fn folder(path: &str, machine: &dyn Machine) -> Result<String, Invalid> {
 
 fn runtime(name: &str, node: &YamlNode) -> Result<Definition, Invalid> {
     let example = "name each runtime, like `runtimes: {speech: {depends: [torch], env: {NCCL_DEBUG: WARN}}}`";
-    let owned = |node: &YamlNode| node.text().map(str::to_owned);
     let mut definition = Definition::default();
     for (key, value) in node.entries().map_err(|invalid| invalid.help(example))? {
         match normal(key).as_str() {
@@ -119,7 +121,7 @@ fn runtime(name: &str, node: &YamlNode) -> Result<Definition, Invalid> {
             "setup" => list(value, owned).map(|setup| definition.setup = setup),
             _ => Err(Invalid::unknown("key", key, ["depends", "env", "image", "setup"])),
         }
-        .map_err(|invalid| invalid.at(key))?;
+        .at(key)?;
     }
     definition.check(name).map(|()| definition)
 }

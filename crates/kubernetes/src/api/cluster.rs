@@ -66,7 +66,7 @@ impl Drop for Background {
 }
 
 /// Where a launch is. This is the backend's handle.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ClusterAddress {
     /// None for the current one, or within a cluster.
     pub context: Option<String>,
@@ -79,7 +79,7 @@ pub struct ClusterAddress {
     pub landmark: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ApiServer {
     pub url: String,
     /// A digest of its certificate authority, since tunnels to different clusters may have one URL.
@@ -218,6 +218,10 @@ impl Cluster {
 
     pub fn api<K: NamespacedKind>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    pub async fn get<K: NamespacedKind>(&self, name: &str) -> ApiResult<Option<K>> {
+        ask(self.api().get_opt(name)).await
     }
 
     pub async fn list<K: NamespacedKind>(&self, labels: &str) -> ApiResult<Vec<K>> {

@@ -12,7 +12,7 @@ use runyard_backend::{Error, Intent, Launched, Result, Urgency};
 use runyard_core::Plan;
 use runyard_core::cause::Cause;
 use runyard_core::log_failure;
-use runyard_core::state::{self, State, Store};
+use runyard_core::state::{self, State};
 use runyard_record::{Launch, Record, read_json, replace_json};
 
 use super::cluster::{Cluster, ClusterAddress, ask};
@@ -95,7 +95,7 @@ impl ClusterRun {
             );
             return Ok(true);
         }
-        Ok(self.recorded_state()?.ended.is_some())
+        Ok(self.record.state()?.ended.is_some())
     }
 
     fn doubt(&self) -> Error {
@@ -157,17 +157,13 @@ impl ClusterRun {
         Ok(self.cluster.list(&self.selector()).await?)
     }
 
-    pub fn recorded_state(&self) -> io::Result<State> {
-        Ok(self.record.store().load()?.state)
-    }
-
     /// The record's state, brought up to date.
     pub async fn latest_state(&self) -> Result<State> {
-        let recorded = self.recorded_state()?;
+        let recorded = self.record.state()?;
         if recorded.ended.is_some() {
             return Ok(recorded);
         }
-        match ask(self.cluster.api::<ConfigMap>().get_opt(&self.name)).await? {
+        match self.cluster.get::<ConfigMap>(&self.name).await? {
             Some(map) => Ok(self.record_state(&store::state_in(&map)?)?),
             None => self.last_state().await,
         }
@@ -175,10 +171,10 @@ impl ClusterRun {
 
     /// For a run whose Job has gone: the record's state, with the end that its agents left behind, if they did.
     pub async fn last_state(&self) -> Result<State> {
-        let left = ask(self.cluster.api::<ConfigMap>().get_opt(&names::outcome(&self.name))).await?;
+        let left = self.cluster.get::<ConfigMap>(&names::outcome(&self.name)).await?;
         match left.and_then(|map| store::state_in(&map).ok()) {
             Some(state) => Ok(self.record_state(&state)?),
-            None => Ok(self.recorded_state()?),
+            None => Ok(self.record.state()?),
         }
     }
 
@@ -199,7 +195,7 @@ impl ClusterRun {
         if self.intent == Intent::Reconcile {
             return state::update(&mut self.record.store(), merge);
         }
-        let mut state = self.recorded_state()?;
+        let mut state = self.record.state()?;
         merge(&mut state);
         Ok(state)
     }

@@ -52,7 +52,7 @@ impl ClusterStore {
     /// Changes the state of a run that has not ended, and tells its agents to stop.
     pub async fn stop(&self, urgency: Urgency, change: impl Fn(&mut State)) -> Result<Option<State>> {
         loop {
-            let Some(map) = ask(self.cluster.api::<ConfigMap>().get_opt(&self.name)).await? else {
+            let Some(map) = self.cluster.get::<ConfigMap>(&self.name).await? else {
                 return Ok(None);
             };
             let mut state = state_in(&map)?;
@@ -70,7 +70,7 @@ impl ClusterStore {
 
     /// Says how the holder of this lease has ended, unless the lease has changed since.
     pub async fn end_lease(&self, lease: &Lease, end: String) -> Result<()> {
-        let Some(map) = ask(self.cluster.api::<ConfigMap>().get_opt(&self.name)).await? else {
+        let Some(map) = self.cluster.get::<ConfigMap>(&self.name).await? else {
             return Ok(());
         };
         let mut state = state_in(&map)?;

@@ -69,12 +69,7 @@ pub async fn copy(run: &ClusterRun, path: &Path, destination: &Path, reporter: &
         let message = format!("{} has no output claim, so only its running pods hold its files", plan.run_id);
         return Err(Invalid::new(message).help("submit with `-o output_claim=NAME` to keep them").into());
     };
-    beside.sort();
-    beside.dedup();
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let mut invalid = Invalid::unknown("file", &name, beside.iter().take(20).map(String::as_str));
-    invalid.message = format!("there is no {source}");
-    Err(if beside.is_empty() { invalid.help("the run has written nothing there") } else { invalid }.into())
+    Err(output::no_such_file(Path::new(&source), beside, path))
 }
 
 fn names_work_dir(path: &Path) -> bool {

@@ -25,7 +25,7 @@ use super::pods::{PROGRAM, SIDECAR};
 use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
 use super::{Keeping, folders, is_handed_on, is_in_place, loss, needs_its_pods_files};
-use crate::api::cluster::{RECONNECT_PAUSE, ask};
+use crate::api::cluster::RECONNECT_PAUSE;
 use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
 use crate::logs::Logs;
@@ -72,7 +72,7 @@ pub async fn fetch(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     if is_done(&run.record, run.launch) {
         return Ok(());
     }
-    let has_begun = run.recorded_state()?.progress.started.is_some();
+    let has_begun = run.record.state()?.progress.started.is_some();
     let fetched = match Keeping::of(&run.plan) {
         Keeping::AtHome if has_begun => bring_home(run, reporter).await,
         _ if has_begun => await_pods(run, |pod, _| pods::has_ended(pod, Timestamp::now())).await.map(drop),
@@ -123,7 +123,7 @@ async fn await_pods(
 }
 
 async fn read_ledger(run: &ClusterRun) -> Result<Option<FileLocations>> {
-    Ok(ask(run.cluster.api::<ConfigMap>().get_opt(&run.name)).await?.as_ref().map(FileLocations::of))
+    Ok(run.cluster.get::<ConfigMap>(&run.name).await?.as_ref().map(FileLocations::of))
 }
 
 async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
@@ -206,7 +206,7 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
 
 /// Whether the agents took the deletion of their Job for an eviction, since both send them the same signal.
 async fn was_deleted(run: &ClusterRun) -> Result<bool> {
-    let state = run.recorded_state()?;
+    let state = run.record.state()?;
     let is_evicted =
         state.outcome().and_then(Outcome::cause).is_some_and(|cause| cause.kind == CauseKind::Preempted);
     let age =
@@ -276,9 +276,7 @@ pub struct SourceContainer {
 impl SourceContainer {
     pub async fn find(run: &ClusterRun, pod: &str) -> Result<Option<Self>> {
         let living = async |name: &str| {
-            Ok::<_, Error>(
-                ask(run.cluster.api::<Pod>().get_opt(name)).await?.filter(|pod| !pods::is_over(pod)),
-            )
+            Ok::<_, Error>(run.cluster.get::<Pod>(name).await?.filter(|pod| !pods::is_over(pod)))
         };
         // In this order, a pod that has ended has made its last entry.
         let own = living(pod).await?;

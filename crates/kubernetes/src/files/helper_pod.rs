@@ -43,7 +43,7 @@ impl HelperPod {
         let (cluster, options) = (run.cluster.clone(), KubernetesOptions::of(&run.plan.options));
         let from_env = run.cluster.environment.non_empty(IMAGE_VARIABLE);
         let helper_image = from_env.or(options.helper_image.as_deref());
-        let goes_on = run.recorded_state()?.progress.outcome.is_none();
+        let goes_on = run.record.state()?.progress.outcome.is_none();
         let running = run.pods().await?.into_iter().find(|pod| goes_on && pods::is_running(pod));
         let job_image = run.plan.roles.first().and_then(|role| role.image.as_deref());
         let mut helper = template::helper(&run.plan, helper_image.or(job_image).unwrap_or_default())?;

@@ -171,10 +171,6 @@ impl Streams for LineWriter {
         Ok(())
     }
 
-    fn close(&mut self, _: Origin) -> io::Result<()> {
-        Ok(())
-    }
-
     fn event(&mut self, event: &Event) -> io::Result<()> {
         // A reader that is following must not see the event before the output that led to it.
         self.flush()?;

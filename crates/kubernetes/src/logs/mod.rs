@@ -77,7 +77,7 @@ impl<'a> Logs<'a> {
                 return Ok(());
             }
             tokio::time::sleep(RECONNECT_PAUSE).await;
-            match ask(self.run.cluster.api().get_opt(&pod.name_any())).await {
+            match self.run.cluster.get(&pod.name_any()).await {
                 Ok(Some(latest)) => pod = latest,
                 Ok(None) => return Ok(()),
                 Err(_) => {}
@@ -87,7 +87,7 @@ impl<'a> Logs<'a> {
 
     /// Copies all that is left of a run that has ended, and marks what cannot be had.
     pub async fn finish(&self) -> Result<()> {
-        let (pods, state) = (self.run.pods().await?, self.run.recorded_state()?);
+        let (pods, state) = (self.run.pods().await?, self.run.record.state()?);
         // A lost run may have begun and ended unseen.
         let has_begun = state.progress.started.is_some()
             || (pods.is_empty() && matches!(state.outcome(), Some(Outcome::Lost(_))));

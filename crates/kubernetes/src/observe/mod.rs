@@ -6,6 +6,7 @@ pub(crate) mod probe;
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Event, Pod};
 use k8s_openapi::jiff::Timestamp;
@@ -31,10 +32,7 @@ struct Objects {
 
 pub fn observe(launches: &[&Launched], intent: Intent) -> Vec<Result<Nodes>> {
     let runs: Vec<_> = launches.iter().map(|run| block_on(ClusterRun::find_to(run, intent))).collect();
-    let mut groups: BTreeMap<ClusterAddress, Vec<ClusterRun>> = BTreeMap::new();
-    for run in runs.iter().flatten() {
-        groups.entry(run.cluster.address()).or_default().push(run.clone());
-    }
+    let groups = runs.iter().flatten().cloned().into_group_map_by(|run| run.cluster.address());
     let mut listed: BTreeMap<ClusterAddress, ApiResult<Objects>> = BTreeMap::new();
     let observe = |(run, launched): (Result<ClusterRun>, &&Launched)| {
         block_on(async {
@@ -57,7 +55,7 @@ async fn list(cluster: &Cluster, runs: &[ClusterRun]) -> ApiResult<Objects> {
     let (jobs, pods) = (cluster.list(&selector).await?, cluster.list(&selector).await?);
     let states = match runs {
         // For a list, the server may read every ConfigMap, and the agent's pieces are large.
-        [run] => Vec::from_iter(ask(cluster.api().get_opt(&run.name)).await?),
+        [run] => Vec::from_iter(cluster.get(&run.name).await?),
         _ => cluster.list(&format!("{selector},{}=state", names::PART)).await?,
     };
     Ok(Objects { jobs, pods, states })

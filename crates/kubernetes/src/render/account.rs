@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use runyard_backend::{Error, Result};
 use serde_json::{Value, json};
 
-use crate::api::cluster::{ApiError, Cluster, ask};
+use crate::api::cluster::{ApiError, Cluster};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 /// Every pod that names no other has it, so it is given nothing.
@@ -59,7 +59,7 @@ impl AccountObjects {
         let account = async {
             let Some(mut account) = self.account.as_ref().map(&adopt) else { return Ok(()) };
             // Administrators put a registry's login there.
-            let shared = ask(cluster.api::<ServiceAccount>().get_opt(SHARED)).await?;
+            let shared = cluster.get::<ServiceAccount>(SHARED).await?;
             account["imagePullSecrets"] = json!(shared.and_then(|shared| shared.image_pull_secrets));
             cluster.ensure(&account).await.map(drop)
         };

@@ -14,6 +14,7 @@ use elf::endian::AnyEndian;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use itertools::Itertools;
 use runyard_backend::staging::{Binary, snapshot};
 use runyard_backend::{Request, Result};
 use runyard_core::Invalid;
@@ -235,14 +236,11 @@ fn paths_below(root: &Path) -> io::Result<Vec<PathBuf>> {
     entries.map(|entry| Ok(entry?.path().strip_prefix(root).unwrap_or(root).to_owned())).collect()
 }
 
-fn archive(root: &Path, mut paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
-    paths.retain(|path| !path.as_os_str().is_empty());
-    paths.sort();
-    paths.dedup();
+fn archive(root: &Path, paths: Vec<PathBuf>) -> io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     archive.follow_symlinks(false);
     archive.sparse(false);
-    for path in paths {
+    for path in paths.into_iter().filter(|path| !path.as_os_str().is_empty()).sorted().dedup() {
         let source = root.join(&path);
         archive.append_path_with_name(&source, &path).map_err(with_path(&source))?;
     }
@@ -268,11 +266,9 @@ pub fn unpack_call(input: &Path, target: &Path) -> io::Result<()> {
 }
 
 fn join(input: &Path, file: &str) -> io::Result<Vec<u8>> {
-    let mut pieces = fs::read_dir(input)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    pieces.retain(|path| path.file_stem().is_some_and(|stem| stem == file));
-    pieces.sort();
+    let paths = fs::read_dir(input)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     let mut bytes = Vec::new();
-    for piece in &pieces {
+    for piece in paths.iter().filter(|path| path.file_stem().is_some_and(|stem| stem == file)).sorted() {
         fs::File::open(piece)?.read_to_end(&mut bytes)?;
     }
     Ok(bytes)

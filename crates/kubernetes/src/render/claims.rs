@@ -7,7 +7,7 @@ use runyard_core::{Invalid, Plan};
 use serde_json::{Value, json};
 
 use super::{settings, template};
-use crate::api::cluster::{Cluster, ask};
+use crate::api::cluster::Cluster;
 use crate::api::names;
 use crate::options::{KubernetesOptions, refuse};
 
@@ -40,7 +40,7 @@ pub fn name(claim: &Value) -> &str {
 
 /// Returns whether the claim is there. Refuses one that is on its way out, or is to be this run's and is another's.
 pub async fn check(cluster: &Cluster, claim: &Value, launch: u32) -> Result<bool> {
-    let Some(found) = ask(cluster.api::<PersistentVolumeClaim>().get_opt(name(claim))).await? else {
+    let Some(found) = cluster.get::<PersistentVolumeClaim>(name(claim)).await? else {
         return Ok(false);
     };
     if found.metadata.deletion_timestamp.is_some() {

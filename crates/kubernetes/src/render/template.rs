@@ -155,9 +155,7 @@ pub fn small(request: &Request<'_>, inputs: Vec<Value>, arguments: &[String]) ->
     patch(&mut pod, plan)?;
     let words = request.binary.command(Path::new(BIN_DIR)).into_iter().chain(arguments.iter().cloned());
     let main = &pod["spec"]["containers"][0];
-    pod["spec"]["containers"] = json!([{
-        "name": CONTAINER,
-        "image": main["image"],
+    pod["spec"]["containers"] = json!([{ "name": CONTAINER, "image": main["image"],
         "imagePullPolicy": main["imagePullPolicy"],
         "securityContext": main["securityContext"],
         "command": after_joining(request, words),

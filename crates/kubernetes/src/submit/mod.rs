@@ -11,7 +11,7 @@ use runyard_backend::{Error, Request, Result, Submitted};
 use runyard_core::Invalid;
 use serde_json::{Value, json};
 
-use crate::api::cluster::{self, Cluster, ask};
+use crate::api::cluster::{self, Cluster};
 use crate::api::run::{ClusterRun, address_of};
 use crate::api::{names, store};
 use crate::files;
@@ -54,7 +54,7 @@ pub async fn submit(request: &Request<'_>, manifests: &Manifests) -> Result<Subm
 async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) -> Result<()> {
     let cluster = &run.cluster;
     let mut state = manifests.state.clone();
-    state["data"] = store::data(&run.recorded_state()?)?;
+    state["data"] = store::data(&run.record.state()?)?;
     let owner = cluster.create(&state).await?;
     let create_owned = async |object: &Value| cluster.create(&owned(object, &owner)).await;
 
@@ -143,7 +143,7 @@ async fn check_claim(run: &ClusterRun, request: &Request<'_>, manifests: &Manife
     if manifests.claims.iter().any(|claim| claim["metadata"]["name"] == *name) {
         return Ok(());
     }
-    let Some(claim) = ask(run.cluster.api::<PersistentVolumeClaim>().get_opt(name)).await? else {
+    let Some(claim) = run.cluster.get::<PersistentVolumeClaim>(name).await? else {
         let problem = format!("names `{name}`, which is no claim in the namespace {}", run.cluster.namespace);
         return Err(refuse("output_claim", &problem, "choose one of `kubectl get pvc`").into());
     };

@@ -25,7 +25,7 @@ pub async fn carry(run: ClusterRun) {
         }
         // A short run may be over already.
         if let Err(error) = attach(&run, &pod).await
-            && run.recorded_state().is_ok_and(|state| state.ended.is_none())
+            && run.record.state().is_ok_and(|state| state.ended.is_none())
         {
             let warning = EventKind::warning(format!("stdin cannot reach the worker: {}", error.message));
             log_failure!(

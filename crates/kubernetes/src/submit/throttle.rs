@@ -140,8 +140,7 @@ impl Throttle {
 
     async fn has_ended(&self, turn: &Turn) -> Result<bool> {
         for name in &turn.jobs {
-            if ask(self.cluster.api::<Job>().get_opt(name)).await?.is_some_and(|job| !pods::is_finished(&job))
-            {
+            if self.cluster.get::<Job>(name).await?.is_some_and(|job| !pods::is_finished(&job)) {
                 return Ok(false);
             }
         }

@@ -104,7 +104,7 @@ pub async fn add_owner(cluster: &Cluster, name: &str, owner: &Value) -> ApiResul
 /// Only Jobs expire by themselves. So one that has no pods to run is made an owner of the bundle.
 pub async fn linger(cluster: &Cluster, bundle: &Bundle, template: Value) -> ApiResult<()> {
     let name = &bundle.name;
-    let timer = match ask(cluster.api::<Job>().get_opt(name)).await? {
+    let timer = match cluster.get::<Job>(name).await? {
         Some(job) => {
             let age = job
                 .creation_timestamp()

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Stdout, Write};
 
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Streams};
-use serde::Serialize;
+use runyard_record::OutputLine;
 
 #[derive(Default)]
 pub(super) struct Splitter(BTreeMap<Origin, Vec<u8>>);
@@ -76,10 +76,6 @@ impl Streams for Tail {
         self.gathered.extend(matches!(event.kind, EventKind::Gathered { .. }).then(|| event.clone()));
         Ok(())
     }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// Prints one JSON object for each line.
@@ -94,15 +90,8 @@ impl JsonLines {
     }
 
     fn print(&mut self, origin: Origin, line: &[u8]) -> io::Result<()> {
-        #[derive(Serialize)]
-        struct JsonLine<'a> {
-            #[serde(flatten)]
-            origin: Origin,
-            text: &'a str,
-        }
-
         let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line));
-        serde_json::to_writer(&mut self.out, &JsonLine { origin, text: &text })?;
+        serde_json::to_writer(&mut self.out, &OutputLine { origin, text: text.into_owned() })?;
         self.out.write_all(b"\n")
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use itertools::Itertools;
 use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
@@ -80,20 +81,17 @@ pub(super) fn draw(
     let end = clock.seconds(jiff::Timestamp::MAX);
     waits.push(Stretch { phase: Phase::Stopping, from: 0.0, to: end });
     let is_service = |attempt: &Attempt| roles.iter().any(|role| role.service && role.name == attempt.role);
-    let (mut by_node, mut order) = (HashMap::<&str, Vec<Stretch>>::new(), Vec::new());
-    for name in names.iter().chain(attempts.iter().flat_map(|attempt| &attempt.nodes).map(|node| &node.0)) {
-        by_node.entry(name).or_insert_with(|| {
-            order.push(name);
-            Vec::new()
-        });
-    }
+    let mut by_node = HashMap::<&str, Vec<Stretch>>::new();
     for attempt in &attempts {
         let stretches = attempt.stretches(end);
         waits.extend(stretches.iter().filter(|_| !is_service(attempt)));
         attempt.nodes.iter().for_each(|(name, _)| by_node.entry(name).or_default().extend(&stretches));
     }
-    let lane = |name: &String| Lane { name: name.clone(), timeline: flatten(&by_node[name.as_str()]) };
-    Timeline { run: flatten(&waits), nodes: order.into_iter().map(lane).collect(), attempts, redone_steps }
+    let used = attempts.iter().flat_map(|attempt| &attempt.nodes).map(|node| &node.0);
+    let timeline = |name: &str| flatten(by_node.get(name).map_or(&[], Vec::as_slice));
+    let lane = |name: &String| Lane { name: name.clone(), timeline: timeline(name) };
+    let nodes = names.iter().chain(used).unique().map(lane).collect();
+    Timeline { run: flatten(&waits), nodes, attempts, redone_steps }
 }
 
 impl TimelineBuilder<'_> {

@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::Resettable;
 use runyard_compat::ditask::{
-    Ditask, DitaskSpec, FlagValue, Flags, LaunchScope, Layout, Platform, REDIS_VARIABLE, SECRET_VARIABLE,
-    SecretIn,
+    Ditask, DitaskSpec, Flags, LaunchScope, Layout, Platform, REDIS_VARIABLE, SECRET_VARIABLE, SecretIn,
 };
 use runyard_core::job::{Nodes, Procs, RestartScope};
 use runyard_core::secret::Secret;
@@ -36,65 +35,8 @@ const NO_PROGRAM: &str = "ditask runs a function; name it with --package and --m
 )]
 #[group(skip)]
 pub struct Args {
-    /// The code: a folder or a zip file [default: the current folder]
-    #[arg(short, long, value_name = "PATH")]
-    package: Option<String>,
-
-    /// The function that each worker calls [default: main, in the module named after the package]
-    #[arg(short, long, value_name = "MODULE.FUNCTION")]
-    main: Option<String>,
-
-    /// Workers on each node [default: 1]
-    #[arg(long, value_name = "N")]
-    parallel_workers: Option<u32>,
-
-    /// Whom workers attach to [default: alone]
-    #[arg(long, value_parser = ["alone", "mesh", "star"])]
-    topology: Option<String>,
-
-    /// What other commands attach by [default: tcp]
-    #[arg(long, value_parser = ["tcp", "ipc"])]
-    protocol: Option<String>,
-
-    /// One port to count up from, or one for each worker [default: 50515, and 15151 on Slurm]
-    #[arg(long, value_name = "PORT,...")]
-    ports: Option<String>,
-
-    /// Where workers listen. Give it to let other machines attach [default: loopback]
-    #[arg(long, value_name = "HOST")]
-    address: Option<String>,
-
-    /// Other commands' workers, such as tcp://10.0.0.4:50515
-    #[arg(long, value_name = "ADDRESS,...")]
-    attach_to: Option<String>,
-
-    /// Labels for every worker
-    #[arg(long, value_name = "LABEL,...")]
-    labels: Option<String>,
-
-    /// One id to count up from, or one for each worker [default: 0]
-    #[arg(long, value_name = "ID,...", allow_hyphen_values = true)]
-    node_ids: Option<String>,
-
-    /// nng for direct connections, or redis [default: nng]
-    #[arg(long, value_name = "TYPE")]
-    mq_type: Option<String>,
-
-    /// The Redis server [default: the URL in RUNYARD_BUS_REDIS]
-    #[arg(long, value_name = "HOST")]
-    redis_host: Option<String>,
-
-    /// Its port [default: 6379]
-    #[arg(long, value_name = "PORT")]
-    redis_port: Option<String>,
-
-    /// Time between the starts of a node's workers [default: 1 for a program that uses DI-engine, else 0]
-    #[arg(long, value_name = "SECONDS")]
-    startup_interval: Option<f64>,
-
-    /// Ignored, as by ditask
-    #[arg(long = "local_rank", value_name = "N")]
-    local_rank: Option<i64>,
+    #[command(flatten)]
+    flags: Flags,
 
     /// slurm or k8s: this command is one of that platform's tasks, unless -b is given
     #[arg(long, value_name = "NAME")]
@@ -221,7 +163,7 @@ impl Args {
     }
 
     fn flags(&self, procs: Option<Procs>) -> Result<Flags> {
-        let parallel_workers = match (procs, self.parallel_workers) {
+        let parallel_workers = match (procs, self.flags.parallel_workers) {
             (None, count) => count,
             (Some(Procs::Count(count)), flagged) if flagged.is_none_or(|flagged| flagged == count) => {
                 Some(count)
@@ -231,23 +173,6 @@ impl Args {
                 return Err(Invalid::new("-j must give the number of --parallel-workers").help(help).into());
             }
         };
-        let list = |text: &Option<String>| text.clone().map(FlagValue);
-        Ok(Flags {
-            package: self.package.clone(),
-            main: self.main.clone(),
-            parallel_workers,
-            protocol: self.protocol.clone(),
-            ports: list(&self.ports),
-            attach_to: list(&self.attach_to),
-            address: self.address.clone(),
-            labels: list(&self.labels),
-            node_ids: list(&self.node_ids),
-            topology: self.topology.clone(),
-            mq_type: self.mq_type.clone(),
-            redis_host: self.redis_host.clone(),
-            redis_port: list(&self.redis_port),
-            startup_interval: self.startup_interval,
-            local_rank: self.local_rank,
-        })
+        Ok(Flags { parallel_workers, ..self.flags.clone() })
     }
 }

@@ -1,4 +1,3 @@
-use runyard_core::state::Store;
 use runyard_core::streams::Streams;
 use runyard_core::{Invalid, Plan};
 use runyard_record::Filter;
@@ -76,7 +75,7 @@ impl Args {
 
     /// Silence would look like a worker that printed nothing.
     fn check_against(&self, run: &Run, has_tasks: bool) -> Result<()> {
-        let starts = run.record().store().load()?.state.progress.starts;
+        let starts = run.record().state()?.progress.starts;
         let workers = if starts.is_empty() { run.plan()?.workers() } else { Some(starts.len() as u32) };
         if let Some((rank, workers)) =
             self.ranks.iter().max().zip(workers).filter(|(rank, workers)| *rank >= workers)

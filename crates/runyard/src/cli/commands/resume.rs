@@ -1,4 +1,3 @@
-use runyard_core::state::Store;
 use runyard_record::Filter;
 
 use crate::Result;
@@ -31,7 +30,7 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut run = client.find(&args.name)?;
     run.reconcile()?;
     let mut filter = Filter::default();
-    filter.first_attempts = run.record().store().load()?.state.progress.starts;
+    filter.first_attempts = run.record().state()?.progress.starts;
     filter.skipped_journals = run.record().journals()?;
     args.following.start_and_follow(context, filter, || {
         run.resume(args.new_code, &args.following.submission()).map(|()| run)

@@ -1,7 +1,8 @@
 //! A card for each cause, however often it came.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use maud::{Markup, html};
 
 use super::words::{duration, some_of, text};
@@ -17,13 +18,12 @@ pub(super) type Groups<'a> = [Vec<&'a Incident>];
 
 /// In the order of their last incidents, so that what ended the run is always shown.
 pub(super) fn group(incidents: &[Incident]) -> Vec<Vec<&Incident>> {
-    let mut groups: HashMap<(&str, bool), Vec<&Incident>> = HashMap::new();
-    for incident in incidents {
-        groups.entry((&incident.cause.message, incident.is_failure)).or_default().push(incident);
-    }
-    let mut groups = Vec::from_iter(groups.into_values());
-    groups.sort_by_key(|group| group.last().map(|last| (last.time, &last.cause.message)));
+    let groups =
+        incidents.iter().into_group_map_by(|&incident| (&incident.cause.message, incident.is_failure));
     groups
+        .into_values()
+        .sorted_by_key(|group| group.last().map(|&last| (last.time, &last.cause.message)))
+        .collect()
 }
 
 pub(super) fn class(incident: &Incident) -> &'static str {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::batch::v1::Job;
@@ -13,6 +13,7 @@ use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 use runyard_backend::Urgency;
 use runyard_core::state::{Outcome, State};
+use runyard_core::sync::lock;
 use runyard_kubernetes::in_cluster::{self, Agent, Cluster, ClusterStore, NamespacedKind, ask, is_finished};
 use serde_json::json;
 
@@ -71,7 +72,7 @@ impl ReconcileContext {
     pub async fn sweep(&self, namespace: Option<&str>) {
         let present: HashSet<String> =
             self.cache.train_jobs.state().iter().filter_map(|object| object.uid()).collect();
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner).retain(|uid, _| present.contains(uid));
+        lock(&self.notes).retain(|uid, _| present.contains(uid));
         let is_needed = |namespace: &str, agent: &str| {
             let needs_it = |job: &Job| {
                 job.labels().get(AGENT_LABEL).is_some_and(|name| name == agent)
@@ -92,7 +93,7 @@ pub async fn reconcile(
 ) -> Result<Action, Infallible> {
     let train_job = TrainJob(&object);
     let version = object.resource_version().unwrap_or_default();
-    let all_notes = || context.notes.lock().unwrap_or_else(PoisonError::into_inner);
+    let all_notes = || lock(&context.notes);
     let mut notes = all_notes().get(train_job.uid()).cloned().unwrap_or_default();
     if !train_job.is_ours()
         || object.metadata.deletion_timestamp.is_some()

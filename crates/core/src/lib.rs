@@ -27,6 +27,7 @@ pub mod stacks;
 pub mod state;
 pub mod steps;
 pub mod streams;
+pub mod sync;
 pub mod task_counts;
 pub mod task_log;
 pub mod template;

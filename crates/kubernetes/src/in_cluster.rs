@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::batch::v1::Job;
@@ -17,6 +17,7 @@ use runyard_core::Plan;
 use runyard_core::job::{Command, Options};
 use runyard_core::plan::Placement;
 use runyard_core::state::State;
+use runyard_core::sync::lock;
 use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 use serde_json::json;
@@ -125,12 +126,7 @@ impl Agent {
     }
 
     fn last_supplied(&self, namespace: &str) -> Arc<tokio::sync::Mutex<Option<Instant>>> {
-        self.supplied
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(namespace.to_owned())
-            .or_default()
-            .clone()
+        lock(&self.supplied).entry(namespace.to_owned()).or_default().clone()
     }
 
     /// Sees that the namespace has the agent, until [`Self::release_unused`] lets it go.

@@ -5,8 +5,10 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
+
+use runyard_core::sync::lock;
 
 use crate::files::{FILE_MODE, Wait, check_writes, is_local, sync};
 
@@ -254,10 +256,6 @@ impl AppenderState {
         self.lost += self.held_from().saturating_sub(self.synced);
         (self.written, self.synced, self.file) = (self.held_from(), self.held_from(), None);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

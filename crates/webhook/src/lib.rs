@@ -11,6 +11,7 @@ use runyard_core::Plan;
 use runyard_core::event::EventKind;
 use runyard_core::job::Webhook;
 use runyard_core::state::State;
+use runyard_core::sync::lock;
 use runyard_host::Environment;
 
 use self::endpoint::Endpoint;
@@ -74,7 +75,7 @@ impl Notifier {
 
     fn send(&self, message: Message) {
         let message = Arc::new(message);
-        self.0.pending().push(message.clone());
+        lock(&self.0.pending).push(message.clone());
         let (shared, own) = (self.0.clone(), message.clone());
         let deliver = move || {
             drop(shared.wait(TURN_WAIT, |pending| pending.first().is_some_and(|it| !Arc::ptr_eq(it, &own))));
@@ -87,21 +88,17 @@ impl Notifier {
 }
 
 impl Shared {
-    fn pending(&self) -> MutexGuard<'_, Vec<Arc<Message>>> {
-        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn wait(
         &self,
         limit: Duration,
         must_wait: impl FnMut(&mut Vec<Arc<Message>>) -> bool,
     ) -> MutexGuard<'_, Vec<Arc<Message>>> {
-        let waited = self.settled.wait_timeout_while(self.pending(), limit, must_wait);
+        let waited = self.settled.wait_timeout_while(lock(&self.pending), limit, must_wait);
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
     fn settle(&self, message: &Arc<Message>, result: Result<(), String>) {
-        let mut pending = self.pending();
+        let mut pending = lock(&self.pending);
         let Some(place) = pending.iter().position(|it| Arc::ptr_eq(it, message)) else { return };
         pending.remove(place);
         match result {

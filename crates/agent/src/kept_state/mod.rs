@@ -10,9 +10,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 
 use runyard_core::secret::Secret;
+use runyard_core::sync::lock;
 use runyard_proto::control::AgentMessage;
 use runyard_proto::kept_state::{
     Begin, Commit, FileEntry, Label, Lineage, Order, Pace, Part, Report, Verdicts, Version,
@@ -61,10 +62,6 @@ pub(crate) struct Service {
     pub port: AtomicU16,
     secret: Secret,
     to_leader: QueueSender<AgentMessage>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Service {

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use runyard_core::sync::lock;
 use runyard_proto::control::AgentMessage;
 use runyard_proto::kept_state::{Begin, Commit, Label, Part, Position, Report, Timings, Version};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::transfer::Peer;
-use super::{Held, Holdings, Service, lock};
+use super::{Held, Holdings, Service};
 
 /// For the other ranks to keep the last step. After that, the worker goes on without keeping this one.
 const PEERS_WAIT: Duration = Duration::from_secs(2);

@@ -2,12 +2,13 @@
 //! full disk stops no worker and no console.
 
 use std::io::{self, BufWriter, Stdout};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use runyard_core::event::{Event, EventKind};
 use runyard_core::state::Shortfall;
 use runyard_core::streams::{Origin, Streams};
+use runyard_core::sync::lock;
 use runyard_core::transcript::Transcript;
 use runyard_core::usage::Usage;
 use runyard_record::{Appended, Record, Recorder};
@@ -159,8 +160,4 @@ impl Fallback {
             self.transcript.event(&EventKind::warning(&message).now()).and_then(|()| self.transcript.flush());
         on_trouble(message);
     }
-}
-
-fn lock(fallback: &Mutex<Fallback>) -> MutexGuard<'_, Fallback> {
-    fallback.lock().unwrap_or_else(PoisonError::into_inner)
 }

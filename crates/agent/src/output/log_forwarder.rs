@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -13,16 +13,17 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use runyard_core::state::Shortfall;
 use runyard_core::streams::{Origin, Stream};
+use runyard_core::sync::lock;
 
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::reported_steps::ReportedSteps;
 use crate::output::worker_metrics::WorkerMetrics;
 
 /// A pipe's usual capacity.
-const BLOCK_BYTES: usize = 64 << 10;
+pub(crate) const BLOCK_BYTES: usize = 64 << 10;
 /// Enough to empty the largest pipe, and an end to reading from a child that goes on writing.
-const DRAIN_BLOCKS: usize = 17;
-const STDERR_TAIL_BYTES: usize = 16 << 10;
+pub(crate) const DRAIN_BLOCKS: usize = 17;
+pub(crate) const STDERR_TAIL_BYTES: usize = 16 << 10;
 /// After a small read the log forwarder looks away for this long. A worker that prints line by line then wakes nobody,
 /// which makes its writes cheaper than to a file.
 const PAUSE_MILLIS: u8 = 1;
@@ -36,10 +37,6 @@ pub(crate) struct Signs {
     /// The ranks that have written to stdout.
     pub printed: HashSet<u32>,
     pub steps: HashMap<u32, ReportedSteps>,
-}
-
-fn lock(signs: &Mutex<Signs>) -> MutexGuard<'_, Signs> {
-    signs.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) struct LogForwarder {

@@ -9,8 +9,9 @@ pub mod runner;
 use std::time::Duration;
 
 use runyard_core::plan::StagePlan;
+use runyard_core::task_counts::{Counts, StageCounts};
 use runyard_core::units::Amount;
-use runyard_tasks::{Capacity, ResourceRequest};
+use runyard_tasks::{Capacity, ResourceRequest, StageTotals};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -37,6 +38,18 @@ fn need_of(stage: &StagePlan) -> ResourceRequest {
         gpus: stage.resources.gpus.map_or(0, Amount::thousandths),
         memory: stage.resources.memory.map(|memory| memory.0),
     }
+}
+
+fn stage_counts(
+    name: &str,
+    totals: StageTotals,
+    (retried, seconds): (u32, f64),
+    counted: bool,
+) -> StageCounts {
+    let StageTotals { running, succeeded, failed, held_back, .. } = totals;
+    let (total, waiting) = (totals.total - totals.cancelled, totals.total - totals.ended() - running);
+    let counts = Counts { total, waiting, running, succeeded, failed, held_back, retried };
+    StageCounts { name: name.to_owned(), counts, counted, seconds: (seconds * 1e3).round() / 1e3 }
 }
 
 /// A timer that is touched only when its time changes, which is far less often than its loop turns.

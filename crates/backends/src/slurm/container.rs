@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use runyard_backend::options::OptionType;
 use runyard_backend::request::{Request, shell_line, text};
 use runyard_backend::staging::linked_sources;
 use runyard_core::Invalid;
+use runyard_core::sync::lock;
 use runyard_host::Environment;
 
 use super::client;
@@ -26,7 +27,7 @@ impl ImageTool {
     /// It looks once, since a sweep asks for each of its points.
     pub fn detect(environment: &Environment) -> Option<Self> {
         static LAST: Mutex<Option<(Environment, Option<ImageTool>)>> = Mutex::new(None);
-        let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&LAST);
         last.take_if(|(asker, _)| asker != environment);
         last.get_or_insert_with(|| (environment.clone(), Self::look(environment))).1
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use runyard_backend::Reporter;
 use runyard_core::log_failure;
 use runyard_core::state::Store;
 use runyard_core::streams::Origin;
+use runyard_core::sync::lock;
 use runyard_core::transcript::Entry;
 use runyard_record::{Filter, Record, Recorder};
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
@@ -83,7 +84,7 @@ impl Host {
 impl Serving {
     /// Whether it is from another host, whose own command shows it.
     pub fn is_foreign(&self, origin: Origin) -> bool {
-        self.table.foreign.lock().unwrap_or_else(PoisonError::into_inner).contains(&origin)
+        lock(&self.table.foreign).contains(&origin)
     }
 
     /// Tells each joiner how the run has ended, and returns once their output is in the record.
@@ -209,14 +210,14 @@ impl ServerState {
             }
         };
         let _: Option<()> = tokio::select! { end = speaking => end, end = listening => end };
-        self.seats.lock().unwrap_or_else(PoisonError::into_inner).remove(&seat?).map(drop)
+        lock(&self.seats).remove(&seat?).map(drop)
     }
 
     fn record_block(&self, block: &str, recorder: &mut Recorder) {
         for entry in block.split_terminator('\n').filter_map(|line| Entry::parse(line.as_bytes())) {
             match entry {
                 Entry::Output { origin, bytes, .. } => {
-                    self.foreign.lock().unwrap_or_else(PoisonError::into_inner).insert(origin);
+                    lock(&self.foreign).insert(origin);
                     recorder.output(origin, &bytes);
                 }
                 Entry::Event(event) => _ = recorder.event(&event),
@@ -232,7 +233,7 @@ impl ServerState {
 
     /// Takes a node for the joiner, or says why it must wait.
     fn seat(&self, hello: &JoinRequest) -> Result<u32, String> {
-        let mut seats = self.seats.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seats = lock(&self.seats);
         let others = (0..self.nodes).filter(|_| !hello.insists);
         let node =
             hello.node.into_iter().chain(others).find(|node| !seats.contains_key(node)).ok_or_else(|| {

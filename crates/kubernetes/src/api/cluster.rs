@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
@@ -16,6 +16,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Config, Resource};
 use runyard_backend::{Error, Result};
 use runyard_core::job::Options;
+use runyard_core::sync::lock;
 use runyard_host::Environment;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -141,7 +142,7 @@ impl Cluster {
     /// Connections are kept, since a kubeconfig may run a slow program for its credentials.
     pub async fn connect(address: &ClusterAddress, environment: &Environment) -> Result<Self> {
         static KNOWN: Mutex<BTreeMap<(ClusterAddress, Environment), Cluster>> = Mutex::new(BTreeMap::new());
-        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || lock(&KNOWN);
         let is_valid = |cluster: &&Self| {
             cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
         };

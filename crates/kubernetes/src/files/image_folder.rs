@@ -5,11 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use runyard_backend::output;
+use runyard_core::sync::lock;
 use runyard_record::{remove_tree, with_path};
 
 use super::tree::{self, Change, Clash, Moment, Stamps, new_draft, stamps};
@@ -35,10 +36,6 @@ pub struct ImageFolder {
     saved: BTreeMap<PathBuf, Moment>,
     seen: BTreeMap<PathBuf, Moment>,
     is_finished: bool,
-}
-
-pub fn lock(folder: &Mutex<ImageFolder>) -> MutexGuard<'_, ImageFolder> {
-    folder.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn keep_saving(folder: Arc<Mutex<ImageFolder>>) -> io::Result<()> {

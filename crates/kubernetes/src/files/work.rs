@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use runyard_core::Plan;
+use runyard_core::sync::lock;
 use runyard_record::{read_json, remove_tree, replace_json, with_path};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -87,7 +88,7 @@ impl WorkFolder {
         move_in(&output, &plan.placement.output_dir, Clash::Replace)?;
         move_in(&stage.join(sidecar::WORK_PART), CODE_DIR, Clash::Replace)?;
         if let Self::InImage(folder) = self {
-            image_folder::lock(folder).restore()?;
+            lock(folder).restore()?;
         }
         remove_tree(stage)
     }
@@ -104,7 +105,7 @@ impl WorkFolder {
     pub fn leave(&self, has_run_ended: bool) -> io::Result<()> {
         match self {
             Self::OnClaim(code) if has_run_ended => code.remove(),
-            Self::InImage(folder) => image_folder::lock(folder).finish(),
+            Self::InImage(folder) => lock(folder).finish(),
             _ => Ok(()),
         }
     }

@@ -4,11 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use runyard_core::event::Event;
 use runyard_core::streams::{Origin, Streams};
+use runyard_core::sync::lock;
 use runyard_core::usage::Usage;
 
 /// A prompt or a progress bar has no end of line to wait for.
@@ -39,7 +40,7 @@ fn with<S>(
     shared: &Mutex<Option<Held<S>>>,
     act: impl FnOnce(&mut Held<S>) -> io::Result<()>,
 ) -> io::Result<()> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map_or(Ok(()), act)
+    lock(shared).as_mut().map_or(Ok(()), act)
 }
 
 impl<S: Streams + Send + 'static> WholeLines<S> {
@@ -93,7 +94,7 @@ impl<S: Streams> Streams for WholeLines<S> {
 
 impl<S: Streams> Drop for WholeLines<S> {
     fn drop(&mut self) {
-        if let Some(mut held) = self.shared.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(mut held) = lock(&self.shared).take() {
             let _ = held.release();
         }
     }

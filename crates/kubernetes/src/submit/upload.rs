@@ -4,7 +4,6 @@
 //! collector then does the counting, whichever machines the runs came from.
 
 use std::collections::HashSet;
-use std::sync::PoisonError;
 
 use futures_util::{StreamExt, stream};
 use k8s_openapi::ByteString;
@@ -13,6 +12,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use runyard_backend::{Reporter, Result};
+use runyard_core::sync::lock;
 use serde_json::{Value, json};
 
 use crate::api::cluster::{ApiResult, Cluster, ask};
@@ -30,7 +30,7 @@ pub async fn upload(
     reporter: &dyn Reporter,
 ) -> Result<()> {
     let head = share(cluster, &bundle.name, owner, &config_map(bundle, &bundle.name, owner)).await?;
-    let sent_under = || bundle.sent_under.lock().unwrap_or_else(PoisonError::into_inner);
+    let sent_under = || lock(&bundle.sent_under);
     let held = match bundle.is_secret {
         true if *sent_under() == head => return Ok(()),
         true => HashSet::new(),

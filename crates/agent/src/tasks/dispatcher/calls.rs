@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use runyard_core::state::Outcome;
-use runyard_core::task_counts::{Counts, StageCounts, TaskCounts};
+use runyard_core::task_counts::TaskCounts;
 use runyard_tasks::calls::{CallerRequest, Exchange, MOST_WORK_BYTES, Reply};
 use runyard_tasks::journal::{JournalEntry, TaskMark};
 use runyard_tasks::protocol::Ended;
@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::failures::Failures;
 use super::links::{Caller, RunnerLinks, carry};
 use super::mailbox::{DispatcherMessage, LeaderHandle, Mailbox};
+use crate::tasks::stage_counts;
 
 /// A caller says something every few seconds. One that is silent this long has died with no word, and frees its nodes.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(90);
@@ -136,16 +137,8 @@ impl Calls {
     }
 
     pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
-        let all @ runyard_tasks::StageTotals { running, succeeded, failed, held_back, .. } =
-            scheduler.counts(StageId(0));
-        let (total, waiting) = (all.total - all.cancelled, all.total - all.ended() - running);
-        let counts = Counts { total, waiting, running, succeeded, failed, held_back, retried: self.retried };
-        let stage = StageCounts {
-            name: self.name.clone(),
-            counts,
-            counted: false,
-            seconds: (self.seconds * 1e3).round() / 1e3,
-        };
-        TaskCounts { counts, stages: vec![stage], failures: self.failures.largest() }
+        let stage =
+            stage_counts(&self.name, scheduler.counts(StageId(0)), (self.retried, self.seconds), false);
+        TaskCounts { counts: stage.counts, stages: vec![stage], failures: self.failures.largest() }
     }
 }

@@ -9,7 +9,7 @@ use runyard_core::event::EventKind;
 use runyard_core::job::Resources;
 use runyard_core::plan::{ItemSource, StagePlan};
 use runyard_core::state::Outcome;
-use runyard_core::task_counts::{Counts, FailureGroup, StageCounts, TaskCounts};
+use runyard_core::task_counts::{Counts, FailureGroup, TaskCounts};
 use runyard_core::units::{Amount, Memory};
 use runyard_core::{Plan, items};
 use runyard_record::{KeptList, with_path};
@@ -22,7 +22,7 @@ use runyard_tasks::{Capacity, Notice, Scheduler, StageId, StageSpec, TaskSpec, W
 use super::failures::Failures;
 use super::links::RunnerLinks;
 use super::mailbox::{DispatcherMessage, LeaderHandle, Mailbox};
-use crate::tasks::{FailurePayload, need_of};
+use crate::tasks::{FailurePayload, need_of, stage_counts};
 
 /// What the scheduler does not count.
 #[derive(Default)]
@@ -229,19 +229,11 @@ impl Stages {
     }
 
     pub fn task_counts(&self, scheduler: &Scheduler) -> TaskCounts {
-        let stage = |(id, (stage, (retried, seconds))): (u32, (&StagePlan, &(u32, f64)))| {
-            let counts @ runyard_tasks::StageTotals { total, running, succeeded, failed, held_back, .. } =
-                scheduler.counts(StageId(id));
-            let waiting = total - counts.ended() - running;
-            StageCounts {
-                name: stage.name.clone(),
-                counts: Counts { total, waiting, running, succeeded, failed, held_back, retried: *retried },
-                counted: self.flow.is_counted(StageId(id)),
-                seconds: (seconds * 1e3).round() / 1e3,
-            }
-        };
-        let stages: Vec<StageCounts> =
-            (0..).zip(self.plans.iter().zip(&self.totals.stages)).map(stage).collect();
+        let stages = (0..).map(StageId).zip(&self.plans).map(|(id, stage)| {
+            let totals = self.totals.stages[id.0 as usize];
+            stage_counts(&stage.name, scheduler.counts(id), totals, self.flow.is_counted(id))
+        });
+        let stages = Vec::from_iter(stages);
         let failures = self.problems().chain(self.totals.failures.largest()).collect();
         TaskCounts { counts: Counts::of(&stages), stages, failures }
     }

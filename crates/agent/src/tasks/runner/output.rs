@@ -11,11 +11,7 @@ use runyard_tasks::TaskId;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// A pipe's usual capacity, and the longest line that is held back for its end.
-const BLOCK_BYTES: usize = 64 << 10;
-/// Enough to empty the largest pipe, and an end to reading from a child that goes on writing.
-const DRAIN_BLOCKS: usize = 17;
-const STDERR_TAIL_BYTES: usize = 16 << 10;
+use crate::output::log_forwarder::{BLOCK_BYTES, DRAIN_BLOCKS, STDERR_TAIL_BYTES};
 
 /// Lets the runtime wait until it can be read.
 pub(super) fn watch(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
@@ -142,6 +138,7 @@ impl Output {
         }
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             held.extend(piece);
+            // A line longer than a block is not held back for its end.
             if piece.ends_with(b"\n") || held.len() >= BLOCK_BYTES {
                 Line { task: name, attempt: *attempt, text: held }.encode(&mut self.lines[stream]);
                 held.clear();

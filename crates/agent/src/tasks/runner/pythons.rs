@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use runyard_core::secret::Secret;
+use runyard_core::sync::lock;
 use runyard_tasks::calls::{Bytes, CallEnd, CallFailure, CallInput, CallWork, FileName, Value};
 use runyard_tasks::{Grant, TaskId, WHOLE};
 use runyard_wire::objects::{FetchError, ObjectClient};
@@ -207,7 +208,7 @@ impl LocalStore {
     }
 
     fn turn(&self, file: FileName) -> Arc<Mutex<()>> {
-        let mut turns = self.turns.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let mut turns = lock(&self.turns);
         turns.retain(|_, turn| turn.strong_count() > 0);
         let turn = turns.get(&file).and_then(Weak::upgrade).unwrap_or_default();
         turns.insert(file, Arc::downgrade(&turn));

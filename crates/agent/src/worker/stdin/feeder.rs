@@ -6,10 +6,11 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
+use runyard_core::sync::lock;
 use runyard_record::{StdinPiece, StdinRelay};
 
 use super::stream::StdinStream;
@@ -91,7 +92,7 @@ impl Feeder {
     }
 
     fn state(&self) -> MutexGuard<'_, FeederState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// None if that round is over.

@@ -7,9 +7,11 @@ mod files;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
+
+use runyard_core::sync::lock;
 
 use self::files::WorkerFiles;
 use crate::folders;
@@ -118,8 +120,4 @@ fn read(worker: &Shared) {
     let worker = &mut *lock(worker);
     worker.files.read_list();
     worker.lines.extend(worker.files.read());
-}
-
-fn lock(worker: &Shared) -> MutexGuard<'_, Worker> {
-    worker.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -21,7 +21,7 @@ const SHORTEST_DEADLOCK: Duration = Duration::from_secs(5);
 /// While nothing is known of the pace.
 const FIRST_DEADLOCK: Duration = Duration::from_secs(60);
 /// How many times longer a step may stand still after each restart for it.
-const PATIENCE_FACTOR: u32 = 12;
+const TIMEOUT_FACTOR: u32 = 12;
 
 /// Present once a worker has asked for its state. It outlasts leaders and resumes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -85,9 +85,9 @@ impl Kept {
     }
 
     /// How long every rank may stand still after `step`.
-    pub fn patience(&self, step: u64) -> Duration {
+    pub fn timeout(&self, step: u64) -> Duration {
         let repeats = if self.deadlocks.0 == step { self.deadlocks.1 } else { 0 };
-        let usual = deadlock_time(self.step_seconds).saturating_mul(PATIENCE_FACTOR.saturating_pow(repeats));
+        let usual = deadlock_time(self.step_seconds).saturating_mul(TIMEOUT_FACTOR.saturating_pow(repeats));
         usual.max(self.longest_pause.saturating_mul(2))
     }
 
@@ -130,8 +130,8 @@ mod tests {
     fn a_step_that_stalls_again_gets_much_longer() {
         let mut kept = Kept { step_seconds: Some(0.1), ..Kept::default() };
         kept.note_deadlock(7);
-        assert_eq!([kept.patience(7), kept.patience(8)].map(|time| time.as_secs()), [60, 5]);
+        assert_eq!([kept.timeout(7), kept.timeout(8)].map(|time| time.as_secs()), [60, 5]);
         kept.longest_pause = Duration::from_secs(20);
-        assert_eq!(kept.patience(8).as_secs(), 40);
+        assert_eq!(kept.timeout(8).as_secs(), 40);
     }
 }

@@ -203,11 +203,11 @@ fn look<T>(
     now: Timestamp,
     ask: fn(&Observed<'_>) -> T,
 ) -> T {
-    let seats = &NodeSlot::all(&crate::api::names::launch(&plan.run_id, state.launch), plan);
+    let slots = &NodeSlot::all(&crate::api::names::launch(&plan.run_id, state.launch), plan);
     let (pods, replaced) = &pods::by_node(pods.to_vec());
     ask(&Observed {
         plan,
-        seats,
+        slots,
         jobs,
         pods,
         replaced,

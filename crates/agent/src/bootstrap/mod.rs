@@ -16,4 +16,4 @@ mod shims;
 mod tracker;
 
 pub use self::client::join;
-pub use self::shims::{launch_daemon, stand_in_for_rank};
+pub use self::shims::{act_as_rank, launch_daemon};

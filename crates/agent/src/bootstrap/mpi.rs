@@ -1,7 +1,7 @@
 //! Open MPI with no sshd: mpirun asks the server for its daemons, and the server asks each node's daemon launcher.
 //!
-//! For [`Bootstrap::Mpi`], the server runs mpirun itself, on stand-ins. A rank finds its daemon by variables alone, so each
-//! stand-in hands its own to a worker, which is then that rank.
+//! For [`Bootstrap::Mpi`], the server runs mpirun itself, on shims. A rank finds its daemon by variables alone, so each
+//! shim hands its own to a worker, which is then that rank.
 
 use std::collections::HashMap;
 use std::io;
@@ -24,7 +24,7 @@ use super::gathering::Gathering;
 use super::link::{Arrival, BootstrapLink, DaemonCommand, MpiHost};
 
 pub(super) const SOCKET: &str = "daemons";
-/// A stand-in ends this long after its worker. If that one failed, the agents have stopped the others by then. If it
+/// A shim ends this long after its worker. If that one failed, the agents have stopped the others by then. If it
 /// only left out MPI_Finalize, mpirun now says so and ends them, where they would have waited for ever.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -146,22 +146,22 @@ async fn run_ranks(
     hosts: &Hosts,
     settings: Env,
 ) -> io::Result<()> {
-    let stand_in = format!(r#"exec "${FOLDER_VARIABLE}/bin/runyard" meet rank"#);
+    let shim = format!(r#"exec "${FOLDER_VARIABLE}/bin/runyard" meet rank"#);
     let mut mpirun = Command::new("mpirun");
-    mpirun.args(["-n", &gathering.workers.len().to_string(), "--map-by", "slot", "/bin/sh", "-c", &stand_in]);
-    // Or it waits a second between the signals with which it ends the stand-ins.
+    mpirun.args(["-n", &gathering.workers.len().to_string(), "--map-by", "slot", "/bin/sh", "-c", &shim]);
+    // Or it waits a second between the signals with which it ends the shims.
     mpirun.envs(["OMPI", "PRTE"].map(|prefix| (format!("{prefix}_MCA_odls_base_sigkill_timeout"), "0")));
     let ended = daemon_launcher::run(mpirun.envs(settings), context);
     tokio::pin!(ended);
 
     // mpirun fills one host after the other.
     let places: Vec<usize> = hosts.values().flat_map(|(_, places)| places.iter().copied()).collect();
-    let mut stand_ins: Vec<Option<(Env, BootstrapLink)>> = places.iter().map(|_| None).collect();
+    let mut shims: Vec<Option<(Env, BootstrapLink)>> = places.iter().map(|_| None).collect();
     for _ in &places {
         tokio::select! {
             Some((Arrival::Rank { rank, env }, link)) = gathering.arrivals.recv() => {
                 let place = places.get(rank as usize).ok_or_else(|| io::Error::other("mpirun started too many ranks"))?;
-                stand_ins[*place] = Some((env, link));
+                shims[*place] = Some((env, link));
             }
             status = &mut ended => return Err(io::Error::other(match status {
                 Ok(status) => format!("mpirun ended with status {status} before the ranks began; see the first worker's stderr"),
@@ -169,13 +169,13 @@ async fn run_ranks(
             })),
         }
     }
-    let (variables, stand_ins): (Vec<Env>, Vec<BootstrapLink>) = stand_ins.into_iter().flatten().unzip();
+    let (variables, shims): (Vec<Env>, Vec<BootstrapLink>) = shims.into_iter().flatten().unzip();
     gathering.release(|rank| variables.get(rank as usize).cloned().unwrap_or_default()).await;
-    for ((_, mut worker), stand_in) in gathering.workers.drain(..).zip(stand_ins) {
+    for ((_, mut worker), shim) in gathering.workers.drain(..).zip(shims) {
         tokio::spawn(async move {
             worker.closed().await;
             sleep(LINGER).await;
-            drop(stand_in);
+            drop(shim);
         });
     }
     ended.await.map(drop)

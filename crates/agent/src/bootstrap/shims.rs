@@ -30,7 +30,7 @@ pub fn launch_daemon(host: String, words: &[String]) -> u8 {
 }
 
 /// Hands this process's rank to a worker, and lasts as long as that one.
-pub fn stand_in_for_rank() -> u8 {
+pub fn act_as_rank() -> u8 {
     report(block_on(async {
         let rank = std::env::var("OMPI_COMM_WORLD_RANK").ok().and_then(|rank| rank.parse().ok());
         let rank = rank.ok_or_else(|| io::Error::other("the mpirun on PATH is not Open MPI's"))?;

@@ -24,7 +24,7 @@ use crate::sender::QueueSender;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(5);
 /// A pause is also this many times the CPU time of a look, which grows with the workers' threads.
-const THRIFT: u32 = 2_000;
+const PAUSE_FACTOR: u32 = 2_000;
 
 pub(crate) struct Watched {
     pub rank: u32,
@@ -78,8 +78,8 @@ fn sample(node: &str, gpus: Vec<String>, arrivals: &Receiver<Watched>, samples: 
         }
         pause = (pause * 2).min(PAUSE);
         // The first looks are worth their cost, or a short run would have one sample.
-        let thrifty = if pause < PAUSE { pause } else { cpu_time().saturating_sub(before) * THRIFT };
-        due = Instant::now() + thrifty.clamp(pause, LONGEST_GAP);
+        let scaled = if pause < PAUSE { pause } else { cpu_time().saturating_sub(before) * PAUSE_FACTOR };
+        due = Instant::now() + scaled.clamp(pause, LONGEST_GAP);
     }
 }
 

@@ -16,7 +16,7 @@ use super::nvidia_smi::{GPUS, GpuReadings, HOLDINGS, parse};
 const BRIEF: Duration = Duration::from_secs(1);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// The tool runs for at most one part in this many of the time, and an answer stands until the next is due.
-const THRIFT: u32 = 100;
+const PAUSE_FACTOR: u32 = 100;
 const LONGEST_REST: Duration = Duration::from_secs(60);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(300);
 
@@ -52,8 +52,11 @@ impl Nvidia {
         let wait = if is_new { BRIEF } else { Duration::ZERO };
         match self.question.as_ref().map(|question| question.recv_timeout(wait)) {
             Some(Ok((readings, took))) => {
-                let rest =
-                    if readings.is_some() { (took * THRIFT).min(LONGEST_REST) } else { REST_AFTER_FAILURE };
+                let rest = if readings.is_some() {
+                    (took * PAUSE_FACTOR).min(LONGEST_REST)
+                } else {
+                    REST_AFTER_FAILURE
+                };
                 (self.question, self.rest_until) = (None, Instant::now() + rest);
                 self.last = readings.unwrap_or_default();
             }

@@ -126,12 +126,12 @@ impl Backend for Slurm {
         let ids = observe::live_ids(run)?;
         // A plain scancel would signal workers' children too, and allow Slurm's KillWait in place of the grace.
         let has_agents = state.lease.is_some() && !state.is_requeued() && !observe::is_queued(run);
-        let has_told_the_lead = has_agents && state.cancel;
-        if has_told_the_lead {
+        let has_told_leader = has_agents && state.cancel;
+        if has_told_leader {
             client::cancel(&self.0, &ids, Some("--signal=URG"))?;
         }
         // An urgent cancel must also end a job whose agents are stuck.
-        if !has_told_the_lead || urgency == Urgency::Immediate {
+        if !has_told_leader || urgency == Urgency::Immediate {
             client::cancel(&self.0, &ids, None)?;
         }
         if state.lease.is_none() && !ids.is_empty() {

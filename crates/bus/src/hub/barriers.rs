@@ -104,7 +104,7 @@ impl Hub {
                 workers.filter_map(move |(rank, standing)| lacks(role, rank, standing)).chain(unborn)
             });
         let unmet = local.unmet.iter().map(|address| match self.reaches.get(address) {
-            Some(AttachPeer::Nothing(obstacle)) => format!("{address} to answer ({obstacle})"),
+            Some(AttachPeer::Nothing(reason)) => format!("{address} to answer ({reason})"),
             _ => format!("{address} to answer"),
         });
         let peers = local.peers.iter().map(|peer| &self.members[peer]);

@@ -152,7 +152,7 @@ fn cancel(run: &mut Run) {
 impl BrokerState {
     fn receive(&mut self, event: BrokerEvent) {
         match event {
-            BrokerEvent::Caller(batch) => batch.into_iter().for_each(|said| self.hear(said)),
+            BrokerEvent::Caller(batch) => batch.into_iter().for_each(|message| self.hear(message)),
             BrokerEvent::Connected(leader) => {
                 (self.leader, self.has_told_finish) = (Some(leader), false);
                 self.lineage.connected();
@@ -189,8 +189,8 @@ impl BrokerState {
         }
     }
 
-    fn hear(&mut self, said: CallerMessage) {
-        match said {
+    fn hear(&mut self, message: CallerMessage) {
+        match message {
             CallerMessage::Put(key, Some(bytes)) => self.lineage.put(key, bytes),
             CallerMessage::Put(key, None) => {
                 self.lineage.put_file(key, self.outgoing(key).metadata().map_or(0, |file| file.len()))

@@ -10,13 +10,13 @@ const MOST_POINTS: usize = 400;
 pub(super) fn ended(clock: &HistoryClock<'_>) -> Vec<Track> {
     let mut tracks: Vec<Track> = Vec::new();
     for launch in clock.0 {
-        let tallies = launch.events.iter().filter_map(|event| match &event.kind {
+        let samples = launch.events.iter().filter_map(|event| match &event.kind {
             EventKind::Tasks { stages } => Some((clock.seconds(event.time), stages)),
             _ => None,
         });
-        let tallies: Vec<_> = tallies.collect();
-        let thinned = tallies.iter().rev().step_by(tallies.len() / MOST_POINTS + 1).rev();
-        for (place, stage) in tallies.first().into_iter().flat_map(|(_, stages)| stages.iter().enumerate()) {
+        let samples: Vec<_> = samples.collect();
+        let thinned = samples.iter().rev().step_by(samples.len() / MOST_POINTS + 1).rev();
+        for (place, stage) in samples.first().into_iter().flat_map(|(_, stages)| stages.iter().enumerate()) {
             if tracks.len() == place {
                 tracks.push(Track { name: stage.name.clone(), pieces: Vec::new() });
             }

@@ -118,7 +118,7 @@ impl Client {
             let targets = found.map(|found| {
                 Vec::from_iter(found.into_iter().map(|address| SocketAddr::new(address, at.port)))
             });
-            let obstacle = match targets
+            let reason = match targets
                 .map_err(Into::into)
                 .and_then(|targets| client::HostConnection::dial(&targets, &secret))
             {
@@ -137,12 +137,12 @@ impl Client {
             if began.elapsed() > at.join_timeout.0 {
                 let help = "start it on that host too, and check that this one can reach it; `--rdzv-conf join_timeout=SECONDS` waits longer";
                 return Err(Error::backend_with_help(
-                    format!("{waiting_for} has not answered in {}: {obstacle}", at.join_timeout),
+                    format!("{waiting_for} has not answered in {}: {reason}", at.join_timeout),
                     help,
                 ));
             }
             if began.elapsed() > LONG_WAIT && !std::mem::replace(&mut has_told, true) {
-                self.reporter.note(&format!("waiting for {waiting_for}: {obstacle}"));
+                self.reporter.note(&format!("waiting for {waiting_for}: {reason}"));
             }
             std::thread::sleep(pauses.next().unwrap_or_default());
         }

@@ -1,4 +1,4 @@
-//! The command that listens: it seats the others, and writes their output to the record.
+//! The command that listens: it gives the others their nodes, and writes their output to the record.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
@@ -36,7 +36,7 @@ pub struct Host {
 
 /// The host while its run lasts.
 pub struct Serving {
-    table: Arc<ServerState>,
+    state: Arc<ServerState>,
     ending: oneshot::Sender<Answer>,
     thread: JoinHandle<()>,
 }
@@ -49,7 +49,7 @@ struct ServerState {
     hosting: Hosting,
     reporter: Arc<dyn Reporter>,
     /// The name of each node's host.
-    seats: Mutex<BTreeMap<u32, String>>,
+    hosts: Mutex<BTreeMap<u32, String>>,
     foreign: Mutex<HashSet<Origin>>,
     /// The run's events, and at last its end.
     news: watch::Sender<Vec<Answer>>,
@@ -62,29 +62,29 @@ impl Host {
 
     pub fn serve(self, run: &Run) -> io::Result<Serving> {
         let Self { listener, hello, nodes, hosting } = self;
-        let table = Arc::new(ServerState {
+        let state = Arc::new(ServerState {
             record: run.record().clone(),
             terms: hello.terms,
             nodes,
-            seats: Mutex::new([(hosting.node.number, hello.name)].into()),
+            hosts: Mutex::new([(hosting.node.number, hello.name)].into()),
             hosting,
             reporter: run.client.reporter.clone(),
             foreign: Mutex::default(),
             news: watch::Sender::default(),
         });
-        let ((ending, end), runtime, shared) = (oneshot::channel(), super::runtime()?, table.clone());
+        let ((ending, end), runtime, shared) = (oneshot::channel(), super::runtime()?, state.clone());
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
         let thread = std::thread::Builder::new()
             .name("host".into())
             .spawn(move || runtime.block_on(shared.serve(listener, end)))?;
-        Ok(Serving { table, ending, thread })
+        Ok(Serving { state, ending, thread })
     }
 }
 
 impl Serving {
     /// Whether it is from another host, whose own command shows it.
     pub fn is_foreign(&self, origin: Origin) -> bool {
-        lock(&self.table.foreign).contains(&origin)
+        lock(&self.state.foreign).contains(&origin)
     }
 
     /// Tells each joiner how the run has ended, and returns once their output is in the record.
@@ -151,10 +151,10 @@ impl ServerState {
             return sender.send(&Answer::Refused { message, help }).await.ok();
         }
 
-        let (mut news, mut seat) = (self.news.subscribe(), None);
+        let (mut news, mut assigned) = (self.news.subscribe(), None);
         // Earlier starts were of other nodes.
         let mut told = news.borrow().len();
-        let (streams, seated) = oneshot::channel();
+        let (streams, recorder_ready) = oneshot::channel();
         let speaking = async {
             let mut has_told_wait = false;
             let (node, leader_port) = loop {
@@ -162,7 +162,7 @@ impl ServerState {
                 if let Some(ended) = ended {
                     return sender.send(&ended).await.ok();
                 }
-                match self.leader_port().map(|port| self.seat(&hello).map(|node| (node, port))) {
+                match self.leader_port().map(|port| self.assign_node(&hello).map(|node| (node, port))) {
                     Some(Ok(found)) => break found,
                     Some(Err(reason)) if !std::mem::replace(&mut has_told_wait, true) => {
                         sender.send(&Answer::Wait(reason)).await.ok()?
@@ -171,7 +171,7 @@ impl ServerState {
                     None => sleep(LEADER_POLL).await,
                 }
             };
-            seat = Some(node);
+            assigned = Some(node);
             let (reporter, name) = (self.reporter.clone(), hello.name.clone());
             let warn = move |error: &io::Error| {
                 reporter.warn(&format!(
@@ -203,14 +203,14 @@ impl ServerState {
         };
         let listening = async {
             let mut block: String = receiver.receive_packed().await.ok()?;
-            let mut recorder = seated.await.ok()?;
+            let mut recorder = recorder_ready.await.ok()?;
             loop {
                 self.record_block(&block, &mut recorder);
                 block = receiver.receive_packed().await.ok()?;
             }
         };
         let _: Option<()> = tokio::select! { end = speaking => end, end = listening => end };
-        lock(&self.seats).remove(&seat?).map(drop)
+        lock(&self.hosts).remove(&assigned?).map(drop)
     }
 
     fn record_block(&self, block: &str, recorder: &mut Recorder) {
@@ -232,17 +232,17 @@ impl ServerState {
     }
 
     /// Takes a node for the joiner, or says why it must wait.
-    fn seat(&self, hello: &JoinRequest) -> Result<u32, String> {
-        let mut seats = lock(&self.seats);
+    fn assign_node(&self, hello: &JoinRequest) -> Result<u32, String> {
+        let mut hosts = lock(&self.hosts);
         let others = (0..self.nodes).filter(|_| !hello.insists);
         let node =
-            hello.node.into_iter().chain(others).find(|node| !seats.contains_key(node)).ok_or_else(|| {
-                match hello.node.filter(|_| hello.insists).and_then(|node| seats.get_key_value(&node)) {
+            hello.node.into_iter().chain(others).find(|node| !hosts.contains_key(node)).ok_or_else(|| {
+                match hello.node.filter(|_| hello.insists).and_then(|node| hosts.get_key_value(&node)) {
                     Some((node, name)) => format!("{name} has --node-rank={node} too"),
                     None => format!("the run has all its {} nodes", self.nodes),
                 }
             })?;
-        seats.insert(node, hello.name.clone());
+        hosts.insert(node, hello.name.clone());
         Ok(node)
     }
 }

@@ -82,7 +82,7 @@ impl Roles {
         let (step, quiet_for) =
             (still.iter().map(|it| it.step).min()?, still.iter().map(|it| it.quiet_for).min()?);
         let is_due = match still.iter().filter(|it| it.is_stopped).count() {
-            0 => is_all && still.iter().any(|it| it.is_in_loop) && quiet_for >= kept.patience(step),
+            0 => is_all && still.iter().any(|it| it.is_in_loop) && quiet_for >= kept.timeout(step),
             // A whole job that is stopped has been suspended on purpose.
             stopped if is_all && stopped == still.len() => {
                 stopped == 1 && quiet_for >= deadlock_time(kept.step_seconds)

@@ -99,11 +99,11 @@ pub struct NodeSlot {
 
 impl NodeSlot {
     pub fn all(launch: &str, plan: &Plan) -> Vec<Self> {
-        let mut seats = Vec::new();
+        let mut slots = Vec::new();
         for (role, (_, nodes)) in plan.node_ranges().enumerate() {
-            seats.extend(nodes.zip(0..).map(|(node, index)| Self { node, job: job(launch, role), index }));
+            slots.extend(nodes.zip(0..).map(|(node, index)| Self { node, job: job(launch, role), index }));
         }
-        seats
+        slots
     }
 
     /// The pod's host name, which is what its agent calls the node.

@@ -68,10 +68,10 @@ pub fn has_started(pod: &Pod) -> bool {
     is_running(pod) || main_state(pod).is_some_and(|state| state.terminated.is_some())
 }
 
-/// It has a machine and no obstacle, so it may be running already, ahead of its status.
+/// It has a machine and nothing to wait for, so it may be running already, ahead of its status.
 pub fn is_about_to_start(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some())
-        && obstacle(pod).is_none()
+        && waiting_reason(pod).is_none()
         && is_intact(pod)
 }
 
@@ -109,7 +109,7 @@ impl std::fmt::Display for WaitingReason {
     }
 }
 
-pub fn obstacle(pod: &Pod) -> Option<WaitingReason> {
+pub fn waiting_reason(pod: &Pod) -> Option<WaitingReason> {
     let unscheduled =
         condition(pod, "PodScheduled", "False").map(|condition| (&condition.reason, &condition.message));
     let mut waits =

@@ -144,7 +144,7 @@ impl ClusterRun {
         format!("{}={}", names::TAG, self.tag)
     }
 
-    pub fn seats(&self) -> Vec<NodeSlot> {
+    pub fn slots(&self) -> Vec<NodeSlot> {
         NodeSlot::all(&self.name, &self.plan)
     }
 

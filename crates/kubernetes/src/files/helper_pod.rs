@@ -79,9 +79,9 @@ impl HelperPod {
                     words.or(pod.status.and_then(|status| status.message)).unwrap_or("it ended".to_owned());
                 break;
             }
-            if let Some(obstacle) = pods::obstacle(&pod) {
-                trouble = obstacle.to_string();
-                if obstacle.reason.contains("Image") || obstacle.message.contains("not found") {
+            if let Some(waiting) = pods::waiting_reason(&pod) {
+                trouble = waiting.to_string();
+                if waiting.reason.contains("Image") || waiting.message.contains("not found") {
                     break;
                 }
             }

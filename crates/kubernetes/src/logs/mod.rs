@@ -94,9 +94,9 @@ impl<'a> Logs<'a> {
         let cursors: Vec<String> = (std::fs::read_dir(self.run.note("")?)?.flatten())
             .filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".cursor")?.to_owned()))
             .collect();
-        let finish = async |seat: names::NodeSlot| {
-            let pods: Vec<&Pod> = pods.iter().filter(|pod| pods::node(pod) == Some(seat.node)).collect();
-            let prefix = names::log_prefix(self.run.launch, seat.node);
+        let finish = async |slot: names::NodeSlot| {
+            let pods: Vec<&Pod> = pods.iter().filter(|pod| pods::node(pod) == Some(slot.node)).collect();
+            let prefix = names::log_prefix(self.run.launch, slot.node);
             let own = |files: &[String]| {
                 Vec::from_iter(files.iter().filter_map(|file| Some(file.strip_prefix(&prefix)?.to_owned())))
             };
@@ -107,16 +107,16 @@ impl<'a> Logs<'a> {
                 known.extend(own(&self.copies().await));
             }
             if has_begun && known.len() < expected {
-                known.insert(seat.host());
+                known.insert(slot.host());
             }
             for name in known {
                 let pod = pods.iter().copied().find(|pod| pod.name_any() == name);
-                self.finish_one(&self.mirror(seat.node, name)?, pod, has_begun).await?;
+                self.finish_one(&self.mirror(slot.node, name)?, pod, has_begun).await?;
             }
             Ok(())
         };
         let results: Vec<_> =
-            stream::iter(self.run.seats()).map(&finish).buffer_unordered(AT_ONCE).collect().await;
+            stream::iter(self.run.slots()).map(&finish).buffer_unordered(AT_ONCE).collect().await;
         results.into_iter().collect()
     }
 

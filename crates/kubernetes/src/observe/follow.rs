@@ -31,7 +31,7 @@ pub async fn follow(run: ClusterRun, wake: Wake) {
             }
             Some(pod) = pods.next() => {
                 run.note_removal(&pod);
-                if pods::has_ended(&pod, Timestamp::now()) || !pods::is_intact(&pod) || pods::obstacle(&pod).is_some() {
+                if pods::has_ended(&pod, Timestamp::now()) || !pods::is_intact(&pod) || pods::waiting_reason(&pod).is_some() {
                     wake();
                 }
                 if pods::has_started(&pod) && followed.insert(pod.name_any()) {

@@ -83,8 +83,8 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
         }
         None => run.last_state().await?,
     };
-    let seats = run.seats();
-    if state.progress.started.is_some() && state.ended.is_none() && pods.len() < seats.len() {
+    let slots = run.slots();
+    if state.progress.started.is_some() && state.ended.is_none() && pods.len() < slots.len() {
         // They may have been made, and have met, since they were listed.
         (pods, replaced) = pods::by_node(run.pods().await?);
     }
@@ -93,9 +93,9 @@ async fn examine(run: &ClusterRun, objects: &Objects, submitted: jiff::Timestamp
     let age = (now.as_second() - submitted.as_second()).unsigned_abs();
     let may_have_expired =
         KubernetesOptions::of(&run.plan.options).keep.is_some_and(|keep| age >= keep.0.as_secs());
-    let (plan, seats, jobs, pods, replaced, state) = (&*run.plan, &seats, &jobs, &pods, &replaced, &state);
+    let (plan, slots, jobs, pods, replaced, state) = (&*run.plan, &slots, &jobs, &pods, &replaced, &state);
     let observed =
-        Observed { plan, seats, jobs, pods, replaced, state, noted_removal, now, may_have_expired };
+        Observed { plan, slots, jobs, pods, replaced, state, noted_removal, now, may_have_expired };
     let nodes = observed.judge();
     // No pod may look at another, so the next leader would wait for one that may only be cut off.
     if let Some((lease, end)) = observed.dead_leader().filter(|_| run.intent == Intent::Reconcile)

@@ -118,7 +118,7 @@ pub fn prepare(
     let departure = PodCleanup {
         _log: log.clone(),
         store: store.clone(),
-        seat: NodeSlot::all(&store.name, &plan).into_iter().nth(node as usize),
+        slot: NodeSlot::all(&store.name, &plan).into_iter().nth(node as usize),
         work,
     };
     let streams = Box::new(WholeLines::new(Transcript(log), keeps_usage)?);
@@ -172,7 +172,7 @@ fn missing_identity(plan: &Plan) -> Vec<(String, String)> {
 /// What is left to do when the agent has run.
 pub struct PodCleanup {
     store: ClusterStore,
-    seat: Option<NodeSlot>,
+    slot: Option<NodeSlot>,
     work: WorkFolder,
     /// A client deletes the run's objects once the log has ended, so it ends only after the departure.
     _log: SharedLog,
@@ -206,8 +206,8 @@ impl PodCleanup {
     ///
     /// A Job that fails deletes the pods that still run, and their logs. So the limit is set where the last one passes it.
     async fn fail_job(&self, has_ended: bool) -> Result<()> {
-        let (Some(seat), cluster) = (&self.seat, &self.store.cluster) else { return Ok(()) };
-        let job = ask(cluster.api::<Job>().get_opt(&seat.job)).await?;
+        let (Some(slot), cluster) = (&self.slot, &self.store.cluster) else { return Ok(()) };
+        let job = ask(cluster.api::<Job>().get_opt(&slot.job)).await?;
         let Some(Job { spec, status, .. }) = job.filter(|job| job.metadata.deletion_timestamp.is_none())
         else {
             return self.store.stop(Urgency::Graceful, |state| state.cancel = true).await.map(drop);
@@ -220,7 +220,7 @@ impl PodCleanup {
         let limit = status.failed.unwrap_or(0) + uncounted.len() as i32 + spec.completions.unwrap_or(1) - 1;
         // Only the first agent to leave sees none of the others counted.
         if spec.backoff_limit.is_none_or(|theirs| limit < theirs) {
-            cluster.patch::<Job>(&seat.job, json!({"spec": {"backoffLimit": limit}})).await?;
+            cluster.patch::<Job>(&slot.job, json!({"spec": {"backoffLimit": limit}})).await?;
         }
         Ok(())
     }

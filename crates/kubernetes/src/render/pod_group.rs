@@ -7,7 +7,7 @@ use super::template;
 use crate::options::{KubernetesOptions, refuse};
 
 /// Makes the Jobs' pods members of the group `name`, if the run has one. Returns its API version and its spec.
-pub fn enrol(plan: &Plan, name: &str, jobs: &mut [Value]) -> Result<Option<(&'static str, Value)>, Invalid> {
+pub fn join(plan: &Plan, name: &str, jobs: &mut [Value]) -> Result<Option<(&'static str, Value)>, Invalid> {
     let (option, no_more) = (KubernetesOptions::of(&plan.options).pod_group, json!({}));
     let (scheduler, theirs) = match &option {
         Value::Null => return Ok(None),

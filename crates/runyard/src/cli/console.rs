@@ -75,13 +75,13 @@ pub(super) struct Console<W> {
 }
 
 impl Console<RawStdio> {
-    pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, outlets: [RawStdio; 2]) -> Self {
-        let one_screen = outlets[0].is_same_file(&outlets[1]);
+    pub fn standard(plan: &Plan, style: Style, terminal: Arc<Terminal>, stdio: [RawStdio; 2]) -> Self {
+        let one_screen = stdio[0].is_same_file(&stdio[1]);
         // Lines of tasks come with their own prefixes.
         let many_workers = plan.tasks.is_none() && plan.workers().unwrap_or(plan.nodes()) > 1;
         Self {
-            can_erase: one_screen && outlets[0].is_terminal(),
-            ..Self::new(outlets, one_screen, many_workers, style, terminal)
+            can_erase: one_screen && stdio[0].is_terminal(),
+            ..Self::new(stdio, one_screen, many_workers, style, terminal)
         }
     }
 }

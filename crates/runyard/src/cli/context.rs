@@ -35,8 +35,8 @@ impl Context {
         self.client_with(site)
     }
 
-    pub fn console(&self, plan: &Plan, style: Style, outlets: [RawStdio; 2]) -> Console<RawStdio> {
-        Console::standard(plan, style, self.terminal.clone(), outlets)
+    pub fn console(&self, plan: &Plan, style: Style, stdio: [RawStdio; 2]) -> Console<RawStdio> {
+        Console::standard(plan, style, self.terminal.clone(), stdio)
     }
 
     fn client_with(&self, site: LoadedSite) -> Result<Client> {

@@ -60,9 +60,9 @@ impl FollowArgs {
             context,
             |run| run.id().to_owned(),
             start,
-            |run, outlets| {
+            |run, stdio| {
                 let (plan, mut reader) = (run.plan()?, run.record().reader(filter));
-                let mut console = context.console(&plan, Style::FOREGROUND, outlets);
+                let mut console = context.console(&plan, Style::FOREGROUND, stdio);
                 let status = if plan.tasks.is_some() {
                     let mut screen = WithProgress::new(&mut console);
                     run.follow(
@@ -86,7 +86,7 @@ impl FollowArgs {
         start: impl FnOnce() -> Result<Run>,
         show: impl FnOnce(&mut Run, [RawStdio; 2]) -> Result<Status>,
     ) -> Result<u8> {
-        let (outlets, activity) = RawStdio::standard()?;
+        let (stdio, activity) = RawStdio::standard()?;
         let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
         let hangup = Hangup::watch(context)?;
         let mut run = start()?;
@@ -99,7 +99,7 @@ impl FollowArgs {
         let _ = to_canceller.send(Some(run.share()));
         hangup.follow(run.id(), run.is_local(), Some(run.record().stdin(run.last_status().resumes)));
         print::note(&format!("{} is on {}", run.id(), place(&run)));
-        let status = show(&mut run, outlets)?;
+        let status = show(&mut run, stdio)?;
         let code = summary::conclude(&status, context.terminal.as_ref());
         if self.json {
             // The run's status matters more than whether anyone still reads.

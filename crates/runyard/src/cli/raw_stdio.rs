@@ -44,7 +44,7 @@ impl RawStdio {
 
     pub fn is_same_file(&self, other: &Self) -> bool {
         let identity =
-            |outlet: &Self| nix::sys::stat::fstat(&outlet.fd).map(|file| (file.st_dev, file.st_ino));
+            |stream: &Self| nix::sys::stat::fstat(&stream.fd).map(|file| (file.st_dev, file.st_ino));
         identity(self) == identity(other)
     }
 }

@@ -19,7 +19,7 @@ impl Scheduler {
     /// Assigns all that can be. `now` is on any clock that does not go back.
     pub fn dispatch(&mut self, now: Duration) {
         self.dispatches += 1;
-        self.parole(now);
+        self.release_due(now);
         self.recall_untimely(now);
         self.nodes.reindex();
         let mut unserved = Vec::new();

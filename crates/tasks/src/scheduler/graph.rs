@@ -111,7 +111,7 @@ impl Scheduler {
             is_cancelling: false,
             is_doubled: false,
         });
-        self.stages[new.stage.0 as usize].enrol(task);
+        self.stages[new.stage.0 as usize].add_task(task);
         self.unfinished += 1;
         task
     }
@@ -181,15 +181,15 @@ impl Scheduler {
             });
         } else {
             // A chain may be far deeper than the stack.
-            let mut spoilers = vec![task];
-            while let Some(spoiler) = spoilers.pop() {
-                self.for_dependents(spoiler, |scheduler, dependent| {
+            let mut unsuccessful = vec![task];
+            while let Some(earlier) = unsuccessful.pop() {
+                self.for_dependents(earlier, |scheduler, dependent| {
                     if scheduler.end_of(dependent).is_none() {
-                        scheduler.note_end(dependent, TaskEnd::HeldBack(Some(spoiler)), None);
-                        spoilers.push(dependent);
+                        scheduler.note_end(dependent, TaskEnd::HeldBack(Some(earlier)), None);
+                        unsuccessful.push(dependent);
                     }
                 });
-                self.conclude_stage(self.stage_of(spoiler));
+                self.conclude_stage(self.stage_of(earlier));
             }
         }
         self.conclude_stage(self.stage_of(task));

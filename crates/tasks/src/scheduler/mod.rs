@@ -170,7 +170,7 @@ impl Scheduler {
 
     /// When to call [`Self::dispatch`] if nothing else happens.
     pub fn deadline(&self) -> Option<Duration> {
-        [self.next_cutoff, self.next_straggler_check, self.nodes.next_parole()].into_iter().flatten().min()
+        [self.next_cutoff, self.next_straggler_check, self.nodes.next_release()].into_iter().flatten().min()
     }
 
     pub fn end_of(&self, task: TaskId) -> Option<TaskEnd> {

@@ -145,7 +145,7 @@ impl NodePool {
         self.reindex();
     }
 
-    pub fn next_parole(&self) -> Option<Duration> {
+    pub fn next_release(&self) -> Option<Duration> {
         let until = |node: &NodeId| match self.get(*node)?.standing {
             QuarantineState::Aside { until, .. } => Some(until),
             _ => None,

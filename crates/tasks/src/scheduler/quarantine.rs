@@ -58,7 +58,7 @@ impl Scheduler {
     }
 
     /// Gives nodes another try when their time is up, or when no other is left.
-    pub(super) fn parole(&mut self, now: Duration) {
+    pub(super) fn release_due(&mut self, now: Duration) {
         for node in self.nodes.aside.clone() {
             let standing = self.nodes.get(node).map(|node| node.standing);
             let is_due = matches!(standing, Some(QuarantineState::Aside { until, .. }) if now >= until);

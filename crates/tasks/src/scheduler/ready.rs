@@ -39,7 +39,7 @@ impl ReadyLane {
 }
 
 #[derive(Debug, Default)]
-struct RequestQueue {
+struct StageQueue {
     retries_first: bool,
     is_open: bool,
     /// It is in `turns`, or having its turn.
@@ -53,7 +53,7 @@ struct RequestQueue {
 pub(super) struct Ready {
     lanes: Vec<ReadyLane>,
     by_spec: FxHashMap<(StageId, TaskSpec), LaneId>,
-    lines: Vec<RequestQueue>,
+    lines: Vec<StageQueue>,
     /// Open stages with ready tasks. The one that has waited longest is first.
     turns: VecDeque<StageId>,
     pub has_speculation: bool,
@@ -61,7 +61,7 @@ pub(super) struct Ready {
 
 impl Ready {
     pub fn add_stage(&mut self, retries_first: bool) {
-        self.lines.push(RequestQueue { retries_first, ..RequestQueue::default() });
+        self.lines.push(StageQueue { retries_first, ..StageQueue::default() });
     }
 
     pub fn open(&mut self, stage: StageId) {

@@ -27,7 +27,7 @@ pub(super) struct StageState {
 }
 
 impl StageState {
-    pub fn enrol(&mut self, TaskId(task): TaskId) {
+    pub fn add_task(&mut self, TaskId(task): TaskId) {
         self.counts.total += 1;
         match self.waiting.last_mut() {
             _ if self.readiness == Readiness::Open => {}

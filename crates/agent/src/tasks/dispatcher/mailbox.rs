@@ -16,7 +16,7 @@ use crate::sender::QueueSender;
 use crate::tasks::RunnerHello;
 
 pub(super) enum DispatcherMessage {
-    DispatcherCommand(DispatcherCommand),
+    Command(DispatcherCommand),
     Called(Box<Caller>),
     Greeted(RunnerHello, RunnerSender),
     Reports(NodeId, u32, Vec<FromRunner>),

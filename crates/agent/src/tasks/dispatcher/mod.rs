@@ -33,7 +33,7 @@ use crate::sender::QueueSender;
 /// Messages that are taken in before the next dispatch.
 const ROUND: usize = 1_024;
 /// How long the first runner waits for the others, so that a short job is spread over them too.
-const MUSTER: Duration = Duration::from_secs(1);
+const GATHER_TIMEOUT: Duration = Duration::from_secs(1);
 /// New counts follow a change within these bounds. The older the run, the later, since each is kept in the record.
 const COUNT_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5)];
 
@@ -72,7 +72,7 @@ impl Dispatcher {
 
     /// A dispatcher that has ended has said so, and needs no more.
     pub fn send(&self, command: DispatcherCommand) {
-        let _ = self.0.send(DispatcherMessage::DispatcherCommand(command));
+        let _ = self.0.send(DispatcherMessage::Command(command));
     }
 
     pub fn accept(&self, caller: Box<Caller>) {
@@ -83,7 +83,7 @@ impl Dispatcher {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum DispatcherPhase {
     /// No task starts before it is known that all can. With the time until which more runners are awaited.
-    Mustering(Option<Instant>),
+    Gathering(Option<Instant>),
     Dispatching,
     /// The leader has been told the outcome.
     Concluded,
@@ -126,7 +126,7 @@ impl DispatcherState {
             links: RunnerLinks::default(),
             leader,
             mailbox,
-            phase: DispatcherPhase::Mustering(None),
+            phase: DispatcherPhase::Gathering(None),
             began,
             last_size: None,
             allocation_was_used: None,
@@ -158,7 +158,7 @@ impl DispatcherState {
 
     fn deadline(&self) -> Option<Instant> {
         let own = match self.phase {
-            DispatcherPhase::Mustering(until) => [until.filter(|until| *until > Instant::now()), None],
+            DispatcherPhase::Gathering(until) => [until.filter(|until| *until > Instant::now()), None],
             DispatcherPhase::Dispatching => [
                 self.scheduler.deadline().map(|time| self.began + time),
                 self.give_up_at.into_iter().chain(self.source.deadline()).min(),
@@ -173,7 +173,7 @@ impl DispatcherState {
 
     fn receive(&mut self, now: Instant, message: DispatcherMessage) {
         match message {
-            DispatcherMessage::DispatcherCommand(command) => self.obey(now, command),
+            DispatcherMessage::Command(command) => self.obey(now, command),
             DispatcherMessage::Called(caller) if caller.purpose == Purpose::Tasks => {
                 caller.greet(self.mailbox.clone())
             }
@@ -261,8 +261,8 @@ impl DispatcherState {
             self.scheduler.settle();
         }
         self.take_notices(None);
-        self.muster(now);
-        if matches!(self.phase, DispatcherPhase::Mustering(_) | DispatcherPhase::Dispatching) {
+        self.gather(now);
+        if matches!(self.phase, DispatcherPhase::Gathering(_) | DispatcherPhase::Dispatching) {
             self.source.stages().into_iter().for_each(|stages| stages.read_wanted(&self.mailbox));
         }
         // Before any order, so that no task starts on the strength of an end that a new leader would not know.
@@ -281,11 +281,12 @@ impl DispatcherState {
         }
     }
 
-    fn muster(&mut self, now: Instant) {
-        let (DispatcherPhase::Mustering(until), Some(size)) = (&mut self.phase, self.last_size) else {
+    fn gather(&mut self, now: Instant) {
+        let (DispatcherPhase::Gathering(until), Some(size)) = (&mut self.phase, self.last_size) else {
             return;
         };
-        let (is_overdue, is_whole) = (now >= *until.get_or_insert(now + MUSTER), !self.links.awaits_any());
+        let (is_overdue, is_whole) =
+            (now >= *until.get_or_insert(now + GATHER_TIMEOUT), !self.links.awaits_any());
         match self.source.misfit(&self.scheduler, size) {
             None if is_whole || is_overdue => self.phase = DispatcherPhase::Dispatching,
             Some(cause) if is_whole => self.conclude(Outcome::Failed(cause)),

@@ -32,7 +32,7 @@ use crate::worker::postmortem::{self, Death};
 
 /// How often time-outs and memory are looked at, unless looking takes more than a fiftieth of that.
 const WATCH: Duration = Duration::from_millis(100);
-const THRIFT: u32 = 50;
+const PAUSE_FACTOR: u32 = 50;
 
 struct TaskProcess {
     task: TaskId,
@@ -46,7 +46,7 @@ struct TaskProcess {
     memory: u64,
     asked_for_memory: bool,
     /// Why the runner is ending it, and when its grace is over.
-    sentence: Option<(AttemptResult, Instant)>,
+    termination: Option<(AttemptResult, Instant)>,
     /// How and when its main process ended, while that is not yet acted on.
     exit: Option<(ExitStatus, Instant)>,
     /// Set while what it left running when it succeeded is waited for.
@@ -131,7 +131,7 @@ impl Commands {
             timeout: assignment.timeout,
             memory: grant.memory,
             asked_for_memory: assignment.need.memory.is_some(),
-            sentence: None,
+            termination: None,
             exit: None,
             leftovers: None,
         };
@@ -178,7 +178,7 @@ impl Commands {
     /// Another copy has won.
     pub fn kill(&mut self, task: TaskId) {
         let pid = self.processes.iter().find(|(_, process)| process.task == task).map(|(pid, _)| *pid);
-        pid.into_iter().for_each(|pid| self.condemn(pid, AttemptResult::Interrupted, Signal::SIGKILL));
+        pid.into_iter().for_each(|pid| self.terminate(pid, AttemptResult::Interrupted, Signal::SIGKILL));
     }
 
     /// Only main processes get the signal at first, as with workers. However a task then exits, it has not ended.
@@ -190,9 +190,9 @@ impl Commands {
         }
     }
 
-    fn condemn(&mut self, pid: i32, verdict: AttemptResult, signal: Signal) {
+    fn terminate(&mut self, pid: i32, verdict: AttemptResult, signal: Signal) {
         let Some(process) = self.processes.get_mut(&pid) else { return };
-        process.sentence.get_or_insert((verdict, Instant::now() + self.config.grace));
+        process.termination.get_or_insert((verdict, Instant::now() + self.config.grace));
         processes::signal(-pid, signal);
     }
 
@@ -208,9 +208,10 @@ impl Commands {
             // The main process may have been a shell, with the real program below it.
             Some(signal) => processes::signal(-pid, signal),
             // A scheduler signals all processes of a job, and this one may have been first.
-            None if process.sentence.is_none() && processes::shell_status(status) == 128 + libc::SIGTERM => {}
+            None if process.termination.is_none()
+                && processes::shell_status(status) == 128 + libc::SIGTERM => {}
             None if status.success()
-                && process.sentence.is_none()
+                && process.termination.is_none()
                 && pipes.is_none()
                 && processes::group_exists(pid) =>
             {
@@ -235,7 +236,8 @@ impl Commands {
         if self.stop.is_none() {
             self.watch(now);
         }
-        self.next_watch = (!self.is_empty()).then(|| now + WATCH.max(now.elapsed() * THRIFT).min(10 * WATCH));
+        self.next_watch =
+            (!self.is_empty()).then(|| now + WATCH.max(now.elapsed() * PAUSE_FACTOR).min(10 * WATCH));
     }
 
     fn watch(&mut self, now: Instant) {
@@ -245,26 +247,26 @@ impl Commands {
                 TaskProcess { leftovers: Some(_), .. } => {}
                 TaskProcess { exit: Some((_, time)), .. } if now >= time + SIGNAL_RACE => self.finish(pid),
                 TaskProcess { exit: Some(_), .. } => {}
-                TaskProcess { sentence: Some((_, time)), .. } if now >= time => {
+                TaskProcess { termination: Some((_, time)), .. } if now >= time => {
                     processes::signal(-pid, Signal::SIGKILL)
                 }
-                TaskProcess { sentence: None, timeout: Some(timeout), started, .. }
+                TaskProcess { termination: None, timeout: Some(timeout), started, .. }
                     if now >= started + timeout =>
                 {
-                    self.condemn(pid, AttemptResult::TimedOut, Signal::SIGTERM)
+                    self.terminate(pid, AttemptResult::TimedOut, Signal::SIGTERM)
                 }
                 _ => {}
             }
         }
         let watched =
-            self.processes.iter().filter(|(_, it)| it.sentence.is_none() && now >= it.started + WATCH / 2);
+            self.processes.iter().filter(|(_, it)| it.termination.is_none() && now >= it.started + WATCH / 2);
         let holders = watched.map(|(pid, it)| MemoryUser {
             pid: *pid,
             granted: it.memory,
             is_strict: it.asked_for_memory,
         });
         for pid in memory::greedy(holders, self.node_memory) {
-            self.condemn(pid, AttemptResult::OutOfMemory, Signal::SIGKILL);
+            self.terminate(pid, AttemptResult::OutOfMemory, Signal::SIGKILL);
         }
     }
 
@@ -276,20 +278,20 @@ impl Commands {
         // What it has left behind would use resources that are now another's.
         processes::signal(-pid, Signal::SIGKILL);
         let (stderr, took) = (self.output.close(process.pipes), ended - process.started);
-        let sentence = process.sentence.map(|(verdict, _)| verdict);
-        let out_of_memory = sentence.is_none()
+        let termination = process.termination.map(|(verdict, _)| verdict);
+        let out_of_memory = termination.is_none()
             && processes::shell_status(status) == 128 + libc::SIGKILL
             && self.has_oom_kill();
-        let status = if sentence.is_some() { ExitStatus::from_raw(libc::SIGKILL) } else { status };
+        let status = if termination.is_some() { ExitStatus::from_raw(libc::SIGKILL) } else { status };
         let failure =
             postmortem::examine(&Death { status, stderr: &stderr, out_of_memory, listened_on: None });
         let cause = failure.map(|failure| failure.cause);
         let cause = if self.pythons.is_some() { Some(calls::cause_of_exit(pid, cause)) } else { cause };
-        let Some(cause) = cause.filter(|_| sentence != Some(AttemptResult::Interrupted)) else {
-            let verdict = sentence.unwrap_or(AttemptResult::Succeeded);
+        let Some(cause) = cause.filter(|_| termination != Some(AttemptResult::Interrupted)) else {
+            let verdict = termination.unwrap_or(AttemptResult::Succeeded);
             return self.ended.push_back(Ended { task: process.task, verdict, took, payload: Vec::new() });
         };
-        let verdict = sentence.unwrap_or(if cause.kind == CauseKind::Oom {
+        let verdict = termination.unwrap_or(if cause.kind == CauseKind::Oom {
             AttemptResult::OutOfMemory
         } else {
             AttemptResult::Failed

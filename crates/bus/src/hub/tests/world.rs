@@ -177,7 +177,7 @@ impl World {
             has_news |= worker.take(&mut frames);
         }
         for _ in 0..self.rng.usize(1..6) {
-            has_news |= worker.go_on(&mut frames);
+            has_news |= worker.advance(&mut frames);
         }
         frames.into_iter().for_each(|frame| hub.on_frame(member, frame).unwrap());
         has_news
@@ -229,7 +229,7 @@ impl Worker {
         true
     }
 
-    fn go_on(&mut self, frames: &mut Vec<BusFrame>) -> bool {
+    fn advance(&mut self, frames: &mut Vec<BusFrame>) -> bool {
         match self.steps.front().cloned() {
             None => return false,
             Some(Step::Barrier) => {

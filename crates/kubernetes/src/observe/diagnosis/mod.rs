@@ -22,7 +22,7 @@ const FINAL_ANSWERS: [&str; 4] = ["not found", "denied", "unauthorized", "manife
 
 pub struct Observed<'a> {
     pub plan: &'a Plan,
-    pub seats: &'a [NodeSlot],
+    pub slots: &'a [NodeSlot],
     pub jobs: &'a [Job],
     /// Each node's newest.
     pub pods: &'a BTreeMap<u32, Pod>,
@@ -40,7 +40,7 @@ impl Observed<'_> {
     /// `Gone` for a run that has not begun may leave agents waiting for the others. The caller sends them away.
     pub fn judge(&self) -> Nodes {
         let has_begun = self.state.progress.started.is_some();
-        let is_deleted = self.seats.first().and_then(|seat| self.job(seat)).is_none();
+        let is_deleted = self.slots.first().and_then(|slot| self.job(slot)).is_none();
         // A short run can begin before the cluster has noticed that its pods started.
         let is_alive = |pod: &Pod| {
             !pods::has_ended(pod, self.now)
@@ -64,7 +64,7 @@ impl Observed<'_> {
             };
         }
         match self.state.outcome() {
-            Some(Outcome::Failed(cause)) => Nodes::Gone(self.with_obstacle(cause).map(Outcome::Failed)),
+            Some(Outcome::Failed(cause)) => Nodes::Gone(self.with_waiting_reason(cause).map(Outcome::Failed)),
             _ => match self.false_start().or_else(|| self.dead_end()) {
                 Some(cause) => Nodes::Gone(Some(Outcome::Failed(cause))),
                 None if self.state.ended.is_some() => Nodes::Gone(None),
@@ -75,9 +75,9 @@ impl Observed<'_> {
 
     /// The name of a Job or pod whose events may say why the run waits.
     pub fn laggard(&self) -> Option<String> {
-        self.seats.iter().find_map(|seat| match self.pods.get(&seat.node) {
+        self.slots.iter().find_map(|slot| match self.pods.get(&slot.node) {
             Some(pod) => (!pods::has_started(pod)).then(|| pod.name_any()),
-            None => Some(seat.job.clone()),
+            None => Some(slot.job.clone()),
         })
     }
 
@@ -115,8 +115,8 @@ impl Observed<'_> {
         may_go_on && !cancel && progress.outcome.is_none() && !self.jobs.iter().any(has_given_up)
     }
 
-    fn job(&self, seat: &NodeSlot) -> Option<&Job> {
-        self.jobs.iter().find(|job| job.metadata.name.as_ref() == Some(&seat.job))
+    fn job(&self, slot: &NodeSlot) -> Option<&Job> {
+        self.jobs.iter().find(|job| job.metadata.name.as_ref() == Some(&slot.job))
     }
 
     fn deletion(&self) -> Option<Outcome> {
@@ -127,7 +127,7 @@ impl Observed<'_> {
         if !self.may_have_expired {
             return Some(Outcome::Cancelled);
         }
-        let name = self.seats.first().map_or("", |seat| &seat.job);
+        let name = self.slots.first().map_or("", |slot| &slot.job);
         let message = format!(
             "the Job {name} is gone: it was deleted, or it ended longer ago than the `keep` option allows"
         );
@@ -141,29 +141,29 @@ impl Observed<'_> {
             Some(cause) if cause.kind != CauseKind::NodeLost || files::is_loss(cause) => return None,
             cause => cause.and_then(|cause| cause.node.as_ref()),
         };
-        let seats = || self.seats.iter().filter(|seat| named.is_none_or(|named| *named == seat.host()));
-        let pods_of = |seat: &NodeSlot| {
-            let node = seat.node;
+        let slots = || self.slots.iter().filter(|slot| named.is_none_or(|named| *named == slot.host()));
+        let pods_of = |slot: &NodeSlot| {
+            let node = slot.node;
             self.pods
                 .get(&node)
                 .into_iter()
                 .chain(self.replaced.iter().find(move |pod| pods::node(pod) == Some(node)))
         };
-        let taken = |seat: &NodeSlot| {
-            let is_gone = match self.pods.get(&seat.node) {
-                Some(pod) => pods::predecessors(pod) > 0 && pods_of(seat).count() == 1,
+        let taken = |slot: &NodeSlot| {
+            let is_gone = match self.pods.get(&slot.node) {
+                Some(pod) => pods::predecessors(pod) > 0 && pods_of(slot).count() == 1,
                 None => true,
             };
             let unseen = || {
-                let message = format!("the pod {} was evicted or deleted", seat.host());
-                (self.noted_removal)(seat.node)
-                    .unwrap_or(Cause::new(CauseKind::Preempted, message).on(seat.host()))
+                let message = format!("the pod {} was evicted or deleted", slot.host());
+                (self.noted_removal)(slot.node)
+                    .unwrap_or(Cause::new(CauseKind::Preempted, message).on(slot.host()))
             };
-            pods_of(seat)
+            pods_of(slot)
                 .find_map(|pod| removal(pod).or_else(|| out_of_memory(pod)))
                 .or_else(|| is_gone.then(unseen))
         };
-        seats().find_map(taken).or_else(|| seats().flat_map(pods_of).find_map(|pod| self.crash(pod)))
+        slots().find_map(taken).or_else(|| slots().flat_map(pods_of).find_map(|pod| self.crash(pod)))
     }
 
     /// A pod that failed before the run began, as the next would. One that was taken away is only replaced.
@@ -205,22 +205,22 @@ impl Observed<'_> {
     /// A pod that has a machine and will never start on it. One that waits for a machine is only queueing.
     fn dead_end(&self) -> Option<Cause> {
         self.pods.values().find_map(|pod| {
-            let (obstacle, placed) = (pods::obstacle(pod)?, pod.status.as_ref()?.start_time.as_ref()?);
-            let is_final = match obstacle.reason.as_str() {
+            let (waiting, placed) = (pods::waiting_reason(pod)?, pod.status.as_ref()?.start_time.as_ref()?);
+            let is_final = match waiting.reason.as_str() {
                 "InvalidImageName" | "ErrImageNeverPull" => true,
                 "ImagePullBackOff" => {
-                    FINAL_ANSWERS.iter().any(|words| obstacle.message.to_lowercase().contains(words))
+                    FINAL_ANSWERS.iter().any(|words| waiting.message.to_lowercase().contains(words))
                 }
                 _ => false,
             };
             let waited = self.now.duration_since(placed.0).try_into().unwrap_or_default();
             (is_final || self.plan.placement.gather_timeout.0 < waited)
-                .then(|| Cause::new(CauseKind::Start, explain(pod, &obstacle)).on(pods::host(pod)))
+                .then(|| Cause::new(CauseKind::Start, explain(pod, &waiting)).on(pods::host(pod)))
         })
     }
 
     /// The leader knows which nodes did not come, and the cluster knows why.
-    fn with_obstacle(&self, cause: &Cause) -> Option<Cause> {
+    fn with_waiting_reason(&self, cause: &Cause) -> Option<Cause> {
         let reason = self.reason().filter(|_| cause.kind == CauseKind::Start && cause.node.is_none())?;
         Some(Cause::new(CauseKind::Start, format!("{}; {reason}", cause.message)))
     }
@@ -236,29 +236,25 @@ impl Observed<'_> {
                 Some(format!("the Job {} waits in the queue {queue}", job.name_any()))
             }
             (Some(job), None) => Some(format!("the Job {} is suspended", job.name_any())),
-            (None, _) => self.pods.values().find_map(|pod| Some(explain(pod, &pods::obstacle(pod)?))),
+            (None, _) => self.pods.values().find_map(|pod| Some(explain(pod, &pods::waiting_reason(pod)?))),
         }
     }
 }
 
-fn explain(pod: &Pod, obstacle: &WaitingReason) -> String {
+fn explain(pod: &Pod, waiting: &WaitingReason) -> String {
     let selector = pod.spec.as_ref().and_then(|spec| spec.node_selector.as_ref());
     let advice = match selector.and_then(|labels| labels.get(ARCHITECTURE)) {
-        _ if obstacle.reason.contains("Image") => {
+        _ if waiting.reason.contains("Image") => {
             "; check the image's name, and `-o pull_secrets=NAME`".to_owned()
         }
-        Some(ours) if obstacle.message.contains("affinity/selector") => {
+        Some(ours) if waiting.message.contains("affinity/selector") => {
             format!(
                 "; the agent needs an {ours} node, and `-o agent=PATH` supplies one for another CPU architecture"
             )
         }
         _ => String::new(),
     };
-    format!(
-        "the pod {} cannot start: {}{advice}",
-        pods::host(pod),
-        obstacle.to_string().trim_end_matches('.')
-    )
+    format!("the pod {} cannot start: {}{advice}", pods::host(pod), waiting.to_string().trim_end_matches('.'))
 }
 
 /// Why the cluster is taking this pod away, if it is.

@@ -35,7 +35,7 @@ fn judge(state: &State, pods: [Value; 2]) -> Nodes {
     let plan = Plan::new(&job, "run", Placement::new(Path::new("."), Path::new("/out")).unwrap()).unwrap();
     let observed = Observed {
         plan: &plan,
-        seats: &NodeSlot::all("run", &plan),
+        slots: &NodeSlot::all("run", &plan),
         jobs: &[serde_json::from_value(json!({"metadata": {"name": "run"}})).unwrap()],
         pods: &(0..).zip(pods).map(|(index, status)| pod(index, status)).collect(),
         replaced: &[],

@@ -100,7 +100,7 @@ impl Manifests {
             jobs.push(job);
         }
         let mut supports = vec![frozen_plan, object("v1", "Service", &name, json!({"spec": service}))];
-        if let Some((version, spec)) = pod_group::enrol(plan, &name, &mut jobs)? {
+        if let Some((version, spec)) = pod_group::join(plan, &name, &mut jobs)? {
             supports.push(object(version, "PodGroup", &name, json!({"spec": spec})));
         }
         let mut holder = None;

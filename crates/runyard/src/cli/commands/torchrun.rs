@@ -100,7 +100,7 @@ impl TorchrunCommand<'_> {
             self.context,
             |run| run.id().to_owned(),
             start,
-            |run, outlets| {
+            |run, stdio| {
                 let serving = host.map(|host| host.serve(run)).transpose()?;
                 let (plan, status) = (run.plan()?, run.last_status());
                 if let Some(agent) =
@@ -108,7 +108,7 @@ impl TorchrunCommand<'_> {
                 {
                     pass_on(checkpoint_signals(&plan), agent);
                 }
-                let console = self.context.console(&plan, Style::FOREGROUND, outlets);
+                let console = self.context.console(&plan, Style::FOREGROUND, stdio);
                 let mut router = Router::new(console, |origin, place| match &serving {
                     Some(serving) if serving.is_foreign(origin) => OutputRoute::default(),
                     _ => self.route(&plan.run_id, plan.nodes() > 1, origin, place),

@@ -25,6 +25,6 @@ pub unsafe fn run(part: MeetCommand) -> u8 {
         // SAFETY: the caller promises that.
         MeetCommand::Worker { path, arguments } => unsafe { bootstrap::join(&path, &arguments) },
         MeetCommand::Ssh { host, words } => bootstrap::launch_daemon(host, &words),
-        MeetCommand::Rank => bootstrap::stand_in_for_rank(),
+        MeetCommand::Rank => bootstrap::act_as_rank(),
     }
 }

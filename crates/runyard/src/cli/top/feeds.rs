@@ -16,7 +16,7 @@ use crate::{Activity, Client, Status};
 const LIST_PAUSE: Duration = Duration::from_secs(5);
 const READ_PAUSE: Duration = Duration::from_secs(1);
 /// A pause is also this many times as long as the reading before it, which grows with the nodes.
-const THRIFT: u32 = 5;
+const PAUSE_FACTOR: u32 = 5;
 const OUTPUT_LINES: usize = 100;
 
 /// What reaches the view's loop.
@@ -116,7 +116,7 @@ fn read(chosen: &Chosen, changed: &Receiver<()>, to: &Sender<ViewMessage>) {
         let Some(run) = current(chosen) else { continue };
         let began = Instant::now();
         let activity = Activity::of(&run, OUTPUT_LINES);
-        pause = READ_PAUSE.max(began.elapsed() * THRIFT);
+        pause = READ_PAUSE.max(began.elapsed() * PAUSE_FACTOR);
         let _ = to.send(ViewMessage::Detail(Detail { id: run.id, activity }));
     }
 }

@@ -19,7 +19,7 @@ use crate::hooks::hook::Node;
 
 const READ: Duration = Duration::from_secs(2);
 /// A search is followed by a pause of this many times its length, and of this part of the worker's age.
-const THRIFT: u32 = 3_000;
+const PAUSE_FACTOR: u32 = 3_000;
 const AGE_PER_SEARCH: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// For the folders that are not the run's own, when a worker has ended: a large project must not delay a restart.
@@ -97,7 +97,7 @@ fn search_and_read(worker: &Shared) {
     if began >= lock(worker).next_search {
         search(worker, &places, folders::LONGEST_WALK);
         let age = lock(worker).files.began.elapsed().unwrap_or_default();
-        let pause = (began.elapsed() * THRIFT).max(age / AGE_PER_SEARCH);
+        let pause = (began.elapsed() * PAUSE_FACTOR).max(age / AGE_PER_SEARCH);
         lock(worker).next_search = began + pause.min(LONGEST_PAUSE);
     }
     read(worker);

@@ -86,7 +86,7 @@ impl Commands {
 
     pub fn on_answer(&mut self, (pid, ending): Answer) {
         // One that is being ended has no say.
-        let is_sound = |process: &super::TaskProcess| process.sentence.is_none() && process.exit.is_none();
+        let is_sound = |process: &super::TaskProcess| process.termination.is_none() && process.exit.is_none();
         if self.stop.is_some() || !self.processes.get(&pid).is_some_and(is_sound) {
             return;
         }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use runyard_proto::kept_state::{Commit, Pace, Part, Timings, Version};
 
-use super::Lineup;
 use super::choice::Candidate;
+use super::context::Lineup;
 
 /// Of the time. It leaves a little of the promised 2% for what is not measured.
 const BUDGET: f64 = 0.0175;

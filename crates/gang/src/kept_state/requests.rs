@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_proto::kept_state::{FileEntry, Label, Manifest, Order, Report};
 
-use super::Context;
+use super::context::Context;
 
 #[derive(Debug, Default)]
 pub(super) struct Request {

@@ -7,8 +7,8 @@ use runyard_core::event::EventKind;
 use runyard_proto::kept_state::{Manifest, Order, Part};
 
 use super::choice::{self, Candidate};
+use super::context::{Context, Lineup};
 use super::requests::Request;
-use super::{Context, Lineup};
 
 /// A node that does not give a part may have just been lost, which the next survey shows.
 const SURVEYS: u32 = 3;

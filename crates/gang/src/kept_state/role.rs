@@ -8,9 +8,9 @@ use runyard_core::kept_state::Kept;
 use runyard_proto::kept_state::{Begin, Commit, Lineage, Order, Pace, Report};
 
 use super::commits::{Commits, Verdict};
+use super::context::{Context, Lineup};
 use super::restore::{self, Restore, Restored};
 use super::write::Write;
-use super::{Context, Lineup};
 
 const WRITE_EVERY: Duration = Duration::from_secs(300);
 /// A version may be replaced, or a node lost, between the survey and the write.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use runyard_proto::kept_state::{FORMAT, Manifest, Order, Part};
 
-use super::Context;
 use super::choice::{self, Candidate};
+use super::context::Context;
 use super::requests::Request;
 
 #[derive(Debug)]

@@ -11,7 +11,7 @@ use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
 use runyard_proto::kept_state::Standstill;
 
-use super::hangs::Purpose;
+use super::stack_collection::Purpose;
 use super::{RestartGroup, Roles, WorkContext, WorkerState};
 
 /// Agents repeat a standstill several times in this.

@@ -9,6 +9,7 @@ use runyard_core::stacks::{self, Condition, Stack};
 use runyard_core::units::Span;
 use runyard_proto::control::{NodeCommand, ProgressAges};
 
+use super::stack_collection::{Purpose, StackCollection};
 use super::{Effect, RestartGroup, Roles, WorkContext, WorkerState};
 use crate::Now;
 use crate::timing::STACKS;
@@ -16,29 +17,6 @@ use crate::watch::Hang;
 
 /// Looking at a hang should not cost more than the hang did.
 const WORTH_NATIVE_FRAMES: Duration = Duration::from_secs(2);
-
-#[derive(Debug)]
-pub(super) struct StackCollection {
-    request_id: u64,
-    pub until: Duration,
-    awaited: BTreeSet<u32>,
-    stacks: Vec<Stack>,
-    pub purpose: Purpose,
-}
-
-#[derive(Debug)]
-pub(super) enum Purpose {
-    /// With what a client called it.
-    Request(u32),
-    /// The hang time-out has passed.
-    Hang(Hang),
-    /// It is a hang if a rank is still stopped.
-    Stopped(Hang),
-    /// With how long the workers had been quiet.
-    Stall(Duration),
-    /// Every worker of this role stands still.
-    Deadlock(usize),
-}
 
 impl Roles {
     /// Workers have been started or stopped, so what was known of their progress is void.

@@ -5,6 +5,7 @@ mod directory;
 mod failures;
 mod hangs;
 mod nodes;
+mod stack_collection;
 mod stalls;
 mod steps;
 mod stragglers;
@@ -23,7 +24,7 @@ use runyard_proto::control::{Failure, NodeCommand, Stop};
 
 use self::deadlocks::Standstills;
 use self::directory::Readers;
-use self::hangs::StackCollection;
+use self::stack_collection::StackCollection;
 use self::steps::Steps;
 use crate::Replacement;
 use crate::crash_loop::CrashLoop;

@@ -8,7 +8,7 @@ use runyard_core::stacks::{self, Stack};
 use runyard_core::steps::Stall;
 use runyard_proto::control::WorkerSteps;
 
-use super::hangs::Purpose;
+use super::stack_collection::Purpose;
 use super::{Roles, WorkContext};
 use crate::watch::Hang;
 

@@ -7,7 +7,7 @@ use runyard_core::job::Signal;
 use runyard_core::state::Outcome;
 use runyard_proto::control::AgentMessage;
 
-use super::hangs::Purpose;
+use super::stack_collection::Purpose;
 use super::{RestartGroup, RolePhase, Roles, WorkerState};
 use crate::Now;
 use crate::work::{Effect, LeaderAction, WorkContext, Workload};

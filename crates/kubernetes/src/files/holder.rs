@@ -25,7 +25,7 @@ use super::tree;
 use crate::api::cluster::{ApiResult, Cluster, RECONNECT_PAUSE, ask, block_on};
 use crate::api::names;
 use crate::api::store::ClusterStore;
-use crate::pod;
+use crate::pod::input;
 
 /// Has `POD.tar` and `POD.log` for each pod.
 pub(super) const HELD_DIR: &str = "/runyard/held";
@@ -54,7 +54,7 @@ static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 pub fn hold(launch: u32) -> Result<()> {
     let ip: IpAddr = (std::env::var(ADDRESS_VARIABLE).ok().and_then(|ip| ip.parse().ok()))
         .ok_or_else(|| Error::backend(format!("{ADDRESS_VARIABLE} does not hold this pod's address")))?;
-    let (name, secret) = (names::launch(&pod::plan()?.run_id, launch), pod::secret()?);
+    let (name, secret) = (names::launch(&input::plan()?.run_id, launch), input::secret()?);
     let mut removal = block_on(async { Ok(signal(SignalKind::terminate())?) })?;
     let store = ClusterStore { cluster: block_on(Cluster::own())?, name };
     if let Some(earlier) = block_on(async { Ok(current(&store).await?) })? {
@@ -67,7 +67,7 @@ pub fn hold(launch: u32) -> Result<()> {
     block_on(async {
         if removal.recv().now_or_never().is_none() {
             let listener = TcpListener::bind((ip, 0)).await?;
-            ledger::announce(&store, &Holder { pod: pod::name(), address: listener.local_addr()? }).await?;
+            ledger::announce(&store, &Holder { pod: input::name(), address: listener.local_addr()? }).await?;
             tokio::spawn(accept(listener, secret));
             removal.recv().await;
             await_replacement(&store).await?;
@@ -95,7 +95,7 @@ async fn accept(listener: TcpListener, secret: Secret) {
 async fn await_replacement(store: &ClusterStore) -> io::Result<()> {
     while !close()?.is_empty() {
         match current(store).await {
-            Ok(holder) if holder.as_ref().is_none_or(|holder| holder.pod != pod::name()) => break,
+            Ok(holder) if holder.as_ref().is_none_or(|holder| holder.pod != input::name()) => break,
             // The run has been deleted, and its rights with it.
             Err(error) if matches!(error.code, Some(401 | 403 | 404)) => break,
             _ => tokio::time::sleep(RECONNECT_PAUSE).await,

@@ -29,7 +29,7 @@ use crate::api::cluster::{self, Cluster, ask, block_on};
 use crate::api::names;
 use crate::api::store::{self, ClusterStore};
 use crate::options::KubernetesOptions;
-use crate::pod;
+use crate::pod::input;
 
 /// Older files are the run's input.
 pub(super) const START_MARK: &str = "/runyard/.runyard-started";
@@ -81,7 +81,7 @@ fn written(plan: &Plan) -> Vec<(String, Vec<Change>)> {
 pub fn pack() -> Result<()> {
     let lock = File::create(FETCH_LOCK)?;
     lock.lock_shared()?;
-    Ok(tree::pack(&written(&pod::plan()?), BufWriter::with_capacity(1 << 18, io::stdout().lock()))?)
+    Ok(tree::pack(&written(&input::plan()?), BufWriter::with_capacity(1 << 18, io::stdout().lock()))?)
 }
 
 /// Returns when the pod may end.
@@ -103,7 +103,7 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
         Timestamp::try_from(lock.metadata()?.modified()?).unwrap_or(Timestamp::MAX)..Timestamp::now();
     drop(lock);
 
-    let (plan, pod) = (pod::plan()?, pod::name());
+    let (plan, pod) = (input::plan()?, input::name());
     let log = PathBuf::from(names::log_copy(&plan.run_id, launch, node, &pod));
     let parts = written(&plan);
     let has_any = parts.iter().any(|(_, changes)| !changes.is_empty())
@@ -221,7 +221,7 @@ impl Sidecar {
             let (job, start) = (names::holder(&self.store.name), json!({"spec": {"parallelism": 1}}));
             return block_on(async { Ok(self.store.cluster.patch::<Job>(&job, start).await.map(drop)?) });
         };
-        let mut upload = Upload::begin(holder.address, &pod::secret()?)?;
+        let mut upload = Upload::begin(holder.address, &input::secret()?)?;
         upload.file(&format!("{}.tar", self.pod), |to| tree::pack(&written(&self.plan), to))?;
         if let Ok(mut log) = File::open(&self.log) {
             upload.file(&format!("{}.log", self.pod), |to| io::copy(&mut log, to).map(drop))?;

@@ -19,7 +19,7 @@ use super::work::WorkFolder;
 use super::{holder, is_handed_on, loss};
 use crate::api::cluster::{RECONNECT_PAUSE, ask, block_on};
 use crate::api::store::{self, ClusterStore};
-use crate::pod;
+use crate::pod::input;
 
 const STAGE: &str = "/runyard/.runyard-inherited";
 /// A pod's agent renews its lease, and then its sidecar [shows that it lives](ledger::beat), far more often than this.
@@ -27,7 +27,7 @@ const SILENCE: Duration = Duration::from_secs(60);
 
 /// Returns when workers may start in this pod, or the run has ended. It ends a run whose files cannot be had.
 pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFolder) -> Result<()> {
-    let (own_name, mut version, mut heard) = (pod::name(), None, Instant::now());
+    let (own_name, mut version, mut heard) = (input::name(), None, Instant::now());
     let mut inherited = None;
     for _ in (0..).inspect(|tries| std::thread::sleep(RECONNECT_PAUSE * (*tries).min(1))) {
         let map: ConfigMap = match block_on(async { Ok(ask(store.cluster.api().get(&store.name)).await) })? {
@@ -55,7 +55,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
             |(pod, _): &(&String, _)| has_begun && is_handed_on(plan) && inherited.as_ref() != Some(*pod);
         if let Some((pod, entry)) = last.filter(is_wanted) {
             let download = match ledger.holder.as_ref().filter(|_| entry.place == FilesLocation::Holder) {
-                Some(holder) => holder::download(holder.address, &pod::secret()?, pod, Path::new(STAGE)),
+                Some(holder) => holder::download(holder.address, &input::secret()?, pod, Path::new(STAGE)),
                 None => Err(io::Error::other("the pod went without handing them over")),
             };
             match download {
@@ -94,7 +94,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
 
 fn fail(store: &ClusterStore, plan: &Plan, cause: Cause) -> Result<()> {
     let mut store: Box<dyn Store> = Box::new(store.clone());
-    if let Some(webhook) = pod::webhook()? {
+    if let Some(webhook) = input::webhook()? {
         let warn = |warning| tracing::warn!("{warning}");
         store =
             Box::new(NotifyingStore::new(store, Notifier::new(webhook, plan, &Environment::current(), warn)));

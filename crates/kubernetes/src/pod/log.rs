@@ -29,7 +29,7 @@ impl LineCount {
     pub fn open_copy(self, run_id: &str, launch: u32, node: u32) -> io::Result<BufWriter<File>> {
         fs::create_dir_all(names::logs_dir(run_id))?;
         let (path, count) =
-            (names::log_copy(run_id, launch, node, &super::name()), self.0.load(Ordering::Relaxed));
+            (names::log_copy(run_id, launch, node, &super::input::name()), self.0.load(Ordering::Relaxed));
         let mut file = File::options().read(true).append(true).create_new(count == 0).open(path)?;
         // The byte at the end makes a line that was cut short count as none.
         let whole = BufReader::new(&file).chain(&b" "[..]).split(b'\n').count() as u64 - 1;

@@ -1,6 +1,6 @@
 //! The agent's side: what it does in a pod before it joins its run, and after.
 
-mod input;
+pub(crate) mod input;
 mod log;
 pub(crate) mod whole_lines;
 
@@ -24,7 +24,7 @@ use runyard_core::transcript::Transcript;
 use runyard_record::with_path;
 use serde_json::json;
 
-pub(crate) use self::input::{name, plan, secret, webhook};
+use self::input::{plan, secret, webhook};
 use self::log::{LineCount, SharedLog};
 use self::whole_lines::WholeLines;
 use crate::api::cluster::{self, Cluster, ask, block_on};

@@ -22,6 +22,7 @@ use runyard_proto::control::{AgentMessage, Guard, Monitor, NodeCommand, StartKin
 use self::earlier::Earlier;
 use self::probe::{Probe, Slot};
 use self::tensorboard::TensorBoard;
+use self::uncaught::LOOK;
 use self::worker::WorkerWatch;
 use super::hook::{Ending, Hook, NewWorker, Node, ProbeAnswer, StartOrder};
 use crate::folders;
@@ -29,7 +30,6 @@ use crate::worker::launchers::NESTED_TORCHRUN;
 use crate::worker::spawn::ProcessSpec;
 use crate::worker::tether::Tether;
 
-const LOOK: Duration = Duration::from_millis(500);
 /// While workers may be waiting for the agent.
 const QUICK_LOOK: Duration = Duration::from_millis(50);
 /// A node with very many workers looks less often.

@@ -14,10 +14,11 @@ use runyard_core::cause::exit;
 use runyard_host::processes;
 use runyard_proto::control::AgentMessage;
 
-use super::LOOK;
 use crate::folders;
 use crate::hooks::hook::{Ending, Node};
 
+/// The usual time from one look at a worker to the next.
+pub(super) const LOOK: Duration = Duration::from_millis(500);
 /// Hundredths of a second of CPU from one look to the next, more than a thread takes that only logs.
 const BUSY_TICKS: u64 = 3;
 /// Looks in a row at which it must have been idle.

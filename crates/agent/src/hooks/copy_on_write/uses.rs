@@ -83,7 +83,11 @@ impl Uses {
         let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
         // The records, and the project, are compared in their own ways.
         let (folder, home, changed) = (real.parent()?, &self.home, time(file.mtime(), file.mtime_nsec()));
-        if real.starts_with(home) || real.starts_with(&links.project) || self.has_written(&real) {
+        if real.starts_with(home)
+            || real.starts_with(&links.project)
+            || self.has_written(&real)
+            || !may_be_data(&real)
+        {
             return None;
         }
         if changed > links.taken {

@@ -28,6 +28,7 @@ macro_rules! suite {
             $target,
             $attribute,
             ranks_meet_across_nodes,
+            doctor_tries_what_a_first_job_needs,
             odd_text_arrives_as_typed,
             the_first_failure_is_the_cause,
             a_restart_resumes_training,
@@ -204,6 +205,20 @@ print(*(env[name] for name in "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE RUNYARD_RAN
         let report = self.sandbox.run(&["report", "last", "--json"]).expect(0).json();
         assert_eq!((&report["step"], &report["redone_steps"]), (&json!(5), &json!(2)), "{report}");
         self.expect_nothing_left();
+    }
+
+    pub fn doctor_tries_what_a_first_job_needs(&self) {
+        let flags = self.arguments(&[]).into_iter().skip(1).filter(|word| *word != "-b");
+        let finished =
+            self.sandbox.run(&Vec::from_iter(["doctor", "--run"].into_iter().chain(flags))).expect(0);
+        for check in ["node", "network", "folders", "signals", "requeue"] {
+            assert_eq!(
+                finished.stdout.matches(&format!("] {check:<11}ok")).count(),
+                2,
+                "{}",
+                finished.stdout
+            );
+        }
     }
 
     pub fn the_end_of_an_allocation_uses_no_restart(&self) {

@@ -25,6 +25,9 @@ def adapt(module: ModuleType) -> None:
         for name, variable in VARIABLES.items():
             if call.arguments.get(name) is None and variable in os.environ:
                 call.arguments[name] = int(os.environ[variable])
+        # Before 0.8.1, SLURM_JOB_ID alone makes JAX read variables that describe the agents.
+        if "cluster_detection_method" in call.signature.parameters:
+            call.arguments.setdefault("cluster_detection_method", "deactivate")
         return original(*call.args, **call.kwargs)
 
     vars(module)["initialize"] = initialize

@@ -71,6 +71,27 @@ def _size(optimizer: Any) -> int:
     return sum(it.numel() for group in optimizer.param_groups for it in group["params"])
 
 
+def _check_gpus(torch: Any, optimizer: Any) -> None:
+    """Most scripts fall back to the CPU, and would hold their GPUs for days."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if "RUNYARD_GPUS" not in os.environ or is_hidden:
+        return
+    parameters = (it for group in optimizer.param_groups for it in group["params"])
+    if not all(getattr(it, "is_cpu", False) for it in parameters):
+        return
+    if not any(getattr(torch, it).is_available() for it in ("cuda", "xpu") if hasattr(torch, it)):
+        is_built = torch.version.cuda or getattr(torch.version, "hip", None)
+        reason = (
+            "check the driver on this node and in the image"
+            if is_built
+            else "it is a build for CPUs"
+        )
+        raise RuntimeError(
+            f"the job has asked for GPUs, and would train on the CPU, as PyTorch "
+            f"{torch.__version__} sees none: {reason}. To train on the CPU, leave out --gpus"
+        )
+
+
 class Probe:
     def __init__(self, torch: Any, path: str) -> None:
         self.torch, self.path = torch, path
@@ -194,6 +215,8 @@ class Probe:
             is_another = current is not None or self.is_ahead_of_the_usual(optimizer)
             if is_another and not self.has_given_way(optimizer):
                 return
+            if not self.is_owner:
+                _check_gpus(self.torch, optimizer)
             try:
                 self.follow(optimizer)
             except Exception:  # An odd optimizer must not end a training.

@@ -162,6 +162,14 @@ impl Client {
 
         let mut plan = Plan::of_applied(job, to.runtimes, &self.site.site, id, placement)?;
         plan.options = to.options.clone();
+        if let Some(interface) = RemoteOptions::of(to.options).interface {
+            // Neither library looks at MASTER_ADDR. To NCCL, a name without `=` is a prefix.
+            let variables = [
+                ("GLOO_SOCKET_IFNAME".into(), interface.clone()),
+                ("NCCL_SOCKET_IFNAME".into(), format!("={interface}")),
+            ];
+            plan.roles.iter_mut().for_each(|role| role.runtime.defaults.extend(variables.clone()));
+        }
         if plan.webhook.is_none() {
             plan.webhook = self.default_webhook()?;
         }

@@ -300,20 +300,33 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
 }
 
 fn shared_variables(plan: &Plan, role: &RolePlan) -> Env {
-    env([
+    let mut variables = env([
         ("RUNYARD_RUN_ID", &plan.run_id),
         ("RUNYARD_ROLE", &role.name),
         ("RUNYARD_OUTPUT_DIR", &plan.placement.output_dir),
-    ])
+    ]);
+    // The probe then ends a training that cannot see any.
+    let gpus = role
+        .resources
+        .gpus
+        .filter(|gpus| gpus.thousandths() > 0 && plan.placement.reserves_resources && plan.tasks.is_none());
+    variables.extend(gpus.map(|gpus| ("RUNYARD_GPUS".to_owned(), gpus.to_string())));
+    variables
 }
 
-/// Names a node that has fewer CPUs than were asked for. A stale CPU binding slows a job in silence.
+/// Names a node that has fewer CPUs or GPUs than were asked for, which would slow a job in silence.
 pub(super) fn shortfall(plan: &Plan, membership: &Membership) -> Option<String> {
-    membership.entries().filter(|_| plan.placement.reserves_resources).find_map(|(node, entry)| {
-        let (NodeFacts { name, cpus, .. }, asked) =
-            (&entry.join.node, plan.roles[membership.role_of(node)].resources.cpus?);
-        (*cpus < asked.thousandths() / 1000)
-            .then(|| format!("{name} may use only {cpus} of the {asked} CPUs that were asked for"))
+    membership.entries().find_map(|(node, entry)| {
+        let (NodeFacts { name, cpus, gpus, .. }, asked) =
+            (&entry.join.node, &plan.roles[membership.role_of(node)].resources);
+        let kinds = [
+            ("GPUs", *gpus, asked.gpus),
+            ("CPUs", *cpus, asked.cpus.filter(|_| plan.placement.reserves_resources)),
+        ];
+        kinds.into_iter().find_map(|(kind, usable, asked)| {
+            let asked = asked.filter(|asked| usable < asked.thousandths() / 1000)?;
+            Some(format!("{name} may use only {usable} of the {asked} {kind} that were asked for"))
+        })
     })
 }
 

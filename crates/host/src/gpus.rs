@@ -25,7 +25,11 @@ impl Gpus {
 
     pub fn discover_under(root: &Path, variable: impl Fn(&str) -> Option<String>) -> Self {
         if let Some((variable, list)) = VARIABLES.into_iter().find_map(|name| Some((name, variable(name)?))) {
-            return Self { variable, devices: parse_list(&list) };
+            // CUDA stops at a number that the machine lacks. With no device files, as under WSL, that is not known.
+            let count = Some(nvidia_devices(root)).filter(|count| *count > 0 && variable == VARIABLES[1]);
+            let exists =
+                |device: &String| count.zip(device.parse().ok()).is_none_or(|(count, number)| count > number);
+            return Self { variable, devices: parse_list(&list).into_iter().take_while(exists).collect() };
         }
         let (variable, count) = match (nvidia_devices(root), amd_devices(root).len()) {
             (0, amd @ 1..) => ("ROCR_VISIBLE_DEVICES", amd),
@@ -130,8 +134,9 @@ mod tests {
 
     #[test]
     fn a_device_list_wins_over_device_files() {
-        let files = [("dev/nvidiactl", ""), ("dev/nvidia0", "")];
+        let files = ["dev/nvidiactl", "dev/nvidia0", "dev/nvidia1", "dev/nvidia2"].map(|file| (file, ""));
         for (list, devices) in [
+            ("0,1,2,3,4,5,6,7", "0,1,2"),
             ("2, 0", "2,0"),
             ("GPU-a1,MIG-b2", "GPU-a1,MIG-b2"),
             ("1,-1,2", "1"),

@@ -162,14 +162,14 @@ fn largest_array(config: &str) -> usize {
 
 /// Each limit on submitted jobs, of a user, an account or a QOS, has this in its name.
 fn is_over_limit(words: &str) -> bool {
-    words.contains("Submit")
+    words.contains("Submit") || client::is_queue_full(words)
 }
 
 fn send(first: &Element<'_>, path: &Path, arguments: &[String]) -> Result<String> {
     let mut sbatch = submit::sbatch(first.request, path, &first.script, arguments);
     submit::send(first.request, &mut sbatch).map_err(|error| match error {
         Error::Backend { message, .. } if is_over_limit(&message) => {
-            let limit = message.split_whitespace().find(|word| is_over_limit(word)).unwrap_or_default();
+            let limit = message.split_whitespace().find(|word| is_over_limit(word)).unwrap_or("MaxJobCount");
             Error::Full(format!("Slurm's limit on submitted jobs is reached ({limit})"))
         }
         other => other,

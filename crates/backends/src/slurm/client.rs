@@ -10,7 +10,8 @@ use runyard_backend::{Error, Result};
 use runyard_host::Environment;
 
 /// How a client finds and proves itself to the cluster. Other variables describe a job, or filter and format.
-const KEPT: [&str; 4] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"];
+const KEPT: [&str; 5] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", CLUSTERS];
+pub(super) const CLUSTERS: &str = "SLURM_CLUSTERS";
 const DROPPED: [&str; 9] =
     ["SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SACCT_", "SINFO_"];
 
@@ -33,8 +34,13 @@ pub(super) struct CommandError {
 
 impl CommandError {
     pub fn is_busy(&self) -> bool {
-        BUSY.iter().any(|words| self.words.contains(words))
+        BUSY.iter().any(|words| self.words.contains(words)) && !is_queue_full(&self.words)
     }
+}
+
+/// The controller holds as many jobs as it may. An older one gives only EAGAIN, on which sbatch has tried for minutes.
+pub(super) fn is_queue_full(words: &str) -> bool {
+    words.contains("MaxJobCount") || words.ends_with("Resource temporarily unavailable")
 }
 
 impl From<CommandError> for Error {

@@ -1,5 +1,6 @@
 //! Runs an agent in an image, through what the cluster has.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::Mutex;
@@ -8,6 +9,7 @@ use runyard_backend::options::OptionType;
 use runyard_backend::request::{Request, shell_line, text};
 use runyard_backend::staging::linked_sources;
 use runyard_core::Invalid;
+use runyard_core::plan::RolePlan;
 use runyard_core::sync::lock;
 use runyard_host::Environment;
 
@@ -80,8 +82,20 @@ fn image_file(image: &str, environment: &Environment) -> Option<String> {
     environment.absolute(path).ok().filter(|_| is_file && !image.contains("://")).map(|path| text(&path))
 }
 
-/// Flags for srun.
-pub(super) fn pyxis_flags(request: &Request<'_>, image: &str) -> Result<Vec<String>, Invalid> {
+/// enroot and its hooks see only the step's variables, and need these to fetch an image and to mount drivers.
+fn is_for_enroot(name: &str) -> bool {
+    let is_ours = ["NVIDIA_", "MELLANOX_", "ENROOT_"].iter().any(|prefix| name.starts_with(prefix))
+        || ["http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_lowercase());
+    is_ours && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+/// Assignments to put before srun, and its flags.
+pub(super) fn pyxis(
+    request: &Request<'_>,
+    role: &RolePlan,
+    image: &str,
+    has_gpus: bool,
+) -> Result<(String, Vec<String>), Invalid> {
     // enroot parts the registry from the image's name with `#`.
     let image = image_file(image, request.environment).unwrap_or_else(|| match image.split_once('/') {
         Some((host, name))
@@ -89,7 +103,8 @@ pub(super) fn pyxis_flags(request: &Request<'_>, image: &str) -> Result<Vec<Stri
                 && !image.contains("://")
                 && (host.contains(['.', ':']) || host == "localhost") =>
         {
-            format!("{host}#{name}")
+            // An older enroot takes that alias for the registry itself.
+            format!("{}#{name}", if host == "docker.io" { "registry-1.docker.io" } else { host })
         }
         _ => image.to_owned(),
     });
@@ -101,16 +116,29 @@ pub(super) fn pyxis_flags(request: &Request<'_>, image: &str) -> Result<Vec<Stri
         }
         listed.push(format!("{source}:{target}{}", if read_only { ":ro" } else { "" }));
     }
-    let secrets = &request.plan.secrets;
-    let mut flags = vec![
-        format!("--export={}", if secrets.is_empty() { "NONE".to_owned() } else { secrets.join(",") }),
+    let mut assigned = BTreeMap::new();
+    if has_gpus {
+        // Without these, only an image that is built on CUDA's gets the driver.
+        assigned.insert("NVIDIA_VISIBLE_DEVICES", "$([ -e /dev/kfd ] && echo void || echo all)".to_owned());
+        assigned.insert("NVIDIA_DRIVER_CAPABILITIES", "\"${NVIDIA_DRIVER_CAPABILITIES:-all}\"".to_owned());
+    }
+    let declared = role.env.iter().filter(|(name, _)| is_for_enroot(name));
+    assigned.extend(declared.map(|(name, value)| (name.as_str(), shell_line([value]))));
+    let secrets = request.plan.secrets.iter().map(String::as_str);
+    let inherited =
+        request.environment.vars().filter_map(|(name, _)| name.to_str()).filter(|name| is_for_enroot(name));
+    let exported = BTreeSet::from_iter(inherited.chain(assigned.keys().copied()).chain(secrets.clone()));
+    let exported = if exported.is_empty() { "NONE".to_owned() } else { Vec::from_iter(exported).join(",") };
+    let entrypoint = SlurmOptions::of(&request.plan.options).entrypoint;
+    let flags = vec![
+        format!("--export={exported}"),
         format!("--container-image={image}"),
         format!("--container-mounts={}", listed.join(",")),
+        // The image's own values would win.
+        format!("--container-env={}", Vec::from_iter(PASSED_IN.into_iter().chain(secrets)).join(",")),
+        format!("--{}container-entrypoint", if entrypoint { "" } else { "no-" }),
     ];
-    flags.extend(
-        SlurmOptions::of(&request.plan.options).entrypoint.then(|| "--container-entrypoint".to_owned()),
-    );
-    Ok(flags)
+    Ok((assigned.iter().map(|(name, value)| format!("{name}={value} ")).collect(), flags))
 }
 
 /// Lines of shell that end by running `agent` in the image.

@@ -49,11 +49,10 @@ const RESERVED: [(&[&str], &str); 5] = [
 ];
 
 /// A flag of the user's also displaces runyard's other ways of saying the same.
-const RIVALS: [&[&str]; 5] = [
+const RIVALS: [&[&str]; 4] = [
     &["mem", "mem-per-cpu", "mem-per-gpu"],
     &["gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"],
     &["cpus-per-task", "cpus-per-gpu"],
-    &["time", "time-min"],
     &["requeue", "no-requeue"],
 ];
 
@@ -134,6 +133,9 @@ pub(super) fn for_nodes(plan: &Plan, nodes: u32, resources: &Resources) -> Resul
         {
             flags.retain(|name, _| !rivals.contains(&name.as_str()));
         }
+    }
+    if theirs.contains_key("time") {
+        flags.retain(|name, _| name != "time" && name != "time-min");
     }
     flags.extend(theirs.into_iter().chain(gres.map(|gres| ("gres".to_owned(), Some(gres)))));
     Ok(flags)

@@ -42,6 +42,9 @@ fn accounts(environment: &Environment, ids: &[String]) -> Vec<SlurmJob> {
     let jobs = format!("--jobs={}", ids.iter().map(|id| element::whole(id)).sorted().dedup().join(","));
     let arguments =
         ["--noheader", "--parsable2", "--allocations", "--format=JobIDRaw,JobID,State,End", &jobs];
+    // Unlike the other commands, it does not read the variable.
+    let cluster = environment.non_empty(client::CLUSTERS).map(|name| format!("--clusters={name}"));
+    let arguments = Vec::from_iter(arguments.into_iter().chain(cluster.as_deref()));
     let reply = client::run(environment, "sacct", &arguments).unwrap_or_default();
     replies::accounts(&reply)
 }
@@ -125,9 +128,17 @@ pub(super) fn all(environment: &Environment, runs: &[&Launched]) -> Vec<Result<N
     let observe = |run: &&Launched| {
         let jobs = listed(run)?;
         if let Some(waiting) =
-            jobs.iter().find(|job| ["PENDING", "CONFIGURING"].contains(&job.state.as_str()))
+            jobs.iter().find(|job| ["PENDING", "CONFIGURING", "EXPEDITING"].contains(&job.state.as_str()))
         {
             return Ok(Nodes::Pending(pending_reason(waiting)));
+        }
+        if let Some(held) =
+            jobs.iter().find(|job| ["REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"].contains(&&*job.state))
+        {
+            return Ok(Nodes::Pending(Some(format!(
+                "{} (it is held until `scontrol release {}`)",
+                held.state, held.id
+            ))));
         }
         if jobs.iter().any(|job| ["SUSPENDED", "STOPPED"].contains(&job.state.as_str())) {
             return Ok(Nodes::Pending(Some("Slurm has suspended the job".to_owned())));

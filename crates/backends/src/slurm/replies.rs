@@ -51,7 +51,8 @@ pub(super) fn queue(reply: &str, label_of: impl Fn(&str, usize) -> Option<String
             label: element.unwrap_or_else(|| label.to_owned()),
         }
     };
-    fields(reply).map(job).collect()
+    // In a federation, that is a cluster's copy of a job that another cluster runs.
+    fields(reply).map(job).filter(|job| job.state != "REVOKED").collect()
 }
 
 pub(super) fn steps(reply: &str) -> Vec<SlurmJob> {

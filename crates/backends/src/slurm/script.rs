@@ -8,9 +8,9 @@ use runyard_core::plan::RolePlan;
 use runyard_core::{Invalid, Plan};
 use runyard_host::Environment;
 
-use super::container;
 use super::flags::{self, Flags};
 use super::options::{ImageTool, SlurmOptions};
+use super::{client, container};
 
 /// Starts the lines by which a node says that it cannot run an agent.
 pub(super) const CANNOT_START: &str = "runyard: cannot start: ";
@@ -73,6 +73,16 @@ impl BatchScript {
         dry_run: bool,
     ) -> Result<Self, Invalid> {
         let plan = request.plan;
+        // scancel would take a job's id to each of them.
+        if let Some(list) =
+            request.environment.var(client::CLUSTERS).filter(|it| it.contains(',') || *it == "all")
+        {
+            return Err(Invalid::new(format!(
+                "{} is `{list}`, and a run goes to one cluster",
+                client::CLUSTERS
+            ))
+            .help("set it to that cluster's name"));
+        }
         let parts = parts(plan)?;
         let tool = ImageTool::choose(request, dry_run)?;
         let mut lines = vec!["#!/bin/sh".to_owned()];
@@ -83,6 +93,14 @@ impl BatchScript {
         // Newer Slurms make the log's folder where it is missing, so this node's refusal would never be read.
         let plan_file = shell_line([text(&request.record.plan_file())]);
         lines.push(format!("\n[ -r {plan_file} ] || exit 125\nsince=$(date +%s)\nsteps="));
+        // A site may have one worker's lack of memory kill every agent. Older sruns lack the flag for this.
+        lines.push("export SLURM_OOM_KILL_STEP=0".to_owned());
+        if parts.len() > 1 {
+            // These are the first part's, and srun would add them to what another part has asked for.
+            lines.push(
+                "unset SLURM_MEM_PER_NODE SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_TRES_PER_TASK".to_owned(),
+            );
+        }
         for (number, part) in parts.iter().enumerate() {
             let place = match &allocation {
                 Some(allocation) => {
@@ -231,21 +249,17 @@ fn start(
     agent.extend([format!("--node={}", part.nodes.start), "--node-variable=SLURM_NODEID".to_owned()]);
     // Steps in another's allocation cannot be requeued.
     let queued = |since: &str| if borrowed { String::new() } else { format!(" --queued-since=\"{since}\"") };
+    let has_gpus = part.role.procs == Procs::Gpu || part.asks_for_gpus();
     let exec = match tool.zip(part.role.image.as_deref()) {
         Some((ImageTool::Pyxis, image)) => {
+            let (variables, flags) = container::pyxis(request, part.role, image, has_gpus)?;
             return Ok(format!(
-                "{srun} {}{}",
-                shell_line([container::pyxis_flags(request, image)?, agent].concat()),
+                "{variables}{srun} {}{}",
+                shell_line([flags, agent].concat()),
                 queued("$since")
             ));
         }
-        Some((tool, image)) => container::apptainer_lines(
-            tool,
-            request,
-            image,
-            part.role.procs == Procs::Gpu || part.asks_for_gpus(),
-            &agent,
-        )?,
+        Some((tool, image)) => container::apptainer_lines(tool, request, image, has_gpus, &agent)?,
         None => vec![format!("exec {}", shell_line(&agent))],
     };
     // Without scancel, the others would wait for a node that refuses until the gather time-out.

@@ -20,7 +20,11 @@ pub(super) const ALL: [BuiltIn; 10] = [
 ];
 
 /// These describe the agents, which are Slurm's tasks. Lightning, JAX and others would take them for the workers'.
-const SLURM_TASK: [&str; 10] = [
+const SLURM_TASK: [&str; 13] = [
+    // Pyxis and enroot make these of Slurm's.
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
     "SLURM_PROCID",
     "SLURM_LOCALID",
     "SLURM_GTIDS",

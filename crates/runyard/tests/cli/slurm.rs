@@ -280,7 +280,7 @@ fn roles_with_different_resources_are_a_heterogeneous_job() {
     let target = target();
     let show = "'echo $RUNYARD_ROLE $RANK/$WORLD_SIZE $SLURM_HET_SIZE gpus $(echo $CUDA_VISIBLE_DEVICES | tr , \" \" | wc -w)'";
     let job = format!(
-        "roles:\n  learner: {{command: {show}, procs: gpu, resources: {{gpus: 2}}}}\n  actor: {{command: {show}, nodes: 2}}"
+        "roles:\n  learner: {{command: {show}, procs: gpu, resources: {{gpus: 2, memory: 1G, cpus: 3}}}}\n  actor: {{command: {show}, nodes: 2}}"
     );
     target.sandbox.write("job.yaml", &job);
     assert_eq!(
@@ -488,4 +488,64 @@ fn only_a_gres_that_is_named_gpu_replaces_the_request_for_gpus() {
         let script = sandbox.run(&["run", "-b", "slurm", "--dry-run", "--gpus", "4", "-o", &flags, "true"]);
         assert!(script.expect(0).stdout.contains(&format!("--gres={asked}\n")), "{theirs}");
     }
+}
+
+#[test]
+fn a_minimum_time_joins_the_limit_and_a_list_of_clusters_is_refused() {
+    let mut sandbox = Sandbox::new();
+    let words =
+        ["run", "-b", "slurm", "--dry-run", "--allocation-time=4h", "-o", "flags=--time-min=60", "true"];
+    sandbox.run(&words).expect(0).prints("--time=240\n").prints("--time-min=60\n");
+    sandbox.set("SLURM_CLUSTERS", "a,b");
+    sandbox.run(&words).expect(2).says("a run goes to one cluster");
+}
+
+#[test]
+fn pyxis_is_given_what_enroot_needs_and_secrets_win_over_the_image() {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("ENROOT_CACHE_PATH", "/cache");
+    sandbox.set("TOKEN", "t");
+    let line = "run -b slurm --dry-run -o container=pyxis -o entrypoint=false --image docker.io/library/python --gpus 1 \
+                --secret TOKEN -e MELLANOX_VISIBLE_DEVICES=$(all) true";
+    let script = sandbox.run(&Vec::from_iter(line.split(' '))).expect(0).stdout;
+    let start = script.lines().find(|line| line.contains("srun ")).unwrap().trim_end_matches('&');
+    let srun = r#"srun() { env; printf '%s\n' "$@"; }"#;
+    let given = sandbox.shell(&format!("{srun}; {start}")).finish().expect(0).stdout;
+    for wanted in [
+        "NVIDIA_DRIVER_CAPABILITIES=all\nNVIDIA_VISIBLE_DEVICES=all\nMELLANOX_VISIBLE_DEVICES=$(all)",
+        "--container-image=registry-1.docker.io#library/python\n--no-container-entrypoint",
+        "--container-env=CUDA_VISIBLE_DEVICES,ROCR_VISIBLE_DEVICES,SLURM_NODEID,TOKEN",
+    ] {
+        assert!(wanted.lines().all(|wanted| given.lines().any(|line| line == wanted)), "{wanted} in {given}");
+    }
+    let exported = given.lines().rfind(|line| line.starts_with("--export=")).unwrap();
+    assert!(
+        ["ENROOT_CACHE_PATH", "MELLANOX_", "NVIDIA_VISIBLE", "TOKEN"].iter().all(|it| exported.contains(it))
+    );
+}
+
+#[test]
+#[ignore = "needs Slurm and PyTorch"]
+fn a_training_that_was_given_gpus_does_not_fall_back_to_the_cpu() {
+    let mut target = target();
+    let script = "import torch; torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1).step()";
+    let python = std::env::var("RUNYARD_TEST_TORCH_PYTHON").unwrap();
+    target.start(&["--gpus=1", &python, "-c", script]).finish().expect(1).says("would train on the CPU");
+    target.sandbox.set("RANK", "7");
+    let show = "echo $NCCL_SOCKET_IFNAME $GLOO_SOCKET_IFNAME rank $RANK.";
+    let finished = target.start(&["--runtime=jax", "-o", "interface=lo", "sh", "-c", show]).finish();
+    finished.expect(0).prints("=lo lo rank .");
+    let hidden = ["--gpus=2", "-e", "CUDA_VISIBLE_DEVICES=0", "true"];
+    target.start(&hidden).finish().expect(0).says("only 1 of the 2 GPUs");
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_job_in_a_held_state_says_so() {
+    let mut target = target();
+    wrap(&mut target, "squeue", r#""$real" "$@" | sed s/PENDING/SPECIAL_EXIT/"#);
+    let id = target.start(&["-d", "-o", "flags=--hold", "true"]).finish().id();
+    assert!(target.sandbox.status(&id)["reason"].to_string().contains("scontrol release"));
+    target.sandbox.run(&["cancel", &id]).expect(0);
+    target.expect_nothing_left();
 }

@@ -83,6 +83,17 @@ fn what_fits_under_the_submit_limit_is_submitted_and_the_rest_the_next_time() {
 
 #[test]
 #[ignore = "needs Slurm"]
+fn a_controller_that_holds_its_most_jobs_is_a_limit_too() {
+    let mut target = target();
+    let full = r#"case "$*" in *--array=0-[2-9]*) echo "sbatch: error: Batch job submission failed: Resource temporarily unavailable" >&2; exit 1;; esac; exec "$real" "$@""#;
+    wrap(&mut target, "sbatch", full);
+    let finished = sweep(&target, &HELD, &["--grid", &grid(5), "echo", "{x}"]);
+    let id = finished.says("MaxJobCount").says("3 of 5 points are not submitted").id();
+    target.sandbox.run(&["cancel", &id]).expect(0);
+}
+
+#[test]
+#[ignore = "needs Slurm"]
 fn an_element_can_be_requeued_and_runs_the_code_as_it_was() {
     let mut target = target();
     target.sandbox.write("point", "#!/bin/sh\necho old $1 $SLURM_RESTART_COUNT\n");

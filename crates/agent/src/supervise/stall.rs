@@ -25,7 +25,7 @@ pub(super) struct StallWatch {
     /// Something below the agent has been stopped with it, as when a scheduler suspends a job.
     is_suspended: bool,
     held: Vec<i32>,
-    /// When the present wait should end.
+    /// When the present step ends.
     due: Option<Instant>,
 }
 
@@ -36,10 +36,8 @@ impl StallWatch {
     }
 
     /// How long to wait for a pulse. If this process is stopped meanwhile, the kernel continues it just after that.
-    pub fn begin_wait(&mut self) -> Option<Duration> {
-        let step = |steps| if steps < STEPS { self.supervision.stall_limit() / STEPS } else { LOOK };
-        let wait = self.steps.map(step);
-        self.due = wait.map(|wait| Instant::now() + wait);
+    pub fn begin_wait(&self) -> Option<Duration> {
+        let wait = self.due.map(|due| due.saturating_duration_since(Instant::now()));
         self.alarm.iter().for_each(|alarm| alarm.set(wait.map_or(Duration::ZERO, |wait| wait + LATE)));
         wait
     }
@@ -49,6 +47,11 @@ impl StallWatch {
         let is_late = self.due.is_some_and(|due| Instant::now() > due);
         (self.steps, self.is_suspended) = (needs_fencing.then_some(is_late.into()), false);
         self.held.clear();
+        self.due = self.steps.map(|_| Instant::now() + self.step());
+    }
+
+    fn step(&self) -> Duration {
+        if self.steps == Some(STEPS) { LOOK } else { self.supervision.stall_limit() / STEPS }
     }
 
     pub fn on_silence(&mut self) {
@@ -58,6 +61,8 @@ impl StallWatch {
             return self.on_pulse(true);
         }
         self.steps = Some(steps);
+        // On a busy node each step ends late, and the next makes up for that.
+        self.due = self.due.map(|due| (due + self.step()).max(Instant::now() + self.step() / 2));
         self.is_suspended = self.is_suspended
             || (is_stopped && processes::descendants(self.agent).iter().any(self::is_stopped));
         if steps == STEPS && self.is_suspended {
@@ -68,7 +73,7 @@ impl StallWatch {
                 "the agent on {host} has stalled, and is killed so that its ranks do not run twice"
             );
             processes::signal(self.agent, Signal::SIGKILL);
-            self.steps = None;
+            (self.steps, self.due) = (None, None);
         }
     }
 

@@ -70,11 +70,13 @@ class Destination:
 
             system, key = _files.file_system(self.location)
             try:
-                bucket, own = system.get_file_info([key.partition("/")[0], key])
-                fault = "it is a file" if own.is_file else ""
-                fault = "there is no such bucket" if bucket.type == FileType.NotFound else fault
+                fault = "it is a file" if system.get_file_info(key).is_file else ""
             except OSError as error:
                 fault = str(error)
+            # A policy for one prefix allows no question about the bucket.
+            with contextlib.suppress(OSError):
+                if system.get_file_info(key.partition("/")[0]).type == FileType.NotFound:
+                    fault = "there is no such bucket"
         if fault:
             raise BadInput(f"cannot write to {self.location}: {fault}")
 

@@ -16,6 +16,7 @@ pub const NAMES: [&str; 8] = [
     "torchtune-qwen2.5-1.5b",
 ];
 const IMAGES: &str = "ghcr.io/kubeflow/trainer";
+const TAG: &str = "v2.3.0";
 
 pub fn runtime(name: &str) -> Option<Value> {
     let simple = |policy: &str, image: &str| {
@@ -28,7 +29,7 @@ pub fn runtime(name: &str) -> Option<Value> {
     let spec = match name {
         "torch-distributed" => simple("torch", "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime"),
         "jax-distributed" => simple("jax", "nvcr.io/nvidia/jax:25.10-py3"),
-        "xgboost-distributed" => simple("xgboost", &format!("{IMAGES}/xgboost-runtime")),
+        "xgboost-distributed" => simple("xgboost", &format!("{IMAGES}/xgboost-runtime:{TAG}")),
         "deepspeed-distributed" => mpi("deepspeed"),
         "mlx-distributed" => mpi("mlx"),
         "torchtune-llama3.2-1b" => torchtune("meta-llama/Llama-3.2-1B-Instruct", "llama3_2/1B_full", &llama),
@@ -46,7 +47,7 @@ fn job(name: &str, ancestor: Option<&str>, pod: Value) -> Value {
 }
 
 fn mpi(framework: &str) -> Value {
-    let container = json!({"name": NODE, "image": format!("{IMAGES}/{framework}-runtime"), "securityContext": {"runAsUser": 1000}});
+    let container = json!({"name": NODE, "image": format!("{IMAGES}/{framework}-runtime:{TAG}"), "securityContext": {"runAsUser": 1000}});
     let pod = json!({"securityContext": {"fsGroup": 1000}, "containers": [container]});
     let jobs = [job(NODE, None, pod.clone()), job("launcher", Some(TRAINER), pod)];
     json!({"mlPolicy": {"mpi": {"runLauncherAsNode": true}}, "template": {"spec": {"replicatedJobs": jobs}}})
@@ -56,8 +57,7 @@ fn torchtune(model: &str, config: &str, tokenizer: &[&str]) -> Value {
     let mounts = json!([{"name": "initializer", "mountPath": "/workspace"}]);
     let initializer = |step: &str, source: &str| {
         let env = json!([{"name": "STORAGE_URI", "value": format!("hf://{source}")}]);
-        let container =
-            json!({"name": step, "image": format!("{IMAGES}/{step}"), "env": env, "volumeMounts": mounts});
+        let container = json!({"name": step, "image": format!("{IMAGES}/{step}:{TAG}"), "env": env, "volumeMounts": mounts});
         job(step, Some(step), json!({"containers": [container]}))
     };
     let start =
@@ -70,7 +70,7 @@ fn torchtune(model: &str, config: &str, tokenizer: &[&str]) -> Value {
     ];
     let container = json!({
         "name": NODE,
-        "image": format!("{IMAGES}/torchtune-trainer"),
+        "image": format!("{IMAGES}/torchtune-trainer:{TAG}"),
         "command": ([&start[..], &data, tokenizer, &["checkpointer.checkpoint_dir=/workspace/model"]].concat()),
         "resources": {"limits": {"nvidia.com/gpu": 2}},
         "volumeMounts": mounts,

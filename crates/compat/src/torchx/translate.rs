@@ -290,8 +290,15 @@ impl TorchxTranslator<'_> {
             if let Some(kind) = capabilities.get(INSTANCE_TYPE) {
                 pod["spec"]["nodeSelector"] = json!({INSTANCE_TYPE: kind});
             }
-            if !devices.is_empty() {
-                pod["spec"]["containers"] = json!([{"name": "main", "resources": {"limits": devices}}]);
+            let mut resources_patch = if devices.is_empty() { json!({}) } else { json!({"limits": devices}) };
+            // As in TorchX. No machine gives a pod all that it is sold with.
+            let requests = [("cpu", cpu * 1000.0, 100.0, "m"), ("memory", *mebibytes, 1024.0, "M")];
+            for (name, amount, reserved, unit) in requests.into_iter().filter(|it| it.1 > 0.0) {
+                resources_patch["requests"][name] =
+                    format!("{}{unit}", (amount - reserved).max(0.0) as u64).into();
+            }
+            if resources_patch != json!({}) {
+                pod["spec"]["containers"] = json!([{"name": "main", "resources": resources_patch}]);
             }
             if pod != json!({}) {
                 self.options.entry("roles".to_owned()).or_insert(Value::Null)[&role.name] =

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
@@ -107,6 +108,8 @@ pub struct Cluster {
     pub namespace: String,
     pub server: ApiServer,
     pub environment: Environment,
+    /// The user may have logged in again since, so the kubeconfig is read anew.
+    pub is_refused: Arc<AtomicBool>,
 }
 
 impl Cluster {
@@ -144,7 +147,8 @@ impl Cluster {
         static KNOWN: Mutex<BTreeMap<(ClusterAddress, Environment), Cluster>> = Mutex::new(BTreeMap::new());
         let known = || lock(&KNOWN);
         let is_valid = |cluster: &&Self| {
-            cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
+            !cluster.is_refused.load(Ordering::Relaxed)
+                && cluster.client.valid_until().is_none_or(|end| k8s_openapi::jiff::Timestamp::now() < end)
         };
         let key = (ClusterAddress { server: None, landmark: None, ..address.clone() }, environment.clone());
         if let Some(cluster) = known().get(&key).filter(is_valid) {
@@ -205,8 +209,11 @@ impl Cluster {
         );
         let server = ApiServer { url: config.cluster_url.to_string(), authority };
         let builder = ClientBuilder::try_from(config).map_err(ApiError::from)?;
-        let client = builder.with_layer(&tower::layer::layer_fn(RequestLog)).build();
-        Ok(Self { client, context, namespace, server, environment })
+        let is_refused = Arc::<AtomicBool>::default();
+        let client = builder
+            .with_layer(&tower::layer::layer_fn(|inner| RequestLog(inner, is_refused.clone())))
+            .build();
+        Ok(Self { client, context, namespace, server, environment, is_refused })
     }
 
     pub fn address(&self) -> ClusterAddress {

@@ -7,7 +7,13 @@ use runyard_host::Environment;
 
 pub fn read(environment: &Environment) -> Result<Kubeconfig, KubeconfigError> {
     let listed = environment.var_os("KUBECONFIG").into_iter().flat_map(std::env::split_paths);
-    let mut files = listed.filter(|file| !file.as_os_str().is_empty()).map(|file| environment.resolve(file));
+    let mut files = Vec::from_iter(
+        listed.filter(|file| !file.as_os_str().is_empty()).map(|file| environment.resolve(file)),
+    );
+    if files.iter().any(|file| file.exists()) {
+        files.retain(|file| file.exists());
+    }
+    let mut files = files.into_iter();
     let first =
         Kubeconfig::read_from(files.next().unwrap_or_else(|| environment.home().join(".kube/config")))?;
     let mut config = files.try_fold(first, |config, file| config.merge(Kubeconfig::read_from(file)?))?;

@@ -2,14 +2,17 @@
 
 use std::error::Error;
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures_util::future::BoxFuture;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use tower::{BoxError, Service};
 
-pub(super) struct RequestLog<S>(pub S);
+/// The flag is set when the server refuses the credentials.
+pub(super) struct RequestLog<S>(pub S, pub Arc<AtomicBool>);
 
 impl<S, In, Out> Service<Request<In>> for RequestLog<S>
 where
@@ -27,12 +30,13 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (method, uri, began) = (request.method().clone(), request.uri().clone(), Instant::now());
         tracing::trace!("sending {method} {}", uri.path());
-        let answer = self.0.call(request);
+        let (answer, is_refused) = (self.0.call(request), self.1.clone());
         Box::pin(async move {
             let answer = answer.await;
             let (path, took) = (uri.path(), began.elapsed());
             match &answer {
                 Ok(response) => {
+                    is_refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
                     tracing::debug!(status = response.status().as_u16(), ?took, "{method} {path}")
                 }
                 Err(error) => {

@@ -4,6 +4,7 @@ use futures_util::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
+use k8s_openapi::apimachinery::pkg::version::Info;
 use kube::Api;
 use kube::api::PostParams;
 use runyard_backend::{Health, Result};
@@ -34,11 +35,20 @@ const RIGHTS: [(&str, &str, &str); 14] = [
 /// A user who names an account that an administrator has prepared needs no right to these.
 const FOR_ACCOUNTS: [&str; 3] = ["serviceaccounts", "roles", "rolebindings"];
 
+/// Before it, `backoffLimitPerIndex` and `podReplacementPolicy` are off by default.
+const OLDEST_MINOR: u32 = 29;
+
 pub async fn examine(options: &Options, environment: &Environment) -> Result<Health> {
     let cluster = Cluster::connect(&ClusterAddress::of(options), environment).await?;
-    let version = ask(cluster.client.apiserver_version()).await?.git_version;
+    let Info { git_version: version, minor, .. } = ask(cluster.client.apiserver_version()).await?;
     let context = cluster.context.as_ref().map_or("from within".to_owned(), |name| format!("context {name}"));
     let found = format!("Kubernetes {version}, {context}, namespace {}", cluster.namespace);
+    if minor.trim_end_matches('+').parse().is_ok_and(|minor: u32| minor < OLDEST_MINOR) {
+        return Ok(Health::unusable(
+            found,
+            format!("runyard's Jobs need Kubernetes 1.{OLDEST_MINOR} or later"),
+        ));
+    }
     let has_account =
         KubernetesOptions::of(options).service_account.is_some_and(|name| name != account::SHARED);
     let rights = RIGHTS

@@ -16,8 +16,10 @@ pub fn join(plan: &Plan, name: &str, jobs: &mut [Value]) -> Result<Option<(&'sta
         _ => None,
     }
     .map_or(("", &no_more), |(scheduler, spec)| (scheduler, spec));
-    let pods = plan.roles.iter().map(|role| (role, role.nodes));
-    let mut spec = json!({"minMember": plan.nodes(), "minResources": template::amounts(plan, pods)});
+    // Spares, and the rest of a range, join when there is room.
+    let pods = plan.roles.iter().map(|role| (role, role.fewest_nodes()));
+    let fewest: u32 = pods.clone().map(|(_, count)| count).sum();
+    let mut spec = json!({"minMember": fewest, "minResources": template::amounts(plan, pods)});
     let mut templates = jobs.iter_mut().map(|job| &mut job["spec"]["template"]).peekable();
     let version = match scheduler {
         "coscheduling" => {

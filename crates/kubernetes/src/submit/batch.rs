@@ -108,6 +108,7 @@ impl ThrottleObjects {
     async fn create(&self, cluster: &Cluster, agent: &Bundle, batch: &Batch<'_>) -> Result<()> {
         let owner = cluster.create(&self.map).await?;
         self.access.grant(cluster, |object| manifests::owned(object, &owner)).await?;
+        submit::dry_run(cluster, &self.job).await?;
         upload::upload(cluster, agent, &owner, batch.requests[0].reporter).await?;
         upload::add_owner(cluster, &self.name, &cluster.create(&self.job).await?).await?;
         Ok(())

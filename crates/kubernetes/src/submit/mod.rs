@@ -107,7 +107,7 @@ fn with_values(secret: &Value, request: &Request<'_>) -> Result<Value> {
 }
 
 /// The cluster takes a Job whose pods it will refuse, and then only says so in events.
-async fn dry_run(cluster: &Cluster, job: &Value) -> Result<()> {
+pub(super) async fn dry_run(cluster: &Cluster, job: &Value) -> Result<()> {
     let mut pod = job["spec"]["template"].clone();
     (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
     pod["metadata"]["name"] = job["metadata"]["name"].clone();

@@ -595,3 +595,22 @@ fn a_run_is_found_with_no_handle_and_another_current_context() {
     target.sandbox.run(&["cancel", &id]).expect(0);
     target.expect_nothing_left();
 }
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_follower_whose_token_is_refused_takes_up_a_new_one() {
+    let mut target = without_claim();
+    let id = detach(&target, &[], &WAIT);
+    let (path, expired) =
+        (target.sandbox.dir.with_file_name("kubeconfig"), target.sandbox.dir.with_file_name("expired"));
+    let valid = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(&expired, valid.replace("eyJ", "old")).unwrap();
+    // kubectl passes over a file that is missing.
+    target.sandbox.set("KUBECONFIG", &format!("/nowhere:{}", expired.display()));
+    let waiting = target.sandbox.start(&["-v", "wait", &id]);
+    waiting.wait_for("status=401", 1);
+    std::fs::write(&expired, valid).unwrap();
+    waiting.wait_for("status=200", 1);
+    target.sandbox.run(&["cancel", "--force", &id]).expect(0);
+    waiting.finish().expect(130);
+}

@@ -127,7 +127,7 @@ fn each_schedulers_options_and_resources_reach_its_request() {
         ),
         (
             format!("-s kubernetes -cfg queue=ml,priority_class=top utils.sh -h aws_p4d.24xlarge {mounts},type=volume,src=c,dst=/c true"),
-            &["kind: PodGroup", "queue: ml", "priorityClassName: top", "instance-type: p4d.24xlarge", "vpc.amazonaws.com/efa: 4", "claimName: c", "path: /data"],
+            &["kind: PodGroup", "queue: ml", "priorityClassName: top", "instance-type: p4d.24xlarge", "vpc.amazonaws.com/efa: 4", "claimName: c", "path: /data", "cpu: 95900m"],
         ),
         (
             format!("-cfg 'env=A:1;B:x:y,copy_env=HF_*' utils.sh --image mine {mounts},type=device,src=/dev/fuse true"),

@@ -136,7 +136,7 @@ fn a_roles_own_patch_comes_first_and_its_account_gets_the_rights() {
 
 #[test]
 fn a_pod_group_counts_every_roles_pods() {
-    let job = "roles: {a: {command: [a], nodes: 3, resources: {gpus: 2, cpus: 1}}, b: {command: [b], resources: {cpus: 0.5}}}";
+    let job = "roles: {a: {command: [a], nodes: '3:5', resources: {gpus: 2, cpus: 1}}, b: {command: [b], resources: {cpus: 0.5}}}";
     let Manifests { supports, jobs, .. } =
         render(job, "{pod_group: {volcano: {queue: q}}, priority_class: high}").unwrap();
     let amounts = json!({"cpu": "3500m", "nvidia.com/gpu": "6"});

@@ -9,7 +9,7 @@ from typing import Any
 
 from .state._session import agent_socket
 from .trainers import _lightning
-from .trainers._keeper import wrap
+from .trainers._training import wrap
 
 __all__ = ["KeepState"]
 

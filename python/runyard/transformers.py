@@ -8,7 +8,7 @@ from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from .state._session import agent_socket
-from .trainers._keeper import is_asked_for, refuse, wrap
+from .trainers._training import is_asked_for, refuse, wrap
 from .trainers._transformers import Train, check
 
 __all__ = ["KeepState"]
@@ -54,7 +54,7 @@ def _train(plain: Any, self: Any, *arguments: Any, **named: Any) -> Any:
         return result
     finally:
         if train := _trains.pop(id(self), None):
-            train.keeper.end(is_finished)
+            train.training.end(is_finished)
 
 
 def _watch() -> None:

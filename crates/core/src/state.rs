@@ -58,7 +58,8 @@ pub struct Lease {
     pub renewed: Timestamp,
     /// The agents that may take it sooner than others, since the leader stops soon after it last heard from them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub deputies: Vec<u64>,
+    #[serde(rename = "deputies")]
+    pub standbys: Vec<u64>,
     /// Workers of an earlier leader may still run.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_taking_over: bool,

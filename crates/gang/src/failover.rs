@@ -10,7 +10,7 @@ use runyard_core::state::{Lease, Progress, Wait};
 
 use crate::fences::{Fence, Fences};
 use crate::state_cache::StateCache;
-use crate::timing::{DEPUTY_HANDOVER, KILL, STALLED_HANDOVER, Timing};
+use crate::timing::{KILL, STALLED_HANDOVER, STANDBY_HANDOVER, Timing};
 use crate::{Now, budget};
 
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub(super) struct Predecessor {
 pub(super) enum PreviousLeader {
     /// It may be alive and cut off.
     Unknown,
-    /// The same, but it had made this agent a deputy.
+    /// The same, but it had made this agent a standby.
     Silent,
     Dead,
     /// It is this very agent, whose lease ran out.
@@ -47,7 +47,7 @@ pub(super) fn inherited_fences(
                 (since + STALLED_HANDOVER).max(now + timing.handover())
             }
             Some((PreviousLeader::Dead | PreviousLeader::Lapsed, ..)) => now + timing.silence,
-            Some((PreviousLeader::Silent, _, since)) => since + DEPUTY_HANDOVER,
+            Some((PreviousLeader::Silent, _, since)) => since + STANDBY_HANDOVER,
             Some((.., since)) if plan.recovery.quick_takeover && progress.may_lose_a_node(plan) => {
                 (since + STALLED_HANDOVER).max(now + timing.handover())
             }

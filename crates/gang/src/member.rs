@@ -15,7 +15,7 @@ use runyard_proto::control::{
 use runyard_proto::kept_state::Order;
 
 use crate::failover::{Predecessor, PreviousLeader};
-use crate::timing::{CANCEL_NOTIFY_TIMEOUT, DEPUTY_LEASE, REDIAL, Timing};
+use crate::timing::{CANCEL_NOTIFY_TIMEOUT, REDIAL, STANDBY_LEASE, Timing};
 use crate::{Action, DialError, Disconnect, Discovery, Now, Replacement, Route, StoreReply};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -217,8 +217,8 @@ impl Member {
                 self.watched.take_if(|(watched, _)| watched != lease);
                 let (_, since) = self.watched.get_or_insert_with(|| (lease.clone(), now.clock));
                 unchanged_since = *since;
-                let is_deputy = lease.deputies.contains(&agent);
-                let wait = if is_deputy { DEPUTY_LEASE } else { self.timing.lease };
+                let is_standby = lease.standbys.contains(&agent);
+                let wait = if is_standby { STANDBY_LEASE } else { self.timing.lease };
                 // Behind a firewall that refuses, a node would take the lease before the leader had replaced it.
                 let has_ended =
                     self.refuted && (self.hurries_until.is_none() || self.disconnect == Disconnect::Clean);
@@ -233,7 +233,7 @@ impl Member {
                 }
                 if self.refuted && self.disconnect == Disconnect::Clean {
                     PreviousLeader::Dead
-                } else if is_deputy {
+                } else if is_standby {
                     PreviousLeader::Silent
                 } else {
                     PreviousLeader::Unknown
@@ -247,7 +247,7 @@ impl Member {
             agent,
             addresses: addresses.clone(),
             renewed: now.wall,
-            deputies: Vec::new(),
+            standbys: Vec::new(),
             holder_end: None,
             is_taking_over: plan.recovery.quick_takeover
                 && latest.state.progress.may_lose_a_node(plan)

@@ -73,12 +73,12 @@ impl Timing {
     }
 }
 
-/// A deputy may take a lease that it has watched stay the same for this long.
-pub const DEPUTY_LEASE: Duration = seconds(7);
-/// A leader's workers, on all nodes, run for at most this long after a renewal or after every deputy last backed it.
-pub const DEPUTY_AUTHORITY: Duration = seconds(13);
-/// So they are dead this long after a deputy began to watch the lease.
-pub const DEPUTY_HANDOVER: Duration = seconds(15);
+/// A standby may take a lease that it has watched stay the same for this long.
+pub const STANDBY_LEASE: Duration = seconds(7);
+/// A leader's workers, on all nodes, run for at most this long after a renewal or after every standby last backed it.
+pub const STANDBY_AUTHORITY: Duration = seconds(13);
+/// So they are dead this long after a standby began to watch the lease.
+pub const STANDBY_HANDOVER: Duration = seconds(15);
 /// How long a member tries to reach a leader that has fallen silent, before it looks at the lease again.
 pub const REDIAL: Duration = seconds(2);
 /// Under the quick times, a leader that its members back goes on for this long after a renewal.

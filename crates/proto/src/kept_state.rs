@@ -142,7 +142,7 @@ pub struct Timings {
 #[serde(rename_all = "kebab-case")]
 pub enum Order {
     /// Asks for [`Report::Holdings`], with the copies in `folder`.
-    Survey {
+    ListHoldings {
         request_id: u64,
         folder: Option<String>,
     },

@@ -11,9 +11,9 @@ from ..state import _random
 from ..state._loaders import source_of
 from ..state._objects import is_a
 from ._attributes import Attributes, StateDicts, by_type
-from ._keeper import Keeper, refuse, script, wrap
 from ._lightning_files import Stamps
 from ._loaders import Followed, is_running
+from ._training import KeptTraining, refuse, script, wrap
 
 # They replace the scheduler, or the model's parameters, in the middle of the training.
 UNSUPPORTED = ("StochasticWeightAveraging", "ModelPruning")
@@ -53,7 +53,7 @@ class Fit:
         self.checkpoints = [it for it in trainer.callbacks if _is_one_of(it, "ModelCheckpoint")]
         # The logger gives these a new folder in each attempt.
         self.unplaced = [it for it in self.checkpoints if it.dirpath is None]
-        self.keeper: Keeper | None = None
+        self.training: KeptTraining | None = None
         self.attributes: dict[str, Attributes] = {}
         self.combined: Any = None
         self.loaders: list[Followed] = []
@@ -112,19 +112,19 @@ class Fit:
     def begin(self) -> None:
         """Comes after `on_train_start`, which so sees what it saw in the first attempt."""
         folders = {str(it.dirpath) for it in self.checkpoints if not it._enable_version_counter}
-        self.keeper = keeper = Keeper(self.trainer.global_step, folders)
-        self.stamps = Stamps(keeper.name)
+        self.training = training = KeptTraining(self.trainer.global_step, folders)
+        self.stamps = Stamps(training.name)
         self.find_attributes()
         self.first_groups = [len(it.param_groups) for it in self.trainer.optimizers]
-        keeper.use(self.objects())
-        if not keeper.saved:
+        training.use(self.objects())
+        if not training.saved:
             return
-        self.make_loaders_again(keeper.saved)
-        self.restore(keeper, is_last=keeper.saved["is_between_epochs"])
-        if keeper.saved["is_between_epochs"]:
-            for loader, saved in zip(self.loaders, keeper.saved["loaders"]):
+        self.make_loaders_again(training.saved)
+        self.restore(training, is_last=training.saved["is_between_epochs"])
+        if training.saved["is_between_epochs"]:
+            for loader, saved in zip(self.loaders, training.saved["loaders"]):
                 loader.restore_between_epochs(saved)
-            keeper.finish_restoring()
+            training.finish_restoring()
 
     def make_loaders_again(self, saved: dict[str, Any]) -> None:
         loop, val_loop = self.loop, self.epoch_loop.val_loop
@@ -213,18 +213,18 @@ class Fit:
             if it.is_tensor and it.meta.on_epoch and not it.has_reset and it.meta.sync.group is None
         }
 
-    def restore(self, keeper: Keeper, is_last: bool) -> None:
+    def restore(self, training: KeptTraining, is_last: bool) -> None:
         trainer, epoch_loop = self.trainer, self.epoch_loop
-        saved: Any = keeper.saved
+        saved: Any = training.saved
         parameters = dict(self.module.named_parameters())
         for optimizer, groups in zip(trainer.optimizers, saved["groups"]):
             for names in groups[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [parameters[it] for it in names]})
             self.first_groups = []
-        say = keeper.session.say if is_last else None
+        say = training.session.say if is_last else None
         for name in self.attributes.keys() & saved["attributes"].keys():
             self.attributes[name].restore(saved["attributes"][name], say)
-        keeper.session.restore()
+        training.session.restore()
         self.timers.load_state_dict(saved["timers"])
         for callback, folder in zip(self.checkpoints, saved["folders"]):
             if callback in self.unplaced:
@@ -236,16 +236,16 @@ class Fit:
             loop.on_iteration_done()
         epoch_loop._batches_that_stepped = saved["batches_that_stepped"]
         epoch_loop.val_loop._seen_batches_per_dataloader.update(saved["validated"])
-        vars(trainer._logger_connector).update(keeper.made("metrics"))
+        vars(trainer._logger_connector).update(training.made("metrics"))
         trainer.should_stop = saved["should_stop"]
         for name, gradient in saved["gradients"].items() if is_last else ():
             parameters[name].grad = gradient.make(parameters[name])
 
-    def resume_epoch(self, keeper: Keeper, fetcher: Any) -> None:
+    def resume_epoch(self, training: KeptTraining, fetcher: Any) -> None:
         """Comes after `on_train_epoch_start`, which may set what is not kept, or change what is."""
-        saved: Any = keeper.saved
-        self.restore(keeper, is_last=True)
-        self.restore_results(keeper.made("results"))
+        saved: Any = training.saved
+        self.restore(training, is_last=True)
+        self.restore_results(training.made("results"))
         self.loop._restarting = saved["is_restarting"]
         for loader, state in zip(self.loaders, saved["loaders"]):
             loader.saved = state
@@ -253,14 +253,14 @@ class Fit:
         fetcher.fetched = saved["fetched"]
         vars(self.combined._iterator).update(saved["iterator"])
         if saved["length"] != self.loop.max_batches:
-            keeper.session.say(
+            training.session.say(
                 f"an epoch now has {self.loop.max_batches} batches, not {saved['length']}, so some "
                 "samples of this one may be left out or used twice"
             )
             current = self.epoch_loop.batch_progress.current
             fetcher.fetched = max(it.source.taken for it in self.loaders)
             vars(current).update(dict.fromkeys(vars(current), fetcher.fetched))
-        keeper.finish_restoring()
+        training.finish_restoring()
 
     def restore_results(self, results: dict[str, Any]) -> None:
         collection, connector = self.epoch_loop._results, self.trainer._logger_connector
@@ -273,14 +273,14 @@ class Fit:
         # An epoch's first batch would reset them.
         connector._first_loop_iter = False
 
-    def keep(self, keeper: Keeper, is_between_epochs: bool) -> None:
+    def keep(self, training: KeptTraining, is_between_epochs: bool) -> None:
         trainer, loop = self.trainer, self.loop
         is_finished = is_between_epochs and self.is_done()
         stoppers = (it for it in trainer.callbacks if _is_one_of(it, "EarlyStopping"))
         # Any other callback may have stopped it for a signal or a time limit.
         is_paused = is_finished and trainer.should_stop and not any(map(_has_stopped, stoppers))
         batches, epochs = self.epoch_loop.batch_progress.total, loop.epoch_progress.total
-        keeper.keep(
+        training.keep(
             [trainer.global_step, batches.completed, epochs.completed],
             lambda: self.capture(is_between_epochs, trainer.should_stop and not is_paused),
             # Saving again would find that older checkpoints have been removed.
@@ -308,11 +308,11 @@ def _has_stopped(stopper: Any) -> bool:
 fits: dict[int, Fit] = {}
 
 
-def _begun(trainer: Any) -> tuple[Fit, Keeper] | None:
+def _begun(trainer: Any) -> tuple[Fit, KeptTraining] | None:
     fit = fits.get(id(trainer))
     # The tuner takes all callbacks away while it tries values.
     is_there = any(_is_one_of(it, "KeepState") for it in trainer.callbacks)
-    return (fit, fit.keeper) if fit and fit.keeper and is_there else None
+    return (fit, fit.training) if fit and fit.training and is_there else None
 
 
 @functools.cache
@@ -394,12 +394,12 @@ def watch(package: Any) -> None:
     def end_batch(plain: Any, self: Any, fetcher: Any) -> None:
         plain(self, fetcher)
         if begun := _begun(self.trainer):
-            fit, keeper = begun
-            has_stepped = keeper.count(self.trainer.global_step)
+            fit, training = begun
+            has_stepped = training.count(self.trainer.global_step)
             is_stopped = self.trainer.should_stop and fit.loop._can_stop_early
             # The hooks at an epoch's end may need it to have had a batch.
             if has_stepped and not self._is_training_done and not is_stopped:
-                fit.keep(keeper, is_between_epochs=False)
+                fit.keep(training, is_between_epochs=False)
 
     @wrap(fit_loop, "on_advance_end")
     def end_epoch(plain: Any, self: Any) -> None:
@@ -411,5 +411,5 @@ def watch(package: Any) -> None:
 
 def end(trainer: Any, is_finished: bool) -> None:
     fit = fits.pop(id(trainer), None)
-    if fit and fit.keeper:
-        fit.keeper.end(is_finished)
+    if fit and fit.training:
+        fit.training.end(is_finished)

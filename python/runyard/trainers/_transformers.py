@@ -14,8 +14,8 @@ from .._errors import Error
 from ..state._loaders import Replayed, source_of
 from ..state._objects import Generator, is_a
 from ._attributes import Attributes, StateDicts, by_type
-from ._keeper import Keeper, refuse
 from ._loaders import Followed, is_running
+from ._training import KeptTraining, refuse
 
 # The rest of its `state` comes from the arguments, which may have been edited.
 PROGRESS = (
@@ -73,7 +73,7 @@ class Train:
         """`own` has the epoch and the batches at which the Trainer itself would begin."""
         self.trainer, args = trainer, trainer.args
         folders = set() if args.save_strategy == "no" else {str(Path(args.output_dir).resolve())}
-        self.keeper = Keeper(trainer.state.global_step, folders)
+        self.training = KeptTraining(trainer.state.global_step, folders)
         # Without a length, an epoch counts as all the steps.
         has_length = trainer.train_dataset is None or hasattr(trainer.train_dataset, "__len__")
         self.shape = (
@@ -84,7 +84,7 @@ class Train:
         # Of the epoch's batches that are done, the first `skipped` are left out by the Trainer.
         self.epoch, self.batches = own
         self.skipped = self.batches
-        self.is_restored = bool(self.keeper.saved)
+        self.is_restored = bool(self.training.saved)
         self.seconds_before = 0.0
         self.loader: Any = None
         self.followed: Followed | None = None
@@ -93,8 +93,8 @@ class Train:
         # What the loaders are to take up when the first epoch begins.
         self.place: dict[str, Any] | None = None
         self.generators: dict[str, Any] | None = None
-        if self.keeper.saved:
-            self.find_place(self.keeper.saved, epochs)
+        if self.training.saved:
+            self.find_place(self.training.saved, epochs)
 
     def find_place(self, saved: dict[str, Any], epochs: int) -> None:
         self.epoch, self.batches, self.skipped = saved["epoch"], saved["batches"], saved["skipped"]
@@ -104,7 +104,7 @@ class Train:
             self.epoch, steps = divmod(step, self.shape[0])
             self.batches = self.skipped = steps * self.shape[1]
             self.place = None
-            self.keeper.session.say(
+            self.training.session.say(
                 f"an epoch now has other batches, so step {step} lies elsewhere in the data, and "
                 "some samples may be left out or used twice"
             )
@@ -127,7 +127,7 @@ class Train:
             if is_a(it, "transformers.trainer_callback", "ExportableState")
         }
         stateful = {name: it for name, it in callbacks.items() if hasattr(it, "load_state_dict")}
-        self.keeper.use(
+        self.training.use(
             {
                 "model": trainer.model_wrapped,
                 "optimizer": trainer.optimizer,
@@ -136,11 +136,11 @@ class Train:
                 "callbacks": StateDicts(stateful),
             }
         )
-        if self.keeper.saved:
+        if self.training.saved:
             self.restore(is_last=not self.batches)
             # Between epochs, `on_epoch_begin` comes after the kept state.
             if not self.batches:
-                self.keeper.finish_restoring()
+                self.training.finish_restoring()
 
     def capture(self, is_in_epoch: bool, has_stopped: bool) -> dict[str, Any]:
         trainer, state = self.trainer, self.trainer.state
@@ -171,18 +171,18 @@ class Train:
         return getattr(self.trainer, "_eval_dataloaders", {})
 
     def restore(self, is_last: bool) -> None:
-        trainer, keeper = self.trainer, self.keeper
-        saved: Any = keeper.saved
+        trainer, training = self.trainer, self.training
+        saved: Any = training.saved
         for name in self.attributes.keys() & saved["attributes"].keys():
-            say = keeper.session.say if is_last else None
+            say = training.session.say if is_last else None
             self.attributes[name].restore(saved["attributes"][name], say)
-        for name, attributes in keeper.made("exported").items():
+        for name, attributes in training.made("exported").items():
             if name in self.exportable:
                 vars(self.exportable[name]).update(attributes)
-        keeper.session.restore()
+        training.session.restore()
         self.follow_schedule()
         vars(trainer.state).update(saved["progress"])
-        vars(trainer).update(keeper.made("totals"))
+        vars(trainer).update(training.made("totals"))
         history, trainer.state.log_history = io.BytesIO(saved["history"]), []
         while history.tell() < len(saved["history"]):
             trainer.state.log_history += pickle.load(history)
@@ -201,7 +201,7 @@ class Train:
 
     def follow(self, loader: Any) -> Followed:
         if loader is not self.loader or self.followed is None:
-            say, self.loader = self.keeper.session.say, loader
+            say, self.loader = self.training.session.say, loader
             kind = type(loader).__name__
             if kind == "DataLoaderShard":
                 source = source_of(loader.base_dataloader)
@@ -214,7 +214,7 @@ class Train:
         return self.followed
 
     def run_epoch(self, plain: Any, **named: Any) -> None:
-        trainer, keeper, loader = self.trainer, self.keeper, named["train_dataloader"]
+        trainer, training, loader = self.trainer, self.training, named["train_dataloader"]
         self.epoch = named["epoch"]
         if self.skipped:
             loader = trainer.get_resumed_dataloader(loader, self.skipped)
@@ -224,17 +224,21 @@ class Train:
             replaced["_load_rng_state"], named["resume_from_checkpoint"] = lambda _: None, ""
         if self.generators:
             followed.restore_between_epochs(self.generators)
-        if keeper.saved:
+        if training.saved:
             # `on_epoch_begin` has run again, and may have changed what is kept.
             self.restore(is_last=True)
-            followed.saved, followed.on_resumed = self.place, keeper.finish_restoring
+            followed.saved, followed.on_resumed = self.place, training.finish_restoring
             if not self.place:
-                keeper.finish_restoring()
+                training.finish_restoring()
         self.place = self.generators = None
 
         def get_batch_samples(*arguments: Any, **options: Any) -> Any:
             is_at_the_end = getattr(loader, "end_of_dataloader", False)
-            if not keeper.saved and keeper.count(trainer.state.global_step) and not is_at_the_end:
+            if (
+                not training.saved
+                and training.count(trainer.state.global_step)
+                and not is_at_the_end
+            ):
                 self.keep(is_in_epoch=True)
             samples = batch_samples(*arguments, **options)
             self.batches += len(samples[0])
@@ -253,7 +257,7 @@ class Train:
 
     def end_epoch(self, loader: Any, length: int) -> None:
         trainer, state = self.trainer, self.trainer.state
-        self.keeper.count(state.global_step)
+        self.training.count(state.global_step)
         stops = trainer.control.should_training_stop
         is_at_the_end = getattr(loader, "end_of_dataloader", False) or self.batches >= length
         # A resume with more steps goes on in this epoch.
@@ -271,7 +275,7 @@ class Train:
         self.keep(is_in_epoch, has_stopped, is_finished=is_finished, if_succeeds=is_paused)
 
     def keep(self, is_in_epoch: bool, has_stopped: bool = False, **options: bool) -> None:
-        self.keeper.keep(
+        self.training.keep(
             [self.trainer.state.global_step, self.epoch],
             lambda: self.capture(is_in_epoch, has_stopped),
             # Saving again would find that older checkpoints have been removed.
@@ -282,8 +286,8 @@ class Train:
 
     def finish(self) -> None:
         trainer = self.trainer
-        if self.keeper.saved:
-            self.keeper.finish_restoring()
+        if self.training.saved:
+            self.training.finish_restoring()
         best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
         # The Trainer would only warn, and end with the last weights.
         if self.is_restored and best and trainer.args.should_save and not Path(best).is_dir():

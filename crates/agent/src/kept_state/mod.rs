@@ -154,7 +154,7 @@ impl Service {
     /// Slow work goes to a thread, but the parts that it needs are set aside here, before a later order lets go of them.
     pub fn obey(self: &Arc<Self>, order: Order) {
         match order {
-            Order::Survey { request_id, folder } => {
+            Order::ListHoldings { request_id, folder } => {
                 let labels =
                     Vec::from_iter(lock(&self.holdings).parts.values().map(|held| held.label.clone()));
                 let port = self.port.load(Ordering::Relaxed);

@@ -41,12 +41,12 @@ impl Request {
     }
 
     /// Asks every node of a role what it holds, and the first of them for the copies in `folder`.
-    pub fn survey(cx: &mut Context<'_>, role: usize, first: Option<u32>) -> Self {
+    pub fn list_holdings(cx: &mut Context<'_>, role: usize, first: Option<u32>) -> Self {
         let (nodes, folder) = (cx.nodes_of(role), cx.folder_of(role));
         let first = first.filter(|node| nodes.contains(node)).or(nodes.first().copied());
         let orders =
             nodes.into_iter().map(|node| (node, Some(folder.clone()).filter(|_| Some(node) == first)));
-        Self::send(cx, orders, |request_id, folder| Order::Survey { request_id, folder })
+        Self::send(cx, orders, |request_id, folder| Order::ListHoldings { request_id, folder })
     }
 
     pub fn on_report(&mut self, node: u32, report: &Report) {

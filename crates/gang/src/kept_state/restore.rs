@@ -10,13 +10,13 @@ use super::choice::{self, Candidate};
 use super::context::{Context, Lineup};
 use super::requests::Request;
 
-/// A node that does not give a part may have just been lost, which the next survey shows.
-const SURVEYS: u32 = 3;
+/// A node that does not give a part may have just been lost, which the next listing shows.
+const LISTINGS: u32 = 3;
 
 #[derive(Debug)]
 pub(super) struct Restore {
     pub request: Request,
-    surveys: u32,
+    listings: u32,
     ports: BTreeMap<u32, u16>,
     /// The first is being fetched.
     candidates: VecDeque<Candidate>,
@@ -35,9 +35,9 @@ pub(super) struct Restored {
 
 impl Restore {
     pub fn begin(cx: &mut Context<'_>, lineup: &Lineup) -> Self {
-        let request = Request::survey(cx, lineup.role, lineup.nodes().next());
+        let request = Request::list_holdings(cx, lineup.role, lineup.nodes().next());
         let (ports, candidates, on_disk, last_error) = Default::default();
-        Self { request, surveys: 1, ports, candidates, on_disk, last_error }
+        Self { request, listings: 1, ports, candidates, on_disk, last_error }
     }
 
     /// Gives a result once there is one. An error says why the run cannot go on.
@@ -61,8 +61,8 @@ impl Restore {
                 self.ports = answers.ports;
             }
             (Some(candidate), None) => return Some(Ok(self.finish(cx, lineup, Some(candidate)))),
-            (Some(Candidate { copy: None, .. }), Some(_)) if self.surveys < SURVEYS => {
-                *self = Self { surveys: self.surveys + 1, ..Self::begin(cx, lineup) };
+            (Some(Candidate { copy: None, .. }), Some(_)) if self.listings < LISTINGS => {
+                *self = Self { listings: self.listings + 1, ..Self::begin(cx, lineup) };
                 return None;
             }
             (Some(candidate), Some(error)) => {

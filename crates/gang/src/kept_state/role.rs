@@ -13,7 +13,7 @@ use super::restore::{self, Restore, Restored};
 use super::write::Write;
 
 const WRITE_EVERY: Duration = Duration::from_secs(300);
-/// A version may be replaced, or a node lost, between the survey and the write.
+/// A version may be replaced, or a node lost, between the listing and the write.
 const FLUSH_TRIES: u32 = 3;
 
 #[derive(Debug)]

@@ -17,7 +17,7 @@ pub(super) struct Write {
 
 #[derive(Debug)]
 enum Stage {
-    Surveying,
+    Listing,
     Writing { candidate: Candidate, nodes: Vec<u32> },
     Publishing(Manifest),
 }
@@ -25,7 +25,7 @@ enum Stage {
 impl Write {
     /// Of whichever version the nodes' memory has whole.
     pub fn newest(cx: &mut Context<'_>, role: usize) -> Self {
-        Self { request: Request::survey(cx, role, None), role, stage: Stage::Surveying }
+        Self { request: Request::list_holdings(cx, role, None), role, stage: Stage::Listing }
     }
 
     pub fn of(cx: &mut Context<'_>, role: usize, candidate: Candidate) -> Self {
@@ -57,8 +57,8 @@ impl Write {
         if let Some(error) = error {
             return Some(Err(error));
         }
-        match std::mem::replace(&mut self.stage, Stage::Surveying) {
-            Stage::Surveying => {
+        match std::mem::replace(&mut self.stage, Stage::Listing) {
+            Stage::Listing => {
                 let is_new = |it: &Candidate| copies.iter().all(|copy| copy.version != it.version);
                 let Some(candidate) = choice::in_memory(&holdings).into_iter().next().filter(is_new) else {
                     return Some(Ok(None));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Leader;
 use crate::state_cache::Revision;
-use crate::timing::{DEPUTY_AUTHORITY, STORE_STALL};
+use crate::timing::{STANDBY_AUTHORITY, STORE_STALL};
 use crate::{Now, OWN};
 
 /// The latest times at which members are known to have followed the leader.
@@ -12,10 +12,10 @@ use crate::{Now, OWN};
 pub(super) struct Backing {
     by_all: Option<Duration>,
     by_those_joined: Duration,
-    by_deputies: Duration,
-    /// The node and the id of each agent that the stored lease may name as a deputy.
-    deputies: Vec<(u32, u64)>,
-    /// Once this is saved, the stored lease names the same deputies as the leader's copy.
+    by_standbys: Duration,
+    /// The node and the id of each agent that the stored lease may name as a standby.
+    standbys: Vec<(u32, u64)>,
+    /// Once this is saved, the stored lease names the same standbys as the leader's copy.
     named_at: Revision,
     /// Answers under the patient times may let workers run until then.
     patient_until: Duration,
@@ -44,12 +44,12 @@ impl Leader {
         self.timing.fence.min(self.replaceable_at().saturating_sub(now.clock))
     }
 
-    /// From then on, a deputy may count on there being no workers.
+    /// From then on, a standby may count on there being no workers.
     fn replaceable_at(&self) -> Duration {
-        if self.backing.deputies.is_empty() {
+        if self.backing.standbys.is_empty() {
             return Duration::MAX;
         }
-        self.cache.renewed.max(self.backing.by_deputies) + DEPUTY_AUTHORITY
+        self.cache.renewed.max(self.backing.by_standbys) + STANDBY_AUTHORITY
     }
 
     pub(super) fn note_backing(&mut self, now: Now) {
@@ -60,9 +60,9 @@ impl Leader {
         let is_here = |(node, agent): &(u32, u64)| {
             membership.entry(*node).is_some_and(|it| it.join.node.agent == *agent)
         };
-        if backing.deputies.iter().all(is_here) {
-            let deputies = membership.backed_by(backing.deputies.iter().map(|(node, _)| *node), now.clock);
-            backing.by_deputies = deputies.unwrap_or(backing.by_deputies);
+        if backing.standbys.iter().all(is_here) {
+            let standbys = membership.backed_by(backing.standbys.iter().map(|(node, _)| *node), now.clock);
+            backing.by_standbys = standbys.unwrap_or(backing.by_standbys);
         }
     }
 
@@ -86,7 +86,7 @@ impl Leader {
     }
 
     /// They are the first, the middle and the last of the others, so that one rack seldom has them all.
-    pub(super) fn name_deputies(&mut self, now: Now) {
+    pub(super) fn name_standbys(&mut self, now: Now) {
         let may_name = self.is_quick && self.work.is_some() && now.clock >= self.backing.patient_until;
         let others = self.membership.entries().filter(|(_, entry)| may_name && entry.connection != OWN);
         let others = Vec::from_iter(others.map(|(node, entry)| (node, entry.join.node.agent)));
@@ -94,16 +94,16 @@ impl Leader {
         let mut chosen = Vec::from_iter(places.into_iter().filter_map(|place| others.get(place).copied()));
         chosen.dedup();
         let agents = Vec::from_iter(chosen.iter().map(|(_, agent)| *agent));
-        if self.cache.state().lease.as_ref().is_some_and(|lease| lease.deputies != agents) {
-            self.cache.lease_mut().into_iter().for_each(|lease| lease.deputies.clone_from(&agents));
+        if self.cache.state().lease.as_ref().is_some_and(|lease| lease.standbys != agents) {
+            self.cache.lease_mut().into_iter().for_each(|lease| lease.standbys.clone_from(&agents));
             self.backing.named_at = self.cache.revision();
-            self.backing.deputies.extend(chosen);
-            // No agent is a deputy before this write, so none can have begun to count.
-            if self.backing.deputies.len() == agents.len() {
-                self.backing.by_deputies = now.clock;
+            self.backing.standbys.extend(chosen);
+            // No agent is a standby before this write, so none can have begun to count.
+            if self.backing.standbys.len() == agents.len() {
+                self.backing.by_standbys = now.clock;
             }
         } else if self.cache.has_saved(self.backing.named_at) {
-            self.backing.deputies = chosen;
+            self.backing.standbys = chosen;
         }
     }
 }

@@ -83,7 +83,7 @@ impl Leader {
             Some(_) => Box::new(RunnerSet::new(plan, cx)),
             None => Box::new(Roles::new(plan, self.replacement, ranks, cx.cache)),
         });
-        self.name_deputies(now);
+        self.name_standbys(now);
         self.begin_allocation(now, Duration::try_from(used).unwrap_or_default());
         // Workers that would be stopped at once are not started.
         self.keep_limits(now);

@@ -163,7 +163,7 @@ impl Leader {
         self.next_roll_call = self.next_roll_call.min(next_loss.unwrap_or(Duration::MAX));
         self.note_backing(now);
         self.choose_times(now);
-        self.name_deputies(now);
+        self.name_standbys(now);
     }
 
     /// Whether several others have fallen silent together, and could go on without this node.

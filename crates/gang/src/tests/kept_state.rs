@@ -83,7 +83,7 @@ impl World {
         }
         self.trainings().verdicts.insert(agent, verdicts);
         let (request_id, result) = match order {
-            Order::Survey { request_id, folder } => {
+            Order::ListHoldings { request_id, folder } => {
                 let labels = self.memory(agent).values().cloned().collect();
                 let copies =
                     self.trainings().copies.iter().filter(|_| folder.is_some()).cloned().map(Ok).collect();

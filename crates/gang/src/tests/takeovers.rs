@@ -12,7 +12,7 @@ use super::world::World;
 use super::{GANG, QUEUED, SPARE, attempts, cut, seconds};
 use crate::Replacement;
 use crate::timing::{
-    DEPUTY_AUTHORITY, DEPUTY_HANDOVER, DEPUTY_LEASE, KILL, STALLED_HANDOVER, STORE_STALL, Timing,
+    KILL, STALLED_HANDOVER, STANDBY_AUTHORITY, STANDBY_HANDOVER, STANDBY_LEASE, STORE_STALL, Timing,
 };
 
 const BACKENDS: [Replacement; 3] = [Replacement::None, Replacement::PerNode, QUEUED];
@@ -31,9 +31,9 @@ fn under_the_quick_times_workers_die_before_their_ranks_move() {
     let Timing { ping, gap, fence, stall, silence, renewal, .. } =
         Timing::new(NodeTimeout::default()).quickened(true);
     assert!(fence + KILL < silence && stall + ping + KILL < silence);
-    assert!(DEPUTY_AUTHORITY + KILL < DEPUTY_HANDOVER && STORE_STALL + silence <= STALLED_HANDOVER);
+    assert!(STANDBY_AUTHORITY + KILL < STANDBY_HANDOVER && STORE_STALL + silence <= STALLED_HANDOVER);
     // A suspension of the whole job, or one late write, costs nothing.
-    assert!(gap + 2 * ping < fence && renewal + 2 * ping < DEPUTY_LEASE && 2 * renewal < DEPUTY_AUTHORITY);
+    assert!(gap + 2 * ping < fence && renewal + 2 * ping < STANDBY_LEASE && 2 * renewal < STANDBY_AUTHORITY);
 }
 
 #[test]

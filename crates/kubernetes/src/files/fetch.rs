@@ -20,7 +20,7 @@ use runyard_record::{Record, remove_tree, with_path};
 
 use super::helper_pod::HelperPod;
 use super::holder::HELD_DIR;
-use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
+use super::locations::{self, FileLocations, FilesLocation, LocationEntry};
 use super::pods::{PROGRAM, SIDECAR};
 use super::sidecar::{OUTPUT_PART, WORK_PART};
 use super::tree::{self, Clash};
@@ -91,29 +91,29 @@ pub async fn fetch(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     Ok(File::create(done_mark(&run.record, run.launch)).map(drop)?)
 }
 
-/// Waits until each pod that ran `is_ready`, or cannot be. There is no ledger if the run's objects have gone.
+/// Waits until each pod that ran `is_ready`, or cannot be. There are no locations if the run's objects have gone.
 async fn await_pods(
     run: &ClusterRun,
     is_ready: impl Fn(&Pod, &FileLocations) -> bool,
 ) -> Result<Option<FileLocations>> {
     let began = Instant::now();
     loop {
-        // In this order, the ledger has all that ended pods have written.
+        // In this order, the locations have all that ended pods have written.
         let pods = run.pods().await?;
-        let Some(ledger) = read_ledger(run).await? else { return Ok(None) };
+        let Some(locations) = read_locations(run).await? else { return Ok(None) };
         let is_awaited = |pod: &&Pod| {
             let is_well = pods::is_intact(pod) && pods::is_reachable(pod);
             // One that replaces a pod of a run that has ended writes nothing, and may never start.
             let may_have_run = pods::has_started(pod)
-                || ledger.entries.contains_key(&pod.name_any())
+                || locations.entries.contains_key(&pod.name_any())
                 || (pods::predecessors(pod) == 0 && pods::is_about_to_start(pod));
             may_have_run
                 && !pods::is_over(pod)
-                && !is_ready(pod, &ledger)
+                && !is_ready(pod, &locations)
                 && (is_well || began.elapsed() < DOUBTFUL_TIME)
         };
         match pods.iter().find(is_awaited) {
-            None => return Ok(Some(ledger)),
+            None => return Ok(Some(locations)),
             Some(pod) if began.elapsed() > LONGEST_TIME => {
                 return Err(Error::backend(format!("the pod {} has not made them ready", pod.name_any())));
             }
@@ -122,20 +122,20 @@ async fn await_pods(
     }
 }
 
-async fn read_ledger(run: &ClusterRun) -> Result<Option<FileLocations>> {
+async fn read_locations(run: &ClusterRun) -> Result<Option<FileLocations>> {
     Ok(run.cluster.get::<ConfigMap>(&run.name).await?.as_ref().map(FileLocations::of))
 }
 
 async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
-    let is_ready = |pod: &Pod, ledger: &FileLocations| {
-        ledger.entries.get(&pod.name_any()).is_some_and(|entry| entry.place != FilesLocation::InUse)
+    let is_ready = |pod: &Pod, locations: &FileLocations| {
+        locations.entries.get(&pod.name_any()).is_some_and(|entry| entry.place != FilesLocation::InUse)
     };
-    let ledger = await_pods(run, is_ready).await?;
-    let mut warnings = Vec::from_iter(ledger.is_none().then(|| {
+    let locations = await_pods(run, is_ready).await?;
+    let mut warnings = Vec::from_iter(locations.is_none().then(|| {
         "any files that the run wrote are lost: its Job was deleted, or nobody fetched them within `keep`"
             .to_owned()
     }));
-    let entries = ledger.into_iter().flat_map(|ledger| ledger.entries);
+    let entries = locations.into_iter().flat_map(|locations| locations.entries);
     let (lost, mut entries): (Vec<_>, Vec<_>) = entries
         .filter(|(_, entry)| entry.place != FilesLocation::Nowhere)
         .partition(|(_, entry)| entry.place == FilesLocation::InUse);
@@ -162,7 +162,7 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
                 total,
             )
         };
-        let download = async |(pod, _): &(String, LedgerEntry)| {
+        let download = async |(pod, _): &(String, LocationEntry)| {
             let has_come = download(run, pod, &stage.join(pod), &count).await?;
             Ok((!has_come).then(|| pod.clone()))
         };
@@ -196,8 +196,8 @@ async fn bring_home(run: &ClusterRun, reporter: &dyn Reporter) -> Result<()> {
     if !entries.is_empty() {
         // Without this, the sidecars leave when their pods are deleted.
         let fetched =
-            entries.iter().map(|(pod, entry)| (pod, LedgerEntry { place: FilesLocation::Home, ..*entry }));
-        if ledger::write(&run.store(), fetched).await.is_err() {
+            entries.iter().map(|(pod, entry)| (pod, LocationEntry { place: FilesLocation::Home, ..*entry }));
+        if locations::write(&run.store(), fetched).await.is_err() {
             tracing::debug!("cannot tell the sidecars that their files are fetched");
         }
     }
@@ -280,12 +280,12 @@ impl SourceContainer {
         };
         // In this order, a pod that has ended has made its last entry.
         let own = living(pod).await?;
-        let Some(ledger) = read_ledger(run).await? else { return Ok(None) };
-        let is_held = ledger.entries.get(pod).is_some_and(|entry| entry.place == FilesLocation::Holder);
-        let (found, container) = match ledger.holder.filter(|_| is_held) {
+        let Some(locations) = read_locations(run).await? else { return Ok(None) };
+        let is_held = locations.entries.get(pod).is_some_and(|entry| entry.place == FilesLocation::Holder);
+        let (found, container) = match locations.holder.filter(|_| is_held) {
             Some(holder) => match living(&holder.pod).await? {
-                // It ends only when the ledger names its replacement.
-                None => match read_ledger(run).await?.and_then(|ledger| ledger.holder) {
+                // It ends only when the locations name its replacement.
+                None => match read_locations(run).await?.and_then(|locations| locations.holder) {
                     Some(next) => (living(&next.pod).await?, names::CONTAINER),
                     None => return Ok(None),
                 },

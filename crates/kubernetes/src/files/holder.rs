@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use super::ledger::{self, FileLocations, Holder};
+use super::locations::{self, FileLocations, Holder};
 use super::tree;
 use crate::api::cluster::{ApiResult, Cluster, RECONNECT_PAUSE, ask, block_on};
 use crate::api::names;
@@ -67,7 +67,8 @@ pub fn hold(launch: u32) -> Result<()> {
     block_on(async {
         if removal.recv().now_or_never().is_none() {
             let listener = TcpListener::bind((ip, 0)).await?;
-            ledger::announce(&store, &Holder { pod: input::name(), address: listener.local_addr()? }).await?;
+            locations::announce(&store, &Holder { pod: input::name(), address: listener.local_addr()? })
+                .await?;
             tokio::spawn(accept(listener, secret));
             removal.recv().await;
             await_replacement(&store).await?;

@@ -22,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use walkdir::DirEntry;
 
 use super::holder::Upload;
-use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
+use super::locations::{self, FileLocations, FilesLocation, LocationEntry};
 use super::tree::{self, Change, Moment};
 use super::{PARENT_FOLDER, is_own};
 use crate::api::cluster::{self, Cluster, ask, block_on};
@@ -108,7 +108,7 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
     let parts = written(&plan);
     let has_any = parts.iter().any(|(_, changes)| !changes.is_empty())
         || log.metadata().is_ok_and(|log| log.len() > ROTATED_BYTES);
-    let entry = LedgerEntry {
+    let entry = LocationEntry {
         place: if has_any { FilesLocation::Pod } else { FilesLocation::Nowhere },
         node,
         bytes: parts.iter().flat_map(|(_, changes)| changes).map(|change| change.bytes).sum(),
@@ -117,7 +117,7 @@ pub fn keep(launch: u32, node: u32) -> Result<()> {
     let store =
         ClusterStore { cluster: block_on(Cluster::own())?, name: names::launch(&plan.run_id, launch) };
     let longest = KubernetesOptions::of(&plan.options).keep.map_or(Duration::MAX, |keep| keep.0);
-    let _beat = cluster::spawn(ledger::beat(store.clone()))?;
+    let _beat = cluster::spawn(locations::beat(store.clone()))?;
     let mut sidecar = Sidecar { plan, store, pod, log, entry, is_removed, lifetime, began: Instant::now() };
     let mut last_error = String::new();
     loop {
@@ -145,7 +145,7 @@ struct Sidecar {
     pod: String,
     /// The agent's copy of the pod's log.
     log: PathBuf,
-    entry: LedgerEntry,
+    entry: LocationEntry,
     /// The pod is being deleted, and has only its grace period left.
     is_removed: Arc<AtomicBool>,
     /// That of the agent's container.
@@ -170,11 +170,11 @@ impl Sidecar {
             }
             map => map?,
         };
-        let (state, mut ledger) = (store::state_in(&map)?, FileLocations::of(&map));
+        let (state, mut locations) = (store::state_in(&map)?, FileLocations::of(&map));
         if let Some(lease) = state.lease.as_ref().filter(|it| state.ended.is_none() && self.has_held(it)) {
             block_on(self.store.end_lease(lease, store::CONTAINER_ENDED.to_owned()))?;
         }
-        let known = ledger.entries.get(&self.pod);
+        let known = locations.entries.get(&self.pod);
         if known.is_none_or(|entry| entry.place == FilesLocation::InUse) {
             match known {
                 Some(entry) => self.entry.made = entry.made,
@@ -182,23 +182,23 @@ impl Sidecar {
                 None => self.entry.place = FilesLocation::Nowhere,
             }
             self.record(self.entry.place)?;
-            ledger.entries.insert(self.pod.clone(), self.entry);
+            locations.entries.insert(self.pod.clone(), self.entry);
         }
         // A run that goes on needs this pod's place for the next.
         let is_urgent = is_removed || state.ended.is_none();
         let waited = self.began.elapsed();
-        if ledger.entries[&self.pod].place == FilesLocation::Pod {
+        if locations.entries[&self.pod].place == FilesLocation::Pod {
             let is_being_fetched = File::create(FETCH_LOCK)?.try_lock().is_err();
             if is_urgent || (waited > CLIENT_TIME && !is_being_fetched) {
-                self.hand_over(&ledger)?;
+                self.hand_over(&locations)?;
             }
             return Ok(false);
         }
         // A pod that fails is replaced, and enough failures have the Job delete the pods that still hold files.
-        let holds_files = |entry: &LedgerEntry| {
+        let holds_files = |entry: &LocationEntry| {
             entry.place == FilesLocation::Pod || (entry.place == FilesLocation::InUse && waited < CLIENT_TIME)
         };
-        let others_hold_files = ledger.entries.values().any(holds_files);
+        let others_hold_files = locations.entries.values().any(holds_files);
         Ok(is_urgent
             || state.outcome() == Some(&Outcome::Succeeded)
             || !others_hold_files
@@ -216,8 +216,8 @@ impl Sidecar {
     }
 
     /// Gives the files to the holder, or else has it start.
-    fn hand_over(&self, ledger: &FileLocations) -> Result<()> {
-        let Some(holder) = &ledger.holder else {
+    fn hand_over(&self, locations: &FileLocations) -> Result<()> {
+        let Some(holder) = &locations.holder else {
             let (job, start) = (names::holder(&self.store.name), json!({"spec": {"parallelism": 1}}));
             return block_on(async { Ok(self.store.cluster.patch::<Job>(&job, start).await.map(drop)?) });
         };
@@ -231,7 +231,7 @@ impl Sidecar {
 
     fn record(&self, place: FilesLocation) -> Result<()> {
         block_on(async {
-            Ok(ledger::write(&self.store, [(&self.pod, LedgerEntry { place, ..self.entry })]).await?)
+            Ok(locations::write(&self.store, [(&self.pod, LocationEntry { place, ..self.entry })]).await?)
         })
     }
 }

@@ -14,7 +14,7 @@ use runyard_core::state::{self, Outcome, Store};
 use runyard_host::Environment;
 use runyard_webhook::{Notifier, NotifyingStore};
 
-use super::ledger::{self, FileLocations, FilesLocation, LedgerEntry};
+use super::locations::{self, FileLocations, FilesLocation, LocationEntry};
 use super::work::WorkFolder;
 use super::{holder, is_handed_on, loss};
 use crate::api::cluster::{RECONNECT_PAUSE, ask, block_on};
@@ -22,7 +22,7 @@ use crate::api::store::{self, ClusterStore};
 use crate::pod::input;
 
 const STAGE: &str = "/runyard/.runyard-inherited";
-/// A pod's agent renews its lease, and then its sidecar [shows that it lives](ledger::beat), far more often than this.
+/// A pod's agent renews its lease, and then its sidecar [shows that it lives](locations::beat), far more often than this.
 const SILENCE: Duration = Duration::from_secs(60);
 
 /// Returns when workers may start in this pod, or the run has ended. It ends a run whose files cannot be had.
@@ -42,11 +42,11 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
         if map.resource_version() != version {
             (version, heard) = (map.resource_version(), Instant::now());
         }
-        let (state, ledger) = (store::state_in(&map)?, FileLocations::of(&map));
+        let (state, locations) = (store::state_in(&map)?, FileLocations::of(&map));
         if state.ended.is_some() {
             break;
         }
-        let earlier = ledger.entries.iter().filter(|(pod, entry)| entry.node == node && **pod != own_name);
+        let earlier = locations.entries.iter().filter(|(pod, entry)| entry.node == node && **pod != own_name);
         let last = earlier
             .filter(|(_, entry)| entry.place != FilesLocation::Nowhere)
             .max_by_key(|(_, entry)| entry.made);
@@ -54,7 +54,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
         let is_wanted =
             |(pod, _): &(&String, _)| has_begun && is_handed_on(plan) && inherited.as_ref() != Some(*pod);
         if let Some((pod, entry)) = last.filter(is_wanted) {
-            let download = match ledger.holder.as_ref().filter(|_| entry.place == FilesLocation::Holder) {
+            let download = match locations.holder.as_ref().filter(|_| entry.place == FilesLocation::Holder) {
                 Some(holder) => holder::download(holder.address, &input::secret()?, pod, Path::new(STAGE)),
                 None => Err(io::Error::other("the pod went without handing them over")),
             };
@@ -73,7 +73,7 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
         }
         // The machines' clocks may differ.
         let after = last.map(|(_, entry)| entry.made + SignedDuration::from_secs(1));
-        let own = LedgerEntry {
+        let own = LocationEntry {
             place: FilesLocation::InUse,
             node,
             bytes: 0,
@@ -82,9 +82,11 @@ pub fn take_over(store: &ClusterStore, plan: &Plan, node: u32, work: &mut WorkFo
         // No worker has run in a pod that went before the run began.
         let unused = last.filter(|(_, entry)| !has_begun && entry.place == FilesLocation::InUse);
         let unused =
-            unused.map(|(pod, entry)| (pod, LedgerEntry { place: FilesLocation::Nowhere, ..*entry }));
-        if block_on(async { Ok(ledger::write(store, unused.into_iter().chain([(&own_name, own)])).await) })?
-            .is_ok()
+            unused.map(|(pod, entry)| (pod, LocationEntry { place: FilesLocation::Nowhere, ..*entry }));
+        if block_on(async {
+            Ok(locations::write(store, unused.into_iter().chain([(&own_name, own)])).await)
+        })?
+        .is_ok()
         {
             break;
         }

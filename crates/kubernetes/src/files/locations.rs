@@ -31,7 +31,7 @@ pub enum FilesLocation {
 
 /// An agent makes its pod's entry before any worker starts there, and the sidecar changes it when the agent has gone.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct LedgerEntry {
+pub struct LocationEntry {
     pub place: FilesLocation,
     pub node: u32,
     pub bytes: u64,
@@ -47,7 +47,7 @@ pub struct Holder {
 
 pub struct FileLocations {
     /// By the pod's name.
-    pub entries: BTreeMap<String, LedgerEntry>,
+    pub entries: BTreeMap<String, LocationEntry>,
     pub holder: Option<Holder>,
 }
 
@@ -65,7 +65,7 @@ impl FileLocations {
 
 pub async fn write<'a>(
     store: &ClusterStore,
-    entries: impl IntoIterator<Item = (&'a String, LedgerEntry)>,
+    entries: impl IntoIterator<Item = (&'a String, LocationEntry)>,
 ) -> ApiResult<()> {
     let data: Value = entries
         .into_iter()

@@ -66,7 +66,7 @@ def script() -> Script:
     return Script()
 
 
-class Keeper:
+class KeptTraining:
     """Its user calls `use`, and `restore` and `finish_restoring` if there is a `saved` state.
 
     `step` is where the trainer stands, perhaps from a checkpoint of its own. `folders` are those in

@@ -102,5 +102,6 @@ pub fn run(guarded: Guarded, mut config: Config) -> io::Result<u8> {
     let status = runtime.block_on(driver::drive(guarded, config));
     // A name lookup may still be waiting for an answer.
     runtime.shutdown_background();
+    hooks::snapshot::finish();
     status
 }

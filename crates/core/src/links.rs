@@ -63,6 +63,9 @@ pub struct Point {
     pub folder: PathBuf,
     /// The job's script may save checkpoints, and so resume from one.
     pub may_train: bool,
+    /// A script has the absolute path of a file that is not there, and may ask whether it is.
+    #[serde(default)]
+    pub may_miss: bool,
     /// The checkpoints that were copied from the project, with their sizes and their times in seconds.
     pub copied: BTreeMap<PathBuf, (u64, i64)>,
     /// Those that a command or a configuration names. A point may load one, but not save over it.

@@ -10,6 +10,7 @@ use runyard_core::plan::Placement;
 use runyard_record::Record;
 
 use super::copy_on_write;
+pub(crate) use super::copy_on_write::finish;
 
 const SUBMIT_DIR: &str = "SLURM_SUBMIT_DIR";
 

@@ -1,7 +1,7 @@
 //! Tells the user's edits from the other changes in a project's folder.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
@@ -50,7 +50,11 @@ struct Activity {
     spans: Vec<RangeInclusive<Timestamp>>,
     /// When those were running whose writes no agent saw, as under `--in-place`.
     unwatched: Vec<RangeInclusive<Timestamp>>,
-    written: BTreeSet<PathBuf>,
+    /// With when its writers were running.
+    written: BTreeMap<PathBuf, Vec<RangeInclusive<Timestamp>>>,
+    logs_read: BTreeSet<PathBuf>,
+    /// By version: what points found at a path, as a kind of use and its detail.
+    found: BTreeMap<String, BTreeMap<PathBuf, HashSet<(FileUse, String)>>>,
     replaced: BTreeSet<PathBuf>,
     /// By version: the files and folders that were read, each with the first time that a reader's code was listed.
     read: BTreeMap<String, BTreeMap<PathBuf, Timestamp>>,
@@ -73,11 +77,12 @@ impl Activity {
         let Some(span) = earlier::span(&view.launched.header, &view.state) else { return };
         let (record, uses) = (&view.launched.record, FileUses::of(&view.launched.record));
         self.unwatched.extend(uses.is_none().then(|| span.clone()));
-        self.spans.push(span);
-        let read = self.read.entry(snapshot::version(record).unwrap_or_default()).or_default();
+        self.spans.push(span.clone());
+        let (version, mut last_found) = (snapshot::version(record).unwrap_or_default(), BTreeMap::new());
+        let read = self.read.entry(version.clone()).or_default();
         let uses = uses.unwrap_or_default();
         let plan = (!uses.is_empty()).then(|| record.plan().ok()).flatten();
-        for (kind, path) in uses {
+        for (kind, detail, path) in uses {
             let mounts =
                 plan.iter().flat_map(|plan| &plan.mounts).filter(|mount| path.starts_with(&mount.target));
             let path = mounts.max_by_key(|mount| mount.target.len()).map_or(path.clone(), |mount| {
@@ -94,18 +99,45 @@ impl Activity {
                     let since = read.entry(path).or_insert(Timestamp::MAX);
                     *since = listed_at(record).min(*since);
                 }
-                FileUse::Wrote => drop(self.written.insert(path)),
+                FileUse::Wrote => self.written.entry(path).or_default().push(span.clone()),
+                FileUse::ReadLog => drop(self.logs_read.insert(path)),
+                FileUse::Saw | FileUse::Missed | FileUse::Followed => {
+                    drop(last_found.insert(path, (kind, detail)))
+                }
                 FileUse::Replaced => drop(self.replaced.insert(path)),
             }
         }
+        let found = self.found.entry(version).or_default();
+        for (path, last) in last_found {
+            found.entry(path).or_default().insert(last);
+        }
+    }
+
+    fn writers(&self, real: &Path) -> Vec<RangeInclusive<Timestamp>> {
+        real.ancestors().filter_map(|above| self.written.get(above)).flatten().cloned().collect()
+    }
+
+    /// Whether points would read it, though it has the ending of a log.
+    fn reads_log(&self, path: &Path, is_new: bool) -> bool {
+        let is_alike = |log: &PathBuf| (log.parent(), log.extension()) == (path.parent(), path.extension());
+        // One log that a script opens by its name says nothing about the others.
+        self.logs_read.contains(path)
+            || (is_new && self.logs_read.iter().filter(|log| is_alike(log)).count() > 1)
     }
 
     /// Whether the change at that time was a point's write to it, or in it.
     fn wrote(&self, path: &Path, time: Timestamp) -> bool {
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        if real.is_file() && self.written.contains_key(&real) {
+            return is_within(&self.writers(&real), time);
+        }
         is_within(&self.spans, time)
-            && (real.ancestors().any(|above| self.written.contains(above))
-                || self.written.range(real.clone()..).next().is_some_and(|first| first.starts_with(&real)))
+            && (real.ancestors().any(|above| self.written.contains_key(above))
+                || self
+                    .written
+                    .range(real.clone()..)
+                    .next()
+                    .is_some_and(|(first, _)| first.starts_with(&real)))
     }
 }
 
@@ -131,12 +163,36 @@ impl Judge<'_> {
                 kept += u64::from(entry.is_file());
             } else if is_within(open_spans, time) || points.wrote(&path, time) {
                 has_output = true;
-            } else if !(is_litter(&path) || self.exports.cover(&path, Some(time))) {
+            } else if !((is_litter(&path) && !points.reads_log(&path, false))
+                || self.exports.cover(&path, Some(time)))
+            {
                 return true;
             }
         }
         let replaced = || points.replaced.iter().filter(|path| path.starts_with(&folder)).count() as u64;
         files_then.is_some_and(|count| !has_output || (is_read && kept + replaced() < count))
+    }
+
+    /// Whether a point would now find something else there, which no point has made.
+    fn has_other_version(&self, path: &Path, found: &HashSet<(FileUse, String)>, since: Timestamp) -> bool {
+        let (points, Some(now)) = (&self.points, time_of(path)) else { return false };
+        let details = |kind| found.iter().filter(move |(own, _)| *own == kind).map(|(_, detail)| detail);
+        let is_written = !points.writers(path).is_empty();
+        if details(FileUse::Followed).next().is_some() {
+            let made =
+                path.symlink_metadata().ok().and_then(|link| Timestamp::try_from(link.modified().ok()?).ok());
+            let leads_elsewhere = |then: &String| FileUses::target(path).as_ref() != Some(then);
+            return !is_written && made > Some(since) && details(FileUse::Followed).any(leads_elsewhere);
+        }
+        let seen = Vec::from_iter(details(FileUse::Saw).filter_map(|then| then.parse::<Timestamp>().ok()));
+        // Each point makes such a file anew.
+        let is_scratch = seen.len() > 1 && seen.iter().all(|then| points.wrote(path, *then));
+        let has_come = details(FileUse::Missed).next().is_some()
+            && !is_written
+            && path.is_file()
+            && path.file_name().is_some_and(|name| self.mentioned.contains(name));
+        (has_come || (!is_scratch && now > since && seen.iter().any(|then| *then != now)))
+            && !(points.wrote(path, now) || self.exports.cover(path, Some(now)))
     }
 
     fn is_edit(&self, path: &Path, then: &Digests, since: Timestamp) -> bool {
@@ -159,7 +215,8 @@ impl Judge<'_> {
             || (!is_new
                 && path.file_name().is_some_and(|name| self.mentioned.contains(name))
                 && kind != "log");
-        !is_output && (is_input || !(is_litter(path) || self.exports.cover(&whole, changed)))
+        let is_log = is_litter(path) && !self.points.reads_log(&normal(&whole), is_new);
+        !is_output && (is_input || !(is_log || self.exports.cover(&whole, changed)))
     }
 }
 
@@ -174,6 +231,7 @@ impl Sweep {
         let versions = BTreeMap::from_iter(
             views.into_iter().filter_map(|view| Some((snapshot::version(&view.launched.record)?, view))),
         );
+        let mut replaced = BTreeSet::new();
         let (mut edits, mut same, mut unlisted) = (BTreeMap::new(), None, BTreeSet::new());
         for (version, view) in versions {
             let Some(then) = Digests::of(&view.launched.record) else {
@@ -197,6 +255,11 @@ impl Sweep {
                     unlisted.insert(folder);
                 }
             }
+            for (path, found) in judge.points.found.get(&version).into_iter().flatten() {
+                if judge.has_other_version(path, found, since) && changes.insert(path) {
+                    replaced.insert(path);
+                }
+            }
             let changes =
                 BTreeSet::from_iter(changes.iter().map(|path| match path.strip_prefix(&scope.root) {
                     Ok(inner) => relative(inner, &scope.folder),
@@ -209,6 +272,7 @@ impl Sweep {
             }
         }
         unlisted.into_iter().for_each(|folder| now.add_data(folder));
+        replaced.into_iter().for_each(|path| now.add_name(path));
         now.version = same.unwrap_or(now.version);
         Comparison { now, edits }
     }

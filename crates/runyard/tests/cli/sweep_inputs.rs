@@ -508,6 +508,68 @@ fn points_do_not_read_two_versions_of_a_file_unless_they_wrote_it() {
 }
 
 #[test]
+fn what_points_found_outside_is_compared_however_they_came_to_it() {
+    let sandbox = Sandbox::new();
+    let store = sandbox.write("../store/table", "1").parent().unwrap().canonicalize().unwrap();
+    for file in ["../store/v1/a", "../store/v2/a", "../store/cache/a", "../store/results", "access.log"] {
+        sandbox.write(file, "1");
+    }
+    std::os::unix::fs::symlink("v1", store.join("current")).unwrap();
+    let store = store.display();
+    let script = format!(
+        "cat *.log; cd {store}; cat current/a cache/a - <>table; test -e made || echo 1 >made; cat made
+        echo $1$1 1<>results; test -e {store}/more.txt; true"
+    );
+    sandbox.write("go.sh", &script);
+    let again = |flags: &str| sweep(&sandbox, &format!("{flags} --grid x=1,2 sh go.sh {{x}}"));
+    again("").expect(0);
+    sandbox.shell("cd ../store; ln -sfn v1 current; echo 2 >results; touch cache/b").finish().expect(0);
+    again("").expect(0).says("2 already succeeded");
+    sandbox.shell("ln -sfn v2 ../store/current").finish().expect(0);
+    let edited = ["../store/table", "../store/cache/a", "../store/made", "../store/more.txt", "access.log"];
+    edited.iter().for_each(|file| drop(sandbox.write(file, "22")));
+    let refusal = again("").expect(2).stderr.clone();
+    for file in edited.into_iter().chain(["store/current"]) {
+        assert!(refusal.contains(&format!("{}\n", file.trim_start_matches("../"))), "{file}: {refusal}");
+    }
+    let wider = |flags: &str| sweep(&sandbox, &format!("{flags} --grid x=1,2,3 sh go.sh {{x}}"));
+    wider("--new-code").expect(0).says("different versions");
+}
+
+#[test]
+fn points_do_not_list_other_shards_or_follow_a_link_elsewhere_unless_they_made_the_change() {
+    for (edit, status) in
+        [("touch notes.md", 0), ("touch v1/c.txt", 1), ("rm v1/b.txt", 1), ("ln -sfn v2 now", 1)]
+    {
+        let sandbox = Sandbox::new();
+        let store = sandbox.write("../store/notes", "").parent().unwrap().canonicalize().unwrap();
+        for file in ["v1/a.txt", "v1/b.txt", "v1/0.own", "v2/a.txt", "v2/0.own"] {
+            sandbox.write(&format!("../store/{file}"), "1");
+        }
+        std::os::unix::fs::symlink("v1", store.join("now")).unwrap();
+        let script =
+            "cat now/*.txt now/*.own; echo >now/$1.own; echo ready; until test -e go; do sleep 0.05; done";
+        sandbox.write("go.sh", &format!("cd {}; {script}", store.display()));
+        sweep(&sandbox, "--detach --grid x=1,2 sh go.sh {x}").expect(0);
+        sandbox.wait_for_log(sandbox.status("last")["points"][0]["id"].as_str().unwrap(), "ready", 1);
+        sandbox.shell(&format!("cd ../store; {edit}; touch go")).finish().expect(0);
+        sandbox.run(&["wait", "last"]).expect(status);
+    }
+}
+
+#[test]
+fn a_folder_and_a_name_in_a_script_name_a_checkpoint_that_it_only_loads() {
+    for (rest, status) in [("open(path)", 0), ("if os.path.exists(path): open(path)", 1)] {
+        let sandbox = Sandbox::new();
+        let store = sandbox.write("../store/encoder_best.pt", "").parent().unwrap().canonicalize().unwrap();
+        let script =
+            format!("import os\nTOP = {store:?}\npath = os.path.join(TOP, 'encoder_best.pt')\n{rest}");
+        sandbox.write("train.py", &script);
+        sweep(&sandbox, "--grid x=1 train.py {x}").expect(status);
+    }
+}
+
+#[test]
 fn all_of_a_large_folder_is_compared_and_what_its_links_lead_to() {
     let sandbox = Sandbox::new();
     let first = sandbox.write("../data/0", "");

@@ -84,6 +84,7 @@ impl Holding {
             () if links.are_unreadable || !links.partial.is_empty() || !links.outward.is_empty() => {
                 Self::Looks
             }
+            () if links.point.as_ref().is_some_and(|point| point.may_miss) => Self::Looks,
             () if links.may_use_project || links.point.is_some() => Self::Reads,
             () => Self::Changes,
         }

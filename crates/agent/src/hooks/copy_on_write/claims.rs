@@ -121,6 +121,20 @@ impl Claims {
         })
     }
 
+    /// Whether a point of this sweep found something else at that path, before it changed. With `may_be_first`, this
+    /// point's finding is kept if no other's is.
+    pub fn differs(&self, path: &Path, found: &str, changed: Timestamp, may_be_first: bool) -> bool {
+        let Some(folder) = &self.folder else { return false };
+        let mark = self.claim_of(path).with_extension(self.submitted.as_nanosecond().to_string());
+        if may_be_first {
+            let _ = make_folder(folder).and_then(|()| symlink(found, &mark));
+        }
+        changed > self.submitted
+            && fs::read_link(&mark).is_ok_and(|first| first != Path::new(found))
+            && mark.symlink_metadata().is_ok_and(|mark| time(mark.mtime(), mark.mtime_nsec()) <= changed)
+            && !self.is_written(path)
+    }
+
     /// Whether it is certain that no point has written the file, or a folder above it. One of an earlier sweep may still run.
     pub fn lacks_write(&self, real: &Path) -> bool {
         let is_writable = |path: &Path| access(path, AccessFlags::W_OK).is_ok();

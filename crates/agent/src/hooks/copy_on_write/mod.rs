@@ -20,7 +20,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpgid, getpgrp};
@@ -40,6 +40,16 @@ struct SyscallServer {
     idle_threads: AtomicUsize,
 }
 
+/// A process can have one listener.
+static SERVER: OnceLock<Arc<SyscallServer>> = OnceLock::new();
+
+/// Call it once the workers have ended.
+pub(crate) fn finish() {
+    if let Some(uses) = SERVER.get().and_then(|server| server.points.uses.as_ref()) {
+        uses.note_changes();
+    }
+}
+
 /// Covers the calling thread, and every thread and process that it starts from now on.
 pub(crate) fn start(links: &Links, record: Option<(Record, String)>, output_dir: &Path) -> io::Result<()> {
     // Made before the filter, this thread and those that it starts are free of it.
@@ -49,7 +59,8 @@ pub(crate) fn start(links: &Links, record: Option<(Record, String)>, output_dir:
         let _ = SigSet::all().thread_block();
         if let Ok(listener) = handed.recv() {
             let points = points::ReadChecker::new(&detacher, record.as_ref(), &output_dir);
-            serve(&Arc::new(SyscallServer { listener, detacher, points, idle_threads: AtomicUsize::new(1) }));
+            let server = SyscallServer { listener, detacher, points, idle_threads: AtomicUsize::new(1) };
+            serve(SERVER.get_or_init(|| Arc::new(server)));
         }
     })?;
     match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, calls::Holding::of(links))) {

@@ -26,7 +26,7 @@ pub(super) struct ReadChecker {
     output_dir: PathBuf,
     /// None in a single run.
     claims: Option<Claims>,
-    uses: Option<Uses>,
+    pub uses: Option<Uses>,
     seen: Mutex<Seen>,
 }
 

@@ -270,6 +270,13 @@ impl Fingerprint {
         self.version = self.digests.version();
     }
 
+    /// Gives it another version, for a file or a link that is no longer what points found.
+    pub fn add_name(&mut self, path: &Path) {
+        let changed = path.symlink_metadata().ok().and_then(|entry| by_time(&entry).1).unwrap_or_default();
+        self.digests.0.entry(path.join(changed)).or_default();
+        self.version = self.digests.version();
+    }
+
     pub(super) fn write_in(&self, folder: &Path) -> io::Result<()> {
         fs::write(folder.join(CodeFile::Digests.name()), serde_json::to_vec(&self.digests)?)?;
         fs::write(folder.join(CodeFile::Version.name()), &self.version)

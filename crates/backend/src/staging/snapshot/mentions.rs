@@ -31,8 +31,10 @@ pub(super) struct Mentions {
     /// The words that may be names of files.
     pub names: BTreeSet<OsString>,
     pub variables: BTreeSet<String>,
-    /// The checkpoints whose absolute paths are there.
+    /// The checkpoints whose absolute paths are there, whole or as a folder and a name.
     pub checkpoints: BTreeSet<PathBuf>,
+    /// An absolute path is that of a file which its folder lacks.
+    pub has_absent_file: bool,
     /// The names of files in configurations.
     pub configured: BTreeSet<OsString>,
     pub leaves_snapshot: bool,
@@ -48,18 +50,44 @@ impl Mentions {
             found.leaves_snapshot |= leaves_snapshot(&text, &here);
             let is_configuration = has_ending(file, &["yaml", "yml", "gin"]);
             let words = text.split(|c: char| c.is_whitespace() || "\"',[]()".contains(c)).map(Path::new);
+            let mut paths = BTreeSet::new();
             for word in words.filter(|word| is_configuration || word.to_string_lossy().contains('/')) {
                 // Lightning's `epoch=3.ckpt` has the sign of an assignment in it.
                 let value =
                     word.to_str().and_then(|word| word.split_once('=')).map(|(_, value)| Path::new(value));
-                let paths =
-                    [word].into_iter().chain(value).filter(|path| path.is_absolute() && is_checkpoint(path));
-                found.checkpoints.extend(paths.map(Path::to_owned));
+                for path in [word].into_iter().chain(value).filter(|path| path.is_absolute()) {
+                    found.checkpoints.extend(is_checkpoint(path).then(|| path.to_owned()));
+                    paths.insert(path);
+                }
                 found.configured.extend(word.file_name().filter(|_| is_configuration).map(OsString::from));
+            }
+            let is_absent = |path: &&Path| {
+                let folder = path.parent().filter(|folder| folder.parent().is_some());
+                path.extension().is_some() && folder.is_some_and(Path::is_dir) && !path.exists()
+            };
+            found.has_absent_file |= !file.as_os_str().is_empty() && paths.iter().any(is_absent);
+            if !paths.is_empty() && has_ending(file, &["py"]) {
+                let names =
+                    BTreeSet::from_iter(file_names(&text, true).filter(|name| is_checkpoint(name.as_ref())));
+                for name in names.into_iter().filter(|name| is_only_loaded(&text, name)) {
+                    let wholes = paths.iter().map(|folder| folder.join(name));
+                    found.checkpoints.extend(wholes.filter(|whole| whole.is_file()));
+                }
             }
         }
         found
     }
+}
+
+/// As against a checkpoint that a script saves, or resumes if it finds it, by its name or through a variable.
+fn is_only_loaded(text: &str, name: &str) -> bool {
+    let assignments = text.lines().filter_map(|line| line.split_once('='));
+    let paths = assignments.filter(|(_, value)| value.contains(name) && !value.contains("load("));
+    let variables = Vec::from_iter(paths.filter_map(|(left, _)| left.trim().rsplit(|c| !is_name(c)).next()));
+    let signs = ["save", "dump", "exists", "isfile", "is_file", "resume", "ckpt_path=", "wb'", "wb\""];
+    let mut lines = text.lines().filter(|line| signs.iter().any(|sign| line.contains(sign)));
+    let is_variable = |word: &str| !word.is_empty() && variables.contains(&word);
+    !lines.any(|line| line.contains(name) || line.split(|c| !is_name(c)).any(is_variable))
 }
 
 pub(super) fn is_name(c: char) -> bool {

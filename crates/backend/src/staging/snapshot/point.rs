@@ -119,6 +119,7 @@ impl Snapshot {
         Point {
             folder: scope.folder.clone(),
             may_train: scripts.is_empty() || scripts.iter().any(|script| self.trains(script)),
+            may_miss: owners.is_some() && self.mentions.has_absent_file,
             copied: copies().filter_map(stamp).collect(),
             chosen: self
                 .included

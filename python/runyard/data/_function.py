@@ -16,7 +16,7 @@ from .._pickling import UNPICKLABLE, TrackingPickler, unsendable
 from . import _module_variables
 from ._fingerprint import fingerprint
 from ._generators import Generators, is_generator
-from ._isolation import may_remember
+from ._isolation import before_engines, may_remember
 
 # So many stay loaded in a worker, each with its model.
 KEPT = 8
@@ -91,6 +91,8 @@ class Function:
         self.paths: set[str] = set()
         # Whether it uses one that may remember rows.
         self.uses_modules = False
+        # Those of its packages that a process of its own imports first.
+        self.first_imports: list[str] = []
         self._pickles: list[Pickle] = []
         self._fingerprints: list[str] = []
         # Digests of the variables that it sets in modules.
@@ -106,7 +108,9 @@ class Function:
     def _add(self, value: object) -> None:
         pickled = Pickle()
         pickler = SeparatePickler(pickled)
-        in_modules = _module_variables.changed(value)
+        reach = _module_variables.Reach()
+        in_modules = _module_variables.changed(value, reach)
+        self.first_imports += before_engines(reach.packages)
         if in_modules:
             self.uses_modules = True
             self._settings.append(fingerprint(in_modules))

@@ -5,7 +5,10 @@ A module's variables last as long as its process, so no such process serves two 
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
+import itertools
 import os
 import pickle
 import re
@@ -39,17 +42,24 @@ def may_remember(module: str) -> bool:
     return top == "importlib" or not PathFinder.find_spec(top, [python, f"{python}/lib-dynload"])
 
 
+def before_engines(packages: set[str]) -> list[str]:
+    """Those that the script imported before Arrow and DuckDB, since order matters to linking."""
+    tops = dict.fromkeys(name.partition(".")[0] for name in list(sys.modules))
+    earlier = itertools.takewhile(lambda it: it not in ("pyarrow", "duckdb"), tops)
+    return [it for it in earlier if it in packages and it != "runyard"]
+
+
 class Traceback(Exception):
     """The text of one in another process."""
 
 
 class Process:
-    def __init__(self) -> None:
+    def __init__(self, imports: list[str]) -> None:
         from multiprocessing.connection import Pipe
 
         self._link, theirs = Pipe()
         with theirs:
-            start = f"from {__name__} import serve; serve({theirs.fileno()})"
+            start = f"from {__name__} import serve; serve({theirs.fileno()}, {imports})"
             self._child = subprocess.Popen(
                 [sys.executable, "-u", "-c", start], pass_fds=[theirs.fileno()]
             )
@@ -83,8 +93,8 @@ class Process:
             self._child.wait()
 
 
-def process_for(plan: str) -> Process:
-    _processes[plan] = _processes.pop(plan) if plan in _processes else Process()
+def process_for(plan: str, imports: list[str]) -> Process:
+    _processes[plan] = _processes.pop(plan) if plan in _processes else Process(imports)
     return _processes[plan]
 
 
@@ -100,7 +110,7 @@ def end_finished() -> None:
             end(plan)
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, imports: list[str]) -> None:
     from multiprocessing.connection import Connection
 
     os.set_inheritable(descriptor, False)
@@ -108,6 +118,9 @@ def serve(descriptor: int) -> None:
     initializer, given, _ = _callee.load_call("runyard._serve")
     if initializer:
         initializer(*given)
+    for name in imports:
+        with contextlib.suppress(Exception):  # The step that needs it reports that.
+            importlib.import_module(name)
     while True:
         try:
             variables, function, arguments = link.recv()

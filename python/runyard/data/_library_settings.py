@@ -9,6 +9,7 @@ import functools
 import importlib
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -39,12 +40,25 @@ def _attributes(owner: Callable[[Any], Any] = lambda it: it, **default: object) 
     return Kind(lambda it: {name: getattr(owner(it), name) for name in default}, write, default)
 
 
-def _pandas_options(config: Any) -> dict[str, Any]:
-    """Those that have changed, but for how a notebook shows a table."""
-    names = config._registered_options.keys() - config._deprecated_options.keys()
-    shown = ("display.", "plotting.", "styler.")
-    found = {it: config.get_option(it) for it in sorted(names) if not it.startswith(shown)}
-    return {k: it for k, it in found.items() if it != config._registered_options[k].defval}
+def _pandas_options(*, of_display: bool) -> Kind:
+    def read(config: Any) -> dict[str, Any]:
+        names = sorted(config._registered_options.keys() - config._deprecated_options.keys())
+        shown = ("display.", "plotting.", "styler.")
+        found = {it: config.get_option(it) for it in names if it.startswith(shown) == of_display}
+        return {k: it for k, it in found.items() if it != config._registered_options[k].defval}
+
+    return Kind(read, lambda it, new: [it.set_option(*item) for item in new.items()], {})
+
+
+def _set_autocast(torch: Any, types: dict[str, str]) -> None:
+    for device, name in types.items():
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, getattr(torch, name))
+
+
+def _set_filters(filters: list[Any]) -> None:
+    warnings.resetwarnings()
+    warnings.filters[:] = filters  # type: ignore[index]
 
 
 PRINTING = {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False}
@@ -82,9 +96,8 @@ KINDS: dict[tuple[str, str], Kind] = {
         **PRINTING,
         **PRINTING_TEXT,
     ),
-    ("pandas._config.config", "options"): Kind(
-        _pandas_options, lambda it, new: [it.set_option(*item) for item in new.items()], {}
-    ),
+    ("pandas._config.config", "options"): _pandas_options(of_display=False),
+    ("pandas._config.config", "display"): _pandas_options(of_display=True),
     ("PIL.Image", "limits"): _attributes(MAX_IMAGE_PIXELS=89478485),
     ("PIL.ImageFile", "limits"): _attributes(LOAD_TRUNCATED_IMAGES=False),
     ("jax", "config"): _attributes(
@@ -102,6 +115,15 @@ KINDS: dict[tuple[str, str], Kind] = {
         lambda it: str(it.get_default_dtype()).removeprefix("torch."),
         lambda it, new: it.set_default_dtype(getattr(it, new)),
         "float32",
+    ),
+    ("torch", "autocast"): Kind(
+        lambda it: {
+            device: str(it.get_autocast_dtype(device)).removeprefix("torch.")
+            for device in ("cpu", "cuda")
+            if hasattr(it, "get_autocast_dtype") and it.is_autocast_enabled(device)
+        },
+        _set_autocast,
+        {},
     ),
     ("torch", "grad"): _by_calls("is_grad_enabled", "set_grad_enabled", True),
     ("torch", "deterministic"): _by_calls(
@@ -140,7 +162,10 @@ def changed(packages: set[str]) -> Iterator[tuple[tuple[str, str], Setting]]:
     """For a function that uses these installed packages, any of which may call another."""
     for (module, name), kind in KINDS.items():
         is_used = module.partition(".")[0] in IN_ROWS or packages.difference(IN_ROWS)
-        if not (is_used and module in sys.modules):
+        # Notebooks set these for their own tables.
+        if not (is_used and module in sys.modules) or (
+            name == "display" and "pandas" not in packages
+        ):
             continue
         try:
             value, default = kind.read(sys.modules[module]), kind.default
@@ -156,6 +181,22 @@ def changed(packages: set[str]) -> Iterator[tuple[tuple[str, str], Setting]]:
             )
         if value != default:
             yield (module, name), Setting(value)
+
+
+def of_python(called: set[str], packages: set[str]) -> Iterator[tuple[tuple[str, str], Setting]]:
+    """Shells and test runners change these too, so they count once the script has."""
+    if "sys.setrecursionlimit" in called:
+        limit = sys.getrecursionlimit()
+        yield ("sys", "recursion"), Setting(functools.partial(sys.setrecursionlimit, limit))
+    if sys.warnoptions or called & {"warnings.simplefilter", "warnings.filterwarnings"}:
+        # A category's package is imported with it, so those that cannot warn are left out.
+        others, known = packages.difference(IN_ROWS), {"builtins", "__main__", *IN_ROWS}
+        filters = [
+            it for it in warnings.filters if others or it[2].__module__.partition(".")[0] in known
+        ]
+        # No other action changes a result.
+        if any(action == "error" for action, *_ in filters):
+            yield ("warnings", "filters"), Setting(functools.partial(_set_filters, filters))
 
 
 def in_this_thread() -> None:

@@ -121,9 +121,9 @@ def _is_definition(name: str, value: object) -> bool:
     return isinstance(value, ModuleType)
 
 
-def changed(target: object, *, is_initializer: bool = False) -> Values:
+def changed(target: object, reach: Reach | None = None, *, is_initializer: bool = False) -> Values:
     """With any that holds a generator of random numbers, since each partition needs its own."""
-    reach, used = Reach(), {}
+    reach, used = reach or Reach(), {}
     reach.follow(target)
     while more := {
         (module, name): value
@@ -159,7 +159,10 @@ def changed(target: object, *, is_initializer: bool = False) -> Values:
         found["__main__", ""] = _statements.Statements(statements)
     for package in compared:
         found.update(_package_variables.changed(package))
-    found.update(_library_settings.changed(reach.packages))
+    by_method = {"pandas"} if "to_pandas" in reach.names else set()
+    found.update(_library_settings.changed(reach.packages | by_method))
+    if not is_initializer:
+        found.update(_library_settings.of_python(search.called, reach.packages))
     return found
 
 

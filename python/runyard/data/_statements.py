@@ -27,6 +27,8 @@ SETTER = re.compile(
     r"(?i)\._?(set(?!up$)|use|enable|disable|allow|register|config)\w*$"
     r"|(config|options|params|settings)\.update$"
 )
+# These set something too, where their result is not used.
+ADDER = re.compile(r"\.((add|reset)_\w+|unregister\w*|tzset)$")
 # These concern one process, and not its results.
 OF_A_PROCESS = re.compile(
     r"(?i)^(os|sys|asyncio|atexit|faulthandler|gc|resource|signal|warnings)\b|multiprocessing"
@@ -43,6 +45,8 @@ GETTER = re.compile(r"(^|\.)((is|get|has)\w*|exists|len|bool|int|float|str|Path|
 # The names in the code of this process's initializers, which make their own settings.
 in_initializers: set[str] = set()
 _repeated: set[str] = set()
+# Some contexts end when nothing refers to them.
+_entered: list[Any] = []
 
 
 class Unknown(Exception):
@@ -51,10 +55,12 @@ class Unknown(Exception):
 
 class Statement(NamedTuple):
     owner: str
-    # "call", "attribute" or "item".
+    # "call", "enter", "attribute" or "item".
     kind: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+    # The class or function that the call's result decorates.
+    decorated: Any = None
 
     def repeat(self) -> None:
         owner = pkgutil.resolve_name(self.owner)
@@ -65,7 +71,12 @@ class Statement(NamedTuple):
         else:
             # Each thread repeats it, and a library may refuse to register a name twice.
             with contextlib.suppress(*[Exception] * (self.owner in _repeated)):
-                owner(*self.arguments, **self.keywords)
+                result = owner(*self.arguments, **self.keywords)
+                if self.kind == "enter":
+                    _entered.append(result)
+                    result.__enter__()
+                elif self.decorated is not None:
+                    result(self.decorated)
             _repeated.add(self.owner)
 
 
@@ -175,6 +186,8 @@ class Search:
         self._matters, self._names = matters, names | in_initializers
         # A worker imports the function's modules itself.
         self._seen: set[object] = set(modules)
+        # The libraries' functions that the script may have called.
+        self.called: set[str] = set()
 
     def in_frame(self, frame: FrameType | None) -> Iterator[Statement]:
         """All that led up to it."""
@@ -192,7 +205,10 @@ class Search:
     def _in_body(self, scope: Scope, body: list[Any], has_run: bool) -> Iterator[Statement]:
         """`has_run` is false where that is not certain."""
         for node in body:
-            if 0 < scope.line < node.lineno or isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            if 0 < scope.line < node.lineno:
+                continue
+            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                yield from self._registration(scope, node)
                 continue
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 yield from self._in_imported(node, has_run)
@@ -244,15 +260,36 @@ class Search:
                     now = scope.value(ast.parse(ast.unparse(target), mode="eval").body)
                     yield Statement(owner, kind, (key, now), {})
 
+    def _registration(self, scope: Scope, node: Any) -> Iterator[Statement]:
+        """By a decorator, which has run if the script has what it made."""
+        made = scope.variables.get(node.name)
+        for it in node.decorator_list[:1] if callable(made) else []:
+            name = scope.library_name(getattr(it, "func", it))
+            if "register" not in name.rpartition(".")[2] or OF_A_PROCESS.search(name):
+                continue
+            with contextlib.suppress(Unknown):
+                given = scope.arguments(it) if isinstance(it, ast.Call) else ((made,), {})
+                # A function gets pandas' accessors from its rows, with no import.
+                is_used = any(isinstance(word, str) and word in self._names for word in given[0])
+                if is_used or self._matters(name.partition(".")[0]):
+                    yield Statement(
+                        name, "call", *given, made if isinstance(it, ast.Call) else None
+                    )
+
     def _call(self, scope: Scope, node: Any, has_run: bool) -> Iterator[Statement]:
-        call: ast.Call = node.value
-        name = scope.library_name(call.func)
-        if SETTER.search(name) and self._is_setting(name, text := ast.unparse(call)):
+        call, kind = node.value, "call"
+        if getattr(call.func, "attr", "") == "__enter__" and isinstance(call.func.value, ast.Call):
+            call, kind = call.func.value, "enter"
+        self.called.add(name := scope.library_name(call.func))
+        is_for_effect = isinstance(node, ast.Expr) and (kind == "enter" or ADDER.search(name))
+        if (is_for_effect or SETTER.search(name)) and self._is_setting(
+            name, text := ast.unparse(call)
+        ):
             last = name.rpartition(".")[2]
             try:
                 if not has_run or (last in self._names and last.startswith("register")):
                     raise Unknown
-                yield Statement(name, "call", *scope.arguments(call))
+                yield Statement(name, kind, *scope.arguments(call))
             except Unknown:
                 if last not in self._names:
                     raise BadInput(

@@ -302,7 +302,9 @@ def run(plan_path: str, index: int, name: str, surroundings: Surroundings) -> Ou
     plan, folder = _plan(plan_path), Path(plan_path).with_name(name)
     if outcome := finished(folder):
         return outcome
-    is_apart = any(it.uses_modules for step in plan.step.fused() for it in step.functions())
+    functions = [it for step in plan.step.fused() for it in step.functions()]
+    is_apart = any(it.uses_modules for it in functions)
+    imports = [name for it in functions for name in it.first_imports]
     draft = folder.with_name(f"draft-{token()}")
     draft.mkdir()
     result: Outcome | Task | None = None
@@ -311,7 +313,7 @@ def run(plan_path: str, index: int, name: str, surroundings: Surroundings) -> Ou
             arguments = plan_path, index, draft, folder, surroundings, result
             try:
                 if is_apart:
-                    result = _isolation.process_for(plan_path).call(_attempt, *arguments)
+                    result = _isolation.process_for(plan_path, imports).call(_attempt, *arguments)
                 else:
                     result = _attempt(*arguments)
             finally:

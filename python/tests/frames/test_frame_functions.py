@@ -270,6 +270,45 @@ def test_a_function_has_any_setting_that_the_script_has_made_on_a_library(projec
     assert printed == f"{[{'seen': ['6', '|', 'mine']}] * 2}\n"
 
 
+OTHER_SETTINGS = """
+import first, mimetypes, sys, warnings
+import pandas as pd
+import runyard.data
+
+warnings.simplefilter("error", UserWarning)
+sys.setrecursionlimit(5000)
+mimetypes.add_type("text/x-own", ".own")
+pd.set_option("display.max_colwidth", None)
+
+@pd.api.extensions.register_series_accessor("own")
+class Own:
+    def __init__(self, series):
+        self.total = series.sum()
+
+def look(row):
+    try:
+        warnings.warn("no")
+    except UserWarning:
+        kind, width = mimetypes.guess_type("a.own")[0], pd.get_option("display.max_colwidth")
+        seen = first.IS_FIRST, sys.getrecursionlimit(), kind, width, pd.Series([1, 2]).own.total
+        return {"seen": " ".join(map(str, seen))}
+
+with runyard.data.init(max_workers=1) as sp:
+    print(sp.from_items([1]).map(look).take_all())
+"""
+
+
+def test_a_function_has_the_scripts_filters_registrations_and_order_of_imports(
+    project, monkeypatch
+):
+    (installed := project.parent / "site-packages").mkdir()
+    (installed / "first.py").write_text("import sys\nIS_FIRST = 'pyarrow' not in sys.modules")
+    monkeypatch.setenv("PYTHONPATH", f"{installed}:{os.environ.get('PYTHONPATH', '')}".rstrip(":"))
+    Path("script.py").write_text(OTHER_SETTINGS)
+    printed = subprocess.check_output([sys.executable, "script.py"], text=True)
+    assert printed == "[{'seen': 'True 5000 text/x-own None 3'}]\n"
+
+
 def test_a_setting_that_cannot_be_repeated_is_refused_where_it_matters(sp):
     def with_its_own(_):
         calendar.setfirstweekday(0)

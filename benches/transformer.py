@@ -102,7 +102,7 @@ def with_torchft(
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
-    def reduce(manager: Any, bucket: Any) -> Any:
+    def reduce(manager: torchft.Manager, bucket: dist.GradBucket) -> object:
         manager.allreduce(bucket.buffer()).wait()
         reduced: Any = torch.futures.Future()
         reduced.set_result(bucket.buffer())

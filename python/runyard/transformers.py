@@ -8,8 +8,8 @@ from transformers.trainer import Trainer
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from .state._session import agent_socket
-from .trainers._training import is_asked_for, refuse, wrap
-from .trainers._transformers import Train, check
+from .trainers._training import is_asked_for, refuse, script, wrap
+from .trainers._transformers import Train, check, whole_checkpoint
 
 __all__ = ["KeepState"]
 
@@ -48,6 +48,14 @@ def _train(plain: Any, self: Any, *arguments: Any, **named: Any) -> Any:
     if not _HAS_HOOKS:
         raise refuse("the Trainer of this version of Transformers; 5.27 is known to work")
     check(self)
+    asked = arguments[0] if arguments else named.get("resume_from_checkpoint")
+    if asked and script().saved:
+        whole = whole_checkpoint(asked, self.args.output_dir)
+        arguments, named = (
+            ((whole, *arguments[1:]), named)
+            if arguments
+            else ((), {**named, "resume_from_checkpoint": whole})
+        )
     is_finished = False
     try:
         result, is_finished = plain(self, *arguments, **named), True

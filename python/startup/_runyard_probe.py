@@ -99,6 +99,7 @@ class Probe:
         self.has_loaded_weights = self.has_empty_step = self.is_hooked = False
         self.newest_loaded = 0.0
         self.loaded_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forget()
 
     def forget(self) -> None:
@@ -236,6 +237,12 @@ class Probe:
 
     def has_given_way(self, other: Any) -> bool:
         """There may be an optimizer for each parameter, so the steps of one other are counted."""
+        if other not in self.seen:
+            self.seen.add(other)
+            # That of a script's next training must not wait, or its steps would pass for lost.
+            trainer = _trainers_counter()()
+            if trainer is not None and trainer is not self.trainer():
+                return True
         self.slots[at.OTHER_STEPS] += 1
         if not self.others or self.other() is None:
             self.other = weakref.ref(other)

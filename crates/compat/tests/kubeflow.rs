@@ -483,6 +483,11 @@ fn public_files_of_kubeflow_translate() {
     ] {
         let theirs =
             std::fs::read_to_string(Path::new(&data).join(format!("kubeflow/runtimes/{file}.yaml"))).unwrap();
+        // Trainer's installation adds its release as the tag.
+        let pinned = |line: &str| {
+            format!("{line}{}\n", if line.contains("image: ghcr.io/kubeflow/") { ":v2.3.0" } else { "" })
+        };
+        let theirs = String::from_iter(theirs.lines().map(pinned));
         let job =
             train_job(name, if name.contains("tune") { "" } else { "trainer: {command: [a], numNodes: 3}" });
         let (ours, theirs) = (planned(&job, NodeKind::Pods), planned(&(theirs + &job), NodeKind::Pods));

@@ -52,6 +52,16 @@ class Source:
         return False
 
 
+def _follow_collator(collator: Any) -> None:
+    """Transformers wraps it, and its own makes a generator only at the first batch."""
+    collator = getattr(collator, "data_collator", collator)
+    if hasattr(collator, "create_rng") and collator.seed and collator.generator is None:
+        collator.create_rng()
+    for name, value in getattr(collator, "__dict__", {}).items():
+        if is_generator(value):
+            _random.add(f"{type(collator).__name__}.{name}", Generator(name, value))
+
+
 class Replayed(Source):
     """It is begun again with the random generators as they were, so that it has the same order."""
 
@@ -63,6 +73,8 @@ class Replayed(Source):
         owners = (items, batches, self.sampler, getattr(items, "dataset", None))
         values = [it for owner in owners for it in getattr(owner, "__dict__", {}).values()]
         self.generators = [Generator("", it) for it in values if is_generator(it)]
+        if not getattr(items, "num_workers", 0):
+            _follow_collator(getattr(items, "collate_fn", None))
 
     def random_state(self) -> dict[str, Any]:
         return {"global": _random.capture(), "own": [it.capture() for it in self.generators]}

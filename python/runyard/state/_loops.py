@@ -153,6 +153,10 @@ class _Loops:
         self.ends: dict[tuple[int, ...], bytes] = (
             dict(session.saved["loops"]["ends"]) if session.saved else {}
         )
+        # Of the latest outermost loops that have one, by their numbers.
+        self.counts: dict[int, int] = (
+            dict(session.saved["loops"].get("counts", {})) if session.saved else {}
+        )
         self.hooks: list[Any] | None = None
         self.last_list: tuple[Any, int] = (None, 0)
         # Whether the last turn left no gradients pending.
@@ -169,6 +173,7 @@ class _Loops:
             "open": [{**loop.source.capture(), "turn": loop.start} for loop in self.open],
             "left": {**self.unrestored, **self.left},
             "ends": self.ends,
+            "counts": self.counts,
         }
 
     def run(
@@ -185,8 +190,16 @@ class _Loops:
             getattr(items, "__dict__", {}).setdefault("_runyard_loop", number) if not depth else 0
         )
         if session.saved and path < session.position[: len(path)]:
+            if not depth and self.counts.get(number, count) != count:
+                session.say(
+                    f"a loop now has a count of {count}, not {self.counts[number]}, which has no "
+                    "effect, since the kept state is that of a later loop",
+                    is_warning=True,
+                )
             self.replay(self.ends.get(tuple(path), b""))
             return
+        if not depth and count is not None:
+            self.counts = dict([*self.counts.items(), (number, count)][-ENDS_KEPT:])
         loop = _Open(number, source_of(items))
         # Outside `epochs`, a loader is known by the first loop that it was in.
         key = (depth, number if depth else first)

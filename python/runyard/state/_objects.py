@@ -94,7 +94,7 @@ class Optimizer(Stateful):
         self.inner, self.is_replicated = value, True
 
     def is_scheduled(self) -> bool:
-        return hasattr(self.value.step, "_wrapped_by_lr_sched")
+        return any(hasattr(it.step, "_wrapped_by_lr_sched") for it in self.layers)
 
     def first_gradient(self) -> Any:
         gradients = (it.grad for group in self.value.param_groups for it in group["params"])

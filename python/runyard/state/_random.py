@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch."""
+"""The global random generators of Python, NumPy and torch, and those that are used as widely."""
 
 from __future__ import annotations
 
@@ -6,6 +6,22 @@ import pickle
 import random
 import sys
 from typing import Any
+
+# A collator serves the training and its evaluations, whose draws come between its own.
+_others: dict[str, Any] = {}
+# The states of those that were restored before the script had come to them.
+_waiting: dict[str, Any] = {}
+
+
+def add(name: str, generator: Any) -> None:
+    _others[name] = generator
+    if name in _waiting:
+        generator.restore(_waiting.pop(name))
+
+
+def forget_others() -> None:
+    _others.clear()
+    _waiting.clear()
 
 
 def to_bytes(state: Any) -> bytes:
@@ -22,6 +38,7 @@ def to_tensor(state: bytes) -> Any:
 def capture() -> dict[str, Any]:
     """Each is bytes, which takes no walk to copy."""
     states: dict[str, Any] = {"python": pickle.dumps(random.getstate())}
+    states["others"] = {**_waiting, **{name: it.capture() for name, it in _others.items()}}
     if numpy := sys.modules.get("numpy.random"):
         states["numpy"] = pickle.dumps(numpy.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
@@ -34,6 +51,10 @@ def capture() -> dict[str, Any]:
 
 def restore(states: dict[str, Any]) -> None:
     random.setstate(pickle.loads(states["python"]))
+    _waiting.clear()
+    _waiting.update(states.get("others", {}))
+    for name, generator in list(_others.items()):
+        add(name, generator)
     if "numpy" in states:
         __import__("numpy.random").random.set_state(pickle.loads(states["numpy"]))
     if "torch" in states:

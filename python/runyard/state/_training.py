@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from .._errors import Error
 from . import _ddp, _objects, _settings
 from ._attributes import ModelAttributes
+from ._growth import Growth
 from ._objects import (
     Generator,
     Module,
@@ -65,13 +66,15 @@ class Training:
                 self.objects[name] = kind_of(name, it)(name, it)
         self.modules, self.optimizers = self.of_kind(Module), self.of_kind(Optimizer)
         self.attributes = {it.name: ModelAttributes(it.value) for it in self.modules}
+        self.growth = {it.name: Growth(it.value) for it in self.modules}
         outermost = [it.outermost for it in self.modules]
         self.wrappers = list(map(_ddp.Wrapper, _ddp.wrappers_of(outermost))) if outermost else []
         # Such an object may have a model, an optimizer or a schedule inside.
         self.has_opaque = any(type(it) is Stateful for it in self.objects.values())
         self.check_schedules()
         self.has_loaded = self.has_loaded_a_checkpoint()
-        self.first = self.settings(self.tunable())
+        self.first, self.first_defaults = self.settings(self.tunable()), self.defaults()
+        self.first_losses = {path: it.tolist() for path, it in self.loss_buffers().items()}
         others = [it for it in self.objects.values() if type(it) in (Stateful, Values)]
         self.first_values = self.settings(others)
         # Of the weights that the script has given its models, and of those that they last had.
@@ -100,12 +103,41 @@ class Training:
         return _settings.settings_of({name: {"param_groups": it} for name, it in groups.items()})
 
     def weights_digest(self) -> int:
-        return digest_of(it for model in self.modules for it in model.value.parameters())
+        losses = set(map(id, self.loss_buffers().values()))
+        models = [it.value for it in self.modules]
+        tensors = (it for model in models for it in (*model.parameters(), *model.buffers()))
+        return digest_of(it for it in tensors if id(it) not in losses)
+
+    def loss_buffers(self) -> dict[tuple[str, str], Any]:
+        """Such as class weights. They are settings, though a model's state dict has them."""
+        return {
+            (model.name, key): it
+            for model in self.modules
+            for name, module in model.value.named_modules()
+            if is_a(module, "torch.nn.modules.loss", "_Loss")
+            for key, it in module.named_buffers(name, recurse=False)
+            if not it.is_meta
+        }
+
+    def note_other_weights(self, saved: dict[str, Any]) -> None:
+        if saved["settings"].get("weights", self.first_weights) != self.first_weights:
+            self.say(
+                "the script starts with other weights or buffers, and the kept ones replace them"
+            )
+
+    def grow(self, saved: dict[str, Any]) -> None:
+        for name, growth in saved.get("growth", {}).items():
+            self.growth[name].restore(growth)
+
+    def replace_optimizer(self, name: str, value: Any) -> None:
+        """The training has put another in its place."""
+        self.objects[name] = kind_of(name, value)(name, value)
+        self.optimizers = self.of_kind(Optimizer)
 
     def check_schedules(self) -> None:
         scheduled = {id(getattr(it.value, "optimizer", None)) for it in self.objects.values()}
         for it in () if self.has_opaque else self.optimizers:
-            if it.is_scheduled() and id(it.value) not in scheduled:
+            if it.is_scheduled() and scheduled.isdisjoint(map(id, it.layers)):
                 raise Error(
                     f"`{it.name}` has a learning-rate scheduler, which a restart would reset; "
                     "keep it too, as in runyard.steps(..., schedule=schedule)"
@@ -142,12 +174,14 @@ class Training:
             "parameters": self.loose_parameters(),
             "gradients": {it.name: it.pending_gradients() for it in self.optimizers},
             "attributes": {name: it.capture() for name, it in self.attributes.items()},
+            "growth": {name: it.capture() for name, it in self.growth.items()},
             "ddp": [it.capture() for it in self.wrappers],
             "partitioned": [it.name for it in self.of_kind(ZeroOptimizer)],
             "settings": {
                 "first": self.first,
                 "has_loaded": self.has_loaded,
-                "defaults": self.defaults(),
+                "defaults": self.first_defaults,
+                "losses": self.first_losses,
                 "assigned": self.assigned,
                 "values": self.first_values,
                 "weights": self.first_weights,
@@ -180,12 +214,20 @@ class Training:
             self.refuse([f"the script now keeps {names[0]}, and the state has {names[1]}"])
         tunable = {it.name: states[it.name] for it in self.tunable()}
         if self.has_loaded or then["has_loaded"]:
-            conflicts = _settings.apply_edits(tunable, then["defaults"], self.defaults())
+            conflicts = _settings.apply_edits(tunable, then["defaults"], self.first_defaults)
         else:
             conflicts = _settings.apply_edits(tunable, then["first"], self.first)
         if not all(map(self.may_be_assigned, conflicts)):
             self.refuse([*conflicts.values(), hint])
         self.unsettled = {path: f"{reason}; {hint}" for path, reason in conflicts.items()}
+        for (name, key), buffer in self.loss_buffers().items():
+            kept = states[name].get(key)
+            if (
+                kept
+                and kept.shape == buffer.shape
+                and kept.view().tolist() == then.get("losses", {}).get((name, key))
+            ):
+                kept.local = buffer.detach().clone()
         edited = _settings.changes(then["values"], self.first_values)
         if edited:
             values = ", ".join(map(_settings.describe, list(edited)[: _objects.NAMES_SHOWN]))
@@ -214,6 +256,7 @@ class Training:
         raise Error(f"the kept state does not fit the script: {'; '.join(reasons)}")
 
     def restore(self, saved: dict[str, Any], is_same_size: bool) -> None:
+        self.grow(saved)
         for wrapper, state in zip(self.wrappers, saved["ddp"] if is_same_size else ()):
             wrapper.restore(state)
         # An optimizer's state is laid out as its parameters are, and a schedule changes no rate.
@@ -246,10 +289,8 @@ class Training:
         before, self.before_assigning = self.before_assigning, None
         if (weights := self.weights_digest()) != self.last_weights:
             self.first_weights = weights
-        if saved and saved["settings"].get("weights", self.first_weights) != self.first_weights:
-            self.say(
-                "the script starts with other weights this time, and the kept ones replace them"
-            )
+        if saved:
+            self.note_other_weights(saved)
         earlier = saved["settings"]["assigned"] if saved else {}
         self.assigned = dict(earlier)
         for path, value in _settings.changes(before, self.assignable()).items():

@@ -59,6 +59,7 @@ class Attributes:
         self, owner: Any, ignored: Collection[str] = (), trained: set[int] | None = None
     ) -> None:
         self.owner, self.ignored, self.trained = owner, ignored, trained
+        self.fields: dict[str, Any] = owner if isinstance(owner, dict) else vars(owner)
         self.tensor = sys.modules["torch"].Tensor
         self.changed: set[str] = set()
         self.begin()
@@ -70,7 +71,7 @@ class Attributes:
     def look(self) -> list[tuple[str, Any, Any, bool]]:
         """Each one's name, its value, what tells whether it has changed, and whether it is data."""
         found: list[tuple[str, Any, Any, bool]] = []
-        for name, value in vars(self.owner).items():
+        for name, value in self.fields.items():
             if name not in self.ignored:
                 count, is_plain = _count(value, self.tensor)
                 if count > MOST_ITEMS:
@@ -107,7 +108,7 @@ class Attributes:
 
     def restore(self, saved: dict[str, Any], say: Callable[..., None] | None) -> None:
         """With `say`, it is the last time."""
-        owner, kind = vars(self.owner), type(self.owner).__name__
+        owner, kind = self.fields, type(self.owner).__name__
         absent = [it for it in (*saved["objects"], *saved["lost"]) if owner.get(it) is None]
         names = ", ".join(f"{kind}.{it}" for it in absent or saved["lost"])
         if say and names:

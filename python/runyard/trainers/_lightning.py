@@ -12,19 +12,36 @@ from ..state._loaders import source_of
 from ..state._objects import is_a
 from ._attributes import Attributes, StateDicts, by_type
 from ._lightning_files import Stamps
+from ._lightning_optimizers import Replacements
 from ._loaders import Followed, is_running
-from ._training import KeptTraining, refuse, script, wrap
+from ._training import STOPPED_EARLY, KeptTraining, refuse, script, wrap
 
 # They replace the scheduler, or the model's parameters, in the middle of the training.
 UNSUPPORTED = ("StochasticWeightAveraging", "ModelPruning")
 # Of Lightning's own callbacks, these have their state in attributes, and settings in `state_dict`.
 WITH_ATTRIBUTES = ("ModelCheckpoint", "EarlyStopping", "WeightAveraging")
 FILES = ("best_model_path", "best_k_models", "kth_best_model_path", "last_model_path")
+# What a hook may change in the trainer and its loops.
+SETTINGS = (
+    *(
+        "accumulate_grad_batches",
+        "gradient_clip_val",
+        "gradient_clip_algorithm",
+        "log_every_n_steps",
+    ),
+    *("check_val_every_n_epoch", "val_check_interval", "val_check_batch", "limit_train_batches"),
+    *("limit_val_batches", "max_epochs", "min_epochs", "max_steps", "min_steps"),
+)
 METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 def _is_one_of(value: Any, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+class _Except(frozenset[str]):
+    def __contains__(self, name: object) -> bool:
+        return not super().__contains__(name)
 
 
 def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
@@ -74,6 +91,14 @@ class Fit:
                 ignored = ("log", "log_dict", "_last_time_checked", "dirpath", "_fs")
                 found[name] = (it, ignored, trained)
         found["model"] = (module, set(vars(self.package.LightningModule())), None)
+        if isinstance(module.hparams, dict):
+            found["hparams"] = (module.hparams, (), None)
+        for name, it in {
+            "trainer": self.trainer,
+            "fit": self.loop,
+            "epoch": self.epoch_loop,
+        }.items():
+            found[name] = (it, _Except(SETTINGS), None)
         inherited = {*vars(sys.modules["torch"].nn.Module()), "_defaults", "_computed", "_device"}
         for name, it in module.named_modules():
             if is_a(it, "torchmetrics", "Metric"):
@@ -117,6 +142,7 @@ class Fit:
         self.find_attributes()
         self.first_groups = [len(it.param_groups) for it in self.trainer.optimizers]
         training.use(self.objects())
+        self.optimizers = Replacements(self.trainer, training.session)
         if not training.saved:
             return
         self.make_loaders_again(training.saved)
@@ -182,6 +208,7 @@ class Fit:
             "timers": self.timers.state_dict(),
             "folders": [it.dirpath for it in self.checkpoints],
             "groups": self.added_groups(),
+            "optimizers": self.optimizers.capture(),
             "gradients": {name: it.grad for name, it in manual if it.grad is not None},
             "metrics": {name: getattr(trainer._logger_connector, name) for name in METRICS},
             "results": {} if is_between_epochs else self.results(),
@@ -216,6 +243,8 @@ class Fit:
     def restore(self, training: KeptTraining, is_last: bool) -> None:
         trainer, epoch_loop = self.trainer, self.epoch_loop
         saved: Any = training.saved
+        training.session.training.grow(training.session.saved or {})
+        self.optimizers.restore(saved.get("optimizers", {}))
         parameters = dict(self.module.named_parameters())
         for optimizer, groups in zip(trainer.optimizers, saved["groups"]):
             for names in groups[len(optimizer.param_groups) :]:
@@ -237,9 +266,23 @@ class Fit:
         epoch_loop._batches_that_stepped = saved["batches_that_stepped"]
         epoch_loop.val_loop._seen_batches_per_dataloader.update(saved["validated"])
         vars(trainer._logger_connector).update(training.made("metrics"))
-        trainer.should_stop = saved["should_stop"]
+        trainer.should_stop = saved["should_stop"] and not self.regains_patience()
         for name, gradient in saved["gradients"].items() if is_last else ():
             parameters[name].grad = gradient.make(parameters[name])
+
+    def regains_patience(self) -> bool:
+        """Whether early stopping has ended the training, and an edit has given it more patience."""
+        stoppers = (it for it in self.trainer.callbacks if _is_one_of(it, "EarlyStopping"))
+        stopped = list(filter(_has_stopped, stoppers))
+        if not stopped or not all(map(_has_patience, stopped)):
+            if stopped:
+                script().session.say(STOPPED_EARLY)
+            return False
+        for stopper in stopped:
+            stopper.stopped_epoch = 0
+            if hasattr(stopper, "stopping_reason"):
+                stopper.stopping_reason = type(stopper.stopping_reason)(0)
+        return True
 
     def resume_epoch(self, training: KeptTraining, fetcher: Any) -> None:
         """Comes after `on_train_epoch_start`, which may set what is not kept, or change what is."""
@@ -280,6 +323,8 @@ class Fit:
         # Any other callback may have stopped it for a signal or a time limit.
         is_paused = is_finished and trainer.should_stop and not any(map(_has_stopped, stoppers))
         batches, epochs = self.epoch_loop.batch_progress.total, loop.epoch_progress.total
+        if not training.is_repeat:
+            self.optimizers.follow()
         training.keep(
             [trainer.global_step, batches.completed, epochs.completed],
             lambda: self.capture(is_between_epochs, trainer.should_stop and not is_paused),
@@ -296,6 +341,11 @@ class Fit:
         limits = ((trainer.global_step, loop.max_steps), (trainer.current_epoch, loop.max_epochs))
         is_stopped = trainer.should_stop and loop._can_stop_early
         return is_stopped or any(limit != -1 and count >= limit for count, limit in limits)
+
+
+def _has_patience(stopper: Any) -> bool:
+    reason = getattr(getattr(stopper, "stopping_reason", None), "name", "PATIENCE_EXHAUSTED")
+    return bool(reason == "PATIENCE_EXHAUSTED" and 0 < stopper.wait_count < stopper.patience)
 
 
 def _has_stopped(stopper: Any) -> bool:

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import Error
+from ..state import _random
 from ..state._session import Session, agent_socket
 from ..state._tensors import make_all
 from ..state._training import advice
 from ._calls import present_call
 
 HINT = "go on with the earlier value, or change it from a callback"
+STOPPED_EARLY = "early stopping has ended this training; to train on, give it more patience"
 # A checkpoint has no random generators or place in the loader, so these steps are worth redoing.
 INTERVALS_REDONE = 2
 
@@ -131,6 +133,8 @@ class KeptTraining:
     def use(self, objects: dict[str, Any]) -> None:
         if not self.is_repeat:
             self.session.use({name: it for name, it in objects.items() if it is not None}, HINT)
+            if self.session.saved and not self.session.training.has_loaded:
+                self.session.training.note_other_weights(self.session.saved)
             self.session.enter(1)
 
     def made(self, key: str) -> Any:
@@ -175,3 +179,4 @@ class KeptTraining:
             self.script.earlier += [self.name] * (self.name not in self.script.earlier)
         self.session.saved = None
         self.session.enter(0)
+        _random.forget_others()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
+import math
 import pickle
 import time
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ from ..state._loaders import Replayed, source_of
 from ..state._objects import Generator, is_a
 from ._attributes import Attributes, StateDicts, by_type
 from ._loaders import Followed, is_running
-from ._training import KeptTraining, refuse
+from ._training import STOPPED_EARLY, KeptTraining, refuse
 
 # The rest of its `state` comes from the arguments, which may have been edited.
 PROGRESS = (
@@ -48,6 +50,24 @@ def check(trainer: Any) -> None:
         raise refuse("a Trainer with auto_find_batch_size")
     if getattr(trainer.model, "is_quantized", False):
         raise refuse("a quantized model")
+
+
+def whole_checkpoint(asked: Any, output_dir: str) -> Any:
+    """What to resume from. A kill may have cut the newest short. Its state is written last."""
+
+    def is_whole(folder: Path) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return bool(json.loads((folder / "trainer_state.json").read_bytes()))
+        return False
+
+    folder = Path(output_dir if asked is True else Path(asked).parent)
+    numbered = {
+        int(it.name[11:]): it for it in folder.glob("checkpoint-*") if it.name[11:].isdigit()
+    }
+    newest = [numbered[step] for step in sorted(numbered, reverse=True)]
+    if not newest or is_whole(newest[0]) or asked not in (True, newest[0], str(newest[0])):
+        return asked
+    return next(map(str, filter(is_whole, newest)), None)
 
 
 def _is_ours(value: Any) -> bool:
@@ -108,7 +128,15 @@ class Train:
                 f"an epoch now has other batches, so step {step} lies elsewhere in the data, and "
                 "some samples may be left out or used twice"
             )
-        if saved["has_stopped"] or step >= self.trainer.state.max_steps:
+        callbacks = by_type(self.trainer.callback_handler.callbacks)
+        is_stopped = saved["has_stopped"] and any(
+            it.get("early_stopping_patience_counter", -1)
+            >= getattr(callbacks.get(name), "early_stopping_patience", math.inf)
+            for name, it in saved["exported"].items()
+        )
+        if is_stopped:
+            self.training.session.say(STOPPED_EARLY)
+        if is_stopped or step >= self.trainer.state.max_steps:
             self.epoch = epochs
 
     def begin(self) -> None:

@@ -47,9 +47,11 @@ class Model(pl.LightningModule):
         layers = [nn.Linear(8, 33), nn.BatchNorm1d(33), nn.Dropout(0.2), nn.Linear(33, 1)]
         self.net, self.mean = nn.Sequential(*layers), torchmetrics.MeanMetric()
         self.losses, self.history = [], []
+        self.hparams.pull = 0.0
 
     def training_step(self, batch, _):
         loss = (self.net(batch) - batch[:, :1]).pow(2).mean()
+        loss = loss + self.net[0].bias.sum() * self.hparams.pull
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.mean.update(loss.detach())
         self.losses.append(loss.detach())
@@ -72,6 +74,8 @@ class Model(pl.LightningModule):
         self.history += map(float, (torch.stack(self.losses).sum(), self.mean.compute(), logged))
         self.losses.clear()
         self.mean.reset()
+        self.hparams.pull += 0.1
+        self.trainer.gradient_clip_val = 0.1
 
     def configure_optimizers(self):
         optimizer, schedules = torch.optim.AdamW(self.parameters(), 0.01), torch.optim.lr_scheduler

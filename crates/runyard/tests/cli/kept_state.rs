@@ -178,6 +178,16 @@ assert drawn == [random.random() for _ in range(4)][-1]
 }
 
 #[test]
+fn another_count_for_a_loop_that_is_past_is_named() {
+    let script = "import runyard\nstate = runyard.keep()\nfor count in (int(open('count').read()), 2): list(state.steps(count))";
+    let sandbox = Sandbox::new();
+    sandbox.write("count", "3");
+    sandbox.run(&["run", "python3", "-c", script]).expect(0);
+    sandbox.write("count", "5");
+    sandbox.run(&["resume", "last"]).expect(0).says("a count of 5, not 3, which has no effect");
+}
+
+#[test]
 fn a_loader_with_a_state_goes_on_within_an_epoch_and_between_two() {
     let script = r#"
 import os, runyard

@@ -52,6 +52,41 @@ fn lightning_goes_on_exactly_and_gives_no_fold_anothers_state() {
 
 #[test]
 #[ignore = "needs PyTorch"]
+fn lightning_goes_on_with_what_hooks_have_added_more_patience_and_another_loss() {
+    let script = r#"
+import copy, lightning.pytorch as pl, torch
+patience, weight = eval(open("options").read())
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.loss = torch.nn.Linear(1, 1), torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(weight))
+        self.register_buffer("bank", torch.zeros(0))
+    def training_step(self, batch, _):
+        self.bank = torch.cat([self.bank, batch[0]])
+        self.log("score", 1.0)
+        return self.loss(self.net(batch), batch)
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.trainer.optimizers = [torch.optim.Adam(self.parameters())]
+            self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+            self.teacher.bias.fill_(7)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+stopper = pl.callbacks.EarlyStopping("score", patience=patience)
+trainer, model = pl.Trainer(max_epochs=9, logger=False, enable_checkpointing=False, callbacks=stopper), Model()
+trainer.fit(model, torch.utils.data.DataLoader(torch.ones(2, 1)))
+print("result", trainer.global_step, int(trainer.optimizers[0].state[model.net.bias]["step"]), model.loss.pos_weight.item())
+assert model.teacher.bias == 7 and model.bank.sum() == trainer.global_step
+"#;
+    let sandbox = with_script(script);
+    sandbox.write("options", "1, 1.0");
+    run(&sandbox, "run --keep-state train.py").expect(0).prints("result 4 2 1.0");
+    sandbox.write("options", "3, 5.0");
+    run(&sandbox, "resume last").expect(0).prints("result 8 6 5.0");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
 fn pytorch_lightning_goes_on_exactly_with_three_ranks() {
     let sandbox =
         with_script(&include_str!("kept_lightning.py").replace("lightning.pytorch", "pytorch_lightning"));
@@ -66,11 +101,14 @@ fn pytorch_lightning_goes_on_exactly_with_three_ranks() {
 fn transformers_trainer_goes_on_exactly_and_refuses_what_it_cannot_keep() {
     let sandbox = with_script(include_str!("kept_transformers.py"));
     let plain = run(&sandbox, "run train.py").expect(0);
-    let faults = "2:step 4:evaluation 6:epoch 6:step 13:step 16:end";
+    let faults = "2:step 4:evaluation 6:epoch 6:step 8:saving 13:step 16:end";
     let start = format!("run {KEEP} --preload transformers.trainer");
     let struck = run(&sandbox, &format!("{start} train.py {faults}")).expect(0);
-    assert_recovers(&plain, &struck, &[2, 3, 5, 6, 13, 16], 3);
+    assert_recovers(&plain, &struck, &[2, 3, 5, 6, 7, 13, 16], 3);
 
+    sandbox
+        .write("train.py", &sandbox.read("train.py").replace("StoppingCallback(2)", "StoppingCallback(3)"));
+    run(&sandbox, "resume last --new-code").expect(0).prints(" at 20,");
     sandbox.write("train.py", &sandbox.read("train.py").replace("learning_rate=0.01", "learning_rate=0.02"));
     run(&sandbox, "resume last --new-code").expect(1).says("['lr'] now starts as 0.02, not 0.01");
     run(&sandbox, "run --keep-state train.py --find-batch-size")

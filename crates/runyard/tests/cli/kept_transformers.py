@@ -39,12 +39,18 @@ def say(line):
         print(f"{line}\n", end="", flush=True)
 
 
-def collate(samples):
-    """Like the collator for masked language models, it draws random numbers."""
-    tokens = torch.stack([it["input_ids"] for it in samples])
-    if tokens.min() > 0:
-        say("a batch")
-    return {"input_ids": tokens * (torch.rand(tokens.shape) > 0.1), "labels": tokens}
+class Collator:
+    """Like that for masked language models, it draws random numbers, some of them its own."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(7)
+
+    def __call__(self, samples):
+        tokens = torch.stack([it["input_ids"] for it in samples])
+        if tokens.min() > 0:
+            say("a batch")
+        draws = torch.rand(tokens.shape) + torch.rand(tokens.shape, generator=self.generator)
+        return {"input_ids": tokens * (draws > 0.4), "labels": tokens}
 
 
 def score(_):
@@ -58,6 +64,11 @@ class Faults(TrainerCallback):
 
     def on_optimizer_step(self, *_, **__):
         reach("step")
+
+    def on_evaluate(self, *_, **__):
+        if fault == f"{trainer.state.global_step}:saving":
+            os.makedirs(f"{folder}/checkpoint-{trainer.state.global_step}", exist_ok=True)
+            reach("saving")
 
     def on_epoch_end(self, *_, **__):
         reach("epoch")
@@ -88,7 +99,7 @@ arguments = TrainingArguments(
 trainer = Trainer(
     model,
     arguments,
-    collate,
+    Collator(),
     train_dataset=[{"input_ids": it} for it in torch.randint(1, 16, (44 * ranks, 8))],
     eval_dataset=[{"input_ids": torch.arange(8)}] * ranks,
     compute_metrics=score,

@@ -30,6 +30,11 @@ NATIVE = (
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
 STATELESS_FILES = ("/dev/null", "/dev/urandom")
 PREPARES_IMPORTS = re.compile(r"environ(\[.*\] *=[^=]|\.setdefault|\.update)|putenv|setaffinity")
+# In code as `ast.unparse` writes it.
+READS_A_VARIABLE = re.compile(
+    r"(?<!del os\.)environ\[[^][]*\](?! \+?= |[,)].* = )"
+    r"|(environ\.get|getenv)\(('\w+')?|'\w+' (not )?in [\w.]*environ"
+)
 
 
 class Unsafe(Exception):
@@ -233,8 +238,9 @@ class _Prelude:
                 imported += [node.module, *(f"{node.module}.{it.name}" for it in node.names)]
         if any(name.partition(".")[0] == self.package for name in imported):
             return True
-        if "environ" in code or "putenv" in code:
-            self.variables += [(file, text) for text in texts]
+        changes = READS_A_VARIABLE.sub("", code)
+        if "environ" in changes or "putenv" in changes:
+            self.variables += [(file, text) for text in texts if text in changes]
         if "sys.path.insert" in code:
             self.path_edits += [(file, text) for text in texts]
         stems = [os.path.join(self.folder, *name.split(".")) for name in imported]

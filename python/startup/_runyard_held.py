@@ -20,25 +20,22 @@ class Held:
         with open(listing, "rb") as file:
             self.folder, *paths = file.read().split(b"\0")
         self.numbers = {path: number for number, path in enumerate(paths) if path}
-        self.names = {os.path.basename(path) for path in self.numbers}
         sys.addaudithook(self.on_event)
 
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             if arguments[2] & os.O_ACCMODE != os.O_RDONLY:
                 self.wait(arguments[0])
-            elif self.find(arguments[0], in_folders=False):
-                self.ask(b"read")
         elif event in CHANGES:
             for path in arguments[: CHANGES[event]]:
                 self.wait(path)
 
-    def find(self, path: Any, in_folders: bool) -> list[bytes]:
+    def find(self, path: Any) -> list[bytes]:
         with contextlib.suppress(TypeError, ValueError, OSError):
             path = os.fsencode(path)
-            if self.numbers and (in_folders or os.path.basename(path) in self.names):
+            if self.numbers:
                 path = os.path.realpath(path)
-                if in_folders and os.path.isdir(path):
+                if os.path.isdir(path):
                     return [it for it in list(self.numbers) if it.startswith(path + b"/")]
                 return [path] if path in self.numbers else []
         return []
@@ -55,7 +52,7 @@ class Held:
         return request
 
     def wait(self, path: Any) -> None:
-        found = {it: self.numbers.get(it, -1) for it in self.find(path, in_folders=True)}
+        found = {it: self.numbers.get(it, -1) for it in self.find(path)}
         for request in [self.ask(b"%d" % number) for number in found.values()]:
             while os.path.exists(request):
                 time.sleep(0.01)

@@ -18,6 +18,8 @@ DEBUGGERS = ("/bdb.py", "/pydevd.py")
 MODEL = "/torch/nn/modules/module.py"
 # More than a thread writes that only logs.
 WORK_BYTES = 32 << 10
+# Of 10 ms each, from one look to the next. More than a child takes that only polls.
+BUSY_TICKS = 5
 PLACES_KEPT = 10_000
 
 Place = tuple[tuple[str, int, int], ...]
@@ -43,8 +45,19 @@ def transferred(path: str) -> int:
     return 0
 
 
+def _ticks_below(task: str) -> int:
+    """The CPU time of all processes below a thread, given its folder in /proc."""
+    ticks = 0
+    with contextlib.suppress(OSError), open(f"{task}/children") as children:
+        for pid in children.read().split():
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                ticks += sum(map(int, file.read().rpartition(b")")[2].split()[11:15]))
+            ticks += _ticks_below(f"/proc/{pid}/task/{pid}")
+    return ticks
+
+
 def _watch(slots: memoryview[float], thread: int, native_id: int) -> None:
-    count, done = 0.0, 0
+    count, done, ticks = 0.0, 0, 0
     last: Place = ()
     seen: set[int] = set()
     while True:
@@ -58,7 +71,11 @@ def _watch(slots: memoryview[float], thread: int, native_id: int) -> None:
         # A loop that polls or retries soon has no new place to show. One that runs a model counts.
         is_new = hash(place) not in seen
         runs_model = place != last and any(file.endswith(MODEL) for file, *_ in place + last)
-        if seen and (is_new or runs_model or done - before > WORK_BYTES):
+        ticks_before = ticks
+        if any(file.endswith("/subprocess.py") for file, *_ in place):
+            ticks = _ticks_below(f"/proc/self/task/{native_id}")
+        has_busy_child = ticks - ticks_before >= BUSY_TICKS
+        if seen and (is_new or runs_model or has_busy_child or done - before > WORK_BYTES):
             slots[at.MOVES] += 1
         slots[at.IS_DEBUGGED] = any(file.endswith(DEBUGGERS) for file, *_ in place)
         if len(seen) == PLACES_KEPT:

@@ -97,7 +97,7 @@ class Probe:
         self.torch, self.path = torch, path
         self.file, self.slots = at.attach(path)
         self.has_loaded_weights = self.has_empty_step = self.is_hooked = False
-        self.newest_loaded = 0.0
+        self.newest_loaded, self.began = 0.0, time.time()
         self.loaded_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forget()
@@ -164,6 +164,8 @@ class Probe:
         with contextlib.suppress(Exception):
             written = os.stat(source.fileno() if hasattr(source, "fileno") else source).st_mtime
         self.newest_loaded = max(self.newest_loaded, written)
+        if self.slots[at.NEWEST_EARLIER_LOADED] < written < self.began:
+            self.slots[at.NEWEST_EARLIER_LOADED] = written
 
     def on_weights(self, *_: object) -> None:
         self.has_loaded_weights = True

@@ -14,11 +14,11 @@ USES_TORCH, HAS_OPTIMIZER, HOLD, WAITS_FOR_COPIES = range(4)
 COUNT, STEP, BASE, HAS_TRAINER, HAS_LOADED_WEIGHTS, HAS_BEGUN_AGAIN = range(4, 10)
 FIRST_TIME, LAST_TIME, MOVES, IS_DEBUGGED, IS_DISTRIBUTED = range(10, 15)
 OTHER_STEPS, NEWEST_LOADED, SAVES, OPTIMIZER = range(15, 19)
-# The agent sets the first of these, and any Python the second.
-EARLIER_OPTIMIZER, IS_JOINING = range(19, 21)
+# The agent sets the first of these, and any Python the others.
+EARLIER_OPTIMIZER, IS_JOINING, NEWEST_EARLIER_LOADED = range(19, 22)
 # For each of the latest steps: its seconds, those not spent waiting for peers, those for data,
 # and those in which it had no CPU.
-RECENT, RECENT_STEPS = 21, 40
+RECENT, RECENT_STEPS = 22, 40
 WHOLE, OWN, DATA, QUEUED = range(4)
 SIZE = (RECENT + 4 * RECENT_STEPS) * 8
 

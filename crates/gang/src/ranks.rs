@@ -191,6 +191,10 @@ impl Ranks {
         start.monitor.earlier = earlier.map(|steps| EarlierAttempts {
             folders: steps.folders.clone(),
             since: steps.since,
+            first_step: steps.latest.counted.or(steps.latest.reported).map_or(steps.since, |series| {
+                let step = std::time::Duration::try_from_secs_f64(series.seconds.unwrap_or(0.0));
+                series.began.checked_add(step.unwrap_or_default()).unwrap_or(series.at)
+            }),
             last_step: steps.latest.counted.or(steps.latest.reported).map_or(steps.since, |series| series.at),
             parameters: steps.latest.counted.map_or(0, |series| series.parameters),
             may_keep_nothing: steps.fruitless.seeming > 0,

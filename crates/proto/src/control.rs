@@ -382,6 +382,8 @@ pub struct EarlierAttempts {
     /// Where they have saved.
     pub folders: Vec<String>,
     pub since: Timestamp,
+    /// When the last one's first step ended, and its last.
+    pub first_step: Timestamp,
     pub last_step: Timestamp,
     /// The probe has seen their steps.
     pub were_counted: bool,

@@ -33,6 +33,9 @@ pub struct Attempt {
     pub(super) without_steps: Phase,
     #[serde(skip)]
     pub(super) has_hung: bool,
+    /// The ranks whose last steps may have gone unrecorded, with their node or the leader.
+    #[serde(skip)]
+    pub(super) unheard: Range<u32>,
     /// When its ranks next started, or the nodes were given up.
     #[serde(skip)]
     pub(super) replaced: Option<f64>,

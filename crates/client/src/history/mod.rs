@@ -82,14 +82,14 @@ impl Run {
         let launches = launches(record, &self.view.launched.header, &status, &liveness)?;
         let clock = HistoryClock(&launches);
         let seconds = clock.seconds(Timestamp::MAX);
-        let timeline::Timeline { run, nodes, attempts, redone_steps } =
+        let timeline::Timeline { run, nodes, attempts, is_proven, redone_steps } =
             timeline::draw(&clock, plan.as_ref(), &liveness, status.state);
         let mut seconds_by_phase = BTreeMap::from(Phase::ALL.map(|phase| (phase, 0.0)));
         for stretch in &run {
             let sum = seconds_by_phase.entry(stretch.phase).or_default();
             *sum = ((*sum + stretch.to - stretch.from) * 1e3).round() / 1e3;
         }
-        let is_known = redone_steps.is_some() || plan.as_ref().is_some_and(|plan| plan.tasks.is_some());
+        let is_known = is_proven || plan.as_ref().is_some_and(|plan| plan.tasks.is_some());
         Ok(History {
             commands: commands.unwrap_or_default(),
             seconds,

@@ -22,21 +22,45 @@ pub struct AttemptSteps {
     /// The start of each, and its end unless the attempt ended in it.
     #[serde(skip)]
     pub(super) stalls: Vec<(f64, Option<f64>)>,
+    /// It went unheard for a while before it was stopped.
+    #[serde(skip)]
+    pub(super) may_have_more: bool,
 }
 
 /// The marks of one attempt, in order.
 struct Trace<'a> {
     attempt: usize,
     marks: Vec<&'a Mark>,
+    /// When each was written.
+    times: Vec<f64>,
     stalls: Vec<(f64, Option<f64>)>,
 }
 
 /// The shortest time in which workers were held that is taken out of the productive time.
 const SHORTEST_HOLD: f64 = 0.1;
+/// Longer than the usual wait for a mark.
+const LONGEST_UNHEARD: f64 = 4.0;
 
 impl Trace<'_> {
     fn last(&self) -> &Mark {
         self.marks[self.marks.len() - 1]
+    }
+
+    /// The workers' hold that the mark at `place` tells of. An agent that was suspended cannot know whether they were
+    /// too, so the time that their steps account for is taken off.
+    fn hold(&self, clock: &HistoryClock<'_>, place: usize) -> Option<(f64, Option<f64>)> {
+        let (earlier, now) = (self.marks[place - 1], self.times[place]);
+        let held = Some(self.marks[place].held - earlier.held).filter(|held| *held >= SHORTEST_HOLD)?;
+        let idle = Source::ALL.into_iter().find_map(|source| {
+            let before = earlier.series(source)?;
+            let mut later = self.marks[place..].iter().filter_map(|mark| mark.series(source));
+            let after = later.find(|it| clock.seconds(it.at) >= now).or(self.last().series(source))?;
+            let worked = after.step.checked_sub(before.step)? as f64 * before.seconds?;
+            Some(clock.seconds(after.at).max(now) - clock.seconds(before.at) - worked)
+        });
+        // The pace is known only roughly.
+        let idle = idle.unwrap_or(held).min(held);
+        (idle > held / 10.0).then_some((now - idle, Some(now)))
     }
 
     /// When `step` ended, judging by the marks around it.
@@ -104,10 +128,30 @@ fn account_for_role(
                 None => series.step.saturating_sub(kept.max(series.from.unwrap_or(0))),
             };
         }
+        let attempt = &mut attempts[trace.attempt];
+        let stopped = attempt.stopped.filter(|_| attempt.unheard.contains(&trace.last().rank));
+        // That a later attempt went on from a step proves that this one made it.
+        if let Some((stopped, seconds)) = stopped.zip(series.seconds)
+            && source.is_some()
+            && (series.step + 1..u64::MAX).contains(&kept)
+        {
+            let reached = clock.seconds(series.at) + (kept - series.step) as f64 * seconds;
+            kept_until = reached.min(stopped).max(ended);
+        }
+        let may_have_more =
+            stopped.is_some_and(|it| it - trace.times[trace.times.len() - 1] > LONGEST_UNHEARD);
         kept = kept.min(series.from.unwrap_or(u64::MAX));
-        let stalls = trace.stalls.clone();
-        attempts[trace.attempt].steps =
-            Some(AttemptSteps { from: series.from, to: series.step, began, kept_until, ended, stalls });
+        let holds = (1..trace.marks.len()).filter_map(|place| trace.hold(clock, place));
+        let (stalls, ended) = (holds.chain(trace.stalls.clone()).collect(), ended.max(kept_until));
+        attempt.steps = Some(AttemptSteps {
+            from: series.from,
+            to: series.step,
+            began,
+            kept_until,
+            ended,
+            stalls,
+            may_have_more,
+        });
     }
     source.map(|_| redone)
 }
@@ -121,15 +165,18 @@ fn traces<'a>(clock: &HistoryClock<'a>, attempts: &[Attempt]) -> Vec<Trace<'a>> 
             (EventKind::Steps { mark, .. }, last) => {
                 let is_its = |it: &Attempt| it.number == mark.attempt && it.ranks.contains(&mark.rank);
                 let Some(attempt) = attempts.iter().rposition(is_its) else { continue };
+                let now = clock.seconds(event.time);
                 match last.filter(|last| last.attempt == attempt) {
                     Some(last) => {
-                        let (held, now) = (mark.held - last.last().held, clock.seconds(event.time));
-                        if held >= SHORTEST_HOLD {
-                            last.stalls.insert(0, (now - held, Some(now)));
-                        }
-                        last.marks.push(mark)
+                        last.marks.push(mark);
+                        last.times.push(now);
                     }
-                    None => traces.push(Trace { attempt, marks: vec![mark], stalls: Vec::new() }),
+                    None => traces.push(Trace {
+                        attempt,
+                        marks: vec![mark],
+                        times: vec![now],
+                        stalls: Vec::new(),
+                    }),
                 }
             }
             // One before an attempt's first step is part of its start.

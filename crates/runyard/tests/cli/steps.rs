@@ -349,6 +349,42 @@ os._exit(attempt < 2)
 
 #[test]
 #[ignore = "needs PyTorch"]
+fn every_part_is_preserved_under_any_name_though_data_is_loaded_and_another_program_reads() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, time, torch
+attempt = int(os.environ["RUNYARD_ATTEMPT"])
+if attempt == 0:
+    torch.save(torch.ones(1), "inputs.pt")
+else:
+    print("started", flush=True)
+    while not os.path.exists("read"):
+        time.sleep(0.05)
+torch.load("inputs.pt")
+optimizer = torch.optim.Adam(torch.nn.Linear(1, 1).parameters())
+for _ in range(20):
+    time.sleep(0.01)
+    optimizer.step()
+for name in "ckpt_0.pt", "ckpt_1.pt", "model_best.pth.tar", "pytorch_model-00001-of-00002.bin":
+    torch.save(attempt, name)
+os._exit(attempt == 0)
+"#;
+    sandbox.write("train.py", script);
+    let running = sandbox.start(&["run", "--preload=torch", "--restarts=1", "train.py"]);
+    running.wait_for("started", 1);
+    let names = ["ckpt_0.pt", "ckpt_1.pt", "model_best.pth.tar", "pytorch_model-00001-of-00002.bin"];
+    let saved = names.map(|name| fs::read(sandbox.dir.join(name)).unwrap());
+    sandbox.write("read", "");
+    running.finish().expect(0).says("copies are in");
+    let output = PathBuf::from(sandbox.status("last")["output_dir"].as_str().unwrap());
+    assert_eq!(
+        names.map(|name| fs::read(output.join("preserved/before-attempt-1").join(name)).unwrap()),
+        saved
+    );
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
 fn a_gan_is_counted_by_the_same_optimizer_in_each_attempt() {
     let sandbox = with_torch();
     let script = r#"

@@ -226,7 +226,7 @@ impl Copies {
         if is_first {
             let (attempt, folder) = (self.task.attempt, self.folder.display());
             let message = format!(
-                "attempt {attempt} overwrites or removes earlier checkpoints without having read them; copies are in {folder}"
+                "attempt {attempt} overwrites or removes earlier checkpoints and was not seen to resume from them; copies are in {folder}"
             );
             self.task.to_leader.send(AgentMessage::Note { message });
         }
@@ -256,7 +256,7 @@ impl Copies {
 
     fn warn(&self, error: &io::Error) {
         let message = format!(
-            "attempt {} trains without having read the checkpoints that were saved before it, and they could not be copied: {error}",
+            "attempt {} was not seen to resume from the checkpoints that were saved before it, and they could not be copied: {error}",
             self.task.attempt
         );
         self.task.to_leader.send(AgentMessage::Warning { message });

@@ -34,9 +34,9 @@ enum Stage {
     Copying(Saved),
     /// The workers go on, and may yet load a checkpoint after a few steps to warm up.
     Confirming(Saved),
-    /// They have read none, so the checkpoints are guarded to the attempt's end.
+    /// They have loaded none, so the checkpoints are guarded to the attempt's end.
     Guarding,
-    /// They have read one.
+    /// They have loaded one, or their steps show that they go on.
     Resumed,
     Done,
 }
@@ -181,6 +181,11 @@ impl Earlier {
         let mut workers = Vec::from_iter(workers.values_mut().filter(|watch| self.has(watch)));
         let has_begun = |it: &Copier| it.has_begun.try_recv() != Err(TryRecvError::Empty);
         self.stage = match std::mem::replace(&mut self.stage, Stage::Done) {
+            Stage::Watching(saved) | Stage::Copying(saved) | Stage::Confirming(saved)
+                if workers.iter().any(|it| saved.is_resumable(it.probe.get(Slot::NewestEarlierLoaded))) =>
+            {
+                Stage::Resumed
+            }
             Stage::Watching(saved) => self.judge_reads(saved, &mut workers),
             Stage::Copying(saved) if self.copier.as_ref().is_none_or(has_begun) => {
                 self.confirm(saved, &mut workers)
@@ -205,14 +210,7 @@ impl Earlier {
         let Some(Copier { orders, has_begun }) = self.copier.take_if(|_| self.ranks.is_empty()) else {
             return;
         };
-        let is_unread = match &mut self.stage {
-            Stage::Watching(saved) | Stage::Copying(saved) | Stage::Confirming(saved) => {
-                matches!(saved.first_use(), Use::None | Use::Overwritten)
-            }
-            stage => matches!(stage, Stage::Guarding),
-        };
-        self.stage = Stage::Done;
-        if is_unread {
+        if !matches!(std::mem::replace(&mut self.stage, Stage::Done), Stage::Done) {
             let _ = orders.send(Order::Finish);
         }
         drop(orders);
@@ -244,9 +242,6 @@ impl Earlier {
         let first_use = saved.first_use();
         // The last reports of a worker that has ended may still be on their way.
         let has_begun = has_begun || (first_use == Use::Overwritten && any(|watch| watch.has_ended));
-        if first_use == Use::Read || (has_begun && first_use == Use::Opened) {
-            return after_a_read(&saved);
-        }
         if has_resumed {
             return if self.is_first_node { Stage::Resumed } else { Stage::Done };
         }
@@ -258,34 +253,31 @@ impl Earlier {
         }
         // A worker that only reports its steps is not held, and may have ended before the copies are made.
         if !any(|watch| watch.probe.is(Slot::HasOptimizer)) {
-            self.give_evidence(&saved, workers);
+            self.give_evidence(&mut saved, workers);
         }
         self.copier.iter().for_each(|copier| _ = copier.orders.send(Order::Begin));
         Stage::Copying(saved)
     }
 
     fn confirm(&self, mut saved: Saved, workers: &mut [&mut WorkerWatch]) -> Stage {
-        match saved.first_use() {
-            Use::Read => return after_a_read(&saved),
-            Use::Overwritten => {}
-            _ if !workers.iter().any(|watch| watch.is_under_way()) => return Stage::Confirming(saved),
-            Use::Opened => return after_a_read(&saved),
-            Use::None => {}
+        if workers.iter().any(|watch| watch.probe.get(Slot::Base) > 0.0) {
+            return Stage::Resumed;
         }
-        self.give_evidence(&saved, workers);
+        if saved.first_use() != Use::Overwritten && !workers.iter().any(|watch| watch.is_under_way()) {
+            return Stage::Confirming(saved);
+        }
+        self.give_evidence(&mut saved, workers);
         Stage::Guarding
     }
 
-    fn give_evidence(&self, saved: &Saved, workers: &mut [&mut WorkerWatch]) {
+    /// A read by an unknown program may have been a worker's, so it leaves no proof either way.
+    fn give_evidence(&self, saved: &mut Saved, workers: &mut [&mut WorkerWatch]) {
         let unread = Evidence::Unread { has_checkpoints: saved.has_checkpoints };
-        let is_evidence = self.is_first_node && !saved.has_results;
+        let is_evidence = self.is_first_node
+            && !saved.has_results
+            && matches!(saved.first_use(), Use::None | Use::Overwritten);
         workers.iter_mut().filter(|_| is_evidence).for_each(|watch| watch.evidence = unread);
     }
-}
-
-/// Where this node has no checkpoints, what was read may be anything, and says nothing of another node's.
-fn after_a_read(saved: &Saved) -> Stage {
-    if saved.has_checkpoints { Stage::Resumed } else { Stage::Done }
 }
 
 /// The files stay open until the end, since to close one would pass for a read.

@@ -44,6 +44,8 @@ pub(super) enum Slot {
     EarlierOptimizer,
     /// It waits for its peers to form a process group.
     IsJoining,
+    /// When the newest file that `torch.load` has read was written, of those that are older than the Python.
+    NewestEarlierLoaded,
     Recent,
 }
 

@@ -29,11 +29,6 @@ impl Requests {
     pub fn grant(&self, number: usize) {
         let _ = fs::remove_dir(self.folder.join(number.to_string()));
     }
-
-    /// It exists once a worker has opened one of the files to read.
-    pub fn sign_of_a_read(&self) -> PathBuf {
-        self.folder.join("read")
-    }
 }
 
 impl Drop for Requests {

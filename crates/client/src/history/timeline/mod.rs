@@ -32,6 +32,8 @@ pub(super) struct Timeline {
     pub run: Vec<Stretch>,
     pub nodes: Vec<Lane>,
     pub attempts: Vec<Attempt>,
+    /// It is known which steps were kept.
+    pub is_proven: bool,
     pub redone_steps: Option<u64>,
 }
 
@@ -76,7 +78,9 @@ pub(super) fn draw(
     };
     clock.0.iter().for_each(|launch| draft.add_launch(launch, state));
     let TimelineBuilder { mut attempts, mut waits, names, .. } = draft;
-    let redone_steps = steps::account(clock, &mut attempts);
+    let redone = steps::account(clock, &mut attempts);
+    let is_whole = attempts.iter().flat_map(|attempt| &attempt.steps).all(|steps| !steps.may_have_more);
+    let (is_proven, redone_steps) = (redone.is_some(), redone.filter(|_| is_whole));
 
     let end = clock.seconds(jiff::Timestamp::MAX);
     waits.push(Stretch { phase: Phase::Stopping, from: 0.0, to: end });
@@ -91,7 +95,7 @@ pub(super) fn draw(
     let timeline = |name: &str| flatten(by_node.get(name).map_or(&[], Vec::as_slice));
     let lane = |name: &String| Lane { name: name.clone(), timeline: timeline(name) };
     let nodes = names.iter().chain(used).unique().map(lane).collect();
-    Timeline { run: flatten(&waits), nodes, attempts, redone_steps }
+    Timeline { run: flatten(&waits), nodes, attempts, is_proven, redone_steps }
 }
 
 impl TimelineBuilder<'_> {
@@ -191,6 +195,7 @@ impl TimelineBuilder<'_> {
             steps: None,
             without_steps: Phase::Productive,
             has_hung: false,
+            unheard: 0..0,
             replaced: None,
             has_finished: false,
         });
@@ -244,6 +249,11 @@ impl TimelineBuilder<'_> {
         for place in was_running {
             self.attempts[place].silent = self.attempts[place].stopped.and(silent);
             self.attempts[place].has_hung = cause.kind == CauseKind::Hang;
+            if cause.kind == CauseKind::NodeLost {
+                let attempt = &mut self.attempts[place];
+                let all = cause.message.contains("which was the leader").then(|| attempt.ranks.clone());
+                attempt.unheard = all.or(ranks_there(attempt)).unwrap_or(0..0);
+            }
         }
     }
 

@@ -132,3 +132,42 @@ fn a_service_is_not_the_work_and_its_restarts_cost_none() {
     assert_eq!(lanes[0], "Productive 0-20, Stopping 20-30");
     assert_eq!(lanes[2], "Productive 0-10, Stopping 10-12, Productive 12-30");
 }
+
+/// Rank 0 makes a step each second.
+fn mark(attempt: u32, from: u64, began: i64, step: u64, second: i64, held: f64) -> (i64, Value) {
+    let series = json!({"from": from, "began": at(began), "step": step, "at": at(second), "seconds": 1, "is_single": true});
+    (
+        second,
+        json!({"event": "steps", "role": "default", "attempt": attempt, "counted": series, "held": held}),
+    )
+}
+
+#[test]
+fn an_agents_suspension_is_a_stall_only_if_the_steps_stopped_too() {
+    for (step, phases) in [(50, "Productive 0-50"), (20, "Productive 0-20, Stalled 20-50")] {
+        let (start, marks) = (
+            started("default", 0, 0, &["a", "b"]),
+            [mark(0, 0, 0, 10, 10, 0.0), mark(0, 0, 0, step, 50, 30.0)],
+        );
+        let events = [(0, gathered()), (0, start)].into_iter().chain(marks).collect();
+        assert_eq!(drawn(plain(), &[launch(0..50, events)], &[])[0], phases);
+    }
+}
+
+#[test]
+fn steps_that_went_unheard_count_as_far_as_they_were_kept_and_the_redone_are_unknown() {
+    for (lost, from, kept_until, redone) in [("a", 30, 30.0, None), ("b", 5, 5.0, Some(5))] {
+        let events = vec![
+            (0, gathered()),
+            (0, started("default", 0, 0, &["a", "b"])),
+            mark(0, 0, 0, 10, 10, 0.0),
+            (40, caused("failed", "node-lost", None, Some(lost))),
+            (40, started("default", 0, 1, &["a", "b"])),
+            mark(1, from, 40, from + 10, 50, 0.0),
+        ];
+        let launches = [launch(0..50, events)];
+        let drawn = draw(&HistoryClock(&launches), None, &Liveness::default(), RunState::Failed);
+        let first = drawn.attempts[0].steps.as_ref().unwrap();
+        assert_eq!((drawn.is_proven, first.kept_until, drawn.redone_steps), (true, kept_until, redone));
+    }
+}

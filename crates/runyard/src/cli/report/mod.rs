@@ -86,11 +86,15 @@ fn heading(history: &History) -> Markup {
 /// Its class, its name, and its definition.
 fn describe(history: &History, phase: Phase) -> (&'static str, &'static str, &'static str) {
     match phase {
-        Phase::Productive if history.redone_steps.is_some() => (
-            "productive",
-            "Productive",
-            "In steps that were kept, with the evaluations and saves between them.",
-        ),
+        Phase::Productive
+            if history.productive_share.is_some() && history.attempts.iter().any(|it| it.steps.is_some()) =>
+        {
+            (
+                "productive",
+                "Productive",
+                "In steps that were kept, with the evaluations and saves between them.",
+            )
+        }
         Phase::Productive if history.productive_share.is_some() => (
             "productive",
             "Productive",

@@ -60,6 +60,9 @@ pub mod exit {
 }
 
 impl Cause {
+    /// In the message for a lost node whose loss has left every rank unheard.
+    pub const LEADER_GONE: &str = "its agent, which was the leader, has gone";
+
     /// What two failures of one kind have in common. Ports, process ids and times differ between attempts.
     pub fn gist(&self) -> String {
         let words = self.message.chars().filter(|c| !c.is_ascii_digit()).take(200);

@@ -78,7 +78,7 @@ pub(super) fn settle(
     } else {
         let can_go_on = plan.tasks.is_some()
             || roles.any(|(role, nodes)| nodes.contains(&lease.node) && role.can_spare_a_node());
-        let reason = lease.holder_end.as_deref().unwrap_or("its agent, which was the leader, has gone");
+        let reason = lease.holder_end.as_deref().unwrap_or(Cause::LEADER_GONE);
         (node_lost(&lease.name, reason), can_go_on)
     };
     let sequel = if can_go_on && budget::is_free_loss(now, plan, cache) {

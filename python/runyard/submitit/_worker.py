@@ -51,7 +51,13 @@ def process(settings: Settings, call: DelayedSubmission) -> Any:
     if reason := requeues.refusal():
         raise UncompletedJobError(reason)
     requeues.watch()
-    return call.result()
+    try:
+        return call.result()
+    except Exception:
+        # A late failure is no time-out, unless it comes of the first task's leaving.
+        if not requeues.is_signalled:
+            requeues.late_mark.unlink(missing_ok=True)
+        raise
 
 
 def describe_place(settings: Settings) -> JobEnvironment:
@@ -110,6 +116,7 @@ class Requeues:
     def __init__(self, settings: Settings, call: DelayedSubmission, is_first_task: bool) -> None:
         self.settings, self.call, self.is_first_task = settings, call, is_first_task
         self.folder = results_folder()
+        self.late_mark = self.folder / f"attempt{os.environ['RUNYARD_ATTEMPT']}.timeout"
         self.is_signalled = False
 
     def refusal(self) -> str | None:
@@ -130,8 +137,7 @@ class Requeues:
         # A loader's process must end when it is told to.
         os.register_at_fork(after_in_child=lambda: self.give_back(before))
         if self.settings.usable_seconds and self.is_first_task:
-            mark = self.folder / f"attempt{os.environ['RUNYARD_ATTEMPT']}.timeout"
-            later(self.settings.usable_seconds * LATE, mark.touch)
+            later(self.settings.usable_seconds * LATE, self.late_mark.touch)
 
     def give_back(self, handlers: dict[signal.Signals, Any]) -> None:
         for number, handler in handlers.items():

@@ -251,7 +251,7 @@ impl TimelineBuilder<'_> {
             self.attempts[place].has_hung = cause.kind == CauseKind::Hang;
             if cause.kind == CauseKind::NodeLost {
                 let attempt = &mut self.attempts[place];
-                let all = cause.message.contains("which was the leader").then(|| attempt.ranks.clone());
+                let all = cause.message.contains(Cause::LEADER_GONE).then(|| attempt.ranks.clone());
                 attempt.unheard = all.or(ranks_there(attempt)).unwrap_or(0..0);
             }
         }

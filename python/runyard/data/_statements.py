@@ -176,6 +176,20 @@ class Scope(NamedTuple):
         return tuple(map(self.value, call.args)), keywords
 
 
+def _locals(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a function keeps the dict, which would keep old DataFrames' files."""
+    kept = frame.f_locals
+    variables = dict(kept)
+    # The script may have it too, from `locals()`.
+    if (
+        type(kept) is dict
+        and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        and sys.getrefcount(kept) <= 3
+    ):
+        kept.clear()
+    return variables
+
+
 def _cells(variables: Mapping[str, Any]) -> list[ast.Module]:
     """Those that a notebook has run before this one."""
     return [_parse(it) for it in variables.get("_ih", [])[:-1]]
@@ -196,7 +210,7 @@ class Search:
             frames.append(frame)
             frame = frame.f_back
         for it in reversed(frames):
-            variables = ChainMap(dict(it.f_locals), it.f_globals) if _is_scripts(it.f_code) else {}
+            variables = ChainMap(_locals(it), it.f_globals) if _is_scripts(it.f_code) else {}
             if variables and (scope := Scope.of(it.f_code, variables, it.f_lineno)):
                 for cell in _cells(variables) if isinstance(scope.node, ast.Module) else []:
                     yield from self._in_body(scope._replace(node=cell, line=0), cell.body, True)

@@ -79,11 +79,11 @@ fn accelerate_runs_across_hosts() {
 fn lightning_does_not_take_slurms_tasks_for_its_ranks() {
     let sandbox = on_slurm(TORCH);
     sum_by_workers(&sandbox, "lightning_sum.py --nodes 2 --devices 2");
-    // Which of the launchers it asks first has changed between its versions, so Slurm must not answer at all.
-    let detect = "from lightning.fabric.plugins.environments import SLURMEnvironment as S; print(S.detect())";
-    let detected =
-        |runtime| sandbox.run(&["run", "--runtime", runtime, "python3", "-c", detect]).expect(0).stdout;
-    assert_eq!([detected("torch"), detected("plain")], ["False\n", "True\n"]);
+    // Which of the launchers it asks first has changed between its versions, so Slurm must give the same answers.
+    let ask = "from lightning.fabric.plugins.environments import SLURMEnvironment as S; s = S(); import os; \
+               print(s.global_rank(), s.local_rank(), s.world_size(), s.main_port == int(os.environ['MASTER_PORT']))";
+    let answers = sandbox.run(&["run", "-j", "2", "python3", "-c", ask]).expect(0);
+    assert_eq!(answers.sorted_lines(), ["[0] 0 0 2 True", "[1] 1 1 2 True"]);
 }
 
 #[test]

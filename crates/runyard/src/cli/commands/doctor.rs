@@ -14,7 +14,7 @@ use crate::{Client, Result, Submission};
 /// Say which backends can be used here, and what to do about the others
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  runyard doctor kubernetes -o namespace=ml\n  runyard doctor slurm --run --gpus 1",
+    after_help = "Examples:\n  runyard doctor kubernetes -o namespace=ml\n  runyard doctor slurm --run",
     group = clap::ArgGroup::new("one_backend").args(["name", "run"]).multiple(true)
 )]
 pub struct Args {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -155,7 +155,12 @@ impl Claims {
 /// It is as open as the folder that holds it, which a team may share.
 fn make_folder(folder: &Path) -> io::Result<()> {
     match fs::create_dir(folder) {
-        Ok(()) => drop(fs::set_permissions(folder, folder.join("..").metadata()?.permissions())),
+        Ok(()) => {
+            let above = folder.join("..").metadata()?;
+            // A volume may allow neither, and is then open as it is.
+            let _ = chown(folder, None, Some(above.gid()));
+            let _ = fs::set_permissions(folder, above.permissions());
+        }
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
         Err(_) => {}
     }

@@ -61,9 +61,9 @@ fn a_team_shares_a_runs_dir_and_each_changes_only_their_own() {
             by(BOB, &format!("runyard {command} {ada}")).expect(2).says("belongs to another user");
         }
         by(BOB, &format!("runyard rm {adas_sweep}")).expect(2).says("belongs to another user");
-        // Of a mark such as `released.0`, only its presence counts. All add to `owners`, which is sticky.
+        // Of a mark such as `released.0`, only its presence counts. All add and renew the marks in `owners`.
         let writable = format!(
-            r#"find "$RUNYARD_HOME" -ignore_readdir_race -mindepth 2 -user {ADA} ! -type l ! -name "released.*" ! \( -name owners -perm -1000 \) -writable"#
+            r#"find "$RUNYARD_HOME" -ignore_readdir_race -mindepth 2 -name owners -perm -1000 -writable -prune -o -user {ADA} ! -type l ! -name "released.*" -writable -print"#
         );
         assert_eq!(by(BOB, &writable).expect(0).stdout, "");
         by(BOB, &format!(r#"mv "$RUNYARD_HOME/runs/{ada}" "$RUNYARD_HOME/runs/taken""#)).expect(1);

@@ -1,8 +1,8 @@
 //! Says which point has written a checkpoint that all points can reach. A claim is a link to its owner.
 
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -88,9 +88,7 @@ impl Claims {
 
     /// For a file that all points may write to.
     pub fn note_write(&self, path: &Path) -> io::Result<()> {
-        let mark = self.claim_of(path).with_extension("written");
-        make_folder(mark.parent().unwrap_or(&mark))?;
-        fs::write(mark, "\n")
+        renew(&self.claim_of(path).with_extension("written"))
     }
 
     pub fn is_written(&self, path: &Path) -> bool {
@@ -106,9 +104,8 @@ impl Claims {
     }
 
     pub fn note_read(&self, real: &Path) {
-        if let Some(folder) = self.folder.as_ref().filter(|_| !self.was_read_before(real, Timestamp::MAX)) {
-            let _ = make_folder(folder)
-                .and_then(|()| fs::write(self.claim_of(real).with_extension("read"), "\n"));
+        if self.has_folder() && !self.was_read_before(real, Timestamp::MAX) {
+            let _ = renew(&self.claim_of(real).with_extension("read"));
         }
     }
 
@@ -150,6 +147,18 @@ impl Claims {
             let _ = fs::remove_file(claim);
         }
     }
+}
+
+/// Only a mark's time counts, and a teammate's point must be able to renew it.
+fn renew(mark: &Path) -> io::Result<()> {
+    let folder = mark.parent().unwrap_or(mark);
+    make_folder(folder)?;
+    // In a sticky folder, Linux may refuse to create over another user's file.
+    let mut file = File::options().write(true).open(mark).or_else(|_| File::create(mark))?;
+    let above = folder.metadata()?;
+    let _ = chown(mark, None, Some(above.gid()));
+    let _ = file.set_permissions(fs::Permissions::from_mode(above.mode() & 0o666));
+    file.write_all(b"\n")
 }
 
 /// It is as open as the folder that holds it, which a team may share.

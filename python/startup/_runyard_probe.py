@@ -108,7 +108,7 @@ class Probe:
         self.other: Callable[[], Any] = lambda: None
         self.trainer: Callable[[], Any] = lambda: None
         self.waits: Waits | None = None
-        self.is_owner = self.is_in_step = False
+        self.is_owner = self.is_in_step = self.is_unsure = False
         self.step = self.others = 0
         self.last = self.next_claim = 0.0
 
@@ -226,6 +226,8 @@ class Probe:
                 self.next_claim = time.monotonic() + 1
             if optimizer is not self.optimizer():
                 return
+        if self.is_unsure:
+            self.slots[at.HAS_BEGUN_AGAIN], self.is_unsure = 0, False
         self.is_in_step, self.others = True, 0
         if self.waits:
             self.waits.on_update()
@@ -245,6 +247,9 @@ class Probe:
             trainer = _trainers_counter()()
             if trainer is not None and trainer is not self.trainer():
                 return True
+            # Until the counted one steps again, this may be the next training of a plain loop.
+            if not self.slots[at.HAS_BEGUN_AGAIN]:
+                self.slots[at.HAS_BEGUN_AGAIN], self.is_unsure = 1, True
         self.slots[at.OTHER_STEPS] += 1
         if not self.others or self.other() is None:
             self.other = weakref.ref(other)
@@ -281,7 +286,7 @@ class Probe:
             if not slots[at.BASE]:
                 self.wait_for_copies()
         elif base != slots[at.STEP]:
-            slots[at.HAS_BEGUN_AGAIN] = 1
+            slots[at.HAS_BEGUN_AGAIN], self.is_unsure = 1, False
             if trainer is None and not self.loaded_counts.get(optimizer):
                 base = int(slots[at.STEP]) + self.others - bool(self.others)
         self.step, self.optimizer = max(base, 0), weakref.ref(optimizer)

@@ -412,6 +412,29 @@ os._exit(start == 0)
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
+fn the_first_steps_of_a_scripts_next_training_are_not_taken_for_lost_ones() {
+    let sandbox = with_torch();
+    let script = r#"
+import os, torch
+weight = torch.ones(1, requires_grad=True)
+weight.sum().backward()
+first, second = (torch.optim.Adam([weight]) for _ in range(2))
+if os.path.exists("ckpt.pt"):
+    second.load_state_dict(torch.load("ckpt.pt"))
+    second.step()
+else:
+    for optimizer in [first] * 40 + [second] * 14:
+        optimizer.step()
+    torch.save(second.state_dict(), "ckpt.pt")
+    os._exit(1)
+"#;
+    sandbox.write("train.py", script);
+    let finished = sandbox.run(&["run", "--preload=torch", "--restarts=1", "train.py"]).expect(0);
+    assert!(!finished.stderr.contains("went back"), "{}", finished.stderr);
+}
+
+#[test]
 fn a_job_that_skips_what_it_has_finished_is_not_said_to_begin_again() {
     let sandbox = Sandbox::new();
     let script = "for part in 1 2 3 4 5; do [ -e part$part.txt ] && continue; echo step 1; echo step 2; : >part$part.txt; exit 1; done";

@@ -4,6 +4,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
+use crate::cgroup::Cgroup;
 use crate::harness::processes_with;
 use crate::kubernetes::{by_default, kubectl, pod, target, wait_for_pod_log, without_claim};
 use crate::survival::{kill_all, lease, survives, survivor};
@@ -72,7 +73,7 @@ fn a_sidecar_reports_the_end_of_its_leaders_container_with_no_client() {
     );
 }
 
-/// A pod whose agent is stopped neither ends nor says a word, like one on a dead machine.
+/// A frozen agent neither ends nor says a word, like one on a dead machine. A watchdog that was only stopped would wake up.
 #[test]
 #[ignore = "needs Kubernetes"]
 fn a_pod_that_stays_terminating_is_replaced_once_it_is_fenced() {
@@ -85,12 +86,14 @@ fn a_pod_that_stays_terminating_is_replaced_once_it_is_fenced() {
         (processes_with(&format!("RUNYARD_POD={name}")), processes_with("survivor.py\0"));
     let (workers, agent): (Vec<i32>, Vec<i32>) = processes.into_iter().partition(|pid| workers.contains(pid));
     let signal = |pids: &[i32], signal| pids.iter().for_each(|pid| _ = kill(Pid::from_raw(*pid), signal));
-    signal(&agent, Signal::SIGSTOP);
+    let group = Cgroup::new("freezer");
+    agent.iter().for_each(|pid| _ = std::fs::write(group.path().join("cgroup.procs"), pid.to_string()));
+    std::fs::write(group.path().join("freezer.state"), "FROZEN").unwrap();
     signal(&workers, Signal::SIGKILL);
     kubectl(&["delete", "pod", "--wait=false", &name], "");
     survives(&target.sandbox, &id, 1);
-    assert!(target.sandbox.run(&["why", &id]).stdout.contains("nothing has been heard from it for 12s"));
     signal(&agent, Signal::SIGKILL);
+    target.sandbox.run(&["why", &id]).prints("nothing has been heard from it for 12s");
 }
 
 #[test]

@@ -66,6 +66,9 @@ pub struct Point {
     /// A script has the absolute path of a file that is not there, and may ask whether it is.
     #[serde(default)]
     pub may_miss: bool,
+    /// A script has the mode `r+` in it, and so means to write to an array that it opens for update.
+    #[serde(default)]
+    pub updates_arrays: bool,
     /// The checkpoints that were copied from the project, with their sizes and their times in seconds.
     pub copied: BTreeMap<PathBuf, (u64, i64)>,
     /// Those that a command or a configuration names. A point may load one, but not save over it.

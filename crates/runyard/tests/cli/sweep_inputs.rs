@@ -558,6 +558,32 @@ fn points_do_not_list_other_shards_or_follow_a_link_elsewhere_unless_they_made_t
 }
 
 #[test]
+fn opening_a_file_for_update_is_no_write_and_a_listed_cache_is_data() {
+    let database = "import sqlite3\nbase = sqlite3.connect('t.db', isolation_level=None)\nbase.execute('select * from t')";
+    let insert = "python3 -c \"import sqlite3; sqlite3.connect('t.db', isolation_level=None).execute('insert into t values (1)')\"";
+    for (opening, edit, is_edit) in [
+        ("os.open('t.bin', os.O_RDWR)", "echo 2 >t.bin", true),
+        ("open('t.bin', 'r+').write(sys.argv[1])", "true", false),
+        (database, insert, true),
+        (&format!("{database}\nbase.execute('insert into t values (2)')"), "true", false),
+        ("[open('cache/' + it).read() for it in os.listdir('cache')]", "touch cache/b.txt", true),
+    ] {
+        let sandbox = Sandbox::new();
+        let store = sandbox.write("../store/t.bin", "1").parent().unwrap().canonicalize().unwrap();
+        sandbox.write("../store/cache/a.txt", "1");
+        let create = insert.replace("insert into t values (1)", "create table t (x)");
+        sandbox.shell(&format!("cd ../store; {create}")).finish().expect(0);
+        let wait = "print('ready', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.05)";
+        sandbox.write("go.py", &format!("import os, sys, time\nos.chdir({store:?})\n{opening}\n{wait}"));
+        sweep(&sandbox, "--detach --grid x=1,2 go.py {x}").expect(0);
+        sandbox.wait_for_log(sandbox.status("last")["points"][0]["id"].as_str().unwrap(), "ready", 1);
+        sandbox.shell(&format!("cd ../store; {edit}; touch go")).finish().expect(0);
+        sandbox.run(&["wait", "last"]).expect(is_edit.into());
+        sweep(&sandbox, "--grid x=1,2 go.py {x}").expect(if is_edit { 2 } else { 0 });
+    }
+}
+
+#[test]
 fn a_folder_and_a_name_in_a_script_name_a_checkpoint_that_it_only_loads() {
     for (rest, status) in [("open(path)", 0), ("if os.path.exists(path): open(path)", 1)] {
         let sandbox = Sandbox::new();

@@ -91,6 +91,7 @@ impl Holding {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Syscall {
     pub number: libc::c_long,
     /// For each path: the argument that holds its folder's descriptor, if any, and its own.
@@ -112,6 +113,8 @@ pub(super) enum SyscallKind {
     Statx,
     /// Its first path is moved to its second.
     Move,
+    /// Writes to a file that is open, as databases do.
+    WriteAt,
     Always(PathIntent),
 }
 
@@ -126,7 +129,14 @@ const AT: &[(Option<usize>, usize)] = &[(Some(0), 1)];
 const BOTH_AT: &[(Option<usize>, usize)] = &[(Some(0), 1), (Some(2), 3)];
 const FIRST: &[(Option<usize>, usize)] = &[(None, 0)];
 
-pub(super) const CALLS: &[Syscall] = &[
+/// The calls that a run's filter knows. Only a sweep has a use for writes.
+pub(super) fn of(links: &Links) -> Vec<Syscall> {
+    let is_in_sweep = links.point.as_ref().is_some_and(|point| point.owners.is_some());
+    CALLS.iter().filter(|call| is_in_sweep || !matches!(call.kind, SyscallKind::WriteAt)).copied().collect()
+}
+
+const CALLS: &[Syscall] = &[
+    call(libc::SYS_pwrite64, &[], SyscallKind::WriteAt),
     call(libc::SYS_openat, AT, SyscallKind::Open(2)),
     call(libc::SYS_openat2, AT, SyscallKind::OpenHow(2)),
     call(libc::SYS_newfstatat, AT, SyscallKind::Stat { flags: Some(3), buffer: 2 }),
@@ -296,6 +306,11 @@ impl<'a> HeldSyscall<'a> {
             .filter(|_| link.symlink_metadata().is_ok_and(|entry| entry.mode() & 0o200 == 0))
     }
 
+    pub fn file_written(&self) -> Option<PathBuf> {
+        let link = || self.process().join(format!("fd/{}", self.argument(0) as i32));
+        matches!(self.kind(), SyscallKind::WriteAt).then(|| fs::read_link(link()).ok()).flatten()
+    }
+
     /// Absolute paths. One that cannot be read is left to the kernel, which will refuse it.
     pub fn paths(&self) -> Vec<(PathBuf, PathIntent)> {
         let folder_at =
@@ -309,6 +324,7 @@ impl<'a> HeldSyscall<'a> {
         let path = |(place, (folder, path)): (usize, &(Option<usize>, usize))| {
             let intent = match self.kind() {
                 SyscallKind::Always(intent) => intent,
+                SyscallKind::WriteAt => return None,
                 SyscallKind::Move if place == 0 => PathIntent::Move,
                 SyscallKind::Move => PathIntent::Replace,
                 SyscallKind::Stat { flags: Some(flags), .. } if self.follows(flags) => PathIntent::Measure,

@@ -63,7 +63,9 @@ pub(crate) fn start(links: &Links, record: Option<(Record, String)>, output_dir:
             serve(SERVER.get_or_init(|| Arc::new(server)));
         }
     })?;
-    match seccomp::check_support().and_then(|()| seccomp::install(calls::CALLS, calls::Holding::of(links))) {
+    match seccomp::check_support()
+        .and_then(|()| seccomp::install(&calls::of(links), calls::Holding::of(links)))
+    {
         Ok(listener) => hand_over.send(listener).map_err(io::Error::other),
         // A process can have one listener. In a run that a worker has started, that worker's agent serves both.
         Err(_) if is_served() => Ok(()),
@@ -104,6 +106,9 @@ fn handle(
 ) -> io::Result<bool> {
     if held.changed_input().is_some_and(|real| detacher.is_linked(&real)) {
         return Err(io::Error::from_raw_os_error(libc::EROFS));
+    }
+    if let Some(real) = held.file_written() {
+        points.note_database_write(detacher, &real);
     }
     for (path, intent) in held.paths() {
         let problem =

@@ -18,7 +18,7 @@ use super::calls::PathIntent;
 use super::claims::{Claims, Writer};
 use super::detach::Detacher;
 use super::inputs::{copy_of, is_edited, source_of, time};
-use super::uses::Uses;
+use super::uses::{DATABASES, Uses};
 
 const SETTINGS: [&str; 7] = ["gin", "json", "py", "sh", "toml", "yaml", "yml"];
 
@@ -52,6 +52,12 @@ impl ReadChecker {
         let (point, path) = (detacher.links.point.as_ref()?, &normal(path));
         let observe = || self.uses.as_ref()?.observe(detacher, self.claims.as_ref()?, path, intent);
         self.check(detacher, point, path, intent).or_else(observe)
+    }
+
+    pub fn note_database_write(&self, detacher: &Detacher, real: &Path) {
+        if let (Some(uses), Some(claims), true) = (&self.uses, &self.claims, has_ending(real, &DATABASES)) {
+            uses.observe(detacher, claims, real, PathIntent::Append);
+        }
     }
 
     fn check(&self, detacher: &Detacher, point: &Point, path: &Path, intent: PathIntent) -> Option<String> {

@@ -34,6 +34,10 @@ const CACHE_VARIABLES: [&str; 9] = [
     "TRITON_CACHE_DIR",
     "XDG_CACHE_HOME",
 ];
+/// Their libraries open these for update even to read them, and write with `pwrite`.
+pub(super) const DATABASES: [&str; 5] = ["db", "duckdb", "mdb", "sqlite", "sqlite3"];
+/// So does `np.memmap` with these, unless it is given a mode.
+const ARRAYS: [&str; 5] = ["bin", "dat", "memmap", "mmap", "npy"];
 const SYSTEM_FOLDERS: [&str; 10] = ["bin", "dev", "etc", "lib", "lib64", "proc", "run", "sys", "usr", "var"];
 
 pub(super) struct Uses {
@@ -69,6 +73,14 @@ fn kind_of(file: &Path) -> PathBuf {
 fn folder_of<'a>(point: &'a Point, detacher: &Detacher, path: &Path) -> Option<&'a PathBuf> {
     let path = path.strip_prefix(&detacher.top).unwrap_or(path);
     path.ancestors().filter_map(|above| point.folders.get(above)).last()
+}
+
+/// Whether that is an open for update which says nothing about writing.
+fn may_only_read(links: &Links, path: &Path, intent: PathIntent) -> bool {
+    let updates_arrays = links.point.as_ref().is_some_and(|point| point.updates_arrays);
+    intent == PathIntent::Update
+        && (has_ending(path, &DATABASES) || (has_ending(path, &ARRAYS) && !updates_arrays))
+        && path.metadata().is_ok_and(|file| file.len() > 0)
 }
 
 impl Uses {
@@ -174,7 +186,7 @@ impl Uses {
             return None;
         }
         let entries = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-        let names = entries.filter(|entry| kind_of(entry) == kind && may_be_data(entry) && !is_cache(entry));
+        let names = entries.filter(|entry| kind_of(entry) == kind && may_be_data(entry));
         let found = names.map(|name| shared_hash(&name)).fold(0, u64::wrapping_add);
         let is_old = time(file.ctime(), file.ctime_nsec()) <= links.taken;
         claims
@@ -193,7 +205,7 @@ impl Uses {
             || self.is_own(folder)
             || links.project.starts_with(folder)
             || folder == Path::new("/tmp")
-            || is_cache(folder))
+            || is_hugging_face_cache(folder))
     }
 
     fn has_written(&self, real: &Path) -> bool {
@@ -233,7 +245,9 @@ impl Uses {
         if file.is_file() && (was_missed || (has_version && !looks)) {
             self.note_version(&real, Some(changed));
         }
-        if !file.is_file() || looks || intent == PathIntent::Update || self.has_written(&real) {
+        let updates = intent == PathIntent::Update;
+        let is_write = updates && !may_only_read(links, path, intent);
+        if !file.is_file() || looks || is_write || self.has_written(&real) {
             return None;
         }
         if changed > links.taken {
@@ -241,6 +255,11 @@ impl Uses {
             let is_polled = self.noted.lock().ok()?.contains(&(FileUse::Read, real.clone()));
             return (!is_polled && claims.was_read_before(&real, changed) && claims.lacks_write(&real))
                 .then(|| edited(&real));
+        }
+        // Its version has been noted, and ceases to count if the point goes on to change it.
+        if updates {
+            claims.note_read(&real);
+            return None;
         }
         if self.files_read.load(Ordering::Relaxed) < SINGLE_FILES && self.note(FileUse::Read, &real) {
             self.files_read.fetch_add(1, Ordering::Relaxed);
@@ -292,6 +311,7 @@ impl Uses {
             return Some(problem);
         }
         let is_old = |file: &Metadata| time(file.ctime(), file.ctime_nsec()) <= links.taken;
+        let writes = intent.writes() && !may_only_read(links, path, intent);
         if let Some(folder) = folder.filter(|_| intent.reads())
             && let Some(file) = path.metadata().ok().filter(Metadata::is_file)
             && !has_ending(path, &["pyc"])
@@ -304,16 +324,14 @@ impl Uses {
                 && let Some(real) = path.canonicalize().ok().filter(|real| !self.is_own(real))
                 && !self.has_written(&real)
                 && claims.lacks_write(&real)
-                && !(intent == PathIntent::Update || is_cache(&real))
+                && !(writes || is_cache(&real))
             {
                 self.note(FileUse::Read, folder);
                 return Some(edited(&real));
             }
         }
         // A write through one of the snapshot's links goes to a copy.
-        if !intent.writes()
-            || detacher.inner(path).is_some_and(|inner| detacher.source_above(&inner).is_some())
-        {
+        if !writes || detacher.inner(path).is_some_and(|inner| detacher.source_above(&inner).is_some()) {
             return None;
         }
         let follows = !matches!(intent, PathIntent::Entry | PathIntent::Move | PathIntent::Replace);
@@ -347,7 +365,8 @@ impl Uses {
         } else if !is_compared && self.noted.lock().ok()?.len() > MOST_NOTES {
             return None;
         }
-        if (is_data || (replaces && may_be_data(&real) && claims.has_folder()))
+        let may_have_readers = replaces || has_ending(&real, &DATABASES);
+        if (is_data || (may_have_readers && may_be_data(&real) && claims.has_folder()))
             && let Err(error) = claims.note_write(&real)
         {
             tracing::debug!(%error, "cannot note a write to {}", real.display());
@@ -386,7 +405,13 @@ fn may_be_data(path: &Path) -> bool {
         || CACHES.iter().any(|cache| path.starts_with(cache)))
 }
 
-/// Any job may add files to one, and gets the same from it as without it.
+/// Its libraries list these folders, and read nothing for having found it there.
+fn is_hugging_face_cache(folder: &Path) -> bool {
+    folder.join("dataset_info.json").exists()
+        || folder.iter().any(|name| name.as_encoded_bytes().starts_with(b"models--"))
+}
+
+/// A point that asks one for a file by its name gets the same from another job's as from its own.
 fn is_cache(path: &Path) -> bool {
     path.to_string_lossy().to_lowercase().contains("cache")
 }

@@ -35,6 +35,7 @@ pub(super) struct Mentions {
     pub checkpoints: BTreeSet<PathBuf>,
     /// An absolute path is that of a file which its folder lacks.
     pub has_absent_file: bool,
+    pub has_update_mode: bool,
     /// The names of files in configurations.
     pub configured: BTreeSet<OsString>,
     pub leaves_snapshot: bool,
@@ -48,6 +49,7 @@ impl Mentions {
             found.names.extend(file_names(&text, has_ending(file, &["py"])).map(OsString::from));
             found.variables.extend(variables(&text).map(String::from));
             found.leaves_snapshot |= leaves_snapshot(&text, &here);
+            found.has_update_mode |= ["\"r+", "'r+", "\"rb+", "'rb+"].iter().any(|mode| text.contains(mode));
             let is_configuration = has_ending(file, &["yaml", "yml", "gin"]);
             let words = text.split(|c: char| c.is_whitespace() || "\"',[]()".contains(c)).map(Path::new);
             let mut paths = BTreeSet::new();

@@ -120,6 +120,7 @@ impl Snapshot {
             folder: scope.folder.clone(),
             may_train: scripts.is_empty() || scripts.iter().any(|script| self.trains(script)),
             may_miss: owners.is_some() && self.mentions.has_absent_file,
+            updates_arrays: self.mentions.has_update_mode,
             copied: copies().filter_map(stamp).collect(),
             chosen: self
                 .included

@@ -21,14 +21,20 @@ from typing import Any, NamedTuple
 
 from .._errors import BadInput
 from . import _library_settings
-from ._fingerprint import INSTALLED, PYTHONS, is_users
+from ._fingerprint import INSTALLED, PYTHONS, is_installed, is_users
 
 SETTER = re.compile(
     r"(?i)\._?(set(?!up$)|use|enable|disable|allow|register|config)\w*$"
     r"|(config|options|params|settings)\.update$"
 )
 # These set something too, where their result is not used.
-ADDER = re.compile(r"\.((add|reset)_\w+|unregister\w*|tzset)$")
+ADDER = re.compile(r"\.((add|reset)_\w+|unregister\w*|tzset|install_opener)$|^mimetypes\.init$")
+SQL_SETTING = re.compile(r"(?i)^[\w.]+\(f?['\"]+(\s|\\n)*(set|reset|pragma|load)\b")
+# Any other call whose result is not used may set something, unless it writes, checks or waits.
+HAS_OTHER_USE = re.compile(
+    r"(?i)save|write|dump|export|download|print|show|plot|assert|testing|close|clear|sync|distrib"
+    r"|shuffle|_$|^duckdb\.(sql|execute|query)$"
+)
 # These concern one process, and not its results.
 OF_A_PROCESS = re.compile(
     r"(?i)^(os|sys|asyncio|atexit|faulthandler|gc|resource|signal|warnings)\b|multiprocessing"
@@ -195,6 +201,15 @@ def _cells(variables: Mapping[str, Any]) -> list[ast.Module]:
     return [_parse(it) for it in variables.get("_ih", [])[:-1]]
 
 
+def _may_set_something(scope: Scope, name: str, call: ast.Call) -> bool:
+    """Python's own setters are known, and a call that is given an array or a list works on that."""
+    if HAS_OTHER_USE.search(name) or not is_installed(name.partition(".")[0]):
+        return False
+    names = (it.id for given in call.args[:1] for it in ast.walk(given) if isinstance(it, ast.Name))
+    kinds = (type(scope.variables.get(it)) for it in names)
+    return not any(it is list or hasattr(it, "__array__") for it in kinds)
+
+
 class Search:
     def __init__(self, matters: Callable[[str], bool], names: set[str], modules: set[str]) -> None:
         self._matters, self._names = matters, names | in_initializers
@@ -295,22 +310,29 @@ class Search:
         if getattr(call.func, "attr", "") == "__enter__" and isinstance(call.func.value, ast.Call):
             call, kind = call.func.value, "enter"
         self.called.add(name := scope.library_name(call.func))
-        is_for_effect = isinstance(node, ast.Expr) and (kind == "enter" or ADDER.search(name))
-        if (is_for_effect or SETTER.search(name)) and self._is_setting(
-            name, text := ast.unparse(call)
-        ):
-            last = name.rpartition(".")[2]
+        text, last = ast.unparse(call), name.rpartition(".")[2]
+        is_sql = name.startswith("duckdb.") and SQL_SETTING.search(text)
+        is_for_effect = isinstance(node, ast.Expr)
+        is_known = is_sql or (is_for_effect and (kind == "enter" or ADDER.search(name)))
+        if (is_known or SETTER.search(name)) and self._is_setting(name, text):
             try:
                 if not has_run or (last in self._names and last.startswith("register")):
                     raise Unknown
                 yield Statement(name, kind, *scope.arguments(call))
             except Unknown:
-                if last not in self._names:
+                if is_sql or last not in self._names:
                     raise BadInput(
                         f"{scope.file}:{node.lineno}: the workers cannot repeat `{text}`, since it "
                         "is not known whether it has run, or with what\n  help: make this setting "
                         "in the function or the initializer too"
                     ) from None
+        elif is_for_effect and self._is_setting(name, text):
+            if last not in self._names and _may_set_something(scope, name, call):
+                raise BadInput(
+                    f"{scope.file}:{node.lineno}: `{text}` may change a setting that the workers "
+                    "would lack\n  help: make this call in the function or the initializer too; "
+                    f"if they do not need it, write `_ = {text}`"
+                )
         elif all(isinstance(it, (ast.Name, ast.Attribute, ast.Load)) for it in ast.walk(call.func)):
             yield from self._in_helper(scope, call, has_run)
 

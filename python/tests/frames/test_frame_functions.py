@@ -12,6 +12,7 @@ import threading
 import uuid
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -319,6 +320,23 @@ def test_a_setting_that_cannot_be_repeated_is_refused_where_it_matters(sp):
     assert items.filter(lambda row: True).filter(with_its_own).count() == 1
     with pytest.raises(BadInput, match=r"cannot repeat `calendar.setfirstweekday\(random"):
         items.filter(lambda row: calendar.firstweekday())
+
+
+def test_a_call_that_may_be_a_setting_is_refused_until_it_is_settled(sp):
+    def order(_):
+        return {"order": duckdb.sql("select current_setting('default_order')").fetchone()[0]}
+
+    items = sp.from_items([1])
+    try:
+        duckdb.sql("SET default_order = 'DESC'")
+        assert items.map(order).take_all() == [{"order": "DESC"}]
+    finally:
+        duckdb.sql("RESET default_order")
+    _ = duckdb.interrupt()
+    assert items.filter(lambda row: duckdb.__version__ > "").count() == 1
+    duckdb.interrupt()
+    with pytest.raises(BadInput, match=r"`duckdb.interrupt\(\)` may change a setting"):
+        items.filter(lambda row: duckdb.__version__ > "")
 
 
 def test_a_function_sees_the_environment_and_the_folder_of_its_moment(sp, monkeypatch, project):

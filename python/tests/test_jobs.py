@@ -54,8 +54,10 @@ def test_roles_and_resume():
     status = run.wait()
     assert (status.state, status.exit_code, status.cause.rank) == ("failed", 3, 1)
     assert run.logs(rank=1) == "oops\n"
-    run.resume()
-    assert run.wait().cause.attempt == 1
+    with pytest.raises(runyard.BadInput, match="several roles"):
+        run.resume("--lr", 0.1)
+    run.resume(restarts=1)
+    assert run.wait().cause.attempt == 2
     assert run.copy("attempts", "here").read_text() == "0\n"
 
 

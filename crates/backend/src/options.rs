@@ -214,7 +214,7 @@ pub fn resolve(backend: &str, specs: &[OptionSpec], given: &Options) -> Result<O
         specs.iter().filter_map(|spec| Some((spec.name.clone(), spec.default.clone()?.into()))).collect();
     let mut options = Options::new();
     for (typed, value) in defaults.iter().chain(given) {
-        let name = typed.to_lowercase().replace('-', "_");
+        let name = name_of(typed);
         let unknown = || {
             Invalid::unknown(&format!("{backend} option"), typed, specs.iter().map(|spec| spec.name.as_str()))
         };
@@ -226,6 +226,11 @@ pub fn resolve(backend: &str, specs: &[OptionSpec], given: &Options) -> Result<O
         options.insert(name, checked.at(typed).at(backend).at("options")?);
     }
     Ok(options)
+}
+
+/// An option's own name, however it was spelled.
+pub fn name_of(typed: &str) -> String {
+    typed.to_lowercase().replace('-', "_")
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The client library: all that the command line can do, with no printing.
 
 mod activity;
+mod changes;
 mod code;
 mod earlier;
 pub mod executor;

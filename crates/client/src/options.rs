@@ -26,18 +26,7 @@ impl Client {
             given.shift_remove(name);
             given.insert(name.clone(), value.clone());
         }
-        let is_plural = |spec: &&OptionSpec| matches!(spec.kind, Kind::List | Kind::Words | Kind::Map);
-        let is_repeated = |spec: &&OptionSpec| {
-            submission.repeated_options.iter().any(|name| has_option(std::slice::from_ref(*spec), name))
-        };
-        if let Some(OptionSpec { name, kind, .. }) = specs.iter().filter(is_plural).find(is_repeated) {
-            let between = if *kind == Kind::Words { "spaces" } else { "commas" };
-            let invalid =
-                Invalid::new(format!("the option `{name}` is given twice, so the first would be dropped"));
-            return Err(invalid
-                .help(format!("give all its values in one `-o {name}=...`, with {between} between them"))
-                .into());
-        }
+        refuse_repeats(submission, specs)?;
         let mut resolved = options::resolve(&entry.name, specs, &given)?;
         backend.apply_site(site, &mut resolved);
         Ok(resolved)
@@ -89,7 +78,7 @@ impl Client {
             .any(|theirs| has_option(&theirs.options, name))
     }
 
-    fn job_options(&self, job: &Job, entry: &BackendEntry) -> Result<Options> {
+    pub(super) fn job_options(&self, job: &Job, entry: &BackendEntry) -> Result<Options> {
         let mut given = Options::new();
         for (name, options) in &job.options {
             match self.registry.find(Some(name)) {
@@ -110,6 +99,22 @@ impl Client {
     }
 }
 
+pub(super) fn refuse_repeats(submission: &Submission, specs: &[OptionSpec]) -> Result<()> {
+    let is_plural = |spec: &&OptionSpec| matches!(spec.kind, Kind::List | Kind::Words | Kind::Map);
+    let is_repeated = |spec: &&OptionSpec| {
+        submission.repeated_options.iter().any(|name| has_option(std::slice::from_ref(*spec), name))
+    };
+    if let Some(OptionSpec { name, kind, .. }) = specs.iter().filter(is_plural).find(is_repeated) {
+        let between = if *kind == Kind::Words { "spaces" } else { "commas" };
+        let invalid =
+            Invalid::new(format!("the option `{name}` is given twice, so the first would be dropped"));
+        return Err(invalid
+            .help(format!("give all its values in one `-o {name}=...`, with {between} between them"))
+            .into());
+    }
+    Ok(())
+}
+
 fn has_option(specs: &[OptionSpec], typed: &str) -> bool {
-    specs.iter().any(|spec| spec.name == typed.to_lowercase().replace('-', "_"))
+    specs.iter().any(|spec| spec.name == options::name_of(typed))
 }

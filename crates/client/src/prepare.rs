@@ -162,14 +162,7 @@ impl Client {
 
         let mut plan = Plan::of_applied(job, to.runtimes, &self.site.site, id, placement)?;
         plan.options = to.options.clone();
-        if let Some(interface) = RemoteOptions::of(to.options).interface {
-            // Neither library looks at MASTER_ADDR. To NCCL, a name without `=` is a prefix.
-            let variables = [
-                ("GLOO_SOCKET_IFNAME".into(), interface.clone()),
-                ("NCCL_SOCKET_IFNAME".into(), format!("={interface}")),
-            ];
-            plan.roles.iter_mut().for_each(|role| role.runtime.defaults.extend(variables.clone()));
-        }
+        use_interface(&mut plan);
         if plan.webhook.is_none() {
             plan.webhook = self.default_webhook()?;
         }
@@ -298,6 +291,17 @@ impl Client {
         };
         plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
         Binary::portable(path, &self.environment)
+    }
+}
+
+pub(super) fn use_interface(plan: &mut Plan) {
+    if let Some(interface) = RemoteOptions::of(&plan.options).interface {
+        // Neither library looks at MASTER_ADDR. To NCCL, a name without `=` is a prefix.
+        let variables = [
+            ("GLOO_SOCKET_IFNAME".into(), interface.clone()),
+            ("NCCL_SOCKET_IFNAME".into(), format!("={interface}")),
+        ];
+        plan.roles.iter_mut().for_each(|role| role.runtime.defaults.extend(variables.clone()));
     }
 }
 

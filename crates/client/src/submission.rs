@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use runyard_core::job::Options;
+use runyard_core::job::{Job, Options};
 use runyard_core::plan::OwnNode;
 use runyard_core::secret::Secret;
 use runyard_core::units::Span;
@@ -26,6 +26,8 @@ pub struct Submission {
     /// A Python function, as the Python package packs it. It travels with the run, and its results must outlast that.
     /// For a sweep it is a folder with `N.zip` for its Nth point.
     pub call: Option<PathBuf>,
+    /// For a resume: the keys that get new values. Its `command` holds arguments to add.
+    pub changes: Job,
     /// Only one of the job's nodes is this machine's to start.
     pub hosting: Option<Hosting>,
 }

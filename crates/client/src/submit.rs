@@ -8,7 +8,9 @@ use runyard_core::{Invalid, Job, Plan};
 use runyard_record::{Launch, Record, enclosing_run, replace};
 use serde::Serialize;
 
-use crate::launch::{check_snapshot, discard, end_unstarted, new_launch, note_submitted, refit, unwritable};
+use crate::launch::{
+    check_snapshot, describe, discard, end_unstarted, new_launch, note_submitted, refit, unwritable,
+};
 use crate::prepare::{Prepared, check_secrets};
 use crate::refresh::RunView;
 use crate::{Client, Run, Submission, code};
@@ -164,14 +166,15 @@ impl Client {
 impl Run {
     /// Starts an ended run again, under the same id and output folder. `new_code` takes its snapshot afresh.
     ///
-    /// Only `foreground` and `stdin` of the submission are read: the run keeps its backend and options.
+    /// The run keeps its backend. The submission's `changes` and `options` take the place of its own.
     pub fn resume(&mut self, new_code: bool, submission: &Submission) -> Result<()> {
         self.record().ensure_own()?;
         self.ensure_ended("resumed")?;
         let (client, backend) = (self.client.clone(), self.backend()?);
         let capabilities = backend.describe()?.capabilities;
         let Launched { record, mut header, environment } = self.view.launched.clone();
-        let mut plan = record.plan()?;
+        let old_plan = record.plan()?;
+        let mut plan = client.changed_plan(&old_plan, &header, backend.as_ref(), submission)?;
         if plan.tasks.as_ref().is_some_and(|tasks| tasks.takes_calls) {
             let invalid =
                 Invalid::new(format!("{} was an Executor's, whose calls ended with their caller", self.id()));
@@ -210,11 +213,17 @@ impl Run {
                 .into());
         }
         let number = header.launch.number;
+        let (is_changed, old_command) = (plan != old_plan, header.command.clone());
+        if is_changed {
+            describe(&mut header, backend.as_ref(), &plan, &record);
+        }
         let launch = || {
             let mut launched = Launched { record: record.clone(), header, environment };
             refit(&launched, capabilities.shared_folder)?;
-            if let Some(snapshot) = &snapshot {
+            if is_changed {
                 record.write_plan(&plan).map_err(unwritable)?;
+            }
+            if let Some(snapshot) = &snapshot {
                 snapshot.copy_into(&record, launched.header.sweep.is_some(), client.reporter.as_ref())?;
             }
             let commit = match snapshot::manifest(&record) {
@@ -234,6 +243,17 @@ impl Run {
                     Outcome::Failed(Cause::new(CauseKind::Start, format!("it could not be resumed: {error}")))
                 }
             };
+            // Settings that a backend has refused must not stay for the next resume.
+            if is_changed {
+                let mut kept = old_plan.clone();
+                kept.placement.clone_from(&plan.placement);
+                let restore = || {
+                    let mut header = record.header()?;
+                    header.command = old_command;
+                    record.write_plan(&kept).and_then(|()| record.write_header(&header))
+                };
+                runyard_core::log_failure!(restore(), "cannot give a run its old settings back");
+            }
             end_unstarted(&record, number, &outcome);
         })?;
         Ok(())

@@ -93,6 +93,12 @@ pub fn marks_code(words: &[String]) -> bool {
     read(words).iter().flat_map(|word| &word.places).any(|place| place.reading != Reading::Argument)
 }
 
+/// Whether a shell is given its script in these words, and so would not pass more words on to a program.
+pub(crate) fn has_script(words: &[String]) -> bool {
+    let uses = programs::uses(&Vec::from_iter(words.iter().map(String::as_str)));
+    uses.iter().any(|found| matches!(found, Use::Script { .. } | Use::Line { .. }))
+}
+
 pub(crate) fn read_script(script: &str) -> Vec<ShellPosition> {
     script::read(script, 0).places
 }

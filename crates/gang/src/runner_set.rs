@@ -81,7 +81,9 @@ pub(super) struct RunnerSet {
 
 impl RunnerSet {
     pub fn new(plan: Arc<Plan>, cx: &mut WorkContext<'_>) -> Self {
-        cx.cache.progress_mut().starts.resize(plan.nodes() as usize, 0);
+        // A run that is resumed on fewer nodes may have more again later, whose attempts must go on counting.
+        let starts = &mut cx.cache.progress_mut().starts;
+        starts.resize(starts.len().max(plan.nodes() as usize), 0);
         cx.cache.progress_mut().waiting = None;
         let (launch, epoch) = (cx.cache.state().launch, cx.cache.state().epoch);
         Self {

@@ -12,6 +12,7 @@ from typing import Any
 from .. import _binary
 from .._errors import BadInput, Error, RunFailed
 from . import _call
+from ._job import Job
 from ._status import Status
 
 
@@ -48,10 +49,16 @@ class Run:
         flags = ["--force"] if force else []
         return Status.of(_binary.answer(_binary.call("cancel", "--json", *flags, "--", self.id)))
 
-    def resume(self, *, new_code: bool = False) -> Status:
-        """Starts an ended run again, with the same output folder, and returns at once."""
-        flags = ["--detach", "--json", *(["--new-code"] if new_code else [])]
-        done = _binary.call("resume", "--no-stdin", *flags, "--", self.id, env=self._environment())
+    def resume(self, *arguments: object, new_code: bool = False, **keys: Any) -> Status:
+        """Starts an ended run again, with the same output folder, and returns at once.
+
+        The arguments are added to its command, and the keys of a Job take the place of its own.
+        """
+        changes = Job([str(it) for it in arguments] or None, **keys).to_json()
+        flags = ["--detach", "--json", "--no-stdin", "--changes=/dev/stdin"]
+        flags += ["--new-code"] if new_code else []
+        file = changes.encode(errors="surrogateescape")
+        done = _binary.call("resume", self.id, *flags, stdin=file, env=self._environment())
         return Status.of(_binary.answer(done))
 
     def copy(self, path: str, destination: str | os.PathLike[str]) -> Path:

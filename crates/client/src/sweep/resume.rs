@@ -10,20 +10,27 @@ use runyard_core::Invalid;
 
 use super::Sweep;
 use super::submit::BatchSubmission;
-use crate::code;
 use crate::prepare::check_secrets;
+use crate::{Submission, code};
 
 impl Sweep {
     /// Starts the points that ended without success again, each under its run's id. `new_code` takes their
     /// snapshot afresh. `foreground` says that the caller stays to follow them.
     pub fn resume(&mut self, new_code: bool, foreground: bool) -> Result<()> {
+        self.resume_with(new_code, &Submission { foreground, ..Submission::default() })
+    }
+
+    /// The submission's `changes` and `options` take the place of each point's own.
+    pub fn resume_with(&mut self, new_code: bool, submission: &Submission) -> Result<()> {
         self.record.ensure_own()?;
         let (client, _turn) = (self.client.clone(), self.take_turn()?);
         self.settle()?;
-        let mut plans = Vec::new();
+        let (mut plans, backend) = (Vec::new(), self.backend()?);
         for (place, member) in self.members.iter().enumerate().filter(|(_, member)| member.can_resume()) {
             if let Some(view) = &member.view {
-                plans.push((place, view.launched.record.plan()?, view.launched.record.clone()));
+                let (record, header) = (&view.launched.record, &view.launched.header);
+                let plan = client.changed_plan(&record.plan()?, header, backend.as_ref(), submission)?;
+                plans.push((place, plan, record.clone()));
             }
         }
         plans.iter().try_for_each(|(_, plan, _)| check_secrets(plan, &client.environment))?;
@@ -37,7 +44,6 @@ impl Sweep {
             let message = format!("no point of {} has failed, so there is none to resume", self.id());
             return Err(Invalid::new(message).help(advice).into());
         };
-        let backend = self.backend()?;
         let capabilities = backend.describe()?.capabilities;
         let binary = client.agent_binary(first, capabilities)?;
         let first = first.clone();
@@ -78,7 +84,7 @@ impl Sweep {
             }
             scopes.push(scope);
         }
-        BatchSubmission::new(self, backend, &first, binary, foreground)?.carry_out(
+        BatchSubmission::new(self, backend, &first, binary, submission.foreground)?.carry_out(
             self,
             |sweep, batch_submission| {
                 for ((place, mut plan, record), scope) in plans.into_iter().zip(scopes) {

@@ -1,5 +1,6 @@
 //! A job with every default applied: complete, serialisable and the same for every backend.
 
+mod changes;
 mod recovery;
 mod rules;
 mod tasks;
@@ -193,10 +194,7 @@ impl Plan {
         placement: Placement,
     ) -> Result<Self, Invalid> {
         rules::job(job)?;
-        let placeholders = [
-            Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
-            Placeholder { name: "output_dir", value: &placement.output_dir, variable: "RUNYARD_OUTPUT_DIR" },
-        ];
+        let placeholders = placeholders(run_id, &placement);
         let mut roles = if job.roles.is_empty() || !job.tasks.is_empty() {
             let role =
                 tasks::role(job).unwrap_or_else(|| Role { command: job.command.clone(), ..Role::default() });
@@ -293,6 +291,13 @@ impl Plan {
             invalid.at(&role.name).at("roles")
         }
     }
+}
+
+fn placeholders<'a>(run_id: &'a str, placement: &'a Placement) -> [Placeholder<'a>; 2] {
+    [
+        Placeholder { name: "run_id", value: run_id, variable: "RUNYARD_RUN_ID" },
+        Placeholder { name: "output_dir", value: &placement.output_dir, variable: "RUNYARD_OUTPUT_DIR" },
+    ]
 }
 
 fn fill_command(command: Option<&Command>, filler: Filler<'_>) -> Result<Command, Invalid> {

@@ -135,7 +135,7 @@ pub(super) fn plan(
     Ok(Some(tasks))
 }
 
-fn refuse_gang_keys(job: &Job) -> Result<(), Invalid> {
+pub(super) fn refuse_gang_keys(job: &Job) -> Result<(), Invalid> {
     let keys = [
         ("command", job.command.is_some(), "move the command into a stage"),
         ("roles", !job.roles.is_empty(), "split it into two jobs"),
@@ -373,7 +373,7 @@ impl TasksPlan {
         node.memory = node.memory.or(needs().filter_map(memory_for).max());
     }
 
-    fn check_fit(&self, node: &Resources) -> Result<(), Invalid> {
+    pub(super) fn check_fit(&self, node: &Resources) -> Result<(), Invalid> {
         for stage in &self.stages {
             if let Some((key, reason)) = stage.misfit(node) {
                 let help = format!("ask for less for a task, or raise the node's --{key}");

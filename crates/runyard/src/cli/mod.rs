@@ -16,6 +16,7 @@ mod recovery;
 mod report;
 mod reporter;
 mod routes;
+mod settings;
 mod summary;
 mod tasks;
 mod top;

@@ -105,7 +105,10 @@ pub(super) fn advice(cause: &Cause, status: &Status) -> Option<String> {
         CauseKind::NodeLost if cause.node.is_some() => Some(format!(
             "`runyard resume {id}` starts it again; with --restarts, --spares or a range of nodes it would go on by itself"
         )),
-        CauseKind::NodeLost | CauseKind::Timeout | CauseKind::Preempted => {
+        CauseKind::Timeout => Some(format!(
+            "`runyard resume {id}` starts it again, with the same output folder; add --time for another limit"
+        )),
+        CauseKind::NodeLost | CauseKind::Preempted => {
             Some(format!("`runyard resume {id}` starts it again, with the same output folder"))
         }
         _ => None,

@@ -362,7 +362,7 @@ roles:
     pub fn resume_keeps_the_output_and_the_code(&self) {
         let script = |version| {
             format!(
-                "#!/bin/sh\necho {version} $RUNYARD_ATTEMPT | tee -a \"$RUNYARD_OUTPUT_DIR/history\"\nexit 3\n"
+                "#!/bin/sh\necho {version} $RUNYARD_ATTEMPT $ADDED $@ | tee -a \"$RUNYARD_OUTPUT_DIR/history\"\nexit 3\n"
             )
         };
         self.sandbox.write("step.sh", &script("old"));
@@ -374,11 +374,12 @@ roles:
         self.sandbox.run(&["wait", &id]).expect(3);
         let second = if self.takes_snapshot { "old 1\n" } else { "new 1\n" };
         assert_eq!(self.sandbox.run(&["resume", &id]).expect(3).stdout, second);
-        assert_eq!(self.sandbox.run(&["resume", &id, "--new-code"]).expect(3).stdout, "new 2\n");
+        let changed = ["resume", &id, "--new-code", "--memory", "500M", "-e", "ADDED=a", "--", "--b"];
+        assert_eq!(self.sandbox.run(&changed).expect(3).stdout, "new 2 a --b\n");
 
         self.expect_nothing_left();
         self.sandbox.run(&["cp", &format!("{id}:history"), "."]).expect(0);
-        assert_eq!(self.sandbox.read("history"), format!("old 0\n{second}new 2\n"));
+        assert_eq!(self.sandbox.read("history"), format!("old 0\n{second}new 2 a --b\n"));
         self.sandbox.run(&["rm", &id, "--output"]).expect(0);
         assert!(self.sandbox.has_no_runs());
     }

@@ -284,3 +284,30 @@ fn an_out_of_memory_kill_is_told_from_other_kills() {
     assert_eq!(run("b\"x\" * (1 << 30)"), "oom");
     assert_eq!(run("import os; os.kill(os.getpid(), 9)"), "signal");
 }
+
+#[test]
+fn a_resume_takes_new_settings_and_the_next_keeps_them() {
+    let sandbox = Sandbox::new();
+    sandbox.write("go.sh", "echo $RUNYARD_ATTEMPT of $WORLD_SIZE $A $*; [ $A = new ] || sleep 999");
+    sandbox.run(&["run", "--time", "1s", "-e", "A=old", "sh", "go.sh", "a"]).says("add --time");
+    let resumed = sandbox.run(&["resume", "last", "--time", "1h", "-j", "2x1", "-e", "A=new", "--", "b c"]);
+    resumed.expect(0).prints("[1] 1 of 2 new a b c");
+    sandbox.run(&["resume", "last", "-o", "nonsense=1"]).expect(2).says("nonsense");
+    let logs = sandbox.run(&["resume", "last", "-j", "1x1"]).expect(0).stdout;
+    assert_eq!(logs, "2 of 1 new a b c\n");
+    assert_eq!(sandbox.status("last")["command"], "sh go.sh a 'b c'");
+    sandbox.run(&["logs", "last", "--attempt", "1"]).expect(0).prints("[1] 1 of 2");
+}
+
+#[test]
+fn a_resumed_point_takes_new_limits_but_nothing_that_would_change_its_result() {
+    let sandbox = Sandbox::new();
+    sandbox.write("go.sh", "[ $RUNYARD_ATTEMPT = 2 ]");
+    let status = sandbox.run(&["sweep", "--json", "--grid", "x=1", "sh", "go.sh", "{x}"]).expect(1).json();
+    for name in [&status["id"], &status["points"][0]["id"]].map(|id| id.as_str().unwrap()) {
+        for change in [["-e", "A=1"], ["-j", "2"], ["--", "b"]] {
+            sandbox.run(&[&["resume", name], &change[..]].concat()).expect(2).says("would not belong");
+        }
+    }
+    sandbox.run(&["resume", status["id"].as_str().unwrap(), "--restarts", "1"]).expect(0);
+}

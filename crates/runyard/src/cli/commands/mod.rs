@@ -60,6 +60,6 @@ pub(super) fn key_value(text: &str) -> Result<(String, String), String> {
     }
 }
 
-fn options(pairs: &[(String, String)]) -> Options {
+pub(super) fn options(pairs: &[(String, String)]) -> Options {
     pairs.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect()
 }

@@ -1,16 +1,32 @@
+use std::path::PathBuf;
+
+use runyard_core::job::Command;
+use runyard_core::yaml::Source;
 use runyard_record::Filter;
 
-use crate::Result;
 use crate::cli::foreground::FollowArgs;
+use crate::cli::settings::SettingArgs;
 use crate::cli::{Context, points};
+use crate::{Result, Submission};
 
 /// Start an ended run again, under the same id and output folder; or a sweep's points that did not succeed
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  runyard resume last")]
+#[command(
+    mut_args = without_default,
+    after_help = "What no option changes stays as it was.\n\nExamples:\n  runyard resume last\n  runyard resume last --memory 1G --time 12h"
+)]
 pub struct Args {
     /// A run's id, the start of one, or `last`
     #[arg(value_name = "RUN")]
     name: String,
+
+    /// Arguments to add to the run's command
+    #[arg(value_name = "ARGS", last = true)]
+    arguments: Vec<String>,
+
+    /// For the Python package: a job file with the keys that change
+    #[arg(long, value_name = "FILE", hide = true)]
+    changes: Option<PathBuf>,
 
     /// Take a new snapshot of the run's folder. A run with no snapshot always uses the code as it is now
     #[arg(long)]
@@ -18,13 +34,39 @@ pub struct Args {
 
     #[command(flatten)]
     following: FollowArgs,
+
+    #[command(flatten)]
+    settings: SettingArgs,
+}
+
+/// The defaults that `run` gives these options do not hold here.
+fn without_default(option: clap::Arg) -> clap::Arg {
+    let help = option.get_help().map(ToString::to_string).unwrap_or_default();
+    option.help(help.split(" [default: ").next().unwrap_or_default().to_owned())
+}
+
+impl Args {
+    fn submission(&self) -> Result<Submission> {
+        let mut submission = self.following.submission();
+        self.settings.add_options(&mut submission);
+        let changes = &mut submission.changes;
+        if let Some(file) = &self.changes {
+            *changes = Source::read(file)?.parse()?;
+        }
+        if !self.arguments.is_empty() {
+            changes.command = Some(Command::Words(self.arguments.clone()));
+        }
+        self.settings.apply_to_role(changes);
+        self.settings.apply_to_whole(changes);
+        Ok(submission)
+    }
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let client = context.client()?;
+    let (client, submission) = (context.client()?, args.submission()?);
     if let Some(mut sweep) = client.find_sweep(&args.name)? {
         return points::start_and_follow(&args.following, None, context, || {
-            sweep.resume(args.new_code, !args.following.detach).map(|()| sweep)
+            sweep.resume_with(args.new_code, &submission).map(|()| sweep)
         });
     }
     let mut run = client.find(&args.name)?;
@@ -32,7 +74,5 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let mut filter = Filter::default();
     filter.first_attempts = run.record().state()?.progress.starts;
     filter.skipped_journals = run.record().journals()?;
-    args.following.start_and_follow(context, filter, || {
-        run.resume(args.new_code, &args.following.submission()).map(|()| run)
-    })
+    args.following.start_and_follow(context, filter, || run.resume(args.new_code, &submission).map(|()| run))
 }

@@ -5,15 +5,13 @@ use std::path::PathBuf;
 
 use runyard_backend::Images;
 use runyard_compat::kubeflow::KubeflowManifests;
-use runyard_core::job::{Command, Mount, NumaBinding, OutputDir, Resources, Restarts, Shape};
-use runyard_core::units::{Amount, Memory, Span};
+use runyard_core::job::{Command, Mount, OutputDir};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
 use runyard_record::Filter;
 
-use super::key_value;
 use crate::cli::foreground::FollowArgs;
-use crate::cli::recovery::RecoveryArgs;
+use crate::cli::settings::{SettingArgs, replace};
 use crate::cli::{Context, print};
 use crate::{Client, DryRun, Error, Result, Submission};
 
@@ -36,9 +34,8 @@ pub struct Args {
     #[arg(short, long)]
     file: Vec<PathBuf>,
 
-    /// Nodes and workers per node. NODES may be a range, 2:4. PROCS is a number, gpu, cpu or auto [default: 1x1]
-    #[arg(short = 'j', value_name = "NODESxPROCS")]
-    shape: Option<Shape>,
+    #[command(flatten)]
+    settings: SettingArgs,
 
     /// What supplies the nodes [default: RUNYARD_BACKEND, else the site's, else the first in `runyard backends`]
     #[arg(short, long, value_name = "NAME")]
@@ -47,10 +44,6 @@ pub struct Args {
     /// The site to use [default: RUNYARD_CLUSTER, else the detected one]
     #[arg(long, value_name = "NAME")]
     cluster: Option<String>,
-
-    /// A backend's option; `runyard backends NAME` lists them
-    #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_value)]
-    options: Vec<(String, String)>,
 
     /// Starts the run's id [default: the program's name]
     #[arg(long)]
@@ -67,45 +60,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE", hide = true)]
     call: Option<PathBuf>,
 
-    /// Resources per node that the site has a name for
-    #[arg(long, value_name = "NAME", help_heading = "Resources")]
-    resources: Option<String>,
-
-    /// CPUs per node
-    #[arg(long, value_name = "N", help_heading = "Resources")]
-    cpus: Option<Amount>,
-
-    /// GPUs per node
-    #[arg(long, value_name = "N", help_heading = "Resources")]
-    gpus: Option<Amount>,
-
-    /// Memory per node, such as 200G
-    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
-    memory: Option<Memory>,
-
-    /// Keep each worker to the CPUs near its GPU: node, socket, exclusive or core-complex
-    #[arg(long, value_name = "MODE", help_heading = "Resources")]
-    numa_binding: Option<NumaBinding>,
-
-    /// Set a variable for the workers
-    #[arg(short, long, value_name = "KEY=VALUE", value_parser = key_value, help_heading = "Environment")]
-    env: Vec<(String, String)>,
-
-    /// Pass on a variable without writing it down
-    #[arg(long = "secret", value_name = "KEY", help_heading = "Environment")]
-    secrets: Vec<String>,
-
-    /// A shell line for each node to run first, such as 'module load cuda'
-    #[arg(long, value_name = "LINE", help_heading = "Environment")]
-    setup: Vec<String>,
-
     /// How workers find each other; `runyard runtimes` lists them [default: torch]
     #[arg(long, value_name = "NAME", help_heading = "Environment")]
     runtime: Option<String>,
-
-    /// The container image to run in
-    #[arg(long, help_heading = "Environment")]
-    image: Option<String>,
 
     /// Show a folder of the host in the container
     #[arg(long = "mount", value_name = "SRC:DST[:ro]", help_heading = "Environment")]
@@ -126,21 +83,6 @@ pub struct Args {
     /// Say that no file which the run writes need be kept, so on Kubernetes it needs no claim
     #[arg(long, value_name = "none", help_heading = "Environment")]
     output_dir: Option<OutputDir>,
-
-    /// How many failures to recover from [default: 0, or as many as it takes if the script keeps its state]
-    #[arg(long, value_name = "N", help_heading = "Recovery")]
-    restarts: Option<Restarts>,
-
-    /// Total running time, such as 90s, 2h30m or 1-12:00:00
-    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
-    time: Option<Span>,
-
-    /// Time between the signal and SIGKILL when workers are stopped [default: 30s]
-    #[arg(long, value_name = "DURATION", help_heading = "Recovery")]
-    grace: Option<Span>,
-
-    #[command(flatten)]
-    recovery: RecoveryArgs,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
@@ -210,11 +152,9 @@ impl Args {
         let client = context.client_at(self.cluster.as_deref())?;
         let mut submission = self.following.submission();
         submission.backend.clone_from(&self.backend);
-        submission.options = super::options(&self.options);
-        let dropped = self.options.iter().filter(|(name, value)| submission.options[name] != **value);
-        submission.repeated_options = dropped.map(|(name, _)| name.clone()).collect();
+        self.settings.add_options(&mut submission);
         submission.call.clone_from(&self.call);
-        if self.image.is_some() {
+        if self.settings.image.is_some() {
             ensure_images(&client, self.backend.as_deref())?;
         }
         Ok((client, submission))
@@ -225,9 +165,7 @@ impl Args {
         let module = (!self.module.is_empty()).then(|| "-m".to_owned());
         let words: Vec<String> =
             module.into_iter().chain(self.module.iter().chain(&self.words).cloned()).collect();
-        let has_resources =
-            self.resources.is_some() || self.cpus.is_some() || self.gpus.is_some() || self.memory.is_some();
-        if job.roles.len() > 1 && (self.shape.is_some() || has_resources || !words.is_empty()) {
+        if job.roles.len() > 1 && (self.settings.are_for_a_role() || !words.is_empty()) {
             return Err(Invalid::new(
                 "the job has several roles, so a program, -j or resources could be for any",
             )
@@ -236,22 +174,10 @@ impl Args {
         }
         let flagged = [
             ("command", !words.is_empty()),
-            ("nodes", self.shape.is_some()),
-            ("procs", self.shape.is_some()),
-            ("resources", has_resources),
             ("name", self.name.is_some()),
             ("runtime", self.runtime.is_some()),
-            ("time", self.time.is_some()),
-            ("numa_binding", self.numa_binding.is_some()),
-            ("image", self.image.is_some()),
-            // The line might show a secret's value.
-            ("secrets", true),
         ];
-
-        let (slot, nodes, procs, resources) = match job.roles.first_mut() {
-            Some((_, role)) => (&mut role.command, &mut role.nodes, &mut role.procs, &mut role.resources),
-            None => (&mut job.command, &mut job.nodes, &mut job.procs, &mut job.resources),
-        };
+        let slot = job.roles.first_mut().map_or(&mut job.command, |(_, role)| &mut role.command);
         let adds = !self.file.is_empty() && self.words.first().is_some_and(|word| word.starts_with('-'));
         match slot {
             Some(Command::Words(own)) if adds => own.extend(words),
@@ -265,16 +191,7 @@ impl Args {
             _ if words.is_empty() => {}
             _ => *slot = Some(Command::Words(words)),
         }
-        replace(nodes, &self.shape.map(|shape| shape.nodes));
-        replace(procs, &self.shape.map(|shape| shape.procs));
-        if let Some(name) = &self.resources {
-            *resources = Resources::named(name);
-        }
-        replace(&mut resources.cpus, &self.cpus);
-        replace(&mut resources.gpus, &self.gpus);
-        replace(&mut resources.memory, &self.memory);
-        job.roles.values_mut().for_each(|role| replace(&mut role.image, &self.image));
-        replace(&mut job.image, &self.image);
+        self.settings.apply_to_role(job);
         replace(&mut job.runtime, &self.runtime);
         if job.roles.len() == 1 {
             replace(&mut job.roles[0].runtime, &self.runtime);
@@ -282,21 +199,15 @@ impl Args {
         self.apply_to_whole(job);
 
         Ok(move |invalid: &Invalid| {
-            let keys = flagged.iter().filter(|(_, given)| *given).map(|(key, _)| *key);
-            let mut keys = keys.chain(self.options.iter().chain(&self.env).map(|(key, _)| key.as_str()));
-            keys.any(|key| invalid.field.iter().any(|field| field == key))
-                || invalid.field.iter().any(|field| self.recovery.sets(field))
+            let is_flagged =
+                |field: &String| flagged.contains(&(field.as_str(), true)) || self.settings.set(field);
+            invalid.field.iter().any(is_flagged)
         })
     }
 
     /// The flags that do not say what one role runs, and on what.
     fn apply_to_whole(&self, job: &mut Job) {
-        for role in job.roles.values_mut() {
-            role.env.retain(|name, _| self.env.iter().all(|(flagged, _)| flagged != name));
-        }
-        job.env.extend(self.env.iter().cloned());
-        job.secrets.extend(self.secrets.iter().cloned());
-        job.setup.extend(self.setup.iter().cloned());
+        self.settings.apply_to_whole(job);
         job.mounts.retain(|mount| self.mounts.iter().all(|flagged| flagged.target != mount.target));
         job.mounts.extend(self.mounts.iter().cloned());
         job.include.extend(self.include.iter().cloned());
@@ -304,16 +215,5 @@ impl Args {
         job.in_place |= self.in_place;
         replace(&mut job.output_dir, &self.output_dir);
         replace(&mut job.name, &self.name);
-        replace(&mut job.restarts, &self.restarts);
-        replace(&mut job.time, &self.time);
-        replace(&mut job.numa_binding, &self.numa_binding);
-        replace(&mut job.grace, &self.grace);
-        self.recovery.apply_to(job);
-    }
-}
-
-fn replace<T: Clone>(value: &mut Option<T>, flag: &Option<T>) {
-    if flag.is_some() {
-        value.clone_from(flag);
     }
 }

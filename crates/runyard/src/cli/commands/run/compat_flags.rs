@@ -71,7 +71,7 @@ impl CompatFlags {
     }
 
     pub fn has_image(&self) -> bool {
-        self.run.image.is_some()
+        self.run.settings.image.is_some()
     }
 
     /// Where the job goes, unless `-b` has said.

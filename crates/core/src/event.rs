@@ -84,6 +84,9 @@ pub enum EventKind {
         attempt: u32,
         from: u64,
         to: u64,
+        /// The earlier attempt may have got further than `from`, unheard.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        or_later: bool,
     },
     Stalled {
         #[serde(flatten)]
@@ -181,8 +184,9 @@ impl fmt::Display for EventKind {
             }
             Self::Tasks { stages } => write!(f, "tasks: {}", Counts::of(stages)),
             Self::Steps { mark, .. } => write!(f, "step {}", mark.best().map_or(0, |series| series.step)),
-            Self::WentBack { attempt, from, to } => {
-                write!(f, "attempt {attempt} went back from step {from} to step {to}")
+            Self::WentBack { attempt, from, to, or_later } => {
+                let doubt = if *or_later { " or later" } else { "" };
+                write!(f, "attempt {attempt} went back from step {from}{doubt} to step {to}")
             }
             Self::Stalled { stall, .. } => write!(f, "the run has stalled: {}", stall.message),
             Self::Recovered => f.write_str("the run is making progress again"),

@@ -170,6 +170,8 @@ pub struct StepProgress {
     pub first_reported: Option<u64>,
     /// The last attempt that ended because its allocation did.
     pub timed_out: Option<u32>,
+    /// The last attempt whose leader was lost, and with it the steps that it had not written down.
+    pub unheard: Option<u32>,
     pub fruitless: Fruitless,
     pub stall: Option<Stall>,
     pub stragglers: Vec<Straggler>,

@@ -81,6 +81,7 @@ pub(super) fn settle(
         let reason = lease.holder_end.as_deref().unwrap_or(Cause::LEADER_GONE);
         (node_lost(&lease.name, reason), can_go_on)
     };
+    cache.steps_mut().iter_mut().for_each(|steps| steps.unheard = Some(steps.latest.attempt));
     let sequel = if can_go_on && budget::is_free_loss(now, plan, cache) {
         EventKind::Interrupted { reason: "going on under a new leader".into(), cause: Some(cause.clone()) }
     } else {

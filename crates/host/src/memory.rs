@@ -1,10 +1,24 @@
-//! What this process's cgroup says of memory.
+//! What this process's cgroup says of memory, and memory that outlasts a fork.
 
-use std::fs;
+use std::num::NonZeroUsize;
 use std::path::Path;
+use std::{fs, io};
 
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use procfs::process::Process;
 use procfs::{Current, Meminfo};
+
+/// Puts atomics where the processes that are forked from now on share them.
+pub fn share_with_forks<T: Sync>(value: T) -> io::Result<&'static T> {
+    let length = NonZeroUsize::MIN.saturating_add(size_of::<T>());
+    let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+    // SAFETY: a new mapping is aligned to a page, and this one is never unmapped.
+    unsafe {
+        let place = mmap_anonymous(None, length, access, MapFlags::MAP_SHARED)?.cast::<T>();
+        place.write(value);
+        Ok(place.as_ref())
+    }
+}
 
 /// How many processes of this cgroup the kernel has killed for memory, which tells those from other SIGKILLs.
 pub fn oom_kills() -> Option<u64> {

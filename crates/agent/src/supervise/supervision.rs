@@ -1,14 +1,12 @@
 //! What an agent and the processes above it tell each other, such as how long it may stand still.
 
 use std::io;
-use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use runyard_gang::timing::Timing;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Shared {
     stall_millis: AtomicU32,
     is_worth_replacing: AtomicBool,
@@ -21,11 +19,7 @@ pub(crate) struct Supervision(&'static Shared);
 
 impl Supervision {
     pub(super) fn new() -> io::Result<Self> {
-        let length = NonZeroUsize::MIN.saturating_add(size_of::<Shared>());
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping is aligned and zeroed, and this one is never unmapped.
-        let shared =
-            Self(unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_SHARED)?.cast().as_ref() });
+        let shared = Self(runyard_host::memory::share_with_forks(Shared::default())?);
         shared.set_stall_limit(Timing::new(Default::default()).stall);
         Ok(shared)
     }

@@ -163,10 +163,11 @@ impl Roles {
         } else if steps.timed_out == Some(previous.attempt) {
             steps.fruitless.add(previous.finds);
         }
+        let or_later = steps.unheard == Some(previous.attempt);
         steps.previous = None;
         let (attempt, from, to) = (steps.latest.attempt, transition.reached, transition.kept);
         if to < from {
-            self.tell(EventKind::WentBack { attempt, from, to });
+            self.tell(EventKind::WentBack { attempt, from, to, or_later });
         }
         let Fruitless { seeming, proven, .. } = steps.fruitless;
         if proven >= FRUITLESS_ALLOCATIONS && !self.ending {

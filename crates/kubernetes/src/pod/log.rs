@@ -2,12 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Stdout, Write};
-use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use runyard_core::sync::lock;
 
 use crate::api::names;
@@ -19,10 +17,7 @@ pub(super) struct LineCount(&'static AtomicU64);
 
 impl LineCount {
     pub fn new() -> io::Result<Self> {
-        let length = NonZeroUsize::MIN.saturating_add(size_of::<AtomicU64>());
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping is aligned and zeroed, and this one is never unmapped.
-        Ok(Self(unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_SHARED)?.cast().as_ref() }))
+        runyard_host::memory::share_with_forks(AtomicU64::new(0)).map(Self)
     }
 
     /// Lines that a killed agent did not get to write become empty ones, so that line N is the one numbered N.

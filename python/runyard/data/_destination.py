@@ -68,14 +68,14 @@ class Destination:
         else:
             from pyarrow.fs import FileType
 
-            system, key = _files.file_system(self.location)
+            key = self.location.removeprefix(S3)
             try:
-                fault = "it is a file" if system.get_file_info(key).is_file else ""
+                fault = "it is a file" if _files.s3(key).get_file_info(key).is_file else ""
             except OSError as error:
                 fault = str(error)
             # A policy for one prefix allows no question about the bucket.
             with contextlib.suppress(OSError):
-                if system.get_file_info(key.partition("/")[0]).type == FileType.NotFound:
+                if _files.s3(key).get_file_info(key.partition("/")[0]).type == FileType.NotFound:
                     fault = "there is no such bucket"
         if fault:
             raise BadInput(f"cannot write to {self.location}: {fault}")

@@ -80,6 +80,20 @@ def brief(error: BaseException) -> str:
     return "\n".join(line if len(line) < 1000 else f"{line[:1000]}..." for line in lines)
 
 
+class _Buckets:
+    """What fsspec takes for one of Arrow's file systems. Each call goes to that of its bucket."""
+
+    type_name = "s3"
+
+    def __getattr__(self, method: str) -> Any:
+        def call(target: Any, *arguments: Any, **options: Any) -> Any:
+            first = target[0] if isinstance(target, list) else target
+            system = _files.s3(first if isinstance(first, str) else first.base_dir)
+            return getattr(system, method)(target, *arguments, **options)
+
+        return call
+
+
 def reach_s3(database: Any) -> None:
     from fsspec.implementations.arrow import ArrowFSWrapper
 
@@ -90,7 +104,7 @@ def reach_s3(database: Any) -> None:
             return path.removeprefix(_files.S3)
 
     if not database.filesystem_is_registered("s3"):
-        database.register_filesystem(Objects(_files.s3(), skip_instance_cache=True))
+        database.register_filesystem(Objects(_Buckets(), skip_instance_cache=True))
 
 
 def retyped(kind: Any, carriers: Mapping[str, str]) -> str:

@@ -58,15 +58,35 @@ def absolute(location: Location) -> str:
 
 
 @functools.cache
-def _s3(endpoint: str | None, region: str | None, *_credentials: str | None) -> Any:
+def _in_region(endpoint: str | None, region: str | None, *_credentials: str | None) -> Any:
     from pyarrow.fs import S3FileSystem
 
     return S3FileSystem(endpoint_override=endpoint, region=region)
 
 
-def s3() -> Any:
+@functools.cache
+def _of_bucket(
+    bucket: str, endpoint: str | None, region: str | None, *credentials: str | None
+) -> Any:
+    """S3 names a bucket's region when it is asked in another, even if it allows the caller nothing.
+
+    `resolve_s3_region` would ask Amazon's public address, whatever the endpoint is.
+    """
+    try:
+        _in_region(endpoint, region, *credentials).get_file_info(bucket)
+    except OSError as error:
+        if elsewhere := re.search(r"the bucket is located in '([^']+)'", str(error)):
+            region = elsewhere[1]
+        elif "NETWORK_CONNECTION" in str(error):
+            raise
+    return _in_region(endpoint, region, *credentials)
+
+
+def s3(path: str) -> Any:
+    """Arrow's file system for BUCKET/KEY."""
     variable = os.environ.get
-    return _s3(
+    return _of_bucket(
+        path.partition("/")[0],
         variable("AWS_ENDPOINT_URL_S3") or variable("AWS_ENDPOINT_URL"),
         variable("AWS_REGION") or variable("AWS_DEFAULT_REGION"),
         variable("AWS_ACCESS_KEY_ID"),
@@ -78,7 +98,8 @@ def file_system(path: str) -> tuple[Any, str]:
     """Arrow's, and the path within it."""
     from pyarrow.fs import LocalFileSystem
 
-    return (s3(), path[len(S3) :]) if path.startswith(S3) else (LocalFileSystem(), path)
+    inner = path.removeprefix(S3)
+    return s3(inner) if path.startswith(S3) else LocalFileSystem(), inner
 
 
 def find(patterns: Sequence[str], suffixes: Sequence[str], *, recursive: bool) -> list[File]:
@@ -198,12 +219,12 @@ def _on_s3(pattern: str, recursive: bool) -> tuple[list[File], bool]:
     def files(infos: Iterable[Any]) -> list[File]:
         return [File(S3 + it.path, it.size, it.mtime_ns) for it in infos if it.is_file]
 
-    path = pattern[len(S3) :]
-    info = s3().get_file_info(path)
+    system, path = file_system(pattern)
+    info = system.get_file_info(path)
     if info.is_file:
         return files([info]), False
     if info.type == FileType.Directory:
-        return files(s3().get_file_info(FileSelector(path, recursive=recursive))), True
+        return files(system.get_file_info(FileSelector(path, recursive=recursive))), True
     parts = path.split("/")
     fixed = next((n for n, part in enumerate(parts) if n and WILDCARD.search(part)), None)
     if fixed is None:
@@ -212,7 +233,7 @@ def _on_s3(pattern: str, recursive: bool) -> tuple[list[File], bool]:
     below = FileSelector("/".join(parts[:fixed]), allow_not_found=True, recursive=is_deep)
     matches = [
         it
-        for it in s3().get_file_info(below)
+        for it in system.get_file_info(below)
         if _matches(it.path.split("/")[fixed:], parts[fixed:], recursive)
     ]
     return files(matches), False

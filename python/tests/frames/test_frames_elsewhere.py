@@ -1,11 +1,14 @@
 """Frames on a real S3 server, and on nodes that lack what they need."""
 
 import contextlib
+import http.client
+import http.server
 import json
 import os
 import re
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -74,6 +77,54 @@ def s3(require, tmp_path, monkeypatch):
         server.wait()
 
 
+class Regions(http.server.BaseHTTPRequestHandler):
+    """Passes a request on to the server if it is signed for its bucket's region, as Amazon does."""
+
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        bucket = re.split("[/?]", self.path)[1]
+        region = {"data": "us-east-1", "far": "eu-west-1"}[bucket]
+        if self.headers["Transfer-Encoding"] == "chunked":
+            body = b"".join(iter(self.chunk, b""))
+            del self.headers["Transfer-Encoding"]
+        else:
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        status, headers, text = 301, [("x-amz-bucket-region", region), ("Content-Length", "0")], b""
+        if f"/{region}/s3/" in self.headers["Authorization"]:
+            with contextlib.closing(http.client.HTTPConnection(self.server.behind)) as connection:
+                connection.request(self.command, self.path, body, dict(self.headers))
+                reply = connection.getresponse()
+                status, headers, text = reply.status, reply.getheaders(), reply.read()
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(
+                *(("Content-Length", len(text)) if value == "chunked" else (name, value))
+            )
+        self.end_headers()
+        self.wfile.write(text)
+
+    def chunk(self):
+        return self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+
+@contextlib.contextmanager
+def with_regions(monkeypatch):
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Regions) as server,
+        monkeypatch.context() as patch,
+    ):
+        server.behind = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
 def copy_or_refuse():
     """The task that copies a file, which fails for the second."""
     from runyard.data._destination import copy
@@ -100,6 +151,11 @@ def test_inputs_and_outputs_on_s3(s3, monkeypatch):
     put("data/text/a.csv", b"item,name\n1,x\n")
     put("data/text/a.jsonl", b'{"item": 1}\n')
     put("data/out/notes.txt", b"mine")
+
+    s3.create_dir("far")
+    with with_regions(monkeypatch), init() as sp:
+        sp.read_csv("s3://data/text/a.csv").write_parquet("s3://far/out")
+        assert sp.read_parquet("s3://far/out").take_all() == [{"item": 1, "name": "x"}]
 
     with init() as sp:
         assert sp.read_parquet("s3://data/in put/").count() == 200

@@ -7,7 +7,7 @@ use crate::frames::{FrameDecoder, WriteQueue};
 use crate::links::packed;
 use crate::peer_messages::{Envelope, PeerMessage};
 use crate::requests::{WorkerHello, WorkerRequest};
-use crate::session::{Packet, Session};
+use crate::session::{Packet, Session, WINDOW_BYTES};
 
 pub fn bus(input: &[u8]) {
     // However the bytes are cut, the frames that come out make up the same bytes.
@@ -27,7 +27,7 @@ pub fn bus(input: &[u8]) {
     let _ = postcard::from_bytes::<Envelope<'_>>(input);
     let _ = (serde_json::from_slice::<WorkerHello>(input), serde_json::from_slice::<WorkerRequest>(input));
 
-    let (mut session, mut rest) = (Session::new(0), input);
+    let (mut session, mut rest) = (Session::new(0, WINDOW_BYTES), input);
     while let Ok((packet, after)) = postcard::take_from_bytes::<Packet>(rest) {
         session.unsent.push_frame(0, b"head", &"body".into());
         let queued = session.flush();

@@ -12,8 +12,10 @@ use crate::HubId;
 use crate::frames::WriteQueue;
 
 const PIECE_BYTES: usize = 128 << 10;
-/// Under the 8 MiB that Redis lets a subscriber fall behind by for long.
-const WINDOW_BYTES: u64 = 4 << 20;
+/// The most bytes that may be unacknowledged. It is under the 8 MiB that Redis lets a subscriber fall behind by for long.
+pub const WINDOW_BYTES: u64 = 4 << 20;
+/// What a hub may send before it has been offered more.
+pub const LEAST_WINDOW_BYTES: u64 = 16 << 10;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Packet {
@@ -26,6 +28,8 @@ pub struct Packet {
     /// The number of `piece` or, if that is empty, of the next.
     number: u64,
     received: u64,
+    /// How many unacknowledged bytes the sender takes.
+    window: u64,
     /// The round in which the sender has seen a gap.
     gap: Option<u32>,
     wants_answer: bool,
@@ -46,14 +50,24 @@ pub struct Session {
     awaited_bytes: u64,
     round: u32,
     received: u64,
+    /// What the other end takes, and what this one does.
+    window: u64,
+    offered_window: u64,
     bytes_since_answer: u64,
     gap: Option<u32>,
     must_speak: bool,
 }
 
 impl Session {
-    pub fn new(generation: u32) -> Self {
-        Self { generation, must_speak: true, ..Self::default() }
+    pub fn new(generation: u32, offered_window: u64) -> Self {
+        Self { generation, window: LEAST_WINDOW_BYTES, offered_window, must_speak: true, ..Self::default() }
+    }
+
+    /// Tells the other end how much it may send ahead. Returns whether that is news.
+    pub fn offer(&mut self, window: u64) -> bool {
+        let is_new = std::mem::replace(&mut self.offered_window, window) != window;
+        self.must_speak |= is_new;
+        is_new
     }
 
     /// Sends a packet even if there is nothing to say. Call it now and then, and when a carrier is new.
@@ -76,6 +90,7 @@ impl Session {
             self.first += 1;
             self.acknowledged_bytes += piece.len() as u64;
         }
+        self.window = packet.window;
         if packet.gap == Some(self.round) {
             (self.round, self.next) = (self.round + 1, self.first);
         }
@@ -89,15 +104,15 @@ impl Session {
         }
         self.received += 1;
         self.bytes_since_answer += packet.piece.len() as u64;
-        self.must_speak |= self.bytes_since_answer >= WINDOW_BYTES / 4;
+        self.must_speak |= self.bytes_since_answer >= self.offered_window / 4;
         Some(packet.piece)
     }
 
     pub fn next_packet(&mut self, from: HubId, to: HubId) -> Option<Packet> {
         let (number, place) = (self.next, (self.next - self.first) as usize);
-        let has_room = self.sent_bytes - self.acknowledged_bytes < WINDOW_BYTES;
-        if place == self.unacknowledged.len() && has_room && self.unsent.has_remaining() {
-            let piece = self.unsent.pop(PIECE_BYTES);
+        let room = self.window.saturating_sub(self.sent_bytes - self.acknowledged_bytes);
+        if place == self.unacknowledged.len() && room > 0 && self.unsent.has_remaining() {
+            let piece = self.unsent.pop(PIECE_BYTES.min(room as usize));
             self.sent_bytes += piece.len() as u64;
             self.unacknowledged.push_back(piece);
         }
@@ -107,9 +122,9 @@ impl Session {
             return None;
         }
         self.bytes_since_answer = 0;
-        let Self { generation, round, received, gap, .. } = *self;
+        let Self { generation, round, received, offered_window: window, gap, .. } = *self;
         let wants_answer = (self.acknowledged_bytes + 1..=self.sent_bytes).contains(&self.awaited_bytes);
         let piece = piece.unwrap_or_default();
-        Some(Packet { from, to, generation, round, number, received, gap, wants_answer, piece })
+        Some(Packet { from, to, generation, round, number, received, window, gap, wants_answer, piece })
     }
 }

@@ -92,6 +92,7 @@ impl RedisServer {
 
 impl HubDriver {
     pub(super) fn start_redis(self: &Rc<Self>, url: &str, secret: &Secret) -> Result<(), String> {
+        self.with(|state| state.hub.has_one_inbox = true);
         spawn_local(self.clone().keep_redis(RedisServer::new(super::redis_url::client(url)?, secret)));
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::HubId;
 use crate::frames::FrameDecoder;
 use crate::peer_messages::{Envelope, PeerMessage};
 use crate::requests::WorkerNotice;
-use crate::session::{Packet, Session};
+use crate::session::{LEAST_WINDOW_BYTES, Packet, Session, WINDOW_BYTES};
 
 /// Silence is counted in these, so that a job that was suspended does not wake up to find all others gone.
 pub const TICK: Duration = Duration::from_secs(1);
@@ -21,6 +21,8 @@ pub(super) const TIMEOUT_TICKS: u32 = 60;
 const TIMEOUT_TICKS_AFTER_HANG_UP: u32 = 5;
 /// For a hub of this run, which the leader still hears. Giving up fails this node's workers.
 pub(super) const TIMEOUT_TICKS_IN_RUN: u32 = 300;
+/// How long a hub keeps its part of the window after its last piece.
+const SENDING_TICKS: u32 = 2;
 
 impl Hub {
     pub fn directory(&self) -> &Directory {
@@ -86,6 +88,9 @@ impl Hub {
         let Some(piece) = link.session.receive(packet) else { return Ok(()) };
         let mut decoder = std::mem::take(&mut link.decoder);
         decoder.buffer().extend_from_slice(&piece);
+        if std::mem::replace(&mut link.sending, SENDING_TICKS) == 0 {
+            self.share_window();
+        }
         while let Some(frame) = decoder.next() {
             if frame.head.is_empty() {
                 self.apply(postcard::from_bytes(&frame.body)?);
@@ -96,6 +101,21 @@ impl Hub {
         }
         self.link(hub).decoder = decoder;
         Ok(())
+    }
+
+    /// Redis hangs up on a subscriber that falls too far behind, however many hubs have sent to it.
+    fn share_window(&mut self) {
+        if !self.has_one_inbox {
+            return;
+        }
+        // Rounded, so that few new senders change the others' parts.
+        let senders = self.links.values().filter(|link| link.sending > 0).count().next_power_of_two();
+        let part = (WINDOW_BYTES / senders as u64).max(LEAST_WINDOW_BYTES);
+        for (hub, link) in &mut self.links {
+            if link.session.offer(if link.sending > 0 { part } else { LEAST_WINDOW_BYTES }) {
+                self.busy.insert(*hub);
+            }
+        }
     }
 
     pub fn next_packet(&mut self) -> Option<Packet> {
@@ -113,6 +133,7 @@ impl Hub {
         let mut lost = Vec::new();
         for (hub, link) in &mut self.links {
             link.silence += 1;
+            link.sending = link.sending.saturating_sub(1);
             link.session.speak();
             self.busy.insert(*hub);
             lost.extend(
@@ -133,6 +154,7 @@ impl Hub {
             }
             self.give_up(hub);
         }
+        self.share_window();
     }
 
     fn warn_of_loss(&mut self, hub: HubId) {
@@ -152,9 +174,16 @@ impl Hub {
     fn link(&mut self, hub: HubId) -> &mut Peer {
         self.busy.insert(hub);
         self.links.entry(hub).or_insert_with(|| {
-            let session = Session::new(self.generations.remove(&hub).unwrap_or(0));
-            let mut link =
-                Peer { session, members: 0, decoder: FrameDecoder::default(), silence: 0, has_spoken: false };
+            let window = if self.has_one_inbox { LEAST_WINDOW_BYTES } else { WINDOW_BYTES };
+            let session = Session::new(self.generations.remove(&hub).unwrap_or(0), window);
+            let mut link = Peer {
+                session,
+                members: 0,
+                decoder: FrameDecoder::default(),
+                silence: 0,
+                has_spoken: false,
+                sending: 0,
+            };
             for (&member, known) in self.locals.keys().map(|member| (member, &self.members[member])) {
                 link.push_message(&PeerMessage::MemberInfo(known.info.clone()));
                 for topic in &known.topics {
@@ -172,5 +201,43 @@ impl Hub {
         self.generations.insert(hub, link.session.generation + 1);
         let theirs = self.members.iter().filter(|(_, member)| member.info.hub == hub);
         Vec::from_iter(theirs.map(|(member, _)| *member)).into_iter().for_each(|member| self.on_left(member));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    /// What `senders` of 40 hubs have under way to one more, in each of several round trips.
+    fn under_way(senders: usize) -> Vec<u64> {
+        let mut receiver = Hub { has_one_inbox: true, ..Hub::new(0) };
+        let mut sessions = Vec::from_iter((0..40).map(|_| Session::new(0, WINDOW_BYTES)));
+        // A frame that does not end in this test, so that the hub only collects it.
+        let body = Bytes::from(vec![0; 32 << 20]);
+        sessions[..senders].iter_mut().for_each(|session| session.unsent.push_frame(0, &[], &body));
+        let round_trip = |_| {
+            let mut bytes = 0;
+            for (hub, session) in (1..).zip(&mut sessions) {
+                while let Some(packet) = session.next_packet(hub, 0) {
+                    bytes += postcard::to_stdvec(&packet).unwrap().len() as u64;
+                    receiver.on_packet(packet).unwrap();
+                }
+            }
+            while let Some(packet) = receiver.next_packet() {
+                sessions[packet.to as usize - 1].receive(packet);
+            }
+            bytes
+        };
+        (0..3).map(round_trip).collect()
+    }
+
+    #[test]
+    fn all_senders_together_stay_within_what_redis_holds_for_a_subscriber() {
+        for senders in [1, 3, 40] {
+            let bytes = under_way(senders);
+            assert!(bytes.iter().all(|bytes| *bytes < 5 << 20) && bytes[2] > 2 << 20, "{senders}: {bytes:?}");
+        }
     }
 }

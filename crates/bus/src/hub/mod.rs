@@ -82,6 +82,8 @@ pub struct Hub {
     generations: FxHashMap<HubId, u32>,
     /// The links that may have a packet to send.
     busy: BTreeSet<HubId>,
+    /// All other hubs' packets wait for this one in one buffer, so those that send share one window.
+    pub has_one_inbox: bool,
     /// Something has changed that a barrier depends on.
     is_stirred: bool,
 }

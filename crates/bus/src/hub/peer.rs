@@ -18,6 +18,8 @@ pub(super) struct Peer {
     /// Ticks since its last packet.
     pub silence: u32,
     pub has_spoken: bool,
+    /// Ticks for which it still counts as a sender.
+    pub sending: u32,
 }
 
 impl Peer {

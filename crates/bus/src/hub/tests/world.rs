@@ -77,7 +77,10 @@ pub struct World {
 impl World {
     /// Each rank on the hub of that number. No worker has connected yet.
     pub fn new(seed: u64, places: &[usize]) -> Self {
-        let hubs = Vec::from_iter((0..=*places.iter().max().unwrap()).map(|hub| Hub::new(id_of(hub))));
+        let hubs = Vec::from_iter(
+            (0..=*places.iter().max().unwrap())
+                .map(|hub| Hub { has_one_inbox: seed % 2 == 1, ..Hub::new(id_of(hub)) }),
+        );
         let workers = vec![RankState::Running(0); places.len()];
         let directory = Directory {
             run: "run".into(),

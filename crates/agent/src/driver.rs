@@ -79,6 +79,7 @@ struct Driver {
     store_client: Option<StoreClient>,
     notifier: Option<Notifier>,
     workers: Workers,
+    number: Option<u32>,
     tasks_dir: Option<PathBuf>,
     dispatcher: Option<Dispatcher>,
     port: Option<Reservation>,
@@ -244,6 +245,7 @@ impl Driver {
             store_client,
             notifier,
             workers: Workers::new(node, supplier.unwrap_or_default(), sampler),
+            number,
             tasks_dir: config.tasks_dir,
             dispatcher: None,
             port: None,
@@ -356,7 +358,8 @@ impl Driver {
                 Action::Pause(is_paused) => self.workers.pause(is_paused),
                 Action::Dispatcher(DispatcherCommand::Begin { plan, launch, epoch }) => {
                     let events = self.inputs.with(move |event| Input::Dispatcher(epoch, event));
-                    self.dispatcher = Dispatcher::start(plan, launch, epoch, self.tasks_dir.clone(), events)
+                    self.dispatcher =
+                        Dispatcher::start(plan, launch, epoch, self.number, self.tasks_dir.clone(), events)
                 }
                 Action::Dispatcher(command) => {
                     self.dispatcher.as_ref().map_or((), |dispatcher| dispatcher.send(command))

@@ -237,12 +237,13 @@ impl Flow {
             let (attempts, retries_used) = (past.attempts, past.retries_used);
             let new =
                 NewTask { after: &after, attempts, retries_used, ..NewTask::new(id, stage.outline.spec) };
-            match past.end {
+            let task = match past.end {
                 Some(TaskMark::Succeeded) => scheduler.add_ended(new, TaskEnd::Succeeded),
                 Some(TaskMark::Failed) => scheduler.add_ended(new, TaskEnd::Failed(AttemptResult::Failed)),
                 Some(_) => scheduler.add_ended(new, TaskEnd::HeldBack(None)),
                 None => scheduler.add(new),
             };
+            past.killed_with.into_iter().for_each(|had| scheduler.note_killed(task, had));
         }
         scheduler.seal(id);
     }

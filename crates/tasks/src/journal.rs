@@ -58,6 +58,8 @@ pub struct Past {
     pub end: Option<TaskMark>,
     pub attempts: u32,
     pub retries_used: u16,
+    /// The memory that it had when it was killed with a leader.
+    pub killed_with: Option<u64>,
 }
 
 /// What the journal says to a leader of one launch.
@@ -74,19 +76,30 @@ impl JournalHistory {
 
     /// Give it entries in order. Returns whether this one counts in this launch.
     pub fn note(&mut self, entry: &JournalEntry) -> bool {
-        let (stage, number) = entry.task.split_once('/').unwrap_or((&entry.task, "0"));
-        let Ok(number) = number.parse() else { return false };
-        let past = self.stages.entry(stage.to_owned()).or_default().entry(number).or_default();
+        let launch = self.launch;
+        let Some(past) = self.past_of(&entry.task) else { return false };
         past.attempts = past.attempts.max(entry.attempts);
         match entry.state {
             _ if past.end.is_some() => return false,
             TaskMark::Succeeded => past.end = Some(TaskMark::Succeeded),
-            _ if entry.launch != self.launch => return false,
+            _ if entry.launch != launch => return false,
             TaskMark::Retried => past.retries_used = past.retries_used.saturating_add(1),
             TaskMark::Enlarged => {}
             end @ (TaskMark::Failed | TaskMark::HeldBack) => past.end = Some(end),
         }
         true
+    }
+
+    /// The task ran beside a leader that was killed, and had that much memory.
+    pub fn note_killed(&mut self, task: &str, memory: u64) {
+        if let Some(past) = self.past_of(task) {
+            past.killed_with = Some(memory);
+        }
+    }
+
+    fn past_of(&mut self, task: &str) -> Option<&mut Past> {
+        let (stage, number) = task.split_once('/').unwrap_or((task, "0"));
+        Some(self.stages.entry(stage.to_owned()).or_default().entry(number.parse().ok()?).or_default())
     }
 
     /// By the number of each task's first item.

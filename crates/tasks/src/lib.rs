@@ -10,6 +10,7 @@ pub mod items;
 pub mod journal;
 pub mod protocol;
 mod resources;
+pub mod running_list;
 mod scheduler;
 
 use serde::{Deserialize, Serialize};

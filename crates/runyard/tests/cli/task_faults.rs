@@ -24,10 +24,10 @@ impl<'a> Held<'a> {
     pub fn start(sandbox: &'a Sandbox, flags: &[&str], nodes: usize) -> Self {
         // Whichever task comes to run a second time lets all go. SIGTERM gets a status of 0, as after a checkpoint.
         let wait = "trap 'exit 0' TERM; echo began; cd {output_dir}; ! [ -e {} ] || touch go; touch {}; \
-                    until [ -e go ]; do sleep 0.05; done; echo went";
+                    until [ -e go ]; do sleep 0.05; done; echo went with $RUNYARD_TASK_MEMORY bytes";
         let job = json!({"tasks": {
             "quick": {"command": ["echo", "began"], "range": format!("1-{}", Self::QUICK)},
-            "slow": {"command": wait, "range": format!("1-{nodes}"), "after": "quick"},
+            "slow": {"command": wait, "range": format!("1-{nodes}"), "after": "quick", "resources": {"memory": "100M"}},
         }});
         sandbox.write("held.json", &job.to_string());
         let id = sandbox.run(&[&["run", "-d", "-f", "held.json"], flags].concat()).id();
@@ -43,6 +43,11 @@ impl<'a> Held<'a> {
         let tasks = self.sandbox.status(&self.id)["tasks"].take();
         assert_eq!((&tasks["succeeded"], &tasks["retried"]), (&json!(Self::QUICK + self.nodes), &json!(0)));
     }
+}
+
+/// How many of the tasks of [`Held`] ended with twice the memory that they had asked for.
+fn enlarged(sandbox: &Sandbox) -> usize {
+    sandbox.run(&["logs", "last"]).expect(0).stdout.matches(&format!("with {} bytes", 200 << 20)).count()
 }
 
 fn journal(sandbox: &Sandbox) -> Vec<Value> {
@@ -66,6 +71,7 @@ fn a_lost_nodes_task_goes_elsewhere_and_the_others_run_on() {
         ["agent", "--record", record.to_str().unwrap(), "--node", &lost.to_string(), "--listen=127.0.0.1:0"];
     sandbox.run(&late).expect(0);
     held.expect_repeats(1);
+    assert_eq!(enlarged(&sandbox), 1);
     assert!(sandbox.run(&["why", &held.id]).stdout.contains(&format!("node{lost} was lost")));
     let attempts = sandbox.run(&["report", &held.id, "--json"]).json()["attempts"].take();
     assert_eq!(
@@ -81,6 +87,7 @@ fn a_killed_leader_repeats_only_what_had_not_been_recorded() {
     let held = Held::start(&sandbox, &["-j", "2x1"], 2);
     kill_all(&node(&held.id, lease(&sandbox, &held.id).node));
     held.expect_repeats(2);
+    assert_eq!(enlarged(&sandbox), 1, "only the task on the leader's node was killed with it");
     let mut tasks: Vec<String> = journal(&sandbox).iter().map(|entry| entry["task"].to_string()).collect();
     tasks.sort_unstable();
     assert!(tasks.len() == Held::QUICK + 2 && tasks.windows(2).all(|pair| pair[0] != pair[1]), "{tasks:?}");

@@ -46,6 +46,12 @@ impl Scheduler {
             let entry = &self.tasks[task.0 as usize];
             if entry.state != TaskState::Ready || entry.lane != lane {
                 self.ready.pop(lane);
+            } else if let Some(had) = self.to_enlarge.remove(&task) {
+                // Only now is it known how large the nodes are.
+                self.ready.pop(lane);
+                self.enlarge(task, had);
+                let entry = &self.tasks[task.0 as usize];
+                self.ready.push(entry.lane, task, entry.retries_used > 0);
             } else if self.has_time_for(now, lane) && self.place(now, task, lane) {
                 self.ready.pop(lane);
                 return true;

@@ -39,6 +39,19 @@ impl Scheduler {
         self.nodes.set_standing(node, QuarantineState::Draining);
     }
 
+    /// The tasks that run on a node, each with the memory that it was given.
+    pub fn running_on(&self, node: NodeId) -> Vec<(TaskId, u64)> {
+        let running = self.nodes.get(node).into_iter().flat_map(|node| node.admission.running());
+        running.map(|(task, _, placed)| (task, placed.memory)).collect()
+    }
+
+    /// The task was killed together with its runner, and had that much memory. It starts again with twice as much.
+    ///
+    /// That is how a lack of memory ends on Kubernetes, which kills the whole container, and no agent may ask why.
+    pub fn note_killed(&mut self, task: TaskId, had: u64) {
+        self.to_enlarge.insert(task, had);
+    }
+
     /// Nothing runs on the node any more. Its tasks go elsewhere, and use no retry.
     pub fn lose(&mut self, id: NodeId) {
         let Some(node) = self.nodes.remove(id) else { return };
@@ -93,7 +106,7 @@ impl Scheduler {
     }
 
     /// Doubles the memory that a task had. Returns false if no node has more.
-    fn enlarge(&mut self, task: TaskId, had: u64) -> bool {
+    pub(super) fn enlarge(&mut self, task: TaskId, had: u64) -> bool {
         let entry = &mut self.tasks[task.0 as usize];
         let (stage, spec) = (self.ready.lane(entry.lane).stage, self.ready.lane(entry.lane).spec);
         let more = had.saturating_mul(2).min(self.nodes.most_memory(spec.need));

@@ -15,6 +15,7 @@ mod stragglers;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use self::graph::{Edge, Task, TaskState};
@@ -136,6 +137,8 @@ pub struct Scheduler {
     next_cutoff: Option<Duration>,
     next_straggler_check: Option<Duration>,
     notices: VecDeque<Notice>,
+    /// Tasks that get more memory at their next start, with what they had.
+    to_enlarge: FxHashMap<TaskId, u64>,
 }
 
 impl Scheduler {

@@ -48,6 +48,23 @@ fn a_lost_nodes_tasks_go_elsewhere_without_using_retries() {
 }
 
 #[test]
+fn tasks_that_were_killed_with_their_runner_get_twice_the_memory_and_those_in_its_queue_do_not() {
+    let mut cluster = Cluster::of(&[node(2)]);
+    cluster.stage(3, needing(ResourceRequest { memory: Some(3 * GIB), ..ResourceRequest::default() }));
+    cluster.dispatch();
+    for (task, memory) in cluster.scheduler.running_on(0) {
+        cluster.scheduler.note_killed(task, memory);
+    }
+    cluster.lose(0);
+    cluster.join(0, node(2));
+    cluster.run(|_| AttemptResult::Succeeded);
+    let mut starts =
+        Vec::from_iter(cluster.starts.iter().map(|start| (start.task, start.grant.memory / GIB)));
+    starts.sort_unstable();
+    assert_eq!(starts, [(0, 3), (0, 6), (1, 3), (1, 6), (2, 3)]);
+}
+
+#[test]
 fn a_node_may_join_late() {
     let mut cluster = Cluster::of(&[node(1)]);
     cluster.stage(2, TaskSpec::default());

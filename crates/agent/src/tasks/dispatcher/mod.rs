@@ -16,7 +16,7 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::Outcome;
 use runyard_gang::{DispatcherCommand, DispatcherEvent};
 use runyard_tasks::protocol::{Ended, FromRunner, ToRunner};
-use runyard_tasks::{Capacity, Notice, Scheduler};
+use runyard_tasks::{Capacity, NodeId, Notice, Scheduler};
 use runyard_wire::Purpose;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -46,6 +46,7 @@ impl Dispatcher {
         plan: Arc<Plan>,
         launch: u32,
         epoch: u64,
+        node: Option<NodeId>,
         dir: Option<PathBuf>,
         events: QueueSender<DispatcherEvent>,
     ) -> Option<Self> {
@@ -60,7 +61,7 @@ impl Dispatcher {
                 None => TaskSource::Stages(Stages::open(&plan, launch, dir, &leader, &mut scheduler)?.into()),
             };
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(DispatcherState::new(plan, scheduler, source, leader, own).work(messages));
+            runtime.block_on(DispatcherState::new(plan, node, scheduler, source, leader, own).work(messages));
             // A list may still be being read.
             runtime.shutdown_background();
             Ok(())
@@ -93,6 +94,8 @@ enum DispatcherPhase {
 
 struct DispatcherState {
     plan: Arc<Plan>,
+    /// The leader's own.
+    node: Option<NodeId>,
     scheduler: Scheduler,
     source: TaskSource,
     links: RunnerLinks,
@@ -113,6 +116,7 @@ struct DispatcherState {
 impl DispatcherState {
     fn new(
         plan: Arc<Plan>,
+        node: Option<NodeId>,
         scheduler: Scheduler,
         source: TaskSource,
         leader: LeaderHandle,
@@ -121,6 +125,7 @@ impl DispatcherState {
         let began = Instant::now();
         Self {
             plan,
+            node,
             scheduler,
             source,
             links: RunnerLinks::default(),
@@ -209,6 +214,10 @@ impl DispatcherState {
                 }
             }
             DispatcherMessage::HungUp(node, attempt) if self.links.is_current(node, attempt) => {
+                // A runner that stops in good order has reported the end of each.
+                for (task, memory) in self.scheduler.running_on(node) {
+                    self.scheduler.note_killed(task, memory);
+                }
                 self.links.hang_up(node, now);
                 self.scheduler.drain(node);
             }
@@ -269,6 +278,11 @@ impl DispatcherState {
         self.source.flush();
         if self.phase == DispatcherPhase::Dispatching {
             self.scheduler.dispatch(now - self.began);
+        }
+        if let Some((stages, node)) = self.source.stages().zip(self.node) {
+            stages.list_running(node, &self.scheduler);
+        }
+        if self.phase == DispatcherPhase::Dispatching {
             self.send_orders();
             if let Some(outcome) = self.source.outcome(now, &self.scheduler) {
                 self.conclude(outcome);

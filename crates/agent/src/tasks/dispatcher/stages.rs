@@ -17,7 +17,8 @@ use runyard_tasks::flow::{Flow, Outline, StageInput};
 use runyard_tasks::items::{Items, List};
 use runyard_tasks::journal::{self, JournalEntry, JournalHistory, JournalWriter, TaskMark};
 use runyard_tasks::protocol::{Ended, TaskAssignment};
-use runyard_tasks::{Capacity, Notice, Scheduler, StageId, StageSpec, TaskSpec, WHOLE};
+use runyard_tasks::running_list::{self, RunningList};
+use runyard_tasks::{Capacity, NodeId, Notice, Scheduler, StageId, StageSpec, TaskSpec, WHOLE};
 
 use super::failures::Failures;
 use super::links::RunnerLinks;
@@ -49,6 +50,7 @@ pub(super) struct Stages {
     work_dir: PathBuf,
     dir: Option<PathBuf>,
     journal: Option<JournalWriter>,
+    running: Option<RunningList>,
     totals: Totals,
     /// Stages may have opened since the last look for lists to read.
     may_want_a_list: bool,
@@ -109,7 +111,8 @@ impl Stages {
         match &dir {
             Some(dir) => {
                 let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(dir);
-                made.and_then(|()| journal::read(dir, replay)).map_err(with_path(dir))?
+                made.and_then(|()| journal::read(dir, replay)).map_err(with_path(dir))?;
+                running_list::read(dir).iter().for_each(|(task, memory)| history.note_killed(task, *memory));
             }
             None if leader.epoch > 1 => leader.warn(
                 "the run has no journal, since its nodes share no folder, so all its tasks start again",
@@ -128,6 +131,7 @@ impl Stages {
             flow: Flow::new(plans.iter().map(outline).collect(), history, launch, scheduler),
             work_dir: std::path::absolute(&plan.placement.work_dir)?,
             journal: dir.as_deref().map(|dir| JournalWriter::new(dir, leader.epoch, warn)).transpose()?,
+            running: dir.as_deref().map(RunningList::new),
             may_want_a_list: true,
             is_reading: false,
             leader: leader.clone(),
@@ -207,6 +211,16 @@ impl Stages {
 
     pub fn flush(&mut self) {
         self.journal.iter_mut().for_each(JournalWriter::flush);
+    }
+
+    /// `node` is the leader's own.
+    pub fn list_running(&mut self, node: NodeId, scheduler: &Scheduler) {
+        let name = |task| self.flow.name(scheduler.stage_of(task), task);
+        if let Some(Err(error)) =
+            self.running.as_mut().map(|list| list.update(scheduler.running_on(node), name))
+        {
+            tracing::debug!(%error, "cannot list the running tasks");
+        }
     }
 
     /// Once every stage has ended.

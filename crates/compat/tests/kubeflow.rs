@@ -95,6 +95,30 @@ fn in_torchruns_place_each_worker_gets_its_own_local_rank() {
 }
 
 #[test]
+fn in_torchruns_place_python_exec_chooses_the_python() {
+    for (command, value, expected) in [
+        ("torchrun, a.py", "value: /opt/python", "/opt/python -u a.py"),
+        ("torchrun, --run-path, /a.py", "value: /opt/python", "python3 -u /a.py"),
+        ("torchrun, --no-python, ls", "value: /opt/python", "ls"),
+        ("torchrun, a.py", "valueFrom: {configMapKeyRef: {name: a, key: b}}", "exec \"${PYTHON_EXEC"),
+    ] {
+        let text = torch(&format!("command: [{command}], env: [{{name: PYTHON_EXEC, {value}}}]"));
+        let command = planned(&text, NodeKind::Pods).trainer().command.to_string();
+        assert!(command.starts_with(expected), "{command}");
+    }
+}
+
+#[test]
+fn a_variable_cannot_come_from_a_label_that_only_jobset_sets() {
+    let from = |label: &str| {
+        let field = format!("{{fieldRef: {{fieldPath: \"metadata.labels['jobset.sigs.k8s.io/{label}']\"}}}}");
+        one_node("", &format!("env: [{{name: A, valueFrom: {field}}}]"), "")
+    };
+    assert_eq!(planned(&from("jobset-name"), NodeKind::Pods).warnings, "");
+    refused(&from("coordinator"), NodeKind::Pods, "only JobSet sets");
+}
+
+#[test]
 fn workers_per_node_follow_trainers_rules() {
     for (runtime, trainer, procs) in [
         ("torch", "", 1),
@@ -154,6 +178,19 @@ fn mpis_launcher_and_nodes_become_one_role() {
             (&pod["nodeSelector"]["pool"], &pod["containers"][0]["readinessProbe"]),
             (&json!(pool), &Value::Null)
         );
+
+        let two_images = text.replacen("image: base", "image: cuda", 1);
+        refused(&two_images, NodeKind::Pods, "node has the image cuda and launcher has base");
+        let flagged = with_flags(&two_images, NodeKind::Pods, "image: both").unwrap();
+        assert_eq!(flagged.trainer().image.as_deref(), Some("both"));
+        let naming = |text: &str| text.replace("command: [mpirun]", "command: [mpirun], image: cuda");
+        refused(&naming(&text), NodeKind::Controller, "node has the image base and launcher has cuda");
+        assert_eq!(planned(&naming(&two_images), NodeKind::Pods).trainer().image.as_deref(), Some("cuda"));
+        let starting =
+            |line: &str| text.replacen("command: [node]", &format!("command: [sh, -c, '{line}']"), 1);
+        assert_eq!(planned(&starting("set -e; mkdir /run/sshd 2>&1 && exec"), NodeKind::Pods).warnings, "");
+        let warnings = planned(&starting("pip install torch && exec"), NodeKind::Pods).warnings;
+        assert!(warnings.contains("nor is its `sh -c pip install torch`"), "{warnings}");
     }
 }
 

@@ -214,6 +214,23 @@ impl fmt::Display for Amount {
     }
 }
 
+/// Kubernetes' quantities: `2`, `500m`, `4Gi`, `1G` (a power of 1000) or `1e3`.
+pub fn kubernetes_quantity(text: &str) -> Option<f64> {
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let power =
+        |prefix: &str| "kMGTPE".find(prefix).filter(|_| prefix.len() == 1).map(|place| place as i32 + 1);
+    let factor = match &text[number.len()..] {
+        "" => 1.0,
+        "m" => 1e-3,
+        "Ki" => 1024.0,
+        suffix => match suffix.strip_suffix('i') {
+            Some(prefix) => 1024_f64.powi(power(prefix).filter(|power| *power > 1)?),
+            None => 1000_f64.powi(power(suffix)?),
+        },
+    };
+    number.parse::<f64>().ok().map(|number| number * factor).filter(|amount| (0.0..1e18).contains(amount))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

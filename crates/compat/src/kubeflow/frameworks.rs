@@ -14,6 +14,8 @@ use crate::torchrun;
 /// Where Trainer mounts the hostfile. Kubeflow's SDK names it in each MPI command.
 const HOSTFILE: &str = "/etc/mpi/hostfile";
 const HOSTFILE_VARIABLE: &str = "RUNYARD_HOSTFILE";
+/// torchrun starts its workers with this Python in place of its own.
+const PYTHON_VARIABLE: &str = "PYTHON_EXEC";
 /// torchrun's flags that are for its own agents, beside those of the rendezvous.
 const AGENT_FLAGS: [&str; 2] = ["rdzv-id", "monitor-interval"];
 const TRANSLATED_FLAGS: [&str; 6] =
@@ -153,17 +155,19 @@ impl Framework {
         }
         (self.runtime, self.procs, self.restarts) = ("torch", procs.unwrap_or(self.procs), restarts);
         self.set_torch_variables();
-        process.words = arguments
-            .interpreter(python)
-            .into_iter()
-            .map(Text::literal)
-            .chain(
-                arguments
-                    .script
-                    .iter()
-                    .map(|word| word.replace("${local_rank}", &Text::variable("LOCAL_RANK"))),
-            )
-            .collect();
+        let chosen = match step.main.env.iter().rfind(|variable| variable.name == PYTHON_VARIABLE) {
+            _ if arguments.flags.contains_key("run-path") => None,
+            Some(variable) if variable.value_from.is_some() => Some(Text::variable(PYTHON_VARIABLE)),
+            _ => process.env.get(PYTHON_VARIABLE).filter(|python| python.bytes() > 0).cloned(),
+        };
+        let mut words = Vec::from_iter(arguments.interpreter(python).into_iter().map(Text::literal));
+        if let Some((first, chosen)) = words.first_mut().zip(chosen) {
+            *first = chosen;
+        }
+        words.extend(
+            arguments.script.iter().map(|word| word.replace("${local_rank}", &Text::variable("LOCAL_RANK"))),
+        );
+        process.words = words;
         true
     }
 
@@ -178,18 +182,33 @@ fn count(workers: u32) -> Result<Procs, Invalid> {
     rules::procs(&workers.into())
 }
 
+/// Trainer gives `trainer.image` to the launcher alone, and the nodes keep the runtime's.
+pub fn ensure_one_mpi_image(steps: &[Step], trainer: &Trainer) -> Result<(), Invalid> {
+    let nodes = steps.iter().find(|step| step.name == NODE && !step.is(TRAINER));
+    let Some((nodes, launcher)) = nodes.zip(steps.iter().find(|step| step.is(TRAINER))) else {
+        return Ok(());
+    };
+    match nodes.main.image.as_ref().zip(trainer.image.as_ref().or(launcher.main.image.as_ref())) {
+        Some((theirs, own)) if theirs != own => Err(Invalid::new(format!(
+            "{NODE} has the image {theirs} and {} has {own}, but they run in the same containers",
+            launcher.name
+        ))
+        .help("give both one image that has mpirun and the program: in the runtime, or with --image")),
+        _ => Ok(()),
+    }
+}
+
 /// mpirun starts its daemons through the agents, so the launcher and the nodes that only ran sshd become one step.
 pub fn join_mpi_steps(mpi: &Mpi, steps: &mut Vec<Step>, warnings: &mut Vec<String>) {
     let Some(place) = steps.iter().position(|step| step.name == NODE && !step.is(TRAINER)) else { return };
     let mut nodes = steps.remove(place);
     let Some(launcher) = steps.iter_mut().find(|step| step.is(TRAINER)) else { return };
-    if nodes.main.command.iter().chain(&nodes.main.args).all(|word| !word.contains("sshd"))
-        && !nodes.main.command.is_empty()
-    {
-        warnings.push(format!("the command of {NODE} is not run: its pods only host mpirun's daemons"));
-    }
-    if nodes.main.image != launcher.main.image {
-        warnings.push(format!("{NODE} and {} have different images, and all nodes use one", launcher.name));
+    let line = nodes.main.command.iter().chain(&nodes.main.args).join(" ").replace(">&", ">");
+    if let Some(other) = line.split([';', '&', '|', '\n']).find(|part| !only_hosts_daemons(part)) {
+        warnings.push(format!(
+            "the command of {NODE} is not run, nor is its `{}`: its pods only host mpirun's daemons",
+            other.trim()
+        ));
     }
     // They wait for sshd.
     nodes.main.rest.retain(|key, _| !key.ends_with("Probe"));
@@ -209,6 +228,15 @@ pub fn join_mpi_steps(mpi: &Mpi, steps: &mut Vec<Step>, warnings: &mut Vec<Strin
     dependencies
         .filter(|dependency| dependency.name == NODE)
         .for_each(|dependency| dependency.name.clone_from(&name));
+}
+
+/// Whether this part of a shell line does nothing but prepare or start sshd, or wait.
+fn only_hosts_daemons(part: &str) -> bool {
+    let is_shell = |word: &&str| word.starts_with('-') || ["sh", "bash", "exec"].contains(word);
+    let mut words =
+        part.split_whitespace().map(|word| word.rsplit('/').next().unwrap_or(word)).skip_while(is_shell);
+    part.contains("ssh")
+        || words.next().is_none_or(|program| ["sleep", "tail", "set", "wait"].contains(&program))
 }
 
 /// Points what names Trainer's hostfile at runyard's.

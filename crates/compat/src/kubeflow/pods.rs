@@ -11,8 +11,8 @@ use super::{NAME_LABEL, STEP_LABEL};
 
 /// What the backend calls the agent's container in a patch.
 const MAIN: &str = "main";
-/// The backend's label for all pods of one launch.
-const LAUNCH_LABEL: &str = "runyard/tag";
+/// How a variable refers to one of the labels or annotations that JobSet gives a pod.
+const JOBSET_FIELD: &str = "['jobset.sigs.k8s.io/";
 const VOLCANO_QUEUE: &str = "scheduling.volcano.sh/queue-name";
 /// Options that a flag may give, and what they then replace in a pod.
 const FLAGS: [(&str, &str); 7] = [
@@ -146,6 +146,7 @@ impl Pods<'_> {
             json!({"labels": labels, "annotations": annotations})
         };
         let mut patch = json!({"metadata": with_labels(&step.template.spec.template.metadata), "spec": spec});
+        ensure_fields_exist(step, &patch["metadata"])?;
         self.follow_trainer(step, &mut patch);
         let is_flagged =
             |option: &str| self.flags.keys().any(|flag| flag.to_lowercase().replace('-', "_") == option);
@@ -212,8 +213,7 @@ impl Pods<'_> {
         };
         if step.main.volume_mounts.iter().any(is_shared) && patch["spec"].get("affinity").is_none() {
             let term = json!({
-                "labelSelector": {"matchLabels": {STEP_LABEL: trainer.name}},
-                "matchLabelKeys": [LAUNCH_LABEL],
+                "labelSelector": {"matchLabels": {NAME_LABEL: self.name, STEP_LABEL: trainer.name}},
                 "topologyKey": "kubernetes.io/hostname",
             });
             patch["spec"]["affinity"] =
@@ -225,6 +225,24 @@ impl Pods<'_> {
             }
         }
     }
+}
+
+/// The kubelet would give a variable that names a missing label an empty value.
+fn ensure_fields_exist(step: &Step, metadata: &Value) -> Result<(), Invalid> {
+    for variable in step.pod().containers.iter().chain([&step.main]).flat_map(|container| &container.env) {
+        let path = variable.value_from.as_ref().and_then(|source| source["fieldRef"]["fieldPath"].as_str());
+        let Some(path) = path.filter(|path| path.contains(JOBSET_FIELD)) else { continue };
+        let (part, key) =
+            path.trim_start_matches("metadata.").trim_end_matches("']").split_once("['").unwrap_or_default();
+        if metadata[part][key].is_null() {
+            return Err(Invalid::new(format!(
+                "{} is to have {key} from its pod's {part}, which only JobSet sets",
+                variable.name
+            ))
+            .help("give it a value, or use the variables that the runtime sets, such as PET_MASTER_ADDR"));
+        }
+    }
+    Ok(())
 }
 
 fn container(container: &Container) -> Value {

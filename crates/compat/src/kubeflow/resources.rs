@@ -2,31 +2,16 @@
 
 use runyard_core::Invalid;
 use runyard_core::job::Resources;
-use runyard_core::units::{Amount, Memory};
+use runyard_core::units::{Amount, Memory, kubernetes_quantity};
 use serde_json::Value;
 
 use super::api::{Requirements, Rest};
 
 pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
-const PREFIXES: &str = "kMGTPE";
 
-/// Kubernetes' quantities: `2`, `500m`, `4Gi`, `1G` (a power of 1000) or `1e3`.
 fn quantity(value: &Value) -> Option<f64> {
-    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let power =
-        |prefix: &str| PREFIXES.find(prefix).filter(|_| prefix.len() == 1).map(|place| place as i32 + 1);
-    let factor = match &text[number.len()..] {
-        "" => 1.0,
-        "m" => 1e-3,
-        "Ki" => 1024.0,
-        suffix => match suffix.strip_suffix('i') {
-            Some(prefix) => 1024_f64.powi(power(prefix).filter(|power| *power > 1)?),
-            None => 1000_f64.powi(power(suffix)?),
-        },
-    };
-    number.parse::<f64>().ok().map(|number| number * factor).filter(|amount| (0.0..1e18).contains(amount))
+    kubernetes_quantity(&value.as_str().map_or_else(|| value.to_string(), String::from))
 }
 
 /// As Trainer tells them. A share of one's memory or cores is not a device.

@@ -79,7 +79,7 @@ pub fn translate(
     let about_train_job = |invalid| train_job.blame(invalid);
     rules::pair(&translator.train_job, &translator.runtime).map_err(about_train_job)?;
     translator.whole_job().map_err(about_train_job)?;
-    let mut steps = translator.steps();
+    let mut steps = translator.steps()?;
     order::arrange(&translator.runtime.spec.template.spec, &mut steps, &mut translator.warnings)
         .map_err(|invalid| runtime.blame(rules::under("spec.template.spec.successPolicy")(invalid)))?;
     // The trainer's ranks are then the run's.
@@ -195,11 +195,14 @@ impl KubeflowTranslator<'_> {
     }
 
     /// In the runtime's order.
-    fn steps(&mut self) -> Vec<Step> {
+    fn steps(&mut self) -> Result<Vec<Step>, Invalid> {
         let (spec, policy) = (&self.train_job.spec, &self.runtime.spec.ml_policy);
         let jobs = self.runtime.spec.template.spec.replicated_jobs.iter();
         let mut steps: Vec<Step> = jobs.map(|job| Step::new(job, spec.patches_of(&job.name))).collect();
         if let Some(mpi) = &policy.mpi {
+            if self.target != NodeKind::Hosts && self.flags.image.is_none() {
+                frameworks::ensure_one_mpi_image(&steps, &spec.trainer)?;
+            }
             frameworks::join_mpi_steps(mpi, &mut steps, &mut self.warnings);
         }
         for step in &mut steps {
@@ -210,7 +213,7 @@ impl KubeflowTranslator<'_> {
                 step.apply_initializer(initializer);
             }
         }
-        steps
+        Ok(steps)
     }
 
     /// Returns how the trainer's workers are set up.

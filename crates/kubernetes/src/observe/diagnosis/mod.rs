@@ -19,6 +19,8 @@ use crate::render::template::ARCHITECTURE;
 
 /// Words of a registry that will say the same at every try.
 const FINAL_ANSWERS: [&str; 4] = ["not found", "denied", "unauthorized", "manifest unknown"];
+/// Three renewals.
+const FRESH_LEASE_SECONDS: i64 = 30;
 
 pub struct Observed<'a> {
     pub plan: &'a Plan,
@@ -46,7 +48,7 @@ impl Observed<'_> {
             !pods::has_ended(pod, self.now)
                 && (pods::has_started(pod) || (pods::predecessors(pod) == 0 && pods::is_about_to_start(pod)))
         };
-        if has_begun && self.all_pods().any(is_alive) {
+        if has_begun && (self.all_pods().any(is_alive) || self.has_unseen_leader()) {
             let is_short = self.state.progress.waiting.is_some();
             return self
                 .reason()
@@ -96,6 +98,22 @@ impl Observed<'_> {
                 && ended.is_some_and(|time| lease.renewed.as_second() <= time.0.as_second())
         };
         Some((lease, self.all_pods().filter(has_held_it).find_map(out_of_memory)?.message))
+    }
+
+    /// Whether the lease is held from a new pod that was not listed, or whose status does not yet say that it runs.
+    fn has_unseen_leader(&self) -> bool {
+        let State { lease: Some(lease), ended: None, .. } = self.state else { return false };
+        let (Some(pod), renewed) = (self.pods.get(&lease.node), lease.renewed.as_second()) else {
+            return false;
+        };
+        let is_later = match pods::termination(pod).and_then(|end| end.finished_at.as_ref()) {
+            Some(ended) => ended.0.as_second() < renewed,
+            None => {
+                let was_made = pod.creation_timestamp().is_some_and(|made| made.0.as_second() <= renewed);
+                was_made && !pods::has_started(pod) && pods::is_about_to_start(pod)
+            }
+        };
+        is_later && lease.holder_end.is_none() && self.now.as_second() - renewed < FRESH_LEASE_SECONDS
     }
 
     fn all_pods(&self) -> impl Iterator<Item = &Pod> {

@@ -8,7 +8,7 @@ use super::*;
 const NOON: &str = "2026-01-01T12:00:00Z";
 
 fn pod(index: u32, mut pod: Value) -> (u32, Pod) {
-    pod["spec"] = json!({"hostname": format!("run-{index}"), "containers": []});
+    pod["spec"] = json!({"hostname": format!("run-{index}"), "nodeName": "machine", "containers": []});
     (index, serde_json::from_value(pod).unwrap())
 }
 
@@ -62,6 +62,25 @@ fn the_lost_pod_is_blamed_and_not_those_that_left_because_of_it() {
     let evicted = json!({"status": {"phase": "Failed", "reason": "Evicted", "message": "low on memory"}});
     expect(after(evicted), CauseKind::Preempted, "low on memory");
     assert_eq!(after(exited(125, "Error")), Nodes::Gone(None));
+}
+
+#[test]
+fn a_leader_that_is_ahead_of_its_pods_status_is_alive() {
+    let left =
+        container(json!({"terminated": {"exitCode": exit::REQUEUED, "finishedAt": "2026-01-01T12:00:10Z"}}));
+    let mut starting = container(json!({"waiting": {"reason": "ContainerCreating"}}));
+    let annotations = json!({"batch.kubernetes.io/job-index-failure-count": "1"});
+    starting["metadata"] = json!({"creationTimestamp": "2026-01-01T12:00:20Z", "annotations": annotations});
+    for pod in [left, starting] {
+        let is_alive = |renewed: &str| {
+            let mut state = State::default();
+            state.progress.started = Some(jiff::Timestamp::UNIX_EPOCH);
+            let lease = json!({"node": 0, "name": "run-0", "addresses": [], "renewed": format!("2026-01-01T12:00:{renewed}Z")});
+            state.lease = Some(serde_json::from_value(lease).unwrap());
+            judge(&state, [pod.clone(), pod.clone()]) == Nodes::Alive
+        };
+        assert_eq!(["09", "25", "55"].map(is_alive), [false, false, true], "{pod}");
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Running, Sandbox, eventually, processes_with};
+use crate::harness::{ADA, BOB, Running, Sandbox, eventually, processes_with};
 use crate::survival::{survives, survivor};
 
 pub struct Target {
@@ -431,6 +431,32 @@ tasks:
         assert_eq!(running.finish().expect(0).stdout, "name? hello you\n'rest'\n");
     }
 
+    /// `other` is a second user's, who is on the same machines. Returns the id of the run, which still goes.
+    pub fn expect_privacy_from(&self, other: &Sandbox) -> String {
+        self.sandbox.write("patient.py", PATIENT);
+        let id = self.start(&["-d", "patient.py"]).finish().id();
+        self.sandbox.wait_for_log(&id, "ready", 1);
+        assert_eq!(other.run(&["list", "--json"]).expect(0).json(), json!([]));
+        let record = self.sandbox.home.join("runs").join(&id);
+        let join = ["agent", "--record", record.to_str().unwrap(), "--node=0", "--listen=127.0.0.1:0"];
+        for arguments in [&["status", &id][..], &["logs", &id], &["cancel", &id], &["rm", &id], &join] {
+            let refused =
+                Running::start(other.command(arguments).env("RUNYARD_HOME", &self.sandbox.home)).finish();
+            assert!(
+                refused.code != Some(0) && refused.stdout.is_empty(),
+                "{arguments:?}: {}",
+                refused.stdout
+            );
+            refused.says("Permission denied");
+        }
+        let mut find = other.program("find");
+        let open =
+            Running::start(find.arg(&self.sandbox.home).args(["-readable", "-o", "-writable"])).finish();
+        assert_eq!(open.stdout, "");
+        assert_eq!(self.sandbox.status(&id)["state"], "running");
+        id
+    }
+
     pub fn secrets_are_never_written_down(&self) {
         let command = ["--secret", "TOKEN", "sh", "-c", "echo \"$TOKEN\" | tr a-z A-Z"];
         let run = |first: &[&str]| {
@@ -455,7 +481,7 @@ mod local {
             processes_with(status["dir"].as_str().unwrap()).iter().map(|pid| format!("{pid} ")).collect()
         };
         Target {
-            sandbox: Sandbox::new(),
+            sandbox: Sandbox::new().of_user(ADA),
             flags: Vec::new(),
             separate_hosts: false,
             takes_snapshot: false,
@@ -464,4 +490,16 @@ mod local {
     }
 
     suite!(target, cfg(test));
+
+    #[test]
+    #[ignore = "needs root"]
+    fn two_users_runs_stay_apart() {
+        let (ada, bob) = (target(), Target { sandbox: Sandbox::new().of_user(BOB), ..target() });
+        let adas = ada.expect_privacy_from(&bob.sandbox);
+        let bobs = bob.start(&["-d", "sh", "-c", "echo ready; exec sleep 1000"]).finish().id();
+        bob.sandbox.wait_for_log(&bobs, "ready", 1);
+        ada.sandbox.run(&["cancel", &adas]).expect(0);
+        ada.expect_nothing_left();
+        assert_eq!(bob.sandbox.status(&bobs)["state"], "running");
+    }
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -18,8 +18,30 @@ pub const RUNYARD: &str = env!("CARGO_BIN_EXE_runyard");
 const TIMEOUT: Duration = Duration::from_secs(240);
 const LONGEST_TEST: Duration = Duration::from_secs(900);
 
+/// Two ordinary users. `testbed/slurm.sh` gives them accounts.
+pub const ADA: u32 = 61_001;
+pub const BOB: u32 = 61_002;
+
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
+}
+
+/// The binary, or a copy if other users cannot reach it. A hard link would change its ctime, by which it is cached.
+pub fn binary_for_all() -> &'static str {
+    static COPY: OnceLock<String> = OnceLock::new();
+    if Path::new(RUNYARD).ancestors().all(|path| path.metadata().unwrap().permissions().mode() & 0o001 != 0) {
+        return RUNYARD;
+    }
+    COPY.get_or_init(|| {
+        // One for each checkout, which its next test run replaces.
+        let name = format!("runyard-test-binary{}", RUNYARD.replace('/', "-"));
+        let (draft, path) =
+            (tempfile::NamedTempFile::new().unwrap().into_temp_path(), std::env::temp_dir().join(name));
+        // In a process of its own, since a child forked meanwhile would hold it open for writing.
+        assert!(Command::new("install").arg(RUNYARD).arg(&draft).status().unwrap().success());
+        draft.persist(&path).unwrap();
+        path.to_str().unwrap().to_owned()
+    })
 }
 
 /// The variable that says where something outside is. A test that needs one is marked `#[ignore = "needs ..."]`.
@@ -75,6 +97,11 @@ pub struct Sandbox {
     pub home: PathBuf,
     /// Set for every command.
     pub env: Vec<(String, String)>,
+    binary: &'static str,
+    /// Who runs the commands and owns the project, if that is not the test itself.
+    user: Option<u32>,
+    /// A process of the host on which that user is logged in, if that is not this machine.
+    login: Option<String>,
 }
 
 impl Sandbox {
@@ -84,7 +111,50 @@ impl Sandbox {
         let [dir, home] =
             ["my project", "it's 100%j home"].map(|name| root.path().canonicalize().unwrap().join(name));
         std::fs::create_dir(&dir).unwrap();
-        Self { _root: root, _time_limit: limit_time(), dir, home, env: Vec::new() }
+        Self {
+            _root: root,
+            _time_limit: limit_time(),
+            dir,
+            home,
+            env: Vec::new(),
+            binary: RUNYARD,
+            user: None,
+            login: None,
+        }
+    }
+
+    /// Gives it to an ordinary user, in a folder that others may enter. Tests that do not run as root are one already.
+    pub fn of_user(mut self, user: u32) -> Self {
+        if !nix::unistd::geteuid().is_root() {
+            return self;
+        }
+        let (root, home) = (self.dir.parent().unwrap().to_owned(), self.dir.with_file_name("user-home"));
+        std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o755)).unwrap();
+        std::fs::create_dir(&home).unwrap();
+        self.user = Some(user);
+        [&self.dir, &home].into_iter().for_each(|dir| self.give(dir));
+        self.binary = binary_for_all();
+        self.set("HOME", home.to_str().unwrap());
+        // The Python on PATH may be in root's home.
+        self.set("PATH", "/usr/bin:/bin");
+        self
+    }
+
+    /// An ordinary user's, on the login host of the testbed's Slurm.
+    pub fn on_login_host(self, user: u32) -> Self {
+        let mut sandbox = self.of_user(user);
+        sandbox.login = Some(require("RUNYARD_TEST_SLURM_LOGIN"));
+        let commands = Path::new(&require("SLURM_CONF")).with_file_name("bin");
+        sandbox.set("PATH", &format!("{}:/usr/bin:/bin", commands.display()));
+        sandbox
+    }
+
+    /// Makes the user the owner of a path in the sandbox, and of the folders above it.
+    fn give(&self, path: &Path) {
+        let root = self.dir.parent().unwrap();
+        for path in path.ancestors().take_while(|path| self.user.is_some() && path.starts_with(root)) {
+            std::os::unix::fs::chown(path, self.user, self.user).unwrap();
+        }
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -116,6 +186,7 @@ impl Sandbox {
         if text.starts_with("#!") {
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755)).unwrap();
         }
+        self.give(&path);
         path
     }
 
@@ -124,15 +195,26 @@ impl Sandbox {
     }
 
     pub fn copy_example(&self, name: &str) {
-        std::fs::copy(
-            repository().join("examples").join(name),
-            self.dir.join(name.rsplit('/').next().unwrap()),
-        )
-        .unwrap();
+        let copy = self.dir.join(name.rsplit('/').next().unwrap());
+        std::fs::copy(repository().join("examples").join(name), &copy).unwrap();
+        self.give(&copy);
     }
 
     /// Any program, with runyard's path in `$RUNYARD`.
     pub fn program(&self, program: &str) -> Command {
+        let Some((user, login)) = self.user.map(|user| user.to_string()).zip(self.login.as_ref()) else {
+            let mut command = self.administrators(program);
+            self.user.inspect(|user| _ = command.uid(*user).gid(*user));
+            return command;
+        };
+        let mut command = self.administrators("nsenter");
+        command.args(["--target", login, "--net", "--uts", "--mount", "--setuid", &user, "--setgid", &user]);
+        command.args(["env", "-C"]).arg(&self.dir).arg(program);
+        command
+    }
+
+    /// The same, with the test's own rights.
+    pub fn administrators(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         for name in [
             "RUNYARD_BACKEND",
@@ -160,14 +242,14 @@ impl Sandbox {
             .current_dir(&self.dir)
             .env("XDG_CONFIG_HOME", self.dir.with_file_name("user-config"))
             .env("RUNYARD_HOME", &self.home)
-            .env("RUNYARD", RUNYARD)
+            .env("RUNYARD", self.binary)
             .envs(self.env.iter().cloned());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         command
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.program(RUNYARD);
+        let mut command = self.program(self.binary);
         command.args(arguments);
         command
     }

@@ -60,7 +60,7 @@ impl Webhook {
             _ => &[],
         };
         let host = if enter.is_empty() { "127.0.0.1" } else { "$(hostname -I | cut -d' ' -f1)" };
-        let mut command = sandbox.program("env");
+        let mut command = sandbox.administrators("env");
         command.args(enter).args(["sh", "-c", &format!(r#"exec python3 -c "$0" {host}"#), SERVER]);
         let server = Running::start(command.stdin(Stdio::piped()));
         let address = server.rest_of_line("listening on ");

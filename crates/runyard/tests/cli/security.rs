@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
-use crate::harness::{Finished, RUNYARD, Running, Sandbox};
+use crate::harness::{ADA, BOB, Finished, Running, Sandbox, binary_for_all};
 
 const NOBODY: u32 = 65_534;
 
@@ -23,15 +23,11 @@ fn as_another_user(sandbox: &Sandbox, line: &str) -> Finished {
 
 /// For a team's members, whose ids no account needs to have.
 const TEAM: u32 = 61_000;
-const ADA: u32 = 61_001;
-const BOB: u32 = 61_002;
 
 /// A `runs_dir` of that mode in the team's group, and a binary that all can run.
 fn for_a_team(mode: u32) -> Sandbox {
     let mut sandbox = opened(Sandbox::new());
-    let binary = sandbox.dir.with_file_name("runyard");
-    fs::hard_link(RUNYARD, &binary).or_else(|_| fs::copy(RUNYARD, &binary).map(drop)).unwrap();
-    sandbox.set("RUNYARD", binary.to_str().unwrap());
+    sandbox.set("RUNYARD", binary_for_all());
     std::os::unix::fs::chown(&sandbox.home, None, Some(TEAM)).unwrap();
     fs::set_permissions(&sandbox.home, Permissions::from_mode(mode)).unwrap();
     sandbox

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde_json::{Value, json};
 
 use crate::conformance::{Target, suite};
-use crate::harness::{Running, Sandbox, eventually, repository, require};
+use crate::harness::{ADA, BOB, Running, Sandbox, eventually, repository, require};
 use crate::torch::{weights, with_torch};
 
 pub fn slurm(program: &str, arguments: &[&str]) -> String {
@@ -30,7 +30,34 @@ pub fn target() -> Target {
     on_slurm(Sandbox::new().patient())
 }
 
-suite!(target, ignore = "needs Slurm");
+fn of_ordinary_user() -> Target {
+    on_slurm(Sandbox::new().patient().on_login_host(ADA))
+}
+
+suite!(of_ordinary_user, ignore = "needs Slurm");
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_second_user_cannot_reach_a_run_and_keeps_a_job_that_looks_like_it() {
+    let (ada, bob) = (of_ordinary_user(), Sandbox::new().on_login_host(BOB));
+    let id = ada.expect_privacy_from(&bob);
+    let job = job_of(&ada, &id);
+    assert_ne!(bob.shell(&format!("scancel {job}")).finish().code, Some(0));
+    // runyard knows a job by the path of its script, which anyone can see and submit a job of.
+    let script = slurm("squeue", &["--noheader", "--jobs", &job, "--format=%o"]);
+    let script = bob.write(script.trim_end().rsplit('/').next().unwrap(), "#!/bin/sh\nexec sleep 1000\n");
+    let mut sbatch = bob.program("sbatch");
+    sbatch.args(["--parsable", "--time=10", "--output=/dev/null", "--job-name", &id]).arg(script);
+    let bobs = Running::start(&mut sbatch).finish().id();
+    let is_running = || slurm("squeue", &["--noheader", "--jobs", &bobs, "--format=%T"]) == "RUNNING\n";
+    eventually("the second user's job", || is_running().then_some(()));
+
+    assert_eq!((job_of(&ada, &id), &ada.sandbox.status(&id)["state"]), (job, &json!("running")));
+    ada.sandbox.run(&["cancel", &id]).expect(0);
+    ada.sandbox.run(&["rm", "--output", &id]).expect(0);
+    assert!(is_running());
+    bob.shell(&format!("scancel {bobs}")).finish().expect(0);
+}
 
 /// The nodes of the partitions `scavenge` and `urgent`, for one test at a time.
 pub struct FragileNodes {
@@ -293,6 +320,12 @@ fn roles_with_different_resources_are_a_heterogeneous_job() {
         ]
     );
     target.expect_nothing_left();
+
+    // The first part now has the cluster's DefMemPerCPU, which the second's step must not inherit.
+    let job =
+        "roles: {plain: {command: [echo, a]}, sized: {command: [echo, b], resources: {memory: 3G, cpus: 4}}}";
+    target.sandbox.write("job.yaml", job);
+    assert_eq!(target.start(&["-f", "job.yaml"]).finish().expect(0).sorted_lines(), ["[0] a", "[1] b"]);
 }
 
 #[test]

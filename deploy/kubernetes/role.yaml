@@ -28,8 +28,9 @@ rules:
   - apiGroups: [""]
     resources: [secrets, services]
     verbs: [create]
+  # Events say why a pod waits. The other two let runyard size its own containers, and refuse a run that can never fit.
   - apiGroups: [""]
-    resources: [events]
+    resources: [events, limitranges, resourcequotas]
     verbs: [list]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]

@@ -172,7 +172,7 @@ impl Agent {
 /// What [`judge`] needs of a plan, and no command or variable. The plan itself is a Secret, which the host cannot read.
 fn outline(plan: &Plan) -> Plan {
     let mut plan = plan.clone();
-    plan.options.retain(|name, _| name == "queue");
+    plan.options.clear();
     plan.setup.clear();
     for role in &mut plan.roles {
         (role.command, role.env) = (Command::Words(Vec::new()), Default::default());

@@ -35,6 +35,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(60);
 /// A stream that has been silent this long is opened again, in case its connection has died unnoticed.
 const SILENCE: Duration = Duration::from_secs(300);
 const LANDMARK: &str = "kube-root-ca.crt";
+const QUOTA_TRIES: u64 = 16;
 pub const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 fn runtime() -> io::Result<&'static Runtime> {
@@ -242,7 +243,10 @@ impl Cluster {
 
     /// Returns an owner reference to the new object.
     pub async fn create(&self, object: &Value) -> ApiResult<Value> {
-        self.post(object, PostParams::default()).await
+        let made = self.post(object, PostParams::default()).await?["metadata"].take();
+        Ok(
+            json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "name": made["name"], "uid": made["uid"]}),
+        )
     }
 
     /// Makes an object unless its name is taken. Returns whether it did.
@@ -275,17 +279,29 @@ impl Cluster {
         }
     }
 
-    /// Asks whether the object would be taken.
-    pub async fn dry_run(&self, object: &Value) -> ApiResult<()> {
-        self.post(object, PostParams { dry_run: true, ..PostParams::default() }).await.map(drop)
+    /// Asks whether the object would be taken. Returns it with only its metadata, as the cluster would keep that.
+    pub async fn dry_run(&self, object: &Value) -> ApiResult<Value> {
+        self.post(object, PostParams { dry_run: true, ..PostParams::default() }).await
+    }
+
+    async fn post(&self, object: &Value, params: PostParams) -> ApiResult<Value> {
+        for tries in 1..QUOTA_TRIES {
+            match self.post_once(object, &params).await {
+                Err(error) if error.is_quota_busy() => {
+                    tokio::time::sleep(std::time::Duration::from_millis(fastrand::u64(..100 * tries))).await
+                }
+                answer => return answer,
+            }
+        }
+        self.post_once(object, &params).await
     }
 
     /// Objects go as plain JSON, so that a user's patch may hold fields that are newer than this build.
-    async fn post(&self, object: &Value, params: PostParams) -> ApiResult<Value> {
+    async fn post_once(&self, object: &Value, params: &PostParams) -> ApiResult<Value> {
         let [version, kind] = ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap_or_default());
         let root = if version == "v1" { "api" } else { "apis" };
         let path = format!("/{root}/{version}/namespaces/{}/{}s", self.namespace, kind.to_lowercase());
-        let request = kube::core::Request::new(path).create(&params, object.to_string().into());
+        let request = kube::core::Request::new(path).create(params, object.to_string().into());
         let mut request = request.map_err(kube::Error::BuildRequest)?;
         // Otherwise a misspelt field is dropped in silence.
         if let Ok(strict) = format!("{}&fieldValidation=Strict", request.uri()).parse() {
@@ -294,16 +310,13 @@ impl Cluster {
         if let Ok(metadata_only) = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1".parse() {
             request.headers_mut().insert("accept", metadata_only);
         }
-        let made: Value = ask(self.client.request(request)).await.map_err(|mut error| {
+        ask(self.client.request(request)).await.map_err(|mut error| {
             // The server's own words name nothing.
             if error.is_missing() && !error.message.contains("namespaces") {
                 error.message = format!("the cluster has no kind {kind} of {version}; install its CRD");
             }
             error
-        })?;
-        Ok(
-            json!({"apiVersion": version, "kind": kind, "name": made["metadata"]["name"], "uid": made["metadata"]["uid"]}),
-        )
+        })
     }
 
     /// Each matching object as it is now, and again at each change. It never ends: it connects again.
@@ -356,7 +369,15 @@ impl ApiError {
 
     /// The name is taken, or the version is stale.
     pub fn is_conflict(&self) -> bool {
-        self.code == Some(409)
+        self.code == Some(409) && !self.is_quota_busy()
+    }
+
+    /// Nothing was made, because another request was counted against the namespace's quota at the same moment, or
+    /// because the quota is too new to have been counted.
+    fn is_quota_busy(&self) -> bool {
+        ["cannot be fulfilled on resourcequotas", "status unknown for quota"]
+            .iter()
+            .any(|words| self.message.contains(words))
     }
 }
 

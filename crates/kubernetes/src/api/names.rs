@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use runyard_core::Plan;
 
+pub const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const RUN: &str = "runyard/run";
 /// The launch's tag, on all that belongs to one launch.

@@ -15,6 +15,7 @@ use crate::api::run::ClusterRun;
 use crate::api::{names, pods};
 use crate::options::KubernetesOptions;
 use crate::render::template;
+use crate::submit::limit_ranges;
 
 /// A run's options are fixed when it is submitted, and the lack of a tool may show only later.
 const IMAGE_VARIABLE: &str = "RUNYARD_HELPER_IMAGE";
@@ -58,6 +59,7 @@ impl HelperPod {
         let abandoned =
             ListParams::default().labels(&format!("{}=helper", names::PART)).fields("status.phase=Failed");
         ask(cluster.api::<Pod>().delete_collection(&DeleteParams::default(), &abandoned)).await?;
+        let helper = limit_ranges::fitted(&cluster, &helper).await;
         let pod = cluster.create(&helper).await?["name"].as_str().unwrap_or_default().to_owned();
         let helper = Self { cluster, pod, container: names::CONTAINER.to_owned(), is_helper: true };
         helper.await_start().await?;

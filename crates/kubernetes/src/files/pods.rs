@@ -12,7 +12,7 @@ use crate::options::KubernetesOptions;
 use crate::render::bundle::Bundle;
 use crate::render::template::{self, merge};
 
-pub(super) const SIDECAR: &str = "runyard-files";
+pub const SIDECAR: &str = "runyard-files";
 /// An annotation: the words that start runyard in the pod, as JSON.
 pub(super) const PROGRAM: &str = "runyard/program";
 /// The longest that a holder waits for its replacement.

@@ -12,7 +12,7 @@ use runyard_backend::{Launched, Result, Submitted};
 use serde_json::{Value, json};
 
 use super::throttle::{self, SWEEP, ThrottleSpec};
-use super::upload;
+use super::{limit_ranges, upload};
 use crate::api::cluster::{Cluster, ask};
 use crate::api::names;
 use crate::api::run::{ClusterRun, address_of};
@@ -33,8 +33,8 @@ struct Maker<'a> {
 }
 
 impl Maker<'_> {
-    fn make(&mut self, place: usize) -> Result<&Manifests> {
-        let Batch { sweep, requests, limit, going, .. } = *self.batch;
+    fn make(&mut self, place: usize) -> Result<&mut Manifests> {
+        let Batch { sweep, requests, .. } = *self.batch;
         let request = &requests[place];
         // A run that is resumed is also sent the files that it has written.
         let code = (request.launch.number == 0).then(|| packed::identity(request.record));
@@ -49,12 +49,20 @@ impl Maker<'_> {
         };
         for job in &mut manifests.jobs {
             job["metadata"]["labels"][SWEEP] = sweep.into();
-            if limit.is_some_and(|limit| !going.is_empty() || place >= limit as usize) {
-                throttle::hold(job);
-            }
         }
-        Ok(&self.last.insert((code, manifests)).1)
+        Ok(&mut self.last.insert((code, manifests)).1)
     }
+}
+
+fn is_held(batch: &Batch<'_>, place: usize) -> bool {
+    batch.limit.is_some_and(|limit| !batch.going.is_empty() || place >= limit as usize)
+}
+
+/// The queue that Kueue would give the first of these Jobs that names none.
+async fn default_queue(cluster: &Cluster, jobs: &[Value]) -> Result<Option<String>> {
+    let queue = |job: &Value| job["metadata"]["labels"][names::KUEUE_QUEUE].as_str().map(String::from);
+    let Some(job) = jobs.iter().find(|job| queue(job).is_none()) else { return Ok(None) };
+    Ok(queue(&cluster.dry_run(job).await?))
 }
 
 struct ThrottleObjects {
@@ -93,7 +101,6 @@ impl ThrottleObjects {
             sweep: batch.sweep.to_owned(),
             batch: batch.tag.to_owned(),
             limit,
-            queue: options.queue.clone(),
             is_complete: false,
         };
         Ok(Some(Self {
@@ -108,9 +115,10 @@ impl ThrottleObjects {
     async fn create(&self, cluster: &Cluster, agent: &Bundle, batch: &Batch<'_>) -> Result<()> {
         let owner = cluster.create(&self.map).await?;
         self.access.grant(cluster, |object| manifests::owned(object, &owner)).await?;
-        submit::dry_run(cluster, &self.job).await?;
+        let job = limit_ranges::fitted(cluster, &self.job).await;
+        submit::dry_run(cluster, &job).await?;
         upload::upload(cluster, agent, &owner, batch.requests[0].reporter).await?;
-        upload::add_owner(cluster, &self.name, &cluster.create(&self.job).await?).await?;
+        upload::add_owner(cluster, &self.name, &cluster.create(&job).await?).await?;
         Ok(())
     }
 }
@@ -133,6 +141,9 @@ pub fn render(batch: &Batch<'_>) -> Result<String> {
         {
             yaml += &manifests::documents([&map].into_iter().chain(access.objects()).chain([&job]))?;
         }
+        if is_held(batch, place) {
+            manifests.jobs.iter_mut().for_each(|job| throttle::hold(job, None));
+        }
         yaml += &manifests.to_yaml()?;
     }
     Ok(yaml)
@@ -143,9 +154,16 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
     let cluster = Cluster::reach(&address_of(first.record, first.plan), first.environment).await?;
     let (mut maker, mut throttle, mut accepted) = (Maker { batch, last: None }, None, 0);
     let all = async {
+        let mut queue = None;
         for (place, request) in batch.requests.iter().enumerate() {
             request.reporter.check_interrupted()?;
             let manifests = maker.make(place)?;
+            if place == 0 && is_held(batch, batch.requests.len() - 1) {
+                queue = default_queue(&cluster, &manifests.jobs).await?;
+            }
+            if is_held(batch, place) {
+                manifests.jobs.iter_mut().for_each(|job| throttle::hold(job, queue.as_deref()));
+            }
             // The throttle comes first, so that a client that is killed leaves no Job held for ever.
             if place == 0
                 && let Some(new) = ThrottleObjects::new(batch, &manifests.bundles[0])?

@@ -1,6 +1,8 @@
 //! Makes a launch's objects, or none of them.
 
 pub(crate) mod batch;
+pub(crate) mod limit_ranges;
+mod quotas;
 pub(crate) mod stdin;
 pub mod throttle;
 pub(crate) mod upload;
@@ -59,16 +61,24 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
     let create_owned = async |object: &Value| cluster.create(&owned(object, &owner)).await;
 
     let secret = with_values(&manifests.secret, request)?;
+    let fit =
+        async |objects: &[Value]| join_all(objects.iter().map(|it| limit_ranges::fitted(cluster, it))).await;
+    let (jobs, supports) = join(fit(&manifests.jobs), fit(&manifests.supports)).await;
     let supports = async {
         // All are waited for, so that none is made after a clear-up.
-        let objects = [&secret, &manifests.outcome].into_iter().chain(&manifests.supports);
+        let objects = [&secret, &manifests.outcome].into_iter().chain(&supports);
         join_all(objects.map(&create_owned)).await.into_iter().try_for_each(|made| Ok(made.map(drop)?))
     };
     let bundles =
         manifests.bundles.iter().map(|bundle| upload::upload(cluster, bundle, &owner, request.reporter));
     let pods_may_start = async {
         manifests.access.grant(cluster, |object| owned(object, &owner)).await?;
-        join_all(manifests.jobs.iter().map(|job| dry_run(cluster, job))).await.into_iter().collect()
+        let (each, all) = join(
+            join_all(jobs.iter().map(|job| dry_run(cluster, job))),
+            quotas::check(cluster, &run.plan, &jobs),
+        )
+        .await;
+        each.into_iter().chain([all]).collect()
     };
     let (supports, pods_may_start, bundles) = join3(supports, pods_may_start, join_all(bundles)).await;
     [supports, pods_may_start].into_iter().chain(bundles).collect::<Result<()>>()?;
@@ -82,7 +92,7 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
             .reporter
             .note(&format!("the claim {name} {origin}, and stays until `kubectl delete pvc {name}`"));
     }
-    let Some((first, others)) = manifests.jobs.split_first() else { return Ok(()) };
+    let Some((first, others)) = jobs.split_first() else { return Ok(()) };
     for job in others {
         create_owned(job).await?;
     }

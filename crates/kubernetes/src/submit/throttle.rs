@@ -20,7 +20,10 @@ use crate::api::{names, pods};
 pub(crate) const SWEEP: &str = "runyard/sweep";
 /// On a Job that waits for its turn.
 pub(crate) const HELD: &str = "runyard/held";
-const KUEUE: &str = "kueue.x-k8s.io/queue-name";
+/// On such a Job: the Kueue queue that it joins in its turn.
+const NEXT_QUEUE: &str = "runyard/queue";
+/// Kueue admits nothing from a queue that does not exist. It would put a Job that names none in its default queue.
+const NO_SUCH_QUEUE: &str = "runyard-waits-for-its-turn";
 const ORDERS_KEY: &str = "orders";
 const POLL: Duration = Duration::from_secs(2);
 /// A client that has added nothing for this long has died.
@@ -33,8 +36,6 @@ pub(crate) struct ThrottleSpec {
     /// Starts the tags of the runs that this throttle may start. It counts those of the sweep's other batches too.
     pub batch: String,
     pub limit: u32,
-    /// The Kueue queue, which a Job joins only in its turn.
-    pub queue: Option<String>,
     /// The client has submitted all that it will.
     pub is_complete: bool,
 }
@@ -45,10 +46,24 @@ impl ThrottleSpec {
     }
 }
 
-pub(crate) fn hold(job: &mut Value) {
+/// `default_queue` is where Kueue puts a Job that names no queue.
+pub(crate) fn hold(job: &mut Value, default_queue: Option<&str>) {
     job["spec"]["suspend"] = true.into();
-    job["metadata"]["labels"][HELD] = "true".into();
-    job["metadata"]["labels"].as_object_mut().and_then(|labels| labels.remove(KUEUE));
+    let labels = &mut job["metadata"]["labels"];
+    labels[HELD] = "true".into();
+    if let Some(queue) = labels[names::KUEUE_QUEUE].as_str().or(default_queue).map(String::from) {
+        (labels[NEXT_QUEUE], labels[names::KUEUE_QUEUE]) = (queue.into(), NO_SUCH_QUEUE.into());
+    }
+}
+
+/// The patch that lets a held Job start. Kueue takes a new queue only while the Job is suspended, and then starts it.
+fn release(queue: Option<&str>) -> Value {
+    match queue {
+        Some(queue) => {
+            json!({"metadata": {"labels": {HELD: null, NEXT_QUEUE: null, names::KUEUE_QUEUE: queue}}})
+        }
+        None => json!({"metadata": {"labels": {HELD: null}}, "spec": {"suspend": false}}),
+    }
 }
 
 /// In the throttle's pod. Returns when none of its Jobs is held, and no more will come.
@@ -83,7 +98,8 @@ struct Throttle {
 struct Turn {
     tag: String,
     jobs: Vec<String>,
-    held: Vec<String>,
+    /// Each with its Kueue queue.
+    held: Vec<(String, Option<String>)>,
     made: Option<k8s_openapi::jiff::Timestamp>,
 }
 
@@ -110,8 +126,8 @@ impl Throttle {
             if has_begun && self.has_ended(&turn).await? {
                 self.ended.insert(turn.tag);
             } else if has_begun || running.len() < orders.limit as usize {
-                for job in turn.held.iter().filter(|_| is_ours) {
-                    self.let_start(job, &orders).await?;
+                for (job, queue) in turn.held.iter().filter(|_| is_ours) {
+                    self.let_start(job, queue.as_deref()).await?;
                 }
                 running.push(turn);
             } else {
@@ -128,7 +144,8 @@ impl Throttle {
         let mut turns = BTreeMap::<String, Turn>::new();
         for job in ask(self.cluster.api::<Job>().list_metadata(&which)).await? {
             let turn = turns.entry(job.labels().get(names::TAG).cloned().unwrap_or_default()).or_default();
-            turn.held.extend(job.labels().contains_key(HELD).then(|| job.name_any()));
+            let queue = job.labels().get(NEXT_QUEUE).cloned();
+            turn.held.extend(job.labels().contains_key(HELD).then(|| (job.name_any(), queue)));
             turn.jobs.push(job.name_any());
             turn.made = turn.made.max(job.creation_timestamp().map(|made| made.0));
         }
@@ -147,14 +164,33 @@ impl Throttle {
         Ok(true)
     }
 
-    async fn let_start(&self, job: &str, orders: &ThrottleSpec) -> Result<()> {
-        let patch = match &orders.queue {
-            Some(queue) => json!({"metadata": {"labels": {HELD: null, KUEUE: queue}}}),
-            None => json!({"metadata": {"labels": {HELD: null}}, "spec": {"suspend": false}}),
-        };
-        match self.cluster.patch::<Job>(job, patch).await {
+    async fn let_start(&self, job: &str, queue: Option<&str>) -> Result<()> {
+        match self.cluster.patch::<Job>(job, release(queue)).await {
             Err(error) if !error.is_missing() => Err(error.into()),
             _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::render::template::merge;
+
+    #[test]
+    fn under_kueue_a_held_job_is_in_no_queue_that_exists_and_joins_its_own_in_its_turn() {
+        for (named, default, joined) in [
+            (None, None, None),
+            (None, Some("default"), Some("default")),
+            (Some("team"), Some("default"), Some("team")),
+        ] {
+            let mut job = json!({"metadata": {"labels": {names::KUEUE_QUEUE: named}}});
+            hold(&mut job, default);
+            let labels = job["metadata"]["labels"].clone();
+            assert_eq!(labels[names::KUEUE_QUEUE].as_str(), joined.and(Some(NO_SUCH_QUEUE)));
+            merge(&mut job, &release(labels[NEXT_QUEUE].as_str()));
+            let labels = json!({names::KUEUE_QUEUE: joined});
+            assert_eq!(job, json!({"metadata": {"labels": labels}, "spec": {"suspend": joined.is_some()}}));
         }
     }
 }

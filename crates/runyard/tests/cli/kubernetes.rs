@@ -1,7 +1,9 @@
 //! Runs on a real cluster, as a user who has only the shipped Role, in a namespace that enforces `restricted`.
+//! The conformance suite is in [`limited`].
 
 mod access;
 pub mod files;
+mod limited;
 mod lost_pods;
 
 use std::io::Write;
@@ -56,16 +58,20 @@ fn kubeconfig() -> String {
     // Another process of these tests may be making them too.
     kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], &format!("---{objects}{role}"));
     kubectl(&["wait", "--for=create", "--timeout=200s", "serviceaccount/default"], "");
+    kubeconfig_of(NAMESPACE, &["user", "stranger"])
+}
+
+/// With a context for each of the namespace's service accounts, of which the first is current.
+fn kubeconfig_of(namespace: &str, accounts: &[&str]) -> String {
     let mut config: Value =
         serde_json::from_str(&kubectl(&["config", "view", "--raw", "--minify", "-o", "json"], "")).unwrap();
     let cluster = config["clusters"][0]["name"].clone();
-    let user =
-        |name| json!({"name": name, "user": {"token": kubectl(&["create", "token", name], "").trim()}});
+    let user = |name| json!({"name": name, "user": {"token": kubectl(&["create", "token", name, "-n", namespace], "").trim()}});
     let context =
-        |name| json!({"name": name, "context": {"cluster": cluster, "user": name, "namespace": NAMESPACE}});
-    config["users"] = json!(["user", "stranger"].map(user));
-    config["contexts"] = json!(["user", "stranger"].map(context));
-    config["current-context"] = "user".into();
+        |name| json!({"name": name, "context": {"cluster": cluster, "user": name, "namespace": namespace}});
+    config["users"] = accounts.iter().copied().map(user).collect();
+    config["contexts"] = accounts.iter().copied().map(context).collect();
+    config["current-context"] = accounts[0].into();
     config.to_string()
 }
 
@@ -74,8 +80,14 @@ fn leftovers(status: &Value) -> String {
 }
 
 fn objects_of(selector: &str) -> String {
+    objects_in(NAMESPACE, selector)
+}
+
+fn objects_in(namespace: &str, selector: &str) -> String {
     kubectl(
         &[
+            "-n",
+            namespace,
             "get",
             "jobs,pods,configmaps,secrets,services,serviceaccounts,roles,rolebindings",
             "-o",
@@ -122,8 +134,6 @@ pub fn target() -> Target {
     target.flags.extend(["-o".to_owned(), format!("output_claim={CLAIM}")]);
     target
 }
-
-suite!(target, ignore = "needs Kubernetes");
 
 /// As a user's runs are started, with the whole agent sent to each pod.
 mod with_the_agent_sent {

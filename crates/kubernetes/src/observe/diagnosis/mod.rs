@@ -11,10 +11,9 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind, exit};
 use runyard_core::state::{Lease, Outcome, State};
 
-use crate::api::names::NodeSlot;
+use crate::api::names::{self, NodeSlot};
 use crate::api::pods::{self, WaitingReason};
 use crate::files;
-use crate::options::KubernetesOptions;
 use crate::render::template::ARCHITECTURE;
 
 /// Words of a registry that will say the same at every try.
@@ -246,7 +245,7 @@ impl Observed<'_> {
     fn reason(&self) -> Option<String> {
         let suspended =
             self.jobs.iter().find(|job| job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true)));
-        match (suspended, KubernetesOptions::of(&self.plan.options).queue) {
+        match (suspended, suspended.and_then(|job| job.labels().get(names::KUEUE_QUEUE))) {
             (Some(job), _) if job.labels().contains_key(crate::submit::throttle::HELD) => {
                 Some("it waits for its turn in the sweep".to_owned())
             }

@@ -94,7 +94,7 @@ impl Manifests {
             template::merge(&mut metadata, &job["metadata"]);
             job["metadata"] = metadata;
             if let Some(queue) = options.queue.as_deref() {
-                job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = queue.into();
+                job["metadata"]["labels"][names::KUEUE_QUEUE] = queue.into();
                 job["spec"]["suspend"] = true.into();
             }
             jobs.push(job);

@@ -16,8 +16,8 @@ spec:
     spec:
       serviceAccountName: runyard-controller
       securityContext:
+        # The image names its user, so that OpenShift may choose another.
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1

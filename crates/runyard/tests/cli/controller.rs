@@ -467,6 +467,7 @@ fn as_its_deployment_it_serves_kubeflows_sdk() {
         "image: {IMAGE}\n          command: [/runyard]\n          volumeMounts: [{{name: binary, mountPath: /runyard}}]"
     );
     let deployment = stage.shipped("deployment.yaml").replace("image: runyard", &own);
+    let deployment = deployment.replace("runAsNonRoot: true", "runAsUser: 65532");
     let deployment = deployment.replace("--restarts=6", &format!("--namespace={}", stage.namespace.name));
     stage
         .namespace

@@ -73,6 +73,23 @@ fn a_sidecar_reports_the_end_of_its_leaders_container_with_no_client() {
     );
 }
 
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_task_whose_container_is_killed_whole_starts_again_with_twice_the_memory() {
+    let target = by_default();
+    let command =
+        "echo $((RUNYARD_TASK_MEMORY >> 20)) MiB; [ $RUNYARD_TASK_MEMORY -gt 150000000 ] || sleep 999";
+    let job = format!("tasks: {{grow: {{command: '{command}', resources: {{memory: 100M}}}}}}");
+    target.sandbox.write("job.yaml", &job);
+    let running = target.start(&["-f", "job.yaml"]);
+    running.wait_for("100 MiB", 1);
+    let id = target.sandbox.status("last")["id"].as_str().unwrap().to_owned();
+    let mut agent = processes_with(&format!("RUNYARD_POD={}", pod(&id, 0)));
+    agent.retain(|pid| processes_with("\0agent\0").contains(pid));
+    kill_all(&Vec::from_iter(agent.into_iter().map(Pid::from_raw)));
+    running.finish().expect(0).prints("200 MiB");
+}
+
 /// A frozen agent neither ends nor says a word, like one on a dead machine. A watchdog that was only stopped would wake up.
 #[test]
 #[ignore = "needs Kubernetes"]

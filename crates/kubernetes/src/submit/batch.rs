@@ -12,7 +12,7 @@ use runyard_backend::{Launched, Result, Submitted};
 use serde_json::{Value, json};
 
 use super::throttle::{self, SWEEP, ThrottleSpec};
-use super::{limit_ranges, upload};
+use super::{limit_ranges, quotas, upload};
 use crate::api::cluster::{Cluster, ask};
 use crate::api::names;
 use crate::api::run::{ClusterRun, address_of};
@@ -112,12 +112,14 @@ impl ThrottleObjects {
         }))
     }
 
-    async fn create(&self, cluster: &Cluster, agent: &Bundle, batch: &Batch<'_>) -> Result<()> {
+    async fn create(&self, cluster: &Cluster, first: &Manifests, batch: &Batch<'_>) -> Result<()> {
         let owner = cluster.create(&self.map).await?;
         self.access.grant(cluster, |object| manifests::owned(object, &owner)).await?;
         let job = limit_ranges::fitted(cluster, &self.job).await;
         submit::dry_run(cluster, &job).await?;
-        upload::upload(cluster, agent, &owner, batch.requests[0].reporter).await?;
+        let point = limit_ranges::all_fitted(cluster, &first.jobs).await;
+        quotas::check(cluster, batch.requests[0].plan, &point, Some(&job)).await?;
+        upload::upload(cluster, &first.bundles[0], &owner, batch.requests[0].reporter).await?;
         upload::add_owner(cluster, &self.name, &cluster.create(&job).await?).await?;
         Ok(())
     }
@@ -168,7 +170,7 @@ pub async fn submit(batch: &Batch<'_>, accept: &mut dyn FnMut(Submitted)) -> Res
             if place == 0
                 && let Some(new) = ThrottleObjects::new(batch, &manifests.bundles[0])?
             {
-                throttle.insert(new).create(&cluster, &manifests.bundles[0], batch).await?;
+                throttle.insert(new).create(&cluster, manifests, batch).await?;
             }
             accept(submit::submit(request, manifests).await?);
             accepted += 1;

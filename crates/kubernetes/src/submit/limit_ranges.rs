@@ -1,5 +1,6 @@
 //! Brings runyard's own containers, whose sizes no user has chosen, within the namespace's LimitRanges.
 
+use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem};
 use runyard_core::units::kubernetes_quantity;
 use serde_json::{Value, json};
@@ -26,6 +27,10 @@ pub async fn fitted(cluster: &Cluster, object: &Value) -> Value {
         own.into_iter().for_each(|container| fit(&mut container["resources"], &bounds));
     }
     object
+}
+
+pub async fn all_fitted(cluster: &Cluster, objects: &[Value]) -> Vec<Value> {
+    join_all(objects.iter().map(|object| fitted(cluster, object))).await
 }
 
 /// Amounts that are not stated get the namespace's defaults.

@@ -61,8 +61,7 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
     let create_owned = async |object: &Value| cluster.create(&owned(object, &owner)).await;
 
     let secret = with_values(&manifests.secret, request)?;
-    let fit =
-        async |objects: &[Value]| join_all(objects.iter().map(|it| limit_ranges::fitted(cluster, it))).await;
+    let fit = |objects| limit_ranges::all_fitted(cluster, objects);
     let (jobs, supports) = join(fit(&manifests.jobs), fit(&manifests.supports)).await;
     let supports = async {
         // All are waited for, so that none is made after a clear-up.
@@ -75,7 +74,7 @@ async fn create(run: &ClusterRun, request: &Request<'_>, manifests: &Manifests) 
         manifests.access.grant(cluster, |object| owned(object, &owner)).await?;
         let (each, all) = join(
             join_all(jobs.iter().map(|job| dry_run(cluster, job))),
-            quotas::check(cluster, &run.plan, &jobs),
+            quotas::check(cluster, &run.plan, &jobs, None),
         )
         .await;
         each.into_iter().chain([all]).collect()

@@ -9,9 +9,11 @@ use serde_json::Value;
 
 use crate::api::cluster::Cluster;
 
-/// `jobs` has one Job for each role.
-pub async fn check(cluster: &Cluster, plan: &Plan, jobs: &[Value]) -> Result<()> {
-    let pods = Vec::from_iter(plan.roles.iter().map(|role| role.fewest_nodes()).zip(jobs));
+/// `jobs` has one Job for each role. A sweep's `throttle` stays until its last point has started.
+pub async fn check(cluster: &Cluster, plan: &Plan, jobs: &[Value], throttle: Option<&Value>) -> Result<()> {
+    let pods = plan.roles.iter().map(|role| role.fewest_nodes()).zip(jobs);
+    let pods = Vec::from_iter(pods.chain(throttle.map(|job| (1, job))));
+    let whose = if throttle.is_some() { "a point's pods and the sweep's throttle" } else { "the run's pods" };
     // Without the right to list them, the run waits, with the cluster's refusal as its reason.
     for quota in cluster.list::<ResourceQuota>("").await.unwrap_or_default() {
         // One with a scope may not count these pods.
@@ -25,9 +27,7 @@ pub async fn check(cluster: &Cluster, plan: &Plan, jobs: &[Value]) -> Result<()>
             if kubernetes_quantity(&most.0).is_some_and(|most| needed - most > 0.0005) {
                 let (quota, most, needed) = (quota.name_any(), &most.0, (needed * 1e3).round() / 1e3);
                 return Err(Error::backend_with_help(
-                    format!(
-                        "the run's pods need {name}={needed} in all, and the whole quota `{quota}` is {most}"
-                    ),
+                    format!("{whose} need {name}={needed} in all, and the whole quota `{quota}` is {most}"),
                     "ask for less or for fewer nodes, or have the quota raised",
                 ));
             }

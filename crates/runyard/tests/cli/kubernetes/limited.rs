@@ -73,6 +73,8 @@ fn a_pod_that_can_never_fit_is_refused_and_the_sidecar_fits() {
         target.start(&[&flags[..], &["true"]].concat()).finish().expect(125).says(words);
         assert!(target.sandbox.has_no_runs());
     }
+    let filling = ["--output-dir=none", "--cpus=3", "--max-parallel=1", "--grid", "x=1,2", "echo", "{x}"];
+    target.sweep(&filling).finish().expect(125).says("and the sweep's throttle need requests.cpu=3.025");
     target.start(&["--cpus=0.3", "--memory=300M", "touch", "made"]).finish().expect(0);
     target.sandbox.run(&["cp", "last:made", "."]).expect(0);
 }

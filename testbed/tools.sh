@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The linters, ML frameworks and servers that the tests use, and the peers of the benchmarks.
-# Usage: tools.sh up | peers | env
+# Usage: tools.sh up | stock | peers | env
 
 set -euo pipefail
 
@@ -55,6 +55,15 @@ install_mpi() {
   micromamba create --yes --quiet --prefix "$TOOLS/$1" -c conda-forge python=3.12 pip "openmpi=$2" mpi4py
 }
 
+# For the slow tests that compare runyard with Slurm's own srun.
+install_stock() {
+  [[ -x $TOOLS/stock/bin/pip ]] || "$TOOLS/torch/bin/python" -m venv --system-site-packages "$TOOLS/stock"
+  DS_ACCELERATOR=cpu "$TOOLS/stock/bin/pip" install --quiet --no-compile \
+    cloudpickle deepspeed hydra-submitit-launcher ipython pyte pytorch-ignite rich mmengine-lite
+  [[ -x $TOOLS/old-jax/bin/pip ]] || python3 -m venv "$TOOLS/old-jax"
+  "$TOOLS/old-jax/bin/pip" install --quiet --no-compile jax==0.4.30 jaxlib==0.4.30
+}
+
 install_peers() {
   [[ -x $TOOLS/peers/bin/pip ]] || python3 -m venv "$TOOLS/peers"
   "$TOOLS/peers/bin/pip" install --quiet cloudpickle 'dask[distributed]' duckdb fsspec hyperqueue numpy pyarrow ray
@@ -76,6 +85,8 @@ export RUNYARD_TEST_OLD_MPI_PYTHON=$TOOLS/old-mpi/bin/python
 export RUNYARD_TEST_HYDRA_PYTHON=$TOOLS/linters/bin/python
 export RUNYARD_TEST_KUBEFLOW_PYTHON=$TOOLS/kubeflow/bin/python
 export RUNYARD_TEST_EMBEDDING_PYTHON=$TOOLS/embedding/bin/python
+export RUNYARD_TEST_STOCK_PYTHON=$TOOLS/stock/bin/python
+export RUNYARD_TEST_OLD_JAX_PYTHON=$TOOLS/old-jax/bin/python
 export RUNYARD_TEST_WEED=$TOOLS/s3/bin/weed
 export RUNYARD_TEST_LMOD=$TOOLS/oldest/lmod/lmod
 VARIABLES
@@ -83,7 +94,8 @@ VARIABLES
 
 case ${1-} in
   up) install_tools ;;
+  stock) install_tools; install_stock ;;
   peers) install_tools; install_peers ;;
   env) print_variables ;;
-  *) echo "usage: tools.sh up | peers | env" >&2; exit 1 ;;
+  *) echo "usage: tools.sh up | stock | peers | env" >&2; exit 1 ;;
 esac

@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
+import io
 import json
 import os
+import pickle
 import shutil
 import sys
 import zipfile
@@ -16,7 +16,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import _namespace
+from ._namespace import Script
 from .client import _call
+
+# In an Executor's worker, the file that has the function which is being called.
+FUNCTION_VARIABLE = "RUNYARD_FUNCTION"
 
 
 def main() -> int:
@@ -26,7 +31,7 @@ def main() -> int:
     # An earlier attempt's value must not pass for this one's.
     (results / _call.value_file(rank)).unlink(missing_ok=True)
     try:
-        function, args, kwargs = load_call(_call.COMMAND[1])
+        function, args, kwargs = load_call(_call.COMMAND[1], is_eager=True)
         try:
             value = function(*args, **kwargs)
         except SystemExit as leaving:
@@ -43,7 +48,7 @@ def main() -> int:
     return 0
 
 
-def load_call(module: str) -> Any:
+def load_call(module: str, is_eager: bool = False) -> Any:
     """Takes on the submitter's Python and import path first. `module` is the running one."""
     path = os.environ["RUNYARD_CALL"]
     with zipfile.ZipFile(path) as call:
@@ -53,28 +58,42 @@ def load_call(module: str) -> Any:
         # The project's folders come before what is installed, and the submitter's others after it.
         sys.path[:0] = [path, *(str(Path.cwd() / own) for own in folders if not own.is_absolute())]
         sys.path += [str(other) for other in folders if other.is_absolute()]
-    loaded, defined = _unpickle()
-    if defined:
-        script = sys.modules["__main__"] = ModuleType("__main__")
-        # multiprocessing runs that module as a spawned child's `__main__`.
-        vars(script).update(defined, __spec__=importlib.util.find_spec("runyard._script"))
+        sys.argv[:] = header.get("argv", sys.argv)
+        os.environ.pop(FUNCTION_VARIABLE, None)
+        script = _script_of(call, None)
+        sys.modules["__main__"] = script.module
+        with call.open(_call.PICKLE) as file:
+            loaded = script.load_function(file)
+    if is_eager:
+        script.load_quiet()
     return loaded
 
 
-@functools.cache
-def definitions() -> dict[str, object]:
-    return _unpickle()[1]
+def _script_of(call: zipfile.ZipFile, module: ModuleType | None) -> Script:
+    rest = call.read(_call.REST) if _call.REST in call.namelist() else b""
+    return Script(rest, _namespace.own_variables(json.loads(call.read(_call.HEADER))), module)
 
 
-def _unpickle() -> tuple[Any, dict[str, object]]:
-    """The call, and the classes and functions of the submitter's script that it uses."""
-    with zipfile.ZipFile(os.environ["RUNYARD_CALL"]) as call, call.open(_call.PICKLE) as file:
-        unpickler = _call.Unpickler(file)
-        loaded = unpickler.load()
-        try:
-            return loaded, unpickler.load()
-        except EOFError:  # An earlier version has recorded it.
-            return loaded, {}
+def script_in_child() -> Script:
+    """Fills the `__main__` that multiprocessing has made, which then has its own `__getattr__`."""
+    function = Path(os.environ.get(FUNCTION_VARIABLE, ""))
+    with zipfile.ZipFile(os.environ["RUNYARD_CALL"]) as call:
+        script = _script_of(call, sys.modules["__main__"])
+        if function.is_file():
+            pickled, rest = pickle.loads(function.read_bytes())
+            script.rest = rest or script.rest
+            script.load_function(io.BytesIO(pickled))
+        else:
+            with call.open(_call.PICKLE) as file:
+                script.load_function(file)
+    return script
+
+
+def call_again() -> None:
+    if FUNCTION_VARIABLE in os.environ:
+        sys.exit("an Executor's function cannot start its script again; use runyard.submit")
+    function, args, kwargs = load_call("runyard._script", is_eager=True)
+    function(*args, **kwargs)
 
 
 def ensure_python(wanted: str, module: str) -> None:
@@ -91,11 +110,11 @@ def ensure_python(wanted: str, module: str) -> None:
 
 
 def save(path: Path, value: object) -> None:
-    import cloudpickle
+    from ._pickling import Pickler
 
     draft = path.with_name(f"{path.name}.draft")
     with draft.open("wb") as file:
-        cloudpickle.dump(value, file)
+        Pickler(file).dump(value)
         # A full quota on NFS, or a power cut, must not leave an empty file under the final name.
         file.flush()
         os.fsync(file.fileno())
@@ -108,6 +127,7 @@ def pack_exception(error: BaseException) -> tuple[str, bytes]:
 
     import cloudpickle
 
+    _namespace.explain(error)
     below = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, below or error.__traceback__))
     try:

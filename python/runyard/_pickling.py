@@ -47,21 +47,6 @@ class Pickler(Base):  # type: ignore[misc]
         return Base.reducer_override(self, value)
 
 
-class ScriptPickler(Pickler):
-    """Notes the script's classes and functions, which plain pickle looks up in `__main__`."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.definitions: dict[str, object] = {}
-
-    def reducer_override(self, value: object) -> object:
-        if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
-            name = value.__qualname__
-            if vars(sys.modules["__main__"]).get(name) is value:
-                self.definitions[name] = value
-        return super().reducer_override(value)
-
-
 class Packer:
     """For one thread. Making a pickler takes longer than pickling a small value does."""
 

@@ -1,10 +1,16 @@
-"""Stands for the submitter's script in a process that a function's worker spawns."""
+"""Stands for the submitter's script in a Python that a function's worker starts."""
 
 
 def __getattr__(name: str) -> object:
-    from runyard._callee import definitions
+    if name.startswith("__"):
+        raise AttributeError(name)
+    from runyard._callee import script_in_child
 
-    found = {} if name.startswith("__") else definitions()
-    if name not in found:
-        raise AttributeError(f"the submitted function does not use the script's {name}")
-    return found[name]
+    return script_in_child().get(name)
+
+
+if __name__ == "__main__":
+    # A launcher such as Lightning's starts the script again, to come to the same call.
+    from runyard._callee import call_again
+
+    call_again()

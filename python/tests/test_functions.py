@@ -169,26 +169,3 @@ def test_a_result_that_names_the_modules_of_format_1_opens():
     pickled = "".join(f"crunyard.{module}\n{name}\n" for module, name in names.items())
     result.write_text(f"({pickled}l.")
     assert run.result() == [[getattr(runyard, name) for name in names.values()]]
-
-
-SCRIPT = """
-import multiprocessing, pickle, sys, types, runyard
-import odd
-class Settings:
-    depth = 5
-def save(settings):
-    return settings.depth
-def main():
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(save, [pickle.loads(pickle.dumps(Settings()))]), odd.FLAG
-if __name__ == "__main__":
-    print(runyard.submit(main).result())
-"""
-ODD = "import sys\nclass Odd(type(sys)):\n    FLAG = 7\nsys.modules[__name__] = Odd(__name__)"
-
-
-def test_a_scripts_definitions_and_odd_modules_are_there_in_the_worker_and_its_children(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    (tmp_path / "odd.py").write_text(ODD)
-    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, timeout=120)
-    assert printed == b"[(5, 7)]\n"

@@ -5,7 +5,7 @@ use runyard_backend::{Backend, Capabilities, Error, Launched, Request, Result, S
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::state::{Outcome, State};
 use runyard_core::{Invalid, Job, Plan};
-use runyard_record::{Launch, Record, enclosing_run, replace};
+use runyard_record::{Launch, Record, enclosing_run};
 use serde::Serialize;
 
 use crate::launch::{
@@ -61,7 +61,7 @@ impl Client {
         header.parent = self.parent(capabilities);
         if let Some(call) = &submission.call {
             let call = &self.environment.resolve(call);
-            replace(&record.call_file(), &fs_err::read(call)?).map_err(unwritable)?;
+            record.write_call(&fs_err::read(call)?).map_err(unwritable)?;
         }
         let fill = if capabilities.remote { Record::fill } else { Record::fill_unsynced };
         lists.keep_in(&record).and_then(|()| fill(&record, &header, &plan)).map_err(unwritable)?;

@@ -196,6 +196,11 @@ impl Record {
         write().map_err(with_path(&path))
     }
 
+    /// Only its owner can read it, since it has a script's code and variables.
+    pub fn write_call(&self, call: &[u8]) -> io::Result<()> {
+        files::replace_with(&self.call_file(), call, 0o600, files::sync)
+    }
+
     fn other_owner(&self) -> Option<u32> {
         access::other_owner(self.dir(), || self.header().ok()?.user)
     }

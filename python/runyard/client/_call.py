@@ -20,22 +20,37 @@ from typing import TYPE_CHECKING, Any
 from .._errors import Error, RemoteTraceback, RunFailed
 
 if TYPE_CHECKING:
+    from .._script_packing import Rest
     from ._status import Status
 
 COMMAND = ["-m", "runyard._callee"]
 # In the call.
-HEADER, PICKLE = "header.json", "call.pickle"
+HEADER, PICKLE, REST = "header.json", "call.pickle", "script.pickle"
 # In the run's output folder.
 RESULTS = ".results"
+# The function of cloudpickle that gives a class its attributes.
+SET_CLASS = "_class_setstate"
 
 
 class Unpickler(pickle.Unpickler):
-    """A record's pickles name a class by its module, which may have moved since."""
+    """For what a function has returned or raised."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_public = name.partition(".")[0] in sys.modules["runyard"].__all__
-        is_ours = module.startswith("runyard._")
-        return super().find_class("runyard" if is_ours and is_public else module, name)
+        found = super().find_class(moved(module, name), name)
+        if name == SET_CLASS:
+            # cloudpickle would give the script's own class the worker's copies of its methods.
+            return lambda cls, state: cls if _is_the_scripts(cls) else found(cls, state)
+        return found
+
+
+def _is_the_scripts(cls: type) -> bool:
+    return vars(sys.modules["__main__"]).get(cls.__name__) is cls
+
+
+def moved(module: str, name: str) -> str:
+    """A record's pickles name a class by its module, which may have moved since."""
+    is_public = name.partition(".")[0] in sys.modules["runyard"].__all__
+    return "runyard" if module.startswith("runyard._") and is_public else module
 
 
 def value_file(rank: int) -> str:
@@ -56,25 +71,53 @@ def pack(
     function: Callable[..., object] | None,
     args: Sequence[object],
     kwargs: Mapping[str, object],
+    keys: Mapping[str, Any],
+    rest: Rest | None = None,
 ) -> None:
-    try:
-        import cloudpickle
+    """`keys` are the job's. `rest` is for a script whose functions are to share one."""
+    packing = _packing()
+    import cloudpickle
 
-        from .._pickling import UNPICKLABLE, ScriptPickler, unsendable
-    except ImportError:
-        raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
+    from .._pickling import UNPICKLABLE, unsendable
+
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as call:
         header = {"python": python_version(), "import_paths": _import_paths()}
-        call.writestr(HEADER, json.dumps(header))
+        call.writestr(HEADER, json.dumps({**header, "argv": sys.argv, "script": _script_names()}))
         for name, source in _sources(cloudpickle).items():
             call.writestr(f"cloudpickle/{name}", source)
         with call.open(PICKLE, "w", force_zip64=True) as file:
             try:
-                pickler = ScriptPickler(file)
-                pickler.dump((function, args, dict(kwargs)))
-                pickler.dump(dict(pickler.definitions))
+                pickler = packing.ScriptPickler(file)
+                pickler.dump_function((function, args, dict(kwargs)))
             except UNPICKLABLE as error:
                 raise unsendable("the function or an argument", error) from error
+        call.writestr(REST, (rest or packing.Rest(pickler, _secret_names(keys))).data)
+
+
+def shared_rest(keys: Mapping[str, Any], is_whole: bool) -> Rest:
+    rest: Rest = _packing().Rest(None, _secret_names(keys), is_whole)
+    return rest
+
+
+def _packing() -> Any:
+    try:
+        from .. import _script_packing
+    except ImportError:
+        raise Error("submitting a function needs cloudpickle\n  help: pip install it") from None
+    return _script_packing
+
+
+def _secret_names(keys: Mapping[str, Any]) -> list[str]:
+    return list(map(str, keys.get("secrets") or ()))
+
+
+def _script_names() -> dict[str, str | None]:
+    script = vars(sys.modules["__main__"])
+    names = {"__package__": script.get("__package__"), "__doc__": script.get("__doc__")}
+    if script.get("__file__"):
+        file, here = Path(script["__file__"]).absolute(), Path.cwd()
+        names["__file__"] = str(file.relative_to(here) if file.is_relative_to(here) else file)
+    return names
 
 
 def _sources(package: Any) -> dict[str, bytes]:
@@ -121,6 +164,11 @@ def values(folder: Path, status: Status) -> list[Any]:
 def load(file: Path) -> Any:
     with file.open("rb") as pickled:
         return Unpickler(pickled).load()
+
+
+def loads(data: bytes) -> Any:
+    """Making an unpickler takes longer than loading a small value does."""
+    return Unpickler(io.BytesIO(data)).load() if SET_CLASS.encode() in data else pickle.loads(data)
 
 
 def exception(file: Path, status: Status) -> BaseException:

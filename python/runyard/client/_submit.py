@@ -46,7 +46,7 @@ def submit(
 
     with tempfile.TemporaryDirectory(prefix="runyard-") as folder:
         call = Path(folder, "call.zip")
-        _call.pack(call, job, args, kwargs or {})
+        _call.pack(call, job, args, kwargs or {}, keys)
         try:
             calling = with_options(
                 Job(_call.COMMAND, **{"name": name_of(job), **keys}), options, backend, cluster

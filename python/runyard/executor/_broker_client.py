@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import pickle
 import queue
 import struct
 import threading
@@ -14,6 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._errors import BadInput, Error
+from ..client import _call
 from . import _broker as wire
 from ._broker import Broker, Message
 from ._future import ON_A_NODE, BrokenExecutor, Future, Key
@@ -151,7 +151,7 @@ class BrokerClient:
         future = self._pending[key]
         if kind == wire.SMALL:
             try:
-                value = pickle.loads(body)
+                value = _call.loads(body)
             except Exception as error:
                 future.set_exception(error)
             else:

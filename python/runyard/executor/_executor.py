@@ -58,13 +58,14 @@ class Executor(concurrent.futures.Executor):
         file = with_options(job, options, backend, cluster).to_json()
         values = Values()
         call = values.folder / "call.zip"
-        _call.pack(call, initializer, initargs, {})
+        rest = _call.shared_rest(keys, is_whole=False)
+        _call.pack(call, initializer, initargs, {}, keys, rest)
         chosen = {"backend": backend, "cluster": cluster, "call": call, "folder": values.folder}
         flags = [f"--{name}={value}" for name, value in chosen.items() if value]
         self._client = BrokerClient(
             wire.Broker(flags, file.encode(errors="surrogateescape")), values
         )
-        self._outgoing = Outgoing(self._client)
+        self._outgoing = Outgoing(self._client, rest)
         self._options: dict[str, Any] = {}
         self._spec = self._outgoing.spec(self._options)
         # Views from `options` share it, so it is dropped with the last of them.

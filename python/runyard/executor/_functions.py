@@ -4,26 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import io
+import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .._pickling import TrackingPickler
+from .._namespace import EVERYTHING
+from .._script_packing import DEFINITIONS, Rest, ScriptPickler
+from ._scripts import WithScript
 
 UNCHANGING = (type(None), bool, int, float, complex, str, bytes, range, type, ModuleType)
 UNSET = object()
+# Each makes workers load every function again, which a loop's variable must not keep doing.
+CHANGES_FOLLOWED = 3
+
+
+class Rests:
+    """What a script has beside a function. Workers have the first version from their start."""
+
+    def __init__(self, first: Rest) -> None:
+        self.first = self._latest = first
+        self._changes: Counter[str] = Counter()
+
+    def latest(self, taken: set[str]) -> Rest:
+        """For a function that takes those names itself."""
+        changed = self._latest.changes()
+        if changed and not taken.issuperset(changed):
+            variables = vars(sys.modules["__main__"])
+            is_variable = (it for it in changed if not isinstance(variables.get(it), DEFINITIONS))
+            self._changes.update(set(is_variable) - taken)
+            restless = [name for name, count in self._changes.items() if count > CHANGES_FOLLOWED]
+            self._latest = Rest(None, self.first.secret_names, False, restless)
+        return self._latest
 
 
 class Pickled:
     """A function's pickle, and the variables that went into it."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
+    def __init__(self, function: Callable[..., object], rests: Rests) -> None:
         file = io.BytesIO()
-        pickler = TrackingPickler(file)
-        pickler.dump(function)
-        self.data = file.getvalue()
+        pickler = ScriptPickler(file)
+        pickler.dump_function(function)
+        self.data, self._rests = file.getvalue(), rests
+        self._taken = pickler.taken | pickler.definitions.keys()
+        if EVERYTHING in pickler.uses:
+            self._rest = Rest(pickler, rests.first.secret_names)
+        else:
+            self._rest = rests.latest(self._taken)
+        rest = None if self._rest is rests.first else self._rest.data
+        if rest or pickler.is_of_script:
+            self.data = pickle.dumps(WithScript(self.data, rest))
         self._function = function
         self._seen = [(read, read()) for read in _variables(pickler.by_value)]
         # A list or an object may have changed in place, which only pickling it again would show.
@@ -34,7 +67,8 @@ class Pickled:
     def is_current(self, function: Callable[..., object]) -> bool:
         if function is not self._function or not self._is_fixed:
             return False
-        return all(read() is value for read, value in self._seen)
+        is_same = all(read() is value for read, value in self._seen)
+        return is_same and self._rests.latest(self._taken) is self._rest
 
 
 def _is_unchanging(value: object) -> bool:

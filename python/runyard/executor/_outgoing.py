@@ -11,10 +11,11 @@ from typing import Any
 
 from .._errors import BadInput
 from .._pickling import UNPICKLABLE, Packer, unsendable
+from .._script_packing import Rest
 from ..client._job import Job
 from . import _broker as wire
 from ._broker_client import BrokerClient
-from ._functions import Pickled
+from ._functions import Pickled, Rests
 from ._future import Future, Key, pickling
 
 # A larger function is a file, which each node fetches once.
@@ -27,8 +28,8 @@ class Function(Key):
 
 
 class Outgoing:
-    def __init__(self, client: BrokerClient) -> None:
-        self._client = client
+    def __init__(self, client: BrokerClient, rest: Rest) -> None:
+        self._client, self._rests = client, Rests(rest)
         self._lock = threading.RLock()
         self._by_identity: dict[int, tuple[Pickled, Function]] = {}
         self._by_digest: dict[bytes, Function] = {}
@@ -77,7 +78,7 @@ class Outgoing:
         if not callable(fn):
             raise BadInput(f"cannot call a {type(fn).__name__}\n  help: pass a function")
         try:
-            pickled = Pickled(fn)
+            pickled = Pickled(fn, self._rests)
         except UNPICKLABLE as error:
             raise unsendable("the function", error) from error
         data, pickled.data = pickled.data, b""

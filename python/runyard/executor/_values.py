@@ -36,12 +36,12 @@ class Values:
     def load(self, key: int) -> Any:
         kind, _, body = self.fetch(key)
         if kind == wire.SMALL:  # It was made again, and came out smaller.
-            return pickle.loads(body)
+            return _call.loads(body)
         if kind != wire.LARGE:
             raise self.failure(kind, body)
         # The broker removes the file when the future is dropped.
         with (self.folder / f"{key}.value").open("rb") as file:
-            return pickle.load(file)
+            return _call.Unpickler(file).load()
 
     @staticmethod
     def failure(kind: int, body: bytes) -> BaseException:

@@ -8,6 +8,7 @@ import pickle
 import struct
 
 from .. import _callee
+from ._scripts import Function, Scripts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,8 +52,9 @@ def call_each(function: Any, chunk: list[tuple[Any, ...]]) -> list[Any]:
 
 
 class Worker:
-    def __init__(self) -> None:
-        self.functions: dict[int, Any] = {}
+    def __init__(self, scripts: Scripts) -> None:
+        self.scripts = scripts
+        self.functions: dict[int, Function] = {}
         self.packer: Packer | None = None
         self.attempt = self.memory = -1
 
@@ -80,10 +82,11 @@ class Worker:
 
     def function(self, key: int) -> Any:
         function = self.functions.pop(key, None)
-        self.functions[key] = input_value(0) if function is None else function
+        self.functions[key] = function = function or self.scripts.load(key, input_value(0))
         if len(self.functions) > FUNCTIONS_KEPT:
             del self.functions[next(iter(self.functions))]
-        return self.functions[key]
+        self.scripts.activate(function)
+        return function.call
 
     def pack(self, value: object, path: str) -> tuple[int, bytes]:
         if type(value) in PLAIN or (type(value) is int and value.bit_length() < 1024):
@@ -107,14 +110,14 @@ class Worker:
         return summary.replace("\0", " ").encode(errors="replace") + b"\0" + pickle.dumps(packed)
 
 
-def initialize(initializer: Any, args: Any) -> bytes:
+def initialize(scripts: Scripts, initializer: Any, args: Any) -> bytes:
     """Returns the answer to every call, if it has raised."""
     # If this process dies meanwhile, the runner finds the file.
     mark = f"{os.environ['RUNYARD_HEARTBEAT']}.initializing.{os.getpid()}"
     with contextlib.suppress(OSError):
         os.close(os.open(mark, os.O_CREAT, 0o600))
     try:
-        initializer(*args)
+        scripts.initialize(lambda: initializer(*args))
     except BaseException as error:
         return INITIALIZER_FAILED.encode() + Worker.describe(error)
     finally:
@@ -128,8 +131,9 @@ def main() -> None:
     # The runner's socket is stdin, which a function must not read from, nor its children hold.
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    refusal = b"" if initializer is None else initialize(initializer, args)
-    worker, pid = Worker(), os.getpid()
+    scripts = Scripts()
+    refusal = b"" if initializer is None else initialize(scripts, initializer, args)
+    worker, pid = Worker(scripts), os.getpid()
     while header := requests.read(REQUEST.size):
         length, key, attempt, memory = REQUEST.unpack(header)
         body = requests.read(length)

@@ -132,8 +132,10 @@ class Executor:
         options, flags = keys.pop("options"), [f"--backend={self.cluster}"]
         job = _job.with_options(_job.Job(_call.COMMAND, **keys), options, self.cluster, None)
         with tempfile.TemporaryDirectory(prefix="runyard-") as folder:
+            rest = _call.shared_rest(keys, is_whole=True) if len(calls) > 1 else None
             for index, call in enumerate(calls):
-                _call.pack(Path(folder, f"{index}.zip"), _worker.process, (settings, call), {})
+                file = Path(folder, f"{index}.zip")
+                _call.pack(file, _worker.process, (settings, call), {}, keys, rest)
             if len(calls) == 1:
                 run = _submit.start(
                     "run", job, [*flags, f"--call={folder}/0.zip"], _call.environment()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 
 from .. import _binary
 from .._callee import save
+from ..client import _call
 from . import _environment
 from ._environment import JobEnvironment, results_folder
 from .core.utils import DelayedSubmission, UncompletedJobError
@@ -45,7 +45,7 @@ def process(settings: Settings, call: DelayedSubmission) -> Any:
     elif settings.stderr_to_stdout:
         os.dup2(1, 2)
     if (checkpoint := results_folder() / CHECKPOINT).exists():
-        call = pickle.loads(checkpoint.read_bytes())
+        call = _call.load(checkpoint)
     requeues = Requeues(settings, call, is_first_task=not place.global_rank)
     # A task that hung could not answer its signal.
     if reason := requeues.refusal():

@@ -180,9 +180,7 @@ impl Sweep {
                     lists.iter().try_for_each(|(stage, list)| {
                         KeptList::new(&record.tasks_dir(), stage).keep(&list.items)
                     })?;
-                    call.iter().try_for_each(|call| {
-                        runyard_record::replace(&record.call_file(), &fs_err::read(call)?)
-                    })?;
+                    call.iter().try_for_each(|call| record.write_call(&fs_err::read(call)?))?;
                     packed.link_into(record)
                 };
                 let Some(record) = member.record() else {

@@ -13,16 +13,17 @@ class _AfterImport:
     """Acts on a module once the program has imported it, as an import here could change it."""
 
     def __init__(self) -> None:
-        self.actions: dict[str, Callable[[Any], None]] = {}
+        self.actions: dict[str, Callable[[Any], object]] = {}
         self.on_find: Callable[[str], None] = lambda _: None
 
-    def add(self, name: str, action: "Callable[[Any], None]") -> None:
+    def add(self, name: str, action: "Callable[[Any], object]") -> None:
         if name in sys.modules:
             action(sys.modules[name])
             return
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-        self.actions[name] = action
+        earlier = self.actions.get(name, lambda _: None)
+        self.actions[name] = lambda module: (earlier(module), action(module))
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
         self.on_find(name)
@@ -289,6 +290,8 @@ if os.environ.get("RUNYARD_PROBE"):
             "torch.utils.data._utils.signal_handling",
             lambda module: _own_module("_runyard_loaders").install(module),
         )
+    for _name in ("lightning.pytorch", "pytorch_lightning"):
+        _after_import.add(_name, lambda package: _own_module("_runyard_lightning").install(package))
     _after_import.add("pdb", _note_prompts)
     _after_import.add("hydra._internal.utils", _note_hydras_errors)
     _after_import.add(

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use runyard_core::cause::{Cause, CauseKind, exit};
-use runyard_core::job::{Command, Env, Procs, RestartScope};
+use runyard_core::job::{Command, Env, Procs, RestartScope, Signal};
 use runyard_core::plan::RolePlan;
 use runyard_core::runtime::{PROBE_VARIABLE, Position, STACKS_VARIABLE, env};
 use runyard_core::state::Progress;
@@ -262,11 +262,15 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
     let recovery = &plan.recovery;
     let probe = plan.tasks.is_none().then_some(PROBE_VARIABLE);
     let is_wanted = |name: &&str| !recovery.no_probe || ![PROBE_VARIABLE, STACKS_VARIABLE].contains(name);
+    let mut variables = role.env.clone();
+    if recovery.signal != Signal::Term || recovery.allocation_time.is_some() {
+        variables.insert("RUNYARD_SIGNAL".into(), recovery.signal.to_string());
+    }
     Start {
         command: role.command.clone(),
         work_dir: plan.placement.work_dir.clone(),
         defaults: role.runtime.defaults_for(procs),
-        env: role.env.clone(),
+        env: variables,
         hidden: role.runtime.hidden.clone(),
         bootstrap: role.runtime.bootstrap,
         scratch_files: role

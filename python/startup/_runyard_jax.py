@@ -25,9 +25,17 @@ def adapt(module: ModuleType) -> None:
         for name, variable in VARIABLES.items():
             if call.arguments.get(name) is None and variable in os.environ:
                 call.arguments[name] = int(os.environ[variable])
-        # Before 0.8.1, SLURM_JOB_ID alone makes JAX read variables that describe the agents.
+        gpus = os.environ.get("JAX_LOCAL_DEVICE_IDS")  # Older versions do not read it.
+        if gpus and call.arguments.get("local_device_ids") is None:
+            call.arguments["local_device_ids"] = list(map(int, gpus.split(",")))
+        # On Slurm, JAX would give one GPU to a worker that has a whole node.
         if "cluster_detection_method" in call.signature.parameters:
             call.arguments.setdefault("cluster_detection_method", "deactivate")
-        return original(*call.args, **call.kwargs)
+        job = os.environ.pop("SLURM_JOB_ID", None)  # Older versions lack that switch.
+        try:
+            return original(*call.args, **call.kwargs)
+        finally:
+            if job is not None:
+                os.environ["SLURM_JOB_ID"] = job
 
     vars(module)["initialize"] = initialize

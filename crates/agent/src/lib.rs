@@ -64,6 +64,9 @@ pub struct Config {
     pub replacement: Replacement,
     /// The stdin of a run's only worker.
     pub stdin: Option<AgentStdin>,
+    /// The client's. Workers get one of that size in place of a pipe.
+    /// Slurm's name for the node, if this agent is a task of the run's own step.
+    pub slurm_name: Option<String>,
     /// Where a leader keeps the journal of tasks. Every node that may lead must see that folder.
     pub tasks_dir: Option<std::path::PathBuf>,
     /// Where others reach this node's workers, if not where they reach the agent.
@@ -86,6 +89,7 @@ impl Config {
             tethered: false,
             replacement: Replacement::None,
             stdin: None,
+            slurm_name: None,
             tasks_dir: None,
             address: None,
             command_override: None,

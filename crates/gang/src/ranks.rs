@@ -12,7 +12,7 @@ use runyard_core::units::Amount;
 use runyard_core::{Plan, limits};
 use runyard_proto::bootstrap::BootstrapSpec;
 use runyard_proto::control::{
-    Assignment, EarlierAttempts, Guard, Join, Monitor, NodeFacts, RunnerConfig, Start, StartKind,
+    Assignment, EarlierAttempts, Guard, Join, Layout, Monitor, NodeFacts, RunnerConfig, Start, StartKind,
 };
 
 use crate::membership::Membership;
@@ -33,6 +33,9 @@ struct RoleRanks {
     /// The most workers on one node.
     widest: u32,
     places: Vec<RankedNode>,
+    /// As in a [`Layout`].
+    counts: Vec<(u32, u32)>,
+    hosts: Option<String>,
 }
 
 /// Ranks follow the backend's node order, whatever the nodes' names or the order that they joined in.
@@ -63,7 +66,7 @@ impl Ranks {
                 return Err(refusal(message).into());
             }
             ranks.by_rank.resize(room.end as usize, (number, 0));
-            ranks.roles.push(RoleRanks { room, widest, places: Vec::new() });
+            ranks.roles.push(RoleRanks { room, widest, places: Vec::new(), counts: Vec::new(), hosts: None });
         }
         Ok(ranks)
     }
@@ -81,6 +84,12 @@ impl Ranks {
             self.by_rank[ranks.start as usize..ranks.end as usize].fill(at);
             layout.places.push(RankedNode { node, join, role, ranks });
         }
+        let alike = layout.places.chunk_by(|a, b| a.ranks.len() == b.ranks.len());
+        layout.counts = alike.map(|nodes| (nodes[0].ranks.len() as u32, nodes.len() as u32)).collect();
+        let are_all = layout.places.iter().map(|place| place.node).eq(0..plan.nodes());
+        let names: Option<Vec<_>> =
+            layout.places.iter().map(|place| place.join.node.slurm_name.as_deref()).collect();
+        layout.hosts = names.filter(|_| !are_all).map(|names| names.join(","));
     }
 
     /// One more than the highest rank that there can be.
@@ -183,6 +192,12 @@ impl Ranks {
             alone: self.room() == 1,
             has_kept: progress.kept.as_ref().is_some_and(|kept| kept.role == place.role),
             first_rank: all.start,
+            layout: Some(Layout {
+                node_rank: self.by_node[place.node as usize].map_or(0, |(_, place)| place as u32),
+                ranks: place.ranks.start - all.start..place.ranks.end - all.start,
+                counts: self.roles[place.role].counts.clone(),
+                hosts: self.roles[place.role].hosts.clone(),
+            }),
             movable: progress.may_lose_a_node(plan),
             numa_binding: plan.numa_binding.map(|binding| (binding, place.ranks.clone())),
             ..order(plan, role, procs, ranks.iter().map(assign).collect())
@@ -238,6 +253,7 @@ impl Ranks {
             kind: StartKind::Check { request_id },
             bootstrap: None,
             workers,
+            layout: None,
             ..self.start(plan, progress, place, &[], 0)
         }
     }
@@ -300,6 +316,7 @@ fn order(plan: &Plan, role: &RolePlan, procs: u32, workers: Vec<Assignment>) -> 
         keep_state: recovery.keep_state,
         has_kept: false,
         first_rank: 0,
+        layout: None,
         numa_binding: None,
         kind: StartKind::Work,
         workers,

@@ -135,6 +135,9 @@ pub struct NodeFacts {
     /// The same for nodes that share a kernel.
     #[serde(default)]
     pub boot: String,
+    /// Slurm's name for the node, if the agent is a task of the run's own step.
+    #[serde(default)]
+    pub slurm_name: Option<String>,
     pub cpus: u32,
     pub gpus: u32,
     /// Where others reach its workers, in place of its end of the connection to the leader.
@@ -356,12 +359,26 @@ pub struct Start {
     pub has_kept: bool,
     /// The role's first rank, among all of the run's.
     pub first_rank: u32,
+    /// None for processes that are no ranks of a role, such as a health check.
+    pub layout: Option<Layout>,
     /// With all of this node's ranks, which share its CPUs.
     pub numa_binding: Option<(NumaBinding, Range<u32>)>,
     pub kind: StartKind,
     pub workers: Vec<Assignment>,
     /// In a job of tasks, whose one worker on a node is their runner.
     pub runner_config: Option<RunnerConfig>,
+}
+
+/// How a role's workers are spread over its nodes, and where one node stands in that.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub node_rank: u32,
+    /// This node's, counted within the role.
+    pub ranks: Range<u32>,
+    /// Each is a number of workers, and how many nodes in a row have it.
+    pub counts: Vec<(u32, u32)>,
+    /// Slurm's names of the nodes, with commas between them, where they are not simply the run's.
+    pub hosts: Option<String>,
 }
 
 /// How a node watches the progress of an order's workers.

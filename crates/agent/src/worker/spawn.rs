@@ -22,20 +22,12 @@ use runyard_proto::control::{Assignment, RunnerConfig, Start};
 use crate::bootstrap::context::wrap_program;
 use crate::tasks::handover::{self, Handover};
 use crate::worker::postmortem::cannot_run;
+use crate::worker::slurm_task::SlurmTasks;
 use crate::{network, objects};
 
 /// Variables with their new values, or None for one that was unset.
 pub(crate) type Changes = BTreeMap<OsString, Option<OsString>>;
 
-/// Libraries take SLURM_JOB_ID to mean that these are set too. Each is given with torchrun's variable of that meaning.
-const SLURM_TASK: [(&str, &str); 6] = [
-    ("SLURM_PROCID", "RANK"),
-    ("SLURM_LOCALID", "LOCAL_RANK"),
-    ("SLURM_NODEID", "GROUP_RANK"),
-    ("SLURM_NTASKS", "WORLD_SIZE"),
-    ("SLURM_NPROCS", "WORLD_SIZE"),
-    ("SLURM_NTASKS_PER_NODE", "LOCAL_WORLD_SIZE"),
-];
 
 /// What this node adds to the leader's orders.
 pub(crate) struct Spawner {
@@ -44,6 +36,8 @@ pub(crate) struct Spawner {
     pub stdin: Option<OwnedFd>,
     /// Every worker gets it, and not only a run's one worker.
     pub shares_stdin: bool,
+    /// As in the agent's `Config`.
+    pub slurm_name: Option<String>,
     pub secret: Secret,
     /// Where this agent listens.
     pub port: u16,
@@ -59,8 +53,7 @@ pub(crate) struct ProcessSpec {
     pub env: Env,
     scratch_files: Vec<String>,
     alone: bool,
-    /// The agent is one, and its workers do not inherit the variables that say which.
-    is_slurm_task: bool,
+    slurm_tasks: Option<SlurmTasks>,
     runner_config: Option<RunnerConfig>,
     /// The CPUs of each rank that is bound to some.
     pub cpus: HashMap<u32, CpuSet>,
@@ -122,7 +115,7 @@ impl ProcessSpec {
             env,
             scratch_files,
             alone: false,
-            is_slurm_task: false,
+            slurm_tasks: None,
             runner_config: None,
             cpus,
         }
@@ -190,8 +183,12 @@ impl Spawner {
             }
             other => other,
         };
-        let mut changes = changes.clone();
-        start.hidden.iter().for_each(|name| _ = changes.entry(name.into()).or_default());
+        let (mut changes, slurm_tasks) =
+            (changes.clone(), SlurmTasks::new(start, self.slurm_name.as_deref()));
+        let agents_pid = slurm_tasks.is_some().then_some("SLURM_TASK_PID");
+        for name in start.hidden.iter().map(String::as_str).chain(agents_pid) {
+            changes.entry(name.into()).or_default();
+        }
         ProcessSpec {
             program,
             work_dir,
@@ -199,8 +196,7 @@ impl Spawner {
             env,
             scratch_files: start.scratch_files.clone(),
             alone: start.alone,
-            is_slurm_task: start.hidden.iter().any(|name| name == SLURM_TASK[0].0)
-                && std::env::var_os(SLURM_TASK[0].0).is_some(),
+            slurm_tasks,
             runner_config: start.runner_config.clone(),
             cpus: HashMap::new(),
         }
@@ -219,13 +215,12 @@ impl Spawner {
                 .unwrap_or_else(|| "/dev/null".into());
             (variable.clone(), path.to_string_lossy().into_owned())
         };
-        let as_a_task =
-            SLURM_TASK.iter().filter(|(name, _)| spec.is_slurm_task && !spec.env.contains_key(*name));
-        let as_a_task: Option<Vec<_>> = as_a_task
-            .map(|(name, like)| Some(((*name).to_owned(), worker.env.get(*like)?.clone())))
-            .collect();
+        let as_a_task = spec.slurm_tasks.iter().flat_map(|tasks| tasks.variables(worker.rank));
+        let is_left = |name: &String| {
+            !spec.env.contains_key(name) && spec.changes.get(OsStr::new(name)).is_none_or(Option::is_none)
+        };
         let own = worker.env.clone().into_iter().chain(spec.scratch_files.iter().map(file));
-        as_a_task.into_iter().flatten().chain(own).collect()
+        as_a_task.filter(|(name, _)| is_left(name)).chain(own).collect()
     }
 
     pub fn stdin(&self, spec: &ProcessSpec) -> Stdio {

@@ -19,7 +19,7 @@ pub(super) const ALL: [BuiltIn; 10] = [
     ("mpirun", &[], "For a command that calls mpirun itself", mpirun),
 ];
 
-/// These describe the agents, which are Slurm's tasks. Lightning, JAX and others would take them for the workers'.
+/// These describe the agents, which are Slurm's tasks. The agent gives each worker its own, but for those of MPI.
 const SLURM_TASK: [&str; 13] = [
     // Pyxis and enroot make these of Slurm's.
     "RANK",

@@ -301,6 +301,7 @@ impl World {
             name: format!("node{node}"),
             agent,
             boot: String::new(),
+            slurm_name: None,
             cpus: 1,
             gpus: 0,
             address: None,

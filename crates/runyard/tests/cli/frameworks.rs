@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use itertools::Itertools;
+
 use crate::harness::{Finished, Sandbox, eventually, processes_with, repository, require};
 
 /// A Python with jax, xgboost and mpi4py, that has Open MPI 5 beside it.
@@ -58,6 +60,41 @@ fn plain_workers_share_out_their_work() {
         output.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum::<u32>(),
         499_500
     );
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_worker_has_the_variables_that_srun_gives_a_task() {
+    require("RUNYARD_TEST_SLURM");
+    let sandbox = Sandbox::new();
+    let names = "PROCID LOCALID NODEID GTIDS NTASKS NPROCS NTASKS_PER_NODE TASKS_PER_NODE STEP_NUM_TASKS \
+                 STEP_TASKS_PER_NODE NNODES JOB_NUM_NODES STEP_NUM_NODES CPUS_PER_TASK";
+    let values = Vec::from_iter(names.split(' ').map(|name| format!("$SLURM_{name}"))).join(" ");
+    let own = "scontrol show hostnames $SLURM_STEP_NODELIST | grep -nx $SLURMD_NODENAME | cut -d: -f1";
+    let show = format!("echo {values} $({own})");
+    let under_srun = |tasks: &str, cpus: &str| {
+        let flags = ["-N2", "--ntasks-per-node", tasks, "-c", cpus, "sh", "-c", &show];
+        Vec::from_iter(crate::slurm::slurm("srun", &flags).lines().map(String::from).sorted())
+    };
+    for (flags, expected) in [
+        (["--runtime", "plain", "--spares", "1"], under_srun("2", "1")),
+        (["--runtime", "torchrun", "--spares", "0"], under_srun("1", "2")),
+    ] {
+        let run =
+            [&["run", "-b", "slurm", "-j", "2x2", "--cpus", "2"], &flags[..], &["sh", "-c", &show]].concat();
+        let finished = sandbox.run(&run).expect(0);
+        assert_eq!(Vec::from_iter(finished.stdout.lines().map(|line| &line[4..]).sorted()), expected);
+    }
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_task_is_told_of_no_other_node() {
+    require("RUNYARD_TEST_SLURM");
+    let show =
+        r#"echo $SLURM_PROCID $SLURM_NTASKS $SLURM_NNODES; [ "$SLURM_STEP_NODELIST" = "$SLURMD_NODENAME" ]"#;
+    let map = ["map", "-b", "slurm", "-j", "2x1", "--range", "1-4", "sh", "-c", show];
+    assert_eq!(Sandbox::new().run(&map).expect(0).stdout.matches("0 1 1\n").count(), 4);
 }
 
 #[test]

@@ -144,6 +144,9 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     };
     config.number = number;
     config.stdin = stdin;
+    if args.node_variable.as_deref() == Some("SLURM_NODEID") {
+        config.slurm_name = Some(std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| config.name.clone()));
+    }
     config.name = args.name.unwrap_or(config.name);
     config.env.extend(args.env);
     (config.tethered, config.address) = (args.tethered, args.address);

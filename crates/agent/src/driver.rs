@@ -233,6 +233,7 @@ impl Driver {
             scratch,
             stdin,
             shares_stdin,
+            terminals: config.terminals,
             slurm_name: config.slurm_name.clone(),
             secret: config.secret.clone(),
             port,

@@ -27,6 +27,7 @@ use runyard_core::job::{Env, Webhook};
 use runyard_core::secret::Secret;
 use runyard_core::state::Store;
 use runyard_core::streams::Streams;
+use runyard_core::terminal::Terminals;
 use runyard_proto::control::CommandOverride;
 use runyard_record::Record;
 
@@ -65,6 +66,7 @@ pub struct Config {
     /// The stdin of a run's only worker.
     pub stdin: Option<AgentStdin>,
     /// The client's. Workers get one of that size in place of a pipe.
+    pub terminals: Terminals,
     /// Slurm's name for the node, if this agent is a task of the run's own step.
     pub slurm_name: Option<String>,
     /// Where a leader keeps the journal of tasks. Every node that may lead must see that folder.
@@ -89,6 +91,7 @@ impl Config {
             tethered: false,
             replacement: Replacement::None,
             stdin: None,
+            terminals: [None; 2],
             slurm_name: None,
             tasks_dir: None,
             address: None,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use runyard_core::Plan;
+use runyard_core::terminal::Terminals;
 use runyard_host::Environment;
 use runyard_record::{Launch, Record};
 
@@ -32,6 +33,8 @@ pub struct Request<'a> {
     pub stdin: bool,
     /// The client has input that no worker can get, so reading stdin is to fail.
     pub withholds_stdin: bool,
+    /// What workers' stdout and stderr are to be, in place of pipes.
+    pub terminals: Terminals,
     /// The submitter's. Read variables from it, and start programs through it.
     pub environment: &'a Environment,
     pub reporter: &'a dyn Reporter,
@@ -54,6 +57,7 @@ impl<'a> Request<'a> {
             snapshot: None,
             foreground: false,
             stdin: false,
+            terminals: [None; 2],
             withholds_stdin: launch.withholds_stdin && plan.tasks.is_none(),
             environment,
             reporter,
@@ -130,6 +134,8 @@ impl<'a> Request<'a> {
     pub fn common_flags(&self) -> impl Iterator<Item = String> + use<> {
         let filter = self.environment.non_empty(LOG_VARIABLE).map(|filter| format!("{LOG_FLAG}{filter}"));
         let withheld = self.withholds_stdin.then(|| "--stdin=withheld".to_owned());
-        withheld.into_iter().chain(filter)
+        let terminals = ["stdout", "stderr"].into_iter().zip(self.terminals);
+        let terminals = terminals.filter_map(|(name, size)| Some(format!("--{name}-terminal={}", size?)));
+        withheld.into_iter().chain(terminals).chain(filter)
     }
 }

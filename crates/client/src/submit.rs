@@ -57,7 +57,8 @@ impl Client {
     fn launch_first(&self, prepared: Prepared, record: Record, submission: &Submission) -> Result<Run> {
         let lists = self.check_tasks(&prepared)?;
         let mut header = prepared.header(&prepared.plan, &record, new_launch(0));
-        let Prepared { backend, capabilities, plan, binary, snapshot, .. } = prepared;
+        let Prepared { backend, capabilities, mut plan, binary, snapshot, .. } = prepared;
+        submission.note_terminals(&mut plan);
         header.parent = self.parent(capabilities);
         if let Some(call) = &submission.call {
             let call = &self.environment.resolve(call);
@@ -150,6 +151,7 @@ impl Client {
         let mut request =
             Request::new(plan, record, launch, binary, &self.environment, self.reporter.as_ref());
         request.foreground = submission.foreground;
+        request.terminals = submission.terminals_for(plan);
         request.stdin = submission.foreground
             && submission.stdin
             && plan.tasks.is_none()
@@ -189,6 +191,7 @@ impl Run {
         client.add_default_webhook(&record)?;
         client.warn_without_journal(&plan, backend.as_ref());
         let binary = client.agent_binary(&mut plan, capabilities)?;
+        let has_new_terminals = submission.note_terminals(&mut plan);
         let manifest = if new_code { snapshot::manifest(&record)? } else { None };
         let reach = code::reach(&plan, capabilities);
         let snapshot = manifest.map(|manifest| client.scan(manifest.scope, &plan, reach)).transpose()?;
@@ -220,7 +223,7 @@ impl Run {
         let launch = || {
             let mut launched = Launched { record: record.clone(), header, environment };
             refit(&launched, capabilities.shared_folder)?;
-            if is_changed {
+            if is_changed || has_new_terminals {
                 record.write_plan(&plan).map_err(unwritable)?;
             }
             if let Some(snapshot) = &snapshot {

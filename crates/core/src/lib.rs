@@ -31,6 +31,7 @@ pub mod sync;
 pub mod task_counts;
 pub mod task_log;
 pub mod template;
+pub mod terminal;
 pub mod transcript;
 pub mod units;
 pub mod usage;

@@ -1,6 +1,6 @@
 //! Keeps a Python that has done the slow imports, and has it fork the workers. `python/startup` holds its side.
 
-use std::io::{self, IoSlice, PipeReader};
+use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
@@ -18,6 +18,7 @@ use nix::sys::time::TimeVal;
 use procfs::process::{Process, Stat};
 use runyard_core::job::Env;
 use runyard_core::stacks::Condition;
+use runyard_core::terminal::Terminals;
 use runyard_host::{memory, processes};
 use runyard_proto::control::{AgentMessage, Assignment, StartKind};
 use serde::Deserialize;
@@ -25,6 +26,7 @@ use serde_json::json;
 
 use super::hook::{Hook, NewWorker, Node, StartOrder};
 use super::setup::SHARED;
+use crate::output::channel;
 use crate::worker::spawn::{ProcessSpec, Spawned};
 
 /// The main loop waits for a fork, which takes milliseconds.
@@ -138,7 +140,7 @@ impl Hook for ForkServer {
         self.hear_verdict(node);
         let Some(parent) = self.parent.as_ref().filter(|_| self.has_told) else { return };
         let cpus = spec.cpus.get(&worker.assignment.rank).copied();
-        let forked = fork(parent, &node.spawner.variables(spec, &worker.assignment), cpus);
+        let forked = fork(parent, &node.spawner.variables(spec, &worker.assignment), cpus, spec.terminals);
         worker.process = forked.inspect_err(|error| self.give_up(node, &error.to_string())).ok();
     }
 
@@ -281,10 +283,10 @@ impl Imports {
 }
 
 /// The worker binds itself to `cpus`, since its program may have begun by the time that its id arrives.
-fn fork(parent: &Parent, variables: &Env, cpus: Option<CpuSet>) -> io::Result<Spawned> {
+fn fork(parent: &Parent, variables: &Env, cpus: Option<CpuSet>, terminals: Terminals) -> io::Result<Spawned> {
     let cpus =
         cpus.map(|set| Vec::from_iter((0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true))));
-    let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
+    let (output, [their_stdout, their_stderr]) = channel::open(terminals)?;
     let (request, streams) = (
         serde_json::to_vec(&json!({"variables": variables, "cpus": cpus}))?,
         [their_stdout.as_raw_fd(), their_stderr.as_raw_fd()],
@@ -299,7 +301,7 @@ fn fork(parent: &Parent, variables: &Env, cpus: Option<CpuSet>) -> io::Result<Sp
         None,
     )?;
     let pid = receive(&parent.socket)?.parse().map_err(io::Error::other)?;
-    Ok(Spawned { pid, output: [stdout, stderr].map(|end: PipeReader| Some(end.into())) })
+    Ok(Spawned { pid, output })
 }
 
 fn receive(socket: &OwnedFd) -> io::Result<String> {

@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use anstream::adapter::strip_bytes;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use runyard_core::state::Shortfall;
 use runyard_core::streams::{Origin, Stream};
 use runyard_core::sync::lock;
+use runyard_core::terminal;
 
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::reported_steps::ReportedSteps;
@@ -89,7 +91,20 @@ struct Pipe {
     origin: Origin,
     /// None once every writer has closed it.
     file: Option<File>,
+    is_terminal: bool,
     tail: VecDeque<u8>,
+}
+
+/// Like a read of a pipe. A pseudo-terminal gives 4 KiB at a time, and an error once every writer has closed it.
+fn read_terminal(file: &mut File, block: &mut [u8]) -> io::Result<usize> {
+    let mut filled = 0;
+    loop {
+        match file.read(&mut block[filled..]) {
+            Ok(count @ 1..) => filled += count,
+            Err(error) if filled == 0 && error.raw_os_error() != Some(libc::EIO) => return Err(error),
+            _ => return Ok(filled),
+        }
+    }
 }
 
 pub(crate) struct Pipes {
@@ -112,7 +127,7 @@ impl Pipes {
         }
         self.pipes.insert(
             (origin.rank, origin.stream),
-            Pipe { origin, file: Some(pipe.into()), tail: VecDeque::new() },
+            Pipe { origin, is_terminal: pipe.is_terminal(), file: Some(pipe.into()), tail: VecDeque::new() },
         );
     }
 
@@ -134,10 +149,12 @@ impl Pipes {
             (0..DRAIN_BLOCKS).find(|_| self.read((rank, stream)) == 0);
         }
         self.sink.flush();
-        self.pipes
-            .get(&(rank, Stream::Stderr))
-            .map(|pipe| pipe.tail.iter().copied().collect())
-            .unwrap_or_default()
+        let Some(Pipe { tail, is_terminal, .. }) = self.pipes.get_mut(&(rank, Stream::Stderr)) else {
+            return Vec::new();
+        };
+        let tail = tail.make_contiguous();
+        // On a terminal, Python colours its tracebacks.
+        if *is_terminal { strip_bytes(tail).into_vec() } else { tail.to_vec() }
     }
 
     pub fn remove(&mut self, rank: u32) {
@@ -163,9 +180,6 @@ impl Pipes {
         loop {
             let (rung, ready) = self.wait(bell, pause);
             let largest = ready.into_iter().map(|key| self.read(key)).max().unwrap_or(0);
-            if largest > 0 {
-                self.signs().last_output = Some(Instant::now());
-            }
             pause = (1..BLOCK_BYTES / 2).contains(&largest);
             let finished = rung && matches!(bell.read(&mut [0; 256]), Ok(0));
             tasks.try_iter().for_each(|task| task(&mut self));
@@ -196,8 +210,9 @@ impl Pipes {
     }
 
     fn read(&mut self, key: (u32, Stream)) -> usize {
-        let Some(Pipe { origin, file, tail }) = self.pipes.get_mut(&key) else { return 0 };
-        match file.as_mut().map(|file| file.read(&mut self.block)) {
+        let Some(Pipe { origin, file, is_terminal, tail }) = self.pipes.get_mut(&key) else { return 0 };
+        let read = if *is_terminal { read_terminal } else { File::read };
+        match file.as_mut().map(|file| read(file, &mut self.block)) {
             Some(Ok(0)) => {
                 *file = None;
                 self.sink.close(*origin);
@@ -205,6 +220,10 @@ impl Pipes {
             }
             Some(Ok(count)) => {
                 self.sink.output(*origin, &self.block[..count]);
+                // On a terminal, a thread of rich's goes on redrawing while the program hangs.
+                if !(*is_terminal && terminal::only_redraws(&self.block[..count])) {
+                    lock(&self.signs).last_output = Some(Instant::now());
+                }
                 match origin.stream {
                     Stream::Stdout => _ = lock(&self.signs).printed.insert(origin.rank),
                     Stream::Stderr => {

@@ -1,5 +1,6 @@
 //! Carries workers' output to the record.
 
+pub(crate) mod channel;
 pub(crate) mod fallback_sink;
 pub(crate) mod log_forwarder;
 pub(crate) mod reported_steps;

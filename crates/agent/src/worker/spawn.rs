@@ -16,10 +16,12 @@ use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::job::Env;
 use runyard_core::secret::Secret;
 use runyard_core::site;
+use runyard_core::terminal::Terminals;
 use runyard_host::program::{self, Program};
 use runyard_proto::control::{Assignment, RunnerConfig, Start};
 
 use crate::bootstrap::context::wrap_program;
+use crate::output::channel;
 use crate::tasks::handover::{self, Handover};
 use crate::worker::postmortem::cannot_run;
 use crate::worker::slurm_task::SlurmTasks;
@@ -28,6 +30,8 @@ use crate::{network, objects};
 /// Variables with their new values, or None for one that was unset.
 pub(crate) type Changes = BTreeMap<OsString, Option<OsString>>;
 
+/// A node with more workers gives them pipes, since a machine has only a few thousand pseudo-terminals.
+const MOST_WITH_TERMINALS: usize = 64;
 
 /// What this node adds to the leader's orders.
 pub(crate) struct Spawner {
@@ -36,6 +40,7 @@ pub(crate) struct Spawner {
     pub stdin: Option<OwnedFd>,
     /// Every worker gets it, and not only a run's one worker.
     pub shares_stdin: bool,
+    pub terminals: Terminals,
     /// As in the agent's `Config`.
     pub slurm_name: Option<String>,
     pub secret: Secret,
@@ -53,6 +58,7 @@ pub(crate) struct ProcessSpec {
     pub env: Env,
     scratch_files: Vec<String>,
     alone: bool,
+    pub terminals: Terminals,
     slurm_tasks: Option<SlurmTasks>,
     runner_config: Option<RunnerConfig>,
     /// The CPUs of each rank that is bound to some.
@@ -115,6 +121,7 @@ impl ProcessSpec {
             env,
             scratch_files,
             alone: false,
+            terminals: [None; 2],
             slurm_tasks: None,
             runner_config: None,
             cpus,
@@ -138,7 +145,15 @@ impl Spawner {
             // gloo listens where the host's name leads, and other nodes could not reach it there.
             env.insert("GLOO_SOCKET_IFNAME".into(), interface);
         }
+        let is_few = start.layout.as_ref().is_some_and(|layout| layout.ranks.len() <= MOST_WITH_TERMINALS);
+        let terminals = if is_few { self.terminals } else { [None; 2] };
+        let has_terminal = terminals.iter().any(Option::is_some);
+        env.extend(has_terminal.then(|| ("TERM".into(), "xterm".into())));
         env.retain(|name, _| variable(name).is_none());
+        // No key would reach a pager.
+        if has_terminal {
+            env.extend(["PAGER", "GIT_PAGER"].map(|name| (name.into(), "cat".into())));
+        }
         let declared = start.env.iter().filter(|(name, _)| !changes.contains_key(OsStr::new(name)));
         env.extend(declared.chain(&self.env).map(|(name, value)| (name.clone(), value.clone())));
         if let Some(Ok(site)) = start.site.as_ref().map(serde_json::to_string) {
@@ -196,6 +211,7 @@ impl Spawner {
             env,
             scratch_files: start.scratch_files.clone(),
             alone: start.alone,
+            terminals,
             slurm_tasks,
             runner_config: start.runner_config.clone(),
             cpus: HashMap::new(),
@@ -235,11 +251,7 @@ impl Spawner {
             // SAFETY: the closure makes one system call, and neither allocates nor locks.
             unsafe { command.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)) };
         }
-        command
-            .envs(self.variables(spec, worker))
-            .stdin(self.stdin(spec))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.envs(self.variables(spec, worker)).stdin(self.stdin(spec));
         let spawned = spec.runner_config.iter().try_for_each(|runner_config| {
             let handover = Handover {
                 runner_config: runner_config.clone(),
@@ -250,8 +262,11 @@ impl Spawner {
             };
             handover.as_stdin().map(|stdin| _ = command.stdin(stdin))
         });
-        let spawned = spawned.and_then(|()| command.spawn());
-        spawned.map(Spawned::from).map_err(|error| cannot_run(command.get_program().display(), &error).into())
+        let spawned = spawned.and_then(|()| {
+            let (output, [stdout, stderr]) = channel::open(spec.terminals)?;
+            Ok(Spawned { pid: command.stdout(stdout).stderr(stderr).spawn()?.id() as i32, output })
+        });
+        spawned.map_err(|error| cannot_run(command.get_program().display(), &error).into())
     }
 }
 

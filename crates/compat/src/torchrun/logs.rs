@@ -104,6 +104,13 @@ impl TorchrunLogs {
         })
     }
 
+    /// Whether some worker's `stream` goes to a file.
+    pub fn may_file(&self, stream: Stream) -> bool {
+        [&self.tee, &self.redirects].into_iter().any(|choice| {
+            choice.by_local_rank.keys().chain([&u32::MAX]).any(|local_rank| choice.has(*local_rank, stream))
+        })
+    }
+
     pub fn route(&self, rank: u32, local_rank: u32, stream: Stream) -> StreamRoute {
         let (is_teed, is_redirected) =
             (self.tee.has(local_rank, stream), self.redirects.has(local_rank, stream));

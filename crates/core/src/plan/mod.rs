@@ -139,6 +139,9 @@ pub struct Placement {
     /// Set where the submitter supplies only this node, and a command on each other host supplies its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_node: Option<OwnNode>,
+    /// Whether workers' stdout and stderr have been terminals in some launch, so that their logs may have colours.
+    #[serde(default, skip_serializing_if = "is_neither")]
+    pub had_terminals: [bool; 2],
     /// Why the run must end if the backend takes a node away. Each agent's backend sets it.
     #[serde(skip)]
     pub needs_its_nodes: Option<String>,
@@ -152,6 +155,10 @@ pub struct OwnNode {
     pub loopback: Option<IpAddr>,
     /// Where other nodes' workers reach this one's, if the user has said.
     pub address: Option<IpAddr>,
+}
+
+fn is_neither(pair: &[bool; 2]) -> bool {
+    !pair.contains(&true)
 }
 
 impl Placement {
@@ -173,6 +180,7 @@ impl Placement {
             has_small_defaults: false,
             gather_timeout,
             own_node: None,
+            had_terminals: [false; 2],
             needs_its_nodes: None,
         })
     }

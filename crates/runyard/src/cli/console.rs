@@ -8,16 +8,20 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memchr::memmem;
 use runyard_core::Plan;
 use runyard_core::event::{Event, EventKind};
 use runyard_core::streams::{Origin, Stream, Streams};
+use runyard_core::terminal::{erased_rows, leading_controls};
 
 use super::raw_stdio::RawStdio;
+use super::region::Region;
 use super::reporter::Terminal;
 use crate::Reporter;
 
 const PROMPT_AFTER: Duration = Duration::from_millis(400);
-const ERASE_LINE: &[u8] = b"\r\x1b[K";
+const HIDE_CURSOR: &[u8] = b"\x1b[?25l";
+const SHOW_CURSOR: &[u8] = b"\x1b[?25h";
 const HELD_BYTES: usize = 16 << 20;
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -44,6 +48,8 @@ struct Unfinished {
     growing: bool,
     /// Its start was shown, and then ended by another worker's line.
     cut: bool,
+    /// It is a progress bar, and another worker's has taken its place.
+    replaced: Vec<u8>,
 }
 
 /// A line that is on the screen without its newline.
@@ -62,12 +68,14 @@ pub(super) struct Console<W> {
     outs: [Option<W>; 2],
     /// Both go to the same terminal or file.
     one_screen: bool,
-    /// That is a terminal.
-    can_erase: bool,
+    is_terminal: [bool; 2],
+    /// A worker that is killed would leave it so.
+    has_hidden_cursor: [bool; 2],
     /// Bytes for one of `outs`. They are written before any for the other, which keeps the order.
     buffer: (Stream, Vec<u8>),
     unfinished: BTreeMap<Origin, Unfinished>,
     open: [Option<Open>; 2],
+    regions: [Region; 2],
     /// By rank and stream, in place of `[RANK] `.
     prefixes: BTreeMap<(u32, Stream), String>,
     tells_news: bool,
@@ -80,7 +88,7 @@ impl Console<RawStdio> {
         // Lines of tasks come with their own prefixes.
         let many_workers = plan.tasks.is_none() && plan.workers().unwrap_or(plan.nodes()) > 1;
         Self {
-            can_erase: one_screen && stdio[0].is_terminal(),
+            is_terminal: stdio.each_ref().map(RawStdio::is_terminal),
             ..Self::new(stdio, one_screen, many_workers, style, terminal)
         }
     }
@@ -100,10 +108,12 @@ impl<W: Write> Console<W> {
             many_workers,
             outs: outs.map(Some),
             one_screen,
-            can_erase: false,
+            is_terminal: [false; 2],
+            has_hidden_cursor: [false; 2],
             buffer,
             unfinished,
             open: [None; 2],
+            regions: Default::default(),
             prefixes: BTreeMap::new(),
             tells_news: !style.raw,
             terminal,
@@ -160,42 +170,108 @@ impl<W: Write> Console<W> {
 
     /// Ends the open line on the screen that `stream` goes to.
     fn end_line(&mut self, stream: Stream) -> io::Result<()> {
-        if let Some(Open { origin, .. }) = self.open[self.screen(stream)].take() {
+        let screen = self.screen(stream);
+        let rows = std::mem::take(&mut self.regions[screen]).below + 1;
+        if let Some(Open { origin, .. }) = self.open[screen].take() {
             self.unfinished.entry(origin).or_default().cut = true;
             // One worker's stdout may be data, to which nothing is added.
-            self.buffer_for(if self.is_exact() { stream } else { origin.stream })?.push(b'\n');
+            self.buffer_for(if self.is_exact() { stream } else { origin.stream })?.extend(b"\n".repeat(rows));
         }
         Ok(())
     }
 
+    fn is_on_terminal(&self, stream: Stream) -> bool {
+        self.is_terminal[stream as usize]
+    }
+
+    /// Whether `bytes` erase progress bars, which may take several lines, and draw them again.
+    fn is_redraw(&self, origin: Origin, bytes: &[u8]) -> bool {
+        self.is_on_terminal(origin.stream) && erased_rows(bytes).is_some()
+    }
+
+    fn prefix(&self, origin: Origin) -> String {
+        match self.prefixes.get(&(origin.rank, origin.stream)) {
+            _ if self.is_exact() || self.style.raw => String::new(),
+            Some(prefix) => prefix.clone(),
+            None => format!("[{}] ", origin.rank),
+        }
+    }
+
+    /// On a terminal, whole lines go above the progress bars of another worker or stream, which stay last.
+    ///
+    /// tqdm clears its bar on stderr for a line on stdout, and the record cannot keep the order of such close writes.
     fn show(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
-        let Some(&last) = bytes.last() else { return Ok(()) };
         let screen = self.screen(origin.stream);
+        let are_lines = || bytes.ends_with(b"\n") && !bytes.contains(&b'\r');
+        let is_lifted = |open: &mut Open| open.is_bar && open.origin != origin && are_lines();
+        let is_terminal = self.is_on_terminal(origin.stream);
+        let Some(bar) = self.open[screen].take_if(|open| is_terminal && is_lifted(open)) else {
+            return self.show_at_cursor(origin, bytes);
+        };
+        let mut region = std::mem::take(&mut self.regions[screen]);
+        self.buffer_for(bar.origin.stream)?.extend(region.erase());
+        self.show_at_cursor(origin, bytes)?;
+        let painted = region.repaint(&self.prefix(bar.origin));
+        (self.open[screen], self.regions[screen]) = (Some(bar), region);
+        self.buffer_for(bar.origin.stream).map(|buffer| buffer.extend(painted))
+    }
+
+    fn show_at_cursor(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        let Some(&last) = bytes.last() else { return Ok(()) };
+        let (screen, is_terminal) = (self.screen(origin.stream), self.is_on_terminal(origin.stream));
+        let controls = |bytes: &[u8]| if is_terminal { leading_controls(bytes).length } else { 0 };
+        self.has_hidden_cursor[origin.stream as usize] |=
+            is_terminal && memmem::find(bytes, HIDE_CURSOR).is_some();
+        if controls(bytes) == bytes.len() && !self.is_open(origin) && leading_controls(bytes).rows_up == 0 {
+            // It starts no line, and must erase none of another worker's.
+            let is_harmless = self.is_exact() || [HIDE_CURSOR, SHOW_CURSOR].contains(&bytes);
+            return self
+                .buffer_for(origin.stream)
+                .map(|buffer| buffer.extend(bytes.iter().filter(|_| is_harmless)));
+        }
         let last_line = &bytes[memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1)..];
-        let is_bar = last_line.contains(&b'\r');
+        let is_redraw = self.is_redraw(origin, bytes);
+        let was_bar = self.open[screen].is_some_and(|open| open.origin == origin && open.is_bar);
+        let moves_up = is_terminal && leading_controls(last_line).rows_up > 0;
+        let is_bar = is_redraw
+            || moves_up
+            || last_line.contains(&b'\r')
+            || (was_bar && last_line.len() == bytes.len());
         match self.open[screen].filter(|open| !self.is_exact() && open.origin != origin) {
-            // Every rank's tqdm shares one line, or they would scroll all else away.
-            Some(open) if self.can_erase && open.is_bar && is_bar && last_line.len() == bytes.len() => {
+            // Every rank's bars share one place, or they would scroll all else away.
+            Some(open)
+                if is_terminal
+                    && open.is_bar
+                    && (is_redraw || (is_bar && last_line.len() == bytes.len())) =>
+            {
                 self.open[screen] = None;
-                self.buffer_for(open.origin.stream)?.extend(ERASE_LINE);
+                let mut region = std::mem::take(&mut self.regions[screen]);
+                self.unfinished.entry(open.origin).or_default().replaced = region.row();
+                self.buffer_for(open.origin.stream)?.extend(region.erase());
             }
             Some(_) => self.end_line(origin.stream)?,
             None => {}
         }
-        let still_open = (last != b'\n').then_some(Open { origin, after_return: last == b'\r', is_bar });
+        let confined = is_terminal.then(|| self.regions[screen].confine(origin, bytes));
+        let is_ended = last_line.len() < bytes.len() && controls(last_line) == last_line.len();
+        let is_above_others = self.regions[screen].below > 0;
+        let still_open = (!is_ended || is_above_others).then_some(Open {
+            origin,
+            after_return: is_ended || last == b'\r',
+            is_bar,
+        });
         let mut open = std::mem::replace(&mut self.open[screen], still_open).map(|open| open.after_return);
+        let bytes = confined.as_deref().filter(|_| !self.is_exact()).unwrap_or(bytes);
         if self.is_exact() || self.style.raw {
             return self.buffer_for(origin.stream).map(|buffer| buffer.extend(bytes));
         }
-        let prefix = self
-            .prefixes
-            .get(&(origin.rank, origin.stream))
-            .cloned()
-            .unwrap_or_else(|| format!("[{}] ", origin.rank));
+        let prefix = self.prefix(origin);
         let buffer = self.buffer_for(origin.stream)?;
         let mut start = 0;
         for end in memchr::memchr2_iter(b'\n', b'\r', bytes).map(|end| end + 1).chain([bytes.len()]) {
             let piece = &bytes[std::mem::replace(&mut start, end)..end];
+            let (erasure, piece) = piece.split_at(controls(piece));
+            buffer.extend(erasure);
             // A carriage return goes back over the prefix, so each redraw brings its own.
             let needs_prefix = match open {
                 None => !piece.is_empty(),
@@ -229,6 +305,9 @@ impl<W: Write> Console<W> {
         if !self.style.raw {
             self.end_line(Stream::Stderr)?;
         }
+        for (stream, is_hidden) in Stream::ALL.into_iter().zip(self.has_hidden_cursor) {
+            self.buffer_for(stream)?.extend(SHOW_CURSOR.iter().filter(|_| is_hidden));
+        }
         self.write_buffer()
     }
 }
@@ -240,6 +319,14 @@ impl<W: Write> Streams for Console<W> {
         }
         if std::mem::take(&mut self.unfinished.entry(origin).or_default().cut) {
             bytes = bytes.strip_prefix(b"\n").unwrap_or(bytes);
+        }
+        let replaced = std::mem::take(&mut self.unfinished.entry(origin).or_default().replaced);
+        if bytes == b"\n" && !replaced.is_empty() {
+            return self.show(origin, &[&replaced, bytes].concat());
+        }
+        if self.is_redraw(origin, bytes) {
+            self.show_held(origin)?;
+            return self.show(origin, bytes);
         }
         let (whole, rest) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1));
         if !whole.is_empty() {
@@ -296,8 +383,13 @@ mod tests {
 
     /// What stdout holds after these writes, each a rank and its bytes.
     fn shown(many_workers: bool, writes: &[(u32, &str)]) -> String {
+        shown_on(false, many_workers, writes)
+    }
+
+    fn shown_on(is_terminal: bool, many_workers: bool, writes: &[(u32, &str)]) -> String {
         let mut console =
             Console::new([Vec::new(), Vec::new()], false, many_workers, Style::default(), Arc::default());
+        console.is_terminal = [is_terminal; 2];
         for (rank, text) in writes {
             console
                 .output(Origin { attempt: 0, rank: *rank, stream: Stream::Stdout }, text.as_bytes())
@@ -326,6 +418,27 @@ mod tests {
             shown(true, &[(0, "done\r"), (1, "x\n"), (0, "\nnext\n")]),
             "[0] done\r\n[1] x\n[0] next\n"
         );
+    }
+
+    #[test]
+    fn bars_of_several_lines_replace_each_other_and_erase_no_other_line() {
+        let [erase, up] = ["\r\x1b[2K", "\x1b[1A\x1b[2K"];
+        let redraw = format!("{erase}{up}a\nb");
+        let first = format!("[0] {erase}\x1b[2K[0] a\n[0] b");
+        let after = |write: (u32, &str), then: &[(u32, &str)]| {
+            let shown = shown_on(true, true, &[&[(0, redraw.as_str()), write], then].concat());
+            shown.strip_prefix(&first).unwrap().to_owned()
+        };
+        assert_eq!(after((0, &redraw), &[]), format!("{erase}{up}[0] a\n[0] b"));
+        let lifted = format!("\x1b[A\r\x1b[J[1] x\n[0] \x1b[2Ka\n[0] b{erase}{up}[0] a\n[0] b");
+        assert_eq!(after((1, "x\n"), &[(0, &redraw)]), lifted);
+        assert_eq!(after((1, &redraw), &[]), format!("\x1b[A\r\x1b[J{}", first.replace("[0]", "[1]")));
+    }
+
+    #[test]
+    fn a_bar_that_ends_after_another_has_replaced_it_keeps_its_last_state() {
+        let shown = shown_on(true, true, &[(0, "\ra"), (1, "\rb"), (0, "\n"), (1, "\n")]);
+        assert!(shown.ends_with("\r\x1b[J[0] a\n[1] b\n"), "{shown:?}");
     }
 
     #[test]

@@ -15,7 +15,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::console::Style;
 use super::hangup::Hangup;
-use super::raw_stdio::{RawStdio, WriteCounter};
+use super::raw_stdio::{self, RawStdio, WriteCounter};
 use super::reporter::Terminal;
 use super::tasks::{LineFormat, Selection, TaskLines, WithProgress};
 use super::{Context, print, summary};
@@ -46,6 +46,7 @@ impl FollowArgs {
     pub fn submission(&self) -> Submission {
         let mut submission = Submission::default();
         (submission.foreground, submission.stdin) = (!self.detach, !self.no_stdin);
+        submission.terminals = raw_stdio::terminals();
         submission
     }
 

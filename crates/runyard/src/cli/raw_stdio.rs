@@ -1,12 +1,25 @@
 //! This process's stdout and stderr, unbuffered, with a way to tell from another thread that they are stuck.
 
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::pty::Winsize;
+use runyard_core::terminal::{Size, Terminals};
+
+/// Those of this process.
+pub(super) fn terminals() -> Terminals {
+    let size = |fd: BorrowedFd<'_>| {
+        let mut size = Winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+        // SAFETY: this request writes one `winsize`.
+        let status = unsafe { nix::libc::ioctl(fd.as_raw_fd(), nix::libc::TIOCGWINSZ, &raw mut size) };
+        (status == 0).then_some(Size { columns: size.ws_col, rows: size.ws_row })
+    };
+    [size(io::stdout().as_fd()), size(io::stderr().as_fd())]
+}
 
 /// Counts the starts and ends of writes, so it is odd during one.
 #[derive(Debug, Clone, Default)]

@@ -61,5 +61,33 @@ fn the_progress_bars_of_all_ranks_share_one_line() {
         "#!/bin/sh\nfor step in $(seq 20); do printf '\\rstep %s' $step; sleep 0.02; done; echo",
     );
     let screen = converse(&sandbox, &[["$RUNYARD run -j 2 ./bar.sh\n", "succeeded"]]);
-    assert!(screen.matches("step 20").count() == 2 && screen.lines().count() < 12, "{screen}");
+    let has_ended = |rank| screen.contains(&format!("[{rank}] step 20\r\n"));
+    assert!(has_ended(0) && has_ended(1) && screen.lines().count() < 12, "{screen}");
+}
+
+#[test]
+fn a_worker_has_a_terminal_for_each_stream_that_runyard_has_one_for() {
+    let sandbox = Sandbox::new();
+    let program = r#"
+import os, sys
+print([os.isatty(n) and os.get_terminal_size(n).columns for n in (1, 2)], os.environ["PAGER"])
+print("x" * 200_000)
+sys.exit("\x1b[31mred\x1b[0m words")
+"#;
+    sandbox.write("show.py", program);
+    let turns = [
+        ["stty cols 90; export PAGER=less; $RUNYARD run show.py >out; echo $((6 * 7))\n", "42\r"],
+        ["$RUNYARD run -j 2 sh -c 'python3 show.py || true'\n", "succeeded"],
+    ];
+    let screen = converse(&sandbox, &turns);
+    assert!(screen.contains("\x1b[31mred") && screen.contains("[1] [86, 86] cat"), "{screen}");
+    let (out, long) = (std::fs::read_to_string(sandbox.dir.join("out")).unwrap(), "x".repeat(200_000));
+    assert_eq!(out, format!("[False, 90] cat\n{long}\n"));
+    let runs = sandbox.run(&["list", "--json"]).json();
+    assert_eq!(runs[1]["cause"]["message"], "exited with status 1: red words");
+
+    let logs = sandbox.run(&["logs", "last", "--rank", "1"]).expect(0);
+    assert_eq!(logs.stdout, format!("[1] [86, 86] cat\n[1] {long}\n"));
+    assert_eq!(logs.stderr, "[1] red words\n");
+    sandbox.run(&["logs", "last", "--rank", "1", "--raw"]).says("\x1b[31mred");
 }

@@ -6,6 +6,7 @@ use super::Subject;
 use crate::cli::Context;
 use crate::cli::console::Style;
 use crate::cli::lines::{JsonLines, Tail};
+use crate::cli::plain_text::PlainText;
 use crate::cli::raw_stdio::RawStdio;
 use crate::cli::tasks::{LineFormat, Selection, TaskLines};
 use crate::{Result, Run};
@@ -48,14 +49,18 @@ pub fn run(args: Args, context: &Context) -> Result<u8> {
     let plan = run.plan()?;
     let selection = args.select(&plan)?;
     args.check_against(&run, selection.is_some())?;
+    let had_terminals = plan.placement.had_terminals;
     if args.subject.json && selection.is_none() {
         let mut lines = JsonLines::new();
-        args.deliver(&mut run, None, &mut lines)?;
+        args.deliver(&mut run, None, &mut PlainText::new(&mut lines, had_terminals))?;
         lines.finish()?;
     } else {
         let style = Style { raw: args.raw, one_rank: args.ranks.len() == 1, outlives_reader: false };
-        let mut console = context.console(&plan, style, RawStdio::standard()?.0);
-        args.deliver(&mut run, selection, &mut console)?;
+        let stdio = RawStdio::standard()?.0;
+        let is_plain =
+            [0, 1].map(|stream| had_terminals[stream] && !args.raw && !stdio[stream].is_terminal());
+        let mut console = context.console(&plan, style, stdio);
+        args.deliver(&mut run, selection, &mut PlainText::new(&mut console, is_plain))?;
         console.finish()?;
     }
     Ok(0)

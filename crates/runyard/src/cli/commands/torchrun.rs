@@ -5,7 +5,7 @@ use nix::unistd::Pid;
 use runyard_client::rendezvous::{Host, Joiner, Side};
 use runyard_compat::torchrun::{self, Arguments, NodeLauncher, TorchrunLogs, Translated};
 use runyard_core::secret::Secret;
-use runyard_core::streams::Origin;
+use runyard_core::streams::{Origin, Stream};
 use runyard_core::{Invalid, Job, Plan};
 use runyard_record::Filter;
 use signal_hook::iterator::Signals;
@@ -61,6 +61,9 @@ pub unsafe fn run(args: &Args, context: &Context) -> Result<u8> {
     // Inside an sbatch script, the site's backend would submit a job of its own.
     let (client, mut submission) = own.destination("local", context)?;
     submission.shares_stdin = launcher == NodeLauncher::User;
+    for (terminal, stream) in submission.terminals.iter_mut().zip(Stream::ALL) {
+        terminal.take_if(|_| logs.may_file(stream));
+    }
     if !own.apply_to(&mut job, &client, &mut submission)? {
         return Ok(0);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use runyard_agent::{Access, AgentStdin, Config, Listen, Replacement};
 use runyard_core::Invalid;
 use runyard_core::secret::Secret;
+use runyard_core::terminal::Size;
 use runyard_core::units::Span;
 use runyard_record::{Record, read_json};
 
@@ -91,6 +92,14 @@ pub struct Args {
     #[arg(long)]
     stdin: Option<StdinKind>,
 
+    /// Give each worker a terminal of this size as its stdout
+    #[arg(long, value_name = "COLUMNSxROWS")]
+    stdout_terminal: Option<Size>,
+
+    /// The same for its stderr
+    #[arg(long, value_name = "COLUMNSxROWS")]
+    stderr_terminal: Option<Size>,
+
     /// What goes in the diagnostic log [default: $RUNYARD_LOG]
     #[arg(long, value_name = "FILTER")]
     pub log: Option<String>,
@@ -144,6 +153,7 @@ pub unsafe fn run(args: Args) -> Result<u8> {
     };
     config.number = number;
     config.stdin = stdin;
+    config.terminals = [args.stdout_terminal, args.stderr_terminal];
     if args.node_variable.as_deref() == Some("SLURM_NODEID") {
         config.slurm_name = Some(std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| config.name.clone()));
     }

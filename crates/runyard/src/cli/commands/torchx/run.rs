@@ -60,6 +60,8 @@ pub fn run(words: &[String], context: &Context) -> Result<u8> {
     own.run.following.no_stdin = true;
     (own.run.dry_run, own.print_job) = (own.run.dry_run || is_dry, own.print_job || is_dry);
     let (mut client, mut submission) = own.destination(&asked.scheduler.backend, context)?;
+    // TorchX's replicas write to files.
+    submission.terminals = [None; 2];
 
     let here = client.environment().folder()?.to_owned();
     let variables =

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +14,9 @@ from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.plugins.launcher import Launcher
 from omegaconf import OmegaConf
 
+from runyard.client import _call
 from runyard.submitit import AutoExecutor, Job, core
-from runyard.submitit._hydra import Point, Settings
+from runyard.submitit._hydra import FAILURE, Point, Settings
 
 log = logging.getLogger(__name__)
 ConfigStore.instance().store(
@@ -54,4 +56,10 @@ def _returned(job: Job[Any], overrides: Sequence[str]) -> Any:
     try:
         return job.results()[0]
     except core.utils.UncompletedJobError as error:
-        return JobReturn(overrides=overrides, status=JobStatus.FAILED, _return_value=error)
+        returned = JobReturn(overrides=overrides, status=JobStatus.FAILED, _return_value=error)
+        cause = job._status().cause
+        # Sweepers tell the application's exceptions apart by their types.
+        with contextlib.suppress(Exception), job._results() as folder:
+            returned = _call.load(folder / FAILURE.format(cause and cause.rank))
+            returned._return_value.__cause__ = error
+        return returned

@@ -6,11 +6,16 @@ Workers unpickle both, so they are here and not in the plugin, which an image ma
 # OmegaConf reads the annotations, and takes only the spellings of `typing`.
 # ruff: noqa: UP006, UP035
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional, Sequence
 
-from ._environment import JobEnvironment
+from .._callee import save
+from ._environment import JobEnvironment, results_folder
 from .helpers import Checkpointable
+
+# In the results: what Hydra has returned for a task that failed.
+FAILURE = "hydra.rank{}.failure"
 
 
 @dataclass
@@ -70,6 +75,9 @@ class Point(Checkpointable):
             job_subdir_key="hydra.sweep.subdir",
             hydra_context=self.context,
         )
+        if returned.status == utils.JobStatus.FAILED:
+            with contextlib.suppress(Exception):  # Not every exception can be pickled.
+                save(results_folder() / FAILURE.format(JobEnvironment().global_rank), returned)
         # Hydra returns the application's exception, and the run would count as a success.
         _ = returned.return_value
         return returned

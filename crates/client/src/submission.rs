@@ -46,11 +46,9 @@ impl Submission {
         self.terminals.map(|size| size.filter(|_| self.foreground && plan.tasks.is_none()).map(narrow))
     }
 
-    /// Returns whether that has changed the plan.
-    pub(super) fn note_terminals(&self, plan: &mut Plan) -> bool {
+    pub(super) fn note_terminals(&self, plan: &mut Plan) {
         let (before, now) = (plan.placement.had_terminals, self.terminals_for(plan));
         plan.placement.had_terminals = [0, 1].map(|stream| before[stream] || now[stream].is_some());
-        plan.placement.had_terminals != before
     }
 }
 

@@ -191,7 +191,8 @@ impl Run {
         client.add_default_webhook(&record)?;
         client.warn_without_journal(&plan, backend.as_ref());
         let binary = client.agent_binary(&mut plan, capabilities)?;
-        let has_new_terminals = submission.note_terminals(&mut plan);
+        plan.placement.had_terminals = old_plan.placement.had_terminals;
+        submission.note_terminals(&mut plan);
         let manifest = if new_code { snapshot::manifest(&record)? } else { None };
         let reach = code::reach(&plan, capabilities);
         let snapshot = manifest.map(|manifest| client.scan(manifest.scope, &plan, reach)).transpose()?;
@@ -223,7 +224,7 @@ impl Run {
         let launch = || {
             let mut launched = Launched { record: record.clone(), header, environment };
             refit(&launched, capabilities.shared_folder)?;
-            if is_changed || has_new_terminals {
+            if is_changed {
                 record.write_plan(&plan).map_err(unwritable)?;
             }
             if let Some(snapshot) = &snapshot {

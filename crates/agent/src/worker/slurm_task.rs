@@ -41,6 +41,10 @@ impl SlurmTasks {
             let parts = Vec::from_iter(all.split(',').map(own));
             shared.insert("SLURM_TRES_PER_TASK".into(), parts.join(","));
         }
+        // Lightning takes these two names for a sign that no srun has started the program.
+        let job_name = std::env::var("RUNYARD_SLURM_JOB_NAME").ok();
+        let job_name = job_name.filter(|name| !["", "bash", "interactive"].contains(&name.as_str()));
+        shared.extend(job_name.map(|name| ("SLURM_JOB_NAME".into(), name)));
         Some(Self {
             shared,
             first_ranks: (first, first + layout.ranks.start),

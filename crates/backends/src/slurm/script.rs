@@ -95,6 +95,8 @@ impl BatchScript {
         lines.push(format!("\n[ -r {plan_file} ] || exit 125\nsince=$(date +%s)\nsteps="));
         // A site may have one worker's lack of memory kill every agent. Older sruns lack the flag for this.
         lines.push("export SLURM_OOM_KILL_STEP=0".to_owned());
+        // srun puts the step's name in its place, and the agents give workers the job's again.
+        lines.push("export RUNYARD_SLURM_JOB_NAME=\"$SLURM_JOB_NAME\"".to_owned());
         if parts.len() > 1 {
             // These are the first part's, and srun would add them to what another part has asked for.
             lines.push(

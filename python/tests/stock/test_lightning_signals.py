@@ -78,7 +78,10 @@ def test_a_stray_sigterm_is_no_success(fit):
         ("--signal USR1 fit.py 1 1", "signal"),
         ("--signal USR1 -j 2x1 fit.py 2 1 SLURMEnvironment", "signal"),
         ("--signal USR1 -j 2x1 fit.py 2 1", "requeue"),
-        ("--signal USR1 -j 1x2 -o partition=scavenge fit.py 1 2", "preempt"),
+        (
+            "--signal USR1 -j 1x2 --memory 4G -o partition=scavenge -e LOADERS=1 fit.py 1 2",
+            "preempt",
+        ),
         ("--allocation-time 2m --grace 50s --signal USR1 -j 1x2 fit.py 1 2", "time"),
     ],
 )

@@ -25,7 +25,7 @@ _fits_so_far: collections.Counter[str] = collections.Counter()
 def install(package: Any) -> None:
     """A version that lacks one of these names is left as it is."""
     with contextlib.suppress(AttributeError):
-        _overlook_a_lone_task(package.plugins.environments.SLURMEnvironment)
+        _overlook_a_lone_task(package.trainer.connectors.accelerator_connector.SLURMEnvironment)
     with contextlib.suppress(AttributeError):
         # Lightning would exit with 0, and the unfinished training would count as a success.
         package.utilities.exceptions.SIGTERMException.code = 128 + signal.SIGTERM

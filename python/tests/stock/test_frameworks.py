@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from runyard import _binary
+
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 UNDER_SRUN = ["lightning", "lightning-SLURM", "fabric", "fabric-SLURM", "ignite", "mmengine-slurm"]
@@ -41,7 +43,7 @@ def ranks(require, project, monkeypatch, tmp_path):
 
     def run(line):
         monkeypatch.setenv("MEETINGS", tempfile.mkdtemp(dir=tmp_path))
-        line = line.replace("runyard", os.environ.get("RUNYARD_BINARY", "runyard"), 1)
+        line = re.sub("^runyard", _binary.path(), line)
         done = subprocess.run(line, shell=True, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout + done.stderr
         return sorted(re.findall(r"(?:\S+: )?rank \d+ of \d+\D+\d+.*", done.stdout))

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State, Network};
 use bollard::query_parameters::{
     KillContainerOptions, ListContainersOptions, ListNetworksOptions, RemoveContainerOptions,
@@ -11,6 +12,8 @@ use bollard::query_parameters::{
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use runyard_backend::Result;
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::daemon::{Daemon, refused, status_of, unless_gone};
 
@@ -66,6 +69,17 @@ impl From<ContainerSummary> for Container {
     }
 }
 
+/// Podman has states that Docker's API lacks, such as `stopped` between an exit and its clean-up. None of them runs.
+fn without_foreign_states(listing: &str) -> serde_json::Result<Vec<ContainerSummary>> {
+    let mut listed: Value = serde_json::from_str(listing)?;
+    for state in listed.as_array_mut().into_iter().flatten().filter_map(|entry| entry.get_mut("State")) {
+        if State::deserialize(&*state).is_err() {
+            *state = Value::Null;
+        }
+    }
+    serde_json::from_value(listed)
+}
+
 pub(super) fn with_label(label: &str) -> HashMap<String, Vec<String>> {
     [("label".to_owned(), vec![label.to_owned()])].into()
 }
@@ -75,8 +89,13 @@ impl Daemon {
     pub async fn containers(&self, label: &str) -> Result<Vec<Container>> {
         let options =
             ListContainersOptions { all: true, filters: Some(with_label(label)), ..Default::default() };
-        let listed = self.api.list_containers(Some(options)).await.map_err(refused("list containers"))?;
-        Ok(listed.into_iter().map(Container::from).collect())
+        let listed = match self.api.list_containers(Some(options)).await {
+            Err(ApiError::JsonDataError { contents, .. }) => {
+                without_foreign_states(&contents).map_err(Into::into)
+            }
+            listed => listed,
+        };
+        Ok(listed.map_err(refused("list containers"))?.into_iter().map(Container::from).collect())
     }
 
     pub async fn networks(&self, label: &str) -> Result<Vec<Network>> {
@@ -133,5 +152,17 @@ impl Daemon {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_state_of_podmans_own_spoils_no_listing() {
+        let listed = without_foreign_states(r#"[{"Id": "a", "State": "stopped"}, {"State": "running"}]"#);
+        let running = listed.unwrap().into_iter().map(|summary| Container::from(summary).is_running);
+        assert_eq!(Vec::from_iter(running), [false, true]);
     }
 }

@@ -1,17 +1,22 @@
 //! Finds the daemon as the `docker` command does, and puts its errors into words.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bollard::errors::Error as ApiError;
-use bollard::models::SystemInfo;
-use bollard::{API_DEFAULT_VERSION, Docker};
+use bollard::models::{SystemInfo, SystemVersion};
+use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker};
 use runyard_backend::{Error, Health, Launched, Result};
+use runyard_core::sync::lock;
 use runyard_host::Environment;
 use runyard_record::read_json;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+
+use super::podman::Podman;
 
 const SYSTEM_SOCKET: &str = "/var/run/docker.sock";
 /// Making a container can mean copying a whole image.
@@ -96,6 +101,22 @@ impl DaemonAddress {
         }
     }
 
+    /// Asks a daemon for its version only once, since Podman searches the machine's packages for each answer.
+    async fn greet(&self) -> Result<(Docker, SystemVersion), ApiError> {
+        static KNOWN: Mutex<BTreeMap<DaemonAddress, SystemVersion>> = Mutex::new(BTreeMap::new());
+        let (api, known) = (self.client()?, lock(&KNOWN).get(self).cloned());
+        tracing::debug!("GET /{}", if known.is_some() { "_ping" } else { "version" });
+        let version = match known {
+            // One that was away may come back as another version.
+            Some(version) => {
+                api.ping().await.inspect_err(|_| drop(lock(&KNOWN).remove(self))).map(|_| version)?
+            }
+            None => api.version().await?,
+        };
+        lock(&KNOWN).insert(self.clone(), version.clone());
+        Ok((api, version))
+    }
+
     fn unreachable(&self, error: &ApiError) -> Error {
         let words = words(error);
         let help = match error {
@@ -123,6 +144,7 @@ fn text_in(file: &Path, pointer: &str) -> Option<String> {
 pub(super) struct Daemon {
     pub address: DaemonAddress,
     pub api: Docker,
+    pub podman: Option<Podman>,
 }
 
 impl Daemon {
@@ -132,13 +154,12 @@ impl Daemon {
 
     /// Agrees on the newest version of the API that both sides speak.
     pub async fn connect(address: DaemonAddress) -> Result<Self> {
-        tracing::debug!("GET /version");
-        let greeting =
-            tokio::time::timeout(GREETING_TIME, async { address.client()?.negotiate_version().await });
-        let api = greeting.await.unwrap_or(Err(ApiError::RequestTimeoutError));
-        let api = api.map_err(|error| address.unreachable(&error))?;
+        let greeting = tokio::time::timeout(GREETING_TIME, address.greet()).await;
+        let (api, version) = greeting
+            .unwrap_or(Err(ApiError::RequestTimeoutError))
+            .map_err(|error| address.unreachable(&error))?;
         // bollard leaves the version out of its paths, and a newer daemon would answer in its own.
-        let prefix = format!("/v{}", api.client_version());
+        let prefix = format!("/v{}", common_version(&version));
         let api = api.with_request_modifier(move |mut request| {
             let uri = request.uri();
             tracing::debug!("{} {}", request.method(), uri.path());
@@ -151,23 +172,22 @@ impl Daemon {
             }
             request
         });
-        Ok(Self { address, api })
+        Ok(Self { address, api, podman: Podman::of(&version) })
     }
 
     pub async fn info(&self) -> Result<SystemInfo> {
         self.api.info().await.map_err(refused("describe itself"))
     }
 
-    pub async fn is_podman(&self) -> Result<bool> {
-        let version = self.api.version().await.map_err(refused("give its version"))?;
-        Ok(version.components.iter().flatten().any(|component| component.name.starts_with("Podman")))
-    }
-
     pub async fn health(&self) -> Result<Health> {
         let info = self.info().await?;
-        let kind = if is_rootless(&info) { "rootless Docker" } else { "Docker" };
-        let found =
-            format!("{kind} {} answers at {}", info.server_version.unwrap_or_default(), self.address.host);
+        let found = format!(
+            "{}{} {} answers at {}",
+            if is_rootless(&info) { "rootless " } else { "" },
+            if self.podman.is_some() { "Podman" } else { "Docker" },
+            info.server_version.unwrap_or_default(),
+            self.address.host
+        );
         Ok(match info.os_type.filter(|system| system != "linux") {
             Some(system) => Health::unusable(
                 format!("{found}, and runs {system} containers"),
@@ -176,6 +196,14 @@ impl Daemon {
             None => Health::usable(found),
         })
     }
+}
+
+fn common_version(daemon: &SystemVersion) -> ClientVersion {
+    let theirs = || {
+        let (major, minor) = daemon.api_version.as_ref()?.split_once('.')?;
+        Some(ClientVersion { major_version: major.parse().ok()?, minor_version: minor.parse().ok()? })
+    };
+    theirs().filter(|theirs| theirs < API_DEFAULT_VERSION).unwrap_or(*API_DEFAULT_VERSION)
 }
 
 pub(super) fn is_rootless(info: &SystemInfo) -> bool {

@@ -6,6 +6,7 @@ mod gpus;
 mod images;
 mod observe;
 mod options;
+mod podman;
 mod postmortem;
 mod release;
 mod render;

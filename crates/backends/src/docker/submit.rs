@@ -1,17 +1,16 @@
 //! Makes a launch's network and containers, or else nothing.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerCreateBody, NetworkCreateRequest};
 use bollard::query_parameters::CreateContainerOptions;
 use futures_util::future::join_all;
 use runyard_backend::{Error, Request, Result, Submitted};
-use runyard_core::Invalid;
 use runyard_host::Environment;
 
 use super::daemon::{Daemon, DaemonAddress, is_rootless, words};
+use super::podman::Podman;
 use super::render::{self, ClientHost, Rendered};
 use super::{images, release};
 
@@ -22,7 +21,9 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
     let mut machine = ClientHost::this(request)?;
     let mut rendered = Rendered::new(request, &machine)?;
     let daemon = Daemon::connect(DaemonAddress::from_environment(request.environment)?).await?;
-    refuse_what_podman_ignores(&daemon, &rendered, request).await?;
+    if let Some(podman) = daemon.podman {
+        podman.check(request.plan, &rendered)?;
+    }
     let images: BTreeSet<&str> = request.plan.roles.iter().filter_map(|role| role.image.as_deref()).collect();
     for image in images {
         images::provide(&daemon, image, request).await?;
@@ -33,9 +34,17 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
             create_network(&daemon, rendered.network.as_ref(), request.environment)
         );
         network?;
-        if is_rootless(&info?) {
+        let info = info?;
+        if is_rootless(&info) {
             machine = machine.clone().rootless();
             rendered = Rendered::new(request, &machine)?;
+        }
+        if daemon.podman.is_some() {
+            let settings = rendered.containers.iter_mut().filter_map(|(_, body)| body.host_config.as_mut());
+            settings.for_each(|settings| Podman::adapt(settings, &info));
+            if Podman::drops_limits(request.plan, &info) {
+                request.reporter.warn("rootless Podman on cgroup v1 holds no node to --cpus or --memory");
+            }
         }
         if let Some(home) = machine.home(request.record) {
             fs_err::create_dir_all(&home)?;
@@ -56,29 +65,6 @@ pub(super) async fn submit(request: &Request<'_>) -> Result<Submitted> {
         request.reporter.warn(&format!("could not clear up after the submission: {error}"));
     }
     launched.map(|()| Submitted::new(render::name(request), &daemon.address))
-}
-
-/// Podman answers Docker's API. But it drops a request for GPUs, and makes a mount's source that is missing.
-async fn refuse_what_podman_ignores(
-    daemon: &Daemon,
-    rendered: &Rendered,
-    request: &Request<'_>,
-) -> Result<()> {
-    let mut settings = rendered.containers.iter().filter_map(|(_, body)| body.host_config.as_ref());
-    let missing = request.plan.mounts.iter().find(|mount| !Path::new(&mount.source).exists());
-    let invalid = if settings.any(|settings| settings.device_requests.is_some()) {
-        Invalid::new(format!(
-            "the daemon at {} is Podman, which would start the containers without their GPUs",
-            daemon.address.host
-        ))
-        .help("use a Docker daemon, or run without GPUs with `--gpus 0`")
-    } else if let Some(mount) = missing {
-        Invalid::new(format!("cannot mount {}, which does not exist", mount.source))
-            .help("make that folder, or correct the mount")
-    } else {
-        return Ok(());
-    };
-    if daemon.is_podman().await? { Err(invalid.into()) } else { Ok(()) }
 }
 
 async fn create_network(
@@ -120,7 +106,10 @@ fn refusal(words: &str, address: &DaemonAddress, request: &Request<'_>) -> Error
     let is_about_mount = words.contains("bind source path does not exist") || words.contains("is not shared");
     let is_ours = request.shared_folders().iter().any(|folder| words.contains(folder))
         && !request.plan.mounts.iter().any(|mount| words.ends_with(&mount.source));
-    let help = if is_about_mount && is_ours {
+    // Podman makes the folders that it lacks, and then finds no agent in them.
+    let agent = request.agent_command().swap_remove(0);
+    let lacks_agent = words.contains(&agent) && words.to_lowercase().contains("no such file");
+    let help = if (is_about_mount && is_ours) || lacks_agent {
         Some(format!(
             "the daemon at {} must see this folder at the same path: use a daemon on this machine, or keep \
              RUNYARD_HOME (and the working folder, with --in-place) where both see it",
@@ -130,6 +119,11 @@ fn refusal(words: &str, address: &DaemonAddress, request: &Request<'_>) -> Error
         Some("make that folder, or correct the mount".to_owned())
     } else if words.contains("could not select device driver") {
         Some("install the NVIDIA Container Toolkit, or run without GPUs with `--gpus 0`".to_owned())
+    } else if words.contains("unresolvable CDI devices") {
+        Some(
+            "describe the GPUs with `nvidia-ctk cdi generate`, or run without them with `--gpus 0`"
+                .to_owned(),
+        )
     } else if words.contains("unable to start container process") && words.contains("exec: ") {
         Some("if that is the image's entry point, leave it out with `-o entrypoint=false`".to_owned())
     } else {

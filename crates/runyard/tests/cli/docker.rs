@@ -38,6 +38,10 @@ fn own_name(sandbox: &Sandbox) -> String {
     root.to_str().unwrap().to_lowercase()
 }
 
+pub fn is_podman() -> bool {
+    docker(&["version", "-f", "{{json .Server.Components}}"]).contains("Podman")
+}
+
 pub fn target() -> Target {
     require("RUNYARD_TEST_DOCKER");
     Target {
@@ -121,16 +125,22 @@ fn cause(target: &Target) -> Value {
 #[ignore = "needs Docker"]
 fn limits_shared_memory_and_mounts_reach_the_container() {
     let target = target();
-    target.sandbox.write("data/in", "read\n");
+    target.sandbox.write("a,\"b/in", "read\n");
     let script = r#"
         cd /sys/fs/cgroup
         cat memory.max memory/memory.limit_in_bytes cpu.max cpu/cpu.cfs_quota_us 2>/dev/null | cut -d' ' -f1
         df -B1 --output=size /dev/shm | tail -1 | tr -d ' '
+        cat pids.max pids/pids.max 2>/dev/null | grep -x 2048
         cat /ro/in; echo written > /rw/out; touch /ro/out"#;
-    let flags = ["--cpus", "0.5", "--memory", "256M", "--mount", "data:/ro:ro", "--mount", "data:/rw"];
+    let flags = ["--cpus", "0.5", "--memory", "256M", "--mount", "a,\"b:/ro:ro", "--mount", "a,\"b:/rw"];
     let finished = target.start(&[&flags[..], &["sh", "-c", script]].concat()).finish().expect(1);
     assert_eq!(finished.says("Read-only file system").stdout, "268435456\n50000\n268435456\nread\n");
-    assert_eq!(target.sandbox.read("data/out"), "written\n");
+    assert_eq!(target.sandbox.read("a,\"b/out"), "written\n");
+    // Only podman.sh has stand-in GPUs.
+    if is_podman() {
+        let finished = target.start(&["-j", "2x1", "--gpus", "1", "sh", "-c", "ls /dev/nvidia?"]).finish();
+        assert_eq!(finished.expect(0).sorted_lines(), ["[0] /dev/nvidia0", "[1] /dev/nvidia1"]);
+    }
 }
 
 #[test]
@@ -150,7 +160,7 @@ fn what_podman_would_ignore_is_refused() {
         }
     });
     sandbox.set("DOCKER_HOST", &format!("unix://{}", socket.display()));
-    for (flag, words) in [("--gpus=1", "is Podman"), ("--mount=absent:/data", "does not exist")] {
+    for (flag, words) in [("--gpus=1", "is Podman 4.3"), ("--mount=absent:/data", "does not exist")] {
         sandbox.run(&["run", "-b", "docker", "--image", "any", flag, "true"]).expect(2).says(words);
     }
 }
@@ -295,11 +305,12 @@ fn a_refusal_is_in_the_daemons_words_and_leaves_nothing() {
         .write("job.yaml", "roles: {a: {command: sleep 1000}, b: {command: x, resources: {gpus: 200}}}");
     let cases: [(&[&str], &str); 4] = [
         (&["--cpus", "9999", "true"], "of CPUs is from 0.01"),
-        (&["--mount", "/no/such/folder:/x", "true"], "bind source path does not exist: /no/such/folder"),
+        (&["--mount", "/no/such/folder:/x", "true"], "make that folder"),
         (&["-o", "network=runyard-no-such-network", "true"], "not found"),
         (&["-f", "job.yaml"], "GPU"),
     ];
-    for (arguments, words) in cases {
+    // Podman takes any number of CPUs.
+    for (arguments, words) in cases.into_iter().skip(is_podman().into()) {
         let finished = target.start(&[&["--name", &name], arguments].concat()).finish().says(words);
         assert!(matches!(finished.code, Some(2 | 125)) && target.sandbox.has_no_runs(), "{arguments:?}");
         assert_eq!(objects(&name), "");
@@ -311,9 +322,10 @@ fn a_refusal_is_in_the_daemons_words_and_leaves_nothing() {
 fn a_daemon_that_cannot_see_the_record_is_refused_with_the_fix() {
     let target = target();
     let name = own_name(&target.sandbox);
-    let script = r#"mkdir "$RUNYARD_HOME" && mount -t tmpfs private "$RUNYARD_HOME" && exec "$RUNYARD" "$@""#;
+    // Under this host's name, other tests would clear the launch away, since they cannot see its record either.
+    let script = r#"hostname other && mkdir "$RUNYARD_HOME" && mount -t tmpfs private "$RUNYARD_HOME" && exec "$RUNYARD" "$@""#;
     let mut command = target.sandbox.program("unshare");
-    command.args(["-rm", "sh", "-c", script, "sh"]).args(target.arguments(&["--name", &name, "true"]));
+    command.args(["-rmu", "sh", "-c", script, "sh"]).args(target.arguments(&["--name", &name, "true"]));
     Running::start(&mut command).finish().expect(125).says("must see this folder at the same path");
     assert_eq!(objects(&name), "");
 }
@@ -322,11 +334,13 @@ fn a_daemon_that_cannot_see_the_record_is_refused_with_the_fix() {
 #[ignore = "needs Docker"]
 fn a_private_image_is_pulled_with_progress_and_checked() {
     let Target { mut sandbox, .. } = target();
-    let mut on_its_host = sandbox.program(&repository().join("testbed/docker.sh").to_string_lossy());
+    // Podman pulls without TLS only from where its settings say.
+    let (script, port) = if is_podman() { ("testbed/podman.sh", "5000") } else { ("testbed/docker.sh", "0") };
+    let mut on_its_host = sandbox.program(&repository().join(script).to_string_lossy());
     // The script execs nsenter, whose child would outlive it.
     let python =
         ["exec", "setpriv", "--pdeathsig", "KILL", "python3", "-c", include_str!("image_registry.py")];
-    let server = Running::start(on_its_host.args(python));
+    let server = Running::start(on_its_host.args(python).arg(port));
     let registry = server.wait_for("\n", 1).trim().replace("port ", "127.0.0.1:");
     let [ours, other] = if cfg!(target_arch = "x86_64") { ["amd64", "arm64"] } else { ["arm64", "amd64"] }
         .map(|architecture| Image(format!("{registry}/{architecture}")));

@@ -1,7 +1,7 @@
 """A private image registry on loopback, for the user `ada` with the password `pw`.
 
-It prints its port. Each image is named after its CPU architecture, and has one random layer, whose
-second half is held back until the file `go` exists.
+Its argument is a port, or 0 for any, and it prints the port. Each image is named after its CPU
+architecture, and has one random layer, whose second half is held back until the file `go` exists.
 """
 
 import base64
@@ -11,6 +11,7 @@ import io
 import json
 import os
 import socket
+import sys
 import tarfile
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -80,6 +81,6 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[1 << 20 :])
 
 
-server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
 print(f"port {server.server_port}", flush=True)
 server.serve_forever()

@@ -52,7 +52,8 @@ impl Webhook {
     fn beside(sandbox: &Sandbox, backend: &str) -> Self {
         // The testbed's ssh hosts are Slurm's.
         let backend = if backend == "ssh" { "slurm" } else { backend };
-        let script = repository().join(format!("testbed/{backend}.sh"));
+        let testbed = if backend == "docker" && crate::docker::is_podman() { "podman" } else { backend };
+        let script = repository().join(format!("testbed/{testbed}.sh"));
         let script = script.to_str().unwrap();
         let enter: &[&str] = match backend {
             "docker" => &[script, "exec"],

@@ -179,3 +179,40 @@ pub(super) fn apptainer_lines(
     ));
     Ok(lines)
 }
+
+/// Why the tool has not started a container, from a job's log.
+pub(super) fn failure(log: &str) -> Option<String> {
+    if let Some(reason) = log.lines().find_map(|line| line.strip_prefix("FATAL:")) {
+        return Some(format!("the container did not start: {}", reason.trim()));
+    }
+    // Pyxis reports an error of its own, or else an exit status and then enroot's indented log.
+    let said = || log.lines().filter_map(|line| Some(line.split_once("error: pyxis: ")?.1));
+    let first = said().next()?;
+    let is_error = |line: &&str| {
+        ["[ERROR] ", "curl: ", "enroot-"].iter().any(|start| line.trim_start().starts_with(start))
+    };
+    let is_status = first.contains("failed with error code");
+    let reason = said().find(is_error).or((!is_status).then_some(first))?;
+    Some(format!("the container did not start: {}", reason.trim().trim_start_matches("[ERROR] ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tools_own_reason_is_found_in_the_log() {
+        let of_pyxis = |lines: &[&str]| {
+            let log = lines.iter().map(|line| format!("slurmstepd-node1: error: pyxis: {line}\n"));
+            failure(&String::from_iter(log))?.strip_prefix("the container did not start: ").map(String::from)
+        };
+        let (status, mount) =
+            ("child 26 failed with error code: 1", "--container-mounts: source path does not exist: /absent");
+        assert_eq!(of_pyxis(&[mount, "    [INFO] Extracting squashfs filesystem..."]).unwrap(), mount);
+        assert_eq!(of_pyxis(&[status, "    [ERROR] No such file: a.sqsh"]).unwrap(), "No such file: a.sqsh");
+        assert_eq!(of_pyxis(&[status, "    [INFO] Querying", "    curl: (7) x"]).unwrap(), "curl: (7) x");
+        // The entry point has ended, which the general advice is about.
+        assert_eq!(of_pyxis(&["container start failed with error code: 1", "    usage: train"]), None);
+        assert_eq!(failure("srun: error: node1: task 0: Exited with exit code 1\n"), None);
+    }
+}

@@ -14,7 +14,7 @@ use runyard_host::Environment;
 use super::client::{self, CommandError};
 use super::replies::{self, SlurmJob};
 use super::script::{CANNOT_START, step_name, unshared};
-use super::{Handle, element};
+use super::{Handle, container, element};
 
 /// NFS may hide another host's new file this long (`acdirmax`).
 const NFS_DELAY_SECONDS: i64 = 60;
@@ -233,6 +233,9 @@ fn ended(run: &Launched, job: Option<&SlurmJob>) -> Result<Nodes> {
         }),
         "FAILED" | "COMPLETED" if state.lease.is_none() => {
             let has_image = run.record.plan()?.roles.iter().any(|role| role.image.is_some());
+            if let Some(failure) = log.as_deref().filter(|_| has_image).and_then(container::failure) {
+                return Ok(Nodes::Gone(failed(CauseKind::Start, &failure)));
+            }
             let advice = if has_image {
                 "; if the image's entry point does not run its arguments, use `-o entrypoint=false`"
             } else {

@@ -500,7 +500,8 @@ fn an_image_runs_through_apptainer_with_only_what_the_job_declares() {
         finished.sorted_lines(),
         ["[0] 0 base.sif a $(b) c yes mounted", "[1] 1 base.sif a $(b) c yes mounted"]
     );
-    target.start(&["--image", "missing.sif", "true"]).finish().expect(125).says("missing.sif");
+    let finished = target.start(&["--image", "missing.sif", "true"]).finish().expect(125);
+    finished.says("cause: the container did not start: ").says("missing.sif");
 }
 
 #[test]

@@ -43,7 +43,8 @@ pub fn sync(file: &File) -> io::Result<()> {
 
 /// Has a file server take what was written, and gives its refusal. On a local disk it waits for nothing.
 pub(super) fn check_writes(file: &File) -> io::Result<()> {
-    Ok(nix::unistd::close(file.try_clone()?)?)
+    // Until a sync has reported a refusal, Linux gives it again to whoever opens the file, though there is room by then.
+    Ok(nix::unistd::close(file.try_clone()?).inspect_err(|_| drop(file.sync_data()))?)
 }
 
 /// Whether a write that the file system cannot take fails at once.

@@ -5,7 +5,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +12,9 @@ use runyard_core::state::{State, Store, Versioned};
 
 use crate::Record;
 use crate::appender::SYNC_INTERVAL;
-use crate::files::{FILE_MODE, check_writes, draft_in, is_local, parse_names, read_json, sync, with_path};
+use crate::files::{
+    FILE_MODE, check_writes, draft_in, is_local, parse_names, read_json, replace_with, sync, with_path,
+};
 
 /// Old versions stay a while, so that a reader rarely has to look twice.
 const VERSIONS_KEPT: u64 = 8;
@@ -67,14 +68,7 @@ impl FileStore {
 
     /// Sets space aside, so that the end of the run can be written to a full disk.
     pub fn reserve_space(&self) -> io::Result<()> {
-        let path = self.dir.join("reserve");
-        let reserve = || {
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(FILE_MODE).open(&path)?;
-            file.write_all(&[b' '; RESERVE_BYTES])?;
-            check_writes(&file)
-        };
-        reserve().map_err(with_path(&path))
+        replace_with(&self.dir.join("reserve"), &[b' '; RESERVE_BYTES], FILE_MODE, check_writes)
     }
 
     fn path(&self, version: u64) -> PathBuf {

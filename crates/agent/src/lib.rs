@@ -9,6 +9,7 @@ mod folders;
 mod hooks;
 mod kept_state;
 mod network;
+mod nfs;
 pub mod objects;
 mod output;
 mod pipe;

@@ -7,6 +7,7 @@ mod health;
 pub(crate) mod hook;
 mod kept_state;
 mod metrics;
+mod nfs;
 mod numa;
 pub(crate) mod python;
 mod setup;
@@ -30,5 +31,6 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
         Box::new(health::HealthChecker::default()),
         Box::new(fork_server::ForkServer::default()),
         Box::new(numa::Numa),
+        Box::new(nfs::Nfs),
     ]
 }

@@ -7,6 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ use super::memory::{self, MemoryUser};
 use super::output::Output;
 use super::process_spec::{StageProcessSpec, TaskAttempt};
 use super::pythons::Pythons;
+use crate::nfs;
 use crate::tasks::FailurePayload;
 use crate::worker::leftovers::Leftovers;
 use crate::worker::postmortem::{self, Death};
@@ -33,6 +35,8 @@ use crate::worker::postmortem::{self, Death};
 /// How often time-outs and memory are looked at, unless looking takes more than a fiftieth of that.
 const WATCH: Duration = Duration::from_millis(100);
 const PAUSE_FACTOR: u32 = 50;
+/// For what may come before each task.
+const SHORT_WALK: Duration = Duration::from_millis(20);
 
 struct TaskProcess {
     task: TaskId,
@@ -68,6 +72,8 @@ pub(super) struct Commands {
     /// The kernel's kills for memory that have been put down to a task, or came before any.
     oom_kills: Option<u64>,
     stop: Option<Signal>,
+    /// Those of the output folder and the working folder that are.
+    on_nfs: Vec<PathBuf>,
     /// Where tasks are calls.
     pythons: Option<Pythons>,
 }
@@ -76,7 +82,12 @@ impl Commands {
     pub fn new(config: RunnerConfig, gpus: Gpus, node_memory: u64) -> io::Result<Self> {
         let (specs, processes, ended, next_watch, stop) = Default::default();
         let (output, exec, oom_kills) = (Output::new()?, Exec::new(), runyard_host::memory::oom_kills());
+        let own = std::env::var_os("RUNYARD_OUTPUT_DIR")
+            .map(PathBuf::from)
+            .into_iter()
+            .chain(std::env::current_dir());
         Ok(Self {
+            on_nfs: own.filter(|folder| nfs::holds(folder)).collect(),
             output,
             config,
             gpus,
@@ -154,8 +165,13 @@ impl Commands {
         task: &TaskAttempt<'_>,
         stdin: Option<BorrowedFd<'_>>,
     ) -> Result<i32, String> {
-        if !self.specs.contains_key(&stage) {
-            let plan = self.config.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
+        let plan = self.config.tasks.stages.get(stage.0 as usize).ok_or("the job has no such stage")?;
+        let is_new = !self.specs.contains_key(&stage);
+        // What it has waited for may have been written on another node.
+        if !self.on_nfs.is_empty() && !plan.is_first() && (is_new || !plan.after_each.is_empty()) {
+            nfs::forget_absences(self.on_nfs.clone(), if is_new { nfs::LONGEST_WALK } else { SHORT_WALK });
+        }
+        if is_new {
             self.specs.insert(stage, StageProcessSpec::new(plan, &self.config.declared, &self.gpus)?);
         }
         let spec = &self.specs[&stage];

@@ -92,7 +92,19 @@ pub(super) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> io::Resul
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    parse(path, &fs_err::read(path)?)
+    parse(path, &confirm_absence(path, fs_err::read)?)
+}
+
+/// NFS remembers for up to a minute that a name was missing, unless its folder is opened. So what `look` does not
+/// find is looked for once more after that.
+pub(super) fn confirm_absence<'a, T>(path: &'a Path, look: fn(&'a Path) -> io::Result<T>) -> io::Result<T> {
+    look(path).or_else(|error| {
+        if error.kind() != io::ErrorKind::NotFound {
+            return Err(error);
+        }
+        path.ancestors().skip(1).find_map(|folder| File::open(folder).ok());
+        look(path)
+    })
 }
 
 pub fn read_secret(path: &Path) -> io::Result<Secret> {

@@ -12,6 +12,7 @@ use runyard_core::secret::Secret;
 use runyard_host::Environment;
 
 use crate::access::{self, create_shared_dir};
+use crate::files::confirm_absence;
 use crate::{Header, Record, sync, with_path};
 
 /// Leaves room for the suffixes that backends add within a 63-character label.
@@ -211,7 +212,7 @@ impl Home {
 
     fn own_records(&self) -> io::Result<Vec<Record>> {
         let runs = self.root.join("runs");
-        let entries = match fs_err::read_dir(&runs) {
+        let entries = match confirm_absence(&runs, fs_err::read_dir) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?,
         };

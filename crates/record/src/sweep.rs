@@ -11,6 +11,7 @@ use runyard_core::log_failure;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{self};
+use crate::files::confirm_absence;
 use crate::{Home, Record, open_log, read_json, replace_json, with_help, with_path};
 
 /// `sweep.json`.
@@ -69,7 +70,7 @@ impl SweepRecord {
     }
 
     pub fn exists(&self) -> bool {
-        self.header_path().exists()
+        confirm_absence(&self.header_path(), fs::metadata).is_ok()
     }
 
     /// Its points' records say who has submitted it.
@@ -130,7 +131,8 @@ impl SweepRecord {
         let (mut count, mut last) = (0, None);
         loop {
             let link = self.link(key, count);
-            match fs::read_link(&link) {
+            // A later link that goes unseen is found when its number is claimed.
+            match if count == 0 { confirm_absence(&link, fs::read_link) } else { fs::read_link(&link) } {
                 Ok(target) => last = target.file_name().map(|id| self.home.record(&id.to_string_lossy())),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((count, last)),
                 Err(error) => return Err(with_path(&link)(error)),

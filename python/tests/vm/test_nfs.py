@@ -65,7 +65,8 @@ def test_a_record_that_another_host_deletes_ends_its_run(guest: Guest) -> None:
 def test_a_sweep_that_two_hosts_start_runs_each_point_once(guest: Guest) -> None:
     guest.write("point.sh", """echo $1 >>$FLAGS/ran; echo "{\\"loss\\": $1}" >>$RUNYARD_METRICS""")
     sweep = "runyard sweep -b slurm --grid x=3,1,2 --best loss:min --json sh point.sh {x}"
-    for client in [guest.start(sweep, host) for host in ("login", "node2")]:
+    # Each host then remembers that there are no runs.
+    for client in [guest.start(f"runyard list; {sweep}", host) for host in ("login", "node2")]:
         assert '"x":"1"' in client.ends().splitlines()[-1]
     assert guest.run("sort $FLAGS/ran").split() == ["1", "2", "3"]
 

@@ -30,10 +30,9 @@ default_ulimits = []
 CONF
   printf '%s\n' '[storage]' 'driver = "overlay"' "graphroot = \"$DIR/home/data\"" 'runroot = "/run/podman/storage"' \
     >"$config/storage.conf"
-  printf '%s\n' '[[registry]]' 'location = "127.0.0.1:5000"' 'insecure = true' >"$config/registries.conf"
+  printf '%s\n' '[[registry]]' 'location = "127.0.0.1:5000"' 'insecure = true' >"$DIR/registries.conf"
   SETTINGS=(PATH="$PREFIX/bin:$SYSTEM_PATH" HOME="$DIR/home" XDG_RUNTIME_DIR=/run/podman
-    CONTAINERS_CONF="$config/containers.conf" CONTAINERS_STORAGE_CONF="$config/storage.conf"
-    CONTAINERS_REGISTRIES_CONF="$config/registries.conf")
+    CONTAINERS_CONF="$config/containers.conf" CONTAINERS_STORAGE_CONF="$config/storage.conf")
 }
 
 # As `nvidia-ctk cdi generate` would describe real ones.
@@ -51,6 +50,8 @@ start_host() {
   on podman mount -t tmpfs tmpfs /dev/shm
   on podman mkdir /run/{podman,cdi}
   describe_gpus | on podman tee /run/cdi/nvidia.yaml >/dev/null
+  # This build reads no other.
+  on podman mount --bind "$DIR/registries.conf" "$PREFIX/etc/containers/registries.conf"
   # An address at which containers reach servers that tests start.
   on podman ip link add eth0 up type bridge
   on podman ip address add 10.234.0.1/24 dev eth0

@@ -356,9 +356,11 @@ fn a_private_image_is_pulled_with_progress_and_checked() {
     sandbox.set("DOCKER_CONFIG", login.parent().unwrap().to_str().unwrap());
     run(&sandbox, &format!("{}:absent", ours.0), "missing").finish().expect(125).says("no such tag");
     let stalled = run(&sandbox, &ours.0, "missing");
-    stalled.wait_for("of 2.00 MiB", 1);
+    // Podman tells of progress only when more has arrived after a second.
+    let (sign, step) = if is_podman() { ("pulling", "pulling") } else { ("of 2.00 MiB", "downloading") };
+    stalled.wait_for(sign, 1);
     stalled.signal(Signal::SIGINT);
-    stalled.finish().expect(130).says(&format!("downloading {}", ours.0));
+    stalled.finish().expect(130).says(&format!("{step} {}", ours.0));
 
     sandbox.write("go", "");
     run(&sandbox, &other.0, "missing").finish().expect(2).says("CPU architecture").says("-o agent=PATH");

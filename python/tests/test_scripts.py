@@ -196,3 +196,26 @@ with runyard.Executor(1) as pool:
 def test_torch_and_hydra_find_a_notebooks_classes(require):
     words = [require("RUNYARD_TEST_STOCK_PYTHON"), "-m", "IPython", "-c", NOTEBOOK]
     assert subprocess.check_output(words, text=True) == "True True [0, 3, 6, 9]\n" * 2
+
+
+LIGHTNING = """
+import lightning, runyard, torch
+class Line(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch):
+        return self.layer(batch).mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+def train():
+    trainer = lightning.Trainer(devices=2, max_epochs=1, barebones=True)
+    trainer.fit(Line(), torch.utils.data.DataLoader(torch.ones(8, 1)))
+    return trainer.world_size, trainer.global_step
+print(runyard.submit(train, runtime="plain").result())
+"""
+
+
+@pytest.mark.slow
+def test_lightning_starts_its_own_processes_from_a_function(require, script):
+    assert script(LIGHTNING, require("RUNYARD_TEST_STOCK_PYTHON")) == "[(2, 4)]\n"

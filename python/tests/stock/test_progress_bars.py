@@ -18,8 +18,9 @@ HERE = Path(__file__).parent
 def bars_and_news(frame, rank):
     """That rank's rows, without what depends on the time or the terminal's width."""
     rows = (it.removeprefix(rank) for it in frame.splitlines() if it.startswith(rank))
+    wanted = (it for it in rows if re.search(r"\d/\d|news|loss'", it) and "MEMBER" not in it)
     # A library's message may leave a copy of a bar behind, or of the empty one.
-    wanted = (it for it in rows if re.search(r"\d/\d|news|loss'", it) and " 0/10 " not in it)
+    wanted = (it for it in wanted if " 0/10 " not in it)
     plain = (re.sub(r"[^ -~]|\[\d\d:.*|\d:\d\d:\d\d.*|[,:] '.*| ", "", it) for it in wanted)
     return list(dict.fromkeys(plain))
 

@@ -20,6 +20,7 @@ from typing import Any
 
 from _runyard_forks import environment_copies
 from _runyard_imports import Again, Imports, stamps
+from _runyard_prompts import renew_empty_stdin
 
 VARIABLE = "RUNYARD_PRELOAD"
 OOM_SCORE = "/proc/self/oom_score_adj"
@@ -200,6 +201,7 @@ def _become_worker(request: dict[str, Any], streams: list[int], orders: dict[str
     if "oom_score" in orders:
         with contextlib.suppress(OSError), open(OOM_SCORE, "w") as score:
             score.write(orders["oom_score"])
+    renew_empty_stdin()
     for number, stream in enumerate(streams, 1):
         os.dup2(stream, number)
         os.close(stream)

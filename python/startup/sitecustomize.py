@@ -95,24 +95,6 @@ def _note_hydras_errors(utils: "Any") -> None:
     utils.run_and_report = run_and_report
 
 
-def _note_prompts(pdb: "Any") -> None:
-    """A worker that waits at a debugger's prompt has not hung."""
-    if not hasattr(pdb, "Pdb"):  # A module of the user's.
-        return
-    interaction, path = pdb.Pdb.interaction, os.environ["RUNYARD_PROBE"] + ".prompt"
-
-    def note_and_interact(*arguments: "Any", **named: "Any") -> "Any":
-        import contextlib
-
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                os.mkdir(path)
-                stack.callback(os.rmdir, path)
-            return interaction(*arguments, **named)
-
-    pdb.Pdb.interaction = note_and_interact
-
-
 def _note_nested_torchrun(api: "Any") -> None:
     """In a gang, a torchrun for one node leaves each worker to train by itself."""
     launch = api.launch_agent
@@ -292,7 +274,7 @@ if os.environ.get("RUNYARD_PROBE"):
         )
     for _name in ("lightning.pytorch", "pytorch_lightning"):
         _after_import.add(_name, lambda package: _own_module("_runyard_lightning").install(package))
-    _after_import.add("pdb", _note_prompts)
+    _after_import.add("pdb", lambda pdb: _own_module("_runyard_prompts").watch(pdb))
     _after_import.add("hydra._internal.utils", _note_hydras_errors)
     _after_import.add(
         "tensorboard.summary.writer.event_file_writer",

@@ -38,6 +38,7 @@ use crate::network::{self, ControlLink, Outbox};
 use crate::output::fallback_sink::FallbackSink;
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::QueueSender;
+use crate::sessions::{Question, Sessions};
 use crate::store_client::StoreClient;
 use crate::supervise::file_store::FileStore;
 use crate::supervise::watchdog::Guarded;
@@ -62,6 +63,7 @@ enum DriverMessage {
     Called(Box<Caller>),
     Dialled(Result<(Route, Box<ControlLink>), DialError>),
     FromLeader(Connection, Result<LeaderMessage, Disconnect>),
+    Locate(Question),
     StoreTrouble(io::Error),
     WebhookTrouble(String),
     Sampled(Usage),
@@ -168,7 +170,9 @@ impl Driver {
         let Config { number, name, address, command_override, .. } = config;
         tracing::debug!(node = number, name, agent, gpus, is_replacement, "the agent starts");
         let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
-        let facts = NodeFacts {
+        let sessions =
+            Sessions::new(agent, name.clone(), config.secret.clone(), messages.with(DriverMessage::Locate));
+        let mut facts = NodeFacts {
             number,
             name,
             agent,
@@ -177,6 +181,7 @@ impl Driver {
             cpus: runyard_host::cpus(),
             gpus,
             address,
+            port: 0,
             command_override,
         };
 
@@ -209,11 +214,13 @@ impl Driver {
                     config.secret.clone(),
                     values_dir,
                     kept_state.clone(),
+                    sessions.clone(),
                     members,
                     callers,
                 ));
                 tracing::debug!(?addresses, "listening");
                 port = addresses[0].port();
+                facts.port = port;
                 kept_state.port.store(port, Ordering::Relaxed);
                 let (deleted_after, errors) =
                     (Timing::of(&plan).lease / 2, messages.with(DriverMessage::StoreTrouble));
@@ -239,7 +246,7 @@ impl Driver {
             port,
             are_signalled: config.replacement.signals_workers(),
         };
-        let node = Node { spawner, log_forwarder, kept_state, to_leader, wake };
+        let node = Node { spawner, log_forwarder, kept_state, sessions, to_leader, wake };
         let clock = Clock::new();
         Ok(Self {
             gang: Gang::new(clock.now, facts, discovery),
@@ -314,6 +321,7 @@ impl Driver {
             {
                 message.map_or_else(Input::LeaderClosed, Input::FromLeader)
             }
+            DriverMessage::Locate((rank, answer)) => return drop(answer.send(self.gang.agent_of(rank))),
             DriverMessage::StoreTrouble(error) => {
                 return self.workers.node.log_forwarder.queue(move |pipes| pipes.sink.warn(&error));
             }

@@ -14,6 +14,7 @@ pub mod objects;
 mod output;
 mod pipe;
 mod sender;
+mod sessions;
 mod store_client;
 mod supervise;
 pub mod tasks;

@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use crate::kept_state::Service;
 use crate::objects;
 use crate::sender::QueueSender;
+use crate::sessions::Sessions;
 use crate::tasks::dispatcher::Caller;
 
 /// The head start of each of the leader's addresses over the next.
@@ -106,6 +107,7 @@ pub(crate) async fn accept(
     secret: Secret,
     values_dir: PathBuf,
     kept_state: Arc<Service>,
+    sessions: Arc<Sessions>,
     members: QueueSender<Box<ControlLink>>,
     callers: QueueSender<Box<Caller>>,
 ) {
@@ -113,7 +115,7 @@ pub(crate) async fn accept(
         let (mut stream, peer) = next_connection(&listener).await;
         let (secret, values_dir, members, callers) =
             (secret.clone(), values_dir.clone(), members.clone(), callers.clone());
-        let kept_state = kept_state.clone();
+        let (kept_state, sessions) = (kept_state.clone(), sessions.clone());
         tokio::spawn(async move {
             let (purpose, keys) = runyard_wire::authenticate(&mut stream, &secret)
                 .await
@@ -126,6 +128,7 @@ pub(crate) async fn accept(
                 }
                 Purpose::Values => objects::serve(stream.into_std().ok()?, keys, values_dir, secret),
                 Purpose::KeptState => kept_state.serve_agent(stream.into_std().ok()?, keys),
+                Purpose::Session => sessions.serve(Link::authenticated(stream, keys)).await.ok()?,
                 Purpose::Tasks | Purpose::Calls => {
                     callers.send(Box::new(Caller { stream: stream.into_std().ok()?, keys, purpose }))
                 }

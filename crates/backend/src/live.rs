@@ -1,5 +1,6 @@
 //! How the client reaches a run that is going.
 
+use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -32,6 +33,11 @@ pub trait Live {
 
     /// A connection to a port of one node, where the client may have no route to it. With None, it connects directly.
     fn tunnel(&self, _run: &Launched, _node: u32, _port: u16) -> Result<Option<UnixStream>> {
+        Ok(None)
+    }
+
+    /// A slower way to one of an agent's addresses, for a client that has found no route to any.
+    fn detour(&self, _run: &Launched, _addresses: &[SocketAddr]) -> Result<Option<UnixStream>> {
         Ok(None)
     }
 }

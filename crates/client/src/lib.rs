@@ -3,6 +3,7 @@
 mod activity;
 mod changes;
 mod code;
+mod dial;
 mod earlier;
 pub mod executor;
 mod files;
@@ -18,6 +19,7 @@ mod refresh;
 pub mod rendezvous;
 mod run;
 mod runtimes;
+pub mod sessions;
 mod site;
 mod stacks;
 mod status;

@@ -116,6 +116,11 @@ impl Gang {
         self.leader.as_ref().map(Leader::state)
     }
 
+    /// The greeting of the agent that has this rank, while this agent leads.
+    pub fn agent_of(&self, rank: u32) -> Option<runyard_proto::control::Join> {
+        self.leader.as_ref()?.agent_of(rank)
+    }
+
     pub fn timing(&self) -> timing::Timing {
         self.member.timing
     }

@@ -280,6 +280,10 @@ impl Workload for RunnerSet {
         None
     }
 
+    fn node_of(&self, rank: u32) -> Option<u32> {
+        self.plan.node_ranges().any(|(_, nodes)| nodes.contains(&rank)).then_some(rank)
+    }
+
     fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
     }

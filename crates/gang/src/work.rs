@@ -58,6 +58,8 @@ pub(super) trait Workload: Debug {
 
     fn has_workers_on(&self, node: u32) -> bool;
 
+    fn node_of(&self, rank: u32) -> Option<u32>;
+
     /// A node's report about its workers.
     fn on_message(&mut self, cx: &mut WorkContext<'_>, node: u32, message: AgentMessage);
 

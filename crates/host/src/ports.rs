@@ -53,6 +53,17 @@ pub fn is_held(port: u16) -> bool {
     is_taken(port, true)
 }
 
+/// The user whose socket on this machine is at `peer`, and connected to `here`.
+pub fn owner_of(peer: SocketAddr, here: SocketAddr) -> Option<u32> {
+    let plain = |address: SocketAddr| (address.ip().to_canonical(), address.port());
+    let mut sockets = [procfs::net::tcp, procfs::net::tcp6].into_iter().flat_map(|read| read()).flatten();
+    // The kernel lists a socket that has been closed as root's.
+    let is_it = |it: &procfs::net::TcpNetEntry| {
+        it.inode != 0 && plain(it.local_address) == plain(peer) && plain(it.remote_address) == plain(here)
+    };
+    sockets.find(is_it).map(|socket| socket.uid)
+}
+
 fn is_taken(port: u16, reuse: bool) -> bool {
     let bind = |address: SocketAddr| {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;

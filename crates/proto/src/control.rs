@@ -143,6 +143,9 @@ pub struct NodeFacts {
     /// Where others reach its workers, in place of its end of the connection to the leader.
     #[serde(default)]
     pub address: Option<IpAddr>,
+    /// Where the agent listens, or 0.
+    #[serde(default)]
+    pub port: u16,
     #[serde(default)]
     pub command_override: Option<Box<CommandOverride>>,
 }

@@ -37,6 +37,8 @@ pub enum Purpose {
     Bus = 6,
     /// Between two agents, for the parts of kept training state.
     KeptState = 7,
+    /// From a client, for `exec`, `attach` and `forward`.
+    Session = 8,
     /// From the command on one host to the command that holds the run's record.
     Rendezvous = 16,
 }

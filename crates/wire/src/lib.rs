@@ -11,6 +11,7 @@ mod handshake;
 mod link;
 pub mod objects;
 pub mod posts;
+pub mod sessions;
 
 pub use error::{Error, VERSION};
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};

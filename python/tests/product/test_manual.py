@@ -45,7 +45,8 @@ LIVE = "runyard run -d -e STAY_FOR=9 train.py; until runyard logs last | grep lo
 CRDS = f"{manual.REPOSITORY}/testbed/kubernetes.sh crds"
 # What the reader is taken to have done before a command, by the first pattern that it matches.
 BEFORE = {
-    r"(cancel|stacks) last": LIVE,
+    "forward last": "runyard run -d sleep 3",
+    r"(cancel|stacks|exec|attach) last": LIVE,
     r"^(?!.*sweep).*--best": "runyard sweep --grid seed=1,2 train.py {seed}",
     r"(last|7k2m9q)\b": ENDED,
     "--resources": "export RUNYARD_CLUSTER=campus",

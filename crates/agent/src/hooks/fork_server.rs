@@ -34,7 +34,7 @@ const FORK_SECONDS: i64 = 4;
 /// Flags of Python that take no value and leave `sitecustomize` alone.
 const PLAIN_FLAGS: [&str; 6] = ["-u", "-O", "-OO", "-B", "-s", "-q"];
 /// The rest is for a parent that nobody has asked for. Workers tell it what they import, in the folder that this names.
-const HISTORY_VARIABLE: &str = "RUNYARD_IMPORTS";
+pub(super) const HISTORY_VARIABLE: &str = "RUNYARD_IMPORTS";
 const LOOK: Duration = Duration::from_secs(1);
 const QUIET_READS: u64 = 10;
 const BUSY_LOOKS: u32 = 5;

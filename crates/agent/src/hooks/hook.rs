@@ -15,6 +15,7 @@ use runyard_proto::control::{AgentMessage, Assignment, NodeCommand, ProgressAges
 use crate::kept_state::Service;
 use crate::output::log_forwarder::LogForwarder;
 use crate::sender::QueueSender;
+use crate::sessions::Sessions;
 use crate::worker::spawn::{Changes, ProcessSpec, Spawned, Spawner};
 
 /// The first four methods are the steps from an order to its workers. All run on the main loop, and must not block.
@@ -67,6 +68,7 @@ pub(crate) struct Node {
     pub spawner: Spawner,
     pub log_forwarder: LogForwarder,
     pub kept_state: Arc<Service>,
+    pub sessions: Arc<Sessions>,
     pub to_leader: QueueSender<AgentMessage>,
     /// For a thread that has finished what workers wait for.
     pub wake: QueueSender<()>,

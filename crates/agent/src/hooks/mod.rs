@@ -10,6 +10,7 @@ mod metrics;
 mod nfs;
 mod numa;
 pub(crate) mod python;
+mod sessions;
 mod setup;
 pub(crate) mod snapshot;
 mod steps;
@@ -32,5 +33,6 @@ pub(crate) fn all(node: &Node) -> Vec<Box<dyn Hook>> {
         Box::new(fork_server::ForkServer::default()),
         Box::new(numa::Numa),
         Box::new(nfs::Nfs),
+        Box::new(sessions::SessionPlaces::new(node)),
     ]
 }

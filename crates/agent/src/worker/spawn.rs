@@ -65,6 +65,40 @@ pub(crate) struct ProcessSpec {
     pub cpus: HashMap<u32, CpuSet>,
 }
 
+/// A worker's folder and variables, for another program to run in.
+#[derive(PartialEq)]
+pub(crate) struct Surroundings {
+    pub work_dir: PathBuf,
+    changes: Changes,
+    withheld: Vec<String>,
+}
+
+impl Surroundings {
+    pub fn withhold(&mut self, name: &str) {
+        self.withheld.push(name.to_owned());
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let value = self.changes.get(OsStr::new(name)).cloned().unwrap_or_else(|| std::env::var_os(name));
+        value?.into_string().ok()
+    }
+
+    pub fn apply_to(&self, command: &mut Command, own: &Env) {
+        change(command, &self.changes);
+        command.current_dir(&self.work_dir).envs(own);
+        self.withheld.iter().for_each(|name| _ = command.env_remove(name));
+    }
+}
+
+fn change(command: &mut Command, changes: &Changes) {
+    for (name, value) in changes {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+}
+
 /// A process that has started, with its stdout and stderr.
 pub(crate) struct Spawned {
     pub pid: i32,
@@ -101,14 +135,16 @@ impl ProcessSpec {
             Some(arguments) => command.args(arguments),
             None => command.args(&program.arguments[1..]),
         };
-        for (name, value) in &self.changes {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
+        change(&mut command, &self.changes);
         tie_to_agent(command.envs(&self.env));
         Ok(command)
+    }
+
+    /// Without the variables that name a worker's scratch files.
+    pub fn surroundings(&self) -> Surroundings {
+        let mut changes = self.changes.clone();
+        changes.extend(self.env.iter().map(|(name, value)| (name.into(), Some(value.into()))));
+        Surroundings { work_dir: self.work_dir.clone(), changes, withheld: self.scratch_files.clone() }
     }
 
     /// For workers that cannot start.
@@ -242,7 +278,7 @@ impl Spawner {
     pub fn stdin(&self, spec: &ProcessSpec) -> Stdio {
         let stdin = self.stdin.as_ref().filter(|_| spec.alone || self.shares_stdin);
         let stdin = stdin.and_then(|stdin| stdin.try_clone().ok());
-        stdin.map_or_else(Stdio::null, Stdio::from)
+        stdin.map_or_else(super::stdin::empty::new, Stdio::from)
     }
 
     pub fn spawn(&self, spec: &ProcessSpec, worker: &Assignment) -> Result<Spawned, Box<Cause>> {

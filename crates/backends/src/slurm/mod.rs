@@ -3,6 +3,7 @@
 mod array;
 mod client;
 mod container;
+mod detour;
 mod element;
 mod flags;
 mod handle;
@@ -12,6 +13,9 @@ mod replies;
 pub mod requeue;
 mod script;
 mod submit;
+
+use std::net::SocketAddr;
+use std::os::unix::net::UnixStream;
 
 use runyard_backend::batch::{self, Batch, Queue};
 use runyard_core::Site;
@@ -167,6 +171,10 @@ impl Live for Slurm {
         let request = run.note_request_for_stacks()?;
         client::cancel(&self.0, &observe::live_ids(run)?, Some("--signal=URG"))?;
         Ok(request)
+    }
+
+    fn detour(&self, run: &Launched, addresses: &[SocketAddr]) -> Result<Option<UnixStream>> {
+        detour::open(run, addresses).map(Some)
     }
 }
 

@@ -2,23 +2,19 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use runyard_backend::{Backend, Launched};
 use runyard_core::log_failure;
-use runyard_core::secret::Secret;
 use runyard_core::state::Lease;
 use runyard_tasks::calls::{CallerRequest, FileName, Reply};
 use runyard_wire::batches::frames;
 use runyard_wire::objects::ObjectClient;
 use runyard_wire::{HANDSHAKE_TIME, Link, Purpose};
-use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
-use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{BrokerEvent, Events};
+use crate::dial::{Fault, RunAccess, dial};
 
 /// The pause between two looks at the record is this share of the time waited so far, within these bounds.
 const PAUSE_SHARE: u32 = 20;
@@ -28,14 +24,6 @@ const PING: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(40);
 /// A leader that goes on renewing its lease, and cannot be reached for this long, never will be.
 const OUT_OF_REACH: Duration = Duration::from_secs(60);
-
-type Fault = Box<dyn std::error::Error + Send + Sync>;
-
-#[derive(Clone)]
-pub(super) struct RunAccess {
-    pub backend: Arc<dyn Backend>,
-    pub launched: Launched,
-}
 
 #[derive(Debug, Clone)]
 pub(super) enum Transfer {
@@ -169,38 +157,4 @@ async fn run_transfers(
         next = queue.recv().await;
     }
     Ok(())
-}
-
-async fn dial(run: &RunAccess, lease: &Lease, purpose: Purpose) -> Result<Link, Fault> {
-    let secret = run.launched.record.secret()?;
-    let (own, node, port) =
-        (run.clone(), lease.node, lease.addresses.first().ok_or("it has no address")?.port());
-    if let Some(tunnel) =
-        spawn_blocking(move || own.backend.live().tunnel(&own.launched, node, port)).await??
-    {
-        tunnel.set_nonblocking(true)?;
-        return Ok(Link::connect(UnixStream::from_std(tunnel)?, &secret, purpose).await?);
-    }
-    let mut tries = JoinSet::new();
-    for (address, secret) in lease.addresses.iter().map(|address| (*address, secret.clone())) {
-        // An Executor's leader takes the newest connection, so only the first to prove itself may go on.
-        let connect =
-            async move { Ok::<_, Fault>((connect(address, &secret, Purpose::Values).await?, address)) };
-        tries.spawn(async move { connect.await.map_err(|fault| format!("{address}: {fault}")) });
-    }
-    let mut faults = Vec::new();
-    while let Some(tried) = tries.join_next().await {
-        match tried? {
-            Ok((link, _)) if purpose == Purpose::Values => return Ok(link),
-            Ok((_, address)) => return connect(address, &secret, purpose).await,
-            Err(fault) => faults.push(fault),
-        }
-    }
-    Err(format!("tried {}", faults.join("; ")).into())
-}
-
-async fn connect(address: SocketAddr, secret: &Secret, purpose: Purpose) -> Result<Link, Fault> {
-    let stream = timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await??;
-    stream.set_nodelay(true)?;
-    Ok(Link::connect(stream, secret, purpose).await?)
 }

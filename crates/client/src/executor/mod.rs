@@ -24,8 +24,9 @@ use tokio::time::{Instant, sleep_until};
 use self::caller::Outbox;
 pub use self::caller::refuse;
 use self::caller_message::CallerMessage;
-use self::leader::{Connection, RunAccess, Transfer};
+use self::leader::{Connection, Transfer};
 use crate::Run;
+use crate::dial::RunAccess;
 
 /// Events that are taken in before anything is sent.
 const ROUND: usize = 256;

@@ -14,7 +14,7 @@ use runyard_core::Plan;
 use runyard_core::cause::{Cause, CauseKind};
 use runyard_core::event::EventKind;
 use runyard_core::state::Outcome;
-use runyard_proto::control::{AgentMessage, LeaderCommand, LeaderMessage, Urgency};
+use runyard_proto::control::{AgentMessage, Join, LeaderCommand, LeaderMessage, Urgency};
 
 use self::authority::Backing;
 use self::ending::Departure;
@@ -122,6 +122,10 @@ impl Leader {
         }
         leader.choose_times(now);
         leader
+    }
+
+    pub fn agent_of(&self, rank: u32) -> Option<Join> {
+        self.membership.join(self.work.as_ref()?.node_of(rank)?)
     }
 
     pub fn state(&self) -> &runyard_core::state::State {

@@ -19,6 +19,10 @@ impl Workload for Roles {
         verdict
     }
 
+    fn node_of(&self, rank: u32) -> Option<u32> {
+        self.ranks.all_places().find(|place| place.ranks.contains(&rank)).map(|place| place.node)
+    }
+
     fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
     }

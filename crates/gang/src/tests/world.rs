@@ -305,6 +305,7 @@ impl World {
             cpus: 1,
             gpus: 0,
             address: None,
+            port: 0,
             command_override: None,
         };
         let (plan, addresses) = (self.plan.clone(), vec![address(index)]);

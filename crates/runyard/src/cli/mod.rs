@@ -18,6 +18,7 @@ mod region;
 mod report;
 mod reporter;
 mod routes;
+mod session;
 mod settings;
 mod summary;
 mod tasks;
@@ -59,6 +60,9 @@ enum CliCommand {
     Logs(logs::Args),
     Why(why::Args),
     Stacks(stacks::Args),
+    Exec(commands::exec::Args),
+    Attach(commands::attach::Args),
+    Forward(commands::forward::Args),
     Top(commands::top::Args),
     Report(commands::report::Args),
     Cancel(cancel::Args),
@@ -152,6 +156,9 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         CliCommand::Logs(args) => logs::run(args, &context),
         CliCommand::Why(args) => why::run(&args, &context),
         CliCommand::Stacks(args) => stacks::run(&args, &context),
+        CliCommand::Exec(args) => commands::exec::run(&args, &context),
+        CliCommand::Attach(args) => commands::attach::run(&args, &context),
+        CliCommand::Forward(args) => commands::forward::run(&args, &context),
         CliCommand::Top(args) => commands::top::run(&args, &context),
         CliCommand::Report(args) => commands::report::run(&args, &context),
         CliCommand::Executor(args) => internal::executor::run(&args, &context),

@@ -33,6 +33,7 @@ mod recovery;
 mod report;
 mod runtimes;
 mod security;
+mod sessions;
 mod setup;
 mod sites;
 mod slurm;

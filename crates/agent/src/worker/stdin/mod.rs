@@ -3,6 +3,7 @@
 //! Input that breaks off is never ended. So a worker that has no use for it goes on, and one that reads it all is
 //! stopped before it can take a part for the whole.
 
+pub(crate) mod empty;
 mod feeder;
 mod stream;
 

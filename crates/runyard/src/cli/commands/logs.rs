@@ -81,13 +81,7 @@ impl Args {
     /// Silence would look like a worker that printed nothing.
     fn check_against(&self, run: &Run, has_tasks: bool) -> Result<()> {
         let starts = run.record().state()?.progress.starts;
-        let workers = if starts.is_empty() { run.plan()?.workers() } else { Some(starts.len() as u32) };
-        if let Some((rank, workers)) =
-            self.ranks.iter().max().zip(workers).filter(|(rank, workers)| *rank >= workers)
-        {
-            let help = format!("its ranks go from 0 to {}", workers - 1);
-            return Err(Invalid::new(format!("{} has no rank {rank}", run.id())).help(help).into());
-        }
+        self.ranks.iter().try_for_each(|rank| run.ensure_rank(*rank))?;
         let is_chosen = |(rank, _): &(u32, _)| self.ranks.is_empty() || self.ranks.contains(rank);
         let attempts =
             (0..).zip(starts).filter(is_chosen).map(|(_, starts)| starts).max().unwrap_or(0).max(1);

@@ -1,5 +1,6 @@
 //! One file for each command.
 
+pub(super) mod attach;
 pub(super) mod backends;
 pub(super) mod cancel;
 pub(super) mod completions;
@@ -7,6 +8,8 @@ pub(super) mod controller;
 pub(super) mod cp;
 pub(super) mod ditask;
 pub(super) mod doctor;
+pub(super) mod exec;
+pub(super) mod forward;
 pub(super) mod list;
 pub(super) mod logs;
 pub(super) mod map;

@@ -1,18 +1,24 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 
 use crate::Result;
 
-/// Join stdin and stdout to a port of this node. A backend's tunnel starts this
+/// Join stdin and stdout to a port of a node. A backend's tunnel starts this
 #[derive(clap::Args)]
 pub struct Args {
     port: u16,
+
+    /// The addresses to try
+    #[arg(long = "host", default_value = "127.0.0.1")]
+    hosts: Vec<IpAddr>,
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let agent = TcpStream::connect((Ipv4Addr::LOCALHOST, args.port))?;
+    let agent = TcpStream::connect(
+        &Vec::from_iter(args.hosts.iter().map(|host| SocketAddr::new(*host, args.port)))[..],
+    )?;
     agent.set_nodelay(true)?;
     let outward = agent.try_clone()?;
     std::thread::spawn(move || {

@@ -65,6 +65,7 @@ install_stock() {
 }
 
 install_peers() {
+  command -v rsync >/dev/null || apt-get install --yes --quiet --no-install-recommends rsync
   [[ -x $TOOLS/peers/bin/pip ]] || python3 -m venv "$TOOLS/peers"
   "$TOOLS/peers/bin/pip" install --quiet cloudpickle 'dask[distributed]' duckdb fsspec hyperqueue numpy pyarrow ray
   [[ -x $TOOLS/smallpond/bin/pip ]] || python3 -m venv "$TOOLS/smallpond"

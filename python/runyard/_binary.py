@@ -64,7 +64,8 @@ def call(
         try:
             stdout, stderr = process.communicate(stdin, timeout)
         except subprocess.TimeoutExpired:
-            process.kill()
+            # A command on another machine ends only if it is told to.
+            process.terminate()
             raise TimeoutError(f"`runyard {' '.join(arguments)}` took over {timeout} s") from None
         except BaseException:
             # Unlike SIGKILL, this lets a submission withdraw.

@@ -14,18 +14,23 @@ use crate::{Error, Launched, Result};
 /// Folders may lead to each other.
 const LINKS_FOLLOWED: u8 = 3;
 
+/// Has a file's copy be a [marked link](runyard_core::links) to it, for a copy that is only read once, to be sent on.
+pub const AS_LINKS_VARIABLE: &str = "RUNYARD_COPY_AS_LINKS";
+
 /// Makes copies that do not need their run, which may be removed.
 #[derive(Clone, Default)]
 pub struct Copier {
     /// The real paths of the run's record and its output folder.
     own: Vec<PathBuf>,
     links_followed: u8,
+    makes_links: bool,
 }
 
 impl Copier {
     pub fn of(run: &Launched) -> Self {
         let own = [run.record.dir(), &run.header.output_dir].into_iter().flat_map(Path::canonicalize);
-        Self { own: own.collect(), links_followed: 0 }
+        let makes_links = run.environment.var_os(AS_LINKS_VARIABLE).is_some();
+        Self { own: own.collect(), links_followed: 0, makes_links }
     }
 
     /// Copies the file or folder at `path` in `folder`. A link that is named, such as `latest`, gives what it points to.
@@ -54,7 +59,10 @@ impl Copier {
                 .map(|start| entry.iter().fold(start.to_owned(), |path, name| path.join(name)));
             target.parent().map(fs_err::create_dir_all).transpose()?;
             let Ok(text) = fs::read_link(&source) else {
-                copy_entry(&source, &target).map_err(with_path(&target))?;
+                match self.makes_links && source.is_file() {
+                    true => put_link(runyard_core::links::target_for(&source).as_ref(), &target)?,
+                    false => copy_entry(&source, &target).map_err(with_path(&target))?,
+                }
                 continue;
             };
             let is_as_written = text.is_relative() && is_copied(&normal(&source.with_file_name(&text)));

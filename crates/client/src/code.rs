@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use runyard_backend::options::RemoteOptions;
-use runyard_backend::staging::snapshot::{self, Digests, Reach, Rules, Scope, normal, relative};
+use runyard_backend::staging::snapshot::{
+    self, Digests, Outgoing, Reach, Rules, Scope, Selection, normal, relative,
+};
 use runyard_backend::staging::{self, Snapshot};
 use runyard_backend::{Capabilities, Images, Result};
-use runyard_core::job::Command;
+use runyard_core::job::{Command, Options};
 use runyard_core::links::Origin;
 use runyard_core::units::Memory;
 use runyard_core::{Invalid, Job, Plan};
@@ -116,8 +118,7 @@ impl Client {
     }
 
     pub(super) fn scan(&self, scope: Scope, plan: &Plan, reach: Reach) -> Result<Snapshot> {
-        let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
-        let skipped = ["runs", "output", "binaries", "sweeps", "points", "homes"].map(|name| home.join(name));
+        let skipped = self.own_folders();
         let limit = RemoteOptions::of(&plan.options).snapshot_limit.filter(|_| reach != Reach::Local);
         let (here, runs) = (scope.here(), OnceCell::new());
         let writer = |time| {
@@ -136,7 +137,47 @@ impl Client {
             variables,
             environment: &self.environment,
         };
-        let snapshot = Snapshot::scan(scope, &rules, self.reporter.as_ref())?;
+        Snapshot::scan(scope, &rules, self.reporter.as_ref())
+            .inspect(|snapshot| self.tell_of_credentials(snapshot))
+    }
+
+    /// They may lie in the project.
+    fn own_folders(&self) -> Vec<PathBuf> {
+        let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
+        let remote = format!("remote.{}", nix::unistd::geteuid());
+        ["runs", "output", "binaries", "sweeps", "points", "homes", &remote]
+            .map(|name| home.join(name))
+            .into()
+    }
+
+    /// Which of this folder's files go to another machine, for a job that is submitted there.
+    pub fn selection(&self, job: &Job, options: &Options) -> Result<Selection> {
+        let mut words = words_of(job);
+        words.extend(job.grid.values().flatten().cloned());
+        let scope =
+            scope(self.environment.folder()?, &job.include, &words, Reach::SharedFolder, &self.environment);
+        let limits = [options]
+            .into_iter()
+            .chain(job.options.values())
+            .filter_map(|it| RemoteOptions::of(it).snapshot_limit);
+        let default = RemoteOptions::specs().into_iter().find(|spec| spec.name == "snapshot_limit");
+        let limit = limits.chain(default.and_then(|spec| spec.default?.parse().ok())).next();
+        Ok(Selection {
+            scope,
+            exclude: job.exclude.clone(),
+            limit_bytes: limit.map_or(u64::MAX, |limit| limit.0),
+        })
+    }
+
+    pub fn outgoing(&self, selection: &Selection) -> Result<Outgoing> {
+        let outgoing =
+            Outgoing::scan(selection, &self.own_folders(), &self.environment, self.reporter.as_ref())?;
+        self.tell_of_credentials(&outgoing.snapshot);
+        self.tell_of_ignored_files(&outgoing.snapshot, false);
+        Ok(outgoing)
+    }
+
+    fn tell_of_credentials(&self, snapshot: &Snapshot) {
         if let [first, ..] = snapshot.credentials() {
             self.reporter.note(&format!(
                 "credentials are left out of the snapshot: {}; pass their values with --secret NAME, or send one with `--include {}`",
@@ -144,7 +185,6 @@ impl Client {
                 first.display()
             ));
         }
-        Ok(snapshot)
     }
 
     /// Makes a new plan use the snapshot's code, and warns of what it names that is not there.

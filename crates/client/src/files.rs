@@ -271,6 +271,47 @@ fn renew(copy: &Path, draft: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Where files from another machine wait until all have come. They then go where [`Run::copy`] would put them.
+pub struct Landing {
+    copy: PathBuf,
+    drafts: tempfile::TempDir,
+}
+
+impl Landing {
+    /// `name` is the copy's, if `destination` is a folder.
+    pub fn new(name: Option<&std::ffi::OsStr>, destination: &Path) -> Result<Self> {
+        if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            fs_err::create_dir_all(destination)?;
+        }
+        let copy = name
+            .filter(|_| destination.is_dir())
+            .map_or(destination.to_owned(), |name| destination.join(name));
+        let folder = if copy.is_dir() { copy.clone() } else { Path::new(".").join(&copy).with_file_name("") };
+        let folder = folder.as_path();
+        if !folder.is_dir() {
+            return Err(Invalid::new(format!("the folder for {} does not exist", copy.display()))
+                .help("make it first")
+                .into());
+        }
+        Ok(Self { drafts: tempfile::tempdir_in(folder).map_err(with_path(folder))?, copy })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.drafts.path()
+    }
+
+    /// Moves the folder's entry `name` into place, and returns where that is.
+    pub fn finish(self, name: &std::ffi::OsStr) -> Result<PathBuf> {
+        let draft = self.folder().join(name);
+        if self.copy.is_dir() && draft.is_dir() {
+            renew(&self.copy, &draft)?
+        } else {
+            fs_err::rename(draft, &self.copy)?
+        }
+        Ok(self.copy)
+    }
+}
+
 impl Client {
     /// Removes the record of a run that has ended, and with `output` its output folder too.
     pub fn remove(&self, name: &str, output: bool) -> Result<Removed> {

@@ -41,9 +41,9 @@ use runyard_host::Environment;
 use runyard_record::{Home, Record};
 
 pub use self::activity::{Activity, NodeActivity};
-pub use self::files::Removed;
+pub use self::files::{Landing, Removed};
 pub use self::run::Run;
-pub use self::site::LoadedSite;
+pub use self::site::{LoadedSite, Login};
 pub use self::status::Status;
 pub use self::submission::Submission;
 pub use self::submit::DryRun;

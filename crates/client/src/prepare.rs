@@ -75,6 +75,13 @@ impl Client {
         submission: &Submission,
         sweep: Option<&BTreeSet<String>>,
     ) -> Result<Prepared> {
+        if let Some(host) = &job.on {
+            let help = "use `runyard run`, `map` or `sweep`, or `runyard.submit`; or run this program there";
+            return Err(Invalid::new(format!("this kind of job cannot be submitted on {host} from here"))
+                .help(help)
+                .at("on")
+                .into());
+        }
         let entry = self.backend_named(submission.backend.as_deref())?;
         let backend = entry.build();
         let Description { capabilities, options: specs, .. } = self.describe(backend.as_ref())?;

@@ -27,6 +27,14 @@ pub struct LoadedSite {
     team: Option<Team>,
 }
 
+/// A site that is used from another machine.
+#[derive(Debug, Clone)]
+pub struct Login {
+    pub host: String,
+    pub cluster: String,
+    pub team_file: Source,
+}
+
 /// A variable that is set and not empty.
 struct Setting {
     name: &'static str,
@@ -97,6 +105,44 @@ impl LoadedSite {
             }
         }
         Ok(loaded)
+    }
+
+    /// Where a job for this site is submitted, if that is another machine. `backend` is the one that was asked for.
+    pub fn login(
+        cluster: Option<&str>,
+        backend: Option<&str>,
+        environment: &Environment,
+    ) -> Result<Option<Login>, Invalid> {
+        let setting = |names: &[&'static str]| Setting::of(environment, names);
+        let named =
+            setting(&["RUNYARD_CONFIG", "AUDIOCRAFT_CONFIG"]).map(|config| PathBuf::from(config.value));
+        let team = setting(&["RUNYARD_TEAM", "AUDIOCRAFT_TEAM"]);
+        // What is wrong with the file is said when the site is loaded.
+        let file = named
+            .or_else(|| search(team.as_ref(), environment).ok()?)
+            .filter(|_| setting(&[site::VARIABLE]).is_none());
+        let source = file.and_then(|file| Source::read(&environment.resolve(file)).ok());
+        let has_key = |source: &Source| source.text().to_lowercase().contains("login");
+        let Some((source, Ok(team))) =
+            source.filter(has_key).map(|source| (source.clone(), Team::parse(source)))
+        else {
+            return Ok(None);
+        };
+        let machine = ThisMachine::new(environment);
+        let detected = team.detect(&machine).ok().map(|(name, _)| name);
+        let chosen = cluster
+            .map(String::from)
+            .or(setting(&["RUNYARD_CLUSTER", "AUDIOCRAFT_CLUSTER"]).map(|it| it.value));
+        let Some(cluster) = chosen.or(detected.map(String::from)) else { return Ok(None) };
+        let Some(host) = team.text_of(&cluster, "login", &machine)? else { return Ok(None) };
+        let own_backend = team.text_of(&cluster, "backend", &machine)?;
+        let has_slurm = || own_backend.as_deref() == Some("slurm") && environment.which("sbatch").is_some();
+        let is_there = team.is_detected(&cluster, &machine)?.unwrap_or_else(has_slurm);
+        let asked = backend.or(environment.non_empty("RUNYARD_BACKEND"));
+        let is_for_another = asked.is_some_and(|asked| {
+            own_backend.map_or(asked == "local", |own| !own.eq_ignore_ascii_case(asked))
+        });
+        Ok((!is_there && !is_for_another).then_some(Login { host, cluster, team_file: source }))
     }
 
     fn read(

@@ -41,6 +41,9 @@ pub struct Status {
     pub work_dir: Option<PathBuf>,
     /// What the workers run, as a shell line.
     pub command: Option<String>,
+    /// It calls a function that the Python package has submitted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_function: bool,
     /// The git commit that the project had checked out.
     pub commit: Option<String>,
     pub cause: Option<Cause>,
@@ -99,6 +102,7 @@ impl Status {
             output_dir: header.output_dir.clone(),
             work_dir: header.work_dir.clone(),
             command: header.command.clone(),
+            is_function: header.command.as_ref().is_some_and(|line| line.contains("runyard._callee")),
             commit: header.commit.clone(),
             cause: state.outcome().and_then(Outcome::cause).cloned(),
             advice: state.outcome().and_then(Outcome::cause).and_then(|cause| {

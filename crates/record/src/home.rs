@@ -82,7 +82,7 @@ impl Home {
         self.state.iter().for_each(|state| access::make_private(state));
     }
 
-    fn create_root(&self) -> io::Result<()> {
+    pub fn create_root(&self) -> io::Result<()> {
         self.make_private();
         if self.state.as_ref() == Some(&self.root) {
             access::create_private_dir(&self.root)

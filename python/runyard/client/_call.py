@@ -148,7 +148,7 @@ def environment() -> dict[str, str]:
 
 def is_in(status: Status) -> bool:
     """Whether that run is of a function."""
-    return Path(status.dir, "call.zip").exists()
+    return hasattr(status, "is_function") or Path(status.dir, "call.zip").exists()
 
 
 def values(folder: Path, status: Status) -> list[Any]:

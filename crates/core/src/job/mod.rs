@@ -88,6 +88,9 @@ pub struct Job {
     /// `none` says that no file which the run writes need be kept, so on Kubernetes it needs no claim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_dir: Option<OutputDir>,
+    /// The login node to submit from, as `ssh` takes it. Default: the site's `login`, else this machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on: Option<String>,
     /// Options by backend, such as `{slurm: {qos: high}}`. Only those of the backend in use are read.
     pub options: IndexMap<String, Options>,
     /// How workers find each other, for each role that does not say. Default `torch`; `runyard runtimes` lists them.

@@ -36,6 +36,9 @@ pub struct Site {
     /// The team file, on the machine that read it.
     pub file: Option<String>,
     pub backend: Option<String>,
+    /// The host through which another machine uses the cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub login: Option<String>,
     pub runs_dir: Option<String>,
     pub reference_dir: Option<String>,
     /// Slurm's partitions, by the names that jobs use.
@@ -65,6 +68,7 @@ impl Default for Site {
             cluster: DEFAULT.to_owned(),
             file: None,
             backend: None,
+            login: None,
             runs_dir: None,
             reference_dir: None,
             partitions: IndexMap::new(),

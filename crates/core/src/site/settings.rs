@@ -13,9 +13,10 @@ use crate::{At, Invalid};
 
 /// The one setting that may also stand at the top of the file, for every cluster.
 pub(super) const RUNTIMES: &str = "runtimes";
-pub(super) const KEYS: [&str; 17] = [
+pub(super) const KEYS: [&str; 18] = [
     "detect",
     "backend",
+    "login",
     "runs_dir",
     "dora_dir",
     "reference_dir",
@@ -39,6 +40,7 @@ impl Site {
         let text = || Ok::<_, Invalid>(Some(node.text()?.trim().to_owned()).filter(|text| !text.is_empty()));
         match key {
             "backend" => self.backend = text()?,
+            "login" => self.login = text()?,
             "runs_dir" => self.runs_dir = text()?.map(|path| folder(&path, machine)).transpose()?,
             "reference_dir" => self.reference_dir = text()?.map(|path| folder(&path, machine)).transpose()?,
             "partitions" => self.partitions = map(node, |_, value| commas(value))?,

@@ -42,19 +42,28 @@ impl Team {
         clusters.map(|(name, _)| name).collect()
     }
 
+    /// With the cluster's name and their key, as the file spells them.
+    fn rules_for(&self, cluster: &str) -> Option<(&str, &str, &YamlNode)> {
+        let (name, entry) = self.root.entry_like(cluster)?;
+        entry.entry_like("detect").map(|(key, rules)| (name, key, rules))
+    }
+
+    /// None if the cluster has no rules.
+    pub fn is_detected(&self, cluster: &str, machine: &dyn Machine) -> Result<Option<bool>, Invalid> {
+        let Some((name, key, rules)) = self.rules_for(cluster) else { return Ok(None) };
+        // A rule that needs a variable which this machine lacks is about another machine.
+        let resolved = Interpolator::new(&self.root, machine).resolve(rules, &[name, key].map(String::from));
+        let matches = detect::matches(resolved.as_ref().unwrap_or(rules), machine);
+        matches.map(Some).map_err(|invalid| self.locate(invalid.at(key).at(name)))
+    }
+
     /// The cluster that this machine is in, and how that is known.
     pub fn detect(&self, machine: &dyn Machine) -> Result<(&str, String), Invalid> {
         let mut has_rules = false;
         for name in self.clusters() {
-            let Some((key, rules)) = self.root.child(name).and_then(|node| node.entry_like("detect")) else {
-                continue;
-            };
+            let Some((_, _, rules)) = self.rules_for(name) else { continue };
             has_rules = true;
-            // A rule that needs a variable which this machine lacks is about another machine.
-            let place = [name, key].map(String::from);
-            let resolved = Interpolator::new(&self.root, machine).resolve(rules, &place);
-            let matches = detect::matches(resolved.as_ref().unwrap_or(rules), machine);
-            if matches.map_err(|invalid| self.locate(invalid.at(key).at(name)))? {
+            if self.is_detected(name, machine)? == Some(true) {
                 return Ok((name, format!("detected by {}", self.line_of(rules))));
             }
         }
@@ -99,6 +108,25 @@ impl Team {
             origins.entry(RUNTIMES.to_owned()).or_insert_with(|| self.line_of(node));
         }
         Ok(warnings)
+    }
+
+    /// One key of a cluster's entry. The others may need variables that only its own machines have.
+    pub fn text_of(
+        &self,
+        cluster: &str,
+        key: &str,
+        machine: &dyn Machine,
+    ) -> Result<Option<String>, Invalid> {
+        let found = self
+            .root
+            .entry_like(cluster)
+            .and_then(|(cluster, entry)| Some((cluster, entry.entry_like(key)?)));
+        let Some((cluster, (key, node))) = found else { return Ok(None) };
+        let resolved =
+            Interpolator::new(&self.root, machine).resolve(node, &[cluster, key].map(String::from));
+        let text = resolved.map_err(|invalid| self.locate(invalid))?;
+        let text = text.text().map_err(|invalid| self.locate(invalid.at(key).at(cluster)))?.trim();
+        Ok((!text.is_empty()).then(|| text.to_owned()))
     }
 
     fn read_cluster(

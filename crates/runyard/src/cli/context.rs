@@ -7,6 +7,7 @@ use runyard_core::runtime;
 
 use super::console::{Console, Style};
 use super::raw_stdio::RawStdio;
+use super::remote::Invocation;
 use super::reporter::Terminal;
 use crate::{Client, Environment, LoadedSite, Registry, Reporter, Result};
 
@@ -14,6 +15,7 @@ pub(super) struct Context {
     pub registry: Registry,
     pub runtimes: runtime::Registry,
     pub terminal: Arc<Terminal>,
+    pub invocation: Invocation,
     /// The first that the command has made.
     pub used: OnceLock<Client>,
 }
@@ -26,6 +28,16 @@ impl Context {
             LoadedSite::default()
         });
         self.client_with(site)
+    }
+
+    /// The same, with no word of such a slip.
+    pub fn quiet_client(&self) -> Result<Client> {
+        self.client_with(LoadedSite::load(None, &Environment::current()).unwrap_or_default())
+    }
+
+    /// For a job whose site is another machine's.
+    pub fn client_without_site(&self) -> Result<Client> {
+        self.client_with(LoadedSite::default())
     }
 
     /// For commands that need the site: that of `cluster`, else of this machine.

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use runyard_core::cause::exit;
 use runyard_host::processes::is_ignored;
 use runyard_record::Filter;
+use runyard_remote::caller;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -91,6 +92,7 @@ impl FollowArgs {
         let to_canceller = cancel_on_signals(context.terminal.clone(), activity)?;
         let hangup = Hangup::watch(context)?;
         let mut run = start()?;
+        caller::tell_of(run.id());
         if self.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
             if self.json { print::json(&run.last_status()) } else { print::out(&name(&run)) }?;
             let _ = to_canceller.send(None);
@@ -124,11 +126,15 @@ fn place(run: &Run) -> String {
 }
 
 /// The signals that cancel what a command in the foreground has started.
-pub(super) const CANCEL_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGQUIT];
+///
+/// A login node sends SIGTERM to what is left of a session that has ended, as it does when a laptop is closed.
+pub(super) fn cancel_signals() -> impl Iterator<Item = i32> {
+    [SIGINT, SIGQUIT].into_iter().chain((!caller::is_remote()).then_some(SIGTERM))
+}
 
 /// The signals that stop workers on this machine. Under `nohup`, SIGHUP does not.
 pub(super) fn stop_signals() -> impl Iterator<Item = i32> {
-    CANCEL_SIGNALS.into_iter().chain((!is_ignored(Signal::SIGHUP)).then_some(SIGHUP))
+    cancel_signals().chain((!is_ignored(Signal::SIGHUP)).then_some(SIGHUP))
 }
 
 /// `timeout` sends SIGTERM twice. Only a person insists.
@@ -141,7 +147,7 @@ fn cancel_on_signals(
     terminal: Arc<Terminal>,
     activity: WriteCounter,
 ) -> io::Result<mpsc::Sender<Option<Run>>> {
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(CANCEL_SIGNALS)?;
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(cancel_signals())?;
     let (sender, submitted) = mpsc::channel::<Option<Run>>();
     std::thread::spawn(move || {
         let mut signals = signals.forever().map(|signal| {

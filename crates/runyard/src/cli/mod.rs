@@ -15,6 +15,7 @@ mod print;
 mod raw_stdio;
 mod recovery;
 mod region;
+mod remote;
 mod report;
 mod reporter;
 mod routes;
@@ -39,6 +40,7 @@ use self::commands::{
 use self::context::Context;
 use self::diagnostics::LogOwner;
 use self::internal::{agent, requeue, throttle};
+use self::remote::Invocation;
 use crate::{Error, Registry};
 
 /// Runs one distributed ML job, unchanged, on a laptop or a cluster, and says why when it fails
@@ -94,6 +96,8 @@ enum CliCommand {
     #[command(hide = true)]
     Relay(internal::relay::Args),
     #[command(hide = true)]
+    Remote(internal::remote::Args),
+    #[command(hide = true)]
     Requeue(requeue::Args),
 }
 
@@ -105,20 +109,20 @@ struct AgentAlone {
 }
 
 fn command_line() -> clap::Command {
-    diagnostics::with_flag(Cli::command())
+    diagnostics::with_flag(remote::with_flag(Cli::command()))
 }
 
 /// Also returns the filter that the flags give for the diagnostic log.
-fn parse(words: &[OsString]) -> (CliCommand, Option<String>) {
+fn parse(words: &[OsString]) -> (CliCommand, Option<String>, Invocation) {
     // Describing every other command would cost each agent time at its start, and memory for as long as it lives.
     if words.get(1).is_some_and(|command| command == "agent") {
         let args = AgentAlone::parse_from(&words[1..]).args;
         let filter = args.log.clone();
-        return (CliCommand::Agent(args), filter);
+        return (CliCommand::Agent(args), filter, Invocation::default());
     }
     let matches = command_line().get_matches_from(words);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    (cli.command, diagnostics::filter_of(&matches))
+    (cli.command, diagnostics::filter_of(&matches), Invocation::new(words, &matches))
 }
 
 /// The whole `runyard` program. One that adds backends or runtimes of its own calls this with them.
@@ -131,8 +135,10 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
     if unsafe { nix::libc::getauxval(nix::libc::AT_BASE) } == 0 {
         runyard_agent::use_built_in_name_lookups();
     }
-    let context = Context { registry, runtimes, terminal: Arc::default(), used: OnceLock::new() };
-    let (command, filter) = parse(&links::arguments(Cli::command));
+    // SAFETY: the caller promises one thread.
+    unsafe { runyard_remote::caller::adopt() };
+    let (command, filter, invocation) = parse(&links::arguments(Cli::command));
+    let context = Context { registry, runtimes, terminal: Arc::default(), invocation, used: OnceLock::new() };
     let process = match &command {
         CliCommand::Agent(args) if args.pod => LogOwner::AgentInPod,
         CliCommand::Agent(_) => LogOwner::Agent,
@@ -163,6 +169,7 @@ pub unsafe fn main(registry: Registry, runtimes: runtime::Registry) -> ExitCode 
         CliCommand::Report(args) => commands::report::run(&args, &context),
         CliCommand::Executor(args) => internal::executor::run(&args, &context),
         CliCommand::Relay(args) => internal::relay::run(&args),
+        CliCommand::Remote(args) => internal::remote::run(&args),
         CliCommand::Requeue(args) => requeue::run(args),
         CliCommand::Cancel(args) => cancel::run(&args, &context),
         CliCommand::Resume(args) => resume::run(&args, &context),

@@ -9,7 +9,7 @@ use crate::{Result, Run};
 pub(super) struct WorkerArgs {
     /// A run's id, the start of one, or `last`
     #[arg(value_name = "RUN")]
-    name: String,
+    pub name: String,
 
     /// Which worker. In a job of tasks, which node
     #[arg(long, value_name = "N", default_value_t = 0)]

@@ -30,6 +30,7 @@ mod plugins;
 mod preload;
 mod processes;
 mod recovery;
+mod remote;
 mod report;
 mod runtimes;
 mod security;

@@ -40,7 +40,8 @@ fn reach_a_worker(target: &Target) {
         assert_eq!(ran.stdout, format!("{rank} yes none worker.py typed\n"));
     }
 
-    sandbox.wait_for_log(&id, &format!("runyard attach {id} --rank 3"), 1);
+    sandbox.wait_for_log(&id, "(Pdb)", 1);
+    sandbox.run(&["logs", &id]).says(&format!("runyard attach {id} --rank 3"));
     let attach = |typed: &str| {
         sandbox.shell(&format!("echo '{typed}' | $RUNYARD attach {id} --rank 3")).finish().expect(0)
     };

@@ -83,7 +83,8 @@ impl Snapshot {
             links::make(source, &top.join(link)).map_err(with_path(&top.join(link)))?;
         }
         let unreadable = self.links.iter().filter(|(_, source)| *source == Path::new(links::UNREADABLE));
-        let size = |link| Some((link, fs::metadata(self.root().join(link)).ok()?.len()));
+        let found = |link| Some(fs::metadata(self.root().join(link)).ok()?.len());
+        let size = |link| Some((link, self.sizes.get(link).copied().or_else(|| found(link))?));
         let sizes: BTreeMap<&PathBuf, u64> = unreadable.filter_map(|(link, _)| size(link)).collect();
         if !sizes.is_empty() {
             let path = top.join(links::SIZES_FILE);
@@ -116,7 +117,7 @@ impl Snapshot {
         })
     }
 
-    fn add_repository(&self, top: &Path) -> io::Result<()> {
+    pub(super) fn add_repository(&self, top: &Path) -> io::Result<()> {
         // A repository within the project would otherwise answer with the project's commit.
         for folder in &self.folders {
             let source = self.root().join(folder);
@@ -165,7 +166,7 @@ impl Snapshot {
 
     /// A link into the project leads to the snapshot's copy. One to something else, such as a data set, goes on
     /// pointing at it.
-    fn destination(&self, file: &Path, link: PathBuf) -> PathBuf {
+    pub(super) fn destination(&self, file: &Path, link: PathBuf) -> PathBuf {
         let (source, here) = (self.root().join(file), self.scope.here());
         let folder = source.parent().unwrap_or(self.root());
         let named = super::normal(&folder.join(&link));

@@ -42,6 +42,9 @@ fn paths(list: &[u8]) -> impl Iterator<Item = &Path> {
 /// home folder does, is not the project's.
 pub fn repository_of<'a>(environment: &Environment, folder: &'a Path) -> Option<&'a Path> {
     let top = folder.ancestors().find(|above| above.join(".git").exists())?;
+    if let Some(mirror) = super::sent::mirror_of(folder) {
+        return top.starts_with(mirror).then_some(top);
+    }
     let is_ignored = || {
         ask(environment, folder, &["ls-files", "-z"]).is_some_and(|tracked| tracked.is_empty())
             && ask(environment, folder, &["check-ignore", "--quiet", "."]).is_some()

@@ -13,6 +13,7 @@ mod kinds;
 mod mentions;
 mod point;
 mod scan;
+mod sent;
 mod working;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,6 +33,7 @@ pub use self::digests::{Digests, Fingerprint, compared_entries, is_variable, ver
 pub use self::git::{commit, repository_of};
 pub use self::mentions::paths_above;
 pub use self::scan::{Rules, Writer};
+pub use self::sent::{Outgoing, Selection, Sent, SentEntry};
 pub use self::working::{
     Manifest, earlier_versions, is_missing, manifest, remove_code, settle, written, written_above,
 };
@@ -114,6 +116,8 @@ pub struct Snapshot {
     folders: BTreeSet<PathBuf>,
     /// With what each stands for.
     links: BTreeMap<PathBuf, PathBuf>,
+    /// Of files that stayed behind when the project was sent here.
+    sizes: BTreeMap<PathBuf, u64>,
     /// What workers will not be able to read.
     left_out: BTreeSet<PathBuf>,
     credentials: Vec<PathBuf>,

@@ -9,6 +9,7 @@ use runyard_record::Filter;
 use crate::cli::console::Style;
 use crate::cli::lines::Tail;
 use crate::cli::raw_stdio::RawStdio;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::session::WorkerArgs;
 use crate::cli::{Context, print};
 use crate::{Error, Result};
@@ -26,6 +27,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.worker.name), StdinUse::Worker)? {
+        return Ok(status);
+    }
     let rank = args.worker.rank;
     args.worker.with_session(context, &Target::Stdin, |mut run, _, mut session| {
         print::note(&format!("attached to rank {rank} on {}; Ctrl-C or Ctrl-D detaches", session.node));

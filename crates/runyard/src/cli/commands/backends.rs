@@ -4,6 +4,7 @@ use runyard_backends::{BackendEntry, Origin};
 use serde::Serialize;
 
 use crate::Result;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, print};
 
 /// List the backends, the default first, or show one's options
@@ -32,6 +33,9 @@ struct ListedBackend<'a> {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, None, StdinUse::None)? {
+        return Ok(status);
+    }
     let client = context.client()?;
     if let Some(name) = &args.name {
         let entry = client.registry().find(Some(name))?;

@@ -1,4 +1,5 @@
 use super::Subject;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, points, print, summary};
 use crate::{Result, Urgency};
 
@@ -15,6 +16,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.subject.name), StdinUse::None)? {
+        return Ok(status);
+    }
     let urgency = if args.force { Urgency::Immediate } else { Urgency::Graceful };
     if let Some(mut sweep) = args.subject.find_sweep(context)? {
         let nothing = if sweep.cancel(urgency)? == 0 { "nothing to cancel: " } else { "" };

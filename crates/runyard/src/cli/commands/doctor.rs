@@ -1,9 +1,11 @@
 use crate::cli::foreground::FollowArgs;
+use crate::cli::remote::{self, Attention};
 use runyard_backend::Health;
 use runyard_backends::BackendEntry;
 use runyard_core::job::Options;
 use runyard_core::{Invalid, Job};
 use runyard_record::Filter;
+use runyard_remote::KnownRun;
 use serde::Serialize;
 use serde_json::json;
 
@@ -54,6 +56,10 @@ struct Finding {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some((remote, call)) = remote::submit::destination(context, None, None, args.name.as_deref())? {
+        let run = args.run.then(|| KnownRun::on(remote.host.name()));
+        return remote.attend(call, Attention { run, ..Attention::default() });
+    }
     let (client, given) = (context.client()?, super::options(&args.options));
     let entries = match &args.name {
         Some(name) => vec![client.registry().find(Some(name))?],

@@ -7,6 +7,7 @@ use runyard_client::sessions::{Frame, Session, Target, Terminal};
 use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::session::WorkerArgs;
 use crate::cli::{Context, print};
 use crate::{Error, Result};
@@ -24,6 +25,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.worker.name), StdinUse::Keys)? {
+        return Ok(status);
+    }
     let has_terminal = io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal();
     let terminal = has_terminal.then(|| {
         let (columns, rows) = terminal::size().unwrap_or((80, 24));

@@ -8,6 +8,7 @@ use crate::cli::console::Style;
 use crate::cli::lines::{JsonLines, Tail};
 use crate::cli::plain_text::PlainText;
 use crate::cli::raw_stdio::RawStdio;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::tasks::{LineFormat, Selection, TaskLines};
 use crate::{Result, Run};
 
@@ -44,6 +45,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.subject.name), StdinUse::None)? {
+        return Ok(status);
+    }
     let mut run = args.subject.find(context)?;
     run.fetch_logs()?;
     let plan = run.plan()?;

@@ -126,6 +126,7 @@ impl Args {
             Some("-") => Some("/dev/stdin".to_owned()),
             _ => self.lines.clone(),
         };
+        stage.lines.iter_mut().for_each(run::use_attached);
         (stage.command, stage.range, stage.glob) = (job.command.take(), self.range, self.glob.clone());
         (stage.batch, stage.retries, stage.timeout) = (self.batch, self.retries, self.task_timeout);
         (stage.boost, stage.speculate) = (self.boost, self.speculate);

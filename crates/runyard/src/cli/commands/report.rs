@@ -5,6 +5,7 @@ use runyard_core::Invalid;
 
 use super::Subject;
 use crate::Result;
+use crate::cli::remote::Located;
 use crate::cli::{Context, print, report};
 
 /// Write a page on a run: its timeline, productive time, failures, metrics and resource use
@@ -20,14 +21,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let mut run = args.subject.find(context)?;
-    run.fetch_logs()?;
-    let history = run.history()?;
-    let (text, suffix) = match args.subject.json {
-        true => (serde_json::to_string(&history).map_err(io::Error::from)? + "\n", "json"),
-        false => (report::page(&history), "html"),
+    let (id, text) = match Located::find(context, &args.subject.name)? {
+        Some(Located { remote, name, .. }) => {
+            let status: serde_json::Value = remote.ask_json(&["status", "--json", "--", &name])?;
+            let id = status["id"].as_str().unwrap_or_default().replace('/', "-");
+            let words =
+                ["report", "--output=-", &id].into_iter().chain(args.subject.json.then_some("--json"));
+            let text = remote.ask(remote.call(words))?;
+            (id, String::from_utf8_lossy(&text).into_owned())
+        }
+        None => {
+            let mut run = args.subject.find(context)?;
+            run.fetch_logs()?;
+            let history = run.history()?;
+            let json = || serde_json::to_string(&history).map(|text| text + "\n").map_err(io::Error::from);
+            (history.status.id.clone(), if args.subject.json { json()? } else { report::page(&history) })
+        }
     };
-    let name = format!("{}.{suffix}", history.status.id);
+    let name = format!("{id}.{}", if args.subject.json { "json" } else { "html" });
     let path = match &args.output {
         Some(path) if path == Path::new("-") => None,
         Some(path) if path.is_dir() => Some(path.join(name)),

@@ -5,6 +5,7 @@ use runyard_core::yaml::Source;
 use runyard_record::Filter;
 
 use crate::cli::foreground::FollowArgs;
+use crate::cli::remote::{self, Located};
 use crate::cli::settings::SettingArgs;
 use crate::cli::{Context, points};
 use crate::{Result, Submission};
@@ -46,12 +47,12 @@ fn without_default(option: clap::Arg) -> clap::Arg {
 }
 
 impl Args {
-    fn submission(&self) -> Result<Submission> {
+    fn submission(&self, file: Option<&Source>) -> Result<Submission> {
         let mut submission = self.following.submission();
         self.settings.add_options(&mut submission);
         let changes = &mut submission.changes;
-        if let Some(file) = &self.changes {
-            *changes = Source::read(file)?.parse()?;
+        if let Some(file) = file {
+            *changes = file.parse()?;
         }
         if !self.arguments.is_empty() {
             changes.command = Some(Command::Words(self.arguments.clone()));
@@ -63,7 +64,13 @@ impl Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    let (client, submission) = (context.client()?, args.submission()?);
+    let file = args.changes.as_deref().map(remote::read_source).transpose()?;
+    let submission = args.submission(file.as_ref())?;
+    if let Some(located) = Located::find(context, &args.name)? {
+        let (changes, secrets) = (args.changes.clone().zip(file.as_ref()), &submission.changes.secrets);
+        return remote::submit::resume(&located, &args.following, args.new_code, changes, secrets);
+    }
+    let client = context.client()?;
     if let Some(mut sweep) = client.find_sweep(&args.name)? {
         return points::start_and_follow(&args.following, None, context, || {
             sweep.resume_with(args.new_code, &submission).map(|()| sweep)

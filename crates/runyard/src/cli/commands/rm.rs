@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use crate::cli::remote::{Attention, Located};
 use crate::cli::{Context, print};
 use crate::{Removed, Result};
 
@@ -23,9 +24,11 @@ pub struct Args {
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
     let client = context.client()?;
     // Names are settled first: once a run is gone, `last` or a prefix may mean another.
-    let (mut sweeps, mut records) = (BTreeMap::new(), BTreeMap::new());
+    let (mut sweeps, mut records, mut hosts) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     for name in &args.names {
-        if let Some(sweep) = client.find_sweep(name)? {
+        if let Some(Located { remote, name, .. }) = Located::find(context, name)? {
+            hosts.entry(remote.host.name().to_owned()).or_insert((remote, Vec::new())).1.push(name);
+        } else if let Some(sweep) = client.find_sweep(name)? {
             sweeps.insert(sweep.id().to_owned(), sweep);
         } else {
             let record = client.home().find(name, client.environment())?;
@@ -48,6 +51,15 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
     for (id, sweep) in sweeps {
         sweep.remove(args.output, tell)?;
         print::note(&format!("removed {id}"));
+    }
+    for (remote, names) in hosts.into_values() {
+        let flags = [args.output.then_some("--output"), args.json.then_some("--json"), Some("--")];
+        let words =
+            ["rm"].into_iter().chain(flags.into_iter().flatten()).chain(names.iter().map(String::as_str));
+        match remote.attend(remote.call(words), Attention::default())? {
+            0 => names.iter().for_each(|id| context.known().iter().for_each(|known| known.remove(id))),
+            status => return Ok(status),
+        }
     }
     Ok(0)
 }

@@ -1,7 +1,8 @@
 pub(super) mod compat_flags;
 mod kubeflow;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use runyard_backend::Images;
 use runyard_compat::kubeflow::KubeflowManifests;
@@ -9,10 +10,11 @@ use runyard_core::job::{Command, Mount, OutputDir};
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
 use runyard_record::Filter;
+use runyard_remote::caller;
 
 use crate::cli::foreground::FollowArgs;
 use crate::cli::settings::{SettingArgs, replace};
-use crate::cli::{Context, print};
+use crate::cli::{Context, print, remote};
 use crate::{Client, DryRun, Error, Result, Submission};
 
 /// Run a program, or a job file, on one or more nodes
@@ -56,6 +58,9 @@ pub struct Args {
     #[arg(long)]
     pub(super) dry_run: bool,
 
+    #[arg(skip)]
+    sources: OnceLock<Vec<Source>>,
+
     /// For the Python package: the function that the job calls
     #[arg(long, value_name = "FILE", hide = true)]
     call: Option<PathBuf>,
@@ -90,6 +95,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 }
 
 pub(super) fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
+    if let Some(status) = args.submit_elsewhere(job, context)? {
+        return Ok(status);
+    }
     let (client, submission) = args.destination(context)?;
     if !args.dry_run {
         return args
@@ -98,6 +106,11 @@ pub(super) fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
     }
     args.print_request(&client.dry_run(job, &submission)?)?;
     Ok(0)
+}
+
+/// A list of items may have come with a command from another machine.
+pub(super) fn use_attached(path: &mut String) {
+    *path = caller::attached(Path::new(path)).to_string_lossy().into_owned();
 }
 
 /// A job file's image may be meant for another backend, but this flag is meant for this one.
@@ -119,10 +132,15 @@ impl Args {
         context: &Context,
         start: impl FnOnce(Job) -> Result<u8>,
     ) -> Result<u8> {
-        let mut sources = self.file.iter().map(|path| Source::read(path)).collect::<Result<Vec<_>, _>>()?;
+        let mut sources =
+            self.file.iter().map(|path| remote::read_source(path)).collect::<Result<Vec<_>, _>>()?;
+        let _ = self.sources.set(sources.clone());
         if sources.len() > 1 || sources.iter().any(KubeflowManifests::are_in) {
             let mut flags = Job::default();
             drop(self.apply_to(&mut flags)?);
+            if let Some(status) = self.submit_elsewhere(&flags, context)? {
+                return Ok(status);
+            }
             let (client, submission) = self.destination(context)?;
             let mut job = kubeflow::job(
                 &sources,
@@ -138,10 +156,27 @@ impl Args {
         let source = sources.pop();
         let mut job = source.as_ref().map(Source::parse).transpose()?.unwrap_or_default();
         let from_flags = self.apply_to(&mut job)?;
+        job.on.take_if(|_| caller::is_remote());
+        job.tasks.values_mut().flat_map(|stage| &mut stage.lines).for_each(use_attached);
         start(job).map_err(|error| match (error, &source) {
             (Error::Invalid(invalid), Some(source)) if !from_flags(&invalid) => source.locate(invalid).into(),
             (error, _) => error,
         })
+    }
+
+    /// None if the job is to be submitted here.
+    pub(super) fn submit_elsewhere(&self, job: &Job, context: &Context) -> Result<Option<u8>> {
+        let mut submission = Submission::default();
+        self.settings.add_options(&mut submission);
+        let flags = remote::submit::Flags {
+            cluster: self.cluster.as_deref(),
+            backend: self.backend.as_deref(),
+            options: submission.options,
+            following: &self.following,
+            sources: self.sources.get().map_or(&[], Vec::as_slice),
+            call: self.call.as_deref(),
+        };
+        remote::submit::job(job, flags, context)
     }
 
     fn print_request(&self, dry_run: &DryRun) -> std::io::Result<()> {
@@ -153,7 +188,7 @@ impl Args {
         let mut submission = self.following.submission();
         submission.backend.clone_from(&self.backend);
         self.settings.add_options(&mut submission);
-        submission.call.clone_from(&self.call);
+        submission.call = self.call.as_deref().map(|call| caller::attached(call).to_owned());
         if self.settings.image.is_some() {
             ensure_images(&client, self.backend.as_deref())?;
         }

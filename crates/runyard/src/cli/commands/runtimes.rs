@@ -6,6 +6,7 @@ use runyard_core::plan::DEFAULT_ROLE;
 use runyard_core::runtime::{Listed, Origin, Position, Runtime};
 use serde::Serialize;
 
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, print};
 use crate::{Client, Result};
 
@@ -47,6 +48,9 @@ struct Given {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, None, StdinUse::None)? {
+        return Ok(status);
+    }
     let client = context.client_at(args.cluster.as_deref())?;
     let Some(name) = &args.name else { return list(&client, args.json).map(|()| 0) };
     let given = given(&client, name, args.shape)?;

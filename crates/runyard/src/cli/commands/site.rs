@@ -8,6 +8,7 @@ use runyard_core::site::Origins;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, print};
 use crate::{Client, LoadedSite, Result};
 
@@ -46,6 +47,9 @@ struct Shown {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, None, StdinUse::None)? {
+        return Ok(status);
+    }
     let Some(SiteCommand::Path { paths }) = &args.command else {
         let shown = in_effect(&context.client_at(args.cluster.as_deref())?)?;
         if args.json { print::json(&shown) } else { show(&shown) }?;

@@ -1,5 +1,6 @@
 use super::Subject;
 use crate::Result;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, print, summary};
 
 /// Show where each worker of a live run is, with workers in the same place grouped together
@@ -11,6 +12,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.subject.name), StdinUse::None)? {
+        return Ok(status);
+    }
     let mut run = args.subject.find(context)?;
     let groups = run.stacks()?;
     if run.last_status().state.has_ended() {

@@ -2,6 +2,7 @@ use runyard_core::Invalid;
 use runyard_core::event::EventKind;
 
 use super::Subject;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, points, print, summary, tasks};
 use crate::{Goal, Result, SweepStatus};
 
@@ -22,6 +23,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.subject.name), StdinUse::None)? {
+        return Ok(status);
+    }
     if let Some(mut sweep) = args.subject.find_sweep(context)? {
         return show_sweep(args, &sweep.reconcile()?).map(|()| 0);
     }

@@ -74,6 +74,9 @@ pub fn run(args: &Args, context: &Context) -> Result<u8> {
 }
 
 fn start(args: &Args, job: &Job, context: &Context) -> Result<u8> {
+    if let Some(status) = args.run.submit_elsewhere(job, context)? {
+        return Ok(status);
+    }
     let (client, submission) = args.run.destination(context)?;
     let flags = [(args.keep_code, Code::Keep), (args.new_code, Code::New), (args.rerun, Code::Rerun)];
     let code = flags.into_iter().find(|(is_given, _)| *is_given).map(|(_, code)| code).unwrap_or_default();

@@ -2,6 +2,7 @@ use std::io::{self, IsTerminal};
 
 use serde::Serialize;
 
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::top::{self, rows};
 use crate::cli::{Context, print, tasks};
 use crate::{Activity, Reporter, Result, Status};
@@ -30,6 +31,10 @@ struct RunSample {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    let keys = if !args.json && io::stdout().is_terminal() { StdinUse::Keys } else { StdinUse::None };
+    if let Some(status) = remote::relay(context, args.name.as_deref(), keys)? {
+        return Ok(status);
+    }
     let client = context.client()?;
     let chosen = args.name.as_deref().map(|name| client.find(name)).transpose()?;
     let is_dumb = std::env::var_os("TERM").is_some_and(|kind| kind == "dumb");

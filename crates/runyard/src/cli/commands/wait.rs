@@ -1,5 +1,6 @@
 use super::Subject;
 use crate::Result;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, points, print, summary};
 
 /// Wait for a run or a sweep to end, and exit with its status
@@ -11,6 +12,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.subject.name), StdinUse::None)? {
+        return Ok(status);
+    }
     if let Some(mut sweep) = args.subject.find_sweep(context)? {
         let status = sweep.wait(points::tell)?;
         let _ = args.subject.json.then(|| print::json(&status));

@@ -3,6 +3,7 @@ use runyard_core::event::{Event, EventKind};
 use serde::Serialize;
 
 use super::Subject;
+use crate::cli::remote::{self, StdinUse};
 use crate::cli::{Context, print, summary};
 use crate::{Result, Status};
 
@@ -24,6 +25,9 @@ struct WhyOutput {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
+    if let Some(status) = remote::relay(context, Some(&args.subject.name), StdinUse::None)? {
+        return Ok(status);
+    }
     let mut run = args.subject.find(context)?;
     run.fetch_logs()?;
     let (mut events, status) = (run.events()?, run.last_status());

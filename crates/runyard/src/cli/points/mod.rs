@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use runyard_core::cause::exit;
 
 pub(super) use self::table::{csv, table};
-use super::foreground::{CANCEL_SIGNALS, FollowArgs};
+use super::foreground::{FollowArgs, cancel_signals};
 use super::hangup::Hangup;
 use super::{Context, print, summary};
 use crate::{Error, Goal, PointStatus, Result, Sweep, SweepStatus, Urgency};
@@ -23,6 +23,7 @@ pub(super) fn start_and_follow(
     interrupt_on_signals(context)?;
     let hangup = Hangup::watch(context)?;
     let mut sweep = start()?;
+    runyard_remote::caller::tell_of(sweep.id());
     if following.detach && !context.terminal.interrupted.load(Ordering::Relaxed) {
         if following.json { print::json(&sweep.last_status()?) } else { print::out(sweep.id()) }?;
         return Ok(0);
@@ -46,7 +47,7 @@ pub(super) fn start_and_follow(
 }
 
 fn interrupt_on_signals(context: &Context) -> io::Result<()> {
-    let mut signals = signal_hook::iterator::Signals::new(CANCEL_SIGNALS)?;
+    let mut signals = signal_hook::iterator::Signals::new(cancel_signals())?;
     let terminal = context.terminal.clone();
     std::thread::spawn(move || {
         signals.forever().for_each(|_| terminal.interrupted.store(true, Ordering::Relaxed));

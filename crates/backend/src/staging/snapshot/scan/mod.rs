@@ -18,14 +18,15 @@ use runyard_host::Environment;
 pub use self::ignored::Writer;
 use super::kinds::{is_environment, is_library, is_module, is_output_folder};
 use super::mentions::Mentions;
+use super::sent::{SENT_FILE, Sent, SentEntry, mirror_of};
 use super::{Reach, Scope, Snapshot, Variables, biggest, credentials, git, relative};
 use crate::{Reporter, Result};
 
 const MAX_FILES: usize = 100_000;
 const SMALLER: &str = "add what the job does not need to .gitignore, or submit from the project's own folder";
 /// Tools make these again by themselves.
-const CACHES: [&str; 6] =
-    [".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"];
+const CACHES: [&str; 7] =
+    [".git", SENT_FILE, "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"];
 
 /// A larger file that need not travel is linked.
 const SMALL_FILE_BYTES: u64 = 1 << 20;
@@ -218,7 +219,28 @@ impl Scan<'_> {
         walk.build().flatten().filter(|entry| entry.depth() > 0)
     }
 
+    fn list_sent(&mut self, mirror: &Path) -> Result<()> {
+        let (Sent { entries, partial }, root) = (Sent::of(mirror)?, self.snapshot.root().to_owned());
+        let own = |path: PathBuf| Some(mirror.join(path).strip_prefix(&root).ok()?.to_owned());
+        self.snapshot.partial.extend(partial.into_iter().filter_map(own));
+        for (path, entry) in entries.into_iter().filter_map(|(path, entry)| Some((own(path)?, entry))) {
+            if let SentEntry::LeftBehind(size) = entry {
+                // A run in the mirror may have made a file of that name, which is no code.
+                if root.join(&path).is_symlink() {
+                    self.snapshot.sizes.insert(path.clone(), size);
+                    self.snapshot.left_out.insert(path);
+                }
+            } else {
+                self.code.insert(path);
+            }
+        }
+        Ok(())
+    }
+
     fn list_code(&mut self) -> Result<()> {
+        if let Some(mirror) = mirror_of(&self.snapshot.scope.here()) {
+            return self.list_sent(mirror);
+        }
         for home in self.homes.clone() {
             let folder = self.whole(&home);
             if let Some(files) = git::files(self.rules.environment, &folder) {

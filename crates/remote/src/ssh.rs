@@ -1,0 +1,252 @@
+//! The system's ssh, with one connection that all commands share.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Stdio};
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
+use nix::unistd::{Pid, geteuid};
+use runyard_backend::staging::Binary;
+use runyard_backend::{Error, Reporter, Result};
+use runyard_core::Invalid;
+use runyard_host::Environment;
+
+use crate::message::READY;
+
+/// Whatever the user's config says, a session has no terminal and runs our command, and their forwarded ports stay free.
+const PLAIN: [&str; 7] =
+    ["-T", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes", "-o", "PermitLocalCommand=no"];
+/// The connection lasts a working day, and notices within half a minute that the network has gone.
+const SHARED: [&str; 4] =
+    ["ControlMaster=auto", "ControlPersist=12h", "ServerAliveInterval=10", "ServerAliveCountMax=3"];
+const LACKS: &str = "runyard-is-missing";
+const FOLDER: &str = "${XDG_CACHE_HOME:-$HOME/.cache}/runyard/bin";
+
+/// The ssh that is logging in, and may be asking for a password.
+static LOGGING_IN: AtomicI32 = AtomicI32::new(0);
+
+#[derive(Clone)]
+pub struct Host {
+    name: String,
+    environment: Environment,
+    /// This program.
+    binary: PathBuf,
+}
+
+/// An ssh that runs a command.
+pub(crate) struct Session {
+    pub child: Child,
+    stdout: BufReader<ChildStdout>,
+    stderr: File,
+}
+
+pub(crate) enum Greeting {
+    Ready,
+    /// With the machine's system and CPU, as `uname -sm` prints them.
+    LacksBinary(String),
+}
+
+impl Host {
+    pub fn new(name: &str, environment: Environment, binary: PathBuf) -> Result<Self> {
+        if name.is_empty() || name.starts_with('-') || name.contains(char::is_whitespace) {
+            let help = "give what you would give ssh, such as `campus` or `ada@login.example.org`, and put its options in ~/.ssh/config";
+            return Err(Invalid::new(format!("`{name}` is not a host")).help(help).into());
+        }
+        if environment.which("ssh").is_none() {
+            return Err(Invalid::new(format!("there is no ssh on PATH to reach {name} with"))
+                .help("install OpenSSH")
+                .into());
+        }
+        Ok(Self { name: name.to_owned(), environment, binary })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether a command would need no new login.
+    pub fn is_connected(&self) -> bool {
+        self.folder().is_ok_and(|folder| self.live_socket(&folder).is_some())
+    }
+
+    /// Ends a login that is under way, which ignores the terminal's signals.
+    pub fn stop_logging_in() {
+        if let pid @ 1.. = LOGGING_IN.load(Ordering::Relaxed) {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
+        }
+    }
+
+    /// For sockets, whose paths must be short. Whoever can enter it can use the login.
+    fn folder(&self) -> io::Result<PathBuf> {
+        let above = self.environment.path("XDG_RUNTIME_DIR").filter(|folder| folder.is_dir());
+        let folder = above.unwrap_or_else(|| "/tmp".into()).join(format!("runyard-ssh-{}", geteuid()));
+        let _ = fs::DirBuilder::new().mode(0o700).create(&folder);
+        let found = fs_err::symlink_metadata(&folder)?;
+        if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o077 != 0 {
+            let message =
+                format!("{} is not yours alone; remove it, or set XDG_RUNTIME_DIR", folder.display());
+            return Err(io::Error::other(message));
+        }
+        Ok(folder)
+    }
+
+    fn own_socket(&self, folder: &Path) -> Vec<String> {
+        let folder = folder.to_string_lossy().replace('%', "%%");
+        vec!["-S".to_owned(), format!("{folder}/{}%C", &crate::digest(&self.name)[..6])]
+    }
+
+    /// The flags for our connection if it is up, or else none if the user's config has one that is.
+    fn live_socket(&self, folder: &Path) -> Option<Vec<String>> {
+        [self.own_socket(folder), Vec::new()].into_iter().find(|flags| {
+            let mut check = self.environment.command("ssh");
+            check.args(flags).args(["-O", "check", "--", &self.name]).stdin(Stdio::null());
+            check.process_group(0).output().is_ok_and(|output| output.status.success())
+        })
+    }
+
+    /// Logs in unless that is done, and returns the flags that use the connection.
+    pub fn log_in(&self) -> Result<Vec<String>> {
+        let folder = self.folder()?;
+        if let Some(flags) = self.live_socket(&folder) {
+            return Ok(flags);
+        }
+        // Commands that start together ask for one password.
+        let turn = File::create(folder.join(crate::digest(&self.name)))?;
+        turn.lock()?;
+        if let Some(flags) = self.live_socket(&folder) {
+            return Ok(flags);
+        }
+        tracing::debug!(host = self.name, "logging in");
+        let (flags, mut stderr, mut ssh) =
+            (self.own_socket(&folder), tempfile::tempfile()?, self.environment.command("ssh"));
+        ssh.args(&flags).args(PLAIN).args(SHARED.iter().flat_map(|option| ["-o", option]));
+        ssh.args(["-f", "-N", "--", &self.name]).current_dir("/");
+        ssh.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
+        // It needs the terminal to ask on. A jump host's ssh stays in our process group, and must outlive a Ctrl-C.
+        // SAFETY: the closure makes three system calls, and neither allocates nor locks.
+        unsafe {
+            ssh.pre_exec(|| {
+                let mut typed = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP].into_iter();
+                Ok(typed.try_for_each(|kind| signal(kind, SigHandler::SigIgn).map(drop))?)
+            });
+        }
+        let mut child = ssh.spawn()?;
+        LOGGING_IN.store(child.id() as i32, Ordering::Relaxed);
+        let status = child.wait();
+        LOGGING_IN.store(0, Ordering::Relaxed);
+        if status?.success() {
+            return Ok(flags);
+        }
+        let message = format!("cannot log in to {}: {}", self.name, last_words(&mut stderr));
+        Err(Error::backend_with_help(message, format!("make `ssh {}` work first", self.name)))
+    }
+
+    /// `script` goes through the user's shell, which may be csh or fish. So it is one line with no `'`, `!` or `\`.
+    fn run(&self, flags: &[String], script: &str) -> io::Result<Session> {
+        let (stderr, mut ssh) = (tempfile::tempfile()?, self.environment.command("ssh"));
+        ssh.args(flags).args(PLAIN).args(["-o", "ControlMaster=no", "-o", "BatchMode=yes", "--", &self.name]);
+        ssh.arg(format!("exec sh -c '{script}'")).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = ssh.stderr(stderr.try_clone()?).process_group(0).spawn()?;
+        let stdout = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
+        Ok(Session { child, stdout, stderr })
+    }
+
+    /// Sets `d` to this build's folder there. Its name costs no reading of the binary.
+    fn locate_binary(&self) -> io::Result<String> {
+        let file = fs_err::metadata(&self.binary)?;
+        let build = crate::digest(format!("{:?}", (file.len(), file.mtime(), file.mtime_nsec())));
+        Ok(format!(r#"d="{FOLDER}/{}-{build}-$(uname -m)""#, env!("CARGO_PKG_VERSION")))
+    }
+
+    pub(crate) fn start_server(&self, flags: &[String]) -> io::Result<Session> {
+        let start =
+            format!(r#"test -x "$d/runyard" && exec "$d/runyard" remote; echo; echo {LACKS} $(uname -sm)"#);
+        self.run(flags, &format!("{}; {start}", self.locate_binary()?))
+    }
+
+    /// The binary for a machine: this one, or `runyard-linux-CPU` beside it.
+    fn binary_for(&self, machine: &str) -> Result<PathBuf> {
+        let Some(cpu) = machine.strip_prefix("Linux ") else {
+            return Err(
+                Invalid::new(format!("{} runs {machine}, and runyard needs Linux there", self.name)).into()
+            );
+        };
+        let fits = |path: &PathBuf| {
+            Binary::portable(path.clone(), &self.environment).is_ok_and(|it| it.architecture() == cpu)
+        };
+        let beside = self.binary.with_file_name(format!("runyard-linux-{cpu}"));
+        let help = format!("put a static build of this version for it at {}", beside.display());
+        let missing =
+            Invalid::new(format!("the CPU of {} is {cpu}, for which this runyard is not built", self.name));
+        Ok([beside, self.binary.clone()].into_iter().find(fits).ok_or(missing.help(help))?)
+    }
+
+    /// gzip refuses a part, and the rename shows only a whole binary that starts.
+    pub(crate) fn install(&self, flags: &[String], machine: &str, reporter: &dyn Reporter) -> Result<()> {
+        let mut file = fs_err::File::open(self.binary_for(machine)?)?;
+        let script = format!(
+            r#"{}; umask 077; t="$d/draft.$$"; mkdir -p "$d" && gzip -dc >"$t" && chmod 700 "$t" && "$t" --version && mv "$t" "$d/runyard" || {{ rm -f "$t"; exit 3; }}"#,
+            self.locate_binary()?
+        );
+        let mut session = self.run(flags, &script)?;
+        let (step, total) = (format!("sending runyard to {}", self.name), file.metadata()?.len());
+        let mut packed = GzEncoder::new(
+            session.child.stdin.take().ok_or(io::Error::other("no stdin"))?,
+            Compression::fast(),
+        );
+        let mut done = 0;
+        while let Ok(count @ 1..) = io::copy(&mut (&mut file).take(1 << 20), &mut packed) {
+            done += count;
+            reporter.progress(&step, done, total);
+        }
+        reporter.progress(&step, total, total);
+        drop(packed.finish());
+        if session.child.wait()?.success() {
+            return Ok(());
+        }
+        let help = "it needs room in ~/.cache there, and a static build, as the wheel has and `cargo build-static` makes";
+        Err(Error::backend_with_help(
+            format!("cannot put runyard on {}: {}", self.name, session.last_words()),
+            help,
+        ))
+    }
+}
+
+impl Session {
+    /// Reads past what the user's shell prints. None if the session ends first.
+    pub fn greeting(&mut self) -> Option<Greeting> {
+        (&mut self.stdout).split(b'\n').map_while(io::Result::ok).find_map(|line| {
+            let line = String::from_utf8_lossy(&line);
+            let machine =
+                line.strip_prefix(LACKS).map(|machine| Greeting::LacksBinary(machine.trim().to_owned()));
+            machine.or((line == READY).then_some(Greeting::Ready))
+        })
+    }
+
+    pub fn output(&mut self) -> impl Read {
+        &mut self.stdout
+    }
+
+    /// Ends the session, and returns what ssh or the shell has said.
+    pub fn last_words(&mut self) -> String {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        last_words(&mut self.stderr)
+    }
+}
+
+fn last_words(stderr: &mut File) -> String {
+    let mut bytes = Vec::new();
+    let _ = stderr.rewind().and_then(|()| stderr.read_to_end(&mut bytes));
+    let text = String::from_utf8_lossy(&bytes);
+    let lines = Vec::from_iter(text.lines().map(str::trim).filter(|line| !line.is_empty()));
+    match &lines[lines.len().saturating_sub(3)..] {
+        [] => "the connection has ended".to_owned(),
+        last => last.join("; ").replace(char::is_control, " "),
+    }
+}

@@ -1,0 +1,151 @@
+//! Sends a job, and the files that it needs, to the machine that is to submit it.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use runyard_backend::staging::snapshot::{Outgoing, relative};
+use runyard_core::job::Options;
+use runyard_core::yaml::Source;
+use runyard_core::{Invalid, Job};
+use runyard_remote::{Attachment, Call, KnownRun, Project};
+
+use super::{Attention, Located, Remote, SUBMITTING, StdinUse, pass_on};
+use crate::cli::Context;
+use crate::cli::foreground::FollowArgs;
+use crate::{Environment, LoadedSite, Result};
+
+const STDIN: &str = "/dev/stdin";
+
+/// What the flags of `run`, `map` and `sweep` say beside the job.
+pub(in crate::cli) struct Flags<'a> {
+    pub cluster: Option<&'a str>,
+    pub backend: Option<&'a str>,
+    pub options: Options,
+    pub following: &'a FollowArgs,
+    /// The job files, which may have come from stdin.
+    pub sources: &'a [Source],
+    pub call: Option<&'a Path>,
+}
+
+/// The machine of the flag, else of the job, else of the site, with the command for it.
+pub(in crate::cli) fn destination<'a>(
+    context: &'a Context,
+    on: Option<&str>,
+    cluster: Option<&str>,
+    backend: Option<&str>,
+) -> Result<Option<(Remote<'a>, Call)>> {
+    if context.invocation.words.is_empty() {
+        return Ok(None);
+    }
+    let (named, login) = (
+        context.invocation.on.as_deref().or(on),
+        LoadedSite::login(cluster, backend, &Environment::current())?,
+    );
+    let login = login.filter(|login| named.is_none_or(|host| host == login.host || cluster.is_some()));
+    let Some(host) = named.or(login.as_ref().map(|login| login.host.as_str())) else { return Ok(None) };
+    let remote = context.remote(host)?;
+    let mut call = remote.same_call();
+    if let Some(login) = login {
+        // The server puts an attachment's path in a variable that has its name.
+        let file = login.team_file.name();
+        call.variables.extend([
+            ("RUNYARD_CLUSTER".into(), login.cluster.into()),
+            ("RUNYARD_CONFIG".into(), file.into()),
+        ]);
+        call.attachments.push((file.into(), Attachment::Text(login.team_file.text().to_owned())));
+    }
+    Ok(Some((remote, call)))
+}
+
+/// None if the job is to be submitted here.
+pub(in crate::cli) fn job(job: &Job, flags: Flags<'_>, context: &Context) -> Result<Option<u8>> {
+    if !SUBMITTING.contains(&context.invocation.name.as_str()) {
+        return Ok(None);
+    }
+    let Some((remote, mut call)) = destination(context, job.on.as_deref(), flags.cluster, flags.backend)?
+    else {
+        return Ok(None);
+    };
+    let client = context.client_without_site()?;
+    let selection = client.selection(job, &flags.options)?;
+    let outgoing = client.outgoing(&selection)?;
+    call.words.iter_mut().for_each(|word| point_at_mirror(word, &outgoing));
+    call.project = Some(Project::new(outgoing, &context.known()?, remote.host.name())?);
+
+    let texts =
+        flags.sources.iter().map(|source| (source.name().into(), Attachment::Text(source.text().to_owned())));
+    // A list that is not here may be there.
+    let lists = job
+        .tasks
+        .values()
+        .flat_map(|stage| &stage.lines)
+        .map(Path::new)
+        .filter(|path| path.exists() && !path.is_dir());
+    call.attachments.extend(
+        texts.chain(lists.chain(flags.call).map(|path| (path.to_owned(), Attachment::Path(path.to_owned())))),
+    );
+    pass_on(&mut call, &job.secrets);
+    let is_spent = call.attachments.iter().any(|(path, _)| path == Path::new(STDIN));
+    let is_one_run = job.tasks.is_empty() && context.invocation.name == "run";
+    let stdin = if is_spent || !job.tasks.is_empty() {
+        StdinUse::None
+    } else {
+        stdin_use(flags.following, is_one_run)
+    };
+    let run =
+        KnownRun { code: Some(selection), secrets: job.secrets.clone(), ..KnownRun::on(remote.host.name()) };
+    remote.attend(call, Attention { stdin, run: Some(run), is_quiet: false }).map(Some)
+}
+
+fn stdin_use(following: &FollowArgs, is_one_run: bool) -> StdinUse {
+    match (following.no_stdin, following.detach || !is_one_run) {
+        (true, _) => StdinUse::None,
+        (_, true) => StdinUse::Withheld,
+        _ => StdinUse::Worker,
+    }
+}
+
+/// The absolute path of a file that is sent means its copy. Any other is taken for one of the other machine.
+fn point_at_mirror(word: &mut OsString, outgoing: &Outgoing) {
+    let (text, scope) = (word.to_string_lossy().into_owned(), outgoing.scope());
+    let (before, path) = text.split_at(text.find("=/").map_or(0, |sign| sign + 1));
+    let is_sent = |inner: &Path| outgoing.sent.entries.get(inner).is_some_and(|entry| entry.size().is_some());
+    if Path::new(path).strip_prefix(&scope.root).is_ok_and(is_sent) {
+        *word =
+            format!("{before}{}", Path::new(".").join(relative(Path::new(path), &scope.here())).display())
+                .into();
+    }
+}
+
+/// `changes` is a job file with the keys that change.
+pub(in crate::cli) fn resume(
+    located: &Located<'_>,
+    following: &FollowArgs,
+    new_code: bool,
+    changes: Option<(PathBuf, &Source)>,
+    secrets: &[String],
+) -> Result<u8> {
+    let (remote, mut call) = (&located.remote, located.same_call());
+    let known = remote.context.known()?;
+    let of_sweep = || -> Result<_> {
+        let status: serde_json::Value = remote.ask_json(&["status", "--json", "--", &located.name])?;
+        let ids = [&status["id"], &status["sweep"]].into_iter().filter_map(|id| id.as_str());
+        Ok(ids.flat_map(|id| known.find(id)).next())
+    };
+    let earlier = located.known.clone().map_or_else(of_sweep, |run| Ok(Some(run)))?;
+    let (code, mut all_secrets) = earlier.map(|run| (run.code, run.secrets)).unwrap_or_default();
+    if new_code {
+        let unknown = Invalid::new(format!(
+            "{} was not submitted from this machine, so its code is not here",
+            located.name
+        ))
+        .help("resume it where it was submitted, or submit it again");
+        let outgoing = remote.context.client_without_site()?.outgoing(code.as_ref().ok_or(unknown)?)?;
+        call.project = Some(Project::new(outgoing, &known, remote.host.name())?);
+    }
+    call.attachments.extend(changes.map(|(path, source)| (path, Attachment::Text(source.text().to_owned()))));
+    all_secrets.extend_from_slice(secrets);
+    pass_on(&mut call, &all_secrets);
+    let run = KnownRun { code, secrets: all_secrets, ..KnownRun::on(remote.host.name()) };
+    remote.attend(call, Attention { stdin: stdin_use(following, true), run: Some(run), is_quiet: false })
+}

@@ -5,7 +5,7 @@
 set -euo pipefail
 
 TOOLS=${RUNYARD_TOOLS_DIR:-/var/tmp/runyard-ci}
-PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 maturin==1.16.0 hydra-core==1.3.8)
+PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 maturin==1.16.0 hydra-core==1.3.8 uv==0.14.0)
 TRAINER=(transformers==5.27.1 accelerate==1.16.0)
 TORCHX=torchx==0.7.0
 # What DI-engine 0.5.3 imports. With its own pins, pip would replace the CPU build of torch.
@@ -88,6 +88,7 @@ export RUNYARD_TEST_KUBEFLOW_PYTHON=$TOOLS/kubeflow/bin/python
 export RUNYARD_TEST_EMBEDDING_PYTHON=$TOOLS/embedding/bin/python
 export RUNYARD_TEST_STOCK_PYTHON=$TOOLS/stock/bin/python
 export RUNYARD_TEST_OLD_JAX_PYTHON=$TOOLS/old-jax/bin/python
+export RUNYARD_TEST_UV=$TOOLS/linters/bin/uv
 export RUNYARD_TEST_WEED=$TOOLS/s3/bin/weed
 export RUNYARD_TEST_LMOD=$TOOLS/oldest/lmod/lmod
 VARIABLES

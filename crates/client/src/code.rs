@@ -19,6 +19,7 @@ use runyard_host::Environment;
 use runyard_host::program;
 use runyard_record::{Home, Record};
 
+use crate::requirements::{self, PythonEnvironment};
 use crate::{Client, earlier, inherited};
 
 const FILES_NAMED: usize = 10;
@@ -29,7 +30,7 @@ const SCRIPTS: [&str; 5] = ["py", "sh", "yaml", "yml", "toml"];
 pub(super) fn words_of(job: &Job) -> BTreeSet<String> {
     let roles = job.roles.values().map(|role| (&role.command, &role.env));
     let stages = job.tasks.values().map(|stage| (&stage.command, &stage.env));
-    let mut texts = job.setup.clone();
+    let mut texts = Vec::from_iter(job.setup.iter().chain(&job.requirements).cloned());
     for (command, env) in roles.chain(stages).chain([(&job.command, &job.env)]) {
         texts.extend(command.iter().flat_map(Command::words).chain(env.values().cloned()));
     }
@@ -118,7 +119,22 @@ impl Client {
     }
 
     pub(super) fn scan(&self, scope: Scope, plan: &Plan, reach: Reach) -> Result<Snapshot> {
-        let skipped = self.own_folders();
+        let mut skipped = self.own_folders();
+        // Other runs' output folders may be beside this one's, in the project.
+        let place = Path::new(&plan.placement.output_dir).parent();
+        let beside =
+            place.filter(|place| place.starts_with(&scope.root) && !skipped.iter().any(|own| own == place));
+        let is_a_runs =
+            |entry: &std::fs::DirEntry| self.home.output_dir(&entry.file_name().to_string_lossy()).exists();
+        skipped.extend(
+            beside
+                .into_iter()
+                .flat_map(std::fs::read_dir)
+                .flatten()
+                .flatten()
+                .filter(is_a_runs)
+                .map(|it| it.path()),
+        );
         let limit = RemoteOptions::of(&plan.options).snapshot_limit.filter(|_| reach != Reach::Local);
         let (here, runs) = (scope.here(), OnceCell::new());
         let writer = |time| {
@@ -145,7 +161,7 @@ impl Client {
     fn own_folders(&self) -> Vec<PathBuf> {
         let home = self.home.root().canonicalize().unwrap_or_else(|_| self.home.root().to_owned());
         let remote = format!("remote.{}", nix::unistd::geteuid());
-        ["runs", "output", "binaries", "sweeps", "points", "homes", &remote]
+        ["runs", "output", "binaries", "sweeps", "points", "homes", requirements::FOLDER, &remote]
             .map(|name| home.join(name))
             .into()
     }
@@ -294,6 +310,7 @@ pub(super) fn place_like(plan: &mut Plan, record: &Record, other: &Plan, its_rec
     own.work_dir = text(&theirs.work_dir);
     own.import_paths = theirs.import_paths.iter().map(|path| text(path)).collect();
     own.links.clone_from(&theirs.links);
+    own.requirements.clone_from(&theirs.requirements);
     own.origin.clone_from(&theirs.origin);
     let tops = own.links.iter_mut().map(|links| &mut links.snapshot);
     for top in tops.chain(own.origin.iter_mut().map(|origin| &mut origin.snapshot)) {
@@ -314,8 +331,13 @@ pub(super) fn add_links(plan: &mut Plan, snapshot: &Snapshot, point: Option<&Rec
 }
 
 /// The snapshot's folders that go first on Python's import path.
-pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot, environment: &Environment) -> Vec<PathBuf> {
-    if plan.roles.iter().all(|role| role.image.is_some()) {
+pub(super) fn import_folders(
+    plan: &Plan,
+    snapshot: &Snapshot,
+    python: Option<&PythonEnvironment>,
+    environment: &Environment,
+) -> Vec<PathBuf> {
+    if python.is_none() && plan.roles.iter().all(|role| role.image.is_some()) {
         return Vec::new();
     }
     let is_package =
@@ -323,8 +345,8 @@ pub(super) fn import_folders(plan: &Plan, snapshot: &Snapshot, environment: &Env
     staging::import_paths(
         snapshot.root(),
         |folder| snapshot.has_modules_at(folder),
-        snapshot.files().any(is_package),
-        environment,
+        python.is_some() || snapshot.files().any(is_package),
+        &python.map_or_else(|| environment.clone(), |python| python.activated(environment)),
     )
 }
 

@@ -348,7 +348,7 @@ impl Client {
             None
         } else {
             snapshot::settle(&record, self.reporter.as_ref())?;
-            rescue(&record, &own_output)?
+            rescue(&record, &own_output, &output_dir)?
         };
         self.home.remove(&record)?;
         Binary::prune(&crate::binary_cache(&record));
@@ -356,15 +356,15 @@ impl Client {
     }
 }
 
-/// Moves what workers wrote to relative paths into the output folder.
-fn rescue(record: &Record, output_dir: &Path) -> Result<Option<PathBuf>> {
+/// Moves what workers wrote to relative paths into the home's output folder. The run's own, `used`, may be elsewhere.
+fn rescue(record: &Record, output_dir: &Path, used: &Path) -> Result<Option<PathBuf>> {
     let (top, written) = (record.code_dir(), snapshot::written(record, Path::new("")));
     let ((folder, above), parent) = (written_above(record), output_dir.join(PARENT_FOLDER));
     let names = (1..).map(|number| output_dir.join(format!("{WORKING_FOLDER}-{number}")));
     let free = [output_dir.join(WORKING_FOLDER)].into_iter().chain(names).find(|folder| !folder.exists());
     let (inner, kept) = (normal(&top.join(top_of_writes(record, &written))), free.unwrap_or_default());
     let files = written.iter().map(|file| top.join(file)).chain(above.iter().map(|file| folder.join(file)));
-    redirect_links(record, output_dir, &Vec::from_iter(files), [(&inner, &kept), (&folder, &parent)])?;
+    redirect_links(record, used, &Vec::from_iter(files), [(&inner, &kept), (&folder, &parent)])?;
     // Hidden names there are caches and settings.
     let in_home = std::fs::read_dir(record.container_home()).into_iter().flatten().flatten();
     for entry in in_home.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {

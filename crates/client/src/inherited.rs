@@ -100,7 +100,7 @@ pub(super) fn variables(plan: &Plan, reach: Reach, environment: &Environment) ->
         commands: commands(plan),
     };
     // Setup lines choose their own.
-    if is_inherited(&"PATH".to_owned()) && plan.setup.is_empty() {
+    if is_inherited(&"PATH".to_owned()) && plan.setup.is_empty() && plan.placement.requirements.is_none() {
         variables.inherited.extend(python_folder(environment).map(|folder| ("PATH".to_owned(), folder)));
         variables.commands += "\n$PATH";
     }

@@ -126,9 +126,26 @@ pub(super) fn end_unstarted(record: &Record, launch: u32, outcome: &Outcome) {
     log_failure!(state::update(&mut record.store(), close), "cannot end a launch that never started");
 }
 
+/// Makes a new run's output folder, if that is not the home's. The home's one stays then, to keep the id taken.
+pub(super) fn settle_output(record: &Record, header: &Header, has_shared_folder: bool) -> Result<()> {
+    let (own, folder) = (Home::of(record).output_dir(record.id()), &header.output_dir);
+    if !has_shared_folder {
+        // The output folder is the cluster's.
+        let _ = std::fs::remove_dir(own);
+    } else if *folder != own {
+        let make =
+            folder.parent().map_or(Ok(()), fs_err::create_dir_all).and_then(|()| fs_err::create_dir(folder));
+        make.map_err(|error| {
+            Invalid::new(error.to_string()).help("give a folder that you can write to").at("output_dir")
+        })?;
+    }
+    Ok(())
+}
+
 /// Removes all of a run that never started.
 pub(super) fn discard(record: &Record) {
     let home = Home::of(record);
+    let _ = record.header().map(|header| std::fs::remove_dir(header.output_dir));
     log_failure!(home.remove(record), "cannot remove the record of a run that never started");
     let _ = std::fs::remove_dir(home.output_dir(record.id()));
 }

@@ -17,6 +17,7 @@ mod options;
 mod prepare;
 mod refresh;
 pub mod rendezvous;
+mod requirements;
 mod run;
 mod runtimes;
 pub mod sessions;

@@ -9,7 +9,7 @@ use runyard_backend::options::RemoteOptions;
 use runyard_backend::staging::{Binary, Snapshot, snapshot};
 use runyard_backend::{Backend, Capabilities, Description, Images, Result};
 use runyard_backends::BackendEntry;
-use runyard_core::job::{Options, Webhook};
+use runyard_core::job::{Options, OutputDir, Webhook};
 use runyard_core::plan::Placement;
 use runyard_core::runtime::Runtimes;
 use runyard_core::site::PathMap;
@@ -17,6 +17,7 @@ use runyard_core::{Invalid, Job, Plan};
 use runyard_host::Environment;
 use runyard_record::{Home, Record};
 
+use crate::requirements::PythonEnvironment;
 use crate::{Client, Submission, code};
 
 pub(super) struct Prepared {
@@ -30,6 +31,7 @@ pub(super) struct Prepared {
     pub commit: Option<String>,
     /// The snapshot's folders that go first on Python's import path.
     import_folders: Vec<PathBuf>,
+    python: Option<PythonEnvironment>,
     is_sweep: bool,
     runtimes: Runtimes,
 }
@@ -74,6 +76,7 @@ impl Client {
         job: &Job,
         submission: &Submission,
         sweep: Option<&BTreeSet<String>>,
+        is_dry_run: bool,
     ) -> Result<Prepared> {
         if let Some(host) = &job.on {
             let help = "use `runyard run`, `map` or `sweep`, or `runyard.submit`; or run this program there";
@@ -104,6 +107,10 @@ impl Client {
             (plan.placement.own_node, plan.placement.gather_timeout) =
                 (Some(hosting.node.clone()), hosting.join_timeout);
         }
+        // It comes before the snapshot, which takes what an editable install has built.
+        let build = |file| self.python_environment(file, &plan, capabilities, is_dry_run);
+        let python = job.requirements.as_deref().map(build).transpose()?;
+        python.iter().for_each(|python| python.apply_to(&mut plan));
         let (here, reach) = (self.environment.folder()?, code::reach(&plan, capabilities));
         let scope = || {
             code::scope(here, &job.include, sweep.unwrap_or(&code::words_of(job)), reach, &self.environment)
@@ -111,7 +118,7 @@ impl Client {
         let snapshot = takes_snapshot.then(|| self.scan(scope(), &plan, reach)).transpose()?;
         let import_folders = snapshot
             .iter()
-            .flat_map(|snapshot| code::import_folders(&plan, snapshot, &self.environment))
+            .flat_map(|snapshot| code::import_folders(&plan, snapshot, python.as_ref(), &self.environment))
             .collect();
         // Without a shared folder, a run in place has the image's code.
         let commit = match &snapshot {
@@ -128,6 +135,7 @@ impl Client {
             snapshot,
             commit,
             import_folders,
+            python,
             is_sweep: sweep.is_some(),
             runtimes,
         };
@@ -153,7 +161,9 @@ impl Client {
             has_call: like.plan.placement.call.is_some(),
             takes_snapshot: like.snapshot.is_some(),
         };
-        self.use_snapshot(self.plan(job, id, &destination)?, job, like)
+        let mut plan = self.plan(job, id, &destination)?;
+        like.python.iter().for_each(|python| python.apply_to(&mut plan));
+        self.use_snapshot(plan, job, like)
     }
 
     fn plan(&self, job: &Job, id: &str, to: &SubmitTarget<'_>) -> Result<Plan> {
@@ -161,7 +171,21 @@ impl Client {
         let job = &applied.map_err(|invalid| self.locate_runtime(invalid, job))?;
         let (job, here) = (&self.apply_site(job, to.capabilities, to.paths)?, self.environment.folder()?);
         let work_dir = if to.takes_snapshot { self.home.record(id).code_dir() } else { here.to_owned() };
-        let mut placement = Placement::new(&work_dir, &self.home.output_dir(id))?;
+        let output_dir = match &job.output_dir {
+            Some(OutputDir::Folder(_)) if !to.capabilities.shared_folder => {
+                let invalid = Invalid::new(format!(
+                    "the {} backend's nodes share no folder with this machine",
+                    to.name
+                ));
+                return Err(invalid
+                    .help("keep the output on a claim, with `-o output_claim=NAME`")
+                    .at("output_dir")
+                    .into());
+            }
+            Some(OutputDir::Folder(place)) => snapshot::normal(&here.join(place).join(id)),
+            _ => self.home.output_dir(id),
+        };
+        let mut placement = Placement::new(&work_dir, &output_dir)?;
         placement.gather_timeout =
             RemoteOptions::of(to.options).gather_timeout.unwrap_or(placement.gather_timeout);
         placement.call = to.has_call.then(|| self.home.record(id).call_file().display().to_string());

@@ -9,7 +9,8 @@ use runyard_record::{Launch, Record, enclosing_run};
 use serde::Serialize;
 
 use crate::launch::{
-    check_snapshot, describe, discard, end_unstarted, new_launch, note_submitted, refit, unwritable,
+    check_snapshot, describe, discard, end_unstarted, new_launch, note_submitted, refit, settle_output,
+    unwritable,
 };
 use crate::prepare::{Prepared, check_secrets};
 use crate::refresh::RunView;
@@ -28,7 +29,7 @@ pub struct DryRun {
 impl Client {
     /// Plans and renders a job. It needs no cluster, and writes nothing.
     pub fn dry_run(&self, job: &Job, submission: &Submission) -> Result<DryRun> {
-        let prepared = self.prepare(job, submission, None)?;
+        let prepared = self.prepare(job, submission, None, true)?;
         self.check_tasks(&prepared)?;
         let Prepared { entry, backend, plan, binary, snapshot, .. } = prepared;
         let (record, launch) = (self.home.record(&plan.run_id), new_launch(0));
@@ -40,7 +41,7 @@ impl Client {
     /// Starts a job. If that fails, nothing of it is left.
     pub fn submit(&self, job: &Job, submission: &Submission) -> Result<Run> {
         let (prepared, record) = loop {
-            let prepared = self.prepare(job, submission, None)?;
+            let prepared = self.prepare(job, submission, None, false)?;
             if let Some(record) = self.home.claim(&prepared.plan.run_id).map_err(unwritable)? {
                 break (prepared, record);
             }
@@ -71,10 +72,7 @@ impl Client {
                 .replace_secret(&runyard_wire::derive(&hosting.secret, record.id())?)
                 .map_err(unwritable)?;
         }
-        if !capabilities.shared_folder {
-            // The output folder is the cluster's.
-            let _ = std::fs::remove_dir(self.home.output_dir(record.id()));
-        }
+        settle_output(&record, &header, capabilities.shared_folder)?;
         if let Some(snapshot) = &snapshot {
             self.tell_of_ignored_files(snapshot, capabilities.shared_folder);
             snapshot.copy_into(&record, false, self.reporter.as_ref())?;
@@ -193,6 +191,10 @@ impl Run {
         let binary = client.agent_binary(&mut plan, capabilities)?;
         plan.placement.had_terminals = old_plan.placement.had_terminals;
         submission.note_terminals(&mut plan);
+        let has_own_code = new_code || header.project.is_none();
+        if let Some(requirements) = plan.placement.requirements.clone().filter(|_| has_own_code) {
+            client.python_environment(&requirements.file, &plan, capabilities, false)?.apply_to(&mut plan);
+        }
         let manifest = if new_code { snapshot::manifest(&record)? } else { None };
         let reach = code::reach(&plan, capabilities);
         let snapshot = manifest.map(|manifest| client.scan(manifest.scope, &plan, reach)).transpose()?;

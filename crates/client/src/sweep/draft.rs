@@ -100,7 +100,7 @@ impl Client {
         bare.grid.clear();
         let jobs = Vec::from_iter(values.iter().map(|point| bare.at(point)));
         let words = BTreeSet::from_iter(jobs.iter().flat_map(code::words_of));
-        let prepared = self.prepare(&jobs[0], submission, Some(&words))?;
+        let prepared = self.prepare(&jobs[0], submission, Some(&words), is_dry_run)?;
         let (paths, backend) = (self.paths(prepared.capabilities)?, &prepared.entry.name);
         let cluster = match prepared.backend.cluster(&prepared.plan.options) {
             Err(_) if is_dry_run => None,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use runyard_core::Job;
-use runyard_core::job::{Command, Env, Point, Procs, Role};
+use runyard_core::job::{Command, Env, OutputDir, Point, Procs, Role};
 use runyard_core::plan::name_of;
 use runyard_record::Home;
 use serde_json::{Value, json};
@@ -96,6 +96,10 @@ fn extras(job: &Job) -> Vec<Value> {
     }
     extras.extend(BTreeMap::from_iter(&job.runtimes).into_iter().map(|runtime| json!({"defines": runtime})));
     extras.extend(BTreeMap::from_iter(&job.metrics).into_iter().map(|metric| json!({"metric": metric})));
+    extras.extend(job.requirements.iter().map(|file| json!({"requirements": file})));
+    if let Some(OutputDir::Folder(place)) = &job.output_dir {
+        extras.push(json!({"output_dir": place}));
+    }
     for (name, stage) in BTreeMap::from_iter(&job.tasks) {
         let (items, after) = (
             json!([stage.range, stage.lines, stage.glob, stage.batch]),

@@ -95,6 +95,8 @@ impl BatchSubmission {
         let Some(record) = home.claim(&plan.run_id).map_err(unwritable)? else { return Ok(false) };
         let mut header = prepared.header(plan, &record, self.launch(0));
         (header.commit, header.sweep) = (commit, Some(sweep.id().to_owned()));
+        crate::launch::settle_output(&record, &header, self.capabilities.shared_folder)
+            .inspect_err(|_| discard(&record))?;
         // The claim comes last, so that a point never has half a record.
         let claimed = add_code(&record)
             .and_then(|()| record.fill(&header, plan))
@@ -102,10 +104,6 @@ impl BatchSubmission {
         if !matches!(claimed, Ok(true)) {
             discard(&record);
             return claimed.map(|_| true).map_err(unwritable);
-        }
-        if !self.capabilities.shared_folder {
-            // The output folder is the cluster's.
-            let _ = std::fs::remove_dir(home.output_dir(record.id()));
         }
         self.entries.push(PendingPoint {
             place,

@@ -85,7 +85,11 @@ pub struct Job {
     pub exclude: Vec<String>,
     /// Take no snapshot: nodes run in the submitter's folder.
     pub in_place: bool,
-    /// `none` says that no file which the run writes need be kept, so on Kubernetes it needs no claim.
+    /// A `pyproject.toml`, `uv.lock` or `requirements.txt`. The workers run in a Python environment that is built from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requirements: Option<String>,
+    /// A folder, in which each run's output folder is named by its id. `none` says that no file which the run writes need be
+    /// kept, so on Kubernetes it needs no claim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_dir: Option<OutputDir>,
     /// The login node to submit from, as `ssh` takes it. Default: the site's `login`, else this machine.

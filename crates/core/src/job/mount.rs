@@ -14,6 +14,12 @@ pub struct Mount {
     pub read_only: bool,
 }
 
+impl Mount {
+    pub fn read_only_at_own_path(path: String) -> Self {
+        Self { source: path.clone(), target: path, read_only: true }
+    }
+}
+
 scalar!(Mount, "a mount such as /data:/data or /data:/mnt/data:ro", {"type": "string"});
 
 impl FromStr for Mount {

@@ -1,29 +1,40 @@
 //! Where a run's output folder is, if not in the usual place.
 
+use std::fmt;
 use std::str::FromStr;
 
 use crate::units::scalar;
 
-#[derive(Debug, Clone, PartialEq, Eq, strum::Display)]
-#[strum(serialize_all = "kebab-case")]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OutputDir {
     /// Nothing that the run writes need be kept. Workers still have an output folder.
     None,
+    /// Each run has a folder in this one, named by its id.
+    Folder(String),
 }
 
-scalar!(OutputDir, "`none`", {"enum": ["none"]});
+scalar!(OutputDir, "a folder, or `none`", {"type": "string"});
+
+impl fmt::Display for OutputDir {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if let Self::Folder(path) = self { path } else { "none" })
+    }
+}
 
 impl FromStr for OutputDir {
     type Err = String;
 
     fn from_str(typed: &str) -> Result<Self, String> {
-        if typed.trim().eq_ignore_ascii_case("none") {
-            return Ok(Self::None);
+        match typed.trim() {
+            none if none.eq_ignore_ascii_case("none") => Ok(Self::None),
+            url if url.contains("://") => {
+                Err(format!("the output folder cannot be at the URL `{url}`; give a folder"))
+            }
+            path if path.is_empty() || path.starts_with(['~', '$']) || path.contains("/$") => {
+                Err(format!("no shell reads `{path}` here; give the folder's whole path, or `none`"))
+            }
+            _ => Ok(Self::Folder(typed.to_owned())),
         }
-        Err(format!(
-            "the output folder cannot be put at `{typed}`: the only value is `none`, which says that nothing need be kept; \
-             to move output folders, set RUNYARD_HOME, the site's `runs_dir` or, on Kubernetes, `-o output_claim=NAME`"
-        ))
     }
 }

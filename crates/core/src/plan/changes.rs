@@ -111,6 +111,7 @@ fn check_keys(changes: &Job) -> Result<(), Invalid> {
         ("exclude", !changes.exclude.is_empty()),
         ("in_place", changes.in_place),
         ("on", changes.on.is_some()),
+        ("requirements", changes.requirements.is_some()),
         ("output_dir", changes.output_dir.is_some()),
         ("runtime", changes.runtime.is_some()),
         ("runtimes", !changes.runtimes.is_empty()),

@@ -125,6 +125,8 @@ pub struct Placement {
     pub links: Option<crate::links::Links>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<crate::links::Origin>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requirements: Option<Requirements>,
     /// The file that holds a Python function and its arguments, in a run of one.
     #[serde(default)]
     pub call: Option<String>,
@@ -145,6 +147,14 @@ pub struct Placement {
     /// Why the run must end if the backend takes a node away. Each agent's backend sets it.
     #[serde(skip)]
     pub needs_its_nodes: Option<String>,
+}
+
+/// The Python environment that workers run in.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Requirements {
+    /// What it was built from, on the machine that submitted.
+    pub file: String,
+    pub folder: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -175,6 +185,7 @@ impl Placement {
             import_paths: Vec::new(),
             links: None,
             origin: None,
+            requirements: None,
             call: None,
             reserves_resources: true,
             has_small_defaults: false,
@@ -250,7 +261,13 @@ impl Plan {
     /// What each of a role's nodes runs before its first worker: the site's lines, the runtime's, then the job's.
     pub fn setup_of(&self, role: &RolePlan) -> Vec<String> {
         let site = self.site.iter().flat_map(|site| &site.setup);
-        site.chain(&role.runtime.setup).chain(&self.setup).cloned().collect()
+        let activate = self.placement.requirements.as_ref().map(|requirements| {
+            let folder = shlex::try_quote(&requirements.folder).unwrap_or_default();
+            format!(r#"export VIRTUAL_ENV={folder}; ls -L "$VIRTUAL_ENV/bin/python3" >/dev/null && PATH=$VIRTUAL_ENV/bin:$PATH"#)
+        });
+        // The job's lines may use the environment, and may put another Python before it.
+        let again = activate.iter().filter(|_| !self.setup.is_empty());
+        site.chain(&role.runtime.setup).chain(&activate).chain(&self.setup).chain(again).cloned().collect()
     }
 
     pub fn nodes(&self) -> u32 {

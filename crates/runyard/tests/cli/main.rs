@@ -32,6 +32,7 @@ mod processes;
 mod recovery;
 mod remote;
 mod report;
+mod requirements;
 mod runtimes;
 mod security;
 mod sessions;

@@ -527,3 +527,35 @@ fn what_would_be_dropped_or_lost_in_a_container_is_refused() {
     run(r#"--mount "$PWD:$PWD" true --out "$PWD/out""#).expect(0);
     run("-o devices=/dev/null -o devices=/dev/zero true").expect(2).says("`devices` is given twice");
 }
+
+#[test]
+fn each_run_has_a_folder_of_its_own_in_the_chosen_place() {
+    let sandbox = Sandbox::new();
+    sandbox.write("results/notes.txt", "mine");
+    let sweep = [
+        "sweep",
+        "--json",
+        "--output-dir",
+        "results",
+        "--grid",
+        "x=1,2",
+        "sh",
+        "-c",
+        "echo {x} $(ls results) >{output_dir}/x",
+    ];
+    let points = sandbox.run(&sweep).expect(0).json()["points"].take();
+    let ids = [0, 1].map(|point| points[point]["id"].as_str().unwrap());
+    assert_eq!(ids.map(|id| sandbox.read(&format!("results/{id}/x"))), ["1 notes.txt\n", "2 notes.txt\n"]);
+    // What the points wrote is no edit.
+    assert_eq!(sandbox.run(&sweep).expect(0).json()["points"][0]["id"], ids[0]);
+
+    let id = sandbox.run(&["run", "-d", "--output-dir", "results", "touch", "{output_dir}/made"]).id();
+    sandbox.run(&["wait", &id]).expect(0);
+    sandbox.run(&["cp", "last:made", "."]).expect(0);
+    sandbox.run(&["rm", &id, "--output"]).expect(0);
+    assert_eq!(std::fs::read_dir(sandbox.dir.join("results")).unwrap().count(), 3);
+    sandbox
+        .run(&["run", "--output-dir", "results/notes.txt", "true"])
+        .expect(2)
+        .says("a folder that you can write to");
+}

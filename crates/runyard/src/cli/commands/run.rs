@@ -85,8 +85,12 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["include", "exclude"], help_heading = "Environment")]
     in_place: bool,
 
-    /// Say that no file which the run writes need be kept, so on Kubernetes it needs no claim
-    #[arg(long, value_name = "none", help_heading = "Environment")]
+    /// Run in a Python environment that is built from this pyproject.toml, uv.lock or requirements.txt
+    #[arg(long, value_name = "FILE", help_heading = "Environment")]
+    requirements: Option<String>,
+
+    /// Put the output folder in this one. `none` says that no file need be kept, so on Kubernetes it needs no claim
+    #[arg(long, value_name = "PLACE", help_heading = "Environment")]
     output_dir: Option<OutputDir>,
 }
 
@@ -211,6 +215,8 @@ impl Args {
             ("command", !words.is_empty()),
             ("name", self.name.is_some()),
             ("runtime", self.runtime.is_some()),
+            ("requirements", self.requirements.is_some()),
+            ("output_dir", self.output_dir.is_some()),
         ];
         let slot = job.roles.first_mut().map_or(&mut job.command, |(_, role)| &mut role.command);
         let adds = !self.file.is_empty() && self.words.first().is_some_and(|word| word.starts_with('-'));
@@ -249,6 +255,7 @@ impl Args {
         job.exclude.extend(self.exclude.iter().cloned());
         job.in_place |= self.in_place;
         replace(&mut job.output_dir, &self.output_dir);
+        replace(&mut job.requirements, &self.requirements);
         replace(&mut job.name, &self.name);
     }
 }

@@ -74,13 +74,13 @@ pub(in crate::cli) fn job(job: &Job, flags: Flags<'_>, context: &Context) -> Res
 
     let texts =
         flags.sources.iter().map(|source| (source.name().into(), Attachment::Text(source.text().to_owned())));
-    // A list that is not here may be there.
+    // A list that is not here may be there. A sweep's points are known by their list's path, which a copy would change.
     let lists = job
         .tasks
         .values()
         .flat_map(|stage| &stage.lines)
         .map(Path::new)
-        .filter(|path| path.exists() && !path.is_dir());
+        .filter(|path| path.exists() && !path.is_dir() && context.invocation.name != "sweep");
     call.attachments.extend(
         texts.chain(lists.chain(flags.call).map(|path| (path.to_owned(), Attachment::Path(path.to_owned())))),
     );

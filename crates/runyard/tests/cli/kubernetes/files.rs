@@ -73,9 +73,10 @@ fn the_only_other_output_folder_is_none() {
     sandbox.write("job.yaml", "{command: 'touch {output_dir}/kept', output_dir: none}");
     sandbox.run(&["run", "-f", "job.yaml"]).expect(0);
     sandbox.run(&["cp", "last:kept", "."]).expect(0);
-    sandbox.run(&["run", "--output-dir", "/data", "true"]).expect(2).says("the only value is `none`");
+    let folder = ["run", "-b", "kubernetes", "--image", "a", "--dry-run", "--output-dir", "/data", "true"];
+    sandbox.run(&folder).expect(2).says("output_claim");
     sandbox.write("job.yaml", "{command: 'true', output_dir: 's3://bucket'}");
-    sandbox.run(&["run", "-f", "job.yaml"]).expect(2).says("the only value is `none`");
+    sandbox.run(&["run", "-f", "job.yaml"]).expect(2).says("cannot be at the URL");
 }
 
 #[test]

@@ -20,6 +20,8 @@ use crate::upload::{Attachment, Project};
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(15)];
 /// Of sessions that end before the server has answered, though the login has worked.
 const FIRST_TRIES: u32 = 5;
+/// OpenSSH allows ten sessions on each.
+const MOST_CONNECTIONS: u32 = 10;
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -197,11 +199,12 @@ impl Control {
     fn keep_connected(&self, host: &Host, reporter: &dyn Reporter) -> Result<()> {
         let (token, name) = (crate::random_name(), host.name());
         let (mut pause, mut tries, mut is_down, mut has_installed) = (Duration::ZERO, 0, false, false);
+        let mut number = 0;
         while !self.channel.is_closed() {
             std::thread::sleep(pause);
             pause = (pause * 2).clamp(PAUSES[0], PAUSES[1]);
-            let flags = match host.log_in() {
-                Ok(flags) => flags,
+            let socket = match host.log_in(number) {
+                Ok(socket) => socket,
                 // Trying a refused login again and again gets the address banned.
                 Err(error) if !self.may_have_started() || error.to_string().contains("Permission denied") => {
                     return Err(error);
@@ -211,7 +214,7 @@ impl Control {
                     continue;
                 }
             };
-            let mut session = host.start_server(&flags)?;
+            let mut session = host.start_server(&socket)?;
             let mut writer = session.child.stdin.take().ok_or_else(|| Error::backend("ssh has no stdin"))?;
             let was_sent = self.may_have_started.swap(true, Ordering::Relaxed);
             let _ = writer.write_all(
@@ -222,7 +225,7 @@ impl Control {
                 Some(Greeting::LacksBinary(machine)) if !has_installed => {
                     drop((connection, session.last_words()));
                     self.may_have_started.store(was_sent, Ordering::Relaxed);
-                    match host.install(&flags, &machine, reporter) {
+                    match host.install(&socket, &machine, reporter) {
                         Ok(()) => (pause, has_installed) = (Duration::ZERO, true),
                         Err(Error::Backend { .. }) if tries < FIRST_TRIES && !host.is_connected() => {
                             tries += 1
@@ -246,6 +249,10 @@ impl Control {
                             "its run, if it had one, goes on; see `runyard list`",
                         ));
                     }
+                }
+                None if number < MOST_CONNECTIONS && session.was_refused() => {
+                    (number, pause) = (number + 1, Duration::ZERO);
+                    continue;
                 }
                 _ => {}
             }

@@ -72,7 +72,7 @@ impl Host {
 
     /// Whether a command would need no new login.
     pub fn is_connected(&self) -> bool {
-        self.folder().is_ok_and(|folder| self.live_socket(&folder).is_some())
+        self.folder().is_ok_and(|folder| self.live_socket(&self.sockets(&folder, 0)).is_some())
     }
 
     /// Ends a login that is under way, which ignores the terminal's signals.
@@ -96,36 +96,46 @@ impl Host {
         Ok(folder)
     }
 
-    fn own_socket(&self, folder: &Path) -> Vec<String> {
-        let folder = folder.to_string_lossy().replace('%', "%%");
-        vec!["-S".to_owned(), format!("{folder}/{}%C", &crate::digest(&self.name)[..6])]
+    /// Our socket for this host as the user's config has it now, and for the first connection also the config's own.
+    fn sockets(&self, folder: &Path, connection: u32) -> Vec<String> {
+        let mut ssh = self.environment.command("ssh");
+        let config =
+            ssh.args(["-G", "--", &self.name]).stdin(Stdio::null()).output().map(|output| output.stdout);
+        let config = String::from_utf8_lossy(&config.unwrap_or_default()).into_owned();
+        let setting = |key: &str| config.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
+        let route = ["hostname", "user", "port", "proxyjump", "proxycommand"].map(setting);
+        let own = folder.join(crate::digest(format!("{:?}", (&self.name, route, connection))));
+        let (own, theirs) = (own.to_string_lossy(), setting("controlpath").filter(|_| connection == 0));
+        [&*own].into_iter().chain(theirs).map(|path| path.replace('%', "%%")).collect()
     }
 
-    /// The flags for our connection if it is up, or else none if the user's config has one that is.
-    fn live_socket(&self, folder: &Path) -> Option<Vec<String>> {
-        [self.own_socket(folder), Vec::new()].into_iter().find(|flags| {
+    fn live_socket(&self, sockets: &[String]) -> Option<String> {
+        let is_live = |socket: &&String| {
             let mut check = self.environment.command("ssh");
-            check.args(flags).args(["-O", "check", "--", &self.name]).stdin(Stdio::null());
+            check.args(["-S", socket, "-O", "check", "--", &self.name]).stdin(Stdio::null());
             check.process_group(0).output().is_ok_and(|output| output.status.success())
-        })
+        };
+        sockets.iter().find(is_live).cloned()
     }
 
-    /// Logs in unless that is done, and returns the flags that use the connection.
-    pub fn log_in(&self) -> Result<Vec<String>> {
+    /// Logs in unless that is done, and returns the connection's socket. A host allows only some sessions on each, so
+    /// there may be several, which count from 0.
+    pub fn log_in(&self, connection: u32) -> Result<String> {
         let folder = self.folder()?;
-        if let Some(flags) = self.live_socket(&folder) {
-            return Ok(flags);
+        let mut sockets = self.sockets(&folder, connection);
+        if let Some(socket) = self.live_socket(&sockets) {
+            return Ok(socket);
         }
         // Commands that start together ask for one password.
-        let turn = File::create(folder.join(crate::digest(&self.name)))?;
+        let turn = File::create(folder.join(crate::digest(&self.name) + ".lock"))?;
         turn.lock()?;
-        if let Some(flags) = self.live_socket(&folder) {
-            return Ok(flags);
+        if let Some(socket) = self.live_socket(&sockets) {
+            return Ok(socket);
         }
         tracing::debug!(host = self.name, "logging in");
-        let (flags, mut stderr, mut ssh) =
-            (self.own_socket(&folder), tempfile::tempfile()?, self.environment.command("ssh"));
-        ssh.args(&flags).args(PLAIN).args(SHARED.iter().flat_map(|option| ["-o", option]));
+        let (socket, mut stderr, mut ssh) =
+            (sockets.swap_remove(0), tempfile::tempfile()?, self.environment.command("ssh"));
+        ssh.args(["-S", &socket]).args(PLAIN).args(SHARED.iter().flat_map(|option| ["-o", option]));
         ssh.args(["-f", "-N", "--", &self.name]).current_dir("/");
         ssh.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
         // It needs the terminal to ask on. A jump host's ssh stays in our process group, and must outlive a Ctrl-C.
@@ -141,16 +151,24 @@ impl Host {
         let status = child.wait();
         LOGGING_IN.store(0, Ordering::Relaxed);
         if status?.success() {
-            return Ok(flags);
+            return Ok(socket);
         }
         let message = format!("cannot log in to {}: {}", self.name, last_words(&mut stderr));
         Err(Error::backend_with_help(message, format!("make `ssh {}` work first", self.name)))
     }
 
     /// `script` goes through the user's shell, which may be csh or fish. So it is one line with no `'`, `!` or `\`.
-    fn run(&self, flags: &[String], script: &str) -> io::Result<Session> {
+    fn run(&self, socket: &str, script: &str) -> io::Result<Session> {
         let (stderr, mut ssh) = (tempfile::tempfile()?, self.environment.command("ssh"));
-        ssh.args(flags).args(PLAIN).args(["-o", "ControlMaster=no", "-o", "BatchMode=yes", "--", &self.name]);
+        // With the proxy, ssh cannot fall back on a login of its own, whose failures would get the address banned.
+        ssh.args(["-S", socket]).args(PLAIN).args([
+            "-o",
+            "ControlMaster=no",
+            "-o",
+            "ProxyCommand=false",
+            "--",
+            &self.name,
+        ]);
         ssh.arg(format!("exec sh -c '{script}'")).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = ssh.stderr(stderr.try_clone()?).process_group(0).spawn()?;
         let stdout = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
@@ -164,10 +182,10 @@ impl Host {
         Ok(format!(r#"d="{FOLDER}/{}-{build}-$(uname -m)""#, env!("CARGO_PKG_VERSION")))
     }
 
-    pub(crate) fn start_server(&self, flags: &[String]) -> io::Result<Session> {
+    pub(crate) fn start_server(&self, socket: &str) -> io::Result<Session> {
         let start =
             format!(r#"test -x "$d/runyard" && exec "$d/runyard" remote; echo; echo {LACKS} $(uname -sm)"#);
-        self.run(flags, &format!("{}; {start}", self.locate_binary()?))
+        self.run(socket, &format!("{}; {start}", self.locate_binary()?))
     }
 
     /// The binary for a machine: this one, or `runyard-linux-CPU` beside it.
@@ -188,13 +206,13 @@ impl Host {
     }
 
     /// gzip refuses a part, and the rename shows only a whole binary that starts.
-    pub(crate) fn install(&self, flags: &[String], machine: &str, reporter: &dyn Reporter) -> Result<()> {
+    pub(crate) fn install(&self, socket: &str, machine: &str, reporter: &dyn Reporter) -> Result<()> {
         let mut file = fs_err::File::open(self.binary_for(machine)?)?;
         let script = format!(
             r#"{}; umask 077; t="$d/draft.$$"; mkdir -p "$d" && gzip -dc >"$t" && chmod 700 "$t" && "$t" --version && mv "$t" "$d/runyard" || {{ rm -f "$t"; exit 3; }}"#,
             self.locate_binary()?
         );
-        let mut session = self.run(flags, &script)?;
+        let mut session = self.run(socket, &script)?;
         let (step, total) = (format!("sending runyard to {}", self.name), file.metadata()?.len());
         let mut packed = GzEncoder::new(
             session.child.stdin.take().ok_or(io::Error::other("no stdin"))?,
@@ -229,6 +247,12 @@ impl Session {
         })
     }
 
+    /// The host allows no more sessions on this connection.
+    pub fn was_refused(&mut self) -> bool {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        text_of(&mut self.stderr).contains("Session open refused")
+    }
+
     pub fn output(&mut self) -> impl Read {
         &mut self.stdout
     }
@@ -240,10 +264,14 @@ impl Session {
     }
 }
 
-fn last_words(stderr: &mut File) -> String {
+fn text_of(file: &mut File) -> String {
     let mut bytes = Vec::new();
-    let _ = stderr.rewind().and_then(|()| stderr.read_to_end(&mut bytes));
-    let text = String::from_utf8_lossy(&bytes);
+    let _ = file.rewind().and_then(|()| file.read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn last_words(stderr: &mut File) -> String {
+    let text = text_of(stderr);
     let lines = Vec::from_iter(text.lines().map(str::trim).filter(|line| !line.is_empty()));
     match &lines[lines.len().saturating_sub(3)..] {
         [] => "the connection has ended".to_owned(),

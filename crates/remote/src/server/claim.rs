@@ -50,6 +50,9 @@ pub(super) fn pass_on(token: &str, mut input: File, mut output: File) -> io::Res
     let claim = std::fs::read_link(path_of(token)?).unwrap_or_default();
     let claim = claim.to_string_lossy();
     let (host, socket) = claim.split_once(':').unwrap_or_default();
+    if !host.is_empty() && host != runyard_host::host_name() && std::env::var_os(RELAYED).is_none() {
+        return hop(host, token, input, output);
+    }
     if let Ok(mut server) = UnixStream::connect(socket) {
         let mut inward = server.try_clone()?;
         std::thread::spawn(move || {
@@ -57,9 +60,6 @@ pub(super) fn pass_on(token: &str, mut input: File, mut output: File) -> io::Res
             inward.shutdown(Shutdown::Both)
         });
         return io::copy(&mut server, &mut output).map(drop);
-    }
-    if !host.is_empty() && host != runyard_host::host_name() && std::env::var_os(RELAYED).is_none() {
-        return hop(host, token, input, output);
     }
     output.write_all(&Frame::Lost.encode())
 }

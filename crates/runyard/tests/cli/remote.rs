@@ -16,10 +16,10 @@ use crate::terminal::converse;
 const SSH: &str = r#"#!/bin/bash
 words=("$@")
 case ${words[-1]} in
-exec*) words[-1]="export XDG_CACHE_HOME=\$HOME/.cache HOME=$CLUSTER_HOME SHELL=$CLUSTER_SHELL; cd; printf Welcome; exec \$SHELL -c $(printf %q "${words[-1]}")" ;;
+exec*) words[-1]="export XDG_CACHE_HOME=\$HOME/.cache PATH=$CLUSTER_HOME/bin:\$PATH HOME=$CLUSTER_HOME SHELL=$CLUSTER_SHELL; cd; printf Welcome; exec \$SHELL -c $(printf %q "${words[-1]}")" ;;
 esac
 [[ " $* " != *" -N "* ]] || echo >>"$CLUSTER_HOME/logins"
-exec /usr/bin/ssh -F "$RUNYARD_TEST_SSH_CONFIG" "${words[@]}"
+exec /usr/bin/ssh -F "$RUNYARD_TEST_SSH_CONFIG" $(cat "$CLUSTER_HOME/flags" 2>/dev/null) "${words[@]}"
 "#;
 
 /// Runs runyard where its project and its home are below /mnt.
@@ -163,7 +163,14 @@ fn cuts_lose_no_line_and_start_no_job_twice() {
         format!("n=0; until [ -e {} ]; do echo $n; n=$((n + 1)); sleep 0.01; done; echo end", stop.display());
     let running = laptop.start(&format!("run --on node1 -b slurm sh -c '{count}'"));
     running.wait_for("0\n", 1);
+    // After the first cut, the name leads to another login node.
+    let between_nodes =
+        format!("#!/bin/sh\nexec /usr/bin/ssh -F {} \"$@\"", require("RUNYARD_TEST_SSH_CONFIG"));
+    laptop.sandbox.write(laptop.cluster_home.path().join("bin/ssh").to_str().unwrap(), &between_nodes);
     for cuts in 1..=3 {
+        if cuts == 2 {
+            std::fs::write(laptop.cluster_home.path().join("flags"), "-o HostName=node2").unwrap();
+        }
         laptop.cut();
         running.wait_for("connected to node1 again", cuts);
     }
@@ -218,6 +225,7 @@ fn a_sites_login_serves_sweeps_maps_and_resumes_under_csh() {
     let swept = laptop.run("sweep --json --grid x=1,2 ./point.sh {x}").expect(1).json();
     let failed = swept["points"][1]["id"].as_str().unwrap();
     laptop.run(&format!("logs {failed}")).expect(0).prints("remote 2");
+    assert_eq!(laptop.run("status last").expect(0).stderr.matches("warning").count(), 0);
     sandbox.write("point.sh", "#!/bin/sh\necho mended $1");
     laptop.run(&format!("resume {failed} --new-code")).expect(0).prints("mended 2");
     sandbox
@@ -287,4 +295,15 @@ fn what_a_run_has_written_in_the_mirror_is_not_lost() {
     );
     laptop.run("run --on nobody@node1 true").expect(125).says("make `ssh nobody@node1` work first");
     laptop.run("run --on=-oProxyCommand=true true").expect(2).says("is not a host");
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn more_commands_run_at_once_than_one_connection_takes() {
+    let laptop = Laptop::new();
+    laptop.run("run --on node1 -d sh -c 'echo ready; exec sleep 1000'").id();
+    let followers = [(); 11].map(|()| laptop.start("logs last -f"));
+    followers.iter().for_each(|follower| drop(follower.wait_for("ready", 1)));
+    laptop.run("cancel last").expect(0);
+    followers.into_iter().for_each(|follower| drop(follower.finish().expect(0)));
 }

@@ -4,7 +4,7 @@ use runyard_backends::{BackendEntry, Origin};
 use serde::Serialize;
 
 use crate::Result;
-use crate::cli::remote::{self, StdinUse};
+use crate::cli::remote;
 use crate::cli::{Context, print};
 
 /// List the backends, the default first, or show one's options
@@ -33,7 +33,7 @@ struct ListedBackend<'a> {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    if let Some(status) = remote::relay(context, None, StdinUse::None)? {
+    if let Some(status) = remote::relay_with_site(context, None)? {
         return Ok(status);
     }
     let client = context.client()?;

@@ -6,7 +6,7 @@ use runyard_core::plan::DEFAULT_ROLE;
 use runyard_core::runtime::{Listed, Origin, Position, Runtime};
 use serde::Serialize;
 
-use crate::cli::remote::{self, StdinUse};
+use crate::cli::remote;
 use crate::cli::{Context, print};
 use crate::{Client, Result};
 
@@ -48,7 +48,7 @@ struct Given {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    if let Some(status) = remote::relay(context, None, StdinUse::None)? {
+    if let Some(status) = remote::relay_with_site(context, args.cluster.as_deref())? {
         return Ok(status);
     }
     let client = context.client_at(args.cluster.as_deref())?;

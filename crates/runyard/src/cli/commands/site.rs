@@ -8,7 +8,7 @@ use runyard_core::site::Origins;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::cli::remote::{self, StdinUse};
+use crate::cli::remote;
 use crate::cli::{Context, print};
 use crate::{Client, LoadedSite, Result};
 
@@ -47,7 +47,7 @@ struct Shown {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<u8> {
-    if let Some(status) = remote::relay(context, None, StdinUse::None)? {
+    if let Some(status) = remote::relay_with_site(context, args.cluster.as_deref())? {
         return Ok(status);
     }
     let Some(SiteCommand::Path { paths }) = &args.command else {

@@ -106,7 +106,7 @@ impl Remote<'_> {
         known.iter().try_for_each(|known| known.add_host(self.host.name()))?;
         if is_interactive {
             // A password is asked for on the terminal as it is.
-            self.host.log_in()?;
+            self.host.log_in(0)?;
         }
 
         let signals = Signals::new(stop_signals().chain([SIGWINCH]))?;

@@ -24,15 +24,9 @@ const FLAG: &str = "on";
 const SUBMITTING: [&str; 3] = ["run", "map", "sweep"];
 const WITHOUT_FLAG: [&str; 6] = ["torchrun", "torchx", "ditask", "controller", "schema", "completions"];
 /// Of this machine's variables, only these and a job's secrets reach the other.
-const PASSED_ON: [&str; 7] = [
-    "RUNYARD_BACKEND",
-    "RUNYARD_CLUSTER",
-    "RUNYARD_TEAM",
-    "RUNYARD_NOTIFY",
-    LOG_VARIABLE,
-    "TERM",
-    "NO_COLOR",
-];
+const PASSED_ON: [&str; 5] = ["RUNYARD_BACKEND", "RUNYARD_NOTIFY", LOG_VARIABLE, "TERM", "NO_COLOR"];
+/// These too, for a command that needs the site.
+const SITE_VARIABLES: [&str; 2] = ["RUNYARD_CLUSTER", "RUNYARD_TEAM"];
 
 /// The command as it was typed.
 #[derive(Default)]
@@ -155,4 +149,10 @@ pub(super) fn relay(context: &Context, name: Option<&str>, stdin: StdinUse) -> R
         call.variables.extend(zone.iana_name().map(|name| ("TZ".into(), name.into())));
     }
     remote.attend(call, Attention { stdin, ..Attention::default() }).map(Some)
+}
+
+/// The same for a command that shows what a job would find there. It goes only where `--on` says.
+pub(super) fn relay_with_site(context: &Context, cluster: Option<&str>) -> Result<Option<u8>> {
+    let flagged = context.invocation.on.is_some().then(|| submit::destination(context, None, cluster, None));
+    flagged.transpose()?.flatten().map(|(remote, call)| remote.attend(call, Attention::default())).transpose()
 }

@@ -9,7 +9,7 @@ use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
 use runyard_remote::{Attachment, Call, KnownRun, Project};
 
-use super::{Attention, Located, Remote, SUBMITTING, StdinUse, pass_on};
+use super::{Attention, Located, Remote, SITE_VARIABLES, SUBMITTING, StdinUse, pass_on};
 use crate::cli::Context;
 use crate::cli::foreground::FollowArgs;
 use crate::{Environment, LoadedSite, Result};
@@ -45,6 +45,7 @@ pub(in crate::cli) fn destination<'a>(
     let Some(host) = named.or(login.as_ref().map(|login| login.host.as_str())) else { return Ok(None) };
     let remote = context.remote(host)?;
     let mut call = remote.same_call();
+    pass_on(&mut call, SITE_VARIABLES);
     if let Some(login) = login {
         // The server puts an attachment's path in a variable that has its name.
         let file = login.team_file.name();

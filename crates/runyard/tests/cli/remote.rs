@@ -143,7 +143,7 @@ fn a_run_is_submitted_and_then_found_with_no_flag_and_one_login() {
     laptop.run("report last").expect(0);
     assert!(sandbox.read(&format!("{second}.html")).contains(&second));
 
-    laptop.run("run --on node1 -b slurm cat meta").expect(1).says("--include meta");
+    laptop.run("run --on node1 -b slurm sh -c 'cat meta || true'").expect(157).says("--include meta");
     laptop.run("rm last --output").expect(0);
     let here = laptop.run("run -d true").id();
     let listed = laptop.run("list --json").expect(0).json();

@@ -129,7 +129,8 @@ fn listen(
     }
     let admit = move |stream: TcpStream| {
         // Every user of a login node can connect to loopback.
-        if ports::owner_of(stream.peer_addr()?, address) != Some(nix::unistd::geteuid().as_raw()) {
+        let owner = ports::owner_of(stream.peer_addr()?, address);
+        if !owner.is_some_and(|user| [nix::unistd::geteuid().as_raw(), 0].contains(&user)) {
             return Err(Error::backend("turned away a connection that is not known to be yours"));
         }
         stream.set_nodelay(true)?;

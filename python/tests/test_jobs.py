@@ -45,6 +45,7 @@ def test_odd_text_arrives_as_typed_and_none_leaves_a_key_out():
     assert (run.wait().state, run.logs(rank=0)) == ("succeeded", text)
 
 
+@pytest.mark.filterwarnings("ignore:2 attempts in a row")
 def test_roles_and_resume():
     roles = {
         "first": Role("echo $RUNYARD_ATTEMPT >> {output_dir}/attempts"),

@@ -324,7 +324,7 @@ def test_a_setting_that_cannot_be_repeated_is_refused_where_it_matters(sp):
 
 def test_a_call_that_may_be_a_setting_is_refused_until_it_is_settled(sp):
     def order(_):
-        return {"order": duckdb.sql("select current_setting('default_order')").fetchone()[0]}
+        return {"order": duckdb.sql("select current_setting('default_order')").fetchall()[0][0]}
 
     items = sp.from_items([1])
     try:
